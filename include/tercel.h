@@ -50,14 +50,16 @@ TERCEL_API void tercel_error_release(tercel_error *error);
 
 /* ---- Options ----
  *
- *   provider   auto (default), cpu, cuda or vulkan, in any letter case, or ONNX Runtime's name for one. A provider
- *              asked for by name is used, or the call fails.
+ *   provider   auto (default), cpu, cuda, vulkan or webgpu, in any letter case, or ONNX Runtime's name for one. A
+ *              provider asked for by name is used, or the call fails.
  *   device     the provider's device number; default 0
  *   precision  fp32 (default), tf32, fp16 or bf16: the narrowest form that float32 work may take
  *   target     compile as for this card, such as sm_86; on Vulkan, in this tier: plain, khr or nv2
- *   limits     on Vulkan, does without features and lowers limits, as docs/vulkan.md lists: "int64=0,threads=256"
+ *   limits     does without features and lowers limits, as docs/vulkan.md and docs/webgpu.md list:
+ *              "subgroups=0,threads=256"; on WebGPU also "default"
  *   vulkan     the application's own handles as decimal numbers, which must outlive the session and all that it makes:
  *              "VkInstance,VkPhysicalDevice,VkDevice,VkQueue,queue family". docs/vulkan.md has the rules.
+ *   webgpu     the application's own WGPUDevice as a decimal number. docs/webgpu.md has the rules.
  *   threads    CPU threads; default 0, which takes every processor
  *   shapes     fixes the sizes of inputs that the model leaves open: "ids:1x128,mask:1x128"
  *   specialize when kernels are compiled for exact sizes that the model leaves open. lazy (default): in the background,
@@ -168,7 +170,7 @@ typedef struct tercel_value tercel_value;
 TERCEL_API tercel_error *tercel_value_create(tercel_session *device, tercel_type type, int rank, const int64_t *shape,
                                              tercel_value **value);
 /* Uses the caller's memory, which must outlive the value and every run that uses it. On CUDA `data` is a device pointer
- * of the primary context, and on Vulkan a buffer device address. */
+ * of the primary context, on Vulkan a buffer device address, and on WebGPU a WGPUBuffer. */
 TERCEL_API tercel_error *tercel_value_wrap(tercel_session *device, tercel_type type, int rank, const int64_t *shape,
                                            void *data, tercel_value **value);
 /* A tensor that grows along `axis` inside `storage`, whose size there is its capacity. Its length along that axis
@@ -189,6 +191,7 @@ TERCEL_API tercel_type tercel_value_type(const tercel_value *value);
 TERCEL_API int tercel_value_rank(const tercel_value *value);
 TERCEL_API const int64_t *tercel_value_shape(const tercel_value *value);
 TERCEL_API size_t tercel_value_bytes(const tercel_value *value);
+/* On WebGPU its WGPUBuffer, or NULL if it is too large for one. */
 TERCEL_API void *tercel_value_data(const tercel_value *value);
 /* The provider whose memory holds it, "cpu" for the host's. `device` gets the device's number, and may be NULL. */
 TERCEL_API const char *tercel_value_provider(const tercel_value *value, int *device);
@@ -247,9 +250,12 @@ TERCEL_API tercel_error *tercel_context_run(tercel_context *context);
 /* The same in two halves. Bound values must be left alone between them. */
 TERCEL_API tercel_error *tercel_context_start(tercel_context *context);
 TERCEL_API tercel_error *tercel_context_wait(tercel_context *context);
-/* While this is set, runs fail with TERCEL_ERROR_CANCELLED: one in progress before its next segment or pass of a loop.
- * Any thread and any signal handler may call it. */
+/* While this is set, runs fail with TERCEL_ERROR_CANCELLED: one in progress before its next segment, pass of a loop or
+ * piece of compiling. Any thread and any signal handler may call it. */
 TERCEL_API void tercel_context_set_cancelled(tercel_context *context, int is_cancelled);
+/* A run that compiles or loops for long calls this about every 50 ms; other runs never do. The stage "loop" has the
+ * total 0. NULL removes it. */
+TERCEL_API void tercel_context_set_progress(tercel_context *context, tercel_progress report, void *user);
 
 /* Compiles, allocates and records for the shapes in the option `shapes`, by running the model on zeros; other inputs
  * are read as bound. It writes no bound output, and ends the last run's outputs. `options` may be NULL. */

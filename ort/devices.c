@@ -51,14 +51,21 @@ static void add_device(Task *task, Device *device, const char *provider, const c
                                              OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator, &device->memory_info));
 }
 
+static void add_devices(Task *task, Devices *devices, const char *report, bool emulated) {
+  JSON_EACH (provider, json_member(json_start(report), "providers")) {
+    JSON_EACH (entry, json_member(provider, "devices")) {
+      if (devices->count < MAX_DEVICES && (*json_member(entry, "software") == 't') == emulated)
+        add_device(task, &devices->items[devices->count++], provider, entry);
+    }
+  }
+}
+
+// The best comes first, and an emulated GPU is worse than the CPU.
 void devices_find(Task *task, Devices *devices) {
   char *report = NULL;
   if (!TERCEL_CALL(task, tercel_report_devices(&report))) return;
-  JSON_EACH (provider, json_member(json_start(report), "providers")) {
-    JSON_EACH (entry, json_member(provider, "devices")) {
-      if (devices->count < MAX_DEVICES) add_device(task, &devices->items[devices->count++], provider, entry);
-    }
-  }
+  add_devices(task, devices, report, false);
+  add_devices(task, devices, report, true);
   tercel_report_release(report);
 }
 

@@ -88,12 +88,14 @@ void options_check(Task *task, const Provider *provider) {
 static void set_shapes(Task *task, tercel_options *options, const char *entries, const OrtNode *fused) {
   Values inputs = node_inputs(task, fused);
   const char *kept = "";
+  bool is_kept = true; // what has no name goes with the entry before it, or the library says what is wrong with it
   for (size_t length; *(entries += strspn(entries, ", ")); entries += length) {
     length = strcspn(entries, ",");
     const char *entry = task_text(task, "%.*s", (int)length, entries), *colon = strrchr(entry, ':');
     const char *name = colon ? task_text(task, "%.*s", (int)(colon - entry), entry) : NULL;
-    bool is_kept = !name; // the library says what is wrong with it
-    for (size_t i = 0; !is_kept && i < inputs.count; i++) is_kept = !strcmp(name, value_name(task, inputs.items[i]));
+    is_kept &= !name;
+    for (size_t i = 0; name && !is_kept && i < inputs.count; i++)
+      is_kept = !strcmp(name, value_name(task, inputs.items[i]));
     if (is_kept) kept = task_text(task, "%s%s%s", kept, *kept ? "," : "", entry);
   }
   if (*kept) (void)TERCEL_CALL(task, tercel_options_set(options, "shapes", kept));

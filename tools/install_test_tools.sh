@@ -1,7 +1,7 @@
 #!/bin/sh
-# Installs Debian's packages for the cross-platform tests and the fuzz targets, if it may. It never fails: a test whose
+# Installs Debian's packages for the cross-platform, browser and fuzz tests, if it may. It never fails: a test whose
 # tool is missing is skipped, and says so.
-packages="wine wine64 qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross clang libclang-rt-dev lld locales time"
+packages="wine wine64 qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross clang libclang-rt-dev lld locales time chromium"
 export DEBIAN_FRONTEND=noninteractive
 
 dpkg --status $packages >/dev/null 2>&1 && exit 0

@@ -70,12 +70,13 @@ static char *add_block(Arena *arena, size_t bytes) {
   return (char *)block + ARENA_ALIGNMENT;
 }
 
-void *arena_allocate(Arena *arena, size_t count, size_t size) {
+void *arena_allocate(Arena *arena, uint64_t count, size_t size) {
   if (size && count > SIZE_MAX / 4 / size)
-    fail(ERROR_MEMORY, "out of host memory: cannot allocate %zu items of %zu bytes", count, size);
-  size_t bytes = (MAX(count * size, 1) + GUARD_BYTES + ARENA_ALIGNMENT - 1) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
+    fail(ERROR_MEMORY, "out of host memory: cannot allocate %llu items of %zu bytes", (unsigned long long)count, size);
+  size_t used = (size_t)count * size;
+  size_t bytes = (MAX(used, 1) + GUARD_BYTES + ARENA_ALIGNMENT - 1) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
   if (bytes > arena->left) {
-    if (bytes > arena->block_bytes / 4) return memset(add_block(arena, count * size), 0, count * size);
+    if (bytes > arena->block_bytes / 4) return memset(add_block(arena, used), 0, used);
     arena->cursor = add_block(arena, arena->block_bytes);
     arena->left = arena->block_bytes;
     ASAN_POISON_MEMORY_REGION(arena->cursor, arena->left);
@@ -84,8 +85,8 @@ void *arena_allocate(Arena *arena, size_t count, size_t size) {
   char *memory = arena->cursor;
   arena->cursor += bytes;
   arena->left -= bytes;
-  ASAN_UNPOISON_MEMORY_REGION(memory, count * size);
-  return memset(memory, 0, count * size);
+  ASAN_UNPOISON_MEMORY_REGION(memory, used);
+  return memset(memory, 0, used);
 }
 
 void *arena_copy(Arena *arena, const void *source, size_t bytes) {

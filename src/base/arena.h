@@ -14,15 +14,15 @@ void heap_free(void *block);
 typedef struct Arena Arena;
 
 Arena *arena_create(void);
-void arena_destroy(Arena *arena);                              // accepts NULL
-void *arena_allocate(Arena *arena, size_t count, size_t size); // cleared, 16-byte aligned
+void arena_destroy(Arena *arena);                                // accepts NULL
+void *arena_allocate(Arena *arena, uint64_t count, size_t size); // cleared, 16-byte aligned
 void *arena_copy(Arena *arena, const void *source, size_t bytes);
 // Calls release(resource) when the arena is destroyed, newest first, or at once if this call itself fails.
 void arena_defer(Arena *arena, void (*release)(void *resource), void *resource);
 // Runs `body` with an arena that is destroyed afterwards, also on failure.
 void with_scratch_arena(void (*body)(Arena *scratch, void *context), void *context);
 
-#define NEW(arena, Type, count) ((Type *)arena_allocate(arena, (size_t)(count), sizeof(Type)))
+#define NEW(arena, Type, count) ((Type *)arena_allocate(arena, (uint64_t)(count), sizeof(Type)))
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

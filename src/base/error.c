@@ -1,8 +1,42 @@
 #include "base/error.h"
 
-#include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
+
+void fail(ErrorCode code, const char *format, ...) {
+  Error error = {.code = code};
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(error.message, sizeof error.message, format, arguments);
+  va_end(arguments);
+  rethrow(&error);
+}
+
+#ifdef __wasm__
+#include "base/web.h"
+
+// JavaScript's exceptions stand in for longjmp. A call that is suspended returns through web_catch, and enters it
+// again.
+WEB_IMPORT(core, catch) bool web_catch(void (*body)(void *context), void *context);
+WEB_IMPORT(core, throw) _Noreturn void web_throw(void);
+
+static Error *innermost;
+
+// An exception skips the epilogues that move the stack pointer back, so this function needs a frame of its own.
+__attribute__((noinline)) bool try_call(void (*body)(void *context), void *context, Error *error) {
+  Error *volatile outer = innermost;
+  innermost = error;
+  bool succeeded = web_catch(body, context);
+  innermost = outer;
+  return succeeded;
+}
+
+void rethrow(const Error *error) {
+  *innermost = *error;
+  web_throw();
+}
+#else
+#include <setjmp.h>
 
 typedef struct Trap {
   jmp_buf jump;
@@ -24,16 +58,8 @@ bool try_call(void (*body)(void *context), void *context, Error *error) {
   return true;
 }
 
-void fail(ErrorCode code, const char *format, ...) {
-  Error error = {.code = code};
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(error.message, sizeof error.message, format, arguments);
-  va_end(arguments);
-  rethrow(&error);
-}
-
 void rethrow(const Error *error) {
   *innermost->error = *error;
   longjmp(innermost->jump, 1);
 }
+#endif

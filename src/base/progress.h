@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 
+enum { STEPS_PER_REPORT = 32 }; // of quick work, since a report may wait for an interpreter's lock
+
 typedef struct Progress {
   int (*report)(void *user, const char *stage, int64_t done, int64_t total); // or NULL
   void *user;

@@ -15,4 +15,11 @@ void text_printf(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);
 const char *text_string(const Text *text);
 char *arena_printf(Arena *arena, const char *format, ...) PRINTF_LIKE(2, 3);
 
+// Ignores the case of ASCII letters, whatever the locale.
+static inline bool same_word(const char *text, const char *lower) {
+  for (; *text; text++, lower++)
+    if ((*text >= 'A' && *text <= 'Z' ? *text - 'A' + 'a' : *text) != *lower) return false;
+  return !*lower;
+}
+
 #endif

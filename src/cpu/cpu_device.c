@@ -115,6 +115,7 @@ static Program *cpu_compile(Device *device, Plan *plan) {
   *program =
       (Program){plan, NEW(plan->arena, CpuKernel, plan->steps.count), NEW(plan->arena, KernelInfo, plan->steps.count)};
   for (int i = 0; i < plan->steps.count; i++) {
+    if (i % STEPS_PER_REPORT == 0) progress_report(plan->progress, "generating", i, plan->steps.count);
     program->kernels[i] = compile_step(plan->arena, ((Cpu *)device)->simd, plan->steps.items[i]);
     program->infos[i] = (KernelInfo){.step = i, .name = program->kernels[i].name};
   }

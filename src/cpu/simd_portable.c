@@ -1,9 +1,13 @@
-// The vector kernels on four lanes, which the compiler maps to SSE2, NEON or plain arithmetic.
+// The vector kernels on four lanes, which the compiler maps to SSE2, NEON, WebAssembly's SIMD or plain arithmetic.
 #ifdef __aarch64__
 #include <arm_neon.h>
 #define PANEL_VECTORS 4
 #else
 #define PANEL_VECTORS 2
+#endif
+
+#ifdef __wasm_simd128__
+#include <wasm_simd128.h>
 #endif
 
 #define SIMD_NAME "portable"
@@ -12,9 +16,15 @@
 #include "cpu/simd_table.h"
 
 VECTOR Floats splat(float x) { return (Floats){x, x, x, x}; }
+#ifdef __wasm_simd128__
+VECTOR Floats if_greater(Floats a, Floats b) { return (Floats)wasm_f32x4_pmax((v128_t)b, (v128_t)a); }
+VECTOR Floats if_less(Floats a, Floats b) { return (Floats)wasm_f32x4_pmin((v128_t)b, (v128_t)a); }
+VECTOR Floats square_root(Floats x) { return (Floats)wasm_f32x4_sqrt((v128_t)x); }
+#else
 VECTOR Floats if_greater(Floats a, Floats b) { return choose(a > b, a, b); }
 VECTOR Floats if_less(Floats a, Floats b) { return choose(a < b, a, b); }
 VECTOR Floats square_root(Floats x) { return (Floats){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+#endif
 
 VECTOR Floats fused(Floats a, Floats b, Floats c) {
 #ifdef __aarch64__

@@ -109,7 +109,7 @@ static void load(LoadedKernel *loaded, const KirKernel *kernel) {
   if (kernel->shared_bytes)
     CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_SHARED_BYTES, kernel->shared_bytes);
   // Kernels can share a multiprocessor only if they divide its memory between cache and shared memory alike.
-  if (device->base.target.has_dependent_launch)
+  if (device->base.target.has_dependent_launch && !kernel->wants_cache)
     CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_CARVEOUT, 100);
   if (kernel->cluster_size > PORTABLE_CLUSTER_SIZE)
     CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_LARGE_CLUSTERS, 1);

@@ -5,11 +5,6 @@
 
 enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2 };
 
-typedef struct OwnBlock {
-  void *block;
-  size_t bytes;
-} OwnBlock;
-
 typedef struct CudaRecording {
   CudaDevice *device;
   CudaQueue *queue;
@@ -39,23 +34,18 @@ static void tear_down_recording(void *context) {
   if (recording->status) cuda_status_release(recording->queue, recording->status);
   CUDA_RELEASE(device, cuGraphExecDestroy, recording->executable);
   CUDA_RELEASE(device, cuGraphDestroy, recording->graph);
-  device->base.ops->release(&device->base, recording->scratch.block);
-  device->base.ops->release(&device->base, recording->counters.block);
-  device->base.ops->release(&device->base, recording->clocks.block);
-  device->base.ops->release(&device->base, recording->sizes.block);
+  device->base.ops->release(&device->base, recording->scratch.memory.block);
+  device->base.ops->release(&device->base, recording->counters.memory.block);
+  device->base.ops->release(&device->base, recording->clocks.memory.block);
+  device->base.ops->release(&device->base, recording->sizes.memory.block);
   heap_free(recording->maps);
 }
 
 // Returns whether the block is new. It at least doubles, since each new address has to be patched in.
 static bool reserve(CudaRecording *recording, OwnBlock *own, int64_t needed) {
-  if ((uint64_t)needed <= own->bytes) return false;
-  Device *device = &recording->device->base;
-  size_t bytes = MAX((size_t)needed, 2 * own->bytes);
-  if (own->block) CUDA_CALL(recording->device, cuStreamSynchronize, recording->queue->stream);
-  device->ops->release(device, own->block);
-  *own = (OwnBlock){0};
-  *own = (OwnBlock){device->ops->allocate(device, bytes), bytes};
-  return true;
+  if (own->bytes && (uint64_t)needed > own->bytes)
+    CUDA_CALL(recording->device, cuStreamSynchronize, recording->queue->stream);
+  return own_block_reserve(&recording->device->base, own, needed);
 }
 
 static void upload_sizes(CudaRecording *recording, const int64_t *sizes) {
@@ -63,7 +53,7 @@ static void upload_sizes(CudaRecording *recording, const int64_t *sizes) {
   size_t bytes = (size_t)set->sizes.count * sizeof(int64_t);
   bool is_new = reserve(recording, &recording->sizes, (int64_t)bytes);
   if (launch_sizes_bind(set, sizes, recording->shared_sizes) || is_new)
-    cuda_upload((Queue *)recording->queue, (Memory){recording->sizes.block, 0}, recording->shared_sizes, bytes);
+    cuda_upload((Queue *)recording->queue, recording->sizes.memory, recording->shared_sizes, bytes);
 }
 
 // Returns whether any address differs from the last binding.
@@ -74,13 +64,10 @@ static bool prepare_memory(CudaRecording *recording, Binding binding) {
   reserve(recording, &recording->scratch, dim_evaluate(set->scratch_bytes, binding.sizes));
   reserve(recording, &recording->clocks, 4 * ((int64_t)recording->count + 1));
   if (reserve(recording, counters, dim_evaluate(set->counter_bytes, binding.sizes)))
-    CUDA_CALL(recording->device, cuMemsetD8Async, cuda_address((Memory){counters->block, 0}), 0, counters->bytes,
+    CUDA_CALL(recording->device, cuMemsetD8Async, cuda_address(counters->memory), 0, counters->bytes,
               recording->queue->stream);
-  LaunchMemory own = {recording->status->memory,
-                      {recording->scratch.block, 0},
-                      {counters->block, 0},
-                      {recording->clocks.block, 0},
-                      {recording->sizes.block, 0}};
+  LaunchMemory own = {recording->status->memory, recording->scratch.memory, counters->memory, recording->clocks.memory,
+                      recording->sizes.memory};
   size_t bytes = (size_t)recording->program->plan->buffers.count * sizeof(Memory);
   if (!memcmp(&own, &recording->own, sizeof own) && !memcmp(recording->buffers, binding.buffers, bytes)) return false;
   recording->own = own;
@@ -222,7 +209,7 @@ void cuda_replay(Recording *handle) {
 
 static void read_clocks(const CudaRecording *recording) {
   Queue *queue = (Queue *)recording->queue;
-  cuda_download(queue, recording->host_clocks, (Memory){recording->clocks.block, sizeof(uint32_t)},
+  cuda_download(queue, recording->host_clocks, (Memory){recording->clocks.memory.block, sizeof(uint32_t)},
                 (size_t)recording->count * sizeof(uint32_t));
   cuda_wait(queue);
 }

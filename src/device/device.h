@@ -67,6 +67,10 @@ typedef struct DeviceOps {
   void (*queue_set_style)(Queue *queue, QueueStyle style); // before its first use
   // From the start of the last replay's first kernel to that of its last, in microseconds. The queue must be idle.
   double (*kernel_span)(Recording *recording);
+  // Where applications know memory by handles and not by addresses: a block for theirs, to be released, and the
+  // reverse.
+  void *(*adopt)(Device *device, void *handle, size_t bytes);
+  void *(*handle_of)(Device *device, void *block);
 } DeviceOps;
 
 // A product of cooperative matrices that a Vulkan device lists.
@@ -99,8 +103,9 @@ typedef struct DeviceRequest {
   int index;
   int threads;        // 0 takes every processor
   const char *target; // "sm_86", or NULL for the device's own
-  const char *limits; // on a Vulkan device: "int64=0,threads=256", or NULL
+  const char *limits; // on Vulkan and WebGPU: "subgroups=0,threads=256", or NULL
   VulkanHandles vulkan;
+  void *webgpu; // the application's WGPUDevice, or NULL
 } DeviceRequest;
 
 // For parts that hold only on this card, with this driver and target.
@@ -116,6 +121,8 @@ Device *cuda_open(DeviceRequest request);
 int cuda_device_count(void);
 Device *vulkan_open(DeviceRequest request);
 int vulkan_device_count(void);
+Device *webgpu_open(DeviceRequest request);
+int webgpu_device_count(void);
 // Runs a GPU target's kernels in the checking interpreter. Only builds with TERCEL_INTERPRETER have it.
 Device *interpreter_open(DeviceRequest request);
 

@@ -1,5 +1,6 @@
 #include "device/support.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 typedef struct Creation {
@@ -32,6 +33,41 @@ bool run_is_repeatable(const Plan *plan, const Memory *buffers) {
         return false;
   }
   return true;
+}
+
+bool own_block_reserve(Device *device, OwnBlock *own, int64_t needed) {
+  if ((uint64_t)needed <= own->bytes) return false;
+  size_t bytes = MAX((size_t)needed, 2 * own->bytes);
+  device->ops->release(device, own->memory.block);
+  *own = (OwnBlock){0};
+  *own = (OwnBlock){{device->ops->allocate(device, bytes), 0}, bytes};
+  return true;
+}
+
+static const char *parse_limit(const char *text, const LimitRule *rules, int count, int *values) {
+  size_t length = strcspn(text, "=,");
+  for (int i = 0; i < count && text[length] == '='; i++) {
+    if (strlen(rules[i].name) != length || strncmp(text, rules[i].name, length) != 0) continue;
+    char *end;
+    long long value = strtoll(text + length + 1, &end, 10);
+    if (end == text + length + 1 || (*end && *end != ',') || value < rules[i].least || value > rules[i].most)
+      fail(ERROR_ARGUMENT, "limit %s must be from %d to %d", rules[i].name, rules[i].least, rules[i].most);
+    values[i] = (int)value;
+    return end + (*end == ',');
+  }
+  char names[256] = "";
+  for (int i = 0; i < count; i++)
+    snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s",
+             !i              ? ""
+             : i + 1 < count ? ", "
+                             : " and ",
+             rules[i].name);
+  fail(ERROR_ARGUMENT, "option limits must look like %s=0,threads=256, but has '%s'; the limits are %s", rules[0].name,
+       text, names);
+}
+
+void limits_parse(const char *text, const LimitRule *rules, int count, int *values) {
+  while (text && *text) text = parse_limit(text, rules, count, values);
 }
 
 static int compare_times(const void *a, const void *b) {

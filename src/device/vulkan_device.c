@@ -27,10 +27,17 @@ static bool computes(const VulkanCard *card, uint64_t family) {
   return family < (uint64_t)card->families.count && card->families.items[family].queueFlags & VULKAN_QUEUE_COMPUTE_BIT;
 }
 
+// A submission to NVIDIA's graphics queue takes three times as long to come back as one to its compute queue.
 static uint32_t choose_family(const VulkanCard *card) {
-  for (int family = 0; family < card->families.count; family++)
-    if (computes(card, (uint64_t)family)) return (uint32_t)family;
-  fail(ERROR_DEVICE, "Vulkan device %s has no compute queue", card->properties.deviceName);
+  int chosen = -1;
+  for (int family = 0; family < card->families.count; family++) {
+    if (!computes(card, (uint64_t)family)) continue;
+    const VulkanQueueFamilyProperties *offer = &card->families.items[family];
+    if (!(offer->queueFlags & VULKAN_QUEUE_GRAPHICS_BIT) && offer->timestampValidBits) return (uint32_t)family;
+    if (chosen < 0) chosen = family;
+  }
+  if (chosen < 0) fail(ERROR_DEVICE, "Vulkan device %s has no compute queue", card->properties.deviceName);
+  return (uint32_t)chosen;
 }
 
 // Only what the target uses, so that the validation layers notice a kernel that oversteps it.
@@ -98,7 +105,6 @@ static void set_up_shared(Arena *arena, void *object, void *context) {
   const DeviceRequest *request = context;
   VulkanShared *shared = object;
   VulkanDevice *device = &shared->pattern;
-  *shared = (VulkanShared){.key = vulkan_sharing_key(*request)};
   *device = (VulkanDevice){.base = {.ops = &VULKAN_OPS, .provider = "vulkan"}, .arena = arena, .shared = shared};
   vulkan_driver_open(arena, &device->driver, request->vulkan.instance);
   vulkan_card_read(arena, &device->driver, find_card(device, request), &device->card);
@@ -121,7 +127,7 @@ static void set_up_shared(Arena *arena, void *object, void *context) {
 static void tear_down(void *context) {
   VulkanDevice *device = context;
   vulkan_release_slabs(device);
-  if (device->shared) vulkan_unshare(device->shared);
+  if (device->shared) sharing_leave(&device->shared->sharing);
 }
 
 static void set_up_device(Arena *arena, void *object, void *context) {
@@ -129,8 +135,7 @@ static void set_up_device(Arena *arena, void *object, void *context) {
   VulkanDevice *device = object;
   *device = (VulkanDevice){0};
   arena_defer(arena, tear_down, device);
-  VulkanShared *shared = vulkan_find_shared(vulkan_sharing_key(*request));
-  if (!shared) shared = vulkan_share(object_create(sizeof(VulkanShared), set_up_shared, context));
+  const VulkanShared *shared = sharing_join("vulkan", *request, sizeof(VulkanShared), set_up_shared);
   *device = shared->pattern;
   device->arena = arena;
   device->threads = request->threads;

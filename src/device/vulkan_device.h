@@ -2,9 +2,8 @@
 #ifndef TERCEL_DEVICE_VULKAN_DEVICE_H
 #define TERCEL_DEVICE_VULKAN_DEVICE_H
 
-#include <stdatomic.h>
-
 #include "device/launch.h"
+#include "device/sharing.h"
 #include "device/support.h"
 #include "device/vulkan_card.h"
 
@@ -27,18 +26,9 @@ typedef struct VulkanDevice {
 
 // The instance and the VkDevice, which equal requests share until the last user closes.
 struct VulkanShared {
+  SharedDevice sharing;
   VulkanDevice pattern; // each user has a copy, with memory of its own
-  Digest key;
-  atomic_bool is_lost;
-  int users;
-  VulkanShared *next;
 };
-
-Digest vulkan_sharing_key(DeviceRequest request);
-VulkanShared *vulkan_find_shared(Digest key); // adds a user, or returns NULL
-// Adds the first user. If another thread was faster, destroys `fresh` and returns that thread's.
-VulkanShared *vulkan_share(VulkanShared *fresh);
-void vulkan_unshare(VulkanShared *shared);
 
 // For functions whose first argument is the device.
 #define VULKAN_CALL(device, function, ...)                                                                             \

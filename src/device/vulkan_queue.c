@@ -84,7 +84,7 @@ void vulkan_commands_end(const VulkanDevice *device, Handle commands) {
 
 // New sessions must not be given a lost device.
 static void check_work(const VulkanDevice *device, VulkanResult result, const char *action) {
-  if (result == VULKAN_ERROR_DEVICE_LOST) device->shared->is_lost = true;
+  if (result == VULKAN_ERROR_DEVICE_LOST) device->shared->sharing.is_lost = true;
   vulkan_check(result, action);
 }
 
@@ -128,7 +128,8 @@ static void await_all(void *queue) { vulkan_await(queue, ((VulkanQueue *)queue)-
 void vulkan_drain(VulkanQueue *queue) {
   Error ignored;
   try_call(submit_copies, queue, &ignored);
-  try_call(await_all, queue, &ignored);
+  // The caller is about to free what the work uses, so only the loss of the device may cut the wait short.
+  while (!try_call(await_all, queue, &ignored) && ignored.code == ERROR_MEMORY) os_yield();
 }
 
 static void empty_stage(VulkanStage *stage, bool deliver) {

@@ -5,11 +5,6 @@
 
 enum { PROFILE_ROUNDS = 9, MOST_OPEN_RANGES = 512 };
 
-typedef struct OwnBlock {
-  Memory memory;
-  size_t bytes;
-} OwnBlock;
-
 typedef struct Range {
   uint64_t first, end;
   bool is_written;
@@ -47,13 +42,9 @@ static void tear_down_recording(void *context) {
 
 // Returns whether the block is new.
 static bool reserve(VulkanRecording *recording, OwnBlock *own, int64_t needed) {
-  if ((uint64_t)needed <= own->bytes) return false;
-  size_t bytes = MAX((size_t)needed, 2 * own->bytes);
-  if (own->bytes) vulkan_await(recording->queue, vulkan_submit(recording->queue, NULL));
-  vulkan_release(&recording->device->base, own->memory.block);
-  *own = (OwnBlock){0};
-  *own = (OwnBlock){{vulkan_allocate(&recording->device->base, bytes), 0}, bytes};
-  return true;
+  if (own->bytes && (uint64_t)needed > own->bytes)
+    vulkan_await(recording->queue, vulkan_submit(recording->queue, NULL));
+  return own_block_reserve(&recording->device->base, own, needed);
 }
 
 static LaunchMemory prepare_memory(VulkanRecording *recording, Binding binding) {

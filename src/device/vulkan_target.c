@@ -1,11 +1,12 @@
 // Turns what a Vulkan device offers, and what the user allows it, into a target.
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
+#include "device/support.h"
 #include "device/vulkan_card.h"
 
 enum { LANES = 32, MOST_THREADS = 1024, MOST_PUSH_BYTES = 256, TYPICAL_UNITS = 32, TYPICAL_CACHE_BYTES = 4 << 20 };
+enum { TYPICAL_UNIT_SHARED_BYTES = 64 << 10 };
 
 typedef enum Tier { TIER_PLAIN, TIER_KHR, TIER_NV2, TIER_BEST } Tier;
 static const char *const TIERS[] = {"plain", "khr", "nv2"};
@@ -13,19 +14,16 @@ static const char *const TIERS[] = {"plain", "khr", "nv2"};
 typedef enum Limit { INT64, FLOAT64, FLOAT16, NARROW, SUBGROUPS, THREADS, SHARED, GROUPS, ARGUMENTS, UNITS } Limit;
 
 // The first five are switches.
-static const struct {
-  const char *name;
-  long least, most;
-} LIMITS[] = {{"int64", 0, 1},
-              {"float64", 0, 1},
-              {"float16", 0, 1},
-              {"narrow", 0, 1},
-              {"subgroups", 0, 1},
-              {"threads", 128, MOST_THREADS},
-              {"shared", 16 << 10, 1 << 20},
-              {"groups", 1, INT32_MAX},
-              {"arguments", 32, MOST_PUSH_BYTES},
-              {"units", 1, 1024}};
+static const LimitRule LIMITS[] = {{"int64", 0, 1},
+                                   {"float64", 0, 1},
+                                   {"float16", 0, 1},
+                                   {"narrow", 0, 1},
+                                   {"subgroups", 0, 1},
+                                   {"threads", 128, MOST_THREADS},
+                                   {"shared", 16 << 10, 1 << 20},
+                                   {"groups", 1, INT32_MAX},
+                                   {"arguments", 32, MOST_PUSH_BYTES},
+                                   {"units", 1, 1024}};
 
 static Tier parse_tier(const char *name) {
   if (!name) return TIER_BEST;
@@ -36,30 +34,11 @@ static Tier parse_tier(const char *name) {
        "unknown target '%s'; Vulkan's targets are plain, khr and nv2", name);
 }
 
-static const char *parse_limit(const char *text, int *values) {
-  size_t length = strcspn(text, "=,");
-  for (int i = 0; i < COUNT_OF(LIMITS) && text[length] == '='; i++) {
-    if (strlen(LIMITS[i].name) != length || strncmp(text, LIMITS[i].name, length) != 0) continue;
-    char *end;
-    long value = strtol(text + length + 1, &end, 10);
-    if (end == text + length + 1 || (*end && *end != ',') || value < LIMITS[i].least || value > LIMITS[i].most)
-      fail(ERROR_ARGUMENT, "limit %s must be from %ld to %ld", LIMITS[i].name, LIMITS[i].least, LIMITS[i].most);
-    values[i] = (int)value;
-    return end + (*end == ',');
-  }
-  fail(
-      ERROR_ARGUMENT,
-      "option limits must look like int64=0,threads=256, but has '%s'; the limits are int64, float64, float16, narrow, "
-      "subgroups, threads, shared, groups, arguments and units",
-      text);
-}
-
 // What an application has enabled on its own device cannot be asked, so there the switches start off.
 static void parse_limits(DeviceRequest request, int *values) {
-  for (int i = 0; i < COUNT_OF(LIMITS); i++)
-    values[i] = i <= SUBGROUPS && request.vulkan.device ? 0 : (int)LIMITS[i].most;
+  for (int i = 0; i < COUNT_OF(LIMITS); i++) values[i] = i <= SUBGROUPS && request.vulkan.device ? 0 : LIMITS[i].most;
   values[UNITS] = 0;
-  for (const char *text = request.limits; text && *text;) text = parse_limit(text, values);
+  limits_parse(request.limits, LIMITS, COUNT_OF(LIMITS), values);
 }
 
 void vulkan_check_request(DeviceRequest request) {
@@ -106,16 +85,17 @@ static void choose_matrices(const VulkanCard *card, Tier wanted, Target *target)
   Tier tier = target->subgroup_matrix.rows ? TIER_KHR : TIER_PLAIN;
   bool has_nv2 = nv2->cooperativeMatrixWorkgroupScope && nv2->cooperativeMatrixReductions &&
                  nv2->cooperativeMatrixConversions && nv2->cooperativeMatrixPerElementOperations &&
-                 nv2->cooperativeMatrixTensorAddressing && !target->lacks_narrow_storage && target->max_threads >= 256;
-  // The nv2 kernels are the slower ones wherever both have been timed, so they run only when asked for.
-  if (wanted == TIER_NV2 && tier == TIER_KHR && has_nv2 && find_matrix(card, 128).rows) {
+                 nv2->cooperativeMatrixTensorAddressing && nv2->cooperativeMatrixBlockLoads &&
+                 !target->lacks_narrow_storage && target->max_threads >= 256;
+  if (wanted >= TIER_NV2 && tier == TIER_KHR && has_nv2 && find_matrix(card, 128).rows) {
     tier = TIER_NV2;
     for (int i = 0; i < COUNT_OF(target->group_matrix); i++) target->group_matrix[i] = find_matrix(card, 128 << i);
   }
   if (wanted != TIER_BEST && tier != wanted)
     fail(ERROR_DEVICE, "target %s needs cooperative matrices that %s lacks, or that the limits rule out", TIERS[wanted],
          card->properties.deviceName);
-  snprintf(target->name, sizeof target->name, "%s", TIERS[tier]);
+  target->insists_on_group_matrices = wanted == TIER_NV2;
+  snprintf(target->name, sizeof target->name, "%s", tier == TIER_NV2 && wanted == TIER_BEST ? "khr+nv2" : TIERS[tier]);
 }
 
 static SpirvOptions float_controls(const VulkanPhysicalDeviceFloatControlsProperties *floats) {
@@ -137,6 +117,8 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
   int shared_bytes = lesser(most->maxComputeSharedMemorySize, limits[SHARED]), units = (int)card->units.shaderSMCount;
   int groups = lesser(most->maxComputeWorkGroupCount[0], limits[GROUPS]);
   bool has_int64 = has->v10.features.shaderInt64 && limits[INT64];
+  // A pair of words cannot be cast to a pointer to a type that may only be stored.
+  bool has_narrow = has_int64 && has->v11.storageBuffer16BitAccess && has->v12.storageBuffer8BitAccess;
   VulkanChoices choices = {
       .target = {.is_portable = true,
                  .subgroup_size = 1,
@@ -147,15 +129,14 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
                           : is_software ? 4
                                         : TYPICAL_UNITS,
                  .group_shared_bytes = shared_bytes,
-                 .unit_shared_bytes = 2 * shared_bytes,
+                 .unit_shared_bytes = MAX(2 * shared_bytes, TYPICAL_UNIT_SHARED_BYTES),
                  .unit_threads = units ? (int)card->units.shaderWarpsPerSM * LANES : MOST_THREADS,
                  .cache_bytes = TYPICAL_CACHE_BYTES,
                  .lacks_int64 = !has_int64,
                  .lacks_float64 = !(has_int64 && has->v10.features.shaderFloat64 && limits[FLOAT64]),
                  .lacks_float16 =
                      !(has->v12.shaderFloat16 && card->floats.shaderRoundingModeRTEFloat16 && limits[FLOAT16]),
-                 .lacks_narrow_storage =
-                     !(has->v11.storageBuffer16BitAccess && has->v12.storageBuffer8BitAccess && limits[NARROW]),
+                 .lacks_narrow_storage = !(has_narrow && limits[NARROW]),
                  .is_software = is_software,
                  .divides_roughly = !is_software,
                  .max_groups = groups < INT32_MAX ? groups : 0},

@@ -47,9 +47,7 @@ static const ScalarPattern PATTERNS[KIR_OP_COUNT] = {
     [KIR_ULT] = {"setp.lt.$u $r, $0, $1", NULL},
     [KIR_SELECT] = {"selp.$B $r, $1, $2, $0", NULL},
     [KIR_BITCAST] = {"mov.$B $r, $0", NULL},
-    [KIR_FMA_HALVES] = {"fma.rn.f16x2 $r, $0, $1, $2", NULL},
     [KIR_AND_OR] = {"lop3.b32 $r, $0, $1, $2, 0xea", NULL},
-    [KIR_PERMUTE_BYTES] = {"prmt.b32 $r, $0, $1, #0", NULL},
     [KIR_JOIN_WORDS] = {"mov.b64 $r, {$0, $1}", NULL},
     [KIR_GET] = {"mov.$B $r, %v#0", NULL},
     [KIR_SET] = {"mov.$b %v#0, $0", NULL},
@@ -122,6 +120,12 @@ bool ptx_print_scalar(PtxPrinter *p) {
   case KIR_PACK_BYTES:
     ptx_emit(p, "cvt.rni.s32.f32 %t0, $0; cvt.rni.s32.f32 %t1, $1; cvt.pack.sat.$?.s32.b32 $r, %t1, %t0, $2",
              first == DT_I8 ? "s8" : "u8");
+    break;
+  case KIR_FMA_HALVES: ptx_emit(p, "fma.rn.$?x2 $r, $0, $1, $2", first == DT_F16 ? "f16" : "bf16"); break;
+  case KIR_PERMUTE_BYTES: // spelt as a move, a doubled half costs nothing in the instruction that uses it
+    ptx_emit(p, first == 0x1010   ? "mov.b32 {%h0, %h1}, $0; mov.b32 $r, {%h0, %h0}"
+                : first == 0x3232 ? "mov.b32 {%h0, %h1}, $0; mov.b32 $r, {%h1, %h1}"
+                                  : "prmt.b32 $r, $0, $1, #0");
     break;
   case KIR_UNPACK_HALF: ptx_emit(p, unpack_pattern(instruction->immediates)); break;
   default:

@@ -60,12 +60,13 @@ static void end_block(SpirvPrinter *p) {
     if (block.other) begin_else(p);
     spirv_do(p, OP_BRANCH, WORDS(block.merge));
   }
-  if (head->op != KIR_MATRIX_EACH) spirv_label(p, block.merge);
+  if (!kir_yields_elements(head->op)) spirv_label(p, block.merge);
   p->blocks.count--;
 }
 
 static void barrier(SpirvPrinter *p, uint32_t scope) {
-  uint32_t order = ORDER_ACQUIRE_RELEASE | ORDER_WORKGROUP_MEMORY | (p->has_fence ? ORDER_DEVICE_MEMORY : 0);
+  uint32_t order = ORDER_ACQUIRE_RELEASE | ORDER_WORKGROUP_MEMORY;
+  if (p->first_meeting && p->instruction >= p->first_meeting) order |= ORDER_DEVICE_MEMORY;
   Id who = spirv_word(p, scope);
   spirv_do(p, OP_CONTROL_BARRIER, WORDS(who, who, spirv_word(p, order)));
 }
@@ -121,7 +122,7 @@ static Id print_instruction(SpirvPrinter *p) {
   case KIR_SHUFFLE_XOR: return shuffle(p);
   default:
     if (op < KIR_MATRIX_FILL || op > KIR_MATRIX_YIELD) return spirv_print_scalar(p);
-    if (op == KIR_MATRIX_EACH) open_block(p);
+    if (kir_yields_elements(op)) open_block(p);
     spirv_print_matrix(p);
   }
   return 0;
@@ -133,10 +134,23 @@ static void survey_memory(SpirvPrinter *p) {
     const int64_t *address = instruction->immediates;
     KirOp op = instruction->op;
     bool is_access = op == KIR_LOAD || op == KIR_STORE;
-    p->has_fence |= op == KIR_FENCE;
     if (op == KIR_MATRIX_LOAD || (is_access && address[0] == KIR_SHARED && address[3] == 16)) p->shared_unit = 16;
     if (op == KIR_LOAD && address[4] == KIR_LOAD_COHERENT) p->is_coherent[address[0]] = true;
   }
+}
+
+// A barrier that orders device memory waits for the loads in flight, so main loops must not have one.
+static const KirInstruction *find_first_meeting(const SpirvPrinter *p) {
+  const KirInstruction *code = p->kernel->code.items, *loop = NULL;
+  int depth = 0;
+  for (const KirInstruction *at = code; at < code + p->kernel->code.count; at++) {
+    if (!loop && at->op == KIR_FOR) loop = at;
+    if (loop) depth += kir_opens_block(at->op) - (at->op == KIR_END);
+    if (!depth) loop = NULL;
+    bool shares = at->op == KIR_STORE && at->immediates[0] != KIR_SHARED && p->is_coherent[at->immediates[0]];
+    if (shares || at->op == KIR_FENCE) return loop ? loop : at;
+  }
+  return NULL;
 }
 
 SpirvWords spirv_print(Arena *arena, const KirKernel *kernel, const Target *target, SpirvOptions options) {
@@ -153,6 +167,7 @@ SpirvWords spirv_print(Arena *arena, const KirKernel *kernel, const Target *targ
   spirv_need(p, CAN_MEMORY_MODEL);
   spirv_need(p, CAN_ADDRESSES);
   survey_memory(p);
+  p->first_meeting = find_first_meeting(p);
   p->main = spirv_function_begin(p, spirv_type(p, KIR_VOID), 0, NULL);
   for (int at = 0; at < kernel->code.count; at++) {
     p->instruction = &kernel->code.items[at];

@@ -1,7 +1,7 @@
 // Cooperative matrices as SPIR-V: SPV_KHR_cooperative_matrix, and SPV_NV_cooperative_matrix2 for those of a group.
 #include "emit/spirv_printer.h"
 
-enum { REDUCE_ROWS = 1, WITH_VIEW = 1, CLAMP_UNDEFINED = 0, CLAMP_TO_ZERO = 1, MAX_SLICE_RANK = 3 };
+enum { REDUCE_ROWS = 1, WITH_VIEW = 1, WITH_DECODER = 2, CLAMP_UNDEFINED = 0, CLAMP_TO_ZERO = 1, MAX_SLICE_RANK = 3 };
 
 // Each of these takes the place of the immediate that names the matrix.
 static KirMatrix form_of(const SpirvPrinter *p, int place) {
@@ -51,6 +51,10 @@ static Id slice_layout(SpirvPrinter *p, bool is_clipped) {
   Id axes = spirv_word(p, rank), clamp = spirv_word(p, is_clipped ? CLAMP_TO_ZERO : CLAMP_UNDEFINED);
   Id type = spirv_declare(p, OP_TYPE_TENSOR_LAYOUT, 0, WORDS(axes, clamp));
   Id words[1 + 2 * MAX_SLICE_RANK] = {spirv_value(p, OP_CREATE_TENSOR_LAYOUT, type, 0, NULL)};
+  if (p->instruction->op == KIR_MATRIX_DECODE_SLICE) {
+    Id one = spirv_word(p, 1), length = spirv_word(p, KIR_DECODED_ELEMENTS);
+    words[0] = spirv_value(p, OP_TENSOR_LAYOUT_SET_BLOCK_SIZE, type, WORDS(words[0], one, length));
+  }
   for (int field = 0; field < 2; field++) {
     for (int axis = 0; axis < rank; axis++) words[1 + axis] = spirv_operand(p, 2 + 4 * axis + field);
     words[0] =
@@ -66,21 +70,53 @@ static Id transposing_view(SpirvPrinter *p) {
   return spirv_value(p, OP_CREATE_TENSOR_VIEW, type, 0, NULL);
 }
 
-static void access_slice(SpirvPrinter *p) {
+// `decoder` is a function, or 0.
+static void access_slice(SpirvPrinter *p, Id decoder) {
   int64_t flags = p->instruction->immediates[4];
   spirv_need(p, CAN_MATRIX_TENSORS);
   spirv_need(p, CAN_TENSOR_ADDRESSING);
   spirv_need(p, CAN_STORE_16_BITS);
-  Id element = element_type(p, 3), zero = spirv_word(p, 0);
-  Id block = spirv_device_pointer(p, spirv_block_type(p, element, dtype_size(form_of(p, 3).type), 0));
+  Id element = decoder ? spirv_type(p, KIR_I32) : element_type(p, 3), zero = spirv_word(p, 0);
+  Id block = spirv_device_pointer(p, spirv_block_type(p, element, decoder ? 4 : dtype_size(form_of(p, 3).type), 0));
   Id pointer =
       spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, IN_DEVICE_MEMORY, element), WORDS(block, zero, zero));
   Id layout = slice_layout(p, flags & KIR_SLICE_CLIPPED), view = flags & KIR_SLICE_TRANSPOSED ? transposing_view(p) : 0;
-  Id words[] = {pointer, get(p, 3), layout, ACCESS_ALIGNED, 16, view ? WITH_VIEW : 0, view};
-  if (p->instruction->op == KIR_MATRIX_LOAD_SLICE)
-    set(p, 3, OP_MATRIX_LOAD_TENSOR, COUNT_OF(words) - !view, words);
+  Id words[8] = {pointer, get(p, 3), layout, ACCESS_ALIGNED, 16, (view ? WITH_VIEW : 0) | (decoder ? WITH_DECODER : 0)};
+  int count = 6;
+  if (view) words[count++] = view;
+  if (decoder) words[count++] = decoder;
+  if (p->instruction->op == KIR_MATRIX_STORE_SLICE)
+    spirv_do(p, OP_MATRIX_STORE_TENSOR, count, words);
   else
-    spirv_do(p, OP_MATRIX_STORE_TENSOR, COUNT_OF(words) - !view, words);
+    set(p, 3, OP_MATRIX_LOAD_TENSOR, count, words);
+}
+
+// The block becomes a function of a pointer to the word, the word's two coordinates, and the element's within it.
+static void begin_decoding(SpirvPrinter *p) {
+  Id word = spirv_type(p, KIR_I32), pair = spirv_declare(p, OP_TYPE_ARRAY, 0, WORDS(word, spirv_word(p, 2)));
+  Id pointer_type = spirv_pointer_type(p, IN_DEVICE_MEMORY, spirv_block_type(p, word, 4, 1)), zero = spirv_word(p, 0);
+  SpirvFunction *function = spirv_function_begin(p, spirv_half_type(p), WORDS(pointer_type, pair, pair));
+  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(function->id + 1, AS_ALIASED));
+  p->function = p->main;
+  spirv_need(p, CAN_MATRIX_BLOCKS);
+  access_slice(p, function->id);
+
+  p->function = function;
+  Id *results = &function->values[p->instruction->result];
+  Id pointer = spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, IN_DEVICE_MEMORY, word),
+                           WORDS(function->id + 1, zero, zero));
+  results[0] = spirv_value(p, OP_LOAD, word, WORDS(pointer, ACCESS_ALIGNED, 4));
+  results[1] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 2, 0));
+  results[2] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 2, 1));
+  results[3] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 3, 1));
+}
+
+static void yield(SpirvPrinter *p) {
+  Id value = spirv_operand(p, 0);
+  if (p->blocks.items[p->blocks.count - 1].head->op == KIR_MATRIX_DECODE_SLICE)
+    value = spirv_value(p, OP_F_CONVERT, spirv_half_type(p), WORDS(value));
+  spirv_do(p, OP_RETURN_VALUE, WORDS(value));
+  spirv_function_end(p);
 }
 
 static void convert(SpirvPrinter *p) {
@@ -155,10 +191,11 @@ void spirv_print_matrix(SpirvPrinter *p) {
   case KIR_MATRIX_MULTIPLY:
   case KIR_MATRIX_SCALE: combine(p); break;
   case KIR_MATRIX_LOAD_SLICE:
-  case KIR_MATRIX_STORE_SLICE: access_slice(p); break;
+  case KIR_MATRIX_STORE_SLICE: access_slice(p, 0); break;
+  case KIR_MATRIX_DECODE_SLICE: begin_decoding(p); break;
   case KIR_MATRIX_CONVERT: convert(p); break;
   case KIR_MATRIX_REDUCE: reduce(p); break;
   case KIR_MATRIX_EACH: begin_each(p); break;
-  default: spirv_do(p, OP_RETURN_VALUE, WORDS(spirv_operand(p, 0))); spirv_function_end(p);
+  default: yield(p);
   }
 }

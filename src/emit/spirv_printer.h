@@ -31,11 +31,11 @@ typedef struct SpirvPrinter {
   Table declared;
   SpirvFunction *function, *main;
   LIST(SpirvBlock) blocks;
-  Id *constants;     // by Val
-  Id pushed, shared; // variables
-  int shared_unit;   // the bytes of an element of shared memory: 4 or 16
-  bool *is_coherent; // by buffer: other groups read what this kernel writes there
-  bool has_fence;
+  Id *constants;                       // by Val
+  Id pushed, shared;                   // variables
+  int shared_unit;                     // the bytes of an element of shared memory: 4 or 16
+  bool *is_coherent;                   // by buffer: other groups read what this kernel writes there
+  const KirInstruction *first_meeting; // from here on, barriers order device memory too; or NULL
 } SpirvPrinter;
 
 #define WORDS(...) COUNT_OF(((const uint32_t[]){__VA_ARGS__})), ((const uint32_t[]){__VA_ARGS__})

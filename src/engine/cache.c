@@ -76,7 +76,7 @@ Cache *cache_open(Arena *arena, const char *folder, int64_t limit_bytes) {
     const char *parent = os_cache_folder(arena);
     folder = parent ? arena_printf(arena, "%s/tercel", parent) : "off";
   }
-  if (!strcmp(folder, "off")) return NULL;
+  if (same_word(folder, "off")) return NULL;
   Cache *cache = NEW(arena, Cache, 1);
   cache->folder = arena_printf(arena, "%s", folder);
   cache->limit_bytes = limit_bytes;

@@ -10,6 +10,19 @@ static void require_joinable(const Node *first, const Node *part, int axis) {
     fail(ERROR_MODEL, "cannot join %s and %s along axis %d", node_shape_string(first), node_shape_string(part), axis);
 }
 
+// One slice that holds both, if the second carries on where the first ends. Otherwise NULL.
+static Node *rejoined(Node *first, Node *second, int axis) {
+  if (!node_is_view(first, VIEW_INDEX) || !node_is_view(second, VIEW_INDEX)) return NULL;
+  Node *source = first->inputs[0];
+  if (source != second->inputs[0] || source->shape.rank != first->shape.rank) return NULL;
+  Dim start = dim_const(first->view.at.dims[axis].constant), length = node_dim(first, axis);
+  Dim both = dim_add(length, node_dim(second, axis));
+  if (start.constant < 0 || !dim_proves_le(dim_add(start, both), node_dim(source, axis))) return NULL;
+  bool are_neighbours = first == g_slice(source, axis, start, length, 1) &&
+                        second == g_slice(source, axis, dim_add(start, length), node_dim(second, axis), 1);
+  return are_neighbours ? g_slice(source, axis, start, both, 1) : NULL;
+}
+
 Node *g_concat(Node *const *parts, int count, int axis) {
   if (count < 1) fail(ERROR_MODEL, "a concat needs at least one part");
   Graph *graph = parts[0]->graph;
@@ -28,7 +41,9 @@ Node *g_concat(Node *const *parts, int count, int axis) {
     if (dim_decide_eq(shape.dims[axis], dim_const(0))) continue;
     total = dim_add(total, shape.dims[axis]);
     Node *part = g_broadcast(parts[i], shape);
-    LIST_PUSH(graph->arena, &kept, part);
+    Node *whole = kept.count ? rejoined(kept.items[kept.count - 1], part, axis) : NULL;
+    kept.count -= whole != NULL;
+    LIST_PUSH(graph->arena, &kept, whole ? whole : part);
     is_uniform = is_uniform && part->prim == PRIM_LITERAL && part->literal.integer == kept.items[0]->literal.integer;
   }
   shape.dims[axis] = total;

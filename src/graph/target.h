@@ -33,11 +33,14 @@ typedef struct Target {
   bool lacks_int64, lacks_float64;
   bool lacks_float16;        // no conversion that rounds to the nearest
   bool lacks_narrow_storage; // memory is read and written in words
+  bool lacks_high_product;   // KIR_UMULHI is slow, so the driver is left to divide by constants
+  bool lacks_fences;         // the groups of a launch cannot see each other's writes
   bool is_software;          // a processor imitates the GPU
   bool divides_roughly;      // float32 quotients and roots may be a few ulp off
   int max_groups;            // along axis 0 of one dispatch; 0 for any number
   MatrixSides subgroup_matrix;
-  MatrixSides group_matrix[2]; // the granules for groups of 128 and of 256 threads
+  MatrixSides group_matrix[2];    // the granules for groups of 128 and of 256 threads
+  bool insists_on_group_matrices; // even where those of subgroups are faster
 } Target;
 
 // The type in which contract, conv and attention read operands of this type. DT_NONE where they must be decomposed.
@@ -47,6 +50,16 @@ static inline DType target_operand_type(const Target *target, Precision precisio
   if (type == DT_F32 && precision == PRECISION_BF16) type = DT_BF16;
   bool has_product = type == DT_F16 ? target->matrix_depth > 0 || target->is_portable : target->has_bf16;
   return has_product ? type : DT_F32;
+}
+
+// Whether products of this operand type run on mma or wgmma.
+static inline bool target_uses_matrices(const Target *target, Precision precision, DType type) {
+  return !target->is_portable && (type != DT_F32 || (precision != PRECISION_FP32 && target->has_bf16));
+}
+
+// Whether a portable target has no matrices for operands of this type.
+static inline bool target_multiplies_plainly(const Target *target, DType operand) {
+  return target->is_portable && (operand != DT_F16 || !target->subgroup_matrix.rows);
 }
 
 #endif

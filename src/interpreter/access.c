@@ -68,6 +68,8 @@ static int32_t combine(const Warp *warp, const KirInstruction *in, int lane, int
   case KIR_ATOMIC_ADD: return (int32_t)((uint32_t)old + (uint32_t)value);
   case KIR_ATOMIC_MIN: return MIN(old, value);
   case KIR_ATOMIC_MAX: return MAX(old, value);
+  case KIR_ATOMIC_AND: return old & value;
+  case KIR_ATOMIC_OR: return old | value;
   default: return old == operand(warp, in, 3)->i32[lane] ? value : old;
   }
 }

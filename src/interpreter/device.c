@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/os.h"
-#include "device/cuda_target.h"
 #include "device/launch.h"
 #include "interpreter/interpreter.h"
+#include "kir/legalize.h"
 
 enum { BLOCK_ALIGNMENT = 256, OWN_REGIONS = -LAUNCH_SIZES };
 
@@ -98,9 +98,11 @@ static Program *compile(Device *device, Plan *plan) {
                        NEW(plan->arena, KernelInfo, set->launches.count)};
   const char **dumps = NEW(plan->arena, const char *, set->kernels.count);
   for (int i = 0; i < set->kernels.count; i++) {
-    program->routines[i] = routine_prepare(plan->arena, set->kernels.items[i], &plan->target);
+    const KirKernel *kernel = set->kernels.items[i];
+    if (plan->target.is_portable) kernel = kir_legalize(plan->arena, kernel, &plan->target);
+    program->routines[i] = routine_prepare(plan->arena, kernel, &plan->target);
     Text text = {.arena = plan->arena};
-    kir_dump(&text, set->kernels.items[i]);
+    kir_dump(&text, kernel);
     dumps[i] = text_string(&text);
   }
   for (int i = 0; i < set->launches.count; i++) {
@@ -345,7 +347,7 @@ static const DeviceOps OPS = {
 
 Device *interpreter_open(DeviceRequest request) {
   if (request.index) fail(ERROR_DEVICE, "there is no interpreter device %d: the only one is 0", request.index);
-  Target target = cuda_target_named(request.target ? request.target : "sm_86");
+  Target target = target_named(request.target ? request.target : "sm_86");
   const char *seed = os_environment("TERCEL_INTERPRETER_SEED");
   Interpreter *interpreter = heap_allocate(sizeof *interpreter);
   *interpreter = (Interpreter){.device = {.ops = &OPS, .provider = "interpreter", .driver = "none", .target = target},

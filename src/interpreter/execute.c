@@ -48,8 +48,10 @@ static void set_variable(Warp *warp, const KirInstruction *in) {
 
 static void shuffle(Warp *warp, const KirInstruction *in) {
   require_all_lanes(warp);
+  int first_lane = thread_of(warp, warp->index, 0) % warp->routine->target->subgroup_size;
+  if (warp->routine->target->subgroup_size == 1) fault(warp, WHOLE_WARP, "a shuffle on a target without subgroups");
   EACH_LANE_IN(lane, warp->lanes) {
-    int source = in->op == KIR_SHUFFLE ? operand(warp, in, 1)->i32[lane] : lane ^ (int)in->immediates[0];
+    int source = in->op == KIR_SHUFFLE ? operand(warp, in, 1)->i32[lane] - first_lane : lane ^ (int)in->immediates[0];
     if (source < 0 || source >= LANES || !(warp->lanes >> source & 1U))
       fault(warp, lane, "a shuffle from lane %d, which does not exist", source);
     result(warp, in, 0)->u32[lane] = operand(warp, in, 0)->u32[source];
@@ -120,7 +122,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   switch (in->op) {
   case KIR_CONST: fill(result(warp, in, 0), in->type, first); break;
   case KIR_PARAM: fill(result(warp, in, 0), in->type, dispatch->params[first]); break;
-  case KIR_THREAD: EACH_LANE(lane) result(warp, in, 0)->i32[lane] = warp->index * LANES + lane; break;
+  case KIR_THREAD: EACH_LANE(lane) result(warp, in, 0)->i32[lane] = thread_of(warp, warp->index, lane); break;
   case KIR_GROUP: fill(result(warp, in, 0), in->type, warp->group->position[first]); break;
   case KIR_CLOCK: fill(result(warp, in, 0), in->type, dispatch->number); break;
   case KIR_GROUP_COUNT: fill(result(warp, in, 0), in->type, dispatch->grid[first]); break;
@@ -184,7 +186,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_TENSOR_PREFETCH:
   case KIR_SCHEDULE_FENCE:
   case KIR_LAUNCH_TRIGGER: break; // these change only the timing
-  default: execute_arithmetic(warp, in);
+  default: in->op >= KIR_MATRIX_FILL ? execute_cooperative(warp, in) : execute_arithmetic(warp, in);
   }
   return true;
 }

@@ -54,9 +54,11 @@ static bool has_arrived(const Warp *warp, int lane, GlobalWrite write, bool is_c
 
 _Noreturn static void report_race(const Warp *warp, int lane, const char *action, const Region *region, int64_t cell) {
   uint32_t thread = region->writes[cell].thread, group_threads = (uint32_t)warp->machine->group_warps * LANES;
-  const char *writer = thread == ANY_THREAD ? "an atomic"
-                                            : arena_printf(warp->machine->arena, "thread %u of group number %u",
-                                                           thread % group_threads, thread / group_threads);
+  const char *writer = thread == ANY_THREAD
+                           ? "an atomic"
+                           : arena_printf(warp->machine->arena, "thread %d of group number %u",
+                                          thread_of(warp, (int)(thread % group_threads / LANES), (int)(thread % LANES)),
+                                          thread / group_threads);
   fault(warp, lane, "race: %s byte %lld of %s, which %s wrote in this launch", action,
         (long long)cell << region->cell_shift, region->name, writer);
 }

@@ -3,6 +3,8 @@
 // One cluster runs at a time. Each of its subgroups (warps) runs until it blocks. Asynchronous work moves its data at
 // once, but the result belongs to nobody until the matching wait, so a missing wait is a fault in every order.
 //
+// A subgroup narrower than 32 is a warp with fewer lanes, and a wider one is several warps.
+//
 // Order is tracked with vector clocks. A warp's epoch grows at each synchronisation, each access is stamped with the
 // epoch, and a clock says up to which epoch each warp's accesses are known to have happened.
 #ifndef TERCEL_INTERPRETER_MACHINE_H
@@ -48,6 +50,7 @@ struct Routine {
   int *register_of; // by Val
   int *partner;     // by instruction: an IF's ELSE or END, the END of an ELSE or FOR, and the opening of an END
   int register_count, depth;
+  int width;      // the threads of a warp
   int cell_shift; // every shared write covers whole cells of 1 << cell_shift bytes
   bool uses[KIR_OP_COUNT];
   float *f16_values; // by bits
@@ -150,6 +153,7 @@ typedef struct Progress {
   uint32_t copy_batches[LANES], store_batches[LANES];
   uint32_t product_batches, product_fences, last_product_batch, finished_products, tensor_stores;
   int register_budget;
+  int first_element; // those that the lanes have, in a block that yields a matrix's elements
 } Progress;
 
 typedef struct Warp {
@@ -160,6 +164,7 @@ typedef struct Warp {
   LaneMask lanes;
   Progress now;
   Register *registers, *variables;
+  float **matrices; // row by row; only the first warp of those that share one has it
   VariableState *variable_states;
   Frame *frames;
   Clock clock;
@@ -200,6 +205,7 @@ static inline bool comes_before(Stamp access, const Warp *warp, int lane, Plane 
   if (access.agent != warp->id) return access.time <= *known(warp, plane, access.agent);
   return access.time <= warp->now.converged || (access.lane == lane && lane < LANES);
 }
+static inline int thread_of(const Warp *warp, int index, int lane) { return index * warp->routine->width + lane; }
 static inline int swizzled(int byte, int span) { return span ? byte ^ (byte >> 3 & (span - 16)) : byte; }
 
 // report.c. Names the kernel, the instruction, the group and the thread.
@@ -259,6 +265,10 @@ void execute_store_matrix(Warp *warp, const KirInstruction *in);
 void execute_mma(Warp *warp, const KirInstruction *in);
 bool execute_wgmma(Warp *warp, const KirInstruction *in);
 void execute_wgmma_wait(Warp *warp, const KirInstruction *in);
+
+// cooperative.c
+void cooperative_create(Warp *warp);
+void execute_cooperative(Warp *warp, const KirInstruction *in);
 
 // tensor.c
 void tensor_check_map(const KirKernel *kernel, int index, const TensorView *view);

@@ -11,10 +11,12 @@ static void pair_blocks(Arena *arena, Routine *routine) {
       routine->partner[opening] = pc;
       routine->partner[pc] = opening;
     }
-    if (op == KIR_FOR || op == KIR_IF || op == KIR_ELSE) open[depth++] = pc;
+    if (kir_opens_block(op) || op == KIR_ELSE) open[depth++] = pc;
     routine->depth = MAX(routine->depth, depth);
   }
 }
+
+static bool repeats(KirOp op) { return op == KIR_FOR || kir_yields_elements(op); }
 
 // A value lives to the end of any loop that uses it and does not make it. A loop uses its own bounds and counter.
 static int *find_last_uses(Arena *arena, const Routine *routine) {
@@ -23,7 +25,7 @@ static int *find_last_uses(Arena *arena, const Routine *routine) {
   int *loops = NEW(arena, int, routine->depth), loop_count = 0;
   for (int pc = 0; pc < kernel->code.count; pc++) {
     const KirInstruction *in = &kernel->code.items[pc];
-    if (in->op == KIR_FOR) loops[loop_count++] = pc;
+    if (repeats(in->op)) loops[loop_count++] = pc;
     if (in->op == KIR_END && loop_count && loops[loop_count - 1] == routine->partner[pc]) loop_count--;
     for (int i = 0; i < in->operand_count; i++) {
       Val value = in->operands[i];
@@ -33,7 +35,7 @@ static int *find_last_uses(Arena *arena, const Routine *routine) {
     }
     for (Val value = in->result; value < in->result + in->result_count; value++) {
       made[value] = pc;
-      last[value] = in->op == KIR_FOR ? routine->partner[pc] : pc;
+      last[value] = repeats(in->op) ? routine->partner[pc] : pc;
     }
   }
   return last;
@@ -74,6 +76,7 @@ static int64_t shared_write_bytes(const KirInstruction *in) {
 const Routine *routine_prepare(Arena *arena, const KirKernel *kernel, const Target *target) {
   Routine *routine = NEW(arena, Routine, 1);
   *routine = (Routine){.kernel = kernel, .target = target, .cell_shift = 4};
+  routine->width = target->subgroup_size > 1 ? MIN(target->subgroup_size, LANES) : LANES;
   routine->register_of = NEW(arena, int, kernel->values.count);
   routine->partner = NEW(arena, int, kernel->code.count);
   with_scratch_arena(assign_registers, routine);

@@ -34,7 +34,7 @@ void fault(const Warp *warp, int lane, const char *format, ...) {
   text_printf(&place, ", ");
   print_group(&place, warp->group);
   fail(ERROR_DEVICE, "kernel %s, %s, thread %d: %s", warp->routine->kernel->name, text_string(&place),
-       warp->index * LANES + lane, problem);
+       thread_of(warp, warp->index, lane), problem);
 }
 
 static void print_mbarriers(Text *text, const Group *group) {
@@ -52,7 +52,8 @@ void report_deadlock(const Machine *machine) {
     print_group(&text, group);
     for (int first = 0, end = 1; first < machine->group_warps; first = end++) {
       while (end < machine->group_warps && group->warps[end].now.pc == group->warps[first].now.pc) end++;
-      text_printf(&text, "\n    threads %d to %d are at ", first * LANES, end * LANES - 1);
+      text_printf(&text, "\n    threads %d to %d are at ", thread_of(group->warps, first, 0),
+                  thread_of(group->warps, end, -1));
       print_instruction(&text, &group->warps[first]);
     }
     print_mbarriers(&text, group);

@@ -32,7 +32,8 @@ static void check_launch(const Dispatch *dispatch) {
 
 static void create_warp(Machine *machine, Group *group, int index) {
   const Routine *routine = machine->routine;
-  int threads = MIN(routine->kernel->threads - index * LANES, LANES), variables = routine->kernel->variables.count;
+  int threads = MIN(routine->kernel->threads - index * routine->width, routine->width),
+      variables = routine->kernel->variables.count;
   group->warps[index] = (Warp){
       .machine = machine,
       .routine = routine,
@@ -46,6 +47,7 @@ static void create_warp(Machine *machine, Group *group, int index) {
       .frames = NEW(machine->arena, Frame, routine->depth),
       .clock = NEW(machine->arena, uint32_t, machine->clock_size),
   };
+  cooperative_create(&group->warps[index]);
 }
 
 static void create_group(Machine *machine, int rank) {
@@ -64,7 +66,7 @@ static void create_group(Machine *machine, int rank) {
 static void create_cluster(Machine *machine, int64_t group_count) {
   const Routine *routine = machine->routine;
   machine->cluster_size = MAX(routine->kernel->cluster_size, 1);
-  machine->group_warps = (int)ceil_div(routine->kernel->threads, LANES);
+  machine->group_warps = (int)ceil_div(routine->kernel->threads, routine->width);
   machine->warp_count = machine->cluster_size * machine->group_warps;
   machine->clock_size = PLANE_COUNT * machine->warp_count;
   if (routine->uses[KIR_MBARRIER_INIT]) machine->clock_size += MAX_MBARRIERS * machine->cluster_size;

@@ -39,7 +39,7 @@ static const char *describe(const Warp *warp, Stamp access, const char *plain) {
   }
   int index = access.agent % machine->group_warps, rank = access.agent / machine->group_warps;
   if (access.lane >= LANES) return arena_printf(machine->arena, "%s by subgroup %d of rank %d", plain, index, rank);
-  return arena_printf(machine->arena, "%s by thread %d of rank %d", plain, index * LANES + access.lane, rank);
+  return arena_printf(machine->arena, "%s by thread %d of rank %d", plain, thread_of(warp, index, access.lane), rank);
 }
 
 _Noreturn static void report_write(const Warp *warp, int lane, const char *action, int byte, const SharedCell *cell) {

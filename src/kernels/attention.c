@@ -6,9 +6,13 @@
 void generate_attention(Gen *gen) {
   const Step *step = gen->step;
   Scores scores = {.gen = gen, .step = step, .type = step->attention.q.buffer->type};
-  scores.depth = (int)dim_specialize(step->attention.depth);
-  scores.width = (int)dim_specialize(step->body.axes[3].extent);
-  if (gen->target->is_portable)
+  scores.stored_depth = (int)dim_specialize(step->attention.depth);
+  scores.stored_width = (int)dim_specialize(step->body.axes[3].extent);
+  scores.depth = (int)round_up(scores.stored_depth, 16);
+  scores.width = (int)round_up(scores.stored_width, 16);
+  if (target_multiplies_plainly(gen->target, scores.type))
+    generate_plain_attention(scores);
+  else if (gen->target->is_portable)
     (group_attention_suits(&scores) ? generate_group_attention : generate_subgroup_attention)(scores);
   else
     (warpgroup_attention_fits(&scores) ? generate_warpgroup_attention : generate_staged_attention)(scores);
@@ -181,6 +185,7 @@ void scores_store_pair(const Scores *s, int row, Val fragment, const Val *pair, 
   Val inverse = scores_inverse(s, total);
   Point point = row_point(s, row);
   point.at[3] = k_add(k, k_times(k, fragment, 4), s->quad);
+  if (s->stored_width < s->width) point.inside[3] = k_with(k, KIR_LT, fragment, s->stored_width / 8);
   for (int i = 0; i < 2; i++) point.result.at[i] = k_mul(k, pair[i], inverse);
   for (int i = 0; i < s->step->body.stores.count; i++)
     evaluator_store(s->epilogue, &point, &s->step->body.stores.items[i], 0);
@@ -189,7 +194,7 @@ void scores_store_pair(const Scores *s, int row, Val fragment, const Val *pair, 
 void scores_finish(const Scores *s) {
   for (int row = 0; row < s->rows; row++) {
     Val total = scores_total(s, row);
-    for (int column = 0; column < s->width / 4; column += 2) {
+    for (int column = 0; column < s->stored_width / 4; column += 2) {
       Val pair[2];
       for (int i = 0; i < 2; i++) pair[i] = k_get(s->k, output_at(s, row, column + i));
       scores_store_pair(s, row, k_int(s->k, column / 2), pair, total);

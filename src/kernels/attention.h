@@ -13,10 +13,11 @@ typedef struct Scores {
   KirBuilder *k;
   const Step *step;
   DType type;
-  int depth, width;              // of a key, and of a value
-  int rows, keys;                // that a thread holds, and that a subgroup takes at once
-  int block_queries, block_keys; // that the group takes at once
-  bool may_pass_end;             // whole blocks may lie past the last key
+  int stored_depth, stored_width; // of a key, and of a value
+  int depth, width;               // the same in whole fragments, which zeros fill up
+  int rows, keys;                 // that a thread holds, and that a subgroup takes at once
+  int block_queries, block_keys;  // that the group takes at once
+  bool may_pass_end;              // whole blocks may lie past the last key
   Evaluator *bias, *epilogue;
   int bias_lanes;
   Point corner;          // batch, head and the thread's first query
@@ -32,6 +33,7 @@ void generate_warpgroup_attention(Scores scores);
 bool group_attention_suits(const Scores *scores);
 void generate_subgroup_attention(Scores scores);
 void generate_group_attention(Scores scores);
+void generate_plain_attention(Scores scores);
 
 // For loops whose matrices hide their layout. Begins a kernel with a group for each block of queries in each head.
 KirBuilder *scores_begin_blocks(Scores *scores, const char *loop, int threads, int most_bias_lanes);

@@ -288,9 +288,9 @@ static void create_streams(Attention *a) {
   int block_bytes = (panels_of(s->depth) + panels_of(s->width)) * s->keys * PANEL_ROW_BYTES;
   int stages = MIN((s->gen->target->group_shared_bytes - BARRIER_ROOM - 2 * query_bytes) / block_bytes, MAX_STAGES);
   if (dim_hint(a->tiles) <= s->gen->target->units) stages = 2;
-  a->q = stream_create(a, &step->attention.q, step->body.axes[2].extent, s->depth, s->block_queries, 2);
-  a->keys = stream_create(a, &step->attention.k, step->attention.keys, s->depth, s->keys, stages);
-  a->values = stream_create(a, &step->attention.v, step->attention.keys, s->width, s->keys, stages);
+  a->q = stream_create(a, &step->attention.q, step->body.axes[2].extent, s->stored_depth, s->block_queries, 2);
+  a->keys = stream_create(a, &step->attention.k, step->attention.keys, s->stored_depth, s->keys, stages);
+  a->values = stream_create(a, &step->attention.v, step->attention.keys, s->stored_width, s->keys, stages);
 
   Stream *streams[] = {&a->q, &a->keys, &a->values};
   k_if(a->k, k_with(a->k, KIR_EQ, k_thread(a->k), (int64_t)a->consumers * WARPGROUP));

@@ -24,7 +24,8 @@ typedef struct ExprFacts {
 } ExprFacts;
 
 typedef struct Loaded {
-  const Expr *expr;
+  const void *source; // a buffer, or a bind
+  int run;
   Val index, mask, words;
 } Loaded;
 
@@ -190,7 +191,12 @@ static const Scope *scope_for(Evaluator *e, Dim index, int lane) {
   return scope;
 }
 
-static Val index_at(Evaluator *e, Dim index, int lane) { return gen_dim(e->gen, scope_for(e, index, lane), index); }
+// With the crossing in the constant, neighbouring windows get the same value for an index that they share.
+static Val index_at(Evaluator *e, Dim index, int lane) {
+  Dim crossing = dim_const(e->point->crossing);
+  if (e->cross_axis >= 0) index = dim_substitute(index, 1, &e->crossing, &crossing);
+  return gen_dim(e->gen, scope_for(e, index, lane), index);
+}
 
 static Val inside_mask(const Evaluator *e, unsigned axes) {
   Val mask = 0;
@@ -204,10 +210,12 @@ static Val access_mask(Evaluator *e, const Expr *expr, int lane) {
   return k_both(e->gen->k, inside_mask(e, e->facts[expr->id].dependence.axes), own);
 }
 
-static const Loaded *find_loaded(const Evaluator *e, const Expr *expr, Val index, Val mask) {
+static const Loaded *find_loaded(const Evaluator *e, Loaded wanted) {
   for (int i = e->loaded.count - 1; i >= 0; i--) {
     const Loaded *loaded = &e->loaded.items[i];
-    if (loaded->expr == expr && loaded->index == index && loaded->mask == mask) return loaded;
+    if (loaded->index == wanted.index && loaded->source == wanted.source && loaded->mask == wanted.mask &&
+        loaded->run == wanted.run)
+      return loaded;
   }
   return NULL;
 }
@@ -223,10 +231,10 @@ static Val load(Evaluator *e, const Expr *expr, int lane) {
     position = e->point->crossing % run;
   }
   Val index = index_at(e, dim_plus(at->index, at->cross_run > 1 ? -position : 0), first);
-  const Loaded *known = find_loaded(e, expr, index, mask);
+  const Loaded *known = find_loaded(e, (Loaded){expr->buffer, run, index, mask, 0});
   Val words =
       known ? known->words : elements_load(e->gen->k, type, gen_element(e->gen, expr->buffer, index), run, mask);
-  if (!known) LIST_PUSH(e->gen->arena, &e->loaded, (Loaded){expr, index, mask, words});
+  if (!known) LIST_PUSH(e->gen->arena, &e->loaded, (Loaded){expr->buffer, run, index, mask, words});
   return element_unpack(e->gen->k, type, words, position);
 }
 
@@ -241,8 +249,8 @@ static Val bind(Evaluator *e, const Expr *expr, int lane) {
   Val is_valid = k_binary(k, KIR_ULT, given, limit);
   if (k_type(k, given) == KIR_I64) given = k_convert(k, KIR_CONVERT, KIR_I32, given);
   Val index = k_select(k, is_valid, given, k_int(k, 0));
-  if (find_loaded(e, expr, index, mask)) return index;
-  LIST_PUSH(gen->arena, &e->loaded, (Loaded){expr, index, mask, 0});
+  if (find_loaded(e, (Loaded){expr, 0, index, mask, 0})) return index;
+  LIST_PUSH(gen->arena, &e->loaded, (Loaded){expr, 0, index, mask, 0});
   Val number = gen_launch_number(gen);
   k_store(k, gen_own_word(gen, LAUNCH_STATUS, k_int(k, 0)), 4, &number, k_both(k, mask, k_unary(k, KIR_NOT, is_valid)));
   return index;

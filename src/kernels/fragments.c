@@ -1,22 +1,30 @@
 #include "kernels/fragments.h"
 
 void copies_add(Copies *copies, Val shared_byte, KirAddress from, Val mask) {
+  copies_add_if(copies, 0, shared_byte, from, mask);
+}
+
+void copies_add_if(Copies *copies, Val condition, Val shared_byte, KirAddress from, Val mask) {
   Gen *gen = copies->gen;
   if (gen->target->has_async_copy) {
+    if (condition) k_if(gen->k, condition);
     k_copy_async(gen->k, shared_byte, from, PIECE_BYTES, mask);
+    if (condition) k_end(gen->k);
     return;
   }
-  Val words = k_load(gen->k, from, PIECE_BYTES, mask);
+  Val words = k_load(gen->k, from, PIECE_BYTES, k_both(gen->k, condition, mask));
   LIST_PUSH(gen->arena, &copies->held, shared_byte);
   LIST_PUSH(gen->arena, &copies->held, words);
+  LIST_PUSH(gen->arena, &copies->held, condition);
 }
 
 void copies_commit(Copies *copies) {
   KirBuilder *k = copies->gen->k;
   if (copies->gen->target->has_async_copy) k_do(k, KIR_COPY_COMMIT);
-  for (int i = 0; i < copies->held.count; i += 2) {
+  for (int i = 0; i < copies->held.count; i += 3) {
     Val first = copies->held.items[i + 1];
-    k_store(k, k_shared_at(copies->held.items[i]), PIECE_BYTES, (Val[]){first, first + 1, first + 2, first + 3}, 0);
+    k_store(k, k_shared_at(copies->held.items[i]), PIECE_BYTES, (Val[]){first, first + 1, first + 2, first + 3},
+            copies->held.items[i + 2]);
   }
   copies->held.count = 0;
 }

@@ -1,5 +1,9 @@
 #include "kernels/gen.h"
 
+#include <stdlib.h>
+
+#include "base/os.h"
+
 enum { BRIEF_POINTS = 1 << 14 };
 
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads) {
@@ -82,6 +86,13 @@ static Val param_of(Gen *gen, KirType type, Dim dim) {
 
 // A param rather than a constant, so that equal steps share a kernel.
 Val gen_launch_number(Gen *gen) { return param_of(gen, KIR_I32, dim_const(gen->set->launches.count + 1)); }
+
+int gen_chosen_rank(const Gen *gen, int count) {
+  const char *forced = os_environment("TERCEL_TILING_RANK");
+  const uint8_t *tuned = gen->plan->tiling_ranks;
+  long rank = forced ? strtol(forced, NULL, 10) : tuned ? tuned[gen->launch.step] : 0;
+  return (int)((rank % count + count) % count); // -1 is the last
+}
 
 const Scope *scope_with(Gen *gen, const Scope *outer, Dim variable, Val value) {
   Scope scope = {outer, dim_as_atom(variable), value};
@@ -194,7 +205,17 @@ void gen_reserve_meeting(Gen *gen, Dim tiles, int64_t tile_bytes) {
   gen->set->counter_bytes = dim_max(gen->set->counter_bytes, dim_times(tiles, 4));
 }
 
+static Val meet_between_launches(Gen *gen) {
+  gen->has_meeting = true;
+  (gen->follows_meeting ? kir_drop_earlier : kir_drop_later)(gen->k);
+  if (gen->follows_meeting) gen->launch.grid[1] = dim_const(1);
+  KirKernel *kernel = kir_kernel(gen->k);
+  if (gen->follows_meeting) kernel->name = arena_printf(gen->arena, "%s_join", kernel->name);
+  return k_integer(gen->k, KIR_BOOL, true);
+}
+
 Val gen_arrives_last(Gen *gen, Val tile, int groups) {
+  if (gen->target->lacks_fences) return meet_between_launches(gen);
   KirBuilder *k = gen->k;
   KirAddress arrivals = k_shared_at(k_int(k, 0)), counter = gen_own_word(gen, LAUNCH_COUNTERS, tile);
   k_do(k, KIR_BARRIER);

@@ -17,7 +17,8 @@ typedef struct Gen {
   Launch launch;
   Var clock;
   bool has_reported_clock;
-  const Buffer *shared_buffer; // what the prologue makes, if this kernel runs it: it then lies in shared memory
+  bool has_meeting, follows_meeting; // without fences, what follows a meeting is generated again as a launch of its own
+  const Buffer *shared_buffer;       // what the prologue makes, if this kernel runs it: it then lies in shared memory
   int shared_buffer_byte;
   LIST(Val) params;   // beside launch.params
   Table shared_sizes; // the Val of each that is loaded, by its place in the set
@@ -42,6 +43,9 @@ Val gen_launch_number(Gen *gen);
 // What to shape a kernel for. A size that is left open will not stay as small as it may first be seen.
 static inline int64_t typical_size(Dim size) { return MIN(MAX(dim_hint(size), TYPICAL_OPEN_SIZE), dim_high(size)); }
 
+// Which of `count` ranked tilings to take: the first, unless tuning or TERCEL_TILING_RANK says otherwise.
+int gen_chosen_rank(const Gen *gen, int count);
+
 const Scope *scope_with(Gen *gen, const Scope *outer, Dim variable, Val value);
 Val gen_dim(Gen *gen, const Scope *scope, Dim dim);      // KIR_I32
 Val gen_wide_dim(Gen *gen, const Scope *scope, Dim dim); // KIR_I64
@@ -58,6 +62,7 @@ void gen_report_clock(Gen *gen);
 
 // Groups that share a tile meet through scratch memory: each leaves its part there, and the last to arrive, whichever
 // it is, combines them in a fixed order. Arriving takes the whole group and the first word of shared memory.
+// The parts must lie along axis 1 of the grid.
 void gen_reserve_meeting(Gen *gen, Dim tiles, int64_t tile_bytes);
 Val gen_arrives_last(Gen *gen, Val tile, int groups);
 

@@ -24,10 +24,11 @@ static void run_generator(Gen *gen) {
   }
 }
 
-static Gen run_step(const Generation *generation, Arena *scratch, const Step *step) {
+static Gen run_step(const Generation *generation, Arena *scratch, const Step *step, bool follows_meeting) {
   Plan *plan = generation->plan;
   Gen gen = {.arena = scratch, .plan = plan, .target = &plan->target, .step = step, .set = generation->set};
   gen.launch.step = generation->step;
+  gen.follows_meeting = follows_meeting;
   run_generator(&gen);
   return gen;
 }
@@ -53,12 +54,15 @@ static void add_launch(Generation *generation, Arena *scratch, Gen gen) {
 static void generate_step(Arena *scratch, void *context) {
   Generation *generation = context;
   const Step *step = generation->plan->steps.items[generation->step];
-  Gen gen = run_step(generation, scratch, step);
+  if (generation->set->launches.count % STEPS_PER_REPORT == 0)
+    progress_report(generation->plan->progress, "generating", generation->step, generation->plan->steps.count);
+  Gen gen = run_step(generation, scratch, step, false);
   if (step->prologue && !gen.shared_buffer) {
-    add_launch(generation, scratch, run_step(generation, scratch, step->prologue));
-    gen = run_step(generation, scratch, step); // its launch now has another number
+    add_launch(generation, scratch, run_step(generation, scratch, step->prologue, false));
+    gen = run_step(generation, scratch, step, false); // its launch now has another number
   }
   add_launch(generation, scratch, gen);
+  if (gen.has_meeting) add_launch(generation, scratch, run_step(generation, scratch, step, true));
 }
 
 static void require_32_bit_indices(const Plan *plan) {

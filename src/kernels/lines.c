@@ -2,19 +2,45 @@
 #include "kernels/element.h"
 #include "kernels/gen.h"
 
-enum { SORT_THREADS = 128, SORT_UNROLL = 8, LONG_SCAN = 256, LONG_SCAN_THREADS = 512 };
+enum {
+  SORT_THREADS = 128,
+  SORT_UNROLL = 8,
+  LONG_SCAN = 256,
+  LONG_SCAN_THREADS = 512,
+  SHORT_SCAN_THREADS = 128,
+  MANY_LINES = 256
+};
 
-static Val scan_subgroup(KirBuilder *k, MapOp op, DType type, Val value) {
+// Within each team of neighbouring threads, which is a power of two up to a subgroup.
+static Val scan_team(KirBuilder *k, MapOp op, DType type, Val value, int team) {
   Val lane = k_modulo(k, k_thread(k), SUBGROUP);
-  for (int distance = 1; distance < SUBGROUP; distance *= 2) {
+  for (int distance = 1; distance < team; distance *= 2) {
     Val earlier = k_shuffle(k, value, k_with(k, KIR_MAX, k_plus(k, lane, -distance), 0));
-    value = k_select(k, k_with(k, KIR_LT, lane, distance), value, element_combine(k, op, type, earlier, value));
+    value = k_select(k, k_with(k, KIR_LT, k_modulo(k, lane, team), distance), value,
+                     element_combine(k, op, type, earlier, value));
   }
   return value;
 }
 
+// A group takes many lines, each with a team of threads.
+static void scan_short_lines(Gen *gen, int team) {
+  const Step *step = gen->step;
+  DType type = step->line.source->type;
+  KirBuilder *k = gen_begin(gen, "scan_short", SHORT_SCAN_THREADS);
+  int lines = SHORT_SCAN_THREADS / team;
+  gen_grid(gen, dim_ceil_div(step->line.rows, dim_const(lines)), dim_const(1), dim_const(1));
+  Val line = k_add(k, k_times(k, k_group(k, 0), lines), k_over(k, k_thread(k), team));
+  Val position = k_modulo(k, k_thread(k), team), length = gen_size(gen, step->line.length);
+  Val inside = k_both(k, gen_below(gen, line, step->line.rows, lines), k_binary(k, KIR_LT, position, length));
+  Val index = k_add(k, k_mul(k, line, length), position);
+  gen_await_inputs(gen);
+  Val value = element_load(k, type, gen_element(gen, step->line.source, index), inside);
+  value = scan_team(k, step->line.op, type, value, team);
+  elements_store(k, step->line.result->type, gen_element_to_write(gen, step->line.result, index), 1, &value, inside);
+}
+
 // A group takes a line, a chunk at a time, and carries the total from chunk to chunk.
-void generate_scan(Gen *gen) {
+static void scan_long_lines(Gen *gen) {
   const Step *step = gen->step;
   DType type = step->line.source->type, held = register_dtype(type);
   MapOp op = step->line.op;
@@ -32,7 +58,7 @@ void generate_scan(Gen *gen) {
   Val position = k_add(k, k_for(k, k_int(k, 0), length, k_int(k, threads)), thread);
   Val inside = k_binary(k, KIR_LT, position, length), index = k_add(k, k_mul(k, k_group(k, 0), length), position);
   Val value = element_load(k, type, gen_element(gen, step->line.source, index), inside);
-  value = scan_subgroup(k, op, type, k_select(k, inside, value, identity));
+  value = scan_team(k, op, type, k_select(k, inside, value, identity), SUBGROUP);
   elements_store(k, held, (KirAddress){KIR_SHARED, subgroup, 8, totals}, 1, &value,
                  k_with(k, KIR_EQ, k_modulo(k, thread, SUBGROUP), SUBGROUP - 1));
   k_do(k, KIR_BARRIER);
@@ -46,6 +72,17 @@ void generate_scan(Gen *gen) {
   elements_store(k, step->line.result->type, gen_element_to_write(gen, step->line.result, index), 1, &value, inside);
   k_do(k, KIR_BARRIER);
   k_end(k);
+}
+
+void generate_scan(Gen *gen) {
+  Dim length = gen->step->line.length;
+  int team = 2;
+  while (team < dim_hint(length) && team <= SUBGROUP) team *= 2;
+  bool has_many = dim_hint(gen->step->line.rows) >= MANY_LINES;
+  if (team <= SUBGROUP && has_many && dim_decide_le(length, dim_const(team)))
+    scan_short_lines(gen, team);
+  else
+    scan_long_lines(gen);
 }
 
 // In ascending order, with NaN last.

@@ -2,12 +2,15 @@
 #include "kernels/space.h"
 
 enum { THREADS = 128, MAX_UNROLL = 4, HEAVY_BODY = 24, PATCH_WIDTH = 4, PATCH_HEIGHT = THREADS / PATCH_WIDTH };
+// A window has at least so many taps, and a thread keeps at most so many taps or weights in registers.
+enum { FEWEST_TAPS = 9, MOST_HELD_VALUES = 100, BUSY_UNIT_THREADS = 256, MANY_READS = 1 << 24 };
 
 // How one step's points are dealt out to groups.
 typedef struct MapWork {
   const Body *body;
   int lanes, unroll;
   int cross_axis, cross_lanes; // where the body reads across its last axis; otherwise -1
+  bool has_strips;             // or else where its windows overlap along that axis
   Space space;                 // of a crossed body: patches
   Dim groups;
 } MapWork;
@@ -45,10 +48,58 @@ static void deal_patches(MapWork *work, int element_bytes) {
   work->groups = space->size;
 }
 
+static int count_loads(const Body *body, bool of_weights) {
+  int count = 0;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    count += expr->kind == EXPR_LOAD && (expr->buffer->kind == BUFFER_WEIGHT) == of_weights;
+  }
+  return count;
+}
+
+// Whether a step along the axis takes some load to where another was.
+static bool windows_overlap(const Body *body, int axis) {
+  Dim variable = body->axes[axis].variable, next = dim_plus(variable, 1);
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *first = body->exprs.items[i];
+    if (first->kind != EXPR_LOAD || !dim_uses(first->index, variable)) continue;
+    Dim moved = dim_substitute(first->index, 1, &variable, &next);
+    for (int j = i + 1; j < body->exprs.count; j++)
+      if (body->exprs.items[j]->buffer == first->buffer && dim_same(body->exprs.items[j]->index, moved)) return true;
+    return false;
+  }
+  return false;
+}
+
+// A thread takes a strip of neighbouring windows, which share their weights and most of their taps.
+static void deal_strips(const Gen *gen, MapWork *work) {
+  static const int LENGTHS[] = {4, 7, 5, 3, 2};
+  const Body *body = work->body;
+  int axis = body->axis_count - 2;
+  int taps = count_loads(body, false), widest = work->lanes;
+  if (axis < 0 || taps < FEWEST_TAPS || !windows_overlap(body, axis)) return;
+  while (widest > 2 && taps * widest > MOST_HELD_VALUES) widest /= 2;
+  for (int i = 0; i < COUNT_OF(LENGTHS); i++) {
+    if (!dim_proves_multiple(body->axes[axis].extent, LENGTHS[i])) continue;
+    for (int lanes = widest; lanes >= MIN(widest, 2); lanes /= 2) {
+      Space space = space_of(body, ~0U, lanes);
+      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->units * BUSY_UNIT_THREADS) continue;
+      space.extents[axis] = dim_div(space.extents[axis], dim_const(LENGTHS[i]));
+      space.size = dim_const(1);
+      for (int j = 0; j < space.count; j++) space.size = dim_mul(space.size, space.extents[j]);
+      *work = (MapWork){body, lanes, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
+      return;
+    }
+  }
+}
+
 static MapWork deal(const Gen *gen, const Step *step) {
   const Body *body = &step->body;
   int64_t resident = (int64_t)gen->target->units * gen->target->unit_threads;
   MapWork work = {body, body_natural_lanes(body), .unroll = 1, .cross_axis = -1, .cross_lanes = 1};
+  while (work.lanes > 2 && count_loads(body, true) * work.lanes > MOST_HELD_VALUES) work.lanes /= 2;
+  if (step->kind == STEP_MAP) deal_strips(gen, &work);
+  if (work.has_strips) return work;
   // A heavy body over few points finishes sooner on more threads.
   while (body->exprs.count > HEAVY_BODY && work.lanes > 2 &&
          dim_hint(space_of(body, ~0U, work.lanes).size) * 8 < resident)
@@ -79,9 +130,12 @@ static int locate_points(Gen *gen, const MapWork *work, const Evaluator *evaluat
     return work->unroll;
   }
   Point corner = {0};
-  space_locate(gen, &work->space, group, 1, &corner);
+  if (work->has_strips)
+    space_locate(gen, &work->space, k_add(k, k_times(k, group, THREADS), k_thread(k)), THREADS, &corner);
+  else
+    space_locate(gen, &work->space, group, 1, &corner);
   int axes[] = {work->body->axis_count - 1, work->cross_axis}, sides[] = {PATCH_WIDTH, PATCH_HEIGHT};
-  for (int i = 0; i < 2; i++) {
+  for (int i = 0; i < 2 && !work->has_strips; i++) {
     Val within = i ? k_over(k, k_thread(k), PATCH_WIDTH) : k_modulo(k, k_thread(k), PATCH_WIDTH);
     corner.at[axes[i]] = k_add(k, k_times(k, corner.at[axes[i]], sides[i]), within);
     corner.inside[axes[i]] = gen_below(gen, corner.at[axes[i]], evaluator_extent(evaluator, axes[i]), sides[i]);
@@ -103,6 +157,12 @@ static void run_work(Gen *gen, const MapWork *work, Val group) {
     for (int s = 0; s < body->stores.count; s++) evaluator_store(evaluator, &points[i], &body->stores.items[s], 0);
 }
 
+static bool rereads_much(const MapWork *work) {
+  int loads = count_loads(work->body, false);
+  double points = (double)dim_hint(work->groups) * THREADS * work->lanes * work->unroll * work->cross_lanes;
+  return loads >= FEWEST_TAPS && points * loads >= MANY_READS;
+}
+
 // Steps that run together each take a range of the groups.
 void generate_map(Gen *gen) {
   Step *const *steps = gen->plan->steps.items + gen->launch.step;
@@ -114,6 +174,7 @@ void generate_map(Gen *gen) {
     Val group = k_sub(k, k_group(k, 0), gen_size(gen, groups));
     groups = dim_add(groups, work.groups);
     if (i + 1 < count) k_if(k, k_binary(k, KIR_LT, k_group(k, 0), gen_size(gen, groups)));
+    kir_kernel(k)->wants_cache |= rereads_much(&work);
     run_work(gen, &work, group);
     if (i + 1 < count) k_else(k);
   }

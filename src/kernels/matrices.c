@@ -27,19 +27,26 @@ void matrix_convert(KirBuilder *k, int to, int from) {
 }
 
 // The masks change nothing, but let the driver see that it may move whole pieces.
-void matrix_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice) {
+static Val emit_slice(KirBuilder *k, KirOp op, int results, int matrix, Slice slice) {
   int64_t whole_pieces = -(PIECE_BYTES / slice.start.scale);
   Val operands[2 + 4 * COUNT_OF(slice.axes)] = {slice.start.index}, *next = operands + 2;
-  for (int i = 0; i < slice.rank; i++) {
+  for (int i = 0; i < COUNT_OF(slice.axes); i++) {
     SliceAxis axis = slice.axes[i];
-    bool is_last = i == slice.rank - 1;
+    bool is_last = i == COUNT_OF(slice.axes) - 1;
     *next++ = axis.size;
     *next++ = is_last ? k_int(k, 1) : k_with(k, KIR_AND, axis.stride, whole_pieces);
-    *next++ = is_last ? k_with(k, KIR_AND, axis.first, whole_pieces) : axis.first;
+    *next++ = is_last ? k_with(k, KIR_AND, axis.first, results ? -KIR_DECODED_ELEMENTS : whole_pieces) : axis.first;
     *next++ = k_int(k, axis.length);
   }
-  k_effect(k, op, (int)(next - operands), operands,
-           IMMEDIATES(slice.start.buffer, slice.start.scale, slice.start.displacement, matrix, slice.flags));
+  return kir_emit(k, op, results ? KIR_I32 : KIR_VOID, results, (int)(next - operands), operands,
+                  IMMEDIATES(slice.start.buffer, slice.start.scale, slice.start.displacement, matrix, slice.flags));
+}
+
+void matrix_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice) { emit_slice(k, op, 0, matrix, slice); }
+
+CodedElement matrix_decode_slice(KirBuilder *k, int matrix, Slice slice) {
+  Val first = emit_slice(k, KIR_MATRIX_DECODE_SLICE, 4, matrix, slice);
+  return (CodedElement){first, first + 1, first + 2, first + 3};
 }
 
 MatrixElement matrix_each(KirBuilder *k, int to, int count, const int *sources) {

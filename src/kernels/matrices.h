@@ -24,13 +24,19 @@ typedef struct SliceAxis {
 // Elements of the last axis are adjacent, and its runs start at multiples of 16 bytes.
 typedef struct Slice {
   KirAddress start;
-  int rank;
-  SliceAxis axes[3];
+  SliceAxis axes[2];
   unsigned flags; // KirSliceFlags
 } Slice;
 
 // `op` is KIR_MATRIX_LOAD_SLICE or KIR_MATRIX_STORE_SLICE.
 void matrix_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice);
+
+typedef struct CodedElement {
+  Val word, line, word_place, place;
+} CodedElement;
+
+// Loads from words of KIR_DECODED_ELEMENTS each. Opens a block that runs for each element, up to matrix_yield.
+CodedElement matrix_decode_slice(KirBuilder *k, int matrix, Slice slice);
 
 typedef struct MatrixElement {
   Val row, column, values[3];
@@ -46,19 +52,15 @@ bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride);
 void matrix_yield_body(Gen *gen, const Point *point, bool by_slice);
 void matrix_store_result(Gen *gen, int sums, Slice slice); // in the type of the body's one store
 
-// The sides of the output patch that a tile of a conv's group matrix covers. Flat products have one of height 1.
-typedef struct Patch {
-  bool is_flat; // all rows lie at one stride
-  int height, width;
-  Dim down, across; // patches in an image
-} Patch;
-
-Patch group_loop_patch(const Product *product, int rows);
+bool group_loop_suits(const Product *product);
+int group_loop_unrolling(const Product *product, const Tiling *tiling); // steps
+int subgroup_loop_threads(const Product *product, const Tiling *tiling);
 int subgroup_loop_shared_bytes(const Tiling *tiling);
 int subgroup_loop_depth(const Product *product, const Tiling *tiling); // slabs whose loads may be in flight
-// With LOOP_SUBGROUPS, `stages` slabs pass through shared memory together. With LOOP_GROUP, `down` counts the group's
-// subgroups, and a step takes `stages` times GROUP_STEP_DEPTH of K.
+// With LOOP_SUBGROUPS, `stages` slabs pass through shared memory together. With LOOP_GROUP, a step takes
+// `stages` times GROUP_STEP_DEPTH of K.
 Tiling matrix_tiling_choose(const Product *product);
+double matrix_tiling_cost(const Product *product, const Tiling *tiling);
 void generate_subgroup_loop(const Product *product);
 void generate_group_loop(const Product *product);
 

@@ -3,7 +3,7 @@
 enum { UNIT_REGISTERS = 65536 };
 
 Mbarriers mbarriers_declare(KirBuilder *k, int count) {
-  return (Mbarriers){k, k_shared(k, count * MBARRIER_BYTES, MBARRIER_BYTES), count};
+  return (Mbarriers){k, k_shared(k, count * MBARRIER_BYTES, MBARRIER_BYTES), count, false};
 }
 
 void mbarriers_init(const Mbarriers *ring, int arrivals) {
@@ -30,8 +30,9 @@ void mbarrier_expect(const Mbarriers *ring, Val turn, int bytes) {
 
 void mbarrier_release(const Mbarriers *ring, Val turn, Val condition) {
   KirBuilder *k = ring->k;
-  k_if(k, k_both(k, k_with(k, KIR_EQ, k_modulo(k, k_thread(k), SUBGROUP), 0), condition));
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(mbarrier_of(ring, turn), 0, 0), NO_IMMEDIATES);
+  Val lane = k_modulo(k, k_thread(k), SUBGROUP);
+  k_if(k, k_both(k, ring->is_paired ? k_with(k, KIR_LT, lane, 2) : k_with(k, KIR_EQ, lane, 0), condition));
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(mbarrier_of(ring, turn), 0, ring->is_paired ? lane : 0), NO_IMMEDIATES);
   k_end(k);
 }
 
@@ -44,6 +45,11 @@ Val roles_begin_producer(KirBuilder *k, int consumers, int registers) {
     k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, IMMEDIATES(at_entry * (consumers + 1) - consumers * registers, 0));
   k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)consumers * WARPGROUP));
   return warpgroup;
+}
+
+void roles_begin_second_producer(KirBuilder *k, int consumers) {
+  k_end(k);
+  k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)consumers * WARPGROUP + SUBGROUP));
 }
 
 void roles_begin_consumers(KirBuilder *k, int registers) {

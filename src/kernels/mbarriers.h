@@ -10,6 +10,7 @@ enum { MBARRIER_BYTES = 8, WARPGROUP = 128, WARPGROUP_ROWS = 64, WGMMA_STEP_BYTE
 typedef struct Mbarriers {
   KirBuilder *k;
   int first, count; // first is a shared byte
+  bool is_paired;   // a release reaches both groups of the cluster
 } Mbarriers;
 
 Mbarriers mbarriers_declare(KirBuilder *k, int count);
@@ -25,6 +26,7 @@ void mbarrier_release(const Mbarriers *ring, Val turn, Val condition);
 // Splits the group by role, and returns the number of the warpgroup. What follows is for the one producer thread, up
 // to roles_begin_consumers, which k_end closes. With `registers` above 0, the producer frees that many for consumers.
 Val roles_begin_producer(KirBuilder *k, int consumers, int registers);
+void roles_begin_second_producer(KirBuilder *k, int consumers); // a thread of the next subgroup
 void roles_begin_consumers(KirBuilder *k, int registers);
 
 #endif

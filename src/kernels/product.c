@@ -1,7 +1,20 @@
 // Describes a matmul or conv, and finds its tiles.
 #include "kernels/matrices.h"
+#include "kernels/patch.h"
 
 enum { MAX_BAND = 16 };
+
+// Reading weights bounds a product of few rows, and only a kernel made for few reads them at full speed. So an open
+// count is worth a variant for each of these ranges.
+static void bound_rows(Product *product) {
+  static const int LIMITS[] = {1, 16, 64};
+  product->most_rows = dim_high(product->rows);
+  product->typical_rows = typical_size(product->rows);
+  bool streams = dim_hint(product->rows) <= FRAGMENT_ROWS && product_streams_weights(product);
+  if (dim_is_const(product->rows) || !(streams || product->step->product.b.packing.interleave)) return;
+  for (int i = 0; i < COUNT_OF(LIMITS) && product->most_rows > LIMITS[i]; i++)
+    if (dim_decide_le(product->rows, dim_const(LIMITS[i]))) product->most_rows = product->typical_rows = LIMITS[i];
+}
 
 void generate_product(Gen *gen) {
   const Step *step = gen->step;
@@ -11,17 +24,18 @@ void generate_product(Gen *gen) {
       gen, step, axes[0].extent, axes[1].extent, axes[2].extent, step->product.depth, .type = left->type};
   product.unit = PIECE_BYTES / dtype_size(product.type);
   product.slab_depth = SLAB_BYTES / dtype_size(product.type);
-  product.uses_matrices = product.type != DT_F32 || (gen->plan->precision != PRECISION_FP32 && gen->target->has_bf16);
-  product.uses_matrices &= !gen->target->is_portable;
+  product.uses_matrices = target_uses_matrices(gen->target, gen->plan->precision, product.type);
   product.b_is_transposed = !dim_is(step->product.b.row_stride, 1);
   if (thin_loop_suits(&product)) {
     generate_thin(&product);
     return;
   }
+  bound_rows(&product);
   bool is_cooperative = product.type == DT_F16 && gen->target->subgroup_matrix.rows;
   product.tiling = is_cooperative ? matrix_tiling_choose(&product) : tiling_choose(&product);
   switch (product.tiling.loop) {
   case LOOP_STAGED: generate_staged(&product); break;
+  case LOOP_PATCH: generate_patch(&product); break;
   case LOOP_WARPGROUP: generate_warpgroup(&product); break;
   case LOOP_SUBGROUPS: generate_subgroup_loop(&product); break;
   case LOOP_GROUP: generate_group_loop(&product); break;
@@ -69,15 +83,19 @@ Val product_offset(const Product *product, const Tile *tile, Dim offset) {
 
 KirBuilder *product_begin(const Product *product, int threads) {
   const Tiling *tiling = &product->tiling;
-  static const char *const LOOPS[] = {[LOOP_WARPGROUP] = "wgmma", [LOOP_SUBGROUPS] = "khr", [LOOP_GROUP] = "nv2"};
+  static const char *const LOOPS[] = {
+      [LOOP_WARPGROUP] = "wgmma", [LOOP_SUBGROUPS] = "khr", [LOOP_GROUP] = "nv2_tensors", [LOOP_PATCH] = "patch"};
   const char *loop = tiling->loop != LOOP_STAGED ? LOOPS[tiling->loop] : product->uses_matrices ? "mma" : "fma";
+  if (tiling->loop == LOOP_SUBGROUPS && tiling->team) loop = "nv2";
   Text name = {.arena = product->gen->arena};
   text_printf(&name, "%s_%s_%dx%d_w%d_s%d", step_kind_name(product->step->kind), loop, tiling->rows, tiling->columns,
-              tiling->down * tiling->across, tiling->stages);
+              MAX(tiling->down * tiling->across, tiling->team), tiling->stages);
   if (product->step->product.b.packing.bits) text_printf(&name, "_%dbit", product->step->product.b.packing.bits);
+  if (tiling->steps) text_printf(&name, "_k%d", tiling->steps);
   if (tiling->slices > 1) text_printf(&name, "_slices%d", tiling->slices);
   if (dtype_is_byte(product->type)) text_printf(&name, "_int8");
   if (tiling->split > 1) text_printf(&name, "_split%d", tiling->split);
+  if (tiling->paired) text_printf(&name, "_paired");
   if (tiling->persistent) text_printf(&name, tiling->alternates ? "_alternating" : "_persistent");
   return gen_begin(product->gen, text_string(&name), threads);
 }

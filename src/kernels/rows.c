@@ -4,7 +4,7 @@
 // rows, so that loads still coalesce. A short row stays in registers; a long one is read once for each reduction.
 #include "kernels/space.h"
 
-enum { MAX_THREADS = 512, MAX_KEPT_CHUNKS = 8, MAX_KEPT_EXPRS = 400, LOOP_UNROLL = 4 };
+enum { MAX_THREADS = 512, MAX_KEPT_CHUNKS = 8, MAX_KEPT_EXPRS = 400, LOOP_UNROLL = 4, MAX_LONE_READS = 16 };
 
 typedef struct Rows {
   Gen *gen;
@@ -91,6 +91,17 @@ static void accumulate(Rows *rows, const Point *point, const void *context) {
   }
 }
 
+// Among the threads of a team within each `span` neighbours.
+static void combine_neighbours(const Rows *rows, const Expr *expr, Lanes *totals, int count, int span) {
+  KirBuilder *k = rows->gen->k;
+  for (int distance = rows->spread; distance < span; distance *= 2) {
+    for (int lane = 0; lane < count; lane++) {
+      Val other = k_shuffle_xor(k, totals->at[lane], distance);
+      totals->at[lane] = element_combine(k, expr->op, expr->type, totals->at[lane], other);
+    }
+  }
+}
+
 static void combine_subgroups(Rows *rows, const Expr *expr, Lanes *totals, int count) {
   KirBuilder *k = rows->gen->k;
   DType type = register_dtype(expr->type);
@@ -105,13 +116,18 @@ static void combine_subgroups(Rows *rows, const Expr *expr, Lanes *totals, int c
     elements_store(k, type, (KirAddress){KIR_SHARED, own, 8, rows->exchange + lane * lane_bytes}, 1, &totals->at[lane],
                    is_leader);
   k_do(k, KIR_BARRIER);
+  // With many totals to read, the threads of a subgroup share that work.
+  bool is_shared = count * subgroups > MAX_LONE_READS && rows->gen->target->subgroup_size >= SUBGROUP;
+  int sharers = is_shared ? MIN(subgroups, SUBGROUP / rows->spread) : 1;
+  if (sharers > 1) first = k_add(k, k_sub(k, first, place), k_modulo(k, thread, (int64_t)sharers * rows->spread));
   for (int lane = 0; lane < count; lane++) {
-    for (int i = 0; i < subgroups; i++) {
+    for (int i = 0; i < subgroups; i += sharers) {
       KirAddress address = {KIR_SHARED, first, 8, rows->exchange + lane * lane_bytes + i * rows->spread * 8};
       Val part = element_load(k, type, address, 0);
       totals->at[lane] = i ? element_combine(k, expr->op, expr->type, totals->at[lane], part) : part;
     }
   }
+  combine_neighbours(rows, expr, totals, count, sharers * rows->spread);
   k_do(k, KIR_BARRIER);
 }
 
@@ -128,12 +144,7 @@ static void reduce(Rows *rows, const Expr *expr) {
   for (; rows->sums_lanes && count > 1; count /= 2)
     for (int lane = 0; lane < count / 2; lane++)
       totals.at[lane] = element_combine(k, expr->op, expr->type, totals.at[lane], totals.at[lane + count / 2]);
-  for (int distance = rows->spread; distance < MIN(rows->spread * rows->team, SUBGROUP); distance *= 2) {
-    for (int lane = 0; lane < count; lane++) {
-      Val other = k_shuffle_xor(k, totals.at[lane], distance);
-      totals.at[lane] = element_combine(k, expr->op, expr->type, totals.at[lane], other);
-    }
-  }
+  combine_neighbours(rows, expr, &totals, count, MIN(rows->spread * rows->team, SUBGROUP));
   if (rows->spread * rows->team > SUBGROUP) combine_subgroups(rows, expr, &totals, count);
   evaluator_set_reduced(rows->evaluator, expr, totals);
 }
@@ -142,8 +153,8 @@ static void store_point(Rows *rows, const Point *point, const void *store) {
   evaluator_store(rows->evaluator, point, store, 0);
 }
 
-static Rows rows_of(Gen *gen, const Body *body, unsigned row_axes) {
-  Rows rows = {.gen = gen, .body = body, .lanes = body_natural_lanes(body)};
+static Rows rows_of(Gen *gen, const Body *body, unsigned row_axes, int lanes) {
+  Rows rows = {.gen = gen, .body = body, .lanes = lanes};
   rows.sums_lanes = row_axes >> (body->axis_count - 1) & 1U;
   rows.outer = space_of(body, ~row_axes, rows.lanes);
   rows.row = space_of(body, row_axes, rows.lanes);
@@ -185,7 +196,10 @@ static void store_all(Rows *rows) {
 }
 
 void generate_rows(Gen *gen) {
-  Rows rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes);
+  Rows rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_lanes(&gen->step->body));
+  // Few columns finish sooner on more units, and with fewer totals for each thread to exchange.
+  while (!rows.sums_lanes && rows.lanes > 2 && dim_hint(rows.outer.size) < (int64_t)gen->target->units * 2)
+    rows = rows_of(gen, rows.body, rows.body->row_axes, rows.lanes / 2);
   choose_team(&rows);
   KirBuilder *k = gen_begin(gen, rows.sums_lanes ? "rows" : "columns", rows.threads);
   int rows_a_group = rows.threads / rows.team;
@@ -205,7 +219,7 @@ void generate_rows(Gen *gen) {
 
 Rows *prologue_prepare(Gen *gen) {
   const Body *body = &gen->step->prologue->body;
-  Rows rows = rows_of(gen, body, body->row_axes ? body->row_axes : ~0U);
+  Rows rows = rows_of(gen, body, body->row_axes ? body->row_axes : ~0U, body_natural_lanes(body));
   rows.spread = 1;
   rows.threads = rows.team = kir_kernel(gen->k)->threads;
   gen->shared_buffer = body->stores.items[0].buffer;

@@ -1,7 +1,7 @@
 // Products on mma.sync tensor cores, or in true float32 on the same tiles.
 #include "kernels/staged.h"
 
-enum { STEP_BYTES = 32, MAX_FRAGMENTS = 8, TF32_HALF_ULP = 0x1000, ROLLED_FMA_SUMS = 32 };
+enum { STEP_BYTES = 32, ROLLED_FMA_SUMS = 32 };
 
 typedef struct Staged {
   const Product *product;
@@ -14,10 +14,8 @@ typedef struct Staged {
   Loader loader;
 } Staged;
 
-// Tensor cores cut float32 short, which would shrink every product a little.
 static void take_words(const Staged *s, Val first, Val *words) {
-  for (int i = 0; i < 4; i++)
-    words[i] = s->product->type == DT_F32 ? k_plus(s->k, first + i, TF32_HALF_ULP) : first + i;
+  for (int i = 0; i < 4; i++) words[i] = fragments_rounded(s->k, s->product->type, first + i);
 }
 
 static Val load_b_pair(const Staged *s, Val tile, Val step, int pair) {
@@ -36,17 +34,21 @@ static Val load_b_pair(const Staged *s, Val tile, Val step, int pair) {
 
 static void multiply_on_matrices(const Staged *s, Val a_tile, Val b_tile, int bytes) {
   KirBuilder *k = s->k;
+  PackedSlab packed = {&s->sums, b_tile, .column = s->column};
   for (int first = 0; first * STEP_BYTES < bytes; first += s->product->tiling.slices) {
     Val step = k_plus(k, s->slice, first);
-    Val a[MAX_FRAGMENTS][4], b[MAX_FRAGMENTS / 2][4];
+    Val a[MAX_FRAGMENTS][4], b[2 * MAX_FRAGMENTS];
     Val byte = swizzled_byte(k, k_modulo(k, s->lane, 16), k_add(k, k_over(k, s->lane, 16), k_times(k, step, 2)));
     byte = k_add(k, a_tile, k_add(k, byte, k_times(k, s->row, SLAB_BYTES)));
     for (int i = 0; i < s->sums.down; i++)
       take_words(s, fragments_load(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * SLAB_BYTES), false), a[i]);
-    for (int pair = 0; pair < s->sums.across / 2; pair++) take_words(s, load_b_pair(s, b_tile, step, pair), b[pair]);
+    if (s->product->step->product.b.packing.interleave)
+      packed_slab_unpack(&packed, step, b);
+    else
+      for (int j = 0; j < s->sums.across; j += 2) take_words(s, load_b_pair(s, b_tile, step, j / 2), &b[2 * j]);
     for (int j = 0; j < s->sums.across; j++)
       for (int i = 0; i < s->sums.down; i++)
-        fragments_multiply(k, sums_fragment(&s->sums, i, j), s->product->type, a[i], &b[j / 2][j % 2 ? 2 : 0]);
+        fragments_multiply(k, sums_fragment(&s->sums, i, j), s->product->type, a[i], &b[2 * j]);
   }
 }
 
@@ -123,7 +125,7 @@ static void run_main_loop(Staged *s, const Tile *tile, Val part) {
   copies_await(&s->loader.copies, ahead - 1);
   if (!all_fit) {
     // What waits in registers cannot be loaded inside a branch.
-    bool branches = gen->target->has_async_copy && !product->step->product.b.packing.bits;
+    bool branches = gen->target->has_async_copy && !s->loader.unpacks;
     if (branches) k_if(k, k_binary(k, KIR_LT, next, count));
     loader_copy_a(&s->loader, k_add(k, first, next), stage_of(s, next));
     loader_copy_b(&s->loader, k_add(k, first, next), stage_of(s, next));
@@ -133,7 +135,7 @@ static void run_main_loop(Staged *s, const Tile *tile, Val part) {
   if (tiling->stages == 1 && !all_fit) k_do(k, KIR_BARRIER);
   loader_commit(&s->loader);
   k_end(k);
-  if (!dim_is_const(slabs) || product->step->product.b.packing.bits) copies_await(&s->loader.copies, 0);
+  if (!dim_is_const(slabs) || s->loader.unpacks) copies_await(&s->loader.copies, 0);
 }
 
 // Stores pieces so that neighbouring threads are neighbours in memory: `stride` bytes lie between a thread's parts.
@@ -195,7 +197,7 @@ static void finish(const Staged *s, Val part) {
 
 void generate_staged(const Product *product) {
   const Tiling *tiling = &product->tiling;
-  Staged s = {product, .threads = tiling_threads(tiling), .stage_bytes = (tiling->rows + tiling->columns) * SLAB_BYTES};
+  Staged s = {product, .threads = tiling_threads(tiling), .stage_bytes = tiling_stage_bytes(tiling)};
   KirBuilder *k = s.k = product_begin(product, s.threads);
   gen_grid(product->gen, product_tile_count(product), dim_const(tiling->split), dim_const(1));
   k_shared(k, tiling_shared_bytes(tiling), SLAB_BYTES);

@@ -2,11 +2,9 @@
 #ifndef TERCEL_KERNELS_STAGED_H
 #define TERCEL_KERNELS_STAGED_H
 
-#include "kernels/fragments.h"
-#include "kernels/product.h"
-#include "kernels/unpack.h"
+#include "kernels/staged_packed.h"
 
-enum { SLAB_PIECES = SLAB_BYTES / PIECE_BYTES, MAX_THREAD_ROWS = 16 };
+enum { MAX_THREAD_ROWS = 16 };
 
 // One row of an operand that this thread copies a piece of, in every slab.
 typedef struct SourceRow {
@@ -29,12 +27,10 @@ typedef struct Loader {
   SourceRow a[MAX_THREAD_ROWS], b[MAX_THREAD_ROWS];
   LIST(PackedPiece) packed;
   bool may_overrun; // slabs may reach past K
+  bool unpacks;     // on the way into shared memory
+  Tile tile;
+  int run; // as in Sums
 } Loader;
-
-static inline Val swizzled_byte(KirBuilder *k, Val row, Val piece) {
-  return k_add(k, k_times(k, row, SLAB_BYTES),
-               k_times(k, k_binary(k, KIR_XOR, piece, k_modulo(k, row, SLAB_PIECES)), PIECE_BYTES));
-}
 
 Loader loader_create(const Product *product, const Tile *tile, int threads, int run);
 // Each adds the copies of one slab to the stage that starts at this shared byte.

@@ -34,9 +34,12 @@ Loader loader_create(const Product *product, const Tile *tile, int threads, int 
   Loader loader = {product, {.gen = gen}, threads / SLAB_PIECES, .piece = k_modulo(k, k_thread(k), SLAB_PIECES)};
   Val first_row = k_over(k, k_thread(k), SLAB_PIECES);
   loader.row_bytes = SLAB_BYTES;
+  loader.unpacks = b->packing.bits && !b->packing.interleave;
+  loader.tile = *tile;
+  loader.run = run;
   loader.shared_byte = swizzled_byte(k, first_row, loader.piece);
   loader.may_overrun = !dim_proves_multiple(product->depth, (int64_t)product->slab_depth * tiling->split) ||
-                       !gen->target->has_async_copy || b->packing.bits;
+                       !gen->target->has_async_copy || loader.unpacks;
   CHECK(MAX(tiling->rows, tiling->columns) <= MAX_THREAD_ROWS * loader.row_step);
   for (int i = 0; i < tiling->rows / loader.row_step; i++) {
     Val row = k_plus(k, k_add(k, tile->row, first_row), (int64_t)i * loader.row_step);
@@ -160,7 +163,12 @@ void loader_copy_b(Loader *loader, Val slab, Val stage) {
   const Product *product = loader->product;
   KirBuilder *k = product->gen->k;
   const Matrix *b = &product->step->product.b;
-  if (b->packing.bits) {
+  if (b->packing.interleave) {
+    Val to = k_plus(k, stage, (int64_t)product->tiling.rows * SLAB_BYTES);
+    packed_slab_copy(product, &loader->copies, &loader->tile, loader->run, slab, loader->may_overrun, to);
+    return;
+  }
+  if (loader->unpacks) {
     load_packed(loader, slab, stage);
     return;
   }

@@ -1,5 +1,5 @@
-// Products on the cooperative matrices of subgroups. Their layout is hidden, so the sums pass through shared memory to
-// the epilogue, which also adds up the slices.
+// Products on cooperative matrices that are loaded from shared memory: those of subgroups, or a single set that spans
+// the group. Their layout is hidden, so the sums pass through shared memory to the epilogue, which adds up the slices.
 #include "kernels/matrices.h"
 #include "kernels/staged.h"
 
@@ -21,16 +21,16 @@ typedef struct Loop {
   int strip, piece, lanes;
 } Loop;
 
-static int threads_of(const Product *product, const Tiling *t) {
-  return t->down * t->across * t->slices * product->gen->target->subgroup_size;
+int subgroup_loop_threads(const Product *product, const Tiling *t) {
+  return MAX(t->down * t->across * t->slices, t->team) * product->gen->target->subgroup_size;
 }
 
 static int slab_bytes(const Tiling *t) { return (t->rows + t->columns) * PADDED_SLAB_BYTES; }
-static int sum_pitch(const Tiling *t) { return t->columns / 4 + 1; }
+static int sum_pitch(const Tiling *t) { return t->columns / 4 + 2; }
 
 int subgroup_loop_shared_bytes(const Tiling *t) {
   int whole = t->slices * t->rows * sum_pitch(t) * PIECE_BYTES;
-  return MAX(t->stages * slab_bytes(t), t->slices > 1 || t->split > 1 ? whole : 0);
+  return MAX(t->stages * slab_bytes(t), t->slices > 1 || t->split > 1 || t->team ? whole : 0);
 }
 
 static Dim round_count(const Product *product, const Tiling *t) {
@@ -40,7 +40,7 @@ static Dim round_count(const Product *product, const Tiling *t) {
 // Only unrolled code can hold several rounds in registers, and only small tiles leave room for them.
 int subgroup_loop_depth(const Product *product, const Tiling *t) {
   Dim rounds = round_count(product, t);
-  int threads = threads_of(product, t), loads = t->stages * (t->rows + t->columns) * SLAB_PIECES / threads;
+  int threads = subgroup_loop_threads(product, t), loads = t->stages * (t->rows + t->columns) * SLAB_PIECES / threads;
   if (product->gen->target->is_software && !dim_is(rounds, 2)) return t->stages;
   if (!dim_is_const(rounds) || rounds.constant > MOST_UNROLLED_ROUNDS ||
       t->rows * t->columns * t->slices > 32 * threads)
@@ -107,21 +107,22 @@ static int strip_pieces(const Loop *l) { return strip_rows(l) * l->tiling->colum
 static int turn_count(const Loop *l) { return (int)ceil_div(strip_pieces(l), l->threads); }
 static Val piece_number(const Loop *l, int turn) { return k_plus(l->k, k_thread(l->k), (int64_t)turn * l->threads); }
 
-// No value unless there are more threads than pieces.
-static Val has_piece(const Loop *l) {
-  return strip_pieces(l) < l->threads ? k_with(l->k, KIR_LT, k_thread(l->k), strip_pieces(l)) : 0;
+// No value unless the turn has more threads than pieces.
+static Val has_piece(const Loop *l, int turn) {
+  return strip_pieces(l) < (turn + 1) * l->threads ? k_with(l->k, KIR_LT, piece_number(l, turn), strip_pieces(l)) : 0;
 }
 
 static Point locate(const Loop *l, int strip, int turn, int lane) {
   KirBuilder *k = l->k;
   int pieces = l->tiling->columns / l->piece, band = l->strip * l->unit.rows;
-  Val line = k_over(k, piece_number(l, turn), pieces), along = k_modulo(k, k_thread(k), pieces);
+  Val line = k_over(k, piece_number(l, turn), pieces),
+      along = k_modulo(k, l->threads % pieces ? piece_number(l, turn) : k_thread(k), pieces);
   if (l->strip < l->down)
     line = k_add(k, k_times(k, k_over(k, line, band), (int64_t)l->down * l->unit.rows), k_modulo(k, line, band));
   Point point = {.at = {l->tile.batch, k_plus(k, k_add(k, l->tile.row, line), (int64_t)strip * band)}};
   along = k_plus(k, k_times(k, along, l->piece / l->lanes), lane / l->lanes);
   point.at[2] = k_add(k, k_over(k, l->tile.column, l->lanes), along);
-  point.inside[1] = k_both(k, has_piece(l), gen_below(l->gen, point.at[1], l->product->rows, l->tiling->rows));
+  point.inside[1] = k_both(k, has_piece(l, turn), gen_below(l->gen, point.at[1], l->product->rows, l->tiling->rows));
   point.inside[2] = gen_below(l->gen, point.at[2], evaluator_extent(l->epilogue, 2), l->tiling->columns / l->lanes);
   return point;
 }
@@ -195,7 +196,7 @@ static Lanes add_parts(const Loop *l, KirAddress address, int parts, int64_t par
 
 // Spare threads repeat the pieces of others.
 static Val clamped_piece(const Loop *l, int turn) {
-  return has_piece(l) ? k_modulo(l->k, k_thread(l->k), strip_pieces(l)) : piece_number(l, turn);
+  return has_piece(l, turn) ? k_modulo(l->k, piece_number(l, turn), strip_pieces(l)) : piece_number(l, turn);
 }
 
 static Lanes add_slices(const Loop *l, int turn) {
@@ -217,7 +218,7 @@ static void join_parts(const Loop *l, Val part, Lanes *totals) {
   for (int turn = 0; turn < turn_count(l); turn++) {
     KirAddress to = gen_own_word(l->gen, LAUNCH_SCRATCH, k_add(k, own, k_times(k, piece_number(l, turn), l->piece)));
     for (int i = 0; i < l->piece; i += 4, to.displacement += PIECE_BYTES)
-      elements_store(k, DT_F32, to, 4, &totals[turn].at[i], has_piece(l));
+      elements_store(k, DT_F32, to, 4, &totals[turn].at[i], has_piece(l, turn));
   }
   k_if(k, gen_arrives_last(l->gen, k_group(k, 0), (int)split));
   for (int turn = 0; turn < turn_count(l); turn++) {
@@ -248,14 +249,15 @@ static void declare(Loop *l) {
   MatrixSides unit = l->unit;
   l->down = t->rows / t->down / unit.rows;
   l->across = t->columns / t->across / unit.columns;
-  l->sums = matrices_declare(l->gen, (KirMatrix){DT_F32, unit.rows, unit.columns, KIR_MATRIX_SUMS, false},
+  l->sums = matrices_declare(l->gen, (KirMatrix){DT_F32, unit.rows, unit.columns, KIR_MATRIX_SUMS, t->team},
                              l->down * l->across);
-  l->a = matrices_declare(l->gen, (KirMatrix){DT_F16, unit.rows, unit.depth, KIR_MATRIX_A, false}, l->down);
-  l->b = matrices_declare(l->gen, (KirMatrix){DT_F16, unit.depth, unit.columns, KIR_MATRIX_B, false}, l->across);
+  l->a = matrices_declare(l->gen, (KirMatrix){DT_F16, unit.rows, unit.depth, KIR_MATRIX_A, t->team}, l->down);
+  l->b = matrices_declare(l->gen, (KirMatrix){DT_F16, unit.depth, unit.columns, KIR_MATRIX_B, t->team}, l->across);
   for (int i = 0; i < l->down * l->across; i++) matrix_fill(l->k, l->sums + i, 0);
   int bytes = subgroup_loop_shared_bytes(t);
   l->strip = l->down;
-  while (l->strip > 1 && t->slices * strip_rows(l) * sum_pitch(t) * PIECE_BYTES > bytes) l->strip /= 2;
+  while (l->strip > 1 && (l->down % l->strip || t->slices * strip_rows(l) * sum_pitch(t) * PIECE_BYTES > bytes))
+    l->strip--;
   k_shared(l->k, MAX(bytes, t->slices * strip_rows(l) * sum_pitch(t) * PIECE_BYTES), PIECE_BYTES);
   l->piece = strip_rows(l) * t->columns >= MAX_LANES * l->threads ? MAX_LANES : MAX_LANES / 2;
   l->lanes = body_lanes(&l->product->step->body, l->piece);
@@ -265,11 +267,13 @@ static void declare(Loop *l) {
 void generate_subgroup_loop(const Product *product) {
   const Tiling *t = &product->tiling;
   Gen *gen = product->gen;
-  Loop l = {product, t, gen, .unit = gen->target->subgroup_matrix, .threads = threads_of(product, t)};
+  Loop l = {product, t, gen, .unit = gen->target->subgroup_matrix, .threads = subgroup_loop_threads(product, t)};
+  if (t->team) l.unit = (MatrixSides){t->rows, t->columns, product->slab_depth};
   KirBuilder *k = l.k = product_begin(product, l.threads);
   gen_grid(gen, product_tile_count(product), dim_const(t->split), dim_const(1));
   declare(&l);
-  Val subgroup = k_over(k, k_thread(k), gen->target->subgroup_size), part = t->split > 1 ? k_group(k, 1) : k_int(k, 0);
+  Val subgroup = t->team ? k_int(k, 0) : k_over(k, k_thread(k), gen->target->subgroup_size);
+  Val part = t->split > 1 ? k_group(k, 1) : k_int(k, 0);
   l.slice = k_over(k, subgroup, (int64_t)t->down * t->across);
   l.row = k_modulo(k, k_over(k, subgroup, t->across), t->down);
   l.column = k_modulo(k, subgroup, t->across);

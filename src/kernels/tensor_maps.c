@@ -1,6 +1,6 @@
 #include "kernels/tensor_maps.h"
 
-enum { MAX_CORNER = 127, MAX_TRAVERSAL_STRIDE = 8 };
+enum { MAX_CORNER = 127, MAX_TRAVERSAL_STRIDE = 8, BOTH_GROUPS = 3 };
 
 // A map can step through a batch only at one stride. That is 0 where every product shares the matrix.
 static bool split_batch(const Product *product, const Matrix *matrix, Dim *stride, Dim *offset) {
@@ -36,7 +36,7 @@ static bool image_fits(const Step *step) {
 bool warpgroup_loop_fits(const Product *product) {
   const Step *step = product->step;
   Dim stride, offset;
-  if (!product->gen->target->has_warpgroups || !product->uses_matrices || step->product.b.packing.bits) return false;
+  if (!product->gen->target->has_warpgroups || !product->uses_matrices) return false;
   if (!split_batch(product, &step->product.b, &stride, &offset)) return false;
   return step->kind == STEP_CONV ? image_fits(step) : split_batch(product, &step->product.a, &stride, &offset);
 }
@@ -70,13 +70,15 @@ static int image_map(const Product *product, int pixels) {
   return gen_tensor_map(product->gen, image->buffer, image->offset, code, launch);
 }
 
+static int loaded_columns(const Tiling *tiling) { return tiling->paired ? tiling->columns / 2 : tiling->columns; }
+
 // Walks B's columns in the order of staged_column: by pair, quad, fragment and block.
 static int reordering_map(const Product *product, int run) {
   const Matrix *b = &product->step->product.b;
   Dim column = dim_times(b->column_stride, dtype_size(product->type));
   int block = 4 * run;
   KirTensorMap code = {.rank = 5,
-                       .box = {product->slab_depth, 2, 4, run / 2, product->tiling.columns / block},
+                       .box = {product->slab_depth, 2, 4, run / 2, loaded_columns(&product->tiling) / block},
                        .swizzle_bytes = SLAB_BYTES};
   LaunchMap launch = {
       .sizes = {product->depth, dim_const(2), dim_const(4), dim_const(run / 2),
@@ -89,7 +91,8 @@ OperandMaps operand_maps_create(const Product *product) {
   const Tiling *tiling = &product->tiling;
   const Matrix *a = &product->step->product.a, *b = &product->step->product.b;
   // Rows that no product has are left as they are: they reach only sums that are never stored.
-  int rows = (int)round_up(MIN(dim_high(product->rows), tiling->rows), 8);
+  int rows = (int)MIN(product->most_rows, tiling->rows);
+  if (product->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
   OperandMaps maps = {product, .a_bytes = rows * SLAB_BYTES, .b_bytes = tiling->columns * SLAB_BYTES, .run = MAX_LANES};
   if (product->b_is_transposed || is_batched(product, b)) maps.run = 2;
   while (maps.run > 2 && (tiling->columns / tiling->across % (4 * maps.run) ||
@@ -98,12 +101,14 @@ OperandMaps operand_maps_create(const Product *product) {
   maps.a = product->step->kind == STEP_CONV
                ? image_map(product, rows)
                : matrix_map(product, a, product->depth, product->rows, a->row_stride, rows);
-  if (maps.run > 2)
+  if (product_packed_bits(product))
+    maps.run = 2;
+  else if (maps.run > 2)
     maps.b = reordering_map(product, maps.run);
   else if (product->b_is_transposed)
     maps.b = matrix_map(product, b, product->columns, product->depth, b->row_stride, product->slab_depth);
   else
-    maps.b = matrix_map(product, b, product->depth, product->columns, b->column_stride, tiling->columns);
+    maps.b = matrix_map(product, b, product->depth, product->columns, b->column_stride, loaded_columns(tiling));
   return maps;
 }
 
@@ -122,10 +127,15 @@ static void locate_in_window(const Product *product, Val slab, Val *at) {
   at[2] = k_times(k, at[2], product->slab_depth);
 }
 
+static int receivers(const OperandMaps *maps, int map) {
+  return map == maps->b && maps->product->tiling.paired ? BOTH_GROUPS : 0;
+}
+
 static void load_box(const OperandMaps *maps, int map, Val to, Val barrier, Val along, Val line, Val batch) {
   KirBuilder *k = maps->product->gen->k;
   Val operands[] = {to, barrier, along, line, batch};
-  k_effect(k, KIR_TENSOR_LOAD, 2 + kir_kernel(k)->maps.items[map].rank, operands, IMMEDIATES(map, 0));
+  k_effect(k, KIR_TENSOR_LOAD, 2 + kir_kernel(k)->maps.items[map].rank, operands,
+           IMMEDIATES(map, receivers(maps, map)));
 }
 
 void operand_maps_load_a(const OperandMaps *maps, const Tile *tile, Val slab, Val to, Val barrier) {
@@ -160,14 +170,18 @@ void operand_maps_load_b(const OperandMaps *maps, const Tile *tile, Val slab, Va
     Val position = k_add(k, k_times(k, tap[0], step->product.window_width), tap[1]);
     depth = k_add(k, k_mul(k, position, gen_size(product->gen, step->product.image.channels)), tap[2]);
   }
+  Val own = k_times(k, k_modulo(k, k_group(k, 0), 2), product->tiling.columns - loaded_columns(&product->tiling));
+  Val first = k_add(k, tile->column, own);
+  to = k_add(k, to, k_times(k, own, SLAB_BYTES));
   if (maps->run > 2) {
-    Val block = k_over(k, tile->column, (int64_t)4 * maps->run);
-    k_effect(k, KIR_TENSOR_LOAD, OPERANDS(to, barrier, depth, zero, zero, zero, block), IMMEDIATES(maps->b, 0));
+    Val block = k_over(k, first, (int64_t)4 * maps->run);
+    k_effect(k, KIR_TENSOR_LOAD, OPERANDS(to, barrier, depth, zero, zero, zero, block),
+             IMMEDIATES(maps->b, receivers(maps, maps->b)));
   } else if (!product->b_is_transposed) {
-    load_box(maps, maps->b, to, barrier, depth, tile->column, tile->batch);
+    load_box(maps, maps->b, to, barrier, depth, first, tile->batch);
   } else {
-    for (int column = 0; column < product->tiling.columns; column += PANEL_COLUMNS)
-      load_box(maps, maps->b, k_plus(k, to, (int64_t)column * SLAB_BYTES), barrier, k_plus(k, tile->column, column),
-               depth, tile->batch);
+    for (int column = 0; column < loaded_columns(&product->tiling); column += PANEL_COLUMNS)
+      load_box(maps, maps->b, k_plus(k, to, (int64_t)column * SLAB_BYTES), barrier, k_plus(k, first, column), depth,
+               tile->batch);
   }
 }

@@ -21,6 +21,8 @@ enum {
   UNIT_THREADS = 768,  // that should fit, so that the next kernel can start on its weights beside this one
   PREFETCH_BYTES = 1 << 15,
   LONGEST_DENSE_DEPTH = 12288,
+  STREAMED_BYTES = 1 << 24,
+  STREAMED_BYTES_OF_MANY_ROWS = 1 << 20,
 };
 
 // The weights of one step, on their way from memory.
@@ -109,6 +111,11 @@ static void take_weights(const Thin *t, const Slot *slot, int side, int first, V
   int place = first * t->scale_count / t->piece_depth * t->scale_words + side * (t->scale_words - 1);
   BlockScale scale = {.scales = k_get(k, slot->scales + place), .position = t->scale_words == 1 ? side : 0};
   if (t->packing->zeros) scale.zeros = k_get(k, slot->zeros + place);
+  if (t->packing->interleave) {
+    for (int i = 0; i < PIECE_WORDS; i++)
+      words[i] = unpack_operand(k, t->packing, k_get(k, piece + i), scale, first / unit);
+    return;
+  }
   for (int i = first; i < first + unit; i += count) {
     Val word = k_get(k, piece + i * bits / 32);
     word = k_with(k, KIR_USHR, word, packed_shift(bits, i % (32 / bits)));
@@ -245,6 +252,18 @@ static int row_capacity(const Product *product) {
   return capacity;
 }
 
+// The copy engine keeps more in flight than registers can, but is slower to start, and leaves a prologue its own
+// launch.
+bool product_streams_weights(const Product *product) {
+  const Buffer *b = product->step->product.b.buffer;
+  if (product->step->kind != STEP_MATMUL || b->kind != BUFFER_WEIGHT || product->step->prologue) return false;
+  int64_t bytes = dim_hint(b->count) * dtype_size(b->type);
+  bool is_long = !product_packed_bits(product) && dim_hint(product->depth) > LONGEST_DENSE_DEPTH;
+  bool has_many_rows = product_packed_bits(product) && dim_hint(product->rows) > FRAGMENT_COLUMNS;
+  return (is_long || bytes >= (has_many_rows ? STREAMED_BYTES_OF_MANY_ROWS : STREAMED_BYTES)) &&
+         warpgroup_loop_fits(product);
+}
+
 bool thin_loop_suits(const Product *product) {
   const Matrix *b = &product->step->product.b;
   if (product->step->kind != STEP_MATMUL || b->buffer->kind != BUFFER_WEIGHT || !dtype_is_float(product->type))
@@ -253,8 +272,7 @@ bool thin_loop_suits(const Product *product) {
   int limit = product->type == DT_F32 || !product->uses_matrices ? MAX_FMA_ROWS
               : b->packing.bits                                  ? MAX_ROWS
                                                                  : MAX_DENSE_ROWS;
-  // The copy engine keeps more of very long columns in flight than registers can.
-  if (!b->packing.bits && product->depth.constant > LONGEST_DENSE_DEPTH && warpgroup_loop_fits(product)) return false;
+  if (product_streams_weights(product)) return false;
   // Dense weights do well enough in the tiled loops that a kernel made for many rows may serve few.
   if (!b->packing.bits && (dim_hint(product->rows) > limit || os_environment("TERCEL_TILING_RANK"))) return false;
   return dim_decide_le(product->rows, dim_const(limit));

@@ -1,10 +1,8 @@
 // Chooses a product's tiling: lists those that fit the card, and takes the one that a cost model expects to be fastest.
-#include <stdlib.h>
+#include "kernels/patch.h"
+#include "kernels/staged_packed.h"
 
-#include "base/os.h"
-#include "kernels/product.h"
-
-enum { MAX_SPLIT = 8, MAX_STAGES = 16, RESERVED_SHARED_BYTES = 1024, BARRIER_ROOM = 512 };
+enum { MAX_SPLIT = 8, MAX_STAGES = 16, PAIRED_SLABS = 12, RESERVED_SHARED_BYTES = 1024, BARRIER_ROOM = 512 };
 
 typedef struct Search {
   const Product *product;
@@ -16,16 +14,32 @@ int tiling_threads(const Tiling *tiling) {
   return tiling->down * tiling->across * (tiling->loop == LOOP_WARPGROUP ? WARPGROUP : tiling->slices * SUBGROUP);
 }
 
+int tiling_stage_bytes(const Tiling *tiling) {
+  if (tiling->stretches) return tiling->stage_slabs * tiling->rows * SLAB_BYTES;
+  return tiling->rows * SLAB_BYTES + (tiling->packed_bytes ? tiling->packed_bytes : tiling->columns * SLAB_BYTES);
+}
+
 int tiling_shared_bytes(const Tiling *tiling) {
-  int bytes = tiling->stages * (tiling->rows + tiling->columns) * SLAB_BYTES;
+  int bytes = tiling->stages * tiling_stage_bytes(tiling);
   if (tiling->loop == LOOP_STAGED)
     return MAX(bytes, tiling->slices > 1 ? tiling->slices * tiling->rows * tiling->columns * 4 : 0);
   return bytes + BARRIER_ROOM + (tiling->split > 1 ? tiling->rows * tiling->columns * 4 : 0);
 }
 
 int64_t tiling_tile_count(const Product *product, const Tiling *tiling) {
-  return dim_hint(product->batch) * ceil_div(typical_size(product->rows), tiling->rows) *
+  return dim_hint(product->batch) * ceil_div(product->typical_rows, tiling->rows) *
          ceil_div(dim_hint(product->columns), tiling->columns);
+}
+
+// Pairs spare the cache where all units read it for long; wide tiles need that less. Neighbours among the tiles must
+// then lie one above the other.
+static bool is_worth_pairing(const Product *product, const Tiling *tiling) {
+  int units = product->gen->target->units;
+  if (tiling->loop != LOOP_WARPGROUP || tiling->split > 1 || units % 2) return false;
+  if (tiling->rows < 2 * WARPGROUP_ROWS || tiling->columns % (2 * PANEL_COLUMNS)) return false;
+  return dim_hint(product_slabs(product, tiling->loop)) >= PAIRED_SLABS * tiling->columns / (2 * PANEL_COLUMNS) &&
+         tiling_tile_count(product, tiling) > units / 2 &&
+         dim_proves_multiple(dim_ceil_div(product->rows, dim_const(tiling->rows)), 2);
 }
 
 // Gives the tiling as many stages as 1 / resident of a unit's shared memory holds, and ranks it.
@@ -55,6 +69,8 @@ static void consider(Search *search, Tiling tiling, int resident) {
       return;
   }
   ranking_add(product, &search->candidates, tiling, candidate.nanoseconds);
+  tiling.paired = resident == 1 && is_worth_pairing(product, &tiling);
+  if (tiling.paired) ranking_add(product, &search->candidates, tiling, tiling_cost(product, &tiling));
 }
 
 static void consider_splits(Search *search, Tiling tiling) {
@@ -77,6 +93,8 @@ static void consider_staged(Search *search) {
   for (int i = 0; i < COUNT_OF(shapes); i++) {
     Tiling tiling = {LOOP_STAGED, shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], shapes[i][4], .split = 1};
     int sums = tiling.rows * tiling.columns / (tiling.down * tiling.across * SUBGROUP);
+    if (search->product->step->product.b.packing.interleave)
+      tiling.packed_bytes = packed_slab_bytes(search->product, tiling.columns);
     if (tiling_threads(&tiling) > search->target->max_threads) continue;
     if (sums <= 64 || (search->product->uses_matrices && search->target->has_async_copy))
       consider_splits(search, tiling);
@@ -102,19 +120,17 @@ static void consider_warpgroups(Search *search) {
 }
 
 Tiling tiling_choose(const Product *product) {
+  if (product_packed_bits(product) && warpgroup_loop_fits(product)) return packed_tiling_choose(product);
   Search search = {.product = product, .target = product->gen->target};
   consider_staged(&search);
   if (warpgroup_loop_fits(product)) consider_warpgroups(&search);
+  patch_add_tilings(product, &search.candidates);
   return ranking_choice(product, &search.candidates);
 }
 
 Tiling ranking_choice(const Product *product, const Ranking *ranking) {
   CHECK(ranking->count > 0);
-  // Tests and the calibration of the model reach the other tilings through this.
-  const char *forced = os_environment("TERCEL_TILING_RANK");
-  const uint8_t *tuned = product->gen->plan->tiling_ranks;
-  unsigned long rank = forced ? strtoul(forced, NULL, 10) : tuned ? tuned[product->gen->launch.step] : 0;
-  return ranking->items[rank % (unsigned)ranking->count].tiling;
+  return ranking->items[gen_chosen_rank(product->gen, ranking->count)].tiling;
 }
 
 void ranking_add(const Product *product, Ranking *ranking, Tiling tiling, double nanoseconds) {

@@ -18,8 +18,7 @@ typedef struct Load {
   double threads, slabs, groups, units, rounds, resident, together;
 } Load;
 
-// Work that overlaps never overlaps fully.
-static double overlapped(double a, double b, double c) { return cbrt(a * a * a + b * b * b + c * c * c); }
+double tiling_overlap(double a, double b, double c) { return cbrt(a * a * a + b * b * b + c * c * c); }
 
 static double resident_groups(const Load *load) {
   const Tiling *t = load->tiling;
@@ -40,6 +39,7 @@ static double multiply_time(const Load *load) {
   // A scheduler with one subgroup idles whenever that one waits.
   double alone = 1 + 0.3 * 4 * SUBGROUP / (load->threads * load->together);
   double time = load->product->uses_matrices ? MAX(0.038 * work, 0.33 * reads) : alone * (0.16 * work + 1.0 * reads);
+  if (t->packed_bytes) time += 0.4 * t->columns * t->down;
   return time + (39 + 0.21 * (t->rows + t->columns) * SLAB_BYTES / load->threads) / load->together;
 }
 
@@ -48,14 +48,15 @@ static double copy_time(const Load *load) {
   const Tiling *t = load->tiling;
   const Target *target = product->gen->target;
   bool is_conv = product->step->kind == STEP_CONV;
-  double a_rows = (double)MIN(t->rows, round_up(typical_size(product->rows), 8)) * (is_conv ? 1.14 : 1);
+  double a_rows = (double)MIN(t->rows, round_up(product->typical_rows, 8)) * (is_conv ? 1.14 : 1);
   // The copy engine is slow to fill a box with zeros.
   Dim run = is_conv ? product->step->product.image.channels : product->depth;
   if (t->loop == LOOP_WARPGROUP && dim_hint(run) % product->slab_depth) a_rows *= 1.89;
   double early = target->has_dependent_launch ? 0.34 * MIN(t->stages, load->slabs) / load->rounds : 0;
   double rate = MIN(t->loop == LOOP_WARPGROUP ? UNIT_RATE : SHARED_RATE,
                     SHARED_RATE * target->units / MIN(load->groups, load->units));
-  return (load->slabs * (a_rows + t->columns) - early * t->columns) * SLAB_BYTES / rate;
+  double b_bytes = (tiling_stage_bytes(t) - t->rows * SLAB_BYTES) * (t->paired ? 0.88 : 1);
+  return (load->slabs * (a_rows * SLAB_BYTES + b_bytes) - early * b_bytes) / rate;
 }
 
 static double finish_time(const Load *load) {
@@ -81,11 +82,11 @@ double tiling_cost(const Product *product, const Tiling *t) {
 
   double refills = t->persistent ? load.slabs : MAX(load.slabs - t->stages, 0);
   double waiting = refills * ROUND_TRIP / MAX(t->stages - 1, 1) / load.together;
-  double main_loop = overlapped(copy_time(&load), waiting, load.slabs * multiply_time(&load)),
+  double main_loop = tiling_overlap(copy_time(&load), waiting, load.slabs * multiply_time(&load)),
          finish = finish_time(&load);
   bool starts_early = target->has_dependent_launch && load.resident >= 2;
   double start = (starts_early || !target->has_dependent_launch ? 0 : COLD_START) + (t->loop == LOOP_STAGED ? 32 : 0) +
-                 0.2 * MIN(load.groups, load.units * load.resident);
+                 (t->paired ? 400 : 0) + 0.2 * MIN(load.groups, load.units * load.resident);
   if (t->alternates) return start + (load.rounds - 1) * MAX(main_loop, (main_loop + finish) / 2) + main_loop + finish;
 
   double turns = load.rounds;

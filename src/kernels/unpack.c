@@ -3,16 +3,22 @@
 #include "kernels/unpack.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "kernels/element.h"
 
-enum { HALF_FRACTION = 10, FLOAT_FRACTION = 23, FLOAT_BIAS = 127, BOTH_HALVES = 0x10001 };
+enum { F16_FRACTION = 10, BF16_FRACTION = 7, FLOAT_FRACTION = 23, FLOAT_BIAS = 127, BOTH_HALVES = 0x10001 };
 
-BlockScale block_scale_load(Gen *gen, const Packing *packing, Val column, int columns, Val depth, Val mask) {
-  KirBuilder *k = gen->k;
+Val block_scale_index(KirBuilder *k, const Packing *packing, Val column, Val depth) {
   Val index = k_times(k, k_over(k, column, GPU_SCALE_PANEL), packing->blocks * GPU_SCALE_PANEL);
   index = k_add(k, index, k_modulo(k, column, GPU_SCALE_PANEL));
   if (packing->blocks > 1) index = k_add(k, index, k_times(k, k_over(k, depth, packing->block), GPU_SCALE_PANEL));
+  return index;
+}
+
+BlockScale block_scale_load(Gen *gen, const Packing *packing, Val column, int columns, Val depth, Val mask) {
+  KirBuilder *k = gen->k;
+  Val index = block_scale_index(k, packing, column, depth);
   DType type = packing->scales->type;
   BlockScale scale = {.scales = elements_load(k, type, gen_element(gen, packing->scales, index), columns, mask)};
   if (packing->zeros) scale.zeros = elements_load(k, type, gen_element(gen, packing->zeros, index), columns, mask);
@@ -23,26 +29,34 @@ static Val and_or(KirBuilder *k, Val word, int64_t kept, Val added) {
   return kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, k_int(k, kept), added), NO_IMMEDIATES);
 }
 
-static Val halves_of(KirBuilder *k, double value) {
-  return k_int(k, (int32_t)(f16_from_float((float)value) * (uint32_t)BOTH_HALVES));
+static Val halves_of(KirBuilder *k, DType type, double value) {
+  return k_int(k, (int32_t)((type == DT_F16 ? f16_from_float : bf16_from_float)((float)value) * (uint32_t)BOTH_HALVES));
 }
 
-static Val fma_halves(KirBuilder *k, Val a, Val b, Val c) {
-  return kir_emit(k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(a, b, c), NO_IMMEDIATES);
+static Val fma_halves(KirBuilder *k, DType type, Val a, Val b, Val c) {
+  return kir_emit(k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(a, b, c), IMMEDIATES(type));
 }
 
 static Val doubled_half(KirBuilder *k, Val word, int position) {
   return kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, OPERANDS(word, word), IMMEDIATES(position ? 0x3232 : 0x1010));
 }
 
-static Val unpack_f16_pair(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int pair) {
-  int shift = packed_shift(packing->bits, 2 * pair), place = shift % 8;
+// A bfloat16 has room for a level only at the very end of its fraction, and for little of a zero point.
+static bool unpacks_in_pairs(const Target *target, const Packing *packing) {
+  if (packing->scales->type == DT_F16) return target->matrix_depth > 0;
+  return packing->scales->type == DT_BF16 && packing->bits < BF16_FRACTION && abs(packing->zero) <= 1 << BF16_FRACTION;
+}
+
+static Val unpack_pair(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int pair) {
+  DType type = packing->scales->type;
+  int shift = packed_shift(packing->bits, 2 * pair), place = type == DT_F16 ? shift % 8 : 0;
   int64_t fields = (int64_t)(((1 << packing->bits) - 1) << place) * BOTH_HALVES;
-  double base = ldexp(1, HALF_FRACTION - place);
-  Val raised = and_or(k, k_with(k, KIR_USHR, word, shift - place), fields, halves_of(k, base));
-  Val levels = fma_halves(k, raised, halves_of(k, 1), halves_of(k, -base - packing->zero));
-  if (scale.zeros) levels = fma_halves(k, doubled_half(k, scale.zeros, scale.position), halves_of(k, -1), levels);
-  return fma_halves(k, levels, doubled_half(k, scale.scales, scale.position), halves_of(k, -0.0));
+  double base = ldexp(1, (type == DT_F16 ? F16_FRACTION : BF16_FRACTION) - place);
+  Val raised = and_or(k, k_with(k, KIR_USHR, word, shift - place), fields, halves_of(k, type, base));
+  Val levels = fma_halves(k, type, raised, halves_of(k, type, 1), halves_of(k, type, -base - packing->zero));
+  if (scale.zeros)
+    levels = fma_halves(k, type, doubled_half(k, scale.zeros, scale.position), halves_of(k, type, -1), levels);
+  return fma_halves(k, type, levels, doubled_half(k, scale.scales, scale.position), halves_of(k, type, -0.0));
 }
 
 static Val unpack_float(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int position) {
@@ -56,15 +70,15 @@ static Val unpack_float(KirBuilder *k, const Packing *packing, Val word, BlockSc
   return k_mul(k, level, element_unpack(k, type, scale.scales, scale.position));
 }
 
-void unpack_word(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int count, Val *words) {
+Val unpack_operand(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int number) {
   DType type = packing->scales->type;
-  for (int i = 0; i < count * dtype_size(type) / 4; i++) {
-    if (type == DT_F16 && kir_target(k)->matrix_depth)
-      words[i] = unpack_f16_pair(k, packing, word, scale, i);
-    else if (type == DT_F32)
-      words[i] = k_convert(k, KIR_BITCAST, KIR_I32, unpack_float(k, packing, word, scale, i));
-    else
-      words[i] = k_pack_halves(k, type, unpack_float(k, packing, word, scale, 2 * i),
-                               unpack_float(k, packing, word, scale, 2 * i + 1));
-  }
+  if (unpacks_in_pairs(kir_target(k), packing)) return unpack_pair(k, packing, word, scale, number);
+  if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, unpack_float(k, packing, word, scale, number));
+  return k_pack_halves(k, type, unpack_float(k, packing, word, scale, 2 * number),
+                       unpack_float(k, packing, word, scale, 2 * number + 1));
+}
+
+void unpack_word(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int count, Val *words) {
+  for (int i = 0; i < count * dtype_size(packing->scales->type) / 4; i++)
+    words[i] = unpack_operand(k, packing, word, scale, i);
 }

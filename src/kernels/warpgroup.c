@@ -2,38 +2,26 @@
 //
 // Weights are asked for before the kernel waits for its inputs, so they arrive while the kernel before it still runs.
 // A cluster splits K: its groups send each other their sums, and each finishes a share of the tile.
-#include "kernels/tensor_maps.h"
+// Or it is a pair, whose groups each load half of `b` for both.
+#include "kernels/ring.h"
 
-enum { MANY_SUMS = 128, CONSUMER_REGISTERS = 232, STAGGER = 5, STAGGERED_SLABS = 64 };
-
-typedef struct Ring {
-  const Product *product;
-  const Tiling *tiling;
-  KirBuilder *k;
-  OperandMaps maps;
-  Sums sums;
-  int consumers, stage_bytes;
-  Mbarriers full, empty, multiplied, delivered;
-  int inbox;  // shared byte
-  Dim slabs;  // of one tile, for this group
-  bool wraps; // stages are used more than once
-  Val first_tile, tile_step, part, first_slab;
-  Val first_row, first_column; // of the warpgroup in the tile
-} Ring;
-
-static Val stage_of(const Ring *r, Val turn) {
-  return k_times(r->k, k_modulo(r->k, turn, r->tiling->stages), r->stage_bytes);
-}
+enum { MANY_SUMS = 128, REGISTERS_FOR_TWO = 232, REGISTERS_FOR_THREE = 160 };
 
 static int tile_bytes(const Tiling *tiling) { return tiling->rows * tiling->columns * 4; }
 
 static void set_up(const Ring *r) {
   KirBuilder *k = r->k;
   k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)r->consumers * WARPGROUP));
-  k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->maps.b));
+  k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->packed ? r->packed->words : r->maps.b));
   k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->maps.a));
   mbarriers_init(&r->full, 1);
-  if (r->wraps) mbarriers_init(&r->empty, r->tiling->down * r->tiling->across * WARPGROUP / SUBGROUP);
+  if (r->wraps)
+    mbarriers_init(&r->empty, (1 + r->tiling->paired) * r->tiling->down * r->tiling->across * WARPGROUP / SUBGROUP);
+  if (r->packed) {
+    k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->packed->scales));
+    mbarriers_init(&r->packed->full, 1);
+    mbarriers_init(&r->packed->empty, r->consumers * WARPGROUP / SUBGROUP);
+  }
   if (r->tiling->alternates) mbarriers_init(&r->multiplied, WARPGROUP / SUBGROUP);
   if (r->tiling->split > 1) {
     mbarriers_init(&r->delivered, 1);
@@ -42,38 +30,17 @@ static void set_up(const Ring *r) {
   k_do(k, KIR_ASYNC_FENCE);
   k_end(k);
   k_do(k, KIR_BARRIER);
-  if (r->tiling->split == 1) return;
+  if (kir_kernel(k)->cluster_size == 1) return;
   k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, IMMEDIATES(1));
   k_do(k, KIR_CLUSTER_WAIT);
-}
-
-// Opens the loop over a persistent group's tiles, and returns how many came before.
-static Val begin_tiles(const Ring *r, Val first, int step, Tile *tile) {
-  KirBuilder *k = r->k;
-  Val round = first;
-  if (r->tiling->persistent) {
-    Val left = k_sub(k, gen_size(r->product->gen, product_tile_count(r->product)), r->first_tile);
-    Val rounds = k_binary(k, KIR_UDIV, k_add(k, left, k_plus(k, r->tile_step, -1)), r->tile_step);
-    round = k_for(k, first, rounds, k_int(k, step));
-  }
-  *tile = product_tile(r->product, k_add(k, r->first_tile, k_mul(k, round, r->tile_step)));
-  return round;
-}
-
-// With few rows, groups share no weights. Each starts elsewhere along K, which spreads them over the memory's banks.
-static Val slab_in_depth(const Ring *r, Val slab) {
-  KirBuilder *k = r->k;
-  if (dim_high(r->product->rows) <= FRAGMENT_ROWS && dim_is_const(r->slabs) && r->slabs.constant >= STAGGERED_SLABS)
-    slab = k_modulo(k, k_add(k, slab, k_times(k, r->first_tile, STAGGER)), r->slabs.constant);
-  return k_add(k, r->first_slab, slab);
 }
 
 static void start_stage(const Ring *r, const Tile *tile, Val slab, Val turn) {
   KirBuilder *k = r->k;
   Val barrier = mbarrier_of(&r->full, turn);
   mbarrier_expect(&r->full, turn, r->maps.a_bytes + r->maps.b_bytes);
-  Val to = k_plus(k, stage_of(r, turn), (int64_t)r->tiling->rows * SLAB_BYTES);
-  operand_maps_load_b(&r->maps, tile, slab_in_depth(r, slab), to, barrier);
+  Val to = k_plus(k, ring_stage(r, turn), (int64_t)r->tiling->rows * SLAB_BYTES);
+  operand_maps_load_b(&r->maps, tile, ring_slab_in_depth(r, slab), to, barrier);
 }
 
 static int early_slabs(const Ring *r) {
@@ -91,19 +58,21 @@ static void produce(const Ring *r) {
   k_do(k, KIR_LAUNCH_WAIT);
   for (int i = 0; i < early; i++) {
     Val turn = k_int(k, i);
-    operand_maps_load_a(&r->maps, &tile, slab_in_depth(r, k_int(k, i)), stage_of(r, turn), mbarrier_of(&r->full, turn));
+    operand_maps_load_a(&r->maps, &tile, ring_slab_in_depth(r, k_int(k, i)), ring_stage(r, turn),
+                        mbarrier_of(&r->full, turn));
   }
 
   if (!r->wraps && dim_is(r->slabs, early)) return;
 
-  Val round = begin_tiles(r, k_int(k, 0), 1, &tile), slabs = gen_size(gen, r->slabs);
+  Val round = ring_begin_tiles(r, k_int(k, 0), 1, &tile), slabs = gen_size(gen, r->slabs);
   slab = k_for(k, k_select(k, k_with(k, KIR_EQ, round, 0), k_int(k, early), k_int(k, 0)), slabs, k_int(k, 1));
   Val turn = k_add(k, k_mul(k, round, slabs), slab);
   if (r->wraps) mbarrier_await_previous(&r->empty, turn);
   start_stage(r, &tile, slab, turn);
-  operand_maps_load_a(&r->maps, &tile, slab_in_depth(r, slab), stage_of(r, turn), mbarrier_of(&r->full, turn));
+  operand_maps_load_a(&r->maps, &tile, ring_slab_in_depth(r, slab), ring_stage(r, turn), mbarrier_of(&r->full, turn));
   k_end(k);
   if (r->tiling->persistent) k_end(k);
+  ring_await_partner(r);
 }
 
 static void multiply_slab(const Ring *r, Val stage) {
@@ -133,15 +102,14 @@ static void multiply_tile(const Ring *r, Val round) {
   if (r->tiling->alternates) mbarrier_await_previous(&r->multiplied, k_plus(k, round, 1));
   Val slab = k_for(k, k_int(k, 0), slabs, k_int(k, 1)), turn = k_add(k, first_turn, slab);
   mbarrier_await(&r->full, turn);
-  multiply_slab(r, stage_of(r, turn));
+  multiply_slab(r, ring_stage(r, turn));
   if (r->wraps) {
     k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(1));
     mbarrier_release(&r->empty, k_plus(k, turn, -1), k_with(k, KIR_NE, slab, 0));
   }
   k_end(k);
   if (r->tiling->alternates) mbarrier_release(&r->multiplied, round, 0);
-  k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(0));
-  if (r->tiling->persistent) mbarrier_release(&r->empty, k_plus(k, k_add(k, first_turn, slabs), -1), 0);
+  ring_drain(r, k_add(k, first_turn, slabs));
 }
 
 // The inbox holds, for each sender and each piece that this group owns, one slot for every thread.
@@ -181,8 +149,9 @@ static void consume(Ring *r, Val consumer) {
     gen_report_clock(r->product->gen);
   }
   Tile tile;
-  Val round = begin_tiles(r, tiling->alternates ? consumer : k_int(k, 0), tiling->alternates ? 2 : 1, &tile);
-  sums_start(&r->sums, &tile, k_add(k, r->first_row, subgroup_row), r->first_column);
+  Val round = ring_begin_tiles(r, tiling->alternates ? consumer : k_int(k, 0), tiling->alternates ? 2 : 1, &tile);
+  Val column = r->packed ? k_add(k, r->first_column, subgroup_row) : r->first_column;
+  sums_start(&r->sums, &tile, r->packed ? r->first_row : k_add(k, r->first_row, subgroup_row), column);
   if (!tiling->persistent) {
     if (dim_is_const(r->slabs) && r->slabs.constant < STAGGERED_SLABS)
       product_prefetch_weights(r->product, &tile, k_plus(k, r->first_slab, early_slabs(r)),
@@ -192,7 +161,11 @@ static void consume(Ring *r, Val consumer) {
   }
   sums_preload(&r->sums, first_piece, share, PRELOAD_ALL);
   gen_report_clock(r->product->gen);
-  multiply_tile(r, round);
+  if (r->packed)
+    multiply_packed_tile(r, round, column);
+  else
+    multiply_tile(r, round);
+  if (r->exchanges) sums_exchange(&r->sums);
   if (tiling->split > 1)
     finish_split(r, share);
   else
@@ -205,16 +178,23 @@ static void lay_out(Ring *r) {
   const Tiling *tiling = r->tiling;
   Gen *gen = r->product->gen;
   k_shared(k, tiling->stages * r->stage_bytes, 1024);
+  if (r->packed) *r->packed = packed_ring_create(r->product);
   if (tiling->split > 1) r->inbox = k_shared(k, tile_bytes(tiling), PIECE_BYTES);
   r->full = mbarriers_declare(k, tiling->stages);
   r->empty = mbarriers_declare(k, tiling->stages);
+  if (r->packed) {
+    r->packed->full = mbarriers_declare(k, tiling->stretches);
+    r->packed->empty = mbarriers_declare(k, tiling->stretches);
+  }
   r->multiplied = mbarriers_declare(k, 2);
   r->delivered = mbarriers_declare(k, 1);
   KirKernel *kernel = kir_kernel(k);
-  kernel->cluster_size = tiling->split;
+  kernel->cluster_size = tiling->paired ? 2 : tiling->split;
+  r->empty.is_paired = tiling->paired;
   bool two_fit = 2 * (kernel->shared_bytes + 1024) <= gen->target->unit_shared_bytes && !tiling->persistent;
   int sums = tiling->rows * tiling->columns / r->consumers / WARPGROUP;
-  kernel->groups_per_unit = two_fit && sums < (r->consumers == 1 ? MANY_SUMS : MANY_SUMS / 2) ? 2 : 1;
+  bool holds_few = r->packed ? packed_tiling_holds_few(tiling) : sums < (r->consumers == 1 ? MANY_SUMS : MANY_SUMS / 2);
+  kernel->groups_per_unit = two_fit && holds_few ? 2 : 1;
 
   Dim groups = dim_times(product_tile_count(r->product), tiling->split);
   if (tiling->persistent) groups = dim_min(groups, dim_const(gen->target->units));
@@ -225,23 +205,39 @@ static void lay_out(Ring *r) {
   r->first_slab = k_mul(k, r->part, gen_size(gen, r->slabs));
 }
 
+// 0 where those that every thread starts with will do.
+static int consumer_registers(const Ring *r) {
+  int sums = r->tiling->rows * r->tiling->columns / tiling_threads(r->tiling);
+  if (r->consumers == 2 && sums > MANY_SUMS / 2) return REGISTERS_FOR_TWO;
+  return r->consumers == 3 && sums > MANY_SUMS / 4 ? REGISTERS_FOR_THREE : 0;
+}
+
 void generate_warpgroup(const Product *product) {
   const Tiling *tiling = &product->tiling;
   Ring r = {product, tiling, .consumers = tiling->alternates ? 2 : tiling->down * tiling->across,
-            .stage_bytes = (tiling->rows + tiling->columns) * SLAB_BYTES};
+            .stage_bytes = tiling_stage_bytes(tiling)};
   r.slabs = dim_ceil_div(product_slabs(product, LOOP_WARPGROUP), dim_const(tiling->split));
-  r.wraps = tiling->persistent || dim_high(r.slabs) > tiling->stages;
-  bool holds_many = tiling->rows * tiling->columns / (tiling->down * tiling->across) / WARPGROUP > MANY_SUMS / 2;
-  int registers = r.consumers == 2 && holds_many ? CONSUMER_REGISTERS : 0;
-  KirBuilder *k = r.k = product_begin(product, r.consumers * WARPGROUP + (registers ? WARPGROUP : SUBGROUP));
+  r.wraps = tiling->persistent || tiling->paired || dim_high(r.slabs) > tiling->stages;
+  PackedRing packed;
+  if (tiling->stretches) {
+    r.packed = &packed;
+    r.slabs = dim_ceil_div(product->depth, dim_const((int64_t)stretch_depth(product) * tiling->split));
+    r.wraps = true;
+  }
+  int registers = consumer_registers(&r);
+  int producers = registers ? WARPGROUP : r.packed ? 2 * SUBGROUP : SUBGROUP;
+  KirBuilder *k = r.k = product_begin(product, r.consumers * WARPGROUP + producers);
   lay_out(&r);
   r.maps = operand_maps_create(product);
-  r.sums = sums_create(product, tiling->rows / tiling->down / WARPGROUP_ROWS,
-                       tiling->columns / tiling->across / FRAGMENT_COLUMNS, WARPGROUP_ROWS, r.maps.run);
+  int rows = tiling->rows / tiling->down, columns = tiling->columns / tiling->across;
+  r.exchanges = product->b_is_transposed && body_lanes(&product->step->body, MAX_LANES) == MAX_LANES;
+  r.sums =
+      sums_create(product, (r.packed ? columns : rows) / WARPGROUP_ROWS, (r.packed ? rows : columns) / FRAGMENT_COLUMNS,
+                  WARPGROUP_ROWS, r.exchanges ? MAX_LANES : r.maps.run);
   set_up(&r);
 
   Val warpgroup = roles_begin_producer(k, r.consumers, registers);
-  produce(&r);
+  (r.packed ? produce_packed : produce)(&r);
   roles_begin_consumers(k, registers);
   consume(&r, warpgroup);
   k_end(k);

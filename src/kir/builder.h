@@ -22,6 +22,10 @@ KirKernel *kir_kernel(KirBuilder *k); // for declaring buffers, maps and wishes
 const Target *kir_target(const KirBuilder *k);
 // A pure instruction stays in the block where it was first built, just before its first use there.
 KirKernel *kir_finish(KirBuilder *k);
+// Each cuts the kernel in two here, outside all blocks, and leaves out one half. The later half may use the values that
+// the earlier has loaded, but not its variables.
+void kir_drop_earlier(KirBuilder *k);
+void kir_drop_later(KirBuilder *k);
 
 // Any instruction. Returns its first result.
 Val kir_emit(KirBuilder *k, KirOp op, KirType type, int result_count, int operand_count, const Val *operands,

@@ -24,6 +24,7 @@ struct KirBuilder {
   LIST(DraftBlock) blocks;
   LIST(int) opening; // the instructions that come before all others
   int block;
+  int first_kept, first_dropped; // effects outside this range are left out; the second is 0 where it has no end
   Table pure_values;
 };
 

@@ -24,7 +24,9 @@ static void mark_used(Placer *placer) {
   const KirBuilder *k = placer->k;
   for (int at = k->code.count - 1; at >= 0; at--) {
     const KirInstruction *instruction = &k->code.items[at];
-    placer->is_used[at] |= purity_of(instruction) == KIR_EFFECT;
+    bool is_kept = at >= k->first_kept && (!k->first_dropped || at < k->first_dropped);
+    placer->is_used[at] |= is_kept && purity_of(instruction) == KIR_EFFECT;
+    CHECK(is_kept || !placer->is_used[at] || instruction->op != KIR_GET);
     for (int i = 0; placer->is_used[at] && i < instruction->operand_count; i++)
       if (instruction->operands[i]) placer->is_used[k->values.items[instruction->operands[i]].instruction] = true;
   }
@@ -146,6 +148,16 @@ static void finish(Arena *scratch, void *context) {
     if (placer.is_used[at] && !placer.is_placed[at] && purity_of(&k->code.items[at]) != KIR_PURE)
       place_statement(&placer, at);
   write_kernel(scratch, &placer);
+}
+
+void kir_drop_earlier(KirBuilder *k) {
+  CHECK(!k->block);
+  k->first_kept = k->code.count;
+}
+
+void kir_drop_later(KirBuilder *k) {
+  CHECK(!k->block && k->code.count);
+  k->first_dropped = k->code.count;
 }
 
 KirKernel *kir_finish(KirBuilder *k) {

@@ -155,14 +155,14 @@ static uint64_t narrow_half(int64_t type, uint64_t bits) {
 }
 
 // Rounds once: the double's sum is brought to the spacing of float16 before it is narrowed.
-static uint64_t fma_half(const uint64_t *operands, int shift) {
+static uint64_t fma_half(int64_t type, const uint64_t *operands, int shift) {
   double x[3];
-  for (int i = 0; i < 3; i++) x[i] = f16_to_float((uint16_t)(operands[i] >> shift));
+  for (int i = 0; i < 3; i++) x[i] = (type == DT_F16 ? f16_to_float : bf16_to_float)((uint16_t)(operands[i] >> shift));
   double sum = x[0] * x[1] + x[2];
   int exponent = 0;
   if (isfinite(sum)) frexp(sum, &exponent);
-  int spacing = MAX(exponent - 11, -24);
-  return (uint64_t)f16_from_float((float)ldexp(nearbyint(ldexp(sum, -spacing)), spacing)) << shift;
+  int spacing = type == DT_F16 ? MAX(exponent - 11, -24) : MAX(exponent - 8, -133);
+  return narrow_half(type, single_bits((float)ldexp(nearbyint(ldexp(sum, -spacing)), spacing))) << shift;
 }
 
 static uint64_t narrow_byte(int64_t type, uint64_t bits) {
@@ -191,7 +191,7 @@ static uint64_t fold(const KirInstruction *instruction, KirType from, const uint
   }
   case KIR_PACK_BYTES:
     return narrow_byte(immediates[0], operands[0]) | narrow_byte(immediates[0], operands[1]) << 8 | operands[2] << 16;
-  case KIR_FMA_HALVES: return fma_half(operands, 0) | fma_half(operands, 16);
+  case KIR_FMA_HALVES: return fma_half(immediates[0], operands, 0) | fma_half(immediates[0], operands, 16);
   case KIR_AND_OR: return (operands[0] & operands[1]) | operands[2];
   case KIR_PERMUTE_BYTES: return permute_bytes(operands[0] | operands[1] << 32, immediates[0]);
   case KIR_JOIN_WORDS: return operands[0] | operands[1] << 32;

@@ -76,7 +76,7 @@ typedef enum KirOp {
   // (low, high: KIR_F32, word) [DT_I8 or DT_U8] -> the word moved up by two bytes, which the floats fill: rounded to
   // the nearest and saturated, NaN as 0. Needs tensor cores.
   KIR_PACK_BYTES,
-  KIR_FMA_HALVES,    // (a, b, c: words of two float16) -> a word; needs tensor cores
+  KIR_FMA_HALVES,    // (a, b, c: words of two halves) [DT_F16 or DT_BF16] -> a word; needs tensor cores
   KIR_AND_OR,        // (a, b, c: words) -> a & b | c
   KIR_PERMUTE_BYTES, // (low, high: words) [a hexadecimal digit for each byte of the result: which of the 8 it takes]
   KIR_JOIN_WORDS,    // (low, high) -> KIR_I64
@@ -157,6 +157,10 @@ typedef enum KirOp {
   // [to, count of sources, sources...] -> row, column, and the bits of each source's element. Opens a block that runs
   // for each element, shares no variable with the rest of the kernel, and ends with KIR_MATRIX_YIELD and KIR_END.
   KIR_MATRIX_EACH,
+  // As KIR_MATRIX_LOAD_SLICE, from two axes of words that each hold 8 elements of the last -> the word, the line, the
+  // word's place in it, and the element's place in the word. Opens a block like the above, but that uses no value from
+  // outside other than constants.
+  KIR_MATRIX_DECODE_SLICE,
   KIR_MATRIX_YIELD, // (the element's new value)
   KIR_OP_COUNT,
 } KirOp;
@@ -190,9 +194,12 @@ typedef struct KirMatrix {
   bool spans_group; // or else each subgroup has its own
 } KirMatrix;
 
-static inline bool kir_opens_block(KirOp op) { return op == KIR_FOR || op == KIR_IF || op == KIR_MATRIX_EACH; }
+static inline bool kir_yields_elements(KirOp op) { return op == KIR_MATRIX_EACH || op == KIR_MATRIX_DECODE_SLICE; }
+static inline bool kir_opens_block(KirOp op) { return op == KIR_FOR || op == KIR_IF || kir_yields_elements(op); }
 
-enum { KIR_SHARED = -1, KIR_MAX_IMMEDIATES = 5, KIR_MAX_MAP_RANK = 5 };
+static inline bool kir_is_access(KirOp op) { return op == KIR_LOAD || op == KIR_STORE || op == KIR_ATOMIC; }
+
+enum { KIR_DECODED_ELEMENTS = 8, KIR_SHARED = -1, KIR_MAX_IMMEDIATES = 5, KIR_MAX_MAP_RANK = 5 };
 
 typedef struct KirInstruction {
   KirOp op;
@@ -202,6 +209,10 @@ typedef struct KirInstruction {
   const Val *operands;
   int64_t immediates[KIR_MAX_IMMEDIATES];
 } KirInstruction;
+
+static inline int kir_access_bytes(const KirInstruction *access) {
+  return access->op == KIR_ATOMIC ? 4 : (int)access->immediates[3];
+}
 
 typedef struct KirBuffer {
   bool is_written;  // by this kernel
@@ -223,6 +234,7 @@ typedef struct KirKernel {
   const char *name;          // letters, digits and underscores
   int threads, cluster_size; // 0 or 1 without clusters
   int groups_per_unit;       // how many should fit at once, which caps registers; 0 for no wish
+  bool wants_cache;          // it reads the same memory many times, and for long
   int shared_bytes;          // one block, aligned to 1024 bytes
   LIST(KirTensorMap) maps;
   LIST(KirBuffer) buffers;

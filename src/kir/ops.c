@@ -76,7 +76,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_PACK_HALVES] = {"pack_halves", PURE, "ff", 'i', 0, 1},
     [KIR_UNPACK_HALF] = {"unpack_half", PURE, "w", 'f', 0, 2},
     [KIR_PACK_BYTES] = {"pack_bytes", KIR_PURE, KIR_NEEDS_MATRICES, "ffw", 'i', 0, 1},
-    [KIR_FMA_HALVES] = {"fma_halves", KIR_PURE, KIR_NEEDS_MATRICES, "www", 'i', 0, 0},
+    [KIR_FMA_HALVES] = {"fma_halves", KIR_PURE, KIR_NEEDS_MATRICES, "www", 'i', 0, 1},
     [KIR_AND_OR] = {"and_or", PURE, "www", 'i', 0, 0},
     [KIR_PERMUTE_BYTES] = {"permute_bytes", PURE, "ww", 'i', 0, 1},
     [KIR_JOIN_WORDS] = {"join_words", PURE, "ww", 'l', 0, 0},
@@ -131,6 +131,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_MATRIX_CONVERT] = {"matrix_convert", GROUP_WIDE, "", '-', 0, 2},
     [KIR_MATRIX_REDUCE] = {"matrix_reduce", GROUP_WIDE, "", '-', 0, 3},
     [KIR_MATRIX_EACH] = {"matrix_each", GROUP_WIDE, "", 'i', 0, 5},
+    [KIR_MATRIX_DECODE_SLICE] = {"matrix_decode_slice", GROUP_WIDE, "im*", 'i', 0, 5},
     [KIR_MATRIX_YIELD] = {"matrix_yield", GROUP_WIDE, "f", '-', 0, 0},
 };
 

@@ -56,6 +56,7 @@ static uint64_t binary_bound(const KirBuilder *k, const KirInstruction *instruct
   case KIR_ADD: return a <= limit - b ? a + b : limit;
   case KIR_MUL: return !b || a <= limit / b ? a * b : limit;
   case KIR_UMULHI: return instruction->type == KIR_I32 ? a * b >> 32 : limit;
+  case KIR_UDIV: return b_is_constant && b ? a / b : limit;
   case KIR_AND:
   case KIR_UMIN: return MIN(a, b);
   case KIR_MIN: return MAX(a, b) <= limit / 2 ? MIN(a, b) : MAX(a, b);
@@ -150,6 +151,7 @@ static Val divide(KirBuilder *k, Binary e) {
   if (!e.constant) return 0;
   if (is_power_of_two(e.constant)) return k_with(k, KIR_USHR, e.a, bit_length(e.constant) - 1);
   Val quotient = known_quotient(k, e.a, e.constant);
+  if (!quotient && e.type == KIR_I32 && k->target->lacks_high_product) return 0;
   if (!quotient && e.type == KIR_I32) quotient = divide_short(k, e.a, e.constant);
   return quotient ? quotient : divide_long(k, e.a, e.constant);
 }
@@ -157,7 +159,7 @@ static Val divide(KirBuilder *k, Binary e) {
 static Val take_remainder(KirBuilder *k, Binary e) {
   if (!e.constant) return 0;
   if (is_power_of_two(e.constant)) return with(k, KIR_AND, e.a, e.constant - 1);
-  Val rest = k_sub(k, e.a, k_mul(k, divide(k, e), e.b));
+  Val rest = k_sub(k, e.a, k_mul(k, k_binary(k, KIR_UDIV, e.a, e.b), e.b));
   DraftValue *value = &k->values.items[rest];
   value->bound = MIN(value->bound, e.constant - 1);
   return rest;

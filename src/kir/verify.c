@@ -102,10 +102,11 @@ static void check_types(const Verifier *v) {
             "operands of the operation's number and types");
   }
   require(v, fits_rule(info, info->result, instruction->type, &generic), "a result of the operation's type");
-  int results = instruction->op == KIR_LOAD          ? (int)MAX(1, instruction->immediates[3] / 4)
-                : instruction->op == KIR_LOAD_MATRIX ? (int)instruction->immediates[0]
-                : instruction->op == KIR_MATRIX_EACH ? 2 + (int)instruction->immediates[1]
-                                                     : info->result != '-';
+  int results = instruction->op == KIR_LOAD                  ? (int)MAX(1, instruction->immediates[3] / 4)
+                : instruction->op == KIR_LOAD_MATRIX         ? (int)instruction->immediates[0]
+                : instruction->op == KIR_MATRIX_DECODE_SLICE ? 4
+                : instruction->op == KIR_MATRIX_EACH         ? 2 + (int)instruction->immediates[1]
+                                                             : info->result != '-';
   require(v, instruction->result_count == results, "another number of results");
 }
 
@@ -233,6 +234,7 @@ static void check_immediates(const Verifier *v) {
   case KIR_BITCAST:
     require(v, kir_type_bits(operand_type(v, 0)) == kir_type_bits(instruction->type), "types of one width");
     break;
+  case KIR_FMA_HALVES:
   case KIR_PACK_HALVES:
   case KIR_UNPACK_HALF:
     require(v, dtype_is_half((DType)first) && in_range(instruction->immediates[1], 0, 1), "a half type");
@@ -248,6 +250,7 @@ static void check_immediates(const Verifier *v) {
   case KIR_MMA: check_mma(v); break;
   case KIR_MATRIX_MULTIPLY: check_matrix_product(v); break;
   case KIR_MATRIX_LOAD_SLICE:
+  case KIR_MATRIX_DECODE_SLICE:
   case KIR_MATRIX_STORE_SLICE: check_slice(v); break;
   case KIR_WGMMA: check_wgmma(v); break;
   case KIR_MBARRIER_INIT: require(v, in_range(first, 1, (1 << 20) - 1), "a count of arrivals"); break;

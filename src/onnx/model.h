@@ -80,7 +80,7 @@ typedef struct OnnxProperty {
 } OnnxProperty;
 
 typedef struct OnnxModel {
-  const char *producer, *domain, *description;
+  const char *producer, *domain, *description, *graph_description;
   int64_t ir_version, version;
   LIST(OnnxProperty) metadata;
   LIST(OnnxValue) values;
@@ -101,6 +101,7 @@ typedef struct OnnxFile {
   bool is_mapped;          // from `path`, in whose folder external data is then sought
   const NamedBytes *files; // in memory, by location; these come before the folder
   int file_count;
+  Table replaced; // by name: weights that the caller gives, so that their external data is not sought
   // Or this sets the data of each external tensor.
   void (*find_tensor)(const void *context, const char *location, OnnxTensor *tensor);
   const void *context;

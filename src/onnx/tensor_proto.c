@@ -101,6 +101,8 @@ static void find_external_data(TensorSource *source, OnnxTensor *tensor, Bytes m
     source->file.find_tensor(source->file.context, location, tensor);
     return;
   }
+  tensor->is_missing = table_get(&source->file.replaced, tensor->name, strlen(tensor->name));
+  if (tensor->is_missing) return;
   const ExternalFile *file = external_file(source, tensor->name, location);
   uint64_t offset = external_number(source->scratch, message, "offset", 0);
   uint64_t length = external_number(source->scratch, message, "length", bytes_needed(tensor));

@@ -6,7 +6,7 @@ enum { PIECE_BYTES = 16, HEAD_MULTIPLE = 16, MAX_HEAD_SIZE = 256, MAX_STEM_CHANN
 typedef struct Limits {
   const Target *target;
   Precision precision;
-  bool keep_attention;
+  bool optimize;
 } Limits;
 
 static DType operand_type(const Limits *limits, const Node *node) {
@@ -25,24 +25,38 @@ static Node *pad_to_multiple(Node *x, int axis, int64_t multiple) {
   return g_pad(x, axis, dim_const(0), dim_sub(dim_round_up(size, multiple), size), NULL);
 }
 
-static Node *pad_head(Node *x) {
+// CUDA's kernels fill up a head's last piece by themselves.
+static Node *pad_head(const Limits *limits, Node *x) {
   Shape shape = x->shape;
   shape.dims[3] = dim_const(dim_specialize(shape.dims[3]));
-  return pad_to_multiple(g_broadcast(x, shape), 3, HEAD_MULTIPLE);
+  return pad_to_multiple(g_broadcast(x, shape), 3, limits->target->is_portable ? HEAD_MULTIPLE : PIECE_BYTES / 2);
+}
+
+// That kernel gives a group some queries with all their keys, so few queries would leave most of a card idle.
+static bool suits_plain_attention(const Target *target, const Node *node, int64_t head_size) {
+  enum { MAX_HEAD = 128, SHARED_BYTES_AN_ELEMENT = 256, BLOCK = 16, FEW_KEYS = 256 };
+  if (head_size > MIN(MAX_HEAD, target->group_shared_bytes / SHARED_BYTES_AN_ELEMENT / HEAD_MULTIPLE * HEAD_MULTIPLE))
+    return false;
+  int64_t queries = dim_hint(node_dim(node, 2)), heads = dim_hint(shape_product(&node->shape, 0, 2));
+  if (node->graph->growing.count && queries < BLOCK) return false;
+  return dim_hint(node_dim(node->inputs[1], 2)) <= FEW_KEYS || heads * ceil_div(queries, BLOCK) >= target->units;
 }
 
 static Node *legalize_attention(void *context, const Node *old, Node *node) {
   (void)old;
   const Limits *limits = context;
   if (node->prim != PRIM_ATTENTION) return node;
-  if (!limits->keep_attention || !operand_type(limits, node)) return g_decompose(node);
+  if (!limits->optimize || !operand_type(limits, node)) return g_decompose(node);
   if (limits->target->is_cpu) return node;
   Node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
   int64_t head_size = MAX(dim_hint(node_dim(q, 3)), dim_hint(node_dim(v, 3)));
-  if (limits->target->is_portable && !limits->target->subgroup_matrix.rows) return g_decompose(node);
-  if (!dtype_is_half(operand_type(limits, node)) || head_size > MAX_HEAD_SIZE) return g_decompose(node);
+  DType type = operand_type(limits, node);
+  bool is_plain = target_multiplies_plainly(limits->target, type);
+  if (is_plain ? !suits_plain_attention(limits->target, node, head_size)
+               : !dtype_is_half(type) || head_size > MAX_HEAD_SIZE)
+    return g_decompose(node);
   Node *bias = node->input_count > 3 ? node->inputs[3] : NULL;
-  Node *padded = g_attention(pad_head(q), pad_head(k), pad_head(v), bias, node->attention);
+  Node *padded = g_attention(pad_head(limits, q), pad_head(limits, k), pad_head(limits, v), bias, node->attention);
   return g_slice(padded, 3, dim_const(0), node_dim(node, 3), 1);
 }
 
@@ -55,6 +69,27 @@ static Node *widen_to_2d(const Node *conv) {
   ConvWindow window = {2, line->groups, {1, line->stride[0]}, {1, line->dilation[0]}, {0, line->pad[0]}};
   Dim output_sizes[] = {dim_const(1), node_dim(conv, 1)};
   return g_conv(as_one_row(conv->inputs[0]), as_one_row(conv->inputs[1]), window, output_sizes);
+}
+
+// Each plane of the output is a flat conv, whose channels are those of all the planes that its window covers.
+static Node *flatten_to_2d(const Node *conv) {
+  Node *x = conv->inputs[0], *w = conv->inputs[1];
+  const ConvWindow *cube = &conv->conv;
+  Dim groups = dim_const(cube->groups), channels = node_dim(w, 4), planes = node_dim(w, 1);
+  Shape axes = graph_axes(conv->graph, 7);
+  Shape taps = SHAPE(node_dim(x, 0), node_dim(conv, 1), node_dim(x, 2), node_dim(x, 3), groups, planes, channels);
+  Dim plane = dim_add(dim_times(axes.dims[1], cube->stride[0]), dim_times(axes.dims[5], cube->dilation[0]));
+  Shape at = SHAPE(axes.dims[0], dim_plus(plane, -(int64_t)cube->pad[0]), axes.dims[2], axes.dims[3],
+                   dim_add(dim_mul(axes.dims[4], channels), axes.dims[6]));
+  x = g_reshape(g_padded_view(x, taps, at, NULL),
+                SHAPE(shape_product(&taps, 0, 2), taps.dims[2], taps.dims[3], shape_product(&taps, 4, 7)));
+  w = g_reshape(g_move_axis(w, 1, 3), SHAPE(node_dim(w, 0), node_dim(w, 2), node_dim(w, 3), dim_mul(planes, channels)));
+  ConvWindow window = {2,
+                       cube->groups,
+                       {cube->stride[1], cube->stride[2]},
+                       {cube->dilation[1], cube->dilation[2]},
+                       {cube->pad[1], cube->pad[2]}};
+  return g_conv(x, w, window, &conv->shape.dims[2]);
 }
 
 static Node *pad_group_channels(Node *x, int groups, int multiple) {
@@ -105,8 +140,8 @@ static Node *fit_conv_to_gpu(const Limits *limits, const Node *conv) {
 static Node *legalize_conv(void *context, const Node *old, Node *node) {
   const Limits *limits = context;
   if (node->prim != PRIM_CONV) return node;
-  if (!operand_type(limits, node) || node->conv.rank > 2) return g_decompose(node);
-  if (node->conv.rank == 1) node = widen_to_2d(node);
+  if (!operand_type(limits, node) || (node->conv.rank > 2 && conv_is_depthwise(node))) return g_decompose(node);
+  if (node->conv.rank != 2) node = node->conv.rank == 1 ? widen_to_2d(node) : flatten_to_2d(node);
   return g_reshape(limits->target->is_cpu ? node : fit_conv_to_gpu(limits, node), old->shape);
 }
 
@@ -121,10 +156,11 @@ static Node *legalize_contract(void *context, const Node *old, Node *node) {
                     pad_to_multiple(node->inputs[1], rank - 2, multiple));
 }
 
-void legalize(Graph *graph, const Target *target, Precision precision, bool keep_attention) {
-  Limits limits = {target, precision, keep_attention};
+void legalize(Graph *graph, const Target *target, Precision precision, bool optimize) {
+  Limits limits = {target, precision, optimize};
   graph_rewrite(graph, legalize_attention, &limits);
   graph_rewrite(graph, legalize_conv, &limits);
   // Last, because the others decompose into contracts.
+  if (optimize && !target->is_cpu) spread_contracts(graph);
   graph_rewrite(graph, legalize_contract, &limits);
 }

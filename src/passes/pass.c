@@ -43,3 +43,20 @@ Node *constant_along(Node *node, int axis) {
   Node *vector = g_reshape(g_narrow(node, 1u << axis), SHAPE(node_dim(node, axis)));
   return vector->is_constant ? vector : NULL;
 }
+
+Dim axes_length(const Node *x, unsigned axes) {
+  Dim length = dim_const(1);
+  for (int i = 0; i < x->shape.rank; i++)
+    if (axes >> i & 1) length = dim_mul(length, node_dim(x, i));
+  return length;
+}
+
+Node *in_chunks(Node *x, int axis, int chunk, Node *fill) {
+  Dim length = node_dim(x, axis), chunks = dim_ceil_div(length, dim_const(chunk));
+  Shape shape = {0};
+  for (int i = 0; i < x->shape.rank; i++) {
+    if (i == axis) shape_push(&shape, chunks);
+    shape_push(&shape, i == axis ? dim_const(chunk) : node_dim(x, i));
+  }
+  return g_reshape(g_pad(x, axis, dim_const(0), dim_sub(dim_times(chunks, chunk), length), fill), shape);
+}

@@ -14,7 +14,12 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     // By now attention has taken the scales of queries and keys, and each bias directly follows its product.
     merge_sibling_contracts(graph, target);
   }
-  if (optimize && !target->is_cpu) split_long_sorts(graph);
+  if (target->lacks_float64) narrow_integer_powers(graph);
+  if (optimize && !target->is_cpu) {
+    sort_crowded_scatters(graph);
+    split_long_sorts(graph);
+    split_long_scans(graph);
+  }
   legalize(graph, target, precision, optimize);
   if (optimize && !target->is_cpu) split_long_reductions(graph);
 }

@@ -3,7 +3,8 @@
 
 enum { LONGEST_UNSPLIT = 32768, ENOUGH_OUTPUTS = 64, SHORTEST_CHUNK = 1024, LONGEST_CHUNK = 4096 };
 // Across memory, as over the pixels of a convolution's result, one group of threads takes many outputs at once.
-enum { LONGEST_UNSPLIT_COLUMN = 2048, ENOUGH_COLUMNS = 4096, COLUMN_CHUNK = 256, MAX_TRACED = 64 };
+enum { LONGEST_UNSPLIT_COLUMN = 2048, ENOUGH_COLUMNS = 4096, ENOUGH_PARTIAL_RESULTS = 8192, MAX_TRACED = 64 };
+enum { SHORTEST_COLUMN_CHUNK = 64, LONGEST_COLUMN_CHUNK = 256, ENOUGH_GROUPS_OF_CHANNELS = 256 };
 
 // A divisor of the length needs no padding.
 static int chunk_length(Dim length, int shortest, int longest) {
@@ -41,39 +42,74 @@ static int fastest_axis(const Node *x, int depth) {
   return source->shape.rank == x->shape.rank ? axis : last_long_axis(x);
 }
 
-static Dim length_of(const Node *x, unsigned axes) {
-  Dim length = dim_const(1);
+// A reduction's input with the axes `cut` last, as [chunks, chunk].
+typedef struct Chunking {
+  unsigned cut;
+  int chunk;
+} Chunking;
+
+// The last chunk is filled up with `fill`.
+static Node *chunked(Node *x, Chunking chunking, Scalar fill) {
+  int order[MAX_RANK], placed = 0;
+  Shape shape = {0};
+  for (int i = 0; i < x->shape.rank; i++) {
+    if (chunking.cut >> i & 1) continue;
+    shape_push(&shape, node_dim(x, i));
+    order[placed++] = i;
+  }
   for (int i = 0; i < x->shape.rank; i++)
-    if (axes >> i & 1) length = dim_mul(length, node_dim(x, i));
-  return length;
+    if (chunking.cut >> i & 1) order[placed++] = i;
+  shape_push(&shape, axes_length(x, chunking.cut));
+  x = g_cast(g_reshape(g_transpose(x, order), shape), widened(x->type));
+  return in_chunks(x, shape.rank - 1, chunking.chunk, g_literal(x->graph, x->type, (Shape){0}, fill));
+}
+
+static Node *reduce_chunks(MapOp op, Node *chunks) { return g_reduce(op, chunks, 1u << (chunks->shape.rank - 1)); }
+
+// For the sum of (x - centre)^2 with one centre for the whole sum, gives the difference.
+static const Node *squared_deviation(const Node *reduce) {
+  const Node *square = reduce->inputs[0];
+  if (reduce->reduce.op != MAP_ADD || reduce->type != DT_F32 || !square->input_count) return NULL;
+  const Node *deviation = square->inputs[0];
+  bool is_square = node_is_map(square, MAP_MUL) && square->inputs[1] == deviation;
+  bool is_centred = node_is_map(deviation, MAP_SUB) && !(node_varying_axes(deviation->inputs[1]) & reduce->reduce.axes);
+  return is_square && is_centred ? deviation : NULL;
+}
+
+// A chunk's squares are taken about its own mean, and corrected for the distance from there to the centre. So a
+// variance need not wait for the mean of the whole, and both come from one pass over the data.
+static Node *squares_of_chunks(const Node *deviation, Chunking chunking) {
+  Graph *graph = deviation->graph;
+  Node *x = chunked(deviation->inputs[0], chunking, (Scalar){0}), *sums = reduce_chunks(MAP_ADD, x);
+  int last = x->shape.rank - 1;
+  Dim length = axes_length(deviation, chunking.cut), chunk = dim_const(chunking.chunk);
+  Dim left = dim_sub(length, dim_mul(graph_axis(graph, last - 1), chunk));
+  bool is_full = dim_proves_multiple(length, chunking.chunk);
+  Node *counts = g_iota(graph, sums->shape, is_full ? chunk : dim_min(left, chunk));
+  Node *means = g_div(sums, g_cast(counts, DT_F32)), *within = g_sub(x, means);
+  if (!is_full) {
+    Node *is_inside = g_binary(MAP_LT, g_iota(graph, x->shape, graph_axis(graph, last)), counts);
+    within = g_select(is_inside, within, g_number(graph, DT_F32, 0));
+  }
+  Shape one_a_sum = sums->shape;
+  one_a_sum.dims[last - 1] = dim_const(1);
+  Node *between = g_sub(means, g_reshape(g_narrow(deviation->inputs[1], ~chunking.cut), one_a_sum));
+  return g_add(reduce_chunks(MAP_ADD, g_mul(within, within)), g_mul(g_mul(between, between), g_cast(counts, DT_F32)));
 }
 
 // First reduces chunks of the axes `cut`, and then the chunks together with the reduction's other axes.
 static Node *in_two_stages(const Node *reduce, unsigned cut, int chunk) {
   Node *x = reduce->inputs[0];
   MapOp op = reduce->reduce.op;
-  int order[MAX_RANK], placed = 0;
-  Shape shape = {0};
+  const Node *deviation = squared_deviation(reduce);
+  Scalar identity = map_op_identity(op, widened(x->type));
+  Node *partial = deviation ? squares_of_chunks(deviation, (Chunking){cut, chunk})
+                            : reduce_chunks(op, chunked(x, (Chunking){cut, chunk}, identity));
   unsigned later = 0;
-  for (int i = 0; i < x->shape.rank; i++) {
-    if (cut >> i & 1) continue;
-    later |= (reduce->reduce.axes >> i & 1) << placed;
-    shape_push(&shape, node_dim(x, i));
-    order[placed++] = i;
-  }
+  int placed = 0;
   for (int i = 0; i < x->shape.rank; i++)
-    if (cut >> i & 1) order[placed++] = i;
-  int last = shape.rank;
-  Dim length = length_of(x, cut), chunks = dim_ceil_div(length, dim_const(chunk));
-  shape_push(&shape, length);
-  // Partial results are stored, and must lose nothing there.
-  x = g_cast(g_reshape(g_transpose(x, order), shape), dtype_is_half(x->type) ? DT_F32 : x->type);
-  Node *identity = g_literal(x->graph, x->type, (Shape){0}, map_op_identity(op, x->type));
-  x = g_pad(x, last, dim_const(0), dim_sub(dim_times(chunks, chunk), length), identity);
-  shape.dims[last] = chunks;
-  shape_push(&shape, dim_const(chunk));
-  x = g_reduce(op, g_reduce(op, g_reshape(x, shape), 2u << last), later | 1u << last);
-  return g_reshape(g_cast(x, reduce->type), reduce->shape);
+    if (!(cut >> i & 1)) later |= (reduce->reduce.axes >> i & 1) << placed++;
+  return g_reshape(g_cast(g_reduce(op, partial, later | 1u << placed), reduce->type), reduce->shape);
 }
 
 static Node *split(void *context, const Node *old, Node *node) {
@@ -81,18 +117,21 @@ static Node *split(void *context, const Node *old, Node *node) {
   if (old->prim != PRIM_REDUCE || node->prim != PRIM_REDUCE || node->is_constant) return node;
   const Node *x = node->inputs[0];
   unsigned axes = node->reduce.axes;
-  int64_t outputs = dim_hint(shape_count(&node->shape)), length = dim_hint(length_of(x, axes));
+  int64_t outputs = dim_hint(shape_count(&node->shape)), length = dim_hint(axes_length(x, axes));
   if (x->shape.rank == MAX_RANK || length <= LONGEST_UNSPLIT_COLUMN) return node;
 
   int fastest = fastest_axis(x, 0);
   unsigned across = axes & ~(1u << fastest);
   bool is_long_row = outputs < ENOUGH_OUTPUTS && length > LONGEST_UNSPLIT;
-  if (across == axes ? outputs < ENOUGH_COLUMNS : is_long_row && fastest != last_long_axis(x) && across) {
-    Dim cut = length_of(x, across);
-    if (dim_hint(cut) > LONGEST_UNSPLIT_COLUMN)
-      return in_two_stages(node, across, chunk_length(cut, COLUMN_CHUNK / 2, COLUMN_CHUNK));
+  bool is_group_norm = fastest != last_long_axis(x) && outputs < ENOUGH_GROUPS_OF_CHANNELS;
+  Dim cut = axes_length(x, across);
+  if (across == axes ? outputs < ENOUGH_COLUMNS : is_group_norm && dim_hint(cut) >= LONGEST_COLUMN_CHUNK) {
+    int longest = LONGEST_COLUMN_CHUNK;
+    while (longest > SHORTEST_COLUMN_CHUNK && dim_hint(shape_count(&x->shape)) / longest < ENOUGH_PARTIAL_RESULTS)
+      longest /= 2;
+    return in_two_stages(node, across, chunk_length(cut, longest / 2, longest));
   }
-  return is_long_row ? in_two_stages(node, axes, chunk_length(length_of(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK))
+  return is_long_row ? in_two_stages(node, axes, chunk_length(axes_length(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK))
                      : node;
 }
 

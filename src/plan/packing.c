@@ -5,7 +5,7 @@
 #include "graph/dequantized.h"
 #include "plan/planner.h"
 
-enum { LONGEST_BLOCK = 256, SHORTEST_BLOCK = 16, LARGEST_ZERO = 512 };
+enum { LONGEST_BLOCK = 256, SHORTEST_BLOCK = 16, LARGEST_ZERO = 512, RUN_WORDS = PACKED_RUN_BITS / 32 };
 
 static Node *padded_to(Node *x, int axis, Dim size) {
   return g_pad(x, axis, dim_const(0), dim_sub(size, node_dim(x, axis)), NULL);
@@ -42,18 +42,20 @@ static int64_t block_length(const Dequantized *parts) {
 }
 
 // From [K, N] to [N, words]. Joined matrices are packed one by one, which spares the recipe their masks.
-static Node *words_of(Node *levels, int bits, int low, Dim depth) {
+static Node *words_of(Node *levels, const Packing *packing, int low, Dim depth) {
   Graph *graph = levels->graph;
   if (levels->prim == PRIM_CONCAT && levels->concat_axis == 1) {
     Node **parts = NEW(graph->arena, Node *, levels->input_count);
-    for (int i = 0; i < levels->input_count; i++) parts[i] = words_of(levels->inputs[i], bits, low, depth);
+    for (int i = 0; i < levels->input_count; i++) parts[i] = words_of(levels->inputs[i], packing, low, depth);
     return g_concat(parts, levels->input_count, 0);
   }
-  int per_word = 32 / bits;
+  int bits = packing->bits, per_word = 32 / bits, turn = packing->interleave ? packing->interleave : per_word;
+  Dim word = graph_axis(graph, 1), run = dim_div(word, dim_const(RUN_WORDS));
+  Dim first = dim_add(dim_times(word, turn), dim_times(run, (int64_t)RUN_WORDS * (per_word - turn)));
   Shape shape = SHAPE(node_dim(levels, 1), dim_div(depth, dim_const(per_word)));
   Node *words = g_number(graph, DT_I32, 0);
   for (int i = 0; i < per_word; i++) {
-    Shape at = SHAPE(dim_plus(dim_times(graph_axis(graph, 1), per_word), i), graph_axis(graph, 0));
+    Shape at = SHAPE(dim_plus(first, i / turn * RUN_WORDS * turn + i % turn), graph_axis(graph, 0));
     Node *field = g_with_number(MAP_SUB, g_cast(g_padded_view(levels, shape, at, NULL), DT_I32), low);
     words = g_binary(MAP_OR, words, g_with_number(MAP_SHL, field, packed_shift(bits, i)));
   }
@@ -79,6 +81,8 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   LevelRange range = level_range(parts.levels);
   Packing packing = {.bits = range.high - range.low < 16 ? 4 : 8, .block = block_length(&parts)};
   if (!packing.block) return false;
+  if (target_uses_matrices(&planner->plan->target, planner->plan->precision, type))
+    packing.interleave = 4 / dtype_size(type);
 
   Dim depth = dim_round_up(node_dim(matrices, -2), PACKED_RUN_BITS / packing.bits);
   packing.blocks = ceil_div(depth.constant, packing.block);
@@ -89,7 +93,7 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   else
     packing.zeros = block_table(planner, zero, &packing, type);
 
-  Node *words = words_of(parts.levels, packing.bits, range.low, depth);
+  Node *words = words_of(parts.levels, &packing, range.low, depth);
   int panel = planner->plan->target.weight_panel;
   *packed = (Matrix){.buffer = weight_buffer(planner, panel ? pack_panels(g_move_axis(words, 0, 1), panel) : words),
                      .row_stride = dim_const(1),

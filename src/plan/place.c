@@ -86,6 +86,6 @@ DType natural_stored_type(const Planner *planner, const NodeState *state) {
   const Node *node = state->node;
   if (node->prim == PRIM_INPUT || node->prim == PRIM_SCAN || (state->feeds_maximum && node->type == DT_F32))
     return node->type;
-  if (planner->plan->target.is_cpu || state->follows_reduce) return dtype_is_half(node->type) ? DT_F32 : node->type;
+  if (planner->plan->target.is_cpu || state->is_statistic) return dtype_is_half(node->type) ? DT_F32 : node->type;
   return state->follows_product && node->prim != PRIM_SCATTER ? narrowed(planner->plan, node->type) : node->type;
 }

@@ -101,6 +101,7 @@ static void run_phases(Arena *scratch, void *context) {
   steps_build(planner);
   if (!planner->fuses || planner->plan->target.is_cpu) return;
   steps_attach_prologues(planner);
+  steps_join(planner);
   steps_bundle(planner);
 }
 

@@ -80,6 +80,9 @@ typedef struct Packing {
   // [blocks, N] of the operand type, in panels: the matrix's own, or GPU_SCALE_PANEL columns.
   Buffer *scales, *zeros;
   int zero; // where `zeros` is NULL
+  // For tensor cores, or else 0: the four words of a run take turns with this many adjacent rows, which make one word
+  // of the operand type. A word then holds what one lane needs of a fragment.
+  int interleave;
 } Packing;
 
 // Where a word holds each of its rows. Neighbours lie 16 bits apart, so that one mask yields a pair of halves.

@@ -66,7 +66,9 @@ typedef struct NodeState {
   const Node *tail;       // the last node of the element-wise region that all its uses pass through
   Node *anchor;           // the product whose epilogue it can be part of
   bool follows_reduce;    // a reduction's result, perhaps after element-wise work
+  bool is_statistic;      // the same, but for a depthwise conv or a max pool
   bool follows_product;   // anywhere downstream of one
+  bool feeds_product;     // anywhere upstream of one
   bool feeds_maximum;     // and is a sum, as the masked scores of a softmax are
   int sourceless_cost;    // operations, if it reads no memory; otherwise -1
   double source_bytes;    // of a constant: the data that it is computed from
@@ -132,6 +134,8 @@ Shape operands_describe(Planner *planner, const NodeState *product, Step *step);
 
 // fuse.c
 void fuse_nodes(Planner *planner);
+
+// requests.c
 // Where a reduce reads its input: at one position of an unrolled window, or along the group's row.
 Shape reduce_window_at(const Node *reduce, const Shape *at, Dim position);
 Shape reduce_row_at(const Node *reduce, const Shape *at, const Group *group);
@@ -163,6 +167,9 @@ void steps_build(Planner *planner);
 // bundle.c
 void steps_bundle(Planner *planner);
 void step_add_origins(Plan *plan, Step *step, const Step *other);
+
+// join.c
+void steps_join(Planner *planner);
 
 // prologue.c
 void steps_attach_prologues(Planner *planner);

@@ -31,6 +31,7 @@ static void find_tails(const Planner *planner, Node *const *outputs, int output_
     const Node *tail = state_of(planner, user)->tail;
     for (int i = 0; i < user->input_count; i++) {
       NodeState *input = state_of(planner, user->inputs[i]);
+      input->feeds_product |= is_product(user) || state_of(planner, user)->feeds_product;
       input->feeds_maximum |=
           user->prim == PRIM_REDUCE && user->reduce.op == MAP_MAX && node_is_map(input->node, MAP_ADD);
       input->tail = is_one_to_one(user) && (!input->tail || input->tail == tail) ? tail : input->node;
@@ -81,6 +82,20 @@ static void follow_view(NodeState *view, const NodeState *source) {
   set_layout_from_pace(view);
 }
 
+// An axis of the result keeps the pace of the source's axis that it walks or picks from.
+static void follow_gather(NodeState *gather, const NodeState *source) {
+  const Node *node = gather->node;
+  for (int from = 0; from < source->node->shape.rank; from++) {
+    int operand = node->indexed.operand[from];
+    for (int axis = 0; axis < node->shape.rank; axis++) {
+      bool is_walked = operand ? node_varying_axes(node->inputs[operand]) >> axis & 1U
+                               : dim_uses(node->indexed.at.dims[from], graph_axis(node->graph, axis));
+      if (is_walked && source->pace[from] && (!gather->pace[axis] || !operand)) gather->pace[axis] = source->pace[from];
+    }
+  }
+  set_layout_from_pace(gather);
+}
+
 // The input that spans most axes leads; among equals, one that is not row-major, as something chose its layout.
 static int leadership(const NodeState *input) {
   int score = 0;
@@ -108,9 +123,23 @@ static void choose_layout(const Planner *planner, NodeState *state) {
     }
     state->layout = leader->layout;
   }
+  // Resizing and sampling keep an image channels-last between products.
+  if (node->prim == PRIM_GATHER && state->feeds_product && !state->is_weight &&
+      state_of(planner, node->inputs[0])->follows_product)
+    follow_gather(state, state_of(planner, node->inputs[0]));
   // Heads are nearly always joined again for the next product.
   if (node->prim == PRIM_ATTENTION && !state->is_weight) state->layout = (Layout){{0, 2, 1, 3}};
   set_dense_pace(state);
+}
+
+// Its results are no larger than a convolution's.
+static bool is_depthwise_or_max_pool(const Node *reduce) {
+  const Node *taps = reduce->inputs[0];
+  bool is_weighted = reduce->reduce.op == MAP_ADD && node_is_map(taps, MAP_MUL) && taps->inputs[1]->is_constant;
+  if (is_weighted) taps = taps->inputs[0];
+  bool are_windows = (node_is_view(taps, VIEW_PAD) || node_is_view(taps, VIEW_INDEX)) &&
+                     taps->shape.rank > taps->inputs[0]->shape.rank;
+  return (is_weighted || reduce->reduce.op == MAP_MAX) && are_windows;
 }
 
 static void trace_sources(const Planner *planner, NodeState *state) {
@@ -124,10 +153,12 @@ static void trace_sources(const Planner *planner, NodeState *state) {
   state->anchor = is_product(node) ? node : NULL;
   state->follows_product = is_product(node);
   state->follows_reduce = node->prim == PRIM_REDUCE;
+  state->is_statistic = state->follows_reduce && !is_depthwise_or_max_pool(node);
   for (int i = 0; i < node->input_count; i++) {
     const NodeState *input = state_of(planner, node->inputs[i]);
     state->follows_product |= input->follows_product;
     state->follows_reduce |= is_one_to_one(node) && input->follows_reduce;
+    state->is_statistic |= is_one_to_one(node) && input->is_statistic;
     if (input->anchor && input->tail != input->node && (!state->anchor || input->anchor->id > state->anchor->id))
       state->anchor = input->anchor;
     if (state->sourceless_cost >= 0)

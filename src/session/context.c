@@ -196,7 +196,7 @@ static void walk(Context *context) {
   tape->is_valid = true;
   tape->transfers.count = 0;
   tape->recording = NULL;
-  context->has_growth = false;
+  context->has_growth = context->has_stand_ins = false;
   growth_pair_bindings(context);
   enter_inputs(context);
   execute_nodes(context, context->session->model->graph);

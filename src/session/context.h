@@ -52,6 +52,8 @@ struct tercel_context {
   RunSettings settings;
   bool outputs_on_device;
   Progress progress; // of a warm-up
+  Progress listener; // hears of long runs, at intervals
+  int64_t quiet_walk, quiet_until_ns;
 
   Arena *arena;
   Session *session;
@@ -72,7 +74,8 @@ struct tercel_context {
   int64_t walk;                    // counts the runs that walked the graph
   int64_t steps;                   // segments and host steps in this walk
   bool is_profiling;
-  int64_t *sizes; // room for matching a variant
+  bool has_stand_ins; // the segment's results are numbers that stand for strings, so no caller may see them
+  int64_t *sizes;     // room for matching a variant
   int size_capacity;
   void *block; // for temporaries
   size_t block_bytes;
@@ -88,6 +91,10 @@ static inline void context_heed_cancellation(Context *context) {
 void context_bind_output(Context *context, int port, Value *value); // accepts NULL
 tercel_error *context_profile(Context *context);                    // a run that times each kernel
 void context_forget_run(Context *context); // waits for the last run, and lets go of all that it used and gave
+
+// ---- context_progress.c ----
+
+Progress context_progress(Context *context); // for long work in a run; it also cancels when the context is cancelled
 
 // ---- outputs.c ----
 

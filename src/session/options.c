@@ -14,6 +14,7 @@ static const char *const SPECIALIZATIONS[] = {"lazy", "eager", "off", NULL};
 static const char *const WAITS[] = {"auto", "spin", "sleep", NULL};
 static const char *const PLACES[] = {"host", "device", NULL};
 static const char *const SWITCHES[] = {"on", "off", NULL};
+static const char BLANKS[] = " \t\r\n";
 
 const char *precision_name(Precision precision) { return PRECISIONS[precision]; }
 
@@ -28,6 +29,23 @@ static int parse_choice(const Assignment *set, const char *const *choices) {
   Text list = {.arena = set->options->arena};
   for (int i = 0; choices[i]; i++) text_printf(&list, "%s%s", !i ? "" : choices[i + 1] ? ", " : " or ", choices[i]);
   fail(ERROR_ARGUMENT, "option %s must be %s, not '%s'", set->key, text_string(&list), set->value);
+}
+
+// Also as other programs spell it.
+static bool is_off(const Assignment *set) {
+  static const char *const SPELLINGS[] = {"1", "0", "true", "false"};
+  for (int i = 0; i < COUNT_OF(SPELLINGS); i++)
+    if (same_word(set->value, SPELLINGS[i])) return i % 2;
+  return parse_choice(set, SWITCHES);
+}
+
+static const char *after_blanks(const char *text) { return text + strspn(text, BLANKS); }
+
+static const char *trimmed(Arena *arena, const char *text) {
+  text = after_blanks(text);
+  size_t length = strlen(text);
+  while (length && strchr(BLANKS, text[length - 1])) length--;
+  return text[length] ? memcpy(NEW(arena, char, length + 1), text, length) : text;
 }
 
 // Moves the cursor past the digits. False if there are none, or if they exceed the limit.
@@ -64,11 +82,11 @@ static int parse_milliseconds(const Assignment *set) {
 }
 
 static bool parse_sizes(const char *cursor, FixedShape *shape) {
-  while (*cursor) {
+  while (*(cursor = after_blanks(cursor))) {
     uint64_t size;
-    if (shape->rank == MAX_RANK || (shape->rank && !strchr("xX,", *cursor++)) ||
-        !parse_digits(&cursor, INT64_MAX, &size))
-      return false;
+    if (shape->rank == MAX_RANK || (shape->rank && !strchr("xX,", *cursor++))) return false;
+    cursor = after_blanks(cursor);
+    if (!parse_digits(&cursor, INT64_MAX, &size)) return false;
     shape->sizes[shape->rank++] = (int64_t)size;
   }
   return true;
@@ -78,7 +96,7 @@ static bool parse_sizes(const char *cursor, FixedShape *shape) {
 static size_t entry_length(const char *text) {
   size_t length = strcspn(text, ",");
   while (text[length]) {
-    size_t digits = strspn(text + length + 1, "0123456789");
+    size_t digits = strspn(text + length + 1, "0123456789 ");
     if (!digits || !strchr(",", text[length + 1 + digits])) break;
     length += 1 + digits;
   }
@@ -96,7 +114,7 @@ static void set_shapes(tercel_options *options, const char *text) {
       fail(ERROR_ARGUMENT, "option shapes must look like ids:1x128,mask:1x128, but has '%s'", entry);
     *colon = 0;
     LIST_PUSH(options->arena, &parsed.shapes, shape);
-    text += length + (text[length] == ',');
+    text = after_blanks(text + length + (text[length] == ','));
   }
   options->shapes = parsed.shapes;
 }
@@ -137,7 +155,9 @@ static uint64_t parse_bytes(const Assignment *set) {
   const char *cursor = set->value;
   uint64_t number;
   bool has_digits = parse_digits(&cursor, INT64_MAX, &number);
-  const char *unit = *cursor && (!cursor[1] || same_word(cursor + 1, "b")) ? strchr(UNITS, *cursor) : NULL;
+  cursor = after_blanks(cursor);
+  bool is_one_unit = *cursor && (!cursor[1] || same_word(cursor + 1, "b") || same_word(cursor + 1, "ib"));
+  const char *unit = is_one_unit ? strchr(UNITS, *cursor) : NULL;
   int shift = unit ? 10 * (int)((unit - UNITS) % 3 + 1) : 0;
   if (!has_digits || (*cursor && !unit) || !number || number > (uint64_t)INT64_MAX >> shift)
     fail(ERROR_ARGUMENT, "option %s must be a number of bytes, such as 1000000, 512M or 8G, not '%s'", set->key,
@@ -148,7 +168,7 @@ static uint64_t parse_bytes(const Assignment *set) {
 static bool assign_for_contexts(const Assignment *set) {
   tercel_options *options = set->options;
   if (!strcmp(set->key, "replay"))
-    options->run.replay = 1 + parse_choice(set, SWITCHES);
+    options->run.replay = 1 + is_off(set);
   else if (!strcmp(set->key, "wait"))
     options->run.wait = 1 + parse_choice(set, WAITS);
   else if (!strcmp(set->key, "memory_limit"))
@@ -175,21 +195,23 @@ static bool assign_loading(const Assignment *set) {
   else if (!strcmp(key, "weights"))
     options->weights_path = arena_printf(options->arena, "%s", set->value);
   else if (!strcmp(key, "weightless"))
-    options->is_weightless = !parse_choice(set, SWITCHES);
+    options->is_weightless = !is_off(set);
   else if (!strcmp(key, "device_parts"))
-    options->omits_device_parts = parse_choice(set, SWITCHES);
+    options->omits_device_parts = is_off(set);
   else
     return false;
   return true;
 }
 
 static void assign(void *context) {
-  const Assignment *set = context;
+  Assignment *set = context;
   REQUIRE_ARGUMENT(set->options, "options");
   REQUIRE_ARGUMENT(set->key, "the option's key");
   REQUIRE_ARGUMENT(set->value, "the option's value");
   Settings *settings = &set->options->settings;
   const char *key = set->key;
+  bool is_path = !strcmp(key, "cache") || !strcmp(key, "weights");
+  if (!is_path) set->value = trimmed(set->options->arena, set->value);
   if (assign_loading(set)) return;
   if (!strcmp(key, "provider"))
     settings->provider = provider_named(set->value);
@@ -203,6 +225,8 @@ static void assign(void *context) {
     set_limits(settings, set->value);
   else if (!strcmp(key, "vulkan"))
     set_vulkan_handles(settings, set->value);
+  else if (!strcmp(key, "webgpu"))
+    settings->webgpu = (void *)(uintptr_t)parse_number(set, UINTPTR_MAX); // NOLINT(performance-no-int-to-ptr)
   else if (!strcmp(key, "threads"))
     settings->threads = (int)parse_number(set, MAX_THREADS);
   else if (!strcmp(key, "shapes"))
@@ -210,7 +234,7 @@ static void assign(void *context) {
   else if (!strcmp(key, "specialize"))
     settings->specialize = (Specialize)parse_choice(set, SPECIALIZATIONS);
   else if (!strcmp(key, "fuse"))
-    settings->unfused = parse_choice(set, SWITCHES);
+    settings->unfused = is_off(set);
   else if (!strcmp(key, "nodes"))
     settings->nodes = (int)parse_number(set, INT_MAX);
   else if (!strcmp(key, "tune"))
@@ -218,13 +242,13 @@ static void assign(void *context) {
   else if (!strcmp(key, "keep_warm"))
     set->options->keep_warm_ms = (int)parse_number(set, INT_MAX);
   else if (!assign_for_contexts(set))
-    fail(
-        ERROR_ARGUMENT,
-        "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
-        "limits, vulkan, nodes, tune, keep_warm, weights, cache, cache_limit, memory_budget, weightless, device_parts, "
-        "replay, wait, "
-        "memory_limit, outputs and stream",
-        key);
+    fail(ERROR_ARGUMENT,
+         "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
+         "limits, vulkan, webgpu, nodes, tune, keep_warm, weights, cache, cache_limit, memory_budget, weightless, "
+         "device_parts, "
+         "replay, wait, "
+         "memory_limit, outputs and stream",
+         key);
   set->options->has_precision |= !strcmp(key, "precision");
   set->options->has_specialize |= !strcmp(key, "specialize");
   set->options->has_fuse |= !strcmp(key, "fuse");

@@ -42,7 +42,7 @@ void outputs_drop_earlier(Context *context) {
 Value *context_direct_output(Context *context, int value, const TensorType *type) {
   const Session *session = context->session;
   int port = context->slots[value].output - 1;
-  Value *bound = port >= 0 ? bound_output(context, port, type) : NULL;
+  Value *bound = port >= 0 && !context->has_stand_ins ? bound_output(context, port, type) : NULL;
   if (!bound) return NULL;
   output_check(context, port, &(Value){.type = *type});
   if (bound->growth.capacity || !context_can_use_in_place(context, bound)) return NULL;

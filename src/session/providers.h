@@ -2,6 +2,7 @@
 #ifndef TERCEL_SESSION_PROVIDERS_H
 #define TERCEL_SESSION_PROVIDERS_H
 
+#include "base/text.h"
 #include "device/device.h"
 
 typedef struct Provider {
@@ -15,12 +16,5 @@ extern const Provider PROVIDERS[];
 
 const Provider *provider_named(const char *name); // NULL for "auto"; fails on an unknown name
 Device *provider_open(const Provider *provider, DeviceRequest request);
-
-// Ignores the case of ASCII letters, whatever the locale.
-static inline bool same_word(const char *text, const char *lower) {
-  for (; *text; text++, lower++)
-    if ((*text >= 'A' && *text <= 'Z' ? *text - 'A' + 'a' : *text) != *lower) return false;
-  return !*lower;
-}
 
 #endif

@@ -19,13 +19,16 @@ static void write_shape(Json *json, const OnnxType *type) {
   json_close(json, ']');
 }
 
-static void write_ports(Json *json, const OnnxModel *model, bool of_inputs) {
+typedef enum Role { ROLE_INPUT, ROLE_OVERRIDABLE, ROLE_OUTPUT } Role;
+
+static void write_ports(Json *json, const char *key, const OnnxModel *model, Role role) {
   const OnnxGraph *graph = model->graph;
+  bool of_inputs = role != ROLE_OUTPUT;
   Ports ports = of_inputs ? ports_create(json->text.arena, model, graph->inputs, graph->input_count)
                           : ports_create(json->text.arena, model, graph->outputs, graph->output_count);
-  json_open(json, of_inputs ? "inputs" : "outputs", '[');
+  json_open(json, key, '[');
   for (const Port *port = ports.items; port < ports.items + ports.count; port++) {
-    if (of_inputs && port->has_default) continue;
+    if (of_inputs && port->has_default != (role == ROLE_OVERRIDABLE)) continue;
     const OnnxType *type = &port->declared;
     json_open(json, NULL, '{');
     json_string(json, "name", port->name);
@@ -110,14 +113,16 @@ void report_model(Json *json, const OnnxModel *model, const Engine *engine) {
   json_string(json, "graph", or_empty(model->graph->name));
   json_string(json, "domain", or_empty(model->domain));
   json_string(json, "description", or_empty(model->description));
+  json_string(json, "graph_description", or_empty(model->graph_description));
   json_integer(json, "ir_version", model->ir_version);
   json_integer(json, "version", model->version);
   json_open(json, "metadata", '{');
   for (int i = 0; i < model->metadata.count; i++)
     json_string(json, or_empty(model->metadata.items[i].key), or_empty(model->metadata.items[i].value));
   json_close(json, '}');
-  write_ports(json, model, true);
-  write_ports(json, model, false);
+  write_ports(json, "inputs", model, ROLE_INPUT);
+  write_ports(json, "overridable", model, ROLE_OVERRIDABLE);
+  write_ports(json, "outputs", model, ROLE_OUTPUT);
   write_contents(json, model);
   write_unsupported(json, model);
   report_engine(json, model, engine);

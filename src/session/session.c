@@ -89,7 +89,7 @@ void session_open_device(Session *session, const tercel_options *options, bool c
   int64_t start = os_now_ns();
   const Settings *settings = &session->settings;
   DeviceRequest request = {settings->device, settings->threads, *settings->target ? settings->target : NULL,
-                           settings->limits, settings->vulkan};
+                           settings->limits, settings->vulkan,  settings->webgpu};
   session->device = provider_open(settings->provider, request);
   arena_defer(session->arena, close_device, session);
   session->queue = session->device->ops->queue_create(session->device, NULL);
@@ -170,6 +170,10 @@ static ModelFile read_model(Arena *arena, const Opening *opening) {
     files[i] = (NamedBytes){arena_printf(arena, "%s", given.name), copy_of(arena, given.bytes)};
   }
   file.files = files;
+  for (int i = 0; i < opening->options->weights.count; i++) {
+    const char *name = opening->options->weights.items[i].name;
+    table_put(arena, &file.replaced, name, strlen(name), arena);
+  }
   return model_file_read(arena, file);
 }
 

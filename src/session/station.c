@@ -157,7 +157,7 @@ static void compile_now(Arena *scratch, void *argument) {
   Capture *capture = argument;
   Session *session = capture->context->session;
   Situation situation = {
-      .arena = scratch, .read = read_slot, .look_up = describe_slot, .progress = capture->context->progress};
+      .arena = scratch, .read = read_slot, .look_up = describe_slot, .progress = context_progress(capture->context)};
   describe_place(&situation, capture, session->settings.specialize != SPECIALIZE_EAGER);
   capture->has_compiled =
       site_compile(session->variants, capture->station->site, capture->station->version, &situation);

@@ -15,7 +15,9 @@ typedef struct Record {
   uint8_t ranks[]; // by step
 } Record;
 
-static bool is_product(const Step *step) { return step->kind == STEP_MATMUL || step->kind == STEP_CONV; }
+static bool is_product(const Step *step) {
+  return step->kind == STEP_MATMUL || step->kind == STEP_CONV || step->kind == STEP_ATTENTION;
+}
 
 static bool has_products(const Plan *plan) {
   for (int i = 0; i < plan->steps.count; i++)
@@ -173,7 +175,8 @@ static Family **find_families(const Tuner *tuner, const Trial *first) {
   for (int i = 0; i < tuner->plan->steps.count; i++) {
     const Step *step = tuner->plan->steps.items[i];
     if (!is_product(step)) continue;
-    uint64_t key[5] = {first->kernels[i], (uint64_t)dim_hint(step->product.depth)};
+    Dim summed = step->kind == STEP_ATTENTION ? step->attention.keys : step->product.depth;
+    uint64_t key[5] = {first->kernels[i], (uint64_t)dim_hint(summed)};
     for (int axis = 0; axis < 3; axis++) key[2 + axis] = (uint64_t)dim_hint(step->body.axes[axis].extent);
     families[i] = table_get(&table, key, sizeof key);
     if (!families[i]) table_put(tuner->arena, &table, key, sizeof key, families[i] = NEW(tuner->arena, Family, 1));

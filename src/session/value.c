@@ -71,7 +71,7 @@ void value_release(Value *value) {
   if (!value || atomic_fetch_sub_explicit(&value->references, 1, memory_order_acq_rel) != 1) return;
   if (value->kind == TERCEL_SEQUENCE)
     for (int64_t i = 0; i < value->count; i++) value_release(value_items(value)[i]);
-  if (value->capacity && value->device && !session_is_inherited(value->device))
+  if ((value->capacity || value->is_adopted) && value->device && !session_is_inherited(value->device))
     value->device->device->ops->release(value->device->device, value->data);
   if (value->capacity && !value->device) heap_free(value->data);
   arena_destroy(value->text);

@@ -29,6 +29,7 @@ struct tercel_value {
   Arena *text;     // holds the strings' characters
   Growth growth;   // a growing tensor's `bytes` span its whole capacity
   Value *storage;  // that of a growing tensor
+  bool is_adopted; // `data` is a block that stands for the caller's handle
   bool is_private; // made by a run, so no caller writes to it
 };
 

@@ -44,7 +44,13 @@ static Value *make_wrapper(Arena *scratch, const Making *making) {
   TensorType type = tensor_type((DType)making->type, making->rank, making->shape);
   if (type.element == DT_STRING) fail(ERROR_ARGUMENT, "strings cannot be wrapped: create the tensor and set each");
   if (tensor_bytes(&type)) REQUIRE_ARGUMENT(making->data, "the tensor's data");
-  return value_wrap(scratch, making->device, &type, (void *)making->data);
+  Value *value = value_wrap(scratch, making->device, &type, (void *)making->data);
+  Device *device = value->device ? value->device->device : NULL;
+  if (!device || !device->ops->adopt || !value->data) return value;
+  session_require_own(value->device);
+  value->data = device->ops->adopt(device, value->data, value->bytes);
+  value->is_adopted = true;
+  return value;
 }
 
 tercel_error *tercel_value_wrap(tercel_session *device, tercel_type type, int rank, const int64_t *shape, void *data,
@@ -222,7 +228,13 @@ tercel_type tercel_value_type(const tercel_value *value) { return (tercel_type)v
 int tercel_value_rank(const tercel_value *value) { return value->type.rank; }
 const int64_t *tercel_value_shape(const tercel_value *value) { return value->type.sizes; }
 size_t tercel_value_bytes(const tercel_value *value) { return has_data(value) ? value->bytes : 0; }
-void *tercel_value_data(const tercel_value *value) { return has_data(value) ? value->data : NULL; }
+
+void *tercel_value_data(const tercel_value *value) {
+  if (!has_data(value)) return NULL;
+  Device *device = value->device ? value->device->device : NULL;
+  if (!device || !device->ops->handle_of) return value->data;
+  return session_is_inherited(value->device) ? NULL : device->ops->handle_of(device, value->data);
+}
 
 const char *tercel_value_provider(const tercel_value *value, int *device) {
   if (device) *device = value->device ? value->device->settings.device : 0;

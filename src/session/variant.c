@@ -124,6 +124,7 @@ Variant *variant_compile(Arena *arena, Session *session, Situation *situation) {
                             .context = &compilation,
                             .describe = describe,
                             .read = read_contents};
+  progress_report(situation->progress, "planning", 0, 3);
   variant->segment = segment_lower(arena, &request);
   variant->is_host_step = variant->segment->end_node == variant->first_node;
   if (variant->is_host_step) return variant;
@@ -132,10 +133,13 @@ Variant *variant_compile(Arena *arena, Session *session, Situation *situation) {
   const Settings *settings = &session->settings;
   Graph *graph = variant->segment->graph;
   note_growing_inputs(variant->segment, situation);
+  progress_report(situation->progress, "planning", 1, 3);
   passes_run(graph, &device->target, settings->precision, !settings->unfused);
+  progress_report(situation->progress, "planning", 2, 3);
   Plan *plan = plan_create(graph, &device->target, settings->precision, !settings->unfused);
   variant->plan = compilation.plan = plan;
   plan->progress = situation->progress;
+  progress_report(plan->progress, "planning", 3, 3);
   weights_note_inspections(session->weights, graph);
   prepare_for_device(&compilation);
   find_buffers(variant);

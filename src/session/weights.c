@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "session/folding_budget.h"
 #include "session/layout.h"
 #include "session/recipes.h"
 
@@ -103,6 +104,7 @@ typedef struct Acquisition {
   Memory *memories;
   LIST(Weight *) fresh;
   uint64_t fresh_bytes;
+  FoldingBudget budget;
 } Acquisition;
 
 static uint64_t temporary_bytes(Arena *scratch, const Plan *plan) {
@@ -116,8 +118,13 @@ static void require_room(Arena *scratch, const Acquisition *acquisition) {
   WeightStore *store = acquisition->store;
   const Session *session = store->preparer.session;
   uint64_t limit = session->settings.memory_budget, capacity = (uint64_t)session->device->memory_bytes;
-  bool is_limited = limit && (!capacity || limit < capacity);
-  if (!is_limited) limit = capacity ? capacity : SIZE_MAX / 2;
+  const char *holder = session->device->name;
+  if (!capacity || capacity > SIZE_MAX / 2) { // offsets into a GPU's memory are size_t too
+    capacity = SIZE_MAX / 2;
+    holder = "the address space";
+  }
+  bool is_limited = limit && limit < capacity;
+  if (!is_limited) limit = capacity;
   os_lock(store->lock);
   unsigned long long weights = store->bytes + acquisition->fresh_bytes;
   os_unlock(store->lock);
@@ -125,7 +132,7 @@ static void require_room(Arena *scratch, const Acquisition *acquisition) {
   if (weights + temporaries <= limit) return;
   fail(ERROR_MEMORY,
        "out of memory: the model needs %llu bytes (%llu of weights and %llu of temporaries), but %s %s %llu",
-       weights + temporaries, weights, temporaries, is_limited ? "option memory_budget" : session->device->name,
+       weights + temporaries, weights, temporaries, is_limited ? "option memory_budget" : holder,
        is_limited ? "allows" : "has", (unsigned long long)limit);
 }
 
@@ -145,6 +152,7 @@ static void give_memory(const Acquisition *acquisition) {
 static Weight *claim(Arena *scratch, Acquisition *acquisition, const Buffer *buffer) {
   Weight *weight = find_weight(acquisition->store, buffer);
   if (hold(acquisition->plan->arena, weight)) return weight;
+  folding_budget_charge(&acquisition->budget, buffer->recipe);
   weight->arena = arena_create();
   weight->recipe = recipe_create(weight->arena, buffer->recipe, buffer_bytes(buffer, NULL));
   weight->recipe.memory.offset = (size_t)acquisition->fresh_bytes;
@@ -157,6 +165,7 @@ static void acquire(Arena *scratch, void *context) {
   Acquisition *acquisition = context;
   const Plan *plan = acquisition->plan;
   Preparer *preparer = &acquisition->store->preparer;
+  acquisition->budget.arena = scratch;
   Weight **weights = NEW(scratch, Weight *, plan->buffers.count);
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];

@@ -10,10 +10,17 @@
 #define ENTRY FOLDER "/00000000000000010000000000000002.tercel-part"
 static const Digest KEY = {{1, 2}};
 
-static bool gives(Cache *cache, Arena *arena, Bytes expected) {
+static bool is_same(Bytes a, Bytes b) { return a.size == b.size && !memcmp(a.data, b.data, a.size); }
+
+// The fuzzer learns seals from the comparisons that it sees, so some of its files are sealed rightly.
+static void overwrite_and_read(Cache *cache, Arena *arena, const char *mode, Bytes input) {
+  FILE *stream = fopen(ENTRY, mode);
+  if (!stream || fwrite(input.data, 1, input.size, stream) != input.size || fclose(stream)) abort();
+  Bytes file = os_map_file(arena, ENTRY), contents = bytes_piece(file, MIN(file.size, sizeof(Digest)), SIZE_MAX);
+  Digest seal = digest_add(KEY, contents.data, contents.size);
+  bool is_sealed = is_same(bytes_piece(file, 0, sizeof seal), (Bytes){(const uint8_t *)&seal, sizeof seal});
   Bytes found = cache_get(cache, arena, KEY);
-  if (found.data && (found.size != expected.size || memcmp(found.data, expected.data, found.size) != 0)) abort();
-  return found.data;
+  if (is_sealed != (found.data != NULL) || (is_sealed && !is_same(found, contents))) abort();
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -21,13 +28,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   Cache *cache = cache_open(arena, FOLDER, INT32_MAX);
   Bytes input = {data, size};
   cache_put(cache, KEY, input);
-  if (!gives(cache, arena, input)) abort();
-  FILE *file = fopen(ENTRY, "r+b"); // the input now stands where the seal does
-  if (!file || fwrite(data, 1, size, file) != size || fclose(file)) abort();
-  gives(cache, arena, input);
-  file = fopen(ENTRY, "wb");
-  if (!file || fwrite(data, 1, size, file) != size || fclose(file)) abort();
-  gives(cache, arena, bytes_piece(input, MIN(size, sizeof(Digest)), SIZE_MAX));
+  Bytes found = cache_get(cache, arena, KEY);
+  if (!found.data || !is_same(found, input)) abort();
+  overwrite_and_read(cache, arena, "r+b", input); // the input now stands where the seal does
+  overwrite_and_read(cache, arena, "wb", input);
   arena_destroy(arena);
   return 0;
 }

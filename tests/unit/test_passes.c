@@ -240,7 +240,8 @@ static void convs_are_legalised(Arena *arena) {
   COMPILE(cpu, strided_conv(graph, 1, 3, 3, 3));
   EXPECT(the(graph, PRIM_CONV)->conv.rank == 2);
   COMPILE(cpu, strided_conv(graph, 3, 4, 2, 3));
-  EXPECT(!count(graph, PRIM_CONV));
+  Shape flat = SIZES(6, 3, 3, 6);
+  EXPECT(shape_same(&the(graph, PRIM_CONV)->inputs[1]->shape, &flat));
   COMPILE(gpu, strided_conv(graph, 2, 3, 3, 3));
   EXPECT(!count(graph, PRIM_CONV) && !count(graph, PRIM_CONTRACT));
   COMPILE(gpu, strided_conv(graph, 2, 10, 2, 3));
@@ -255,7 +256,7 @@ static void convs_are_legalised(Arena *arena) {
 static void contracts_and_attention_are_legalised(Arena *arena) {
   Heads heads = make_heads(arena, true);
   COMPILE(gpu, attend(&heads, heads.scores));
-  EXPECT(dim_is(node_dim(the(heads.graph, PRIM_ATTENTION), 3), 16));
+  EXPECT(dim_is(node_dim(the(heads.graph, PRIM_ATTENTION), 3), 8));
   compile_all(&gpu, PRECISION_FP32, (Node *[]){attend(&heads, heads.scores), NULL});
   NodeList contracts = find_all(heads.graph, PRIM_CONTRACT);
   EXPECT(contracts.count == 2);

@@ -144,7 +144,8 @@ static void sample_matrices(Sampler *s) {
     fragment = kir_emit(s->k, KIR_LOAD_MATRIX, KIR_I32, count, OPERANDS(row), IMMEDIATES(count, count == 2));
     keep(s, fragment);
   }
-  keep(s, kir_emit(s->k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(fragment, fragment + 1, fragment + 2), NO_IMMEDIATES));
+  keep(s,
+       kir_emit(s->k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(fragment, fragment + 1, fragment + 2), IMMEDIATES(DT_F16)));
   for (DType type = DT_U8; type <= DT_I8; type++) {
     Val x = unknown(s, KIR_F32);
     keep(s, kir_emit(s->k, KIR_PACK_BYTES, KIR_I32, 1, OPERANDS(x, x, fragment), IMMEDIATES(type)));

@@ -45,6 +45,20 @@ ON_BOTH(another_thread_ends_an_endless_loop) {
   EXPECT(*(const int64_t *)tercel_value_data(tercel_context_output(context, 0)) == 3);
 }
 
+static int cancel_at_second_report(void *count, const char *stage, int64_t done, int64_t total) {
+  return !strcmp(stage, "loop") && !done && !total && ++*(int *)count == 2;
+}
+
+ON_BOTH(a_progress_function_hears_a_long_loop_and_ends_it) {
+  tercel_context *context = new_context(arena, open_graph(idle_loop(arena), provider, ""));
+  int count = 0;
+  tercel_context_set_progress(context, cancel_at_second_report, &count);
+  succeed(tercel_context_set_input(context, "n", new_index(arena, INT64_MAX)));
+  int64_t start = os_now_ns();
+  EXPECT(refused(tercel_context_run(context), TERCEL_ERROR_CANCELLED, "cancelled"));
+  EXPECT(count == 2 && os_now_ns() - start >= 100000000);
+}
+
 ON_BOTH(no_run_starts_while_cancelled) {
   tercel_context *context = new_context(arena, open_graph(rotating_graph(arena, "2 4"), provider, ""));
   run_ramp(arena, context, 2, 0);
@@ -55,7 +69,8 @@ ON_BOTH(no_run_starts_while_cancelled) {
 }
 
 #ifdef _WIN32
-UNIT_MAIN(BOTH(another_thread_ends_an_endless_loop), BOTH(no_run_starts_while_cancelled))
+UNIT_MAIN(BOTH(another_thread_ends_an_endless_loop), BOTH(no_run_starts_while_cancelled),
+          BOTH(a_progress_function_hears_a_long_loop_and_ends_it))
 #else
 
 typedef struct Heirloom {
@@ -104,5 +119,5 @@ ON_BOTH(a_forked_process_is_told_and_does_not_hang) {
 }
 
 UNIT_MAIN(BOTH(another_thread_ends_an_endless_loop), BOTH(no_run_starts_while_cancelled),
-          BOTH(a_forked_process_is_told_and_does_not_hang))
+          BOTH(a_progress_function_hears_a_long_loop_and_ends_it), BOTH(a_forked_process_is_told_and_does_not_hang))
 #endif

@@ -1,8 +1,10 @@
 // An application with a Vulkan device of its own, whose buffers Tercel reads and writes in place. Two sessions on
-// Tercel's device then hand a value from one to the other. Usage: own-device MODEL, which computes y = -x for 8 floats.
+// Tercel's device then hand a value from one to the other.
+// Usage: own-device MODEL [TIER]. The model computes y = -x for 8 floats. With a tier, the device gets its features.
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <tercel.h>
 #include <vulkan/vulkan_core.h>
 
@@ -34,23 +36,51 @@ static void succeed(int line, const tercel_error *error) {
 }
 
 // Enables no more than docs/vulkan.md asks for.
-static void create_device(Gpu *gpu) {
+static void create_device(Gpu *gpu, const char *tier) {
+  static const char *const EXTENSIONS[] = {"VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2"};
   VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO, .apiVersion = VK_API_VERSION_1_3};
   VkInstanceCreateInfo instance = {VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .pApplicationInfo = &application};
   VULKAN(vkCreateInstance(&instance, NULL, &gpu->instance));
-  VULKAN(vkEnumeratePhysicalDevices(gpu->instance, &(uint32_t){1}, &gpu->card));
+  EXPECT(vkEnumeratePhysicalDevices(gpu->instance, &(uint32_t){1}, &gpu->card) >= VK_SUCCESS);
+  VkBool32 has_khr = tier != NULL, has_nv2 = tier && !strcmp(tier, "nv2");
+  VkPhysicalDeviceCooperativeMatrix2FeaturesNV nv2 = {
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_2_FEATURES_NV, NULL, 1, 1, 1, 1, 1, 1, 1};
+  VkPhysicalDeviceCooperativeMatrixFeaturesKHR khr = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR,
+                                                      has_nv2 ? &nv2 : NULL, .cooperativeMatrix = VK_TRUE};
+  VkPhysicalDeviceVulkan13Features v13 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES, &khr,
+                                          .subgroupSizeControl = VK_TRUE};
+  VkPhysicalDeviceVulkan11Features v11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, &v13,
+                                          .storageBuffer16BitAccess = VK_TRUE};
   VkPhysicalDeviceVulkan12Features features = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
-                                               .bufferDeviceAddress = VK_TRUE, .vulkanMemoryModel = VK_TRUE,
-                                               .timelineSemaphore = VK_TRUE};
+                                               has_khr ? &v11 : NULL,
+                                               .bufferDeviceAddress = VK_TRUE,
+                                               .vulkanMemoryModel = VK_TRUE,
+                                               .timelineSemaphore = VK_TRUE,
+                                               .shaderFloat16 = has_khr,
+                                               .storageBuffer8BitAccess = has_khr};
   VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, .queueCount = 1,
                                    .pQueuePriorities = &(float){1}};
-  VkDeviceCreateInfo device = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &features, .queueCreateInfoCount = 1,
-                               .pQueueCreateInfos = &queue};
+  VkDeviceCreateInfo device = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+                               &features,
+                               .queueCreateInfoCount = 1,
+                               .pQueueCreateInfos = &queue,
+                               .enabledExtensionCount = has_khr + has_nv2,
+                               .ppEnabledExtensionNames = EXTENSIONS,
+                               .pEnabledFeatures = &(VkPhysicalDeviceFeatures){.shaderInt64 = has_khr}};
   VULKAN(vkCreateDevice(gpu->card, &device, NULL, &gpu->device));
   vkGetDeviceQueue(gpu->device, 0, 0, &gpu->queue);
 }
 
-// The host can see all of a software device's memory.
+static uint32_t memory_type_for_host(const Gpu *gpu, uint32_t allowed) {
+  const VkFlags wanted = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+  VkPhysicalDeviceMemoryProperties memory;
+  vkGetPhysicalDeviceMemoryProperties(gpu->card, &memory);
+  uint32_t type = 0;
+  while (!(allowed >> type & 1) || (memory.memoryTypes[type].propertyFlags & wanted) != wanted)
+    EXPECT(++type < memory.memoryTypeCount);
+  return type;
+}
+
 static void create_buffer(Gpu *gpu) {
   VkBufferCreateInfo buffer = {VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = sizeof(float[2 * COUNT]),
                                .usage = VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT};
@@ -59,7 +89,8 @@ static void create_buffer(Gpu *gpu) {
   vkGetBufferMemoryRequirements(gpu->device, gpu->buffer, &needs);
   VkMemoryAllocateFlagsInfo flags = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                      .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
-  VkMemoryAllocateInfo memory = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags, .allocationSize = needs.size};
+  VkMemoryAllocateInfo memory = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags, needs.size,
+                                 memory_type_for_host(gpu, needs.memoryTypeBits)};
   VULKAN(vkAllocateMemory(gpu->device, &memory, NULL, &gpu->memory));
   VULKAN(vkBindBufferMemory(gpu->device, gpu->buffer, gpu->memory, 0));
   VULKAN(vkMapMemory(gpu->device, gpu->memory, 0, VK_WHOLE_SIZE, 0, (void **)&gpu->mapped));
@@ -67,11 +98,16 @@ static void create_buffer(Gpu *gpu) {
   gpu->address = vkGetBufferDeviceAddress(gpu->device, &address);
 }
 
-static tercel_session *open_with(const char *model, const char *key, const char *value) {
+static tercel_session *open_with(const char *model, const char *key, const char *value, const char *tier) {
   tercel_options *options = NULL;
   tercel_session *session = NULL;
   TERCEL(tercel_options_create(&options));
   TERCEL(tercel_options_set(options, key, value));
+  if (tier) {
+    TERCEL(tercel_options_set(options, "target", tier));
+    TERCEL(tercel_options_set(options, "limits", "int64=1,float16=1,narrow=1,subgroups=1"));
+    TERCEL(tercel_options_set(options, "precision", "fp16"));
+  }
   TERCEL(tercel_session_open(model, options, &session));
   tercel_options_release(options);
   return session;
@@ -110,7 +146,8 @@ static void use_own_buffers(const Gpu *gpu, tercel_session *session) {
 static void share_a_value(const char *model, tercel_session *stranger) {
   float numbers[COUNT], results[COUNT] = {0};
   for (int i = 0; i < COUNT; i++) numbers[i] = (float)i + 1;
-  tercel_session *first = open_with(model, "provider", "vulkan"), *second = open_with(model, "provider", "vulkan");
+  tercel_session *first = open_with(model, "provider", "vulkan", NULL),
+                 *second = open_with(model, "provider", "vulkan", NULL);
   tercel_value *x = wrap(NULL, (uintptr_t)numbers), *y = wrap(NULL, (uintptr_t)results), *between = NULL;
   TERCEL(tercel_value_create(first, TERCEL_FLOAT32, 1, SHAPE, &between));
   negate(first, x, between);
@@ -134,14 +171,14 @@ static void share_a_value(const char *model, tercel_session *stranger) {
 }
 
 int main(int count, char **words) {
-  EXPECT(count == 2);
+  EXPECT(count == 2 || count == 3);
   Gpu gpu;
-  create_device(&gpu);
+  create_device(&gpu, words[2]);
   create_buffer(&gpu);
   char handles[128];
   snprintf(handles, sizeof handles, "%" PRIuPTR ",%" PRIuPTR ",%" PRIuPTR ",%" PRIuPTR ",0", (uintptr_t)gpu.instance,
            (uintptr_t)gpu.card, (uintptr_t)gpu.device, (uintptr_t)gpu.queue);
-  tercel_session *session = open_with(words[1], "vulkan", handles);
+  tercel_session *session = open_with(words[1], "vulkan", handles, words[2]);
   use_own_buffers(&gpu, session);
   share_a_value(words[1], session);
   tercel_session_release(session);

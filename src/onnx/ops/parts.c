@@ -42,7 +42,7 @@ Node *plus_optional(Node *x, Node *addend) { return addend ? g_add(x, g_cast(add
 
 Node *constant_of_reals(Graph *graph, DType type, Shape shape, const double *values) {
   int64_t count = dim_specialize(shape_count(&shape));
-  void *data = arena_allocate(graph->arena, (size_t)count, (size_t)dtype_size(type));
+  void *data = arena_allocate(graph->arena, (uint64_t)count, (size_t)dtype_size(type));
   for (int64_t i = 0; i < count; i++)
     scalar_store(type, data, i, map_op_apply(MAP_CAST, type, DT_F64, &(Scalar){.real = values[i]}));
   return g_constant_copy(graph, type, shape, data);

@@ -113,7 +113,7 @@ static void lower_mel_weight_matrix(Op *op) {
   double step = (mel_of_hertz(high) - mel_of_hertz(low)) / (double)(bands + 2);
   for (int64_t i = 0; i < bands + 2; i++)
     corners[i] = floor((double)(length + 1) * hertz_of_mel(mel_of_hertz(low) + step * (double)i) / rate);
-  double *weights = arena_allocate(op->arena, (size_t)bins, (size_t)bands * sizeof(double));
+  double *weights = arena_allocate(op->arena, (uint64_t)bins, (size_t)bands * sizeof(double));
   for (int64_t i = 0; i < bins * bands; i++) {
     int64_t bin = i / bands;
     weights[i] = triangle(&corners[i % bands], (double)bin);

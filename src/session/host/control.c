@@ -73,7 +73,7 @@ static void give_scalar(const Subgraph *body, int input, DType element, int64_t 
 static void subgraph_run(const Subgraph *body, int first_carried) {
   Context *context = body->call->context;
   const OnnxGraph *graph = body->graph;
-  context_heed_cancellation(context); // the body may have no nodes
+  progress_report(context_progress(context), "loop", 0, 0);
   for (int i = 0; i < body->carried_count && first_carried + i < graph->input_count; i++)
     slot_set(context, graph->inputs[first_carried + i], body->carried[i].value, body->carried[i].symbols);
   execute_nodes(context, graph);

@@ -66,7 +66,9 @@ static void run_on_numbers(const HostCall *call, bool gives_strings) {
   LIST_PUSH(call->scratch, &dictionary.words, (Bytes){0});
   int live_count = context->live.count;
   const Slot *originals = substitute_inputs(call, &dictionary);
+  context->has_stand_ins = gives_strings;
   execute_nodes(context, call->alone);
+  context->has_stand_ins = false;
   Value **results = NEW(call->scratch, Value *, node->output_count);
   for (int i = 0; i < node->output_count; i++) {
     Value *result = node->outputs[i] >= 0 ? context->slots[node->outputs[i]].value : NULL;

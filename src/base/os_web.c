@@ -1,0 +1,63 @@
+// The calls of base/os.h in WebAssembly, with one thread and the files that the page gives.
+#include "base/os_files.h"
+
+#ifdef __wasm__
+
+#include <string.h>
+
+#include "base/text.h"
+#include "base/web.h"
+
+WEB_IMPORT(os, fileSize) double web_file_size(const char *path); // negative if there is no such file
+WEB_IMPORT(os, readFile) void web_read_file(const char *path, void *to);
+WEB_IMPORT(os, now) double web_milliseconds(void);
+
+Bytes os_map_file(Arena *arena, const char *path) {
+  double size = web_file_size(path);
+  if (size < 0) fail(ERROR_FILE, "cannot read %s: the option externalData has no such path", path);
+  if (size > SIZE_MAX / 2)
+    fail(ERROR_MEMORY, "cannot read %s: it has %.0f bytes, and WebAssembly takes files of under 2 GiB", path, size);
+  void *data = heap_allocate((size_t)size);
+  arena_defer(arena, heap_free, data);
+  web_read_file(path, data);
+  return (Bytes){data, (size_t)size};
+}
+
+void os_drop_pages(Bytes mapped) { (void)mapped; }
+void os_make_writable(Bytes mapped) { (void)mapped; }
+
+// There are no links, and "." is the root.
+const char *os_real_path(Arena *arena, const char *path) {
+  return arena_printf(arena, "/%s", strcmp(path, ".") ? path : "");
+}
+
+const char *os_environment(const char *name) {
+  (void)name;
+  return NULL;
+}
+
+int64_t os_now_ns(void) { return (int64_t)(web_milliseconds() * 1e6); }
+int os_processor_count(void) { return 1; }
+void os_yield(void) {}
+unsigned os_fork_count(void) { return 0; }
+
+OsMutex *os_mutex_create(Arena *arena) { return arena_allocate(arena, 1, 1); }
+void os_lock(OsMutex *mutex) { (void)mutex; }
+void os_unlock(OsMutex *mutex) { (void)mutex; }
+OsCondition *os_condition_create(Arena *arena) { return arena_allocate(arena, 1, 1); }
+void os_wake_all(OsCondition *condition) { (void)condition; }
+
+void os_wait(OsCondition *condition, OsMutex *mutex) { (void)condition, (void)mutex; }
+
+void os_wait_at_most(OsCondition *condition, OsMutex *mutex, int64_t nanoseconds) {
+  (void)condition, (void)mutex, (void)nanoseconds;
+}
+
+OsThread *os_thread_start(Arena *arena, void (*body)(void *context), void *context) {
+  (void)arena, (void)body, (void)context;
+  return NULL;
+}
+
+void os_thread_join(OsThread *thread) { (void)thread; }
+
+#endif

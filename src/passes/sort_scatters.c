@@ -1,0 +1,121 @@
+// A GPU's combining scatter walks in turn all updates that might meet. Where those are many, this sorts them by their
+// targets and combines each run as a tree, which is as repeatable. Every update then stores its run's total.
+#include "passes/pass.h"
+
+enum { LONGEST_WALK = 512, MOST_LINE_WORK = 8192, SORT_WORK = 25, RADIX = 8 };
+
+// The updates' axes: those along which they might meet, those that only the indices follow, and the rest.
+typedef struct Roles {
+  unsigned meeting, lines, width;
+} Roles;
+
+// Fails unless each coordinate that no index supplies is fixed, or is an axis of the updates.
+static bool find_roles(const Node *scatter, Roles *roles) {
+  int rank = scatter->inputs[1]->shape.rank;
+  unsigned used = 0, varying = 0;
+  for (int i = 0; i < scatter->shape.rank; i++) {
+    Dim at = scatter->indexed.at.dims[i];
+    if (scatter->indexed.operand[i]) {
+      varying |= node_varying_axes(scatter->inputs[scatter->indexed.operand[i]]);
+    } else if (!dim_is_const(at)) {
+      int axis = 0;
+      while (axis < rank && !dim_same(at, graph_axis(scatter->graph, axis))) axis++;
+      if (axis == rank) return false;
+      used |= 1U << axis;
+    }
+  }
+  *roles = (Roles){~used & ((1U << rank) - 1), used & varying, used & ~varying};
+  return true;
+}
+
+static void order_axes(const Node *x, Roles roles, int *order) {
+  const unsigned parts[] = {roles.lines, roles.meeting, roles.width};
+  for (int part = 0, count = 0; part < COUNT_OF(parts); part++)
+    for (int axis = 0; axis < x->shape.rank; axis++)
+      if (parts[part] >> axis & 1U) order[count++] = axis;
+}
+
+// [lines, meeting, width]
+static Node *by_roles(Node *x, Roles roles) {
+  int order[MAX_RANK];
+  order_axes(x, roles, order);
+  Shape shape = SHAPE(axes_length(x, roles.lines), axes_length(x, roles.meeting), axes_length(x, roles.width));
+  return g_reshape(g_transpose(x, order), shape);
+}
+
+static Node *in_shape_of(Node *updates, Node *x, Roles roles) {
+  int order[MAX_RANK], back[MAX_RANK];
+  order_axes(updates, roles, order);
+  for (int i = 0; i < updates->shape.rank; i++) back[order[i]] = i;
+  return g_transpose(g_reshape(x, g_transpose(updates, order)->shape), back);
+}
+
+// Equal for the updates of a line that meet. A bad index gives any key, and is reported by the last step.
+static Node *keys_of(const Node *scatter, Roles roles) {
+  Node *keys = g_number(scatter->graph, DT_I64, 0);
+  for (int axis = 0; axis < scatter->shape.rank; axis++) {
+    if (!scatter->indexed.operand[axis]) continue;
+    Node *index = g_cast(g_narrow(scatter->inputs[scatter->indexed.operand[axis]], ~roles.width), DT_I64);
+    Node *size = g_dim(scatter->graph, node_dim(scatter, axis));
+    keys = g_add(g_mul(keys, size), g_select(g_with_number(MAP_LT, index, 0), g_add(index, size), index));
+  }
+  return by_roles(g_cast(keys, DT_I32), roles);
+}
+
+static Node *taken_at(Node *x, Node *places) {
+  return g_gather(x, x->shape, graph_axes(x->graph, 3), (Node *[MAX_RANK]){NULL, places});
+}
+
+static Node *later_by(Node *x, int64_t distance, double fill) {
+  return g_pad(x, 1, dim_const(-distance), dim_const(distance), g_number(x->graph, x->type, fill));
+}
+
+// Gives each value its total with those after it in its run.
+static Node *combine_runs(MapOp op, Node *values, Node *keys) {
+  for (int64_t span = 1; dim_decide_lt(dim_const(span), node_dim(keys, 1)); span *= RADIX) {
+    Node *total = values;
+    for (int64_t distance = span; distance < RADIX * span; distance += span) {
+      Node *is_in_run = g_binary(MAP_EQ, later_by(keys, distance, -1), keys);
+      total = g_select(is_in_run, g_binary(op, total, later_by(values, distance, 0)), total);
+    }
+    values = total;
+  }
+  return values;
+}
+
+static Node *totals_of(MapOp op, Node *values, Node *keys) {
+  Graph *graph = values->graph;
+  Shape lines = shape_of(2, keys->shape.dims);
+  Node *order = g_reshape(g_sort(g_reshape(keys, lines), false), keys->shape);
+  keys = taken_at(keys, order);
+  Node *places = g_cast(g_iota(graph, keys->shape, graph_axis(graph, 1)), DT_I32);
+  Node *zeros = g_literal(graph, DT_I32, keys->shape, (Scalar){0});
+  Node *firsts = g_select(g_binary(MAP_EQ, later_by(keys, -1, -1), keys), zeros, places);
+  firsts = g_reshape(g_scan(MAP_MAX, g_reshape(firsts, lines)), keys->shape);
+  firsts = g_scatter(zeros, firsts, graph_axes(graph, 3), (Node *[MAX_RANK]){NULL, order}, MAP_NONE);
+  return taken_at(combine_runs(op, taken_at(values, order), keys), firsts);
+}
+
+static Node *sort_scatter(void *context, const Node *old, Node *node) {
+  (void)context;
+  Roles roles;
+  if (old->prim != PRIM_SCATTER || node->prim != PRIM_SCATTER || !node->indexed.combine || node->is_constant ||
+      node->input_count == 2 || node->type == DT_BOOL || !find_roles(node, &roles))
+    return node;
+  Node *target = node->inputs[0], *updates = node->inputs[1], *indices[MAX_RANK] = {0};
+  // With many lines or a wide slice, the walks keep a GPU busy.
+  int64_t lines = dim_hint(axes_length(updates, roles.lines)), width = dim_hint(axes_length(updates, roles.width));
+  if (lines * (SORT_WORK + width) > MOST_LINE_WORK ||
+      dim_decide_le(axes_length(updates, roles.meeting), dim_const(LONGEST_WALK)))
+    return node;
+  for (int axis = 0; axis < node->shape.rank; axis++)
+    if (node->indexed.operand[axis]) indices[axis] = node->inputs[node->indexed.operand[axis]];
+  DType type = widened(node->type);
+  MapOp op = node->indexed.combine;
+  Node *totals = totals_of(op, by_roles(g_cast(updates, type), roles), keys_of(node, roles));
+  Node *before = g_cast(g_gather(target, updates->shape, node->indexed.at, indices), type);
+  Node *after = g_cast(g_binary(op, before, in_shape_of(updates, totals, roles)), node->type);
+  return g_scatter(target, after, node->indexed.at, indices, MAP_NONE);
+}
+
+void sort_crowded_scatters(Graph *graph) { graph_rewrite(graph, sort_scatter, NULL); }

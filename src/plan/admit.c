@@ -1,0 +1,173 @@
+// Judges whether a node can be computed inside the groups that ask for it, and whether that pays.
+#include "plan/fuse.h"
+
+enum {
+  MAX_DEPTH = 160,
+  MAX_GROUP_SIZE = 1500,
+  ALWAYS_UNROLLED = 4,
+  MAX_UNROLLED = 64,
+  // Repeating this many element operations costs less than a step of their own.
+  GPU_SPARE_WORK = 1 << 20,
+  CPU_SPARE_WORK = 1 << 14,
+};
+
+static double element_count(const Node *node) { return (double)dim_hint(shape_count(&node->shape)); }
+
+static unsigned unused_axes(const Request *request) {
+  unsigned unused = 0;
+  for (int i = 0; i < request->group->axis_count; i++) {
+    bool is_used = false;
+    for (int axis = 0; axis < request->at.rank; axis++)
+      is_used |= dim_uses(request->at.dims[axis], request->group->axes[i].variable);
+    if (!is_used) unused |= 1U << i;
+  }
+  return unused;
+}
+
+static Dim extent_of(const Group *group, unsigned axes) {
+  Dim extent = dim_const(1);
+  for (int i = 0; i < group->axis_count; i++)
+    if (axes >> i & 1U) extent = dim_mul(extent, group->axes[i].extent);
+  return extent;
+}
+
+// How many times the groups would compute an element of the node, in all.
+static double requested_work(const NodeState *state) {
+  double work = 0;
+  for (int i = 0; i < state->requests.count; i++) {
+    const Request *request = state->requests.items[i];
+    unsigned row = request->group->row_axes;
+    bool is_once_a_row = row && !request->is_irregular && (unused_axes(request) & row) == row;
+    work += (double)dim_hint(extent_of(request->group, is_once_a_row ? ~row : ~0U));
+  }
+  return work;
+}
+
+static bool is_cheap_to_repeat(const Planner *planner, const NodeState *state, double cost) {
+  double spare = planner->plan->target.is_cpu ? CPU_SPARE_WORK : GPU_SPARE_WORK;
+  if (!state->requests.items[0]->group->destination) spare = 0;
+  return (requested_work(state) - element_count(state->node)) * cost <= spare;
+}
+
+// Whether the group, which may already have a row, can take the axes that the request ignores as its row.
+static bool can_hold_row(const NodeState *state, const Request *request, unsigned row) {
+  const Group *group = request->group;
+  if (state->requests.count > 1 || request->is_irregular || group->anchor || !group->destination) return false;
+  if (group->root->prim == PRIM_SCATTER && group->computes_root) return false;
+  return (!group->row_axes || group->row_axes == row) &&
+         dim_hint(extent_of(group, ~row)) <= dim_hint(shape_count(&state->node->shape));
+}
+
+static bool reduces_fastest_axis(const Planner *planner, const Node *reduce) {
+  const NodeState *input = state_of(planner, reduce->inputs[0]);
+  for (int i = reduce->shape.rank - 1; i >= 0; i--) {
+    int axis = input->layout.order[i];
+    if (!dim_is(input->node->shape.dims[axis], 1)) return reduce->reduce.axes >> axis & 1U;
+  }
+  return true;
+}
+
+bool is_small_window(const Planner *planner, const Node *reduce) {
+  Shape window = reduce_window(reduce);
+  Dim count = shape_count(&window);
+  if (!dim_is_const(count) || count.constant > MAX_UNROLLED) return false;
+  // With few results, a GPU needs the window's own parallelism.
+  bool is_wide = planner->plan->target.is_cpu || count.constant <= MAX_UNROLLED / 2 || element_count(reduce) >= 1 << 15;
+  return count.constant <= ALWAYS_UNROLLED || (is_wide && !reduces_fastest_axis(planner, reduce));
+}
+
+void add_row_axes(Planner *planner, Group *group, const Node *reduce) {
+  const NodeState *input = state_of(planner, reduce->inputs[0]);
+  int added[MAX_RANK] = {0}, count = 0;
+  for (int axis = 0; axis < reduce->shape.rank; axis++) {
+    if (!(reduce->reduce.axes >> axis & 1U)) continue;
+    added[axis] = group->axis_count;
+    group->row_axes |= 1U << group->axis_count;
+    group->root_axis[group->axis_count] = -1;
+    group->axes[group->axis_count++] = axis_new(planner, node_dim(input->node, axis));
+  }
+  for (int i = 0; i < reduce->shape.rank; i++)
+    if (reduce->reduce.axes >> input->layout.order[i] & 1U) group->added_order[count++] = added[input->layout.order[i]];
+  group->row_is_strided = !reduces_fastest_axis(planner, reduce);
+}
+
+static bool admit_reduce(Planner *planner, NodeState *state) {
+  const Request *request = state->requests.items[0];
+  Shape window = reduce_window(state->node);
+  if (state->is_unrolled) {
+    int64_t count = shape_count(&window).constant;
+    // A row stays in registers, where there is no room for the windows of all its elements.
+    if (request->group->row_axes && count > ALWAYS_UNROLLED && !planner->plan->target.is_cpu) return false;
+    return state->requests.count * count <= MAX_REQUESTS && is_cheap_to_repeat(planner, state, (double)count);
+  }
+  unsigned row = unused_axes(request);
+  if (!can_hold_row(state, request, row)) return false;
+  if (!row)
+    add_row_axes(planner, request->group, state->node);
+  else if (dim_same(extent_of(request->group, row), shape_count(&window)))
+    request->group->row_axes = row;
+  else
+    return false;
+  return true;
+}
+
+// Reserves the group for the product that the node is, or follows.
+static bool admit_epilogue(const NodeState *state) {
+  const Request *request = state->requests.items[0];
+  Group *group = request->group;
+  if (state->requests.count > 1 || !request->is_direct || group->row_axes || !group->destination) return false;
+  if (group->anchor && group->anchor != state->anchor) return false;
+  group->anchor = state->anchor;
+  return true;
+}
+
+static bool admit_map(const Planner *planner, const NodeState *state) {
+  if (state->anchor) return admit_epilogue(state);
+  const Request *request = state->requests.items[0];
+  unsigned row = state->follows_reduce ? unused_axes(request) : 0;
+  if (row && can_hold_row(state, request, row)) {
+    request->group->row_axes = row;
+    return true;
+  }
+  // A reduction that cannot join this group needs a step anyway, and that step may as well finish its result.
+  bool needs_own_step = state->follows_reduce && (row || request->group->anchor || state->requests.count > 1);
+  return !needs_own_step && is_cheap_to_repeat(planner, state, 1);
+}
+
+// Whether it only widens, shifts and scales 8-bit levels, which are cheaper to store and to read than its result.
+static bool dequantizes(const Node *node) {
+  for (int i = 0; i < 2 && (node_is_map(node, MAP_MUL) || node_is_map(node, MAP_SUB)); i++) {
+    if (node->inputs[1]->prim != PRIM_LITERAL) return false;
+    node = node->inputs[0];
+  }
+  return node_is_map(node, MAP_CAST) && dtype_is_byte(node->inputs[0]->type) && dtype_is_float(node->type);
+}
+
+static bool tangles(const Node *node, const Shape *at) {
+  if (node->prim != PRIM_VIEW) return false;
+  Shape source_at = view_source_at(node, at);
+  return shape_is_tangled(&source_at);
+}
+
+bool admit(Planner *planner, NodeState *state) {
+  const Node *node = state->node;
+  bool has_one_group = true;
+  for (int i = 0; i < state->requests.count; i++) {
+    const Request *request = state->requests.items[i];
+    if (request->depth > MAX_DEPTH || tangles(node, &request->at)) return false;
+    if (node->prim != PRIM_VIEW && request->group->size > MAX_GROUP_SIZE) return false;
+    has_one_group &= request->group == state->requests.items[0]->group;
+  }
+  if (node->prim == PRIM_VIEW) return true;
+  if (!planner->fuses || state->requests.count > MAX_REQUESTS) return false;
+  if (state->sourceless_cost >= 0 || (!planner->plan->target.is_cpu && dequantizes(node))) return true;
+  if (!has_one_group) return false;
+  switch (node->prim) {
+  case PRIM_MAP: return admit_map(planner, state);
+  case PRIM_GATHER: return is_cheap_to_repeat(planner, state, 2);
+  case PRIM_CONCAT:
+    return node->input_count <= MAX_INLINE_PARTS && state->requests.count * node->input_count <= MAX_REQUESTS;
+  case PRIM_REDUCE: return admit_reduce(planner, state);
+  default: return is_product(node) && admit_epilogue(state);
+  }
+}

@@ -1,0 +1,219 @@
+// Fusion gives each step one result. Here a map that reads a result point for point joins the step that stores it,
+// which then stores both. That saves a launch, and a trip through memory.
+#include "plan/planner.h"
+
+enum { MAX_EXPRS = 200, MAX_EPILOGUE_EXPRS = 48, LIGHT_EXPRS = 8 };
+
+typedef struct Joiner {
+  Planner *planner;
+  int *last_writer; // by buffer: the place among the steps kept so far, counting from 1
+  int *uses;        // by buffer: loads and stores
+  int host;         // the last writer of anything that the step at hand reads
+} Joiner;
+
+// A guest's body in terms of the host's axes.
+typedef struct Guest {
+  const Body *body;
+  Dim from[2 * MAX_RANK], to[2 * MAX_RANK];
+  bool is_once_a_row;
+} Guest;
+
+static Dim translated(const Guest *guest, Dim index) {
+  return dim_substitute(index, guest->body->axis_count, guest->from, guest->to);
+}
+
+static Dim point_count(const Body *body, unsigned axes) {
+  Dim count = dim_const(1);
+  for (int axis = 0; axis < body->axis_count; axis++)
+    if (axes >> axis & 1U) count = dim_mul(count, body->axes[axis].extent);
+  return count;
+}
+
+static const Store *store_to(const Body *body, const Buffer *buffer) {
+  for (int i = 0; i < body->stores.count; i++)
+    if (body->stores.items[i].buffer == buffer) return &body->stores.items[i];
+  return NULL;
+}
+
+static bool share_axes(const Body *host, Guest *guest) {
+  const Body *body = guest->body;
+  if (body->axis_count != host->axis_count || body->row_axes != host->row_axes) return false;
+  for (int axis = 0; axis < body->axis_count; axis++) {
+    if (!dim_same(body->axes[axis].extent, host->axes[axis].extent)) return false;
+    guest->to[axis] = host->axes[axis].variable;
+  }
+  return true;
+}
+
+// Guesses the guest's point that reads what the host stores. If the guess proves right, it is one to one, since the
+// host stores no element twice and both have as many points.
+static bool invert_load(const Body *host, const Store *store, Dim load, Guest *guest) {
+  const Body *body = guest->body;
+  Dim strides[2 * MAX_RANK], start = load;
+  if (!dim_same(point_count(body, ~0U), point_count(host, store->once_a_row ? ~host->row_axes : ~0U))) return false;
+  for (int axis = 0; axis < body->axis_count; axis++) {
+    if (!dim_split_linear(start, guest->from[axis], &strides[axis], &start)) return false;
+    if (dim_has_index(strides[axis]) || (dim_low(strides[axis]) < 1 && !dim_is(body->axes[axis].extent, 1)))
+      return false;
+  }
+  Dim position = dim_sub(store->index, start);
+  if (dim_has_index(start) || dim_low(position) < 0) return false;
+  for (int axis = 0; axis < body->axis_count; axis++) {
+    Dim extent = body->axes[axis].extent;
+    guest->to[axis] = dim_is(extent, 1) ? dim_const(0) : dim_mod(dim_div(position, strides[axis]), extent);
+  }
+  guest->is_once_a_row = store->once_a_row;
+  return true;
+}
+
+static bool find_points(const Body *host, Guest *guest) {
+  const Body *body = guest->body;
+  for (int axis = 0; axis < body->axis_count; axis++) guest->from[axis] = body->axes[axis].variable;
+  if (body->row_axes) return share_axes(host, guest);
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    const Store *store = expr->kind == EXPR_LOAD ? store_to(host, expr->buffer) : NULL;
+    if (store) return invert_load(host, store, expr->index, guest);
+  }
+  return false;
+}
+
+// The host's threads take vectors along its last axis.
+static bool suits_vectors(const Body *host, Dim index) {
+  Dim stride, rest;
+  return dim_split_linear(index, host->axes[host->axis_count - 1].variable, &stride, &rest) &&
+         (dim_is(stride, 0) || dim_is(stride, 1));
+}
+
+static bool accesses_suit(const Body *host, const Guest *guest) {
+  const Body *body = guest->body;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    if (expr->kind != EXPR_LOAD) continue;
+    const Store *store = store_to(host, expr->buffer);
+    Dim index = translated(guest, expr->index);
+    if (store ? expr->mask || !dim_same(index, store->index) : !body->row_axes && !suits_vectors(host, index))
+      return false;
+  }
+  for (int i = 0; i < body->stores.count; i++) {
+    const Store *store = &body->stores.items[i];
+    if (store_to(host, store->buffer)) return false;
+    if (!body->row_axes && !suits_vectors(host, translated(guest, store->index))) return false;
+  }
+  return true;
+}
+
+static bool stores_halves(const Body *body) {
+  for (int i = 0; i < body->stores.count; i++)
+    if (!dtype_is_half(body->stores.items[i].buffer->type)) return false;
+  return true;
+}
+
+static bool may_host(const Step *host, const Step *guest) {
+  int exprs = host->body.exprs.count + guest->body.exprs.count;
+  // Only a kernel that stores nothing but halves uses quick maths.
+  bool host_has_halves = stores_halves(&host->body);
+  if (host_has_halves != stores_halves(&guest->body) &&
+      (host_has_halves ? host : guest)->body.exprs.count > LIGHT_EXPRS)
+    return false;
+  if (host->kind == STEP_MAP) return exprs <= MAX_EXPRS;
+  if (host->kind != STEP_MATMUL && host->kind != STEP_CONV) return false;
+  return host->product.b.buffer->type != DT_I8 && exprs <= MAX_EPILOGUE_EXPRS;
+}
+
+static Expr *equal_load(const Body *body, const Expr *load) {
+  for (int i = 0; i < body->exprs.count; i++) {
+    Expr *expr = body->exprs.items[i];
+    if (expr->kind == EXPR_LOAD && expr->buffer == load->buffer && expr->type == load->type &&
+        expr->mask == load->mask && dim_same(expr->index, load->index))
+      return expr;
+  }
+  return NULL;
+}
+
+// A temporary that nothing reads any more need not be stored.
+static void drop_unread_stores(const Joiner *joiner, Body *body) {
+  int kept = 0;
+  for (int i = 0; i < body->stores.count; i++) {
+    Buffer *buffer = body->stores.items[i].buffer;
+    if (buffer->kind != BUFFER_TEMPORARY || joiner->uses[buffer->id] > 1)
+      body->stores.items[kept++] = body->stores.items[i];
+    else
+      buffer->count = dim_const(1);
+  }
+  body->stores.count = kept;
+}
+
+static void move_in(Joiner *joiner, Body *host, const Guest *guest) {
+  Arena *arena = joiner->planner->plan->arena;
+  const Body *body = guest->body;
+  Expr **twins = NEW(joiner->planner->arena, Expr *, body->exprs.count);
+  for (int i = 0; i < body->exprs.count; i++) {
+    Expr *expr = body->exprs.items[i];
+    for (int j = 0; j < COUNT_OF(expr->operands) && expr->operands[j]; j++)
+      expr->operands[j] = twins[expr->operands[j]->id];
+    if (expr->mask) expr->mask = twins[expr->mask->id];
+    expr->index = translated(guest, expr->index);
+    const Store *store = expr->kind == EXPR_LOAD ? store_to(host, expr->buffer) : NULL;
+    Expr *known = store ? store->value : expr->kind == EXPR_LOAD ? equal_load(host, expr) : NULL;
+    twins[i] = known;
+    if (known) {
+      joiner->uses[expr->buffer->id]--;
+      continue;
+    }
+    twins[i] = arena_copy(arena, expr, sizeof *expr);
+    twins[i]->id = host->exprs.count;
+    LIST_PUSH(arena, &host->exprs, twins[i]);
+  }
+  for (int i = 0; i < body->stores.count; i++) {
+    Store store = body->stores.items[i];
+    store.index = translated(guest, store.index);
+    store.value = twins[store.value->id];
+    store.once_a_row |= guest->is_once_a_row;
+    LIST_PUSH(arena, &host->stores, store);
+  }
+  drop_unread_stores(joiner, host);
+}
+
+static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
+  Guest guest = {.body = &step->body};
+  if (!may_host(host, step) || !find_points(&host->body, &guest) || !accesses_suit(&host->body, &guest)) return false;
+  move_in(joiner, &host->body, &guest);
+  step_add_origins(joiner->planner->plan, host, step);
+  return true;
+}
+
+static void count_use(void *context, Buffer *buffer, bool written) {
+  (void)written;
+  ((Joiner *)context)->uses[buffer->id]++;
+}
+
+static void follow_read(void *context, Buffer *buffer, bool written) {
+  Joiner *joiner = context;
+  if (!written) joiner->host = MAX(joiner->host, joiner->last_writer[buffer->id]);
+}
+
+// Only a scatter overwrites, and it never moves, so a step may run as soon as what it reads is there.
+void steps_join(Planner *planner) {
+  Plan *plan = planner->plan;
+  Joiner joiner = {planner, NEW(planner->arena, int, plan->buffers.count),
+                   NEW(planner->arena, int, plan->buffers.count), 0};
+  for (int i = 0; i < plan->steps.count; i++) step_visit_buffers(plan->steps.items[i], count_use, &joiner);
+  int kept = 0;
+  for (int i = 0; i < plan->steps.count; i++) {
+    Step *step = plan->steps.items[i];
+    joiner.host = 0;
+    // Indices from data are left out, as a launch can blame only one step for a bad one.
+    if (step->kind == STEP_MAP && !step->origin) step_visit_buffers(step, follow_read, &joiner);
+    if (!joiner.host || !try_to_join(&joiner, plan->steps.items[joiner.host - 1], step)) {
+      plan->steps.items[kept++] = step;
+      joiner.host = kept;
+    }
+    if (step->kind == STEP_SCAN || step->kind == STEP_SORT) joiner.last_writer[step->line.result->id] = joiner.host;
+    for (int s = 0; s < step->body.stores.count; s++) {
+      int *last = &joiner.last_writer[step->body.stores.items[s].buffer->id];
+      *last = MAX(*last, joiner.host);
+    }
+  }
+  plan->steps.count = kept;
+}

@@ -1,0 +1,127 @@
+// Passes a group's need for an element on to the inputs of the node that computes it.
+#include "plan/fuse.h"
+
+void add_request(Planner *planner, Request request) {
+  NodeState *state = state_of(planner, request.node);
+  if (request.node->prim == PRIM_LITERAL || request.node->prim == PRIM_IOTA) return;
+  for (int i = MAX(state->requests.count - MAX_REQUESTS, 0); i < state->requests.count; i++) {
+    Request *known = state->requests.items[i];
+    if (known->group != request.group || !shape_same(&known->at, &request.at)) continue;
+    request.is_irregular |= known->is_irregular;
+    request.depth = MAX(request.depth, known->depth);
+    if (known->is_direct) request.parent = known->parent;
+    request.is_direct |= known->is_direct;
+    *known = request;
+    return;
+  }
+  LIST_PUSH(planner->arena, &state->requests, arena_copy(planner->arena, &request, sizeof request));
+}
+
+void request_input(Planner *planner, const Request *user, const Node *input, Shape at, Link link) {
+  add_request(planner, (Request){user->group, at, input, user, user->depth + 1, user->is_direct && link == LINK_DIRECT,
+                                 user->is_irregular || link == LINK_IRREGULAR});
+}
+
+Group *group_over(Planner *planner, Node *root, const Shape *shape) {
+  Group *group = NEW(planner->arena, Group, 1);
+  group->root = root;
+  for (int axis = 0; axis < shape->rank; axis++) {
+    Axis loop = axis_new(planner, shape->dims[axis]);
+    shape_push(&group->root_at, axis_at(loop));
+    if (dim_is(loop.extent, 1)) continue;
+    group->root_axis[group->axis_count] = axis;
+    group->axes[group->axis_count++] = loop;
+  }
+  return group;
+}
+
+Request root_request(Group *group) { return (Request){group, group->root_at, group->root, NULL, 0, true, false}; }
+
+Shape reduce_window(const Node *reduce) {
+  Shape window = {0};
+  for (int axis = 0; axis < reduce->shape.rank; axis++)
+    if (reduce->reduce.axes >> axis & 1U) shape_push(&window, reduce->inputs[0]->shape.dims[axis]);
+  return window;
+}
+
+static Shape with_window(const Node *reduce, Shape at, const Shape *window_at) {
+  for (int axis = 0, next = 0; axis < at.rank; axis++)
+    if (reduce->reduce.axes >> axis & 1U) at.dims[axis] = window_at->dims[next++];
+  return at;
+}
+
+Shape reduce_window_at(const Node *reduce, const Shape *at, Dim position) {
+  Shape window = reduce_window(reduce), window_at = shape_unflatten(&window, position);
+  return with_window(reduce, *at, &window_at);
+}
+
+Shape reduce_row_at(const Node *reduce, const Shape *at, const Group *group) {
+  Shape row = {0}, row_at = {0}, window = reduce_window(reduce);
+  for (int i = 0; i < group->axis_count; i++) {
+    if (!(group->row_axes >> i & 1U)) continue;
+    shape_push(&row, group->axes[i].extent);
+    shape_push(&row_at, group->axes[i].variable);
+  }
+  Shape window_at = shape_remap(&row, &row_at, &window);
+  return with_window(reduce, *at, &window_at);
+}
+
+void request_indexed(Planner *planner, const Request *request, const Node *node) {
+  const Node *source = node->inputs[0];
+  Shape at = {.rank = source->shape.rank};
+  for (int axis = 0; axis < at.rank; axis++) {
+    int operand = node->indexed.operand[axis];
+    if (operand) request_input(planner, request, node->inputs[operand], request->at, LINK_INDIRECT);
+    at.dims[axis] = operand ? axis_new(planner, source->shape.dims[axis]).variable
+                            : graph_dim_at(node->graph, node->indexed.at.dims[axis], &request->at);
+  }
+  if (node->prim == PRIM_GATHER) request_input(planner, request, source, at, LINK_IRREGULAR);
+}
+
+static void request_reduced(Planner *planner, const Request *request, const NodeState *state) {
+  const Node *node = state->node;
+  if (!state->is_unrolled) {
+    request_input(planner, request, node->inputs[0], reduce_row_at(node, &request->at, request->group), LINK_INDIRECT);
+    return;
+  }
+  Shape window = reduce_window(node);
+  for (int64_t i = 0; i < shape_count(&window).constant; i++)
+    request_input(planner, request, node->inputs[0], reduce_window_at(node, &request->at, dim_const(i)), LINK_INDIRECT);
+}
+
+static void request_product(Planner *planner, const Request *request, NodeState *state) {
+  request->group->anchor = state->node;
+  request->group->anchor_request = request;
+  operands_choose(planner, state);
+  if (state->node->input_count < 4) return;
+  Node *bias = state->node->inputs[3];
+  state->bias_group = group_over(planner, bias, &bias->shape);
+  add_request(planner, root_request(state->bias_group));
+}
+
+void request_inputs(Planner *planner, const Request *request, NodeState *state) {
+  const Node *node = state->node;
+  Shape at = request->at;
+  request->group->size += node->prim != PRIM_VIEW;
+  switch (node->prim) {
+  case PRIM_MAP:
+    for (int i = 0; i < node->input_count; i++) request_input(planner, request, node->inputs[i], at, LINK_DIRECT);
+    break;
+  case PRIM_VIEW: {
+    Link link = is_one_to_one(node) ? LINK_DIRECT : node->view.kind == VIEW_PAD ? LINK_IRREGULAR : LINK_INDIRECT;
+    request_input(planner, request, node->inputs[0], view_source_at(node, &at), link);
+    if (node->input_count > 1)
+      request_input(planner, request, node->inputs[1], (Shape){.rank = node->inputs[1]->shape.rank}, link);
+    break;
+  }
+  case PRIM_CONCAT:
+    for (int i = 0, axis = node->concat_axis; i < node->input_count; i++) {
+      request_input(planner, request, node->inputs[i], at, LINK_IRREGULAR);
+      at.dims[axis] = dim_sub(at.dims[axis], node->inputs[i]->shape.dims[axis]);
+    }
+    break;
+  case PRIM_GATHER: request_indexed(planner, request, node); break;
+  case PRIM_REDUCE: request_reduced(planner, request, state); break;
+  default: request_product(planner, request, state);
+  }
+}

@@ -1,0 +1,127 @@
+// Fails each call of a kind in turn. The linker sends the library's allocations here: see CMakeLists.txt.
+#ifndef TERCEL_TESTS_SWEEP_RIG_H
+#define TERCEL_TESTS_SWEEP_RIG_H
+
+#include <stdatomic.h>
+
+#include "session_rig.h"
+
+void *__real_malloc(size_t bytes);
+void __real_free(void *block);
+void *__real_arena_allocate(Arena *arena, uint64_t count, size_t size);
+void *__real_arena_copy(Arena *arena, const void *source, size_t bytes);
+void *__real_list_reserve(Arena *arena, void *items, int count, int *capacity, size_t size);
+
+typedef enum Fault { FAULT_MALLOC, FAULT_ARENA, FAULT_DRIVER } Fault;
+
+static atomic_long live_blocks, countdown; // the call that takes it from 1 to 0 fails
+static atomic_bool stays_exhausted;
+static Fault swept_fault;
+
+static bool is_due(Fault fault) {
+  if (fault != swept_fault) return false;
+  long left = atomic_fetch_sub(&countdown, 1);
+  return left == 1 || (left < 1 && stays_exhausted);
+}
+
+void *__wrap_malloc(size_t bytes) {
+  void *block = is_due(FAULT_MALLOC) ? NULL : __real_malloc(bytes);
+  live_blocks += block != NULL;
+  return block;
+}
+
+void __wrap_free(void *block) {
+  live_blocks -= block != NULL;
+  __real_free(block);
+}
+
+// Any of these may be the one that needs a new block.
+static void pass_arena_call(void) {
+  if (is_due(FAULT_ARENA)) fail(ERROR_MEMORY, "out of host memory");
+}
+
+void *__wrap_arena_allocate(Arena *arena, uint64_t count, size_t size) {
+  pass_arena_call();
+  return __real_arena_allocate(arena, count, size);
+}
+
+void *__wrap_arena_copy(Arena *arena, const void *source, size_t bytes) {
+  pass_arena_call();
+  return __real_arena_copy(arena, source, bytes);
+}
+
+void *__wrap_list_reserve(Arena *arena, void *items, int count, int *capacity, size_t size) {
+  if (count == *capacity) pass_arena_call();
+  return __real_list_reserve(arena, items, count, capacity, size);
+}
+
+typedef struct Trial {
+  const char *provider;
+  Message graph;
+  long failing; // which call, from 1 on
+  bool has_failed;
+} Trial;
+
+static void arm(const Trial *trial, bool for_good) {
+  countdown = trial->failing;
+  stays_exhausted = for_good;
+}
+
+static void disarm(Trial *trial) {
+  stays_exhausted = false;
+  trial->has_failed = atomic_exchange(&countdown, 0) <= 0;
+}
+
+static void expect_lack_of_memory(const Trial *trial, const Error *error) {
+  if (error->code != ERROR_MEMORY || !trial->has_failed)
+    fail(ERROR_INTERNAL, "call %ld gave error %d: %s", trial->failing, (int)error->code, error->message);
+}
+
+typedef struct Use {
+  Arena *arena;
+  Trial *trial;
+  tercel_session *session;
+  tercel_context *context;
+} Use;
+
+// Takes up where the last call failed, with the same session and context.
+static void open_and_run(void *argument) {
+  Use *use = argument;
+  Message graph = use->trial->graph;
+  graph.arena = use->arena;
+  if (!use->session) use->session = open_graph(graph, use->trial->provider, "threads 2 cache off specialize off");
+  if (!use->context) use->context = new_context(use->arena, use->session);
+  run_ramp(use->arena, use->context, 3, 1);
+  run_ramp(use->arena, use->context, 5, 2);
+  EXPECT(counter(use->context, "runs") >= 2);
+}
+
+static void fail_then_recover(Arena *arena, void *argument) {
+  Use use = {.arena = arena, .trial = argument};
+  Error error;
+  arm(use.trial, use.trial->failing % 2);
+  bool succeeded = try_call(open_and_run, &use, &error);
+  disarm(use.trial);
+  if (!succeeded) expect_lack_of_memory(use.trial, &error);
+  open_and_run(&use);
+}
+
+static void sweep_fault(const char *provider, Message graph, Fault fault, long step) {
+  swept_fault = fault;
+  Trial trial = {.provider = provider, .graph = graph, .failing = 1, .has_failed = true};
+  for (; trial.has_failed; trial.failing += step) {
+    long before = live_blocks;
+    with_scratch_arena(fail_then_recover, &trial);
+    if (live_blocks != before) fail(ERROR_INTERNAL, "call %ld of kind %d leaves a leak", trial.failing, (int)fault);
+  }
+  printf("%s: swept %ld calls of kind %d\n", provider, trial.failing - step, (int)fault);
+  EXPECT(trial.failing > 50);
+}
+
+// With TERCEL_SWEEP_ALL, every call to an arena fails in its turn too, and otherwise a sample of them.
+static void sweep(const char *provider, Message graph) {
+  sweep_fault(provider, graph, FAULT_MALLOC, 1);
+  sweep_fault(provider, graph, FAULT_ARENA, os_environment("TERCEL_SWEEP_ALL") ? 1 : 23);
+}
+
+#endif
