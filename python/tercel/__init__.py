@@ -5,15 +5,18 @@ from ._binding import IOBinding
 from ._library import Cancelled, Error, InvalidArgument, InvalidModel, Unsupported, library
 from ._options import compile
 from ._ort_value import OrtValue
-from ._providers import get_available_providers, get_device, get_devices
+from ._providers import get_all_providers, get_available_providers, get_device, get_devices
 from ._session import InferenceSession, ModelMetadata, NodeArg
 from ._settings import (
     ExecutionMode,
+    ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+    disable_telemetry_events,
     preload_dlls,
     set_default_logger_severity,
+    set_default_logger_verbosity,
 )
 
 __version__: str = library.tercel_version().decode()
@@ -21,6 +24,7 @@ __all__ = [
     "Cancelled",
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
@@ -33,10 +37,13 @@ __all__ = [
     "SessionOptions",
     "Unsupported",
     "compile",
+    "disable_telemetry_events",
     "ep",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
     "get_devices",
     "preload_dlls",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
 ]

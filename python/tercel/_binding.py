@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import DTypeLike
 
 from ._context import Context, Shapes
-from ._library import Handle, InvalidArgument, encode, library, report
+from ._library import Handle, InvalidArgument, encode, keywords, library, report
 from ._options import Progress
 from ._ort_value import OrtValue, any_to_value, wait_for_default_stream
 from ._values import wrap_memory
@@ -32,6 +32,7 @@ class IOBinding:
         self._outputs: dict[str, Handle | None] = {}
         self._host_outputs: set[str] = set()  # asked for on the host, with no buffer
 
+    @keywords(arr_on_cpu="array")
     def bind_cpu_input(self, name: str, array: Any) -> None:
         self._set_input(name, any_to_value(array, self._session._inputs.get(name, {})))
 
@@ -129,7 +130,7 @@ class IOBinding:
     def _device(self, device_type: str) -> Handle | None:
         if device_type.lower() == "cpu":
             return None
-        if device_type.lower() != self._session._provider():
+        if device_type.lower() not in ("gpu", self._session._provider()) or self._session._provider() == "cpu":
             raise InvalidArgument(f"the session runs on {self._session._provider()}, not on {device_type}")
         return self._session._handle
 
@@ -147,7 +148,6 @@ class IOBinding:
         def take(place: c_void_p) -> None:
             place.value = library.tercel_context_take_output(self._context, self._session._output_index(name))
             if not place.value or library.tercel_value_kind(place):
-                library.tercel_value_release(place)
                 raise InvalidArgument(f"no finished run has given a tensor for output {name!r}")
 
         value = OrtValue(Handle("value", take, borrowed=self._outputs[name]))

@@ -48,6 +48,11 @@ class _Header(ctypes.Structure):
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
+def bits_of(type_name: str) -> int:
+    """0 for the types that DLPack lacks."""
+    return _CODES.get(type_name, (0, 0))[1]
+
+
 def header_of(capsule: object) -> _Header:
     return _Header.from_address(_capsule_pointer(capsule, b"dltensor"))
 
@@ -66,7 +71,7 @@ class Buffer:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        size = _CODES[self.type][1] // 8
+        size = bits_of(self.type) // 8
         strides = self.strides and tuple(stride * size for stride in self.strides)
         return {
             "version": 3,

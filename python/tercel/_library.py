@@ -1,14 +1,15 @@
 """Loads the C library, declares what tercel.h declares, and turns its errors into exceptions."""
 
 import ctypes
+import functools
 import json
 import os
 import sys
-import weakref
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 
 class Error(RuntimeError):
@@ -30,10 +31,11 @@ class Unsupported(Error, NotImplementedError):
 
 
 class Cancelled(Error):
-    """A progress function asked to stop."""
+    """A progress function or RunOptions.terminate asked to stop."""
 
 
 _EXCEPTIONS = {1: InvalidArgument, 3: InvalidModel, 4: Unsupported, 8: Cancelled}
+_KINDS = ("error", "options", "session", "value", "context", "report")
 _OUT, _SIZES = POINTER(c_void_p), POINTER(c_int64)
 
 PROGRESS = ctypes.CFUNCTYPE(c_int, c_void_p, c_char_p, c_int64, c_int64)
@@ -85,10 +87,11 @@ _INFALLIBLE: dict[str, list[Any]] = {  # the result comes first
     "value_rank": [c_int, c_void_p],
     "value_shape": [_SIZES, c_void_p],
     "context_set_cancelled": [None, c_void_p, c_int],
+    "context_set_progress": [None, c_void_p, c_void_p, c_void_p],
     "context_trim": [None, c_void_p],
     "context_take_output": [c_void_p, c_void_p, c_size_t],
     "context_output": [c_void_p, c_void_p, c_size_t],
-    **{f"{kind}_release": [None, c_void_p] for kind in ("error", "options", "session", "value", "context", "report")},
+    **{f"{kind}_release": [None, c_void_p] for kind in _KINDS},
 }
 
 
@@ -103,11 +106,39 @@ def _find_library() -> Path:
     raise ImportError(f"{name} is not in {package}: run `pip install .` or `make`, or name it in TERCEL_LIBRARY")
 
 
+_interrupted = threading.local()
+
+
+def _run_signal_handlers() -> Iterator[bool]:
+    """Python runs pending handlers as it resumes this, inside the `try`. No function could catch what they raise at its
+    entry, and ctypes discards that."""
+    must_stop = False
+    while True:
+        try:
+            yield must_stop
+            must_stop = False
+            while True:
+                yield False
+        except GeneratorExit:
+            return
+        except BaseException as exception:
+            _interrupted.exception, must_stop = exception, True
+
+
+def interrupt_check() -> Any:
+    """A progress function for one context. It cancels on Ctrl-C, and the call then raises KeyboardInterrupt."""
+    answers = _run_signal_handlers()
+    next(answers)
+    return ctypes.CFUNCTYPE(c_int)(answers.__next__)
+
+
 def _raise_error(error: Any, *_: object) -> Any:
     if not error:
         return None
     code, message = library.tercel_error_code(error), library.tercel_error_message(error)
     library.tercel_error_release(error)
+    if interruption := vars(_interrupted).pop("exception", None):
+        raise interruption
     exception = _EXCEPTIONS.get(code, Error)(message.decode(errors="replace"))
     exception.code = code
     raise exception
@@ -126,6 +157,7 @@ def _load() -> ctypes.CDLL:
 
 LIBRARY_PATH = _find_library()
 library = _load()
+_RELEASES = {kind: getattr(library, f"tercel_{kind}_release") for kind in _KINDS}
 
 
 class Handle:
@@ -133,10 +165,29 @@ class Handle:
 
     def __init__(self, kind: str, create: Callable[..., None], *arguments: object, borrowed: object = None) -> None:
         self._as_parameter_ = c_void_p()
+        self._release = _RELEASES[kind]
         self.borrowed = borrowed
         create(*arguments, self._as_parameter_)
-        finalizer = weakref.finalize(self, getattr(library, f"tercel_{kind}_release"), self._as_parameter_)
-        finalizer.atexit = False  # daemon threads may still be running the model
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # daemon threads may still be running the model
+            self._release(self._as_parameter_)
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def keywords(**aliases: str) -> Callable[[_Function], _Function]:
+    """Accepts onnxruntime's names for parameters too."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def renamed(*arguments: object, **named: object) -> object:
+            return function(*arguments, **{aliases.get(name, name): value for name, value in named.items()})
+
+        return cast(_Function, renamed)
+
+    return decorate
 
 
 def encode(text: str) -> bytes:

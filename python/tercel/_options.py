@@ -14,12 +14,30 @@ from ._values import to_value
 Progress = Callable[[str, int, int], bool | None]  # takes the stage, done and total; true cancels
 
 # Options of onnxruntime's GPU providers.
-_ALIASES = {"device_id": "device", "user_compute_stream": "stream", "gpu_mem_limit": "memory_limit"}
+_ALIASES = {
+    "device_id": "device",
+    "user_compute_stream": "stream",
+    "gpu_mem_limit": "memory_limit",
+    "nv_runtime_cache_path": "cache",
+}
 _PRECISION_SWITCHES = {"use_tf32": "tf32", "trt_bf16_enable": "bf16", "trt_fp16_enable": "fp16"}
+_DEFAULTS = {
+    "gpu_mem_limit": str(2**64 - 1),
+    **{f"gpu_external_{call}": "0" for call in ("alloc", "free", "empty_cache")},
+}
 _WITHOUT_EFFECT = re.compile(
     r"arena_extend_strategy|cudnn_\w+|do_copy_in_default_stream|enable_cuda_graph|has_user_compute_stream|prefer_nhwc"
-    r"|(nv|trt)_(max_workspace_size|profile_(min|opt|max)_shapes)|trt_(engine|timing)_cache_\w+|use_arena"
+    r"|enable_(cpu_mem_arena|skip_layer_norm_strict_mode)|fuse_conv_bias|sdpa_kernel|tunable_op_\w+|use_arena"
+    r"|use_ep_level_unified_stream|nv_(enable_profiling|profiling_output_file|weight_streaming_budget)"
+    r"|(nv|trt)_(max_workspace_size|profile_(min|opt|max)_shapes|detailed_build_log|dump_subgraphs)"
+    r"|trt_((engine|timing)_cache_\w+|builder_optimization_level|build_heuristics_enable|context_memory_sharing_enable"
+    r"|cuda_graph_enable|force_(sequential_engine_build|timing_cache)|layer_norm_fp32_fallback|auxiliary_streams"
+    r"|max_partition_iterations|min_subgraph_size|sparsity_enable|tactic_sources)"
 )
+
+
+def _is_default(key: str, value: object) -> bool:
+    return value is None or str(value) == _DEFAULTS.get(key)
 
 
 def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,8 +45,14 @@ def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
     return ({"precision": switched[-1]} if switched else {}) | {
         _ALIASES.get(key, key): value
         for key, value in settings.items()
-        if key not in _PRECISION_SWITCHES and not _WITHOUT_EFFECT.fullmatch(key)
+        if key not in _PRECISION_SWITCHES and not _WITHOUT_EFFECT.fullmatch(key) and not _is_default(key, value)
     }
+
+
+def _text_of(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)  # as 1.5 * 2**30 is
 
 
 def make_options(settings: Mapping[str, Any]) -> Handle:
@@ -44,8 +68,7 @@ def make_options(settings: Mapping[str, Any]) -> Handle:
                 borrowed.append(to_value(array, {}))
                 library.tercel_options_add_weight(options, encode(name), borrowed[-1])
         else:
-            text = ("on" if value else "off") if isinstance(value, bool) else str(value)
-            library.tercel_options_set(options, encode(key), encode(text))
+            library.tercel_options_set(options, encode(key), encode(_text_of(value)))
     return options
 
 

@@ -13,7 +13,18 @@ from . import _dlpack
 from ._library import Handle, InvalidArgument, library
 from ._options import make_options
 from ._providers import device_holder
-from ._values import TYPE_NAMES, Array, create_value, from_value, tensor_type_text, to_value, wrap_memory
+from ._values import (
+    TYPE_NAMES,
+    Array,
+    create_value,
+    dense_array,
+    from_value,
+    is_plain,
+    tensor_type_text,
+    to_value,
+    wrap_memory,
+    wrap_plain,
+)
 
 _DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
 
@@ -46,6 +57,8 @@ def _borrow(source: Any) -> Handle:
 
 
 def any_to_value(data: Any, port: Mapping[str, Any]) -> Handle | None:
+    if is_plain(data) and port.get("kind") != "sequence":
+        return wrap_plain(data)
     if isinstance(data, OrtValue):
         return data._handle
     is_foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
@@ -59,7 +72,9 @@ class OrtValue:
         self._handle = handle
 
     @classmethod
-    def ortvalue_from_numpy(cls, array: Array, device_type: str = "cpu", device_id: int = 0) -> "OrtValue":
+    def ortvalue_from_numpy(
+        cls, array: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> "OrtValue":
         """On the host it shares a dense array's memory."""
         handle = to_value(array, {})
         if handle and device_type.lower() == "cpu":
@@ -69,10 +84,26 @@ class OrtValue:
         return value
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> "OrtValue":
+        """Takes the array's bits for another type of the same width, such as uint16 for bfloat16."""
+        name = TYPE_NAMES.get(onnx_element_type, "undefined")
+        if data.itemsize * 8 != _dlpack.bits_of(name):
+            raise InvalidArgument(f"an array of {data.dtype} cannot be taken for {name}")
+        dense = dense_array(data)
+        return cls(wrap_memory(None, onnx_element_type, dense.shape, dense.ctypes.data, dense))
+
+    @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: DTypeLike | int, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: DTypeLike | int,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> "OrtValue":
-        return cls(create_value(device_holder(device_type.lower(), device_id), element_type, shape))
+        """`device_type` is a provider's name; "gpu" stands for "cuda"."""
+        provider = "cuda" if device_type.lower() == "gpu" else device_type.lower()
+        return cls(create_value(device_holder(provider, device_id), element_type, shape))
 
     @classmethod
     def from_dlpack(cls, source: Any) -> "OrtValue":
@@ -101,10 +132,22 @@ class OrtValue:
     def is_tensor(self) -> bool:
         return True
 
+    has_value = is_tensor
+
+    def is_tensor_sequence(self) -> bool:
+        return False
+
+    is_sparse_tensor = is_tensor_sequence
+
     def numpy(self) -> Array:
         """A copy on the host."""
         array: Array = from_value(self._handle)
         return array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("an OrtValue becomes an array by a copy; numpy.from_dlpack shares its memory")
+        return np.asarray(self.numpy(), dtype)
 
     def update_inplace(self, data: Any) -> None:
         """Copies from an array or a tensor of the same type and shape."""
@@ -135,7 +178,7 @@ class OrtValue:
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> object:
+    ) -> Any:
         """Runs and copies have finished when they return, so the consumer's stream has nothing to wait for."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("an OrtValue is shared only where it lies, with no copy")

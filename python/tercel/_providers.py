@@ -12,6 +12,7 @@ Options = Mapping[str, object]
 Provider = str | tuple[str, Options]
 _DEVICE_ERROR = 5
 _SUFFIX = "ExecutionProvider"
+_SPELLINGS = {"cpu": "CPU", "cuda": "CUDA", "webgpu": "WebGpu"}
 
 
 def get_devices() -> dict[str, Any]:
@@ -20,8 +21,14 @@ def get_devices() -> dict[str, Any]:
 
 
 def get_available_providers() -> list[str]:
-    """The providers that have a device, the best first, by onnxruntime's names."""
-    return [long_name(provider["name"]) for provider in get_devices()["providers"] if provider["devices"]]
+    """The providers that have a device, by onnxruntime's names. The best comes first, and emulated GPUs last."""
+    present = [provider for provider in get_devices()["providers"] if provider["devices"]]
+    present.sort(key=lambda provider: provider["devices"][0]["software"])
+    return [long_name(provider["name"]) for provider in present]
+
+
+def get_all_providers() -> list[str]:
+    return [long_name(provider["name"]) for provider in get_devices()["providers"]]
 
 
 def get_device() -> str:
@@ -29,12 +36,12 @@ def get_device() -> str:
 
 
 def long_name(provider: str) -> str:
-    return (provider.upper() if provider in ("cpu", "cuda") else provider.title()) + _SUFFIX
+    return _SPELLINGS.get(provider, provider.title()) + _SUFFIX
 
 
 def _short_name(provider: str) -> str:
-    stem = provider.removesuffix(_SUFFIX)
-    return "auto" if stem == "Tercel" else stem if _is_known(stem) else provider
+    stem = provider.lower().removesuffix(_SUFFIX.lower())
+    return "auto" if stem == "tercel" else stem if _is_known(stem) else provider
 
 
 def _open(model: str | bytes, settings: Options) -> Handle:
@@ -77,5 +84,5 @@ def open_session(
         except Error as error:
             if index == len(providers) - 1 or (error.code != _DEVICE_ERROR and _is_known(_short_name(name))):
                 raise
-            warnings.warn(f"passing over {name}: {error}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"passing over {name}: {error}", RuntimeWarning, stacklevel=4)
     return _open(model, common), translate(common)

@@ -2,15 +2,14 @@
 
 import atexit
 import contextlib
-import copy
 import ctypes
 import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,16 @@ from numpy.typing import DTypeLike
 
 from ._binding import IOBinding
 from ._context import Runner, Shapes
-from ._library import Handle, InvalidArgument, encode, library, report
+from ._library import Handle, InvalidArgument, encode, keywords, library, report
 from ._options import Progress
 from ._ort_value import OrtValue
 from ._profiler import Profiler
 from ._providers import Options, Provider, long_name, open_session
-from ._settings import RunOptions, SessionOptions
+from ._settings import RunOptions, SessionOptions, Watch
 from ._values import create_value, tensor_type_text, to_value
 
+_IGNORED_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")  # onnxruntime's
+_OF_THIS_PROCESS = ("_handle", "_idle", "_profiler")
 _UNWATCHED = contextlib.nullcontext()
 _open_sessions: weakref.WeakSet[Handle] = weakref.WeakSet()
 if sys.platform != "win32":
@@ -56,12 +57,22 @@ class ModelMetadata:
     description: str
     version: int
     custom_metadata_map: dict[str, str]
+    graph_description: str = ""
 
 
-def _describe(port: Mapping[str, Any]) -> NodeArg:
+def _describe(port: Mapping[str, Any], sizes: Mapping[str, int]) -> NodeArg:
     text = tensor_type_text(port["type"] or "undefined")
     text = f"seq({text})" if port["kind"] == "sequence" else text
-    return NodeArg(port["name"], f"optional({text})" if port["optional"] else text, list(port["shape"] or []))
+    shape = [sizes.get(size, size) for size in port["shape"] or []]
+    return NodeArg(port["name"], f"optional({text})" if port["optional"] else text, shape)
+
+
+def _path_or_bytes(model: object) -> str | bytes:
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if isinstance(model, str | os.PathLike):
+        return os.fsdecode(model)
+    raise TypeError(f"the model must be a path or bytes, such as a ModelProto's SerializeToString(), not {type(model)}")
 
 
 class InferenceSession:
@@ -78,37 +89,51 @@ class InferenceSession:
         provider_options: Sequence[Options] | None = None,
         **options: object,
     ) -> None:
-        self._sess_options = sess_options = copy.copy(sess_options) or SessionOptions()
-        if sess_options.intra_op_num_threads:
-            options.setdefault("threads", sess_options.intra_op_num_threads)
-        model = bytes(path_or_bytes) if isinstance(path_or_bytes, bytearray | memoryview) else os.fspath(path_or_bytes)
-        listed = [providers] if isinstance(providers, str) else list(providers or [])
-        self._handle, settings = open_session(model, options, listed, provider_options)
-        self._settings = {key: value for key, value in settings.items() if isinstance(value, str | int)}
-        options.pop("progress", None)
-        _open_sessions.add(self._handle)
+        self._sess_options = sess_options = (sess_options or SessionOptions())._snapshot()
+        options = {key: value for key, value in options.items() if key not in _IGNORED_KEYWORDS}
+        self._options: dict[str, Any] = {key: value for key, value in options.items() if key != "progress"}
+        model = _path_or_bytes(path_or_bytes)
         self._source = model if isinstance(model, bytes) else os.path.abspath(model)
-        self._request: tuple[object, object, dict[str, Any]] = listed, provider_options, options
         self._is_refitted = False
         self._profiler = Profiler(sess_options.profile_file_prefix) if sess_options.enable_profiling else None
-        self._idle = deque([self._new_runner()])
+        self._open(model, options, providers or sess_options._providers, provider_options)
         self._model = report(library.tercel_report_context, self._idle[0], b"model")
-        self._inputs = {port["name"]: port for port in self._model["inputs"]}
+        self._inputs = {port["name"]: port for port in (*self._model["inputs"], *self._model["overridable"])}
         self._output_indices = {port["name"]: index for index, port in enumerate(self._model["outputs"])}
         self._all_outputs = range(len(self._model["outputs"]))
 
-    def __reduce__(self) -> tuple[Callable[..., "InferenceSession"], tuple[object, ...]]:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy opens the same file or bytes, and chooses its provider anew."""
         if "stream" in self._settings or self._is_refitted:
             raise TypeError("a session on the caller's stream, or after set_weights, cannot be pickled")
-        providers, provider_options, options = self._request
-        return partial(type(self), **options), (self._source, self._sess_options, providers, provider_options)
+        return {name: value for name, value in vars(self).items() if name not in _OF_THIS_PROCESS}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        InferenceSession.__init__(self, self._source, self._sess_options, *self._request, **self._options)
+
+    def set_providers(
+        self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Options] | None = None
+    ) -> None:
+        """Opens the model anew. No thread may be running the session, and earlier bindings stay with the old device."""
+        if self._is_refitted:
+            raise InvalidArgument("set_providers would lose what set_weights has replaced")
+        self._open(self._source, self._options, providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """Has no effect: a session never leaves its provider."""
+
+    enable_fallback = disable_fallback
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(port) for port in self._model["inputs"]]
+        return [_describe(port, self._sess_options._sizes) for port in self._model["inputs"]]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return [_describe(port, self._sess_options._sizes) for port in self._model["overridable"]]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_describe(port) for port in self._model["outputs"]]
+        return [_describe(port, self._sess_options._sizes) for port in self._model["outputs"]]
 
     def get_providers(self) -> list[str]:
         """The one provider that runs the model."""
@@ -123,7 +148,7 @@ class InferenceSession:
         return self._sess_options
 
     def get_modelmeta(self) -> ModelMetadata:
-        keys = ("producer", "graph", "domain", "description", "version", "metadata")
+        keys = ("producer", "graph", "domain", "description", "version", "metadata", "graph_description")
         return ModelMetadata(*(self._model[key] for key in keys))
 
     def run(
@@ -133,12 +158,33 @@ class InferenceSession:
         indices = [self._output_index(name) for name in output_names] if output_names else self._all_outputs
         runner = self._take_runner()
         try:
-            with run_options._watching(runner) if run_options else _UNWATCHED:
+            with Watch(run_options, runner) if run_options else _UNWATCHED:
                 results = runner.replay(input_feed, indices)
                 return results or runner.run(input_feed, indices, self._inputs, self._profiler)
         finally:
             self._idle.append(runner)
 
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on a new thread, which then calls `callback(outputs, user_data, error)`. On success `error` is ""."""
+        feed = dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, message = [], str(error)
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=work).start()
+
+    @keywords(input_dict_ort_values="input_feed")
     def run_with_ort_values(
         self,
         output_names: Sequence[str] | None,
@@ -146,6 +192,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         return [OrtValue.ortvalue_from_numpy(array) for array in self.run(output_names, input_feed, run_options)]
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiler.start_time_ns if self._profiler else 0
 
     def end_profiling(self) -> str:
         """Writes the trace that SessionOptions.enable_profiling began, and returns its path."""
@@ -197,11 +246,26 @@ class InferenceSession:
         """Runs the model once on the bound tensors, and waits."""
         if iobinding._session is not self:
             raise InvalidArgument("the binding belongs to another session")
-        with iobinding._lock, run_options._watching(iobinding._context) if run_options else _UNWATCHED:
+        with iobinding._lock, Watch(run_options, iobinding._context) if run_options else _UNWATCHED:
             if self._profiler:
                 self._profiler.run(iobinding._context)
             else:
                 library.tercel_context_run(iobinding._context)
+
+    def _open(
+        self,
+        model: str | bytes,
+        options: Options,
+        providers: Sequence[Provider] | None,
+        provider_options: Sequence[Options] | None,
+    ) -> None:
+        listed = [providers] if isinstance(providers, str) else list(providers or [])
+        common = {**self._sess_options._library_options(), **options}
+        self._handle, settings = open_session(model, common, listed, provider_options)
+        _open_sessions.add(self._handle)
+        self._settings = {key: value for key, value in settings.items() if isinstance(value, str | int)}
+        self._request: tuple[Sequence[Provider], Sequence[Options] | None] = listed, provider_options
+        self._idle = deque([self._new_runner()])
 
     def _provider(self) -> str:
         return str(library.tercel_session_provider(self._handle).decode())

@@ -1,12 +1,17 @@
 """onnxruntime's settings. Those that steer only its own machinery are kept and have no effect."""
 
+import copy
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
-from ._library import Handle, library
+from ._library import Handle, Unsupported, library
+from ._ort_value import OrtValue
+from ._providers import Provider
+from ._values import Array
 
 _watch_lock = threading.Lock()
 
@@ -24,9 +29,15 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass
 class SessionOptions:
-    """The first three have an effect. Other attributes of onnxruntime's class may be set too."""
+    """Of the attributes, the first three have an effect."""
 
     intra_op_num_threads: int = 0
     enable_profiling: bool = False
@@ -37,7 +48,18 @@ class SessionOptions:
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    enable_mem_reuse: bool = True
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    optimized_model_filepath: str = ""
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _providers: list[Provider] = field(default_factory=list, init=False, repr=False)
+    _weights: dict[str, Array] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -46,7 +68,47 @@ class SessionOptions:
         return self._entries[key]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """Has no effect: kernels are compiled for the sizes that run often."""
+        """Shows in `get_inputs` and `get_outputs`. Kernels are compiled for the sizes that run often anyway."""
+        self._sizes[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Has no effect."""
+
+    def add_provider(self, name: str, options: Mapping[str, object]) -> None:
+        self._providers.append((name, options))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Replaces the model's initialiser of that name."""
+        self._weights[name] = value.numpy()
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+
+    def add_external_initializers_from_files_in_memory(
+        self, locations: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        for location, buffer, length in zip(locations, buffers, lengths, strict=True):
+            self._files[location] = bytes(buffer)[:length]
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise Unsupported(f"{path} needs onnxruntime itself: keep that, and add Tercel's plugin with tercel.ep")
+
+    def _library_options(self) -> dict[str, object]:
+        options = {"threads": self.intra_op_num_threads, "weights": self._weights, "external_data": self._files}
+        return {key: value for key, value in options.items() if value}
+
+    def _snapshot(self) -> "SessionOptions":
+        """A copy that later changes leave alone. It warns of the files that a script would wait for in vain."""
+        if self.optimized_model_filepath or self._entries.get("ep.context_enable") == "1":
+            message = "no optimised or EPContext model is written: tercel.compile writes an engine"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        twin = copy.copy(self)
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
 
 
 @dataclass
@@ -56,10 +118,16 @@ class RunOptions:
     terminate: bool = False
     logid: str = ""
     log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    only_execute_path_to_fetches: bool = False
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _running: list[Handle] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """Has no effect."""
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entries[key]
 
     def __setattr__(self, name: str, value: object) -> None:
         with _watch_lock:
@@ -67,21 +135,35 @@ class RunOptions:
             for context in vars(self).get("_running", []):
                 library.tercel_context_set_cancelled(context, bool(self.terminate))
 
-    @contextmanager
-    def _watching(self, context: Handle) -> Iterator[None]:
+
+class Watch:
+    """While it is entered, the context is cancelled whenever the options have `terminate` set."""
+
+    def __init__(self, options: RunOptions, context: Handle) -> None:
+        self._options, self._context = options, context
+
+    def __enter__(self) -> None:
         with _watch_lock:
-            self._running.append(context)
-            library.tercel_context_set_cancelled(context, bool(self.terminate))
-        try:
-            yield
-        finally:
-            with _watch_lock:
-                self._running.remove(context)
-                library.tercel_context_set_cancelled(context, False)
+            self._options._running.append(self._context)
+            if self._options.terminate:
+                library.tercel_context_set_cancelled(self._context, True)
+
+    def __exit__(self, *_: object) -> None:
+        with _watch_lock:
+            self._options._running.remove(self._context)
+            if self._options.terminate:
+                library.tercel_context_set_cancelled(self._context, False)
 
 
 def set_default_logger_severity(level: int) -> None:
     """Has no effect: Tercel keeps no log."""
+
+
+set_default_logger_verbosity = set_default_logger_severity
+
+
+def disable_telemetry_events() -> None:
+    """Has no effect: Tercel has no telemetry."""
 
 
 def preload_dlls(*arguments: object, **keywords: object) -> None:

@@ -1,6 +1,7 @@
 """Converts between numpy arrays and the library's values."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from ctypes import c_int64, c_size_t, c_void_p, string_at
 from typing import Any
@@ -16,6 +17,7 @@ TYPE_NAMES: dict[int, str] = {code: library.tercel_type_name(code).decode() for 
 _TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()}
 _SUB_BYTE_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1"}
+_PLAIN_CODES = {np.dtype(letter): _TYPE_CODES[np.dtype(letter).name] for letter in "?bBhHiIqQefd"}
 _SEQUENCE, _ABSENT = 1, 2
 
 
@@ -24,6 +26,7 @@ def tensor_type_text(name: str) -> str:
     return f"tensor({_ONNX_TYPE_NAMES.get(name, name.replace('_', ''))})"
 
 
+@functools.cache
 def numpy_type(name: str) -> np.dtype[Any]:
     with contextlib.suppress(TypeError):
         return np.dtype(object if name == "string" else name)
@@ -46,17 +49,33 @@ def _type_code(element_type: DTypeLike | int) -> int:
     return _TYPE_CODES[name]
 
 
+@functools.lru_cache(256)
+def _sizes(shape: tuple[int, ...]) -> object:
+    return (c_int64 * len(shape))(*shape)
+
+
+def is_plain(data: object) -> bool:
+    """An array of numpy's own numbers in this machine's byte order."""
+    return type(data) is np.ndarray and data.dtype in _PLAIN_CODES
+
+
+def wrap_plain(array: Array) -> Handle:
+    """The quick way for a plain array. One that is not dense is copied."""
+    if not array.flags.carray:
+        array = dense_array(array)
+    return wrap_memory(None, _PLAIN_CODES[array.dtype], array.shape, array.ctypes.data, array)
+
+
 def wrap_memory(
     device: Handle | None, element_type: DTypeLike | int, shape: Sequence[int], address: int, owner: object = None
 ) -> Handle:
-    sizes = (c_int64 * len(shape))(*shape)
-    code = _type_code(element_type)
+    code, sizes = _type_code(element_type), _sizes(tuple(shape))
     return Handle("value", library.tercel_value_wrap, device, code, len(shape), sizes, address, borrowed=owner)
 
 
 def create_value(device: Handle | None, element_type: DTypeLike | int, shape: Sequence[int]) -> Handle:
-    sizes = (c_int64 * len(shape))(*shape)
-    return Handle("value", library.tercel_value_create, device, _type_code(element_type), len(shape), sizes)
+    code, sizes = _type_code(element_type), _sizes(tuple(shape))
+    return Handle("value", library.tercel_value_create, device, code, len(shape), sizes)
 
 
 def _string_value(array: Array) -> Handle:
@@ -89,12 +108,17 @@ def _unpack(array: Array) -> Array:
     return codes.reshape(-1)[: array.size].view(array.dtype).reshape(array.shape)
 
 
+def dense_array(array: Array) -> Array:
+    """Row-major, aligned and in this machine's byte order: the array itself, if it is."""
+    return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), ["C", "A"])
+
+
 def _tensor_value(data: Any, declared: str | None) -> Handle:
     """Shares a dense array's memory and copies any other. Lists and Python numbers take the declared type."""
     array = np.asarray(data, numpy_type(declared) if declared and not hasattr(data, "dtype") else None)
     if array.dtype.kind in "OSTU":
         return _string_value(array)
-    array = np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), ["C", "A"])
+    array = dense_array(array)
     memory = _pack(array) if array.dtype.name in _SUB_BYTE_BITS else array
     return wrap_memory(None, array.dtype, array.shape, memory.ctypes.data, memory)
 
@@ -126,7 +150,7 @@ def from_value(value: int | Handle | None) -> Any:
         return [from_value(library.tercel_value_item(value, index)) for index in range(shape[0])]
     code = library.tercel_value_type(value)
     array = np.empty(shape, numpy_type(TYPE_NAMES[code]))
-    if array.dtype == object:
+    if array.dtype.hasobject:
         return np.array([_string_at(value, index) for index in range(array.size)], object).reshape(shape)
     library.tercel_value_copy(wrap_memory(None, code, shape, array.ctypes.data), value)
     return _unpack(array) if TYPE_NAMES[code] in _SUB_BYTE_BITS else array

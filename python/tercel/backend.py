@@ -8,7 +8,8 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from ._providers import get_available_providers
+from ._library import Unsupported
+from ._providers import get_available_providers, long_name
 from ._session import InferenceSession
 
 
@@ -25,7 +26,7 @@ class BackendRep(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    return f"{device.partition(':')[0].upper()}ExecutionProvider" in get_available_providers()
+    return long_name(device.partition(":")[0].lower()) in get_available_providers()
 
 
 def prepare(model: onnx.ModelProto | str | bytes, device: str = "CPU", **options: Any) -> BackendRep:
@@ -38,6 +39,18 @@ def prepare(model: onnx.ModelProto | str | bytes, device: str = "CPU", **options
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
     return prepare(model, device, **options).run(inputs)
+
+
+run = run_model  # onnxruntime's name
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+    """Whether Tercel has what the model uses."""
+    try:
+        prepare(model, device, **options)
+    except Unsupported:
+        return False
+    return True
 
 
 def run_node(
