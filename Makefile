@@ -7,12 +7,12 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV ?= .tools/venv
 BIN := $(VENV)/bin
 CUDA_PACKAGE := $(abspath $(VENV))/lib/*/site-packages/nvidia/cu13
-C_FILES = $(shell find cli examples include ort src tests tools -name '*.[ch]' -o -name '*.cpp')
+C_FILES = $(shell find cli examples include ort src tests tools web -name '*.[ch]' -o -name '*.cpp')
 PYTEST = TERCEL_BUILD=$(BUILD) PATH="$$(echo $(CUDA_PACKAGE))/bin:$$PATH" $(BIN)/python -m pytest -q -n $(JOBS) $(PYTEST_FLAGS)
 WINDOWS_ONLY := plugin_host.c
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all plugin onnxruntime demo test test-full test-configure test-build bench lint format install clean
+.PHONY: all web plugin onnxruntime demo test test-full test-configure test-build bench lint format install clean
 
 all:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -22,6 +22,13 @@ plugin: onnxruntime all
 
 onnxruntime: $(VENV)/plugin.stamp
 	@$(BIN)/python tools/fetch_onnxruntime.py .tools/onnxruntime
+
+web: export PATH := $(abspath .tools/emscripten/bin):$(PATH)
+web:
+	@command -v emcmake >/dev/null || tools/fetch_emscripten.sh .tools/emscripten
+	env emcmake cmake -S web -B $(BUILD)/web $(filter -DTERCEL_WERROR%,$(CMAKE_FLAGS))
+	cmake --build $(BUILD)/web --parallel $(JOBS)
+	cd $(BUILD)/web && npm pack --offline --silent ./package
 
 demo: all
 	@$(BUILD)/digits examples/digits.onnx examples/digits.txt
@@ -37,11 +44,15 @@ test-build: test-configure
 test: test-build
 	@tools/fetch_mingw.sh .tools/mingw
 	@tools/fetch_vulkan.sh .tools/vulkan
+	@tools/fetch_webgpu.sh .tools/webgpu
+	@tools/fetch_emscripten.sh .tools/emscripten
 	@$(PYTEST)
 
 test-full: test-build $(VENV)/full.stamp .tools/newest
 	@tools/fetch_mingw.sh .tools/mingw
 	@tools/fetch_vulkan.sh .tools/vulkan
+	@tools/fetch_webgpu.sh .tools/webgpu
+	@tools/fetch_emscripten.sh .tools/emscripten
 	@$(PYTEST) --full
 
 bench: all $(VENV)/full.stamp
@@ -49,12 +60,13 @@ bench: all $(VENV)/full.stamp
 
 lint: test-configure $(VENV)/lint.stamp
 	@tools/fetch_vulkan.sh .tools/vulkan
+	@tools/fetch_webgpu.sh .tools/webgpu
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	find cli examples ort src tests tools -name '*.c' ! -name $(WINDOWS_ONLY) | xargs -P $(JOBS) -n 8 $(BIN)/clang-tidy -p $(BUILD) --quiet \
-	  $(addprefix --extra-arg=-I$(CURDIR)/,. include src .tools/vulkan/include)
+	find cli examples ort src tests tools web -name '*.c' ! -name $(WINDOWS_ONLY) | xargs -P $(JOBS) -n 8 $(BIN)/clang-tidy -p $(BUILD) --quiet \
+	  $(addprefix --extra-arg=-I$(CURDIR)/,. include src .tools/vulkan/include .tools/webgpu/include)
 
 format: $(VENV)/lint.stamp
 	@$(BIN)/clang-format -i $(C_FILES)

@@ -1,0 +1,72 @@
+# The npm package, as a folder `package` in the build's. `make web` configures this with emcmake.
+cmake_minimum_required(VERSION 3.18)
+get_filename_component(root ${CMAKE_CURRENT_SOURCE_DIR} DIRECTORY)
+file(STRINGS ${root}/CMakeLists.txt project_line REGEX "^project")
+string(REGEX MATCH "[0-9]+[.][0-9]+[.][0-9]+" version "${project_line}")
+project(tercel_web VERSION ${version} LANGUAGES C)
+
+option(TERCEL_WERROR "Treat warnings as errors" OFF)
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
+set(left_out interpreter/.* base/os_.*posix base/os_.*windows device/cuda_.* device/vulkan_.* device/webgpu_native
+             emit/ptx.* emit/spirv.* engine/cache)
+foreach(pattern ${left_out})
+  list(FILTER sources EXCLUDE REGEX "/src/${pattern}[.]c$")
+endforeach()
+file(GLOB hot_sources ${root}/src/cpu/*.c ${root}/src/base/checksum.c ${root}/src/base/dtype.c)
+set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O2)
+
+# The module exports the calls that the scripts name.
+file(GLOB scripts CONFIGURE_DEPENDS src/*.js)
+set(exports _malloc _free)
+foreach(script ${scripts})
+  file(READ ${script} text)
+  string(REGEX MATCHALL "tercel_[a-z_]+" names "${text}")
+  list(TRANSFORM names PREPEND _)
+  list(APPEND exports ${names})
+endforeach()
+list(REMOVE_DUPLICATES exports)
+list(JOIN exports "," exports)
+
+file(STRINGS absent.c wraps REGEX "^WITHOUT")
+list(TRANSFORM wraps REPLACE "WITHOUT.([a-z_]+)." "-Wl,--wrap=\\1")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS absent.c)
+
+add_executable(tercel ${sources} absent.c bridge.c)
+set_target_properties(tercel PROPERTIES SUFFIX .wasm)
+target_include_directories(tercel PRIVATE ${root}/include ${root}/src)
+target_compile_definitions(tercel PRIVATE TERCEL_BUILDING TERCEL_VERSION="${PROJECT_VERSION}")
+target_compile_options(tercel PRIVATE -Oz -msimd128 -ffp-contract=off -fvisibility=hidden -Wall -Wextra -Wshadow
+                                      $<$<BOOL:${TERCEL_WERROR}>:-Werror>)
+# With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which is done below.
+target_link_options(tercel PRIVATE -O1 -g2 --no-entry -sEXPORTED_FUNCTIONS=${exports} -sSUPPORT_LONGJMP=0
+                    -sALLOW_MEMORY_GROWTH -sMAXIMUM_MEMORY=4GB -sINITIAL_HEAP=1MB -sSTACK_SIZE=2MB -Wl,--stack-first
+                    -Wno-version-check ${wraps})
+# Emscripten's package comes with the C library that has assertions. Building the other would take minutes.
+set(libraries c-debug dlmalloc compiler_rt standalonewasm-nocatch-memgrow-pure)
+list(TRANSFORM libraries PREPEND lib OUTPUT_VARIABLE library_names)
+add_custom_command(TARGET tercel PRE_LINK COMMAND ${EMSCRIPTEN_ROOT_PATH}/embuilder build ${library_names})
+target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})
+
+# Asyncify makes a function resumable if it may lead to a wait, which it assumes of every call through a pointer. These
+# have such calls and never wait. Naming them frees their callers too.
+set(never_waiting vsnprintf,qsort,pool_run,graph_rewrite,cpu_*,evaluator_*,generate_*,kir_*,draft_*)
+execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config BINARYEN_ROOT OUTPUT_VARIABLE binaryen
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+set(features simd bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue)
+list(TRANSFORM features PREPEND --enable-)
+add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel VERBATIM
+                   COMMAND ${binaryen}/bin/wasm-opt $<TARGET_FILE:tercel> -o package/src/tercel.wasm ${features}
+                           --asyncify --pass-arg=asyncify-imports@core.catch,webgpu.takeReply
+                           --pass-arg=asyncify-removelist@${never_waiting} -Os --strip-debug --strip-producers)
+add_custom_target(module ALL DEPENDS package/src/tercel.wasm)
+
+configure_file(package.json.in package/package.json @ONLY)
+configure_file(README.md package/README.md COPYONLY)
+file(GLOB shipped CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} src/* demo/*)
+foreach(file ${shipped})
+  configure_file(${file} package/${file} COPYONLY)
+endforeach()
+configure_file(${root}/examples/digits.onnx package/demo/digits.onnx COPYONLY)

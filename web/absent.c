@@ -1,0 +1,34 @@
+// Stands in for the parts of src/ that the WebAssembly build leaves out.
+#include "device/device.h"
+#include "engine/cache.h"
+
+static _Noreturn void absent(const char *what) { fail(ERROR_DEVICE, "the build for browsers has no %s", what); }
+
+// The linker sends the calls of these generators here, and then drops them with all that only they use.
+#define WITHOUT(generator)                                                                                             \
+  void __wrap_##generator(void *subject) { (void)subject, absent(#generator); }
+WITHOUT(generate_warpgroup)
+WITHOUT(generate_warpgroup_attention)
+WITHOUT(generate_staged_attention)
+WITHOUT(generate_subgroup_loop)
+WITHOUT(generate_subgroup_attention)
+WITHOUT(generate_group_loop)
+WITHOUT(generate_group_attention)
+
+Device *cuda_open(DeviceRequest request) { (void)request, absent("CUDA"); }
+Device *vulkan_open(DeviceRequest request) { (void)request, absent("Vulkan"); }
+int cuda_device_count(void) { return 0; }
+int vulkan_device_count(void) { return 0; }
+
+// A browser keeps compiled shaders by itself.
+Cache *cache_open(Arena *arena, const char *folder, int64_t limit_bytes) {
+  (void)arena, (void)folder, (void)limit_bytes;
+  return NULL;
+}
+
+Bytes cache_get(Cache *cache, Arena *arena, Digest key) {
+  (void)cache, (void)arena, (void)key;
+  return (Bytes){0};
+}
+
+void cache_put(Cache *cache, Digest key, Bytes bytes) { (void)cache, (void)key, (void)bytes; }

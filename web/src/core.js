@@ -1,0 +1,235 @@
+// An instance of the C library. Each session has its own, so sessions never wait for each other, and releasing one
+// gives back all of its memory.
+//
+// The C code blocks when it waits for the GPU. Asyncify turns that into a return, with the frames saved in memory, and
+// `call` enters the same function again once the promise has settled. One call may be in progress at a time.
+import { env } from './env.js';
+import { readBytes } from './files.js';
+
+const UNWINDING = 1;
+const REWINDING = 2;
+const SAVED_FRAMES_BYTES = 1 << 20;
+const FAILURE = Symbol('a C function has failed');
+
+const encoder = new TextEncoder();
+const decoder = new TextDecoder('utf-8', { ignoreBOM: true });
+
+/** `code` is a tercel error's. */
+export class CoreError extends Error {
+  constructor(message, code) {
+    super(message);
+    this.code = code;
+  }
+}
+
+function wasmSource() {
+  const { wasmBinary, wasmPaths } = env.wasm;
+  const chosen = wasmBinary ?? (typeof wasmPaths === 'string' ? `${wasmPaths}tercel.wasm` : wasmPaths?.wasm);
+  return chosen ?? new URL('./tercel.wasm', import.meta.url);
+}
+
+let compiled;
+
+async function compile() {
+  try {
+    return await WebAssembly.compile(await readBytes(wasmSource(), 'tercel.wasm'));
+  } catch (cause) {
+    compiled = undefined;
+    const advice = 'It needs WebAssembly with SIMD, and env.wasm.wasmPaths says where the file is';
+    throw new Error(`Tercel cannot start: ${cause.message}. ${advice}`, { cause });
+  }
+}
+
+export class Core {
+  /** The module's exports. Those that can wait must go through `call`. */
+  c;
+  /** What the C code may read now. */
+  files;
+  /** Is called before a suspended call goes on. */
+  onResume;
+  #heap = new Uint8Array();
+  #view;
+  #functions = [];
+  #savedFrames;
+  #result;
+  #awaited;
+  #breakage;
+
+  /** `imports` takes the core, and returns its other imports. */
+  static async create(imports) {
+    const core = new Core();
+    const module = await (compiled ??= compile());
+    try {
+      core.c = (await WebAssembly.instantiate(module, { ...core.#imports(), ...imports(core) })).exports;
+    } catch (cause) {
+      const reason = cause instanceof RangeError ? 'release other sessions first' : 'tercel.wasm is of another release';
+      throw new Error(`cannot make a session: ${reason}. ${cause.message}`, { cause });
+    }
+    core.c._initialize();
+    core.#savedFrames = core.allocate(SAVED_FRAMES_BYTES);
+    core.#result = core.allocate(8);
+    return core;
+  }
+
+  #imports() {
+    return {
+      core: {
+        catch: (body, context) => {
+          try {
+            (this.#functions[body] ??= this.c.__indirect_function_table.get(body))(context);
+            return true;
+          } catch (thrown) {
+            if (thrown === FAILURE) return false;
+            throw thrown;
+          }
+        },
+        throw: () => {
+          throw FAILURE;
+        },
+      },
+      os: {
+        fileSize: (path) => this.files?.get(this.text(path))?.length ?? -1,
+        readFile: (path, to) => this.heap.set(this.files.get(this.text(path)), to >>> 0),
+        now: () => performance.now(),
+      },
+    };
+  }
+
+  // Views end when the memory grows, so none may be kept across a call.
+  get heap() {
+    if (!this.#heap.length) {
+      this.#heap = new Uint8Array(this.c.memory.buffer);
+      this.#view = new DataView(this.#heap.buffer);
+    }
+    return this.#heap;
+  }
+
+  get view() {
+    return this.heap && this.#view;
+  }
+
+  bytes(address, size) {
+    return this.heap.subarray(address >>> 0, (address >>> 0) + (size >>> 0));
+  }
+
+  word(address) {
+    return this.view.getUint32(address >>> 0, true);
+  }
+
+  setWords(address, words) {
+    words.forEach((word, i) => this.view.setUint32((address >>> 0) + 4 * i, word, true));
+  }
+
+  text(address, size = this.heap.indexOf(0, address >>> 0) - (address >>> 0)) {
+    return decoder.decode(this.bytes(address, size));
+  }
+
+  /** Cuts the text to fit, with its NUL. */
+  setText(address, room, text) {
+    const place = this.bytes(address, room);
+    place[encoder.encodeInto(text, place.subarray(0, room - 1)).written] = 0;
+  }
+
+  allocate(size) {
+    const address = size < 2 ** 31 ? this.c.malloc(size || 1) >>> 0 : 0;
+    if (!address) throw new Error(`out of memory: WebAssembly cannot allocate ${size} bytes`);
+    return address;
+  }
+
+  /** Returns the address of a copy, which the caller frees. */
+  copyIn(typedArray) {
+    const address = this.allocate(typedArray.byteLength);
+    this.heap.set(new Uint8Array(typedArray.buffer, typedArray.byteOffset, typedArray.byteLength), address);
+    return address;
+  }
+
+  /** For an import: suspends the C code until what `begin` returns has settled. The import is then called again. */
+  suspend(begin) {
+    this.#awaited = begin();
+    this.setWords(this.#savedFrames, [this.#savedFrames + 8, this.#savedFrames + SAVED_FRAMES_BYTES]);
+    this.c.asyncify_start_unwind(this.#savedFrames);
+  }
+
+  /** For an import that may suspend, before all else. */
+  resume() {
+    if (this.c.asyncify_get_state() === REWINDING) this.c.asyncify_stop_rewind();
+  }
+
+  /** After a trap, the C code's state is unknown. */
+  get isBroken() {
+    return Boolean(this.#breakage);
+  }
+
+  #enter(entry, values) {
+    if (this.#breakage) throw this.#breakage;
+    try {
+      return entry(...values);
+    } catch (cause) {
+      throw (this.#breakage ??= new Error(`the session has stopped for good: ${cause.message}`, { cause }));
+    }
+  }
+
+  // Strings and typed arrays become addresses for the length of the call.
+  #lower(args, temporaries) {
+    return args.map((arg) => {
+      const data = typeof arg === 'string' ? encoder.encode(`${arg}\0`) : arg;
+      if (!ArrayBuffer.isView(data)) return data;
+      temporaries.push(this.copyIn(data));
+      return temporaries.at(-1);
+    });
+  }
+
+  #check(error) {
+    if (!error) return;
+    const thrown = new CoreError(this.text(this.c.tercel_error_message(error)), this.c.tercel_error_code(error));
+    this.c.tercel_error_release(error);
+    throw thrown;
+  }
+
+  /** Calls a function that returns an error or nothing, and may wait. */
+  async call(entry, ...args) {
+    const temporaries = [];
+    try {
+      const values = this.#lower(args, temporaries);
+      let error = this.#enter(entry, values);
+      while (this.c.asyncify_get_state() === UNWINDING) {
+        this.c.asyncify_stop_unwind();
+        await this.#awaited;
+        this.onResume?.();
+        this.c.asyncify_start_rewind(this.#savedFrames);
+        error = this.#enter(entry, values);
+      }
+      this.#check(error);
+    } finally {
+      if (!this.#breakage) temporaries.forEach((address) => this.c.free(address));
+    }
+  }
+
+  /** The same for a function that never waits. */
+  callNow(entry, ...args) {
+    const temporaries = [];
+    try {
+      this.#check(this.#enter(entry, this.#lower(args, temporaries)));
+    } finally {
+      if (!this.#breakage) temporaries.forEach((address) => this.c.free(address));
+    }
+  }
+
+  /** These call a function whose last parameter is the place for an object, and return the object. */
+  async make(entry, ...args) {
+    await this.call(entry, ...args, this.#result);
+    return this.word(this.#result);
+  }
+
+  makeNow(entry, ...args) {
+    this.callNow(entry, ...args, this.#result + 4); // the call in progress has the first word
+    return this.word(this.#result + 4);
+  }
+
+  async report(entry, ...args) {
+    const json = await this.make(entry, ...args);
+    const text = this.text(json);
+    this.c.tercel_report_release(json);
+    return JSON.parse(text);
+  }
+}

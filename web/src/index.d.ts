@@ -1,0 +1,245 @@
+// The project's own WebGPU types where it has them, so that this file needs none.
+type Global<Name extends string, Otherwise> = typeof globalThis extends Record<Name, { prototype: infer T }>
+  ? T
+  : Otherwise;
+type GpuAdapter = Global<'GPUAdapter', unknown>;
+type GpuDevice = Global<'GPUDevice', unknown>;
+type Float16Data = Uint16Array | Global<'Float16Array', never>;
+type Numeric = Exclude<Tensor.Type, 'string'>;
+type FileSource = string | URL | Blob | Uint8Array | ArrayBufferLike;
+
+export declare namespace Tensor {
+  interface DataTypeMap {
+    float32: Float32Array;
+    /** A Float16Array where the engine has one, and otherwise the bits in a Uint16Array. It takes either. */
+    float16: Float16Data;
+    float64: Float64Array;
+    int8: Int8Array;
+    uint8: Uint8Array;
+    int16: Int16Array;
+    uint16: Uint16Array;
+    int32: Int32Array;
+    uint32: Uint32Array;
+    int64: BigInt64Array;
+    uint64: BigUint64Array;
+    bool: Uint8Array;
+    string: string[];
+    /** Two elements to a byte, the first in the low bits. */
+    int4: Uint8Array;
+    uint4: Uint8Array;
+  }
+  type Type = keyof DataTypeMap;
+  type DataType = DataTypeMap[Type];
+  type DataLocation = 'none' | 'cpu' | 'gpu-buffer';
+  type GpuBufferType = Global<'GPUBuffer', { readonly size: number; readonly mapState: string }>;
+}
+
+export interface TypedTensor<T extends Tensor.Type> {
+  readonly type: T;
+  readonly dims: readonly number[];
+  readonly size: number;
+  readonly location: Tensor.DataLocation;
+  /** Throws if the data is only on the GPU. */
+  readonly data: Tensor.DataTypeMap[T];
+  /** Throws unless the location is 'gpu-buffer'. */
+  readonly gpuBuffer: Tensor.GpuBufferType;
+  /** Downloads the data if it is on the GPU. With `releaseData`, the buffer is then disposed. */
+  getData(releaseData?: boolean): Promise<Tensor.DataTypeMap[T]>;
+  /** Shares the data. */
+  reshape(dims: readonly number[]): TypedTensor<T>;
+  /** Destroys the buffer of an output that a run made. The location becomes 'none'. */
+  dispose(): void;
+}
+
+export type Tensor = TypedTensor<Tensor.Type>;
+export type OnnxValue = Tensor;
+
+type Elements<T extends Tensor.Type> = T extends 'string'
+  ? readonly string[]
+  : T extends 'bool'
+    ? readonly boolean[] | readonly number[]
+    : T extends 'int64' | 'uint64'
+      ? readonly bigint[] | readonly number[]
+      : T extends 'int4'
+        ? Int8Array
+        : T extends 'uint4'
+          ? never
+          : readonly number[] | (T extends 'uint8' ? Uint8ClampedArray : never);
+
+type Inferred = Exclude<Numeric, 'float16' | 'bool' | 'int4' | 'uint4'>;
+type TypeOf<Data> = { [T in Inferred]: Data extends Tensor.DataTypeMap[T] ? T : never }[Inferred];
+
+export interface TensorConstructor {
+  /** A typed array is used as it is, not copied. Without `dims` the tensor has one axis. */
+  new <T extends Tensor.Type>(
+    type: T,
+    data: Tensor.DataTypeMap[T] | Elements<T>,
+    dims?: readonly number[],
+  ): TypedTensor<T>;
+  new <Data extends Tensor.DataTypeMap[Inferred]>(data: Data, dims?: readonly number[]): TypedTensor<TypeOf<Data>>;
+  new (data: Uint8ClampedArray, dims?: readonly number[]): TypedTensor<'uint8'>;
+  new (data: readonly string[], dims?: readonly number[]): TypedTensor<'string'>;
+  new (data: readonly boolean[], dims?: readonly number[]): TypedTensor<'bool'>;
+  /** The buffer stays the caller's, and must belong to the session's device. */
+  fromGpuBuffer<T extends Numeric = 'float32'>(
+    buffer: Tensor.GpuBufferType,
+    options: {
+      dataType?: T;
+      dims: readonly number[];
+      download?(): Promise<Tensor.DataTypeMap[T]>;
+      dispose?(): void;
+    },
+  ): TypedTensor<T>;
+}
+
+export declare const Tensor: TensorConstructor;
+
+export declare namespace InferenceSession {
+  type OnnxValueMapType = { readonly [name: string]: Tensor };
+  type FeedsType = OnnxValueMapType;
+  type ReturnType = OnnxValueMapType;
+  /** The names of the outputs to return, or for each the tensor to fill, or null. */
+  type FetchesType = readonly string[] | { readonly [name: string]: Tensor | null };
+  type OutputLocation = 'cpu' | 'gpu-buffer';
+
+  interface WebGpuExecutionProviderOption {
+    readonly name: 'webgpu';
+    /** In place of env.webgpu.device. */
+    readonly device?: GpuDevice;
+    readonly [ignored: string]: unknown;
+  }
+  type ExecutionProviderConfig = 'webgpu' | 'wasm' | 'cpu' | (string & {}) | WebGpuExecutionProviderOption | {
+    readonly name: string;
+  };
+
+  interface SessionOptions {
+    /** The first that can open the model is used. By default that is WebGPU on a real GPU, and otherwise wasm. */
+    executionProviders?: readonly ExecutionProviderConfig[];
+    /** Fixes the open sizes of these names. */
+    freeDimensionOverrides?: { readonly [name: string]: number };
+    /** `path` is the location that the model holds. A string is both path and URL. */
+    externalData?: readonly (string | { readonly path: string; readonly data: FileSource })[];
+    /** For all outputs or by name. A session on wasm ignores it. */
+    preferredOutputLocation?: OutputLocation | { readonly [name: string]: OutputLocation };
+    /** As if startProfiling were called. */
+    enableProfiling?: boolean;
+    /** `tercel` holds options of the C interface, such as `precision`. */
+    extra?: { readonly tercel?: { readonly [key: string]: string | number }; readonly [ignored: string]: unknown };
+
+    // These are accepted and have no effect.
+    graphOptimizationLevel?: string;
+    executionMode?: string;
+    enableCpuMemArena?: boolean;
+    enableMemPattern?: boolean;
+    enableGraphCapture?: boolean;
+    intraOpNumThreads?: number;
+    interOpNumThreads?: number;
+    logId?: string;
+    logSeverityLevel?: number;
+    logVerbosityLevel?: number;
+  }
+
+  interface RunOptions {
+    /** Cancels the run if it is true at its start, or on WebGPU between its segments and passes of a loop. */
+    terminate?: boolean;
+
+    // These are accepted and have no effect.
+    tag?: string;
+    logSeverityLevel?: number;
+    logVerbosityLevel?: number;
+  }
+
+  interface TensorValueMetadata {
+    readonly name: string;
+    readonly isTensor: true;
+    readonly type: Tensor.Type;
+    /** An open size is its name, or '' if it has none. */
+    readonly shape: readonly (number | string)[];
+  }
+  interface NonTensorValueMetadata {
+    readonly name: string;
+    readonly isTensor: false;
+  }
+  type ValueMetadata = TensorValueMetadata | NonTensorValueMetadata;
+
+  /** Of one run: the report `profile` of the C interface, which has further keys. */
+  interface Profile {
+    readonly provider: string;
+    readonly device: string;
+    readonly microseconds: number;
+    readonly segments: readonly { readonly kernels: readonly KernelProfile[] }[];
+  }
+  interface KernelProfile {
+    readonly name: string;
+    readonly nodes: readonly string[];
+    readonly microseconds: number;
+    readonly calls: number;
+    readonly flops: number;
+    readonly bytes: number;
+  }
+}
+
+export interface InferenceSession {
+  /** The one that was chosen. */
+  readonly provider: 'webgpu' | 'wasm';
+  readonly inputNames: readonly string[];
+  readonly outputNames: readonly string[];
+  readonly inputMetadata: readonly InferenceSession.ValueMetadata[];
+  readonly outputMetadata: readonly InferenceSession.ValueMetadata[];
+  /** Runs may overlap, and take place in the order of the calls. Inputs on the CPU are copied before this returns. */
+  run(feeds: InferenceSession.FeedsType, options?: InferenceSession.RunOptions): Promise<InferenceSession.ReturnType>;
+  run(
+    feeds: InferenceSession.FeedsType,
+    fetches: InferenceSession.FetchesType,
+    options?: InferenceSession.RunOptions,
+  ): Promise<InferenceSession.ReturnType>;
+  /** Later runs time each kernel, which makes them slower. */
+  startProfiling(): void;
+  /** Returns a profile for each run that has ended since profiling began. */
+  endProfiling(): InferenceSession.Profile[];
+  /** Waits for the runs that were asked for. Outputs stay valid. */
+  release(): Promise<void>;
+}
+
+export interface InferenceSessionFactory {
+  /** Opens an ONNX model or a Tercel engine. In node a string may be a path. */
+  create(model: FileSource, options?: InferenceSession.SessionOptions): Promise<InferenceSession>;
+  create(
+    buffer: ArrayBufferLike,
+    byteOffset: number,
+    byteLength?: number,
+    options?: InferenceSession.SessionOptions,
+  ): Promise<InferenceSession>;
+}
+
+export declare const InferenceSession: InferenceSessionFactory;
+
+export interface Env {
+  /** These are read when the first session is made. */
+  readonly wasm: {
+    /** The folder of tercel.wasm, with its last slash, or the file's own URL. */
+    wasmPaths?: string | { wasm?: string | URL };
+    wasmBinary?: ArrayBufferLike | Uint8Array;
+
+    // These are accepted and have no effect.
+    numThreads?: number;
+    simd?: boolean;
+    proxy?: boolean;
+  };
+  readonly webgpu: {
+    /** The device of later sessions. Set your own, or await the one that Tercel makes from the settings below. */
+    device: GpuDevice | Promise<GpuDevice>;
+    adapter?: GpuAdapter;
+    powerPreference?: 'low-power' | 'high-performance';
+    forceFallbackAdapter?: boolean;
+  };
+
+  // These are accepted and have no effect.
+  logLevel?: string;
+  debug?: boolean;
+}
+
+export declare const env: Env;
+
+declare const all: { env: Env; InferenceSession: InferenceSessionFactory; Tensor: TensorConstructor };
+export default all;
