@@ -18,9 +18,10 @@ from .rows import SECTIONS, GenerationRow, MemoryRow, ModelRow, OperatorRow, Row
 from .subject import TUNED
 from .suite import Model
 from .timing import Result
-from .workers import TORCH_PEERS, Worker
+from .workers import TORCH_PEERS, WEBGPU_PEER, Worker
 
 ROUNDS = 3
+WAKE_SECONDS = 1
 
 
 def obtain(settings: Namespace, model: Model) -> Path:
@@ -81,6 +82,7 @@ class Comparison:
         for wave in _waves(self.rows, self.settings.at_once or os.cpu_count() or 1):
             try:
                 self._prepare(wave)
+                self._wake_card(wave[0])
                 for row in wave:
                     self._finish(row)
             finally:
@@ -111,12 +113,14 @@ class Comparison:
         unfit |= {"compile"} if isinstance(row, OperatorRow) else set()
         peers = [peer for peer in self.settings.peers if peer not in unfit]
         if isinstance(row, GenerationRow):  # eager would take many seconds, and cannot beat its own graph
-            return [peer for peer in peers if peer in TORCH_PEERS and not (peer == "eager" and "graph" in peers)]
+            able = {*TORCH_PEERS, WEBGPU_PEER} - ({"eager"} if "graph" in peers else set())
+            return [peer for peer in peers if peer in able]
         return peers
 
     def _enter(self, row: Row, part: str, name: str) -> Entry:
         """Operators share their processes."""
-        module = "tercel_contender" if part == "tercel" else "torch_peers" if name in TORCH_PEERS else "onnx_peers"
+        modules = dict.fromkeys(TORCH_PEERS, "torch_peers") | {WEBGPU_PEER: "webgpu"}
+        module = "tercel_contender" if part == "tercel" else modules.get(name, "onnx_peers")
         key = (module, "" if isinstance(row, OperatorRow) else row.name)
         if key not in self.workers:
             timeout = self.settings.timeout + self.settings.tune if part == "tercel" else self.settings.peer_timeout
@@ -167,6 +171,12 @@ class Comparison:
         result["weights"] = case.weights
         for entry in self.entries[row.name]:
             entry.case = case
+        with ThreadPoolExecutor() as pool:  # it searches for nothing on the card, and takes long to load
+            pool.map(Entry.prepare, [entry for entry in self.entries[row.name] if entry.name == WEBGPU_PEER])
+            self._check_early(row)
+
+    def _check_early(self, row: Row) -> None:
+        result = self.results[row.name]
         others = set(self.settings.check) - {result["precision"]} if isinstance(row, ModelRow) else set()
         # A generation is slow to check, and its products of one row leave tuning nothing to choose.
         early = result["tercel"] if isinstance(row, GenerationRow) else self.settings.target
@@ -180,6 +190,12 @@ class Comparison:
         entry.prepare()
         check = entry.result.pop("check", None) or {"failure": entry.result["failure"]}
         self.results[entry.row.name]["checks"][f"{entry.name} {entry.precision}"] = check
+
+    def _wake_card(self, row: Row) -> None:
+        """Without a CUDA context, an idle card takes some tenths of a second to raise its clocks."""
+        if self.settings.runs and self.settings.provider in ("vulkan", "webgpu"):
+            for entry in self.entries[row.name][:1]:
+                entry.ask("time", seconds=WAKE_SECONDS, most=sys.maxsize)
 
     def _finish(self, row: Row) -> None:
         """What searches on the card gets ready only here, where nothing else runs."""

@@ -23,7 +23,7 @@ from .suite import MODELS, Array, Sizes, make_inputs
 Call = Callable[[], None]
 SIZES = {"batch": 1, "length": 128}
 TIMED = ("resnet50", "bert")
-WARMUP_SECONDS, HERTZ, KEEP_WARM_MS, UNSEEN_SHAPE_US = 0.2, 30, 5, 300
+WARMUP_SECONDS, HERTZ, KEEP_WARM_MS, UNSEEN_SHAPE_US, STALL_US = 0.2, 30, 5, 300, 15
 
 
 def _empty_model() -> bytes:
@@ -69,6 +69,20 @@ def _percentiles(times: Array) -> dict[str, float]:
     return {key: float(np.percentile(times, place, method="inverted_cdf")) for key, place in places.items()}
 
 
+def _host_stalls(seconds: float) -> Finding:
+    """A thread that does nothing but read the clock. A longer run meets more of its stalls than an empty graph does."""
+    stalls, last = [], time.perf_counter()
+    end = last + seconds
+    while last < end:
+        now = time.perf_counter()
+        if (now - last) * 1e6 > STALL_US:
+            stalls.append((now - last) * 1e6)
+        last = now
+    return Finding(
+        f"host stalls over {STALL_US} us", {"a second": len(stalls) / seconds, "max": max(stalls, default=0)}
+    )
+
+
 class Latency:
     def __init__(self, settings: Namespace) -> None:
         self.settings = settings
@@ -105,6 +119,7 @@ class Latency:
             yield Finding(f"{name}, {label}", own | {f"{key} limit": limit for key, limit in limits.items()}, is_met)
 
     def tails(self) -> Iterator[Finding]:
+        yield _host_stalls(self.settings.scale)
         for io in ("host", "device"):
             yield from self._against_floor(f"{io} I/O", io, self._count(20_000), 0, **{"p99": 0.05, "p99.9": 0.15})
 

@@ -120,6 +120,12 @@ def _vae() -> Adapter:
     return Adapter(AutoencoderKL(block_out_channels=(32, 64, 128), **blocks), round_trip)
 
 
+def _upscaler() -> Adapter:
+    """Few channels at the picture's own size, as in networks that enlarge or denoise video."""
+    layers = [layer for inputs in (3, *[32] * 8) for layer in (nn.Conv2d(inputs, 32, 3, padding=1), nn.PReLU(32))]
+    return Adapter(nn.Sequential(*layers, nn.Conv2d(32, 12, 3, padding=1), nn.PixelShuffle(2)), _classify)
+
+
 def _decode_greedily(network: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
     logits, *cache = _decode(network, *inputs)
     return logits[:, -1:].argmax(-1), logits, *cache
@@ -131,6 +137,10 @@ def _build(name: str, repository: str | None) -> Adapter:
             return Adapter(_torchvision(name, repository), _classify)
         case "mobilenetv2":
             return Adapter(_torchvision("mobilenet_v2", repository), _classify)
+        case "convnext":
+            return Adapter(_torchvision("convnext_tiny", repository), _classify)
+        case "upscaler":
+            return _upscaler()
         case "vit_torchvision":
             return Adapter(_torchvision("vit_b_16", repository), _classify)
         case "vit":

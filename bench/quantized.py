@@ -27,6 +27,7 @@ from .timing import Call, Contender, Result
 
 COPY_BYTES = 1 << 30
 CHAIN = 8
+LINEAR_ROWS = 1, 8, 32, 128, 512
 INT8_BOUND = 0.05  # one activation that rounds the other way moves many in the layers after it
 SIZES = {"7b": Decoder(), "tiny": Decoder(2, 128, 352, 4, 512)}
 
@@ -69,7 +70,7 @@ class Rows:
         self.settings, self.folder, self.sizes = settings, folder, SIZES[settings.decoder]
         self.makers: dict[str, Callable[[str], Prepared]] = {}
         for form, packed in (("fp16", False), ("q4", True)):
-            self.makers |= {f"linear-{form}-{rows}": partial(self._linear, packed, rows) for rows in (1, 8, 512)}
+            self.makers |= {f"linear-{form}-{rows}": partial(self._linear, packed, rows) for rows in LINEAR_ROWS}
             self.makers[f"token-{form}"] = partial(self._decoder, packed, 1, 63)
             self.makers[f"prefill-{form}"] = partial(self._decoder, packed, 512, 0)
         self.makers["linear-fp16-1-tiled"] = partial(self._linear, False, 1)

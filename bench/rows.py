@@ -117,6 +117,8 @@ _OTHERS: list[Row] = [
     ModelRow("smollm2-step", MODELS["smollm2"], {"length": 1, "past": 255}),
     ModelRow("resnet18", MODELS["resnet18"], _ONE),
     ModelRow("vit_torchvision", MODELS["vit_torchvision"], _ONE),
+    ModelRow("convnext", MODELS["convnext"], _ONE),
+    ModelRow("upscaler", MODELS["upscaler"]),
 ]
 SECTIONS = {
     "batch1": _SINGLE,

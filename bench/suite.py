@@ -149,6 +149,8 @@ MODELS = {
         Model("bert", _TEXT, ("last_hidden_state", "pooler_output"), _TEXT_SAMPLES),
         _classifier("vit"),
         _classifier("vit_torchvision"),
+        _classifier("convnext"),
+        Model("upscaler", (Input("image", "image", (1, 3, 360, 640)),), ("enlarged",), ({},)),
         Model("whisper_encoder", (Input("features", "normal", (1, 80, 3000)),), ("last_hidden_state",), ({},)),
         Model(
             "sam_decoder",

@@ -1,10 +1,9 @@
-"""python -m bench.vulkan: checks each Vulkan tier on a real GPU, and times products under each of their tilings.
+"""python -m bench.vulkan: checks each Vulkan tier on a real GPU, and times single products on the device.
 
 Checks run side by side, and print their totals and what fails.
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
@@ -13,6 +12,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,15 @@ import onnx
 from onnx import helper, numpy_helper
 
 from . import seeding
+from .subject import ERROR_BOUNDS
+from .suite import Array
 
 ROOT = Path(__file__).parent.parent
 NODE_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
 SMALL_DEVICE = "--option=limits=int64=0,float16=0,narrow=0,subgroups=0,threads=256,shared=16384,groups=7,arguments=32"
-LINEARS = [(4, 128, 128), (128, 768, 768), (128, 3072, 768), (128, 768, 3072), (4096, 3072, 768), (4096, 4096, 4096)]
-CONVS = [(56, 64, 64, 3), (14, 256, 256, 3), (7, 512, 512, 3), (14, 1024, 256, 1)]  # side, channels, outputs, window
+LINEARS = [(4096, 4096, 4096), (4, 128, 128)]
+WARM_UP_SECONDS = 0.5  # an idle card takes some tenths of a second to raise its clocks for Vulkan
+Check = tuple[str, int | None, list[object]]  # its name, the rank of its tilings, and the words of `tercel test`
 
 
 @dataclass(frozen=True)
@@ -46,27 +50,26 @@ class Runner:
         return done.stdout + done.stderr + (f"\nFAIL signal {-done.returncode}" if done.returncode < 0 else "")
 
 
-def _checks(
-    folder: Path, tiers: list[str], models: list[Path], node_tests: Path
-) -> list[tuple[str, int | None, list[object]]]:
+def _checks(folder: Path, tiers: list[str], models: list[Path], node_tests: Path) -> list[Check]:
     lines = (ROOT / "tests/known_failures.txt").read_text().splitlines()
     known = {line.split(": ")[0] for line in lines}
     nodes = [case for case in sorted(node_tests.glob("test_*")) if f"node/{case.name}" not in known]
     if not nodes:
         print(f"node tests: left out, since {node_tests} has none; --node-tests names their folder")
     exact, close = folder / "exact", folder / "close"
-    checks: list[tuple[str, int | None, list[object]]] = []
+    checks: list[Check] = []
     for tier in tiers:
         half = [f"--target={tier}", "--precision=fp16"]
-        checks += [(f"{tier} products", rank, [exact, *half, "--relative-l2=0"]) for rank in (None, 3, 7)]
+        ranks = [None] if tier == "plain" else [None, -1]
+        checks += [(f"{tier} products", rank, [exact, *half, "--relative-l2=0"]) for rank in ranks]
         checks.append((f"{tier} attention", None, [close, *half, "--relative-l2=3e-3"]))
         checks += [(f"{tier} {model.name}", None, [model, *half, "--relative-l2=1e-2"]) for model in models]
-    checks.append(("fp32 products", None, [exact, close, *models, "--relative-l2=1e-4"]))
+    checks.append(("fp32 products and models", None, [exact, close, *models, "--relative-l2=1e-4"]))
     checks.append(("small device", None, [exact, close, SMALL_DEVICE, "--precision=fp16", "--relative-l2=3e-3"]))
-    return checks + [("node tests", None, [*nodes[part::8]]) for part in range(min(8, len(nodes)))]
+    return checks + [(f"{tier} node tests", None, [*nodes, f"--target={tier}"]) for tier in tiers if nodes]
 
 
-def _check(runner: Runner, checks: list[tuple[str, int | None, list[object]]]) -> bool:
+def _check(runner: Runner, checks: list[Check]) -> bool:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outputs = list(pool.map(lambda check: runner.call("test", *check[2], rank=check[1]), checks))
     for (name, rank, _), output in zip(checks, outputs, strict=True):
@@ -78,52 +81,69 @@ def _check(runner: Runner, checks: list[tuple[str, int | None, list[object]]]) -
     return all(output.rstrip().endswith(" 0 failed") for output in outputs)
 
 
-def _write_product(path: Path, operator: str, shape: list[int], weights: list[int], kind: type) -> Path:
-    """Inputs and outputs pass through no conversion, and the product is the slowest kernel."""
-    random, element = np.random.default_rng(0), helper.np_dtype_to_tensor_dtype(np.dtype(kind))
-    sizes = {"w": weights, "b": weights[:1]}
-    constants = [
-        numpy_helper.from_array(random.standard_normal(s, np.float32).astype(kind), n) for n, s in sizes.items()
-    ]
-    if operator == "Gemm":
-        nodes = [helper.make_node("Gemm", ["x", "w", "b"], ["y"], transB=1)]
-    else:
-        nodes = [
-            helper.make_node("Transpose", ["x"], ["t"], perm=[0, 3, 1, 2]),
-            helper.make_node("Conv", ["t", "w", "b"], ["c"], pads=[weights[2] // 2] * 4),
-            helper.make_node("Transpose", ["c"], ["y"], perm=[0, 2, 3, 1]),
-        ]
-    ports = [helper.make_tensor_value_info(name, element, size) for name, size in (("x", shape), ("y", None))]
-    graph = helper.make_graph(nodes, "product", ports[:1], ports[1:], constants)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10), path)
-    return path
+def _linear(rows: int, weights: Array, bias: Array) -> bytes:
+    """Inputs and outputs pass through no conversion, so the product is the only kernel."""
+    element, depth = helper.np_dtype_to_tensor_dtype(weights.dtype), weights.shape[1]
+    ports = [helper.make_tensor_value_info(name, element, size) for name, size in (("x", [rows, depth]), ("y", None))]
+    constants = [numpy_helper.from_array(weights, "w"), numpy_helper.from_array(bias, "b")]
+    gemm = helper.make_node("Gemm", ["x", "w", "b"], ["y"], transB=1)
+    graph = helper.make_graph([gemm], "linear", ports[:1], ports[1:], constants)
+    return bytes(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10).SerializeToString()
+    )
 
 
-def _time(runner: Runner, model: Path, tier: str, rank: int) -> str:
-    output = runner.call("profile", model, f"--target={tier}", "--json", rank=rank)
-    try:
-        kernel = max(json.loads(output)["segments"][0]["kernels"], key=lambda kernel: kernel["microseconds"])
-    except ValueError:
-        return output.strip()[:60]
-    return f"{kernel['name'].split('_', 2)[-1]} {kernel['microseconds']:.1f}"
+def _speed(sides: tuple[int, ...], microseconds: float) -> str:
+    return f"{microseconds:.1f} us, {2e-6 * np.prod(sides) / microseconds:.1f} TFLOP/s"
 
 
-def _sweep(runner: Runner, folder: Path, tiers: list[str], ranks: int, jobs: int) -> None:
+def _time(operands: list[Array], expected: Array, tier: str, precision: str) -> bool:
+    import tercel
+
+    x, weights, bias = operands
+    session = tercel.InferenceSession(_linear(len(x), weights, bias), providers=[("vulkan", {"target": tier})])
+    binding = session.io_binding(outputs="device")
+    binding.bind_ortvalue_input("x", session.to_device(x))
+    binding.bind_output("y", "vulkan")
+    warm_at = time.monotonic() + WARM_UP_SECONDS
+    while time.monotonic() < warm_at:
+        session.run_with_iobinding(binding)
+    (kernel,) = binding.report("profile")["segments"][0]["kernels"]
+    error = float(np.linalg.norm(binding.copy_outputs_to_cpu()[0] - expected) / np.linalg.norm(expected))
+    speed = _speed((len(x), *weights.shape), kernel["microseconds"])
+    print(f"  {precision} {tier}: {speed}, error {error:.0e}, {kernel['name']}", flush=True)
+    return error <= ERROR_BOUNDS[precision]
+
+
+def _time_cublas(sides: tuple[int, int, int]) -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "no CUDA device"
+    rows, columns, depth = sides
+    operands = [torch.randn(shape, device="cuda") for shape in ((rows, depth), (columns, depth), (columns,))]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    for mark in marks:
+        torch.nn.functional.linear(*operands)
+        mark.record()
+    torch.cuda.synchronize()
+    return _speed(sides, 1000 * float(np.median([start.elapsed_time(end) for start, end in pairwise(marks)])))
+
+
+def _time_linear(sides: tuple[int, int, int], tiers: list[str]) -> bool:
+    rows, columns, depth = sides
+    print(f"Linear {rows}x{columns}x{depth}, with bias")
+    random = np.random.default_rng(0)
     halves = [
-        _write_product(folder / f"{m}x{n}x{k}.onnx", "Gemm", [m, k], [n, k], np.float16) for m, n, k in LINEARS[::-1]
+        (random.standard_normal(shape, np.float32) * scale).astype(np.float16)
+        for shape, scale in (((rows, depth), 1), ((columns, depth), depth**-0.5), ((columns,), 1))
     ]
-    for side, channels, outputs, window in CONVS:
-        path = folder / f"conv-{side}x{channels}x{outputs}-{window}.onnx"
-        halves.append(
-            _write_product(path, "Conv", [1, side, side, channels], [outputs, channels, window, window], np.float16)
-        )
-    single = _write_product(folder / "fp32-4096x4096x4096.onnx", "Gemm", [4096, 4096], [4096, 4096], np.float32)
-    rows = [(single, "plain"), *((model, tier) for model in halves for tier in tiers if tier != "plain")]
-    print("microseconds under each tiling, the chosen one first")
-    with ThreadPoolExecutor(jobs) as pool:
-        times = pool.map(lambda job: _time(runner, *job), [(*row, rank) for row in rows for rank in range(ranks)])
-        for model, tier in rows:
-            print(f"{model.stem} {tier}:", ", ".join(next(times) for _ in range(ranks)), flush=True)
+    singles = [half.astype(np.float32) for half in halves]
+    expected = singles[0] @ singles[1].T + singles[2]
+    passes = [*(_time(halves, expected, tier, "fp16") for tier in tiers), _time(singles, expected, "plain", "fp32")]
+    if find_spec("torch") and rows == depth:
+        print(f"  fp32 cuBLAS: {_time_cublas(sides)}", flush=True)
+    return all(passes)
 
 
 def main() -> int:
@@ -134,9 +154,7 @@ def main() -> int:
     add("--node-tests", type=Path, default=NODE_TESTS, help="the folder of ONNX's node tests")
     add("--tiers", default="plain,khr,nv2", help="which to use")
     add("--check-seconds", type=float, default=60, help="for all checks; 0 leaves them out")
-    add("--sweep-seconds", type=float, default=60, help="for all timings; 0 leaves them out")
-    add("--ranks", type=int, default=6, help="tilings to time for each product")
-    add("--jobs", type=int, default=3, help="timings at once; most of each is start-up, and a kernel's is a median")
+    add("--no-times", action="store_true", help="leave the timings out")
     settings = parser.parse_args()
     tiers, passed = settings.tiers.split(","), True
     with tempfile.TemporaryDirectory() as name:
@@ -148,9 +166,10 @@ def main() -> int:
                 Runner(settings.tercel, time.monotonic() + settings.check_seconds),
                 _checks(folder, tiers, models, settings.node_tests),
             )
-        if settings.sweep_seconds:
-            runner = Runner(settings.tercel, time.monotonic() + settings.sweep_seconds)
-            _sweep(runner, folder, tiers, settings.ranks, settings.jobs)
+    sys.path.insert(0, str(ROOT / "python"))
+    os.environ.setdefault("TERCEL_LIBRARY", str(settings.tercel.absolute().with_name("libtercel.so")))
+    for sides in [] if settings.no_times else LINEARS:
+        passed &= _time_linear(sides, tiers)
     return 0 if passed else 1
 
 

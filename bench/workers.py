@@ -24,10 +24,13 @@ ONNXRUNTIME_PROVIDERS = {
     "ort-tensorrt": "TensorrtExecutionProvider",
     "ort-tensorrt-rtx": "NvTensorRTRTXExecutionProvider",
 }
-PEERS = (*TORCH_PEERS, *ONNXRUNTIME_PROVIDERS, "tensorrt")
+WEBGPU_PEER = "ort-webgpu"
+PEERS = (*TORCH_PEERS, *ONNXRUNTIME_PROVIDERS, "tensorrt", WEBGPU_PEER)
 
 
 def installed_peers(provider: str) -> list[str]:
+    if provider == "webgpu":
+        return [WEBGPU_PEER] if find_spec("onnxruntime_ep_webgpu") else []
     peers = list(TORCH_PEERS) if find_spec("torch") else []
     if provider == "cpu":
         return [*peers, "onnxruntime"]
