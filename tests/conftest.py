@@ -6,6 +6,8 @@ import pytest
 
 from harness import BUILD
 
+pytest_plugins = ["web_harness"]
+
 os.environ.setdefault("TERCEL_LIBRARY", str(BUILD / "libtercel.so"))
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ["TERCEL_CACHE_DIR"] = "off"  # tests of the cache name a folder of their own

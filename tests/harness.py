@@ -66,8 +66,8 @@ def tercel_json(*words):
 
 
 def on_backend(backend, *words):
-    """A backend is "cpu", "cuda", or a card whose kernels run in the interpreter."""
-    if backend.startswith("sm_"):
+    """A backend is "cpu", "cuda", or a target whose kernels run in the interpreter."""
+    if "_" in backend:
         return run(BUILD / "tercel-checked", *words, "--provider=interpreter", f"--target={backend}")
     return tercel(*words, f"--provider={backend}", "--option=threads=2")
 

@@ -59,6 +59,14 @@ def block_quantized(rows, columns, depth, bits, block, zeros=None, siblings=1):
     return nodes, [{"x": integers(m, depth) * (random.random((m, depth)) < density)} for m in rows], constants
 
 
+def block_quantized_layer(rows, columns, depth):
+    """With a batch, a bias and a residual."""
+    nodes, _, constants = block_quantized([], columns, depth, 4, 32)
+    nodes[-1] = node("Sum", ["p0", "b", "r"], ["y"])
+    runs = [{"x": integers(2, m, depth), "r": integers(2, m, columns)} for m in rows]
+    return nodes, runs, constants | {"b": integers(columns)}
+
+
 def dequantized_linear(rows, columns, depth, element, scale_shape, **attributes):
     """Gemm on DequantizeLinear of weights [columns, depth] of this numpy type."""
     limits = ml_dtypes.iinfo(element)
@@ -81,6 +89,7 @@ def packed_cases():
         "packed_4_deep": block_quantized([1], 20, 9000, 4, 128, "packed"),
         "packed_4_ragged": block_quantized([2, 37], 51, 203, 4, 16, "float"),
         "packed_4_merged": block_quantized([1, 20], 40, 256, 4, 64, siblings=3),
+        "packed_4_layer": block_quantized_layer([45], 200, 2304),
         "packed_8": block_quantized([4, 33], 48, 416, 8, 32, "packed"),
         "packed_tensor": dequantized_linear([1, 40], 35, 300, np.uint8, ()),
         "packed_columns": dequantized_linear([9, 130], 130, 520, np.int8, (130,), axis=0),
@@ -224,6 +233,7 @@ def exact_cases():
         "conv_stem": conv([(1, 3, 40, 40)], (64, 3, 7, 7), strides=[2, 2], pads=[3, 3, 3, 3]),
         "conv_grouped": conv([(2, 48, 9, 9)], (36, 16, 3, 3), group=3, pads=[1, 1, 1, 1]),
         "conv_depthwise": conv([(2, 24, 11, 11)], (24, 1, 3, 3), group=24, strides=[2, 2], pads=[1, 1, 1, 1]),
+        "conv_3d": conv([(2, 12, 5, 6, 7)], (10, 6, 2, 3, 3), group=2, strides=[2, 1, 2], pads=[1, 0, 1, 0, 1, 1]),
         "conv_1d": conv([(1, 80, 150)], (48, 80, 3), strides=[2], pads=[1, 1]),
         "conv_any_size": conv([(1, 16, 9, 8), (2, 16, 15, 20)], (32, 16, 3, 3), strides=[2, 2], pads=[1, 1, 1, 1]),
     }
@@ -250,9 +260,10 @@ def after_conv(images, channels, *nodes, **constants):
     return [node("Conv", ["x", "w"], ["c"]), *nodes], [{"x": normal(*image) + 1} for image in images], constants
 
 
-def instance_norm(images, channels):
-    norm = node("InstanceNormalization", ["c", "gain", "shift"], ["y"])
-    return after_conv(images, channels, norm, gain=normal(channels), shift=normal(channels))
+def instance_norm(images, channels, offset=0):
+    nodes = [node("Add", ["c", "offset"], ["o"]), node("InstanceNormalization", ["o", "gain", "shift"], ["y"])]
+    constants = {"offset": np.float32(offset), "gain": normal(channels), "shift": normal(channels)}
+    return after_conv(images, channels, *nodes, **constants)
 
 
 def group_norm(images, channels, groups):
@@ -275,6 +286,8 @@ def spatial_cases():
         "group_norm": group_norm([(2, 8, 9, 7), (1, 8, 4, 12)], 40, 4),
         "group_norm_long": group_norm([(1, 8, 96, 90)], 8, 2),
         "group_norm_long_any_size": group_norm([(1, 8, 91, 93), (2, 8, 6, 7)], 8, 2),
+        "instance_norm_far_from_zero": instance_norm([(1, 8, 50, 50)], 8, offset=30),
+        "group_norm_few_pixels": group_norm([(1, 8, 17, 19)], 40, 4),
         "squeeze_and_excite": after_conv([(1, 8, 56, 56)], 24, *gate),
         "max_over_pixels": after_conv([(2, 8, 50, 47)], 16, node("GlobalMaxPool", ["c"], ["y"])),
     }
@@ -290,10 +303,12 @@ def close_cases():
         "attention_one_query": attention([(1, 9, 1, 300)], 64, 64),
         "attention_many_keys": attention([(1, 2, 7, 2100)], 16, 48, "padding"),
         "attention_growing": attention([(1, 3, 1, 1500), (1, 3, 1, 9), (1, 3, 1, 700)], 64, 64),
+        "attention_shared_keys": attention([(2, 8, 150, 1030)], 32, 48, "causal"),
         "attention_wide": attention([(1, 1, 20, 90)], 256, 256),
         "attention_many_heads": attention([(9, 32, 130, 70)], 16, 16),
         "attention_long": attention([(1, 18, 200, 300)], 80, 128, "causal"),
         "attention_long_padded": attention([(3, 24, 130, 260)], 64, 64, "padding"),
+        "attention_long_keys": attention([(1, 2, 70, 1100)], 64, 48, "causal"),
         "attention_any_size": attention([(2, 3, 40, 40), (1, 3, 5, 333), (3, 3, 90, 1)], 64, 64, "padding"),
     }
 

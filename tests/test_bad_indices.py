@@ -25,13 +25,25 @@ def operators(index):
     }
 
 
+def write_bad_indices(folder):
+    cases = []
+    for index in (100, 1 << 32, -(1 << 63)):
+        for operator, (arrays, attributes) in operators(index).items():
+            inputs = {f"input{number}": array for number, array in enumerate(arrays)}
+            culprit = node(operator, inputs, ["y"], "culprit", **attributes)
+            cases.append(
+                Case([culprit], inputs, {"y": DATA}, shapes={"y": ["a", "b"]}).write(folder / f"{operator}{index}")
+            )
+    return cases
+
+
+def assert_all_reported(done, cases):
+    *lines, total = done.stdout.splitlines()
+    assert [line for line in lines if "node 'culprit': an index is out of range" not in line] == []
+    assert total == f"0 passed, {len(cases)} failed"
+
+
 @pytest.mark.parametrize("backend", ["cpu", "sm_86", *gpu_backends()])
-@pytest.mark.parametrize("index", [100, 1 << 32, -(1 << 63)])
-@pytest.mark.parametrize("operator", operators(0))
-def test_index(operator, index, backend, tmp_path):
-    arrays, attributes = operators(index)[operator]
-    inputs = {f"input{number}": array for number, array in enumerate(arrays)}
-    case = Case([node(operator, inputs, ["y"], "culprit", **attributes)], inputs, {"y": DATA}, shapes={"y": ["a", "b"]})
-    done = on_backend(backend, "test", case.write(tmp_path))
-    assert done.returncode == 1
-    assert "node 'culprit': an index is out of range" in done.stdout
+def test_bad_indices_are_reported(backend, tmp_path):
+    cases = write_bad_indices(tmp_path)
+    assert_all_reported(on_backend(backend, "test", *cases), cases)

@@ -109,6 +109,17 @@ def test_damaged_npz_never_gives_other_data(tmp_path):
                 np.testing.assert_array_equal(np.load(tmp_path / "new/out/y.npy"), DATA)
 
 
+@pytest.mark.parametrize("text", ["a:3x4x5,b:1", "a:3,4,5,b:1", " a: 3 x 4 x 5, b: 1\r\n", "a:3, 4, 5, b:1"])
+def test_options_as_people_type_them(text, tmp_path):
+    inputs, shapes = {"a": DATA, "b": DATA[0, 0, :1]}, {"a": ["i", "j", "k"], "b": ["n"]}
+    model = save(Case([node("Add", inputs, ["y"])], inputs, {"y": DATA}, shapes=shapes).model(), tmp_path / "m.onnx")
+    np.savez(tmp_path / "good.npz", **inputs)
+    np.savez(tmp_path / "bad.npz", **inputs | {"a": DATA[:, :, :1]})
+    flags = [f"--option={option}" for option in (f"shapes={text}", "memory_limit=2 GiB", "replay=True", "fuse=0")]
+    succeeded(tercel("run", model, *flags, "--provider=Cpu\r", "--input", tmp_path / "good.npz"))
+    assert_refused(tercel("run", model, *flags, "--input", tmp_path / "bad.npz"), "size 5 on axis 2")
+
+
 def test_names_never_steer_paths(tmp_path):
     folder, name = tmp_path / "é a=b", "in/put:0=x"
     outputs = ["../up", "/root", "a/b", "a:b", "A_B", "..", "NUL", "x" * 300]

@@ -173,7 +173,8 @@ def test_a_failed_or_cancelled_write_leaves_the_old_engine_alone(model):
 def test_opening_reports_progress_and_can_be_cancelled(model):
     heard = []
     result(model, shapes="x:3x32", progress=lambda *report: heard.append(report))
-    assert heard[0] == ("weights", 0, heard[-1][2]) and heard[-1][1] == heard[-1][2] > 0
+    assert list(dict.fromkeys(stage for stage, _, _ in heard)) == ["planning", "generating", "weights"]
+    assert ("weights", 0, heard[-1][2]) in heard and heard[-1][1] == heard[-1][2] > 0
     with pytest.raises(ZeroDivisionError):
         result(model, shapes="x:3x32", progress=lambda *_: 1 / 0)
 

@@ -62,6 +62,27 @@ def check_generation(provider, options, element, append, batch):
         np.testing.assert_allclose(binding.copy_outputs_to_cpu()[-1], y, atol=5e-3 if dtype == np.float16 else 1e-5)
 
 
+def check_long_cache(provider, **options):
+    """Kernels that were made for a short cache must serve one so long that groups share its keys."""
+    model, random = attention_model(TensorProto.FLOAT16), np.random.default_rng(0)
+    session = tercel.InferenceSession(model, providers=[provider], **options)
+    stored = random.standard_normal((1, HEADS, 3000, DEPTH)).astype(np.float16)
+    binding, caches = session.io_binding(), [session.to_device(stored).growing(2) for _ in range(2)]
+    binding.bind_output("y")
+    for name, cache in zip(("keys", "values"), caches, strict=True):
+        binding.bind_ortvalue_input(name, cache)
+        binding.bind_ortvalue_output(f"all_{name}", cache)
+    for length in (5, 600, 2999, 100):
+        for cache in caches:
+            cache.set_length(length)
+        new = random.standard_normal((1, HEADS, 1, DEPTH)).astype(np.float16)
+        feeds = {"new": new, "keys": caches[0].numpy(), "values": caches[1].numpy()}
+        binding.bind_cpu_input("new", new)
+        session.run_with_iobinding(binding)
+        (y,) = tercel.InferenceSession(model, providers=["cpu"]).run(["y"], feeds)
+        np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], y, atol=2e-3)
+
+
 def check_other_uses(provider, options):
     """The caches are read after a host step, passed on, named twice, and shared with another input."""
     info = lambda name: helper.make_tensor_value_info(name, TensorProto.INT64, [None, None])  # noqa: E731
@@ -102,6 +123,7 @@ def check_other_uses(provider, options):
 def check_all(provider, **options):
     for case in CASES:
         check_generation(provider, options, *case)
+    check_long_cache(provider, **options)
     check_other_uses(provider, options)
 
 
@@ -114,7 +136,7 @@ def test_a_cache_matches_dense_runs(provider, options):
     check_all(provider, **options)
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90a"])
+@pytest.mark.parametrize("target", ["sm_86", "sm_90a", "best_32"])
 def test_a_cache_matches_dense_runs_in_the_interpreter(target, monkeypatch):
     monkeypatch.setenv("TERCEL_LIBRARY", str(BUILD / "libtercel-checked.so"))
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'python'}:{ROOT / 'tests'}")

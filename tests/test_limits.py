@@ -71,6 +71,23 @@ def long_recurrence():
     return parse(graph, one=np.ones((1, 1, 1), np.float32), shape=ints(1 << 28, 1, 1))
 
 
+def costly_constant():
+    steps = "r = Range(zero, end, one)  t = Reshape(r, column)  p = Mul(t, r)  s = Sin(p)  d = ReduceSum(s)"
+    numbers = {"zero": np.float32(0), "end": np.float32(1 << 20), "one": np.float32(1), "column": ints(-1, 1)}
+    return parse(f"g (float[2] x) => (float y) {{ {steps}  y = Add(x, d) }}", **numbers)
+
+
+def constants_that_share_their_work():
+    steps = "".join(f"c{i + 1} = Sin(c{i})  v{i + 1} = Mul(v{i}, c{i + 1}) " for i in range(3000))
+    return parse(f"g (float[2] x) => (float v3000) {{ v0 = Identity(x) {steps} }}", c0=np.ones((100, 2), np.float32))
+
+
+def many_attributes():
+    model = parse("g (float[2] x) => (float y) { y = Relu(x) }")
+    model.graph.node[0].attribute.extend(helper.make_attribute(f"a{i}", 1) for i in range(100_000))
+    return model
+
+
 BEYOND = {
     "nesting": (lambda: calls(70, 1), "nest more than 32 deep"),
     "nodes": (lambda: calls(30, 2), "nodes"),
@@ -80,6 +97,9 @@ BEYOND = {
     "memory": (lambda: filled(1 << 20, 1 << 20), "memory"),
     "sparse": (huge_sparse_weight, "sparse"),
     "size": (doubling_size, "too complex"),
+    "folding": (costly_constant, "folding"),
+    "repeated folding": (constants_that_share_their_work, "folding"),
+    "attributes": (many_attributes, "256 attributes"),
     "unrolling": (long_recurrence, "steps"),
 }
 
@@ -98,6 +118,13 @@ def test_deep_nesting_fits_a_small_stack(tmp_path):
         nodes = f"y{d} = Loop<body={body}>(one, go, x)"
     model = parse(f"g (float[2] x) => (float[2] y30) {{ {nodes} }}", one=np.array(1), go=True)
     succeeded(capped("inspect", save(model, tmp_path / "m.onnx")))
+
+
+def test_many_imports_cost_nothing_for_each_node(tmp_path):
+    model = scaling.deep_maps(2000)
+    imports = [helper.make_opsetid(f"domain{i}", 1) for i in range(100_000)]
+    save(helper.make_model(model.graph, opset_imports=[*imports, *model.opset_import]), tmp_path / "m.onnx")
+    succeeded(capped("inspect", tmp_path / "m.onnx"))
 
 
 def test_a_huge_constant_is_not_folded(tmp_path):

@@ -174,6 +174,36 @@ def declared_output_shape_is_only_a_hint(declared):
     return Case([node("Neg", ["x"], ["y"])], {"x": data}, {"y": -data}, shapes={"x": ["rows", 5], "y": declared})
 
 
+@pitfall(((2, 9001), np.int64), ((1, 10240), np.float32), ((301, 3), np.int32), ((260, 16), np.float16))
+def scan_of_long_or_many_lines(shape, dtype):
+    data = noise(*shape).round().astype(dtype)
+    return single("CumSum", [data, np.int64(1)], data.cumsum(1, dtype))
+
+
+@pitfall(("add", np.add, np.float32), ("mul", np.multiply, np.int8))
+def many_slices_meet_in_a_scatter(reduction, function, dtype):
+    random = np.random.default_rng(0)
+    data, places = noise(5, 40, 3, dtype=dtype), random.integers([-5, -40], [5, 2], (35, 20, 2))
+    places[random.random((35, 20)) < 0.8] = 1
+    updates, expected = random.choice([-1, 1, 3], (35, 20, 3)).astype(dtype), data.copy()
+    function.at(expected, (places[..., 0], places[..., 1]), updates)
+    return single("ScatterND", [data, places, updates], expected, reduction=reduction)
+
+
+@pitfall()
+def many_elements_meet_in_a_scatter():
+    data, updates = noise(7, 2), noise(600, 2)
+    places, expected = np.random.default_rng(0).integers(-7, 7, updates.shape), data.copy()
+    np.add.at(expected, (places, np.arange(2)), updates)
+    return single("ScatterElements", [data, places, updates], expected, reduction="add")
+
+
+@pitfall(((1, 40000), (40000, 1)), ((3, 33001), (33001, 7)), ((9000, 2, 4), (9000, 4, 3)))
+def product_of_extreme_proportions(left, right):
+    a, b = noise(*left), noise(*right)
+    return single("MatMul", [a, b], a @ b)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "sm_75", "sm_86", "sm_90", *gpu_backends()])
 @pytest.mark.parametrize("name", PITFALLS)
 def test_pitfall(name, backend, tmp_path):

@@ -13,6 +13,7 @@ import pytest
 from onnx import TensorProto, helper
 from packaging.version import Version
 
+import test_webgpu
 from bench import plugin
 from harness import BUILD, ROOT, gpu_backends, make_model, node, port, run, slow, succeeded
 from real_models import make_case
@@ -77,6 +78,26 @@ def test_node_tests(provider, release, every):
 @pytest.mark.parametrize("name", ["minilm", "resnet50"])
 def test_real_models(name, provider, release):
     check("real_model", provider, f"--model={make_case(name) / 'model.onnx'}", release=release)
+
+
+EACH_DEVICE = """
+import sys, numpy, onnxruntime as ort, tercel
+ort.register_execution_provider_library("tercel", tercel.ep.get_library_path())
+for device in (device for device in ort.get_ep_devices() if device.ep_name in tercel.ep.get_ep_names()):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_provider_for_devices([device], {})
+    (result,) = ort.InferenceSession(sys.argv[1], options).run(None, {"image": numpy.ones((1, 1, 8, 8), "f4")})
+    print(device.ep_metadata["provider"], f"{result.sum():.3f}")
+print(*tercel.get_available_providers())
+"""
+
+
+@test_webgpu.pytestmark
+def test_every_device_is_offered_and_emulated_gpus_come_last():
+    *offered, listed = succeeded(test_webgpu.on_wgpu("-c", EACH_DEVICE, DIGITS, program=sys.executable)).splitlines()
+    assert offered[-3:] == ["cpu 1.000", "vulkan 1.000", "webgpu 1.000"]
+    assert listed.endswith("CPUExecutionProvider VulkanExecutionProvider WebGpuExecutionProvider")
 
 
 def test_an_unknown_operator_splits_the_model():
@@ -153,6 +174,15 @@ def test_options():
     for key, value in {"nv_colour": "red", "precision": "fp7", "shapes": "image", "device_id": "1"}.items():
         with pytest.raises(Exception, match=key):
             plugin.open_session(DIGITS, "cpu", **{key: value})
+
+
+def test_shapes_with_commas_reach_only_their_own_part():
+    session = plugin.open_session(
+        DIGITS, "cpu", fallback=True, nv_op_types_to_exclude="Relu", shapes="image:2, 1, 8, 8"
+    )
+    assert session.run(None, IMAGE)[0].shape == (2, 10)
+    with pytest.raises(Exception, match="size 2 on axis 0"):
+        session.run(None, {"image": normal(3, 1, 8, 8)})
 
 
 def test_an_engine_of_a_context_model_holds_its_kernels_on_the_stand_in_driver(tmp_path):

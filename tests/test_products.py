@@ -40,6 +40,13 @@ def test_other_tilings_are_exact(cases, backend, rank, monkeypatch):
     succeeded(on_backend(backend, "test", cases / "exact", "--precision=fp16", "--rtol=0", "--atol=0"))
 
 
+@pytest.mark.parametrize("rank", [3, *map(slow, (8, 21, 55))])
+@pytest.mark.parametrize("backend", ["sm_86", *gpu_backends()])
+def test_other_tilings_of_attention_are_close(cases, backend, rank, monkeypatch):
+    monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
+    succeeded(on_backend(backend, "test", cases / "close", "--precision=fp16", "--relative-l2=2e-3"))
+
+
 @pytest.mark.parametrize(("backend", "precision"), SETTINGS)
 def test_attention_is_close(cases, backend, precision):
     bound = 1e-5 if precision == "fp32" else 2e-3

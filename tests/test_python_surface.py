@@ -4,16 +4,20 @@ import gc
 import json
 import os
 import pickle
+import queue
 import signal
 import sys
+import threading
 import weakref
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
+import scaling
 import tercel
 import tercel.backend
 from harness import BUILD, ROOT, identity, node, run, succeeded
@@ -69,8 +73,43 @@ def test_a_script_needs_only_a_new_import(tmp_path):
     assert our_facts == their_facts
 
 
+def rarer_script(ort, folder):
+    model = parse("g (float[N] x, float[1] shift) => (float[N] y) { t = Mul(x, w)  y = Add(t, shift) }", w=normal(1))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1, np.float32), "shift"))
+    model.graph.doc_string = "scales and shifts"
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "absent.bin")
+    model.graph.initializer[0].ClearField("raw_data")
+    onnx.save(model, folder / "model.onnx")
+    options, weight = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.full(1, 3, np.float32))
+    options.intra_op_num_threads, options.execution_order = 2, ort.ExecutionOrder.PRIORITY_BASED
+    options.add_external_initializers(["w"], [weight])
+    options.add_free_dimension_override_by_name("N", 4)
+    session = ort.InferenceSession(folder / "model.onnx", options, disabled_optimizers=["ConstantFolding"])
+    session.set_providers(["CPUExecutionProvider"])
+    session.disable_fallback()
+
+    answers, x = queue.Queue(), np.arange(4, dtype=np.float32)
+    session.run_async(["y"], {"x": x}, lambda outputs, tag, error: answers.put((outputs[0].tolist(), tag, error)), 7)
+    feed = {"x": ort.OrtValue.ortvalue_from_numpy(x), "shift": weight}
+    (shifted,) = session.run_with_ort_values(None, input_dict_ort_values=feed)
+    bits = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.zeros(2, np.uint16), onnx.TensorProto.BFLOAT16)
+    ports = [(port.name, port.shape) for port in session.get_inputs() + session.get_overridable_initializers()]
+    facts = [ports, session.get_modelmeta().graph_description, bits.data_type(), bits.has_value()]
+    return answers.get(timeout=60), shifted.numpy().tolist(), facts
+
+
+def test_rarer_calls_need_only_a_new_import(tmp_path):
+    assert rarer_script(tercel, tmp_path) == rarer_script(onnxruntime, tmp_path)
+
+
+def test_a_file_that_will_not_be_written_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="tercel.compile"):
+        tercel.InferenceSession(DIGITS, tercel.SessionOptions(optimized_model_filepath="optimized.onnx"))
+
+
 def test_options_of_gpu_providers_are_translated():
     options = {"device_id": 0, "trt_fp16_enable": True, "cudnn_conv_algo_search": "DEFAULT"}
+    options |= {"trt_builder_optimization_level": 5, "gpu_mem_limit": 2**64 - 1, "user_compute_stream": None}
     session = tercel.InferenceSession(DIGITS, providers=["TercelExecutionProvider"], provider_options=[options])
     assert [*session.get_provider_options().values()] == [{"device": "0", "precision": "fp16"}]
 
@@ -80,9 +119,10 @@ def test_terminate_stops_a_run():
         tercel.InferenceSession(DIGITS).run(None, {"image": IMAGE}, tercel.RunOptions(terminate=True))
 
 
-def test_repeated_runs_give_arrays_that_never_change():
+@pytest.mark.parametrize("least", [3, 100_000])
+def test_repeated_runs_give_arrays_that_never_change(least):
     session = open_model(parse("g (float[N] x) => (float[N] y, float[N] z) { y = Neg(x)  z = Abs(x) }"))
-    feeds = [normal(size) + step for step, size in enumerate([3] * 6 + [4] + [3] * 4)]
+    feeds = [normal(size) + step for step, size in enumerate([least] * 6 + [least + 1] + [least] * 4)]
     names = [["y"]] * 4 + [["z", "y"]] * 7
     results = [session.run(chosen, {"x": x}) for chosen, x in zip(names, feeds, strict=True)]
     for x, chosen, result in zip(feeds, names, results, strict=True):
@@ -92,9 +132,11 @@ def test_repeated_runs_give_arrays_that_never_change():
         session.run(None, {"x": np.zeros(3)})
 
 
-def test_repeated_runs_whose_output_shapes_follow_the_data():
-    model = parse("g (int64[3] x) => (int64[1,M] y) { y = NonZero(x) }")
-    agree(model, *({"x": ints(*values)} for values in [(1, 0, 2)] * 4 + [(1, 1, 1), (0, 0, 0), (0, 5, 5)]))
+@pytest.mark.parametrize(("steady", "copies"), [(1, 1), (4, 1), (4, 20_000)])
+def test_repeated_runs_whose_output_shapes_follow_the_data(steady, copies):
+    model = parse("g (int64[N] x) => (int64[1,M] y) { y = NonZero(x) }")
+    feeds = [(1, 0, 2)] * steady + [(1, 1, 1), (0, 0, 0), (0, 5, 5)]
+    agree(model, *({"x": ints(*values * copies)} for values in feeds))
 
 
 @pytest.mark.parametrize("array", [IMAGE, IMAGE[:, :, ::-1], IMAGE.swapaxes(2, 3), IMAGE[:0]], ids=range(4))
@@ -172,6 +214,17 @@ def test_sessions_pickle(source):
     np.testing.assert_array_equal(twin.run(None, {"image": IMAGE}), session.run(None, {"image": IMAGE}))
 
 
+class Labelled(tercel.InferenceSession):
+    def __init__(self, label):
+        super().__init__(DIGITS, memory_limit=1.5 * 2**30)
+        self.label = label
+
+
+def test_subclasses_pickle():
+    twin = pickle.loads(pickle.dumps(Labelled("digits")))
+    assert twin.label == "digits" and twin.run(None, {"image": IMAGE})[0].shape == (2, 10)
+
+
 def test_ctrl_c_cancels_opening():
     stages = []
 
@@ -189,9 +242,47 @@ def test_ctrl_c_cancels_opening():
     assert len(stages) <= 2
 
 
+@pytest.fixture
+def press_ctrl_c_soon():
+    handler, timers = signal.signal(signal.SIGINT, signal.default_int_handler), []
+
+    def press():
+        timers.append(threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]))
+        timers[-1].start()
+
+    yield press
+    for timer in timers:
+        timer.cancel()
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.parametrize("by_ctrl_c", [True, False])
+def test_a_compilation_inside_a_run_can_be_stopped(by_ctrl_c, press_ctrl_c_soon):
+    model = scaling.deep_layers(10000)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    session, options = open_model(model), tercel.RunOptions()
+    with pytest.raises(KeyboardInterrupt if by_ctrl_c else tercel.Cancelled):
+        press_ctrl_c_soon() if by_ctrl_c else threading.Timer(0.05, setattr, [options, "terminate", True]).start()
+        session.run(None, {"v0": scaling.X}, options)
+    assert context_report(session, "counters")["compilations"] == 0
+    np.testing.assert_allclose(session.run(None, {"v0": scaling.X})[0].sum(1), 1, rtol=1e-5)
+
+
+def test_ctrl_c_ends_an_endless_loop_each_time(press_ctrl_c_soon):
+    body = "b (int64 i, bool on, int64 x) => (bool still, int64 next) { still = Identity(on)  next = Identity(i) }"
+    session = open_model(parse(f'g (int64 n) => (int64 y) {{ y = Loop<body = {body}>(n, "", n) }}'))
+    for _ in range(2):
+        assert [session.run(None, {"n": np.array(3)}) for _ in range(3)] == [[2]] * 3
+        with pytest.raises(KeyboardInterrupt):
+            press_ctrl_c_soon()
+            session.run(None, {"n": np.array(2**62)})
+
+
 def test_onnx_backend():
     x = normal(2, 3)
     assert tercel.backend.supports_device("CPU") and not tercel.backend.supports_device("ABACUS")
+    assert tercel.backend.is_compatible(identity(x).model())
+    assert not tercel.backend.is_compatible(parse("g (float x) => (float y) { y = local.Unknown(x) }"))
     for inputs in (x, [x], {"x": x}):
         np.testing.assert_array_equal(tercel.backend.run_model(identity(x).model(), inputs), [x])
     np.testing.assert_array_equal(tercel.backend.run_node(node("Sub", ["a", "b"], ["c"]), [3 * x, x]), [3 * x - x])

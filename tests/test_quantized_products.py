@@ -53,7 +53,7 @@ def test_narrow_operands_reach_the_kernel(cases, name):
 @pytest.mark.parametrize("backend", ["sm_86", "sm_90", *gpu_backends()])
 def test_other_tilings_are_exact(cases, backend, rank, monkeypatch):
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
-    folders = [cases / name for name in ("packed_4_ragged", "packed_8", "int8_linear", "int8_conv")]
+    folders = [cases / name for name in ("packed_4_ragged", "packed_4_layer", "packed_8", "int8_linear", "int8_conv")]
     succeeded(on_backend(backend, "test", *folders, "--precision=fp16", "--rtol=0", "--atol=0"))
 
 

@@ -25,9 +25,9 @@ def inspected(folder, case, *flags):
     return succeeded(on_backend("sm_90", "inspect", folder / "model.onnx", *flags))
 
 
-def test_many_pixels_are_reduced_in_two_stages(tmp_path):
+def test_mean_and_variance_of_many_pixels_share_two_stages(tmp_path):
     report = json.loads(inspected(tmp_path, product_cases.instance_norm([(1, 8, 160, 160)], 16), "--json"))
-    assert [kernel["name"] for kernel in report["plan"]["segments"][0]["kernels"]].count("columns") == 4
+    assert [kernel["name"] for kernel in report["plan"]["segments"][0]["kernels"]].count("columns") == 2
 
 
 def test_groups_are_read_along_memory(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from bench.subject import ERROR_BOUNDS
 from harness import BUILD, ROOT, Case, assert_refused, node, run, slow, succeeded
 from real_models import make_case
 from small_models import write_network
+from test_bad_indices import assert_all_reported, write_bad_indices
 from test_conformance import CASES, DATA, KNOWN_FAILURES
 from test_pitfalls import PITFALLS
 
@@ -90,13 +92,56 @@ def test_small_networks(name, tier, precision, tmp_path):
     passes(write_network(name, tmp_path), *flags)
 
 
-def test_an_application_brings_its_device_and_sessions_share_theirs(tmp_path):
+def write_negating_product(folder):
     numbers = np.ones(8, np.float32)
-    case = Case([node("Neg", ["x"], ["y"])], {"x": numbers}, {"y": -numbers}).write(tmp_path)
+    nodes = [
+        node("Expand", ["x", "rows"], ["a"]),
+        node("MatMul", ["a", "w"], ["p"]),
+        node("ReduceMax", ["p", "first"], ["y"], keepdims=0),
+    ]
+    constants = {"rows": np.int64([40, 8]), "w": -np.eye(8, dtype=np.float32), "first": np.int64([0])}
+    return Case(nodes, {"x": numbers}, {"y": -numbers}, constants).write(folder)
+
+
+@pytest.mark.parametrize("tier", [[], ["khr"]], ids=["bare", "khr"])
+def test_an_application_brings_its_device_and_sessions_share_theirs(tier, tmp_path):
+    case = write_negating_product(tmp_path)
     program, headers = tmp_path / "own-device", [f"-I{ROOT}/include", f"-I{TOOLS}/include"]
     libraries = [BUILD / "libtercel.so", TOOLS / "lib/libvulkan.so.1", f"-Wl,-rpath,{BUILD}:{TOOLS}/lib"]
     succeeded(run("cc", ROOT / "tests/vulkan/own_device.c", *headers, *libraries, "-o", program))
-    succeeded(on_lavapipe(case / "model.onnx", program=program))
+    succeeded(on_lavapipe(case / "model.onnx", *tier, program=program))
+
+
+@pytest.mark.parametrize("sweep", ["driver_calls", "device_loss", slow("allocations")])
+def test_each_failure_gives_an_error_and_leaks_nothing(sweep):
+    assert succeeded(on_lavapipe(sweep, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")
+
+
+@pytest.mark.parametrize("limits", ["", SMALL_DEVICE], ids=["whole", "small"])
+def test_bad_indices_are_reported(limits, tmp_path):
+    cases = write_bad_indices(tmp_path)
+    assert_all_reported(on_lavapipe("test", *cases, "--provider=vulkan", f"--option=limits={limits}"), cases)
+
+
+def test_tensors_may_be_larger_than_a_binding(tmp_path):
+    """Lavapipe binds at most 128 MiB."""
+    side = 6000
+    line = np.arange(side, dtype=np.float32) % 251
+    nodes = [
+        node("Add", ["column", "row"], ["table"]),
+        node("Relu", ["table"], ["large"]),
+        node("ReduceMax", ["large", "last"], ["y"], keepdims=0),
+    ]
+    inputs = {"column": line[:, None], "row": line[None, ::-1]}
+    outputs = {"large": inputs["column"] + inputs["row"], "y": line + 250}
+    assert outputs["large"].nbytes > 128 << 20
+    passes(Case(nodes, inputs, outputs, {"last": np.int64([1])}).write(tmp_path))
+
+
+@pytest.mark.parametrize("switch", ["int64", "float16", "narrow", "subgroups"])
+def test_each_feature_may_be_missing_alone(switch, tmp_path):
+    cases = [DATA / "node" / name for name in ("test_add_uint8", "test_softmax_axis_2", "test_argmax_keepdims_random")]
+    passes(*cases, write_case("linear_ragged", tmp_path), f"--option=limits={switch}=0", "--precision=fp16")
 
 
 def test_an_engine_runs(tmp_path):
@@ -131,18 +176,25 @@ def test_other_subgroup_sizes(bits):
     passes(*cases, LP_NATIVE_VECTOR_WIDTH=str(bits))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("tier", "precision", "bound"), [("plain", "fp32", 1e-4), ("khr", "fp16", 1e-2)])
-@pytest.mark.parametrize("name", ["minilm", "resnet18"])
-def test_models(name, tier, precision, bound):
-    passes(make_case(name), f"--target={tier}", f"--precision={precision}", f"--relative-l2={bound}")
+@pytest.mark.parametrize(("tier", "precision"), [("plain", "fp32"), ("khr", "fp16")])
+@pytest.mark.parametrize(("name", "data_sets"), [("minilm", "0"), slow("minilm", "*"), slow("resnet18", "*")])
+def test_models(name, data_sets, tier, precision, tmp_path):
+    case = make_case(name)
+    for file in [*case.glob("model.onnx*"), *case.glob(f"test_data_set_{data_sets}")]:
+        (shutil.copytree if file.is_dir() else shutil.copy)(file, tmp_path / file.name)
+    passes(tmp_path, f"--target={tier}", f"--precision={precision}", f"--relative-l2={ERROR_BOUNDS[precision]}")
 
 
-@pytest.mark.parametrize("tier", ["khr", "nv2"])
-@pytest.mark.parametrize("name", ["linear_ragged", "matmul", "conv_strided", "attention_padded", "attention_causal"])
-def test_modules_for_a_real_gpu_are_valid(name, tier, tmp_path):
-    model = write_case(name, tmp_path) / "model.onnx"
-    modules = succeeded(run(BUILD / "print-spirv", model, f"{tmp_path}/", tier)).split()
+@pytest.mark.parametrize(("tier", "rank"), [("khr", 0), ("nv2", 0), ("nv2", -1)])
+@pytest.mark.parametrize(
+    "name", ["linear_ragged", "matmul", "conv_strided", "packed", "attention_padded", "attention_causal"]
+)
+def test_modules_for_a_real_gpu_are_valid(name, tier, rank, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
+    cases = PRODUCTS | ATTENTION | {"packed": product_cases.block_quantized([70], 72, 256, 4, 32, "packed")}
+    product_cases.write(tmp_path, *cases[name])
+    model = tmp_path / "model.onnx"
+    modules = succeeded(run(BUILD / "print-spirv", model, f"{tmp_path}/", f"{tier}_32")).split()
     assert any(f"_{tier}_" in os.path.basename(module) for module in modules)
     for module in modules:
         succeeded(run(TOOLS / "bin/spirv-val", "--target-env", "vulkan1.3", module))
