@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from fractions import Fraction
 
 import numpy as np
 import onnx
@@ -115,6 +116,38 @@ def test_integers_take_fractional_powers_without_float64(tmp_path):
         single("Pow", [roots, np.float32(8)], roots**8),
     ]
     passes(*write_all(cases, tmp_path))
+
+
+def thresholds_case(dtype):
+    """Each result is cut toward zero and saturated as a cast would, which does so at 32 bits for narrower types."""
+    own, word = np.iinfo(dtype), np.iinfo(dtype if np.iinfo(dtype).bits >= 32 else np.int32)
+    near = [end + step for end in (own.min, own.max, 0, 2**24, 2**53) for step in range(-3, 4)]
+    x = [number for number in near if own.min <= number <= own.max]
+    nodes, outputs = [], {}
+    for bias, bound in [
+        (0, 0.5),
+        (1.5, 1.5),
+        (-2.25, -1.5),
+        (3, 2),
+        (-(2**31), 2**24),
+        (2**63, 2**53),
+        (2**70, -(2**70)),
+    ]:
+        shifts = [Fraction(bias) * (1 if number < -bound else -1) for number in x]
+        sums = [
+            int(number + shift) * (number < -bound or number > bound) for number, shift in zip(x, shifts, strict=True)
+        ]
+        outputs[f"shrunk{bias}"] = np.array([min(max(n, word.min), word.max) for n in sums], word.dtype).astype(dtype)
+        outputs[f"above{bound}"] = np.array([number > bound for number in x], dtype)
+        nodes.append(node("Shrink", ["x"], [f"shrunk{bias}"], bias=float(bias), lambd=float(bound)))
+        nodes.append(node("Binarizer", ["x"], [f"above{bound}"], domain="ai.onnx.ml", threshold=float(bound)))
+    return Case(nodes, {"x": np.array(x, dtype)}, outputs)
+
+
+def test_integers_meet_real_thresholds_exactly(tmp_path):
+    cases = write_all(map(thresholds_case, (np.int8, np.uint16, np.int32, np.uint32, np.int64, np.uint64)), tmp_path)
+    passes(*cases)
+    assert succeeded(on_wgpu("test", *cases, "--provider=cpu")).endswith(" 0 failed\n")
 
 
 def test_bad_indices_are_reported(tmp_path):

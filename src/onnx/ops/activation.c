@@ -4,6 +4,7 @@
 
 #include "onnx/compose.h"
 #include "onnx/functions.h"
+#include "onnx/ops/integers.h"
 
 Node *softplus(Node *x) {
   Node *wide = widened(x), *tail = log_one_plus(g_unary(MAP_EXP, g_unary(MAP_NEG, g_unary(MAP_ABS, wide))));
@@ -30,7 +31,15 @@ static Node *exponential_side(Node *x, double alpha) {
   return g_with_number(MAP_MUL, g_with_number(MAP_SUB, g_unary(MAP_EXP, x), 1), alpha);
 }
 
+static Node *shrink_integers(Node *x, double bias, double lambda) {
+  Node *unless_low = g_select(integer_is_above(x, lambda), integer_plus_real(x, -bias), number_like(x, 0));
+  return g_select(integer_is_below(x, -lambda), integer_plus_real(x, bias), unless_low);
+}
+
 static Node *shrink(Node *x, double bias, double lambda) {
+  // ONNX adds in float64, where a bias that is nearly whole may count as whole.
+  double fraction = fabs(bias - round(bias));
+  if (!dtype_is_float(x->type) && (fraction == 0 || fraction >= 0x1p-20)) return shrink_integers(x, bias, lambda);
   Node *wide = dtype_is_float(x->type) ? x : g_cast(x, DT_F64), *zero = number_like(wide, 0);
   Node *raised = g_with_number(MAP_ADD, wide, bias), *lowered = g_with_number(MAP_SUB, wide, bias);
   Node *unless_low = g_select(g_binary(MAP_LT, number_like(wide, lambda), wide), lowered, zero);

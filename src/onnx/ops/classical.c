@@ -1,6 +1,7 @@
 // Operators of ai.onnx.ml: feature preparation and tree ensembles.
 #include <math.h>
 
+#include "onnx/ops/integers.h"
 #include "onnx/ops/parts.h"
 
 #define ML_DOMAIN "ai.onnx.ml"
@@ -11,8 +12,11 @@ static void lower_array_feature_extractor(Op *op) {
 }
 
 static void lower_binarizer(Op *op) {
-  Node *x = in(op, 0), *real = dtype_is_float(x->type) ? x : g_cast(x, DT_F64);
-  out(op, 0, g_cast(g_binary(MAP_LT, number_like(real, attr_float(op, "threshold", 0)), real), x->type));
+  Node *x = in(op, 0);
+  double threshold = attr_float(op, "threshold", 0);
+  Node *is_above =
+      dtype_is_float(x->type) ? g_binary(MAP_LT, number_like(x, threshold), x) : integer_is_above(x, threshold);
+  out(op, 0, g_cast(is_above, x->type));
 }
 
 static Node *attribute_vector(const Op *op, const char *name, double fallback) {
