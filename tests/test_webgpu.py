@@ -270,6 +270,17 @@ def test_from_python(use):
     succeeded(on_wgpu("-c", f"import webgpu_sessions; webgpu_sessions.{use}()", program=sys.executable))
 
 
+@pytest.mark.parametrize(
+    "sweep",
+    [
+        *("calls_of_opening", "calls_of_runs", "calls_of_copies", "mallocs", "device_loss"),
+        *map(slow, ("calls_of_profiles", "calls_of_products", "allocations")),
+    ],
+)
+def test_each_failure_gives_an_error_and_leaks_nothing(sweep):
+    assert succeeded(on_wgpu(sweep, program=BUILD / "sweep-webgpu")).endswith("1 passed, 0 failed\n")
+
+
 def test_an_application_brings_its_device_and_buffers(tmp_path):
     numbers = np.ones(6, np.float32)
     case = Case([node("Neg", ["x"], ["y"])], {"x": numbers}, {"y": -numbers}).write(tmp_path)

@@ -167,6 +167,7 @@ typedef struct WebgpuMover {
   WebgpuBuffer source, result, arguments;
   WebgpuPipeline pipeline;
   Handle group;
+  bool has_kernel; // a failure leaves invalid objects, not null ones
 } WebgpuMover;
 
 typedef struct WebgpuQueue {

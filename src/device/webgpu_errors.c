@@ -36,6 +36,7 @@ static void unlock_and_report(WebgpuGpu *gpu, const Error *failure) {
   if (failure) rethrow(failure);
   if (fault.code == ERROR_MEMORY)
     fail(ERROR_MEMORY, "out of GPU memory on %s: %s", gpu->connection.name, fault.message);
+  if (fault.code && webgpu_is_lost(gpu)) webgpu_fail_for_loss(gpu, "");
   if (fault.code) fail(fault.code, "WebGPU refused a call on %s: %s", gpu->connection.name, fault.message);
 }
 

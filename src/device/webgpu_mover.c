@@ -10,6 +10,7 @@ static void create_kernel(Arena *scratch, void *context) {
   static const WgslPiece PIECES[] = {{0, 0, .is_writable = true}, {.buffer = 1, .binding = 1}};
   WebgpuQueue *queue = context;
   WebgpuMover *mover = &queue->mover;
+  WEBGPU_RELEASE(queue->gpu, BindGroup, mover->group);
   KirBuilder *k = kir_begin(scratch, &queue->gpu->target, "copy", THREADS);
   for (int i = 0; i < 2; i++) LIST_PUSH(scratch, &kir_kernel(k)->buffers, (KirBuffer){.is_written = !i});
   Val to = k_param(k, KIR_I32);
@@ -45,7 +46,8 @@ static void prepare(Move *move) {
   if (!move->needs_kernel) return;
   webgpu_buffer_reserve(gpu, &mover->result, room, WEBGPU_TENSOR_USAGE);
   webgpu_buffer_reserve(gpu, &mover->arguments, 1, WEBGPU_UNIFORM | WEBGPU_COPY_TO);
-  if (!mover->group) webgpu_guard(gpu, create_in_scratch, move->queue);
+  if (!mover->has_kernel) webgpu_guard(gpu, create_in_scratch, move->queue);
+  mover->has_kernel = true;
   const uint32_t arguments[] = {move->to.offset % WORD, move->from.offset % WORD, (uint32_t)move->to.bytes};
   webgpu_write(move->queue, mover->arguments.handle, 0, arguments, sizeof arguments);
 }

@@ -155,7 +155,7 @@ static void create_probe(Native *native) {
   native->driver.wgpuDevicePushErrorScope(native->device, WEBGPU_FILTER_VALIDATION);
   native->probe = native->driver.wgpuDeviceCreateBuffer(native->device,
                                                         &(WebgpuBufferDescriptor){.usage = WEBGPU_COPY_TO, .size = 4});
-  if (pop_answer(native) != WEBGPU_NO_ERROR) fail(ERROR_DEVICE, "the WebGPU device is lost");
+  if (pop_answer(native) != WEBGPU_NO_ERROR) fail(ERROR_DEVICE, "the WebGPU device is lost or out of memory");
 }
 
 // The library tells of a loss only by refusing calls, such as this write of nothing.

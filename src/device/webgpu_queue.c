@@ -269,6 +269,8 @@ static void deliver_downloads(void *context) {
   webgpu_await_guards(gpu);
   if (queue->has_failed) webgpu_fail_for_loss(gpu, queue->reason);
   if (!queue->downloads.count) return;
+  // A loss destroys the buffer although its mapping has succeeded, and wgpu-native would then abort.
+  if (webgpu_is_lost(gpu)) webgpu_fail_for_loss(gpu, "");
   const char *mapped =
       gpu->driver->wgpuBufferGetConstMappedRange(queue->readback.handle, 0, (size_t)queue->readback_used);
   if (!mapped) fail(ERROR_MEMORY, "out of memory for the results of a run");

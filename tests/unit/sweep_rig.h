@@ -55,10 +55,15 @@ void *__wrap_list_reserve(Arena *arena, void *items, int count, int *capacity, s
   return __real_list_reserve(arena, items, count, capacity, size);
 }
 
+typedef struct Use Use;
+
 typedef struct Trial {
   const char *provider;
   Message graph;
-  long failing; // which call, from 1 on
+  void (*task)(Use *use);                  // NULL runs rotating_graph at two sizes
+  void (*body)(Arena *arena, void *trial); // NULL fails the call, and then repeats the task
+  bool allows_device_errors;               // besides a lack of memory
+  long failing;                            // which call, from 1 on
   bool has_failed;
 } Trial;
 
@@ -72,17 +77,23 @@ static void disarm(Trial *trial) {
   trial->has_failed = atomic_exchange(&countdown, 0) <= 0;
 }
 
-static void expect_lack_of_memory(const Trial *trial, const Error *error) {
-  if (error->code != ERROR_MEMORY || !trial->has_failed)
-    fail(ERROR_INTERNAL, "call %ld gave error %d: %s", trial->failing, (int)error->code, error->message);
+static void expect_fitting_error(const Trial *trial, const Error *error) {
+  bool fits = error->code == ERROR_MEMORY || (error->code == ERROR_DEVICE && trial->allows_device_errors);
+  if (!fits || !trial->has_failed) fail(ERROR_INTERNAL, "it gave error %d: %s", (int)error->code, error->message);
 }
 
-typedef struct Use {
+struct Use {
   Arena *arena;
   Trial *trial;
   tercel_session *session;
   tercel_context *context;
-} Use;
+};
+
+static void run_two_sizes(Use *use) {
+  run_ramp(use->arena, use->context, 3, 1);
+  run_ramp(use->arena, use->context, 5, 2);
+  EXPECT(counter(use->context, "runs") >= 2);
+}
 
 // Takes up where the last call failed, with the same session and context.
 static void open_and_run(void *argument) {
@@ -91,9 +102,7 @@ static void open_and_run(void *argument) {
   graph.arena = use->arena;
   if (!use->session) use->session = open_graph(graph, use->trial->provider, "threads 2 cache off specialize off");
   if (!use->context) use->context = new_context(use->arena, use->session);
-  run_ramp(use->arena, use->context, 3, 1);
-  run_ramp(use->arena, use->context, 5, 2);
-  EXPECT(counter(use->context, "runs") >= 2);
+  (use->trial->task ? use->trial->task : run_two_sizes)(use);
 }
 
 static void fail_then_recover(Arena *arena, void *argument) {
@@ -102,20 +111,30 @@ static void fail_then_recover(Arena *arena, void *argument) {
   arm(use.trial, use.trial->failing % 2);
   bool succeeded = try_call(open_and_run, &use, &error);
   disarm(use.trial);
-  if (!succeeded) expect_lack_of_memory(use.trial, &error);
+  if (!succeeded) expect_fitting_error(use.trial, &error);
   open_and_run(&use);
 }
 
-static void sweep_fault(const char *provider, Message graph, Fault fault, long step) {
+static void try_once(void *argument) {
+  Trial *trial = argument;
+  long before = live_blocks;
+  with_scratch_arena(trial->body ? trial->body : fail_then_recover, trial);
+  EXPECT(live_blocks == before);
+}
+
+// Returns the number of calls that it has passed.
+static long sweep_trial(Trial trial, Fault fault, long step) {
   swept_fault = fault;
-  Trial trial = {.provider = provider, .graph = graph, .failing = 1, .has_failed = true};
-  for (; trial.has_failed; trial.failing += step) {
-    long before = live_blocks;
-    with_scratch_arena(fail_then_recover, &trial);
-    if (live_blocks != before) fail(ERROR_INTERNAL, "call %ld of kind %d leaves a leak", trial.failing, (int)fault);
-  }
-  printf("%s: swept %ld calls of kind %d\n", provider, trial.failing - step, (int)fault);
-  EXPECT(trial.failing > 50);
+  Error error;
+  for (trial.failing = 1, trial.has_failed = true; trial.has_failed; trial.failing += step)
+    if (!try_call(try_once, &trial, &error))
+      fail(ERROR_INTERNAL, "call %ld of kind %d: %s", trial.failing, (int)fault, error.message);
+  printf("%s: swept %ld calls of kind %d\n", trial.provider, trial.failing - step, (int)fault);
+  return trial.failing - step;
+}
+
+static void sweep_fault(const char *provider, Message graph, Fault fault, long step) {
+  EXPECT(sweep_trial((Trial){.provider = provider, .graph = graph}, fault, step) + step > 50);
 }
 
 // With TERCEL_SWEEP_ALL, every call to an arena fails in its turn too, and otherwise a sample of them.
