@@ -154,6 +154,10 @@ export async function profiling(setting) {
   same([others, nodes.slice(0, 2), profile.microseconds > 0], [[], ['double', 'shift'], true]);
   await session.run(row(1, 2, 3));
   same(session.endProfiling(), []);
+  session.startProfiling();
+  const [late, ended] = [session.run(row(1, 2, 3)), session.endProfiling()];
+  await late;
+  same(ended, []);
   await refused(() => open(setting, 'affine.onnx', { extra: { tercel: { precision: 'fp3' } } }), 'precision', 'fp3');
 }
 

@@ -82,6 +82,7 @@ export class Runner {
 
   #wrap(tensor) {
     if (!this.#webgpu.device) throw new Error('it is in a GPUBuffer, but the session runs on wasm');
+    if (!tensor.size) return createValue(this.#core, tensor); // its buffer may be empty too, and cannot then be bound
     return wrapBuffer(this.#core, this.#session, this.#webgpu, tensor);
   }
 

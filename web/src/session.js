@@ -98,7 +98,7 @@ export class InferenceSession {
   }
 
   endProfiling() {
-    const profiles = this.#profiles ?? [];
+    const profiles = [...(this.#profiles ?? [])]; // runs that have not ended still hold the array
     this.#profiles = undefined;
     return profiles;
   }

@@ -85,6 +85,9 @@ async function download(device, buffer, type, bytes) {
 /** A tensor in a new buffer, which it destroys when it is disposed. It outlives the session. */
 export function createGpuTensor(device, type, dims) {
   const bytes = bytesOf(type, dims);
+  const { maxBufferSize } = device.limits;
+  if (bytes > maxBufferSize)
+    throw new RangeError(`${type} [${dims}] takes ${bytes} bytes, but the device's maxBufferSize is ${maxBufferSize}`);
   const buffer = device.createBuffer({
     size: 16 * Math.ceil((bytes || 1) / 16),
     usage: GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST,
