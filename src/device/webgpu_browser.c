@@ -61,10 +61,6 @@ IMPORT(workDone) void js_work_done(const Recipient *recipient);
 
 #define RECIPIENT(kind, info) (&(Recipient){kind, (OsFunction)(info).callback, (info).userdata1, (info).userdata2})
 
-static size_t length_of(WebgpuStringView text) {
-  return !text.data ? 0 : text.length == SIZE_MAX ? strlen(text.data) : text.length;
-}
-
 static Handle create_buffer(Handle device, const WebgpuBufferDescriptor *buffer) {
   (void)device;
   return js_create_buffer(buffer->size, (uint32_t)buffer->usage);
@@ -73,13 +69,13 @@ static Handle create_buffer(Handle device, const WebgpuBufferDescriptor *buffer)
 static Handle create_shader_module(Handle device, const WebgpuShaderModuleDescriptor *module) {
   (void)device;
   const WebgpuShaderSourceWGSL *source = module->nextInChain;
-  return js_create_shader_module(source->code.data, length_of(source->code));
+  return js_create_shader_module(source->code.data, webgpu_text_length(source->code));
 }
 
 static Handle create_pipeline(Handle device, const WebgpuComputePipelineDescriptor *pipeline) {
   (void)device;
   WebgpuStringView entry = pipeline->compute.entryPoint;
-  return js_create_pipeline(pipeline->compute.module, entry.data, length_of(entry));
+  return js_create_pipeline(pipeline->compute.module, entry.data, webgpu_text_length(entry));
 }
 
 static Handle create_bind_group(Handle device, const WebgpuBindGroupDescriptor *group) {

@@ -40,6 +40,7 @@ typedef struct WebgpuGpu {
   OsMutex *scope_lock; // error scopes are the device's, not a thread's
   atomic_int open_scopes;
   WebgpuFault fault;
+  atomic_uint faults; // reported so far
   OsMutex *memory_lock;
   LIST(WebgpuBlock *) blocks; // by address
   uint64_t serials;
@@ -69,9 +70,9 @@ Target webgpu_choose_target(WebgpuConnection *connection, WebgpuWishes wishes);
 // ---- Errors ----
 
 // Runs `body` inside error scopes, and fails if they have caught something. In a browser they answer later, so that a
-// later call fails instead. Guards do not nest.
+// later call fails instead; whoever keeps what `body` has made must await them. Guards do not nest.
 void webgpu_guard(WebgpuGpu *gpu, void (*body)(void *context), void *context);
-// The same for long work, during which other threads may use the device.
+// The same for long work, during which other threads may use the device. It awaits the answers.
 void webgpu_guard_loosely(WebgpuGpu *gpu, void (*body)(void *context), void *context);
 void webgpu_await_guards(WebgpuGpu *gpu); // waits for every answer, and fails likewise
 bool webgpu_is_lost(WebgpuGpu *gpu);
@@ -223,5 +224,6 @@ void webgpu_recording_destroy(Recording *handle);
 void webgpu_recording_fetch_status(WebgpuRecording *recording);
 void webgpu_recording_encode_ahead(WebgpuRecording *recording);
 const Step *webgpu_recording_take_status(WebgpuRecording *recording);
+void webgpu_recording_forget_status(WebgpuRecording *recording); // in place of that, if the wait has failed
 
 #endif

@@ -112,13 +112,17 @@ typedef struct WebgpuDriver {
   WEBGPU_FUNCTIONS(WEBGPU_DECLARE_FUNCTION)
 } WebgpuDriver;
 
+static inline size_t webgpu_text_length(WebgpuStringView text) {
+  return !text.data ? 0 : text.length == SIZE_MAX ? strlen(text.data) : text.length;
+}
+
 static inline void webgpu_copy_text(char *to, size_t size, WebgpuStringView text) {
-  size_t length = !text.data ? 0 : MIN(text.length == SIZE_MAX ? strlen(text.data) : text.length, size - 1);
+  size_t length = MIN(webgpu_text_length(text), size - 1);
   if (length) memcpy(to, text.data, length);
   to[length] = 0;
 }
 
-// ---- The seam: webgpu_native.c implements it on wgpu-native, and a browser's build replaces that file. ----
+// ---- The seam: webgpu_native.c implements it on wgpu-native, and webgpu_browser.c in a browser. ----
 
 // Switches are 0 or 1.
 typedef struct WebgpuOffer {

@@ -31,6 +31,7 @@ static void unlock_and_report(WebgpuGpu *gpu, const Error *failure) {
   WebgpuFault fault;
   fault.code = gpu->fault.code;
   if (fault.code) fault = gpu->fault;
+  if (fault.code) gpu->faults++;
   gpu->fault.code = 0;
   os_unlock(gpu->scope_lock);
   if (failure) rethrow(failure);
@@ -56,6 +57,7 @@ void webgpu_guard(WebgpuGpu *gpu, void (*body)(void *context), void *context) { 
 // Its errors may reach another thread's guard. What they spoil is still never submitted, as encoding has its own.
 void webgpu_guard_loosely(WebgpuGpu *gpu, void (*body)(void *context), void *context) {
   guard(gpu, body, context, false);
+  webgpu_await_guards(gpu);
 }
 
 void webgpu_await_guards(WebgpuGpu *gpu) {

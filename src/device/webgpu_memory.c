@@ -16,7 +16,11 @@ static void create_unguarded(void *context) {
   creation->handle = WEBGPU_CREATE(creation->gpu, Buffer, .usage = creation->usage, .size = creation->bytes);
 }
 
-static void create_guarded(void *context) { webgpu_guard(((Creation *)context)->gpu, create_unguarded, context); }
+static void create_guarded(void *context) {
+  WebgpuGpu *gpu = ((Creation *)context)->gpu;
+  webgpu_guard(gpu, create_unguarded, context);
+  webgpu_await_guards(gpu);
+}
 
 static Handle create_buffer(WebgpuGpu *gpu, uint64_t bytes, uint64_t usage) {
   Creation creation = {gpu, bytes, usage, NULL};

@@ -46,8 +46,11 @@ static void prepare(Move *move) {
   if (!move->needs_kernel) return;
   webgpu_buffer_reserve(gpu, &mover->result, room, WEBGPU_TENSOR_USAGE);
   webgpu_buffer_reserve(gpu, &mover->arguments, 1, WEBGPU_UNIFORM | WEBGPU_COPY_TO);
-  if (!mover->has_kernel) webgpu_guard(gpu, create_in_scratch, move->queue);
-  mover->has_kernel = true;
+  if (!mover->has_kernel) {
+    webgpu_guard(gpu, create_in_scratch, move->queue);
+    webgpu_await_guards(gpu);
+    mover->has_kernel = true;
+  }
   const uint32_t arguments[] = {move->to.offset % WORD, move->from.offset % WORD, (uint32_t)move->to.bytes};
   webgpu_write(move->queue, mover->arguments.handle, 0, arguments, sizeof arguments);
 }

@@ -305,6 +305,7 @@ const Step *webgpu_wait(Queue *handle) {
   Error error;
   if (!try_call(fetch_and_finish, queue, &error)) {
     forget_downloads(queue);
+    while (queue->replayed.count) webgpu_recording_forget_status(queue->replayed.items[--queue->replayed.count]);
     rethrow(&error);
   }
   const Step *faulty = NULL;

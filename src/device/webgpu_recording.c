@@ -1,6 +1,11 @@
 // Binds a program to sizes and memory, replays it, and reads its status word.
 #include "device/webgpu_recording.h"
 
+static void release_commands(WebgpuRecording *r) {
+  WEBGPU_RELEASE(r->gpu, CommandBuffer, r->ahead);
+  for (int i = 0; i < r->dispatches.count; i++) WEBGPU_RELEASE(r->gpu, BindGroup, r->dispatches.items[i].group);
+}
+
 static void tear_down_recording(void *context) {
   WebgpuRecording *r = context;
   WebgpuQueue *queue = r->queue;
@@ -8,8 +13,7 @@ static void tear_down_recording(void *context) {
   for (int i = 0; i < queue->replayed.count; i++)
     if (queue->replayed.items[i] != r) queue->replayed.items[kept++] = queue->replayed.items[i];
   queue->replayed.count = kept;
-  WEBGPU_RELEASE(r->gpu, CommandBuffer, r->ahead);
-  for (int i = 0; i < r->dispatches.count; i++) WEBGPU_RELEASE(r->gpu, BindGroup, r->dispatches.items[i].group);
+  release_commands(r);
   webgpu_buffer_destroy(r->gpu, &r->arguments);
   webgpu_buffer_destroy(r->gpu, &r->spilled);
   void *blocks[] = {r->status.memory.block, r->scratch.memory.block, r->size_block.memory.block};
@@ -66,6 +70,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                          .queue = call->queue,
                          .program = call->program,
                          .arena = arena,
+                         .faults = call->queue->gpu->faults,
                          .launches = launches_create(arena, call->program->set),
                          .sizes = NEW(arena, int64_t, dim_pool_size_count(plan->dims)),
                          .shared_sizes = NEW(arena, int64_t, call->program->set->sizes.count),
@@ -83,9 +88,21 @@ Recording *webgpu_record(Queue *queue, const Program *program, Binding binding) 
 
 void webgpu_recording_destroy(Recording *handle) { arena_destroy(((WebgpuRecording *)handle)->arena); }
 
+// Bind groups are made too often to await their errors, so any error may have been about one of these.
+static void heed_faults(WebgpuRecording *r) {
+  unsigned faults = r->gpu->faults;
+  if (r->faults == faults) return;
+  r->faults = faults;
+  release_commands(r);
+  r->is_stale = true;
+}
+
 // The session knows memory by its address alone, which a new block may have taken over from a released one.
 void webgpu_recording_start(WebgpuRecording *r) {
   WebgpuQueue *queue = r->queue;
+  heed_faults(r);
+  if (r->has_old_status) webgpu_upload((Queue *)queue, r->status.memory, &(uint32_t){0}, sizeof r->status_word);
+  r->has_old_status = false;
   if (r->releases != r->gpu->releases) r->is_stale |= locate_buffers(r);
   if (r->is_stale) webgpu_dispatches_update(r);
   r->is_stale = false;
@@ -120,11 +137,15 @@ void webgpu_recording_fetch_status(WebgpuRecording *r) {
   if (r->status.bytes) webgpu_download((Queue *)r->queue, &r->status_word, r->status.memory, sizeof r->status_word);
 }
 
+void webgpu_recording_forget_status(WebgpuRecording *r) {
+  r->status_word = 0;
+  r->has_old_status = r->status.bytes > 0;
+}
+
 const Step *webgpu_recording_take_status(WebgpuRecording *r) {
   uint32_t number = r->status_word;
   if (!number) return NULL;
-  r->status_word = 0;
-  webgpu_upload((Queue *)r->queue, r->status.memory, &r->status_word, sizeof r->status_word);
+  webgpu_recording_forget_status(r);
   const WebgpuProgram *program = r->program;
   CHECK(number <= (uint32_t)program->set->launches.count);
   return program->plan->steps.items[program->infos[number - 1].step];

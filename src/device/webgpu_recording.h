@@ -27,8 +27,10 @@ struct WebgpuRecording {
   WebgpuPlace *places; // these two by the plan's buffer
   uint64_t *serials;
   unsigned releases; // the GPU's count when the places were found
+  unsigned faults;   // the GPU's count when the bind groups were last trusted
   OwnBlock status, scratch, size_block;
   uint32_t status_word;
+  bool has_old_status; // on the device, to be cleared before the next replay
 
   LIST(WebgpuDispatch) dispatches; // those past `count` only keep their lists' room
   int count;

@@ -54,6 +54,17 @@ export async function outputsStayOnTheGpu(setting) {
   same([await x.getData(true), x.location, x.data, await empty.y.getData()], [expected, 'cpu', expected, []]);
 }
 
+export async function emptyAndHugeBuffers(setting) {
+  const device = (env.webgpu.device = await plainDevice());
+  const [x, y] = [upload(device, [], [0, 3]), upload(device, [], [0, 3])];
+  const results = await (await open(setting, 'affine.onnx')).run({ x }, { y, total: null });
+  same([results.y === y, results.total.data], [true, [0]]);
+  const session = await open(setting, 'expand.onnx', { preferredOutputLocation: 'gpu-buffer' });
+  const expand = (...sizes) => session.run({ x: scalar(4), shape: new Tensor('int64', sizes) });
+  await refused(() => expand(device.limits.maxBufferSize / 4 + 1, 1), "output 'y'", 'maxBufferSize');
+  same(await (await expand(1, 2)).y.getData(), [4, 4]);
+}
+
 export async function profilingWithoutTimestamps(setting) {
   env.webgpu.device = await plainDevice();
   const session = await open(setting, 'affine.onnx', { enableProfiling: true });
@@ -122,4 +133,43 @@ export async function steadyRunsMakeNothing(setting) {
   for (const name of ['createBuffer', 'createBindGroup', 'createComputePipeline'])
     device[name] = () => same(name, 'no call');
   for (let i = 0; i < 40; i++) same((await session.run(row(i, 0, 0))).y.data, [2 * i + 1, 1, 1]);
+}
+
+// A browser tells of a failure only later, when the invalid object may already have been kept for other runs.
+export async function eachFailedCreationLeavesTheSessionUsable(setting) {
+  const device = await env.webgpu.device;
+  const flaws = {
+    createBuffer: { size: 2 ** 40 },
+    createShaderModule: { code: '?' },
+    createBindGroup: { entries: [] },
+  };
+  let countdown;
+  for (const [name, flaw] of Object.entries(flaws)) {
+    const create = device[name].bind(device);
+    device[name] = (descriptor) => create(--countdown ? descriptor : { ...descriptor, ...flaw });
+  }
+  let failing = 0;
+  do {
+    countdown = ++failing;
+    let session;
+    const work = async () => {
+      session ??= await open(setting, 'affine.onnx');
+      same((await session.run(row(1, 2, 3))).y.data, [3, 5, 7]);
+    };
+    const error = await work().catch((thrown) => thrown);
+    same([failing, error?.message.includes('WebGPU refused')], [failing, countdown <= 0 || undefined]);
+    await work();
+    await session.release();
+  } while (countdown <= 0);
+  same(failing > 8, true);
+}
+
+export async function aFailedRunLeavesNoBlameBehind(setting) {
+  const session = await open(setting, 'gather.onnx');
+  const pick = (index) => session.run({ x: floats([5, 6, 7]), at: new Tensor('int64', [index]) });
+  const { mapAsync } = GPUBuffer.prototype;
+  GPUBuffer.prototype.mapAsync = () => Promise.reject(new Error('no mapping'));
+  await refused(() => pick(3), 'no mapping');
+  GPUBuffer.prototype.mapAsync = mapAsync;
+  same((await pick(1)).y.data, [6]);
 }
