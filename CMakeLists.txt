@@ -75,6 +75,7 @@ target_link_libraries(digits PRIVATE tercel)
 
 add_custom_target(products DEPENDS tercel tercel_cli digits)
 add_subdirectory(ort)
+add_subdirectory(python)
 include(cmake/install.cmake)
 
 if(TERCEL_TESTS)

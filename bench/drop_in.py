@@ -1,6 +1,7 @@
 """Checks and times the plugin and the Python package on one device: python -m bench.drop_in --help."""
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,12 @@ from .reference import relative_l2
 
 DIGITS = Path(__file__).parent.parent / "examples/digits.onnx"
 NVIDIA = 0x10DE
+CALL_SIZES: dict[str, Sequence[int]] = {  # of the calls in a round
+    "4 floats": [4] * 20,
+    "1 to 20 floats, changing": range(1, 21),
+    "280 KB": [70_000] * 20,
+    "280 KB, changing": range(70_000, 70_020),
+}
 Settings = argparse.Namespace
 
 
@@ -38,15 +45,15 @@ def _check_digits(images: Any, actual: Any) -> None:
     np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-6, strict=True)
 
 
-def _medians(settings: Settings, *calls: Callable[[], object]) -> list[float]:
+def _times(settings: Settings, *calls: Callable[[], object]) -> list[list[float]]:
     """In microseconds. The calls take turns, so that they meet the same noise."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(settings.runs):
         for call, taken in zip(calls, times, strict=True):
             start = time.perf_counter()
             call()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken) * 1e6 for taken in times]
+            taken.append((time.perf_counter() - start) * 1e6)
+    return times
 
 
 def _place(settings: Settings, array: Any) -> Any:
@@ -87,9 +94,8 @@ def bound_tensors(settings: Settings) -> str:
     own = direct.io_binding()
     own.bind_ortvalue_input("image", direct.to_device(_images(1)))
     own.bind_ortvalue_output("probabilities", direct.empty((1, 10), np.float32))
-    through, alone = _medians(
-        settings, lambda: session.run_with_iobinding(binding), lambda: direct.run_with_iobinding(own)
-    )
+    times = _times(settings, lambda: session.run_with_iobinding(binding), lambda: direct.run_with_iobinding(own))
+    through, alone = map(statistics.median, times)
     return f"{through:.1f} us a run through the plugin, {alone:.1f} us without it"
 
 
@@ -112,14 +118,24 @@ def _load_and_run(path: Path, provider: str, log: Path) -> Any:
     return plugin.open_session(path, provider, log_level=1, cache="off").run(None, {"image": _images(2)})[0]
 
 
+def _run_each(session: Any, feeds: Sequence[dict[str, Any]]) -> None:
+    for feed in feeds:
+        session.run(None, feed)
+
+
 def python_call(settings: Settings) -> str:
     model = onnx.parser.parse_model(
-        '<ir_version: 10, opset_import: ["": 21]> g (float[4] x) => (float[4] y) { y = Neg(x) }'
+        '<ir_version: 10, opset_import: ["": 21]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
     ).SerializeToString()
-    ours, theirs = tercel.InferenceSession(model, providers=["cpu"]), plugin.reference(model)
-    feed = {"x": np.ones(4, np.float32)}
-    own, other = _medians(settings, lambda: ours.run(None, feed), lambda: theirs.run(None, feed))
-    return f"{own:.1f} us a call of a tiny model on the CPU; onnxruntime takes {other:.1f} us"
+    lines = ["us a call of one Neg on one CPU thread, in the fastest round"]
+    for name, sizes in CALL_SIZES.items():
+        sessions = tercel.InferenceSession(model, providers=["cpu"], threads=1), plugin.reference(model)
+        data = np.ones(max(sizes), np.float32)
+        feeds = [{"x": data[:size]} for size in sizes]
+        times = _times(settings, *(functools.partial(_run_each, session, feeds) for session in sessions))
+        own, other = (min(taken) / len(feeds) for taken in times)
+        lines.append(f"  {name:32}{own:6.1f}; onnxruntime takes {other:.1f}")
+    return "\n".join(lines)
 
 
 def torch_streams(settings: Settings) -> str:

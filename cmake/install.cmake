@@ -6,7 +6,7 @@ endif()
 if(SKBUILD)
   # A wheel holds no links, so the library keeps its plain name there.
   set_target_properties(tercel_cli ${plugin} PROPERTIES INSTALL_RPATH "$ORIGIN")
-  install(TARGETS tercel tercel_cli ${plugin} LIBRARY DESTINATION tercel RUNTIME DESTINATION tercel)
+  install(TARGETS tercel tercel_cli tercel_python ${plugin} LIBRARY DESTINATION tercel RUNTIME DESTINATION tercel)
   return()
 endif()
 

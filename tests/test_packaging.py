@@ -4,7 +4,9 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 
+import numpy as np
 import pytest
 
 from harness import BUILD, ROOT, run, succeeded
@@ -51,10 +53,35 @@ def test_a_c_program_builds_against_a_moved_installation(tmp_path):
     assert "360" in succeeded(run(tmp_path / "user", *data))
 
 
+DECLARATIONS = """
+#define Py_LIMITED_API 0x030a0000
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <Python.h>
+#include <numpy/ndarraytypes.h>
+#include <stddef.h>
+#include "cpython.h"
+
+#define SAME_FUNCTION(Result, name, ...) Result (*our_##name)(__VA_ARGS__) = name;
+PYTHON_FUNCTIONS(SAME_FUNCTION)
+#define SAME(ours, theirs) _Static_assert((ours) == (theirs), #ours);
+#define SAME_FIELD(ours, theirs) SAME(offsetof(ArrayView, ours), offsetof(PyArrayInterface, theirs))
+SAME_FIELD(rank, nd) SAME_FIELD(flags, flags) SAME_FIELD(shape, shape) SAME_FIELD(data, data)
+SAME(ARRAY_IS_ROW_MAJOR, NPY_ARRAY_C_CONTIGUOUS) SAME(ARRAY_IS_ALIGNED, NPY_ARRAY_ALIGNED)
+SAME(sizeof(FastMethod), sizeof(PyMethodDef)) SAME(offsetof(FastMethod, flags), offsetof(PyMethodDef, ml_flags))
+SAME(METHOD_IS_FAST, METH_FASTCALL)
+"""
+
+
+def test_the_package_declares_only_what_the_stable_abi_and_numpy_have():
+    folders = (ROOT / "python/native", sysconfig.get_path("include"), np.get_include())
+    flags = ["-fsyntax-only", "-Werror", *(f"-I{folder}" for folder in folders)]
+    succeeded(run("cc", *flags, "-xc", "-", input=DECLARATIONS))
+
+
 def check_installed(python, command, folder, **settings):
     """Runs a model from Python and from the command, outside the checkout."""
     program = (
-        "import sys, numpy, tercel; print(tercel.__file__);"
+        "import sys, numpy, tercel; assert tercel._native.run_on_arrays; print(tercel.__file__);"
         "print(tercel.InferenceSession(sys.argv[1]).run(None, {'image': numpy.ones((1, 1, 8, 8), 'f4')})[0].sum())"
     )
     place = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": "", "TERCEL_LIBRARY": "", **settings}}

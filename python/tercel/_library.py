@@ -34,6 +34,7 @@ class Cancelled(Error):
     """A progress function or RunOptions.terminate asked to stop."""
 
 
+_PACKAGE = Path(__file__).resolve().parent
 _EXCEPTIONS = {1: InvalidArgument, 3: InvalidModel, 4: Unsupported, 8: Cancelled}
 _KINDS = ("error", "options", "session", "value", "context", "report")
 _OUT, _SIZES = POINTER(c_void_p), POINTER(c_int64)
@@ -82,8 +83,6 @@ _INFALLIBLE: dict[str, list[Any]] = {  # the result comes first
     "value_data": [c_void_p, c_void_p],
     "value_bytes": [c_size_t, c_void_p],
     "value_provider": [c_char_p, c_void_p, POINTER(c_int)],
-    "session_output": [c_void_p, c_void_p, c_size_t],
-    "port_name": [c_char_p, c_void_p],
     "value_rank": [c_int, c_void_p],
     "value_shape": [_SIZES, c_void_p],
     "context_set_cancelled": [None, c_void_p, c_int],
@@ -95,15 +94,17 @@ _INFALLIBLE: dict[str, list[Any]] = {  # the result comes first
 }
 
 
+def find_built(stem: str, *folders: Path) -> Path | None:
+    """A shared library in the package, in these folders, or in the checkout's build/."""
+    name = stem + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+    paths = (folder / name for folder in (_PACKAGE, *folders, _PACKAGE.parent.parent / "build"))
+    return next(filter(Path.exists, paths), None)
+
+
 def _find_library() -> Path:
-    if named := os.environ.get("TERCEL_LIBRARY"):
-        return Path(named).absolute()
-    name = {"win32": "libtercel.dll", "darwin": "libtercel.dylib"}.get(sys.platform, "libtercel.so")
-    package = Path(__file__).resolve().parent
-    for folder in (package, package.parent.parent / "build"):
-        if (folder / name).exists():
-            return folder / name
-    raise ImportError(f"{name} is not in {package}: run `pip install .` or `make`, or name it in TERCEL_LIBRARY")
+    if path := os.environ.get("TERCEL_LIBRARY") or find_built("libtercel"):
+        return Path(path).absolute()
+    raise ImportError(f"libtercel is not in {_PACKAGE}: run `pip install .` or `make`, or name it in TERCEL_LIBRARY")
 
 
 _interrupted = threading.local()
@@ -132,7 +133,7 @@ def interrupt_check() -> Any:
     return ctypes.CFUNCTYPE(c_int)(answers.__next__)
 
 
-def _raise_error(error: Any, *_: object) -> Any:
+def raise_error(error: Any, *_: object) -> Any:
     if not error:
         return None
     code, message = library.tercel_error_code(error), library.tercel_error_message(error)
@@ -148,7 +149,7 @@ def _load() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(LIBRARY_PATH))
     for name, arguments in _FALLIBLE.items():
         function = getattr(loaded, f"tercel_{name}")
-        function.restype, function.argtypes, function.errcheck = c_void_p, arguments, _raise_error
+        function.restype, function.argtypes, function.errcheck = c_void_p, arguments, raise_error
     for name, (result, *arguments) in _INFALLIBLE.items():
         function = getattr(loaded, f"tercel_{name}")
         function.restype, function.argtypes = result, arguments

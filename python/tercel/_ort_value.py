@@ -13,18 +13,7 @@ from . import _dlpack
 from ._library import Handle, InvalidArgument, library
 from ._options import make_options
 from ._providers import device_holder
-from ._values import (
-    TYPE_NAMES,
-    Array,
-    create_value,
-    dense_array,
-    from_value,
-    is_plain,
-    tensor_type_text,
-    to_value,
-    wrap_memory,
-    wrap_plain,
-)
+from ._values import TYPE_NAMES, Array, create_value, dense_array, from_value, tensor_type_text, to_value, wrap_memory
 
 _DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
 
@@ -57,8 +46,6 @@ def _borrow(source: Any) -> Handle:
 
 
 def any_to_value(data: Any, port: Mapping[str, Any]) -> Handle | None:
-    if is_plain(data) and port.get("kind") != "sequence":
-        return wrap_plain(data)
     if isinstance(data, OrtValue):
         return data._handle
     is_foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)

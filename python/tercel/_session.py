@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._binding import IOBinding
-from ._context import Runner, Shapes
+from ._context import Context, Shapes
 from ._library import Handle, InvalidArgument, encode, keywords, library, report
 from ._options import Progress
 from ._ort_value import OrtValue
@@ -100,7 +100,7 @@ class InferenceSession:
         self._model = report(library.tercel_report_context, self._idle[0], b"model")
         self._inputs = {port["name"]: port for port in (*self._model["inputs"], *self._model["overridable"])}
         self._output_indices = {port["name"]: index for index, port in enumerate(self._model["outputs"])}
-        self._all_outputs = range(len(self._model["outputs"]))
+        self._all_outputs = list(range(len(self._model["outputs"])))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens the same file or bytes, and chooses its provider anew."""
@@ -156,13 +156,14 @@ class InferenceSession:
     ) -> list[Any]:
         """Returns the named outputs, or all, as new arrays."""
         indices = [self._output_index(name) for name in output_names] if output_names else self._all_outputs
-        runner = self._take_runner()
+        context = self._take_context()
         try:
-            with Watch(run_options, runner) if run_options else _UNWATCHED:
-                results = runner.replay(input_feed, indices)
-                return results or runner.run(input_feed, indices, self._inputs, self._profiler)
+            if not run_options:
+                return context.run(input_feed, indices, self._inputs, self._profiler)
+            with Watch(run_options, context):
+                return context.run(input_feed, indices, self._inputs, self._profiler)
         finally:
-            self._idle.append(runner)
+            self._idle.append(context)
 
     def run_async(
         self,
@@ -223,12 +224,11 @@ class InferenceSession:
 
     def warm_up(self, shapes: Shapes | None = None, progress: Progress | None = None) -> None:
         """Compiles, allocates and records for inputs of these shapes, by a run on zeros."""
-        runner = self._take_runner()
+        context = self._take_context()
         try:
-            runner.unstage()
-            runner.warm_up(shapes, progress)
+            context.warm_up(shapes, progress)
         finally:
-            self._idle.append(runner)
+            self._idle.append(context)
 
     def settle(self) -> None:
         """Waits until nothing is compiled in the background."""
@@ -265,7 +265,7 @@ class InferenceSession:
         _open_sessions.add(self._handle)
         self._settings = {key: value for key, value in settings.items() if isinstance(value, str | int)}
         self._request: tuple[Sequence[Provider], Sequence[Options] | None] = listed, provider_options
-        self._idle = deque([self._new_runner()])
+        self._idle = deque([self._new_context()])
 
     def _provider(self) -> str:
         return str(library.tercel_session_provider(self._handle).decode())
@@ -273,14 +273,14 @@ class InferenceSession:
     def _context_options(self) -> Options:
         return {key: value for key, value in self._settings.items() if key == "stream"}
 
-    def _new_runner(self) -> Runner:
-        return Runner(self._handle, self._context_options())
+    def _new_context(self) -> Context:
+        return Context(self._handle, self._context_options())
 
-    def _take_runner(self) -> Runner:
+    def _take_context(self) -> Context:
         try:
             return self._idle.pop()
         except IndexError:
-            return self._new_runner()
+            return self._new_context()
 
     def _output_index(self, name: str) -> int:
         if name not in self._output_indices:

@@ -17,7 +17,8 @@ TYPE_NAMES: dict[int, str] = {code: library.tercel_type_name(code).decode() for 
 _TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()}
 _SUB_BYTE_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1"}
-_PLAIN_CODES = {np.dtype(letter): _TYPE_CODES[np.dtype(letter).name] for letter in "?bBhHiIqQefd"}
+# numpy's own numbers, in this machine's byte order.
+PLAIN_CODES = {np.dtype(letter): _TYPE_CODES[np.dtype(letter).name] for letter in "?bBhHiIqQefd"}
 _SEQUENCE, _ABSENT = 1, 2
 
 
@@ -52,18 +53,6 @@ def _type_code(element_type: DTypeLike | int) -> int:
 @functools.lru_cache(256)
 def _sizes(shape: tuple[int, ...]) -> object:
     return (c_int64 * len(shape))(*shape)
-
-
-def is_plain(data: object) -> bool:
-    """An array of numpy's own numbers in this machine's byte order."""
-    return type(data) is np.ndarray and data.dtype in _PLAIN_CODES
-
-
-def wrap_plain(array: Array) -> Handle:
-    """The quick way for a plain array. One that is not dense is copied."""
-    if not array.flags.carray:
-        array = dense_array(array)
-    return wrap_memory(None, _PLAIN_CODES[array.dtype], array.shape, array.ctypes.data, array)
 
 
 def wrap_memory(
@@ -116,6 +105,8 @@ def dense_array(array: Array) -> Array:
 def _tensor_value(data: Any, declared: str | None) -> Handle:
     """Shares a dense array's memory and copies any other. Lists and Python numbers take the declared type."""
     array = np.asarray(data, numpy_type(declared) if declared and not hasattr(data, "dtype") else None)
+    if array.dtype in PLAIN_CODES and array.flags.carray:  # finding a dtype's name is slow
+        return wrap_memory(None, PLAIN_CODES[array.dtype], array.shape, array.ctypes.data, array)
     if array.dtype.kind in "OSTU":
         return _string_value(array)
     array = dense_array(array)
