@@ -59,6 +59,10 @@ def test_on_each_device(name, provider, release):
     check(name, provider, release=release)
 
 
+def test_the_benchmark_of_python_calls():
+    assert check("python_call", "cpu").count("onnxruntime takes") == 4
+
+
 @pytest.mark.parametrize(
     ("provider", "release", "every"),
     [

@@ -50,7 +50,7 @@ def everyday_script(ort, folder):
     image, binding = ort.OrtValue.ortvalue_from_numpy(IMAGE.copy(), "cpu", 0), session.io_binding()
     binding.bind_ortvalue_input("image", image)
     binding.bind_output("probabilities", "cpu")
-    image.update_inplace(IMAGE * 2)
+    image.update_inplace(np_arr=IMAGE * 2)
     binding.synchronize_inputs()
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()
@@ -60,6 +60,7 @@ def everyday_script(ort, folder):
     events = json.loads(Path(session.end_profiling()).read_text())
     facts = [value.shape(), value.data_type(), value.element_type(), value.device_name(), value.tensor_size_in_bytes()]
     facts += [session.get_providers(), sum(event["name"] == "model_run" for event in events)]
+    facts += [session.get_profiling_start_time_ns() > 0]
     assert any(event["cat"] == "Node" and event["name"].endswith("_kernel_time") for event in events)
     copies = np.array(results)  # onnxruntime's values end with the binding's
     binding.clear_binding_inputs()
@@ -112,6 +113,49 @@ def test_options_of_gpu_providers_are_translated():
     options |= {"trt_builder_optimization_level": 5, "gpu_mem_limit": 2**64 - 1, "user_compute_stream": None}
     session = tercel.InferenceSession(DIGITS, providers=["TercelExecutionProvider"], provider_options=[options])
     assert [*session.get_provider_options().values()] == [{"device": "0", "precision": "fp16"}]
+
+
+def test_options_may_be_numbers_of_numpy_and_paths(tmp_path):
+    session = tercel.InferenceSession(DIGITS, providers=["cpu"], threads=np.int64(1), cache=tmp_path)
+    assert [*session.get_provider_options().values()] == [{"threads": "1", "cache": str(tmp_path)}]
+    with pytest.raises(tercel.InvalidArgument, match="no streams"):
+        tercel.InferenceSession(DIGITS, providers=["cpu"], user_compute_stream=np.uint64(16))
+
+
+def test_a_sequence_is_not_passed_off_as_a_tensor():
+    session = open_model(parse("g (float[2] x) => (seq(float[2]) s) { s = SequenceConstruct(x, x) }"))
+    with pytest.raises(tercel.Unsupported, match="sequences"):
+        session.run_with_ort_values(None, {"x": tercel.OrtValue.ortvalue_from_numpy(normal(2))})
+
+
+def test_a_binding_has_no_outputs_before_it_has_run():
+    binding = tercel.InferenceSession(DIGITS).io_binding()
+    binding.bind_output("probabilities")
+    for outputs in (binding.copy_outputs_to_cpu, binding.get_outputs):
+        with pytest.raises(tercel.InvalidArgument, match="no finished run"):
+            outputs()
+
+
+def test_a_signal_handler_may_set_terminate():
+    program = """if True:
+        import contextlib, signal, sys, numpy as np, tercel
+        session, options = tercel.InferenceSession(sys.argv[1], providers=["cpu"]), tercel.RunOptions()
+        feed, signals = {"image": np.ones((1, 1, 8, 8), np.float32)}, []
+        session.run(None, feed)
+        def toggle(number, frame):
+            options.terminate = not options.terminate
+            signals.append(number)
+            if len(signals) < 300:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+        signal.signal(signal.SIGALRM, toggle)
+        signal.raise_signal(signal.SIGALRM)
+        while len(signals) < 300:
+            with contextlib.suppress(tercel.Cancelled):
+                session.run(None, feed, options)
+        session.run(None, feed)"""
+    succeeded(
+        run(sys.executable, "-c", program, DIGITS, env=os.environ | {"PYTHONPATH": str(ROOT / "python")}, timeout=30)
+    )
 
 
 def test_terminate_stops_a_run():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._library import Handle, encode, interrupt_check, library
+from ._library import Handle, InvalidArgument, encode, interrupt_check, library
 from ._native import run_on_arrays
 from ._options import Progress, make_options, reporting
 from ._ort_value import any_to_value
@@ -21,7 +21,9 @@ class Context(Handle):
         library.tercel_context_set_progress(self, self._interrupt_check, None)
 
     def output(self, index: int) -> Any:
-        return from_value(library.tercel_context_output(self, index))
+        if not (value := library.tercel_context_output(self, index)):
+            raise InvalidArgument("no finished run has given outputs")
+        return from_value(value)
 
     def warm_up(self, shapes: Shapes | None, progress: Progress | None) -> None:
         text = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items())

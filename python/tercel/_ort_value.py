@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import _dlpack
-from ._library import Handle, InvalidArgument, library
+from ._library import Handle, InvalidArgument, keywords, library
 from ._options import make_options
 from ._providers import device_holder
 from ._values import TYPE_NAMES, Array, create_value, dense_array, from_value, tensor_type_text, to_value, wrap_memory
@@ -136,6 +136,7 @@ class OrtValue:
             raise ValueError("an OrtValue becomes an array by a copy; numpy.from_dlpack shares its memory")
         return np.asarray(self.numpy(), dtype)
 
+    @keywords(np_arr="data")
     def update_inplace(self, data: Any) -> None:
         """Copies from an array or a tensor of the same type and shape."""
         library.tercel_value_copy(self._handle, any_to_value(data, {"type": TYPE_NAMES[self.element_type()]}))

@@ -13,7 +13,6 @@ from ._library import Handle, library, report
 class Profiler:
     def __init__(self, prefix: str) -> None:
         self._path = f"{prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json"
-        self.start_time_ns = time.time_ns()
         self._origin = time.perf_counter()
         self._events: list[dict[str, Any]] = []
 

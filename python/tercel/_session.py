@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from numpy.typing import DTypeLike
 
 from ._binding import IOBinding
 from ._context import Context, Shapes
-from ._library import Handle, InvalidArgument, encode, keywords, library, report
+from ._library import Handle, InvalidArgument, Unsupported, encode, keywords, library, report
 from ._options import Progress
 from ._ort_value import OrtValue
 from ._profiler import Profiler
@@ -67,6 +68,11 @@ def _describe(port: Mapping[str, Any], sizes: Mapping[str, int]) -> NodeArg:
     return NodeArg(port["name"], f"optional({text})" if port["optional"] else text, shape)
 
 
+def _is_text(setting: object) -> bool:
+    """Whether the library gets it as text, unlike weights, files and a progress function."""
+    return not isinstance(setting, Mapping) and not callable(setting)
+
+
 def _path_or_bytes(model: object) -> str | bytes:
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
@@ -96,6 +102,7 @@ class InferenceSession:
         self._source = model if isinstance(model, bytes) else os.path.abspath(model)
         self._is_refitted = False
         self._profiler = Profiler(sess_options.profile_file_prefix) if sess_options.enable_profiling else None
+        self._profiling_start_ns = time.time_ns() if self._profiler else 0
         self._open(model, options, providers or sess_options._providers, provider_options)
         self._model = report(library.tercel_report_context, self._idle[0], b"model")
         self._inputs = {port["name"]: port for port in (*self._model["inputs"], *self._model["overridable"])}
@@ -192,10 +199,13 @@ class InferenceSession:
         input_feed: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        return [OrtValue.ortvalue_from_numpy(array) for array in self.run(output_names, input_feed, run_options)]
+        results = self.run(output_names, input_feed, run_options)
+        if not all(isinstance(result, np.ndarray) for result in results):
+            raise Unsupported("an OrtValue holds only a tensor: `run` returns sequences and absent optionals")
+        return [OrtValue.ortvalue_from_numpy(array) for array in results]
 
     def get_profiling_start_time_ns(self) -> int:
-        return self._profiler.start_time_ns if self._profiler else 0
+        return self._profiling_start_ns
 
     def end_profiling(self) -> str:
         """Writes the trace that SessionOptions.enable_profiling began, and returns its path."""
@@ -263,7 +273,7 @@ class InferenceSession:
         common = {**self._sess_options._library_options(), **options}
         self._handle, settings = open_session(model, common, listed, provider_options)
         _open_sessions.add(self._handle)
-        self._settings = {key: value for key, value in settings.items() if isinstance(value, str | int)}
+        self._settings = {key: value for key, value in settings.items() if _is_text(value)}
         self._request: tuple[Sequence[Provider], Sequence[Options] | None] = listed, provider_options
         self._idle = deque([self._new_context()])
 

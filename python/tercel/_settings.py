@@ -13,7 +13,7 @@ from ._ort_value import OrtValue
 from ._providers import Provider
 from ._values import Array
 
-_watch_lock = threading.Lock()
+_watch_lock = threading.RLock()  # a signal handler may set `terminate` on the thread that holds it
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -151,8 +151,7 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         with _watch_lock:
             self._options._running.remove(self._context)
-            if self._options.terminate:
-                library.tercel_context_set_cancelled(self._context, False)
+            library.tercel_context_set_cancelled(self._context, False)
 
 
 def set_default_logger_severity(level: int) -> None:
