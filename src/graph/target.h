@@ -7,6 +7,9 @@
 // The narrowest form that float32 work may take.
 typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
 
+// What every card that the cost models describe has: registers, and shared memory that each resident group forfeits.
+enum { UNIT_REGISTERS = 65536, MAX_THREAD_REGISTERS = 255, RESERVED_SHARED_BYTES = 1024 };
+
 // The sides of a product of float16 matrices with float32 sums. Cleared where there is none.
 typedef struct MatrixSides {
   int rows, columns, depth;

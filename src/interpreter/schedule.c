@@ -3,7 +3,7 @@
 
 #include "interpreter/machine.h"
 
-enum { UNIT_REGISTERS = 65536, MAX_THREAD_REGISTERS = 255, MAX_GRID_YZ = 65535 };
+enum { MAX_GRID_YZ = 65535 };
 
 static void require(const KirKernel *kernel, bool condition, const char *problem, int64_t value) {
   if (!condition)

@@ -4,8 +4,8 @@
 
 #include <math.h>
 
-enum { SCHEDULERS = 4, SCHEDULER_REGISTERS = 16384, MAX_REGISTERS = 255, SPARE_REGISTERS = 40 };
-enum { MAX_QUERY_PARTS = 8, MAX_KEY_PARTS = 4, MAX_SUBGROUPS = 20, FRAGMENT_KEYS = 16, RESERVED_SHARED_BYTES = 1024 };
+enum { SCHEDULERS = 4, SCHEDULER_REGISTERS = UNIT_REGISTERS / SCHEDULERS, SPARE_REGISTERS = 40 };
+enum { MAX_QUERY_PARTS = 8, MAX_KEY_PARTS = 4, MAX_SUBGROUPS = 20, FRAGMENT_KEYS = 16 };
 
 typedef struct Candidate {
   AttentionTiling tiling;
@@ -47,7 +47,7 @@ static double cost(const Search *search, const AttentionTiling *t) {
   const Scores *s = search->scores;
   int64_t blocks = ceil_div(search->keys, block_keys(t)), busy_groups = blocks >= LONG_BLOCKS ? t->key_groups : 1;
   int64_t groups = search->heads * ceil_div(search->queries, block_queries(t)) * busy_groups;
-  int by_registers = SCHEDULER_REGISTERS / (MIN(registers(s, t), MAX_REGISTERS) * SUBGROUP) * SCHEDULERS / subgroups(t);
+  int by_registers = SCHEDULER_REGISTERS / (MIN(registers(s, t), MAX_THREAD_REGISTERS) * SUBGROUP) * SCHEDULERS / subgroups(t);
   int by_memory = search->target->unit_shared_bytes / (t->shared_bytes + RESERVED_SHARED_BYTES);
   int64_t rounds = ceil_div(groups, search->target->units),
           together = MAX(MIN(MIN(by_registers, by_memory), rounds), 1);
@@ -70,7 +70,7 @@ static bool fits(const Search *search, const AttentionTiling *t) {
   // The next kernel starts early only if it finds room.
   bool leaves_room = !target->has_dependent_launch || t->keys <= 32;
   return subgroups(t) <= MAX_SUBGROUPS && t->shared_bytes <= target->group_shared_bytes / (leaves_room ? 1 : 2) &&
-         registers(search->scores, t) <= MIN(SCHEDULER_REGISTERS / SUBGROUP / in_line, MAX_REGISTERS) + 5;
+         registers(search->scores, t) <= MIN(SCHEDULER_REGISTERS / SUBGROUP / in_line, MAX_THREAD_REGISTERS) + 5;
 }
 
 static void consider(Search *search, AttentionTiling t) {

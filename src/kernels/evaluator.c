@@ -129,9 +129,7 @@ static bool may_relax(const Gen *gen, const Body *body) {
   if (has_product && gen->step->product.b.buffer->type == DT_I8)
     return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type);
   bool has_halves = gen->target->matrix_depth || gen->target->is_portable;
-  if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !has_product)) return false;
-  for (int i = 0; i < body->stores.count; i++)
-    if (!dtype_is_half(body->stores.items[i].buffer->type)) return false;
+  if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !has_product) || !body_stores_halves(body)) return false;
   for (int i = 0; i < body->exprs.count; i++) {
     MapOp op = body->exprs.items[i]->op;
     if (op == MAP_FLOOR || op == MAP_CEIL || op == MAP_ROUND) return false;

@@ -39,13 +39,9 @@ static void deal_patches(MapWork *work, int element_bytes) {
   const Body *body = work->body;
   work->cross_lanes = MIN(PIECE_BYTES / element_bytes, MAX_LANES);
   while (!dim_proves_multiple(body->axes[work->cross_axis].extent, work->cross_lanes)) work->cross_lanes /= 2;
-  Space *space = &work->space;
-  Dim *width = &space->extents[space->count - 1], *height = &space->extents[work->cross_axis];
-  *width = dim_ceil_div(*width, dim_const(PATCH_WIDTH));
-  *height = dim_ceil_div(*height, dim_const((int64_t)PATCH_HEIGHT * work->cross_lanes));
-  space->size = dim_const(1);
-  for (int i = 0; i < space->count; i++) space->size = dim_mul(space->size, space->extents[i]);
-  work->groups = space->size;
+  space_coarsen(&work->space, body->axis_count - 1, PATCH_WIDTH);
+  space_coarsen(&work->space, work->cross_axis, (int64_t)PATCH_HEIGHT * work->cross_lanes);
+  work->groups = work->space.size;
 }
 
 static int count_loads(const Body *body, bool of_weights) {
@@ -84,9 +80,7 @@ static void deal_strips(const Gen *gen, MapWork *work) {
     for (int lanes = widest; lanes >= MIN(widest, 2); lanes /= 2) {
       Space space = space_of(body, ~0U, lanes);
       if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->units * BUSY_UNIT_THREADS) continue;
-      space.extents[axis] = dim_div(space.extents[axis], dim_const(LENGTHS[i]));
-      space.size = dim_const(1);
-      for (int j = 0; j < space.count; j++) space.size = dim_mul(space.size, space.extents[j]);
+      space_coarsen(&space, axis, LENGTHS[i]);
       *work = (MapWork){body, lanes, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
       return;
     }

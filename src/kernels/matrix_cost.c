@@ -5,7 +5,7 @@
 
 #include "kernels/matrices.h"
 
-enum { UNIT_REGISTERS = 65536, MOST_REGISTERS = 255, OTHER_REGISTERS = 72, BUSY_SUBGROUPS = 4 };
+enum { OTHER_REGISTERS = 72, BUSY_SUBGROUPS = 4 };
 
 static double turns_of_a_unit(const Product *product, const Tiling *t) {
   return ceil((double)(tiling_tile_count(product, t) * t->split) / product->gen->target->units);
@@ -19,7 +19,7 @@ static double epilogue_loads(const Body *body) {
 }
 
 static double resident_groups(const Product *product, const Tiling *t, double registers) {
-  double by_registers = UNIT_REGISTERS / (MIN(registers, MOST_REGISTERS) * subgroup_loop_threads(product, t));
+  double by_registers = UNIT_REGISTERS / (MIN(registers, MAX_THREAD_REGISTERS) * subgroup_loop_threads(product, t));
   return MAX(1,
              floor(MIN(by_registers, (double)product->gen->target->unit_shared_bytes / subgroup_loop_shared_bytes(t))));
 }

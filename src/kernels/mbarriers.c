@@ -1,7 +1,5 @@
 #include "kernels/mbarriers.h"
 
-enum { UNIT_REGISTERS = 65536 };
-
 Mbarriers mbarriers_declare(KirBuilder *k, int count) {
   return (Mbarriers){k, k_shared(k, count * MBARRIER_BYTES, MBARRIER_BYTES), count, false};
 }

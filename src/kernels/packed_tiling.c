@@ -3,7 +3,7 @@
 
 #include "kernels/packed_ring.h"
 
-enum { MOST_CONSUMERS = 3, MOST_STAGES = 8, WHOLE_STRETCH_ROWS = 64, RESERVED_SHARED_BYTES = 1024 };
+enum { MOST_CONSUMERS = 3, MOST_STAGES = 8, WHOLE_STRETCH_ROWS = 64 };
 
 // The sums that a thread has registers for, by the number of warpgroups.
 static const int MOST_SUMS[MOST_CONSUMERS + 1] = {0, 128, 128, 96};

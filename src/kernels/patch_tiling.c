@@ -4,7 +4,7 @@
 
 #include "kernels/patch.h"
 
-enum { RESERVED_SHARED_BYTES = 1024, UNIT_REGISTERS = 65536, MAX_TAPS = 128, MAX_REACH = 256, MAX_COLUMNS = 64 };
+enum { MAX_TAPS = 128, MAX_REACH = 256, MAX_COLUMNS = 64 };
 enum { MAX_STEPS = 4 };
 
 Patch patch_of(const Product *product, const Tiling *tiling) {

@@ -15,6 +15,14 @@ Space space_of(const Body *body, unsigned axes, int lanes) {
   return space;
 }
 
+void space_coarsen(Space *space, int axis, int64_t granule) {
+  space->size = dim_const(1);
+  for (int i = 0; i < space->count; i++) {
+    if (space->axes[i] == axis) space->extents[i] = dim_ceil_div(space->extents[i], dim_const(granule));
+    space->size = dim_mul(space->size, space->extents[i]);
+  }
+}
+
 // Past the end only the slowest coordinate is out of range, so it alone needs a mask.
 void space_locate(Gen *gen, const Space *space, Val position, int64_t granule, Point *point) {
   Val coordinates[2 * MAX_RANK];

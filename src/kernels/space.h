@@ -11,6 +11,8 @@ typedef struct Space {
 
 // `axes` has one bit for each axis taken. The last axis of the body counts vectors of `lanes`.
 Space space_of(const Body *body, unsigned axes, int lanes);
+// Takes `granule` positions of the axis for one.
+void space_coarsen(Space *space, int axis, int64_t granule);
 // Sets the point's coordinates on these axes. `granule` is as for gen_below.
 void space_locate(Gen *gen, const Space *space, Val position, int64_t granule, Point *point);
 

@@ -2,7 +2,7 @@
 #include "kernels/patch.h"
 #include "kernels/staged_packed.h"
 
-enum { MAX_SPLIT = 8, MAX_STAGES = 16, PAIRED_SLABS = 12, RESERVED_SHARED_BYTES = 1024, BARRIER_ROOM = 512 };
+enum { MAX_SPLIT = 8, MAX_STAGES = 16, PAIRED_SLABS = 12, BARRIER_ROOM = 512 };
 
 typedef struct Search {
   const Product *product;

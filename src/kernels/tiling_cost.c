@@ -6,7 +6,6 @@
 
 #include "kernels/product.h"
 
-enum { UNIT_REGISTERS = 65536, RESERVED_SHARED_BYTES = 1024 };
 
 static const double UNIT_RATE = 166, SHARED_RATE = 92; // bytes a nanosecond into one unit: alone, and when all load
 static const double ROUND_TRIP = 510, COLD_START = 340, NEXT_WAVE = 1200;

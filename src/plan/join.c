@@ -103,17 +103,11 @@ static bool accesses_suit(const Body *host, const Guest *guest) {
   return true;
 }
 
-static bool stores_halves(const Body *body) {
-  for (int i = 0; i < body->stores.count; i++)
-    if (!dtype_is_half(body->stores.items[i].buffer->type)) return false;
-  return true;
-}
-
 static bool may_host(const Step *host, const Step *guest) {
   int exprs = host->body.exprs.count + guest->body.exprs.count;
   // Only a kernel that stores nothing but halves uses quick maths.
-  bool host_has_halves = stores_halves(&host->body);
-  if (host_has_halves != stores_halves(&guest->body) &&
+  bool host_has_halves = body_stores_halves(&host->body);
+  if (host_has_halves != body_stores_halves(&guest->body) &&
       (host_has_halves ? host : guest)->body.exprs.count > LIGHT_EXPRS)
     return false;
   if (host->kind == STEP_MAP) return exprs <= MAX_EXPRS;
@@ -183,11 +177,6 @@ static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
   return true;
 }
 
-static void count_use(void *context, Buffer *buffer, bool written) {
-  (void)written;
-  ((Joiner *)context)->uses[buffer->id]++;
-}
-
 static void follow_read(void *context, Buffer *buffer, bool written) {
   Joiner *joiner = context;
   if (!written) joiner->host = MAX(joiner->host, joiner->last_writer[buffer->id]);
@@ -196,9 +185,7 @@ static void follow_read(void *context, Buffer *buffer, bool written) {
 // Only a scatter overwrites, and it never moves, so a step may run as soon as what it reads is there.
 void steps_join(Planner *planner) {
   Plan *plan = planner->plan;
-  Joiner joiner = {planner, NEW(planner->arena, int, plan->buffers.count),
-                   NEW(planner->arena, int, plan->buffers.count), 0};
-  for (int i = 0; i < plan->steps.count; i++) step_visit_buffers(plan->steps.items[i], count_use, &joiner);
+  Joiner joiner = {planner, NEW(planner->arena, int, plan->buffers.count), count_buffer_uses(planner), 0};
   int kept = 0;
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];

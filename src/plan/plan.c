@@ -28,6 +28,24 @@ void step_visit_buffers(const Step *step, BufferVisitor visit, void *context) {
   visit_body(&step->body, visit, context);
 }
 
+static void count_use(void *uses, Buffer *buffer, bool written) {
+  (void)written;
+  ((int *)uses)[buffer->id]++;
+}
+
+int *count_buffer_uses(const Planner *planner) {
+  const Plan *plan = planner->plan;
+  int *uses = NEW(planner->arena, int, plan->buffers.count);
+  for (int i = 0; i < plan->steps.count; i++) step_visit_buffers(plan->steps.items[i], count_use, uses);
+  return uses;
+}
+
+bool body_stores_halves(const Body *body) {
+  for (int i = 0; i < body->stores.count; i++)
+    if (!dtype_is_half(body->stores.items[i].buffer->type)) return false;
+  return true;
+}
+
 typedef struct StepRange {
   int first, last;
 } StepRange;

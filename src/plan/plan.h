@@ -172,6 +172,7 @@ Plan *plan_create_recipe(Node *recipe, const Target *cpu);
 const char *step_kind_name(StepKind kind);
 // Calls `visit` for each use of a buffer by the step.
 void step_visit_buffers(const Step *step, void (*visit)(void *context, Buffer *buffer, bool written), void *context);
+bool body_stores_halves(const Body *body); // and nothing else
 void plan_dump(Text *text, const Plan *plan);
 
 #endif

@@ -106,6 +106,10 @@ static inline bool is_one_to_one(const Node *node) {
   return node->prim == PRIM_MAP;
 }
 
+// plan.c
+// By buffer: how often the steps load or store it.
+int *count_buffer_uses(const Planner *planner);
+
 // survey.c
 Layout layout_row_major(void);
 void survey_nodes(Planner *planner, Node *const *outputs, int output_count);

@@ -5,11 +5,6 @@
 // The row's length, and the weights beyond which repeating the prologue costs more than a launch.
 enum { LONGEST_ROW = 8192, MOST_WEIGHTS = 1 << 24 };
 
-static void count_use(void *uses, Buffer *buffer, bool written) {
-  (void)written;
-  ((int *)uses)[buffer->id]++;
-}
-
 static bool makes_one_row(const Step *step) {
   const Body *body = &step->body;
   if (step->kind != STEP_MAP || step->origin || body->stores.count != 1 || body->stores.items[0].once_a_row)
@@ -36,8 +31,7 @@ static bool can_take_over(const Step *product, const Step *maker, const int *use
 
 void steps_attach_prologues(Planner *planner) {
   Plan *plan = planner->plan;
-  int *uses = NEW(planner->arena, int, plan->buffers.count), kept = 0;
-  for (int i = 0; i < plan->steps.count; i++) step_visit_buffers(plan->steps.items[i], count_use, uses);
+  int *uses = count_buffer_uses(planner), kept = 0;
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
     if (kept && can_take_over(step, plan->steps.items[kept - 1], uses)) {
