@@ -2,9 +2,10 @@
 
 #include <stdio.h>
 
+#include "device/webgpu_device.h"
 #include "session/options.h"
 
-static void (*visitor)(Plan *plan, const KernelSet *set);
+static KernelVisitor visitor;
 static DeviceOps ops;
 
 static Program *visit_kernels(Device *device, Plan *plan) {
@@ -14,17 +15,26 @@ static Program *visit_kernels(Device *device, Plan *plan) {
 }
 
 static Device *open_imagined(DeviceRequest request) {
+  bool is_webgpu = request.target && !strcmp(request.target, "webgpu");
+  if (is_webgpu) request.target = NULL;
   Device *device = interpreter_open(request);
+  if (is_webgpu) {
+    WebgpuWishes wishes = webgpu_read_request((DeviceRequest){.limits = "default"});
+    device->target = webgpu_choose_target(&(WebgpuConnection){.kind = WEBGPU_DISCRETE, .offer = wishes.offer}, wishes);
+  }
   ops = *device->ops;
   ops.compile = visit_kernels;
   device->ops = &ops;
   return device;
 }
 
-bool imagine(const char *model, const char *target, const char *precision,
-             void (*visit)(Plan *plan, const KernelSet *set)) {
+void imagine_device(tercel_options *options, KernelVisitor visit) {
   static const Provider IMAGINED = {.name = "imagined", .open = open_imagined};
   visitor = visit;
+  options->settings.provider = &IMAGINED;
+}
+
+bool imagine(const char *model, const char *target, const char *precision, KernelVisitor visit) {
   const char *settings[][2] = {{"target", target}, {"precision", precision}, {"cache", "off"}};
   tercel_options *options = NULL;
   tercel_session *session = NULL;
@@ -32,7 +42,7 @@ bool imagine(const char *model, const char *target, const char *precision,
   for (int i = 0; i < COUNT_OF(settings) && !error; i++)
     error = tercel_options_set(options, settings[i][0], settings[i][1]);
   if (!error) {
-    options->settings.provider = &IMAGINED;
+    imagine_device(options, visit);
     error = tercel_session_open(model, options, &session);
   }
   bool has_failed = error && (int)tercel_error_code(error) != ERROR_CANCELLED;

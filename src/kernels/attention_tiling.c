@@ -47,7 +47,8 @@ static double cost(const Search *search, const AttentionTiling *t) {
   const Scores *s = search->scores;
   int64_t blocks = ceil_div(search->keys, block_keys(t)), busy_groups = blocks >= LONG_BLOCKS ? t->key_groups : 1;
   int64_t groups = search->heads * ceil_div(search->queries, block_queries(t)) * busy_groups;
-  int by_registers = SCHEDULER_REGISTERS / (MIN(registers(s, t), MAX_THREAD_REGISTERS) * SUBGROUP) * SCHEDULERS / subgroups(t);
+  int by_registers =
+      SCHEDULER_REGISTERS / (MIN(registers(s, t), MAX_THREAD_REGISTERS) * SUBGROUP) * SCHEDULERS / subgroups(t);
   int by_memory = search->target->unit_shared_bytes / (t->shared_bytes + RESERVED_SHARED_BYTES);
   int64_t rounds = ceil_div(groups, search->target->units),
           together = MAX(MIN(MIN(by_registers, by_memory), rounds), 1);

@@ -6,7 +6,6 @@
 
 #include "kernels/product.h"
 
-
 static const double UNIT_RATE = 166, SHARED_RATE = 92; // bytes a nanosecond into one unit: alone, and when all load
 static const double ROUND_TRIP = 510, COLD_START = 340, NEXT_WAVE = 1200;
 static const double CROWDING = 0.44; // how often an early start puts two groups on one unit while another idles

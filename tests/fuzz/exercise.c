@@ -6,6 +6,11 @@
 #include <string.h>
 
 #include "base/checksum.h"
+#include "emit/ptx.h"
+#include "emit/spirv.h"
+#include "emit/wgsl.h"
+#include "kir/legalize.h"
+#include "tools/imagined.h"
 
 enum { MAX_AXES = 32, OPEN_SIZE = 2, MOST_INPUT_BYTES = 1 << 20, RUN_NS = 200000000 };
 
@@ -97,14 +102,37 @@ static void run(tercel_session *session) {
   tercel_context_release(context);
 }
 
-static tercel_session *open_for(const char *provider, const char *target, const uint8_t *data, size_t size) {
-  const char *settings[][2] = {{"provider", provider}, {"threads", "1"},        {"cache", "off"},
+static void print_wgsl(Arena *arena, const KirKernel *kernel, const Target *target) {
+  WgslPiece *pieces = NEW(arena, WgslPiece, kernel->buffers.count);
+  for (int i = 0; i < kernel->buffers.count; i++)
+    pieces[i] = (WgslPiece){(uint16_t)i, (uint16_t)i, .is_shifted = i % 2, kernel->buffers.items[i].is_written};
+  wgsl_print(arena, kernel, target, (WgslLayout){pieces, kernel->buffers.count}, false);
+}
+
+static void print_kernels(Plan *plan, const KernelSet *set) {
+  const Target *target = &plan->target;
+  for (int i = 0; i < set->kernels.count; i++) {
+    const KirKernel *kernel = set->kernels.items[i];
+    if (target->is_portable) kernel = kir_legalize(plan->arena, kernel, target);
+    if (!target->is_portable)
+      ptx_print(&(Text){.arena = plan->arena}, kernel, target);
+    else if (target->lacks_narrow_storage)
+      print_wgsl(plan->arena, kernel, target);
+    else
+      spirv_print(plan->arena, kernel, target, (SpirvOptions){.push_words = 32});
+  }
+}
+
+// Without a target, for the CPU.
+static tercel_session *open_for(const char *target, const char *precision, const uint8_t *data, size_t size) {
+  const char *settings[][2] = {{"provider", "cpu"},    {"threads", "1"},        {"cache", "off"},
                                {"specialize", "off"},  {"device_parts", "off"}, {"memory_budget", "4M"},
-                               {"memory_limit", "4M"}, {"target", target}};
+                               {"memory_limit", "4M"}, {"target", target},      {"precision", precision}};
   tercel_options *options;
   if (!accepted(tercel_options_create(&options))) return NULL;
   for (int i = 0; i < COUNT_OF(settings); i++)
     if (settings[i][1] && !accepted(tercel_options_set(options, settings[i][0], settings[i][1]))) abort();
+  if (target) imagine_device(options, print_kernels);
   tercel_session *session;
   accepted(tercel_session_open_memory(data, size, options, &session));
   tercel_options_release(options);
@@ -112,9 +140,10 @@ static tercel_session *open_for(const char *provider, const char *target, const 
 }
 
 void exercise_model(const uint8_t *data, size_t size) {
-  tercel_session *session = open_for("cpu", NULL, data, size);
+  static const char *const TARGETS[] = {"sm_75", "sm_86", "sm_90", "plain_8", "khr_32", "nv2_32", "webgpu"};
+  tercel_session *session = open_for(NULL, NULL, data, size);
   if (!session) return;
   run(session);
   tercel_session_release(session);
-  tercel_session_release(open_for("interpreter", size % 2 ? "sm_86" : "sm_90", data, size));
+  tercel_session_release(open_for(TARGETS[size % COUNT_OF(TARGETS)], size % 2 ? "fp16" : NULL, data, size));
 }
