@@ -63,10 +63,24 @@ static void enqueue_shared(void *context, Transfer transfer) {
   transfer_enqueue(session->device, session->queue, &transfer);
 }
 
-static void copy_and_wait(void *context) {
+static void enqueue_copy(void *context) {
   const SharedCopy *copy = context;
   transfers_between(copy->to, copy->from, enqueue_shared, copy->session);
-  copy->session->device->ops->wait(copy->session->queue);
+}
+
+static void wait_for_copy(void *context) {
+  const Session *session = ((const SharedCopy *)context)->session;
+  session->device->ops->wait(session->queue);
+}
+
+// After a failure the caller may free its memory, so no part of the copy can stay in the queue.
+static void copy_and_wait(void *context) {
+  Error error, ignored;
+  if (!try_call(enqueue_copy, context, &error)) {
+    try_call(wait_for_copy, context, &ignored);
+    rethrow(&error);
+  }
+  wait_for_copy(context);
 }
 
 void session_copy(Session *session, const Value *to, const Value *from) {
