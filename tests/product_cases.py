@@ -187,6 +187,12 @@ def attention(sizes, depth, width, mask=None):
     return nodes, runs, constants
 
 
+def tempered_attention(heads, length, depth):
+    """Each head has a scale of its own."""
+    nodes, runs, constants = attention([(2, heads, length, length)], depth, depth, "padding")
+    return nodes, runs, {"scale": constants["scale"] * np.linspace(0.5, 1.5, heads, dtype=np.float32)[:, None, None]}
+
+
 def tied(shape):
     return np.rint(normal(*shape) * 100)
 
@@ -300,6 +306,7 @@ def close_cases():
         "attention_padded": attention([(2, 2, 50, 77)], 32, 32, "padding"),
         "attention_biased": attention([(1, 2, 70, 130)], 40, 24, "full"),
         "attention_causal": attention([(1, 2, 100, 100)], 128, 128, "causal"),
+        "attention_tempered": tempered_attention(3, 49, 32),
         "attention_one_query": attention([(1, 9, 1, 300)], 64, 64),
         "attention_many_keys": attention([(1, 2, 7, 2100)], 16, 48, "padding"),
         "attention_growing": attention([(1, 3, 1, 1500), (1, 3, 1, 9), (1, 3, 1, 700)], 64, 64),

@@ -21,6 +21,7 @@ typedef struct Mask {
 // What lies between the first product and the softmax. All nodes are old ones.
 typedef struct Scores {
   const Node *product;
+  const Node *tempered; // the product times or over a tensor that all keys share, if there is one
   double scale;
   int mask_count;
   Mask masks[MAX_CHAIN]; // the last one applied comes first
@@ -57,6 +58,18 @@ static Node *scaled_input(const Node *node, double *scale) {
   return node->inputs[1 - side];
 }
 
+// If the node scales whole rows of a product, as a learned temperature for each head does, returns that product.
+static const Node *tempered_product(const Survey *survey, const Node *node) {
+  int sides = node_is_map(node, MAP_MUL) ? 2 : node_is_map(node, MAP_DIV);
+  for (int side = 0; side < sides; side++) {
+    const Node *product = node->inputs[side];
+    if (product->prim == PRIM_CONTRACT && user_count(survey, product) == 1 &&
+        !(node_varying_axes(node->inputs[1 - side]) >> (node->shape.rank - 1)))
+      return product;
+  }
+  return NULL;
+}
+
 static bool trace_scores(const Survey *survey, const Node *node, int users, int depth, Scores *scores);
 
 static bool trace_past_mask(const Survey *survey, const Node *node, Mask mask, int depth, Scores *scores) {
@@ -75,6 +88,12 @@ static bool trace_scores(const Survey *survey, const Node *node, int users, int 
   Node *const *inputs = node->inputs;
   const Node *source = keeps_elements(node) ? inputs[0] : scaled_input(node, &scores->scale);
   if (source) return trace_scores(survey, source, 1, depth + 1, scores);
+  source = tempered_product(survey, node);
+  if (source) {
+    scores->tempered = node;
+    scores->product = source;
+    return true;
+  }
   if (node_is_map(node, MAP_SUB))
     return trace_past_mask(survey, inputs[0], (Mask){.values = inputs[1], .factor = -scores->scale}, depth, scores);
   for (int side = 0; side < 2 && node_is_map(node, MAP_ADD); side++)
@@ -215,6 +234,15 @@ static Node *simplify_bias(Node *bias, AttentionRule *rule) {
   return bias;
 }
 
+// The queries, which take a temperature in place of the scores.
+static Node *tempered_queries(const Survey *survey, const Scores *scores, Node *q) {
+  const Node *tempered = scores->tempered;
+  if (!tempered) return q;
+  Node *factor = survey->rewritten[tempered->inputs[tempered->inputs[0] == scores->product]->id];
+  factor = g_narrow(factor, (1u << (factor->shape.rank - 1)) - 1);
+  return g_binary(tempered->op, q, factor);
+}
+
 static Node *build_attention(const Survey *survey, const Scores *scores, Node *v) {
   AttentionRule rule = {.scale = scores->scale};
   Node *q = without_scale(survey->rewritten[scores->product->inputs[0]->id], &rule.scale, 0);
@@ -224,7 +252,7 @@ static Node *build_attention(const Survey *survey, const Scores *scores, Node *v
   if (!bias || !isnormal((float)rule.scale)) return NULL;
   bias = simplify_bias(bias, &rule);
   DType type = q->type == v->type ? v->type : DT_F32;
-  q = g_cast(reshape_matrices(q, &by_heads), type);
+  q = g_cast(reshape_matrices(tempered_queries(survey, scores, q), &by_heads), type);
   k = g_cast(reshape_matrices(transpose_matrices(k), &by_heads), type);
   return g_cast(g_attention(q, k, g_cast(reshape_matrices(v, &by_heads), type), bias, rule), v->type);
 }

@@ -145,6 +145,23 @@ static void attention_drops_a_bias_of_zeros(Arena *arena) {
   EXPECT(the(heads.graph, PRIM_ATTENTION)->input_count == 3);
 }
 
+static void attention_takes_a_temperature_for_each_head(Arena *arena) {
+  for (int is_symbolic = 0; is_symbolic < 2; is_symbolic++) {
+    Heads heads = make_heads(arena, is_symbolic);
+    Node *temperature = g_unary(MAP_EXP, g_input(heads.graph, DT_F32, SIZES(3, 1, 1)));
+    Node *forms[] = {g_mul(heads.scores, temperature), g_mul(temperature, heads.scores),
+                     g_div(heads.scores, temperature), g_with_number(MAP_MUL, heads.scores, -2)};
+    for (int i = 0; i < COUNT_OF(forms); i++) {
+      COMPILE(cpu, attend(&heads, g_add(forms[i], key_mask(&heads, DT_F32))));
+      EXPECT(count(heads.graph, PRIM_ATTENTION) == 1);
+    }
+    COMPILE(cpu, attend(&heads, g_div(temperature, heads.scores)));
+    EXPECT(!count(heads.graph, PRIM_ATTENTION));
+    COMPILE(cpu, attend(&heads, g_mul(heads.scores, key_mask(&heads, DT_F32))));
+    EXPECT(!count(heads.graph, PRIM_ATTENTION));
+  }
+}
+
 static void attention_leaves_other_computations(Arena *arena) {
   Heads heads = make_heads(arena, false);
   COMPILE(cpu, attend(&heads, heads.scores), g_softmax(heads.scores, 3));
@@ -278,8 +295,8 @@ static void long_reductions_are_split_on_a_gpu(Arena *arena) {
 UNIT_MAIN(TEST(attention_as_sdpa_is_exported), TEST(attention_with_heads_in_the_batch),
           TEST(attention_finds_causal_masks), TEST(attention_keeps_rows_with_every_key_hidden),
           TEST(attention_keeps_results_under_any_two_masks), TEST(attention_drops_a_bias_of_zeros),
-          TEST(attention_leaves_other_computations), TEST(batch_norm_and_padding_fold_into_a_conv),
-          TEST(cropping_does_not_fold_into_a_conv), TEST(siblings_merge_with_their_biases),
-          TEST(siblings_merge_only_if_no_kernel_is_added), TEST(patch_convs_become_contracts),
-          TEST(outer_products_become_maps), TEST(convs_are_legalised), TEST(contracts_and_attention_are_legalised),
-          TEST(long_reductions_are_split_on_a_gpu))
+          TEST(attention_takes_a_temperature_for_each_head), TEST(attention_leaves_other_computations),
+          TEST(batch_norm_and_padding_fold_into_a_conv), TEST(cropping_does_not_fold_into_a_conv),
+          TEST(siblings_merge_with_their_biases), TEST(siblings_merge_only_if_no_kernel_is_added),
+          TEST(patch_convs_become_contracts), TEST(outer_products_become_maps), TEST(convs_are_legalised),
+          TEST(contracts_and_attention_are_legalised), TEST(long_reductions_are_split_on_a_gpu))
