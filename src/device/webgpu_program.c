@@ -94,13 +94,6 @@ const WebgpuPipeline *webgpu_program_pipeline(WebgpuProgram *program, int kernel
   return &search.entry->pipeline;
 }
 
-static bool *touched_buffers(Arena *arena, const KirKernel *kernel) {
-  bool *is_touched = NEW(arena, bool, kernel->buffers.count);
-  for (const KirInstruction *i = kernel->code.items; i < kernel->code.items + kernel->code.count; i++)
-    if (kir_is_access(i->op) && i->immediates[0] != KIR_SHARED) is_touched[i->immediates[0]] = true;
-  return is_touched;
-}
-
 static bool is_temporary(const Plan *plan, int id) {
   return id >= 0 && plan->buffers.items[id]->kind == BUFFER_TEMPORARY;
 }
@@ -175,7 +168,7 @@ Program *webgpu_compile(Device *device, Plan *plan) {
   arena_defer(plan->arena, release_program, program);
   program->arena = arena_create();
   for (int i = 0; i < set->kernels.count; i++)
-    program->is_touched[i] = touched_buffers(plan->arena, set->kernels.items[i]);
+    program->is_touched[i] = kir_touched_buffers(plan->arena, set->kernels.items[i]);
   const WebgpuEntry **likely = NEW(plan->arena, const WebgpuEntry *, set->launches.count);
   for (int i = 0; i < set->launches.count; i++) {
     const Launch *launch = &set->launches.items[i];

@@ -252,5 +252,6 @@ void kir_verify(const KirKernel *kernel, const Target *target);
 void kir_dump(Text *text, const KirKernel *kernel);
 Digest kir_digest(Arena *scratch, const KirKernel *kernel); // equal for equal kernels alone
 KirKernel *kir_copy(Arena *arena, const KirKernel *kernel);
+bool *kir_touched_buffers(Arena *arena, const KirKernel *kernel); // by buffer: whether a kir_is_access names it
 
 #endif

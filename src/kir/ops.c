@@ -156,6 +156,13 @@ bool kir_target_has(const Target *target, KirCapability capability) {
   }
 }
 
+bool *kir_touched_buffers(Arena *arena, const KirKernel *kernel) {
+  bool *is_touched = NEW(arena, bool, kernel->buffers.count);
+  for (const KirInstruction *i = kernel->code.items; i < kernel->code.items + kernel->code.count; i++)
+    if (kir_is_access(i->op) && i->immediates[0] != KIR_SHARED) is_touched[i->immediates[0]] = true;
+  return is_touched;
+}
+
 const char *kir_type_name(KirType type) {
   static const char *const NAMES[] = {"void", "bool", "i32", "i64", "f32", "f64"};
   return NAMES[type];

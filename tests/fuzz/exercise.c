@@ -104,22 +104,26 @@ static void run(tercel_session *session) {
 
 static void print_wgsl(Arena *arena, const KirKernel *kernel, const Target *target) {
   WgslPiece *pieces = NEW(arena, WgslPiece, kernel->buffers.count);
-  for (int i = 0; i < kernel->buffers.count; i++)
-    pieces[i] = (WgslPiece){(uint16_t)i, (uint16_t)i, .is_shifted = i % 2, kernel->buffers.items[i].is_written};
-  wgsl_print(arena, kernel, target, (WgslLayout){pieces, kernel->buffers.count}, false);
+  const bool *is_touched = kir_touched_buffers(arena, kernel);
+  uint16_t count = 0;
+  for (int i = 0; i < kernel->buffers.count; i++) {
+    if (!is_touched[i]) continue;
+    pieces[count] = (WgslPiece){(uint16_t)i, count, .is_shifted = i % 2, kernel->buffers.items[i].is_written};
+    count++;
+  }
+  wgsl_print(arena, kir_legalize(arena, kernel, target), target, (WgslLayout){pieces, count}, false);
 }
 
 static void print_kernels(Plan *plan, const KernelSet *set) {
   const Target *target = &plan->target;
   for (int i = 0; i < set->kernels.count; i++) {
     const KirKernel *kernel = set->kernels.items[i];
-    if (target->is_portable) kernel = kir_legalize(plan->arena, kernel, target);
     if (!target->is_portable)
       ptx_print(&(Text){.arena = plan->arena}, kernel, target);
     else if (target->lacks_narrow_storage)
       print_wgsl(plan->arena, kernel, target);
     else
-      spirv_print(plan->arena, kernel, target, (SpirvOptions){.push_words = 32});
+      spirv_print(plan->arena, kir_legalize(plan->arena, kernel, target), target, (SpirvOptions){.push_words = 32});
   }
 }
 
