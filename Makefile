@@ -41,14 +41,14 @@ test-configure: $(VENV)/test.stamp onnxruntime
 test-build: test-configure
 	cmake --build $(BUILD) --parallel $(JOBS)
 
-test: test-build
+test: test-build .tools/oldest
 	@tools/fetch_mingw.sh .tools/mingw
 	@tools/fetch_vulkan.sh .tools/vulkan
 	@tools/fetch_webgpu.sh .tools/webgpu
 	@tools/fetch_emscripten.sh .tools/emscripten
 	@$(PYTEST)
 
-test-full: test-build $(VENV)/full.stamp .tools/newest
+test-full: test-build $(VENV)/full.stamp .tools/oldest
 	@tools/fetch_mingw.sh .tools/mingw
 	@tools/fetch_vulkan.sh .tools/vulkan
 	@tools/fetch_webgpu.sh .tools/webgpu
@@ -81,7 +81,7 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-.tools/newest: tools/requirements/newest.txt | $(BIN)/pip
+.tools/oldest: tools/requirements/oldest.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $@ --requirement $<
 	@touch $@
 
