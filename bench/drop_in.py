@@ -23,6 +23,7 @@ import onnxruntime
 import tercel
 
 from . import plugin, seeding
+from .onnx_cases import cases_folder
 from .reference import relative_l2
 
 DIGITS = Path(__file__).parent.parent / "examples/digits.onnx"
@@ -184,7 +185,7 @@ def cupy_arrays(settings: Settings) -> str:
 
 
 def node_tests(settings: Settings) -> str:
-    cases = sorted(settings.node_tests.iterdir())[:: settings.every]
+    cases = sorted((cases_folder() / "node").iterdir())[:: settings.every]
     with ProcessPoolExecutor(settings.jobs, multiprocessing.get_context("spawn")) as pool:
         verdicts = list(pool.map(plugin.judge_case, cases, [settings.provider] * len(cases), chunksize=8))
     known = (Path(__file__).parent.parent / "tests/known_failures.txt").read_text()
@@ -232,7 +233,7 @@ def main() -> None:
     parser.add_argument(
         "--models", type=Path, nargs="*", default=[], help="model.onnx with data sets, or stripped .npz"
     )
-    parser.add_argument("--node-tests", type=Path, help="ONNX's backend/test/data/node")
+    parser.add_argument("--node-tests", action="store_true", help="run ONNX's node tests too")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth node test")
     parser.add_argument("--runs", type=int, default=2000)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())

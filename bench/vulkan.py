@@ -17,15 +17,14 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper
 
 from . import seeding
+from .onnx_cases import cases_folder
 from .subject import ERROR_BOUNDS
 from .suite import Array
 
 ROOT = Path(__file__).parent.parent
-NODE_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
 SMALL_DEVICE = "--option=limits=int64=0,float16=0,narrow=0,subgroups=0,threads=256,shared=16384,groups=7,arguments=32"
 LINEARS = [(4096, 4096, 4096), (4, 128, 128)]
 WARM_UP_SECONDS = 0.5  # an idle card takes some tenths of a second to raise its clocks for Vulkan
@@ -50,12 +49,10 @@ class Runner:
         return done.stdout + done.stderr + (f"\nFAIL signal {-done.returncode}" if done.returncode < 0 else "")
 
 
-def _checks(folder: Path, tiers: list[str], models: list[Path], node_tests: Path) -> list[Check]:
+def _checks(folder: Path, tiers: list[str], models: list[Path]) -> list[Check]:
     lines = (ROOT / "tests/known_failures.txt").read_text().splitlines()
     known = {line.split(": ")[0] for line in lines}
-    nodes = [case for case in sorted(node_tests.glob("test_*")) if f"node/{case.name}" not in known]
-    if not nodes:
-        print(f"node tests: left out, since {node_tests} has none; --node-tests names their folder")
+    nodes = [case for case in sorted((cases_folder() / "node").iterdir()) if f"node/{case.name}" not in known]
     exact, close = folder / "exact", folder / "close"
     checks: list[Check] = []
     for tier in tiers:
@@ -66,7 +63,7 @@ def _checks(folder: Path, tiers: list[str], models: list[Path], node_tests: Path
         checks += [(f"{tier} {model.name}", None, [model, *half, "--relative-l2=1e-2"]) for model in models]
     checks.append(("fp32 products and models", None, [exact, close, *models, "--relative-l2=1e-4"]))
     checks.append(("small device", None, [exact, close, SMALL_DEVICE, "--precision=fp16", "--relative-l2=3e-3"]))
-    return checks + [(f"{tier} node tests", None, [*nodes, f"--target={tier}"]) for tier in tiers if nodes]
+    return checks + [(f"{tier} node tests", None, [*nodes, f"--target={tier}"]) for tier in tiers]
 
 
 def _check(runner: Runner, checks: list[Check]) -> bool:
@@ -151,7 +148,6 @@ def main() -> int:
     add = parser.add_argument
     add("stripped", type=Path, nargs="*", help="stripped models to check too")
     add("--tercel", type=Path, default=ROOT / "build/tercel", help="the command to call")
-    add("--node-tests", type=Path, default=NODE_TESTS, help="the folder of ONNX's node tests")
     add("--tiers", default="plain,khr,nv2", help="which to use")
     add("--check-seconds", type=float, default=60, help="for all checks; 0 leaves them out")
     add("--no-times", action="store_true", help="leave the timings out")
@@ -164,7 +160,7 @@ def main() -> int:
             models = [seeding.fill_case(file, folder / "models").parent for file in settings.stripped]
             passed = _check(
                 Runner(settings.tercel, time.monotonic() + settings.check_seconds),
-                _checks(folder, tiers, models, settings.node_tests),
+                _checks(folder, tiers, models),
             )
     sys.path.insert(0, str(ROOT / "python"))
     os.environ.setdefault("TERCEL_LIBRARY", str(settings.tercel.absolute().with_name("libtercel.so")))

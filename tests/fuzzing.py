@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bench.onnx_cases import cases_folder
 from harness import ROOT, build_with, run, succeeded, tercel
 
 TARGETS = sorted(path.stem.removeprefix("fuzz_") for path in (ROOT / "tests/fuzz").glob("fuzz_*.c"))
@@ -31,7 +32,7 @@ ARRAYS = [
 
 def models():
     """ONNX's small cases: as they are, and with their inputs as initialisers, so that those values are mutated too."""
-    for path in sorted((Path(onnx.__file__).parent / "backend/test/data/node").glob("*/model.onnx")):
+    for path in sorted((cases_folder() / "node").glob("*/model.onnx")):
         files = sorted(path.parent.glob("test_data_set_0/input_*.pb"))
         if "expanded" in path.parent.name or sum(file.stat().st_size for file in [path, *files]) > LARGEST_SEED:
             continue

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -22,7 +21,6 @@ from text_models import ints, normal, parse
 pytestmark = pytest.mark.skipif(not (BUILD / "libtercel_ep.so").exists(), reason="`make plugin` got no headers")
 DIGITS = ROOT / "examples/digits.onnx"
 IMAGE = {"image": normal(2, 1, 8, 8)}
-NODE_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
 NEWEST = ROOT / ".tools/newest"
 DEVICES = ["cpu", "interpreter", *gpu_backends()]
 
@@ -71,7 +69,7 @@ def test_the_benchmark_of_python_calls():
     ],
 )
 def test_node_tests(provider, release, every):
-    counts = check("node_tests", provider, f"--node-tests={NODE_TESTS}", f"--every={every}", release=release)
+    counts = check("node_tests", provider, f"--every={every}", release=release)
     (passed,) = (int(part.split()[0]) for part in counts.strip().split(", ") if part.endswith(plugin.PASSED))
     assert passed * every > 1300
 
