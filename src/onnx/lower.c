@@ -4,12 +4,9 @@
 #include "onnx/lowering.h"
 #include "onnx/narrow.h"
 
-bool has_input(const Op *op, int index) { return index < op->node->input_count && op->node->inputs[index] >= 0; }
+bool has_input(const Op *op, int index) { return account_has_input(op->account, index); }
 
-Tensor in_tensor(Op *op, int index) {
-  REQUIRE(has_input(op, index), "input %d is missing", index);
-  return lowering_tensor(op->lowering, op->node->inputs[index]);
-}
+Tensor in_tensor(Op *op, int index) { return lowering_tensor(op->lowering, account_read_input(op->account, index)); }
 
 Node *in(Op *op, int index) {
   Tensor tensor = in_tensor(op, index);
@@ -102,17 +99,19 @@ bool peek_dims(Op *op, Node *node, Dims *dims) {
   return elements;
 }
 
-bool has_attribute(const Op *op, const char *name) { return onnx_attribute(op->node, name); }
+bool has_attribute(const Op *op, const char *name) { return account_has_attribute(op->account, name); }
+
+const OnnxAttribute *attr_any(const Op *op, const char *name) { return account_read_attribute(op->account, name); }
 
 Ints attr_ints(const Op *op, const char *name) {
-  const OnnxAttribute *attribute = onnx_attribute(op->node, name);
+  const OnnxAttribute *attribute = attr_any(op, name);
   if (!attribute || !attribute->count) return (Ints){0};
   REQUIRE(attribute->ints, "attribute '%s' must hold integers", name);
   return (Ints){attribute->count, attribute->ints};
 }
 
 Reals attr_floats(const Op *op, const char *name) {
-  const OnnxAttribute *attribute = onnx_attribute(op->node, name);
+  const OnnxAttribute *attribute = attr_any(op, name);
   if (!attribute || !attribute->count) return (Reals){0};
   REQUIRE(attribute->floats || attribute->ints, "attribute '%s' must hold numbers", name);
   double *reals = NEW(op->arena, double, attribute->count);
@@ -137,7 +136,7 @@ double attr_float(const Op *op, const char *name, double fallback) {
 }
 
 const char *attr_string(const Op *op, const char *name, const char *fallback) {
-  const OnnxAttribute *attribute = onnx_attribute(op->node, name);
+  const OnnxAttribute *attribute = attr_any(op, name);
   if (!attribute) return fallback;
   REQUIRE(attribute->strings, "attribute '%s' must be a string", name);
   return (const char *)attribute->strings->data;
@@ -152,16 +151,7 @@ DType attr_type(const Op *op, const char *name, DType fallback) {
   return (DType)type;
 }
 
-int attr_choice(const Op *op, const char *name, const char *choices) {
-  const char *given = attr_string(op, name, ""), *choice = choices;
-  for (int position = 0; *given; position++) {
-    size_t length = strcspn(choice, "|");
-    if (length == strlen(given) && !strncmp(choice, given, length)) return position;
-    REQUIRE(choice[length], "attribute '%s' is '%s', which is none of %s", name, given, choices);
-    choice += length + 1;
-  }
-  return 0;
-}
+int attr_choice(const Op *op, const char *name) { return account_read_choice(op->account, name); }
 
 bool has_output(const Op *op, int index) { return index < op->node->output_count && op->node->outputs[index] >= 0; }
 
@@ -183,12 +173,12 @@ int checked_axis(int64_t axis, int rank) {
 _Noreturn void run_on_host(Op *op) { lowering_end(op->lowering, -1); }
 
 Ints ints_setting(Op *op, int index, const char *attribute) {
-  return has_input(op, index) ? in_ints(op, index) : attr_ints(op, attribute);
+  return has_input(op, index) ? in_ints(op, index) : attribute ? attr_ints(op, attribute) : (Ints){0};
 }
 
 Dims dims_setting(Op *op, int index, const char *attribute) {
   if (has_input(op, index)) return in_dims(op, index);
-  Ints ints = attr_ints(op, attribute);
+  Ints ints = ints_setting(op, index, attribute);
   Dim *dims = NEW(op->arena, Dim, ints.count);
   for (int i = 0; i < ints.count; i++) dims[i] = dim_const(ints.at[i]);
   return (Dims){ints.count, dims};

@@ -1,12 +1,13 @@
 // What a lowering function works with: one node's inputs, attributes and outputs.
 //
 // A function may simply fail: its message gets the node's name and operator in front. It need not check what the
-// builders check, but must check a rank before it reads that many sizes.
+// builders check, but must check a rank before it reads that many sizes. It reads its node only through these calls,
+// which hold it to the signature in its row. Asking whether the node has something does not count as reading it.
 #ifndef TERCEL_ONNX_LOWER_H
 #define TERCEL_ONNX_LOWER_H
 
 #include "graph/build.h"
-#include "onnx/operators.h"
+#include "onnx/account.h"
 
 // A value as ONNX has it. The node has the same type and shape, except that it holds float8 as DT_U8, and 4-bit and
 // 2-bit elements as one axis of packed DT_U8 bytes, lowest bits first. narrow.h converts those.
@@ -22,6 +23,7 @@ struct Op {
   Graph *graph;
   const OnnxNode *node;
   int opset, variant;
+  Account *account;
 };
 
 typedef struct Ints {
@@ -62,6 +64,7 @@ double in_real(Op *op, int index, double fallback);
 bool peek_dims(Op *op, Node *node, Dims *dims);
 
 bool has_attribute(const Op *op, const char *name);
+const OnnxAttribute *attr_any(const Op *op, const char *name); // of any kind; NULL if absent
 int64_t attr_int(const Op *op, const char *name, int64_t fallback);
 int64_t attr_required_int(const Op *op, const char *name);
 double attr_float(const Op *op, const char *name, double fallback);
@@ -69,10 +72,11 @@ const char *attr_string(const Op *op, const char *name, const char *fallback);
 Ints attr_ints(const Op *op, const char *name);    // empty if absent
 Reals attr_floats(const Op *op, const char *name); // empty if absent
 DType attr_type(const Op *op, const char *name, DType fallback);
-// The position of a string attribute among `choices`, such as "constant|reflect|edge"; 0 if it is absent.
-int attr_choice(const Op *op, const char *name, const char *choices);
+// The position of a string attribute among the values that the signature lists; 0 if it is absent.
+int attr_choice(const Op *op, const char *name);
 
-// What newer opsets take as an input and older ones as an attribute. Empty if the node has neither.
+// What newer opsets take as an input and older ones as an attribute. Empty if the node has neither. `attribute`
+// is NULL if it was only ever an input.
 Ints ints_setting(Op *op, int index, const char *attribute);
 Dims dims_setting(Op *op, int index, const char *attribute);
 

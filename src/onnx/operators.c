@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "onnx/account.h"
 #include "onnx/segment.h"
 
 static const Operator *const FAMILIES[] = {
@@ -37,6 +38,16 @@ const Operator *operator_find(const OnnxNode *node) {
   return NULL;
 }
 
+int operator_newest_opset(const char *domain) {
+  static const struct {
+    const char *domain;
+    int opset;
+  } NEWEST[] = {{"", 29}, {ML_DOMAIN, 5}, {TRAINING_DOMAIN, 1}, {MICROSOFT_DOMAIN, 1}};
+  for (int i = 0; i < COUNT_OF(NEWEST); i++)
+    if (!strcmp(domain, NEWEST[i].domain)) return NEWEST[i].opset;
+  return 0;
+}
+
 bool operator_is_random(const OnnxNode *node) {
   for (const Operator *row = random_operators; row->name; row++)
     if (!strcmp(row->name, node->op) && !strcmp(row->domain, node->domain)) return true;
@@ -45,24 +56,29 @@ bool operator_is_random(const OnnxNode *node) {
 
 static const char *domain_name(const char *domain) { return *domain ? domain : "ai.onnx"; }
 
-static int list_unsupported(const OnnxGraph *graph, const NodeFilter *excused, Text *lines) {
+static int list_unsupported(const OnnxModel *model, const OnnxGraph *graph, const NodeFilter *excused, Text *lines) {
   int count = 0;
   for (const OnnxNode *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
-    if (!operator_find(node) && !(excused && excused->takes(excused->context, node))) {
-      text_printf(lines, "  node '%s': operator %s, domain %s, opset %d\n", node->name, node->op,
-                  domain_name(node->domain), node->opset);
+    const Operator *row = operator_find(node);
+    Text reasons = {.arena = lines->arena};
+    if (row ? account_refuses(row, node, model, &reasons) : !(excused && excused->takes(excused->context, node))) {
+      text_printf(lines, "  node '%s': operator %s, domain %s", node->name, node->op, domain_name(node->domain));
+      if (node->opset) text_printf(lines, ", opset %d", node->opset);
+      text_printf(lines, "%s%s\n", row ? ": " : "", text_string(&reasons));
       count++;
     }
     for (int i = 0; i < node->attribute_count; i++)
-      if (node->attributes[i].graph) count += list_unsupported(node->attributes[i].graph, excused, lines);
+      if (node->attributes[i].graph) count += list_unsupported(model, node->attributes[i].graph, excused, lines);
   }
   return count;
 }
 
-int onnx_list_unsupported(const OnnxModel *model, Text *lines) { return list_unsupported(model->graph, NULL, lines); }
+int onnx_list_unsupported(const OnnxModel *model, Text *lines) {
+  return list_unsupported(model, model->graph, NULL, lines);
+}
 
 int onnx_list_unsupported_except(const OnnxModel *model, NodeFilter excused, Text *lines) {
-  return list_unsupported(model->graph, &excused, lines);
+  return list_unsupported(model, model->graph, &excused, lines);
 }
 
 static int compare_rows(const void *first, const void *second) {

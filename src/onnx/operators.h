@@ -5,6 +5,8 @@
 #include "onnx/model.h"
 
 #define MICROSOFT_DOMAIN "com.microsoft"
+#define ML_DOMAIN "ai.onnx.ml"
+#define TRAINING_DOMAIN "ai.onnx.preview.training"
 #define INTERNAL_DOMAIN "tercel" // of the nodes that the reader adds
 
 typedef struct Op Op;
@@ -12,8 +14,10 @@ typedef struct Op Op;
 typedef struct Operator {
   const char *name, *domain;
   int first_opset;
+  int last_version;      // the opset of the newest version of the operator that the row was checked against
   void (*lower)(Op *op); // NULL: it runs on the host
   int variant;           // tells apart the rows that share a function
+  const char *signature; // all that it accounts for: see account.h
 } Operator;
 
 // Each list ends with a cleared row. A new family is named here and in operators.c.
@@ -25,6 +29,7 @@ extern const Operator elementwise_operators[], activation_operators[], cast_oper
     resize_operators[], signal_operators[], training_operators[], unwindow_operators[], warp_operators[];
 
 const Operator *operator_find(const OnnxNode *node); // NULL if there is no row
+int operator_newest_opset(const char *domain);       // that Tercel knows; 0 for a domain without operators
 bool operator_is_random(const OnnxNode *node);
 // The table as Markdown.
 void operators_describe(Arena *arena, Text *text);

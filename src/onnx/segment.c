@@ -157,7 +157,9 @@ static void lower_node(Lowering *lowering, const OnnxNode *node) {
     if (node->inputs[i] >= 0) lowering_tensor(lowering, node->inputs[i]);
   Graph *graph = lowering->segment->graph;
   graph->origin = node->name;
-  row->lower(&(Op){lowering, lowering->arena, graph, node, node->opset, row->variant});
+  Account *account = account_open(lowering->arena, row, node);
+  row->lower(&(Op){lowering, lowering->arena, graph, node, node->opset, row->variant, account});
+  account_close(account);
   for (int i = 0; i < node->output_count; i++)
     if (node->outputs[i] >= 0 && !find_tensor(lowering, node->outputs[i]) &&
         value_info(lowering, node->outputs[i])->last_use >= 0)

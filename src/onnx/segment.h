@@ -58,8 +58,8 @@ typedef struct Segment {
 // Failures name the node and its operator.
 Segment *segment_lower(Arena *arena, const SegmentRequest *request);
 
-// Appends a line (node, operator, domain, opset) for each node that has no row in the operator table, in subgraphs
-// too, and returns their number.
+// Appends a line (node, operator, domain, opset) for each node that has no row in the operator table or that its row
+// refuses, with the reasons, in subgraphs too. Returns their number.
 int onnx_list_unsupported(const OnnxModel *model, Text *lines);
 
 typedef struct NodeFilter {
@@ -67,6 +67,7 @@ typedef struct NodeFilter {
   const void *context;
 } NodeFilter;
 
+// Only a node without a row can be excused.
 int onnx_list_unsupported_except(const OnnxModel *model, NodeFilter excused, Text *lines);
 
 #endif

@@ -18,8 +18,7 @@ Window window_attributes(const Op *op, int rank, const Node *weights) {
   REQUIRE(rank >= 1 && rank <= MAX_RANK - 2, "the input must have a batch, channels and at least one more axis");
   REQUIRE(!weights || weights->shape.rank == rank + 2, "the weights must have the rank of the input, %d", rank + 2);
   REQUIRE(weights || attr_ints(op, "kernel_shape").count, "attribute 'kernel_shape' is missing");
-  Window window = {.rank = rank,
-                   .auto_pad = (AutoPad)attr_choice(op, "auto_pad", "NOTSET|SAME_UPPER|SAME_LOWER|VALID")};
+  Window window = {.rank = rank, .auto_pad = (AutoPad)attr_choice(op, "auto_pad")};
   int64_t pads[2 * MAX_RANK];
   read_setting(op, "kernel_shape", rank, 1, window.size);
   read_setting(op, "strides", rank, 1, window.stride);

@@ -4,6 +4,9 @@
 
 #include "onnx/lower.h"
 
+// For signatures. The values of auto_pad are in the order of AutoPad.
+#define WINDOW_ATTRIBUTES "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID dilations kernel_shape pads strides"
+
 typedef enum AutoPad { PAD_EXPLICIT, PAD_SAME_UPPER, PAD_SAME_LOWER, PAD_VALID } AutoPad;
 
 // Each array has an entry for each spatial axis.

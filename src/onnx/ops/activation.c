@@ -137,7 +137,7 @@ static void lower_activation(Op *op) {
   out(op, 0, apply((Activation)op->variant, in(op, 0), parameters[0], parameters[1]));
 }
 
-static void lower_gelu(Op *op) { out(op, 0, gelu(in(op, 0), attr_choice(op, "approximate", "none|tanh"))); }
+static void lower_gelu(Op *op) { out(op, 0, gelu(in(op, 0), attr_choice(op, "approximate"))); }
 
 static void lower_prelu(Op *op) {
   Node *x = in(op, 0), *slope = in(op, 1);
@@ -146,22 +146,22 @@ static void lower_prelu(Op *op) {
 }
 
 const Operator activation_operators[] = {
-    {"Celu", "", 12, lower_activation, CELU},
-    {"Elu", "", 1, lower_activation, ELU},
-    {"Gelu", "", 20, lower_gelu, 0},
-    {"HardSigmoid", "", 1, lower_activation, HARD_SIGMOID},
-    {"HardSwish", "", 14, lower_activation, HARD_SWISH},
-    {"LeakyRelu", "", 1, lower_activation, LEAKY_RELU},
-    {"Mish", "", 18, lower_activation, MISH},
-    {"PRelu", "", 1, lower_prelu, 0},
-    {"Relu", "", 1, lower_activation, RELU},
-    {"Selu", "", 1, lower_activation, SELU},
-    {"Shrink", "", 9, lower_activation, SHRINK},
-    {"Sigmoid", "", 1, lower_activation, SIGMOID},
-    {"Softplus", "", 1, lower_activation, SOFTPLUS},
-    {"Softsign", "", 1, lower_activation, SOFTSIGN},
-    {"Swish", "", 24, lower_activation, SWISH},
-    {"Tanh", "", 1, lower_activation, TANH},
-    {"ThresholdedRelu", "", 10, lower_activation, THRESHOLDED_RELU},
+    {"Celu", "", 12, 28, lower_activation, CELU, "X -> Y : alpha"},
+    {"Elu", "", 1, 22, lower_activation, ELU, "X -> Y : alpha"},
+    {"Gelu", "", 20, 20, lower_gelu, 0, "X -> Y : approximate=none|tanh"},
+    {"HardSigmoid", "", 1, 22, lower_activation, HARD_SIGMOID, "X -> Y : alpha beta"},
+    {"HardSwish", "", 14, 22, lower_activation, HARD_SWISH, "X -> Y"},
+    {"LeakyRelu", "", 1, 16, lower_activation, LEAKY_RELU, "X -> Y : alpha"},
+    {"Mish", "", 18, 22, lower_activation, MISH, "X -> Y"},
+    {"PRelu", "", 1, 16, lower_prelu, 0, "X slope -> Y"},
+    {"Relu", "", 1, 14, lower_activation, RELU, "X -> Y"},
+    {"Selu", "", 1, 22, lower_activation, SELU, "X -> Y : alpha gamma"},
+    {"Shrink", "", 9, 9, lower_activation, SHRINK, "input -> output : bias lambd"},
+    {"Sigmoid", "", 1, 13, lower_activation, SIGMOID, "X -> Y"},
+    {"Softplus", "", 1, 22, lower_activation, SOFTPLUS, "X -> Y"},
+    {"Softsign", "", 1, 22, lower_activation, SOFTSIGN, "input -> output"},
+    {"Swish", "", 24, 24, lower_activation, SWISH, "X -> Y : alpha"},
+    {"Tanh", "", 1, 13, lower_activation, TANH, "input -> output"},
+    {"ThresholdedRelu", "", 1, 22, lower_activation, THRESHOLDED_RELU, "X -> Y : alpha"},
     {0},
 };

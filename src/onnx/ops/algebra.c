@@ -222,7 +222,7 @@ static void lower_det(Op *op) {
 }
 
 const Operator algebra_operators[] = {
-    {"Det", "", 11, lower_det, 0},
-    {"Einsum", "", 12, lower_einsum, 0},
+    {"Det", "", 11, 22, lower_det, 0, "X -> Y"},
+    {"Einsum", "", 12, 28, lower_einsum, 0, "Inputs* -> Output : equation"},
     {0},
 };

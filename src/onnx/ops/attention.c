@@ -70,7 +70,6 @@ static void lower_rotary_embedding(Op *op) {
 static void lower_microsoft_rotary_embedding(Op *op) {
   Node *x = in(op, 0), *places = g_cast(in(op, 1), DT_I64);
   REQUIRE(x->shape.rank == 3 || x->shape.rank == 4, "the input must have rank 3 or 4, not %d", x->shape.rank);
-  if (attr_int(op, "is_packed_batching", 0)) fail(ERROR_UNSUPPORTED, "packed batches are not supported");
   if (places->shape.rank < 2) places = g_add(places, positions(op->graph, node_dim(x, -2), 1, 2));
   Node *cosines = in_angles(op, 2, places);
   int64_t heads = attr_int(op, "num_heads", 0);
@@ -85,16 +84,23 @@ static void lower_tensor_scatter(Op *op) {
   require_indices_within(tensor_codes(cache), axis, update);
   indices[axis] = positions(op->graph, node_dim(update, axis), axis, rank);
   if (has_input(op, 2)) indices[axis] = g_add(indices[axis], along_axis(in(op, 2), 0, rank));
-  if (attr_choice(op, "mode", "linear|circular"))
+  if (attr_choice(op, "mode"))
     indices[axis] = g_binary(MAP_REM, indices[axis], g_dim(op->graph, cache.shape.dims[axis]));
   Node *updated = g_scatter(tensor_codes(cache), update, graph_axes(op->graph, rank), indices, MAP_NONE);
   out_tensor(op, 0, tensor_from_codes(updated, cache.type));
 }
 
 const Operator attention_operators[] = {
-    {"Attention", "", 23, lower_attention, 0},
-    {"RotaryEmbedding", "", 23, lower_rotary_embedding, 0},
-    {"TensorScatter", "", 24, lower_tensor_scatter, 0},
-    {"RotaryEmbedding", MICROSOFT_DOMAIN, 1, lower_microsoft_rotary_embedding, 0},
+    {"Attention", "", 23, 25, lower_attention, 0,
+     "Q K V attn_mask past_key past_value nonpad_kv_seqlen -> Y present_key present_value qk_matmul_output : "
+     "is_causal ~kv_num_heads left_window_size=-1 ~q_num_heads qk_matmul_output_mode=0|1|2|3 "
+     "right_window_size=-1 scale softcap ~softmax_precision"},
+    {"RotaryEmbedding", "", 23, 23, lower_rotary_embedding, 0,
+     "X cos_cache sin_cache position_ids -> Y : interleaved num_heads rotary_embedding_dim"},
+    {"TensorScatter", "", 24, 24, lower_tensor_scatter, 0,
+     "past_cache update write_indices -> present_cache : axis mode=linear|circular"},
+    {"RotaryEmbedding", MICROSOFT_DOMAIN, 1, 1, lower_microsoft_rotary_embedding, 0,
+     "input position_ids cos_cache sin_cache -> output : interleaved is_packed_batching=0 num_heads "
+     "rotary_embedding_dim ~scale=0|1"},
     {0},
 };

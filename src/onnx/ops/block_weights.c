@@ -111,8 +111,11 @@ static void lower_gather_block_quantized(Op *op) {
 }
 
 const Operator block_weight_operators[] = {
-    {"GatherBlockQuantized", MICROSOFT_DOMAIN, 1, lower_gather_block_quantized, 0},
-    {"MatMulBnb4", MICROSOFT_DOMAIN, 1, lower_mat_mul_bnb4, 0},
-    {"MatMulNBits", MICROSOFT_DOMAIN, 1, lower_mat_mul_n_bits, 0},
+    {"GatherBlockQuantized", MICROSOFT_DOMAIN, 1, 1, lower_gather_block_quantized, 0,
+     "data indices scales zero_points -> output : ~bits=2|4|8 block_size gather_axis quantize_axis"},
+    {"MatMulBnb4", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_bnb4, 0,
+     "A B absmax -> Y : K N block_size quant_type=0|1 ~training_mode transB"},
+    {"MatMulNBits", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_n_bits, 0,
+     "A B scales zero_points g_idx bias -> Y : K N ~accuracy_level bits=2|4|8 block_size weight_prepacked=0"},
     {0},
 };

@@ -12,7 +12,7 @@ static void cast_to(Op *op, DType type) {
   if (type == DT_STRING) run_on_host(op);
   Tensor x = in_tensor(op, 0);
   bool saturate = attr_int(op, "saturate", 1);
-  ExponentRounding rounding = (ExponentRounding)attr_choice(op, "round_mode", "up|down|nearest");
+  ExponentRounding rounding = (ExponentRounding)attr_choice(op, "round_mode");
   if (type == x.type)
     out_tensor(op, 0, x);
   else if (type == DT_F8E8M0)
@@ -33,8 +33,8 @@ static void lower_bit_cast(Op *op) {
 }
 
 const Operator cast_operators[] = {
-    {"BitCast", "", 26, lower_bit_cast, 0},
-    {"Cast", "", 6, lower_cast, 0},
-    {"CastLike", "", 15, lower_cast_like, 0},
+    {"BitCast", "", 26, 26, lower_bit_cast, 0, "input -> output : to"},
+    {"Cast", "", 6, 28, lower_cast, 0, "input -> output : round_mode=up|down|nearest saturate to"},
+    {"CastLike", "", 15, 25, lower_cast_like, 0, "input target_type -> output : round_mode=up|down|nearest saturate"},
     {0},
 };

@@ -4,8 +4,6 @@
 #include "onnx/ops/integers.h"
 #include "onnx/ops/parts.h"
 
-#define ML_DOMAIN "ai.onnx.ml"
-
 static void lower_array_feature_extractor(Op *op) {
   Node *x = in(op, 0)->shape.rank == 1 ? insert_axis(in(op, 0), 0) : in(op, 0);
   out(op, 0, take(x, checked_axis(-1, x->shape.rank), flattened(in(op, 1))));
@@ -32,7 +30,7 @@ static void lower_scaler(Op *op) {
 
 static void lower_normalizer(Op *op) {
   Node *x = g_cast(in(op, 0), DT_F32);
-  int order = attr_choice(op, "norm", "MAX|L1|L2");
+  int order = attr_choice(op, "norm");
   unsigned axes = 1U << checked_axis(-1, x->shape.rank);
   Node *norm = order ? p_norm(x, axes, order) : g_reduce(MAP_MAX, x, axes), *scaled = g_div(x, norm);
   out(op, 0, g_select(g_with_number(MAP_EQ, norm, 0), x, scaled));
@@ -50,7 +48,7 @@ typedef struct Forest {
 } Forest;
 
 static Reals numbers_of(const Op *op, const char *name) {
-  const OnnxAttribute *attribute = onnx_attribute(op->node, name);
+  const OnnxAttribute *attribute = attr_any(op, name);
   const OnnxTensor *tensor = attribute ? attribute->tensor : NULL;
   if (!tensor) return attr_floats(op, name);
   REQUIRE((dtype_is_float(tensor->type) || tensor->type == DT_U8) && tensor->count <= INT32_MAX,
@@ -178,8 +176,6 @@ static Node *find_leaves(const Op *op, const Forest *forest, Node *x) {
 static Node *transformed_scores(const Op *op, Node *scores) {
   enum { NONE, SOFTMAX, LOGISTIC };
   int64_t transform = attr_int(op, "post_transform", NONE);
-  if (transform < NONE || transform > LOGISTIC)
-    fail(ERROR_UNSUPPORTED, "the post_transform %lld is not supported", (long long)transform);
   return transform == SOFTMAX ? g_softmax(scores, 1) : transform == LOGISTIC ? g_unary(MAP_SIGMOID, scores) : scores;
 }
 
@@ -205,10 +201,13 @@ static void lower_tree_ensemble(Op *op) {
 }
 
 const Operator classical_operators[] = {
-    {"ArrayFeatureExtractor", ML_DOMAIN, 1, lower_array_feature_extractor, 0},
-    {"Binarizer", ML_DOMAIN, 1, lower_binarizer, 0},
-    {"Normalizer", ML_DOMAIN, 1, lower_normalizer, 0},
-    {"Scaler", ML_DOMAIN, 1, lower_scaler, 0},
-    {"TreeEnsemble", ML_DOMAIN, 5, lower_tree_ensemble, 0},
+    {"ArrayFeatureExtractor", ML_DOMAIN, 1, 1, lower_array_feature_extractor, 0, "X Y -> Z"},
+    {"Binarizer", ML_DOMAIN, 1, 1, lower_binarizer, 0, "X -> Y : threshold"},
+    {"Normalizer", ML_DOMAIN, 1, 1, lower_normalizer, 0, "X -> Y : norm=MAX|L1|L2"},
+    {"Scaler", ML_DOMAIN, 1, 1, lower_scaler, 0, "X -> Y : offset scale"},
+    {"TreeEnsemble", ML_DOMAIN, 5, 5, lower_tree_ensemble, 0,
+     "X -> Y : aggregate_function=0|1|2|3 leaf_targetids leaf_weights membership_values n_targets "
+     "nodes_falseleafs nodes_falsenodeids nodes_featureids ~nodes_hitrates nodes_missing_value_tracks_true "
+     "nodes_modes nodes_splits nodes_trueleafs nodes_truenodeids post_transform=0|1|2 tree_roots"},
     {0},
 };

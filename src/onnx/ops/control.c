@@ -6,7 +6,7 @@
 // The branch that the condition picks joins the segment. If it cannot do so whole, the If is a host step.
 static void lower_if(Op *op) {
   const char *name = in_int(op, 0, 0) ? "then_branch" : "else_branch";
-  const OnnxAttribute *attribute = onnx_attribute(op->node, name);
+  const OnnxAttribute *attribute = attr_any(op, name);
   REQUIRE(attribute && attribute->graph, "attribute '%s' is missing", name);
   const OnnxGraph *branch = attribute->graph;
   REQUIRE(branch->output_count == op->node->output_count, "the %s has %d outputs, but the node has %d", name,
@@ -26,30 +26,39 @@ static void lower_dropout(Op *op) {
 }
 
 const Operator control_operators[] = {
-    {"ConcatFromSequence", "", 11, NULL, 0},
-    {"Draw", INTERNAL_DOMAIN, 1, NULL, 0},
-    {"Dropout", "", 1, lower_dropout, 0},
-    {"If", "", 1, lower_if, 0},
-    {"LabelEncoder", "ai.onnx.ml", 2, NULL, 0},
-    {"Loop", "", 1, NULL, 0},
-    {"NonMaxSuppression", "", 10, NULL, 0},
-    {"Optional", "", 15, NULL, 0},
-    {"OptionalGetElement", "", 15, NULL, 0},
-    {"OptionalHasElement", "", 15, NULL, 0},
-    {"RegexFullMatch", "", 20, NULL, 0},
-    {"Scan", "", 8, NULL, 0},
-    {"SequenceAt", "", 11, NULL, 0},
-    {"SequenceConstruct", "", 11, NULL, 0},
-    {"SequenceEmpty", "", 11, NULL, 0},
-    {"SequenceErase", "", 11, NULL, 0},
-    {"SequenceInsert", "", 11, NULL, 0},
-    {"SequenceLength", "", 11, NULL, 0},
-    {"SequenceMap", "", 17, NULL, 0},
-    {"SplitToSequence", "", 11, NULL, 0},
-    {"StringConcat", "", 20, NULL, 0},
-    {"StringNormalizer", "", 10, NULL, 0},
-    {"StringSplit", "", 20, NULL, 0},
-    {"TfIdfVectorizer", "", 9, NULL, 0},
-    {"Unique", "", 11, NULL, 0},
+    {"ConcatFromSequence", "", 11, 11, NULL, 0, "input_sequence -> concat_result : axis new_axis"},
+    {"Draw", INTERNAL_DOMAIN, 1, 1, NULL, 0, "-> draw"},
+    {"Dropout", "", 1, 22, lower_dropout, 0, "data ~ratio training_mode -> output mask : ~is_test ~ratio@..11 ~seed"},
+    {"If", "", 1, 25, lower_if, 0, "cond -> outputs* : ~else_branch ~then_branch"},
+    {"LabelEncoder", ML_DOMAIN, 2, 4, NULL, 0,
+     "X -> Y : ~default_float ~default_int64 ~default_string ~default_tensor ~keys_floats ~keys_int64s "
+     "~keys_strings ~keys_tensor ~values_floats ~values_int64s ~values_strings ~values_tensor"},
+    {"Loop", "", 1, 25, NULL, 0, "M cond v_initial* -> v_final_and_scan_outputs* : body"},
+    {"NonMaxSuppression", "", 10, 11, NULL, 0,
+     "boxes scores max_output_boxes_per_class iou_threshold score_threshold -> selected_indices : "
+     "center_point_box"},
+    {"Optional", "", 15, 28, NULL, 0, "input -> output : ~type"},
+    {"OptionalGetElement", "", 15, 28, NULL, 0, "input -> output"},
+    {"OptionalHasElement", "", 15, 28, NULL, 0, "input -> output"},
+    {"RegexFullMatch", "", 20, 20, NULL, 0, "X -> Y : pattern"},
+    {"Scan", "", 8, 25, NULL, 0,
+     "~inputs* -> outputs* : body num_scan_inputs ~directions@..8 scan_input_axes@9.. "
+     "scan_input_directions@9.. ~scan_output_axes@9.. ~scan_output_directions@9.."},
+    {"SequenceAt", "", 11, 11, NULL, 0, "input_sequence position -> tensor"},
+    {"SequenceConstruct", "", 11, 11, NULL, 0, "inputs* -> output_sequence"},
+    {"SequenceEmpty", "", 11, 11, NULL, 0, "-> output : dtype"},
+    {"SequenceErase", "", 11, 11, NULL, 0, "input_sequence position -> output_sequence"},
+    {"SequenceInsert", "", 11, 11, NULL, 0, "input_sequence tensor position -> output_sequence"},
+    {"SequenceLength", "", 11, 11, NULL, 0, "input_sequence -> length"},
+    {"SequenceMap", "", 17, 17, NULL, 0, "input_sequence ~additional_inputs* -> out_sequence* : body"},
+    {"SplitToSequence", "", 11, 24, NULL, 0, "input split -> output_sequence : axis ~keepdims"},
+    {"StringConcat", "", 20, 20, NULL, 0, "X Y -> Z"},
+    {"StringNormalizer", "", 10, 10, NULL, 0,
+     "X -> Y : case_change_action=NONE|LOWER|UPPER is_case_sensitive ~locale stopwords"},
+    {"StringSplit", "", 20, 20, NULL, 0, "X -> Y Z : delimiter maxsplit"},
+    {"TfIdfVectorizer", "", 9, 9, NULL, 0,
+     "X -> Y : max_gram_length max_skip_count min_gram_length mode=TF|IDF|TFIDF ngram_counts ngram_indexes "
+     "~pool_int64s ~pool_strings ~weights"},
+    {"Unique", "", 11, 28, NULL, 0, "X -> Y indices inverse_indices counts : axis sorted"},
     {0},
 };

@@ -1,5 +1,6 @@
 // The norms, activations and products into which ONNX Runtime's optimisers fuse plain operators.
 #include "onnx/ops/parts.h"
+#include "onnx/window.h"
 
 static void lower_simplified_layer_norm(Op *op) {
   Node *x = in(op, 0);
@@ -70,6 +71,8 @@ static void lower_fused_conv(Op *op) {
 static void lower_fused_gemm(Op *op) {
   const char *second = has_attribute(op, "activation_gamma") ? "activation_gamma" : "activation_beta";
   double parameters[] = {attr_float(op, "activation_alpha", 0), attr_float(op, second, 0)};
+  REQUIRE(has_attribute(op, "activation_alpha") || !has_attribute(op, second),
+          "attribute '%s' needs 'activation_alpha'", second);
   int count = has_attribute(op, "activation_alpha") ? 1 + has_attribute(op, second) : 0;
   out_activated(op, gemm(op), (Reals){count, parameters});
 }
@@ -85,17 +88,29 @@ static void lower_fused_mat_mul(Op *op) {
   out(op, 0, g_with_number(MAP_MUL, g_matmul(a, b), attr_float(op, "alpha", 1)));
 }
 
+#define ACTIVATION                                                                                                     \
+  "activation=Affine|Celu|Clip|Elu|HardSigmoid|HardSwish|LeakyRelu|Mish|Relu|ScaledTanh|Selu|Shrink|"                  \
+  "Sigmoid|Softplus|Softsign|Swish|Tanh|ThresholdedRelu"
+
 const Operator fused_operators[] = {
-    {"SimplifiedLayerNormalization", "", 1, lower_simplified_layer_norm, 0},
-    {"BiasGelu", MICROSOFT_DOMAIN, 1, lower_gelu, false},
-    {"EmbedLayerNormalization", MICROSOFT_DOMAIN, 1, lower_embed_layer_norm, 0},
-    {"FastGelu", MICROSOFT_DOMAIN, 1, lower_gelu, true},
-    {"FusedConv", MICROSOFT_DOMAIN, 1, lower_fused_conv, 0},
-    {"FusedGemm", MICROSOFT_DOMAIN, 1, lower_fused_gemm, 0},
-    {"FusedMatMul", MICROSOFT_DOMAIN, 1, lower_fused_mat_mul, 0},
-    {"Gelu", MICROSOFT_DOMAIN, 1, lower_gelu, false},
-    {"QuickGelu", MICROSOFT_DOMAIN, 1, lower_quick_gelu, 0},
-    {"SkipLayerNormalization", MICROSOFT_DOMAIN, 1, lower_skip_layer_norm, true},
-    {"SkipSimplifiedLayerNormalization", MICROSOFT_DOMAIN, 1, lower_skip_layer_norm, false},
+    {"SimplifiedLayerNormalization", "", 1, 1, lower_simplified_layer_norm, 0,
+     "X scale -> Y inv_std_var : axis epsilon ~stash_type"},
+    {"BiasGelu", MICROSOFT_DOMAIN, 1, 1, lower_gelu, false, "A B -> C"},
+    {"EmbedLayerNormalization", MICROSOFT_DOMAIN, 1, 1, lower_embed_layer_norm, 0,
+     "input_ids segment_ids word_embedding position_embedding ~segment_embedding gamma beta mask position_ids "
+     "-> output mask_index embedding_sum : epsilon ~mask_index_type"},
+    {"FastGelu", MICROSOFT_DOMAIN, 1, 1, lower_gelu, true, "X bias -> Y"},
+    {"FusedConv", MICROSOFT_DOMAIN, 1, 1, lower_fused_conv, 0,
+     "X W B Z -> Y : " ACTIVATION " activation_params ceil_mode=0 group " WINDOW_ATTRIBUTES},
+    {"FusedGemm", MICROSOFT_DOMAIN, 1, 1, lower_fused_gemm, 0,
+     "A B ~C -> Y : " ACTIVATION " activation_alpha activation_beta activation_gamma alpha beta transA transB"},
+    {"FusedMatMul", MICROSOFT_DOMAIN, 1, 1, lower_fused_mat_mul, 0,
+     "A B -> Y : alpha transA transB transBatchA transBatchB"},
+    {"Gelu", MICROSOFT_DOMAIN, 1, 1, lower_gelu, false, "X !bias -> Y"},
+    {"QuickGelu", MICROSOFT_DOMAIN, 1, 1, lower_quick_gelu, 0, "X -> Y : alpha"},
+    {"SkipLayerNormalization", MICROSOFT_DOMAIN, 1, 1, lower_skip_layer_norm, true,
+     "input skip gamma beta bias -> output mean inv_std_var input_skip_bias_sum : epsilon"},
+    {"SkipSimplifiedLayerNormalization", MICROSOFT_DOMAIN, 1, 1, lower_skip_layer_norm, false,
+     "input skip gamma bias -> output mean inv_std_var input_skip_bias_sum : epsilon"},
     {0},
 };

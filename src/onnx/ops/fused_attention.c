@@ -45,8 +45,6 @@ static Node *columns_of(Node *x, Dim start, Dim count) {
 
 // `projected` is [batch, tokens, queries + keys + values]. The mask, past and present are the same in both operators.
 static void attend_projected(Op *op, Node *projected, int mask_index, int past_index, Node *bias) {
-  refuse(attr_int(op, "do_rotary", 0), "attribute 'do_rotary'");
-  refuse(attr_int(op, "past_present_share_buffer", 0), "attribute 'past_present_share_buffer'");
   Ints widths = attr_ints(op, "qkv_hidden_sizes");
   Node *parts[3], *past[2] = {0};
   Dim start = dim_const(0);
@@ -90,7 +88,6 @@ static Node *in_unpacked_heads(Op *op, int part, Dim *bias_start) {
 }
 
 static void lower_multi_head_attention(Op *op) {
-  refuse(has_input(op, 8) || has_input(op, 9), "a cache that is shared with the outputs");
   Dim bias_start = dim_const(0);
   Attention attention = {.bias = in_optional(op, 5)};
   attention.q = in_unpacked_heads(op, 0, &bias_start);
@@ -187,9 +184,23 @@ static void lower_group_query_attention(Op *op) {
 }
 
 const Operator fused_attention_operators[] = {
-    {"Attention", MICROSOFT_DOMAIN, 1, lower_attention, 0},
-    {"GroupQueryAttention", MICROSOFT_DOMAIN, 1, lower_group_query_attention, 0},
-    {"MultiHeadAttention", MICROSOFT_DOMAIN, 1, lower_multi_head_attention, 0},
-    {"QAttention", MICROSOFT_DOMAIN, 1, lower_quantized_attention, 0},
+    {"Attention", MICROSOFT_DOMAIN, 1, 1, lower_attention, 0,
+     "input weights bias mask_index past attention_bias !past_sequence_length -> output present : do_rotary=0 "
+     "~mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes ~rotary_embedding_dim scale "
+     "unidirectional"},
+    {"GroupQueryAttention", MICROSOFT_DOMAIN, 1, 1, lower_group_query_attention, 0,
+     "query key value past_key past_value seqlens_k total_sequence_length ~cos_cache ~sin_cache ~position_ids "
+     "attention_bias head_sink !k_scale !v_scale !q_norm_weight !k_norm_weight -> output present_key "
+     "present_value output_qk : causal=1 do_rotary k_quant_type=NONE kv_cache_bit_width=0 kv_num_heads "
+     "local_window_size num_heads ~qk_norm_epsilon ~qk_output ~rotary_interleaved scale "
+     "sliding_window_cache=0 ~smooth_softmax softcap v_quant_type=NONE"},
+    {"MultiHeadAttention", MICROSOFT_DOMAIN, 1, 1, lower_multi_head_attention, 0,
+     "query key value bias key_padding_mask attention_bias past_key past_value !past_sequence_length "
+     "!cache_indirection -> output present_key present_value qk : ~mask_filter_value num_heads scale "
+     "unidirectional"},
+    {"QAttention", MICROSOFT_DOMAIN, 1, 1, lower_quantized_attention, 0,
+     "input weight bias input_scale weight_scale mask_index input_zero_point weight_zero_point past -> output "
+     "present : do_rotary=0 ~mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes scale "
+     "unidirectional"},
     {0},
 };

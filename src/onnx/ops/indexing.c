@@ -48,7 +48,7 @@ static void out_scattered(Op *op, const Slices *slices) {
   for (int i = 0; i < slices->shape.rank; i++)
     REQUIRE(dim_decide_eq(node_dim(updates, i), slices->shape.dims[i]), "the updates must have the shape %s, not %s",
             shape_string(op->arena, &slices->shape), shape_string(op->arena, &updates->shape));
-  MapOp combine = REDUCTIONS[attr_choice(op, "reduction", "none|add|mul|max|min")];
+  MapOp combine = REDUCTIONS[attr_choice(op, "reduction")];
   out(op, 0, g_scatter(in(op, 0), updates, slices->at, slices->indices, combine));
 }
 
@@ -121,16 +121,18 @@ static void lower_compress(Op *op) {
 }
 
 const Operator indexing_operators[] = {
-    {"Compress", "", 9, lower_compress, 0},
-    {"CountNonZero", INTERNAL_DOMAIN, 1, lower_count_non_zero, 0},
-    {"Gather", "", 1, lower_gather, 0},
-    {"GatherElements", "", 11, lower_gather_elements, 0},
-    {"GatherND", "", 11, lower_gather_nd, 0},
-    {"NonZero", "", 9, lower_non_zero, 0},
-    {"OneHot", "", 9, lower_one_hot, 0},
-    {"ReverseSequence", "", 10, lower_reverse_sequence, 0},
-    {"Scatter", "", 9, lower_scatter_elements, 0},
-    {"ScatterElements", "", 11, lower_scatter_elements, 0},
-    {"ScatterND", "", 11, lower_scatter_nd, 0},
+    {"Compress", "", 9, 28, lower_compress, 0, "input condition -> output : axis"},
+    {"CountNonZero", INTERNAL_DOMAIN, 1, 1, lower_count_non_zero, 0, "X -> count : ~axis"},
+    {"Gather", "", 1, 13, lower_gather, 0, "data indices -> output : axis"},
+    {"GatherElements", "", 11, 13, lower_gather_elements, 0, "data indices -> output : axis"},
+    {"GatherND", "", 11, 29, lower_gather_nd, 0, "data indices -> output : batch_dims"},
+    {"NonZero", "", 9, 13, lower_non_zero, 0, "X -> Y"},
+    {"OneHot", "", 9, 28, lower_one_hot, 0, "indices depth values -> output : axis"},
+    {"ReverseSequence", "", 10, 28, lower_reverse_sequence, 0, "input sequence_lens -> Y : batch_axis time_axis"},
+    {"Scatter", "", 9, 11, lower_scatter_elements, 0,
+     "data indices updates -> output : axis reduction=none|add|mul|max|min"},
+    {"ScatterElements", "", 11, 29, lower_scatter_elements, 0,
+     "data indices updates -> output : axis reduction=none|add|mul|max|min"},
+    {"ScatterND", "", 11, 29, lower_scatter_nd, 0, "data indices updates -> output : reduction=none|add|mul|max|min"},
     {0},
 };

@@ -1,5 +1,6 @@
 // Products of 8-bit tensors, as int32 products of their levels less their zero points.
 #include "onnx/ops/quantized.h"
+#include "onnx/window.h"
 
 static Node *centered(Quantized q) {
   REQUIRE(dtype_is_byte(q.value->type), "an integer product takes int8 or uint8, not %s", dtype_name(q.value->type));
@@ -78,12 +79,19 @@ static void lower_mat_mul_integer_to_float(Op *op) {
 }
 
 const Operator integer_product_operators[] = {
-    {"ConvInteger", "", 10, lower_conv_integer, 0},
-    {"MatMulInteger", "", 10, lower_mat_mul_integer, 0},
-    {"QLinearConv", "", 10, lower_qlinear_conv, 0},
-    {"QLinearMatMul", "", 10, lower_qlinear_mat_mul, 0},
-    {"DynamicQuantizeMatMul", MICROSOFT_DOMAIN, 1, lower_dynamic_quantize_mat_mul, 0},
-    {"MatMulIntegerToFloat", MICROSOFT_DOMAIN, 1, lower_mat_mul_integer_to_float, 0},
-    {"QGemm", MICROSOFT_DOMAIN, 1, lower_qgemm, 0},
+    {"ConvInteger", "", 10, 10, lower_conv_integer, 0,
+     "x w x_zero_point w_zero_point -> y : ceil_mode=0 group " WINDOW_ATTRIBUTES},
+    {"MatMulInteger", "", 10, 10, lower_mat_mul_integer, 0, "A B a_zero_point b_zero_point -> Y"},
+    {"QLinearConv", "", 10, 10, lower_qlinear_conv, 0,
+     "x x_scale x_zero_point w w_scale w_zero_point y_scale y_zero_point B -> y : ceil_mode=0 "
+     "group " WINDOW_ATTRIBUTES},
+    {"QLinearMatMul", "", 10, 21, lower_qlinear_mat_mul, 0,
+     "a a_scale a_zero_point b b_scale b_zero_point y_scale y_zero_point -> y"},
+    {"DynamicQuantizeMatMul", MICROSOFT_DOMAIN, 1, 1, lower_dynamic_quantize_mat_mul, 0,
+     "A B b_scale b_zero_point bias -> Y"},
+    {"MatMulIntegerToFloat", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_integer_to_float, 0,
+     "A B a_scale b_scale a_zero_point b_zero_point bias -> Y"},
+    {"QGemm", MICROSOFT_DOMAIN, 1, 1, lower_qgemm, 0,
+     "A a_scale a_zero_point B b_scale b_zero_point C y_scale y_zero_point -> Y : alpha transA transB"},
     {0},
 };

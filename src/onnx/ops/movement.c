@@ -30,6 +30,9 @@ static void lower_split(Op *op) {
   int axis = checked_axis(attr_int(op, "axis", 0), x->shape.rank), count = op->node->output_count;
   Dims sizes = dims_setting(op, 1, "split");
   REQUIRE(count && (!sizes.count || sizes.count == count), "there are %d sizes for %d outputs", sizes.count, count);
+  int64_t parts = attr_int(op, "num_outputs", count);
+  REQUIRE(sizes.count || parts == count, "attribute 'num_outputs' is %lld, but there are %d outputs", (long long)parts,
+          count);
   Dim total = node_dim(x, axis), share = dim_ceil_div(total, dim_const(count)), start = dim_const(0);
   for (int i = 0; i < count; i++) {
     Dim left = dim_sub(total, start), size = share;
@@ -77,7 +80,7 @@ static Node *slice_axis(Node *x, int axis, Dim start, Dim end, int64_t step) {
 static void lower_slice(Op *op) {
   Node *x = in_codes(op, 0);
   Dims starts = dims_setting(op, 1, "starts"), ends = dims_setting(op, 2, "ends");
-  Ints axes = ints_setting(op, 3, "axes"), steps = ints_setting(op, 4, "steps");
+  Ints axes = ints_setting(op, 3, "axes"), steps = ints_setting(op, 4, NULL);
   REQUIRE(ends.count == starts.count && (!axes.count || axes.count == starts.count) &&
               (!steps.count || steps.count == starts.count),
           "the starts, ends, axes and steps differ in number");
@@ -143,9 +146,9 @@ static Node *pad_axis(Node *x, int axis, Dim before, Dim after, PadMode mode, No
 static void lower_pad(Op *op) {
   Node *x = in_codes(op, 0), *fill = number_like(x, attr_float(op, "value", 0));
   if (has_input(op, 2) && !dim_is(shape_count(&in_codes(op, 2)->shape), 0)) fill = in_codes(op, 2);
-  PadMode mode = (PadMode)attr_choice(op, "mode", "constant|reflect|edge|wrap");
+  PadMode mode = (PadMode)attr_choice(op, "mode");
   Dims pads = dims_setting(op, 1, op->opset < 2 ? "paddings" : "pads");
-  Ints axes = ints_setting(op, 3, "axes");
+  Ints axes = ints_setting(op, 3, NULL);
   int count = has_input(op, 3) ? axes.count : x->shape.rank;
   REQUIRE(pads.count == 2 * count, "there are %d pads for %d axes", pads.count, count);
   for (int i = 0; i < count; i++)
@@ -178,7 +181,7 @@ static void lower_depth_to_space(Op *op) {
   Node *x = in_ranked(op, 0, 4);
   Dim block = block_size(op), batch = node_dim(x, 0), height = node_dim(x, 2), width = node_dim(x, 3);
   Dim channels = dim_div(node_dim(x, 1), dim_mul(block, block));
-  if (attr_choice(op, "mode", "DCR|CRD"))
+  if (attr_choice(op, "mode"))
     x = g_transpose(g_reshape(x, SHAPE(batch, channels, block, block, height, width)), (int[]){0, 1, 4, 2, 5, 3});
   else
     x = g_transpose(g_reshape(x, SHAPE(batch, block, block, channels, height, width)), (int[]){0, 3, 4, 1, 5, 2});
@@ -194,15 +197,16 @@ static void lower_space_to_depth(Op *op) {
 }
 
 const Operator movement_operators[] = {
-    {"CenterCropPad", "", 18, lower_center_crop_pad, 0},
-    {"Concat", "", 1, lower_concat, 0},
-    {"DepthToSpace", "", 1, lower_depth_to_space, 0},
-    {"Expand", "", 8, lower_expand, 0},
-    {"Pad", "", 1, lower_pad, 0},
-    {"Slice", "", 1, lower_slice, 0},
-    {"SpaceToDepth", "", 1, lower_space_to_depth, 0},
-    {"Split", "", 1, lower_split, 0},
-    {"Tile", "", 6, lower_tile, 0},
-    {"Transpose", "", 1, lower_transpose, 0},
+    {"CenterCropPad", "", 18, 18, lower_center_crop_pad, 0, "input_data shape -> output_data : axes"},
+    {"Concat", "", 1, 13, lower_concat, 0, "inputs* -> concat_result : axis"},
+    {"DepthToSpace", "", 1, 28, lower_depth_to_space, 0, "input -> output : blocksize mode=DCR|CRD"},
+    {"Expand", "", 8, 13, lower_expand, 0, "input shape -> output"},
+    {"Pad", "", 1, 25, lower_pad, 0,
+     "data pads constant_value axes -> output : mode=constant|reflect|edge|wrap paddings@..1 pads@2.. value"},
+    {"Slice", "", 1, 13, lower_slice, 0, "data starts ends axes steps -> output : axes ends starts"},
+    {"SpaceToDepth", "", 1, 28, lower_space_to_depth, 0, "input -> output : blocksize mode=DCR"},
+    {"Split", "", 1, 18, lower_split, 0, "input split -> outputs* : axis split num_outputs"},
+    {"Tile", "", 6, 13, lower_tile, 0, "input repeats -> output"},
+    {"Transpose", "", 1, 25, lower_transpose, 0, "data -> transposed : perm"},
     {0},
 };

@@ -101,7 +101,7 @@ static void out_statistic(Op *op, int output, Node *running, Node *of_batch) {
 
 static void train_batch_normalization(Op *op) {
   Node *x = in_with_channels(op), *wide = widened(x);
-  unsigned axes = axes_from(0, x->shape.rank) & ~2U;
+  unsigned axes = attr_int(op, "spatial", 1) ? axes_from(0, x->shape.rank) & ~2U : 1U;
   Normalized result = normalize(x, axes, epsilon_of(op), true);
   out(op, 0, scaled_by_channel(op, result.value));
   out_statistic(op, 1, in(op, 3), result.mean);
@@ -110,7 +110,7 @@ static void train_batch_normalization(Op *op) {
 
 // One product and one sum, so that both can fold into a convolution.
 static void lower_batch_normalization(Op *op) {
-  if (op->opset < 14 ? has_output(op, 1) : attr_int(op, "training_mode", 0) != 0) {
+  if (op->opset < 14 ? has_output(op, 1) && !attr_int(op, "is_test", 0) : attr_int(op, "training_mode", 0) != 0) {
     train_batch_normalization(op);
     return;
   }
@@ -136,7 +136,6 @@ static void lower_mean_variance_normalization(Op *op) {
 static void lower_lp_normalization(Op *op) {
   Node *x = in(op, 0);
   int64_t order = attr_int(op, "p", 2);
-  REQUIRE(order == 1 || order == 2, "attribute 'p' must be 1 or 2");
   Node *norm = p_norm(x, 1U << checked_axis(attr_int(op, "axis", -1), x->shape.rank), (double)order);
   Node *is_zero = g_with_number(MAP_EQ, norm, 0);
   out(op, 0, g_div(x, g_select(is_zero, number_like(x, 1), norm)));
@@ -160,16 +159,20 @@ static void lower_lrn(Op *op) {
 }
 
 const Operator normalization_operators[] = {
-    {"BatchNormalization", "", 1, lower_batch_normalization, 0},
-    {"GroupNormalization", "", 18, lower_group_normalization, 0},
-    {"Hardmax", "", 1, lower_softmax, HARDMAX},
-    {"InstanceNormalization", "", 1, lower_instance_normalization, 0},
-    {"LRN", "", 1, lower_lrn, 0},
-    {"LayerNormalization", "", 17, lower_layer_normalization, 0},
-    {"LogSoftmax", "", 1, lower_softmax, LOG_SOFTMAX},
-    {"LpNormalization", "", 1, lower_lp_normalization, 0},
-    {"MeanVarianceNormalization", "", 9, lower_mean_variance_normalization, 0},
-    {"RMSNormalization", "", 23, lower_rms_normalization, 0},
-    {"Softmax", "", 1, lower_softmax, SOFTMAX},
+    {"BatchNormalization", "", 1, 15, lower_batch_normalization, 0,
+     "X scale B mean var -> Y running_mean running_var saved_mean saved_var : epsilon ~momentum ~spatial "
+     "~is_test training_mode@14.."},
+    {"GroupNormalization", "", 18, 21, lower_group_normalization, 0,
+     "X scale bias -> Y : epsilon num_groups ~stash_type"},
+    {"Hardmax", "", 1, 13, lower_softmax, HARDMAX, "input -> output : axis"},
+    {"InstanceNormalization", "", 1, 22, lower_instance_normalization, 0, "input scale B -> output : epsilon"},
+    {"LRN", "", 1, 13, lower_lrn, 0, "X -> Y : alpha beta bias size"},
+    {"LayerNormalization", "", 1, 17, lower_layer_normalization, 0,
+     "X Scale B -> Y Mean InvStdDev : axis epsilon stash_type"},
+    {"LogSoftmax", "", 1, 13, lower_softmax, LOG_SOFTMAX, "input -> output : axis"},
+    {"LpNormalization", "", 1, 22, lower_lp_normalization, 0, "input -> output : axis p=1|2"},
+    {"MeanVarianceNormalization", "", 9, 29, lower_mean_variance_normalization, 0, "X -> Y : axes !epsilon"},
+    {"RMSNormalization", "", 23, 23, lower_rms_normalization, 0, "X scale -> Y : axis epsilon ~stash_type"},
+    {"Softmax", "", 1, 13, lower_softmax, SOFTMAX, "input -> output : axis"},
     {0},
 };

@@ -129,12 +129,12 @@ static void lower_max_roi_pool(Op *op) {
 }
 
 const Operator pool_operators[] = {
-    {"AveragePool", "", 1, lower_average_pool, 0},
-    {"GlobalAveragePool", "", 1, lower_global_pool, POOL_AVERAGE},
-    {"GlobalLpPool", "", 1, lower_global_pool, POOL_NORM},
-    {"GlobalMaxPool", "", 1, lower_global_pool, POOL_MAX},
-    {"LpPool", "", 1, lower_lp_pool, 0},
-    {"MaxPool", "", 1, lower_max_pool, 0},
-    {"MaxRoiPool", "", 1, lower_max_roi_pool, 0},
+    {"AveragePool", "", 1, 22, lower_average_pool, 0, "X -> Y : ceil_mode count_include_pad " WINDOW_ATTRIBUTES},
+    {"GlobalAveragePool", "", 1, 22, lower_global_pool, POOL_AVERAGE, "X -> Y"},
+    {"GlobalLpPool", "", 1, 22, lower_global_pool, POOL_NORM, "X -> Y : p"},
+    {"GlobalMaxPool", "", 1, 22, lower_global_pool, POOL_MAX, "X -> Y"},
+    {"LpPool", "", 1, 22, lower_lp_pool, 0, "X -> Y : ceil_mode p " WINDOW_ATTRIBUTES},
+    {"MaxPool", "", 1, 22, lower_max_pool, 0, "X -> Y Indices : ceil_mode ~storage_order " WINDOW_ATTRIBUTES},
+    {"MaxRoiPool", "", 1, 22, lower_max_roi_pool, 0, "X rois -> Y : pooled_shape spatial_scale"},
     {0},
 };

@@ -143,9 +143,10 @@ static void lower_conv_transpose(Op *op) {
 }
 
 const Operator product_operators[] = {
-    {"Conv", "", 1, lower_conv, 0},
-    {"ConvTranspose", "", 1, lower_conv_transpose, 0},
-    {"Gemm", "", 1, lower_gemm, 0},
-    {"MatMul", "", 1, lower_mat_mul, 0},
+    {"Conv", "", 1, 22, lower_conv, 0, "X W B -> Y : ceil_mode=0 group " WINDOW_ATTRIBUTES},
+    {"ConvTranspose", "", 1, 22, lower_conv_transpose, 0,
+     "X W B -> Y : group output_padding output_shape " WINDOW_ATTRIBUTES},
+    {"Gemm", "", 1, 29, lower_gemm, 0, "A B ~C -> Y : alpha beta ~broadcast transA transB"},
+    {"MatMul", "", 1, 13, lower_mat_mul, 0, "A B -> Y"},
     {0},
 };

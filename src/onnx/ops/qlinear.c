@@ -1,5 +1,6 @@
 // The com.microsoft operators that dequantise their inputs, apply a plain operator and quantise its result.
 #include "onnx/ops/quantized.h"
+#include "onnx/window.h"
 
 // The tensor at this input, which its scale and zero point follow.
 static Node *in_dequantized(Op *op, int index) {
@@ -52,14 +53,21 @@ static void lower_where(Op *op) {
 }
 
 const Operator qlinear_operators[] = {
-    {"QLinearAdd", MICROSOFT_DOMAIN, 1, lower_binary, MAP_ADD},
-    {"QLinearAveragePool", MICROSOFT_DOMAIN, 1, lower_average_pool, false},
-    {"QLinearConcat", MICROSOFT_DOMAIN, 1, lower_concat, 0},
-    {"QLinearGlobalAveragePool", MICROSOFT_DOMAIN, 1, lower_average_pool, true},
-    {"QLinearLeakyRelu", MICROSOFT_DOMAIN, 1, lower_leaky_relu, 0},
-    {"QLinearMul", MICROSOFT_DOMAIN, 1, lower_binary, MAP_MUL},
-    {"QLinearSigmoid", MICROSOFT_DOMAIN, 1, lower_sigmoid, 0},
-    {"QLinearSoftmax", MICROSOFT_DOMAIN, 1, lower_softmax, 0},
-    {"QLinearWhere", MICROSOFT_DOMAIN, 1, lower_where, 0},
+    {"QLinearAdd", MICROSOFT_DOMAIN, 1, 1, lower_binary, MAP_ADD,
+     "A A_scale A_zero_point B B_scale B_zero_point C_scale C_zero_point -> C"},
+    {"QLinearAveragePool", MICROSOFT_DOMAIN, 1, 1, lower_average_pool, false,
+     "X x_scale x_zero_point y_scale y_zero_point -> Y : ceil_mode channels_last count_include_pad " WINDOW_ATTRIBUTES},
+    {"QLinearConcat", MICROSOFT_DOMAIN, 1, 1, lower_concat, 0, "Y_scale Y_zero_point inputs* -> Y : axis"},
+    {"QLinearGlobalAveragePool", MICROSOFT_DOMAIN, 1, 1, lower_average_pool, true,
+     "X x_scale x_zero_point y_scale y_zero_point -> Y : channels_last"},
+    {"QLinearLeakyRelu", MICROSOFT_DOMAIN, 1, 1, lower_leaky_relu, 0,
+     "X X_scale X_zero_point Y_scale Y_zero_point -> Y : alpha"},
+    {"QLinearMul", MICROSOFT_DOMAIN, 1, 1, lower_binary, MAP_MUL,
+     "A A_scale A_zero_point B B_scale B_zero_point C_scale C_zero_point -> C"},
+    {"QLinearSigmoid", MICROSOFT_DOMAIN, 1, 1, lower_sigmoid, 0, "X X_scale X_zero_point Y_scale Y_zero_point -> Y"},
+    {"QLinearSoftmax", MICROSOFT_DOMAIN, 1, 1, lower_softmax, 0,
+     "X X_scale x_zero_point y_scale y_zero_point -> Y : axis opset"},
+    {"QLinearWhere", MICROSOFT_DOMAIN, 1, 1, lower_where, 0,
+     "condition X x_scale x_zero_point Y y_scale y_zero_point z_scale z_zero_point -> Z"},
     {0},
 };

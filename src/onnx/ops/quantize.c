@@ -110,11 +110,14 @@ static void lower_dynamic_quantize(Op *op) {
   out(op, 2, y.zero_point);
 }
 
+#define QUANTIZE "x y_scale y_zero_point -> y : ~axis ~block_size ~output_dtype precision ~saturate"
+#define DEQUANTIZE "x x_scale x_zero_point -> y : ~axis ~block_size output_dtype"
+
 const Operator quantize_operators[] = {
-    {"DequantizeLinear", "", 10, lower_dequantize, 0},
-    {"DynamicQuantizeLinear", "", 11, lower_dynamic_quantize, 0},
-    {"QuantizeLinear", "", 10, lower_quantize, 0},
-    {"DequantizeLinear", MICROSOFT_DOMAIN, 1, lower_dequantize, 0},
-    {"QuantizeLinear", MICROSOFT_DOMAIN, 1, lower_quantize, 0},
+    {"DequantizeLinear", "", 10, 28, lower_dequantize, 0, DEQUANTIZE},
+    {"DynamicQuantizeLinear", "", 11, 11, lower_dynamic_quantize, 0, "x -> y y_scale y_zero_point"},
+    {"QuantizeLinear", "", 10, 28, lower_quantize, 0, QUANTIZE},
+    {"DequantizeLinear", MICROSOFT_DOMAIN, 1, 1, lower_dequantize, 0, DEQUANTIZE},
+    {"QuantizeLinear", MICROSOFT_DOMAIN, 1, 1, lower_quantize, 0, QUANTIZE},
     {0},
 };

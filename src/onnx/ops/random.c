@@ -44,7 +44,7 @@ Node *random_fractions(Op *op, Shape shape, int stream) {
 
 // The variant says whether an input gives the shape and the default type.
 static Tensor wanted_tensor(Op *op) {
-  Ints sizes = attr_ints(op, "shape");
+  Ints sizes = op->variant ? (Ints){0} : attr_ints(op, "shape");
   Tensor like = op->variant ? in_tensor(op, 0) : (Tensor){NULL, DT_F32, shape_of_ints(sizes.count, sizes.at)};
   like.type = attr_type(op, "dtype", like.type);
   REQUIRE(dtype_is_float(like.type), "the output cannot be of type %s", dtype_name(like.type));
@@ -90,11 +90,11 @@ static void lower_multinomial(Op *op) {
 }
 
 const Operator random_operators[] = {
-    {"Bernoulli", "", 15, lower_bernoulli, 0},
-    {"Multinomial", "", 7, lower_multinomial, 0},
-    {"RandomNormal", "", 1, lower_random_normal, false},
-    {"RandomNormalLike", "", 1, lower_random_normal, true},
-    {"RandomUniform", "", 1, lower_random_uniform, false},
-    {"RandomUniformLike", "", 1, lower_random_uniform, true},
+    {"Bernoulli", "", 15, 22, lower_bernoulli, 0, "input -> output : dtype seed"},
+    {"Multinomial", "", 7, 22, lower_multinomial, 0, "input -> output : dtype sample_size seed"},
+    {"RandomNormal", "", 1, 22, lower_random_normal, false, "-> output : dtype mean scale seed shape"},
+    {"RandomNormalLike", "", 1, 22, lower_random_normal, true, "input -> output : dtype mean scale seed"},
+    {"RandomUniform", "", 1, 22, lower_random_uniform, false, "-> output : dtype high low seed shape"},
+    {"RandomUniformLike", "", 1, 22, lower_random_uniform, true, "input -> output : dtype high low seed"},
     {0},
 };

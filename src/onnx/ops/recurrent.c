@@ -121,7 +121,7 @@ static Activation find_activation(const char *name) {
 
 // Only the activations that have an alpha or a beta consume one.
 static const Activation *read_activations(const Op *op, const CellType *type, int count) {
-  const OnnxAttribute *names = onnx_attribute(op->node, "activations");
+  const OnnxAttribute *names = attr_any(op, "activations");
   REQUIRE(!names || (names->strings && names->count >= count), "attribute 'activations' must hold %d names", count);
   Reals given[] = {attr_floats(op, "activation_alpha"), attr_floats(op, "activation_beta")};
   int used[2] = {0};
@@ -210,7 +210,7 @@ static Node *run_direction(const Layer *layer, int direction, bool is_reversed, 
 }
 
 static void lower_recurrent(Op *op) {
-  Direction direction = (Direction)attr_choice(op, "direction", "forward|reverse|bidirectional");
+  Direction direction = (Direction)attr_choice(op, "direction");
   Layer layer = {.op = op,
                  .type = &CELL_TYPES[MIN(op->variant, CELL_LSTM)],
                  .is_batch_first = attr_int(op, "layout", 0),
@@ -233,10 +233,19 @@ static void lower_recurrent(Op *op) {
   out(op, 2, stack(memory, layer.direction_count, layer.is_batch_first));
 }
 
+#define LAYER                                                                                                          \
+  "activation_alpha activation_beta activations clip direction=forward|reverse|bidirectional ~hidden_size "            \
+  "layout=0|1 ~output_sequence"
+
 const Operator recurrent_operators[] = {
-    {"GRU", "", 1, lower_recurrent, CELL_GRU},
-    {"LSTM", "", 1, lower_recurrent, CELL_LSTM},
-    {"RNN", "", 1, lower_recurrent, CELL_RNN},
-    {"DynamicQuantizeLSTM", MICROSOFT_DOMAIN, 1, lower_recurrent, CELL_QUANTIZED_LSTM},
+    {"GRU", "", 1, 22, lower_recurrent, CELL_GRU,
+     "X W R B sequence_lens initial_h !initial_c !P -> Y Y_h : input_forget=0 linear_before_reset " LAYER},
+    {"LSTM", "", 1, 22, lower_recurrent, CELL_LSTM,
+     "X W R B sequence_lens initial_h initial_c P -> Y Y_h Y_c : input_forget " LAYER},
+    {"RNN", "", 1, 22, lower_recurrent, CELL_RNN,
+     "X W R B sequence_lens initial_h !initial_c !P -> Y Y_h : input_forget=0 " LAYER},
+    {"DynamicQuantizeLSTM", MICROSOFT_DOMAIN, 1, 1, lower_recurrent, CELL_QUANTIZED_LSTM,
+     "X W R B sequence_lens initial_h initial_c P W_scale W_zero_point R_scale R_zero_point -> Y Y_h Y_c : "
+     "input_forget " LAYER},
     {0},
 };

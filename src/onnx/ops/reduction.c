@@ -77,21 +77,23 @@ static void lower_top_k(Op *op) {
   out(op, 1, indices);
 }
 
+#define REDUCE "data axes -> reduced : axes keepdims ~noop_with_empty_axes"
+
 const Operator reduction_operators[] = {
-    {"ArgMax", "", 1, lower_arg_extreme, MAP_MAX},
-    {"ArgMin", "", 1, lower_arg_extreme, MAP_MIN},
-    {"CumProd", "", 26, lower_cumulative, MAP_MUL},
-    {"CumSum", "", 11, lower_cumulative, MAP_ADD},
-    {"ReduceL1", "", 1, lower_reduce, L1},
-    {"ReduceL2", "", 1, lower_reduce, L2},
-    {"ReduceLogSum", "", 1, lower_reduce, LOG_SUM},
-    {"ReduceLogSumExp", "", 1, lower_reduce, LOG_SUM_EXP},
-    {"ReduceMax", "", 1, lower_reduce, GREATEST},
-    {"ReduceMean", "", 1, lower_reduce, MEAN},
-    {"ReduceMin", "", 1, lower_reduce, LEAST},
-    {"ReduceProd", "", 1, lower_reduce, PRODUCT},
-    {"ReduceSum", "", 1, lower_reduce, SUM},
-    {"ReduceSumSquare", "", 1, lower_reduce, SUM_SQUARE},
-    {"TopK", "", 1, lower_top_k, 0},
+    {"ArgMax", "", 1, 13, lower_arg_extreme, MAP_MAX, "data -> reduced : axis keepdims select_last_index"},
+    {"ArgMin", "", 1, 13, lower_arg_extreme, MAP_MIN, "data -> reduced : axis keepdims select_last_index"},
+    {"CumProd", "", 26, 26, lower_cumulative, MAP_MUL, "x axis -> y : exclusive reverse"},
+    {"CumSum", "", 11, 14, lower_cumulative, MAP_ADD, "x axis -> y : exclusive reverse"},
+    {"ReduceL1", "", 1, 18, lower_reduce, L1, REDUCE},
+    {"ReduceL2", "", 1, 18, lower_reduce, L2, REDUCE},
+    {"ReduceLogSum", "", 1, 28, lower_reduce, LOG_SUM, REDUCE},
+    {"ReduceLogSumExp", "", 1, 28, lower_reduce, LOG_SUM_EXP, REDUCE},
+    {"ReduceMax", "", 1, 20, lower_reduce, GREATEST, REDUCE},
+    {"ReduceMean", "", 1, 18, lower_reduce, MEAN, REDUCE},
+    {"ReduceMin", "", 1, 20, lower_reduce, LEAST, REDUCE},
+    {"ReduceProd", "", 1, 18, lower_reduce, PRODUCT, REDUCE},
+    {"ReduceSum", "", 1, 13, lower_reduce, SUM, REDUCE},
+    {"ReduceSumSquare", "", 1, 18, lower_reduce, SUM_SQUARE, REDUCE},
+    {"TopK", "", 1, 24, lower_top_k, 0, "X K@10.. -> Values Indices : axis k@..9 largest ~sorted"},
     {0},
 };

@@ -30,7 +30,7 @@ static Node *scaled_corner(const Op *op, Node *regions, int column) {
 
 static Bins aligned_bins(const Op *op, Node *regions, int axis) {
   bool is_centered = has_attribute(op, "coordinate_transformation_mode")
-                         ? attr_choice(op, "coordinate_transformation_mode", "output_half_pixel|half_pixel")
+                         ? attr_choice(op, "coordinate_transformation_mode")
                          : op->opset >= 16;
   double shift = is_centered ? 0.5 : 0, ratio = (double)attr_int(op, "sampling_ratio", 0);
   Node *start = g_with_number(MAP_SUB, scaled_corner(op, regions, 1 - axis), shift);
@@ -55,7 +55,7 @@ static Node *both(Node *a, Node *b) { return g_binary(MAP_AND, a, b); }
 
 static void lower_roi_align(Op *op) {
   Node *x = in_ranked(op, 0, 4), *regions = g_cast(in_ranked(op, 1, 2), sampling_type(x));
-  bool takes_max = attr_choice(op, "mode", "avg|max");
+  bool takes_max = attr_choice(op, "mode");
   Dim most = in_dim(op, 3);
   Sampling sampling = {.source = x,
                        .shape =
@@ -85,8 +85,12 @@ static void lower_roi_align(Op *op) {
   out(op, 0, g_cast(drop_axes(y, SAMPLE_AXES), x->type));
 }
 
+#define BINS                                                                                                           \
+  "coordinate_transformation_mode=output_half_pixel|half_pixel output_height output_width sampling_ratio "             \
+  "spatial_scale"
+
 const Operator region_operators[] = {
-    {"RoiAlign", "", 10, lower_roi_align, 0},
-    {"CountSamples", INTERNAL_DOMAIN, 1, lower_sample_count, 0},
+    {"RoiAlign", "", 10, 22, lower_roi_align, 0, "X rois batch_indices -> Y : mode=avg|max " BINS},
+    {"CountSamples", INTERNAL_DOMAIN, 1, 1, lower_sample_count, 0, "rois -> count : ~mode " BINS},
     {0},
 };

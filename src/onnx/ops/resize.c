@@ -170,24 +170,24 @@ static Node *run_resize(const Resize *resize, Node *x) {
 }
 
 static Resize read_resize(Op *op, const Node *x, bool is_before_opset_11) {
-  int mode = attr_choice(op, "mode", "nearest|linear|cubic|bilinear");
+  int mode = attr_choice(op, "mode");
   Resize resize = {.graph = op->graph,
                    .type = sampling_type(x),
                    .filter = mode > FILTER_CUBIC ? FILTER_LINEAR : (Filter)mode,
                    .transform = ASYMMETRIC,
                    .rounding = ROUND_DOWN,
                    .is_before_opset_11 = is_before_opset_11,
-                   .antialias = attr_int(op, "antialias", 0),
-                   .exclude_outside = attr_int(op, "exclude_outside", 0),
-                   .cubic_slope = attr_float(op, "cubic_coeff_a", USUAL_CUBIC_SLOPE),
-                   .extrapolation = attr_float(op, "extrapolation_value", 0)};
+                   .cubic_slope = USUAL_CUBIC_SLOPE};
+  Ints axes = {0};
   if (!is_before_opset_11) {
-    resize.transform = (Transform)attr_choice(op, "coordinate_transformation_mode",
-                                              "half_pixel|half_pixel_symmetric|pytorch_half_pixel|align_corners|"
-                                              "asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize");
-    resize.rounding = (Rounding)attr_choice(op, "nearest_mode", "round_prefer_floor|round_prefer_ceil|floor|ceil");
+    axes = attr_ints(op, "axes");
+    resize.antialias = attr_int(op, "antialias", 0);
+    resize.exclude_outside = attr_int(op, "exclude_outside", 0);
+    resize.cubic_slope = attr_float(op, "cubic_coeff_a", USUAL_CUBIC_SLOPE);
+    resize.extrapolation = attr_float(op, "extrapolation_value", 0);
+    resize.transform = (Transform)attr_choice(op, "coordinate_transformation_mode");
+    resize.rounding = (Rounding)attr_choice(op, "nearest_mode");
   }
-  Ints axes = attr_ints(op, "axes");
   resize.axis_count = axes.count ? axes.count : x->shape.rank;
   unsigned seen = 0;
   for (int i = 0; i < resize.axis_count; i++) {
@@ -235,7 +235,7 @@ static void keep_aspect_ratio(Resize *resize, AspectPolicy policy) {
 static void set_sizes(Op *op, Resize *resize, Shape sizes) {
   REQUIRE(sizes.rank == resize->axis_count, "there are %d sizes for %d axes", sizes.rank, resize->axis_count);
   for (int i = 0; i < sizes.rank; i++) resize->axes[i].to = sizes.dims[i];
-  AspectPolicy policy = (AspectPolicy)attr_choice(op, "keep_aspect_ratio_policy", "stretch|not_larger|not_smaller");
+  AspectPolicy policy = (AspectPolicy)attr_choice(op, "keep_aspect_ratio_policy");
   if (policy != STRETCH) keep_aspect_ratio(resize, policy);
 }
 
@@ -263,10 +263,6 @@ static void lower_upsample(Op *op) {
 }
 
 static void lower_resize(Op *op) {
-  if (op->opset < 11) {
-    lower_upsample(op);
-    return;
-  }
   Node *x = in(op, 0);
   Resize resize = read_resize(op, x, false);
   REQUIRE(has_elements(op, 2) != has_elements(op, 3), "exactly one of the inputs 'scales' and 'sizes' is needed");
@@ -278,8 +274,17 @@ static void lower_resize(Op *op) {
   out(op, 0, run_resize(&resize, x));
 }
 
+#define MODES "mode=nearest|linear|cubic|bilinear"
+#define UPSAMPLE "X scales -> Y : " MODES " scales height_scale width_scale"
+
 const Operator resize_operators[] = {
-    {"Resize", "", 10, lower_resize, 0},
-    {"Upsample", "", 1, lower_upsample, 0},
+    {"Resize", "", 10, 10, lower_upsample, 0, UPSAMPLE},
+    {"Resize", "", 11, 19, lower_resize, 0,
+     "X ~roi scales sizes -> Y : " MODES " antialias axes cubic_coeff_a exclude_outside extrapolation_value "
+     "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|align_corners|"
+     "asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize "
+     "nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
+     "~keep_aspect_ratio_policy=stretch|not_larger|not_smaller"},
+    {"Upsample", "", 1, 10, lower_upsample, 0, UPSAMPLE},
     {0},
 };

@@ -89,7 +89,7 @@ static void lower_unsqueeze(Op *op) {
 }
 
 static void lower_constant_of_shape(Op *op) {
-  const OnnxAttribute *value = onnx_attribute(op->node, "value");
+  const OnnxAttribute *value = attr_any(op, "value");
   REQUIRE(!value || (value->tensor && value->tensor->count == 1 && value->tensor->type != DT_STRING),
           "attribute 'value' must be a tensor of one number");
   Tensor fill = value ? tensor_of_initializer(op->graph, value->tensor) : tensor_of(g_number(op->graph, DT_F32, 0));
@@ -151,16 +151,16 @@ static void lower_trilu(Op *op) {
 }
 
 const Operator shape_operators[] = {
-    {"ConstantOfShape", "", 9, lower_constant_of_shape, 0},
-    {"EyeLike", "", 9, lower_eye_like, 0},
-    {"Flatten", "", 1, lower_flatten, 0},
-    {"Identity", "", 1, lower_identity, 0},
-    {"Range", "", 11, lower_range, 0},
-    {"Reshape", "", 1, lower_reshape, 0},
-    {"Shape", "", 1, lower_shape, 0},
-    {"Size", "", 1, lower_size, 0},
-    {"Squeeze", "", 1, lower_squeeze, 0},
-    {"Trilu", "", 14, lower_trilu, 0},
-    {"Unsqueeze", "", 1, lower_unsqueeze, 0},
+    {"ConstantOfShape", "", 9, 25, lower_constant_of_shape, 0, "input -> output : value"},
+    {"EyeLike", "", 9, 22, lower_eye_like, 0, "input -> output : dtype k"},
+    {"Flatten", "", 1, 25, lower_flatten, 0, "input -> output : axis"},
+    {"Identity", "", 1, 25, lower_identity, 0, "input -> output"},
+    {"Range", "", 11, 27, lower_range, 0, "start limit delta -> output : ~stash_type"},
+    {"Reshape", "", 1, 25, lower_reshape, 0, "data shape -> reshaped : ~allowzero shape"},
+    {"Shape", "", 1, 25, lower_shape, 0, "data -> shape : end start"},
+    {"Size", "", 1, 25, lower_size, 0, "data -> size"},
+    {"Squeeze", "", 1, 25, lower_squeeze, 0, "data axes -> squeezed : axes"},
+    {"Trilu", "", 14, 14, lower_trilu, 0, "input k -> output : upper"},
+    {"Unsqueeze", "", 1, 25, lower_unsqueeze, 0, "data axes -> expanded : axes"},
     {0},
 };

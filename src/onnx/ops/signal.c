@@ -122,11 +122,13 @@ static void lower_mel_weight_matrix(Op *op) {
 }
 
 const Operator signal_operators[] = {
-    {"BlackmanWindow", "", 17, lower_window, WINDOW_BLACKMAN},
-    {"DFT", "", 17, lower_dft, 0},
-    {"HammingWindow", "", 17, lower_window, WINDOW_HAMMING},
-    {"HannWindow", "", 17, lower_window, WINDOW_HANN},
-    {"MelWeightMatrix", "", 17, lower_mel_weight_matrix, 0},
-    {"STFT", "", 17, lower_stft, 0},
+    {"BlackmanWindow", "", 17, 17, lower_window, WINDOW_BLACKMAN, "size -> output : output_datatype periodic"},
+    {"DFT", "", 17, 20, lower_dft, 0, "input dft_length axis@20.. -> output : axis@..19 inverse onesided"},
+    {"HammingWindow", "", 17, 29, lower_window, WINDOW_HAMMING,
+     "size -> output : !alpha !beta output_datatype periodic"},
+    {"HannWindow", "", 17, 17, lower_window, WINDOW_HANN, "size -> output : output_datatype periodic"},
+    {"MelWeightMatrix", "", 17, 17, lower_mel_weight_matrix, 0,
+     "num_mel_bins dft_length sample_rate lower_edge_hertz upper_edge_hertz -> output : output_datatype"},
+    {"STFT", "", 17, 17, lower_stft, 0, "signal frame_step window frame_length -> output : onesided"},
     {0},
 };

@@ -1,8 +1,6 @@
 // Losses and optimisers.
 #include "onnx/compose.h"
 
-#define TRAINING_DOMAIN "ai.onnx.preview.training"
-
 typedef enum Reduction { REDUCTION_MEAN, REDUCTION_SUM, REDUCTION_NONE } Reduction;
 typedef enum OptimizerKind { ADAGRAD, ADAM, MOMENTUM } OptimizerKind;
 
@@ -22,7 +20,7 @@ static Node *likelihood_loss(Op *op, Node *log_probabilities) {
   Node *losses = g_mul(g_unary(MAP_NEG, take_along(log_probabilities, 1, labels)), weights);
   losses = g_select(is_ignored, zero, losses);
 
-  Reduction reduction = (Reduction)attr_choice(op, "reduction", "mean|sum|none");
+  Reduction reduction = (Reduction)attr_choice(op, "reduction");
   if (reduction == REDUCTION_NONE) return drop_axes(losses, 1U << 1);
   Node *sum = total(losses);
   return reduction == REDUCTION_SUM ? sum : g_div(sum, total(g_broadcast(g_select(is_ignored, zero, weights), shape)));
@@ -81,7 +79,7 @@ static void update_momentum(const Op *op, Update *u) {
   Node *damped = scaled(u->gradient, attr_float(op, "beta", 1));
   Node *push = g_select(g_with_number(MAP_LE, u->count, 0), u->gradient, damped);
   Node *step = u->accumulators[0] = g_add(scaled(u->accumulators[0], alpha), push);
-  if (attr_choice(op, "mode", "standard|nesterov")) step = g_add(u->gradient, scaled(step, alpha));
+  if (attr_choice(op, "mode")) step = g_add(u->gradient, scaled(step, alpha));
   u->x = g_sub(u->x, g_mul(u->rate, step));
 }
 
@@ -104,7 +102,15 @@ static void lower_optimizer(Op *op) {
 }
 
 const Operator training_operators[] = {
-    {"NegativeLogLikelihoodLoss", "", 12, lower_loss, false},    {"SoftmaxCrossEntropyLoss", "", 12, lower_loss, true},
-    {"Adagrad", TRAINING_DOMAIN, 1, lower_optimizer, ADAGRAD},   {"Adam", TRAINING_DOMAIN, 1, lower_optimizer, ADAM},
-    {"Momentum", TRAINING_DOMAIN, 1, lower_optimizer, MOMENTUM}, {0},
+    {"NegativeLogLikelihoodLoss", "", 12, 22, lower_loss, false,
+     "input target weight -> loss : ignore_index reduction=mean|sum|none"},
+    {"SoftmaxCrossEntropyLoss", "", 12, 13, lower_loss, true,
+     "scores labels weights -> output log_prob : ignore_index reduction=mean|sum|none"},
+    {"Adagrad", TRAINING_DOMAIN, 1, 1, lower_optimizer, ADAGRAD,
+     "R T inputs* -> outputs* : decay_factor epsilon norm_coefficient"},
+    {"Adam", TRAINING_DOMAIN, 1, 1, lower_optimizer, ADAM,
+     "R T inputs* -> outputs* : alpha beta epsilon norm_coefficient norm_coefficient_post"},
+    {"Momentum", TRAINING_DOMAIN, 1, 1, lower_optimizer, MOMENTUM,
+     "R T inputs* -> outputs* : alpha beta mode=standard|nesterov norm_coefficient"},
+    {0},
 };

@@ -56,7 +56,10 @@ static void lower_max_unpool(Op *op) {
 }
 
 const Operator unwindow_operators[] = {
-    {"Col2Im", "", 18, lower_col2im, 0},
-    {"MaxUnpool", "", 9, lower_max_unpool, 0},
+    {"Col2Im", "", 18, 18, lower_col2im, 0,
+     "input image_shape block_shape -> output : auto_pad=NOTSET ceil_mode=0 dilations !kernel_shape pads "
+     "strides"},
+    {"MaxUnpool", "", 9, 22, lower_max_unpool, 0,
+     "X I output_shape -> output : auto_pad=NOTSET dilations=1 kernel_shape pads strides"},
     {0},
 };

@@ -21,8 +21,8 @@ static void lower_grid_sample(Op *op) {
                        .shape = SHAPE(node_dim(x, 0), node_dim(x, 1)),
                        .at = graph_axes(op->graph, x->shape.rank),
                        .rank = rank,
-                       .filter = FILTERS[attr_choice(op, "mode", "linear|bilinear|nearest|cubic|bicubic")],
-                       .border = (Border)attr_choice(op, "padding_mode", "zeros|border|reflection"),
+                       .filter = FILTERS[attr_choice(op, "mode")],
+                       .border = (Border)attr_choice(op, "padding_mode"),
                        .combine = MAP_ADD};
   if (sampling.border == BORDER_MIRROR_EDGE && align_corners) sampling.border = BORDER_MIRROR_CENTER;
   for (int i = 0; i < rank; i++) {
@@ -105,10 +105,16 @@ static void lower_deform_conv(Op *op) {
   out(op, 0, has_input(op, 3) ? g_add(y, along_axis(in_ranked(op, 3, 1), 1, shape.rank)) : y);
 }
 
+#define GRID_SAMPLE                                                                                                    \
+  "X grid -> Y : align_corners mode=linear|bilinear|nearest|cubic|bicubic "                                            \
+  "padding_mode=zeros|border|reflection"
+
 const Operator warp_operators[] = {
-    {"AffineGrid", "", 20, lower_affine_grid, 0},
-    {"DeformConv", "", 19, lower_deform_conv, 0},
-    {"GridSample", "", 16, lower_grid_sample, 0},
-    {"GridSample", MICROSOFT_DOMAIN, 1, lower_grid_sample, 0},
+    {"AffineGrid", "", 20, 20, lower_affine_grid, 0, "theta size -> grid : align_corners"},
+    {"DeformConv", "", 19, 22, lower_deform_conv, 0,
+     "X W offset B mask -> Y : auto_pad=NOTSET ceil_mode=0 dilations group kernel_shape offset_group pads "
+     "strides"},
+    {"GridSample", "", 16, 22, lower_grid_sample, 0, GRID_SAMPLE},
+    {"GridSample", MICROSOFT_DOMAIN, 1, 1, lower_grid_sample, 0, GRID_SAMPLE},
     {0},
 };

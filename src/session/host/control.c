@@ -27,7 +27,7 @@ static void release_carried(void *context) {
 }
 
 static Subgraph *subgraph_open(HostCall *call, const char *name, int input_count, int skipped, int carried_count) {
-  const OnnxAttribute *attribute = onnx_attribute(call->node, name);
+  const OnnxAttribute *attribute = host_attribute(call, name);
   HOST_REQUIRE(attribute && attribute->graph, "attribute %s must be a graph", name);
   const OnnxGraph *graph = attribute->graph;
   HOST_REQUIRE(graph->input_count == input_count, "%s must have %d inputs, but has %d", name, input_count,

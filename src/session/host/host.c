@@ -27,29 +27,30 @@ static void run_step(Arena *scratch, void *context) {
   call->scratch = scratch;
   const HostOperator *row = find_step(call->node);
   const UserOperator *user = session_user_operator(call->context->session, call->node);
+  // An operator that also has a lowering answers to its signature there.
+  const Operator *declared = operator_find(call->node);
+  call->account = account_open(scratch, declared && !declared->lower ? declared : NULL, call->node);
   if (row)
     row->run(call);
   else if (user)
     host_run_user_operator(call, user);
   else
     refuse_inputs(call);
+  account_close(call->account);
 }
 
 static void run_in_scratch(void *call) { with_scratch_arena(run_step, call); }
 
 void host_step_run(Context *context, const OnnxNode *node, const OnnxGraph *alone) {
   Error error;
-  if (!try_call(run_in_scratch, &(HostCall){context, node, alone, NULL}, &error))
+  if (!try_call(run_in_scratch, &(HostCall){context, node, alone, NULL, NULL}, &error))
     fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
 }
 
-bool host_has_input(const HostCall *call, int index) {
-  return index < call->node->input_count && call->node->inputs[index] >= 0;
-}
+bool host_has_input(const HostCall *call, int index) { return account_has_input(call->account, index); }
 
 Value *host_input(const HostCall *call, int index) {
-  HOST_REQUIRE(host_has_input(call, index), "input %d is missing", index);
-  return slot_value(call->context, call->node->inputs[index]);
+  return slot_value(call->context, account_read_input(call->account, index));
 }
 
 Value *host_sequence(const HostCall *call, int index) {
@@ -97,8 +98,12 @@ double host_real(const HostCall *call, int index, double fallback) {
   return scalar_load(tensor->type.element, tensor->data, 0).real;
 }
 
+const OnnxAttribute *host_attribute(const HostCall *call, const char *name) {
+  return account_read_attribute(call->account, name);
+}
+
 static const OnnxAttribute *filled_attribute(const HostCall *call, const char *name) {
-  const OnnxAttribute *attribute = onnx_attribute(call->node, name);
+  const OnnxAttribute *attribute = host_attribute(call, name);
   return attribute && attribute->count ? attribute : NULL;
 }
 

@@ -1,9 +1,11 @@
 // Host steps: the operators that have no parallel form, and what they work with.
 //
-// A step may simply fail: its message gets the node's name and operator in front.
+// A step may simply fail: its message gets the node's name and operator in front. It reads its node only through these
+// calls, which hold it to the signature in the operator's row.
 #ifndef TERCEL_SESSION_HOST_HOST_H
 #define TERCEL_SESSION_HOST_HOST_H
 
+#include "onnx/account.h"
 #include "session/context.h"
 
 typedef struct HostCall {
@@ -11,6 +13,7 @@ typedef struct HostCall {
   const OnnxNode *node;
   const OnnxGraph *alone; // a graph of just this node
   Arena *scratch;
+  Account *account;
 } HostCall;
 
 typedef struct HostOperator {
@@ -38,6 +41,7 @@ int64_t host_integer(const HostCall *call, int index, int64_t fallback);
 double host_real(const HostCall *call, int index, double fallback);
 int64_t host_sole_integer(const Value *tensor);
 
+const OnnxAttribute *host_attribute(const HostCall *call, const char *name); // of any kind; NULL if absent
 // The attribute, which must hold what the name says, or NULL.
 const OnnxAttribute *host_ints(const HostCall *call, const char *name);
 const OnnxAttribute *host_floats(const HostCall *call, const char *name);
