@@ -6,7 +6,8 @@
  * Fork      A session and what is made from it serve the process that opened it. In a child, calls on them fail or do
  *           nothing.
  * Lifetime  Objects may be released in any order: each keeps alive what it needs. Releasing NULL does nothing.
- * Text      Names and paths are UTF-8. Text that an object returns lives as long as the object.
+ * Text      Names and paths are UTF-8. Text that an object returns lives as long as the object. Error messages
+ *           are safe to print; a model's names are raw, and tercel_escape makes them so.
  */
 #ifndef TERCEL_H
 #define TERCEL_H
@@ -35,7 +36,7 @@ typedef struct tercel_error tercel_error;
 /* Later releases may add codes. */
 typedef enum tercel_code {
   TERCEL_ERROR_ARGUMENT = 1,    /* an option, name, type, shape or index that the caller gave */
-  TERCEL_ERROR_FILE = 2,        /* a file cannot be read */
+  TERCEL_ERROR_FILE = 2,        /* a file cannot be read or written */
   TERCEL_ERROR_MODEL = 3,       /* the model is damaged or invalid, or does not fit the inputs' shapes */
   TERCEL_ERROR_UNSUPPORTED = 4, /* the model is valid, but uses what Tercel lacks */
   TERCEL_ERROR_DEVICE = 5,      /* no such device, or its driver failed */
@@ -209,8 +210,8 @@ TERCEL_API const tercel_value *tercel_value_item(const tercel_value *value, size
 
 /* ---- Engines and weights: see docs/engines.md ---- */
 
-/* Writes a model, or another engine, as an engine. It keeps the options precision, specialize and fuse, and keeps
- * shapes as hints. Besides a session's options, this takes:
+/* Writes a model, or another engine, as an engine, as tercel_write_file does and never over a file that it reads. It
+ * keeps the options precision, specialize and fuse, and keeps shapes as hints. Besides a session's options, this takes:
  *
  *   device_parts  on (default) adds kernels and packed weights if the provider is a GPU's; off opens no device
  *   weightless    off (default), or on, which leaves out the weights: a session must then be given them
@@ -299,6 +300,26 @@ TERCEL_API tercel_error *tercel_report_model(const char *path, char **json);
  * "timing", "loading", "model", and "code" (the steps and kernels as text of no stable form). */
 TERCEL_API tercel_error *tercel_report_context(tercel_context *context, const char *topic, char **json);
 TERCEL_API void tercel_report_release(char *json);
+
+/* ---- For front ends: output files, and text from models ---- */
+
+/* Fails if `path` names, by any spelling or link, one of `inputs` or a file that the session was opened from: its
+ * model, external data or weights. `session` may be NULL. Relative paths start at the present working folder. */
+TERCEL_API tercel_error *tercel_check_output(const char *path, const tercel_session *session, size_t count,
+                                             const char *const *inputs);
+/* Writes the pieces end to end, whole or not at all: a failure leaves the old file as it was. Links are followed, and
+ * a file that is replaced hands on its permissions. A pipe, a device or /dev/stdout is written to, not replaced. */
+TERCEL_API tercel_error *tercel_write_file(const char *path, size_t count, const void *const *pieces,
+                                           const size_t *sizes);
+
+typedef enum tercel_escape_form {
+  TERCEL_ESCAPE_LINE = 0,  /* for a terminal: control characters and invalid UTF-8 become \n, \x1b or \u202e */
+  TERCEL_ESCAPE_LINES = 1, /* the same, but line feeds stay */
+  TERCEL_ESCAPE_JSON = 2   /* for the inside of a JSON string */
+} tercel_escape_form;
+
+/* Like snprintf, writes what fits of the escaped text and a NUL, and returns the length of the whole. */
+TERCEL_API size_t tercel_escape(const char *text, tercel_escape_form form, char *buffer, size_t size);
 
 #ifdef __cplusplus
 }

@@ -82,7 +82,7 @@ def test_an_engine_gives_the_models_own_bits_and_compiles_to_itself(model):
     data = engine.read_bytes()
     assert np.array_equal(result(engine), result(model, shapes="x:3x32"))
     assert np.array_equal(result(data), result(engine))
-    assert compiled(engine).read_bytes() == data
+    assert compiled(engine.rename(engine.with_suffix(".first"))).read_bytes() == data
 
 
 def test_shapes_are_hints(model):
@@ -281,8 +281,9 @@ def test_segments_behind_a_host_step_have_parts_too(model):
         node("Relu", ["joined"], ["c"]),
     ]
     save(case.model(), model)
-    succeeded(on_stand_in("compile", model, "-o", model, "--shape=n=3", "--precision=fp16"))
-    report = loading(model)
+    engine = model.with_suffix(".tercel")
+    succeeded(on_stand_in("compile", model, "-o", engine, "--shape=n=3", "--precision=fp16"))
+    report = loading(engine)
     assert report["kernels"]["made"] == 0 and report["packed_weights"] == {"from_engine": 2, "from_cache": 0, "made": 0}
 
 

@@ -43,7 +43,9 @@ def test_a_weightless_engine_takes_weights_at_load(model, provider):
 def test_weights_are_replaced_without_compiling(model, provider, form):
     atol = 1e-5
     if form == "fp16 engine":
-        api.compile(model, model, precision="fp16", shapes="x:3x32", provider=provider)
+        api.compile(
+            model.rename(model.with_name("source.onnx")), model, precision="fp16", shapes="x:3x32", provider=provider
+        )
         atol = 1e-2
     before = model.read_bytes()
     session = api.InferenceSession(before if form == "bytes" else model, provider=provider)

@@ -2,13 +2,19 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
+#include "base/escape.h"
+
+// Messages quote names from models, and end up on terminals. Only one whose format has several lines may have them.
 void fail(ErrorCode code, const char *format, ...) {
   Error error = {.code = code};
+  char raw[sizeof error.message];
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(error.message, sizeof error.message, format, arguments);
+  vsnprintf(raw, sizeof raw, format, arguments);
   va_end(arguments);
+  escape_text(raw, strchr(format, '\n') ? ESCAPE_LINES : ESCAPE_LINE, error.message, sizeof error.message);
   rethrow(&error);
 }
 

@@ -1,4 +1,4 @@
-// The calls of base/os_files.h on POSIX systems.
+// The calls of base/os_files.h on POSIX systems, but for the drafts.
 #ifndef _WIN32
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
@@ -27,58 +27,6 @@
 #else
 #define CACHE_IN_HOME ".cache"
 #endif
-
-struct OsDraft {
-  const char *path, *temporary;
-  int file;
-  bool exists;
-};
-
-static _Noreturn void cannot_write(const OsDraft *draft) {
-  fail(ERROR_FILE, "cannot write %s: %s", draft->path, strerror(errno));
-}
-
-static void discard(void *context) {
-  const OsDraft *draft = context;
-  if (draft->file >= 0) close(draft->file);
-  if (draft->exists) unlink(draft->temporary);
-}
-
-OsDraft *os_draft_create(Arena *arena, const char *path) {
-  struct stat status;
-  if (!stat(path, &status) && !S_ISREG(status.st_mode))
-    fail(ERROR_FILE, "cannot write %s: it is not a regular file", path);
-  OsDraft *draft = NEW(arena, OsDraft, 1);
-  *draft = (OsDraft){.path = path, .file = -1};
-  arena_defer(arena, discard, draft);
-  while (draft->file < 0) {
-    draft->temporary = arena_printf(arena, "%s.%ld%lld.tmp", path, (long)getpid(), (long long)os_now_ns());
-    draft->file = open(draft->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (draft->file < 0 && errno != EEXIST) cannot_write(draft);
-  }
-  draft->exists = true;
-  return draft;
-}
-
-void os_draft_write(OsDraft *draft, uint64_t offset, Bytes bytes) {
-  for (size_t done = 0; done < bytes.size;) {
-    ssize_t written = pwrite(draft->file, bytes.data + done, MIN(bytes.size - done, 1 << 30), (off_t)(offset + done));
-    if (written < 0 && errno != EINTR) cannot_write(draft);
-    done += (size_t)MAX(written, 0);
-  }
-}
-
-const char *os_draft_close(OsDraft *draft) {
-  int file = draft->file;
-  draft->file = -1;
-  if (file >= 0 && close(file)) cannot_write(draft);
-  return draft->temporary;
-}
-
-void os_draft_commit(OsDraft *draft) {
-  if (rename(os_draft_close(draft), draft->path)) cannot_write(draft);
-  draft->exists = false;
-}
 
 static void close_folder(void *folder) { closedir(folder); }
 static int64_t nanoseconds(struct timespec time) { return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec; }
@@ -118,6 +66,12 @@ const char *os_real_path(Arena *arena, const char *path) {
   char real[PATH_MAX];
   if (!realpath(path, real)) fail(ERROR_FILE, "cannot read %s: %s", path, strerror(errno));
   return arena_printf(arena, "%s", real);
+}
+
+bool os_is_same_file(Arena *scratch, const char *first, const char *second) {
+  (void)scratch;
+  struct stat a, b;
+  return !stat(first, &a) && !stat(second, &b) && S_ISREG(a.st_mode) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
 const char *os_cache_folder(Arena *arena) {

@@ -5,7 +5,7 @@
 EngineWriter *writer_create(Arena *arena, const char *path, Progress progress) {
   EngineWriter *writer = NEW(arena, EngineWriter, 1);
   *writer = (EngineWriter){
-      .arena = arena, .draft = os_draft_create(arena, path), .progress = progress, .end = sizeof(EngineHeader)};
+      .arena = arena, .draft = os_draft_for_output(arena, path), .progress = progress, .end = sizeof(EngineHeader)};
   return writer;
 }
 

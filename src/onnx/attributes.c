@@ -19,17 +19,21 @@ const OnnxAttribute *onnx_attribute(const OnnxNode *node, const char *name) {
   return NULL;
 }
 
+static Bytes element_type(Reader *reader, Bytes type, int container) {
+  return proto_message(reader->scratch, proto_message(reader->scratch, type, container), TYPE_ELEMENT);
+}
+
 const OnnxType *read_type(Reader *reader, Bytes message) {
   OnnxType *type = NEW(reader->arena, OnnxType, 1);
   type->rank = -1;
   type->is_optional = proto_has(message, TYPE_OPTIONAL);
-  if (type->is_optional) message = proto_bytes(proto_bytes(message, TYPE_OPTIONAL), TYPE_ELEMENT);
+  if (type->is_optional) message = element_type(reader, message, TYPE_OPTIONAL);
   type->is_sequence = proto_has(message, TYPE_SEQUENCE);
-  if (type->is_sequence) message = proto_bytes(proto_bytes(message, TYPE_SEQUENCE), TYPE_ELEMENT);
-  Bytes tensor = proto_bytes(message, proto_has(message, TYPE_SPARSE) ? TYPE_SPARSE : TYPE_TENSOR);
+  if (type->is_sequence) message = element_type(reader, message, TYPE_SEQUENCE);
+  Bytes tensor = proto_message(reader->scratch, message, proto_has(message, TYPE_SPARSE) ? TYPE_SPARSE : TYPE_TENSOR);
   int64_t element = proto_integer(tensor, TYPE_ELEMENT, DT_NONE);
   type->element = element > DT_NONE && element < DT_COUNT ? (DType)element : DT_NONE;
-  BytesList dims = proto_all(reader->scratch, proto_bytes(tensor, TYPE_SHAPE), SHAPE_DIMS);
+  BytesList dims = proto_all(reader->scratch, proto_message(reader->scratch, tensor, TYPE_SHAPE), SHAPE_DIMS);
   if (proto_has(tensor, TYPE_SHAPE) && dims.count <= MAX_RANK) type->rank = dims.count;
   for (int axis = 0; axis < type->rank; axis++) {
     int64_t size = proto_integer(dims.items[axis], DIM_VALUE, -1);
@@ -72,13 +76,15 @@ static void read_attribute_values(Reader *reader, OnnxAttribute *attribute, Byte
 static OnnxAttribute read_attribute(Reader *reader, const Scope *scope, Bytes message) {
   OnnxAttribute attribute = {.name = proto_string(reader->arena, message, ATTRIBUTE_NAME), .count = 1};
   if (proto_has(message, ATTRIBUTE_TENSOR)) {
-    attribute.tensor = kept(reader, read_tensor(&reader->tensors, proto_bytes(message, ATTRIBUTE_TENSOR)));
+    attribute.tensor =
+        kept(reader, read_tensor(&reader->tensors, proto_message(reader->arena, message, ATTRIBUTE_TENSOR)));
   } else if (proto_has(message, ATTRIBUTE_SPARSE)) {
-    attribute.tensor = kept(reader, read_sparse_tensor(&reader->tensors, proto_bytes(message, ATTRIBUTE_SPARSE)));
+    attribute.tensor =
+        kept(reader, read_sparse_tensor(&reader->tensors, proto_message(reader->arena, message, ATTRIBUTE_SPARSE)));
   } else if (proto_has(message, ATTRIBUTE_GRAPH)) {
-    attribute.graph = read_graph(reader, scope, proto_bytes(message, ATTRIBUTE_GRAPH));
+    attribute.graph = read_graph(reader, scope, proto_message(reader->arena, message, ATTRIBUTE_GRAPH));
   } else if (proto_has(message, ATTRIBUTE_TYPE)) {
-    attribute.type = read_type(reader, proto_bytes(message, ATTRIBUTE_TYPE));
+    attribute.type = read_type(reader, proto_message(reader->arena, message, ATTRIBUTE_TYPE));
   } else {
     attribute.count = 0;
     read_attribute_values(reader, &attribute, message);

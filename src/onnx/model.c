@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "onnx/dataflow.h"
+#include "onnx/formats.h"
 #include "onnx/reader.h"
 
 // Field numbers.
@@ -188,10 +189,19 @@ static void read_inputs(Reader *reader, Scope *scope, BytesList infos) {
   int *inputs = NEW(reader->arena, int, infos.count);
   for (int i = 0; i < infos.count; i++) {
     inputs[i] = declare(reader, scope, proto_bytes(infos.items[i], INFO_NAME));
-    value_at(reader, inputs[i])->type = read_type(reader, proto_bytes(infos.items[i], INFO_TYPE));
+    value_at(reader, inputs[i])->type = read_type(reader, proto_message(reader->scratch, infos.items[i], INFO_TYPE));
   }
   scope->graph->inputs = inputs;
   scope->graph->input_count = infos.count;
+}
+
+// Up to IR 3 a subgraph lists its initialisers among its inputs, although its node passes nothing for them.
+static void drop_initialized_inputs(Reader *reader, OnnxGraph *graph) {
+  int *inputs = NEW(reader->arena, int, graph->input_count), count = 0;
+  for (int i = 0; i < graph->input_count; i++)
+    if (!value_at(reader, graph->inputs[i])->initializer) inputs[count++] = graph->inputs[i];
+  graph->inputs = inputs;
+  graph->input_count = count;
 }
 
 // An output that is a constant or an outer value gets a node, so that a run makes it like any other.
@@ -205,7 +215,7 @@ static void read_outputs(Reader *reader, Scope *scope, BytesList infos) {
       add_identity(reader, scope, value, outputs[i]);
     }
     OnnxValue *output = value_at(reader, outputs[i]);
-    if (!output->type) output->type = read_type(reader, proto_bytes(infos.items[i], INFO_TYPE));
+    if (!output->type) output->type = read_type(reader, proto_message(reader->scratch, infos.items[i], INFO_TYPE));
   }
   scope->graph->outputs = outputs;
   scope->graph->output_count = infos.count;
@@ -222,6 +232,7 @@ const OnnxGraph *read_graph(Reader *reader, const Scope *outer, Bytes message) {
   read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_INITIALIZERS),
                     outer->graph ? read_tensor : read_weight);
   read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_SPARSE_INITIALIZERS), read_sparse_tensor);
+  if (outer->graph) drop_initialized_inputs(reader, graph);
   read_nodes(reader, &scope, proto_all(scratch, message, GRAPH_NODES));
   read_outputs(reader, &scope, proto_all(scratch, message, GRAPH_OUTPUTS));
   graph->nodes = nodes.items;
@@ -231,10 +242,7 @@ const OnnxGraph *read_graph(Reader *reader, const Scope *outer, Bytes message) {
 }
 
 static void check_is_model(Bytes bytes) {
-  static const char LFS[] = "version https://git-lfs";
   if (!bytes.size) fail(ERROR_MODEL, "the model is empty (0 bytes)");
-  if (bytes.size >= strlen(LFS) && !memcmp(bytes.data, LFS, strlen(LFS)))
-    fail(ERROR_MODEL, "this is a Git LFS pointer, not the model itself: fetch the model with 'git lfs pull'");
   if (!proto_has(bytes, MODEL_GRAPH)) fail(ERROR_MODEL, "truncated or not in ONNX's format: it has no graph");
 }
 
@@ -260,7 +268,8 @@ static void read_model(Arena *scratch, void *context) {
   model->producer = proto_string(arena, bytes, MODEL_PRODUCER);
   model->domain = proto_string(arena, bytes, MODEL_DOMAIN);
   model->description = proto_string(arena, bytes, MODEL_DESCRIPTION);
-  model->graph_description = proto_string(arena, proto_bytes(bytes, MODEL_GRAPH), GRAPH_DESCRIPTION);
+  Bytes graph = proto_message(arena, bytes, MODEL_GRAPH);
+  model->graph_description = proto_string(arena, graph, GRAPH_DESCRIPTION);
   model->ir_version = proto_integer(bytes, MODEL_IR_VERSION, 0);
   model->version = proto_integer(bytes, MODEL_VERSION, 0);
   BytesList metadata = proto_all(scratch, bytes, MODEL_METADATA);
@@ -272,13 +281,22 @@ static void read_model(Arena *scratch, void *context) {
   if (!reader->opsets.count && model->ir_version >= 3)
     fail(ERROR_MODEL, "truncated or not in ONNX's format: it imports no opset");
   read_functions(reader);
-  model->graph = read_graph(reader, &(Scope){0}, proto_bytes(bytes, MODEL_GRAPH));
+  model->graph = read_graph(reader, &(Scope){0}, graph);
   dataflow_find_repeatable(scratch, model);
 }
 
+static void read_in_scratch(void *reader) { with_scratch_arena(read_model, reader); }
+
 const OnnxModel *onnx_read(Arena *arena, const OnnxFile *file) {
   Reader reader = {.arena = arena, .bytes = file->bytes, .tensors = {.arena = arena, .file = *file}};
-  with_scratch_arena(read_model, &reader);
+  Error error;
+  if (!try_call(read_in_scratch, &reader, &error)) {
+    const char *format = error.code == ERROR_MODEL ? format_description(file->bytes) : NULL;
+    if (format) fail(ERROR_MODEL, "not in ONNX's format: it is %s", format);
+    rethrow(&error);
+  }
+  reader.model->sources = reader.tensors.paths;
+  if (file->path) LIST_PUSH(arena, &reader.model->sources, file->path);
   reader.model->last_tensor_number = (unsigned)reader.tensors.numbers.count;
   return reader.model;
 }

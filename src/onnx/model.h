@@ -79,6 +79,8 @@ typedef struct OnnxProperty {
   const char *key, *value;
 } OnnxProperty;
 
+typedef LIST(const char *) PathList;
+
 typedef struct OnnxModel {
   const char *producer, *domain, *description, *graph_description;
   int64_t ir_version, version;
@@ -87,6 +89,7 @@ typedef struct OnnxModel {
   const OnnxGraph *graph;
   Table weights; // the main graph's dense initialisers by name: an int, the value
   unsigned last_tensor_number;
+  PathList sources; // the files that hold it and its weights, which no output may replace
 } OnnxModel;
 
 typedef struct NamedBytes {

@@ -118,6 +118,12 @@ Bytes proto_fixed(Arena *arena, Bytes message, int field) {
   return (Bytes){joined, size};
 }
 
+// Merging encoded messages is the same as joining their bytes.
+Bytes proto_message(Arena *arena, Bytes message, int field) {
+  Bytes last = proto_bytes(message, field), joined = proto_fixed(arena, message, field);
+  return joined.size ? joined : last;
+}
+
 bool proto_take(Bytes *rest, ProtoField *field) {
   Bytes start = *rest;
   if (!start.size) return false;

@@ -10,8 +10,11 @@ typedef LIST(int64_t) IntegerList;
 // Of a field that appears several times, these take the last.
 bool proto_has(Bytes message, int field);
 int64_t proto_integer(Bytes message, int field, int64_t fallback);
-Bytes proto_bytes(Bytes message, int field);                      // a string or a message; empty if absent
+Bytes proto_bytes(Bytes message, int field);                      // empty if absent
 const char *proto_string(Arena *arena, Bytes message, int field); // "" if absent
+
+// The pieces of a message that appears several times are merged, which copies them. Empty if absent.
+Bytes proto_message(Arena *arena, Bytes message, int field);
 
 // Repeated fields, packed or not.
 BytesList proto_all(Arena *arena, Bytes message, int field);

@@ -6,20 +6,30 @@
 #include "onnx/protobuf.h"
 #include "onnx/tensor_proto.h"
 
-typedef enum Message { OTHER, MODEL, MAIN_GRAPH, GRAPH, FUNCTION, NODE, ATTRIBUTE, SPARSE, TENSOR, WEIGHT } Message;
+typedef enum Message { MODEL, MAIN_GRAPH, GRAPH, FUNCTION, NODE, ATTRIBUTE, SPARSE, TENSOR, WEIGHT } Message;
 
 enum { MAX_DEPTH = 256 };
 
-static const struct {
+typedef struct Nesting {
   Message outer;
   int field;
   Message inner;
-} NESTING[] = {
-    {MODEL, 7, MAIN_GRAPH},   {MODEL, 25, FUNCTION},     {MAIN_GRAPH, 1, NODE},  {MAIN_GRAPH, 5, WEIGHT},
-    {MAIN_GRAPH, 15, SPARSE}, {GRAPH, 1, NODE},          {GRAPH, 5, TENSOR},     {GRAPH, 15, SPARSE},
-    {FUNCTION, 7, NODE},      {FUNCTION, 11, ATTRIBUTE}, {NODE, 5, ATTRIBUTE},   {ATTRIBUTE, 5, TENSOR},
-    {ATTRIBUTE, 6, GRAPH},    {ATTRIBUTE, 10, TENSOR},   {ATTRIBUTE, 11, GRAPH}, {ATTRIBUTE, 22, SPARSE},
-    {ATTRIBUTE, 23, SPARSE},  {SPARSE, 1, TENSOR},       {SPARSE, 2, TENSOR},
+  bool is_merged; // it holds one tensor, whose pieces mean nothing apart
+} Nesting;
+
+#define EACH(outer, field, inner)                                                                                      \
+  { outer, field, inner, false }
+#define MERGED(outer, field, inner)                                                                                    \
+  { outer, field, inner, true }
+
+static const Nesting NESTING[] = {
+    EACH(MODEL, 7, MAIN_GRAPH),    EACH(MODEL, 25, FUNCTION),    EACH(MAIN_GRAPH, 1, NODE),
+    EACH(MAIN_GRAPH, 5, WEIGHT),   EACH(MAIN_GRAPH, 15, SPARSE), EACH(GRAPH, 1, NODE),
+    EACH(GRAPH, 5, TENSOR),        EACH(GRAPH, 15, SPARSE),      EACH(FUNCTION, 7, NODE),
+    EACH(FUNCTION, 11, ATTRIBUTE), EACH(NODE, 5, ATTRIBUTE),     MERGED(ATTRIBUTE, 5, TENSOR),
+    EACH(ATTRIBUTE, 6, GRAPH),     EACH(ATTRIBUTE, 10, TENSOR),  EACH(ATTRIBUTE, 11, GRAPH),
+    MERGED(ATTRIBUTE, 22, SPARSE), EACH(ATTRIBUTE, 23, SPARSE),  MERGED(SPARSE, 1, TENSOR),
+    MERGED(SPARSE, 2, TENSOR),
 };
 
 typedef struct Relocation {
@@ -29,10 +39,10 @@ typedef struct Relocation {
   void *context;
 } Relocation;
 
-static Message inner_message(Message outer, uint64_t field) {
+static const Nesting *find_nesting(Message outer, uint64_t field) {
   for (int i = 0; i < COUNT_OF(NESTING); i++)
-    if (NESTING[i].outer == outer && (uint64_t)NESTING[i].field == field) return NESTING[i].inner;
-  return OTHER;
+    if (NESTING[i].outer == outer && (uint64_t)NESTING[i].field == field) return &NESTING[i];
+  return NULL;
 }
 
 static Bytes relocate_tensor(Relocation *relocation, Bytes message, bool is_weight) {
@@ -47,12 +57,15 @@ static Bytes relocate(Relocation *relocation, Message kind, Bytes message, int d
   if (kind == TENSOR || kind == WEIGHT) return relocate_tensor(relocation, message, kind == WEIGHT);
   if (depth == MAX_DEPTH) fail(ERROR_MODEL, "messages nest more than %d deep", MAX_DEPTH);
   ProtoWriter copy = {.arena = relocation->source.arena};
-  for (ProtoField field; proto_take(&message, &field);) {
-    Message inner = inner_message(kind, field.number);
-    if (inner)
-      proto_put_bytes(&copy, (int)field.number, relocate(relocation, inner, field.bytes, depth + 1));
-    else
-      proto_put_raw(&copy, field.whole);
+  uint32_t merged = 0; // a bit for each field
+  Bytes rest = message;
+  for (ProtoField field; proto_take(&rest, &field);) {
+    const Nesting *nesting = find_nesting(kind, field.number);
+    if (!nesting) proto_put_raw(&copy, field.whole);
+    if (!nesting || merged >> nesting->field & 1) continue;
+    merged |= (uint32_t)nesting->is_merged << nesting->field;
+    Bytes inner = nesting->is_merged ? proto_message(copy.arena, message, nesting->field) : field.bytes;
+    proto_put_bytes(&copy, nesting->field, relocate(relocation, nesting->inner, inner, depth + 1));
   }
   return proto_written(&copy);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "onnx/formats.h"
 #include "onnx/location.h"
 #include "onnx/protobuf.h"
 
@@ -45,17 +46,17 @@ static uint64_t bytes_needed(const OnnxTensor *tensor) {
 
 static const char *external_entry(Arena *scratch, Bytes message, const char *key) {
   BytesList entries = proto_all(scratch, message, TENSOR_EXTERNAL);
-  for (int i = 0; i < entries.count; i++)
+  for (int i = entries.count; i--;)
     if (!strcmp(proto_string(scratch, entries.items[i], ENTRY_KEY), key))
       return proto_string(scratch, entries.items[i], ENTRY_VALUE);
   return "";
 }
 
-static uint64_t external_number(Arena *scratch, Bytes message, const char *key, uint64_t fallback) {
+static uint64_t external_number(Arena *scratch, Bytes message, const char *key) {
   const char *digits = external_entry(scratch, message, key);
   if (digits[strspn(digits, "0123456789")])
     fail(ERROR_MODEL, "the %s of external data is '%s', which is not a number of bytes", key, digits);
-  return *digits ? strtoull(digits, NULL, 10) : fallback;
+  return strtoull(digits, NULL, 10);
 }
 
 typedef struct ExternalFile {
@@ -78,7 +79,7 @@ static const ExternalFile *external_file(TensorSource *source, const char *tenso
   file = NEW(source->scratch, ExternalFile, 1);
   table_put(source->scratch, &source->files, location, strlen(location), file);
   for (int i = source->file.file_count; i--;) {
-    if (strcmp(source->file.files[i].name, location) != 0) continue;
+    if (!location_is_same(source->file.files[i].name, location)) continue;
     *file = (ExternalFile){.path = location, .bytes = source->file.files[i].bytes};
     return file;
   }
@@ -95,17 +96,29 @@ static const ExternalFile *external_file(TensorSource *source, const char *tenso
   return file;
 }
 
+// A file belongs to the model even if the caller has replaced every tensor in it.
+static void note_location(TensorSource *source, const char *location) {
+  if (!source->file.path || table_get(&source->locations, location, strlen(location))) return;
+  table_put(source->scratch, &source->locations, location, strlen(location), source);
+  LIST_PUSH(source->arena, &source->paths, location_beside(source->arena, source->file.path, location));
+}
+
 static void find_external_data(TensorSource *source, OnnxTensor *tensor, Bytes message) {
   const char *location = external_entry(source->scratch, message, "location");
   if (source->file.find_tensor) {
     source->file.find_tensor(source->file.context, location, tensor);
     return;
   }
+  note_location(source, location);
   tensor->is_missing = table_get(&source->file.replaced, tensor->name, strlen(tensor->name));
   if (tensor->is_missing) return;
   const ExternalFile *file = external_file(source, tensor->name, location);
-  uint64_t offset = external_number(source->scratch, message, "offset", 0);
-  uint64_t length = external_number(source->scratch, message, "length", bytes_needed(tensor));
+  const char *placeholder = placeholder_description(file->bytes);
+  if (placeholder)
+    fail(ERROR_FILE, "the external data file %s of tensor '%s' is %s", file->path, tensor->name, placeholder);
+  uint64_t offset = external_number(source->scratch, message, "offset");
+  uint64_t length = external_number(source->scratch, message, "length");
+  if (!length) length = bytes_needed(tensor);
   if (offset > file->bytes.size || length > file->bytes.size - offset)
     fail(ERROR_FILE,
          "the external data file %s is too short: it has %llu bytes, and tensor '%s' needs %llu at offset %llu",
@@ -159,7 +172,7 @@ static void read_numbers(TensorSource *source, OnnxTensor *tensor, Bytes message
   } else {
     tensor->data = proto_bytes(message, TENSOR_RAW);
     if (!tensor->data.size) tensor->data = typed_data(source, tensor->type, message);
-    tensor->is_mapped = source->file.is_mapped && lies_in(tensor->data, message);
+    tensor->is_mapped = source->file.is_mapped && lies_in(tensor->data, source->file.bytes);
   }
   if (tensor->data.size) tensor->number = number_of(source, tensor->data.data);
   if (!tensor->is_missing && tensor->data.size != bytes_needed(tensor))
@@ -211,7 +224,7 @@ Bytes encode_tensor(Arena *arena, const OnnxTensor *tensor, const char *location
 static int64_t sparse_position(const OnnxTensor *dense, const OnnxTensor *indices, int64_t entry) {
   int64_t width = indices->rank == 2 ? dense->rank : 1, position = 0;
   for (int axis = 0; axis < width; axis++) {
-    int64_t at = scalar_load(DT_I64, indices->data.data, entry * width + axis).integer;
+    int64_t at = scalar_load(indices->type, indices->data.data, entry * width + axis).integer;
     int64_t size = indices->rank == 2 ? dense->sizes[axis] : dense->count;
     if (at < 0 || at >= size) fail(ERROR_MODEL, "sparse tensor '%s' has an index out of range", dense->name);
     position = position * size + at;
@@ -220,14 +233,15 @@ static int64_t sparse_position(const OnnxTensor *dense, const OnnxTensor *indice
 }
 
 OnnxTensor read_sparse_tensor(TensorSource *source, Bytes message) {
-  OnnxTensor values = read_tensor(source, proto_bytes(message, SPARSE_VALUES));
-  OnnxTensor indices = read_tensor(source, proto_bytes(message, SPARSE_INDICES));
+  OnnxTensor values = read_tensor(source, proto_message(source->arena, message, SPARSE_VALUES));
+  OnnxTensor indices = read_tensor(source, proto_message(source->arena, message, SPARSE_INDICES));
   OnnxTensor dense = {.name = values.name, .type = values.type};
   set_sizes(&dense, proto_integers(source->scratch, message, SPARSE_DIMS));
   size_t width = (size_t)dtype_size(dense.type);
   if (!width) fail(ERROR_UNSUPPORTED, "sparse tensor '%s' has the type %s", dense.name, dtype_name(dense.type));
-  if (indices.type != DT_I64 || indices.count != values.count * (indices.rank == 2 ? dense.rank : 1))
-    fail(ERROR_MODEL, "sparse tensor '%s' needs one int64 index for each value", dense.name);
+  bool is_signed = indices.type == DT_I8 || indices.type == DT_I16 || indices.type == DT_I32 || indices.type == DT_I64;
+  if (!is_signed || indices.count != values.count * (indices.rank == 2 ? dense.rank : 1))
+    fail(ERROR_MODEL, "sparse tensor '%s' needs one signed integer as the index for each value", dense.name);
   if (bytes_needed(&dense) > INT32_MAX)
     fail(ERROR_UNSUPPORTED, "sparse tensor '%s' would fill 2 GB or more", dense.name);
   uint8_t *data = arena_allocate(source->arena, (size_t)dense.count, width);

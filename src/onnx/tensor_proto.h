@@ -8,8 +8,10 @@
 typedef struct TensorSource {
   Arena *arena, *scratch;
   OnnxFile file;
-  Table files;   // the external files found so far
-  Table numbers; // by the address of the data
+  Table files;     // the external files found so far
+  Table numbers;   // by the address of the data
+  Table locations; // of external data, sought or not
+  PathList paths;  // one for each location
 } TensorSource;
 
 OnnxTensor read_tensor(TensorSource *source, Bytes message);

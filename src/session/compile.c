@@ -68,6 +68,7 @@ static void compile(Arena *arena, void *context) {
   REQUIRE_ARGUMENT(request->engine, "the engine's path");
   if (options->settings.nodes) fail(ERROR_ARGUMENT, "an engine holds the whole model, so option nodes must be 0");
   Session *session = session_read(arena, &(Opening){.path = request->model, .options = options});
+  session_check_output(arena, session, request->engine);
   if (!options->omits_device_parts) session_open_device(session, options, true);
   bool has_parts = session->device && !session_is_on_host(session);
   if (has_parts && !options->is_weightless) session = reopen_as_engine(arena, request, session);

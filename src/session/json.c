@@ -2,27 +2,11 @@
 #include "session/json.h"
 
 #include <math.h>
-#include <string.h>
 
-#include "session/utf8.h"
+#include "base/escape.h"
 
 static void quote(Text *text, const char *string) {
-  text_printf(text, "\"");
-  const uint8_t *plain = (const uint8_t *)string; // the start of what needs no escape
-  for (Bytes rest = {plain, strlen(string)}; rest.size;) {
-    const uint8_t *at = rest.data;
-    int32_t code = utf8_take(&rest);
-    if (code >= ' ' && code != '"' && code != '\\') continue;
-    text_printf(text, "%.*s", (int)(at - plain), (const char *)plain);
-    if (code == '\n')
-      text_printf(text, "\\n");
-    else if (code >= ' ')
-      text_printf(text, "\\%c", (char)code);
-    else
-      text_printf(text, "\\u%04x", code == UTF8_INVALID ? 0xFFFDU : (unsigned)code);
-    plain = rest.data;
-  }
-  text_printf(text, "%s\"", (const char *)plain);
+  text_printf(text, "\"%s\"", arena_escape(text->arena, string, ESCAPE_JSON));
 }
 
 static Text *start_item(Json *json, const char *key) {

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "base/escape.h"
 #include "session/station.h"
 
 typedef struct Request {
@@ -30,6 +31,10 @@ static tercel_error *make_report(Request request) {
 }
 
 void tercel_report_release(char *json) { heap_free(json); }
+
+size_t tercel_escape(const char *text, tercel_escape_form form, char *buffer, size_t size) {
+  return escape_text(text ? text : "", (EscapeForm)form, buffer, buffer ? size : 0);
+}
 
 typedef struct Survey {
   const Provider *provider;

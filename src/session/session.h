@@ -43,6 +43,9 @@ void session_prepare(Session *session, Progress progress);
 // Puts the weights that the options give into the model, and fails if any is then missing.
 void session_supply_weights(Session *session, const tercel_options *options);
 
+// Fails if writing to this path would replace a file that the session was opened from.
+void session_check_output(Arena *scratch, const Session *session, const char *path);
+
 Session *session_retain(Session *session);
 void session_release(Session *session); // accepts NULL
 static inline bool session_is_on_host(const Session *session) { return session->device->target.is_cpu; }

@@ -35,6 +35,8 @@ static void put_weight(Session *session, const OnnxValue *weight, OnnxTensor ten
 
 static void supply_from_file(Session *session, const char *path) {
   const OnnxModel *donor = model_file_read(session->arena, onnx_map_file(session->arena, path)).model;
+  for (int i = 0; i < donor->sources.count; i++)
+    LIST_PUSH(session->arena, &((OnnxModel *)session->model)->sources, donor->sources.items[i]);
   int matches = 0;
   for (const OnnxValue *given = donor->values.items; given < donor->values.items + donor->values.count; given++) {
     const OnnxValue *weight = onnx_weight(session->model, given->name);

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "session/utf8.h"
+#include "base/utf8.h"
 
 enum { MAX_STATES = 100000, MAX_REPEATS = 1000, MAX_DEPTH = 100, LAST_CODE = 0x10FFFF, END = -2, UNBOUNDED = -1 };
 

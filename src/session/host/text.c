@@ -2,8 +2,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "session/host/host.h"
-#include "session/utf8.h"
 
 // Capitals from `first` to `last` at this stride, each `distance` below its small letter. Both take as many bytes.
 static const struct {

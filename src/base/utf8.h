@@ -1,6 +1,6 @@
 // Reads UTF-8.
-#ifndef TERCEL_SESSION_UTF8_H
-#define TERCEL_SESSION_UTF8_H
+#ifndef TERCEL_BASE_UTF8_H
+#define TERCEL_BASE_UTF8_H
 
 #include "base/os.h"
 
