@@ -97,7 +97,13 @@ void operators_describe(Arena *arena, Text *text) {
   for (int i = 0; i < rows.count; i++) {
     const Operator *row = &rows.items[i];
     if (!i || strcmp(row->domain, row[-1].domain) != 0)
-      text_printf(text, "\n## %s\n\n| operator | from opset | runs on |\n|---|---|---|\n", domain_name(row->domain));
-    text_printf(text, "| %s | %d | %s |\n", row->name, row->first_opset, row->lower ? "device" : "host");
+      text_printf(text,
+                  "\n## %s\n\nThe newest known opset is %d.\n\n"
+                  "| operator | from opset | newest version | runs on | signature |\n|---|---|---|---|---|\n",
+                  domain_name(row->domain), operator_newest_opset(row->domain));
+    text_printf(text, "| %s | %d | %d | %s | `", row->name, row->first_opset, row->last_version,
+                row->lower ? "device" : "host");
+    for (const char *at = row->signature; *at; at++) text_printf(text, "%s%c", *at == '|' ? "\\" : "", *at);
+    text_printf(text, "` |\n");
   }
 }
