@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/escape.h"
 #include "onnx/account.h"
 #include "onnx/segment.h"
 
@@ -56,15 +57,23 @@ bool operator_is_random(const OnnxNode *node) {
 
 static const char *domain_name(const char *domain) { return *domain ? domain : "ai.onnx"; }
 
+const char *operator_refusal(Arena *arena, const OnnxNode *node, const OnnxModel *model) {
+  const Operator *row = operator_find(node);
+  Text reasons = {.arena = arena}, line = {.arena = arena};
+  if (row && !account_refuses(row, node, model, &reasons)) return NULL;
+  text_printf(&line, "node '%s': operator %s, domain %s", node->name, node->op, domain_name(node->domain));
+  if (node->opset) text_printf(&line, ", opset %d", node->opset);
+  if (row) text_printf(&line, ": %s", text_string(&reasons));
+  return arena_escape(arena, text_string(&line), ESCAPE_LINE);
+}
+
 static int list_unsupported(const OnnxModel *model, const OnnxGraph *graph, const NodeFilter *excused, Text *lines) {
   int count = 0;
   for (const OnnxNode *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
-    const Operator *row = operator_find(node);
-    Text reasons = {.arena = lines->arena};
-    if (row ? account_refuses(row, node, model, &reasons) : !(excused && excused->takes(excused->context, node))) {
-      text_printf(lines, "  node '%s': operator %s, domain %s", node->name, node->op, domain_name(node->domain));
-      if (node->opset) text_printf(lines, ", opset %d", node->opset);
-      text_printf(lines, "%s%s\n", row ? ": " : "", text_string(&reasons));
+    bool is_excused = excused && !operator_find(node) && excused->takes(excused->context, node);
+    const char *refusal = is_excused ? NULL : operator_refusal(lines->arena, node, model);
+    if (refusal) {
+      text_printf(lines, "  %s\n", refusal);
       count++;
     }
     for (int i = 0; i < node->attribute_count; i++)

@@ -31,8 +31,8 @@ const Operator control_operators[] = {
     {"Dropout", "", 1, 22, lower_dropout, 0, "data ~ratio training_mode -> output mask : ~is_test ~ratio@..11 ~seed"},
     {"If", "", 1, 25, lower_if, 0, "cond -> outputs* : ~else_branch ~then_branch"},
     {"LabelEncoder", ML_DOMAIN, 2, 4, NULL, 0,
-     "X -> Y : ~default_float ~default_int64 ~default_string ~default_tensor ~keys_floats ~keys_int64s "
-     "~keys_strings ~keys_tensor ~values_floats ~values_int64s ~values_strings ~values_tensor"},
+     "X -> Y : ~default_float ~default_int64 ~default_string default_tensor keys_floats keys_int64s "
+     "keys_strings keys_tensor values_floats values_int64s values_strings values_tensor"},
     {"Loop", "", 1, 25, NULL, 0, "M cond v_initial* -> v_final_and_scan_outputs* : body"},
     {"NonMaxSuppression", "", 10, 11, NULL, 0,
      "boxes scores max_output_boxes_per_class iou_threshold score_threshold -> selected_indices : "
@@ -58,7 +58,7 @@ const Operator control_operators[] = {
     {"StringSplit", "", 20, 20, NULL, 0, "X -> Y Z : delimiter maxsplit"},
     {"TfIdfVectorizer", "", 9, 9, NULL, 0,
      "X -> Y : max_gram_length max_skip_count min_gram_length mode=TF|IDF|TFIDF ngram_counts ngram_indexes "
-     "~pool_int64s ~pool_strings ~weights"},
+     "pool_int64s pool_strings ~weights"},
     {"Unique", "", 11, 28, NULL, 0, "X -> Y indices inverse_indices counts : axis sorted"},
     {0},
 };

@@ -38,13 +38,6 @@ static Bytes change_case(Arena *arena, Bytes word, bool to_upper) {
   return (Bytes){changed, word.size};
 }
 
-static int choice(const HostCall *call, const char *name, const char *const *choices) {
-  const char *given = (const char *)host_attribute_string(call, name, choices[0]).data;
-  for (int i = 0; choices[i]; i++)
-    if (!strcmp(given, choices[i])) return i;
-  fail(ERROR_MODEL, "attribute %s has the unknown value '%s'", name, given);
-}
-
 static void run_normalizer(HostCall *call) {
   enum { KEEP_CASE, LOWER_CASE, UPPER_CASE };
   Arena *scratch = call->scratch;
@@ -52,7 +45,7 @@ static void run_normalizer(HostCall *call) {
   TensorType type = input->type;
   HOST_REQUIRE(type.rank == 1 || (type.rank == 2 && type.sizes[0] == 1), "the input must be [n] or [1,n], not %s",
                value_text(input).chars);
-  int action = choice(call, "case_change_action", (const char *const[]){"NONE", "LOWER", "UPPER", NULL});
+  int action = account_read_choice(call->account, "case_change_action");
   bool is_sensitive = host_attribute_int(call, "is_case_sensitive", 0);
   const OnnxAttribute *stop_words = host_strings(call, "stopwords");
   Table stops = {0};
@@ -92,8 +85,7 @@ static void check_comparable(const Value *input, const Value *keys) {
 // The first of the attributes that the node has, or NULL.
 static const Value *any_attribute(const HostCall *call, const char *prefix, const char *const *suffixes) {
   for (; *suffixes; suffixes++) {
-    const OnnxAttribute *attribute =
-        onnx_attribute(call->node, arena_printf(call->scratch, "%s_%s", prefix, *suffixes));
+    const OnnxAttribute *attribute = host_attribute(call, arena_printf(call->scratch, "%s_%s", prefix, *suffixes));
     if (attribute && attribute->count) return host_attribute_value(call, attribute);
   }
   return NULL;
@@ -164,7 +156,7 @@ static void run_vectorizer(HostCall *call) {
   HOST_REQUIRE(pool, "attribute pool_int64s or pool_strings is needed");
   check_comparable(input, pool);
   HOST_REQUIRE(input->type.rank <= 2, "the input must be [n] or [batch,n], not %s", value_text(input).chars);
-  int mode = choice(call, "mode", (const char *const[]){"TF", "IDF", "TFIDF", NULL});
+  int mode = account_read_choice(call->account, "mode");
   Vocabulary vocabulary = read_vocabulary(call, pool);
   const OnnxAttribute *weights = mode == MODE_TF ? NULL : host_floats(call, "weights");
   HOST_REQUIRE(!weights || weights->count >= vocabulary.width, "attribute weights is too short");
