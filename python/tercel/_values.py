@@ -13,10 +13,24 @@ from ._library import Handle, InvalidArgument, Unsupported, library
 
 Array = NDArray[Any]
 
-TYPE_NAMES: dict[int, str] = {code: library.tercel_type_name(code).decode() for code in range(1, 27)}
+TYPE_NAMES: dict[int, str] = {code: library.tercel_type_name(code).decode() for code in range(1, 29)}
 _TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()}
-_SUB_BYTE_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
-_ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1"}
+_SUB_BYTE_BITS = {
+    "int4": 4,
+    "uint4": 4,
+    "float4_e2m1fn": 4,
+    "int2": 2,
+    "uint2": 2,
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
+}
+_ONNX_TYPE_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "float4_e2m1fn": "float4e2m1",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+}
 # numpy's own numbers, in this machine's byte order.
 PLAIN_CODES = {np.dtype(letter): _TYPE_CODES[np.dtype(letter).name] for letter in "?bBhHiIqQefd"}
 _SEQUENCE, _ABSENT = 1, 2
@@ -77,24 +91,17 @@ def _string_value(array: Array) -> Handle:
     return value
 
 
-def _packing(name: str) -> tuple[int, Array]:
-    """numpy gives each element of a sub-byte type a byte. The library packs them, the first in the low bits."""
-    bits = _SUB_BYTE_BITS[name]
-    return (1 << bits) - 1, np.arange(0, 8, bits, dtype=np.uint8)
-
-
 def _pack(array: Array) -> Array:
-    mask, shifts = _packing(array.dtype.name)
-    codes = np.pad(array.reshape(-1).view(np.uint8) & mask, (0, -array.size % len(shifts)))
-    packed: Array = (codes.reshape(-1, len(shifts)) << shifts).sum(1, np.uint8)
-    return packed
+    """numpy gives each element of a sub-byte type a byte. The library packs them, the first in the low bits."""
+    bits = np.unpackbits(array.reshape(-1, 1).view(np.uint8), 1, _SUB_BYTE_BITS[array.dtype.name], "little")
+    return np.packbits(bits, bitorder="little")
 
 
 def _unpack(array: Array) -> Array:
     """The array's memory starts with its packed elements."""
-    mask, shifts = _packing(array.dtype.name)
-    codes: Array = array.reshape(-1, 1).view(np.uint8) >> shifts & mask
-    return codes.reshape(-1)[: array.size].view(array.dtype).reshape(array.shape)
+    width = _SUB_BYTE_BITS[array.dtype.name]
+    bits = np.unpackbits(array.reshape(-1).view(np.uint8), count=array.size * width, bitorder="little")
+    return np.packbits(bits.reshape(-1, width), 1, "little").view(array.dtype).reshape(array.shape)
 
 
 def dense_array(array: Array) -> Array:

@@ -34,6 +34,8 @@ static const struct {
     [DT_F8E8M0] = {"float8_e8m0fnu", 8},
     [DT_U2] = {"uint2", 2},
     [DT_I2] = {"int2", 2},
+    [DT_F6E2M3] = {"float6_e2m3fn", 6},
+    [DT_F6E3M2] = {"float6_e3m2fn", 6},
 };
 
 const char *dtype_name(DType type) { return (unsigned)type < DT_COUNT ? TYPES[type].name : "unknown"; }

@@ -35,7 +35,9 @@ typedef enum DType {
   DT_F8E8M0 = 24,
   DT_U2 = 25,
   DT_I2 = 26,
-  DT_COUNT = 27,
+  DT_F6E2M3 = 27,
+  DT_F6E3M2 = 28,
+  DT_COUNT = 29,
 } DType;
 
 const char *dtype_name(DType type); // numpy's: "float32"

@@ -1,6 +1,10 @@
 // Small shape, indexing and statistics helpers on top of the builders.
 #include "onnx/compose.h"
 
+#include <math.h>
+
+#include "onnx/functions.h"
+
 Node *dim_as(Graph *graph, Dim value, DType type) {
   if (dim_is_const(value) && dtype_is_float(type)) return g_number(graph, type, (double)value.constant);
   return g_cast(g_dim(graph, value), type);
@@ -99,23 +103,56 @@ Node *arg_extreme(MapOp op, Node *x, int axis, bool prefer_last) {
   return g_cast(g_reduce(prefer_last ? MAP_MAX : MAP_MIN, candidates, 1U << axis), DT_I64);
 }
 
+// A sum of 64-bit integers may not fit, so their quotients and remainders are summed apart.
+static Node *integer_mean(Node *x, unsigned axes, Dim count) {
+  Node *wide = x->type == DT_U64 ? x : g_cast(x, DT_I64), *divisor = dim_as(x->graph, count, wide->type);
+  if (dtype_bits(x->type) < 64) return g_cast(g_div(g_reduce(MAP_ADD, wide, axes), divisor), x->type);
+  Node *rest = g_reduce(MAP_ADD, g_binary(MAP_REM, x, divisor), axes);
+  Node *whole = g_add(g_reduce(MAP_ADD, g_div(x, divisor), axes), g_div(rest, divisor));
+  if (x->type == DT_U64) return whole;
+  Node *fraction_sign = clamp(g_binary(MAP_REM, rest, divisor), -1, 1);
+  Node *overshoots = g_with_number(MAP_LT, g_mul(clamp(whole, -1, 1), fraction_sign), 0);
+  return g_select(overshoots, g_add(whole, fraction_sign), whole);
+}
+
 Node *mean(Node *x, unsigned axes) {
   Dim count = dim_const(1);
   for (int i = 0; i < x->shape.rank; i++)
     if (axes >> i & 1U) count = dim_mul(count, node_dim(x, i));
+  if (!dtype_is_float(x->type)) return integer_mean(x, axes, count);
   // A cast would round a symbolic count to a half.
   Node *wide = dim_is_const(count) ? x : widened(x);
   return g_cast(g_div(g_reduce(MAP_ADD, wide, axes), dim_as(x->graph, count, wide->type)), x->type);
 }
 
+// The greatest magnitude where its power would come near the ends of float32's range, and 1 elsewhere.
+static Node *norm_unit(Node *magnitudes, unsigned axes, double order) {
+  Node *peak = g_reduce(MAP_MAX, magnitudes, axes);
+  double bound = exp2(64 / order);
+  Node *is_ordinary = g_binary(MAP_EQ, clamp(peak, 1 / bound, bound), peak);
+  Node *is_usable =
+      g_binary(MAP_AND, g_binary(MAP_LT, number_like(peak, 0), peak), g_with_number(MAP_LT, peak, INFINITY));
+  return g_select(g_binary(MAP_AND, is_usable, logical_not(is_ordinary)), peak, number_like(peak, 1));
+}
+
 Node *p_norm(Node *x, unsigned axes, double order) {
-  Node *powers = g_with_number(MAP_POW, order == 2 ? x : g_unary(MAP_ABS, x), order);
-  return g_with_number(MAP_POW, g_reduce(MAP_ADD, powers, axes), 1 / order);
+  Node *magnitudes = g_unary(MAP_ABS, widened(x));
+  bool stays_in_range = order <= (x->type == DT_F16 ? 4 : 1);
+  Node *unit = stays_in_range ? number_like(magnitudes, 1) : norm_unit(magnitudes, axes, order);
+  Node *sum = g_reduce(MAP_ADD, g_with_number(MAP_POW, g_div(magnitudes, unit), order), axes);
+  return g_mul(g_with_number(MAP_POW, sum, 1 / order), unit);
+}
+
+Node *log_sum_exp_of_shifted(Node *x, unsigned axes) {
+  Node *wide = widened(x), *is_greatest = g_with_number(MAP_EQ, wide, 0), *zero = number_like(wide, 0);
+  Node *others = g_reduce(MAP_ADD, g_select(is_greatest, zero, g_unary(MAP_EXP, wide)), axes);
+  Node *ties = g_with_number(MAP_SUB, g_reduce(MAP_ADD, g_cast(is_greatest, wide->type), axes), 1);
+  return g_cast(log_one_plus(g_add(others, ties)), x->type);
 }
 
 Node *log_softmax(Node *x, int axis) {
-  Node *shifted = g_sub(x, g_reduce(MAP_MAX, x, 1U << axis));
-  return g_sub(shifted, g_unary(MAP_LOG, g_reduce(MAP_ADD, g_unary(MAP_EXP, shifted), 1U << axis)));
+  Node *wide = widened(x), *shifted = g_sub(wide, g_reduce(MAP_MAX, wide, 1U << axis));
+  return g_cast(g_sub(shifted, log_sum_exp_of_shifted(shifted, 1U << axis)), x->type);
 }
 
 Normalized normalize(Node *x, unsigned axes, double epsilon, bool centered) {

@@ -17,16 +17,24 @@ static Node *signed_as(Node *magnitude, Node *x) {
 }
 static int term_count(const Node *x) { return x->type == DT_F64 ? 12 : 6; }
 
-// x + s x^3/3 + x^5/5 + s x^7/7 ... for |x| <= 0.2: the arc tangent if s is -1, and the area tangent if it is 1.
-static Node *odd_series(Node *x, double sign) {
+// 1 + s x^2/3 + x^4/5 + s x^6/7 ... for |x| <= 0.2: atan(x) / x if s is -1, and atanh(x) / x if it is 1.
+static Node *even_series(Node *x, double sign) {
   Node *step = times(g_mul(x, x), sign), *sum = number_like(x, 1.0 / (2 * term_count(x) - 1));
   for (int k = term_count(x) - 2; k >= 0; k--) sum = plus(g_mul(sum, step), 1.0 / (2 * k + 1));
-  return g_mul(x, sum);
+  return sum;
 }
 
 Node *log_one_plus(Node *x) {
-  Node *near_zero = times(odd_series(g_div(x, plus(x, 2)), 1), 2);
+  // Twice atanh(x / (x + 2)), in an order that keeps the smallest x from underflowing.
+  Node *ratio = g_div(x, plus(times(x, 0.5), 1)), *near_zero = g_mul(ratio, even_series(times(ratio, 0.5), 1));
   return g_select(below(g_unary(MAP_ABS, x), 1.0 / 3), near_zero, g_unary(MAP_LOG, plus(x, 1)));
+}
+
+Node *exp_minus_one(Node *x) {
+  Node *sum = number_like(x, 1);
+  for (int k = term_count(x) + 1; k >= 2; k--) sum = plus(g_mul(sum, times(x, 1.0 / k)), 1);
+  Node *near_zero = g_mul(x, sum), *far = plus(g_unary(MAP_EXP, x), -1);
+  return g_select(below(g_unary(MAP_ABS, x), 0.25), near_zero, far);
 }
 
 Node *tangent(Node *x) {
@@ -40,7 +48,7 @@ static Node *halved_angle(Node *x) { return g_div(x, plus(root(plus(g_mul(x, x),
 Node *arc_tangent(Node *x) {
   Node *magnitude = g_unary(MAP_ABS, x), *is_shallow = below(magnitude, 1);
   Node *slope = g_select(is_shallow, magnitude, reciprocal(magnitude));
-  Node *angle = times(odd_series(halved_angle(halved_angle(slope)), -1), 4);
+  Node *quarter = halved_angle(halved_angle(slope)), *angle = times(g_mul(quarter, even_series(quarter, -1)), 4);
   return signed_as(g_select(is_shallow, angle, plus(g_unary(MAP_NEG, angle), HALF_PI)), x);
 }
 

@@ -6,6 +6,7 @@
 
 // They take float32 or float64.
 Node *log_one_plus(Node *x);
+Node *exp_minus_one(Node *x);
 Node *tangent(Node *x);
 Node *arc_sine(Node *x);
 Node *arc_cosine(Node *x);

@@ -15,7 +15,8 @@ typedef struct NarrowFloat {
 static const NarrowFloat FORMATS[DT_COUNT] = {
     [DT_F8E4M3FN] = {3, 7, 0x80, 0x7E, NO_CODE, 0x7F},  [DT_F8E4M3FNUZ] = {3, 8, 0x80, 0x7F, NO_CODE, 0x80},
     [DT_F8E5M2] = {2, 15, 0x80, 0x7B, 0x7C, 0x7E},      [DT_F8E5M2FNUZ] = {2, 16, 0x80, 0x7F, NO_CODE, 0x80},
-    [DT_F4E2M1] = {1, 1, 0x08, 0x07, NO_CODE, NO_CODE},
+    [DT_F4E2M1] = {1, 1, 0x08, 0x07, NO_CODE, NO_CODE}, [DT_F6E2M3] = {3, 1, 0x20, 0x1F, NO_CODE, NO_CODE},
+    [DT_F6E3M2] = {2, 3, 0x20, 0x1F, NO_CODE, NO_CODE},
 };
 
 static Node *equals(Node *x, double value) { return g_with_number(MAP_EQ, x, value); }
@@ -23,13 +24,36 @@ static Node *above(Node *x, double value) { return g_binary(MAP_LT, number_like(
 static Node *replaced(Node *x, Node *where, double value) { return g_select(where, number_like(x, value), x); }
 
 Shape carrier_shape(DType type, Shape shape) {
-  return dtype_is_packed(type) ? SHAPE(dim_ceil_div(shape_count(&shape), dim_const(8 / dtype_bits(type)))) : shape;
+  if (!dtype_is_packed(type)) return shape;
+  int bits = dtype_bits(type);
+  Dim count = shape_count(&shape);
+  return SHAPE(8 % bits ? dim_ceil_div(dim_times(count, bits), dim_const(8))
+                        : dim_ceil_div(count, dim_const(8 / bits)));
+}
+
+Node *regroup_bits(Node *fields, int from, int to, Dim count) {
+  Graph *graph = fields->graph;
+  DType type = MAX(from, to) <= 32 ? DT_U32 : DT_U64;
+  int last = fields->shape.rank - 1, latest_start = 0;
+  for (int i = 1; i < from; i++) latest_start = MAX(latest_start, i * to % from);
+  Shape shape = shape_spliced(&fields->shape, last, last + 1, SHAPE(count)), at = graph_axes(graph, shape.rank);
+  Dim start = dim_times(at.dims[last], to), first = dim_div(start, dim_const(from));
+  Node *skipped = g_cast(g_iota(graph, shape, dim_mod(start, dim_const(from))), type), *result = NULL;
+  for (int i = 0; i * from < latest_start + to; i++) {
+    at.dims[last] = dim_plus(first, i);
+    Node *field = g_cast(g_padded_view(fields, shape, at, NULL), type);
+    result = i ? g_binary(MAP_OR, result, g_binary(MAP_SHL, field, g_sub(number_like(field, i * from), skipped)))
+               : g_binary(MAP_SHR, field, skipped);
+  }
+  return g_binary(MAP_AND, result, g_literal(graph, type, (Shape){0}, (Scalar){.integer = INT64_MAX >> (63 - to)}));
 }
 
 Node *tensor_codes(Tensor tensor) {
   if (!dtype_is_packed(tensor.type)) return tensor.node;
   Graph *graph = tensor.node->graph;
   int bits = dtype_bits(tensor.type);
+  if (8 % bits)
+    return g_reshape(g_cast(regroup_bits(tensor.node, 8, bits, shape_count(&tensor.shape)), DT_U8), tensor.shape);
   Node *shifts = g_cast(g_iota(graph, SHAPE(dim_const(8 / bits)), dim_times(graph_axis(graph, 0), bits)), DT_U8);
   Node *codes = g_with_number(MAP_AND, g_binary(MAP_SHR, insert_axis(tensor.node, 1), shifts), (1 << bits) - 1);
   return g_reshape(g_slice(flattened(codes), 0, dim_const(0), shape_count(&tensor.shape), 1), tensor.shape);
@@ -37,14 +61,8 @@ Node *tensor_codes(Tensor tensor) {
 
 Tensor tensor_from_codes(Node *codes, DType type) {
   if (!dtype_is_packed(type)) return (Tensor){codes, type, codes->shape};
-  Graph *graph = codes->graph;
-  int bits = dtype_bits(type), per_byte = 8 / bits;
-  Node *bytes = number_like(codes, 0);
-  for (int i = 0; i < per_byte; i++) {
-    Shape at = SHAPE(dim_plus(dim_times(graph_axis(graph, 0), per_byte), i));
-    Node *field = g_padded_view(flattened(codes), carrier_shape(type, codes->shape), at, NULL);
-    bytes = g_binary(MAP_OR, bytes, g_with_number(MAP_SHL, field, i * bits));
-  }
+  Node *bytes =
+      g_cast(regroup_bits(flattened(codes), dtype_bits(type), 8, carrier_shape(type, codes->shape).dims[0]), DT_U8);
   return (Tensor){bytes, type, codes->shape};
 }
 

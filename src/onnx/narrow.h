@@ -1,4 +1,4 @@
-// Float8, 4-bit and 2-bit elements, which graphs hold as bytes.
+// Float8, 6-bit, 4-bit and 2-bit elements, which graphs hold as bytes.
 #ifndef TERCEL_ONNX_NARROW_H
 #define TERCEL_ONNX_NARROW_H
 
@@ -8,6 +8,10 @@ static inline bool dtype_is_narrow(DType type) { return type >= DT_F8E4M3FN && t
 static inline bool dtype_is_packed(DType type) { return dtype_is_narrow(type) && dtype_bits(type) < 8; }
 // The shape of the node that holds a tensor.
 Shape carrier_shape(DType type, Shape shape);
+
+// Reads the last axis as a stream of `from`-bit fields, lowest bits first, and cuts that into `count` fields of `to`
+// bits. They are uint32, or uint64 if either width needs it.
+Node *regroup_bits(Node *fields, int from, int to, Dim count);
 
 // One element for each of the tensor's: the bits of a narrow one as DT_U8, and any other type as it is. Operators that
 // only move elements work on these.

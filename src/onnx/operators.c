@@ -9,20 +9,22 @@
 #include "onnx/segment.h"
 
 static const Operator *const FAMILIES[] = {
-    elementwise_operators, activation_operators,
-    cast_operators,        shape_operators,
-    movement_operators,    indexing_operators,
-    reduction_operators,   normalization_operators,
-    product_operators,     pool_operators,
-    control_operators,     algebra_operators,
-    attention_operators,   block_weight_operators,
-    classical_operators,   fused_attention_operators,
-    fused_operators,       integer_product_operators,
-    qlinear_operators,     quantize_operators,
-    random_operators,      recurrent_operators,
-    region_operators,      resize_operators,
-    signal_operators,      training_operators,
-    unwindow_operators,    warp_operators,
+    elementwise_operators,  activation_operators,
+    cast_operators,         shape_operators,
+    movement_operators,     indexing_operators,
+    reduction_operators,    normalization_operators,
+    product_operators,      pool_operators,
+    control_operators,      algebra_operators,
+    attention_operators,    block_weight_operators,
+    classical_operators,    fused_attention_operators,
+    fused_operators,        integer_product_operators,
+    qlinear_operators,      quantize_operators,
+    random_operators,       recurrent_operators,
+    region_operators,       resize_operators,
+    signal_operators,       training_operators,
+    unwindow_operators,     warp_operators,
+    experimental_operators, gguf_operators,
+    packing_operators,
 };
 
 // Of several rows for one operator, the newest that the node's opset has, or else the first.

@@ -26,7 +26,8 @@ extern const Operator elementwise_operators[], activation_operators[], cast_oper
     pool_operators[], control_operators[], algebra_operators[], attention_operators[], block_weight_operators[],
     classical_operators[], fused_attention_operators[], fused_operators[], integer_product_operators[],
     qlinear_operators[], quantize_operators[], random_operators[], recurrent_operators[], region_operators[],
-    resize_operators[], signal_operators[], training_operators[], unwindow_operators[], warp_operators[];
+    resize_operators[], signal_operators[], training_operators[], unwindow_operators[], warp_operators[],
+    experimental_operators[], gguf_operators[], packing_operators[];
 
 const Operator *operator_find(const OnnxNode *node); // NULL if there is no row
 int operator_newest_opset(const char *domain);       // that Tercel knows; 0 for a domain without operators

@@ -46,8 +46,11 @@ static Dim explicit_output(const Window *window, int axis, Dim size, bool rounds
   Dim stride = dim_const(window->stride[axis]), end_of_data = dim_add(size, window->before[axis]);
   Dim room = dim_plus(dim_add(end_of_data, window->after[axis]), -window_span(window, axis));
   Dim last = rounds_up ? dim_ceil_div(room, stride) : dim_div(room, stride);
-  REQUIRE(dim_decide_le(dim_const(-1), last), "a window of %lld does not fit in a size of %lld",
-          (long long)window_span(window, axis), (long long)dim_hint(size));
+  // An empty axis may give an empty result, but data must not vanish unnoticed.
+  bool fits =
+      dim_decide_le(dim_const(0), last) || (dim_decide_eq(size, dim_const(0)) && dim_decide_eq(last, dim_const(-1)));
+  REQUIRE(fits, "a window of %lld does not fit in a size of %lld", (long long)window_span(window, axis),
+          (long long)dim_hint(size));
   bool starts_past_data = rounds_up && dim_decide_le(end_of_data, dim_mul(last, stride));
   return dim_plus(last, !starts_past_data);
 }

@@ -28,7 +28,7 @@ static Node *linear(Node *x, double slope, double offset) {
   return g_with_number(MAP_ADD, g_with_number(MAP_MUL, x, slope), offset);
 }
 static Node *exponential_side(Node *x, double alpha) {
-  return g_with_number(MAP_MUL, g_with_number(MAP_SUB, g_unary(MAP_EXP, x), 1), alpha);
+  return g_with_number(MAP_MUL, g_cast(exp_minus_one(widened(x)), x->type), alpha);
 }
 
 static Node *shrink_integers(Node *x, double bias, double lambda) {
@@ -139,6 +139,17 @@ static void lower_activation(Op *op) {
 
 static void lower_gelu(Op *op) { out(op, 0, gelu(in(op, 0), attr_choice(op, "approximate"))); }
 
+static void out_gated(Op *op, Node *gate) {
+  Node *value = in_ranked(op, 1, gate->shape.rank);
+  for (int axis = 0; axis < gate->shape.rank; axis++)
+    REQUIRE(dim_decide_eq(node_dim(gate, axis), node_dim(value, axis)), "the shapes %s and %s differ",
+            shape_string(op->arena, &gate->shape), shape_string(op->arena, &value->shape));
+  out(op, 0, g_mul(gate, value));
+}
+
+static void lower_geglu(Op *op) { out_gated(op, gelu(in(op, 0), attr_choice(op, "approximate"))); }
+static void lower_swiglu(Op *op) { out_gated(op, apply(SWISH, in(op, 0), attr_float(op, "alpha", 1), 0)); }
+
 static void lower_prelu(Op *op) {
   Node *x = in(op, 0), *slope = in(op, 1);
   if (op->opset < 7 && slope->shape.rank == 1 && x->shape.rank > 1) slope = along_axis(slope, 1, x->shape.rank);
@@ -146,8 +157,10 @@ static void lower_prelu(Op *op) {
 }
 
 const Operator activation_operators[] = {
+    {"Affine", "", 1, 10, lower_activation, AFFINE, "X -> Y : alpha beta"},
     {"Celu", "", 12, 28, lower_activation, CELU, "X -> Y : alpha"},
     {"Elu", "", 1, 22, lower_activation, ELU, "X -> Y : alpha"},
+    {"GeGLU", "", 29, 29, lower_geglu, 0, "A B -> Y : approximate=none|tanh"},
     {"Gelu", "", 20, 20, lower_gelu, 0, "X -> Y : approximate=none|tanh"},
     {"HardSigmoid", "", 1, 22, lower_activation, HARD_SIGMOID, "X -> Y : alpha beta"},
     {"HardSwish", "", 14, 22, lower_activation, HARD_SWISH, "X -> Y"},
@@ -155,11 +168,13 @@ const Operator activation_operators[] = {
     {"Mish", "", 18, 22, lower_activation, MISH, "X -> Y"},
     {"PRelu", "", 1, 16, lower_prelu, 0, "X slope -> Y"},
     {"Relu", "", 1, 14, lower_activation, RELU, "X -> Y"},
+    {"ScaledTanh", "", 1, 10, lower_activation, SCALED_TANH, "input -> output : alpha beta"},
     {"Selu", "", 1, 22, lower_activation, SELU, "X -> Y : alpha gamma"},
     {"Shrink", "", 9, 9, lower_activation, SHRINK, "input -> output : bias lambd"},
     {"Sigmoid", "", 1, 13, lower_activation, SIGMOID, "X -> Y"},
     {"Softplus", "", 1, 22, lower_activation, SOFTPLUS, "X -> Y"},
     {"Softsign", "", 1, 22, lower_activation, SOFTSIGN, "input -> output"},
+    {"SwiGLU", "", 28, 28, lower_swiglu, 0, "A B -> Y : alpha"},
     {"Swish", "", 24, 24, lower_activation, SWISH, "X -> Y : alpha"},
     {"Tanh", "", 1, 13, lower_activation, TANH, "input -> output"},
     {"ThresholdedRelu", "", 1, 22, lower_activation, THRESHOLDED_RELU, "X -> Y : alpha"},

@@ -12,15 +12,30 @@ static void lower_erf(Op *op) {
   out(op, 0, g_cast(g_unary(MAP_ERF, dtype_is_float(x->type) ? x : g_cast(x, DT_F32)), x->type));
 }
 
-enum { TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH };
+enum { TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, EXPM1, LOG1P };
 
 static void lower_function(Op *op) {
   static Node *(*const FUNCTIONS[])(Node *) = {
-      [TAN] = tangent,      [ASIN] = arc_sine,        [ACOS] = arc_cosine,
-      [ATAN] = arc_tangent, [SINH] = hyperbolic_sine, [COSH] = hyperbolic_cosine,
-      [ASINH] = area_sine,  [ACOSH] = area_cosine,    [ATANH] = area_tangent};
+      [TAN] = tangent,          [ASIN] = arc_sine,          [ACOS] = arc_cosine,   [ATAN] = arc_tangent,
+      [SINH] = hyperbolic_sine, [COSH] = hyperbolic_cosine, [ASINH] = area_sine,   [ACOSH] = area_cosine,
+      [ATANH] = area_tangent,   [EXPM1] = exp_minus_one,    [LOG1P] = log_one_plus};
   Node *x = in(op, 0);
   out(op, 0, g_cast(FUNCTIONS[op->variant](widened(x)), x->type));
+}
+
+// What x sums the exponentials of, if its greatest element has been subtracted from it. Otherwise NULL.
+static Node *shifted_exponents(const Node *x) {
+  if (x->prim != PRIM_REDUCE || x->reduce.op != MAP_ADD || !node_is_map(x->inputs[0], MAP_EXP)) return NULL;
+  Node *exponents = x->inputs[0]->inputs[0];
+  if (!node_is_map(exponents, MAP_SUB)) return NULL;
+  Node *scores = exponents->inputs[0];
+  return exponents == g_sub(scores, g_reduce(MAP_MAX, scores, x->reduce.axes)) ? exponents : NULL;
+}
+
+// A log-softmax that is written out step by step gets the accuracy of the operator.
+static void lower_log(Op *op) {
+  Node *x = in(op, 0), *exponents = shifted_exponents(x);
+  out(op, 0, exponents ? log_sum_exp_of_shifted(exponents, x->reduce.axes) : g_unary(MAP_LOG, x));
 }
 
 static void lower_reciprocal(Op *op) { out(op, 0, reciprocal(in(op, 0))); }
@@ -71,6 +86,10 @@ static void lower_mod(Op *op) {
     too_high = g_binary(MAP_AND, too_high, is_negative(divisor));
     Node *has_wrong_sign = g_binary(MAP_OR, too_low, too_high);
     remainder = g_select(has_wrong_sign, g_add(remainder, divisor), remainder);
+    if (dtype_is_float(divisor->type)) {
+      Node *magnitude = g_unary(MAP_ABS, remainder); // a zero has the divisor's sign too
+      remainder = g_select(is_negative(divisor), g_unary(MAP_NEG, magnitude), magnitude);
+    }
   }
   out(op, 0, remainder);
 }
@@ -154,6 +173,7 @@ const Operator elementwise_operators[] = {
     {"Equal", "", 1, 19, lower_binary, MAP_EQ, OLD_BROADCAST},
     {"Erf", "", 9, 13, lower_erf, 0, "input -> output"},
     {"Exp", "", 1, 13, lower_unary, MAP_EXP, "input -> output"},
+    {"Expm1", "", 29, 29, lower_function, EXPM1, "input -> output"},
     {"Floor", "", 1, 13, lower_unary, MAP_FLOOR, "X -> Y"},
     {"Greater", "", 1, 13, lower_mirrored, MAP_LT, OLD_BROADCAST},
     {"GreaterOrEqual", "", 12, 16, lower_mirrored, MAP_LE, "A B -> C"},
@@ -161,7 +181,8 @@ const Operator elementwise_operators[] = {
     {"IsNaN", "", 9, 20, lower_is_nan, 0, "X -> Y"},
     {"Less", "", 1, 13, lower_binary, MAP_LT, OLD_BROADCAST},
     {"LessOrEqual", "", 12, 16, lower_binary, MAP_LE, "A B -> C"},
-    {"Log", "", 1, 13, lower_unary, MAP_LOG, "input -> output"},
+    {"Log", "", 1, 13, lower_log, 0, "input -> output"},
+    {"Log1p", "", 29, 29, lower_function, LOG1P, "input -> output"},
     {"Max", "", 1, 13, lower_variadic, MAP_MAX, "data_0* -> max"},
     {"Mean", "", 1, 13, lower_mean, MAP_ADD, "data_0* -> mean"},
     {"Min", "", 1, 13, lower_variadic, MAP_MIN, "data_0* -> min"},

@@ -1,4 +1,6 @@
 // Operators that move elements to or from places that data decides.
+#include <math.h>
+
 #include "onnx/compose.h"
 #include "onnx/narrow.h"
 
@@ -42,14 +44,46 @@ static void lower_gather_nd(Op *op) {
   out(op, 0, g_gather(in(op, 0), slices.shape, slices.at, slices.indices));
 }
 
+static Node *scatter_add(Node *x, Node *updates, const Slices *slices) {
+  return g_scatter(x, updates, slices->at, slices->indices, MAP_ADD);
+}
+
+// Sums the values after each has been divided by the count of its group (MAP_DIV), or their remainders (MAP_REM).
+static Node *scatter_shares(MapOp op, Node *x, Node *updates, const Slices *slices, Node *counts) {
+  Node *own = g_binary(op, x, counts), *update_counts = g_gather(counts, slices->shape, slices->at, slices->indices);
+  return scatter_add(own, g_binary(op, updates, update_counts), slices);
+}
+
+// The mean of each element and its updates, even where their sum overflows. Integers round down.
+static Node *scatter_mean(Node *x, Node *updates, const Slices *slices) {
+  REQUIRE(x->type != DT_BOOL, "booleans have no mean");
+  DType type = dtype_is_float(x->type) || x->type == DT_U64 ? widened(x)->type : DT_I64;
+  Node *one = g_number(x->graph, DT_I32, 1), *ones = g_broadcast(one, x->shape);
+  Node *counts = g_cast(scatter_add(ones, g_broadcast(one, updates->shape), slices), type);
+  x = g_cast(x, type);
+  updates = g_cast(updates, type);
+  Node *shares = scatter_shares(MAP_DIV, x, updates, slices, counts);
+  if (dtype_is_float(type)) {
+    Node *sums = scatter_add(x, updates, slices), *is_finite = g_with_number(MAP_LT, g_unary(MAP_ABS, sums), INFINITY);
+    return g_select(is_finite, g_div(sums, counts), shares);
+  }
+  Node *rest = scatter_shares(MAP_REM, x, updates, slices, counts);
+  Node *borrow = g_cast(g_with_number(MAP_LT, g_binary(MAP_REM, rest, counts), 0), type);
+  return g_sub(g_add(shares, g_div(rest, counts)), borrow);
+}
+
 static void out_scattered(Op *op, const Slices *slices) {
   static const MapOp REDUCTIONS[] = {MAP_NONE, MAP_ADD, MAP_MUL, MAP_MAX, MAP_MIN};
   Node *updates = in_ranked(op, 2, slices->shape.rank);
   for (int i = 0; i < slices->shape.rank; i++)
     REQUIRE(dim_decide_eq(node_dim(updates, i), slices->shape.dims[i]), "the updates must have the shape %s, not %s",
             shape_string(op->arena, &slices->shape), shape_string(op->arena, &updates->shape));
-  MapOp combine = REDUCTIONS[attr_choice(op, "reduction")];
-  out(op, 0, g_scatter(in(op, 0), updates, slices->at, slices->indices, combine));
+  Node *x = in(op, 0);
+  int reduction = attr_choice(op, "reduction");
+  if (reduction < COUNT_OF(REDUCTIONS))
+    out(op, 0, g_scatter(x, updates, slices->at, slices->indices, REDUCTIONS[reduction]));
+  else
+    out(op, 0, g_cast(scatter_mean(x, updates, slices), x->type));
 }
 
 static void lower_scatter_nd(Op *op) {
@@ -132,7 +166,8 @@ const Operator indexing_operators[] = {
     {"Scatter", "", 9, 11, lower_scatter_elements, 0,
      "data indices updates -> output : axis reduction=none|add|mul|max|min"},
     {"ScatterElements", "", 11, 29, lower_scatter_elements, 0,
-     "data indices updates -> output : axis reduction=none|add|mul|max|min"},
-    {"ScatterND", "", 11, 29, lower_scatter_nd, 0, "data indices updates -> output : reduction=none|add|mul|max|min"},
+     "data indices updates -> output : axis reduction=none|add|mul|max|min|mean"},
+    {"ScatterND", "", 11, 29, lower_scatter_nd, 0,
+     "data indices updates -> output : reduction=none|add|mul|max|min|mean"},
     {0},
 };

@@ -192,7 +192,8 @@ static void lower_space_to_depth(Op *op) {
   Node *x = in_ranked(op, 0, 4);
   Dim block = block_size(op), batch = node_dim(x, 0), channels = node_dim(x, 1);
   Dim height = dim_div(node_dim(x, 2), block), width = dim_div(node_dim(x, 3), block);
-  x = g_transpose(g_reshape(x, SHAPE(batch, channels, height, block, width, block)), (int[]){0, 3, 5, 1, 2, 4});
+  const int *order = attr_choice(op, "mode") ? (int[]){0, 1, 3, 5, 2, 4} : (int[]){0, 3, 5, 1, 2, 4};
+  x = g_transpose(g_reshape(x, SHAPE(batch, channels, height, block, width, block)), order);
   out(op, 0, g_reshape(x, SHAPE(batch, dim_mul(channels, dim_mul(block, block)), height, width)));
 }
 
@@ -200,11 +201,12 @@ const Operator movement_operators[] = {
     {"CenterCropPad", "", 18, 18, lower_center_crop_pad, 0, "input_data shape -> output_data : axes"},
     {"Concat", "", 1, 13, lower_concat, 0, "inputs* -> concat_result : axis"},
     {"DepthToSpace", "", 1, 28, lower_depth_to_space, 0, "input -> output : blocksize mode=DCR|CRD"},
+    {"DynamicSlice", "", 1, 10, lower_slice, 0, "data starts ends axes !steps -> output : !axes !ends !starts"},
     {"Expand", "", 8, 13, lower_expand, 0, "input shape -> output"},
     {"Pad", "", 1, 25, lower_pad, 0,
      "data pads constant_value axes -> output : mode=constant|reflect|edge|wrap paddings@..1 pads@2.. value"},
     {"Slice", "", 1, 13, lower_slice, 0, "data starts ends axes steps -> output : axes ends starts"},
-    {"SpaceToDepth", "", 1, 28, lower_space_to_depth, 0, "input -> output : blocksize mode=DCR"},
+    {"SpaceToDepth", "", 1, 28, lower_space_to_depth, 0, "input -> output : blocksize mode=DCR|CRD"},
     {"Split", "", 1, 18, lower_split, 0, "input split -> outputs* : axis split num_outputs"},
     {"Tile", "", 6, 13, lower_tile, 0, "input repeats -> output"},
     {"Transpose", "", 1, 25, lower_transpose, 0, "data -> transposed : perm"},

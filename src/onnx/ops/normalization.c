@@ -30,14 +30,13 @@ static Node *in_with_channels(Op *op) {
 
 static Node *per_channel(Node *values, const Node *x) { return with_trailing_axes(values, x->shape.rank - 1); }
 
-static Normalized normalize_from_axis(Op *op, bool centered) {
-  Node *x = in(op, 0);
+static Normalized normalize_from_axis(Op *op, Node *x, bool centered) {
   int rank = x->shape.rank;
   return normalize(x, axes_from(checked_axis(attr_int(op, "axis", -1), rank), rank), epsilon_of(op), centered);
 }
 
 static void lower_layer_normalization(Op *op) {
-  Normalized result = normalize_from_axis(op, true);
+  Normalized result = normalize_from_axis(op, in(op, 0), true);
   DType statistics = attr_int(op, "stash_type", DT_F32) == DT_BF16 ? DT_BF16 : DT_F32;
   out(op, 0, scale_and_shift(result.value, in(op, 1), in_optional(op, 2)));
   out(op, 1, g_cast(result.mean, statistics));
@@ -45,8 +44,9 @@ static void lower_layer_normalization(Op *op) {
 }
 
 static void lower_rms_normalization(Op *op) {
-  Node *scale = in(op, 1);
-  out(op, 0, g_mul(g_cast(normalize_from_axis(op, false).value, scale->type), scale));
+  Node *x = in(op, 0), *scale = in(op, 1);
+  if (x->type != scale->type) x = widened(x); // to round only once, to the type of the scale
+  out(op, 0, g_mul(g_cast(normalize_from_axis(op, x, false).value, scale->type), scale));
 }
 
 static Node *scaled_by_channel(Op *op, Node *x) {
@@ -124,13 +124,23 @@ static void lower_batch_normalization(Op *op) {
   out(op, 0, g_cast(scale_and_shift(g_cast(x, type), scale, shift), x->type));
 }
 
+static void out_standardized(Op *op, unsigned axes, bool by_variance, double epsilon) {
+  Node *x = in(op, 0), *wide = widened(x), *average = mean(wide, axes), *y = g_sub(wide, average);
+  if (by_variance)
+    y = g_div(y, g_with_number(MAP_ADD, g_unary(MAP_SQRT, variance_about(wide, average, axes)), epsilon));
+  out(op, 0, g_cast(y, x->type));
+}
+
 static void lower_mean_variance_normalization(Op *op) {
-  Node *x = in(op, 0), *wide = widened(x);
+  int rank = in(op, 0)->shape.rank;
   Ints named = has_attribute(op, "axes") ? attr_ints(op, "axes") : (Ints){3, (const int64_t[]){0, 2, 3}};
-  unsigned axes = axis_set(named, x->shape.rank);
-  Node *average = mean(wide, axes);
-  Node *spread = g_with_number(MAP_ADD, g_unary(MAP_SQRT, variance_about(wide, average, axes)), 1e-9);
-  out(op, 0, g_cast(g_div(g_sub(wide, average), spread), x->type));
+  out_standardized(op, named.count ? axis_set(named, rank) : axes_from(0, rank), true,
+                   attr_float(op, "epsilon", 1e-9F));
+}
+
+static void lower_experimental_normalization(Op *op) {
+  unsigned axes = axes_from(0, in_with_channels(op)->shape.rank) & (attr_int(op, "across_channels", 0) ? ~0U : ~2U);
+  out_standardized(op, axes, attr_int(op, "normalize_variance", 1), 1e-9F);
 }
 
 static void lower_lp_normalization(Op *op) {
@@ -138,7 +148,7 @@ static void lower_lp_normalization(Op *op) {
   int64_t order = attr_int(op, "p", 2);
   Node *norm = p_norm(x, 1U << checked_axis(attr_int(op, "axis", -1), x->shape.rank), (double)order);
   Node *is_zero = g_with_number(MAP_EQ, norm, 0);
-  out(op, 0, g_div(x, g_select(is_zero, number_like(x, 1), norm)));
+  out(op, 0, g_cast(g_div(widened(x), g_select(is_zero, number_like(norm, 1), norm)), x->type));
 }
 
 static void lower_lrn(Op *op) {
@@ -151,11 +161,11 @@ static void lower_lrn(Op *op) {
   int64_t before = MIN((size - 1) / 2, reach), after = MIN(size / 2, reach);
   shape_push(&shape, dim_const(before + 1 + after));
   at.dims[1] = dim_plus(dim_add(at.dims[1], graph_axis(op->graph, rank)), -before);
-  Node *near = g_padded_view(x, shape, at, NULL);
+  Node *near = widened(g_padded_view(x, shape, at, NULL));
   Node *energy = drop_axes(g_reduce(MAP_ADD, g_mul(near, near), 1U << rank), 1U << rank);
   energy = g_with_number(MAP_MUL, energy, attr_float(op, "alpha", 1e-4F) / (double)size);
   energy = g_with_number(MAP_ADD, energy, attr_float(op, "bias", 1));
-  out(op, 0, g_div(x, g_with_number(MAP_POW, energy, attr_float(op, "beta", 0.75))));
+  out(op, 0, g_cast(g_div(widened(x), g_with_number(MAP_POW, energy, attr_float(op, "beta", 0.75))), x->type));
 }
 
 const Operator normalization_operators[] = {
@@ -171,7 +181,9 @@ const Operator normalization_operators[] = {
      "X Scale B -> Y Mean InvStdDev : axis epsilon stash_type"},
     {"LogSoftmax", "", 1, 13, lower_softmax, LOG_SOFTMAX, "input -> output : axis"},
     {"LpNormalization", "", 1, 22, lower_lp_normalization, 0, "input -> output : axis p=1|2"},
-    {"MeanVarianceNormalization", "", 9, 29, lower_mean_variance_normalization, 0, "X -> Y : axes !epsilon"},
+    {"MeanVarianceNormalization", "", 1, 1, lower_experimental_normalization, 0,
+     "input -> output : across_channels normalize_variance"},
+    {"MeanVarianceNormalization", "", 9, 29, lower_mean_variance_normalization, 0, "X -> Y : axes epsilon"},
     {"RMSNormalization", "", 23, 23, lower_rms_normalization, 0, "X scale -> Y : axis epsilon ~stash_type"},
     {"Softmax", "", 1, 13, lower_softmax, SOFTMAX, "input -> output : axis"},
     {0},

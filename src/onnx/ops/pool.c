@@ -82,7 +82,8 @@ static double norm_order(const Op *op) {
 static void lower_lp_pool(Op *op) {
   Window window = window_over(op, &in(op, 0)->shape, NULL);
   unsigned axes = window_axes(&window);
-  out(op, 0, drop_axes(p_norm(windows_of(in(op, 0), &window, NULL), axes, norm_order(op)), axes));
+  Node *norms = p_norm(windows_of(in(op, 0), &window, NULL), axes, norm_order(op));
+  out(op, 0, g_cast(drop_axes(norms, axes), in(op, 0)->type));
 }
 
 static void lower_global_pool(Op *op) {
@@ -90,7 +91,7 @@ static void lower_global_pool(Op *op) {
   REQUIRE(x->shape.rank >= 2, "the input must have a batch and channels");
   unsigned axes = axes_from(2, x->shape.rank);
   if (op->variant == POOL_NORM)
-    out(op, 0, p_norm(x, axes, norm_order(op)));
+    out(op, 0, g_cast(p_norm(x, axes, norm_order(op)), x->type));
   else
     out(op, 0, op->variant == POOL_MAX ? g_reduce(MAP_MAX, x, axes) : mean(x, axes));
 }

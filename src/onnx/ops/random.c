@@ -35,9 +35,10 @@ static Node *random_key(Op *op, int stream) {
 }
 
 Node *random_fractions(Op *op, Shape shape, int stream) {
-  Node *key = random_key(op, stream), *position = g_reshape(positions(op->graph, shape_count(&shape), 0, 1), shape);
-  Node *first = absorb(key, position);
-  Node *bits = scrambled(g_binary(MAP_XOR, first, scrambled(key)));
+  Node *position = g_reshape(positions(op->graph, shape_count(&shape), 0, 1), shape);
+  // The two rounds have unrelated keys. Were the second a hash of the first, they would cancel at some position.
+  Node *first = absorb(random_key(op, 2 * stream), position);
+  Node *bits = scrambled(g_binary(MAP_XOR, first, random_key(op, 2 * stream + 1)));
   Node *whole = g_cast(g_with_number(MAP_SHR, bits, 32 - FRACTION_BITS), DT_F32);
   return g_with_number(MAP_MUL, whole, 1.0 / (1 << FRACTION_BITS));
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "onnx/compose.h"
+#include "onnx/functions.h"
 
 typedef enum Reduction { SUM, PRODUCT, LEAST, GREATEST, MEAN, L1, SUM_SQUARE, L2, LOG_SUM, LOG_SUM_EXP } Reduction;
 
@@ -19,9 +20,9 @@ static Node *reduced(Reduction reduction, Node *x, unsigned axes) {
   case MEAN: return mean(x, axes);
   case L1: return g_reduce(MAP_ADD, g_unary(MAP_ABS, x), axes);
   case SUM_SQUARE: return g_reduce(MAP_ADD, g_mul(x, x), axes);
-  case L2: return g_unary(MAP_SQRT, g_reduce(MAP_ADD, g_mul(x, x), axes));
-  case LOG_SUM: return g_unary(MAP_LOG, g_reduce(MAP_ADD, x, axes));
-  case LOG_SUM_EXP: return log_sum_exp(x, axes);
+  case L2: return p_norm(x, axes, 2);
+  case LOG_SUM: return g_unary(MAP_LOG, g_reduce(MAP_ADD, widened(x), axes));
+  case LOG_SUM_EXP: return log_sum_exp(widened(x), axes);
   default: return g_reduce(MAP_ADD, x, axes);
   }
 }
@@ -61,6 +62,29 @@ static void lower_cumulative(Op *op) {
   out(op, 0, g_move_axis(reversed_if(reverse, g_scan((MapOp)op->variant, x)), last, axis));
 }
 
+static Node *log_add_exp(Node *a, Node *b) {
+  Node *greater = g_binary(MAP_MAX, a, b), *zero = number_like(a, 0);
+  // Equal infinities have no difference.
+  Node *gap = g_select(g_binary(MAP_EQ, a, b), zero, g_sub(g_binary(MAP_MIN, a, b), greater));
+  return g_add(greater, log_one_plus(g_unary(MAP_EXP, gap)));
+}
+
+// A Hillis-Steele scan. One shift for a whole line, and a plain scan of exponentials, would lose its small prefixes.
+static void lower_log_cum_sum_exp(Op *op) {
+  Node *y = widened(in(op, 0));
+  int axis = checked_axis(attr_int(op, "axis", 0), y->shape.rank);
+  for (int64_t step = 1; dim_decide_lt(dim_const(step), node_dim(y, axis)); step *= 2)
+    y = log_add_exp(y, g_pad(y, axis, dim_const(step), dim_const(-step), number_like(y, -INFINITY)));
+  out(op, 0, g_cast(y, in(op, 0)->type));
+}
+
+// As in a sort, NaN is the largest value. ArgMin would choose it.
+static Node *first_in_order(Node *x, int axis, bool descending) {
+  if (descending || !dtype_is_float(x->type)) return arg_extreme(descending ? MAP_MAX : MAP_MIN, x, axis, false);
+  Node *least = g_reduce(MAP_MIN, g_select(is_nan(x), number_like(x, INFINITY), x), 1U << axis);
+  return arg_extreme(MAP_MAX, g_cast(g_binary(MAP_EQ, x, least), DT_F32), axis, false);
+}
+
 static void lower_top_k(Op *op) {
   Node *x = in(op, 0), *indices;
   int last = x->shape.rank - 1, axis = checked_axis(attr_int(op, "axis", -1), x->shape.rank);
@@ -69,7 +93,7 @@ static void lower_top_k(Op *op) {
           (long long)dim_hint(count), axis, shape_string(op->arena, &x->shape));
   bool largest = attr_int(op, "largest", 1);
   if (dim_is(count, 1))
-    indices = arg_extreme(largest ? MAP_MAX : MAP_MIN, x, axis, false);
+    indices = first_in_order(x, axis, largest);
   else
     indices =
         g_move_axis(g_slice(g_sort(g_move_axis(x, axis, last), largest), last, dim_const(0), count, 1), last, axis);
@@ -84,6 +108,7 @@ const Operator reduction_operators[] = {
     {"ArgMin", "", 1, 13, lower_arg_extreme, MAP_MIN, "data -> reduced : axis keepdims select_last_index"},
     {"CumProd", "", 26, 26, lower_cumulative, MAP_MUL, "x axis -> y : exclusive reverse"},
     {"CumSum", "", 11, 14, lower_cumulative, MAP_ADD, "x axis -> y : exclusive reverse"},
+    {"LogCumSumExp", "", 29, 29, lower_log_cum_sum_exp, 0, "X -> Y : axis"},
     {"ReduceL1", "", 1, 18, lower_reduce, L1, REDUCE},
     {"ReduceL2", "", 1, 18, lower_reduce, L2, REDUCE},
     {"ReduceLogSum", "", 1, 28, lower_reduce, LOG_SUM, REDUCE},

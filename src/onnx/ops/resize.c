@@ -22,7 +22,8 @@ enum { MAX_UNROLLED_TAPS = 4, MAX_SCALE_DENOMINATOR = 256 };
 typedef struct ResizedAxis {
   int axis;
   Dim from, to;
-  double scale; // 0 where it is to / from
+  double scale;               // 0 where it is to / from
+  Dim numerator, denominator; // the scale, where it is a ratio of sizes or of small numbers; otherwise both 0
   Node *crop_start, *crop_end;
 } ResizedAxis;
 
@@ -46,14 +47,9 @@ static Node *scale_of(const Resize *resize, const ResizedAxis *axis) {
   return g_div(to, real_of(resize, axis->from));
 }
 
-// Fractional where a scale was given.
-static Node *target_length(const Resize *resize, const ResizedAxis *axis) {
-  return axis->scale ? g_with_number(MAP_MUL, real_of(resize, axis->from), axis->scale) : real_of(resize, axis->to);
-}
-
 // Spreads the positions evenly from 0 to `span`.
 static Node *spread(const Resize *resize, const ResizedAxis *axis, Node *position, Node *span) {
-  Node *steps = g_with_number(MAP_SUB, target_length(resize, axis), 1);
+  Node *steps = real_of(resize, dim_plus(axis->to, -1));
   return g_div(g_mul(position, span), steps);
 }
 
@@ -100,11 +96,46 @@ static int64_t repetitions(const Resize *resize, const ResizedAxis *axis) {
   return dim_decide_eq(axis->to, dim_times(axis->from, ratio)) ? ratio : 0;
 }
 
-static Node *take_nearest(const Resize *resize, const ResizedAxis *axis, Node *x, Node *coordinates) {
+// Element i of the result lies at (slope * i + offset) / divisor in the source.
+typedef struct ExactCoordinates {
+  Dim slope, offset, divisor;
+} ExactCoordinates;
+
+// The divisor is 0 where the coordinates have no such form.
+static ExactCoordinates exact_coordinates(const Resize *resize, const ResizedAxis *axis) {
+  Transform transform = resize->transform;
+  Dim zero = dim_const(0), up = axis->numerator, down = axis->denominator;
+  if ((transform == ALIGN_CORNERS || transform == PYTORCH_HALF_PIXEL) && dim_decide_le(axis->to, dim_const(1)))
+    return (ExactCoordinates){zero, zero, dim_const(1)};
+  if (transform == ALIGN_CORNERS) return (ExactCoordinates){dim_plus(axis->from, -1), zero, dim_plus(axis->to, -1)};
+  if (transform == TF_CROP_AND_RESIZE) return (ExactCoordinates){zero, zero, zero};
+  if (transform == ASYMMETRIC) return (ExactCoordinates){down, zero, up};
+  Dim offset = transform == TF_HALF_PIXEL_FOR_NN ? down : dim_sub(down, up);
+  if (transform == HALF_PIXEL_SYMMETRIC)
+    offset = dim_add(offset, dim_sub(dim_mul(axis->from, up), dim_mul(axis->to, down)));
+  return (ExactCoordinates){dim_times(down, 2), offset, dim_times(up, 2)};
+}
+
+// In integers, because a float may fall on either side of a tie.
+static Node *round_exactly(Graph *graph, ExactCoordinates at, Dim count, Rounding rounding) {
+  Dim slope = dim_times(at.slope, 2), offset = dim_times(at.offset, 2), divisor = dim_times(at.divisor, 2);
+  if (rounding != ROUND_DOWN)
+    offset = dim_plus(dim_add(offset, rounding == ROUND_UP ? divisor : at.divisor), rounding == PREFER_CEIL ? 0 : -1);
+  Dim reach = dim_add(dim_add(dim_mul(slope, count), offset), divisor);
+  DType type = dim_decide_le(reach, dim_const(INT32_MAX)) ? DT_I32 : DT_I64;
+  Node *steps = g_mul(g_cast(positions(graph, count, 0, 1), type), dim_as(graph, slope, type));
+  // Division cuts toward zero, which differs from rounding down only before the first element.
+  return g_div(g_add(steps, dim_as(graph, offset, type)), dim_as(graph, divisor, type));
+}
+
+static Node *nearest_indices(const Resize *resize, const ResizedAxis *axis) {
   Rounding rounding = resize->is_before_opset_11 && axis->scale < 1 ? ROUND_UP : resize->rounding;
+  ExactCoordinates exact = exact_coordinates(resize, axis);
+  if (!dim_is(exact.divisor, 0)) return round_exactly(resize->graph, exact, axis->to, rounding);
+  Node *coordinates = source_coordinates(resize, axis);
   if (rounding <= PREFER_CEIL) coordinates = g_with_number(MAP_ADD, coordinates, rounding == PREFER_CEIL ? 0.5 : -0.5);
   Node *rounded = g_unary(rounding == PREFER_FLOOR || rounding == ROUND_UP ? MAP_CEIL : MAP_FLOOR, coordinates);
-  return take(x, axis->axis, nearest_within(g_cast(rounded, DT_I32), axis->from));
+  return g_cast(rounded, DT_I32);
 }
 
 // The indices and weights have a row for each tap.
@@ -147,8 +178,8 @@ static Node *resize_axis(const Resize *resize, const ResizedAxis *axis, Node *x)
     return g_broadcast(x, shape_spliced(&x->shape, axis->axis, axis->axis + 1, SHAPE(axis->to)));
   int64_t copies = repetitions(resize, axis);
   if (copies) return repeat_elements(x, axis->axis, copies, axis->to);
-  Node *coordinates = source_coordinates(resize, axis);
-  return (resize->filter == FILTER_NEAREST ? take_nearest : interpolate)(resize, axis, x, coordinates);
+  if (resize->filter != FILTER_NEAREST) return interpolate(resize, axis, x, source_coordinates(resize, axis));
+  return take(x, axis->axis, nearest_within(nearest_indices(resize, axis), axis->from));
 }
 
 static Node *extrapolate(const Resize *resize, Node *y) {
@@ -199,42 +230,51 @@ static Resize read_resize(Op *op, const Node *x, bool is_before_opset_11) {
   return resize;
 }
 
-static Dim scaled_size(Dim size, double scale) {
+static void set_scale(ResizedAxis *axis, double scale) {
   REQUIRE(scale > 0 && scale <= INT32_MAX, "the scale %g is out of range", scale);
-  for (int denominator = 1; denominator <= MAX_SCALE_DENOMINATOR; denominator *= 2)
-    if (scale * denominator == floor(scale * denominator))
-      return dim_div(dim_times(size, (int64_t)(scale * denominator)), dim_const(denominator));
+  axis->scale = scale;
+  for (int denominator = 1; denominator <= MAX_SCALE_DENOMINATOR; denominator *= 2) {
+    if (scale * denominator != floor(scale * denominator)) continue;
+    axis->numerator = dim_const((int64_t)(scale * denominator));
+    axis->denominator = dim_const(denominator);
+    axis->to = dim_div(dim_mul(axis->from, axis->numerator), axis->denominator);
+    return;
+  }
   // In float32, where 10 times 0.7 is 7.
-  float product = (float)dim_specialize(size) * (float)scale;
+  float product = (float)dim_specialize(axis->from) * (float)scale;
   REQUIRE(product < 0x1p62f, "the scale %g is out of range", scale);
-  return dim_const((int64_t)product);
+  axis->to = dim_const((int64_t)product);
 }
 
 static void set_scales(Resize *resize, Reals scales) {
   REQUIRE(scales.count == resize->axis_count, "there are %d scales for %d axes", scales.count, resize->axis_count);
-  for (int i = 0; i < scales.count; i++) {
-    resize->axes[i].scale = scales.at[i];
-    resize->axes[i].to = scaled_size(resize->axes[i].from, scales.at[i]);
-  }
+  for (int i = 0; i < scales.count; i++) set_scale(&resize->axes[i], scales.at[i]);
 }
 
 static void keep_aspect_ratio(Resize *resize, AspectPolicy policy) {
   double scale = policy == NOT_LARGER ? INFINITY : 0;
+  ResizedAxis leader = resize->axes[0];
   for (int i = 0; i < resize->axis_count; i++) {
     double ratio = (double)dim_specialize(resize->axes[i].to) / (double)dim_specialize(resize->axes[i].from);
     scale = policy == NOT_LARGER ? fmin(scale, ratio) : fmax(scale, ratio);
+    if (scale == ratio) leader = resize->axes[i];
   }
   for (int i = 0; i < resize->axis_count; i++) {
     double size = scale * (double)dim_specialize(resize->axes[i].from) + 0.5;
     REQUIRE(size < 0x1p62, "the aspect ratio cannot be kept at the scale %g", scale);
     resize->axes[i].scale = scale;
+    resize->axes[i].numerator = leader.to;
+    resize->axes[i].denominator = leader.from;
     resize->axes[i].to = dim_const((int64_t)size);
   }
 }
 
 static void set_sizes(Op *op, Resize *resize, Shape sizes) {
   REQUIRE(sizes.rank == resize->axis_count, "there are %d sizes for %d axes", sizes.rank, resize->axis_count);
-  for (int i = 0; i < sizes.rank; i++) resize->axes[i].to = sizes.dims[i];
+  for (int i = 0; i < sizes.rank; i++) {
+    resize->axes[i].to = resize->axes[i].numerator = sizes.dims[i];
+    resize->axes[i].denominator = resize->axes[i].from;
+  }
   AspectPolicy policy = (AspectPolicy)attr_choice(op, "keep_aspect_ratio_policy");
   if (policy != STRETCH) keep_aspect_ratio(resize, policy);
 }

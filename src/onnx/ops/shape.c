@@ -109,7 +109,7 @@ static Node *integer_range(Op *op) {
 
 static Dim float_range_count(Op *op, Node *start, Node *step) {
   Dims known;
-  Node *distance = g_sub(g_reshape(in(op, 1), (Shape){0}), start);
+  Node *distance = g_sub(g_cast(g_reshape(in(op, 1), (Shape){0}), start->type), start);
   // A length that follows a symbolic size stays symbolic.
   if (!distance->is_constant && peek_dims(op, g_cast(g_unary(MAP_CEIL, g_div(distance, step)), DT_I64), &known))
     return known.at[0];
@@ -119,14 +119,16 @@ static Dim float_range_count(Op *op, Node *start, Node *step) {
 }
 
 static Node *float_range(Op *op) {
-  Node *start = g_reshape(in(op, 0), (Shape){0}), *step = g_reshape(in(op, 2), (Shape){0});
+  DType type = dtype_is_half(in(op, 0)->type) ? attr_type(op, "stash_type", DT_F32) : in(op, 0)->type;
+  REQUIRE(dtype_is_float(type), "attribute 'stash_type' cannot be %s", dtype_name(type));
+  Node *start = g_cast(g_reshape(in(op, 0), (Shape){0}), type), *step = g_cast(g_reshape(in(op, 2), (Shape){0}), type);
   Node *steps = positions(op->graph, at_least_zero(float_range_count(op, start, step)), 0, 1);
   return g_add(start, g_mul(g_cast(steps, start->type), step));
 }
 
 static void lower_range(Op *op) {
   DType type = in(op, 0)->type;
-  out(op, 0, dtype_is_float(type) ? float_range(op) : g_cast(integer_range(op), type));
+  out(op, 0, g_cast(dtype_is_float(type) ? float_range(op) : integer_range(op), type));
 }
 
 // Column minus row, over the last two axes.
@@ -155,6 +157,8 @@ const Operator shape_operators[] = {
     {"EyeLike", "", 9, 22, lower_eye_like, 0, "input -> output : dtype k"},
     {"Flatten", "", 1, 25, lower_flatten, 0, "input -> output : axis"},
     {"Identity", "", 1, 25, lower_identity, 0, "input -> output"},
+    {"MemcpyFromHost", "", 1, 1, lower_identity, 0, "X -> Y"},
+    {"MemcpyToHost", "", 1, 1, lower_identity, 0, "X -> Y"},
     {"Range", "", 11, 27, lower_range, 0, "start limit delta -> output : ~stash_type"},
     {"Reshape", "", 1, 25, lower_reshape, 0, "data shape -> reshaped : ~allowzero shape"},
     {"Shape", "", 1, 25, lower_shape, 0, "data -> shape : end start"},

@@ -85,6 +85,12 @@ static void lower_window(Op *op) {
                                            [WINDOW_HAMMING] = {25.0 / 46, 21.0 / 46, 0},
                                            [WINDOW_BLACKMAN] = {0.42, 0.5, 0.08}};
   const double *a = COEFFICIENTS[op->variant];
+  double given[3] = {0};
+  if (op->variant == WINDOW_HAMMING && op->opset >= 29) {
+    given[0] = attr_float(op, "alpha", 0.54F);
+    given[1] = attr_float(op, "beta", 0.46F);
+    a = given;
+  }
   int64_t size = checked_length("the size", dim_specialize(in_dim(op, 0)), 0);
   double period = (double)(attr_int(op, "periodic", 1) ? size : size - 1), *values = NEW(op->arena, double, size);
   for (int64_t i = 0; i < size; i++) {
@@ -125,7 +131,7 @@ const Operator signal_operators[] = {
     {"BlackmanWindow", "", 17, 17, lower_window, WINDOW_BLACKMAN, "size -> output : output_datatype periodic"},
     {"DFT", "", 17, 20, lower_dft, 0, "input dft_length axis@20.. -> output : axis@..19 inverse onesided"},
     {"HammingWindow", "", 17, 29, lower_window, WINDOW_HAMMING,
-     "size -> output : !alpha !beta output_datatype periodic"},
+     "size -> output : alpha@29.. beta@29.. output_datatype periodic"},
     {"HannWindow", "", 17, 17, lower_window, WINDOW_HANN, "size -> output : output_datatype periodic"},
     {"MelWeightMatrix", "", 17, 17, lower_mel_weight_matrix, 0,
      "num_mel_bins dft_length sample_rate lower_edge_hertz upper_edge_hertz -> output : output_datatype"},

@@ -35,7 +35,7 @@ static void lower_col2im(Op *op) {
   out(op, 0, g_reshape(g_reduce(MAP_ADD, values, 1U << image.rank), image));
 }
 
-// The indices count in the shape that the attributes imply. A larger output_shape pads that at its ends.
+// The indices count in the flattened output, whose shape is output_shape or else what the attributes imply.
 static void lower_max_unpool(Op *op) {
   Node *x = in(op, 0), *indices = flattened(in(op, 1));
   REQUIRE(x->shape.rank > 2, "the input %s has no spatial axis", shape_string(op->arena, &x->shape));
@@ -45,14 +45,10 @@ static void lower_max_unpool(Op *op) {
     Dim padded = dim_plus(dim_times(dim_plus(shape.dims[2 + i], -1), window.stride[i]), window.size[i]);
     shape.dims[2 + i] = dim_sub(padded, dim_add(window.before[i], window.after[i]));
   }
+  if (has_input(op, 2)) shape = in_shape(op, 2);
+  REQUIRE(shape.rank == x->shape.rank, "output_shape must have %d elements, but has %d", x->shape.rank, shape.rank);
   Node *blank = g_literal(op->graph, x->type, SHAPE(shape_count(&shape)), (Scalar){0});
-  Node *y = g_reshape(g_scatter(blank, flattened(x), graph_axes(op->graph, 1), &indices, MAP_NONE), shape);
-  if (has_input(op, 2)) {
-    Shape wanted = in_shape(op, 2);
-    REQUIRE(wanted.rank == shape.rank, "output_shape must have %d elements, but has %d", shape.rank, wanted.rank);
-    y = g_padded_view(y, wanted, graph_axes(op->graph, shape.rank), NULL);
-  }
-  out(op, 0, y);
+  out(op, 0, g_reshape(g_scatter(blank, flattened(x), graph_axes(op->graph, 1), &indices, MAP_NONE), shape));
 }
 
 const Operator unwindow_operators[] = {
