@@ -80,11 +80,16 @@ static Failure parse_number(const Flag *flag, const char *text, double *number) 
                  flag->most, text);
 }
 
-static Failure set_any_option(tercel_options *options, const char *text) {
+static Failure set_option(Arguments *arguments, const char *key, const char *value) {
+  TRY(checked(tercel_options_set(arguments->options, key, value)));
+  return ends_with(key, "weights") ? checked(tercel_options_set(arguments->reference, key, value)) : NULL;
+}
+
+static Failure set_any_option(Arguments *arguments, const char *text) {
   const char *equals = strchr(text, '=');
   if (!equals) return text_of("--option takes KEY=VALUE, not '%s'", text);
   char *key = text_of("%.*s", (int)(equals - text), text);
-  Failure failure = checked(tercel_options_set(options, key, equals + 1));
+  Failure failure = set_option(arguments, key, equals + 1);
   free(key);
   return failure;
 }
@@ -102,8 +107,8 @@ static Failure apply_flag(const Flag *flag, const char *value, Arguments *argume
   case WHOLE_NUMBER: return parse_number(flag, value, field);
   case LIBRARY_OPTION:
     if (flag->offset) *(const char **)field = value;
-    return checked(tercel_options_set(arguments->options, flag->name, value));
-  case ANY_OPTION: return set_any_option(arguments->options, value);
+    return set_option(arguments, flag->name, value);
+  case ANY_OPTION: return set_any_option(arguments, value);
   }
   return NULL;
 }
@@ -135,6 +140,8 @@ Failure arguments_parse(CommandBit command, char **words, Arguments *arguments) 
                            .atol = -1,
                            .relative_l2 = -1};
   TRY(checked(tercel_options_create(&arguments->options)));
+  TRY(checked(tercel_options_create(&arguments->reference)));
+  TRY(checked(tercel_options_set(arguments->reference, "provider", "cpu")));
   for (bool flags_ended = false; *words; words++) {
     if (flags_ended || **words != '-')
       add_word(&arguments->operands, *words);
@@ -156,6 +163,7 @@ void arguments_release(Arguments *arguments) {
   free(arguments->types.items);
   free(arguments->providers.items);
   tercel_options_release(arguments->options);
+  tercel_options_release(arguments->reference);
 }
 
 void arguments_print_flags(CommandBit command) {

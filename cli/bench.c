@@ -216,6 +216,7 @@ static Failure show(Timing *timing, const Workload *workload) {
 
 static Failure bench(Workload *workload) {
   TRY(workload_open(workload));
+  TRY(workload_check_output(workload, workload->arguments->html));
   TRY(is_random(workload) ? workload_describe(workload) : workload_make_up_inputs(workload));
   size_t threads = (size_t)workload->arguments->threads;
   Caller *callers = allocate(threads, sizeof *callers);

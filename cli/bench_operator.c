@@ -6,6 +6,7 @@
 #include "check.h"
 #include "commands.h"
 #include "operator.h"
+#include "output.h"
 #include "system.h"
 #include "timing.h"
 
@@ -162,8 +163,8 @@ static void print_row(const Row *row, bool has_passed) {
   double nanoseconds = fmax(row->microseconds * 1e3, 1), kernels = json_number(profile, "kernel_count");
   double gflops = row->problem.flops / nanoseconds, bandwidth = moved_bytes(row) / nanoseconds;
   if (!row->arguments->json) {
-    printf("%-22s %-5s %-11s %11.1f %10.*f %8.1f %8.1e %s  %s", row->size, row->precision->name, provider,
-           row->microseconds, gflops > 0, gflops, bandwidth, row->error, has_passed ? "PASSED" : "FAILED", kernel);
+    print("%-22s %-5s %-11s %11.1f %10.*f %8.1f %8.1e %s  %s", row->size, row->precision->name, provider,
+          row->microseconds, gflops > 0, gflops, bandwidth, row->error, has_passed ? "PASSED" : "FAILED", kernel);
     if (kernels > 1) printf(" and %.0f more", kernels - 1);
     putchar('\n');
     return;
@@ -181,11 +182,14 @@ static bool run_row(Row row) {
   Failure failure = measure(&row);
   double bound = row.arguments->relative_l2 >= 0 ? row.arguments->relative_l2 : error_bound(row.precision->name);
   bool has_passed = !failure && row.error <= bound;
-  if (failure)
-    fprintf(stderr, "%-22s %-5s %-11s FAILED  %s\n", row.size, row.precision->name, row.provider ? row.provider : "",
-            failure);
-  else
+  if (failure) {
+    char *text = text_of("%-22s %-5s %-11s FAILED  %s", row.size, row.precision->name, row.provider ? row.provider : "",
+                         failure);
+    print_lines(stderr, text);
+    free(text);
+  } else {
     print_row(&row, has_passed);
+  }
   (void)fflush(stdout);
   free(failure);
   report_release(&row.profile);

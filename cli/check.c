@@ -28,7 +28,6 @@ typedef struct Trial {
 
 typedef struct Check {
   const Workload *workload;
-  tercel_options *cpu;
   Tolerance tolerance;
   Trial agreeing, departing; // the longest and the shortest so far
 } Check;
@@ -62,7 +61,8 @@ static char *origin_text(const Json *output) {
 }
 
 static Failure judge(const Check *check, const tercel_context *tested, Trial *trial) {
-  TRY(about("on the CPU", run_side(check->workload, check->cpu, trial->nodes, &trial->reference)));
+  TRY(about("on the CPU",
+            run_side(check->workload, check->workload->arguments->reference, trial->nodes, &trial->reference)));
   TRY(report_of_context(trial->reference.context, "model", &trial->model));
   const Json *outputs = outputs_of(trial);
   for (size_t i = 0; i < outputs->count && !trial->departure; i++) {
@@ -131,8 +131,6 @@ static Failure find_overflow(const Check *check) {
 }
 
 static Failure run_check(Check *check, const char *precision) {
-  TRY(checked(tercel_options_create(&check->cpu)));
-  TRY(checked(tercel_options_set(check->cpu, "provider", "cpu")));
   TRY(record(check, check->workload->context, INT_MAX));
   if (!check->departing.departure) {
     printf("agrees with the CPU in fp32: relative L2 error %.3g\n", check->agreeing.worst_l2);
@@ -155,6 +153,5 @@ Failure check_against_cpu(Workload *workload) {
   Failure failure = run_check(&check, precision);
   trial_release(&check.agreeing);
   trial_release(&check.departing);
-  tercel_options_release(check.cpu);
   return failure;
 }

@@ -1,6 +1,8 @@
 // tercel compile: writes a model as an engine.
 #include "commands.h"
+#include "output.h"
 #include "progress.h"
+#include "system.h"
 #include "workload.h"
 
 static Failure compile(Workload *workload) {
@@ -13,8 +15,9 @@ static Failure compile(Workload *workload) {
   Failure failure = checked(tercel_compile(arguments->operands.items[0], arguments->options, arguments->output));
   progress_end(arguments->options);
   TRY(failure);
+  if (system_is_stream(arguments->output)) return NULL;
   TRY(report_of_model(arguments->output, &workload->model));
-  printf("wrote %s\n", arguments->output);
+  print("wrote %s\n", arguments->output);
   print_engine(json_get(&workload->model.json, "engine"));
   return NULL;
 }

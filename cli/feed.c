@@ -50,20 +50,34 @@ static Failure add_loaded(Feed *feed, const tercel_session *session, const char 
   return NULL;
 }
 
-static Failure add_arrays(Feed *feed, const tercel_session *session, const char *name, Npz *npz) {
-  for (size_t i = 0; i < npz->count; i++) {
-    NpzArray *array = &npz->arrays[i];
-    if (!name)
-      TRY(add_loaded(feed, session, array->name, &array->value));
-    else if (npz->count == 1 || strcmp(array->name, name) == 0)
-      return add_loaded(feed, session, name, &array->value);
-  }
-  return name ? text_of("the archive has no array named '%s'", name) : NULL;
+static Failure add_array(Feed *feed, const tercel_session *session, const char *name, const Npz *npz, size_t index) {
+  tercel_value *value = NULL;
+  Failure failure = npz_read(npz, index, &value);
+  if (!failure) failure = add_loaded(feed, session, name, &value);
+  tercel_value_release(value);
+  return failure;
+}
+
+// Of two arrays with one name, numpy takes the later.
+static Failure add_named_array(Feed *feed, const tercel_session *session, const char *name, const Npz *npz) {
+  for (size_t i = npz->count; i-- > 0;)
+    if (npz->count == 1 || strcmp(npz->members[i].name, name) == 0) return add_array(feed, session, name, npz, i);
+  enum { SHOWN = 20 };
+  Failure failure = text_of("the archive has no array named '%s'; it has%s", name, npz->count ? "" : " none");
+  for (size_t i = 0; i < npz->count && i < SHOWN; i++) append(&failure, " '%s'", npz->members[i].name);
+  if (npz->count > SHOWN) append(&failure, " and %zu more", npz->count - SHOWN);
+  return failure;
+}
+
+static Failure add_arrays(Feed *feed, const tercel_session *session, const char *name, const Npz *npz) {
+  if (name) return add_named_array(feed, session, name, npz);
+  for (size_t i = 0; i < npz->count; i++) TRY(add_array(feed, session, npz->members[i].name, npz, i));
+  return NULL;
 }
 
 static Failure load_archive(Feed *feed, const tercel_session *session, const char *name, Span file) {
   Npz npz;
-  Failure failure = npz_parse(file, &npz);
+  Failure failure = npz_list(file, &npz);
   if (!failure) failure = add_arrays(feed, session, name, &npz);
   npz_release(&npz);
   return failure;
@@ -74,12 +88,13 @@ static Failure load_single(Feed *feed, const tercel_session *session, const char
     return text_of("say which input this is, with --input NAME=FILE");
   if (!name) name = tercel_port_name(tercel_session_input(session, 0));
   tercel_value *value = NULL;
-  if (npy_recognize(file) || ends_with(path, ".npy"))
-    TRY(npy_parse(file, &value));
+  Failure failure = NULL;
+  if (npy_recognize(file))
+    failure = npy_parse(file, &value);
   else
-    TRY(about("not a .npy, .npz or .pb file",
-              checked(tercel_value_parse(file.data, file.size, find_port(session, name), &value))));
-  Failure failure = add_loaded(feed, session, name, &value);
+    failure = about(ends_with(path, ".npy") ? "not a .npy file" : "not a .npy, .npz or .pb file",
+                    checked(tercel_value_parse(file.data, file.size, find_port(session, name), &value)));
+  if (!failure) failure = add_loaded(feed, session, name, &value);
   tercel_value_release(value);
   return failure;
 }
@@ -101,6 +116,8 @@ Failure feed_load(Feed *feed, const tercel_session *session, const char *flag) {
   uint8_t *contents = NULL;
   size_t size = 0;
   TRY(read_file(path, &contents, &size));
+  feed->paths = reallocate(feed->paths, feed->path_count + 1, sizeof *feed->paths);
+  feed->paths[feed->path_count++] = path;
   Span file = {contents, size};
   char *name = separator ? text_of("%.*s", (int)(separator - flag), flag) : NULL;
   Failure failure =
@@ -164,5 +181,6 @@ void feed_release(Feed *feed) {
     tercel_value_release(feed->entries[i].value);
   }
   free(feed->entries);
+  free(feed->paths);
   *feed = (Feed){0};
 }

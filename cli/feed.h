@@ -12,6 +12,8 @@ typedef struct FeedEntry {
 typedef struct Feed {
   FeedEntry *entries;
   size_t count;
+  const char **paths; // of the files that were read; they point into the flags
+  size_t path_count;
 } Feed;
 
 void feed_add(Feed *feed, const char *name, tercel_value *value); // takes the value

@@ -13,25 +13,25 @@ static bool accept(const char **at, const char *token) {
   return true;
 }
 
-// Reports escape only control characters this way, so anything beyond ASCII becomes a question mark.
-static bool parse_code_point(const char **at, char *letter) {
+// Reports never write a pair of surrogates, so those become question marks. The result is shorter than its escape.
+static size_t parse_code_point(const char **at, char *letters) {
   char digits[5] = {0};
   for (int i = 0; i < 4; i++) {
-    if (!(*at)[i] || !strchr("0123456789abcdefABCDEF", (*at)[i])) return false;
+    if (!(*at)[i] || !strchr("0123456789abcdefABCDEF", (*at)[i])) return 0;
     digits[i] = (*at)[i];
   }
   *at += 4;
-  long code = strtol(digits, NULL, 16);
-  *letter = (char)(code > 0 && code < 128 ? code : '?');
-  return true;
+  uint32_t code = (uint32_t)strtoul(digits, NULL, 16);
+  return utf8_put(code && (code < 0xD800 || code > 0xDFFF) ? code : '?', letters);
 }
 
-static bool parse_escape(const char **at, char *letter) {
+// Returns the number of bytes written, or 0 for an invalid escape.
+static size_t parse_escape(const char **at, char *letters) {
   static const char NAMES[] = "\"\\/bfnrt", LETTERS[] = "\"\\/\b\f\n\r\t";
   char name = *(*at)++;
   const char *known = strchr(NAMES, name);
-  if (known) *letter = LETTERS[known - NAMES];
-  return known || (name == 'u' && parse_code_point(at, letter));
+  if (known) *letters = LETTERS[known - NAMES];
+  return known ? 1 : name == 'u' ? parse_code_point(at, letters) : 0;
 }
 
 static bool parse_string(const char **at, char **text) {
@@ -39,9 +39,11 @@ static bool parse_string(const char **at, char **text) {
   while (*end && *end != '"') end += end[0] == '\\' && end[1] ? 2 : 1;
   if (!*end) return false;
   char *next = *text = allocate((size_t)(end - *at) + 1, 1);
-  for (; *at < end; next++) {
+  while (*at < end) {
     *next = *(*at)++;
-    if (*next == '\\' && !parse_escape(at, next)) return false;
+    size_t count = *next == '\\' ? parse_escape(at, next) : 1;
+    if (!count) return false;
+    next += count;
   }
   (*at)++;
   return true;
@@ -93,6 +95,7 @@ static bool parse_value(const char **at, Json *json, int depth) {
 Failure json_parse(const char *text, Json *json) {
   const char *at = text;
   *json = (Json){0};
+  accept(&at, "\xEF\xBB\xBF"); // a byte order mark
   if (parse_value(&at, json, 0) && accept(&at, "") && !*at) return NULL;
   return text_of("invalid JSON at byte %zu", (size_t)(at - text));
 }
@@ -125,14 +128,8 @@ const char *json_text(const Json *object, const char *key) {
 
 double json_number(const Json *object, const char *key) { return json_get(object, key)->number; }
 
-void json_write_text(FILE *file, const char *text) {
-  fputc('"', file);
-  for (; *text; text++) {
-    unsigned char letter = (unsigned char)*text;
-    if (letter < ' ' || letter == '"' || letter == '\\')
-      fprintf(file, "\\u%04x", letter);
-    else
-      fputc(letter, file);
-  }
-  fputc('"', file);
+void json_print_text(const char *text) {
+  char *inside = escaped(text, TERCEL_ESCAPE_JSON);
+  printf("\"%s\"", inside);
+  free(inside);
 }

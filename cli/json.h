@@ -27,7 +27,6 @@ double json_number(const Json *object, const char *key);
 #define JSON_EACH(item, list) for (const Json *item = json_next(list, NULL); item; item = json_next(list, item))
 const Json *json_next(const Json *list, const Json *item);
 
-void json_write_text(FILE *file, const char *text); // quoted and escaped
-static inline void json_print_text(const char *text) { json_write_text(stdout, text); }
+void json_print_text(const char *text); // quoted and escaped
 
 #endif

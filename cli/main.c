@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "commands.h"
+#include "output.h"
 #include "system.h"
 
 enum { EXIT_USAGE = 2 };
@@ -37,7 +38,8 @@ static int report(Failure failure, int status) {
   bool lost_output = fflush(stdout) != 0 || ferror(stdout);
   if (!failure && lost_output) failure = text_of("cannot write to standard output");
   if (!failure) return EXIT_SUCCESS;
-  if (*failure) fprintf(stderr, "tercel: %s\n", failure);
+  if (*failure) fputs("tercel: ", stderr);
+  print_lines(stderr, failure);
   free(failure);
   return status;
 }

@@ -1,22 +1,21 @@
 // numpy's .npy format.
 #include "npy.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "element.h"
-#include "system.h"
+#include "output.h"
 
 static const char MAGIC[] = "\x93NUMPY";
-enum { MAGIC_SIZE = 6, MAX_HEADER = 1 << 20 };
+enum { MAGIC_SIZE = 6, MAX_HEADER = 1 << 20, LONGEST_STRING = 1 << 28 };
 
 typedef struct Header {
   tercel_type type;
   Shape shape;
   size_t item_size;
-  bool big_endian, fortran_order;
+  bool big_endian, fortran_order, is_utf32;
 } Header;
 
 bool npy_recognize(Span file) { return file.size >= MAGIC_SIZE && memcmp(file.data, MAGIC, MAGIC_SIZE) == 0; }
@@ -29,15 +28,19 @@ static const char *field(const char *text, const char *key) {
 }
 
 static Failure parse_type(const char *text, Header *header) {
-  if (*text != '\'' && *text != '"') return text_of("only arrays of plain numbers are supported");
+  if (*text != '\'' && *text != '"') return text_of("only arrays of plain numbers or text are supported");
   const char *name = text + 1;
   header->big_endian = *name == '>';
   if (*name && strchr("<>|=", *name)) name++;
   long size = *name ? strtol(name + 1, NULL, 10) : 0;
   header->item_size = (size_t)size;
+  header->is_utf32 = *name == 'U';
+  if (header->is_utf32) header->item_size *= 4;
   header->type = size > 0 && size <= 16 ? element_type_for(*name, (int)size * 8) : 0;
+  if (size > 0 && size <= LONGEST_STRING && (*name == 'S' || *name == 'U')) header->type = TERCEL_STRING;
   if (header->type) return NULL;
-  return text_of("the numpy type '%.*s' is not supported", (int)strcspn(text + 1, "'\""), text + 1);
+  return text_of("the numpy type '%.*s' is not supported%s", (int)strcspn(text + 1, "'\""), text + 1,
+                 *name == 'O' ? ": it holds pickled objects; save text as array.astype(str)" : "");
 }
 
 static Failure parse_shape(const char *text, Shape *shape) {
@@ -77,16 +80,20 @@ static bool holds_elements(Span data, const Header *header) {
   return room > 0;
 }
 
-static void copy_from_fortran(uint8_t *to, const uint8_t *from, size_t count, const Header *header) {
-  for (size_t source = 0; source < count; source++) {
-    size_t target = 0, rest = source;
-    for (int axis = 0; axis < header->shape.rank; axis++) {
-      size_t size = (size_t)header->shape.sizes[axis];
-      target = target * size + rest % size;
-      rest /= size;
-    }
-    memcpy(to + target * header->item_size, from + source * header->item_size, header->item_size);
+// The row-major index of an element that a file in Fortran order has at `source`.
+static size_t index_from_fortran(const Header *header, size_t source) {
+  size_t target = 0;
+  for (int axis = 0; axis < header->shape.rank; axis++) {
+    size_t size = (size_t)header->shape.sizes[axis];
+    target = target * size + source % size;
+    source /= size;
   }
+  return target;
+}
+
+static void copy_from_fortran(uint8_t *to, const uint8_t *from, size_t count, const Header *header) {
+  size_t size = header->item_size;
+  for (size_t i = 0; i < count; i++) memcpy(to + index_from_fortran(header, i) * size, from + i * size, size);
 }
 
 static void swap_bytes(uint8_t *data, size_t size, size_t width) {
@@ -99,6 +106,40 @@ static void swap_bytes(uint8_t *data, size_t size, size_t width) {
   }
 }
 
+// In place, which works as no character takes more than four bytes.
+static Failure utf8_from_utf32(char *text, size_t *size, bool big_endian) {
+  size_t length = 0;
+  if (big_endian) swap_bytes((uint8_t *)text, *size, 4);
+  for (size_t at = 0; at < *size; at += 4) {
+    uint32_t code = (uint32_t)little_endian((uint8_t *)text + at, 4);
+    if (code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF))
+      return text_of("the text holds U+%04" PRIX32 ", which is no character", code);
+    length += utf8_put(code, text + length);
+  }
+  *size = length;
+  return NULL;
+}
+
+// numpy pads each string with NULs to the longest.
+static Failure read_string(const uint8_t *item, const Header *header, char *text, tercel_value *value, size_t index) {
+  size_t size = header->item_size;
+  memcpy(text, item, size);
+  if (header->is_utf32) TRY(utf8_from_utf32(text, &size, header->big_endian));
+  while (size && !text[size - 1]) size--;
+  return checked(
+      tercel_value_set_string(value, header->fortran_order ? index_from_fortran(header, index) : index, text, size));
+}
+
+static Failure read_strings(const uint8_t *data, const Header *header, tercel_value *value) {
+  size_t count = element_count(value);
+  char *text = allocate(count ? header->item_size : 0, 1);
+  Failure failure = NULL;
+  for (size_t i = 0; !failure && i < count; i++)
+    failure = read_string(data + i * header->item_size, header, text, value, i);
+  free(text);
+  return failure;
+}
+
 Failure npy_parse(Span file, tercel_value **value) {
   Header header = {0};
   TRY(parse_header(&file, &header));
@@ -107,6 +148,7 @@ Failure npy_parse(Span file, tercel_value **value) {
   TRY(checked(tercel_value_create(NULL, header.type, header.shape.rank, header.shape.sizes, value)));
   uint8_t *data = tercel_value_data(*value);
   size_t size = tercel_value_bytes(*value);
+  if (header.type == TERCEL_STRING) return read_strings(file.data, &header, *value);
   if (size == 0) return NULL;
   if (header.fortran_order)
     copy_from_fortran(data, file.data, size / header.item_size, &header);
@@ -122,45 +164,45 @@ static size_t longest_string(const tercel_value *value) {
   return longest;
 }
 
-static void write_header(FILE *file, const tercel_value *value, char kind, size_t item_size) {
-  char *header = text_of("{'descr': '<%c%zu', 'fortran_order': False, 'shape': (", kind, item_size);
+static Failure write_array(const char *path, const tercel_value *value, char kind, size_t item_size, Span data) {
+  char *fields = text_of("{'descr': '<%c%zu', 'fortran_order': False, 'shape': (", kind, item_size);
   for (int axis = 0; axis < tercel_value_rank(value); axis++)
-    append(&header, "%" PRId64 ", ", tercel_value_shape(value)[axis]);
-  append(&header, ")}");
-  int length = ((int)strlen(header) + MAGIC_SIZE + 5 + 63) / 64 * 64 - MAGIC_SIZE - 4;
-  fprintf(file, "%s%c%c%c%c%-*s\n", MAGIC, 1, 0, length % 256, length / 256, length - 1, header);
+    append(&fields, "%" PRId64 ", ", tercel_value_shape(value)[axis]);
+  append(&fields, ")}");
+  int length = ((int)strlen(fields) + MAGIC_SIZE + 5 + 63) / 64 * 64 - MAGIC_SIZE - 4;
+  char *header = text_of("%s%c%c%c%c%-*s\n", MAGIC, 1, 0, length % 256, length / 256, length - 1, fields);
+  Failure failure = write_file(path, (Span){(const uint8_t *)header, MAGIC_SIZE + 4 + (size_t)length}, data);
   free(header);
+  free(fields);
+  return failure;
 }
 
-static void write_strings(FILE *file, const tercel_value *value) {
+static Failure write_strings(const char *path, const tercel_value *value) {
   size_t width = longest_string(value), count = element_count(value);
-  write_header(file, value, 'S', width);
+  uint8_t *data = allocate(count, width);
   for (size_t i = 0; i < count; i++) {
     size_t size = 0;
     const char *text = tercel_value_string(value, i, &size);
-    for (size_t at = 0; at < width; at++) fputc(at < size ? text[at] : 0, file);
+    memcpy(data + i * width, text, size);
   }
+  Failure failure = write_array(path, value, 'S', width, (Span){data, count * width});
+  free(data);
+  return failure;
 }
 
-static Failure write_file(const char *path, const tercel_value *value) {
-  FILE *file = system_open(path, "wb");
-  if (!file) return text_of("cannot write %s: %s", path, strerror(errno));
+static Failure write_numbers(const char *path, const tercel_value *value) {
   ElementType type = element_type(tercel_value_type(value));
-  if (tercel_value_type(value) == TERCEL_STRING)
-    write_strings(file, value);
-  else
-    write_header(file, value, type.kind, (size_t)type.bits / 8);
-  if (tercel_value_bytes(value)) fwrite(tercel_value_data(value), 1, tercel_value_bytes(value), file);
-  bool failed = ferror(file);
-  return fclose(file) != 0 || failed ? text_of("cannot write %s: %s", path, strerror(errno)) : NULL;
+  Span data = {tercel_value_data(value), tercel_value_bytes(value)};
+  return write_array(path, value, type.kind, (size_t)type.bits / 8, data);
 }
 
 Failure npy_write(const char *path, const tercel_value *value) {
   ElementType type = element_type(tercel_value_type(value));
-  if (type.in_numpy || tercel_value_type(value) == TERCEL_STRING) return write_file(path, value);
+  if (tercel_value_type(value) == TERCEL_STRING) return write_strings(path, value);
+  if (type.in_numpy) return write_numbers(path, value);
   tercel_value *wide = NULL;
   TRY(convert_elements(value, element_type_for(type.kind, type.kind == 'f' ? 32 : 8), &wide));
-  Failure failure = write_file(path, wide);
+  Failure failure = write_numbers(path, wide);
   tercel_value_release(wide);
   return failure;
 }

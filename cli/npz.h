@@ -4,19 +4,24 @@
 
 #include "support.h"
 
-typedef struct NpzArray {
-  char *name;
-  tercel_value *value;
-} NpzArray;
+typedef struct NpzMember {
+  char *name; // without ".npy"
+  uint64_t size, packed_size, offset;
+  uint32_t checksum;
+  int method;
+  bool is_encrypted;
+} NpzMember;
 
 typedef struct Npz {
-  NpzArray *arrays;
+  Span file;
+  NpzMember *members;
   size_t count;
 } Npz;
 
 bool npz_recognize(Span file);
-// The caller releases `npz`, after a failure too.
-Failure npz_parse(Span file, Npz *npz);
+// Reads the directory alone. The file must outlive `npz`, which the caller releases, after a failure too.
+Failure npz_list(Span file, Npz *npz);
+Failure npz_read(const Npz *npz, size_t index, tercel_value **value);
 void npz_release(Npz *npz);
 
 #endif

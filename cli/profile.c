@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "commands.h"
-#include "system.h"
+#include "output.h"
 #include "workload.h"
 
 enum { WARMUP_RUNS = 3 };
@@ -44,8 +44,8 @@ static void print_heading(const char *last) {
 
 static void print_row(Total row, double all_microseconds) {
   double nanoseconds = fmax(row.microseconds * 1e3, 1);
-  printf("%10.1f %6.1f %6.0f %9.1f %8.1f  %s", row.microseconds, 100 * row.microseconds / fmax(all_microseconds, 1e-3),
-         row.calls, row.flops / nanoseconds, row.bytes / nanoseconds, row.name);
+  print("%10.1f %6.1f %6.0f %9.1f %8.1f  %s", row.microseconds, 100 * row.microseconds / fmax(all_microseconds, 1e-3),
+        row.calls, row.flops / nanoseconds, row.bytes / nanoseconds, row.name);
 }
 
 // As "float16[1x128x768], float16[768x768]". The caller frees it.
@@ -95,19 +95,20 @@ static void print_profile(const Json *profile) {
   free(totals.items);
 }
 
-static void write_event(FILE *file, const Json *kernel, double start) {
+static void write_event(Buffer *file, const Json *kernel, double start) {
   Total total = total_of(kernel);
   double nanoseconds = fmax(total.microseconds * 1e3, 1);
   char *nodes = text_of("%s", ""), *inputs = tensors_text(kernel, false), *outputs = tensors_text(kernel, true);
   JSON_EACH (node, json_get(kernel, "nodes")) append(&nodes, "%s%s", *nodes ? ", " : "", node->text);
-  fprintf(file,
-          ",\n{\"ph\": \"X\", \"pid\": 1, \"tid\": 1, \"name\": \"%s\", \"cat\": \"%s\", \"ts\": %.3f, \"dur\": %.3f, "
-          "\"args\": {\"calls\": %.0f, \"GFLOP/s\": %.1f, \"GB/s\": %.1f, \"inputs\": \"%s\", \"outputs\": \"%s\", "
-          "\"nodes\": ",
-          total.name, json_text(kernel, "step"), start, total.microseconds, total.calls, total.flops / nanoseconds,
-          total.bytes / nanoseconds, inputs, outputs);
-  json_write_text(file, nodes);
-  fputs("}}", file);
+  buffer_printf(
+      file,
+      ",\n{\"ph\": \"X\", \"pid\": 1, \"tid\": 1, \"name\": \"%s\", \"cat\": \"%s\", \"ts\": %.3f, \"dur\": %.3f, "
+      "\"args\": {\"calls\": %.0f, \"GFLOP/s\": %.1f, \"GB/s\": %.1f, \"inputs\": \"%s\", \"outputs\": \"%s\", "
+      "\"nodes\": ",
+      total.name, json_text(kernel, "step"), start, total.microseconds, total.calls, total.flops / nanoseconds,
+      total.bytes / nanoseconds, inputs, outputs);
+  buffer_json(file, nodes);
+  buffer_printf(file, "}}");
   free(nodes);
   free(inputs);
   free(outputs);
@@ -115,11 +116,11 @@ static void write_event(FILE *file, const Json *kernel, double start) {
 
 // The report has durations only, so the kernels are laid end to end.
 static Failure write_trace(const char *path, const Json *profile) {
-  FILE *file = system_open(path, "wb");
-  if (!file) return finish_writing(file, path);
-  fputs("{\"traceEvents\": [\n{\"ph\": \"M\", \"pid\": 1, \"name\": \"process_name\", \"args\": {\"name\": ", file);
-  json_write_text(file, json_text(profile, "device"));
-  fputs("}}", file);
+  Buffer *file = &(Buffer){0};
+  buffer_printf(file,
+                "{\"traceEvents\": [\n{\"ph\": \"M\", \"pid\": 1, \"name\": \"process_name\", \"args\": {\"name\": ");
+  buffer_json(file, json_text(profile, "device"));
+  buffer_printf(file, "}}");
   double start = 0;
   JSON_EACH (segment, json_get(profile, "segments")) {
     JSON_EACH (kernel, json_get(segment, "kernels")) {
@@ -127,12 +128,13 @@ static Failure write_trace(const char *path, const Json *profile) {
       start += json_number(kernel, "microseconds");
     }
   }
-  fputs("\n]}\n", file);
-  return finish_writing(file, path);
+  buffer_printf(file, "\n]}\n");
+  return buffer_save(file, path);
 }
 
 static Failure profile(Workload *workload) {
   TRY(workload_open(workload));
+  TRY(workload_check_output(workload, workload->arguments->trace));
   TRY(workload_make_up_inputs(workload));
   for (int i = 0; i < WARMUP_RUNS; i++) TRY(checked(tercel_context_run(workload->context)));
   TRY(report_of_context(workload->context, "profile", &workload->plan));

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "output.h"
+
 static Failure parse_report(tercel_error *error, Report *report) {
   TRY(checked(error));
   return json_parse(report->text, &report->json);
@@ -31,7 +33,7 @@ void report_release(Report *report) {
 
 void print_placement(const Json *plan) {
   const char *provider = json_text(plan, "provider"), *target = json_text(plan, "target");
-  printf("%s (%s), ", provider, json_text(plan, "device"));
+  print("%s (%s), ", provider, json_text(plan, "device"));
   if (strcmp(provider, target) != 0) printf("%s, ", target);
   printf("%s\n", json_text(plan, "precision"));
 }
@@ -39,7 +41,7 @@ void print_placement(const Json *plan) {
 void print_nodes(const Json *kernel) {
   enum { SHOWN = 6 };
   const Json *nodes = json_get(kernel, "nodes");
-  for (size_t i = 0; i < nodes->count && i < SHOWN; i++) printf("%s%s", i ? ", " : "", nodes->items[i].text);
+  for (size_t i = 0; i < nodes->count && i < SHOWN; i++) print("%s%s", i ? ", " : "", nodes->items[i].text);
   if (nodes->count > SHOWN) printf(" and %zu more", nodes->count - SHOWN);
   putchar('\n');
 }
@@ -60,12 +62,12 @@ static void print_sections(const Json *engine, const char *key, const char *noun
 
 void print_engine(const Json *engine) {
   const char *shapes = json_text(engine, "shapes"), *origin = json_text(engine, "parts_for");
-  printf("engine of format %.0f, in %s%s%s\n", json_number(engine, "format"), json_text(engine, "precision"),
-         *shapes ? ", for the shapes " : "", shapes);
+  print("engine of format %.0f, in %s%s%s\n", json_number(engine, "format"), json_text(engine, "precision"),
+        *shapes ? ", for the shapes " : "", shapes);
   print_sections(engine, "tensors", "tensors");
   double missing = json_number(engine, "missing_weights");
   if (missing > 0) printf("  %.0f weights are left out; --weights gives them\n", missing);
-  printf("%s%s\n", *origin ? "device parts for " : "no device parts", origin);
+  print("%s%s\n", *origin ? "device parts for " : "no device parts", origin);
   if (!*origin) return;
   print_sections(engine, "kernels", "kernels");
   print_sections(engine, "packed_weights", "packed weights");

@@ -7,6 +7,7 @@
 #include "check.h"
 #include "commands.h"
 #include "npy.h"
+#include "output.h"
 #include "system.h"
 #include "workload.h"
 
@@ -29,12 +30,12 @@ static void print_statistics(const tercel_value *value, size_t count) {
 
 static void print_summary(const char *name, const tercel_value *value) {
   char *shape = shape_text(value_shape(value));
-  printf("%s: %s %s\n", name, tercel_type_name(tercel_value_type(value)), shape);
+  print("%s: %s %s\n", name, tercel_type_name(tercel_value_type(value)), shape);
   free(shape);
   size_t count = element_count(value);
   for (size_t i = 0; i < count && i < SHOWN_ELEMENTS; i++) {
     char *text = element_text(value, i);
-    printf("%s%s", i ? " " : "  ", text);
+    print("%s%s", i ? " " : "  ", text);
     free(text);
   }
   if (count > SHOWN_ELEMENTS) printf(" ...");
@@ -77,41 +78,75 @@ static const char *add_stem(Names *stems, const char *name) {
   return stem;
 }
 
-static Failure show_tensor(const char *name, const tercel_value *value, const char *folder, Names *stems) {
-  print_summary(name, value);
-  if (!folder) return NULL;
-  char *path = text_of("%s/%s.npy", folder, add_stem(stems, name));
-  Failure failure = npy_write(path, value);
-  if (!failure) printf("  written to %s\n", path);
-  free(path);
-  return failure;
+// An output, or one item of an output that is a sequence.
+typedef struct Result {
+  char *name, *path; // no path if it is not written
+  const tercel_value *value;
+} Result;
+
+typedef struct Results {
+  const char *folder;
+  Names stems;
+  Result *items;
+  size_t count;
+} Results;
+
+// Takes the name.
+static void add_result(Results *results, char *name, const tercel_value *value) {
+  bool is_written = results->folder && tercel_value_kind(value) == TERCEL_TENSOR;
+  char *path = is_written ? text_of("%s/%s.npy", results->folder, add_stem(&results->stems, name)) : NULL;
+  results->items = reallocate(results->items, results->count + 1, sizeof *results->items);
+  results->items[results->count++] = (Result){name, path, value};
 }
 
-static Failure show_output(const char *name, const tercel_value *value, const char *folder, Names *stems) {
-  if (tercel_value_kind(value) == TERCEL_TENSOR) return show_tensor(name, value, folder, stems);
-  if (!tercel_value_item(value, 0))
-    printf("%s: %s\n", name, tercel_value_kind(value) == TERCEL_ABSENT ? "absent" : "empty");
-  for (size_t i = 0; tercel_value_item(value, i); i++) {
-    char *item = text_of("%s.%zu", name, i);
-    Failure failure = show_tensor(item, tercel_value_item(value, i), folder, stems);
-    free(item);
-    TRY(failure);
+static void add_output(Results *results, const char *name, const tercel_value *value) {
+  if (tercel_value_kind(value) == TERCEL_TENSOR || !tercel_value_item(value, 0)) {
+    add_result(results, text_of("%s", name), value);
+    return;
   }
+  for (size_t i = 0; tercel_value_item(value, i); i++)
+    add_result(results, text_of("%s.%zu", name, i), tercel_value_item(value, i));
+}
+
+static void results_release(Results *results) {
+  for (size_t i = 0; i < results->count; i++) {
+    free(results->items[i].name);
+    free(results->items[i].path);
+  }
+  free(results->items);
+  names_release(&results->stems);
+}
+
+static Failure show_result(const Result *result) {
+  tercel_kind kind = tercel_value_kind(result->value);
+  if (kind == TERCEL_TENSOR)
+    print_summary(result->name, result->value);
+  else
+    print("%s: %s\n", result->name, kind == TERCEL_ABSENT ? "absent" : "empty");
+  if (!result->path) return NULL;
+  TRY(npy_write(result->path, result->value));
+  print("  written to %s\n", result->path);
+  return NULL;
+}
+
+// Every path is checked before any is written, so that a refusal leaves no mix of old and new results.
+static Failure show_results(const Workload *workload, const Results *results) {
+  if (results->folder) TRY(system_make_folders(results->folder));
+  for (size_t i = 0; i < results->count; i++) TRY(workload_check_output(workload, results->items[i].path));
+  printf("ran on %s\n", tercel_session_provider(workload->session));
+  for (size_t i = 0; i < results->count; i++) TRY(show_result(&results->items[i]));
   return NULL;
 }
 
 static Failure run(Workload *workload) {
-  const char *folder = workload->arguments->output_dir;
   TRY(workload_open(workload));
   TRY(checked(tercel_context_run(workload->context)));
-  if (folder) TRY(system_make_folders(folder));
-  printf("ran on %s\n", tercel_session_provider(workload->session));
-  Names stems = {0};
-  Failure failure = NULL;
+  Results results = {.folder = workload->arguments->output_dir};
   const tercel_port *port = NULL;
-  for (size_t i = 0; !failure && (port = tercel_session_output(workload->session, i)); i++)
-    failure = show_output(tercel_port_name(port), tercel_context_output(workload->context, i), folder, &stems);
-  names_release(&stems);
+  for (size_t i = 0; (port = tercel_session_output(workload->session, i)); i++)
+    add_output(&results, tercel_port_name(port), tercel_context_output(workload->context, i));
+  Failure failure = show_results(workload, &results);
+  results_release(&results);
   return failure || !workload->arguments->check ? failure : check_against_cpu(workload);
 }
 

@@ -2,7 +2,6 @@
 #include "support.h"
 
 #include <errno.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,7 +19,7 @@ void *reallocate(void *memory, size_t count, size_t size) {
   return required(count < SIZE_MAX / size ? realloc(memory, (count ? count : 1) * size) : NULL);
 }
 
-static char *append_list(char *text, const char *format, va_list list) {
+char *append_list(char *text, const char *format, va_list list) {
   va_list again;
   va_copy(again, list);
   int length = vsnprintf(NULL, 0, format, again);
@@ -46,6 +45,13 @@ void append(char **text, const char *format, ...) {
   va_end(list);
 }
 
+char *escaped(const char *text, tercel_escape_form form) {
+  size_t size = tercel_escape(text, form, NULL, 0) + 1;
+  char *result = allocate(size, 1);
+  tercel_escape(text, form, result, size);
+  return result;
+}
+
 Failure checked(tercel_error *error) {
   if (!error) return NULL;
   Failure failure = text_of("%s", tercel_error_message(error));
@@ -61,7 +67,7 @@ Failure about(const char *subject, Failure failure) {
 }
 
 Failure read_file(const char *path, uint8_t **contents, size_t *size) {
-  FILE *file = system_open(path, "rb");
+  FILE *file = system_open(path);
   if (!file) return text_of("cannot read %s: %s", path, strerror(errno));
   uint8_t *data = NULL;
   size_t length = 0, capacity = 0;
@@ -82,16 +88,17 @@ Failure read_file(const char *path, uint8_t **contents, size_t *size) {
   return NULL;
 }
 
-Failure finish_writing(FILE *file, const char *path) {
-  bool is_written = file && !ferror(file);
-  if (file && fclose(file) != 0) is_written = false;
-  return is_written ? NULL : text_of("cannot write %s: %s", path, strerror(errno));
-}
-
 uint64_t little_endian(const uint8_t *bytes, int count) {
   uint64_t value = 0;
   for (int i = count - 1; i >= 0; i--) value = value << 8 | bytes[i];
   return value;
+}
+
+size_t utf8_put(uint32_t code, char bytes[4]) {
+  size_t count = code < 0x80 ? 1 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+  for (size_t i = count - 1; i > 0; i--, code >>= 6) bytes[i] = (char)(0x80 | (code & 0x3F));
+  bytes[0] = (char)(count == 1 ? code : 0xF00U >> count | code);
+  return count;
 }
 
 double random_fraction(uint64_t *seed) {

@@ -2,6 +2,7 @@
 #ifndef TERCEL_CLI_SUPPORT_H
 #define TERCEL_CLI_SUPPORT_H
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 
@@ -36,15 +37,17 @@ void *allocate(size_t count, size_t size);
 void *reallocate(void *memory, size_t count, size_t size);
 char *text_of(const char *format, ...) PRINTF_LIKE(1);
 void append(char **text, const char *format, ...) PRINTF_LIKE(2); // `*text` may be NULL
+char *append_list(char *text, const char *format, va_list list);
+char *escaped(const char *text, tercel_escape_form form);
 
 Failure checked(tercel_error *error);                // releases the error
 Failure about(const char *subject, Failure failure); // puts "subject: " before a failure
 
 // The contents are followed by a NUL. The caller frees them.
 Failure read_file(const char *path, uint8_t **contents, size_t *size);
-Failure finish_writing(FILE *file, const char *path); // closes it; NULL stands for one that did not open
 uint64_t little_endian(const uint8_t *bytes, int count);
-double random_fraction(uint64_t *seed); // from 0 to just below 1
+size_t utf8_put(uint32_t code, char bytes[4]); // returns their number
+double random_fraction(uint64_t *seed);        // from 0 to just below 1
 bool starts_with(const char *text, const char *prefix);
 bool ends_with(const char *text, const char *suffix);
 

@@ -49,12 +49,21 @@ char **system_arguments(char **argv) {
   return arguments;
 }
 
-FILE *system_open(const char *path, const char *mode) {
-  wchar_t *wide_path = widened(path), *wide_mode = widened(mode);
-  FILE *file = _wfopen(wide_path, wide_mode);
-  free(wide_path);
-  free(wide_mode);
+FILE *system_open(const char *path) {
+  wchar_t *wide = widened(path);
+  FILE *file = _wfopen(wide, L"rb");
+  free(wide);
   return file;
+}
+
+bool system_is_stream(const char *path) {
+  wchar_t *wide = widened(path);
+  HANDLE file = CreateFileW(wide, 0, FILE_SHARE_READ | FILE_SHARE_WRITE, NULL, OPEN_EXISTING, 0, NULL);
+  free(wide);
+  if (file == INVALID_HANDLE_VALUE) return true;
+  bool is_stream = GetFileType(file) != FILE_TYPE_DISK;
+  CloseHandle(file);
+  return is_stream;
 }
 
 static bool exists_as(const char *path, bool folder) {
@@ -140,7 +149,13 @@ typedef pthread_t Thread;
 
 char **system_arguments(char **argv) { return argv; }
 
-FILE *system_open(const char *path, const char *mode) { return fopen(path, mode); }
+FILE *system_open(const char *path) { return fopen(path, "rb"); }
+
+bool system_is_stream(const char *path) {
+  struct stat file, output;
+  if (starts_with(path, "/dev/fd/") || stat(path, &file) || !S_ISREG(file.st_mode)) return true;
+  return !fstat(STDOUT_FILENO, &output) && file.st_dev == output.st_dev && file.st_ino == output.st_ino;
+}
 
 static bool exists_as(const char *path, bool folder) {
   struct stat status;

@@ -10,8 +10,9 @@ typedef struct Names {
 } Names;
 
 char **system_arguments(char **argv); // as UTF-8, ending with NULL
-FILE *system_open(const char *path, const char *mode);
+FILE *system_open(const char *path);  // for reading
 bool system_is_file(const char *path);
+bool system_is_stream(const char *path); // a pipe, a device or an open descriptor: what was written cannot be read back
 bool system_is_folder(const char *path);
 Failure system_make_folders(const char *path);
 Failure system_list(const char *folder, Names *names); // sorted, without names that start with a dot

@@ -6,6 +6,7 @@
 #include "compare.h"
 #include "feed.h"
 #include "json.h"
+#include "output.h"
 #include "system.h"
 
 enum { MAX_FOLDER_DEPTH = 8 };
@@ -25,17 +26,27 @@ typedef struct Tally {
 
 static bool is_data_set(const char *name) { return starts_with(name, "test_data_set"); }
 
+static Failure read_tolerance(const Json *json, const char *key, double *tolerance) {
+  const Json *given = json_get(json, key);
+  if (given->kind == JSON_NULL) return NULL;
+  if (given->kind != JSON_NUMBER || !(given->number >= 0))
+    return text_of("%s must be a number of 0 or more, without quotes", key);
+  *tolerance = given->number;
+  return NULL;
+}
+
 static Failure read_tolerances(const char *path, Tolerance *tolerance) {
   uint8_t *text = NULL;
   size_t size = 0;
   TRY(read_file(path, &text, &size));
-  Json json;
-  Failure failure = about(path, json_parse((const char *)text, &json));
-  if (json_get(&json, "rtol")->kind == JSON_NUMBER) tolerance->relative = json_number(&json, "rtol");
-  if (json_get(&json, "atol")->kind == JSON_NUMBER) tolerance->absolute = json_number(&json, "atol");
+  Json json = {0};
+  Failure failure = memchr(text, 0, size) ? text_of("it is UTF-16 or not text: save it as UTF-8")
+                                          : json_parse((const char *)text, &json);
+  if (!failure) failure = read_tolerance(&json, "rtol", &tolerance->relative);
+  if (!failure) failure = read_tolerance(&json, "atol", &tolerance->absolute);
   json_release(&json);
   free(text);
-  return failure;
+  return about(path, failure);
 }
 
 static Failure choose_tolerance(Case *test, const Arguments *arguments) {
@@ -117,9 +128,8 @@ static Failure run_case(Case *test, const char *model, const Names *entries, con
 }
 
 static void count_failure(Tally *tally, const char *folder, Failure failure) {
-  printf("FAIL %s: ", folder);
-  for (const char *letter = failure; *letter; letter++) putchar(*letter == '\n' ? ' ' : *letter);
-  putchar('\n');
+  for (char *end = failure; (end = strchr(end, '\n'));) *end = ' ';
+  print("FAIL %s: %s\n", folder, failure);
   free(failure);
   tally->failed++;
 }
@@ -139,7 +149,7 @@ static void test_case(const char *folder, const char *model, const Names *entrie
   }
   tally->passed++;
   if (arguments->quiet) return;
-  printf("PASS %s", folder);
+  print("PASS %s", folder);
   if (arguments->relative_l2 >= 0) printf(": relative L2 error %.3g", test.worst_l2);
   putchar('\n');
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "output.h"
 #include "progress.h"
 #include "system.h"
 
@@ -51,6 +52,11 @@ Failure workload_open(Workload *workload) {
   return feed_bind(&workload->feed, workload->context);
 }
 
+Failure workload_check_output(const Workload *workload, const char *path) {
+  const Feed *feed = &workload->feed;
+  return path ? checked(tercel_check_output(path, workload->session, feed->path_count, feed->paths)) : NULL;
+}
+
 static Failure make_up_input(const Sizes *sizes, Feed *feed, const tercel_port *port, const Json *input,
                              char **guesses) {
   const char *name = tercel_port_name(port);
@@ -92,7 +98,8 @@ Failure workload_make_up_inputs(Workload *workload) {
   const tercel_port *port = NULL;
   for (size_t i = 0; !failure && (port = tercel_session_input(workload->session, i)); i++)
     failure = make_up_input(&workload->sizes, &workload->feed, port, &inputs->items[i], &guesses);
-  if (guesses) fprintf(stderr, "tercel: open sizes are taken as 1; --shape sets them:%s\n", guesses);
+  if (guesses) fputs("tercel: open sizes are taken as 1; --shape sets them:", stderr);
+  if (guesses) print_lines(stderr, guesses);
   free(guesses);
   return failure ? failure : feed_bind(feed, workload->context);
 }

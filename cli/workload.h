@@ -20,10 +20,11 @@ typedef struct Workload {
 // Calls `work` on an empty workload, and releases that afterwards.
 Failure with_workload(const Arguments *arguments, Failure (*work)(Workload *workload));
 
-Failure workload_describe(Workload *workload);       // fills `model`
-Failure workload_apply_shapes(Workload *workload);   // sets the library's option from --shape
-Failure workload_open(Workload *workload);           // applies --shape, opens the model and binds each --input
-Failure workload_make_up_inputs(Workload *workload); // binds those that no file gave
+Failure workload_describe(Workload *workload);     // fills `model`
+Failure workload_apply_shapes(Workload *workload); // sets the library's option from --shape
+Failure workload_open(Workload *workload);         // applies --shape, opens the model and binds each --input
+Failure workload_check_output(const Workload *workload, const char *path); // fails if that was read; accepts NULL
+Failure workload_make_up_inputs(Workload *workload);                       // binds those that no file gave
 // Makes up inputs whose shapes are drawn from the ranges of --random. Needs `model`; any thread may call it.
 Failure workload_draw_inputs(const Workload *workload, uint64_t *seed, Feed *feed);
 

@@ -132,3 +132,37 @@ def test_names_never_steer_paths(tmp_path):
     assert len({path.name.lower() for path in written}) == len(outputs)
     for path in written:
         np.testing.assert_array_equal(np.load(path), -DATA)
+
+
+@pytest.mark.parametrize("dtype", ["<U9", ">U9", "S20"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_text_arrays(dtype, order, tmp_path):
+    text = np.array([["", "a\0b", "größe"], ["模型", "🦅 x", "cat"]])
+    utf8 = np.char.encode(text)
+    np.save(tmp_path / "x.npy", (utf8 if dtype == "S20" else text).astype(dtype, order))
+    succeeded(echo(tmp_path, text.astype(object), tmp_path / "x.npy"))
+    np.testing.assert_array_equal(np.load(tmp_path / "new/out/y.npy"), utf8)
+
+
+def test_only_the_named_array_is_read(tmp_path):
+    np.savez(tmp_path / "x.npz", notes=np.array([{}]), x=DATA, when=np.datetime64("2020-01-01"))
+    with zipfile.ZipFile(tmp_path / "x.npz", "a", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("README", "no array")
+    assert_echoes(tmp_path, DATA, f"x={tmp_path}/x.npz")
+    assert_refused(echo(tmp_path, DATA, f"z={tmp_path}/x.npz"), "no array named 'z'", "'notes' 'x' 'when'")
+
+
+def test_a_zipped_folder_of_one_array(tmp_path):
+    with zipfile.ZipFile(tmp_path / "x.zip", "w") as archive:
+        for name, contents in {"in/": b"", "in/a.npy": npy_bytes(DATA), "__MACOSX/in/._a.npy": b"\0"}.items():
+            archive.writestr(name, contents)
+    assert_echoes(tmp_path, DATA, f"x={tmp_path}/x.zip")
+
+
+def test_tolerances_as_people_save_them(tmp_path):
+    case = Case([node("Identity", ["x"], ["y"])], {"x": DATA}, {"y": DATA + 0.25}).write(tmp_path)
+    (case / "data.json").write_text('{"atol": 0.5}\r\n', "utf-8-sig")
+    succeeded(tercel("test", case))
+    for text, encoding, cause in (('{"atol": "0.5"}', "utf-8", "atol must be"), ('{"atol": 0.5}', "utf-16", "UTF-16")):
+        (case / "data.json").write_text(text, encoding)
+        assert cause in tercel("test", case).stdout

@@ -66,6 +66,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "context_warm_up": [c_void_p, c_void_p],
     "context_wait": [c_void_p],
     "report_devices": [_OUT],
+    "write_file": [c_char_p, c_size_t, POINTER(c_char_p), POINTER(c_size_t)],
     "report_context": [c_void_p, c_char_p, _OUT],
 }
 

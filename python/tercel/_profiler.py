@@ -4,10 +4,11 @@ import json
 import os
 import threading
 import time
+from ctypes import c_char_p, c_size_t
 from datetime import datetime
 from typing import Any
 
-from ._library import Handle, library, report
+from ._library import Handle, encode, library, report
 
 
 class Profiler:
@@ -32,8 +33,8 @@ class Profiler:
                 start += kernel["microseconds"]
 
     def write(self) -> str:
-        with open(self._path, "w", encoding="utf-8") as file:
-            json.dump(self._events, file)
+        text = json.dumps(self._events).encode()
+        library.tercel_write_file(encode(self._path), 1, (c_char_p * 1)(text), (c_size_t * 1)(len(text)))
         return self._path
 
     def _now(self) -> float:

@@ -1,4 +1,5 @@
 // The public calls on values.
+#include "onnx/formats.h"
 #include "onnx/protobuf.h"
 #include "session/session.h"
 
@@ -127,11 +128,13 @@ static Value *parse_sequence(Arena *scratch, Bytes message, DType declared) {
 static Value *make_parsed(Arena *scratch, const Making *making) {
   if (making->size) REQUIRE_ARGUMENT(making->data, "the message");
   Bytes message = {making->data, making->size};
+  const char *placeholder = placeholder_description(message);
+  if (placeholder) fail(ERROR_MODEL, "it is %s", placeholder);
   OnnxType type = making->port ? making->port->declared : (OnnxType){0};
   if (type.is_optional) {
     int field = type.is_sequence ? FIELD_SEQUENCE : FIELD_TENSOR;
     if (!proto_has(message, field)) return value_create_absent(scratch);
-    message = proto_bytes(message, field);
+    message = proto_message(scratch, message, field);
   }
   return type.is_sequence ? parse_sequence(scratch, message, type.element) : parse_tensor(scratch, message);
 }

@@ -1,9 +1,9 @@
 # One libFuzzer target for each parser. tests/fuzzing.py makes their seeds and runs them.
-set(cli_parsers element inflate json npy npz sizes support system)
+set(cli_parsers element json npy npz output sizes support system)
 list(TRANSFORM cli_parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/cli/\\0.c")
 add_library(fuzz_support STATIC ${cli_parsers} exercise.c ${PROJECT_SOURCE_DIR}/tools/imagined.c)
 target_include_directories(fuzz_support PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(fuzz_support PUBLIC tercel_checked)
+target_link_libraries(fuzz_support PUBLIC tercel_checked tercel_zlib)
 
 add_custom_target(fuzzers)
 file(GLOB sources CONFIGURE_DEPENDS fuzz_*.c)

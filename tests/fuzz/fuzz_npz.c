@@ -8,8 +8,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   Span file = {data, size};
   if (!npz_recognize(file)) return 0;
   Npz npz = {0};
-  Failure failure = npz_parse(file, &npz);
-  for (size_t i = 0; !failure && i < npz.count; i++) read_value(npz.arrays[i].value);
+  Failure failure = npz_list(file, &npz);
+  for (size_t i = 0; !failure && i < npz.count; i++) {
+    tercel_value *value = NULL;
+    failure = npz_read(&npz, i, &value);
+    if (!failure) read_value(value);
+    tercel_value_release(value);
+  }
   free(failure);
   npz_release(&npz);
   return 0;

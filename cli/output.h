@@ -1,0 +1,24 @@
+// What the command prints and writes. Names from models and paths go through here, so that they stay text.
+#ifndef TERCEL_CLI_OUTPUT_H
+#define TERCEL_CLI_OUTPUT_H
+
+#include "support.h"
+
+// As printf, but control characters are escaped. Only a line feed that ends the format stays.
+void print(const char *format, ...) PRINTF_LIKE(1);
+// Text of several lines, and a line feed. Lines after the first are indented, so none can pass for one of its own.
+void print_lines(FILE *stream, const char *text);
+
+// A file's contents, gathered so that it can be written whole. Start with (Buffer){0}.
+typedef struct Buffer {
+  char *data;
+  size_t size, capacity;
+} Buffer;
+
+void buffer_printf(Buffer *buffer, const char *format, ...) PRINTF_LIKE(2);
+void buffer_json(Buffer *buffer, const char *text);    // quoted and escaped
+Failure buffer_save(Buffer *buffer, const char *path); // and releases it
+
+Failure write_file(const char *path, Span head, Span body); // see tercel_write_file
+
+#endif
