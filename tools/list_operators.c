@@ -48,7 +48,11 @@ static const char INTRODUCTION[] =
     "| MatMulInteger, ConvInteger, their QLinear forms | the sums are exact at every `--precision` |\n"
     "| Resize | with `align_corners` and scales, the target length is not rounded, as in ONNX's test data |\n"
     "| MaxUnpool | the indices count in the shape that the attributes imply, which `output_shape` pads |\n"
-    "| Attention of com.microsoft, MultiHeadAttention | no four-axis mask |\n"
+    "| LinearAttention | unrolled, so each new sequence length compiles again |\n"
+    "| Attention, GroupQueryAttention | soft-capping and outputs of scores run outside the fused attention kernels |\n"
+    "| GroupQueryAttention | quantised caches are refused |\n"
+    "| Attention of com.microsoft, QAttention | `do_rotary` is refused |\n"
+    "| MultiHeadAttention | `unidirectional` needs one query, or as many new keys as queries |\n"
     "\n"
     "This page is generated: `make test-build && build/list-operators > docs/operators.md`.\n";
 

@@ -53,7 +53,9 @@ Node *scale_and_shift(Node *x, Node *scale, Node *shift); // either may be NULL;
 
 // Conv with this node's attributes, on ONNX's channels-first tensors. The bias may be NULL.
 Node *convolve(Op *op, Node *x, Node *w, Node *bias);
-Node *average_pool(Op *op, Node *x); // with this node's attributes
-Node *gemm(Op *op);                  // with this node's attributes and inputs
+// With this node's attributes. `counts_overhang` divides by the whole window even where ceil_mode takes it past the
+// pads.
+Node *average_pool(Op *op, Node *x, bool counts_overhang);
+Node *gemm(Op *op); // with this node's attributes and inputs
 
 #endif

@@ -9,22 +9,40 @@
 #include "onnx/segment.h"
 
 static const Operator *const FAMILIES[] = {
-    elementwise_operators,  activation_operators,
-    cast_operators,         shape_operators,
-    movement_operators,     indexing_operators,
-    reduction_operators,    normalization_operators,
-    product_operators,      pool_operators,
-    control_operators,      algebra_operators,
-    attention_operators,    block_weight_operators,
-    classical_operators,    fused_attention_operators,
-    fused_operators,        integer_product_operators,
-    qlinear_operators,      quantize_operators,
-    random_operators,       recurrent_operators,
-    region_operators,       resize_operators,
-    signal_operators,       training_operators,
-    unwindow_operators,     warp_operators,
-    experimental_operators, gguf_operators,
+    elementwise_operators,
+    activation_operators,
+    cast_operators,
+    shape_operators,
+    movement_operators,
+    indexing_operators,
+    reduction_operators,
+    normalization_operators,
+    product_operators,
+    pool_operators,
+    control_operators,
+    algebra_operators,
+    attention_operators,
+    block_weight_operators,
+    classical_operators,
+    fused_attention_operators,
+    fused_operators,
+    integer_product_operators,
+    qlinear_operators,
+    quantize_operators,
+    random_operators,
+    recurrent_operators,
+    region_operators,
+    resize_operators,
+    signal_operators,
+    training_operators,
+    unwindow_operators,
+    warp_operators,
+    experimental_operators,
+    gguf_operators,
     packing_operators,
+    diffusion_operators,
+    group_query_attention_operators,
+    linear_attention_operators,
 };
 
 // Of several rows for one operator, the newest that the node's opset has, or else the first.
@@ -45,7 +63,7 @@ int operator_newest_opset(const char *domain) {
   static const struct {
     const char *domain;
     int opset;
-  } NEWEST[] = {{"", 29}, {ML_DOMAIN, 5}, {TRAINING_DOMAIN, 1}, {MICROSOFT_DOMAIN, 1}};
+  } NEWEST[] = {{"", 29}, {ML_DOMAIN, 5}, {PREVIEW_DOMAIN, 1}, {TRAINING_DOMAIN, 1}, {MICROSOFT_DOMAIN, 1}};
   for (int i = 0; i < COUNT_OF(NEWEST); i++)
     if (!strcmp(domain, NEWEST[i].domain)) return NEWEST[i].opset;
   return 0;

@@ -6,6 +6,7 @@
 
 #define MICROSOFT_DOMAIN "com.microsoft"
 #define ML_DOMAIN "ai.onnx.ml"
+#define PREVIEW_DOMAIN "ai.onnx.preview"
 #define TRAINING_DOMAIN "ai.onnx.preview.training"
 #define INTERNAL_DOMAIN "tercel" // of the nodes that the reader adds
 
@@ -27,7 +28,8 @@ extern const Operator elementwise_operators[], activation_operators[], cast_oper
     classical_operators[], fused_attention_operators[], fused_operators[], integer_product_operators[],
     qlinear_operators[], quantize_operators[], random_operators[], recurrent_operators[], region_operators[],
     resize_operators[], signal_operators[], training_operators[], unwindow_operators[], warp_operators[],
-    experimental_operators[], gguf_operators[], packing_operators[];
+    experimental_operators[], gguf_operators[], packing_operators[], diffusion_operators[],
+    group_query_attention_operators[], linear_attention_operators[];
 
 const Operator *operator_find(const OnnxNode *node); // NULL if there is no row
 int operator_newest_opset(const char *domain);       // that Tercel knows; 0 for a domain without operators

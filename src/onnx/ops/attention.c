@@ -1,6 +1,7 @@
-// Attention, RotaryEmbedding and TensorScatter.
+// Attention, FlexAttention, RotaryEmbedding and TensorScatter.
 #include <math.h>
 
+#include "onnx/lowering.h"
 #include "onnx/narrow.h"
 #include "onnx/ops/heads.h"
 
@@ -11,7 +12,7 @@ static Node *in_heads(Op *op, int index, const char *count) {
 // A mask that is too short hides the remaining keys.
 static void add_mask(Attention *attention, Node *mask) {
   bool is_boolean = mask->type == DT_BOOL;
-  if (!is_boolean) mask = g_cast(mask, attention->q->type);
+  if (!is_boolean && !dtype_is_float(mask->type)) mask = g_cast(mask, attention->q->type);
   Dim keys = node_dim(attention->k, 2);
   if (mask->shape.rank && dim_decide_lt(node_dim(mask, -1), keys))
     mask = g_pad(mask, mask->shape.rank - 1, dim_const(0), dim_sub(keys, node_dim(mask, -1)),
@@ -22,38 +23,93 @@ static void add_mask(Attention *attention, Node *mask) {
     attention_add_bias(attention, mask);
 }
 
+// `side` is -1 for the keys before each query and 1 for those after it.
+static void mask_window(const Op *op, Attention *attention, Node *distance, const char *name, int side) {
+  int64_t size = attr_int(op, name, -1);
+  REQUIRE(size >= -1, "attribute '%s' cannot be %lld", name, (long long)size);
+  if (size < 0 || size >= INT32_MAX) return;
+  attention_mask(attention, g_with_number(MAP_LE, g_with_number(MAP_MUL, distance, side), (double)size), -INFINITY);
+}
+
+// The queries follow the past. In a static cache they are the last of each sequence's keys, so no diagonal is common to
+// the batch and causality becomes a mask.
+static void mask_by_position(Op *op, Attention *attention, Dim past) {
+  Dim queries = node_dim(attention->q, 2);
+  Node *key = key_positions(attention), *length = has_input(op, 6) ? per_sequence(in(op, 6)) : NULL;
+  Node *first = length ? g_sub(length, g_dim(op->graph, queries)) : g_dim(op->graph, past);
+  Node *distance = g_sub(key, g_add(positions(op->graph, queries, 2, 4), first));
+  bool is_causal = attr_int(op, "is_causal", 0);
+  if (length) {
+    REQUIRE(!has_input(op, 4), "nonpad_kv_seqlen cannot be combined with a past");
+    attention_mask(attention, is_causal ? g_with_number(MAP_LE, distance, 0) : g_binary(MAP_LT, key, length),
+                   -INFINITY);
+  } else {
+    attention->rule.causal = is_causal;
+    attention->rule.causal_offset = past;
+  }
+  mask_window(op, attention, distance, "left_window_size", -1);
+  mask_window(op, attention, distance, "right_window_size", 1);
+}
+
+// The softmax is in float32 or wider whatever `softmax_precision` allows.
 static void lower_attention(Op *op) {
+  REQUIRE(has_input(op, 4) == has_input(op, 5), "past_key and past_value must be given together");
   Attention attention = {.q = in_heads(op, 0, "q_num_heads"),
-                         .rule = {.scale = attr_float(op, "scale", 0), .causal = attr_int(op, "is_causal", 0)},
-                         .softcap = attr_float(op, "softcap", 0),
-                         .caps_bias = true};
+                         .rule = {.scale = attr_float(op, "scale", 0)},
+                         .softcap = attr_float(op, "softcap", 0)};
+  if (!attr_float(op, "scale", 1)) attention.q = g_with_number(MAP_MUL, attention.q, 0);
   Node *keys = in_heads(op, 1, "kv_num_heads"), *values = in_heads(op, 2, "kv_num_heads");
   attention.k = after_past(in_optional(op, 4), keys);
   attention.v = after_past(in_optional(op, 5), values);
-  attention.rule.causal_offset = dim_sub(node_dim(attention.k, 2), node_dim(keys, 2));
   if (has_input(op, 3)) add_mask(&attention, in(op, 3));
-  if (has_input(op, 6)) {
-    Node *lengths = per_sequence(in(op, 6));
-    attention_mask(&attention, g_binary(MAP_LT, key_positions(&attention), lengths), -INFINITY);
-  }
+  mask_by_position(op, &attention, dim_sub(node_dim(attention.k, 2), node_dim(keys, 2)));
   Attended result = attend(attention);
-  Node *stages[] = {result.products, result.biased, result.capped, result.weights};
+  Node *stages[] = {result.products, result.capped, result.biased, result.weights};
   int64_t stage = attr_int(op, "qk_matmul_output_mode", 0);
-  REQUIRE(stage >= 0 && stage < COUNT_OF(stages), "attribute 'qk_matmul_output_mode' cannot be %lld", (long long)stage);
+  CHECK(stage >= 0 && stage < COUNT_OF(stages));
   out(op, 0, in(op, 0)->shape.rank == 4 ? result.output : merge_heads(result.output));
   out(op, 1, attention.k);
   out(op, 2, attention.v);
   out(op, 3, g_cast(stages[stage], attention.q->type));
 }
 
+// What the subgraph in this attribute, if there is one, makes of `x`.
+static Node *modified(Op *op, const char *name, Node *x) {
+  const OnnxAttribute *attribute = attr_any(op, name);
+  if (!attribute) return x;
+  const OnnxGraph *body = attribute->graph;
+  REQUIRE(body && body->input_count == 1 && body->output_count == 1,
+          "attribute '%s' must be a graph of one input and one output", name);
+  lowering_define(op->lowering, body->inputs[0], tensor_of(x));
+  lowering_inline(op->lowering, body);
+  return g_broadcast(g_cast(tensor_decode(lowering_tensor(op->lowering, body->outputs[0])), x->type), x->shape);
+}
+
+// With a modifier this is spelt out, and the passes fuse what they recognise.
+static void lower_flex_attention(Op *op) {
+  Attention attention = {.q = in_ranked(op, 0, 4), .k = in_ranked(op, 1, 4), .v = in_ranked(op, 2, 4)};
+  attention.rule.scale = attr_float(op, "scale", 0);
+  if (!attr_float(op, "scale", 1)) attention.q = g_with_number(MAP_MUL, attention.q, 0);
+  Attended stages = attend(attention);
+  Node *y = stages.output;
+  if (has_attribute(op, "score_mod") || has_attribute(op, "prob_mod")) {
+    Node *scores = g_cast(stages.products, attr_type(op, "softmax_precision", stages.products->type));
+    Node *weights = modified(op, "prob_mod", g_softmax(modified(op, "score_mod", scores), 3));
+    y = g_contract(g_cast(weights, attention.v->type), shared_by_heads(attention.v, node_dim(y, 1)));
+  }
+  out(op, 0, y);
+}
+
 // `heads` matters only if the input has them merged.
 static void out_rotated(Op *op, int64_t heads, Node *cosines, Node *sines) {
   Node *x = in(op, 0);
-  int64_t turned = attr_int(op, "rotary_embedding_dim", 0);
-  REQUIRE(!turned || (cosines->shape.rank && dim_decide_eq(node_dim(cosines, -1), dim_const(turned / 2))),
-          "the cosines %s do not turn %lld elements", shape_string(op->arena, &cosines->shape), (long long)turned);
   bool is_split = x->shape.rank == 4, interleaved = attr_int(op, "interleaved", 0);
-  Node *y = rotate(is_split ? x : as_token_heads(x, heads), is_split ? 1 : 2, cosines, sines, interleaved);
+  Node *split = is_split ? x : as_token_heads(x, heads);
+  int64_t turned = attr_int(op, "rotary_embedding_dim", 0);
+  if (!turned) turned = dim_specialize(node_dim(split, 3));
+  REQUIRE(cosines->shape.rank && dim_decide_eq(node_dim(cosines, -1), dim_const(turned / 2)),
+          "the cosines %s do not turn %lld elements", shape_string(op->arena, &cosines->shape), (long long)turned);
+  Node *y = rotate(split, is_split ? 1 : 2, cosines, sines, interleaved);
   out(op, 0, g_reshape(y, x->shape));
 }
 
@@ -66,15 +122,31 @@ static void lower_rotary_embedding(Op *op) {
   out_rotated(op, attr_int(op, "num_heads", 0), cosines, in_angles(op, 2, places));
 }
 
-// A single position is that of the first token.
+// A cache may be as wide as half a head when less of the head turns. ONNX Runtime's kernels then still step through it
+// by half of `rotary_embedding_dim` for each position.
+static Node *in_microsoft_angles(Op *op, int index, Node *places) {
+  Node *cache = in_ranked(op, index, 2);
+  Dim rows = node_dim(cache, 0), pairs = dim_const(attr_int(op, "rotary_embedding_dim", 0) / 2);
+  if (pairs.constant > 0 && dim_decide_lt(pairs, node_dim(cache, 1)))
+    cache = g_reshape(with_length(flattened(cache), 0, dim_mul(rows, pairs)), SHAPE(rows, pairs));
+  return take(cache, 0, places);
+}
+
+// A single position is that of the first token. In ONNX Runtime `scale` has no effect, and `is_packed_batching` only
+// allows more tokens than the caches have rows.
 static void lower_microsoft_rotary_embedding(Op *op) {
   Node *x = in(op, 0), *places = g_cast(in(op, 1), DT_I64);
   REQUIRE(x->shape.rank == 3 || x->shape.rank == 4, "the input must have rank 3 or 4, not %d", x->shape.rank);
-  if (places->shape.rank < 2) places = g_add(places, positions(op->graph, node_dim(x, -2), 1, 2));
-  Node *cosines = in_angles(op, 2, places);
+  bool is_start = places->shape.rank < 2;
+  REQUIRE(is_start ? dim_decide_eq(shape_count(&places->shape), dim_const(1))
+                   : dim_decide_eq(node_dim(places, 1), node_dim(x, -2)),
+          "the positions %s are neither one nor one for each token", shape_string(op->arena, &places->shape));
+  if (is_start) places = g_add(places, positions(op->graph, node_dim(x, -2), 1, 2));
+  Node *cosines = in_microsoft_angles(op, 2, places);
   int64_t heads = attr_int(op, "num_heads", 0);
+  REQUIRE(heads || !attr_int(op, "rotary_embedding_dim", 0), "'rotary_embedding_dim' needs 'num_heads'");
   if (!heads) heads = dim_specialize(node_dim(x, -1)) / MAX(2 * dim_specialize(node_dim(cosines, -1)), 1);
-  out_rotated(op, heads, cosines, in_angles(op, 3, places));
+  out_rotated(op, heads, cosines, in_microsoft_angles(op, 3, places));
 }
 
 static void lower_tensor_scatter(Op *op) {
@@ -93,14 +165,16 @@ static void lower_tensor_scatter(Op *op) {
 const Operator attention_operators[] = {
     {"Attention", "", 23, 25, lower_attention, 0,
      "Q K V attn_mask past_key past_value nonpad_kv_seqlen -> Y present_key present_value qk_matmul_output : "
-     "is_causal ~kv_num_heads left_window_size=-1 ~q_num_heads qk_matmul_output_mode=0|1|2|3 "
-     "right_window_size=-1 scale softcap ~softmax_precision"},
+     "is_causal ~kv_num_heads left_window_size ~q_num_heads qk_matmul_output_mode=0|1|2|3 "
+     "right_window_size scale softcap ~softmax_precision=1|10|11|16"},
+    {"FlexAttention", PREVIEW_DOMAIN, 1, 1, lower_flex_attention, 0,
+     "Q K V -> Y : prob_mod scale score_mod ~softmax_precision=1|10|11|16"},
     {"RotaryEmbedding", "", 23, 23, lower_rotary_embedding, 0,
      "X cos_cache sin_cache position_ids -> Y : interleaved num_heads rotary_embedding_dim"},
     {"TensorScatter", "", 24, 24, lower_tensor_scatter, 0,
      "past_cache update write_indices -> present_cache : axis mode=linear|circular"},
     {"RotaryEmbedding", MICROSOFT_DOMAIN, 1, 1, lower_microsoft_rotary_embedding, 0,
-     "input position_ids cos_cache sin_cache -> output : interleaved is_packed_batching=0 num_heads "
-     "rotary_embedding_dim ~scale=0|1"},
+     "input position_ids cos_cache sin_cache -> output : interleaved ~is_packed_batching num_heads "
+     "rotary_embedding_dim ~scale"},
     {0},
 };

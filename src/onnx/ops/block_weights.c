@@ -18,8 +18,10 @@ static Dim positive_attribute(const Op *op, const char *name) {
 
 // The elements of this type that the bytes hold, along the last axis.
 static Node *unpacked(Node *bytes, DType type) {
-  if (!dtype_is_packed(type)) return bytes;
-  REQUIRE(bytes->type == DT_U8 && bytes->shape.rank, "packed weights must be a tensor of uint8");
+  if (!dtype_is_narrow(type)) return bytes;
+  REQUIRE(bytes->type == DT_U8, "packed weights must be a tensor of uint8");
+  if (!dtype_is_packed(type)) return tensor_decode((Tensor){bytes, type, bytes->shape});
+  REQUIRE(bytes->shape.rank, "packed weights must have an axis");
   Shape shape = bytes->shape;
   shape.dims[shape.rank - 1] = dim_times(node_dim(bytes, -1), 8 / dtype_bits(type));
   return tensor_decode((Tensor){flattened(bytes), type, shape});
@@ -36,6 +38,21 @@ static Node *block_zero_points(Op *op, DType type, Shape shape) {
   return with_length(unpacked(g_reshape(given, SHAPE(shape.dims[0], row_bytes)), type), 1, shape.dims[1]);
 }
 
+// Undoes CUTLASS's layouts for mixed-input GEMM, and gives [N, K]. Both store each run of four 32-bit words of a
+// column as [word, odd or even, pair] in place of [pair, word, odd or even]. That of sm_80 also interleaves as many
+// columns as a word has pairs, 64 elements at a time.
+static Node *from_prepacked(Node *levels, Shape shape, int bits, bool is_interleaved) {
+  enum { WORDS = 4, TILE = 64 };
+  int pairs = 16 / bits, run = WORDS * 2 * pairs, columns = is_interleaved ? pairs : 1;
+  int tile = is_interleaved ? TILE : run;
+  REQUIRE(bits >= 4 && dim_proves_multiple(shape.dims[0], columns) && dim_proves_multiple(shape.dims[1], tile),
+          "%d-bit weights of shape %s have no prepacked layout", bits, shape_string(levels->graph->arena, &shape));
+  const int64_t stored[] = {
+      shape.dims[0].constant / columns, shape.dims[1].constant / tile, columns, tile / run, WORDS, 2, pairs};
+  Node *tiles = g_reshape(levels, shape_of_ints(COUNT_OF(stored), stored));
+  return g_reshape(g_transpose(tiles, (const int[]){0, 2, 1, 3, 6, 4, 5}), shape);
+}
+
 static void lower_mat_mul_n_bits(Op *op) {
   Node *a = in(op, 0);
   DType type = unsigned_type(attr_int(op, "bits", 4));
@@ -43,6 +60,8 @@ static void lower_mat_mul_n_bits(Op *op) {
   Dim block = positive_attribute(op, "block_size"), blocks = dim_ceil_div(depth, block);
   Shape per_block = SHAPE(columns, blocks), padded = SHAPE(columns, dim_mul(blocks, block));
   Node *levels = unpacked(in(op, 1), type), *scales = g_reshape(in(op, 2), per_block);
+  int64_t layout = attr_int(op, "weight_prepacked", 0);
+  if (layout) levels = from_prepacked(levels, padded, dtype_bits(type), layout == 1);
   Node *zero_points = g_broadcast(block_zero_points(op, type, per_block), per_block), *weights;
   if (has_input(op, 4)) {
     Node *block_of = with_length(in_ranked(op, 4, 1), 0, padded.dims[1]);
@@ -88,15 +107,28 @@ static Node *take_levels(Tensor data, DType type, int axis, Node *indices) {
   return unpacked(take(g_reshape(data.node, shape), axis, indices), type);
 }
 
+// Whether each index lies on an axis of this size, where a negative one counts from the end.
+static Node *is_in_range(Node *indices, Dim size) {
+  Node *end = dim_as(indices->graph, size, indices->type);
+  return g_binary(MAP_AND, g_binary(MAP_LT, indices, end), g_binary(MAP_LE, g_unary(MAP_NEG, end), indices));
+}
+
+// An index out of range gives zeros. Float8 and float4 data may have one block to a row, and scales that broadcast.
 static void lower_gather_block_quantized(Op *op) {
   Tensor data = in_tensor(op, 0);
   DType type = data.type == DT_U8 ? unsigned_type(attr_int(op, "bits", 4)) : data.type;
   int rank = data.shape.rank, axis = checked_axis(attr_int(op, "gather_axis", 0), rank);
   int blocked = checked_axis(attr_int(op, "quantize_axis", 1), rank);
   Node *indices = in(op, 1), *scales = in_ranked(op, 2, rank);
+  Shape shape = data.shape;
+  if (data.type == DT_U8) shape.dims[rank - 1] = dim_times(shape.dims[rank - 1], 8 / dtype_bits(type));
+  Dim length = shape.dims[blocked];
   int64_t block = attr_int(op, "block_size", 128);
-  Dim length = data.shape.dims[blocked];
-  if (data.type == DT_U8 && blocked == rank - 1) length = dim_times(length, 8 / dtype_bits(type));
+  if (!block) block = MAX(dim_specialize(length), 1);
+  shape.dims[blocked] = node_dim(scales, blocked);
+  scales = g_broadcast(scales, shape);
+  Node *is_valid = is_in_range(indices, axis == blocked ? length : shape.dims[axis]);
+  indices = g_select(is_valid, indices, number_like(indices, 0));
 
   Node *zero_points = data.type == DT_U8 ? middle_level(op->graph, type) : NULL;
   if (has_input(op, 3)) {
@@ -107,6 +139,7 @@ static void lower_gather_block_quantized(Op *op) {
   }
   Node *levels = take_levels(data, type, axis, indices);
   Node *y = dequantize(levels, take(repeat_elements(scales, blocked, block, length), axis, indices), zero_points);
+  y = g_select(with_trailing_axes(is_valid, y->shape.rank - axis), y, number_like(y, 0));
   out(op, 0, g_cast(y, scales->type));
 }
 
@@ -116,6 +149,6 @@ const Operator block_weight_operators[] = {
     {"MatMulBnb4", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_bnb4, 0,
      "A B absmax -> Y : K N block_size quant_type=0|1 ~training_mode transB"},
     {"MatMulNBits", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_n_bits, 0,
-     "A B scales zero_points g_idx bias -> Y : K N ~accuracy_level bits=2|4|8 block_size weight_prepacked=0"},
+     "A B scales zero_points g_idx bias -> Y : K N ~accuracy_level bits=2|4|8 block_size weight_prepacked=0|1|2"},
     {0},
 };

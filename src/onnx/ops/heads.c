@@ -42,12 +42,18 @@ Node *rotate(Node *x, int head_axis, Node *cosines, Node *sines, bool interleave
   return g_concat((Node *[]){front, g_slice(x, 3, turned, dim_sub(size, turned), 1)}, 2, 3);
 }
 
+// A bias that is wider than the queries stays so, because a large penalty would become infinite in a half.
 void attention_add_bias(Attention *attention, Node *bias) {
-  if (bias) attention->bias = plus_optional(g_cast(bias, attention->q->type), attention->bias);
+  if (!bias) return;
+  if (bias->type != DT_F32) bias = g_cast(bias, attention->q->type);
+  if (attention->bias && attention->bias->type != bias->type) bias = widened(bias);
+  attention->bias = plus_optional(bias, attention->bias);
 }
 
 void attention_mask(Attention *attention, Node *is_seen, double penalty) {
+  enum { LARGEST_HALF = 65504 };
   Node *zero = number_like(attention->q, 0);
+  if (isfinite(penalty) && fabs(penalty) > LARGEST_HALF) zero = widened(zero);
   attention_add_bias(attention, g_select(is_seen, zero, number_like(zero, penalty)));
 }
 
@@ -57,18 +63,19 @@ Node *key_positions(const Attention *attention) {
 
 Node *per_sequence(Node *vector) { return along_axis(g_cast(vector, DT_I64), 0, 4); }
 
-static Node *shared_by_heads(Node *x, Dim heads) {
+double score_scale(const Node *q, double given) {
+  return given ? given : 1 / sqrt((double)dim_specialize(node_dim(q, 3)));
+}
+
+Node *shared_by_heads(Node *x, Dim heads) {
   int64_t own = dim_specialize(node_dim(x, 1)), wanted = dim_specialize(heads);
   REQUIRE(own > 0 && wanted % own == 0, "%lld query heads cannot share %lld key or value heads", (long long)wanted,
           (long long)own);
   return repeat_elements(x, 1, wanted / own, heads);
 }
 
-// A hidden key stays hidden.
 static Node *capped(Node *scores, double cap) {
-  if (cap <= 0) return scores;
-  Node *bounded = g_with_number(MAP_MUL, g_unary(MAP_TANH, g_with_number(MAP_DIV, scores, cap)), cap);
-  return g_select(g_with_number(MAP_EQ, scores, -INFINITY), scores, bounded);
+  return cap > 0 ? g_with_number(MAP_MUL, g_unary(MAP_TANH, g_with_number(MAP_DIV, scores, cap)), cap) : scores;
 }
 
 // A row of hidden keys gives zeros, as in the primitive.
@@ -89,20 +96,37 @@ static Attended attend_in_stages(Attention a) {
     attention_mask(&a, g_binary(MAP_LE, key_positions(&a), last_seen), -INFINITY);
   }
   Attended stages = {.products = widened(g_contract(g_with_number(MAP_MUL, a.q, a.rule.scale), swap_last_axes(a.k)))};
-  stages.biased = plus_optional(capped(stages.products, a.caps_bias ? 0 : a.softcap), a.bias);
-  stages.capped = capped(stages.biased, a.caps_bias ? a.softcap : 0);
-  Node *sink = a.sink ? along_axis(g_cast(a.sink, stages.capped->type), 1, 4) : NULL;
-  stages.weights = g_cast(weights_of(stages.capped, sink), a.v->type);
+  stages.capped = capped(stages.products, a.softcap);
+  stages.biased = plus_optional(stages.capped, a.bias);
+  Node *sink = a.sink ? along_axis(g_cast(a.sink, stages.biased->type), 1, 4) : NULL;
+  stages.weights = g_cast(weights_of(stages.biased, sink), a.v->type);
   stages.output = g_contract(stages.weights, a.v);
   return stages;
 }
 
-Attended attend(Attention a) {
+// A sink is a key of zeros in front of the others, with a value of zeros and its score as the bias.
+static Attention with_sink_as_key(Attention a) {
+  Node *bias = a.bias ? a.bias : number_like(a.q, 0), *sink = along_axis(g_cast(a.sink, bias->type), 1, 4);
+  bias = g_add(bias, g_broadcast(number_like(bias, 0), key_positions(&a)->shape));
+  Dim one = dim_const(1), none = dim_const(0);
+  a.k = g_pad(a.k, 2, one, none, NULL);
+  a.v = g_pad(a.v, 2, one, none, NULL);
+  a.bias = g_select(g_with_number(MAP_EQ, key_positions(&a), 0), sink, g_pad(bias, 3, one, none, NULL));
+  a.rule.causal_offset = dim_plus(a.rule.causal_offset, 1);
+  return a;
+}
+
+static Attention with_shared_heads(Attention a) {
   a.k = shared_by_heads(a.k, node_dim(a.q, 1));
   a.v = shared_by_heads(a.v, node_dim(a.q, 1));
-  if (!a.rule.scale) a.rule.scale = 1 / sqrt((double)dim_specialize(node_dim(a.q, 3)));
-  Node *plain = g_attention(a.q, a.k, g_cast(a.v, a.q->type), a.bias, a.rule);
-  Attended stages = attend_in_stages(a);
-  stages.output = a.softcap > 0 || a.sink ? g_cast(stages.output, a.q->type) : plain;
+  return a;
+}
+
+Attended attend(Attention a) {
+  a.rule.scale = score_scale(a.q, a.rule.scale);
+  Attention fused = with_shared_heads(a.sink ? with_sink_as_key(a) : a);
+  Node *plain = g_attention(fused.q, fused.k, g_cast(fused.v, a.q->type), fused.bias, fused.rule);
+  Attended stages = attend_in_stages(with_shared_heads(a));
+  stages.output = a.softcap > 0 ? g_cast(stages.output, a.q->type) : plain;
   return stages;
 }

@@ -8,7 +8,9 @@ int64_t head_count(const Op *op, const char *attribute);
 Node *as_token_heads(Node *x, int64_t heads); // from [batch, tokens, heads * size] to [batch, tokens, heads, size]
 Node *split_heads(Node *x, int64_t heads);    // from the same, to heads
 Node *merge_heads(Node *x);
-Node *after_past(Node *past, Node *x); // joined along the tokens; `past` may be NULL
+Node *after_past(Node *past, Node *x);           // joined along the tokens; `past` may be NULL
+Node *shared_by_heads(Node *x, Dim heads);       // each head repeated, to that many
+double score_scale(const Node *q, double given); // the usual one if 0 is given
 
 // Turns pairs of elements of the last axis by the angles whose cosines and sines are given as [batch, tokens, pairs].
 // Elements beyond those pairs stay. The heads are along axis 1 or 2, and the tokens along the other.
@@ -19,13 +21,12 @@ typedef struct Attention {
   Node *bias;         // or NULL
   Node *sink;         // or NULL: a score for each head that joins the softmax and has no value
   AttentionRule rule; // a scale of 0 is the usual one
-  double softcap;     // 0 for none
-  bool caps_bias;
+  double softcap;     // 0 for none; it bounds the products before the bias is added
 } Attention;
 
 typedef struct Attended {
   Node *output;
-  Node *products, *biased, *capped, *weights; // stages, which cost nothing unless they are used
+  Node *products, *capped, *biased, *weights; // stages, which cost nothing unless they are used
 } Attended;
 
 void attention_add_bias(Attention *attention, Node *bias); // accepts NULL

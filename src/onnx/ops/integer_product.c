@@ -72,9 +72,11 @@ static void lower_dynamic_quantize_mat_mul(Op *op) {
   out(op, 0, plus_optional(y, in_optional(op, 4)));
 }
 
+// The scales broadcast over the result as in the Mul that was fused, which may have had them in either order. So a
+// vector is always for the columns.
 static void lower_mat_mul_integer_to_float(Op *op) {
-  Quantized a = in_quantized(op, 0, 2, 4);
-  Node *y = quantized_matmul(a, in_quantized(op, 1, 3, 5), NULL);
+  Quantized a = in_quantized(op, 0, 2, 4), b = in_quantized(op, 1, 3, 5);
+  Node *y = dequantize(integer_matmul(a, b), g_mul(a.scale, b.scale), NULL);
   out(op, 0, g_cast(plus_optional(y, in_optional(op, 6)), in(op, 2)->type));
 }
 

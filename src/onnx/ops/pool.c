@@ -61,17 +61,19 @@ static Dim counted_elements(const Op *op, const Window *window, int axis, Dim si
   return dim_sub(dim_min(dim_ceil_div(dim_sub(end, start), step), all), first);
 }
 
-Node *average_pool(Op *op, Node *x) {
+Node *average_pool(Op *op, Node *x, bool counts_overhang) {
   Window window = window_over(op, &x->shape, NULL);
   Node *sum = drop_axes(g_reduce(MAP_ADD, windows_of(x, &window, NULL), window_axes(&window)), window_axes(&window));
   Dim count = dim_const(1);
-  for (int i = 0; i < window.rank; i++) count = dim_mul(count, counted_elements(op, &window, i, node_dim(x, i + 2)));
+  for (int i = 0; i < window.rank; i++)
+    count = dim_mul(count,
+                    counts_overhang ? dim_const(window.size[i]) : counted_elements(op, &window, i, node_dim(x, i + 2)));
   Node *divisor =
       dim_has_index(count) ? g_cast(g_iota(op->graph, sum->shape, count), x->type) : dim_as(op->graph, count, x->type);
   return g_div(sum, divisor);
 }
 
-static void lower_average_pool(Op *op) { out(op, 0, average_pool(op, in(op, 0))); }
+static void lower_average_pool(Op *op) { out(op, 0, average_pool(op, in(op, 0), false)); }
 
 static double norm_order(const Op *op) {
   double order = attr_float(op, "p", 2);

@@ -30,12 +30,14 @@ static void lower_softmax(Op *op) {
   out_unary(op, g_reshape(g_softmax(x, axis), shape));
 }
 
-// The variant says whether the window is the whole image.
+// The variant says whether the window is the whole image. With count_include_pad, ONNX Runtime divides by the whole
+// window here, unlike in its AveragePool.
 static void lower_average_pool(Op *op) {
   Node *x = in_dequantized(op, 0);
   int rank = x->shape.rank, channel_axis = attr_int(op, "channels_last", 0) ? rank - 1 : 1;
   x = g_move_axis(x, channel_axis, 1);
-  out_unary(op, g_move_axis(op->variant ? mean(x, axes_from(2, rank)) : average_pool(op, x), 1, channel_axis));
+  Node *y = op->variant ? mean(x, axes_from(2, rank)) : average_pool(op, x, attr_int(op, "count_include_pad", 0));
+  out_unary(op, g_move_axis(y, 1, channel_axis));
 }
 
 static void lower_concat(Op *op) {
