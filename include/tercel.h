@@ -148,6 +148,10 @@ TERCEL_API void tercel_session_release(tercel_session *session);
 /* Waits until nothing is compiled in the background. Call it after warming up, and before the process exits with the
  * session unreleased, since the driver shuts down then. */
 TERCEL_API void tercel_session_settle(tercel_session *session);
+/* On CUDA, waits for the work that anyone has queued on this stream, or with NULL on every stream of the session's
+ * device. On other providers it does nothing. */
+TERCEL_API tercel_error *tercel_session_synchronize(tercel_session *session, void *stream);
+#define TERCEL_DEFAULT_STREAM ((void *)1) /* CUDA's legacy default stream */
 
 TERCEL_API const char *tercel_session_provider(const tercel_session *session);
 /* The inputs that a run needs, and the outputs. Each returns NULL past the last. */

@@ -5,7 +5,7 @@ typedef struct Compute {
   OrtNodeComputeInfo base;
   const OrtApi *api;
   tercel_session *session;
-  const tercel_options *context_options;
+  const Provider *provider;
   size_t input_count, output_count;
   atomic_bool lock;
   struct Runner *idle;
@@ -17,6 +17,7 @@ typedef struct Runner {
   tercel_context *context;
   Task *task;
   OrtKernelContext *call;
+  bool has_stream;        // the session has another provider that queues work on this GPU
   tercel_value *values[]; // the inputs, then the outputs; kept, because a run on the same values is only a replay
 } Runner;
 
@@ -46,7 +47,12 @@ static bool follow(const Runner *runner, tercel_value **kept, const OrtValue *so
   *kept = has_strings ? copy_strings(task, source, &tensor) : NULL;
   if (has_strings) return true;
   const OrtEpApi *ep = task->api->GetEpApi();
-  bool is_on_host = ep->MemoryDevice_GetDeviceType(ep->Value_GetMemoryDevice(source)) == OrtMemoryInfoDeviceType_CPU;
+  const OrtMemoryDevice *memory = ep->Value_GetMemoryDevice(source);
+  const Device *device = runner->compute->provider->device;
+  bool is_on_host = memory_is_on_host(task->api, memory);
+  if (!is_on_host && (!device->memory_info || ep->MemoryDevice_GetDeviceId(memory) != (uint32_t)atoi(device->index)))
+    task_fail(task, ORT_INVALID_ARGUMENT, "a tensor is on GPU %u, but the provider was appended for %s device %s",
+              ep->MemoryDevice_GetDeviceId(memory), device->provider, device->index);
   return TERCEL_CALL(task, tercel_value_wrap(is_on_host ? NULL : runner->compute->session, (tercel_type)tensor.type,
                                              (int)tensor.rank, tensor.shape, tensor.data, kept));
 }
@@ -72,9 +78,30 @@ static void deliver_strings(const Runner *runner, size_t index, const tercel_val
   }
 }
 
+// ONNX Runtime orders all nodes of a GPU on one stream, with no wait on the host. Earlier nodes may still be writing
+// this part's inputs, or reading the memory of its outputs. Later ones find the part finished.
+static void wait_for_earlier_nodes(const Runner *runner) {
+  void *stream = NULL;
+  if (!runner->compute->provider->device->memory_info) return;
+  (void)ORT_CALL(runner->task, KernelContext_GetGPUComputeStream(runner->call, &stream));
+  if (stream || runner->has_stream)
+    (void)TERCEL_CALL(runner->task,
+                      tercel_session_synchronize(runner->compute->session, stream ? stream : TERCEL_DEFAULT_STREAM));
+}
+
+// The handle of CUDA's default stream is NULL too, so only its resources tell that stream from none.
+static bool has_stream(Task *task, const OrtKernelContext *call) {
+  enum { RESOURCE_VERSION = 1, CUBLAS_HANDLE = 10002 };
+  void *resource = NULL;
+  if (!task->status && !ORT_CALL(task, KernelContext_GetResource(call, RESOURCE_VERSION, CUBLAS_HANDLE, &resource)))
+    task_forgive(task);
+  return resource != NULL;
+}
+
 static void run(Runner *runner) {
   Task *task = runner->task;
   const Compute *compute = runner->compute;
+  wait_for_earlier_nodes(runner);
   for (size_t i = 0; i < compute->input_count; i++) {
     const OrtValue *input = NULL;
     if (ORT_CALL(task, KernelContext_GetInput(runner->call, i, &input)) && follow(runner, &runner->values[i], input)) {
@@ -96,7 +123,7 @@ static void runner_release(Runner *runner) {
   free(runner);
 }
 
-static Runner *take_runner(Task *task, Compute *compute) {
+static Runner *take_runner(Task *task, Compute *compute, const OrtKernelContext *call) {
   spin_lock(&compute->lock);
   Runner *runner = compute->idle;
   if (runner) compute->idle = runner->next;
@@ -106,7 +133,8 @@ static Runner *take_runner(Task *task, Compute *compute) {
   runner = task_allocate(task, 1, sizeof *runner + count * sizeof *runner->values);
   if (!runner) return NULL;
   runner->compute = compute;
-  if (TERCEL_CALL(task, tercel_context_create(compute->session, compute->context_options, &runner->context)))
+  runner->has_stream = has_stream(task, call);
+  if (TERCEL_CALL(task, tercel_context_create(compute->session, compute->provider->context_options, &runner->context)))
     tercel_context_set_allocator(runner->context, allocate_output, runner);
   return runner;
 }
@@ -115,7 +143,7 @@ static OrtStatus *ORT_API_CALL compute_once(OrtNodeComputeInfo *base, void *stat
   (void)state;
   Compute *compute = (Compute *)base;
   Task task = {.api = compute->api};
-  Runner *runner = take_runner(&task, compute);
+  Runner *runner = take_runner(&task, compute, call);
   if (!runner) return task_finish(&task);
   runner->task = &task;
   runner->call = call;
@@ -178,7 +206,7 @@ OrtNodeComputeInfo *compute_create(Task *task, const Provider *provider, tercel_
   *compute = (Compute){{ORT_API_VERSION, create_state, compute_once, release_state},
                        task->api,
                        session,
-                       provider->context_options,
+                       provider,
                        inputs,
                        outputs,
                        .idle = NULL};

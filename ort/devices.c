@@ -77,9 +77,16 @@ void devices_release(const OrtApi *api, Devices *devices) {
   }
 }
 
+// ONNX Runtime counts pinned memory as the GPU's.
+bool memory_is_on_host(const OrtApi *api, const OrtMemoryDevice *memory) {
+  const OrtEpApi *ep = api->GetEpApi();
+  return ep->MemoryDevice_GetDeviceType(memory) == OrtMemoryInfoDeviceType_CPU ||
+         ep->MemoryDevice_GetMemoryType(memory) == OrtDeviceMemoryType_HOST_ACCESSIBLE;
+}
+
 Device *devices_with_memory(const OrtApi *api, Devices *devices, const OrtMemoryDevice *memory) {
   const OrtEpApi *ep = api->GetEpApi();
-  if (ep->MemoryDevice_GetDeviceType(memory) != OrtMemoryInfoDeviceType_GPU ||
+  if (memory_is_on_host(api, memory) || ep->MemoryDevice_GetDeviceType(memory) != OrtMemoryInfoDeviceType_GPU ||
       ep->MemoryDevice_GetVendorId(memory) != NVIDIA_VENDOR)
     return NULL;
   for (Device *device = devices->items; device < devices->items + devices->count; device++)
@@ -105,4 +112,14 @@ tercel_session *device_holder(Task *task, Device *device) {
     tercel_session_release(opened);
   tercel_options_release(options);
   return device->holder;
+}
+
+void device_share(Device *device, atomic_bool *is_sharing) {
+  if (*is_sharing) return;
+  device->sharers++; // before the flag, so that no thread finds the flag set and the count zero
+  if (atomic_exchange(is_sharing, true)) device->sharers--;
+}
+
+void device_unshare(Device *device, atomic_bool *is_sharing) {
+  if (atomic_exchange(is_sharing, false)) device->sharers--;
 }

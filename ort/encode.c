@@ -16,6 +16,7 @@ enum { LENGTH_BYTES = 5, MOST_INLINE_BYTES = 1024 };
 
 typedef struct Writer {
   Task *task;
+  const Provider *provider;
   tercel_options *options;
   uint8_t *data;
   size_t size, capacity;
@@ -101,7 +102,7 @@ static void put_tensor(Writer *writer, int field, const char *name, const OrtVal
   end_message(writer, start);
 }
 
-static void put_shape(Writer *writer, const OrtTensorTypeAndShapeInfo *info) {
+static void put_shape(Writer *writer, const OrtTensorTypeAndShapeInfo *info, bool has_sizes) {
   Task *task = writer->task;
   size_t rank = 0;
   if (!ORT_CALL(task, GetDimensionsCount(info, &rank)) || !task->api->TensorTypeAndShape_HasShape(info)) return;
@@ -112,27 +113,27 @@ static void put_shape(Writer *writer, const OrtTensorTypeAndShapeInfo *info) {
   size_t shape = begin_message(writer, TYPE_SHAPE);
   for (size_t axis = 0; axis < rank; axis++) {
     size_t dim = begin_message(writer, SHAPE_DIM);
-    if (sizes[axis] >= 0)
+    if (has_sizes && sizes[axis] >= 0)
       put_integer(writer, DIM_VALUE, sizes[axis]);
-    else if (symbols[axis] && *symbols[axis])
+    else if (has_sizes && symbols[axis] && *symbols[axis])
       put_text(writer, DIM_SYMBOL, symbols[axis]);
     end_message(writer, dim);
   }
   end_message(writer, shape);
 }
 
-static void put_tensor_type(Writer *writer, const OrtTypeInfo *type) {
+static void put_tensor_type(Writer *writer, const OrtTypeInfo *type, bool has_sizes) {
   const OrtTensorTypeAndShapeInfo *info = NULL;
   ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
   (void)ORT_CALL(writer->task, CastTypeInfoToTensorInfo(type, &info));
   (void)ORT_CALL(writer->task, GetTensorElementType(info, &element));
   size_t start = begin_message(writer, TYPE_TENSOR);
   put_integer(writer, TYPE_ELEMENT, element);
-  put_shape(writer, info);
+  put_shape(writer, info, has_sizes);
   end_message(writer, start);
 }
 
-static void put_type(Writer *writer, int field, const OrtTypeInfo *type) {
+static void put_type(Writer *writer, int field, const OrtTypeInfo *type, bool has_sizes) {
   Task *task = writer->task;
   enum ONNXType kind = ONNX_TYPE_UNKNOWN;
   const OrtSequenceTypeInfo *sequence = NULL;
@@ -140,25 +141,28 @@ static void put_type(Writer *writer, int field, const OrtTypeInfo *type) {
   OrtTypeInfo *inner = NULL;
   if (!type || !ORT_CALL(task, GetOnnxTypeFromTypeInfo(type, &kind))) return;
   size_t start = begin_message(writer, field);
-  if (kind == ONNX_TYPE_TENSOR) put_tensor_type(writer, type);
+  if (kind == ONNX_TYPE_TENSOR) put_tensor_type(writer, type, has_sizes);
   if (kind == ONNX_TYPE_SEQUENCE && ORT_CALL(task, CastTypeInfoToSequenceTypeInfo(type, &sequence)))
     (void)ORT_CALL(task, GetSequenceElementType(sequence, &inner));
   if (kind == ONNX_TYPE_OPTIONAL && ORT_CALL(task, CastTypeInfoToOptionalTypeInfo(type, &optional)))
     (void)ORT_CALL(task, GetOptionalContainedTypeInfo(optional, &inner));
   if (inner) {
     size_t wrapper = begin_message(writer, sequence ? TYPE_SEQUENCE : TYPE_OPTIONAL);
-    put_type(writer, TYPE_ELEMENT, inner);
+    put_type(writer, TYPE_ELEMENT, inner, has_sizes);
     end_message(writer, wrapper);
     task->api->ReleaseTypeInfo(inner);
   }
   end_message(writer, start);
 }
 
-static void put_ports(Writer *writer, int field, Values ports) {
+// ONNX Runtime checks the sizes of the model's inputs alone. Those that it reports for a part's other ports may come
+// from stale value_info, so they are left open.
+static void put_ports(Writer *writer, int field, Values ports, bool is_border) {
   for (size_t i = 0; i < ports.count; i++) {
     size_t start = begin_message(writer, field);
     put_text(writer, VALUE_NAME, value_name(writer->task, ports.items[i]));
-    put_type(writer, VALUE_TYPE, value_type(writer->task, ports.items[i]));
+    bool has_sizes = !is_border || provider_is_model_input(writer->task, writer->provider, ports.items[i]);
+    put_type(writer, VALUE_TYPE, value_type(writer->task, ports.items[i]), has_sizes);
     end_message(writer, start);
   }
 }
@@ -288,8 +292,8 @@ static void put_graph(Writer *writer, int field, const OrtGraph *graph, Values i
     put_constants(writer, nodes);
   else
     put_own_initializers(writer, graph);
-  put_ports(writer, GRAPH_INPUT, inputs);
-  put_ports(writer, GRAPH_OUTPUT, outputs);
+  put_ports(writer, GRAPH_INPUT, inputs, field == MODEL_GRAPH);
+  put_ports(writer, GRAPH_OUTPUT, outputs, field == MODEL_GRAPH);
   end_message(writer, start);
 }
 
@@ -308,8 +312,9 @@ static void put_opsets(Writer *writer, const OrtGraph *graph) {
   }
 }
 
-Bytes encode_model(Task *task, const OrtGraph *graph, const OrtNode *fused, tercel_options *options) {
-  Writer writer = {.task = task, .options = options};
+Bytes encode_model(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *fused,
+                   tercel_options *options) {
+  Writer writer = {.task = task, .provider = provider, .options = options};
   int64_t version = 0;
   (void)ORT_CALL(task, Graph_GetOnnxIRVersion(graph, &version));
   put_integer(&writer, MODEL_IR_VERSION, version);

@@ -2,10 +2,11 @@
 #ifndef TERCEL_ORT_ENCODE_H
 #define TERCEL_ORT_ENCODE_H
 
-#include "graph.h"
+#include "provider.h"
 
 // The model's inputs and outputs are those of `fused`, in order. The caller frees the bytes, after a failure too.
 // Large weights are not copied: they are added to `options` as external data, and last as long as the graph.
-Bytes encode_model(Task *task, const OrtGraph *graph, const OrtNode *fused, tercel_options *options);
+Bytes encode_model(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *fused,
+                   tercel_options *options);
 
 #endif

@@ -8,7 +8,10 @@
 #define PLUGIN_EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { FIRST_TO_HANDLE_SUBGRAPHS = 28 };
+enum { FIRST_TO_MIX_MEMORIES = 27, FIRST_TO_HANDLE_SUBGRAPHS = 28 }; // releases of ONNX Runtime
+
+// ONNX Runtime asks the factory for a session's transfer just after its provider, and does not say whose it is.
+static _Thread_local Client last_client;
 
 typedef struct Factory {
   OrtEpFactory base;
@@ -49,33 +52,47 @@ static OrtStatus *ORT_API_CALL get_devices(OrtEpFactory *base, const OrtHardware
   Factory *factory = (Factory *)base;
   Task task = {.api = factory->api};
   *count = 0;
-  for (size_t i = 0; i < factory->devices.count && i < room; i++) {
-    offers[*count] = offer_device(&task, factory, &factory->devices.items[i]);
+  // Older releases fail when they pick devices with different memories for one provider, as PREFER_GPU does.
+  const Device *best = factory->devices.items;
+  bool offers_only_cuda = best->memory_info && factory->release < FIRST_TO_MIX_MEMORIES;
+  for (const Device *device = best; device < best + factory->devices.count && *count < room; device++) {
+    if (offers_only_cuda && !device->memory_info) continue;
+    offers[*count] = offer_device(&task, factory, device);
     *count += offers[*count] != NULL;
   }
   return task_finish(&task);
 }
 
-// Of several devices, the best is used.
+// Of several devices the best is used, unless the first has memory: ONNX Runtime then puts the tensors there.
+static Device *choose_device(Devices *devices, const OrtHardwareDevice *const *chosen, size_t count) {
+  Device *best = NULL;
+  for (size_t k = 0; k < count; k++)
+    for (Device *device = devices->items; device < devices->items + devices->count; device++) {
+      if (device->hardware != chosen[k]) continue;
+      if (!k && device->memory_info) return device;
+      if (!best || device < best) best = device;
+    }
+  return best;
+}
+
 static OrtStatus *ORT_API_CALL create_provider(OrtEpFactory *base, const OrtHardwareDevice *const *chosen,
                                                const OrtKeyValuePairs *const *metadata, size_t count,
                                                const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **ep) {
   (void)metadata;
   Factory *factory = (Factory *)base;
   Task task = {.api = factory->api};
-  const Device *device = NULL;
-  for (size_t i = factory->devices.count; i--;)
-    for (size_t k = 0; k < count; k++)
-      if (chosen[k] == factory->devices.items[i].hardware) device = &factory->devices.items[i];
+  Device *device = choose_device(&factory->devices, chosen, count);
   if (!device) task_fail(&task, ORT_INVALID_ARGUMENT, "the chosen device is not one that the plugin offered");
   Provider *provider = provider_create(&task, device, options, logger);
   if (provider) provider->handles_subgraphs = factory->release >= FIRST_TO_HANDLE_SUBGRAPHS;
+  last_client = provider ? (Client){device, options_stream(provider)} : (Client){0};
   *ep = (OrtEp *)provider;
   return task_finish(&task);
 }
 
 static void ORT_API_CALL release_provider(OrtEpFactory *base, OrtEp *ep) {
   (void)base;
+  last_client = (Client){0};
   if (ep) provider_release((Provider *)ep);
 }
 
@@ -98,7 +115,8 @@ static void ORT_API_CALL release_allocator(OrtEpFactory *base, OrtAllocator *all
 static OrtStatus *ORT_API_CALL create_transfer(OrtEpFactory *base, OrtDataTransferImpl **transfer) {
   Factory *factory = (Factory *)base;
   Task task = {.api = factory->api};
-  *transfer = transfer_create(&task, &factory->devices);
+  *transfer = transfer_create(&task, &factory->devices, last_client);
+  last_client = (Client){0};
   return task_finish(&task);
 }
 

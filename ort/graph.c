@@ -73,6 +73,20 @@ bool value_is_constant(Task *task, const OrtValueInfo *value) {
   return ORT_CALL(task, ValueInfo_IsConstantInitializer(value, &is_constant)) && is_constant;
 }
 
+const char *value_fixed_sizes(Task *task, const OrtValueInfo *value) {
+  const OrtTypeInfo *type = value_type(task, value);
+  const OrtTensorTypeAndShapeInfo *info = NULL;
+  size_t rank = 0;
+  if (!type || !ORT_CALL(task, CastTypeInfoToTensorInfo(type, &info)) || !info ||
+      !task->api->TensorTypeAndShape_HasShape(info) || !ORT_CALL(task, GetDimensionsCount(info, &rank)))
+    return NULL;
+  int64_t *sizes = task_scratch(task, rank, sizeof *sizes);
+  const char *text = ORT_CALL(task, GetDimensions(info, sizes, rank)) ? "" : NULL;
+  for (size_t axis = 0; text && axis < rank; axis++)
+    text = sizes[axis] < 0 ? NULL : task_text(task, "%s%s%lld", text, axis ? "x" : "", (long long)sizes[axis]);
+  return text;
+}
+
 Tensor tensor_view(Task *task, const OrtValue *value) {
   Tensor tensor = {.count = 1};
   if (!ORT_CALL(task, GetTensorElementTypeAndShapeDataReference(value, &tensor.type, &tensor.shape, &tensor.rank)))

@@ -51,6 +51,7 @@ Bytes attribute_read(Task *task, const OrtOpAttr *attribute, OrtOpAttrType type)
 const char *value_name(Task *task, const OrtValueInfo *value);                    // "" for NULL
 const OrtTypeInfo *value_type(Task *task, const OrtValueInfo *value);             // NULL if unknown
 bool value_is_constant(Task *task, const OrtValueInfo *value);
+const char *value_fixed_sizes(Task *task, const OrtValueInfo *value); // such as "1x128"; NULL if any is open
 
 // An OrtValue that holds a tensor.
 typedef struct Tensor {

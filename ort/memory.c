@@ -1,4 +1,6 @@
-// The device allocator and the transfers. Runs and transfers all wait for their work, so a freed block is idle at once.
+// The device allocator and the transfers. Tercel's runs and transfers wait for their work, so alone they need no order.
+// But when Tercel is listed first these also serve ONNX Runtime's CUDA provider, whose kernels may still be queued
+// when their tensors are freed or copied. The plugin has no streams of its own, so a stream shows that it has company.
 #include "memory.h"
 
 #include "graph.h"
@@ -12,13 +14,14 @@ typedef struct Block {
   size_t size;
   bool is_used;
   uint64_t freed_at;
+  const OrtSyncStream *stream; // of its last user; NULL if that is unknown
 } Block;
 
 typedef struct Allocator {
   OrtAllocator base;
   const OrtApi *api;
   Device *device;
-  atomic_bool lock;
+  atomic_bool lock, is_sharing;
   Block *blocks;
   uint64_t requests;
 } Allocator;
@@ -29,6 +32,12 @@ static void release_blocks(Block *block) {
     tercel_value_release(block->value);
     free(block);
   }
+}
+
+static bool wait_for_sharers(const Allocator *allocator) {
+  Task task = {.api = allocator->api};
+  if (allocator->device->sharers) (void)TERCEL_CALL(&task, tercel_session_synchronize(allocator->device->holder, NULL));
+  return !task_forgive(&task);
 }
 
 static void release_idle(Allocator *allocator, uint64_t least_age) {
@@ -44,6 +53,7 @@ static void release_idle(Allocator *allocator, uint64_t least_age) {
     idle = block;
   }
   spin_unlock(&allocator->lock);
+  if (idle) wait_for_sharers(allocator);
   release_blocks(idle);
 }
 
@@ -70,24 +80,33 @@ static Block *add_block(Allocator *allocator, size_t size) {
     return NULL;
   }
   spin_lock(&allocator->lock);
-  *block = (Block){allocator->blocks, block->value, tercel_value_data(block->value), size, true, 0};
+  *block = (Block){allocator->blocks, block->value, tercel_value_data(block->value), size, .is_used = true};
   allocator->blocks = block;
   spin_unlock(&allocator->lock);
   return block;
 }
 
-static void *ORT_API_CALL allocate(OrtAllocator *base, size_t size) {
-  Allocator *allocator = (Allocator *)base;
-  if (!size) return NULL;
+static Block *find_block(Allocator *allocator, size_t size, const OrtSyncStream *stream) {
   Block *block = reuse_block(allocator, size);
-  if (block) return block->address;
+  // A stream's new work follows its old, so only a block that changes streams needs a wait.
+  if (block) return (stream && block->stream == stream) || wait_for_sharers(allocator) ? block : NULL;
   release_idle(allocator, IDLE_REQUESTS);
   block = add_block(allocator, size);
-  if (block) return block->address;
+  if (block) return block;
   release_idle(allocator, 0);
-  block = add_block(allocator, size);
-  return block ? block->address : NULL;
+  return add_block(allocator, size);
 }
+
+static void *ORT_API_CALL allocate_on_stream(OrtAllocator *base, size_t size, OrtSyncStream *stream) {
+  Allocator *allocator = (Allocator *)base;
+  if (stream) device_share(allocator->device, &allocator->is_sharing);
+  Block *block = size ? find_block(allocator, size, stream) : NULL;
+  if (!block) return NULL;
+  block->stream = stream;
+  return block->address;
+}
+
+static void *ORT_API_CALL allocate(OrtAllocator *base, size_t size) { return allocate_on_stream(base, size, NULL); }
 
 static void ORT_API_CALL take_back(OrtAllocator *base, void *address) {
   Allocator *allocator = (Allocator *)base;
@@ -108,14 +127,18 @@ static const OrtMemoryInfo *ORT_API_CALL describe(const OrtAllocator *base) {
 OrtAllocator *allocator_create(Task *task, Device *device) {
   Allocator *allocator = task_allocate(task, 1, sizeof *allocator);
   if (!allocator) return NULL;
-  allocator->base = (OrtAllocator){ORT_API_VERSION, allocate, take_back, describe, .Reserve = allocate};
+  allocator->base = (OrtAllocator){
+      ORT_API_VERSION, allocate, take_back, describe, .Reserve = allocate, .AllocOnStream = allocate_on_stream};
   allocator->api = task->api;
   allocator->device = device;
   return &allocator->base;
 }
 
-void allocator_release(OrtAllocator *allocator) {
-  if (allocator) release_blocks(((Allocator *)allocator)->blocks);
+void allocator_release(OrtAllocator *base) {
+  Allocator *allocator = (Allocator *)base;
+  if (!allocator) return;
+  release_blocks(allocator->blocks);
+  device_unshare(allocator->device, &allocator->is_sharing);
   free(allocator);
 }
 
@@ -123,6 +146,7 @@ typedef struct Transfer {
   OrtDataTransferImpl base;
   const OrtApi *api;
   Devices *devices;
+  Client client;
 } Transfer;
 
 static bool ORT_API_CALL can_copy(const OrtDataTransferImpl *base, const OrtMemoryDevice *from,
@@ -132,14 +156,23 @@ static bool ORT_API_CALL can_copy(const OrtDataTransferImpl *base, const OrtMemo
   int ours = 0, hosts = 0;
   for (int i = 0; i < 2; i++) {
     ours += devices_with_memory(transfer->api, transfer->devices, ends[i]) != NULL;
-    hosts += transfer->api->GetEpApi()->MemoryDevice_GetDeviceType(ends[i]) == OrtMemoryInfoDeviceType_CPU;
+    hosts += memory_is_on_host(transfer->api, ends[i]);
   }
   return ours && ours + hosts == 2;
 }
 
-static tercel_value *wrap_bytes(Task *task, Devices *devices, const OrtValue *tensor) {
-  Device *device = devices_with_memory(task->api, devices, task->api->GetEpApi()->Value_GetMemoryDevice(tensor));
+// Some releases give a transfer no stream, so the whole device is waited for if another provider may be at work on it.
+static void wait_for_others(Task *task, Client client, Device *device, bool has_stream) {
+  bool is_shared = has_stream || device->sharers || (client.device && client.device != device);
+  if (is_shared || client.stream)
+    (void)TERCEL_CALL(task, tercel_session_synchronize(device->holder, is_shared ? NULL : client.stream));
+}
+
+static tercel_value *take_bytes(Task *task, const Transfer *transfer, const OrtValue *tensor, bool has_stream) {
+  const OrtMemoryDevice *memory = task->api->GetEpApi()->Value_GetMemoryDevice(tensor);
+  Device *device = devices_with_memory(task->api, transfer->devices, memory);
   tercel_session *holder = device ? device_holder(task, device) : NULL;
+  if (holder) wait_for_others(task, transfer->client, device, has_stream);
   Tensor view = tensor_view(task, tensor);
   size_t size = 0;
   tercel_value *value = NULL;
@@ -150,12 +183,11 @@ static tercel_value *wrap_bytes(Task *task, Devices *devices, const OrtValue *te
 
 static OrtStatus *ORT_API_CALL copy_tensors(OrtDataTransferImpl *base, const OrtValue **sources, OrtValue **targets,
                                             OrtSyncStream **streams, size_t count) {
-  (void)streams;
   Transfer *transfer = (Transfer *)base;
   Task task = {.api = transfer->api};
   for (size_t i = 0; i < count; i++) {
-    tercel_value *from = wrap_bytes(&task, transfer->devices, sources[i]);
-    tercel_value *to = wrap_bytes(&task, transfer->devices, targets[i]);
+    tercel_value *from = take_bytes(&task, transfer, sources[i], streams && streams[i]);
+    tercel_value *to = take_bytes(&task, transfer, targets[i], streams && streams[i]);
     (void)TERCEL_CALL(&task, tercel_value_copy(to, from));
     tercel_value_release(from);
     tercel_value_release(to);
@@ -165,9 +197,9 @@ static OrtStatus *ORT_API_CALL copy_tensors(OrtDataTransferImpl *base, const Ort
 
 static void ORT_API_CALL release_transfer(OrtDataTransferImpl *transfer) { free(transfer); }
 
-OrtDataTransferImpl *transfer_create(Task *task, Devices *devices) {
+OrtDataTransferImpl *transfer_create(Task *task, Devices *devices, Client client) {
   Transfer *transfer = task_allocate(task, 1, sizeof *transfer);
   if (!transfer) return NULL;
-  *transfer = (Transfer){{ORT_API_VERSION, release_transfer, can_copy, copy_tensors}, task->api, devices};
+  *transfer = (Transfer){{ORT_API_VERSION, release_transfer, can_copy, copy_tensors}, task->api, devices, client};
   return &transfer->base;
 }

@@ -6,6 +6,13 @@
 
 OrtAllocator *allocator_create(Task *task, Device *device);
 void allocator_release(OrtAllocator *allocator);
-OrtDataTransferImpl *transfer_create(Task *task, Devices *devices); // it releases itself
+
+// The session that a transfer serves. It is zero for the transfer that serves tensors outside sessions.
+typedef struct Client {
+  const Device *device;
+  void *stream; // the user's, or NULL
+} Client;
+
+OrtDataTransferImpl *transfer_create(Task *task, Devices *devices, Client client); // it releases itself
 
 #endif

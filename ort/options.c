@@ -53,8 +53,7 @@ bool options_exclude(const Provider *provider, const char *op) {
   return false;
 }
 
-static tercel_options *read_options(Task *task, const Provider *provider, bool logs) {
-  tercel_options *options = device_options(task, provider->device);
+static tercel_options *read_options(Task *task, const Provider *provider, tercel_options *options, bool logs) {
   const char *const *keys, *const *values;
   size_t count = 0;
   task->api->GetKeyValuePairs(provider->config, &keys, &values, &count);
@@ -81,7 +80,7 @@ void options_check(Task *task, const Provider *provider) {
   require_choice(task, provider, "provider", provider->device->provider);
   require_choice(task, provider, "device", provider->device->index);
   require_choice(task, provider, "device_id", provider->device->index);
-  tercel_options_release(read_options(task, provider, true));
+  tercel_options_release(read_options(task, provider, device_options(task, provider->device), true));
 }
 
 // Keeps the entries of "ids:1x128,mask:1x128" that are about the part's own inputs.
@@ -101,19 +100,47 @@ static void set_shapes(Task *task, tercel_options *options, const char *entries,
   if (*kept) (void)TERCEL_CALL(task, tercel_options_set(options, "shapes", kept));
 }
 
+// The shapes that ONNX Runtime expects for the inputs that other nodes give a part, in a model of fixed shapes; else
+// "".
+static const char *expected_shapes(Task *task, const Provider *provider, const OrtNode *fused) {
+  Values inputs = node_inputs(task, fused);
+  const char *entries = "";
+  for (size_t i = 0; !provider->has_open_inputs && i < inputs.count; i++) {
+    const char *name = value_name(task, inputs.items[i]), *sizes = value_fixed_sizes(task, inputs.items[i]);
+    if (!sizes || strpbrk(name, ", ")) return "";
+    if (*sizes && !provider_is_model_input(task, provider, inputs.items[i]))
+      entries = task_text(task, "%s,%s:%s", entries, name, sizes);
+  }
+  return entries;
+}
+
 tercel_options *options_for_session(Task *task, const Provider *provider, const OrtNode *fused) {
-  tercel_options *options = read_options(task, provider, false);
+  tercel_options *options = device_options(task, provider->device);
+  if (*expected_shapes(task, provider, fused))
+    (void)TERCEL_CALL(task, tercel_options_set(options, "specialize", "eager"));
+  read_options(task, provider, options, false);
   set_shapes(task, options, config_text(provider, PREFIX "shapes"), fused);
   return options;
 }
 
 void options_add_hints(Task *task, const Provider *provider, const OrtNode *fused, tercel_options *options) {
-  set_shapes(task, options, config_text(provider, PREFIX "nv_profile_opt_shapes"), fused);
+  const char *expected = expected_shapes(task, provider, fused);
+  set_shapes(task, options, *expected ? expected : config_text(provider, PREFIX "nv_profile_opt_shapes"), fused);
+}
+
+static const char *stream_text(const Provider *provider) {
+  const char *stream = config_text(provider, PREFIX "user_compute_stream");
+  return *stream ? stream : config_text(provider, PREFIX "stream");
+}
+
+void *options_stream(const Provider *provider) {
+  const char *text = stream_text(provider);
+  uintptr_t handle = (uintptr_t)strtoull(text, NULL, 0);
+  return !*text ? NULL : handle ? (void *)handle : TERCEL_DEFAULT_STREAM; // NOLINT(performance-no-int-to-ptr)
 }
 
 tercel_options *options_for_contexts(Task *task, const Provider *provider) {
-  const char *stream = config_text(provider, PREFIX "user_compute_stream");
-  if (!*stream) stream = config_text(provider, PREFIX "stream");
+  const char *stream = stream_text(provider);
   tercel_options *options = NULL;
   if (*stream && TERCEL_CALL(task, tercel_options_create(&options)))
     (void)TERCEL_CALL(task, tercel_options_set(options, "stream", stream));

@@ -8,9 +8,25 @@ static const char *ORT_API_CALL get_name(const OrtEp *base) {
   return PROVIDER_NAME;
 }
 
+// A part's graph does not tell which of its inputs are the model's.
+static void note_model_inputs(Task *task, Provider *provider, const OrtGraph *graph) {
+  const OrtNode *parent = NULL;
+  if (!ORT_CALL(task, Graph_GetParentNode(graph, &parent)) || parent) return;
+  Values inputs = graph_inputs(task, graph);
+  for (size_t i = 0; i < inputs.count; i++) {
+    task->api->AddKeyValuePair(provider->model_inputs, value_name(task, inputs.items[i]), "");
+    provider->has_open_inputs |= !value_fixed_sizes(task, inputs.items[i]);
+  }
+}
+
+bool provider_is_model_input(Task *task, const Provider *provider, const OrtValueInfo *value) {
+  return task->api->GetKeyValue(provider->model_inputs, value_name(task, value)) != NULL;
+}
+
 static OrtStatus *ORT_API_CALL get_capability(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
-  const Provider *provider = (const Provider *)base;
+  Provider *provider = (Provider *)base;
   Task task = {.api = provider->api};
+  note_model_inputs(&task, provider, graph);
   claim_nodes(&task, provider, graph, claims);
   return task_finish(&task);
 }
@@ -23,7 +39,7 @@ static tercel_session *open_part(Task *task, const Provider *provider, const Ort
   bool is_compiled = nodes.count == 1 && ep_context_is_ours(task, nodes.items[0]);
   bool writes = context_node && !strcmp(config_text(provider, "ep.context_enable"), "1");
   if (is_compiled && writes) task_fail(task, ORT_INVALID_ARGUMENT, "the model is an EPContext model already");
-  Bytes model = is_compiled ? (Bytes){0} : encode_model(task, graph, fused, options);
+  Bytes model = is_compiled ? (Bytes){0} : encode_model(task, provider, graph, fused, options);
   if (is_compiled)
     session = ep_context_open(task, provider, graph, nodes.items[0], options);
   else if (writes)
@@ -58,14 +74,17 @@ static OrtStatus *ORT_API_CALL compile(OrtEp *base, const OrtGraph **graphs, con
   return NULL;
 }
 
-Provider *provider_create(Task *task, const Device *device, const OrtSessionOptions *options, const OrtLogger *logger) {
+Provider *provider_create(Task *task, Device *device, const OrtSessionOptions *options, const OrtLogger *logger) {
   Provider *provider = task_allocate(task, 1, sizeof *provider);
   if (!provider) return NULL;
   OrtEp base = {ORT_API_VERSION, get_name, get_capability, compile, .ReleaseNodeComputeInfos = release_computes};
   *provider = (Provider){base, task->api, logger, device, .config = NULL};
+  task->api->CreateKeyValuePairs(&provider->model_inputs);
   if (ORT_CALL(task, GetSessionOptionsConfigEntries(options, &provider->config))) {
     options_check(task, provider);
     provider->context_options = options_for_contexts(task, provider);
+    // The session may then have an allocator other than Tercel's, which would not report another provider's streams.
+    if (!strcmp(config_text(provider, "session.use_env_allocators"), "1")) device_share(device, &provider->is_sharing);
   }
   if (!task->status) return provider;
   provider_release(provider);
@@ -74,6 +93,8 @@ Provider *provider_create(Task *task, const Device *device, const OrtSessionOpti
 
 void provider_release(Provider *provider) {
   if (provider->config) provider->api->ReleaseKeyValuePairs(provider->config);
+  provider->api->ReleaseKeyValuePairs(provider->model_inputs);
+  device_unshare(provider->device, &provider->is_sharing);
   tercel_options_release(provider->context_options);
   free(provider);
 }

@@ -9,21 +9,26 @@ typedef struct Provider {
   OrtEp base;
   const OrtApi *api;
   const OrtLogger *logger;
-  const Device *device;
+  Device *device;
   OrtKeyValuePairs *config; // the session's, with the provider's options
   tercel_options *context_options;
   bool handles_subgraphs; // ONNX Runtime is free of the two faults that claim.c works around
+  atomic_bool is_sharing;
+  OrtKeyValuePairs *model_inputs; // their names, as keys
+  bool has_open_inputs;
 } Provider;
 
 // ---- provider.c ----
 
-Provider *provider_create(Task *task, const Device *device, const OrtSessionOptions *options, const OrtLogger *logger);
+Provider *provider_create(Task *task, Device *device, const OrtSessionOptions *options, const OrtLogger *logger);
 void provider_release(Provider *provider);
+bool provider_is_model_input(Task *task, const Provider *provider, const OrtValueInfo *value);
 
 // ---- options.c ----
 
 const char *config_text(const Provider *provider, const char *key); // "" if it is not set
 bool options_exclude(const Provider *provider, const char *op);
+void *options_stream(const Provider *provider); // the user's, or NULL
 void options_check(Task *task, const Provider *provider);
 void options_add_hints(Task *task, const Provider *provider, const OrtNode *fused,
                        tercel_options *options); // for engines

@@ -21,14 +21,19 @@ from text_models import ints, normal, parse
 pytestmark = pytest.mark.skipif(not (BUILD / "libtercel_ep.so").exists(), reason="`make plugin` got no headers")
 DIGITS = ROOT / "examples/digits.onnx"
 IMAGE = {"image": normal(2, 1, 8, 8)}
-NEWEST = ROOT / ".tools/newest"
+OLDEST = ROOT / ".tools/oldest"
+FROM_ENGINE_ALONE = r'"kernels": {"from_engine": [1-9]\d*, "from_cache": 0, "made": 0}'
 DEVICES = ["cpu", "interpreter", *gpu_backends()]
 
 
-def check(name, provider, *flags, release="oldest"):
-    path = [*([NEWEST] if release == "newest" else []), ROOT / "python"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))}
-    assert release == "oldest" or NEWEST.exists(), "`make test-full` fetches the newest onnxruntime"
+def environment_for(release, **others):
+    assert release == "newest" or OLDEST.exists(), "`make test` fetches the oldest onnxruntime"
+    path = [*([OLDEST] if release == "oldest" else []), ROOT / "python"]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), **others}
+
+
+def check(name, provider, *flags, release="newest"):
+    environment = environment_for(release)
     if provider == "interpreter":
         environment["LD_PRELOAD"] = environment["TERCEL_LIBRARY"] = str(BUILD / "libtercel-checked.so")
     words = ["-m", "bench.drop_in", f"--check={name}", f"--provider={provider}", "--runs=3", "--jobs=1", *flags]
@@ -50,7 +55,7 @@ def assigned_parts(model, **options):
     return sorted(sorted(member.op_type for member in part.get_nodes()) for part in parts)
 
 
-@pytest.mark.parametrize("release", ["oldest", slow("newest")])
+@pytest.mark.parametrize("release", ["newest", slow("oldest")])
 @pytest.mark.parametrize("provider", DEVICES)
 @pytest.mark.parametrize("name", ["shapes_and_threads", "split_model", "bound_tensors", "context_model"])
 def test_on_each_device(name, provider, release):
@@ -64,7 +69,7 @@ def test_the_benchmark_of_python_calls():
 @pytest.mark.parametrize(
     ("provider", "release", "every"),
     [
-        ("cpu", "oldest", 10),
+        ("cpu", "newest", 10),
         *(slow(provider, release, 1) for provider in DEVICES for release in ("oldest", "newest")),
     ],
 )
@@ -137,9 +142,9 @@ def test_control_flow_with_outer_values(excluded):
 
 
 @pytest.mark.full
-def test_models_in_the_newest_release():
-    environment = {**os.environ, "PYTHONPATH": str(NEWEST)}
-    succeeded(run(sys.executable, "-m", "pytest", __file__, "-k", "not oldest", cwd=ROOT, env=environment))
+def test_models_in_the_oldest_release():
+    words = ["-m", "pytest", __file__, "-k", "not newest and not oldest"]
+    succeeded(run(sys.executable, *words, cwd=ROOT, env=environment_for("oldest")))
 
 
 def test_a_branch_with_an_outer_weight_is_taken_by_every_release():
@@ -150,6 +155,20 @@ def test_a_branch_with_an_outer_weight_is_taken_by_every_release():
         w=normal(300),
     )
     agree(model, *({"x": normal(300) + 1, "c": np.array(c)} for c in (True, False)))
+
+
+@pytest.mark.parametrize("stale", [[1, 4], ["other", 4], [4, 1]])
+def test_stale_inner_shapes_are_no_promise(stale):
+    model = parse("g (float[N,4] x) => (float[N,4] y) { a = Neg(x)  b = Relu(a)  c = Tanh(b)  y = Add(c, a) }")
+    model.graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, stale) for name in "abc")
+    feeds = [{"x": normal(rows, 4)} for rows in (1, 2, 5)]
+    agree(model, *feeds, fallback=True, nv_op_types_to_exclude="Relu")
+
+
+def test_a_stale_size_that_follows_the_data_is_no_promise():
+    model = parse("g (int64[3] x) => (int64[1,M] y) <int64[1,2] a> { a = NonZero(x)  y = Neg(a) }")
+    feeds = [{"x": ints(*values)} for values in [(1, 0, 2), (1, 1, 1)]]
+    agree(model, *feeds, fallback=True, nv_op_types_to_exclude="NonZero")
 
 
 def test_output_shapes_may_follow_the_data():
@@ -187,6 +206,62 @@ def test_shapes_with_commas_reach_only_their_own_part():
         session.run(None, {"image": normal(3, 1, 8, 8)})
 
 
+def on_the_stand_in_driver(program, *arguments, release="newest"):
+    driver = f"{BUILD}/tests/fake_cuda:{BUILD}/tests/fake_cuda/assembler"
+    environment = environment_for(release, LD_LIBRARY_PATH=driver, TERCEL_CUDA_ASSEMBLER="on")
+    done = run(sys.executable, "-c", program, *arguments, cwd=ROOT, env=environment)
+    succeeded(done)
+    return done
+
+
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_several_devices_may_be_chosen_beside_a_cuda_card(release):
+    program = """if True:
+        import sys, numpy, onnxruntime as ort
+        from bench import plugin
+        devices = list(plugin.devices().values())
+        by_policy, best_first, best_last = (ort.SessionOptions() for _ in range(3))
+        by_policy.set_provider_selection_policy(ort.OrtExecutionProviderDevicePolicy.PREFER_GPU)
+        best_first.add_provider_for_devices(devices[::-1], {})
+        best_last.add_provider_for_devices(devices, {})
+        for options in by_policy, best_first, best_last:
+            session = ort.InferenceSession(sys.argv[1], options, enable_fallback=False)
+            session.run(None, {"image": numpy.ones((1, 1, 8, 8), "f4")})
+            print(session.get_providers()[0])"""
+    assert on_the_stand_in_driver(program, DIGITS, release=release).stdout.split() == [plugin.NAME] * 3
+
+
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_alone_the_plugin_never_waits_for_the_whole_device(release):
+    """Its copies wait for the user's stream alone, and a part waits for its own work alone."""
+    program = """if True:
+        import ctypes, sys, numpy
+        from bench.plugin import open_session
+        stream, driver = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context := ctypes.c_void_p()), 0)
+        driver.cuCtxPushCurrent_v2(context)
+        driver.cuStreamCreate(ctypes.byref(stream), 1)
+        for excluded, options in ("", {}), ("Relu", {}), ("Relu", {"user_compute_stream": str(stream.value)}):
+            session = open_session(sys.argv[1], "cuda", fallback=True, nv_op_types_to_exclude=excluded, **options)
+            for _ in range(3):
+                session.run(None, {"image": numpy.ones((1, 1, 8, 8), "f4")})
+        print(driver.fake_cuda_calls(b"cuCtxSynchronize"), driver.fake_cuda_calls(b"cuStreamSynchronize") > 0)"""
+    assert on_the_stand_in_driver(program, DIGITS, release=release).stdout.split() == ["0", "True"]
+
+
+def test_inner_parts_of_a_model_of_fixed_shapes_are_compiled_ahead(tmp_path):
+    program = """if True:
+        import sys, numpy
+        from bench.plugin import open_session
+        config = {"ep.context_enable": 1, "ep.context_file_path": sys.argv[2]}
+        open_session(sys.argv[1], "cuda", config, fallback=True, nv_op_types_to_exclude="Relu")
+        open_session(sys.argv[2], "cuda", fallback=True, log_level=1, nv_op_types_to_exclude="Relu")"""
+    model = parse("g (float[8,64] x) => (float[8,64] y) { a = Tanh(x)  b = Relu(a)  y = Softmax(b) }")
+    onnx.save(model, tmp_path / "source.onnx")
+    log = on_the_stand_in_driver(program, tmp_path / "source.onnx", tmp_path / "model.onnx").stderr
+    assert len(re.findall(FROM_ENGINE_ALONE, log)) == 2
+
+
 def test_an_engine_of_a_context_model_holds_its_kernels_on_the_stand_in_driver(tmp_path):
     program = """if True:
         import sys
@@ -194,11 +269,7 @@ def test_an_engine_of_a_context_model_holds_its_kernels_on_the_stand_in_driver(t
         config = {"ep.context_enable": 1, "ep.context_file_path": sys.argv[2]}
         open_session(sys.argv[1], "cuda", config, nv_profile_opt_shapes="image:2x1x8x8")
         open_session(sys.argv[2], "cuda", log_level=1)"""
-    driver = f"{BUILD}/tests/fake_cuda:{BUILD}/tests/fake_cuda/assembler"
-    settings = {"PYTHONPATH": str(ROOT / "python"), "LD_LIBRARY_PATH": driver, "TERCEL_CUDA_ASSEMBLER": "on"}
-    done = run(sys.executable, "-c", program, DIGITS, tmp_path / "model.onnx", cwd=ROOT, env=os.environ | settings)
-    succeeded(done)
-    assert re.search(r'"kernels": {"from_engine": [1-9]\d*, "from_cache": 0, "made": 0}', done.stderr)
+    assert re.search(FROM_ENGINE_ALONE, on_the_stand_in_driver(program, DIGITS, tmp_path / "model.onnx").stderr)
 
 
 def write_context(model, path, embedded, **options):

@@ -34,6 +34,14 @@ static void release(Device *device, void *block) {
   CUDA_RELEASE((CudaDevice *)device, cuMemFree, cuda_address((Memory){block, 0}));
 }
 
+static void synchronize(Device *base, void *stream) {
+  const CudaDevice *device = (CudaDevice *)base;
+  if (stream)
+    CUDA_CALL(device, cuStreamSynchronize, stream);
+  else
+    CUDA_CALL(device, cuCtxSynchronize, );
+}
+
 static const DeviceOps CUDA_OPS = {
     .close = close_device,
     .allocate = allocate,
@@ -51,6 +59,7 @@ static const DeviceOps CUDA_OPS = {
     .replay = cuda_replay,
     .profile = cuda_profile,
     .recording_destroy = cuda_recording_destroy,
+    .synchronize = synchronize,
     .queue_set_style = cuda_queue_set_style,
     .kernel_span = cuda_kernel_span,
 };

@@ -93,6 +93,7 @@ typedef enum CudaNeed {
   X(cuDevicePrimaryCtxRelease, _v2, CUDA_REQUIRED, int)                                                                \
   X(cuCtxPushCurrent, _v2, CUDA_REQUIRED, CudaContext)                                                                 \
   X(cuCtxPopCurrent, _v2, CUDA_REQUIRED, CudaContext *)                                                                \
+  X(cuCtxSynchronize, , CUDA_REQUIRED, void)                                                                           \
   X(cuMemAlloc, _v2, CUDA_REQUIRED, CudaAddress *, size_t)                                                             \
   X(cuMemFree, _v2, CUDA_REQUIRED, CudaAddress)                                                                        \
   X(cuMemHostAlloc, , CUDA_REQUIRED, void **, size_t, unsigned)                                                        \

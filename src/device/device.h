@@ -64,6 +64,7 @@ typedef struct DeviceOps {
   void (*recording_destroy)(Recording *recording);
 
   // These may be NULL.
+  void (*synchronize)(Device *device, void *stream); // waits for anyone's work on that stream, or on all if it is NULL
   void (*queue_set_style)(Queue *queue, QueueStyle style); // before its first use
   // From the start of the last replay's first kernel to that of its last, in microseconds. The queue must be idle.
   double (*kernel_span)(Recording *recording);

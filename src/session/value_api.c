@@ -193,6 +193,23 @@ tercel_error *tercel_value_copy(tercel_value *to, const tercel_value *from) {
   return api_call(copy_value, &(Copying){to, from});
 }
 
+typedef struct Synchronizing {
+  Session *session;
+  void *stream;
+} Synchronizing;
+
+static void synchronize(void *context) {
+  const Synchronizing *request = context;
+  REQUIRE_ARGUMENT(request->session, "the session");
+  session_require_own(request->session);
+  Device *device = request->session->device;
+  if (device->ops->synchronize) device->ops->synchronize(device, request->stream);
+}
+
+tercel_error *tercel_session_synchronize(tercel_session *session, void *stream) {
+  return api_call(synchronize, &(Synchronizing){session, stream});
+}
+
 static bool has_strings(const Value *value) { return value->kind == TERCEL_TENSOR && value->type.element == DT_STRING; }
 static bool has_data(const Value *value) { return value->kind == TERCEL_TENSOR && !has_strings(value); }
 

@@ -227,10 +227,20 @@ static void run_copies(CudaStream stream, long count) {
   }
 }
 
-// As in the real driver, freeing memory waits for the whole device.
-static CudaResult free_memory(Kind kind, void *start, const char *function) {
+static void run_all_copies(void) {
   for (Object *object = objects; object; object = object->next)
     if (object->kind == STREAM) run_copies((CudaStream)object->start, ((CudaStream)object->start)->enqueued);
+}
+
+CudaResult cuCtxSynchronize(void) {
+  ENTER(FALLIBLE);
+  run_all_copies();
+  return 0;
+}
+
+// As in the real driver, freeing memory waits for the whole device.
+static CudaResult free_memory(Kind kind, void *start, const char *function) {
+  run_all_copies();
   return fake_destroy(kind, start, function);
 }
 
