@@ -75,7 +75,7 @@ static Failure parse_number(const Flag *flag, const char *text, double *number) 
   char *end = NULL;
   *number = strtod(text, &end);
   bool whole = flag->kind == WHOLE_NUMBER, in_range = *number >= flag->least && *number <= flag->most;
-  if (end != text && !*end && in_range && (!whole || *number == floor(*number))) return NULL;
+  if (end != text && !*after_blanks(end) && in_range && (!whole || *number == floor(*number))) return NULL;
   return text_of("--%s takes a %snumber from %g to %g, not '%s'", flag->name, whole ? "whole " : "", flag->least,
                  flag->most, text);
 }
@@ -88,7 +88,7 @@ static Failure set_option(Arguments *arguments, const char *key, const char *val
 static Failure set_any_option(Arguments *arguments, const char *text) {
   const char *equals = strchr(text, '=');
   if (!equals) return text_of("--option takes KEY=VALUE, not '%s'", text);
-  char *key = text_of("%.*s", (int)(equals - text), text);
+  char *key = trimmed(text, equals);
   Failure failure = set_option(arguments, key, equals + 1);
   free(key);
   return failure;
@@ -142,6 +142,7 @@ Failure arguments_parse(CommandBit command, char **words, Arguments *arguments) 
   TRY(checked(tercel_options_create(&arguments->options)));
   TRY(checked(tercel_options_create(&arguments->reference)));
   TRY(checked(tercel_options_set(arguments->reference, "provider", "cpu")));
+  TRY(checked(tercel_options_set(arguments->reference, "precision", "fp32")));
   for (bool flags_ended = false; *words; words++) {
     if (flags_ended || **words != '-')
       add_word(&arguments->operands, *words);

@@ -7,7 +7,7 @@
 enum { MAX_DEPTH = 32 };
 
 static bool accept(const char **at, const char *token) {
-  *at += strspn(*at, " \t\r\n");
+  *at = after_blanks(*at);
   if (!starts_with(*at, token)) return false;
   *at += strlen(token);
   return true;

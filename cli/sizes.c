@@ -46,8 +46,6 @@ void sizes_learn(Sizes *sizes, const Json *inputs, const char *name, Shape shape
   }
 }
 
-static const char *after_blanks(const char *text) { return text + strspn(text, " \t\r\n"); }
-
 // Also as Python prints it, "(1, 3)" or "[1, 3]", and with multiplication signs.
 static bool parse_sizes(const char *text, Shape *shape) {
   static const char TIMES[] = "\xc3\x97";
@@ -91,33 +89,39 @@ Failure sizes_parse(Sizes *sizes, const Json *inputs, const char *flag) {
     return text_of("--shape takes NAME=1x3x224x224, not '%s'", flag);
   if (!equals) return learn_named(sizes, inputs, json_text(inputs->items, "name"), shape);
   char *name = text_of("%.*s", (int)(equals - flag), flag);
+  if (!find_input(inputs, name) && !has_symbol(inputs, name)) {
+    free(name);
+    name = trimmed(flag, equals);
+  }
   Failure failure = learn_named(sizes, inputs, name, shape);
   free(name);
   return failure;
 }
 
-// Returns where the range ends, or NULL if there is none.
-static const char *draw_size(const char *text, uint64_t *seed, unsigned long long *size) {
+// Appends a size from the range, such as "1..8", that the text starts with. Returns its end, or NULL if it is invalid.
+static const char *draw_size(const char *text, uint64_t *seed, char **drawn) {
   char *end = NULL;
-  if (!isdigit((unsigned char)*text)) return NULL;
   unsigned long long low = strtoull(text, &end, 10), high = low;
-  if (starts_with(end, "..") && isdigit((unsigned char)end[2])) high = strtoull(end + 2, &end, 10);
+  const char *dots = after_blanks(end);
+  if (starts_with(dots, "..") && isdigit((unsigned char)*after_blanks(dots + 2))) high = strtoull(dots + 2, &end, 10);
   if (low > high || high > INT32_MAX) return NULL;
-  *size = seed ? low + (unsigned long long)(random_fraction(seed) * (double)(high - low + 1)) : high;
-  return !*end || (*end == 'x' && end[1]) ? end : NULL;
+  append(drawn, "%llu", seed ? low + (unsigned long long)(random_fraction(seed) * (double)(high - low + 1)) : high);
+  return end;
 }
 
+// With a number in the place of each range, the flag is a shape.
 Failure sizes_draw(Sizes *sizes, const Json *inputs, const char *flag, uint64_t *seed) {
   const char *equals = strrchr(flag, '='), *cursor = equals;
   char *drawn = text_of("%.*s", equals ? (int)(equals - flag) : 0, flag);
   while (cursor && *cursor) {
-    unsigned long long size = 0;
-    char separator = *cursor;
-    cursor = draw_size(cursor + 1, seed, &size);
-    append(&drawn, "%c%llu", separator, size);
+    size_t length = strcspn(cursor, "0123456789");
+    append(&drawn, "%.*s", (int)length, cursor);
+    cursor += length;
+    if (*cursor) cursor = draw_size(cursor, seed, &drawn);
   }
+  bool is_shape = cursor && parse_sizes(drawn + (equals - flag) + 1, &(Shape){0});
   Failure failure =
-      cursor ? sizes_parse(sizes, inputs, drawn) : text_of("--random takes NAME=1..8x1..512, not '%s'", flag);
+      is_shape ? sizes_parse(sizes, inputs, drawn) : text_of("--random takes NAME=1..8x1..512, not '%s'", flag);
   free(drawn);
   return failure;
 }

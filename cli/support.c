@@ -106,6 +106,16 @@ double random_fraction(uint64_t *seed) {
   return (double)(*seed >> 11) * 0x1p-53;
 }
 
+static const char BLANKS[] = " \t\r\n";
+
+const char *after_blanks(const char *text) { return text + strspn(text, BLANKS); }
+
+char *trimmed(const char *start, const char *end) {
+  while (start < end && strchr(BLANKS, *start)) start++;
+  while (start < end && strchr(BLANKS, end[-1])) end--;
+  return text_of("%.*s", (int)(end - start), start);
+}
+
 bool starts_with(const char *text, const char *prefix) { return strncmp(text, prefix, strlen(prefix)) == 0; }
 
 bool ends_with(const char *text, const char *suffix) {

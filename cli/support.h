@@ -48,6 +48,8 @@ Failure read_file(const char *path, uint8_t **contents, size_t *size);
 uint64_t little_endian(const uint8_t *bytes, int count);
 size_t utf8_put(uint32_t code, char bytes[4]); // returns their number
 double random_fraction(uint64_t *seed);        // from 0 to just below 1
+const char *after_blanks(const char *text);
+char *trimmed(const char *start, const char *end); // a copy without the blanks at either end
 bool starts_with(const char *text, const char *prefix);
 bool ends_with(const char *text, const char *suffix);
 

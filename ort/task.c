@@ -34,7 +34,9 @@ void task_fail(Task *task, OrtErrorCode code, const char *format, ...) {
   va_start(arguments, format);
   vsnprintf(message + start, sizeof message - start, format, arguments);
   va_end(arguments);
-  task->status = task->api->CreateStatus(code, message);
+  char safe[sizeof message];
+  tercel_escape(message, TERCEL_ESCAPE_LINES, safe, sizeof safe);
+  task->status = task->api->CreateStatus(code, safe);
 }
 
 bool task_forgive(Task *task) {
@@ -82,5 +84,8 @@ char *task_text(Task *task, const char *format, ...) {
 }
 
 void task_log(Task *task, const OrtLogger *logger, OrtLoggingLevel level, const char *message) {
-  (void)ORT_CALL(task, Logger_LogMessage(logger, level, message, ORT_TSTR("tercel"), 0, PROVIDER_NAME));
+  size_t size = tercel_escape(message, TERCEL_ESCAPE_LINE, NULL, 0) + 1;
+  char *safe = task_scratch(task, size, 1);
+  tercel_escape(message, TERCEL_ESCAPE_LINE, safe, size);
+  (void)ORT_CALL(task, Logger_LogMessage(logger, level, safe, ORT_TSTR("tercel"), 0, PROVIDER_NAME));
 }

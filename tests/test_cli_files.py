@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import Case, assert_refused, identity, node, save, succeeded, tercel
+from harness import Case, assert_refused, identity, node, save, succeeded, tercel, tercel_json
 
 DATA = np.random.default_rng(0).integers(0, 100, (3, 4, 5)).astype(np.float32)
 
@@ -166,3 +166,10 @@ def test_tolerances_as_people_save_them(tmp_path):
     for text, encoding, cause in (('{"atol": "0.5"}', "utf-8", "atol must be"), ('{"atol": 0.5}', "utf-16", "UTF-16")):
         (case / "data.json").write_text(text, encoding)
         assert cause in tercel("test", case).stdout
+
+
+@pytest.mark.parametrize("ranges", ["x = 2..3 x 4 x 5\r", "x=(2 .. 3, 4, 5)"])
+def test_flags_as_people_type_them(ranges, tmp_path):
+    model = save(identity(DATA, shape=["n", 4, 5]).model(), tmp_path / "m.onnx")
+    flags = ["--runs= 3 \r", "--warmup=0", "--option=threads = 2", "--random", ranges]
+    assert tercel_json("bench", model, *flags)["runs"] == 3
