@@ -93,6 +93,7 @@ tercel_session *ep_context_write(Task *task, const Provider *provider, const Ort
   if (!is_embedded) require_place(task, stem);
   const char *path =
       is_embedded ? path_create_temporary(task) : task_text(task, "%s_%s.tercel", stem, node_names(task, fused).name);
+  (void)TERCEL_CALL(task, tercel_check_output(path, NULL, 1, (const char *[]){model_path(task, graph)}));
   options_add_hints(task, provider, fused, options);
   (void)TERCEL_CALL(task, tercel_options_add_file(options, "model", model.data, model.size));
   (void)TERCEL_CALL(task, tercel_compile("model", options, path));
