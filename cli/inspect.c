@@ -1,7 +1,9 @@
 // tercel inspect: what a model declares, and what it compiles to.
+#include <stdlib.h>
 #include <string.h>
 
 #include "commands.h"
+#include "output.h"
 #include "workload.h"
 
 static void print_declared_shape(const Json *shape) {
@@ -15,7 +17,7 @@ static void print_declared_shape(const Json *shape) {
     if (size->kind == JSON_NUMBER)
       printf("%.0f", size->number);
     else
-      printf("%s", size->text ? size->text : "?");
+      print("%s", size->text ? size->text : "?");
   }
   putchar(']');
 }
@@ -23,8 +25,8 @@ static void print_declared_shape(const Json *shape) {
 static void print_ports(const Json *model, const char *key) {
   printf("%s\n", key);
   JSON_EACH (port, json_get(model, key)) {
-    printf("  %s: %s%s%s ", json_text(port, "name"), json_number(port, "optional") != 0 ? "optional " : "",
-           strcmp(json_text(port, "kind"), "sequence") == 0 ? "sequence of " : "", json_text(port, "type"));
+    print("  %s: %s%s%s ", json_text(port, "name"), json_number(port, "optional") != 0 ? "optional " : "",
+          strcmp(json_text(port, "kind"), "sequence") == 0 ? "sequence of " : "", json_text(port, "type"));
     print_declared_shape(json_get(port, "shape"));
     putchar('\n');
   }
@@ -32,8 +34,8 @@ static void print_ports(const Json *model, const char *key) {
 
 static void print_model(const Json *model) {
   const char *producer = json_text(model, "producer");
-  printf("graph '%s'%s%s, IR version %.0f\n", json_text(model, "graph"), *producer ? " from " : "", producer,
-         json_number(model, "ir_version"));
+  print("graph '%s'%s%s, IR version %.0f\n", json_text(model, "graph"), *producer ? " from " : "", producer,
+        json_number(model, "ir_version"));
   if (json_get(model, "engine")->count) print_engine(json_get(model, "engine"));
   print_ports(model, "inputs");
   print_ports(model, "outputs");
@@ -42,13 +44,13 @@ static void print_model(const Json *model) {
   printf(" of initializers\n ");
   const Json *operators = json_get(model, "operators");
   JSON_EACH (entry, operators) {
-    printf("%s %s %.0f", entry == operators->items ? "" : ",", entry->key, entry->number);
+    print("%s %s %.0f", entry == operators->items ? "" : ",", entry->key, entry->number);
   }
   putchar('\n');
   const Json *unsupported = json_get(model, "unsupported");
   if (unsupported->count) printf("unsupported\n");
   JSON_EACH (line, unsupported) {
-    printf("  %s\n", line->text);
+    print("  %s\n", line->text);
   }
 }
 
@@ -58,14 +60,14 @@ static void print_plan(const Json *plan) {
   print_placement(plan);
   JSON_EACH (segment, segments) {
     if (segments->count > 1)
-      printf(" graph '%s' from node %.0f\n", json_text(segment, "graph"), json_number(segment, "first_node"));
+      print(" graph '%s' from node %.0f\n", json_text(segment, "graph"), json_number(segment, "first_node"));
     JSON_EACH (kernel, json_get(segment, "kernels")) {
-      printf("  %-28s ", json_text(kernel, "name"));
+      print("  %-28s ", json_text(kernel, "name"));
       print_nodes(kernel);
     }
   }
   JSON_EACH (step, json_get(plan, "host_steps")) {
-    printf("  on the host: %s (%s)\n", json_text(step, "node"), json_text(step, "op"));
+    print("  on the host: %s (%s)\n", json_text(step, "node"), json_text(step, "op"));
   }
   printf("%.0f kernels\nmemory: ", json_number(plan, "kernel_count"));
   print_bytes(json_number(plan, "weight_bytes"));
@@ -88,9 +90,14 @@ static void print_fit(const Json *engine, const Json *loading) {
 
 static void print_code(const Json *code) {
   JSON_EACH (segment, json_get(code, "segments")) {
-    printf("\n%s\n", json_text(segment, "plan"));
+    putchar('\n');
+    print_lines(stdout, json_text(segment, "plan"));
     JSON_EACH (kernel, json_get(segment, "kernels")) {
-      if (*json_text(kernel, "code")) printf("// ---- %s\n%s\n", json_text(kernel, "name"), json_text(kernel, "code"));
+      if (!*json_text(kernel, "code")) continue;
+      print("// ---- %s\n", json_text(kernel, "name"));
+      char *text = escaped(json_text(kernel, "code"), TERCEL_ESCAPE_LINES);
+      puts(text);
+      free(text);
     }
   }
 }
