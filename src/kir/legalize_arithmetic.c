@@ -1,6 +1,8 @@
 // Arithmetic that shading languages lack, or leave undefined at the edges, in terms of what they all have.
+#include <float.h>
 #include <math.h>
 
+#include "kir/math.h"
 #include "kir/rewrite.h"
 
 static Val single(KirBuilder *k, double value) { return k_real(k, KIR_F32, value); }
@@ -12,21 +14,25 @@ static Val nan_extreme(KirBuilder *k, bool is_max, Val a, Val b) {
   return k_select(k, either(k, b_wins, k_binary(k, KIR_NE, b, b)), b, a);
 }
 
-// One Newton step. Where the estimate is exact, zero or not finite, it stays.
-static Val refine(KirBuilder *k, Val estimate, Val error, Val slope) {
-  Val better = k_fma(k, error, slope, estimate);
-  Val is_finite = k_binary(k, KIR_LT, k_unary(k, KIR_ABS, better), single(k, INFINITY));
-  return k_select(k, k_both(k, is_finite, k_binary(k, KIR_NE, error, single(k, 0))), better, estimate);
+static Val magnitude(KirBuilder *k, Val x) { return k_unary(k, KIR_ABS, x); }
+
+// One Newton step. The estimate stays if the step is not finite, or if the least of the numbers involved is so small
+// that a device may flush parts of the residual to zero.
+static Val refine(KirBuilder *k, Val estimate, Val residual, Val slope, Val least) {
+  Val better = k_fma(k, residual, slope, estimate);
+  Val is_finite = k_binary(k, KIR_LE, magnitude(k, better), single(k, FLT_MAX));
+  return k_select(k, k_both(k, is_finite, k_binary(k, KIR_LT, single(k, 0x1p-90), least)), better, estimate);
 }
 
 static Val exact_quotient(KirBuilder *k, Val a, Val b) {
-  Val quotient = k_binary(k, KIR_DIV, a, b);
-  return refine(k, quotient, k_fma(k, k_unary(k, KIR_NEG, b), quotient, a), k_unary(k, KIR_FAST_RCP, b));
+  Val quotient = k_binary(k, KIR_DIV, a, b), residual = k_residual(k, k_unary(k, KIR_NEG, b), quotient, a);
+  Val least = k_binary(k, KIR_MIN, k_binary(k, KIR_MIN, magnitude(k, a), magnitude(k, b)), magnitude(k, quotient));
+  return refine(k, quotient, residual, k_unary(k, KIR_FAST_RCP, b), least);
 }
 
 static Val exact_root(KirBuilder *k, Val x) {
   Val root = k_unary(k, KIR_SQRT, x), slope = k_mul(k, k_unary(k, KIR_FAST_RSQRT, x), single(k, 0.5));
-  return refine(k, root, k_fma(k, k_unary(k, KIR_NEG, root), root, x), slope);
+  return refine(k, root, k_residual(k, k_unary(k, KIR_NEG, root), root, x), slope, x);
 }
 
 static Val saturate(KirBuilder *k, KirOp op, KirType type, Val x) {
@@ -51,7 +57,7 @@ static Val narrow_to_bf16(KirBuilder *k, Val x) {
 
 static Val narrow_to_f16(KirBuilder *k, Val x) {
   enum { INFINITE = 0x7c00, NOT_A_NUMBER = 0x7e00, SIGN = 0x8000, BIAS_GAP = (127 - 15) << 23 };
-  Val size = k_unary(k, KIR_ABS, x);
+  Val size = magnitude(k, x);
   Val normal = k_with(k, KIR_UMIN, round_off(k, k_plus(k, bits_of(k, size), -BIAS_GAP), 13), INFINITE);
   // Beside one half, float32 has the spacing of the subnormal halves.
   Val subnormal = k_sub(k, bits_of(k, k_add(k, size, single(k, 0.5))), bits_of(k, single(k, 0.5)));

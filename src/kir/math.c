@@ -91,12 +91,31 @@ static Val factorial_series(KirBuilder *k, Val x, int first, int step, int count
   return polynomial(k, x, coefficients, count);
 }
 
+// The leading half of the significand. Products of such halves, and of what they leave, are exact.
+static Val high_half(KirBuilder *k, Val x) {
+  int64_t mask = -((int64_t)1 << (format_of(k, x)->fraction_bits / 2 + 1));
+  return k_convert(k, KIR_BITCAST, k_type(k, x), k_with(k, KIR_AND, bits_of(k, x), mask));
+}
+
+Val k_residual(KirBuilder *k, Val a, Val b, Val c) {
+  if (!kir_target(k)->is_portable) return k_fma(k, a, b, c);
+  Val a_high = high_half(k, a), a_low = k_sub(k, a, a_high), b_high = high_half(k, b), b_low = k_sub(k, b, b_high);
+  return k_fma(k, a_low, b_low, k_fma(k, a_low, b_high, k_fma(k, a_high, b_low, k_fma(k, a_high, b_high, c))));
+}
+
+// x log2(e) + whole, which nearly cancel. The portable form has exact products, and is shorter than a residual.
+static Val binary_fraction(KirBuilder *k, Val x, Val whole) {
+  const double log2_e_high = (float)LOG2_E;
+  if (!kir_target(k)->is_portable)
+    return add_multiple(k, add_multiple(k, whole, x, log2_e_high), x, LOG2_E - log2_e_high);
+  return with(k, KIR_MUL, add_multiple(k, add_multiple(k, x, whole, SINGLE.ln2_high), whole, SINGLE.ln2_low), LOG2_E);
+}
+
 static Val exp_single(KirBuilder *k, Val x) {
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
-  const double rounder = 0x1.8p23 + 127, log2_e_high = (float)LOG2_E;
+  const double rounder = 0x1.8p23 + 127;
   Val rounded = with(k, KIR_ADD, with(k, KIR_MIN, with(k, KIR_MAX, with(k, KIR_MUL, x, LOG2_E), -126), 127), rounder);
-  Val rest = add_multiple(k, k_sub(k, like(k, x, rounder), rounded), x, log2_e_high);
-  rest = add_multiple(k, rest, x, LOG2_E - log2_e_high);
+  Val rest = binary_fraction(k, x, k_sub(k, like(k, x, rounder), rounded));
   return k_mul(k, k_unary(k, KIR_FAST_EXP2, rest), power_of_two(k, &SINGLE, bits_of(k, rounded)));
 }
 
@@ -140,7 +159,7 @@ static Pair log_pair(KirBuilder *k, Val x) {
   Val exponent, m = split_exponent(k, x, &exponent);
   Val above = with(k, KIR_SUB, m, 1), inverse = k_binary(k, KIR_DIV, like(k, x, 1), with(k, KIR_ADD, m, 1));
   Val s = k_mul(k, above, inverse), square = k_mul(k, s, s);
-  Val s_error = k_mul(k, k_fma(k, negate(k, s), above, add_multiple(k, above, s, -2)), inverse);
+  Val s_error = k_mul(k, k_residual(k, negate(k, s), above, add_multiple(k, above, s, -2)), inverse);
   double coefficients[MAX_TERMS];
   for (int i = 0; i < format->log_terms; i++) coefficients[i] = 2.0 / (2 * i + 3);
   Val tail = with(k, KIR_MUL, k_fma(k, s_error, square, s_error), 2);
@@ -172,7 +191,7 @@ static Val pow_of_magnitude(KirBuilder *k, Val x, Val y) {
   Pair logarithm = log_pair(k, magnitude(k, x));
   // Lowered a little, so that its rounding alone cannot cause an overflow.
   Val product = k_fma(k, y, logarithm.high, like(k, x, -ldexp(format->bias + 1, -format->fraction_bits)));
-  Val error = k_fma(k, y, logarithm.low, k_fma(k, y, logarithm.high, negate(k, product)));
+  Val error = k_fma(k, y, logarithm.low, k_residual(k, y, logarithm.high, negate(k, product)));
   Val result = k_exp(k, product);
   Val is_ordinary = k_both(k, is_finite(k, result), with(k, KIR_NE, result, 0));
   return k_select(k, is_ordinary, k_fma(k, result, error, result), result);
@@ -184,6 +203,11 @@ Val k_pow(KirBuilder *k, Val x, Val y) {
   result = pow_of_magnitude(k, x, y);
   // Models turn powers of whole numbers into integers, where 7.9999995 would become 7.
   Val is_integer = k_both(k, k_both(k, is_whole(k, x), is_whole(k, y)), k_binary(k, KIR_LT, like(k, y, 0), y));
+  if (format_of(k, x) == &DOUBLE) { // and whole roots, which are at most two ulp off
+    Val gap = magnitude(k, k_sub(k, result, k_unary(k, KIR_ROUND, result)));
+    is_integer =
+        either(k, is_integer, k_both(k, is_whole(k, x), k_binary(k, KIR_LT, gap, with(k, KIR_MUL, result, 0x1p-51))));
+  }
   result = k_select(k, is_integer, k_unary(k, KIR_ROUND, result), result);
   Val one = like(k, x, 1), is_fraction = k_unary(k, KIR_NOT, is_whole(k, y));
   Val is_unit = k_both(k, with(k, KIR_EQ, magnitude(k, x), 1), is_whole(k, y));
@@ -264,7 +288,8 @@ static Val reduce_angle(KirBuilder *k, Val x, Val *quadrant) {
   const Format *format = format_of(k, x);
   Var rest = k_variables(k, format->real, 1), count = k_variables(k, KIR_I32, 1);
   Val whole = k_unary(k, KIR_ROUND, with(k, KIR_MUL, x, 1 / HALF_PI)), reduced = x;
-  for (int i = 0; i < 3; i++) reduced = add_multiple(k, reduced, whole, -format->half_pi[i]);
+  for (int i = 0; i < 2; i++) reduced = k_residual(k, whole, like(k, x, -format->half_pi[i]), reduced);
+  reduced = add_multiple(k, reduced, whole, -format->half_pi[2]);
   k_set(k, rest, reduced);
   k_set(k, count, k_convert(k, KIR_CONVERT, KIR_I32, k_convert(k, KIR_CONVERT, format->integer, whole)));
   k_if(k, k_both(k, k_binary(k, KIR_LE, like(k, x, format->large_angle), magnitude(k, x)), is_finite(k, x)));

@@ -5,6 +5,10 @@
 
 #include "kir/builder.h"
 
+// a * b + c with the whole product, for a c that cancels most of it. A portable target's KIR_FMA may round the product.
+// The operands must be finite.
+Val k_residual(KirBuilder *k, Val a, Val b, Val c);
+
 Val k_exp(KirBuilder *k, Val x);
 Val k_log(KirBuilder *k, Val x);
 Val k_sin(KirBuilder *k, Val x);

@@ -22,7 +22,7 @@ typedef struct Rig {
 static inline Rig *rig_create(Arena *arena, const char *target, int threads, int groups, int input_bytes,
                               int output_bytes) {
   Rig *rig = NEW(arena, Rig, 1);
-  *rig = (Rig){.arena = arena, .target = cuda_target_named(target), .dispatch = {.grid = {groups, 1, 1}, .number = 1}};
+  *rig = (Rig){.arena = arena, .target = target_named(target), .dispatch = {.grid = {groups, 1, 1}, .number = 1}};
   rig->k = kir_begin(arena, &rig->target, "sample", threads);
   rig->thread = k_thread(rig->k);
   rig->regions[INPUT] = (Region){.name = "the input", .data = NEW(arena, uint8_t, input_bytes), .bytes = input_bytes};

@@ -3,8 +3,9 @@
 #include <math.h>
 
 #include "interpreter_rig.h"
+#include "kir/legalize.h"
 #include "kir/math.h"
-#include "kir/ops.h"
+#include "kir/rewrite.h"
 
 enum { THREADS = 256, CASES = 64 * THREADS };
 
@@ -19,6 +20,10 @@ typedef struct Function {
 } Function;
 
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+static double divide(double x, double y) { return x / y; }
+static Val build_quotient(KirBuilder *k, Val x, Val y) { return k_binary(k, KIR_DIV, x, y); }
+static Val build_root(KirBuilder *k, Val x) { return k_unary(k, KIR_SQRT, x); }
 
 static double uniform(uint64_t *state) {
   *state = *state * 6364136223846793005U + 1442695040888963407U;
@@ -67,11 +72,48 @@ static bool is_close(const Function *function, KirType type, double found, doubl
   return error <= function->ulps * ldexp(1, MAX(ilogb(exact), FLT_MIN_EXP - 1) - 23);
 }
 
-static void check(Arena *arena, const Function *function, KirType type) {
-  Rig *rig = rig_create(arena, "sm_86", THREADS, CASES / THREADS, CASES * 16, CASES * 8);
+static Val is_ordinary(KirBuilder *k, Val x) {
+  Val size = k_unary(k, KIR_ABS, x);
+  return k_both(k, k_binary(k, KIR_LT, k_real(k, KIR_F32, 0x1p-80), size),
+                k_binary(k, KIR_LT, size, k_real(k, KIR_F32, 0x1p120)));
+}
+
+// One ulp off, unless a number is extreme.
+static Val roughen(const Rewrite *r) {
+  KirBuilder *k = r->k;
+  const Val *x = r->operands;
+  Val exact = r->instruction->op == KIR_DIV ? build_quotient(k, x[0], x[1]) : build_root(k, x[0]);
+  Val applies = is_ordinary(k, exact);
+  for (int i = 0; i < r->instruction->operand_count; i++) applies = k_both(k, applies, is_ordinary(k, x[i]));
+  Val bits = k_with(k, KIR_XOR, k_convert(k, KIR_BITCAST, KIR_I32, exact), 1);
+  return k_select(k, applies, k_convert(k, KIR_BITCAST, KIR_F32, bits), exact);
+}
+
+// What Vulkan and WebGPU allow a driver: a multiply-add rounds twice, and quotients and roots are inexact.
+static const KirKernel *degrade(Rig *rig, const KirKernel *kernel) {
+  Rewrite r = rewrite_begin(rig->arena, kernel, &rig->target);
+  for (int at = 0; at < kernel->code.count; at++) {
+    rewrite_visit(&r, at);
+    KirOp op = r.instruction->op;
+    if (op == KIR_FMA)
+      r.values[r.instruction->result] = k_add(r.k, k_mul(r.k, r.operands[0], r.operands[1]), r.operands[2]);
+    else if ((op == KIR_DIV || op == KIR_SQRT) && r.instruction->type == KIR_F32)
+      r.values[r.instruction->result] = roughen(&r);
+    else
+      rewrite_keep(&r);
+  }
+  return kir_finish(r.k);
+}
+
+static void check(Arena *arena, const Function *function, KirType type, const char *target) {
+  Rig *rig = rig_create(arena, target, THREADS, CASES / THREADS, CASES * 16, CASES * 8);
   uint64_t *inputs = (uint64_t *)rig->regions[INPUT].data, *outputs = (uint64_t *)rig->regions[OUTPUT].data, state = 1;
   for (int i = 0; i < 2 * CASES; i++) inputs[i] = kir_real_bits(type, sample(type, i / 2, i % 2, &state));
   build(rig, function, type);
+  if (rig->target.is_portable) {
+    const KirKernel *legal = kir_legalize(arena, kir_finish(rig->k), &rig->target);
+    rig->dispatch.routine = routine_prepare(arena, degrade(rig, legal), &rig->target);
+  }
   rig_dispatch(rig);
   for (size_t i = 0; i < CASES; i++) {
     double x = kir_real(type, inputs[2 * i]), y = kir_real(type, inputs[2 * i + 1]), found = kir_real(type, outputs[i]);
@@ -82,7 +124,7 @@ static void check(Arena *arena, const Function *function, KirType type) {
   }
 }
 
-static void check_all(Arena *arena, KirType type) {
+static void check_all(Arena *arena, KirType type, const char *target) {
   static const Function FUNCTIONS[] = {
       {"exp", k_exp, exp, NULL, NULL, 2, false},
       {"log", k_log, log, NULL, NULL, 1, false},
@@ -93,11 +135,16 @@ static void check_all(Arena *arena, KirType type) {
       {"sigmoid", k_sigmoid, sigmoid, NULL, NULL, 3, true},
       {"fmod", NULL, NULL, k_fmod, fmod, 0, false},
       {"pow", NULL, NULL, k_pow, pow, 4, false},
+      {"divide", NULL, NULL, build_quotient, divide, 0.501, false},
+      {"sqrt", build_root, sqrt, NULL, NULL, 0.501, false},
   };
-  for (int i = 0; i < COUNT_OF(FUNCTIONS); i++) check(arena, &FUNCTIONS[i], type);
+  for (int i = 0; i < COUNT_OF(FUNCTIONS); i++) check(arena, &FUNCTIONS[i], type, target);
 }
 
-static void single_precision(Arena *arena) { check_all(arena, KIR_F32); }
-static void double_precision(Arena *arena) { check_all(arena, KIR_F64); }
+static void single_precision(Arena *arena) { check_all(arena, KIR_F32, "sm_86"); }
+static void double_precision(Arena *arena) { check_all(arena, KIR_F64, "sm_86"); }
+static void single_precision_without_fused_products(Arena *arena) { check_all(arena, KIR_F32, "plain_32"); }
+static void double_precision_without_fused_products(Arena *arena) { check_all(arena, KIR_F64, "plain_32"); }
 
-UNIT_MAIN(TEST(single_precision), TEST(double_precision))
+UNIT_MAIN(TEST(single_precision), TEST(double_precision), TEST(single_precision_without_fused_products),
+          TEST(double_precision_without_fused_products))
