@@ -26,7 +26,9 @@ WebgpuWishes webgpu_read_request(DeviceRequest request) {
   size_t length = strcspn(text, ",");
   bool is_default = length == strlen(DEFAULT) && !strncmp(text, DEFAULT, length);
   int limits[COUNT_OF(LIMITS)];
-  for (int i = 0; i < COUNT_OF(LIMITS); i++) limits[i] = is_default || i == UNITS ? DEFAULTS[i] : LIMITS[i].most;
+  // WGSL lets shader-f16 round to either neighbour, so it is used only on request.
+  for (int i = 0; i < COUNT_OF(LIMITS); i++)
+    limits[i] = is_default || i == UNITS || i == FLOAT16 ? DEFAULTS[i] : LIMITS[i].most;
   limits_parse(is_default ? text + length + (text[length] == ',') : text, LIMITS, COUNT_OF(LIMITS), limits);
   return (WebgpuWishes){{limits[FLOAT16], limits[SUBGROUPS], limits[THREADS], limits[SHARED], limits[GROUPS],
                          limits[BINDINGS], limits[BINDING], limits[BUFFER]},

@@ -85,6 +85,24 @@ static Id shuffle(SpirvPrinter *p) {
   return spirv_value(p, is_xor ? OP_SHUFFLE_XOR : OP_SHUFFLE, type, WORDS(scope, spirv_operand(p, 0), lane));
 }
 
+static bool uses_subgroups(const KirKernel *kernel) {
+  for (const KirInstruction *i = kernel->code.items; i < kernel->code.items + kernel->code.count; i++)
+    if (i->op == KIR_SHUFFLE || i->op == KIR_SHUFFLE_XOR || i->op == KIR_SUBGROUP_BARRIER) return true;
+  return kernel->matrices.count > 0;
+}
+
+// Kernels take consecutive threads for the lanes of a subgroup, and Vulkan does not promise that of the local index.
+static Id thread_index(SpirvPrinter *p) {
+  Id type = spirv_type(p, KIR_I32);
+  int size = p->target->subgroup_size;
+  if (size == 1 || p->kernel->threads % size || !uses_subgroups(p->kernel))
+    return spirv_built_in(p, BUILT_IN_THREAD, type);
+  spirv_need(p, CAN_SUBGROUPS);
+  Id subgroup = spirv_built_in(p, BUILT_IN_SUBGROUP, type), lane = spirv_built_in(p, BUILT_IN_LANE, type);
+  Id first = spirv_value(p, OP_I_MUL, type, WORDS(subgroup, spirv_word(p, size)));
+  return spirv_value(p, OP_I_ADD, type, WORDS(first, lane));
+}
+
 static Id grid_number(SpirvPrinter *p, uint32_t which) {
   Id all = spirv_built_in(p, which, spirv_words_type(p, 3));
   return spirv_value(p, OP_COMPOSITE_EXTRACT, spirv_type(p, KIR_I32), WORDS(all, p->instruction->immediates[0]));
@@ -103,7 +121,7 @@ static Id print_instruction(SpirvPrinter *p) {
   switch (op) {
   case KIR_CONST: return p->constants[instruction->result] = spirv_constant(p, instruction->type, (uint64_t)immediate);
   case KIR_PARAM: return spirv_argument(p, words_before_param(p->kernel, immediate), instruction->type);
-  case KIR_THREAD: return spirv_built_in(p, BUILT_IN_THREAD, spirv_type(p, KIR_I32));
+  case KIR_THREAD: return thread_index(p);
   case KIR_GROUP: return grid_number(p, BUILT_IN_GROUP);
   case KIR_GROUP_COUNT: return grid_number(p, BUILT_IN_GROUP_COUNT);
   case KIR_GET: return spirv_value(p, OP_LOAD, spirv_type(p, instruction->type), WORDS(variable(p)));

@@ -201,7 +201,8 @@ SpirvWords spirv_assemble(SpirvPrinter *p) {
                     {CAN_MATRIX_TENSORS, "SPV_NV_cooperative_matrix2"},
                     {CAN_TENSOR_ADDRESSING, "SPV_NV_tensor_addressing"}};
   SpirvWords module = {0}, none = {0}, modes = execution_modes(p);
-  extend(p, &module, WORDS(MAGIC, needs(p, CAN_MATRICES) ? VERSION_1_6 : VERSION_1_5, 0, p->last_id + 1, 0));
+  bool needs_full_subgroups = needs(p, CAN_MATRICES) || needs(p, CAN_SUBGROUPS); // which version 1.6 promises
+  extend(p, &module, WORDS(MAGIC, needs_full_subgroups ? VERSION_1_6 : VERSION_1_5, 0, p->last_id + 1, 0));
   for (int i = 0; i < p->capabilities.count; i++) spirv_append(p, &module, OP_CAPABILITY, 1, &p->capabilities.items[i]);
   for (int i = 0; i < COUNT_OF(EXTENSIONS); i++)
     if (needs(p, EXTENSIONS[i].capability)) append_named(p, &module, OP_EXTENSION, 0, NULL, EXTENSIONS[i].name, none);

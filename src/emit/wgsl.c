@@ -6,14 +6,17 @@ const char *wgsl_argument(WgslPrinter *p, int word) {
   return arena_printf(p->arena, "arguments[%d].%c", word / 4, "xyzw"[word % 4]);
 }
 
-// Named values are never constant expressions, in which overflow, infinity and NaN would be errors.
+// Named values are never constant expressions, in which overflow, infinity and NaN would be errors. A compiler
+// may also assume that no float is infinite or NaN, and fold what uses one to anything, so it must not see those.
 static const char *constant(WgslPrinter *p) {
   const KirInstruction *instruction = p->instruction;
   uint32_t bits = (uint32_t)instruction->immediates[0];
   if (instruction->type == KIR_BOOL) return bits ? "true" : "false";
   if (instruction->type == KIR_I32) return arena_printf(p->arena, "%uu", bits);
   text_printf(&p->body, "let c%d = 0x%xu;\n", instruction->result, bits);
-  return arena_printf(p->arena, "bitcast<f32>(c%d)", instruction->result);
+  bool is_finite = bits << 1 < 0xff000000U;
+  p->hides_values |= !is_finite;
+  return arena_printf(p->arena, "bitcast<f32>(c%d%s)", instruction->result, is_finite ? "" : " ^ zero");
 }
 
 // The target's subgroup size is only the least that the device may take.
