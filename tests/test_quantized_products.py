@@ -1,13 +1,15 @@
 """Products of quantised tensors stay narrow, and give exact results on small whole numbers."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 import product_cases
-from harness import BUILD, gpu_backends, on_backend, run, slow, succeeded, tercel
+from engines import on_stand_in
+from harness import BUILD, Case, gpu_backends, node, on_backend, run, save, slow, succeeded, tercel
 
 PACKED = product_cases.packed_cases()
 INTEGER = product_cases.integer_cases()
@@ -70,6 +72,19 @@ def test_kernels_assemble(cases, name, card, tmp_path):
     for kernel in segment["kernels"]:
         (tmp_path / "kernel.ptx").write_text(kernel["code"])
         succeeded(run("ptxas", f"--gpu-name={card.replace('90', '90a')}", "kernel.ptx", cwd=tmp_path))
+
+
+@pytest.mark.parametrize(("driver", "newest"), [(12010, 8.1), (12030, 8.3), (12040, 8.4)])
+def test_the_ptx_is_no_newer_than_the_driver(driver, newest, tmp_path):
+    """wgmma multiplies uint8 by int8 only from PTX 8.4 on."""
+    weight = np.ones((512, 512), np.int8)
+    product = Case([node("MatMulInteger", ["x", "w"], ["y"])], {"x": weight.view(np.uint8)}, {"y": np.int32(weight)})
+    product.constants = {"w": weight}
+    model = save(product.model(), tmp_path / "model.onnx")
+    code = succeeded(on_stand_in("inspect", model, "--code", env={"FAKE_CUDA_VERSION": str(driver)}))
+    assert max(map(float, re.findall(r"\.version (\S+)", code))) <= newest
+    assert ".s32.u8.s8" in code
+    assert ("wgmma.mma_async" in code) == (newest >= 8.4)
 
 
 def test_activations_are_stored_as_bytes(tmp_path):

@@ -7,12 +7,23 @@
 
 enum { WARPGROUP_DRIVER_VERSION = 12010, DEFAULT_SHARED_BYTES = 48 << 10 };
 
+static _Thread_local CudaEnum callers_capture_mode;
+
+CudaResult cuda_try_enter(const CudaDevice *device) {
+  CudaResult result = device->driver.cuCtxPushCurrent(device->context);
+  if (result) return result;
+  callers_capture_mode = CUDA_CAPTURE_RELAXED;
+  device->driver.cuThreadExchangeStreamCaptureMode(&callers_capture_mode);
+  return 0;
+}
+
 void cuda_enter(const CudaDevice *device) {
-  cuda_check(&device->driver, device->driver.cuCtxPushCurrent(device->context), "cuCtxPushCurrent", NULL);
+  cuda_check(&device->driver, cuda_try_enter(device), "cuCtxPushCurrent", NULL);
 }
 
 CudaResult cuda_leave(const CudaDevice *device, CudaResult result) {
   CudaContext ours;
+  device->driver.cuThreadExchangeStreamCaptureMode(&callers_capture_mode);
   device->driver.cuCtxPopCurrent(&ours);
   return result;
 }
@@ -89,6 +100,12 @@ static Target choose_target(const CudaDevice *device, const char *forced) {
   return cuda_target_of_card(&card, "sm_80");
 }
 
+// CUDA 11.0 has PTX 7.0, and the two count up together, except that CUDA 12.6 brought no new PTX.
+static int newest_ptx_version(int driver_version) {
+  int major = driver_version / 1000, minor = driver_version % 1000 / 10;
+  return 10 * (major - 4) + minor - (major == 12 && minor >= 6);
+}
+
 static void describe(CudaDevice *device, const char *forced_target) {
   const CudaDriver *driver = &device->driver;
   Device *base = &device->base;
@@ -99,6 +116,7 @@ static void describe(CudaDevice *device, const char *forced_target) {
   snprintf(base->driver, sizeof base->driver, "CUDA %d.%d", driver->version / 1000, driver->version % 1000 / 10);
   device->architecture = 10 * attribute(device, CUDA_MAJOR) + attribute(device, CUDA_MINOR);
   base->target = choose_target(device, forced_target);
+  base->target.ptx_version = newest_ptx_version(driver->version);
 }
 
 static void release_context(void *context) {

@@ -21,7 +21,9 @@ typedef struct CudaDevice {
 } CudaDevice;
 
 // The primary context is current only during a call, so that the caller's own is never disturbed, not even by a
-// failure.
+// failure. So is the relaxed capture mode: in the default mode, an allocation or a wait is refused while any thread of
+// the application captures a CUDA graph, and spoils that capture.
+CudaResult cuda_try_enter(const CudaDevice *device);
 void cuda_enter(const CudaDevice *device);
 CudaResult cuda_leave(const CudaDevice *device, CudaResult result); // returns `result`
 #define CUDA_TRY(device, function, ...) (cuda_enter(device), cuda_leave(device, (device)->driver.function(__VA_ARGS__)))
@@ -29,9 +31,7 @@ CudaResult cuda_leave(const CudaDevice *device, CudaResult result); // returns `
   cuda_check(&(device)->driver, CUDA_TRY(device, function, __VA_ARGS__), #function, NULL)
 // For teardown: never fails, and does nothing without a handle.
 #define CUDA_RELEASE(device, function, handle)                                                                         \
-  ((handle) && !(device)->driver.cuCtxPushCurrent((device)->context)                                                   \
-       ? (void)cuda_leave(device, (device)->driver.function(handle))                                                   \
-       : (void)0)
+  ((handle) && !cuda_try_enter(device) ? (void)cuda_leave(device, (device)->driver.function(handle)) : (void)0)
 
 static inline CudaAddress cuda_address(Memory memory) { return (CudaAddress)(uintptr_t)memory.block + memory.offset; }
 static inline void *cuda_pointer(CudaAddress address) {

@@ -46,6 +46,7 @@ typedef struct CudaTensorMap {
   X(CUDA_GROUP_SHARED_BYTES, 97, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)                                \
   X(CUDA_HOST_MAPPED, 2, CU_MEMHOSTALLOC_DEVICEMAP)                                                                    \
   X(CUDA_STREAM_NON_BLOCKING, 1, CU_STREAM_NON_BLOCKING)                                                               \
+  X(CUDA_CAPTURE_RELAXED, 2, CU_STREAM_CAPTURE_MODE_RELAXED)                                                           \
   X(CUDA_EVENT_UNTIMED, 2, CU_EVENT_DISABLE_TIMING)                                                                    \
   X(CUDA_EVENT_SLEEPS, 1, CU_EVENT_BLOCKING_SYNC)                                                                      \
   X(CUDA_INPUT_PTX, 1, CU_JIT_INPUT_PTX)                                                                               \
@@ -94,6 +95,7 @@ typedef enum CudaNeed {
   X(cuCtxPushCurrent, _v2, CUDA_REQUIRED, CudaContext)                                                                 \
   X(cuCtxPopCurrent, _v2, CUDA_REQUIRED, CudaContext *)                                                                \
   X(cuCtxSynchronize, , CUDA_REQUIRED, void)                                                                           \
+  X(cuThreadExchangeStreamCaptureMode, , CUDA_REQUIRED, CudaEnum *)                                                    \
   X(cuMemAlloc, _v2, CUDA_REQUIRED, CudaAddress *, size_t)                                                             \
   X(cuMemFree, _v2, CUDA_REQUIRED, CudaAddress)                                                                        \
   X(cuMemHostAlloc, , CUDA_REQUIRED, void **, size_t, unsigned)                                                        \

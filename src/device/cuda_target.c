@@ -6,7 +6,7 @@
 
 #include "base/arena.h"
 
-enum { KB = 1 << 10, MB = 1 << 20, HOPPER = 90, NEWER_CARD_PATH = 86 };
+enum { KB = 1 << 10, MB = 1 << 20, HOPPER = 90, NEWER_CARD_PATH = 86, NEWEST_PTX_VERSION = 90 };
 
 static const CudaCard CARDS[] = {
     {50, 5, 48 * KB, 64 * KB, 2048, 2 * MB},        {52, 16, 48 * KB, 96 * KB, 2048, 2 * MB},
@@ -25,6 +25,7 @@ static Target target_of(const CudaCard *card) {
   int architecture = card->architecture;
   Target target = {
       .architecture = architecture,
+      .ptx_version = NEWEST_PTX_VERSION,
       .subgroup_size = 32,
       .max_threads = 1024,
       .units = card->units,

@@ -21,6 +21,7 @@ typedef struct Target {
   int weight_panel; // CPU: columns in a packed panel of constant weights
 
   int architecture; // the PTX target: 86
+  int ptx_version;  // the newest that the driver assembles: 84 for PTX 8.4
   int subgroup_size, max_threads;
   int units; // multiprocessors
   int group_shared_bytes, unit_shared_bytes, unit_threads;
@@ -58,6 +59,11 @@ static inline DType target_operand_type(const Target *target, Precision precisio
 // Whether products of this operand type run on mma or wgmma.
 static inline bool target_uses_matrices(const Target *target, Precision precision, DType type) {
   return !target->is_portable && (type != DT_F32 || (precision != PRECISION_FP32 && target->has_bf16));
+}
+
+// Whether wgmma takes a left operand of this type. PTX has uint8 by int8 from version 8.4 on.
+static inline bool target_has_wgmma_for(const Target *target, DType type) {
+  return target->has_warpgroups && (type != DT_U8 || target->ptx_version >= 84);
 }
 
 // Whether a portable target has no matrices for operands of this type.

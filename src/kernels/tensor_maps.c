@@ -36,7 +36,7 @@ static bool image_fits(const Step *step) {
 bool warpgroup_loop_fits(const Product *product) {
   const Step *step = product->step;
   Dim stride, offset;
-  if (!product->gen->target->has_warpgroups || !product->uses_matrices) return false;
+  if (!target_has_wgmma_for(product->gen->target, product->type) || !product->uses_matrices) return false;
   if (!split_batch(product, &step->product.b, &stride, &offset)) return false;
   return step->kind == STEP_CONV ? image_fits(step) : split_batch(product, &step->product.a, &stride, &offset);
 }

@@ -11,7 +11,8 @@ typedef struct FakeCuda {
   int version, device_count, architecture;
   long failing_call; // this one, counted from 1 among those that create or do something, fails
   bool rejects_ptx;
-  unsigned status; // each launch stores this in the mapped host memory among its arguments
+  bool is_capturing; // the application captures a graph in the global mode
+  unsigned status;   // each launch stores this in the mapped host memory among its arguments
 
   long calls;
   const char *failed_function;
@@ -21,6 +22,7 @@ typedef struct FakeCuda {
 
 FAKE_EXPORT FakeCuda *fake_cuda_reset(void); // to one Hopper card; keeps the count of live objects
 FAKE_EXPORT long fake_cuda_calls(const char *symbol);
-FAKE_EXPORT int fake_cuda_context_depth(void); // of this thread
+FAKE_EXPORT int fake_cuda_context_depth(void);     // of this thread
+FAKE_EXPORT unsigned fake_cuda_capture_mode(void); // of this thread
 
 #endif

@@ -39,6 +39,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Object *objects;
 static int context_users;
 static _Thread_local int context_depth;
+static _Thread_local CudaEnum capture_mode;
 static struct {
   const char *symbol;
   long calls;
@@ -48,6 +49,8 @@ static struct {
 __attribute__((constructor)) static void read_environment(void) {
   const char *architecture = getenv("FAKE_CUDA_ARCHITECTURE");
   if (architecture) fake.architecture = atoi(architecture);
+  const char *version = getenv("FAKE_CUDA_VERSION");
+  if (version) fake.version = atoi(version);
 }
 
 static long *count_of(const char *symbol) {
@@ -73,6 +76,7 @@ long fake_cuda_calls(const char *symbol) {
 }
 
 int fake_cuda_context_depth(void) { return context_depth; }
+unsigned fake_cuda_capture_mode(void) { return capture_mode; }
 
 CudaResult fake_misuse(const char *function, const char *need) {
   if (!*fake.misuse) snprintf(fake.misuse, sizeof fake.misuse, "%s needs %s", function, need);
@@ -83,6 +87,8 @@ CudaResult fake_enter(const char *function, CallKind kind) {
   pthread_mutex_lock(&lock);
   ++*count_of(function);
   if (kind != WITHOUT_CONTEXT && !context_depth) return fake_misuse(function, "a current context");
+  if (kind == FALLIBLE && fake.is_capturing && capture_mode != CUDA_CAPTURE_RELAXED)
+    return fake_misuse(function, "the relaxed capture mode");
   if (kind == TEARDOWN || ++fake.calls != fake.failing_call) return 0;
   fake.failed_function = function;
   return UNKNOWN_ERROR;
@@ -208,6 +214,13 @@ CudaResult cuDevicePrimaryCtxRelease_v2(int card) {
 CudaResult cuCtxPushCurrent_v2(CudaContext context) {
   NEED(context == (CudaContext)&context_users && context_users);
   context_depth++;
+  return 0;
+}
+
+CudaResult cuThreadExchangeStreamCaptureMode(CudaEnum *mode) {
+  CudaEnum before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
   return 0;
 }
 

@@ -6,7 +6,7 @@
 
 static void expect_good_order(const FakeCuda *fake) {
   if (*fake->misuse) fail(ERROR_INTERNAL, "with call %ld failing: %s", fake->failing_call, fake->misuse);
-  EXPECT(!fake->live_objects && !fake_cuda_context_depth());
+  EXPECT(!fake->live_objects && !fake_cuda_context_depth() && !fake_cuda_capture_mode());
 }
 
 // Binds rows of a ramp to a model that also passes its input on, so that there is a result to check.
@@ -131,6 +131,15 @@ static void keep_warm_works_until_the_session_ends(Arena *arena) {
   expect_good_order(fake);
 }
 
+static void no_thread_disturbs_a_graph_capture(Arena *arena) {
+  (void)arena;
+  FakeCuda *fake = fake_cuda_reset();
+  fake->is_capturing = true;
+  with_scratch_arena(run_in_threads, NULL);
+  with_scratch_arena(idle_until_stirred, NULL);
+  expect_good_order(fake);
+}
+
 static void count_calls_for_tokens(Arena *arena, void *unused) {
   (void)unused;
   enum { TOKENS = 50 };
@@ -165,6 +174,7 @@ static void a_token_copies_no_cache_and_patches_no_node(Arena *arena) {
   expect_good_order(fake);
 }
 
-UNIT_MAIN(TEST(options_choose_how_to_launch_and_wait), TEST(keep_warm_works_until_the_session_ends),
-          TEST(a_token_copies_no_cache_and_patches_no_node), TEST(a_context_survives_the_failure_of_any_call),
-          TEST(a_steady_run_is_one_launch_on_the_callers_stream), TEST(threads_and_the_background_leave_nothing_behind))
+UNIT_MAIN(TEST(no_thread_disturbs_a_graph_capture), TEST(options_choose_how_to_launch_and_wait),
+          TEST(keep_warm_works_until_the_session_ends), TEST(a_token_copies_no_cache_and_patches_no_node),
+          TEST(a_context_survives_the_failure_of_any_call), TEST(a_steady_run_is_one_launch_on_the_callers_stream),
+          TEST(threads_and_the_background_leave_nothing_behind))
