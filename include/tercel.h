@@ -72,7 +72,8 @@ TERCEL_API void tercel_error_release(tercel_error *error);
  *   tune       seconds, such as 2 or 0.5, for timing other tilings of the products whenever a plan is compiled for a
  *              GPU. The result is remembered, and may change the last bits. Default 0, which is off.
  *   keep_warm  milliseconds: whenever this long passes without a run, a thread gives the GPU a little work, so that it
- *              does not fall idle. Default 0, which is off. Release such a session before the process exits.
+ *              does not fall idle. Default 0, which is off. Release such a session before the process exits. It is
+ *              refused together with the options vulkan and webgpu.
  *   weights    an ONNX file or an engine whose initialisers replace the model's of the same names
  *   device_parts   on (default) or off, which ignores an engine's kernels and packed weights: see docs/safety.md
  *   cache      the folder for compiled kernels, or off; default TERCEL_CACHE_DIR, or else in the user's cache folder

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -110,6 +111,30 @@ def test_an_application_brings_its_device_and_sessions_share_theirs(tier, tmp_pa
     libraries = [BUILD / "libtercel.so", TOOLS / "lib/libvulkan.so.1", f"-Wl,-rpath,{BUILD}:{TOOLS}/lib"]
     succeeded(run("cc", ROOT / "tests/vulkan/own_device.c", *headers, *libraries, "-o", program))
     succeeded(on_lavapipe(case / "model.onnx", *tier, program=program))
+
+
+@pytest.mark.parametrize("check", ["one_instance", "lent_device"])
+def test_what_sessions_share(check):
+    assert succeeded(on_lavapipe(check, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")
+
+
+@pytest.mark.parametrize("check", ["many_in_turn('vulkan', 3)", "after_a_fork('vulkan')"])
+def test_sessions_come_and_go(check):
+    program, paths = f"import device_sessions; device_sessions.{check}", f"{ROOT}/python:{ROOT}/tests"
+    succeeded(on_lavapipe("-c", program, program=sys.executable, PYTHONPATH=paths))
+
+
+def test_the_gpu_runner_tells_failures_and_refuses_software(tmp_path):
+    for name, result in (("right", -1), ("wrong", 1), ("zeroth", -1)):
+        Case([node("Neg", ["x"], ["y"])], {"x": np.float32([1])}, {"y": np.float32([result])}).write(tmp_path / name)
+    words = ROOT / "tests/on_gpus.py", tmp_path, "--providers=vulkan", "--suites=extra"
+    done = on_lavapipe(*words, "--software", program=sys.executable)
+    assert done.returncode == 1
+    assert re.findall(r"^FAIL vulkan \S+ (\w+): y", done.stdout, re.M) == ["wrong"]
+    assert re.search(r"^vulkan \S+ +2 +1 *$", done.stdout, re.M)
+    done = on_lavapipe(*words, program=sys.executable)
+    assert done.returncode == 1
+    assert "vulkan: FAIL, no GPU" in done.stdout
 
 
 @pytest.mark.parametrize("sweep", ["driver_calls", "device_loss", slow("allocations")])

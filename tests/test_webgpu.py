@@ -281,6 +281,37 @@ def test_each_failure_gives_an_error_and_leaks_nothing(sweep):
     assert succeeded(on_wgpu(sweep, program=BUILD / "sweep-webgpu")).endswith("1 passed, 0 failed\n")
 
 
+@pytest.mark.parametrize("check", ["one_instance", "lent_device"])
+def test_what_sessions_share(check):
+    assert succeeded(on_wgpu(check, program=BUILD / "sweep-webgpu")).endswith("1 passed, 0 failed\n")
+
+
+@pytest.mark.parametrize("check", ["many_in_turn('webgpu', 3)", "after_a_fork('webgpu')"])
+def test_sessions_come_and_go(check):
+    succeeded(on_wgpu("-c", f"import device_sessions; device_sessions.{check}", program=sys.executable))
+
+
+def code_of(case, limits):
+    words = "inspect", case / "model.onnx", "--provider=webgpu", f"--option=limits={limits}", "--code"
+    return succeeded(on_wgpu(*words))
+
+
+def test_no_compiler_sees_an_infinite_constant(tmp_path):
+    code = code_of(write_case("attention_padded", tmp_path), DEFAULT)
+    names = re.findall(r"let (c\d+) = 0x[7f]f[89a-f]\w{5}u;", code)
+    assert names
+    assert len(re.findall(r"= 0x[7f]f[89a-f]\w{5}u;\n.*\(c\d+ \^ zero\)", code)) == len(names)
+
+
+def test_halves_are_rounded_by_the_device_only_on_request(tmp_path):
+    x = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 1 + 1.5 * 2**-11, -65520, 65519, 1.5 * 2**-24])
+    halves = np.float16([1, 1 + 2**-9, 1 + 2**-10, -np.inf, 65504, 2**-23])
+    case = single("Cast", [x], halves, to=onnx.TensorProto.FLOAT16).write(tmp_path)
+    passes(case, "--rtol=0", "--atol=0", limits=OFFERED)
+    assert "enable f16" not in code_of(case, OFFERED)
+    assert "enable f16" in code_of(case, "float16=1")
+
+
 def test_an_application_brings_its_device_and_buffers(tmp_path):
     numbers = np.ones(6, np.float32)
     case = Case([node("Neg", ["x"], ["y"])], {"x": numbers}, {"y": -numbers}).write(tmp_path)

@@ -88,6 +88,7 @@ struct Device {
   char name[128], driver[64];
   int64_t memory_bytes;
   const void *memory_space; // devices of one provider and number share memory only if this is equal too
+  bool is_adopted;          // the application's own, which it may use between its calls: nothing may then touch it
   Target target;
   Parts *parts; // compiled kernels and tuning; the session sets it, and it may be NULL
   LIST(MatrixForm) matrices;

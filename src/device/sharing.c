@@ -40,25 +40,28 @@ static SharedDevice *join(Digest key, SharedDevice *fresh) {
 }
 
 typedef struct Opening {
-  DeviceRequest request;
-  void (*set_up)(Arena *arena, void *object, void *request);
+  void (*set_up)(Arena *arena, void *object, void *context);
+  void *context;
 } Opening;
 
-static void open_device(Arena *arena, void *object, void *context) {
-  Opening *opening = context;
+static void open_shared(Arena *arena, void *object, void *context) {
+  const Opening *opening = context;
   ((SharedDevice *)object)->arena = arena;
-  opening->set_up(arena, object, &opening->request);
+  opening->set_up(arena, object, opening->context);
+}
+
+static void *join_or_open(Digest key, size_t bytes, Opening opening) {
+  SharedDevice *shared = join(key, NULL);
+  if (shared) return shared;
+  SharedDevice *fresh = object_create(bytes, open_shared, &opening);
+  shared = join(key, fresh);
+  if (shared != fresh) arena_destroy(fresh->arena); // another thread was faster
+  return shared;
 }
 
 void *sharing_join(const char *provider, DeviceRequest request, size_t bytes,
                    void (*set_up)(Arena *arena, void *object, void *request)) {
-  Digest key = key_of(provider, request);
-  SharedDevice *shared = join(key, NULL);
-  if (shared) return shared;
-  SharedDevice *fresh = object_create(bytes, open_device, &(Opening){request, set_up});
-  shared = join(key, fresh);
-  if (shared != fresh) arena_destroy(fresh->arena); // another thread was faster
-  return shared;
+  return join_or_open(key_of(provider, request), bytes, (Opening){set_up, &request});
 }
 
 void sharing_leave(SharedDevice *shared) {
@@ -69,4 +72,47 @@ void sharing_leave(SharedDevice *shared) {
   if (is_last) *link = shared->next;
   unlock_list();
   if (is_last) arena_destroy(shared->arena);
+}
+
+// What is shared for each library or driver's object.
+typedef struct Companion {
+  SharedDevice sharing;
+  void *value;
+} Companion;
+
+typedef struct Maker {
+  void *(*create)(Arena *arena, void *context);
+  void *context;
+} Maker;
+
+static void set_up_companion(Arena *arena, void *object, void *context) {
+  const Maker *maker = context;
+  ((Companion *)object)->value = maker->create(arena, maker->context);
+}
+
+static Companion *join_companion(const char *kind, const void *handle, Maker maker) {
+  const uint64_t numbers[] = {os_fork_count(), (uintptr_t)handle};
+  Digest key = add_text(digest_add((Digest){{0}}, numbers, sizeof numbers), kind);
+  return join_or_open(key, sizeof(Companion), (Opening){set_up_companion, &maker});
+}
+
+void *sharing_instance(void *library, void *(*create)(Arena *arena, void *context), void *context) {
+  return join_companion("instance", library, (Maker){create, context})->value;
+}
+
+static void *create_mutex(Arena *arena, void *unused) {
+  (void)unused;
+  return os_mutex_create(arena);
+}
+
+static void leave_slot(void *slot) {
+  Companion *companion = *(Companion **)slot;
+  if (companion) sharing_leave(&companion->sharing);
+}
+
+OsMutex *sharing_mutex(Arena *arena, void *handle) {
+  Companion **slot = NEW(arena, Companion *, 1);
+  arena_defer(arena, leave_slot, (void *)slot);
+  *slot = join_companion("mutex", handle, (Maker){create_mutex, NULL});
+  return (*slot)->value;
 }

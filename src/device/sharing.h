@@ -5,6 +5,7 @@
 
 #include <stdatomic.h>
 
+#include "base/os.h"
 #include "device/device.h"
 
 // The first member of what is shared.
@@ -21,5 +22,12 @@ typedef struct SharedDevice {
 void *sharing_join(const char *provider, DeviceRequest request, size_t bytes,
                    void (*set_up)(Arena *arena, void *object, void *request));
 void sharing_leave(SharedDevice *shared);
+
+// The process's one instance of a library, which `create` makes on first use, and again after a fork. It is never
+// destroyed: the Vulkan loader unloads the drivers with the last instance, and some can be loaded only so many times.
+void *sharing_instance(void *library, void *(*create)(Arena *arena, void *context), void *context);
+
+// The one mutex for a driver's object, whichever sessions use it. It lasts at least as long as the arena.
+OsMutex *sharing_mutex(Arena *arena, void *handle);
 
 #endif

@@ -82,6 +82,7 @@ static void adopt_handle(VulkanDevice *device, VulkanHandles given) {
   if (!computes(&device->card, given.family))
     fail(ERROR_ARGUMENT, "queue family %llu of %s does not compute", (unsigned long long)given.family,
          device->base.name);
+  device->base.is_adopted = true;
   device->handle = given.device;
   device->queue = given.queue;
   device->family = (uint32_t)given.family;
@@ -106,16 +107,16 @@ static void set_up_shared(Arena *arena, void *object, void *context) {
   VulkanShared *shared = object;
   VulkanDevice *device = &shared->pattern;
   *device = (VulkanDevice){.base = {.ops = &VULKAN_OPS, .provider = "vulkan"}, .arena = arena, .shared = shared};
-  vulkan_driver_open(arena, &device->driver, request->vulkan.instance);
+  vulkan_driver_open(&device->driver, request->vulkan.instance);
   vulkan_card_read(arena, &device->driver, find_card(device, request), &device->card);
   vulkan_card_describe(arena, &device->card, &device->base);
   device->choices = vulkan_choose(&device->card, *request);
   device->base.target = device->choices.target;
-  device->queue_lock = os_mutex_create(arena);
   if (request->vulkan.device)
     adopt_handle(device, request->vulkan);
   else
     create_handle(device);
+  device->queue_lock = sharing_mutex(arena, device->queue);
   device->base.memory_space = device->handle;
   arena_defer(arena, tear_down_shared, device);
   VulkanPushConstantRange range = {VULKAN_SHADER_STAGE_COMPUTE_BIT, 0, 4 * (uint32_t)device->choices.spirv.push_words};
@@ -149,7 +150,7 @@ Device *vulkan_open(DeviceRequest request) {
 
 static void count_in_scratch(Arena *scratch, void *count) {
   VulkanDriver *driver = NEW(scratch, VulkanDriver, 1);
-  vulkan_driver_open(scratch, driver, NULL);
+  vulkan_driver_open(driver, NULL);
   vulkan_list_devices(scratch, driver, count);
 }
 

@@ -24,7 +24,7 @@ typedef struct VulkanDevice {
   VulkanShared *shared;
 } VulkanDevice;
 
-// The instance and the VkDevice, which equal requests share until the last user closes.
+// The VkDevice, which equal requests share until the last user closes.
 struct VulkanShared {
   SharedDevice sharing;
   VulkanDevice pattern; // each user has a copy, with memory of its own

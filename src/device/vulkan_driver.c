@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "device/sharing.h"
+
 #if defined(_WIN32)
 static const char LOADER[] = "vulkan-1.dll";
 #elif defined(__APPLE__)
@@ -24,24 +26,32 @@ void vulkan_check(VulkanResult result, const char *action) {
   }
 }
 
-static Handle create_instance(FindFunction find) {
+typedef struct Instance {
+  FindFunction find;
+  Handle handle;
+} Instance;
+
+// Only for the loser when two threads make an instance at once.
+static void destroy_instance(void *context) {
+  const Instance *instance = context;
+  ((void (*)(Handle, void *))instance->find(instance->handle, "vkDestroyInstance"))(instance->handle, NULL);
+}
+
+static void *create_instance(Arena *arena, void *find) {
+  Instance *instance = NEW(arena, Instance, 1);
+  instance->find = *(FindFunction *)find;
   VulkanResult (*create)(const VulkanInstanceCreateInfo *, void *, Handle *) =
-      (VulkanResult(*)(const VulkanInstanceCreateInfo *, void *, Handle *))find(NULL, "vkCreateInstance");
+      (VulkanResult(*)(const VulkanInstanceCreateInfo *, void *, Handle *))instance->find(NULL, "vkCreateInstance");
   if (!create) fail(ERROR_DEVICE, "%s lacks vkCreateInstance", LOADER);
   VulkanApplicationInfo application =
       VULKAN_NEW(ApplicationInfo, .pEngineName = "Tercel", .apiVersion = VULKAN_API_VERSION_1_3);
-  Handle instance = NULL;
-  vulkan_check(create(&VULKAN_NEW(InstanceCreateInfo, .pApplicationInfo = &application), NULL, &instance),
+  vulkan_check(create(&VULKAN_NEW(InstanceCreateInfo, .pApplicationInfo = &application), NULL, &instance->handle),
                "vkCreateInstance");
-  return instance;
+  arena_defer(arena, destroy_instance, instance);
+  return instance->handle;
 }
 
-static void destroy_instance(void *context) {
-  const VulkanDriver *driver = context;
-  if (driver->vkDestroyInstance) driver->vkDestroyInstance(driver->instance, NULL);
-}
-
-void vulkan_driver_open(Arena *arena, VulkanDriver *driver, Handle instance) {
+void vulkan_driver_open(VulkanDriver *driver, Handle instance) {
 #define VULKAN_LIST_FUNCTION(name, ...) {#name, offsetof(VulkanDriver, name)},
   static const struct {
     const char *name;
@@ -53,14 +63,13 @@ void vulkan_driver_open(Arena *arena, VulkanDriver *driver, Handle instance) {
   if (!library) fail(ERROR_DEVICE, "no Vulkan loader was found: %s", reason);
   FindFunction find = (FindFunction)os_find_function(library, "vkGetInstanceProcAddr");
   if (!find) fail(ERROR_DEVICE, "%s lacks vkGetInstanceProcAddr", LOADER);
-  driver->instance = instance ? instance : create_instance(find);
+  driver->instance = instance ? instance : sharing_instance(library, create_instance, (void *)&find);
   const char *missing = NULL;
   for (int i = 0; i < COUNT_OF(FUNCTIONS); i++) {
     OsFunction function = find(driver->instance, FUNCTIONS[i].name);
     memcpy((char *)driver + FUNCTIONS[i].offset, (const void *)&function, sizeof function);
     if (!function && !strstr(FUNCTIONS[i].name, "Cooperative")) missing = FUNCTIONS[i].name;
   }
-  if (!instance) arena_defer(arena, destroy_instance, driver);
   if (missing) fail(ERROR_DEVICE, "Tercel needs Vulkan 1.2, and the loader lacks %s", missing);
 }
 

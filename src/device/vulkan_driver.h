@@ -130,7 +130,6 @@ VULKAN_STRUCT(CooperativeMatrixFlexibleDimensionsPropertiesNV, 1000593001, uint3
 
 // The function, its result and its parameters. Those of extensions may be missing.
 #define VULKAN_FUNCTIONS(X)                                                                                            \
-  X(vkDestroyInstance, void, Handle, void *)                                                                           \
   X(vkEnumeratePhysicalDevices, VulkanResult, Handle, uint32_t *, Handle *)                                            \
   X(vkEnumerateDeviceExtensionProperties, VulkanResult, Handle, const char *, uint32_t *, VulkanExtensionProperties *) \
   X(vkGetPhysicalDeviceProperties, void, Handle, VulkanPhysicalDeviceProperties *)                                     \
@@ -192,8 +191,8 @@ typedef struct VulkanDriver {
   VULKAN_FUNCTIONS(VULKAN_DECLARE_FUNCTION)
 } VulkanDriver;
 
-// Loads the loader. Without the application's `instance` it makes one, which lasts as long as the arena.
-void vulkan_driver_open(Arena *arena, VulkanDriver *driver, Handle instance);
+// Loads the loader. Without the application's `instance` it takes the process's own.
+void vulkan_driver_open(VulkanDriver *driver, Handle instance);
 // Real GPUs come first. Fails if there is no device.
 Handle *vulkan_list_devices(Arena *arena, const VulkanDriver *driver, int *count);
 void vulkan_check(VulkanResult result, const char *action); // fails if it is an error

@@ -39,7 +39,7 @@ static void set_up_gpu(Arena *arena, void *object, void *context) {
   arena_defer(arena, tear_down_gpu, gpu);
   gpu->driver = &gpu->connection.driver;
   gpu->target = webgpu_choose_target(&gpu->connection, wishes);
-  gpu->scope_lock = os_mutex_create(arena);
+  gpu->scope_lock = sharing_mutex(arena, gpu->connection.device);
   gpu->memory_lock = os_mutex_create(arena);
 }
 
@@ -54,6 +54,7 @@ static void set_up_device(Arena *arena, void *object, void *context) {
                            arena,
                            gpu,
                            request->threads};
+  device->base.is_adopted = request->webgpu != NULL;
   memcpy(device->base.name, gpu->connection.name, sizeof device->base.name);
   memcpy(device->base.driver, gpu->connection.driver_name, sizeof device->base.driver);
 }

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "device/sharing.h"
+
 #if defined(_WIN32)
 static const char LIBRARY[] = "wgpu_native.dll";
 #elif defined(__APPLE__)
@@ -17,7 +19,8 @@ enum { VERSION = 27, VENDOR_AMD = 0x1002, VENDOR_APPLE = 0x106B, VENDOR_INTEL = 
 typedef struct Native {
   WebgpuDriver driver;
   WEBGPU_NATIVE_FUNCTIONS(WEBGPU_DECLARE_FUNCTION)
-  Handle instance, *adapters, device, queue, probe;
+  void *library;
+  Handle *adapters, device, queue, probe;
   int adapter_count;
   char refusal[512];
 } Native;
@@ -28,7 +31,6 @@ static void release_all(void *context) {
   if (native->queue) native->wgpuQueueRelease(native->queue);
   if (native->device) native->wgpuDeviceRelease(native->device);
   for (int i = 0; i < native->adapter_count; i++) native->wgpuAdapterRelease(native->adapters[i]);
-  if (native->instance) native->wgpuInstanceRelease(native->instance);
 }
 
 static Native *open_library(Arena *arena) {
@@ -44,6 +46,7 @@ static Native *open_library(Arena *arena) {
   void *library = os_open_library(path, reason, sizeof reason);
   if (!library) fail(ERROR_DEVICE, "wgpu-native was not found (TERCEL_WGPU_LIBRARY may name it): %s", reason);
   Native *native = NEW(arena, Native, 1);
+  native->library = library;
   for (int i = 0; i < COUNT_OF(FUNCTIONS); i++) {
     OsFunction function = os_find_function(library, FUNCTIONS[i].name);
     if (!function) fail(ERROR_DEVICE, "Tercel needs wgpu-native %d, and %s lacks %s", VERSION, path, FUNCTIONS[i].name);
@@ -80,16 +83,24 @@ static int rank_of(const Native *native, Handle adapter) {
   return description.kind == WEBGPU_DISCRETE ? 0 : description.kind == WEBGPU_INTEGRATED ? 1 : 2;
 }
 
-// Real GPUs come first. OpenGL is left out.
-static void list_adapters(Arena *arena, Native *native) {
+// OpenGL is left out.
+static void *create_instance(Arena *arena, void *context) {
+  const Native *native = context;
   WebgpuInstanceExtras extras = {
       .chain.sType = WEBGPU_INSTANCE_EXTRAS, .backends = WEBGPU_PRIMARY_BACKENDS, .flags = WEBGPU_DISCARD_LABELS};
-  native->instance = native->wgpuCreateInstance(&(WebgpuInstanceDescriptor){.nextInChain = &extras});
-  if (!native->instance) fail(ERROR_DEVICE, "wgpu-native could not make an instance");
-  size_t count = native->wgpuInstanceEnumerateAdapters(native->instance, NULL, NULL);
+  Handle instance = native->wgpuCreateInstance(&(WebgpuInstanceDescriptor){.nextInChain = &extras});
+  if (!instance) fail(ERROR_DEVICE, "wgpu-native could not make an instance");
+  arena_defer(arena, native->wgpuInstanceRelease, instance);
+  return instance;
+}
+
+// Real GPUs come first.
+static void list_adapters(Arena *arena, Native *native) {
+  Handle instance = sharing_instance(native->library, create_instance, native);
+  size_t count = native->wgpuInstanceEnumerateAdapters(instance, NULL, NULL);
   if (!count) fail(ERROR_DEVICE, "wgpu-native found no adapter");
   Handle *adapters = native->adapters = NEW(arena, Handle, 2 * count); // it fills in as many as it then finds
-  native->adapter_count = (int)native->wgpuInstanceEnumerateAdapters(native->instance, NULL, adapters);
+  native->adapter_count = (int)native->wgpuInstanceEnumerateAdapters(instance, NULL, adapters);
   for (int i = 1; i < native->adapter_count; i++) {
     Handle adapter = adapters[i];
     int place = i, rank = rank_of(native, adapter);

@@ -259,7 +259,7 @@ static void launch_background(void *context) {
   *job = (Job){.cache = cache, .site = launching->site, .situation = NEW(arena, Situation, 1), .is_hot = true};
   job->situation->arena = arena;
   launching->capture(job->situation, launching->context);
-  cache->background_thread = os_thread_start(arena, work_in_background, job);
+  if (!cache->session->device->is_adopted) cache->background_thread = os_thread_start(arena, work_in_background, job);
   if (!cache->background_thread) work_in_background(job);
 }
 

@@ -47,6 +47,9 @@ static void stop(void *context) {
 void warmer_start(Session *session, int64_t period_ns) {
   if (!period_ns || session_is_on_host(session)) return;
   Device *device = session->device;
+  if (device->is_adopted)
+    fail(ERROR_ARGUMENT, "option keep_warm does not go with option %s: its thread would use the application's queue",
+         device->provider);
   Warmer *warmer = NEW(session->arena, Warmer, 1);
   *warmer = (Warmer){.session = session, .period_ns = period_ns, .lock = os_mutex_create(session->arena)};
   warmer->wake = os_condition_create(session->arena);

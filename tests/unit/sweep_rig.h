@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "session/variant_cache.h"
 #include "session_rig.h"
 
 void *__real_malloc(size_t bytes);
@@ -65,6 +66,7 @@ typedef struct Trial {
   bool allows_device_errors;               // besides a lack of memory
   long failing;                            // which call, from 1 on
   bool has_failed;
+  const char *settings; // that lend a device
 } Trial;
 
 static void arm(const Trial *trial, bool for_good) {
@@ -122,8 +124,12 @@ static void try_once(void *argument) {
   EXPECT(live_blocks == before);
 }
 
+// What lasts as long as the process, such as a driver's instance, must exist before leaks are counted.
+static inline void open_once(Arena *arena, void *provider) { open_graph(rotating_graph(arena, "n 4"), provider, ""); }
+
 // Returns the number of calls that it has passed.
 static long sweep_trial(Trial trial, Fault fault, long step) {
+  with_scratch_arena(open_once, (void *)trial.provider);
   swept_fault = fault;
   Error error;
   for (trial.failing = 1, trial.has_failed = true; trial.has_failed; trial.failing += step)
@@ -135,6 +141,27 @@ static long sweep_trial(Trial trial, Fault fault, long step) {
 
 static void sweep_fault(const char *provider, Message graph, Fault fault, long step) {
   EXPECT(sweep_trial((Trial){.provider = provider, .graph = graph}, fault, step) + step > 50);
+}
+
+static inline void open_with_keep_warm(void *use) {
+  const Use *u = use;
+  open_graph(u->trial->graph, u->trial->provider, arena_printf(u->arena, "%s keep_warm 1", u->trial->settings));
+}
+
+// On a device that `settings` lends it, Tercel specialises a hot shape with no call to the driver between two runs.
+static inline void expect_no_work_between_calls(Arena *arena, const char *provider, const char *settings) {
+  Trial trial = {.provider = provider, .graph = rotating_graph(arena, "n 4"), .settings = settings};
+  tercel_session *session = open_graph(trial.graph, provider, settings);
+  tercel_context *context = new_context(arena, session);
+  swept_fault = FAULT_DRIVER;
+  for (int run = 0; run < 20; run++) {
+    run_ramp(arena, context, 3, 1);
+    long calls = countdown;
+    tercel_session_settle(session);
+    EXPECT(countdown == calls);
+  }
+  EXPECT(variant_cache_compilations(session->variants) == 2);
+  EXPECT(fails_with(open_with_keep_warm, &(Use){.arena = arena, .trial = &trial}, "application's queue"));
 }
 
 // With TERCEL_SWEEP_ALL, every call to an arena fails in its turn too, and otherwise a sample of them.

@@ -1,6 +1,6 @@
 // Fails each call to a real Vulkan driver in turn, or loses the device there, and counts the objects that it has made.
 #include "../unit/sweep_rig.h"
-#include "device/vulkan_driver.h"
+#include "device/vulkan_device.h"
 
 // Every argument is an integer or a pointer, so one signature passes them all on.
 typedef uint64_t Word;
@@ -15,6 +15,7 @@ typedef struct Relay {
 static bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
 
 static FindFunction real_find;
+static int instances;
 
 // The device that is lost at some submission or wait. Its next waits time out before one reports the loss.
 static struct {
@@ -42,9 +43,10 @@ static Word pass_on(const Relay *relay, const Word w[10]) {
   bool fails = !strcmp(relay->result, "VulkanResult") && !is_spared && !victim.is_doomed && is_due(FAULT_DRIVER);
   if (fails && strcmp(name, "vkEndCommandBuffer") != 0)
     return (Word)VULKAN_ERROR_OUT_OF_HOST_MEMORY; // that always ends
-  bool is_parent = !strcmp(name, "vkDestroyInstance") || !strcmp(name, "vkDestroyDevice");
+  bool is_parent = !strcmp(name, "vkDestroyDevice");
   live_blocks += starts_with(name, "vkCreate") || !strcmp(name, "vkAllocateMemory");
   live_blocks -= (starts_with(name, "vkDestroy") || !strcmp(name, "vkFreeMemory")) && w[!is_parent];
+  instances += !strcmp(name, "vkCreateInstance");
   Word result = relay->real(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9]);
   return fails ? (Word)VULKAN_ERROR_OUT_OF_HOST_MEMORY : result;
 }
@@ -99,6 +101,7 @@ static void lose_then_open_again(Arena *arena, void *trial) {
 }
 
 static void device_loss(Arena *arena) {
+  with_scratch_arena(open_once, "vulkan");
   swept_fault = FAULT_DRIVER;
   Trial trial = {.provider = "vulkan", .graph = rotating_graph(arena, "n 4"), .failing = 1, .has_failed = true};
   for (; trial.has_failed; trial.failing++) {
@@ -110,4 +113,31 @@ static void device_loss(Arena *arena) {
   EXPECT(trial.failing > 5);
 }
 
-UNIT_MAIN(TEST(driver_calls), TEST(device_loss), TEST(allocations))
+static void one_instance(Arena *arena) {
+  (void)arena;
+  swept_fault = FAULT_DRIVER;
+  countdown = 1;
+  EXPECT(instances || !vulkan_device_count()); // a failure is not kept
+  countdown = 0;
+  for (int turn = 0; turn < 3; turn++) {
+    EXPECT(vulkan_device_count() > 0);
+    with_scratch_arena(open_once, "vulkan");
+  }
+  EXPECT(instances == 1);
+}
+
+static const VulkanDevice *open_device(Arena *arena, const char *settings) {
+  return (const VulkanDevice *)open_graph(rotating_graph(arena, "n 4"), "vulkan", settings)->device;
+}
+
+static void lent_device(Arena *arena) {
+  const VulkanDevice *lender = open_device(arena, "");
+  const char *settings =
+      arena_printf(arena, "vulkan %zu,%zu,%zu,%zu,%u", (size_t)lender->driver.instance, (size_t)lender->card.handle,
+                   (size_t)lender->handle, (size_t)lender->queue, lender->family);
+  expect_no_work_between_calls(arena, "vulkan", settings);
+  const VulkanDevice *other = open_device(arena, arena_printf(arena, "%s limits threads=128", settings));
+  EXPECT(other->queue_lock == open_device(arena, settings)->queue_lock);
+}
+
+UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(driver_calls), TEST(device_loss), TEST(allocations))

@@ -18,6 +18,7 @@ typedef struct Victim {
 } Victim;
 
 static Victim victim;
+static int instances;
 
 static struct {
   uint32_t filters[8];
@@ -146,11 +147,13 @@ static uint32_t poll(Handle device, uint32_t waits, const uint64_t *submission) 
 }
 
 static Handle create_instance(const WebgpuInstanceDescriptor *descriptor) {
-  victim.device = NULL;
-  return fails() ? NULL : made(real.wgpuCreateInstance(descriptor));
+  if (fails()) return NULL;
+  instances++;
+  return made(real.wgpuCreateInstance(descriptor));
 }
 
 static size_t list_adapters(Handle instance, void *options, Handle *adapters) {
+  victim.device = NULL;
   size_t count = fails() ? 0 : real.wgpuInstanceEnumerateAdapters(instance, options, adapters);
   if (adapters) live_blocks += (long)count;
   return count;

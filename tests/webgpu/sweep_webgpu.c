@@ -1,4 +1,5 @@
 // Fails each call to wgpu-native and each allocation in turn, or loses the device there.
+#include "device/webgpu_device.h"
 #include "faulty_wgpu.h"
 
 enum { ROWS = 3 };
@@ -80,7 +81,7 @@ static void calls_of_profiles(Arena *arena) { sweep_calls(picking_graph(arena), 
 static void calls_of_products(Arena *arena) { sweep_calls(rotating_graph(arena, "n 4"), NULL); }
 
 static void calls_of_opening(Arena *arena) {
-  EXPECT(sweep_trial(trial_of(picking_graph(arena), do_nothing), FAULT_DRIVER, 1) > 5);
+  EXPECT(sweep_trial(trial_of(picking_graph(arena), do_nothing), FAULT_DRIVER, 1) >= 5);
 }
 
 static void mallocs(Arena *arena) {
@@ -111,5 +112,29 @@ static void device_loss(Arena *arena) {
   EXPECT(sweep_trial(trial, FAULT_DRIVER, 1) > 20);
 }
 
-UNIT_MAIN(TEST(calls_of_opening), TEST(calls_of_runs), TEST(calls_of_copies), TEST(calls_of_profiles),
-          TEST(calls_of_products), TEST(mallocs), TEST(allocations), TEST(device_loss))
+static void one_instance(Arena *arena) {
+  (void)arena;
+  swept_fault = FAULT_DRIVER;
+  countdown = 1;
+  EXPECT(instances || !webgpu_device_count()); // a failure is not kept
+  countdown = 0;
+  for (int turn = 0; turn < 3; turn++) {
+    EXPECT(webgpu_device_count() > 0);
+    with_scratch_arena(open_once, "webgpu");
+  }
+  EXPECT(instances == 1);
+}
+
+static const WebgpuGpu *open_gpu(Arena *arena, const char *settings) {
+  return ((const WebgpuDevice *)open_graph(picking_graph(arena), "webgpu", settings)->device)->gpu;
+}
+
+static void lent_device(Arena *arena) {
+  const char *settings = arena_printf(arena, "webgpu %zu", (size_t)open_gpu(arena, "")->connection.device);
+  expect_no_work_between_calls(arena, "webgpu", settings);
+  const WebgpuGpu *other = open_gpu(arena, arena_printf(arena, "%s limits threads=128", settings));
+  EXPECT(other->scope_lock == open_gpu(arena, settings)->scope_lock);
+}
+
+UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(calls_of_opening), TEST(calls_of_runs), TEST(calls_of_copies),
+          TEST(calls_of_profiles), TEST(calls_of_products), TEST(mallocs), TEST(allocations), TEST(device_loss))
