@@ -41,6 +41,8 @@ static const Format FORMATS[] = {
     [FLOAT8_E8M0] = {{'f', 8, false}, 0, 127, NAN_IS_ALL_ONES},
     [25] = {.type = {'u', 2, false}},
     [26] = {.type = {'i', 2, false}},
+    [27] = {{'f', 6, false}, 3, 1, ALL_FINITE},
+    [28] = {{'f', 6, false}, 2, 3, ALL_FINITE},
 };
 
 static const Format *format_of(tercel_type type) { return &FORMATS[(size_t)type < COUNT_OF(FORMATS) ? type : 0]; }
@@ -71,7 +73,8 @@ uint64_t element_bits(const tercel_value *value, size_t index) {
   const uint8_t *data = tercel_value_data(value);
   size_t width = (size_t)width_of(value);
   if (width >= 8) return little_endian(data + index * (width / 8), (int)width / 8);
-  return (data[index * width / 8] >> (index * width % 8)) & ((1U << width) - 1);
+  size_t shift = index * width % 8;
+  return little_endian(data + index * width / 8, shift + width > 8 ? 2 : 1) >> shift & ((1U << width) - 1);
 }
 
 static int64_t sign_extended(uint64_t bits, int width) {

@@ -10,7 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from harness import BUILD, ROOT, run, succeeded
 
-WORD = re.compile(r"[~!]?(?P<name>\w+)(?P<variadic>\*)?(=(?P<values>[-\w|]+))?(@\d*\.\.\d*)?")
+WORD = re.compile(r"[~!]?(?P<name>\w+)(?P<variadic>\*)?(=(?P<values>[-\w|:]+))?(@\d*\.\.\d*)?")
 ROW = re.compile(r"^\| (\w+) \| (\d+) \| (\d+) \| \w+ \| `(.*)` \|$", re.MULTILINE)
 
 

@@ -270,8 +270,9 @@ Node *known_fold(KnownValues *values, Node *node) {
     is_uniform &= elements[i].number.integer == elements->number.integer && dim_same(elements[i].size, elements->size);
   }
   if (is_symbolic) return is_uniform && node->type == DT_I64 ? g_iota(node->graph, node->shape, elements->size) : node;
-  // Float weights are left to the passes, which keep track of where they come from.
-  if (dtype_is_float(node->type) && !is_uniform && node->is_constant) return node;
+  // Float weights are left to the passes, which keep track of where they come from. So are float reductions, whose
+  // operands a later operator may use to gain accuracy.
+  if (dtype_is_float(node->type) && node->is_constant && (!is_uniform || node->prim == PRIM_REDUCE)) return node;
   if (is_uniform) return g_literal(node->graph, node->type, node->shape, elements->number);
   uint8_t data[MAX_KNOWN_COUNT * sizeof(int64_t)];
   for (int64_t i = 0; i < count; i++) scalar_store(node->type, data, i, elements[i].number);
