@@ -109,14 +109,13 @@ static Node *phase_weights(Node *w, const Window *window, int groups) {
   at.dims[1] = graph_axis(graph, rank + 1);
   for (int i = 0; i < rank; i++) {
     int64_t taps = taps_per_phase(window, i);
-    w = spread_with_zeros(w, i + 2, window->dilation[i]);
     shape.dims[1 + i] = dim_const(window->stride[i]);
     shape.dims[rank + 2 + i] = dim_const(taps);
     Dim mirrored = dim_sub(dim_const(taps - 1), graph_axis(graph, rank + 2 + i));
     at.dims[i + 2] = dim_add(graph_axis(graph, 1 + i), dim_times(mirrored, window->stride[i]));
   }
   Shape merged = shape_spliced(&shape, 0, rank + 2, SHAPE(shape_product(&shape, 0, rank + 2)));
-  return g_reshape(g_padded_view(w, shape, at, NULL), merged);
+  return g_reshape(g_view(w, shape, at), merged);
 }
 
 // From y[N, steps..., groups * phases... * O] to [N, steps * phases..., groups * O].
@@ -139,20 +138,63 @@ static Node *interleave_phases(Node *y, const Window *window, Dim groups, Dim ou
 
 // The outputs that share a remainder by the stride (a phase) are a plain convolution with some of the weights. One
 // convolution makes all phases as channels, so no work is spent on zeros between the inputs.
+static Node *convolve_by_phases(Node *x, Node *w, const Window *window, ConvWindow conv) {
+  Dim steps[MAX_CONV_RANK];
+  for (int i = 0; i < window->rank; i++) {
+    conv.pad[i] = (int)taps_per_phase(window, i) - 1;
+    steps[i] = dim_plus(node_dim(x, i + 1), conv.pad[i]);
+  }
+  Node *weights = phase_weights(w, window, conv.groups);
+  return interleave_phases(g_conv(x, weights, conv, steps), window, dim_const(conv.groups), node_dim(w, 1));
+}
+
+// From [N, inputs..., groups, window..., O] to [N, outputs..., groups, O]: each output adds the products that reach it.
+static Node *add_overlaps(Node *products, const Window *window) {
+  Graph *graph = products->graph;
+  int rank = window->rank;
+  for (int i = 0; i < rank; i++) products = spread_with_zeros(products, rank + 2 + i, window->dilation[i]);
+  Shape shape = products->shape, at = graph_axes(graph, shape.rank);
+  for (int i = 0; i < rank; i++) {
+    int64_t taps = taps_per_phase(window, i), stride = window->stride[i];
+    Dim output = graph_axis(graph, 1 + i), step = dim_div(output, dim_const(stride));
+    shape.dims[1 + i] = dim_times(dim_plus(shape.dims[1 + i], taps - 1), stride);
+    shape.dims[rank + 2 + i] = dim_const(taps);
+    at.dims[1 + i] = dim_sub(step, graph_axis(graph, rank + 2 + i));
+    at.dims[rank + 2 + i] = dim_sub(output, dim_times(at.dims[1 + i], stride));
+  }
+  unsigned axes = ((1U << rank) - 1) << (rank + 2);
+  return drop_axes(g_reduce(MAP_ADD, g_padded_view(products, shape, at, NULL), axes), axes);
+}
+
+// A GEMM of each input pixel with every tap, and then col2im.
+static Node *convolve_by_col2im(Node *x, Node *w, const Window *window, ConvWindow conv) {
+  int rank = window->rank;
+  Dim groups = dim_const(conv.groups), channels = dim_div(node_dim(w, 0), groups);
+  w = g_reshape(w, shape_spliced(&w->shape, 0, 1, SHAPE(groups, channels)));
+  w = g_move_axis(g_move_axis(w, 2, rank + 2), 1, rank + 2);
+  Shape columns = shape_of(rank + 2, w->shape.dims), pointwise = SHAPE(shape_count(&columns));
+  for (int i = 0; i < rank; i++) shape_push(&pointwise, dim_const(1));
+  shape_push(&pointwise, channels);
+  Node *products = g_conv(x, g_reshape(w, pointwise), conv, &x->shape.dims[1]);
+  Node *y = add_overlaps(g_reshape(products, shape_spliced(&x->shape, rank + 1, rank + 2, columns)), window);
+  return g_reshape(y, shape_spliced(&y->shape, rank + 1, rank + 3, SHAPE(dim_mul(groups, node_dim(y, -1)))));
+}
+
+// Otherwise a phase would need weights of zero, which would carry an input's NaN to outputs that it does not reach.
+static bool fills_every_phase(const Window *window, const Node *w) {
+  for (int i = 0; i < window->rank; i++)
+    if (!dim_decide_eq(node_dim(w, i + 2), dim_const(taps_per_phase(window, i) * window->stride[i]))) return false;
+  return true;
+}
+
 static void lower_conv_transpose(Op *op) {
   Node *x = in(op, 0), *w = in(op, 1);
   Window window = transposed_window(op, x, w);
   ConvWindow conv = plain_window(op, window.rank);
   REQUIRE(dim_decide_eq(node_dim(x, 1), node_dim(w, 0)), "the weights %s do not fit the input %s",
           shape_string(op->arena, &w->shape), shape_string(op->arena, &x->shape));
-  Dim steps[MAX_CONV_RANK];
-  for (int i = 0; i < window.rank; i++) {
-    conv.pad[i] = (int)taps_per_phase(&window, i) - 1;
-    steps[i] = dim_plus(node_dim(x, i + 2), conv.pad[i]);
-  }
-  Node *weights = phase_weights(w, &window, conv.groups);
-  Node *y = interleave_phases(g_conv(channels_last(x), weights, conv, steps), &window, dim_const(conv.groups),
-                              node_dim(w, 1));
+  Node *y =
+      (fills_every_phase(&window, w) ? convolve_by_phases : convolve_by_col2im)(channels_last(x), w, &window, conv);
   for (int i = 0; i < window.rank; i++) {
     Dim growth = dim_sub(dim_add(window.before[i], window.output[i]), node_dim(y, i + 1));
     y = g_pad(y, i + 1, dim_times(window.before[i], -1), growth, NULL);
