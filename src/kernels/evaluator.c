@@ -122,19 +122,23 @@ static void analyse(Evaluator *e, const Expr *expr) {
   }
 }
 
+static bool body_has(const Body *body, MapOp op) {
+  for (int i = 0; i < body->exprs.count; i++)
+    if (body->exprs.items[i]->op == op) return true;
+  return false;
+}
+
 // Quick maths is allowed where its result is rounded to a half, and the user or a product has already chosen halves.
-// Likewise where an integer product is rounded to 8 bits again: a result may then be one level off.
+// Likewise where an integer product is rounded to 8 bits again, but for the quick tanh, which would move levels.
 static bool may_relax(const Gen *gen, const Body *body) {
   bool has_product = gen->step->kind == STEP_MATMUL || gen->step->kind == STEP_CONV;
   if (has_product && gen->step->product.b.buffer->type == DT_I8)
-    return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type);
+    return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type) &&
+           (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
   bool has_halves = gen->target->matrix_depth || gen->target->is_portable;
   if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !has_product) || !body_stores_halves(body)) return false;
-  for (int i = 0; i < body->exprs.count; i++) {
-    MapOp op = body->exprs.items[i]->op;
-    if (op == MAP_FLOOR || op == MAP_CEIL || op == MAP_ROUND) return false;
-  }
-  return body->stores.count > 0;
+  return body->stores.count > 0 && !body_has(body, MAP_FLOOR) && !body_has(body, MAP_CEIL) &&
+         !body_has(body, MAP_ROUND);
 }
 
 Evaluator *evaluator_create(Gen *gen, const Body *body, int lanes) {
@@ -256,15 +260,21 @@ static Val bind(Evaluator *e, const Expr *expr, int lane) {
 
 static bool is_map(const Expr *expr, MapOp op) { return expr->kind == EXPR_MAP && expr->op == op; }
 
-// The level before it is clamped. With a zero of 0 it may be left unrounded.
+// The level before it is clamped. With a zero of 0 it may be left unrounded. Its division is never the quick one,
+// which would move a tie to the wrong level.
 static Val unclamped_level(Evaluator *e, const Requantization *rule, int lane, bool must_round) {
   KirBuilder *k = e->gen->k;
   const Expr *source = rule->source;
-  if (!rule->zero && !must_round) return value_of(e, source, lane);
-  if (!e->relaxed || !is_map(source, MAP_DIV) || source->operands[1]->kind != EXPR_LITERAL)
-    return requantized_level(k, rule, value_of(e, source, lane), 0);
-  Val x = value_of(e, source->operands[0], lane);
-  return requantized_level(k, rule, x, k_real(k, KIR_F32, 1 / source->operands[1]->literal.real));
+  Val level;
+  if (e->relaxed && is_map(source, MAP_DIV)) {
+    const Expr *scale = source->operands[1];
+    Val x = value_of(e, source->operands[0], lane);
+    level = scale->kind == EXPR_LITERAL ? quotient_by_scale(k, x, scale->literal.real)
+                                        : k_binary(k, KIR_DIV, x, value_of(e, scale, lane));
+  } else {
+    level = value_of(e, source, lane);
+  }
+  return rule->zero || must_round ? requantized_level(k, rule, level) : level;
 }
 
 // Shortcuts that span several operations.

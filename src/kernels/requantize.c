@@ -1,6 +1,8 @@
 // Conversions run at a fraction of the rate of arithmetic, so levels are rounded by addition, or while they are packed.
 #include "kernels/requantize.h"
 
+#include <math.h>
+
 enum { ROUNDING_ADDEND = 3 << 22 }; // floats around it are whole numbers
 
 // Moves to the first operand of this operation on a literal, which must be a small whole number.
@@ -26,10 +28,18 @@ bool requantization_match(const Expr *expr, Requantization *found) {
          found->high == found->low + UINT8_MAX;
 }
 
-Val requantized_level(KirBuilder *k, const Requantization *rule, Val x, Val factor) {
-  Val addend = k_real(k, KIR_F32, ROUNDING_ADDEND);
-  return k_sub(k, factor ? k_fma(k, x, factor, addend) : k_add(k, x, addend),
-               k_real(k, KIR_F32, ROUNDING_ADDEND - rule->zero));
+Val quotient_by_scale(KirBuilder *k, Val x, double scale) {
+  // The reciprocal is the sum of two floats of one sign, so that an infinite x gives no NaN.
+  float high = (float)(1 / scale);
+  if (fabsf(high) > fabs(1 / scale)) high = nextafterf(high, 0);
+  float low = (float)(1 / scale - high);
+  if (!isnormal(high) || !isnormal(low)) return k_binary(k, KIR_DIV, x, k_real(k, KIR_F32, scale));
+  Val rest = k_mul(k, x, k_real(k, KIR_F32, low));
+  return k_fma(k, x, k_real(k, KIR_F32, high), rest);
+}
+
+Val requantized_level(KirBuilder *k, const Requantization *rule, Val x) {
+  return k_sub(k, k_add(k, x, k_real(k, KIR_F32, ROUNDING_ADDEND)), k_real(k, KIR_F32, ROUNDING_ADDEND - rule->zero));
 }
 
 void store_saturated(KirBuilder *k, DType type, KirAddress address, int count, const Val *levels, Val mask) {

@@ -11,8 +11,10 @@ typedef struct Requantization {
 } Requantization;
 
 bool requantization_match(const Expr *expr, Requantization *found);
-// round(x * factor) + zero. It is exact wherever it lies within the range. `factor` may be no value.
-Val requantized_level(KirBuilder *k, const Requantization *rule, Val x, Val factor);
+// x / scale in two instructions. It is exact wherever the quotient is a float, so ties between levels stay ties.
+Val quotient_by_scale(KirBuilder *k, Val x, double scale);
+// round(x) + zero. It is exact wherever it lies within the range.
+Val requantized_level(KirBuilder *k, const Requantization *rule, Val x);
 // Rounds and clamps 1, 2, 4, 8 or 16 floats, and stores them as adjacent elements. Needs tensor cores.
 void store_saturated(KirBuilder *k, DType type, KirAddress address, int count, const Val *levels, Val mask);
 
