@@ -6,9 +6,14 @@ import pytest
 
 from harness import gpu_backends, on_backend, slow, succeeded
 from random_graphs import HALF_TOLERANCE, write_case
+from random_graphs.graph import FIRST_EDGE_SEED
 
 BATCH = 20
 QUICK_BATCHES, ALL_BATCHES = 2, 25
+BATCHES = [
+    *(slow(batch, when=batch >= QUICK_BATCHES) for batch in range(ALL_BATCHES)),
+    *(slow(FIRST_EDGE_SEED // BATCH + batch, when=batch > 0) for batch in range(6)),
+]
 MODES = {
     "fp32": [],
     "unfused": ["--option=fuse=off"],
@@ -31,7 +36,7 @@ def batch_folder(tmp_path_factory):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("batch", [slow(batch, when=batch >= QUICK_BATCHES) for batch in range(ALL_BATCHES)])
+@pytest.mark.parametrize("batch", BATCHES)
 def test_random_graphs(batch_folder, batch, mode, backend, monkeypatch):
     # Every other batch leaves the best tiling of each product for another one.
     monkeypatch.setenv("TERCEL_TILING_RANK", str(batch * 7 if batch % 2 else 0))

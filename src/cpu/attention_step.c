@@ -1,5 +1,6 @@
 // Attention steps. A task takes a block of queries through all keys, a block at a time, with a running softmax.
 #include <float.h>
+#include <math.h>
 #include <string.h>
 
 #include "cpu/evaluator.h"
@@ -116,8 +117,9 @@ static void attend(Task *task) {
     multiply_block(task->simd, &scratch->workspace, &weights, &values, output);
     output->accumulate = true;
   }
+  float of_nothing = job->kernel->step->attention.rule.empty_row_is_nan ? NAN : 0;
   for (int row = 0; row < output->rows; row++)
-    scratch->totals[row] = scratch->totals[row] == 0 ? 0 : 1 / scratch->totals[row];
+    scratch->totals[row] = scratch->totals[row] == 0 ? of_nothing : 1 / scratch->totals[row];
   scale(task->simd, tile_of_floats(output->result, output->stride, output->rows, output->columns),
         (Value){(char *)scratch->totals, sizeof(float), false});
 }

@@ -204,8 +204,8 @@ static void execute(const Evaluator *evaluator, const Instruction *instruction, 
   case OP_MAP: slot->value = map(evaluator, instruction, home); break;
   case OP_REDUCE: slot->value = reduce(evaluator, instruction, home); break;
   case OP_STORE: store(evaluator, instruction); break;
-  case OP_ADD_TO_RESULT: {
-    Value operands[] = {value_of_tile(evaluator->result), evaluator->slots[instruction->operands[0]].value};
+  case OP_SUM_TO_RESULT: {
+    Value operands[] = {*value_operand(evaluator, instruction, 0), *value_operand(evaluator, instruction, 1)};
     evaluator->run->simd->floats[MAP_ADD](&evaluator->result, operands);
     break;
   }

@@ -199,6 +199,21 @@ static int compile_expr(Compiler *compiler, const Expr *expr) {
   }
 }
 
+static int keep_bits(Compiler *compiler, int value, int bits) {
+  int mask = emit_literal(compiler, DT_I32, (Scalar){.integer = bits});
+  return emit_operation(compiler, MAP_AND, DT_I32, DT_I32, (int[]){value, mask});
+}
+
+static void compile_bias(Compiler *compiler, const Expr *bias) {
+  int value = compiler->values[bias->id], scores = compile_expr(compiler, &(Expr){.kind = EXPR_RESULT});
+  if (bias->type == DT_I32) {
+    int replaces = keep_bits(compiler, value, BIAS_REPLACES), zero = emit_literal(compiler, DT_F32, (Scalar){0});
+    scores = emit_operation(compiler, MAP_SELECT, DT_F32, DT_F32, (int[]){replaces, zero, scores});
+    value = keep_bits(compiler, value, ~BIAS_REPLACES);
+  }
+  emit(compiler, (Instruction){.code = OP_SUM_TO_RESULT}, 2, (int[]){scores, value});
+}
+
 static bool body_reads(const Body *body, const Buffer *buffer) {
   for (int i = 0; i < body->exprs.count; i++)
     if (body->exprs.items[i]->kind == EXPR_LOAD && body->exprs.items[i]->buffer == buffer) return true;
@@ -233,7 +248,7 @@ static void compile_body(Compiler *compiler, const Body *body) {
 }
 
 static bool has_effect(const Instruction *instruction) {
-  return instruction->code == OP_STORE || instruction->code == OP_ADD_TO_RESULT || instruction->code == OP_BIND;
+  return instruction->code == OP_STORE || instruction->code == OP_SUM_TO_RESULT || instruction->code == OP_BIND;
 }
 
 enum { EVERY_LEVEL = -1, LAST_LEVEL = -2 };
@@ -283,15 +298,12 @@ static void assign_registers(Arena *arena, Routine *routine) {
 }
 
 const Routine *routine_compile(Arena *arena, const Simd *simd, const Body *body, int across, int down, bool ordered,
-                               const Expr *addend) {
+                               const Expr *bias) {
   Routine *routine = NEW(arena, Routine, 1);
   *routine = (Routine){.body = body, .across = across, .down = down, .ordered = ordered};
   Compiler compiler = {.arena = arena, .simd = simd, .routine = routine, .values = NEW(arena, int, body->exprs.count)};
   compile_body(&compiler, body);
-  if (addend) {
-    int value = change_held_type(&compiler, compiler.values[addend->id], addend->type, DT_F32);
-    emit(&compiler, (Instruction){.code = OP_ADD_TO_RESULT}, 1, &value);
-  }
+  if (bias) compile_bias(&compiler, bias);
   routine->whole = select_pass(arena, routine, EVERY_LEVEL);
   assign_registers(arena, routine);
   int levels = 0;

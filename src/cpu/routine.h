@@ -32,8 +32,8 @@ typedef enum Opcode {
   OP_MAP,
   OP_REDUCE,
   // These give nothing.
-  OP_STORE, // (index, value)
-  OP_ADD_TO_RESULT,
+  OP_STORE,         // (index, value)
+  OP_SUM_TO_RESULT, // (a, b)
 } Opcode;
 
 static inline Opcode opcode_of_atom(const DimAtom *atom) {
@@ -80,8 +80,8 @@ struct Routine {
   LIST(Pass) passes;
 };
 
-// With `addend`, the routine adds that expression to the result in place.
+// With `bias`, the routine applies that expression to the result in place, as attention does to its scores.
 const Routine *routine_compile(Arena *arena, const Simd *simd, const Body *body, int across, int down, bool ordered,
-                               const Expr *addend);
+                               const Expr *bias);
 
 #endif

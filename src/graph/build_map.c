@@ -1,4 +1,6 @@
 // Builds element-wise nodes.
+#include <math.h>
+
 #include "graph/node.h"
 
 static bool is_comparison(MapOp op) { return op == MAP_EQ || op == MAP_LT || op == MAP_LE; }
@@ -16,7 +18,11 @@ static Node *small_power(Node *x, double exponent) {
     Node *inverse = small_power(x, -exponent);
     return inverse ? g_div(g_number(x->graph, x->type, 1), inverse) : NULL;
   }
-  if (exponent == 0.5) return g_unary(MAP_SQRT, x);
+  // Unlike a root, a power of minus zero or of minus infinity is positive.
+  if (exponent == 0.5) {
+    Node *base = g_select(g_with_number(MAP_EQ, x, -INFINITY), g_number(x->graph, x->type, INFINITY), x);
+    return g_unary(MAP_ABS, g_unary(MAP_SQRT, base));
+  }
   if (exponent == 1) return x;
   if (exponent != 2 && exponent != 3 && exponent != 4) return NULL;
   Node *square = g_mul(x, x);

@@ -95,7 +95,7 @@ Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes) {
 static void require_heads(const Node *q, const Node *k, const Node *v, const Node *bias) {
   require_same_type("attention", q, k);
   require_same_type("attention", q, v);
-  if (!dtype_is_float(q->type) || (bias && !dtype_is_float(bias->type)))
+  if (!dtype_is_float(q->type) || (bias && !dtype_is_float(bias->type) && bias->type != DT_I32))
     fail(ERROR_MODEL, "attention is not defined on %s", dtype_name(dtype_is_float(q->type) ? bias->type : q->type));
   if (q->shape.rank != 4 || k->shape.rank != 4 || v->shape.rank != 4 ||
       !dim_decide_eq(node_dim(q, 3), node_dim(k, 3)) || !dim_decide_eq(node_dim(k, 2), node_dim(v, 2)))

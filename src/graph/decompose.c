@@ -66,6 +66,12 @@ static Node *hide_later_keys(Node *scores, Dim offset) {
   return g_select(g_binary(MAP_LE, key, last_seen), scores, g_number(graph, scores->type, -INFINITY));
 }
 
+static Node *with_bias(Node *scores, Node *bias) {
+  if (bias->type != DT_I32) return g_add(scores, g_cast(bias, scores->type));
+  Node *value = g_bitcast(g_with_number(MAP_AND, bias, ~BIAS_REPLACES), DT_F32);
+  return g_select(g_cast(g_with_number(MAP_AND, bias, BIAS_REPLACES), DT_BOOL), value, g_add(scores, value));
+}
+
 static Node *decompose_attention(const Node *node) {
   const AttentionRule *rule = &node->attention;
   Node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
@@ -74,10 +80,11 @@ static Node *decompose_attention(const Node *node) {
   if (scale_first) q = g_with_number(MAP_MUL, q, rule->scale);
   Node *scores = g_cast(g_contract(q, g_move_axis(k, 2, 3)), node->type == DT_F64 ? DT_F64 : DT_F32);
   if (!scale_first) scores = g_with_number(MAP_MUL, scores, rule->scale);
-  if (node->input_count > 3) scores = g_add(scores, g_cast(node->inputs[3], scores->type));
+  if (node->input_count > 3) scores = with_bias(scores, node->inputs[3]);
   if (rule->causal) scores = hide_later_keys(scores, rule->causal_offset);
   Node *weights = g_softmax(scores, 3);
-  if (node->input_count > 3 || (rule->causal && !dim_proves_le(dim_const(0), rule->causal_offset))) {
+  bool may_see_nothing = node->input_count > 3 || (rule->causal && !dim_proves_le(dim_const(0), rule->causal_offset));
+  if (may_see_nothing && !rule->empty_row_is_nan) {
     Node *sees_nothing = g_with_number(MAP_EQ, g_reduce(MAP_MAX, scores, 1u << 3), -INFINITY);
     weights = g_select(sees_nothing, g_number(node->graph, scores->type, 0), weights);
   }

@@ -50,10 +50,16 @@ typedef struct ConvWindow {
   int pad[MAX_CONV_RANK]; // zeros before the data; the output's size implies those after it
 } ConvWindow;
 
-// softmax(scale * q k' + bias) v. A row whose scores are all minus infinity gives zeros.
+// softmax(scale * q k' + bias) v.
+//
+// An int32 bias is a tagged one: the bits of a float32 whose lowest bit is a flag. Where the flag is set, the float
+// replaces the score, as a Where does, so that not even a NaN is left of it. One load thus serves both kinds of mask.
+enum { BIAS_REPLACES = 1 };
+
 typedef struct AttentionRule {
   double scale;
-  bool causal; // query s sees key t only if t <= s + causal_offset
+  bool empty_row_is_nan; // a row whose scores are all minus infinity gives NaN, as in a softmax, instead of zeros
+  bool causal;           // query s sees key t only if t <= s + causal_offset
   Dim causal_offset;
 } AttentionRule;
 
@@ -99,6 +105,8 @@ struct Node {
   };
 };
 
+// The type in which values of this type are computed. A partial result loses nothing when it is stored in it.
+static inline DType dtype_widened(DType type) { return dtype_is_half(type) ? DT_F32 : type; }
 // A negative axis counts from the end.
 static inline Dim node_dim(const Node *node, int axis) {
   return node->shape.dims[axis < 0 ? node->shape.rank + axis : axis];

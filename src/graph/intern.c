@@ -58,7 +58,7 @@ static void describe(Description *description, const Node *node) {
     break;
   case PRIM_ATTENTION:
     add_word(description, (uint64_t)(Scalar){.real = node->attention.scale}.integer);
-    add_word(description, node->attention.causal);
+    add_word(description, 2 * node->attention.empty_row_is_nan + node->attention.causal);
     add_dim(description, node->attention.causal_offset);
     break;
   }

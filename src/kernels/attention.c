@@ -78,6 +78,16 @@ void scores_preload_bias(const Scores *s, Val first_key) {
 // Without a bias the scale joins the exponent's own factor. A bias may be so large that this would overflow.
 static bool scales_early(const Scores *s) { return s->bias || !(s->step->attention.rule.scale > 0); }
 
+// `bias` may be no value.
+static Val biased_score(const Scores *s, Val product, Val bias) {
+  KirBuilder *k = s->k;
+  Val scale = real(s, s->step->attention.rule.scale);
+  if (!bias || k_type(k, bias) == KIR_F32) return k_fma(k, product, scale, bias ? bias : real(s, 0));
+  Val value = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));
+  Val is_added = k_with(k, KIR_EQ, k_with(k, KIR_AND, bias, BIAS_REPLACES), 0);
+  return k_select(k, is_added, k_fma(k, product, scale, value), value);
+}
+
 static void add_bias(const Scores *s, Val first_key) {
   KirBuilder *k = s->k;
   for (int row = 0; row < s->rows; row++) {
@@ -88,8 +98,7 @@ static void add_bias(const Scores *s, Val first_key) {
         bias = evaluator_value(s->bias, &point, s->step->attention.bias);
       }
       Val score = k_get(k, score_at(s, row, column));
-      k_set(k, score_at(s, row, column),
-            k_fma(k, score, real(s, s->step->attention.rule.scale), bias.at[column % s->bias_lanes]));
+      k_set(k, score_at(s, row, column), biased_score(s, score, bias.at[column % s->bias_lanes]));
     }
   }
 }
@@ -203,7 +212,8 @@ void scores_finish(const Scores *s) {
 }
 
 Val scores_inverse(const Scores *s, Val total) {
-  return k_select(s->k, k_binary(s->k, KIR_EQ, total, real(s, 0)), real(s, 0), k_unary(s->k, KIR_FAST_RCP, total));
+  Val of_nothing = real(s, s->step->attention.rule.empty_row_is_nan ? NAN : 0);
+  return k_select(s->k, k_binary(s->k, KIR_EQ, total, real(s, 0)), of_nothing, k_unary(s->k, KIR_FAST_RCP, total));
 }
 
 KirBuilder *scores_begin_blocks(Scores *s, const char *loop, int threads, int most_bias_lanes) {
@@ -241,7 +251,7 @@ Point scores_bias_point(const Scores *s, Point query, Val key_vector) {
 Val scores_adjust(const Scores *s, Val product, Val bias, Val query, Val key) {
   KirBuilder *k = s->k;
   const AttentionRule *rule = &s->step->attention.rule;
-  Val score = scales_early(s) ? k_fma(k, product, real(s, rule->scale), bias ? bias : real(s, 0)) : product;
+  Val score = scales_early(s) ? biased_score(s, product, bias) : product;
   if (!rule->causal && dim_proves_multiple(s->step->attention.keys, s->block_keys)) return score;
   return k_select(k, k_binary(k, KIR_LT, key, key_end(s, query)), score, real(s, -INFINITY));
 }

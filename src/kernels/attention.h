@@ -42,7 +42,7 @@ Point scores_query_point(const Scores *scores, Val row); // of the block
 Point scores_bias_point(const Scores *scores, Point query, Val key_vector);
 // Makes a product of a query and a key ready for scores_weight. `bias` may be no value.
 Val scores_adjust(const Scores *scores, Val product, Val bias, Val query, Val key);
-Val scores_inverse(const Scores *scores, Val total); // 0 for a row that saw no key
+Val scores_inverse(const Scores *scores, Val total); // 0 or NaN, by the rule, for a row that saw no key
 
 void scores_declare(Scores *scores);
 // Starts on the subgroup's queries in one head.

@@ -8,8 +8,6 @@ enum { MAX_CHAIN = 12, MAX_VIEWS = 8 };
 
 // A score this far below the others gets no weight.
 static const double HIDING = -1e4;
-// Adding this in float32 leaves no trace of a score, just as replacing the score would.
-static const double ERASING = -1e30;
 
 // Adds factor * values to the scores; or, with a condition, puts that in their place where it equals `hides_if`.
 typedef struct Mask {
@@ -26,6 +24,7 @@ typedef struct Scores {
   int mask_count;
   Mask masks[MAX_CHAIN]; // the last one applied comes first
   Shape by_heads;        // the last shape met that has four axes
+  bool is_nan_guarded;   // weights that are NaN are replaced with zeros
 } Scores;
 
 static bool are_equal(Dim a, Dim b) { return dim_hint(a) == dim_hint(b) && dim_decide_eq(a, b); }
@@ -119,12 +118,13 @@ static const Node *nan_guarded(const Node *node) {
 }
 
 // The input of the softmax that gives these weights, or NULL.
-static Node *trace_softmax(const Survey *survey, const Node *node) {
+static Node *trace_softmax(const Survey *survey, const Node *node, Scores *scores) {
   for (int depth = 0, users = 1; depth < MAX_CHAIN && user_count(survey, node) == users; depth++) {
     const Node *guarded = nan_guarded(node);
     if (guarded || keeps_elements(node)) {
       node = guarded ? guarded : node->inputs[0];
       users = guarded ? 2 : 1;
+      scores->is_nan_guarded |= guarded != NULL;
       continue;
     }
     if (!node_is_map(node, MAP_DIV) || !node_is_map(node->inputs[0], MAP_EXP)) return NULL;
@@ -182,7 +182,7 @@ static Node *reshape_mask(Node *mask, const Shape *by_heads) {
   return g_broadcast(g_reshape(mask, SHAPE(node_dim(mask, -2), node_dim(mask, -1))), *by_heads);
 }
 
-// The masks as one float32 addend. NULL if that would change the rows whose keys are all hidden.
+// What the masks make of a score of 0, in float32.
 static Node *combine_masks(const Survey *survey, const Scores *scores, const Shape *by_heads) {
   Graph *graph = scores->product->graph;
   Node *bias = g_literal(graph, DT_F32, *by_heads, (Scalar){.real = 0});
@@ -195,12 +195,8 @@ static Node *combine_masks(const Survey *survey, const Scores *scores, const Sha
       bias = g_add(bias, g_with_number(MAP_MUL, g_cast(values, DT_F32), mask->factor));
       continue;
     }
-    double value = mask->values->literal.real * mask->factor;
-    if (scores->mask_count == 1) value = fmin(value, ERASING);
-    // Half types hold nothing lower, and there the sum of two masks overflows anyway.
-    if (value > ERASING && !dtype_is_half(mask->values->type)) return NULL;
     Node *condition = reshape_mask(survey->rewritten[mask->condition->id], by_heads);
-    Node *fill = g_number(graph, DT_F32, value);
+    Node *fill = g_number(graph, DT_F32, mask->values->literal.real * mask->factor);
     bias = mask->hides_if ? g_select(condition, fill, bias) : g_select(condition, bias, fill);
   }
   return bias;
@@ -234,6 +230,27 @@ static Node *simplify_bias(Node *bias, AttentionRule *rule) {
   return bias;
 }
 
+static bool hides_only_later_keys(Node *hidden, const AttentionRule *rule) {
+  MaskShape shape = mask_shape(hidden);
+  if (shape.kind == MASK_UNKNOWN || shape.lower.integer) return false;
+  return shape.kind == MASK_UNIFORM || (rule->causal && dim_proves_le(rule->causal_offset, shape.offset));
+}
+
+// Tags the bias if a mask replaces scores that the causal rule does not hide anyway.
+static Node *tag_replacements(const Survey *survey, const Scores *scores, const Shape *by_heads, Node *bias,
+                              const AttentionRule *rule) {
+  if (!bias) return NULL;
+  Node *replaced = g_number(bias->graph, DT_BOOL, 0);
+  for (const Mask *mask = scores->masks; mask < scores->masks + scores->mask_count; mask++) {
+    if (!mask->condition) continue;
+    Node *condition = reshape_mask(survey->rewritten[mask->condition->id], by_heads);
+    Node *hidden = mask->hides_if ? condition : g_unary(MAP_NOT, condition);
+    if (!hides_only_later_keys(hidden, rule)) replaced = g_binary(MAP_OR, replaced, hidden);
+  }
+  if (node_is_number(replaced, 0)) return bias;
+  return g_binary(MAP_OR, g_with_number(MAP_AND, g_bitcast(bias, DT_I32), ~BIAS_REPLACES), g_cast(replaced, DT_I32));
+}
+
 // The queries, which take a temperature in place of the scores.
 static Node *tempered_queries(const Survey *survey, const Scores *scores, Node *q) {
   const Node *tempered = scores->tempered;
@@ -244,13 +261,13 @@ static Node *tempered_queries(const Survey *survey, const Scores *scores, Node *
 }
 
 static Node *build_attention(const Survey *survey, const Scores *scores, Node *v) {
-  AttentionRule rule = {.scale = scores->scale};
+  AttentionRule rule = {.scale = scores->scale, .empty_row_is_nan = !scores->is_nan_guarded};
   Node *q = without_scale(survey->rewritten[scores->product->inputs[0]->id], &rule.scale, 0);
   Node *k = without_scale(survey->rewritten[scores->product->inputs[1]->id], &rule.scale, 0);
   Shape by_heads = shape_by_heads(scores, q);
-  Node *bias = combine_masks(survey, scores, &by_heads);
-  if (!bias || !isnormal((float)rule.scale)) return NULL;
-  bias = simplify_bias(bias, &rule);
+  if (!isnormal((float)rule.scale)) return NULL;
+  Node *bias = simplify_bias(combine_masks(survey, scores, &by_heads), &rule);
+  bias = tag_replacements(survey, scores, &by_heads, bias, &rule);
   DType type = q->type == v->type ? v->type : DT_F32;
   q = g_cast(reshape_matrices(tempered_queries(survey, scores, q), &by_heads), type);
   k = g_cast(reshape_matrices(transpose_matrices(k), &by_heads), type);
@@ -260,8 +277,8 @@ static Node *build_attention(const Survey *survey, const Scores *scores, Node *v
 static Node *recognize(Survey *survey, const Node *old, Node *twin) {
   // Constant keys or values are weights, which a contract reads in a packed form.
   if (old->prim != PRIM_CONTRACT || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return twin;
-  const Node *weights = old->inputs[0], *logits = trace_softmax(survey, weights);
   Scores scores = {.scale = 1};
+  const Node *weights = old->inputs[0], *logits = trace_softmax(survey, weights, &scores);
   if (!logits || !trace_scores(survey, logits, 2, 0, &scores) || scores.product->inputs[1]->is_constant) return twin;
   Dim keys = node_dim(weights, -1);
   if (!are_equal(node_dim(logits, -1), keys) || !has_matrices(&scores.product->shape, node_dim(weights, -2), keys))

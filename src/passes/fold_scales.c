@@ -1,8 +1,20 @@
 // Folds arithmetic with per-channel constants, such as batch norm, into the weights of the product before it.
 // What is left is one constant add, directly after the product.
+#include <math.h>
+
 #include "passes/pass.h"
 
 enum { MAX_CHAIN = 16 };
+
+// Within this factor of 1, a scale cannot take a float32 weight of any usual size out of range.
+static const double WIDEST_SCALE = 0x1p40;
+// A shift that is this many times what remains of it was there to round the product, so it must really be added.
+static const double CANCELLATION = 0x1p10;
+
+typedef struct Settings {
+  const Target *target;
+  Precision precision;
+} Settings;
 
 // product * scale + shift
 typedef struct Affine {
@@ -47,6 +59,44 @@ static bool absorb_map(Affine *affine, const Node *map, const Node *carried, int
   return true;
 }
 
+typedef struct Proof {
+  const Affine *stages; // after each map of the chain
+  int count;
+  bool holds;
+} Proof;
+
+// The magnitude in one channel. A vector of one element serves them all.
+static double magnitude(const Node *vector, const Scalar *elements, int64_t channel) {
+  return fabs(elements[channel % shape_count(&vector->shape).constant].real);
+}
+
+// Whether the folded form gives what the chain gives, but for rounding, and has NaN and infinity in the same places.
+static void prove(Arena *scratch, void *context) {
+  Proof *proof = context;
+  const Scalar *earlier = NULL;
+  for (const Affine *stage = proof->stages; stage < proof->stages + proof->count; stage++) {
+    const Scalar *scales = constant_elements(scratch, stage->scale), *shifts = constant_elements(scratch, stage->shift);
+    if (!scales || !shifts) return;
+    bool is_addition = earlier && (stage->scale == stage[-1].scale || node_is_map(stage->scale, MAP_NEG));
+    int64_t channels = MAX(shape_count(&stage->scale->shape).constant, shape_count(&stage->shift->shape).constant);
+    for (int64_t i = 0; i < channels; i++) {
+      double scale = magnitude(stage->scale, scales, i), shift = magnitude(stage->shift, shifts, i);
+      if (!isfinite(shift) || !(scale <= WIDEST_SCALE) || (scale != 0 && scale < 1 / WIDEST_SCALE)) return;
+      if (is_addition && magnitude(stage[-1].shift, earlier, i) > CANCELLATION * fmax(scale, shift)) return;
+    }
+    earlier = shifts;
+  }
+  proof->holds = true;
+}
+
+// Scaled weights would be rounded again in a narrower type than the epilogue's float32, and float16 also lacks the
+// range. Only float32 weights that become bfloat16 lose nothing more than they would unscaled.
+static bool can_scale_weights(const Settings *settings, const Node *product) {
+  if (product->prim == PRIM_CONV && conv_is_depthwise(product)) return true;
+  DType operand = target_operand_type(settings->target, settings->precision, product->type);
+  return operand != DT_F16 && !(operand == DT_BF16 && product->type == DT_BF16);
+}
+
 static Node *scale_weights(const Node *product, Node *scale) {
   Node *weights = product->inputs[1];
   if (product->prim == PRIM_CONTRACT || !scale->shape.rank) return g_mul(weights, scale);
@@ -57,17 +107,27 @@ static Node *scale_weights(const Node *product, Node *scale) {
 static Node *fold_chain(const Survey *survey, const Node *product, const Node *const *chain, int length) {
   Graph *graph = product->graph;
   Affine affine = {g_number(graph, product->type, 1), g_number(graph, product->type, 0)};
+  Affine stages[MAX_CHAIN];
+  Proof proof = {.stages = stages};
   int axis = product->shape.rank - 1;
   for (int i = length - 1; i >= 0; i--) {
     if (chain[i]->prim == PRIM_VIEW)
       axis = follow_axis(chain[i], axis);
-    else if (!absorb_map(&affine, chain[i], i + 1 < length ? chain[i + 1] : product, axis))
+    else if (absorb_map(&affine, chain[i], i + 1 < length ? chain[i + 1] : product, axis))
+      stages[proof.count++] = affine;
+    else
       return NULL;
     if (axis < 0) return NULL;
   }
   // A second copy of the weights is too much to pay for one factor, or for weights that others need as they are.
   bool is_worth_a_copy = affine.scale->prim != PRIM_LITERAL && user_count(survey, product->inputs[1]) == 1;
-  if (!node_is_number(affine.scale, 1) && !is_worth_a_copy) return NULL;
+  bool is_scaled = !node_is_number(affine.scale, 1);
+  if (is_scaled && !(is_worth_a_copy && can_scale_weights(survey->context, product))) return NULL;
+  // A lone bias is only moved, so its values need not be read.
+  if (is_scaled || proof.count > 1) {
+    with_scratch_arena(prove, &proof);
+    if (!proof.holds) return NULL;
+  }
 
   const char *origin = graph->origin;
   graph->origin = product->origin;
@@ -94,4 +154,6 @@ static Node *fold(Survey *survey, const Node *old, Node *twin) {
   return twin;
 }
 
-void fold_channel_scales(Graph *graph) { rewrite_with_survey(graph, fold, NULL); }
+void fold_channel_scales(Graph *graph, const Target *target, Precision precision) {
+  rewrite_with_survey(graph, fold, &(Settings){target, precision});
+}

@@ -7,7 +7,7 @@
 
 void recognize_attention(Graph *graph);
 void multiply_integers(Graph *graph, const Target *target);
-void fold_channel_scales(Graph *graph);
+void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
 void fold_conv_padding(Graph *graph);
 void turn_patch_convs_into_contracts(Graph *graph);
 void turn_outer_products_into_maps(Graph *graph);
@@ -18,7 +18,7 @@ void split_long_sorts(Graph *graph);
 void split_long_scans(Graph *graph);
 void sort_crowded_scatters(Graph *graph);
 void spread_contracts(Graph *graph);
-void narrow_integer_powers(Graph *graph);
+void avoid_float64(Graph *graph);
 
 // A rewrite that can look at the old graph as a whole. The arrays go by the ids of old nodes.
 typedef struct Survey {
@@ -39,8 +39,8 @@ static inline bool has_constant_weights(const Node *node) {
 }
 // The constant vector of which the node is a broadcast along every other axis, or NULL.
 Node *constant_along(Node *node, int axis);
-// Partial results are stored in this type, and lose nothing there.
-static inline DType widened(DType type) { return dtype_is_half(type) ? DT_F32 : type; }
+// The elements of a small constant made by maps and views, in the arena; or NULL. Its sources count as inspected.
+const Scalar *constant_elements(Arena *arena, const Node *node);
 Dim axes_length(const Node *x, unsigned axes); // the product of their sizes
 // Pads the axis with `fill` to whole chunks, and splits it in two: the chunk, and the place in it.
 Node *in_chunks(Node *x, int axis, int chunk, Node *fill);

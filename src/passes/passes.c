@@ -2,19 +2,19 @@
 #include "passes/pass.h"
 
 void passes_run(Graph *graph, const Target *target, Precision precision, bool optimize) {
+  if (target->lacks_float64) avoid_float64(graph);
   if (optimize) {
     recognize_attention(graph);
     fold_conv_padding(graph);
   }
   multiply_integers(graph, target);
   if (optimize) {
-    fold_channel_scales(graph);
+    fold_channel_scales(graph, target, precision);
     turn_patch_convs_into_contracts(graph);
     turn_outer_products_into_maps(graph);
     // By now attention has taken the scales of queries and keys, and each bias directly follows its product.
     merge_sibling_contracts(graph, target);
   }
-  if (target->lacks_float64) narrow_integer_powers(graph);
   if (optimize && !target->is_cpu) {
     sort_crowded_scatters(graph);
     split_long_sorts(graph);

@@ -110,7 +110,7 @@ static Node *sort_scatter(void *context, const Node *old, Node *node) {
     return node;
   for (int axis = 0; axis < node->shape.rank; axis++)
     if (node->indexed.operand[axis]) indices[axis] = node->inputs[node->indexed.operand[axis]];
-  DType type = widened(node->type);
+  DType type = dtype_widened(node->type);
   MapOp op = node->indexed.combine;
   Node *totals = totals_of(op, by_roles(g_cast(updates, type), roles), keys_of(node, roles));
   Node *before = g_cast(g_gather(target, updates->shape, node->indexed.at, indices), type);

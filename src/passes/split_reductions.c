@@ -60,11 +60,16 @@ static Node *chunked(Node *x, Chunking chunking, Scalar fill) {
   for (int i = 0; i < x->shape.rank; i++)
     if (chunking.cut >> i & 1) order[placed++] = i;
   shape_push(&shape, axes_length(x, chunking.cut));
-  x = g_cast(g_reshape(g_transpose(x, order), shape), widened(x->type));
+  x = g_reshape(g_transpose(x, order), shape);
   return in_chunks(x, shape.rank - 1, chunking.chunk, g_literal(x->graph, x->type, (Shape){0}, fill));
 }
 
 static Node *reduce_chunks(MapOp op, Node *chunks) { return g_reduce(op, chunks, 1u << (chunks->shape.rank - 1)); }
+
+static bool follows_sum_of(const Node *node, const Node *x) {
+  while (node != x && (node->prim == PRIM_MAP || node->prim == PRIM_VIEW)) node = node->inputs[0];
+  return node->prim == PRIM_REDUCE && node->reduce.op == MAP_ADD && node->inputs[0] == x;
+}
 
 // For the sum of (x - centre)^2 with one centre for the whole sum, gives the difference.
 static const Node *squared_deviation(const Node *reduce) {
@@ -97,19 +102,23 @@ static Node *squares_of_chunks(const Node *deviation, Chunking chunking) {
   return g_add(reduce_chunks(MAP_ADD, g_mul(within, within)), g_mul(g_mul(between, between), g_cast(counts, DT_F32)));
 }
 
-// First reduces chunks of the axes `cut`, and then the chunks together with the reduction's other axes.
-static Node *in_two_stages(const Node *reduce, unsigned cut, int chunk) {
+// First reduces chunks of the axes `cut`, and then the chunks together with the reduction's other axes. Neither stage
+// casts: a cast to a half would round the sum, whereas the planner stores the results of reductions in float32.
+static Node *in_two_stages(const Node *old, const Node *reduce, unsigned cut, int chunk) {
   Node *x = reduce->inputs[0];
   MapOp op = reduce->reduce.op;
-  const Node *deviation = squared_deviation(reduce);
-  Scalar identity = map_op_identity(op, widened(x->type));
+  // An infinite element makes a variance NaN, as it does a chunk's. About any other centre the sum must be infinite.
+  const Node *original = squared_deviation(old);
+  bool is_variance = original && follows_sum_of(original->inputs[1], original->inputs[0]);
+  const Node *deviation = is_variance ? squared_deviation(reduce) : NULL;
+  Scalar identity = map_op_identity(op, x->type);
   Node *partial = deviation ? squares_of_chunks(deviation, (Chunking){cut, chunk})
                             : reduce_chunks(op, chunked(x, (Chunking){cut, chunk}, identity));
   unsigned later = 0;
   int placed = 0;
   for (int i = 0; i < x->shape.rank; i++)
     if (!(cut >> i & 1)) later |= (reduce->reduce.axes >> i & 1) << placed++;
-  return g_reshape(g_cast(g_reduce(op, partial, later | 1u << placed), reduce->type), reduce->shape);
+  return g_reshape(g_reduce(op, partial, later | 1u << placed), reduce->shape);
 }
 
 static Node *split(void *context, const Node *old, Node *node) {
@@ -129,9 +138,9 @@ static Node *split(void *context, const Node *old, Node *node) {
     int longest = LONGEST_COLUMN_CHUNK;
     while (longest > SHORTEST_COLUMN_CHUNK && dim_hint(shape_count(&x->shape)) / longest < ENOUGH_PARTIAL_RESULTS)
       longest /= 2;
-    return in_two_stages(node, across, chunk_length(cut, longest / 2, longest));
+    return in_two_stages(old, node, across, chunk_length(cut, longest / 2, longest));
   }
-  return is_long_row ? in_two_stages(node, axes, chunk_length(axes_length(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK))
+  return is_long_row ? in_two_stages(old, node, axes, chunk_length(axes_length(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK))
                      : node;
 }
 

@@ -25,7 +25,7 @@ static Node *scan_in_chunks(MapOp op, Node *x) {
 static Node *split(void *context, const Node *old, Node *node) {
   (void)context;
   if (old->prim != PRIM_SCAN || node->prim != PRIM_SCAN || node->is_constant || !is_long(node)) return node;
-  return g_cast(scan_in_chunks(node->reduce.op, g_cast(node->inputs[0], widened(node->type))), node->type);
+  return g_cast(scan_in_chunks(node->reduce.op, g_cast(node->inputs[0], dtype_widened(node->type))), node->type);
 }
 
 void split_long_scans(Graph *graph) { graph_rewrite(graph, split, NULL); }

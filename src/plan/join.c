@@ -138,10 +138,34 @@ static void drop_unread_stores(const Joiner *joiner, Body *body) {
   body->stores.count = kept;
 }
 
+static bool compares(const Body *body) {
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    if (expr->kind == EXPR_REDUCE ? expr->op == MAP_MIN || expr->op == MAP_MAX
+                                  : expr->op == MAP_EQ || expr->op == MAP_LT || expr->op == MAP_LE)
+      return true;
+  }
+  return false;
+}
+
+// A guest that compares must see a stored half as later steps will, or a maximum would equal none of its elements.
+static Expr *value_for_guest(Arena *arena, Body *host, const Store *store, bool must_round) {
+  if (!must_round || !dtype_is_half(store->buffer->type)) return store->value;
+  Expr cast = {.id = host->exprs.count,
+               .kind = EXPR_MAP,
+               .type = store->buffer->type,
+               .op = MAP_CAST,
+               .operands = {store->value}};
+  Expr *rounded = arena_copy(arena, &cast, sizeof cast);
+  LIST_PUSH(arena, &host->exprs, rounded);
+  return rounded;
+}
+
 static void move_in(Joiner *joiner, Body *host, const Guest *guest) {
   Arena *arena = joiner->planner->plan->arena;
   const Body *body = guest->body;
   Expr **twins = NEW(joiner->planner->arena, Expr *, body->exprs.count);
+  bool must_round = compares(body);
   for (int i = 0; i < body->exprs.count; i++) {
     Expr *expr = body->exprs.items[i];
     for (int j = 0; j < COUNT_OF(expr->operands) && expr->operands[j]; j++)
@@ -149,7 +173,9 @@ static void move_in(Joiner *joiner, Body *host, const Guest *guest) {
     if (expr->mask) expr->mask = twins[expr->mask->id];
     expr->index = translated(guest, expr->index);
     const Store *store = expr->kind == EXPR_LOAD ? store_to(host, expr->buffer) : NULL;
-    Expr *known = store ? store->value : expr->kind == EXPR_LOAD ? equal_load(host, expr) : NULL;
+    Expr *known = store                     ? value_for_guest(arena, host, store, must_round)
+                  : expr->kind == EXPR_LOAD ? equal_load(host, expr)
+                                            : NULL;
     twins[i] = known;
     if (known) {
       joiner->uses[expr->buffer->id]--;

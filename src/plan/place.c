@@ -73,19 +73,42 @@ static DType narrowed(const Plan *plan, DType type) {
   return type == DT_F32 ? target_operand_type(&plan->target, plan->precision, type) : type;
 }
 
-const Place *weight_place(Planner *planner, Node *node) {
-  Node *recipe = node;
-  if (dim_hint(shape_count(&node->shape)) >= NARROW_WEIGHT_ELEMENTS)
-    recipe = g_cast(node, narrowed(planner->plan, node->type));
-  return place_in(planner, weight_buffer(planner, recipe), &node->shape, layout_row_major());
+// Of the constants that no product reads, only embedding tables are narrowed: the others are masks, positions and
+// biases. What is computed from halves, as a batch norm's scale and shift are, is not rounded to a half again.
+static DType weight_type(const Planner *planner, const Node *node) {
+  const NodeState *state = state_of(planner, node);
+  if (dim_hint(shape_count(&node->shape)) < NARROW_WEIGHT_ELEMENTS)
+    return node->prim == PRIM_CONSTANT ? node->type : dtype_widened(node->type);
+  bool is_embedding = state->is_gathered && node->shape.rank > 1 && state->source_bytes > 0;
+  return is_embedding && !state->exceeds_half ? narrowed(planner->plan, node->type) : node->type;
 }
 
-// Statistics stay wide, as their squares overflow float16; so do masked scores, and masks and positions, which no
-// product has touched.
+const Place *weight_place(Planner *planner, Node *node) {
+  return place_in(planner, weight_buffer(planner, g_cast(node, weight_type(planner, node))), &node->shape,
+                  layout_row_major());
+}
+
+// Values on the way to a result, which a kernel that computed them in place would hold in float32: statistics, the
+// terms of a sum of products, powers, which soon overflow float16, and scales computed for each channel.
+static bool is_intermediate(const NodeState *state) {
+  const Node *node = state->node;
+  bool is_square = node_is_map(node, MAP_MUL) && node->inputs[0] == node->inputs[1];
+  bool is_power = is_square || node_is_map(node, MAP_EXP) || node_is_map(node, MAP_POW);
+  return state->is_statistic || is_power || (is_product(node) && !state->is_used_whole) ||
+         (state->is_factor && node->prim == PRIM_MAP && !state->follows_product);
+}
+
+// A finite mask must not become minus infinity, which would turn a row that it hides whole into NaN.
+static bool may_hold_mask(const NodeState *state) {
+  const Node *node = state->node;
+  bool masks = node_is_map(node, MAP_ADD) || node_is_map(node, MAP_SUB) || node_is_map(node, MAP_SELECT);
+  return state->exceeds_half || (state->feeds_softmax && masks && node->type == DT_F32);
+}
+
+// What no product has touched, as masks and positions, keeps its type.
 DType natural_stored_type(const Planner *planner, const NodeState *state) {
   const Node *node = state->node;
-  if (node->prim == PRIM_INPUT || node->prim == PRIM_SCAN || (state->feeds_maximum && node->type == DT_F32))
-    return node->type;
-  if (planner->plan->target.is_cpu || state->is_statistic) return dtype_is_half(node->type) ? DT_F32 : node->type;
+  if (node->prim == PRIM_INPUT || node->prim == PRIM_SCAN) return node->type;
+  if (planner->plan->target.is_cpu || is_intermediate(state) || may_hold_mask(state)) return dtype_widened(node->type);
   return state->follows_product && node->prim != PRIM_SCATTER ? narrowed(planner->plan, node->type) : node->type;
 }

@@ -69,7 +69,11 @@ typedef struct NodeState {
   bool is_statistic;      // the same, but for a depthwise conv or a max pool
   bool follows_product;   // anywhere downstream of one
   bool feeds_product;     // anywhere upstream of one
-  bool feeds_maximum;     // and is a sum, as the masked scores of a softmax are
+  bool feeds_softmax;     // reaches a maximum or attention's bias through masks, scales and plain views alone
+  bool is_used_whole;     // by anything but a sum, views aside
+  bool is_gathered;       // the table of a gather, views aside
+  bool is_factor;         // a vector that is broadcast
+  bool exceeds_half;      // a literal beyond float16's range, such as a mask's, can reach it
   int sourceless_cost;    // operations, if it reads no memory; otherwise -1
   double source_bytes;    // of a constant: the data that it is computed from
   bool is_weight;

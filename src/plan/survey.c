@@ -1,4 +1,6 @@
 // Facts about each node that fusion decides by.
+#include <math.h>
+
 #include "plan/planner.h"
 
 // Folding may grow a constant this much, or up to this size. Beyond that, as when unpacking, it is computed when used.
@@ -24,16 +26,49 @@ static void survey_constant(const Planner *planner, NodeState *state) {
   state->is_weight = node->prim == PRIM_CONSTANT || (planner->folds && !is_free && stays_small);
 }
 
+// A window or a broadcast has more axes than its source.
+static bool is_plain_view(const Node *node) {
+  return node->prim == PRIM_VIEW && (is_one_to_one(node) || node->shape.rank <= node->inputs[0]->shape.rank);
+}
+
+static bool masks_or_scales(const Node *node) {
+  if (node->prim != PRIM_MAP) return false;
+  if (node->op == MAP_MUL || node->op == MAP_DIV)
+    return node->inputs[0]->prim == PRIM_LITERAL || node->inputs[1]->prim == PRIM_LITERAL;
+  return node->op == MAP_ADD || node->op == MAP_SUB || node->op == MAP_SELECT || node->op == MAP_CAST;
+}
+
+static bool broadcasts_vector(const Node *node) {
+  if (!node_is_view(node, VIEW_INDEX)) return false;
+  unsigned varying = node_varying_axes(node);
+  return !(varying & (varying - 1)) &&
+         dim_hint(shape_count(&node->shape)) > dim_hint(shape_count(&node->inputs[0]->shape));
+}
+
+// The facts that decide how narrowly the input may be stored.
+static void note_use(NodeState *input, const NodeState *state, int position) {
+  const Node *user = state->node;
+  bool is_view = user->prim == PRIM_VIEW, is_reduce = user->prim == PRIM_REDUCE;
+  input->feeds_softmax |= (is_reduce && user->reduce.op == MAP_MAX) ||
+                          (user->prim == PRIM_ATTENTION && position == 3) ||
+                          (state->feeds_softmax && (is_plain_view(user) || masks_or_scales(user)));
+  input->is_used_whole |= is_view ? state->is_used_whole : !is_reduce || user->reduce.op != MAP_ADD;
+  input->is_gathered |= is_view ? state->is_gathered : user->prim == PRIM_GATHER;
+  input->is_factor |= broadcasts_vector(user) || (is_view && is_one_to_one(user) && state->is_factor);
+}
+
 static void find_tails(const Planner *planner, Node *const *outputs, int output_count) {
-  for (int i = 0; i < output_count; i++) state_of(planner, outputs[i])->tail = outputs[i];
+  for (int i = 0; i < output_count; i++) {
+    state_of(planner, outputs[i])->tail = outputs[i];
+    state_of(planner, outputs[i])->is_used_whole = true;
+  }
   for (int position = planner->nodes.count - 1; position >= 0; position--) {
     const Node *user = planner->nodes.items[position];
     const Node *tail = state_of(planner, user)->tail;
     for (int i = 0; i < user->input_count; i++) {
       NodeState *input = state_of(planner, user->inputs[i]);
       input->feeds_product |= is_product(user) || state_of(planner, user)->feeds_product;
-      input->feeds_maximum |=
-          user->prim == PRIM_REDUCE && user->reduce.op == MAP_MAX && node_is_map(input->node, MAP_ADD);
+      note_use(input, state_of(planner, user), i);
       input->tail = is_one_to_one(user) && (!input->tail || input->tail == tail) ? tail : input->node;
     }
   }
@@ -142,6 +177,23 @@ static bool is_depthwise_or_max_pool(const Node *reduce) {
   return (is_weighted || reduce->reduce.op == MAP_MAX) && are_windows;
 }
 
+// Whether a large value in that input stays large in the node.
+static bool passes_magnitude(const Node *node, int input) {
+  if (node->prim != PRIM_MAP) return !is_product(node);
+  // The literal is a bound, which Clip sets to the type's limit by default.
+  if (node->op == MAP_MIN || node->op == MAP_MAX) return node->inputs[input]->prim != PRIM_LITERAL;
+  return node->op == MAP_DIV ? input == 0 : node->op < MAP_FLOOR || node->op >= MAP_ADD;
+}
+
+static bool exceeds_half(const Planner *planner, const Node *node) {
+  enum { LARGEST_HALF = 65504 };
+  if (!dtype_is_float(node->type)) return false;
+  if (node->prim == PRIM_LITERAL) return isfinite(node->literal.real) && fabs(node->literal.real) > LARGEST_HALF;
+  for (int i = 0; i < node->input_count; i++)
+    if (state_of(planner, node->inputs[i])->exceeds_half && passes_magnitude(node, i)) return true;
+  return false;
+}
+
 static void trace_sources(const Planner *planner, NodeState *state) {
   Node *node = state->node;
   bool is_pointwise = node->prim == PRIM_MAP || node->prim == PRIM_VIEW;
@@ -180,6 +232,7 @@ void survey_nodes(Planner *planner, Node *const *outputs, int output_count) {
     NodeState *state = state_of(planner, planner->nodes.items[i]);
     choose_layout(planner, state);
     trace_sources(planner, state);
+    state->exceeds_half = exceeds_half(planner, state->node);
     state->stored_type = natural_stored_type(planner, state);
   }
 }

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from .graph import HALF_TOLERANCE, RUNS, Graph, is_fixed, make_model
-from .steps import LARGE_THEME, THEMES
+from .steps import EDGE_THEMES, LARGE_THEME, THEMES
 
 SINGLE_TOLERANCE = {"rtol": 1e-4, "atol": 5e-5}
 ATTEMPTS = 50
@@ -16,8 +16,8 @@ ATTEMPTS = 50
 def grow(seed, step_limit):
     """Returns the graph and its outputs."""
     graph = Graph(seed)
-    start, steps = LARGE_THEME if graph.is_large else graph.pick(*THEMES)
-    while not graph.attempt(start):
+    start, steps = LARGE_THEME if graph.is_large else graph.pick(*EDGE_THEMES.get(graph.edge, THEMES))
+    while not graph.attempt(lambda g: g.at_edge(start(g)) if g.edge else start(g)):
         pass
     shown = []
 
@@ -25,7 +25,7 @@ def grow(seed, step_limit):
         source = g.results[-1] if g.chance(0.75) else g.pick(*g.results)
         return g.pick(*steps)(g, source)
 
-    for _ in range(graph.random.randint(1, 2 if graph.is_large else 10))[:step_limit]:
+    for _ in range(graph.random.randint(1, 2 if graph.is_large else 3 if graph.edge else 10))[:step_limit]:
         if any(graph.attempt(step) for _ in range(ATTEMPTS)) and graph.chance(0.15):
             shown.append(graph.results[-1])
     used = {name for node in graph.nodes for name in node.input}

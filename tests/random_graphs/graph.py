@@ -15,6 +15,9 @@ from onnx.reference import ReferenceEvaluator
 OPSET = 20
 RUNS = 3
 LARGEST_VALUE = 32
+# From this seed on, each graph has inputs at one of the edges, and every other round of them is a float16 file.
+FIRST_EDGE_SEED = 100_000
+EDGES = ("magnitudes", "long axes", "non-finite", "ties")
 HALF_TOLERANCE = {"rtol": 1e-2, "atol": 2e-2}
 TWIN_SHARE = 0.2  # of that tolerance
 
@@ -22,6 +25,12 @@ TWIN_SHARE = 0.2  # of that tolerance
 EXACT_OPERATORS = {
     *("Abs", "Cast", "Clip", "Floor", "Identity", "Max", "MaxPool", "Min", "Neg", "Relu", "Round", "TopK", "Where"),
     *("Concat", "Expand", "Gather", "GatherElements", "Pad", "Reshape", "Slice", "Split", "Tile", "Transpose"),
+}
+
+# What these make of NaN or infinity is not specified, or ONNX Runtime departs from the specification.
+FINITE_OPERATORS = {
+    *("ArgMax", "ArgMin", "Cast", "Clip", "GlobalMaxPool", "HardSigmoid", "HardSwish", "MaxPool", "ReduceLogSumExp"),
+    *("ReduceMax", "ReduceMin", "Resize", "ScatterElements", "TopK"),
 }
 
 
@@ -110,19 +119,22 @@ class Oracle:
             )
 
 
-def require_tame(value, twin):
+def require_tame(value, twin, edge):
     if value.dtype.kind == "f":
-        require(np.all(np.abs(value) <= LARGEST_VALUE))
-        require(np.allclose(twin, value, **{key: bound * TWIN_SHARE for key, bound in HALF_TOLERANCE.items()}))
+        sizes = np.abs(value[np.isfinite(value)] if edge == "non-finite" else value)
+        require(np.all(sizes <= LARGEST_VALUE * (1024 if edge == "magnitudes" else 1)))
+        bounds = {key: bound * TWIN_SHARE for key, bound in HALF_TOLERANCE.items()}
+        require(np.allclose(twin, value, equal_nan=True, **bounds))
 
 
 class Graph:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.numbers = np.random.RandomState(seed)
-        self.is_half = seed % 5 == 4
-        self.is_large = seed % 19 == 18  # enough tiles for more than one round of a large card
-        self.largest_count = 2_500_000 if self.is_large else 120_000
+        self.edge = EDGES[seed % len(EDGES)] if seed >= FIRST_EDGE_SEED else None
+        self.is_half = seed // len(EDGES) % 2 == 1 if self.edge else seed % 5 == 4
+        self.is_large = seed % 19 == 18 and not self.edge  # enough tiles for more than one round of a large card
+        self.largest_count = 2_500_000 if self.is_large or self.edge == "long axes" else 120_000
         self.is_dynamic = self.chance(0.6)
         self.may_be_empty = self.chance(0.15)
         self.nodes, self.inputs, self.constants, self.results = [], [], [], []
@@ -163,12 +175,24 @@ class Graph:
         return tensor
 
     def floats(self, shape, scale=1.0, is_constant=None):
-        step = self.pick(1 / 8, 2**-20)
+        step = 1 if self.edge == "ties" else self.pick(1 / 8, 2**-20)
         return self.leaf(
             shape,
             lambda lengths, _: np.float32(np.round(self.numbers.standard_normal(lengths) / step) * step * scale),
             is_constant,
         )
+
+    def at_edge(self, x):
+        """Takes the graph's first input to its edge."""
+        for value in x.values:
+            if self.edge == "magnitudes":
+                value[...] = rounded(np.abs(value) * 256 + 256)
+            elif self.edge == "long axes":
+                value[...] = rounded(value / 4 + 2)
+            elif self.edge == "non-finite" and value.size:
+                value.flat[self.numbers.randint(value.size)] = self.pick(np.nan, np.nan, np.inf, -np.inf)
+        x.twins = list(map(rounded, x.values))
+        return x
 
     def indices(self, shape, limit):
         """Indices into an axis of this size, negative ones too."""
@@ -190,6 +214,7 @@ class Graph:
         names = [self.new_name() for _ in range(outputs)]
         node = helper.make_node(operator, [x.name if x else "" for x in inputs], names, names[0], **attributes)
         inputs = [x for x in inputs if x]
+        require(operator not in FINITE_OPERATORS or all(np.isfinite(value).all() for x in inputs for value in x.values))
         oracle = Oracle(node, inputs)
         values = [oracle.run({x.name: x.values[run] for x in inputs}) for run in range(RUNS)]
         twins = [oracle.run({x.name: x.twins[run] for x in inputs}) for run in range(RUNS)]
@@ -199,7 +224,7 @@ class Graph:
             result = Tensor(name, [run[i] for run in values], [run[i] for run in twins], keeps_exact)
             for value, twin in zip(result.values, result.twins, strict=True):
                 require(value.size <= self.largest_count and value.ndim <= 6)
-                require_tame(value, twin)
+                require_tame(value, twin, self.edge)
             result.twins = list(map(rounded, result.twins))
             result.is_exact |= result.dtype.kind != "f"
             results.append(result)

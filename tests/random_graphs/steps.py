@@ -365,6 +365,11 @@ def random_tokens(g):
     return g.floats([g.size(1, 1, 2, 3), g.size(*LARGE), fixed(g.pick(*MEDIUM))], is_constant=False)
 
 
+def long_axis(g):
+    shape = g.pick([1, 70001], [2, 36864], [36000, 3], [1, 2, 192, 200], [1, 65536, 1])
+    return g.floats(list(map(fixed, shape)), is_constant=False)
+
+
 def large_product(g):
     if g.chance(0.4):
         return attend(g, g.floats([g.size(23, 34), g.size(33, 64, 65, 130, 200), fixed(16)], 0.5, False))
@@ -395,3 +400,9 @@ THEMES = [
     (random_tokens, MAPS + MOVES + ROWS + [attend, attend, attend, with_epilogue(multiply), siblings] * 6),
 ]
 LARGE_THEME = (large_product, MAPS + ROWS + [transpose])
+EDGE_THEMES = {
+    "magnitudes": THEMES[1:4],
+    "long axes": [(long_axis, [reduce, reduce, softmax, normalize, transpose, unary])],
+    "non-finite": THEMES,
+    "ties": [(random_tensor, [order, order, order, select, through_integers, transpose, reduce])],
+}

@@ -108,7 +108,10 @@ static inline double oracle_score(const Oracle *oracle, const Node *node, Shape 
   for (int64_t d = 0; d < oracle_size(node->inputs[0], 3); d++)
     sum += oracle_read(oracle, node->inputs[0], moved(at, 3, d)).real *
            oracle_read(oracle, node->inputs[1], moved(moved(at, 2, key), 3, d)).real;
-  return sum * rule->scale + (node->input_count > 3 ? oracle_read(oracle, node->inputs[3], moved(at, 3, key)).real : 0);
+  Scalar bias = node->input_count > 3 ? oracle_read(oracle, node->inputs[3], moved(at, 3, key)) : (Scalar){0};
+  if (node->input_count < 4 || node->inputs[3]->type != DT_I32) return sum * rule->scale + bias.real;
+  Scalar value = map_op_apply(MAP_BITCAST, DT_F32, DT_I32, &(Scalar){.integer = bias.integer & ~BIAS_REPLACES});
+  return bias.integer & BIAS_REPLACES ? value.real : sum * rule->scale + value.real;
 }
 
 static inline double oracle_attention(const Oracle *oracle, const Node *node, Shape at) {
@@ -120,7 +123,7 @@ static inline double oracle_attention(const Oracle *oracle, const Node *node, Sh
     total += weight;
     sum += weight * oracle_read(oracle, node->inputs[2], moved(at, 2, key)).real;
   }
-  return highest == -INFINITY ? 0 : sum / total;
+  return highest == -INFINITY && !node->attention.empty_row_is_nan ? 0 : sum / total;
 }
 
 static inline Scalar oracle_element(const Oracle *oracle, const Node *node, int64_t position) {

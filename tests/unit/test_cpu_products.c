@@ -58,7 +58,11 @@ static void check_attention(Rig *rig) {
       Node *odds = g_with_number(MAP_MAX, rig_floats(rig, SIZES(2, 1, sizes[0], sizes[1])), 0);
       bias = g_unary(MAP_LOG, odds);
     }
-    expect_as_decomposed(rig, g_attention(q, k, v, bias, (AttentionRule){0.3, i / 2 % 2, dim_const(sizes[4])}), 2e-6);
+    expect_as_decomposed(
+        rig,
+        g_attention(q, k, v, bias,
+                    (AttentionRule){.scale = 0.3, .causal = i / 2 % 2, .causal_offset = dim_const(sizes[4])}),
+        2e-6);
   }
 }
 

@@ -72,7 +72,8 @@ static void maps_simplify(Arena *arena) {
   EXPECT(node_is_map(g_sub(g_number(graph, DT_F32, 0), x), MAP_SUB));
   EXPECT(g_unary(MAP_NOT, g_unary(MAP_NOT, flag)) == flag);
   EXPECT(g_select(g_number(graph, DT_BOOL, 0), g_unary(MAP_EXP, x), x) == x);
-  EXPECT(g_with_number(MAP_POW, x, 2) == g_mul(x, x) && g_with_number(MAP_POW, x, 0.5) == g_unary(MAP_SQRT, x));
+  EXPECT(g_with_number(MAP_POW, x, 2) == g_mul(x, x) &&
+         node_is_map(g_with_number(MAP_POW, x, 0.5)->inputs[0], MAP_SQRT));
   EXPECT(node_is_number(g_with_number(MAP_MUL, g_constant(graph, DT_I32, SIZES(1), &(int32_t){7}), 6), 42));
   Node *wide = g_unary(MAP_EXP, g_broadcast(x, SIZES(5, 3)));
   EXPECT(node_is_view(wide, VIEW_INDEX) && oracle_count(wide->inputs[0]) == 3);
@@ -146,7 +147,7 @@ static void decompositions_agree_with_definitions(Arena *arena) {
   }
   Node *contract = g_contract(x, random_constant(graph, SIZES(5, 4, 3)));
   EXPECT(nodes_agree(contract, g_decompose(contract)));
-  AttentionRule rule = {0.5, true, dim_const(-1)};
+  AttentionRule rule = {.scale = 0.5, .causal = true, .causal_offset = dim_const(-1)};
   Node *attention = g_attention(x, x, g_unary(MAP_SIN, x), random_constant(graph, SIZES(6, 6)), rule);
   EXPECT(nodes_agree(attention, g_decompose(attention)));
 }

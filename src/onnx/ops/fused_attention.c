@@ -82,8 +82,9 @@ static Attended attend_masked(const Op *op, Attention *attention, Cache *cache, 
   }
   attention->k = append(cache, 0, attention->k);
   attention->v = append(cache, 1, attention->v);
-  attention->rule =
-      (AttentionRule){attr_float(op, "scale", 0), is_causal, dim_sub(node_dim(attention->k, 2), new_keys)};
+  attention->rule = (AttentionRule){.scale = attr_float(op, "scale", 0),
+                                    .causal = is_causal,
+                                    .causal_offset = dim_sub(node_dim(attention->k, 2), new_keys)};
   if (mask) attention_mask(attention, seen_by_mask(attention, mask), attr_float(op, "mask_filter_value", -10000));
   return attend(*attention);
 }

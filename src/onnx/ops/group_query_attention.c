@@ -187,8 +187,9 @@ static void lower_group_query_attention(Op *op) {
   attention.k = slides ? slide_cache(op, 0, attention.k, &step) : update_cache(op, 0, attention.k, &step);
   attention.v = slides ? slide_cache(op, 1, attention.v, &step) : update_cache(op, 1, attention.v, &step);
 
-  attention.rule =
-      (AttentionRule){attr_float(op, "scale", 0), is_causal, dim_sub(node_dim(attention.k, 2), step.tokens)};
+  attention.rule = (AttentionRule){.scale = attr_float(op, "scale", 0),
+                                   .causal = is_causal,
+                                   .causal_offset = dim_sub(node_dim(attention.k, 2), step.tokens)};
   attention.softcap = attr_float(op, "softcap", 0);
   attention.sink = in_optional(op, SINK);
   if (!attention.sink && attr_int(op, "smooth_softmax", 0) == 1) attention.sink = number_like(attention.q, 0);
