@@ -197,6 +197,17 @@ export async function tensors() {
   await refused(() => tensor.data, 'disposed');
 }
 
+export async function tensorsSurviveCloning() {
+  const { type, dims, cpuData } = structuredClone(floats([1, 2, 3, 4], [2, 2]));
+  same([type, dims, cpuData], ['float32', [2, 2], [1, 2, 3, 4]]);
+}
+
+export async function envHasWhatPagesRead() {
+  env.webgl.pack = true;
+  env.webgpu.profiling.mode = 'off';
+  same([/^\d+\.\d+\.\d+$/.test(env.versions.web), env.versions.common], [true, env.versions.web]);
+}
+
 export async function misplacedModule(setting) {
   env.wasm.wasmPaths = `${setting.models}/`;
   await refused(() => open(setting, 'affine.onnx'), 'tercel.wasm', '404', 'wasmPaths');

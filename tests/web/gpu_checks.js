@@ -54,6 +54,18 @@ export async function outputsStayOnTheGpu(setting) {
   same([await x.getData(true), x.location, x.data, await empty.y.getData()], [expected, 'cpu', expected, []]);
 }
 
+export async function aDownloadedTensorLivesOnTheCpu(setting) {
+  const session = await open(setting, 'affine.onnx', { preferredOutputLocation: 'gpu-buffer' });
+  const { y } = await session.run(row(1, 2, 3));
+  await refused(() => structuredClone(y), 'clone');
+  const data = await y.getData();
+  data[0] = 10;
+  same([y.location, (await y.getData()) === data, y.reshape([3]).data], ['cpu', true, [10, 5, 7]]);
+  same(await (await session.run({ x: y })).y.getData(), [21, 11, 15]);
+  y.dispose();
+  same(y.location, 'none');
+}
+
 export async function emptyAndHugeBuffers(setting) {
   const device = (env.webgpu.device = await plainDevice());
   const [x, y] = [upload(device, [], [0, 3]), upload(device, [], [0, 3])];

@@ -55,8 +55,12 @@ export const isUnchosenSoftware = (device) =>
   !env.webgpu.forceFallbackAdapter;
 
 export const env = {
+  versions: { common: '@PROJECT_VERSION@', web: '@PROJECT_VERSION@' }, // the build fills these in
+  logLevel: 'warning',
   wasm: {},
+  webgl: {},
   webgpu: {
+    profiling: {},
     get device() {
       return sharedDevice();
     },

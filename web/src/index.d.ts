@@ -41,9 +41,11 @@ export interface TypedTensor<T extends Tensor.Type> {
   readonly location: Tensor.DataLocation;
   /** Throws if the data is only on the GPU. */
   readonly data: Tensor.DataTypeMap[T];
-  /** Throws unless the location is 'gpu-buffer'. */
+  /** The elements, if they are on the CPU. Unlike `data`, this survives postMessage. */
+  readonly cpuData?: Tensor.DataTypeMap[T];
+  /** Throws unless the tensor has a buffer. Runs use it only while the location is 'gpu-buffer'. */
   readonly gpuBuffer: Tensor.GpuBufferType;
-  /** Downloads the data if it is on the GPU. With `releaseData`, the buffer is then disposed. */
+  /** Downloads the data if it is on the GPU, and the location becomes 'cpu'. With `releaseData`, the buffer is then disposed. */
   getData(releaseData?: boolean): Promise<Tensor.DataTypeMap[T]>;
   /** Shares the data. */
   reshape(dims: readonly number[]): TypedTensor<T>;
@@ -215,6 +217,10 @@ export interface InferenceSessionFactory {
 export declare const InferenceSession: InferenceSessionFactory;
 
 export interface Env {
+  /** Both are this package's version. */
+  readonly versions: { readonly common: string; readonly web: string };
+  /** Has no effect. */
+  readonly webgl: Record<string, unknown>;
   /** These are read when the first session is made. */
   readonly wasm: {
     /** The folder of tercel.wasm, with its last slash, or the file's own URL. */
@@ -232,6 +238,8 @@ export interface Env {
     adapter?: GpuAdapter;
     powerPreference?: 'low-power' | 'high-performance';
     forceFallbackAdapter?: boolean;
+    /** Has no effect: endProfiling() returns the times. */
+    profiling: Record<string, unknown>;
   };
 
   // These are accepted and have no effect.

@@ -68,21 +68,23 @@ function checkDims(dims) {
 }
 
 export class Tensor {
-  #data;
-  #gpu; // { buffer, download, dispose }
+  // These two are public, as in onnxruntime-web, so that postMessage clones the elements or refuses the buffer.
+  cpuData;
+  gpuBufferData;
+  #gpu; // { download, dispose }
   #download;
 
   constructor(type, data, dims, place) {
     if (typeof type !== 'string') [type, data, dims] = [inferType(type), type, data];
     const described = typeNamed(type);
-    if (place === ON_GPU) this.#gpu = data;
-    else this.#data = convert(described, data);
+    if (place === ON_GPU) [this.gpuBufferData, this.#gpu] = [data.buffer, data];
+    else this.cpuData = convert(described, data);
     const perItem = described.bits === 4 ? 2 : 1;
     this.type = type;
-    this.dims = checkDims(dims ?? [this.#data?.length * perItem]);
+    this.dims = checkDims(dims ?? [this.cpuData?.length * perItem]);
     this.size = countOf(this.dims);
-    if (this.#data && this.#data.length !== Math.ceil(this.size / perItem))
-      throw new RangeError(`dims [${this.dims}] make ${this.size} elements, but the data has ${this.#data.length}`);
+    if (this.cpuData && this.cpuData.length !== Math.ceil(this.size / perItem))
+      throw new RangeError(`dims [${this.dims}] make ${this.size} elements, but the data has ${this.cpuData.length}`);
   }
 
   static fromGpuBuffer(buffer, { dataType = 'float32', dims, download, dispose } = {}) {
@@ -96,7 +98,7 @@ export class Tensor {
   }
 
   get location() {
-    return this.#gpu ? 'gpu-buffer' : this.#data ? 'cpu' : 'none';
+    return this.cpuData ? 'cpu' : this.#gpu ? 'gpu-buffer' : 'none';
   }
 
   #requireAlive() {
@@ -105,41 +107,43 @@ export class Tensor {
 
   get data() {
     this.#requireAlive();
-    if (!this.#data) throw new Error('the data is on the GPU: use getData() or gpuBuffer');
-    return this.#data;
+    if (!this.cpuData) throw new Error('the data is on the GPU: use getData() or gpuBuffer');
+    return this.cpuData;
   }
 
   get gpuBuffer() {
     this.#requireAlive();
     if (!this.#gpu) throw new Error('the data is not in a GPUBuffer');
-    return this.#gpu.buffer;
+    return this.gpuBufferData;
   }
 
   async getData(releaseData = false) {
     this.#requireAlive();
-    if (!this.#gpu) return this.#data;
-    if (!this.#gpu.download) throw new Error("the tensor was made from a GPUBuffer without a 'download' function");
-    this.#download ??= Promise.resolve(this.#gpu.download()).finally(() => (this.#download = undefined));
-    const data = convert(TYPES.get(this.type), await this.#download);
+    if (!this.cpuData) {
+      if (!this.#gpu.download) throw new Error("the tensor was made from a GPUBuffer without a 'download' function");
+      this.#download ??= Promise.resolve(this.#gpu.download()).finally(() => (this.#download = undefined));
+      const data = convert(TYPES.get(this.type), await this.#download);
+      this.cpuData ??= data;
+    }
     if (releaseData) this.#leaveGpu();
-    return (this.#data = data);
+    return this.cpuData;
   }
 
   #leaveGpu() {
     const dispose = this.#gpu?.dispose;
-    this.#gpu = undefined;
+    this.#gpu = this.gpuBufferData = undefined;
     dispose?.();
   }
 
   dispose() {
     if (this.#download) throw new Error('the tensor is being downloaded');
-    this.#data = undefined;
+    this.cpuData = undefined;
     this.#leaveGpu();
   }
 
   reshape(dims) {
     if (countOf(checkDims(dims)) !== this.size) throw new RangeError(`cannot reshape [${this.dims}] to [${dims}]`);
-    if (!this.#gpu) return new Tensor(this.type, this.data, dims);
-    return Tensor.fromGpuBuffer(this.#gpu.buffer, { dataType: this.type, dims, download: this.#gpu.download });
+    if (this.location !== 'gpu-buffer') return new Tensor(this.type, this.data, dims);
+    return Tensor.fromGpuBuffer(this.gpuBuffer, { dataType: this.type, dims, download: this.#gpu.download });
   }
 }
