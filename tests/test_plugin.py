@@ -249,6 +249,49 @@ def test_alone_the_plugin_never_waits_for_the_whole_device(release):
     assert on_the_stand_in_driver(program, DIGITS, release=release).stdout.split() == ["0", "True"]
 
 
+BESIDE_A_QUEUEING_PROVIDER = """
+import ctypes, sys, numpy, onnx.parser, onnxruntime as ort
+from concurrent.futures import ThreadPoolExecutor
+from bench import plugin
+ours = plugin.devices()
+ort.register_execution_provider_library("other", sys.argv[1])
+other = next(device for device in ort.get_ep_devices() if device.ep_name.startswith("Queueing"))
+OPERATORS = {"C": "Relu", "T": "Unique"}
+for case in sys.argv[2:]:
+    order, layout = case.split(":")
+    nodes = "  ".join(f"t{i + 1} = {OPERATORS[stage]}(t{i})" for i, stage in enumerate(layout))
+    text = f'<ir_version: 10, opset_import: ["": 21]> g (float[N] t0) => (float[N] t{len(layout)}) {{ {nodes} }}'
+    options = ort.SessionOptions()
+    options.graph_optimization_level, options.enable_mem_reuse = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, False
+    for name in order.split(","):
+        own = {"nv_op_types_to_exclude": "Relu"} if name in ours else {}
+        options.add_provider_for_devices([ours.get(name, other)], own)
+    session = ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options, enable_fallback=False)
+    inputs = [numpy.arange(64, dtype="f4") + i for i in range(300)]
+    is_wrong = lambda x: not numpy.array_equal(session.run(None, {"t0": x})[0], x)
+    with ThreadPoolExecutor(4) as pool:
+        print(case, sum(pool.map(is_wrong, inputs)))
+    calls = ctypes.CDLL("libcuda.so.1").fake_cuda_calls
+    def copy_waits():
+        before = calls(b"cuCtxSynchronize")
+        ort.OrtValue.ortvalue_from_numpy(inputs[0], "gpu", 0, 0x10DE)
+        return calls(b"cuCtxSynchronize") > before
+    assert copy_waits() or order != "cuda,other", "the allocator has not noticed the other provider"
+    del session
+    assert not copy_waits(), "the device still counts as shared"
+"""
+
+
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_beside_a_provider_that_queues_its_work(release):
+    """C is a node of the other provider. T is Tercel's, and a host step, since the stand-in driver runs no kernel."""
+    cases = [f"cuda,other:{layout}" for layout in ("C", "CT", "TC", "CTC", "TCT", "CCCCT")]
+    cases += ["other,cuda:CT", "other,cuda:TCCT"] + ["cpu,other:C"] * (release == "newest")
+    library = BUILD / "tests/fake_cuda/libfake_provider.so"
+    done = on_the_stand_in_driver(BESIDE_A_QUEUEING_PROVIDER, library, *cases, release=release)
+    assert done.stdout.splitlines() == [f"{case} 0" for case in cases]
+
+
 def test_inner_parts_of_a_model_of_fixed_shapes_are_compiled_ahead(tmp_path):
     program = """if True:
         import sys, numpy

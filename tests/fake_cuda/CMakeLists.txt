@@ -9,6 +9,14 @@ add_library(fake_assembler SHARED fake_assembler.c)
 set_target_properties(fake_assembler PROPERTIES OUTPUT_NAME nvidia-ptxjitcompiler SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/assembler)
 
+if(TARGET tercel_ep)
+  add_library(fake_provider MODULE fake_provider.c)
+  target_include_directories(fake_provider SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE})
+  target_compile_definitions(fake_provider PRIVATE PLUGIN_PATH="$<TARGET_FILE:tercel_ep>")
+  target_link_libraries(fake_provider PRIVATE tercel_settings fake_cuda ${CMAKE_DL_LIBS})
+  set_target_properties(fake_provider PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endif()
+
 foreach(name test_cuda_device test_cuda_session)
   add_executable(${name} ${name}.c)
   target_include_directories(${name} PRIVATE ../unit)
