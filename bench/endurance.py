@@ -51,7 +51,7 @@ class _Shape:
 
     def bind(self, binding: tercel.IOBinding) -> None:
         for name, array in self.inputs.items():
-            binding.bind_cpu_input(name, array)
+            binding.bind_ortvalue_input(name, tercel.OrtValue.ortvalue_from_numpy(array))
         binding.bind_output("last_hidden_state", "cpu", 0, np.float32, self.output.shape, self.output.ctypes.data)
 
     def is_right(self, run: Callable[[], None], turn: int) -> bool:

@@ -28,8 +28,8 @@ class Generator:
         self.mask = session.to_device(np.ones((1, count), np.int64)).growing(1)
         self.logits = session.empty((1, 1, VOCABULARY), np.float16)
         self.cache = [session.empty(spec.sizes({"past": count}), np.float16).growing(2) for spec in MODEL.inputs[3:]]
-        self.binding.bind_cpu_input("input_ids", self.token)
-        self.binding.bind_cpu_input("position_ids", self.position)
+        self.binding.bind_ortvalue_input("input_ids", tercel.OrtValue.ortvalue_from_numpy(self.token))
+        self.binding.bind_ortvalue_input("position_ids", tercel.OrtValue.ortvalue_from_numpy(self.position))
         self.binding.bind_ortvalue_input("attention_mask", self.mask)
         self.binding.bind_output("token", "cpu", 0, np.int64, (1, 1), self.token.ctypes.data)
         self.binding.bind_ortvalue_output("logits", self.logits)

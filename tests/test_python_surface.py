@@ -50,7 +50,7 @@ def everyday_script(ort, folder):
     image, binding = ort.OrtValue.ortvalue_from_numpy(IMAGE.copy(), "cpu", 0), session.io_binding()
     binding.bind_ortvalue_input("image", image)
     binding.bind_output("probabilities", "cpu")
-    image.update_inplace(np_arr=IMAGE * 2)
+    image.update_inplace(IMAGE * 2)
     binding.synchronize_inputs()
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()

@@ -53,7 +53,7 @@ def steady_runs():
     session = open_gather(specialize="off")
     binding, places = session.io_binding(outputs="device"), np.zeros(3, np.int64)
     binding.bind_output("y", "webgpu")
-    binding.bind_cpu_input("places", places)
+    binding.bind_ortvalue_input("places", tercel.OrtValue.ortvalue_from_numpy(places))
     for run in range(12):
         places[:] = run % 10
         if run == 4:

@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from ._context import Context, Shapes
 from ._library import Handle, InvalidArgument, encode, keywords, library, report
 from ._options import Progress
-from ._ort_value import OrtValue, any_to_value, wait_for_default_stream
-from ._values import wrap_memory
+from ._ort_value import DEFAULT_STREAM, OrtValue, any_to_value
+from ._values import from_value, to_value, wrap_memory
 
 if TYPE_CHECKING:
     from ._session import InferenceSession
@@ -34,7 +34,12 @@ class IOBinding:
 
     @keywords(arr_on_cpu="array")
     def bind_cpu_input(self, name: str, array: Any) -> None:
-        self._set_input(name, any_to_value(array, self._session._inputs.get(name, {})))
+        """A session on the CPU reads the array at each run. One on a GPU takes its present contents."""
+        port = self._session._inputs.get(name, {})
+        value = any_to_value(array, port)
+        if value and self._session._provider() != "cpu" and library.tercel_value_provider(value, None) == b"cpu":
+            value = to_value(from_value(value), port)
+        self._set_input(name, value)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self._set_input(name, ortvalue._handle)
@@ -52,19 +57,19 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._set_input(name, wrap_memory(self._device(device_type), element_type, shape, buffer_ptr))
+        self._set_input(name, wrap_memory(self._device(device_type, device_id), element_type, shape, buffer_ptr))
 
     def bind_output(
         self,
         name: str,
         device_type: str | None = None,
-        device_id: int = 0,
+        device_id: int | None = None,
         element_type: DTypeLike | int | None = None,
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
         """Without `buffer_ptr` the memory is the binding's: on `device_type`, or where its option `outputs` says."""
-        device, value = self._device(device_type or "cpu"), None
+        device, value = self._device(device_type or "cpu", device_id), None
         if buffer_ptr is not None:
             if element_type is None or shape is None:
                 raise InvalidArgument(f"the buffer for output {name!r} needs an element_type and a shape")
@@ -87,8 +92,7 @@ class IOBinding:
 
     def synchronize_inputs(self) -> None:
         """Waits for the work on CUDA's default stream, which PyTorch and CuPy use unless told otherwise."""
-        if self._session._provider() == "cuda":
-            wait_for_default_stream(int(str(self._session._settings.get("device", 0))))
+        library.tercel_session_synchronize(self._session._handle, DEFAULT_STREAM)
 
     def synchronize_outputs(self) -> None:
         self.wait()
@@ -127,11 +131,13 @@ class IOBinding:
         with self._lock:
             return report(library.tercel_report_context, self._context, encode(topic))
 
-    def _device(self, device_type: str) -> Handle | None:
+    def _device(self, device_type: str, device_id: int | None) -> Handle | None:
         if device_type.lower() == "cpu":
             return None
         if device_type.lower() not in ("gpu", self._session._provider()) or self._session._provider() == "cpu":
             raise InvalidArgument(f"the session runs on {self._session._provider()}, not on {device_type}")
+        if device_id not in (None, index := self._session._device_index()):
+            raise InvalidArgument(f"the session runs on device {index}, not on {device_type} device {device_id}")
         return self._session._handle
 
     def _keep_outputs_on_device(self) -> None:

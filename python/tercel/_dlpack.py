@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
+from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +45,11 @@ class _Header(ctypes.Structure):
     )
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_void_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_capsule_name = ctypes.PYFUNCTYPE(c_void_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_rename_capsule = ctypes.PYFUNCTYPE(c_int32, py_object, c_void_p)(("PyCapsule_SetName", ctypes.pythonapi))
+_HEADER_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_USED_NAME = b"used_dltensor"
 
 
 def bits_of(type_name: str) -> int:
@@ -54,7 +58,23 @@ def bits_of(type_name: str) -> int:
 
 
 def header_of(capsule: object) -> _Header:
-    return _Header.from_address(_capsule_pointer(capsule, b"dltensor"))
+    name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    offset = _HEADER_OFFSETS.get(ctypes.string_at(name)) if name else None
+    if offset is None:
+        raise InvalidArgument(f"expected an object with __dlpack__ or a DLPack capsule not yet used, not {capsule!r}")
+    return _Header.from_address(_capsule_pointer(capsule, name) + offset)
+
+
+class _Claim:
+    """Keeps other consumers from a capsule. It then gets its name back, so that dropping it frees the tensor."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule, self._name = capsule, _capsule_name(capsule)
+        self._used_name, self._rename = _USED_NAME, _rename_capsule  # the module may be gone before this object
+        self._rename(capsule, self._used_name)
+
+    def __del__(self) -> None:
+        self._rename(self._capsule, self._name)
 
 
 @dataclass
@@ -86,16 +106,18 @@ class Buffer:
         return np.asarray(self)
 
 
-def device_of(source: Any) -> tuple[str, int]:
-    kind, index = source.__dlpack_device__()
+def _place(kind: int, index: int) -> tuple[str, int]:
     if kind not in _PROVIDERS:
         raise InvalidArgument(f"tensors of DLPack's device type {int(kind)} are not supported")
     return _PROVIDERS[kind], index if _PROVIDERS[kind] != "cpu" else 0
 
 
-def borrow(source: Any, stream: int | None) -> Buffer:
-    """The producer makes `stream` wait for the tensor. The capsule stays unclaimed, so dropping it frees the tensor."""
-    capsule = source.__dlpack__() if stream is None else source.__dlpack__(stream=stream)
+def borrow(source: Any, stream: int) -> Buffer:
+    """Takes a capsule, or an object that makes one. Such an object on CUDA makes `stream` wait for the tensor."""
+    capsule = source
+    if hasattr(source, "__dlpack__"):
+        is_on_host = _place(*source.__dlpack_device__())[0] == "cpu"
+        capsule = source.__dlpack__() if is_on_host else source.__dlpack__(stream=stream)
     header = header_of(capsule)
     if header.lanes != 1 or (header.code, header.bits) not in _TYPES:
         raise InvalidArgument(f"DLPack's type {header.code} of {header.bits} bits is not supported")
@@ -104,7 +126,8 @@ def borrow(source: Any, stream: int | None) -> Buffer:
         shape[axis] == 1 or stride == math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides)
     )
     address, name = (header.data or 0) + header.byte_offset, _TYPES[header.code, header.bits]
-    return Buffer(*device_of(source), name, shape, address, capsule, None if is_dense else tuple(strides))
+    place = _place(header.device_type, header.device_id)
+    return Buffer(*place, name, shape, address, _Claim(capsule), None if is_dense else tuple(strides))
 
 
 def lend(buffer: Buffer, size: int) -> object:

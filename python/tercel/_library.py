@@ -49,6 +49,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "options_add_file": [c_void_p, c_char_p, c_char_p, c_size_t],
     "compile": [c_char_p, c_void_p, c_char_p],
     "session_set_weights": [c_void_p, c_size_t, POINTER(c_char_p), POINTER(c_void_p)],
+    "session_synchronize": [c_void_p, c_void_p],
     "session_open": [c_char_p, c_void_p, _OUT],
     "session_open_memory": [c_char_p, c_size_t, c_void_p, _OUT],
     "value_wrap": [c_void_p, c_int32, c_int, _SIZES, c_void_p, _OUT],
@@ -134,16 +135,19 @@ def interrupt_check() -> Any:
     return ctypes.CFUNCTYPE(c_int)(answers.__next__)
 
 
+def _exception_for(code: int, message: bytes) -> Error:
+    exception = _EXCEPTIONS.get(code, Error)(message.decode(errors="replace"))
+    exception.code = code
+    return exception
+
+
 def raise_error(error: Any, *_: object) -> Any:
     if not error:
         return None
     code, message = library.tercel_error_code(error), library.tercel_error_message(error)
     library.tercel_error_release(error)
-    if interruption := vars(_interrupted).pop("exception", None):
-        raise interruption
-    exception = _EXCEPTIONS.get(code, Error)(message.decode(errors="replace"))
-    exception.code = code
-    raise exception
+    # An exception in a local variable would form a cycle with its traceback, and keep the caller's arrays alive.
+    raise vars(_interrupted).pop("exception", None) or _exception_for(code, message)
 
 
 def _load() -> ctypes.CDLL:

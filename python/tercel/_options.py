@@ -24,6 +24,10 @@ _PRECISION_SWITCHES = {"use_tf32": "tf32", "trt_bf16_enable": "bf16", "trt_fp16_
 _DEFAULTS = {
     "gpu_mem_limit": str(2**64 - 1),
     **{f"gpu_external_{call}": "0" for call in ("alloc", "free", "empty_cache")},
+    **{
+        f"trt_{switch}": "0"
+        for switch in ("int8_enable", "int8_use_native_calibration_table", "dla_enable", "dla_core")
+    },
 }
 _WITHOUT_EFFECT = re.compile(
     r"arena_extend_strategy|cudnn_\w+|do_copy_in_default_stream|enable_cuda_graph|has_user_compute_stream|prefer_nhwc"
@@ -37,7 +41,7 @@ _WITHOUT_EFFECT = re.compile(
 
 
 def _is_default(key: str, value: object) -> bool:
-    return value is None or str(value) == _DEFAULTS.get(key)
+    return value is None or str(value).lower().replace("false", "0") == _DEFAULTS.get(key)
 
 
 def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,11 +63,11 @@ def make_options(settings: Mapping[str, Any]) -> Handle:
     borrowed: list[object] = []
     options = Handle("options", library.tercel_options_create, borrowed=borrowed)
     for key, value in translate(settings).items():
-        if key == "external_data":
+        if key in ("external_data", "_files"):
             for location, data in value.items():
                 borrowed.append(contents := bytes(data))
                 library.tercel_options_add_file(options, encode(location), contents, len(contents))
-        elif key == "weights" and isinstance(value, Mapping):
+        elif key in ("weights", "_initializers") and isinstance(value, Mapping):
             for name, array in value.items():
                 borrowed.append(to_value(array, {}))
                 library.tercel_options_add_weight(options, encode(name), borrowed[-1])
@@ -114,7 +118,8 @@ def reporting(settings: Mapping[str, Any]) -> Iterator[Handle]:
             yield options
     finally:
         if raised:
-            raise raised[0] from None
+            del raised[1:]
+            raise raised.pop() from None  # left in the list, it would form a cycle with its traceback
 
 
 def compile(model: str | os.PathLike[str], engine: str | os.PathLike[str], **options: object) -> None:

@@ -1,7 +1,5 @@
 """OrtValue: a tensor on the host or on a device, which other libraries can share."""
 
-import functools
-import threading
 from collections.abc import Mapping, Sequence
 from ctypes import c_int
 from typing import Any
@@ -11,31 +9,28 @@ from numpy.typing import DTypeLike
 
 from . import _dlpack
 from ._library import Handle, InvalidArgument, keywords, library
-from ._options import make_options
 from ._providers import device_holder
-from ._values import TYPE_NAMES, Array, create_value, dense_array, from_value, tensor_type_text, to_value, wrap_memory
+from ._values import (
+    TYPE_NAMES,
+    Array,
+    create_value,
+    dense_array,
+    from_value,
+    numpy_type,
+    tensor_type_text,
+    to_value,
+    wrap_memory,
+)
 
-_DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
-
-
-@functools.cache
-def _fence(device: int) -> tuple[Handle, threading.Lock]:
-    holder = device_holder("cuda", device)
-    return Handle("context", library.tercel_context_create, holder, make_options({"stream": 0})), threading.Lock()
-
-
-def wait_for_default_stream(device: int) -> None:
-    """Even a run with no work waits for its stream."""
-    context, lock = _fence(device)
-    with lock:
-        library.tercel_context_run(context)
+DEFAULT_STREAM = 1  # CUDA's legacy default stream, to DLPack and to the library
 
 
 def _borrow(source: Any) -> Handle:
-    provider, device = _dlpack.device_of(source)
-    buffer = _dlpack.borrow(source, _DEFAULT_STREAM if provider == "cuda" else None)
-    if provider == "cuda":
-        wait_for_default_stream(device)
+    buffer = _dlpack.borrow(source, DEFAULT_STREAM)
+    provider, device = buffer.provider, buffer.device
+    if provider == "cuda":  # a bare capsule does not say which stream wrote it, so all are waited for
+        stream = DEFAULT_STREAM if hasattr(source, "__dlpack__") else None
+        library.tercel_session_synchronize(device_holder(provider, device), stream)
     address, owner = buffer.address, buffer.owner
     if buffer.strides and provider != "cpu":
         raise InvalidArgument(f"a tensor on {provider} must be contiguous, but has the strides {buffer.strides}")
@@ -55,8 +50,8 @@ def any_to_value(data: Any, port: Mapping[str, Any]) -> Handle | None:
 class OrtValue:
     """Made by the class's functions, by `InferenceSession.empty` or `to_device`, or as an output of a binding."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, *, shares_array: bool = False) -> None:
+        self._handle, self._shares_array = handle, shares_array
 
     @classmethod
     def ortvalue_from_numpy(
@@ -65,7 +60,7 @@ class OrtValue:
         """On the host it shares a dense array's memory."""
         handle = to_value(array, {})
         if handle and device_type.lower() == "cpu":
-            return cls(handle)
+            return cls(handle, shares_array=True)
         value = cls.ortvalue_from_shape_and_type(array.shape, array.dtype, device_type, device_id)
         library.tercel_value_copy(value._handle, handle)
         return value
@@ -77,7 +72,7 @@ class OrtValue:
         if data.itemsize * 8 != _dlpack.bits_of(name):
             raise InvalidArgument(f"an array of {data.dtype} cannot be taken for {name}")
         dense = dense_array(data)
-        return cls(wrap_memory(None, onnx_element_type, dense.shape, dense.ctypes.data, dense))
+        return cls(wrap_memory(None, onnx_element_type, dense.shape, dense.ctypes.data, dense), shares_array=True)
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -90,12 +85,16 @@ class OrtValue:
     ) -> "OrtValue":
         """`device_type` is a provider's name; "gpu" stands for "cuda"."""
         provider = "cuda" if device_type.lower() == "gpu" else device_type.lower()
-        return cls(create_value(device_holder(provider, device_id), element_type, shape))
+        return cls(
+            create_value(device_holder(provider, device_id), element_type, shape), shares_array=provider == "cpu"
+        )
 
     @classmethod
     def from_dlpack(cls, source: Any) -> "OrtValue":
-        """Shares a dense tensor's memory, after waiting for the work on its library's current stream."""
-        return cls(_borrow(source))
+        """Shares the memory of a dense tensor or a capsule, after waiting for the work that writes it."""
+        value = cls(_borrow(source))
+        value._shares_array = value.device_name() == "cpu"
+        return value
 
     def shape(self) -> list[int]:
         return list(library.tercel_value_shape(self._handle)[: library.tercel_value_rank(self._handle)])
@@ -127,14 +126,17 @@ class OrtValue:
     is_sparse_tensor = is_tensor_sequence
 
     def numpy(self) -> Array:
-        """A copy on the host."""
+        """Of a host tensor that this class's functions made, a view where numpy has its layout; otherwise a copy."""
+        name = TYPE_NAMES[self.element_type()]
+        if self._shares_array and _dlpack.bits_of(name) and self.tensor_size_in_bytes():
+            return self._buffer().words().view(numpy_type(name))
         array: Array = from_value(self._handle)
         return array
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an OrtValue becomes an array by a copy; numpy.from_dlpack shares its memory")
-        return np.asarray(self.numpy(), dtype)
+        return np.asarray(from_value(self._handle), dtype)
 
     @keywords(np_arr="data")
     def update_inplace(self, data: Any) -> None:
@@ -168,12 +170,22 @@ class OrtValue:
         copy: bool | None = None,
     ) -> Any:
         """Runs and copies have finished when they return, so the consumer's stream has nothing to wait for."""
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("an OrtValue is shared only where it lies, with no copy")
-        buffer = _dlpack.Buffer(
+        place = ("cpu", 0) if dl_device == (_dlpack.DEVICE_TYPES["cpu"], 0) else self._place()
+        if place != ("cpu", 0) and dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("an OrtValue is exported only to its own device or to the host")
+        if copy or place != self._place():
+            if copy is False:
+                raise BufferError(f"an OrtValue on {self.device_name()} reaches the host only by a copy")
+            twin = self.ortvalue_from_shape_and_type(self.shape(), self.element_type(), *place)
+            twin.update_inplace(self)
+            return twin.__dlpack__()
+        self.__dlpack_device__()  # raises for a device that DLPack lacks
+        return _dlpack.lend(self._buffer(), self.tensor_size_in_bytes())
+
+    def _buffer(self) -> _dlpack.Buffer:
+        return _dlpack.Buffer(
             *self._place(), TYPE_NAMES[self.element_type()], tuple(self.shape()), self.data_ptr(), self
         )
-        return _dlpack.lend(buffer, self.tensor_size_in_bytes())
 
     def _place(self) -> tuple[str, int]:
         device = c_int()

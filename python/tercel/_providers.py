@@ -11,6 +11,7 @@ from ._options import reporting, translate
 Options = Mapping[str, object]
 Provider = str | tuple[str, Options]
 _DEVICE_ERROR = 5
+_EMPTY_MODEL = bytes.fromhex("08 0a 3a 00 42 02 10 15")  # IR 10, a graph with no node, opset 21
 _SUFFIX = "ExecutionProvider"
 _SPELLINGS = {"cpu": "CPU", "cuda": "CUDA", "webgpu": "WebGpu"}
 
@@ -54,8 +55,7 @@ def _open(model: str | bytes, settings: Options) -> Handle:
 @functools.cache
 def device_holder(provider: str, device: int) -> Handle | None:
     """A session with an empty model, for tensors that belong to no other. None stands for the host."""
-    empty = bytes.fromhex("08 0a 3a 00 42 02 10 15")  # IR 10, a graph with no node, opset 21
-    return None if provider == "cpu" else _open(empty, {"provider": provider, "device": device})
+    return None if provider == "cpu" else _open(_EMPTY_MODEL, {"provider": provider, "device": device})
 
 
 def _is_known(provider: str) -> bool:
@@ -64,6 +64,15 @@ def _is_known(provider: str) -> bool:
     except Error:
         return False
     return True
+
+
+def _why_missing(settings: Options) -> str | None:
+    """Why the provider has no such device, whatever its other options are; None if it has."""
+    try:
+        _open(_EMPTY_MODEL, {key: settings.get(key) for key in ("provider", "device")})
+    except Error as error:
+        return str(error) if error.code == _DEVICE_ERROR or not _is_known(str(settings["provider"])) else None
+    return None
 
 
 def open_session(
@@ -82,7 +91,9 @@ def open_session(
         try:
             return _open(model, settings), settings
         except Error as error:
-            if index == len(providers) - 1 or (error.code != _DEVICE_ERROR and _is_known(_short_name(name))):
+            if index == len(providers) - 1:
                 raise
-            warnings.warn(f"passing over {name}: {error}", RuntimeWarning, stacklevel=4)
+            if not (reason := str(error) if error.code == _DEVICE_ERROR else _why_missing(settings)):
+                raise
+            warnings.warn(f"passing over {name}: {reason}", RuntimeWarning, stacklevel=4)
     return _open(model, common), translate(common)

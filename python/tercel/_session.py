@@ -280,6 +280,9 @@ class InferenceSession:
     def _provider(self) -> str:
         return str(library.tercel_session_provider(self._handle).decode())
 
+    def _device_index(self) -> int:
+        return int(float(str(self._settings.get("device", 0))))
+
     def _context_options(self) -> Options:
         return {key: value for key, value in self._settings.items() if key == "stream"}
 

@@ -37,7 +37,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass
 class SessionOptions:
-    """Of the attributes, the first three have an effect."""
+    """Of the attributes, the first three and `use_deterministic_compute` have an effect."""
 
     intra_op_num_threads: int = 0
     enable_profiling: bool = False
@@ -98,7 +98,10 @@ class SessionOptions:
         raise Unsupported(f"{path} needs onnxruntime itself: keep that, and add Tercel's plugin with tercel.ep")
 
     def _library_options(self) -> dict[str, object]:
-        options = {"threads": self.intra_op_num_threads, "weights": self._weights, "external_data": self._files}
+        """Weights and files have keys of their own, so that those given as keywords add to them."""
+        options = {"threads": self.intra_op_num_threads, "_initializers": self._weights, "_files": self._files}
+        if self.use_deterministic_compute:
+            options["specialize"] = "off"  # kernels for exact sizes may sum in another order
         return {key: value for key, value in options.items() if value}
 
     def _snapshot(self) -> "SessionOptions":
