@@ -115,7 +115,11 @@ def test_integers_take_fractional_powers_without_float64(tmp_path):
         single("Pow", [roots**2 - 1, np.float32(0.5)], roots - 1),
         single("Pow", [roots, np.float32(8)], roots**8),
     ]
-    passes(*write_all(cases, tmp_path))
+    random = np.random.default_rng(0)
+    bases = np.int64(2 ** random.uniform(1, 62, 2000))
+    exponents = np.float32(random.uniform(0, 32, 2000) / np.log2(bases))
+    cases.append(single("Pow", [bases, exponents], np.int64(np.float64(bases) ** np.float64(exponents))))
+    passes(*write_all(cases, tmp_path), "--rtol=0", "--atol=0")
 
 
 def thresholds_case(dtype):

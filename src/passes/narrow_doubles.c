@@ -20,25 +20,14 @@ static Node *cast_first(Node *x, DType type, int *visits_left) {
   return g_rebuild(x, inputs);
 }
 
-// The lowering of Pow, not the model, chose float64 for an integer to a fractional power.
-static Node *integer_power(const Node *wide, DType type) {
-  Node *base = cast_first(wide->inputs[0], DT_F32, &(int){MAX_VISITS});
-  Node *exponent = cast_first(wide->inputs[1], DT_F32, &(int){MAX_VISITS});
-  if (!base || !exponent) return NULL;
-  // A root that is whole must not come out a little short, and be cut down to the integer below.
-  Node *power = g_binary(MAP_POW, base, exponent), *nearest = g_unary(MAP_ROUND, power);
-  Node *gap = g_unary(MAP_ABS, g_sub(power, nearest)),
-       *noise = g_with_number(MAP_MUL, g_unary(MAP_ABS, power), 0x1p-21);
-  return g_cast(g_select(g_binary(MAP_LT, gap, noise), nearest, power), type);
-}
-
 static Node *narrow(void *context, const Node *old, Node *node) {
   (void)context, (void)old;
   if (!node_is_map(node, MAP_CAST) || node->is_constant || node->inputs[0]->type != DT_F64) return node;
   Node *wide = node->inputs[0];
+  // The lowering of Pow, not the model, chose float64 for an integer to a fractional power.
   bool is_integer_power = node_is_map(wide, MAP_POW) && !dtype_is_float(node->type) && wide->origin == node->origin;
-  Node *narrowed =
-      is_integer_power ? integer_power(wide, node->type) : cast_first(wide, node->type, &(int){MAX_VISITS});
+  Node *narrowed = is_integer_power ? integer_power_in_fixed_point(wide, node->type)
+                                    : cast_first(wide, node->type, &(int){MAX_VISITS});
   return narrowed ? narrowed : node;
 }
 

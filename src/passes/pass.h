@@ -19,6 +19,8 @@ void split_long_scans(Graph *graph);
 void sort_crowded_scatters(Graph *graph);
 void spread_contracts(Graph *graph);
 void avoid_float64(Graph *graph);
+// A float64 power of a widened integer, cast to `type`, without float64; or NULL.
+Node *integer_power_in_fixed_point(const Node *wide, DType type);
 
 // A rewrite that can look at the old graph as a whole. The arrays go by the ids of old nodes.
 typedef struct Survey {
