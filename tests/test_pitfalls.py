@@ -204,6 +204,173 @@ def product_of_extreme_proportions(left, right):
     return single("MatMul", [a, b], a @ b)
 
 
+def signed(*shape, scale=1.0, dtype=np.float32):
+    return (np.random.default_rng(sum(shape)).normal(size=shape) * scale).astype(dtype)
+
+
+def softmax(x, axis=-1):
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(axis, keepdims=True), dtype=np.float64)
+    return powers / powers.sum(axis, keepdims=True)
+
+
+@pitfall(("ReduceMean", 1.5), ("ReduceL2", 384), ("LogSoftmax", -np.log(65536)), ("LpNormalization", 1 / 256))
+def fp16_sum_in_two_stages_goes_past_65504(op, value):
+    data = np.full((1, 65536), 1.5, np.float16)
+    return single(op, [data], np.full((1, 1) if op.startswith("Reduce") else data.shape, value, np.float16))
+
+
+@pitfall()
+def fp16_partial_products_cancel():
+    left, right = np.full((1, 34816), 16, np.float16), np.full((34816, 1), 16, np.float16)
+    right[17408:], right[0] = -16, 17
+    return single("MatMul", [left, right], np.float16([[16]]))
+
+
+@pitfall()
+def fp16_squares_of_a_product_do_not_overflow():
+    data = np.full((20, 16), 150, np.float16)
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("ReduceL2", ["p"], ["y"], axes=[1])]
+    expected = np.full((20, 1), 1200, np.float16)
+    return Case(nodes, {"x": data}, {"y": expected}, {"w": 2 * np.eye(16, dtype=np.float16)}, opset=17)
+
+
+@pitfall((2.0**-10, 2.0**-18, 2.0**14), (2.0**6, 2.0**11, 2.0**-12))
+def fp16_weights_are_not_scaled_out_of_range(weight, scale, element):
+    data, weights = np.full((20, 64), element, np.float16), np.full((64, 8), weight, np.float16)
+    scales = np.float16(scale * np.arange(1, 9))
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Mul", ["p", "s"], ["y"])]
+    expected = np.float16(np.float64(data) @ np.float64(weights) * np.float64(scales))
+    return Case(nodes, {"x": data}, {"y": expected}, {"w": weights, "s": scales})
+
+
+@pitfall()
+def fp16_batch_norm_far_from_zero():
+    data, ones = np.float16(signed(1, 8, 4, 4, scale=0.3) + 100), np.ones(8, np.float16)
+    constants = {"gain": np.float16(noise(8)), "bias": 0 * ones, "mean": 100 * ones, "variance": ones / 8}
+    expected = (np.float64(data) - 100) / np.sqrt(1 / 8 + 1e-5) * constants["gain"].reshape(8, 1, 1)
+    nodes = [node("BatchNormalization", ["x", *constants], ["n"]), node("Add", ["n", "ten"], ["y"])]
+    return Case(nodes, {"x": data}, {"y": np.float16(expected + 10)}, constants | {"ten": np.float16(10)})
+
+
+@pitfall(("Div", np.divide, 0), ("Mul", np.multiply, np.inf), ("Mul", np.multiply, 2.0**126))
+def extreme_scale_of_a_product(op, function, extreme):
+    data, weights = np.float32([[1, 1], [-1, -1]]) / 64, np.float32([[8, 8], [-4, -4]])
+    scales = np.float32([extreme, 2])
+    with np.errstate(divide="ignore"):
+        expected = function(data @ weights, scales)
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node(op, ["p", "s"], ["y"])]
+    return Case(nodes, {"x": data}, {"y": expected}, {"w": weights, "s": scales})
+
+
+@pitfall(((),), ((8,),))
+def product_is_rounded_by_a_large_addend(shape):
+    data, addend = signed(4, 8, scale=5), np.full(shape, 3 << 22, np.float32)
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Add", ["p", "c"], ["a"]), node("Sub", ["a", "c"], ["y"])]
+    return Case(nodes, {"x": data}, {"y": data.round()}, {"w": np.eye(8, dtype=np.float32), "c": addend})
+
+
+@pitfall()
+def half_power_is_no_square_root():
+    nodes = [node("Pow", ["x", "half"], ["p"]), node("Reciprocal", ["p"], ["y"])]
+    data, expected = np.float32([-np.inf, 0, 4, -4]), np.float32([0, np.inf, 0.5, np.nan])
+    return Case(nodes, {"x": data}, {"y": expected}, {"half": np.float32(0.5)})
+
+
+@pitfall()
+def long_sum_of_squared_distances_is_infinite():
+    data = noise(1, 40000)
+    data[0, 7] = np.inf
+    nodes = [node("Sub", ["x", "centre"], ["d"]), node("ReduceSumSquare", ["d"], ["y"])]
+    return Case(nodes, {"x": data}, {"y": np.float32([[np.inf]])}, {"centre": np.float32(1)})
+
+
+@pitfall((3, 2, 1), (2, 3, 1), (3, 1, 2), (4, 2, 1))
+def nan_reaches_only_its_taps_in_a_transposed_convolution(side, stride, dilation):
+    row, taps = noise(5), noise(side)
+    row[2] = np.nan
+    expected = np.zeros(4 * stride + (side - 1) * dilation + 1, np.float32)
+    for tap in range(side):
+        expected[tap * dilation :: stride][:5] += row * taps[tap]
+    operands = [row[None, None], taps[None, None]]
+    return single("ConvTranspose", operands, expected[None, None], strides=[stride], dilations=[dilation])
+
+
+KEYS = np.arange(8)
+MASKS = {"causal": np.tri(8, dtype=bool), "padding": KEYS > 2, "rows": KEYS[:, None] < 6}
+
+
+@pitfall(
+    (np.float32, True, ("Where", "padding", -1e9)),
+    (np.float16, True, ("Where", "padding", -np.inf)),
+    (np.float32, True, ("Add", "causal", -2), ("Where", "padding", -1e4)),
+    (np.float32, True, ("Add", "padding", -1e9)),
+    (np.float32, False, ("Where", "rows", -np.inf)),
+    (np.float16, False, ("Add", "rows", -np.inf)),
+    (np.float16, False, ("Where", "causal", -1e4), ("Where", "padding", -1e4)),
+    (np.float16, False, ("Where", "causal", -1e4), ("Add", "padding", -1e4)),
+    (np.float16, False, ("Add", "padding", -65504), ("Where", "causal", -65504)),
+    (np.float32, False, ("Where", "causal", -np.inf), ("Where", "rows", -1e9)),
+)
+def masks_of_attention_replace_or_add(dtype, has_nan_key, *masks):
+    q, k, v = signed(3, 1, 1, 8, 16, scale=0.3, dtype=dtype)
+    v += 2
+    k[..., 0, 0] = np.nan if has_nan_key else 0
+    inputs, constants, scores = {"q": q, "k": k, "v": v}, {}, np.float32(q) @ np.float32(k).swapaxes(2, 3)
+    nodes = [node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]), node("MatMul", ["q", "kt"], ["s0"])]
+    for i, (op, name, fill) in enumerate(masks):
+        if op == "Where":
+            constants[f"fill{i}"] = dtype(fill)
+        mask = MASKS[name] if op == "Where" else np.where(MASKS[name], 0, fill).astype(dtype)
+        (constants if name == "causal" else inputs)[name] = mask
+        nodes.append(node(op, [name, f"s{i}", f"fill{i}"][: 2 + (op == "Where")], [f"s{i + 1}"]))
+        scores = np.where(mask, scores, np.float32(fill)) if op == "Where" else scores + mask
+    nodes += [node("Softmax", [f"s{len(masks)}"], ["p"]), node("MatMul", ["p", "v"], ["y"])]
+    return Case(nodes, inputs, {"y": (softmax(scores) @ v).astype(dtype)}, constants)
+
+
+@pitfall()
+def float64_constants_in_a_float_model():
+    table, places = np.linspace(0, 1, 10).reshape(5, 2), ints(3, -1)
+    nodes = [
+        node("Exp", ["table"], ["powers"]),
+        node("Gather", ["powers", "places"], ["rows"]),
+        node("Transpose", ["rows"], ["columns"]),
+        node("Cast", ["columns"], ["y"], to=TensorProto.FLOAT),
+    ]
+    return Case(nodes, {"places": places}, {"y": np.float32(np.exp(table)[places].T)}, {"table": table})
+
+
+@pitfall((7.0,), (41.0,))
+def ties_after_an_integer_product_go_to_even(half_scale):
+    levels = np.arange(-128, 128, dtype=np.int8).reshape(8, 32)
+    constants = {"w": np.int8(np.eye(32) * half_scale), "one": np.float32(1), "zero": np.int8(0)}
+    nodes = [node("QLinearMatMul", ["x", "one", "zero", "w", "one", "zero", "scale", "zero"], ["y"])]
+    expected = np.round(levels / 2).astype(np.int8)
+    return Case(nodes, {"x": levels}, {"y": expected}, constants | {"scale": np.float32(2 * half_scale)})
+
+
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+@pytest.mark.parametrize("masking", ["Where", "Add", "constant"])
+def test_finite_masks_stay_finite_at_fp16(masking, backend, tmp_path):
+    data, keep = signed(256, 16), np.arange(256)[:, None] < 200
+    mask = np.float32(np.where(keep, 0, -1e9).repeat(256, 1))
+    inputs = {"x": data} | {"Where": {"keep": keep}, "Add": {"mask": mask}, "constant": {}}[masking]
+    constants = {"w": signed(16, 256, scale=0.1)}
+    constants |= {"Where": {"fill": np.float32(-1e9)}, "Add": {}, "constant": {"mask": mask}}[masking]
+    nodes = [
+        node("MatMul", ["x", "w"], ["p"]),
+        node("Where", ["keep", "p", "fill"], ["m"]) if masking == "Where" else node("Add", ["p", "mask"], ["m"]),
+        node("Transpose", ["m"], ["t"]),
+        node("Softmax", ["t"], ["y"], axis=0),
+        node("Softmax", ["t"], ["z"], axis=1),
+    ]
+    scores = (data @ constants["w"] + mask).T
+    outputs = {"y": np.float32(softmax(scores, 0)), "z": np.float32(softmax(scores, 1))}
+    folder = Case(nodes, inputs, outputs, constants).write(tmp_path)
+    succeeded(on_backend(backend, "test", folder, "--precision=fp16", "--relative-l2=3e-3"))
+
+
 @pytest.mark.parametrize("backend", ["cpu", "sm_75", "sm_86", "sm_90", *gpu_backends()])
 @pytest.mark.parametrize("name", PITFALLS)
 def test_pitfall(name, backend, tmp_path):
