@@ -98,6 +98,31 @@ def int64_uses_every_bit(op, function):
     return single(op, [a, b], function(a, b))
 
 
+@pitfall((np.int64, 30000), (np.int32, 150))
+def integer_to_a_fractional_power(dtype, most):
+    """Whole roots must not fall short, nor their neighbours reach them."""
+    roots, limit = np.unique(np.geomspace(2, most, 100).astype(np.int64)), np.iinfo(dtype).max
+    powers = [(roots**4, 0.25, roots), (roots**2, 1.5, roots**3), (roots**3 - 1, 1, roots**3 - 1)]
+    powers += [
+        (roots**2 * 49 - 1, 0.5, roots * 7 - 1),
+        (roots, -1e-9, 0 * roots),
+        (roots, 70.5, np.full_like(roots, limit)),
+    ]
+    powers += [(roots**4, 0.625, (roots.astype(np.float64) ** 2.5).astype(np.int64)), (roots % 2, 0.3, roots % 2)]
+    bases, results = (np.concatenate([power[side] for power in powers]).astype(dtype) for side in (0, 2))
+    exponents = np.repeat(np.float32([power[1] for power in powers]), len(roots))
+    return single("Pow", [bases, exponents], results)
+
+
+@pitfall(("Sin", np.sin), ("Cos", np.cos))
+def large_angles_keep_their_accuracy(op, function):
+    angles = np.geomspace(1, 1e5, 500).astype(np.float32)
+    nodes = [node(op, ["x"], ["found"]), node("Sub", ["found", "exact"], ["error"]), node("Abs", ["error"], ["size"])]
+    nodes.append(node("Less", ["size", "bound"], ["y"]))
+    inputs = {"x": angles, "exact": function(angles.astype(np.float64)).astype(np.float32)}
+    return Case(nodes, inputs, {"y": angles > 0}, {"bound": np.float32(3e-7)})
+
+
 @pitfall(("LayerNormalization",), ("RMSNormalization",))
 def fp16_norm_does_not_overflow(op):
     data = np.tile(np.float16([3000, -3000]), (3, 48))
