@@ -21,6 +21,7 @@ enum { SCORES_NONE, SCORES_BEFORE_SOFTMAX, SCORES_AFTER_SOFTMAX };
 typedef struct Step {
   Dim tokens, total; // `total` is the length of the longest sequence after this step
   bool is_prompt;
+  bool has_keys;        // a layer that shares the cache of another brings none
   Node *first, *places; // of the first new token, and of each
   Node *last;           // of the last token that is not padding
   Node *keys;           // of the keys that attention reads
@@ -43,10 +44,14 @@ static Attention in_grouped_heads(Op *op) {
 }
 
 // A prompt is padded at its end.
-static Step in_step(Op *op, Dim tokens) {
+static Step in_step(Op *op, const Attention *attention) {
+  Dim tokens = node_dim(attention->q, 2), keys = node_dim(attention->k, 2);
   Step step = {.tokens = tokens, .total = in_dim(op, TOTAL), .last = per_sequence(in(op, LAST_KEYS))};
   REQUIRE(dim_decide_le(tokens, step.total), "total_sequence_length is %lld, but there are %lld new tokens",
           (long long)dim_hint(step.total), (long long)dim_hint(tokens));
+  step.has_keys = dim_decide_eq(keys, tokens);
+  REQUIRE((step.has_keys || dim_decide_eq(keys, dim_const(0))) && dim_decide_eq(keys, node_dim(attention->v, 2)),
+          "there must be a new key and value for each of the %lld queries, or none", (long long)dim_hint(tokens));
   step.is_prompt = dim_decide_eq(tokens, step.total);
   step.first = step.is_prompt ? number_like(step.last, 0)
                               : g_with_number(MAP_MAX, g_sub(step.last, g_dim(op->graph, dim_plus(tokens, -1))), 0);
@@ -68,9 +73,7 @@ static void rotate_queries_and_keys(Op *op, Attention *attention, const Step *st
   Node *cosines = take(in_ranked(op, COSINES, 2), 0, ids), *sines = take(in_ranked(op, SINES, 2), 0, ids);
   bool interleaved = attr_int(op, "rotary_interleaved", 0);
   attention->q = rotate(attention->q, 1, cosines, sines, interleaved);
-  if (dim_decide_eq(node_dim(attention->k, 2), dim_const(0))) return;
-  REQUIRE(dim_decide_eq(node_dim(attention->k, 2), step->tokens), "'do_rotary' needs as many new keys as queries");
-  attention->k = rotate(attention->k, 1, cosines, sines, interleaved);
+  if (step->has_keys) attention->k = rotate(attention->k, 1, cosines, sines, interleaved);
 }
 
 static Node *in_cache(Op *op, int which, Node *fresh) {
@@ -87,18 +90,19 @@ static Node *zero_unless(Node *is_used, Node *rows) {
 }
 
 // Gives the present cache of keys (0) or values (1), and returns its first `total` tokens. The past may have room to
-// spare, which the present then keeps. A layer that shares another's cache brings no new tokens.
+// spare, which the present then keeps.
 static Node *update_cache(Op *op, int which, Node *fresh, const Step *step) {
   Node *cache = in_cache(op, which, fresh);
   require_indices_within(cache, 2, fresh);
   Dim count = node_dim(fresh, 2), held = node_dim(cache, 2);
   Dim room = dim_decide_le(held, step->total) ? step->total : held;
-  if (dim_decide_eq(count, step->total)) {
+  if (step->is_prompt && step->has_keys) {
     out(op, 1 + which, with_length(fresh, 2, room));
     return fresh;
   }
-  REQUIRE(dim_decide_eq(count, step->tokens) || dim_decide_eq(count, dim_const(0)),
-          "there are %lld new keys for %lld queries", (long long)dim_hint(count), (long long)dim_hint(step->tokens));
+  REQUIRE(dim_decide_le(step->total, dim_add(held, count)),
+          "total_sequence_length is %lld, but there are only %lld past and %lld new keys",
+          (long long)dim_hint(step->total), (long long)dim_hint(held), (long long)dim_hint(count));
   cache = g_scatter(with_length(cache, 2, room), fresh, graph_axes(op->graph, 4), (Node *[4]){[2] = step->places},
                     MAP_NONE);
   out(op, 1 + which, cache);
@@ -123,7 +127,7 @@ static Node *slide_cache(Op *op, int which, Node *fresh, Step *step) {
   REQUIRE(window > 0 && dim_decide_le(dim_const(window), capacity),
           "'sliding_window_cache' needs a 'local_window_size' from 1 to the cache's length, %lld",
           (long long)dim_hint(capacity));
-  if (!dim_decide_eq(node_dim(fresh, 2), step->tokens))
+  if (!step->has_keys)
     fail(ERROR_UNSUPPORTED, "'sliding_window_cache' is not supported without a new key for each query");
   Node *joined = after_past(cache, fresh), *nowhere = number_like(step->last, INT32_MAX);
   Node *oldest = oldest_kept(step->first, capacity, window), *end = g_dim(op->graph, capacity);
@@ -176,7 +180,7 @@ static void lower_group_query_attention(Op *op) {
   int64_t window = attr_int(op, "local_window_size", -1);
   REQUIRE(is_causal || window == -1, "'local_window_size' must be -1 when 'causal' is 0");
   Attention attention = in_grouped_heads(op);
-  Step step = in_step(op, node_dim(attention.q, 2));
+  Step step = in_step(op, &attention);
   if (has_input(op, QUERY_NORM) || has_input(op, KEY_NORM)) {
     attention.q = normalized_heads(op, attention.q, QUERY_NORM);
     attention.k = normalized_heads(op, attention.k, KEY_NORM);
