@@ -4,9 +4,22 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from harness import gpu_backends
-from one_node import INT4, Call, Weight, for_each, integers, microsoft, normal, on_each_backend, positive
+from one_node import (
+    INT4,
+    RANDOM,
+    Call,
+    Weight,
+    for_each,
+    integers,
+    microsoft,
+    normal,
+    on_each_backend,
+    positive,
+    reference,
+)
 
 
 def levels(scale, zero_point=120):
@@ -44,6 +57,14 @@ def block_weights():
     for width, axis in [(64, 0), (57, 0), (64, 1)]:
         data, points = ((integers(np.int8, 9, count) // 16).astype(INT4) for count in (width, 4))
         yield gather(data, Weight(points), gather_axis=axis)
+    beyond = np.int32([[4, 9], [-9, -10]])
+    yield microsoft(
+        "GatherBlockQuantized", Weight(integers(np.uint8, 9, 8)), beyond, Weight(positive(9, 1)), bits=2, block_size=32
+    )
+    for kind in (TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2, TensorProto.FLOAT4E2M1):
+        data = Weight(normal(9, 32).astype(helper.tensor_dtype_to_np_dtype(kind)))
+        for scales, block in [((9, 2), 16), ((1, 1), 0)]:
+            yield microsoft("GatherBlockQuantized", data, beyond, Weight(positive(*scales)), block_size=block)
 
 
 def products():
@@ -53,6 +74,9 @@ def products():
     yield Call("MatMulInteger", a, weights(700, 6), a_point, points)
     yield microsoft("DynamicQuantizeMatMul", normal(2, 3, 700), weights(700, 6), scales, points, Weight(normal(6)))
     yield microsoft("MatMulIntegerToFloat", a, weights(700, 6), a_scale, scales, a_point, points, Weight(normal(6)))
+    square = integers(np.uint8, 6, 20), weights(20, 6)
+    yield microsoft("MatMulIntegerToFloat", *square, scales, a_scale, a_point)
+    yield microsoft("MatMulIntegerToFloat", *square, scales, positive(6, 1, scale=0.01))
     operands = a, a_scale, a_point, weights(6, 700), scales, points, Weight(integers(np.int32, 6, below=9000))
     yield microsoft("QGemm", *operands, transB=1, alpha=0.5)
     yield microsoft("QGemm", *operands, *levels(0.7), transB=1)
@@ -76,6 +100,9 @@ def wrapped():
         inputs = *quantized(2, 3, 5, 6), *levels(0.01713)
         yield microsoft("QLinearGlobalAveragePool", *inputs, channels_last=last)
         yield microsoft("QLinearAveragePool", *inputs, channels_last=last, kernel_shape=[2, 3], pads=[1, 1, 0, 1])
+        overhanging = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 0, 0, 0], "ceil_mode": 1}
+        for counted in (0, 1):
+            yield microsoft("QLinearAveragePool", *inputs, channels_last=last, count_include_pad=counted, **overhanging)
     yield microsoft("QLinearConcat", *levels(0.0171), *quantized(2, 3), *quantized(2, 4, scale=0.0111), axis=-1)
     yield microsoft("QLinearWhere", normal(3, 4) > 0, *quantized(3, 4), *quantized(4, scale=0.0111), *levels(0.0171))
 
@@ -102,3 +129,41 @@ def test_sums_beyond_float32_are_exact(op, backend, precision, tmp_path):
     if op == "ConvInteger":
         a, b, sums = a.reshape(9, 250, 2, 2), b.T.reshape(10, 250, 2, 2), sums.reshape(9, 10, 1, 1)
     Call(op, a, Weight(b), np.uint8(1)).check(tmp_path, backend, False, f"--precision={precision}", expected=[sums])
+
+
+@on_each_backend
+@pytest.mark.parametrize(("bits", "packs_points"), list(itertools.product([2, 4, 8], [False, True])))
+def test_weights_in_shuffled_blocks(bits, packs_points, backend, symbolic, tmp_path):
+    """Against the schema's formula, because ONNX Runtime's CPU kernel refuses or misreads most of these."""
+
+    def unpacked(data):
+        return np.stack([data >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).reshape(7, -1).astype("f")
+
+    x, data, scales = normal(3, 80), integers(np.uint8, 7, 3, 4 * bits), positive(7, 3, scale=2.0**-bits)
+    points = integers(np.uint8, 7, -(-3 * bits // 8)) if packs_points else positive(7, 3, scale=2 ** (bits - 1))
+    blocks = RANDOM.permutation(np.arange(80, dtype=np.int32) // 32)
+    dense = (unpacked(data)[:, :80] - (unpacked(points) if packs_points else points)[:, blocks]) * scales[:, blocks]
+    call = microsoft(
+        "MatMulNBits", x, *map(Weight, (data, scales, points, blocks)), K=80, N=7, bits=bits, block_size=32
+    )
+    call.check(tmp_path, backend, symbolic, expected=[x @ dense.T])
+
+
+@pytest.mark.full
+@on_each_backend
+@pytest.mark.parametrize(("bits", "layout"), list(itertools.product([4, 8], [1, 2])))
+def test_prepacked_weights(bits, layout, backend, symbolic, tmp_path):
+    import torch
+    from onnxruntime.quantization.cuda_quantizer import CudaQuantizer
+
+    def product(quantized_weights, **layout):
+        inputs = (Weight(tensor.numpy()) for tensor in quantized_weights)
+        return microsoft("MatMulNBits", x, *inputs, K=192, N=64, bits=bits, block_size=64, **layout)
+
+    x, dense = normal(3, 192), torch.from_numpy(normal(64, 192, scale=0.1))
+    plain = product(
+        CudaQuantizer.matmulnbits_blockwise_quantize(dense, bits, 64, abs_scales=True, flatten_qweight=False)
+    )
+    packed = CudaQuantizer.matmulnbits_prepacked_blockwise_quantize(dense, bits, 64, 70 + 10 * layout)
+    expected = reference(plain.model()).run(None, plain.feed)
+    product(packed, weight_prepacked=layout).check(tmp_path, backend, symbolic, expected=expected)
