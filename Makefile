@@ -48,7 +48,7 @@ test: test-build .tools/oldest
 	@tools/fetch_emscripten.sh .tools/emscripten
 	@$(PYTEST)
 
-test-full: test-build $(VENV)/full.stamp .tools/oldest
+test-full: test-build $(VENV)/full.stamp .tools/oldest .tools/genai
 	@tools/fetch_mingw.sh .tools/mingw
 	@tools/fetch_vulkan.sh .tools/vulkan
 	@tools/fetch_webgpu.sh .tools/webgpu
@@ -81,7 +81,7 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-.tools/oldest: tools/requirements/oldest.txt | $(BIN)/pip
+.tools/oldest .tools/genai: .tools/%: tools/requirements/%.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $@ --requirement $<
 	@touch $@
 
