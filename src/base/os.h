@@ -14,12 +14,17 @@ static inline Bytes bytes_piece(Bytes bytes, size_t offset, size_t size) {
   return (Bytes){bytes.data + offset, MIN(size, bytes.size - offset)};
 }
 
-// Maps a file for reading until the arena is destroyed. Fails with the path and the system's reason.
-Bytes os_map_file(Arena *arena, const char *path);
-// Lets the system reclaim the pages of part of a mapped file. They are read again if touched.
-void os_drop_pages(Bytes mapped);
-// Lets this process change its view of part of a mapped file. Dropping those pages would undo the changes.
-void os_make_writable(Bytes mapped);
+// A file that is open for reading until it is closed or its arena is destroyed. Failures name the path and the reason.
+typedef struct OsFile OsFile;
+OsFile *os_file_open(Arena *arena, const char *path, size_t *size);
+// Gives the bytes that the file had when it was opened, or fails. Any thread may call it.
+void os_file_read(const OsFile *file, size_t offset, void *to, size_t size);
+bool os_file_is_trusted(const OsFile *file); // it belongs to this user or to the administrator
+void os_file_close(OsFile *file);
+
+// Addresses that take no memory, and may not be touched, until they are committed. NULL on a system without pages.
+void *os_reserve(Arena *arena, size_t size);
+void os_commit(Bytes reserved);
 
 // Returns NULL and writes the reason if the library cannot be opened. It stays loaded for the life of the process.
 void *os_open_library(const char *name, char *reason, size_t reason_size);

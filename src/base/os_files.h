@@ -27,7 +27,7 @@ void os_make_folders(Arena *scratch, const char *path);
 void os_remove_file(Arena *scratch, const char *path);
 void os_touch_file(Arena *scratch, const char *path);
 
-// The absolute path of what exists, with every link followed. Fails as os_map_file does.
+// The absolute path of what exists, with every link followed. Fails as os_file_open does.
 const char *os_real_path(Arena *arena, const char *path);
 bool os_is_same_file(Arena *scratch, const char *first, const char *second); // one regular file, by any two names
 const char *os_cache_folder(Arena *arena);                                   // the user's, or NULL

@@ -10,62 +10,16 @@
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
 // The compiler keeps shapes on the stack, and musl's threads get only 128 KB by default.
 enum { THREAD_STACK_BYTES = 8 << 20 };
-
-static void unmap(void *resource) {
-  const Bytes *mapping = resource;
-  munmap((void *)mapping->data, mapping->size);
-}
-
-// Returns the reason for a failure, or NULL.
-static const char *map_descriptor(int file, Bytes *mapping) {
-  struct stat status;
-  if (fstat(file, &status)) return strerror(errno);
-  if (S_ISDIR(status.st_mode)) return "it is a folder";
-  if (!S_ISREG(status.st_mode)) return "it is not a regular file";
-  if ((uint64_t)status.st_size > SIZE_MAX / 2) return "it is too large for this address space";
-  if (status.st_size == 0) return NULL;
-  void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file, 0);
-  if (data == MAP_FAILED) return strerror(errno);
-  *mapping = (Bytes){data, (size_t)status.st_size};
-  return NULL;
-}
-
-Bytes os_map_file(Arena *arena, const char *path) {
-  Bytes *mapping = NEW(arena, Bytes, 1);
-  int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // opening a pipe would otherwise wait for a writer
-  const char *reason = file < 0 ? strerror(errno) : map_descriptor(file, mapping);
-  if (file >= 0) close(file);
-  if (reason) fail(ERROR_FILE, "cannot read %s: %s", path, reason);
-  if (!mapping->size) return (Bytes){(const uint8_t *)"", 0};
-  arena_defer(arena, unmap, mapping);
-  return *mapping;
-}
-
-void os_drop_pages(Bytes mapped) {
-  size_t page = (size_t)sysconf(_SC_PAGESIZE);
-  size_t skipped = (page - (uintptr_t)mapped.data % page) % page;
-  if (mapped.size < skipped + page) return;
-  madvise((void *)(mapped.data + skipped), (mapped.size - skipped) / page * page, MADV_DONTNEED);
-}
-
-void os_make_writable(Bytes mapped) {
-  size_t before = (uintptr_t)mapped.data % (size_t)sysconf(_SC_PAGESIZE);
-  if (mprotect((void *)(mapped.data - before), before + mapped.size, PROT_READ | PROT_WRITE))
-    fail(ERROR_MEMORY, "cannot change %zu mapped bytes: %s", mapped.size, strerror(errno));
-}
 
 void *os_open_library(const char *name, char *reason, size_t reason_size) {
   void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);

@@ -12,19 +12,34 @@ WEB_IMPORT(os, fileSize) double web_file_size(const char *path); // negative if 
 WEB_IMPORT(os, readFile) void web_read_file(const char *path, void *to);
 WEB_IMPORT(os, now) double web_milliseconds(void);
 
-Bytes os_map_file(Arena *arena, const char *path) {
-  double size = web_file_size(path);
-  if (size < 0) fail(ERROR_FILE, "cannot read %s: the option externalData has no such path", path);
-  if (size > SIZE_MAX / 2)
-    fail(ERROR_MEMORY, "cannot read %s: it has %.0f bytes, and WebAssembly takes files of under 2 GiB", path, size);
-  void *data = heap_allocate((size_t)size);
-  arena_defer(arena, heap_free, data);
-  web_read_file(path, data);
-  return (Bytes){data, (size_t)size};
+struct OsFile {
+  const char *path;
+  size_t size;
+};
+
+OsFile *os_file_open(Arena *arena, const char *path, size_t *size) {
+  double bytes = web_file_size(path);
+  if (bytes < 0) fail(ERROR_FILE, "cannot read %s: the option externalData has no such path", path);
+  if (bytes > SIZE_MAX / 2)
+    fail(ERROR_MEMORY, "cannot read %s: it has %.0f bytes, and WebAssembly takes files of under 2 GiB", path, bytes);
+  *size = (size_t)bytes;
+  return arena_copy(arena, &(OsFile){arena_printf(arena, "%s", path), *size}, sizeof(OsFile));
 }
 
-void os_drop_pages(Bytes mapped) { (void)mapped; }
-void os_make_writable(Bytes mapped) { (void)mapped; }
+// Nothing can be reserved, so files are read whole.
+void os_file_read(const OsFile *file, size_t offset, void *to, size_t size) {
+  CHECK(!offset && size == file->size);
+  web_read_file(file->path, to);
+}
+
+bool os_file_is_trusted(const OsFile *file) { return file != NULL; }
+void os_file_close(OsFile *file) { (void)file; }
+void os_commit(Bytes reserved) { (void)reserved; }
+
+void *os_reserve(Arena *arena, size_t size) {
+  (void)arena, (void)size;
+  return NULL;
+}
 
 // There are no links, and "." is the root.
 const char *os_real_path(Arena *arena, const char *path) {

@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/os_windows.h"
 
@@ -36,45 +37,65 @@ const wchar_t *widen_path(Arena *arena, const char *path) {
   return wide;
 }
 
-static void unmap(void *view) { UnmapViewOfFile(view); }
+struct OsFile {
+  const char *path;
+  HANDLE handle;
+};
 
-// Returns the system's error code, or 0.
-static DWORD map_handle(HANDLE file, Bytes *mapping) {
-  LARGE_INTEGER size;
-  if (!GetFileSizeEx(file, &size)) return GetLastError();
-  if ((uint64_t)size.QuadPart > SIZE_MAX / 2) return ERROR_FILE_TOO_LARGE;
-  if (size.QuadPart == 0) return 0;
-  HANDLE section = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
-  if (!section) return GetLastError();
-  const void *view = MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0);
-  DWORD code = view ? 0 : GetLastError();
-  CloseHandle(section);
-  if (view) *mapping = (Bytes){view, (size_t)size.QuadPart};
-  return code;
+static _Noreturn void cannot_read(const OsFile *file) {
+  char reason[512];
+  describe_error(GetLastError(), reason, sizeof reason);
+  fail(ERROR_FILE, "cannot read %s: %s", file->path, reason);
 }
 
-Bytes os_map_file(Arena *arena, const char *path) {
-  Bytes mapping = {(const uint8_t *)"", 0};
-  HANDLE file = CreateFileW(widen_path(arena, path), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL,
-                            OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
-  DWORD code = file == INVALID_HANDLE_VALUE ? GetLastError() : map_handle(file, &mapping);
-  if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
-  if (code) {
-    char reason[512];
-    describe_error(code, reason, sizeof reason);
-    fail(ERROR_FILE, "cannot read %s: %s", path, reason);
+void os_file_close(OsFile *file) {
+  if (file->handle != INVALID_HANDLE_VALUE) CloseHandle(file->handle);
+  file->handle = INVALID_HANDLE_VALUE;
+}
+
+static void close_file(void *file) { os_file_close(file); }
+
+// Without FILE_SHARE_WRITE, nobody can write to the file while it is open.
+OsFile *os_file_open(Arena *arena, const char *path, size_t *size) {
+  OsFile *file = NEW(arena, OsFile, 1);
+  *file = (OsFile){arena_copy(arena, path, strlen(path) + 1), INVALID_HANDLE_VALUE};
+  arena_defer(arena, close_file, file);
+  file->handle = CreateFileW(widen_path(arena, path), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL,
+                             OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
+  LARGE_INTEGER length;
+  if (file->handle == INVALID_HANDLE_VALUE || !GetFileSizeEx(file->handle, &length)) cannot_read(file);
+  if ((uint64_t)length.QuadPart > SIZE_MAX / 2)
+    fail(ERROR_FILE, "cannot read %s: it is too large for this address space", path);
+  *size = (size_t)length.QuadPart;
+  return file;
+}
+
+void os_file_read(const OsFile *file, size_t offset, void *to, size_t size) {
+  for (size_t done = 0; done < size;) {
+    uint64_t at = (uint64_t)offset + done;
+    OVERLAPPED place = {.Offset = (DWORD)at, .OffsetHigh = (DWORD)(at >> 32)};
+    DWORD count = 0;
+    if (!ReadFile(file->handle, (char *)to + done, (DWORD)MIN(size - done, 1 << 30), &count, &place) || !count)
+      cannot_read(file);
+    done += count;
   }
-  if (mapping.size) arena_defer(arena, unmap, (void *)mapping.data);
-  return mapping;
 }
 
-// Unlocking pages that are not locked takes them out of the working set.
-void os_drop_pages(Bytes mapped) { VirtualUnlock((void *)mapped.data, mapped.size); }
+// Who may write to a folder is up to its access list, which under a user's profile admits no other user.
+bool os_file_is_trusted(const OsFile *file) { return file != NULL; }
 
-void os_make_writable(Bytes mapped) {
-  DWORD before;
-  if (!VirtualProtect((void *)mapped.data, mapped.size, PAGE_WRITECOPY, &before))
-    fail(ERROR_MEMORY, "cannot change %zu mapped bytes: Windows error %lu", mapped.size, GetLastError());
+static void release_addresses(void *data) { VirtualFree(data, 0, MEM_RELEASE); }
+
+void *os_reserve(Arena *arena, size_t size) {
+  void *data = VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_NOACCESS);
+  if (!data) fail(ERROR_MEMORY, "cannot reserve %zu bytes of addresses: Windows error %lu", size, GetLastError());
+  arena_defer(arena, release_addresses, data);
+  return data;
+}
+
+void os_commit(Bytes reserved) {
+  if (!VirtualAlloc((void *)reserved.data, reserved.size, MEM_COMMIT, PAGE_READWRITE))
+    fail(ERROR_MEMORY, "out of memory: cannot have %zu bytes: Windows error %lu", reserved.size, GetLastError());
 }
 
 void *os_open_library(const char *name, char *reason, size_t reason_size) {

@@ -92,8 +92,11 @@ static const char *entry_path(Arena *scratch, const Access *access) {
 static void read_entry(Arena *scratch, void *context) {
   Access *access = context;
   const char *path = entry_path(scratch, access);
-  Bytes file = os_map_file(scratch, path);
-  if (file.size < sizeof(Digest)) return;
+  size_t size;
+  const OsFile *entry = os_file_open(scratch, path, &size);
+  if (size < sizeof(Digest) || !os_file_is_trusted(entry)) return; // another user's entry may hold any code
+  Bytes file = {NEW(scratch, uint8_t, size), size};
+  os_file_read(entry, 0, (void *)file.data, size);
   Bytes contents = bytes_piece(file, sizeof(Digest), SIZE_MAX);
   Digest seal = digest_add(access->key, contents.data, contents.size);
   if (memcmp(&seal, file.data, sizeof seal) != 0) return;

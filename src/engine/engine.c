@@ -68,6 +68,7 @@ static void read_table(Arena *arena, Engine *engine) {
   size_t size = header.section_count * sizeof(Section);
   require_size(engine->bytes, header.table_offset + size);
   Bytes table = bytes_piece(engine->bytes, (size_t)header.table_offset, size);
+  lazy_file_keep(engine->file, table);
   if (checksum_at(0, table) != header.table_checksum) damaged("its table of sections has the wrong checksum");
   engine->version = (int)header.version;
   engine->section_count = (int)header.section_count;
@@ -77,6 +78,8 @@ static void read_table(Arena *arena, Engine *engine) {
       damaged("a section lies outside it");
     uint64_t words[] = {section->kind, section->key.words[0], section->key.words[1]};
     table_put(arena, &engine->by_key, words, sizeof words, section);
+    if (section->kind != SECTION_TENSOR && section->kind != SECTION_PACKED_WEIGHT)
+      lazy_file_keep(engine->file, engine_contents(engine, section));
   }
 }
 
@@ -97,8 +100,7 @@ static void check_piece(void *context, int64_t index, int worker) {
   const Engine *engine = checking->engine;
   Piece *piece = &checking->pieces.items[index];
   Bytes bytes = bytes_piece(engine_contents(engine, &engine->sections[piece->section]), piece->offset, PIECE_BYTES);
-  piece->checksum = checksum_at(piece->offset, bytes);
-  if (engine->is_mapped) os_drop_pages(bytes);
+  piece->checksum = lazy_file_checksum(engine->file, piece->offset, bytes);
 }
 
 static void check_portable_part(Arena *scratch, void *context) {
@@ -131,7 +133,7 @@ static void find_tensor(const void *context, const char *location, OnnxTensor *t
   if (stored && (tensor->type != DT_F32 || !dtype_is_half(stored))) damaged("a tensor is stored in the wrong type");
   tensor->data = engine_contents(engine, section);
   tensor->narrowed_to = stored;
-  tensor->is_mapped = engine->is_mapped;
+  tensor->file = engine->file;
   tensor->checksum = section->checksum;
 }
 
@@ -145,12 +147,13 @@ static void read_file(void *context) {
   OnnxFile *onnx = &reading->file.onnx;
   if (is_engine(onnx->bytes)) {
     Engine *engine = NEW(reading->arena, Engine, 1);
-    *engine = (Engine){.bytes = onnx->bytes, .is_mapped = onnx->is_mapped};
+    *engine = (Engine){.bytes = onnx->bytes, .file = onnx->lazy};
     read_table(reading->arena, engine);
     with_scratch_arena(check_portable_part, engine);
     const Section *graph = engine_find(engine, SECTION_GRAPH, section_key(""));
     if (!graph) damaged("it has no graph");
     onnx->bytes = engine_contents(engine, graph);
+    onnx->lazy = NULL;
     onnx->find_tensor = find_tensor;
     onnx->context = reading->file.engine = engine;
   }

@@ -9,7 +9,7 @@
 // An engine whose portable part has been checked. It is immutable.
 typedef struct Engine {
   Bytes bytes;
-  bool is_mapped;
+  LazyFile *file; // of the bytes. Tensors and packed weights are not kept; all other sections are.
   int version, section_count;
   Section *sections;
   Table by_key;

@@ -14,7 +14,7 @@ typedef struct Part {
 struct Parts {
   const Engine *engine;
   Cache *cache;
-  bool collects;
+  bool trusts_engine, is_vouched_for, collects;
   OsMutex *lock; // guards what follows
   bool is_paused;
   PartCounts counts[KIND_COUNT];
@@ -25,9 +25,24 @@ struct Parts {
 
 static void destroy_arena(void *arena) { arena_destroy(arena); }
 
-Parts *parts_create(Arena *arena, const Engine *engine, Cache *cache, bool collects) {
+// The table holds the checksum of every section.
+static Digest voucher_key(const Section *sections, int count) {
+  return digest_add(section_key("voucher"), sections, (size_t)count * sizeof *sections);
+}
+
+void parts_vouch(const Parts *parts, const EngineWriter *finished) {
+  cache_put(parts->cache, voucher_key(finished->sections.items, finished->sections.count),
+            (Bytes){(const uint8_t *)"", 1});
+}
+
+const Engine *parts_engine(const Parts *parts) { return parts && parts->is_vouched_for ? parts->engine : NULL; }
+
+Parts *parts_create(Arena *arena, const Engine *engine, bool trusts_engine, Cache *cache, bool collects) {
   Parts *parts = NEW(arena, Parts, 1);
   *parts = (Parts){.engine = engine, .cache = cache, .collects = collects, .lock = os_mutex_create(arena)};
+  parts->trusts_engine = trusts_engine;
+  parts->is_vouched_for =
+      trusts_engine || (engine && cache_get(cache, arena, voucher_key(engine->sections, engine->section_count)).data);
   parts->arena = arena_create();
   arena_defer(arena, destroy_arena, parts->arena);
   return parts;
@@ -61,9 +76,12 @@ Bytes parts_get(Parts *parts, Arena *arena, SectionKind kind, Digest key) {
   Part part = {kind, key, {0}};
   if (!parts) return part.bytes;
   const Section *section = engine_find(parts->engine, kind, key);
-  bool is_in_engine = section && engine_is_sound(parts->engine, section);
-  part.bytes =
-      is_in_engine ? engine_contents(parts->engine, section) : cache_get(parts->cache, arena, scoped_key(&part));
+  Bytes offered = {0};
+  if (section && engine_is_sound(parts->engine, section)) offered = engine_contents(parts->engine, section);
+  bool is_believed = kind == SECTION_KERNEL ? parts->trusts_engine : parts->is_vouched_for;
+  part.bytes = offered.data && is_believed ? offered : cache_get(parts->cache, arena, scoped_key(&part));
+  bool is_in_engine = offered.data && part.bytes.data && offered.size == part.bytes.size &&
+                      !memcmp(offered.data, part.bytes.data, offered.size);
   PartCounts *counts = &parts->counts[kind - FIRST_DEVICE_SECTION];
   if (part.bytes.data)
     with_lock(parts->lock, take_note, &(Note){parts, part, is_in_engine ? &counts->from_engine : &counts->from_cache});
@@ -78,7 +96,7 @@ void parts_put(Parts *parts, SectionKind kind, Digest key, Bytes bytes) {
 }
 
 bool parts_engine_holds(const Parts *parts, SectionKind kind, Digest key) {
-  return parts && engine_find(parts->engine, kind, key);
+  return engine_find(parts_engine(parts), kind, key);
 }
 
 void parts_pause_collecting(Parts *parts, bool is_paused) {

@@ -14,7 +14,11 @@ typedef struct PartCounts {
 } PartCounts;
 
 // `engine` and `cache` may be NULL. With `collects`, the parts that are used are held for parts_write.
-Parts *parts_create(Arena *arena, const Engine *engine, Cache *cache, bool collects);
+//
+// Unless `trusts_engine`, a kernel is taken from the engine only if the cache holds the same bytes, since checksums can
+// be forged. Its other parts, which are not code, are taken if parts_vouch has noted the engine in this cache.
+Parts *parts_create(Arena *arena, const Engine *engine, bool trusts_engine, Cache *cache, bool collects);
+const Engine *parts_engine(const Parts *parts); // if its packed weights and tuning may be used; or NULL
 
 // `kind` is SECTION_KERNEL or SECTION_TUNING. The bytes last as long as `arena`; their data is NULL if there are none.
 Bytes parts_get(Parts *parts, Arena *arena, SectionKind kind, Digest key);
@@ -24,5 +28,6 @@ void parts_pause_collecting(Parts *parts, bool is_paused); // for trials, whose 
 
 PartCounts parts_counts(const Parts *parts, SectionKind kind);
 void parts_write(const Parts *parts, EngineWriter *writer);
+void parts_vouch(const Parts *parts, const EngineWriter *finished);
 
 #endif

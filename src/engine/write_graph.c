@@ -56,17 +56,20 @@ static void survey_uses(GraphWriter *graph_writer, const OnnxGraph *graph) {
   }
 }
 
+static void check_range(void *fits, size_t offset, Bytes block) {
+  (void)offset;
+  bool all_fit = *(bool *)fits;
+  for (size_t i = 0; i < block.size; i += sizeof(float)) {
+    float value;
+    memcpy(&value, block.data + i, sizeof value);
+    all_fit &= fabsf(value) <= 65504;
+  }
+  *(bool *)fits = all_fit;
+}
+
 static bool fits_float16(const OnnxTensor *tensor) {
   bool fits = true;
-  for (size_t at = 0; fits && at < tensor->data.size; at += CHECKSUM_BLOCK_BYTES) {
-    Bytes piece = bytes_piece(tensor->data, at, CHECKSUM_BLOCK_BYTES);
-    for (size_t i = 0; i < piece.size; i += sizeof(float)) {
-      float value;
-      memcpy(&value, piece.data + i, sizeof value);
-      fits &= fabsf(value) <= 65504;
-    }
-    if (tensor->is_mapped) os_drop_pages(piece);
-  }
+  lazy_file_visit(tensor->file, tensor->data, check_range, &fits);
   return fits;
 }
 
@@ -91,27 +94,27 @@ static void write_data(Arena *scratch, void *context) {
   size_t piece_bytes = PIECE_COUNT * sizeof(float);
   bool narrows = writing->stored != tensor->narrowed_to;
   uint16_t *halves = NEW(scratch, uint16_t, narrows ? MIN(tensor->count, PIECE_COUNT) : 0);
+  uint8_t *buffer = NEW(scratch, uint8_t, tensor->file ? MIN(tensor->data.size, piece_bytes) : 0);
   for (size_t at = 0; at < tensor->data.size; at += piece_bytes) {
-    Bytes piece = bytes_piece(tensor->data, at, piece_bytes);
+    Bytes piece = lazy_file_read(tensor->file, bytes_piece(tensor->data, at, piece_bytes), buffer);
     progress_report(graph_writer->writer->progress, "writing", MIN(graph_writer->done, graph_writer->total),
                     graph_writer->total);
     if (narrows) halves_from_floats(writing->stored, halves, piece.data, piece.size / sizeof(float));
     writer_append(graph_writer->writer, narrows ? (Bytes){(const uint8_t *)halves, piece.size / 2} : piece);
-    if (tensor->is_mapped) os_drop_pages(piece);
     graph_writer->done += (int64_t)piece.size;
   }
 }
 
 static const char *place_tensor(void *context, const OnnxTensor *tensor, bool is_weight) {
   GraphWriter *graph_writer = context;
-  if (!tensor->is_missing && !tensor->narrowed_to && tensor->data.size < LEAST_SECTION_BYTES) return NULL;
-  if (tensor->is_missing || (is_weight && graph_writer->choices.is_weightless)) return "";
+  if (tensor->is_missing) return "";
+  if (!tensor->narrowed_to && tensor->data.size < LEAST_SECTION_BYTES) return NULL;
   uint64_t key[] = {(uintptr_t)tensor->data.data, tensor->data.size, tensor->type, is_weight};
   char *location = table_get(&graph_writer->locations, key, sizeof key);
   if (location) return location;
   location = arena_printf(graph_writer->scratch, "%zu", graph_writer->locations.count);
   table_put(graph_writer->scratch, &graph_writer->locations, key, sizeof key, location);
-  TensorWriting writing = {graph_writer, tensor, is_weight ? choose_narrowing(graph_writer, tensor) : DT_NONE};
+  TensorWriting writing = {graph_writer, tensor, is_weight ? choose_narrowing(graph_writer, tensor) : tensor->narrowed_to};
   writer_begin(graph_writer->writer, SECTION_TENSOR, section_key(location), writing.stored);
   with_scratch_arena(write_data, &writing);
   return location;
@@ -125,7 +128,7 @@ static void write_graph(Arena *scratch, void *context) {
   for (int i = 0; i < model->values.count; i++)
     if (model->values.items[i].initializer)
       graph_writer->total += (int64_t)model->values.items[i].initializer->data.size;
-  Bytes graph = onnx_relocate(scratch, &graph_writer->file->onnx, model, place_tensor, graph_writer);
+  Bytes graph = onnx_relocate(scratch, &graph_writer->file->onnx, model, graph_writer->choices.is_weightless, place_tensor, graph_writer);
   writer_add(graph_writer->writer, SECTION_GRAPH, section_key(""), graph);
 }
 

@@ -35,6 +35,7 @@ Node *g_constant_copy(Graph *graph, DType type, Shape shape, const void *data) {
 
 const void *constant_inspect(const Node *constant) {
   if (!constant->is_inspected) LIST_PUSH(constant->graph->arena, &constant->graph->inspected, constant->data);
+  if (!constant->is_inspected) lazy_file_keep(constant->file, (Bytes){constant->data, constant_bytes(constant)});
   ((Node *)constant)->is_inspected = true;
   return constant->data;
 }

@@ -74,7 +74,7 @@ static void read_attribute_values(Reader *reader, OnnxAttribute *attribute, Byte
 }
 
 static OnnxAttribute read_attribute(Reader *reader, const Scope *scope, Bytes message) {
-  OnnxAttribute attribute = {.name = proto_string(reader->arena, message, ATTRIBUTE_NAME), .count = 1};
+  OnnxAttribute attribute = {.name = proto_string(reader->arena, message, ATTRIBUTE_NAME), .count = 1, .origin = message.data};
   if (proto_has(message, ATTRIBUTE_TENSOR)) {
     attribute.tensor =
         kept(reader, read_tensor(&reader->tensors, proto_message(reader->arena, message, ATTRIBUTE_TENSOR)));
@@ -127,6 +127,7 @@ const OnnxTensor *constant_tensor(Reader *reader, const OnnxNode *node) {
   } else {
     fail(ERROR_MODEL, "node '%s' (Constant) has no value in its attribute '%s'", node->name, value->name);
   }
+  tensor.origin = value->origin;
   tensor.rank = value->name[strlen(value->name) - 1] == 's' || value->count != 1;
   return kept(reader, tensor);
 }

@@ -6,7 +6,9 @@
 
 #include "onnx/dataflow.h"
 #include "onnx/formats.h"
+#include "onnx/learned.h"
 #include "onnx/reader.h"
+#include "onnx/relocate.h"
 
 // Field numbers.
 enum { MODEL_IR_VERSION = 1, MODEL_PRODUCER = 2, MODEL_DOMAIN = 4, MODEL_VERSION = 5, MODEL_DESCRIPTION = 6 };
@@ -153,6 +155,8 @@ static void read_node(Reader *reader, Scope *scope, Bytes message) {
     const OnnxTensor *tensor = constant_tensor(reader, &node);
     value_at(reader, node.outputs[0])->initializer = tensor;
   } else {
+    for (int i = 0; i < node.attribute_count; i++)
+      if (node.attributes[i].tensor) keep_tensor(node.attributes[i].tensor);
     add_hidden_inputs(reader, scope, &node);
     LIST_PUSH(reader->scratch, scope->nodes, node);
   }
@@ -174,12 +178,16 @@ static void read_nodes(Reader *reader, Scope *scope, BytesList messages) {
 }
 
 static void read_initializers(Reader *reader, Scope *scope, BytesList messages,
-                              OnnxTensor (*read)(TensorSource *, Bytes)) {
+                              OnnxTensor (*read)(TensorSource *, Bytes), bool are_main) {
   for (int i = 0; i < messages.count; i++) {
-    const OnnxTensor *tensor = kept(reader, read(&reader->tensors, messages.items[i]));
+    OnnxTensor declared = read(&reader->tensors, messages.items[i]);
+    // What the caller replaces must not shape the graph, as the switch of a Dropout would.
+    if (are_main && table_get(&reader->tensors.file.replaced, declared.name, strlen(declared.name))) declared.data.size = 0;
+    const OnnxTensor *tensor = kept(reader, declared);
     int value = declare(reader, scope, (Bytes){(const uint8_t *)tensor->name, strlen(tensor->name)});
     value_at(reader, value)->initializer = tensor;
-    if (read == read_weight)
+    value_at(reader, value)->is_main_initializer |= are_main;
+    if (are_main)
       table_put(reader->arena, &reader->model->weights, tensor->name, strlen(tensor->name),
                 arena_copy(reader->arena, &value, sizeof value));
   }
@@ -230,8 +238,8 @@ const OnnxGraph *read_graph(Reader *reader, const Scope *outer, Bytes message) {
   scope.depth = deeper(outer);
   read_inputs(reader, &scope, proto_all(scratch, message, GRAPH_INPUTS));
   read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_INITIALIZERS),
-                    outer->graph ? read_tensor : read_weight);
-  read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_SPARSE_INITIALIZERS), read_sparse_tensor);
+                    read_tensor, !outer->graph);
+  read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_SPARSE_INITIALIZERS), read_sparse_tensor, false);
   if (outer->graph) drop_initialized_inputs(reader, graph);
   read_nodes(reader, &scope, proto_all(scratch, message, GRAPH_NODES));
   read_outputs(reader, &scope, proto_all(scratch, message, GRAPH_OUTPUTS));
@@ -262,6 +270,7 @@ static void read_model(Arena *scratch, void *context) {
   Reader *reader = context;
   Arena *arena = reader->arena;
   Bytes bytes = reader->bytes;
+  onnx_keep_structure(&reader->tensors.file);
   check_is_model(bytes);
   reader->scratch = reader->tensors.scratch = scratch;
   OnnxModel *model = reader->model = NEW(arena, OnnxModel, 1);
@@ -283,6 +292,7 @@ static void read_model(Arena *scratch, void *context) {
   read_functions(reader);
   model->graph = read_graph(reader, &(Scope){0}, graph);
   dataflow_find_repeatable(scratch, model);
+  onnx_find_weights(arena, scratch, model);
 }
 
 static void read_in_scratch(void *reader) { with_scratch_arena(read_model, reader); }
@@ -301,6 +311,8 @@ const OnnxModel *onnx_read(Arena *arena, const OnnxFile *file) {
   return reader.model;
 }
 
-OnnxFile onnx_map_file(Arena *arena, const char *path) {
-  return (OnnxFile){.path = arena_printf(arena, "%s", path), .bytes = os_map_file(arena, path), .is_mapped = true};
+OnnxFile onnx_open_file(Arena *arena, const char *path) {
+  OnnxFile file = {.path = arena_printf(arena, "%s", path)};
+  file.lazy = lazy_file_open(arena, path, &file.bytes);
+  return file;
 }

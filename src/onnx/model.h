@@ -1,9 +1,10 @@
-// An ONNX file, read into plain structures. Tensor data stays in the mapped file. Immutable once read.
+// An ONNX file, read into plain structures. Large tensors stay in the file until they are needed.
+// Immutable once read.
 #ifndef TERCEL_ONNX_MODEL_H
 #define TERCEL_ONNX_MODEL_H
 
 #include "base/dtype.h"
-#include "base/os.h"
+#include "base/lazy_file.h"
 #include "base/table.h"
 #include "shape/shape.h"
 
@@ -16,7 +17,9 @@ typedef struct OnnxTensor {
   int64_t sizes[MAX_RANK], count;
   Bytes data;           // in the layout of raw_data, perhaps unaligned
   const Bytes *strings; // of a string tensor
-  bool is_mapped;       // the data lies in a mapped file
+  LazyFile *file;       // of the data, which must be read through it. That of a small tensor or an attribute is kept.
+  const void *origin;   // the message that declares it
+  bool is_supplied;     // by the caller, in place of what that message holds
   unsigned number;      // tells its data from the model's others, alike in every process; 0 if it is known by contents
   // What only the weights of an engine have:
   bool is_missing;
@@ -38,6 +41,9 @@ typedef struct OnnxValue {
   const char *name;
   const OnnxType *type;          // or NULL
   const OnnxTensor *initializer; // or NULL; Constant nodes become initialisers
+  const char *weight_name;       // under which the caller can replace the initialiser; or NULL
+  bool is_main_initializer;      // a dense one of the main graph
+  bool is_learned;               // it may come from training, so a weightless engine leaves it out
   const OnnxGraph *graph;
   int producer; // the node in that graph, or -1
   int last_use; // the last node of that graph to use it, through subgraphs too; node_count for an output; or -1
@@ -55,6 +61,7 @@ typedef struct OnnxAttribute {
   const OnnxTensor *tensor;
   const OnnxGraph *graph;
   const OnnxType *type;
+  const void *origin; // its message
 } OnnxAttribute;
 
 typedef struct OnnxNode {
@@ -87,7 +94,7 @@ typedef struct OnnxModel {
   LIST(OnnxProperty) metadata;
   LIST(OnnxValue) values;
   const OnnxGraph *graph;
-  Table weights; // the main graph's dense initialisers by name: an int, the value
+  Table weights; // by `weight_name`: an int, the value
   unsigned last_tensor_number;
   PathList sources; // the files that hold it and its weights, which no output may replace
 } OnnxModel;
@@ -99,9 +106,9 @@ typedef struct NamedBytes {
 
 // An encoded model, and where its external data is sought. All of it outlives the model.
 typedef struct OnnxFile {
-  const char *path; // for messages; or NULL
+  const char *path; // in whose folder external data is sought; or NULL
   Bytes bytes;
-  bool is_mapped;          // from `path`, in whose folder external data is then sought
+  LazyFile *lazy;          // of the bytes
   const NamedBytes *files; // in memory, by location; these come before the folder
   int file_count;
   Table replaced; // by name: weights that the caller gives, so that their external data is not sought
@@ -110,7 +117,7 @@ typedef struct OnnxFile {
   const void *context;
 } OnnxFile;
 
-OnnxFile onnx_map_file(Arena *arena, const char *path);
+OnnxFile onnx_open_file(Arena *arena, const char *path);
 const OnnxModel *onnx_read(Arena *arena, const OnnxFile *file);
 OnnxTensor onnx_read_tensor(Arena *arena, Bytes tensor_proto);
 

@@ -71,6 +71,7 @@ Tensor tensor_of_initializer(Graph *graph, const OnnxTensor *initializer) {
   DType stored = initializer->narrowed_to ? initializer->narrowed_to : carrier_type(tensor.type);
   tensor.node = g_named_constant(graph, stored, carrier_shape(tensor.type, tensor.shape), initializer->data.data,
                                  initializer->number);
+  if (tensor.node->prim == PRIM_CONSTANT) tensor.node->file = initializer->file;
   if (initializer->narrowed_to) tensor.node = g_cast(tensor.node, tensor.type);
   return tensor;
 }

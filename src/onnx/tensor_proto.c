@@ -23,6 +23,7 @@ enum {
   TENSOR_LOCATION = 14,
 };
 enum { SPARSE_VALUES = 1, SPARSE_INDICES = 2, SPARSE_DIMS = 3 };
+enum { MAX_SMALL_BYTES = 4096 };
 enum { ENTRY_KEY = 1, ENTRY_VALUE = 2 };
 
 #define MAX_ELEMENTS ((int64_t)1 << 48)
@@ -63,14 +64,13 @@ typedef struct ExternalFile {
   const TensorSource *source;
   const char *path;
   Bytes bytes;
-  bool is_mapped;
+  LazyFile *lazy;
 } ExternalFile;
 
-static void map_external_file(void *context) {
+static void open_external_file(void *context) {
   ExternalFile *file = context;
   file->path = location_path(file->source->scratch, file->source->file.path, file->path);
-  file->bytes = os_map_file(file->source->arena, file->path);
-  file->is_mapped = true;
+  file->lazy = lazy_file_open(file->source->arena, file->path, &file->bytes);
 }
 
 static const ExternalFile *external_file(TensorSource *source, const char *tensor, const char *location) {
@@ -83,14 +83,14 @@ static const ExternalFile *external_file(TensorSource *source, const char *tenso
     *file = (ExternalFile){.path = location, .bytes = source->file.files[i].bytes};
     return file;
   }
-  if (!source->file.is_mapped)
+  if (!source->file.path)
     fail(ERROR_FILE,
          "tensor '%s' has external data in '%s', which needs the model's folder: load the model by its path, or give "
          "that file in memory too",
          tensor, location);
   *file = (ExternalFile){.source = source, .path = location};
   Error error;
-  if (!try_call(map_external_file, file, &error))
+  if (!try_call(open_external_file, file, &error))
     fail(error.code, "the external data of tensor '%s' is %s: %s", tensor,
          error.code == ERROR_FILE ? "missing" : "refused", error.message);
   return file;
@@ -125,7 +125,7 @@ static void find_external_data(TensorSource *source, OnnxTensor *tensor, Bytes m
          file->path, (unsigned long long)file->bytes.size, tensor->name, (unsigned long long)length,
          (unsigned long long)offset);
   tensor->data = (Bytes){length ? file->bytes.data + offset : NULL, (size_t)length};
-  tensor->is_mapped = file->is_mapped;
+  tensor->file = file->lazy;
 }
 
 // Each integer holds the bits of one element, or of one byte of packed elements.
@@ -146,7 +146,14 @@ static Bytes typed_data(TensorSource *source, DType type, Bytes message) {
   return integer_data(source, type, message);
 }
 
+// The file that holds these bytes, unless they are a copy.
+static LazyFile *file_of(const TensorSource *source, Bytes part) {
+  Bytes whole = source->file.bytes;
+  return (uintptr_t)part.data - (uintptr_t)whole.data < whole.size ? source->file.lazy : NULL;
+}
+
 static void read_strings(TensorSource *source, OnnxTensor *tensor, Bytes message) {
+  lazy_file_keep(file_of(source, message), message); // an engine takes the message as it is
   BytesList strings = proto_all(source->arena, message, TENSOR_STRINGS);
   if (strings.count != tensor->count)
     fail(ERROR_MODEL, "tensor '%s' has %d strings where its shape needs %lld", tensor->name, strings.count,
@@ -164,26 +171,25 @@ static unsigned number_of(TensorSource *source, const void *data) {
   return *number = (unsigned)source->numbers.count;
 }
 
-static bool lies_in(Bytes part, Bytes whole) { return (uintptr_t)part.data - (uintptr_t)whole.data < whole.size; }
-
 static void read_numbers(TensorSource *source, OnnxTensor *tensor, Bytes message) {
   if (proto_integer(message, TENSOR_LOCATION, 0) == 1) {
     find_external_data(source, tensor, message);
   } else {
     tensor->data = proto_bytes(message, TENSOR_RAW);
     if (!tensor->data.size) tensor->data = typed_data(source, tensor->type, message);
-    tensor->is_mapped = source->file.is_mapped && lies_in(tensor->data, source->file.bytes);
+    tensor->file = file_of(source, tensor->data);
   }
   if (tensor->data.size) tensor->number = number_of(source, tensor->data.data);
   if (!tensor->is_missing && tensor->data.size != bytes_needed(tensor))
     fail(ERROR_MODEL, "tensor '%s' has %llu bytes of data where its type and shape need %llu", tensor->name,
          (unsigned long long)tensor->data.size, (unsigned long long)bytes_needed(tensor));
+  if (tensor->data.size <= MAX_SMALL_BYTES) lazy_file_keep(tensor->file, tensor->data);
 }
 
 const char *tensor_proto_name(Arena *arena, Bytes message) { return proto_string(arena, message, TENSOR_NAME); }
 
-OnnxTensor read_weight(TensorSource *source, Bytes message) {
-  OnnxTensor tensor = {.name = tensor_proto_name(source->arena, message)};
+OnnxTensor read_tensor(TensorSource *source, Bytes message) {
+  OnnxTensor tensor = {.name = tensor_proto_name(source->arena, message), .origin = message.data};
   int64_t type = proto_integer(message, TENSOR_TYPE, DT_NONE);
   if (type <= DT_NONE || type >= DT_COUNT)
     fail(type ? ERROR_UNSUPPORTED : ERROR_MODEL, "tensor '%s' has the unknown element type %lld", tensor.name,
@@ -197,11 +203,10 @@ OnnxTensor read_weight(TensorSource *source, Bytes message) {
   return tensor;
 }
 
-OnnxTensor read_tensor(TensorSource *source, Bytes message) {
-  OnnxTensor tensor = read_weight(source, message);
-  if (tensor.is_missing || tensor.narrowed_to)
-    fail(ERROR_MODEL, "tensor '%s' is no weight of the main graph, and must be stored whole", tensor.name);
-  return tensor;
+void keep_tensor(const OnnxTensor *tensor) {
+  if (tensor->is_missing || tensor->narrowed_to)
+    fail(ERROR_MODEL, "tensor '%s' is no weight, and must be stored whole", tensor->name);
+  lazy_file_keep(tensor->file, tensor->data);
 }
 
 Bytes encode_tensor(Arena *arena, const OnnxTensor *tensor, const char *location) {
@@ -235,7 +240,9 @@ static int64_t sparse_position(const OnnxTensor *dense, const OnnxTensor *indice
 OnnxTensor read_sparse_tensor(TensorSource *source, Bytes message) {
   OnnxTensor values = read_tensor(source, proto_message(source->arena, message, SPARSE_VALUES));
   OnnxTensor indices = read_tensor(source, proto_message(source->arena, message, SPARSE_INDICES));
-  OnnxTensor dense = {.name = values.name, .type = values.type};
+  keep_tensor(&values);
+  keep_tensor(&indices);
+  OnnxTensor dense = {.name = values.name, .type = values.type, .origin = message.data};
   set_sizes(&dense, proto_integers(source->scratch, message, SPARSE_DIMS));
   size_t width = (size_t)dtype_size(dense.type);
   if (!width) fail(ERROR_UNSUPPORTED, "sparse tensor '%s' has the type %s", dense.name, dtype_name(dense.type));

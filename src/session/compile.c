@@ -1,4 +1,5 @@
 // Writes engines.
+#include "onnx/learned.h"
 #include "session/variant_cache.h"
 #include "session/weights.h"
 
@@ -62,6 +63,14 @@ static void write_device_parts(EngineWriter *writer, const Session *session, boo
   if (with_weights) weights_write(session->weights, writer);
 }
 
+// The compiler writes some of what it reads into kernels, as literals.
+static bool kernels_may_hold_weights(const Session *session) {
+  const OnnxModel *model = session->model;
+  for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
+    if (value->is_learned && weights_were_inspected(session->weights, value->initializer)) return true;
+  return false;
+}
+
 static void compile(Arena *arena, void *context) {
   const Request *request = context;
   const tercel_options *options = &request->options;
@@ -69,14 +78,18 @@ static void compile(Arena *arena, void *context) {
   if (options->settings.nodes) fail(ERROR_ARGUMENT, "an engine holds the whole model, so option nodes must be 0");
   Session *session = session_read(arena, &(Opening){.path = request->model, .options = options});
   session_check_output(arena, session, request->engine);
-  if (!options->omits_device_parts) session_open_device(session, options, true);
+  const char *attribute = options->is_weightless ? onnx_learned_attribute(arena, session->model->graph) : NULL;
+  if (attribute) fail(ERROR_UNSUPPORTED, "a weightless engine cannot leave out the weights in %s", attribute);
+  if (options->device_parts != DEVICE_PARTS_OFF) session_open_device(session, options, true);
   bool has_parts = session->device && !session_is_on_host(session);
   if (has_parts && !options->is_weightless) session = reopen_as_engine(arena, request, session);
   if (has_parts) compile_segments(session, options->progress);
+  if (has_parts && options->is_weightless) has_parts = !kernels_may_hold_weights(session);
   EngineWriter *writer = write_portable_part(arena, request, session);
   if (has_parts) write_device_parts(writer, session, !options->is_weightless);
   writer_finish(writer);
   os_draft_commit(writer->draft);
+  if (has_parts) parts_vouch(session->device->parts, writer);
 }
 
 static void compile_in_scratch(void *request) { with_scratch_arena(compile, request); }

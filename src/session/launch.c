@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "session/station.h"
+#include "session/weights.h"
 
 enum { RUNS_OF_A_HOT_SHAPE = 16 };
 
@@ -57,6 +58,7 @@ static void grow_block(Context *context, size_t bytes) {
   context->block_bytes = 0;
   context->block_version++;
   context_require_room(context, bytes);
+  weights_require_room(context->session->weights, 0, bytes);
   context->block = device->ops->allocate(device, bytes);
   context->block_bytes = bytes;
   context->counters.allocations++;
@@ -68,7 +70,7 @@ static void place_temporaries(Context *context, const Use *use, Instance *instan
   instance->is_bound = false;
   layout_fit(use->layout, instance->sizes);
   if (use->layout->bytes > context->block_bytes &&
-      !context_may_take(context, use->layout->bytes - context->block_bytes))
+      (context->session->settings.memory_budget || !context_may_take(context, use->layout->bytes - context->block_bytes)))
     layout_fit_tightly(use->layout, instance->sizes);
   if (use->layout->bytes > context->block_bytes) grow_block(context, use->layout->bytes);
   layout_bind(use->layout, context->block, instance->buffers);

@@ -197,7 +197,11 @@ static bool assign_loading(const Assignment *set) {
   else if (!strcmp(key, "weightless"))
     options->is_weightless = !is_off(set);
   else if (!strcmp(key, "device_parts"))
-    options->omits_device_parts = is_off(set);
+    options->device_parts = same_word(set->value, "auto") ? DEVICE_PARTS_AUTO
+                            : is_off(set)                 ? DEVICE_PARTS_OFF
+                                                          : DEVICE_PARTS_ON;
+  else if (!strcmp(key, "partial_weights"))
+    options->has_partial_weights = !is_off(set);
   else
     return false;
   return true;
@@ -245,9 +249,7 @@ static void assign(void *context) {
     fail(ERROR_ARGUMENT,
          "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
          "limits, vulkan, webgpu, nodes, tune, keep_warm, weights, cache, cache_limit, memory_budget, weightless, "
-         "device_parts, "
-         "replay, wait, "
-         "memory_limit, outputs and stream",
+         "partial_weights, device_parts, replay, wait, memory_limit, outputs and stream",
          key);
   set->options->has_precision |= !strcmp(key, "precision");
   set->options->has_specialize |= !strcmp(key, "specialize");

@@ -7,6 +7,8 @@
 
 typedef enum Specialize { SPECIALIZE_LAZY, SPECIALIZE_EAGER, SPECIALIZE_OFF } Specialize;
 
+typedef enum DeviceParts { DEVICE_PARTS_AUTO, DEVICE_PARTS_ON, DEVICE_PARTS_OFF } DeviceParts;
+
 typedef struct FixedShape {
   const char *input;
   int rank;
@@ -59,7 +61,8 @@ struct tercel_options {
   uint64_t cache_limit;             // 0 for the default
   LIST(SuppliedWeight) weights;
   LIST(NamedBytes) files;
-  bool is_weightless, omits_device_parts;
+  bool is_weightless, has_partial_weights;
+  DeviceParts device_parts;
   LIST(UserOperator) operators;
   Progress progress;
   int keep_warm_ms;

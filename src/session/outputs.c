@@ -20,18 +20,20 @@ static Value *bound_output(Context *context, int port, const TensorType *type) {
   Value **bound = &context->bound_outputs[port];
   Answer *answer = &context->answers[port];
   if (!context->allocate || *answer == ANSWER_THIS_RUN || (*bound && *answer == ANSWER_NONE)) return *bound;
+  if (session_is_on_host(context->session)) context_require_room(context, tensor_bytes(type));
   Value *given =
       context->allocate(context->allocator_state, (size_t)port, (tercel_type)type->element, type->rank, type->sizes);
   if (given != *bound) context_bind_output(context, port, given);
   *answer = ANSWER_THIS_RUN;
+  if (given && given->device) context_require_room(context, 0);
   return given;
 }
 
 void outputs_renew(Context *context, bool has_same_shapes) {
-  for (int port = 0; port < context->session->outputs.count; port++) {
+  for (int port = 0; port < context->session->outputs.count; port++)
     if (context->answers[port] == ANSWER_THIS_RUN) context->answers[port] = ANSWER_EARLIER_RUN;
-    if (has_same_shapes) bound_output(context, port, &context->outputs[port]->type);
-  }
+  for (int port = 0; has_same_shapes && port < context->session->outputs.count; port++)
+    bound_output(context, port, &context->outputs[port]->type);
 }
 
 void outputs_drop_earlier(Context *context) {

@@ -6,11 +6,14 @@
 #include "session/layout.h"
 
 enum {
-  PIECE_BYTES = 4 * CHECKSUM_BLOCK_BYTES,
+  MAX_READS = 4, // of one tensor for a batch. One that more recipes share, each taking a slice, is kept instead.
+  LEAF_ALIGNMENT = 64,
   BYTES_PER_WORKER = 24 << 20, // less does not pay for a thread and its staging memory
   MAX_WORKERS = 6,
   WORKING_BYTES = 320 << 20, // of host memory, for the tensors that are in work at once
 };
+
+static Bytes leaf_bytes(const Node *leaf) { return (Bytes){leaf->data, constant_bytes(leaf)}; }
 
 Recipe recipe_create(Arena *arena, Node *root, size_t bytes) {
   Recipe recipe = {.root = graph_copy_constant(arena, root), .bytes = bytes};
@@ -26,7 +29,7 @@ Digest recipe_key(const Preparer *preparer, const Recipe *recipe) {
     const Node *leaf = recipe->leaves.items[i];
     const Source *source = preparer_source(preparer, leaf->data);
     uint64_t checksum = source ? source->checksum : 0;
-    if (!checksum) checksum = checksum_at(0, (Bytes){leaf->data, constant_bytes(leaf)});
+    if (!checksum) checksum = lazy_file_checksum(leaf->file, 0, leaf_bytes(leaf));
     contents += xxh64(leaf->fingerprint, (Bytes){(const uint8_t *)&checksum, sizeof checksum});
   }
   uint64_t words[] = {recipe->root->fingerprint, recipe->bytes, contents};
@@ -37,6 +40,8 @@ Digest recipe_key(const Preparer *preparer, const Recipe *recipe) {
 typedef struct Worker {
   Queue *cpu_queue, *queue;
   void *result; // room for any of the batch
+  void *leaves; // for those that are read from files
+  size_t leaves_capacity;
 } Worker;
 
 typedef struct Batch {
@@ -63,16 +68,38 @@ static void *host_block(Arena *scratch, size_t bytes) {
   return block;
 }
 
-static Memory *bind_recipe(Arena *scratch, const Plan *plan, void *result) {
+static size_t room_to_read(const Buffer *buffer) {
+  const Node *leaf = buffer->recipe;
+  if (buffer->kind != BUFFER_WEIGHT || lazy_file_is_kept(leaf->file, leaf_bytes(leaf))) return 0;
+  return (size_t)round_up((int64_t)constant_bytes(leaf), LEAF_ALIGNMENT);
+}
+
+// The worker's memory serves one recipe after another, since fresh pages cost more than the reading.
+static void read_leaves(Arena *scratch, Worker *worker, const Plan *plan, Memory *buffers) {
+  size_t *offsets = NEW(scratch, size_t, plan->buffers.count), size = 0;
+  for (int i = 0; i < plan->buffers.count; size += room_to_read(plan->buffers.items[i++])) offsets[i] = size;
+  if (size >= worker->leaves_capacity) {
+    heap_free(worker->leaves);
+    worker->leaves = NULL;
+    worker->leaves_capacity = 0;
+    worker->leaves = heap_allocate(size + 1);
+    worker->leaves_capacity = size + 1;
+  }
+  for (int i = 0; i < plan->buffers.count; i++) {
+    if (plan->buffers.items[i]->kind != BUFFER_WEIGHT) continue;
+    const Node *leaf = plan->buffers.items[i]->recipe;
+    buffers[i].block = (void *)lazy_file_read(leaf->file, leaf_bytes(leaf), (char *)worker->leaves + offsets[i]).data;
+  }
+}
+
+static Memory *bind_recipe(Arena *scratch, Worker *worker, const Plan *plan, void *result) {
   Layout *layout = layout_create(scratch, plan);
   layout_fit(layout, NULL);
   Memory *buffers = NEW(scratch, Memory, plan->buffers.count);
   layout_bind(layout, host_block(scratch, layout->bytes), buffers);
-  for (int i = 0; i < plan->buffers.count; i++) {
-    const Buffer *buffer = plan->buffers.items[i];
-    if (buffer->kind == BUFFER_WEIGHT) buffers[i].block = (void *)buffer->recipe->data;
-    if (buffer->kind == BUFFER_OUTPUT) buffers[i].block = result;
-  }
+  read_leaves(scratch, worker, plan, buffers);
+  for (int i = 0; i < plan->buffers.count; i++)
+    if (plan->buffers.items[i]->kind == BUFFER_OUTPUT) buffers[i].block = result;
   return buffers;
 }
 
@@ -92,7 +119,7 @@ static void evaluate(Arena *scratch, const Task *task, void *result) {
   if (!worker->cpu_queue) worker->cpu_queue = cpu->ops->queue_create(cpu, NULL);
   Plan *plan = plan_create_recipe(graph_copy_constant(scratch, task->recipe->root), &cpu->target);
   const Program *program = cpu->ops->compile(cpu, plan);
-  Binding binding = {NEW(scratch, int64_t, dim_pool_size_count(plan->dims)), bind_recipe(scratch, plan, result)};
+  Binding binding = {NEW(scratch, int64_t, dim_pool_size_count(plan->dims)), bind_recipe(scratch, worker, plan, result)};
   Evaluation *evaluation = NEW(scratch, Evaluation, 1);
   evaluation->ops = cpu->ops;
   arena_defer(scratch, end_evaluation, evaluation);
@@ -100,13 +127,10 @@ static void evaluate(Arena *scratch, const Task *task, void *result) {
   cpu->ops->replay(evaluation->recording);
   const Step *faulty = cpu->ops->wait(worker->cpu_queue);
   if (faulty) fail(ERROR_MODEL, "node '%s': a constant index is out of range", faulty->origin ? faulty->origin : "?");
-  for (int i = 0; i < task->recipe->leaves.count; i++) {
-    const Source *source = preparer_source(task->batch->preparer, task->recipe->leaves.items[i]->data);
-    if (source && source->is_mapped) os_drop_pages(source->data);
-  }
 }
 
-static void upload(const Task *task, size_t offset, Bytes bytes) {
+static void upload(void *context, size_t offset, Bytes bytes) {
+  const Task *task = context;
   Device *device = task->batch->preparer->session->device;
   if (!task->worker->queue) task->worker->queue = device->ops->queue_create(device, NULL);
   Memory to = task->recipe->memory;
@@ -114,38 +138,46 @@ static void upload(const Task *task, size_t offset, Bytes bytes) {
   device->ops->upload(task->worker->queue, to, bytes.data, bytes.size);
 }
 
-// Returns the checksum if it is asked to.
-static uint64_t stream(const Task *task, Bytes bytes, bool is_mapped, bool checks) {
-  uint64_t checksum = 0;
-  for (size_t at = 0; at < bytes.size; at += CHECKSUM_BLOCK_BYTES) {
-    Bytes block = bytes_piece(bytes, at, CHECKSUM_BLOCK_BYTES);
-    if (checks) checksum += checksum_at(at, block);
-    upload(task, at, block);
-    bool ends_piece = (at + block.size) % PIECE_BYTES == 0 || at + block.size == bytes.size;
-    if (is_mapped && ends_piece) os_drop_pages(bytes_piece(bytes, at - at % PIECE_BYTES, PIECE_BYTES));
-  }
-  return checksum;
+typedef struct Taking {
+  Task *task;
+  const Engine *engine;
+  const Section *section;
+  uint64_t checksum;
+} Taking;
+
+static void check_and_upload(void *context, size_t offset, Bytes block) {
+  Taking *taking = context;
+  taking->checksum += checksum_at(offset, block);
+  upload(taking->task, offset, block);
 }
 
-static bool take_from_engine(const Task *task) {
+static void upload_section(void *context) {
+  Taking *taking = context;
+  lazy_file_visit(taking->engine->file, engine_contents(taking->engine, taking->section), check_and_upload, taking);
+}
+
+// A packed weight that is damaged, or can no longer be read, may still be made from its recipe.
+static bool take_from_engine(Task *task) {
   const Preparer *preparer = task->batch->preparer;
-  const Engine *engine = preparer->session->device_parts;
-  if (!engine_find(engine, SECTION_ORIGIN, section_key(""))) return false;
-  const Section *section = engine_find(engine, SECTION_PACKED_WEIGHT, recipe_key(preparer, task->recipe));
-  return section && section->size == task->recipe->bytes &&
-         stream(task, engine_contents(engine, section), engine->is_mapped, true) == section->checksum;
+  Taking taking = {.task = task, .engine = parts_engine(preparer->session->device->parts)};
+  if (!engine_find(taking.engine, SECTION_ORIGIN, section_key(""))) return false;
+  taking.section = engine_find(taking.engine, SECTION_PACKED_WEIGHT, recipe_key(preparer, task->recipe));
+  if (!taking.section || taking.section->size != task->recipe->bytes) return false;
+  Error error;
+  if (try_call(upload_section, &taking, &error)) return taking.checksum == taking.section->checksum;
+  if (error.code != ERROR_FILE) rethrow(&error);
+  return false;
 }
 
 static void fill(Arena *scratch, void *context) {
-  const Task *task = context;
+  Task *task = context;
   const Recipe *recipe = task->recipe;
   Preparer *preparer = task->batch->preparer;
   if (session_is_on_host(preparer->session)) {
     evaluate(scratch, task, (char *)recipe->memory.block + recipe->memory.offset);
     atomic_fetch_add(&preparer->made, 1);
   } else if (recipe->root->prim == PRIM_CONSTANT) {
-    const Source *source = preparer_source(preparer, recipe->root->data);
-    stream(task, (Bytes){recipe->root->data, recipe->bytes}, source && source->is_mapped, false);
+    lazy_file_visit(recipe->root->file, (Bytes){recipe->root->data, recipe->bytes}, upload, task);
   } else if (take_from_engine(task)) {
     atomic_fetch_add(&preparer->from_engine, 1);
   } else {
@@ -169,6 +201,7 @@ static void clear_up(void *context) {
     if (worker->queue) device->ops->queue_destroy(worker->queue);
     if (worker->cpu_queue) batch->cpu->ops->queue_destroy(worker->cpu_queue);
     heap_free(worker->result);
+    heap_free(worker->leaves);
   }
   if (batch->cpu && batch->cpu != device) batch->cpu->ops->close(batch->cpu);
 }
@@ -206,9 +239,21 @@ static int divide_work(Batch *batch) {
   return is_on_host ? 1 : workers;
 }
 
+static void keep_shared_leaves(Arena *scratch, RecipeList recipes) {
+  Table reads = {0};
+  for (int i = 0; i < recipes.count; i++)
+    for (int k = 0; k < recipes.items[i]->leaves.count; k++) {
+      const Node *leaf = recipes.items[i]->leaves.items[k];
+      int *count = table_get(&reads, &leaf->data, sizeof leaf->data);
+      if (!count) table_put(scratch, &reads, &leaf->data, sizeof leaf->data, count = NEW(scratch, int, 1));
+      if (++*count == MAX_READS + 1) lazy_file_keep(leaf->file, leaf_bytes(leaf));
+    }
+}
+
 static void prepare(Arena *scratch, void *context) {
   Batch *batch = context;
   arena_defer(scratch, clear_up, batch);
+  keep_shared_leaves(scratch, batch->recipes);
   int workers = batch->recipes.count ? divide_work(batch) : 1;
   Crew *crew = crew_start(scratch, workers, batch->recipes.count, run_task, batch);
   if (batch->meanwhile) batch->meanwhile(batch->context);

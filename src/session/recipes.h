@@ -8,7 +8,6 @@
 typedef struct Source {
   Bytes data;
   uint64_t checksum; // 0 if unknown
-  bool is_mapped;    // and unchanged, so that its pages may be dropped
   bool is_inspected; // by the compiler
   bool is_changed;   // since the weights were last prepared
 } Source;

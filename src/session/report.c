@@ -125,7 +125,7 @@ tercel_error *tercel_report_devices(char **json) { return make_report((Request){
 
 static void write_model(Json *json, const Request *request) {
   REQUIRE_ARGUMENT(request->subject, "the path");
-  ModelFile file = model_file_read(json->text.arena, onnx_map_file(json->text.arena, request->subject));
+  ModelFile file = model_file_read(json->text.arena, onnx_open_file(json->text.arena, request->subject));
   report_model(json, file.model, file.engine);
 }
 

@@ -9,7 +9,7 @@
 #include "session/warmer.h"
 #include "session/weights.h"
 
-enum { DEFAULT_CACHE_BYTES = 256 << 20 };
+enum { DEFAULT_CACHE_BYTES = 256 << 20, MAX_KEPT_BYTES = 128 << 20 };
 
 // Where a row starts, of those that the axes before `axis` count.
 static char *row_start(const Value *tensor, const TensorType *type, int axis, int64_t row) {
@@ -110,7 +110,10 @@ void session_open_device(Session *session, const tercel_options *options, bool c
   session->queue_lock = os_mutex_create(session->arena);
   int64_t limit = options->cache_limit ? (int64_t)options->cache_limit : DEFAULT_CACHE_BYTES;
   Cache *cache = cache_open(session->arena, options->cache, limit);
-  session->device->parts = parts_create(session->arena, session->device_parts, cache, collects);
+  const Engine *engine = options->device_parts == DEVICE_PARTS_OFF ? NULL : session->file.engine;
+  // To tercel_compile, "on" asks for parts to be written, and says nothing about those that the source holds.
+  bool trusts_engine = options->device_parts == DEVICE_PARTS_ON && !collects;
+  session->device->parts = parts_create(session->arena, engine, trusts_engine, cache, collects);
   session->device_ns = os_now_ns() - start;
 }
 
@@ -125,7 +128,6 @@ const UserOperator *session_user_operator(const Session *session, const OnnxNode
 static void take_options(Session *session, const tercel_options *options) {
   session->settings = settings_read(session->arena, session->file.engine, options, &session->hints);
   session->run_defaults = options->run;
-  session->device_parts = options->omits_device_parts ? NULL : session->file.engine;
   for (int i = 0; i < options->operators.count; i++) {
     UserOperator copy = user_operator_copy(session->arena, options->operators.items[i]);
     LIST_PUSH(session->arena, &session->operators, copy);
@@ -176,7 +178,7 @@ static ModelFile read_model(Arena *arena, const Opening *opening) {
   if (!opening->from_memory) REQUIRE_ARGUMENT(opening->path, "the path");
   if (opening->bytes.size) REQUIRE_ARGUMENT(opening->bytes.data, "the model");
   const Bytes *held = opening->from_memory ? &opening->bytes : added_file(opening->options, opening->path);
-  OnnxFile file = held ? (OnnxFile){.bytes = copy_of(arena, *held)} : onnx_map_file(arena, opening->path);
+  OnnxFile file = held ? (OnnxFile){.bytes = copy_of(arena, *held)} : onnx_open_file(arena, opening->path);
   file.file_count = opening->options->files.count;
   NamedBytes *files = NEW(arena, NamedBytes, file.file_count);
   for (int i = 0; i < file.file_count; i++) {
@@ -216,12 +218,24 @@ void session_prepare(Session *session, Progress progress) {
   session->compile_ns = os_now_ns() - start;
 }
 
+// A later compilation may need any weight again. Where they are few, the session owns them all, and goes on whatever
+// becomes of the files.
+static void keep_few_weights(const OnnxModel *model) {
+  uint64_t bytes = 0;
+  const OnnxValue *end = model->values.items + model->values.count;
+  for (const OnnxValue *value = model->values.items; value < end; value++)
+    if (value->initializer) bytes += value->initializer->data.size;
+  for (const OnnxValue *value = model->values.items; bytes <= MAX_KEPT_BYTES && value < end; value++)
+    if (value->initializer) lazy_file_keep(value->initializer->file, value->initializer->data);
+}
+
 // The arena tears the parts down in the reverse of this order.
 static void open_session(Arena *arena, void *context, void *result) {
   static const tercel_options DEFAULTS;
   Opening *opening = context;
   if (!opening->options) opening->options = &DEFAULTS;
   Session *session = session_read(arena, opening);
+  keep_few_weights(session->model);
   session_open_device(session, opening->options, false);
   session_prepare(session, opening->options->progress);
   warmer_start(session, opening->options->keep_warm_ms * INT64_C(1000000));

@@ -13,7 +13,6 @@ struct tercel_session {
   RunSettings run_defaults;
   atomic_bool has_run; // since the warmer last looked
   ModelFile file;
-  const Engine *device_parts; // the file's engine, unless the options ignore those parts; or NULL
   const OnnxModel *model;     // the file's, or its first nodes
   FixedShapes hints;
   atomic_uint replacements;               // of weights

@@ -47,15 +47,25 @@ size_t context_held_bytes(const Context *context) {
   return bytes;
 }
 
+// Outputs that the allocator has given for this run count against the limit too.
+static size_t counted_bytes(const Context *context) {
+  size_t bytes = context_held_bytes(context);
+  for (int port = 0; port < context->session->outputs.count; port++) {
+    const Value *given = context->answers[port] == ANSWER_THIS_RUN ? context->bound_outputs[port] : NULL;
+    if (given && (given->device || session_is_on_host(context->session))) bytes += given->bytes;
+  }
+  return bytes;
+}
+
 bool context_may_take(const Context *context, size_t bytes) {
   uint64_t limit = context->settings.memory_limit;
-  return !limit || (uint64_t)context_held_bytes(context) + bytes <= limit;
+  return !limit || (uint64_t)counted_bytes(context) + bytes <= limit;
 }
 
 void context_require_room(const Context *context, size_t bytes) {
   if (!context_may_take(context, bytes))
     fail(ERROR_MEMORY, "out of memory: the context holds %zu bytes and needs %zu more, but its memory_limit is %llu",
-         context_held_bytes(context), bytes, (unsigned long long)context->settings.memory_limit);
+         counted_bytes(context), bytes, (unsigned long long)context->settings.memory_limit);
 }
 
 typedef struct Replacement {
@@ -86,7 +96,7 @@ Value *context_reuse(Context *context, Value **kept, bool on_device, const Tenso
   if (is_reusable) replacement.capacity = old->capacity + old->capacity / 2; // what has grown tends to grow again
   value_assign(kept, NULL);
   if (!context_may_take(context, replacement.capacity)) replacement.capacity = 0;
-  if (on_device) context_require_room(context, bytes);
+  if (on_device || session_is_on_host(context->session)) context_require_room(context, bytes);
   with_scratch_arena(replace, &replacement);
   context->counters.allocations++;
   (*kept)->is_private = true;

@@ -157,6 +157,7 @@ Value *value_create_absent(Arena *owner) { return create_empty(owner, TERCEL_ABS
 
 Value *value_from_onnx(Arena *owner, const OnnxTensor *tensor, bool borrow) {
   TensorType type = tensor_type(tensor->type, tensor->rank, tensor->sizes);
+  lazy_file_keep(tensor->file, tensor->data);
   borrow &= !tensor->narrowed_to;
   if (borrow && tensor->type != DT_STRING && (uintptr_t)tensor->data.data % MAX(element_size(tensor->type), 1) == 0)
     return value_wrap(owner, NULL, &type, (void *)tensor->data.data);

@@ -30,6 +30,7 @@ struct WeightStore {
   Table weights; // by WeightKey
   LIST(Weight *) list;
   LIST(Source *) changed;
+  bool has_files; // some initialiser may not have been read
   OsMutex *lock; // guards `bytes` and the counts of users, since any thread may release a variant
   uint64_t bytes;
 };
@@ -40,6 +41,13 @@ typedef struct WeightKey {
 
 static void destroy_store(void *store) { arena_destroy(((WeightStore *)store)->arena); }
 
+static void add_source(WeightStore *store, const OnnxTensor *tensor) {
+  Source source = {.data = tensor->data, .checksum = tensor->checksum};
+  store->has_files |= !lazy_file_is_kept(tensor->file, tensor->data);
+  table_put(store->arena, &store->preparer.sources, &tensor->data.data, sizeof(void *),
+            arena_copy(store->arena, &source, sizeof source));
+}
+
 WeightStore *weight_store_create(Session *session) {
   WeightStore *store = NEW(session->arena, WeightStore, 1);
   store->preparer.session = session;
@@ -48,10 +56,7 @@ WeightStore *weight_store_create(Session *session) {
   store->arena = arena_create();
   for (int i = 0; i < session->model->values.count; i++) {
     const OnnxTensor *tensor = session->model->values.items[i].initializer;
-    if (!tensor || !tensor->data.size) continue;
-    Source source = {.data = tensor->data, .checksum = tensor->checksum, .is_mapped = tensor->is_mapped};
-    table_put(store->arena, &store->preparer.sources, &tensor->data.data, sizeof(void *),
-              arena_copy(store->arena, &source, sizeof source));
+    if (tensor && tensor->data.size) add_source(store, tensor);
   }
   return store;
 }
@@ -107,15 +112,22 @@ typedef struct Acquisition {
   FoldingBudget budget;
 } Acquisition;
 
-static uint64_t temporary_bytes(Arena *scratch, const Plan *plan) {
+// Where sizes are open, each context checks its temporaries when it knows them.
+static uint64_t fixed_temporaries(Arena *scratch, const Plan *plan) {
   if (dim_pool_size_count(plan->dims)) return 0;
   Layout *layout = layout_create(scratch, plan);
   layout_fit(layout, NULL);
   return layout->bytes;
 }
 
-static void require_room(Arena *scratch, const Acquisition *acquisition) {
-  WeightStore *store = acquisition->store;
+static uint64_t weight_store_bytes(WeightStore *store) {
+  os_lock(store->lock);
+  uint64_t bytes = store->bytes;
+  os_unlock(store->lock);
+  return bytes;
+}
+
+void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes) {
   const Session *session = store->preparer.session;
   uint64_t limit = session->settings.memory_budget, capacity = (uint64_t)session->device->memory_bytes;
   const char *holder = session->device->name;
@@ -125,10 +137,7 @@ static void require_room(Arena *scratch, const Acquisition *acquisition) {
   }
   bool is_limited = limit && limit < capacity;
   if (!is_limited) limit = capacity;
-  os_lock(store->lock);
-  unsigned long long weights = store->bytes + acquisition->fresh_bytes;
-  os_unlock(store->lock);
-  unsigned long long temporaries = temporary_bytes(scratch, acquisition->plan);
+  unsigned long long weights = weight_store_bytes(store) + more_weights, temporaries = temporary_bytes;
   if (weights + temporaries <= limit) return;
   fail(ERROR_MEMORY,
        "out of memory: the model needs %llu bytes (%llu of weights and %llu of temporaries), but %s %s %llu",
@@ -175,7 +184,11 @@ static void acquire(Arena *scratch, void *context) {
     else
       weights[i] = claim(scratch, acquisition, buffer);
   }
-  require_room(scratch, acquisition);
+  weights_require_room(acquisition->store, acquisition->fresh_bytes, fixed_temporaries(scratch, plan));
+  for (int i = 0; i < plan->buffers.count; i++) {
+    const Node *in_place = acquisition->memories[i].block ? plan->buffers.items[i]->recipe : NULL;
+    if (in_place) lazy_file_keep(in_place->file, (Bytes){in_place->data, constant_bytes(in_place)});
+  }
   if (acquisition->fresh.count) give_memory(acquisition);
   RecipeList recipes = {0};
   for (int i = 0; i < acquisition->fresh.count; i++) LIST_PUSH(scratch, &recipes, &acquisition->fresh.items[i]->recipe);
@@ -198,11 +211,24 @@ void weights_note_inspections(WeightStore *store, const Graph *graph) {
   }
 }
 
+bool weights_were_inspected(const WeightStore *store, const OnnxTensor *tensor) {
+  const Source *source = preparer_source(&store->preparer, tensor->data.data);
+  return !tensor->number || (source && source->is_inspected); // graphs copy a tensor that has no number
+}
+
+OnnxTensor *weights_add(WeightStore *store, const OnnxTensor *like, const void *data) {
+  OnnxTensor *tensor = arena_copy(store->arena, like, sizeof *like);
+  tensor->data.data = arena_copy(store->arena, data, like->data.size);
+  tensor->file = NULL;
+  tensor->checksum = 0;
+  add_source(store, tensor);
+  return tensor;
+}
+
 bool weights_overwrite(WeightStore *store, const OnnxTensor *tensor, const void *data) {
   if (!tensor->data.size || !memcmp(tensor->data.data, data, tensor->data.size)) return false;
   Source *source = preparer_source(&store->preparer, tensor->data.data);
   if (!source->is_changed) LIST_PUSH(store->arena, &store->changed, source);
-  if (tensor->is_mapped) os_make_writable(tensor->data);
   *source = (Source){.data = source->data, .is_inspected = source->is_inspected, .is_changed = true};
   memcpy((void *)tensor->data.data, data, tensor->data.size);
   return source->is_inspected;
@@ -213,6 +239,33 @@ static RecipeList hold_those_in_use(Arena *owner, const WeightStore *store) {
   for (int i = 0; i < store->list.count; i++)
     if (hold(owner, store->list.items[i])) LIST_PUSH(owner, &recipes, &store->list.items[i]->recipe);
   return recipes;
+}
+
+typedef struct Keeping {
+  WeightStore *store;
+  const OnnxTensor *tensor;
+} Keeping;
+
+static void keep_sources(Arena *scratch, void *context) {
+  const Keeping *keeping = context;
+  lazy_file_keep(keeping->tensor->file, keeping->tensor->data);
+  RecipeList used = hold_those_in_use(scratch, keeping->store);
+  for (int i = 0; i < used.count; i++) {
+    NodeList leaves = used.items[i]->leaves;
+    bool reads_it = false;
+    for (int k = 0; k < leaves.count; k++) reads_it |= leaves.items[k]->data == keeping->tensor->data.data;
+    for (int k = 0; reads_it && k < leaves.count; k++)
+      lazy_file_keep(leaves.items[k]->file, (Bytes){leaves.items[k]->data, constant_bytes(leaves.items[k])});
+  }
+}
+
+static void keep_in_scratch(void *keeping) { with_scratch_arena(keep_sources, keeping); }
+
+bool weights_keep_sources(WeightStore *store, const OnnxTensor *tensor) {
+  Error error;
+  if (!store->has_files || try_call(keep_in_scratch, &(Keeping){store, tensor}, &error)) return true;
+  if (error.code != ERROR_FILE) rethrow(&error);
+  return false;
 }
 
 static bool is_stale(const Preparer *preparer, const Recipe *recipe) {

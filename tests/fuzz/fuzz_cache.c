@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/lazy_file.h"
 #include "engine/cache.h"
 #include "exercise.h"
 
@@ -16,7 +17,7 @@ static bool is_same(Bytes a, Bytes b) { return a.size == b.size && !memcmp(a.dat
 static void overwrite_and_read(Cache *cache, Arena *arena, const char *mode, Bytes input) {
   FILE *stream = fopen(ENTRY, mode);
   if (!stream || fwrite(input.data, 1, input.size, stream) != input.size || fclose(stream)) abort();
-  Bytes file = os_map_file(arena, ENTRY), contents = bytes_piece(file, MIN(file.size, sizeof(Digest)), SIZE_MAX);
+  Bytes file = read_whole_file(arena, ENTRY), contents = bytes_piece(file, MIN(file.size, sizeof(Digest)), SIZE_MAX);
   Digest seal = digest_add(KEY, contents.data, contents.size);
   bool is_sealed = is_same(bytes_piece(file, 0, sizeof seal), (Bytes){(const uint8_t *)&seal, sizeof seal});
   Bytes found = cache_get(cache, arena, KEY);

@@ -1,6 +1,7 @@
 // Every operation, printed for every kind of target, is accepted by NVIDIA's assembler without a warning.
 #include <stdlib.h>
 
+#include "base/lazy_file.h"
 #include "base/os.h"
 #include "device/cuda_target.h"
 #include "emit/ptx.h"
@@ -59,7 +60,7 @@ static void assemble(Sampler *s) {
   int status =
       system(arena_printf(s->arena, "\"%s\" -arch=sm_%d%s %s -o test_ptx.cubin >test_ptx.log 2>&1", assembler(),
                           MAX(s->target->architecture, 75), s->target->has_warpgroups ? "a" : "", path));
-  Bytes log = os_map_file(s->arena, "test_ptx.log");
+  Bytes log = read_whole_file(s->arena, "test_ptx.log");
   if (status || log.size) fail(ERROR_INTERNAL, "%s: %.*s", path, (int)log.size, (const char *)log.data);
   if (!os_environment("TERCEL_KEEP_PTX")) remove(path);
 }
