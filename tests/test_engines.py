@@ -29,6 +29,7 @@ from engines import (
 from harness import BUILD, ROOT, Case, assert_refused, make_model, node, on_backend, port, run, save, succeeded, tercel
 
 needs_stand_in = pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
+TRUST = "--option=device_parts=on"
 KEPT = sorted((ROOT / "tests/data/engines").glob("format-*"))
 
 
@@ -200,20 +201,41 @@ def test_a_terminal_gets_a_bar(model):
 
 @needs_stand_in
 def test_device_parts_are_used_where_they_fit(hopper_engine):
-    report = loading(hopper_engine)
+    report = loading(hopper_engine, TRUST)
     for kind in ("kernels", "packed_weights"):
         assert report[kind]["from_engine"] > 0 and report[kind]["made"] == 0
-    assert "device parts fit this machine" in succeeded(on_stand_in("inspect", hopper_engine))
+    assert "device parts fit this machine" in succeeded(on_stand_in("inspect", hopper_engine, TRUST))
     assert "do not all fit" in succeeded(tercel("inspect", hopper_engine, "--provider=cpu"))
-    foreign = loading(hopper_engine, "--target=sm_86")["kernels"]
+    foreign = loading(hopper_engine, TRUST, "--target=sm_86")["kernels"]
     assert foreign["from_engine"] == 0 and foreign["made"] > 0
 
 
 @needs_stand_in
-def test_device_parts_can_be_ignored(hopper_engine):
-    report = loading(hopper_engine, "--option=device_parts=off")
-    for kind in ("kernels", "packed_weights"):
-        assert report[kind]["from_engine"] == 0 and report[kind]["made"] > 0
+def test_device_parts_are_used_only_if_the_users_cache_vouches_for_them(model):
+    engine, own, other = model.with_name("own.tercel"), f"--cache={model.parent}/own", f"--cache={model.parent}/other"
+    succeeded(on_stand_in("compile", model, "-o", engine, "--shape=n=3", "--precision=fp16", own))
+    for flags in [own], [], [other], [own, "--option=device_parts=off"]:
+        report = loading(engine, *flags)
+        for kind in ("kernels", "packed_weights"):
+            assert (report[kind]["from_engine"] > 0) == (flags == [own])
+            assert flags != [own] or report[kind]["made"] == 0
+
+
+@needs_stand_in
+def test_a_forged_kernel_is_neither_loaded_nor_handed_on(model):
+    engine, again, cache = model.with_name("own.tercel"), model.with_name("again.tercel"), f"--cache={model.parent}/own"
+    succeeded(on_stand_in("compile", model, "-o", engine, "--shape=n=3", cache))
+    data, table, count = engine.read_bytes(), [], 0
+    for kind, stored, key, offset, size, checksum in sections(data):
+        if kind == engines.KERNEL:
+            data = data[: offset + size - 8] + b"forgery\0" + data[offset + size :]
+            count += 1
+        right = engines.checksum(data[offset : offset + size]) if kind == engines.KERNEL else checksum
+        table.append((kind, stored, key, offset, size, right))
+    engine.write_bytes(sealed(data, table=table))
+    assert loading(engine, cache)["kernels"] == {"from_engine": 0, "from_cache": count, "made": 0}
+    succeeded(on_stand_in("compile", engine, "-o", again, TRUST))
+    assert b"forgery" not in again.read_bytes()
 
 
 @needs_stand_in
@@ -228,14 +250,14 @@ def test_a_damaged_device_part_is_rebuilt(hopper_engine, kind, name):
     data = hopper_engine.read_bytes()
     offset = next(section[3] for section in sections(data) if section[0] == kind)
     hopper_engine.write_bytes(flipped(data, offset + 5))
-    assert loading(hopper_engine)[name]["made"] == 1
+    assert loading(hopper_engine, TRUST)[name]["made"] == 1
     assert "1 passed" in succeeded(on_backend("sm_90", "test", hopper_engine.parent, "--relative-l2=3e-3"))
 
 
 @needs_stand_in
 def test_packed_weights_serve_no_other_weights(hopper_engine, tmp_path):
     other = layers(seed=1).write(tmp_path / "other")
-    assert loading(hopper_engine, "--weights", other / "model.onnx")["packed_weights"]["from_engine"] == 0
+    assert loading(hopper_engine, TRUST, "--weights", other / "model.onnx")["packed_weights"]["from_engine"] == 0
     shutil.move(other / "model.onnx", tmp_path / "donor")
     shutil.copy(hopper_engine, other)
     assert "1 passed" in succeeded(
@@ -248,7 +270,7 @@ def test_a_weightless_engine_keeps_its_kernels(model):
     engine = model.with_name("bare.tercel")
     succeeded(on_stand_in("compile", model, "-o", engine, "--shape=n=3", "--weightless"))
     assert not {engines.TENSOR, engines.PACKED_WEIGHT} & {section[0] for section in sections(engine.read_bytes())}
-    kernels = loading(engine, "--weights", model)["kernels"]
+    kernels = loading(engine, TRUST, "--weights", model)["kernels"]
     assert kernels["from_engine"] > 0 and kernels["made"] == 0
 
 
@@ -267,7 +289,7 @@ def test_binaries_come_from_the_ptx_library_or_else_the_linker(model, target, fa
     env = {"LD_LIBRARY_PATH": f"{STAND_IN}:{STAND_IN}/assembler", "TERCEL_CUDA_ASSEMBLER": "on"}
     env[f"FAKE_ASSEMBLER_{fault}"] = "1"
     succeeded(on_stand_in("compile", model, "-o", engine, "--shape=n=3", f"--target={target}", env=env))
-    kernels = loading(engine, f"--target={target}")["kernels"]
+    kernels = loading(engine, TRUST, f"--target={target}")["kernels"]
     assert kernels["made"] == 0
     assert engine.read_bytes().count(b"// --gpu-name" + mark) == (kernels["from_engine"] if mark else 0)
 
@@ -283,7 +305,7 @@ def test_segments_behind_a_host_step_have_parts_too(model):
     save(case.model(), model)
     engine = model.with_suffix(".tercel")
     succeeded(on_stand_in("compile", model, "-o", engine, "--shape=n=3", "--precision=fp16"))
-    report = loading(engine)
+    report = loading(engine, TRUST)
     assert report["kernels"]["made"] == 0 and report["packed_weights"] == {"from_engine": 2, "from_cache": 0, "made": 0}
 
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import tercel as api
-from engines import STAND_IN, expected, layers, on_stand_in, rows, weights
+from engines import KERNEL, STAND_IN, expected, layers, on_stand_in, rows, sections, weights
 from harness import BUILD, Case, assert_refused, gpu_backends, make_model, node, port, run, save, succeeded
 
 providers = pytest.mark.parametrize("provider", ["cpu", *gpu_backends()])
@@ -147,3 +147,145 @@ def test_a_large_engine_is_written_and_checked_in_little_memory(tmp_path, megaby
     assert int(succeeded(done).split()[-1]) < 128 << 10
     assert api.InferenceSession(engine).run(None, {"i": np.array(-1)})[0] == 7
     engine.unlink()
+
+
+def kept_in(place, w):
+    """A model of x + w that keeps w in this place."""
+    tensor, add = onnx.numpy_helper.from_array(w, "w"), node("Add", ["x", "w"], ["y"])
+    indices = onnx.numpy_helper.from_array(np.arange(w.size), "indices")
+    sparse = onnx.helper.make_sparse_tensor(tensor, indices, w.shape)
+    constants = {
+        "constant": {"value": tensor},
+        "list": {"value_floats": w},
+        "sparse constant": {"sparse_value": sparse},
+    }
+    source = make_model([add], [port("x", w)], [port("y", w)])
+    graph = source.graph
+    if place == "initialiser":
+        graph.initializer.append(tensor)
+    elif place == "sparse":
+        graph.sparse_initializer.append(sparse)
+    elif place == "subgraphs":
+        branches = {
+            name: make_model([node("Add", ["x", "w"], ["o"])], [], [port("o", w)], {"w": part}).graph
+            for name, part in (("then_branch", w), ("else_branch", -w))
+        }
+        graph.node[0].CopyFrom(node("If", ["flag"], ["y"], **branches))
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), "flag"))
+    elif place == "function":
+        body = [node("Constant", [], ["w"], value=tensor), add]
+        source.functions.append(onnx.helper.make_function("own", "Shift", ["x"], ["y"], body, source.opset_import))
+        source.opset_import.add(domain="own", version=1)
+        graph.node[0].CopyFrom(onnx.helper.make_node("Shift", ["x"], ["y"], domain="own"))
+    else:
+        graph.node.insert(0, node("Constant", [], ["w"], **constants[place]))
+    source.training_info.add().initialization.initializer.append(tensor)
+    return source
+
+
+@pytest.mark.parametrize("size", [3, 100])
+@pytest.mark.parametrize(
+    "place", ["initialiser", "constant", "list", "sparse", "sparse constant", "subgraphs", "function"]
+)
+def test_a_weight_is_left_out_and_replaced_wherever_the_model_keeps_it(tmp_path, place, size):
+    old, new = np.random.default_rng(0).standard_normal((2, size), np.float32)
+    base, tuned = (save(kept_in(place, w), tmp_path / name) for w, name in ((old, "base"), (new, "tuned")))
+    bare, filled = tmp_path / "bare", tmp_path / "filled"
+    api.compile(base, bare, weightless=True, device_parts=False)
+    assert not any(number.tobytes() in bare.read_bytes() for number in (*old, *-old))
+    with pytest.raises(api.InvalidArgument, match="weightless"):
+        api.InferenceSession(bare)
+    sessions = [api.InferenceSession(source, weights=tuned) for source in (base, bare)]
+    for source in base, bare:
+        api.compile(source, filled, weights=tuned, device_parts=False)
+        sessions.append(api.InferenceSession(filled))
+    for session in sessions:
+        assert np.array_equal(session.run(None, {"x": old})[0], old + new)
+        session.set_weights({"w": old, **({"w#2": old} if place == "subgraphs" else {})})
+        assert np.array_equal(session.run(None, {"x": old})[0], old + old)
+
+
+def test_weights_in_attributes_are_neither_kept_nor_passed_over(tmp_path):
+    x = np.ones(4, np.float32)
+    scaler = onnx.helper.make_node("Scaler", ["x"], ["s"], domain="ai.onnx.ml", scale=[1.0, 2, 3, 4], offset=[0.0] * 4)
+    source = make_model([scaler, node("Add", ["s", "w"], ["y"])], [port("x", x)], [port("y", x)], {"w": x})
+    if "ai.onnx.ml" not in [opset.domain for opset in source.opset_import]:
+        source.opset_import.add(domain="ai.onnx.ml", version=1)
+    path = save(source, tmp_path / "model.onnx")
+    with pytest.raises(api.Error, match=r"cannot leave out the weights in the attribute 'offset' .*Scaler"):
+        api.compile(path, tmp_path / "bare", weightless=True)
+    with pytest.raises(api.InvalidArgument, match="cannot replace those in the attribute 'offset'"):
+        api.InferenceSession(path, weights=path)
+
+
+@pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
+def test_a_weightless_engine_has_no_kernel_with_a_weight_as_a_literal(tmp_path):
+    source = make_model(
+        [node("Add", ["x", "w"], ["y"])], [port("x", rows())], [port("y", rows())], {"w": rows()[0, :1]}
+    )
+    succeeded(on_stand_in("compile", save(source, tmp_path / "model.onnx"), "-o", tmp_path / "bare", "--weightless"))
+    assert KERNEL not in {section[0] for section in sections((tmp_path / "bare").read_bytes())}
+
+
+def test_a_file_of_weights_must_match_whole(model):
+    def donor(given):
+        return save(make_model([], [], [], given), model.with_name("donor.onnx"))
+
+    renamed = {name.replace("second", "other"): value for name, value in weights(1).items()}
+    with pytest.raises(api.InvalidArgument, match="lacks 1 of the model's weights, such as 'second'"):
+        api.InferenceSession(model, weights=donor(renamed))
+    session = api.InferenceSession(model, weights=donor(renamed), partial_weights=True)
+    assert_follows(session, weights(1) | {"second": weights()["second"]})
+    with pytest.raises(api.InvalidArgument, match=r"the model lacks 1 of the weights in .*, such as 'other'"):
+        api.InferenceSession(model, weights=donor(renamed | weights(1)))
+
+
+@providers
+@pytest.mark.parametrize("offset", [0, 64])
+def test_weights_that_share_bytes_are_replaced_apart(tmp_path, provider, offset):
+    x, data = np.eye(16, dtype=np.float32), np.arange(272, dtype=np.float32)
+    nodes = [node("MatMul", ["x", "a"], ["y"]), node("MatMul", ["x", "b"], ["z"])]
+    source = make_model(nodes, [port("x", x)], [port("y", x), port("z", x)])
+    for name, start in ("a", 0), ("b", offset):
+        tensor = source.graph.initializer.add(name=name, data_type=1, dims=[16, 16], data_location=1)
+        tensor.external_data.add(key="location", value="data")
+        tensor.external_data.add(key="offset", value=str(start))
+    data.tofile(tmp_path / "data")
+    (tmp_path / "model.onnx").write_bytes(source.SerializeToString())
+    session = api.InferenceSession(tmp_path / "model.onnx", provider=provider)
+    now = {"a": data[:256].reshape(16, 16), "b": data[offset // 4 :][:256].reshape(16, 16)}
+    for factor, name in enumerate("aba"):
+        now[name] = x * factor
+        session.set_weights({name: now[name]})
+        assert np.array_equal(session.run(None, {"x": x}), list(now.values()))
+
+
+def test_a_switch_that_is_given_on_opening_shapes_the_graph():
+    x = np.ones(1000, np.float32)
+    given = {"ratio": np.float32(0.5), "training": np.array(False)}
+    source = make_model([node("Dropout", ["x", "ratio", "training"], ["y"])], [port("x", x)], [port("y", x)], given)
+    session = api.InferenceSession(source.SerializeToString(), weights={"training": np.array(True)})
+    assert 400 < np.count_nonzero(session.run(None, {"x": x})[0]) < 600
+
+
+@providers
+def test_a_budget_covers_the_temporaries_of_open_sizes(provider):
+    x = np.ones((1024, 1), np.float32)
+    nodes = [node("Transpose", ["x"], ["t"]), node("MatMul", ["x", "t"], ["p"]), node("MatMul", ["p", "p"], ["q"])]
+    source = make_model([*nodes, node("MatMul", ["q", "x"], ["y"])], [port("x", x, ["n", 1])], [port("y", x, ["n", 1])])
+    session = api.InferenceSession(source.SerializeToString(), provider=provider, memory_budget="1M")
+    with pytest.raises(api.Error, match="memory_budget allows 1048576"):
+        session.run(None, {"x": x})
+    assert session.run(None, {"x": x[:4]})[0].ravel().tolist() == [16] * 4
+
+
+@providers
+def test_a_limit_covers_outputs_together(provider):
+    x = np.ones(150_000, np.float32)
+    nodes = [node("Neg", ["x"], ["y"]), node("Abs", ["x"], ["z"])]
+    source = make_model(nodes, [port("x", x, ["n"])], [port("y", x, ["n"]), port("z", x, ["n"])])
+    session = api.InferenceSession(source.SerializeToString(), provider=provider, memory_limit="1M")
+    with pytest.raises(api.Error, match="memory_limit is 1048576"):
+        session.run(None, {"x": x})
+    for _ in range(3):
+        assert session.run(None, {"x": x[:80_000]})[0][-1] == -1
