@@ -114,7 +114,8 @@ static const char *place_tensor(void *context, const OnnxTensor *tensor, bool is
   if (location) return location;
   location = arena_printf(graph_writer->scratch, "%zu", graph_writer->locations.count);
   table_put(graph_writer->scratch, &graph_writer->locations, key, sizeof key, location);
-  TensorWriting writing = {graph_writer, tensor, is_weight ? choose_narrowing(graph_writer, tensor) : tensor->narrowed_to};
+  TensorWriting writing = {graph_writer, tensor,
+                           is_weight ? choose_narrowing(graph_writer, tensor) : tensor->narrowed_to};
   writer_begin(graph_writer->writer, SECTION_TENSOR, section_key(location), writing.stored);
   with_scratch_arena(write_data, &writing);
   return location;
@@ -128,7 +129,8 @@ static void write_graph(Arena *scratch, void *context) {
   for (int i = 0; i < model->values.count; i++)
     if (model->values.items[i].initializer)
       graph_writer->total += (int64_t)model->values.items[i].initializer->data.size;
-  Bytes graph = onnx_relocate(scratch, &graph_writer->file->onnx, model, graph_writer->choices.is_weightless, place_tensor, graph_writer);
+  Bytes graph = onnx_relocate(scratch, &graph_writer->file->onnx, model, graph_writer->choices.is_weightless,
+                              place_tensor, graph_writer);
   writer_add(graph_writer->writer, SECTION_GRAPH, section_key(""), graph);
 }
 

@@ -74,7 +74,8 @@ static void read_attribute_values(Reader *reader, OnnxAttribute *attribute, Byte
 }
 
 static OnnxAttribute read_attribute(Reader *reader, const Scope *scope, Bytes message) {
-  OnnxAttribute attribute = {.name = proto_string(reader->arena, message, ATTRIBUTE_NAME), .count = 1, .origin = message.data};
+  OnnxAttribute attribute = {
+      .name = proto_string(reader->arena, message, ATTRIBUTE_NAME), .count = 1, .origin = message.data};
   if (proto_has(message, ATTRIBUTE_TENSOR)) {
     attribute.tensor =
         kept(reader, read_tensor(&reader->tensors, proto_message(reader->arena, message, ATTRIBUTE_TENSOR)));

@@ -53,7 +53,8 @@ void onnx_find_weights(Arena *arena, Arena *scratch, OnnxModel *model) {
     } else if (may_be_learned(tensor) || tensor->is_missing) {
       value->weight_name = unused_name(arena, scratch, model, &repeats, value->name);
       value->is_learned = onnx_looks_learned(tensor);
-      table_put(arena, &model->weights, value->weight_name, strlen(value->weight_name), arena_copy(arena, &i, sizeof i));
+      table_put(arena, &model->weights, value->weight_name, strlen(value->weight_name),
+                arena_copy(arena, &i, sizeof i));
     }
   }
   unmark_geometry(model, model->graph);

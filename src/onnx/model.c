@@ -31,6 +31,13 @@ const OnnxValue *onnx_weight(const OnnxModel *model, const char *name) {
   return value ? &model->values.items[*value] : NULL;
 }
 
+uint64_t onnx_initializer_bytes(const OnnxModel *model) {
+  uint64_t bytes = 0;
+  for (int i = 0; i < model->values.count; i++)
+    if (model->values.items[i].initializer) bytes += model->values.items[i].initializer->data.size;
+  return bytes;
+}
+
 int new_value(Reader *reader, const Scope *scope, const char *name) {
   LIST_PUSH(reader->arena, &reader->model->values,
             (OnnxValue){.name = name, .graph = scope->graph, .producer = -1, .last_use = -1});
@@ -182,7 +189,8 @@ static void read_initializers(Reader *reader, Scope *scope, BytesList messages,
   for (int i = 0; i < messages.count; i++) {
     OnnxTensor declared = read(&reader->tensors, messages.items[i]);
     // What the caller replaces must not shape the graph, as the switch of a Dropout would.
-    if (are_main && table_get(&reader->tensors.file.replaced, declared.name, strlen(declared.name))) declared.data.size = 0;
+    if (are_main && table_get(&reader->tensors.file.replaced, declared.name, strlen(declared.name)))
+      declared.data.size = 0;
     const OnnxTensor *tensor = kept(reader, declared);
     int value = declare(reader, scope, (Bytes){(const uint8_t *)tensor->name, strlen(tensor->name)});
     value_at(reader, value)->initializer = tensor;
@@ -237,8 +245,7 @@ const OnnxGraph *read_graph(Reader *reader, const Scope *outer, Bytes message) {
   Scope scope = {.outer = outer, .graph = graph, .nodes = &nodes, .opsets = outer->opsets, .call = outer->call};
   scope.depth = deeper(outer);
   read_inputs(reader, &scope, proto_all(scratch, message, GRAPH_INPUTS));
-  read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_INITIALIZERS),
-                    read_tensor, !outer->graph);
+  read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_INITIALIZERS), read_tensor, !outer->graph);
   read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_SPARSE_INITIALIZERS), read_sparse_tensor, false);
   if (outer->graph) drop_initialized_inputs(reader, graph);
   read_nodes(reader, &scope, proto_all(scratch, message, GRAPH_NODES));

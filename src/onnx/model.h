@@ -121,6 +121,7 @@ OnnxFile onnx_open_file(Arena *arena, const char *path);
 const OnnxModel *onnx_read(Arena *arena, const OnnxFile *file);
 OnnxTensor onnx_read_tensor(Arena *arena, Bytes tensor_proto);
 
+uint64_t onnx_initializer_bytes(const OnnxModel *model);
 const OnnxValue *onnx_weight(const OnnxModel *model, const char *name);      // NULL if absent
 const OnnxAttribute *onnx_attribute(const OnnxNode *node, const char *name); // NULL if absent
 

@@ -48,7 +48,8 @@ typedef struct Skimming {
 } Skimming;
 
 static bool is_tensor_data(Message kind, uint64_t field) {
-  return (kind == TENSOR || kind == WEIGHT) && (field == TENSOR_RAW || field == TENSOR_FLOATS || field == TENSOR_DOUBLES);
+  return (kind == TENSOR || kind == WEIGHT) &&
+         (field == TENSOR_RAW || field == TENSOR_FLOATS || field == TENSOR_DOUBLES);
 }
 
 static void skim(Skimming *skimming, Message kind, Bytes message) {
@@ -118,7 +119,8 @@ static Bytes relocate_tensor(Relocation *relocation, Bytes message, bool is_weig
   OnnxTensor tensor = declared ? declared->tensor : read_tensor(&relocation->source, message);
   if (tensor.type == DT_STRING) return message;
   if (declared) declared->is_written = true;
-  if (!declared) tensor.is_missing |= relocation->is_weightless && onnx_looks_learned(&tensor); // as in an idle function
+  if (!declared)
+    tensor.is_missing |= relocation->is_weightless && onnx_looks_learned(&tensor); // as in an idle function
   return encode_tensor(arena, &tensor, relocation->place(relocation->context, &tensor, weight));
 }
 
@@ -148,7 +150,7 @@ static Bytes relocate(Relocation *relocation, Message kind, Bytes message, int d
     if (nesting->inner == SPARSE && find_changed(relocation, inner))
       proto_put_bytes(&copy, DENSE_TENSOR, relocate_tensor(relocation, inner, false));
     else
-    proto_put_bytes(&copy, nesting->field, relocate(relocation, nesting->inner, inner, depth + 1));
+      proto_put_bytes(&copy, nesting->field, relocate(relocation, nesting->inner, inner, depth + 1));
   }
   return proto_written(&copy);
 }
@@ -166,11 +168,14 @@ static void declare_initializer(Relocation *relocation, const OnnxValue *value) 
          value->weight_name);
   Arena *arena = relocation->source.arena;
   if (!earlier || !b->is_missing)
-    table_put(arena, &relocation->declared, &a->origin, sizeof a->origin, arena_copy(arena, &declared, sizeof declared));
+    table_put(arena, &relocation->declared, &a->origin, sizeof a->origin,
+              arena_copy(arena, &declared, sizeof declared));
 }
 
-Bytes onnx_relocate(Arena *arena, const OnnxFile *file, const OnnxModel *model, bool is_weightless, TensorPlacer place, void *context) {
-  Relocation relocation = {{.arena = arena, .scratch = arena, .file = *file}, model, is_weightless, place, context, {0}};
+Bytes onnx_relocate(Arena *arena, const OnnxFile *file, const OnnxModel *model, bool is_weightless, TensorPlacer place,
+                    void *context) {
+  Relocation relocation = {
+      {.arena = arena, .scratch = arena, .file = *file}, model, is_weightless, place, context, {0}};
   const OnnxValue *end = model->values.items + model->values.count;
   for (const OnnxValue *value = model->values.items; value < end; value++)
     if (value->initializer) declare_initializer(&relocation, value);
@@ -178,7 +183,8 @@ Bytes onnx_relocate(Arena *arena, const OnnxFile *file, const OnnxModel *model, 
   for (const OnnxValue *value = model->values.items; value < end; value++) {
     const Declared *declared = value->initializer ? find_declared(&relocation, value->initializer->origin) : NULL;
     if (declared && declared->is_changed && !declared->is_written)
-      fail(ERROR_UNSUPPORTED, "weight '%s' lies in a message that is split in pieces: load and save the model with onnx",
+      fail(ERROR_UNSUPPORTED,
+           "weight '%s' lies in a message that is split in pieces: load and save the model with onnx",
            value->weight_name);
   }
   return encoded;

@@ -12,6 +12,7 @@ void onnx_keep_structure(const OnnxFile *file);
 typedef const char *(*TensorPlacer)(void *context, const OnnxTensor *tensor, bool is_weight);
 
 // `model` was read from `file`, and supplies the weights. With `is_weightless`, the learned ones are placed as missing.
-Bytes onnx_relocate(Arena *arena, const OnnxFile *file, const OnnxModel *model, bool is_weightless, TensorPlacer place, void *context);
+Bytes onnx_relocate(Arena *arena, const OnnxFile *file, const OnnxModel *model, bool is_weightless, TensorPlacer place,
+                    void *context);
 
 #endif

@@ -14,7 +14,7 @@ typedef struct TensorSource {
   PathList paths;  // one for each location
 } TensorSource;
 
-OnnxTensor read_tensor(TensorSource *source, Bytes message); // which may be missing or narrowed
+OnnxTensor read_tensor(TensorSource *source, Bytes message);        // which may be missing or narrowed
 OnnxTensor read_sparse_tensor(TensorSource *source, Bytes message); // made dense
 void keep_tensor(const OnnxTensor *tensor); // for one that is no weight, and must be whole and in memory
 

@@ -3,13 +3,14 @@
 
 #include <string.h>
 
+#include "base/crew.h"
 #include "onnx/prefix.h"
 #include "onnx/segment.h"
 #include "session/variant_cache.h"
 #include "session/warmer.h"
 #include "session/weights.h"
 
-enum { DEFAULT_CACHE_BYTES = 256 << 20, MAX_KEPT_BYTES = 128 << 20 };
+enum { DEFAULT_CACHE_BYTES = 256 << 20, MAX_KEPT_BYTES = 128 << 20, BYTES_FOR_A_THREAD = 4 << 20 };
 
 // Where a row starts, of those that the axes before `axis` count.
 static char *row_start(const Value *tensor, const TensorType *type, int axis, int64_t row) {
@@ -220,13 +221,27 @@ void session_prepare(Session *session, Progress progress) {
 
 // A later compilation may need any weight again. Where they are few, the session owns them all, and goes on whatever
 // becomes of the files.
-static void keep_few_weights(const OnnxModel *model) {
-  uint64_t bytes = 0;
-  const OnnxValue *end = model->values.items + model->values.count;
-  for (const OnnxValue *value = model->values.items; value < end; value++)
-    if (value->initializer) bytes += value->initializer->data.size;
-  for (const OnnxValue *value = model->values.items; bytes <= MAX_KEPT_BYTES && value < end; value++)
+static void keep_few_weights(void *session, int64_t task, int worker) {
+  (void)task, (void)worker;
+  const OnnxModel *model = ((const Session *)session)->model;
+  if (onnx_initializer_bytes(model) > MAX_KEPT_BYTES) return;
+  for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
     if (value->initializer) lazy_file_keep(value->initializer->file, value->initializer->data);
+}
+
+typedef struct Starting {
+  Session *session;
+  const tercel_options *options;
+} Starting;
+
+// Another thread reads the weights meanwhile.
+static void open_device_and_prepare(Arena *scratch, void *context) {
+  const Starting *starting = context;
+  Session *session = starting->session;
+  Crew *crew = crew_start(scratch, onnx_initializer_bytes(session->model) > BYTES_FOR_A_THREAD ? 2 : 1, 1, keep_few_weights, session);
+  session_open_device(session, starting->options, false);
+  session_prepare(session, starting->options->progress);
+  crew_finish(crew);
 }
 
 // The arena tears the parts down in the reverse of this order.
@@ -235,9 +250,7 @@ static void open_session(Arena *arena, void *context, void *result) {
   Opening *opening = context;
   if (!opening->options) opening->options = &DEFAULTS;
   Session *session = session_read(arena, opening);
-  keep_few_weights(session->model);
-  session_open_device(session, opening->options, false);
-  session_prepare(session, opening->options->progress);
+  with_scratch_arena(open_device_and_prepare, &(Starting){session, opening->options});
   warmer_start(session, opening->options->keep_warm_ms * INT64_C(1000000));
   *(Session **)result = session;
 }

@@ -13,7 +13,7 @@ struct tercel_session {
   RunSettings run_defaults;
   atomic_bool has_run; // since the warmer last looked
   ModelFile file;
-  const OnnxModel *model;     // the file's, or its first nodes
+  const OnnxModel *model; // the file's, or its first nodes
   FixedShapes hints;
   atomic_uint replacements;               // of weights
   int64_t read_ns, device_ns, compile_ns; // what opening took

@@ -17,14 +17,15 @@ static TensorType type_of(const OnnxTensor *tensor) { return tensor_type(tensor-
 static void require_type(const OnnxValue *weight, TensorType given) {
   TensorType wanted = type_of(weight->initializer);
   if (!tensor_type_same(&wanted, &given))
-    fail(ERROR_ARGUMENT, "weight '%s' must be %s, but is given as %s", weight->weight_name, tensor_type_text(&wanted).chars,
-         tensor_type_text(&given).chars);
+    fail(ERROR_ARGUMENT, "weight '%s' must be %s, but is given as %s", weight->weight_name,
+         tensor_type_text(&wanted).chars, tensor_type_text(&given).chars);
 }
 
 static void require_fit(const OnnxValue *weight, const Value *value) {
   REQUIRE_ARGUMENT(value, "a weight's value");
   if (value->kind != TERCEL_TENSOR || value->device || value->growth.capacity || weight->initializer->type == DT_STRING)
-    fail(ERROR_ARGUMENT, "weight '%s' can only be replaced by a dense tensor of numbers on the host", weight->weight_name);
+    fail(ERROR_ARGUMENT, "weight '%s' can only be replaced by a dense tensor of numbers on the host",
+         weight->weight_name);
   require_type(weight, value->type);
 }
 
@@ -96,7 +97,8 @@ static void supply_value(Session *session, const char *name, const Value *value)
 static void refuse_partial(Arena *arena, const OnnxModel *model, const char *path, Tally unused) {
   Tally unmatched = {0};
   for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
-    if (has_numbers(value) && !is_plain_constant(value) && !value->initializer->is_supplied) tally_add(&unmatched, value);
+    if (has_numbers(value) && !is_plain_constant(value) && !value->initializer->is_supplied)
+      tally_add(&unmatched, value);
   if (unmatched.count)
     fail(ERROR_ARGUMENT, "option weights: %s lacks %d of the model's weights, such as '%s'" PARTIAL_HINT, path,
          unmatched.count, unmatched.first);
@@ -112,8 +114,9 @@ static void refuse_missing(const OnnxModel *model) {
   for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
     if (value->initializer && value->initializer->is_missing) tally_add(&missing, value);
   if (missing.count)
-    fail(ERROR_ARGUMENT, "the engine is weightless and lacks %d of its weights, such as '%s': option weights gives them",
-         missing.count, missing.first);
+    fail(ERROR_ARGUMENT,
+         "the engine is weightless and lacks %d of its weights, such as '%s': option weights gives them", missing.count,
+         missing.first);
 }
 
 void session_supply_weights(Session *session, const tercel_options *options) {

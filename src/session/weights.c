@@ -31,7 +31,7 @@ struct WeightStore {
   LIST(Weight *) list;
   LIST(Source *) changed;
   bool has_files; // some initialiser may not have been read
-  OsMutex *lock; // guards `bytes` and the counts of users, since any thread may release a variant
+  OsMutex *lock;  // guards `bytes` and the counts of users, since any thread may release a variant
   uint64_t bytes;
 };
 
