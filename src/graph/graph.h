@@ -5,6 +5,7 @@
 #ifndef TERCEL_GRAPH_GRAPH_H
 #define TERCEL_GRAPH_GRAPH_H
 
+#include "base/lazy_file.h"
 #include "base/table.h"
 #include "graph/map_op.h"
 #include "shape/shape.h"
@@ -75,6 +76,7 @@ struct Node {
   bool is_constant;     // depends on no input and on no symbolic size
   bool owns_data;       // of a PRIM_CONSTANT: it lies in the graph's arena
   bool is_inspected;    // of a PRIM_CONSTANT: see constant_inspect
+  LazyFile *file;       // of a PRIM_CONSTANT: its data must be read through this
   uint64_t fingerprint; // of a constant node: equal in every graph of one model for the same computation
   union {
     int input_index;

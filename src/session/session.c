@@ -238,7 +238,8 @@ typedef struct Starting {
 static void open_device_and_prepare(Arena *scratch, void *context) {
   const Starting *starting = context;
   Session *session = starting->session;
-  Crew *crew = crew_start(scratch, onnx_initializer_bytes(session->model) > BYTES_FOR_A_THREAD ? 2 : 1, 1, keep_few_weights, session);
+  Crew *crew = crew_start(scratch, onnx_initializer_bytes(session->model) > BYTES_FOR_A_THREAD ? 2 : 1, 1,
+                          keep_few_weights, session);
   session_open_device(session, starting->options, false);
   session_prepare(session, starting->options->progress);
   crew_finish(crew);
