@@ -115,8 +115,10 @@ def test_a_large_model_that_is_overwritten_runs_on_or_names_the_file(tmp_path, p
 
 def test_a_file_that_changes_while_an_engine_is_written_is_named(tmp_path):
     path = large(tmp_path / "old", 0)
-    with pytest.raises(api.Error, match="has been written to"):
-        api.compile(path, tmp_path / "engine", device_parts=False, progress=lambda *_: os.truncate(path, 100))
+    with pytest.raises(api.Error, match="idle: it has been written to"):
+        api.compile(
+            path, tmp_path / "engine", device_parts=False, progress=lambda *_: os.truncate(path.with_name("idle"), 100)
+        )
     assert not (tmp_path / "engine").exists()
 
 
