@@ -116,7 +116,8 @@ def context_model(settings: Settings) -> str:
 def _load_and_run(path: Path, provider: str, log: Path) -> Any:
     with log.open("w") as file:
         os.dup2(file.fileno(), 2)
-    return plugin.open_session(path, provider, log_level=1, cache="off").run(None, {"image": _images(2)})[0]
+    session = plugin.open_session(path, provider, log_level=1, cache="off", device_parts="on")
+    return session.run(None, {"image": _images(2)})[0]
 
 
 def _run_each(session: Any, feeds: Sequence[dict[str, Any]]) -> None:

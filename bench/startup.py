@@ -124,13 +124,13 @@ class Startup:
             "cold, 4 cores": start(case.model, own, 4),
             "cold, no PTX library": start(case.model, own, TERCEL_CUDA_ASSEMBLER="off"),
             "kernel cache": start(case.model, cached),
-            "engine": start(engine, {}),
-            "engine, 4 cores": start(engine, {}, 4),
+            "engine": start(engine, {"device_parts": "on"}),
+            "engine, 4 cores": start(engine, {"device_parts": "on"}, 4),
         }
         untimed = {
             "engine made without a GPU": start(portable, {}),
             "engine on the CPU": start(engine, {"provider": "cpu"}),
-            "engine as for sm_86": start(engine, {"target": "sm_86"}),
+            "engine as for sm_86": start(engine, {"target": "sm_86", "device_parts": "on"}),
         }
         return {f"{row.name}: {k}": v for k, v in timed.items()}, {f"{row.name}: {k}": v for k, v in untimed.items()}
 

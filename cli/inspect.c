@@ -84,8 +84,9 @@ static void print_fit(const Json *engine, const Json *loading) {
   double weights_held = json_number(json_get(engine, "packed_weights"), "count");
   bool all_fit = kernels_used >= kernels_held && weights_used >= weights_held;
   printf("device parts %s: it took %.0f of %.0f kernels and %.0f of %.0f packed weights\n",
-         all_fit ? "fit this machine" : "do not all fit this machine, which rebuilds the others", kernels_used,
-         kernels_held, weights_used, weights_held);
+         all_fit ? "fit this machine"
+                 : "do not all fit this machine or are not trusted (see device_parts), so it rebuilds them",
+         kernels_used, kernels_held, weights_used, weights_held);
 }
 
 static void print_code(const Json *code) {

@@ -74,18 +74,20 @@ TERCEL_API void tercel_error_release(tercel_error *error);
  *   keep_warm  milliseconds: whenever this long passes without a run, a thread gives the GPU a little work, so that it
  *              does not fall idle. Default 0, which is off. Release such a session before the process exits. It is
  *              refused together with the options vulkan and webgpu.
- *   weights    an ONNX file or an engine whose initialisers replace the model's of the same names
- *   device_parts   on (default) or off, which ignores an engine's kernels and packed weights: see docs/safety.md
+ *   weights    an ONNX file or an engine whose weights replace the model's of the same names. All must match.
+ *   partial_weights  off (default), or on, which lets that file replace only the weights that match
+ *   device_parts   whether an engine's kernels, packed weights and tuning are used. auto (default): if this user's
+ *              cache vouches for them. on: always, which runs its machine code. off: never. See docs/engines.md.
  *   cache      the folder for compiled kernels, or off; default TERCEL_CACHE_DIR, or else in the user's cache folder
  *   cache_limit    the cache's size, in bytes or with K, M or G; default 256M
- *   memory_budget  refuses a model whose prepared weights and temporaries need more of the device's memory than this
+ *   memory_budget  refuses a model, or a run, whose prepared weights and temporaries need more of the device's memory
  *
  * Sessions take the options above, and contexts those below. The first three also set a session's defaults for them.
  *
  *   replay     on (default) or off, which launches kernels one by one, to find faults
  *   wait       how a thread waits for the GPU: auto (default; the driver's policy), spin or sleep
- *   memory_limit  the most bytes of the device's memory that the context may hold for tensors; a run that needs more
- *              fails with TERCEL_ERROR_MEMORY. Default 0, which is no limit.
+ *   memory_limit  the most bytes of the device's memory that the context may hold for tensors, with the outputs that
+ *              its allocator gives; a run that needs more fails with TERCEL_ERROR_MEMORY. Default 0, which is no limit.
  *   outputs    host (default) or device: where outputs that are not bound end up, if the device computes them
  *   stream     the caller's CUDA stream as an integer, on which runs are then ordered; 0 is the default stream
  */
@@ -136,8 +138,8 @@ typedef enum tercel_kind { TERCEL_TENSOR = 0, TERCEL_SEQUENCE = 1, TERCEL_ABSENT
 
 TERCEL_API const char *tercel_type_name(tercel_type type); /* numpy's: "float32" */
 
-/* Opens a model or an engine. `options` may be NULL. The file is mapped, and must not change while the session lives.
- */
+/* Opens a model or an engine. `options` may be NULL. Later changes to the files never reach the session.
+ * If a model of over 128 MiB is overwritten in place, a run that must read it again fails and names the file. */
 TERCEL_API tercel_error *tercel_session_open(const char *path, const tercel_options *options, tercel_session **session);
 /* Copies the bytes. */
 TERCEL_API tercel_error *tercel_session_open_memory(const void *bytes, size_t size, const tercel_options *options,
@@ -218,13 +220,13 @@ TERCEL_API const tercel_value *tercel_value_item(const tercel_value *value, size
 /* Writes a model, or another engine, as an engine, as tercel_write_file does and never over a file that it reads. It
  * keeps the options precision, specialize and fuse, and keeps shapes as hints. Besides a session's options, this takes:
  *
- *   device_parts  on (default) adds kernels and packed weights if the provider is a GPU's; off opens no device
+ *   device_parts  auto (default) or on adds kernels and packed weights if the provider is a GPU's; off opens no device
  *   weightless    off (default), or on, which leaves out the weights: a session must then be given them
  */
 TERCEL_API tercel_error *tercel_compile(const char *model, const tercel_options *options, const char *engine);
 
-/* A weight is an initialiser of the main graph. What replaces it is a host tensor of its type and shape, and is copied.
- * Sessions opened with these options take this value for the weight. */
+/* A weight is an initialiser or another constant of the model. What replaces it is a host tensor of its type and shape,
+ * and is copied. Sessions opened with these options take this value for the weight. */
 TERCEL_API tercel_error *tercel_options_add_weight(tercel_options *options, const char *name, tercel_value *value);
 /* Replaces weights in a live session, which no other thread may be using and which may have no run in progress.
  * Nothing is compiled, unless the compiler had read the old contents, as it does for scalars and shapes. */

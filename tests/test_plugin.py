@@ -298,7 +298,7 @@ def test_inner_parts_of_a_model_of_fixed_shapes_are_compiled_ahead(tmp_path):
         from bench.plugin import open_session
         config = {"ep.context_enable": 1, "ep.context_file_path": sys.argv[2]}
         open_session(sys.argv[1], "cuda", config, fallback=True, nv_op_types_to_exclude="Relu")
-        open_session(sys.argv[2], "cuda", fallback=True, log_level=1, nv_op_types_to_exclude="Relu")"""
+        open_session(sys.argv[2], "cuda", fallback=True, log_level=1, device_parts="on", nv_op_types_to_exclude="Relu")"""
     model = parse("g (float[8,64] x) => (float[8,64] y) { a = Tanh(x)  b = Relu(a)  y = Softmax(b) }")
     onnx.save(model, tmp_path / "source.onnx")
     log = on_the_stand_in_driver(program, tmp_path / "source.onnx", tmp_path / "model.onnx").stderr
@@ -311,8 +311,10 @@ def test_an_engine_of_a_context_model_holds_its_kernels_on_the_stand_in_driver(t
         from bench.plugin import open_session
         config = {"ep.context_enable": 1, "ep.context_file_path": sys.argv[2]}
         open_session(sys.argv[1], "cuda", config, nv_profile_opt_shapes="image:2x1x8x8")
-        open_session(sys.argv[2], "cuda", log_level=1)"""
-    assert re.search(FROM_ENGINE_ALONE, on_the_stand_in_driver(program, DIGITS, tmp_path / "model.onnx").stderr)
+        open_session(sys.argv[2], "cuda", log_level=1)
+        open_session(sys.argv[2], "cuda", log_level=1, device_parts="on")"""
+    log = on_the_stand_in_driver(program, DIGITS, tmp_path / "model.onnx").stderr
+    assert len(re.findall(FROM_ENGINE_ALONE, log)) == 1 and re.search(FROM_ENGINE_ALONE, log.split("loading: ")[-1])
 
 
 def write_context(model, path, embedded, **options):

@@ -47,7 +47,7 @@ def test_the_cache_serves_only_those_who_ask(case):
 def test_an_engine_holds_the_result_but_not_the_trials(case):
     def compile_engine(*flags):
         succeeded(on_stand_in("compile", case / "model.onnx", "-o", case / "e.tercel", "--shape=n=40", *flags))
-        return json.loads(succeeded(on_stand_in("inspect", case / "e.tercel", "--json", "--cache=off")))
+        return json.loads(succeeded(on_stand_in("inspect", case / "e.tercel", "--json", "--option=device_parts=on")))
 
     plain, tuned = compile_engine(), compile_engine("--tune=0.2")
     assert tuned["model"]["engine"]["kernels"]["count"] == plain["model"]["engine"]["kernels"]["count"]

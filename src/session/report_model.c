@@ -84,10 +84,7 @@ static void write_contents(Json *json, const OnnxModel *model) {
   Census census = {.arena = json->text.arena};
   count_nodes(&census, model->graph);
   json_integer(json, "nodes", census.nodes);
-  int64_t bytes = 0;
-  for (int i = 0; i < model->values.count; i++)
-    if (model->values.items[i].initializer) bytes += (int64_t)model->values.items[i].initializer->data.size;
-  json_integer(json, "initializer_bytes", bytes);
+  json_integer(json, "initializer_bytes", (int64_t)onnx_initializer_bytes(model));
   json_open(json, "operators", '{');
   for (int i = 0; i < census.tallies.count; i++)
     json_integer(json, census.tallies.items[i]->name, census.tallies.items[i]->count);
