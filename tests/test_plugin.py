@@ -298,7 +298,8 @@ def test_inner_parts_of_a_model_of_fixed_shapes_are_compiled_ahead(tmp_path):
         from bench.plugin import open_session
         config = {"ep.context_enable": 1, "ep.context_file_path": sys.argv[2]}
         open_session(sys.argv[1], "cuda", config, fallback=True, nv_op_types_to_exclude="Relu")
-        open_session(sys.argv[2], "cuda", fallback=True, log_level=1, device_parts="on", nv_op_types_to_exclude="Relu")"""
+        options = {"device_parts": "on", "nv_op_types_to_exclude": "Relu"}
+        open_session(sys.argv[2], "cuda", fallback=True, log_level=1, **options)"""
     model = parse("g (float[8,64] x) => (float[8,64] y) { a = Tanh(x)  b = Relu(a)  y = Softmax(b) }")
     onnx.save(model, tmp_path / "source.onnx")
     log = on_the_stand_in_driver(program, tmp_path / "source.onnx", tmp_path / "model.onnx").stderr
