@@ -19,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[1:1] = [str(ROOT), str(ROOT / "python")]
 
+import operator_cases  # noqa: E402
 from harness import BUILD, run, succeeded, tercel_json  # noqa: E402
 from test_conformance import CASES, DATA, KNOWN_FAILURES  # noqa: E402
 from test_pitfalls import PITFALLS  # noqa: E402
@@ -131,6 +132,9 @@ def run_suites(settings, targets, scratch, pool):
     if "pitfalls" in settings.suites:
         cases = [make().write(scratch / "pitfalls" / name) for name, make in PITFALLS.items()]
         submit_everywhere("pitfalls", cases, PRODUCTS_PER_PROCESS)
+        for kind in operator_cases.KINDS:
+            operator_cases.write(kind, scratch / "operators")
+        submit_everywhere("operators", cases_in(scratch / "operators"), PRODUCTS_PER_PROCESS)
     if "onnx" in settings.suites:
         cases = [DATA / case for case in CASES if case not in KNOWN_FAILURES]
         submit_everywhere("onnx", cases, SMALL_CASES_PER_PROCESS)

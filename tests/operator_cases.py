@@ -124,6 +124,9 @@ def extremes():
     yield as_reference("LogCumSumExp", np.sort(normal(3, 300, scale=200)), axis=1)
     yield as_reference("Range", np.float16(0), np.float16(3000), np.float16(0.75))
     yield as_reference("MeanVarianceNormalization", normal(2, 3, 4), axes=[0, -1], epsilon=0.5)
+    is_kept = np.arange(8) < [[3], [5]]
+    for dtype in (np.float16, np.float32):
+        yield as_reference("Where", is_kept, Weight(dtype(0)), Weight(dtype(-INF)))
     small = np.float32([-1e-30, -1e-9, -1e-4, -0.2, -0.3, -30, -INF, 2])
     for op in ("Elu", "Selu", "Celu", "Expm1", "Log1p"):
         yield as_reference(op, small)

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from bench.onnx_cases import SETS, cases_folder
-from harness import gpu_backends, on_backend, slow
+from harness import gpu_backends, on_backend, slow, succeeded
 
 DATA = cases_folder()
 CASES = [f"{group}/{case.name}" for group in SETS for case in sorted((DATA / group).iterdir())]
 LINES = (Path(__file__).parent / "known_failures.txt").read_text().splitlines()
 KNOWN_FAILURES = dict(line.split(": ", 1) for line in LINES if line and not line.startswith("#"))
+ROUNDED_ON_GPUS = {case for case, reason in KNOWN_FAILURES.items() if reason.startswith("on tensor cores")}
 CARDS = ("sm_75", "sm_86", "sm_90")
 CASES_PER_PROCESS = 32
 
@@ -54,7 +55,11 @@ def batches(request):
 )
 def test_case(batches, backend, case):
     verdict = verdicts(backend, batches[backend, case]).get(case) or verdicts(backend, (case,))[case]
-    if case not in KNOWN_FAILURES:
+    if case in ROUNDED_ON_GPUS and backend != "cpu":
+        succeeded(on_backend(backend, "test", DATA / case, "--rtol=2e-3"))
+        if verdict.startswith("FAIL"):
+            pytest.xfail(KNOWN_FAILURES[case])
+    if case not in KNOWN_FAILURES or case in ROUNDED_ON_GPUS:
         assert verdict.startswith("PASS"), verdict
         return
     assert verdict.startswith("FAIL"), "it passes now: remove it from known_failures.txt"

@@ -90,7 +90,8 @@ static WgslModule assemble(const WgslPrinter *p, bool declares_subgroups) {
               "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3u%s%s) {\n",
               p->kernel->threads, p->has_shuffles ? ", @builtin(subgroup_invocation_id) lane: u32" : "",
               p->hides_values ? ", @builtin(num_workgroups) groups: vec3u" : "");
-  if (p->hides_values) text_printf(&text, "let zero = u32(groups.x == 0u);\n");
+  // Not from a comparison: Mesa folds constants through both of its outcomes, and then gets infinities wrong.
+  if (p->hides_values) text_printf(&text, "let zero = groups.x - max(groups.x, 1u);\n");
   declare_variables(p, &text);
   text_printf(&text, "%s}\n", text_string(&p->body));
   return (WgslModule){text_string(&text), words};
