@@ -67,6 +67,17 @@ def test_the_hamming_window_changed_in_opset_29():
     np.testing.assert_allclose(firsts, [4 / 46, 0.08], rtol=1e-5)
 
 
+def test_an_integer_gemm_scales_by_fractions():
+    call = Call("Gemm", np.int32([[3, 5]]), np.int32([[1, 2], [4, -3]]), np.int32([1, 1]), alpha=0.5, beta=1.5)
+    np.testing.assert_array_equal(result_of(call), np.int32([[13, -3]]), strict=True)
+
+
+def test_empty_thresholds_count_as_left_out():
+    boxes, scores = np.float32([[[0, 0, 1, 1], [0, 0, 1, 2], [5, 5, 6, 6]]]), np.float32([[[-1, -2, -3]]])
+    call = Call("NonMaxSuppression", boxes, scores, np.int64([9]), np.float32([]), np.float32([]))
+    assert result_of(call)[:, 2].tolist() == [0, 2]
+
+
 def test_float6_passes_through_python_and_integer_fields():
     values = np.array([0.125, -7.5, 3, 1, -0.5], ml_dtypes.float6_e2m3fn)
     passed = result_of(Call("Cast", values, opset=28, to=TensorProto.FLOAT6E3M2))

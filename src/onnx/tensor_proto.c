@@ -128,12 +128,20 @@ static void find_external_data(TensorSource *source, OnnxTensor *tensor, Bytes m
   tensor->file = file->lazy;
 }
 
-// Each integer holds the bits of one element, or of one byte of packed elements.
+static Bytes packed_six_bits(Arena *arena, IntegerList codes) {
+  size_t bits = 6 * (size_t)codes.count, size = (bits + 7) / 8;
+  uint8_t *data = NEW(arena, uint8_t, size);
+  for (size_t i = 0; i < bits; i++) data[i / 8] |= (uint8_t)(((uint64_t)codes.items[i / 6] >> i % 6 & 1) << i % 8);
+  return (Bytes){data, size};
+}
+
+// Each integer holds the bits of one element, or of one byte of 4-bit or 2-bit elements.
 static Bytes integer_data(TensorSource *source, DType type, Bytes message) {
   int field = TENSOR_INT32S;
   if (type == DT_I64) field = TENSOR_INT64S;
   if (type == DT_U32 || type == DT_U64) field = TENSOR_UINT64S;
   IntegerList integers = proto_integers(source->scratch, message, field);
+  if (dtype_bits(type) == 6) return packed_six_bits(source->arena, integers);
   size_t width = (size_t)MAX(dtype_size(type), 1), size = (size_t)integers.count * width;
   uint8_t *data = NEW(source->arena, uint8_t, size);
   for (size_t i = 0; i < size; i++) data[i] = (uint8_t)((uint64_t)integers.items[i / width] >> 8 * (i % width));

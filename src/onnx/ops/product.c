@@ -1,4 +1,6 @@
 // Matrix products and convolutions.
+#include <math.h>
+
 #include "onnx/ops/parts.h"
 #include "onnx/window.h"
 
@@ -11,11 +13,13 @@ static Node *transposed_if(Op *op, const char *attribute, Node *x) {
 Node *gemm(Op *op) {
   Node *a = transposed_if(op, "transA", op->opset < 29 ? in_ranked(op, 0, 2) : in(op, 0));
   Node *b = transposed_if(op, "transB", in_ranked(op, 1, 2));
-  Node *result = g_with_number(MAP_MUL, g_matmul(a, b), attr_float(op, "alpha", 1));
-  double beta = attr_float(op, "beta", 1);
+  double alpha = attr_float(op, "alpha", 1), beta = attr_float(op, "beta", 1);
+  Node *product = g_matmul(a, b);
+  bool leaves_integers = !dtype_is_float(product->type) && (alpha != floor(alpha) || beta != floor(beta));
+  Node *result = g_with_number(MAP_MUL, leaves_integers ? g_cast(product, DT_F64) : product, alpha);
   if (has_input(op, 2) && beta != 0)
-    result = g_add(result, g_broadcast(g_with_number(MAP_MUL, in(op, 2), beta), result->shape));
-  return result;
+    result = g_add(result, g_broadcast(g_with_number(MAP_MUL, g_cast(in(op, 2), result->type), beta), result->shape));
+  return g_cast(result, product->type);
 }
 
 static void lower_gemm(Op *op) { out(op, 0, gemm(op)); }

@@ -65,6 +65,11 @@ static void suppress_class(Arena *scratch, void *context) {
   }
 }
 
+// An empty tensor counts as a setting that is left out.
+static bool has_setting(const HostCall *call, int index) {
+  return host_has_input(call, index) && host_tensor(call, index)->count;
+}
+
 static void run_suppression(HostCall *call) {
   const Value *boxes = host_typed(call, 0, DT_F32), *scores = host_typed(call, 1, DT_F32);
   const int64_t *box_sizes = boxes->type.sizes, *sizes = scores->type.sizes;
@@ -72,10 +77,10 @@ static void run_suppression(HostCall *call) {
                    box_sizes[1] == sizes[2] && box_sizes[2] == 4,
                "boxes must be [batch,n,4] and scores [batch,classes,n], but they are %s and %s",
                value_text(boxes).chars, value_text(scores).chars);
-  Suppression state = {.box_count = sizes[2], .arena = call->scratch, .has_score_threshold = host_has_input(call, 4)};
-  state.most_per_class = host_integer(call, 2, 0);
-  state.overlap_threshold = (float)host_real(call, 3, 0);
-  state.score_threshold = (float)host_real(call, 4, 0);
+  Suppression state = {.box_count = sizes[2], .arena = call->scratch, .has_score_threshold = has_setting(call, 4)};
+  state.most_per_class = has_setting(call, 2) ? host_integer(call, 2, 0) : 0;
+  state.overlap_threshold = has_setting(call, 3) ? (float)host_real(call, 3, 0) : 0;
+  state.score_threshold = state.has_score_threshold ? (float)host_real(call, 4, 0) : 0;
   state.is_centered = host_attribute_int(call, "center_point_box", 0);
   state.candidates = NEW(call->scratch, int64_t, scores->count ? state.box_count : 0);
   for (int64_t row = 0; state.most_per_class > 0 && row * state.box_count < scores->count; row++) {
