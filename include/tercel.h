@@ -76,6 +76,7 @@ TERCEL_API void tercel_error_release(tercel_error *error);
  *              refused together with the options vulkan and webgpu.
  *   weights    an ONNX file or an engine whose weights replace the model's of the same names. All must match.
  *   partial_weights  off (default), or on, which lets that file replace only the weights that match
+ *   data_folder    where a model in memory has its external data; default none
  *   device_parts   whether an engine's kernels, packed weights and tuning are used. auto (default): if this user's
  *              cache vouches for them. on: always, which runs its machine code. off: never. See docs/engines.md.
  *   cache      the folder for compiled kernels, or off; default TERCEL_CACHE_DIR, or else in the user's cache folder
@@ -304,7 +305,8 @@ TERCEL_API tercel_error *tercel_report_devices(char **json);
 /* A model's inputs, outputs, metadata and unsupported nodes. Needs no device, and works where opening would fail. */
 TERCEL_API tercel_error *tercel_report_model(const char *path, char **json);
 /* Of the context's last run. Topics: "plan" (kernels, memory), "profile" (runs again, timing each kernel), "counters",
- * "timing", "loading", "model", and "code" (the steps and kernels as text of no stable form). */
+ * "timing", "loading", "model", "outputs" (inferred types and shapes), and "code" (the steps and kernels as text of no
+ * stable form). */
 TERCEL_API tercel_error *tercel_report_context(tercel_context *context, const char *topic, char **json);
 TERCEL_API void tercel_report_release(char *json);
 

@@ -5,7 +5,7 @@
 #include "devices.h"
 
 OrtAllocator *allocator_create(Task *task, Device *device);
-void allocator_release(OrtAllocator *allocator);
+void allocator_release(OrtAllocator *base);
 
 // The session that a transfer serves. It is zero for the transfer that serves tensors outside sessions.
 typedef struct Client {

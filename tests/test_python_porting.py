@@ -1,17 +1,19 @@
 """Calls that must mean in the Python package what they mean in onnxruntime."""
 
 import gc
+import pickle
 import sys
 import weakref
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import tercel
 import test_webgpu
 from harness import succeeded
-from text_models import normal, parse
+from text_models import normal, open_model, parse
 
 NEG = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }").SerializeToString()
 OrtValue = tercel.OrtValue
@@ -70,12 +72,42 @@ def test_a_missing_provider_is_passed_over_whatever_its_options():
     tercel.InferenceSession(NEG, providers=[("cpu", {"trt_int8_enable": False})])
 
 
+def test_a_model_in_memory_finds_its_data_in_the_named_folder(tmp_path):
+    model = parse("g (float[300] x) => (float[300] y) { y = Add(x, w) }", w=normal(300))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    options, source = tercel.SessionOptions(), (tmp_path / "model.onnx").read_bytes()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    session = tercel.InferenceSession(source, options)
+    for each in session, pickle.loads(pickle.dumps(session)):
+        np.testing.assert_array_equal(each.run(None, {"x": np.zeros(300, np.float32)})[0], normal(300))
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/w.bin").symlink_to(tmp_path / "w.bin")
+    with pytest.raises(tercel.Error, match="leads out"):
+        tercel.InferenceSession(source, data_folder=tmp_path / "inner")
+
+
 def test_initialisers_of_the_options_and_of_the_keyword_both_count():
     model = parse("g (float[3] x) => (float[3] y) { s = Add(x, a)  y = Add(s, b) }", a=normal(3), b=normal(3) + 1)
     options, one = tercel.SessionOptions(), np.ones(3, np.float32)
     options.add_initializer("a", OrtValue.ortvalue_from_numpy(one * 10))
     session = tercel.InferenceSession(model.SerializeToString(), options, weights={"b": one * 100})
     assert session.run(None, {"x": one})[0].tolist() == [111] * 3
+
+
+@pytest.mark.parametrize("shape", ["2,3", "N,3"])
+def test_outputs_without_a_type_are_described_as_in_onnxruntime(shape):
+    graph = f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x)  m = MatMul(y, w)  i = ArgMax<axis=1>(m) }}"
+    model = parse(graph, w=normal(3, 5))
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, "mi"))
+    sessions = open_model(model), onnxruntime.InferenceSession(model.SerializeToString())
+    ours, theirs = ([(port.name, port.type, port.shape) for port in session.get_outputs()] for session in sessions)
+    assert ours == theirs
+
+
+def test_an_inferred_size_that_holds_for_some_inputs_alone_stays_open():
+    model = parse("g (float[N] x) => () { y = Slice(x, start, end) }", start=[0], end=[64])
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info("y"))
+    assert open_model(model).get_outputs()[0].shape == [None]
 
 
 @pytest.mark.parametrize("version", [None, (1, 0)])

@@ -100,7 +100,7 @@ class InferenceSession:
         self._options: dict[str, Any] = {key: value for key, value in options.items() if key != "progress"}
         model = _path_or_bytes(path_or_bytes)
         self._source = model if isinstance(model, bytes) else os.path.abspath(model)
-        self._is_refitted = False
+        self._is_refitted = self._has_inferred = False
         self._profiler = Profiler(sess_options.profile_file_prefix) if sess_options.enable_profiling else None
         self._profiling_start_ns = time.time_ns() if self._profiler else 0
         self._open(model, options, providers or sess_options._providers, provider_options)
@@ -140,6 +140,12 @@ class InferenceSession:
         return [_describe(port, self._sess_options._sizes) for port in self._model["overridable"]]
 
     def get_outputs(self) -> list[NodeArg]:
+        """A type or shape that the file leaves out is inferred."""
+        if not self._has_inferred and any(None in (port["type"], port["shape"]) for port in self._model["outputs"]):
+            inferred = report(library.tercel_report_context, self._new_context(), b"outputs")["outputs"]
+            for port, found in zip(self._model["outputs"], inferred, strict=True):
+                port.update({key: value for key, value in found.items() if port[key] is None})
+            self._has_inferred = True
         return [_describe(port, self._sess_options._sizes) for port in self._model["outputs"]]
 
     def get_providers(self) -> list[str]:

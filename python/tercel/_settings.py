@@ -100,6 +100,7 @@ class SessionOptions:
     def _library_options(self) -> dict[str, object]:
         """Weights and files have keys of their own, so that those given as keywords add to them."""
         options = {"threads": self.intra_op_num_threads, "_initializers": self._weights, "_files": self._files}
+        options["data_folder"] = self._entries.get("session.model_external_initializers_file_folder_path")
         if self.use_deterministic_compute:
             options["specialize"] = "off"  # kernels for exact sizes may sum in another order
         return {key: value for key, value in options.items() if value}

@@ -66,6 +66,7 @@ static bool link_leaves_folder(Arena *scratch, const char *model, const char *pa
   const char *real = os_real_path(scratch, path);
   const char *folder = os_real_path(scratch, location_beside(scratch, model, "."));
   if (is_under(real, folder, strlen(folder)) || is_in_hub_cache(scratch, folder, real)) return false;
+  if (!strcmp(folder_of(scratch, model), model)) return true; // a model in memory has a folder, but no file
   model = os_real_path(scratch, model);
   return !is_under(real, model, (size_t)(strrchr(model, SEPARATOR) - model));
 }

@@ -194,6 +194,8 @@ static bool assign_loading(const Assignment *set) {
     options->settings.memory_budget = parse_bytes(set);
   else if (!strcmp(key, "weights"))
     options->weights_path = arena_printf(options->arena, "%s", set->value);
+  else if (!strcmp(key, "data_folder"))
+    options->data_folder = *set->value ? arena_printf(options->arena, "%s", set->value) : NULL;
   else if (!strcmp(key, "weightless"))
     options->is_weightless = !is_off(set);
   else if (!strcmp(key, "device_parts"))
@@ -214,7 +216,7 @@ static void assign(void *context) {
   REQUIRE_ARGUMENT(set->value, "the option's value");
   Settings *settings = &set->options->settings;
   const char *key = set->key;
-  bool is_path = !strcmp(key, "cache") || !strcmp(key, "weights");
+  bool is_path = !strcmp(key, "cache") || !strcmp(key, "weights") || !strcmp(key, "data_folder");
   if (!is_path) set->value = trimmed(set->options->arena, set->value);
   if (assign_loading(set)) return;
   if (!strcmp(key, "provider"))
@@ -249,7 +251,7 @@ static void assign(void *context) {
     fail(ERROR_ARGUMENT,
          "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
          "limits, vulkan, webgpu, nodes, tune, keep_warm, weights, cache, cache_limit, memory_budget, weightless, "
-         "partial_weights, device_parts, replay, wait, memory_limit, outputs and stream",
+         "partial_weights, data_folder, device_parts, replay, wait, memory_limit, outputs and stream",
          key);
   set->options->has_precision |= !strcmp(key, "precision");
   set->options->has_specialize |= !strcmp(key, "specialize");

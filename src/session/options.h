@@ -57,8 +57,8 @@ struct tercel_options {
   Settings settings;
   bool has_precision, has_specialize, has_fuse; // an engine's own settings yield to these
   FixedShapes shapes;
-  const char *cache, *weights_path; // or NULL
-  uint64_t cache_limit;             // 0 for the default
+  const char *cache, *weights_path, *data_folder; // or NULL
+  uint64_t cache_limit;                           // 0 for the default
   LIST(SuppliedWeight) weights;
   LIST(NamedBytes) files;
   bool is_weightless, has_partial_weights;

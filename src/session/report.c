@@ -179,13 +179,15 @@ static void write_topic(Json *json, const Request *request) {
     write_timing(json, context);
   else if (!strcmp(topic, "model"))
     report_model(json, context->session->model, context->session->file.engine);
+  else if (!strcmp(topic, "outputs"))
+    report_outputs(json, context->session);
   else if (!strcmp(topic, "loading"))
     report_loading(json, context->session);
   else if (!strcmp(topic, "code"))
     report_run(json, context, TOPIC_CODE);
   else
-    fail(ERROR_ARGUMENT, "unknown topic '%s': the topics are plan, profile, counters, timing, loading, model and code",
-         topic);
+    fail(ERROR_ARGUMENT,
+         "unknown topic '%s': the topics are plan, profile, counters, timing, loading, model, outputs and code", topic);
 }
 
 tercel_error *tercel_report_context(tercel_context *context, const char *topic, char **json) {

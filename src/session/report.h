@@ -8,6 +8,8 @@
 typedef enum RunTopic { TOPIC_PLAN, TOPIC_PROFILE, TOPIC_CODE } RunTopic;
 
 void report_model(Json *json, const OnnxModel *model, const Engine *engine); // `engine` may be NULL
+void report_tensor_type(Json *json, const OnnxType *type);
+void report_outputs(Json *json, const Session *session);
 void report_engine(Json *json, const OnnxModel *model, const Engine *engine);
 void report_loading(Json *json, const Session *session);
 void report_run(Json *json, Context *context, RunTopic topic);

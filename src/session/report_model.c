@@ -4,7 +4,8 @@
 #include "onnx/segment.h"
 #include "session/report.h"
 
-static void write_shape(Json *json, const OnnxType *type) {
+void report_tensor_type(Json *json, const OnnxType *type) {
+  json_string(json, "type", type->element == DT_NONE ? NULL : dtype_name(type->element));
   if (type->rank < 0) {
     json_string(json, "shape", NULL);
     return;
@@ -34,8 +35,7 @@ static void write_ports(Json *json, const char *key, const OnnxModel *model, Rol
     json_string(json, "name", port->name);
     json_string(json, "kind", type->is_sequence ? "sequence" : "tensor");
     json_boolean(json, "optional", type->is_optional);
-    json_string(json, "type", type->element == DT_NONE ? NULL : dtype_name(type->element));
-    write_shape(json, type);
+    report_tensor_type(json, type);
     int producer = model->values.items[port->value].producer;
     if (producer >= 0) {
       json_string(json, "node", graph->nodes[producer].name);

@@ -180,6 +180,7 @@ static ModelFile read_model(Arena *arena, const Opening *opening) {
   if (opening->bytes.size) REQUIRE_ARGUMENT(opening->bytes.data, "the model");
   const Bytes *held = opening->from_memory ? &opening->bytes : added_file(opening->options, opening->path);
   OnnxFile file = held ? (OnnxFile){.bytes = copy_of(arena, *held)} : onnx_open_file(arena, opening->path);
+  if (held && opening->options->data_folder) file.path = arena_printf(arena, "%s/", opening->options->data_folder);
   file.file_count = opening->options->files.count;
   NamedBytes *files = NEW(arena, NamedBytes, file.file_count);
   for (int i = 0; i < file.file_count; i++) {
