@@ -128,13 +128,7 @@ static bool refuses_opset(const Operator *row, const OnnxNode *node, Text *reaso
   return true;
 }
 
-// Whether the reader may have added the last input: see hidden_inputs.c.
-static bool has_hidden_input(const OnnxNode *node) {
-  return operator_is_random(node) || !strcmp(node->op, "NonZero") || !strcmp(node->op, "Compress") ||
-         !strcmp(node->op, "RoiAlign") || (!strcmp(node->op, "Dropout") && node->input_count > 3);
-}
-
-static int given_input_count(const OnnxNode *node) { return node->input_count - has_hidden_input(node); }
+static int given_input_count(const OnnxNode *node) { return node->input_count - node->has_hidden_input; }
 
 bool account_refuses(const Operator *row, const OnnxNode *node, const OnnxModel *model, Text *reasons) {
   if (!strcmp(row->domain, INTERNAL_DOMAIN)) return false; // the node that it serves is checked
@@ -170,7 +164,7 @@ Account *account_open(Arena *arena, const Operator *row, const OnnxNode *node) {
 
 bool account_has_input(const Account *account, int index) {
   const OnnxNode *node = account->node;
-  bool is_hidden = has_hidden_input(node) && index == node->input_count - 1;
+  bool is_hidden = node->has_hidden_input && index == node->input_count - 1;
   if (account->row && !is_hidden && !find_port(account->row, node, INPUTS, index).name)
     fail(ERROR_INTERNAL, "input %d is read, but the operator's signature lacks it", index);
   return index < node->input_count && node->inputs[index] >= 0;

@@ -47,6 +47,7 @@ const OnnxType *read_type(Reader *reader, Bytes message) {
 // A writer may leave out a single value that is zero or empty, so its kind counts as well as its field.
 static void read_attribute_values(Reader *reader, OnnxAttribute *attribute, Bytes message) {
   Arena *arena = reader->arena;
+  attribute->count = 0;
   int64_t kind = proto_integer(message, ATTRIBUTE_KIND, 0);
   IntegerList ints = proto_integers(arena, message, ATTRIBUTE_INTS);
   if (kind == KIND_INT || (!kind && proto_has(message, ATTRIBUTE_INT)))
@@ -76,7 +77,9 @@ static void read_attribute_values(Reader *reader, OnnxAttribute *attribute, Byte
 static OnnxAttribute read_attribute(Reader *reader, const Scope *scope, Bytes message) {
   OnnxAttribute attribute = {
       .name = proto_string(reader->arena, message, ATTRIBUTE_NAME), .count = 1, .origin = message.data};
-  if (proto_has(message, ATTRIBUTE_TENSOR)) {
+  if (!reader->model) { // a lone node's tensors and graphs may refer to what is not there
+    read_attribute_values(reader, &attribute, message);
+  } else if (proto_has(message, ATTRIBUTE_TENSOR)) {
     attribute.tensor =
         kept(reader, read_tensor(&reader->tensors, proto_message(reader->arena, message, ATTRIBUTE_TENSOR)));
   } else if (proto_has(message, ATTRIBUTE_SPARSE)) {
@@ -87,7 +90,6 @@ static OnnxAttribute read_attribute(Reader *reader, const Scope *scope, Bytes me
   } else if (proto_has(message, ATTRIBUTE_TYPE)) {
     attribute.type = read_type(reader, proto_message(reader->arena, message, ATTRIBUTE_TYPE));
   } else {
-    attribute.count = 0;
     read_attribute_values(reader, &attribute, message);
   }
   return attribute;

@@ -9,6 +9,7 @@ static void append_input(Reader *reader, OnnxNode *node, int value) {
   for (int i = 0; i < node->input_count; i++) inputs[i] = node->inputs[i];
   inputs[node->input_count++] = value;
   node->inputs = inputs;
+  node->has_hidden_input = true;
 }
 
 // Some operators have a size that depends on data. A node of its own counts first, and the count becomes a last input,
@@ -21,7 +22,9 @@ static void add_count(Reader *reader, Scope *scope, OnnxNode *node) {
       {"NonZero", "CountNonZero", 1, 0}, {"Compress", "CountNonZero", 2, 1}, {"RoiAlign", "CountSamples", 3, 1}};
   for (int i = 0; i < COUNT_OF(COUNTED); i++) {
     if (*node->domain || strcmp(node->op, COUNTED[i].op) != 0) continue;
-    if (node->input_count != COUNTED[i].input_count)
+    while (node->input_count > COUNTED[i].input_count && node->inputs[node->input_count - 1] < 0) node->input_count--;
+    if (node->input_count > COUNTED[i].input_count) return; // its signature refuses it
+    if (node->input_count < COUNTED[i].input_count)
       fail(ERROR_MODEL, "node '%s' (%s) needs %d inputs", node->name, node->op, COUNTED[i].input_count);
     int count = new_value(reader, scope, arena_printf(reader->arena, "%s/count", node->name));
     OnnxNode counter = *node;

@@ -70,16 +70,20 @@ static const char *read_domain(Arena *arena, Bytes message, int field) {
   return strcmp(domain, "ai.onnx") ? domain : "";
 }
 
-// Of a domain that is imported twice, the first counts.
+static int bounded_opset(int64_t version) { return (int)MIN(MAX(version, 0), INT32_MAX); }
+
+// Of a domain that is imported twice, the highest version counts, as onnx.proto says.
 static Table read_opsets(Reader *reader, Bytes message, int field) {
   BytesList imports = proto_all(reader->scratch, message, field);
   int *versions = NEW(reader->scratch, int, imports.count);
   Table opsets = {0};
   for (int i = 0; i < imports.count; i++) {
     const char *domain = read_domain(reader->scratch, imports.items[i], OPSET_DOMAIN);
-    int64_t version = proto_integer(imports.items[i], OPSET_VERSION, 0);
-    versions[i] = (int)MIN(MAX(version, 0), INT32_MAX);
-    if (!table_get(&opsets, domain, strlen(domain)))
+    versions[i] = bounded_opset(proto_integer(imports.items[i], OPSET_VERSION, 0));
+    int *earlier = table_get(&opsets, domain, strlen(domain));
+    if (earlier)
+      *earlier = MAX(*earlier, versions[i]);
+    else
       table_put(reader->scratch, &opsets, domain, strlen(domain), &versions[i]);
   }
   return opsets;
@@ -147,7 +151,8 @@ static void read_node(Reader *reader, Scope *scope, Bytes message) {
                    .domain = read_domain(reader->arena, message, NODE_DOMAIN),
                    .input_count = inputs.count,
                    .output_count = outputs.count};
-  node.opset = find_opset(&scope->opsets, node.domain, find_opset(&reader->opsets, node.domain, 1));
+  int implied = reader->model->ir_version < 3; // those files had no imports
+  node.opset = find_opset(&scope->opsets, node.domain, find_opset(&reader->opsets, node.domain, implied));
   node.outputs = resolve_all(reader, scope, outputs, node.name);
   if (!*node.name && outputs.count && node.outputs[0] >= 0) node.name = value_at(reader, node.outputs[0])->name;
   if (!*node.name) node.name = arena_printf(reader->arena, "%s_%d", node.op, reader->node_count);
@@ -167,6 +172,26 @@ static void read_node(Reader *reader, Scope *scope, Bytes message) {
     add_hidden_inputs(reader, scope, &node);
     LIST_PUSH(reader->scratch, scope->nodes, node);
   }
+}
+
+static const int *placeholders(Arena *arena, Bytes message, int field, int *count) {
+  BytesList names = proto_all(arena, message, field);
+  int *values = NEW(arena, int, names.count);
+  *count = names.count;
+  for (int i = 0; i < names.count; i++) values[i] = names.items[i].size ? 0 : -1;
+  return values;
+}
+
+OnnxNode onnx_read_lone_node(Arena *arena, Bytes node_proto, int64_t opset) {
+  OnnxNode node = {.name = proto_string(arena, node_proto, NODE_NAME),
+                   .op = proto_string(arena, node_proto, NODE_OP),
+                   .domain = read_domain(arena, node_proto, NODE_DOMAIN),
+                   .opset = bounded_opset(opset)};
+  node.inputs = placeholders(arena, node_proto, NODE_INPUTS, &node.input_count);
+  node.outputs = placeholders(arena, node_proto, NODE_OUTPUTS, &node.output_count);
+  add_attributes(&(Reader){.arena = arena, .scratch = arena}, &(Scope){0}, &node,
+                 proto_all(arena, node_proto, NODE_ATTRIBUTES));
+  return node;
 }
 
 // Outputs are declared first because files do not always list nodes in an order that runs.

@@ -67,7 +67,8 @@ typedef struct OnnxAttribute {
 typedef struct OnnxNode {
   const char *name;        // never empty: made up from the first output where the file has none
   const char *op, *domain; // the default domain is ""
-  int opset;
+  int opset;               // 0 if the model does not import the domain
+  bool has_hidden_input;   // the last input is one that the reader has added
   int input_count, output_count, attribute_count;
   const int *inputs, *outputs; // -1 where left out
   const OnnxAttribute *attributes;
@@ -119,6 +120,9 @@ typedef struct OnnxFile {
 
 OnnxFile onnx_open_file(Arena *arena, const char *path);
 const OnnxModel *onnx_read(Arena *arena, const OnnxFile *file);
+// A NodeProto outside any model. Its values are all number 0, and attributes that hold graphs or tensors are left
+// empty.
+OnnxNode onnx_read_lone_node(Arena *arena, Bytes node_proto, int64_t opset);
 OnnxTensor onnx_read_tensor(Arena *arena, Bytes tensor_proto);
 
 uint64_t onnx_initializer_bytes(const OnnxModel *model);

@@ -34,6 +34,8 @@ extern const Operator elementwise_operators[], activation_operators[], cast_oper
 const Operator *operator_find(const OnnxNode *node); // NULL if there is no row
 int operator_newest_opset(const char *domain);       // that Tercel knows; 0 for a domain without operators
 bool operator_is_random(const OnnxNode *node);
+// A line that names the node and says why it cannot run, or NULL. Without a model, all outputs are taken as used.
+const char *operator_refusal(Arena *arena, const OnnxNode *node, const OnnxModel *model);
 // The table as Markdown.
 void operators_describe(Arena *arena, Text *text);
 
