@@ -1,8 +1,10 @@
 """Files that are saved again, cut short or deleted under a live session."""
 
+import contextlib
 import os
 import shutil
 import sys
+import threading
 
 import numpy as np
 import onnx
@@ -160,3 +162,44 @@ def test_a_model_may_have_more_files_than_a_process_has_descriptors(tmp_path):
         "print(tercel.InferenceSession(sys.argv[1], provider='cpu').run(None, {'i': numpy.array(-1)})[0])"
     )
     assert succeeded(run(sys.executable, "-c", script, tmp_path / "model.onnx")).strip() == "400.0"
+
+
+def test_opening_beside_a_writer_gives_one_model_or_an_error(tmp_path):
+    path, done = tmp_path / "model.onnx", threading.Event()
+    versions = [layer(seed).SerializeToString() for seed in (0, 1)]
+    results = [X @ values(seed)["w"] + values(seed)["b"] for seed in (0, 1)]
+
+    def save_in_turn():
+        while not done.wait(0.002):
+            versions.reverse()
+            path.write_bytes(versions[0])
+
+    writer = threading.Thread(target=save_in_turn)
+    writer.start()
+    try:
+        for _ in range(200):
+            with contextlib.suppress(api.Error):
+                got = api.InferenceSession(path, provider="cpu", threads=1).run(None, {"x": X})[0]
+                assert any(np.allclose(got, want, atol=1e-3) for want in results)
+    finally:
+        done.set()
+        writer.join()
+
+
+def test_damage_around_unread_data_gives_errors_only(tmp_path):
+    """The reader would die of a signal if it touched data that has not been read."""
+    source = layer(0)
+    source.graph.node.insert(0, node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(values(1)["w"])))
+    data, path = source.SerializeToString(), tmp_path / "model.onnx"
+    starts = [data.index(values(seed)["w"].tobytes()) for seed in (0, 1)]
+    path.write_bytes(data)
+    refusals = 0
+    with open(path, "r+b", buffering=0) as file:
+        for at in {at for start in starts for at in range(max(start - 64, 0), start)}:
+            for byte in data[at] ^ 1, data[at] ^ 8, data[at] ^ 0x70, data[at]:
+                os.pwrite(file.fileno(), bytes([byte]), at)
+                try:
+                    api.InferenceSession(path, provider="cpu", threads=1)
+                except api.Error:
+                    refusals += 1
+    assert 100 < refusals < 400

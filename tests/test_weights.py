@@ -289,3 +289,22 @@ def test_a_limit_covers_outputs_together(provider):
         session.run(None, {"x": x})
     for _ in range(3):
         assert session.run(None, {"x": x[:80_000]})[0][-1] == -1
+
+
+def test_a_weightless_engine_has_no_weights_of_idle_functions(tmp_path):
+    listed, whole = np.random.default_rng(0).standard_normal((2, 20), np.float32)
+    source = kept_in("function", whole)
+    source.functions[0].node.append(node("Constant", [], ["v"], value_floats=listed))
+    source.graph.node[0].CopyFrom(node("Neg", ["x"], ["y"]))
+    api.compile(save(source, tmp_path / "model.onnx"), tmp_path / "bare", weightless=True, device_parts=False)
+    assert not any(number.tobytes() in (tmp_path / "bare").read_bytes() for number in (*listed, *whole))
+    assert np.array_equal(api.InferenceSession(tmp_path / "bare").run(None, {"x": whole})[0], -whole)
+
+
+def test_a_replacement_beyond_float16_stays_whole(tmp_path):
+    table, x = np.ones((64, 32), np.float32), np.array([1, 2])
+    case = Case([node("Gather", ["table", "x"], ["y"])], {"x": x}, {"y": table[x]}, {"table": table})
+    api.compile(case.write(tmp_path) / "model.onnx", tmp_path / "engine", precision="fp16", device_parts=False)
+    session = api.InferenceSession(tmp_path / "engine", provider="cpu")
+    session.set_weights({"table": table * 1e6})
+    assert np.array_equal(session.run(None, {"x": x})[0], table[x] * 1e6)

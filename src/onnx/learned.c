@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "onnx/operators.h"
 
-enum { LARGE_BYTES = 256, MOST_SETTINGS = 8 }; // an attribute with a number for each axis or channel is a setting
+enum { LARGE_BYTES = 256 };
 
 static bool is_large(const OnnxTensor *tensor) { return tensor->count * dtype_bits(tensor->type) / 8 >= LARGE_BYTES; }
 

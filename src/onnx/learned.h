@@ -4,6 +4,8 @@
 
 #include "onnx/model.h"
 
+enum { MOST_SETTINGS = 8 }; // an attribute with no more floats, one for each axis or channel, holds no weights
+
 // Fills in `weight_name` and `is_learned`, and adds to the model's weights those beyond the main graph's initialisers.
 void onnx_find_weights(Arena *arena, Arena *scratch, OnnxModel *model);
 

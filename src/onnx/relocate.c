@@ -11,7 +11,14 @@ typedef enum Message { MODEL, MAIN_GRAPH, GRAPH, FUNCTION, NODE, ATTRIBUTE, SPAR
 
 enum { MAX_DEPTH = 256, LONGEST_FIELD_HEADER = 20, LEAST_UNREAD_BYTES = 256 << 10 };
 // Field numbers. A graph and an attribute have the same one for a dense tensor.
-enum { MODEL_TRAINING = 20, ATTRIBUTE_NAME = 1, ATTRIBUTE_KIND = 20, DENSE_TENSOR = 5, KIND_TENSOR = 4 };
+enum {
+  MODEL_TRAINING = 20,
+  ATTRIBUTE_NAME = 1,
+  ATTRIBUTE_FLOATS = 7,
+  ATTRIBUTE_KIND = 20,
+  DENSE_TENSOR = 5,
+  KIND_TENSOR = 4
+};
 enum { TENSOR_FLOATS = 4, TENSOR_RAW = 9, TENSOR_DOUBLES = 10 };
 
 typedef struct Nesting {
@@ -133,14 +140,22 @@ static Bytes list_as_tensor(Relocation *relocation, Bytes message) {
   return proto_written(&attribute);
 }
 
+// Only a function that is never called, or a default that is never taken, still has a long list of floats by now.
+static bool is_idle_list(const Relocation *relocation, Bytes attribute) {
+  return relocation->is_weightless &&
+         proto_fixed(relocation->source.arena, attribute, ATTRIBUTE_FLOATS).size > MOST_SETTINGS * sizeof(float);
+}
+
 static Bytes relocate(Relocation *relocation, Message kind, Bytes message, int depth) {
   if (kind == TENSOR || kind == WEIGHT) return relocate_tensor(relocation, message, kind == WEIGHT);
   if (kind == ATTRIBUTE && find_changed(relocation, message)) return list_as_tensor(relocation, message);
   if (depth == MAX_DEPTH) fail(ERROR_MODEL, "messages nest more than %d deep", MAX_DEPTH);
   ProtoWriter copy = {.arena = relocation->source.arena};
+  bool drops_floats = kind == ATTRIBUTE && is_idle_list(relocation, message);
   uint32_t merged = 0; // a bit for each field
   Bytes rest = message;
   for (ProtoField field; proto_take(&rest, &field);) {
+    if (drops_floats && field.number == ATTRIBUTE_FLOATS) continue;
     if (kind == MODEL && field.number == MODEL_TRAINING) continue; // it has weights of its own, and is never run
     const Nesting *nesting = find_nesting(kind, field.number);
     if (!nesting) proto_put_raw(&copy, field.whole);

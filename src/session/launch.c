@@ -70,7 +70,7 @@ static void place_temporaries(Context *context, const Use *use, Instance *instan
   instance->is_bound = false;
   layout_fit(use->layout, instance->sizes);
   if (use->layout->bytes > context->block_bytes &&
-      (context->session->settings.memory_budget ||
+      (!weights_leave_room(context->session->weights, use->layout->bytes) ||
        !context_may_take(context, use->layout->bytes - context->block_bytes)))
     layout_fit_tightly(use->layout, instance->sizes);
   if (use->layout->bytes > context->block_bytes) grow_block(context, use->layout->bytes);

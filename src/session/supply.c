@@ -151,23 +151,35 @@ static bool can_overwrite(Session *session, const OnnxValue *weight) {
          weights_keep_sources(session->weights, weight->initializer);
 }
 
+static bool has_infinity(const uint16_t *float16s, int64_t count) {
+  bool found = false;
+  for (int64_t i = 0; i < count; i++) found |= (float16s[i] & 0x7FFF) == 0x7C00;
+  return found;
+}
+
 static void overwrite(Arena *scratch, void *context) {
   const Replacement *replacement = context;
   Session *session = replacement->session;
   OnnxValue *weight = (OnnxValue *)find_weight(session->model, replacement->names[replacement->index]);
   const OnnxTensor *old = weight->initializer;
+  OnnxTensor like = *old;
   const void *data = replacement->values[replacement->index]->data;
   if (!old->data.size) return;
   if (old->narrowed_to) {
     uint16_t *halves = NEW(scratch, uint16_t, old->count);
     halves_from_floats(old->narrowed_to, halves, data, (size_t)old->count);
-    data = halves;
+    if (old->narrowed_to == DT_F16 && has_infinity(halves, old->count)) { // an engine would have kept it whole too
+      like.narrowed_to = DT_NONE;
+      like.data.size *= 2;
+    } else {
+      data = halves;
+    }
   }
-  if (can_overwrite(session, weight)) {
+  if (like.narrowed_to == old->narrowed_to && can_overwrite(session, weight)) {
     if (weights_overwrite(session->weights, old, data)) variant_cache_retire(session->variants);
     return;
   }
-  OnnxTensor *tensor = weights_add(session->weights, old, data);
+  OnnxTensor *tensor = weights_add(session->weights, &like, data);
   tensor->number = take_numbers(session, 1) + 1;
   weight->initializer = tensor;
   variant_cache_retire(session->variants);

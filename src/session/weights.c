@@ -127,6 +127,11 @@ static uint64_t weight_store_bytes(WeightStore *store) {
   return bytes;
 }
 
+bool weights_leave_room(WeightStore *store, uint64_t temporaries) {
+  uint64_t budget = store->preparer.session->settings.memory_budget;
+  return !budget || weight_store_bytes(store) + temporaries <= budget;
+}
+
 void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes) {
   const Session *session = store->preparer.session;
   uint64_t limit = session->settings.memory_budget, capacity = (uint64_t)session->device->memory_bytes;

@@ -10,6 +10,7 @@ typedef struct WeightStore WeightStore;
 WeightStore *weight_store_create(Session *session);
 PartCounts weight_store_counts(const WeightStore *store);
 
+bool weights_leave_room(WeightStore *store, uint64_t temporaries); // within the budget
 // Fails, saying what is needed, unless the device and the session's budget hold this much besides the prepared weights.
 void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporaries);
 
