@@ -287,6 +287,9 @@ typedef const char *(*tercel_operator)(void *user, tercel_call *call);
 
 /* Whether Tercel has this operator itself. "" is ONNX's domain. */
 TERCEL_API int tercel_has_operator(const char *domain, const char *name);
+/* NULL if Tercel implements every input, output and attribute of this serialised NodeProto at this opset of its domain;
+ * otherwise an error with the reasons. Types, shapes and the nodes of its subgraphs are not looked at. */
+TERCEL_API tercel_error *tercel_check_node(const void *node, size_t size, int64_t opset);
 /* Sessions opened with these options call `run` for nodes of this domain ("" is ONNX's) and name. An operator that
  * Tercel has is not replaced. */
 TERCEL_API tercel_error *tercel_options_add_operator(tercel_options *options, const char *domain, const char *name,

@@ -1,4 +1,5 @@
 // Chooses the nodes that Tercel takes, and groups them into as few parts as their dependencies allow.
+#include "encode.h"
 #include "provider.h"
 
 typedef struct Member {
@@ -17,6 +18,7 @@ typedef struct Origin {
 typedef struct Survey {
   Task *task;
   const Provider *provider;
+  Opsets opsets;
   Member *members;
   Origin *origins; // sorted by name
   size_t count, origin_count;
@@ -32,16 +34,38 @@ static bool has_plain_attributes(Task *task, const OrtNode *node) {
   return true;
 }
 
-static bool is_supported(Task *task, const Provider *provider, const OrtNode *node);
+// ONNX's own domain has two spellings.
+static const char *plain_domain(const char *domain) { return strcmp(domain, "ai.onnx") ? domain : ""; }
+
+static int64_t opset_of(Opsets opsets, const char *domain) {
+  for (size_t i = 0; i < opsets.count; i++)
+    if (!strcmp(plain_domain(opsets.domains[i]), plain_domain(domain))) return opsets.versions[i];
+  return 0;
+}
+
+// Whether Tercel implements all that the node asks for. The log gets the reason if it does not.
+static bool is_accounted_for(Task *task, const Provider *provider, Opsets opsets, const OrtNode *node) {
+  int64_t opset = opset_of(opsets, node_names(task, node).domain);
+  Bytes proto = encode_node(task, node);
+  tercel_error *refusal = task->status ? NULL : tercel_check_node(proto.data, proto.size, opset);
+  free(proto.data);
+  bool is_taken = !refusal && !task->status;
+  if (refusal) task_log(task, provider->logger, ORT_LOGGING_LEVEL_INFO, tercel_error_message(refusal));
+  tercel_error_release(refusal);
+  return is_taken;
+}
+
+static bool is_supported(Task *task, const Provider *provider, Opsets opsets, const OrtNode *node);
 
 static bool has_only_supported(Task *task, const Provider *provider, const OrtGraph *graph) {
   Nodes nodes = graph_nodes(task, graph);
+  Opsets opsets = graph_opsets(task, graph);
   for (size_t i = 0; i < nodes.count; i++)
-    if (!is_supported(task, provider, nodes.items[i])) return false;
+    if (!is_supported(task, provider, opsets, nodes.items[i])) return false;
   return true;
 }
 
-static bool is_supported(Task *task, const Provider *provider, const OrtNode *node) {
+static bool is_supported(Task *task, const Provider *provider, Opsets opsets, const OrtNode *node) {
   NodeNames names = node_names(task, node);
   const char *owner = NULL;
   if (!ORT_CALL(task, Node_GetEpName(node, &owner)) || (owner && *owner)) return false;
@@ -49,7 +73,7 @@ static bool is_supported(Task *task, const Provider *provider, const OrtNode *no
   Subgraphs subgraphs = node_subgraphs(task, node);
   for (size_t i = 0; i < subgraphs.count; i++)
     if (!has_only_supported(task, provider, subgraphs.items[i])) return false;
-  return has_plain_attributes(task, node);
+  return has_plain_attributes(task, node) && is_accounted_for(task, provider, opsets, node);
 }
 
 // A compiled node of ONNX Runtime exchanges only tensors, and strings only in host memory.
@@ -88,7 +112,7 @@ static void enrol(Survey *survey, Nodes nodes) {
     *member = (Member){node,
                        {node_inputs(task, node), node_captures(task, node)},
                        node_outputs(task, node),
-                       .is_claimed = is_supported(task, survey->provider, node)};
+                       .is_claimed = is_supported(task, survey->provider, survey->opsets, node)};
     outputs += member->outputs.count;
   }
   survey->origins = task_scratch(task, outputs, sizeof *survey->origins);
@@ -188,7 +212,7 @@ static bool skips_subgraph(Task *task, const Provider *provider, const OrtGraph 
 
 void claim_nodes(Task *task, const Provider *provider, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
   if (skips_subgraph(task, provider, graph)) return;
-  Survey survey = {.task = task, .provider = provider};
+  Survey survey = {.task = task, .provider = provider, .opsets = graph_opsets(task, graph)};
   enrol(&survey, graph_nodes(task, graph));
   Values outputs = graph_outputs(task, graph);
   while (!assign_stages(&survey, outputs)) continue;

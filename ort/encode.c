@@ -224,10 +224,9 @@ static void put_names(Writer *writer, int field, Values values) {
 
 static void put_graph(Writer *writer, int field, const OrtGraph *graph, Values inputs, Values outputs);
 
-static void put_node(Writer *writer, const OrtNode *node) {
+static void put_node_fields(Writer *writer, const OrtNode *node) {
   Task *task = writer->task;
   NodeNames names = node_names(task, node);
-  size_t start = begin_message(writer, GRAPH_NODE);
   put_names(writer, NODE_INPUT, node_inputs(task, node));
   put_names(writer, NODE_OUTPUT, node_outputs(task, node));
   put_text(writer, NODE_NAME, names.name);
@@ -235,6 +234,12 @@ static void put_node(Writer *writer, const OrtNode *node) {
   put_text(writer, NODE_DOMAIN, names.domain);
   Attributes attributes = node_attributes(task, node);
   for (size_t i = 0; i < attributes.count; i++) put_attribute(writer, attributes.items[i]);
+}
+
+static void put_node(Writer *writer, const OrtNode *node) {
+  Task *task = writer->task;
+  size_t start = begin_message(writer, GRAPH_NODE);
+  put_node_fields(writer, node);
   Subgraphs subgraphs = node_subgraphs(task, node);
   for (size_t i = 0; i < subgraphs.count; i++) {
     const OrtGraph *graph = subgraphs.items[i];
@@ -298,18 +303,19 @@ static void put_graph(Writer *writer, int field, const OrtGraph *graph, Values i
 }
 
 static void put_opsets(Writer *writer, const OrtGraph *graph) {
-  Task *task = writer->task;
-  size_t count = 0;
-  (void)ORT_CALL(task, Graph_GetNumOperatorSets(graph, &count));
-  const char **domains = task_scratch(task, count, sizeof *domains);
-  int64_t *versions = task_scratch(task, count, sizeof *versions);
-  if (!ORT_CALL(task, Graph_GetOperatorSets(graph, domains, versions, count))) return;
-  for (size_t i = 0; i < count; i++) {
+  Opsets opsets = graph_opsets(writer->task, graph);
+  for (size_t i = 0; i < opsets.count; i++) {
     size_t start = begin_message(writer, MODEL_OPSET);
-    put_text(writer, OPSET_DOMAIN, domains[i]);
-    put_integer(writer, OPSET_VERSION, versions[i]);
+    put_text(writer, OPSET_DOMAIN, opsets.domains[i]);
+    put_integer(writer, OPSET_VERSION, opsets.versions[i]);
     end_message(writer, start);
   }
+}
+
+Bytes encode_node(Task *task, const OrtNode *node) {
+  Writer writer = {.task = task};
+  put_node_fields(&writer, node);
+  return (Bytes){writer.data, writer.size};
 }
 
 Bytes encode_model(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *fused,

@@ -8,5 +8,7 @@
 // Large weights are not copied: they are added to `options` as external data, and last as long as the graph.
 Bytes encode_model(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *fused,
                    tercel_options *options);
+// A NodeProto without its subgraphs. The caller frees the bytes.
+Bytes encode_node(Task *task, const OrtNode *node);
 
 #endif

@@ -103,3 +103,12 @@ Bytes tensor_string(Task *task, const OrtValue *value, size_t index) {
   text.data = task_scratch(task, text.size, 1);
   return ORT_CALL(task, GetStringTensorElement(value, text.size, index, text.data)) ? text : (Bytes){0};
 }
+
+Opsets graph_opsets(Task *task, const OrtGraph *graph) {
+  size_t count = 0;
+  (void)ORT_CALL(task, Graph_GetNumOperatorSets(graph, &count));
+  const char **domains = task_scratch(task, count, sizeof *domains);
+  int64_t *versions = task_scratch(task, count, sizeof *versions);
+  return ORT_CALL(task, Graph_GetOperatorSets(graph, domains, versions, count)) ? (Opsets){domains, versions, count}
+                                                                                : (Opsets){0};
+}

@@ -34,6 +34,13 @@ typedef struct NodeNames {
   const char *name, *op, *domain;
 } NodeNames;
 
+typedef struct Opsets {
+  const char **domains;
+  int64_t *versions;
+  size_t count;
+} Opsets;
+
+Opsets graph_opsets(Task *task, const OrtGraph *graph);
 Nodes graph_nodes(Task *task, const OrtGraph *graph); // in an order that runs
 Values graph_inputs(Task *task, const OrtGraph *graph);
 Values graph_outputs(Task *task, const OrtGraph *graph);

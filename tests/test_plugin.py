@@ -119,6 +119,17 @@ def test_an_unknown_operator_splits_the_model():
         agree(model)
 
 
+def test_a_node_that_tercel_would_refuse_is_left_to_onnxruntime():
+    # ONNX Runtime lets this operator have any attribute.
+    model = parse(
+        """g (float[3,4] x) => (float[3,4] y) { a = Relu(x)  b = SimplifiedLayerNormalization<future = 1>(a, w)
+        y = SimplifiedLayerNormalization(b, w) }""",
+        w=normal(4),
+    )
+    assert assigned_parts(model) == [["Relu"], ["SimplifiedLayerNormalization"]]
+    agree(model, {"x": normal(3, 4)}, fallback=True)
+
+
 def test_a_sequence_stays_inside_a_part_or_outside():
     model = parse("""g (float[4,2] x, int64 i) => (float[1,2] y) {
         a = Relu(x)  s = SplitToSequence(a)  b = SequenceAt(s, i)  y = Neg(b) }""")

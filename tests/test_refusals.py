@@ -1,11 +1,13 @@
 """No part of a node is ignored: what Tercel does not implement is refused by name, and what is harmless still runs."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from onnx import helper
 
 import tercel
-from harness import assert_refused, save
+from harness import BUILD, assert_refused, save
 from harness import tercel as command
 from text_models import agree, normal, open_model, parse
 
@@ -98,6 +100,30 @@ def test_what_stays_unread_is_refused(nodes, unread):
 )
 def test_harmless_leftovers_run(nodes):
     np.testing.assert_array_equal(open_model(graph(nodes)).run(None, X)[0], np.maximum(X["x"], 0))
+
+
+@pytest.mark.parametrize(
+    ("node", "opset", "reason"),
+    [
+        (helper.make_node("Clip", ["x", "", "high", ""], ["y"]), 22, None),
+        (helper.make_node("NonZero", ["x"], ["y"], domain="ai.onnx"), 22, None),
+        (helper.make_node("Constant", [], ["y"], value_int=1), 22, None),
+        (helper.make_node("If", ["c"], ["y"], then_branch=graph("y = Neg(outer)").graph), 22, None),
+        (helper.make_node("NonZero", ["x", "x"], ["y"]), 22, "input 1 is not supported"),
+        (helper.make_node("Relu", ["x"], ["y", "z"]), 22, "output 1 is not supported"),
+        (helper.make_node("Pad", ["x", "p"], ["y"], mode="mirror"), 22, "attribute 'mode' is 'mirror'"),
+        (helper.make_node("Relu", ["x"], ["y"]), 2**40, "the newest opset"),
+        (helper.make_node("Unknown", ["x"], ["y"]), 22, "operator Unknown"),
+    ],
+)
+def test_a_node_alone_can_be_checked(node, opset, reason):
+    library = ctypes.CDLL(str(BUILD / "libtercel.so"))
+    library.tercel_check_node.restype, library.tercel_error_message.restype = ctypes.c_void_p, ctypes.c_char_p
+    proto = node.SerializeToString()
+    error = ctypes.c_void_p(library.tercel_check_node(proto, ctypes.c_size_t(len(proto)), ctypes.c_int64(opset)))
+    message = library.tercel_error_message(error).decode() if error else None
+    library.tercel_error_release(error)
+    assert reason in message if reason else message is None
 
 
 def test_a_name_cannot_forge_a_line():
