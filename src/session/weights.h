@@ -12,7 +12,7 @@ PartCounts weight_store_counts(const WeightStore *store);
 
 bool weights_leave_room(WeightStore *store, uint64_t temporaries); // within the budget
 // Fails, saying what is needed, unless the device and the session's budget hold this much besides the prepared weights.
-void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporaries);
+void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes);
 
 // One thread at a time may make the calls below.
 
