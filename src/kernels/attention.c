@@ -145,6 +145,9 @@ Val scores_weight(const Scores *s, Val score, Val maximum) {
   maximum = k_select(k, k_binary(k, KIR_EQ, maximum, real(s, -INFINITY)), real(s, 0), maximum);
   if (scales_early(s)) return k_unary(k, KIR_FAST_EXP2, k_mul(k, k_sub(k, score, maximum), real(s, LOG2_E)));
   double factor = s->step->attention.rule.scale * LOG2_E;
+  // One FMA leaves the rounding error of maximum * factor in the exponent, which only matrices' speed is worth.
+  if (target_multiplies_plainly(s->gen->target, s->type))
+    return k_unary(k, KIR_FAST_EXP2, k_mul(k, k_sub(k, score, maximum), real(s, factor)));
   return k_unary(k, KIR_FAST_EXP2, k_fma(k, score, real(s, factor), k_mul(k, maximum, real(s, -factor))));
 }
 

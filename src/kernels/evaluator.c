@@ -128,6 +128,17 @@ static bool body_has(const Body *body, MapOp op) {
   return false;
 }
 
+// Whether a float that is a little short of a whole number would give the one below, or the like.
+static bool makes_whole_numbers(const Body *body) {
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    bool truncates = expr->op == MAP_CAST && !dtype_is_float(expr->type) && dtype_is_float(expr->operands[0]->type);
+    bool wraps = expr->op == MAP_REM && dtype_is_float(expr->type);
+    if (truncates || wraps || expr->op == MAP_FLOOR || expr->op == MAP_CEIL || expr->op == MAP_ROUND) return true;
+  }
+  return false;
+}
+
 // Quick maths is allowed where its result is rounded to a half, and the user or a product has already chosen halves.
 // Likewise where an integer product is rounded to 8 bits again, but for the quick tanh, which would move levels.
 static bool may_relax(const Gen *gen, const Body *body) {
@@ -137,8 +148,7 @@ static bool may_relax(const Gen *gen, const Body *body) {
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
   bool has_halves = gen->target->matrix_depth || gen->target->is_portable;
   if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !has_product) || !body_stores_halves(body)) return false;
-  return body->stores.count > 0 && !body_has(body, MAP_FLOOR) && !body_has(body, MAP_CEIL) &&
-         !body_has(body, MAP_ROUND);
+  return body->stores.count > 0 && !makes_whole_numbers(body);
 }
 
 Evaluator *evaluator_create(Gen *gen, const Body *body, int lanes) {

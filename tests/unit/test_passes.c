@@ -133,7 +133,7 @@ static void attention_keeps_results_under_any_two_masks(Arena *arena) {
       Heads heads = make_heads(arena, first % 2);
       Node *scores = g_with_number(MAP_MUL, apply_mask(&heads, heads.scores, first), 2);
       COMPILE(cpu, attend(&heads, second < 0 ? scores : apply_mask(&heads, scores, second)));
-      EXPECT(count(heads.graph, PRIM_ATTENTION) == 1 || second >= 0);
+      EXPECT(count(heads.graph, PRIM_ATTENTION) == 1);
     }
   }
 }
@@ -191,6 +191,21 @@ static void batch_norm_and_padding_fold_into_a_conv(Arena *arena) {
   // This one's constants run along the rows.
   COMPILE(cpu, batch_norm(conv));
   EXPECT(count(graph, PRIM_MAP) == 4);
+}
+
+static void scales_fold_only_where_nothing_is_lost(Arena *arena) {
+  Graph *graph = graph_create(arena);
+  Node *product = g_matmul(g_input(graph, DT_F32, SIZES(3, 8)), random_constant(graph, SIZES(8, 2)));
+  static const float usual[] = {0, -3}, huge[] = {1, 0x1p100F};
+  Node *scaled = g_mul(product, g_constant(graph, DT_F32, SIZES(2), usual));
+  compile_all(&gpu, PRECISION_FP32, (Node *[]){scaled, NULL});
+  EXPECT(!count(graph, PRIM_MAP));
+  compile_all(&gpu, PRECISION_BF16, (Node *[]){scaled, NULL});
+  EXPECT(!count(graph, PRIM_MAP));
+  compile_all(&gpu, PRECISION_FP16, (Node *[]){scaled, NULL});
+  EXPECT(the(graph, PRIM_MAP)->op == MAP_MUL);
+  COMPILE(cpu, g_mul(product, g_constant(graph, DT_F32, SIZES(2), huge)));
+  EXPECT(the(graph, PRIM_MAP)->op == MAP_MUL);
 }
 
 static void cropping_does_not_fold_into_a_conv(Arena *arena) {
@@ -296,7 +311,8 @@ UNIT_MAIN(TEST(attention_as_sdpa_is_exported), TEST(attention_with_heads_in_the_
           TEST(attention_finds_causal_masks), TEST(attention_keeps_rows_with_every_key_hidden),
           TEST(attention_keeps_results_under_any_two_masks), TEST(attention_drops_a_bias_of_zeros),
           TEST(attention_takes_a_temperature_for_each_head), TEST(attention_leaves_other_computations),
-          TEST(batch_norm_and_padding_fold_into_a_conv), TEST(cropping_does_not_fold_into_a_conv),
-          TEST(siblings_merge_with_their_biases), TEST(siblings_merge_only_if_no_kernel_is_added),
-          TEST(patch_convs_become_contracts), TEST(outer_products_become_maps), TEST(convs_are_legalised),
-          TEST(contracts_and_attention_are_legalised), TEST(long_reductions_are_split_on_a_gpu))
+          TEST(batch_norm_and_padding_fold_into_a_conv), TEST(scales_fold_only_where_nothing_is_lost),
+          TEST(cropping_does_not_fold_into_a_conv), TEST(siblings_merge_with_their_biases),
+          TEST(siblings_merge_only_if_no_kernel_is_added), TEST(patch_convs_become_contracts),
+          TEST(outer_products_become_maps), TEST(convs_are_legalised), TEST(contracts_and_attention_are_legalised),
+          TEST(long_reductions_are_split_on_a_gpu))
