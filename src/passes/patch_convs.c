@@ -7,6 +7,8 @@ static bool tiles_image(const Node *conv) {
     Dim taps = node_dim(conv->inputs[1], 1 + i);
     if (!dim_is(taps, window->stride[i]) || window->pad[i] || (window->dilation[i] > 1 && !dim_is(taps, 1)))
       return false;
+    // Padding after the image would need a copy of it.
+    if (dim_proves_le(dim_plus(node_dim(conv->inputs[0], 1 + i), 1), node_dim(conv, 1 + i))) return false;
   }
   return window->groups == 1;
 }

@@ -149,6 +149,20 @@ static bool tangles(const Node *node, const Shape *at) {
   return shape_is_tangled(&source_at);
 }
 
+static bool is_product_or_fill(const Node *node) {
+  while (node_is_view(node, VIEW_RESHAPE)) node = node->inputs[0];
+  return is_product(node) || node->prim == PRIM_LITERAL;
+}
+
+bool joins_products(const Node *concat) {
+  for (int i = 0; i < concat->input_count; i++) {
+    const Node *part = concat->inputs[i];
+    bool is_nested = part->prim == PRIM_CONCAT && part->concat_axis > concat->concat_axis;
+    if (is_nested ? !joins_products(part) : !is_product_or_fill(part)) return false;
+  }
+  return true;
+}
+
 bool admit(Planner *planner, NodeState *state) {
   const Node *node = state->node;
   bool has_one_group = true;
@@ -166,6 +180,8 @@ bool admit(Planner *planner, NodeState *state) {
   case PRIM_MAP: return admit_map(planner, state);
   case PRIM_GATHER: return is_cheap_to_repeat(planner, state, 2);
   case PRIM_CONCAT:
+    // Reading interleaved parts takes a masked load of each, whereas products write into their slices for nothing.
+    if (joins_products(node) && !dim_as_atom(state->requests.items[0]->at.dims[node->concat_axis])) return false;
     return node->input_count <= MAX_INLINE_PARTS && state->requests.count * node->input_count <= MAX_REQUESTS;
   case PRIM_REDUCE: return admit_reduce(planner, state);
   default: return is_product(node) && admit_epilogue(state);

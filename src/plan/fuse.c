@@ -15,7 +15,7 @@ static bool is_built_by_parts(const Planner *planner, const Node *concat) {
     const NodeState *part = state_of(planner, concat->inputs[i]);
     from_products += part->anchor || (part->follows_reduce && !part->is_statistic);
   }
-  return concat->input_count > MAX_INLINE_PARTS || from_products + 1 >= concat->input_count;
+  return concat->input_count > MAX_INLINE_PARTS || from_products + 1 >= concat->input_count || joins_products(concat);
 }
 
 static void want_parts(Planner *planner, const NodeState *state) {

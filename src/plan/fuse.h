@@ -19,6 +19,8 @@ void request_inputs(Planner *planner, const Request *request, NodeState *state);
 
 // admit.c
 // Whether the node can be computed inside the groups that ask for it. If so, claims what it needs of them.
+// Whether it is a concat of nothing but the plain results of products, and fills.
+bool joins_products(const Node *concat);
 bool admit(Planner *planner, NodeState *state);
 bool is_small_window(const Planner *planner, const Node *reduce);
 void add_row_axes(Planner *planner, Group *group, const Node *reduce);

@@ -90,20 +90,37 @@ static Window transposed_window(const Op *op, const Node *x, const Node *w) {
   return window;
 }
 
-static Node *spread_with_zeros(Node *x, int axis, int64_t step) {
-  if (step == 1) return x;
-  Node *padded = g_pad(insert_axis(x, axis + 1), axis + 1, dim_const(0), dim_const(step - 1), NULL);
-  return g_reshape(padded, shape_spliced(&x->shape, axis, axis + 1, SHAPE(dim_times(node_dim(x, axis), step))));
-}
+// The outputs of a transposed convolution that share a remainder by the stride are a phase, and each phase is a plain
+// convolution with some of the taps. This is a run of phases along one axis that have equally many.
+typedef struct Phases {
+  int64_t count, taps, first_tap, tap_step;
+  int dilation, pad; // of that convolution
+} Phases;
 
-static int64_t taps_per_phase(const Window *window, int axis) {
-  return ceil_div(window_span(window, axis), window->stride[axis]);
+static Phases phases_from(const Window *window, int axis, int64_t phase) {
+  int64_t stride = window->stride[axis], dilation = window->dilation[axis];
+  int64_t size = (window_span(window, axis) - 1) / dilation + 1, next = stride;
+  Phases run = {.tap_step = 1, .dilation = 1};
+  for (int64_t tap = 0; tap < size; tap++) {
+    int64_t own = tap * dilation % stride;
+    if (own > phase) next = MIN(next, own);
+    if (own != phase) continue;
+    if (!run.taps) run.first_tap = tap;
+    if (run.taps++ == 1) run.tap_step = tap - run.first_tap;
+    run.pad = (int)(tap * dilation / stride);
+  }
+  if (run.taps > 1) run.dilation = (int)(run.tap_step * dilation / stride);
+  if (!run.taps)
+    run.count = next - phase;
+  else
+    run.count = dilation > 1 ? 1 : (phase < size % stride ? size % stride : stride) - phase;
+  return run;
 }
 
 // From w[groups * C, O, window...] to [groups * phases... * O, taps..., C].
-static Node *phase_weights(Node *w, const Window *window, int groups) {
+static Node *phase_weights(Node *w, const Phases *runs, int groups) {
   Graph *graph = w->graph;
-  int rank = window->rank;
+  int rank = w->shape.rank - 2;
   Dim channels = dim_div(node_dim(w, 0), dim_const(groups));
   Shape shape = {.rank = 2 * rank + 3}, at = {.rank = rank + 2};
   shape.dims[0] = dim_const(groups);
@@ -112,83 +129,56 @@ static Node *phase_weights(Node *w, const Window *window, int groups) {
   at.dims[0] = dim_add(dim_mul(graph_axis(graph, 0), channels), graph_axis(graph, 2 * rank + 2));
   at.dims[1] = graph_axis(graph, rank + 1);
   for (int i = 0; i < rank; i++) {
-    int64_t taps = taps_per_phase(window, i);
-    shape.dims[1 + i] = dim_const(window->stride[i]);
-    shape.dims[rank + 2 + i] = dim_const(taps);
-    Dim mirrored = dim_sub(dim_const(taps - 1), graph_axis(graph, rank + 2 + i));
-    at.dims[i + 2] = dim_add(graph_axis(graph, 1 + i), dim_times(mirrored, window->stride[i]));
+    shape.dims[1 + i] = dim_const(runs[i].count);
+    shape.dims[rank + 2 + i] = dim_const(runs[i].taps);
+    Dim mirrored = dim_sub(dim_const(runs[i].taps - 1), graph_axis(graph, rank + 2 + i));
+    at.dims[i + 2] =
+        dim_add(dim_plus(graph_axis(graph, 1 + i), runs[i].first_tap), dim_times(mirrored, runs[i].tap_step));
   }
   Shape merged = shape_spliced(&shape, 0, rank + 2, SHAPE(shape_product(&shape, 0, rank + 2)));
   return g_reshape(g_view(w, shape, at), merged);
 }
 
-// From y[N, steps..., groups * phases... * O] to [N, steps * phases..., groups * O].
-static Node *interleave_phases(Node *y, const Window *window, Dim groups, Dim outputs) {
-  int rank = window->rank, order[MAX_RANK] = {0};
-  Shape split = shape_of(rank + 1, y->shape.dims), merged = y->shape;
-  shape_push(&split, groups);
+typedef struct TransposedConv {
+  Node *x, *w;
+  Window window;
+  ConvWindow conv;
+  Shape shape; // [N, steps..., groups, phases..., O]
+  Phases runs[MAX_CONV_RANK];
+} TransposedConv;
+
+// One convolution makes a run of phases as channels, so no work is spent on zeros between the inputs. Runs are not
+// filled up with taps of zero to share a convolution, as those would carry a NaN to outputs that it does not reach.
+static Node *convolve_phases(TransposedConv t, int axis) {
+  int rank = t.window.rank, phase_axis = rank + 2 + axis;
+  if (axis == rank)
+    return g_reshape(g_conv(t.x, phase_weights(t.w, t.runs, t.conv.groups), t.conv, &t.shape.dims[1]), t.shape);
+  Graph *graph = t.x->graph;
+  NodeList parts = {0};
+  for (int64_t phase = 0; phase < t.window.stride[axis]; phase += t.runs[axis].count) {
+    Phases run = t.runs[axis] = phases_from(&t.window, axis, phase);
+    t.conv.dilation[axis] = run.dilation;
+    t.conv.pad[axis] = run.pad;
+    t.shape.dims[phase_axis] = dim_const(run.count);
+    Node *part = run.taps ? convolve_phases(t, axis + 1) : g_literal(graph, t.x->type, t.shape, (Scalar){0});
+    LIST_PUSH(graph->arena, &parts, part);
+  }
+  return g_concat(parts.items, parts.count, phase_axis);
+}
+
+// From y[N, steps..., groups, phases..., O] to [N, steps * phases..., groups * O].
+static Node *interleave_phases(Node *y, int rank) {
+  int order[MAX_RANK] = {0};
+  Shape merged = shape_of(rank + 2, y->shape.dims);
   for (int i = 0; i < rank; i++) {
-    shape_push(&split, dim_const(window->stride[i]));
     order[1 + 2 * i] = 1 + i;
     order[2 + 2 * i] = rank + 2 + i;
-    merged.dims[1 + i] = dim_times(merged.dims[1 + i], window->stride[i]);
+    merged.dims[1 + i] = dim_mul(merged.dims[1 + i], node_dim(y, rank + 2 + i));
   }
-  shape_push(&split, outputs);
   order[2 * rank + 1] = rank + 1;
   order[2 * rank + 2] = 2 * rank + 2;
-  merged.dims[rank + 1] = dim_mul(groups, outputs);
-  return g_reshape(g_transpose(g_reshape(y, split), order), merged);
-}
-
-// The outputs that share a remainder by the stride (a phase) are a plain convolution with some of the weights. One
-// convolution makes all phases as channels, so no work is spent on zeros between the inputs.
-static Node *convolve_by_phases(Node *x, Node *w, const Window *window, ConvWindow conv) {
-  Dim steps[MAX_CONV_RANK];
-  for (int i = 0; i < window->rank; i++) {
-    conv.pad[i] = (int)taps_per_phase(window, i) - 1;
-    steps[i] = dim_plus(node_dim(x, i + 1), conv.pad[i]);
-  }
-  Node *weights = phase_weights(w, window, conv.groups);
-  return interleave_phases(g_conv(x, weights, conv, steps), window, dim_const(conv.groups), node_dim(w, 1));
-}
-
-// From [N, inputs..., groups, window..., O] to [N, outputs..., groups, O]: each output adds the products that reach it.
-static Node *add_overlaps(Node *products, const Window *window) {
-  Graph *graph = products->graph;
-  int rank = window->rank;
-  for (int i = 0; i < rank; i++) products = spread_with_zeros(products, rank + 2 + i, window->dilation[i]);
-  Shape shape = products->shape, at = graph_axes(graph, shape.rank);
-  for (int i = 0; i < rank; i++) {
-    int64_t taps = taps_per_phase(window, i), stride = window->stride[i];
-    Dim output = graph_axis(graph, 1 + i), step = dim_div(output, dim_const(stride));
-    shape.dims[1 + i] = dim_times(dim_plus(shape.dims[1 + i], taps - 1), stride);
-    shape.dims[rank + 2 + i] = dim_const(taps);
-    at.dims[1 + i] = dim_sub(step, graph_axis(graph, rank + 2 + i));
-    at.dims[rank + 2 + i] = dim_sub(output, dim_times(at.dims[1 + i], stride));
-  }
-  unsigned axes = ((1U << rank) - 1) << (rank + 2);
-  return drop_axes(g_reduce(MAP_ADD, g_padded_view(products, shape, at, NULL), axes), axes);
-}
-
-// A GEMM of each input pixel with every tap, and then col2im.
-static Node *convolve_by_col2im(Node *x, Node *w, const Window *window, ConvWindow conv) {
-  int rank = window->rank;
-  Dim groups = dim_const(conv.groups), channels = dim_div(node_dim(w, 0), groups);
-  w = g_reshape(w, shape_spliced(&w->shape, 0, 1, SHAPE(groups, channels)));
-  w = g_move_axis(g_move_axis(w, 2, rank + 2), 1, rank + 2);
-  Shape columns = shape_of(rank + 2, w->shape.dims), pointwise = SHAPE(shape_count(&columns));
-  for (int i = 0; i < rank; i++) shape_push(&pointwise, dim_const(1));
-  shape_push(&pointwise, channels);
-  Node *products = g_conv(x, g_reshape(w, pointwise), conv, &x->shape.dims[1]);
-  Node *y = add_overlaps(g_reshape(products, shape_spliced(&x->shape, rank + 1, rank + 2, columns)), window);
-  return g_reshape(y, shape_spliced(&y->shape, rank + 1, rank + 3, SHAPE(dim_mul(groups, node_dim(y, -1)))));
-}
-
-// Otherwise a phase would need weights of zero, which would carry an input's NaN to outputs that it does not reach.
-static bool fills_every_phase(const Window *window, const Node *w) {
-  for (int i = 0; i < window->rank; i++)
-    if (!dim_decide_eq(node_dim(w, i + 2), dim_const(taps_per_phase(window, i) * window->stride[i]))) return false;
-  return true;
+  merged.dims[rank + 1] = dim_mul(merged.dims[rank + 1], node_dim(y, -1));
+  return g_reshape(g_transpose(y, order), merged);
 }
 
 static void lower_conv_transpose(Op *op) {
@@ -197,8 +187,14 @@ static void lower_conv_transpose(Op *op) {
   ConvWindow conv = plain_window(op, window.rank);
   REQUIRE(dim_decide_eq(node_dim(x, 1), node_dim(w, 0)), "the weights %s do not fit the input %s",
           shape_string(op->arena, &w->shape), shape_string(op->arena, &x->shape));
-  Node *y =
-      (fills_every_phase(&window, w) ? convolve_by_phases : convolve_by_col2im)(channels_last(x), w, &window, conv);
+  Shape shape = SHAPE(node_dim(x, 0));
+  for (int i = 0; i < window.rank; i++)
+    shape_push(&shape, dim_plus(node_dim(x, i + 2), (window_span(&window, i) - 1) / window.stride[i]));
+  shape_push(&shape, dim_const(conv.groups));
+  for (int i = 0; i < window.rank; i++) shape_push(&shape, dim_const(window.stride[i]));
+  shape_push(&shape, node_dim(w, 1));
+  TransposedConv whole = {.x = channels_last(x), .w = w, .window = window, .conv = conv, .shape = shape};
+  Node *y = interleave_phases(convolve_phases(whole, 0), window.rank);
   for (int i = 0; i < window.rank; i++) {
     Dim growth = dim_sub(dim_add(window.before[i], window.output[i]), node_dim(y, i + 1));
     y = g_pad(y, i + 1, dim_times(window.before[i], -1), growth, NULL);
