@@ -164,11 +164,12 @@ def conv(images, weights, **attributes):
 
 def attention(sizes, depth, width, mask=None):
     """`sizes` holds (batch, heads, queries, keys) for each run."""
+    masking = {None: ("Identity", ["scaled"]), "where": ("Where", ["mask", "scaled", "fill"])}
     nodes = [
         node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]),
         node("MatMul", ["q", "kt"], ["s"]),
         node("Mul", ["s", "scale"], ["scaled"]),
-        node("Add", ["scaled", "mask"], ["masked"]) if mask else node("Identity", ["scaled"], ["masked"]),
+        node(*masking.get(mask, ("Add", ["scaled", "mask"])), ["masked"]),
         node("Softmax", ["masked"], ["p"], axis=-1),
         node("MatMul", ["p", "v"], ["y"]),
     ]
@@ -179,6 +180,10 @@ def attention(sizes, depth, width, mask=None):
         if mask == "padding":
             feeds["mask"] = (random.random((batch, 1, 1, keys)) < 0.3) * np.finfo(np.float32).min
             feeds["mask"][-1] = np.finfo(np.float32).min
+        elif mask == "where":
+            feeds["mask"], constants["fill"] = random.random((batch, 1, 1, keys)) < 0.7, np.float32(-1e4)
+            feeds["mask"][-1] = False
+            feeds["k"][np.broadcast_to(~feeds["mask"][:, :, 0], (batch, heads, keys))] = np.nan
         elif mask == "full":
             feeds["mask"] = normal(1, heads, queries, keys)
         elif mask == "causal":
@@ -316,6 +321,7 @@ def close_cases():
         "attention_long": attention([(1, 18, 200, 300)], 80, 128, "causal"),
         "attention_long_padded": attention([(3, 24, 130, 260)], 64, 64, "padding"),
         "attention_long_keys": attention([(1, 2, 70, 1100)], 64, 48, "causal"),
+        "attention_replaced": attention([(2, 2, 50, 77), (2, 1, 3, 1100), (2, 36, 130, 130)], 64, 64, "where"),
         "attention_any_size": attention([(2, 3, 40, 40), (1, 3, 5, 333), (3, 3, 90, 1)], 64, 64, "padding"),
     }
 

@@ -310,7 +310,7 @@ def long_sum_of_squared_distances_is_infinite():
     return Case(nodes, {"x": data}, {"y": np.float32([[np.inf]])}, {"centre": np.float32(1)})
 
 
-@pitfall((3, 2, 1), (2, 3, 1), (3, 1, 2), (4, 2, 1))
+@pitfall((3, 2, 1), (2, 3, 1), (3, 1, 2), (4, 2, 1), (4, 4, 2), (5, 2, 3))
 def nan_reaches_only_its_taps_in_a_transposed_convolution(side, stride, dilation):
     row, taps = noise(5), noise(side)
     row[2] = np.nan
@@ -352,6 +352,26 @@ def masks_of_attention_replace_or_add(dtype, has_nan_key, *masks):
         scores = np.where(mask, scores, np.float32(fill)) if op == "Where" else scores + mask
     nodes += [node("Softmax", [f"s{len(masks)}"], ["p"]), node("MatMul", ["p", "v"], ["y"])]
     return Case(nodes, inputs, {"y": (softmax(scores) @ v).astype(dtype)}, constants)
+
+
+@pitfall()
+def attention_with_huge_scores_picks_one_key():
+    q, k, v = signed(3, 1, 1, 16, 16, scale=1e5)
+    nodes = [node("Attention", ["q", "k", "v"], ["y"])]
+    return Case(nodes, {"q": q, "k": k, "v": v}, {"y": v[:, :, (q[0, 0] @ k[0, 0].T).argmax(1)]}, opset=23)
+
+
+@pitfall()
+def fp16_quotient_is_truncated_exactly():
+    divisors = np.arange(1, 257, dtype=np.float16).reshape(16, 16)
+    nodes = [
+        node("MatMul", ["x", "w"], ["p"]),
+        node("Div", ["p", "divisors"], ["quotient"]),
+        node("Cast", ["quotient"], ["whole"], to=TensorProto.INT32),
+        node("Cast", ["whole"], ["y"], to=TensorProto.FLOAT16),
+    ]
+    constants = {"w": np.eye(16, dtype=np.float16), "divisors": divisors}
+    return Case(nodes, {"x": divisors}, {"y": np.ones_like(divisors)}, constants)
 
 
 @pitfall()

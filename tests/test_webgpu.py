@@ -122,6 +122,16 @@ def test_integers_take_fractional_powers_without_float64(tmp_path):
     passes(*write_all(cases, tmp_path), "--rtol=0", "--atol=0")
 
 
+def test_float64_arithmetic_on_data_is_refused_by_name(tmp_path):
+    nodes = [
+        node("Cast", ["x"], ["wide"], to=onnx.TensorProto.DOUBLE),
+        node("Sqrt", ["wide"], ["root"], name="wide_root"),
+        node("Cast", ["root"], ["y"], to=onnx.TensorProto.FLOAT),
+    ]
+    done = run_cases(Case(nodes, {"x": noise(4)}, {"y": np.sqrt(noise(4))}).write(tmp_path))
+    assert done.returncode == 1 and "node 'wide_root' computes in float64" in done.stdout
+
+
 def thresholds_case(dtype):
     """Each result is cut toward zero and saturated as a cast would, which does so at 32 bits for narrower types."""
     own, word = np.iinfo(dtype), np.iinfo(dtype if np.iinfo(dtype).bits >= 32 else np.int32)
