@@ -329,7 +329,7 @@ def close_cases():
 def declared_input(name, runs):
     sizes = zip(*(feeds[name].shape for feeds in runs), strict=True)
     shape = [seen[0] if len(set(seen)) == 1 else "_".join(map(str, seen)) for seen in sizes]
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(runs[0][name].dtype), shape)
 
 
 def write(folder, nodes, runs, constants):
