@@ -171,3 +171,22 @@ def test_early_batch_normalization(attribute, opset):
     )
     expected = (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) if opset == 7 else x
     np.testing.assert_allclose(open_model(model).run(None, {"x": x})[0], expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("saturate", [0, 1])
+def test_a_float8_zero_point_is_added(saturate):
+    model = graph(f"""one = Constant<value_float = 1.0>()  zero = Cast<to = 17>(one)
+        q = QuantizeLinear<saturate = {saturate}>(x, one, zero)  y = Cast<to = 1>(q)""")
+    x = np.arange(8, dtype=np.float32).reshape(2, 4)
+    np.testing.assert_array_equal(open_model(model).run(None, {"x": x})[0], x + 1)
+
+
+def test_a_locale_with_other_capitals_is_refused():
+    def upper(locale):
+        model = parse(f"""g (string[1] x) => (string[1] y) {{
+            y = StringNormalizer<case_change_action = "UPPER", locale = "{locale}">(x) }}""")
+        return open_model(model).run(None, {"x": np.array(["iki"], object)})[0].tolist()
+
+    assert upper("en_US") == ["IKI"]
+    with pytest.raises(tercel.Unsupported, match="locale 'tr_TR'"):
+        upper("tr_TR")

@@ -54,7 +54,7 @@ const Operator control_operators[] = {
     {"SplitToSequence", "", 11, 24, NULL, 0, "input split -> output_sequence : axis ~keepdims"},
     {"StringConcat", "", 20, 20, NULL, 0, "X Y -> Z"},
     {"StringNormalizer", "", 10, 10, NULL, 0,
-     "X -> Y : case_change_action=NONE|LOWER|UPPER is_case_sensitive ~locale stopwords"},
+     "X -> Y : case_change_action=NONE|LOWER|UPPER is_case_sensitive locale stopwords"},
     {"StringSplit", "", 20, 20, NULL, 0, "X -> Y Z : delimiter maxsplit"},
     {"TfIdfVectorizer", "", 9, 9, NULL, 0,
      "X -> Y : max_gram_length max_skip_count min_gram_length mode=TF|IDF|TFIDF ngram_counts ngram_indexes "

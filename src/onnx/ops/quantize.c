@@ -92,7 +92,9 @@ static void lower_quantize(Op *op) {
   x = widened(g_cast(x, precision));
   Node *levels = widened(g_cast(g_div(x, widened(g_cast(scale, precision))), precision));
   bool may_overflow = dtype_is_narrow(type) && !dtype_is_packed(type) && !attr_int(op, "saturate", 1);
-  out_tensor(op, 0, may_overflow ? tensor_encode(levels, type, false) : round_to_levels(levels, zero_point, type));
+  out_tensor(op, 0,
+             may_overflow ? tensor_encode(plus_optional(levels, zero_point), type, false)
+                          : round_to_levels(levels, zero_point, type));
 }
 
 static void lower_dequantize(Op *op) {

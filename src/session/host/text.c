@@ -47,6 +47,10 @@ static void run_normalizer(HostCall *call) {
                value_text(input).chars);
   int action = account_read_choice(call->account, "case_change_action");
   bool is_sensitive = host_attribute_int(call, "is_case_sensitive", 0);
+  const char *locale = (const char *)host_attribute_string(call, "locale", "").data;
+  bool has_dotless_i = !strncmp(locale, "tr", 2) || !strncmp(locale, "az", 2) || !strncmp(locale, "Turkish", 7);
+  if (has_dotless_i && (action != KEEP_CASE || !is_sensitive))
+    fail(ERROR_UNSUPPORTED, "the locale '%.100s' has its own capital of i, which is not supported", locale);
   const OnnxAttribute *stop_words = host_strings(call, "stopwords");
   Table stops = {0};
   for (int i = 0; stop_words && i < stop_words->count; i++) {
