@@ -114,6 +114,35 @@ def integer_to_a_fractional_power(dtype, most):
     return single("Pow", [bases, exponents], results)
 
 
+@pitfall((-np.inf, 0), (-3e38, 1))
+def a_mask_of_constants_reaches_infinity(hidden, shown):
+    """A shader compiler may take every float for finite, and simplify accordingly."""
+    flags = np.arange(8) > 3
+    nodes = [
+        node("Where", ["flags", "hidden", "shown"], ["mask"]),
+        node("Cast", ["mask"], ["half"], to=TensorProto.FLOAT16),
+        node("Abs", ["half"], ["size"]),
+    ]
+    halves, constants = np.float16(np.where(flags, -np.inf, shown)), {"hidden": hidden, "shown": shown}
+    constants = {name: np.float32(value) for name, value in constants.items()}
+    return Case(nodes, {"flags": flags}, {"half": halves, "size": abs(halves)}, constants)
+
+
+@pitfall()
+def infinity_does_not_cancel():
+    x, flags = np.float32([np.inf, -np.inf, np.nan, 2]), np.zeros(4, np.bool_)
+    nodes = [
+        node("Cast", ["flags"], ["zeros"], to=TensorProto.FLOAT),
+        node("Mul", ["x", "zeros"], ["masked"]),
+        node("Mul", ["x", "zero"], ["scaled"]),
+        node("Sub", ["x", "x"], ["difference"]),
+        node("Div", ["x", "x"], ["quotient"]),
+    ]
+    lost = np.float32([np.nan, np.nan, np.nan, 0])
+    outputs = {"masked": lost, "scaled": lost, "difference": lost, "quotient": lost + 1}
+    return Case(nodes, {"x": x, "flags": flags}, outputs, {"zero": np.float32(0)})
+
+
 @pitfall(("Sin", np.sin), ("Cos", np.cos))
 def large_angles_keep_their_accuracy(op, function):
     angles = np.geomspace(1, 1e5, 500).astype(np.float32)

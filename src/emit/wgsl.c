@@ -1,5 +1,10 @@
 // Walks a kernel, and prints its control flow, its synchronisation and the module around it.
+#include <math.h>
+
 #include "emit/wgsl_printer.h"
+#include "kir/ops.h"
+
+enum { LARGEST_HALF = 65504 };
 
 const char *wgsl_argument(WgslPrinter *p, int word) {
   p->reads_arguments = true;
@@ -7,16 +12,18 @@ const char *wgsl_argument(WgslPrinter *p, int word) {
 }
 
 // Named values are never constant expressions, in which overflow, infinity and NaN would be errors. A compiler
-// may also assume that no float is infinite or NaN, and fold what uses one to anything, so it must not see those.
+// may also assume that no float is infinite or NaN. So it must not see those, nor numbers that overflow as halves, nor
+// the zero that would let it drop a product.
 static const char *constant(WgslPrinter *p) {
   const KirInstruction *instruction = p->instruction;
   uint32_t bits = (uint32_t)instruction->immediates[0];
   if (instruction->type == KIR_BOOL) return bits ? "true" : "false";
   if (instruction->type == KIR_I32) return arena_printf(p->arena, "%uu", bits);
   text_printf(&p->body, "let c%d = 0x%xu;\n", instruction->result, bits);
-  bool is_finite = bits << 1 < 0xff000000U;
-  p->hides_values |= !is_finite;
-  return arena_printf(p->arena, "bitcast<f32>(c%d%s)", instruction->result, is_finite ? "" : " ^ zero");
+  double size = fabs(kir_real(KIR_F32, bits));
+  bool is_harmless = size > 0 && size <= LARGEST_HALF;
+  p->hides_values |= !is_harmless;
+  return arena_printf(p->arena, "bitcast<f32>(c%d%s)", instruction->result, is_harmless ? "" : " ^ zero");
 }
 
 // The target's subgroup size is only the least that the device may take.

@@ -71,12 +71,18 @@ static bool invites_regrouping(const WgslPrinter *p, const KirInstruction *outer
   return invites;
 }
 
+// x - x and x / x are NaN for an infinite x.
+static bool invites_cancelling(const KirInstruction *i, int place) {
+  return i->type == KIR_F32 && (i->op == KIR_SUB || i->op == KIR_DIV) && place && i->operands[0] == i->operands[1];
+}
+
 // Such an operand passes through a zero that no compiler knows.
 static const char *operand_of(WgslPrinter *p, int place) {
   const char *name = wgsl_operand(p, place);
-  if (!invites_regrouping(p, p->instruction, place)) return name;
+  if (!invites_regrouping(p, p->instruction, place) && !invites_cancelling(p->instruction, place)) return name;
   p->hides_values = true;
-  return arena_printf(p->arena, is_sum(p->instruction) ? "bitcast<f32>(bitcast<u32>(%s) ^ zero)" : "%s ^ zero", name);
+  bool is_word = p->instruction->op == KIR_UNPACK_HALF;
+  return arena_printf(p->arena, is_word ? "%s ^ zero" : "bitcast<f32>(bitcast<u32>(%s) ^ zero)", name);
 }
 
 // The forms that the table cannot tell apart, or NULL.
