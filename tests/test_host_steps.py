@@ -169,6 +169,19 @@ def test_the_case_of_letters_beyond_ascii(action, change):
     assert list(open_model(model).run(None, {"x": words("ÉTÉ", *kept)})[0]) == [change(word) for word in kept]
 
 
+@pytest.mark.parametrize("action", ["LOWER", "UPPER"])
+def test_every_letter_changes_case_one_for_one(action):
+    def changed(letter):
+        forms = [letter.lower()[0]] if action == "LOWER" else [letter.upper(), letter.title(), letter]
+        return next(form for form in forms if len(form) == 1)
+
+    model = parse(f'g (string[1] x) => (string[1] y) {{ y = StringNormalizer<case_change_action = "{action}">(x) }}')
+    unicode_16 = {0x19B, 0x264, 0x1C89, 0x1C8A, *range(0xA7CB, 0xA7DD), *range(0x10D50, 0x10D86)}
+    text = "".join(chr(code) for code in range(1, 0x1F000) if not 0xD800 <= code < 0xE000 and code not in unicode_16)
+    result = open_model(model).run(None, {"x": words(text)})[0][0]
+    assert [hex(ord(letter)) for letter, got in zip(text, result, strict=True) if got != changed(letter)] == []
+
+
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
 def test_weighted_n_grams_of_strings(mode):
     model = parse(f"""g (string[b, n] x) => (float[b, 4] y) {{

@@ -2,41 +2,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/utf8.h"
 #include "session/host/host.h"
-
-// Capitals from `first` to `last` at this stride, each `distance` below its small letter. Both take as many bytes.
-static const struct {
-  int32_t first, last, stride, distance;
-} CAPITALS[] = {
-    {'A', 'Z', 1, 32},     {0xC0, 0xD6, 1, 32},   {0xD8, 0xDE, 1, 32},     {0x100, 0x12E, 2, 1},  {0x132, 0x136, 2, 1},
-    {0x139, 0x147, 2, 1},  {0x14A, 0x176, 2, 1},  {0x178, 0x178, 1, -121}, {0x179, 0x17D, 2, 1},  {0x386, 0x386, 1, 38},
-    {0x388, 0x38A, 1, 37}, {0x38C, 0x38C, 1, 64}, {0x38E, 0x38F, 1, 63},   {0x391, 0x3A1, 1, 32}, {0x3A3, 0x3AB, 1, 32},
-    {0x3A3, 0x3A3, 1, 31}, {0x400, 0x40F, 1, 80}, {0x410, 0x42F, 1, 32},   {0x460, 0x480, 2, 1},  {0x48A, 0x4BE, 2, 1},
-};
-
-static int32_t change_letter(int32_t code, bool to_upper) {
-  for (int i = 0; i < COUNT_OF(CAPITALS); i++) {
-    int32_t capital = to_upper ? code - CAPITALS[i].distance : code;
-    if (capital >= CAPITALS[i].first && capital <= CAPITALS[i].last &&
-        (capital - CAPITALS[i].first) % CAPITALS[i].stride == 0)
-      return to_upper ? capital : capital + CAPITALS[i].distance;
-  }
-  return code;
-}
-
-// Knows Latin, Greek and Cyrillic letters, whatever the locale.
-static Bytes change_case(Arena *arena, Bytes word, bool to_upper) {
-  uint8_t *changed = arena_copy(arena, word.data, word.size);
-  for (Bytes rest = word; rest.size;) {
-    uint8_t *at = changed + (word.size - rest.size);
-    int32_t original = utf8_take(&rest), code = change_letter(original, to_upper);
-    if (code == original) continue;
-    at[0] = (uint8_t)(code < 0x80 ? code : 0xC0 | code >> 6);
-    if (code >= 0x80) at[1] = (uint8_t)(0x80 | (code & 0x3F));
-  }
-  return (Bytes){changed, word.size};
-}
+#include "session/host/letter_case.h"
 
 static void run_normalizer(HostCall *call) {
   enum { KEEP_CASE, LOWER_CASE, UPPER_CASE };
