@@ -87,6 +87,7 @@ static void create_context(Arena *arena, void *argument, void *result) {
   context->absent = value_create_absent(arena);
   context->has_callers_stream = stream != NULL;
   context->queue = session->device->ops->queue_create(session->device, stream);
+  if (stream) session_follow_stream(session, arena, stream);
   take_settings(context, creation->options);
   *(Context **)result = context;
 }

@@ -54,6 +54,41 @@ void session_require_own(const Session *session) {
     fail(ERROR_ARGUMENT, "the session was opened before this process forked: open it again here, or use spawn");
 }
 
+typedef struct CallersStream {
+  Session *session;
+  void *stream;
+  struct CallersStream *next;
+} CallersStream;
+
+static void link_stream(void *context) {
+  CallersStream *entry = context;
+  entry->next = entry->session->callers_streams;
+  entry->session->callers_streams = entry;
+}
+
+static void unlink_stream(void *context) {
+  CallersStream *entry = context, **link = &entry->session->callers_streams;
+  while (*link != entry) link = &(*link)->next;
+  *link = entry->next;
+}
+
+static void forget_stream(void *entry) {
+  with_lock(((CallersStream *)entry)->session->queue_lock, unlink_stream, entry);
+}
+
+void session_follow_stream(Session *session, Arena *owner, void *stream) {
+  CallersStream *entry = arena_copy(owner, &(CallersStream){session, stream, NULL}, sizeof *entry);
+  with_lock(session->queue_lock, link_stream, entry);
+  arena_defer(owner, forget_stream, entry);
+}
+
+static void wait_for_streams(void *context) {
+  Session *session = context;
+  Device *device = session->device;
+  for (CallersStream *entry = session->callers_streams; entry && device->ops->synchronize; entry = entry->next)
+    device->ops->synchronize(device, entry->stream);
+}
+
 typedef struct SharedCopy {
   Session *session;
   const Value *to, *from;
@@ -86,6 +121,12 @@ static void copy_and_wait(void *context) {
 
 void session_copy(Session *session, const Value *to, const Value *from) {
   session_require_own(session);
+  Session *owners[] = {from->device, to->device == from->device ? NULL : to->device};
+  for (int i = 0; i < COUNT_OF(owners); i++) {
+    if (!owners[i]) continue;
+    session_require_own(owners[i]);
+    with_lock(owners[i]->queue_lock, wait_for_streams, owners[i]);
+  }
   with_lock(session->queue_lock, copy_and_wait, &(SharedCopy){session, to, from});
 }
 

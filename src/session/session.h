@@ -23,6 +23,7 @@ struct tercel_session {
   Device *device;
   Queue *queue; // for copies outside a run
   OsMutex *queue_lock;
+  struct CallersStream *callers_streams; // those of its contexts, under that lock
   struct WeightStore *weights;
   struct VariantCache *variants;
 };
@@ -68,5 +69,8 @@ void transfers_between(const Value *to, const Value *from, void (*take)(void *co
                        void *context);
 void transfer_enqueue(const Device *device, Queue *queue, const Transfer *transfer);
 void session_copy(Session *session, const Value *to, const Value *from); // waits
+
+// Copies of the session's values wait for the work on this stream, until the owner is destroyed.
+void session_follow_stream(Session *session, Arena *owner, void *stream);
 
 #endif

@@ -1,7 +1,7 @@
 // Sessions on the stand-in driver, which runs no kernel: failures of each call, streams, threads and leaks.
 #include "device/cuda_device.h"
 #include "fake_cuda.h"
-#include "session/session.h"
+#include "session/context.h"
 #include "session_rig.h"
 
 static void expect_good_order(const FakeCuda *fake) {
@@ -72,6 +72,26 @@ static void a_steady_run_is_one_launch_on_the_callers_stream(Arena *arena) {
   FakeCuda *fake = fake_cuda_reset();
   with_scratch_arena(count_steady_calls, fake);
   expect_good_order(fake);
+}
+
+static long waits_of_a_copy(Arena *arena, tercel_value *value) {
+  long waits = fake_cuda_calls("cuStreamSynchronize");
+  succeed(tercel_value_copy(new_ramp(arena, NULL, 3, 0), value));
+  return fake_cuda_calls("cuStreamSynchronize") - waits;
+}
+
+static void a_copy_waits_for_the_callers_stream(Arena *arena) {
+  fake_cuda_reset();
+  tercel_session *session = open_graph(rotating_graph(arena, "3 4"), "cuda", "");
+  tercel_value *value = new_ramp(arena, session, 3, 0);
+  long alone = waits_of_a_copy(arena, value);
+  const CudaQueue *lender = (const CudaQueue *)new_context(arena, session)->queue;
+  const char *setting = arena_printf(arena, "stream %llu", (unsigned long long)(uintptr_t)lender->stream);
+  tercel_context *context;
+  succeed(tercel_context_create(session, new_options(arena, setting), &context));
+  long beside = waits_of_a_copy(arena, value);
+  tercel_context_release(context);
+  EXPECT(beside == alone + 1 && waits_of_a_copy(arena, value) == alone);
 }
 
 static void run_hot_shapes(Arena *arena, void *session) {
@@ -177,4 +197,4 @@ static void a_token_copies_no_cache_and_patches_no_node(Arena *arena) {
 UNIT_MAIN(TEST(no_thread_disturbs_a_graph_capture), TEST(options_choose_how_to_launch_and_wait),
           TEST(keep_warm_works_until_the_session_ends), TEST(a_token_copies_no_cache_and_patches_no_node),
           TEST(a_context_survives_the_failure_of_any_call), TEST(a_steady_run_is_one_launch_on_the_callers_stream),
-          TEST(threads_and_the_background_leave_nothing_behind))
+          TEST(threads_and_the_background_leave_nothing_behind), TEST(a_copy_waits_for_the_callers_stream))
