@@ -188,6 +188,24 @@ def test_projected_attention_in_a_shared_buffer_under_a_square_mask(backend, sym
     call.check(tmp_path, backend, symbolic, expected=[y, np.concatenate([present, buffer[:, :, :, 5:]], 3)])
 
 
+@pytest.mark.parametrize("backend", ["cpu", "sm_86"])
+@pytest.mark.parametrize("turned", [0, SIZE // 2])
+def test_attention_rotates_as_gpt_neox_does(turned, backend, tmp_path):
+    """ONNX Runtime has this only on CUDA, so its MultiHeadAttention takes queries and keys that numpy has rotated."""
+    x, weights, bias = hidden(), normal(WIDTH, 3 * WIDTH, scale=0.1), normal(3 * WIDTH)
+    past, pairs = normal(2, BATCH, HEADS, 3, SIZE), (turned or SIZE) // 2
+    parts = (x @ weights + bias).reshape(BATCH, TOKENS, 3, HEADS, SIZE)
+    turns = np.exp(1j * np.outer(3 + np.arange(TOKENS), 1e4 ** (-np.arange(pairs) / pairs)))[:, None, None]
+    first, second = parts[:, :, :2, :, :pairs], parts[:, :, :2, :, pairs : 2 * pairs]
+    rotated = (first + 1j * second) * turns
+    first[:], second[:] = rotated.real, rotated.imag
+    merged = [parts[:, :, i].reshape(x.shape) for i in range(3)]
+    y, *present = results_of(multi_head(*merged, None, None, None, *past, outputs=3))
+    settings = {"num_heads": HEADS, "do_rotary": 1, "rotary_embedding_dim": turned, "outputs": 2}
+    call = microsoft("Attention", x, Weight(weights), Weight(bias), None, past, **settings)
+    call.check(tmp_path, backend, True, expected=[y, np.stack(present)])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

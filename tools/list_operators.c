@@ -59,7 +59,7 @@ static const char INTRODUCTION[] =
     "| LinearAttention | unrolled, so each new sequence length compiles again |\n"
     "| Attention, GroupQueryAttention | soft-capping and outputs of scores run outside the fused attention kernels |\n"
     "| GroupQueryAttention | quantised caches are refused |\n"
-    "| Attention of com.microsoft, QAttention | `do_rotary` is refused |\n"
+    "| QAttention | `do_rotary` is refused |\n"
     "| MultiHeadAttention | `unidirectional` needs one query, or as many new keys as queries |\n"
     "\n"
     "This page is generated: `make test-build && build/list-operators > docs/operators.md`.\n";

@@ -1,5 +1,6 @@
 // The attention operators of com.microsoft that take a padding mask.
 #include <float.h>
+#include <math.h>
 
 #include "onnx/ops/heads.h"
 #include "onnx/ops/quantized.h"
@@ -96,6 +97,24 @@ static Node *columns_of(Node *x, Dim start, Dim count) {
   return g_slice(x, axis, start, count, 1);
 }
 
+// GPT-NeoX's rotary embedding, with the base 10000. The new tokens follow those of the past.
+static void rotate_by_position(const Op *op, Attention *attention, const Cache *cache) {
+  Graph *graph = op->graph;
+  int64_t size = dim_specialize(node_dim(attention->q, 3)), turned = attr_int(op, "rotary_embedding_dim", 0);
+  if (!turned) turned = size;
+  REQUIRE(turned > 0 && turned <= size && turned % 2 == 0, "cannot rotate %lld elements of a head of size %lld",
+          (long long)turned, (long long)size);
+  double *rates = NEW(op->arena, double, turned / 2);
+  for (int64_t i = 0; i < turned / 2; i++) rates[i] = pow(10000, -2.0 * (double)i / (double)turned);
+  Dim start = cache->is_shared ? cache->length : cache->past[0] ? node_dim(cache->past[0], 2) : dim_const(0);
+  Node *places = g_cast(g_add(positions(graph, node_dim(attention->q, 2), 1, 3), g_dim(graph, start)), DT_F32);
+  Node *angles = g_mul(places, along_axis(constant_of_reals(graph, DT_F32, SHAPE(dim_const(turned / 2)), rates), 2, 3));
+  DType type = attention->q->type;
+  Node *cosines = g_cast(g_unary(MAP_COS, angles), type), *sines = g_cast(g_unary(MAP_SIN, angles), type);
+  attention->q = rotate(attention->q, 1, cosines, sines, false);
+  attention->k = rotate(attention->k, 1, cosines, sines, false);
+}
+
 // `projected` is [batch, tokens, queries + keys + values]. The mask, past and present are the same in both operators.
 static void attend_projected(Op *op, Node *projected, int mask_index, int past_index, Node *bias, Cache cache) {
   Ints widths = attr_ints(op, "qkv_hidden_sizes");
@@ -109,8 +128,9 @@ static void attend_projected(Op *op, Node *projected, int mask_index, int past_i
     parts[i] = split_heads(part, head_count(op, "num_heads"));
   }
   for (int i = 0; has_input(op, past_index) && i < COUNT_OF(cache.past); i++)
-    cache.past[i] = pick(in(op, past_index), 0, i);
+    cache.past[i] = pick(in_ranked(op, past_index, 5), 0, i);
   Attention attention = {.q = parts[0], .k = parts[1], .v = parts[2], .bias = bias};
+  if (attr_int(op, "do_rotary", 0)) rotate_by_position(op, &attention, &cache);
   out(op, 0, merge_heads(attend_masked(op, &attention, &cache, in_optional(op, mask_index)).output));
   if (has_output(op, 1)) out(op, 1, stack(cache.present, 2, 0));
 }
@@ -162,7 +182,7 @@ static void lower_multi_head_attention(Op *op) {
 
 const Operator fused_attention_operators[] = {
     {"Attention", MICROSOFT_DOMAIN, 1, 1, lower_attention, 0,
-     "input weights bias mask_index past attention_bias ~past_sequence_length -> output present : do_rotary=0 "
+     "input weights bias mask_index past attention_bias ~past_sequence_length -> output present : do_rotary=0|1 "
      "~mask_filter_value num_heads past_present_share_buffer=0|1 qkv_hidden_sizes ~rotary_embedding_dim scale "
      "unidirectional"},
     {"MultiHeadAttention", MICROSOFT_DOMAIN, 1, 1, lower_multi_head_attention, 0,
