@@ -21,7 +21,7 @@ sys.path[1:1] = [str(ROOT), str(ROOT / "python")]
 
 import operator_cases  # noqa: E402
 from harness import BUILD, run, succeeded, tercel_json  # noqa: E402
-from test_conformance import CASES, DATA, KNOWN_FAILURES  # noqa: E402
+from test_conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results  # noqa: E402
 from test_pitfalls import PITFALLS  # noqa: E402
 from test_vulkan import SMALL_DEVICE  # noqa: E402
 
@@ -137,6 +137,7 @@ def run_suites(settings, targets, scratch, pool):
         submit_everywhere("operators", cases_in(scratch / "operators"), PRODUCTS_PER_PROCESS)
     if "onnx" in settings.suites:
         cases = [DATA / case for case in CASES if case not in KNOWN_FAILURES]
+        cases += with_exact_results(scratch / "rounded")
         submit_everywhere("onnx", cases, SMALL_CASES_PER_PROCESS)
     if "products" in settings.suites:
         succeeded(writing.result())

@@ -2,13 +2,16 @@
 
 import functools
 import re
+import shutil
 import zlib
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 from bench.onnx_cases import SETS, cases_folder
-from harness import gpu_backends, on_backend, slow, succeeded
+from harness import gpu_backends, on_backend, slow, succeeded, write_data_set
 
 DATA = cases_folder()
 CASES = [f"{group}/{case.name}" for group in SETS for case in sorted((DATA / group).iterdir())]
@@ -17,6 +20,19 @@ KNOWN_FAILURES = dict(line.split(": ", 1) for line in LINES if line and not line
 ROUNDED_ON_GPUS = {case for case, reason in KNOWN_FAILURES.items() if reason.startswith("on tensor cores")}
 CARDS = ("sm_75", "sm_86", "sm_90")
 CASES_PER_PROCESS = 32
+
+
+def with_exact_results(folder):
+    """Copies of the cases in ROUNDED_ON_GPUS that expect float64's result, rounded once, at ONNX's tolerances."""
+    for case in sorted(ROUNDED_ON_GPUS):
+        inputs = [onnx.numpy_helper.to_array(onnx.load_tensor(path)) for path in sorted((DATA / case).glob("*/input*"))]
+        q, k, v = (array.astype(float) for array in inputs)
+        weights = np.exp(q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]))
+        if "causal" in case:
+            weights = np.tril(weights)
+        write_data_set(folder / case, inputs, [(weights @ v / weights.sum(3, keepdims=True)).astype(np.float16)])
+        shutil.copy(DATA / case / "model.onnx", folder / case)
+        yield folder / case
 
 
 def interpreted():
@@ -68,3 +84,8 @@ def test_case(batches, backend, case):
 
 def test_known_failures_name_real_cases():
     assert set(KNOWN_FAILURES) <= set(CASES)
+
+
+@pytest.mark.parametrize("backend", ["cpu", *gpu_backends(), *CARDS])
+def test_rounded_cases_against_their_exact_results(backend, tmp_path):
+    succeeded(on_backend(backend, "test", *with_exact_results(tmp_path)))

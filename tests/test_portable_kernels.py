@@ -4,7 +4,7 @@ import pytest
 
 import product_cases
 from harness import on_backend, slow, succeeded
-from test_conformance import CASES, DATA, KNOWN_FAILURES
+from test_conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results
 from test_pitfalls import PITFALLS
 
 PLAIN = [f"plain_{size}" for size in (1, 8, 16, 32, 64)]
@@ -47,4 +47,5 @@ def test_the_cases_reach_tensor_loads(products, name, rank, shape, monkeypatch):
 @pytest.mark.parametrize("target", sampled(PLAIN))
 def test_node_cases_and_pitfalls(target, tmp_path):
     cases = [DATA / case for case in CASES if case not in KNOWN_FAILURES]
+    cases += with_exact_results(tmp_path)
     succeeded(on_backend(target, "test", *cases, *(make().write(tmp_path / name) for name, make in PITFALLS.items())))

@@ -15,7 +15,7 @@ from harness import BUILD, ROOT, Case, assert_refused, node, run, slow, succeede
 from real_models import make_case
 from small_models import write_network
 from test_bad_indices import assert_all_reported, write_bad_indices
-from test_conformance import CASES, DATA, KNOWN_FAILURES
+from test_conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results
 from test_pitfalls import PITFALLS
 
 TOOLS = ROOT / ".tools/vulkan"
@@ -79,6 +79,10 @@ def test_node_cases(batch, limits):
     failures = [line for line in done.stdout.splitlines() if line.startswith("FAIL")]
     assert [line for line in failures if not (limits and "float64, which the device lacks" in line)] == []
     assert done.stdout.endswith(f"{len(cases) - len(failures)} passed, {len(failures)} failed\n")
+
+
+def test_rounded_cases_against_their_exact_results(tmp_path):
+    passes(*with_exact_results(tmp_path))
 
 
 @pytest.mark.parametrize("batch", range(2))

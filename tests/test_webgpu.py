@@ -15,7 +15,7 @@ from harness import BUILD, ROOT, Case, assert_refused, node, run, slow, succeede
 from real_models import make_case
 from small_models import NETWORKS, write_network
 from test_bad_indices import assert_all_reported, write_bad_indices
-from test_conformance import CASES, DATA, KNOWN_FAILURES
+from test_conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results
 from test_pitfalls import PITFALLS, noise, single
 from test_vulkan import ATTENTION, DIGITS, PRODUCTS, write_case
 from test_vulkan import TOOLS as LAVAPIPE
@@ -98,6 +98,11 @@ def test_node_cases(batch, limits):
     excused = tuple(f"FAIL {case}: " for case in cases if holds_float64(case))
     assert [line for line in failures if not (line.startswith(excused) and "the device lacks" in line)] == []
     assert done.stdout.endswith(f"{len(cases) - len(failures)} passed, {len(failures)} failed\n")
+
+
+@pytest.mark.parametrize("limits", [DEFAULT, OFFERED])
+def test_rounded_cases_against_their_exact_results(limits, tmp_path):
+    succeeded(run_cases(*with_exact_results(tmp_path), limits=limits))
 
 
 @pytest.mark.parametrize("limits", [DEFAULT, slow(OFFERED)])
