@@ -1,5 +1,6 @@
 """Engines: their format, their portability, their device parts and their faults."""
 
+import math
 import os
 import pty
 import shutil
@@ -60,6 +61,67 @@ def hopper_engine(model):
 def test_an_engine_of_each_format_still_runs(backend):
     assert len(KEPT) == 1
     assert "1 passed, 0 failed" in succeeded(on_backend(backend, "test", *KEPT, "--relative-l2=3e-3"))
+
+
+def unchecked(engine, change):
+    """The engine as the first release wrote it: without the mark of the check, and with this change to its model."""
+    data, table = engine.read_bytes(), []
+    end = engines.HEADER.unpack_from(data)[3]
+    for kind, stored, key, offset, size, checksum in sections(data):
+        if kind == engines.GRAPH:
+            source = onnx.load_from_string(data[offset : offset + size])
+            change(source)
+            graph = source.SerializeToString()
+            offset, size, checksum = end, len(graph), engines.checksum(graph)
+        if key.rstrip(b"\0") != b"checked":
+            table.append((kind, stored, key, offset, size, checksum))
+    header = engines.HEADER.pack(data[:8], 1, 0, end + len(graph), 0, 0)
+    engine.write_bytes(sealed(header + data[len(header) : end] + graph, table=table))
+    return engine
+
+
+def make_odd(source):
+    source.opset_import[0].version = 6
+    source.graph.node[2].attribute.append(onnx.helper.make_attribute("exported_by", "hand"))
+    source.graph.node[-1].output[0] = "e"
+    source.graph.node.append(node("Trilu", ["e"], ["f"]))
+    source.graph.node.append(node("Gelu", ["f"], ["y"], domain="com.microsoft"))
+    del source.opset_import[1:]
+
+
+def test_an_unchecked_engine_may_hold_what_no_schema_defines(model):
+    engine = unchecked(compiled(model), make_odd)
+    upper = np.triu(expected(weights(), rows()))
+    wanted = upper * (1 + np.vectorize(math.erf)(upper / math.sqrt(2))) / 2
+    np.testing.assert_allclose(result(engine), wanted, atol=1e-5)
+    np.testing.assert_allclose(result(compiled(engine.rename(engine.with_suffix(".first")))), wanted, atol=1e-5)
+    source = onnx.load(model)
+    make_odd(source)
+    with pytest.raises(api.Unsupported, match="3 nodes"):
+        result(source.SerializeToString())
+
+
+def test_an_unchecked_engine_may_hold_idle_nodes_and_settings(model):
+    def change(source):
+        source.graph.node[2].CopyFrom(node("Clip", ["b", "zero"], ["c"], min=0.0))
+        source.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0), "zero"))
+        source.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([[[1]]]), "dot"))
+        source.graph.node.extend([node("MaxPool", ["dot"], ["p"], kernel_shape=[2]), node("Relu", ["p"], ["q"])])
+
+    np.testing.assert_array_equal(result(unchecked(compiled(model), change)), result(model))
+
+
+def test_an_unchecked_engine_is_refused_for_what_would_change_its_results(model):
+    wrong = node("GroupQueryAttention", ["x"], ["y"], domain="com.microsoft", k_quant_type="PER_TENSOR")
+    with pytest.raises(api.Unsupported, match="k_quant_type"):
+        result(unchecked(compiled(model), lambda source: source.graph.node[-1].CopyFrom(wrong)))
+
+
+def test_an_unchecked_weightless_engine_needs_only_the_weights_that_it_lacks(model):
+    large = {name: array for name, array in weights().items() if array.nbytes >= 256}
+    donor = save(make_model([], [], [], large), model.with_name("large.onnx"))
+    engine = unchecked(compiled(model, "--weightless"), lambda old: None)
+    np.testing.assert_array_equal(result(engine, weights=str(donor)), result(model))
 
 
 def test_the_file_is_as_the_manual_says(model):

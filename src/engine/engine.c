@@ -154,6 +154,7 @@ static void read_file(void *context) {
     if (!graph) damaged("it has no graph");
     onnx->bytes = engine_contents(engine, graph);
     onnx->lazy = NULL;
+    onnx->is_unchecked = !engine_find(engine, SECTION_OPTION, section_key(OPTION_CHECKED));
     onnx->find_tensor = find_tensor;
     onnx->context = reading->file.engine = engine;
   }

@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 
 #define ENGINE_MAGIC "\x89TERCEL\n"
+#define OPTION_CHECKED "checked" // present if the writer held the nodes to their operators' signatures
 enum { ENGINE_VERSION = 1, ENGINE_ALIGNMENT = 256 };
 
 typedef struct EngineHeader {

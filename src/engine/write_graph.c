@@ -135,5 +135,6 @@ static void write_graph(Arena *scratch, void *context) {
 }
 
 void writer_add_graph(EngineWriter *writer, const ModelFile *file, GraphChoices choices) {
+  if (!file->onnx.is_unchecked) writer_add_text(writer, SECTION_OPTION, OPTION_CHECKED, "");
   with_scratch_arena(write_graph, &(GraphWriter){.writer = writer, .file = file, .choices = choices});
 }

@@ -16,7 +16,7 @@ typedef struct Word {
 } Word;
 
 // Moves `word` on to the next one at `*text`. False at the end.
-static bool next_word(const char **text, int opset, Word *word) {
+static bool next_word(const char **text, const OnnxNode *node, Word *word) {
   const char *at = *text + strspn(*text, " ");
   Section section = word->section;
   int position = word->name ? word->position + 1 : 0;
@@ -38,7 +38,9 @@ static bool next_word(const char **text, int opset, Word *word) {
   if (*at == '@') {
     char *dots;
     long first = strtol(at + 1, &dots, 10), last = dots[2] > ' ' ? strtol(dots + 2, NULL, 10) : INT_MAX;
-    word->is_refused |= opset < first || opset > last;
+    bool is_misplaced = node->opset < first || node->opset > last;
+    word->is_refused |= is_misplaced && !node->is_unchecked;
+    word->may_stay_unread |= is_misplaced;
   }
   *text = at + strcspn(at, " ");
   return true;
@@ -46,9 +48,9 @@ static bool next_word(const char **text, int opset, Word *word) {
 
 static Word find_port(const Operator *row, const OnnxNode *node, Section section, int index) {
   Word word = {0};
-  for (const char *text = row->signature; next_word(&text, node->opset, &word);)
+  for (const char *text = row->signature; next_word(&text, node, &word);)
     if (word.section == section && (word.position == index || word.is_variadic)) return word;
-  return (Word){.is_refused = true};
+  return (Word){.is_refused = !node->is_unchecked, .may_stay_unread = true};
 }
 
 static bool spells(const char *text, size_t length, const char *string) {
@@ -57,10 +59,15 @@ static bool spells(const char *text, size_t length, const char *string) {
 
 static Word find_attribute(const Operator *row, const OnnxNode *node, const char *name) {
   Word word = {0};
-  for (const char *text = row->signature; next_word(&text, node->opset, &word);)
-    if (word.section == ATTRIBUTES && spells(word.name, (size_t)word.name_length, name)) return word;
+  bool is_also_input = false; // as `axes` is in later opsets, where the input wins
+  for (const char *text = row->signature; next_word(&text, node, &word);) {
+    if (!spells(word.name, (size_t)word.name_length, name)) continue;
+    is_also_input |= word.section == INPUTS;
+    word.may_stay_unread |= is_also_input && node->is_unchecked;
+    if (word.section == ATTRIBUTES) return word;
+  }
   // ONNX reserves "__" for tools' own notes. consumed_inputs is a hint about memory that converters leave behind.
-  bool is_harmless = !strncmp(name, "__", 2) || !strcmp(name, "consumed_inputs");
+  bool is_harmless = !strncmp(name, "__", 2) || !strcmp(name, "consumed_inputs") || node->is_unchecked;
   return (Word){.is_refused = !is_harmless, .may_stay_unread = is_harmless};
 }
 
@@ -132,7 +139,7 @@ static int given_input_count(const OnnxNode *node) { return node->input_count - 
 
 bool account_refuses(const Operator *row, const OnnxNode *node, const OnnxModel *model, Text *reasons) {
   if (!strcmp(row->domain, INTERNAL_DOMAIN)) return false; // the node that it serves is checked
-  if (refuses_opset(row, node, reasons)) return true;
+  if (!node->is_unchecked && refuses_opset(row, node, reasons)) return true;
   bool has_any = false;
   for (int i = 0; i < given_input_count(node); i++) {
     Word word = find_port(row, node, INPUTS, i);

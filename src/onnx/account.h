@@ -8,6 +8,9 @@
 //   name*       this input or output, and all that follow
 //   name=a|b    an attribute with only these strings or whole numbers; with just one, it may stay unread
 //   name@..6    only up to opset 6; "@7.." is from opset 7 on
+//
+// A signature lists all that any schema defines. In an unchecked engine the rest is passed over, and opsets set no
+// bounds.
 #ifndef TERCEL_ONNX_ACCOUNT_H
 #define TERCEL_ONNX_ACCOUNT_H
 

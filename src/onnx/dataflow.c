@@ -29,7 +29,7 @@ static void set_producers(OnnxModel *model, const OnnxGraph *graph) {
 typedef struct Visit {
   ValueList used;
   int next_use;
-  bool is_open, is_placed;
+  bool is_open, is_placed, is_needed;
 } Visit;
 
 static int *running_order(Arena *scratch, const OnnxModel *model, const OnnxGraph *graph, Visit *visits) {
@@ -54,11 +54,33 @@ static int *running_order(Arena *scratch, const OnnxModel *model, const OnnxGrap
   return order;
 }
 
+static void mark_needed(const OnnxModel *model, const OnnxGraph *graph, Visit *visits, const int *values, int count) {
+  for (int i = 0; i < count; i++) {
+    const OnnxValue *value = &model->values.items[values[i]];
+    if (value->graph == graph && value->producer >= 0) visits[value->producer].is_needed = true;
+  }
+}
+
+// A node that no output depends on did no harm in an unchecked engine, even if it is refused today.
+static void find_needed(const OnnxModel *model, const OnnxGraph *graph, const int *order, Visit *visits) {
+  mark_needed(model, graph, visits, graph->outputs, graph->output_count);
+  for (int n = graph->node_count; n--;) {
+    const OnnxNode *node = &graph->nodes[order[n]];
+    Visit *visit = &visits[order[n]];
+    visit->is_needed = visit->is_needed || !node->is_unchecked || !operator_find(node);
+    if (visit->is_needed) mark_needed(model, graph, visits, visit->used.items, visit->used.count);
+  }
+}
+
 void dataflow_order(Arena *arena, Arena *scratch, OnnxModel *model, OnnxGraph *graph) {
   Visit *visits = NEW(scratch, Visit, graph->node_count);
   for (int n = 0; n < graph->node_count; n++) visits[n].used = values_used(scratch, &graph->nodes[n]);
   set_producers(model, graph);
-  const int *order = running_order(scratch, model, graph, visits);
+  int *order = running_order(scratch, model, graph, visits), count = 0;
+  find_needed(model, graph, order, visits);
+  for (int n = 0; n < graph->node_count; n++)
+    if (visits[order[n]].is_needed) order[count++] = order[n];
+  graph->node_count = count;
 
   OnnxNode *sorted = NEW(arena, OnnxNode, graph->node_count);
   ValueList captures = {0};

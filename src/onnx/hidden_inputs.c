@@ -38,7 +38,7 @@ static void add_count(Reader *reader, Scope *scope, OnnxNode *node) {
 static bool may_drop_at_random(Reader *reader, const OnnxNode *node) {
   if (*node->domain || strcmp(node->op, "Dropout") != 0 || node->input_count < 3 || node->inputs[2] < 0) return false;
   const OnnxTensor *is_training = value_at(reader, node->inputs[2])->initializer;
-  return !is_training || !is_training->data.size || *is_training->data.data;
+  return !is_training || is_training->data.size != 1 || *is_training->data.data;
 }
 
 // A random node gets its graph's draw as a last input. The host step that makes it comes first, to split no segment.

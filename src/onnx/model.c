@@ -151,7 +151,8 @@ static void read_node(Reader *reader, Scope *scope, Bytes message) {
                    .domain = read_domain(reader->arena, message, NODE_DOMAIN),
                    .input_count = inputs.count,
                    .output_count = outputs.count};
-  int implied = reader->model->ir_version < 3; // those files had no imports
+  node.is_unchecked = reader->tensors.file.is_unchecked;
+  int implied = reader->model->ir_version < 3 || node.is_unchecked; // before IR 3, files had no imports
   node.opset = find_opset(&scope->opsets, node.domain, find_opset(&reader->opsets, node.domain, implied));
   node.outputs = resolve_all(reader, scope, outputs, node.name);
   if (!*node.name && outputs.count && node.outputs[0] >= 0) node.name = value_at(reader, node.outputs[0])->name;

@@ -69,6 +69,7 @@ typedef struct OnnxNode {
   const char *op, *domain; // the default domain is ""
   int opset;               // 0 if the model does not import the domain
   bool has_hidden_input;   // the last input is one that the reader has added
+  bool is_unchecked;       // as its file is
   int input_count, output_count, attribute_count;
   const int *inputs, *outputs; // -1 where left out
   const OnnxAttribute *attributes;
@@ -113,6 +114,9 @@ typedef struct OnnxFile {
   const NamedBytes *files; // in memory, by location; these come before the folder
   int file_count;
   Table replaced; // by name: weights that the caller gives, so that their external data is not sought
+  // The first engines were written without a check of their nodes. They may hold what no schema defines, or the wrong
+  // opset, and must open all the same.
+  bool is_unchecked;
   // Or this sets the data of each external tensor.
   void (*find_tensor)(const void *context, const char *location, OnnxTensor *tensor);
   const void *context;

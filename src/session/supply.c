@@ -94,7 +94,7 @@ static void supply_value(Session *session, const char *name, const Value *value)
 
 #define PARTIAL_HINT "; set partial_weights=on to replace only those that match"
 
-static void refuse_partial(Arena *arena, const OnnxModel *model, const char *path, Tally unused) {
+static void refuse_unmatched(Arena *arena, const OnnxModel *model, const char *path) {
   Tally unmatched = {0};
   for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
     if (has_numbers(value) && !is_plain_constant(value) && !value->initializer->is_supplied)
@@ -102,30 +102,34 @@ static void refuse_partial(Arena *arena, const OnnxModel *model, const char *pat
   if (unmatched.count)
     fail(ERROR_ARGUMENT, "option weights: %s lacks %d of the model's weights, such as '%s'" PARTIAL_HINT, path,
          unmatched.count, unmatched.first);
-  if (unused.count)
-    fail(ERROR_ARGUMENT, "option weights: the model lacks %d of the weights in %s, such as '%s'" PARTIAL_HINT,
-         unused.count, path, unused.first);
   const char *attribute = onnx_learned_attribute(arena, model->graph);
   if (attribute) fail(ERROR_ARGUMENT, "option weights cannot replace those in %s" PARTIAL_HINT, attribute);
 }
 
-static void refuse_missing(const OnnxModel *model) {
+static Tally missing_weights(const OnnxModel *model) {
   Tally missing = {0};
   for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
     if (value->initializer && value->initializer->is_missing) tally_add(&missing, value);
-  if (missing.count)
-    fail(ERROR_ARGUMENT,
-         "the engine is weightless and lacks %d of its weights, such as '%s': option weights gives them", missing.count,
-         missing.first);
+  return missing;
 }
 
 void session_supply_weights(Session *session, const tercel_options *options) {
   const char *path = options->weights_path;
+  // The first weightless engines kept their small weights, and asked only for the others.
+  bool keeps_some = session->file.onnx.is_unchecked && missing_weights(session->model).count;
   Tally unused = path ? supply_from_file(session, path) : (Tally){0};
   for (int i = 0; i < options->weights.count; i++)
     supply_value(session, options->weights.items[i].name, options->weights.items[i].value);
-  if (path && !options->has_partial_weights) refuse_partial(session->arena, session->model, path, unused);
-  refuse_missing(session->model);
+  bool must_match = path && !options->has_partial_weights;
+  if (must_match && !keeps_some) refuse_unmatched(session->arena, session->model, path);
+  if (must_match && unused.count)
+    fail(ERROR_ARGUMENT, "option weights: the model lacks %d of the weights in %s, such as '%s'" PARTIAL_HINT,
+         unused.count, path, unused.first);
+  Tally missing = missing_weights(session->model);
+  if (missing.count)
+    fail(ERROR_ARGUMENT,
+         "the engine is weightless and lacks %d of its weights, such as '%s': option weights gives them", missing.count,
+         missing.first);
 }
 
 typedef struct Replacement {
