@@ -38,6 +38,11 @@ def norms():
     yield microsoft(
         "EmbedLayerNormalization", words, None, *tables[:2], None, vector(), vector(), None, places, outputs=2
     )
+    for kind in (np.uint8, np.int8):
+        shapes = [(9, WIDTH), (7, WIDTH), (2, WIDTH), (WIDTH,), (WIDTH,)]
+        levels = [Weight(integers(kind, *shape, below=100)) for shape in shapes]
+        settings = [*np.float32([0.02, 0.03, 0.01, 0.015, 0.025]), *kind([50, 40, 60, 10, 45])]
+        yield microsoft("QEmbedLayerNormalization", words, segments, *levels, PADDING, *settings, outputs=2)
 
 
 def activations_and_products():

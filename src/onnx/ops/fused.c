@@ -1,5 +1,5 @@
 // The norms, activations and products into which ONNX Runtime's optimisers fuse plain operators.
-#include "onnx/ops/parts.h"
+#include "onnx/ops/quantized.h"
 #include "onnx/window.h"
 
 static void lower_simplified_layer_norm(Op *op) {
@@ -28,17 +28,26 @@ static void lower_skip_layer_norm(Op *op) {
   out(op, 3, sum);
 }
 
-static Node *embedded(Op *op, int table, Node *ids) { return take(in_ranked(op, table, 2), 0, ids); }
+enum { WORD_IDS, SEGMENT_IDS, WORDS, POSITIONS, SEGMENTS, SCALE, SHIFT, MASK, POSITION_IDS };
+
+// One of the five weights, or its rows at `ids`. The quantised variant has their scales and zero points after the mask.
+static Node *embedding_weight(Op *op, int index, Node *ids) {
+  Node *x = ids ? take(in_ranked(op, index, 2), 0, ids) : in(op, index);
+  if (!op->variant) return x;
+  int scale = MASK + 1 + index - WORDS;
+  Quantized weight = in_quantized(op, index, scale, scale + MASK - WORDS);
+  REQUIRE(!weight.scale->shape.rank, "input %d must hold one scale", scale);
+  return dequantize(x, weight.scale, weight.zero_point);
+}
 
 static void lower_embed_layer_norm(Op *op) {
-  enum { WORD_IDS, SEGMENT_IDS, WORDS, POSITIONS, SEGMENTS, SCALE, SHIFT, MASK, POSITION_IDS };
-  Node *ids = in_ranked(op, WORD_IDS, 2), *sum = embedded(op, WORDS, ids);
-  Node *places =
-      has_input(op, POSITION_IDS) ? in_ranked(op, POSITION_IDS, 2) : positions(op->graph, node_dim(ids, 1), 1, 2);
-  sum = g_add(sum, embedded(op, POSITIONS, places));
-  if (has_input(op, SEGMENT_IDS)) sum = g_add(sum, embedded(op, SEGMENTS, in_ranked(op, SEGMENT_IDS, 2)));
-  Node *normalized = normalize_rows(op, sum, true).value, *scale = in(op, SCALE);
-  out(op, 0, scale_and_shift(normalized, scale, in(op, SHIFT)));
+  Node *ids = in_ranked(op, WORD_IDS, 2), *sum = embedding_weight(op, WORDS, ids);
+  bool has_places = !op->variant && has_input(op, POSITION_IDS);
+  Node *places = has_places ? in_ranked(op, POSITION_IDS, 2) : positions(op->graph, node_dim(ids, 1), 1, 2);
+  sum = g_add(sum, embedding_weight(op, POSITIONS, places));
+  if (has_input(op, SEGMENT_IDS)) sum = g_add(sum, embedding_weight(op, SEGMENTS, in_ranked(op, SEGMENT_IDS, 2)));
+  Node *normalized = normalize_rows(op, sum, true).value, *scale = embedding_weight(op, SCALE, NULL);
+  out(op, 0, scale_and_shift(normalized, scale, embedding_weight(op, SHIFT, NULL)));
   Node *mask = has_input(op, MASK) ? in(op, MASK) : number_like(ids, 0);
   Node *is_word = g_broadcast(g_cast(g_with_number(MAP_EQ, mask, 1), DT_I32), ids->shape);
   out(op, 1, drop_axes(g_reduce(MAP_ADD, is_word, 1U << 1), 1U << 1));
@@ -107,6 +116,10 @@ const Operator fused_operators[] = {
     {"FusedMatMul", MICROSOFT_DOMAIN, 1, 1, lower_fused_mat_mul, 0,
      "A B -> Y : alpha transA transB transBatchA transBatchB"},
     {"Gelu", MICROSOFT_DOMAIN, 1, 1, lower_gelu, false, "X !bias -> Y"},
+    {"QEmbedLayerNormalization", MICROSOFT_DOMAIN, 1, 1, lower_embed_layer_norm, true,
+     "input_ids segment_ids word_embedding position_embedding ~segment_embedding gamma beta mask word_scale "
+     "position_scale ~segment_scale gamma_scale beta_scale word_zero_point position_zero_point ~segment_zero_point "
+     "gamma_zero_point beta_zero_point -> output mask_index : epsilon"},
     {"QuickGelu", MICROSOFT_DOMAIN, 1, 1, lower_quick_gelu, 0, "X -> Y : alpha"},
     {"SkipLayerNormalization", MICROSOFT_DOMAIN, 1, 1, lower_skip_layer_norm, true,
      "input skip gamma beta bias -> output mean inv_std_var input_skip_bias_sum : epsilon"},
