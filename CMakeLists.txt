@@ -30,7 +30,7 @@ if(TERCEL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
   set_source_files_properties(src/base/arena.c PROPERTIES COMPILE_DEFINITIONS TERCEL_SANITIZE)
   # The vector routines are unrolled so far that they would take minutes to compile with every check inline.
-  file(GLOB vector_sources src/cpu/simd_*.c)
+  file(GLOB vector_sources src/device/cpu/simd/*.c)
   set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS
                               "-fno-sanitize=undefined,fuzzer-no-link;-fsanitize-address-outline-instrumentation")
 endif()
@@ -39,10 +39,10 @@ find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
-file(GLOB_RECURSE interpreter_sources CONFIGURE_DEPENDS src/interpreter/*.c)
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+file(GLOB_RECURSE interpreter_sources CONFIGURE_DEPENDS src/device/interpreter/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
 # The list of providers is the one file that differs between the library and the checked build.
-set(providers_source ${CMAKE_CURRENT_SOURCE_DIR}/src/session/providers.c)
+set(providers_source ${CMAKE_CURRENT_SOURCE_DIR}/src/runtime/providers.c)
 list(REMOVE_ITEM core_sources ${interpreter_sources} ${providers_source})
 
 add_library(tercel_settings INTERFACE)
@@ -66,7 +66,7 @@ endif()
 include(cmake/zlib.cmake)
 add_library(tercel_cli_objects OBJECT ${cli_sources})
 target_link_libraries(tercel_cli_objects PRIVATE tercel_zlib)
-target_include_directories(tercel_cli_objects PRIVATE include)
+target_include_directories(tercel_cli_objects PRIVATE cli include)
 
 add_executable(tercel_cli $<TARGET_OBJECTS:tercel_cli_objects>)
 set_target_properties(tercel_cli PROPERTIES OUTPUT_NAME tercel)

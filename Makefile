@@ -66,7 +66,7 @@ lint: test-configure $(VENV)/lint.stamp
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	find cli examples ort python src tests tools web -name '*.c' ! -name $(WINDOWS_ONLY) | xargs -P $(JOBS) -n 8 $(BIN)/clang-tidy -p $(BUILD) --quiet \
-	  $(addprefix --extra-arg=-I$(CURDIR)/,. include src .tools/vulkan/include .tools/webgpu/include)
+	  $(addprefix --extra-arg=-I$(CURDIR)/,. cli include src .tools/vulkan/include .tools/webgpu/include)
 
 format: $(VENV)/lint.stamp
 	@$(BIN)/clang-format -i $(C_FILES)

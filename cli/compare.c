@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "element.h"
+#include "formats/element.h"
 
 static Failure compare_forms(const tercel_value *actual, const tercel_value *expected) {
   tercel_type type = tercel_value_type(actual), expected_type = tercel_value_type(expected);

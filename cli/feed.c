@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "npy.h"
-#include "npz.h"
+#include "formats/npy.h"
+#include "formats/npz.h"
 #include "system.h"
 
 void feed_add(Feed *feed, const char *name, tercel_value *value) {

@@ -2,7 +2,7 @@
 #ifndef TERCEL_CLI_FEED_H
 #define TERCEL_CLI_FEED_H
 
-#include "element.h"
+#include "formats/element.h"
 
 typedef struct FeedEntry {
   char *name;

@@ -2,7 +2,7 @@
 #ifndef TERCEL_CLI_REPORT_H
 #define TERCEL_CLI_REPORT_H
 
-#include "json.h"
+#include "formats/json.h"
 
 typedef struct Report {
   char *text;

@@ -2,8 +2,8 @@
 #ifndef TERCEL_CLI_SIZES_H
 #define TERCEL_CLI_SIZES_H
 
-#include "element.h"
-#include "json.h"
+#include "formats/element.h"
+#include "formats/json.h"
 
 // The shape of an input, or the value of a named size.
 typedef struct KnownShape {

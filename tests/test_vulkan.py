@@ -230,7 +230,7 @@ def test_modules_for_a_real_gpu_are_valid(name, tier, rank, tmp_path, monkeypatc
 
 
 def test_declarations_match_the_real_headers(tmp_path):
-    ours = (ROOT / "src/device/vulkan_driver.h").read_text().split("// clang-format")[1].split("\n", 1)[1]
+    ours = (ROOT / "src/device/vulkan/driver.h").read_text().split("// clang-format")[1].split("\n", 1)[1]
     real = (TOOLS / "include/vulkan/vulkan_core.h").read_text()
     facts = [f"(long)VULKAN_{name} == (long)VK_{name}" for name in re.findall(r"VULKAN_(\w+) =", ours)]
     linked = re.findall(r"^VULKAN_STRUCT\((\w+), \d+,(.*?)\);", ours, re.S | re.M)
@@ -241,6 +241,6 @@ def test_declarations_match_the_real_headers(tmp_path):
     types = {name.replace("_", ""): name for name in re.findall(r"VK_STRUCTURE_TYPE_(\w+) =", real)}
     facts += [f"(long)VulkanTypeOf{name} == (long)VK_STRUCTURE_TYPE_{types[name.upper()]}" for name, _ in linked]
     assert len(facts) > 250
-    lines = ["#include <vulkan/vulkan_core.h>", '#include "device/vulkan_driver.h"']
+    lines = ["#include <vulkan/vulkan_core.h>", '#include "device/vulkan/driver.h"']
     (tmp_path / "facts.c").write_text("\n".join(lines + [f'_Static_assert({fact}, "{fact}");' for fact in facts]))
     succeeded(run("cc", "-fsyntax-only", f"-I{ROOT}/src", f"-I{TOOLS}/include", tmp_path / "facts.c"))

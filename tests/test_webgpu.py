@@ -342,7 +342,7 @@ def test_an_application_brings_its_device_and_buffers(tmp_path):
 
 def test_declarations_match_the_real_headers(tmp_path):
     """Each function must also have the header's number of parameters, of the same sizes."""
-    ours = "".join((ROOT / f"src/device/webgpu_{name}.h").read_text() for name in ("driver", "native"))
+    ours = "".join((ROOT / f"src/device/webgpu/{name}.h").read_text() for name in ("driver", "native"))
     headers = "".join(header.read_text() for header in TOOLS.glob("include/w*.h"))
     real = re.sub(r"/\*.*?\*/|WGPU_NULLABLE", "", headers, flags=re.S)
     declared = "".join(re.findall(r"// clang-format off(.*?)// clang-format on", ours, re.S))
@@ -358,7 +358,7 @@ def test_declarations_match_the_real_headers(tmp_path):
         facts += [f"sizeof({a}) == sizeof({b})" for a, b in zip(types.split(","), theirs, strict=True)]
     assert len(facts) > 250
     checks = [f'if (!({fact})) puts("{fact}");' for fact in facts]  # flags are variables there, not constants
-    lines = ["#include <stdio.h>", "#include <wgpu.h>", '#include "device/webgpu_native.h"', "int main(void) {"]
+    lines = ["#include <stdio.h>", "#include <wgpu.h>", '#include "device/webgpu/native.h"', "int main(void) {"]
     (tmp_path / "facts.c").write_text("\n".join([*lines, *checks, "}"]))
     succeeded(run("cc", f"-I{ROOT}/src", f"-I{TOOLS}/include", tmp_path / "facts.c", "-o", tmp_path / "facts"))
     assert succeeded(run(tmp_path / "facts")) == ""

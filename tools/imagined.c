@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "device/webgpu_device.h"
-#include "session/options.h"
+#include "device/webgpu/device.h"
+#include "runtime/options.h"
 
 static KernelVisitor visitor;
 static DeviceOps ops;

@@ -1,7 +1,7 @@
 // Prints docs/operators.md from the operator table.
 #include <stdio.h>
 
-#include "onnx/operators.h"
+#include "onnx/lower/operators.h"
 
 static const char INTRODUCTION[] =
     "# Operators\n"

@@ -2,7 +2,7 @@
 // that they can be validated where no such device is. Usage: print-spirv MODEL PREFIX TARGET
 #include <stdio.h>
 
-#include "emit/spirv.h"
+#include "emit/spirv/spirv.h"
 #include "imagined.h"
 #include "kir/legalize.h"
 

@@ -10,12 +10,12 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
-set(left_out interpreter/.* base/os_.*posix base/os_.*windows device/cuda_.* device/vulkan_.* device/webgpu_native
-             emit/ptx.* emit/spirv.* engine/cache)
+set(left_out device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
+             device/webgpu/native emit/ptx/.* emit/spirv/.* engine/cache)
 foreach(pattern ${left_out})
   list(FILTER sources EXCLUDE REGEX "/src/${pattern}[.]c$")
 endforeach()
-file(GLOB hot_sources ${root}/src/cpu/*.c ${root}/src/base/checksum.c ${root}/src/base/dtype.c)
+file(GLOB_RECURSE hot_sources ${root}/src/device/cpu/*.c ${root}/src/base/checksum.c ${root}/src/base/dtype.c)
 set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O2)
 
 # The module exports the calls that the scripts name.

@@ -2,7 +2,7 @@
 #ifndef TERCEL_BASE_CHECKSUM_H
 #define TERCEL_BASE_CHECKSUM_H
 
-#include "base/os.h"
+#include "base/os/os.h"
 
 enum { CHECKSUM_BLOCK_BYTES = 1 << 20 };
 

@@ -5,7 +5,7 @@
 #ifndef TERCEL_BASE_LAZY_FILE_H
 #define TERCEL_BASE_LAZY_FILE_H
 
-#include "base/os.h"
+#include "base/os/os.h"
 
 typedef struct LazyFile LazyFile;
 

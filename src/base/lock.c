@@ -1,5 +1,5 @@
 // Holds a lock across work that may fail.
-#include "base/os.h"
+#include "base/os/os.h"
 
 void with_lock(OsMutex *lock, void (*body)(void *context), void *context) {
   Error error;

@@ -3,7 +3,7 @@
 
 #include <stdatomic.h>
 
-#include "base/os.h"
+#include "base/os/os.h"
 
 enum { MAX_THREADS = 1024, SPIN_NS = 200000, SPINS_PER_YIELD = 64, CACHE_LINE = 64 };
 

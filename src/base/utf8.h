@@ -2,7 +2,7 @@
 #ifndef TERCEL_BASE_UTF8_H
 #define TERCEL_BASE_UTF8_H
 
-#include "base/os.h"
+#include "base/os/os.h"
 
 enum { UTF8_INVALID = -1 };
 

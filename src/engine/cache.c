@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/os_files.h"
+#include "base/os/files.h"
 #include "base/text.h"
 
 #define SUFFIX ".tercel-part"

@@ -4,9 +4,9 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "base/crew.h"
+#include "base/task_group.h"
 #include "base/text.h"
-#include "onnx/protobuf.h"
+#include "onnx/read/protobuf.h"
 
 enum { PIECE_BYTES = 4 * CHECKSUM_BLOCK_BYTES, BYTES_PER_THREAD = 16 << 20, MAX_THREADS = 8, MAX_SECTIONS = 1 << 24 };
 

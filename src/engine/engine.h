@@ -4,7 +4,7 @@
 
 #include "base/table.h"
 #include "engine/format.h"
-#include "onnx/model.h"
+#include "onnx/read/model.h"
 
 // An engine whose portable part has been checked. It is immutable.
 typedef struct Engine {

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "engine/writer.h"
-#include "onnx/relocate.h"
+#include "onnx/read/relocate.h"
 
 enum { LEAST_SECTION_BYTES = 256, LEAST_NARROWED_COUNT = 1024, PIECE_COUNT = CHECKSUM_BLOCK_BYTES };
 

@@ -2,7 +2,7 @@
 #ifndef TERCEL_ENGINE_WRITER_H
 #define TERCEL_ENGINE_WRITER_H
 
-#include "base/os_files.h"
+#include "base/os/files.h"
 #include "base/progress.h"
 #include "engine/engine.h"
 

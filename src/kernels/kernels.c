@@ -1,8 +1,8 @@
 // Picks a generator for each step, and shares equal kernels.
 #include <string.h>
 
-#include "base/os.h"
-#include "kernels/gen.h"
+#include "base/os/os.h"
+#include "kernels/core/gen.h"
 
 typedef struct Generation {
   Plan *plan;

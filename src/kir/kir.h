@@ -8,7 +8,7 @@
 #include "base/checksum.h"
 #include "base/table.h"
 #include "base/text.h"
-#include "graph/target.h"
+#include "target/target.h"
 
 typedef enum KirType { KIR_VOID, KIR_BOOL, KIR_I32, KIR_I64, KIR_F32, KIR_F64 } KirType;
 

@@ -9,7 +9,7 @@
 #define TERCEL_PASSES_PASSES_H
 
 #include "graph/graph.h"
-#include "graph/target.h"
+#include "target/target.h"
 
 // Without `optimize`, does only what is promised above, and decomposes attention.
 void passes_run(Graph *graph, const Target *target, Precision precision, bool optimize);

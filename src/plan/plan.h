@@ -5,7 +5,7 @@
 
 #include "base/progress.h"
 #include "graph/graph.h"
-#include "graph/target.h"
+#include "target/target.h"
 
 typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_WEIGHT, BUFFER_TEMPORARY } BufferKind;
 

@@ -2,7 +2,7 @@
 #ifndef TERCEL_TESTS_FAKE_H
 #define TERCEL_TESTS_FAKE_H
 
-#include "device/cuda_driver.h"
+#include "device/cuda/driver.h"
 #include "fake_cuda.h"
 
 #define FAKE_DECLARE(name, suffix, need, ...) FAKE_EXPORT CudaResult name##suffix(__VA_ARGS__);

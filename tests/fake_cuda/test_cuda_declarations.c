@@ -1,5 +1,5 @@
 // Our declarations of the driver's interface agree with the toolkit's cuda.h.
-#include "device/cuda_driver.h"
+#include "device/cuda/driver.h"
 #include "unit.h"
 
 #include <cuda.h>

@@ -1,7 +1,7 @@
 // Sessions on the stand-in driver, which runs no kernel: failures of each call, streams, threads and leaks.
-#include "device/cuda_device.h"
+#include "device/cuda/device.h"
 #include "fake_cuda.h"
-#include "session/context.h"
+#include "runtime/context.h"
 #include "session_rig.h"
 
 static void expect_good_order(const FakeCuda *fake) {

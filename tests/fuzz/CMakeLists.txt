@@ -1,8 +1,8 @@
 # One libFuzzer target for each parser. tests/fuzzing.py makes their seeds and runs them.
-set(cli_parsers element json npy npz output sizes support system)
+set(cli_parsers formats/element formats/json formats/npy formats/npz output sizes support system)
 list(TRANSFORM cli_parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/cli/\\0.c")
 add_library(fuzz_support STATIC ${cli_parsers} exercise.c ${PROJECT_SOURCE_DIR}/tools/imagined.c)
-target_include_directories(fuzz_support PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(fuzz_support PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/cli)
 target_link_libraries(fuzz_support PUBLIC tercel_checked tercel_zlib)
 
 add_custom_target(fuzzers)

@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "base/checksum.h"
-#include "emit/ptx.h"
-#include "emit/spirv.h"
-#include "emit/wgsl.h"
+#include "emit/ptx/ptx.h"
+#include "emit/spirv/spirv.h"
+#include "emit/wgsl/wgsl.h"
 #include "kir/legalize.h"
 #include "tools/imagined.h"
 

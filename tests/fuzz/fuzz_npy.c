@@ -1,7 +1,7 @@
 // The command's reader of .npy files.
 #include <stdlib.h>
 
-#include "cli/npy.h"
+#include "cli/formats/npy.h"
 #include "exercise.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

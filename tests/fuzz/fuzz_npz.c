@@ -1,7 +1,7 @@
 // The command's reader of .npz files, with its ZIP directory and inflation.
 #include <stdlib.h>
 
-#include "cli/npz.h"
+#include "cli/formats/npz.h"
 #include "exercise.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

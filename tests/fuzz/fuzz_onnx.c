@@ -1,7 +1,7 @@
 // ONNX models, through compiling and running. Most mutations keep the encoding valid, so that they get past the reader.
 #include <string.h>
 
-#include "base/os.h"
+#include "base/os/os.h"
 #include "exercise.h"
 
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t capacity);

@@ -1,6 +1,6 @@
 // Serialised tensors, sequences and optionals.
 #include "exercise.h"
-#include "session/port.h"
+#include "runtime/port.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   for (int kind = 0; kind < 4; kind++) {

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "cpu/cpu_device.h"
+#include "device/cpu/device.h"
 #include "graph/build.h"
 #include "unit.h"
 

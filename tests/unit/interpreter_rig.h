@@ -2,8 +2,8 @@
 #ifndef TERCEL_TESTS_INTERPRETER_RIG_H
 #define TERCEL_TESTS_INTERPRETER_RIG_H
 
-#include "device/cuda_target.h"
-#include "interpreter/interpreter.h"
+#include "device/cuda/target.h"
+#include "device/interpreter/interpreter.h"
 #include "kir/builder.h"
 #include "unit.h"
 

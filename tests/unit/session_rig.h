@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <tercel.h>
 
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/text.h"
 #include "unit.h"
 

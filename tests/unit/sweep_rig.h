@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "session/variant_cache.h"
+#include "compiler/variant_cache.h"
 #include "session_rig.h"
 
 void *__real_malloc(size_t bytes);

@@ -1,5 +1,5 @@
 // A lowering and its row's signature cannot drift apart.
-#include "onnx/account.h"
+#include "onnx/lower/account.h"
 #include "unit.h"
 
 static const Operator ROW = {"Op", "", 1, 1, NULL, 0, "X ~C rest* -> Y : alpha ~hint fixed=1 mode=a|b !packed"};

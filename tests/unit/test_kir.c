@@ -1,5 +1,5 @@
 // The builder's rewrites are exact and its order is canonical; the verifier names what is wrong.
-#include "device/cuda_target.h"
+#include "device/cuda/target.h"
 #include "kir/builder.h"
 #include "kir/ops.h"
 #include "unit.h"

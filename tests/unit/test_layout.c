@@ -1,5 +1,5 @@
 // The placing of temporaries: those alive together never overlap, and memory is reused.
-#include "session/layout.h"
+#include "plan/memory_plan.h"
 #include "unit.h"
 
 static void add_temporary(Plan *plan, Dim count, int first_step, int last_step) {

@@ -1,5 +1,5 @@
 // The reader and segment lowering, on models that are encoded here field by field.
-#include "onnx/segment.h"
+#include "onnx/lower/segment.h"
 #include "unit.h"
 
 static Arena *storage;

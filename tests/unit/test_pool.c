@@ -1,7 +1,7 @@
 // The thread pool runs each task once, also with several callers and after its workers have gone to sleep.
 #include <stdatomic.h>
 
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/pool.h"
 #include "unit.h"
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "base/lazy_file.h"
-#include "base/os.h"
-#include "device/cuda_target.h"
-#include "emit/ptx.h"
+#include "base/os/os.h"
+#include "device/cuda/target.h"
+#include "emit/ptx/ptx.h"
 #include "kir/math.h"
 #include "kir/ops.h"
 #include "unit.h"

@@ -1,5 +1,5 @@
 // The public interface: what it refuses, what it survives, and how long its objects live.
-#include "session/session.h"
+#include "runtime/session.h"
 #include "session_rig.h"
 
 static void options_are_checked(Arena *arena) {

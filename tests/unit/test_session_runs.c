@@ -1,5 +1,5 @@
 // Runs: replay, changing shapes and addresses, specialisation, and threads that share a session.
-#include "session/variant_cache.h"
+#include "compiler/variant_cache.h"
 #include "session_rig.h"
 
 static int64_t set_up_work(tercel_context *context) {

@@ -1,6 +1,6 @@
 // The search for tilings, on a device whose times are made up.
-#include "base/os.h"
-#include "session/tuning.h"
+#include "base/os/os.h"
+#include "compiler/autotune.h"
 #include "unit.h"
 
 enum { STEPS = 4, RANKS = 4 };

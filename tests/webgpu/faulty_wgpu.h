@@ -4,7 +4,7 @@
 #define TERCEL_TESTS_FAULTY_WGPU_H
 
 #include "../unit/sweep_rig.h"
-#include "device/webgpu_native.h"
+#include "device/webgpu/native.h"
 
 static struct {
   WEBGPU_FUNCTIONS(WEBGPU_DECLARE_FUNCTION)

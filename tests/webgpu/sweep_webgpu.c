@@ -1,5 +1,5 @@
 // Fails each call to wgpu-native and each allocation in turn, or loses the device there.
-#include "device/webgpu_device.h"
+#include "device/webgpu/device.h"
 #include "faulty_wgpu.h"
 
 enum { ROWS = 3 };

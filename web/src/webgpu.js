@@ -1,4 +1,4 @@
-// The browser's WebGPU for src/device/webgpu_browser.c. A handle is a counted place in a table of objects.
+// The browser's WebGPU for src/device/webgpu/browser.c. A handle is a counted place in a table of objects.
 
 const SUCCESS = 1;
 const FAILURE = 2;

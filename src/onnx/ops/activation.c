@@ -2,8 +2,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "onnx/compose.h"
-#include "onnx/functions.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/functions.h"
 #include "onnx/ops/integers.h"
 
 Node *softplus(Node *x) {

@@ -1,8 +1,8 @@
 // Attention, FlexAttention, RotaryEmbedding and TensorScatter.
 #include <math.h>
 
-#include "onnx/lowering.h"
-#include "onnx/narrow.h"
+#include "onnx/lower/lowering.h"
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/heads.h"
 
 static Node *in_heads(Op *op, int index, const char *count) {

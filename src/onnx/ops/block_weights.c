@@ -1,5 +1,5 @@
 // The com.microsoft operators on weights that are packed into bytes and scaled block by block.
-#include "onnx/narrow.h"
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/quantized.h"
 
 enum { BNB4_LEVELS = 16 };

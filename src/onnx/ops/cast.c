@@ -1,5 +1,5 @@
 // Changes of element type.
-#include "onnx/narrow.h"
+#include "onnx/lower/narrow.h"
 
 static DType target_type(Op *op) {
   attr_required_int(op, "to");

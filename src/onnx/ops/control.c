@@ -1,6 +1,6 @@
 // Control flow, and the operators that have no parallel form and run as host steps.
-#include "onnx/compose.h"
-#include "onnx/lowering.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/lowering.h"
 #include "onnx/ops/random.h"
 
 // The branch that the condition picks joins the segment. If it cannot do so whole, the If is a host step.

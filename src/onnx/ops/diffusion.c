@@ -1,6 +1,6 @@
 // The com.microsoft operators of optimised diffusion models, whose images have their channels last.
+#include "onnx/lower/window.h"
 #include "onnx/ops/parts.h"
-#include "onnx/window.h"
 
 static Node *channels_first(Node *x) { return g_move_axis(x, x->shape.rank - 1, 1); }
 static Node *channels_last(Node *x) { return g_move_axis(x, 1, x->shape.rank - 1); }

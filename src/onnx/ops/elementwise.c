@@ -1,9 +1,9 @@
 // Arithmetic, comparisons, logic and elementary functions.
 #include <math.h>
 
-#include "onnx/compose.h"
-#include "onnx/functions.h"
-#include "onnx/narrow.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/functions.h"
+#include "onnx/lower/narrow.h"
 
 static void lower_unary(Op *op) { out(op, 0, g_unary((MapOp)op->variant, in(op, 0))); }
 

@@ -1,6 +1,6 @@
 // The norms, activations and products into which ONNX Runtime's optimisers fuse plain operators.
+#include "onnx/lower/window.h"
 #include "onnx/ops/quantized.h"
-#include "onnx/window.h"
 
 static void lower_simplified_layer_norm(Op *op) {
   Node *x = in(op, 0);

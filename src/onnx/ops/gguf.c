@@ -1,7 +1,7 @@
 // DequantizePacked: the block formats of GGUF files. A decoder takes [blocks, bytes] and gives [blocks, elements].
 #include <math.h>
 
-#include "onnx/narrow.h"
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/parts.h"
 
 static Node *bytes_at(Node *blocks, int offset, int count) {

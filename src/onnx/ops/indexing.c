@@ -1,8 +1,8 @@
 // Operators that move elements to or from places that data decides.
 #include <math.h>
 
-#include "onnx/compose.h"
-#include "onnx/narrow.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/narrow.h"
 
 static int axis_of(const Op *op, const Node *x) { return checked_axis(attr_int(op, "axis", 0), x->shape.rank); }
 

@@ -1,6 +1,6 @@
 // Products of 8-bit tensors, as int32 products of their levels less their zero points.
+#include "onnx/lower/window.h"
 #include "onnx/ops/quantized.h"
-#include "onnx/window.h"
 
 static Node *centered(Quantized q) {
   REQUIRE(dtype_is_byte(q.value->type), "an integer product takes int8 or uint8, not %s", dtype_name(q.value->type));

@@ -2,7 +2,7 @@
 #ifndef TERCEL_ONNX_OPS_INTEGERS_H
 #define TERCEL_ONNX_OPS_INTEGERS_H
 
-#include "onnx/compose.h"
+#include "onnx/lower/compose.h"
 
 Node *integer_is_above(Node *x, double bound);
 Node *integer_is_below(Node *x, double bound);

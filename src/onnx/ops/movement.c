@@ -1,6 +1,6 @@
 // Operators that move elements to places that sizes and attributes decide.
-#include "onnx/compose.h"
-#include "onnx/narrow.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/narrow.h"
 
 static Node *in_codes(Op *op, int index) { return tensor_codes(in_tensor(op, index)); }
 static void out_codes(Op *op, int index, Node *codes) {

@@ -1,5 +1,5 @@
 // Softmax and the normalisations.
-#include "onnx/compose.h"
+#include "onnx/lower/compose.h"
 
 enum { SOFTMAX, LOG_SOFTMAX, HARDMAX };
 

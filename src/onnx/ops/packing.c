@@ -1,5 +1,5 @@
 // Pack and Unpack. Groups of codes become numbers in some radix, and those numbers a stream of bits.
-#include "onnx/narrow.h"
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/parts.h"
 
 enum { MAX_RADIX = 256, MAX_GROUP_SIZE = 62 };

@@ -2,7 +2,7 @@
 #ifndef TERCEL_ONNX_OPS_PARTS_H
 #define TERCEL_ONNX_OPS_PARTS_H
 
-#include "onnx/compose.h"
+#include "onnx/lower/compose.h"
 
 Node *pick(Node *x, int axis, int64_t position);                    // without that axis
 Node *equal_part(Node *x, int axis, int part, int part_count);      // fails unless the parts are whole

@@ -1,8 +1,8 @@
 // Pools: a view with an axis for each of the window's, reduced over those.
 #include <math.h>
 
-#include "onnx/compose.h"
-#include "onnx/window.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/window.h"
 
 enum { POOL_MAX, POOL_AVERAGE, POOL_NORM };
 

@@ -1,8 +1,8 @@
 // Matrix products and convolutions.
 #include <math.h>
 
+#include "onnx/lower/window.h"
 #include "onnx/ops/parts.h"
-#include "onnx/window.h"
 
 static void lower_mat_mul(Op *op) { out(op, 0, g_cast(g_matmul(in(op, 0), in(op, 1)), in(op, 0)->type)); }
 

@@ -1,6 +1,6 @@
 // The com.microsoft operators that dequantise their inputs, apply a plain operator and quantise its result.
+#include "onnx/lower/window.h"
 #include "onnx/ops/quantized.h"
-#include "onnx/window.h"
 
 // The tensor at this input, which its scale and zero point follow.
 static Node *in_dequantized(Op *op, int index) {

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "onnx/narrow.h"
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/quantized.h"
 
 static bool is_narrow_integer(DType type) { return type == DT_U4 || type == DT_I4 || type == DT_U2 || type == DT_I2; }

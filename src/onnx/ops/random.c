@@ -4,7 +4,7 @@
 // A node with a seed ignores the clock, so a new session repeats its numbers.
 #include "onnx/ops/random.h"
 
-#include "onnx/narrow.h"
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/fourier.h"
 #include "onnx/ops/parts.h"
 

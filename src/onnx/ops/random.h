@@ -2,7 +2,7 @@
 #ifndef TERCEL_ONNX_OPS_RANDOM_H
 #define TERCEL_ONNX_OPS_RANDOM_H
 
-#include "onnx/lower.h"
+#include "onnx/lower/lower.h"
 
 // Float32 in [0, 1), fresh in each run. The streams of one node are independent.
 Node *random_fractions(Op *op, Shape shape, int stream);

@@ -1,8 +1,8 @@
 // Reductions, running totals and selections along an axis.
 #include <math.h>
 
-#include "onnx/compose.h"
-#include "onnx/functions.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/functions.h"
 
 typedef enum Reduction { SUM, PRODUCT, LEAST, GREATEST, MEAN, L1, SUM_SQUARE, L2, LOG_SUM, LOG_SUM_EXP } Reduction;
 

@@ -2,7 +2,7 @@
 #ifndef TERCEL_ONNX_OPS_SAMPLING_H
 #define TERCEL_ONNX_OPS_SAMPLING_H
 
-#include "onnx/compose.h"
+#include "onnx/lower/compose.h"
 
 typedef enum Filter { FILTER_NEAREST, FILTER_LINEAR, FILTER_CUBIC } Filter;
 // What lies beyond the ends. A mirror stands on the outer edges of the end elements, or on their centres.

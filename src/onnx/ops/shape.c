@@ -1,9 +1,9 @@
 // Operators that measure tensors, reshape them, or make them from sizes.
 #include <math.h>
 
-#include "onnx/compose.h"
-#include "onnx/lowering.h"
-#include "onnx/narrow.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/lowering.h"
+#include "onnx/lower/narrow.h"
 
 static void lower_identity(Op *op) { out_tensor(op, 0, in_tensor(op, 0)); }
 

@@ -1,7 +1,7 @@
 // DFT, STFT, the cosine windows and MelWeightMatrix.
 #include <math.h>
 
-#include "onnx/narrow.h"
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/fourier.h"
 #include "onnx/ops/parts.h"
 

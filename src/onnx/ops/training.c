@@ -1,5 +1,5 @@
 // Losses and optimisers.
-#include "onnx/compose.h"
+#include "onnx/lower/compose.h"
 
 typedef enum Reduction { REDUCTION_MEAN, REDUCTION_SUM, REDUCTION_NONE } Reduction;
 typedef enum OptimizerKind { ADAGRAD, ADAM, MOMENTUM } OptimizerKind;

@@ -1,6 +1,6 @@
 // Operators that put windows back into an image: Col2Im and MaxUnpool.
-#include "onnx/compose.h"
-#include "onnx/window.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/window.h"
 
 // Each pixel sums, over the taps, the one window that puts that tap on it.
 static void lower_col2im(Op *op) {

@@ -1,7 +1,7 @@
 // Operators that move an image's pixels by a computed grid: GridSample, AffineGrid and DeformConv.
+#include "onnx/lower/window.h"
 #include "onnx/ops/parts.h"
 #include "onnx/ops/sampling.h"
-#include "onnx/window.h"
 
 // From the range [-1, 1] to pixels.
 static Node *denormalized(Node *coordinate, Dim size, bool align_corners) {

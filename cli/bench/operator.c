@@ -1,0 +1,183 @@
+// The operators that tercel bench --op knows: their tensors, their node, and their results in float64.
+#include "bench/operator.h"
+
+#include <ctype.h>
+#include <math.h>
+
+static const double LAYER_NORM_EPSILON = 1e-5;
+
+static double at(const Problem *problem, int operand, int64_t index) {
+  return element_get(problem->operands[operand].value, (size_t)index);
+}
+
+static Operand input(const char *name, Shape shape, double scale) { return (Operand){name, shape, .scale = scale}; }
+static Operand constant(const char *name, Shape shape, double scale) {
+  return (Operand){name, shape, true, .scale = scale};
+}
+
+static void count_products(Problem *problem, double terms) {
+  problem->terms = terms;
+  problem->flops = 2 * terms * shape_elements(problem->result);
+}
+
+static void describe_matmul(Problem *problem) {
+  int64_t m = problem->sizes[0], n = problem->sizes[1], k = problem->sizes[2];
+  problem->op = "MatMul";
+  problem->operands[0] = input("x", (Shape){2, {m, k}}, 1);
+  problem->operands[1] = input("w", (Shape){2, {k, n}}, 3 / sqrt((double)k));
+  problem->result = (Shape){2, {m, n}};
+  count_products(problem, (double)k);
+}
+
+static double matmul_at(const Problem *problem, int64_t index) {
+  int64_t n = problem->sizes[1], k = problem->sizes[2];
+  double sum = 0;
+  for (int64_t i = 0; i < k; i++) sum += at(problem, 0, index / n * k + i) * at(problem, 1, i * n + index % n);
+  return sum;
+}
+
+static void describe_linear(Problem *problem) {
+  describe_matmul(problem);
+  problem->op = "Gemm";
+  problem->operands[1].is_constant = true;
+  if (problem->has_bias) problem->operands[2] = constant("bias", (Shape){1, {problem->sizes[1]}}, 1);
+}
+
+static double linear_at(const Problem *problem, int64_t index) {
+  return matmul_at(problem, index) + (problem->has_bias ? at(problem, 2, index % problem->sizes[1]) : 0);
+}
+
+static int64_t conv_stride(const Problem *problem) { return problem->sizes[6] ? problem->sizes[6] : 1; }
+
+static void describe_conv(Problem *problem) {
+  const int64_t *sizes = problem->sizes, filters = sizes[4], window = sizes[5], stride = conv_stride(problem);
+  int64_t margin = window / 2 * 2 - window;
+  double terms = (double)sizes[1] * (double)window * (double)window;
+  problem->op = "Conv";
+  problem->operands[0] = input("x", (Shape){4, {sizes[0], sizes[1], sizes[2], sizes[3]}}, 1);
+  problem->operands[1] = constant("w", (Shape){4, {filters, sizes[1], window, window}}, 3 / sqrt(terms));
+  if (problem->has_bias) problem->operands[2] = constant("bias", (Shape){1, {filters}}, 1);
+  problem->attributes[0] = (Attribute){"pads", 4, window / 2};
+  problem->attributes[1] = (Attribute){"strides", 2, stride};
+  problem->result = (Shape){4, {sizes[0], filters, (sizes[2] + margin) / stride + 1, (sizes[3] + margin) / stride + 1}};
+  count_products(problem, terms);
+}
+
+static double conv_at(const Problem *problem, int64_t index) {
+  const int64_t *sizes = problem->sizes, *result = problem->result.sizes, channels = sizes[1], window = sizes[5];
+  int64_t plane = index / (result[2] * result[3]), image = plane / result[1], filter = plane % result[1];
+  int64_t top = index / result[3] % result[2] * conv_stride(problem) - window / 2;
+  int64_t left = index % result[3] * conv_stride(problem) - window / 2, terms = channels * window * window;
+  double sum = problem->has_bias ? at(problem, 2, filter) : 0;
+  for (int64_t i = 0; i < terms; i++) {
+    int64_t channel = i / (window * window), y = top + i / window % window, x = left + i % window;
+    if (y >= 0 && y < sizes[2] && x >= 0 && x < sizes[3])
+      sum += at(problem, 0, ((image * channels + channel) * sizes[2] + y) * sizes[3] + x) *
+             at(problem, 1, filter * terms + i);
+  }
+  return sum;
+}
+
+static void describe_attention(Problem *problem) {
+  const int64_t *sizes = problem->sizes;
+  problem->op = "Attention";
+  problem->result = (Shape){4, {sizes[0], sizes[1], sizes[2], sizes[3]}};
+  problem->operands[0] = input("q", problem->result, 4); // so that the weights are far from even
+  problem->operands[1] = input("k", problem->result, 1);
+  problem->operands[2] = input("v", problem->result, 1);
+  problem->attributes[0] = (Attribute){"is_causal", 0, problem->is_causal};
+  count_products(problem, (double)sizes[2] * (problem->is_causal ? 1 : 2));
+  problem->terms = (double)sizes[2] * (double)sizes[3];
+}
+
+static double attention_at(const Problem *problem, int64_t index) {
+  int64_t tokens = problem->sizes[2], depth = problem->sizes[3], query = index / depth, first = query - query % tokens;
+  double sum = 0, total = 0;
+  for (int64_t key = first; key < (problem->is_causal ? query + 1 : first + tokens); key++) {
+    double score = 0;
+    for (int64_t i = 0; i < depth; i++) score += at(problem, 0, query * depth + i) * at(problem, 1, key * depth + i);
+    double weight = exp(score / sqrt((double)depth));
+    sum += weight * at(problem, 2, key * depth + index % depth);
+    total += weight;
+  }
+  return sum / total;
+}
+
+static void describe_on_rows(Problem *problem, const char *op) {
+  problem->op = op;
+  problem->result = (Shape){2, {problem->sizes[0], problem->sizes[1]}};
+  problem->operands[0] = input("x", problem->result, 4);
+  problem->terms = (double)problem->sizes[1];
+}
+
+static void describe_gather(Problem *problem) {
+  describe_on_rows(problem, "Gather");
+  problem->result.sizes[0] = problem->sizes[2];
+  problem->operands[1] = (Operand){"rows", {1, {problem->sizes[2]}}, .limit = problem->sizes[0]};
+  problem->terms = 1;
+  problem->read_elements = shape_elements(problem->result);
+}
+
+static double gather_at(const Problem *problem, int64_t index) {
+  int64_t width = problem->sizes[1];
+  return at(problem, 0, (int64_t)at(problem, 1, index / width) * width + index % width);
+}
+
+static void describe_transpose(Problem *problem) {
+  describe_on_rows(problem, "Transpose");
+  problem->result = (Shape){2, {problem->sizes[1], problem->sizes[0]}};
+  problem->terms = 1;
+}
+
+static double transpose_at(const Problem *problem, int64_t index) {
+  return at(problem, 0, index % problem->sizes[0] * problem->sizes[1] + index / problem->sizes[0]);
+}
+
+static void describe_softmax(Problem *problem) { describe_on_rows(problem, "Softmax"); }
+
+static double softmax_at(const Problem *problem, int64_t index) {
+  int64_t width = problem->sizes[1];
+  double total = 0;
+  for (int64_t i = 0; i < width; i++) total += exp(at(problem, 0, index - index % width + i));
+  return exp(at(problem, 0, index)) / total;
+}
+
+static void describe_layer_norm(Problem *problem) {
+  describe_on_rows(problem, "LayerNormalization");
+  problem->operands[1] = constant("scale", (Shape){1, {problem->sizes[1]}}, 1);
+  if (problem->has_bias) problem->operands[2] = constant("bias", (Shape){1, {problem->sizes[1]}}, 1);
+}
+
+static double layer_norm_at(const Problem *problem, int64_t index) {
+  int64_t width = problem->sizes[1], column = index % width;
+  double mean = 0, variance = 0;
+  for (int64_t i = 0; i < width; i++) mean += at(problem, 0, index - column + i) / (double)width;
+  for (int64_t i = 0; i < width; i++) variance += pow(at(problem, 0, index - column + i) - mean, 2) / (double)width;
+  double normal = (at(problem, 0, index) - mean) / sqrt(variance + LAYER_NORM_EPSILON);
+  return normal * at(problem, 1, column) + (problem->has_bias ? at(problem, 2, column) : 0);
+}
+
+static const Operator OPERATORS[] = {
+    {"Linear", "MxNxK", "128x3072x768", 3, 3, describe_linear, linear_at},
+    {"MatMul", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul, matmul_at},
+    {"Conv", "BATCHxCHANNELSxHEIGHTxWIDTHxFILTERSxWINDOW[xSTRIDE]", "1x64x56x56x64x3", 6, 7, describe_conv, conv_at},
+    {"Attention", "BATCHxHEADSxTOKENSxDEPTH", "1x12x512x64", 4, 4, describe_attention, attention_at},
+    {"Gather", "ROWSxWIDTHxTAKEN", "4x65536x1", 3, 3, describe_gather, gather_at},
+    {"Transpose", "ROWSxWIDTH", "4096x4096", 2, 2, describe_transpose, transpose_at},
+    {"Softmax", "ROWSxWIDTH", "4096x4096", 2, 2, describe_softmax, softmax_at},
+    {"LayerNormalization", "ROWSxWIDTH", "4096x4096", 2, 2, describe_layer_norm, layer_norm_at},
+};
+
+static bool is_same_word(const char *a, const char *b) {
+  for (; *a && tolower((unsigned char)*a) == tolower((unsigned char)*b); a++) b++;
+  return !*a && !*b;
+}
+
+Failure operator_named(const char *name, const Operator **found) {
+  for (*found = OPERATORS; *found < OPERATORS + COUNT_OF(OPERATORS); ++*found)
+    if (is_same_word(name, (*found)->name)) return NULL;
+  Failure failure = text_of("unknown operator '%s'. These are known, each with its --size:", name);
+  for (size_t i = 0; i < COUNT_OF(OPERATORS); i++)
+    append(&failure, "\n  %-18s %s", OPERATORS[i].name, OPERATORS[i].form);
+  return failure;
+}

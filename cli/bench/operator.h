@@ -1,0 +1,51 @@
+// The operators that tercel bench --op knows: their tensors, their node, and their results in float64.
+#ifndef TERCEL_CLI_BENCH_OPERATOR_H
+#define TERCEL_CLI_BENCH_OPERATOR_H
+
+#include "formats/element.h"
+
+enum { MAX_OPERANDS = 3, MAX_SIZES = 7 };
+
+typedef struct Operand {
+  const char *name;
+  Shape shape;
+  bool is_constant;
+  double scale;  // floats are uniform within this of 0
+  int64_t limit; // if not 0, it holds indices below this instead
+  tercel_value *value;
+} Operand;
+
+typedef struct Attribute {
+  const char *name;
+  int count; // 0 for a single number; otherwise the number is repeated as a list
+  int64_t number;
+} Attribute;
+
+// One operator at one size.
+typedef struct Problem {
+  int64_t sizes[MAX_SIZES];
+  bool has_bias, is_causal;
+  // From Operator.describe.
+  const char *op;
+  Operand operands[MAX_OPERANDS]; // up to the first without a name
+  Attribute attributes[2];        // likewise
+  Shape result;
+  double terms;         // that the reference adds up for one element
+  double flops;         // of the products; 0 if it has none
+  double read_elements; // 0 if it reads its operands whole
+} Problem;
+
+typedef struct Operator {
+  const char *name, *form, *example; // the last two are of --size
+  int least_sizes, most_sizes;       // those left out are 0
+  void (*describe)(Problem *problem);
+  double (*reference)(const Problem *problem, int64_t index);
+} Operator;
+
+// operator.c
+Failure operator_named(const char *name, const Operator **found); // in any letter case
+
+// operator_model.c
+uint8_t *problem_model(const Problem *problem, tercel_type type, size_t *size); // an ONNX file; the caller frees it
+
+#endif

@@ -1,0 +1,105 @@
+// What a kernel computes and moves, for the profile.
+#include <math.h>
+
+#include "api/report/report.h"
+#include "plan/memory_plan.h"
+
+static double body_points(const Body *body, const int64_t *sizes) {
+  double points = 1;
+  for (int axis = 0; axis < body->axis_count; axis++) points *= (double)dim_evaluate(body->axes[axis].extent, sizes);
+  return points;
+}
+
+static double step_flops(const Step *step, const int64_t *sizes) {
+  if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
+    double length = (double)dim_evaluate(step->line.length, sizes);
+    return (double)dim_evaluate(step->line.rows, sizes) * length * (step->kind == STEP_SORT ? log2(length) : 1);
+  }
+  const Body *body = &step->body;
+  double points = body_points(body, sizes);
+  if (step->kind == STEP_MATMUL || step->kind == STEP_CONV)
+    return 2 * points * (double)dim_evaluate(step->product.depth, sizes);
+  if (step->kind == STEP_ATTENTION) {
+    double width = (double)dim_evaluate(body->axes[body->axis_count - 1].extent, sizes);
+    double scores = points / width * (double)dim_evaluate(step->attention.keys, sizes);
+    return 2 * scores * ((double)dim_evaluate(step->attention.depth, sizes) + width);
+  }
+  int operations = 0;
+  for (int i = 0; i < body->exprs.count; i++)
+    operations += body->exprs.items[i]->kind == EXPR_MAP || body->exprs.items[i]->kind == EXPR_REDUCE;
+  return points * operations;
+}
+
+typedef struct BufferUse {
+  const Buffer *buffer;
+  bool is_written;
+} BufferUse;
+
+typedef struct BufferUses {
+  Arena *arena;
+  LIST(BufferUse) list;
+} BufferUses;
+
+static void note_buffer(void *context, Buffer *buffer, bool written) {
+  BufferUses *uses = context;
+  for (int i = 0; i < uses->list.count; i++)
+    if (uses->list.items[i].buffer == buffer && uses->list.items[i].is_written == written) return;
+  LIST_PUSH(uses->arena, &uses->list, (BufferUse){buffer, written});
+}
+
+static double body_reach(const Body *body, BufferUse use, const int64_t *sizes) {
+  int accesses = 0;
+  for (int i = 0; !use.is_written && i < body->exprs.count; i++) accesses += body->exprs.items[i]->buffer == use.buffer;
+  for (int i = 0; use.is_written && i < body->stores.count; i++) accesses += body->stores.items[i].buffer == use.buffer;
+  return accesses * body_points(body, sizes);
+}
+
+// The elements that the step asks of the buffer, with repeats. A gather or a slice asks for only part of it.
+static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) {
+  if (step->kind == STEP_SCAN || step->kind == STEP_SORT) return INFINITY;
+  double reach = body_reach(&step->body, use, sizes);
+  if (step->prologue) reach += body_reach(&step->prologue->body, use, sizes);
+  if (use.is_written || step->kind == STEP_MAP || step->kind == STEP_SCATTER) return reach;
+  if (step->kind != STEP_ATTENTION) return reach > 0 ? reach : INFINITY;
+  double extents[4], keys = (double)dim_evaluate(step->attention.keys, sizes);
+  for (int axis = 0; axis < 4; axis++) extents[axis] = (double)dim_evaluate(step->body.axes[axis].extent, sizes);
+  double depth = (double)dim_evaluate(step->attention.depth, sizes), per_head = 0;
+  if (use.buffer == step->attention.q.buffer) per_head += extents[2] * depth;
+  if (use.buffer == step->attention.k.buffer) per_head += keys * depth;
+  if (use.buffer == step->attention.v.buffer) per_head += keys * extents[3];
+  return reach + body_reach(&step->attention.bias_body, use, sizes) + extents[0] * extents[1] * per_head;
+}
+
+static void write_buffer(Json *json, BufferUse use, const int64_t *sizes) {
+  static const char *const KINDS[] = {"input", "output", "weight", "temporary"};
+  const Buffer *buffer = use.buffer;
+  json_open(json, NULL, '{');
+  json_string(json, "kind", KINDS[buffer->kind]);
+  json_string(json, "type", dtype_name(buffer->type));
+  json_open(json, "shape", '[');
+  for (int axis = 0; axis < buffer->shape.rank; axis++)
+    json_integer(json, NULL, dim_evaluate(buffer->shape.dims[axis], sizes));
+  json_close(json, ']');
+  json_integer(json, "count", dim_evaluate(buffer->count, sizes));
+  json_boolean(json, "written", use.is_written);
+  json_close(json, '}');
+}
+
+void report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_charged) {
+  BufferUses uses = {.arena = json->text.arena};
+  double flops = 0, bytes = 0;
+  for (int i = 0; i <= steps[0]->companions; i++) {
+    step_visit_buffers(steps[i], note_buffer, &uses);
+    flops += step_flops(steps[i], sizes);
+  }
+  json_open(json, "buffers", '[');
+  for (const BufferUse *use = uses.list.items; use < uses.list.items + uses.list.count; use++) {
+    write_buffer(json, *use, sizes);
+    double reach = 0;
+    for (int i = 0; i <= steps[0]->companions; i++) reach += step_reach(steps[i], *use, sizes);
+    bytes += fmin(reach * dtype_size(use->buffer->type), (double)buffer_bytes(use->buffer, sizes));
+  }
+  json_close(json, ']');
+  json_integer(json, "flops", is_charged ? (int64_t)fmin(flops, 9e18) : 0);
+  json_integer(json, "bytes", is_charged ? (int64_t)bytes : 0);
+}

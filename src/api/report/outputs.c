@@ -1,0 +1,105 @@
+// The report of the types and shapes that lowering finds for a model's outputs, with no run.
+#include "api/report/report.h"
+#include "onnx/lower/segment.h"
+
+// Lowering needs a value for each open size, and may take either side of a comparison with it. So a size counts as
+// fixed only if it is the same for a large and for a small value.
+enum { LARGE_SIZE = 256, SMALL_SIZE = 32 };
+
+typedef struct Trial {
+  Arena *arena;
+  const Session *session;
+  int64_t open_size;
+  LiveValue **live; // by the model's numbers for its values
+  OnnxType *types;  // of the outputs
+} Trial;
+
+static bool describe(void *context, int value, LiveValue *live) {
+  const LiveValue *known = ((const Trial *)context)->live[value];
+  if (known) *live = *known;
+  return known;
+}
+
+static const void *refuse_contents(void *context, int value) {
+  (void)context, (void)value;
+  fail(ERROR_INTERNAL, "the contents of a value are known only in a run");
+}
+
+static void add_input(Trial *trial, const Port *port) {
+  const OnnxType *type = &port->required;
+  if (type->rank < 0 || !type->element) fail(ERROR_MODEL, "an input has no type or no shape");
+  LiveValue *live = trial->live[port->value] = NEW(trial->arena, LiveValue, 1);
+  *live = (LiveValue){.is_tensor = !type->is_sequence, .type = type->element, .rank = type->rank};
+  for (int axis = 0; axis < type->rank; axis++) {
+    live->sizes[axis] = type->sizes[axis] < 0 ? trial->open_size : type->sizes[axis];
+    live->symbols[axis] = port->symbols[axis];
+  }
+}
+
+// The name of an input's size that equals this one, or NULL.
+static const char *symbol_for(const Trial *trial, const Segment *segment, Dim size) {
+  for (const SegmentInput *input = segment->inputs.items; input < segment->inputs.items + segment->inputs.count;
+       input++)
+    for (int axis = 0; axis < input->shape.rank; axis++) {
+      const char *symbol = trial->live[input->value]->symbols[axis];
+      if (symbol && *symbol && dim_same(input->shape.dims[axis], size)) return symbol;
+    }
+  return NULL;
+}
+
+static OnnxType type_of(const Trial *trial, const Segment *segment, const SegmentOutput *output) {
+  OnnxType type = {.element = output->type, .rank = output->shape.rank};
+  for (int axis = 0; axis < type.rank; axis++) {
+    Dim size = output->shape.dims[axis];
+    type.sizes[axis] = dim_is_const(size) ? size.constant : -1;
+    type.symbols[axis] = dim_is_const(size) ? NULL : symbol_for(trial, segment, size);
+  }
+  return type;
+}
+
+// What follows the first segment depends on data.
+static void lower_first_segment(void *context) {
+  Trial *trial = context;
+  const Session *session = trial->session;
+  for (int i = 0; i < session->needed_inputs.count; i++) add_input(trial, session->needed_inputs.items[i]);
+  SegmentRequest request = {session->model, session->model->graph, 0, trial, describe, refuse_contents};
+  const Segment *segment = segment_lower(trial->arena, &request);
+  for (int i = 0; i < segment->outputs.count; i++)
+    for (int k = 0; k < session->outputs.count; k++)
+      if (session->outputs.items[k].value == segment->outputs.items[i].value)
+        trial->types[k] = type_of(trial, segment, &segment->outputs.items[i]);
+}
+
+// An output's element type stays DT_NONE if it was not found.
+static const OnnxType *try_size(Arena *arena, const Session *session, int64_t open_size) {
+  Trial trial = {arena, session, open_size, NEW(arena, LiveValue *, session->model->values.count),
+                 NEW(arena, OnnxType, session->outputs.count)};
+  Error ignored;
+  if (session->model->graph->node_count) try_call(lower_first_segment, &trial, &ignored);
+  return trial.types;
+}
+
+static OnnxType common_type(const OnnxType *large, const OnnxType *small) {
+  OnnxType type = large->element ? *large : *small;
+  bool has_both = large->element && small->element;
+  if (!type.element || (has_both && large->rank != small->rank)) type.rank = -1;
+  for (int axis = 0; axis < type.rank; axis++) {
+    if (!has_both || large->sizes[axis] != small->sizes[axis]) type.sizes[axis] = -1;
+    if (!has_both || large->symbols[axis] != small->symbols[axis]) type.symbols[axis] = NULL;
+  }
+  return type;
+}
+
+void report_outputs(Json *json, const Session *session) {
+  const OnnxType *large = try_size(json->text.arena, session, LARGE_SIZE);
+  const OnnxType *small = try_size(json->text.arena, session, SMALL_SIZE);
+  json_open(json, "outputs", '[');
+  for (int i = 0; i < session->outputs.count; i++) {
+    OnnxType type = common_type(&large[i], &small[i]);
+    json_open(json, NULL, '{');
+    json_string(json, "name", session->outputs.items[i].name);
+    report_tensor_type(json, &type);
+    json_close(json, '}');
+  }
+  json_close(json, ']');
+}

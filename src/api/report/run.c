@@ -1,0 +1,128 @@
+// The reports of what a run did: its kernels, their cost and their code.
+#include "api/report/report.h"
+#include "runtime/station.h"
+
+typedef struct Writer {
+  Json *json;
+  Arena *scratch;
+  const Context *context;
+  RunTopic topic;
+  Table weights_seen;
+  int64_t kernel_count, weight_bytes, arena_bytes;
+  double microseconds;
+} Writer;
+
+static void write_kernel(Writer *writer, const Use *use, const KernelInfo *kernels, int index) {
+  Json *json = writer->json;
+  const KernelInfo *kernel = &kernels[index];
+  const Step *step = use->variant->plan->steps.items[kernel->step];
+  json_string(json, "name", kernel->name);
+  if (writer->topic == TOPIC_CODE) {
+    json_string(json, "code", kernel->code);
+    return;
+  }
+  json_string(json, "step", step_kind_name(step->kind));
+  json_open(json, "nodes", '[');
+  for (int i = 0; i < step->origins.count; i++) json_string(json, NULL, step->origins.items[i]);
+  json_close(json, ']');
+  json_integer(json, "shared_bytes", kernel->shared_bytes);
+  if (writer->topic != TOPIC_PROFILE) return;
+  json_decimal(json, "microseconds", use->microseconds[index]);
+  json_integer(json, "calls", use->calls);
+  const KernelInfo *all;
+  bool is_last =
+      index + 1 == writer->context->device->ops->kernels(use->variant->program, &all) || kernel[1].step != kernel->step;
+  report_cost(json, use->variant->plan->steps.items + kernel->step, use->latest->sizes, is_last);
+  writer->microseconds += use->microseconds[index];
+}
+
+static void count_weights(Writer *writer, const Variant *variant) {
+  for (int i = 0; i < variant->plan->buffers.count; i++) {
+    const Buffer *buffer = variant->plan->buffers.items[i];
+    uint64_t address[] = {(uintptr_t)variant->weights[i].block, variant->weights[i].offset};
+    if (buffer->kind != BUFFER_WEIGHT || table_get(&writer->weights_seen, address, sizeof address)) continue;
+    table_put(writer->scratch, &writer->weights_seen, address, sizeof address, writer);
+    writer->weight_bytes += (int64_t)buffer_bytes(buffer, NULL);
+  }
+}
+
+static int64_t arena_bytes(const Writer *writer, const Use *use) {
+  if (!use->latest && use->variant->size_count) return 0;
+  Layout *layout = layout_create(writer->scratch, use->variant->plan);
+  layout_fit(layout, use->latest ? use->latest->sizes : NULL);
+  return (int64_t)layout->bytes;
+}
+
+static void write_segment(Writer *writer, const Use *use) {
+  Json *json = writer->json;
+  const Variant *variant = use->variant;
+  json_open(json, NULL, '{');
+  if (writer->topic == TOPIC_CODE) {
+    Text dump = {.arena = writer->scratch};
+    plan_dump(&dump, variant->plan);
+    json_string(json, "plan", text_string(&dump));
+  } else {
+    int64_t bytes = arena_bytes(writer, use);
+    json_string(json, "graph", variant->graph->name ? variant->graph->name : "");
+    json_integer(json, "first_node", variant->first_node);
+    json_integer(json, "end_node", variant->segment->end_node);
+    json_boolean(json, "specialized", variant->is_specialized);
+    json_integer(json, "arena_bytes", bytes);
+    writer->arena_bytes = MAX(writer->arena_bytes, bytes);
+    count_weights(writer, variant);
+  }
+  const KernelInfo *kernels = NULL;
+  int count = variant->program ? writer->context->device->ops->kernels(variant->program, &kernels) : 0;
+  json_open(json, "kernels", '[');
+  for (int i = 0; i < count; i++) {
+    json_open(json, NULL, '{');
+    write_kernel(writer, use, kernels, i);
+    json_close(json, '}');
+  }
+  json_close(json, ']');
+  json_close(json, '}');
+  writer->kernel_count += count;
+}
+
+static void write_host_step(Json *json, const OnnxNode *node) {
+  json_open(json, NULL, '{');
+  json_string(json, "node", node->name);
+  json_string(json, "op", node->op);
+  json_close(json, '}');
+}
+
+static void write_steps(Writer *writer, bool on_host) {
+  const Context *context = writer->context;
+  json_open(writer->json, on_host ? "host_steps" : "segments", '[');
+  for (int i = 0; i < context->stations.count; i++) {
+    const Station *station = context->stations.items[i];
+    for (const Use *use = station->uses; use < station->uses + station->use_count; use++) {
+      if (use->walk != context->walk || use->variant->is_host_step != on_host) continue;
+      if (on_host) {
+        write_host_step(writer->json, &station->graph->nodes[station->node]);
+        break;
+      }
+      write_segment(writer, use);
+    }
+  }
+  json_close(writer->json, ']');
+}
+
+void report_run(Json *json, Context *context, RunTopic topic) {
+  const Session *session = context->session;
+  const OnnxGraph *graph = session->model->graph;
+  if (!context->walk && graph->node_count) station_at(context, graph, 0); // what opening compiled is there
+  Writer writer = {.json = json, .scratch = json->text.arena, .context = context, .topic = topic};
+  write_steps(&writer, false);
+  if (topic == TOPIC_CODE) return;
+  write_steps(&writer, true);
+  json_string(json, "provider", session->device->provider);
+  json_string(json, "device", session->device->name);
+  json_string(json, "driver", session->device->driver);
+  json_string(json, "target", session->device->target.name);
+  json_string(json, "precision", precision_name(session->settings.precision));
+  json_integer(json, "kernel_count", writer.kernel_count);
+  json_integer(json, "weight_bytes", writer.weight_bytes);
+  json_integer(json, "arena_bytes", writer.arena_bytes);
+  if (topic == TOPIC_PROFILE) json_decimal(json, "microseconds", writer.microseconds);
+}

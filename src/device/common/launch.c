@@ -1,0 +1,114 @@
+// A launch at given sizes and memory, as plain numbers.
+#include "device/common/launch.h"
+
+#include <string.h>
+
+static bool all_constant(const Dim *dims, int count) {
+  for (int i = 0; i < count; i++)
+    if (!dim_is_const(dims[i])) return false;
+  return true;
+}
+
+static bool follows_sizes(const Launch *launch) {
+  for (int i = 0; i < launch->maps.count; i++) {
+    const LaunchMap *map = &launch->maps.items[i];
+    if (!dim_is_const(map->offset_bytes) || !all_constant(map->sizes, KIR_MAX_MAP_RANK) ||
+        !all_constant(map->stride_bytes, KIR_MAX_MAP_RANK) || !all_constant(map->lower_corner, 2) ||
+        !all_constant(map->upper_corner, 2))
+      return true;
+  }
+  return !all_constant(launch->grid, 3) || !all_constant(launch->params.items, launch->params.count);
+}
+
+BoundLaunch *launches_create(Arena *arena, const KernelSet *set) {
+  BoundLaunch *all = NEW(arena, BoundLaunch, set->launches.count);
+  for (int i = 0; i < set->launches.count; i++) {
+    const Launch *launch = &set->launches.items[i];
+    const KirKernel *kernel = set->kernels.items[launch->kernel];
+    CHECK(launch->maps.count == kernel->maps.count && launch->buffers.count == kernel->buffers.count &&
+          launch->params.count == kernel->params.count);
+    all[i] = (BoundLaunch){.launch = launch,
+                           .kernel = kernel,
+                           .follows_sizes = follows_sizes(launch),
+                           .maps = NEW(arena, BoundMap, launch->maps.count),
+                           .buffers = NEW(arena, Memory, launch->buffers.count),
+                           .params = NEW(arena, int64_t, launch->params.count)};
+  }
+  return all;
+}
+
+static Memory memory_of(int buffer, Binding binding, const LaunchMemory *own) {
+  switch (buffer) {
+  case LAUNCH_STATUS: return own->status;
+  case LAUNCH_SCRATCH: return own->scratch;
+  case LAUNCH_COUNTERS: return own->counters;
+  case LAUNCH_CLOCKS: return own->clocks;
+  case LAUNCH_SIZES: return own->sizes;
+  default: return binding.buffers[buffer];
+  }
+}
+
+static BoundMap bind_map(const LaunchMap *map, const KirTensorMap *form, Binding binding, const LaunchMemory *own) {
+  BoundMap bound = {.memory = memory_of(map->buffer, binding, own)};
+  bound.memory.offset += (size_t)dim_evaluate(map->offset_bytes, binding.sizes);
+  for (int axis = 0; axis < form->rank; axis++) {
+    bound.sizes[axis] = dim_evaluate(map->sizes[axis], binding.sizes);
+    if (axis) bound.stride_bytes[axis] = dim_evaluate(map->stride_bytes[axis], binding.sizes);
+  }
+  for (int axis = 0; form->is_im2col && axis < 2; axis++) {
+    bound.lower_corner[axis] = dim_evaluate(map->lower_corner[axis], binding.sizes);
+    bound.upper_corner[axis] = dim_evaluate(map->upper_corner[axis], binding.sizes);
+    bound.traversal_stride[axis] = map->traversal_stride[axis];
+  }
+  return bound;
+}
+
+static bool replace(void *old, const void *new, size_t bytes) {
+  if (!memcmp(old, new, bytes)) return false;
+  memcpy(old, new, bytes);
+  return true;
+}
+
+static int64_t within(int64_t value, int64_t low, int64_t high, const char *what, const KirKernel *kernel) {
+  if (value < low || value > high)
+    fail(ERROR_UNSUPPORTED, "the tensors' sizes do not suit kernel %s: %s is %lld, outside %lld to %lld", kernel->name,
+         what, (long long)value, (long long)low, (long long)high);
+  return value;
+}
+
+bool launch_bind(BoundLaunch *bound, Binding binding, const LaunchMemory *own) {
+  const Launch *launch = bound->launch;
+  const KirKernel *kernel = bound->kernel;
+  bool changed = false;
+  for (int axis = 0; axis < 3; axis++) {
+    int64_t groups = dim_evaluate(launch->grid[axis], binding.sizes);
+    groups = within(groups, 1, axis ? UINT16_MAX : INT32_MAX, "a side of its grid", kernel);
+    changed |= replace(&bound->grid[axis], &groups, sizeof groups);
+  }
+  for (int i = 0; i < launch->maps.count; i++) {
+    BoundMap map = bind_map(&launch->maps.items[i], &kernel->maps.items[i], binding, own);
+    changed |= replace(&bound->maps[i], &map, sizeof map);
+  }
+  for (int i = 0; i < launch->buffers.count; i++) {
+    Memory memory = memory_of(launch->buffers.items[i], binding, own);
+    changed |= replace(&bound->buffers[i], &memory, sizeof memory);
+  }
+  for (int i = 0; i < launch->params.count; i++) {
+    int64_t value = dim_evaluate(launch->params.items[i], binding.sizes);
+    if (kernel->params.items[i] == KIR_I32) value = within(value, INT32_MIN, UINT32_MAX, "a 32-bit argument", kernel);
+    changed |= replace(&bound->params[i], &value, sizeof value);
+  }
+  return changed;
+}
+
+bool launch_sizes_bind(const KernelSet *set, const int64_t *sizes, int64_t *shared) {
+  bool changed = false;
+  for (int i = 0; i < set->sizes.count; i++) {
+    int64_t value = dim_evaluate(set->sizes.items[i].dim, sizes);
+    if (set->sizes.items[i].type == KIR_I32 && (value < INT32_MIN || value > UINT32_MAX))
+      fail(ERROR_UNSUPPORTED, "the tensors' sizes do not suit the kernels: %lld does not fit 32 bits",
+           (long long)value);
+    changed |= replace(&shared[i], &value, sizeof value);
+  }
+  return changed;
+}

@@ -1,0 +1,36 @@
+// A launch at given sizes and memory, as plain numbers.
+#ifndef TERCEL_DEVICE_COMMON_LAUNCH_H
+#define TERCEL_DEVICE_COMMON_LAUNCH_H
+
+#include "device/device.h"
+#include "kernels/kernels.h"
+
+// What stands for LAUNCH_STATUS and its fellows.
+typedef struct LaunchMemory {
+  Memory status, scratch, counters, clocks, sizes;
+} LaunchMemory;
+
+typedef struct BoundMap {
+  Memory memory;                                                   // with the map's offset added
+  int64_t sizes[KIR_MAX_MAP_RANK], stride_bytes[KIR_MAX_MAP_RANK]; // the first stride is 0
+  int64_t lower_corner[2], upper_corner[2], traversal_stride[2];   // of an im2col map
+} BoundMap;
+
+typedef struct BoundLaunch {
+  const Launch *launch;
+  const KirKernel *kernel;
+  bool follows_sizes; // or else only other memory can change it
+  int64_t grid[3];
+  BoundMap *maps; // these three are as long as the launch's lists
+  Memory *buffers;
+  int64_t *params;
+} BoundLaunch;
+
+// One for each of set->launches, not yet bound.
+BoundLaunch *launches_create(Arena *arena, const KernelSet *set);
+// Returns whether anything differs from the last binding. Fails if the grid or a param does not fit.
+bool launch_bind(BoundLaunch *bound, Binding binding, const LaunchMemory *own);
+// Updates the contents of LAUNCH_SIZES, and returns whether they differ. Fails if one does not fit.
+bool launch_sizes_bind(const KernelSet *set, const int64_t *sizes, int64_t *shared);
+
+#endif

@@ -1,0 +1,231 @@
+// Carries out the instructions of a routine.
+#include "device/cpu/evaluator.h"
+
+#include <string.h>
+
+#include "device/cpu/access.h"
+
+size_t evaluator_scratch_bytes(const Routine *routine) {
+  int64_t slot_bytes = round_up(routine->instructions.count * (int64_t)sizeof(Slot), 64);
+  return (size_t)routine->register_count * REGISTER_BYTES + (size_t)slot_bytes;
+}
+
+Evaluator evaluator_start(const Routine *routine, const Run *run, void *scratch) {
+  Slot *slots = (Slot *)((char *)scratch + (size_t)routine->register_count * REGISTER_BYTES);
+  return (Evaluator){
+      .routine = routine, .run = run, .registers = scratch, .slots = slots, .starts_rows = true, .storing = true};
+}
+
+static const Index *index_operand(const Evaluator *evaluator, const Instruction *instruction, int place) {
+  return &evaluator->slots[instruction->operands[place]].index;
+}
+
+// NULL for an optional operand that is absent.
+static const Value *value_operand(const Evaluator *evaluator, const Instruction *instruction, int place) {
+  return place < instruction->operand_count ? &evaluator->slots[instruction->operands[place]].value : NULL;
+}
+
+static Index axis_index(const Evaluator *evaluator, int axis) {
+  return (Index){.base = evaluator->point[axis],
+                 .across = axis == evaluator->routine->across && evaluator->extent.columns > 1,
+                 .down = axis == evaluator->routine->down && evaluator->extent.rows > 1};
+}
+
+static Index bind(const Evaluator *evaluator, const Instruction *instruction, char *home) {
+  bool bad = false;
+  Index index =
+      index_from_data(evaluator->slots[instruction->operands[0]].value, index_operand(evaluator, instruction, 1),
+                      value_operand(evaluator, instruction, 2), evaluator->extent, home, &bad);
+  if (bad) atomic_store(evaluator->run->bad_index, true);
+  return index;
+}
+
+static Value index_as_value(const Index *index, Extent extent, char *home) {
+  extent = extent_where(extent, index_varies(index));
+  index_spell_out(index, extent, (int64_t *)home);
+  return value_of_tile(dense_tile(home, extent, 8));
+}
+
+static Access access_of(const Evaluator *evaluator, const Instruction *instruction) {
+  const Buffer *buffer = instruction->memory.buffer;
+  return (Access){evaluator->run->simd, evaluator->run->buffers[buffer->id],
+                  buffer->type,         index_operand(evaluator, instruction, 0),
+                  evaluator->extent,    evaluator->registers};
+}
+
+static void store(const Evaluator *evaluator, const Instruction *instruction) {
+  Access access = access_of(evaluator, instruction);
+  Value value = evaluator->slots[instruction->operands[1]].value;
+  if (evaluator->routine->ordered)
+    access_scatter(&access, value, instruction->memory.combine);
+  else
+    access_store(&access, value);
+}
+
+// The memory that a result is about to be stored to, if its layout allows that; otherwise the register.
+static Tile destination(const Evaluator *evaluator, const Instruction *map, unsigned varies, char *home) {
+  Tile tile = dense_tile(home, extent_where(evaluator->extent, varies), map->size);
+  if (map->map.store == NO_OPERAND || !evaluator->storing) return tile;
+  const Index *index = &evaluator->slots[map->map.store_index].index;
+  if (!index_is_linear(index) || index->across != 1 || index_varies(index) != varies) return tile;
+  const Buffer *buffer = evaluator->routine->instructions.items[map->map.store].memory.buffer;
+  tile.data = evaluator->run->buffers[buffer->id] + index->base * map->size;
+  tile.pitch = (ptrdiff_t)index->down * map->size;
+  return tile;
+}
+
+static Value map(const Evaluator *evaluator, const Instruction *instruction, char *home) {
+  Value operands[3];
+  unsigned varies = 0;
+  for (int i = 0; i < instruction->operand_count; i++) {
+    operands[i] = evaluator->slots[instruction->operands[i]].value;
+    varies |= value_varies(operands[i]);
+  }
+  Tile tile = destination(evaluator, instruction, varies, home);
+  Value result = value_of_tile(tile);
+  // Rows that follow one another without a gap make one long row.
+  bool gapless = tile.rows > 1 && tile.pitch == (ptrdiff_t)tile.columns * instruction->size;
+  for (int i = 0; gapless && i < instruction->operand_count; i++) {
+    ptrdiff_t size = evaluator->routine->instructions.items[instruction->operands[i]].size;
+    unsigned own = value_varies(operands[i]);
+    gapless = !own || (own == varies && operands[i].pitch == tile.columns * size);
+  }
+  if (gapless) {
+    tile = (Tile){tile.data, 0, 1, tile.rows * tile.columns};
+    for (int i = 0; i < instruction->operand_count; i++) operands[i].wide = operands[i].pitch != 0;
+  }
+  operation_apply(&instruction->map.operation, &tile, operands);
+  return result;
+}
+
+static Value shifted(Value value, int rows, int columns, int size) {
+  value.data += rows * value.pitch + (value.wide ? (ptrdiff_t)columns * size : 0);
+  return value;
+}
+
+// Combines the two halves of a tile until one row or one column is left. That is pairwise summation.
+static Value fold(const Instruction *reduce, Value value, Extent extent, bool across, Tile work) {
+  for (int count = across ? extent.columns : extent.rows; count > 1; count /= 2) {
+    int half = count / 2, size = reduce->size;
+    Value second = shifted(value, across ? 0 : half, across ? half : 0, size);
+    Value odd = shifted(value, across ? 0 : count - 1, across ? count - 1 : 0, size);
+    work.rows = across ? extent.rows : half;
+    work.columns = across ? half : extent.columns;
+    operation_apply(&reduce->map.operation, &work, (Value[]){value, second});
+    value = (Value){work.data, work.pitch, true};
+    *(across ? &work.columns : &work.rows) = 1;
+    if (count % 2) operation_apply(&reduce->map.operation, &work, (Value[]){value, odd});
+  }
+  return value;
+}
+
+static Value fold_across(const Simd *simd, const Instruction *reduce, Value value, Extent extent, Tile *work) {
+  MapOp op = reduce->map.operation.op;
+  if (reduce->map.operation.type != DT_F32 || !value.wide || (op != MAP_ADD && op != MAP_MAX))
+    return fold(reduce, value, extent, true, *work);
+  for (int row = 0; row < extent.rows; row++) {
+    const LooseFloat *elements = (const LooseFloat *)(value.data + row * value.pitch);
+    ((float *)work->data)[row] = (op == MAP_ADD ? simd->sum : simd->maximum)(elements, extent.columns);
+  }
+  work->pitch = sizeof(float);
+  return (Value){work->data, work->pitch, false};
+}
+
+// Float sums are carried from tile to tile in double precision, in the second half of their register.
+static void accumulate(const Instruction *reduce, Tile total, Value part, bool first) {
+  bool is_sum = reduce->map.operation.type == DT_F32 && reduce->map.operation.op == MAP_ADD;
+  if (!is_sum && !first) {
+    operation_apply(&reduce->map.operation, &total, (Value[]){value_of_tile(total), part});
+    return;
+  }
+  double *sums = (double *)total.data + TILE_ELEMENTS;
+  for (int row = 0, at = 0; row < total.rows; row++) {
+    for (int column = 0; column < total.columns; column++, at++) {
+      const char *element = shifted(part, row, column, reduce->size).data;
+      if (is_sum) {
+        sums[at] = (first ? 0 : sums[at]) + *(const LooseFloat *)element;
+        ((float *)total.data)[at] = (float)sums[at];
+      } else {
+        memcpy(total.data + (ptrdiff_t)at * reduce->size, element, (size_t)reduce->size);
+      }
+    }
+  }
+}
+
+static Value reduce(const Evaluator *evaluator, const Instruction *instruction, char *home) {
+  const Routine *routine = evaluator->routine;
+  Value part = evaluator->slots[instruction->operands[0]].value;
+  Extent extent = evaluator->extent;
+  Tile work = dense_tile(evaluator->registers, extent, instruction->size);
+  if (routine->body->row_axes >> routine->across & 1U) {
+    part = fold_across(evaluator->run->simd, instruction, part, extent, &work);
+    extent.columns = 1;
+  }
+  if (routine->body->row_axes >> routine->down & 1U) {
+    part = fold(instruction, part, extent, false, work);
+    extent.rows = 1;
+  }
+  Tile total = dense_tile(home, extent, instruction->size);
+  accumulate(instruction, total, part, evaluator->starts_rows);
+  return value_of_tile(total);
+}
+
+static void execute(const Evaluator *evaluator, const Instruction *instruction, Slot *slot) {
+  char *spare = evaluator->registers, *home = spare + (size_t)instruction->home * REGISTER_BYTES;
+  Extent extent = evaluator->extent;
+  switch (instruction->code) {
+  case OP_AXIS: slot->index = axis_index(evaluator, instruction->axis); break;
+  case OP_SIZE: slot->index = (Index){.base = run_size(evaluator->run, instruction->dim)}; break;
+  case OP_SUM:
+    slot->index = (Index){.base = instruction->sum.constant};
+    for (int i = 0; i < instruction->operand_count; i++)
+      index_add(&slot->index, index_operand(evaluator, instruction, i), instruction->sum.factors[i], extent, home);
+    break;
+  case OP_PRODUCT:
+  case OP_QUOTIENT:
+  case OP_MINIMUM:
+  case OP_MAXIMUM:
+    slot->index = index_combine(instruction->code, index_operand(evaluator, instruction, 0),
+                                index_operand(evaluator, instruction, 1), extent, home, spare);
+    break;
+  case OP_BIND: slot->index = bind(evaluator, instruction, home); break;
+  case OP_LITERAL: slot->value = (Value){instruction->literal, 0, false}; break;
+  case OP_INDEX: slot->value = index_as_value(index_operand(evaluator, instruction, 0), extent, home); break;
+  case OP_IN_RANGE:
+    slot->value = index_in_range(index_operand(evaluator, instruction, 0), index_operand(evaluator, instruction, 1),
+                                 extent, home, spare);
+    break;
+  case OP_LOAD: {
+    Access access = access_of(evaluator, instruction);
+    slot->value = access_load(&access, value_operand(evaluator, instruction, 1), home);
+    break;
+  }
+  case OP_RESULT: slot->value = value_of_tile(evaluator->result); break;
+  case OP_MAP: slot->value = map(evaluator, instruction, home); break;
+  case OP_REDUCE: slot->value = reduce(evaluator, instruction, home); break;
+  case OP_STORE: store(evaluator, instruction); break;
+  case OP_SUM_TO_RESULT: {
+    Value operands[] = {*value_operand(evaluator, instruction, 0), *value_operand(evaluator, instruction, 1)};
+    evaluator->run->simd->floats[MAP_ADD](&evaluator->result, operands);
+    break;
+  }
+  }
+}
+
+void evaluator_run(Evaluator *evaluator, const Pass *pass) {
+  const Instruction *instructions = evaluator->routine->instructions.items;
+  for (int i = 0; i < pass->count; i++)
+    execute(evaluator, &instructions[pass->items[i]], &evaluator->slots[pass->items[i]]);
+}
+
+void evaluator_finish(Evaluator *evaluator, Tile result) {
+  int64_t *row = &evaluator->point[evaluator->routine->down], first_row = *row;
+  int rows_at_once = TILE_ELEMENTS / result.columns;
+  for (int done = 0; done < result.rows; done += rows_at_once) {
+    evaluator->extent = (Extent){MIN(rows_at_once, result.rows - done), result.columns};
+    evaluator->result = (Tile){result.data + done * result.pitch, result.pitch, evaluator->extent.rows, result.columns};
+    *row = first_row + done;
+    evaluator_run(evaluator, &evaluator->routine->whole);
+  }
+  *row = first_row;
+}

@@ -1,0 +1,317 @@
+// Compiles a body into instructions, gives them registers and sorts them into passes.
+#include "device/cpu/routine.h"
+
+#include <string.h>
+
+typedef struct Compiler {
+  Arena *arena;
+  const Simd *simd;
+  Routine *routine;
+  int *values; // the instruction of each expression
+  Table known; // the instruction of each Dim and product compiled so far
+} Compiler;
+
+static Instruction *instruction_at(const Compiler *compiler, int number) {
+  return &compiler->routine->instructions.items[number];
+}
+
+static int emit(Compiler *compiler, Instruction instruction, int count, const int *operands) {
+  if (count > 0 && operands[count - 1] == NO_OPERAND) count--;
+  instruction.operand_count = count;
+  instruction.operands = arena_copy(compiler->arena, operands, (size_t)count * sizeof *operands);
+  for (int i = 0; i < count; i++)
+    instruction.level = MAX(instruction.level, instruction_at(compiler, operands[i])->level);
+  instruction.level += instruction.code == OP_REDUCE;
+  LIST_PUSH(compiler->arena, &compiler->routine->instructions, instruction);
+  return compiler->routine->instructions.count - 1;
+}
+
+static int recall(const Compiler *compiler, int64_t constant, const void *address) {
+  int64_t key[] = {constant, (int64_t)(uintptr_t)address};
+  const int *number = table_get(&compiler->known, key, sizeof key);
+  return number ? *number : NO_OPERAND;
+}
+
+static int remember(Compiler *compiler, int64_t constant, const void *address, int number) {
+  int64_t key[] = {constant, (int64_t)(uintptr_t)address};
+  table_put(compiler->arena, &compiler->known, key, sizeof key, arena_copy(compiler->arena, &number, sizeof number));
+  return number;
+}
+
+static int compile_dim(Compiler *compiler, Dim dim);
+
+static int compile_atom(Compiler *compiler, const DimAtom *atom) {
+  int number = recall(compiler, 0, atom);
+  if (number != NO_OPERAND) return number;
+  if (!atom->has_index) return compile_dim(compiler, dim_of_atom(atom));
+  CHECK(atom->kind != ATOM_INDEX);
+  int operands[2];
+  operands[0] = compile_dim(compiler, atom->a);
+  operands[1] = compile_dim(compiler, atom->b);
+  Opcode code = opcode_of_atom(atom);
+  return remember(compiler, 0, atom, emit(compiler, (Instruction){.code = code}, 2, operands));
+}
+
+static int compile_product(Compiler *compiler, const DimProduct *product) {
+  int number = recall(compiler, 0, product);
+  if (number != NO_OPERAND) return number;
+  number = compile_atom(compiler, product->atoms[0]);
+  for (int i = 1; i < product->count; i++) {
+    int factor = compile_atom(compiler, product->atoms[i]);
+    number = emit(compiler, (Instruction){.code = OP_PRODUCT}, 2, (int[]){number, factor});
+  }
+  return remember(compiler, 0, product, number);
+}
+
+static int compile_sum(Compiler *compiler, Dim dim) {
+  int count = dim.sum->count, *terms = NEW(compiler->arena, int, count);
+  Instruction sum = {.code = OP_SUM, .sum = {dim.constant, NEW(compiler->arena, int64_t, count)}};
+  for (int i = 0; i < count; i++) {
+    terms[i] = compile_product(compiler, dim.sum->terms[i].product);
+    sum.sum.factors[i] = dim.sum->terms[i].factor;
+  }
+  return dim_as_atom(dim) ? terms[0] : emit(compiler, sum, count, terms);
+}
+
+static int compile_dim(Compiler *compiler, Dim dim) {
+  int number = recall(compiler, dim.constant, dim.sum);
+  if (number != NO_OPERAND) return number;
+  if (dim_has_index(dim))
+    number = compile_sum(compiler, dim);
+  else
+    number = emit(compiler, (Instruction){.code = OP_SIZE, .dim = dim}, 0, NULL);
+  return remember(compiler, dim.constant, dim.sum, number);
+}
+
+static int emit_literal(Compiler *compiler, DType type, Scalar value) {
+  Instruction literal = {.code = OP_LITERAL, .size = dtype_size(held_type(type))};
+  scalar_store(held_type(type), literal.literal, 0, value);
+  return emit(compiler, literal, 0, NULL);
+}
+
+static int emit_kernel(Compiler *compiler, Operation operation, int size, int count, const int *operands) {
+  Instruction map = {.code = OP_MAP, .size = size, .map = {operation, DT_NONE, NO_OPERAND, NO_OPERAND}};
+  return emit(compiler, map, count, operands);
+}
+
+static int emit_operation(Compiler *compiler, MapOp op, DType type, DType operand_type, const int *operands) {
+  Operation operation = operation_choose(compiler->simd, op, type, operand_type);
+  return emit_kernel(compiler, operation, dtype_size(held_type(type)), map_op_arity(op), operands);
+}
+
+// From elements as a buffer holds them to the held type.
+static int widen(Compiler *compiler, int raw, DType type) {
+  if (held_type(type) == type) return raw;
+  int held = emit_kernel(compiler, (Operation){.kernel = compiler->simd->widen[type]}, 4, 1, &raw);
+  instruction_at(compiler, held)->map.widened = type;
+  return held;
+}
+
+static int narrow(Compiler *compiler, int held, DType type) {
+  if (held_type(type) == type) return held;
+  const Instruction *source = instruction_at(compiler, held);
+  if (source->code == OP_MAP && source->map.widened == type) return source->operands[0];
+  return emit_kernel(compiler, (Operation){.kernel = compiler->simd->narrow[type]}, dtype_size(type), 1, &held);
+}
+
+// Wraps a narrow integer, or rounds a half.
+static int confine(Compiler *compiler, int held, DType type) {
+  return widen(compiler, narrow(compiler, held, type), type);
+}
+
+static int negate_truth(Compiler *compiler, int truth) {
+  int one = emit_literal(compiler, DT_BOOL, (Scalar){.integer = 1});
+  return emit_operation(compiler, MAP_XOR, DT_BOOL, DT_BOOL, (int[]){truth, one});
+}
+
+static int change_held_type(Compiler *compiler, int value, DType from, DType to) {
+  return held_type(from) == held_type(to) ? value : emit_operation(compiler, MAP_CAST, to, from, &value);
+}
+
+static int compile_cast(Compiler *compiler, int value, DType from, DType to) {
+  if (dtype_is_half(to) && dtype_size(from) < 4) {
+    value = change_held_type(compiler, value, from, DT_F32);
+    from = DT_F32;
+  }
+  if (to != DT_BOOL) return confine(compiler, change_held_type(compiler, value, from, to), to);
+  int zero = emit_literal(compiler, from, (Scalar){0});
+  return negate_truth(compiler, emit_operation(compiler, MAP_EQ, DT_BOOL, from, (int[]){value, zero}));
+}
+
+static bool may_overflow(MapOp op, DType type) {
+  bool grows = op == MAP_NEG || op == MAP_NOT || op == MAP_ADD || op == MAP_SUB || op == MAP_MUL || op == MAP_SHL;
+  return grows && !dtype_is_float(type);
+}
+
+static int compile_map(Compiler *compiler, const Expr *expr) {
+  int arity = map_op_arity(expr->op), operands[3] = {0};
+  CHECK(arity >= 1 && arity <= COUNT_OF(operands));
+  for (int i = 0; i < arity; i++) operands[i] = compiler->values[expr->operands[i]->id];
+  DType from = expr->operands[arity - 1]->type;
+  if (expr->op == MAP_CAST) return compile_cast(compiler, operands[0], from, expr->type);
+  if (expr->op == MAP_BITCAST) return widen(compiler, narrow(compiler, operands[0], from), expr->type);
+  if (expr->op == MAP_NOT && from == DT_BOOL) return negate_truth(compiler, operands[0]);
+  int value = emit_operation(compiler, expr->op, expr->type, from, operands);
+  return may_overflow(expr->op, expr->type) ? confine(compiler, value, expr->type) : value;
+}
+
+static int compile_reduce(Compiler *compiler, const Expr *expr) {
+  Instruction reduce = {.code = OP_REDUCE, .size = dtype_size(held_type(expr->type))};
+  reduce.map.operation = operation_choose(compiler->simd, expr->op, expr->type, expr->type);
+  int value = emit(compiler, reduce, 1, &compiler->values[expr->operands[0]->id]);
+  return may_overflow(expr->op, expr->type) ? confine(compiler, value, expr->type) : value;
+}
+
+static int mask_of(const Compiler *compiler, const Expr *expr) {
+  return expr->mask ? compiler->values[expr->mask->id] : NO_OPERAND;
+}
+
+static int compile_load(Compiler *compiler, const Expr *expr) {
+  DType type = expr->buffer->type;
+  Instruction load = {.code = OP_LOAD, .size = dtype_size(type), .memory = {expr->buffer, MAP_NONE}};
+  int raw = emit(compiler, load, 2, (int[]){compile_dim(compiler, expr->index), mask_of(compiler, expr)});
+  return change_held_type(compiler, widen(compiler, raw, type), type, expr->type);
+}
+
+static int compile_bind(Compiler *compiler, const Expr *expr) {
+  const Expr *source = expr->operands[0];
+  int value = change_held_type(compiler, compiler->values[source->id], source->type, DT_I64);
+  int operands[] = {value, compile_dim(compiler, expr->limit), mask_of(compiler, expr)};
+  int number = emit(compiler, (Instruction){.code = OP_BIND}, 3, operands);
+  const DimAtom *variable = dim_as_atom(expr->index);
+  return variable ? remember(compiler, 0, variable, number) : number;
+}
+
+static int compile_expr(Compiler *compiler, const Expr *expr) {
+  switch (expr->kind) {
+  case EXPR_LITERAL: return emit_literal(compiler, expr->type, expr->literal);
+  case EXPR_INDEX:
+    return emit(compiler, (Instruction){.code = OP_INDEX, .size = 8}, 1, (int[]){compile_dim(compiler, expr->index)});
+  case EXPR_IN_RANGE: {
+    int index = compile_dim(compiler, expr->index), limit = compile_dim(compiler, expr->limit);
+    return emit(compiler, (Instruction){.code = OP_IN_RANGE, .size = 4}, 2, (int[]){index, limit});
+  }
+  case EXPR_LOAD: return compile_load(compiler, expr);
+  case EXPR_MAP: return compile_map(compiler, expr);
+  case EXPR_REDUCE: return compile_reduce(compiler, expr);
+  case EXPR_RESULT: return emit(compiler, (Instruction){.code = OP_RESULT, .size = 4}, 0, NULL);
+  default: return compile_bind(compiler, expr);
+  }
+}
+
+static int keep_bits(Compiler *compiler, int value, int bits) {
+  int mask = emit_literal(compiler, DT_I32, (Scalar){.integer = bits});
+  return emit_operation(compiler, MAP_AND, DT_I32, DT_I32, (int[]){value, mask});
+}
+
+static void compile_bias(Compiler *compiler, const Expr *bias) {
+  int value = compiler->values[bias->id], scores = compile_expr(compiler, &(Expr){.kind = EXPR_RESULT});
+  if (bias->type == DT_I32) {
+    int replaces = keep_bits(compiler, value, BIAS_REPLACES), zero = emit_literal(compiler, DT_F32, (Scalar){0});
+    scores = emit_operation(compiler, MAP_SELECT, DT_F32, DT_F32, (int[]){replaces, zero, scores});
+    value = keep_bits(compiler, value, ~BIAS_REPLACES);
+  }
+  emit(compiler, (Instruction){.code = OP_SUM_TO_RESULT}, 2, (int[]){scores, value});
+}
+
+static bool body_reads(const Body *body, const Buffer *buffer) {
+  for (int i = 0; i < body->exprs.count; i++)
+    if (body->exprs.items[i]->kind == EXPR_LOAD && body->exprs.items[i]->buffer == buffer) return true;
+  return false;
+}
+
+static void compile_store(Compiler *compiler, const Store *store) {
+  DType type = store->buffer->type;
+  int index = compile_dim(compiler, store->index);
+  int held = change_held_type(compiler, compiler->values[store->value->id], store->value->type, type);
+  int raw = narrow(compiler, held, type);
+  Instruction write = {.code = OP_STORE, .size = dtype_size(type), .memory = {store->buffer, store->combine}};
+  int number = emit(compiler, write, 2, (int[]){index, raw});
+  Instruction *source = instruction_at(compiler, raw);
+  if (source->code != OP_MAP || index > raw || compiler->routine->ordered) return;
+  if (body_reads(compiler->routine->body, store->buffer)) return;
+  source->map.store_index = index;
+  source->map.store = number;
+}
+
+// Indices of stores come first where they can, so that an operation knows where its result is going.
+static void compile_body(Compiler *compiler, const Body *body) {
+  for (int axis = 0; axis < body->axis_count; axis++) {
+    const DimAtom *variable = dim_as_atom(body->axes[axis].variable);
+    if (!variable) continue;
+    remember(compiler, 0, variable, emit(compiler, (Instruction){.code = OP_AXIS, .axis = axis}, 0, NULL));
+  }
+  for (int i = 0; i < body->stores.count && !compiler->routine->ordered; i++)
+    compile_dim(compiler, body->stores.items[i].index);
+  for (int i = 0; i < body->exprs.count; i++) compiler->values[i] = compile_expr(compiler, body->exprs.items[i]);
+  for (int i = 0; i < body->stores.count; i++) compile_store(compiler, &body->stores.items[i]);
+}
+
+static bool has_effect(const Instruction *instruction) {
+  return instruction->code == OP_STORE || instruction->code == OP_SUM_TO_RESULT || instruction->code == OP_BIND;
+}
+
+enum { EVERY_LEVEL = -1, LAST_LEVEL = -2 };
+
+// The instructions that the reductions of one level need, or that the effects need.
+static Pass select_pass(Arena *arena, const Routine *routine, int level) {
+  int count = routine->instructions.count;
+  bool *needed = NEW(arena, bool, count);
+  for (int i = count - 1; i >= 0; i--) {
+    const Instruction *instruction = &routine->instructions.items[i];
+    if (instruction->code == OP_REDUCE && level != EVERY_LEVEL) needed[i] = instruction->level == level;
+    if (level < 0 && has_effect(instruction)) needed[i] = true;
+    for (int j = 0; needed[i] && j < instruction->operand_count; j++) needed[instruction->operands[j]] = true;
+  }
+  Pass pass = {0};
+  for (int i = 0; i < count; i++)
+    if (needed[i]) LIST_PUSH(arena, &pass, i);
+  return pass;
+}
+
+static bool needs_register(Opcode code) {
+  return code != OP_AXIS && code != OP_SIZE && code != OP_LITERAL && code != OP_RESULT && code < OP_STORE;
+}
+
+// Every pass is a subsequence of the whole, so one assignment serves all. Reductions outlast passes and share nothing.
+static void assign_registers(Arena *arena, Routine *routine) {
+  Instruction *all = routine->instructions.items;
+  int *last_use = NEW(arena, int, routine->instructions.count);
+  for (int i = 0; i < routine->whole.count; i++) {
+    int user = routine->whole.items[i];
+    for (int j = 0; j < all[user].operand_count; j++) last_use[all[user].operands[j]] = user;
+  }
+  LIST(int) vacant = {0};
+  routine->register_count = 1;
+  for (int i = 0; i < routine->whole.count; i++) {
+    int user = routine->whole.items[i];
+    if (needs_register(all[user].code))
+      all[user].home =
+          vacant.count && all[user].code != OP_REDUCE ? vacant.items[--vacant.count] : routine->register_count++;
+    for (int j = 0; j < all[user].operand_count; j++) {
+      int used = all[user].operands[j];
+      if (last_use[used] != user || !all[used].home || all[used].code == OP_REDUCE) continue;
+      last_use[used] = 0;
+      LIST_PUSH(arena, &vacant, all[used].home);
+    }
+  }
+}
+
+const Routine *routine_compile(Arena *arena, const Simd *simd, const Body *body, int across, int down, bool ordered,
+                               const Expr *bias) {
+  Routine *routine = NEW(arena, Routine, 1);
+  *routine = (Routine){.body = body, .across = across, .down = down, .ordered = ordered};
+  Compiler compiler = {.arena = arena, .simd = simd, .routine = routine, .values = NEW(arena, int, body->exprs.count)};
+  compile_body(&compiler, body);
+  if (bias) compile_bias(&compiler, bias);
+  routine->whole = select_pass(arena, routine, EVERY_LEVEL);
+  assign_registers(arena, routine);
+  int levels = 0;
+  for (int i = 0; i < routine->whole.count; i++)
+    levels = MAX(levels, instruction_at(&compiler, routine->whole.items[i])->level);
+  for (int level = 1; level <= levels + 1; level++) {
+    Pass pass = levels ? select_pass(arena, routine, level > levels ? LAST_LEVEL : level) : routine->whole;
+    LIST_PUSH(arena, &routine->passes, pass);
+  }
+  return routine;
+}

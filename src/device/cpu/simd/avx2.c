@@ -1,0 +1,32 @@
+// The vector kernels for AVX2 with FMA.
+#include "device/cpu/simd/simd.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define SIMD_NAME "avx2"
+#define TARGET __attribute__((target("avx2,fma")))
+#define LANES 8
+#define PANEL_VECTORS 2
+#include "device/cpu/simd/table.h"
+
+VECTOR Floats splat(float x) { return _mm256_set1_ps(x); }
+VECTOR Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+VECTOR Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+VECTOR Floats if_greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+VECTOR Floats if_less(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+VECTOR Floats load_part(const void *from, int count) { return _mm256_maskload_ps(from, (__m256i)first_lanes(count)); }
+VECTOR void store_part(void *to, Floats x, int count) { _mm256_maskstore_ps(to, (__m256i)first_lanes(count), x); }
+
+VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
+  Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+  *first = _mm256_permute2f128_ps(low, high, 0x20);
+  *second = _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+const Simd *simd_avx2(void) {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &KERNELS : NULL;
+}
+#else
+const Simd *simd_avx2(void) { return NULL; }
+#endif

@@ -1,0 +1,36 @@
+// The vector kernels for AVX-512.
+#include "device/cpu/simd/simd.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define SIMD_NAME "avx512"
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
+#define LANES 16
+#define PANEL_VECTORS 4
+#define TIMES_POWER_OF_TWO _mm512_scalef_ps
+#include "device/cpu/simd/table.h"
+
+VECTOR __mmask16 lane_mask(int count) { return (__mmask16)((1U << count) - 1); }
+VECTOR Floats splat(float x) { return _mm512_set1_ps(x); }
+VECTOR Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+VECTOR Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+VECTOR Floats if_greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+VECTOR Floats if_less(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+VECTOR Floats load_part(const void *from, int count) { return _mm512_maskz_loadu_ps(lane_mask(count), from); }
+VECTOR void store_part(void *to, Floats x, int count) { _mm512_mask_storeu_ps(to, lane_mask(count), x); }
+
+VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
+  Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  *first = _mm512_permutex2var_ps(a, (__m512i)order, b);
+  *second = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
+}
+
+const Simd *simd_avx512(void) {
+  bool present = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return present ? &KERNELS : NULL;
+}
+#else
+const Simd *simd_avx512(void) { return NULL; }
+#endif

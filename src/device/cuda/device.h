@@ -1,0 +1,124 @@
+// What the files of the CUDA device share.
+#ifndef TERCEL_DEVICE_CUDA_DEVICE_H
+#define TERCEL_DEVICE_CUDA_DEVICE_H
+
+#include "base/os/os.h"
+#include "device/common/launch.h"
+#include "device/common/support.h"
+#include "device/cuda/driver.h"
+
+typedef struct LoadedKernel LoadedKernel;
+
+typedef struct CudaDevice {
+  Device base;
+  Arena *arena;
+  CudaDriver driver;
+  int card, threads;
+  int architecture; // the card's own, whatever the target
+  CudaContext context;
+  OsMutex *lock;         // guards the list and its counts of users
+  LoadedKernel *kernels; // those that some program uses
+} CudaDevice;
+
+// The primary context is current only during a call, so that the caller's own is never disturbed, not even by a
+// failure. So is the relaxed capture mode: in the default mode, an allocation or a wait is refused while any thread of
+// the application captures a CUDA graph, and spoils that capture.
+CudaResult cuda_try_enter(const CudaDevice *device);
+void cuda_enter(const CudaDevice *device);
+CudaResult cuda_leave(const CudaDevice *device, CudaResult result); // returns `result`
+#define CUDA_TRY(device, function, ...) (cuda_enter(device), cuda_leave(device, (device)->driver.function(__VA_ARGS__)))
+#define CUDA_CALL(device, function, ...)                                                                               \
+  cuda_check(&(device)->driver, CUDA_TRY(device, function, __VA_ARGS__), #function, NULL)
+// For teardown: never fails, and does nothing without a handle.
+#define CUDA_RELEASE(device, function, handle)                                                                         \
+  ((handle) && !cuda_try_enter(device) ? (void)cuda_leave(device, (device)->driver.function(handle)) : (void)0)
+
+static inline CudaAddress cuda_address(Memory memory) { return (CudaAddress)(uintptr_t)memory.block + memory.offset; }
+static inline void *cuda_pointer(CudaAddress address) {
+  return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+}
+
+// ---- Programs ----
+
+typedef struct CudaKernel {
+  LoadedKernel *loaded;
+  CudaFunction function;
+  bool waits; // for earlier kernels by itself, so that it may start early
+} CudaKernel;
+
+typedef struct CudaProgram {
+  CudaDevice *device;
+  const Plan *plan;
+  const KernelSet *set;
+  CudaKernel *kernels; // as set->kernels
+  KernelInfo *infos;   // as set->launches
+} CudaProgram;
+
+// Makes a binary with the driver's PTX compiler. Its data is NULL if there is no such library, or if that fails.
+Bytes cuda_assemble(Arena *arena, const CudaDevice *device, const Text *ptx);
+
+Program *cuda_compile(Device *device, Plan *plan);
+int cuda_kernels(const Program *handle, const KernelInfo **kernels);
+
+// ---- Queues ----
+
+// A recording's status word. It is host memory that kernels write across the bus, so reading it takes no copy.
+typedef struct CudaStatus {
+  volatile uint32_t *word;
+  Memory memory;
+  const CudaProgram *program;
+  bool is_pending;         // its recording has been replayed since the last wait
+  struct CudaStatus *next; // among the pending or the free
+} CudaStatus;
+
+typedef struct CudaDownload {
+  void *to;
+  const void *staged;
+  size_t bytes;
+} CudaDownload;
+
+// Copies pass through two pinned buffers in turn, so that the host fills or empties one while the bus has the other.
+typedef struct CudaStage {
+  char *memory;
+  size_t used;
+  CudaEvent is_done;
+  LIST(CudaDownload) downloads;
+} CudaStage;
+
+typedef struct CudaQueue {
+  CudaDevice *device;
+  Arena *arena;
+  CudaStream stream;
+  bool owns_stream;
+  QueueStyle style;
+  CudaEvent alarm; // wakes a thread that sleeps until the stream is done
+  CudaStage stages[2];
+  int stage;
+  LIST(void *) status_pages;
+  CudaStatus *pending, *free_statuses; // the latest first
+} CudaQueue;
+
+Queue *cuda_queue_create(Device *device, void *user_stream);
+void cuda_queue_destroy(Queue *queue);
+void cuda_queue_set_style(Queue *handle, QueueStyle style);
+void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes);
+void cuda_download(Queue *handle, void *to, Memory from, size_t bytes);
+void cuda_copy(Queue *handle, Memory to, Memory from, size_t bytes);
+const Step *cuda_wait(Queue *handle);
+
+CudaStatus *cuda_status_acquire(CudaQueue *queue, const CudaProgram *program);
+void cuda_status_watch(CudaQueue *queue, CudaStatus *status);   // the next wait reads it
+void cuda_status_release(CudaQueue *queue, CudaStatus *status); // first waits for the work that may write it
+
+// ---- Recordings ----
+
+Recording *cuda_record(Queue *queue, const Program *program, Binding binding);
+void cuda_rebind(Recording *handle, Binding binding);
+void cuda_replay(Recording *handle);
+void cuda_profile(Recording *recording, double *microseconds);
+double cuda_kernel_span(Recording *handle);
+void cuda_recording_destroy(Recording *recording);
+
+void cuda_encode_map(const CudaDevice *device, CudaTensorMap *encoded, const BoundLaunch *launch, int map);
+
+#endif

@@ -1,0 +1,207 @@
+// Compiles a plan's kernels with the driver, in parallel. Programs share the kernels whose PTX is the same.
+#include <string.h>
+
+#include "base/task_group.h"
+#include "device/cuda/device.h"
+#include "emit/ptx/ptx.h"
+#include "kir/ops.h"
+
+enum { LOG_BYTES = 4096, PORTABLE_CLUSTER_SIZE = 8 };
+
+struct LoadedKernel {
+  CudaDevice *device;
+  Arena *arena;
+  Text ptx;
+  uint64_t hash;
+  CudaModule module;
+  CudaFunction function;
+  int users;
+  LoadedKernel *next;
+};
+
+static bool uses(const KirKernel *kernel, bool (*test)(const KirInstruction *instruction)) {
+  for (int i = 0; i < kernel->code.count; i++)
+    if (test(&kernel->code.items[i])) return true;
+  return false;
+}
+
+static bool is_launch_wait(const KirInstruction *instruction) { return instruction->op == KIR_LAUNCH_WAIT; }
+
+// Code that is compiled for the linker ignores setmaxnreg. It also reaches the routines behind division and roots by
+// external calls, which take registers and make every wgmma wait for the one before.
+static bool suffers_from_linking(const KirInstruction *instruction) {
+  KirOp op = instruction->op;
+  bool divides = op >= KIR_DIV && op <= KIR_UREM;
+  return op == KIR_SET_REGISTERS || op == KIR_SQRT || (divides && instruction->type != KIR_I32);
+}
+
+static bool may_link(const KirKernel *kernel) {
+  const char *setting = os_environment("TERCEL_CUDA_LINKER");
+  return !(setting && !strcmp(setting, "off")) && !uses(kernel, suffers_from_linking);
+}
+
+static void unload(void *context) {
+  const LoadedKernel *loaded = context;
+  CUDA_RELEASE(loaded->device, cuModuleUnload, loaded->module);
+}
+
+typedef struct Loading {
+  LoadedKernel *loaded;
+  const KirKernel *kernel;
+  CudaLinker linker;
+} Loading;
+
+static void end_linking(void *context) {
+  const Loading *loading = context;
+  CUDA_RELEASE(loading->loaded->device, cuLinkDestroy, loading->linker);
+}
+
+// The driver's linker compiles on many threads at once, where its module loader takes them in turn.
+static Bytes link_binary(Arena *scratch, Loading *loading) {
+  const CudaDevice *device = loading->loaded->device;
+  const Text *ptx = &loading->loaded->ptx;
+  void *binary = NULL;
+  size_t size = 0;
+  arena_defer(scratch, end_linking, loading);
+  bool failed = CUDA_TRY(device, cuLinkCreate, 0, NULL, NULL, &loading->linker) ||
+                CUDA_TRY(device, cuLinkAddData, loading->linker, CUDA_INPUT_PTX, ptx->chars, ptx->length + 1,
+                         loading->kernel->name, 0, NULL, NULL) ||
+                CUDA_TRY(device, cuLinkComplete, loading->linker, &binary, &size);
+  return failed ? (Bytes){0} : (Bytes){binary, size};
+}
+
+static bool load_binary(LoadedKernel *loaded, Bytes binary) {
+  return binary.data && !CUDA_TRY(loaded->device, cuModuleLoadDataEx, &loaded->module, binary.data, 0, NULL, NULL);
+}
+
+static void load_whole(LoadedKernel *loaded, const char *name) {
+  const CudaDevice *device = loaded->device;
+  char log[LOG_BYTES] = "";
+  CudaEnum options[] = {CUDA_ERROR_LOG, CUDA_ERROR_LOG_BYTES};
+  void *values[] = {log, cuda_pointer(sizeof log - 1)};
+  CudaResult result =
+      CUDA_TRY(device, cuModuleLoadDataEx, &loaded->module, loaded->ptx.chars, COUNT_OF(options), options, values);
+  cuda_check(&device->driver, result, arena_printf(loaded->arena, "compiling kernel %s", name), log);
+}
+
+// Tries the sources of a module, the cheapest first. The last gives no binary to keep, but tells why it fails.
+static void load_module(Arena *scratch, void *context) {
+  Loading *loading = context;
+  LoadedKernel *loaded = loading->loaded;
+  const Device *device = &loaded->device->base;
+  Digest key = device_part_key(device, loaded->ptx.chars, loaded->ptx.length);
+  if (load_binary(loaded, parts_get(device->parts, scratch, SECTION_KERNEL, key))) return;
+  Bytes binary = cuda_assemble(scratch, loaded->device, &loaded->ptx);
+  if (!load_binary(loaded, binary)) {
+    binary = may_link(loading->kernel) ? link_binary(scratch, loading) : (Bytes){0};
+    if (!load_binary(loaded, binary)) binary = (Bytes){0};
+  }
+  if (!binary.data) load_whole(loaded, loading->kernel->name);
+  parts_put(device->parts, SECTION_KERNEL, key, binary);
+}
+
+static void load(LoadedKernel *loaded, const KirKernel *kernel) {
+  const CudaDevice *device = loaded->device;
+  arena_defer(loaded->arena, unload, loaded);
+  Loading loading = {loaded, kernel, NULL};
+  with_scratch_arena(load_module, &loading);
+  CUDA_CALL(device, cuModuleGetFunction, &loaded->function, loaded->module, kernel->name);
+  if (kernel->shared_bytes)
+    CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_SHARED_BYTES, kernel->shared_bytes);
+  // Kernels can share a multiprocessor only if they divide its memory between cache and shared memory alike.
+  if (device->base.target.has_dependent_launch && !kernel->wants_cache)
+    CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_CARVEOUT, 100);
+  if (kernel->cluster_size > PORTABLE_CLUSTER_SIZE)
+    CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_LARGE_CLUSTERS, 1);
+}
+
+// Returns a loaded kernel with the same PTX, with one more user, or NULL.
+static LoadedKernel *share_twin(CudaDevice *device, const LoadedKernel *wanted) {
+  os_lock(device->lock);
+  LoadedKernel *twin = device->kernels;
+  while (twin && (twin->hash != wanted->hash || strcmp(twin->ptx.chars, wanted->ptx.chars) != 0)) twin = twin->next;
+  if (twin) twin->users++;
+  os_unlock(device->lock);
+  return twin;
+}
+
+typedef struct Acquisition {
+  CudaDevice *device;
+  const KirKernel *kernel;
+  LoadedKernel *twin;
+} Acquisition;
+
+static void print_and_load(Arena *arena, void *object, void *context) {
+  Acquisition *acquisition = context;
+  const KirKernel *kernel = acquisition->kernel;
+  LoadedKernel *loaded = object;
+  *loaded = (LoadedKernel){.device = acquisition->device, .arena = arena, .ptx = {.arena = arena}, .users = 1};
+  // The limit on shared memory belongs to the loaded function, so it must be part of what tells kernels apart.
+  text_printf(&loaded->ptx, "// %d bytes of shared memory\n", kernel->shared_bytes);
+  ptx_print(&loaded->ptx, kernel, &loaded->device->base.target);
+  loaded->hash = hash_bytes(0, loaded->ptx.chars, loaded->ptx.length);
+  acquisition->twin = share_twin(loaded->device, loaded);
+  if (!acquisition->twin) load(loaded, kernel);
+}
+
+static LoadedKernel *acquire(CudaDevice *device, const KirKernel *kernel) {
+  Acquisition acquisition = {device, kernel, NULL};
+  LoadedKernel *loaded = object_create(sizeof *loaded, print_and_load, &acquisition);
+  if (acquisition.twin) {
+    arena_destroy(loaded->arena);
+    return acquisition.twin;
+  }
+  os_lock(device->lock);
+  loaded->next = device->kernels;
+  device->kernels = loaded;
+  os_unlock(device->lock);
+  return loaded;
+}
+
+static void release(CudaDevice *device, LoadedKernel *loaded) {
+  os_lock(device->lock);
+  bool is_unused = !--loaded->users;
+  if (is_unused) {
+    LoadedKernel **link = &device->kernels;
+    while (*link != loaded) link = &(*link)->next;
+    *link = loaded->next;
+  }
+  os_unlock(device->lock);
+  if (is_unused) arena_destroy(loaded->arena);
+}
+
+static void release_program(void *context) {
+  const CudaProgram *program = context;
+  for (int i = 0; i < program->set->kernels.count; i++)
+    if (program->kernels[i].loaded) release(program->device, program->kernels[i].loaded);
+}
+
+static void build_kernel(void *context, int64_t index, int worker) {
+  const CudaProgram *program = context;
+  if (!worker) progress_report(program->plan->progress, "kernels", index, program->set->kernels.count);
+  const KirKernel *kernel = program->set->kernels.items[index];
+  LoadedKernel *loaded = acquire(program->device, kernel);
+  program->kernels[index] = (CudaKernel){loaded, loaded->function, uses(kernel, is_launch_wait)};
+}
+
+Program *cuda_compile(Device *device, Plan *plan) {
+  const KernelSet *set = kernels_generate(plan);
+  CudaProgram *program = NEW(plan->arena, CudaProgram, 1);
+  *program = (CudaProgram){(CudaDevice *)device, plan, set, NEW(plan->arena, CudaKernel, set->kernels.count),
+                           NEW(plan->arena, KernelInfo, set->launches.count)};
+  arena_defer(plan->arena, release_program, program);
+  crew_run(program->device->threads, set->kernels.count, build_kernel, program);
+  for (int i = 0; i < set->launches.count; i++) {
+    const Launch *launch = &set->launches.items[i];
+    const KirKernel *kernel = set->kernels.items[launch->kernel];
+    program->infos[i] = (KernelInfo){launch->step, kernel->name, program->kernels[launch->kernel].loaded->ptx.chars,
+                                     kernel->shared_bytes};
+  }
+  return (Program *)program;
+}
+
+int cuda_kernels(const Program *handle, const KernelInfo **kernels) {
+  const CudaProgram *program = (const CudaProgram *)handle;
+  *kernels = program->infos;
+  return program->set->launches.count;
+}

@@ -1,0 +1,196 @@
+// A CUDA stream, with its pinned staging memory and its status words.
+#include <string.h>
+
+#include "device/cuda/device.h"
+
+enum {
+  STAGE_BYTES = 4 << 20,
+  UPLOAD_PIECE_BYTES = 256 << 10, // the bus takes one piece while the host copies the next
+  PIECE_ALIGNMENT = 256,
+  STATUS_BYTES = 16,
+  STATUSES_A_PAGE = 256,
+};
+
+static void tear_down_queue(void *context) {
+  CudaQueue *queue = context;
+  const CudaDevice *device = queue->device;
+  CUDA_RELEASE(device, cuStreamSynchronize, queue->stream);
+  for (int i = 0; i < COUNT_OF(queue->stages); i++) {
+    CUDA_RELEASE(device, cuMemFreeHost, queue->stages[i].memory);
+    CUDA_RELEASE(device, cuEventDestroy, queue->stages[i].is_done);
+  }
+  for (int i = 0; i < queue->status_pages.count; i++) CUDA_RELEASE(device, cuMemFreeHost, queue->status_pages.items[i]);
+  CUDA_RELEASE(device, cuEventDestroy, queue->alarm);
+  if (queue->owns_stream) CUDA_RELEASE(device, cuStreamDestroy, queue->stream);
+}
+
+static void set_up_queue(Arena *arena, void *object, void *context) {
+  CudaQueue *queue = object;
+  *queue = *(const CudaQueue *)context;
+  queue->arena = arena;
+  arena_defer(arena, tear_down_queue, queue);
+  if (queue->owns_stream) CUDA_CALL(queue->device, cuStreamCreate, &queue->stream, CUDA_STREAM_NON_BLOCKING);
+}
+
+Queue *cuda_queue_create(Device *device, void *user_stream) {
+  CudaQueue queue = {.device = (CudaDevice *)device, .stream = user_stream, .owns_stream = !user_stream};
+  return object_create(sizeof queue, set_up_queue, &queue);
+}
+
+void cuda_queue_destroy(Queue *queue) { arena_destroy(((CudaQueue *)queue)->arena); }
+
+void cuda_queue_set_style(Queue *handle, QueueStyle style) {
+  CudaQueue *queue = (CudaQueue *)handle;
+  if (style.wait == WAIT_SLEEP)
+    CUDA_CALL(queue->device, cuEventCreate, &queue->alarm, CUDA_EVENT_UNTIMED | CUDA_EVENT_SLEEPS);
+  queue->style = style;
+}
+
+static void empty_stage(CudaStage *stage, bool deliver) {
+  for (int i = 0; deliver && i < stage->downloads.count; i++) {
+    const CudaDownload *download = &stage->downloads.items[i];
+    memcpy(download->to, download->staged, download->bytes);
+  }
+  stage->downloads.count = 0;
+  stage->used = 0;
+}
+
+static void switch_stage(CudaQueue *queue) {
+  CudaStage *full = &queue->stages[queue->stage], *next = &queue->stages[!queue->stage];
+  if (!full->is_done) CUDA_CALL(queue->device, cuEventCreate, &full->is_done, CUDA_EVENT_UNTIMED);
+  CUDA_CALL(queue->device, cuEventRecord, full->is_done, queue->stream);
+  if (next->used) CUDA_CALL(queue->device, cuEventSynchronize, next->is_done);
+  empty_stage(next, true);
+  queue->stage = !queue->stage;
+}
+
+// Returns pinned memory in the current stage, and cuts *bytes down to what it holds.
+static char *take_piece(CudaQueue *queue, size_t *bytes) {
+  if (queue->stages[queue->stage].used == STAGE_BYTES) switch_stage(queue);
+  CudaStage *stage = &queue->stages[queue->stage];
+  if (!stage->memory) {
+    void *memory = NULL;
+    CUDA_CALL(queue->device, cuMemHostAlloc, &memory, STAGE_BYTES, 0);
+    stage->memory = memory;
+  }
+  char *piece = stage->memory + stage->used;
+  *bytes = MIN(*bytes, STAGE_BYTES - stage->used);
+  stage->used += (size_t)round_up((int64_t)*bytes, PIECE_ALIGNMENT);
+  return piece;
+}
+
+void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
+  CudaQueue *queue = (CudaQueue *)handle;
+  for (size_t done = 0, size; done < bytes; done += size) {
+    size = MIN(bytes - done, UPLOAD_PIECE_BYTES);
+    char *piece = take_piece(queue, &size);
+    memcpy(piece, (const char *)from + done, size);
+    CUDA_CALL(queue->device, cuMemcpyHtoDAsync, cuda_address(to) + done, piece, size, queue->stream);
+  }
+}
+
+void cuda_download(Queue *handle, void *to, Memory from, size_t bytes) {
+  CudaQueue *queue = (CudaQueue *)handle;
+  for (size_t done = 0, size; done < bytes; done += size) {
+    size = bytes - done;
+    char *piece = take_piece(queue, &size);
+    CUDA_CALL(queue->device, cuMemcpyDtoHAsync, piece, cuda_address(from) + done, size, queue->stream);
+    LIST_PUSH(queue->arena, &queue->stages[queue->stage].downloads, (CudaDownload){(char *)to + done, piece, size});
+  }
+}
+
+void cuda_copy(Queue *handle, Memory to, Memory from, size_t bytes) {
+  const CudaQueue *queue = (CudaQueue *)handle;
+  if (bytes && cuda_address(to) != cuda_address(from))
+    CUDA_CALL(queue->device, cuMemcpyDtoDAsync, cuda_address(to), cuda_address(from), bytes, queue->stream);
+}
+
+// Returns the step to blame in the earliest recording that met a bad index.
+static const Step *collect_statuses(CudaQueue *queue) {
+  const Step *faulty = NULL;
+  for (CudaStatus *status = queue->pending; status; status = status->next) {
+    const CudaProgram *program = status->program;
+    uint32_t number = *status->word;
+    status->is_pending = false;
+    if (!number) continue;
+    *status->word = 0;
+    if (number <= (uint32_t)program->set->launches.count)
+      faulty = program->plan->steps.items[program->infos[number - 1].step];
+  }
+  queue->pending = NULL;
+  return faulty;
+}
+
+static void spin(const CudaQueue *queue) {
+  const CudaDevice *device = queue->device;
+  CudaResult result = CUDA_NOT_READY;
+  cuda_enter(device);
+  while (result == CUDA_NOT_READY) result = device->driver.cuStreamQuery(queue->stream);
+  cuda_check(&device->driver, cuda_leave(device, result), "cuStreamQuery", NULL);
+}
+
+// The primary context's own flags for waiting belong to the whole process, so they are left alone.
+static void synchronize(void *context) {
+  const CudaQueue *queue = context;
+  switch (queue->style.wait) {
+  case WAIT_AUTO: CUDA_CALL(queue->device, cuStreamSynchronize, queue->stream); break;
+  case WAIT_SPIN: spin(queue); break;
+  case WAIT_SLEEP:
+    CUDA_CALL(queue->device, cuEventRecord, queue->alarm, queue->stream);
+    CUDA_CALL(queue->device, cuEventSynchronize, queue->alarm);
+  }
+}
+
+// Whatever happens, no download outlives the wait: its destination may then be freed.
+const Step *cuda_wait(Queue *handle) {
+  CudaQueue *queue = (CudaQueue *)handle;
+  Error error;
+  bool succeeded = try_call(synchronize, queue, &error);
+  empty_stage(&queue->stages[!queue->stage], succeeded);
+  empty_stage(&queue->stages[queue->stage], succeeded);
+  if (!succeeded) rethrow(&error);
+  return collect_statuses(queue);
+}
+
+static void add_status_page(CudaQueue *queue) {
+  CudaStatus *statuses = NEW(queue->arena, CudaStatus, STATUSES_A_PAGE);
+  LIST_PUSH(queue->arena, &queue->status_pages, NULL);
+  void **page = &queue->status_pages.items[queue->status_pages.count - 1];
+  CudaAddress address = 0;
+  CUDA_CALL(queue->device, cuMemHostAlloc, page, (size_t)STATUSES_A_PAGE * STATUS_BYTES, CUDA_HOST_MAPPED);
+  CUDA_CALL(queue->device, cuMemHostGetDevicePointer, &address, *page, 0);
+  for (size_t i = STATUSES_A_PAGE; i--;) {
+    statuses[i] = (CudaStatus){.word = (uint32_t *)((char *)*page + i * STATUS_BYTES),
+                               .memory = {cuda_pointer(address), i * STATUS_BYTES},
+                               .next = queue->free_statuses};
+    queue->free_statuses = &statuses[i];
+  }
+}
+
+CudaStatus *cuda_status_acquire(CudaQueue *queue, const CudaProgram *program) {
+  if (!queue->free_statuses) add_status_page(queue);
+  CudaStatus *status = queue->free_statuses;
+  queue->free_statuses = status->next;
+  status->program = program;
+  *status->word = 0;
+  return status;
+}
+
+void cuda_status_watch(CudaQueue *queue, CudaStatus *status) {
+  if (status->is_pending) return;
+  status->is_pending = true;
+  status->next = queue->pending;
+  queue->pending = status;
+}
+
+void cuda_status_release(CudaQueue *queue, CudaStatus *status) {
+  if (status->is_pending) {
+    CUDA_RELEASE(queue->device, cuStreamSynchronize, queue->stream);
+    CudaStatus **link = &queue->pending;
+    while (*link != status) link = &(*link)->next;
+    *link = status->next;
+    status->is_pending = false;
+  }
+  status->next = queue->free_statuses;
+  queue->free_statuses = status;
+}

@@ -1,0 +1,140 @@
+// Loads, stores, atomics and asynchronous copies, lane by lane.
+#include <string.h>
+
+#include "device/interpreter/machine.h"
+
+// The operands (index, mask) and the immediates [buffer, scale, displacement] of an instruction.
+typedef struct Addresses {
+  LaneMask lanes;
+  Region *region; // NULL for shared memory
+  int64_t bytes[LANES];
+} Addresses;
+
+static void resolve(const Warp *warp, const KirInstruction *in, int bytes, Addresses *at) {
+  int buffer = (int)in->immediates[0];
+  at->lanes = warp->now.active & (has_operand(in, 1) ? lanes_where(operand(warp, in, 1)) : UINT32_MAX);
+  at->region = buffer == KIR_SHARED ? NULL : warp->machine->dispatch->buffers[buffer];
+  if (at->region && at->lanes)
+    global_require_launch_wait(warp, warp->routine->kernel->buffers.items[buffer].is_constant);
+  const Register *index = operand(warp, in, 0);
+  EACH_LANE_IN(lane, at->lanes) {
+    int64_t byte = at->bytes[lane] = index->i32[lane] * in->immediates[1] + in->immediates[2];
+    if (!at->region)
+      shared_require_range(warp, lane, byte, bytes, bytes);
+    else if (byte & (bytes - 1))
+      fault(warp, lane, "misaligned: %d bytes at byte %lld of %s", bytes, (long long)byte, at->region->name);
+  }
+}
+
+static void gather_words(const Warp *warp, const KirInstruction *in, int first, int lane, uint32_t *words) {
+  for (int i = first; i < in->operand_count; i++) words[i - first] = operand(warp, in, i)->u32[lane];
+}
+
+void execute_load(Warp *warp, const KirInstruction *in) {
+  int bytes = (int)in->immediates[3];
+  GlobalAccess access = in->immediates[4] == KIR_LOAD_COHERENT ? GLOBAL_COHERENT : GLOBAL_PLAIN;
+  Addresses at;
+  resolve(warp, in, bytes, &at);
+  uint32_t words[LANES][4] = {{0}};
+  EACH_LANE_IN(lane, at.lanes) {
+    if (at.region)
+      global_read(warp, lane, at.region, at.bytes[lane], words[lane], bytes, access);
+    else
+      memcpy(words[lane], shared_read(warp, lane, (int)at.bytes[lane], bytes, plain_stamp(warp, lane)), (size_t)bytes);
+  }
+  for (int i = 0; i < in->result_count; i++) {
+    Register *to = result(warp, in, i);
+    EACH_LANE(lane) to->u32[lane] = words[lane][i];
+  }
+}
+
+void execute_store(Warp *warp, const KirInstruction *in) {
+  int bytes = (int)in->immediates[3];
+  Addresses at;
+  resolve(warp, in, bytes, &at);
+  EACH_LANE_IN(lane, at.lanes) {
+    uint32_t words[4];
+    gather_words(warp, in, 2, lane, words);
+    if (at.region)
+      global_write(warp, lane, at.region, at.bytes[lane], words, bytes, GLOBAL_PLAIN);
+    else
+      shared_write(warp, lane, warp->group, (int)at.bytes[lane], words, bytes, plain_stamp(warp, lane));
+  }
+}
+
+static int32_t combine(const Warp *warp, const KirInstruction *in, int lane, int32_t old) {
+  int32_t value = operand(warp, in, 2)->i32[lane];
+  switch ((KirAtomic)in->immediates[3]) {
+  case KIR_ATOMIC_ADD: return (int32_t)((uint32_t)old + (uint32_t)value);
+  case KIR_ATOMIC_MIN: return MIN(old, value);
+  case KIR_ATOMIC_MAX: return MAX(old, value);
+  case KIR_ATOMIC_AND: return old & value;
+  case KIR_ATOMIC_OR: return old | value;
+  default: return old == operand(warp, in, 3)->i32[lane] ? value : old;
+  }
+}
+
+void execute_atomic(Warp *warp, const KirInstruction *in) {
+  Addresses at;
+  resolve(warp, in, 4, &at);
+  Register *old = result(warp, in, 0);
+  memset(old, POISON_BYTE, sizeof old->i32);
+  EACH_LANE_IN(lane, at.lanes) {
+    if (at.region)
+      global_read(warp, lane, at.region, at.bytes[lane], &old->i32[lane], 4, GLOBAL_ATOMIC);
+    else
+      memcpy(&old->i32[lane], warp->group->shared + at.bytes[lane], 4);
+    int32_t value = combine(warp, in, lane, old->i32[lane]);
+    Stamp stamp = plain_stamp(warp, lane);
+    stamp.kind = ACCESS_ATOMIC;
+    if (at.region)
+      global_write(warp, lane, at.region, at.bytes[lane], &value, 4, GLOBAL_ATOMIC);
+    else
+      shared_write(warp, lane, warp->group, (int)at.bytes[lane], &value, 4, stamp);
+  }
+  if (at.region && at.lanes) global_publish(warp);
+}
+
+void execute_copy(Warp *warp, const KirInstruction *in) {
+  int bytes = (int)in->immediates[3];
+  Addresses at;
+  resolve(warp, in, bytes, &at);
+  EACH_LANE_IN(lane, warp->now.active) {
+    uint32_t words[4] = {0};
+    int byte = operand(warp, in, 2)->i32[lane];
+    shared_require_range(warp, lane, byte, bytes, bytes);
+    if (at.lanes >> lane & 1U) global_read(warp, lane, at.region, at.bytes[lane], words, bytes, GLOBAL_PLAIN);
+    shared_write(warp, lane, warp->group, byte, words, bytes, (Stamp){.kind = ACCESS_COPY});
+    LIST_PUSH(warp->machine->arena, &warp->copies, (PendingCopy){byte, bytes, lane, warp->now.copy_batches[lane] + 1});
+  }
+}
+
+void execute_copy_wait(Warp *warp, const KirInstruction *in) {
+  int kept = 0;
+  for (int i = 0; i < warp->copies.count; i++) {
+    PendingCopy copy = warp->copies.items[i];
+    if (warp->now.active >> copy.lane & 1U && copy.batch + in->immediates[0] <= warp->now.copy_batches[copy.lane])
+      shared_land_copy(warp, copy);
+    else
+      warp->copies.items[kept++] = copy;
+  }
+  warp->copies.count = kept;
+}
+
+void execute_remote_store(Warp *warp, const KirInstruction *in) {
+  int first_word = in->op == KIR_REMOTE_SEND ? 3 : 2, bytes = 4 * (in->operand_count - first_word);
+  EACH_LANE_IN(lane, warp->now.active) {
+    int byte = operand(warp, in, 0)->i32[lane];
+    shared_require_range(warp, lane, byte, bytes, bytes);
+    Group *group = reach_group(warp, lane, operand(warp, in, 1)->i32[lane]);
+    Stamp stamp = plain_stamp(warp, lane);
+    if (in->op == KIR_REMOTE_SEND)
+      stamp =
+          mbarrier_count_bytes(warp, lane, find_mbarrier(warp, lane, group, operand(warp, in, 2)->i32[lane]), bytes);
+    else
+      group->remote_epochs[warp->id] = warp->now.epoch;
+    uint32_t words[4];
+    gather_words(warp, in, first_word, lane, words);
+    shared_write(warp, lane, group, byte, words, bytes, stamp);
+  }
+}

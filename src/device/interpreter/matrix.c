@@ -1,0 +1,267 @@
+// Tensor cores: ldmatrix, stmatrix, mma and wgmma, with the layouts of the PTX manual.
+//
+// In every fragment, lane 4 * g + t holds word t of row g of an 8-row matrix whose rows have 16 bytes.
+#include <string.h>
+
+#include "device/interpreter/machine.h"
+
+enum {
+  TILE_ROWS = 16,
+  TILE_COLUMNS = 8,
+  HALF_DEPTH = 16,
+  MAX_DEPTH = 32,
+  MAX_COLUMNS = 256,
+  ROW_BYTES = 128,
+  ATOM_BYTES = 1024
+};
+
+typedef struct LeftTile {
+  float at[TILE_ROWS][MAX_DEPTH];
+} LeftTile;
+
+typedef struct RightTile {
+  float at[MAX_DEPTH][TILE_COLUMNS];
+} RightTile;
+
+static void require_full_warp(const Warp *warp) {
+  require_all_lanes(warp);
+  if (warp->lanes != UINT32_MAX) fault(warp, WHOLE_WARP, "a matrix operation in a subgroup that lacks lanes");
+}
+
+void execute_load_matrix(Warp *warp, const KirInstruction *in) {
+  require_full_warp(warp);
+  const int32_t *row_bytes = operand(warp, in, 0)->i32;
+  for (int matrix = 0; matrix < in->immediates[0]; matrix++) {
+    uint16_t rows[8][8];
+    for (int row = 0; row < 8; row++) {
+      int lane = 8 * matrix + row;
+      shared_require_range(warp, lane, row_bytes[lane], 16, 16);
+      memcpy(rows[row], shared_read(warp, WHOLE_WARP, row_bytes[lane], 16, plain_stamp(warp, WHOLE_WARP)), 16);
+    }
+    uint32_t *words = result(warp, in, matrix)->u32;
+    if (!in->immediates[1])
+      memcpy(words, rows, sizeof rows);
+    else
+      EACH_LANE(lane) words[lane] = rows[lane % 4 * 2][lane / 4] | (uint32_t)rows[lane % 4 * 2 + 1][lane / 4] << 16;
+  }
+}
+
+void execute_store_matrix(Warp *warp, const KirInstruction *in) {
+  require_full_warp(warp);
+  EACH_LANE(lane) {
+    int byte = operand(warp, in, 0)->i32[lane];
+    shared_require_range(warp, lane, byte, 16, 16);
+    const uint32_t *row = &operand(warp, in, 1 + lane / 8)->u32[lane % 8 * 4];
+    shared_write(warp, WHOLE_WARP, warp->group, byte, row, 16, plain_stamp(warp, WHOLE_WARP));
+  }
+}
+
+static int elements_per_word(DType type) { return type == DT_F32 ? 1 : dtype_is_byte(type) ? 4 : 2; }
+
+static DType right_type(const KirInstruction *in) {
+  return in->immediates[1] == DT_U8 ? DT_I8 : (DType)in->immediates[1];
+}
+
+// A tf32 operand keeps the top ten bits of its fraction.
+static inline void decode(const Routine *routine, DType type, uint32_t word, float *to, int stride) {
+  if (type == DT_F16) {
+    to[0] = routine->f16_values[word & 0xffffU];
+    to[stride] = routine->f16_values[word >> 16];
+  } else if (type == DT_BF16) {
+    to[0] = bf16_to_float((uint16_t)word);
+    to[stride] = bf16_to_float((uint16_t)(word >> 16));
+  } else if (dtype_is_byte(type)) {
+    for (int i = 0; i < 4; i++, word >>= 8, to += stride)
+      *to = type == DT_I8 ? (float)(int8_t)word : (float)(uint8_t)word;
+  } else {
+    word &= ~0x1fffU;
+    memcpy(to, &word, sizeof word);
+  }
+}
+
+// The words go down the rows first, then along the depth.
+static void decode_left(const Warp *warp, const KirInstruction *in, int first, int words, LeftTile *left) {
+  DType type = (DType)in->immediates[1];
+  for (int i = 0; i < words; i++) {
+    const uint32_t *fragment = operand(warp, in, first + i)->u32;
+    EACH_LANE(lane) {
+      float *to = &left->at[i % 2 * 8 + lane / 4][(i / 2 * 4 + lane % 4) * elements_per_word(type)];
+      decode(warp->routine, type, fragment[lane], to, 1);
+    }
+  }
+}
+
+VECTORIZED static void multiply(const LeftTile *left, const RightTile *right, int depth, bool is_integer,
+                                Register *sums) {
+  for (int row = 0; row < 8; row++) {
+    float top[TILE_COLUMNS] = {0}, bottom[TILE_COLUMNS] = {0};
+    for (int k = 0; k < depth; k++) {
+      for (int column = 0; column < TILE_COLUMNS; column++) {
+        top[column] += left->at[row][k] * right->at[k][column];
+        bottom[column] += left->at[row + 8][k] * right->at[k][column];
+      }
+    }
+    for (int t = 0; t < 4; t++) {
+      float parts[] = {top[2 * t], top[2 * t + 1], bottom[2 * t], bottom[2 * t + 1]}; // of integers, these are exact
+      for (int i = 0; i < 4; i++) {
+        if (is_integer)
+          sums[i].u32[4 * row + t] += (uint32_t)(int32_t)parts[i];
+        else
+          sums[i].f32[4 * row + t] += parts[i];
+      }
+    }
+  }
+}
+
+void touch_variable(Warp *warp, Var variable) {
+  VariableState *state = &warp->variable_states[variable];
+  if (state->product_batch > warp->now.finished_products)
+    fault(warp, WHOLE_WARP, "variable %d is an accumulator of the wgmma in flight from instruction %d", variable,
+          state->product_pc);
+  state->touched_after = warp->now.product_fences;
+}
+
+void execute_mma(Warp *warp, const KirInstruction *in) {
+  require_full_warp(warp);
+  Var first = (Var)in->immediates[0];
+  DType type = right_type(in);
+  int right_words = in->operand_count / 3;
+  LeftTile left = {0};
+  RightTile right = {0};
+  decode_left(warp, in, 0, 2 * right_words, &left);
+  for (int i = 0; i < right_words; i++) {
+    const uint32_t *fragment = operand(warp, in, 2 * right_words + i)->u32;
+    EACH_LANE(lane) {
+      float *to = &right.at[(i * 4 + lane % 4) * elements_per_word(type)][lane / 4];
+      decode(warp->routine, type, fragment[lane], to, TILE_COLUMNS);
+    }
+  }
+  for (int i = 0; i < 4; i++) touch_variable(warp, first + i);
+  multiply(&left, &right, (int)in->immediates[2], dtype_is_byte(type), &warp->variables[first]);
+}
+
+static int32_t uniform_operand(const Warp *warps, const KirInstruction *in, int i) {
+  int32_t value = operand(warps, in, i)->i32[0];
+  for (const Warp *warp = warps; warp < warps + WARPGROUP_WARPS; warp++) EACH_LANE(lane)
+  if (operand(warp, in, i)->i32[lane] != value)
+    fault(warp, lane, "divergence: operand %d of a wgmma differs within the warpgroup", i);
+  return value;
+}
+
+static int tile_start(const Warp *warps, const KirInstruction *in, int i, int row_bytes) {
+  int start = uniform_operand(warps, in, i);
+  if (start < 0 || start % 16 || start % ATOM_BYTES + row_bytes > ROW_BYTES)
+    fault(warps, WHOLE_WARP, "misaligned: a wgmma tile at shared byte %d leaves the first row of a 1024-byte block",
+          start);
+  return start;
+}
+
+// Reads the 16 bytes that would lie at `byte` without the swizzle.
+static void read_piece(Warp *reader, Stamp stamp, int byte, uint32_t words[4]) {
+  byte = swizzled(byte, ROW_BYTES);
+  shared_require_range(reader, WHOLE_WARP, byte, 16, 16);
+  memcpy(words, shared_read(reader, SEVERAL_LANES, byte, 16, stamp), 16);
+}
+
+// Reads the 32 bytes of one row of a tile whose rows run along the depth.
+static void read_row(Warp *reader, Stamp stamp, DType type, int byte, float *to, int stride) {
+  uint32_t words[8];
+  read_piece(reader, stamp, byte, words);
+  read_piece(reader, stamp, byte + 16, words + 4);
+  for (int i = 0; i < 8; i++)
+    decode(reader->routine, type, words[i], to + i * elements_per_word(type) * stride, stride);
+}
+
+static void read_right(Warp *warps, Warp *reader, const KirInstruction *in, Stamp stamp, RightTile *right) {
+  DType type = right_type(in);
+  int columns = (int)in->immediates[2];
+  if (!in->immediates[3]) {
+    int start = tile_start(warps, in, 1, 32);
+    for (int n = 0; n < columns; n++)
+      read_row(reader, stamp, type, start + n * ROW_BYTES, &right[n / 8].at[0][n % 8], TILE_COLUMNS);
+    return;
+  }
+  int start = tile_start(warps, in, 1, MIN(2 * columns, ROW_BYTES));
+  for (int n = 0; n < columns; n += 8) {
+    for (int k = 0; k < HALF_DEPTH; k++) {
+      uint32_t words[4];
+      read_piece(reader, stamp, start + n / 64 * (int)in->immediates[4] + k * ROW_BYTES + n % 64 * 2, words);
+      for (int i = 0; i < 4; i++) decode(reader->routine, type, words[i], &right[n / 8].at[k][2 * i], 1);
+    }
+  }
+}
+
+static void claim_accumulators(Warp *warp, const KirInstruction *in, bool accumulates) {
+  const KirInstruction *code = warp->routine->kernel->code.items;
+  Progress *now = &warp->now;
+  now->last_product_batch = now->product_batches + 1;
+  for (Var variable = (Var)in->immediates[0]; variable < in->immediates[0] + in->immediates[2] / 2; variable++) {
+    VariableState *state = &warp->variable_states[variable];
+    if (state->touched_after == now->product_fences)
+      fault(warp, WHOLE_WARP, "no wgmma fence comes between the last use of variable %d and this wgmma", variable);
+    if (state->product_batch > now->finished_products && code[state->product_pc].immediates[2] != in->immediates[2])
+      fault(warp, WHOLE_WARP, "variable %d is an accumulator of a wgmma in flight of another shape", variable);
+    state->product_batch = now->last_product_batch;
+    state->product_pc = now->pc;
+    if (!accumulates) memset(warp->variables[variable].f32, 0, sizeof warp->variables->f32);
+  }
+}
+
+// The tiles must be ready for all four warps, so they are read with only what all of them know.
+static Warp least_informed(const Warp *warps) {
+  Warp reader = *warps;
+  reader.clock = warps->machine->common_clock;
+  for (int i = 0; i < warps->machine->clock_size; i++)
+    reader.clock[i] = MIN(MIN(warps[0].clock[i], warps[1].clock[i]), MIN(warps[2].clock[i], warps[3].clock[i]));
+  reader.now.converged = MIN(reader.now.converged, *known(&reader, PLANE_VISIBLE, reader.id));
+  return reader;
+}
+
+static void multiply_in_warpgroup(Warp *warps, const KirInstruction *in) {
+  DType type = (DType)in->immediates[1];
+  bool accumulates = uniform_operand(warps, in, 0), left_is_shared = in->operand_count == 3;
+  int left_start = left_is_shared ? tile_start(warps, in, 2, 32) : 0;
+  Warp reader = least_informed(warps);
+  Stamp stamp = {warps->now.product_batches + 1, (uint16_t)warps->id, WHOLE_WARP, ACCESS_PRODUCT};
+  RightTile right[MAX_COLUMNS / TILE_COLUMNS] = {0};
+  read_right(warps, &reader, in, stamp, right);
+  for (int i = 0; i < WARPGROUP_WARPS; i++) {
+    LeftTile left = {0};
+    if (!left_is_shared) decode_left(&warps[i], in, 2, 4, &left);
+    for (int row = 0; row < TILE_ROWS && left_is_shared; row++)
+      read_row(&reader, stamp, type, left_start + (i * TILE_ROWS + row) * ROW_BYTES, left.at[row], 1);
+    claim_accumulators(&warps[i], in, accumulates);
+    for (int tile = 0; tile < in->immediates[2] / TILE_COLUMNS; tile++)
+      multiply(&left, &right[tile], 8 * elements_per_word(type), dtype_is_byte(type),
+               &warps[i].variables[in->immediates[0] + 4 * tile]);
+  }
+}
+
+static Warp *warpgroup_of(const Warp *warp) { return &warp->group->warps[warp->index - warp->index % WARPGROUP_WARPS]; }
+
+// The last of the four warps to come does the work of all.
+bool execute_wgmma(Warp *warp, const KirInstruction *in) {
+  Progress *now = &warp->now;
+  if (!now->is_waiting) {
+    require_full_warp(warp);
+    now->is_at_product = true;
+    Warp *warps = warpgroup_of(warp);
+    int present = 0;
+    for (int i = 0; i < WARPGROUP_WARPS; i++) present += warps[i].now.is_at_product && warps[i].now.pc == now->pc;
+    if (present == WARPGROUP_WARPS) {
+      multiply_in_warpgroup(warps, in);
+      for (int i = 0; i < WARPGROUP_WARPS; i++) warps[i].now.is_at_product = false;
+    }
+  }
+  now->is_waiting = now->is_at_product;
+  return !now->is_waiting;
+}
+
+// One warp's wait shows that its whole warpgroup is done with the tiles.
+void execute_wgmma_wait(Warp *warp, const KirInstruction *in) {
+  require_full_warp(warp);
+  Progress *now = &warp->now;
+  now->finished_products = (uint32_t)MAX(now->finished_products, now->product_batches - in->immediates[0]);
+  uint32_t *finished = known(warp, PLANE_PRODUCTS, warpgroup_of(warp)->id);
+  *finished = MAX(*finished, now->finished_products);
+}

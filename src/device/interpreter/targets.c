@@ -1,0 +1,40 @@
+// The targets that the interpreter imitates.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/cuda/target.h"
+#include "device/interpreter/interpreter.h"
+
+enum { MOST_SUBGROUPS = 32, MOST_THREADS = 1024 };
+
+static Target portable_target(const char *name, int subgroup_size) {
+  Target target = {.is_portable = true,
+                   .subgroup_size = subgroup_size,
+                   .max_threads = subgroup_size > 1 ? MIN(MOST_SUBGROUPS * subgroup_size, MOST_THREADS) : MOST_THREADS,
+                   .units = 132,
+                   .group_shared_bytes = 48 << 10,
+                   .unit_shared_bytes = 96 << 10,
+                   .unit_threads = 2048,
+                   .cache_bytes = 4 << 20,
+                   .divides_roughly = true};
+  snprintf(target.name, sizeof target.name, "%s", name);
+  return target;
+}
+
+Target target_named(const char *name) {
+  static const char *const PORTABLE[] = {"plain_1", "plain_8", "plain_16", "plain_32", "plain_64", "khr_8",
+                                         "khr_16",  "khr_32",  "khr_64",   "nv2_32",   "best_32"};
+  for (int i = 0; i < COUNT_OF(PORTABLE); i++) {
+    if (strcmp(name, PORTABLE[i]) != 0) continue;
+    Target target = portable_target(name, (int)strtol(strchr(name, '_') + 1, NULL, 10));
+    if (*name == 'p') return target;
+    target.subgroup_matrix = (MatrixSides){target.subgroup_size < 32 ? 8 : 16, MIN(target.subgroup_size, 16), 16};
+    if (*name == 'k') return target;
+    target.group_matrix[0] = (MatrixSides){32, 16, 16};
+    target.group_matrix[1] = (MatrixSides){32, 32, 16};
+    target.insists_on_group_matrices = *name == 'n';
+    return target;
+  }
+  return cuda_target_named(name);
+}

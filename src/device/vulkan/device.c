@@ -1,0 +1,163 @@
+// Opens a Vulkan device, or adopts the application's.
+#include "device/vulkan/device.h"
+
+static void close_device(Device *device) { arena_destroy(((VulkanDevice *)device)->arena); }
+
+static const DeviceOps VULKAN_OPS = {
+    .close = close_device,
+    .allocate = vulkan_allocate,
+    .release = vulkan_release,
+    .queue_create = vulkan_queue_create,
+    .queue_destroy = vulkan_queue_destroy,
+    .queue_set_style = vulkan_queue_set_style,
+    .upload = vulkan_upload,
+    .download = vulkan_download,
+    .copy = vulkan_copy,
+    .wait = vulkan_wait,
+    .compile = vulkan_compile,
+    .kernels = vulkan_kernels,
+    .record = vulkan_record,
+    .rebind = vulkan_rebind,
+    .replay = vulkan_replay,
+    .profile = vulkan_profile,
+    .recording_destroy = vulkan_recording_destroy,
+};
+
+static bool computes(const VulkanCard *card, uint64_t family) {
+  return family < (uint64_t)card->families.count && card->families.items[family].queueFlags & VULKAN_QUEUE_COMPUTE_BIT;
+}
+
+// A submission to NVIDIA's graphics queue takes three times as long to come back as one to its compute queue.
+static uint32_t choose_family(const VulkanCard *card) {
+  int chosen = -1;
+  for (int family = 0; family < card->families.count; family++) {
+    if (!computes(card, (uint64_t)family)) continue;
+    const VulkanQueueFamilyProperties *offer = &card->families.items[family];
+    if (!(offer->queueFlags & VULKAN_QUEUE_GRAPHICS_BIT) && offer->timestampValidBits) return (uint32_t)family;
+    if (chosen < 0) chosen = family;
+  }
+  if (chosen < 0) fail(ERROR_DEVICE, "Vulkan device %s has no compute queue", card->properties.deviceName);
+  return (uint32_t)chosen;
+}
+
+// Only what the target uses, so that the validation layers notice a kernel that oversteps it.
+static void choose_features(const VulkanDevice *device, VulkanFeatures *on) {
+  const Target *target = &device->base.target;
+  bool has_khr = target->subgroup_matrix.rows, has_nv2 = target->group_matrix[0].rows;
+  vulkan_features_link(on, device->card.properties.apiVersion >= VULKAN_API_VERSION_1_3, has_khr, has_nv2);
+  on->v10.features.shaderInt64 = !target->lacks_int64;
+  on->v10.features.shaderFloat64 = !target->lacks_float64;
+  on->v11.storageBuffer16BitAccess = on->v12.storageBuffer8BitAccess = !target->lacks_narrow_storage;
+  on->v12.shaderFloat16 = !target->lacks_float16;
+  on->v12.timelineSemaphore = on->v12.bufferDeviceAddress = on->v12.vulkanMemoryModel = true;
+  on->v13.subgroupSizeControl = device->choices.fixes_subgroup_size;
+  on->khr.cooperativeMatrix = has_khr;
+  on->nv2 = device->card.features.nv2;
+}
+
+static void destroy_handle(void *context) {
+  const VulkanDevice *device = context;
+  device->driver.vkDestroyDevice(device->handle, NULL);
+}
+
+static void create_handle(VulkanDevice *device) {
+  static const char *const EXTENSIONS[] = {VULKAN_KHR_MATRICES, VULKAN_NV2_MATRICES};
+  const Target *target = &device->base.target;
+  VulkanFeatures features;
+  choose_features(device, &features);
+  device->family = choose_family(&device->card);
+  float priority = 1;
+  VulkanDeviceQueueCreateInfo queue = VULKAN_NEW(DeviceQueueCreateInfo, .queueFamilyIndex = device->family,
+                                                 .queueCount = 1, .pQueuePriorities = &priority);
+  VulkanDeviceCreateInfo info =
+      VULKAN_NEW(DeviceCreateInfo, .pNext = &features.v10, .queueCreateInfoCount = 1, .pQueueCreateInfos = &queue,
+                 .enabledExtensionCount = (target->subgroup_matrix.rows > 0) + (target->group_matrix[0].rows > 0),
+                 .ppEnabledExtensionNames = EXTENSIONS);
+  vulkan_check(device->driver.vkCreateDevice(device->card.handle, &info, NULL, &device->handle), "vkCreateDevice");
+  arena_defer(device->arena, destroy_handle, device);
+  device->driver.vkGetDeviceQueue(device->handle, device->family, 0, &device->queue);
+}
+
+static void adopt_handle(VulkanDevice *device, VulkanHandles given) {
+  if (!computes(&device->card, given.family))
+    fail(ERROR_ARGUMENT, "queue family %llu of %s does not compute", (unsigned long long)given.family,
+         device->base.name);
+  device->base.is_adopted = true;
+  device->handle = given.device;
+  device->queue = given.queue;
+  device->family = (uint32_t)given.family;
+}
+
+static Handle find_card(const VulkanDevice *device, const DeviceRequest *request) {
+  if (request->vulkan.device) return request->vulkan.physical_device;
+  int count = 0;
+  const Handle *cards = vulkan_list_devices(device->arena, &device->driver, &count);
+  if (request->index < 0 || request->index >= count)
+    fail(ERROR_DEVICE, "there is no Vulkan device %d: the loader sees %d", request->index, count);
+  return cards[request->index];
+}
+
+static void tear_down_shared(void *context) {
+  const VulkanDevice *device = context;
+  VULKAN_DESTROY(device, vkDestroyPipelineLayout, device->layout);
+}
+
+static void set_up_shared(Arena *arena, void *object, void *context) {
+  const DeviceRequest *request = context;
+  VulkanShared *shared = object;
+  VulkanDevice *device = &shared->pattern;
+  *device = (VulkanDevice){.base = {.ops = &VULKAN_OPS, .provider = "vulkan"}, .arena = arena, .shared = shared};
+  vulkan_driver_open(&device->driver, request->vulkan.instance);
+  vulkan_card_read(arena, &device->driver, find_card(device, request), &device->card);
+  vulkan_card_describe(arena, &device->card, &device->base);
+  device->choices = vulkan_choose(&device->card, *request);
+  device->base.target = device->choices.target;
+  if (request->vulkan.device)
+    adopt_handle(device, request->vulkan);
+  else
+    create_handle(device);
+  device->queue_lock = sharing_mutex(arena, device->queue);
+  device->base.memory_space = device->handle;
+  arena_defer(arena, tear_down_shared, device);
+  VulkanPushConstantRange range = {VULKAN_SHADER_STAGE_COMPUTE_BIT, 0, 4 * (uint32_t)device->choices.spirv.push_words};
+  VULKAN_CALL(device, vkCreatePipelineLayout,
+              &VULKAN_NEW(PipelineLayoutCreateInfo, .pushConstantRangeCount = 1, .pPushConstantRanges = &range), NULL,
+              &device->layout);
+}
+
+static void tear_down(void *context) {
+  VulkanDevice *device = context;
+  vulkan_release_slabs(device);
+  if (device->shared) sharing_leave(&device->shared->sharing);
+}
+
+static void set_up_device(Arena *arena, void *object, void *context) {
+  const DeviceRequest *request = context;
+  VulkanDevice *device = object;
+  *device = (VulkanDevice){0};
+  arena_defer(arena, tear_down, device);
+  const VulkanShared *shared = sharing_join("vulkan", *request, sizeof(VulkanShared), set_up_shared);
+  *device = shared->pattern;
+  device->arena = arena;
+  device->threads = request->threads;
+  device->memory_lock = os_mutex_create(arena);
+}
+
+Device *vulkan_open(DeviceRequest request) {
+  vulkan_check_request(request); // a mistyped option is an error with or without a driver
+  return object_create(sizeof(VulkanDevice), set_up_device, &request);
+}
+
+static void count_in_scratch(Arena *scratch, void *count) {
+  VulkanDriver *driver = NEW(scratch, VulkanDriver, 1);
+  vulkan_driver_open(driver, NULL);
+  vulkan_list_devices(scratch, driver, count);
+}
+
+static void count_devices(void *count) { with_scratch_arena(count_in_scratch, count); }
+
+int vulkan_device_count(void) {
+  int count = 0;
+  Error error;
+  return try_call(count_devices, &count, &error) ? count : 0;
+}

@@ -1,0 +1,167 @@
+// Device memory. Drivers allow few allocations, so blocks are carved from slabs.
+#include "device/vulkan/device.h"
+
+enum { ALIGNMENT = 256, FIRST_SLAB_BYTES = 4 << 20, LARGEST_SLAB_BYTES = 64 << 20 };
+
+typedef struct Piece {
+  uint64_t offset, bytes;
+  struct Piece *next;
+} Piece;
+
+struct VulkanSlab {
+  VulkanBuffer buffer;
+  Piece *pieces; // those in use, lowest first
+  VulkanSlab *next;
+};
+
+static int find_memory_type(const VulkanCard *card, uint32_t allowed, uint32_t wanted) {
+  for (uint32_t type = 0; type < card->memory.memoryTypeCount; type++)
+    if (allowed >> type & 1 && (card->memory.memoryTypes[type].propertyFlags & wanted) == wanted) return (int)type;
+  return -1;
+}
+
+static uint32_t choose_memory_type(const VulkanCard *card, uint32_t allowed, bool on_host) {
+  uint32_t needed = on_host ? VULKAN_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VULKAN_MEMORY_PROPERTY_HOST_COHERENT_BIT : 0;
+  uint32_t liked = on_host ? VULKAN_MEMORY_PROPERTY_HOST_CACHED_BIT : VULKAN_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+  int type = find_memory_type(card, allowed, needed | liked);
+  if (type < 0) type = find_memory_type(card, allowed, needed);
+  if (type < 0) fail(ERROR_DEVICE, "Vulkan device %s has no memory for buffers", card->properties.deviceName);
+  return (uint32_t)type;
+}
+
+void vulkan_buffer_create(const VulkanDevice *device, uint64_t bytes, bool on_host, VulkanBuffer *buffer) {
+  uint32_t usage = VULKAN_BUFFER_USAGE_TRANSFER_SRC_BIT | VULKAN_BUFFER_USAGE_TRANSFER_DST_BIT |
+                   VULKAN_BUFFER_USAGE_STORAGE_BUFFER_BIT | VULKAN_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT;
+  vulkan_buffer_destroy(device, buffer);
+  VULKAN_CALL(device, vkCreateBuffer, &VULKAN_NEW(BufferCreateInfo, .size = bytes, .usage = usage), NULL,
+              &buffer->handle);
+  VulkanMemoryRequirements needs;
+  device->driver.vkGetBufferMemoryRequirements(device->handle, buffer->handle, &needs);
+  VulkanMemoryAllocateFlagsInfo flags =
+      VULKAN_NEW(MemoryAllocateFlagsInfo, .flags = VULKAN_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT);
+  uint32_t type = choose_memory_type(&device->card, needs.memoryTypeBits, on_host);
+  VULKAN_CALL(device, vkAllocateMemory,
+              &VULKAN_NEW(MemoryAllocateInfo, .pNext = &flags, .allocationSize = needs.size, .memoryTypeIndex = type),
+              NULL, &buffer->memory);
+  VULKAN_CALL(device, vkBindBufferMemory, buffer->handle, buffer->memory, 0);
+  void *mapped = NULL;
+  if (on_host) VULKAN_CALL(device, vkMapMemory, buffer->memory, 0, bytes, 0, &mapped);
+  uint64_t address = device->driver.vkGetBufferDeviceAddress(
+      device->handle, &VULKAN_NEW(BufferDeviceAddressInfo, .buffer = buffer->handle));
+  buffer->start.block = (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+  buffer->mapped = mapped;
+  buffer->bytes = bytes;
+}
+
+void vulkan_buffer_destroy(const VulkanDevice *device, VulkanBuffer *buffer) {
+  VULKAN_DESTROY(device, vkDestroyBuffer, buffer->handle);
+  VULKAN_DESTROY(device, vkFreeMemory, buffer->memory);
+  *buffer = (VulkanBuffer){0};
+}
+
+static void destroy_slab(const VulkanDevice *device, VulkanSlab *slab) {
+  if (!slab) return;
+  vulkan_buffer_destroy(device, &slab->buffer);
+  heap_free(slab);
+}
+
+// Takes the first gap that is wide enough. Returns the block, or NULL.
+static void *carve(VulkanSlab *slab, Piece *piece) {
+  uint64_t address = vulkan_address(slab->buffer.start), start = (0 - address) % ALIGNMENT;
+  Piece **link = &slab->pieces;
+  for (; *link && (*link)->offset - start < piece->bytes; link = &(*link)->next)
+    start = (*link)->offset + (*link)->bytes;
+  if (start + piece->bytes > slab->buffer.bytes) return NULL;
+  *piece = (Piece){start, piece->bytes, *link};
+  *link = piece;
+  return (char *)slab->buffer.start.block + start;
+}
+
+typedef struct NewSlab {
+  const VulkanDevice *device;
+  uint64_t bytes;
+  VulkanSlab *slab;
+} NewSlab;
+
+static void create_slab(void *context) {
+  NewSlab *wanted = context;
+  wanted->slab = heap_allocate(sizeof(VulkanSlab));
+  *wanted->slab = (VulkanSlab){0};
+  vulkan_buffer_create(wanted->device, wanted->bytes, false, &wanted->slab->buffer);
+}
+
+static _Noreturn void fail_for_memory(const Device *device, size_t bytes) {
+  fail(ERROR_MEMORY, "out of GPU memory: cannot allocate %zu bytes on %s", bytes, device->name);
+}
+
+void *vulkan_allocate(Device *base, size_t bytes) {
+  VulkanDevice *device = (VulkanDevice *)base;
+  if (bytes > (uint64_t)base->memory_bytes - ALIGNMENT) fail_for_memory(base, bytes);
+  Piece *piece = heap_allocate(sizeof *piece);
+  piece->bytes = (uint64_t)round_up((int64_t)MAX(bytes, 1), ALIGNMENT);
+  void *block = NULL;
+  uint64_t held = 0;
+  os_lock(device->memory_lock);
+  for (VulkanSlab *slab = device->slabs; slab && !block; slab = slab->next) {
+    block = carve(slab, piece);
+    held += slab->buffer.bytes;
+  }
+  os_unlock(device->memory_lock);
+  if (block) return block;
+
+  NewSlab wanted = {device, MAX(piece->bytes + ALIGNMENT, MIN(MAX(held, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES)), NULL};
+  Error error;
+  if (!try_call(create_slab, &wanted, &error)) {
+    destroy_slab(device, wanted.slab);
+    heap_free(piece);
+    if (error.code == ERROR_MEMORY) fail_for_memory(base, bytes);
+    rethrow(&error);
+  }
+  block = carve(wanted.slab, piece);
+  os_lock(device->memory_lock);
+  wanted.slab->next = device->slabs;
+  device->slabs = wanted.slab;
+  os_unlock(device->memory_lock);
+  return block;
+}
+
+static VulkanSlab **find_slab(VulkanDevice *device, uint64_t address) {
+  VulkanSlab **link = &device->slabs;
+  while (*link && address - vulkan_address((*link)->buffer.start) >= (*link)->buffer.bytes) link = &(*link)->next;
+  return link;
+}
+
+void vulkan_release(Device *base, void *block) {
+  if (!block) return;
+  VulkanDevice *device = (VulkanDevice *)base;
+  uint64_t address = vulkan_address((Memory){block, 0});
+  os_lock(device->memory_lock);
+  VulkanSlab **slab_link = find_slab(device, address), *slab = *slab_link;
+  Piece **link = &slab->pieces;
+  while ((*link)->offset != address - vulkan_address(slab->buffer.start)) link = &(*link)->next;
+  Piece *piece = *link;
+  *link = piece->next;
+  bool is_spare = !slab->pieces && slab->buffer.bytes > FIRST_SLAB_BYTES;
+  if (is_spare) *slab_link = slab->next;
+  os_unlock(device->memory_lock);
+  heap_free(piece);
+  if (is_spare) destroy_slab(device, slab);
+}
+
+void vulkan_release_slabs(VulkanDevice *device) {
+  while (device->slabs) {
+    VulkanSlab *slab = device->slabs;
+    device->slabs = slab->next;
+    destroy_slab(device, slab);
+  }
+}
+
+VulkanPlace vulkan_locate(VulkanDevice *device, Memory memory) {
+  VulkanPlace place = {.address = vulkan_address(memory)};
+  os_lock(device->memory_lock);
+  const VulkanSlab *slab = *find_slab(device, place.address);
+  if (slab)
+    place = (VulkanPlace){slab->buffer.handle, place.address - vulkan_address(slab->buffer.start), place.address};
+  os_unlock(device->memory_lock);
+  return place;
+}

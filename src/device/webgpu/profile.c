@@ -1,0 +1,83 @@
+// Times each dispatch between the timestamps of a pass of its own, less the time between those of an empty pass.
+#include "device/webgpu/recording.h"
+
+enum { ROUNDS = 9, MOST_PASSES = 2048, EMPTY_PASSES = 4 }; // a query set holds 4096 timestamps
+
+typedef struct Profiler {
+  WebgpuRecording *recording;
+  double *microseconds;
+  Handle clocks;
+  WebgpuBuffer ticks;
+  int first, end; // the dispatches at hand
+} Profiler;
+
+static void tear_down_profiler(void *context) {
+  Profiler *profiler = context;
+  WEBGPU_RELEASE(profiler->recording->gpu, QuerySet, profiler->clocks);
+  webgpu_buffer_destroy(profiler->recording->gpu, &profiler->ticks);
+}
+
+static void create_clocks(void *context) {
+  Profiler *profiler = context;
+  profiler->clocks =
+      WEBGPU_CREATE(profiler->recording->gpu, QuerySet, .type = WEBGPU_TIMESTAMP, .count = 2 * MOST_PASSES);
+}
+
+static uint32_t pass_count(const Profiler *p) { return (uint32_t)(p->end - p->first) + EMPTY_PASSES; }
+
+static void encode_batch(void *context, Handle encoder) {
+  const Profiler *p = context;
+  const WebgpuDriver *driver = p->recording->gpu->driver;
+  webgpu_dispatches_encode(p->recording, encoder, p->first, p->end, p->clocks);
+  for (uint32_t i = pass_count(p) - EMPTY_PASSES; i < pass_count(p); i++) {
+    WebgpuComputePassTimestampWrites writes = {p->clocks, 2 * i, 2 * i + 1};
+    Handle pass =
+        driver->wgpuCommandEncoderBeginComputePass(encoder, &(WebgpuComputePassDescriptor){.timestampWrites = &writes});
+    driver->wgpuComputePassEncoderEnd(pass);
+    driver->wgpuComputePassEncoderRelease(pass);
+  }
+  driver->wgpuCommandEncoderResolveQuerySet(encoder, p->clocks, 0, 2 * pass_count(p), p->ticks.handle, 0);
+}
+
+static uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+
+static void add_times(const Profiler *p, uint64_t (*ticks)[2], double (*times)[ROUNDS], int round) {
+  const WebgpuRecording *r = p->recording;
+  uint64_t empty = UINT64_MAX;
+  for (uint32_t i = pass_count(p) - EMPTY_PASSES; i < pass_count(p); i++)
+    empty = MIN(empty, excess(ticks[i][1], ticks[i][0]));
+  for (int i = 0; i < p->end - p->first; i++)
+    times[r->dispatches.items[p->first + i].launch][round] +=
+        (double)excess(ticks[i][1], ticks[i][0] + empty) * r->gpu->connection.tick_nanoseconds / 1000;
+}
+
+static void profile(Arena *scratch, void *context) {
+  Profiler *p = context;
+  WebgpuRecording *r = p->recording;
+  WebgpuGpu *gpu = r->gpu;
+  if (!gpu->connection.tick_nanoseconds)
+    fail(ERROR_DEVICE, "a profile needs the feature timestamp-query, which %s lacks", gpu->connection.name);
+  bool repeats = run_is_repeatable(r->program->plan, r->buffers) && !gpu->connection.has_coarse_clock;
+  int launches = r->program->set->launches.count, rounds = repeats ? ROUNDS : 1;
+  double(*times)[ROUNDS] = arena_allocate(scratch, (size_t)launches, sizeof *times);
+  uint64_t(*ticks)[2] = arena_allocate(scratch, MOST_PASSES, sizeof *ticks);
+  arena_defer(scratch, tear_down_profiler, p);
+  webgpu_guard(gpu, create_clocks, p);
+  webgpu_buffer_reserve(gpu, &p->ticks, MOST_PASSES * sizeof *ticks, WEBGPU_QUERY_RESOLVE | WEBGPU_COPY_FROM);
+  webgpu_recording_start(r);
+  for (int round = 0; round < rounds; round++) {
+    for (p->first = 0; p->first < r->count; p->first = p->end) {
+      p->end = MIN(p->first + MOST_PASSES - EMPTY_PASSES, r->count);
+      webgpu_submit(r->queue, webgpu_encode(gpu, encode_batch, p));
+      webgpu_read(r->queue, ticks, NULL,
+                  (WebgpuSpan){.buffer = p->ticks.handle, .bytes = pass_count(p) * sizeof *ticks});
+      webgpu_finish(r->queue);
+      add_times(p, ticks, times, round);
+    }
+  }
+  for (int i = 0; i < launches; i++) p->microseconds[i] = median_of(times[i], rounds);
+}
+
+void webgpu_profile(Recording *handle, double *microseconds) {
+  with_scratch_arena(profile, &(Profiler){.recording = (WebgpuRecording *)handle, .microseconds = microseconds});
+}

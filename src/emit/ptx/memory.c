@@ -1,0 +1,186 @@
+// PTX for addresses, and for what one thread reads, writes and copies.
+#include "emit/ptx/printer.h"
+
+int64_t ptx_split(const PtxPrinter *p, int operand, int step, Val *rest) {
+  Val value = p->instruction->operands[operand];
+  const KirInstruction *source = p->sources[value];
+  int64_t constant = 0;
+  *rest = value;
+  if (ptx_is_constant(p, value, &constant))
+    *rest = 0;
+  else if (source->op == KIR_ADD && ptx_is_constant(p, source->operands[1], &constant))
+    *rest = source->operands[0];
+  if (constant % step == 0) return constant;
+  *rest = value;
+  return 0;
+}
+
+// The register that holds the buffer's start plus index * scale.
+static const char *address_register(PtxPrinter *p, int64_t buffer, Val index, int64_t scale) {
+  bool is_shared = buffer == KIR_SHARED;
+  const char *start = is_shared ? "%shared" : arena_printf(p->arena, "%%base%d", (int)buffer), *name;
+  int64_t constant;
+  if (!index || (ptx_is_constant(p, index, &constant) && !constant)) return start;
+  if (ptx_derive(p, (int64_t[]){buffer, index, scale}, is_shared ? KIR_I32 : KIR_I64, &name))
+    ptx_emit(p, "mad.$?.s32 $?, $?, $?, $?", is_shared ? "lo" : "wide", name, ptx_register(p, index),
+             ptx_number(p, scale), start);
+  return name;
+}
+
+static const char *displace(PtxPrinter *p, const char *start, int64_t displacement) {
+  if (displacement < INT32_MIN || displacement > INT32_MAX) {
+    ptx_emit(p, "add.s64 %w, $?, $?", start, ptx_number(p, displacement));
+    return "[%w]";
+  }
+  return arena_printf(p->arena, "[%s+%d]", start, (int)displacement);
+}
+
+const char *ptx_shared_address(PtxPrinter *p, int operand) {
+  Val rest;
+  int64_t constant = ptx_split(p, operand, 1, &rest);
+  return displace(p, address_register(p, KIR_SHARED, rest, 1), constant);
+}
+
+static const char *own_address(PtxPrinter *p) {
+  const int64_t *address = p->instruction->immediates;
+  return displace(p, address_register(p, address[0], p->instruction->operands[0], address[1]), address[2]);
+}
+
+static const char *space(const PtxPrinter *p) {
+  return p->instruction->immediates[0] == KIR_SHARED ? "shared" : "global";
+}
+
+static const char *width(int64_t bytes) {
+  return bytes == 1 ? "u8" : bytes == 2 ? "u16" : bytes == 4 ? "b32" : bytes == 8 ? "v2.b32" : "v4.b32";
+}
+
+static const char *words_from(const PtxPrinter *p, int first) {
+  int count = p->instruction->operand_count - first;
+  return count == 1 ? ptx_register(p, p->instruction->operands[first]) : ptx_operands(p, first, count);
+}
+
+static void clear_masked_results(PtxPrinter *p) {
+  for (int i = 0; p->instruction->operands[1] && i < p->instruction->result_count; i++)
+    ptx_emit(p, "mov.b32 $?, 0", ptx_register(p, p->instruction->result + i));
+}
+
+static const char *load_kind(const PtxPrinter *p) {
+  int64_t buffer = p->instruction->immediates[0];
+  bool is_coherent = p->instruction->immediates[4] == KIR_LOAD_COHERENT;
+  if (buffer == KIR_SHARED) return is_coherent ? "volatile.shared" : "shared";
+  if (is_coherent) return p->target->architecture >= 70 ? "relaxed.gpu.global" : "volatile.global";
+  if (p->instruction->immediates[4] == KIR_LOAD_STREAMING && p->target->architecture >= 80)
+    return "global.nc.L1::no_allocate.L2::256B";
+  // The read-only path is wrong for what an earlier kernel may still be writing when this one starts.
+  return p->kernel->buffers.items[buffer].is_constant ? "global.nc" : "global";
+}
+
+static void print_load(PtxPrinter *p) {
+  const KirInstruction *instruction = p->instruction;
+  const char *address = own_address(p);
+  clear_masked_results(p);
+  ptx_emit(p, "?ld.$?.$? $?, $?", load_kind(p), width(instruction->immediates[3]),
+           instruction->result_count == 1 ? ptx_register(p, instruction->result) : ptx_results(p), address);
+}
+
+static void print_atomic(PtxPrinter *p) {
+  static const char *const PATTERNS[] = {
+      [KIR_ATOMIC_ADD] = "?atom.$?.add.s32 $r, $?, $2",
+      [KIR_ATOMIC_MIN] = "?atom.$?.min.s32 $r, $?, $2",
+      [KIR_ATOMIC_MAX] = "?atom.$?.max.s32 $r, $?, $2",
+      [KIR_ATOMIC_COMPARE_SWAP] = "?atom.$?.cas.b32 $r, $?, $3, $2",
+  };
+  clear_masked_results(p);
+  ptx_emit(p, PATTERNS[p->instruction->immediates[3]], space(p), own_address(p));
+}
+
+static void print_copy(PtxPrinter *p) {
+  const char *to = ptx_shared_address(p, 2), *from = own_address(p);
+  bool is_masked = p->instruction->operands[1];
+  if (is_masked) ptx_emit(p, "selp.b32 %t0, #3, 0, $1");
+  ptx_emit(p, "cp.async.$?.shared.global.L2::128B $?, $?, #3$?", p->instruction->immediates[3] == 16 ? "cg" : "ca", to,
+           from, is_masked ? ", %t0" : "");
+}
+
+// The address of a shared byte in the group whose rank is another operand.
+static const char *remote_address(PtxPrinter *p, int operand, int rank_operand) {
+  Val byte = p->instruction->operands[operand], rank = p->instruction->operands[rank_operand];
+  const char *local = address_register(p, KIR_SHARED, byte, 1), *name;
+  if (ptx_derive(p, (int64_t[]){PTX_KEY_REMOTE, byte, rank}, KIR_I32, &name))
+    ptx_emit(p, "mapa.shared::cluster.u32 $?, $?, $?", name, local, ptx_register(p, rank));
+  return displace(p, name, 0);
+}
+
+static void print_remote_store(PtxPrinter *p) {
+  int first = p->instruction->op == KIR_REMOTE_SEND ? 3 : 2;
+  const char *form = width(4 * (int64_t)(p->instruction->operand_count - first)), *to = remote_address(p, 0, 1);
+  if (p->instruction->op == KIR_REMOTE_STORE)
+    ptx_emit(p, "st.shared::cluster.$? $?, $?", form, to, words_from(p, first));
+  else
+    ptx_emit(p, "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.$? $?, $?, $?", form, to,
+             words_from(p, first), remote_address(p, 2, 1));
+}
+
+// A release across the cluster is a costly fence, and only plain remote stores need it.
+static void print_arrival(PtxPrinter *p) {
+  Val bytes = p->instruction->operands[1], rank = p->instruction->operands[2];
+  ptx_emit(p, bytes ? "mbarrier.arrive.expect_tx$?.shared::$?.b64 _, $?, $1" : "mbarrier.arrive$?.shared::$?.b64 _, $?",
+           p->uses[KIR_REMOTE_STORE] && rank ? ".release.cluster" : "", rank ? "cluster" : "cta",
+           rank ? remote_address(p, 0, 2) : ptx_shared_address(p, 0));
+}
+
+static void print_mbarrier_wait(PtxPrinter *p) {
+  const char *address = ptx_shared_address(p, 0), *again = ptx_new_label(p);
+  text_printf(&p->body, "%s:\n", again);
+  ptx_emit(p, "mbarrier.try_wait.parity$?.shared::cta.b64 %q, $?, $1; @!%q bra $?",
+           p->uses[KIR_REMOTE_STORE] || p->uses[KIR_REMOTE_SEND] ? ".acquire.cluster" : "", address, again);
+}
+
+static void print_tensor_load(PtxPrinter *p) {
+  const KirInstruction *instruction = p->instruction;
+  const KirTensorMap *map = &p->kernel->maps.items[instruction->immediates[0]];
+  const char *tile = ptx_shared_address(p, 0), *barrier = ptx_shared_address(p, 1);
+  int64_t multicast = instruction->immediates[1];
+  if (map->is_im2col) ptx_emit(p, "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7");
+  ptx_emit(p,
+           "cp.async.bulk.tensor.$?d.shared::cluster.global$?.mbarrier::complete_tx::bytes$? $?, [%map#0, $?], $?$?$?",
+           ptx_number(p, map->rank), map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "", tile,
+           ptx_operands(p, 2, map->rank), barrier, map->is_im2col ? ", {%h0, %h1}" : "",
+           multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "");
+}
+
+static void print_tensor_store(PtxPrinter *p) {
+  int rank = p->instruction->operand_count - 1;
+  ptx_emit(p, "cp.async.bulk.tensor.$?d.global.shared::cta.bulk_group [%map#0, $?], $?; cp.async.bulk.commit_group",
+           ptx_number(p, rank), ptx_operands(p, 1, rank), ptx_shared_address(p, 0));
+}
+
+bool ptx_print_memory(PtxPrinter *p) {
+  switch (p->instruction->op) {
+  case KIR_LOAD: print_load(p); break;
+  case KIR_STORE:
+    ptx_emit(p, "?st.$?.$? $?, $?", space(p), width(p->instruction->immediates[3]), own_address(p), words_from(p, 2));
+    break;
+  case KIR_ATOMIC: print_atomic(p); break;
+  case KIR_PREFETCH: ptx_emit(p, "?prefetch.global.L2 $?", own_address(p)); break;
+  case KIR_FENCE: ptx_emit(p, p->target->architecture >= 70 ? "fence.acq_rel.gpu" : "membar.gl"); break;
+  case KIR_COPY_ASYNC: print_copy(p); break;
+  case KIR_MBARRIER_INIT:
+    ptx_emit(p, "mbarrier.init.shared::cta.b64 $?, #0", ptx_shared_address(p, 0));
+    p->has_unfenced_mbarrier = true;
+    break;
+  case KIR_ASYNC_FENCE:
+    if (p->has_unfenced_mbarrier) ptx_emit(p, "fence.mbarrier_init.release.cluster");
+    ptx_emit(p, "fence.proxy.async.shared::cta");
+    p->has_unfenced_mbarrier = false;
+    break;
+  case KIR_MBARRIER_ARRIVE: print_arrival(p); break;
+  case KIR_MBARRIER_WAIT: print_mbarrier_wait(p); break;
+  case KIR_TENSOR_LOAD: print_tensor_load(p); break;
+  case KIR_TENSOR_STORE: print_tensor_store(p); break;
+  case KIR_REMOTE_STORE:
+  case KIR_REMOTE_SEND: print_remote_store(p); break;
+  default: return false;
+  }
+  return true;
+}

@@ -1,0 +1,201 @@
+// Cooperative matrices as SPIR-V: SPV_KHR_cooperative_matrix, and SPV_NV_cooperative_matrix2 for those of a group.
+#include "emit/spirv/printer.h"
+
+enum { REDUCE_ROWS = 1, WITH_VIEW = 1, WITH_DECODER = 2, CLAMP_UNDEFINED = 0, CLAMP_TO_ZERO = 1, MAX_SLICE_RANK = 3 };
+
+// Each of these takes the place of the immediate that names the matrix.
+static KirMatrix form_of(const SpirvPrinter *p, int place) {
+  return p->kernel->matrices.items[p->instruction->immediates[place]];
+}
+
+static Id element_type(SpirvPrinter *p, int place) {
+  return form_of(p, place).type == DT_F16 ? spirv_half_type(p) : spirv_type(p, KIR_F32);
+}
+
+static Id type_of(SpirvPrinter *p, int place) {
+  KirMatrix form = form_of(p, place);
+  int numbers[] = {form.spans_group ? SCOPE_WORKGROUP : SCOPE_SUBGROUP, form.rows, form.columns, (int)form.use};
+  Id words[5] = {element_type(p, place)};
+  for (int i = 0; i < COUNT_OF(numbers); i++) words[1 + i] = spirv_word(p, numbers[i]);
+  spirv_need(p, CAN_MATRICES);
+  return spirv_declare(p, OP_TYPE_MATRIX, 0, COUNT_OF(words), words);
+}
+
+static Id variable(SpirvPrinter *p, int place) {
+  return spirv_local(p, &p->function->matrices[p->instruction->immediates[place]], type_of(p, place));
+}
+
+static Id get(SpirvPrinter *p, int place) {
+  Id pointer = variable(p, place);
+  return spirv_value(p, OP_LOAD, type_of(p, place), WORDS(pointer));
+}
+
+static void set(SpirvPrinter *p, int place, SpirvOp op, int count, const uint32_t *words) {
+  Id value = spirv_value(p, op, type_of(p, place), count, words);
+  spirv_do(p, OP_STORE, WORDS(variable(p, place), value));
+}
+
+static void access_shared(SpirvPrinter *p) {
+  Id pointer = spirv_shared_piece(p, spirv_operand(p, 0)), scope = spirv_word(p, SCOPE_WORKGROUP);
+  Id stride = spirv_word(p, p->instruction->immediates[1]), layout = spirv_word(p, p->instruction->immediates[2]);
+  if (p->instruction->op == KIR_MATRIX_LOAD)
+    set(p, 0, OP_MATRIX_LOAD, WORDS(pointer, layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_VISIBLE, scope));
+  else
+    spirv_do(p, OP_MATRIX_STORE,
+             WORDS(pointer, get(p, 0), layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_AVAILABLE, scope));
+}
+
+static Id slice_layout(SpirvPrinter *p, bool is_clipped) {
+  int rank = (p->instruction->operand_count - 2) / 4;
+  CHECK(rank <= MAX_SLICE_RANK);
+  Id axes = spirv_word(p, rank), clamp = spirv_word(p, is_clipped ? CLAMP_TO_ZERO : CLAMP_UNDEFINED);
+  Id type = spirv_declare(p, OP_TYPE_TENSOR_LAYOUT, 0, WORDS(axes, clamp));
+  Id words[1 + 2 * MAX_SLICE_RANK] = {spirv_value(p, OP_CREATE_TENSOR_LAYOUT, type, 0, NULL)};
+  if (p->instruction->op == KIR_MATRIX_DECODE_SLICE) {
+    Id one = spirv_word(p, 1), length = spirv_word(p, KIR_DECODED_ELEMENTS);
+    words[0] = spirv_value(p, OP_TENSOR_LAYOUT_SET_BLOCK_SIZE, type, WORDS(words[0], one, length));
+  }
+  for (int field = 0; field < 2; field++) {
+    for (int axis = 0; axis < rank; axis++) words[1 + axis] = spirv_operand(p, 2 + 4 * axis + field);
+    words[0] =
+        spirv_value(p, field ? OP_TENSOR_LAYOUT_SET_STRIDE : OP_TENSOR_LAYOUT_SET_DIMENSION, type, 1 + rank, words);
+  }
+  for (int i = 0; i < 2 * rank; i++) words[1 + i] = spirv_operand(p, 4 + i / 2 * 4 + i % 2);
+  return spirv_value(p, OP_TENSOR_LAYOUT_SLICE, type, 1 + 2 * rank, words);
+}
+
+static Id transposing_view(SpirvPrinter *p) {
+  Id rank = spirv_word(p, 2), has_sizes = spirv_constant(p, KIR_BOOL, 0), one = spirv_word(p, 1);
+  Id type = spirv_declare(p, OP_TYPE_TENSOR_VIEW, 0, WORDS(rank, has_sizes, one, spirv_word(p, 0)));
+  return spirv_value(p, OP_CREATE_TENSOR_VIEW, type, 0, NULL);
+}
+
+// `decoder` is a function, or 0.
+static void access_slice(SpirvPrinter *p, Id decoder) {
+  int64_t flags = p->instruction->immediates[4];
+  spirv_need(p, CAN_MATRIX_TENSORS);
+  spirv_need(p, CAN_TENSOR_ADDRESSING);
+  spirv_need(p, CAN_STORE_16_BITS);
+  Id element = decoder ? spirv_type(p, KIR_I32) : element_type(p, 3), zero = spirv_word(p, 0);
+  Id block = spirv_device_pointer(p, spirv_block_type(p, element, decoder ? 4 : dtype_size(form_of(p, 3).type), 0));
+  Id pointer =
+      spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, IN_DEVICE_MEMORY, element), WORDS(block, zero, zero));
+  Id layout = slice_layout(p, flags & KIR_SLICE_CLIPPED), view = flags & KIR_SLICE_TRANSPOSED ? transposing_view(p) : 0;
+  Id words[8] = {pointer, get(p, 3), layout, ACCESS_ALIGNED, 16, (view ? WITH_VIEW : 0) | (decoder ? WITH_DECODER : 0)};
+  int count = 6;
+  if (view) words[count++] = view;
+  if (decoder) words[count++] = decoder;
+  if (p->instruction->op == KIR_MATRIX_STORE_SLICE)
+    spirv_do(p, OP_MATRIX_STORE_TENSOR, count, words);
+  else
+    set(p, 3, OP_MATRIX_LOAD_TENSOR, count, words);
+}
+
+// The block becomes a function of a pointer to the word, the word's two coordinates, and the element's within it.
+static void begin_decoding(SpirvPrinter *p) {
+  Id word = spirv_type(p, KIR_I32), pair = spirv_declare(p, OP_TYPE_ARRAY, 0, WORDS(word, spirv_word(p, 2)));
+  Id pointer_type = spirv_pointer_type(p, IN_DEVICE_MEMORY, spirv_block_type(p, word, 4, 1)), zero = spirv_word(p, 0);
+  SpirvFunction *function = spirv_function_begin(p, spirv_half_type(p), WORDS(pointer_type, pair, pair));
+  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(function->id + 1, AS_ALIASED));
+  p->function = p->main;
+  spirv_need(p, CAN_MATRIX_BLOCKS);
+  access_slice(p, function->id);
+
+  p->function = function;
+  Id *results = &function->values[p->instruction->result];
+  Id pointer = spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, IN_DEVICE_MEMORY, word),
+                           WORDS(function->id + 1, zero, zero));
+  results[0] = spirv_value(p, OP_LOAD, word, WORDS(pointer, ACCESS_ALIGNED, 4));
+  results[1] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 2, 0));
+  results[2] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 2, 1));
+  results[3] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 3, 1));
+}
+
+static void yield(SpirvPrinter *p) {
+  Id value = spirv_operand(p, 0);
+  if (p->blocks.items[p->blocks.count - 1].head->op == KIR_MATRIX_DECODE_SLICE)
+    value = spirv_value(p, OP_F_CONVERT, spirv_half_type(p), WORDS(value));
+  spirv_do(p, OP_RETURN_VALUE, WORDS(value));
+  spirv_function_end(p);
+}
+
+static void convert(SpirvPrinter *p) {
+  if (form_of(p, 0).use != form_of(p, 1).use) spirv_need(p, CAN_MATRIX_CONVERSIONS);
+  set(p, 0, form_of(p, 0).type == form_of(p, 1).type ? OP_MATRIX_CONVERT : OP_F_CONVERT, WORDS(get(p, 1)));
+}
+
+static void reduce(SpirvPrinter *p) {
+  Id single = spirv_type(p, KIR_F32), function = spirv_function_begin(p, single, WORDS(single, single))->id;
+  Id result = p->instruction->immediates[2] == KIR_ADD
+                  ? spirv_value(p, OP_F_ADD, single, WORDS(function + 1, function + 2))
+                  : spirv_value(p, OP_EXT_INST, single, WORDS(p->glsl, GLSL_N_MAX, function + 1, function + 2));
+  spirv_do(p, OP_RETURN_VALUE, WORDS(result));
+  spirv_function_end(p);
+  spirv_need(p, CAN_MATRIX_REDUCTIONS);
+  set(p, 0, OP_MATRIX_REDUCE, WORDS(get(p, 1), REDUCE_ROWS, function));
+}
+
+// Values are numbered in order, so those from outside the block are the ones below its first.
+static SpirvWords captured_values(SpirvPrinter *p) {
+  SpirvWords captured = {0};
+  bool *is_seen = NEW(p->arena, bool, p->instruction->result);
+  for (const KirInstruction *inner = p->instruction + 1; inner[-1].op != KIR_MATRIX_YIELD; inner++) {
+    for (int i = 0; i < inner->operand_count; i++) {
+      Val value = inner->operands[i];
+      if (!value || value >= p->instruction->result || p->constants[value] || is_seen[value]) continue;
+      is_seen[value] = true;
+      LIST_PUSH(p->arena, &captured, (uint32_t)value);
+    }
+  }
+  return captured;
+}
+
+// The block becomes a function, which takes what it uses from outside as further parameters.
+static void begin_each(SpirvPrinter *p) {
+  const KirInstruction *each = p->instruction;
+  SpirvWords captured = captured_values(p), types = {0}, call = {0};
+  Id word = spirv_type(p, KIR_I32), single = spirv_type(p, KIR_F32);
+  for (int i = 0; i < each->result_count; i++) LIST_PUSH(p->arena, &types, i < 2 ? word : single);
+  for (int i = 0; i < captured.count; i++)
+    LIST_PUSH(p->arena, &types, spirv_type(p, p->kernel->values.items[captured.items[i]]));
+  SpirvFunction *function = spirv_function_begin(p, single, types.count, types.items);
+
+  p->function = p->main;
+  LIST_PUSH(p->arena, &call, get(p, 2));
+  LIST_PUSH(p->arena, &call, function->id);
+  for (int source = 1; source < each->immediates[1]; source++) LIST_PUSH(p->arena, &call, get(p, 2 + source));
+  for (int i = 0; i < captured.count; i++) LIST_PUSH(p->arena, &call, spirv_id_of(p, (Val)captured.items[i]));
+  spirv_need(p, CAN_MATRIX_ELEMENTS);
+  set(p, 0, OP_MATRIX_PER_ELEMENT, call.count, call.items);
+
+  p->function = function;
+  Id parameter = function->id + 1;
+  for (int i = 0; i < each->result_count; i++, parameter++)
+    function->values[each->result + i] = i < 2 ? parameter : spirv_value(p, OP_BITCAST, word, WORDS(parameter));
+  for (int i = 0; i < captured.count; i++) function->values[captured.items[i]] = parameter++;
+}
+
+static void combine(SpirvPrinter *p) {
+  Id own = get(p, 0), other = get(p, 1);
+  if (p->instruction->op == KIR_MATRIX_SCALE)
+    set(p, 0, OP_F_MUL, WORDS(own, other));
+  else
+    set(p, 0, OP_MATRIX_MUL_ADD, WORDS(other, get(p, 2), own));
+}
+
+void spirv_print_matrix(SpirvPrinter *p) {
+  switch (p->instruction->op) {
+  case KIR_MATRIX_FILL: set(p, 0, OP_COMPOSITE_CONSTRUCT, WORDS(spirv_operand(p, 0))); break;
+  case KIR_MATRIX_LOAD:
+  case KIR_MATRIX_STORE: access_shared(p); break;
+  case KIR_MATRIX_MULTIPLY:
+  case KIR_MATRIX_SCALE: combine(p); break;
+  case KIR_MATRIX_LOAD_SLICE:
+  case KIR_MATRIX_STORE_SLICE: access_slice(p, 0); break;
+  case KIR_MATRIX_DECODE_SLICE: begin_decoding(p); break;
+  case KIR_MATRIX_CONVERT: convert(p); break;
+  case KIR_MATRIX_REDUCE: reduce(p); break;
+  case KIR_MATRIX_EACH: begin_each(p); break;
+  default: yield(p);
+  }
+}

@@ -1,0 +1,198 @@
+// Walks a kernel, and prints its control flow and synchronisation.
+#include "emit/spirv/printer.h"
+
+enum { NEVER_UNROLL = 2 };
+
+static int words_before_param(const KirKernel *kernel, int64_t slot) {
+  int words = 2 * kernel->buffers.count;
+  for (int i = 0; i < slot; i++) words += kir_type_bits(kernel->params.items[i]) / 32;
+  return words;
+}
+
+int spirv_argument_words(const KirKernel *kernel) { return words_before_param(kernel, kernel->params.count); }
+
+static SpirvBlock open_block(SpirvPrinter *p) {
+  Id first = p->last_id + 1;
+  p->last_id += 4;
+  SpirvBlock block = {p->instruction, first, first + 1, first + 2, first + 3};
+  LIST_PUSH(p->arena, &p->blocks, block);
+  return block;
+}
+
+static Id begin_loop(SpirvPrinter *p) {
+  SpirvBlock block = open_block(p);
+  Id before = p->function->label, body = spirv_new_id(p);
+  spirv_do(p, OP_BRANCH, WORDS(block.start));
+  spirv_label(p, block.start);
+  Id count = spirv_value(p, OP_PHI, spirv_type(p, p->instruction->type),
+                         WORDS(spirv_operand(p, 0), before, block.next_count, block.other));
+  Id goes_on = spirv_value(p, OP_S_LESS_THAN, spirv_type(p, KIR_BOOL), WORDS(count, spirv_operand(p, 1)));
+  spirv_do(p, OP_LOOP_MERGE, WORDS(block.merge, block.other, NEVER_UNROLL));
+  spirv_do(p, OP_BRANCH_CONDITIONAL, WORDS(goes_on, body, block.merge));
+  spirv_label(p, body);
+  return count;
+}
+
+static void begin_if(SpirvPrinter *p) {
+  SpirvBlock block = open_block(p);
+  spirv_do(p, OP_SELECTION_MERGE, WORDS(block.merge, 0));
+  spirv_do(p, OP_BRANCH_CONDITIONAL, WORDS(spirv_operand(p, 0), block.start, block.other));
+  spirv_label(p, block.start);
+}
+
+static void begin_else(SpirvPrinter *p) {
+  SpirvBlock *block = &p->blocks.items[p->blocks.count - 1];
+  spirv_do(p, OP_BRANCH, WORDS(block->merge));
+  spirv_label(p, block->other);
+  block->other = 0;
+}
+
+static void end_block(SpirvPrinter *p) {
+  SpirvBlock block = p->blocks.items[p->blocks.count - 1];
+  const KirInstruction *head = block.head;
+  if (head->op == KIR_FOR) {
+    spirv_do(p, OP_BRANCH, WORDS(block.other));
+    spirv_label(p, block.other);
+    Id count = spirv_id_of(p, head->result), step = spirv_id_of(p, head->operands[2]);
+    spirv_do(p, OP_I_ADD, WORDS(spirv_type(p, head->type), block.next_count, count, step));
+    spirv_do(p, OP_BRANCH, WORDS(block.start));
+  } else if (head->op == KIR_IF) {
+    if (block.other) begin_else(p);
+    spirv_do(p, OP_BRANCH, WORDS(block.merge));
+  }
+  if (!kir_yields_elements(head->op)) spirv_label(p, block.merge);
+  p->blocks.count--;
+}
+
+static void barrier(SpirvPrinter *p, uint32_t scope) {
+  uint32_t order = ORDER_ACQUIRE_RELEASE | ORDER_WORKGROUP_MEMORY;
+  if (p->first_meeting && p->instruction >= p->first_meeting) order |= ORDER_DEVICE_MEMORY;
+  Id who = spirv_word(p, scope);
+  spirv_do(p, OP_CONTROL_BARRIER, WORDS(who, who, spirv_word(p, order)));
+}
+
+static void fence(SpirvPrinter *p) {
+  Id scope = spirv_word(p, SCOPE_QUEUE_FAMILY);
+  spirv_do(p, OP_MEMORY_BARRIER, WORDS(scope, spirv_word(p, ORDER_ACQUIRE_RELEASE | ORDER_DEVICE_MEMORY)));
+}
+
+static Id shuffle(SpirvPrinter *p) {
+  bool is_xor = p->instruction->op == KIR_SHUFFLE_XOR;
+  spirv_need(p, CAN_SUBGROUPS);
+  spirv_need(p, CAN_SHUFFLE);
+  Id type = spirv_type(p, p->instruction->type), scope = spirv_word(p, SCOPE_SUBGROUP);
+  Id lane = is_xor ? spirv_word(p, p->instruction->immediates[0]) : spirv_operand(p, 1);
+  return spirv_value(p, is_xor ? OP_SHUFFLE_XOR : OP_SHUFFLE, type, WORDS(scope, spirv_operand(p, 0), lane));
+}
+
+static bool uses_subgroups(const KirKernel *kernel) {
+  for (const KirInstruction *i = kernel->code.items; i < kernel->code.items + kernel->code.count; i++)
+    if (i->op == KIR_SHUFFLE || i->op == KIR_SHUFFLE_XOR || i->op == KIR_SUBGROUP_BARRIER) return true;
+  return kernel->matrices.count > 0;
+}
+
+// Kernels take consecutive threads for the lanes of a subgroup, and Vulkan does not promise that of the local index.
+static Id thread_index(SpirvPrinter *p) {
+  Id type = spirv_type(p, KIR_I32);
+  int size = p->target->subgroup_size;
+  if (size == 1 || p->kernel->threads % size || !uses_subgroups(p->kernel))
+    return spirv_built_in(p, BUILT_IN_THREAD, type);
+  spirv_need(p, CAN_SUBGROUPS);
+  Id subgroup = spirv_built_in(p, BUILT_IN_SUBGROUP, type), lane = spirv_built_in(p, BUILT_IN_LANE, type);
+  Id first = spirv_value(p, OP_I_MUL, type, WORDS(subgroup, spirv_word(p, size)));
+  return spirv_value(p, OP_I_ADD, type, WORDS(first, lane));
+}
+
+static Id grid_number(SpirvPrinter *p, uint32_t which) {
+  Id all = spirv_built_in(p, which, spirv_words_type(p, 3));
+  return spirv_value(p, OP_COMPOSITE_EXTRACT, spirv_type(p, KIR_I32), WORDS(all, p->instruction->immediates[0]));
+}
+
+static Id variable(SpirvPrinter *p) {
+  int64_t place = p->instruction->immediates[0];
+  return spirv_local(p, &p->function->variables[place], spirv_type(p, p->kernel->variables.items[place]));
+}
+
+// Returns the result, unless there is none or it has been noted.
+static Id print_instruction(SpirvPrinter *p) {
+  const KirInstruction *instruction = p->instruction;
+  KirOp op = instruction->op;
+  int64_t immediate = instruction->immediates[0];
+  switch (op) {
+  case KIR_CONST: return p->constants[instruction->result] = spirv_constant(p, instruction->type, (uint64_t)immediate);
+  case KIR_PARAM: return spirv_argument(p, words_before_param(p->kernel, immediate), instruction->type);
+  case KIR_THREAD: return thread_index(p);
+  case KIR_GROUP: return grid_number(p, BUILT_IN_GROUP);
+  case KIR_GROUP_COUNT: return grid_number(p, BUILT_IN_GROUP_COUNT);
+  case KIR_GET: return spirv_value(p, OP_LOAD, spirv_type(p, instruction->type), WORDS(variable(p)));
+  case KIR_SET: spirv_do(p, OP_STORE, WORDS(variable(p), spirv_operand(p, 0))); break;
+  case KIR_FOR: return begin_loop(p);
+  case KIR_IF: begin_if(p); break;
+  case KIR_ELSE: begin_else(p); break;
+  case KIR_END: end_block(p); break;
+  case KIR_LOAD:
+  case KIR_STORE:
+  case KIR_ATOMIC: spirv_print_memory(p); break;
+  case KIR_FENCE: fence(p); break;
+  case KIR_BARRIER: barrier(p, SCOPE_WORKGROUP); break;
+  case KIR_SUBGROUP_BARRIER: barrier(p, SCOPE_SUBGROUP); break;
+  case KIR_SHUFFLE:
+  case KIR_SHUFFLE_XOR: return shuffle(p);
+  default:
+    if (op < KIR_MATRIX_FILL || op > KIR_MATRIX_YIELD) return spirv_print_scalar(p);
+    if (kir_yields_elements(op)) open_block(p);
+    spirv_print_matrix(p);
+  }
+  return 0;
+}
+
+static void survey_memory(SpirvPrinter *p) {
+  for (int at = 0; at < p->kernel->code.count; at++) {
+    const KirInstruction *instruction = &p->kernel->code.items[at];
+    const int64_t *address = instruction->immediates;
+    KirOp op = instruction->op;
+    bool is_access = op == KIR_LOAD || op == KIR_STORE;
+    if (op == KIR_MATRIX_LOAD || (is_access && address[0] == KIR_SHARED && address[3] == 16)) p->shared_unit = 16;
+    if (op == KIR_LOAD && address[4] == KIR_LOAD_COHERENT) p->is_coherent[address[0]] = true;
+  }
+}
+
+// A barrier that orders device memory waits for the loads in flight, so main loops must not have one.
+static const KirInstruction *find_first_meeting(const SpirvPrinter *p) {
+  const KirInstruction *code = p->kernel->code.items, *loop = NULL;
+  int depth = 0;
+  for (const KirInstruction *at = code; at < code + p->kernel->code.count; at++) {
+    if (!loop && at->op == KIR_FOR) loop = at;
+    if (loop) depth += kir_opens_block(at->op) - (at->op == KIR_END);
+    if (!depth) loop = NULL;
+    bool shares = at->op == KIR_STORE && at->immediates[0] != KIR_SHARED && p->is_coherent[at->immediates[0]];
+    if (shares || at->op == KIR_FENCE) return loop ? loop : at;
+  }
+  return NULL;
+}
+
+SpirvWords spirv_print(Arena *arena, const KirKernel *kernel, const Target *target, SpirvOptions options) {
+  SpirvPrinter printer = {.arena = arena,
+                          .kernel = kernel,
+                          .target = target,
+                          .options = options,
+                          .constants = NEW(arena, Id, kernel->values.count),
+                          .shared_unit = 4,
+                          .is_coherent = NEW(arena, bool, kernel->buffers.count)},
+               *p = &printer;
+  p->glsl = spirv_new_id(p);
+  spirv_need(p, CAN_SHADER);
+  spirv_need(p, CAN_MEMORY_MODEL);
+  spirv_need(p, CAN_ADDRESSES);
+  survey_memory(p);
+  p->first_meeting = find_first_meeting(p);
+  p->main = spirv_function_begin(p, spirv_type(p, KIR_VOID), 0, NULL);
+  for (int at = 0; at < kernel->code.count; at++) {
+    p->instruction = &kernel->code.items[at];
+    Id result = print_instruction(p);
+    if (result) p->function->values[p->instruction->result] = result;
+  }
+  spirv_do(p, OP_RETURN, 0, NULL);
+  spirv_function_end(p);
+  return spirv_assemble(p);
+}

@@ -1,0 +1,28 @@
+// Elements of the graph's types in registers: how they are loaded, stored and operated on.
+// Halves are held as KIR_F32, and narrow integers as KIR_I32, extended as their type says.
+#ifndef TERCEL_KERNELS_CORE_ELEMENT_H
+#define TERCEL_KERNELS_CORE_ELEMENT_H
+
+#include "graph/map_op.h"
+#include "kir/builder.h"
+
+#define LOG2_E 1.4426950408889634
+
+enum { MAX_LANES = 8 };
+
+KirType register_type(DType type);
+Val element_literal(KirBuilder *k, DType type, Scalar value);
+
+// `count` adjacent elements fill 1, 2, 4, 8 or 16 bytes. elements_load returns the raw words for element_unpack.
+Val elements_load(KirBuilder *k, DType type, KirAddress address, int count, Val mask);
+Val element_unpack(KirBuilder *k, DType type, Val words, int position);
+Val element_load(KirBuilder *k, DType type, KirAddress address, Val mask);
+void elements_store(KirBuilder *k, DType type, KirAddress address, int count, const Val *values, Val mask);
+// The type in which a register's value passes through shared memory unchanged.
+DType register_dtype(DType type);
+
+// With `relaxed`, float32 results are only as exact as a half needs.
+Val element_apply(KirBuilder *k, MapOp op, DType type, DType operand_type, const Val *operands, bool relaxed);
+Val element_combine(KirBuilder *k, MapOp op, DType type, Val a, Val b);
+
+#endif

@@ -1,0 +1,231 @@
+#include "kernels/core/gen.h"
+
+#include <stdlib.h>
+
+#include "base/os/os.h"
+
+enum { BRIEF_POINTS = 1 << 14 };
+
+KirBuilder *gen_begin(Gen *gen, const char *name, int threads) {
+  gen->k = kir_begin(gen->arena, gen->target, arena_printf(gen->arena, "%s", name), threads);
+  gen->clock = k_variables(gen->k, KIR_I32, 1);
+  return gen->k;
+}
+
+void gen_grid(Gen *gen, Dim x, Dim y, Dim z) {
+  gen->launch.grid[0] = x;
+  gen->launch.grid[1] = y;
+  gen->launch.grid[2] = z;
+}
+
+static int declare_buffer(Gen *gen, int id, KirBuffer use) {
+  KirKernel *kernel = kir_kernel(gen->k);
+  for (int slot = 0; slot < gen->launch.buffers.count; slot++) {
+    if (gen->launch.buffers.items[slot] != id) continue;
+    kernel->buffers.items[slot].is_written |= use.is_written;
+    return slot;
+  }
+  LIST_PUSH(gen->plan->arena, &gen->launch.buffers, id);
+  LIST_PUSH(gen->plan->arena, &kernel->buffers, use);
+  return gen->launch.buffers.count - 1;
+}
+
+static KirAddress element_address(Gen *gen, const Buffer *buffer, Val index, KirBuffer use) {
+  if (buffer == gen->shared_buffer)
+    return (KirAddress){KIR_SHARED, index, dtype_size(buffer->type), gen->shared_buffer_byte};
+  return (KirAddress){declare_buffer(gen, buffer->id, use), index, dtype_size(buffer->type), 0};
+}
+
+KirAddress gen_element(Gen *gen, const Buffer *buffer, Val index) {
+  return element_address(gen, buffer, index, (KirBuffer){.is_constant = buffer->kind == BUFFER_WEIGHT});
+}
+
+KirAddress gen_element_to_write(Gen *gen, const Buffer *buffer, Val index) {
+  return element_address(gen, buffer, index, (KirBuffer){.is_written = true});
+}
+
+KirAddress gen_own_word(Gen *gen, int launch_memory, Val index) {
+  return (KirAddress){declare_buffer(gen, launch_memory, (KirBuffer){.is_written = true}), index, 4, 0};
+}
+
+int gen_tensor_map(Gen *gen, const Buffer *buffer, Dim offset, KirTensorMap code_part, LaunchMap launch_part) {
+  code_part.type = buffer->type;
+  code_part.is_constant = buffer->kind == BUFFER_WEIGHT;
+  launch_part.buffer = buffer->id;
+  launch_part.offset_bytes = dim_times(offset, dtype_size(buffer->type));
+  LIST_PUSH(gen->plan->arena, &kir_kernel(gen->k)->maps, code_part);
+  LIST_PUSH(gen->plan->arena, &gen->launch.maps, launch_part);
+  return gen->launch.maps.count - 1;
+}
+
+static Val shared_size(Gen *gen, KirType type, Dim dim) {
+  KernelSet *set = gen->set;
+  int place = 0;
+  while (place < set->sizes.count &&
+         !(dim_same(set->sizes.items[place].dim, dim) && set->sizes.items[place].type == type))
+    place++;
+  if (place == set->sizes.count) LIST_PUSH(gen->plan->arena, &set->sizes, (SharedSize){dim, type});
+  const Val *known = table_get(&gen->shared_sizes, &place, sizeof place);
+  if (known) return *known;
+  int slot = declare_buffer(gen, LAUNCH_SIZES, (KirBuffer){.is_constant = true});
+  Val size = k_load_at_start(gen->k, (KirAddress){slot, k_int(gen->k, place), sizeof(int64_t), 0}, type);
+  table_put(gen->arena, &gen->shared_sizes, &place, sizeof place, arena_copy(gen->arena, &size, sizeof size));
+  return size;
+}
+
+static Val param_of(Gen *gen, KirType type, Dim dim) {
+  if (gen->set->shares_sizes && !dim_is_const(dim)) return shared_size(gen, type, dim);
+  for (int i = 0; i < gen->params.count; i++)
+    if (dim_same(gen->launch.params.items[i], dim) && k_type(gen->k, gen->params.items[i]) == type)
+      return gen->params.items[i];
+  Val param = k_param(gen->k, type);
+  LIST_PUSH(gen->plan->arena, &gen->launch.params, dim);
+  LIST_PUSH(gen->arena, &gen->params, param);
+  return param;
+}
+
+// A param rather than a constant, so that equal steps share a kernel.
+Val gen_launch_number(Gen *gen) { return param_of(gen, KIR_I32, dim_const(gen->set->launches.count + 1)); }
+
+int gen_chosen_rank(const Gen *gen, int count) {
+  const char *forced = os_environment("TERCEL_TILING_RANK");
+  const uint8_t *tuned = gen->plan->tiling_ranks;
+  long rank = forced ? strtol(forced, NULL, 10) : tuned ? tuned[gen->launch.step] : 0;
+  return (int)((rank % count + count) % count); // -1 is the last
+}
+
+const Scope *scope_with(Gen *gen, const Scope *outer, Dim variable, Val value) {
+  Scope scope = {outer, dim_as_atom(variable), value};
+  return arena_copy(gen->arena, &scope, sizeof scope);
+}
+
+static Val evaluate_dim(Gen *gen, const Scope *scope, Dim dim, KirType type);
+
+static Val evaluate_atom(Gen *gen, const Scope *scope, const DimAtom *atom, KirType type) {
+  KirBuilder *k = gen->k;
+  if (atom->kind == ATOM_INDEX) {
+    while (scope && scope->variable != atom) scope = scope->outer;
+    CHECK(scope);
+    return type == KIR_I32 ? scope->value : k_convert(k, KIR_CONVERT, type, scope->value);
+  }
+  Val a = evaluate_dim(gen, scope, atom->a, type);
+  Val b = evaluate_dim(gen, scope, atom->b, type);
+  if (atom->kind != ATOM_DIV) return k_binary(k, atom->kind == ATOM_MIN ? KIR_MIN : KIR_MAX, a, b);
+  if (atom->low >= 0) return k_binary(k, KIR_UDIV, a, b);
+  // Rounding down, a / b is ~(~a / b) where a is negative.
+  Val sign = k_with(k, KIR_SHR, a, type == KIR_I32 ? 31 : 63);
+  return k_binary(k, KIR_XOR, k_binary(k, KIR_UDIV, k_binary(k, KIR_XOR, a, sign), b), sign);
+}
+
+static Val evaluate_term(Gen *gen, const Scope *scope, DimTerm term, KirType type) {
+  Dim coefficient = dim_const(term.factor);
+  Val value = 0;
+  for (int i = 0; i < term.product->count; i++) {
+    const DimAtom *atom = term.product->atoms[i];
+    if (!atom->has_index) {
+      coefficient = dim_mul(coefficient, dim_of_atom(atom));
+      continue;
+    }
+    Val factor = evaluate_atom(gen, scope, atom, type);
+    value = value ? k_mul(gen->k, value, factor) : factor;
+  }
+  return k_mul(gen->k, value, evaluate_dim(gen, scope, coefficient, type));
+}
+
+// The host works out whatever holds no index. The constant comes last, to become an address's displacement.
+static Val evaluate_dim(Gen *gen, const Scope *scope, Dim dim, KirType type) {
+  KirBuilder *k = gen->k;
+  if (dim_is_const(dim)) return k_integer(k, type, dim.constant);
+  if (!dim_has_index(dim)) return param_of(gen, type, dim);
+  Dim sizes = dim_const(0);
+  Val sum = k_integer(k, type, 0);
+  for (int i = 0; i < dim.sum->count; i++) {
+    DimTerm term = dim.sum->terms[i];
+    if (term.product->has_index)
+      sum = k_add(k, sum, evaluate_term(gen, scope, term, type));
+    else
+      sizes = dim_add(sizes, dim_of_term(term));
+  }
+  sum = k_add(k, sum, evaluate_dim(gen, scope, sizes, type));
+  return k_add(k, sum, k_integer(k, type, dim.constant));
+}
+
+Val gen_dim(Gen *gen, const Scope *scope, Dim dim) { return evaluate_dim(gen, scope, dim, KIR_I32); }
+Val gen_wide_dim(Gen *gen, const Scope *scope, Dim dim) { return evaluate_dim(gen, scope, dim, KIR_I64); }
+
+Val gen_below(Gen *gen, Val position, Dim limit, int64_t granule) {
+  return granule && dim_proves_multiple(limit, granule) ? 0 : k_binary(gen->k, KIR_LT, position, gen_size(gen, limit));
+}
+
+void gen_unflatten(Gen *gen, Val position, int count, const Dim *extents, Val *coordinates) {
+  KirBuilder *k = gen->k;
+  for (int axis = count - 1; axis > 0; axis--) {
+    Val extent = gen_size(gen, extents[axis]);
+    Val quotient = k_binary(k, KIR_UDIV, position, extent);
+    coordinates[axis] = k_sub(k, position, k_mul(k, quotient, extent));
+    position = quotient;
+  }
+  if (count) coordinates[0] = position;
+}
+
+// A brief kernel leaves the next too little time to fetch its weights, so it lets that start before it starts itself.
+// After a larger one, groups that start so early crowd onto the few free units.
+static bool is_brief(const Step *step) {
+  double points = 1;
+  for (int axis = 0; axis < step->body.axis_count; axis++) points *= (double)dim_hint(step->body.axes[axis].extent);
+  return points <= BRIEF_POINTS;
+}
+
+// Kernels overlap, so only they can tell a profile when one took over from another.
+void gen_await_inputs(Gen *gen) {
+  KirBuilder *k = gen->k;
+  if (gen->target->has_dependent_launch) {
+    bool is_early = is_brief(gen->step);
+    if (is_early) k_do(k, KIR_LAUNCH_TRIGGER);
+    k_do(k, KIR_SCHEDULE_FENCE);
+    k_do(k, KIR_LAUNCH_WAIT);
+    if (!is_early) k_do(k, KIR_LAUNCH_TRIGGER);
+  }
+  if (!gen->target->is_portable) k_set(k, gen->clock, kir_emit(k, KIR_CLOCK, KIR_I32, 1, NO_OPERANDS, NO_IMMEDIATES));
+}
+
+void gen_report_clock(Gen *gen) {
+  KirBuilder *k = gen->k;
+  if (gen->has_reported_clock || gen->target->is_portable) return;
+  gen->has_reported_clock = true;
+  Val place = k_binary(k, KIR_OR, k_binary(k, KIR_OR, k_thread(k), k_group(k, 0)), k_group(k, 1));
+  Val clock = k_get(k, gen->clock);
+  k_store(k, gen_own_word(gen, LAUNCH_CLOCKS, gen_launch_number(gen)), 4, &clock, k_with(k, KIR_EQ, place, 0));
+}
+
+void gen_reserve_meeting(Gen *gen, Dim tiles, int64_t tile_bytes) {
+  // Far more tiles than now would not be worth splitting, and get another variant.
+  dim_decide_le(tiles, dim_const(MAX(4 * dim_hint(tiles), gen->target->units)));
+  gen->set->scratch_bytes = dim_max(gen->set->scratch_bytes, dim_times(tiles, tile_bytes));
+  gen->set->counter_bytes = dim_max(gen->set->counter_bytes, dim_times(tiles, 4));
+}
+
+static Val meet_between_launches(Gen *gen) {
+  gen->has_meeting = true;
+  (gen->follows_meeting ? kir_drop_earlier : kir_drop_later)(gen->k);
+  if (gen->follows_meeting) gen->launch.grid[1] = dim_const(1);
+  KirKernel *kernel = kir_kernel(gen->k);
+  if (gen->follows_meeting) kernel->name = arena_printf(gen->arena, "%s_join", kernel->name);
+  return k_integer(gen->k, KIR_BOOL, true);
+}
+
+Val gen_arrives_last(Gen *gen, Val tile, int groups) {
+  if (gen->target->lacks_fences) return meet_between_launches(gen);
+  KirBuilder *k = gen->k;
+  KirAddress arrivals = k_shared_at(k_int(k, 0)), counter = gen_own_word(gen, LAUNCH_COUNTERS, tile);
+  k_do(k, KIR_BARRIER);
+  k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
+  k_do(k, KIR_FENCE);
+  Val earlier = k_atomic(k, KIR_ATOMIC_ADD, counter, k_int(k, 1), 0, 0);
+  k_do(k, KIR_FENCE);
+  k_store(k, arrivals, 4, &earlier, 0);
+  k_store(k, counter, 4, (Val[]){k_int(k, 0)}, k_with(k, KIR_EQ, earlier, groups - 1));
+  k_end(k);
+  k_do(k, KIR_BARRIER);
+  return k_with(k, KIR_EQ, k_load(k, arrivals, 4, 0), groups - 1);
+}

@@ -1,0 +1,47 @@
+// Packed weights in Hopper's main loop.
+//
+// wgmma takes only its left operand from registers, so the operands swap sides: a warpgroup unpacks 64 columns of
+// weights there, and multiplies them with all the tile's rows. The weights have a ring of their own, whose stages each
+// hold a stretch: 128 bytes of every column, with their scales.
+#ifndef TERCEL_KERNELS_GEMM_WGMMA_QUANT_PIPELINE_H
+#define TERCEL_KERNELS_GEMM_WGMMA_QUANT_PIPELINE_H
+
+#include "kernels/gemm/gemm.h"
+#include "kernels/primitives/dequant.h"
+
+enum { MAX_COLUMN_BLOCKS = 2, MAX_STRETCH_STEPS = 32 };
+
+typedef struct PackedRing {
+  const Product *product;
+  const Packing *packing;
+  int words, scales, zeros; // tensor maps
+  int first, stage_bytes;
+  Mbarriers full, empty;
+} PackedRing;
+
+// A thread's view of one stretch. A step is the depth of one wgmma, and a block is 64 columns.
+typedef struct Stretch {
+  const PackedRing *ring;
+  Val stage, column; // the latter is the subgroup's first in block 0
+  int blocks, fetched_steps;
+  Val words[SLAB_PIECES / 2][MAX_COLUMN_BLOCKS]; // the first of four
+  BlockScale scales[MAX_STRETCH_STEPS][MAX_COLUMN_BLOCKS];
+} Stretch;
+
+static inline int stretch_depth(const Product *product) { return SLAB_BYTES * 8 / product_packed_bits(product); }
+static inline int stretch_slabs(const Product *product) { return stretch_depth(product) / product->slab_depth; }
+int stretch_bytes(const Product *product, int columns);
+// Whether a unit has registers for two such groups.
+static inline bool packed_tiling_holds_few(const Tiling *t) {
+  return t->columns <= 2 * WARPGROUP_ROWS && t->rows * t->columns <= 32 * WARPGROUP;
+}
+
+PackedRing packed_ring_create(const Product *product); // leaves its barriers undeclared
+void packed_ring_load(const PackedRing *ring, const Tile *tile, Val stretch, Val turn);
+
+// Waits for the turn's stage. `column` places the subgroup in the tile.
+Stretch *stretch_await(const PackedRing *ring, Val turn, Val column, int blocks);
+void stretch_fetch(Stretch *stretch, int steps); // reads that many steps from the start, unless it already has
+void stretch_unpack(const Stretch *stretch, int step, int block, Var fragment); // sets four variables
+
+#endif

@@ -1,0 +1,95 @@
+#include "kernels/primitives/coopmat.h"
+
+int matrices_declare(Gen *gen, KirMatrix form, int count) {
+  KirKernel *kernel = kir_kernel(gen->k);
+  for (int i = 0; i < count; i++) LIST_PUSH(gen->plan->arena, &kernel->matrices, form);
+  return kernel->matrices.count - count;
+}
+
+int group_matrix_declare(Gen *gen, DType type, int rows, int columns, KirMatrixUse use) {
+  return matrices_declare(gen, (KirMatrix){type, rows, columns, use, true}, 1);
+}
+
+void matrix_fill(KirBuilder *k, int matrix, double value) {
+  k_effect(k, KIR_MATRIX_FILL, OPERANDS(k_real(k, KIR_F32, value)), IMMEDIATES(matrix));
+}
+
+void matrix_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns) {
+  k_effect(k, op, OPERANDS(piece), IMMEDIATES(matrix, pitch, lines_are_columns));
+}
+
+void matrix_multiply(KirBuilder *k, int sums, int a, int b) {
+  k_effect(k, KIR_MATRIX_MULTIPLY, NO_OPERANDS, IMMEDIATES(sums, a, b));
+}
+
+void matrix_convert(KirBuilder *k, int to, int from) {
+  k_effect(k, KIR_MATRIX_CONVERT, NO_OPERANDS, IMMEDIATES(to, from));
+}
+
+// The masks change nothing, but let the driver see that it may move whole pieces.
+static Val emit_slice(KirBuilder *k, KirOp op, int results, int matrix, Slice slice) {
+  int64_t whole_pieces = -(PIECE_BYTES / slice.start.scale);
+  Val operands[2 + 4 * COUNT_OF(slice.axes)] = {slice.start.index}, *next = operands + 2;
+  for (int i = 0; i < COUNT_OF(slice.axes); i++) {
+    SliceAxis axis = slice.axes[i];
+    bool is_last = i == COUNT_OF(slice.axes) - 1;
+    *next++ = axis.size;
+    *next++ = is_last ? k_int(k, 1) : k_with(k, KIR_AND, axis.stride, whole_pieces);
+    *next++ = is_last ? k_with(k, KIR_AND, axis.first, results ? -KIR_DECODED_ELEMENTS : whole_pieces) : axis.first;
+    *next++ = k_int(k, axis.length);
+  }
+  return kir_emit(k, op, results ? KIR_I32 : KIR_VOID, results, (int)(next - operands), operands,
+                  IMMEDIATES(slice.start.buffer, slice.start.scale, slice.start.displacement, matrix, slice.flags));
+}
+
+void matrix_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice) { emit_slice(k, op, 0, matrix, slice); }
+
+CodedElement matrix_decode_slice(KirBuilder *k, int matrix, Slice slice) {
+  Val first = emit_slice(k, KIR_MATRIX_DECODE_SLICE, 4, matrix, slice);
+  return (CodedElement){first, first + 1, first + 2, first + 3};
+}
+
+MatrixElement matrix_each(KirBuilder *k, int to, int count, const int *sources) {
+  int64_t immediates[KIR_MAX_IMMEDIATES] = {to, count};
+  for (int i = 0; i < count; i++) immediates[2 + i] = sources[i];
+  Val first = kir_emit(k, KIR_MATRIX_EACH, KIR_I32, 2 + count, NO_OPERANDS, immediates, COUNT_OF(immediates));
+  MatrixElement element = {first, first + 1, {0}};
+  for (int i = 0; i < count; i++) element.values[i] = k_convert(k, KIR_BITCAST, KIR_F32, first + 2 + i);
+  return element;
+}
+
+void matrix_yield(KirBuilder *k, Val value) {
+  k_effect(k, KIR_MATRIX_YIELD, OPERANDS(value), NO_IMMEDIATES);
+  k_end(k);
+}
+
+bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride) {
+  const Store *store = &body->stores.items[0];
+  const Axis *rows = &body->axes[body->axis_count - 2], *columns = rows + 1;
+  DType type = store->buffer->type;
+  Dim column_stride;
+  if (body->stores.count != 1 || (type != DT_F16 && type != DT_F32)) return false;
+  if (!dim_split_linear(store->index, columns->variable, &column_stride, origin) || !dim_is(column_stride, 1) ||
+      !dim_split_linear(*origin, rows->variable, row_stride, origin) || dim_has_index(*row_stride))
+    return false;
+  int unit = PIECE_BYTES / dtype_size(type);
+  return dim_proves_multiple(*origin, unit) && dim_proves_multiple(*row_stride, unit) &&
+         dim_proves_le(columns->extent, *row_stride);
+}
+
+void matrix_yield_body(Gen *gen, const Point *point, bool by_slice) {
+  const Body *body = &gen->step->body;
+  Evaluator *evaluator = evaluator_create(gen, body, 1);
+  Val value = by_slice ? evaluator_value(evaluator, point, body->stores.items[0].value).at[0] : point->result.at[0];
+  for (int i = 0; !by_slice && i < body->stores.count; i++)
+    evaluator_store(evaluator, point, &body->stores.items[i], 0);
+  matrix_yield(gen->k, value);
+}
+
+void matrix_store_result(Gen *gen, int sums, Slice slice) {
+  KirMatrix form = kir_kernel(gen->k)->matrices.items[sums];
+  form.type = gen->step->body.stores.items[0].buffer->type;
+  int result = form.type == DT_F32 ? sums : matrices_declare(gen, form, 1);
+  if (result != sums) matrix_convert(gen->k, result, sums);
+  matrix_move_slice(gen->k, KIR_MATRIX_STORE_SLICE, result, slice);
+}

@@ -1,0 +1,67 @@
+// Cooperative matrices, and the products that are built on them.
+#ifndef TERCEL_KERNELS_PRIMITIVES_COOPMAT_H
+#define TERCEL_KERNELS_PRIMITIVES_COOPMAT_H
+
+#include "kernels/gemm/gemm.h"
+
+// Opaque matrices cannot read swizzled rows, so a spare piece after each row keeps readers off each other's banks.
+enum { PADDED_SLAB_BYTES = SLAB_BYTES + PIECE_BYTES, GROUP_STEP_DEPTH = 32 };
+
+// Returns the first of `count` equal ones.
+int matrices_declare(Gen *gen, KirMatrix form, int count);
+int group_matrix_declare(Gen *gen, DType type, int rows, int columns, KirMatrixUse use);
+void matrix_fill(KirBuilder *k, int matrix, double value);
+// `op` is KIR_MATRIX_LOAD or KIR_MATRIX_STORE. `piece` and `pitch` count 16 bytes.
+void matrix_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns);
+void matrix_multiply(KirBuilder *k, int sums, int a, int b);
+void matrix_convert(KirBuilder *k, int to, int from);
+
+typedef struct SliceAxis {
+  Val size, stride, first;
+  int length;
+} SliceAxis;
+
+// Elements of the last axis are adjacent, and its runs start at multiples of 16 bytes.
+typedef struct Slice {
+  KirAddress start;
+  SliceAxis axes[2];
+  unsigned flags; // KirSliceFlags
+} Slice;
+
+// `op` is KIR_MATRIX_LOAD_SLICE or KIR_MATRIX_STORE_SLICE.
+void matrix_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice);
+
+typedef struct CodedElement {
+  Val word, line, word_place, place;
+} CodedElement;
+
+// Loads from words of KIR_DECODED_ELEMENTS each. Opens a block that runs for each element, up to matrix_yield.
+CodedElement matrix_decode_slice(KirBuilder *k, int matrix, Slice slice);
+
+typedef struct MatrixElement {
+  Val row, column, values[3];
+} MatrixElement;
+
+// Opens a block that runs for each element, up to matrix_yield.
+MatrixElement matrix_each(KirBuilder *k, int to, int count, const int *sources);
+void matrix_yield(KirBuilder *k, Val value);
+
+// Whether a body's one store can take a whole matrix of its last two axes. Gives the index at their origin.
+bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride);
+// Ends a block of matrix_each with the body at this point: with `by_slice` its value is yielded, and otherwise stored.
+void matrix_yield_body(Gen *gen, const Point *point, bool by_slice);
+void matrix_store_result(Gen *gen, int sums, Slice slice); // in the type of the body's one store
+
+bool group_loop_suits(const Product *product);
+int group_loop_unrolling(const Product *product, const Tiling *tiling); // steps
+int subgroup_loop_threads(const Product *product, const Tiling *tiling);
+int subgroup_loop_shared_bytes(const Tiling *tiling);
+int subgroup_loop_depth(const Product *product, const Tiling *tiling); // slabs whose loads may be in flight
+// With LOOP_SUBGROUPS, `stages` slabs pass through shared memory together. With LOOP_GROUP, a step takes
+// `stages` times GROUP_STEP_DEPTH of K.
+Tiling matrix_tiling_choose(const Product *product);
+double matrix_tiling_cost(const Product *product, const Tiling *tiling);
+void generate_subgroup_loop(const Product *product);
+void generate_group_loop(const Product *product);
+
+#endif

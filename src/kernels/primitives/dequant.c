@@ -1,0 +1,84 @@
+// Integers become floats without a conversion: their bits are laid into the fraction of a power of two, which is then
+// subtracted together with the zero point.
+#include "kernels/primitives/dequant.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/core/element.h"
+
+enum { F16_FRACTION = 10, BF16_FRACTION = 7, FLOAT_FRACTION = 23, FLOAT_BIAS = 127, BOTH_HALVES = 0x10001 };
+
+Val block_scale_index(KirBuilder *k, const Packing *packing, Val column, Val depth) {
+  Val index = k_times(k, k_over(k, column, GPU_SCALE_PANEL), packing->blocks * GPU_SCALE_PANEL);
+  index = k_add(k, index, k_modulo(k, column, GPU_SCALE_PANEL));
+  if (packing->blocks > 1) index = k_add(k, index, k_times(k, k_over(k, depth, packing->block), GPU_SCALE_PANEL));
+  return index;
+}
+
+BlockScale block_scale_load(Gen *gen, const Packing *packing, Val column, int columns, Val depth, Val mask) {
+  KirBuilder *k = gen->k;
+  Val index = block_scale_index(k, packing, column, depth);
+  DType type = packing->scales->type;
+  BlockScale scale = {.scales = elements_load(k, type, gen_element(gen, packing->scales, index), columns, mask)};
+  if (packing->zeros) scale.zeros = elements_load(k, type, gen_element(gen, packing->zeros, index), columns, mask);
+  return scale;
+}
+
+static Val and_or(KirBuilder *k, Val word, int64_t kept, Val added) {
+  return kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, k_int(k, kept), added), NO_IMMEDIATES);
+}
+
+static Val halves_of(KirBuilder *k, DType type, double value) {
+  return k_int(k, (int32_t)((type == DT_F16 ? f16_from_float : bf16_from_float)((float)value) * (uint32_t)BOTH_HALVES));
+}
+
+static Val fma_halves(KirBuilder *k, DType type, Val a, Val b, Val c) {
+  return kir_emit(k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(a, b, c), IMMEDIATES(type));
+}
+
+static Val doubled_half(KirBuilder *k, Val word, int position) {
+  return kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, OPERANDS(word, word), IMMEDIATES(position ? 0x3232 : 0x1010));
+}
+
+// A bfloat16 has room for a level only at the very end of its fraction, and for little of a zero point.
+static bool unpacks_in_pairs(const Target *target, const Packing *packing) {
+  if (packing->scales->type == DT_F16) return target->matrix_depth > 0;
+  return packing->scales->type == DT_BF16 && packing->bits < BF16_FRACTION && abs(packing->zero) <= 1 << BF16_FRACTION;
+}
+
+static Val unpack_pair(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int pair) {
+  DType type = packing->scales->type;
+  int shift = packed_shift(packing->bits, 2 * pair), place = type == DT_F16 ? shift % 8 : 0;
+  int64_t fields = (int64_t)(((1 << packing->bits) - 1) << place) * BOTH_HALVES;
+  double base = ldexp(1, (type == DT_F16 ? F16_FRACTION : BF16_FRACTION) - place);
+  Val raised = and_or(k, k_with(k, KIR_USHR, word, shift - place), fields, halves_of(k, type, base));
+  Val levels = fma_halves(k, type, raised, halves_of(k, type, 1), halves_of(k, type, -base - packing->zero));
+  if (scale.zeros)
+    levels = fma_halves(k, type, doubled_half(k, scale.zeros, scale.position), halves_of(k, type, -1), levels);
+  return fma_halves(k, type, levels, doubled_half(k, scale.scales, scale.position), halves_of(k, type, -0.0));
+}
+
+static Val unpack_float(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int position) {
+  DType type = packing->scales->type;
+  int shift = packed_shift(packing->bits, position), place = shift % 16, exponent = FLOAT_FRACTION - place;
+  Val raised = and_or(k, k_with(k, KIR_USHR, word, shift - place), ((1 << packing->bits) - 1) << place,
+                      k_int(k, (FLOAT_BIAS + exponent) << FLOAT_FRACTION));
+  Val level =
+      k_sub(k, k_convert(k, KIR_BITCAST, KIR_F32, raised), k_real(k, KIR_F32, ldexp(1, exponent) + packing->zero));
+  if (scale.zeros) level = k_sub(k, level, element_unpack(k, type, scale.zeros, scale.position));
+  return k_mul(k, level, element_unpack(k, type, scale.scales, scale.position));
+}
+
+Val unpack_operand(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int number) {
+  DType type = packing->scales->type;
+  if (unpacks_in_pairs(kir_target(k), packing)) return unpack_pair(k, packing, word, scale, number);
+  if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, unpack_float(k, packing, word, scale, number));
+  return k_pack_halves(k, type, unpack_float(k, packing, word, scale, 2 * number),
+                       unpack_float(k, packing, word, scale, 2 * number + 1));
+}
+
+void unpack_word(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int count, Val *words) {
+  for (int i = 0; i < count * dtype_size(packing->scales->type) / 4; i++)
+    words[i] = unpack_operand(k, packing, word, scale, i);
+}

@@ -1,0 +1,49 @@
+#include "kernels/primitives/fragments.h"
+
+void copies_add(Copies *copies, Val shared_byte, KirAddress from, Val mask) {
+  copies_add_if(copies, 0, shared_byte, from, mask);
+}
+
+void copies_add_if(Copies *copies, Val condition, Val shared_byte, KirAddress from, Val mask) {
+  Gen *gen = copies->gen;
+  if (gen->target->has_async_copy) {
+    if (condition) k_if(gen->k, condition);
+    k_copy_async(gen->k, shared_byte, from, PIECE_BYTES, mask);
+    if (condition) k_end(gen->k);
+    return;
+  }
+  Val words = k_load(gen->k, from, PIECE_BYTES, k_both(gen->k, condition, mask));
+  LIST_PUSH(gen->arena, &copies->held, shared_byte);
+  LIST_PUSH(gen->arena, &copies->held, words);
+  LIST_PUSH(gen->arena, &copies->held, condition);
+}
+
+void copies_commit(Copies *copies) {
+  KirBuilder *k = copies->gen->k;
+  if (copies->gen->target->has_async_copy) k_do(k, KIR_COPY_COMMIT);
+  for (int i = 0; i < copies->held.count; i += 3) {
+    Val first = copies->held.items[i + 1];
+    k_store(k, k_shared_at(copies->held.items[i]), PIECE_BYTES, (Val[]){first, first + 1, first + 2, first + 3},
+            copies->held.items[i + 2]);
+  }
+  copies->held.count = 0;
+}
+
+void copies_await(const Copies *copies, int pending) {
+  if (copies->gen->target->has_async_copy) k_effect(copies->gen->k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(pending));
+  k_do(copies->gen->k, KIR_BARRIER);
+}
+
+Val fragments_load(KirBuilder *k, Val shared_byte, bool transposed) {
+  return kir_emit(k, KIR_LOAD_MATRIX, KIR_I32, 4, OPERANDS(shared_byte), IMMEDIATES(4, transposed));
+}
+
+void fragments_multiply(KirBuilder *k, Var sums, DType type, const Val *a, const Val *b) {
+  int depth = 32 / dtype_size(type);
+  if (kir_target(k)->matrix_depth == 8) {
+    k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], b[0]), IMMEDIATES(sums, type, depth / 2));
+    k_effect(k, KIR_MMA, OPERANDS(a[2], a[3], b[1]), IMMEDIATES(sums, type, depth / 2));
+    return;
+  }
+  k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], a[2], a[3], b[0], b[1]), IMMEDIATES(sums, type, depth));
+}

@@ -1,0 +1,18 @@
+// A product's operands as tensor maps, which Hopper's copy engine loads a slab at a time.
+#ifndef TERCEL_KERNELS_PRIMITIVES_TMA_H
+#define TERCEL_KERNELS_PRIMITIVES_TMA_H
+
+#include "kernels/gemm/gemm.h"
+
+typedef struct OperandMaps {
+  const Product *product;
+  int a, b;
+  int a_bytes, b_bytes; // that one slab brings
+  int run;              // as in Sums
+} OperandMaps;
+
+OperandMaps operand_maps_create(const Product *product);
+void operand_maps_load_a(const OperandMaps *maps, const Tile *tile, Val slab, Val to, Val barrier);
+void operand_maps_load_b(const OperandMaps *maps, const Tile *tile, Val slab, Val to, Val barrier);
+
+#endif

@@ -1,0 +1,35 @@
+// Works out the contents of small tensors while compiling, as numbers or in terms of symbolic sizes.
+#ifndef TERCEL_ONNX_LOWER_KNOWN_H
+#define TERCEL_ONNX_LOWER_KNOWN_H
+
+#include "graph/graph.h"
+
+enum { MAX_KNOWN_COUNT = 64 };
+
+// An element is `number` if `size` is a constant, and otherwise size / divisor. Only floats have a divisor above 1.
+typedef struct Known {
+  Scalar number;
+  Dim size;
+  int64_t divisor;
+} Known;
+
+typedef struct KnownValues {
+  Arena *arena;
+  Table facts; // by node
+  void *context;
+  const Known *(*read_input)(void *context, const Node *input, int64_t count);
+} KnownValues;
+
+Known known_of_dim(Dim dim);
+// These fix a symbolic element where they must.
+Scalar known_number(Known element, DType type);
+Dim known_dim(Known element, DType type);
+
+// All elements of a small tensor, or NULL unless they follow from constants, sizes and the inputs read so far.
+const Known *known_peek(KnownValues *values, Node *node);
+// Also reads inputs, and fixes sizes. NULL if a kernel must compute the contents first. Then nothing has been read.
+const Known *known_force(KnownValues *values, Node *node, int *count);
+// The literal, constant or iota that a small known tensor comes to, or else the node.
+Node *known_fold(KnownValues *values, Node *node);
+
+#endif

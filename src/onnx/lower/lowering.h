@@ -1,0 +1,28 @@
+// The state of one segment's lowering, shared by the files behind lower.h.
+#ifndef TERCEL_ONNX_LOWER_LOWERING_H
+#define TERCEL_ONNX_LOWER_LOWERING_H
+
+#include "onnx/lower/known.h"
+#include "onnx/lower/lower.h"
+#include "onnx/lower/segment.h"
+
+typedef struct Lowering {
+  Arena *arena;
+  const SegmentRequest *request;
+  Segment *segment;
+  Table tensors; // by value
+  Table symbols; // Dim, by name and size
+  KnownValues known;
+  bool is_ending;    // the failure under way is no error: it ends the segment
+  int awaited_value; // whose contents the next segment needs, or -1
+} Lowering;
+
+Tensor lowering_tensor(Lowering *lowering, int value);
+void lowering_define(Lowering *lowering, int value, Tensor tensor);
+// Lowers all nodes of a subgraph into the segment, or ends the segment.
+void lowering_inline(Lowering *lowering, const OnnxGraph *graph);
+// Ends the segment before the node of the source graph that is being lowered.
+_Noreturn void lowering_end(Lowering *lowering, int awaited_value);
+Tensor tensor_of_initializer(Graph *graph, const OnnxTensor *initializer);
+
+#endif

@@ -1,0 +1,250 @@
+// Walks a graph's nodes until one cannot be lowered yet, and describes what the segment takes and gives.
+#include <string.h>
+
+#include "onnx/lower/lowering.h"
+#include "onnx/lower/narrow.h"
+
+enum { MAX_SYMBOLIC_ELEMENTS = 16 };
+
+static const OnnxValue *value_info(const Lowering *lowering, int value) {
+  return &lowering->request->model->values.items[value];
+}
+
+static const Tensor *find_tensor(const Lowering *lowering, int value) {
+  return table_get(&lowering->tensors, &value, sizeof value);
+}
+
+void lowering_define(Lowering *lowering, int value, Tensor tensor) {
+  if (find_tensor(lowering, value)) return;
+  table_put(lowering->arena, &lowering->tensors, &value, sizeof value,
+            arena_copy(lowering->arena, &tensor, sizeof tensor));
+}
+
+_Noreturn void lowering_end(Lowering *lowering, int awaited_value) {
+  lowering->is_ending = true;
+  lowering->awaited_value = awaited_value;
+  fail(ERROR_INTERNAL, "the segment ends here");
+}
+
+static bool can_be_symbol(int64_t size) { return size >= 1 && size <= INT32_MAX; }
+
+static Dim new_symbol(Lowering *lowering, const char *name, int64_t size) {
+  return dim_size(lowering->segment->graph->dims, arena_printf(lowering->arena, "%s", name), size, 1, INT32_MAX);
+}
+
+static Dim live_size(Lowering *lowering, int value, const LiveValue *live, int axis) {
+  const char *name = live->symbols[axis];
+  int64_t size = live->sizes[axis];
+  if (!name || !can_be_symbol(size)) return dim_const(size);
+  if (!*name)
+    return new_symbol(lowering, arena_printf(lowering->arena, "%s:%d", value_info(lowering, value)->name, axis), size);
+  const char *key = arena_printf(lowering->arena, "%lld %s", (long long)size, name);
+  Dim *symbol = table_get(&lowering->symbols, key, strlen(key));
+  if (!symbol) {
+    symbol = NEW(lowering->arena, Dim, 1);
+    *symbol = new_symbol(lowering, name, size);
+    table_put(lowering->arena, &lowering->symbols, key, strlen(key), symbol);
+  }
+  return *symbol;
+}
+
+static DType carrier_type(DType type) {
+  if (type == DT_COMPLEX64 || type == DT_COMPLEX128)
+    fail(ERROR_UNSUPPORTED, "%s tensors are not supported", dtype_name(type));
+  return dtype_is_narrow(type) ? DT_U8 : type;
+}
+
+static Tensor tensor_of_live(Lowering *lowering, int value, const LiveValue *live) {
+  Segment *segment = lowering->segment;
+  Tensor tensor = {.type = live->type};
+  for (int axis = 0; axis < live->rank; axis++) shape_push(&tensor.shape, live_size(lowering, value, live, axis));
+  SegmentInput input = {
+      .value = value, .type = live->type, .shape = tensor.shape, .port = segment->graph->inputs.count};
+  tensor.node = g_input(segment->graph, carrier_type(tensor.type), carrier_shape(tensor.type, tensor.shape));
+  if (tensor.node->prim != PRIM_INPUT) input.port = -1;
+  LIST_PUSH(lowering->arena, &segment->inputs, input);
+  return tensor;
+}
+
+Tensor tensor_of_initializer(Graph *graph, const OnnxTensor *initializer) {
+  Tensor tensor = {.type = initializer->type, .shape = shape_of_ints(initializer->rank, initializer->sizes)};
+  DType stored = initializer->narrowed_to ? initializer->narrowed_to : carrier_type(tensor.type);
+  tensor.node = g_named_constant(graph, stored, carrier_shape(tensor.type, tensor.shape), initializer->data.data,
+                                 initializer->number);
+  if (tensor.node->prim == PRIM_CONSTANT) tensor.node->file = initializer->file;
+  if (initializer->narrowed_to) tensor.node = g_cast(tensor.node, tensor.type);
+  return tensor;
+}
+
+// Positive integers become symbols, so that another count or length needs no other variant.
+static const Known *read_input(void *context, const Node *node, int64_t count) {
+  Lowering *lowering = context;
+  SegmentInput *input = lowering->segment->inputs.items;
+  while (input->port != node->input_index) input++;
+  const void *data = lowering->request->read(lowering->request->context, input->value);
+  Known *elements = NEW(lowering->arena, Known, count);
+  for (int64_t i = 0; i < count; i++) elements[i].number = scalar_load(node->type, data, i);
+  if ((node->type != DT_I64 && node->type != DT_I32) || count > MAX_SYMBOLIC_ELEMENTS) {
+    input->fixed = arena_copy(lowering->arena, data, (size_t)count * (size_t)dtype_size(node->type));
+    return elements;
+  }
+  Dim *symbols = NEW(lowering->arena, Dim, count);
+  for (int i = 0; i < count; i++) {
+    int64_t seen = elements[i].number.integer;
+    const char *name = arena_printf(lowering->arena, "%s[%d]", value_info(lowering, input->value)->name, i);
+    symbols[i] = can_be_symbol(seen) ? new_symbol(lowering, name, seen) : dim_const(seen);
+    elements[i] = known_of_dim(symbols[i]);
+  }
+  input->symbols = symbols;
+  return elements;
+}
+
+static bool describe(const Lowering *lowering, int value, LiveValue *live) {
+  *live = (LiveValue){0};
+  return lowering->request->describe(lowering->request->context, value, live);
+}
+
+static bool must_repeat(const Lowering *lowering, int value) {
+  LiveValue live;
+  return value >= 0 && value_info(lowering, value)->is_repeatable && !find_tensor(lowering, value) &&
+         !describe(lowering, value, &live);
+}
+
+static void lower_node(Lowering *lowering, const OnnxNode *node);
+
+typedef struct Repetition {
+  int value, next_input;
+} Repetition;
+
+// Lowers the producers, which an earlier segment passed, of a value that the run does not hold.
+static void repeat(Lowering *lowering, int value) {
+  LIST(Repetition) stack = {0};
+  LIST_PUSH(lowering->arena, &stack, (Repetition){value, 0});
+  while (stack.count) {
+    Repetition *top = &stack.items[stack.count - 1];
+    const OnnxValue *info = value_info(lowering, top->value);
+    const OnnxNode *producer = &info->graph->nodes[info->producer];
+    if (top->next_input == producer->input_count) {
+      lower_node(lowering, producer);
+      stack.count--;
+      continue;
+    }
+    int input = producer->inputs[top->next_input++];
+    if (must_repeat(lowering, input)) LIST_PUSH(lowering->arena, &stack, (Repetition){input, 0});
+  }
+}
+
+Tensor lowering_tensor(Lowering *lowering, int value) {
+  if (find_tensor(lowering, value)) return *find_tensor(lowering, value);
+  const OnnxValue *info = value_info(lowering, value);
+  LiveValue live;
+  if (describe(lowering, value, &live)) {
+    if (!live.is_tensor || live.type == DT_STRING) lowering_end(lowering, -1);
+    lowering_define(lowering, value, tensor_of_live(lowering, value, &live));
+  } else if (info->initializer) {
+    if (info->initializer->type == DT_STRING) lowering_end(lowering, -1);
+    lowering_define(lowering, value, tensor_of_initializer(lowering->segment->graph, info->initializer));
+  } else {
+    REQUIRE(info->is_repeatable, "'%s' has no value", info->name);
+    repeat(lowering, value);
+  }
+  return *find_tensor(lowering, value);
+}
+
+static void lower_node(Lowering *lowering, const OnnxNode *node) {
+  const Operator *row = operator_find(node);
+  if (!row || !row->lower) lowering_end(lowering, -1);
+  for (int i = 0; i < node->input_count; i++)
+    if (node->inputs[i] >= 0) lowering_tensor(lowering, node->inputs[i]);
+  Graph *graph = lowering->segment->graph;
+  graph->origin = node->name;
+  Account *account = account_open(lowering->arena, row, node);
+  row->lower(&(Op){lowering, lowering->arena, graph, node, node->opset, row->variant, account});
+  account_close(account);
+  for (int i = 0; i < node->output_count; i++)
+    if (node->outputs[i] >= 0 && !find_tensor(lowering, node->outputs[i]) &&
+        value_info(lowering, node->outputs[i])->last_use >= 0)
+      fail(ERROR_UNSUPPORTED, "output %d is not supported", i);
+}
+
+typedef struct Attempt {
+  Lowering *lowering;
+  const OnnxNode *node;
+} Attempt;
+
+static void attempt_node(void *context) {
+  Attempt *attempt = context;
+  lower_node(attempt->lowering, attempt->node);
+}
+
+// False if the segment ends before the node.
+static bool try_node(Lowering *lowering, const OnnxNode *node) {
+  Error error;
+  if (try_call(attempt_node, &(Attempt){lowering, node}, &error)) return true;
+  if (!lowering->is_ending) fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
+  return false;
+}
+
+void lowering_inline(Lowering *lowering, const OnnxGraph *graph) {
+  for (int n = 0; n < graph->node_count; n++)
+    if (!try_node(lowering, &graph->nodes[n])) lowering_end(lowering, -1);
+}
+
+// A later segment can make a repeatable value for itself, but could not then find out what a kernel puts in it.
+static bool is_handed_on(Lowering *lowering, int value) {
+  const OnnxValue *info = value_info(lowering, value);
+  if (info->last_use < lowering->segment->end_node) return false;
+  if (!info->is_repeatable || value == lowering->awaited_value) return true;
+  Node *node = find_tensor(lowering, value)->node;
+  return dim_hint(shape_count(&node->shape)) <= MAX_RANK && !known_peek(&lowering->known, node);
+}
+
+static void collect_outputs(Lowering *lowering) {
+  Segment *segment = lowering->segment;
+  for (int n = lowering->request->first_node; n < segment->end_node; n++) {
+    const OnnxNode *node = &lowering->request->source->nodes[n];
+    for (int i = 0; i < node->output_count; i++) {
+      int value = node->outputs[i];
+      if (value < 0 || !is_handed_on(lowering, value)) continue;
+      const Tensor *tensor = find_tensor(lowering, value);
+      LIST_PUSH(lowering->arena, &segment->graph->outputs, tensor->node);
+      LIST_PUSH(lowering->arena, &segment->outputs, (SegmentOutput){value, tensor->type, tensor->shape});
+    }
+  }
+}
+
+// Takes the ports from the inputs of which only the sizes or the contents read while compiling were needed.
+static void close_unread_ports(Arena *arena, Segment *segment) {
+  Graph *graph = segment->graph;
+  NodeList needed = graph_reachable(arena, graph->outputs.items, graph->outputs.count), ports = {0};
+  bool *is_read = NEW(arena, bool, graph->inputs.count);
+  for (int i = 0; i < needed.count; i++)
+    if (needed.items[i]->prim == PRIM_INPUT) is_read[needed.items[i]->input_index] = true;
+  for (int i = 0; i < segment->inputs.count; i++) {
+    SegmentInput *input = &segment->inputs.items[i];
+    Node *node = input->port >= 0 && is_read[input->port] ? graph->inputs.items[input->port] : NULL;
+    input->port = node ? ports.count : -1;
+    if (!node) continue;
+    node->input_index = input->port;
+    LIST_PUSH(arena, &ports, node);
+  }
+  graph->inputs = ports;
+}
+
+Segment *segment_lower(Arena *arena, const SegmentRequest *request) {
+  Segment *segment = NEW(arena, Segment, 1);
+  segment->graph = graph_create(arena);
+  Lowering lowering = {.arena = arena, .request = request, .segment = segment, .awaited_value = -1};
+  lowering.known = (KnownValues){.arena = arena, .context = &lowering, .read_input = read_input};
+  const OnnxGraph *source = request->source;
+  int end = request->first_node;
+  while (end < source->node_count && try_node(&lowering, &source->nodes[end])) end++;
+  if (end == request->first_node && lowering.awaited_value >= 0)
+    fail(ERROR_UNSUPPORTED, "node '%s' (%s): the contents of '%s' cannot be worked out while compiling",
+         source->nodes[end].name, source->nodes[end].op, value_info(&lowering, lowering.awaited_value)->name);
+  segment->end_node = end;
+  segment->graph->origin = NULL;
+  collect_outputs(&lowering);
+  close_unread_ports(arena, segment);
+  return segment;
+}

@@ -1,0 +1,169 @@
+// NonMaxSuppression and Unique, whose sizes depend on a serial pass over the data.
+#include <math.h>
+#include <string.h>
+
+#include "runtime/host_ops/host.h"
+
+typedef struct Box {
+  float low[2], high[2], area;
+} Box;
+
+static Box box_at(const float *numbers, bool is_centered) {
+  Box box;
+  for (int axis = 0; axis < 2; axis++) {
+    float first = numbers[axis], second = numbers[axis + 2];
+    box.low[axis] = is_centered ? first - second / 2 : fminf(first, second);
+    box.high[axis] = is_centered ? first + second / 2 : fmaxf(first, second);
+  }
+  box.area = (box.high[0] - box.low[0]) * (box.high[1] - box.low[1]);
+  return box;
+}
+
+static bool overlaps_more_than(const Box *a, const Box *b, float threshold) {
+  float shared = 1;
+  for (int axis = 0; axis < 2; axis++)
+    shared *= MAX(MIN(a->high[axis], b->high[axis]) - MAX(a->low[axis], b->low[axis]), 0);
+  return shared > 0 && shared / (a->area + b->area - shared) > threshold;
+}
+
+typedef struct Triple {
+  int64_t batch, class_index, box;
+} Triple;
+
+typedef struct Suppression {
+  int64_t box_count, most_per_class;
+  float overlap_threshold, score_threshold;
+  bool is_centered, has_score_threshold;
+  const float *boxes, *scores; // of the present entry and class
+  Triple next;
+  int64_t *candidates;
+  Arena *arena;
+  LIST(Triple) chosen;
+} Suppression;
+
+static int compare_scores(const void *context, int64_t a, int64_t b) {
+  const Suppression *state = context;
+  float first = state->scores[state->candidates[a]], second = state->scores[state->candidates[b]];
+  return (first < second) - (first > second);
+}
+
+static void suppress_class(Arena *scratch, void *context) {
+  Suppression *state = context;
+  int64_t count = 0, kept_count = 0;
+  for (int64_t i = 0; i < state->box_count; i++)
+    if (!state->has_score_threshold || state->scores[i] > state->score_threshold) state->candidates[count++] = i;
+  const int64_t *order = sorted_positions(scratch, count, compare_scores, state);
+  Box *kept = NEW(scratch, Box, MIN(count, state->most_per_class));
+  for (int64_t i = 0; i < count && kept_count < state->most_per_class; i++) {
+    state->next.box = state->candidates[order[i]];
+    Box box = box_at(state->boxes + 4 * state->next.box, state->is_centered);
+    int64_t rival = 0;
+    while (rival < kept_count && !overlaps_more_than(&box, &kept[rival], state->overlap_threshold)) rival++;
+    if (rival < kept_count) continue;
+    kept[kept_count++] = box;
+    LIST_PUSH(state->arena, &state->chosen, state->next);
+  }
+}
+
+// An empty tensor counts as a setting that is left out.
+static bool has_setting(const HostCall *call, int index) {
+  return host_has_input(call, index) && host_tensor(call, index)->count;
+}
+
+static void run_suppression(HostCall *call) {
+  const Value *boxes = host_typed(call, 0, DT_F32), *scores = host_typed(call, 1, DT_F32);
+  const int64_t *box_sizes = boxes->type.sizes, *sizes = scores->type.sizes;
+  HOST_REQUIRE(boxes->type.rank == 3 && scores->type.rank == 3 && box_sizes[0] == sizes[0] &&
+                   box_sizes[1] == sizes[2] && box_sizes[2] == 4,
+               "boxes must be [batch,n,4] and scores [batch,classes,n], but they are %s and %s",
+               value_text(boxes).chars, value_text(scores).chars);
+  Suppression state = {.box_count = sizes[2], .arena = call->scratch, .has_score_threshold = has_setting(call, 4)};
+  state.most_per_class = has_setting(call, 2) ? host_integer(call, 2, 0) : 0;
+  state.overlap_threshold = has_setting(call, 3) ? (float)host_real(call, 3, 0) : 0;
+  state.score_threshold = state.has_score_threshold ? (float)host_real(call, 4, 0) : 0;
+  state.is_centered = host_attribute_int(call, "center_point_box", 0);
+  state.candidates = NEW(call->scratch, int64_t, scores->count ? state.box_count : 0);
+  for (int64_t row = 0; state.most_per_class > 0 && row * state.box_count < scores->count; row++) {
+    state.next = (Triple){row / sizes[1], row % sizes[1], 0};
+    state.boxes = (const float *)boxes->data + state.next.batch * state.box_count * 4;
+    state.scores = (const float *)scores->data + row * state.box_count;
+    with_scratch_arena(suppress_class, &state);
+  }
+  Value *result = host_result(call, 0, (TensorType){DT_I64, 2, {state.chosen.count, 3}}, 1);
+  if (state.chosen.count) memcpy(result->data, state.chosen.items, result->bytes);
+}
+
+// NaN comes last, and equals itself.
+static int compare_elements(const Value *tensor, int64_t a, int64_t b) {
+  DType type = tensor->type.element;
+  if (type == DT_STRING) {
+    Bytes first = value_strings(tensor)[a], second = value_strings(tensor)[b];
+    int order = memcmp(first.data, second.data, MIN(first.size, second.size));
+    return order ? order : (first.size > second.size) - (first.size < second.size);
+  }
+  Scalar x = scalar_load(type, tensor->data, a), y = scalar_load(type, tensor->data, b);
+  if (dtype_is_float(type) && (isnan(x.real) || isnan(y.real))) return !!isnan(x.real) - !!isnan(y.real);
+  if (dtype_is_float(type)) return (x.real > y.real) - (x.real < y.real);
+  if (type == DT_U64) return ((uint64_t)x.integer > (uint64_t)y.integer) - ((uint64_t)x.integer < (uint64_t)y.integer);
+  return (x.integer > y.integer) - (x.integer < y.integer);
+}
+
+typedef struct Slices {
+  const Value *tensor;
+  int64_t outer, count, inner;
+} Slices;
+
+static int compare_slices(const void *context, int64_t a, int64_t b) {
+  const Slices *slices = context;
+  for (int64_t row = 0; slices->inner && row < slices->outer; row++) {
+    int64_t first = (row * slices->count + a) * slices->inner, second = (row * slices->count + b) * slices->inner;
+    for (int64_t i = 0; i < slices->inner; i++) {
+      int order = compare_elements(slices->tensor, first + i, second + i);
+      if (order) return order;
+    }
+  }
+  return 0;
+}
+
+// Numbers the groups of equal slices, by value or by first appearance, and returns how many there are.
+static int64_t group_slices(Arena *scratch, const Slices *slices, bool by_value, int64_t *groups) {
+  const int64_t *order = sorted_positions(scratch, slices->count, compare_slices, slices);
+  int64_t count = 0;
+  for (int64_t i = 0; i < slices->count; i++) {
+    count += !i || compare_slices(slices, order[i - 1], order[i]);
+    groups[order[i]] = count - 1;
+  }
+  int64_t *ranks = NEW(scratch, int64_t, count); // 1 more than the new number
+  for (int64_t i = 0, seen = 0; !by_value && i < slices->count; i++) {
+    if (!ranks[groups[i]]) ranks[groups[i]] = ++seen;
+    groups[i] = ranks[groups[i]] - 1;
+  }
+  return count;
+}
+
+static void run_unique(HostCall *call) {
+  const Value *input = host_tensor(call, 0);
+  if (input->type.element > DT_BF16 || input->type.element == DT_COMPLEX64 || input->type.element == DT_COMPLEX128)
+    fail(ERROR_UNSUPPORTED, "%s elements are not supported", dtype_name(input->type.element));
+  bool has_axis = host_ints(call, "axis");
+  TensorType type = has_axis ? input->type : (TensorType){input->type.element, 1, {input->count}};
+  const Value *tensor = value_wrap(call->scratch, NULL, &type, input->data);
+  int axis = host_axis(host_attribute_int(call, "axis", 0), type.rank);
+  Slices slices = {tensor, sizes_product(type.sizes, 0, axis), type.sizes[axis],
+                   sizes_product(type.sizes, axis + 1, type.rank)};
+  int64_t *groups = host_result(call, 2, (TensorType){DT_I64, 1, {slices.count}}, 0)->data;
+  int64_t count = group_slices(call->scratch, &slices, host_attribute_int(call, "sorted", 1), groups);
+
+  type.sizes[axis] = count;
+  Value *unique = host_result(call, 0, type, 1U << axis);
+  int64_t *firsts = host_result(call, 1, (TensorType){DT_I64, 1, {count}}, 1)->data;
+  int64_t *sizes = host_result(call, 3, (TensorType){DT_I64, 1, {count}}, 1)->data;
+  memset(sizes, 0, (size_t)count * sizeof *sizes);
+  for (int64_t i = 0; i < slices.count; i++) {
+    if (sizes[groups[i]]++) continue;
+    firsts[groups[i]] = i;
+    tensor_copy_slices(unique, groups[i], tensor, i, axis, 1);
+  }
+}
+
+const HostOperator selection_steps[] = {{"NonMaxSuppression", "", run_suppression}, {"Unique", "", run_unique}, {0}};

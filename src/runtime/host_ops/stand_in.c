@@ -1,0 +1,117 @@
+// The operators that move or compare elements, on strings. Each distinct string gets a number, and the operator's
+// ordinary lowering runs on those, so that it is written only once.
+#include <string.h>
+
+#include "runtime/host_ops/host.h"
+
+// Number 0 is the empty string, which is what padding gives.
+typedef struct Dictionary {
+  Arena *arena;
+  Table numbers;
+  LIST(Bytes) words;
+} Dictionary;
+
+static int32_t number_of(Dictionary *dictionary, Bytes word) {
+  if (!word.size) return 0;
+  int32_t *number = table_get(&dictionary->numbers, word.data, word.size);
+  if (!number) {
+    number = arena_copy(dictionary->arena, &(int32_t){dictionary->words.count}, sizeof *number);
+    table_put(dictionary->arena, &dictionary->numbers, word.data, word.size, number);
+    LIST_PUSH(dictionary->arena, &dictionary->words, word);
+  }
+  return *number;
+}
+
+static Value *encode(Dictionary *dictionary, const Value *strings) {
+  Value *numbers = tensor_zeros(dictionary->arena, with_element(strings->type, DT_I32));
+  for (int64_t i = 0; i < strings->count; i++)
+    ((int32_t *)numbers->data)[i] = number_of(dictionary, value_strings(strings)[i]);
+  return numbers;
+}
+
+static Value *decode(const Dictionary *dictionary, const Value *numbers) {
+  HOST_REQUIRE(numbers->type.element == DT_I32, "strings cannot be used in this way");
+  Value *strings = tensor_zeros(dictionary->arena, with_element(numbers->type, DT_STRING));
+  for (int64_t i = 0; i < numbers->count; i++) {
+    int32_t number = ((const int32_t *)numbers->data)[i];
+    HOST_REQUIRE(number >= 0 && number < dictionary->words.count, "strings cannot be used in this way");
+    value_set_string(strings, i, dictionary->words.items[number]);
+  }
+  return strings;
+}
+
+// Returns what each input's slot held, where a stand-in has taken its place.
+static Slot *substitute_inputs(const HostCall *call, Dictionary *dictionary) {
+  const OnnxNode *node = call->node;
+  Slot *originals = NEW(call->scratch, Slot, node->input_count);
+  bool has_strings = false;
+  for (int i = 0; i < node->input_count; i++) {
+    const Value *input = host_has_input(call, i) ? host_input(call, i) : NULL;
+    HOST_REQUIRE(!input || input->kind == TERCEL_TENSOR, "input %d must be a tensor, but is %s", i,
+                 value_text(input).chars);
+    if (!input || input->type.element != DT_STRING) continue;
+    originals[i] = call->context->slots[node->inputs[i]];
+    if (originals[i].value) value_keep(call->scratch, originals[i].value);
+    slot_set(call->context, node->inputs[i], encode(dictionary, input), originals[i].symbols);
+    has_strings = true;
+  }
+  if (!has_strings) fail(ERROR_UNSUPPORTED, "this form of the operator is not supported");
+  return originals;
+}
+
+static void run_on_numbers(const HostCall *call, bool gives_strings) {
+  Context *context = call->context;
+  const OnnxNode *node = call->node;
+  Dictionary dictionary = {.arena = call->scratch};
+  LIST_PUSH(call->scratch, &dictionary.words, (Bytes){0});
+  int live_count = context->live.count;
+  const Slot *originals = substitute_inputs(call, &dictionary);
+  context->has_stand_ins = gives_strings;
+  execute_nodes(context, call->alone);
+  context->has_stand_ins = false;
+  Value **results = NEW(call->scratch, Value *, node->output_count);
+  for (int i = 0; i < node->output_count; i++) {
+    Value *result = node->outputs[i] >= 0 ? context->slots[node->outputs[i]].value : NULL;
+    if (!result) continue;
+    results[i] = gives_strings ? decode(&dictionary, host_slot_tensor(call, node->outputs[i]))
+                               : value_keep(call->scratch, result);
+  }
+  slots_unwind(context, live_count);
+  for (int i = 0; i < node->input_count; i++)
+    if (originals[i].value) slot_set(context, node->inputs[i], originals[i].value, originals[i].symbols);
+  for (int i = 0; i < node->output_count; i++)
+    if (results[i]) host_set(call, i, results[i]);
+}
+
+static void move(HostCall *call) { run_on_numbers(call, true); }
+static void measure(HostCall *call) { run_on_numbers(call, false); }
+
+const HostOperator stand_in_steps[] = {
+    {"Equal", "", measure},
+    {"Shape", "", measure},
+    {"Size", "", measure},
+    {"Compress", "", move},
+    {"Concat", "", move},
+    {"DepthToSpace", "", move},
+    {"Expand", "", move},
+    {"Flatten", "", move},
+    {"Gather", "", move},
+    {"GatherElements", "", move},
+    {"GatherND", "", move},
+    {"OneHot", "", move},
+    {"Pad", "", move},
+    {"Reshape", "", move},
+    {"ReverseSequence", "", move},
+    {"ScatterElements", "", move},
+    {"ScatterND", "", move},
+    {"Slice", "", move},
+    {"SpaceToDepth", "", move},
+    {"Split", "", move},
+    {"Squeeze", "", move},
+    {"Tile", "", move},
+    {"Transpose", "", move},
+    {"Trilu", "", move},
+    {"Unsqueeze", "", move},
+    {"Where", "", move},
+    {0},
+};

@@ -1,0 +1,188 @@
+// Operators that look words up: StringNormalizer, TfIdfVectorizer and LabelEncoder.
+#include <math.h>
+#include <string.h>
+
+#include "runtime/host_ops/host.h"
+#include "runtime/host_ops/letter_case.h"
+
+static void run_normalizer(HostCall *call) {
+  enum { KEEP_CASE, LOWER_CASE, UPPER_CASE };
+  Arena *scratch = call->scratch;
+  const Value *input = host_typed(call, 0, DT_STRING);
+  TensorType type = input->type;
+  HOST_REQUIRE(type.rank == 1 || (type.rank == 2 && type.sizes[0] == 1), "the input must be [n] or [1,n], not %s",
+               value_text(input).chars);
+  int action = account_read_choice(call->account, "case_change_action");
+  bool is_sensitive = host_attribute_int(call, "is_case_sensitive", 0);
+  const char *locale = (const char *)host_attribute_string(call, "locale", "").data;
+  bool has_dotless_i = !strncmp(locale, "tr", 2) || !strncmp(locale, "az", 2) || !strncmp(locale, "Turkish", 7);
+  if (has_dotless_i && (action != KEEP_CASE || !is_sensitive))
+    fail(ERROR_UNSUPPORTED, "the locale '%.100s' has its own capital of i, which is not supported", locale);
+  const OnnxAttribute *stop_words = host_strings(call, "stopwords");
+  Table stops = {0};
+  for (int i = 0; stop_words && i < stop_words->count; i++) {
+    Bytes key = is_sensitive ? stop_words->strings[i] : change_case(scratch, stop_words->strings[i], false);
+    table_put(scratch, &stops, key.data, key.size, call);
+  }
+  LIST(Bytes) kept = {0};
+  for (int64_t i = 0; i < input->count; i++) {
+    Bytes word = value_strings(input)[i], key = is_sensitive ? word : change_case(scratch, word, false);
+    if (table_get(&stops, key.data, key.size)) continue;
+    if (action != KEEP_CASE) word = change_case(scratch, word, action == UPPER_CASE);
+    LIST_PUSH(scratch, &kept, word);
+  }
+  type.sizes[type.rank - 1] = MAX(kept.count, 1);
+  Value *result = host_result(call, 0, type, 1U << (type.rank - 1));
+  for (int i = 0; i < kept.count; i++) value_set_string(result, i, kept.items[i]);
+}
+
+// Equal elements give equal bytes, whatever their width. `room` holds those of a number.
+static Bytes element_key(const Value *tensor, int64_t index, Scalar *room) {
+  DType type = tensor->type.element;
+  if (type == DT_STRING) return value_strings(tensor)[index];
+  *room = scalar_load(type, tensor->data, index);
+  if (dtype_is_float(type)) room->real = isnan(room->real) ? NAN : room->real + 0.0; // also joins the two zeros
+  return (Bytes){(const uint8_t *)room, sizeof *room};
+}
+
+static void check_comparable(const Value *input, const Value *keys) {
+  DType given = input->type.element, wanted = keys->type.element;
+  bool is_number = dtype_is_signed(given) || dtype_is_float(given);
+  HOST_REQUIRE((given == wanted && (is_number || given == DT_STRING)) ||
+                   (dtype_is_signed(given) && dtype_is_signed(wanted)),
+               "cannot look %s up among %s", dtype_name(given), dtype_name(wanted));
+}
+
+// The first of the attributes that the node has, or NULL.
+static const Value *any_attribute(const HostCall *call, const char *prefix, const char *const *suffixes) {
+  for (; *suffixes; suffixes++) {
+    const OnnxAttribute *attribute = host_attribute(call, arena_printf(call->scratch, "%s_%s", prefix, *suffixes));
+    if (attribute && attribute->count) return host_attribute_value(call, attribute);
+  }
+  return NULL;
+}
+
+// A node of the tree of n-grams.
+typedef struct Gram {
+  Table next;
+  bool is_counted;
+  int64_t column;
+} Gram;
+
+static Gram *gram_after(Gram *gram, const Value *tokens, int64_t index, Arena *grower) {
+  Scalar room;
+  Bytes key = element_key(tokens, index, &room);
+  Gram *next = table_get(&gram->next, key.data, key.size);
+  if (!next && grower) table_put(grower, &gram->next, key.data, key.size, next = NEW(grower, Gram, 1));
+  return next;
+}
+
+typedef struct Vocabulary {
+  Gram root;
+  int64_t width, shortest, longest, most_skipped;
+} Vocabulary;
+
+static Vocabulary read_vocabulary(const HostCall *call, const Value *pool) {
+  const OnnxAttribute *starts = host_ints(call, "ngram_counts"), *columns = host_ints(call, "ngram_indexes");
+  HOST_REQUIRE(starts && columns, "attributes ngram_counts and ngram_indexes are needed");
+  Vocabulary vocabulary = {.shortest = host_attribute_int(call, "min_gram_length", 1)};
+  vocabulary.longest = host_attribute_int(call, "max_gram_length", 1);
+  vocabulary.most_skipped = host_attribute_int(call, "max_skip_count", 0);
+  for (int i = 0; i < columns->count; i++) {
+    HOST_REQUIRE(columns->ints[i] >= 0 && columns->ints[i] < INT32_MAX, "attribute ngram_indexes is out of range");
+    vocabulary.width = MAX(vocabulary.width, columns->ints[i] + 1);
+  }
+  for (int length = 1, number = 0; length <= starts->count; length++) {
+    int64_t at = starts->ints[length - 1], end = length < starts->count ? starts->ints[length] : pool->count;
+    HOST_REQUIRE(at >= 0 && at <= end && end <= pool->count && (end - at) % length == 0 &&
+                     (end - at) / length <= columns->count - number,
+                 "attributes ngram_counts and ngram_indexes do not fit the pool");
+    while (at < end) {
+      Gram *gram = &vocabulary.root;
+      for (int i = 0; i < length; i++) gram = gram_after(gram, pool, at++, call->scratch);
+      gram->is_counted = length >= vocabulary.shortest;
+      gram->column = columns->ints[number++];
+    }
+  }
+  return vocabulary;
+}
+
+static void count_grams(Vocabulary *vocabulary, const Value *tokens, int64_t first, int64_t end, float *counts) {
+  for (int64_t skipped = 0; skipped <= MIN(vocabulary->most_skipped, end - first); skipped++) {
+    for (int64_t start = first; start < end; start++) {
+      Gram *gram = &vocabulary->root;
+      for (int64_t length = 1, at = start; gram && length <= vocabulary->longest && at < end; length++) {
+        gram = gram_after(gram, tokens, at, NULL);
+        if (gram && gram->is_counted && (length > 1 || !skipped)) counts[gram->column]++;
+        at += skipped + 1;
+      }
+    }
+  }
+}
+
+static void run_vectorizer(HostCall *call) {
+  enum { MODE_TF, MODE_IDF, MODE_TFIDF };
+  const Value *input = host_tensor(call, 0);
+  const Value *pool = any_attribute(call, "pool", (const char *const[]){"int64s", "strings", NULL});
+  HOST_REQUIRE(pool, "attribute pool_int64s or pool_strings is needed");
+  check_comparable(input, pool);
+  HOST_REQUIRE(input->type.rank <= 2, "the input must be [n] or [batch,n], not %s", value_text(input).chars);
+  int mode = account_read_choice(call->account, "mode");
+  Vocabulary vocabulary = read_vocabulary(call, pool);
+  const OnnxAttribute *weights = mode == MODE_TF ? NULL : host_floats(call, "weights");
+  HOST_REQUIRE(!weights || weights->count >= vocabulary.width, "attribute weights is too short");
+
+  int64_t rows = input->type.rank == 2 ? input->type.sizes[0] : 1;
+  TensorType type = {DT_F32, 1, {vocabulary.width}};
+  Value *result = host_result(call, 0, input->type.rank == 2 ? type_with_axis(type, 0, rows) : type, 0);
+  for (int64_t row = 0; row < rows; row++) {
+    float *counts = memset((float *)result->data + row * vocabulary.width, 0, (size_t)vocabulary.width * sizeof(float));
+    count_grams(&vocabulary, input, row * (input->count / rows), (row + 1) * (input->count / rows), counts);
+    for (int64_t i = 0; i < vocabulary.width; i++)
+      counts[i] = (mode == MODE_IDF ? fminf(counts[i], 1) : counts[i]) * (weights ? weights->floats[i] : 1);
+  }
+}
+
+static const Value *default_label(const HostCall *call, DType type) {
+  const char *kind = type == DT_STRING ? "string" : dtype_is_float(type) ? "float" : "int64";
+  const Value *given = any_attribute(call, "default", (const char *const[]){"tensor", kind, NULL});
+  if (given) {
+    HOST_REQUIRE(given->type.element == type && given->count == 1, "the default must be one %s", dtype_name(type));
+    return given;
+  }
+  Value *label = tensor_zeros(call->scratch, (TensorType){.element = type});
+  if (type == DT_STRING)
+    value_set_string(label, 0, (Bytes){(const uint8_t *)"_Unused", strlen("_Unused")});
+  else
+    scalar_store(type, label->data, 0, dtype_is_float(type) ? (Scalar){.real = -0.0} : (Scalar){.integer = -1});
+  return label;
+}
+
+static void run_label_encoder(HostCall *call) {
+  static const char *const KINDS[] = {"tensor", "int64s", "floats", "strings", NULL};
+  const Value *input = host_tensor(call, 0);
+  const Value *keys = any_attribute(call, "keys", KINDS), *labels = any_attribute(call, "values", KINDS);
+  HOST_REQUIRE(keys && labels && keys->count == labels->count, "there must be keys, and as many values");
+  check_comparable(input, keys);
+  check_comparable(labels, labels);
+  const Value *fallback = default_label(call, labels->type.element);
+  Table positions = {0};
+  Scalar room;
+  for (int64_t i = 0; i < keys->count; i++) {
+    Bytes key = element_key(keys, i, &room);
+    table_put(call->scratch, &positions, key.data, key.size, arena_copy(call->scratch, &i, sizeof i));
+  }
+  Value *result = host_result(call, 0, with_element(input->type, labels->type.element), 0);
+  for (int64_t i = 0; i < input->count; i++) {
+    Bytes key = element_key(input, i, &room);
+    const int64_t *position = table_get(&positions, key.data, key.size);
+    value_copy_elements(result, i, position ? labels : fallback, position ? *position : 0, 1);
+  }
+}
+
+const HostOperator text_steps[] = {
+    {"StringNormalizer", "", run_normalizer},
+    {"TfIdfVectorizer", "", run_vectorizer},
+    {"LabelEncoder", "ai.onnx.ml", run_label_encoder},
+    {0},
+};

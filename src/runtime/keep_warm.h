@@ -1,0 +1,9 @@
+// Keeps a GPU from its idle states by giving it a little work whenever a period has passed without a run.
+#ifndef TERCEL_RUNTIME_KEEP_WARM_H
+#define TERCEL_RUNTIME_KEEP_WARM_H
+
+#include "runtime/session.h"
+
+void warmer_start(Session *session, int64_t period_ns); // it ends with the session
+
+#endif

@@ -1,9 +1,0 @@
-// Keeps a GPU from its idle states by giving it a little work whenever a period has passed without a run.
-#ifndef TERCEL_SESSION_WARMER_H
-#define TERCEL_SESSION_WARMER_H
-
-#include "session/session.h"
-
-void warmer_start(Session *session, int64_t period_ns); // it ends with the session
-
-#endif

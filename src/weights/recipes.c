@@ -1,0 +1,272 @@
+#include "weights/recipes.h"
+
+#include <string.h>
+
+#include "base/task_group.h"
+#include "plan/memory_plan.h"
+
+enum {
+  MAX_READS = 4, // of one tensor for a batch. One that more recipes share, each taking a slice, is kept instead.
+  LEAF_ALIGNMENT = 64,
+  BYTES_PER_WORKER = 24 << 20, // less does not pay for a thread and its staging memory
+  MAX_WORKERS = 6,
+  WORKING_BYTES = 320 << 20, // of host memory, for the tensors that are in work at once
+};
+
+static Bytes leaf_bytes(const Node *leaf) { return (Bytes){leaf->data, constant_bytes(leaf)}; }
+
+Recipe recipe_create(Arena *arena, Node *root, size_t bytes) {
+  Recipe recipe = {.root = graph_copy_constant(arena, root), .bytes = bytes};
+  NodeList nodes = graph_reachable(arena, &recipe.root, 1);
+  for (int i = 0; i < nodes.count; i++)
+    if (nodes.items[i]->prim == PRIM_CONSTANT) LIST_PUSH(arena, &recipe.leaves, nodes.items[i]);
+  return recipe;
+}
+
+Digest recipe_key(const Preparer *preparer, const Recipe *recipe) {
+  uint64_t contents = 0;
+  for (int i = 0; i < recipe->leaves.count; i++) {
+    const Node *leaf = recipe->leaves.items[i];
+    const Source *source = preparer_source(preparer, leaf->data);
+    uint64_t checksum = source ? source->checksum : 0;
+    if (!checksum) checksum = lazy_file_checksum(leaf->file, 0, leaf_bytes(leaf));
+    contents += xxh64(leaf->fingerprint, (Bytes){(const uint8_t *)&checksum, sizeof checksum});
+  }
+  uint64_t words[] = {recipe->root->fingerprint, recipe->bytes, contents};
+  return digest_add(digest_add((Digest){{0}}, TERCEL_VERSION, strlen(TERCEL_VERSION)), words, sizeof words);
+}
+
+// What one thread works with. Each part is made when first needed.
+typedef struct Worker {
+  Queue *cpu_queue, *queue;
+  void *result; // room for any of the batch
+  void *leaves; // for those that are read from files
+  size_t leaves_capacity;
+} Worker;
+
+typedef struct Batch {
+  Preparer *preparer;
+  RecipeList recipes;
+  Progress progress;
+  void (*meanwhile)(void *context);
+  void *context;
+  Device *cpu;
+  size_t largest;
+  Worker workers[MAX_WORKERS];
+} Batch;
+
+typedef struct Task {
+  Batch *batch;
+  Worker *worker;
+  const Recipe *recipe;
+} Task;
+
+// Unlike an arena's memory, this is not cleared and has the alignment of the CPU device's.
+static void *host_block(Arena *scratch, size_t bytes) {
+  void *block = heap_allocate(MAX(bytes, 1));
+  arena_defer(scratch, heap_free, block);
+  return block;
+}
+
+static size_t room_to_read(const Buffer *buffer) {
+  const Node *leaf = buffer->recipe;
+  if (buffer->kind != BUFFER_WEIGHT || lazy_file_is_kept(leaf->file, leaf_bytes(leaf))) return 0;
+  return (size_t)round_up((int64_t)constant_bytes(leaf), LEAF_ALIGNMENT);
+}
+
+// The worker's memory serves one recipe after another, since fresh pages cost more than the reading.
+static void read_leaves(Arena *scratch, Worker *worker, const Plan *plan, Memory *buffers) {
+  size_t *offsets = NEW(scratch, size_t, plan->buffers.count), size = 0;
+  for (int i = 0; i < plan->buffers.count; size += room_to_read(plan->buffers.items[i++])) offsets[i] = size;
+  if (size >= worker->leaves_capacity) {
+    heap_free(worker->leaves);
+    worker->leaves = NULL;
+    worker->leaves_capacity = 0;
+    worker->leaves = heap_allocate(size + 1);
+    worker->leaves_capacity = size + 1;
+  }
+  for (int i = 0; i < plan->buffers.count; i++) {
+    if (plan->buffers.items[i]->kind != BUFFER_WEIGHT) continue;
+    const Node *leaf = plan->buffers.items[i]->recipe;
+    buffers[i].block = (void *)lazy_file_read(leaf->file, leaf_bytes(leaf), (char *)worker->leaves + offsets[i]).data;
+  }
+}
+
+static Memory *bind_recipe(Arena *scratch, Worker *worker, const Plan *plan, void *result) {
+  Layout *layout = layout_create(scratch, plan);
+  layout_fit(layout, NULL);
+  Memory *buffers = NEW(scratch, Memory, plan->buffers.count);
+  layout_bind(layout, host_block(scratch, layout->bytes), buffers);
+  read_leaves(scratch, worker, plan, buffers);
+  for (int i = 0; i < plan->buffers.count; i++)
+    if (plan->buffers.items[i]->kind == BUFFER_OUTPUT) buffers[i].block = result;
+  return buffers;
+}
+
+typedef struct Evaluation {
+  const DeviceOps *ops;
+  Recording *recording;
+} Evaluation;
+
+static void end_evaluation(void *context) {
+  const Evaluation *evaluation = context;
+  if (evaluation->recording) evaluation->ops->recording_destroy(evaluation->recording);
+}
+
+static void evaluate(Arena *scratch, const Task *task, void *result) {
+  Device *cpu = task->batch->cpu;
+  Worker *worker = task->worker;
+  if (!worker->cpu_queue) worker->cpu_queue = cpu->ops->queue_create(cpu, NULL);
+  Plan *plan = plan_create_recipe(graph_copy_constant(scratch, task->recipe->root), &cpu->target);
+  const Program *program = cpu->ops->compile(cpu, plan);
+  Binding binding = {NEW(scratch, int64_t, dim_pool_size_count(plan->dims)),
+                     bind_recipe(scratch, worker, plan, result)};
+  Evaluation *evaluation = NEW(scratch, Evaluation, 1);
+  evaluation->ops = cpu->ops;
+  arena_defer(scratch, end_evaluation, evaluation);
+  evaluation->recording = cpu->ops->record(worker->cpu_queue, program, binding);
+  cpu->ops->replay(evaluation->recording);
+  const Step *faulty = cpu->ops->wait(worker->cpu_queue);
+  if (faulty) fail(ERROR_MODEL, "node '%s': a constant index is out of range", faulty->origin ? faulty->origin : "?");
+}
+
+static void upload(void *context, size_t offset, Bytes bytes) {
+  const Task *task = context;
+  Device *device = task->batch->preparer->session->device;
+  if (!task->worker->queue) task->worker->queue = device->ops->queue_create(device, NULL);
+  Memory to = task->recipe->memory;
+  to.offset += offset;
+  device->ops->upload(task->worker->queue, to, bytes.data, bytes.size);
+}
+
+typedef struct Taking {
+  Task *task;
+  const Engine *engine;
+  const Section *section;
+  uint64_t checksum;
+} Taking;
+
+static void check_and_upload(void *context, size_t offset, Bytes block) {
+  Taking *taking = context;
+  taking->checksum += checksum_at(offset, block);
+  upload(taking->task, offset, block);
+}
+
+static void upload_section(void *context) {
+  Taking *taking = context;
+  lazy_file_visit(taking->engine->file, engine_contents(taking->engine, taking->section), check_and_upload, taking);
+}
+
+// A packed weight that is damaged, or can no longer be read, may still be made from its recipe.
+static bool take_from_engine(Task *task) {
+  const Preparer *preparer = task->batch->preparer;
+  Taking taking = {.task = task, .engine = parts_engine(preparer->session->device->parts)};
+  if (!engine_find(taking.engine, SECTION_ORIGIN, section_key(""))) return false;
+  taking.section = engine_find(taking.engine, SECTION_PACKED_WEIGHT, recipe_key(preparer, task->recipe));
+  if (!taking.section || taking.section->size != task->recipe->bytes) return false;
+  Error error;
+  if (try_call(upload_section, &taking, &error)) return taking.checksum == taking.section->checksum;
+  if (error.code != ERROR_FILE) rethrow(&error);
+  return false;
+}
+
+static void fill(Arena *scratch, void *context) {
+  Task *task = context;
+  const Recipe *recipe = task->recipe;
+  Preparer *preparer = task->batch->preparer;
+  if (session_is_on_host(preparer->session)) {
+    evaluate(scratch, task, (char *)recipe->memory.block + recipe->memory.offset);
+    atomic_fetch_add(&preparer->made, 1);
+  } else if (recipe->root->prim == PRIM_CONSTANT) {
+    lazy_file_visit(recipe->root->file, (Bytes){recipe->root->data, recipe->bytes}, upload, task);
+  } else if (take_from_engine(task)) {
+    atomic_fetch_add(&preparer->from_engine, 1);
+  } else {
+    if (!task->worker->result) task->worker->result = heap_allocate(MAX(task->batch->largest, 1));
+    evaluate(scratch, task, task->worker->result);
+    upload(task, 0, (Bytes){task->worker->result, recipe->bytes});
+    atomic_fetch_add(&preparer->made, 1);
+  }
+}
+
+static void run_task(void *context, int64_t index, int number) {
+  Batch *batch = context;
+  if (!number) progress_report(batch->progress, "weights", index, batch->recipes.count);
+  with_scratch_arena(fill, &(Task){batch, &batch->workers[number], batch->recipes.items[index]});
+}
+
+static void clear_up(void *context) {
+  const Batch *batch = context;
+  Device *device = batch->preparer->session->device;
+  for (const Worker *worker = batch->workers; worker < batch->workers + MAX_WORKERS; worker++) {
+    if (worker->queue) device->ops->queue_destroy(worker->queue);
+    if (worker->cpu_queue) batch->cpu->ops->queue_destroy(worker->cpu_queue);
+    heap_free(worker->result);
+    heap_free(worker->leaves);
+  }
+  if (batch->cpu && batch->cpu != device) batch->cpu->ops->close(batch->cpu);
+}
+
+// Keeps the greatest in descending order.
+static void rank_load(uint64_t heaviest[MAX_WORKERS], uint64_t bytes) {
+  for (int i = 0; i < MAX_WORKERS; i++) {
+    uint64_t lesser = MIN(heaviest[i], bytes);
+    heaviest[i] = MAX(heaviest[i], bytes);
+    bytes = lesser;
+  }
+}
+
+// Opens the CPU, and returns the number of workers. Where tensors are too large for many, the CPU's own threads share
+// each.
+static int divide_work(Batch *batch) {
+  const Session *session = batch->preparer->session;
+  uint64_t total = 0, heaviest[MAX_WORKERS] = {0};
+  for (int i = 0; i < batch->recipes.count; i++) {
+    const Recipe *recipe = batch->recipes.items[i];
+    total += recipe->bytes;
+    if (recipe->root->prim == PRIM_CONSTANT) continue;
+    uint64_t working = 0;
+    for (int k = 0; k < recipe->leaves.count; k++) working += constant_bytes(recipe->leaves.items[k]);
+    rank_load(heaviest, working + recipe->bytes);
+    batch->largest = MAX(batch->largest, recipe->bytes);
+  }
+  int threads = session->settings.threads ? session->settings.threads : os_processor_count();
+  int wanted = MIN((int)MIN(total / BYTES_PER_WORKER + 1, MAX_WORKERS), threads);
+  int workers = 1;
+  for (uint64_t load = heaviest[0]; workers < wanted && load + heaviest[workers] <= WORKING_BYTES; workers++)
+    load += heaviest[workers];
+  bool is_on_host = session_is_on_host(session);
+  batch->cpu = is_on_host ? session->device : cpu_open((DeviceRequest){.threads = workers * 2 <= wanted ? threads : 1});
+  return is_on_host ? 1 : workers;
+}
+
+static void keep_shared_leaves(Arena *scratch, RecipeList recipes) {
+  Table reads = {0};
+  for (int i = 0; i < recipes.count; i++)
+    for (int k = 0; k < recipes.items[i]->leaves.count; k++) {
+      const Node *leaf = recipes.items[i]->leaves.items[k];
+      int *count = table_get(&reads, &leaf->data, sizeof leaf->data);
+      if (!count) table_put(scratch, &reads, &leaf->data, sizeof leaf->data, count = NEW(scratch, int, 1));
+      if (++*count == MAX_READS + 1) lazy_file_keep(leaf->file, leaf_bytes(leaf));
+    }
+}
+
+static void prepare(Arena *scratch, void *context) {
+  Batch *batch = context;
+  arena_defer(scratch, clear_up, batch);
+  keep_shared_leaves(scratch, batch->recipes);
+  int workers = batch->recipes.count ? divide_work(batch) : 1;
+  Crew *crew = crew_start(scratch, workers, batch->recipes.count, run_task, batch);
+  if (batch->meanwhile) batch->meanwhile(batch->context);
+  crew_finish(crew);
+  for (int i = 0; i < workers; i++)
+    if (batch->workers[i].queue) batch->preparer->session->device->ops->wait(batch->workers[i].queue);
+  progress_report(batch->progress, "weights", batch->recipes.count, batch->recipes.count);
+}
+
+void recipes_prepare(Preparer *preparer, RecipeList recipes, Progress progress, void (*meanwhile)(void *context),
+                     void *context) {
+  Batch batch = {
+      .preparer = preparer, .recipes = recipes, .progress = progress, .meanwhile = meanwhile, .context = context};
+  with_scratch_arena(prepare, &batch);
+}

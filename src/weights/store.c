@@ -1,0 +1,311 @@
+// Gives weights their memory, and counts the variants that use each.
+#include "weights/store.h"
+
+#include <string.h>
+
+#include "plan/memory_plan.h"
+#include "weights/folding_budget.h"
+#include "weights/recipes.h"
+
+enum { WEIGHT_ALIGNMENT = 256 };
+
+// One allocation for the weights that a plan was the first to need.
+typedef struct Slab {
+  void *block;
+  size_t bytes;
+  int users;
+} Slab;
+
+typedef struct Weight {
+  WeightStore *store;
+  int users;
+  Arena *arena; // of the recipe; NULL while no variant uses it
+  Recipe recipe;
+  Slab *slab;
+} Weight;
+
+struct WeightStore {
+  Preparer preparer;
+  Arena *arena;
+  Table weights; // by WeightKey
+  LIST(Weight *) list;
+  LIST(Source *) changed;
+  bool has_files; // some initialiser may not have been read
+  OsMutex *lock;  // guards `bytes` and the counts of users, since any thread may release a variant
+  uint64_t bytes;
+};
+
+typedef struct WeightKey {
+  uint64_t fingerprint, bytes, type;
+} WeightKey;
+
+static void destroy_store(void *store) { arena_destroy(((WeightStore *)store)->arena); }
+
+static void add_source(WeightStore *store, const OnnxTensor *tensor) {
+  Source source = {.data = tensor->data, .checksum = tensor->checksum};
+  store->has_files |= !lazy_file_is_kept(tensor->file, tensor->data);
+  table_put(store->arena, &store->preparer.sources, &tensor->data.data, sizeof(void *),
+            arena_copy(store->arena, &source, sizeof source));
+}
+
+WeightStore *weight_store_create(Session *session) {
+  WeightStore *store = NEW(session->arena, WeightStore, 1);
+  store->preparer.session = session;
+  store->lock = os_mutex_create(session->arena);
+  arena_defer(session->arena, destroy_store, store);
+  store->arena = arena_create();
+  for (int i = 0; i < session->model->values.count; i++) {
+    const OnnxTensor *tensor = session->model->values.items[i].initializer;
+    if (tensor && tensor->data.size) add_source(store, tensor);
+  }
+  return store;
+}
+
+PartCounts weight_store_counts(const WeightStore *store) {
+  return (PartCounts){.from_engine = atomic_load(&store->preparer.from_engine),
+                      .made = atomic_load(&store->preparer.made)};
+}
+
+static void release_weight(void *context) {
+  Weight *weight = context;
+  WeightStore *store = weight->store;
+  os_lock(store->lock);
+  Weight unused = --weight->users ? (Weight){0} : *weight;
+  if (!weight->users) *weight = (Weight){.store = store};
+  Slab *slab = unused.slab && !--unused.slab->users ? unused.slab : NULL;
+  if (slab) store->bytes -= slab->bytes;
+  os_unlock(store->lock);
+  Device *device = store->preparer.session->device;
+  if (slab && slab->block) device->ops->release(device, slab->block);
+  heap_free(slab);
+  arena_destroy(unused.arena);
+}
+
+// No other thread touches a weight while it has a user. True if it had one already, and so has been prepared.
+static bool hold(Arena *owner, Weight *weight) {
+  os_lock(weight->store->lock);
+  bool was_used = weight->users++ > 0;
+  os_unlock(weight->store->lock);
+  arena_defer(owner, release_weight, weight);
+  return was_used;
+}
+
+static Weight *find_weight(WeightStore *store, const Buffer *buffer) {
+  WeightKey key = {buffer->recipe->fingerprint, buffer_bytes(buffer, NULL), buffer->type};
+  Weight *weight = table_get(&store->weights, &key, sizeof key);
+  if (weight) return weight;
+  weight = NEW(store->arena, Weight, 1);
+  weight->store = store;
+  LIST_PUSH(store->arena, &store->list, weight);
+  table_put(store->arena, &store->weights, &key, sizeof key, weight);
+  return weight;
+}
+
+typedef struct Acquisition {
+  WeightStore *store;
+  const Plan *plan;
+  void (*meanwhile)(void *context);
+  void *context;
+  Memory *memories;
+  LIST(Weight *) fresh;
+  uint64_t fresh_bytes;
+  FoldingBudget budget;
+} Acquisition;
+
+// Where sizes are open, each context checks its temporaries when it knows them.
+static uint64_t fixed_temporaries(Arena *scratch, const Plan *plan) {
+  if (dim_pool_size_count(plan->dims)) return 0;
+  Layout *layout = layout_create(scratch, plan);
+  layout_fit(layout, NULL);
+  return layout->bytes;
+}
+
+static uint64_t weight_store_bytes(WeightStore *store) {
+  os_lock(store->lock);
+  uint64_t bytes = store->bytes;
+  os_unlock(store->lock);
+  return bytes;
+}
+
+bool weights_leave_room(WeightStore *store, uint64_t temporaries) {
+  uint64_t budget = store->preparer.session->settings.memory_budget;
+  return !budget || weight_store_bytes(store) + temporaries <= budget;
+}
+
+void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes) {
+  const Session *session = store->preparer.session;
+  uint64_t limit = session->settings.memory_budget, capacity = (uint64_t)session->device->memory_bytes;
+  const char *holder = session->device->name;
+  if (!capacity || capacity > SIZE_MAX / 2) { // offsets into a GPU's memory are size_t too
+    capacity = SIZE_MAX / 2;
+    holder = "the address space";
+  }
+  bool is_limited = limit && limit < capacity;
+  if (!is_limited) limit = capacity;
+  unsigned long long weights = weight_store_bytes(store) + more_weights, temporaries = temporary_bytes;
+  if (weights + temporaries <= limit) return;
+  fail(ERROR_MEMORY,
+       "out of memory: the model needs %llu bytes (%llu of weights and %llu of temporaries), but %s %s %llu",
+       weights + temporaries, weights, temporaries, is_limited ? "option memory_budget" : holder,
+       is_limited ? "allows" : "has", (unsigned long long)limit);
+}
+
+static void give_memory(const Acquisition *acquisition) {
+  WeightStore *store = acquisition->store;
+  Device *device = store->preparer.session->device;
+  Slab *slab = heap_allocate(sizeof *slab);
+  *slab = (Slab){NULL, (size_t)acquisition->fresh_bytes, acquisition->fresh.count};
+  for (int i = 0; i < acquisition->fresh.count; i++) acquisition->fresh.items[i]->slab = slab;
+  os_lock(store->lock);
+  store->bytes += slab->bytes;
+  os_unlock(store->lock);
+  slab->block = device->ops->allocate(device, MAX(slab->bytes, 1));
+  for (int i = 0; i < acquisition->fresh.count; i++) acquisition->fresh.items[i]->recipe.memory.block = slab->block;
+}
+
+static Weight *claim(Arena *scratch, Acquisition *acquisition, const Buffer *buffer) {
+  Weight *weight = find_weight(acquisition->store, buffer);
+  if (hold(acquisition->plan->arena, weight)) return weight;
+  folding_budget_charge(&acquisition->budget, buffer->recipe);
+  weight->arena = arena_create();
+  weight->recipe = recipe_create(weight->arena, buffer->recipe, buffer_bytes(buffer, NULL));
+  weight->recipe.memory.offset = (size_t)acquisition->fresh_bytes;
+  acquisition->fresh_bytes += (uint64_t)round_up((int64_t)weight->recipe.bytes, WEIGHT_ALIGNMENT);
+  LIST_PUSH(scratch, &acquisition->fresh, weight);
+  return weight;
+}
+
+static void acquire(Arena *scratch, void *context) {
+  Acquisition *acquisition = context;
+  const Plan *plan = acquisition->plan;
+  Preparer *preparer = &acquisition->store->preparer;
+  acquisition->budget.arena = scratch;
+  Weight **weights = NEW(scratch, Weight *, plan->buffers.count);
+  for (int i = 0; i < plan->buffers.count; i++) {
+    const Buffer *buffer = plan->buffers.items[i];
+    if (buffer->kind != BUFFER_WEIGHT) continue;
+    if (session_is_on_host(preparer->session) && buffer->recipe->prim == PRIM_CONSTANT)
+      acquisition->memories[i].block = (void *)buffer->recipe->data;
+    else
+      weights[i] = claim(scratch, acquisition, buffer);
+  }
+  weights_require_room(acquisition->store, acquisition->fresh_bytes, fixed_temporaries(scratch, plan));
+  for (int i = 0; i < plan->buffers.count; i++) {
+    const Node *in_place = acquisition->memories[i].block ? plan->buffers.items[i]->recipe : NULL;
+    if (in_place) lazy_file_keep(in_place->file, (Bytes){in_place->data, constant_bytes(in_place)});
+  }
+  if (acquisition->fresh.count) give_memory(acquisition);
+  RecipeList recipes = {0};
+  for (int i = 0; i < acquisition->fresh.count; i++) LIST_PUSH(scratch, &recipes, &acquisition->fresh.items[i]->recipe);
+  recipes_prepare(preparer, recipes, plan->progress, acquisition->meanwhile, acquisition->context);
+  for (int i = 0; i < plan->buffers.count; i++)
+    if (weights[i]) acquisition->memories[i] = weights[i]->recipe.memory;
+}
+
+const Memory *weights_acquire(WeightStore *store, const Plan *plan, void (*meanwhile)(void *context), void *context) {
+  Acquisition acquisition = {.store = store, .plan = plan, .meanwhile = meanwhile, .context = context};
+  acquisition.memories = NEW(plan->arena, Memory, plan->buffers.count);
+  with_scratch_arena(acquire, &acquisition);
+  return acquisition.memories;
+}
+
+void weights_note_inspections(WeightStore *store, const Graph *graph) {
+  for (int i = 0; i < graph->inspected.count; i++) {
+    Source *source = preparer_source(&store->preparer, graph->inspected.items[i]);
+    if (source) source->is_inspected = true;
+  }
+}
+
+bool weights_were_inspected(const WeightStore *store, const OnnxTensor *tensor) {
+  const Source *source = preparer_source(&store->preparer, tensor->data.data);
+  return !tensor->number || (source && source->is_inspected); // graphs copy a tensor that has no number
+}
+
+OnnxTensor *weights_add(WeightStore *store, const OnnxTensor *like, const void *data) {
+  OnnxTensor *tensor = arena_copy(store->arena, like, sizeof *like);
+  tensor->data.data = arena_copy(store->arena, data, like->data.size);
+  tensor->file = NULL;
+  tensor->checksum = 0;
+  add_source(store, tensor);
+  return tensor;
+}
+
+bool weights_overwrite(WeightStore *store, const OnnxTensor *tensor, const void *data) {
+  if (!tensor->data.size || !memcmp(tensor->data.data, data, tensor->data.size)) return false;
+  Source *source = preparer_source(&store->preparer, tensor->data.data);
+  if (!source->is_changed) LIST_PUSH(store->arena, &store->changed, source);
+  *source = (Source){.data = source->data, .is_inspected = source->is_inspected, .is_changed = true};
+  memcpy((void *)tensor->data.data, data, tensor->data.size);
+  return source->is_inspected;
+}
+
+static RecipeList hold_those_in_use(Arena *owner, const WeightStore *store) {
+  RecipeList recipes = {0};
+  for (int i = 0; i < store->list.count; i++)
+    if (hold(owner, store->list.items[i])) LIST_PUSH(owner, &recipes, &store->list.items[i]->recipe);
+  return recipes;
+}
+
+typedef struct Keeping {
+  WeightStore *store;
+  const OnnxTensor *tensor;
+} Keeping;
+
+static void keep_sources(Arena *scratch, void *context) {
+  const Keeping *keeping = context;
+  lazy_file_keep(keeping->tensor->file, keeping->tensor->data);
+  RecipeList used = hold_those_in_use(scratch, keeping->store);
+  for (int i = 0; i < used.count; i++) {
+    NodeList leaves = used.items[i]->leaves;
+    bool reads_it = false;
+    for (int k = 0; k < leaves.count; k++) reads_it |= leaves.items[k]->data == keeping->tensor->data.data;
+    for (int k = 0; reads_it && k < leaves.count; k++)
+      lazy_file_keep(leaves.items[k]->file, (Bytes){leaves.items[k]->data, constant_bytes(leaves.items[k])});
+  }
+}
+
+static void keep_in_scratch(void *keeping) { with_scratch_arena(keep_sources, keeping); }
+
+bool weights_keep_sources(WeightStore *store, const OnnxTensor *tensor) {
+  Error error;
+  if (!store->has_files || try_call(keep_in_scratch, &(Keeping){store, tensor}, &error)) return true;
+  if (error.code != ERROR_FILE) rethrow(&error);
+  return false;
+}
+
+static bool is_stale(const Preparer *preparer, const Recipe *recipe) {
+  for (int i = 0; i < recipe->leaves.count; i++) {
+    const Source *source = preparer_source(preparer, recipe->leaves.items[i]->data);
+    if (source && source->is_changed) return true;
+  }
+  return false;
+}
+
+static void refresh(Arena *scratch, void *context) {
+  WeightStore *store = context;
+  RecipeList used = hold_those_in_use(scratch, store), stale = {0};
+  for (int i = 0; i < used.count; i++)
+    if (is_stale(&store->preparer, used.items[i])) LIST_PUSH(scratch, &stale, used.items[i]);
+  recipes_prepare(&store->preparer, stale, (Progress){0}, NULL, NULL);
+  while (store->changed.count) store->changed.items[--store->changed.count]->is_changed = false;
+}
+
+void weights_refresh(WeightStore *store) { with_scratch_arena(refresh, store); }
+
+void weights_write(WeightStore *store, EngineWriter *writer) {
+  Session *session = store->preparer.session;
+  uint8_t *block = NEW(writer->arena, uint8_t, CHECKSUM_BLOCK_BYTES);
+  for (int i = 0; i < store->list.count; i++) {
+    const Recipe *recipe = &store->list.items[i]->recipe;
+    if (!recipe->root || recipe->root->prim == PRIM_CONSTANT) continue;
+    progress_report(writer->progress, "writing", i, store->list.count);
+    writer_begin(writer, SECTION_PACKED_WEIGHT, recipe_key(&store->preparer, recipe), DT_NONE);
+    for (size_t at = 0; at < recipe->bytes; at += CHECKSUM_BLOCK_BYTES) {
+      size_t size = MIN(recipe->bytes - at, CHECKSUM_BLOCK_BYTES);
+      session->device->ops->download(session->queue, block, (Memory){recipe->memory.block, recipe->memory.offset + at},
+                                     size);
+      session->device->ops->wait(session->queue);
+      writer_append(writer, (Bytes){block, size});
+    }
+  }
+}

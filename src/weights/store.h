@@ -1,0 +1,38 @@
+// Prepared weights on the device. Variants share those that have the same recipe.
+#ifndef TERCEL_WEIGHTS_STORE_H
+#define TERCEL_WEIGHTS_STORE_H
+
+#include "runtime/session.h"
+
+typedef struct WeightStore WeightStore;
+
+// Lives in the session's arena, and must outlive the plans that use it.
+WeightStore *weight_store_create(Session *session);
+PartCounts weight_store_counts(const WeightStore *store);
+
+bool weights_leave_room(WeightStore *store, uint64_t temporaries); // within the budget
+// Fails, saying what is needed, unless the device and the session's budget hold this much besides the prepared weights.
+void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes);
+
+// One thread at a time may make the calls below.
+
+// Returns the memory of each of the plan's weights, by buffer, valid until the plan's arena is destroyed. Other threads
+// prepare it while `meanwhile` runs. Fails, saying what the plan needs, if that exceeds the device or the limit.
+const Memory *weights_acquire(WeightStore *store, const Plan *plan, void (*meanwhile)(void *context), void *context);
+void weights_note_inspections(WeightStore *store, const Graph *graph);
+bool weights_were_inspected(const WeightStore *store, const OnnxTensor *tensor); // so kernels may hold its values
+
+// Reads all that the prepared weights made from this initialiser need, so that weights_refresh needs no file.
+// False if a file no longer gives it.
+bool weights_keep_sources(WeightStore *store, const OnnxTensor *tensor);
+// Overwrites an initialiser, which is kept, with data of its stored type. True if compiled code may depend on what was
+// there.
+bool weights_overwrite(WeightStore *store, const OnnxTensor *tensor, const void *data);
+// Returns a tensor like this one that has its own copy of `data`. Only what is compiled from now on reads it.
+OnnxTensor *weights_add(WeightStore *store, const OnnxTensor *like, const void *data);
+void weights_refresh(WeightStore *store); // prepares again, in place, what was made from overwritten data
+
+// Adds those that took work to prepare. No other thread may be using the session.
+void weights_write(WeightStore *store, EngineWriter *writer);
+
+#endif
