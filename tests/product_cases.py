@@ -332,13 +332,17 @@ def declared_input(name, runs):
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(runs[0][name].dtype), shape)
 
 
-def write(folder, nodes, runs, constants):
+def serialized(nodes, runs, constants):
     inputs = [declared_input(name, runs) for name in runs[0]]
     weights = [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
     output = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     graph = helper.make_graph(nodes, "case", inputs, [output], weights)
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+
+
+def write(folder, nodes, runs, constants):
+    model = serialized(nodes, runs, constants)
     options = onnxruntime.SessionOptions()  # its fusions would round the activations of quantised products
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options)

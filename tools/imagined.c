@@ -3,6 +3,10 @@
 #include <stdio.h>
 
 #include "device/webgpu/device.h"
+#include "emit/ptx/ptx.h"
+#include "emit/spirv/spirv.h"
+#include "emit/wgsl/wgsl.h"
+#include "kir/legalize.h"
 #include "runtime/options.h"
 
 static KernelVisitor visitor;
@@ -34,7 +38,46 @@ void imagine_device(tercel_options *options, KernelVisitor visit) {
   options->settings.provider = &IMAGINED;
 }
 
-bool imagine(const char *model, const char *target, const char *precision, KernelVisitor visit) {
+static const char *print_wgsl(Arena *arena, const KirKernel *kernel, const Target *target) {
+  WgslPiece *pieces = NEW(arena, WgslPiece, kernel->buffers.count);
+  const bool *is_touched = kir_touched_buffers(arena, kernel);
+  uint16_t count = 0;
+  for (int i = 0; i < kernel->buffers.count; i++) {
+    if (!is_touched[i]) continue;
+    pieces[count] = (WgslPiece){(uint16_t)i, count, .is_shifted = i % 2, kernel->buffers.items[i].is_written};
+    count++;
+  }
+  return wgsl_print(arena, kir_legalize(arena, kernel, target), target, (WgslLayout){pieces, count}, false).text;
+}
+
+Bytes imagined_code(Plan *plan, const KirKernel *kernel) {
+  const Target *target = &plan->target;
+  if (target->is_portable && !target->lacks_narrow_storage) {
+    kernel = kir_legalize(plan->arena, kernel, target);
+    SpirvWords code = spirv_print(plan->arena, kernel, target, (SpirvOptions){.push_words = 32});
+    return (Bytes){(const uint8_t *)code.items, 4 * (size_t)code.count};
+  }
+  Text text = {.arena = plan->arena};
+  if (target->is_portable)
+    text_printf(&text, "%s", print_wgsl(plan->arena, kernel, target));
+  else
+    ptx_print(&text, kernel, target);
+  return (Bytes){(const uint8_t *)text.chars, text.length};
+}
+
+static tercel_error *run_on_zeros(tercel_session *session, const char *shapes) {
+  tercel_options *options = NULL;
+  tercel_context *context = NULL;
+  tercel_error *error = tercel_options_create(&options);
+  if (!error) error = tercel_options_set(options, "shapes", shapes);
+  if (!error) error = tercel_context_create(session, NULL, &context);
+  if (!error) error = tercel_context_warm_up(context, options);
+  tercel_context_release(context);
+  tercel_options_release(options);
+  return error;
+}
+
+bool imagine(const char *model, const char *shapes, const char *target, const char *precision, KernelVisitor visit) {
   const char *settings[][2] = {{"target", target}, {"precision", precision}, {"cache", "off"}};
   tercel_options *options = NULL;
   tercel_session *session = NULL;
@@ -45,6 +88,7 @@ bool imagine(const char *model, const char *target, const char *precision, Kerne
     imagine_device(options, visit);
     error = tercel_session_open(model, options, &session);
   }
+  if (!error && shapes) error = run_on_zeros(session, shapes);
   bool has_failed = error && (int)tercel_error_code(error) != ERROR_CANCELLED;
   if (has_failed) fprintf(stderr, "%s\n", tercel_error_message(error));
   tercel_error_release(error);

@@ -1,4 +1,4 @@
-// Compiles a model of fixed sizes for an imagined device, and runs nothing. The targets are the interpreter's, and
+// Compiles a model for an imagined device, and runs nothing. The targets are the interpreter's, and
 // "webgpu", which has WebGPU's default limits.
 #ifndef TERCEL_TOOLS_IMAGINED_H
 #define TERCEL_TOOLS_IMAGINED_H
@@ -10,7 +10,10 @@ typedef void (*KernelVisitor)(Plan *plan, const KernelSet *set);
 
 // Opening with these options then calls `visit` with the kernels of the model's first segment, and is cancelled.
 void imagine_device(tercel_options *options, KernelVisitor visit);
-// Opens a file in that way. Returns false after printing why it could not.
-bool imagine(const char *model, const char *target, const char *precision, KernelVisitor visit);
+// Opens a file in that way. A model with open sizes needs `shapes`, and keeps them symbolic; for others it may be NULL.
+// Returns false after printing why it could not.
+bool imagine(const char *model, const char *shapes, const char *target, const char *precision, KernelVisitor visit);
+// The kernel as PTX, SPIR-V or WGSL, whichever the plan's target takes.
+Bytes imagined_code(Plan *plan, const KirKernel *kernel);
 
 #endif

@@ -52,6 +52,6 @@ int main(int count, char **words) {
     return 2;
   }
   for (; 3 + model_number < count; model_number++)
-    if (!imagine(words[3 + model_number], words[1], words[2], list_launches)) return 1;
+    if (!imagine(words[3 + model_number], NULL, words[1], words[2], list_launches)) return 1;
   return 0;
 }

@@ -26,5 +26,5 @@ int main(int count, char **words) {
     return 2;
   }
   prefix = words[2];
-  return !imagine(words[1], words[3], "fp16", write_modules);
+  return !imagine(words[1], NULL, words[3], "fp16", write_modules);
 }

@@ -6,10 +6,6 @@
 #include <string.h>
 
 #include "base/checksum.h"
-#include "emit/ptx/ptx.h"
-#include "emit/spirv/spirv.h"
-#include "emit/wgsl/wgsl.h"
-#include "kir/legalize.h"
 #include "tools/imagined.h"
 
 enum { MAX_AXES = 32, OPEN_SIZE = 2, MOST_INPUT_BYTES = 1 << 20, RUN_NS = 200000000 };
@@ -102,29 +98,8 @@ static void run(tercel_session *session) {
   tercel_context_release(context);
 }
 
-static void print_wgsl(Arena *arena, const KirKernel *kernel, const Target *target) {
-  WgslPiece *pieces = NEW(arena, WgslPiece, kernel->buffers.count);
-  const bool *is_touched = kir_touched_buffers(arena, kernel);
-  uint16_t count = 0;
-  for (int i = 0; i < kernel->buffers.count; i++) {
-    if (!is_touched[i]) continue;
-    pieces[count] = (WgslPiece){(uint16_t)i, count, .is_shifted = i % 2, kernel->buffers.items[i].is_written};
-    count++;
-  }
-  wgsl_print(arena, kir_legalize(arena, kernel, target), target, (WgslLayout){pieces, count}, false);
-}
-
 static void print_kernels(Plan *plan, const KernelSet *set) {
-  const Target *target = &plan->target;
-  for (int i = 0; i < set->kernels.count; i++) {
-    const KirKernel *kernel = set->kernels.items[i];
-    if (!target->is_portable)
-      ptx_print(&(Text){.arena = plan->arena}, kernel, target);
-    else if (target->lacks_narrow_storage)
-      print_wgsl(plan->arena, kernel, target);
-    else
-      spirv_print(plan->arena, kir_legalize(plan->arena, kernel, target), target, (SpirvOptions){.push_words = 32});
-  }
+  for (int i = 0; i < set->kernels.count; i++) imagined_code(plan, set->kernels.items[i]);
 }
 
 // Without a target, for the CPU.
