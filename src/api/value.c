@@ -71,7 +71,7 @@ static Value *make_growing(Arena *scratch, const Making *making) {
     fail(ERROR_ARGUMENT, "%s has no axis %d", value_text(storage).chars, axis);
   Value *value = value_wrap(scratch, storage->device, &storage->type, storage->data);
   value->storage = value_retain(storage);
-  value->growth = (Growth){axis, storage->type.sizes[axis]};
+  value->growth = (AppendLayout){axis, storage->type.sizes[axis]};
   value_set_length(value, 0);
   return value;
 }

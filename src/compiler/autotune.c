@@ -120,14 +120,14 @@ static Binding bind_own_memory(const Tuner *tuner) {
   const uint16_t *noise = make_noise(tuner->arena), *zeros = NEW(tuner->arena, uint16_t, NOISE_WORDS);
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
-    if ((buffer->kind != BUFFER_INPUT && buffer->kind != BUFFER_OUTPUT) || buffer->extends) continue;
+    if ((buffer->kind != BUFFER_INPUT && buffer->kind != BUFFER_OUTPUT) || buffer->alias) continue;
     size_t bytes = buffer_bytes(buffer, sizes);
     buffers[i] = (Memory){borrow_block(tuner, bytes), 0};
     if (buffer->kind == BUFFER_INPUT)
       fill(tuner, buffers[i].block, bytes, dtype_is_float(buffer->type) ? noise : zeros);
   }
   for (int i = 0; i < plan->buffers.count; i++)
-    if (plan->buffers.items[i]->extends) buffers[i] = buffers[plan->buffers.items[i]->extends->id];
+    if (plan->buffers.items[i]->alias) buffers[i] = buffers[plan->buffers.items[i]->alias->id];
   return (Binding){sizes, buffers};
 }
 
@@ -175,7 +175,7 @@ static Family **find_families(const Tuner *tuner, const Trial *first) {
   for (int i = 0; i < tuner->plan->steps.count; i++) {
     const Step *step = tuner->plan->steps.items[i];
     if (!is_product(step)) continue;
-    Dim summed = step->kind == STEP_ATTENTION ? step->attention.keys : step->product.depth;
+    Dim summed = step->kind == STEP_ATTENTION ? step->attention.keys : step->gemm.k;
     uint64_t key[5] = {first->kernels[i], (uint64_t)dim_hint(summed)};
     for (int axis = 0; axis < 3; axis++) key[2 + axis] = (uint64_t)dim_hint(step->body.axes[axis].extent);
     families[i] = table_get(&table, key, sizeof key);

@@ -77,7 +77,8 @@ static void note_growing_inputs(const Segment *segment, Situation *situation) {
     if (input->port < 0 || !growth.layout.capacity) continue;
     int output = segment->outputs.count - 1;
     while (output >= 0 && segment->outputs.items[output].value != growth.into - 1) output--;
-    LIST_PUSH(segment->graph->arena, &segment->graph->growing, (GrowingInput){input->port, growth.layout, output});
+    LIST_PUSH(segment->graph->arena, &segment->graph->appendable,
+              (AppendableInput){input->port, growth.layout, output});
   }
 }
 

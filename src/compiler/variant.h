@@ -21,7 +21,7 @@ typedef struct Situation {
 } Situation;
 
 typedef struct SlotGrowth {
-  Growth layout;
+  AppendLayout layout;
   int into; // 1 more than the number of the output that may extend it, or 0
 } SlotGrowth;
 

@@ -50,7 +50,7 @@ Node *g_sort_runs(Node *x, SortRule rule);
 static inline Node *g_sort(Node *x, bool descending) { return g_sort_runs(x, (SortRule){descending, 1}); }
 Node *g_softmax(Node *x, int axis);
 
-Node *g_contract(Node *a, Node *b);
+Node *g_batched_matmul(Node *a, Node *b);
 Node *g_matmul(Node *a, Node *b); // as in numpy; an unbatched `b` turns the batch of `a` into rows
 Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes);
 Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule); // the bias broadcasts, or is NULL

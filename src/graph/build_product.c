@@ -22,7 +22,7 @@ static DType product_type(const char *what, const Node *a, const Node *b) {
   return a->type;
 }
 
-Node *g_contract(Node *a, Node *b) {
+Node *g_batched_matmul(Node *a, Node *b) {
   Graph *graph = a->graph;
   DType type = product_type("a matrix product", a, b);
   require_product(a->shape.rank >= 2 && b->shape.rank >= 2 && dim_decide_eq(node_dim(a, -1), node_dim(b, -2)), a, b);
@@ -32,12 +32,8 @@ Node *g_contract(Node *a, Node *b) {
   if (is_empty_shape(graph, &shape) || node_is_empty(a)) return zeros(graph, type, shape);
   a = g_broadcast(a, with_matrix(batch, rows, depth));
   b = g_broadcast(b, with_matrix(batch, depth, columns));
-  return node_intern(&(Node){.graph = graph,
-                             .prim = PRIM_CONTRACT,
-                             .type = type,
-                             .shape = shape,
-                             .input_count = 2,
-                             .inputs = (Node *[]){a, b}});
+  return node_intern(&(Node){
+      .graph = graph, .prim = PRIM_MATMUL, .type = type, .shape = shape, .input_count = 2, .inputs = (Node *[]){a, b}});
 }
 
 Node *g_matmul(Node *a, Node *b) {
@@ -53,7 +49,7 @@ Node *g_matmul(Node *a, Node *b) {
     a = g_reshape(a, SHAPE(shape_product(&a->shape, 0, a->shape.rank - 1), node_dim(a, -1)));
     b = g_reshape(b, SHAPE(node_dim(b, -2), node_dim(b, -1)));
   }
-  return g_reshape(g_contract(a, b), shape);
+  return g_reshape(g_batched_matmul(a, b), shape);
 }
 
 static void require_window(const Node *x, const Node *w, const ConvWindow *window) {

@@ -78,7 +78,7 @@ static Node *decompose_attention(const Node *node) {
   // Unscaled scores could overflow float16 where they are stored.
   bool scale_first = node->type == DT_F16 && fabs(rule->scale) < 1;
   if (scale_first) q = g_with_number(MAP_MUL, q, rule->scale);
-  Node *scores = g_cast(g_contract(q, g_move_axis(k, 2, 3)), node->type == DT_F64 ? DT_F64 : DT_F32);
+  Node *scores = g_cast(g_batched_matmul(q, g_move_axis(k, 2, 3)), node->type == DT_F64 ? DT_F64 : DT_F32);
   if (!scale_first) scores = g_with_number(MAP_MUL, scores, rule->scale);
   if (node->input_count > 3) scores = with_bias(scores, node->inputs[3]);
   if (rule->causal) scores = hide_later_keys(scores, rule->causal_offset);
@@ -88,11 +88,11 @@ static Node *decompose_attention(const Node *node) {
     Node *sees_nothing = g_with_number(MAP_EQ, g_reduce(MAP_MAX, scores, 1u << 3), -INFINITY);
     weights = g_select(sees_nothing, g_number(node->graph, scores->type, 0), weights);
   }
-  return g_contract(g_cast(weights, node->type), v);
+  return g_batched_matmul(g_cast(weights, node->type), v);
 }
 
 Node *g_decompose(const Node *node) {
-  if (node->prim == PRIM_CONTRACT) return decompose_contract(node);
+  if (node->prim == PRIM_MATMUL) return decompose_contract(node);
   if (node->prim == PRIM_CONV) return conv_is_depthwise(node) ? decompose_depthwise(node) : decompose_conv(node);
   CHECK(node->prim == PRIM_ATTENTION);
   return decompose_attention(node);

@@ -80,16 +80,16 @@ static bool match(Search *search, Node *node, Dequantized *parts) {
 
 bool dequantized_match(Node *node, Dequantized *parts) { return match(&(Search){0}, node, parts); }
 
-static LevelRange range_within(const Node *node, int depth);
+static QuantRange range_within(const Node *node, int depth);
 
 // What the node would hold if nothing wrapped, or `whole`.
-static LevelRange unwrapped_range(const Node *node, int depth, LevelRange whole) {
+static QuantRange unwrapped_range(const Node *node, int depth, QuantRange whole) {
   if (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD) return range_within(node->inputs[0], depth);
   if (node->prim == PRIM_CONCAT) {
-    LevelRange all = {whole.high, whole.low};
+    QuantRange all = {whole.high, whole.low};
     for (int i = 0; i < node->input_count; i++) {
-      LevelRange part = range_within(node->inputs[i], MAX(depth, MAX_DEPTH / 2));
-      all = (LevelRange){MIN(all.low, part.low), MAX(all.high, part.high)};
+      QuantRange part = range_within(node->inputs[i], MAX(depth, MAX_DEPTH / 2));
+      all = (QuantRange){MIN(all.low, part.low), MAX(all.high, part.high)};
     }
     return all;
   }
@@ -97,20 +97,20 @@ static LevelRange unwrapped_range(const Node *node, int depth, LevelRange whole)
   if (node->op == MAP_CAST) return range_within(node->inputs[0], depth);
   if (node->input_count != 2 || node->inputs[1]->prim != PRIM_LITERAL) return whole;
   int number = (int)node->inputs[1]->literal.integer;
-  if (node->op == MAP_AND && number >= 0) return (LevelRange){0, number};
-  LevelRange source = range_within(node->inputs[0], depth);
-  if (node->op == MAP_SUB) return (LevelRange){source.low - number, source.high - number};
+  if (node->op == MAP_AND && number >= 0) return (QuantRange){0, number};
+  QuantRange source = range_within(node->inputs[0], depth);
+  if (node->op == MAP_SUB) return (QuantRange){source.low - number, source.high - number};
   bool fills_bits = source.low == 0 && !(source.high & (source.high + 1));
   return node->op == MAP_XOR && fills_bits && number >= 0 && number <= source.high ? source : whole;
 }
 
-static LevelRange range_within(const Node *node, int depth) {
-  LevelRange whole = node->type == DT_I8 ? (LevelRange){INT8_MIN, INT8_MAX} : (LevelRange){0, UINT8_MAX};
-  LevelRange range = depth < MAX_DEPTH ? unwrapped_range(node, depth + 1, whole) : whole;
+static QuantRange range_within(const Node *node, int depth) {
+  QuantRange whole = node->type == DT_I8 ? (QuantRange){INT8_MIN, INT8_MAX} : (QuantRange){0, UINT8_MAX};
+  QuantRange range = depth < MAX_DEPTH ? unwrapped_range(node, depth + 1, whole) : whole;
   return range.low >= whole.low && range.high <= whole.high ? range : whole;
 }
 
-LevelRange level_range(const Node *levels) { return range_within(levels, 0); }
+QuantRange quant_range(const Node *levels) { return range_within(levels, 0); }
 
 static bool may_depend(const Node *node, Shape at, Dim variable, int depth, int *visits) {
   bool is_used = false;

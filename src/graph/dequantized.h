@@ -12,11 +12,11 @@ typedef struct Dequantized {
 bool dequantized_match(Node *node, Dequantized *parts);
 
 // Bounds on an 8-bit tensor's elements, which are narrower than its type's where it was unpacked from fewer bits.
-typedef struct LevelRange {
+typedef struct QuantRange {
   int low, high;
-} LevelRange;
+} QuantRange;
 
-LevelRange level_range(const Node *levels);
+QuantRange quant_range(const Node *levels);
 
 // Whether the node provably stays the same along an axis, within each aligned block of this length.
 bool node_is_blockwise(const Node *node, int axis, Dim block);

@@ -63,7 +63,7 @@ static void print_attributes(Text *text, const Node *node) {
     if (node->attention.causal) dim_print(text, node->attention.causal_offset);
     break;
   case PRIM_CONSTANT:
-  case PRIM_CONTRACT: break;
+  case PRIM_MATMUL: break;
   }
 }
 

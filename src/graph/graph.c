@@ -115,7 +115,7 @@ Node *g_rebuild(const Node *node, Node *const *inputs) {
   case PRIM_REDUCE: return g_reduce(node->reduce.op, inputs[0], node->reduce.axes);
   case PRIM_SCAN: return g_scan(node->reduce.op, inputs[0]);
   case PRIM_SORT: return g_sort_runs(inputs[0], node->sort);
-  case PRIM_CONTRACT: return g_contract(inputs[0], inputs[1]);
+  case PRIM_MATMUL: return g_batched_matmul(inputs[0], inputs[1]);
   case PRIM_CONV: return g_conv(inputs[0], inputs[1], node->conv, &node->shape.dims[1]);
   case PRIM_ATTENTION:
     return g_attention(inputs[0], inputs[1], inputs[2], node->input_count > 3 ? inputs[3] : NULL, node->attention);

@@ -26,7 +26,7 @@ typedef enum Prim {
   PRIM_REDUCE,    // reduced axes stay, with size 1
   PRIM_SCAN,      // inclusive, along the last axis
   PRIM_SORT,      // int64: the positions that sort the last axis, stably, with NaN as the largest value
-  PRIM_CONTRACT,  // (a[batch..., M, K], b[batch..., K, N]) -> [batch..., M, N]
+  PRIM_MATMUL,    // (a[batch..., M, K], b[batch..., K, N]) -> [batch..., M, N]
   PRIM_CONV,      // (x[N, space..., C], w[O, window..., C / groups]) -> [N, space..., O]
   PRIM_ATTENTION, // (q[B, H, S, D], k[B, H, T, D], v[B, H, T, E][, bias[B, H, S, T]]) -> [B, H, S, E]
 } Prim;
@@ -126,8 +126,8 @@ static inline bool conv_is_depthwise(const Node *conv) {
 }
 // A contract or conv of int8 or uint8 by int8 gives int32. In any other, operands and result share a type.
 static inline bool is_integer_pair(const Node *a, const Node *b) { return dtype_is_byte(a->type) && b->type == DT_I8; }
-static inline bool is_integer_product(const Node *node) {
-  return (node->prim == PRIM_CONTRACT || node->prim == PRIM_CONV) && is_integer_pair(node->inputs[0], node->inputs[1]);
+static inline bool is_integer_gemm(const Node *node) {
+  return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && is_integer_pair(node->inputs[0], node->inputs[1]);
 }
 // One bit for each axis along which the node is not plainly a broadcast.
 unsigned node_varying_axes(const Node *node);
@@ -135,22 +135,22 @@ unsigned node_varying_axes(const Node *node);
 typedef LIST(Node *) NodeList;
 
 // A tensor that is laid out as if it had `capacity` along `axis`. All zero in a dense one.
-typedef struct Growth {
+typedef struct AppendLayout {
   int axis;
   int64_t capacity;
-} Growth;
+} AppendLayout;
 
-typedef struct GrowingInput {
+typedef struct AppendableInput {
   int port;
-  Growth growth;
+  AppendLayout layout;
   int output; // the port of an output that may take over its memory to extend it, or -1
-} GrowingInput;
+} AppendableInput;
 
 struct Graph {
   Arena *arena;
   DimPool *dims;
   NodeList inputs, outputs;
-  LIST(GrowingInput) growing;
+  LIST(AppendableInput) appendable;
   int node_count;
   const char *origin; // given to new nodes
   Table interned;

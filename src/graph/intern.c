@@ -37,7 +37,7 @@ static void describe(Description *description, const Node *node) {
   case PRIM_MAP: add_word(description, node->op); break;
   case PRIM_CONCAT: add_word(description, (uint64_t)node->concat_axis); break;
   case PRIM_SORT: add_word(description, 2 * (int64_t)node->sort.run + node->sort.descending); break;
-  case PRIM_CONTRACT: break;
+  case PRIM_MATMUL: break;
   case PRIM_VIEW:
     add_word(description, node->view.kind);
     add_shape(description, &node->view.at);

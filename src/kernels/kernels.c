@@ -78,8 +78,8 @@ KernelSet *kernels_generate(Plan *plan) {
   require_32_bit_indices(plan);
   Generation generation = {.plan = plan, .set = NEW(plan->arena, KernelSet, 1)};
   const char *setting = os_environment("TERCEL_SIZE_BLOCK");
-  generation.set->shares_sizes = setting ? !strcmp(setting, "on") : plan->grows;
-  for (; generation.step < plan->steps.count; generation.step += 1 + plan->steps.items[generation.step]->companions)
+  generation.set->shares_sizes = setting ? !strcmp(setting, "on") : plan->sizes_change_each_run;
+  for (; generation.step < plan->steps.count; generation.step += 1 + plan->steps.items[generation.step]->bundled_steps)
     with_scratch_arena(generate_step, &generation);
   return generation.set;
 }

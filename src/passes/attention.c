@@ -62,7 +62,7 @@ static const Node *tempered_product(const Survey *survey, const Node *node) {
   int sides = node_is_map(node, MAP_MUL) ? 2 : node_is_map(node, MAP_DIV);
   for (int side = 0; side < sides; side++) {
     const Node *product = node->inputs[side];
-    if (product->prim == PRIM_CONTRACT && user_count(survey, product) == 1 &&
+    if (product->prim == PRIM_MATMUL && user_count(survey, product) == 1 &&
         !(node_varying_axes(node->inputs[1 - side]) >> (node->shape.rank - 1)))
       return product;
   }
@@ -83,7 +83,7 @@ static bool trace_scores(const Survey *survey, const Node *node, int users, int 
   if (depth == MAX_CHAIN || user_count(survey, node) != users) return false;
   if (node->shape.rank == 4 && !scores->by_heads.rank) scores->by_heads = node->shape;
   scores->product = node;
-  if (node->prim == PRIM_CONTRACT) return true;
+  if (node->prim == PRIM_MATMUL) return true;
   Node *const *inputs = node->inputs;
   const Node *source = keeps_elements(node) ? inputs[0] : scaled_input(node, &scores->scale);
   if (source) return trace_scores(survey, source, 1, depth + 1, scores);
@@ -276,7 +276,7 @@ static Node *build_attention(const Survey *survey, const Scores *scores, Node *v
 
 static Node *recognize(Survey *survey, const Node *old, Node *twin) {
   // Constant keys or values are weights, which a contract reads in a packed form.
-  if (old->prim != PRIM_CONTRACT || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return twin;
+  if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return twin;
   Scores scores = {.scale = 1};
   const Node *weights = old->inputs[0], *logits = trace_softmax(survey, weights, &scores);
   if (!logits || !trace_scores(survey, logits, 2, 0, &scores) || scores.product->inputs[1]->is_constant) return twin;

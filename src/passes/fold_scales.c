@@ -99,7 +99,7 @@ static bool can_scale_weights(const Settings *settings, const Node *product) {
 
 static Node *scale_weights(const Node *product, Node *scale) {
   Node *weights = product->inputs[1];
-  if (product->prim == PRIM_CONTRACT || !scale->shape.rank) return g_mul(weights, scale);
+  if (product->prim == PRIM_MATMUL || !scale->shape.rank) return g_mul(weights, scale);
   return g_mul(weights, g_view(scale, weights->shape, SHAPE(graph_axis(product->graph, 0))));
 }
 

@@ -31,7 +31,7 @@ static bool is_single_along(const Node *x, unsigned axes) {
 
 // 0 unless the zero is provably a level of the same type.
 static int largest_offset(const Dequantized *parts) {
-  LevelRange range = level_range(parts->levels);
+  QuantRange range = quant_range(parts->levels);
   if (parts->zero->prim == PRIM_LITERAL) {
     double zero = parts->zero->literal.real, largest = MAX(MAX(range.high - zero, zero - range.low), 1);
     return zero == floor(zero) && largest <= UINT8_MAX ? (int)largest : 0;
@@ -105,7 +105,7 @@ static Node *multiply_levels(const Node *product, Factor a, Factor b) {
   bool is_conv = product->prim == PRIM_CONV;
   ConvWindow window = is_conv ? product->conv : (ConvWindow){0};
   Node *left = is_conv ? pad_with_zero_point(product, &a, &window) : a.levels;
-  Node *raw = is_conv ? g_conv(left, b.levels, window, &product->shape.dims[1]) : g_contract(left, b.levels);
+  Node *raw = is_conv ? g_conv(left, b.levels, window, &product->shape.dims[1]) : g_batched_matmul(left, b.levels);
   Node *sums = raw;
   if (!node_is_number(a.zero, 0)) {
     Node *totals = g_reduce(MAP_ADD, g_sub(g_cast(b.levels, DT_I32), b.zero), summed_axes(product, 1));
@@ -166,7 +166,7 @@ static bool suits_tensor_cores(const Target *target, const Node *product) {
 static Node *turn(void *target, const Node *old, Node *node) {
   (void)old;
   Factor a, b;
-  if ((node->prim != PRIM_CONTRACT && node->prim != PRIM_CONV) || dtype_is_byte(node->inputs[0]->type)) return node;
+  if ((node->prim != PRIM_MATMUL && node->prim != PRIM_CONV) || dtype_is_byte(node->inputs[0]->type)) return node;
   if (!match_factor(node, 0, &a) || !match_factor(node, 1, &b)) return node;
   if (suits_tensor_cores(target, node)) return multiply_levels(node, a, b);
   return node->type == DT_I32 ? multiply_in_pieces(node, a, b) : node;

@@ -1,7 +1,7 @@
 // Brings attention, convs and contracts into the forms that the target's kernels take.
 #include "passes/pass.h"
 
-enum { PIECE_BYTES = 16, HEAD_MULTIPLE = 16, MAX_HEAD_SIZE = 256, MAX_STEM_CHANNELS = 4, STEM_DEPTH_MULTIPLE = 32 };
+enum { HEAD_MULTIPLE = 16, MAX_HEAD_SIZE = 256, MAX_STEM_CHANNELS = 4, STEM_DEPTH_MULTIPLE = 32 };
 
 typedef struct Limits {
   const Target *target;
@@ -11,12 +11,12 @@ typedef struct Limits {
 
 static DType operand_type(const Limits *limits, const Node *node) {
   // Constants are worked out on the CPU.
-  if (is_integer_product(node)) return limits->target->matrix_depth && !node->is_constant ? DT_I8 : DT_NONE;
+  if (is_integer_gemm(node)) return limits->target->matrix_depth && !node->is_constant ? DT_I8 : DT_NONE;
   return target_operand_type(limits->target, limits->precision, node->type);
 }
 
 static int elements_in_piece(const Limits *limits, const Node *node) {
-  return PIECE_BYTES / dtype_size(operand_type(limits, node));
+  return VECTOR_BYTES / dtype_size(operand_type(limits, node));
 }
 
 static Node *pad_to_multiple(Node *x, int axis, int64_t multiple) {
@@ -29,7 +29,7 @@ static Node *pad_to_multiple(Node *x, int axis, int64_t multiple) {
 static Node *pad_head(const Limits *limits, Node *x) {
   Shape shape = x->shape;
   shape.dims[3] = dim_const(dim_specialize(shape.dims[3]));
-  return pad_to_multiple(g_broadcast(x, shape), 3, limits->target->is_portable ? HEAD_MULTIPLE : PIECE_BYTES / 2);
+  return pad_to_multiple(g_broadcast(x, shape), 3, limits->target->is_portable ? HEAD_MULTIPLE : VECTOR_BYTES / 2);
 }
 
 // That kernel gives a group some queries with all their keys, so few queries would leave most of a card idle.
@@ -38,7 +38,7 @@ static bool suits_plain_attention(const Target *target, const Node *node, int64_
   if (head_size > MIN(MAX_HEAD, target->group_shared_bytes / SHARED_BYTES_AN_ELEMENT / HEAD_MULTIPLE * HEAD_MULTIPLE))
     return false;
   int64_t queries = dim_hint(node_dim(node, 2)), heads = dim_hint(shape_product(&node->shape, 0, 2));
-  if (node->graph->growing.count && queries < BLOCK) return false;
+  if (node->graph->appendable.count && queries < BLOCK) return false;
   return dim_hint(node_dim(node->inputs[1], 2)) <= FEW_KEYS || heads * ceil_div(queries, BLOCK) >= target->units;
 }
 
@@ -148,12 +148,12 @@ static Node *legalize_conv(void *context, const Node *old, Node *node) {
 static Node *legalize_contract(void *context, const Node *old, Node *node) {
   (void)old;
   const Limits *limits = context;
-  if (node->prim != PRIM_CONTRACT) return node;
+  if (node->prim != PRIM_MATMUL) return node;
   if (!operand_type(limits, node)) return g_decompose(node);
   if (limits->target->is_cpu) return node;
   int rank = node->shape.rank, multiple = elements_in_piece(limits, node);
-  return g_contract(pad_to_multiple(node->inputs[0], rank - 1, multiple),
-                    pad_to_multiple(node->inputs[1], rank - 2, multiple));
+  return g_batched_matmul(pad_to_multiple(node->inputs[0], rank - 1, multiple),
+                          pad_to_multiple(node->inputs[1], rank - 2, multiple));
 }
 
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize) {

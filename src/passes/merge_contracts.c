@@ -49,7 +49,7 @@ static Sibling describe_sibling(const Survey *survey, const Node *contract) {
 
 static bool can_merge(const Survey *survey, const Node *node, const Node *operand) {
   const Target *target = survey->context;
-  return node && node->prim == PRIM_CONTRACT && has_constant_weights(node) && node->inputs[0] == operand &&
+  return node && node->prim == PRIM_MATMUL && has_constant_weights(node) && node->inputs[0] == operand &&
          (target->is_cpu || dim_proves_multiple(node_dim(node, -1), GPU_COLUMN_MULTIPLE));
 }
 
@@ -72,7 +72,8 @@ static void merge(Survey *survey, Node *operand, const Sibling *siblings, int co
     results[merged_count++] = siblings[i].result;
   }
   if (merged_count < 2) return;
-  Node *merged = g_add(g_contract(operand, g_concat(weights, merged_count, axis)), g_concat(biases, merged_count, 0));
+  Node *merged =
+      g_add(g_batched_matmul(operand, g_concat(weights, merged_count, axis)), g_concat(biases, merged_count, 0));
   Dim start = dim_const(0);
   for (int i = 0; i < merged_count; i++) {
     survey->rewritten[results[i]->id] = g_slice(merged, axis, start, node_dim(results[i], axis), 1);

@@ -4,7 +4,7 @@
 
 static Node *turn(void *context, const Node *old, Node *node) {
   (void)context, (void)old;
-  bool is_outer = node->prim == PRIM_CONTRACT && dim_is(node_dim(node->inputs[0], -1), 1) && !is_integer_product(node);
+  bool is_outer = node->prim == PRIM_MATMUL && dim_is(node_dim(node->inputs[0], -1), 1) && !is_integer_gemm(node);
   return is_outer ? g_mul(node->inputs[0], node->inputs[1]) : node;
 }
 

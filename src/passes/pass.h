@@ -37,7 +37,7 @@ static inline bool is_rearrangement(const Node *node) {
   return node_is_view(node, VIEW_RESHAPE) || node_is_view(node, VIEW_TRANSPOSE);
 }
 static inline bool has_constant_weights(const Node *node) {
-  return (node->prim == PRIM_CONTRACT || node->prim == PRIM_CONV) && !node->is_constant && node->inputs[1]->is_constant;
+  return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && !node->is_constant && node->inputs[1]->is_constant;
 }
 // The constant vector of which the node is a broadcast along every other axis, or NULL.
 Node *constant_along(Node *node, int axis);

@@ -8,14 +8,14 @@ enum { TINY_RESULT = 16, MUCH_WORK = 1 << 15, TILE = 32, ENOUGH_TILES = 64, LONG
 static Node *in_two_stages(const Node *node) {
   int rank = node->shape.rank;
   Node *a = in_chunks(node->inputs[0], rank - 1, CHUNK, NULL), *b = in_chunks(node->inputs[1], rank - 2, CHUNK, NULL);
-  Node *parts = g_contract(g_move_axis(a, rank - 1, rank - 2), b);
+  Node *parts = g_batched_matmul(g_move_axis(a, rank - 1, rank - 2), b);
   return g_reshape(g_reduce(MAP_ADD, parts, 1U << (rank - 2)), node->shape);
 }
 
 static Node *spread(void *context, const Node *old, Node *node) {
   (void)context;
-  if (old->prim != PRIM_CONTRACT || node->prim != PRIM_CONTRACT || node->is_constant || node->shape.rank == MAX_RANK ||
-      is_integer_product(node) || dequantized_match(node->inputs[1], &(Dequantized){0}))
+  if (old->prim != PRIM_MATMUL || node->prim != PRIM_MATMUL || node->is_constant || node->shape.rank == MAX_RANK ||
+      is_integer_gemm(node) || dequantized_match(node->inputs[1], &(Dequantized){0}))
     return node;
   Dim rows = node_dim(node, -2), columns = node_dim(node, -1);
   int64_t batch = dim_hint(shape_product(&node->shape, 0, node->shape.rank - 2));

@@ -37,8 +37,8 @@ static double requested_work(const NodeState *state) {
   for (int i = 0; i < state->requests.count; i++) {
     const Request *request = state->requests.items[i];
     unsigned row = request->group->row_axes;
-    bool is_once_a_row = row && !request->is_irregular && (unused_axes(request) & row) == row;
-    work += (double)dim_hint(extent_of(request->group, is_once_a_row ? ~row : ~0U));
+    bool is_once_per_row = row && !request->is_irregular && (unused_axes(request) & row) == row;
+    work += (double)dim_hint(extent_of(request->group, is_once_per_row ? ~row : ~0U));
   }
   return work;
 }

@@ -149,7 +149,7 @@ static Expr *compute(BodyBuilder *builder, Node *node, const Shape *at, Expr *ma
     source_at = body_indexed_at(builder, node, at, mask);
     return body_pull(builder, node->inputs[0], &source_at, mask);
   case PRIM_REDUCE: return pull_reduce(builder, node, at, mask);
-  default: CHECK(node == builder->group->anchor); expr.kind = EXPR_RESULT;
+  default: CHECK(node == builder->group->anchor); expr.kind = EXPR_ACCUMULATOR;
   }
   return intern(builder, expr);
 }

@@ -64,7 +64,7 @@ void steps_bundle(Planner *planner) {
   for (int i = 0; i < bundler.bundles.count; i++) {
     const Bundle *bundle = &bundler.bundles.items[i];
     Step *first = bundle->steps[0];
-    first->companions = bundle->count - 1;
+    first->bundled_steps = bundle->count - 1;
     for (int j = 1; j < bundle->count; j++) step_add_origins(plan, first, bundle->steps[j]);
     for (int j = 0; j < bundle->count; j++) plan->steps.items[plan->steps.count++] = bundle->steps[j];
   }

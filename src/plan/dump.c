@@ -51,24 +51,24 @@ static void print_matrix(Text *text, const char *name, const Matrix *matrix) {
   print_labelled(text, "at ", matrix->offset);
   print_labelled(text, "strides ", matrix->row_stride);
   print_labelled(text, "", matrix->column_stride);
-  if (matrix->packing.bits)
-    text_printf(text, " %d bits in blocks of %lld", matrix->packing.bits, (long long)matrix->packing.block);
+  if (matrix->quant.bits)
+    text_printf(text, " %d bits in blocks of %lld", matrix->quant.bits, (long long)matrix->quant.block_size);
   text_printf(text, "\n");
 }
 
 static void print_step(Text *text, const Step *step) {
-  if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) print_labelled(text, "depth ", step->product.depth);
+  if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) print_labelled(text, "depth ", step->gemm.k);
   if (step->kind == STEP_CONV)
-    text_printf(text, " window %dx%d image b%d", step->product.window_height, step->product.window_width,
-                step->product.image.buffer->id);
+    text_printf(text, " window %dx%d image b%d", step->gemm.window_height, step->gemm.window_width,
+                step->gemm.image.buffer->id);
   if (step->kind == STEP_ATTENTION)
     print_labelled(text, step->attention.rule.causal ? "causal keys " : "keys ", step->attention.keys);
   if (step->kind == STEP_SCAN || step->kind == STEP_SORT)
-    text_printf(text, " b%d to b%d", step->line.source->id, step->line.result->id);
+    text_printf(text, " b%d to b%d", step->rowwise.source->id, step->rowwise.result->id);
   text_printf(text, "\n");
   if (step->prologue) print_body(text, &step->prologue->body);
-  if (step->kind == STEP_MATMUL) print_matrix(text, "a", &step->product.a);
-  if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) print_matrix(text, "b", &step->product.b);
+  if (step->kind == STEP_MATMUL) print_matrix(text, "a", &step->gemm.a);
+  if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) print_matrix(text, "b", &step->gemm.b);
   if (step->kind == STEP_ATTENTION) {
     print_matrix(text, "q", &step->attention.q);
     print_matrix(text, "k", &step->attention.k);

@@ -15,7 +15,7 @@ typedef struct Joiner {
 typedef struct Guest {
   const Body *body;
   Dim from[2 * MAX_RANK], to[2 * MAX_RANK];
-  bool is_once_a_row;
+  bool is_once_per_row;
 } Guest;
 
 static Dim translated(const Guest *guest, Dim index) {
@@ -50,7 +50,7 @@ static bool share_axes(const Body *host, Guest *guest) {
 static bool invert_load(const Body *host, const Store *store, Dim load, Guest *guest) {
   const Body *body = guest->body;
   Dim strides[2 * MAX_RANK], start = load;
-  if (!dim_same(point_count(body, ~0U), point_count(host, store->once_a_row ? ~host->row_axes : ~0U))) return false;
+  if (!dim_same(point_count(body, ~0U), point_count(host, store->once_per_row ? ~host->row_axes : ~0U))) return false;
   for (int axis = 0; axis < body->axis_count; axis++) {
     if (!dim_split_linear(start, guest->from[axis], &strides[axis], &start)) return false;
     if (dim_has_index(strides[axis]) || (dim_low(strides[axis]) < 1 && !dim_is(body->axes[axis].extent, 1)))
@@ -62,7 +62,7 @@ static bool invert_load(const Body *host, const Store *store, Dim load, Guest *g
     Dim extent = body->axes[axis].extent;
     guest->to[axis] = dim_is(extent, 1) ? dim_const(0) : dim_mod(dim_div(position, strides[axis]), extent);
   }
-  guest->is_once_a_row = store->once_a_row;
+  guest->is_once_per_row = store->once_per_row;
   return true;
 }
 
@@ -112,7 +112,7 @@ static bool may_host(const Step *host, const Step *guest) {
     return false;
   if (host->kind == STEP_MAP) return exprs <= MAX_EXPRS;
   if (host->kind != STEP_MATMUL && host->kind != STEP_CONV) return false;
-  return host->product.b.buffer->type != DT_I8 && exprs <= MAX_EPILOGUE_EXPRS;
+  return host->gemm.b.buffer->type != DT_I8 && exprs <= MAX_EPILOGUE_EXPRS;
 }
 
 static Expr *equal_load(const Body *body, const Expr *load) {
@@ -189,7 +189,7 @@ static void move_in(Joiner *joiner, Body *host, const Guest *guest) {
     Store store = body->stores.items[i];
     store.index = translated(guest, store.index);
     store.value = twins[store.value->id];
-    store.once_a_row |= guest->is_once_a_row;
+    store.once_per_row |= guest->is_once_per_row;
     LIST_PUSH(arena, &host->stores, store);
   }
   drop_unread_stores(joiner, host);
@@ -222,7 +222,7 @@ void steps_join(Planner *planner) {
       plan->steps.items[kept++] = step;
       joiner.host = kept;
     }
-    if (step->kind == STEP_SCAN || step->kind == STEP_SORT) joiner.last_writer[step->line.result->id] = joiner.host;
+    if (step->kind == STEP_SCAN || step->kind == STEP_SORT) joiner.last_writer[step->rowwise.result->id] = joiner.host;
     for (int s = 0; s < step->body.stores.count; s++) {
       int *last = &joiner.last_writer[step->body.stores.items[s].buffer->id];
       *last = MAX(*last, joiner.host);

@@ -2,7 +2,7 @@
 #include "graph/build.h"
 #include "plan/planner.h"
 
-enum { ALIGNMENT_BYTES = 16, MAX_ACCESS_AXES = 4 };
+enum { MAX_ACCESS_AXES = 4 };
 
 // How a product walks one operand.
 typedef struct Access {
@@ -18,7 +18,7 @@ typedef struct Strided {
 } Strided;
 
 static DType operand_type(const Planner *planner, const Node *product, int input) {
-  if (is_integer_product(product)) return product->inputs[input]->type;
+  if (is_integer_gemm(product)) return product->inputs[input]->type;
   return target_operand_type(&planner->plan->target, planner->plan->precision, product->inputs[0]->type);
 }
 
@@ -45,7 +45,7 @@ static Access conv_weight_access(Planner *planner, const Node *conv, Dim group) 
 static Access access_of(Planner *planner, const Node *product, int input, const Shape *batch) {
   if (product->prim == PRIM_CONV && input == 1) return conv_weight_access(planner, product, batch->dims[0]);
   const Shape *shape = &product->inputs[input]->shape;
-  Access access = {.is_right = product->prim == PRIM_CONTRACT && input == 1};
+  Access access = {.is_right = product->prim == PRIM_MATMUL && input == 1};
   if (product->prim != PRIM_CONV) access.at = *batch;
   while (access.at.rank < shape->rank) access_add_axis(planner, &access, shape->dims[access.at.rank]);
   return access;
@@ -87,10 +87,10 @@ static bool runs_along(Strided *strided, const Access *access, int adjacent, int
 static bool read_strided(const Planner *planner, const Node *product, const Access *access, Dim index,
                          Strided *strided) {
   bool is_cpu = planner->plan->target.is_cpu;
-  int unit = is_cpu ? 1 : ALIGNMENT_BYTES / dtype_size(operand_type(planner, product, 0));
+  int unit = is_cpu ? 1 : VECTOR_BYTES / dtype_size(operand_type(planner, product, 0));
   if (!split_strides(index, access, strided)) return false;
   if (access->is_right && runs_along(strided, access, 0, unit)) return true;
-  bool can_transpose = is_cpu || (product->prim == PRIM_CONTRACT && dtype_is_half(operand_type(planner, product, 1)));
+  bool can_transpose = is_cpu || (product->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, product, 1)));
   can_transpose &= !planner->plan->target.is_portable || planner->plan->target.subgroup_matrix.rows;
   if (access->is_right && !can_transpose) return false;
   return runs_along(strided, access, access->axis_count - 1, unit);
@@ -147,7 +147,7 @@ static bool try_as_weight(Planner *planner, const Node *product, int input, Oper
   Node *matrices = as_matrices(product, input), *packed = matrices;
   if (!matrices->is_constant) return false;
   Matrix quantized;
-  if (product->prim == PRIM_CONTRACT && input == 1 && dtype_is_float(product->type) &&
+  if (product->prim == PRIM_MATMUL && input == 1 && dtype_is_float(product->type) &&
       pack_quantized(planner, matrices, operand_type(planner, product, input), &quantized)) {
     operand->packed = arena_copy(planner->arena, &quantized, sizeof quantized);
     return true;
@@ -187,7 +187,7 @@ void operands_choose(Planner *planner, NodeState *product) {
     operand->node = node->inputs[input];
     if (try_as_weight(planner, node, input, operand) || try_in_place(planner, node, input, &batch)) continue;
     Layout layout = layout_row_major();
-    if (node->prim == PRIM_CONTRACT && input == 1 && !planner->plan->target.is_cpu) {
+    if (node->prim == PRIM_MATMUL && input == 1 && !planner->plan->target.is_cpu) {
       int last = node->shape.rank - 1;
       layout.order[last - 1] = last;
       layout.order[last] = last - 1;
@@ -233,15 +233,15 @@ static Shape describe_conv(Planner *planner, const NodeState *state, Step *step,
   const Dim *input = conv->inputs[0]->shape.dims, *weights = conv->inputs[1]->shape.dims;
   Strided image = locate(planner, state, 0, group);
   step->kind = STEP_CONV;
-  step->product.image = (Image){image.buffer, image.offset,     input[0],         input[1],        input[2],
-                                weights[3],   image.strides[0], image.strides[1], image.strides[2]};
-  step->product.b = matrix_of(planner, state, 1, group);
-  step->product.depth = shape_product(&conv->inputs[1]->shape, 1, 4);
-  step->product.window = conv->conv;
-  step->product.window_height = (int)dim_specialize(weights[1]);
-  step->product.window_width = (int)dim_specialize(weights[2]);
-  step->product.output_height = conv->shape.dims[1];
-  step->product.output_width = conv->shape.dims[2];
+  step->gemm.image = (Image){image.buffer, image.offset,     input[0],         input[1],        input[2],
+                             weights[3],   image.strides[0], image.strides[1], image.strides[2]};
+  step->gemm.b = matrix_of(planner, state, 1, group);
+  step->gemm.k = shape_product(&conv->inputs[1]->shape, 1, 4);
+  step->gemm.window = conv->conv;
+  step->gemm.window_height = (int)dim_specialize(weights[1]);
+  step->gemm.window_width = (int)dim_specialize(weights[2]);
+  step->gemm.output_height = conv->shape.dims[1];
+  step->gemm.output_width = conv->shape.dims[2];
 
   Body *body = &step->body;
   Shape pixels = shape_of(3, conv->shape.dims);
@@ -259,11 +259,11 @@ Shape operands_describe(Planner *planner, const NodeState *product, Step *step) 
   Shape at = add_batch_axes(planner, node, body);
   if (node->prim == PRIM_CONV) return describe_conv(planner, product, step, &at);
   const Shape *left = &node->inputs[0]->shape;
-  if (node->prim == PRIM_CONTRACT) {
+  if (node->prim == PRIM_MATMUL) {
     step->kind = STEP_MATMUL;
-    step->product.a = matrix_of(planner, product, 0, &at);
-    step->product.b = matrix_of(planner, product, 1, &at);
-    step->product.depth = left->dims[left->rank - 1];
+    step->gemm.a = matrix_of(planner, product, 0, &at);
+    step->gemm.b = matrix_of(planner, product, 1, &at);
+    step->gemm.k = left->dims[left->rank - 1];
   } else {
     step->kind = STEP_ATTENTION;
     step->attention.q = matrix_of(planner, product, 0, &at);

@@ -1,11 +1,11 @@
-// Keeps quantised weights narrow: the recipes that turn them into a Packing.
+// Keeps quantised weights narrow: the recipes that turn them into a Quantization.
 #include <math.h>
 
 #include "graph/build.h"
 #include "graph/dequantized.h"
 #include "plan/planner.h"
 
-enum { LONGEST_BLOCK = 256, SHORTEST_BLOCK = 16, LARGEST_ZERO = 512, RUN_WORDS = PACKED_RUN_BITS / 32 };
+enum { LONGEST_BLOCK = 256, SHORTEST_BLOCK = 16, LARGEST_ZERO = 512, RUN_WORDS = QUANT_VECTOR_BITS / 32 };
 
 static Node *padded_to(Node *x, int axis, Dim size) {
   return g_pad(x, axis, dim_const(0), dim_sub(size, node_dim(x, axis)), NULL);
@@ -42,14 +42,14 @@ static int64_t block_length(const Dequantized *parts) {
 }
 
 // From [K, N] to [N, words]. Joined matrices are packed one by one, which spares the recipe their masks.
-static Node *words_of(Node *levels, const Packing *packing, int low, Dim depth) {
+static Node *words_of(Node *levels, const Quantization *quant, int low, Dim depth) {
   Graph *graph = levels->graph;
   if (levels->prim == PRIM_CONCAT && levels->concat_axis == 1) {
     Node **parts = NEW(graph->arena, Node *, levels->input_count);
-    for (int i = 0; i < levels->input_count; i++) parts[i] = words_of(levels->inputs[i], packing, low, depth);
+    for (int i = 0; i < levels->input_count; i++) parts[i] = words_of(levels->inputs[i], quant, low, depth);
     return g_concat(parts, levels->input_count, 0);
   }
-  int bits = packing->bits, per_word = 32 / bits, turn = packing->interleave ? packing->interleave : per_word;
+  int bits = quant->bits, per_word = 32 / bits, turn = quant->interleave ? quant->interleave : per_word;
   Dim word = graph_axis(graph, 1), run = dim_div(word, dim_const(RUN_WORDS));
   Dim first = dim_add(dim_times(word, turn), dim_times(run, (int64_t)RUN_WORDS * (per_word - turn)));
   Shape shape = SHAPE(node_dim(levels, 1), dim_div(depth, dim_const(per_word)));
@@ -57,14 +57,15 @@ static Node *words_of(Node *levels, const Packing *packing, int low, Dim depth) 
   for (int i = 0; i < per_word; i++) {
     Shape at = SHAPE(dim_plus(first, i / turn * RUN_WORDS * turn + i % turn), graph_axis(graph, 0));
     Node *field = g_with_number(MAP_SUB, g_cast(g_padded_view(levels, shape, at, NULL), DT_I32), low);
-    words = g_binary(MAP_OR, words, g_with_number(MAP_SHL, field, packed_shift(bits, i)));
+    words = g_binary(MAP_OR, words, g_with_number(MAP_SHL, field, quant_shift(bits, i)));
   }
   return words;
 }
 
-static Buffer *block_table(Planner *planner, Node *values, const Packing *packing, DType type) {
-  Dim blocks = dim_ceil_div(node_dim(values, 0), dim_const(packing->block));
-  Node *firsts = padded_to(g_slice(values, 0, dim_const(0), blocks, packing->block), 0, dim_const(packing->blocks));
+static Buffer *block_table(Planner *planner, Node *values, const Quantization *quant, DType type) {
+  Dim blocks = dim_ceil_div(node_dim(values, 0), dim_const(quant->block_size));
+  Node *firsts =
+      padded_to(g_slice(values, 0, dim_const(0), blocks, quant->block_size), 0, dim_const(quant->block_count));
   int panel = planner->plan->target.weight_panel;
   return weight_buffer(planner, g_cast(pack_panels(firsts, panel ? panel : GPU_SCALE_PANEL), type));
 }
@@ -78,27 +79,27 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   Node *source = without_added_rows(matrices);
   if (!dim_is(shape_product(&source->shape, 0, source->shape.rank - 2), 1)) return false;
   if (!dequantized_match(g_reshape(source, SHAPE(node_dim(source, -2), node_dim(source, -1))), &parts)) return false;
-  LevelRange range = level_range(parts.levels);
-  Packing packing = {.bits = range.high - range.low < 16 ? 4 : 8, .block = block_length(&parts)};
-  if (!packing.block) return false;
+  QuantRange range = quant_range(parts.levels);
+  Quantization quant = {.bits = range.high - range.low < 16 ? 4 : 8, .block_size = block_length(&parts)};
+  if (!quant.block_size) return false;
   if (target_uses_matrices(&planner->plan->target, planner->plan->precision, type))
-    packing.interleave = 4 / dtype_size(type);
+    quant.interleave = 4 / dtype_size(type);
 
-  Dim depth = dim_round_up(node_dim(matrices, -2), PACKED_RUN_BITS / packing.bits);
-  packing.blocks = ceil_div(depth.constant, packing.block);
-  packing.scales = block_table(planner, parts.scale, &packing, type);
+  Dim depth = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
+  quant.block_count = ceil_div(depth.constant, quant.block_size);
+  quant.scales = block_table(planner, parts.scale, &quant, type);
   Node *zero = g_with_number(MAP_SUB, parts.zero, range.low);
   if (is_small_whole_number(zero))
-    packing.zero = (int)zero->literal.real;
+    quant.zero_point = (int)zero->literal.real;
   else
-    packing.zeros = block_table(planner, zero, &packing, type);
+    quant.zero_points = block_table(planner, zero, &quant, type);
 
-  Node *words = words_of(parts.levels, &packing, range.low, depth);
+  Node *words = words_of(parts.levels, &quant, range.low, depth);
   int panel = planner->plan->target.weight_panel;
   *packed = (Matrix){.buffer = weight_buffer(planner, panel ? pack_panels(g_move_axis(words, 0, 1), panel) : words),
                      .row_stride = dim_const(1),
                      .column_stride = node_dim(words, 1),
                      .panel = panel,
-                     .packing = packing};
+                     .quant = quant};
   return true;
 }

@@ -12,18 +12,18 @@ static void visit_body(const Body *body, BufferVisitor visit, void *context) {
 void step_visit_buffers(const Step *step, BufferVisitor visit, void *context) {
   if (step->prologue) visit_body(&step->prologue->body, visit, context);
   if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) {
-    visit(context, step->kind == STEP_CONV ? step->product.image.buffer : step->product.a.buffer, false);
-    visit(context, step->product.b.buffer, false);
-    if (step->product.b.packing.scales) visit(context, step->product.b.packing.scales, false);
-    if (step->product.b.packing.zeros) visit(context, step->product.b.packing.zeros, false);
+    visit(context, step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer, false);
+    visit(context, step->gemm.b.buffer, false);
+    if (step->gemm.b.quant.scales) visit(context, step->gemm.b.quant.scales, false);
+    if (step->gemm.b.quant.zero_points) visit(context, step->gemm.b.quant.zero_points, false);
   } else if (step->kind == STEP_ATTENTION) {
     visit(context, step->attention.q.buffer, false);
     visit(context, step->attention.k.buffer, false);
     visit(context, step->attention.v.buffer, false);
     visit_body(&step->attention.bias_body, visit, context);
   } else if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
-    visit(context, step->line.source, false);
-    visit(context, step->line.result, true);
+    visit(context, step->rowwise.source, false);
+    visit(context, step->rowwise.result, true);
   }
   visit_body(&step->body, visit, context);
 }
@@ -66,11 +66,11 @@ static const Place *port_place(Planner *planner, BufferKind kind, int port, cons
 typedef struct PlanRequest {
   Planner planner;
   NodeList inputs, outputs;
-  const GrowingInput *growing;
+  const AppendableInput *growing;
   int growing_count;
 } PlanRequest;
 
-static void place_growing(Planner *planner, NodeState *state, Buffer *buffer, Growth growth) {
+static void place_growing(Planner *planner, NodeState *state, Buffer *buffer, AppendLayout growth) {
   Shape room = state->node->shape;
   room.dims[growth.axis] = dim_const(growth.capacity);
   buffer->count = shape_count(&room);
@@ -82,21 +82,21 @@ static void place_growing(Planner *planner, NodeState *state, Buffer *buffer, Gr
 }
 
 // An output that starts with the input, along the axis on which that has room, lies where the input does.
-static void grow_in_place(PlanRequest *request, const GrowingInput *growing) {
+static void grow_in_place(PlanRequest *request, const AppendableInput *growing) {
   Planner *planner = &request->planner;
   NodeState *input = state_of(planner, request->inputs.items[growing->port]);
   if (!input) return;
-  place_growing(planner, input, input->place->buffer, growing->growth);
+  place_growing(planner, input, input->place->buffer, growing->layout);
   if (growing->output < 0) return;
   const Node *node = request->outputs.items[growing->output];
-  if (node->prim != PRIM_CONCAT || node->concat_axis != growing->growth.axis || node->inputs[0] != input->node) return;
+  if (node->prim != PRIM_CONCAT || node->concat_axis != growing->layout.axis || node->inputs[0] != input->node) return;
   NodeState *output = state_of(planner, node);
   if (output->wanted.count != 1) return;
   Buffer *buffer = output->wanted.items[0]->buffer;
   output->wanted.count = 0;
-  place_growing(planner, output, buffer, growing->growth);
-  buffer->extends = input->place->buffer;
-  planner->plan->grows = true;
+  place_growing(planner, output, buffer, growing->layout);
+  buffer->alias = input->place->buffer;
+  planner->plan->sizes_change_each_run = true;
 }
 
 static void run_phases(Arena *scratch, void *context) {
@@ -130,7 +130,7 @@ static Plan *create(PlanRequest *request, const Target *target, Precision precis
   with_scratch_arena(run_phases, request);
   StepRange running = {0, -1};
   for (int step = 0; step < plan->steps.count; step++) {
-    if (step > running.last) running = (StepRange){step, step + plan->steps.items[step]->companions};
+    if (step > running.last) running = (StepRange){step, step + plan->steps.items[step]->bundled_steps};
     step_visit_buffers(plan->steps.items[step], extend_lifetime, &running);
   }
   for (int i = 0; i < plan->buffers.count; i++)
@@ -142,8 +142,8 @@ Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool 
   PlanRequest request = {{.graph = graph, .fuses = fuse, .folds = true},
                          graph->inputs,
                          graph->outputs,
-                         graph->growing.items,
-                         graph->growing.count};
+                         graph->appendable.items,
+                         graph->appendable.count};
   return create(&request, target, precision);
 }
 

@@ -19,7 +19,7 @@ typedef struct Buffer {
   Node *recipe; // of a weight: the constant node, of the buffer's type, whose dense elements it holds
   int first_step, last_step; // of a temporary: it is alive in these steps and between them
   // Of an output: the growing input whose memory it is. Steps write only what follows that input's elements.
-  const struct Buffer *extends;
+  const struct Buffer *alias;
 } Buffer;
 
 typedef enum ExprKind {
@@ -28,8 +28,8 @@ typedef enum ExprKind {
   EXPR_IN_RANGE, // bool: 0 <= index < limit
   EXPR_LOAD,     // buffer[index], converted if the buffer holds another float type; zero where `mask` is false
   EXPR_MAP,
-  EXPR_REDUCE, // operands[0] combined by `op` over the step's row axes
-  EXPR_RESULT, // the element of the product, or the attention score, that is being finished
+  EXPR_REDUCE,      // operands[0] combined by `op` over the step's row axes
+  EXPR_ACCUMULATOR, // the element of the product, or the attention score, that is being finished
   // Gives the variable `index` a value from data: operands[0], plus `limit` if negative. If that is outside [0, limit)
   // the variable is 0 and, unless `mask` is false, the run reports step->origin. Has no value of its own.
   EXPR_BIND,
@@ -51,7 +51,7 @@ typedef struct Store {
   Buffer *buffer;
   Dim index;
   Expr *value;
-  bool once_a_row; // in a step with row axes: neither the index nor the value uses them
+  bool once_per_row; // in a step with row axes: neither the index nor the value uses them
   // Of a scatter: MAP_NONE replaces. Several elements may then meet at one index, and are combined in loop order.
   MapOp combine;
 } Store;
@@ -69,24 +69,25 @@ typedef struct Body {
   LIST(Store) stores;
 } Body;
 
-enum { PACKED_RUN_BITS = 128, GPU_SCALE_PANEL = 16 };
+enum { QUANT_VECTOR_BITS = 128, GPU_SCALE_PANEL = 16 };
 
 // Weights that stay quantised: element (k, n) is (level - zero) * scale. The matrix's elements are then int32 words,
 // each with the unsigned levels of adjacent rows, and its column_stride counts the words of a column. Those fill whole
-// runs of PACKED_RUN_BITS.
-typedef struct Packing {
-  int bits;              // 4 or 8; 0 in a dense matrix
-  int64_t block, blocks; // rows that share a scale and a zero: a multiple of 16, and a power of two unless it is all
+// runs of QUANT_VECTOR_BITS.
+typedef struct Quantization {
+  int bits; // 4 or 8; 0 in a dense matrix
+  int64_t block_size,
+      block_count; // rows that share a scale and a zero: a multiple of 16, and a power of two unless it is all
   // [blocks, N] of the operand type, in panels: the matrix's own, or GPU_SCALE_PANEL columns.
-  Buffer *scales, *zeros;
-  int zero; // where `zeros` is NULL
+  Buffer *scales, *zero_points;
+  int zero_point; // where `zeros` is NULL
   // For tensor cores, or else 0: the four words of a run take turns with this many adjacent rows, which make one word
   // of the operand type. A word then holds what one lane needs of a fragment.
   int interleave;
-} Packing;
+} Quantization;
 
 // Where a word holds each of its rows. Neighbours lie 16 bits apart, so that one mask yields a pair of halves.
-static inline int packed_shift(int bits, int row) { return row % 2 * 16 + row / 2 * bits; }
+static inline int quant_shift(int bits, int row) { return row % 2 * 16 + row / 2 * bits; }
 
 // A batch of matrices. The offset is in terms of the batch axes.
 typedef struct Matrix {
@@ -95,7 +96,7 @@ typedef struct Matrix {
   // CPU weights only; 0 otherwise. Element (k, n) is at offset + n / panel * panel * K + k * panel + n % panel, and the
   // last panel is filled up with zeros.
   int panel;
-  Packing packing; // only of a matmul's `b`
+  Quantization quant; // only of a matmul's `b`
 } Matrix;
 
 // Channels are adjacent. Group g starts at channel g * channels.
@@ -123,18 +124,18 @@ typedef struct Step {
   StepKind kind;
   LIST(const char *) origins; // the ONNX nodes fused here, and in its companions
   const char *origin;         // the one to blame for a bad index
-  int companions; // this many of the next steps are independent maps like this one, and may share its launch
+  int bundled_steps; // this many of the next steps are independent maps like this one, and may share its launch
   const struct Step *prologue; // on a GPU, or NULL: the map that fills `a`, a matmul's only row, and runs before it
   Body body;
   union {
     struct {
       Matrix a, b; // [M, K] and [K, N]; a conv has no `a`, and its k runs over (window y, window x, channel)
-      Dim depth;   // K
+      Dim k;
       Image image;
       ConvWindow window;
       int window_height, window_width;
       Dim output_height, output_width;
-    } product;
+    } gemm;
     struct {
       Matrix q, k, v;  // [S, D], [T, D] and [T, E]
       Dim keys, depth; // T and D
@@ -147,7 +148,7 @@ typedef struct Step {
       Dim rows, length;
       MapOp op;
       SortRule sort;
-    } line;
+    } rowwise;
   };
 } Step;
 
@@ -156,8 +157,8 @@ typedef struct Plan {
   DimPool *dims;
   Target target;
   Precision precision;
-  bool grows;             // an output extends an input, so sizes change from run to run
-  LIST(Buffer *) buffers; // every input and output has one, even if no step uses it
+  bool sizes_change_each_run; // an output extends an input, so sizes change from run to run
+  LIST(Buffer *) buffers;     // every input and output has one, even if no step uses it
   LIST(Step *) steps;
   const uint8_t *tiling_ranks; // by step, or NULL for all 0: a product takes the tiling of that rank in the cost model
   Progress progress;           // of compiling it

@@ -103,7 +103,7 @@ static inline NodeState *state_of(const Planner *planner, const Node *node) {
   return table_get(&planner->states, &node->id, sizeof node->id);
 }
 static inline bool is_product(const Node *node) {
-  return node->prim == PRIM_CONTRACT || node->prim == PRIM_CONV || node->prim == PRIM_ATTENTION;
+  return node->prim == PRIM_MATMUL || node->prim == PRIM_CONV || node->prim == PRIM_ATTENTION;
 }
 static inline bool is_one_to_one(const Node *node) {
   if (node->prim == PRIM_VIEW) return node->view.kind == VIEW_RESHAPE || node->view.kind == VIEW_TRANSPOSE;

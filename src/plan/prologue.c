@@ -7,7 +7,7 @@ enum { LONGEST_ROW = 8192, MOST_WEIGHTS = 1 << 24 };
 
 static bool makes_one_row(const Step *step) {
   const Body *body = &step->body;
-  if (step->kind != STEP_MAP || step->origin || body->stores.count != 1 || body->stores.items[0].once_a_row)
+  if (step->kind != STEP_MAP || step->origin || body->stores.count != 1 || body->stores.items[0].once_per_row)
     return false;
   if (body->row_axes && !(body->row_axes >> (body->axis_count - 1) & 1U)) return false;
   for (int axis = 0; axis < body->axis_count && body->row_axes; axis++)
@@ -16,10 +16,10 @@ static bool makes_one_row(const Step *step) {
 }
 
 static bool can_take_over(const Step *product, const Step *maker, const int *uses) {
-  if (product->kind != STEP_MATMUL || product->product.b.buffer->kind != BUFFER_WEIGHT) return false;
-  const Buffer *row = product->product.a.buffer;
+  if (product->kind != STEP_MATMUL || product->gemm.b.buffer->kind != BUFFER_WEIGHT) return false;
+  const Buffer *row = product->gemm.a.buffer;
   const Axis *axes = product->body.axes;
-  Dim depth = product->product.depth;
+  Dim depth = product->gemm.k;
   if (row->kind != BUFFER_TEMPORARY || uses[row->id] != 2 || !dtype_is_float(row->type)) return false;
   if (!dim_is_const(depth) || depth.constant > LONGEST_ROW || dim_hint(row->count) != depth.constant) return false;
   if (dim_hint(axes[2].extent) > MOST_WEIGHTS / depth.constant || dim_hint(axes[0].extent) != 1 ||

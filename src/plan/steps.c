@@ -48,14 +48,14 @@ static void build_line(BodyBuilder *builder) {
   const Node *node = builder->group->root;
   Step *step = builder->step;
   step->kind = node->prim == PRIM_SCAN ? STEP_SCAN : STEP_SORT;
-  step->line.source = state_of(builder->planner, node)->operands[0].copy->buffer;
-  step->line.result = builder->group->destination->buffer;
-  step->line.rows = shape_product(&node->shape, 0, node->shape.rank - 1);
-  step->line.length = node->shape.dims[node->shape.rank - 1];
+  step->rowwise.source = state_of(builder->planner, node)->operands[0].copy->buffer;
+  step->rowwise.result = builder->group->destination->buffer;
+  step->rowwise.rows = shape_product(&node->shape, 0, node->shape.rank - 1);
+  step->rowwise.length = node->shape.dims[node->shape.rank - 1];
   if (node->prim == PRIM_SCAN)
-    step->line.op = node->reduce.op;
+    step->rowwise.op = node->reduce.op;
   else
-    step->line.sort = node->sort;
+    step->rowwise.sort = node->sort;
   body_note_origin(builder, node);
 }
 
@@ -72,7 +72,7 @@ static void build_map(BodyBuilder *builder) {
   const Group *group = builder->group;
   Body *body = builder->body;
   Store *store = add_store(builder, body_pull(builder, group->root, &group->root_at, NULL), &group->root_at);
-  store->once_a_row = group->axis_count && group->root_axis[group->axis_count - 1] < 0;
+  store->once_per_row = group->axis_count && group->root_axis[group->axis_count - 1] < 0;
   // The row may have been kept for a reduction that was stored after all.
   bool reduces = false;
   for (int i = 0; i < body->exprs.count; i++) reduces |= body->exprs.items[i]->kind == EXPR_REDUCE;

@@ -23,7 +23,7 @@ static void prepare_use(const Context *context, Use *use) {
 // Sizes that grow do not come back, so one recording follows them.
 static Instance *spare_instance(Use *use) {
   const Variant *variant = use->variant;
-  if (variant->plan->grows && use->instance_count) return use->instances;
+  if (variant->plan->sizes_change_each_run && use->instance_count) return use->instances;
   if (use->instance_count < MAX_INSTANCES) {
     Instance *instance = &use->instances[use->instance_count];
     instance->sizes = NEW(use->arena, int64_t, variant->size_count);
@@ -45,7 +45,7 @@ static Instance *find_instance(const Context *context, Use *use) {
   if (size_bytes) memcpy(instance->sizes, context->sizes, size_bytes);
   instance->block_version = 0;
   bool may_get_hot = context->session->settings.specialize == SPECIALIZE_LAZY && !use->variant->is_specialized &&
-                     !use->variant->plan->grows;
+                     !use->variant->plan->sizes_change_each_run;
   instance->runs_until_hot = may_get_hot && use->variant->program ? RUNS_OF_A_HOT_SHAPE : 0;
   return instance;
 }
@@ -102,7 +102,7 @@ static void bind_outputs(Context *context, const Variant *variant, Instance *ins
       type.sizes[axis] = dim_evaluate(output->shape.dims[axis], instance->sizes);
       CHECK(type.sizes[axis] >= 0);
     }
-    bool extends = variant->plan->buffers.items[variant->output_buffers[i]]->extends;
+    bool extends = variant->plan->buffers.items[variant->output_buffers[i]]->alias;
     Value *tensor = (extends ? growth_extend : context_direct_output)(context, output->value, &type);
     if (!tensor) tensor = slot_result(context, output->value, true, &type);
     slot_set(context, output->value, tensor, variant->output_symbols[i]);

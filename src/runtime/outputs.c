@@ -4,7 +4,7 @@
 void output_check(const Context *context, int port, const Value *result) {
   const char *name = context->session->outputs.items[port].name;
   const Value *bound = context->bound_outputs[port];
-  Growth growth = bound->growth;
+  AppendLayout growth = bound->growth;
   TensorType type = bound->type;
   if (growth.capacity) type.sizes[growth.axis] = result->type.sizes[growth.axis];
   if (result->kind != TERCEL_TENSOR || !tensor_type_same(&type, &result->type))

@@ -1,8 +1,6 @@
 // The values of a run, and their copies on the other side of the bus.
 #include "runtime/context.h"
 
-enum { DEVICE_ALIGNMENT = 16 };
-
 void context_wait(Context *context) {
   if (!context->is_busy) return;
   context->is_busy = false;
@@ -111,7 +109,7 @@ static bool is_readable_on_host(const Value *tensor) {
 
 bool context_can_use_in_place(const Context *context, const Value *tensor) {
   if (session_is_on_host(context->session)) return is_readable_on_host(tensor);
-  return tensor->device && is_aligned(tensor, DEVICE_ALIGNMENT);
+  return tensor->device && is_aligned(tensor, VECTOR_BYTES);
 }
 
 static Value *fetch_tensor(Context *context, Arena *owner, Value *tensor) {

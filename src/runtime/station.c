@@ -127,7 +127,7 @@ typedef struct Capture {
 
 // A loop that extends a cache takes the same one token or sequence each time, and is never specialised.
 static bool stays_fixed(const Situation *situation, const KnownValue *known, int axis) {
-  const Growth *growth = &known->growth.layout;
+  const AppendLayout *growth = &known->growth.layout;
   return situation->grows && known->live.sizes[axis] == 1 && !(growth->capacity && growth->axis == axis);
 }
 

@@ -24,13 +24,13 @@ struct tercel_value {
   int64_t count;
   void *data; // strings are Bytes, and a sequence's items are pointers
   size_t bytes;
-  size_t capacity; // of the memory that it owns; 0 if that is borrowed
-  Session *device; // NULL in host memory, which the CPU provider uses too
-  Arena *text;     // holds the strings' characters
-  Growth growth;   // a growing tensor's `bytes` span its whole capacity
-  Value *storage;  // that of a growing tensor
-  bool is_adopted; // `data` is a block that stands for the caller's handle
-  bool is_private; // made by a run, so no caller writes to it
+  size_t capacity;     // of the memory that it owns; 0 if that is borrowed
+  Session *device;     // NULL in host memory, which the CPU provider uses too
+  Arena *text;         // holds the strings' characters
+  AppendLayout growth; // a growing tensor's `bytes` span its whole capacity
+  Value *storage;      // that of a growing tensor
+  bool is_adopted;     // `data` is a block that stands for the caller's handle
+  bool is_private;     // made by a run, so no caller writes to it
 };
 
 TensorType tensor_type(DType element, int rank, const int64_t *sizes); // fails on what no tensor can be

@@ -4,6 +4,9 @@
 
 #include "base/dtype.h"
 
+// The widest load or store of a GPU thread. Device tensors and the rows of GEMM operands are aligned to it.
+enum { VECTOR_BYTES = 16 };
+
 // The narrowest form that float32 work may take.
 typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
 

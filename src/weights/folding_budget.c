@@ -9,14 +9,14 @@ static double size_of(const Node *node, int axis) { return (double)MAX(dim_hint(
 
 static double products_of(const Node *node) {
   Node *const *in = node->inputs;
-  if (node->prim == PRIM_CONTRACT) return count_of(node) * size_of(in[0], -1);
+  if (node->prim == PRIM_MATMUL) return count_of(node) * size_of(in[0], -1);
   if (node->prim == PRIM_CONV) return count_of(node) * count_of(in[1]) / size_of(in[1], 0);
   return (count_of(in[0]) + count_of(node)) * size_of(in[1], -2);
 }
 
 static double work_of(const Node *node) {
   switch (node->prim) {
-  case PRIM_CONTRACT:
+  case PRIM_MATMUL:
   case PRIM_CONV:
   case PRIM_ATTENTION: return count_of(node) + products_of(node) / PRODUCTS_PER_WORK;
   case PRIM_REDUCE: return count_of(node->inputs[0]);

@@ -147,7 +147,7 @@ static inline Scalar oracle_element(const Oracle *oracle, const Node *node, int6
   case PRIM_VIEW: return oracle_view(oracle, node, &at, position);
   case PRIM_CONCAT: return oracle_concat(oracle, node, at);
   case PRIM_REDUCE: return map_op_identity(node->reduce.op, node->type);
-  case PRIM_CONTRACT: return oracle_contract(oracle, node, at);
+  case PRIM_MATMUL: return oracle_contract(oracle, node, at);
   case PRIM_CONV: return (Scalar){.real = oracle_conv(oracle, node, at)};
   case PRIM_ATTENTION: return (Scalar){.real = oracle_attention(oracle, node, at)};
   default: fail(ERROR_INTERNAL, "the oracle lacks primitive %d", node->prim);

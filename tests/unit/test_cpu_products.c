@@ -19,9 +19,9 @@ static void check_matmuls(Rig *rig) {
   for (int i = 0; i < COUNT_OF(CASES); i++) {
     int64_t batch = CASES[i][0], m = CASES[i][1], k = CASES[i][2], n = CASES[i][3];
     Node *a = rig_floats(rig, SIZES(batch, m, k));
-    expect_as_decomposed(rig, g_contract(a, rig_tensor(rig, DT_F32, SIZES(batch, k, n), 1, true)), 0);
-    expect_as_decomposed(rig, g_contract(a, rig_floats(rig, SIZES(batch, k, n))), 0);
-    expect_as_decomposed(rig, g_contract(a, g_move_axis(rig_floats(rig, SIZES(batch, n, k)), 1, 2)), 0);
+    expect_as_decomposed(rig, g_batched_matmul(a, rig_tensor(rig, DT_F32, SIZES(batch, k, n), 1, true)), 0);
+    expect_as_decomposed(rig, g_batched_matmul(a, rig_floats(rig, SIZES(batch, k, n))), 0);
+    expect_as_decomposed(rig, g_batched_matmul(a, g_move_axis(rig_floats(rig, SIZES(batch, n, k)), 1, 2)), 0);
   }
 }
 
@@ -68,7 +68,7 @@ static void check_attention(Rig *rig) {
 
 static void check_thread_counts(Rig *rig) {
   Node *a = rig_tensor(rig, DT_F32, SIZES(147, 700), 0.1, false);
-  Node *product = g_contract(a, g_move_axis(rig_tensor(rig, DT_F32, SIZES(131, 700), 0.7, false), 0, 1));
+  Node *product = g_batched_matmul(a, g_move_axis(rig_tensor(rig, DT_F32, SIZES(131, 700), 0.7, false), 0, 1));
   Node *sums = g_reduce(MAP_ADD, product, 1);
   const void *shared = rig_evaluate(rig, sums);
   rig->device = rig_open_device(rig, 1);

@@ -145,7 +145,7 @@ static void decompositions_agree_with_definitions(Arena *arena) {
     Node *conv = g_conv(x, random_constant(graph, SIZES(8, 3, 2, 4 / groups)), window, SIZES(3, 7).dims);
     EXPECT(nodes_agree(conv, g_decompose(conv)));
   }
-  Node *contract = g_contract(x, random_constant(graph, SIZES(5, 4, 3)));
+  Node *contract = g_batched_matmul(x, random_constant(graph, SIZES(5, 4, 3)));
   EXPECT(nodes_agree(contract, g_decompose(contract)));
   AttentionRule rule = {.scale = 0.5, .causal = true, .causal_offset = dim_const(-1)};
   Node *attention = g_attention(x, x, g_unary(MAP_SIN, x), random_constant(graph, SIZES(6, 6)), rule);

@@ -224,19 +224,19 @@ static void siblings_merge_with_their_biases(Arena *arena) {
   Node *x = g_input(graph, DT_F32, SHAPE(dim_const(2), dim_size(graph->dims, "n", 3, 0, 99), dim_const(8)));
   Node *q = g_with_number(MAP_MUL, linear(x), 0.5), *k = g_matmul(x, random_constant(graph, SIZES(8, 8)));
   COMPILE(cpu, g_matmul(g_softmax(g_matmul(q, g_move_axis(k, 1, 2)), 2), linear(x)));
-  EXPECT(dim_is(node_dim(the(graph, PRIM_CONTRACT), 1), 24) && count(graph, PRIM_ATTENTION) == 1);
-  EXPECT(the(graph, PRIM_MAP)->inputs[0] == the(graph, PRIM_CONTRACT));
+  EXPECT(dim_is(node_dim(the(graph, PRIM_MATMUL), 1), 24) && count(graph, PRIM_ATTENTION) == 1);
+  EXPECT(the(graph, PRIM_MAP)->inputs[0] == the(graph, PRIM_MATMUL));
 }
 
 static void siblings_merge_only_if_no_kernel_is_added(Arena *arena) {
   Graph *graph = graph_create(arena);
   Node *x = g_input(graph, DT_F32, SIZES(2, 3, 8)), *gate = linear(x), *up = linear(x);
   COMPILE(gpu, g_mul(g_mul(gate, g_unary(MAP_SIGMOID, gate)), up));
-  EXPECT(count(graph, PRIM_CONTRACT) == 1);
+  EXPECT(count(graph, PRIM_MATMUL) == 1);
   COMPILE(gpu, g_unary(MAP_TANH, gate), g_unary(MAP_SIN, up));
-  EXPECT(count(graph, PRIM_CONTRACT) == 2);
+  EXPECT(count(graph, PRIM_MATMUL) == 2);
   COMPILE(gpu, gate, up);
-  EXPECT(count(graph, PRIM_CONTRACT) == 2);
+  EXPECT(count(graph, PRIM_MATMUL) == 2);
 }
 
 static void patch_convs_become_contracts(Arena *arena) {
@@ -244,15 +244,15 @@ static void patch_convs_become_contracts(Arena *arena) {
   Node *x = g_input(graph, DT_F32, SIZES(2, 5, 4, 3));
   ConvWindow patches = {2, 1, {2, 2}, {1, 1}, {0, 0}}, points = {2, 1, {1, 1}, {1, 1}, {0, 0}};
   COMPILE(cpu, g_conv(x, random_constant(graph, SIZES(4, 2, 2, 3)), patches, SIZES(2, 2).dims));
-  EXPECT(!count(graph, PRIM_CONV) && count(graph, PRIM_CONTRACT) == 1);
+  EXPECT(!count(graph, PRIM_CONV) && count(graph, PRIM_MATMUL) == 1);
   COMPILE(cpu, g_conv(x, random_constant(graph, SIZES(4, 1, 1, 3)), points, SIZES(5, 4).dims));
-  EXPECT(the(graph, PRIM_CONTRACT)->inputs[0] == g_reshape(x, SIZES(40, 3)));
+  EXPECT(the(graph, PRIM_MATMUL)->inputs[0] == g_reshape(x, SIZES(40, 3)));
 }
 
 static void outer_products_become_maps(Arena *arena) {
   Graph *graph = graph_create(arena);
   COMPILE(gpu, g_matmul(random_constant(graph, SIZES(4, 1)), g_input(graph, DT_F32, SIZES(2, 1, 3))));
-  EXPECT(!count(graph, PRIM_CONTRACT));
+  EXPECT(!count(graph, PRIM_MATMUL));
 }
 
 static Node *strided_conv(Graph *graph, int rank, int channels, int groups, int taps) {
@@ -275,11 +275,11 @@ static void convs_are_legalised(Arena *arena) {
   Shape flat = SIZES(6, 3, 3, 6);
   EXPECT(shape_same(&the(graph, PRIM_CONV)->inputs[1]->shape, &flat));
   COMPILE(gpu, strided_conv(graph, 2, 3, 3, 3));
-  EXPECT(!count(graph, PRIM_CONV) && !count(graph, PRIM_CONTRACT));
+  EXPECT(!count(graph, PRIM_CONV) && !count(graph, PRIM_MATMUL));
   COMPILE(gpu, strided_conv(graph, 2, 10, 2, 3));
   EXPECT(dim_is(node_dim(the(graph, PRIM_CONV)->inputs[0], 3), 16));
   COMPILE(gpu, strided_conv(graph, 2, 3, 1, 3));
-  EXPECT(dim_is(node_dim(the(graph, PRIM_CONTRACT)->inputs[0], 1), 32));
+  EXPECT(dim_is(node_dim(the(graph, PRIM_MATMUL)->inputs[0], 1), 32));
   COMPILE(gpu, strided_conv(graph, 2, 3, 1, 7));
   Shape folded = SIZES(6, 7, 1, 32);
   EXPECT(shape_same(&the(graph, PRIM_CONV)->inputs[1]->shape, &folded));
@@ -290,12 +290,12 @@ static void contracts_and_attention_are_legalised(Arena *arena) {
   COMPILE(gpu, attend(&heads, heads.scores));
   EXPECT(dim_is(node_dim(the(heads.graph, PRIM_ATTENTION), 3), 8));
   compile_all(&gpu, PRECISION_FP32, (Node *[]){attend(&heads, heads.scores), NULL});
-  NodeList contracts = find_all(heads.graph, PRIM_CONTRACT);
+  NodeList contracts = find_all(heads.graph, PRIM_MATMUL);
   EXPECT(contracts.count == 2);
   for (int i = 0; i < 2; i++) EXPECT(dim_proves_multiple(node_dim(contracts.items[i]->inputs[0], -1), 4));
   Node *integers = g_input(heads.graph, DT_I32, SIZES(3, 3));
   COMPILE(cpu, g_matmul(integers, integers));
-  EXPECT(!count(heads.graph, PRIM_CONTRACT));
+  EXPECT(!count(heads.graph, PRIM_MATMUL));
 }
 
 static void long_reductions_are_split_on_a_gpu(Arena *arena) {

@@ -96,8 +96,8 @@ static Plan *make_plan(Arena *arena) {
   for (int i = 0; i < STEPS; i++) {
     Step *step = NEW(arena, Step, 1);
     *step = (Step){.kind = i < 3 ? STEP_CONV : STEP_MAP, .body.axis_count = 3};
-    step->product.depth = dim_const(i == 1 ? 32 : 64);
-    step->product.image.buffer = step->product.b.buffer = NEW(arena, Buffer, 1);
+    step->gemm.k = dim_const(i == 1 ? 32 : 64);
+    step->gemm.image.buffer = step->gemm.b.buffer = NEW(arena, Buffer, 1);
     LIST_PUSH(arena, &plan->steps, step);
   }
   return plan;

@@ -12,13 +12,13 @@ static double body_points(const Body *body, const int64_t *sizes) {
 
 static double step_flops(const Step *step, const int64_t *sizes) {
   if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
-    double length = (double)dim_evaluate(step->line.length, sizes);
-    return (double)dim_evaluate(step->line.rows, sizes) * length * (step->kind == STEP_SORT ? log2(length) : 1);
+    double length = (double)dim_evaluate(step->rowwise.length, sizes);
+    return (double)dim_evaluate(step->rowwise.rows, sizes) * length * (step->kind == STEP_SORT ? log2(length) : 1);
   }
   const Body *body = &step->body;
   double points = body_points(body, sizes);
   if (step->kind == STEP_MATMUL || step->kind == STEP_CONV)
-    return 2 * points * (double)dim_evaluate(step->product.depth, sizes);
+    return 2 * points * (double)dim_evaluate(step->gemm.k, sizes);
   if (step->kind == STEP_ATTENTION) {
     double width = (double)dim_evaluate(body->axes[body->axis_count - 1].extent, sizes);
     double scores = points / width * (double)dim_evaluate(step->attention.keys, sizes);
@@ -88,7 +88,7 @@ static void write_buffer(Json *json, BufferUse use, const int64_t *sizes) {
 void report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_charged) {
   BufferUses uses = {.arena = json->text.arena};
   double flops = 0, bytes = 0;
-  for (int i = 0; i <= steps[0]->companions; i++) {
+  for (int i = 0; i <= steps[0]->bundled_steps; i++) {
     step_visit_buffers(steps[i], note_buffer, &uses);
     flops += step_flops(steps[i], sizes);
   }
@@ -96,7 +96,7 @@ void report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_c
   for (const BufferUse *use = uses.list.items; use < uses.list.items + uses.list.count; use++) {
     write_buffer(json, *use, sizes);
     double reach = 0;
-    for (int i = 0; i <= steps[0]->companions; i++) reach += step_reach(steps[i], *use, sizes);
+    for (int i = 0; i <= steps[0]->bundled_steps; i++) reach += step_reach(steps[i], *use, sizes);
     bytes += fmin(reach * dtype_size(use->buffer->type), (double)buffer_bytes(use->buffer, sizes));
   }
   json_close(json, ']');

@@ -28,7 +28,7 @@ bool run_is_repeatable(const Plan *plan, const Memory *buffers) {
   for (int input = 0; input < plan->buffers.count; input++) {
     if (plan->buffers.items[input]->kind != BUFFER_INPUT) continue;
     for (int output = 0; output < plan->buffers.count; output++)
-      if (plan->buffers.items[output]->kind == BUFFER_OUTPUT && !plan->buffers.items[output]->extends &&
+      if (plan->buffers.items[output]->kind == BUFFER_OUTPUT && !plan->buffers.items[output]->alias &&
           buffers[output].block == buffers[input].block)
         return false;
   }

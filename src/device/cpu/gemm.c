@@ -129,7 +129,7 @@ static void prepare_packed_row(const Simd *simd, PackedRow *row, const LooseFloa
   enum { RUN = 8 };
   int bits = b->packed.bits, whole = row->depth / RUN * RUN;
   float factors[RUN];
-  for (int i = 0; i < RUN; i++) factors[i] = 1.0F / (float)(1 << packed_shift(bits, i % (32 / bits)) % 16);
+  for (int i = 0; i < RUN; i++) factors[i] = 1.0F / (float)(1 << quant_shift(bits, i % (32 / bits)) % 16);
   for (int k = 0; k < whole; k += RUN)
     for (int i = 0; i < RUN; i++) row->elements[k + i] = elements[k + i] * factors[i];
   for (int k = whole; k < round_up(row->depth, RUN); k++)

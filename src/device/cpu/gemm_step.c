@@ -24,10 +24,10 @@ typedef struct Job {
 
 static Rows rows_at(const Job *job, const int64_t *point) {
   const Step *step = job->kernel->step;
-  const Image *image = &step->product.image;
+  const Image *image = &step->gemm.image;
   Rows a = job->a;
   a.data = a.window ? matrix_start(job->run, &step->body, point, image->buffer, image->offset)
-                    : matrix_start(job->run, &step->body, point, step->product.a.buffer, step->product.a.offset);
+                    : matrix_start(job->run, &step->body, point, step->gemm.a.buffer, step->gemm.a.offset);
   if (a.window) a.data += point[0] * a.depth;
   return a;
 }
@@ -35,7 +35,7 @@ static Rows rows_at(const Job *job, const int64_t *point) {
 static Columns columns_at(const Job *job, const int64_t *point) {
   const Step *step = job->kernel->step;
   Columns b = job->b;
-  b.data = matrix_start(job->run, &step->body, point, step->product.b.buffer, step->product.b.offset);
+  b.data = matrix_start(job->run, &step->body, point, step->gemm.b.buffer, step->gemm.b.offset);
   return b;
 }
 
@@ -125,18 +125,17 @@ static void choose_blocks(Job *job, int64_t batch) {
 }
 
 static Window window_of(const Run *run, const Step *step) {
-  const Image *image = &step->product.image;
-  const ConvWindow *rule = &step->product.window;
-  return (Window){
-      .image_size = {run_size(run, image->height), run_size(run, image->width)},
-      .output_size = {run_size(run, step->product.output_height), run_size(run, step->product.output_width)},
-      .image_stride = run_size(run, image->batch_stride),
-      .pixel_stride = {run_size(run, image->row_stride), run_size(run, image->pixel_stride)},
-      .size = {step->product.window_height, step->product.window_width},
-      .stride = {rule->stride[0], rule->stride[1]},
-      .dilation = {rule->dilation[0], rule->dilation[1]},
-      .pad = {rule->pad[0], rule->pad[1]},
-      .span = 1};
+  const Image *image = &step->gemm.image;
+  const ConvWindow *rule = &step->gemm.window;
+  return (Window){.image_size = {run_size(run, image->height), run_size(run, image->width)},
+                  .output_size = {run_size(run, step->gemm.output_height), run_size(run, step->gemm.output_width)},
+                  .image_stride = run_size(run, image->batch_stride),
+                  .pixel_stride = {run_size(run, image->row_stride), run_size(run, image->pixel_stride)},
+                  .size = {step->gemm.window_height, step->gemm.window_width},
+                  .stride = {rule->stride[0], rule->stride[1]},
+                  .dilation = {rule->dilation[0], rule->dilation[1]},
+                  .pad = {rule->pad[0], rule->pad[1]},
+                  .span = 1};
 }
 
 // With few channels, a whole row of the window makes a better tap than each of its pixels.
@@ -149,14 +148,14 @@ static void widen_taps(Window *window, Rows *a) {
 }
 
 static void locate_packed(Columns *columns, const Run *run, const Matrix *b) {
-  const Packing *packing = &b->packing;
-  columns->blocks = packing->blocks;
+  const Quantization *quant = &b->quant;
+  columns->blocks = quant->block_count;
   columns->packed = (PackedPanel){(const void *)run->buffers[b->buffer->id],
-                                  (const void *)run->buffers[packing->scales->id],
-                                  packing->zeros ? (const void *)run->buffers[packing->zeros->id] : NULL,
-                                  (float)packing->zero,
-                                  packing->bits,
-                                  packing->block};
+                                  (const void *)run->buffers[quant->scales->id],
+                                  quant->zero_points ? (const void *)run->buffers[quant->zero_points->id] : NULL,
+                                  (float)quant->zero_point,
+                                  quant->bits,
+                                  quant->block_size};
 }
 
 static void run_product(const CpuKernel *kernel, const Run *run) {
@@ -164,37 +163,37 @@ static void run_product(const CpuKernel *kernel, const Run *run) {
   const Routine *routine = kernel->body;
   bool is_depthwise = routine->across < routine->down;
   Job job = {.kernel = kernel, .run = run, .compute = is_depthwise ? compute_depthwise : compute_dense};
-  int64_t batch = 1, depth = run_size(run, step->product.depth);
+  int64_t batch = 1, depth = run_size(run, step->gemm.k);
   for (int axis = 0; axis < step->body.axis_count; axis++) {
     job.extents[axis] = run_size(run, step->body.axes[axis].extent);
     if (axis != routine->across && axis != routine->down) batch *= job.extents[axis];
   }
   job.rows = job.extents[routine->down];
   job.columns = job.extents[routine->across];
-  const Matrix *b = &step->product.b;
+  const Matrix *b = &step->gemm.b;
   job.b = (Columns){NULL, run_size(run, b->row_stride), run_size(run, b->column_stride), depth, .panel = b->panel};
-  if (b->packing.bits) locate_packed(&job.b, run, b);
+  if (b->quant.bits) locate_packed(&job.b, run, b);
   if (step->kind == STEP_CONV) {
     job.window = window_of(run, step);
-    job.a = (Rows){.depth = run_size(run, step->product.image.channels), .window = &job.window};
-    if (step->product.window.groups == 1) widen_taps(&job.window, &job.a);
+    job.a = (Rows){.depth = run_size(run, step->gemm.image.channels), .window = &job.window};
+    if (step->gemm.window.groups == 1) widen_taps(&job.window, &job.a);
   } else {
-    job.a = (Rows){.stride = run_size(run, step->product.a.row_stride), .depth = depth};
+    job.a = (Rows){.stride = run_size(run, step->gemm.a.row_stride), .depth = depth};
   }
   choose_blocks(&job, batch);
   pool_run(run->pool, job.tasks, run_block, &job);
 }
 
 static bool suits_depthwise(const Step *step) {
-  if (step->kind != STEP_CONV || step->product.window.groups == 1 || step->product.b.panel) return false;
+  if (step->kind != STEP_CONV || step->gemm.window.groups == 1 || step->gemm.b.panel) return false;
   Dim stride, rest;
-  return dim_is(step->product.image.channels, 1) &&
-         (int64_t)step->product.window_height * step->product.window_width <= BLOCK_TAPS &&
-         dim_split_linear(step->product.b.offset, step->body.axes[0].variable, &stride, &rest);
+  return dim_is(step->gemm.image.channels, 1) &&
+         (int64_t)step->gemm.window_height * step->gemm.window_width <= BLOCK_TAPS &&
+         dim_split_linear(step->gemm.b.offset, step->body.axes[0].variable, &stride, &rest);
 }
 
 CpuKernel cpu_compile_product(Arena *arena, const Simd *simd, const Step *step) {
-  CHECK(step->product.b.panel == 0 || step->product.b.panel == simd->panel);
+  CHECK(step->gemm.b.panel == 0 || step->gemm.b.panel == simd->panel);
   bool is_depthwise = suits_depthwise(step);
   int last = step->body.axis_count - 1;
   const Routine *routine = routine_compile(arena, simd, &step->body, is_depthwise ? 0 : last, last - 1, false, NULL);

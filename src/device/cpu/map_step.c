@@ -33,7 +33,7 @@ static void run_tile(const Sweep *sweep, Evaluator *evaluator, const Pass *pass)
 
 static bool stores_once_a_row(const Body *body) {
   for (int i = 0; i < body->stores.count; i++)
-    if (!body->stores.items[i].once_a_row) return false;
+    if (!body->stores.items[i].once_per_row) return false;
   return true;
 }
 

@@ -194,7 +194,7 @@ static int compile_expr(Compiler *compiler, const Expr *expr) {
   case EXPR_LOAD: return compile_load(compiler, expr);
   case EXPR_MAP: return compile_map(compiler, expr);
   case EXPR_REDUCE: return compile_reduce(compiler, expr);
-  case EXPR_RESULT: return emit(compiler, (Instruction){.code = OP_RESULT, .size = 4}, 0, NULL);
+  case EXPR_ACCUMULATOR: return emit(compiler, (Instruction){.code = OP_RESULT, .size = 4}, 0, NULL);
   default: return compile_bind(compiler, expr);
   }
 }
@@ -205,7 +205,7 @@ static int keep_bits(Compiler *compiler, int value, int bits) {
 }
 
 static void compile_bias(Compiler *compiler, const Expr *bias) {
-  int value = compiler->values[bias->id], scores = compile_expr(compiler, &(Expr){.kind = EXPR_RESULT});
+  int value = compiler->values[bias->id], scores = compile_expr(compiler, &(Expr){.kind = EXPR_ACCUMULATOR});
   if (bias->type == DT_I32) {
     int replaces = keep_bits(compiler, value, BIAS_REPLACES), zero = emit_literal(compiler, DT_F32, (Scalar){0});
     scores = emit_operation(compiler, MAP_SELECT, DT_F32, DT_F32, (int[]){replaces, zero, scores});

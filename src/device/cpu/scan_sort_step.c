@@ -11,8 +11,8 @@ typedef struct Job {
 } Job;
 
 static void scan_row(const Job *job, const char *source, char *result) {
-  DType from = job->step->line.source->type, to = job->step->line.result->type;
-  MapOp op = job->step->line.op;
+  DType from = job->step->rowwise.source->type, to = job->step->rowwise.result->type;
+  MapOp op = job->step->rowwise.op;
   if (from == DT_F32 && to == DT_F32 && op == MAP_ADD) {
     double sum = 0;
     for (int64_t i = 0; i < job->length; i++) {
@@ -58,9 +58,9 @@ static void merge(Entry *to, const Entry *left, const Entry *middle, const Entry
 }
 
 static void sort_row(const Job *job, const char *source, char *result, Entry *entries) {
-  DType type = job->step->line.source->type;
+  DType type = job->step->rowwise.source->type;
   int64_t length = job->length;
-  uint64_t reversal = job->step->line.sort.descending ? UINT64_MAX : 0;
+  uint64_t reversal = job->step->rowwise.sort.descending ? UINT64_MAX : 0;
   for (int64_t i = 0; i < length; i++) entries[i] = (Entry){sort_key(type, scalar_load(type, source, i)) ^ reversal, i};
   Entry *merged = entries + length;
   for (int64_t width = 1; width < length; width *= 2) {
@@ -80,7 +80,7 @@ static char *row_of(const Job *job, const Buffer *buffer, int64_t row) {
 static void run_rows(void *context, int64_t task, int worker) {
   const Job *job = context;
   for (int64_t row = task * job->rows_per_task; row < MIN(job->rows, (task + 1) * job->rows_per_task); row++) {
-    char *source = row_of(job, job->step->line.source, row), *result = row_of(job, job->step->line.result, row);
+    char *source = row_of(job, job->step->rowwise.source, row), *result = row_of(job, job->step->rowwise.result, row);
     if (job->step->kind == STEP_SORT)
       sort_row(job, source, result, run_scratch(job->run, worker));
     else
@@ -89,7 +89,8 @@ static void run_rows(void *context, int64_t task, int worker) {
 }
 
 static void run_line(const CpuKernel *kernel, const Run *run) {
-  Job job = {kernel->step, run, run_size(run, kernel->step->line.rows), run_size(run, kernel->step->line.length), 0};
+  Job job = {kernel->step, run, run_size(run, kernel->step->rowwise.rows), run_size(run, kernel->step->rowwise.length),
+             0};
   job.rows_per_task = ceil_div(TASK_ELEMENTS / 4, job.length);
   pool_run(run->pool, ceil_div(job.rows, job.rows_per_task), run_rows, &job);
 }
@@ -99,5 +100,5 @@ CpuKernel cpu_compile_line(const Step *step) {
   return (CpuKernel){.step = step,
                      .name = sorts ? "sort" : "scan",
                      .run = run_line,
-                     .scratch_items = sorts ? step->line.length : dim_const(0)};
+                     .scratch_items = sorts ? step->rowwise.length : dim_const(0)};
 }

@@ -205,7 +205,7 @@ static void track(Region *region) {
 // Tracking poisons, but an output that extends an input starts with its elements.
 static void track_output(Run *run, const Buffer *buffer) {
   Region *region = &run->regions[buffer->id];
-  const void *contents = buffer->extends ? arena_copy(run->arena, region->data, (size_t)region->bytes) : NULL;
+  const void *contents = buffer->alias ? arena_copy(run->arena, region->data, (size_t)region->bytes) : NULL;
   track(region);
   if (!contents) return;
   memcpy(region->data, contents, (size_t)region->bytes);
@@ -290,8 +290,7 @@ static void check_outputs(const Run *run) {
   const Plan *plan = run->recording->program->plan;
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
-    int64_t byte =
-        buffer->kind == BUFFER_OUTPUT && !buffer->extends ? region_first_unwritten_byte(&run->regions[i]) : -1;
+    int64_t byte = buffer->kind == BUFFER_OUTPUT && !buffer->alias ? region_first_unwritten_byte(&run->regions[i]) : -1;
     if (byte >= 0)
       fail(ERROR_DEVICE, "no kernel has written element %lld of %s", (long long)byte / dtype_size(buffer->type),
            run->regions[i].name);

@@ -27,7 +27,7 @@ typedef struct Attention {
 
 // Spare pieces keep rows off each other's banks: one for halves, and two for sums.
 static Area area_at(int first, int columns, DType type) {
-  return (Area){first, columns * dtype_size(type) / PIECE_BYTES + (type == DT_F16 ? 1 : 2)};
+  return (Area){first, columns * dtype_size(type) / VECTOR_BYTES + (type == DT_F16 ? 1 : 2)};
 }
 
 static int area_end(Area area, int rows) { return area.first + rows * area.pitch; }
@@ -58,7 +58,7 @@ static bool try_blocks(Attention *a, int queries, int keys) {
   a->across = a->threads / target->subgroup_size / a->down;
   lay_out(a, queries, keys);
   int exchange_bytes = target->subgroup_size < a->team ? 4 * a->threads : 0;
-  return a->across && a->pieces * PIECE_BYTES + exchange_bytes <= target->group_shared_bytes &&
+  return a->across && a->pieces * VECTOR_BYTES + exchange_bytes <= target->group_shared_bytes &&
          queries * s->width <= MOST_THREAD_OUTPUTS * a->threads;
 }
 
@@ -83,7 +83,7 @@ static Val place(const Attention *a, Area area, Val row, Val piece) {
 }
 
 static KirAddress address(const Attention *a, Area area, Val row, Val piece) {
-  return (KirAddress){KIR_SHARED, place(a, area, row, piece), PIECE_BYTES, 0};
+  return (KirAddress){KIR_SHARED, place(a, area, row, piece), VECTOR_BYTES, 0};
 }
 
 // Rows past the last repeat it. Where the pieces do not divide among the threads, the last one is copied again.
@@ -98,7 +98,7 @@ static void copy_rows(const Attention *a, Copies *copies, const Matrix *from, Ar
     Val row = k_over(k, number, width), piece = k_modulo(k, number, width), source = k_add(k, first, row);
     if (!dim_proves_multiple(limit, rows)) source = k_binary(k, KIR_MIN, source, gen_size(gen, dim_plus(limit, -1)));
     Val index = k_add(k, k_add(k, start, k_mul(k, source, gen_size(gen, from->row_stride))), k_times(k, piece, UNIT));
-    copies_add(copies, k_times(k, place(a, to, row, piece), PIECE_BYTES), gen_element(gen, from->buffer, index), 0);
+    copies_add(copies, k_times(k, place(a, to, row, piece), VECTOR_BYTES), gen_element(gen, from->buffer, index), 0);
   }
 }
 
@@ -164,7 +164,7 @@ static void load_scores(const Attention *a, Val first_key, Val *values) {
   for (int column = 0; column < s->block_keys / a->team; column++) {
     Val run = teams_run(&a->teams, column / RUN),
         key = k_plus(k, k_add(k, first_key, k_times(k, run, RUN)), column % RUN);
-    if (column % RUN == 0) words = k_load(k, address(a, a->scores, a->teams.query, run), PIECE_BYTES, 0);
+    if (column % RUN == 0) words = k_load(k, address(a, a->scores, a->teams.query, run), VECTOR_BYTES, 0);
     if (s->bias && column % s->bias_lanes == 0) {
       Point point = bias_point(a, first_key, column);
       bias = evaluator_value(s->bias, &point, s->step->attention.bias);
@@ -258,7 +258,7 @@ static Share take_share(const Attention *a) {
   }
   k_do(k, KIR_BARRIER);
   for (int turn = 0; turn < teams_turns(&a->teams); turn++) {
-    Val words = k_load(k, address(a, a->outputs, a->teams.query, teams_run(&a->teams, turn)), PIECE_BYTES,
+    Val words = k_load(k, address(a, a->outputs, a->teams.query, teams_run(&a->teams, turn)), VECTOR_BYTES,
                        teams_has_run(&a->teams, turn));
     for (int i = 0; i < RUN; i++) share.values[turn * RUN + i] = element_unpack(k, DT_F32, words, i);
   }
@@ -296,7 +296,7 @@ void generate_subgroup_attention(Scores scores) {
   a.teams = teams_create(s);
   if (a.teams.parts > 1 && attention_keys_grow(s))
     a.is_split = k_binary(k, KIR_LT, k_int(k, LONG_KEYS), gen_size(gen, s->step->attention.keys));
-  k_shared(k, a.pieces * PIECE_BYTES, PIECE_BYTES);
+  k_shared(k, a.pieces * VECTOR_BYTES, VECTOR_BYTES);
   Val subgroup = k_over(k, k_thread(k), gen->target->subgroup_size);
   a.row = k_times(k, k_over(k, subgroup, a.across), unit.rows);
   a.column = k_modulo(k, subgroup, a.across);

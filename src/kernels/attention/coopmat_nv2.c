@@ -119,7 +119,7 @@ static void leave(const Teams *teams, int matrix, int first, int columns) {
 }
 
 static void merge_parts(const Attention *a, const Teams *teams) {
-  k_shared(a->s.k, PIECE_BYTES, PIECE_BYTES);
+  k_shared(a->s.k, VECTOR_BYTES, VECTOR_BYTES);
   leave(teams, a->outputs, 0, a->s.width);
   leave(teams, a->maxima, a->s.width, 1);
   leave(teams, a->totals, a->s.width + 1, 1);

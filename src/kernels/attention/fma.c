@@ -37,7 +37,7 @@ static bool try_blocks(Attention *a, int teams, int rows) {
   a->weights = a->kv + s->block_keys * MAX(key_pitch(a), s->width / RUN);
   a->meeting = a->weights + s->block_queries * s->block_keys / RUN;
   a->pieces = a->meeting + threads_of(a);
-  return a->pieces * PIECE_BYTES <= s->gen->target->group_shared_bytes;
+  return a->pieces * VECTOR_BYTES <= s->gen->target->group_shared_bytes;
 }
 
 // Larger blocks read less for each product, as long as enough of them remain to fill the card.
@@ -52,10 +52,10 @@ static void choose_blocks(Attention *a) {
   CHECK(false);
 }
 
-static KirAddress piece_at(Val piece) { return (KirAddress){KIR_SHARED, piece, PIECE_BYTES, 0}; }
+static KirAddress piece_at(Val piece) { return (KirAddress){KIR_SHARED, piece, VECTOR_BYTES, 0}; }
 
 static void load_run(KirBuilder *k, Val piece, Val *values) {
-  Val words = k_load(k, piece_at(piece), PIECE_BYTES, 0);
+  Val words = k_load(k, piece_at(piece), VECTOR_BYTES, 0);
   for (int i = 0; i < RUN; i++) values[i] = element_unpack(k, DT_F32, words, i);
 }
 
@@ -69,7 +69,7 @@ static Block fetch(const Attention *a, const Matrix *from, Val first) {
   const Scores *s = &a->s;
   KirBuilder *k = s->k;
   bool is_query = from == &s->step->attention.q, is_key = from == &s->step->attention.k;
-  int unit = PIECE_BYTES / dtype_size(s->type), width = is_query || is_key ? s->depth : s->width;
+  int unit = VECTOR_BYTES / dtype_size(s->type), width = is_query || is_key ? s->depth : s->width;
   int rows = is_query ? s->block_queries : s->block_keys, count = rows * width / unit;
   Val last = gen_size(s->gen, dim_plus(is_query ? s->step->body.axes[2].extent : s->step->attention.keys, -1));
   Block block = {.pitch = is_key ? key_pitch(a) : width / RUN};
@@ -80,7 +80,7 @@ static Block fetch(const Attention *a, const Matrix *from, Val first) {
     Val source = k_mul(k, k_binary(k, KIR_MIN, k_add(k, first, row), last), gen_size(s->gen, from->row_stride));
     Val index = k_add(k, k_add(k, scores_head_offset(s, from->offset), source), column);
     CHECK(block.count < MOST_HELD);
-    block.words[block.count] = k_load(k, gen_element(s->gen, from->buffer, index), PIECE_BYTES, 0);
+    block.words[block.count] = k_load(k, gen_element(s->gen, from->buffer, index), VECTOR_BYTES, 0);
     Val place = k_add(k, k_times(k, is_key ? staged_key(k, row) : row, block.pitch), k_over(k, column, RUN));
     block.places[block.count] = k_plus(k, place, is_query ? 0 : a->kv);
   }
@@ -90,7 +90,7 @@ static Block fetch(const Attention *a, const Matrix *from, Val first) {
 static void stage(const Attention *a, const Block *block) {
   KirBuilder *k = a->s.k;
   for (int piece = 0; piece < block->count; piece++) {
-    for (int first = 0; first < PIECE_BYTES / dtype_size(a->s.type); first += RUN) {
+    for (int first = 0; first < VECTOR_BYTES / dtype_size(a->s.type); first += RUN) {
       Val values[RUN];
       for (int i = 0; i < RUN; i++) values[i] = element_unpack(k, a->s.type, block->words[piece], first + i);
       elements_store(k, DT_F32, piece_at(k_plus(k, block->places[piece], first / RUN)), RUN, values, 0);
@@ -306,7 +306,7 @@ void generate_plain_attention(Scores scores) {
   KirBuilder *k = scores_begin_blocks(s, "fma", threads_of(&a), RUN);
   a.merging = teams_create(s);
   s->epilogue = evaluator_create(s->gen, &s->step->body, RUN);
-  k_shared(k, a.pieces * PIECE_BYTES, PIECE_BYTES);
+  k_shared(k, a.pieces * VECTOR_BYTES, VECTOR_BYTES);
   a.first_row = k_times(k, k_over(k, k_thread(k), TEAM), s->rows);
   a.member = k_modulo(k, k_thread(k), TEAM);
   s->scores = k_variables(k, KIR_F32, s->rows * s->keys);

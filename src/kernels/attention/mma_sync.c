@@ -32,7 +32,7 @@ static void copy_rows(Attention *a, const Matrix *matrix, Val first, int rows, i
     if (is_partial && !gen->target->has_async_copy) copies_commit(&a->copies);
     if (is_partial) k_if(k, k_with(k, KIR_LT, row, rows));
     Val index = k_add(k, k_add(k, start, k_mul(k, source_row, stride)), k_times(k, piece, 8));
-    Val byte = k_add(k, to, k_add(k, k_times(k, row, attention_pitch(padded)), k_times(k, piece, PIECE_BYTES)));
+    Val byte = k_add(k, to, k_add(k, k_times(k, row, attention_pitch(padded)), k_times(k, piece, VECTOR_BYTES)));
     Val inside = gen_below(gen, source_row, limit, a->s.may_pass_end ? 0 : rows);
     if (elements < padded) inside = k_both(k, inside, k_with(k, KIR_LT, piece, elements / 8));
     copies_add(&a->copies, byte, gen_element(gen, matrix->buffer, index), inside);
@@ -59,7 +59,7 @@ static void copy_block(Attention *a, Val turn) {
 }
 
 static Val tile_byte(KirBuilder *k, Val row, int elements, Val piece) {
-  return k_add(k, k_times(k, row, attention_pitch(elements)), k_times(k, piece, PIECE_BYTES));
+  return k_add(k, k_times(k, row, attention_pitch(elements)), k_times(k, piece, VECTOR_BYTES));
 }
 
 static Val load_queries(const Attention *a, int step, int fragment) {
@@ -156,13 +156,13 @@ static KirAddress board_at(const Attention *a, const Board *board, Val part, Val
   KirAddress address = board->address;
   address.index = k_add(k, address.index,
                         k_add(k, k_times(k, part, board->part_stride), k_times(k, fragment, board->fragment_stride)));
-  address.scale = PIECE_BYTES;
+  address.scale = VECTOR_BYTES;
   return address;
 }
 
 static Partial board_read(const Attention *a, const Board *board, int part, Val fragment) {
   KirAddress address = board_at(a, board, k_int(a->k, part), fragment);
-  Val words = (address.buffer == KIR_SHARED ? k_load : k_load_coherent)(a->k, address, PIECE_BYTES, 0);
+  Val words = (address.buffer == KIR_SHARED ? k_load : k_load_coherent)(a->k, address, VECTOR_BYTES, 0);
   Partial partial;
   for (int i = 0; i < 4; i++) partial.at[i] = element_unpack(a->k, DT_F32, words, i);
   return partial;
@@ -214,7 +214,7 @@ static void finish_merged(const Attention *a, int first_row, Dim tiles) {
   const Scores *s = &a->s;
   int fragments = s->width / 8, twins = a->t.query_parts * SUBGROUP;
   Val twin = k_add(k, k_times(k, a->query_part, SUBGROUP), a->lane);
-  Board near = {{KIR_SHARED, twin, 0, PIECE_BYTES}, a->t.key_parts, twins, a->threads, {{0}}};
+  Board near = {{KIR_SHARED, twin, 0, VECTOR_BYTES}, a->t.key_parts, twins, a->threads, {{0}}};
   k_do(k, KIR_BARRIER);
   for (int fragment = 0; fragment <= fragments; fragment++) {
     Val values[4];
@@ -235,7 +235,7 @@ static void finish_merged(const Attention *a, int first_row, Dim tiles) {
 
   if (!is_settled) k_else(k);
   int tile_partials = (fragments + 1) * a->t.key_groups * twins;
-  gen_reserve_meeting(s->gen, tiles, (int64_t)tile_partials * PIECE_BYTES);
+  gen_reserve_meeting(s->gen, tiles, (int64_t)tile_partials * VECTOR_BYTES);
   KirAddress scratch = gen_own_word(s->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, k_group(k, 0), tile_partials), twin));
   Board far = {scratch, a->t.key_groups, twins, a->t.key_groups * twins, {{0}}};
   merge(a, first_row, &near, &far);
@@ -282,7 +282,7 @@ static void begin_kernel(Attention *a) {
   const char *name =
       arena_printf(s->gen->arena, "attention_mma_%dx%d_w%d", s->block_queries, s->block_keys, a->threads / SUBGROUP);
   a->k = gen_begin(s->gen, name, a->threads);
-  k_shared(a->k, t->shared_bytes, PIECE_BYTES);
+  k_shared(a->k, t->shared_bytes, VECTOR_BYTES);
   scores_declare(s);
 }
 

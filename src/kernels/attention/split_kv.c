@@ -10,7 +10,8 @@ int64_t attention_tile_count(const Scores *s, int block_queries) {
 }
 
 bool attention_keys_grow(const Scores *s) {
-  return s->gen->plan->grows && dim_hint(s->step->body.axes[2].extent) <= 16 && !dim_is_const(s->step->attention.keys);
+  return s->gen->plan->sizes_change_each_run && dim_hint(s->step->body.axes[2].extent) <= 16 &&
+         !dim_is_const(s->step->attention.keys);
 }
 
 static int choose_parts(const Teams *teams) {
@@ -100,7 +101,7 @@ static Share sum_of_parts(const Teams *teams) {
   }
   for (int i = 0; i < teams->parts * turns; i++) {
     KirAddress from = place_in_part(teams, k_int(k, i / turns), teams->query, run_column(teams, i % turns));
-    runs[i] = k_load_coherent(k, from, PIECE_BYTES, teams_has_run(teams, i % turns));
+    runs[i] = k_load_coherent(k, from, VECTOR_BYTES, teams_has_run(teams, i % turns));
   }
   for (int part = 0; part < teams->parts; part++) {
     Val factor = scores_weight(s, element_unpack(k, DT_F32, statistics[part], 0), all.maximum);

@@ -180,7 +180,7 @@ static void start_scores(const Attention *a, const Tile *tile, Val turn) {
              OPERANDS(k_integer(k, KIR_BOOL, done > 0),
                       k_plus(k, stage_of(a, &a->keys, turn), panel * a->keys.rows + along),
                       k_plus(k, queries, panel * a->q.rows + along)),
-             IMMEDIATES(a->s.scores, a->s.type, a->s.keys, 0, PIECE_BYTES));
+             IMMEDIATES(a->s.scores, a->s.type, a->s.keys, 0, VECTOR_BYTES));
   }
   k_do(k, KIR_WGMMA_COMMIT);
 }

@@ -62,7 +62,7 @@ int body_natural_lanes(const Body *body) {
     if (expr->kind == EXPR_LOAD && dim_uses(expr->index, last_axis(body).variable))
       narrowest = MIN(narrowest, dtype_size(expr->buffer->type));
   }
-  return body_lanes(body, MIN(PIECE_BYTES / narrowest, MAX_LANES));
+  return body_lanes(body, MIN(VECTOR_BYTES / narrowest, MAX_LANES));
 }
 
 static void depend(Dependence *into, Dependence more) {
@@ -110,7 +110,7 @@ static void analyse(Evaluator *e, const Expr *expr) {
     if (e->cross_axis >= 0 && e->facts[expr->mask->id].dependence.axes >> e->cross_axis & 1U)
       facts->index.cross_run = 1;
   }
-  if (expr->kind == EXPR_RESULT) facts->dependence = (Dependence){~0U, true, true, true};
+  if (expr->kind == EXPR_ACCUMULATOR) facts->dependence = (Dependence){~0U, true, true, true};
   if (expr->kind == EXPR_LOAD && expr->buffer->kind != BUFFER_WEIGHT) facts->dependence.on_data = true;
   if (expr->kind == EXPR_REDUCE) {
     bool lanes_are_summed = e->body->row_axes >> (e->body->axis_count - 1) & 1U;
@@ -143,7 +143,7 @@ static bool makes_whole_numbers(const Body *body) {
 // Likewise where an integer product is rounded to 8 bits again, but for the quick tanh, which would move levels.
 static bool may_relax(const Gen *gen, const Body *body) {
   bool has_product = gen->step->kind == STEP_MATMUL || gen->step->kind == STEP_CONV;
-  if (has_product && gen->step->product.b.buffer->type == DT_I8)
+  if (has_product && gen->step->gemm.b.buffer->type == DT_I8)
     return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type) &&
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
   bool has_halves = gen->target->matrix_depth || gen->target->is_portable;
@@ -235,11 +235,11 @@ static const Loaded *find_loaded(const Evaluator *e, Loaded wanted) {
 static Val load(Evaluator *e, const Expr *expr, int lane) {
   const LaneIndex *at = &e->facts[expr->id].index;
   DType type = expr->buffer->type;
-  int run = MIN(at->run, PIECE_BYTES / dtype_size(type)), first = lane / run * run;
+  int run = MIN(at->run, VECTOR_BYTES / dtype_size(type)), first = lane / run * run;
   Val mask = access_mask(e, expr, first);
   int position = lane - first;
   if (at->cross_run > 1) {
-    run = MIN(at->cross_run, PIECE_BYTES / dtype_size(type));
+    run = MIN(at->cross_run, VECTOR_BYTES / dtype_size(type));
     position = e->point->crossing % run;
   }
   Val index = index_at(e, dim_plus(at->index, at->cross_run > 1 ? -position : 0), first);
@@ -330,7 +330,7 @@ static Val compute(Evaluator *e, const Expr *expr, int lane) {
   case EXPR_LOAD: return load(e, expr, lane);
   case EXPR_MAP: return map(e, expr, lane);
   case EXPR_REDUCE: CHECK(facts->is_reduced); return facts->reduced.at[lane];
-  case EXPR_RESULT: return e->point->result.at[lane];
+  case EXPR_ACCUMULATOR: return e->point->result.at[lane];
   default: return bind(e, expr, lane);
   }
 }
@@ -378,8 +378,8 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
     values.at[lane] = saturates ? unclamped_level(e, &rule, lane, false) : value_of(e, store->value, lane);
   LaneIndex at = analyse_index(e, store->index);
   DType type = store->buffer->type;
-  int run = MIN(at.run, PIECE_BYTES / dtype_size(type));
-  mask = k_both(e->gen->k, inside_mask(e, store->once_a_row ? ~e->body->row_axes : ~0U), mask);
+  int run = MIN(at.run, VECTOR_BYTES / dtype_size(type));
+  mask = k_both(e->gen->k, inside_mask(e, store->once_per_row ? ~e->body->row_axes : ~0U), mask);
   // Lanes that share an index keep the last value, as a scatter must.
   for (int lane = at.dependence.on_lane ? 0 : e->lanes - 1; lane < e->lanes; lane += run) {
     Val index = index_at(e, at.index, lane);

@@ -13,7 +13,7 @@ typedef struct Lanes {
 typedef struct Point {
   Val at[2 * MAX_RANK];     // along the last axis it counts vectors
   Val inside[2 * MAX_RANK]; // masks: whether that coordinate is in range
-  Lanes result;             // for EXPR_RESULT
+  Lanes result;             // for EXPR_ACCUMULATOR
   int crossing;             // the lane along a cross axis, where `at` counts vectors too
 } Point;
 

@@ -5,7 +5,7 @@
 #include "kernels/kernels.h"
 #include "kir/builder.h"
 
-enum { SUBGROUP = 32, PIECE_BYTES = 16, LINE_BYTES = 128, TYPICAL_OPEN_SIZE = 256 };
+enum { SUBGROUP = 32, LINE_BYTES = 128, TYPICAL_OPEN_SIZE = 256 };
 
 typedef struct Gen {
   Arena *arena; // lasts for this kernel only

@@ -30,7 +30,7 @@ static int registers(const Scores *s, const AttentionTiling *t) {
 static void lay_out(const Scores *s, AttentionTiling *t) {
   t->stage_bytes = block_keys(t) * (attention_pitch(s->depth) + attention_pitch(s->width));
   t->query_tile = (t->stages - t->holds_queries) * t->stage_bytes;
-  int merge_bytes = t->key_parts > 1 ? (subgroups(t) * SUBGROUP * (s->width / 8 + 1) + 1) * PIECE_BYTES : 0;
+  int merge_bytes = t->key_parts > 1 ? (subgroups(t) * SUBGROUP * (s->width / 8 + 1) + 1) * VECTOR_BYTES : 0;
   int query_end = t->query_tile + block_queries(t) * attention_pitch(s->depth);
   t->shared_bytes = MAX(MAX(t->stages * t->stage_bytes, query_end), merge_bytes);
 }

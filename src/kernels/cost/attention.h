@@ -16,7 +16,7 @@ typedef struct AttentionTiling {
 } AttentionTiling;
 
 // One spare piece a row keeps the rows of a fragment on different banks.
-static inline int attention_pitch(int elements) { return elements * 2 + PIECE_BYTES; }
+static inline int attention_pitch(int elements) { return elements * 2 + VECTOR_BYTES; }
 
 AttentionTiling attention_tiling_choose(const Scores *scores);
 

@@ -48,7 +48,7 @@ static double copy_time(const Load *load) {
   bool is_conv = product->step->kind == STEP_CONV;
   double a_rows = (double)MIN(t->rows, round_up(product->typical_rows, 8)) * (is_conv ? 1.14 : 1);
   // The copy engine is slow to fill a box with zeros.
-  Dim run = is_conv ? product->step->product.image.channels : product->depth;
+  Dim run = is_conv ? product->step->gemm.image.channels : product->depth;
   if (t->loop == LOOP_WARPGROUP && dim_hint(run) % product->slab_depth) a_rows *= 1.89;
   double early = target->has_dependent_launch ? 0.34 * MIN(t->stages, load->slabs) / load->rounds : 0;
   double rate = MIN(t->loop == LOOP_WARPGROUP ? UNIT_RATE : SHARED_RATE,

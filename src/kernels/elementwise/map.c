@@ -37,7 +37,7 @@ static int find_cross_axis(const Body *body, int *element_bytes) {
 // its stores fill whole sectors.
 static void deal_patches(MapWork *work, int element_bytes) {
   const Body *body = work->body;
-  work->cross_lanes = MIN(PIECE_BYTES / element_bytes, MAX_LANES);
+  work->cross_lanes = MIN(VECTOR_BYTES / element_bytes, MAX_LANES);
   while (!dim_proves_multiple(body->axes[work->cross_axis].extent, work->cross_lanes)) work->cross_lanes /= 2;
   space_coarsen(&work->space, body->axis_count - 1, PATCH_WIDTH);
   space_coarsen(&work->space, work->cross_axis, (int64_t)PATCH_HEIGHT * work->cross_lanes);
@@ -160,7 +160,7 @@ static bool rereads_much(const MapWork *work) {
 // Steps that run together each take a range of the groups.
 void generate_map(Gen *gen) {
   Step *const *steps = gen->plan->steps.items + gen->launch.step;
-  int count = 1 + gen->step->companions;
+  int count = 1 + gen->step->bundled_steps;
   KirBuilder *k = gen_begin(gen, gen->step->kind == STEP_SCATTER ? "scatter" : count > 1 ? "maps" : "map", THREADS);
   Dim groups = dim_const(0);
   for (int i = 0; i < count; i++) {

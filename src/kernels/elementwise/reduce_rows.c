@@ -188,7 +188,7 @@ static void store_all(Rows *rows) {
   for (int i = 0; i < rows->body->stores.count; i++) {
     const Store *store = &rows->body->stores.items[i];
     Point first = chunk_point(rows, rows->member, 0);
-    if (store->once_a_row)
+    if (store->once_per_row)
       evaluator_store(rows->evaluator, &first, store, k_with(rows->gen->k, KIR_EQ, rows->member, 0));
     else
       walk_row(rows, store_point, store);
@@ -224,7 +224,7 @@ Rows *prologue_prepare(Gen *gen) {
   rows.threads = rows.team = kir_kernel(gen->k)->threads;
   gen->shared_buffer = body->stores.items[0].buffer;
   gen->shared_buffer_byte = k_shared(
-      gen->k, (int)dim_specialize(gen->shared_buffer->count) * dtype_size(gen->shared_buffer->type), PIECE_BYTES);
+      gen->k, (int)dim_specialize(gen->shared_buffer->count) * dtype_size(gen->shared_buffer->type), VECTOR_BYTES);
   prepare(&rows, k_int(gen->k, 0), 1);
   return arena_copy(gen->arena, &rows, sizeof rows);
 }

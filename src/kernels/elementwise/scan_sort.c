@@ -25,31 +25,32 @@ static Val scan_team(KirBuilder *k, MapOp op, DType type, Val value, int team) {
 // A group takes many lines, each with a team of threads.
 static void scan_short_lines(Gen *gen, int team) {
   const Step *step = gen->step;
-  DType type = step->line.source->type;
+  DType type = step->rowwise.source->type;
   KirBuilder *k = gen_begin(gen, "scan_short", SHORT_SCAN_THREADS);
   int lines = SHORT_SCAN_THREADS / team;
-  gen_grid(gen, dim_ceil_div(step->line.rows, dim_const(lines)), dim_const(1), dim_const(1));
+  gen_grid(gen, dim_ceil_div(step->rowwise.rows, dim_const(lines)), dim_const(1), dim_const(1));
   Val line = k_add(k, k_times(k, k_group(k, 0), lines), k_over(k, k_thread(k), team));
-  Val position = k_modulo(k, k_thread(k), team), length = gen_size(gen, step->line.length);
-  Val inside = k_both(k, gen_below(gen, line, step->line.rows, lines), k_binary(k, KIR_LT, position, length));
+  Val position = k_modulo(k, k_thread(k), team), length = gen_size(gen, step->rowwise.length);
+  Val inside = k_both(k, gen_below(gen, line, step->rowwise.rows, lines), k_binary(k, KIR_LT, position, length));
   Val index = k_add(k, k_mul(k, line, length), position);
   gen_await_inputs(gen);
-  Val value = element_load(k, type, gen_element(gen, step->line.source, index), inside);
-  value = scan_team(k, step->line.op, type, value, team);
-  elements_store(k, step->line.result->type, gen_element_to_write(gen, step->line.result, index), 1, &value, inside);
+  Val value = element_load(k, type, gen_element(gen, step->rowwise.source, index), inside);
+  value = scan_team(k, step->rowwise.op, type, value, team);
+  elements_store(k, step->rowwise.result->type, gen_element_to_write(gen, step->rowwise.result, index), 1, &value,
+                 inside);
 }
 
 // A group takes a line, a chunk at a time, and carries the total from chunk to chunk.
 static void scan_long_lines(Gen *gen) {
   const Step *step = gen->step;
-  DType type = step->line.source->type, held = register_dtype(type);
-  MapOp op = step->line.op;
-  int threads = dim_hint(step->line.length) > LONG_SCAN ? gen_most_threads(gen, LONG_SCAN_THREADS) : SUBGROUP;
+  DType type = step->rowwise.source->type, held = register_dtype(type);
+  MapOp op = step->rowwise.op;
+  int threads = dim_hint(step->rowwise.length) > LONG_SCAN ? gen_most_threads(gen, LONG_SCAN_THREADS) : SUBGROUP;
   int subgroups = threads / SUBGROUP;
   KirBuilder *k = gen_begin(gen, "scan", threads);
-  gen_grid(gen, step->line.rows, dim_const(1), dim_const(1));
+  gen_grid(gen, step->rowwise.rows, dim_const(1), dim_const(1));
   int totals = k_shared(k, subgroups * 8, 8);
-  Val length = gen_size(gen, step->line.length), thread = k_thread(k), subgroup = k_over(k, thread, SUBGROUP);
+  Val length = gen_size(gen, step->rowwise.length), thread = k_thread(k), subgroup = k_over(k, thread, SUBGROUP);
   Val identity = element_literal(k, type, map_op_identity(op, type));
   Var carry = k_variables(k, register_type(type), 1);
   k_set(k, carry, identity);
@@ -57,7 +58,7 @@ static void scan_long_lines(Gen *gen) {
 
   Val position = k_add(k, k_for(k, k_int(k, 0), length, k_int(k, threads)), thread);
   Val inside = k_binary(k, KIR_LT, position, length), index = k_add(k, k_mul(k, k_group(k, 0), length), position);
-  Val value = element_load(k, type, gen_element(gen, step->line.source, index), inside);
+  Val value = element_load(k, type, gen_element(gen, step->rowwise.source, index), inside);
   value = scan_team(k, op, type, k_select(k, inside, value, identity), SUBGROUP);
   elements_store(k, held, (KirAddress){KIR_SHARED, subgroup, 8, totals}, 1, &value,
                  k_with(k, KIR_EQ, k_modulo(k, thread, SUBGROUP), SUBGROUP - 1));
@@ -69,16 +70,17 @@ static void scan_long_lines(Gen *gen) {
   }
   k_set(k, carry, total);
   value = element_combine(k, op, type, before, value);
-  elements_store(k, step->line.result->type, gen_element_to_write(gen, step->line.result, index), 1, &value, inside);
+  elements_store(k, step->rowwise.result->type, gen_element_to_write(gen, step->rowwise.result, index), 1, &value,
+                 inside);
   k_do(k, KIR_BARRIER);
   k_end(k);
 }
 
 void generate_scan(Gen *gen) {
-  Dim length = gen->step->line.length;
+  Dim length = gen->step->rowwise.length;
   int team = 2;
   while (team < dim_hint(length) && team <= SUBGROUP) team *= 2;
-  bool has_many = dim_hint(gen->step->line.rows) >= MANY_LINES;
+  bool has_many = dim_hint(gen->step->rowwise.rows) >= MANY_LINES;
   if (team <= SUBGROUP && has_many && dim_decide_le(length, dim_const(team)))
     scan_short_lines(gen, team);
   else
@@ -98,8 +100,8 @@ typedef struct Ranked {
 
 static Val is_ahead(Gen *gen, const Ranked *own, Val rival, Val inside) {
   KirBuilder *k = gen->k;
-  const Buffer *source = gen->step->line.source;
-  bool descending = gen->step->line.sort.descending;
+  const Buffer *source = gen->step->rowwise.source;
+  bool descending = gen->step->rowwise.sort.descending;
   Val other = element_load(k, source->type, gen_element(gen, source, k_add(k, own->line, rival)), inside);
   Val low = descending ? own->value : other, high = descending ? other : own->value;
   Val is_no_later = k_unary(k, KIR_NOT, comes_before(k, source->type, high, low));
@@ -110,11 +112,11 @@ static Val is_ahead(Gen *gen, const Ranked *own, Val rival, Val inside) {
 // Bisects SORT_UNROLL runs side by side, so that their loads overlap.
 static Val count_ahead(Gen *gen, const Ranked *own, Val first) {
   KirBuilder *k = gen->k;
-  int run = gen->step->line.sort.run;
+  int run = gen->step->rowwise.sort.run;
   Val inside[SORT_UNROLL], ends[SORT_UNROLL], count = k_int(k, 0);
   for (int i = 0; i < SORT_UNROLL; i++) {
     ends[i] = k_plus(k, first, i * run);
-    inside[i] = gen_below(gen, ends[i], gen->step->line.length, (int64_t)SORT_UNROLL * run);
+    inside[i] = gen_below(gen, ends[i], gen->step->rowwise.length, (int64_t)SORT_UNROLL * run);
   }
   for (int open = run; open; open /= 2) {
     int stride = MAX(open / 2, 1);
@@ -130,22 +132,23 @@ static Val count_ahead(Gen *gen, const Ranked *own, Val first) {
 // Each element counts those that come before it, in every run of its line.
 void generate_sort(Gen *gen) {
   const Step *step = gen->step;
-  DType type = step->line.source->type;
+  DType type = step->rowwise.source->type;
   KirBuilder *k = gen_begin(gen, "sort", SORT_THREADS);
-  Dim count = dim_mul(step->line.rows, step->line.length);
+  Dim count = dim_mul(step->rowwise.rows, step->rowwise.length);
   gen_grid(gen, dim_ceil_div(count, dim_const(SORT_THREADS)), dim_const(1), dim_const(1));
-  Val index = k_add(k, k_times(k, k_group(k, 0), SORT_THREADS), k_thread(k)), length = gen_size(gen, step->line.length);
+  Val index = k_add(k, k_times(k, k_group(k, 0), SORT_THREADS), k_thread(k)),
+      length = gen_size(gen, step->rowwise.length);
   Val position = k_binary(k, KIR_UREM, index, length), line = k_sub(k, index, position);
   gen_await_inputs(gen);
 
   k_if(k, gen_below(gen, index, count, 0));
-  Ranked own = {line, position, element_load(k, type, gen_element(gen, step->line.source, index), 0)};
+  Ranked own = {line, position, element_load(k, type, gen_element(gen, step->rowwise.source, index), 0)};
   Var rank = k_variables(k, KIR_I32, 1);
   k_set(k, rank, k_int(k, 0));
-  Val ahead = count_ahead(gen, &own, k_for(k, k_int(k, 0), length, k_int(k, SORT_UNROLL * step->line.sort.run)));
+  Val ahead = count_ahead(gen, &own, k_for(k, k_int(k, 0), length, k_int(k, SORT_UNROLL * step->rowwise.sort.run)));
   k_set(k, rank, k_add(k, k_get(k, rank), ahead));
   k_end(k);
   Val wide = k_convert(k, KIR_CONVERT, KIR_I64, position), place = k_add(k, line, k_get(k, rank));
-  elements_store(k, DT_I64, gen_element_to_write(gen, step->line.result, place), 1, &wide, 0);
+  elements_store(k, DT_I64, gen_element_to_write(gen, step->rowwise.result, place), 1, &wide, 0);
   k_end(k);
 }

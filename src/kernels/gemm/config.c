@@ -93,7 +93,7 @@ static void consider_staged(Search *search) {
   for (int i = 0; i < COUNT_OF(shapes); i++) {
     Tiling tiling = {LOOP_STAGED, shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], shapes[i][4], .split = 1};
     int sums = tiling.rows * tiling.columns / (tiling.down * tiling.across * SUBGROUP);
-    if (search->product->step->product.b.packing.interleave)
+    if (search->product->step->gemm.b.quant.interleave)
       tiling.packed_bytes = packed_slab_bytes(search->product, tiling.columns);
     if (tiling_threads(&tiling) > search->target->max_threads) continue;
     if (sums <= 64 || (search->product->uses_matrices && search->target->has_async_copy))

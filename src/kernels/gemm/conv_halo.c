@@ -37,18 +37,18 @@ static Val piece_byte(const PatchLoop *l, Val line, Val x, Val piece) {
   KirBuilder *k = l->k;
   int pieces = l->patch.pieces;
   piece = k_binary(k, KIR_XOR, piece, k_modulo(k, k_over(k, x, SLAB_PIECES / pieces), pieces));
-  return k_times(k, k_add(k, k_times(k, line, pieces), piece), PIECE_BYTES);
+  return k_times(k, k_add(k, k_times(k, line, pieces), piece), VECTOR_BYTES);
 }
 
 static Val lines_further(const PatchLoop *l, Val byte, int lines) {
-  return k_plus(l->k, byte, (int64_t)lines * l->patch.pieces * PIECE_BYTES);
+  return k_plus(l->k, byte, (int64_t)lines * l->patch.pieces * VECTOR_BYTES);
 }
 
 static void find_pixels(PatchLoop *l) {
   Gen *gen = l->gen;
   KirBuilder *k = l->k;
-  const Image *image = &l->product->step->product.image;
-  const int *pad = l->product->step->product.window.pad;
+  const Image *image = &l->product->step->gemm.image;
+  const int *pad = l->product->step->gemm.window.pad;
   Val start = k_add(k, product_offset(l->product, &l->tile, image->offset),
                     k_mul(k, l->tile.batch, gen_size(gen, image->channels)));
   start = k_add(k, start, k_mul(k, l->image, gen_size(gen, image->batch_stride)));
@@ -70,9 +70,9 @@ static void find_weights(PatchLoop *l) {
   Gen *gen = l->gen;
   KirBuilder *k = l->k;
   const Product *product = l->product;
-  const Matrix *b = &product->step->product.b;
+  const Matrix *b = &product->step->gemm.b;
   int columns = product->tiling.columns, count = l->patch.taps * columns;
-  int64_t channels = product->step->product.image.channels.constant;
+  int64_t channels = product->step->gemm.image.channels.constant;
   Val first_byte = k_plus(k, piece_byte(l, l->line, l->line, l->piece), l->patch.weights_byte);
   for (int first = 0; first < count; first += l->line_step) {
     Val line = k_plus(k, l->line, first % columns);
@@ -94,8 +94,7 @@ static void copy_chunk(PatchLoop *l, const Sources *sources, Val chunk) {
   KirBuilder *k = l->k;
   int unit = l->product->unit;
   Val channel = k_times(k, k_add(k, k_times(k, chunk, l->patch.pieces), l->piece), unit);
-  Val has_channel =
-      gen_below(l->gen, channel, l->product->step->product.image.channels, (int64_t)l->patch.pieces * unit);
+  Val has_channel = gen_below(l->gen, channel, l->product->step->gemm.image.channels, (int64_t)l->patch.pieces * unit);
   for (const Source *source = sources->items; source < sources->items + sources->count; source++)
     copies_add_if(&l->copies, source->is_wanted, k_add(k, stage_of(l, chunk), source->byte),
                   gen_element(l->gen, source->buffer, k_add(k, channel, source->index)),
@@ -110,15 +109,15 @@ static void load_fragments(const PatchLoop *l, Val byte, int line, Val *words) {
 // One column of the window. From one of its taps to the next, the fragments move down the patch, so most are at hand.
 static void multiply_taps(const PatchLoop *l, Val a_byte, Val b_byte, int tap_x) {
   const Step *step = l->product->step;
-  const int *dilation = step->product.window.dilation;
+  const int *dilation = step->gemm.window.dilation;
   int down = l->sums.down, pitch = l->patch.is_flat ? FRAGMENT_ROWS : l->patch.width;
   Val a[MAX_DOWN][4], b[2 * MAX_ACROSS];
-  for (int tap_y = 0; tap_y < step->product.window_height; tap_y++) {
+  for (int tap_y = 0; tap_y < step->gemm.window_height; tap_y++) {
     for (int i = 0; i < down; i++) {
       for (int word = 0; tap_y && i + dilation[0] < down && word < 4; word++) a[i][word] = a[i + dilation[0]][word];
       if (!tap_y || i + dilation[0] >= down) load_fragments(l, a_byte, (i + tap_y * dilation[0]) * pitch, a[i]);
     }
-    int first_line = (tap_y * step->product.window_width + tap_x) * l->product->tiling.columns;
+    int first_line = (tap_y * step->gemm.window_width + tap_x) * l->product->tiling.columns;
     for (int j = 0; j < l->sums.across; j += 2) load_fragments(l, b_byte, first_line + j * FRAGMENT_COLUMNS, &b[2 * j]);
     for (int j = 0; j < l->sums.across; j++)
       for (int i = 0; i < down; i++)
@@ -133,8 +132,8 @@ static void multiply_chunk(const PatchLoop *l, Val chunk) {
   Val column = k_add(k, k_times(k, k_over(k, l->lane, 16), 8), k_modulo(k, l->lane, 8));
   for (int piece = 0; piece < l->patch.pieces; piece += 2) {
     Val b_byte = piece_byte(l, column, column, k_plus(k, k_modulo(k, k_over(k, l->lane, 8), 2), piece));
-    for (int tap_x = 0; tap_x < l->product->step->product.window_width; tap_x++) {
-      Val x = k_plus(k, k_modulo(k, l->lane, 16), (int64_t)tap_x * l->product->step->product.window.dilation[1]);
+    for (int tap_x = 0; tap_x < l->product->step->gemm.window_width; tap_x++) {
+      Val x = k_plus(k, k_modulo(k, l->lane, 16), (int64_t)tap_x * l->product->step->gemm.window.dilation[1]);
       Val a_byte = piece_byte(l, k_add(k, first_pixel, x), x, k_plus(k, k_over(k, l->lane, 16), piece));
       multiply_taps(l, k_add(k, stage, a_byte), k_plus(k, k_add(k, stage, b_byte), l->patch.weights_byte), tap_x);
     }
@@ -144,7 +143,7 @@ static void multiply_chunk(const PatchLoop *l, Val chunk) {
 static void run_main_loop(PatchLoop *l) {
   KirBuilder *k = l->k;
   int chunks = (int)l->patch.chunks.constant, stages = l->product->tiling.stages, ahead = MAX(stages - 1, 1);
-  bool weights_are_early = l->product->step->product.b.buffer->kind == BUFFER_WEIGHT;
+  bool weights_are_early = l->product->step->gemm.b.buffer->kind == BUFFER_WEIGHT;
   if (weights_are_early) copy_chunk(l, &l->weights, k_int(k, 0));
   gen_await_inputs(l->gen);
   for (int i = 0; i < ahead; i++) {
@@ -169,7 +168,7 @@ static void run_main_loop(PatchLoop *l) {
 static void find_rows(PatchLoop *l) {
   Gen *gen = l->gen;
   KirBuilder *k = l->k;
-  Dim height = l->product->step->product.output_height, width = l->product->step->product.output_width;
+  Dim height = l->product->step->gemm.output_height, width = l->product->step->gemm.output_width;
   SumsRow *rows = NEW(gen->arena, SumsRow, 2 * l->sums.down);
   for (int i = 0; i < 2 * l->sums.down; i++) {
     Val fragment = k_plus(k, k_times(k, l->subgroup, l->sums.down), i / 2);

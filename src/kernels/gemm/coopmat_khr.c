@@ -3,7 +3,7 @@
 #include "kernels/gemm/mma_sync.h"
 #include "kernels/primitives/coopmat.h"
 
-enum { PITCH = PADDED_SLAB_BYTES / PIECE_BYTES, LOADS_IN_FLIGHT = 24, MOST_UNROLLED_ROUNDS = 12 };
+enum { PITCH = PADDED_SLAB_BYTES / VECTOR_BYTES, LOADS_IN_FLIGHT = 24, MOST_UNROLLED_ROUNDS = 12 };
 
 typedef struct Loop {
   const Product *product;
@@ -29,7 +29,7 @@ static int slab_bytes(const Tiling *t) { return (t->rows + t->columns) * PADDED_
 static int sum_pitch(const Tiling *t) { return t->columns / 4 + 2; }
 
 int subgroup_loop_shared_bytes(const Tiling *t) {
-  int whole = t->slices * t->rows * sum_pitch(t) * PIECE_BYTES;
+  int whole = t->slices * t->rows * sum_pitch(t) * VECTOR_BYTES;
   return MAX(t->stages * slab_bytes(t), t->slices > 1 || t->split > 1 || t->team ? whole : 0);
 }
 
@@ -74,7 +74,7 @@ static void load_b(const Loop *l, int matrix, Val first_piece, Val depth, int pl
 
 static void multiply_step(const Loop *l, Val step, int steps_a_slab) {
   KirBuilder *k = l->k;
-  Val slab = k_times(k, k_over(k, step, steps_a_slab), slab_bytes(l->tiling) / PIECE_BYTES);
+  Val slab = k_times(k, k_over(k, step, steps_a_slab), slab_bytes(l->tiling) / VECTOR_BYTES);
   Val depth =
       k_times(k, k_add(k, l->slice, k_times(k, k_modulo(k, step, steps_a_slab), l->tiling->slices)), l->unit.depth);
   Val corner =
@@ -190,7 +190,7 @@ static Lanes add_parts(const Loop *l, KirAddress address, int parts, int64_t par
   Sums adder = {.product = l->product, .piece = l->piece};
   Lanes total = {{0}};
   for (int i = 0; i < parts; i++, address.displacement += part_bytes)
-    sums_add_stored(&adder, &total, address, PIECE_BYTES);
+    sums_add_stored(&adder, &total, address, VECTOR_BYTES);
   return total;
 }
 
@@ -205,8 +205,8 @@ static Lanes add_slices(const Loop *l, int turn) {
   Val number = clamped_piece(l, turn);
   Val place =
       k_add(k, k_times(k, k_over(k, number, pieces), pitch), k_times(k, k_modulo(k, number, pieces), l->piece / 4));
-  return add_parts(l, (KirAddress){KIR_SHARED, place, PIECE_BYTES, 0}, l->tiling->slices,
-                   (int64_t)strip_rows(l) * pitch * PIECE_BYTES);
+  return add_parts(l, (KirAddress){KIR_SHARED, place, VECTOR_BYTES, 0}, l->tiling->slices,
+                   (int64_t)strip_rows(l) * pitch * VECTOR_BYTES);
 }
 
 // Opens a branch that only the last part to arrive takes.
@@ -217,7 +217,7 @@ static void join_parts(const Loop *l, Val part, Lanes *totals) {
   Val start = k_times(k, k_group(k, 0), split * words), own = k_add(k, start, k_times(k, part, words));
   for (int turn = 0; turn < turn_count(l); turn++) {
     KirAddress to = gen_own_word(l->gen, LAUNCH_SCRATCH, k_add(k, own, k_times(k, piece_number(l, turn), l->piece)));
-    for (int i = 0; i < l->piece; i += 4, to.displacement += PIECE_BYTES)
+    for (int i = 0; i < l->piece; i += 4, to.displacement += VECTOR_BYTES)
       elements_store(k, DT_F32, to, 4, &totals[turn].at[i], has_piece(l, turn));
   }
   k_if(k, gen_arrives_last(l->gen, k_group(k, 0), (int)split));
@@ -256,9 +256,9 @@ static void declare(Loop *l) {
   for (int i = 0; i < l->down * l->across; i++) matrix_fill(l->k, l->sums + i, 0);
   int bytes = subgroup_loop_shared_bytes(t);
   l->strip = l->down;
-  while (l->strip > 1 && (l->down % l->strip || t->slices * strip_rows(l) * sum_pitch(t) * PIECE_BYTES > bytes))
+  while (l->strip > 1 && (l->down % l->strip || t->slices * strip_rows(l) * sum_pitch(t) * VECTOR_BYTES > bytes))
     l->strip--;
-  k_shared(l->k, MAX(bytes, t->slices * strip_rows(l) * sum_pitch(t) * PIECE_BYTES), PIECE_BYTES);
+  k_shared(l->k, MAX(bytes, t->slices * strip_rows(l) * sum_pitch(t) * VECTOR_BYTES), VECTOR_BYTES);
   l->piece = strip_rows(l) * t->columns >= MAX_LANES * l->threads ? MAX_LANES : MAX_LANES / 2;
   l->lanes = body_lanes(&l->product->step->body, l->piece);
   l->epilogue = evaluator_create(l->gen, &l->product->step->body, l->lanes);
@@ -281,7 +281,7 @@ void generate_subgroup_loop(const Product *product) {
   l.loader = loader_create(product, &l.tile, l.threads, 2);
   l.loader.row_bytes = PADDED_SLAB_BYTES;
   l.loader.shared_byte =
-      k_times(k, k_add(k, k_times(k, k_over(k, k_thread(k), SLAB_PIECES), PITCH), l.loader.piece), PIECE_BYTES);
+      k_times(k, k_add(k, k_times(k, k_over(k, k_thread(k), SLAB_PIECES), PITCH), l.loader.piece), VECTOR_BYTES);
   l.loader.may_overrun = !dim_proves_multiple(product->depth, (int64_t)product->slab_depth * t->stages * t->split);
   gen_await_inputs(gen);
   run_main_loop(&l, part);

@@ -21,11 +21,11 @@ typedef struct GroupLoop {
 // Whether all rows lie at one stride. The driver reads a slice with more axes an element at a time.
 static bool is_flat(const Step *step) {
   if (step->kind != STEP_CONV) return true;
-  const Image *image = &step->product.image;
-  const ConvWindow *window = &step->product.window;
-  return step->product.window_height * step->product.window_width == 1 && window->stride[0] * window->stride[1] == 1 &&
-         !window->pad[0] && !window->pad[1] && dim_same(step->product.output_height, image->height) &&
-         dim_same(step->product.output_width, image->width) && !dim_is(image->width, 1) &&
+  const Image *image = &step->gemm.image;
+  const ConvWindow *window = &step->gemm.window;
+  return step->gemm.window_height * step->gemm.window_width == 1 && window->stride[0] * window->stride[1] == 1 &&
+         !window->pad[0] && !window->pad[1] && dim_same(step->gemm.output_height, image->height) &&
+         dim_same(step->gemm.output_width, image->width) && !dim_is(image->width, 1) &&
          dim_same(image->row_stride, dim_mul(image->width, image->pixel_stride)) &&
          (dim_is(image->batch, 1) || dim_same(image->batch_stride, dim_mul(image->height, image->row_stride)));
 }
@@ -52,8 +52,8 @@ static SliceAxis axis_of(const GroupLoop *l, Dim size, Dim stride, Val first, in
 
 static Slice a_slice(const GroupLoop *l, Val first) {
   const Product *product = l->product;
-  const Image *image = &l->step->product.image;
-  Matrix a = l->step->product.a;
+  const Image *image = &l->step->gemm.image;
+  Matrix a = l->step->gemm.a;
   if (l->step->kind == STEP_CONV) {
     Dim group_start = dim_mul(l->step->body.axes[0].variable, image->channels);
     a = (Matrix){image->buffer, dim_add(image->offset, group_start), .row_stride = image->pixel_stride};
@@ -66,7 +66,7 @@ static Slice a_slice(const GroupLoop *l, Val first) {
 
 static Slice b_slice(const GroupLoop *l, Val first) {
   const Product *product = l->product;
-  const Matrix *b = &l->step->product.b;
+  const Matrix *b = &l->step->gemm.b;
   Slice slice = {gen_element(l->gen, b->buffer, product_offset(product, &l->tile, b->offset)),
                  .flags = product->b_is_transposed ? 0 : KIR_SLICE_TRANSPOSED};
   slice.axes[!product->b_is_transposed] = axis_of(l, product->depth, b->row_stride, first, l->depth, &slice.flags);
@@ -77,16 +77,16 @@ static Slice b_slice(const GroupLoop *l, Val first) {
 
 static void decode_b(const GroupLoop *l, Slice slice) {
   KirBuilder *k = l->k;
-  const Packing *packing = &l->step->product.b.packing;
+  const Quantization *quant = &l->step->gemm.b.quant;
   CodedElement element = matrix_decode_slice(k, l->b, slice);
   BlockScale scale =
-      block_scale_load(l->gen, packing, element.line, 1, k_times(k, element.word_place, KIR_DECODED_ELEMENTS), 0);
-  Val shift = k_add(k, k_times(k, k_modulo(k, element.place, 2), packed_shift(packing->bits, 1)),
-                    k_times(k, k_over(k, element.place, 2), packed_shift(packing->bits, 2)));
-  Val bits = k_with(k, KIR_AND, k_binary(k, KIR_USHR, element.word, shift), (1 << packing->bits) - 1);
+      block_scale_load(l->gen, quant, element.line, 1, k_times(k, element.word_place, KIR_DECODED_ELEMENTS), 0);
+  Val shift = k_add(k, k_times(k, k_modulo(k, element.place, 2), quant_shift(quant->bits, 1)),
+                    k_times(k, k_over(k, element.place, 2), quant_shift(quant->bits, 2)));
+  Val bits = k_with(k, KIR_AND, k_binary(k, KIR_USHR, element.word, shift), (1 << quant->bits) - 1);
   Val base = k_convert(k, KIR_BITCAST, KIR_I32, k_real(k, KIR_F32, WHOLE_NUMBER_BASE));
   Val raised = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_OR, bits, base));
-  Val level = k_sub(k, raised, k_real(k, KIR_F32, WHOLE_NUMBER_BASE + packing->zero));
+  Val level = k_sub(k, raised, k_real(k, KIR_F32, WHOLE_NUMBER_BASE + quant->zero_point));
   if (scale.zeros) level = k_sub(k, level, element_unpack(k, DT_F16, scale.zeros, 0));
   matrix_yield(k, k_mul(k, level, element_unpack(k, DT_F16, scale.scales, 0)));
 }

@@ -10,11 +10,11 @@
 
 enum { SLAB_BYTES = 128, FRAGMENT_ROWS = 16, FRAGMENT_COLUMNS = 8, PANEL_COLUMNS = 64 };
 
-enum { SLAB_PIECES = SLAB_BYTES / PIECE_BYTES };
+enum { SLAB_PIECES = SLAB_BYTES / VECTOR_BYTES };
 
 static inline Val swizzled_byte(KirBuilder *k, Val row, Val piece) {
   return k_add(k, k_times(k, row, SLAB_BYTES),
-               k_times(k, k_binary(k, KIR_XOR, piece, k_modulo(k, row, SLAB_PIECES)), PIECE_BYTES));
+               k_times(k, k_binary(k, KIR_XOR, piece, k_modulo(k, row, SLAB_PIECES)), VECTOR_BYTES));
 }
 
 typedef enum MainLoop { LOOP_STAGED, LOOP_WARPGROUP, LOOP_SUBGROUPS, LOOP_GROUP, LOOP_PATCH } MainLoop;
@@ -48,7 +48,7 @@ typedef struct Product {
   Tiling tiling;
 } Product;
 
-static inline int product_packed_bits(const Product *product) { return product->step->product.b.packing.bits; }
+static inline int product_packed_bits(const Product *product) { return product->step->gemm.b.quant.bits; }
 bool warpgroup_loop_fits(const Product *product);
 Dim product_slabs(const Product *product, MainLoop loop); // for the whole of K
 int tiling_threads(const Tiling *tiling);                 // that share a tile

@@ -35,7 +35,7 @@ typedef struct Thin {
   Gen *gen;
   KirBuilder *k;
   const Matrix *a, *b;
-  const Packing *packing; // or NULL
+  const Quantization *quant; // or NULL
   bool uses_matrices;
   int rows, subgroups;
   int piece_depth, scale_count, scale_words; // of one piece
@@ -73,7 +73,7 @@ static Val line_start(const Thin *t, const Matrix *matrix, Val line, Dim count, 
 
 static KirAddress weights_at(const Thin *t, Val column, Val depth) {
   Val start = line_start(t, t->b, column, t->product->columns, COLUMNS, t->b->column_stride);
-  Val along = t->packing ? k_over(t->k, depth, 32 / t->packing->bits) : depth;
+  Val along = t->quant ? k_over(t->k, depth, 32 / t->quant->bits) : depth;
   return gen_element(t->gen, t->b->buffer, k_add(t->k, start, along));
 }
 
@@ -86,14 +86,14 @@ static void fill_slot(const Thin *t, Val round, int number) {
   const Slot *slot = &t->slots[number];
   Val depth = depth_of(t, round, number), mask = within_depth(t, round, number, depth);
   Val column = k_add(k, t->tile.column, k_times(k, t->pair, 2));
-  bool is_streamed = !t->packing && t->rounds > 1;
+  bool is_streamed = !t->quant && t->rounds > 1;
   for (int side = 0; side < 2; side++) {
     Val words =
-        (is_streamed ? k_load_streaming : k_load)(k, weights_at(t, k_plus(k, column, side), depth), PIECE_BYTES, mask);
+        (is_streamed ? k_load_streaming : k_load)(k, weights_at(t, k_plus(k, column, side), depth), VECTOR_BYTES, mask);
     set_words(k, slot->words + side * PIECE_WORDS, words, PIECE_WORDS);
   }
   for (int i = 0; i < t->scale_count; i++) {
-    BlockScale scale = block_scale_load(t->gen, t->packing, column, 2, k_plus(k, depth, i * t->packing->block), mask);
+    BlockScale scale = block_scale_load(t->gen, t->quant, column, 2, k_plus(k, depth, i * t->quant->block_size), mask);
     set_words(k, slot->scales + i * t->scale_words, scale.scales, t->scale_words);
     if (scale.zeros) set_words(k, slot->zeros + i * t->scale_words, scale.zeros, t->scale_words);
   }
@@ -103,30 +103,30 @@ static void fill_slot(const Thin *t, Val round, int number) {
 static void take_weights(const Thin *t, const Slot *slot, int side, int first, Val *words) {
   KirBuilder *k = t->k;
   Var piece = slot->words + side * PIECE_WORDS;
-  if (!t->packing) {
+  if (!t->quant) {
     for (int i = 0; i < PIECE_WORDS; i++) words[i] = k_get(k, piece + i);
     return;
   }
-  int bits = t->packing->bits, unit = t->product->unit, count = MIN(unit, 32 / bits);
+  int bits = t->quant->bits, unit = t->product->unit, count = MIN(unit, 32 / bits);
   int place = first * t->scale_count / t->piece_depth * t->scale_words + side * (t->scale_words - 1);
   BlockScale scale = {.scales = k_get(k, slot->scales + place), .position = t->scale_words == 1 ? side : 0};
-  if (t->packing->zeros) scale.zeros = k_get(k, slot->zeros + place);
-  if (t->packing->interleave) {
+  if (t->quant->zero_points) scale.zeros = k_get(k, slot->zeros + place);
+  if (t->quant->interleave) {
     for (int i = 0; i < PIECE_WORDS; i++)
-      words[i] = unpack_operand(k, t->packing, k_get(k, piece + i), scale, first / unit);
+      words[i] = unpack_operand(k, t->quant, k_get(k, piece + i), scale, first / unit);
     return;
   }
   for (int i = first; i < first + unit; i += count) {
     Val word = k_get(k, piece + i * bits / 32);
-    word = k_with(k, KIR_USHR, word, packed_shift(bits, i % (32 / bits)));
-    unpack_word(k, t->packing, word, scale, count, words + (i - first) * PIECE_WORDS / unit);
+    word = k_with(k, KIR_USHR, word, quant_shift(bits, i % (32 / bits)));
+    unpack_word(k, t->quant, word, scale, count, words + (i - first) * PIECE_WORDS / unit);
   }
 }
 
 static Val load_row(const Thin *t, Val row, Val depth, Val mask) {
   Val start = line_start(t, t->a, row, t->product->rows, t->uses_matrices ? (int)round_up(t->rows, 8) : t->rows,
                          t->a->row_stride);
-  return k_load(t->k, gen_element(t->gen, t->a->buffer, k_add(t->k, start, depth)), PIECE_BYTES, mask);
+  return k_load(t->k, gen_element(t->gen, t->a->buffer, k_add(t->k, start, depth)), VECTOR_BYTES, mask);
 }
 
 static void multiply_on_matrices(const Thin *t, const Val *left, const Val *right, Val depth, Val mask) {
@@ -167,7 +167,7 @@ static void empty_slot(const Thin *t, Val round, int number) {
 // Asks the cache for what follows the first round, so that memory stays busy while the kernel before this one ends.
 static void prefetch_weights(const Thin *t) {
   KirBuilder *k = t->k;
-  int line_depth = t->piece_depth * LINE_BYTES / PIECE_BYTES;
+  int line_depth = t->piece_depth * LINE_BYTES / VECTOR_BYTES;
   int64_t lines =
       MIN((t->product->depth.constant - round_depth(t)) / line_depth, PREFETCH_BYTES / LINE_BYTES / COLUMNS);
   if (lines <= 0 || !t->gen->target->has_dependent_launch) return;
@@ -255,7 +255,7 @@ static int row_capacity(const Product *product) {
 // The copy engine keeps more in flight than registers can, but is slower to start, and leaves a prologue its own
 // launch.
 bool product_streams_weights(const Product *product) {
-  const Buffer *b = product->step->product.b.buffer;
+  const Buffer *b = product->step->gemm.b.buffer;
   if (product->step->kind != STEP_MATMUL || b->kind != BUFFER_WEIGHT || product->step->prologue) return false;
   int64_t bytes = dim_hint(b->count) * dtype_size(b->type);
   bool is_long = !product_packed_bits(product) && dim_hint(product->depth) > LONGEST_DENSE_DEPTH;
@@ -265,16 +265,16 @@ bool product_streams_weights(const Product *product) {
 }
 
 bool thin_loop_suits(const Product *product) {
-  const Matrix *b = &product->step->product.b;
+  const Matrix *b = &product->step->gemm.b;
   if (product->step->kind != STEP_MATMUL || b->buffer->kind != BUFFER_WEIGHT || !dtype_is_float(product->type))
     return false;
   if (!dim_is_const(product->depth) || product->b_is_transposed) return false;
   int limit = product->type == DT_F32 || !product->uses_matrices ? MAX_FMA_ROWS
-              : b->packing.bits                                  ? MAX_ROWS
+              : b->quant.bits                                    ? MAX_ROWS
                                                                  : MAX_DENSE_ROWS;
   if (product_streams_weights(product)) return false;
   // Dense weights do well enough in the tiled loops that a kernel made for many rows may serve few.
-  if (!b->packing.bits && (dim_hint(product->rows) > limit || os_environment("TERCEL_TILING_RANK"))) return false;
+  if (!b->quant.bits && (dim_hint(product->rows) > limit || os_environment("TERCEL_TILING_RANK"))) return false;
   return dim_decide_le(product->rows, dim_const(limit));
 }
 
@@ -285,19 +285,19 @@ static void divide_depth(Thin *t, int64_t groups) {
          (t->subgroups < QUAD || groups * t->subgroups < (int64_t)BUSY_SUBGROUPS * t->gen->target->units))
     t->subgroups *= 2;
   int64_t turns = ceil_div(steps, t->subgroups);
-  t->rounds = ceil_div(turns, t->packing ? MAX_SLOTS / 2 : MAX_SLOTS);
+  t->rounds = ceil_div(turns, t->quant ? MAX_SLOTS / 2 : MAX_SLOTS);
   t->slot_count = (int)round_up(ceil_div(turns, t->rounds), t->rounds > 1 ? 2 : 1);
 }
 
 static void begin(Thin *t, Dim groups) {
-  const char *weights = t->packing ? arena_printf(t->gen->arena, "_%dbit", t->packing->bits) : "";
+  const char *weights = t->quant ? arena_printf(t->gen->arena, "_%dbit", t->quant->bits) : "";
   const char *name = arena_printf(t->gen->arena, "matmul_thin_%s%s_%dx%d_w%d_s%d", t->uses_matrices ? "mma" : "fma",
                                   weights, t->rows, COLUMNS, t->subgroups, t->slot_count);
   KirBuilder *k = t->k = gen_begin(t->gen, name, t->subgroups * SUBGROUP);
   gen_grid(t->gen, groups, dim_const(1), dim_const(1));
   bool holds_little = t->rows <= (t->uses_matrices ? FRAGMENT_COLUMNS : 1);
   kir_kernel(k)->groups_per_unit = UNIT_THREADS / SUBGROUP / MAX(t->subgroups, 2) / (holds_little ? 1 : 2);
-  k_shared(k, t->subgroups * t->rows * COLUMNS * 4, PIECE_BYTES);
+  k_shared(k, t->subgroups * t->rows * COLUMNS * 4, VECTOR_BYTES);
   Val at[2] = {k_int(k, 0), k_group(k, 0)};
   Dim extents[] = {t->product->batch, dim_ceil_div(t->product->columns, dim_const(COLUMNS))};
   if (!dim_is(extents[0], 1)) gen_unflatten(t->gen, at[1], 2, extents, at);
@@ -321,15 +321,15 @@ void generate_thin(const Product *product) {
   const Step *step = product->step;
   Thin t = {product,
             product->gen,
-            .a = &step->product.a,
-            .b = &step->product.b,
+            .a = &step->gemm.a,
+            .b = &step->gemm.b,
             .uses_matrices = product->type != DT_F32 && product->uses_matrices,
             .rows = row_capacity(product),
             .piece_depth = product->unit};
-  if (t.b->packing.bits) {
-    t.packing = &t.b->packing;
-    t.piece_depth = PACKED_RUN_BITS / t.packing->bits;
-    t.scale_count = (int)ceil_div(t.piece_depth, t.packing->block);
+  if (t.b->quant.bits) {
+    t.quant = &t.b->quant;
+    t.piece_depth = QUANT_VECTOR_BITS / t.quant->bits;
+    t.scale_count = (int)ceil_div(t.piece_depth, t.quant->block_size);
     t.scale_words = dtype_size(product->type) / 2;
   }
   Dim groups = dim_mul(product->batch, dim_ceil_div(product->columns, dim_const(COLUMNS)));

@@ -42,7 +42,7 @@ static void multiply_on_matrices(const Staged *s, Val a_tile, Val b_tile, int by
     byte = k_add(k, a_tile, k_add(k, byte, k_times(k, s->row, SLAB_BYTES)));
     for (int i = 0; i < s->sums.down; i++)
       take_words(s, fragments_load(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * SLAB_BYTES), false), a[i]);
-    if (s->product->step->product.b.packing.interleave)
+    if (s->product->step->gemm.b.quant.interleave)
       packed_slab_unpack(&packed, step, b);
     else
       for (int j = 0; j < s->sums.across; j += 2) take_words(s, load_b_pair(s, b_tile, step, j / 2), &b[2 * j]);
@@ -58,11 +58,11 @@ static void multiply_piece(const Staged *s, Val a_tile, Val b_tile, Val piece) {
   Val a_byte =
       k_add(k, k_add(k, a_tile, k_times(k, s->row, SLAB_BYTES)), swizzled_byte(k, k_over(k, s->lane, 4), piece));
   for (int row = 0; row < 2 * s->sums.down; row++)
-    a[row] = k_load(k, k_shared_at(k_plus(k, a_byte, (int64_t)row * 8 * SLAB_BYTES)), PIECE_BYTES, 0);
+    a[row] = k_load(k, k_shared_at(k_plus(k, a_byte, (int64_t)row * 8 * SLAB_BYTES)), VECTOR_BYTES, 0);
   for (int column = 0; column < 2 * s->sums.across; column++) {
     Val b_row = k_plus(k, k_times(k, k_modulo(k, s->lane, 4), 2), column % 2);
     Val b_byte = k_add(k, k_add(k, b_tile, k_times(k, s->column, SLAB_BYTES)), swizzled_byte(k, b_row, piece));
-    Val b = k_load(k, k_shared_at(k_plus(k, b_byte, (int64_t)(column / 2) * 8 * SLAB_BYTES)), PIECE_BYTES, 0);
+    Val b = k_load(k, k_shared_at(k_plus(k, b_byte, (int64_t)(column / 2) * 8 * SLAB_BYTES)), VECTOR_BYTES, 0);
     for (int row = 0; row < 2 * s->sums.down; row++) {
       Var variable = sums_fragment(&s->sums, row / 2, column / 2) + row % 2 * 2 + column % 2;
       Val sum = k_get(k, variable);
@@ -78,7 +78,7 @@ static void multiply_slab(const Staged *s, Val stage) {
   const Product *product = s->product;
   Val b_tile = k_plus(k, stage, (int64_t)product->tiling.rows * SLAB_BYTES);
   int bytes = (int)MIN(dim_high(product->depth), product->slab_depth) * dtype_size(product->type);
-  int slices = product->tiling.slices, pieces = (int)ceil_div(bytes / PIECE_BYTES, slices);
+  int slices = product->tiling.slices, pieces = (int)ceil_div(bytes / VECTOR_BYTES, slices);
   if (product->uses_matrices) {
     multiply_on_matrices(s, stage, b_tile, bytes);
     return;
@@ -103,7 +103,7 @@ static void run_main_loop(Staged *s, const Tile *tile, Val part) {
   Val count = gen_size(gen, slabs), first = k_mul(k, part, count);
   bool all_fit = dim_high(slabs) <= tiling->stages && (gen->target->has_async_copy || dim_is(slabs, 1));
   int ahead = all_fit ? (int)dim_high(slabs) : MAX(tiling->stages - 1, 1);
-  bool b_is_early = product->step->product.b.buffer->kind == BUFFER_WEIGHT && gen->target->has_dependent_launch;
+  bool b_is_early = product->step->gemm.b.buffer->kind == BUFFER_WEIGHT && gen->target->has_dependent_launch;
   s->loader.may_overrun |= dim_low(slabs) < ahead;
 
   for (int i = 0; b_is_early && i < ahead; i++)

@@ -4,9 +4,9 @@
 static SourceRow image_row(const Product *product, const Tile *tile, Val pixel) {
   Gen *gen = product->gen;
   KirBuilder *k = gen->k;
-  const Image *image = &product->step->product.image;
-  const ConvWindow *window = &product->step->product.window;
-  Dim extents[] = {image->batch, product->step->product.output_height, product->step->product.output_width};
+  const Image *image = &product->step->gemm.image;
+  const ConvWindow *window = &product->step->gemm.window;
+  Dim extents[] = {image->batch, product->step->gemm.output_height, product->step->gemm.output_width};
   Val at[3] = {k_int(k, 0)};
   int first = dim_is(image->batch, 1);
   gen_unflatten(gen, pixel, 3 - first, extents + first, at + first);
@@ -30,11 +30,11 @@ Loader loader_create(const Product *product, const Tile *tile, int threads, int 
   Gen *gen = product->gen;
   KirBuilder *k = gen->k;
   const Tiling *tiling = &product->tiling;
-  const Matrix *a = &product->step->product.a, *b = &product->step->product.b;
+  const Matrix *a = &product->step->gemm.a, *b = &product->step->gemm.b;
   Loader loader = {product, {.gen = gen}, threads / SLAB_PIECES, .piece = k_modulo(k, k_thread(k), SLAB_PIECES)};
   Val first_row = k_over(k, k_thread(k), SLAB_PIECES);
   loader.row_bytes = SLAB_BYTES;
-  loader.unpacks = b->packing.bits && !b->packing.interleave;
+  loader.unpacks = b->quant.bits && !b->quant.interleave;
   loader.tile = *tile;
   loader.run = run;
   loader.shared_byte = swizzled_byte(k, first_row, loader.piece);
@@ -84,10 +84,10 @@ static void copy_row(Loader *loader, const Buffer *buffer, Val index, Val mask, 
 // No value if no window leaves the image along this axis.
 static Val within_image(const Product *product, int axis, Val coordinate) {
   const Step *step = product->step;
-  const ConvWindow *window = &step->product.window;
-  Dim size = axis ? step->product.image.width : step->product.image.height;
-  Dim outputs = axis ? step->product.output_width : step->product.output_height;
-  int taps = axis ? step->product.window_width : step->product.window_height;
+  const ConvWindow *window = &step->gemm.window;
+  Dim size = axis ? step->gemm.image.width : step->gemm.image.height;
+  Dim outputs = axis ? step->gemm.output_width : step->gemm.output_height;
+  int taps = axis ? step->gemm.window_width : step->gemm.window_height;
   Dim reach = dim_plus(dim_times(dim_plus(outputs, -1), window->stride[axis]),
                        (int64_t)(taps - 1) * window->dilation[axis] + 1);
   if (window->pad[axis] <= 0 && dim_proves_le(dim_plus(reach, -window->pad[axis]), size)) return 0;
@@ -99,14 +99,14 @@ void loader_copy_a(Loader *loader, Val slab, Val stage) {
   Gen *gen = product->gen;
   KirBuilder *k = gen->k;
   const Step *step = product->step;
-  const Image *image = &step->product.image;
+  const Image *image = &step->gemm.image;
   bool is_conv = step->kind == STEP_CONV;
   Val depth = piece_depth(loader, slab), shift = depth, at[3] = {0};
   Val has_depth = within_depth(loader, depth);
   if (is_conv) {
-    Dim extents[] = {dim_const(step->product.window_height), dim_const(step->product.window_width), image->channels};
+    Dim extents[] = {dim_const(step->gemm.window_height), dim_const(step->gemm.window_width), image->channels};
     gen_unflatten(gen, depth, 3, extents, at);
-    for (int axis = 0; axis < 2; axis++) at[axis] = k_times(k, at[axis], step->product.window.dilation[axis]);
+    for (int axis = 0; axis < 2; axis++) at[axis] = k_times(k, at[axis], step->gemm.window.dilation[axis]);
     shift = k_add(k, at[2], k_mul(k, at[0], gen_size(gen, image->row_stride)));
     shift = k_add(k, shift, k_mul(k, at[1], gen_size(gen, image->pixel_stride)));
   }
@@ -115,7 +115,7 @@ void loader_copy_a(Loader *loader, Val slab, Val stage) {
     Val mask = k_both(k, row->mask, has_depth);
     if (is_conv) mask = k_both(k, mask, within_image(product, 0, k_add(k, row->y, at[0])));
     if (is_conv) mask = k_both(k, mask, within_image(product, 1, k_add(k, row->x, at[1])));
-    copy_row(loader, is_conv ? image->buffer : step->product.a.buffer, k_add(k, row->index, shift), mask, stage,
+    copy_row(loader, is_conv ? image->buffer : step->gemm.a.buffer, k_add(k, row->index, shift), mask, stage,
              i * loader->row_step);
   }
 }
@@ -124,8 +124,8 @@ static void load_packed(Loader *loader, Val slab, Val stage) {
   const Product *product = loader->product;
   Gen *gen = product->gen;
   KirBuilder *k = gen->k;
-  const Matrix *b = &product->step->product.b;
-  Val depth = piece_depth(loader, slab), word = k_over(k, depth, 32 / b->packing.bits);
+  const Matrix *b = &product->step->gemm.b;
+  Val depth = piece_depth(loader, slab), word = k_over(k, depth, 32 / b->quant.bits);
   for (int i = 0; i < product->tiling.columns / loader->row_step; i++) {
     const SourceRow *row = &loader->b[i];
     Val mask = k_both(k, row->mask, within_depth(loader, depth));
@@ -133,8 +133,8 @@ static void load_packed(Loader *loader, Val slab, Val stage) {
                              k_plus(k, k_add(k, stage, loader->shared_byte),
                                     (int64_t)(product->tiling.rows + i * loader->row_step) * loader->row_bytes)};
     piece.words = k_load(k, gen_element(gen, b->buffer, k_add(k, row->index, word)),
-                         MAX(product->unit * b->packing.bits / 8, 4), mask);
-    piece.scale = block_scale_load(gen, &b->packing, row->x, 1, depth, mask);
+                         MAX(product->unit * b->quant.bits / 8, 4), mask);
+    piece.scale = block_scale_load(gen, &b->quant, row->x, 1, depth, mask);
     LIST_PUSH(gen->arena, &loader->packed, piece);
   }
 }
@@ -142,19 +142,19 @@ static void load_packed(Loader *loader, Val slab, Val stage) {
 void loader_commit(Loader *loader) {
   const Product *product = loader->product;
   KirBuilder *k = product->gen->k;
-  const Packing *packing = &product->step->product.b.packing;
+  const Quantization *quant = &product->step->gemm.b.quant;
   copies_commit(&loader->copies);
   for (int i = 0; i < loader->packed.count; i++) {
     PackedPiece piece = loader->packed.items[i];
-    int per_word = 32 / packing->bits, count = MIN(per_word, product->unit);
+    int per_word = 32 / quant->bits, count = MIN(per_word, product->unit);
     Val words[4];
     if (count < per_word) {
-      Val shift = k_times(k, k_modulo(k, loader->piece, 2), packed_shift(packing->bits, count));
+      Val shift = k_times(k, k_modulo(k, loader->piece, 2), quant_shift(quant->bits, count));
       piece.words = k_binary(k, KIR_USHR, piece.words, shift);
     }
     for (int first = 0; first < product->unit; first += count)
-      unpack_word(k, packing, piece.words + first / count, piece.scale, count, &words[first * 4 / product->unit]);
-    k_store(k, k_shared_at(piece.shared_byte), PIECE_BYTES, words, 0);
+      unpack_word(k, quant, piece.words + first / count, piece.scale, count, &words[first * 4 / product->unit]);
+    k_store(k, k_shared_at(piece.shared_byte), VECTOR_BYTES, words, 0);
   }
   loader->packed.count = 0;
 }
@@ -162,8 +162,8 @@ void loader_commit(Loader *loader) {
 void loader_copy_b(Loader *loader, Val slab, Val stage) {
   const Product *product = loader->product;
   KirBuilder *k = product->gen->k;
-  const Matrix *b = &product->step->product.b;
-  if (b->packing.interleave) {
+  const Matrix *b = &product->step->gemm.b;
+  if (b->quant.interleave) {
     Val to = k_plus(k, stage, (int64_t)product->tiling.rows * SLAB_BYTES);
     packed_slab_copy(product, &loader->copies, &loader->tile, loader->run, slab, loader->may_overrun, to);
     return;

@@ -11,7 +11,7 @@ static void bound_rows(Product *product) {
   product->most_rows = dim_high(product->rows);
   product->typical_rows = typical_size(product->rows);
   bool streams = dim_hint(product->rows) <= FRAGMENT_ROWS && product_streams_weights(product);
-  if (dim_is_const(product->rows) || !(streams || product->step->product.b.packing.interleave)) return;
+  if (dim_is_const(product->rows) || !(streams || product->step->gemm.b.quant.interleave)) return;
   for (int i = 0; i < COUNT_OF(LIMITS) && product->most_rows > LIMITS[i]; i++)
     if (dim_decide_le(product->rows, dim_const(LIMITS[i]))) product->most_rows = product->typical_rows = LIMITS[i];
 }
@@ -19,13 +19,12 @@ static void bound_rows(Product *product) {
 void generate_product(Gen *gen) {
   const Step *step = gen->step;
   const Axis *axes = step->body.axes;
-  const Buffer *left = step->kind == STEP_CONV ? step->product.image.buffer : step->product.a.buffer;
-  Product product = {
-      gen, step, axes[0].extent, axes[1].extent, axes[2].extent, step->product.depth, .type = left->type};
-  product.unit = PIECE_BYTES / dtype_size(product.type);
+  const Buffer *left = step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer;
+  Product product = {gen, step, axes[0].extent, axes[1].extent, axes[2].extent, step->gemm.k, .type = left->type};
+  product.unit = VECTOR_BYTES / dtype_size(product.type);
   product.slab_depth = SLAB_BYTES / dtype_size(product.type);
   product.uses_matrices = target_uses_matrices(gen->target, gen->plan->precision, product.type);
-  product.b_is_transposed = !dim_is(step->product.b.row_stride, 1);
+  product.b_is_transposed = !dim_is(step->gemm.b.row_stride, 1);
   if (thin_loop_suits(&product)) {
     generate_thin(&product);
     return;
@@ -47,8 +46,8 @@ Dim product_slabs(const Product *product, MainLoop loop) {
   const Step *step = product->step;
   Dim slab = dim_const(product->slab_depth);
   if (loop != LOOP_WARPGROUP || step->kind != STEP_CONV) return dim_ceil_div(product->depth, slab);
-  return dim_times(dim_ceil_div(step->product.image.channels, slab),
-                   (int64_t)step->product.window_height * step->product.window_width);
+  return dim_times(dim_ceil_div(step->gemm.image.channels, slab),
+                   (int64_t)step->gemm.window_height * step->gemm.window_width);
 }
 
 static Dim tiles_down(const Product *product) { return dim_ceil_div(product->rows, dim_const(product->tiling.rows)); }
@@ -90,7 +89,7 @@ KirBuilder *product_begin(const Product *product, int threads) {
   Text name = {.arena = product->gen->arena};
   text_printf(&name, "%s_%s_%dx%d_w%d_s%d", step_kind_name(product->step->kind), loop, tiling->rows, tiling->columns,
               MAX(tiling->down * tiling->across, tiling->team), tiling->stages);
-  if (product->step->product.b.packing.bits) text_printf(&name, "_%dbit", product->step->product.b.packing.bits);
+  if (product->step->gemm.b.quant.bits) text_printf(&name, "_%dbit", product->step->gemm.b.quant.bits);
   if (tiling->steps) text_printf(&name, "_k%d", tiling->steps);
   if (tiling->slices > 1) text_printf(&name, "_slices%d", tiling->slices);
   if (dtype_is_byte(product->type)) text_printf(&name, "_int8");
@@ -103,8 +102,8 @@ KirBuilder *product_begin(const Product *product, int threads) {
 void product_prefetch_weights(const Product *product, const Tile *tile, Val first_slab, int slabs, int threads) {
   Gen *gen = product->gen;
   KirBuilder *k = gen->k;
-  const Matrix *b = &product->step->product.b;
-  if (slabs <= 0 || b->buffer->kind != BUFFER_WEIGHT || product->b_is_transposed || b->packing.bits) return;
+  const Matrix *b = &product->step->gemm.b;
+  if (slabs <= 0 || b->buffer->kind != BUFFER_WEIGHT || product->b_is_transposed || b->quant.bits) return;
   Val line = k_for(k, k_thread(k), k_int(k, (int64_t)slabs * product->tiling.columns), k_int(k, threads));
   Val column = k_add(k, tile->column, k_over(k, line, slabs));
   Val depth = k_times(k, k_add(k, first_slab, k_modulo(k, line, slabs)), product->slab_depth);

@@ -44,7 +44,7 @@ static void start_stage(const Ring *r, const Tile *tile, Val slab, Val turn) {
 }
 
 static int early_slabs(const Ring *r) {
-  return r->product->step->product.b.buffer->kind == BUFFER_WEIGHT ? (int)MIN(dim_low(r->slabs), r->tiling->stages) : 0;
+  return r->product->step->gemm.b.buffer->kind == BUFFER_WEIGHT ? (int)MIN(dim_low(r->slabs), r->tiling->stages) : 0;
 }
 
 static void produce(const Ring *r) {
@@ -78,7 +78,7 @@ static void produce(const Ring *r) {
 static void multiply_slab(const Ring *r, Val stage) {
   KirBuilder *k = r->k;
   const Product *product = r->product;
-  Dim depth = product->step->kind == STEP_CONV ? product->step->product.image.channels : product->depth;
+  Dim depth = product->step->kind == STEP_CONV ? product->step->gemm.image.channels : product->depth;
   int bytes = (int)MIN(dim_high(depth), product->slab_depth) * dtype_size(product->type);
   Val a = k_add(k, stage, k_times(k, r->first_row, SLAB_BYTES));
   Val b = k_add(k, stage, k_times(k, k_plus(k, r->first_column, r->tiling->rows), SLAB_BYTES));
@@ -90,7 +90,7 @@ static void multiply_slab(const Ring *r, Val stage) {
       k_effect(k, KIR_WGMMA, OPERANDS(k_integer(k, KIR_BOOL, 1), b_step, a_step),
                IMMEDIATES(sums_fragment(&r->sums, block, 0), product->type, r->tiling->columns / r->tiling->across,
                           product->b_is_transposed,
-                          product->b_is_transposed ? product->slab_depth * SLAB_BYTES : PIECE_BYTES));
+                          product->b_is_transposed ? product->slab_depth * SLAB_BYTES : VECTOR_BYTES));
     }
   }
   k_do(k, KIR_WGMMA_COMMIT);
@@ -179,7 +179,7 @@ static void lay_out(Ring *r) {
   Gen *gen = r->product->gen;
   k_shared(k, tiling->stages * r->stage_bytes, 1024);
   if (r->packed) *r->packed = packed_ring_create(r->product);
-  if (tiling->split > 1) r->inbox = k_shared(k, tile_bytes(tiling), PIECE_BYTES);
+  if (tiling->split > 1) r->inbox = k_shared(k, tile_bytes(tiling), VECTOR_BYTES);
   r->full = mbarriers_declare(k, tiling->stages);
   r->empty = mbarriers_declare(k, tiling->stages);
   if (r->packed) {

@@ -54,7 +54,7 @@ static void multiply_fragments(const Ring *r, Var fragments, int steps, Val rows
     for (int word = 0; word < 4; word++) operands[2 + word] = k_get(k, fragments + 4 * i + word);
     k_effect(
         k, KIR_WGMMA, COUNT_OF(operands), operands,
-        IMMEDIATES(sums_fragment(&r->sums, i % r->sums.down, 0), r->product->type, r->tiling->rows, 0, PIECE_BYTES));
+        IMMEDIATES(sums_fragment(&r->sums, i % r->sums.down, 0), r->product->type, r->tiling->rows, 0, VECTOR_BYTES));
   }
   k_do(k, KIR_WGMMA_COMMIT);
 }

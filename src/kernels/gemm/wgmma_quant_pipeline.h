@@ -13,7 +13,7 @@ enum { MAX_COLUMN_BLOCKS = 2, MAX_STRETCH_STEPS = 32 };
 
 typedef struct PackedRing {
   const Product *product;
-  const Packing *packing;
+  const Quantization *quant;
   int words, scales, zeros; // tensor maps
   int first, stage_bytes;
   Mbarriers full, empty;

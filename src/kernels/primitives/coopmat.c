@@ -28,7 +28,7 @@ void matrix_convert(KirBuilder *k, int to, int from) {
 
 // The masks change nothing, but let the driver see that it may move whole pieces.
 static Val emit_slice(KirBuilder *k, KirOp op, int results, int matrix, Slice slice) {
-  int64_t whole_pieces = -(PIECE_BYTES / slice.start.scale);
+  int64_t whole_pieces = -(VECTOR_BYTES / slice.start.scale);
   Val operands[2 + 4 * COUNT_OF(slice.axes)] = {slice.start.index}, *next = operands + 2;
   for (int i = 0; i < COUNT_OF(slice.axes); i++) {
     SliceAxis axis = slice.axes[i];
@@ -72,7 +72,7 @@ bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride) {
   if (!dim_split_linear(store->index, columns->variable, &column_stride, origin) || !dim_is(column_stride, 1) ||
       !dim_split_linear(*origin, rows->variable, row_stride, origin) || dim_has_index(*row_stride))
     return false;
-  int unit = PIECE_BYTES / dtype_size(type);
+  int unit = VECTOR_BYTES / dtype_size(type);
   return dim_proves_multiple(*origin, unit) && dim_proves_multiple(*row_stride, unit) &&
          dim_proves_le(columns->extent, *row_stride);
 }

@@ -5,7 +5,7 @@
 #include "kernels/gemm/gemm.h"
 
 // Opaque matrices cannot read swizzled rows, so a spare piece after each row keeps readers off each other's banks.
-enum { PADDED_SLAB_BYTES = SLAB_BYTES + PIECE_BYTES, GROUP_STEP_DEPTH = 32 };
+enum { PADDED_SLAB_BYTES = SLAB_BYTES + VECTOR_BYTES, GROUP_STEP_DEPTH = 32 };
 
 // Returns the first of `count` equal ones.
 int matrices_declare(Gen *gen, KirMatrix form, int count);

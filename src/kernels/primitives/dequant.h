@@ -11,12 +11,12 @@ typedef struct BlockScale {
 } BlockScale;
 
 // Of the block that holds row `depth`, in the packing's tables.
-Val block_scale_index(KirBuilder *k, const Packing *packing, Val column, Val depth);
+Val block_scale_index(KirBuilder *k, const Quantization *quant, Val column, Val depth);
 // Loads those of one column, or of two that start at an even one, for the block that holds row `depth`.
-BlockScale block_scale_load(Gen *gen, const Packing *packing, Val column, int columns, Val depth, Val mask);
+BlockScale block_scale_load(Gen *gen, const Quantization *quant, Val column, int columns, Val depth, Val mask);
 // The word of the operand type that has this number among those that a packed word makes.
-Val unpack_operand(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int number);
+Val unpack_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number);
 // Writes the first `count` weights of a word as words of the operand type.
-void unpack_word(KirBuilder *k, const Packing *packing, Val word, BlockScale scale, int count, Val *words);
+void unpack_word(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int count, Val *words);
 
 #endif

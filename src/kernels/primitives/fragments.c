@@ -8,11 +8,11 @@ void copies_add_if(Copies *copies, Val condition, Val shared_byte, KirAddress fr
   Gen *gen = copies->gen;
   if (gen->target->has_async_copy) {
     if (condition) k_if(gen->k, condition);
-    k_copy_async(gen->k, shared_byte, from, PIECE_BYTES, mask);
+    k_copy_async(gen->k, shared_byte, from, VECTOR_BYTES, mask);
     if (condition) k_end(gen->k);
     return;
   }
-  Val words = k_load(gen->k, from, PIECE_BYTES, k_both(gen->k, condition, mask));
+  Val words = k_load(gen->k, from, VECTOR_BYTES, k_both(gen->k, condition, mask));
   LIST_PUSH(gen->arena, &copies->held, shared_byte);
   LIST_PUSH(gen->arena, &copies->held, words);
   LIST_PUSH(gen->arena, &copies->held, condition);
@@ -23,7 +23,7 @@ void copies_commit(Copies *copies) {
   if (copies->gen->target->has_async_copy) k_do(k, KIR_COPY_COMMIT);
   for (int i = 0; i < copies->held.count; i += 3) {
     Val first = copies->held.items[i + 1];
-    k_store(k, k_shared_at(copies->held.items[i]), PIECE_BYTES, (Val[]){first, first + 1, first + 2, first + 3},
+    k_store(k, k_shared_at(copies->held.items[i]), VECTOR_BYTES, (Val[]){first, first + 1, first + 2, first + 3},
             copies->held.items[i + 2]);
   }
   copies->held.count = 0;

@@ -14,31 +14,31 @@ static bool is_batched(const Product *product, const Matrix *matrix) {
 
 // How far the last window's corner lies beyond the last pixel. Axis 0 is y.
 static Dim upper_corner(const Step *step, int axis) {
-  const ConvWindow *window = &step->product.window;
-  Dim outputs = axis ? step->product.output_width : step->product.output_height;
-  Dim size = axis ? step->product.image.width : step->product.image.height;
+  const ConvWindow *window = &step->gemm.window;
+  Dim outputs = axis ? step->gemm.output_width : step->gemm.output_height;
+  Dim size = axis ? step->gemm.image.width : step->gemm.image.height;
   return dim_sub(dim_plus(dim_times(dim_plus(outputs, -1), window->stride[axis]), 1 - window->pad[axis]), size);
 }
 
 static bool image_fits(const Step *step) {
-  const ConvWindow *window = &step->product.window;
+  const ConvWindow *window = &step->gemm.window;
   for (int axis = 0; axis < 2; axis++) {
-    int taps = axis ? step->product.window_width : step->product.window_height;
+    int taps = axis ? step->gemm.window_width : step->gemm.window_height;
     if (window->stride[axis] > MAX_TRAVERSAL_STRIDE || window->pad[axis] > MAX_CORNER || window->pad[axis] < 0)
       return false;
     if ((int64_t)(taps - 1) * window->dilation[axis] > MAX_CORNER) return false;
     Dim corner = upper_corner(step, axis);
     if (!dim_decide_le(corner, dim_const(MAX_CORNER)) || !dim_decide_le(dim_const(-MAX_CORNER), corner)) return false;
   }
-  return window->groups == 1 && dim_is_const(step->product.image.channels);
+  return window->groups == 1 && dim_is_const(step->gemm.image.channels);
 }
 
 bool warpgroup_loop_fits(const Product *product) {
   const Step *step = product->step;
   Dim stride, offset;
   if (!target_has_wgmma_for(product->gen->target, product->type) || !product->uses_matrices) return false;
-  if (!split_batch(product, &step->product.b, &stride, &offset)) return false;
-  return step->kind == STEP_CONV ? image_fits(step) : split_batch(product, &step->product.a, &stride, &offset);
+  if (!split_batch(product, &step->gemm.b, &stride, &offset)) return false;
+  return step->kind == STEP_CONV ? image_fits(step) : split_batch(product, &step->gemm.a, &stride, &offset);
 }
 
 static int matrix_map(const Product *product, const Matrix *matrix, Dim adjacent, Dim lines, Dim line_stride,
@@ -55,7 +55,7 @@ static int matrix_map(const Product *product, const Matrix *matrix, Dim adjacent
 
 static int image_map(const Product *product, int pixels) {
   const Step *step = product->step;
-  const Image *image = &step->product.image;
+  const Image *image = &step->gemm.image;
   int size = dtype_size(product->type);
   KirTensorMap code = {.rank = 4, .box = {product->slab_depth, pixels}, .swizzle_bytes = SLAB_BYTES, .is_im2col = true};
   LaunchMap launch = {.sizes = {image->channels, image->width, image->height, image->batch},
@@ -63,9 +63,9 @@ static int image_map(const Product *product, int pixels) {
                                        dim_times(image->row_stride, size),
                                        dim_times(image->batch_stride, size)}};
   for (int axis = 0; axis < 2; axis++) {
-    launch.lower_corner[1 - axis] = dim_const(-step->product.window.pad[axis]);
+    launch.lower_corner[1 - axis] = dim_const(-step->gemm.window.pad[axis]);
     launch.upper_corner[1 - axis] = upper_corner(step, axis);
-    launch.traversal_stride[1 - axis] = step->product.window.stride[axis];
+    launch.traversal_stride[1 - axis] = step->gemm.window.stride[axis];
   }
   return gen_tensor_map(product->gen, image->buffer, image->offset, code, launch);
 }
@@ -74,7 +74,7 @@ static int loaded_columns(const Tiling *tiling) { return tiling->paired ? tiling
 
 // Walks B's columns in the order of staged_column: by pair, quad, fragment and block.
 static int reordering_map(const Product *product, int run) {
-  const Matrix *b = &product->step->product.b;
+  const Matrix *b = &product->step->gemm.b;
   Dim column = dim_times(b->column_stride, dtype_size(product->type));
   int block = 4 * run;
   KirTensorMap code = {.rank = 5,
@@ -89,7 +89,7 @@ static int reordering_map(const Product *product, int run) {
 
 OperandMaps operand_maps_create(const Product *product) {
   const Tiling *tiling = &product->tiling;
-  const Matrix *a = &product->step->product.a, *b = &product->step->product.b;
+  const Matrix *a = &product->step->gemm.a, *b = &product->step->gemm.b;
   // Rows that no product has are left as they are: they reach only sums that are never stored.
   int rows = (int)MIN(product->most_rows, tiling->rows);
   if (product->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
@@ -118,8 +118,8 @@ static void locate_in_window(const Product *product, Val slab, Val *at) {
   KirBuilder *k = product->gen->k;
   const Step *step = product->step;
   Dim slabs = product_slabs(product, LOOP_WARPGROUP);
-  Dim extents[] = {dim_const(step->product.window_height), dim_const(step->product.window_width),
-                   dim_ceil_div(step->product.image.channels, dim_const(product->slab_depth))};
+  Dim extents[] = {dim_const(step->gemm.window_height), dim_const(step->gemm.window_width),
+                   dim_ceil_div(step->gemm.image.channels, dim_const(product->slab_depth))};
   gen_unflatten(product->gen, slab, 3, extents, at);
   Val is_real = gen_below(product->gen, slab, slabs, product->tiling.split);
   if (is_real) at[0] = k_select(k, is_real, at[0], k_int(k, 0));
@@ -146,8 +146,8 @@ void operand_maps_load_a(const OperandMaps *maps, const Tile *tile, Val slab, Va
     load_box(maps, maps->a, to, barrier, k_times(k, slab, product->slab_depth), tile->row, tile->batch);
     return;
   }
-  const ConvWindow *window = &step->product.window;
-  Dim extents[] = {step->product.image.batch, step->product.output_height, step->product.output_width};
+  const ConvWindow *window = &step->gemm.window;
+  Dim extents[] = {step->gemm.image.batch, step->gemm.output_height, step->gemm.output_width};
   Val pixel[3], tap[3];
   gen_unflatten(product->gen, tile->row, 3, extents, pixel);
   locate_in_window(product, slab, tap);
@@ -164,11 +164,11 @@ void operand_maps_load_b(const OperandMaps *maps, const Tile *tile, Val slab, Va
   const Step *step = product->step;
   KirBuilder *k = product->gen->k;
   Val depth = k_times(k, slab, product->slab_depth), zero = k_int(k, 0);
-  if (step->kind == STEP_CONV && !dim_proves_multiple(step->product.image.channels, product->slab_depth)) {
+  if (step->kind == STEP_CONV && !dim_proves_multiple(step->gemm.image.channels, product->slab_depth)) {
     Val tap[3];
     locate_in_window(product, slab, tap);
-    Val position = k_add(k, k_times(k, tap[0], step->product.window_width), tap[1]);
-    depth = k_add(k, k_mul(k, position, gen_size(product->gen, step->product.image.channels)), tap[2]);
+    Val position = k_add(k, k_times(k, tap[0], step->gemm.window_width), tap[1]);
+    depth = k_add(k, k_mul(k, position, gen_size(product->gen, step->gemm.image.channels)), tap[2]);
   }
   Val own = k_times(k, k_modulo(k, k_group(k, 0), 2), product->tiling.columns - loaded_columns(&product->tiling));
   Val first = k_add(k, tile->column, own);

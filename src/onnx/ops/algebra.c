@@ -158,7 +158,7 @@ static Term multiply(Term a, Term b, LabelSet kept, const Dim *sizes) {
   push_labels(&rows, &a.labels, ~common);
   push_labels(&columns, &b.labels, ~common);
   Node *left = as_matrices(a, &batch, &rows, &depth), *right = as_matrices(b, &batch, &depth, &columns);
-  Term product = {depth.count ? g_cast(g_contract(left, right), left->type) : g_mul(left, right), batch};
+  Term product = {depth.count ? g_cast(g_batched_matmul(left, right), left->type) : g_mul(left, right), batch};
   push_labels(&product.labels, &rows, ~common);
   push_labels(&product.labels, &columns, ~common);
   Shape shape = {0};

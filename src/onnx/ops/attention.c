@@ -95,7 +95,7 @@ static void lower_flex_attention(Op *op) {
   if (has_attribute(op, "score_mod") || has_attribute(op, "prob_mod")) {
     Node *scores = g_cast(stages.products, attr_type(op, "softmax_precision", stages.products->type));
     Node *weights = modified(op, "prob_mod", g_softmax(modified(op, "score_mod", scores), 3));
-    y = g_contract(g_cast(weights, attention.v->type), shared_by_heads(attention.v, node_dim(y, 1)));
+    y = g_batched_matmul(g_cast(weights, attention.v->type), shared_by_heads(attention.v, node_dim(y, 1)));
   }
   out(op, 0, y);
 }

@@ -95,12 +95,13 @@ static Attended attend_in_stages(Attention a) {
         g_iota(graph, SHAPE(node_dim(a.q, 2), dim_const(1)), dim_add(graph_axis(graph, 0), a.rule.causal_offset));
     attention_mask(&a, g_binary(MAP_LE, key_positions(&a), last_seen), -INFINITY);
   }
-  Attended stages = {.products = widened(g_contract(g_with_number(MAP_MUL, a.q, a.rule.scale), swap_last_axes(a.k)))};
+  Attended stages = {.products =
+                         widened(g_batched_matmul(g_with_number(MAP_MUL, a.q, a.rule.scale), swap_last_axes(a.k)))};
   stages.capped = capped(stages.products, a.softcap);
   stages.biased = plus_optional(stages.capped, a.bias);
   Node *sink = a.sink ? along_axis(g_cast(a.sink, stages.biased->type), 1, 4) : NULL;
   stages.weights = g_cast(weights_of(stages.biased, sink), a.v->type);
-  stages.output = g_contract(stages.weights, a.v);
+  stages.output = g_batched_matmul(stages.weights, a.v);
   return stages;
 }
 

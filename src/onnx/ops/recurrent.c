@@ -60,17 +60,18 @@ static Node *as_operand(const Cell *cell, Node *x) {
 }
 
 static State step_rnn(const Cell *cell, Node *input, State state) {
-  return (State){.hidden = fire(cell, 0, g_add(input, g_contract(state.hidden, cell->recurrence)))};
+  return (State){.hidden = fire(cell, 0, g_add(input, g_batched_matmul(state.hidden, cell->recurrence)))};
 }
 
 static State step_gru(const Cell *cell, Node *input, State state) {
   Dim size = node_dim(state.hidden, 1), both = dim_times(size, 2);
   Node *weights = cell->resets_after_product ? cell->recurrence : with_length(cell->recurrence, 1, both);
-  Node *product = plus_optional(g_contract(state.hidden, weights), cell->recurrence_bias);
+  Node *product = plus_optional(g_batched_matmul(state.hidden, weights), cell->recurrence_bias);
   Node *gates = fire(cell, 0, g_add(with_length(product, 1, both), g_slice(input, 1, dim_const(0), both, 1)));
   Node *update = equal_part(gates, 1, GRU_UPDATE, 2), *reset = equal_part(gates, 1, GRU_RESET, 2);
   Node *recalled = g_mul(reset, cell->resets_after_product ? gate_of(cell, product, GRU_CANDIDATE) : state.hidden);
-  if (!cell->resets_after_product) recalled = g_contract(recalled, gate_of(cell, cell->recurrence, GRU_CANDIDATE));
+  if (!cell->resets_after_product)
+    recalled = g_batched_matmul(recalled, gate_of(cell, cell->recurrence, GRU_CANDIDATE));
   Node *candidate = fire(cell, 1, g_add(gate_of(cell, input, GRU_CANDIDATE), recalled));
   return (State){.hidden = g_add(candidate, g_mul(update, g_sub(state.hidden, candidate)))};
 }
@@ -81,7 +82,7 @@ static Node *lstm_gate(const Cell *cell, Node *gates, int gate, Node *memory) {
 }
 
 static State step_lstm(const Cell *cell, Node *input, State state) {
-  Node *gates = g_add(input, g_contract(as_operand(cell, state.hidden), cell->recurrence));
+  Node *gates = g_add(input, g_batched_matmul(as_operand(cell, state.hidden), cell->recurrence));
   Node *admit = lstm_gate(cell, gates, LSTM_INPUT, state.memory);
   Node *keep =
       cell->couples_gates ? g_sub(number_like(admit, 1), admit) : lstm_gate(cell, gates, LSTM_FORGET, state.memory);

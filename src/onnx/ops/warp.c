@@ -98,7 +98,7 @@ static void lower_deform_conv(Op *op) {
   Node *windows = deformed_windows(op, x, &window);
   Dim groups = group_count(op, "group"), depth = shape_product(&w->shape, 1, w->shape.rank);
   Node *columns = g_reshape(windows, SHAPE(node_dim(x, 0), groups, depth, node_dim(windows, 4)));
-  Node *y = g_contract(g_reshape(w, SHAPE(groups, dim_div(node_dim(w, 0), groups), depth)), columns);
+  Node *y = g_batched_matmul(g_reshape(w, SHAPE(groups, dim_div(node_dim(w, 0), groups), depth)), columns);
   Shape shape = SHAPE(node_dim(x, 0), node_dim(w, 0));
   for (int i = 0; i < window.rank; i++) shape_push(&shape, window.output[i]);
   y = g_reshape(y, shape);

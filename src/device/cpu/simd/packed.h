@@ -24,7 +24,7 @@ VECTOR_LOOP void unpack_bits(float *panel, const PackedPanel *b, int64_t first, 
         Bits words = (Bits)load(b->words + k / per_word * PANEL + j * LANES);
         UNROLL for (int i = 0; i < per_word; i++) {
           store(panel + (k - first + i) * PANEL + j * LANES,
-                (levels_at(words, bits, packed_shift(bits, i), 0) - zero) * scale);
+                (levels_at(words, bits, quant_shift(bits, i), 0) - zero) * scale);
         }
       }
     }
@@ -57,7 +57,7 @@ VECTOR_LOOP void packed_row_bits(float *result, const PackedRow *row, const Pack
         __builtin_prefetch(line + (ptrdiff_t)WORDS_AHEAD * PANEL + j * LANES);
         Bits words = (Bits)load(line + j * LANES);
         UNROLL for (int i = 0; i < per_word; i++) {
-          int shift = packed_shift(bits, i);
+          int shift = quant_shift(bits, i);
           sums[i % 2][j] = fused(levels_at(words, bits, shift, shift % 16), splat(x[i]), sums[i % 2][j]);
         }
       }

@@ -19,7 +19,7 @@ typedef struct PanelProduct {
   uintptr_t upcoming; // the address of the panel to fetch into the cache meanwhile, or 0
 } PanelProduct;
 
-// One panel of a Packing.
+// One panel of a Quantization.
 typedef struct PackedPanel {
   const uint32_t *words;
   const float *scales, *zeros; // the latter may be NULL
@@ -34,7 +34,7 @@ enum { PACKED_ROW_DEPTH = 4096 };
 typedef struct PackedRow {
   int64_t first;
   int depth, parts, part_depth;
-  float elements[PACKED_ROW_DEPTH];    // divided by 2 ^ (packed_shift % 16), with zeros to the end of the last word
+  float elements[PACKED_ROW_DEPTH];    // divided by 2 ^ (quant_shift % 16), with zeros to the end of the last word
   float totals[PACKED_ROW_DEPTH / 16]; // of each part, undivided
 } PackedRow;
 
