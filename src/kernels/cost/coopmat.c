@@ -7,8 +7,8 @@
 
 enum { OTHER_REGISTERS = 72, BUSY_SUBGROUPS = 4 };
 
-static double turns_of_a_unit(const Product *product, const Tiling *t) {
-  return ceil((double)(tiling_tile_count(product, t) * t->split) / product->gen->target->units);
+static double turns_of_a_unit(const GemmProblem *problem, const TileConfig *t) {
+  return ceil((double)(config_tile_count(problem, t) * t->split_k) / problem->gen->target->units);
 }
 
 static double epilogue_loads(const Body *body) {
@@ -18,52 +18,53 @@ static double epilogue_loads(const Body *body) {
   return loads;
 }
 
-static double resident_groups(const Product *product, const Tiling *t, double registers) {
-  double by_registers = UNIT_REGISTERS / (MIN(registers, MAX_THREAD_REGISTERS) * subgroup_loop_threads(product, t));
+static double resident_groups(const GemmProblem *problem, const TileConfig *t, double registers) {
+  double by_registers = UNIT_REGISTERS / (MIN(registers, MAX_THREAD_REGISTERS) * coopmat_khr_threads(problem, t));
   return MAX(1,
-             floor(MIN(by_registers, (double)product->gen->target->unit_shared_bytes / subgroup_loop_shared_bytes(t))));
+             floor(MIN(by_registers, (double)problem->gen->target->unit_shared_bytes / coopmat_khr_shared_bytes(t))));
 }
 
-static double slab_time(const Product *product, const Tiling *t, double subgroups) {
-  int down = t->team ? 2 : t->down, across = t->team ? t->team / 2 : t->across;
-  double products = t->rows * t->columns * product->slab_depth / 2160.0 * MAX(1, BUSY_SUBGROUPS / subgroups);
-  double shared = (t->rows * (across + 1) + t->columns * (down + 1)) * SLAB_BYTES / 215.0;
-  return tiling_overlap(products, shared, (t->rows + t->columns) * SLAB_BYTES / 148.0);
+static double k_tile_time(const GemmProblem *problem, const TileConfig *t, double subgroups) {
+  int down = t->coopmat.workgroup_warps ? 2 : t->warps_m,
+      across = t->coopmat.workgroup_warps ? t->coopmat.workgroup_warps / 2 : t->warps_n;
+  double products = t->tile_m * t->tile_n * problem->tile_k / 2160.0 * MAX(1, BUSY_SUBGROUPS / subgroups);
+  double shared = (t->tile_m * (across + 1) + t->tile_n * (down + 1)) * K_TILE_BYTES / 215.0;
+  return tiling_overlap(products, shared, (t->tile_m + t->tile_n) * K_TILE_BYTES / 148.0);
 }
 
 // The work of a unit's groups adds up, while the waiting of those that are resident together overlaps.
-static double subgroup_loop_cost(const Product *product, const Tiling *t) {
-  const Body *body = &product->step->body;
-  double threads = subgroup_loop_threads(product, t), area = t->rows * t->columns, turns = turns_of_a_unit(product, t);
-  double rounds = (double)ceil_div(dim_hint(product_slabs(product, t->loop)), (int64_t)t->split * t->stages);
-  double loads = t->stages * (t->rows + t->columns) * SLAB_PIECES / threads;
-  double ahead = (double)subgroup_loop_depth(product, t) / t->stages;
-  double registers = area * t->slices / threads + 4 * loads * MIN(ahead, rounds) + OTHER_REGISTERS;
-  double resident = resident_groups(product, t, registers);
-  double subgroups = MIN(turns, resident) * threads / product->gen->target->subgroup_size;
-  double work = rounds * t->stages * slab_time(product, t, subgroups) +
-                area * (body->exprs.count / 95.0 + (t->slices + epilogue_loads(body)) / 21);
+static double subgroup_loop_cost(const GemmProblem *problem, const TileConfig *t) {
+  const Body *body = &problem->step->body;
+  double threads = coopmat_khr_threads(problem, t), area = t->tile_m * t->tile_n, turns = turns_of_a_unit(problem, t);
+  double rounds = (double)ceil_div(dim_hint(gemm_k_tiles(problem, t)), (int64_t)t->split_k * t->stages);
+  double loads = t->stages * (t->tile_m + t->tile_n) * K_TILE_VECTORS / threads;
+  double ahead = (double)coopmat_khr_lookahead(problem, t) / t->stages;
+  double registers = area * t->warps_k / threads + 4 * loads * MIN(ahead, rounds) + OTHER_REGISTERS;
+  double resident = resident_groups(problem, t, registers);
+  double subgroups = MIN(turns, resident) * threads / problem->gen->target->subgroup_size;
+  double work = rounds * t->stages * k_tile_time(problem, t, subgroups) +
+                area * (body->exprs.count / 95.0 + (t->warps_k + epilogue_loads(body)) / 21);
   double waiting =
-      rounds * (15 * loads + 25) + ceil(rounds / ahead) * 47 + area * (body->exprs.count + 3 * t->slices) / threads;
-  double meeting = t->split > 1 ? 1180 + t->split * area / 9 : 0;
-  return (turns * work + ceil(turns / resident) * waiting + meeting) * (t->team ? 1.04 : 1);
+      rounds * (15 * loads + 25) + ceil(rounds / ahead) * 47 + area * (body->exprs.count + 3 * t->warps_k) / threads;
+  double meeting = t->split_k > 1 ? 1180 + t->split_k * area / 9 : 0;
+  return (turns * work + ceil(turns / resident) * waiting + meeting) * (t->coopmat.workgroup_warps ? 1.04 : 1);
 }
 
 // The driver's pipeline drains at the end of each unrolled pass.
-static double group_loop_cost(const Product *product, const Tiling *t) {
-  const Body *body = &product->step->body;
-  int threads = t->team * SUBGROUP, depth = t->stages * GROUP_STEP_DEPTH;
-  double area = t->rows * t->columns, turns = turns_of_a_unit(product, t);
-  double steps = (double)ceil_div(dim_hint(product->depth), depth);
-  double step = depth * (area / 1700 + (t->rows + t->columns) / 82.0) * (product_packed_bits(product) ? 1.2 : 1);
+static double group_loop_cost(const GemmProblem *problem, const TileConfig *t) {
+  const Body *body = &problem->step->body;
+  int threads = t->coopmat.workgroup_warps * SUBGROUP, depth = t->stages * COOPMAT_NV2_STEP_K;
+  double area = t->tile_m * t->tile_n, turns = turns_of_a_unit(problem, t);
+  double steps = (double)ceil_div(dim_hint(problem->k), depth);
+  double step = depth * (area / 1700 + (t->tile_m + t->tile_n) / 82.0) * (gemm_quant_bits(problem) ? 1.2 : 1);
   double work = steps * step + area * (body->exprs.count + 4 + 8 * epilogue_loads(body)) / 47;
   double resident = (area / threads >= 128 ? 256.0 : 512.0) / threads;
-  double draining = ceil(turns / resident) * ceil(steps / group_loop_unrolling(product, t)) * 1650;
-  bool is_clipped = !dim_proves_multiple(product->rows, t->rows) ||
-                    !dim_proves_multiple(product->columns, t->columns) || !dim_proves_multiple(product->depth, depth);
+  double draining = ceil(turns / resident) * ceil(steps / coopmat_nv2_unrolling(problem, t)) * 1650;
+  bool is_clipped = !dim_proves_multiple(problem->m, t->tile_m) || !dim_proves_multiple(problem->n, t->tile_n) ||
+                    !dim_proves_multiple(problem->k, depth);
   return (turns * work + draining) * (is_clipped ? 1.33 : 1);
 }
 
-double matrix_tiling_cost(const Product *product, const Tiling *tiling) {
-  return (tiling->loop == LOOP_GROUP ? group_loop_cost : subgroup_loop_cost)(product, tiling);
+double matrix_tiling_cost(const GemmProblem *problem, const TileConfig *config) {
+  return (config->loop == LOOP_COOPMAT_NV2 ? group_loop_cost : subgroup_loop_cost)(problem, config);
 }

@@ -2,83 +2,84 @@
 #include "kernels/gemm/conv_halo.h"
 #include "kernels/gemm/mma_sync_quant.h"
 
-enum { MAX_SPLIT = 8, MAX_STAGES = 16, PAIRED_SLABS = 12, BARRIER_ROOM = 512 };
+enum { MAX_SPLIT = 8, MAX_STAGES = 16, PAIRED_K_TILES = 12, BARRIER_ROOM = 512 };
 
 typedef struct Search {
-  const Product *product;
+  const GemmProblem *problem;
   const Target *target;
-  Ranking candidates;
+  TileCandidates candidates;
 } Search;
 
-int tiling_threads(const Tiling *tiling) {
-  return tiling->down * tiling->across * (tiling->loop == LOOP_WARPGROUP ? WARPGROUP : tiling->slices * SUBGROUP);
+int config_threads(const TileConfig *config) {
+  return config->warps_m * config->warps_n * (config_uses_wgmma(config) ? WARPGROUP : config->warps_k * SUBGROUP);
 }
 
-int tiling_stage_bytes(const Tiling *tiling) {
-  if (tiling->stretches) return tiling->stage_slabs * tiling->rows * SLAB_BYTES;
-  return tiling->rows * SLAB_BYTES + (tiling->packed_bytes ? tiling->packed_bytes : tiling->columns * SLAB_BYTES);
+int config_stage_bytes(const TileConfig *config) {
+  if (config->wgmma_quant.weight_stages) return config->wgmma_quant.k_tiles_per_stage * config->tile_m * K_TILE_BYTES;
+  return config->tile_m * K_TILE_BYTES +
+         (config->mma_sync.quant_b_bytes ? config->mma_sync.quant_b_bytes : config->tile_n * K_TILE_BYTES);
 }
 
-int tiling_shared_bytes(const Tiling *tiling) {
-  int bytes = tiling->stages * tiling_stage_bytes(tiling);
-  if (tiling->loop == LOOP_STAGED)
-    return MAX(bytes, tiling->slices > 1 ? tiling->slices * tiling->rows * tiling->columns * 4 : 0);
-  return bytes + BARRIER_ROOM + (tiling->split > 1 ? tiling->rows * tiling->columns * 4 : 0);
+int config_shared_bytes(const TileConfig *config) {
+  int bytes = config->stages * config_stage_bytes(config);
+  if (config->loop == LOOP_MMA_SYNC)
+    return MAX(bytes, config->warps_k > 1 ? config->warps_k * config->tile_m * config->tile_n * 4 : 0);
+  return bytes + BARRIER_ROOM + (config->split_k > 1 ? config->tile_m * config->tile_n * 4 : 0);
 }
 
-int64_t tiling_tile_count(const Product *product, const Tiling *tiling) {
-  return dim_hint(product->batch) * ceil_div(product->typical_rows, tiling->rows) *
-         ceil_div(dim_hint(product->columns), tiling->columns);
+int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config) {
+  return dim_hint(problem->batch) * ceil_div(problem->typical_m, config->tile_m) *
+         ceil_div(dim_hint(problem->n), config->tile_n);
 }
 
 // Pairs spare the cache where all units read it for long; wide tiles need that less. Neighbours among the tiles must
 // then lie one above the other.
-static bool is_worth_pairing(const Product *product, const Tiling *tiling) {
-  int units = product->gen->target->units;
-  if (tiling->loop != LOOP_WARPGROUP || tiling->split > 1 || units % 2) return false;
-  if (tiling->rows < 2 * WARPGROUP_ROWS || tiling->columns % (2 * PANEL_COLUMNS)) return false;
-  return dim_hint(product_slabs(product, tiling->loop)) >= PAIRED_SLABS * tiling->columns / (2 * PANEL_COLUMNS) &&
-         tiling_tile_count(product, tiling) > units / 2 &&
-         dim_proves_multiple(dim_ceil_div(product->rows, dim_const(tiling->rows)), 2);
+static bool is_worth_pairing(const GemmProblem *problem, const TileConfig *config) {
+  int units = problem->gen->target->units;
+  if (!config_uses_wgmma(config) || config->split_k > 1 || units % 2) return false;
+  if (config->tile_m < 2 * WARPGROUP_ROWS || config->tile_n % (2 * PANEL_COLUMNS)) return false;
+  return dim_hint(gemm_k_tiles(problem, config)) >= PAIRED_K_TILES * config->tile_n / (2 * PANEL_COLUMNS) &&
+         config_tile_count(problem, config) > units / 2 &&
+         dim_proves_multiple(dim_ceil_div(problem->m, dim_const(config->tile_m)), 2);
 }
 
 // Gives the tiling as many stages as 1 / resident of a unit's shared memory holds, and ranks it.
-static void consider(Search *search, Tiling tiling, int resident) {
-  const Product *product = search->product;
+static void consider(Search *search, TileConfig config, int resident) {
+  const GemmProblem *problem = search->problem;
   const Target *target = search->target;
-  if (product->b_is_transposed && tiling.columns / (tiling.loop == LOOP_WARPGROUP ? tiling.across : 1) % PANEL_COLUMNS)
+  if (problem->b_is_n_major && config.tile_n / (config_uses_wgmma(&config) ? config.warps_n : 1) % PANEL_COLUMNS)
     return;
-  Dim all_slabs = product_slabs(product, tiling.loop), slabs = dim_ceil_div(all_slabs, dim_const(tiling.split));
-  if (tiling.split > 1 && (dim_hint(slabs) * (tiling.split - 1) >= dim_hint(all_slabs) ||
-                           tiling_tile_count(product, &tiling) > target->units))
+  Dim all_k_tiles = gemm_k_tiles(problem, &config), k_tiles = dim_ceil_div(all_k_tiles, dim_const(config.split_k));
+  if (config.split_k > 1 && (dim_hint(k_tiles) * (config.split_k - 1) >= dim_hint(all_k_tiles) ||
+                             config_tile_count(problem, &config) > target->units))
     return;
-  if (tiling.persistent && tiling_tile_count(product, &tiling) <= target->units) return;
+  if (config.wgmma.is_persistent && config_tile_count(problem, &config) <= target->units) return;
   int room = MIN(target->group_shared_bytes,
                  target->unit_shared_bytes / resident - (target->has_async_copy ? RESERVED_SHARED_BYTES : 0));
-  int64_t most = tiling.loop == LOOP_WARPGROUP ? MAX_STAGES : target->has_async_copy ? MAX_STAGES / 2 : 2;
-  tiling.stages = (int)(tiling.persistent ? most : MIN(most, dim_high(slabs)));
-  int fewest = MIN(tiling.stages, tiling.loop == LOOP_WARPGROUP ? 3 : target->is_portable ? 1 : 2);
-  while (tiling.stages >= fewest && tiling_shared_bytes(&tiling) > room) tiling.stages--;
-  if (tiling.stages < fewest) return;
+  int64_t most = config_uses_wgmma(&config) ? MAX_STAGES : target->has_async_copy ? MAX_STAGES / 2 : 2;
+  config.stages = (int)(config.wgmma.is_persistent ? most : MIN(most, dim_high(k_tiles)));
+  int fewest = MIN(config.stages, config_uses_wgmma(&config) ? 3 : target->is_portable ? 1 : 2);
+  while (config.stages >= fewest && config_shared_bytes(&config) > room) config.stages--;
+  if (config.stages < fewest) return;
 
-  Candidate candidate = {tiling, tiling_cost(product, &tiling)};
+  TileCandidate candidate = {config, tiling_cost(problem, &config)};
   for (int i = 0; resident > 1 && i < search->candidates.count; i++) {
-    const Tiling *known = &search->candidates.items[i].tiling;
-    if (search->candidates.items[i].nanoseconds == candidate.nanoseconds && known->stages == tiling.stages &&
-        known->rows == tiling.rows)
+    const TileConfig *known = &search->candidates.items[i].config;
+    if (search->candidates.items[i].nanoseconds == candidate.nanoseconds && known->stages == config.stages &&
+        known->tile_m == config.tile_m)
       return;
   }
-  ranking_add(product, &search->candidates, tiling, candidate.nanoseconds);
-  tiling.paired = resident == 1 && is_worth_pairing(product, &tiling);
-  if (tiling.paired) ranking_add(product, &search->candidates, tiling, tiling_cost(product, &tiling));
+  candidates_add(problem, &search->candidates, config, candidate.nanoseconds);
+  config.wgmma.multicasts_b = resident == 1 && is_worth_pairing(problem, &config);
+  if (config.wgmma.multicasts_b) candidates_add(problem, &search->candidates, config, tiling_cost(problem, &config));
 }
 
-static void consider_splits(Search *search, Tiling tiling) {
-  for (tiling.split = 1; tiling.split <= MAX_SPLIT; tiling.split++) {
-    int pairs = tiling.rows * tiling.columns / (tiling.down * tiling.across) / WARPGROUP / 2;
-    if (tiling.loop == LOOP_WARPGROUP && pairs % tiling.split) continue;
-    if (tiling.split > 4 && tiling.split < MAX_SPLIT) continue; // such clusters pack badly
-    for (int resident = 1; resident <= 2; resident++) consider(search, tiling, resident);
+static void consider_splits(Search *search, TileConfig config) {
+  for (config.split_k = 1; config.split_k <= MAX_SPLIT; config.split_k++) {
+    int pairs = config.tile_m * config.tile_n / (config.warps_m * config.warps_n) / WARPGROUP / 2;
+    if (config_uses_wgmma(&config) && pairs % config.split_k) continue;
+    if (config.split_k > 4 && config.split_k < MAX_SPLIT) continue; // such clusters pack badly
+    for (int resident = 1; resident <= 2; resident++) consider(search, config, resident);
   }
 }
 
@@ -91,13 +92,13 @@ static void consider_staged(Search *search) {
                                   {32, 64, 1, 2, 4},   {32, 32, 2, 2, 1},   {32, 32, 1, 1, 4},   {16, 64, 1, 4, 1},
                                   {64, 16, 4, 1, 1},   {16, 32, 1, 2, 1}};
   for (int i = 0; i < COUNT_OF(shapes); i++) {
-    Tiling tiling = {LOOP_STAGED, shapes[i][0], shapes[i][1], shapes[i][2], shapes[i][3], shapes[i][4], .split = 1};
-    int sums = tiling.rows * tiling.columns / (tiling.down * tiling.across * SUBGROUP);
-    if (search->product->step->gemm.b.quant.interleave)
-      tiling.packed_bytes = packed_slab_bytes(search->product, tiling.columns);
-    if (tiling_threads(&tiling) > search->target->max_threads) continue;
-    if (sums <= 64 || (search->product->uses_matrices && search->target->has_async_copy))
-      consider_splits(search, tiling);
+    TileConfig config = {LOOP_MMA_SYNC, shapes[i][0], shapes[i][1], shapes[i][2],
+                         shapes[i][3],  shapes[i][4], .split_k = 1};
+    int sums = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * SUBGROUP);
+    if (search->problem->step->gemm.b.quant.interleave)
+      config.mma_sync.quant_b_bytes = packed_k_tile_bytes(search->problem, config.tile_n);
+    if (config_threads(&config) > search->target->max_threads) continue;
+    if (sums <= 64 || (search->problem->uses_mma && search->target->has_async_copy)) consider_splits(search, config);
   }
 }
 
@@ -106,38 +107,52 @@ static void consider_warpgroups(Search *search) {
   for (int i = 0; i < COUNT_OF(widths); i++) {
     int columns = widths[i];
     for (int down = 1; down <= 2; down++)
-      consider_splits(search, (Tiling){LOOP_WARPGROUP, down * WARPGROUP_ROWS, columns, down, 1, .split = 1});
+      consider_splits(search, (TileConfig){LOOP_WGMMA, down * WARPGROUP_ROWS, columns, down, 1, .split_k = 1});
     if (columns >= 32 && columns % 32 == 0)
-      consider_splits(search, (Tiling){LOOP_WARPGROUP, WARPGROUP_ROWS, columns, 1, 2, .split = 1});
+      consider_splits(search, (TileConfig){LOOP_WGMMA, WARPGROUP_ROWS, columns, 1, 2, .split_k = 1});
     for (int blocks = 1; blocks <= 2 && blocks * columns <= 256 && columns >= 64; blocks++) {
-      Tiling tiling = {LOOP_WARPGROUP, 2 * blocks * WARPGROUP_ROWS, columns, 2, 1, .split = 1, .persistent = true};
-      consider(search, tiling, 1);
-      tiling = (Tiling){LOOP_WARPGROUP, blocks * WARPGROUP_ROWS, columns,           1, 1,
-                        .split = 1,     .persistent = true,      .alternates = true};
-      consider(search, tiling, 1);
+      TileConfig config = {LOOP_WGMMA,   2 * blocks * WARPGROUP_ROWS, columns, 2, 1,
+                           .split_k = 1, .wgmma.is_persistent = true};
+      consider(search, config, 1);
+      config = (TileConfig){LOOP_WGMMA,
+                            blocks * WARPGROUP_ROWS,
+                            columns,
+                            1,
+                            1,
+                            .split_k = 1,
+                            .wgmma.is_persistent = true,
+                            .wgmma.is_ping_pong = true};
+      consider(search, config, 1);
     }
   }
 }
 
-Tiling tiling_choose(const Product *product) {
-  if (product_packed_bits(product) && warpgroup_loop_fits(product)) return packed_tiling_choose(product);
-  Search search = {.product = product, .target = product->gen->target};
+TileConfig tiling_choose(const GemmProblem *problem) {
+  if (gemm_quant_bits(problem) && tma_can_load_operands(problem)) return packed_tiling_choose(problem);
+  Search search = {.problem = problem, .target = problem->gen->target};
   consider_staged(&search);
-  if (warpgroup_loop_fits(product)) consider_warpgroups(&search);
-  patch_add_tilings(product, &search.candidates);
-  return ranking_choice(product, &search.candidates);
+  if (tma_can_load_operands(problem)) consider_warpgroups(&search);
+  patch_add_tilings(problem, &search.candidates);
+  return gemm_choose(problem, &search.candidates);
 }
 
-Tiling ranking_choice(const Product *product, const Ranking *ranking) {
-  CHECK(ranking->count > 0);
-  return ranking->items[gen_chosen_rank(product->gen, ranking->count)].tiling;
+TileConfig gemm_choose(const GemmProblem *problem, const TileCandidates *candidates) {
+  CHECK(candidates->count > 0);
+  return candidates->items[gen_chosen_rank(problem->gen, candidates->count)].config;
 }
 
-void ranking_add(const Product *product, Ranking *ranking, Tiling tiling, double nanoseconds) {
-  Candidate candidate = {tiling, nanoseconds};
-  LIST_PUSH(product->gen->arena, ranking, candidate);
-  for (int i = ranking->count - 1; i > 0 && ranking->items[i - 1].nanoseconds > nanoseconds; i--) {
-    ranking->items[i] = ranking->items[i - 1];
-    ranking->items[i - 1] = candidate;
+void candidates_add(const GemmProblem *problem, TileCandidates *candidates, TileConfig config, double nanoseconds) {
+  TileCandidate candidate = {config, nanoseconds};
+  LIST_PUSH(problem->gen->arena, candidates, candidate);
+  for (int i = candidates->count - 1; i > 0 && candidates->items[i - 1].nanoseconds > nanoseconds; i--) {
+    candidates->items[i] = candidates->items[i - 1];
+    candidates->items[i - 1] = candidate;
   }
+}
+
+const char *tile_config_key(Arena *arena, const TileConfig *c) {
+  return arena_printf(arena, "%d %dx%d w%dx%dx%d s%d k%d p%d%d%d q%d,%d c%d h%d", (int)c->loop, c->tile_m, c->tile_n,
+                      c->warps_m, c->warps_n, c->warps_k, c->stages, c->split_k, c->wgmma.is_persistent,
+                      c->wgmma.is_ping_pong, c->wgmma.multicasts_b, c->wgmma_quant.k_tiles_per_stage,
+                      c->wgmma_quant.weight_stages, c->coopmat.workgroup_warps, c->conv_halo.k_steps);
 }

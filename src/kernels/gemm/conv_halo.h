@@ -6,19 +6,19 @@
 
 #include "kernels/gemm/gemm.h"
 
-enum { PATCH_STEP_BYTES = 32 };
+enum { HALO_STEP_BYTES = 32 };
 
 // A fragment is 16 pixels of one line. Those of a tile lie one above the other, or side by side if the window is flat.
 // A stage has a line of 16-byte pieces for each of the patch's pixels, and then for each tap of each column.
-typedef struct Patch {
+typedef struct Halo {
   bool is_flat;
   int tile_height, tile_width, height, width, taps;
   int pieces, weights_byte, stage_bytes;
   Dim tiles[4], chunks; // image, down, across and columns; the stages that all channels take
-} Patch;
+} Halo;
 
-Patch patch_of(const Product *product, const Tiling *tiling);
-void patch_add_tilings(const Product *product, Ranking *ranking);
-void generate_patch(const Product *product);
+Halo halo_of(const GemmProblem *problem, const TileConfig *config);
+void patch_add_tilings(const GemmProblem *problem, TileCandidates *candidates);
+void generate_patch(const GemmProblem *problem);
 
 #endif

@@ -7,11 +7,11 @@ enum { MOST_UNROLLED_STEPS = 16, FEW_UNROLLED_STEPS = 4 };
 static const double WHOLE_NUMBER_BASE = 1 << 23; // the float whose fraction counts in ones
 
 typedef struct GroupLoop {
-  const Product *product;
+  const GemmProblem *problem;
   const Step *step;
   Gen *gen;
   KirBuilder *k;
-  Tile tile;
+  TileOrigin tile;
   int depth;    // of one step
   int unrolled; // steps
   int a, b, sums;
@@ -30,18 +30,18 @@ static bool is_flat(const Step *step) {
          (dim_is(image->batch, 1) || dim_same(image->batch_stride, dim_mul(image->height, image->row_stride)));
 }
 
-bool group_loop_suits(const Product *product) {
-  int bits = product_packed_bits(product);
-  return is_flat(product->step) && (!bits || bits * KIR_DECODED_ELEMENTS == 32);
+bool group_loop_suits(const GemmProblem *problem) {
+  int bits = gemm_quant_bits(problem);
+  return is_flat(problem->step) && (!bits || bits * KIR_DECODED_ELEMENTS == 32);
 }
 
-static Dim step_count(const Product *product, const Tiling *tiling) {
-  return dim_ceil_div(product->depth, dim_const((int64_t)tiling->stages * GROUP_STEP_DEPTH));
+static Dim step_count(const GemmProblem *problem, const TileConfig *config) {
+  return dim_ceil_div(problem->k, dim_const((int64_t)config->stages * COOPMAT_NV2_STEP_K));
 }
 
-int group_loop_unrolling(const Product *product, const Tiling *tiling) {
-  Dim steps = step_count(product, tiling);
-  if (!dim_is_const(steps) || product_packed_bits(product)) return FEW_UNROLLED_STEPS;
+int coopmat_nv2_unrolling(const GemmProblem *problem, const TileConfig *config) {
+  Dim steps = step_count(problem, config);
+  if (!dim_is_const(steps) || gemm_quant_bits(problem)) return FEW_UNROLLED_STEPS;
   return (int)(steps.constant / ceil_div(steps.constant, MOST_UNROLLED_STEPS));
 }
 
@@ -51,27 +51,27 @@ static SliceAxis axis_of(const GroupLoop *l, Dim size, Dim stride, Val first, in
 }
 
 static Slice a_slice(const GroupLoop *l, Val first) {
-  const Product *product = l->product;
+  const GemmProblem *problem = l->problem;
   const Image *image = &l->step->gemm.image;
   Matrix a = l->step->gemm.a;
   if (l->step->kind == STEP_CONV) {
     Dim group_start = dim_mul(l->step->body.axes[0].variable, image->channels);
     a = (Matrix){image->buffer, dim_add(image->offset, group_start), .row_stride = image->pixel_stride};
   }
-  Slice slice = {.start = gen_element(l->gen, a.buffer, product_offset(product, &l->tile, a.offset))};
-  slice.axes[0] = axis_of(l, product->rows, a.row_stride, l->tile.row, product->tiling.rows, &slice.flags);
-  slice.axes[1] = axis_of(l, product->depth, dim_const(1), first, l->depth, &slice.flags);
+  Slice slice = {.start = gen_element(l->gen, a.buffer, gemm_batch_offset(problem, &l->tile, a.offset))};
+  slice.axes[0] = axis_of(l, problem->m, a.row_stride, l->tile.row, problem->config.tile_m, &slice.flags);
+  slice.axes[1] = axis_of(l, problem->k, dim_const(1), first, l->depth, &slice.flags);
   return slice;
 }
 
 static Slice b_slice(const GroupLoop *l, Val first) {
-  const Product *product = l->product;
+  const GemmProblem *problem = l->problem;
   const Matrix *b = &l->step->gemm.b;
-  Slice slice = {gen_element(l->gen, b->buffer, product_offset(product, &l->tile, b->offset)),
-                 .flags = product->b_is_transposed ? 0 : KIR_SLICE_TRANSPOSED};
-  slice.axes[!product->b_is_transposed] = axis_of(l, product->depth, b->row_stride, first, l->depth, &slice.flags);
-  slice.axes[product->b_is_transposed] =
-      axis_of(l, product->columns, b->column_stride, l->tile.column, product->tiling.columns, &slice.flags);
+  Slice slice = {gen_element(l->gen, b->buffer, gemm_batch_offset(problem, &l->tile, b->offset)),
+                 .flags = problem->b_is_n_major ? 0 : KIR_SLICE_TRANSPOSED};
+  slice.axes[!problem->b_is_n_major] = axis_of(l, problem->k, b->row_stride, first, l->depth, &slice.flags);
+  slice.axes[problem->b_is_n_major] =
+      axis_of(l, problem->n, b->column_stride, l->tile.column, problem->config.tile_n, &slice.flags);
   return slice;
 }
 
@@ -95,7 +95,7 @@ static void run_steps(const GroupLoop *l, Val first_step, int64_t count) {
   for (int i = 0; i < count; i++) {
     Val first = k_times(l->k, k_plus(l->k, first_step, i), l->depth);
     matrix_move_slice(l->k, KIR_MATRIX_LOAD_SLICE, l->a, a_slice(l, first));
-    if (product_packed_bits(l->product))
+    if (gemm_quant_bits(l->problem))
       decode_b(l, b_slice(l, first));
     else
       matrix_move_slice(l->k, KIR_MATRIX_LOAD_SLICE, l->b, b_slice(l, first));
@@ -110,7 +110,7 @@ static void run_loop(const GroupLoop *l, Dim first, Dim end, int unrolled) {
 }
 
 static void run_all_steps(const GroupLoop *l) {
-  Dim count = step_count(l->product, &l->product->tiling);
+  Dim count = step_count(l->problem, &l->problem->config);
   Dim whole = dim_times(dim_div(count, dim_const(l->unrolled)), l->unrolled);
   run_loop(l, dim_const(0), whole, l->unrolled);
   run_loop(l, whole, count, 1);
@@ -118,13 +118,13 @@ static void run_all_steps(const GroupLoop *l) {
 
 // No value if every tile is alike.
 static Val lies_inside(const GroupLoop *l) {
-  const Product *product = l->product;
-  const Tiling *tiling = &product->tiling;
-  if (!dim_proves_multiple(product->depth, l->depth)) return 0;
-  Val last_row = k_plus(l->k, l->tile.row, tiling->rows - 1),
-      last_column = k_plus(l->k, l->tile.column, tiling->columns - 1);
-  Val has_rows = gen_below(l->gen, last_row, product->rows, tiling->rows);
-  return k_both(l->k, has_rows, gen_below(l->gen, last_column, product->columns, tiling->columns));
+  const GemmProblem *problem = l->problem;
+  const TileConfig *config = &problem->config;
+  if (!dim_proves_multiple(problem->k, l->depth)) return 0;
+  Val last_row = k_plus(l->k, l->tile.row, config->tile_m - 1),
+      last_column = k_plus(l->k, l->tile.column, config->tile_n - 1);
+  Val has_rows = gen_below(l->gen, last_row, problem->m, config->tile_m);
+  return k_both(l->k, has_rows, gen_below(l->gen, last_column, problem->n, config->tile_n));
 }
 
 // Clipping slows loads down, so only tiles at an edge have it.
@@ -145,38 +145,38 @@ static void run_main_loop(const GroupLoop *l) {
 }
 
 static void finish(const GroupLoop *l) {
-  const Product *product = l->product;
-  const Tiling *tiling = &product->tiling;
+  const GemmProblem *problem = l->problem;
+  const TileConfig *config = &problem->config;
   KirBuilder *k = l->k;
   Dim origin, row_stride;
   bool by_slice = body_stores_slices(&l->step->body, &origin, &row_stride);
   MatrixElement element = matrix_each(k, l->sums, 1, &l->sums);
   Point point = {.at = {l->tile.batch, k_add(k, l->tile.row, element.row), k_add(k, l->tile.column, element.column)},
                  .result = {{element.values[0]}}};
-  point.inside[1] = gen_below(l->gen, point.at[1], product->rows, tiling->rows);
-  point.inside[2] = gen_below(l->gen, point.at[2], product->columns, tiling->columns);
+  point.inside[1] = gen_below(l->gen, point.at[1], problem->m, config->tile_m);
+  point.inside[2] = gen_below(l->gen, point.at[2], problem->n, config->tile_n);
   matrix_yield_body(l->gen, &point, by_slice);
   if (!by_slice) return;
   const Buffer *result = l->step->body.stores.items[0].buffer;
-  Slice slice = {.start = gen_element_to_write(l->gen, result, product_offset(product, &l->tile, origin))};
-  slice.axes[0] = axis_of(l, product->rows, row_stride, l->tile.row, tiling->rows, &slice.flags);
-  slice.axes[1] = axis_of(l, product->columns, dim_const(1), l->tile.column, tiling->columns, &slice.flags);
+  Slice slice = {.start = gen_element_to_write(l->gen, result, gemm_batch_offset(problem, &l->tile, origin))};
+  slice.axes[0] = axis_of(l, problem->m, row_stride, l->tile.row, config->tile_m, &slice.flags);
+  slice.axes[1] = axis_of(l, problem->n, dim_const(1), l->tile.column, config->tile_n, &slice.flags);
   matrix_store_result(l->gen, l->sums, slice);
 }
 
-void generate_group_loop(const Product *product) {
-  const Tiling *tiling = &product->tiling;
-  GroupLoop l = {product,
-                 product->step,
-                 product->gen,
-                 product_begin(product, tiling->team * SUBGROUP),
-                 .depth = tiling->stages * GROUP_STEP_DEPTH,
-                 .unrolled = group_loop_unrolling(product, tiling)};
-  gen_grid(l.gen, product_tile_count(product), dim_const(1), dim_const(1));
-  l.tile = product_tile(product, k_group(l.k, 0));
-  l.a = group_matrix_declare(l.gen, DT_F16, tiling->rows, l.depth, KIR_MATRIX_A);
-  l.b = group_matrix_declare(l.gen, DT_F16, l.depth, tiling->columns, KIR_MATRIX_B);
-  l.sums = group_matrix_declare(l.gen, DT_F32, tiling->rows, tiling->columns, KIR_MATRIX_SUMS);
+void generate_group_loop(const GemmProblem *problem) {
+  const TileConfig *config = &problem->config;
+  GroupLoop l = {problem,
+                 problem->step,
+                 problem->gen,
+                 gemm_begin_kernel(problem, config->coopmat.workgroup_warps * SUBGROUP),
+                 .depth = config->stages * COOPMAT_NV2_STEP_K,
+                 .unrolled = coopmat_nv2_unrolling(problem, config)};
+  gen_grid(l.gen, gemm_tile_count(problem), dim_const(1), dim_const(1));
+  l.tile = gemm_tile_origin(problem, k_group(l.k, 0));
+  l.a = group_matrix_declare(l.gen, DT_F16, config->tile_m, l.depth, KIR_MATRIX_A);
+  l.b = group_matrix_declare(l.gen, DT_F16, l.depth, config->tile_n, KIR_MATRIX_B);
+  l.sums = group_matrix_declare(l.gen, DT_F32, config->tile_m, config->tile_n, KIR_MATRIX_SUMS);
   matrix_fill(l.k, l.sums, 0);
   gen_await_inputs(l.gen);
   run_main_loop(&l);

@@ -6,87 +6,69 @@
 #define TERCEL_KERNELS_GEMM_GEMM_H
 
 #include "kernels/core/evaluator.h"
+#include "kernels/gemm/config.h"
 #include "kernels/primitives/mbarrier.h"
 
-enum { SLAB_BYTES = 128, FRAGMENT_ROWS = 16, FRAGMENT_COLUMNS = 8, PANEL_COLUMNS = 64 };
+enum { K_TILE_BYTES = 128, FRAGMENT_ROWS = 16, FRAGMENT_COLUMNS = 8, PANEL_COLUMNS = 64 };
 
-enum { SLAB_PIECES = SLAB_BYTES / VECTOR_BYTES };
+enum { K_TILE_VECTORS = K_TILE_BYTES / VECTOR_BYTES };
 
 static inline Val swizzled_byte(KirBuilder *k, Val row, Val piece) {
-  return k_add(k, k_times(k, row, SLAB_BYTES),
-               k_times(k, k_binary(k, KIR_XOR, piece, k_modulo(k, row, SLAB_PIECES)), VECTOR_BYTES));
+  return k_add(k, k_times(k, row, K_TILE_BYTES),
+               k_times(k, k_binary(k, KIR_XOR, piece, k_modulo(k, row, K_TILE_VECTORS)), VECTOR_BYTES));
 }
 
-typedef enum MainLoop { LOOP_STAGED, LOOP_WARPGROUP, LOOP_SUBGROUPS, LOOP_GROUP, LOOP_PATCH } MainLoop;
-
-typedef struct Tiling {
-  MainLoop loop;
-  int rows, columns;
-  int down, across; // the subgroups, or warpgroups, that share a tile
-  int slices;       // sets of such subgroups that take turns along each slab
-  int stages;       // slabs in shared memory
-  int split;        // groups that share a tile's K
-  bool persistent;  // a group goes on to further tiles
-  bool alternates;  // two warpgroups take turns with whole tiles, so that one finishes while the other multiplies
-  bool paired;      // two groups, one above the other, each load half of `b` for both
-  int packed_bytes; // that a stage of the staged loop holds of interleaved weights; else 0
-  // Of packed weights on Hopper, where a stage holds rows alone: its slabs, and the stages of the weights' own ring.
-  int stage_slabs, stretches;
-  int team;  // the subgroups of a group whose cooperative matrices span it; else 0
-  int steps; // of the patch loop: the products, each 32 bytes of channels deep, that a stage holds for a tap
-} Tiling;
-
-typedef struct Product {
+typedef struct GemmProblem {
   Gen *gen;
   const Step *step;
-  Dim batch, rows, columns, depth;
-  int64_t typical_rows, most_rows; // that a tiling is chosen for, and that it must serve
+  Dim batch, m, n, k;
+  int64_t typical_m, max_m; // that a tiling is chosen for, and that it must serve
   DType type;
-  int unit, slab_depth; // elements in 16 bytes, and in a slab's row
-  bool uses_matrices;   // tensor cores
-  bool b_is_transposed; // its columns are adjacent; it is then staged in panels of 64 columns
-  Tiling tiling;
-} Product;
+  int vector_length, tile_k; // elements in 16 bytes, and in a slab's row
+  bool uses_mma;             // tensor cores
+  bool b_is_n_major;         // its columns are adjacent; it is then staged in panels of 64 columns
+  TileConfig config;
+} GemmProblem;
 
-static inline int product_packed_bits(const Product *product) { return product->step->gemm.b.quant.bits; }
-bool warpgroup_loop_fits(const Product *product);
-Dim product_slabs(const Product *product, MainLoop loop); // for the whole of K
-int tiling_threads(const Tiling *tiling);                 // that share a tile
-int tiling_stage_bytes(const Tiling *tiling);
-int tiling_shared_bytes(const Tiling *tiling);
-int64_t tiling_tile_count(const Product *product, const Tiling *tiling); // by the hints
-double tiling_cost(const Product *product, const Tiling *tiling);
+static inline int gemm_quant_bits(const GemmProblem *problem) { return problem->step->gemm.b.quant.bits; }
+bool tma_can_load_operands(const GemmProblem *problem);
+Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config);          // for the whole of K
+int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config); // by the hints
+double tiling_cost(const GemmProblem *problem, const TileConfig *config);
 double tiling_overlap(double a, double b, double c); // work that overlaps never overlaps fully
-Tiling tiling_choose(const Product *product);
-Tiling packed_tiling_choose(const Product *product); // for packed weights in the warpgroup loop
+TileConfig tiling_choose(const GemmProblem *problem);
+TileConfig packed_tiling_choose(const GemmProblem *problem); // for packed weights in the warpgroup loop
 
-typedef struct Candidate {
-  Tiling tiling;
+typedef struct TileCandidate {
+  TileConfig config;
   double nanoseconds;
-} Candidate;
+} TileCandidate;
 
-typedef LIST(Candidate) Ranking; // fastest first
-void ranking_add(const Product *product, Ranking *ranking, Tiling tiling, double nanoseconds);
-Tiling ranking_choice(const Product *product, const Ranking *ranking);
+typedef LIST(TileCandidate) TileCandidates; // fastest first
+void candidates_add(const GemmProblem *problem, TileCandidates *candidates, TileConfig config, double nanoseconds);
+TileConfig gemm_choose(const GemmProblem *problem, const TileCandidates *candidates);
 
-typedef struct Tile {
+typedef struct TileOrigin {
   Val batch, row, column;
-} Tile;
+} TileOrigin;
 
-static inline DType product_sum_type(const Product *product) { return dtype_is_byte(product->type) ? DT_I32 : DT_F32; }
-Dim product_tile_count(const Product *product);
-Tile product_tile(const Product *product, Val number);
-Val product_offset(const Product *product, const Tile *tile, Dim offset);
-KirBuilder *product_begin(const Product *product, int threads);
+static inline DType gemm_accumulator_type(const GemmProblem *problem) {
+  return dtype_is_byte(problem->type) ? DT_I32 : DT_F32;
+}
+Dim gemm_tile_count(const GemmProblem *problem);
+TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number);
+Val gemm_batch_offset(const GemmProblem *problem, const TileOrigin *tile, Dim offset);
+KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads);
 // Asks the cache for the tile's weights in these slabs, which are not yet wanted in shared memory.
-void product_prefetch_weights(const Product *product, const Tile *tile, Val first_slab, int slabs, int threads);
+void gemm_prefetch_weights(const GemmProblem *problem, const TileOrigin *tile, Val first_k_tile, int k_tiles,
+                           int threads);
 
 // Whether the warpgroup loop beats the thin one at reading these weights.
-bool product_streams_weights(const Product *product);
-bool thin_loop_suits(const Product *product);
-void generate_thin(const Product *product); // has no tiling
-void generate_staged(const Product *product);
-void generate_warpgroup(const Product *product);
+bool gemm_streams_weights(const GemmProblem *problem);
+bool thin_loop_suits(const GemmProblem *problem);
+void generate_thin(const GemmProblem *problem); // has no tiling
+void generate_staged(const GemmProblem *problem);
+void generate_warpgroup(const GemmProblem *problem);
 
 typedef struct SumsRow {
   Val at, inside;
@@ -100,22 +82,22 @@ typedef struct SumsRow {
 // With swapped operands a fragment is transposed: it gives a thread two rows of two adjacent columns. `down` then
 // counts blocks of columns, and `across` fragments of 8 rows.
 typedef struct Sums {
-  const Product *product;
+  const GemmProblem *problem;
   Evaluator *evaluator;
   Var first;
   int down, across, pitch; // fragments, and the rows from one to the next below
   int run, lanes;
   bool is_swapped;
   int piece;           // adjacent values that are finished together
-  Tile corner;         // of the thread's first value
+  TileOrigin corner;   // of the thread's first value
   const SumsRow *rows; // two for each fragment down, where they are not evenly spaced; else NULL
 } Sums;
 
 // The column of B that belongs in this row of a staged slab.
 Val staged_column(KirBuilder *k, Val row, int run);
-Sums sums_create(const Product *product, int down, int across, int pitch, int run);
+Sums sums_create(const GemmProblem *problem, int down, int across, int pitch, int run);
 // `row` and `column` place the subgroup in the tile. Clears the sums.
-void sums_start(Sums *sums, const Tile *tile, Val row, Val column);
+void sums_start(Sums *sums, const TileOrigin *tile, Val row, Val column);
 static inline Var sums_fragment(const Sums *sums, int down, int across) {
   return sums->first + (down * sums->across + across) * 4;
 }

@@ -31,18 +31,18 @@ typedef struct Slot {
 } Slot;
 
 typedef struct Thin {
-  const Product *product;
+  const GemmProblem *problem;
   Gen *gen;
   KirBuilder *k;
   const Matrix *a, *b;
   const Quantization *quant; // or NULL
-  bool uses_matrices;
+  bool uses_mma;
   int rows, subgroups;
   int piece_depth, scale_count, scale_words; // of one piece
   int slot_count;
   int64_t rounds; // in each, a subgroup empties every slot once
   Slot slots[MAX_SLOTS];
-  Tile tile;
+  TileOrigin tile;
   Val subgroup, quad, pair, first_depth;
   Var sums;
 } Thin;
@@ -60,7 +60,7 @@ static Val within_depth(const Thin *t, Val round, int slot, Val depth) {
   int64_t number = t->rounds - 1;
   k_is_const(t->k, round, &number);
   int64_t end = (number + 1) * round_depth(t) - (int64_t)(t->slot_count - 1 - slot) * QUAD * t->piece_depth;
-  return end <= t->product->depth.constant ? 0 : gen_below(t->gen, depth, t->product->depth, 0);
+  return end <= t->problem->k.constant ? 0 : gen_below(t->gen, depth, t->problem->k, 0);
 }
 
 // Lines past the last read the last one again, and reach only sums that are never stored.
@@ -68,11 +68,11 @@ static Val line_start(const Thin *t, const Matrix *matrix, Val line, Dim count, 
   KirBuilder *k = t->k;
   if (!dim_proves_multiple(count, granule)) line = k_binary(k, KIR_MIN, line, gen_size(t->gen, dim_plus(count, -1)));
   if (dim_is(count, 1)) line = k_int(k, 0);
-  return k_add(k, product_offset(t->product, &t->tile, matrix->offset), k_mul(k, line, gen_size(t->gen, stride)));
+  return k_add(k, gemm_batch_offset(t->problem, &t->tile, matrix->offset), k_mul(k, line, gen_size(t->gen, stride)));
 }
 
 static KirAddress weights_at(const Thin *t, Val column, Val depth) {
-  Val start = line_start(t, t->b, column, t->product->columns, COLUMNS, t->b->column_stride);
+  Val start = line_start(t, t->b, column, t->problem->n, COLUMNS, t->b->column_stride);
   Val along = t->quant ? k_over(t->k, depth, 32 / t->quant->bits) : depth;
   return gen_element(t->gen, t->b->buffer, k_add(t->k, start, along));
 }
@@ -107,7 +107,7 @@ static void take_weights(const Thin *t, const Slot *slot, int side, int first, V
     for (int i = 0; i < PIECE_WORDS; i++) words[i] = k_get(k, piece + i);
     return;
   }
-  int bits = t->quant->bits, unit = t->product->unit, count = MIN(unit, 32 / bits);
+  int bits = t->quant->bits, unit = t->problem->vector_length, count = MIN(unit, 32 / bits);
   int place = first * t->scale_count / t->piece_depth * t->scale_words + side * (t->scale_words - 1);
   BlockScale scale = {.scales = k_get(k, slot->scales + place), .position = t->scale_words == 1 ? side : 0};
   if (t->quant->zero_points) scale.zeros = k_get(k, slot->zeros + place);
@@ -124,8 +124,8 @@ static void take_weights(const Thin *t, const Slot *slot, int side, int first, V
 }
 
 static Val load_row(const Thin *t, Val row, Val depth, Val mask) {
-  Val start = line_start(t, t->a, row, t->product->rows, t->uses_matrices ? (int)round_up(t->rows, 8) : t->rows,
-                         t->a->row_stride);
+  Val start =
+      line_start(t, t->a, row, t->problem->m, t->uses_mma ? (int)round_up(t->rows, 8) : t->rows, t->a->row_stride);
   return k_load(t->k, gen_element(t->gen, t->a->buffer, k_add(t->k, start, depth)), VECTOR_BYTES, mask);
 }
 
@@ -133,21 +133,21 @@ static void multiply_on_matrices(const Thin *t, const Val *left, const Val *righ
   for (int row = 0; row < t->rows; row += FRAGMENT_COLUMNS) {
     Val x = load_row(t, k_plus(t->k, t->pair, row), depth, mask);
     for (int i = 0; i < PIECE_WORDS; i += 2)
-      fragments_multiply(t->k, t->sums + row / 2, t->product->type,
+      fragments_multiply(t->k, t->sums + row / 2, t->problem->type,
                          (Val[]){left[i], right[i], left[i + 1], right[i + 1]}, (Val[]){x + i, x + i + 1});
   }
 }
 
 static void multiply_floats(const Thin *t, const Val *left, const Val *right, Val depth, Val mask) {
   KirBuilder *k = t->k;
-  int per_word = t->product->unit / PIECE_WORDS;
+  int per_word = t->problem->vector_length / PIECE_WORDS;
   for (int row = 0; row < t->rows; row++) {
     Val x = load_row(t, k_int(k, row), depth, mask);
     for (int side = 0; side < 2; side++) {
       Val sum = k_get(k, t->sums + 2 * row + side);
-      for (int i = 0; i < t->product->unit; i++) {
-        Val weight = element_unpack(k, t->product->type, (side ? right : left)[i / per_word], i % per_word);
-        sum = k_fma(k, weight, element_unpack(k, t->product->type, x, i), sum);
+      for (int i = 0; i < t->problem->vector_length; i++) {
+        Val weight = element_unpack(k, t->problem->type, (side ? right : left)[i / per_word], i % per_word);
+        sum = k_fma(k, weight, element_unpack(k, t->problem->type, x, i), sum);
       }
       k_set(k, t->sums + 2 * row + side, sum);
     }
@@ -155,12 +155,12 @@ static void multiply_floats(const Thin *t, const Val *left, const Val *right, Va
 }
 
 static void empty_slot(const Thin *t, Val round, int number) {
-  for (int first = 0; first < t->piece_depth; first += t->product->unit) {
+  for (int first = 0; first < t->piece_depth; first += t->problem->vector_length) {
     Val left[PIECE_WORDS], right[PIECE_WORDS], depth = k_plus(t->k, depth_of(t, round, number), first);
     take_weights(t, &t->slots[number], 0, first, left);
     take_weights(t, &t->slots[number], 1, first, right);
-    (t->uses_matrices ? multiply_on_matrices : multiply_floats)(t, left, right, depth,
-                                                                within_depth(t, round, number, depth));
+    (t->uses_mma ? multiply_on_matrices : multiply_floats)(t, left, right, depth,
+                                                           within_depth(t, round, number, depth));
   }
 }
 
@@ -168,8 +168,7 @@ static void empty_slot(const Thin *t, Val round, int number) {
 static void prefetch_weights(const Thin *t) {
   KirBuilder *k = t->k;
   int line_depth = t->piece_depth * LINE_BYTES / VECTOR_BYTES;
-  int64_t lines =
-      MIN((t->product->depth.constant - round_depth(t)) / line_depth, PREFETCH_BYTES / LINE_BYTES / COLUMNS);
+  int64_t lines = MIN((t->problem->k.constant - round_depth(t)) / line_depth, PREFETCH_BYTES / LINE_BYTES / COLUMNS);
   if (lines <= 0 || !t->gen->target->has_dependent_launch) return;
   Val line = k_for(k, k_thread(k), k_int(k, lines * COLUMNS), k_int(k, (int64_t)t->subgroups * SUBGROUP));
   Val depth = k_plus(k, k_times(k, k_modulo(k, line, lines), line_depth), round_depth(t));
@@ -200,15 +199,15 @@ static void share_pair(const Thin *t, Val row, const Val *pair, Val mask) {
 
 static void share_sums(const Thin *t) {
   KirBuilder *k = t->k;
-  for (int i = 0; i < (t->uses_matrices ? MIN(t->rows, 2 * (int)ceil_div(t->rows, FRAGMENT_COLUMNS)) : t->rows); i++) {
+  for (int i = 0; i < (t->uses_mma ? MIN(t->rows, 2 * (int)ceil_div(t->rows, FRAGMENT_COLUMNS)) : t->rows); i++) {
     Val pair[2];
     for (int side = 0; side < 2; side++) {
-      pair[side] = k_get(k, t->sums + (t->uses_matrices ? i / 2 * 4 + i % 2 + 2 * side : 2 * i + side));
-      for (int lanes = 1; lanes < QUAD && !t->uses_matrices; lanes *= 2)
+      pair[side] = k_get(k, t->sums + (t->uses_mma ? i / 2 * 4 + i % 2 + 2 * side : 2 * i + side));
+      for (int lanes = 1; lanes < QUAD && !t->uses_mma; lanes *= 2)
         pair[side] = k_add(k, pair[side], k_shuffle_xor(k, pair[side], lanes));
     }
-    Val row = t->uses_matrices ? k_plus(k, k_times(k, t->quad, 2), i / 2 * FRAGMENT_COLUMNS + i % 2) : k_int(k, i);
-    share_pair(t, row, pair, t->uses_matrices ? k_with(k, KIR_LT, row, t->rows) : k_with(k, KIR_EQ, t->quad, 0));
+    Val row = t->uses_mma ? k_plus(k, k_times(k, t->quad, 2), i / 2 * FRAGMENT_COLUMNS + i % 2) : k_int(k, i);
+    share_pair(t, row, pair, t->uses_mma ? k_with(k, KIR_LT, row, t->rows) : k_with(k, KIR_EQ, t->quad, 0));
   }
   k_do(k, KIR_BARRIER);
 }
@@ -219,14 +218,14 @@ static Point output_point(const Thin *t, int first) {
   Val element = k_plus(k, k_thread(k), first);
   Point point = {
       .at = {t->tile.batch, k_over(k, element, COLUMNS), k_add(k, t->tile.column, k_modulo(k, element, COLUMNS))}};
-  point.inside[1] = gen_below(t->gen, point.at[1], t->product->rows, 0);
-  point.inside[2] = gen_below(t->gen, point.at[2], t->product->columns, COLUMNS);
+  point.inside[1] = gen_below(t->gen, point.at[1], t->problem->m, 0);
+  point.inside[2] = gen_below(t->gen, point.at[2], t->problem->n, COLUMNS);
   return point;
 }
 
 static void finish(const Thin *t, Evaluator *epilogue) {
   KirBuilder *k = t->k;
-  const Body *body = &t->product->step->body;
+  const Body *body = &t->problem->step->body;
   for (int first = 0; first < t->rows * COLUMNS; first += t->subgroups * SUBGROUP) {
     Point point = output_point(t, first);
     int mark = evaluator_mark(epilogue);
@@ -244,42 +243,40 @@ static void finish(const Thin *t, Evaluator *epilogue) {
 }
 
 // The most rows that the kernel must serve.
-static int row_capacity(const Product *product) {
-  bool by_fma = product->type == DT_F32 || !product->uses_matrices;
-  if (dim_is_const(product->rows)) return (int)product->rows.constant;
+static int row_capacity(const GemmProblem *problem) {
+  bool by_fma = problem->type == DT_F32 || !problem->uses_mma;
+  if (dim_is_const(problem->m)) return (int)problem->m.constant;
   int capacity = by_fma ? 1 : FRAGMENT_COLUMNS;
-  while (!dim_decide_le(product->rows, dim_const(capacity))) capacity *= by_fma ? MAX_FMA_ROWS : 2;
+  while (!dim_decide_le(problem->m, dim_const(capacity))) capacity *= by_fma ? MAX_FMA_ROWS : 2;
   return capacity;
 }
 
 // The copy engine keeps more in flight than registers can, but is slower to start, and leaves a prologue its own
 // launch.
-bool product_streams_weights(const Product *product) {
-  const Buffer *b = product->step->gemm.b.buffer;
-  if (product->step->kind != STEP_MATMUL || b->kind != BUFFER_WEIGHT || product->step->prologue) return false;
+bool gemm_streams_weights(const GemmProblem *problem) {
+  const Buffer *b = problem->step->gemm.b.buffer;
+  if (problem->step->kind != STEP_MATMUL || b->kind != BUFFER_WEIGHT || problem->step->prologue) return false;
   int64_t bytes = dim_hint(b->count) * dtype_size(b->type);
-  bool is_long = !product_packed_bits(product) && dim_hint(product->depth) > LONGEST_DENSE_DEPTH;
-  bool has_many_rows = product_packed_bits(product) && dim_hint(product->rows) > FRAGMENT_COLUMNS;
+  bool is_long = !gemm_quant_bits(problem) && dim_hint(problem->k) > LONGEST_DENSE_DEPTH;
+  bool has_many_rows = gemm_quant_bits(problem) && dim_hint(problem->m) > FRAGMENT_COLUMNS;
   return (is_long || bytes >= (has_many_rows ? STREAMED_BYTES_OF_MANY_ROWS : STREAMED_BYTES)) &&
-         warpgroup_loop_fits(product);
+         tma_can_load_operands(problem);
 }
 
-bool thin_loop_suits(const Product *product) {
-  const Matrix *b = &product->step->gemm.b;
-  if (product->step->kind != STEP_MATMUL || b->buffer->kind != BUFFER_WEIGHT || !dtype_is_float(product->type))
+bool thin_loop_suits(const GemmProblem *problem) {
+  const Matrix *b = &problem->step->gemm.b;
+  if (problem->step->kind != STEP_MATMUL || b->buffer->kind != BUFFER_WEIGHT || !dtype_is_float(problem->type))
     return false;
-  if (!dim_is_const(product->depth) || product->b_is_transposed) return false;
-  int limit = product->type == DT_F32 || !product->uses_matrices ? MAX_FMA_ROWS
-              : b->quant.bits                                    ? MAX_ROWS
-                                                                 : MAX_DENSE_ROWS;
-  if (product_streams_weights(product)) return false;
+  if (!dim_is_const(problem->k) || problem->b_is_n_major) return false;
+  int limit = problem->type == DT_F32 || !problem->uses_mma ? MAX_FMA_ROWS : b->quant.bits ? MAX_ROWS : MAX_DENSE_ROWS;
+  if (gemm_streams_weights(problem)) return false;
   // Dense weights do well enough in the tiled loops that a kernel made for many rows may serve few.
-  if (!b->quant.bits && (dim_hint(product->rows) > limit || os_environment("TERCEL_TILING_RANK"))) return false;
-  return dim_decide_le(product->rows, dim_const(limit));
+  if (!b->quant.bits && (dim_hint(problem->m) > limit || os_environment("TERCEL_TILING_RANK"))) return false;
+  return dim_decide_le(problem->m, dim_const(limit));
 }
 
 static void divide_depth(Thin *t, int64_t groups) {
-  int64_t steps = ceil_div(t->product->depth.constant, (int64_t)QUAD * t->piece_depth);
+  int64_t steps = ceil_div(t->problem->k.constant, (int64_t)QUAD * t->piece_depth);
   t->subgroups = 1;
   while (t->subgroups * SUBGROUP < gen_most_threads(t->gen, MAX_SUBGROUPS * SUBGROUP) && steps > t->subgroups &&
          (t->subgroups < QUAD || groups * t->subgroups < (int64_t)BUSY_SUBGROUPS * t->gen->target->units))
@@ -291,23 +288,23 @@ static void divide_depth(Thin *t, int64_t groups) {
 
 static void begin(Thin *t, Dim groups) {
   const char *weights = t->quant ? arena_printf(t->gen->arena, "_%dbit", t->quant->bits) : "";
-  const char *name = arena_printf(t->gen->arena, "matmul_thin_%s%s_%dx%d_w%d_s%d", t->uses_matrices ? "mma" : "fma",
-                                  weights, t->rows, COLUMNS, t->subgroups, t->slot_count);
+  const char *name = arena_printf(t->gen->arena, "matmul_thin_%s%s_%dx%d_w%d_s%d", t->uses_mma ? "mma" : "fma", weights,
+                                  t->rows, COLUMNS, t->subgroups, t->slot_count);
   KirBuilder *k = t->k = gen_begin(t->gen, name, t->subgroups * SUBGROUP);
   gen_grid(t->gen, groups, dim_const(1), dim_const(1));
-  bool holds_little = t->rows <= (t->uses_matrices ? FRAGMENT_COLUMNS : 1);
+  bool holds_little = t->rows <= (t->uses_mma ? FRAGMENT_COLUMNS : 1);
   kir_kernel(k)->groups_per_unit = UNIT_THREADS / SUBGROUP / MAX(t->subgroups, 2) / (holds_little ? 1 : 2);
   k_shared(k, t->subgroups * t->rows * COLUMNS * 4, VECTOR_BYTES);
   Val at[2] = {k_int(k, 0), k_group(k, 0)};
-  Dim extents[] = {t->product->batch, dim_ceil_div(t->product->columns, dim_const(COLUMNS))};
+  Dim extents[] = {t->problem->batch, dim_ceil_div(t->problem->n, dim_const(COLUMNS))};
   if (!dim_is(extents[0], 1)) gen_unflatten(t->gen, at[1], 2, extents, at);
-  t->tile = (Tile){at[0], k_int(k, 0), k_times(k, at[1], COLUMNS)};
+  t->tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[1], COLUMNS)};
   t->subgroup = k_over(k, k_thread(k), SUBGROUP);
   t->quad = k_modulo(k, k_thread(k), QUAD);
   t->pair = k_over(k, k_modulo(k, k_thread(k), SUBGROUP), QUAD);
   t->first_depth =
       k_times(k, k_add(k, k_times(k, t->subgroup, (int64_t)QUAD * t->slot_count), t->quad), t->piece_depth);
-  int sums = t->uses_matrices ? 4 * (int)ceil_div(t->rows, FRAGMENT_COLUMNS) : 2 * t->rows;
+  int sums = t->uses_mma ? 4 * (int)ceil_div(t->rows, FRAGMENT_COLUMNS) : 2 * t->rows;
   t->sums = k_variables(k, KIR_F32, sums);
   for (int i = 0; i < sums; i++) k_set(k, t->sums + i, k_real(k, KIR_F32, 0));
   for (int i = 0; i < t->slot_count; i++) {
@@ -317,22 +314,22 @@ static void begin(Thin *t, Dim groups) {
   }
 }
 
-void generate_thin(const Product *product) {
-  const Step *step = product->step;
-  Thin t = {product,
-            product->gen,
+void generate_thin(const GemmProblem *problem) {
+  const Step *step = problem->step;
+  Thin t = {problem,
+            problem->gen,
             .a = &step->gemm.a,
             .b = &step->gemm.b,
-            .uses_matrices = product->type != DT_F32 && product->uses_matrices,
-            .rows = row_capacity(product),
-            .piece_depth = product->unit};
+            .uses_mma = problem->type != DT_F32 && problem->uses_mma,
+            .rows = row_capacity(problem),
+            .piece_depth = problem->vector_length};
   if (t.b->quant.bits) {
     t.quant = &t.b->quant;
     t.piece_depth = QUANT_VECTOR_BITS / t.quant->bits;
     t.scale_count = (int)ceil_div(t.piece_depth, t.quant->block_size);
-    t.scale_words = dtype_size(product->type) / 2;
+    t.scale_words = dtype_size(problem->type) / 2;
   }
-  Dim groups = dim_mul(product->batch, dim_ceil_div(product->columns, dim_const(COLUMNS)));
+  Dim groups = dim_mul(problem->batch, dim_ceil_div(problem->n, dim_const(COLUMNS)));
   divide_depth(&t, dim_hint(groups));
   begin(&t, groups);
   for (int slot = 0; slot < t.slot_count; slot++) fill_slot(&t, k_int(t.k, 0), slot);

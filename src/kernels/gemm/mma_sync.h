@@ -19,7 +19,7 @@ typedef struct PackedPiece {
 } PackedPiece;
 
 typedef struct Loader {
-  const Product *product;
+  const GemmProblem *problem;
   Copies copies;
   int row_step; // rows that the group copies at once
   Val piece, shared_byte;
@@ -28,14 +28,14 @@ typedef struct Loader {
   LIST(PackedPiece) packed;
   bool may_overrun; // slabs may reach past K
   bool unpacks;     // on the way into shared memory
-  Tile tile;
+  TileOrigin tile;
   int run; // as in Sums
 } Loader;
 
-Loader loader_create(const Product *product, const Tile *tile, int threads, int run);
+Loader loader_create(const GemmProblem *problem, const TileOrigin *tile, int threads, int run);
 // Each adds the copies of one slab to the stage that starts at this shared byte.
-void loader_copy_a(Loader *loader, Val slab, Val stage);
-void loader_copy_b(Loader *loader, Val slab, Val stage);
+void loader_copy_a(Loader *loader, Val k_tile, Val stage);
+void loader_copy_b(Loader *loader, Val k_tile, Val stage);
 void loader_commit(Loader *loader);
 
 #endif

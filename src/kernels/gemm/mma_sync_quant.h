@@ -19,11 +19,11 @@ typedef struct PackedSlab {
   BlockScale scales[MAX_FRAGMENTS];
 } PackedSlab;
 
-int packed_slab_bytes(const Product *product, int columns);
+int packed_k_tile_bytes(const GemmProblem *problem, int columns);
 // `run` is as in Sums, and `to` a shared byte.
-void packed_slab_copy(const Product *product, Copies *copies, const Tile *tile, int run, Val slab, bool may_overrun,
-                      Val to);
+void packed_k_tile_copy(const GemmProblem *problem, Copies *copies, const TileOrigin *tile, int run, Val k_tile,
+                        bool may_overrun, Val to);
 // Writes two words for each of the subgroup's fragments.
-void packed_slab_unpack(PackedSlab *slab, Val step, Val *operands);
+void packed_k_tile_unpack(PackedSlab *k_tile, Val step, Val *operands);
 
 #endif

@@ -7,7 +7,7 @@
 
 enum { MANY_SUMS = 128, REGISTERS_FOR_TWO = 232, REGISTERS_FOR_THREE = 160 };
 
-static int tile_bytes(const Tiling *tiling) { return tiling->rows * tiling->columns * 4; }
+static int tile_bytes(const TileConfig *config) { return config->tile_m * config->tile_n * 4; }
 
 static void set_up(const Ring *r) {
   KirBuilder *k = r->k;
@@ -16,16 +16,17 @@ static void set_up(const Ring *r) {
   k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->maps.a));
   mbarriers_init(&r->full, 1);
   if (r->wraps)
-    mbarriers_init(&r->empty, (1 + r->tiling->paired) * r->tiling->down * r->tiling->across * WARPGROUP / SUBGROUP);
+    mbarriers_init(&r->empty, (1 + r->config->wgmma.multicasts_b) * r->config->warps_m * r->config->warps_n *
+                                  WARPGROUP / SUBGROUP);
   if (r->packed) {
     k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->packed->scales));
     mbarriers_init(&r->packed->full, 1);
     mbarriers_init(&r->packed->empty, r->consumers * WARPGROUP / SUBGROUP);
   }
-  if (r->tiling->alternates) mbarriers_init(&r->multiplied, WARPGROUP / SUBGROUP);
-  if (r->tiling->split > 1) {
+  if (r->config->wgmma.is_ping_pong) mbarriers_init(&r->multiplied, WARPGROUP / SUBGROUP);
+  if (r->config->split_k > 1) {
     mbarriers_init(&r->delivered, 1);
-    mbarrier_expect(&r->delivered, k_int(k, 0), tile_bytes(r->tiling));
+    mbarrier_expect(&r->delivered, k_int(k, 0), tile_bytes(r->config));
   }
   k_do(k, KIR_ASYNC_FENCE);
   k_end(k);
@@ -35,62 +36,63 @@ static void set_up(const Ring *r) {
   k_do(k, KIR_CLUSTER_WAIT);
 }
 
-static void start_stage(const Ring *r, const Tile *tile, Val slab, Val turn) {
+static void start_stage(const Ring *r, const TileOrigin *tile, Val k_tile, Val turn) {
   KirBuilder *k = r->k;
   Val barrier = mbarrier_of(&r->full, turn);
   mbarrier_expect(&r->full, turn, r->maps.a_bytes + r->maps.b_bytes);
-  Val to = k_plus(k, ring_stage(r, turn), (int64_t)r->tiling->rows * SLAB_BYTES);
-  operand_maps_load_b(&r->maps, tile, ring_slab_in_depth(r, slab), to, barrier);
+  Val to = k_plus(k, ring_stage(r, turn), (int64_t)r->config->tile_m * K_TILE_BYTES);
+  operand_maps_load_b(&r->maps, tile, ring_k_tile_in_depth(r, k_tile), to, barrier);
 }
 
-static int early_slabs(const Ring *r) {
-  return r->product->step->gemm.b.buffer->kind == BUFFER_WEIGHT ? (int)MIN(dim_low(r->slabs), r->tiling->stages) : 0;
+static int early_k_tiles(const Ring *r) {
+  return r->problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT ? (int)MIN(dim_low(r->k_tiles), r->config->stages) : 0;
 }
 
 static void produce(const Ring *r) {
   KirBuilder *k = r->k;
-  Gen *gen = r->product->gen;
-  int early = early_slabs(r);
-  Tile tile = product_tile(r->product, r->first_tile);
-  Val slab = k_for(k, k_int(k, 0), k_int(k, early), k_int(k, 1));
-  start_stage(r, &tile, slab, slab);
+  Gen *gen = r->problem->gen;
+  int early = early_k_tiles(r);
+  TileOrigin tile = gemm_tile_origin(r->problem, r->first_tile);
+  Val k_tile = k_for(k, k_int(k, 0), k_int(k, early), k_int(k, 1));
+  start_stage(r, &tile, k_tile, k_tile);
   k_end(k);
   k_do(k, KIR_LAUNCH_WAIT);
   for (int i = 0; i < early; i++) {
     Val turn = k_int(k, i);
-    operand_maps_load_a(&r->maps, &tile, ring_slab_in_depth(r, k_int(k, i)), ring_stage(r, turn),
+    operand_maps_load_a(&r->maps, &tile, ring_k_tile_in_depth(r, k_int(k, i)), ring_stage(r, turn),
                         mbarrier_of(&r->full, turn));
   }
 
-  if (!r->wraps && dim_is(r->slabs, early)) return;
+  if (!r->wraps && dim_is(r->k_tiles, early)) return;
 
-  Val round = ring_begin_tiles(r, k_int(k, 0), 1, &tile), slabs = gen_size(gen, r->slabs);
-  slab = k_for(k, k_select(k, k_with(k, KIR_EQ, round, 0), k_int(k, early), k_int(k, 0)), slabs, k_int(k, 1));
-  Val turn = k_add(k, k_mul(k, round, slabs), slab);
+  Val round = ring_begin_tiles(r, k_int(k, 0), 1, &tile), k_tiles = gen_size(gen, r->k_tiles);
+  k_tile = k_for(k, k_select(k, k_with(k, KIR_EQ, round, 0), k_int(k, early), k_int(k, 0)), k_tiles, k_int(k, 1));
+  Val turn = k_add(k, k_mul(k, round, k_tiles), k_tile);
   if (r->wraps) mbarrier_await_previous(&r->empty, turn);
-  start_stage(r, &tile, slab, turn);
-  operand_maps_load_a(&r->maps, &tile, ring_slab_in_depth(r, slab), ring_stage(r, turn), mbarrier_of(&r->full, turn));
+  start_stage(r, &tile, k_tile, turn);
+  operand_maps_load_a(&r->maps, &tile, ring_k_tile_in_depth(r, k_tile), ring_stage(r, turn),
+                      mbarrier_of(&r->full, turn));
   k_end(k);
-  if (r->tiling->persistent) k_end(k);
+  if (r->config->wgmma.is_persistent) k_end(k);
   ring_await_partner(r);
 }
 
-static void multiply_slab(const Ring *r, Val stage) {
+static void multiply_k_tile(const Ring *r, Val stage) {
   KirBuilder *k = r->k;
-  const Product *product = r->product;
-  Dim depth = product->step->kind == STEP_CONV ? product->step->gemm.image.channels : product->depth;
-  int bytes = (int)MIN(dim_high(depth), product->slab_depth) * dtype_size(product->type);
-  Val a = k_add(k, stage, k_times(k, r->first_row, SLAB_BYTES));
-  Val b = k_add(k, stage, k_times(k, k_plus(k, r->first_column, r->tiling->rows), SLAB_BYTES));
+  const GemmProblem *problem = r->problem;
+  Dim depth = problem->step->kind == STEP_CONV ? problem->step->gemm.image.channels : problem->k;
+  int bytes = (int)MIN(dim_high(depth), problem->tile_k) * dtype_size(problem->type);
+  Val a = k_add(k, stage, k_times(k, r->first_row, K_TILE_BYTES));
+  Val b = k_add(k, stage, k_times(k, k_plus(k, r->first_column, r->config->tile_m), K_TILE_BYTES));
   k_do(k, KIR_WGMMA_FENCE);
   for (int step = 0; step * WGMMA_STEP_BYTES < bytes; step++) {
-    Val b_step = k_plus(k, b, (int64_t)step * (product->b_is_transposed ? 16 * SLAB_BYTES : WGMMA_STEP_BYTES));
+    Val b_step = k_plus(k, b, (int64_t)step * (problem->b_is_n_major ? 16 * K_TILE_BYTES : WGMMA_STEP_BYTES));
     for (int block = 0; block < r->sums.down; block++) {
-      Val a_step = k_plus(k, a, block * WARPGROUP_ROWS * SLAB_BYTES + step * WGMMA_STEP_BYTES);
+      Val a_step = k_plus(k, a, block * WARPGROUP_ROWS * K_TILE_BYTES + step * WGMMA_STEP_BYTES);
       k_effect(k, KIR_WGMMA, OPERANDS(k_integer(k, KIR_BOOL, 1), b_step, a_step),
-               IMMEDIATES(sums_fragment(&r->sums, block, 0), product->type, r->tiling->columns / r->tiling->across,
-                          product->b_is_transposed,
-                          product->b_is_transposed ? product->slab_depth * SLAB_BYTES : VECTOR_BYTES));
+               IMMEDIATES(sums_fragment(&r->sums, block, 0), problem->type, r->config->tile_n / r->config->warps_n,
+                          problem->b_is_n_major,
+                          problem->b_is_n_major ? problem->tile_k * K_TILE_BYTES : VECTOR_BYTES));
     }
   }
   k_do(k, KIR_WGMMA_COMMIT);
@@ -98,25 +100,25 @@ static void multiply_slab(const Ring *r, Val stage) {
 
 static void multiply_tile(const Ring *r, Val round) {
   KirBuilder *k = r->k;
-  Val slabs = gen_size(r->product->gen, r->slabs), first_turn = k_mul(k, round, slabs);
-  if (r->tiling->alternates) mbarrier_await_previous(&r->multiplied, k_plus(k, round, 1));
-  Val slab = k_for(k, k_int(k, 0), slabs, k_int(k, 1)), turn = k_add(k, first_turn, slab);
+  Val k_tiles = gen_size(r->problem->gen, r->k_tiles), first_turn = k_mul(k, round, k_tiles);
+  if (r->config->wgmma.is_ping_pong) mbarrier_await_previous(&r->multiplied, k_plus(k, round, 1));
+  Val k_tile = k_for(k, k_int(k, 0), k_tiles, k_int(k, 1)), turn = k_add(k, first_turn, k_tile);
   mbarrier_await(&r->full, turn);
-  multiply_slab(r, ring_stage(r, turn));
+  multiply_k_tile(r, ring_stage(r, turn));
   if (r->wraps) {
     k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(1));
-    mbarrier_release(&r->empty, k_plus(k, turn, -1), k_with(k, KIR_NE, slab, 0));
+    mbarrier_release(&r->empty, k_plus(k, turn, -1), k_with(k, KIR_NE, k_tile, 0));
   }
   k_end(k);
-  if (r->tiling->alternates) mbarrier_release(&r->multiplied, round, 0);
-  ring_drain(r, k_add(k, first_turn, slabs));
+  if (r->config->wgmma.is_ping_pong) mbarrier_release(&r->multiplied, round, 0);
+  ring_drain(r, k_add(k, first_turn, k_tiles));
 }
 
 // The inbox holds, for each sender and each piece that this group owns, one slot for every thread.
 static void finish_split(const Ring *r, int share) {
   KirBuilder *k = r->k;
   const Sums *sums = &r->sums;
-  int split = r->tiling->split, width = MIN(sums->piece, 4), parts = sums->piece / width;
+  int split = r->config->split_k, width = MIN(sums->piece, 4), parts = sums->piece / width;
   int stride = r->consumers * WARPGROUP * width * 4, sender_bytes = share * parts * stride;
   Val slot = k_plus(k, k_times(k, k_thread(k), (int64_t)width * 4), r->inbox);
   Val own_slot = k_add(k, slot, k_times(k, r->part, sender_bytes));
@@ -130,7 +132,7 @@ static void finish_split(const Ring *r, int share) {
     }
   }
   mbarrier_await(&r->delivered, k_int(k, 0));
-  Lanes *totals = NEW(r->product->gen->arena, Lanes, share);
+  Lanes *totals = NEW(r->problem->gen->arena, Lanes, share);
   for (int i = 0; i < split * share; i++)
     sums_add_stored(sums, &totals[i % share], k_shared_at(k_plus(k, slot, (int64_t)i * parts * stride)), stride);
   sums_finish(sums, k_times(k, r->part, share), share, totals);
@@ -138,101 +140,102 @@ static void finish_split(const Ring *r, int share) {
 
 static void consume(Ring *r, Val consumer) {
   KirBuilder *k = r->k;
-  const Tiling *tiling = r->tiling;
-  int share = sums_piece_count(&r->sums) / tiling->split;
+  const TileConfig *config = r->config;
+  int share = sums_piece_count(&r->sums) / config->split_k;
   Val first_piece = k_times(k, r->part, share);
-  r->first_row = k_times(k, consumer, tiling->down > 1 ? tiling->rows / tiling->down : 0);
-  r->first_column = k_times(k, consumer, tiling->across > 1 ? tiling->columns / tiling->across : 0);
+  r->first_row = k_times(k, consumer, config->warps_m > 1 ? config->tile_m / config->warps_m : 0);
+  r->first_column = k_times(k, consumer, config->warps_n > 1 ? config->tile_n / config->warps_n : 0);
   Val subgroup_row = k_times(k, k_modulo(k, k_over(k, k_thread(k), SUBGROUP), WARPGROUP / SUBGROUP), FRAGMENT_ROWS);
-  if (tiling->persistent) {
-    gen_await_inputs(r->product->gen);
-    gen_report_clock(r->product->gen);
+  if (config->wgmma.is_persistent) {
+    gen_await_inputs(r->problem->gen);
+    gen_report_clock(r->problem->gen);
   }
-  Tile tile;
-  Val round = ring_begin_tiles(r, tiling->alternates ? consumer : k_int(k, 0), tiling->alternates ? 2 : 1, &tile);
+  TileOrigin tile;
+  Val round = ring_begin_tiles(r, config->wgmma.is_ping_pong ? consumer : k_int(k, 0),
+                               config->wgmma.is_ping_pong ? 2 : 1, &tile);
   Val column = r->packed ? k_add(k, r->first_column, subgroup_row) : r->first_column;
   sums_start(&r->sums, &tile, r->packed ? r->first_row : k_add(k, r->first_row, subgroup_row), column);
-  if (!tiling->persistent) {
-    if (dim_is_const(r->slabs) && r->slabs.constant < STAGGERED_SLABS)
-      product_prefetch_weights(r->product, &tile, k_plus(k, r->first_slab, early_slabs(r)),
-                               (int)r->slabs.constant - early_slabs(r), r->consumers * WARPGROUP);
+  if (!config->wgmma.is_persistent) {
+    if (dim_is_const(r->k_tiles) && r->k_tiles.constant < STAGGERED_K_TILES)
+      gemm_prefetch_weights(r->problem, &tile, k_plus(k, r->first_k_tile, early_k_tiles(r)),
+                            (int)r->k_tiles.constant - early_k_tiles(r), r->consumers * WARPGROUP);
     sums_preload(&r->sums, first_piece, share, PRELOAD_WEIGHTS);
-    gen_await_inputs(r->product->gen);
+    gen_await_inputs(r->problem->gen);
   }
   sums_preload(&r->sums, first_piece, share, PRELOAD_ALL);
-  gen_report_clock(r->product->gen);
+  gen_report_clock(r->problem->gen);
   if (r->packed)
     multiply_packed_tile(r, round, column);
   else
     multiply_tile(r, round);
   if (r->exchanges) sums_exchange(&r->sums);
-  if (tiling->split > 1)
+  if (config->split_k > 1)
     finish_split(r, share);
   else
     sums_finish(&r->sums, first_piece, share, NULL);
-  if (tiling->persistent) k_end(k);
+  if (config->wgmma.is_persistent) k_end(k);
 }
 
 static void lay_out(Ring *r) {
   KirBuilder *k = r->k;
-  const Tiling *tiling = r->tiling;
-  Gen *gen = r->product->gen;
-  k_shared(k, tiling->stages * r->stage_bytes, 1024);
-  if (r->packed) *r->packed = packed_ring_create(r->product);
-  if (tiling->split > 1) r->inbox = k_shared(k, tile_bytes(tiling), VECTOR_BYTES);
-  r->full = mbarriers_declare(k, tiling->stages);
-  r->empty = mbarriers_declare(k, tiling->stages);
+  const TileConfig *config = r->config;
+  Gen *gen = r->problem->gen;
+  k_shared(k, config->stages * r->stage_bytes, 1024);
+  if (r->packed) *r->packed = packed_ring_create(r->problem);
+  if (config->split_k > 1) r->inbox = k_shared(k, tile_bytes(config), VECTOR_BYTES);
+  r->full = mbarriers_declare(k, config->stages);
+  r->empty = mbarriers_declare(k, config->stages);
   if (r->packed) {
-    r->packed->full = mbarriers_declare(k, tiling->stretches);
-    r->packed->empty = mbarriers_declare(k, tiling->stretches);
+    r->packed->full = mbarriers_declare(k, config->wgmma_quant.weight_stages);
+    r->packed->empty = mbarriers_declare(k, config->wgmma_quant.weight_stages);
   }
   r->multiplied = mbarriers_declare(k, 2);
   r->delivered = mbarriers_declare(k, 1);
   KirKernel *kernel = kir_kernel(k);
-  kernel->cluster_size = tiling->paired ? 2 : tiling->split;
-  r->empty.is_paired = tiling->paired;
-  bool two_fit = 2 * (kernel->shared_bytes + 1024) <= gen->target->unit_shared_bytes && !tiling->persistent;
-  int sums = tiling->rows * tiling->columns / r->consumers / WARPGROUP;
-  bool holds_few = r->packed ? packed_tiling_holds_few(tiling) : sums < (r->consumers == 1 ? MANY_SUMS : MANY_SUMS / 2);
+  kernel->cluster_size = config->wgmma.multicasts_b ? 2 : config->split_k;
+  r->empty.is_paired = config->wgmma.multicasts_b;
+  bool two_fit = 2 * (kernel->shared_bytes + 1024) <= gen->target->unit_shared_bytes && !config->wgmma.is_persistent;
+  int sums = config->tile_m * config->tile_n / r->consumers / WARPGROUP;
+  bool holds_few = r->packed ? wgmma_quant_fits_twice(config) : sums < (r->consumers == 1 ? MANY_SUMS : MANY_SUMS / 2);
   kernel->groups_per_unit = two_fit && holds_few ? 2 : 1;
 
-  Dim groups = dim_times(product_tile_count(r->product), tiling->split);
-  if (tiling->persistent) groups = dim_min(groups, dim_const(gen->target->units));
+  Dim groups = dim_times(gemm_tile_count(r->problem), config->split_k);
+  if (config->wgmma.is_persistent) groups = dim_min(groups, dim_const(gen->target->units));
   gen_grid(gen, groups, dim_const(1), dim_const(1));
-  r->first_tile = k_over(k, k_group(k, 0), tiling->split);
+  r->first_tile = k_over(k, k_group(k, 0), config->split_k);
   r->tile_step = gen_size(gen, groups);
-  r->part = k_modulo(k, k_group(k, 0), tiling->split);
-  r->first_slab = k_mul(k, r->part, gen_size(gen, r->slabs));
+  r->part = k_modulo(k, k_group(k, 0), config->split_k);
+  r->first_k_tile = k_mul(k, r->part, gen_size(gen, r->k_tiles));
 }
 
 // 0 where those that every thread starts with will do.
 static int consumer_registers(const Ring *r) {
-  int sums = r->tiling->rows * r->tiling->columns / tiling_threads(r->tiling);
+  int sums = r->config->tile_m * r->config->tile_n / config_threads(r->config);
   if (r->consumers == 2 && sums > MANY_SUMS / 2) return REGISTERS_FOR_TWO;
   return r->consumers == 3 && sums > MANY_SUMS / 4 ? REGISTERS_FOR_THREE : 0;
 }
 
-void generate_warpgroup(const Product *product) {
-  const Tiling *tiling = &product->tiling;
-  Ring r = {product, tiling, .consumers = tiling->alternates ? 2 : tiling->down * tiling->across,
-            .stage_bytes = tiling_stage_bytes(tiling)};
-  r.slabs = dim_ceil_div(product_slabs(product, LOOP_WARPGROUP), dim_const(tiling->split));
-  r.wraps = tiling->persistent || tiling->paired || dim_high(r.slabs) > tiling->stages;
+void generate_warpgroup(const GemmProblem *problem) {
+  const TileConfig *config = &problem->config;
+  Ring r = {problem, config, .consumers = config->wgmma.is_ping_pong ? 2 : config->warps_m * config->warps_n,
+            .stage_bytes = config_stage_bytes(config)};
+  r.k_tiles = dim_ceil_div(gemm_k_tiles(problem, &problem->config), dim_const(config->split_k));
+  r.wraps = config->wgmma.is_persistent || config->wgmma.multicasts_b || dim_high(r.k_tiles) > config->stages;
   PackedRing packed;
-  if (tiling->stretches) {
+  if (config->wgmma_quant.weight_stages) {
     r.packed = &packed;
-    r.slabs = dim_ceil_div(product->depth, dim_const((int64_t)stretch_depth(product) * tiling->split));
+    r.k_tiles = dim_ceil_div(problem->k, dim_const((int64_t)weight_tile_k(problem) * config->split_k));
     r.wraps = true;
   }
   int registers = consumer_registers(&r);
   int producers = registers ? WARPGROUP : r.packed ? 2 * SUBGROUP : SUBGROUP;
-  KirBuilder *k = r.k = product_begin(product, r.consumers * WARPGROUP + producers);
+  KirBuilder *k = r.k = gemm_begin_kernel(problem, r.consumers * WARPGROUP + producers);
   lay_out(&r);
-  r.maps = operand_maps_create(product);
-  int rows = tiling->rows / tiling->down, columns = tiling->columns / tiling->across;
-  r.exchanges = product->b_is_transposed && body_lanes(&product->step->body, MAX_LANES) == MAX_LANES;
+  r.maps = operand_maps_create(problem);
+  int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
+  r.exchanges = problem->b_is_n_major && body_lanes(&problem->step->body, MAX_LANES) == MAX_LANES;
   r.sums =
-      sums_create(product, (r.packed ? columns : rows) / WARPGROUP_ROWS, (r.packed ? rows : columns) / FRAGMENT_COLUMNS,
+      sums_create(problem, (r.packed ? columns : rows) / WARPGROUP_ROWS, (r.packed ? rows : columns) / FRAGMENT_COLUMNS,
                   WARPGROUP_ROWS, r.exchanges ? MAX_LANES : r.maps.run);
   set_up(&r);
 

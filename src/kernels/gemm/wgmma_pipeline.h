@@ -5,11 +5,11 @@
 #include "kernels/gemm/wgmma_quant_pipeline.h"
 #include "kernels/primitives/tma.h"
 
-enum { STAGGERED_SLABS = 64 };
+enum { STAGGERED_K_TILES = 64 };
 
 typedef struct Ring {
-  const Product *product;
-  const Tiling *tiling;
+  const GemmProblem *problem;
+  const TileConfig *config;
   KirBuilder *k;
   OperandMaps maps;
   PackedRing *packed; // or NULL
@@ -17,17 +17,17 @@ typedef struct Ring {
   int consumers, stage_bytes;
   Mbarriers full, empty, multiplied, delivered;
   int inbox;      // shared byte
-  Dim slabs;      // of one tile, for this group; with packed weights, stretches
+  Dim k_tiles;    // of one tile, for this group; with packed weights, stretches
   bool wraps;     // stages are used more than once
   bool exchanges; // sums, before they are finished
-  Val first_tile, tile_step, part, first_slab;
+  Val first_tile, tile_step, part, first_k_tile;
   Val first_row, first_column; // of the warpgroup in the tile
 } Ring;
 
 Val ring_stage(const Ring *r, Val turn); // its shared byte
 // Opens the loop over a persistent group's tiles, and returns how many came before.
-Val ring_begin_tiles(const Ring *r, Val first, int step, Tile *tile);
-Val ring_slab_in_depth(const Ring *r, Val slab);
+Val ring_begin_tiles(const Ring *r, Val first, int step, TileOrigin *tile);
+Val ring_k_tile_in_depth(const Ring *r, Val k_tile);
 // Ends a consumer's tile, whose last turn comes before `end`.
 void ring_drain(const Ring *r, Val end);
 // A paired group must stay until its partner has released every stage.

@@ -2,39 +2,41 @@
 // never waits for the kernel before.
 #include "kernels/gemm/wgmma_pipeline.h"
 
-enum { SLAB_STEPS = SLAB_BYTES / WGMMA_STEP_BYTES };
+enum { K_TILE_STEPS = K_TILE_BYTES / WGMMA_STEP_BYTES };
 
 // Opens the loops over the stretches of all the group's tiles, and returns how many came before.
-static Val begin_stretches(const Ring *r, Tile *tile, Val *in_depth) {
+static Val begin_stretches(const Ring *r, TileOrigin *tile, Val *in_depth) {
   KirBuilder *k = r->k;
-  Val round = ring_begin_tiles(r, k_int(k, 0), 1, tile), count = gen_size(r->product->gen, r->slabs);
+  Val round = ring_begin_tiles(r, k_int(k, 0), 1, tile), count = gen_size(r->problem->gen, r->k_tiles);
   Val stretch = k_for(k, k_int(k, 0), count, k_int(k, 1));
-  *in_depth = ring_slab_in_depth(r, stretch);
+  *in_depth = ring_k_tile_in_depth(r, stretch);
   return k_add(k, k_mul(k, round, count), stretch);
 }
 
 static void end_stretches(const Ring *r) {
   k_end(r->k);
-  if (r->tiling->persistent) k_end(r->k);
+  if (r->config->wgmma.is_persistent) k_end(r->k);
 }
 
-static int stretch_stages(const Ring *r) { return stretch_slabs(r->product) / r->tiling->stage_slabs; }
+static int stretch_stages(const Ring *r) {
+  return weight_tile_k_tiles(r->problem) / r->config->wgmma_quant.k_tiles_per_stage;
+}
 
 void produce_packed(const Ring *r) {
   KirBuilder *k = r->k;
-  Tile tile;
+  TileOrigin tile;
   Val stretch;
-  int slabs = r->tiling->stage_slabs, stages = stretch_stages(r);
+  int k_tiles = r->config->wgmma_quant.k_tiles_per_stage, stages = stretch_stages(r);
   k_do(k, KIR_LAUNCH_WAIT);
   Val before = begin_stretches(r, &tile, &stretch);
   for (int stage = 0; stage < stages; stage++) {
     Val turn = k_plus(k, k_times(k, before, stages), stage);
     mbarrier_await_previous(&r->empty, turn);
-    mbarrier_expect(&r->full, turn, slabs * r->maps.a_bytes);
-    for (int i = 0; i < slabs; i++)
-      operand_maps_load_a(&r->maps, &tile, k_plus(k, k_times(k, stretch, (int64_t)stages * slabs), stage * slabs + i),
-                          k_plus(k, ring_stage(r, turn), (int64_t)i * r->tiling->rows * SLAB_BYTES),
-                          mbarrier_of(&r->full, turn));
+    mbarrier_expect(&r->full, turn, k_tiles * r->maps.a_bytes);
+    for (int i = 0; i < k_tiles; i++)
+      operand_maps_load_a(
+          &r->maps, &tile, k_plus(k, k_times(k, stretch, (int64_t)stages * k_tiles), stage * k_tiles + i),
+          k_plus(k, ring_stage(r, turn), (int64_t)i * r->config->tile_m * K_TILE_BYTES), mbarrier_of(&r->full, turn));
   }
   end_stretches(r);
 
@@ -54,7 +56,7 @@ static void multiply_fragments(const Ring *r, Var fragments, int steps, Val rows
     for (int word = 0; word < 4; word++) operands[2 + word] = k_get(k, fragments + 4 * i + word);
     k_effect(
         k, KIR_WGMMA, COUNT_OF(operands), operands,
-        IMMEDIATES(sums_fragment(&r->sums, i % r->sums.down, 0), r->product->type, r->tiling->rows, 0, VECTOR_BYTES));
+        IMMEDIATES(sums_fragment(&r->sums, i % r->sums.down, 0), r->problem->type, r->config->tile_m, 0, VECTOR_BYTES));
   }
   k_do(k, KIR_WGMMA_COMMIT);
 }
@@ -63,11 +65,11 @@ static void multiply_fragments(const Ring *r, Var fragments, int steps, Val rows
 void multiply_packed_tile(const Ring *r, Val round, Val column) {
   KirBuilder *k = r->k;
   bool is_crowded = kir_kernel(k)->groups_per_unit > 1 && r->consumers > 1;
-  int blocks = r->sums.down, batch = SLAB_STEPS / (is_crowded ? 2 : blocks); // steps in a set
-  int stage_steps = r->tiling->stage_slabs * SLAB_STEPS;
+  int blocks = r->sums.down, batch = K_TILE_STEPS / (is_crowded ? 2 : blocks); // steps in a set
+  int stage_steps = r->config->wgmma_quant.k_tiles_per_stage * K_TILE_STEPS;
   int stages = stretch_stages(r), steps = stages * stage_steps;
   Var sets = k_variables(k, KIR_I32, 2 * batch * blocks * 4);
-  Val count = gen_size(r->product->gen, r->slabs), first = k_mul(k, round, count);
+  Val count = gen_size(r->problem->gen, r->k_tiles), first = k_mul(k, round, count);
   Val number = k_for(k, k_int(k, 0), count, k_int(k, 1)), before = k_add(k, first, number);
   Stretch *stretch = stretch_await(r->packed, before, column, blocks);
   for (int step = 0; step < steps; step += batch) {
@@ -77,7 +79,8 @@ void multiply_packed_tile(const Ring *r, Val round, Val column) {
     for (int i = 0; i < batch * blocks; i++) stretch_unpack(stretch, step + i / blocks, i % blocks, fragments + 4 * i);
     stretch_fetch(stretch, MIN(step + 2 * batch, steps));
     if (step % stage_steps == 0) mbarrier_await(&r->full, turn);
-    int byte = step % stage_steps / SLAB_STEPS * r->tiling->rows * SLAB_BYTES + step % SLAB_STEPS * WGMMA_STEP_BYTES;
+    int byte =
+        step % stage_steps / K_TILE_STEPS * r->config->tile_m * K_TILE_BYTES + step % K_TILE_STEPS * WGMMA_STEP_BYTES;
     multiply_fragments(r, fragments, batch, k_plus(k, ring_stage(r, turn), byte));
     k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(1));
     if (step % stage_steps == 0)

@@ -12,7 +12,7 @@
 enum { MAX_COLUMN_BLOCKS = 2, MAX_STRETCH_STEPS = 32 };
 
 typedef struct PackedRing {
-  const Product *product;
+  const GemmProblem *problem;
   const Quantization *quant;
   int words, scales, zeros; // tensor maps
   int first, stage_bytes;
@@ -24,20 +24,20 @@ typedef struct Stretch {
   const PackedRing *ring;
   Val stage, column; // the latter is the subgroup's first in block 0
   int blocks, fetched_steps;
-  Val words[SLAB_PIECES / 2][MAX_COLUMN_BLOCKS]; // the first of four
+  Val words[K_TILE_VECTORS / 2][MAX_COLUMN_BLOCKS]; // the first of four
   BlockScale scales[MAX_STRETCH_STEPS][MAX_COLUMN_BLOCKS];
 } Stretch;
 
-static inline int stretch_depth(const Product *product) { return SLAB_BYTES * 8 / product_packed_bits(product); }
-static inline int stretch_slabs(const Product *product) { return stretch_depth(product) / product->slab_depth; }
-int stretch_bytes(const Product *product, int columns);
+static inline int weight_tile_k(const GemmProblem *problem) { return K_TILE_BYTES * 8 / gemm_quant_bits(problem); }
+static inline int weight_tile_k_tiles(const GemmProblem *problem) { return weight_tile_k(problem) / problem->tile_k; }
+int weight_stage_bytes(const GemmProblem *problem, int columns);
 // Whether a unit has registers for two such groups.
-static inline bool packed_tiling_holds_few(const Tiling *t) {
-  return t->columns <= 2 * WARPGROUP_ROWS && t->rows * t->columns <= 32 * WARPGROUP;
+static inline bool wgmma_quant_fits_twice(const TileConfig *t) {
+  return t->tile_n <= 2 * WARPGROUP_ROWS && t->tile_m * t->tile_n <= 32 * WARPGROUP;
 }
 
-PackedRing packed_ring_create(const Product *product); // leaves its barriers undeclared
-void packed_ring_load(const PackedRing *ring, const Tile *tile, Val stretch, Val turn);
+PackedRing packed_ring_create(const GemmProblem *problem); // leaves its barriers undeclared
+void packed_ring_load(const PackedRing *ring, const TileOrigin *tile, Val stretch, Val turn);
 
 // Waits for the turn's stage. `column` places the subgroup in the tile.
 Stretch *stretch_await(const PackedRing *ring, Val turn, Val column, int blocks);

@@ -5,7 +5,7 @@
 #include "kernels/gemm/gemm.h"
 
 // Opaque matrices cannot read swizzled rows, so a spare piece after each row keeps readers off each other's banks.
-enum { PADDED_SLAB_BYTES = SLAB_BYTES + VECTOR_BYTES, GROUP_STEP_DEPTH = 32 };
+enum { PADDED_K_TILE_BYTES = K_TILE_BYTES + VECTOR_BYTES, COOPMAT_NV2_STEP_K = 32 };
 
 // Returns the first of `count` equal ones.
 int matrices_declare(Gen *gen, KirMatrix form, int count);
@@ -52,16 +52,16 @@ bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride);
 void matrix_yield_body(Gen *gen, const Point *point, bool by_slice);
 void matrix_store_result(Gen *gen, int sums, Slice slice); // in the type of the body's one store
 
-bool group_loop_suits(const Product *product);
-int group_loop_unrolling(const Product *product, const Tiling *tiling); // steps
-int subgroup_loop_threads(const Product *product, const Tiling *tiling);
-int subgroup_loop_shared_bytes(const Tiling *tiling);
-int subgroup_loop_depth(const Product *product, const Tiling *tiling); // slabs whose loads may be in flight
+bool group_loop_suits(const GemmProblem *problem);
+int coopmat_nv2_unrolling(const GemmProblem *problem, const TileConfig *config); // steps
+int coopmat_khr_threads(const GemmProblem *problem, const TileConfig *config);
+int coopmat_khr_shared_bytes(const TileConfig *config);
+int coopmat_khr_lookahead(const GemmProblem *problem, const TileConfig *config); // slabs whose loads may be in flight
 // With LOOP_SUBGROUPS, `stages` slabs pass through shared memory together. With LOOP_GROUP, a step takes
 // `stages` times GROUP_STEP_DEPTH of K.
-Tiling matrix_tiling_choose(const Product *product);
-double matrix_tiling_cost(const Product *product, const Tiling *tiling);
-void generate_subgroup_loop(const Product *product);
-void generate_group_loop(const Product *product);
+TileConfig matrix_tiling_choose(const GemmProblem *problem);
+double matrix_tiling_cost(const GemmProblem *problem, const TileConfig *config);
+void generate_subgroup_loop(const GemmProblem *problem);
+void generate_group_loop(const GemmProblem *problem);
 
 #endif

@@ -5,14 +5,14 @@
 #include "kernels/gemm/gemm.h"
 
 typedef struct OperandMaps {
-  const Product *product;
+  const GemmProblem *problem;
   int a, b;
   int a_bytes, b_bytes; // that one slab brings
   int run;              // as in Sums
 } OperandMaps;
 
-OperandMaps operand_maps_create(const Product *product);
-void operand_maps_load_a(const OperandMaps *maps, const Tile *tile, Val slab, Val to, Val barrier);
-void operand_maps_load_b(const OperandMaps *maps, const Tile *tile, Val slab, Val to, Val barrier);
+OperandMaps operand_maps_create(const GemmProblem *problem);
+void operand_maps_load_a(const OperandMaps *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
+void operand_maps_load_b(const OperandMaps *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
 
 #endif

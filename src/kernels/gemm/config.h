@@ -1,0 +1,45 @@
+// A tile configuration: how one GEMM generator divides a problem among workgroups, warps and pipeline stages.
+#ifndef TERCEL_KERNELS_GEMM_CONFIG_H
+#define TERCEL_KERNELS_GEMM_CONFIG_H
+
+#include "kernels/core/gen.h"
+
+typedef enum MainLoop { LOOP_MMA_SYNC, LOOP_WGMMA, LOOP_COOPMAT_KHR, LOOP_COOPMAT_NV2, LOOP_CONV_HALO } MainLoop;
+
+// The first fields mean the same to every main loop. Each named part is zero unless its main loop runs.
+typedef struct TileConfig {
+  MainLoop loop;
+  int tile_m, tile_n;   // the output tile of one workgroup
+  int warps_m, warps_n; // the grid of warps over the tile; with wgmma, of warpgroups
+  int warps_k;          // copies of that grid, which share out each k-tile (sliced-K); 0 with wgmma
+  int stages;           // k-tiles in shared memory
+  int split_k;          // workgroups that share out the K of one tile
+  struct {
+    int quant_b_bytes; // what a stage holds of weights that stay quantised in shared memory; 0 for any other B
+  } mma_sync;
+  struct {
+    bool is_persistent; // a workgroup loops over tiles
+    bool is_ping_pong;  // two warpgroups take whole tiles in turn: one runs its epilogue while the other multiplies
+    bool multicasts_b;  // a cluster of two workgroups along M, each of which loads half of B for both
+  } wgmma;
+  struct {
+    int k_tiles_per_stage; // of A, which has the stages to itself
+    int weight_stages;     // of the separate pipeline for the quantised B
+  } wgmma_quant;
+  struct {
+    int workgroup_warps; // the warps of a workgroup whose matrices have workgroup scope; 0 for subgroup scope
+  } coopmat;
+  struct {
+    int k_steps; // the MMA steps, each 32 bytes of channels, that a stage holds for each filter tap
+  } conv_halo;
+} TileConfig;
+
+static inline bool config_uses_wgmma(const TileConfig *config) { return config->loop == LOOP_WGMMA; }
+// The threads that hold the accumulators of one tile, on NVIDIA's instructions.
+int config_threads(const TileConfig *config);
+int config_stage_bytes(const TileConfig *config);
+int config_shared_bytes(const TileConfig *config);
+// Text that tells the configuration from every other, and stays the same when a cost model changes. Tuning stores it.
+const char *tile_config_key(Arena *arena, const TileConfig *config);
+
+#endif
