@@ -42,7 +42,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB_RECURSE interpreter_sources CONFIGURE_DEPENDS src/device/interpreter/*.c)
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
 # The list of providers is the one file that differs between the library and the checked build.
-set(providers_source ${CMAKE_CURRENT_SOURCE_DIR}/src/runtime/providers.c)
+set(providers_source ${CMAKE_CURRENT_SOURCE_DIR}/src/device/providers.c)
 list(REMOVE_ITEM core_sources ${interpreter_sources} ${providers_source})
 
 add_library(tercel_settings INTERFACE)

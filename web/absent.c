@@ -1,6 +1,6 @@
 // Stands in for the parts of src/ that the WebAssembly build leaves out.
 #include "device/device.h"
-#include "engine/cache.h"
+#include "engine/disk_cache.h"
 
 static _Noreturn void absent(const char *what) { fail(ERROR_DEVICE, "the build for browsers has no %s", what); }
 
@@ -21,14 +21,14 @@ int cuda_device_count(void) { return 0; }
 int vulkan_device_count(void) { return 0; }
 
 // A browser keeps compiled shaders by itself.
-Cache *cache_open(Arena *arena, const char *folder, int64_t limit_bytes) {
+DiskCache *disk_cache_open(Arena *arena, const char *folder, int64_t limit_bytes) {
   (void)arena, (void)folder, (void)limit_bytes;
   return NULL;
 }
 
-Bytes cache_get(Cache *cache, Arena *arena, Digest key) {
+Bytes disk_cache_get(DiskCache *cache, Arena *arena, Digest key) {
   (void)cache, (void)arena, (void)key;
   return (Bytes){0};
 }
 
-void cache_put(Cache *cache, Digest key, Bytes bytes) { (void)cache, (void)key, (void)bytes; }
+void disk_cache_put(DiskCache *cache, Digest key, Bytes bytes) { (void)cache, (void)key, (void)bytes; }

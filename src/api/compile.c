@@ -1,5 +1,6 @@
 // Writes engines.
 #include "compiler/variant_cache.h"
+#include "engine/binary_cache.h"
 #include "onnx/read/learned.h"
 #include "weights/store.h"
 
@@ -59,7 +60,7 @@ static void write_device_parts(EngineWriter *writer, const Session *session, boo
   const char *origin = arena_printf(writer->arena, "%s, %s, %s, Tercel %s", device->name, device->target.name,
                                     device->driver, TERCEL_VERSION);
   writer_add_text(writer, SECTION_ORIGIN, "", origin);
-  parts_write(device->parts, writer);
+  binary_cache_write(device->binaries, writer);
   if (with_weights) weights_write(session->weights, writer);
 }
 
@@ -89,7 +90,7 @@ static void compile(Arena *arena, void *context) {
   if (has_parts) write_device_parts(writer, session, !options->is_weightless);
   writer_finish(writer);
   os_draft_commit(writer->draft);
-  if (has_parts) parts_vouch(session->device->parts, writer);
+  if (has_parts) binary_cache_vouch(session->device->binaries, writer);
 }
 
 static void compile_in_scratch(void *request) { with_scratch_arena(compile, request); }

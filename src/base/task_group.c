@@ -5,13 +5,13 @@
 #include "base/os/os.h"
 
 typedef struct Member {
-  Crew *crew;
+  TaskGroup *group;
   int number;
   OsThread *thread;
 } Member;
 
-struct Crew {
-  CrewTask task;
+struct TaskGroup {
+  TaskFunction task;
   void *context;
   int64_t task_count;
   atomic_size_t next;
@@ -23,66 +23,66 @@ struct Crew {
 
 static void take_tasks(void *context) {
   const Member *member = context;
-  Crew *crew = member->crew;
-  while (!atomic_load(&crew->has_stopped)) {
-    int64_t index = (int64_t)atomic_fetch_add(&crew->next, 1);
-    if (index >= crew->task_count) return;
-    crew->task(crew->context, index, member->number);
+  TaskGroup *group = member->group;
+  while (!atomic_load(&group->has_stopped)) {
+    int64_t index = (int64_t)atomic_fetch_add(&group->next, 1);
+    if (index >= group->task_count) return;
+    group->task(group->context, index, member->number);
   }
 }
 
 static void work(void *context) {
   Member *member = context;
   Error error;
-  if (!try_call(take_tasks, member, &error) && !atomic_exchange(&member->crew->has_stopped, true))
-    member->crew->error = error;
+  if (!try_call(take_tasks, member, &error) && !atomic_exchange(&member->group->has_stopped, true))
+    member->group->error = error;
 }
 
-static void join(Crew *crew) {
-  for (; crew->size > 1; crew->size--)
-    if (crew->members[crew->size - 1].thread) os_thread_join(crew->members[crew->size - 1].thread);
+static void join(TaskGroup *group) {
+  for (; group->size > 1; group->size--)
+    if (group->members[group->size - 1].thread) os_thread_join(group->members[group->size - 1].thread);
 }
 
 static void stop(void *context) {
-  Crew *crew = context;
-  atomic_store(&crew->has_stopped, true);
-  join(crew);
+  TaskGroup *group = context;
+  atomic_store(&group->has_stopped, true);
+  join(group);
 }
 
-Crew *crew_start(Arena *arena, int threads, int64_t task_count, CrewTask task, void *context) {
-  Crew *crew = NEW(arena, Crew, 1);
-  crew->task = task;
-  crew->context = context;
-  crew->task_count = task_count;
-  crew->size = MAX(threads, 1);
-  crew->members = NEW(arena, Member, crew->size);
-  arena_defer(arena, stop, crew);
-  for (int i = 0; i < crew->size; i++) {
-    crew->members[i] = (Member){crew, i, NULL};
-    if (i) crew->members[i].thread = os_thread_start(arena, work, &crew->members[i]);
+TaskGroup *task_group_start(Arena *arena, int threads, int64_t task_count, TaskFunction task, void *context) {
+  TaskGroup *group = NEW(arena, TaskGroup, 1);
+  group->task = task;
+  group->context = context;
+  group->task_count = task_count;
+  group->size = MAX(threads, 1);
+  group->members = NEW(arena, Member, group->size);
+  arena_defer(arena, stop, group);
+  for (int i = 0; i < group->size; i++) {
+    group->members[i] = (Member){group, i, NULL};
+    if (i) group->members[i].thread = os_thread_start(arena, work, &group->members[i]);
   }
-  return crew;
+  return group;
 }
 
-void crew_finish(Crew *crew) {
-  work(crew->members);
-  join(crew);
-  if (atomic_load(&crew->has_stopped)) rethrow(&crew->error);
+void task_group_finish(TaskGroup *group) {
+  work(group->members);
+  join(group);
+  if (atomic_load(&group->has_stopped)) rethrow(&group->error);
 }
 
 typedef struct Job {
   int threads;
   int64_t task_count;
-  CrewTask task;
+  TaskFunction task;
   void *context;
 } Job;
 
 static void run_job(Arena *scratch, void *context) {
   const Job *job = context;
-  crew_finish(crew_start(scratch, job->threads, job->task_count, job->task, job->context));
+  task_group_finish(task_group_start(scratch, job->threads, job->task_count, job->task, job->context));
 }
 
-void crew_run(int threads, int64_t task_count, CrewTask task, void *context) {
+void task_group_run(int threads, int64_t task_count, TaskFunction task, void *context) {
   if (task_count <= 1) threads = 1;
   if (!threads) threads = os_processor_count();
   with_scratch_arena(run_job, &(Job){(int)MIN(threads, task_count), task_count, task, context});

@@ -4,16 +4,16 @@
 
 #include "base/arena.h"
 
-typedef struct Crew Crew;
+typedef struct TaskGroup TaskGroup;
 // `worker` is 0 on the caller's thread, and below `threads` on the others.
-typedef void (*CrewTask)(void *context, int64_t index, int worker);
+typedef void (*TaskFunction)(void *context, int64_t index, int worker);
 
 // Starts `threads` - 1 threads, which take the tasks in order. Destroying the arena stops them after their present
 // tasks.
-Crew *crew_start(Arena *arena, int threads, int64_t task_count, CrewTask task, void *context);
+TaskGroup *task_group_start(Arena *arena, int threads, int64_t task_count, TaskFunction task, void *context);
 // Joins in, and waits for the others. Fails as the first task that failed.
-void crew_finish(Crew *crew);
+void task_group_finish(TaskGroup *group);
 // Both at once. `threads` 0 takes every processor.
-void crew_run(int threads, int64_t task_count, CrewTask task, void *context);
+void task_group_run(int threads, int64_t task_count, TaskFunction task, void *context);
 
 #endif

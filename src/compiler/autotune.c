@@ -3,6 +3,7 @@
 
 #include "base/os/os.h"
 #include "base/table.h"
+#include "engine/binary_cache.h"
 #include "plan/memory_plan.h"
 
 enum { MAX_RANKS = 16, CONFIRMING_ROUNDS = 7, MAX_REPLAYS = 32, NOISE_WORDS = 1 << 18 };
@@ -36,7 +37,7 @@ static Digest record_key(Arena *scratch, const Device *device, const Plan *plan)
   text_printf(&text, "tuning in precision %d\n", (int)plan->precision);
   plan_dump(&text, plan);
   size_t size_bytes = (size_t)dim_pool_size_count(plan->dims) * sizeof(int64_t);
-  return digest_add(device_part_key(device, text.chars, text.length), hinted_sizes(scratch, plan), size_bytes);
+  return digest_add(device_cache_key(device, text.chars, text.length), hinted_sizes(scratch, plan), size_bytes);
 }
 
 static size_t record_bytes(const Plan *plan) { return sizeof(Record) + (size_t)plan->steps.count; }
@@ -56,9 +57,9 @@ static void recall(Arena *scratch, void *context) {
   const Tuner *tuner = context;
   Plan *plan = tuner->plan;
   Digest key = record_key(scratch, tuner->device, plan);
-  bool is_in_engine = parts_engine_holds(tuner->device->parts, SECTION_TUNING, key);
+  bool is_in_engine = binary_cache_engine_holds(tuner->device->binaries, SECTION_TUNING, key);
   if (!is_in_engine && !tuner->milliseconds) return;
-  Bytes bytes = parts_get(tuner->device->parts, scratch, SECTION_TUNING, key);
+  Bytes bytes = binary_cache_get(tuner->device->binaries, scratch, SECTION_TUNING, key);
   if (bytes.size != record_bytes(plan)) return;
   const Record *record = arena_copy(plan->arena, bytes.data, bytes.size);
   if (is_in_engine || record->milliseconds >= tuner->milliseconds) plan->tiling_ranks = record->ranks;
@@ -231,14 +232,14 @@ static void sweep(const Tuner *tuner, const Trial *first, Family **families) {
   }
 }
 
-static void resume_collecting(void *parts) { parts_pause_collecting(parts, false); }
+static void resume_collecting(void *parts) { binary_cache_pause_collecting(parts, false); }
 
 static void search(Arena *scratch, void *context) {
   Tuner *tuner = context;
   Device *device = tuner->device;
   tuner->arena = scratch;
-  arena_defer(scratch, resume_collecting, device->parts);
-  parts_pause_collecting(device->parts, true);
+  arena_defer(scratch, resume_collecting, device->binaries);
+  binary_cache_pause_collecting(device->binaries, true);
   Loan *loan = begin_loan(tuner);
   tuner->queue = loan->queue = device->ops->queue_create(device, NULL);
   tuner->binding = bind_own_memory(tuner);
@@ -259,8 +260,8 @@ static void search(Arena *scratch, void *context) {
 
 static void remember(Arena *scratch, void *context) {
   const Tuner *tuner = context;
-  parts_put(tuner->device->parts, SECTION_TUNING, record_key(scratch, tuner->device, tuner->plan),
-            (Bytes){(const uint8_t *)tuner->record, record_bytes(tuner->plan)});
+  binary_cache_put(tuner->device->binaries, SECTION_TUNING, record_key(scratch, tuner->device, tuner->plan),
+                   (Bytes){(const uint8_t *)tuner->record, record_bytes(tuner->plan)});
 }
 
 void tuning_search(Device *device, Plan *plan, const Memory *weights, int milliseconds) {

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#include "engine/parts.h"
+#include "base/checksum.h"
 #include "plan/plan.h"
 
 typedef struct Device Device;
@@ -90,7 +90,7 @@ struct Device {
   const void *memory_space; // devices of one provider and number share memory only if this is equal too
   bool is_adopted;          // the application's own, which it may use between its calls: nothing may then touch it
   Target target;
-  Parts *parts; // compiled kernels and tuning; the session sets it, and it may be NULL
+  struct BinaryCache *binaries; // compiled kernels and tuning; the session sets it, and it may be NULL
   LIST(MatrixForm) matrices;
   LIST(const char *) matrix_features; // of VK_NV_cooperative_matrix2; like the forms' names, these are static
 };
@@ -110,8 +110,8 @@ typedef struct DeviceRequest {
   void *webgpu; // the application's WGPUDevice, or NULL
 } DeviceRequest;
 
-// For parts that hold only on this card, with this driver and target.
-static inline Digest device_part_key(const Device *device, const void *subject, size_t size) {
+// For cached binaries that hold only on this card, with this driver and target.
+static inline Digest device_cache_key(const Device *device, const void *subject, size_t size) {
   Digest key = digest_add((Digest){{0}}, device->name, strlen(device->name));
   key = digest_add(key, device->driver, strlen(device->driver));
   return digest_add(digest_add(key, device->target.name, strlen(device->target.name)), subject, size);

@@ -111,7 +111,7 @@ static void check_portable_part(Arena *scratch, void *context) {
          at += PIECE_BYTES)
       LIST_PUSH(scratch, &checking.pieces, (Piece){i, at, 0});
   size_t threads = MIN(engine->bytes.size / BYTES_PER_THREAD + 1, MAX_THREADS);
-  crew_run(MIN((int)threads, os_processor_count()), checking.pieces.count, check_piece, &checking);
+  task_group_run(MIN((int)threads, os_processor_count()), checking.pieces.count, check_piece, &checking);
   uint64_t *sums = NEW(scratch, uint64_t, engine->section_count);
   for (int i = 0; i < checking.pieces.count; i++)
     sums[checking.pieces.items[i].section] += checking.pieces.items[i].checksum;

@@ -3,7 +3,8 @@
 #define TERCEL_RUNTIME_OPTIONS_H
 
 #include "api/api.h"
-#include "runtime/providers.h"
+#include "device/providers.h"
+#include "engine/writer.h"
 
 typedef enum Specialize { SPECIALIZE_LAZY, SPECIALIZE_EAGER, SPECIALIZE_OFF } Specialize;
 

@@ -5,6 +5,7 @@
 
 #include "base/task_group.h"
 #include "compiler/variant_cache.h"
+#include "engine/binary_cache.h"
 #include "onnx/lower/segment.h"
 #include "onnx/read/prefix.h"
 #include "runtime/keep_warm.h"
@@ -151,11 +152,11 @@ void session_open_device(Session *session, const tercel_options *options, bool c
   session->queue = session->device->ops->queue_create(session->device, NULL);
   session->queue_lock = os_mutex_create(session->arena);
   int64_t limit = options->cache_limit ? (int64_t)options->cache_limit : DEFAULT_CACHE_BYTES;
-  Cache *cache = cache_open(session->arena, options->cache, limit);
+  DiskCache *cache = disk_cache_open(session->arena, options->cache, limit);
   const Engine *engine = options->device_parts == DEVICE_PARTS_OFF ? NULL : session->file.engine;
   // To tercel_compile, "on" asks for parts to be written, and says nothing about those that the source holds.
   bool trusts_engine = options->device_parts == DEVICE_PARTS_ON && !collects;
-  session->device->parts = parts_create(session->arena, engine, trusts_engine, cache, collects);
+  session->device->binaries = binary_cache_create(session->arena, engine, trusts_engine, cache, collects);
   session->device_ns = os_now_ns() - start;
 }
 
@@ -280,11 +281,11 @@ typedef struct Starting {
 static void open_device_and_prepare(Arena *scratch, void *context) {
   const Starting *starting = context;
   Session *session = starting->session;
-  Crew *crew = crew_start(scratch, onnx_initializer_bytes(session->model) > BYTES_FOR_A_THREAD ? 2 : 1, 1,
-                          keep_few_weights, session);
+  TaskGroup *group = task_group_start(scratch, onnx_initializer_bytes(session->model) > BYTES_FOR_A_THREAD ? 2 : 1, 1,
+                                      keep_few_weights, session);
   session_open_device(session, starting->options, false);
   session_prepare(session, starting->options->progress);
-  crew_finish(crew);
+  task_group_finish(group);
 }
 
 // The arena tears the parts down in the reverse of this order.

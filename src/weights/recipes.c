@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/task_group.h"
+#include "engine/binary_cache.h"
 #include "plan/memory_plan.h"
 
 enum {
@@ -160,7 +161,7 @@ static void upload_section(void *context) {
 // A packed weight that is damaged, or can no longer be read, may still be made from its recipe.
 static bool take_from_engine(Task *task) {
   const Preparer *preparer = task->batch->preparer;
-  Taking taking = {.task = task, .engine = parts_engine(preparer->session->device->parts)};
+  Taking taking = {.task = task, .engine = binary_cache_engine(preparer->session->device->binaries)};
   if (!engine_find(taking.engine, SECTION_ORIGIN, section_key(""))) return false;
   taking.section = engine_find(taking.engine, SECTION_PACKED_WEIGHT, recipe_key(preparer, task->recipe));
   if (!taking.section || taking.section->size != task->recipe->bytes) return false;
@@ -256,9 +257,9 @@ static void prepare(Arena *scratch, void *context) {
   arena_defer(scratch, clear_up, batch);
   keep_shared_leaves(scratch, batch->recipes);
   int workers = batch->recipes.count ? divide_work(batch) : 1;
-  Crew *crew = crew_start(scratch, workers, batch->recipes.count, run_task, batch);
+  TaskGroup *group = task_group_start(scratch, workers, batch->recipes.count, run_task, batch);
   if (batch->meanwhile) batch->meanwhile(batch->context);
-  crew_finish(crew);
+  task_group_finish(group);
   for (int i = 0; i < workers; i++)
     if (batch->workers[i].queue) batch->preparer->session->device->ops->wait(batch->workers[i].queue);
   progress_report(batch->progress, "weights", batch->recipes.count, batch->recipes.count);

@@ -61,9 +61,9 @@ WeightStore *weight_store_create(Session *session) {
   return store;
 }
 
-PartCounts weight_store_counts(const WeightStore *store) {
-  return (PartCounts){.from_engine = atomic_load(&store->preparer.from_engine),
-                      .made = atomic_load(&store->preparer.made)};
+CacheCounts weight_store_counts(const WeightStore *store) {
+  return (CacheCounts){.from_engine = atomic_load(&store->preparer.from_engine),
+                       .made = atomic_load(&store->preparer.made)};
 }
 
 static void release_weight(void *context) {

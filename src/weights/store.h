@@ -2,13 +2,14 @@
 #ifndef TERCEL_WEIGHTS_STORE_H
 #define TERCEL_WEIGHTS_STORE_H
 
+#include "engine/binary_cache.h"
 #include "runtime/session.h"
 
 typedef struct WeightStore WeightStore;
 
 // Lives in the session's arena, and must outlive the plans that use it.
 WeightStore *weight_store_create(Session *session);
-PartCounts weight_store_counts(const WeightStore *store);
+CacheCounts weight_store_counts(const WeightStore *store);
 
 bool weights_leave_room(WeightStore *store, uint64_t temporaries); // within the budget
 // Fails, saying what is needed, unless the device and the session's budget hold this much besides the prepared weights.

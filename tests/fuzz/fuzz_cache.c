@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/lazy_file.h"
-#include "engine/cache.h"
+#include "engine/disk_cache.h"
 #include "exercise.h"
 
 #define FOLDER "fuzzed-cache"
@@ -14,22 +14,22 @@ static const Digest KEY = {{1, 2}};
 static bool is_same(Bytes a, Bytes b) { return a.size == b.size && !memcmp(a.data, b.data, a.size); }
 
 // The fuzzer learns seals from the comparisons that it sees, so some of its files are sealed rightly.
-static void overwrite_and_read(Cache *cache, Arena *arena, const char *mode, Bytes input) {
+static void overwrite_and_read(DiskCache *cache, Arena *arena, const char *mode, Bytes input) {
   FILE *stream = fopen(ENTRY, mode);
   if (!stream || fwrite(input.data, 1, input.size, stream) != input.size || fclose(stream)) abort();
   Bytes file = read_whole_file(arena, ENTRY), contents = bytes_piece(file, MIN(file.size, sizeof(Digest)), SIZE_MAX);
   Digest seal = digest_add(KEY, contents.data, contents.size);
   bool is_sealed = is_same(bytes_piece(file, 0, sizeof seal), (Bytes){(const uint8_t *)&seal, sizeof seal});
-  Bytes found = cache_get(cache, arena, KEY);
+  Bytes found = disk_cache_get(cache, arena, KEY);
   if (is_sealed != (found.data != NULL) || (is_sealed && !is_same(found, contents))) abort();
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   Arena *arena = arena_create();
-  Cache *cache = cache_open(arena, FOLDER, INT32_MAX);
+  DiskCache *cache = disk_cache_open(arena, FOLDER, INT32_MAX);
   Bytes input = {data, size};
-  cache_put(cache, KEY, input);
-  Bytes found = cache_get(cache, arena, KEY);
+  disk_cache_put(cache, KEY, input);
+  Bytes found = disk_cache_get(cache, arena, KEY);
   if (!found.data || !is_same(found, input)) abort();
   overwrite_and_read(cache, arena, "r+b", input); // the input now stands where the seal does
   overwrite_and_read(cache, arena, "wb", input);

@@ -1,6 +1,6 @@
 // Without NVIDIA's driver the library still works, and says what CUDA would need.
 #include "base/os/os.h"
-#include "runtime/providers.h"
+#include "device/providers.h"
 #include "unit.h"
 
 enum { SKIPPED = 77 };

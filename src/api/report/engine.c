@@ -1,5 +1,6 @@
 // The reports of what an engine holds, and of how a session was loaded.
 #include "api/report/report.h"
+#include "engine/binary_cache.h"
 #include "weights/store.h"
 
 static void write_sections(Json *json, const char *key, const Engine *engine, SectionKind kind) {
@@ -41,7 +42,7 @@ void report_engine(Json *json, const OnnxModel *model, const Engine *engine) {
   json_close(json, '}');
 }
 
-static void write_counts(Json *json, const char *key, PartCounts counts) {
+static void write_counts(Json *json, const char *key, CacheCounts counts) {
   json_open(json, key, '{');
   json_integer(json, "from_engine", counts.from_engine);
   json_integer(json, "from_cache", counts.from_cache);
@@ -53,7 +54,7 @@ void report_loading(Json *json, const Session *session) {
   json_decimal(json, "read_ms", (double)session->read_ns / 1e6);
   json_decimal(json, "device_ms", (double)session->device_ns / 1e6);
   json_decimal(json, "compile_ms", (double)session->compile_ns / 1e6);
-  write_counts(json, "kernels", parts_counts(session->device->parts, SECTION_KERNEL));
-  write_counts(json, "tuning", parts_counts(session->device->parts, SECTION_TUNING));
+  write_counts(json, "kernels", binary_cache_counts(session->device->binaries, SECTION_KERNEL));
+  write_counts(json, "tuning", binary_cache_counts(session->device->binaries, SECTION_TUNING));
   write_counts(json, "packed_weights", weight_store_counts(session->weights));
 }

@@ -4,6 +4,7 @@
 #include "base/task_group.h"
 #include "device/cuda/device.h"
 #include "emit/ptx/ptx.h"
+#include "engine/binary_cache.h"
 #include "kir/ops.h"
 
 enum { LOG_BYTES = 4096, PORTABLE_CLUSTER_SIZE = 8 };
@@ -89,15 +90,15 @@ static void load_module(Arena *scratch, void *context) {
   Loading *loading = context;
   LoadedKernel *loaded = loading->loaded;
   const Device *device = &loaded->device->base;
-  Digest key = device_part_key(device, loaded->ptx.chars, loaded->ptx.length);
-  if (load_binary(loaded, parts_get(device->parts, scratch, SECTION_KERNEL, key))) return;
+  Digest key = device_cache_key(device, loaded->ptx.chars, loaded->ptx.length);
+  if (load_binary(loaded, binary_cache_get(device->binaries, scratch, SECTION_KERNEL, key))) return;
   Bytes binary = cuda_assemble(scratch, loaded->device, &loaded->ptx);
   if (!load_binary(loaded, binary)) {
     binary = may_link(loading->kernel) ? link_binary(scratch, loading) : (Bytes){0};
     if (!load_binary(loaded, binary)) binary = (Bytes){0};
   }
   if (!binary.data) load_whole(loaded, loading->kernel->name);
-  parts_put(device->parts, SECTION_KERNEL, key, binary);
+  binary_cache_put(device->binaries, SECTION_KERNEL, key, binary);
 }
 
 static void load(LoadedKernel *loaded, const KirKernel *kernel) {
@@ -190,7 +191,7 @@ Program *cuda_compile(Device *device, Plan *plan) {
   *program = (CudaProgram){(CudaDevice *)device, plan, set, NEW(plan->arena, CudaKernel, set->kernels.count),
                            NEW(plan->arena, KernelInfo, set->launches.count)};
   arena_defer(plan->arena, release_program, program);
-  crew_run(program->device->threads, set->kernels.count, build_kernel, program);
+  task_group_run(program->device->threads, set->kernels.count, build_kernel, program);
   for (int i = 0; i < set->launches.count; i++) {
     const Launch *launch = &set->launches.items[i];
     const KirKernel *kernel = set->kernels.items[launch->kernel];

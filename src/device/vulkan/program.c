@@ -1,6 +1,7 @@
 // Legalises and prints a plan's kernels, and makes pipelines of them, in parallel.
 #include "base/task_group.h"
 #include "device/vulkan/device.h"
+#include "engine/binary_cache.h"
 #include "kir/legalize.h"
 
 typedef struct Creation {
@@ -53,15 +54,15 @@ static void create_pipeline(Arena *scratch, void *context) {
   creation->pipeline.words = spirv_argument_words(kernel);
   creation->pipeline.pushed = spirv_pushed_words(creation->pipeline.words, device->choices.spirv.push_words);
   const VulkanPhysicalDeviceProperties *card = &device->card.properties;
-  Digest key = device_part_key(&device->base, code.items, 4 * (size_t)code.count);
+  Digest key = device_cache_key(&device->base, code.items, 4 * (size_t)code.count);
   key = digest_add(key, card->pipelineCacheUUID, sizeof card->pipelineCacheUUID);
-  Bytes kept = parts_get(device->base.parts, scratch, SECTION_KERNEL, key);
+  Bytes kept = binary_cache_get(device->base.binaries, scratch, SECTION_KERNEL, key);
   arena_defer(scratch, tear_down_creation, creation);
   VULKAN_CALL(device, vkCreatePipelineCache,
               &VULKAN_NEW(PipelineCacheCreateInfo, .initialDataSize = kept.size, .pInitialData = kept.data), NULL,
               &creation->cache);
   compile(scratch, creation, code);
-  if (!kept.data) parts_put(device->base.parts, SECTION_KERNEL, key, cache_contents(scratch, creation));
+  if (!kept.data) binary_cache_put(device->base.binaries, SECTION_KERNEL, key, cache_contents(scratch, creation));
   creation->is_complete = true;
 }
 
@@ -89,7 +90,7 @@ Program *vulkan_compile(Device *device, Plan *plan) {
   *program = (VulkanProgram){(VulkanDevice *)device, plan, set, NEW(plan->arena, VulkanPipeline, set->kernels.count),
                              NEW(plan->arena, KernelInfo, set->launches.count)};
   arena_defer(plan->arena, release_program, program);
-  crew_run(program->device->threads, set->kernels.count, build_kernel, program);
+  task_group_run(program->device->threads, set->kernels.count, build_kernel, program);
   for (int i = 0; i < set->launches.count; i++) {
     const Launch *launch = &set->launches.items[i];
     const KirKernel *kernel = set->kernels.items[launch->kernel];

@@ -144,7 +144,7 @@ static void build_one(void *context, int64_t index, int worker) {
 
 static void build_all(void *context) {
   const WebgpuProgram *program = context;
-  crew_run(program->device->threads, program->entries.count, build_one, context);
+  task_group_run(program->device->threads, program->entries.count, build_one, context);
 }
 
 static void release_program(void *context) {

@@ -1,6 +1,6 @@
 // The providers that this build has, by name.
-#ifndef TERCEL_RUNTIME_PROVIDERS_H
-#define TERCEL_RUNTIME_PROVIDERS_H
+#ifndef TERCEL_DEVICE_PROVIDERS_H
+#define TERCEL_DEVICE_PROVIDERS_H
 
 #include "base/text.h"
 #include "device/device.h"

@@ -1,5 +1,5 @@
 // Each entry is a file named after its key: a seal over the key and the contents, and then the contents.
-#include "engine/cache.h"
+#include "engine/disk_cache.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -12,32 +12,32 @@
 enum { KEY_DIGITS = 32, TRIMS_PER_LIMIT = 8 };
 static const int64_t ABANDONED_NS = (int64_t)600 * 1000000000;
 
-struct Cache {
+struct DiskCache {
   const char *folder;
   int64_t limit_bytes;
   atomic_size_t untrimmed_bytes;
 };
 
-typedef struct Access {
-  Cache *cache;
+typedef struct CacheAccess {
+  DiskCache *cache;
   Digest key;
   Bytes bytes;
   Arena *arena; // for what is read
-} Access;
+} CacheAccess;
 
-typedef struct Attempt {
+typedef struct CacheAttempt {
   void (*body)(Arena *scratch, void *access);
-  Access *access;
-} Attempt;
+  CacheAccess *access;
+} CacheAttempt;
 
 static void run_attempt(void *context) {
-  const Attempt *attempt = context;
+  const CacheAttempt *attempt = context;
   with_scratch_arena(attempt->body, attempt->access);
 }
 
-static void attempt(void (*body)(Arena *scratch, void *access), Access *access) {
+static void attempt(void (*body)(Arena *scratch, void *access), CacheAccess *access) {
   Error ignored;
-  try_call(run_attempt, &(Attempt){body, access}, &ignored);
+  try_call(run_attempt, &(CacheAttempt){body, access}, &ignored);
 }
 
 // The folder may hold anything else, which is left alone.
@@ -51,7 +51,7 @@ static int by_age(const void *a, const void *b) {
 }
 
 static void remove_stalest(Arena *scratch, void *context) {
-  const Cache *cache = ((const Access *)context)->cache;
+  const DiskCache *cache = ((const CacheAccess *)context)->cache;
   OsFileList files = os_list_files(scratch, cache->folder);
   if (files.count) qsort(files.items, (size_t)files.count, sizeof *files.items, by_age);
   int64_t bytes = 0;
@@ -66,31 +66,31 @@ static void remove_stalest(Arena *scratch, void *context) {
 }
 
 static void trim(void *context) {
-  Cache *cache = context;
-  if (atomic_exchange(&cache->untrimmed_bytes, 0)) attempt(remove_stalest, &(Access){.cache = cache});
+  DiskCache *cache = context;
+  if (atomic_exchange(&cache->untrimmed_bytes, 0)) attempt(remove_stalest, &(CacheAccess){.cache = cache});
 }
 
-Cache *cache_open(Arena *arena, const char *folder, int64_t limit_bytes) {
+DiskCache *disk_cache_open(Arena *arena, const char *folder, int64_t limit_bytes) {
   if (!folder) folder = os_environment("TERCEL_CACHE_DIR");
   if (!folder || !*folder) {
     const char *parent = os_cache_folder(arena);
     folder = parent ? arena_printf(arena, "%s/tercel", parent) : "off";
   }
   if (same_word(folder, "off")) return NULL;
-  Cache *cache = NEW(arena, Cache, 1);
+  DiskCache *cache = NEW(arena, DiskCache, 1);
   cache->folder = arena_printf(arena, "%s", folder);
   cache->limit_bytes = limit_bytes;
   arena_defer(arena, trim, cache);
   return cache;
 }
 
-static const char *entry_path(Arena *scratch, const Access *access) {
+static const char *entry_path(Arena *scratch, const CacheAccess *access) {
   return arena_printf(scratch, "%s/%016llx%016llx" SUFFIX, access->cache->folder,
                       (unsigned long long)access->key.words[0], (unsigned long long)access->key.words[1]);
 }
 
 static void read_entry(Arena *scratch, void *context) {
-  Access *access = context;
+  CacheAccess *access = context;
   const char *path = entry_path(scratch, access);
   size_t size;
   const OsFile *entry = os_file_open(scratch, path, &size);
@@ -104,14 +104,14 @@ static void read_entry(Arena *scratch, void *context) {
   os_touch_file(scratch, path);
 }
 
-Bytes cache_get(Cache *cache, Arena *arena, Digest key) {
-  Access access = {.cache = cache, .key = key, .arena = arena};
+Bytes disk_cache_get(DiskCache *cache, Arena *arena, Digest key) {
+  CacheAccess access = {.cache = cache, .key = key, .arena = arena};
   if (cache) attempt(read_entry, &access);
   return access.bytes;
 }
 
 static void write_entry(Arena *scratch, void *context) {
-  const Access *access = context;
+  const CacheAccess *access = context;
   Digest seal = digest_add(access->key, access->bytes.data, access->bytes.size);
   os_make_folders(scratch, access->cache->folder);
   OsDraft *draft = os_draft_create(scratch, entry_path(scratch, access));
@@ -120,9 +120,9 @@ static void write_entry(Arena *scratch, void *context) {
   os_draft_commit(draft);
 }
 
-void cache_put(Cache *cache, Digest key, Bytes bytes) {
+void disk_cache_put(DiskCache *cache, Digest key, Bytes bytes) {
   if (!cache) return;
-  attempt(write_entry, &(Access){cache, key, bytes, NULL});
+  attempt(write_entry, &(CacheAccess){cache, key, bytes, NULL});
   size_t added = sizeof(Digest) + bytes.size;
   size_t untrimmed = atomic_fetch_add(&cache->untrimmed_bytes, added) + added;
   if ((int64_t)untrimmed > cache->limit_bytes / TRIMS_PER_LIMIT) trim(cache);

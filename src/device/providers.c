@@ -1,5 +1,5 @@
 // The list of providers: the one file that differs between the library and the checked build.
-#include "runtime/providers.h"
+#include "device/providers.h"
 
 const Provider PROVIDERS[] = {
     {"cuda", cuda_open, cuda_device_count},
