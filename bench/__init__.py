@@ -1,1 +1,1 @@
-"""Makes the benchmark suite's models, checks Tercel on them and times it beside its peers."""
+"""Checks Tercel on the zoo's models and times it beside its peers."""

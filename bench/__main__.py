@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import agreement, chart, export, quantized, seeding, startup, table
-from .compare import Comparison, obtain
-from .rows import GROUPS, ROWS
-from .subject import ERROR_BOUNDS, NATIVE
-from .suite import EXPORTERS, MODELS
-from .workers import PEERS, TORCH_PEERS, installed_peers
+from bench.compare import Comparison, obtain
+from bench.report import chart, table
+from bench.rows import GROUPS, ROWS
+from bench.studies import agreement, quantized, startup
+from bench.subject import NATIVE
+from bench.workers import PEERS, TORCH_PEERS, installed_peers
+from zoo import export, seeding
+from zoo.models import EXPORTERS, MODELS
+from zoo.reference import ERROR_BOUNDS
 
 ROOT = Path(__file__).parent.parent
 LATENCY_PARTS = ("tails", "paced", "background", "idle", "shapes", "threads", "memory", "exhaustion")
@@ -179,11 +182,11 @@ def main() -> int:
         return 0 if comparison.run() else 1
     sys.path.insert(0, str(ROOT / "python"))  # the checkout's package, which loads the checkout's library
     if settings.command == "generate":
-        from . import generation
+        from bench.studies import generation
 
         return 0 if generation.run(settings, obtain(settings, generation.MODEL)) else 1
     if settings.command == "latency":
-        from . import latency
+        from bench.studies import latency
 
         return 0 if latency.run(settings) else 1
     if settings.command == "fill":

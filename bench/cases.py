@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .reference import Reference
-from .rows import AttentionRow, MemoryRow, ModelRow, OperatorRow, ProductRow
-from .suite import Array, make_inputs
+from bench.rows import AttentionRow, MemoryRow, ModelRow, OperatorRow, ProductRow
+from zoo.models import Array, make_inputs
+from zoo.reference import Reference
 
 Arrays = dict[str, Array]
 Operator = tuple[onnx.NodeProto, Arrays, Arrays, Array]  # a node, its inputs and constants, and what it should give

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .cases import Case
-from .subject import NATIVE, judge
-from .timing import Result
+from bench.cases import Case
+from bench.subject import NATIVE, judge
+from bench.timing import Result
 
 
 @dataclass(frozen=True)

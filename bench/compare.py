@@ -12,13 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import export, seeding, table
-from .cases import Case, model_case, operator_case
-from .rows import SECTIONS, GenerationRow, MemoryRow, ModelRow, OperatorRow, Row, select, streamed_bytes
-from .subject import TUNED
-from .suite import Model
-from .timing import Result
-from .workers import TORCH_PEERS, WEBGPU_PEER, Worker
+from bench.cases import Case, model_case, operator_case
+from bench.report import table
+from bench.rows import SECTIONS, GenerationRow, MemoryRow, ModelRow, OperatorRow, Row, select, streamed_bytes
+from bench.subject import TUNED
+from bench.timing import Result
+from bench.workers import TORCH_PEERS, WEBGPU_PEER, Worker
+from zoo import export, seeding
+from zoo.models import Model
 
 ROUNDS = 3
 WAKE_SECONDS = 1
@@ -119,8 +120,8 @@ class Comparison:
 
     def _enter(self, row: Row, part: str, name: str) -> Entry:
         """Operators share their processes."""
-        modules = dict.fromkeys(TORCH_PEERS, "torch_peers") | {WEBGPU_PEER: "webgpu"}
-        module = "tercel_contender" if part == "tercel" else modules.get(name, "onnx_peers")
+        modules = dict.fromkeys(TORCH_PEERS, "peers.pytorch") | {WEBGPU_PEER: "peers.ort_webgpu"}
+        module = "tercel_contender" if part == "tercel" else modules.get(name, "peers.ort")
         key = (module, "" if isinstance(row, OperatorRow) else row.name)
         if key not in self.workers:
             timeout = self.settings.timeout + self.settings.tune if part == "tercel" else self.settings.peer_timeout

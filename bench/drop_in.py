@@ -21,10 +21,9 @@ import onnx
 import onnxruntime
 
 import tercel
-
-from . import plugin, seeding
-from .onnx_cases import cases_folder
-from .reference import relative_l2
+from zoo import plugin, seeding
+from zoo.onnx_cases import cases_folder, known_failures
+from zoo.reference import relative_l2
 
 DIGITS = Path(__file__).parent.parent / "examples/digits.onnx"
 NVIDIA = 0x10DE
@@ -189,11 +188,11 @@ def node_tests(settings: Settings) -> str:
     cases = sorted((cases_folder() / "node").iterdir())[:: settings.every]
     with ProcessPoolExecutor(settings.jobs, multiprocessing.get_context("spawn")) as pool:
         verdicts = list(pool.map(plugin.judge_case, cases, [settings.provider] * len(cases), chunksize=8))
-    known = (Path(__file__).parent.parent / "tests/known_failures.txt").read_text()
+    known = known_failures()
     wrong = [
         f"{case.name}: {verdict}"
         for case, verdict in zip(cases, verdicts, strict=True)
-        if verdict not in plugin.VERDICTS and f"/{case.name}:" not in known
+        if verdict not in plugin.VERDICTS and f"node/{case.name}" not in known
     ]
     assert not wrong, "\n".join([f"{len(wrong)} of {len(cases)} failed", *wrong[:12]])
     counts = Counter(verdict if verdict in plugin.VERDICTS else "known to fail" for verdict in verdicts)

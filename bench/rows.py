@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from typing import ClassVar, Literal
 
-from .suite import MODELS, Model, Sizes
+from zoo.models import MODELS, Model, Sizes
 
 
 @dataclass(frozen=True)

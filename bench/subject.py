@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .reference import relative_l2
-from .suite import Array
-from .timing import Result
+from bench.timing import Result
+from zoo.models import Array
+from zoo.reference import ERROR_BOUNDS, relative_l2
 
 NATIVE, TUNED = "native", "tuned"
-ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
 
 
 def verdict(error: float, precision: str) -> Result:

@@ -6,13 +6,12 @@ from functools import partial
 import numpy as np
 
 import tercel
-
-from . import generation
-from .cases import Case
-from .endurance import open_session
-from .rows import GenerationRow, ModelRow, Row
-from .subject import NATIVE, TUNED, judge, verdict
-from .timing import Contender, Result, generating
+from bench.cases import Case
+from bench.rows import GenerationRow, ModelRow, Row
+from bench.studies import generation
+from bench.studies.endurance import open_session
+from bench.subject import NATIVE, TUNED, judge, verdict
+from bench.timing import Contender, Result, generating
 
 
 def _facts(binding: tercel.IOBinding) -> Result:

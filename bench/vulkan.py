@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper
 
-from .subject import ERROR_BOUNDS
-from .suite import Array
+from zoo.models import Array
+from zoo.reference import ERROR_BOUNDS
 
 ROOT = Path(__file__).parent.parent
 LINEARS = [(4096, 4096, 4096), (4, 128, 128)]

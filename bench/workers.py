@@ -14,7 +14,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from .timing import Result
+from bench.timing import Result
 
 ROOT = Path(__file__).parent.parent
 TORCH_PEERS = ("eager", "graph", "compile")
@@ -53,7 +53,7 @@ class Worker:
     """After any failure its process ends, since the card's context may be spoilt. The next request starts another."""
 
     def __init__(self, module: str, settings: Namespace, timeout: float) -> None:
-        self.words = [sys.executable, "-m", "bench.worker", module, json.dumps(vars(settings), default=str)]
+        self.words = [sys.executable, "-m", "bench.worker_main", module, json.dumps(vars(settings), default=str)]
         self.environment, self.timeout, self.lock = _environment(settings.tercel.absolute()), timeout, threading.Lock()
         self._start()
 

@@ -4,9 +4,11 @@ import os
 
 import pytest
 
-from harness import BUILD
+pytest.register_assert_rewrite("tests.support")
 
-pytest_plugins = ["web_harness"]
+from tests.support.harness import BUILD  # noqa: E402
+
+pytest_plugins = ["tests.support.web_harness"]
 
 os.environ.setdefault("TERCEL_LIBRARY", str(BUILD / "libtercel.so"))
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -1,5 +1,5 @@
 // What the package uses of CPython's stable ABI for 3.10 and of numpy's array interface, so that it builds without
-// their headers. tests/test_packaging.py checks this against them.
+// their headers. tests/frontends/test_packaging.py checks this against them.
 #ifndef TERCEL_PYTHON_CPYTHON_H
 #define TERCEL_PYTHON_CPYTHON_H
 

@@ -1,4 +1,4 @@
-# One libFuzzer target for each parser. tests/fuzzing.py makes their seeds and runs them.
+# One libFuzzer target for each parser. tests/fuzz/fuzzing.py makes their seeds and runs them.
 set(cli_parsers formats/element formats/json formats/npy formats/npz output sizes support system)
 list(TRANSFORM cli_parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/cli/\\0.c")
 add_library(fuzz_support STATIC ${cli_parsers} exercise.c ${PROJECT_SOURCE_DIR}/tools/imagined.c)

@@ -1,0 +1,1 @@
+"""Turns the benchmark's results into tables and charts."""

@@ -1,0 +1,1 @@
+"""Tercel's tests, by subject. docs/testing.md describes them."""

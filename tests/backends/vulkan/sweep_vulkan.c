@@ -1,0 +1,143 @@
+// Fails each call to a real Vulkan driver in turn, or loses the device there, and counts the objects that it has made.
+#include "../../unit/sweep_rig.h"
+#include "device/vulkan/device.h"
+
+// Every argument is an integer or a pointer, so one signature passes them all on.
+typedef uint64_t Word;
+typedef Word (*Call)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+typedef OsFunction (*FindFunction)(Handle instance, const char *name);
+
+typedef struct Relay {
+  const char *name, *result;
+  Call stand_in, real;
+} Relay;
+
+static bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
+
+static FindFunction real_find;
+static int instances;
+
+// The device that is lost at some submission or wait. Its next waits time out before one reports the loss.
+static struct {
+  bool is_doomed, is_lost;
+  int timeouts;
+  Word device, queue;
+  Call await_idle;
+} victim;
+
+static bool meets_loss(const char *name, Word object) {
+  if (!strcmp(name, "vkQueueSubmit") && victim.is_doomed && !victim.is_lost) victim.queue = object;
+  if (!strcmp(name, "vkCreateSemaphore") && victim.is_doomed && !victim.is_lost) victim.device = object;
+  if (strcmp(name, "vkQueueSubmit") != 0 && strcmp(name, "vkWaitSemaphores") != 0) return false;
+  if (victim.is_lost) return object == victim.device || object == victim.queue;
+  if (!victim.is_doomed || !is_due(FAULT_DRIVER)) return false;
+  victim.await_idle(victim.device, 0, 0, 0, 0, 0, 0, 0, 0, 0); // a lost device touches nothing more
+  return victim.is_lost = true;
+}
+
+static Word pass_on(const Relay *relay, const Word w[10]) {
+  const char *name = relay->name;
+  if (meets_loss(name, w[0]))
+    return w[0] == victim.device && victim.timeouts-- > 0 ? VULKAN_TIMEOUT : (Word)VULKAN_ERROR_DEVICE_LOST;
+  bool is_spared = countdown < 1 && !strcmp(name, "vkWaitSemaphores"); // a wait is repeated until it succeeds
+  bool fails = !strcmp(relay->result, "VulkanResult") && !is_spared && !victim.is_doomed && is_due(FAULT_DRIVER);
+  if (fails && strcmp(name, "vkEndCommandBuffer") != 0)
+    return (Word)VULKAN_ERROR_OUT_OF_HOST_MEMORY; // that always ends
+  bool is_parent = !strcmp(name, "vkDestroyDevice");
+  live_blocks += starts_with(name, "vkCreate") || !strcmp(name, "vkAllocateMemory");
+  live_blocks -= (starts_with(name, "vkDestroy") || !strcmp(name, "vkFreeMemory")) && w[!is_parent];
+  instances += !strcmp(name, "vkCreateInstance");
+  Word result = relay->real(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9]);
+  return fails ? (Word)VULKAN_ERROR_OUT_OF_HOST_MEMORY : result;
+}
+
+#define ALL_FUNCTIONS(X) X(vkCreateInstance, VulkanResult, void) VULKAN_FUNCTIONS(X)
+#define DEFINE_RELAY(name, Result, ...)                                                                                \
+  static Relay relay_##name;                                                                                           \
+  static Word call_##name(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j) {            \
+    return pass_on(&relay_##name, (Word[]){a, b, c, d, e, f, g, h, i, j});                                             \
+  }                                                                                                                    \
+  static Relay relay_##name = {#name, #Result, call_##name, NULL};
+#define LIST_RELAY(name, ...) &relay_##name,
+ALL_FUNCTIONS(DEFINE_RELAY)
+
+static OsFunction find_relay(Handle instance, const char *name) {
+  static Relay *const RELAYS[] = {ALL_FUNCTIONS(LIST_RELAY)};
+  OsFunction real = real_find(instance, name);
+  if (instance) victim.await_idle = (Call)real_find(instance, "vkDeviceWaitIdle");
+  for (int i = 0; real && i < COUNT_OF(RELAYS); i++) {
+    if (strcmp(RELAYS[i]->name, name) != 0) continue;
+    RELAYS[i]->real = (Call)real;
+    return (OsFunction)RELAYS[i]->stand_in;
+  }
+  return real;
+}
+
+OsFunction __real_os_find_function(void *library, const char *name);
+
+OsFunction __wrap_os_find_function(void *library, const char *name) {
+  if (strcmp(name, "vkGetInstanceProcAddr") != 0) return __real_os_find_function(library, name);
+  real_find = (FindFunction)__real_os_find_function(library, name);
+  return (OsFunction)find_relay;
+}
+
+static void driver_calls(Arena *arena) { sweep_fault("vulkan", rotating_graph(arena, "n 4"), FAULT_DRIVER, 1); }
+static void allocations(Arena *arena) { sweep("vulkan", rotating_graph(arena, "n 4")); }
+
+static void lose_then_open_again(Arena *arena, void *trial) {
+  Use use = {.arena = arena, .trial = trial}, again = use;
+  Error error;
+  victim.is_doomed = true;
+  victim.timeouts = 3;
+  arm(trial, false);
+  bool succeeded = try_call(open_and_run, &use, &error);
+  disarm(trial);
+  EXPECT(succeeded == !victim.is_lost);
+  if (succeeded) return;
+  EXPECT(error.code == ERROR_DEVICE && strstr(error.message, "device is lost"));
+  if (!use.session) victim.is_lost = false; // it is closed, and another may get its handle
+  if (use.session) EXPECT(fails_with(open_and_run, &use, "device is lost"));
+  open_and_run(&again);
+}
+
+static void device_loss(Arena *arena) {
+  with_scratch_arena(open_once, "vulkan");
+  swept_fault = FAULT_DRIVER;
+  Trial trial = {.provider = "vulkan", .graph = rotating_graph(arena, "n 4"), .failing = 1, .has_failed = true};
+  for (; trial.has_failed; trial.failing++) {
+    long before = live_blocks;
+    with_scratch_arena(lose_then_open_again, &trial);
+    victim.is_doomed = victim.is_lost = false;
+    EXPECT(live_blocks == before);
+  }
+  EXPECT(trial.failing > 5);
+}
+
+static void one_instance(Arena *arena) {
+  (void)arena;
+  swept_fault = FAULT_DRIVER;
+  countdown = 1;
+  EXPECT(instances || !vulkan_device_count()); // a failure is not kept
+  countdown = 0;
+  for (int turn = 0; turn < 3; turn++) {
+    EXPECT(vulkan_device_count() > 0);
+    with_scratch_arena(open_once, "vulkan");
+  }
+  EXPECT(instances == 1);
+}
+
+static const VulkanDevice *open_device(Arena *arena, const char *settings) {
+  return (const VulkanDevice *)open_graph(rotating_graph(arena, "n 4"), "vulkan", settings)->device;
+}
+
+static void lent_device(Arena *arena) {
+  const VulkanDevice *lender = open_device(arena, "");
+  const char *settings =
+      arena_printf(arena, "vulkan %zu,%zu,%zu,%zu,%u", (size_t)lender->driver.instance, (size_t)lender->card.handle,
+                   (size_t)lender->handle, (size_t)lender->queue, lender->family);
+  expect_no_work_between_calls(arena, "vulkan", settings);
+  const VulkanDevice *other = open_device(arena, arena_printf(arena, "%s limits threads=128", settings));
+  EXPECT(other->queue_lock == open_device(arena, settings)->queue_lock);
+}
+
+UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(driver_calls), TEST(device_loss), TEST(allocations))

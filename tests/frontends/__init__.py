@@ -1,0 +1,1 @@
+"""The command, the Python and npm packages, and the plugin for ONNX Runtime."""

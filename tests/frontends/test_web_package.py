@@ -1,0 +1,66 @@
+"""The packed npm package: its interface in node and in Chromium, its types, a bundler, and its size."""
+
+import gzip
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.web_harness import PACKAGE, provider_at
+
+PLACES = ("node", "wasm", "webgpu")
+
+
+def checks_in(script):
+    return re.findall(r"^export async function (\w+)", (Path(__file__).parent / "web" / script).read_text(), re.M)
+
+
+@pytest.fixture
+def setting(site, small_models, place):
+    return {"models": site.serve(small_models), "provider": provider_at(place)}
+
+
+@pytest.mark.parametrize("check", checks_in("checks.js"))
+@pytest.mark.parametrize("place", PLACES)
+def test_interface(call, setting, check):
+    call("checks.js", check, setting)
+
+
+@pytest.mark.parametrize("check", checks_in("gpu_checks.js"))
+@pytest.mark.parametrize("place", ["webgpu"])
+def test_webgpu(call, setting, check):
+    call("gpu_checks.js", check, setting)
+
+
+def test_node_reads_paths(site, small_models):
+    script = """import ort from 'tercel-web';
+    process.chdir(process.argv[1]);
+    const session = await ort.InferenceSession.create('beside.onnx', { externalData: ['beside.data'] });
+    console.log((await session.run({ x: new ort.Tensor('float32', [1, 2, 3], [1, 3]) })).y.data.join());"""
+    assert site.run("node", "--input-type=module", "--eval", script, small_models) == "3,5,7\n"
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+def test_bundled_in_a_worker(site, chromium, setting, place):
+    site.run("esbuild", "worker.js", "--bundle", "--minify", "--format=esm", "--outdir=bundle")
+    shutil.copy(site.folder / PACKAGE / "src/tercel.wasm", site.folder / "bundle")
+    assert chromium.call("bundle/worker.js", "runInWorker", setting) == [place, [3, 5, 7]]
+
+
+@pytest.mark.parametrize("library", ["es2022,dom", "esnext,webworker"])
+def test_types(site, library):
+    flags = ("--noEmit", "--strict", "--skipDefaultLibCheck", "--module", "nodenext", "--lib", library)
+    site.run("tsc", *flags, "usage.ts")
+
+
+def test_size(site):
+    files = [file.read_bytes() for file in (site.folder / PACKAGE / "src").iterdir() if file.suffix in (".js", ".wasm")]
+    assert 300_000 < sum(map(len, files)) <= 1_500_000
+    assert sum(len(gzip.compress(file, 6)) for file in files) <= 500_000
+
+
+def test_has_no_other_gpu_code(site):
+    module = (site.folder / PACKAGE / "src/tercel.wasm").read_bytes()
+    assert b"@workgroup_size" in module
+    assert not re.findall(rb"libcuda|libvulkan|\.address_size|matmul_wgmma|SPV_", module)

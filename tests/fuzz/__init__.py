@@ -1,0 +1,1 @@
+"""The fuzz targets, and the suite that runs them under sanitizers."""

@@ -1,0 +1,35 @@
+"""Convs with few channels and many pixels take the patch loop, and are exact on small whole numbers."""
+
+import pytest
+
+from tests.support import product_cases
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.product_cases import conv
+
+CASES = {
+    "ragged": conv([(2, 40, 75, 61)], (21, 40, 3, 3), pads=[1, 1, 1, 1]),
+    "line": conv([(1, 32, 30001)], (24, 32, 7), dilations=[3], pads=[9, 9]),
+    "grouped": conv([(1, 64, 120, 110)], (20, 32, 5, 2), group=2, dilations=[2, 1], pads=[4, 0, 3, 1]),
+    "any_size": conv([(1, 16, 90, 100), (3, 16, 5, 17)], (16, 16, 5, 5), pads=[2, 2, 2, 2]),
+}
+SETTINGS = [
+    ("sm_86", "fp16"),
+    slow("sm_90", "tf32"),
+    slow("sm_90", "bf16"),
+    *((gpu, precision) for gpu in gpu_backends() for precision in ("fp16", "tf32")),
+]
+
+
+@pytest.mark.parametrize(("backend", "precision"), SETTINGS)
+@pytest.mark.parametrize("name", CASES)
+def test_results_are_exact(tmp_path, name, backend, precision):
+    product_cases.write(tmp_path, *CASES[name])
+    succeeded(on_backend(backend, "test", tmp_path, f"--precision={precision}", "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_patch_loop_is_chosen(tmp_path, name):
+    product_cases.write(tmp_path, *CASES[name])
+    shape = "x".join(map(str, CASES[name][1][0]["x"].shape))
+    flags = ["--precision=fp16", f"--shape=x={shape}"]
+    assert "conv_patch" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", *flags))

@@ -1,0 +1,55 @@
+"""The kernels that Hopper keeps for large products are within reach, and exact."""
+
+import json
+
+import pytest
+
+from tests.support import product_cases
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.product_cases import block_quantized, linear, matmul
+
+BACKENDS = ["sm_90", *gpu_backends()]
+# The ends of kernels' names, and what makes a case that has such a tiling.
+TILINGS = {
+    "paired": lambda: linear(1000, 1280, 768, residual=True),
+    "paired_persistent": lambda: matmul(((2200, 776), (776, 1000))),
+    "paired_alternating": lambda: linear(2300, 1024, 768),
+    "4bit_persistent": lambda: block_quantized([70], 9000, 272, 4, 32),
+    "4bit_split3": lambda: block_quantized([48], 130, 1400, 4, 64, "packed"),
+}
+STREAMED = {
+    "dense": lambda: linear(2, 2056, 4096),
+    "packed": lambda: block_quantized([1, 5], 4100, 4096, 8, 128, "packed"),
+}
+
+
+def product_kernel(folder, *flags):
+    report = succeeded(on_backend("sm_90", "inspect", folder / "model.onnx", "--json", "--precision=fp16", *flags))
+    (segment,) = json.loads(report)["plan"]["segments"]
+    (name,) = (kernel["name"] for kernel in segment["kernels"] if kernel["step"] == "matmul")
+    return name
+
+
+def require_exact(backend, folder):
+    succeeded(on_backend(backend, "test", folder, "--precision=fp16", "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("ending", TILINGS)
+def test_tiling_is_exact(ending, backend, tmp_path, monkeypatch):
+    product_cases.write(tmp_path, *TILINGS[ending]())
+    for rank in range(64):
+        monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
+        if product_kernel(tmp_path).endswith(ending):
+            break
+    else:
+        pytest.fail(f"no kernel's name ends in {ending}")
+    require_exact(backend, tmp_path)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["dense", slow("packed")])
+def test_few_rows_stream_large_weights(name, backend, tmp_path):
+    product_cases.write(tmp_path, *STREAMED[name]())
+    assert "wgmma" in product_kernel(tmp_path, "--shape=x=2x4096")
+    require_exact(backend, tmp_path)

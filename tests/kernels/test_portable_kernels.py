@@ -1,0 +1,51 @@
+"""Vulkan's kernels in the interpreter: each tier, with subgroups of 8 to 64 threads and with none."""
+
+import pytest
+
+from tests.support import product_cases
+from tests.support.conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results
+from tests.support.harness import on_backend, slow, succeeded
+from tests.support.pitfalls import PITFALLS
+
+PLAIN = [f"plain_{size}" for size in (1, 8, 16, 32, 64)]
+COOPERATIVE = [*(f"khr_{size}" for size in (8, 16, 32, 64)), "nv2_32", "best_32"]
+QUICK = ("plain_8", "plain_64", "khr_8", "khr_64", "nv2_32")
+
+
+def sampled(targets):
+    return [slow(target, when=target not in QUICK) for target in targets]
+
+
+@pytest.fixture(scope="module")
+def products(tmp_path_factory):
+    root = tmp_path_factory.mktemp("products")
+    product_cases.write_all(root)
+    return root
+
+
+@pytest.mark.parametrize("target", sampled(PLAIN + COOPERATIVE))
+def test_products_and_attention(products, target):
+    precision, bound = ("fp32", 1e-5) if target in PLAIN else ("fp16", 3e-3)
+    succeeded(on_backend(target, "test", products / "exact", f"--precision={precision}", "--relative-l2=0"))
+    succeeded(on_backend(target, "test", products / "close", f"--precision={precision}", f"--relative-l2={bound}"))
+
+
+@pytest.mark.parametrize("rank", [-1, *map(slow, (-3, 1, 2, 5, 13, 34))])
+@pytest.mark.parametrize("target", [slow("plain_32"), slow("khr_64"), "khr_32", "nv2_32"])
+def test_other_tilings(products, target, rank, monkeypatch):
+    monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
+    succeeded(on_backend(target, "test", products / "exact", "--precision=fp16", "--relative-l2=0"))
+
+
+@pytest.mark.parametrize(("name", "rank", "shape"), [("linear", -1, "128x512"), ("packed_blocks", 0, "18x200")])
+def test_the_cases_reach_tensor_loads(products, name, rank, shape, monkeypatch):
+    monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
+    model = products / "exact" / name / "model.onnx"
+    assert "nv2_tensors" in succeeded(on_backend("nv2_32", "inspect", model, "--precision=fp16", f"--shape=x={shape}"))
+
+
+@pytest.mark.parametrize("target", sampled(PLAIN))
+def test_node_cases_and_pitfalls(target, tmp_path):
+    cases = [DATA / case for case in CASES if case not in KNOWN_FAILURES]
+    cases += with_exact_results(tmp_path)
+    succeeded(on_backend(target, "test", *cases, *(make().write(tmp_path / name) for name, make in PITFALLS.items())))

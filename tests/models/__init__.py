@@ -1,0 +1,1 @@
+"""Whole models, the examples and the benchmark."""

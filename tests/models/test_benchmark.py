@@ -1,0 +1,89 @@
+"""The benchmark's own machinery, on the CPU."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import tercel
+from bench.cases import operator_case
+from bench.report import chart, table
+from bench.rows import AttentionRow, MemoryRow, ProductRow
+from bench.subject import judge
+from tests.support.harness import BUILD, ROOT, run, succeeded
+from zoo import seeding
+from zoo.models import Input, Model, make_inputs
+from zoo.reference import Reference, relative_l2
+
+DIGITS = Model("digits", (Input("image", "image", ("batch", 1, 8, 8)),), ("probabilities",), ({"batch": 4},))
+
+
+@pytest.mark.parametrize("keep_weights", [False, True])
+def test_strip_and_fill(keep_weights, tmp_path):
+    original, stripped = ROOT / "examples/digits.onnx", tmp_path / "digits.npz"
+    seeding.strip(DIGITS, original, stripped, keep_weights)
+    assert stripped.stat().st_size < original.stat().st_size * (0.6 if keep_weights else 0.2)
+    inputs = make_inputs(DIGITS.inputs, {"batch": 16})
+    before, after = (
+        Reference(path).run(inputs)["probabilities"] for path in (original, seeding.fill(stripped, tmp_path))
+    )
+    assert (relative_l2(after, before) < 1e-2) == keep_weights
+
+
+SMALL_ROWS = [
+    ProductRow(False, 4, 16, 32),
+    AttentionRow(16, True, tokens=24),
+    *(MemoryRow(operator, 600, 24, 600) for operator in ("copy", "gather", "transpose", "softmax", "layernorm")),
+]
+
+
+@pytest.mark.parametrize("row", SMALL_ROWS, ids=lambda row: row.name)
+def test_a_wrong_output_fails_the_check(row, tmp_path):
+    case = operator_case(row, tmp_path)
+    (y,) = tercel.InferenceSession(case.model, providers=["cpu"]).run(None, dict(np.load(case.inputs)))
+    assert "failure" not in judge({"y": y}, np.load(case.expected), "fp16", partial=True)
+    assert "is above" in judge({"y": y * 1.02}, np.load(case.expected), "fp16", partial=True)["failure"]
+
+
+def bench(folder, *flags):
+    paths = ["--tercel", BUILD / "tercel", "--models", folder, "--json", folder / "results.json"]
+    done = run(sys.executable, "-m", "bench", "run", "--provider=cpu", "--rows=linear-4x*", *flags, *paths, cwd=ROOT)
+    (row,) = json.loads((folder / "results.json").read_text())["rows"]
+    return succeeded(done), row
+
+
+@pytest.mark.parametrize("peer", ["onnxruntime", pytest.param("eager", marks=pytest.mark.full)])
+def test_command_goes_on_when_a_peer_fails(peer, tmp_path):
+    text, row = bench(tmp_path, f"--peers={peer},ort-tensorrt-rtx", "--runs=5", "--profile")
+    assert "geometric mean" in text
+    assert 0 < row["checks"]["native fp16"]["relative_l2"] < 1e-2
+    assert min(row["tercel"]["native"]["p50_us"], row["peers"][peer]["p50_us"]) > 0
+    assert row["profiles"]["native"]["microseconds"] > 0
+    assert "failure" in row["peers"]["ort-tensorrt-rtx"]
+
+
+def test_quantized_rows(tmp_path):
+    flags = "--provider=cpu", "--decoder=tiny", "--rows=token-*,linear-q4-1", "--runs=2", f"--tercel={BUILD / 'tercel'}"
+    succeeded(run(sys.executable, "-m", "bench", "quantized", *flags, f"--json={tmp_path / 'rows.json'}", cwd=ROOT))
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert rows["token-q4"]["relative_l2"] < 1e-2
+    assert rows["token-q4"]["weight_bytes"] < rows["token-fp16"]["weight_bytes"] / 3
+    assert rows["linear-q4-1"]["weight_bytes"] > 8 * 128 * 512 / 2, "equal weights were shared"
+
+
+def result(name, own, peers, check=(), section="batch1", streamed_bytes=0):
+    times = {"tercel": {"native": {"p50_us": own}}, "peers": {f"peer{time}": {"p50_us": time} for time in peers}}
+    facts = {"name": name, "section": section, "precision": "fp16", "streamed_bytes": streamed_bytes}
+    return facts | times | {"checks": {"native fp16": {"relative_l2": 1e-3, **dict(check)}}}
+
+
+def test_report_counts_the_fastest_peer_and_only_right_results():
+    rows = [result("a", 10, [80, 200]), result("b", 20, [10]), result("wrong", 1, [90], {"failure": "too far"})]
+    rows += [result("copy-16384x4096", 5, [4], section="operators", streamed_bytes=4000)]
+    text = table.markdown(rows)
+    assert all(part in text for part in ("| 8.00x |", "| 0.50x |", "2.00x (2 of 3)", "| 80% |", "too far"))
+    labels = {element.text for element in ElementTree.fromstring(chart.svg(rows))}
+    assert labels >= {"a", "8.00", "b", "0.50"}
+    assert "wrong" not in labels

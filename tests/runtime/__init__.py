@@ -1,0 +1,1 @@
+"""Sessions, model files, engines, weights, caches and limits."""

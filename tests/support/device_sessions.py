@@ -1,0 +1,70 @@
+"""Checks of a GPU provider's life in a process. Each runs in a process of its own, on a real or a software device."""
+
+import os
+import time
+
+import numpy as np
+
+import tercel
+from tests.support.harness import Case, node
+
+WEIGHT = np.arange(64, dtype=np.float32).reshape(8, 8)
+
+
+def open_product(provider, **options):
+    product = [node("MatMul", ["x", "w"], ["y"])]
+    case = Case(product, {"x": WEIGHT}, {"y": WEIGHT}, {"w": WEIGHT}, shapes={"x": ["n", 8], "y": ["n", 8]})
+    return tercel.InferenceSession(case.model().SerializeToString(), providers=[provider], **options)
+
+
+def check_product(session, rows):
+    x = np.arange(rows * 8, dtype=np.float32).reshape(rows, 8) % 5
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], x @ WEIGHT)
+
+
+def many_in_turn(provider, count=100):
+    """No session outlives its turn, so each makes a new device. Some drivers can be loaded only about thirty times."""
+    for turn in range(count):
+        check_product(open_product(provider), 1 + turn % 3)
+
+
+def after_a_fork(provider):
+    check_product(open_product(provider), 2)
+    child = os.fork()
+    if not child:
+        status = 1
+        try:
+            check_product(open_product(provider), 3)
+            status = 0
+        except tercel.Error as error:
+            os.write(2, f"{error}\n".encode())
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0, "a session failed in the child"
+    check_product(open_product(provider), 4)
+
+
+def beside_a_graph_capture(provider):
+    """While PyTorch captures in the global mode, Tercel compiles in the background, keeps warm, opens and closes."""
+    import torch
+
+    session = open_product(provider, keep_warm=1)
+    numbers, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    check_product(session, 5)
+    with torch.cuda.graph(graph):
+        numbers += 1
+        for _ in range(20):
+            check_product(session, 5)
+        session.settle()
+        time.sleep(0.05)
+        check_product(open_product(provider), 7)
+        numbers *= 2
+    for _ in range(2):
+        graph.replay()
+    assert numbers.tolist() == [6] * 8
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", WEIGHT[:5])
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], WEIGHT[:5] @ WEIGHT)
+    assert binding.report("plan")["segments"][0]["specialized"], "the compilation in the background failed"

@@ -1,0 +1,1 @@
+"""The C unit tests, and the suite that runs them."""
