@@ -76,7 +76,7 @@ typedef struct DeviceOps {
 
 // A product of cooperative matrices that a Vulkan device lists.
 typedef struct MatrixForm {
-  MatrixSides sides;
+  CoopmatShape sides;
   const char *types[4], *scope; // the types of A, B, C and the result
   bool saturates, is_flexible;  // flexible: any multiples of the sides
   int threads;                  // of a flexible one for a whole group

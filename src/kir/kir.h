@@ -103,12 +103,12 @@ typedef enum KirOp {
   KIR_SHUFFLE_XOR,    // (32-bit value) [lane mask]; every lane takes part in subgroup operations
   KIR_SHUFFLE,        // (32-bit value, lane)
 
-  // has_async_copy
+  // has_cp_async
   KIR_COPY_ASYNC, // (index, mask, shared byte) [address, bytes: 4, 8 or 16]; writes zeros where masked
   KIR_COPY_COMMIT,
   KIR_COPY_WAIT, // [groups that may stay pending]
 
-  // matrix_depth > 0. Fragments are laid out as in PTX. With an 8-bit operand type, B is DT_I8 and sums are KIR_I32.
+  // mma_k > 0. Fragments are laid out as in PTX. With an 8-bit operand type, B is DT_I8 and sums are KIR_I32.
   KIR_LOAD_MATRIX, // (shared byte) [1, 2 or 4 matrices, transposed] -> words: ldmatrix
   KIR_MMA,         // (A words..., B words...) [first of 4 accumulators, operand type, K]: m16n8; DT_F32 means tf32
 
@@ -116,7 +116,7 @@ typedef enum KirOp {
   KIR_LAUNCH_WAIT,    // until earlier kernels have finished
   KIR_LAUNCH_TRIGGER, // lets the next kernel start
 
-  // has_warpgroups. Barriers and tiles are given by their shared byte.
+  // has_mbarriers, has_tma, has_wgmma, has_clusters. Barriers and tiles are given by their shared byte.
   KIR_MBARRIER_INIT,   // (barrier) [arrivals]
   KIR_MBARRIER_ARRIVE, // (barrier, bytes to expect or no value, rank in the cluster or no value for this group)
   KIR_MBARRIER_WAIT,   // (barrier, parity of the phase that must have completed)
@@ -141,15 +141,15 @@ typedef enum KirOp {
   // (shared byte, rank, barrier, 1, 2 or 4 words...): likewise, counting its bytes at that group's mbarrier: st.async
   KIR_REMOTE_SEND,
 
-  // subgroup_matrix. Cooperative matrices are opaque variables, named by their place in KirKernel.matrices.
+  // subgroup_coopmat. Cooperative matrices are opaque variables, named by their place in KirKernel.matrices.
   KIR_MATRIX_FILL,     // (value) [matrix]
   KIR_MATRIX_LOAD,     // (16-byte piece of shared memory) [matrix, pieces from line to line, 1 if lines are columns]
   KIR_MATRIX_STORE,    // likewise
   KIR_MATRIX_MULTIPLY, // [sums, a, b]: adds the product
   KIR_MATRIX_SCALE,    // [matrix, factors]: element by element
 
-  // group_matrix. A slice has a size, a stride, a first place and a length for each axis, slowest first, and fills the
-  // matrix row by row.
+  // workgroup_coopmat. A slice has a size, a stride, a first place and a length for each axis, slowest first, and fills
+  // the matrix row by row.
   KIR_MATRIX_LOAD_SLICE,  // (index, no mask, slice...) [address, matrix, KirSliceFlags]
   KIR_MATRIX_STORE_SLICE, // likewise
   KIR_MATRIX_CONVERT,     // [to, from]

@@ -18,7 +18,10 @@ enum {
 #define EFFECT KIR_EFFECT, KIR_NEEDS_NOTHING
 #define ASYNC KIR_EFFECT, KIR_NEEDS_ASYNC_COPY
 #define DEPENDENT KIR_EFFECT, KIR_NEEDS_DEPENDENT_LAUNCH
-#define WARPGROUP KIR_EFFECT, KIR_NEEDS_WARPGROUPS
+#define MBARRIER KIR_EFFECT, KIR_NEEDS_MBARRIERS
+#define TMA KIR_EFFECT, KIR_NEEDS_TMA
+#define WARPGROUP KIR_EFFECT, KIR_NEEDS_WGMMA
+#define CLUSTER KIR_EFFECT, KIR_NEEDS_CLUSTERS
 #define COOPERATIVE KIR_EFFECT, KIR_NEEDS_SUBGROUP_MATRICES
 #define GROUP_WIDE KIR_EFFECT, KIR_NEEDS_GROUP_MATRICES
 
@@ -103,24 +106,24 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_MMA] = {"mma", KIR_EFFECT, KIR_NEEDS_MATRICES, "*", '-', 0, 3},
     [KIR_LAUNCH_WAIT] = {"launch_wait", DEPENDENT, "", '-', 0, 0},
     [KIR_LAUNCH_TRIGGER] = {"launch_trigger", DEPENDENT, "", '-', 0, 0},
-    [KIR_MBARRIER_INIT] = {"mbarrier_init", WARPGROUP, "i", '-', 0, 1},
-    [KIR_MBARRIER_ARRIVE] = {"mbarrier_arrive", WARPGROUP, "ioo", '-', 0, 0},
-    [KIR_MBARRIER_WAIT] = {"mbarrier_wait", WARPGROUP, "ii", '-', 0, 0},
-    [KIR_ASYNC_FENCE] = {"async_fence", WARPGROUP, "", '-', 0, 0},
-    [KIR_TENSOR_PREFETCH] = {"tensor_prefetch", WARPGROUP, "", '-', 0, 1},
-    [KIR_TENSOR_LOAD] = {"tensor_load", WARPGROUP, "ii*", '-', 0, 2},
-    [KIR_TENSOR_STORE] = {"tensor_store", WARPGROUP, "i*", '-', 0, 1},
-    [KIR_TENSOR_STORE_WAIT] = {"tensor_store_wait", WARPGROUP, "", '-', 0, 1},
-    [KIR_STORE_MATRIX] = {"store_matrix", WARPGROUP, "iwwww", '-', 0, 0},
+    [KIR_MBARRIER_INIT] = {"mbarrier_init", MBARRIER, "i", '-', 0, 1},
+    [KIR_MBARRIER_ARRIVE] = {"mbarrier_arrive", MBARRIER, "ioo", '-', 0, 0},
+    [KIR_MBARRIER_WAIT] = {"mbarrier_wait", MBARRIER, "ii", '-', 0, 0},
+    [KIR_ASYNC_FENCE] = {"async_fence", TMA, "", '-', 0, 0},
+    [KIR_TENSOR_PREFETCH] = {"tensor_prefetch", TMA, "", '-', 0, 1},
+    [KIR_TENSOR_LOAD] = {"tensor_load", TMA, "ii*", '-', 0, 2},
+    [KIR_TENSOR_STORE] = {"tensor_store", TMA, "i*", '-', 0, 1},
+    [KIR_TENSOR_STORE_WAIT] = {"tensor_store_wait", TMA, "", '-', 0, 1},
+    [KIR_STORE_MATRIX] = {"store_matrix", TMA, "iwwww", '-', 0, 0},
     [KIR_WGMMA_FENCE] = {"wgmma_fence", WARPGROUP, "", '-', 0, 0},
     [KIR_WGMMA] = {"wgmma", WARPGROUP, "bi*", '-', 0, 5},
     [KIR_WGMMA_COMMIT] = {"wgmma_commit", WARPGROUP, "", '-', 0, 0},
     [KIR_WGMMA_WAIT] = {"wgmma_wait", WARPGROUP, "", '-', 0, 1},
     [KIR_SET_REGISTERS] = {"set_registers", WARPGROUP, "", '-', 0, 2},
-    [KIR_CLUSTER_ARRIVE] = {"cluster_arrive", WARPGROUP, "", '-', 0, 1},
-    [KIR_CLUSTER_WAIT] = {"cluster_wait", WARPGROUP, "", '-', 0, 0},
-    [KIR_REMOTE_STORE] = {"remote_store", WARPGROUP, "ii*", '-', 0, 0},
-    [KIR_REMOTE_SEND] = {"remote_send", WARPGROUP, "iii*", '-', 0, 0},
+    [KIR_CLUSTER_ARRIVE] = {"cluster_arrive", CLUSTER, "", '-', 0, 1},
+    [KIR_CLUSTER_WAIT] = {"cluster_wait", CLUSTER, "", '-', 0, 0},
+    [KIR_REMOTE_STORE] = {"remote_store", CLUSTER, "ii*", '-', 0, 0},
+    [KIR_REMOTE_SEND] = {"remote_send", CLUSTER, "iii*", '-', 0, 0},
     [KIR_MATRIX_FILL] = {"matrix_fill", COOPERATIVE, "f", '-', 0, 1},
     [KIR_MATRIX_LOAD] = {"matrix_load", COOPERATIVE, "i", '-', 0, 3},
     [KIR_MATRIX_STORE] = {"matrix_store", COOPERATIVE, "i", '-', 0, 3},
@@ -146,12 +149,15 @@ char kir_operand_rule(KirOp op, int operand) {
 
 bool kir_target_has(const Target *target, KirCapability capability) {
   switch (capability) {
-  case KIR_NEEDS_MATRICES: return target->matrix_depth > 0;
-  case KIR_NEEDS_ASYNC_COPY: return target->has_async_copy;
+  case KIR_NEEDS_MATRICES: return target->mma_k > 0;
+  case KIR_NEEDS_ASYNC_COPY: return target->has_cp_async;
   case KIR_NEEDS_DEPENDENT_LAUNCH: return target->has_dependent_launch;
-  case KIR_NEEDS_WARPGROUPS: return target->has_warpgroups;
-  case KIR_NEEDS_SUBGROUP_MATRICES: return target->subgroup_matrix.rows > 0;
-  case KIR_NEEDS_GROUP_MATRICES: return target->group_matrix[0].rows > 0;
+  case KIR_NEEDS_MBARRIERS: return target->has_mbarriers;
+  case KIR_NEEDS_TMA: return target->has_tma;
+  case KIR_NEEDS_WGMMA: return target->has_wgmma;
+  case KIR_NEEDS_CLUSTERS: return target->has_clusters;
+  case KIR_NEEDS_SUBGROUP_MATRICES: return target->subgroup_coopmat.m > 0;
+  case KIR_NEEDS_GROUP_MATRICES: return target->workgroup_coopmat[0].m > 0;
   default: return true;
   }
 }

@@ -44,7 +44,7 @@ static KirType operand_type(const Verifier *v, int place) {
 }
 
 static void check_map(const Verifier *v, const KirTensorMap *map) {
-  require(v, v->target->has_warpgroups, "a target with tensor maps");
+  require(v, v->target->has_tma, "a target with tensor maps");
   require(v, map->is_im2col ? map->rank == 4 : in_range(map->rank, 1, KIR_MAX_MAP_RANK), "a tensor map's rank to fit");
   for (int axis = 0; axis < (map->is_im2col ? 2 : map->rank); axis++)
     require(v, in_range(map->box[axis], 1, map->is_im2col && axis ? 1024 : 256), "a box within the hardware's limits");
@@ -61,7 +61,7 @@ static void check_declarations(const Verifier *v) {
   require(v, *kernel->name && !kernel->name[strspn(kernel->name, LETTERS)], "letters, digits and _ in the name");
   require(v, in_range(kernel->threads, 1, v->target->max_threads), "a thread count within the target's limit");
   require(v, in_range(kernel->shared_bytes, 0, v->target->group_shared_bytes), "shared memory within the target's");
-  require(v, in_range(kernel->cluster_size, 0, v->target->has_warpgroups ? MAX_CLUSTER_SIZE : 1),
+  require(v, in_range(kernel->cluster_size, 0, v->target->has_clusters ? MAX_CLUSTER_SIZE : 1),
           "a cluster size that the target has");
   for (int i = 0; i < kernel->maps.count; i++) check_map(v, &kernel->maps.items[i]);
   for (int i = 0; i < kernel->buffers.count; i++)
@@ -136,7 +136,7 @@ static void check_mma(const Verifier *v) {
   const int64_t *immediates = v->instruction->immediates;
   int64_t depth_bytes = immediates[2] * product_operand_bytes(v, immediates[1]);
   check_variables(v, immediates[0], 4, kir_sum_type((DType)immediates[1]));
-  require(v, is_power_of_two_in(depth_bytes, 16, 2 * (int64_t)v->target->matrix_depth), "a depth that the target has");
+  require(v, is_power_of_two_in(depth_bytes, 16, 2 * (int64_t)v->target->mma_k), "a depth that the target has");
   require(v, v->instruction->operand_count == depth_bytes / 16 * 3, "whole A and B fragments");
 }
 
@@ -209,8 +209,9 @@ static void check_matrix_product(const Verifier *v) {
   KirMatrix sums = matrix_at(v, 0), a = matrix_at(v, 1), b = matrix_at(v, 2);
   require(v, sums.use == KIR_MATRIX_SUMS && a.use == KIR_MATRIX_A && b.use == KIR_MATRIX_B, "sums, an A and a B");
   require(v, a.rows == sums.rows && b.columns == sums.columns && a.columns == b.rows, "matrices whose sides agree");
-  MatrixSides unit = sums.spans_group ? v->target->group_matrix[v->kernel->threads > 128] : v->target->subgroup_matrix;
-  require(v, unit.rows && a.rows % unit.rows == 0 && b.columns % unit.columns == 0 && b.rows % unit.depth == 0,
+  CoopmatShape unit =
+      sums.spans_group ? v->target->workgroup_coopmat[v->kernel->threads > 128] : v->target->subgroup_coopmat;
+  require(v, unit.m && a.rows % unit.m == 0 && b.columns % unit.n == 0 && b.rows % unit.k == 0,
           "sides that the target has");
 }
 

@@ -156,7 +156,7 @@ static Node *multiply_in_pieces(Node *product, Factor a, Factor b) {
 }
 
 static bool suits_tensor_cores(const Target *target, const Node *product) {
-  if (!target->matrix_depth || product->is_constant) return false;
+  if (!target->mma_k || product->is_constant) return false;
   if (product->prim == PRIM_CONV && conv_is_depthwise(product)) return false;
   const Node *b = product->inputs[1];
   Dim depth = product->prim == PRIM_CONV ? shape_product(&b->shape, 1, b->shape.rank) : node_dim(b, -2);
@@ -200,6 +200,6 @@ static Node *move_zero_to_origin(Survey *survey, const Node *old, Node *node) {
 }
 
 void multiply_integers(Graph *graph, const Target *target) {
-  if (target->matrix_depth) rewrite_with_survey(graph, move_zero_to_origin, NULL);
+  if (target->mma_k) rewrite_with_survey(graph, move_zero_to_origin, NULL);
   graph_rewrite(graph, turn, (void *)target);
 }

@@ -11,7 +11,7 @@ typedef struct Limits {
 
 static DType operand_type(const Limits *limits, const Node *node) {
   // Constants are worked out on the CPU.
-  if (is_integer_gemm(node)) return limits->target->matrix_depth && !node->is_constant ? DT_I8 : DT_NONE;
+  if (is_integer_gemm(node)) return limits->target->mma_k && !node->is_constant ? DT_I8 : DT_NONE;
   return target_operand_type(limits->target, limits->precision, node->type);
 }
 
@@ -39,7 +39,7 @@ static bool suits_plain_attention(const Target *target, const Node *node, int64_
     return false;
   int64_t queries = dim_hint(node_dim(node, 2)), heads = dim_hint(shape_product(&node->shape, 0, 2));
   if (node->graph->appendable.count && queries < BLOCK) return false;
-  return dim_hint(node_dim(node->inputs[1], 2)) <= FEW_KEYS || heads * ceil_div(queries, BLOCK) >= target->units;
+  return dim_hint(node_dim(node->inputs[1], 2)) <= FEW_KEYS || heads * ceil_div(queries, BLOCK) >= target->sm_count;
 }
 
 static Node *legalize_attention(void *context, const Node *old, Node *node) {
@@ -51,7 +51,7 @@ static Node *legalize_attention(void *context, const Node *old, Node *node) {
   Node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
   int64_t head_size = MAX(dim_hint(node_dim(q, 3)), dim_hint(node_dim(v, 3)));
   DType type = operand_type(limits, node);
-  bool is_plain = target_multiplies_plainly(limits->target, type);
+  bool is_plain = target_lacks_coopmat(limits->target, type);
   if (is_plain ? !suits_plain_attention(limits->target, node, head_size)
                : !dtype_is_half(type) || head_size > MAX_HEAD_SIZE)
     return g_decompose(node);

@@ -91,7 +91,7 @@ static bool read_strided(const Planner *planner, const Node *product, const Acce
   if (!split_strides(index, access, strided)) return false;
   if (access->is_right && runs_along(strided, access, 0, unit)) return true;
   bool can_transpose = is_cpu || (product->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, product, 1)));
-  can_transpose &= !planner->plan->target.is_portable || planner->plan->target.subgroup_matrix.rows;
+  can_transpose &= !planner->plan->target.is_portable || planner->plan->target.subgroup_coopmat.m;
   if (access->is_right && !can_transpose) return false;
   return runs_along(strided, access, access->axis_count - 1, unit);
 }

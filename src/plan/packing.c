@@ -82,8 +82,7 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   QuantRange range = quant_range(parts.levels);
   Quantization quant = {.bits = range.high - range.low < 16 ? 4 : 8, .block_size = block_length(&parts)};
   if (!quant.block_size) return false;
-  if (target_uses_matrices(&planner->plan->target, planner->plan->precision, type))
-    quant.interleave = 4 / dtype_size(type);
+  if (target_uses_mma(&planner->plan->target, planner->plan->precision, type)) quant.interleave = 4 / dtype_size(type);
 
   Dim depth = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
   quant.block_count = ceil_div(depth.constant, quant.block_size);

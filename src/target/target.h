@@ -10,68 +10,87 @@ enum { VECTOR_BYTES = 16 };
 // The narrowest form that float32 work may take.
 typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
 
-// What every card that the cost models describe has: registers, and shared memory that each resident group forfeits.
-enum { UNIT_REGISTERS = 65536, MAX_THREAD_REGISTERS = 255, RESERVED_SHARED_BYTES = 1024 };
+// The M, N and K of a cooperative-matrix multiply of float16 operands into float32 accumulators. Zeros mean none.
+typedef struct CoopmatShape {
+  int m, n, k;
+} CoopmatShape;
 
-// The sides of a product of float16 matrices with float32 sums. Cleared where there is none.
-typedef struct MatrixSides {
-  int rows, columns, depth;
-} MatrixSides;
-
+// A group is a CUDA thread block or a Vulkan workgroup, and a subgroup is a warp. SM stands for any vendor's
+// equivalent of NVIDIA's streaming multiprocessor.
 typedef struct Target {
   char name[16]; // "cpu", "sm_86"
   bool is_cpu;
   int weight_panel; // CPU: columns in a packed panel of constant weights
 
-  int architecture; // the PTX target: 86
-  int ptx_version;  // the newest that the driver assembles: 84 for PTX 8.4
-  int subgroup_size, max_threads;
-  int units; // multiprocessors
-  int group_shared_bytes, unit_shared_bytes, unit_threads;
-  int64_t cache_bytes;
-  int matrix_depth; // K of the float16 subgroup product: 0 without tensor cores, 8 or 16
-  bool has_bf16;    // conversions and products; tf32 products come with it
-  bool has_async_copy;
-  bool has_dependent_launch;
-  bool has_warpgroups; // wgmma, tensor maps, mbarriers and clusters
+  // Resources, which bound tile sizes and occupancy.
+  int subgroup_size, max_threads; // threads in a subgroup, and the most in a group
+  int sm_count;
+  int sm_threads;                         // the most that are resident on one SM
+  int sm_registers, max_thread_registers; // 32-bit registers
+  int sm_shared_bytes, group_shared_bytes;
+  int reserved_shared_bytes; // what each resident group takes from sm_shared_bytes beyond what it declares
+  int64_t l2_bytes;
 
-  // Any vendor's GPU. Its kernels pass through kir_legalize. A subgroup_size of 1 means no subgroup operations.
+  // NVIDIA's instruction sets. A feature is set only where Tercel's kernels may use it.
+  int architecture;          // the PTX target: 86
+  int ptx_version;           // the newest that the driver assembles: 84 for PTX 8.4
+  int mma_k;                 // K of the float16 mma.sync: 8 or 16, and 0 without tensor cores
+  bool has_bf16;             // conversions and mma.sync; tf32 mma.sync comes with it
+  bool has_cp_async;         // asynchronous copies from global to shared memory
+  bool has_dependent_launch; // programmatic dependent launch (PDL)
+  bool has_mbarriers;        // with transaction counts; warp-specialised kernels synchronise through them
+  bool has_tma;              // tensor maps, bulk tensor copies and the async proxy
+  bool has_clusters;         // thread block clusters and distributed shared memory
+  bool has_wgmma;            // with setmaxnreg; both need the architecture-specific PTX target, sm_90a
+
+  // Vulkan and WebGPU, on any vendor's GPU. The kernels of a portable target pass through kir_legalize, and a
+  // subgroup_size of 1 means that it has no subgroup operations.
   bool is_portable;
   bool lacks_int64, lacks_float64;
-  bool lacks_float16;        // no conversion that rounds to the nearest
-  bool lacks_narrow_storage; // memory is read and written in words
-  bool lacks_high_product;   // KIR_UMULHI is slow, so the driver is left to divide by constants
-  bool lacks_fences;         // the groups of a launch cannot see each other's writes
-  bool is_software;          // a processor imitates the GPU
-  bool divides_roughly;      // float32 quotients and roots may be a few ulp off
-  int max_groups;            // along axis 0 of one dispatch; 0 for any number
-  MatrixSides subgroup_matrix;
-  MatrixSides group_matrix[2];    // the granules for groups of 128 and of 256 threads
-  bool insists_on_group_matrices; // even where those of subgroups are faster
+  bool lacks_float16;                // there is no conversion that rounds to the nearest
+  bool lacks_narrow_storage;         // memory is read and written in 32-bit words
+  bool lacks_high_product;           // KIR_UMULHI is slow, so the driver is left to divide by constants
+  bool lacks_fences;                 // the groups of a launch cannot see each other's writes
+  bool is_software;                  // a CPU imitates the GPU
+  bool divides_roughly;              // float32 quotients and roots may be a few ulp off
+  int max_groups;                    // along axis 0 of one dispatch; 0 for any number
+  CoopmatShape subgroup_coopmat;     // VK_KHR_cooperative_matrix
+  CoopmatShape workgroup_coopmat[2]; // VK_NV_cooperative_matrix2: the granularity for groups of 128 and 256 threads
+  bool forces_workgroup_coopmat;     // use those even where subgroup matrices are expected to be faster
 } Target;
+
+// Designated initialisers of a Target. Every NVIDIA card since sm_50 has this register file. Vulkan and WebGPU do not
+// report theirs, so portable targets assume the same.
+#define TYPICAL_REGISTER_FILE .sm_registers = 65536, .max_thread_registers = 255, .reserved_shared_bytes = 1024
 
 // The type in which contract, conv and attention read operands of this type. DT_NONE where they must be decomposed.
 static inline DType target_operand_type(const Target *target, Precision precision, DType type) {
   if (type != DT_F32 && !dtype_is_half(type)) return DT_NONE;
   if (type == DT_F32 && precision == PRECISION_FP16) type = DT_F16;
   if (type == DT_F32 && precision == PRECISION_BF16) type = DT_BF16;
-  bool has_product = type == DT_F16 ? target->matrix_depth > 0 || target->is_portable : target->has_bf16;
+  bool has_product = type == DT_F16 ? target->mma_k > 0 || target->is_portable : target->has_bf16;
   return has_product ? type : DT_F32;
 }
 
-// Whether products of this operand type run on mma or wgmma.
-static inline bool target_uses_matrices(const Target *target, Precision precision, DType type) {
+// Whether GEMMs of this operand type run on mma.sync or wgmma.
+static inline bool target_uses_mma(const Target *target, Precision precision, DType type) {
   return !target->is_portable && (type != DT_F32 || (precision != PRECISION_FP32 && target->has_bf16));
 }
 
-// Whether wgmma takes a left operand of this type. PTX has uint8 by int8 from version 8.4 on.
-static inline bool target_has_wgmma_for(const Target *target, DType type) {
-  return target->has_warpgroups && (type != DT_U8 || target->ptx_version >= 84);
+// Whether the target has all that the wgmma kernels use: TMA feeds them through mbarriers, and they form clusters for
+// multicast and split-K.
+static inline bool target_has_tma_wgmma(const Target *target) {
+  return target->has_wgmma && target->has_tma && target->has_mbarriers && target->has_clusters;
 }
 
-// Whether a portable target has no matrices for operands of this type.
-static inline bool target_multiplies_plainly(const Target *target, DType operand) {
-  return target->is_portable && (operand != DT_F16 || !target->subgroup_matrix.rows);
+// Whether those kernels take an A operand of this type. PTX has uint8 by int8 from version 8.4 on.
+static inline bool target_has_wgmma_for(const Target *target, DType type) {
+  return target_has_tma_wgmma(target) && (type != DT_U8 || target->ptx_version >= 84);
+}
+
+// Whether a portable target has no cooperative matrices for operands of this type, and so uses FMA.
+static inline bool target_lacks_coopmat(const Target *target, DType operand) {
+  return target->is_portable && (operand != DT_F16 || !target->subgroup_coopmat.m);
 }
 
 #endif

@@ -266,7 +266,7 @@ static void expect_target(const char *forced, const char *name) {
   Device *device = cuda_open((DeviceRequest){.target = forced});
   Target target = device->target;
   device->ops->close(device);
-  EXPECT(!strcmp(target.name, name) && target.units == 100);
+  EXPECT(!strcmp(target.name, name) && target.sm_count == 100);
 }
 
 static void open_as(void *target) { cuda_open((DeviceRequest){.target = target}); }

@@ -1,13 +1,13 @@
 // The builder's rewrites are exact and its order is canonical; the verifier names what is wrong.
-#include "device/cuda/target.h"
 #include "kir/builder.h"
 #include "kir/ops.h"
+#include "target/nvidia.h"
 #include "unit.h"
 
 enum { THREADS = 128, POINTS = 24, EXPRESSIONS = 40 };
 
 static KirBuilder *begin(Arena *arena, const char *name) {
-  Target target = cuda_target_named(name);
+  Target target = nvidia_target_named(name);
   KirBuilder *k = kir_begin(arena, arena_copy(arena, &target, sizeof target), "sample", THREADS);
   LIST_PUSH(arena, &kir_kernel(k)->buffers, (KirBuffer){.is_written = true});
   LIST_PUSH(arena, &kir_kernel(k)->buffers, (KirBuffer){0});

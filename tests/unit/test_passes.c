@@ -5,7 +5,7 @@
 #include "passes/passes.h"
 
 static const Target cpu = {.name = "cpu", .is_cpu = true, .weight_panel = 16};
-static const Target gpu = {.name = "sm_86", .matrix_depth = 16, .has_bf16 = true};
+static const Target gpu = {.name = "sm_86", .mma_k = 16, .has_bf16 = true};
 static const ConvWindow same_3x3 = {2, 1, {1, 1}, {1, 1}, {1, 1}};
 
 // Runs the passes on these outputs, which end with NULL, and checks that each keeps its values.

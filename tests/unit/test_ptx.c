@@ -3,10 +3,10 @@
 
 #include "base/lazy_file.h"
 #include "base/os/os.h"
-#include "device/cuda/target.h"
 #include "emit/ptx/ptx.h"
 #include "kir/math.h"
 #include "kir/ops.h"
+#include "target/nvidia.h"
 #include "unit.h"
 
 enum { INPUT, WEIGHTS, OUTPUT, SKIPPED = 77 };
@@ -59,7 +59,7 @@ static void assemble(Sampler *s) {
   EXPECT(file && fputs(text_string(&ptx), file) >= 0 && !fclose(file));
   int status =
       system(arena_printf(s->arena, "\"%s\" -arch=sm_%d%s %s -o test_ptx.cubin >test_ptx.log 2>&1", assembler(),
-                          MAX(s->target->architecture, 75), s->target->has_warpgroups ? "a" : "", path));
+                          MAX(s->target->architecture, 75), s->target->has_wgmma ? "a" : "", path));
   Bytes log = read_whole_file(s->arena, "test_ptx.log");
   if (status || log.size) fail(ERROR_INTERNAL, "%s: %.*s", path, (int)log.size, (const char *)log.data);
   if (!os_environment("TERCEL_KEEP_PTX")) remove(path);
@@ -124,7 +124,7 @@ static void sample_accesses(Sampler *s, int buffer, Val mask) {
     k_store(k, next_place(s, buffer), bytes, (Val[]){word, word + 1, word + 2, word + 3}, mask);
     keep(s, k_load_coherent(k, next_place(s, buffer), bytes, mask));
     keep(s, k_load(k, (KirAddress){WEIGHTS, k_thread(k), 16, mask ? -16 : (int64_t)1 << 33}, bytes, mask));
-    if (bytes >= 4 && s->target->has_async_copy) k_copy_async(k, k_int(k, 32), next_place(s, INPUT), bytes, mask);
+    if (bytes >= 4 && s->target->has_cp_async) k_copy_async(k, k_int(k, 32), next_place(s, INPUT), bytes, mask);
   }
   for (KirAtomic op = KIR_ATOMIC_ADD; op <= KIR_ATOMIC_COMPARE_SWAP; op++)
     keep(s, k_atomic(k, op, next_place(s, buffer), k_int(k, 1), k_thread(k), mask));
@@ -150,9 +150,9 @@ static void sample_matrices(Sampler *s) {
   for (DType type = DT_U8; type <= DT_I8; type++) {
     Val x = unknown(s, KIR_F32);
     keep(s, kir_emit(s->k, KIR_PACK_BYTES, KIR_I32, 1, OPERANDS(x, x, fragment), IMMEDIATES(type)));
-    sample_mma(s, fragment, type, 2 * s->target->matrix_depth);
+    sample_mma(s, fragment, type, 2 * s->target->mma_k);
   }
-  for (int depth = 8; depth <= s->target->matrix_depth; depth *= 2) {
+  for (int depth = 8; depth <= s->target->mma_k; depth *= 2) {
     sample_mma(s, fragment, DT_F16, depth);
     if (s->target->has_bf16) sample_mma(s, fragment, DT_BF16, depth);
     if (s->target->has_bf16) sample_mma(s, fragment, DT_F32, depth / 2);
@@ -168,15 +168,15 @@ static void sample_memory(Sampler *s) {
   k_do(k, KIR_SCHEDULE_FENCE);
   k_store(k, k_shared_at(k_int(k, 0)), 4, (Val[]){kir_emit(k, KIR_CLOCK, KIR_I32, 1, NO_OPERANDS, NO_IMMEDIATES)}, 0);
   for (int i = 0; i < 4; i++) sample_accesses(s, i / 2 ? KIR_SHARED : OUTPUT, i % 2 ? unknown(s, KIR_BOOL) : 0);
-  if (s->target->has_async_copy) k_do(k, KIR_COPY_COMMIT);
-  if (s->target->has_async_copy) k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(0));
+  if (s->target->has_cp_async) k_do(k, KIR_COPY_COMMIT);
+  if (s->target->has_cp_async) k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(0));
   k_do(k, KIR_FENCE);
   k_do(k, KIR_BARRIER);
   k_do(k, KIR_SUBGROUP_BARRIER);
   k_effect(k, KIR_NAMED_BARRIER, OPERANDS(k_int(k, 1)), IMMEDIATES(64, 0));
   k_effect(k, KIR_NAMED_BARRIER, OPERANDS(k_plus(k, k_over(k, k_thread(k), 32), 2)), IMMEDIATES(32, 1));
   keep(s, k_shuffle(k, unknown(s, KIR_F32), k_int(k, 0)));
-  if (s->target->matrix_depth) sample_matrices(s);
+  if (s->target->mma_k) sample_matrices(s);
   assemble(s);
 }
 
@@ -268,12 +268,12 @@ static void sample_exchange(Sampler *s) {
 }
 
 static void sample_target(Arena *arena, const char *name) {
-  Target target = cuda_target_named(name);
+  Target target = nvidia_target_named(name);
   Sampler s = {.arena = arena, .target = &target};
   sample_scalars(&s);
   sample_functions(&s);
   sample_memory(&s);
-  if (target.has_warpgroups) {
+  if (target.has_wgmma) {
     const DType types[] = {DT_F16, DT_BF16, DT_F32};
     for (int i = 0; i < 2 * COUNT_OF(types); i++) sample_pipeline(&s, types[i / 2], i % 2);
     sample_exchange(&s);

@@ -64,9 +64,9 @@ static void write_matrices(Json *json, const Device *device) {
   for (int i = 0; i < device->matrices.count; i++) {
     const MatrixForm *form = &device->matrices.items[i];
     json_open(json, NULL, '{');
-    json_integer(json, "m", form->sides.rows);
-    json_integer(json, "n", form->sides.columns);
-    json_integer(json, "k", form->sides.depth);
+    json_integer(json, "m", form->sides.m);
+    json_integer(json, "n", form->sides.n);
+    json_integer(json, "k", form->sides.k);
     for (int type = 0; type < COUNT_OF(TYPES); type++) json_string(json, TYPES[type], form->types[type]);
     json_string(json, "scope", form->scope);
     json_string(json, "sides", form->is_flexible ? "multiples" : "exact");

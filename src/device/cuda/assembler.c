@@ -48,7 +48,7 @@ Bytes cuda_assemble(Arena *arena, const CudaDevice *device, const Text *ptx) {
   if (!find_assembler(assembler, device->driver.version)) return (Bytes){0};
   arena_defer(arena, destroy, assembler);
   const char *card =
-      arena_printf(arena, "--gpu-name=sm_%d%s", device->architecture, device->base.target.has_warpgroups ? "a" : "");
+      arena_printf(arena, "--gpu-name=sm_%d%s", device->architecture, device->base.target.has_wgmma ? "a" : "");
   size_t size = 0;
   if (assembler->create(&assembler->handle, ptx->length, ptx->chars) ||
       assembler->compile(assembler->handle, 1, &card) || assembler->get_size(assembler->handle, &size))

@@ -3,9 +3,9 @@
 
 #include <stdio.h>
 
-#include "device/cuda/target.h"
+#include "target/nvidia.h"
 
-enum { WARPGROUP_DRIVER_VERSION = 12010, DEFAULT_SHARED_BYTES = 48 << 10 };
+enum { TMA_DRIVER_VERSION = 12010, DEFAULT_SHARED_BYTES = 48 << 10 };
 
 static _Thread_local CudaEnum callers_capture_mode;
 
@@ -85,19 +85,19 @@ static int attribute(const CudaDevice *device, CudaEnum which) {
 }
 
 static Target choose_target(const CudaDevice *device, const char *forced) {
-  CudaCard card = {.architecture = device->architecture,
-                   .units = attribute(device, CUDA_UNITS),
-                   .group_shared_bytes = attribute(device, CUDA_GROUP_SHARED_BYTES),
-                   .unit_shared_bytes = attribute(device, CUDA_UNIT_SHARED_BYTES),
-                   .unit_threads = attribute(device, CUDA_UNIT_THREADS),
-                   .cache_bytes = attribute(device, CUDA_CACHE_BYTES)};
+  NvidiaCard card = {.architecture = device->architecture,
+                     .sm_count = attribute(device, CUDA_UNITS),
+                     .group_shared_bytes = attribute(device, CUDA_GROUP_SHARED_BYTES),
+                     .sm_shared_bytes = attribute(device, CUDA_UNIT_SHARED_BYTES),
+                     .sm_threads = attribute(device, CUDA_UNIT_THREADS),
+                     .l2_bytes = attribute(device, CUDA_CACHE_BYTES)};
   card.group_shared_bytes = MAX(card.group_shared_bytes, DEFAULT_SHARED_BYTES);
-  Target target = cuda_target_of_card(&card, forced);
+  Target target = nvidia_target_of_card(&card, forced);
   const CudaDriver *driver = &device->driver;
   bool has_maps = driver->cuTensorMapEncodeTiled && driver->cuTensorMapEncodeIm2col;
-  if (!target.has_warpgroups || (has_maps && driver->version >= WARPGROUP_DRIVER_VERSION)) return target;
+  if (!target.has_tma || (has_maps && driver->version >= TMA_DRIVER_VERSION)) return target;
   if (forced) fail(ERROR_DEVICE, "target %s needs an NVIDIA driver with CUDA 12.1 or newer", target.name);
-  return cuda_target_of_card(&card, "sm_80");
+  return nvidia_target_of_card(&card, "sm_80");
 }
 
 // CUDA 11.0 has PTX 7.0, and the two count up together, except that CUDA 12.6 brought no new PTX.
@@ -142,7 +142,7 @@ static void set_up_device(Arena *arena, void *object, void *context) {
 }
 
 Device *cuda_open(DeviceRequest request) {
-  if (request.target) cuda_target_named(request.target); // a mistyped name is an error with or without a driver
+  if (request.target) nvidia_target_named(request.target); // a mistyped name is an error with or without a driver
   return object_create(sizeof(CudaDevice), set_up_device, &request);
 }
 

@@ -80,9 +80,10 @@ static void create_cluster(Machine *machine, int64_t group_count) {
 
 static void start_warp(Warp *warp) {
   const KirKernel *kernel = warp->routine->kernel;
-  int budget = UNIT_REGISTERS / (warp->machine->group_warps * LANES * MAX(kernel->groups_per_unit, 1));
-  warp->now =
-      (Progress){.active = warp->lanes, .epoch = 1, .register_budget = MIN(budget, MAX_THREAD_REGISTERS) / 8 * 8};
+  const Target *target = warp->routine->target;
+  int budget = target->sm_registers / (warp->machine->group_warps * LANES * MAX(kernel->groups_per_unit, 1));
+  warp->now = (Progress){
+      .active = warp->lanes, .epoch = 1, .register_budget = MIN(budget, target->max_thread_registers) / 8 * 8};
   warp->copies.count = warp->stores.count = 0;
   memset(warp->variables, POISON_BYTE, (size_t)kernel->variables.count * sizeof(Register));
   memset(warp->variable_states, 0, (size_t)kernel->variables.count * sizeof(VariableState));

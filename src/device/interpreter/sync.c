@@ -64,8 +64,7 @@ static void arrive_at_barrier(Warp *warp, const KirInstruction *in, bool waits) 
   if (barrier->arrived && barrier->expected != threads)
     fault(warp, WHOLE_WARP, "the barrier is in use for %d threads, not %d", barrier->expected, threads);
   // Where warps have roles, each role has its own copy of a barrier.
-  if (barrier->arrived && in->op == KIR_BARRIER && barrier->pc != warp->now.pc &&
-      !warp->routine->target->has_warpgroups)
+  if (barrier->arrived && in->op == KIR_BARRIER && barrier->pc != warp->now.pc && !warp->routine->target->has_mbarriers)
     fault(warp, WHOLE_WARP, "divergence: other threads wait at the barrier at instruction %d", barrier->pc);
   barrier->expected = threads;
   barrier->pc = warp->now.pc;

@@ -3,20 +3,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "device/cuda/target.h"
 #include "device/interpreter/interpreter.h"
+#include "target/nvidia.h"
 
 enum { MOST_SUBGROUPS = 32, MOST_THREADS = 1024 };
 
 static Target portable_target(const char *name, int subgroup_size) {
   Target target = {.is_portable = true,
+                   TYPICAL_REGISTER_FILE,
                    .subgroup_size = subgroup_size,
                    .max_threads = subgroup_size > 1 ? MIN(MOST_SUBGROUPS * subgroup_size, MOST_THREADS) : MOST_THREADS,
-                   .units = 132,
+                   .sm_count = 132,
                    .group_shared_bytes = 48 << 10,
-                   .unit_shared_bytes = 96 << 10,
-                   .unit_threads = 2048,
-                   .cache_bytes = 4 << 20,
+                   .sm_shared_bytes = 96 << 10,
+                   .sm_threads = 2048,
+                   .l2_bytes = 4 << 20,
                    .divides_roughly = true};
   snprintf(target.name, sizeof target.name, "%s", name);
   return target;
@@ -29,12 +30,12 @@ Target target_named(const char *name) {
     if (strcmp(name, PORTABLE[i]) != 0) continue;
     Target target = portable_target(name, (int)strtol(strchr(name, '_') + 1, NULL, 10));
     if (*name == 'p') return target;
-    target.subgroup_matrix = (MatrixSides){target.subgroup_size < 32 ? 8 : 16, MIN(target.subgroup_size, 16), 16};
+    target.subgroup_coopmat = (CoopmatShape){target.subgroup_size < 32 ? 8 : 16, MIN(target.subgroup_size, 16), 16};
     if (*name == 'k') return target;
-    target.group_matrix[0] = (MatrixSides){32, 16, 16};
-    target.group_matrix[1] = (MatrixSides){32, 32, 16};
-    target.insists_on_group_matrices = *name == 'n';
+    target.workgroup_coopmat[0] = (CoopmatShape){32, 16, 16};
+    target.workgroup_coopmat[1] = (CoopmatShape){32, 32, 16};
+    target.forces_workgroup_coopmat = *name == 'n';
     return target;
   }
-  return cuda_target_named(name);
+  return nvidia_target_named(name);
 }

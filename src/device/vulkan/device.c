@@ -43,7 +43,7 @@ static uint32_t choose_family(const VulkanCard *card) {
 // Only what the target uses, so that the validation layers notice a kernel that oversteps it.
 static void choose_features(const VulkanDevice *device, VulkanFeatures *on) {
   const Target *target = &device->base.target;
-  bool has_khr = target->subgroup_matrix.rows, has_nv2 = target->group_matrix[0].rows;
+  bool has_khr = target->subgroup_coopmat.m, has_nv2 = target->workgroup_coopmat[0].m;
   vulkan_features_link(on, device->card.properties.apiVersion >= VULKAN_API_VERSION_1_3, has_khr, has_nv2);
   on->v10.features.shaderInt64 = !target->lacks_int64;
   on->v10.features.shaderFloat64 = !target->lacks_float64;
@@ -71,7 +71,7 @@ static void create_handle(VulkanDevice *device) {
                                                  .queueCount = 1, .pQueuePriorities = &priority);
   VulkanDeviceCreateInfo info =
       VULKAN_NEW(DeviceCreateInfo, .pNext = &features.v10, .queueCreateInfoCount = 1, .pQueueCreateInfos = &queue,
-                 .enabledExtensionCount = (target->subgroup_matrix.rows > 0) + (target->group_matrix[0].rows > 0),
+                 .enabledExtensionCount = (target->subgroup_coopmat.m > 0) + (target->workgroup_coopmat[0].m > 0),
                  .ppEnabledExtensionNames = EXTENSIONS);
   vulkan_check(device->driver.vkCreateDevice(device->card.handle, &info, NULL, &device->handle), "vkCreateDevice");
   arena_defer(device->arena, destroy_handle, device);

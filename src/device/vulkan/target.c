@@ -63,16 +63,16 @@ static void choose_subgroups(const VulkanCard *card, VulkanChoices *choices) {
 }
 
 // The largest fixed form for a subgroup, or with `threads` the flexible one for such a group.
-static MatrixSides find_matrix(const VulkanCard *card, int threads) {
+static CoopmatShape find_matrix(const VulkanCard *card, int threads) {
   static const char *const TYPES[] = {"float16", "float16", "float32", "float32"};
-  MatrixSides best = {0};
+  CoopmatShape best = {0};
   for (const MatrixForm *m = card->matrices.items; m < card->matrices.items + card->matrices.count; m++) {
     bool suits = threads ? m->is_flexible && m->threads == threads && !strcmp(m->scope, "workgroup")
                          : !m->is_flexible && !strcmp(m->scope, "subgroup");
     for (int i = 0; i < COUNT_OF(TYPES); i++) suits &= !strcmp(m->types[i], TYPES[i]);
-    int sides[] = {m->sides.rows, m->sides.columns, m->sides.depth};
+    int sides[] = {m->sides.m, m->sides.n, m->sides.k};
     for (int i = 0; i < COUNT_OF(sides); i++) suits &= sides[i] == 8 || sides[i] == 16 || (threads && sides[i] == 32);
-    if (suits && sides[0] * sides[1] * sides[2] > best.rows * best.columns * best.depth) best = m->sides;
+    if (suits && sides[0] * sides[1] * sides[2] > best.m * best.n * best.k) best = m->sides;
   }
   return best;
 }
@@ -81,20 +81,21 @@ static void choose_matrices(const VulkanCard *card, Tier wanted, Target *target)
   const VulkanPhysicalDeviceCooperativeMatrix2FeaturesNV *nv2 = &card->features.nv2;
   bool has_means = target->subgroup_size >= 8 && target->subgroup_size <= 64 && !target->lacks_float16 &&
                    target->group_shared_bytes >= 32 << 10;
-  if (wanted >= TIER_KHR && has_means) target->subgroup_matrix = find_matrix(card, 0);
-  Tier tier = target->subgroup_matrix.rows ? TIER_KHR : TIER_PLAIN;
+  if (wanted >= TIER_KHR && has_means) target->subgroup_coopmat = find_matrix(card, 0);
+  Tier tier = target->subgroup_coopmat.m ? TIER_KHR : TIER_PLAIN;
   bool has_nv2 = nv2->cooperativeMatrixWorkgroupScope && nv2->cooperativeMatrixReductions &&
                  nv2->cooperativeMatrixConversions && nv2->cooperativeMatrixPerElementOperations &&
                  nv2->cooperativeMatrixTensorAddressing && nv2->cooperativeMatrixBlockLoads &&
                  !target->lacks_narrow_storage && target->max_threads >= 256;
-  if (wanted >= TIER_NV2 && tier == TIER_KHR && has_nv2 && find_matrix(card, 128).rows) {
+  if (wanted >= TIER_NV2 && tier == TIER_KHR && has_nv2 && find_matrix(card, 128).m) {
     tier = TIER_NV2;
-    for (int i = 0; i < COUNT_OF(target->group_matrix); i++) target->group_matrix[i] = find_matrix(card, 128 << i);
+    for (int i = 0; i < COUNT_OF(target->workgroup_coopmat); i++)
+      target->workgroup_coopmat[i] = find_matrix(card, 128 << i);
   }
   if (wanted != TIER_BEST && tier != wanted)
     fail(ERROR_DEVICE, "target %s needs cooperative matrices that %s lacks, or that the limits rule out", TIERS[wanted],
          card->properties.deviceName);
-  target->insists_on_group_matrices = wanted == TIER_NV2;
+  target->forces_workgroup_coopmat = wanted == TIER_NV2;
   snprintf(target->name, sizeof target->name, "%s", tier == TIER_NV2 && wanted == TIER_BEST ? "khr+nv2" : TIERS[tier]);
 }
 
@@ -121,17 +122,18 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
   bool has_narrow = has_int64 && has->v11.storageBuffer16BitAccess && has->v12.storageBuffer8BitAccess;
   VulkanChoices choices = {
       .target = {.is_portable = true,
+                 TYPICAL_REGISTER_FILE,
                  .subgroup_size = 1,
                  .max_threads = lesser(MIN(most->maxComputeWorkGroupInvocations, most->maxComputeWorkGroupSize[0]),
                                        limits[THREADS]),
-                 .units = limits[UNITS] ? limits[UNITS]
-                          : units       ? units
-                          : is_software ? 4
-                                        : TYPICAL_UNITS,
+                 .sm_count = limits[UNITS] ? limits[UNITS]
+                             : units       ? units
+                             : is_software ? 4
+                                           : TYPICAL_UNITS,
                  .group_shared_bytes = shared_bytes,
-                 .unit_shared_bytes = MAX(2 * shared_bytes, TYPICAL_UNIT_SHARED_BYTES),
-                 .unit_threads = units ? (int)card->units.shaderWarpsPerSM * LANES : MOST_THREADS,
-                 .cache_bytes = TYPICAL_CACHE_BYTES,
+                 .sm_shared_bytes = MAX(2 * shared_bytes, TYPICAL_UNIT_SHARED_BYTES),
+                 .sm_threads = units ? (int)card->units.shaderWarpsPerSM * LANES : MOST_THREADS,
+                 .l2_bytes = TYPICAL_CACHE_BYTES,
                  .lacks_int64 = !has_int64,
                  .lacks_float64 = !(has_int64 && has->v10.features.shaderFloat64 && limits[FLOAT64]),
                  .lacks_float16 =

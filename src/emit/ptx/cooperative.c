@@ -39,7 +39,7 @@ static void print_mma(PtxPrinter *p) {
   const int64_t *immediates = p->instruction->immediates;
   bool is_integer = dtype_is_byte((DType)immediates[1]);
   int b_words = p->instruction->operand_count / 3;
-  int parts = is_integer && p->target->matrix_depth == 8 ? 2 : 1; // Turing multiplies integers 8 rows at a time
+  int parts = is_integer && p->target->mma_k == 8 ? 2 : 1; // Turing multiplies integers 8 rows at a time
   for (int i = 0; i < parts; i++) {
     const char *sums = ptx_variables(p, immediates[0] + 2 * (int64_t)i, 4 / parts);
     ptx_emit(p, "mma.sync.aligned.m$?n8k#2.row.col.$?.$? $?, $?, $?, $?", ptx_number(p, 16 / parts),

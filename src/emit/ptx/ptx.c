@@ -200,13 +200,13 @@ static void print_header(Text *text, const PtxPrinter *p) {
   const KirKernel *kernel = p->kernel;
   text_printf(text, ".version %s\n.target sm_%d%s\n.address_size 64\n\n",
               p->mixes_signs ? "8.4" : ptx_version(p->target->architecture), p->target->architecture,
-              p->target->has_warpgroups ? "a" : "");
+              p->target->has_wgmma ? "a" : "");
   if (kernel->shared_bytes) text_printf(text, ".extern .shared .align 1024 .b8 shared_block[];\n\n");
   print_signature(text, kernel);
   text_printf(text, ".reqntid %d, 1, 1\n", kernel->threads);
   // The assembler ignores setmaxnreg unless registers are capped at entry.
   int groups = MAX(kernel->groups_per_unit, (int)p->uses[KIR_SET_REGISTERS]);
-  if (groups) text_printf(text, ".minnctapersm %d\n", MIN(groups, p->target->unit_threads / kernel->threads));
+  if (groups) text_printf(text, ".minnctapersm %d\n", MIN(groups, p->target->sm_threads / kernel->threads));
   if (kernel->cluster_size > 1)
     text_printf(text, ".explicitcluster\n.reqnctapercluster %d, 1, 1\n", kernel->cluster_size);
 }

@@ -15,7 +15,7 @@ typedef struct Area {
 
 typedef struct Attention {
   Scores s;
-  MatrixSides unit;
+  CoopmatShape unit;
   int threads, team, down, across; // the subgroups
   Area q, k, v, scores, weights, factors, outputs;
   int pieces;      // of shared memory
@@ -38,7 +38,7 @@ static void lay_out(Attention *a, int queries, int keys) {
   a->v = area_at(0, s->width, DT_F16);
   a->k = area_at(area_end(a->v, keys), s->depth, DT_F16);
   a->weights = area_at(a->k.first, keys, DT_F16);
-  a->factors = area_at(area_end(a->weights, queries), a->unit.columns, DT_F32);
+  a->factors = area_at(area_end(a->weights, queries), a->unit.n, DT_F32);
   a->q = area_at(MAX(area_end(a->k, keys), area_end(a->factors, queries)), s->depth, DT_F16);
   a->scores = area_at(a->q.first, keys, DT_F32);
   a->outputs = area_at(0, s->width, DT_F32);
@@ -51,10 +51,10 @@ static bool try_blocks(Attention *a, int queries, int keys) {
   const Target *target = s->gen->target;
   s->block_queries = queries;
   s->block_keys = keys;
-  bool is_alone = attention_tile_count(&a->s, queries) <= target->units && queries < 64; // on its unit
+  bool is_alone = attention_tile_count(&a->s, queries) <= target->sm_count && queries < 64; // on its unit
   a->threads = MIN(gen_most_threads(s->gen, is_alone ? 256 : 128), queries * keys / RUN);
   a->team = a->threads / queries;
-  a->down = queries / a->unit.rows;
+  a->down = queries / a->unit.m;
   a->across = a->threads / target->subgroup_size / a->down;
   lay_out(a, queries, keys);
   int exchange_bytes = target->subgroup_size < a->team ? 4 * a->threads : 0;
@@ -66,7 +66,7 @@ static void choose_blocks(Attention *a) {
   const Target *target = a->s.gen->target;
   int64_t all_keys = typical_size(a->s.step->attention.keys);
   int queries = 64, most_keys = target->is_software ? 32 : MOST_KEYS; // software compiles matrices slowly
-  while (queries > 16 && (2 * attention_tile_count(&a->s, queries) < target->units ||
+  while (queries > 16 && (2 * attention_tile_count(&a->s, queries) < target->sm_count ||
                           dim_hint(a->s.step->body.axes[2].extent) <= queries / 2))
     queries /= 2;
   if (queries == 64 && all_keys > LONG_KEYS) most_keys = 32; // more groups then fit on a unit
@@ -108,24 +108,24 @@ static void copy_keys(const Attention *a, Copies *copies, Val first_key) {
   copy_rows(a, copies, &step->attention.v, a->v, first_key, a->s.block_keys, step->attention.keys);
 }
 
-static int turn_count(const Attention *a, int columns) { return (int)ceil_div(columns / a->unit.columns, a->across); }
+static int turn_count(const Attention *a, int columns) { return (int)ceil_div(columns / a->unit.n, a->across); }
 
 // Subgroups take turns with the matrices along a row. Opens a branch, and returns the turn's first column.
 static Val begin_turn(const Attention *a, int turn, int columns) {
   KirBuilder *k = a->s.k;
-  Val column = k_times(k, k_plus(k, a->column, (int64_t)turn * a->across), a->unit.columns);
-  if (columns / a->unit.columns % a->across) k_if(k, k_with(k, KIR_LT, column, columns));
+  Val column = k_times(k, k_plus(k, a->column, (int64_t)turn * a->across), a->unit.n);
+  if (columns / a->unit.n % a->across) k_if(k, k_with(k, KIR_LT, column, columns));
   return column;
 }
 
 static void end_turn(const Attention *a, int columns) {
-  if (columns / a->unit.columns % a->across) k_end(a->s.k);
+  if (columns / a->unit.n % a->across) k_end(a->s.k);
 }
 
 static void load_left(const Attention *a, int first, Area area, int depth) {
   KirBuilder *k = a->s.k;
-  for (int i = 0; i < depth / a->unit.depth; i++)
-    matrix_move(k, KIR_MATRIX_LOAD, first + i, place(a, area, a->row, k_int(k, i * a->unit.depth / UNIT)), area.pitch,
+  for (int i = 0; i < depth / a->unit.k; i++)
+    matrix_move(k, KIR_MATRIX_LOAD, first + i, place(a, area, a->row, k_int(k, i * a->unit.k / UNIT)), area.pitch,
                 false);
 }
 
@@ -134,8 +134,8 @@ static void compute_scores(const Attention *a) {
   for (int turn = 0; turn < turn_count(a, a->s.block_keys); turn++) {
     Val key = begin_turn(a, turn, a->s.block_keys);
     matrix_fill(k, a->sums, 0);
-    for (int i = 0; i < a->s.depth / a->unit.depth; i++) {
-      matrix_move(k, KIR_MATRIX_LOAD, a->b, place(a, a->k, key, k_int(k, i * a->unit.depth / UNIT)), a->k.pitch, true);
+    for (int i = 0; i < a->s.depth / a->unit.k; i++) {
+      matrix_move(k, KIR_MATRIX_LOAD, a->b, place(a, a->k, key, k_int(k, i * a->unit.k / UNIT)), a->k.pitch, true);
       matrix_multiply(k, a->sums, a->queries + i, a->b);
     }
     matrix_move(k, KIR_MATRIX_STORE, a->sums, place(a, a->scores, a->row, k_over(k, key, RUN)), a->scores.pitch, false);
@@ -193,10 +193,10 @@ static void soften(const Attention *a, Val first_key) {
   for (int i = 0; i < count; i += RUN)
     elements_store(k, DT_F16, (KirAddress){KIR_SHARED, k_add(k, line, teams_run(&a->teams, i / RUN)), 2 * RUN, 0}, RUN,
                    values + i, 0);
-  for (int turn = 0; turn * a->team < a->unit.columns / RUN; turn++)
+  for (int turn = 0; turn * a->team < a->unit.n / RUN; turn++)
     elements_store(k, DT_F32, address(a, a->factors, a->teams.query, teams_run(&a->teams, turn)), RUN,
                    (Val[]){shrink, shrink, shrink, shrink},
-                   k_with(k, KIR_LT, teams_run(&a->teams, turn), a->unit.columns / RUN));
+                   k_with(k, KIR_LT, teams_run(&a->teams, turn), a->unit.n / RUN));
 }
 
 static void add_values(const Attention *a) {
@@ -206,9 +206,8 @@ static void add_values(const Attention *a) {
   for (int turn = 0; turn < turn_count(a, a->s.width); turn++) {
     Val piece = k_over(k, begin_turn(a, turn, a->s.width), UNIT);
     k_effect(k, KIR_MATRIX_SCALE, NO_OPERANDS, IMMEDIATES(a->output_sums + turn, a->sums));
-    for (int i = 0; i < a->s.block_keys / a->unit.depth; i++) {
-      matrix_move(k, KIR_MATRIX_LOAD, a->b, place(a, a->v, k_int(k, (int64_t)i * a->unit.depth), piece), a->v.pitch,
-                  false);
+    for (int i = 0; i < a->s.block_keys / a->unit.k; i++) {
+      matrix_move(k, KIR_MATRIX_LOAD, a->b, place(a, a->v, k_int(k, (int64_t)i * a->unit.k), piece), a->v.pitch, false);
       matrix_multiply(k, a->output_sums + turn, a->a + i, a->b);
     }
     end_turn(a, a->s.width);
@@ -288,7 +287,7 @@ static void attend(const Attention *a) {
 
 void generate_subgroup_attention(Scores scores) {
   Gen *gen = scores.gen;
-  MatrixSides unit = gen->target->subgroup_matrix;
+  CoopmatShape unit = gen->target->subgroup_coopmat;
   Attention a = {scores, unit, .threads = 0};
   Scores *s = &a.s;
   choose_blocks(&a);
@@ -298,14 +297,14 @@ void generate_subgroup_attention(Scores scores) {
     a.is_split = k_binary(k, KIR_LT, k_int(k, LONG_KEYS), gen_size(gen, s->step->attention.keys));
   k_shared(k, a.pieces * VECTOR_BYTES, VECTOR_BYTES);
   Val subgroup = k_over(k, k_thread(k), gen->target->subgroup_size);
-  a.row = k_times(k, k_over(k, subgroup, a.across), unit.rows);
+  a.row = k_times(k, k_over(k, subgroup, a.across), unit.m);
   a.column = k_modulo(k, subgroup, a.across);
-  KirMatrix left = {DT_F16, unit.rows, unit.depth, KIR_MATRIX_A, false};
-  a.queries = matrices_declare(gen, left, s->depth / unit.depth);
-  a.a = matrices_declare(gen, left, s->block_keys / unit.depth);
-  a.b = matrices_declare(gen, (KirMatrix){DT_F16, unit.depth, unit.columns, KIR_MATRIX_B, false}, 1);
-  a.sums = matrices_declare(gen, (KirMatrix){DT_F32, unit.rows, unit.columns, KIR_MATRIX_SUMS, false},
-                            1 + turn_count(&a, s->width));
+  KirMatrix left = {DT_F16, unit.m, unit.k, KIR_MATRIX_A, false};
+  a.queries = matrices_declare(gen, left, s->depth / unit.k);
+  a.a = matrices_declare(gen, left, s->block_keys / unit.k);
+  a.b = matrices_declare(gen, (KirMatrix){DT_F16, unit.k, unit.n, KIR_MATRIX_B, false}, 1);
+  a.sums =
+      matrices_declare(gen, (KirMatrix){DT_F32, unit.m, unit.n, KIR_MATRIX_SUMS, false}, 1 + turn_count(&a, s->width));
   a.output_sums = a.sums + 1;
   for (int turn = 0; turn < turn_count(&a, s->width); turn++) matrix_fill(k, a.output_sums + turn, 0);
   s->maxima = k_variables(k, KIR_F32, 1);

@@ -17,14 +17,14 @@ typedef struct Attention {
 // Its groups load nothing ahead, so it is fast only where each unit has several to take turns.
 static bool fills_card(const Scores *s) {
   return dim_hint(s->step->body.axes[2].extent) >= QUERIES && dim_hint(s->step->attention.keys) >= KEYS &&
-         attention_tile_count(s, QUERIES) >= 2 * (int64_t)s->gen->target->units;
+         attention_tile_count(s, QUERIES) >= 2 * (int64_t)s->gen->target->sm_count;
 }
 
 bool group_attention_suits(const Scores *s) {
-  MatrixSides unit = s->gen->target->group_matrix[0];
-  return unit.rows && dim_hint(s->step->body.axes[2].extent) > unit.rows / 2 && s->depth % unit.depth == 0 &&
-         s->width % unit.columns == 0 && MAX(s->depth, s->width) <= LARGEST_HEAD &&
-         (s->gen->target->insists_on_group_matrices || fills_card(s));
+  CoopmatShape unit = s->gen->target->workgroup_coopmat[0];
+  return unit.m && dim_hint(s->step->body.axes[2].extent) > unit.m / 2 && s->depth % unit.k == 0 &&
+         s->width % unit.n == 0 && MAX(s->depth, s->width) <= LARGEST_HEAD &&
+         (s->gen->target->forces_workgroup_coopmat || fills_card(s));
 }
 
 static Slice rows_slice(const Scores *s, KirAddress start, Dim count, Dim stride, Val first, int rows, int width) {
@@ -137,7 +137,7 @@ static void declare(Attention *a) {
   a->wide_maxima = group_matrix_declare(gen, DT_F32, queries, keys, KIR_MATRIX_SUMS);
   int *narrow[] = {&a->maxima, &a->new_maxima, &a->totals, &a->shrink, &a->spare};
   for (int i = 0; i < COUNT_OF(narrow); i++)
-    *narrow[i] = group_matrix_declare(gen, DT_F32, queries, gen->target->group_matrix[0].columns, KIR_MATRIX_SUMS);
+    *narrow[i] = group_matrix_declare(gen, DT_F32, queries, gen->target->workgroup_coopmat[0].n, KIR_MATRIX_SUMS);
   a->outputs = group_matrix_declare(gen, DT_F32, queries, width, KIR_MATRIX_SUMS);
   a->factors = group_matrix_declare(gen, DT_F32, queries, width, KIR_MATRIX_SUMS);
   matrix_fill(gen->k, a->maxima, -INFINITY);

@@ -46,7 +46,7 @@ static void choose_blocks(Attention *a) {
   bool shares_keys = dim_hint(a->s.step->attention.keys) > LONG_KEYS;
   for (int i = 0; i < COUNT_OF(SHAPES); i++) {
     if (!try_blocks(a, SHAPES[i][0], SHAPES[i][1])) continue;
-    int64_t wanted = (int64_t)(shares_keys ? 2 : 6) * a->s.gen->target->units;
+    int64_t wanted = (int64_t)(shares_keys ? 2 : 6) * a->s.gen->target->sm_count;
     if (attention_tile_count(&a->s, a->s.block_queries) >= wanted || i + 1 == COUNT_OF(SHAPES)) return;
   }
   CHECK(false);

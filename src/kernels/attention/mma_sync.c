@@ -29,14 +29,14 @@ static void copy_rows(Attention *a, const Matrix *matrix, Val first, int rows, i
     Val item = k_plus(k, k_thread(k), done % pieces), piece = k_modulo(k, item, pieces);
     Val row = k_plus(k, k_over(k, item, pieces), done / pieces), source_row = k_add(k, first, row);
     bool is_partial = done + a->threads > rows * pieces;
-    if (is_partial && !gen->target->has_async_copy) copies_commit(&a->copies);
+    if (is_partial && !gen->target->has_cp_async) copies_commit(&a->copies);
     if (is_partial) k_if(k, k_with(k, KIR_LT, row, rows));
     Val index = k_add(k, k_add(k, start, k_mul(k, source_row, stride)), k_times(k, piece, 8));
     Val byte = k_add(k, to, k_add(k, k_times(k, row, attention_pitch(padded)), k_times(k, piece, VECTOR_BYTES)));
     Val inside = gen_below(gen, source_row, limit, a->s.may_pass_end ? 0 : rows);
     if (elements < padded) inside = k_both(k, inside, k_with(k, KIR_LT, piece, elements / 8));
     copies_add(&a->copies, byte, gen_element(gen, matrix->buffer, index), inside);
-    if (!gen->target->has_async_copy && (is_partial || a->copies.held.count >= 16)) copies_commit(&a->copies);
+    if (!gen->target->has_cp_async && (is_partial || a->copies.held.count >= 16)) copies_commit(&a->copies);
     if (is_partial) k_end(k);
   }
 }
@@ -251,7 +251,7 @@ static int64_t heads_together(const Scores *s) {
   Dim heads = s->step->body.axes[1].extent;
   if (!s->step->attention.rule.causal || !dim_is_const(heads)) return 1;
   int64_t head_bytes = MAX(dim_hint(s->step->attention.keys), 1) * (s->depth + s->width) * 2;
-  int64_t count = MAX(MIN(dim_hint(heads), s->gen->target->cache_bytes / 2 / head_bytes), 1);
+  int64_t count = MAX(MIN(dim_hint(heads), s->gen->target->l2_bytes / 2 / head_bytes), 1);
   while (dim_hint(heads) % count) count--;
   return count;
 }

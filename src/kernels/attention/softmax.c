@@ -10,7 +10,7 @@ void generate_attention(Gen *gen) {
   scores.stored_width = (int)dim_specialize(step->body.axes[3].extent);
   scores.depth = (int)round_up(scores.stored_depth, 16);
   scores.width = (int)round_up(scores.stored_width, 16);
-  if (target_multiplies_plainly(gen->target, scores.type))
+  if (target_lacks_coopmat(gen->target, scores.type))
     generate_plain_attention(scores);
   else if (gen->target->is_portable)
     (group_attention_suits(&scores) ? generate_group_attention : generate_subgroup_attention)(scores);
@@ -146,7 +146,7 @@ Val scores_weight(const Scores *s, Val score, Val maximum) {
   if (scales_early(s)) return k_unary(k, KIR_FAST_EXP2, k_mul(k, k_sub(k, score, maximum), real(s, LOG2_E)));
   double factor = s->step->attention.rule.scale * LOG2_E;
   // One FMA leaves the rounding error of maximum * factor in the exponent, which only matrices' speed is worth.
-  if (target_multiplies_plainly(s->gen->target, s->type))
+  if (target_lacks_coopmat(s->gen->target, s->type))
     return k_unary(k, KIR_FAST_EXP2, k_mul(k, k_sub(k, score, maximum), real(s, factor)));
   return k_unary(k, KIR_FAST_EXP2, k_fma(k, score, real(s, factor), k_mul(k, maximum, real(s, -factor))));
 }

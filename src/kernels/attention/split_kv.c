@@ -17,8 +17,8 @@ bool attention_keys_grow(const Scores *s) {
 static int choose_parts(const Teams *teams) {
   const Scores *s = teams->scores;
   int64_t keys = MAX(dim_hint(s->step->attention.keys), attention_keys_grow(s) ? TYPICAL_LONG_CACHE : 0);
-  int groups = GROUPS_A_UNIT * (target_multiplies_plainly(s->gen->target, s->type) ? 2 : 1); // those run for longer
-  int64_t spare = (int64_t)groups * s->gen->target->units / attention_tile_count(s, s->block_queries);
+  int groups = GROUPS_A_UNIT * (target_lacks_coopmat(s->gen->target, s->type) ? 2 : 1); // those run for longer
+  int64_t spare = (int64_t)groups * s->gen->target->sm_count / attention_tile_count(s, s->block_queries);
   int64_t most = MIN(MIN(spare, keys / PART_KEYS), MIN(MOST_PARTS, MOST_MERGED_RUNS / (teams_turns(teams) + 1)));
   return keys > LONG_KEYS ? (int)MAX(most, 1) : 1;
 }

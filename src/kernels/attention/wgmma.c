@@ -61,8 +61,8 @@ bool warpgroup_attention_fits(const Scores *s) {
   const Axis *axes = step->body.axes;
   int64_t tiles =
       dim_hint(axes[0].extent) * dim_hint(axes[1].extent) * ceil_div(dim_hint(axes[2].extent), WARPGROUP_ROWS);
-  if (!s->gen->target->has_warpgroups || MAX(s->depth, s->width) > MAX_HEAD) return false;
-  if (tiles < s->gen->target->units / 2 || dim_hint(axes[2].extent) <= WARPGROUP_ROWS / 2) return false;
+  if (!target_has_tma_wgmma(s->gen->target) || MAX(s->depth, s->width) > MAX_HEAD) return false;
+  if (tiles < s->gen->target->sm_count / 2 || dim_hint(axes[2].extent) <= WARPGROUP_ROWS / 2) return false;
   HeadStrides strides;
   return split_heads(step, &step->attention.q, &strides) && split_heads(step, &step->attention.k, &strides) &&
          split_heads(step, &step->attention.v, &strides);
@@ -265,7 +265,7 @@ static void consume(Attention *a) {
 static void choose_blocks(Attention *a) {
   Scores *s = &a->s;
   const Axis *axes = s->step->body.axes;
-  int64_t units = s->gen->target->units, queries = dim_hint(axes[2].extent);
+  int64_t units = s->gen->target->sm_count, queries = dim_hint(axes[2].extent);
   Dim heads = dim_mul(axes[0].extent, axes[1].extent);
   bool has_bias = s->step->attention.bias, is_narrow = s->width <= PANEL && s->depth <= PANEL;
   a->consumers = queries <= WARPGROUP_ROWS || dim_hint(heads) * ceil_div(queries, WARPGROUP_ROWS) <= units ? 1 : 2;
@@ -287,7 +287,7 @@ static void create_streams(Attention *a) {
   int query_bytes = panels_of(s->depth) * s->block_queries * PANEL_ROW_BYTES;
   int block_bytes = (panels_of(s->depth) + panels_of(s->width)) * s->keys * PANEL_ROW_BYTES;
   int stages = MIN((s->gen->target->group_shared_bytes - BARRIER_ROOM - 2 * query_bytes) / block_bytes, MAX_STAGES);
-  if (dim_hint(a->tiles) <= s->gen->target->units) stages = 2;
+  if (dim_hint(a->tiles) <= s->gen->target->sm_count) stages = 2;
   a->q = stream_create(a, &step->attention.q, step->body.axes[2].extent, s->stored_depth, s->block_queries, 2);
   a->keys = stream_create(a, &step->attention.k, step->attention.keys, s->stored_depth, s->keys, stages);
   a->values = stream_create(a, &step->attention.v, step->attention.keys, s->stored_width, s->keys, stages);

@@ -31,7 +31,7 @@ static Val bitcast(KirBuilder *k, DType to, DType from, Val x) {
 }
 
 static Val relaxed_tanh(KirBuilder *k, Val x) {
-  if (kir_target(k)->matrix_depth) return k_unary(k, KIR_FAST_TANH, x);
+  if (kir_target(k)->mma_k) return k_unary(k, KIR_FAST_TANH, x);
   Val growth = k_unary(k, KIR_FAST_EXP2, k_mul(k, x, real(k, 2 * LOG2_E)));
   return k_fma(k, k_unary(k, KIR_FAST_RCP, k_add(k, growth, real(k, 1))), real(k, -2), real(k, 1));
 }

@@ -146,7 +146,7 @@ static bool may_relax(const Gen *gen, const Body *body) {
   if (has_product && gen->step->gemm.b.buffer->type == DT_I8)
     return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type) &&
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
-  bool has_halves = gen->target->matrix_depth || gen->target->is_portable;
+  bool has_halves = gen->target->mma_k || gen->target->is_portable;
   if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !has_product) || !body_stores_halves(body)) return false;
   return body->stores.count > 0 && !makes_whole_numbers(body);
 }
@@ -371,7 +371,7 @@ Val evaluator_store_index(Evaluator *e, const Point *point, const Store *store) 
 
 void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val mask) {
   Requantization rule;
-  bool saturates = e->gen->target->matrix_depth && requantization_match(store->value, &rule);
+  bool saturates = e->gen->target->mma_k && requantization_match(store->value, &rule);
   Lanes values = {{0}};
   move_to(e, point);
   for (int lane = 0; lane < e->lanes; lane++)

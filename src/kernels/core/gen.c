@@ -200,7 +200,7 @@ void gen_report_clock(Gen *gen) {
 
 void gen_reserve_meeting(Gen *gen, Dim tiles, int64_t tile_bytes) {
   // Far more tiles than now would not be worth splitting, and get another variant.
-  dim_decide_le(tiles, dim_const(MAX(4 * dim_hint(tiles), gen->target->units)));
+  dim_decide_le(tiles, dim_const(MAX(4 * dim_hint(tiles), gen->target->sm_count)));
   gen->set->scratch_bytes = dim_max(gen->set->scratch_bytes, dim_times(tiles, tile_bytes));
   gen->set->counter_bytes = dim_max(gen->set->counter_bytes, dim_times(tiles, 4));
 }

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { SCHEDULERS = 4, SCHEDULER_REGISTERS = UNIT_REGISTERS / SCHEDULERS, SPARE_REGISTERS = 40 };
+enum { SCHEDULERS = 4, SPARE_REGISTERS = 40 };
 enum { MAX_QUERY_PARTS = 8, MAX_KEY_PARTS = 4, MAX_SUBGROUPS = 20, FRAGMENT_KEYS = 16 };
 
 typedef struct Candidate {
@@ -47,10 +47,11 @@ static double cost(const Search *search, const AttentionTiling *t) {
   const Scores *s = search->scores;
   int64_t blocks = ceil_div(search->keys, block_keys(t)), busy_groups = blocks >= LONG_BLOCKS ? t->key_groups : 1;
   int64_t groups = search->heads * ceil_div(search->queries, block_queries(t)) * busy_groups;
-  int by_registers =
-      SCHEDULER_REGISTERS / (MIN(registers(s, t), MAX_THREAD_REGISTERS) * SUBGROUP) * SCHEDULERS / subgroups(t);
-  int by_memory = search->target->unit_shared_bytes / (t->shared_bytes + RESERVED_SHARED_BYTES);
-  int64_t rounds = ceil_div(groups, search->target->units),
+  int by_registers = search->target->sm_registers / SCHEDULERS /
+                     (MIN(registers(s, t), search->target->max_thread_registers) * SUBGROUP) * SCHEDULERS /
+                     subgroups(t);
+  int by_memory = search->target->sm_shared_bytes / (t->shared_bytes + search->target->reserved_shared_bytes);
+  int64_t rounds = ceil_div(groups, search->target->sm_count),
           together = MAX(MIN(MIN(by_registers, by_memory), rounds), 1);
   double waves = (double)rounds / (double)together, turns = (double)ceil_div(blocks, busy_groups);
   if (s->step->attention.rule.causal) {
@@ -71,7 +72,9 @@ static bool fits(const Search *search, const AttentionTiling *t) {
   // The next kernel starts early only if it finds room.
   bool leaves_room = !target->has_dependent_launch || t->keys <= 32;
   return subgroups(t) <= MAX_SUBGROUPS && t->shared_bytes <= target->group_shared_bytes / (leaves_room ? 1 : 2) &&
-         registers(search->scores, t) <= MIN(SCHEDULER_REGISTERS / SUBGROUP / in_line, MAX_THREAD_REGISTERS) + 5;
+         registers(search->scores, t) <=
+             MIN(search->target->sm_registers / SCHEDULERS / SUBGROUP / in_line, search->target->max_thread_registers) +
+                 5;
 }
 
 static void consider(Search *search, AttentionTiling t) {
@@ -80,7 +83,7 @@ static void consider(Search *search, AttentionTiling t) {
   if (t.holds_queries && (t.stages == 1 || search->scores->depth > MAX_HELD_DEPTH)) return;
   bool has_idle_half = search->keys <= block_keys(&t) / 2 && block_keys(&t) > FRAGMENT_KEYS;
   if (has_idle_half || (int64_t)(t.query_parts - 1) * t.rows * 8 >= MAX(search->queries, 1)) return;
-  int64_t spare = search->target->units / MAX(search->heads * ceil_div(search->queries, block_queries(&t)), 1);
+  int64_t spare = search->target->sm_count / MAX(search->heads * ceil_div(search->queries, block_queries(&t)), 1);
   bool may_meet = t.key_parts > 1 && t.rows == 2 && most_blocks >= LONG_BLOCKS;
   t.key_groups = may_meet ? (int)MAX(MIN(MIN(spare, most_blocks), MAX_KEY_GROUPS), 1) : 1;
   lay_out(search->scores, &t);

@@ -29,7 +29,7 @@ Halo halo_of(const GemmProblem *problem, const TileConfig *config) {
 
 static bool patch_loop_fits(const GemmProblem *problem) {
   const Step *step = problem->step;
-  if (step->kind != STEP_CONV || !problem->uses_mma || !problem->gen->target->has_async_copy) return false;
+  if (step->kind != STEP_CONV || !problem->uses_mma || !problem->gen->target->has_cp_async) return false;
   const ConvWindow *window = &step->gemm.window;
   int64_t height = step->gemm.window_height, width = step->gemm.window_width;
   if (height * width == 1 || height * width > MAX_TAPS || !dim_is_const(step->gemm.image.channels)) return false;
@@ -42,15 +42,15 @@ static double cost(const GemmProblem *problem, const TileConfig *t, const Halo *
   int height = problem->step->gemm.window_height, width = problem->step->gemm.window_width;
   double groups = (double)dim_hint(problem->batch), threads = t->warps_m * SUBGROUP;
   for (int i = 0; i < COUNT_OF(halo->tiles); i++) groups *= (double)dim_hint(halo->tiles[i]);
-  int by_memory = target->unit_shared_bytes / (t->stages * halo->stage_bytes + RESERVED_SHARED_BYTES);
-  double resident = MAX(MIN(by_memory, floor(UNIT_REGISTERS / (t->tile_m * t->tile_n + 70 * threads))), 1);
-  double rounds = ceil(groups / target->units), together = MIN(resident, rounds);
+  int by_memory = target->sm_shared_bytes / (t->stages * halo->stage_bytes + target->reserved_shared_bytes);
+  double resident = MAX(MIN(by_memory, floor(target->sm_registers / (t->tile_m * t->tile_n + 70 * threads))), 1);
+  double rounds = ceil(groups / target->sm_count), together = MIN(resident, rounds);
 
   double products = MAX(1, 4 / (t->warps_m * together)) * halo->taps * t->tile_m * t->tile_n / 128;
   double reads = width * (t->tile_m + t->warps_m * ((height - 1) * FRAGMENT_ROWS + height * t->tile_n)) / 16.0;
   double copying = halo->stage_bytes * (t->conv_halo.k_steps == 1 ? 0.0213 : 0.0169);
   double chunk = tiling_overlap(t->conv_halo.k_steps * (0.81 * products + 1.51 * reads), copying, 629 / together);
-  double turns = rounds + (rounds < resident ? 0.14 * groups / (rounds * target->units) : 0);
+  double turns = rounds + (rounds < resident ? 0.14 * groups / (rounds * target->sm_count) : 0);
   return 283 + turns * (double)halo->chunks.constant * chunk + rounds * 964 / together;
 }
 

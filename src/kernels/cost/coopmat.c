@@ -8,7 +8,7 @@
 enum { OTHER_REGISTERS = 72, BUSY_SUBGROUPS = 4 };
 
 static double turns_of_a_unit(const GemmProblem *problem, const TileConfig *t) {
-  return ceil((double)(config_tile_count(problem, t) * t->split_k) / problem->gen->target->units);
+  return ceil((double)(config_tile_count(problem, t) * t->split_k) / problem->gen->target->sm_count);
 }
 
 static double epilogue_loads(const Body *body) {
@@ -19,9 +19,9 @@ static double epilogue_loads(const Body *body) {
 }
 
 static double resident_groups(const GemmProblem *problem, const TileConfig *t, double registers) {
-  double by_registers = UNIT_REGISTERS / (MIN(registers, MAX_THREAD_REGISTERS) * coopmat_khr_threads(problem, t));
-  return MAX(1,
-             floor(MIN(by_registers, (double)problem->gen->target->unit_shared_bytes / coopmat_khr_shared_bytes(t))));
+  double by_registers = problem->gen->target->sm_registers /
+                        (MIN(registers, problem->gen->target->max_thread_registers) * coopmat_khr_threads(problem, t));
+  return MAX(1, floor(MIN(by_registers, (double)problem->gen->target->sm_shared_bytes / coopmat_khr_shared_bytes(t))));
 }
 
 static double k_tile_time(const GemmProblem *problem, const TileConfig *t, double subgroups) {

@@ -24,8 +24,9 @@ static double resident_groups(const Load *load) {
   double sums = t->tile_m * t->tile_n * MAX(t->warps_k, 1) / load->threads;
   if (t->wgmma.is_persistent || (is_warpgroup && load->threads > WARPGROUP && sums > 64)) return 1;
   double registers = is_warpgroup ? (sums + 40) * (load->threads + SUBGROUP) : (sums + 70) * load->threads;
-  int by_memory = load->problem->gen->target->unit_shared_bytes / (config_shared_bytes(t) + RESERVED_SHARED_BYTES);
-  return MAX(1, MIN(by_memory, floor(UNIT_REGISTERS / registers)));
+  int by_memory = load->problem->gen->target->sm_shared_bytes /
+                  (config_shared_bytes(t) + load->problem->gen->target->reserved_shared_bytes);
+  return MAX(1, MIN(by_memory, floor(load->problem->gen->target->sm_registers / registers)));
 }
 
 static double multiply_time(const Load *load) {
@@ -51,8 +52,8 @@ static double copy_time(const Load *load) {
   Dim run = is_conv ? problem->step->gemm.image.channels : problem->k;
   if (config_uses_wgmma(t) && dim_hint(run) % problem->tile_k) a_rows *= 1.89;
   double early = target->has_dependent_launch ? 0.34 * MIN(t->stages, load->k_tiles) / load->rounds : 0;
-  double rate =
-      MIN(config_uses_wgmma(t) ? UNIT_RATE : SHARED_RATE, SHARED_RATE * target->units / MIN(load->groups, load->units));
+  double rate = MIN(config_uses_wgmma(t) ? UNIT_RATE : SHARED_RATE,
+                    SHARED_RATE * target->sm_count / MIN(load->groups, load->units));
   double b_bytes = (config_stage_bytes(t) - t->tile_m * K_TILE_BYTES) * (t->wgmma.multicasts_b ? 0.88 : 1);
   return (load->k_tiles * (a_rows * K_TILE_BYTES + b_bytes) - early * b_bytes) / rate;
 }
@@ -73,7 +74,7 @@ double tiling_cost(const GemmProblem *problem, const TileConfig *t) {
   load.k_tiles = (double)ceil_div(dim_hint(gemm_k_tiles(problem, t)), t->split_k);
   load.groups = (double)config_tile_count(problem, t) * t->split_k;
   // Clusters cannot straddle the card's clusters of units, which leaves some units out.
-  load.units = config_uses_wgmma(t) && t->split_k > 2 ? target->units * 0.91 : target->units;
+  load.units = config_uses_wgmma(t) && t->split_k > 2 ? target->sm_count * 0.91 : target->sm_count;
   load.rounds = ceil(load.groups / load.units);
   load.resident = resident_groups(&load);
   load.together = MIN(load.resident, load.rounds);

@@ -18,7 +18,7 @@ static int shared_bytes(const GemmProblem *problem, const TileConfig *t) {
 
 static int room_for(const GemmProblem *problem, int resident) {
   const Target *target = problem->gen->target;
-  return MIN(target->group_shared_bytes, target->unit_shared_bytes / resident - RESERVED_SHARED_BYTES);
+  return MIN(target->group_shared_bytes, target->sm_shared_bytes / resident - target->reserved_shared_bytes);
 }
 
 // Deepens whichever ring reaches less far along K, while 1 / resident of a unit's shared memory holds both.
@@ -51,7 +51,7 @@ static bool fill_memory(const GemmProblem *problem, TileConfig *t, int resident)
 static double cost(const GemmProblem *problem, const TileConfig *t, int resident) {
   const Target *target = problem->gen->target;
   double groups = (double)config_tile_count(problem, t) * t->split_k;
-  double units = t->split_k > 2 ? target->units * 0.91 : target->units, rounds = ceil(groups / units);
+  double units = t->split_k > 2 ? target->sm_count * 0.91 : target->sm_count, rounds = ceil(groups / units);
   double k_tiles = (double)stretches_of(problem, t) * weight_tile_k_tiles(problem),
          area = (double)t->tile_m * t->tile_n;
   double blocks = (double)t->tile_n / WARPGROUP_ROWS, together = MIN(resident, rounds);
@@ -67,7 +67,7 @@ static double cost(const GemmProblem *problem, const TileConfig *t, int resident
 
 static void consider(const GemmProblem *problem, TileCandidates *candidates, TileConfig t) {
   int64_t tiles = config_tile_count(problem, &t), all = ceil_div(dim_hint(problem->k), weight_tile_k(problem));
-  int sums = t.tile_m * t.tile_n / t.warps_n / WARPGROUP, units = problem->gen->target->units;
+  int sums = t.tile_m * t.tile_n / t.warps_n / WARPGROUP, units = problem->gen->target->sm_count;
   if (sums > MOST_SUMS[t.warps_n] || sums / 2 % t.split_k) return;
   if (t.split_k > 1 && (stretches_of(problem, &t) * (t.split_k - 1) >= all || tiles > units)) return;
   int most = wgmma_quant_fits_twice(&t) ? 2 : 1;

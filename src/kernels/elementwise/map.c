@@ -79,7 +79,7 @@ static void deal_strips(const Gen *gen, MapWork *work) {
     if (!dim_proves_multiple(body->axes[axis].extent, LENGTHS[i])) continue;
     for (int lanes = widest; lanes >= MIN(widest, 2); lanes /= 2) {
       Space space = space_of(body, ~0U, lanes);
-      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->units * BUSY_UNIT_THREADS) continue;
+      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * BUSY_UNIT_THREADS) continue;
       space_coarsen(&space, axis, LENGTHS[i]);
       *work = (MapWork){body, lanes, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
       return;
@@ -89,7 +89,7 @@ static void deal_strips(const Gen *gen, MapWork *work) {
 
 static MapWork deal(const Gen *gen, const Step *step) {
   const Body *body = &step->body;
-  int64_t resident = (int64_t)gen->target->units * gen->target->unit_threads;
+  int64_t resident = (int64_t)gen->target->sm_count * gen->target->sm_threads;
   MapWork work = {body, body_natural_lanes(body), .unroll = 1, .cross_axis = -1, .cross_lanes = 1};
   while (work.lanes > 2 && count_loads(body, true) * work.lanes > MOST_HELD_VALUES) work.lanes /= 2;
   if (step->kind == STEP_MAP) deal_strips(gen, &work);
@@ -143,7 +143,7 @@ static void run_work(Gen *gen, const MapWork *work, Val group) {
   Evaluator *evaluator = evaluator_create_crossed(gen, body, work->lanes, work->cross_axis, work->cross_lanes);
   Point points[MAX_LANES] = {0};
   int count = locate_points(gen, work, evaluator, group, points);
-  bool all_resident = dim_hint(work->groups) * THREADS <= (int64_t)gen->target->units * gen->target->unit_threads / 2;
+  bool all_resident = dim_hint(work->groups) * THREADS <= (int64_t)gen->target->sm_count * gen->target->sm_threads / 2;
   for (int i = 0; i < count && all_resident; i++) evaluator_preload(evaluator, &points[i], PRELOAD_WEIGHTS);
   gen_await_inputs(gen);
   for (int i = 0; i < count && count > 1; i++) evaluator_preload(evaluator, &points[i], PRELOAD_ALL);
@@ -197,7 +197,7 @@ void generate_combining_scatter(Gen *gen) {
   const Store *store = &body->stores.items[0];
   unsigned disjoint = disjoint_axes(body, store->index);
   Space parallel = space_of(body, disjoint, 1), serial = space_of(body, ~disjoint, 1);
-  int64_t wanted = (int64_t)gen->target->units * THREADS / dim_hint(parallel.size);
+  int64_t wanted = (int64_t)gen->target->sm_count * THREADS / dim_hint(parallel.size);
   // An odd number spreads targets at power-of-two strides evenly.
   int64_t owners = MIN(wanted, dim_hint(serial.size) / 2) | 1;
 

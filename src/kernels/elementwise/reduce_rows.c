@@ -28,7 +28,7 @@ static int power_of_two_above(int64_t value, int limit) {
 static void choose_team(Rows *rows) {
   const Target *target = rows->gen->target;
   int64_t length = typical_size(rows->row.size), count = dim_hint(rows->outer.size);
-  int64_t enough_threads = (int64_t)target->units * MAX_THREADS;
+  int64_t enough_threads = (int64_t)target->sm_count * MAX_THREADS;
   int most = gen_most_threads(rows->gen, MAX_THREADS);
   if (rows->sums_lanes) {
     rows->spread = 1;
@@ -36,7 +36,7 @@ static void choose_team(Rows *rows) {
     rows->team =
         length <= 4 * SUBGROUP ? power_of_two_above(length, SUBGROUP) : power_of_two_above(ceil_div(length, 4), most);
   } else {
-    rows->spread = power_of_two_above(count, count > (int64_t)target->units * SUBGROUP ? SUBGROUP : 4);
+    rows->spread = power_of_two_above(count, count > (int64_t)target->sm_count * SUBGROUP ? SUBGROUP : 4);
     rows->team = power_of_two_above(MIN(ceil_div(length, 2), ceil_div(enough_threads, count)), most / rows->spread);
   }
   bool is_plenty = count * rows->team >= enough_threads / 4;
@@ -198,7 +198,7 @@ static void store_all(Rows *rows) {
 void generate_rows(Gen *gen) {
   Rows rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_lanes(&gen->step->body));
   // Few columns finish sooner on more units, and with fewer totals for each thread to exchange.
-  while (!rows.sums_lanes && rows.lanes > 2 && dim_hint(rows.outer.size) < (int64_t)gen->target->units * 2)
+  while (!rows.sums_lanes && rows.lanes > 2 && dim_hint(rows.outer.size) < (int64_t)gen->target->sm_count * 2)
     rows = rows_of(gen, rows.body, rows.body->row_axes, rows.lanes / 2);
   choose_team(&rows);
   KirBuilder *k = gen_begin(gen, rows.sums_lanes ? "rows" : "columns", rows.threads);

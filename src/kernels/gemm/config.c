@@ -35,7 +35,7 @@ int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config) 
 // Pairs spare the cache where all units read it for long; wide tiles need that less. Neighbours among the tiles must
 // then lie one above the other.
 static bool is_worth_pairing(const GemmProblem *problem, const TileConfig *config) {
-  int units = problem->gen->target->units;
+  int units = problem->gen->target->sm_count;
   if (!config_uses_wgmma(config) || config->split_k > 1 || units % 2) return false;
   if (config->tile_m < 2 * WARPGROUP_ROWS || config->tile_n % (2 * PANEL_COLUMNS)) return false;
   return dim_hint(gemm_k_tiles(problem, config)) >= PAIRED_K_TILES * config->tile_n / (2 * PANEL_COLUMNS) &&
@@ -51,12 +51,12 @@ static void consider(Search *search, TileConfig config, int resident) {
     return;
   Dim all_k_tiles = gemm_k_tiles(problem, &config), k_tiles = dim_ceil_div(all_k_tiles, dim_const(config.split_k));
   if (config.split_k > 1 && (dim_hint(k_tiles) * (config.split_k - 1) >= dim_hint(all_k_tiles) ||
-                             config_tile_count(problem, &config) > target->units))
+                             config_tile_count(problem, &config) > target->sm_count))
     return;
-  if (config.wgmma.is_persistent && config_tile_count(problem, &config) <= target->units) return;
+  if (config.wgmma.is_persistent && config_tile_count(problem, &config) <= target->sm_count) return;
   int room = MIN(target->group_shared_bytes,
-                 target->unit_shared_bytes / resident - (target->has_async_copy ? RESERVED_SHARED_BYTES : 0));
-  int64_t most = config_uses_wgmma(&config) ? MAX_STAGES : target->has_async_copy ? MAX_STAGES / 2 : 2;
+                 target->sm_shared_bytes / resident - (target->has_cp_async ? target->reserved_shared_bytes : 0));
+  int64_t most = config_uses_wgmma(&config) ? MAX_STAGES : target->has_cp_async ? MAX_STAGES / 2 : 2;
   config.stages = (int)(config.wgmma.is_persistent ? most : MIN(most, dim_high(k_tiles)));
   int fewest = MIN(config.stages, config_uses_wgmma(&config) ? 3 : target->is_portable ? 1 : 2);
   while (config.stages >= fewest && config_shared_bytes(&config) > room) config.stages--;
@@ -98,7 +98,7 @@ static void consider_staged(Search *search) {
     if (search->problem->step->gemm.b.quant.interleave)
       config.mma_sync.quant_b_bytes = packed_k_tile_bytes(search->problem, config.tile_n);
     if (config_threads(&config) > search->target->max_threads) continue;
-    if (sums <= 64 || (search->problem->uses_mma && search->target->has_async_copy)) consider_splits(search, config);
+    if (sums <= 64 || (search->problem->uses_mma && search->target->has_cp_async)) consider_splits(search, config);
   }
 }
 

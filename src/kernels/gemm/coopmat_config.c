@@ -7,7 +7,7 @@ enum { DRIVER_SHARED_BYTES = 8 << 10 }; // what it keeps for matrices that span 
 
 static bool subgroup_tiling_fits(const GemmProblem *problem, const TileConfig *t) {
   const Target *target = problem->gen->target;
-  MatrixSides unit = target->subgroup_matrix;
+  CoopmatShape unit = target->subgroup_coopmat;
   int threads = coopmat_khr_threads(problem, t), row_step = threads / K_TILE_VECTORS;
   int64_t k_tiles = dim_hint(gemm_k_tiles(problem, t)), part = round_up(ceil_div(k_tiles, t->split_k), t->stages);
   int loads = t->stages * (t->tile_m + t->tile_n) / row_step, narrowness = MAX(SUBGROUP / target->subgroup_size, 1);
@@ -16,7 +16,7 @@ static bool subgroup_tiling_fits(const GemmProblem *problem, const TileConfig *t
   if (t->coopmat.workgroup_warps && problem->b_is_n_major && t->tile_n > PANEL_COLUMNS) return false;
   if (t->tile_m % row_step || t->tile_n % row_step || MAX(t->tile_m, t->tile_n) > MAX_THREAD_ROWS * row_step)
     return false;
-  if (t->tile_m / t->warps_m % unit.rows || t->tile_n / t->warps_n % unit.columns) return false;
+  if (t->tile_m / t->warps_m % unit.m || t->tile_n / t->warps_n % unit.n) return false;
   if (t->warps_m * t->warps_n > 12 && target->subgroup_size >= SUBGROUP)
     return false; // so many suit only narrow subgroups
   if (problem->b_is_n_major && (t->tile_n % PANEL_COLUMNS || PANEL_COLUMNS % row_step)) return false;
@@ -28,7 +28,7 @@ static bool subgroup_tiling_fits(const GemmProblem *problem, const TileConfig *t
 }
 
 static void consider_splits(const GemmProblem *problem, TileCandidates *candidates, TileConfig t) {
-  int most = config_tile_count(problem, &t) <= problem->gen->target->units ? MAX_SPLIT : 1;
+  int most = config_tile_count(problem, &t) <= problem->gen->target->sm_count ? MAX_SPLIT : 1;
   for (t.split_k = 1; t.split_k <= most; t.split_k += t.split_k < 4 ? 1 : 2) {
     TileCandidate best = {0};
     for (t.stages = 1; t.stages <= MAX_K_TILES; t.stages++) {
@@ -58,7 +58,9 @@ static void consider_subgroups(const GemmProblem *problem, TileCandidates *candi
   }
 }
 
-static bool has_team(const GemmProblem *problem, int team) { return problem->gen->target->group_matrix[team > 4].rows; }
+static bool has_team(const GemmProblem *problem, int team) {
+  return problem->gen->target->workgroup_coopmat[team > 4].m;
+}
 
 static void consider_staged_groups(const GemmProblem *problem, TileCandidates *candidates) {
   // Rows, columns, subgroups.
@@ -93,7 +95,7 @@ static void consider_tensor_loads(const GemmProblem *problem, TileCandidates *ca
 TileConfig matrix_tiling_choose(const GemmProblem *problem) {
   TileCandidates candidates = {0};
   if (group_loop_suits(problem)) consider_tensor_loads(problem, &candidates);
-  if (!problem->gen->target->insists_on_group_matrices)
+  if (!problem->gen->target->forces_workgroup_coopmat)
     consider_subgroups(problem, &candidates);
   else if (!candidates.count || !gemm_quant_bits(problem))
     consider_staged_groups(problem, &candidates);

@@ -10,7 +10,7 @@ typedef struct Loop {
   const TileConfig *config;
   Gen *gen;
   KirBuilder *k;
-  MatrixSides unit;
+  CoopmatShape unit;
   int threads, down, across; // a subgroup's matrices
   int sums, a, b;
   TileOrigin tile;
@@ -62,7 +62,7 @@ static Loader load_round(const Loop *l, Val round) {
 
 static void load_b(const Loop *l, int matrix, Val first_piece, Val depth, int place) {
   KirBuilder *k = l->k;
-  Val column = k_times(k, k_plus(k, k_times(k, l->column, l->across), place), l->unit.columns);
+  Val column = k_times(k, k_plus(k, k_times(k, l->column, l->across), place), l->unit.n);
   Val line = column, along = depth;
   if (l->problem->b_is_n_major) {
     line = k_add(k, k_times(k, k_over(k, column, PANEL_COLUMNS), PANEL_COLUMNS), depth);
@@ -76,11 +76,11 @@ static void multiply_step(const Loop *l, Val step, int steps_a_k_tile) {
   KirBuilder *k = l->k;
   Val k_tile = k_times(k, k_over(k, step, steps_a_k_tile), k_tile_bytes(l->config) / VECTOR_BYTES);
   Val depth =
-      k_times(k, k_add(k, l->slice, k_times(k, k_modulo(k, step, steps_a_k_tile), l->config->warps_k)), l->unit.depth);
-  Val corner = k_add(k, k_times(k, l->row, (int64_t)l->down * l->unit.rows * PITCH),
-                     k_over(k, depth, l->problem->vector_length));
+      k_times(k, k_add(k, l->slice, k_times(k, k_modulo(k, step, steps_a_k_tile), l->config->warps_k)), l->unit.k);
+  Val corner =
+      k_add(k, k_times(k, l->row, (int64_t)l->down * l->unit.m * PITCH), k_over(k, depth, l->problem->vector_length));
   for (int i = 0; i < l->down; i++)
-    matrix_move(k, KIR_MATRIX_LOAD, l->a + i, k_plus(k, k_add(k, corner, k_tile), (int64_t)i * l->unit.rows * PITCH),
+    matrix_move(k, KIR_MATRIX_LOAD, l->a + i, k_plus(k, k_add(k, corner, k_tile), (int64_t)i * l->unit.m * PITCH),
                 PITCH, false);
   for (int j = 0; j < l->across; j++) {
     load_b(l, l->b + j, k_plus(k, k_tile, (int64_t)l->config->tile_m * PITCH), depth, j);
@@ -91,7 +91,7 @@ static void multiply_step(const Loop *l, Val step, int steps_a_k_tile) {
 static void multiply_round(const Loop *l) {
   KirBuilder *k = l->k;
   int64_t depth = MIN(dim_high(l->problem->k), l->problem->tile_k);
-  int steps_a_k_tile = (int)ceil_div(depth, (int64_t)l->unit.depth * l->config->warps_k),
+  int steps_a_k_tile = (int)ceil_div(depth, (int64_t)l->unit.k * l->config->warps_k),
       steps = l->config->stages * steps_a_k_tile;
   // Software spells each product out in hundreds of instructions, so its kernels must hold few.
   if (l->gen->target->is_software) {
@@ -102,7 +102,7 @@ static void multiply_round(const Loop *l) {
   for (int step = 0; step < steps; step++) multiply_step(l, k_int(k, step), steps_a_k_tile);
 }
 
-static int strip_rows(const Loop *l) { return l->config->warps_m * l->strip * l->unit.rows; }
+static int strip_rows(const Loop *l) { return l->config->warps_m * l->strip * l->unit.m; }
 static int strip_pieces(const Loop *l) { return strip_rows(l) * l->config->tile_n / l->piece; }
 static int turn_count(const Loop *l) { return (int)ceil_div(strip_pieces(l), l->threads); }
 static Val piece_number(const Loop *l, int turn) { return k_plus(l->k, k_thread(l->k), (int64_t)turn * l->threads); }
@@ -114,11 +114,11 @@ static Val has_piece(const Loop *l, int turn) {
 
 static Point locate(const Loop *l, int strip, int turn, int lane) {
   KirBuilder *k = l->k;
-  int pieces = l->config->tile_n / l->piece, band = l->strip * l->unit.rows;
+  int pieces = l->config->tile_n / l->piece, band = l->strip * l->unit.m;
   Val line = k_over(k, piece_number(l, turn), pieces),
       along = k_modulo(k, l->threads % pieces ? piece_number(l, turn) : k_thread(k), pieces);
   if (l->strip < l->down)
-    line = k_add(k, k_times(k, k_over(k, line, band), (int64_t)l->down * l->unit.rows), k_modulo(k, line, band));
+    line = k_add(k, k_times(k, k_over(k, line, band), (int64_t)l->down * l->unit.m), k_modulo(k, line, band));
   Point point = {.at = {l->tile.batch, k_plus(k, k_add(k, l->tile.row, line), (int64_t)strip * band)}};
   along = k_plus(k, k_times(k, along, l->piece / l->lanes), lane / l->lanes);
   point.at[2] = k_add(k, k_over(k, l->tile.column, l->lanes), along);
@@ -175,14 +175,14 @@ static void run_main_loop(const Loop *l, Val part) {
 // Shared memory then holds [slice, row of the strip, column].
 static void share_strip(const Loop *l, int strip) {
   KirBuilder *k = l->k;
-  int pitch = sum_pitch(l->config), width = l->unit.columns / 4;
-  Val line = k_add(k, k_times(k, l->slice, strip_rows(l)), k_times(k, l->row, (int64_t)l->strip * l->unit.rows));
+  int pitch = sum_pitch(l->config), width = l->unit.n / 4;
+  Val line = k_add(k, k_times(k, l->slice, strip_rows(l)), k_times(k, l->row, (int64_t)l->strip * l->unit.m));
   Val corner = k_add(k, k_times(k, line, pitch), k_times(k, l->column, (int64_t)l->across * width));
   if (strip) k_do(k, KIR_BARRIER);
   for (int i = 0; i < l->strip; i++)
     for (int j = 0; j < l->across; j++)
       matrix_move(k, KIR_MATRIX_STORE, l->sums + (strip * l->strip + i) * l->across + j,
-                  k_plus(k, corner, i * l->unit.rows * pitch + j * width), pitch, false);
+                  k_plus(k, corner, i * l->unit.m * pitch + j * width), pitch, false);
   k_do(k, KIR_BARRIER);
 }
 
@@ -246,16 +246,15 @@ static void finish_strip(const Loop *l, int strip, Val part) {
 
 static void declare(Loop *l) {
   const TileConfig *t = l->config;
-  MatrixSides unit = l->unit;
-  l->down = t->tile_m / t->warps_m / unit.rows;
-  l->across = t->tile_n / t->warps_n / unit.columns;
-  l->sums = matrices_declare(l->gen,
-                             (KirMatrix){DT_F32, unit.rows, unit.columns, KIR_MATRIX_SUMS, t->coopmat.workgroup_warps},
+  CoopmatShape unit = l->unit;
+  l->down = t->tile_m / t->warps_m / unit.m;
+  l->across = t->tile_n / t->warps_n / unit.n;
+  l->sums = matrices_declare(l->gen, (KirMatrix){DT_F32, unit.m, unit.n, KIR_MATRIX_SUMS, t->coopmat.workgroup_warps},
                              l->down * l->across);
-  l->a = matrices_declare(l->gen, (KirMatrix){DT_F16, unit.rows, unit.depth, KIR_MATRIX_A, t->coopmat.workgroup_warps},
-                          l->down);
-  l->b = matrices_declare(
-      l->gen, (KirMatrix){DT_F16, unit.depth, unit.columns, KIR_MATRIX_B, t->coopmat.workgroup_warps}, l->across);
+  l->a =
+      matrices_declare(l->gen, (KirMatrix){DT_F16, unit.m, unit.k, KIR_MATRIX_A, t->coopmat.workgroup_warps}, l->down);
+  l->b = matrices_declare(l->gen, (KirMatrix){DT_F16, unit.k, unit.n, KIR_MATRIX_B, t->coopmat.workgroup_warps},
+                          l->across);
   for (int i = 0; i < l->down * l->across; i++) matrix_fill(l->k, l->sums + i, 0);
   int bytes = coopmat_khr_shared_bytes(t);
   l->strip = l->down;
@@ -270,8 +269,8 @@ static void declare(Loop *l) {
 void generate_subgroup_loop(const GemmProblem *problem) {
   const TileConfig *t = &problem->config;
   Gen *gen = problem->gen;
-  Loop l = {problem, t, gen, .unit = gen->target->subgroup_matrix, .threads = coopmat_khr_threads(problem, t)};
-  if (t->coopmat.workgroup_warps) l.unit = (MatrixSides){t->tile_m, t->tile_n, problem->tile_k};
+  Loop l = {problem, t, gen, .unit = gen->target->subgroup_coopmat, .threads = coopmat_khr_threads(problem, t)};
+  if (t->coopmat.workgroup_warps) l.unit = (CoopmatShape){t->tile_m, t->tile_n, problem->tile_k};
   KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);
   gen_grid(gen, gemm_tile_count(problem), dim_const(t->split_k), dim_const(1));
   declare(&l);

@@ -279,7 +279,7 @@ static void divide_depth(Thin *t, int64_t groups) {
   int64_t steps = ceil_div(t->problem->k.constant, (int64_t)QUAD * t->piece_depth);
   t->subgroups = 1;
   while (t->subgroups * SUBGROUP < gen_most_threads(t->gen, MAX_SUBGROUPS * SUBGROUP) && steps > t->subgroups &&
-         (t->subgroups < QUAD || groups * t->subgroups < (int64_t)BUSY_SUBGROUPS * t->gen->target->units))
+         (t->subgroups < QUAD || groups * t->subgroups < (int64_t)BUSY_SUBGROUPS * t->gen->target->sm_count))
     t->subgroups *= 2;
   int64_t turns = ceil_div(steps, t->subgroups);
   t->rounds = ceil_div(turns, t->quant ? MAX_SLOTS / 2 : MAX_SLOTS);

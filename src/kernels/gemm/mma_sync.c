@@ -101,7 +101,7 @@ static void run_main_loop(Staged *s, const TileOrigin *tile, Val part) {
   const TileConfig *config = &problem->config;
   Dim k_tiles = dim_ceil_div(gemm_k_tiles(problem, &problem->config), dim_const(config->split_k));
   Val count = gen_size(gen, k_tiles), first = k_mul(k, part, count);
-  bool all_fit = dim_high(k_tiles) <= config->stages && (gen->target->has_async_copy || dim_is(k_tiles, 1));
+  bool all_fit = dim_high(k_tiles) <= config->stages && (gen->target->has_cp_async || dim_is(k_tiles, 1));
   int ahead = all_fit ? (int)dim_high(k_tiles) : MAX(config->stages - 1, 1);
   bool b_is_early = problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT && gen->target->has_dependent_launch;
   s->loader.may_overrun |= dim_low(k_tiles) < ahead;
@@ -109,7 +109,7 @@ static void run_main_loop(Staged *s, const TileOrigin *tile, Val part) {
   for (int i = 0; b_is_early && i < ahead; i++)
     loader_copy_b(&s->loader, k_plus(k, first, i), stage_of(s, k_int(k, i)));
   if (dim_is_const(k_tiles) &&
-      dim_hint(gemm_tile_count(problem)) * config->split_k <= 2 * (int64_t)gen->target->units && b_is_early)
+      dim_hint(gemm_tile_count(problem)) * config->split_k <= 2 * (int64_t)gen->target->sm_count && b_is_early)
     gemm_prefetch_weights(problem, tile, k_plus(k, first, ahead), (int)k_tiles.constant - ahead, s->threads);
   if (b_is_early) sums_preload(&s->sums, s->first_piece, s->share, PRELOAD_WEIGHTS);
   gen_await_inputs(gen);
@@ -125,7 +125,7 @@ static void run_main_loop(Staged *s, const TileOrigin *tile, Val part) {
   copies_await(&s->loader.copies, ahead - 1);
   if (!all_fit) {
     // What waits in registers cannot be loaded inside a branch.
-    bool branches = gen->target->has_async_copy && !s->loader.unpacks;
+    bool branches = gen->target->has_cp_async && !s->loader.unpacks;
     if (branches) k_if(k, k_binary(k, KIR_LT, next, count));
     loader_copy_a(&s->loader, k_add(k, first, next), stage_of(s, next));
     loader_copy_b(&s->loader, k_add(k, first, next), stage_of(s, next));

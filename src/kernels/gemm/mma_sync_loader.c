@@ -39,7 +39,7 @@ Loader loader_create(const GemmProblem *problem, const TileOrigin *tile, int thr
   loader.run = run;
   loader.shared_byte = swizzled_byte(k, first_row, loader.piece);
   loader.may_overrun = !dim_proves_multiple(problem->k, (int64_t)problem->tile_k * config->split_k) ||
-                       !gen->target->has_async_copy || loader.unpacks;
+                       !gen->target->has_cp_async || loader.unpacks;
   CHECK(MAX(config->tile_m, config->tile_n) <= MAX_THREAD_ROWS * loader.row_step);
   for (int i = 0; i < config->tile_m / loader.row_step; i++) {
     Val row = k_plus(k, k_add(k, tile->row, first_row), (int64_t)i * loader.row_step);

@@ -23,14 +23,14 @@ void generate_product(Gen *gen) {
   GemmProblem problem = {gen, step, axes[0].extent, axes[1].extent, axes[2].extent, step->gemm.k, .type = left->type};
   problem.vector_length = VECTOR_BYTES / dtype_size(problem.type);
   problem.tile_k = K_TILE_BYTES / dtype_size(problem.type);
-  problem.uses_mma = target_uses_matrices(gen->target, gen->plan->precision, problem.type);
+  problem.uses_mma = target_uses_mma(gen->target, gen->plan->precision, problem.type);
   problem.b_is_n_major = !dim_is(step->gemm.b.row_stride, 1);
   if (thin_loop_suits(&problem)) {
     generate_thin(&problem);
     return;
   }
   bound_rows(&problem);
-  bool is_cooperative = problem.type == DT_F16 && gen->target->subgroup_matrix.rows;
+  bool is_cooperative = problem.type == DT_F16 && gen->target->subgroup_coopmat.m;
   problem.config = is_cooperative ? matrix_tiling_choose(&problem) : tiling_choose(&problem);
   switch (problem.config.loop) {
   case LOOP_MMA_SYNC: generate_staged(&problem); break;

@@ -194,13 +194,13 @@ static void lay_out(Ring *r) {
   KirKernel *kernel = kir_kernel(k);
   kernel->cluster_size = config->wgmma.multicasts_b ? 2 : config->split_k;
   r->empty.is_paired = config->wgmma.multicasts_b;
-  bool two_fit = 2 * (kernel->shared_bytes + 1024) <= gen->target->unit_shared_bytes && !config->wgmma.is_persistent;
+  bool two_fit = 2 * (kernel->shared_bytes + 1024) <= gen->target->sm_shared_bytes && !config->wgmma.is_persistent;
   int sums = config->tile_m * config->tile_n / r->consumers / WARPGROUP;
   bool holds_few = r->packed ? wgmma_quant_fits_twice(config) : sums < (r->consumers == 1 ? MANY_SUMS : MANY_SUMS / 2);
   kernel->groups_per_unit = two_fit && holds_few ? 2 : 1;
 
   Dim groups = dim_times(gemm_tile_count(r->problem), config->split_k);
-  if (config->wgmma.is_persistent) groups = dim_min(groups, dim_const(gen->target->units));
+  if (config->wgmma.is_persistent) groups = dim_min(groups, dim_const(gen->target->sm_count));
   gen_grid(gen, groups, dim_const(1), dim_const(1));
   r->first_tile = k_over(k, k_group(k, 0), config->split_k);
   r->tile_step = gen_size(gen, groups);

@@ -44,7 +44,7 @@ static Val doubled_half(KirBuilder *k, Val word, int position) {
 
 // A bfloat16 has room for a level only at the very end of its fraction, and for little of a zero point.
 static bool unpacks_in_pairs(const Target *target, const Quantization *quant) {
-  if (quant->scales->type == DT_F16) return target->matrix_depth > 0;
+  if (quant->scales->type == DT_F16) return target->mma_k > 0;
   return quant->scales->type == DT_BF16 && quant->bits < BF16_FRACTION && abs(quant->zero_point) <= 1 << BF16_FRACTION;
 }
 

@@ -6,7 +6,7 @@ void copies_add(Copies *copies, Val shared_byte, KirAddress from, Val mask) {
 
 void copies_add_if(Copies *copies, Val condition, Val shared_byte, KirAddress from, Val mask) {
   Gen *gen = copies->gen;
-  if (gen->target->has_async_copy) {
+  if (gen->target->has_cp_async) {
     if (condition) k_if(gen->k, condition);
     k_copy_async(gen->k, shared_byte, from, VECTOR_BYTES, mask);
     if (condition) k_end(gen->k);
@@ -20,7 +20,7 @@ void copies_add_if(Copies *copies, Val condition, Val shared_byte, KirAddress fr
 
 void copies_commit(Copies *copies) {
   KirBuilder *k = copies->gen->k;
-  if (copies->gen->target->has_async_copy) k_do(k, KIR_COPY_COMMIT);
+  if (copies->gen->target->has_cp_async) k_do(k, KIR_COPY_COMMIT);
   for (int i = 0; i < copies->held.count; i += 3) {
     Val first = copies->held.items[i + 1];
     k_store(k, k_shared_at(copies->held.items[i]), VECTOR_BYTES, (Val[]){first, first + 1, first + 2, first + 3},
@@ -30,7 +30,7 @@ void copies_commit(Copies *copies) {
 }
 
 void copies_await(const Copies *copies, int pending) {
-  if (copies->gen->target->has_async_copy) k_effect(copies->gen->k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(pending));
+  if (copies->gen->target->has_cp_async) k_effect(copies->gen->k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(pending));
   k_do(copies->gen->k, KIR_BARRIER);
 }
 
@@ -40,7 +40,7 @@ Val fragments_load(KirBuilder *k, Val shared_byte, bool transposed) {
 
 void fragments_multiply(KirBuilder *k, Var sums, DType type, const Val *a, const Val *b) {
   int depth = 32 / dtype_size(type);
-  if (kir_target(k)->matrix_depth == 8) {
+  if (kir_target(k)->mma_k == 8) {
     k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], b[0]), IMMEDIATES(sums, type, depth / 2));
     k_effect(k, KIR_MMA, OPERANDS(a[2], a[3], b[1]), IMMEDIATES(sums, type, depth / 2));
     return;

@@ -38,7 +38,7 @@ Val roles_begin_producer(KirBuilder *k, int consumers, int registers) {
   // Taken from one lane, so that the assembler knows that it is uniform.
   Val warpgroup = k_shuffle(k, k_over(k, k_thread(k), WARPGROUP), k_int(k, 0));
   k_if(k, k_with(k, KIR_EQ, warpgroup, consumers));
-  int at_entry = UNIT_REGISTERS / WARPGROUP / (consumers + 1) / 8 * 8;
+  int at_entry = kir_target(k)->sm_registers / WARPGROUP / (consumers + 1) / 8 * 8;
   if (registers)
     k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, IMMEDIATES(at_entry * (consumers + 1) - consumers * registers, 0));
   k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)consumers * WARPGROUP));
