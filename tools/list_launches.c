@@ -17,7 +17,7 @@ static double count_accesses(const KirKernel *kernel, const KirInterval *values,
   double count = 0, other_branch = 0;
   for (; *at < kernel->code.count && kernel->code.items[*at].op != KIR_END; ++*at) {
     const KirInstruction *i = &kernel->code.items[*at];
-    count += (kir_is_access(i->op) && i->immediates[0] != KIR_SHARED) || i->op == KIR_COPY_ASYNC;
+    count += (kir_is_access(i->op) && i->attributes.access.buffer != KIR_SHARED) || i->op == KIR_COPY_ASYNC;
     if (i->op == KIR_ELSE) other_branch = count, count = 0;
     if (!kir_opens_block(i->op)) continue;
     ++*at;

@@ -24,11 +24,11 @@ static void run_generator(Gen *gen) {
   }
 }
 
-static Gen run_step(const Generation *generation, Arena *scratch, const Step *step, bool follows_meeting) {
+static Gen run_step(const Generation *generation, Arena *scratch, const Step *step, bool is_reduction_launch) {
   Plan *plan = generation->plan;
   Gen gen = {.arena = scratch, .plan = plan, .target = &plan->target, .step = step, .set = generation->set};
   gen.launch.step = generation->step;
-  gen.follows_meeting = follows_meeting;
+  gen.is_reduction_launch = is_reduction_launch;
   run_generator(&gen);
   return gen;
 }
@@ -62,7 +62,7 @@ static void generate_step(Arena *scratch, void *context) {
     gen = run_step(generation, scratch, step, false); // its launch now has another number
   }
   add_launch(generation, scratch, gen);
-  if (gen.has_meeting) add_launch(generation, scratch, run_step(generation, scratch, step, true));
+  if (gen.has_split_reduction) add_launch(generation, scratch, run_step(generation, scratch, step, true));
 }
 
 static void require_32_bit_indices(const Plan *plan) {

@@ -1,9 +1,10 @@
 // Collects a kernel's instructions, sharing the pure ones within their scope.
 #include <string.h>
 
+#include "kir/attributes.h"
 #include "kir/draft.h"
 
-enum { MAX_PURE_OPERANDS = 3, LARGEST_DISPLACEMENT = 1 << 28 };
+enum { MAX_PURE_OPERANDS = 3, MAX_PURE_FIELDS = 2, LARGEST_DISPLACEMENT = 1 << 28 };
 
 KirBuilder *kir_begin(Arena *arena, const Target *target, const char *name, int threads) {
   KirBuilder *k = NEW(arena, KirBuilder, 1);
@@ -25,7 +26,7 @@ KirType k_type(const KirBuilder *k, Val value) {
 
 bool k_is_const(const KirBuilder *k, Val value, int64_t *bits) {
   if (!value || draft_source(k, value)->op != KIR_CONST) return false;
-  if (bits) *bits = kir_signed(k_type(k, value), (uint64_t)draft_source(k, value)->immediates[0]);
+  if (bits) *bits = kir_signed(k_type(k, value), (uint64_t)draft_source(k, value)->attributes.bits);
   return true;
 }
 
@@ -52,10 +53,15 @@ static Val build_pure(KirBuilder *k, const KirInstruction *instruction) {
   Val value = kir_can_fold(instruction->op) ? draft_simplify(k, instruction) : 0;
   if (value) return value;
   struct {
-    int64_t immediates[2];
+    int64_t fields[MAX_PURE_FIELDS];
     int32_t op, type;
     Val operands[MAX_PURE_OPERANDS + 1];
-  } key = {{instruction->immediates[0], instruction->immediates[1]}, instruction->op, instruction->type, {0}};
+  } key = {{0}, instruction->op, instruction->type, {0}};
+  const KirField *fields = kir_fields(instruction->op);
+  for (int i = 0; fields[i].name; i++) {
+    CHECK(i < MAX_PURE_FIELDS);
+    key.fields[i] = kir_field_value(instruction, &fields[i]);
+  }
   for (int i = 0; i < instruction->operand_count; i++) key.operands[i] = instruction->operands[i];
   const Val *known = table_get(&k->pure_values, &key, sizeof key);
   if (known && is_visible(k, *known)) return *known;
@@ -87,45 +93,44 @@ static Val take_operand(KirBuilder *k, KirOp op, int place, Val value) {
   return rule == 'w' && type == KIR_F32 ? k_convert(k, KIR_BITCAST, KIR_I32, value) : value;
 }
 
-static void move_constant_to_displacement(KirBuilder *k, Val *index, int64_t *address) {
+static void move_constant_to_displacement(KirBuilder *k, Val *index, KirAccess *access) {
   Val rest;
-  int64_t constant = draft_split(k, *index, &rest), displacement = address[2] + constant * address[1];
+  int64_t constant = draft_split(k, *index, &rest), displacement = access->displacement + constant * access->scale;
   if (displacement < -LARGEST_DISPLACEMENT || displacement > LARGEST_DISPLACEMENT) return;
   *index = rest ? rest : k_int(k, 0);
-  address[2] = displacement;
+  access->displacement = displacement;
 }
 
 static bool has_address(KirOp op) { return !strncmp(kir_op_info(op)->operands, "im", 2); }
 
 Val kir_emit(KirBuilder *k, KirOp op, KirType type, int result_count, int operand_count, const Val *operands,
-             const int64_t *immediates, int immediate_count) {
+             const KirAttributes *attributes) {
   Val taken[16];
-  CHECK(operand_count <= COUNT_OF(taken) && immediate_count <= KIR_MAX_IMMEDIATES);
+  CHECK(operand_count <= COUNT_OF(taken));
   KirInstruction instruction = {op, type, 0, result_count, operand_count, taken, {0}};
-  for (int i = 0; i < immediate_count; i++) instruction.immediates[i] = immediates[i];
+  if (attributes) instruction.attributes = *attributes;
   for (int i = 0; i < operand_count; i++) taken[i] = take_operand(k, op, i, operands[i]);
-  if (op == KIR_CONST) instruction.immediates[0] = (int64_t)kir_truncate(type, (uint64_t)instruction.immediates[0]);
+  if (op == KIR_CONST) instruction.attributes.bits = (int64_t)kir_truncate(type, (uint64_t)instruction.attributes.bits);
   if (kir_op_info(op)->purity == KIR_PURE) return build_pure(k, &instruction);
   if (has_address(op)) {
     CHECK(operand_count >= 2 && k_type(k, taken[0]) == KIR_I32);
-    move_constant_to_displacement(k, &taken[0], instruction.immediates);
+    move_constant_to_displacement(k, &taken[0], &instruction.attributes.access);
   }
   if (op == KIR_ELSE || op == KIR_END) close_block(k);
   if (kir_opens_block(op) || op == KIR_ELSE) open_block(k);
   return append(k, instruction);
 }
 
-void k_effect(KirBuilder *k, KirOp op, int operand_count, const Val *operands, const int64_t *immediates,
-              int immediate_count) {
-  kir_emit(k, op, KIR_VOID, 0, operand_count, operands, immediates, immediate_count);
+void k_effect(KirBuilder *k, KirOp op, int operand_count, const Val *operands, const KirAttributes *attributes) {
+  kir_emit(k, op, KIR_VOID, 0, operand_count, operands, attributes);
 }
 
-void k_do(KirBuilder *k, KirOp op) { k_effect(k, op, NO_OPERANDS, NO_IMMEDIATES); }
+void k_do(KirBuilder *k, KirOp op) { k_effect(k, op, NO_OPERANDS, NO_ATTRIBUTES); }
 
 Val k_int(KirBuilder *k, int64_t value) { return k_integer(k, KIR_I32, value); }
 
 static Val constant(KirBuilder *k, KirType type, int64_t bits) {
-  return kir_emit(k, KIR_CONST, type, 1, NO_OPERANDS, IMMEDIATES(bits));
+  return kir_emit(k, KIR_CONST, type, 1, NO_OPERANDS, ATTRIBUTES(.bits = bits));
 }
 
 Val k_integer(KirBuilder *k, KirType type, int64_t value) {
@@ -140,22 +145,24 @@ Val k_real(KirBuilder *k, KirType type, double value) {
 
 Val k_param(KirBuilder *k, KirType type) {
   LIST_PUSH(k->arena, &k->kernel->params, type);
-  return kir_emit(k, KIR_PARAM, type, 1, NO_OPERANDS, IMMEDIATES(k->kernel->params.count - 1));
+  return kir_emit(k, KIR_PARAM, type, 1, NO_OPERANDS, ATTRIBUTES(.param = k->kernel->params.count - 1));
 }
 
-Val k_thread(KirBuilder *k) { return kir_emit(k, KIR_THREAD, KIR_I32, 1, NO_OPERANDS, NO_IMMEDIATES); }
-Val k_group(KirBuilder *k, int axis) { return kir_emit(k, KIR_GROUP, KIR_I32, 1, NO_OPERANDS, IMMEDIATES(axis)); }
+Val k_thread(KirBuilder *k) { return kir_emit(k, KIR_THREAD, KIR_I32, 1, NO_OPERANDS, NO_ATTRIBUTES); }
+Val k_group(KirBuilder *k, int axis) {
+  return kir_emit(k, KIR_GROUP, KIR_I32, 1, NO_OPERANDS, ATTRIBUTES(.axis = axis));
+}
 
 Val k_group_count(KirBuilder *k, int axis) {
-  return kir_emit(k, KIR_GROUP_COUNT, KIR_I32, 1, NO_OPERANDS, IMMEDIATES(axis));
+  return kir_emit(k, KIR_GROUP_COUNT, KIR_I32, 1, NO_OPERANDS, ATTRIBUTES(.axis = axis));
 }
 
-Val k_unary(KirBuilder *k, KirOp op, Val x) { return kir_emit(k, op, k_type(k, x), 1, OPERANDS(x), NO_IMMEDIATES); }
+Val k_unary(KirBuilder *k, KirOp op, Val x) { return kir_emit(k, op, k_type(k, x), 1, OPERANDS(x), NO_ATTRIBUTES); }
 
 Val k_binary(KirBuilder *k, KirOp op, Val a, Val b) {
   char result = kir_op_info(op)->result;
   KirType type = result == 'b' ? KIR_BOOL : result == 'l' ? KIR_I64 : k_type(k, a);
-  return kir_emit(k, op, type, 1, OPERANDS(a, b), NO_IMMEDIATES);
+  return kir_emit(k, op, type, 1, OPERANDS(a, b), NO_ATTRIBUTES);
 }
 
 Val k_with(KirBuilder *k, KirOp op, Val a, int64_t b) {
@@ -163,23 +170,23 @@ Val k_with(KirBuilder *k, KirOp op, Val a, int64_t b) {
 }
 
 Val k_fma(KirBuilder *k, Val a, Val b, Val c) {
-  return kir_emit(k, KIR_FMA, k_type(k, a), 1, OPERANDS(a, b, c), NO_IMMEDIATES);
+  return kir_emit(k, KIR_FMA, k_type(k, a), 1, OPERANDS(a, b, c), NO_ATTRIBUTES);
 }
 
 Val k_select(KirBuilder *k, Val condition, Val if_true, Val if_false) {
-  return kir_emit(k, KIR_SELECT, k_type(k, if_true), 1, OPERANDS(condition, if_true, if_false), NO_IMMEDIATES);
+  return kir_emit(k, KIR_SELECT, k_type(k, if_true), 1, OPERANDS(condition, if_true, if_false), NO_ATTRIBUTES);
 }
 
 Val k_convert(KirBuilder *k, KirOp op, KirType type, Val x) {
-  return kir_emit(k, op, type, 1, OPERANDS(x), NO_IMMEDIATES);
+  return kir_emit(k, op, type, 1, OPERANDS(x), NO_ATTRIBUTES);
 }
 
 Val k_pack_halves(KirBuilder *k, DType type, Val low, Val high) {
-  return kir_emit(k, KIR_PACK_HALVES, KIR_I32, 1, OPERANDS(low, high), IMMEDIATES(type));
+  return kir_emit(k, KIR_PACK_HALVES, KIR_I32, 1, OPERANDS(low, high), ATTRIBUTES(.packed.type = type));
 }
 
 Val k_unpack_half(KirBuilder *k, DType type, Val word, int half) {
-  return kir_emit(k, KIR_UNPACK_HALF, KIR_F32, 1, OPERANDS(word), IMMEDIATES(type, half));
+  return kir_emit(k, KIR_UNPACK_HALF, KIR_F32, 1, OPERANDS(word), ATTRIBUTES(.packed = {.type = type, .half = half}));
 }
 
 Val k_both(KirBuilder *k, Val mask_a, Val mask_b) {
@@ -194,16 +201,18 @@ Var k_variables(KirBuilder *k, KirType type, int count) {
 
 Val k_get(KirBuilder *k, Var variable) {
   CHECK(variable >= 0 && variable < k->kernel->variables.count);
-  return kir_emit(k, KIR_GET, k->kernel->variables.items[variable], 1, NO_OPERANDS, IMMEDIATES(variable));
+  return kir_emit(k, KIR_GET, k->kernel->variables.items[variable], 1, NO_OPERANDS, ATTRIBUTES(.variable = variable));
 }
 
-void k_set(KirBuilder *k, Var variable, Val value) { k_effect(k, KIR_SET, OPERANDS(value), IMMEDIATES(variable)); }
+void k_set(KirBuilder *k, Var variable, Val value) {
+  k_effect(k, KIR_SET, OPERANDS(value), ATTRIBUTES(.variable = variable));
+}
 
 Val k_for(KirBuilder *k, Val first, Val end, Val step) {
-  return kir_emit(k, KIR_FOR, k_type(k, first), 1, OPERANDS(first, end, step), NO_IMMEDIATES);
+  return kir_emit(k, KIR_FOR, k_type(k, first), 1, OPERANDS(first, end, step), NO_ATTRIBUTES);
 }
 
-void k_if(KirBuilder *k, Val condition) { k_effect(k, KIR_IF, OPERANDS(condition), NO_IMMEDIATES); }
+void k_if(KirBuilder *k, Val condition) { k_effect(k, KIR_IF, OPERANDS(condition), NO_ATTRIBUTES); }
 void k_else(KirBuilder *k) { k_do(k, KIR_ELSE); }
 void k_end(KirBuilder *k) { k_do(k, KIR_END); }
 
@@ -213,11 +222,9 @@ int k_shared(KirBuilder *k, int bytes, int alignment) {
   return first;
 }
 
-#define ADDRESS(address) (address).buffer, (address).scale, (address).displacement
-
 static Val load(KirBuilder *k, KirAddress address, int bytes, Val mask, KirLoadKind kind) {
   return kir_emit(k, KIR_LOAD, KIR_I32, MAX(1, bytes / 4), OPERANDS(address.index, mask),
-                  IMMEDIATES(ADDRESS(address), bytes, kind));
+                  ACCESS_AT(address, .bytes = bytes, .load_kind = kind));
 }
 
 Val k_load(KirBuilder *k, KirAddress address, int bytes, Val mask) {
@@ -237,7 +244,7 @@ Val k_load_at_start(KirBuilder *k, KirAddress address, KirType type) {
   k->block = 0;
   Val value = k_load(k, address, type == KIR_I64 ? 8 : 4, 0);
   LIST_PUSH(k->arena, &k->opening, k->values.items[value].instruction);
-  if (type == KIR_I64) value = kir_emit(k, KIR_JOIN_WORDS, type, 1, OPERANDS(value, value + 1), NO_IMMEDIATES);
+  if (type == KIR_I64) value = kir_emit(k, KIR_JOIN_WORDS, type, 1, OPERANDS(value, value + 1), NO_ATTRIBUTES);
   k->block = block;
   return value;
 }
@@ -248,26 +255,26 @@ void k_store(KirBuilder *k, KirAddress address, int bytes, const Val *words, Val
   Val operands[6] = {address.index, mask};
   int count = MAX(1, bytes / 4);
   memcpy(operands + 2, words, (size_t)count * sizeof *words);
-  k_effect(k, KIR_STORE, 2 + count, operands, IMMEDIATES(ADDRESS(address), bytes));
+  k_effect(k, KIR_STORE, 2 + count, operands, ACCESS_AT(address, .bytes = bytes));
 }
 
 Val k_atomic(KirBuilder *k, KirAtomic op, KirAddress address, Val value, Val expected, Val mask) {
   return kir_emit(k, KIR_ATOMIC, KIR_I32, 1, OPERANDS(address.index, mask, value, expected),
-                  IMMEDIATES(ADDRESS(address), op));
+                  ACCESS_AT(address, .bytes = 4, .atomic = op));
 }
 
 void k_prefetch(KirBuilder *k, KirAddress address, Val mask) {
-  k_effect(k, KIR_PREFETCH, OPERANDS(address.index, mask), IMMEDIATES(ADDRESS(address)));
+  k_effect(k, KIR_PREFETCH, OPERANDS(address.index, mask), ACCESS_AT(address, .bytes = 1));
 }
 
 void k_copy_async(KirBuilder *k, Val shared_byte, KirAddress from, int bytes, Val mask) {
-  k_effect(k, KIR_COPY_ASYNC, OPERANDS(from.index, mask, shared_byte), IMMEDIATES(ADDRESS(from), bytes));
+  k_effect(k, KIR_COPY_ASYNC, OPERANDS(from.index, mask, shared_byte), ACCESS_AT(from, .bytes = bytes));
 }
 
 // Reads from `lane`, or without one from the lane that differs by `lane_mask`.
 static Val shuffle_word(KirBuilder *k, Val word, Val lane, int lane_mask) {
-  if (lane) return kir_emit(k, KIR_SHUFFLE, k_type(k, word), 1, OPERANDS(word, lane), NO_IMMEDIATES);
-  return kir_emit(k, KIR_SHUFFLE_XOR, k_type(k, word), 1, OPERANDS(word), IMMEDIATES(lane_mask));
+  if (lane) return kir_emit(k, KIR_SHUFFLE, k_type(k, word), 1, OPERANDS(word, lane), NO_ATTRIBUTES);
+  return kir_emit(k, KIR_SHUFFLE_XOR, k_type(k, word), 1, OPERANDS(word), ATTRIBUTES(.lane_mask = lane_mask));
 }
 
 static Val shuffle(KirBuilder *k, Val value, Val lane, int lane_mask) {

@@ -27,17 +27,18 @@ KirKernel *kir_finish(KirBuilder *k);
 void kir_drop_earlier(KirBuilder *k);
 void kir_drop_later(KirBuilder *k);
 
-// Any instruction. Returns its first result.
+// Builds any instruction and returns its first result. Generators should prefer the typed functions below.
 Val kir_emit(KirBuilder *k, KirOp op, KirType type, int result_count, int operand_count, const Val *operands,
-             const int64_t *immediates, int immediate_count);
-// An instruction without results: k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(1)).
+             const KirAttributes *attributes);
+// Builds an instruction without results: k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = 1)).
+void k_effect(KirBuilder *k, KirOp op, int operand_count, const Val *operands, const KirAttributes *attributes);
+void k_do(KirBuilder *k, KirOp op); // one without operands or attributes either
 #define OPERANDS(...) COUNT_OF(((const Val[]){__VA_ARGS__})), ((const Val[]){__VA_ARGS__})
-#define IMMEDIATES(...) ((const int64_t[]){__VA_ARGS__}), COUNT_OF(((const int64_t[]){__VA_ARGS__}))
 #define NO_OPERANDS 0, NULL
-#define NO_IMMEDIATES NULL, 0
-void k_effect(KirBuilder *k, KirOp op, int operand_count, const Val *operands, const int64_t *immediates,
-              int immediate_count);
-void k_do(KirBuilder *k, KirOp op); // with no operands or immediates
+#define ATTRIBUTES(...) (&(const KirAttributes){__VA_ARGS__})
+#define NO_ATTRIBUTES NULL
+#define ACCESS_AT(at, ...)                                                                                             \
+  ATTRIBUTES(.access = {.buffer = (at).buffer, .scale = (at).scale, .displacement = (at).displacement, __VA_ARGS__})
 
 KirType k_type(const KirBuilder *k, Val value);
 bool k_is_const(const KirBuilder *k, Val value, int64_t *bits); // integers come sign-extended
@@ -88,5 +89,38 @@ void k_prefetch(KirBuilder *k, KirAddress address, Val mask);
 void k_copy_async(KirBuilder *k, Val shared_byte, KirAddress from, int bytes, Val mask);
 Val k_shuffle_xor(KirBuilder *k, Val value, int lane_mask); // of any type
 Val k_shuffle(KirBuilder *k, Val value, Val lane);
+
+// Tensor cores, TMA and the synchronisation that goes with them (kir/tensor_cores.c).
+Val k_ldmatrix(KirBuilder *k, Val shared_byte, int count, bool is_transposed); // returns the first of `count` words
+
+// One wgmma: accumulators[64, n] += A[64, K] * B[K, n], where K is 32 bytes of elements.
+typedef struct Wgmma {
+  Var accumulators; // the first of n / 2
+  DType type;       // of A
+  int n;
+  Val a_tile;             // A's shared byte, or no value if it is in registers
+  const Val *a_registers; // otherwise, the 4 words of its fragment
+  Val b_tile;
+  bool b_is_transposed; // B is N-major
+  int b_leading_bytes;  // for a transposed B, from one panel of 64 columns to the next
+  bool overwrites;      // the accumulators' old values are ignored
+} Wgmma;
+
+void k_wgmma(KirBuilder *k, Wgmma wgmma);
+void k_wgmma_wait(KirBuilder *k, int pending); // until at most so many committed groups are in flight
+
+// One TMA load of a tensor map's box, whose bytes are counted at an mbarrier.
+typedef struct TmaLoad {
+  int map;
+  Val tile, barrier;                 // shared bytes
+  Val coordinates[KIR_MAX_MAP_RANK]; // innermost first; those beyond the map's rank are ignored
+  Val im2col_offsets[2];             // x and y within the window, for an im2col map
+  int multicast_mask;                // the ranks of the cluster that receive it, or 0 for this group alone
+} TmaLoad;
+
+void k_tma_load(KirBuilder *k, TmaLoad load);
+void k_tma_prefetch(KirBuilder *k, int map); // fetches the map's descriptor
+void k_named_barrier_sync(KirBuilder *k, Val id, int threads);
+void k_named_barrier_arrive(KirBuilder *k, Val id, int threads);
 
 #endif

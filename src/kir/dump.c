@@ -1,4 +1,5 @@
 // Kernels as text. Equal kernels, and only they, give equal text.
+#include "kir/attributes.h"
 #include "kir/ops.h"
 
 void kir_dump_instruction(Text *text, const KirInstruction *instruction) {
@@ -15,16 +16,17 @@ void kir_dump_instruction(Text *text, const KirInstruction *instruction) {
       text_printf(text, "-");
   }
   if (instruction->op == KIR_CONST) {
-    uint64_t bits = (uint64_t)instruction->immediates[0];
+    uint64_t bits = (uint64_t)instruction->attributes.bits;
     if (kir_is_float(instruction->type))
       text_printf(text, " 0x%llx", (unsigned long long)bits);
     else
       text_printf(text, " %lld", (long long)kir_signed(instruction->type, bits));
     return;
   }
-  for (int i = 0; i < info->immediate_count; i++)
-    text_printf(text, "%s%lld", i ? ", " : " [", (long long)instruction->immediates[i]);
-  if (info->immediate_count) text_printf(text, "]");
+  const KirField *fields = kir_fields(instruction->op);
+  for (const KirField *field = fields; field->name; field++)
+    text_printf(text, "%s%lld", field == fields ? " [" : ", ", (long long)kir_field_value(instruction, field));
+  if (fields->name) text_printf(text, "]");
 }
 
 static void dump_types(Text *text, const char *title, const KirType *types, int count) {
@@ -47,7 +49,7 @@ static void dump_declarations(Text *text, const KirKernel *kernel) {
     text_printf(text, "  buffer %d: %s\n", i, buffer.is_written ? "written" : buffer.is_constant ? "constant" : "read");
   }
   for (int i = 0; i < kernel->matrices.count; i++) {
-    KirMatrix matrix = kernel->matrices.items[i];
+    KirCoopmat matrix = kernel->matrices.items[i];
     text_printf(text, "  matrix %d: %s %c, %d x %d%s\n", i, dtype_name(matrix.type), "ABC"[matrix.use], matrix.rows,
                 matrix.columns, matrix.spans_group ? ", of the group" : "");
   }
@@ -57,7 +59,7 @@ static void dump_declarations(Text *text, const KirKernel *kernel) {
 
 void kir_dump(Text *text, const KirKernel *kernel) {
   text_printf(text, "kernel %s: %d threads, cluster %d, %d a unit, %d shared bytes\n", kernel->name, kernel->threads,
-              kernel->cluster_size, kernel->groups_per_unit, kernel->shared_bytes);
+              kernel->cluster_size, kernel->groups_per_sm, kernel->shared_bytes);
   dump_declarations(text, kernel);
   for (int at = 0, depth = 1; at < kernel->code.count; at++) {
     KirOp op = kernel->code.items[at].op;

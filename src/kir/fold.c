@@ -178,22 +178,25 @@ static uint64_t permute_bytes(uint64_t bytes, int64_t choices) {
 
 static uint64_t fold(const KirInstruction *instruction, KirType from, const uint64_t *operands) {
   KirOp op = instruction->op;
-  const int64_t *immediates = instruction->immediates;
+  const KirAttributes *attributes = &instruction->attributes;
   switch (op) {
   case KIR_SELECT: return operands[0] ? operands[1] : operands[2];
   case KIR_CONVERT:
   case KIR_UCONVERT: return convert(instruction->type, from, op == KIR_CONVERT, operands[0]);
   case KIR_BITCAST: return operands[0];
-  case KIR_PACK_HALVES: return narrow_half(immediates[0], operands[0]) | narrow_half(immediates[0], operands[1]) << 16;
+  case KIR_PACK_HALVES:
+    return narrow_half(attributes->packed.type, operands[0]) | narrow_half(attributes->packed.type, operands[1]) << 16;
   case KIR_UNPACK_HALF: {
-    uint16_t half = (uint16_t)(operands[0] >> 16 * immediates[1]);
-    return single_bits(immediates[0] == DT_F16 ? f16_to_float(half) : bf16_to_float(half));
+    uint16_t half = (uint16_t)(operands[0] >> 16 * attributes->packed.half);
+    return single_bits(attributes->packed.type == DT_F16 ? f16_to_float(half) : bf16_to_float(half));
   }
   case KIR_PACK_BYTES:
-    return narrow_byte(immediates[0], operands[0]) | narrow_byte(immediates[0], operands[1]) << 8 | operands[2] << 16;
-  case KIR_FMA_HALVES: return fma_half(immediates[0], operands, 0) | fma_half(immediates[0], operands, 16);
+    return narrow_byte(attributes->packed.type, operands[0]) | narrow_byte(attributes->packed.type, operands[1]) << 8 |
+           operands[2] << 16;
+  case KIR_FMA_HALVES:
+    return fma_half(attributes->packed.type, operands, 0) | fma_half(attributes->packed.type, operands, 16);
   case KIR_AND_OR: return (operands[0] & operands[1]) | operands[2];
-  case KIR_PERMUTE_BYTES: return permute_bytes(operands[0] | operands[1] << 32, immediates[0]);
+  case KIR_PERMUTE_BYTES: return permute_bytes(operands[0] | operands[1] << 32, attributes->selector);
   case KIR_JOIN_WORDS: return operands[0] | operands[1] << 32;
   default: return kir_is_float(from) ? fold_real(op, from, operands) : fold_integer(op, from, operands);
   }

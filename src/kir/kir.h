@@ -109,8 +109,8 @@ typedef enum KirOp {
   KIR_COPY_WAIT, // [groups that may stay pending]
 
   // mma_k > 0. Fragments are laid out as in PTX. With an 8-bit operand type, B is DT_I8 and sums are KIR_I32.
-  KIR_LOAD_MATRIX, // (shared byte) [1, 2 or 4 matrices, transposed] -> words: ldmatrix
-  KIR_MMA,         // (A words..., B words...) [first of 4 accumulators, operand type, K]: m16n8; DT_F32 means tf32
+  KIR_LDMATRIX, // (shared byte) [1, 2 or 4 matrices, transposed] -> words: ldmatrix
+  KIR_MMA,      // (A words..., B words...) [first of 4 accumulators, operand type, K]: m16n8; DT_F32 means tf32
 
   // has_dependent_launch. Before the wait a kernel may touch only shared memory and KirBuffer.is_constant buffers.
   KIR_LAUNCH_WAIT,    // until earlier kernels have finished
@@ -121,9 +121,9 @@ typedef enum KirOp {
   KIR_MBARRIER_ARRIVE, // (barrier, bytes to expect or no value, rank in the cluster or no value for this group)
   KIR_MBARRIER_WAIT,   // (barrier, parity of the phase that must have completed)
   KIR_ASYNC_FENCE,     // makes this thread's shared stores and barrier set-up visible to tensor copies and wgmma
-  KIR_TENSOR_PREFETCH, // [map]: fetches the descriptor
+  KIR_TMA_PREFETCH,    // [map]: fetches the descriptor
   // (tile, barrier, coordinates innermost first..., and for im2col the window's x and y offsets) [map, multicast mask]
-  KIR_TENSOR_LOAD,
+  KIR_TMA_LOAD,
   KIR_TENSOR_STORE,      // (tile, coordinates...) [map]; also commits it
   KIR_TENSOR_STORE_WAIT, // [stores that may still be reading shared memory]
   KIR_STORE_MATRIX,      // (shared byte, 4 words): stmatrix
@@ -139,29 +139,29 @@ typedef enum KirOp {
   KIR_CLUSTER_WAIT,
   KIR_REMOTE_STORE, // (shared byte, rank, 1, 2 or 4 words...): into another group's shared memory
   // (shared byte, rank, barrier, 1, 2 or 4 words...): likewise, counting its bytes at that group's mbarrier: st.async
-  KIR_REMOTE_SEND,
+  KIR_STORE_ASYNC,
 
   // subgroup_coopmat. Cooperative matrices are opaque variables, named by their place in KirKernel.matrices.
-  KIR_MATRIX_FILL,     // (value) [matrix]
-  KIR_MATRIX_LOAD,     // (16-byte piece of shared memory) [matrix, pieces from line to line, 1 if lines are columns]
-  KIR_MATRIX_STORE,    // likewise
-  KIR_MATRIX_MULTIPLY, // [sums, a, b]: adds the product
-  KIR_MATRIX_SCALE,    // [matrix, factors]: element by element
+  KIR_COOPMAT_FILL,     // (value) [matrix]
+  KIR_COOPMAT_LOAD,     // (16-byte piece of shared memory) [matrix, pieces from line to line, 1 if lines are columns]
+  KIR_COOPMAT_STORE,    // likewise
+  KIR_COOPMAT_MULTIPLY, // [sums, a, b]: adds the product
+  KIR_COOPMAT_SCALE,    // [matrix, factors]: element by element
 
   // workgroup_coopmat. A slice has a size, a stride, a first place and a length for each axis, slowest first, and fills
   // the matrix row by row.
-  KIR_MATRIX_LOAD_SLICE,  // (index, no mask, slice...) [address, matrix, KirSliceFlags]
-  KIR_MATRIX_STORE_SLICE, // likewise
-  KIR_MATRIX_CONVERT,     // [to, from]
-  KIR_MATRIX_REDUCE,      // [to, from, KIR_ADD or KIR_MAX]: fills each row with the result for that row
+  KIR_COOPMAT_LOAD_SLICE,  // (index, no mask, slice...) [address, matrix, KirSliceFlags]
+  KIR_COOPMAT_STORE_SLICE, // likewise
+  KIR_COOPMAT_CONVERT,     // [to, from]
+  KIR_COOPMAT_REDUCE,      // [to, from, KIR_ADD or KIR_MAX]: fills each row with the result for that row
   // [to, count of sources, sources...] -> row, column, and the bits of each source's element. Opens a block that runs
-  // for each element, shares no variable with the rest of the kernel, and ends with KIR_MATRIX_YIELD and KIR_END.
-  KIR_MATRIX_EACH,
-  // As KIR_MATRIX_LOAD_SLICE, from two axes of words that each hold 8 elements of the last -> the word, the line, the
+  // for each element, shares no variable with the rest of the kernel, and ends with KIR_COOPMAT_YIELD and KIR_END.
+  KIR_COOPMAT_EACH,
+  // As KIR_COOPMAT_LOAD_SLICE, from two axes of words that each hold 8 elements of the last -> the word, the line, the
   // word's place in it, and the element's place in the word. Opens a block like the above, but that uses no value from
   // outside other than constants.
-  KIR_MATRIX_DECODE_SLICE,
-  KIR_MATRIX_YIELD, // (the element's new value)
+  KIR_COOPMAT_DECODE_SLICE,
+  KIR_COOPMAT_YIELD, // (the element's new value)
   KIR_OP_COUNT,
 } KirOp;
 
@@ -185,21 +185,82 @@ typedef enum KirSliceFlags {
   KIR_SLICE_CLIPPED = 2,    // it may reach outside the sizes, where loads give zeros and stores do nothing
 } KirSliceFlags;
 
-typedef enum KirMatrixUse { KIR_MATRIX_A, KIR_MATRIX_B, KIR_MATRIX_SUMS } KirMatrixUse;
+typedef enum KirCoopmatUse { KIR_COOPMAT_A, KIR_COOPMAT_B, KIR_COOPMAT_ACCUMULATOR } KirCoopmatUse;
 
-typedef struct KirMatrix {
+typedef struct KirCoopmat {
   DType type;
   int rows, columns;
-  KirMatrixUse use;
+  KirCoopmatUse use;
   bool spans_group; // or else each subgroup has its own
-} KirMatrix;
+} KirCoopmat;
 
-static inline bool kir_yields_elements(KirOp op) { return op == KIR_MATRIX_EACH || op == KIR_MATRIX_DECODE_SLICE; }
+static inline bool kir_yields_elements(KirOp op) { return op == KIR_COOPMAT_EACH || op == KIR_COOPMAT_DECODE_SLICE; }
 static inline bool kir_opens_block(KirOp op) { return op == KIR_FOR || op == KIR_IF || kir_yields_elements(op); }
 
 static inline bool kir_is_access(KirOp op) { return op == KIR_LOAD || op == KIR_STORE || op == KIR_ATOMIC; }
 
-enum { KIR_DECODED_ELEMENTS = 8, KIR_SHARED = -1, KIR_MAX_IMMEDIATES = 5, KIR_MAX_MAP_RANK = 5 };
+enum { KIR_DECODED_ELEMENTS = 8, KIR_SHARED = -1, KIR_MAX_MAP_RANK = 5, KIR_MAX_SOURCES = 3 };
+
+// A memory access. Its address is byte `index * scale + displacement` of the buffer, where `index` is operand 0.
+typedef struct KirAccess {
+  int buffer; // in KirKernel.buffers, or KIR_SHARED
+  int scale;
+  int64_t displacement;
+  int bytes;
+  KirLoadKind load_kind;
+  KirAtomic atomic;
+  int matrix;           // the cooperative matrix that a slice is loaded into or stored from
+  unsigned slice_flags; // KirSliceFlags
+} KirAccess;
+
+// The compile-time fields of an instruction. Each operation uses one member, and kir/attributes.c lists which.
+typedef union KirAttributes {
+  int64_t bits; // of a constant, zero-extended
+  int param;    // in KirKernel.params
+  int axis;     // of the grid
+  Var variable;
+  int selector;  // a hexadecimal digit for each byte of the result, which says which of the 8 source bytes it takes
+  int lane_mask; // XORed with a lane's number to give the lane that it reads
+  int pending;   // how many committed groups may still be in flight after a wait
+  int arrivals;  // that complete a phase of an mbarrier
+  bool releases; // whether an arrival publishes this thread's earlier writes
+  KirAccess access;
+  struct {
+    DType type; // of the elements in the word
+    int half;   // 0 for the low one, 1 for the high
+  } packed;
+  struct {
+    int threads;
+    bool waits; // or else it only arrives
+  } barrier;
+  struct {
+    int count; // 1, 2 or 4 matrices of 8x8
+    bool is_transposed;
+  } ldmatrix;
+  struct {
+    Var accumulators; // the first of consecutive variables
+    DType type;
+    int k;
+    int n;                // this and the rest are for wgmma
+    bool b_is_transposed; // B is N-major in shared memory
+    int b_leading_bytes;  // the leading byte offset of B's descriptor
+  } mma;
+  struct {
+    int map;            // in KirKernel.maps
+    int multicast_mask; // a bit for each rank of the cluster that receives the tile, or 0 for this group alone
+  } tma;
+  struct {
+    int count;
+    bool raises;
+  } registers;
+  struct {
+    int matrix; // the result, or what is stored
+    int sources[KIR_MAX_SOURCES], source_count;
+    int stride; // between rows (or columns) in shared memory, in 16-byte vectors
+    bool is_column_major;
+    KirOp reduction; // KIR_ADD or KIR_MAX
+  } coopmat;
+} KirAttributes;
 
 typedef struct KirInstruction {
   KirOp op;
@@ -207,11 +268,16 @@ typedef struct KirInstruction {
   Val result;
   int result_count, operand_count;
   const Val *operands;
-  int64_t immediates[KIR_MAX_IMMEDIATES];
+  KirAttributes attributes;
 } KirInstruction;
 
-static inline int kir_access_bytes(const KirInstruction *access) {
-  return access->op == KIR_ATOMIC ? 4 : (int)access->immediates[3];
+static inline int kir_access_bytes(const KirInstruction *access) { return access->attributes.access.bytes; }
+
+// The matrix that a cooperative matrix instruction writes or stores.
+static inline int kir_coopmat_of(const KirInstruction *instruction) {
+  KirOp op = instruction->op;
+  bool is_slice = op == KIR_COOPMAT_LOAD_SLICE || op == KIR_COOPMAT_STORE_SLICE || op == KIR_COOPMAT_DECODE_SLICE;
+  return is_slice ? instruction->attributes.access.matrix : instruction->attributes.coopmat.matrix;
 }
 
 typedef struct KirBuffer {
@@ -233,7 +299,7 @@ typedef struct KirTensorMap {
 typedef struct KirKernel {
   const char *name;          // letters, digits and underscores
   int threads, cluster_size; // 0 or 1 without clusters
-  int groups_per_unit;       // how many should fit at once, which caps registers; 0 for no wish
+  int groups_per_sm;         // how many should fit at once, which caps registers; 0 for no wish
   bool wants_cache;          // it reads the same memory many times, and for long
   int shared_bytes;          // one block, aligned to 1024 bytes
   LIST(KirTensorMap) maps;
@@ -241,11 +307,11 @@ typedef struct KirKernel {
   LIST(KirType) params;
   LIST(KirType) values; // by Val
   LIST(KirType) variables;
-  LIST(KirMatrix) matrices;
+  LIST(KirCoopmat) matrices;
   LIST(KirInstruction) code;
 } KirKernel;
 
-static inline KirType kir_sum_type(DType operand) { return dtype_is_byte(operand) ? KIR_I32 : KIR_F32; }
+static inline KirType kir_accumulator_type(DType operand) { return dtype_is_byte(operand) ? KIR_I32 : KIR_F32; }
 
 // Fails, naming the instruction, if the kernel is ill-formed or needs what the target lacks.
 void kir_verify(const KirKernel *kernel, const Target *target);

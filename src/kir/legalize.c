@@ -13,26 +13,26 @@ typedef struct Legalizer {
 } Legalizer;
 
 static bool is_narrow(const Legalizer *l) {
-  const int64_t *address = l->rewrite.instruction->immediates;
-  return address[3] < 4 && (address[0] == KIR_SHARED || l->target->lacks_narrow_storage);
+  const KirAccess *access = &l->rewrite.instruction->attributes.access;
+  return access->bytes < 4 && (access->buffer == KIR_SHARED || l->target->lacks_narrow_storage);
 }
 
 // The word that holds a narrow access, and the first of its bits there.
 static KirAddress containing_word(const Rewrite *r, Val *shift) {
   KirBuilder *k = r->k;
-  const int64_t *address = r->instruction->immediates;
-  int buffer = (int)address[0], scale = (int)address[1];
+  const KirAccess *access = &r->instruction->attributes.access;
+  int buffer = access->buffer, scale = access->scale;
   if (scale % 4 == 0) {
-    *shift = k_int(k, (address[2] & 3) * 8);
-    return (KirAddress){buffer, r->operands[0], scale, address[2] & ~(int64_t)3};
+    *shift = k_int(k, (access->displacement & 3) * 8);
+    return (KirAddress){buffer, r->operands[0], scale, access->displacement & ~(int64_t)3};
   }
-  CHECK(scale <= 2 && address[2] % scale == 0);
-  Val element = k_plus(k, r->operands[0], address[2] / scale);
+  CHECK(scale <= 2 && access->displacement % scale == 0);
+  Val element = k_plus(k, r->operands[0], access->displacement / scale);
   *shift = k_times(k, k_with(k, KIR_AND, element, 4 / scale - 1), (int64_t)8 * scale);
   return (KirAddress){buffer, k_with(k, KIR_SHR, element, 2 / scale), 4, 0};
 }
 
-static int64_t field_mask(const Rewrite *r) { return ((int64_t)1 << 8 * r->instruction->immediates[3]) - 1; }
+static int64_t field_mask(const Rewrite *r) { return ((int64_t)1 << 8 * r->instruction->attributes.access.bytes) - 1; }
 
 static Val load_narrow(const Rewrite *r) {
   Val shift, word = k_load(r->k, containing_word(r, &shift), 4, r->operands[1]);
@@ -67,7 +67,7 @@ static Val shuffle(Legalizer *l) {
   KirBuilder *k = r->k;
   int size = l->target->subgroup_size;
   if (r->instruction->op == KIR_SHUFFLE_XOR) {
-    int64_t lanes = r->instruction->immediates[0];
+    int64_t lanes = r->instruction->attributes.lane_mask;
     return lanes < size ? 0 : read_other_thread(l, r->operands[0], k_with(k, KIR_XOR, k_thread(k), lanes));
   }
   if (size == LANES) return 0;
@@ -84,7 +84,7 @@ static Val replacement(Legalizer *l) {
     fail(ERROR_UNSUPPORTED, "the model computes in float64, which the device lacks");
   switch (instruction->op) {
   case KIR_GROUP:
-    return l->first_group && !instruction->immediates[0] ? k_add(r->k, k_group(r->k, 0), l->first_group) : 0;
+    return l->first_group && !instruction->attributes.axis ? k_add(r->k, k_group(r->k, 0), l->first_group) : 0;
   case KIR_LOAD: return is_narrow(l) ? load_narrow(r) : 0;
   case KIR_SHUFFLE:
   case KIR_SHUFFLE_XOR: return shuffle(l);

@@ -88,7 +88,6 @@ static Val high_product_by_halves(KirBuilder *k, Val a, Val b) {
 Val legalize_arithmetic(const Rewrite *rewrite) {
   KirBuilder *k = rewrite->k;
   const KirInstruction *instruction = rewrite->instruction;
-  const int64_t *immediates = instruction->immediates;
   const Val *x = rewrite->operands;
   KirOp op = instruction->op;
   KirType type = instruction->type;
@@ -104,8 +103,10 @@ Val legalize_arithmetic(const Rewrite *rewrite) {
   case KIR_CONVERT:
   case KIR_UCONVERT: return kir_is_integer(type) && kir_is_float(k_type(k, x[0])) ? saturate(k, op, type, x[0]) : 0;
   case KIR_AND_OR: return either(k, k_binary(k, KIR_AND, x[0], x[1]), x[2]);
-  case KIR_PACK_HALVES: return pack_halves(k, immediates[0], x[0], x[1]);
-  case KIR_UNPACK_HALF: return immediates[0] == DT_BF16 ? widen_bf16(k, x[0], immediates[1]) : 0;
+  case KIR_PACK_HALVES: return pack_halves(k, instruction->attributes.packed.type, x[0], x[1]);
+  case KIR_UNPACK_HALF:
+    return instruction->attributes.packed.type == DT_BF16 ? widen_bf16(k, x[0], instruction->attributes.packed.half)
+                                                          : 0;
   default: return 0;
   }
 }

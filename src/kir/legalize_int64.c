@@ -133,12 +133,12 @@ static Pair widen(KirBuilder *k, KirOp op, Val x) {
 static Pair wide_result(const Splitter *s) {
   KirBuilder *k = s->rewrite.k;
   KirOp op = s->rewrite.instruction->op;
-  int64_t immediate = s->rewrite.instruction->immediates[0];
+  const KirAttributes *attributes = &s->rewrite.instruction->attributes;
   Pair a = operand(s, 0), b = operand(s, 1);
   switch (op) {
-  case KIR_CONST: return constant(k, (uint64_t)immediate);
-  case KIR_PARAM: return s->params[immediate];
-  case KIR_GET: return get_pair(k, s->pair_variables[immediate]);
+  case KIR_CONST: return constant(k, (uint64_t)attributes->bits);
+  case KIR_PARAM: return s->params[attributes->param];
+  case KIR_GET: return get_pair(k, s->pair_variables[attributes->variable]);
   case KIR_ADD: return add(k, a, b);
   case KIR_SUB: return subtract(k, a, b);
   case KIR_MUL: return multiply(k, a, b);
@@ -194,7 +194,7 @@ static void split_instruction(Splitter *s) {
   } else if (!operand(s, 0).high) {
     rewrite_keep(r);
   } else if (instruction->op == KIR_SET) {
-    set_pair(r->k, s->pair_variables[instruction->immediates[0]], operand(s, 0));
+    set_pair(r->k, s->pair_variables[instruction->attributes.variable], operand(s, 0));
   } else {
     r->values[instruction->result] = narrow_result(s);
   }

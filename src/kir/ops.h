@@ -35,7 +35,6 @@ typedef struct KirOpInfo {
   const char *operands;
   char result;
   unsigned types; // a bit for each KirType
-  int immediate_count;
 } KirOpInfo;
 
 const KirOpInfo *kir_op_info(KirOp op);

@@ -73,12 +73,12 @@ static KirInterval of_two(const Reacher *r, const KirInstruction *instruction, K
 
 static KirInterval result_of(const Reacher *r, const KirInstruction *instruction) {
   const Val *x = instruction->operands;
-  int64_t immediate = instruction->immediates[0];
+  const KirAttributes *attributes = &instruction->attributes;
   switch (instruction->op) {
-  case KIR_CONST: return exactly(kir_signed(KIR_I32, (uint64_t)immediate));
-  case KIR_PARAM: return exactly(r->params[immediate]);
+  case KIR_CONST: return exactly(kir_signed(KIR_I32, (uint64_t)attributes->bits));
+  case KIR_PARAM: return exactly(r->params[attributes->param]);
   case KIR_THREAD: return (KirInterval){0, r->kernel->threads - 1};
-  case KIR_GROUP: return r->groups[immediate];
+  case KIR_GROUP: return r->groups[attributes->axis];
   case KIR_SELECT: return hull(r->values[x[1]], r->values[x[2]]);
   case KIR_FOR: return (KirInterval){r->values[x[0]].low, MAX(r->values[x[0]].low, r->values[x[1]].high - 1)};
   default:
@@ -114,17 +114,18 @@ static bool is_always(const KirInterval *values, Val condition, bool truth) {
 static const KirInstruction *reach_in_block(const KirInstruction *i, const KirInstruction *end, bool is_live,
                                             const KirInterval *values, KirInterval *bytes) {
   for (; i < end && i->op != KIR_ELSE && i->op != KIR_END; i++) {
-    const int64_t *address = i->immediates;
+    const KirAccess *access = &i->attributes.access;
     if (kir_opens_block(i->op)) {
       Val condition = i->op == KIR_IF ? i->operands[0] : 0;
       i = reach_in_block(i + 1, end, is_live && !is_always(values, condition, false), values, bytes);
       if (i->op == KIR_ELSE)
         i = reach_in_block(i + 1, end, is_live && !is_always(values, condition, true), values, bytes);
-    } else if (is_live && kir_is_access(i->op) && address[0] != KIR_SHARED &&
+    } else if (is_live && kir_is_access(i->op) && access->buffer != KIR_SHARED &&
                !is_always(values, i->operands[1], false)) {
-      KirInterval starts = product(values[i->operands[0]], exactly(address[1]));
-      KirInterval touched = {starts.low + address[2], starts.high + address[2] + kir_access_bytes(i) - 1};
-      bytes[address[0]] = hull(bytes[address[0]], touched);
+      KirInterval starts = product(values[i->operands[0]], exactly(access->scale));
+      KirInterval touched = {starts.low + access->displacement,
+                             starts.high + access->displacement + kir_access_bytes(i) - 1};
+      bytes[access->buffer] = hull(bytes[access->buffer], touched);
     }
   }
   return i;

@@ -19,6 +19,6 @@ void rewrite_visit(Rewrite *rewrite, int at) {
 void rewrite_keep(Rewrite *rewrite) {
   const KirInstruction *old = rewrite->instruction;
   Val first = kir_emit(rewrite->k, old->op, old->type, old->result_count, old->operand_count, rewrite->operands,
-                       old->immediates, KIR_MAX_IMMEDIATES);
+                       &old->attributes);
   for (int i = 0; i < old->result_count; i++) rewrite->values[old->result + i] = first + i;
 }

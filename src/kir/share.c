@@ -1,5 +1,5 @@
 // Tells equal kernels apart from others, and keeps a kernel beyond its builder.
-#include "kir/ops.h"
+#include "kir/attributes.h"
 
 typedef LIST(int64_t) Words;
 
@@ -12,7 +12,7 @@ static void add_words(Arena *scratch, Words *words, const int64_t *added, int co
 Digest kir_digest(Arena *scratch, const KirKernel *kernel) {
   Words words = {0};
   for (const char *letter = kernel->name; *letter; letter++) ADD(*letter);
-  ADD(0, kernel->threads, kernel->cluster_size, kernel->groups_per_unit, kernel->wants_cache, kernel->shared_bytes,
+  ADD(0, kernel->threads, kernel->cluster_size, kernel->groups_per_sm, kernel->wants_cache, kernel->shared_bytes,
       kernel->maps.count, kernel->buffers.count, kernel->params.count, kernel->variables.count);
   for (int i = 0; i < kernel->maps.count; i++) {
     const KirTensorMap *map = &kernel->maps.items[i];
@@ -27,7 +27,8 @@ Digest kir_digest(Arena *scratch, const KirKernel *kernel) {
     const KirInstruction *instruction = &kernel->code.items[at];
     ADD(instruction->op, instruction->type, instruction->result_count, instruction->operand_count);
     for (int i = 0; i < instruction->operand_count; i++) ADD(instruction->operands[i]);
-    add_words(scratch, &words, instruction->immediates, KIR_MAX_IMMEDIATES);
+    for (const KirField *field = kir_fields(instruction->op); field->name; field++)
+      ADD(kir_field_value(instruction, field));
   }
   return digest_add((Digest){{0}}, words.items, (size_t)words.count * sizeof(int64_t));
 }

@@ -25,7 +25,7 @@ static int bit_length(uint64_t value) {
 
 static bool constant_bits(const KirBuilder *k, Val value, uint64_t *bits) {
   if (!k_is_const(k, value, NULL)) return false;
-  *bits = (uint64_t)draft_source(k, value)->immediates[0];
+  *bits = (uint64_t)draft_source(k, value)->attributes.bits;
   return true;
 }
 
@@ -72,12 +72,12 @@ static uint64_t binary_bound(const KirBuilder *k, const KirInstruction *instruct
 uint64_t draft_bound(const KirBuilder *k, const KirInstruction *instruction) {
   uint64_t limit = all_ones(instruction->type);
   const Val *operands = instruction->operands;
-  if (instruction->op == KIR_CONST) return (uint64_t)instruction->immediates[0];
+  if (instruction->op == KIR_CONST) return (uint64_t)instruction->attributes.bits;
   if (!kir_is_integer(instruction->type)) return limit;
   switch (instruction->op) {
   case KIR_THREAD: return (uint64_t)k->kernel->threads - 1;
   case KIR_GROUP:
-  case KIR_GROUP_COUNT: return instruction->immediates[0] ? UINT16_MAX : INT32_MAX;
+  case KIR_GROUP_COUNT: return instruction->attributes.axis ? UINT16_MAX : INT32_MAX;
   case KIR_SELECT: return MAX(bound_of(k, operands[1]), bound_of(k, operands[2]));
   default: break;
   }
@@ -267,7 +267,7 @@ static Val fold_constants(KirBuilder *k, const KirInstruction *instruction) {
   for (int i = 0; i < instruction->operand_count; i++)
     if (!constant_bits(k, instruction->operands[i], &operands[i])) return 0;
   uint64_t bits = kir_fold(instruction, k_type(k, instruction->operands[0]), operands);
-  return kir_emit(k, KIR_CONST, instruction->type, 1, NO_OPERANDS, IMMEDIATES((int64_t)bits));
+  return kir_emit(k, KIR_CONST, instruction->type, 1, NO_OPERANDS, ATTRIBUTES(.bits = (int64_t)bits));
 }
 
 // A rewrite could hide a mismatch from the verifier.

@@ -102,20 +102,21 @@ static void check_types(const Verifier *v) {
             "operands of the operation's number and types");
   }
   require(v, fits_rule(info, info->result, instruction->type, &generic), "a result of the operation's type");
-  int results = instruction->op == KIR_LOAD                  ? (int)MAX(1, instruction->immediates[3] / 4)
-                : instruction->op == KIR_LOAD_MATRIX         ? (int)instruction->immediates[0]
-                : instruction->op == KIR_MATRIX_DECODE_SLICE ? 4
-                : instruction->op == KIR_MATRIX_EACH         ? 2 + (int)instruction->immediates[1]
-                                                             : info->result != '-';
+  int results = instruction->op == KIR_LOAD                   ? (int)MAX(1, instruction->attributes.access.bytes / 4)
+                : instruction->op == KIR_LDMATRIX             ? instruction->attributes.ldmatrix.count
+                : instruction->op == KIR_COOPMAT_DECODE_SLICE ? 4
+                : instruction->op == KIR_COOPMAT_EACH         ? 2 + instruction->attributes.coopmat.source_count
+                                                              : info->result != '-';
   require(v, instruction->result_count == results, "another number of results");
 }
 
 static void check_address(const Verifier *v, int64_t bytes, bool writes, bool may_be_shared) {
-  const int64_t *address = v->instruction->immediates;
-  require(v, in_range(address[0], may_be_shared ? KIR_SHARED : 0, v->kernel->buffers.count - 1), "a declared buffer");
-  require(v, in_range(address[1], INT32_MIN, INT32_MAX), "a scale of 32 bits");
+  const KirAccess *access = &v->instruction->attributes.access;
+  require(v, in_range(access->buffer, may_be_shared ? KIR_SHARED : 0, v->kernel->buffers.count - 1),
+          "a declared buffer");
+  require(v, in_range(access->scale, INT32_MIN, INT32_MAX), "a scale of 32 bits");
   require(v, is_power_of_two_in(bytes, 1, 16), "a size of 1, 2, 4, 8 or 16 bytes");
-  require(v, !writes || address[0] == KIR_SHARED || v->kernel->buffers.items[address[0]].is_written,
+  require(v, !writes || access->buffer == KIR_SHARED || v->kernel->buffers.items[access->buffer].is_written,
           "a buffer that is declared as written");
 }
 
@@ -133,81 +134,88 @@ static int product_operand_bytes(const Verifier *v, int64_t type) {
 }
 
 static void check_mma(const Verifier *v) {
-  const int64_t *immediates = v->instruction->immediates;
-  int64_t depth_bytes = immediates[2] * product_operand_bytes(v, immediates[1]);
-  check_variables(v, immediates[0], 4, kir_sum_type((DType)immediates[1]));
+  const KirAttributes *attributes = &v->instruction->attributes;
+  int64_t depth_bytes = (int64_t)attributes->mma.k * product_operand_bytes(v, attributes->mma.type);
+  check_variables(v, attributes->mma.accumulators, 4, kir_accumulator_type(attributes->mma.type));
   require(v, is_power_of_two_in(depth_bytes, 16, 2 * (int64_t)v->target->mma_k), "a depth that the target has");
   require(v, v->instruction->operand_count == depth_bytes / 16 * 3, "whole A and B fragments");
 }
 
 static void check_wgmma(const Verifier *v) {
-  const int64_t *immediates = v->instruction->immediates;
-  int bytes = product_operand_bytes(v, immediates[1]);
+  const KirAttributes *attributes = &v->instruction->attributes;
+  int bytes = product_operand_bytes(v, attributes->mma.type);
   require(v, v->kernel->threads >= WARPGROUP_THREADS, "a whole warpgroup");
-  require(v, in_range(immediates[2], 8, 256) && immediates[2] % 8 == 0, "N to be a multiple of 8 up to 256");
-  check_variables(v, immediates[0], immediates[2] / 2, kir_sum_type((DType)immediates[1]));
-  require(v, bytes > 1 || immediates[2] <= 24 || immediates[2] % 16 == 0, "N to be a multiple of 16 for integers");
+  require(v, in_range(attributes->mma.n, 8, 256) && attributes->mma.n % 8 == 0, "N to be a multiple of 8 up to 256");
+  check_variables(v, attributes->mma.accumulators, attributes->mma.n / 2, kir_accumulator_type(attributes->mma.type));
+  require(v, bytes > 1 || attributes->mma.n <= 24 || attributes->mma.n % 16 == 0,
+          "N to be a multiple of 16 for integers");
   require(v, v->instruction->operand_count == 3 || v->instruction->operand_count == 6, "an A tile or 4 A words");
-  require(v, in_range(immediates[3], 0, bytes == 2), "only half types to be transposed");
-  require(v, in_range(immediates[4], 0, (1 << 18) - 1) && immediates[4] % 16 == 0, "a leading offset in 16-byte steps");
+  require(v, in_range(attributes->mma.b_is_transposed, 0, bytes == 2), "only half types to be transposed");
+  require(v, in_range(attributes->mma.b_leading_bytes, 0, (1 << 18) - 1) && attributes->mma.b_leading_bytes % 16 == 0,
+          "a leading offset in 16-byte steps");
 }
 
 static void check_tensor_access(const Verifier *v) {
   const KirInstruction *instruction = v->instruction;
-  require(v, in_range(instruction->immediates[0], 0, v->kernel->maps.count - 1), "a declared map");
-  const KirTensorMap *map = &v->kernel->maps.items[instruction->immediates[0]];
+  require(v, in_range(instruction->attributes.tma.map, 0, v->kernel->maps.count - 1), "a declared map");
+  const KirTensorMap *map = &v->kernel->maps.items[instruction->attributes.tma.map];
   if (instruction->op == KIR_TENSOR_STORE) {
     require(v, !map->is_constant && !map->is_im2col, "a tiled map that may be written");
     require(v, instruction->operand_count == 1 + map->rank, "a coordinate for each axis");
-  } else if (instruction->op == KIR_TENSOR_LOAD) {
+  } else if (instruction->op == KIR_TMA_LOAD) {
     require(v, instruction->operand_count == 2 + map->rank + 2 * map->is_im2col, "a coordinate for each axis");
-    require(v, in_range(instruction->immediates[1], 0, (1 << MAX(v->kernel->cluster_size, 1)) - 1),
+    require(v, in_range(instruction->attributes.tma.multicast_mask, 0, (1 << MAX(v->kernel->cluster_size, 1)) - 1),
             "a multicast mask within the cluster");
   }
 }
 
 static void check_memory(const Verifier *v) {
   const KirInstruction *instruction = v->instruction;
-  int64_t detail = instruction->immediates[3];
+  const KirAccess *access = &instruction->attributes.access;
   switch (instruction->op) {
-  case KIR_LOAD: check_address(v, detail, false, true); break;
+  case KIR_LOAD: check_address(v, access->bytes, false, true); break;
   case KIR_STORE:
-    check_address(v, detail, true, true);
-    require(v, instruction->operand_count == 2 + MAX(1, detail / 4), "a word for every 4 bytes");
+    check_address(v, access->bytes, true, true);
+    require(v, instruction->operand_count == 2 + MAX(1, access->bytes / 4), "a word for every 4 bytes");
     break;
   case KIR_ATOMIC:
     check_address(v, 4, true, true);
-    require(v, in_range(detail, KIR_ATOMIC_ADD, v->target->is_portable ? KIR_ATOMIC_OR : KIR_ATOMIC_COMPARE_SWAP),
+    require(v,
+            in_range(access->atomic, KIR_ATOMIC_ADD, v->target->is_portable ? KIR_ATOMIC_OR : KIR_ATOMIC_COMPARE_SWAP),
             "a known atomic operation");
-    require(v, detail != KIR_ATOMIC_COMPARE_SWAP || instruction->operands[3], "a value to compare with");
+    require(v, access->atomic != KIR_ATOMIC_COMPARE_SWAP || instruction->operands[3], "a value to compare with");
     break;
   case KIR_PREFETCH: check_address(v, 1, false, false); break;
   case KIR_COPY_ASYNC:
-    check_address(v, detail, false, false);
-    require(v, detail >= 4, "a size of 4, 8 or 16 bytes");
+    check_address(v, access->bytes, false, false);
+    require(v, access->bytes >= 4, "a size of 4, 8 or 16 bytes");
     break;
-  case KIR_LOAD_MATRIX: require(v, is_power_of_two_in(instruction->immediates[0], 1, 4), "1, 2 or 4 matrices"); break;
-  case KIR_TENSOR_PREFETCH:
-  case KIR_TENSOR_LOAD:
+  case KIR_LDMATRIX:
+    require(v, is_power_of_two_in(instruction->attributes.ldmatrix.count, 1, 4), "1, 2 or 4 matrices");
+    break;
+  case KIR_TMA_PREFETCH:
+  case KIR_TMA_LOAD:
   case KIR_TENSOR_STORE: check_tensor_access(v); break;
   case KIR_REMOTE_STORE:
-  case KIR_REMOTE_SEND:
-    require(v, is_power_of_two_in(instruction->operand_count - (instruction->op == KIR_REMOTE_SEND ? 3 : 2), 1, 4),
+  case KIR_STORE_ASYNC:
+    require(v, is_power_of_two_in(instruction->operand_count - (instruction->op == KIR_STORE_ASYNC ? 3 : 2), 1, 4),
             "1, 2 or 4 words");
     break;
   default: break;
   }
 }
 
-static KirMatrix matrix_at(const Verifier *v, int immediate) {
-  int64_t place = v->instruction->immediates[immediate];
+static KirCoopmat matrix_at(const Verifier *v, int place) {
   require(v, in_range(place, 0, v->kernel->matrices.count - 1), "a declared matrix");
   return v->kernel->matrices.items[place];
 }
 
 static void check_matrix_product(const Verifier *v) {
-  KirMatrix sums = matrix_at(v, 0), a = matrix_at(v, 1), b = matrix_at(v, 2);
-  require(v, sums.use == KIR_MATRIX_SUMS && a.use == KIR_MATRIX_A && b.use == KIR_MATRIX_B, "sums, an A and a B");
+  const int *sources = v->instruction->attributes.coopmat.sources;
+  KirCoopmat sums = matrix_at(v, kir_coopmat_of(v->instruction)), a = matrix_at(v, sources[0]),
+             b = matrix_at(v, sources[1]);
+  require(v, sums.use == KIR_COOPMAT_ACCUMULATOR && a.use == KIR_COOPMAT_A && b.use == KIR_COOPMAT_B,
+          "sums, an A and a B");
   require(v, a.rows == sums.rows && b.columns == sums.columns && a.columns == b.rows, "matrices whose sides agree");
   CoopmatShape unit =
       sums.spans_group ? v->target->workgroup_coopmat[v->kernel->threads > 128] : v->target->subgroup_coopmat;
@@ -217,46 +225,54 @@ static void check_matrix_product(const Verifier *v) {
 
 static void check_slice(const Verifier *v) {
   int words = v->instruction->operand_count - 2;
-  check_address(v, dtype_size(matrix_at(v, 3).type), v->instruction->op == KIR_MATRIX_STORE_SLICE, false);
+  check_address(v, dtype_size(matrix_at(v, kir_coopmat_of(v->instruction)).type),
+                v->instruction->op == KIR_COOPMAT_STORE_SLICE, false);
   require(v, words > 0 && words % 4 == 0, "four numbers for each axis");
 }
 
-static void check_immediates(const Verifier *v) {
+static void check_attributes(const Verifier *v) {
   const KirInstruction *instruction = v->instruction;
   const KirKernel *kernel = v->kernel;
-  int64_t first = instruction->immediates[0];
+  const KirAttributes *attributes = &instruction->attributes;
   switch (instruction->op) {
   case KIR_PARAM:
-    require(v, in_range(first, 0, kernel->params.count - 1) && kernel->params.items[first] == instruction->type,
+    require(v,
+            in_range(attributes->param, 0, kernel->params.count - 1) &&
+                kernel->params.items[attributes->param] == instruction->type,
             "a declared param");
     break;
   case KIR_GROUP:
-  case KIR_GROUP_COUNT: require(v, in_range(first, 0, 2), "an axis of the grid"); break;
+  case KIR_GROUP_COUNT: require(v, in_range(attributes->axis, 0, 2), "an axis of the grid"); break;
   case KIR_BITCAST:
     require(v, kir_type_bits(operand_type(v, 0)) == kir_type_bits(instruction->type), "types of one width");
     break;
   case KIR_FMA_HALVES:
   case KIR_PACK_HALVES:
   case KIR_UNPACK_HALF:
-    require(v, dtype_is_half((DType)first) && in_range(instruction->immediates[1], 0, 1), "a half type");
+    require(v, dtype_is_half(attributes->packed.type) && in_range(instruction->attributes.packed.half, 0, 1),
+            "a half type");
     break;
-  case KIR_PACK_BYTES: require(v, dtype_is_byte((DType)first), "an 8-bit type"); break;
-  case KIR_PERMUTE_BYTES: require(v, !(first & ~0x7777), "four choices among 8 bytes"); break;
-  case KIR_GET: check_variables(v, first, 1, instruction->type); break;
-  case KIR_SET: check_variables(v, first, 1, operand_type(v, 0)); break;
+  case KIR_PACK_BYTES: require(v, dtype_is_byte(attributes->packed.type), "an 8-bit type"); break;
+  case KIR_PERMUTE_BYTES: require(v, !(attributes->selector & ~0x7777), "four choices among 8 bytes"); break;
+  case KIR_GET: check_variables(v, attributes->variable, 1, instruction->type); break;
+  case KIR_SET: check_variables(v, attributes->variable, 1, operand_type(v, 0)); break;
   case KIR_NAMED_BARRIER:
-    require(v, in_range(first, 1, kernel->threads) && first % v->target->subgroup_size == 0, "whole subgroups");
+    require(v,
+            in_range(attributes->barrier.threads, 1, kernel->threads) &&
+                attributes->barrier.threads % v->target->subgroup_size == 0,
+            "whole subgroups");
     break;
-  case KIR_SHUFFLE_XOR: require(v, in_range(first, 0, LANES - 1), "a lane mask"); break;
+  case KIR_SHUFFLE_XOR: require(v, in_range(attributes->lane_mask, 0, LANES - 1), "a lane mask"); break;
   case KIR_MMA: check_mma(v); break;
-  case KIR_MATRIX_MULTIPLY: check_matrix_product(v); break;
-  case KIR_MATRIX_LOAD_SLICE:
-  case KIR_MATRIX_DECODE_SLICE:
-  case KIR_MATRIX_STORE_SLICE: check_slice(v); break;
+  case KIR_COOPMAT_MULTIPLY: check_matrix_product(v); break;
+  case KIR_COOPMAT_LOAD_SLICE:
+  case KIR_COOPMAT_DECODE_SLICE:
+  case KIR_COOPMAT_STORE_SLICE: check_slice(v); break;
   case KIR_WGMMA: check_wgmma(v); break;
-  case KIR_MBARRIER_INIT: require(v, in_range(first, 1, (1 << 20) - 1), "a count of arrivals"); break;
+  case KIR_MBARRIER_INIT: require(v, in_range(attributes->arrivals, 1, (1 << 20) - 1), "a count of arrivals"); break;
   case KIR_SET_REGISTERS:
-    require(v, in_range(first, 24, 256) && first % 8 == 0, "a multiple of 8 from 24 to 256");
+    require(v, in_range(attributes->registers.count, 24, 256) && attributes->registers.count % 8 == 0,
+            "a multiple of 8 from 24 to 256");
     break;
   default: check_memory(v);
   }
@@ -289,7 +305,7 @@ static void verify(Arena *scratch, void *context) {
   for (int at = 0; at < v->kernel->code.count; at++) {
     v->instruction = &v->kernel->code.items[at];
     check_types(v);
-    check_immediates(v);
+    check_attributes(v);
     track_scope(v);
   }
   require(v, !v->blocks.count, "every block to end");

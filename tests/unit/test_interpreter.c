@@ -39,7 +39,7 @@ static void compare_with_folding(Arena *arena, KirOp op, KirType type) {
     Val word = k_load(k, word_at(INPUT, k_modulo(k, k_over(k, rig->thread, 1 << 3 * i), 8)), 4, 0);
     operands[i] = k_convert(k, KIR_BITCAST, type, word);
   }
-  Val value = kir_emit(k, op, folded.type, 1, (int)strlen(info->operands), operands, NO_IMMEDIATES);
+  Val value = kir_emit(k, op, folded.type, 1, (int)strlen(info->operands), operands, NO_ATTRIBUTES);
   store_word(rig, OUTPUT, rig->thread, info->result == 'b' ? k_select(k, value, k_int(k, 1), k_int(k, 0)) : value);
   rig_expect(rig, NULL);
   for (int i = 0; i < 512; i++) {
@@ -139,9 +139,9 @@ static void hand_over(Arena *arena, int reader_waits, const char *report) {
   k_shared(k, 128, 4);
   if_thread_below(rig, 32);
   store_word(rig, KIR_SHARED, rig->thread, rig->thread);
-  k_effect(k, KIR_NAMED_BARRIER, OPERANDS(k_int(k, 3)), IMMEDIATES(64, 0));
+  k_named_barrier_arrive(k, k_int(k, 3), 64);
   k_else(k);
-  k_effect(k, KIR_NAMED_BARRIER, OPERANDS(k_int(k, 3)), IMMEDIATES(64, reader_waits));
+  k_effect(k, KIR_NAMED_BARRIER, OPERANDS(k_int(k, 3)), ATTRIBUTES(.barrier = {.threads = 64, .waits = reader_waits}));
   store_word(rig, OUTPUT, rig->thread, k_load(k, word_at(KIR_SHARED, k_plus(k, rig->thread, -32)), 4, 0));
   k_end(k);
   if (rig_expect(rig, report)) EXPECT(output_word(rig, 40) == 8);

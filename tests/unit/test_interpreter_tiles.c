@@ -46,16 +46,17 @@ static void multiply_staged(Arena *arena, DType type, bool transposed, Flaw flaw
     k_copy_async(k, k_times(k, piece, 16), (KirAddress){INPUT, piece, 16, 0}, 16, k_with(k, KIR_LT, piece, 48));
     k_do(k, KIR_COPY_COMMIT);
   }
-  k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(flaw == NO_WAIT));
+  k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = flaw == NO_WAIT));
   if (flaw != NO_BARRIER) k_do(k, KIR_BARRIER);
   Val a_row = k_add(k, k_times(k, bits_of(k, lane, 0, 4), 32), k_times(k, bits_of(k, lane, 4, 1), 16));
   Val b_row = transposed ? k_times(k, lane, 16)
                          : k_add(k, k_times(k, bits_of(k, lane, 0, 3), 32), k_times(k, bits_of(k, lane, 3, 1), 16));
-  Val a = kir_emit(k, KIR_LOAD_MATRIX, KIR_I32, 4, OPERANDS(a_row), IMMEDIATES(4, 0));
-  Val b = kir_emit(k, KIR_LOAD_MATRIX, KIR_I32, 2, OPERANDS(k_plus(k, b_row, 512)), IMMEDIATES(2, transposed));
+  Val a = k_ldmatrix(k, a_row, 4, false);
+  Val b = k_ldmatrix(k, k_plus(k, b_row, 512), 2, transposed);
   Var sums = k_variables(k, KIR_F32, 4);
   for (int i = 0; i < 4; i++) k_set(k, sums + i, k_real(k, KIR_F32, 1));
-  k_effect(k, KIR_MMA, OPERANDS(a, a + 1, a + 2, a + 3, b, b + 1), IMMEDIATES(sums, type, depth));
+  k_effect(k, KIR_MMA, OPERANDS(a, a + 1, a + 2, a + 3, b, b + 1),
+           ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth}));
   for (int i = 0; i < 4; i++) {
     Val sum = k_get(k, sums + i);
     store_word(rig, OUTPUT, k_plus(k, k_times(k, lane, 2), i / 2 * 64 + i % 2), sum);
@@ -95,7 +96,7 @@ static int add_matrix_map(Rig *rig, int buffer, int offset, int rows, int column
 static Val set_up_mbarrier(Rig *rig, Flaw flaw) {
   Val barrier = k_int(rig->k, k_shared(rig->k, 8, 8));
   if_thread_below(rig, 1);
-  k_effect(rig->k, KIR_MBARRIER_INIT, OPERANDS(barrier), IMMEDIATES(1));
+  k_effect(rig->k, KIR_MBARRIER_INIT, OPERANDS(barrier), ATTRIBUTES(.arrivals = 1));
   if (flaw != NO_SET_UP_FENCE) k_do(rig->k, KIR_ASYNC_FENCE);
   k_end(rig->k);
   k_do(rig->k, KIR_BARRIER);
@@ -114,13 +115,15 @@ static void load_operands(Rig *rig, bool transposed, Flaw flaw) {
   Val barrier = set_up_mbarrier(rig, flaw), zero = k_int(k, 0), next = k_int(k, 64);
   if_thread_below(rig, 1);
   int tiles = 3 + (flaw == TOO_MANY_BYTES) - (flaw == TOO_FEW_BYTES);
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, tiles * TILE), 0), NO_IMMEDIATES);
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(zero, barrier, zero, zero), IMMEDIATES(a, 0));
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(k_int(k, TILE), barrier, zero, zero), IMMEDIATES(b, 0));
-  k_effect(k, KIR_TENSOR_LOAD,
-           OPERANDS(k_int(k, 2 * TILE), barrier, transposed ? next : zero, transposed ? zero : next), IMMEDIATES(b, 0));
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, tiles * TILE), 0), NO_ATTRIBUTES);
+  k_tma_load(k, (TmaLoad){.map = a, .tile = zero, .barrier = barrier, .coordinates = {zero, zero}});
+  k_tma_load(k, (TmaLoad){.map = b, .tile = k_int(k, TILE), .barrier = barrier, .coordinates = {zero, zero}});
+  k_tma_load(k, (TmaLoad){.map = b,
+                          .tile = k_int(k, 2 * TILE),
+                          .barrier = barrier,
+                          .coordinates = {transposed ? next : zero, transposed ? zero : next}});
   k_end(k);
-  if (flaw != NO_WAIT) k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_IMMEDIATES);
+  if (flaw != NO_WAIT) k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_ATTRIBUTES);
 }
 
 // The byte that a lane gives to ldmatrix or stmatrix for 16 columns of its warp's 16 rows of a swizzled tile.
@@ -140,14 +143,14 @@ static void store_sums(Rig *rig, Var sums, Flaw flaw) {
       Val low = k_get(k, sums + 8 * step + 2 * i), high = k_get(k, sums + 8 * step + 2 * i + 1);
       operands[1 + i] = k_pack_halves(k, DT_F16, low, high);
     }
-    k_effect(k, KIR_STORE_MATRIX, 5, operands, NO_IMMEDIATES);
+    k_effect(k, KIR_STORE_MATRIX, 5, operands, NO_ATTRIBUTES);
   }
   if (flaw != NO_STORE_FENCE) k_do(k, KIR_ASYNC_FENCE);
   k_do(k, KIR_BARRIER);
   if_thread_below(rig, 2);
   k_effect(k, KIR_TENSOR_STORE, OPERANDS(k_times(k, rig->thread, TILE), k_times(k, rig->thread, 64), k_int(k, 0)),
-           IMMEDIATES(map));
-  if (flaw != NO_STORE_WAIT) k_effect(k, KIR_TENSOR_STORE_WAIT, NO_OPERANDS, IMMEDIATES(0));
+           ATTRIBUTES(.tma.map = map));
+  if (flaw != NO_STORE_WAIT) k_effect(k, KIR_TENSOR_STORE_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = 0));
   k_end(k);
 }
 
@@ -163,16 +166,21 @@ static void multiply_in_warpgroup(Arena *arena, bool transposed, Flaw flaw, cons
     Val operands[6] = {k_integer(k, KIR_BOOL, step > 0), k_int(k, TILE + step * (transposed ? 2048 : 32)),
                        k_int(k, step * 32)};
     if (transposed) {
-      Val a = kir_emit(k, KIR_LOAD_MATRIX, KIR_I32, 4, OPERANDS(matrix_row(rig, step)), IMMEDIATES(4, 0));
+      Val a = k_ldmatrix(k, matrix_row(rig, step), 4, false);
       for (int i = 0; i < 4; i++) operands[2 + i] = a + i;
     }
     if (flaw != NO_PRODUCT_FENCE) k_do(k, KIR_WGMMA_FENCE);
-    k_effect(k, KIR_WGMMA, transposed ? 6 : 3, operands, IMMEDIATES(sums, DT_F16, 128, transposed, TILE));
+    k_effect(k, KIR_WGMMA, transposed ? 6 : 3, operands,
+             ATTRIBUTES(.mma = {.accumulators = sums,
+                                .type = DT_F16,
+                                .n = 128,
+                                .b_is_transposed = transposed,
+                                .b_leading_bytes = TILE}));
   }
   k_do(k, KIR_WGMMA_COMMIT);
   k_do(k, KIR_BARRIER);
   if (flaw == EARLY_REUSE) store_word(rig, KIR_SHARED, rig->thread, rig->thread);
-  k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(flaw == NO_PRODUCT_WAIT));
+  k_wgmma_wait(k, flaw == NO_PRODUCT_WAIT);
   store_sums(rig, sums, flaw);
   if (!rig_expect(rig, report)) return;
   for (int i = 0; i < ROWS * COLUMNS; i++) {
@@ -213,11 +221,14 @@ static void im2col_walks_rows_and_images(Arena *arena) {
   k_shared(k, 512, 128);
   Val barrier = set_up_mbarrier(rig, NO_FLAW), zero = k_int(k, 0);
   if_thread_below(rig, 1);
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, 512), 0), NO_IMMEDIATES);
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(zero, barrier, zero, k_int(k, 1), k_int(k, -1), zero, k_int(k, 2), zero),
-           IMMEDIATES(0, 0));
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, 512), 0), NO_ATTRIBUTES);
+  k_tma_load(k, (TmaLoad){.map = 0,
+                          .tile = zero,
+                          .barrier = barrier,
+                          .coordinates = {zero, k_int(k, 1), k_int(k, -1), zero},
+                          .im2col_offsets = {k_int(k, 2), zero}});
   k_end(k);
-  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_IMMEDIATES);
+  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_ATTRIBUTES);
   store_word(rig, OUTPUT, rig->thread, k_load(k, word_at(KIR_SHARED, rig->thread), 4, 0));
   rig_expect(rig, NULL);
   for (int i = 0; i < 128; i++) {
@@ -233,18 +244,18 @@ static void a_missed_phase_is_a_deadlock(Arena *arena) {
   KirBuilder *k = rig->k;
   Val barrier = set_up_mbarrier(rig, NO_FLAW);
   if_thread_below(rig, 1);
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, 0, 0), NO_IMMEDIATES);
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, 0, 0), NO_ATTRIBUTES);
   k_end(k);
   k_do(k, KIR_BARRIER);
-  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, k_int(k, 0)), NO_IMMEDIATES);
+  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, k_int(k, 0)), NO_ATTRIBUTES);
   if_thread_below(rig, 1);
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, 0, 0), NO_IMMEDIATES);
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, 0, 0), NO_ATTRIBUTES);
   k_end(k);
   rig_expect(rig, "deadlock");
 }
 
 static void synchronize_cluster(KirBuilder *k, bool releases) {
-  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, IMMEDIATES(releases));
+  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = releases));
   k_do(k, KIR_CLUSTER_WAIT);
 }
 
@@ -262,19 +273,21 @@ static void send_in_cluster(Arena *arena, KirOp op, Flaw flaw, const char *repor
   if (flaw != NO_START_BARRIER) synchronize_cluster(k, false);
   k_if(k, k_with(k, KIR_EQ, rank, 0));
   Val word = k_load(k, word_at(INPUT, rig->thread), 4, 0);
-  if (op == KIR_REMOTE_STORE) k_effect(k, op, OPERANDS(byte, one, word), NO_IMMEDIATES);
-  if (op == KIR_REMOTE_SEND) k_effect(k, op, OPERANDS(byte, one, barrier, word), NO_IMMEDIATES);
+  if (op == KIR_REMOTE_STORE) k_effect(k, op, OPERANDS(byte, one, word), NO_ATTRIBUTES);
+  if (op == KIR_STORE_ASYNC) k_effect(k, op, OPERANDS(byte, one, barrier, word), NO_ATTRIBUTES);
   if_thread_below(rig, 1);
-  if (op == KIR_TENSOR_LOAD) k_effect(k, op, OPERANDS(zero, barrier, zero, zero), IMMEDIATES(0, 3));
+  if (op == KIR_TMA_LOAD)
+    k_tma_load(k,
+               (TmaLoad){.map = 0, .tile = zero, .barrier = barrier, .coordinates = {zero, zero}, .multicast_mask = 3});
   k_end(k);
   k_end(k);
   if (op == KIR_REMOTE_STORE && flaw != NO_BARRIER) synchronize_cluster(k, flaw != RELAXED);
-  k_if(k, k_with(k, KIR_LE, k_sub(k, one, rank), flaw == NO_BARRIER ? -1 : op == KIR_TENSOR_LOAD && flaw != NO_WAIT));
+  k_if(k, k_with(k, KIR_LE, k_sub(k, one, rank), flaw == NO_BARRIER ? -1 : op == KIR_TMA_LOAD && flaw != NO_WAIT));
   if (op != KIR_REMOTE_STORE) {
     if_thread_below(rig, 1);
-    k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, 128), 0), NO_IMMEDIATES);
+    k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, 128), 0), NO_ATTRIBUTES);
     k_end(k);
-    k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_IMMEDIATES);
+    k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_ATTRIBUTES);
   }
   store_word(rig, OUTPUT, rig->thread, k_load(k, k_shared_at(byte), 4, 0));
   k_end(k);
@@ -283,12 +296,12 @@ static void send_in_cluster(Arena *arena, KirOp op, Flaw flaw, const char *repor
 
 static void clusters_share_memory(Arena *arena) {
   send_in_cluster(arena, KIR_REMOTE_STORE, NO_FLAW, NULL);
-  send_in_cluster(arena, KIR_REMOTE_SEND, NO_FLAW, NULL);
-  send_in_cluster(arena, KIR_TENSOR_LOAD, NO_FLAW, NULL);
+  send_in_cluster(arena, KIR_STORE_ASYNC, NO_FLAW, NULL);
+  send_in_cluster(arena, KIR_TMA_LOAD, NO_FLAW, NULL);
   send_in_cluster(arena, KIR_REMOTE_STORE, NO_START_BARRIER, "may not have started");
   send_in_cluster(arena, KIR_REMOTE_STORE, NO_BARRIER, "exited");
   send_in_cluster(arena, KIR_REMOTE_STORE, RELAXED, "race");
-  send_in_cluster(arena, KIR_TENSOR_LOAD, NO_WAIT, "writes in flight");
+  send_in_cluster(arena, KIR_TMA_LOAD, NO_WAIT, "writes in flight");
 }
 
 UNIT_MAIN(TEST(staged_products_are_exact), TEST(staged_copies_need_a_wait_and_a_barrier),

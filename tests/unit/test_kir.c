@@ -79,11 +79,12 @@ static void check_point(Arena *arena, const KirKernel *kernel, const Expression 
     uint64_t operands[3] = {0};
     for (int i = 0; i < at->operand_count; i++) operands[i] = values[at->operands[i]];
     if (at->op == KIR_SET)
-      EXPECT(operands[0] == all[at->immediates[0]].expected[point]);
+      EXPECT(operands[0] == all[at->attributes.variable].expected[point]);
     else if (kir_can_fold(at->op))
       values[at->result] = kir_fold(at, kernel->values.items[at->operands[0]], operands);
     else
-      values[at->result] = at->op == KIR_CONST ? (uint64_t)at->immediates[0] : all[at->op == KIR_PARAM].expected[point];
+      values[at->result] =
+          at->op == KIR_CONST ? (uint64_t)at->attributes.bits : all[at->op == KIR_PARAM].expected[point];
   }
 }
 

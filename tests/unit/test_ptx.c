@@ -72,7 +72,7 @@ static void sample_arithmetic(Sampler *s, KirOp op, KirType type) {
   int count = (int)strlen(info->operands);
   for (int i = 0; i < count; i++)
     operands[i] = unknown(s, info->operands[i] == 'T' ? type : info->operands[i] == 'b' ? KIR_BOOL : KIR_I32);
-  keep(s, kir_emit(s->k, op, info->result == 'b' ? KIR_BOOL : type, 1, count, operands, NO_IMMEDIATES));
+  keep(s, kir_emit(s->k, op, info->result == 'b' ? KIR_BOOL : type, 1, count, operands, NO_ATTRIBUTES));
 }
 
 static void sample_scalars(Sampler *s) {
@@ -98,8 +98,8 @@ static void sample_scalars(Sampler *s) {
     keep(s, k_pack_halves(k, type, x, k_unpack_half(k, type, x, i % 2)));
   }
   Val word = unknown(s, KIR_I32), other = unknown(s, KIR_I32);
-  keep(s, kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, other, word), NO_IMMEDIATES));
-  keep(s, kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, OPERANDS(word, other), IMMEDIATES(0x7610)));
+  keep(s, kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, other, word), NO_ATTRIBUTES));
+  keep(s, kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, OPERANDS(word, other), ATTRIBUTES(.selector = 0x7610)));
   keep(s, k_for(k, k_group(k, 0), k_param(k, KIR_I32), k_group_count(k, 2)));
   k_end(k);
   assemble(s);
@@ -132,24 +132,26 @@ static void sample_accesses(Sampler *s, int buffer, Val mask) {
 }
 
 static void sample_mma(Sampler *s, Val fragment, DType type, int depth) {
-  Var sums = k_variables(s->k, kir_sum_type(type), 4);
-  for (int i = 0; i < 4; i++) k_set(s->k, sums + i, k_convert(s->k, KIR_BITCAST, kir_sum_type(type), k_int(s->k, 0)));
+  Var sums = k_variables(s->k, kir_accumulator_type(type), 4);
+  for (int i = 0; i < 4; i++)
+    k_set(s->k, sums + i, k_convert(s->k, KIR_BITCAST, kir_accumulator_type(type), k_int(s->k, 0)));
   Val words[] = {fragment, fragment + 1, fragment + 2, fragment + 3, fragment, fragment + 1};
-  k_effect(s->k, KIR_MMA, depth * dtype_size(type) / 16 * 3, words, IMMEDIATES(sums, type, depth));
+  k_effect(s->k, KIR_MMA, depth * dtype_size(type) / 16 * 3, words,
+           ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth}));
   keep(s, k_get(s->k, sums));
 }
 
 static void sample_matrices(Sampler *s) {
   Val fragment = 0, row = k_plus(s->k, k_times(s->k, k_thread(s->k), 16), 64);
   for (int count = 1; count <= 4; count *= 2) {
-    fragment = kir_emit(s->k, KIR_LOAD_MATRIX, KIR_I32, count, OPERANDS(row), IMMEDIATES(count, count == 2));
+    fragment = k_ldmatrix(s->k, row, count, count == 2);
     keep(s, fragment);
   }
-  keep(s,
-       kir_emit(s->k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(fragment, fragment + 1, fragment + 2), IMMEDIATES(DT_F16)));
+  keep(s, kir_emit(s->k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(fragment, fragment + 1, fragment + 2),
+                   ATTRIBUTES(.packed.type = DT_F16)));
   for (DType type = DT_U8; type <= DT_I8; type++) {
     Val x = unknown(s, KIR_F32);
-    keep(s, kir_emit(s->k, KIR_PACK_BYTES, KIR_I32, 1, OPERANDS(x, x, fragment), IMMEDIATES(type)));
+    keep(s, kir_emit(s->k, KIR_PACK_BYTES, KIR_I32, 1, OPERANDS(x, x, fragment), ATTRIBUTES(.packed.type = type)));
     sample_mma(s, fragment, type, 2 * s->target->mma_k);
   }
   for (int depth = 8; depth <= s->target->mma_k; depth *= 2) {
@@ -161,20 +163,20 @@ static void sample_matrices(Sampler *s) {
 
 static void sample_memory(Sampler *s) {
   KirBuilder *k = begin(s, "memory", 64);
-  kir_kernel(k)->groups_per_unit = 2;
+  kir_kernel(k)->groups_per_sm = 2;
   k_shared(k, 8192, 16);
   if (s->target->has_dependent_launch) k_do(k, KIR_LAUNCH_WAIT);
   if (s->target->has_dependent_launch) k_do(k, KIR_LAUNCH_TRIGGER);
   k_do(k, KIR_SCHEDULE_FENCE);
-  k_store(k, k_shared_at(k_int(k, 0)), 4, (Val[]){kir_emit(k, KIR_CLOCK, KIR_I32, 1, NO_OPERANDS, NO_IMMEDIATES)}, 0);
+  k_store(k, k_shared_at(k_int(k, 0)), 4, (Val[]){kir_emit(k, KIR_CLOCK, KIR_I32, 1, NO_OPERANDS, NO_ATTRIBUTES)}, 0);
   for (int i = 0; i < 4; i++) sample_accesses(s, i / 2 ? KIR_SHARED : OUTPUT, i % 2 ? unknown(s, KIR_BOOL) : 0);
   if (s->target->has_cp_async) k_do(k, KIR_COPY_COMMIT);
-  if (s->target->has_cp_async) k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(0));
+  if (s->target->has_cp_async) k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = 0));
   k_do(k, KIR_FENCE);
   k_do(k, KIR_BARRIER);
   k_do(k, KIR_SUBGROUP_BARRIER);
-  k_effect(k, KIR_NAMED_BARRIER, OPERANDS(k_int(k, 1)), IMMEDIATES(64, 0));
-  k_effect(k, KIR_NAMED_BARRIER, OPERANDS(k_plus(k, k_over(k, k_thread(k), 32), 2)), IMMEDIATES(32, 1));
+  k_named_barrier_arrive(k, k_int(k, 1), 64);
+  k_named_barrier_sync(k, k_plus(k, k_over(k, k_thread(k), 32), 2), 32);
   keep(s, k_shuffle(k, unknown(s, KIR_F32), k_int(k, 0)));
   if (s->target->mma_k) sample_matrices(s);
   assemble(s);
@@ -184,27 +186,34 @@ enum { STAGE_BYTES = 32768, STAGES = 4, BARRIERS = STAGES * STAGE_BYTES, COLUMNS
 
 static void sample_producer(Sampler *s, Val steps) {
   KirBuilder *k = s->k;
-  k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, IMMEDIATES(40, 0));
+  k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, ATTRIBUTES(.registers = {.count = 40, .raises = false}));
   k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
   Val step = k_for(k, k_int(k, 0), steps, k_int(k, 1)), stage = k_modulo(k, step, STAGES), group = k_group(k, 0);
   Val full = k_plus(k, k_times(k, stage, 8), BARRIERS), tile = k_times(k, stage, STAGE_BYTES);
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(full, k_int(k, STAGE_BYTES), 0), NO_IMMEDIATES);
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(tile, full, step, group), IMMEDIATES(0, 0));
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(k_plus(k, tile, 8192), full, step, group), IMMEDIATES(0, 3));
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(k_plus(k, tile, 16384), full, step, group, group, group, stage, stage),
-           IMMEDIATES(1, 3));
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(full, k_int(k, STAGE_BYTES), 0), NO_ATTRIBUTES);
+  k_tma_load(k, (TmaLoad){.map = 0, .tile = tile, .barrier = full, .coordinates = {step, group}});
+  k_tma_load(
+      k,
+      (TmaLoad){
+          .map = 0, .tile = k_plus(k, tile, 8192), .barrier = full, .coordinates = {step, group}, .multicast_mask = 3});
+  k_tma_load(k, (TmaLoad){.map = 1,
+                          .tile = k_plus(k, tile, 16384),
+                          .barrier = full,
+                          .coordinates = {step, group, group, group},
+                          .im2col_offsets = {stage, stage},
+                          .multicast_mask = 3});
   k_end(k);
   k_end(k);
 }
 
 static void sample_consumer(Sampler *s, Val steps, DType type, bool a_in_registers) {
   KirBuilder *k = s->k;
-  k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, IMMEDIATES(232, 1));
+  k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, ATTRIBUTES(.registers = {.count = 232, .raises = true}));
   Var sums = k_variables(k, KIR_F32, COLUMNS / 2);
   Val a = k_load(k, next_place(s, INPUT), 16, 0);
   Val step = k_for(k, k_int(k, 0), steps, k_int(k, 1)), stage = k_modulo(k, step, STAGES);
   Val full = k_plus(k, k_times(k, stage, 8), BARRIERS), tile = k_times(k, stage, STAGE_BYTES);
-  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(full, k_modulo(k, k_over(k, step, STAGES), 2)), NO_IMMEDIATES);
+  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(full, k_modulo(k, k_over(k, step, STAGES), 2)), NO_ATTRIBUTES);
   k_do(k, KIR_WGMMA_FENCE);
   for (int byte = 0; byte < 128; byte += 32) {
     Val a_tile = k_plus(k, k_add(k, tile, k_times(k, k_over(k, k_thread(k), 128), 8192)), 8192 + byte);
@@ -214,13 +223,18 @@ static void sample_consumer(Sampler *s, Val steps, DType type, bool a_in_registe
                       a + 1,
                       a + 2,
                       a + 3};
-    k_effect(k, KIR_WGMMA, a_in_registers ? 6 : 3, operands, IMMEDIATES(sums, type, COLUMNS, type == DT_BF16, 8192));
+    k_effect(k, KIR_WGMMA, a_in_registers ? 6 : 3, operands,
+             ATTRIBUTES(.mma = {.accumulators = sums,
+                                .type = type,
+                                .n = COLUMNS,
+                                .b_is_transposed = type == DT_BF16,
+                                .b_leading_bytes = 8192}));
   }
   k_do(k, KIR_WGMMA_COMMIT);
-  k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(1));
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(k_plus(k, full, 32), 0, k_int(k, 1)), NO_IMMEDIATES);
+  k_wgmma_wait(k, 1);
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(k_plus(k, full, 32), 0, k_int(k, 1)), NO_ATTRIBUTES);
   k_end(k);
-  k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(0));
+  k_wgmma_wait(k, 0);
   for (int i = 0; i < COLUMNS / 2; i++) keep(s, k_get(k, sums + i));
 }
 
@@ -233,12 +247,12 @@ static void sample_pipeline(Sampler *s, DType type, bool a_in_registers) {
   LIST_PUSH(s->arena, &kernel->maps, (KirTensorMap){DT_F16, 4, {64, 128}, 128, true, false});
   k_shared(k, BARRIERS + 64, 1024);
   k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
-  k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(1));
+  k_tma_prefetch(k, 1);
   for (int i = 0; i < 2 * STAGES; i++)
-    k_effect(k, KIR_MBARRIER_INIT, OPERANDS(k_int(k, BARRIERS + 8 * i)), IMMEDIATES(1));
+    k_effect(k, KIR_MBARRIER_INIT, OPERANDS(k_int(k, BARRIERS + 8 * i)), ATTRIBUTES(.arrivals = 1));
   k_do(k, KIR_ASYNC_FENCE);
   k_end(k);
-  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, IMMEDIATES(a_in_registers));
+  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = a_in_registers));
   k_do(k, KIR_CLUSTER_WAIT);
   Val steps = k_param(k, KIR_I32);
   k_if(k, k_with(k, KIR_LT, k_thread(k), 128));
@@ -255,15 +269,15 @@ static void sample_exchange(Sampler *s) {
   LIST_PUSH(s->arena, &kir_kernel(k)->maps, (KirTensorMap){DT_F32, 3, {32, 8, 1}, 0, false, false});
   Val barrier = k_int(k, k_shared(k, 4096, 8)), x = unknown(s, KIR_I32), byte = k_times(k, k_thread(k), 16);
   for (int words = 1; words <= 4; words *= 2) {
-    k_effect(k, KIR_REMOTE_STORE, 2 + words, (Val[]){byte, x, x, x, x, x}, NO_IMMEDIATES);
-    k_effect(k, KIR_REMOTE_SEND, 3 + words, (Val[]){byte, x, barrier, x, x, x, x}, NO_IMMEDIATES);
+    k_effect(k, KIR_REMOTE_STORE, 2 + words, (Val[]){byte, x, x, x, x, x}, NO_ATTRIBUTES);
+    k_effect(k, KIR_STORE_ASYNC, 3 + words, (Val[]){byte, x, barrier, x, x, x, x}, NO_ATTRIBUTES);
   }
-  for (int i = 0; i < 4; i++) k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, i % 2 * x, i / 2 * x), NO_IMMEDIATES);
-  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, k_int(k, 0)), NO_IMMEDIATES);
-  k_effect(k, KIR_STORE_MATRIX, OPERANDS(byte, x, x, x, x), NO_IMMEDIATES);
+  for (int i = 0; i < 4; i++) k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, i % 2 * x, i / 2 * x), NO_ATTRIBUTES);
+  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, k_int(k, 0)), NO_ATTRIBUTES);
+  k_effect(k, KIR_STORE_MATRIX, OPERANDS(byte, x, x, x, x), NO_ATTRIBUTES);
   k_do(k, KIR_ASYNC_FENCE);
-  k_effect(k, KIR_TENSOR_STORE, OPERANDS(k_int(k, 1024), x, x, x), IMMEDIATES(0));
-  k_effect(k, KIR_TENSOR_STORE_WAIT, NO_OPERANDS, IMMEDIATES(0));
+  k_effect(k, KIR_TENSOR_STORE, OPERANDS(k_int(k, 1024), x, x, x), ATTRIBUTES(.tma.map = 0));
+  k_effect(k, KIR_TENSOR_STORE_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = 0));
   assemble(s);
 }
 

@@ -3,7 +3,7 @@
 
 #include "device/interpreter/machine.h"
 
-// The operands (index, mask) and the immediates [buffer, scale, displacement] of an instruction.
+// The byte that each active lane accesses.
 typedef struct Addresses {
   LaneMask lanes;
   Region *region; // NULL for shared memory
@@ -11,14 +11,15 @@ typedef struct Addresses {
 } Addresses;
 
 static void resolve(const Warp *warp, const KirInstruction *in, int bytes, Addresses *at) {
-  int buffer = (int)in->immediates[0];
+  int buffer = in->attributes.access.buffer;
   at->lanes = warp->now.active & (has_operand(in, 1) ? lanes_where(operand(warp, in, 1)) : UINT32_MAX);
   at->region = buffer == KIR_SHARED ? NULL : warp->machine->dispatch->buffers[buffer];
   if (at->region && at->lanes)
     global_require_launch_wait(warp, warp->routine->kernel->buffers.items[buffer].is_constant);
   const Register *index = operand(warp, in, 0);
   EACH_LANE_IN(lane, at->lanes) {
-    int64_t byte = at->bytes[lane] = index->i32[lane] * in->immediates[1] + in->immediates[2];
+    int64_t byte = at->bytes[lane] =
+        (int64_t)index->i32[lane] * in->attributes.access.scale + in->attributes.access.displacement;
     if (!at->region)
       shared_require_range(warp, lane, byte, bytes, bytes);
     else if (byte & (bytes - 1))
@@ -31,8 +32,8 @@ static void gather_words(const Warp *warp, const KirInstruction *in, int first, 
 }
 
 void execute_load(Warp *warp, const KirInstruction *in) {
-  int bytes = (int)in->immediates[3];
-  GlobalAccess access = in->immediates[4] == KIR_LOAD_COHERENT ? GLOBAL_COHERENT : GLOBAL_PLAIN;
+  int bytes = in->attributes.access.bytes;
+  GlobalAccess access = in->attributes.access.load_kind == KIR_LOAD_COHERENT ? GLOBAL_COHERENT : GLOBAL_PLAIN;
   Addresses at;
   resolve(warp, in, bytes, &at);
   uint32_t words[LANES][4] = {{0}};
@@ -49,7 +50,7 @@ void execute_load(Warp *warp, const KirInstruction *in) {
 }
 
 void execute_store(Warp *warp, const KirInstruction *in) {
-  int bytes = (int)in->immediates[3];
+  int bytes = in->attributes.access.bytes;
   Addresses at;
   resolve(warp, in, bytes, &at);
   EACH_LANE_IN(lane, at.lanes) {
@@ -64,7 +65,7 @@ void execute_store(Warp *warp, const KirInstruction *in) {
 
 static int32_t combine(const Warp *warp, const KirInstruction *in, int lane, int32_t old) {
   int32_t value = operand(warp, in, 2)->i32[lane];
-  switch ((KirAtomic)in->immediates[3]) {
+  switch (in->attributes.access.atomic) {
   case KIR_ATOMIC_ADD: return (int32_t)((uint32_t)old + (uint32_t)value);
   case KIR_ATOMIC_MIN: return MIN(old, value);
   case KIR_ATOMIC_MAX: return MAX(old, value);
@@ -96,7 +97,7 @@ void execute_atomic(Warp *warp, const KirInstruction *in) {
 }
 
 void execute_copy(Warp *warp, const KirInstruction *in) {
-  int bytes = (int)in->immediates[3];
+  int bytes = in->attributes.access.bytes;
   Addresses at;
   resolve(warp, in, bytes, &at);
   EACH_LANE_IN(lane, warp->now.active) {
@@ -113,7 +114,8 @@ void execute_copy_wait(Warp *warp, const KirInstruction *in) {
   int kept = 0;
   for (int i = 0; i < warp->copies.count; i++) {
     PendingCopy copy = warp->copies.items[i];
-    if (warp->now.active >> copy.lane & 1U && copy.batch + in->immediates[0] <= warp->now.copy_batches[copy.lane])
+    if (warp->now.active >> copy.lane & 1U &&
+        (int64_t)copy.batch + in->attributes.pending <= warp->now.copy_batches[copy.lane])
       shared_land_copy(warp, copy);
     else
       warp->copies.items[kept++] = copy;
@@ -122,13 +124,13 @@ void execute_copy_wait(Warp *warp, const KirInstruction *in) {
 }
 
 void execute_remote_store(Warp *warp, const KirInstruction *in) {
-  int first_word = in->op == KIR_REMOTE_SEND ? 3 : 2, bytes = 4 * (in->operand_count - first_word);
+  int first_word = in->op == KIR_STORE_ASYNC ? 3 : 2, bytes = 4 * (in->operand_count - first_word);
   EACH_LANE_IN(lane, warp->now.active) {
     int byte = operand(warp, in, 0)->i32[lane];
     shared_require_range(warp, lane, byte, bytes, bytes);
     Group *group = reach_group(warp, lane, operand(warp, in, 1)->i32[lane]);
     Stamp stamp = plain_stamp(warp, lane);
-    if (in->op == KIR_REMOTE_SEND)
+    if (in->op == KIR_STORE_ASYNC)
       stamp =
           mbarrier_count_bytes(warp, lane, find_mbarrier(warp, lane, group, operand(warp, in, 2)->i32[lane]), bytes);
     else

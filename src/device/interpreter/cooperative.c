@@ -7,7 +7,7 @@
 enum { LONGEST_LINE_BYTES = 1024 };
 
 typedef struct HeldMatrix {
-  KirMatrix form;
+  KirCoopmat form;
   float *at; // NULL in the other warps
   int count;
 } HeldMatrix;
@@ -16,7 +16,7 @@ void cooperative_create(Warp *warp) {
   const KirKernel *kernel = warp->routine->kernel;
   warp->matrices = NEW(warp->machine->arena, float *, kernel->matrices.count);
   for (int i = 0; i < kernel->matrices.count; i++) {
-    KirMatrix form = kernel->matrices.items[i];
+    KirCoopmat form = kernel->matrices.items[i];
     if (thread_of(warp, warp->index, 0) % (form.spans_group ? kernel->threads : warp->routine->target->subgroup_size))
       continue;
     size_t count = (size_t)form.rows * (size_t)form.columns;
@@ -24,16 +24,15 @@ void cooperative_create(Warp *warp) {
   }
 }
 
-static HeldMatrix matrix_at(const Warp *warp, const KirInstruction *in, int immediate) {
-  int64_t place = in->immediates[immediate];
-  KirMatrix form = warp->routine->kernel->matrices.items[place];
+static HeldMatrix matrix_at(const Warp *warp, int place) {
+  KirCoopmat form = warp->routine->kernel->matrices.items[place];
   return (HeldMatrix){form, warp->matrices[place], form.rows * form.columns};
 }
 
-static HeldMatrix subject_of(const Warp *warp, const KirInstruction *in) {
-  bool has_address =
-      in->op == KIR_MATRIX_LOAD_SLICE || in->op == KIR_MATRIX_STORE_SLICE || in->op == KIR_MATRIX_DECODE_SLICE;
-  return matrix_at(warp, in, has_address ? 3 : 0);
+static HeldMatrix subject_of(const Warp *warp, const KirInstruction *in) { return matrix_at(warp, kir_coopmat_of(in)); }
+
+static HeldMatrix source_of(const Warp *warp, const KirInstruction *in, int i) {
+  return matrix_at(warp, in->attributes.coopmat.sources[i]);
 }
 
 static void set_element(HeldMatrix matrix, int place, float value) {
@@ -62,16 +61,16 @@ static void require_uniform_operands(const Warp *warp, const KirInstruction *in)
 }
 
 static void move_shared(Warp *warp, const KirInstruction *in, HeldMatrix matrix) {
-  bool by_columns = in->immediates[2];
+  bool by_columns = in->attributes.coopmat.is_column_major;
   DType type = matrix.form.type;
   int length = by_columns ? matrix.form.rows : matrix.form.columns, size = dtype_size(type);
   int step = by_columns ? matrix.form.columns : 1;
   Stamp stamp = plain_stamp(warp, WHOLE_WARP);
   for (int line = 0; line < matrix.count / length; line++) {
-    int64_t byte = (operand(warp, in, 0)->i32[0] + line * in->immediates[1]) * 16;
+    int64_t byte = (operand(warp, in, 0)->i32[0] + (int64_t)line * in->attributes.coopmat.stride) * 16;
     float *elements = matrix.at + (by_columns ? line : line * length);
     shared_require_range(warp, WHOLE_WARP, byte, length * size, 16);
-    if (in->op == KIR_MATRIX_LOAD) {
+    if (in->op == KIR_COOPMAT_LOAD) {
       const uint8_t *bytes = shared_read(warp, WHOLE_WARP, (int)byte, length * size, stamp);
       for (ptrdiff_t i = 0; i < length; i++) elements[i * step] = from_bytes(type, bytes + i * size);
     } else {
@@ -107,8 +106,8 @@ typedef struct SlicePlace {
 } SlicePlace;
 
 static SlicePlace locate_in_slice(const Warp *warp, const KirInstruction *in, HeldMatrix matrix, int element) {
-  int64_t scale = in->immediates[1], flags = in->immediates[4];
-  SlicePlace place = {true, operand(warp, in, 0)->i32[0] * scale + in->immediates[2], 0, 0};
+  int64_t scale = in->attributes.access.scale, flags = in->attributes.access.slice_flags;
+  SlicePlace place = {true, operand(warp, in, 0)->i32[0] * scale + in->attributes.access.displacement, 0, 0};
   if (place.byte % 16) fault(warp, WHOLE_WARP, "misaligned: a tensor starts at byte %lld", (long long)place.byte);
   if (flags & KIR_SLICE_TRANSPOSED)
     element = element % matrix.form.columns * matrix.form.rows + element / matrix.form.columns;
@@ -119,7 +118,7 @@ static SlicePlace locate_in_slice(const Warp *warp, const KirInstruction *in, He
     element /= length;
     *(is_last ? &place.along : &place.line) = at;
     place.is_inside &= at >= 0 && at < size;
-    place.byte += (is_last && in->op == KIR_MATRIX_DECODE_SLICE ? at / KIR_DECODED_ELEMENTS : at) * scale * stride;
+    place.byte += (is_last && in->op == KIR_COOPMAT_DECODE_SLICE ? at / KIR_DECODED_ELEMENTS : at) * scale * stride;
   }
   if (!place.is_inside && !(flags & KIR_SLICE_CLIPPED))
     fault(warp, WHOLE_WARP, "out of range: a slice that is not clipped reaches outside its tensor");
@@ -127,7 +126,7 @@ static SlicePlace locate_in_slice(const Warp *warp, const KirInstruction *in, He
 }
 
 static Region *region_of(const Warp *warp, const KirInstruction *in) {
-  return warp->machine->dispatch->buffers[in->immediates[0]];
+  return warp->machine->dispatch->buffers[in->attributes.access.buffer];
 }
 
 static void move_slice(Warp *warp, const KirInstruction *in, HeldMatrix matrix) {
@@ -135,7 +134,7 @@ static void move_slice(Warp *warp, const KirInstruction *in, HeldMatrix matrix) 
   for (int element = 0; element < matrix.count; element++) {
     SlicePlace place = locate_in_slice(warp, in, matrix, element);
     uint8_t bytes[4] = {0};
-    if (in->op == KIR_MATRIX_LOAD_SLICE) {
+    if (in->op == KIR_COOPMAT_LOAD_SLICE) {
       if (place.is_inside) global_read(warp, 0, region_of(warp, in), place.byte, bytes, dtype_size(type), GLOBAL_PLAIN);
       matrix.at[element] = from_bytes(type, bytes);
     } else if (place.is_inside) {
@@ -158,11 +157,11 @@ static bool present_coded_element(Warp *warp, const KirInstruction *in, HeldMatr
 }
 
 static bool present_element(Warp *warp, const KirInstruction *in, HeldMatrix matrix, int lane) {
-  if (in->op == KIR_MATRIX_DECODE_SLICE) return present_coded_element(warp, in, matrix, lane);
+  if (in->op == KIR_COOPMAT_DECODE_SLICE) return present_coded_element(warp, in, matrix, lane);
   int element = warp->now.first_element + lane;
   result(warp, in, 0)->i32[lane] = element / matrix.form.columns;
   result(warp, in, 1)->i32[lane] = element % matrix.form.columns;
-  for (int i = 2; i < in->result_count; i++) result(warp, in, i)->f32[lane] = matrix_at(warp, in, i).at[element];
+  for (int i = 2; i < in->result_count; i++) result(warp, in, i)->f32[lane] = source_of(warp, in, i - 2).at[element];
   return true;
 }
 
@@ -193,22 +192,22 @@ static void yield(Warp *warp, const KirInstruction *in) {
 
 static void update(Warp *warp, const KirInstruction *in, HeldMatrix matrix) {
   switch (in->op) {
-  case KIR_MATRIX_LOAD:
-  case KIR_MATRIX_STORE: move_shared(warp, in, matrix); return;
-  case KIR_MATRIX_LOAD_SLICE:
-  case KIR_MATRIX_STORE_SLICE: move_slice(warp, in, matrix); return;
-  case KIR_MATRIX_MULTIPLY: multiply(matrix, matrix_at(warp, in, 1), matrix_at(warp, in, 2)); return;
-  case KIR_MATRIX_REDUCE: reduce(matrix, matrix_at(warp, in, 1), (KirOp)in->immediates[2]); return;
+  case KIR_COOPMAT_LOAD:
+  case KIR_COOPMAT_STORE: move_shared(warp, in, matrix); return;
+  case KIR_COOPMAT_LOAD_SLICE:
+  case KIR_COOPMAT_STORE_SLICE: move_slice(warp, in, matrix); return;
+  case KIR_COOPMAT_MULTIPLY: multiply(matrix, source_of(warp, in, 0), source_of(warp, in, 1)); return;
+  case KIR_COOPMAT_REDUCE: reduce(matrix, source_of(warp, in, 0), in->attributes.coopmat.reduction); return;
   default: break;
   }
   for (int i = 0; i < matrix.count; i++) {
-    float value = in->op == KIR_MATRIX_FILL ? operand(warp, in, 0)->f32[0] : matrix_at(warp, in, 1).at[i];
-    set_element(matrix, i, in->op == KIR_MATRIX_SCALE ? matrix.at[i] * value : value);
+    float value = in->op == KIR_COOPMAT_FILL ? operand(warp, in, 0)->f32[0] : source_of(warp, in, 0).at[i];
+    set_element(matrix, i, in->op == KIR_COOPMAT_SCALE ? matrix.at[i] * value : value);
   }
 }
 
 void execute_cooperative(Warp *warp, const KirInstruction *in) {
-  if (in->op == KIR_MATRIX_YIELD) {
+  if (in->op == KIR_COOPMAT_YIELD) {
     yield(warp, in);
     return;
   }

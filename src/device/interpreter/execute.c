@@ -33,7 +33,7 @@ static void fill(Register *to, KirType type, int64_t bits) {
 }
 
 static void set_variable(Warp *warp, const KirInstruction *in) {
-  Var variable = (Var)in->immediates[0];
+  Var variable = in->attributes.variable;
   KirType type = warp->routine->kernel->variables.items[variable];
   Register *to = &warp->variables[variable];
   const Register *from = operand(warp, in, 0);
@@ -51,7 +51,7 @@ static void shuffle(Warp *warp, const KirInstruction *in) {
   int first_lane = thread_of(warp, warp->index, 0) % warp->routine->target->subgroup_size;
   if (warp->routine->target->subgroup_size == 1) fault(warp, WHOLE_WARP, "a shuffle on a target without subgroups");
   EACH_LANE_IN(lane, warp->lanes) {
-    int source = in->op == KIR_SHUFFLE ? operand(warp, in, 1)->i32[lane] - first_lane : lane ^ (int)in->immediates[0];
+    int source = in->op == KIR_SHUFFLE ? operand(warp, in, 1)->i32[lane] - first_lane : lane ^ in->attributes.lane_mask;
     if (source < 0 || source >= LANES || !(warp->lanes >> source & 1U))
       fault(warp, lane, "a shuffle from lane %d, which does not exist", source);
     result(warp, in, 0)->u32[lane] = operand(warp, in, 0)->u32[source];
@@ -118,20 +118,20 @@ static void end_block(Warp *warp) {
 // Returns false if the warp must wait.
 static bool execute(Warp *warp, const KirInstruction *in) {
   const Dispatch *dispatch = warp->machine->dispatch;
-  int64_t first = in->immediates[0];
+  const KirAttributes *attributes = &in->attributes;
   switch (in->op) {
-  case KIR_CONST: fill(result(warp, in, 0), in->type, first); break;
-  case KIR_PARAM: fill(result(warp, in, 0), in->type, dispatch->params[first]); break;
+  case KIR_CONST: fill(result(warp, in, 0), in->type, attributes->bits); break;
+  case KIR_PARAM: fill(result(warp, in, 0), in->type, dispatch->params[attributes->param]); break;
   case KIR_THREAD: EACH_LANE(lane) result(warp, in, 0)->i32[lane] = thread_of(warp, warp->index, lane); break;
-  case KIR_GROUP: fill(result(warp, in, 0), in->type, warp->group->position[first]); break;
+  case KIR_GROUP: fill(result(warp, in, 0), in->type, warp->group->position[attributes->axis]); break;
   case KIR_CLOCK: fill(result(warp, in, 0), in->type, dispatch->number); break;
-  case KIR_GROUP_COUNT: fill(result(warp, in, 0), in->type, dispatch->grid[first]); break;
+  case KIR_GROUP_COUNT: fill(result(warp, in, 0), in->type, dispatch->grid[attributes->axis]); break;
   case KIR_GET:
-    if (warp->routine->uses[KIR_WGMMA]) touch_variable(warp, (Var)first);
-    copy_register(result(warp, in, 0), &warp->variables[first], in->type);
+    if (warp->routine->uses[KIR_WGMMA]) touch_variable(warp, attributes->variable);
+    copy_register(result(warp, in, 0), &warp->variables[attributes->variable], in->type);
     break;
   case KIR_SET:
-    if (warp->routine->uses[KIR_WGMMA]) touch_variable(warp, (Var)first);
+    if (warp->routine->uses[KIR_WGMMA]) touch_variable(warp, attributes->variable);
     set_variable(warp, in);
     break;
   case KIR_FOR:
@@ -153,7 +153,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_COPY_ASYNC: execute_copy(warp, in); break;
   case KIR_COPY_COMMIT: EACH_LANE_IN(lane, warp->now.active) warp->now.copy_batches[lane]++; break;
   case KIR_COPY_WAIT: execute_copy_wait(warp, in); break;
-  case KIR_LOAD_MATRIX: execute_load_matrix(warp, in); break;
+  case KIR_LDMATRIX: execute_load_matrix(warp, in); break;
   case KIR_STORE_MATRIX: execute_store_matrix(warp, in); break;
   case KIR_MMA: execute_mma(warp, in); break;
   case KIR_LAUNCH_WAIT:
@@ -164,7 +164,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_MBARRIER_ARRIVE: execute_mbarrier_arrive(warp, in); break;
   case KIR_MBARRIER_WAIT: return execute_mbarrier_wait(warp, in);
   case KIR_ASYNC_FENCE: execute_async_fence(warp); break;
-  case KIR_TENSOR_LOAD: execute_tensor_load(warp, in); break;
+  case KIR_TMA_LOAD: execute_tensor_load(warp, in); break;
   case KIR_TENSOR_STORE: execute_tensor_store(warp, in); break;
   case KIR_TENSOR_STORE_WAIT: execute_tensor_store_wait(warp, in); break;
   case KIR_WGMMA: return execute_wgmma(warp, in);
@@ -181,12 +181,12 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_CLUSTER_ARRIVE: execute_cluster_arrive(warp, in); break;
   case KIR_CLUSTER_WAIT: return execute_cluster_wait(warp);
   case KIR_REMOTE_STORE:
-  case KIR_REMOTE_SEND: execute_remote_store(warp, in); break;
+  case KIR_STORE_ASYNC: execute_remote_store(warp, in); break;
   case KIR_PREFETCH:
-  case KIR_TENSOR_PREFETCH:
+  case KIR_TMA_PREFETCH:
   case KIR_SCHEDULE_FENCE:
   case KIR_LAUNCH_TRIGGER: break; // these change only the timing
-  default: in->op >= KIR_MATRIX_FILL ? execute_cooperative(warp, in) : execute_arithmetic(warp, in);
+  default: in->op >= KIR_COOPMAT_FILL ? execute_cooperative(warp, in) : execute_arithmetic(warp, in);
   }
   return true;
 }

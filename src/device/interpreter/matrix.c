@@ -31,7 +31,7 @@ static void require_full_warp(const Warp *warp) {
 void execute_load_matrix(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
   const int32_t *row_bytes = operand(warp, in, 0)->i32;
-  for (int matrix = 0; matrix < in->immediates[0]; matrix++) {
+  for (int matrix = 0; matrix < in->attributes.ldmatrix.count; matrix++) {
     uint16_t rows[8][8];
     for (int row = 0; row < 8; row++) {
       int lane = 8 * matrix + row;
@@ -39,7 +39,7 @@ void execute_load_matrix(Warp *warp, const KirInstruction *in) {
       memcpy(rows[row], shared_read(warp, WHOLE_WARP, row_bytes[lane], 16, plain_stamp(warp, WHOLE_WARP)), 16);
     }
     uint32_t *words = result(warp, in, matrix)->u32;
-    if (!in->immediates[1])
+    if (!in->attributes.ldmatrix.is_transposed)
       memcpy(words, rows, sizeof rows);
     else
       EACH_LANE(lane) words[lane] = rows[lane % 4 * 2][lane / 4] | (uint32_t)rows[lane % 4 * 2 + 1][lane / 4] << 16;
@@ -59,7 +59,7 @@ void execute_store_matrix(Warp *warp, const KirInstruction *in) {
 static int elements_per_word(DType type) { return type == DT_F32 ? 1 : dtype_is_byte(type) ? 4 : 2; }
 
 static DType right_type(const KirInstruction *in) {
-  return in->immediates[1] == DT_U8 ? DT_I8 : (DType)in->immediates[1];
+  return in->attributes.mma.type == DT_U8 ? DT_I8 : in->attributes.mma.type;
 }
 
 // A tf32 operand keeps the top ten bits of its fraction.
@@ -81,7 +81,7 @@ static inline void decode(const Routine *routine, DType type, uint32_t word, flo
 
 // The words go down the rows first, then along the depth.
 static void decode_left(const Warp *warp, const KirInstruction *in, int first, int words, LeftTile *left) {
-  DType type = (DType)in->immediates[1];
+  DType type = in->attributes.mma.type;
   for (int i = 0; i < words; i++) {
     const uint32_t *fragment = operand(warp, in, first + i)->u32;
     EACH_LANE(lane) {
@@ -123,7 +123,7 @@ void touch_variable(Warp *warp, Var variable) {
 
 void execute_mma(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
-  Var first = (Var)in->immediates[0];
+  Var first = in->attributes.mma.accumulators;
   DType type = right_type(in);
   int right_words = in->operand_count / 3;
   LeftTile left = {0};
@@ -137,7 +137,7 @@ void execute_mma(Warp *warp, const KirInstruction *in) {
     }
   }
   for (int i = 0; i < 4; i++) touch_variable(warp, first + i);
-  multiply(&left, &right, (int)in->immediates[2], dtype_is_byte(type), &warp->variables[first]);
+  multiply(&left, &right, in->attributes.mma.k, dtype_is_byte(type), &warp->variables[first]);
 }
 
 static int32_t uniform_operand(const Warp *warps, const KirInstruction *in, int i) {
@@ -174,8 +174,8 @@ static void read_row(Warp *reader, Stamp stamp, DType type, int byte, float *to,
 
 static void read_right(Warp *warps, Warp *reader, const KirInstruction *in, Stamp stamp, RightTile *right) {
   DType type = right_type(in);
-  int columns = (int)in->immediates[2];
-  if (!in->immediates[3]) {
+  int columns = in->attributes.mma.n;
+  if (!in->attributes.mma.b_is_transposed) {
     int start = tile_start(warps, in, 1, 32);
     for (int n = 0; n < columns; n++)
       read_row(reader, stamp, type, start + n * ROW_BYTES, &right[n / 8].at[0][n % 8], TILE_COLUMNS);
@@ -185,7 +185,8 @@ static void read_right(Warp *warps, Warp *reader, const KirInstruction *in, Stam
   for (int n = 0; n < columns; n += 8) {
     for (int k = 0; k < HALF_DEPTH; k++) {
       uint32_t words[4];
-      read_piece(reader, stamp, start + n / 64 * (int)in->immediates[4] + k * ROW_BYTES + n % 64 * 2, words);
+      read_piece(reader, stamp, start + n / 64 * in->attributes.mma.b_leading_bytes + k * ROW_BYTES + n % 64 * 2,
+                 words);
       for (int i = 0; i < 4; i++) decode(reader->routine, type, words[i], &right[n / 8].at[k][2 * i], 1);
     }
   }
@@ -195,11 +196,13 @@ static void claim_accumulators(Warp *warp, const KirInstruction *in, bool accumu
   const KirInstruction *code = warp->routine->kernel->code.items;
   Progress *now = &warp->now;
   now->last_product_batch = now->product_batches + 1;
-  for (Var variable = (Var)in->immediates[0]; variable < in->immediates[0] + in->immediates[2] / 2; variable++) {
+  for (Var variable = in->attributes.mma.accumulators;
+       variable < in->attributes.mma.accumulators + in->attributes.mma.n / 2; variable++) {
     VariableState *state = &warp->variable_states[variable];
     if (state->touched_after == now->product_fences)
       fault(warp, WHOLE_WARP, "no wgmma fence comes between the last use of variable %d and this wgmma", variable);
-    if (state->product_batch > now->finished_products && code[state->product_pc].immediates[2] != in->immediates[2])
+    if (state->product_batch > now->finished_products &&
+        code[state->product_pc].attributes.mma.n != in->attributes.mma.n)
       fault(warp, WHOLE_WARP, "variable %d is an accumulator of a wgmma in flight of another shape", variable);
     state->product_batch = now->last_product_batch;
     state->product_pc = now->pc;
@@ -218,7 +221,7 @@ static Warp least_informed(const Warp *warps) {
 }
 
 static void multiply_in_warpgroup(Warp *warps, const KirInstruction *in) {
-  DType type = (DType)in->immediates[1];
+  DType type = in->attributes.mma.type;
   bool accumulates = uniform_operand(warps, in, 0), left_is_shared = in->operand_count == 3;
   int left_start = left_is_shared ? tile_start(warps, in, 2, 32) : 0;
   Warp reader = least_informed(warps);
@@ -231,9 +234,9 @@ static void multiply_in_warpgroup(Warp *warps, const KirInstruction *in) {
     for (int row = 0; row < TILE_ROWS && left_is_shared; row++)
       read_row(&reader, stamp, type, left_start + (i * TILE_ROWS + row) * ROW_BYTES, left.at[row], 1);
     claim_accumulators(&warps[i], in, accumulates);
-    for (int tile = 0; tile < in->immediates[2] / TILE_COLUMNS; tile++)
+    for (int tile = 0; tile < in->attributes.mma.n / TILE_COLUMNS; tile++)
       multiply(&left, &right[tile], 8 * elements_per_word(type), dtype_is_byte(type),
-               &warps[i].variables[in->immediates[0] + 4 * tile]);
+               &warps[i].variables[in->attributes.mma.accumulators + 4 * tile]);
   }
 }
 
@@ -261,7 +264,8 @@ bool execute_wgmma(Warp *warp, const KirInstruction *in) {
 void execute_wgmma_wait(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
   Progress *now = &warp->now;
-  now->finished_products = (uint32_t)MAX(now->finished_products, now->product_batches - in->immediates[0]);
+  now->finished_products =
+      (uint32_t)MAX((int64_t)now->finished_products, (int64_t)now->product_batches - in->attributes.pending);
   uint32_t *finished = known(warp, PLANE_PRODUCTS, warpgroup_of(warp)->id);
   *finished = MAX(*finished, now->finished_products);
 }

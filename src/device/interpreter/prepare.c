@@ -63,12 +63,12 @@ static void assign_registers(Arena *arena, void *context) {
 
 static int64_t shared_write_bytes(const KirInstruction *in) {
   switch (in->op) {
-  case KIR_STORE: return in->immediates[0] == KIR_SHARED ? in->immediates[3] : 16;
-  case KIR_ATOMIC: return in->immediates[0] == KIR_SHARED ? 4 : 16;
-  case KIR_COPY_ASYNC: return in->immediates[3];
+  case KIR_STORE: return in->attributes.access.buffer == KIR_SHARED ? in->attributes.access.bytes : 16;
+  case KIR_ATOMIC: return in->attributes.access.buffer == KIR_SHARED ? 4 : 16;
+  case KIR_COPY_ASYNC: return in->attributes.access.bytes;
   case KIR_MBARRIER_INIT: return 8;
   case KIR_REMOTE_STORE: return 4 * (int64_t)(in->operand_count - 2);
-  case KIR_REMOTE_SEND: return 4 * (int64_t)(in->operand_count - 3);
+  case KIR_STORE_ASYNC: return 4 * (int64_t)(in->operand_count - 3);
   default: return 16;
   }
 }

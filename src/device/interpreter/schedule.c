@@ -81,7 +81,7 @@ static void create_cluster(Machine *machine, int64_t group_count) {
 static void start_warp(Warp *warp) {
   const KirKernel *kernel = warp->routine->kernel;
   const Target *target = warp->routine->target;
-  int budget = target->sm_registers / (warp->machine->group_warps * LANES * MAX(kernel->groups_per_unit, 1));
+  int budget = target->sm_registers / (warp->machine->group_warps * LANES * MAX(kernel->groups_per_sm, 1));
   warp->now = (Progress){
       .active = warp->lanes, .epoch = 1, .register_budget = MIN(budget, target->max_thread_registers) / 8 * 8};
   warp->copies.count = warp->stores.count = 0;

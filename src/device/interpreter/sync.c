@@ -60,7 +60,7 @@ static void wake_waiters(Group *group, Barrier *barrier) {
 static void arrive_at_barrier(Warp *warp, const KirInstruction *in, bool waits) {
   require_all_lanes(warp);
   Barrier *barrier = named_barrier(warp, in);
-  int threads = in->op == KIR_BARRIER ? warp->machine->group_warps * LANES : (int)in->immediates[0];
+  int threads = in->op == KIR_BARRIER ? warp->machine->group_warps * LANES : in->attributes.barrier.threads;
   if (barrier->arrived && barrier->expected != threads)
     fault(warp, WHOLE_WARP, "the barrier is in use for %d threads, not %d", barrier->expected, threads);
   // Where warps have roles, each role has its own copy of a barrier.
@@ -76,7 +76,7 @@ static void arrive_at_barrier(Warp *warp, const KirInstruction *in, bool waits) 
 }
 
 bool execute_barrier(Warp *warp, const KirInstruction *in) {
-  if (!warp->now.is_waiting) arrive_at_barrier(warp, in, in->op == KIR_BARRIER || in->immediates[1]);
+  if (!warp->now.is_waiting) arrive_at_barrier(warp, in, in->op == KIR_BARRIER || in->attributes.barrier.waits);
   warp->now.is_waiting = warp->now.awaited != NULL;
   return !warp->now.is_waiting;
 }
@@ -91,8 +91,8 @@ void execute_cluster_arrive(Warp *warp, const KirInstruction *in) {
   if (warp->now.has_arrived_at_cluster)
     fault(warp, WHOLE_WARP, "a second arrival at the cluster's barrier before a wait");
   Barrier *barrier = &warp->machine->cluster_barrier;
-  if (in->immediates[0]) warp_converge(warp);
-  release(warp, barrier->gathering, in->immediates[0]);
+  if (in->attributes.releases) warp_converge(warp);
+  release(warp, barrier->gathering, in->attributes.releases);
   warp->now.has_arrived_at_cluster = true;
   warp->now.cluster_phase = barrier->phase;
   barrier->arrived++;
@@ -131,7 +131,7 @@ void execute_mbarrier_init(Warp *warp, const KirInstruction *in) {
     Mbarrier *mbarrier = &group->mbarriers[group->mbarrier_count];
     *mbarrier = (Mbarrier){.barrier = mbarrier->barrier, .byte = byte, .set_up = plain_stamp(warp, lane)};
     mbarrier->id = group->rank * MAX_MBARRIERS + group->mbarrier_count++;
-    barrier_reset(warp->machine, &mbarrier->barrier, (int)in->immediates[0]);
+    barrier_reset(warp->machine, &mbarrier->barrier, in->attributes.arrivals);
   }
 }
 
@@ -213,8 +213,8 @@ void execute_async_fence(Warp *warp) {
 // A warp that asks for more registers waits until others of its group have given them up.
 bool execute_set_registers(Warp *warp, const KirInstruction *in) {
   require_all_lanes(warp);
-  int count = (int)in->immediates[0], growth = count - warp->now.register_budget;
-  if (in->immediates[1] ? growth < 0 : growth > 0)
+  int count = in->attributes.registers.count, growth = count - warp->now.register_budget;
+  if (in->attributes.registers.raises ? growth < 0 : growth > 0)
     fault(warp, WHOLE_WARP, "going from %d to %d registers is the wrong direction", warp->now.register_budget, count);
   if (growth > warp->group->spare_registers) return false;
   warp->group->spare_registers -= growth;

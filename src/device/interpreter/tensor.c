@@ -75,8 +75,8 @@ static void read_window(const Warp *warp, int lane, const KirInstruction *in, Tr
 }
 
 static Transfer begin_transfer(const Warp *warp, int lane, const KirInstruction *in, int first_coordinate) {
-  const KirTensorMap *map = &warp->routine->kernel->maps.items[in->immediates[0]];
-  Transfer transfer = {.map = map, .view = &warp->machine->dispatch->views[in->immediates[0]], .rows = 1};
+  const KirTensorMap *map = &warp->routine->kernel->maps.items[in->attributes.tma.map];
+  Transfer transfer = {.map = map, .view = &warp->machine->dispatch->views[in->attributes.tma.map], .rows = 1};
   transfer.tile = operand(warp, in, 0)->i32[lane];
   transfer.row_bytes = row_bytes_of(map);
   for (int i = 0; i < map->rank; i++)
@@ -150,7 +150,7 @@ static void load_box(Warp *warp, int lane, const KirInstruction *in, Group *grou
 }
 
 void execute_tensor_load(Warp *warp, const KirInstruction *in) {
-  int64_t ranks = in->immediates[1];
+  int64_t ranks = in->attributes.tma.multicast_mask;
   EACH_LANE_IN(lane, warp->now.active) {
     if (!ranks) load_box(warp, lane, in, warp->group);
     for (int rank = 0; ranks >> rank; rank++)
@@ -183,7 +183,8 @@ void execute_tensor_store_wait(Warp *warp, const KirInstruction *in) {
   int kept = 0;
   for (int i = 0; i < warp->stores.count; i++) {
     PendingStore store = warp->stores.items[i];
-    if (!(warp->now.active >> store.lane & 1U) || store.batch + in->immediates[0] > warp->now.store_batches[store.lane])
+    if (!(warp->now.active >> store.lane & 1U) ||
+        (int64_t)store.batch + in->attributes.pending > warp->now.store_batches[store.lane])
       warp->stores.items[kept++] = store;
   }
   warp->stores.count = kept;

@@ -42,12 +42,13 @@ const char *ptx_shared_address(PtxPrinter *p, int operand) {
 }
 
 static const char *own_address(PtxPrinter *p) {
-  const int64_t *address = p->instruction->immediates;
-  return displace(p, address_register(p, address[0], p->instruction->operands[0], address[1]), address[2]);
+  const KirAccess *access = &p->instruction->attributes.access;
+  return displace(p, address_register(p, access->buffer, p->instruction->operands[0], access->scale),
+                  access->displacement);
 }
 
 static const char *space(const PtxPrinter *p) {
-  return p->instruction->immediates[0] == KIR_SHARED ? "shared" : "global";
+  return p->instruction->attributes.access.buffer == KIR_SHARED ? "shared" : "global";
 }
 
 static const char *width(int64_t bytes) {
@@ -65,11 +66,11 @@ static void clear_masked_results(PtxPrinter *p) {
 }
 
 static const char *load_kind(const PtxPrinter *p) {
-  int64_t buffer = p->instruction->immediates[0];
-  bool is_coherent = p->instruction->immediates[4] == KIR_LOAD_COHERENT;
+  int64_t buffer = p->instruction->attributes.access.buffer;
+  bool is_coherent = p->instruction->attributes.access.load_kind == KIR_LOAD_COHERENT;
   if (buffer == KIR_SHARED) return is_coherent ? "volatile.shared" : "shared";
   if (is_coherent) return p->target->architecture >= 70 ? "relaxed.gpu.global" : "volatile.global";
-  if (p->instruction->immediates[4] == KIR_LOAD_STREAMING && p->target->architecture >= 80)
+  if (p->instruction->attributes.access.load_kind == KIR_LOAD_STREAMING && p->target->architecture >= 80)
     return "global.nc.L1::no_allocate.L2::256B";
   // The read-only path is wrong for what an earlier kernel may still be writing when this one starts.
   return p->kernel->buffers.items[buffer].is_constant ? "global.nc" : "global";
@@ -79,7 +80,7 @@ static void print_load(PtxPrinter *p) {
   const KirInstruction *instruction = p->instruction;
   const char *address = own_address(p);
   clear_masked_results(p);
-  ptx_emit(p, "?ld.$?.$? $?, $?", load_kind(p), width(instruction->immediates[3]),
+  ptx_emit(p, "?ld.$?.$? $?, $?", load_kind(p), width(instruction->attributes.access.bytes),
            instruction->result_count == 1 ? ptx_register(p, instruction->result) : ptx_results(p), address);
 }
 
@@ -91,15 +92,15 @@ static void print_atomic(PtxPrinter *p) {
       [KIR_ATOMIC_COMPARE_SWAP] = "?atom.$?.cas.b32 $r, $?, $3, $2",
   };
   clear_masked_results(p);
-  ptx_emit(p, PATTERNS[p->instruction->immediates[3]], space(p), own_address(p));
+  ptx_emit(p, PATTERNS[p->instruction->attributes.access.atomic], space(p), own_address(p));
 }
 
 static void print_copy(PtxPrinter *p) {
   const char *to = ptx_shared_address(p, 2), *from = own_address(p);
   bool is_masked = p->instruction->operands[1];
-  if (is_masked) ptx_emit(p, "selp.b32 %t0, #3, 0, $1");
-  ptx_emit(p, "cp.async.$?.shared.global.L2::128B $?, $?, #3$?", p->instruction->immediates[3] == 16 ? "cg" : "ca", to,
-           from, is_masked ? ", %t0" : "");
+  if (is_masked) ptx_emit(p, "selp.b32 %t0, #{access.bytes}, 0, $1");
+  ptx_emit(p, "cp.async.$?.shared.global.L2::128B $?, $?, #{access.bytes}$?",
+           p->instruction->attributes.access.bytes == 16 ? "cg" : "ca", to, from, is_masked ? ", %t0" : "");
 }
 
 // The address of a shared byte in the group whose rank is another operand.
@@ -112,7 +113,7 @@ static const char *remote_address(PtxPrinter *p, int operand, int rank_operand) 
 }
 
 static void print_remote_store(PtxPrinter *p) {
-  int first = p->instruction->op == KIR_REMOTE_SEND ? 3 : 2;
+  int first = p->instruction->op == KIR_STORE_ASYNC ? 3 : 2;
   const char *form = width(4 * (int64_t)(p->instruction->operand_count - first)), *to = remote_address(p, 0, 1);
   if (p->instruction->op == KIR_REMOTE_STORE)
     ptx_emit(p, "st.shared::cluster.$? $?, $?", form, to, words_from(p, first));
@@ -133,17 +134,18 @@ static void print_mbarrier_wait(PtxPrinter *p) {
   const char *address = ptx_shared_address(p, 0), *again = ptx_new_label(p);
   text_printf(&p->body, "%s:\n", again);
   ptx_emit(p, "mbarrier.try_wait.parity$?.shared::cta.b64 %q, $?, $1; @!%q bra $?",
-           p->uses[KIR_REMOTE_STORE] || p->uses[KIR_REMOTE_SEND] ? ".acquire.cluster" : "", address, again);
+           p->uses[KIR_REMOTE_STORE] || p->uses[KIR_STORE_ASYNC] ? ".acquire.cluster" : "", address, again);
 }
 
 static void print_tensor_load(PtxPrinter *p) {
   const KirInstruction *instruction = p->instruction;
-  const KirTensorMap *map = &p->kernel->maps.items[instruction->immediates[0]];
+  const KirTensorMap *map = &p->kernel->maps.items[instruction->attributes.tma.map];
   const char *tile = ptx_shared_address(p, 0), *barrier = ptx_shared_address(p, 1);
-  int64_t multicast = instruction->immediates[1];
+  int64_t multicast = instruction->attributes.tma.multicast_mask;
   if (map->is_im2col) ptx_emit(p, "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7");
   ptx_emit(p,
-           "cp.async.bulk.tensor.$?d.shared::cluster.global$?.mbarrier::complete_tx::bytes$? $?, [%map#0, $?], $?$?$?",
+           "cp.async.bulk.tensor.$?d.shared::cluster.global$?.mbarrier::complete_tx::bytes$? $?, [%map#{tma.map}, $?], "
+           "$?$?$?",
            ptx_number(p, map->rank), map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "", tile,
            ptx_operands(p, 2, map->rank), barrier, map->is_im2col ? ", {%h0, %h1}" : "",
            multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "");
@@ -151,22 +153,24 @@ static void print_tensor_load(PtxPrinter *p) {
 
 static void print_tensor_store(PtxPrinter *p) {
   int rank = p->instruction->operand_count - 1;
-  ptx_emit(p, "cp.async.bulk.tensor.$?d.global.shared::cta.bulk_group [%map#0, $?], $?; cp.async.bulk.commit_group",
-           ptx_number(p, rank), ptx_operands(p, 1, rank), ptx_shared_address(p, 0));
+  ptx_emit(
+      p, "cp.async.bulk.tensor.$?d.global.shared::cta.bulk_group [%map#{tma.map}, $?], $?; cp.async.bulk.commit_group",
+      ptx_number(p, rank), ptx_operands(p, 1, rank), ptx_shared_address(p, 0));
 }
 
 bool ptx_print_memory(PtxPrinter *p) {
   switch (p->instruction->op) {
   case KIR_LOAD: print_load(p); break;
   case KIR_STORE:
-    ptx_emit(p, "?st.$?.$? $?, $?", space(p), width(p->instruction->immediates[3]), own_address(p), words_from(p, 2));
+    ptx_emit(p, "?st.$?.$? $?, $?", space(p), width(p->instruction->attributes.access.bytes), own_address(p),
+             words_from(p, 2));
     break;
   case KIR_ATOMIC: print_atomic(p); break;
   case KIR_PREFETCH: ptx_emit(p, "?prefetch.global.L2 $?", own_address(p)); break;
   case KIR_FENCE: ptx_emit(p, p->target->architecture >= 70 ? "fence.acq_rel.gpu" : "membar.gl"); break;
   case KIR_COPY_ASYNC: print_copy(p); break;
   case KIR_MBARRIER_INIT:
-    ptx_emit(p, "mbarrier.init.shared::cta.b64 $?, #0", ptx_shared_address(p, 0));
+    ptx_emit(p, "mbarrier.init.shared::cta.b64 $?, #{arrivals}", ptx_shared_address(p, 0));
     p->has_unfenced_mbarrier = true;
     break;
   case KIR_ASYNC_FENCE:
@@ -176,10 +180,10 @@ bool ptx_print_memory(PtxPrinter *p) {
     break;
   case KIR_MBARRIER_ARRIVE: print_arrival(p); break;
   case KIR_MBARRIER_WAIT: print_mbarrier_wait(p); break;
-  case KIR_TENSOR_LOAD: print_tensor_load(p); break;
+  case KIR_TMA_LOAD: print_tensor_load(p); break;
   case KIR_TENSOR_STORE: print_tensor_store(p); break;
   case KIR_REMOTE_STORE:
-  case KIR_REMOTE_SEND: print_remote_store(p); break;
+  case KIR_STORE_ASYNC: print_remote_store(p); break;
   default: return false;
   }
   return true;

@@ -35,9 +35,10 @@ typedef struct PtxPrinter {
 } PtxPrinter;
 
 // Prints instructions, separated by semicolons, from a pattern about the current instruction:
-//   $r  its result      $0 to $9  its operands      #0 to #4  its immediates      $? each `const char *` argument in
-//   turn $s $u $b  its first operand's type: signed, unsigned or as bits; $S $U $B  likewise its result's type ?  at
-//   the start of an instruction: only where the mask, operand 1, is true
+//   $r        its result                      $0 to $9  its operands
+//   #{name}   one of its attributes           $?        each `const char *` argument in turn
+//   $s $u $b  its first operand's type as signed, unsigned or bits; $S $U $B likewise for its result
+//   ?         at the start of an instruction, predicates it on the mask, operand 1
 // %t0, %t1 (words), %h0, %h1 (halves), %w (a double word) and %q (a predicate) are free for use within a pattern.
 void ptx_emit(PtxPrinter *p, const char *pattern, ...);
 const char *ptx_register(const PtxPrinter *p, Val value);

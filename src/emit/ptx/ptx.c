@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "emit/ptx/printer.h"
+#include "kir/attributes.h"
 
 typedef struct PtxType {
   const char *as_signed, *as_unsigned, *as_bits;
@@ -67,7 +68,7 @@ const char *ptx_new_label(PtxPrinter *p) { return label_name(p, p->label_count++
 bool ptx_is_constant(const PtxPrinter *p, Val value, int64_t *number) {
   const KirInstruction *source = p->sources[value];
   if (source->op != KIR_CONST) return false;
-  *number = kir_signed(source->type, (uint64_t)source->immediates[0]);
+  *number = kir_signed(source->type, (uint64_t)source->attributes.bits);
   return true;
 }
 
@@ -84,6 +85,16 @@ static void print_field(PtxPrinter *p, char field) {
                                     : type->as_bits);
 }
 
+// Prints the attribute whose name starts at `name` and ends before a brace. Returns the name's length.
+static size_t print_attribute(PtxPrinter *p, const char *name) {
+  size_t length = strcspn(name, "}");
+  const KirField *field = kir_fields(p->instruction->op);
+  while (field->name && (strncmp(field->name, name, length) != 0 || field->name[length])) field++;
+  CHECK(field->name);
+  text_printf(&p->body, "%lld", (long long)kir_field_value(p->instruction, field));
+  return length;
+}
+
 // Prints one instruction of a pattern, and returns the rest.
 static const char *print_one(PtxPrinter *p, const char *pattern, va_list *arguments) {
   text_printf(&p->body, "  ");
@@ -95,7 +106,7 @@ static const char *print_one(PtxPrinter *p, const char *pattern, va_list *argume
     pattern += plain;
     if (!*pattern || *pattern == ';') break;
     if (*pattern == '#')
-      text_printf(&p->body, "%lld", (long long)p->instruction->immediates[pattern[1] - '0']);
+      pattern += print_attribute(p, pattern + 2) + 1;
     else if (pattern[1] == '?')
       text_printf(&p->body, "%s", va_arg(*arguments, const char *));
     else
@@ -205,7 +216,7 @@ static void print_header(Text *text, const PtxPrinter *p) {
   print_signature(text, kernel);
   text_printf(text, ".reqntid %d, 1, 1\n", kernel->threads);
   // The assembler ignores setmaxnreg unless registers are capped at entry.
-  int groups = MAX(kernel->groups_per_unit, (int)p->uses[KIR_SET_REGISTERS]);
+  int groups = MAX(kernel->groups_per_sm, (int)p->uses[KIR_SET_REGISTERS]);
   if (groups) text_printf(text, ".minnctapersm %d\n", MIN(groups, p->target->sm_threads / kernel->threads));
   if (kernel->cluster_size > 1)
     text_printf(text, ".explicitcluster\n.reqnctapercluster %d, 1, 1\n", kernel->cluster_size);

@@ -6,7 +6,7 @@ typedef struct ScalarPattern {
 } ScalarPattern;
 
 static const ScalarPattern PATTERNS[KIR_OP_COUNT] = {
-    [KIR_PARAM] = {"ld.param.$B $r, [param#0]", NULL},
+    [KIR_PARAM] = {"ld.param.$B $r, [param#{param}]", NULL},
     [KIR_THREAD] = {"mov.u32 $r, %tid.x", NULL},
     [KIR_ADD] = {"add.$s $r, $0, $1", "add.rn.$s $r, $0, $1"},
     [KIR_SUB] = {"sub.$s $r, $0, $1", "sub.rn.$s $r, $0, $1"},
@@ -49,8 +49,8 @@ static const ScalarPattern PATTERNS[KIR_OP_COUNT] = {
     [KIR_BITCAST] = {"mov.$B $r, $0", NULL},
     [KIR_AND_OR] = {"lop3.b32 $r, $0, $1, $2, 0xea", NULL},
     [KIR_JOIN_WORDS] = {"mov.b64 $r, {$0, $1}", NULL},
-    [KIR_GET] = {"mov.$B $r, %v#0", NULL},
-    [KIR_SET] = {"mov.$b %v#0, $0", NULL},
+    [KIR_GET] = {"mov.$B $r, %v#{variable}", NULL},
+    [KIR_SET] = {"mov.$b %v#{variable}, $0", NULL},
 };
 
 static KirType first_type(const PtxPrinter *p) {
@@ -85,7 +85,7 @@ static void round_to_bf16(PtxPrinter *p, const char *result, Val value) {
 }
 
 static void print_pack(PtxPrinter *p) {
-  bool is_f16 = p->instruction->immediates[0] == DT_F16;
+  bool is_f16 = p->instruction->attributes.packed.type == DT_F16;
   if (p->target->has_bf16) {
     ptx_emit(p, "cvt.rn.$?x2.f32 $r, $1, $0", is_f16 ? "f16" : "bf16");
   } else if (is_f16) {
@@ -97,21 +97,23 @@ static void print_pack(PtxPrinter *p) {
   }
 }
 
-static const char *unpack_pattern(const int64_t *immediates) {
-  if (immediates[0] == DT_F16) return "mov.b32 {%h0, %h1}, $0; cvt.f32.f16 $r, %h#1";
-  return immediates[1] ? "and.b32 $r, $0, 0xffff0000" : "shl.b32 $r, $0, 16";
+static const char *unpack_pattern(const KirAttributes *attributes) {
+  if (attributes->packed.type == DT_F16) return "mov.b32 {%h0, %h1}, $0; cvt.f32.f16 $r, %h#{packed.half}";
+  return attributes->packed.half ? "and.b32 $r, $0, 0xffff0000" : "shl.b32 $r, $0, 16";
 }
 
 bool ptx_print_scalar(PtxPrinter *p) {
   static const char *const AXES[] = {"x", "y", "z"};
   const KirInstruction *instruction = p->instruction;
-  int64_t first = instruction->immediates[0];
+  const KirAttributes *attributes = &instruction->attributes;
   ScalarPattern pattern = PATTERNS[instruction->op];
   switch (instruction->op) {
-  case KIR_CONST: ptx_emit(p, "mov.$B $r, $?", arena_printf(p->arena, "0x%llx", (unsigned long long)first)); break;
-  case KIR_GROUP: ptx_emit(p, "mov.u32 $r, %ctaid.$?", AXES[first]); break;
+  case KIR_CONST:
+    ptx_emit(p, "mov.$B $r, $?", arena_printf(p->arena, "0x%llx", (unsigned long long)attributes->bits));
+    break;
+  case KIR_GROUP: ptx_emit(p, "mov.u32 $r, %ctaid.$?", AXES[attributes->axis]); break;
   case KIR_CLOCK: ptx_emit(p, "mov.u32 $r, %globaltimer_lo"); break;
-  case KIR_GROUP_COUNT: ptx_emit(p, "mov.u32 $r, %nctaid.$?", AXES[first]); break;
+  case KIR_GROUP_COUNT: ptx_emit(p, "mov.u32 $r, %nctaid.$?", AXES[attributes->axis]); break;
   case KIR_NAN_MIN:
   case KIR_NAN_MAX: print_nan_extreme(p); break;
   case KIR_CONVERT:
@@ -119,15 +121,17 @@ bool ptx_print_scalar(PtxPrinter *p) {
   case KIR_PACK_HALVES: print_pack(p); break;
   case KIR_PACK_BYTES:
     ptx_emit(p, "cvt.rni.s32.f32 %t0, $0; cvt.rni.s32.f32 %t1, $1; cvt.pack.sat.$?.s32.b32 $r, %t1, %t0, $2",
-             first == DT_I8 ? "s8" : "u8");
+             attributes->packed.type == DT_I8 ? "s8" : "u8");
     break;
-  case KIR_FMA_HALVES: ptx_emit(p, "fma.rn.$?x2 $r, $0, $1, $2", first == DT_F16 ? "f16" : "bf16"); break;
+  case KIR_FMA_HALVES:
+    ptx_emit(p, "fma.rn.$?x2 $r, $0, $1, $2", attributes->packed.type == DT_F16 ? "f16" : "bf16");
+    break;
   case KIR_PERMUTE_BYTES: // spelt as a move, a doubled half costs nothing in the instruction that uses it
-    ptx_emit(p, first == 0x1010   ? "mov.b32 {%h0, %h1}, $0; mov.b32 $r, {%h0, %h0}"
-                : first == 0x3232 ? "mov.b32 {%h0, %h1}, $0; mov.b32 $r, {%h1, %h1}"
-                                  : "prmt.b32 $r, $0, $1, #0");
+    ptx_emit(p, attributes->selector == 0x1010   ? "mov.b32 {%h0, %h1}, $0; mov.b32 $r, {%h0, %h0}"
+                : attributes->selector == 0x3232 ? "mov.b32 {%h0, %h1}, $0; mov.b32 $r, {%h1, %h1}"
+                                                 : "prmt.b32 $r, $0, $1, #{selector}");
     break;
-  case KIR_UNPACK_HALF: ptx_emit(p, unpack_pattern(instruction->immediates)); break;
+  case KIR_UNPACK_HALF: ptx_emit(p, unpack_pattern(attributes)); break;
   default:
     if (!pattern.plain) return false;
     ptx_emit(p, pattern.for_floats && kir_is_float(first_type(p)) ? pattern.for_floats : pattern.plain);

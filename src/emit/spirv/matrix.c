@@ -3,46 +3,47 @@
 
 enum { REDUCE_ROWS = 1, WITH_VIEW = 1, WITH_DECODER = 2, CLAMP_UNDEFINED = 0, CLAMP_TO_ZERO = 1, MAX_SLICE_RANK = 3 };
 
-// Each of these takes the place of the immediate that names the matrix.
-static KirMatrix form_of(const SpirvPrinter *p, int place) {
-  return p->kernel->matrices.items[p->instruction->immediates[place]];
+static int subject(const SpirvPrinter *p) { return kir_coopmat_of(p->instruction); }
+static int source(const SpirvPrinter *p, int i) { return p->instruction->attributes.coopmat.sources[i]; }
+
+static KirCoopmat form_of(const SpirvPrinter *p, int matrix) { return p->kernel->matrices.items[matrix]; }
+
+static Id element_type(SpirvPrinter *p, int matrix) {
+  return form_of(p, matrix).type == DT_F16 ? spirv_half_type(p) : spirv_type(p, KIR_F32);
 }
 
-static Id element_type(SpirvPrinter *p, int place) {
-  return form_of(p, place).type == DT_F16 ? spirv_half_type(p) : spirv_type(p, KIR_F32);
-}
-
-static Id type_of(SpirvPrinter *p, int place) {
-  KirMatrix form = form_of(p, place);
+static Id type_of(SpirvPrinter *p, int matrix) {
+  KirCoopmat form = form_of(p, matrix);
   int numbers[] = {form.spans_group ? SCOPE_WORKGROUP : SCOPE_SUBGROUP, form.rows, form.columns, (int)form.use};
-  Id words[5] = {element_type(p, place)};
+  Id words[5] = {element_type(p, matrix)};
   for (int i = 0; i < COUNT_OF(numbers); i++) words[1 + i] = spirv_word(p, numbers[i]);
   spirv_need(p, CAN_MATRICES);
   return spirv_declare(p, OP_TYPE_MATRIX, 0, COUNT_OF(words), words);
 }
 
-static Id variable(SpirvPrinter *p, int place) {
-  return spirv_local(p, &p->function->matrices[p->instruction->immediates[place]], type_of(p, place));
+static Id variable(SpirvPrinter *p, int matrix) {
+  return spirv_local(p, &p->function->matrices[matrix], type_of(p, matrix));
 }
 
-static Id get(SpirvPrinter *p, int place) {
-  Id pointer = variable(p, place);
-  return spirv_value(p, OP_LOAD, type_of(p, place), WORDS(pointer));
+static Id get(SpirvPrinter *p, int matrix) {
+  Id pointer = variable(p, matrix);
+  return spirv_value(p, OP_LOAD, type_of(p, matrix), WORDS(pointer));
 }
 
-static void set(SpirvPrinter *p, int place, SpirvOp op, int count, const uint32_t *words) {
-  Id value = spirv_value(p, op, type_of(p, place), count, words);
-  spirv_do(p, OP_STORE, WORDS(variable(p, place), value));
+static void set(SpirvPrinter *p, int matrix, SpirvOp op, int count, const uint32_t *words) {
+  Id value = spirv_value(p, op, type_of(p, matrix), count, words);
+  spirv_do(p, OP_STORE, WORDS(variable(p, matrix), value));
 }
 
 static void access_shared(SpirvPrinter *p) {
   Id pointer = spirv_shared_piece(p, spirv_operand(p, 0)), scope = spirv_word(p, SCOPE_WORKGROUP);
-  Id stride = spirv_word(p, p->instruction->immediates[1]), layout = spirv_word(p, p->instruction->immediates[2]);
-  if (p->instruction->op == KIR_MATRIX_LOAD)
-    set(p, 0, OP_MATRIX_LOAD, WORDS(pointer, layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_VISIBLE, scope));
+  Id stride = spirv_word(p, p->instruction->attributes.coopmat.stride),
+     layout = spirv_word(p, p->instruction->attributes.coopmat.is_column_major);
+  if (p->instruction->op == KIR_COOPMAT_LOAD)
+    set(p, subject(p), OP_MATRIX_LOAD, WORDS(pointer, layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_VISIBLE, scope));
   else
     spirv_do(p, OP_MATRIX_STORE,
-             WORDS(pointer, get(p, 0), layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_AVAILABLE, scope));
+             WORDS(pointer, get(p, subject(p)), layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_AVAILABLE, scope));
 }
 
 static Id slice_layout(SpirvPrinter *p, bool is_clipped) {
@@ -51,7 +52,7 @@ static Id slice_layout(SpirvPrinter *p, bool is_clipped) {
   Id axes = spirv_word(p, rank), clamp = spirv_word(p, is_clipped ? CLAMP_TO_ZERO : CLAMP_UNDEFINED);
   Id type = spirv_declare(p, OP_TYPE_TENSOR_LAYOUT, 0, WORDS(axes, clamp));
   Id words[1 + 2 * MAX_SLICE_RANK] = {spirv_value(p, OP_CREATE_TENSOR_LAYOUT, type, 0, NULL)};
-  if (p->instruction->op == KIR_MATRIX_DECODE_SLICE) {
+  if (p->instruction->op == KIR_COOPMAT_DECODE_SLICE) {
     Id one = spirv_word(p, 1), length = spirv_word(p, KIR_DECODED_ELEMENTS);
     words[0] = spirv_value(p, OP_TENSOR_LAYOUT_SET_BLOCK_SIZE, type, WORDS(words[0], one, length));
   }
@@ -72,23 +73,25 @@ static Id transposing_view(SpirvPrinter *p) {
 
 // `decoder` is a function, or 0.
 static void access_slice(SpirvPrinter *p, Id decoder) {
-  int64_t flags = p->instruction->immediates[4];
+  int64_t flags = p->instruction->attributes.access.slice_flags;
   spirv_need(p, CAN_MATRIX_TENSORS);
   spirv_need(p, CAN_TENSOR_ADDRESSING);
   spirv_need(p, CAN_STORE_16_BITS);
-  Id element = decoder ? spirv_type(p, KIR_I32) : element_type(p, 3), zero = spirv_word(p, 0);
-  Id block = spirv_device_pointer(p, spirv_block_type(p, element, decoder ? 4 : dtype_size(form_of(p, 3).type), 0));
+  Id element = decoder ? spirv_type(p, KIR_I32) : element_type(p, subject(p)), zero = spirv_word(p, 0);
+  Id block =
+      spirv_device_pointer(p, spirv_block_type(p, element, decoder ? 4 : dtype_size(form_of(p, subject(p)).type), 0));
   Id pointer =
       spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, IN_DEVICE_MEMORY, element), WORDS(block, zero, zero));
   Id layout = slice_layout(p, flags & KIR_SLICE_CLIPPED), view = flags & KIR_SLICE_TRANSPOSED ? transposing_view(p) : 0;
-  Id words[8] = {pointer, get(p, 3), layout, ACCESS_ALIGNED, 16, (view ? WITH_VIEW : 0) | (decoder ? WITH_DECODER : 0)};
+  Id words[8] = {
+      pointer, get(p, subject(p)), layout, ACCESS_ALIGNED, 16, (view ? WITH_VIEW : 0) | (decoder ? WITH_DECODER : 0)};
   int count = 6;
   if (view) words[count++] = view;
   if (decoder) words[count++] = decoder;
-  if (p->instruction->op == KIR_MATRIX_STORE_SLICE)
+  if (p->instruction->op == KIR_COOPMAT_STORE_SLICE)
     spirv_do(p, OP_MATRIX_STORE_TENSOR, count, words);
   else
-    set(p, 3, OP_MATRIX_LOAD_TENSOR, count, words);
+    set(p, subject(p), OP_MATRIX_LOAD_TENSOR, count, words);
 }
 
 // The block becomes a function of a pointer to the word, the word's two coordinates, and the element's within it.
@@ -113,33 +116,34 @@ static void begin_decoding(SpirvPrinter *p) {
 
 static void yield(SpirvPrinter *p) {
   Id value = spirv_operand(p, 0);
-  if (p->blocks.items[p->blocks.count - 1].head->op == KIR_MATRIX_DECODE_SLICE)
+  if (p->blocks.items[p->blocks.count - 1].head->op == KIR_COOPMAT_DECODE_SLICE)
     value = spirv_value(p, OP_F_CONVERT, spirv_half_type(p), WORDS(value));
   spirv_do(p, OP_RETURN_VALUE, WORDS(value));
   spirv_function_end(p);
 }
 
 static void convert(SpirvPrinter *p) {
-  if (form_of(p, 0).use != form_of(p, 1).use) spirv_need(p, CAN_MATRIX_CONVERSIONS);
-  set(p, 0, form_of(p, 0).type == form_of(p, 1).type ? OP_MATRIX_CONVERT : OP_F_CONVERT, WORDS(get(p, 1)));
+  if (form_of(p, subject(p)).use != form_of(p, source(p, 0)).use) spirv_need(p, CAN_MATRIX_CONVERSIONS);
+  set(p, subject(p), form_of(p, subject(p)).type == form_of(p, source(p, 0)).type ? OP_MATRIX_CONVERT : OP_F_CONVERT,
+      WORDS(get(p, source(p, 0))));
 }
 
 static void reduce(SpirvPrinter *p) {
   Id single = spirv_type(p, KIR_F32), function = spirv_function_begin(p, single, WORDS(single, single))->id;
-  Id result = p->instruction->immediates[2] == KIR_ADD
+  Id result = p->instruction->attributes.coopmat.reduction == KIR_ADD
                   ? spirv_value(p, OP_F_ADD, single, WORDS(function + 1, function + 2))
                   : spirv_value(p, OP_EXT_INST, single, WORDS(p->glsl, GLSL_N_MAX, function + 1, function + 2));
   spirv_do(p, OP_RETURN_VALUE, WORDS(result));
   spirv_function_end(p);
   spirv_need(p, CAN_MATRIX_REDUCTIONS);
-  set(p, 0, OP_MATRIX_REDUCE, WORDS(get(p, 1), REDUCE_ROWS, function));
+  set(p, subject(p), OP_MATRIX_REDUCE, WORDS(get(p, source(p, 0)), REDUCE_ROWS, function));
 }
 
 // Values are numbered in order, so those from outside the block are the ones below its first.
 static SpirvWords captured_values(SpirvPrinter *p) {
   SpirvWords captured = {0};
   bool *is_seen = NEW(p->arena, bool, p->instruction->result);
-  for (const KirInstruction *inner = p->instruction + 1; inner[-1].op != KIR_MATRIX_YIELD; inner++) {
+  for (const KirInstruction *inner = p->instruction + 1; inner[-1].op != KIR_COOPMAT_YIELD; inner++) {
     for (int i = 0; i < inner->operand_count; i++) {
       Val value = inner->operands[i];
       if (!value || value >= p->instruction->result || p->constants[value] || is_seen[value]) continue;
@@ -161,12 +165,12 @@ static void begin_each(SpirvPrinter *p) {
   SpirvFunction *function = spirv_function_begin(p, single, types.count, types.items);
 
   p->function = p->main;
-  LIST_PUSH(p->arena, &call, get(p, 2));
+  LIST_PUSH(p->arena, &call, get(p, source(p, 0)));
   LIST_PUSH(p->arena, &call, function->id);
-  for (int source = 1; source < each->immediates[1]; source++) LIST_PUSH(p->arena, &call, get(p, 2 + source));
+  for (int i = 1; i < each->attributes.coopmat.source_count; i++) LIST_PUSH(p->arena, &call, get(p, source(p, i)));
   for (int i = 0; i < captured.count; i++) LIST_PUSH(p->arena, &call, spirv_id_of(p, (Val)captured.items[i]));
   spirv_need(p, CAN_MATRIX_ELEMENTS);
-  set(p, 0, OP_MATRIX_PER_ELEMENT, call.count, call.items);
+  set(p, subject(p), OP_MATRIX_PER_ELEMENT, call.count, call.items);
 
   p->function = function;
   Id parameter = function->id + 1;
@@ -176,26 +180,26 @@ static void begin_each(SpirvPrinter *p) {
 }
 
 static void combine(SpirvPrinter *p) {
-  Id own = get(p, 0), other = get(p, 1);
-  if (p->instruction->op == KIR_MATRIX_SCALE)
-    set(p, 0, OP_F_MUL, WORDS(own, other));
+  Id own = get(p, subject(p)), other = get(p, source(p, 0));
+  if (p->instruction->op == KIR_COOPMAT_SCALE)
+    set(p, subject(p), OP_F_MUL, WORDS(own, other));
   else
-    set(p, 0, OP_MATRIX_MUL_ADD, WORDS(other, get(p, 2), own));
+    set(p, subject(p), OP_MATRIX_MUL_ADD, WORDS(other, get(p, source(p, 1)), own));
 }
 
 void spirv_print_matrix(SpirvPrinter *p) {
   switch (p->instruction->op) {
-  case KIR_MATRIX_FILL: set(p, 0, OP_COMPOSITE_CONSTRUCT, WORDS(spirv_operand(p, 0))); break;
-  case KIR_MATRIX_LOAD:
-  case KIR_MATRIX_STORE: access_shared(p); break;
-  case KIR_MATRIX_MULTIPLY:
-  case KIR_MATRIX_SCALE: combine(p); break;
-  case KIR_MATRIX_LOAD_SLICE:
-  case KIR_MATRIX_STORE_SLICE: access_slice(p, 0); break;
-  case KIR_MATRIX_DECODE_SLICE: begin_decoding(p); break;
-  case KIR_MATRIX_CONVERT: convert(p); break;
-  case KIR_MATRIX_REDUCE: reduce(p); break;
-  case KIR_MATRIX_EACH: begin_each(p); break;
+  case KIR_COOPMAT_FILL: set(p, subject(p), OP_COMPOSITE_CONSTRUCT, WORDS(spirv_operand(p, 0))); break;
+  case KIR_COOPMAT_LOAD:
+  case KIR_COOPMAT_STORE: access_shared(p); break;
+  case KIR_COOPMAT_MULTIPLY:
+  case KIR_COOPMAT_SCALE: combine(p); break;
+  case KIR_COOPMAT_LOAD_SLICE:
+  case KIR_COOPMAT_STORE_SLICE: access_slice(p, 0); break;
+  case KIR_COOPMAT_DECODE_SLICE: begin_decoding(p); break;
+  case KIR_COOPMAT_CONVERT: convert(p); break;
+  case KIR_COOPMAT_REDUCE: reduce(p); break;
+  case KIR_COOPMAT_EACH: begin_each(p); break;
   default: yield(p);
   }
 }

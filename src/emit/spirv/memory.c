@@ -60,9 +60,10 @@ static Id add_to_pair(SpirvPrinter *p, Id pair, Id low, Id high) {
 }
 
 Id spirv_device_pointer(SpirvPrinter *p, Id pointee) {
-  int64_t scale = p->instruction->immediates[1], displacement = p->instruction->immediates[2];
+  int64_t scale = p->instruction->attributes.access.scale,
+          displacement = p->instruction->attributes.access.displacement;
   Id type = spirv_pointer_type(p, IN_DEVICE_MEMORY, pointee), index = spirv_operand(p, 0);
-  Id address = buffer_address(p, (int)p->instruction->immediates[0]);
+  Id address = buffer_address(p, p->instruction->attributes.access.buffer);
   if (p->target->lacks_int64) {
     Id bytes = two_word_result(p, OP_S_MUL_EXTENDED, index, spirv_word(p, scale)), low = part(p, bytes, 0);
     address = add_to_pair(p, address, low, part(p, bytes, 1));
@@ -92,7 +93,8 @@ Id spirv_shared_piece(SpirvPrinter *p, Id piece) { return shared_pointer(p, 4, 1
 
 // The current address in units of 4 or 16 bytes. The constant comes last, for the driver to find.
 static Id shared_place(SpirvPrinter *p, int unit, int further) {
-  int64_t scale = p->instruction->immediates[1], displacement = p->instruction->immediates[2];
+  int64_t scale = p->instruction->attributes.access.scale,
+          displacement = p->instruction->attributes.access.displacement;
   int64_t odd = displacement & (unit - 1);
   Id place = spirv_operand(p, 0);
   if (scale % unit == 0 && !odd) {
@@ -120,7 +122,7 @@ static Id access_type(SpirvPrinter *p, int bytes) {
 
 // Loads, or stores if there is a value. In shared memory `bytes` is 4 or 16.
 static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
-  int64_t buffer = p->instruction->immediates[0];
+  int64_t buffer = p->instruction->attributes.access.buffer;
   Id type = access_type(p, bytes), words[5] = {0, value};
   uint32_t sharing = ACCESS_NON_PRIVATE | (value ? ACCESS_MAKE_AVAILABLE : ACCESS_MAKE_VISIBLE);
   int count = value ? 2 : 1;
@@ -140,11 +142,11 @@ static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
 }
 
 static bool goes_by_words(const SpirvPrinter *p) {
-  return p->instruction->immediates[0] == KIR_SHARED && p->instruction->immediates[3] == 8;
+  return p->instruction->attributes.access.buffer == KIR_SHARED && p->instruction->attributes.access.bytes == 8;
 }
 
 static Id load(SpirvPrinter *p) {
-  int bytes = (int)p->instruction->immediates[3];
+  int bytes = p->instruction->attributes.access.bytes;
   if (goes_by_words(p)) {
     Id low = access_part(p, 4, 0, 0);
     return join(p, low, access_part(p, 4, 1, 0));
@@ -154,7 +156,7 @@ static Id load(SpirvPrinter *p) {
 }
 
 static Id store(SpirvPrinter *p) {
-  int bytes = (int)p->instruction->immediates[3], count = p->instruction->operand_count - 2;
+  int bytes = p->instruction->attributes.access.bytes, count = p->instruction->operand_count - 2;
   Id words[4] = {0};
   for (int i = 0; i < count; i++) words[i] = spirv_operand(p, 2 + i);
   if (goes_by_words(p)) {
@@ -172,8 +174,8 @@ static Id atomic(SpirvPrinter *p) {
                                 [KIR_ATOMIC_MAX] = OP_ATOMIC_S_MAX,
                                 [KIR_ATOMIC_AND] = OP_ATOMIC_AND,
                                 [KIR_ATOMIC_OR] = OP_ATOMIC_OR};
-  int64_t kind = p->instruction->immediates[3];
-  bool is_shared = p->instruction->immediates[0] == KIR_SHARED;
+  int64_t kind = p->instruction->attributes.access.atomic;
+  bool is_shared = p->instruction->attributes.access.buffer == KIR_SHARED;
   Id pointer = is_shared ? shared_word(p, 0) : spirv_device_pointer(p, word_type(p));
   Id scope = spirv_word(p, is_shared ? SCOPE_WORKGROUP : SCOPE_QUEUE_FAMILY), relaxed = spirv_word(p, 0);
   Id value = spirv_operand(p, 2), type = word_type(p);

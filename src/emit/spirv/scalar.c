@@ -109,7 +109,7 @@ Id spirv_print_scalar(SpirvPrinter *p) {
   case KIR_JOIN_WORDS: return spirv_value(p, OP_BITCAST, type, WORDS(operand_pair(p, KIR_I32)));
   case KIR_PACK_HALVES: return spirv_value(p, OP_BITCAST, type, WORDS(pack_halves(p)));
   case KIR_UNPACK_HALF:
-    return spirv_value(p, OP_COMPOSITE_EXTRACT, type, WORDS(unpack_halves(p), instruction->immediates[1]));
+    return spirv_value(p, OP_COMPOSITE_EXTRACT, type, WORDS(unpack_halves(p), instruction->attributes.packed.half));
   default: return print_by_table(p, type);
   }
 }

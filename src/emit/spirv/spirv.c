@@ -81,7 +81,7 @@ static Id shuffle(SpirvPrinter *p) {
   spirv_need(p, CAN_SUBGROUPS);
   spirv_need(p, CAN_SHUFFLE);
   Id type = spirv_type(p, p->instruction->type), scope = spirv_word(p, SCOPE_SUBGROUP);
-  Id lane = is_xor ? spirv_word(p, p->instruction->immediates[0]) : spirv_operand(p, 1);
+  Id lane = is_xor ? spirv_word(p, p->instruction->attributes.lane_mask) : spirv_operand(p, 1);
   return spirv_value(p, is_xor ? OP_SHUFFLE_XOR : OP_SHUFFLE, type, WORDS(scope, spirv_operand(p, 0), lane));
 }
 
@@ -105,11 +105,11 @@ static Id thread_index(SpirvPrinter *p) {
 
 static Id grid_number(SpirvPrinter *p, uint32_t which) {
   Id all = spirv_built_in(p, which, spirv_words_type(p, 3));
-  return spirv_value(p, OP_COMPOSITE_EXTRACT, spirv_type(p, KIR_I32), WORDS(all, p->instruction->immediates[0]));
+  return spirv_value(p, OP_COMPOSITE_EXTRACT, spirv_type(p, KIR_I32), WORDS(all, p->instruction->attributes.axis));
 }
 
 static Id variable(SpirvPrinter *p) {
-  int64_t place = p->instruction->immediates[0];
+  int64_t place = p->instruction->attributes.variable;
   return spirv_local(p, &p->function->variables[place], spirv_type(p, p->kernel->variables.items[place]));
 }
 
@@ -117,10 +117,11 @@ static Id variable(SpirvPrinter *p) {
 static Id print_instruction(SpirvPrinter *p) {
   const KirInstruction *instruction = p->instruction;
   KirOp op = instruction->op;
-  int64_t immediate = instruction->immediates[0];
+  const KirAttributes *attributes = &instruction->attributes;
   switch (op) {
-  case KIR_CONST: return p->constants[instruction->result] = spirv_constant(p, instruction->type, (uint64_t)immediate);
-  case KIR_PARAM: return spirv_argument(p, words_before_param(p->kernel, immediate), instruction->type);
+  case KIR_CONST:
+    return p->constants[instruction->result] = spirv_constant(p, instruction->type, (uint64_t)attributes->bits);
+  case KIR_PARAM: return spirv_argument(p, words_before_param(p->kernel, attributes->param), instruction->type);
   case KIR_THREAD: return thread_index(p);
   case KIR_GROUP: return grid_number(p, BUILT_IN_GROUP);
   case KIR_GROUP_COUNT: return grid_number(p, BUILT_IN_GROUP_COUNT);
@@ -139,7 +140,7 @@ static Id print_instruction(SpirvPrinter *p) {
   case KIR_SHUFFLE:
   case KIR_SHUFFLE_XOR: return shuffle(p);
   default:
-    if (op < KIR_MATRIX_FILL || op > KIR_MATRIX_YIELD) return spirv_print_scalar(p);
+    if (op < KIR_COOPMAT_FILL || op > KIR_COOPMAT_YIELD) return spirv_print_scalar(p);
     if (kir_yields_elements(op)) open_block(p);
     spirv_print_matrix(p);
   }
@@ -149,11 +150,12 @@ static Id print_instruction(SpirvPrinter *p) {
 static void survey_memory(SpirvPrinter *p) {
   for (int at = 0; at < p->kernel->code.count; at++) {
     const KirInstruction *instruction = &p->kernel->code.items[at];
-    const int64_t *address = instruction->immediates;
+    const KirAccess *access = &instruction->attributes.access;
     KirOp op = instruction->op;
     bool is_access = op == KIR_LOAD || op == KIR_STORE;
-    if (op == KIR_MATRIX_LOAD || (is_access && address[0] == KIR_SHARED && address[3] == 16)) p->shared_unit = 16;
-    if (op == KIR_LOAD && address[4] == KIR_LOAD_COHERENT) p->is_coherent[address[0]] = true;
+    if (op == KIR_COOPMAT_LOAD || (is_access && access->buffer == KIR_SHARED && access->bytes == 16))
+      p->shared_unit = 16;
+    if (op == KIR_LOAD && access->load_kind == KIR_LOAD_COHERENT) p->is_coherent[access->buffer] = true;
   }
 }
 
@@ -165,7 +167,8 @@ static const KirInstruction *find_first_meeting(const SpirvPrinter *p) {
     if (!loop && at->op == KIR_FOR) loop = at;
     if (loop) depth += kir_opens_block(at->op) - (at->op == KIR_END);
     if (!depth) loop = NULL;
-    bool shares = at->op == KIR_STORE && at->immediates[0] != KIR_SHARED && p->is_coherent[at->immediates[0]];
+    bool shares = at->op == KIR_STORE && at->attributes.access.buffer != KIR_SHARED &&
+                  p->is_coherent[at->attributes.access.buffer];
     if (shares || at->op == KIR_FENCE) return loop ? loop : at;
   }
   return NULL;

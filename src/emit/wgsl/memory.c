@@ -39,9 +39,9 @@ void wgsl_survey_memory(WgslPrinter *p) {
   for (int at = 0; at < p->kernel->code.count; at++) {
     const KirInstruction *access = &p->kernel->code.items[at];
     if (!kir_is_access(access->op)) continue;
-    if (access->immediates[0] == KIR_SHARED) note_access(&shared, access);
+    if (access->attributes.access.buffer == KIR_SHARED) note_access(&shared, access);
     for (const WgslPiece *piece = pieces; piece < end; piece++)
-      if (piece->buffer == access->immediates[0]) note_access(&widths[piece->binding], access);
+      if (piece->buffer == access->attributes.access.buffer) note_access(&widths[piece->binding], access);
   }
   p->shared = array_for(shared, "common_memory", true, true);
   p->bindings = NEW(p->arena, WgslArray, p->binding_count);
@@ -74,7 +74,8 @@ int wgsl_argument_words(const WgslPrinter *p, int pieces) {
 
 // The current address in units of 4, 8 or 16 bytes. The constant comes last, for the driver to find.
 static const char *place_in(const WgslPrinter *p, int unit, int further) {
-  int64_t scale = p->instruction->immediates[1], displacement = p->instruction->immediates[2];
+  int64_t scale = p->instruction->attributes.access.scale,
+          displacement = p->instruction->attributes.access.displacement;
   int64_t odd = displacement & (unit - 1);
   const char *place = wgsl_operand(p, 0);
   if (scale % unit || odd) {
@@ -116,7 +117,7 @@ static const char *loaded(const WgslPrinter *p, Site site) {
 
 static const char *atomic(const WgslPrinter *p, Site site) {
   static const char *const NAMES[] = {[KIR_ATOMIC_ADD] = "Add", [KIR_ATOMIC_AND] = "And", [KIR_ATOMIC_OR] = "Or"};
-  const char *name = NAMES[p->instruction->immediates[3]];
+  const char *name = NAMES[p->instruction->attributes.access.atomic];
   CHECK(name);
   return arena_printf(p->arena, "atomic%s(&%s, %s)", name, element(p, site, 0), wgsl_operand(p, 2));
 }
@@ -155,7 +156,7 @@ static void print_in_pieces(WgslPrinter *p, int first, int count, const char *re
 
 void wgsl_print_access(WgslPrinter *p) {
   const KirInstruction *access = p->instruction;
-  int64_t buffer = access->immediates[0];
+  int64_t buffer = access->attributes.access.buffer;
   int first = 0, count = 0;
   while (first < p->layout.count && p->layout.pieces[first].buffer != buffer) first++;
   while (first + count < p->layout.count && p->layout.pieces[first + count].buffer == buffer) count++;

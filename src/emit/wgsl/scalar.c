@@ -94,17 +94,17 @@ static const char *special_form(const WgslPrinter *p, KirType from) {
   case KIR_CONVERT:
   case KIR_UCONVERT:
   case KIR_BITCAST: return from == instruction->type ? "$0" : NULL;
-  case KIR_UNPACK_HALF: return instruction->immediates[1] ? "unpack2x16float($0).y" : "unpack2x16float($0).x";
+  case KIR_UNPACK_HALF: return instruction->attributes.packed.half ? "unpack2x16float($0).y" : "unpack2x16float($0).x";
   // A compiler may assume that no float is NaN, so the bits are asked.
   case KIR_EQ: return from == KIR_F32 && x[0] == x[1] ? "(bitcast<u32>($0) << 1u) <= 0xff000000u" : NULL;
   case KIR_NE: return from == KIR_F32 && x[0] == x[1] ? "(bitcast<u32>($0) << 1u) > 0xff000000u" : NULL;
   // These may give any value, but a compiler that sees the constant refuses them.
   case KIR_DIV:
   case KIR_UDIV:
-  case KIR_UREM: return from == KIR_I32 && second && !second->immediates[0] ? "$0" : NULL;
+  case KIR_UREM: return from == KIR_I32 && second && !second->attributes.bits ? "$0" : NULL;
   case KIR_SHL:
   case KIR_SHR:
-  case KIR_USHR: return second && second->immediates[0] >= 32 ? "$0" : NULL;
+  case KIR_USHR: return second && second->attributes.bits >= 32 ? "$0" : NULL;
   default: return NULL;
   }
 }

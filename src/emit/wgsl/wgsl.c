@@ -16,7 +16,7 @@ const char *wgsl_argument(WgslPrinter *p, int word) {
 // the zero that would let it drop a product.
 static const char *constant(WgslPrinter *p) {
   const KirInstruction *instruction = p->instruction;
-  uint32_t bits = (uint32_t)instruction->immediates[0];
+  uint32_t bits = (uint32_t)instruction->attributes.bits;
   if (instruction->type == KIR_BOOL) return bits ? "true" : "false";
   if (instruction->type == KIR_I32) return arena_printf(p->arena, "%uu", bits);
   text_printf(&p->body, "let c%d = 0x%xu;\n", instruction->result, bits);
@@ -31,7 +31,7 @@ static const char *shuffle(WgslPrinter *p) {
   p->has_shuffles = true;
   if (p->instruction->op == KIR_SHUFFLE_XOR)
     return arena_printf(p->arena, "subgroupShuffleXor(%s, %du)", wgsl_operand(p, 0),
-                        (int)p->instruction->immediates[0]);
+                        p->instruction->attributes.lane_mask);
   int last = p->target->subgroup_size - 1;
   return arena_printf(p->arena, "subgroupShuffle(%s, (lane & ~%du) | (%s & %du))", wgsl_operand(p, 0), last,
                       wgsl_operand(p, 1), last);
@@ -46,14 +46,14 @@ static const char *begin_loop(WgslPrinter *p) {
 
 // Returns the expression for the result, unless there is none or it has been named.
 static const char *print_instruction(WgslPrinter *p) {
-  int immediate = (int)p->instruction->immediates[0];
+  const KirAttributes *attributes = &p->instruction->attributes;
   switch (p->instruction->op) {
   case KIR_CONST: return constant(p);
-  case KIR_PARAM: return wgsl_argument(p, immediate);
+  case KIR_PARAM: return wgsl_argument(p, attributes->param);
   case KIR_THREAD: return "thread";
-  case KIR_GROUP: return arena_printf(p->arena, "group.%c", "xyz"[immediate]);
-  case KIR_GET: return arena_printf(p->arena, "r%d", immediate);
-  case KIR_SET: text_printf(&p->body, "r%d = %s;\n", immediate, wgsl_operand(p, 0)); break;
+  case KIR_GROUP: return arena_printf(p->arena, "group.%c", "xyz"[attributes->axis]);
+  case KIR_GET: return arena_printf(p->arena, "r%d", attributes->variable);
+  case KIR_SET: text_printf(&p->body, "r%d = %s;\n", attributes->variable, wgsl_operand(p, 0)); break;
   case KIR_FOR: return begin_loop(p);
   case KIR_IF: text_printf(&p->body, "if (%s) {\n", wgsl_operand(p, 0)); break;
   case KIR_ELSE: text_printf(&p->body, "} else {\n"); break;
@@ -75,7 +75,7 @@ static void declare_variables(const WgslPrinter *p, Text *text) {
   const KirKernel *kernel = p->kernel;
   bool *is_used = NEW(p->arena, bool, kernel->variables.count);
   for (const KirInstruction *i = kernel->code.items; i < kernel->code.items + kernel->code.count; i++)
-    if (i->op == KIR_SET || i->op == KIR_GET) is_used[i->immediates[0]] = true;
+    if (i->op == KIR_SET || i->op == KIR_GET) is_used[i->attributes.variable] = true;
   for (int i = 0; i < kernel->variables.count; i++)
     if (is_used[i]) text_printf(text, "var r%d: %s;\n", i, TYPES[kernel->variables.items[i]]);
 }

@@ -52,7 +52,7 @@ static bool try_blocks(Attention *a, int queries, int keys) {
   s->block_queries = queries;
   s->block_keys = keys;
   bool is_alone = attention_tile_count(&a->s, queries) <= target->sm_count && queries < 64; // on its unit
-  a->threads = MIN(gen_most_threads(s->gen, is_alone ? 256 : 128), queries * keys / RUN);
+  a->threads = MIN(gen_limit_threads(s->gen, is_alone ? 256 : 128), queries * keys / RUN);
   a->team = a->threads / queries;
   a->down = queries / a->unit.m;
   a->across = a->threads / target->subgroup_size / a->down;
@@ -87,7 +87,8 @@ static KirAddress address(const Attention *a, Area area, Val row, Val piece) {
 }
 
 // Rows past the last repeat it. Where the pieces do not divide among the threads, the last one is copied again.
-static void copy_rows(const Attention *a, Copies *copies, const Matrix *from, Area to, Val first, int rows, Dim limit) {
+static void copy_rows(const Attention *a, AsyncCopies *copies, const Matrix *from, Area to, Val first, int rows,
+                      Dim limit) {
   KirBuilder *k = a->s.k;
   Gen *gen = a->s.gen;
   int width = to.pitch - 1, count = rows * width;
@@ -98,11 +99,11 @@ static void copy_rows(const Attention *a, Copies *copies, const Matrix *from, Ar
     Val row = k_over(k, number, width), piece = k_modulo(k, number, width), source = k_add(k, first, row);
     if (!dim_proves_multiple(limit, rows)) source = k_binary(k, KIR_MIN, source, gen_size(gen, dim_plus(limit, -1)));
     Val index = k_add(k, k_add(k, start, k_mul(k, source, gen_size(gen, from->row_stride))), k_times(k, piece, UNIT));
-    copies_add(copies, k_times(k, place(a, to, row, piece), VECTOR_BYTES), gen_element(gen, from->buffer, index), 0);
+    async_copy(copies, k_times(k, place(a, to, row, piece), VECTOR_BYTES), gen_element(gen, from->buffer, index), 0);
   }
 }
 
-static void copy_keys(const Attention *a, Copies *copies, Val first_key) {
+static void copy_keys(const Attention *a, AsyncCopies *copies, Val first_key) {
   const Step *step = a->s.step;
   copy_rows(a, copies, &step->attention.k, a->k, first_key, a->s.block_keys, step->attention.keys);
   copy_rows(a, copies, &step->attention.v, a->v, first_key, a->s.block_keys, step->attention.keys);
@@ -125,20 +126,21 @@ static void end_turn(const Attention *a, int columns) {
 static void load_left(const Attention *a, int first, Area area, int depth) {
   KirBuilder *k = a->s.k;
   for (int i = 0; i < depth / a->unit.k; i++)
-    matrix_move(k, KIR_MATRIX_LOAD, first + i, place(a, area, a->row, k_int(k, i * a->unit.k / UNIT)), area.pitch,
-                false);
+    coopmat_move(k, KIR_COOPMAT_LOAD, first + i, place(a, area, a->row, k_int(k, i * a->unit.k / UNIT)), area.pitch,
+                 false);
 }
 
 static void compute_scores(const Attention *a) {
   KirBuilder *k = a->s.k;
   for (int turn = 0; turn < turn_count(a, a->s.block_keys); turn++) {
     Val key = begin_turn(a, turn, a->s.block_keys);
-    matrix_fill(k, a->sums, 0);
+    coopmat_fill(k, a->sums, 0);
     for (int i = 0; i < a->s.depth / a->unit.k; i++) {
-      matrix_move(k, KIR_MATRIX_LOAD, a->b, place(a, a->k, key, k_int(k, i * a->unit.k / UNIT)), a->k.pitch, true);
-      matrix_multiply(k, a->sums, a->queries + i, a->b);
+      coopmat_move(k, KIR_COOPMAT_LOAD, a->b, place(a, a->k, key, k_int(k, i * a->unit.k / UNIT)), a->k.pitch, true);
+      coopmat_multiply(k, a->sums, a->queries + i, a->b);
     }
-    matrix_move(k, KIR_MATRIX_STORE, a->sums, place(a, a->scores, a->row, k_over(k, key, RUN)), a->scores.pitch, false);
+    coopmat_move(k, KIR_COOPMAT_STORE, a->sums, place(a, a->scores, a->row, k_over(k, key, RUN)), a->scores.pitch,
+                 false);
     end_turn(a, a->s.block_keys);
   }
 }
@@ -159,7 +161,7 @@ static Point bias_point(const Attention *a, Val first_key, int column) {
 static void load_scores(const Attention *a, Val first_key, Val *values) {
   const Scores *s = &a->s;
   KirBuilder *k = s->k;
-  Lanes bias = {{0}};
+  ValVector bias = {{0}};
   Val words = 0;
   for (int column = 0; column < s->block_keys / a->team; column++) {
     Val run = teams_run(&a->teams, column / RUN),
@@ -202,13 +204,14 @@ static void soften(const Attention *a, Val first_key) {
 static void add_values(const Attention *a) {
   KirBuilder *k = a->s.k;
   load_left(a, a->a, a->weights, a->s.block_keys);
-  matrix_move(k, KIR_MATRIX_LOAD, a->sums, place(a, a->factors, a->row, k_int(k, 0)), a->factors.pitch, false);
+  coopmat_move(k, KIR_COOPMAT_LOAD, a->sums, place(a, a->factors, a->row, k_int(k, 0)), a->factors.pitch, false);
   for (int turn = 0; turn < turn_count(a, a->s.width); turn++) {
     Val piece = k_over(k, begin_turn(a, turn, a->s.width), UNIT);
-    k_effect(k, KIR_MATRIX_SCALE, NO_OPERANDS, IMMEDIATES(a->output_sums + turn, a->sums));
+    coopmat_scale(k, a->output_sums + turn, a->sums);
     for (int i = 0; i < a->s.block_keys / a->unit.k; i++) {
-      matrix_move(k, KIR_MATRIX_LOAD, a->b, place(a, a->v, k_int(k, (int64_t)i * a->unit.k), piece), a->v.pitch, false);
-      matrix_multiply(k, a->output_sums + turn, a->a + i, a->b);
+      coopmat_move(k, KIR_COOPMAT_LOAD, a->b, place(a, a->v, k_int(k, (int64_t)i * a->unit.k), piece), a->v.pitch,
+                   false);
+      coopmat_multiply(k, a->output_sums + turn, a->a + i, a->b);
     }
     end_turn(a, a->s.width);
   }
@@ -217,12 +220,12 @@ static void add_values(const Attention *a) {
 static void run_main_loop(const Attention *a, Val part, Val parts) {
   const Scores *s = &a->s;
   KirBuilder *k = s->k;
-  Copies copies = {.gen = s->gen};
+  AsyncCopies copies = {.gen = s->gen};
   bool has_one_block = dim_high(s->step->attention.keys) <= s->block_keys;
   Val count = has_one_block ? k_int(k, 1) : scores_block_count(s, s->first_query), last = k_plus(k, count, -1);
   copy_rows(a, &copies, &s->step->attention.q, a->q, s->first_query, s->block_queries, s->step->body.axes[2].extent);
   copy_keys(a, &copies, k_times(k, a->teams.parts > 1 ? k_binary(k, KIR_MIN, part, last) : part, s->block_keys));
-  copies_commit(&copies);
+  async_copies_commit(&copies);
   k_do(k, KIR_BARRIER);
   load_left(a, a->queries, a->q, s->depth);
   Val block = k_for(k, part, count, parts), first_key = k_times(k, block, s->block_keys);
@@ -239,7 +242,7 @@ static void run_main_loop(const Attention *a, Val part, Val parts) {
   k_do(k, KIR_BARRIER);
   add_values(a);
   k_do(k, KIR_BARRIER);
-  copies_commit(&copies);
+  async_copies_commit(&copies);
   k_end(k);
 }
 
@@ -251,8 +254,8 @@ static Share take_share(const Attention *a) {
   k_do(k, KIR_BARRIER);
   for (int turn = 0; turn < turn_count(a, s->width); turn++) {
     Val piece = k_over(k, begin_turn(a, turn, s->width), RUN);
-    matrix_move(k, KIR_MATRIX_STORE, a->output_sums + turn, place(a, a->outputs, a->row, piece), a->outputs.pitch,
-                false);
+    coopmat_move(k, KIR_COOPMAT_STORE, a->output_sums + turn, place(a, a->outputs, a->row, piece), a->outputs.pitch,
+                 false);
     end_turn(a, s->width);
   }
   k_do(k, KIR_BARRIER);
@@ -299,14 +302,14 @@ void generate_subgroup_attention(Scores scores) {
   Val subgroup = k_over(k, k_thread(k), gen->target->subgroup_size);
   a.row = k_times(k, k_over(k, subgroup, a.across), unit.m);
   a.column = k_modulo(k, subgroup, a.across);
-  KirMatrix left = {DT_F16, unit.m, unit.k, KIR_MATRIX_A, false};
-  a.queries = matrices_declare(gen, left, s->depth / unit.k);
-  a.a = matrices_declare(gen, left, s->block_keys / unit.k);
-  a.b = matrices_declare(gen, (KirMatrix){DT_F16, unit.k, unit.n, KIR_MATRIX_B, false}, 1);
-  a.sums =
-      matrices_declare(gen, (KirMatrix){DT_F32, unit.m, unit.n, KIR_MATRIX_SUMS, false}, 1 + turn_count(&a, s->width));
+  KirCoopmat left = {DT_F16, unit.m, unit.k, KIR_COOPMAT_A, false};
+  a.queries = coopmat_declare(gen, left, s->depth / unit.k);
+  a.a = coopmat_declare(gen, left, s->block_keys / unit.k);
+  a.b = coopmat_declare(gen, (KirCoopmat){DT_F16, unit.k, unit.n, KIR_COOPMAT_B, false}, 1);
+  a.sums = coopmat_declare(gen, (KirCoopmat){DT_F32, unit.m, unit.n, KIR_COOPMAT_ACCUMULATOR, false},
+                           1 + turn_count(&a, s->width));
   a.output_sums = a.sums + 1;
-  for (int turn = 0; turn < turn_count(&a, s->width); turn++) matrix_fill(k, a.output_sums + turn, 0);
+  for (int turn = 0; turn < turn_count(&a, s->width); turn++) coopmat_fill(k, a.output_sums + turn, 0);
   s->maxima = k_variables(k, KIR_F32, 1);
   s->totals = k_variables(k, KIR_F32, 1);
   k_set(k, s->maxima, k_real(k, KIR_F32, -INFINITY));

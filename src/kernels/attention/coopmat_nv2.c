@@ -40,55 +40,53 @@ static Slice operand_slice(const Scores *s, const Matrix *matrix, Dim count, Val
   return rows_slice(s, start, count, matrix->row_stride, first, rows, width);
 }
 
-static void reduce(KirBuilder *k, int to, int from, KirOp op) {
-  k_effect(k, KIR_MATRIX_REDUCE, NO_OPERANDS, IMMEDIATES(to, from, op));
-}
+static void reduce(KirBuilder *k, int to, int from, KirOp op) { coopmat_reduce_rows(k, to, from, op); }
 
 static void compute_scores(const Attention *a, Val first_key) {
   const Scores *s = &a->s;
   KirBuilder *k = s->k;
   Slice keys = operand_slice(s, &s->step->attention.k, s->step->attention.keys, first_key, s->block_keys, s->depth);
   keys.flags |= KIR_SLICE_TRANSPOSED;
-  matrix_move_slice(k, KIR_MATRIX_LOAD_SLICE, a->k, keys);
-  matrix_fill(k, a->scores, 0);
-  matrix_multiply(k, a->scores, a->q, a->k);
-  MatrixElement e = matrix_each(k, a->scores, 1, &a->scores);
+  coopmat_move_slice(k, KIR_COOPMAT_LOAD_SLICE, a->k, keys);
+  coopmat_fill(k, a->scores, 0);
+  coopmat_multiply(k, a->scores, a->q, a->k);
+  MatrixElement e = coopmat_each(k, a->scores, 1, &a->scores);
   Val key = k_add(k, first_key, e.column);
   Point point = scores_query_point(s, e.row);
   if (s->bias) point = scores_bias_point(s, point, key);
   Val bias = s->bias ? evaluator_value(s->bias, &point, s->step->attention.bias).at[0] : 0;
-  matrix_yield(k, scores_adjust(s, e.values[0], bias, point.at[2], key));
+  coopmat_yield(k, scores_adjust(s, e.values[0], bias, point.at[2], key));
 }
 
 static void weigh(const Attention *a, int to, int from, int maxima) {
-  MatrixElement e = matrix_each(a->s.k, to, 2, (int[]){from, maxima});
-  matrix_yield(a->s.k, scores_weight(&a->s, e.values[0], e.values[1]));
+  MatrixElement e = coopmat_each(a->s.k, to, 2, (int[]){from, maxima});
+  coopmat_yield(a->s.k, scores_weight(&a->s, e.values[0], e.values[1]));
 }
 
 static void soften(const Attention *a) {
   KirBuilder *k = a->s.k;
   reduce(k, a->spare, a->scores, KIR_MAX);
-  MatrixElement e = matrix_each(k, a->new_maxima, 2, (int[]){a->maxima, a->spare});
-  matrix_yield(k, k_binary(k, KIR_MAX, e.values[0], e.values[1]));
+  MatrixElement e = coopmat_each(k, a->new_maxima, 2, (int[]){a->maxima, a->spare});
+  coopmat_yield(k, k_binary(k, KIR_MAX, e.values[0], e.values[1]));
   weigh(a, a->shrink, a->maxima, a->new_maxima);
   reduce(k, a->wide_maxima, a->new_maxima, KIR_MAX);
   weigh(a, a->scores, a->scores, a->wide_maxima);
-  matrix_yield(k, matrix_each(k, a->maxima, 1, &a->new_maxima).values[0]);
+  coopmat_yield(k, coopmat_each(k, a->maxima, 1, &a->new_maxima).values[0]);
   reduce(k, a->spare, a->scores, KIR_ADD);
-  e = matrix_each(k, a->totals, 3, (int[]){a->totals, a->shrink, a->spare});
-  matrix_yield(k, k_fma(k, e.values[0], e.values[1], e.values[2]));
+  e = coopmat_each(k, a->totals, 3, (int[]){a->totals, a->shrink, a->spare});
+  coopmat_yield(k, k_fma(k, e.values[0], e.values[1], e.values[2]));
 }
 
 static void add_values(const Attention *a, Val first_key) {
   const Scores *s = &a->s;
   KirBuilder *k = s->k;
-  matrix_move_slice(
-      k, KIR_MATRIX_LOAD_SLICE, a->v,
+  coopmat_move_slice(
+      k, KIR_COOPMAT_LOAD_SLICE, a->v,
       operand_slice(s, &s->step->attention.v, s->step->attention.keys, first_key, s->block_keys, s->width));
-  matrix_convert(k, a->weights, a->scores);
+  coopmat_convert(k, a->weights, a->scores);
   reduce(k, a->factors, a->shrink, KIR_MAX);
-  k_effect(k, KIR_MATRIX_SCALE, NO_OPERANDS, IMMEDIATES(a->outputs, a->factors));
-  matrix_multiply(k, a->outputs, a->weights, a->v);
+  coopmat_scale(k, a->outputs, a->factors);
+  coopmat_multiply(k, a->outputs, a->weights, a->v);
 }
 
 static void finish(const Attention *a) {
@@ -97,14 +95,14 @@ static void finish(const Attention *a) {
   Dim origin, row_stride;
   bool by_slice = body_stores_slices(body, &origin, &row_stride);
   reduce(s->k, a->factors, a->totals, KIR_MAX);
-  MatrixElement e = matrix_each(s->k, a->outputs, 2, (int[]){a->outputs, a->factors});
+  MatrixElement e = coopmat_each(s->k, a->outputs, 2, (int[]){a->outputs, a->factors});
   Point point = scores_query_point(s, e.row);
   point.at[3] = e.column;
   point.result.at[0] = k_mul(s->k, e.values[0], scores_inverse(s, e.values[1]));
-  matrix_yield_body(s->gen, &point, by_slice);
+  coopmat_yield_body(s->gen, &point, by_slice);
   if (!by_slice) return;
   KirAddress start = gen_element_to_write(s->gen, body->stores.items[0].buffer, scores_head_offset(s, origin));
-  matrix_store_result(
+  coopmat_store_result(
       s->gen, a->outputs,
       rows_slice(s, start, body->axes[2].extent, row_stride, s->first_query, s->block_queries, s->width));
 }
@@ -112,10 +110,10 @@ static void finish(const Attention *a) {
 // `columns` of each row go to the part, from `first` on.
 static void leave(const Teams *teams, int matrix, int first, int columns) {
   KirBuilder *k = teams->scores->k;
-  MatrixElement e = matrix_each(k, matrix, 1, &matrix);
+  MatrixElement e = coopmat_each(k, matrix, 1, &matrix);
   Val mask = columns < teams->scores->width ? k_with(k, KIR_LT, e.column, columns) : 0;
   elements_store(k, DT_F32, teams_part_place(teams, e.row, k_plus(k, e.column, first)), 1, e.values, mask);
-  matrix_yield(k, e.values[0]);
+  coopmat_yield(k, e.values[0]);
 }
 
 static void merge_parts(const Attention *a, const Teams *teams) {
@@ -129,20 +127,21 @@ static void merge_parts(const Attention *a, const Teams *teams) {
 static void declare(Attention *a) {
   Gen *gen = a->s.gen;
   int queries = a->s.block_queries, keys = a->s.block_keys, depth = a->s.depth, width = a->s.width;
-  a->q = group_matrix_declare(gen, DT_F16, queries, depth, KIR_MATRIX_A);
-  a->k = group_matrix_declare(gen, DT_F16, depth, keys, KIR_MATRIX_B);
-  a->weights = group_matrix_declare(gen, DT_F16, queries, keys, KIR_MATRIX_A);
-  a->v = group_matrix_declare(gen, DT_F16, keys, width, KIR_MATRIX_B);
-  a->scores = group_matrix_declare(gen, DT_F32, queries, keys, KIR_MATRIX_SUMS);
-  a->wide_maxima = group_matrix_declare(gen, DT_F32, queries, keys, KIR_MATRIX_SUMS);
+  a->q = coopmat_declare_workgroup(gen, DT_F16, queries, depth, KIR_COOPMAT_A);
+  a->k = coopmat_declare_workgroup(gen, DT_F16, depth, keys, KIR_COOPMAT_B);
+  a->weights = coopmat_declare_workgroup(gen, DT_F16, queries, keys, KIR_COOPMAT_A);
+  a->v = coopmat_declare_workgroup(gen, DT_F16, keys, width, KIR_COOPMAT_B);
+  a->scores = coopmat_declare_workgroup(gen, DT_F32, queries, keys, KIR_COOPMAT_ACCUMULATOR);
+  a->wide_maxima = coopmat_declare_workgroup(gen, DT_F32, queries, keys, KIR_COOPMAT_ACCUMULATOR);
   int *narrow[] = {&a->maxima, &a->new_maxima, &a->totals, &a->shrink, &a->spare};
   for (int i = 0; i < COUNT_OF(narrow); i++)
-    *narrow[i] = group_matrix_declare(gen, DT_F32, queries, gen->target->workgroup_coopmat[0].n, KIR_MATRIX_SUMS);
-  a->outputs = group_matrix_declare(gen, DT_F32, queries, width, KIR_MATRIX_SUMS);
-  a->factors = group_matrix_declare(gen, DT_F32, queries, width, KIR_MATRIX_SUMS);
-  matrix_fill(gen->k, a->maxima, -INFINITY);
-  matrix_fill(gen->k, a->totals, 0);
-  matrix_fill(gen->k, a->outputs, 0);
+    *narrow[i] =
+        coopmat_declare_workgroup(gen, DT_F32, queries, gen->target->workgroup_coopmat[0].n, KIR_COOPMAT_ACCUMULATOR);
+  a->outputs = coopmat_declare_workgroup(gen, DT_F32, queries, width, KIR_COOPMAT_ACCUMULATOR);
+  a->factors = coopmat_declare_workgroup(gen, DT_F32, queries, width, KIR_COOPMAT_ACCUMULATOR);
+  coopmat_fill(gen->k, a->maxima, -INFINITY);
+  coopmat_fill(gen->k, a->totals, 0);
+  coopmat_fill(gen->k, a->outputs, 0);
 }
 
 void generate_group_attention(Scores scores) {
@@ -156,8 +155,8 @@ void generate_group_attention(Scores scores) {
   Teams teams = teams_create(s);
   declare(&a);
   gen_await_inputs(s->gen);
-  matrix_move_slice(k, KIR_MATRIX_LOAD_SLICE, a.q,
-                    operand_slice(s, &s->step->attention.q, queries, s->first_query, s->block_queries, s->depth));
+  coopmat_move_slice(k, KIR_COOPMAT_LOAD_SLICE, a.q,
+                     operand_slice(s, &s->step->attention.q, queries, s->first_query, s->block_queries, s->depth));
   Val part = teams.parts > 1 ? k_group(k, 1) : k_int(k, 0);
   Val first_key =
       k_times(k, k_for(k, part, scores_block_count(s, s->first_query), k_int(k, teams.parts)), s->block_keys);

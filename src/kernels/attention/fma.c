@@ -159,7 +159,7 @@ static void meet(const Attention *a, KirOp op, Val *values) {
 static Val adjust_row(const Attention *a, Val first_key, int row, Val *scores) {
   const Scores *s = &a->s;
   Val maximum = k_get(s->k, s->maxima + row);
-  Lanes bias = {{0}};
+  ValVector bias = {{0}};
   for (int column = 0; column < s->keys; column++) {
     if (s->bias && column % s->bias_lanes == 0) {
       Point point = bias_point(a, first_key, row, column);
@@ -254,8 +254,8 @@ static Val has_run(const Attention *a, int turn) {
   return gen_below(a->s.gen, own_run(a, turn), dim_const(a->s.width / RUN), TEAM);
 }
 
-static Lanes output_run(const Attention *a, int row, int turn) {
-  Lanes run = {{0}};
+static ValVector output_run(const Attention *a, int row, int turn) {
+  ValVector run = {{0}};
   for (int i = 0; i < RUN; i++) run.at[i] = k_get(a->s.k, a->s.outputs + (row * a->runs + turn) * RUN + i);
   return run;
 }
@@ -277,7 +277,7 @@ static void leave_row(const Attention *a, int row, Val total) {
   KirBuilder *k = a->s.k;
   Val query = k_plus(k, a->first_row, row), statistics[] = {k_get(k, a->s.maxima + row), total};
   for (int turn = 0; turn < a->runs; turn++) {
-    Lanes run = output_run(a, row, turn);
+    ValVector run = output_run(a, row, turn);
     elements_store(k, DT_F32, teams_part_place(&a->merging, query, k_times(k, own_run(a, turn), RUN)), RUN, run.at,
                    has_run(a, turn));
   }

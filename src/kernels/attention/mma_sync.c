@@ -12,7 +12,7 @@ typedef struct Attention {
   AttentionTiling t;
   KirBuilder *k;
   int threads;
-  Copies copies;
+  AsyncCopies copies;
   const Scope *head;
   Val lane, query_part, key_part, key_group;
   Val busy_groups;                                      // 1 while the keys are too few to be worth a meeting
@@ -29,14 +29,14 @@ static void copy_rows(Attention *a, const Matrix *matrix, Val first, int rows, i
     Val item = k_plus(k, k_thread(k), done % pieces), piece = k_modulo(k, item, pieces);
     Val row = k_plus(k, k_over(k, item, pieces), done / pieces), source_row = k_add(k, first, row);
     bool is_partial = done + a->threads > rows * pieces;
-    if (is_partial && !gen->target->has_cp_async) copies_commit(&a->copies);
+    if (is_partial && !gen->target->has_cp_async) async_copies_commit(&a->copies);
     if (is_partial) k_if(k, k_with(k, KIR_LT, row, rows));
     Val index = k_add(k, k_add(k, start, k_mul(k, source_row, stride)), k_times(k, piece, 8));
     Val byte = k_add(k, to, k_add(k, k_times(k, row, attention_pitch(padded)), k_times(k, piece, VECTOR_BYTES)));
     Val inside = gen_below(gen, source_row, limit, a->s.may_pass_end ? 0 : rows);
     if (elements < padded) inside = k_both(k, inside, k_with(k, KIR_LT, piece, elements / 8));
-    copies_add(&a->copies, byte, gen_element(gen, matrix->buffer, index), inside);
-    if (!gen->target->has_cp_async && (is_partial || a->copies.held.count >= 16)) copies_commit(&a->copies);
+    async_copy(&a->copies, byte, gen_element(gen, matrix->buffer, index), inside);
+    if (!gen->target->has_cp_async && (is_partial || a->copies.held.count >= 16)) async_copies_commit(&a->copies);
     if (is_partial) k_end(k);
   }
 }
@@ -67,8 +67,8 @@ static Val load_queries(const Attention *a, int step, int fragment) {
   const Scores *s = &a->s;
   Val row = k_add(k, k_times(k, a->query_part, (int64_t)s->rows * 8), k_modulo(k, a->lane, 16));
   Val byte = tile_byte(k, row, s->depth, k_over(k, a->lane, 16));
-  return fragments_load(k, k_plus(k, byte, a->t.query_tile + fragment * ROWS * attention_pitch(s->depth) + step * 32),
-                        false);
+  return ldmatrix_x4(k, k_plus(k, byte, a->t.query_tile + fragment * ROWS * attention_pitch(s->depth) + step * 32),
+                     false);
 }
 
 static void multiply_scores(const Attention *a, Val stage) {
@@ -83,11 +83,11 @@ static void multiply_scores(const Attention *a, Val stage) {
     for (int i = 0; i < s->rows / 2; i++)
       queries[i] = a->t.holds_queries ? a->queries[step][i] : load_queries(a, step, i);
     for (int pair = 0; pair < s->keys / 16; pair++) {
-      Val keys = fragments_load(k, k_plus(k, key_byte, pair * 16 * attention_pitch(s->depth) + step * 32), false);
+      Val keys = ldmatrix_x4(k, k_plus(k, key_byte, pair * 16 * attention_pitch(s->depth) + step * 32), false);
       for (int n = 0; n < s->rows; n++) {
         Val q = queries[n / 2], b = keys + n % 2 * 2;
-        fragments_multiply(k, score_at(s, n / 2 * 2, 4 * pair + n % 2 * 2), s->type, (Val[]){q, q + 1, q + 2, q + 3},
-                           (Val[]){b, b + 1});
+        warp_mma(k, score_at(s, n / 2 * 2, 4 * pair + n % 2 * 2), s->type, (Val[]){q, q + 1, q + 2, q + 3},
+                 (Val[]){b, b + 1});
       }
     }
   }
@@ -103,11 +103,10 @@ static void gather_values(const Attention *a, Val stage) {
     Val weights[MAX_SCORE_ROWS / 2][4];
     for (int i = 0; i < s->rows / 2; i++) scores_pack(s, i, step, weights[i]);
     for (int pair = 0; pair < s->width / 16; pair++) {
-      Val values = fragments_load(k, k_plus(k, byte, step * 16 * attention_pitch(s->width) + pair * 32), true);
+      Val values = ldmatrix_x4(k, k_plus(k, byte, step * 16 * attention_pitch(s->width) + pair * 32), true);
       for (int n = 0; n < s->rows; n++) {
         Val b = values + n % 2 * 2;
-        fragments_multiply(k, output_at(s, n / 2 * 2, 4 * pair + n % 2 * 2), s->type, weights[n / 2],
-                           (Val[]){b, b + 1});
+        warp_mma(k, output_at(s, n / 2 * 2, 4 * pair + n % 2 * 2), s->type, weights[n / 2], (Val[]){b, b + 1});
       }
     }
   }
@@ -119,17 +118,17 @@ static void walk_keys(Attention *a, Val first_query) {
   // Every group takes at least one turn, if need be on keys that are all hidden.
   Val left = k_sub(k, k_plus(k, scores_block_count(s, first_query), -1), a->key_group);
   Val turns = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, left, 0), a->busy_groups), 1);
-  if (a->t.holds_queries) copies_await(&a->copies, 0);
+  if (a->t.holds_queries) async_copies_wait(&a->copies, 0);
   for (int step = 0; a->t.holds_queries && step < s->depth / 16; step++)
     for (int i = 0; i < s->rows / 2; i++) a->queries[step][i] = load_queries(a, step, i);
   Val turn = a->t.stages > 1 ? k_for(k, k_int(k, 0), turns, k_int(k, 1)) : k_int(k, 0), shrink[MAX_SCORE_ROWS];
   Val first_key = k_add(k, k_times(k, block_of(a, turn), s->block_keys), k_times(k, a->key_part, s->keys));
   scores_preload_bias(s, first_key);
-  copies_await(&a->copies, 0);
+  async_copies_wait(&a->copies, 0);
   if (a->t.stages > 1) {
     k_if(k, k_binary(k, KIR_LT, k_plus(k, turn, 1), turns));
     copy_block(a, k_plus(k, turn, 1));
-    copies_commit(&a->copies);
+    async_copies_commit(&a->copies);
     k_end(k);
   }
   multiply_scores(a, stage_of(a, turn));
@@ -212,8 +211,8 @@ static void merge(const Attention *a, int first_row, Board *board, const Board *
 static void finish_merged(const Attention *a, int first_row, Dim tiles) {
   KirBuilder *k = a->k;
   const Scores *s = &a->s;
-  int fragments = s->width / 8, twins = a->t.query_parts * SUBGROUP;
-  Val twin = k_add(k, k_times(k, a->query_part, SUBGROUP), a->lane);
+  int fragments = s->width / 8, twins = a->t.query_parts * WARP_SIZE;
+  Val twin = k_add(k, k_times(k, a->query_part, WARP_SIZE), a->lane);
   Board near = {{KIR_SHARED, twin, 0, VECTOR_BYTES}, a->t.key_parts, twins, a->threads, {{0}}};
   k_do(k, KIR_BARRIER);
   for (int fragment = 0; fragment <= fragments; fragment++) {
@@ -235,8 +234,9 @@ static void finish_merged(const Attention *a, int first_row, Dim tiles) {
 
   if (!is_settled) k_else(k);
   int tile_partials = (fragments + 1) * a->t.key_groups * twins;
-  gen_reserve_meeting(s->gen, tiles, (int64_t)tile_partials * VECTOR_BYTES);
-  KirAddress scratch = gen_own_word(s->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, k_group(k, 0), tile_partials), twin));
+  gen_reserve_split_reduction(s->gen, tiles, (int64_t)tile_partials * VECTOR_BYTES);
+  KirAddress scratch =
+      gen_launch_word(s->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, k_group(k, 0), tile_partials), twin));
   Board far = {scratch, a->t.key_groups, twins, a->t.key_groups * twins, {{0}}};
   merge(a, first_row, &near, &far);
   k_if(k, gen_arrives_last(s->gen, k_group(k, 0), a->t.key_groups));
@@ -278,9 +278,9 @@ static void begin_kernel(Attention *a) {
   s->block_queries = t->query_parts * t->rows * 8;
   s->block_keys = t->key_parts * t->keys;
   s->may_pass_end = t->key_groups > 1 && dim_low(s->step->attention.keys) < (int64_t)t->key_groups * s->block_keys;
-  a->threads = t->query_parts * t->key_parts * SUBGROUP;
+  a->threads = t->query_parts * t->key_parts * WARP_SIZE;
   const char *name =
-      arena_printf(s->gen->arena, "attention_mma_%dx%d_w%d", s->block_queries, s->block_keys, a->threads / SUBGROUP);
+      arena_printf(s->gen->arena, "attention_mma_%dx%d_w%d", s->block_queries, s->block_keys, a->threads / WARP_SIZE);
   a->k = gen_begin(s->gen, name, a->threads);
   k_shared(a->k, t->shared_bytes, VECTOR_BYTES);
   scores_declare(s);
@@ -303,8 +303,8 @@ void generate_staged_attention(Scores scores) {
   a.busy_groups = a.t.key_groups > 1 ? k_select(k, is_long, k_int(k, a.t.key_groups), k_int(k, 1)) : k_int(k, 1);
   Val batch, head, first_query = find_tile(&a, query_blocks, &batch, &head);
   a.head = scope_with(gen, scope_with(gen, NULL, axes[0].variable, batch), axes[1].variable, head);
-  Val subgroup = k_over(k, k_thread(k), SUBGROUP);
-  a.lane = k_modulo(k, k_thread(k), SUBGROUP);
+  Val subgroup = k_over(k, k_thread(k), WARP_SIZE);
+  a.lane = k_modulo(k, k_thread(k), WARP_SIZE);
   a.query_part = k_over(k, subgroup, a.t.key_parts);
   a.key_part = k_modulo(k, subgroup, a.t.key_parts);
   scores_start(s, batch, head, k_add(k, first_query, k_times(k, a.query_part, (int64_t)s->rows * 8)));
@@ -315,7 +315,7 @@ void generate_staged_attention(Scores scores) {
   copy_block(&a, k_int(k, 0));
   copy_rows(&a, &gen->step->attention.q, first_query, s->block_queries, s->stored_depth, axes[2].extent,
             k_int(k, a.t.query_tile));
-  copies_commit(&a.copies);
+  async_copies_commit(&a.copies);
   walk_keys(&a, first_query);
   for (int row = 0; a.t.key_parts > 1 && row < s->rows; row += 2) finish_merged(&a, row, tiles);
   if (a.t.key_parts == 1) scores_finish(s);

@@ -22,7 +22,7 @@ static Val real(const Scores *s, double value) { return k_real(s->k, KIR_F32, va
 
 void scores_declare(Scores *s) {
   KirBuilder *k = s->k = s->gen->k;
-  s->bias_lanes = s->step->attention.bias ? body_lanes(&s->step->attention.bias_body, 2) : 1;
+  s->bias_lanes = s->step->attention.bias ? body_vector_width(&s->step->attention.bias_body, 2) : 1;
   if (s->step->attention.bias) s->bias = evaluator_create(s->gen, &s->step->attention.bias_body, s->bias_lanes);
   s->epilogue = evaluator_create(s->gen, &s->step->body, 2);
   s->scores = k_variables(k, KIR_F32, s->rows * s->keys / 4);
@@ -35,7 +35,7 @@ void scores_start(Scores *s, Val batch, Val head, Val first_query) {
   KirBuilder *k = s->k;
   s->first_query = first_query;
   s->quad = k_modulo(k, k_thread(k), 4);
-  s->corner = (Point){.at = {batch, head, k_add(k, first_query, k_over(k, k_modulo(k, k_thread(k), SUBGROUP), 4))}};
+  s->corner = (Point){.at = {batch, head, k_add(k, first_query, k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), 4))}};
   for (int i = 0; i < s->rows * s->width / 4; i++) k_set(k, s->outputs + i, real(s, 0));
   for (int row = 0; row < s->rows; row++) {
     k_set(k, s->maxima + row, real(s, -INFINITY));
@@ -91,7 +91,7 @@ static Val biased_score(const Scores *s, Val product, Val bias) {
 static void add_bias(const Scores *s, Val first_key) {
   KirBuilder *k = s->k;
   for (int row = 0; row < s->rows; row++) {
-    Lanes bias = {{real(s, 0)}};
+    ValVector bias = {{real(s, 0)}};
     for (int column = 0; column < s->keys / 4; column++) {
       if (s->bias && column % s->bias_lanes == 0) {
         Point point = bias_point(s, first_key, row, column);
@@ -228,7 +228,7 @@ KirBuilder *scores_begin_blocks(Scores *s, const char *loop, int threads, int mo
   gen_grid(gen, dim_mul(extents[0], dim_mul(extents[1], extents[2])), dim_const(1), dim_const(1));
   gen_unflatten(gen, k_group(k, 0), 3, extents, s->corner.at);
   s->first_query = k_times(k, s->corner.at[2], s->block_queries);
-  s->bias_lanes = s->step->attention.bias ? body_lanes(&s->step->attention.bias_body, most_bias_lanes) : 1;
+  s->bias_lanes = s->step->attention.bias ? body_vector_width(&s->step->attention.bias_body, most_bias_lanes) : 1;
   if (s->step->attention.bias) s->bias = evaluator_create(gen, &s->step->attention.bias_body, s->bias_lanes);
   return k;
 }

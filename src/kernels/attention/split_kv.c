@@ -34,7 +34,8 @@ Teams teams_create(Scores *s) {
   s->corner = scores_query_point(s, teams.query);
   if (teams.parts == 1) return teams;
   s->gen->launch.grid[1] = dim_const(teams.parts);
-  gen_reserve_meeting(s->gen, s->gen->launch.grid[0], (int64_t)teams.parts * s->block_queries * row_words(&teams) * 4);
+  gen_reserve_split_reduction(s->gen, s->gen->launch.grid[0],
+                              (int64_t)teams.parts * s->block_queries * row_words(&teams) * 4);
   return teams;
 }
 
@@ -67,7 +68,7 @@ static KirAddress place_in_part(const Teams *teams, Val part, Val query, Val col
   KirBuilder *k = s->k;
   Val block = k_add(k, k_times(k, k_group(k, 0), teams->parts), part);
   Val row = k_add(k, k_times(k, block, s->block_queries), query);
-  return gen_own_word(s->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, row, row_words(teams)), column));
+  return gen_launch_word(s->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, row, row_words(teams)), column));
 }
 
 KirAddress teams_part_place(const Teams *teams, Val query, Val column) {

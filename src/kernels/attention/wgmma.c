@@ -13,7 +13,7 @@ typedef struct Stream {
   int first; // shared byte
   Dim heads_sharing;
   bool has_heads, has_batch;
-  Mbarriers full, empty;
+  MbarrierRing full, empty;
 } Stream;
 
 typedef struct Attention {
@@ -59,10 +59,9 @@ static bool split_heads(const Step *step, const Matrix *matrix, HeadStrides *str
 bool warpgroup_attention_fits(const Scores *s) {
   const Step *step = s->step;
   const Axis *axes = step->body.axes;
-  int64_t tiles =
-      dim_hint(axes[0].extent) * dim_hint(axes[1].extent) * ceil_div(dim_hint(axes[2].extent), WARPGROUP_ROWS);
+  int64_t tiles = dim_hint(axes[0].extent) * dim_hint(axes[1].extent) * ceil_div(dim_hint(axes[2].extent), WGMMA_M);
   if (!target_has_tma_wgmma(s->gen->target) || MAX(s->depth, s->width) > MAX_HEAD) return false;
-  if (tiles < s->gen->target->sm_count / 2 || dim_hint(axes[2].extent) <= WARPGROUP_ROWS / 2) return false;
+  if (tiles < s->gen->target->sm_count / 2 || dim_hint(axes[2].extent) <= WGMMA_M / 2) return false;
   HeadStrides strides;
   return split_heads(step, &step->attention.q, &strides) && split_heads(step, &step->attention.k, &strides) &&
          split_heads(step, &step->attention.v, &strides);
@@ -102,14 +101,15 @@ static void stream_load(const Attention *a, const Stream *stream, const Tile *ti
   KirBuilder *k = a->k;
   Val head =
       stream->has_heads ? k_binary(k, KIR_UDIV, tile->head, gen_size(a->s.gen, stream->heads_sharing)) : k_int(k, 0);
-  mbarrier_await_previous(&stream->empty, turn);
-  mbarrier_expect(&stream->full, turn, stage_bytes(stream));
+  mbarrier_wait_previous(&stream->empty, turn);
+  mbarrier_expect_tx(&stream->full, turn, stage_bytes(stream));
   for (int panel = 0; panel < stream->panels; panel++) {
     Val to = k_plus(k, stage_of(a, stream, turn), (int64_t)panel * stream->rows * PANEL_ROW_BYTES);
-    k_effect(k, KIR_TENSOR_LOAD,
-             OPERANDS(to, mbarrier_of(&stream->full, turn), k_int(k, (int64_t)panel * PANEL), first_row, head,
-                      stream->has_batch ? tile->batch : k_int(k, 0)),
-             IMMEDIATES(stream->map, 0));
+    k_tma_load(k, (TmaLoad){.map = stream->map,
+                            .tile = to,
+                            .barrier = mbarrier_of(&stream->full, turn),
+                            .coordinates = {k_int(k, (int64_t)panel * PANEL), first_row, head,
+                                            stream->has_batch ? tile->batch : k_int(k, 0)}});
   }
 }
 
@@ -159,28 +159,27 @@ static void produce(const Attention *a) {
 
 // Named barrier 1 + w gives warpgroup w its turn.
 static void await_turn(const Attention *a) {
-  if (a->consumers > 1)
-    k_effect(a->k, KIR_NAMED_BARRIER, OPERANDS(k_plus(a->k, a->consumer, 1)), IMMEDIATES(2 * (int64_t)WARPGROUP, 1));
+  if (a->consumers > 1) k_named_barrier_sync(a->k, k_plus(a->k, a->consumer, 1), 2 * WARPGROUP_THREADS);
 }
 
 static void pass_turn(const Attention *a) {
   KirBuilder *k = a->k;
   Val next = k_select(k, k_with(k, KIR_EQ, a->consumer, a->consumers - 1), k_int(k, 1), k_plus(k, a->consumer, 2));
-  if (a->consumers > 1) k_effect(k, KIR_NAMED_BARRIER, OPERANDS(next), IMMEDIATES(2 * (int64_t)WARPGROUP, 0));
+  if (a->consumers > 1) k_named_barrier_arrive(k, next, 2 * WARPGROUP_THREADS);
 }
 
 static void start_scores(const Attention *a, const Tile *tile, Val turn) {
   KirBuilder *k = a->k;
-  Val queries =
-      k_add(k, stage_of(a, &a->q, tile->round), k_times(k, a->consumer, (int64_t)WARPGROUP_ROWS * PANEL_ROW_BYTES));
+  Val queries = k_add(k, stage_of(a, &a->q, tile->round), k_times(k, a->consumer, (int64_t)WGMMA_M * PANEL_ROW_BYTES));
   k_do(k, KIR_WGMMA_FENCE);
   for (int done = 0; done < a->s.depth; done += 16) {
     int panel = done / PANEL * PANEL_ROW_BYTES, along = done % PANEL * 2;
-    k_effect(k, KIR_WGMMA,
-             OPERANDS(k_integer(k, KIR_BOOL, done > 0),
-                      k_plus(k, stage_of(a, &a->keys, turn), panel * a->keys.rows + along),
-                      k_plus(k, queries, panel * a->q.rows + along)),
-             IMMEDIATES(a->s.scores, a->s.type, a->s.keys, 0, VECTOR_BYTES));
+    k_wgmma(k, (Wgmma){.accumulators = a->s.scores,
+                       .type = a->s.type,
+                       .n = a->s.keys,
+                       .a_tile = k_plus(k, queries, panel * a->q.rows + along),
+                       .b_tile = k_plus(k, stage_of(a, &a->keys, turn), panel * a->keys.rows + along),
+                       .overwrites = done == 0});
   }
   k_do(k, KIR_WGMMA_COMMIT);
 }
@@ -188,21 +187,23 @@ static void start_scores(const Attention *a, const Tile *tile, Val turn) {
 static void start_values(const Attention *a, Val turn) {
   KirBuilder *k = a->k;
   Val words[MAX_SCORE_COLUMNS] = {0};
-  mbarrier_await(&a->values.full, turn);
+  mbarrier_wait(&a->values.full, turn);
   for (int i = 0; i < a->s.keys / 4; i++) words[i] = k_get(k, a->weights + i);
   k_do(k, KIR_WGMMA_FENCE);
   for (int i = 0; i < a->s.keys / 4; i += 4) {
     Val tile = k_plus(k, stage_of(a, &a->values, turn), (int64_t)i * 4 * PANEL_ROW_BYTES);
-    k_effect(k, KIR_WGMMA,
-             OPERANDS(k_integer(k, KIR_BOOL, 1), tile, words[i], words[i + 1], words[i + 2], words[i + 3]),
-             IMMEDIATES(a->s.outputs, a->s.type, a->s.width, 1, (int64_t)a->values.rows * PANEL_ROW_BYTES));
+    k_wgmma(k, (Wgmma){.accumulators = a->s.outputs,
+                       .type = a->s.type,
+                       .n = a->s.width,
+                       .a_registers = words + i,
+                       .b_tile = tile,
+                       .b_is_transposed = true,
+                       .b_leading_bytes = a->values.rows * PANEL_ROW_BYTES});
   }
   k_do(k, KIR_WGMMA_COMMIT);
 }
 
-static void await_products(const Attention *a, int pending) {
-  k_effect(a->k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(pending));
-}
+static void await_products(const Attention *a, int pending) { k_wgmma_wait(a->k, pending); }
 
 // Leaves the block's weights ready. For any but the first block, also adds the values of the one before.
 static void take_block(const Attention *a, const Tile *tile, Val block, Val turn, bool is_first) {
@@ -211,8 +212,8 @@ static void take_block(const Attention *a, const Tile *tile, Val block, Val turn
   Val first_key = k_times(k, block, s->keys), shrink[MAX_SCORE_ROWS];
   int mark = s->bias ? evaluator_mark(s->bias) : 0;
   scores_preload_bias(s, first_key);
-  if (is_first) mbarrier_await(&a->q.full, tile->round);
-  mbarrier_await(&a->keys.full, turn);
+  if (is_first) mbarrier_wait(&a->q.full, tile->round);
+  mbarrier_wait(&a->keys.full, turn);
   await_turn(a);
   start_scores(a, tile, turn);
   if (!is_first) start_values(a, k_plus(k, turn, -1));
@@ -244,7 +245,7 @@ static void consume(Attention *a) {
   Tile tile = begin_tiles(a);
   Val first_turn = k_get(k, a->turn), last_turn = k_plus(k, k_add(k, first_turn, tile.blocks), -1);
   scores_start(&a->s, tile.batch, tile.head,
-               k_add(k, tile.first_query, k_times(k, k_over(k, k_thread(k), SUBGROUP), 16)));
+               k_add(k, tile.first_query, k_times(k, k_over(k, k_thread(k), WARP_SIZE), 16)));
   take_block(a, &tile, k_int(k, 0), first_turn, true);
   if (dim_high(a->s.step->attention.keys) > a->s.keys) {
     Val block = k_for(k, k_int(k, 1), tile.blocks, k_int(k, 1));
@@ -268,12 +269,12 @@ static void choose_blocks(Attention *a) {
   int64_t units = s->gen->target->sm_count, queries = dim_hint(axes[2].extent);
   Dim heads = dim_mul(axes[0].extent, axes[1].extent);
   bool has_bias = s->step->attention.bias, is_narrow = s->width <= PANEL && s->depth <= PANEL;
-  a->consumers = queries <= WARPGROUP_ROWS || dim_hint(heads) * ceil_div(queries, WARPGROUP_ROWS) <= units ? 1 : 2;
+  a->consumers = queries <= WGMMA_M || dim_hint(heads) * ceil_div(queries, WGMMA_M) <= units ? 1 : 2;
   // Narrow heads spend longer softening than multiplying, so a third warpgroup has room.
-  if (is_narrow && !has_bias && queries >= 1024 && dim_hint(heads) * queries >= 4 * units * 3 * WARPGROUP_ROWS)
+  if (is_narrow && !has_bias && queries >= 1024 && dim_hint(heads) * queries >= 4 * units * 3 * WGMMA_M)
     a->consumers = 3;
   s->rows = 2;
-  s->block_queries = a->consumers * WARPGROUP_ROWS;
+  s->block_queries = a->consumers * WGMMA_M;
   s->block_keys = s->keys = (has_bias && !is_narrow) || typical_size(s->step->attention.keys) <= 64 ? 64 : 128;
   a->query_blocks = dim_ceil_div(axes[2].extent, dim_const(s->block_queries));
   a->tiles = dim_mul(heads, a->query_blocks);
@@ -293,13 +294,13 @@ static void create_streams(Attention *a) {
   a->values = stream_create(a, &step->attention.v, step->attention.keys, s->stored_width, s->keys, stages);
 
   Stream *streams[] = {&a->q, &a->keys, &a->values};
-  k_if(a->k, k_with(a->k, KIR_EQ, k_thread(a->k), (int64_t)a->consumers * WARPGROUP));
+  k_if(a->k, k_with(a->k, KIR_EQ, k_thread(a->k), (int64_t)a->consumers * WARPGROUP_THREADS));
   for (int i = 0; i < COUNT_OF(streams); i++) {
-    k_effect(a->k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(streams[i]->map));
-    streams[i]->full = mbarriers_declare(a->k, streams[i]->full.count);
-    streams[i]->empty = mbarriers_declare(a->k, streams[i]->full.count);
-    mbarriers_init(&streams[i]->full, 1);
-    mbarriers_init(&streams[i]->empty, a->consumers * WARPGROUP / SUBGROUP);
+    k_tma_prefetch(a->k, streams[i]->map);
+    streams[i]->full = mbarrier_ring_declare(a->k, streams[i]->full.count);
+    streams[i]->empty = mbarrier_ring_declare(a->k, streams[i]->full.count);
+    mbarrier_ring_init(&streams[i]->full, 1);
+    mbarrier_ring_init(&streams[i]->empty, a->consumers * WARPGROUP_THREADS / WARP_SIZE);
   }
   k_do(a->k, KIR_ASYNC_FENCE);
   k_end(a->k);
@@ -313,7 +314,8 @@ void generate_warpgroup_attention(Scores scores) {
   choose_blocks(&a);
   int registers = CONSUMER_REGISTERS[a.consumers];
   const char *name = arena_printf(gen->arena, "attention_wgmma_%dx%d", a.s.block_queries, a.s.keys);
-  KirBuilder *k = a.k = gen_begin(gen, name, a.consumers * WARPGROUP + (registers ? WARPGROUP : SUBGROUP));
+  KirBuilder *k = a.k =
+      gen_begin(gen, name, a.consumers * WARPGROUP_THREADS + (registers ? WARPGROUP_THREADS : WARP_SIZE));
   gen_grid(gen, a.groups, dim_const(1), dim_const(1));
   scores_declare(&a.s);
   a.turn = k_variables(k, KIR_I32, 1);

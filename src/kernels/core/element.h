@@ -8,7 +8,7 @@
 
 #define LOG2_E 1.4426950408889634
 
-enum { MAX_LANES = 8 };
+enum { MAX_VECTOR_WIDTH = 8 };
 
 KirType register_type(DType type);
 Val element_literal(KirBuilder *k, DType type, Scalar value);

@@ -22,7 +22,7 @@ Val element_unpack(KirBuilder *k, DType type, Val words, int position) {
   int size = dtype_size(type), bits = 8 * size, shift = position * bits % 32;
   Val word = words + position * size / 4;
   if (dtype_is_half(type)) return k_unpack_half(k, type, word, position % 2);
-  if (size == 8) word = kir_emit(k, KIR_JOIN_WORDS, KIR_I64, 1, OPERANDS(word, word + 1), NO_IMMEDIATES);
+  if (size == 8) word = kir_emit(k, KIR_JOIN_WORDS, KIR_I64, 1, OPERANDS(word, word + 1), NO_ATTRIBUTES);
   if (size >= 4) return dtype_is_float(type) ? k_convert(k, KIR_BITCAST, register_type(type), word) : word;
   if (dtype_is_signed(type)) return k_with(k, KIR_SHR, k_with(k, KIR_SHL, word, 32 - bits - shift), 32 - bits);
   Val field = k_with(k, KIR_AND, k_with(k, KIR_USHR, word, shift), (1 << bits) - 1);

@@ -20,7 +20,7 @@ typedef struct ExprFacts {
   LaneIndex index;
   Dependence dependence;
   bool is_reduced;
-  Lanes reduced;
+  ValVector reduced;
 } ExprFacts;
 
 typedef struct Loaded {
@@ -43,17 +43,17 @@ struct Evaluator {
   // Of the point at hand.
   const Point *point;
   const Scope *scope;
-  Lanes *values;
+  ValVector *values;
 };
 
 static Axis last_axis(const Body *body) { return body->axes[body->axis_count - 1]; }
 
-int body_lanes(const Body *body, int limit) {
+int body_vector_width(const Body *body, int limit) {
   while (!dim_proves_multiple(last_axis(body).extent, limit)) limit /= 2;
   return limit;
 }
 
-int body_natural_lanes(const Body *body) {
+int body_natural_width(const Body *body) {
   int narrowest = 8;
   for (int i = 0; i < body->stores.count; i++)
     narrowest = MIN(narrowest, dtype_size(body->stores.items[i].buffer->type));
@@ -62,7 +62,7 @@ int body_natural_lanes(const Body *body) {
     if (expr->kind == EXPR_LOAD && dim_uses(expr->index, last_axis(body).variable))
       narrowest = MIN(narrowest, dtype_size(expr->buffer->type));
   }
-  return body_lanes(body, MIN(VECTOR_BYTES / narrowest, MAX_LANES));
+  return body_vector_width(body, MIN(VECTOR_BYTES / narrowest, MAX_VECTOR_WIDTH));
 }
 
 static void depend(Dependence *into, Dependence more) {
@@ -170,7 +170,7 @@ Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int lanes, int c
   e->vector = dim_index(gen->plan->dims, evaluator_extent(e, body->axis_count - 1));
   e->lane = dim_index(gen->plan->dims, dim_const(lanes));
   e->facts = NEW(gen->arena, ExprFacts, body->exprs.count);
-  e->values = NEW(gen->arena, Lanes, body->exprs.count);
+  e->values = NEW(gen->arena, ValVector, body->exprs.count);
   for (int i = 0; i < body->exprs.count; i++) analyse(e, body->exprs.items[i]);
   return e;
 }
@@ -190,7 +190,7 @@ static void move_to(Evaluator *e, const Point *point) {
     e->scope = scope_with(e->gen, e->scope, axis == e->cross_axis ? e->cross_vector : variable, point->at[axis]);
   }
   if (e->cross_axis >= 0) e->scope = scope_with(e->gen, e->scope, e->crossing, k_int(e->gen->k, point->crossing));
-  for (int i = 0; i < e->body->exprs.count; i++) e->values[i] = (Lanes){{0}};
+  for (int i = 0; i < e->body->exprs.count; i++) e->values[i] = (ValVector){{0}};
 }
 
 static Val value_of(Evaluator *e, const Expr *expr, int lane);
@@ -264,7 +264,8 @@ static Val bind(Evaluator *e, const Expr *expr, int lane) {
   if (find_loaded(e, (Loaded){expr, 0, index, mask, 0})) return index;
   LIST_PUSH(gen->arena, &e->loaded, (Loaded){expr, 0, index, mask, 0});
   Val number = gen_launch_number(gen);
-  k_store(k, gen_own_word(gen, LAUNCH_STATUS, k_int(k, 0)), 4, &number, k_both(k, mask, k_unary(k, KIR_NOT, is_valid)));
+  k_store(k, gen_launch_word(gen, LAUNCH_STATUS, k_int(k, 0)), 4, &number,
+          k_both(k, mask, k_unary(k, KIR_NOT, is_valid)));
   return index;
 }
 
@@ -342,14 +343,14 @@ static Val value_of(Evaluator *e, const Expr *expr, int lane) {
   return *value;
 }
 
-Lanes evaluator_value(Evaluator *e, const Point *point, const Expr *expr) {
+ValVector evaluator_value(Evaluator *e, const Point *point, const Expr *expr) {
   move_to(e, point);
-  Lanes lanes = {{0}};
+  ValVector lanes = {{0}};
   for (int lane = 0; lane < e->lanes; lane++) lanes.at[lane] = value_of(e, expr, lane);
   return lanes;
 }
 
-void evaluator_set_reduced(Evaluator *e, const Expr *reduce, Lanes value) {
+void evaluator_set_reduced(Evaluator *e, const Expr *reduce, ValVector value) {
   e->facts[reduce->id].is_reduced = true;
   e->facts[reduce->id].reduced = value;
 }
@@ -372,7 +373,7 @@ Val evaluator_store_index(Evaluator *e, const Point *point, const Store *store) 
 void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val mask) {
   Requantization rule;
   bool saturates = e->gen->target->mma_k && requantization_match(store->value, &rule);
-  Lanes values = {{0}};
+  ValVector values = {{0}};
   move_to(e, point);
   for (int lane = 0; lane < e->lanes; lane++)
     values.at[lane] = saturates ? unclamped_level(e, &rule, lane, false) : value_of(e, store->value, lane);
@@ -380,7 +381,7 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
   DType type = store->buffer->type;
   int run = MIN(at.run, VECTOR_BYTES / dtype_size(type));
   mask = k_both(e->gen->k, inside_mask(e, store->once_per_row ? ~e->body->row_axes : ~0U), mask);
-  // Lanes that share an index keep the last value, as a scatter must.
+  // ValVector that share an index keep the last value, as a scatter must.
   for (int lane = at.dependence.on_lane ? 0 : e->lanes - 1; lane < e->lanes; lane += run) {
     Val index = index_at(e, at.index, lane);
     KirAddress address = gen_element_to_write(e->gen, store->buffer, index);

@@ -6,14 +6,14 @@
 #include "kernels/core/element.h"
 #include "kernels/core/gen.h"
 
-typedef struct Lanes {
-  Val at[MAX_LANES];
-} Lanes;
+typedef struct ValVector {
+  Val at[MAX_VECTOR_WIDTH];
+} ValVector;
 
 typedef struct Point {
   Val at[2 * MAX_RANK];     // along the last axis it counts vectors
   Val inside[2 * MAX_RANK]; // masks: whether that coordinate is in range
-  Lanes result;             // for EXPR_ACCUMULATOR
+  ValVector result;         // for EXPR_ACCUMULATOR
   int crossing;             // the lane along a cross axis, where `at` counts vectors too
 } Point;
 
@@ -22,16 +22,16 @@ typedef struct Evaluator Evaluator;
 typedef enum Preload { PRELOAD_WEIGHTS, PRELOAD_ALL } Preload;
 
 // The most lanes, up to `limit`, that provably divide the last axis.
-int body_lanes(const Body *body, int limit);
+int body_vector_width(const Body *body, int limit);
 // The lanes that make 16 bytes of the narrowest buffer that the body walks.
-int body_natural_lanes(const Body *body);
+int body_natural_width(const Body *body);
 
 Evaluator *evaluator_create(Gen *gen, const Body *body, int lanes);
 // For bodies that read across their last axis: points that differ only in `crossing` then share vector loads.
 Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int lanes, int cross_axis, int cross_lanes);
 Dim evaluator_extent(const Evaluator *evaluator, int axis); // of Point.at
-Lanes evaluator_value(Evaluator *evaluator, const Point *point, const Expr *expr);
-void evaluator_set_reduced(Evaluator *evaluator, const Expr *reduce, Lanes value);
+ValVector evaluator_value(Evaluator *evaluator, const Point *point, const Expr *expr);
+void evaluator_set_reduced(Evaluator *evaluator, const Expr *reduce, ValVector value);
 // Issues the loads that need no product or reduction.
 void evaluator_preload(Evaluator *evaluator, const Point *point, Preload which);
 void evaluator_store(Evaluator *evaluator, const Point *point, const Store *store, Val mask);

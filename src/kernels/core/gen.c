@@ -44,7 +44,7 @@ KirAddress gen_element_to_write(Gen *gen, const Buffer *buffer, Val index) {
   return element_address(gen, buffer, index, (KirBuffer){.is_written = true});
 }
 
-KirAddress gen_own_word(Gen *gen, int launch_memory, Val index) {
+KirAddress gen_launch_word(Gen *gen, int launch_memory, Val index) {
   return (KirAddress){declare_buffer(gen, launch_memory, (KirBuffer){.is_written = true}), index, 4, 0};
 }
 
@@ -186,7 +186,7 @@ void gen_await_inputs(Gen *gen) {
     k_do(k, KIR_LAUNCH_WAIT);
     if (!is_early) k_do(k, KIR_LAUNCH_TRIGGER);
   }
-  if (!gen->target->is_portable) k_set(k, gen->clock, kir_emit(k, KIR_CLOCK, KIR_I32, 1, NO_OPERANDS, NO_IMMEDIATES));
+  if (!gen->target->is_portable) k_set(k, gen->clock, kir_emit(k, KIR_CLOCK, KIR_I32, 1, NO_OPERANDS, NO_ATTRIBUTES));
 }
 
 void gen_report_clock(Gen *gen) {
@@ -195,10 +195,10 @@ void gen_report_clock(Gen *gen) {
   gen->has_reported_clock = true;
   Val place = k_binary(k, KIR_OR, k_binary(k, KIR_OR, k_thread(k), k_group(k, 0)), k_group(k, 1));
   Val clock = k_get(k, gen->clock);
-  k_store(k, gen_own_word(gen, LAUNCH_CLOCKS, gen_launch_number(gen)), 4, &clock, k_with(k, KIR_EQ, place, 0));
+  k_store(k, gen_launch_word(gen, LAUNCH_CLOCKS, gen_launch_number(gen)), 4, &clock, k_with(k, KIR_EQ, place, 0));
 }
 
-void gen_reserve_meeting(Gen *gen, Dim tiles, int64_t tile_bytes) {
+void gen_reserve_split_reduction(Gen *gen, Dim tiles, int64_t tile_bytes) {
   // Far more tiles than now would not be worth splitting, and get another variant.
   dim_decide_le(tiles, dim_const(MAX(4 * dim_hint(tiles), gen->target->sm_count)));
   gen->set->scratch_bytes = dim_max(gen->set->scratch_bytes, dim_times(tiles, tile_bytes));
@@ -206,18 +206,18 @@ void gen_reserve_meeting(Gen *gen, Dim tiles, int64_t tile_bytes) {
 }
 
 static Val meet_between_launches(Gen *gen) {
-  gen->has_meeting = true;
-  (gen->follows_meeting ? kir_drop_earlier : kir_drop_later)(gen->k);
-  if (gen->follows_meeting) gen->launch.grid[1] = dim_const(1);
+  gen->has_split_reduction = true;
+  (gen->is_reduction_launch ? kir_drop_earlier : kir_drop_later)(gen->k);
+  if (gen->is_reduction_launch) gen->launch.grid[1] = dim_const(1);
   KirKernel *kernel = kir_kernel(gen->k);
-  if (gen->follows_meeting) kernel->name = arena_printf(gen->arena, "%s_join", kernel->name);
+  if (gen->is_reduction_launch) kernel->name = arena_printf(gen->arena, "%s_join", kernel->name);
   return k_integer(gen->k, KIR_BOOL, true);
 }
 
 Val gen_arrives_last(Gen *gen, Val tile, int groups) {
   if (gen->target->lacks_fences) return meet_between_launches(gen);
   KirBuilder *k = gen->k;
-  KirAddress arrivals = k_shared_at(k_int(k, 0)), counter = gen_own_word(gen, LAUNCH_COUNTERS, tile);
+  KirAddress arrivals = k_shared_at(k_int(k, 0)), counter = gen_launch_word(gen, LAUNCH_COUNTERS, tile);
   k_do(k, KIR_BARRIER);
   k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
   k_do(k, KIR_FENCE);

@@ -5,7 +5,7 @@
 #include "kernels/kernels.h"
 #include "kir/builder.h"
 
-enum { SUBGROUP = 32, LINE_BYTES = 128, TYPICAL_OPEN_SIZE = 256 };
+enum { WARP_SIZE = 32, CACHE_LINE_BYTES = 128, TYPICAL_OPEN_SIZE = 256 };
 
 typedef struct Gen {
   Arena *arena; // lasts for this kernel only
@@ -17,8 +17,9 @@ typedef struct Gen {
   Launch launch;
   Var clock;
   bool has_reported_clock;
-  bool has_meeting, follows_meeting; // without fences, what follows a meeting is generated again as a launch of its own
-  const Buffer *shared_buffer;       // what the prologue makes, if this kernel runs it: it then lies in shared memory
+  bool has_split_reduction,
+      is_reduction_launch;     // without fences, what follows a meeting is generated again as a launch of its own
+  const Buffer *shared_buffer; // what the prologue makes, if this kernel runs it: it then lies in shared memory
   int shared_buffer_byte;
   LIST(Val) params;   // beside launch.params
   Table shared_sizes; // the Val of each that is loaded, by its place in the set
@@ -32,11 +33,11 @@ typedef struct Scope {
 } Scope;
 
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads);
-static inline int gen_most_threads(const Gen *gen, int wanted) { return MIN(wanted, gen->target->max_threads); }
+static inline int gen_limit_threads(const Gen *gen, int wanted) { return MIN(wanted, gen->target->max_threads); }
 void gen_grid(Gen *gen, Dim x, Dim y, Dim z);
 KirAddress gen_element(Gen *gen, const Buffer *buffer, Val index); // for reading
 KirAddress gen_element_to_write(Gen *gen, const Buffer *buffer, Val index);
-KirAddress gen_own_word(Gen *gen, int launch_memory, Val index); // in LAUNCH_STATUS or its fellows
+KirAddress gen_launch_word(Gen *gen, int launch_memory, Val index); // in LAUNCH_STATUS or its fellows
 int gen_tensor_map(Gen *gen, const Buffer *buffer, Dim offset, KirTensorMap code_part, LaunchMap launch_part);
 Val gen_launch_number(Gen *gen);
 
@@ -63,7 +64,7 @@ void gen_report_clock(Gen *gen);
 // Groups that share a tile meet through scratch memory: each leaves its part there, and the last to arrive, whichever
 // it is, combines them in a fixed order. Arriving takes the whole group and the first word of shared memory.
 // The parts must lie along axis 1 of the grid.
-void gen_reserve_meeting(Gen *gen, Dim tiles, int64_t tile_bytes);
+void gen_reserve_split_reduction(Gen *gen, Dim tiles, int64_t tile_bytes);
 Val gen_arrives_last(Gen *gen, Val tile, int groups);
 
 // A generator may run its step's prologue in each group: the first call before it awaits its inputs, the second after.

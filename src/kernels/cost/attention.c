@@ -30,7 +30,7 @@ static int registers(const Scores *s, const AttentionTiling *t) {
 static void lay_out(const Scores *s, AttentionTiling *t) {
   t->stage_bytes = block_keys(t) * (attention_pitch(s->depth) + attention_pitch(s->width));
   t->query_tile = (t->stages - t->holds_queries) * t->stage_bytes;
-  int merge_bytes = t->key_parts > 1 ? (subgroups(t) * SUBGROUP * (s->width / 8 + 1) + 1) * VECTOR_BYTES : 0;
+  int merge_bytes = t->key_parts > 1 ? (subgroups(t) * WARP_SIZE * (s->width / 8 + 1) + 1) * VECTOR_BYTES : 0;
   int query_end = t->query_tile + block_queries(t) * attention_pitch(s->depth);
   t->shared_bytes = MAX(MAX(t->stages * t->stage_bytes, query_end), merge_bytes);
 }
@@ -38,7 +38,7 @@ static void lay_out(const Scores *s, AttentionTiling *t) {
 // What one subgroup spends on one block of keys: products, softmax, copies and reads of shared memory.
 static double turn_time(const Scores *s, const AttentionTiling *t) {
   double both = s->depth + s->width, products = t->rows * t->keys * both / 256;
-  double copies = block_keys(t) * both / (8.0 * SUBGROUP * subgroups(t));
+  double copies = block_keys(t) * both / (8.0 * WARP_SIZE * subgroups(t));
   double reads = (t->keys * both + (t->holds_queries ? 0 : t->rows * 8 * s->depth)) / 64;
   return 2.39 * products + t->rows * (0.55 * t->keys + 19.6) + 9.9 * copies + 0.77 * reads;
 }
@@ -48,7 +48,7 @@ static double cost(const Search *search, const AttentionTiling *t) {
   int64_t blocks = ceil_div(search->keys, block_keys(t)), busy_groups = blocks >= LONG_BLOCKS ? t->key_groups : 1;
   int64_t groups = search->heads * ceil_div(search->queries, block_queries(t)) * busy_groups;
   int by_registers = search->target->sm_registers / SCHEDULERS /
-                     (MIN(registers(s, t), search->target->max_thread_registers) * SUBGROUP) * SCHEDULERS /
+                     (MIN(registers(s, t), search->target->max_thread_registers) * WARP_SIZE) * SCHEDULERS /
                      subgroups(t);
   int by_memory = search->target->sm_shared_bytes / (t->shared_bytes + search->target->reserved_shared_bytes);
   int64_t rounds = ceil_div(groups, search->target->sm_count),
@@ -72,9 +72,9 @@ static bool fits(const Search *search, const AttentionTiling *t) {
   // The next kernel starts early only if it finds room.
   bool leaves_room = !target->has_dependent_launch || t->keys <= 32;
   return subgroups(t) <= MAX_SUBGROUPS && t->shared_bytes <= target->group_shared_bytes / (leaves_room ? 1 : 2) &&
-         registers(search->scores, t) <=
-             MIN(search->target->sm_registers / SCHEDULERS / SUBGROUP / in_line, search->target->max_thread_registers) +
-                 5;
+         registers(search->scores, t) <= MIN(search->target->sm_registers / SCHEDULERS / WARP_SIZE / in_line,
+                                             search->target->max_thread_registers) +
+                                             5;
 }
 
 static void consider(Search *search, AttentionTiling t) {

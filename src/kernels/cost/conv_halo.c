@@ -40,7 +40,7 @@ static bool patch_loop_fits(const GemmProblem *problem) {
 static double cost(const GemmProblem *problem, const TileConfig *t, const Halo *halo) {
   const Target *target = problem->gen->target;
   int height = problem->step->gemm.window_height, width = problem->step->gemm.window_width;
-  double groups = (double)dim_hint(problem->batch), threads = t->warps_m * SUBGROUP;
+  double groups = (double)dim_hint(problem->batch), threads = t->warps_m * WARP_SIZE;
   for (int i = 0; i < COUNT_OF(halo->tiles); i++) groups *= (double)dim_hint(halo->tiles[i]);
   int by_memory = target->sm_shared_bytes / (t->stages * halo->stage_bytes + target->reserved_shared_bytes);
   double resident = MAX(MIN(by_memory, floor(target->sm_registers / (t->tile_m * t->tile_n + 70 * threads))), 1);

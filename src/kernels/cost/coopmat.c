@@ -53,7 +53,7 @@ static double subgroup_loop_cost(const GemmProblem *problem, const TileConfig *t
 // The driver's pipeline drains at the end of each unrolled pass.
 static double group_loop_cost(const GemmProblem *problem, const TileConfig *t) {
   const Body *body = &problem->step->body;
-  int threads = t->coopmat.workgroup_warps * SUBGROUP, depth = t->stages * COOPMAT_NV2_STEP_K;
+  int threads = t->coopmat.workgroup_warps * WARP_SIZE, depth = t->stages * COOPMAT_NV2_STEP_K;
   double area = t->tile_m * t->tile_n, turns = turns_of_a_unit(problem, t);
   double steps = (double)ceil_div(dim_hint(problem->k), depth);
   double step = depth * (area / 1700 + (t->tile_m + t->tile_n) / 82.0) * (gemm_quant_bits(problem) ? 1.2 : 1);

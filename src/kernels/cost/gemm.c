@@ -22,8 +22,8 @@ static double resident_groups(const Load *load) {
   const TileConfig *t = load->config;
   bool is_warpgroup = config_uses_wgmma(t);
   double sums = t->tile_m * t->tile_n * MAX(t->warps_k, 1) / load->threads;
-  if (t->wgmma.is_persistent || (is_warpgroup && load->threads > WARPGROUP && sums > 64)) return 1;
-  double registers = is_warpgroup ? (sums + 40) * (load->threads + SUBGROUP) : (sums + 70) * load->threads;
+  if (t->wgmma.is_persistent || (is_warpgroup && load->threads > WARPGROUP_THREADS && sums > 64)) return 1;
+  double registers = is_warpgroup ? (sums + 40) * (load->threads + WARP_SIZE) : (sums + 70) * load->threads;
   int by_memory = load->problem->gen->target->sm_shared_bytes /
                   (config_shared_bytes(t) + load->problem->gen->target->reserved_shared_bytes);
   return MAX(1, MIN(by_memory, floor(load->problem->gen->target->sm_registers / registers)));
@@ -33,10 +33,10 @@ static double multiply_time(const Load *load) {
   const TileConfig *t = load->config;
   if (config_uses_wgmma(t))
     return MAX(0.606 * t->tile_m / 16 * MAX(t->tile_n / 2.0, 16 * t->warps_n + t->tile_n / 4.0), 30);
-  double work = MAX(1, 4 * SUBGROUP / load->threads) * t->tile_m * t->tile_n;
+  double work = MAX(1, 4 * WARP_SIZE / load->threads) * t->tile_m * t->tile_n;
   double reads = t->tile_m * t->warps_n + t->tile_n * t->warps_m + t->tile_m + t->tile_n;
   // A scheduler with one subgroup idles whenever that one waits.
-  double alone = 1 + 0.3 * 4 * SUBGROUP / (load->threads * load->together);
+  double alone = 1 + 0.3 * 4 * WARP_SIZE / (load->threads * load->together);
   double time = load->problem->uses_mma ? MAX(0.038 * work, 0.33 * reads) : alone * (0.16 * work + 1.0 * reads);
   if (t->mma_sync.quant_b_bytes) time += 0.4 * t->tile_n * t->warps_m;
   return time + (39 + 0.21 * (t->tile_m + t->tile_n) * K_TILE_BYTES / load->threads) / load->together;
@@ -62,7 +62,7 @@ static double finish_time(const Load *load) {
   const TileConfig *t = load->config;
   double area = (double)t->tile_m * t->tile_n, finished = area / (config_uses_wgmma(t) ? t->split_k : 1);
   double epilogue =
-      0.533 * finished * (load->problem->step->body.exprs.count + 4.25) / MIN(load->threads, 2 * WARPGROUP);
+      0.533 * finished * (load->problem->step->body.exprs.count + 4.25) / MIN(load->threads, 2 * WARPGROUP_THREADS);
   if (t->warps_k > 1) epilogue += 45 + 0.022 * area * t->warps_k;
   if (t->split_k == 1) return epilogue;
   return epilogue + (config_uses_wgmma(t) ? 61 + 0.176 * area + 12 * t->split_k : 1320 + 0.072 * area * t->split_k);

@@ -54,7 +54,7 @@ static double cost(const GemmProblem *problem, const TileConfig *t, int resident
   double units = t->split_k > 2 ? target->sm_count * 0.91 : target->sm_count, rounds = ceil(groups / units);
   double k_tiles = (double)stretches_of(problem, t) * weight_tile_k_tiles(problem),
          area = (double)t->tile_m * t->tile_n;
-  double blocks = (double)t->tile_n / WARPGROUP_ROWS, together = MIN(resident, rounds);
+  double blocks = (double)t->tile_n / WGMMA_M, together = MIN(resident, rounds);
   // Unpacking hides behind the products of many rows, and its latency behind other warpgroups and blocks.
   double multiply = blocks * hypot(1.25 * t->tile_m, 50 + (26.0 / t->warps_n + 47 / blocks) / together);
   double copy =
@@ -67,7 +67,7 @@ static double cost(const GemmProblem *problem, const TileConfig *t, int resident
 
 static void consider(const GemmProblem *problem, TileCandidates *candidates, TileConfig t) {
   int64_t tiles = config_tile_count(problem, &t), all = ceil_div(dim_hint(problem->k), weight_tile_k(problem));
-  int sums = t.tile_m * t.tile_n / t.warps_n / WARPGROUP, units = problem->gen->target->sm_count;
+  int sums = t.tile_m * t.tile_n / t.warps_n / WARPGROUP_THREADS, units = problem->gen->target->sm_count;
   if (sums > MOST_SUMS[t.warps_n] || sums / 2 % t.split_k) return;
   if (t.split_k > 1 && (stretches_of(problem, &t) * (t.split_k - 1) >= all || tiles > units)) return;
   int most = wgmma_quant_fits_twice(&t) ? 2 : 1;
@@ -84,7 +84,7 @@ static void consider_height(const GemmProblem *problem, TileCandidates *candidat
   static const int SPLITS[] = {1, 2, 3, 4, 8};
   static const int WIDTHS[][2] = {{1, 1}, {1, 2}, {2, 1}, {2, 2}, {3, 1}}; // warpgroups, and the blocks of each
   for (int i = 0; i < COUNT_OF(WIDTHS); i++) {
-    int across = WIDTHS[i][0], columns = across * WIDTHS[i][1] * WARPGROUP_ROWS;
+    int across = WIDTHS[i][0], columns = across * WIDTHS[i][1] * WGMMA_M;
     for (int j = 0; j < COUNT_OF(SPLITS); j++)
       consider(problem, candidates, (TileConfig){LOOP_WGMMA, rows, columns, 1, across, .split_k = SPLITS[j]});
   }

@@ -22,7 +22,7 @@ static int find_cross_axis(const Body *body, int *element_bytes) {
     const Expr *expr = body->exprs.items[i];
     Dim stride, rest;
     if (expr->kind != EXPR_LOAD || !dim_split_linear(expr->index, body->axes[last].variable, &stride, &rest)) continue;
-    for (int axis = 0; axis < last && dim_hint(stride) >= MAX_LANES; axis++) {
+    for (int axis = 0; axis < last && dim_hint(stride) >= MAX_VECTOR_WIDTH; axis++) {
       Dim along;
       *element_bytes = dtype_size(expr->buffer->type);
       if (dim_split_linear(rest, body->axes[axis].variable, &along, &(Dim){0}) && dim_is(along, 1) &&
@@ -37,7 +37,7 @@ static int find_cross_axis(const Body *body, int *element_bytes) {
 // its stores fill whole sectors.
 static void deal_patches(MapWork *work, int element_bytes) {
   const Body *body = work->body;
-  work->cross_lanes = MIN(VECTOR_BYTES / element_bytes, MAX_LANES);
+  work->cross_lanes = MIN(VECTOR_BYTES / element_bytes, MAX_VECTOR_WIDTH);
   while (!dim_proves_multiple(body->axes[work->cross_axis].extent, work->cross_lanes)) work->cross_lanes /= 2;
   space_coarsen(&work->space, body->axis_count - 1, PATCH_WIDTH);
   space_coarsen(&work->space, work->cross_axis, (int64_t)PATCH_HEIGHT * work->cross_lanes);
@@ -90,7 +90,7 @@ static void deal_strips(const Gen *gen, MapWork *work) {
 static MapWork deal(const Gen *gen, const Step *step) {
   const Body *body = &step->body;
   int64_t resident = (int64_t)gen->target->sm_count * gen->target->sm_threads;
-  MapWork work = {body, body_natural_lanes(body), .unroll = 1, .cross_axis = -1, .cross_lanes = 1};
+  MapWork work = {body, body_natural_width(body), .unroll = 1, .cross_axis = -1, .cross_lanes = 1};
   while (work.lanes > 2 && count_loads(body, true) * work.lanes > MOST_HELD_VALUES) work.lanes /= 2;
   if (step->kind == STEP_MAP) deal_strips(gen, &work);
   if (work.has_strips) return work;
@@ -141,7 +141,7 @@ static int locate_points(Gen *gen, const MapWork *work, const Evaluator *evaluat
 static void run_work(Gen *gen, const MapWork *work, Val group) {
   const Body *body = work->body;
   Evaluator *evaluator = evaluator_create_crossed(gen, body, work->lanes, work->cross_axis, work->cross_lanes);
-  Point points[MAX_LANES] = {0};
+  Point points[MAX_VECTOR_WIDTH] = {0};
   int count = locate_points(gen, work, evaluator, group, points);
   bool all_resident = dim_hint(work->groups) * THREADS <= (int64_t)gen->target->sm_count * gen->target->sm_threads / 2;
   for (int i = 0; i < count && all_resident; i++) evaluator_preload(evaluator, &points[i], PRELOAD_WEIGHTS);

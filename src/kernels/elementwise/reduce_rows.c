@@ -29,18 +29,18 @@ static void choose_team(Rows *rows) {
   const Target *target = rows->gen->target;
   int64_t length = typical_size(rows->row.size), count = dim_hint(rows->outer.size);
   int64_t enough_threads = (int64_t)target->sm_count * MAX_THREADS;
-  int most = gen_most_threads(rows->gen, MAX_THREADS);
+  int most = gen_limit_threads(rows->gen, MAX_THREADS);
   if (rows->sums_lanes) {
     rows->spread = 1;
     // A subgroup needs no barrier, which is worth a few chunks a thread.
     rows->team =
-        length <= 4 * SUBGROUP ? power_of_two_above(length, SUBGROUP) : power_of_two_above(ceil_div(length, 4), most);
+        length <= 4 * WARP_SIZE ? power_of_two_above(length, WARP_SIZE) : power_of_two_above(ceil_div(length, 4), most);
   } else {
-    rows->spread = power_of_two_above(count, count > (int64_t)target->sm_count * SUBGROUP ? SUBGROUP : 4);
+    rows->spread = power_of_two_above(count, count > (int64_t)target->sm_count * WARP_SIZE ? WARP_SIZE : 4);
     rows->team = power_of_two_above(MIN(ceil_div(length, 2), ceil_div(enough_threads, count)), most / rows->spread);
   }
   bool is_plenty = count * rows->team >= enough_threads / 4;
-  rows->threads = MAX(rows->spread * rows->team, is_plenty ? 4 * SUBGROUP : SUBGROUP);
+  rows->threads = MAX(rows->spread * rows->team, is_plenty ? 4 * WARP_SIZE : WARP_SIZE);
 }
 
 static Point chunk_point(const Rows *rows, Val first, int chunk) {
@@ -82,7 +82,7 @@ static void accumulate(Rows *rows, const Point *point, const void *context) {
   const Reduction *reduction = context;
   const Expr *expr = reduction->expr;
   KirBuilder *k = rows->gen->k;
-  Lanes values = evaluator_value(rows->evaluator, point, expr->operands[0]);
+  ValVector values = evaluator_value(rows->evaluator, point, expr->operands[0]);
   Val inside = point->inside[rows->row.axes[0]];
   for (int lane = 0; lane < rows->lanes; lane++) {
     Val total = k_get(k, reduction->totals + lane);
@@ -92,7 +92,7 @@ static void accumulate(Rows *rows, const Point *point, const void *context) {
 }
 
 // Among the threads of a team within each `span` neighbours.
-static void combine_neighbours(const Rows *rows, const Expr *expr, Lanes *totals, int count, int span) {
+static void combine_neighbours(const Rows *rows, const Expr *expr, ValVector *totals, int count, int span) {
   KirBuilder *k = rows->gen->k;
   for (int distance = rows->spread; distance < span; distance *= 2) {
     for (int lane = 0; lane < count; lane++) {
@@ -102,23 +102,23 @@ static void combine_neighbours(const Rows *rows, const Expr *expr, Lanes *totals
   }
 }
 
-static void combine_subgroups(Rows *rows, const Expr *expr, Lanes *totals, int count) {
+static void combine_subgroups(Rows *rows, const Expr *expr, ValVector *totals, int count) {
   KirBuilder *k = rows->gen->k;
   DType type = register_dtype(expr->type);
-  int subgroups = rows->spread * rows->team / SUBGROUP;
+  int subgroups = rows->spread * rows->team / WARP_SIZE;
   Val thread = k_thread(k), place = k_modulo(k, thread, rows->spread);
   Val first =
-      k_add(k, k_times(k, k_over(k, thread, (int64_t)subgroups * SUBGROUP), (int64_t)subgroups * rows->spread), place);
-  Val own = k_add(k, k_times(k, k_over(k, thread, SUBGROUP), rows->spread), place);
-  Val is_leader = k_with(k, KIR_LT, k_modulo(k, thread, SUBGROUP), rows->spread);
-  int lane_bytes = rows->threads / SUBGROUP * rows->spread * 8;
+      k_add(k, k_times(k, k_over(k, thread, (int64_t)subgroups * WARP_SIZE), (int64_t)subgroups * rows->spread), place);
+  Val own = k_add(k, k_times(k, k_over(k, thread, WARP_SIZE), rows->spread), place);
+  Val is_leader = k_with(k, KIR_LT, k_modulo(k, thread, WARP_SIZE), rows->spread);
+  int lane_bytes = rows->threads / WARP_SIZE * rows->spread * 8;
   for (int lane = 0; lane < count; lane++)
     elements_store(k, type, (KirAddress){KIR_SHARED, own, 8, rows->exchange + lane * lane_bytes}, 1, &totals->at[lane],
                    is_leader);
   k_do(k, KIR_BARRIER);
   // With many totals to read, the threads of a subgroup share that work.
-  bool is_shared = count * subgroups > MAX_LONE_READS && rows->gen->target->subgroup_size >= SUBGROUP;
-  int sharers = is_shared ? MIN(subgroups, SUBGROUP / rows->spread) : 1;
+  bool is_shared = count * subgroups > MAX_LONE_READS && rows->gen->target->subgroup_size >= WARP_SIZE;
+  int sharers = is_shared ? MIN(subgroups, WARP_SIZE / rows->spread) : 1;
   if (sharers > 1) first = k_add(k, k_sub(k, first, place), k_modulo(k, thread, (int64_t)sharers * rows->spread));
   for (int lane = 0; lane < count; lane++) {
     for (int i = 0; i < subgroups; i += sharers) {
@@ -138,14 +138,14 @@ static void reduce(Rows *rows, const Expr *expr) {
     k_set(k, reduction.totals + lane, element_literal(k, expr->type, map_op_identity(expr->op, expr->type)));
   walk_row(rows, accumulate, &reduction);
 
-  Lanes totals = {{0}};
+  ValVector totals = {{0}};
   int count = rows->lanes;
   for (int lane = 0; lane < count; lane++) totals.at[lane] = k_get(k, reduction.totals + lane);
   for (; rows->sums_lanes && count > 1; count /= 2)
     for (int lane = 0; lane < count / 2; lane++)
       totals.at[lane] = element_combine(k, expr->op, expr->type, totals.at[lane], totals.at[lane + count / 2]);
-  combine_neighbours(rows, expr, &totals, count, MIN(rows->spread * rows->team, SUBGROUP));
-  if (rows->spread * rows->team > SUBGROUP) combine_subgroups(rows, expr, &totals, count);
+  combine_neighbours(rows, expr, &totals, count, MIN(rows->spread * rows->team, WARP_SIZE));
+  if (rows->spread * rows->team > WARP_SIZE) combine_subgroups(rows, expr, &totals, count);
   evaluator_set_reduced(rows->evaluator, expr, totals);
 }
 
@@ -168,8 +168,8 @@ static void prepare(Rows *rows, Val position, int granule) {
   if (longest <= (int64_t)rows->team * MAX_KEPT_CHUNKS &&
       ceil_div(longest, rows->team) * rows->body->exprs.count < MAX_KEPT_EXPRS)
     rows->kept_chunks = (int)ceil_div(longest, rows->team);
-  if (rows->spread * rows->team > SUBGROUP)
-    rows->exchange = k_shared(k, rows->lanes * rows->threads / SUBGROUP * rows->spread * 8, 8);
+  if (rows->spread * rows->team > WARP_SIZE)
+    rows->exchange = k_shared(k, rows->lanes * rows->threads / WARP_SIZE * rows->spread * 8, 8);
   rows->evaluator = evaluator_create(rows->gen, rows->body, rows->lanes);
   rows->member = k_modulo(k, k_over(k, k_thread(k), rows->spread), rows->team);
   space_locate(rows->gen, &rows->outer, position, granule, &rows->start);
@@ -196,7 +196,7 @@ static void store_all(Rows *rows) {
 }
 
 void generate_rows(Gen *gen) {
-  Rows rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_lanes(&gen->step->body));
+  Rows rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_width(&gen->step->body));
   // Few columns finish sooner on more units, and with fewer totals for each thread to exchange.
   while (!rows.sums_lanes && rows.lanes > 2 && dim_hint(rows.outer.size) < (int64_t)gen->target->sm_count * 2)
     rows = rows_of(gen, rows.body, rows.body->row_axes, rows.lanes / 2);
@@ -219,7 +219,7 @@ void generate_rows(Gen *gen) {
 
 Rows *prologue_prepare(Gen *gen) {
   const Body *body = &gen->step->prologue->body;
-  Rows rows = rows_of(gen, body, body->row_axes ? body->row_axes : ~0U, body_natural_lanes(body));
+  Rows rows = rows_of(gen, body, body->row_axes ? body->row_axes : ~0U, body_natural_width(body));
   rows.spread = 1;
   rows.threads = rows.team = kir_kernel(gen->k)->threads;
   gen->shared_buffer = body->stores.items[0].buffer;

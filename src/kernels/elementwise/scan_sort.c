@@ -13,7 +13,7 @@ enum {
 
 // Within each team of neighbouring threads, which is a power of two up to a subgroup.
 static Val scan_team(KirBuilder *k, MapOp op, DType type, Val value, int team) {
-  Val lane = k_modulo(k, k_thread(k), SUBGROUP);
+  Val lane = k_modulo(k, k_thread(k), WARP_SIZE);
   for (int distance = 1; distance < team; distance *= 2) {
     Val earlier = k_shuffle(k, value, k_with(k, KIR_MAX, k_plus(k, lane, -distance), 0));
     value = k_select(k, k_with(k, KIR_LT, k_modulo(k, lane, team), distance), value,
@@ -45,12 +45,12 @@ static void scan_long_lines(Gen *gen) {
   const Step *step = gen->step;
   DType type = step->rowwise.source->type, held = register_dtype(type);
   MapOp op = step->rowwise.op;
-  int threads = dim_hint(step->rowwise.length) > LONG_SCAN ? gen_most_threads(gen, LONG_SCAN_THREADS) : SUBGROUP;
-  int subgroups = threads / SUBGROUP;
+  int threads = dim_hint(step->rowwise.length) > LONG_SCAN ? gen_limit_threads(gen, LONG_SCAN_THREADS) : WARP_SIZE;
+  int subgroups = threads / WARP_SIZE;
   KirBuilder *k = gen_begin(gen, "scan", threads);
   gen_grid(gen, step->rowwise.rows, dim_const(1), dim_const(1));
   int totals = k_shared(k, subgroups * 8, 8);
-  Val length = gen_size(gen, step->rowwise.length), thread = k_thread(k), subgroup = k_over(k, thread, SUBGROUP);
+  Val length = gen_size(gen, step->rowwise.length), thread = k_thread(k), subgroup = k_over(k, thread, WARP_SIZE);
   Val identity = element_literal(k, type, map_op_identity(op, type));
   Var carry = k_variables(k, register_type(type), 1);
   k_set(k, carry, identity);
@@ -59,9 +59,9 @@ static void scan_long_lines(Gen *gen) {
   Val position = k_add(k, k_for(k, k_int(k, 0), length, k_int(k, threads)), thread);
   Val inside = k_binary(k, KIR_LT, position, length), index = k_add(k, k_mul(k, k_group(k, 0), length), position);
   Val value = element_load(k, type, gen_element(gen, step->rowwise.source, index), inside);
-  value = scan_team(k, op, type, k_select(k, inside, value, identity), SUBGROUP);
+  value = scan_team(k, op, type, k_select(k, inside, value, identity), WARP_SIZE);
   elements_store(k, held, (KirAddress){KIR_SHARED, subgroup, 8, totals}, 1, &value,
-                 k_with(k, KIR_EQ, k_modulo(k, thread, SUBGROUP), SUBGROUP - 1));
+                 k_with(k, KIR_EQ, k_modulo(k, thread, WARP_SIZE), WARP_SIZE - 1));
   k_do(k, KIR_BARRIER);
   Val total = k_get(k, carry), before = total;
   for (int i = 0; i < subgroups; i++) {
@@ -79,9 +79,9 @@ static void scan_long_lines(Gen *gen) {
 void generate_scan(Gen *gen) {
   Dim length = gen->step->rowwise.length;
   int team = 2;
-  while (team < dim_hint(length) && team <= SUBGROUP) team *= 2;
+  while (team < dim_hint(length) && team <= WARP_SIZE) team *= 2;
   bool has_many = dim_hint(gen->step->rowwise.rows) >= MANY_LINES;
-  if (team <= SUBGROUP && has_many && dim_decide_le(length, dim_const(team)))
+  if (team <= WARP_SIZE && has_many && dim_decide_le(length, dim_const(team)))
     scan_short_lines(gen, team);
   else
     scan_long_lines(gen);

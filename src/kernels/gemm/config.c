@@ -11,7 +11,8 @@ typedef struct Search {
 } Search;
 
 int config_threads(const TileConfig *config) {
-  return config->warps_m * config->warps_n * (config_uses_wgmma(config) ? WARPGROUP : config->warps_k * SUBGROUP);
+  return config->warps_m * config->warps_n *
+         (config_uses_wgmma(config) ? WARPGROUP_THREADS : config->warps_k * WARP_SIZE);
 }
 
 int config_stage_bytes(const TileConfig *config) {
@@ -37,7 +38,7 @@ int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config) 
 static bool is_worth_pairing(const GemmProblem *problem, const TileConfig *config) {
   int units = problem->gen->target->sm_count;
   if (!config_uses_wgmma(config) || config->split_k > 1 || units % 2) return false;
-  if (config->tile_m < 2 * WARPGROUP_ROWS || config->tile_n % (2 * PANEL_COLUMNS)) return false;
+  if (config->tile_m < 2 * WGMMA_M || config->tile_n % (2 * PANEL_COLUMNS)) return false;
   return dim_hint(gemm_k_tiles(problem, config)) >= PAIRED_K_TILES * config->tile_n / (2 * PANEL_COLUMNS) &&
          config_tile_count(problem, config) > units / 2 &&
          dim_proves_multiple(dim_ceil_div(problem->m, dim_const(config->tile_m)), 2);
@@ -76,7 +77,7 @@ static void consider(Search *search, TileConfig config, int resident) {
 
 static void consider_splits(Search *search, TileConfig config) {
   for (config.split_k = 1; config.split_k <= MAX_SPLIT; config.split_k++) {
-    int pairs = config.tile_m * config.tile_n / (config.warps_m * config.warps_n) / WARPGROUP / 2;
+    int pairs = config.tile_m * config.tile_n / (config.warps_m * config.warps_n) / WARPGROUP_THREADS / 2;
     if (config_uses_wgmma(&config) && pairs % config.split_k) continue;
     if (config.split_k > 4 && config.split_k < MAX_SPLIT) continue; // such clusters pack badly
     for (int resident = 1; resident <= 2; resident++) consider(search, config, resident);
@@ -94,7 +95,7 @@ static void consider_staged(Search *search) {
   for (int i = 0; i < COUNT_OF(shapes); i++) {
     TileConfig config = {LOOP_MMA_SYNC, shapes[i][0], shapes[i][1], shapes[i][2],
                          shapes[i][3],  shapes[i][4], .split_k = 1};
-    int sums = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * SUBGROUP);
+    int sums = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * WARP_SIZE);
     if (search->problem->step->gemm.b.quant.interleave)
       config.mma_sync.quant_b_bytes = packed_k_tile_bytes(search->problem, config.tile_n);
     if (config_threads(&config) > search->target->max_threads) continue;
@@ -107,15 +108,14 @@ static void consider_warpgroups(Search *search) {
   for (int i = 0; i < COUNT_OF(widths); i++) {
     int columns = widths[i];
     for (int down = 1; down <= 2; down++)
-      consider_splits(search, (TileConfig){LOOP_WGMMA, down * WARPGROUP_ROWS, columns, down, 1, .split_k = 1});
+      consider_splits(search, (TileConfig){LOOP_WGMMA, down * WGMMA_M, columns, down, 1, .split_k = 1});
     if (columns >= 32 && columns % 32 == 0)
-      consider_splits(search, (TileConfig){LOOP_WGMMA, WARPGROUP_ROWS, columns, 1, 2, .split_k = 1});
+      consider_splits(search, (TileConfig){LOOP_WGMMA, WGMMA_M, columns, 1, 2, .split_k = 1});
     for (int blocks = 1; blocks <= 2 && blocks * columns <= 256 && columns >= 64; blocks++) {
-      TileConfig config = {LOOP_WGMMA,   2 * blocks * WARPGROUP_ROWS, columns, 2, 1,
-                           .split_k = 1, .wgmma.is_persistent = true};
+      TileConfig config = {LOOP_WGMMA, 2 * blocks * WGMMA_M, columns, 2, 1, .split_k = 1, .wgmma.is_persistent = true};
       consider(search, config, 1);
       config = (TileConfig){LOOP_WGMMA,
-                            blocks * WARPGROUP_ROWS,
+                            blocks * WGMMA_M,
                             columns,
                             1,
                             1,

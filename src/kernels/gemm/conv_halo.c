@@ -23,7 +23,7 @@ typedef struct PatchLoop {
   Val subgroup, lane;
   TileOrigin tile;
   Sums sums;
-  Copies copies;
+  AsyncCopies copies;
   Sources pixels, weights;
 } PatchLoop;
 
@@ -96,14 +96,14 @@ static void copy_chunk(PatchLoop *l, const Sources *sources, Val chunk) {
   Val channel = k_times(k, k_add(k, k_times(k, chunk, l->halo.pieces), l->piece), unit);
   Val has_channel = gen_below(l->gen, channel, l->problem->step->gemm.image.channels, (int64_t)l->halo.pieces * unit);
   for (const Source *source = sources->items; source < sources->items + sources->count; source++)
-    copies_add_if(&l->copies, source->is_wanted, k_add(k, stage_of(l, chunk), source->byte),
+    async_copy_if(&l->copies, source->is_wanted, k_add(k, stage_of(l, chunk), source->byte),
                   gen_element(l->gen, source->buffer, k_add(k, channel, source->index)),
                   k_both(k, source->mask, has_channel));
 }
 
 static void load_fragments(const PatchLoop *l, Val byte, int line, Val *words) {
-  Val first = fragments_load(l->k, lines_further(l, byte, line), false);
-  for (int i = 0; i < 4; i++) words[i] = fragments_rounded(l->k, l->problem->type, first + i);
+  Val first = ldmatrix_x4(l->k, lines_further(l, byte, line), false);
+  for (int i = 0; i < 4; i++) words[i] = round_for_tf32(l->k, l->problem->type, first + i);
 }
 
 // One column of the window. From one of its taps to the next, the fragments move down the patch, so most are at hand.
@@ -120,8 +120,7 @@ static void multiply_taps(const PatchLoop *l, Val a_byte, Val b_byte, int tap_x)
     int first_line = (tap_y * step->gemm.window_width + tap_x) * l->problem->config.tile_n;
     for (int j = 0; j < l->sums.across; j += 2) load_fragments(l, b_byte, first_line + j * FRAGMENT_COLUMNS, &b[2 * j]);
     for (int j = 0; j < l->sums.across; j++)
-      for (int i = 0; i < down; i++)
-        fragments_multiply(l->k, sums_fragment(&l->sums, i, j), l->problem->type, a[i], &b[2 * j]);
+      for (int i = 0; i < down; i++) warp_mma(l->k, sums_fragment(&l->sums, i, j), l->problem->type, a[i], &b[2 * j]);
   }
 }
 
@@ -149,16 +148,16 @@ static void run_main_loop(PatchLoop *l) {
   for (int i = 0; i < ahead; i++) {
     copy_chunk(l, &l->pixels, k_int(k, i));
     if (i || !weights_are_early) copy_chunk(l, &l->weights, k_int(k, i));
-    copies_commit(&l->copies);
+    async_copies_commit(&l->copies);
   }
   Val chunk = k_for(k, k_int(k, 0), k_int(k, chunks), k_int(k, 1)), next = k_plus(k, chunk, ahead);
-  copies_await(&l->copies, ahead - 1);
+  async_copies_wait(&l->copies, ahead - 1);
   if (chunks > ahead) {
     k_if(k, k_with(k, KIR_LT, next, chunks));
     copy_chunk(l, &l->pixels, next);
     copy_chunk(l, &l->weights, next);
     k_end(k);
-    copies_commit(&l->copies);
+    async_copies_commit(&l->copies);
   }
   multiply_chunk(l, chunk);
   k_end(k);
@@ -201,8 +200,8 @@ void generate_patch(const GemmProblem *problem) {
   l.line_step = threads / l.halo.pieces;
   l.piece = k_modulo(k, k_thread(k), l.halo.pieces);
   l.line = k_over(k, k_thread(k), l.halo.pieces);
-  l.subgroup = k_over(k, k_thread(k), SUBGROUP);
-  l.lane = k_modulo(k, k_thread(k), SUBGROUP);
+  l.subgroup = k_over(k, k_thread(k), WARP_SIZE);
+  l.lane = k_modulo(k, k_thread(k), WARP_SIZE);
   l.sums = sums_create(problem, config->tile_m / config->warps_m / FRAGMENT_ROWS, config->tile_n / FRAGMENT_COLUMNS,
                        FRAGMENT_ROWS, config->tile_n % 32 ? 4 : 8);
   sums_start(&l.sums, &l.tile, k_int(k, 0), k_int(k, 0));

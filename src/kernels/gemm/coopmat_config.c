@@ -10,14 +10,14 @@ static bool subgroup_tiling_fits(const GemmProblem *problem, const TileConfig *t
   CoopmatShape unit = target->subgroup_coopmat;
   int threads = coopmat_khr_threads(problem, t), row_step = threads / K_TILE_VECTORS;
   int64_t k_tiles = dim_hint(gemm_k_tiles(problem, t)), part = round_up(ceil_div(k_tiles, t->split_k), t->stages);
-  int loads = t->stages * (t->tile_m + t->tile_n) / row_step, narrowness = MAX(SUBGROUP / target->subgroup_size, 1);
+  int loads = t->stages * (t->tile_m + t->tile_n) / row_step, narrowness = MAX(WARP_SIZE / target->subgroup_size, 1);
   int room = target->group_shared_bytes - (t->coopmat.workgroup_warps ? DRIVER_SHARED_BYTES : 0);
   if (threads > target->max_threads || coopmat_khr_shared_bytes(t) > room) return false;
   if (t->coopmat.workgroup_warps && problem->b_is_n_major && t->tile_n > PANEL_COLUMNS) return false;
   if (t->tile_m % row_step || t->tile_n % row_step || MAX(t->tile_m, t->tile_n) > MAX_THREAD_ROWS * row_step)
     return false;
   if (t->tile_m / t->warps_m % unit.m || t->tile_n / t->warps_n % unit.n) return false;
-  if (t->warps_m * t->warps_n > 12 && target->subgroup_size >= SUBGROUP)
+  if (t->warps_m * t->warps_n > 12 && target->subgroup_size >= WARP_SIZE)
     return false; // so many suit only narrow subgroups
   if (problem->b_is_n_major && (t->tile_n % PANEL_COLUMNS || PANEL_COLUMNS % row_step)) return false;
   if (t->tile_m * t->tile_n * t->warps_k > MAX_THREAD_SUMS * threads) return false;

@@ -69,7 +69,7 @@ static void load_b(const Loop *l, int matrix, Val first_piece, Val depth, int pl
     along = k_modulo(k, column, PANEL_COLUMNS);
   }
   Val piece = k_add(k, k_times(k, line, PITCH), k_over(k, along, l->problem->vector_length));
-  matrix_move(k, KIR_MATRIX_LOAD, matrix, k_add(k, piece, first_piece), PITCH, !l->problem->b_is_n_major);
+  coopmat_move(k, KIR_COOPMAT_LOAD, matrix, k_add(k, piece, first_piece), PITCH, !l->problem->b_is_n_major);
 }
 
 static void multiply_step(const Loop *l, Val step, int steps_a_k_tile) {
@@ -80,11 +80,11 @@ static void multiply_step(const Loop *l, Val step, int steps_a_k_tile) {
   Val corner =
       k_add(k, k_times(k, l->row, (int64_t)l->down * l->unit.m * PITCH), k_over(k, depth, l->problem->vector_length));
   for (int i = 0; i < l->down; i++)
-    matrix_move(k, KIR_MATRIX_LOAD, l->a + i, k_plus(k, k_add(k, corner, k_tile), (int64_t)i * l->unit.m * PITCH),
-                PITCH, false);
+    coopmat_move(k, KIR_COOPMAT_LOAD, l->a + i, k_plus(k, k_add(k, corner, k_tile), (int64_t)i * l->unit.m * PITCH),
+                 PITCH, false);
   for (int j = 0; j < l->across; j++) {
     load_b(l, l->b + j, k_plus(k, k_tile, (int64_t)l->config->tile_m * PITCH), depth, j);
-    for (int i = 0; i < l->down; i++) matrix_multiply(k, l->sums + i * l->across + j, l->a + i, l->b + j);
+    for (int i = 0; i < l->down; i++) coopmat_multiply(k, l->sums + i * l->across + j, l->a + i, l->b + j);
   }
 }
 
@@ -181,14 +181,14 @@ static void share_strip(const Loop *l, int strip) {
   if (strip) k_do(k, KIR_BARRIER);
   for (int i = 0; i < l->strip; i++)
     for (int j = 0; j < l->across; j++)
-      matrix_move(k, KIR_MATRIX_STORE, l->sums + (strip * l->strip + i) * l->across + j,
-                  k_plus(k, corner, i * l->unit.m * pitch + j * width), pitch, false);
+      coopmat_move(k, KIR_COOPMAT_STORE, l->sums + (strip * l->strip + i) * l->across + j,
+                   k_plus(k, corner, i * l->unit.m * pitch + j * width), pitch, false);
   k_do(k, KIR_BARRIER);
 }
 
-static Lanes add_parts(const Loop *l, KirAddress address, int parts, int64_t part_bytes) {
+static ValVector add_parts(const Loop *l, KirAddress address, int parts, int64_t part_bytes) {
   Sums adder = {.problem = l->problem, .piece = l->piece};
-  Lanes total = {{0}};
+  ValVector total = {{0}};
   for (int i = 0; i < parts; i++, address.displacement += part_bytes)
     sums_add_stored(&adder, &total, address, VECTOR_BYTES);
   return total;
@@ -199,7 +199,7 @@ static Val clamped_piece(const Loop *l, int turn) {
   return has_piece(l, turn) ? k_modulo(l->k, piece_number(l, turn), strip_pieces(l)) : piece_number(l, turn);
 }
 
-static Lanes add_slices(const Loop *l, int turn) {
+static ValVector add_slices(const Loop *l, int turn) {
   KirBuilder *k = l->k;
   int pieces = l->config->tile_n / l->piece, pitch = sum_pitch(l->config);
   Val number = clamped_piece(l, turn);
@@ -210,26 +210,26 @@ static Lanes add_slices(const Loop *l, int turn) {
 }
 
 // Opens a branch that only the last part to arrive takes.
-static void join_parts(const Loop *l, Val part, Lanes *totals) {
+static void join_parts(const Loop *l, Val part, ValVector *totals) {
   KirBuilder *k = l->k;
   int64_t split = l->config->split_k, words = (int64_t)l->config->tile_m * l->config->tile_n;
-  gen_reserve_meeting(l->gen, gemm_tile_count(l->problem), split * words * 4);
+  gen_reserve_split_reduction(l->gen, gemm_tile_count(l->problem), split * words * 4);
   Val start = k_times(k, k_group(k, 0), split * words), own = k_add(k, start, k_times(k, part, words));
   for (int turn = 0; turn < turn_count(l); turn++) {
-    KirAddress to = gen_own_word(l->gen, LAUNCH_SCRATCH, k_add(k, own, k_times(k, piece_number(l, turn), l->piece)));
+    KirAddress to = gen_launch_word(l->gen, LAUNCH_SCRATCH, k_add(k, own, k_times(k, piece_number(l, turn), l->piece)));
     for (int i = 0; i < l->piece; i += 4, to.displacement += VECTOR_BYTES)
       elements_store(k, DT_F32, to, 4, &totals[turn].at[i], has_piece(l, turn));
   }
   k_if(k, gen_arrives_last(l->gen, k_group(k, 0), (int)split));
   for (int turn = 0; turn < turn_count(l); turn++) {
     Val index = k_add(k, start, k_times(k, clamped_piece(l, turn), l->piece));
-    totals[turn] = add_parts(l, gen_own_word(l->gen, LAUNCH_SCRATCH, index), (int)split, words * 4);
+    totals[turn] = add_parts(l, gen_launch_word(l->gen, LAUNCH_SCRATCH, index), (int)split, words * 4);
   }
 }
 
 static void finish_strip(const Loop *l, int strip, Val part) {
   const Body *body = &l->problem->step->body;
-  Lanes *totals = NEW(l->gen->arena, Lanes, turn_count(l));
+  ValVector *totals = NEW(l->gen->arena, ValVector, turn_count(l));
   preload(l, strip);
   share_strip(l, strip);
   for (int turn = 0; turn < turn_count(l); turn++) totals[turn] = add_slices(l, turn);
@@ -249,20 +249,21 @@ static void declare(Loop *l) {
   CoopmatShape unit = l->unit;
   l->down = t->tile_m / t->warps_m / unit.m;
   l->across = t->tile_n / t->warps_n / unit.n;
-  l->sums = matrices_declare(l->gen, (KirMatrix){DT_F32, unit.m, unit.n, KIR_MATRIX_SUMS, t->coopmat.workgroup_warps},
-                             l->down * l->across);
+  l->sums =
+      coopmat_declare(l->gen, (KirCoopmat){DT_F32, unit.m, unit.n, KIR_COOPMAT_ACCUMULATOR, t->coopmat.workgroup_warps},
+                      l->down * l->across);
   l->a =
-      matrices_declare(l->gen, (KirMatrix){DT_F16, unit.m, unit.k, KIR_MATRIX_A, t->coopmat.workgroup_warps}, l->down);
-  l->b = matrices_declare(l->gen, (KirMatrix){DT_F16, unit.k, unit.n, KIR_MATRIX_B, t->coopmat.workgroup_warps},
-                          l->across);
-  for (int i = 0; i < l->down * l->across; i++) matrix_fill(l->k, l->sums + i, 0);
+      coopmat_declare(l->gen, (KirCoopmat){DT_F16, unit.m, unit.k, KIR_COOPMAT_A, t->coopmat.workgroup_warps}, l->down);
+  l->b = coopmat_declare(l->gen, (KirCoopmat){DT_F16, unit.k, unit.n, KIR_COOPMAT_B, t->coopmat.workgroup_warps},
+                         l->across);
+  for (int i = 0; i < l->down * l->across; i++) coopmat_fill(l->k, l->sums + i, 0);
   int bytes = coopmat_khr_shared_bytes(t);
   l->strip = l->down;
   while (l->strip > 1 && (l->down % l->strip || t->warps_k * strip_rows(l) * sum_pitch(t) * VECTOR_BYTES > bytes))
     l->strip--;
   k_shared(l->k, MAX(bytes, t->warps_k * strip_rows(l) * sum_pitch(t) * VECTOR_BYTES), VECTOR_BYTES);
-  l->piece = strip_rows(l) * t->tile_n >= MAX_LANES * l->threads ? MAX_LANES : MAX_LANES / 2;
-  l->lanes = body_lanes(&l->problem->step->body, l->piece);
+  l->piece = strip_rows(l) * t->tile_n >= MAX_VECTOR_WIDTH * l->threads ? MAX_VECTOR_WIDTH : MAX_VECTOR_WIDTH / 2;
+  l->lanes = body_vector_width(&l->problem->step->body, l->piece);
   l->epilogue = evaluator_create(l->gen, &l->problem->step->body, l->lanes);
 }
 

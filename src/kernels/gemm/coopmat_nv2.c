@@ -78,7 +78,7 @@ static Slice b_slice(const GroupLoop *l, Val first) {
 static void decode_b(const GroupLoop *l, Slice slice) {
   KirBuilder *k = l->k;
   const Quantization *quant = &l->step->gemm.b.quant;
-  CodedElement element = matrix_decode_slice(k, l->b, slice);
+  CodedElement element = coopmat_decode_slice(k, l->b, slice);
   BlockScale scale =
       block_scale_load(l->gen, quant, element.line, 1, k_times(k, element.word_place, KIR_DECODED_ELEMENTS), 0);
   Val shift = k_add(k, k_times(k, k_modulo(k, element.place, 2), quant_shift(quant->bits, 1)),
@@ -88,18 +88,18 @@ static void decode_b(const GroupLoop *l, Slice slice) {
   Val raised = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_OR, bits, base));
   Val level = k_sub(k, raised, k_real(k, KIR_F32, WHOLE_NUMBER_BASE + quant->zero_point));
   if (scale.zeros) level = k_sub(k, level, element_unpack(k, DT_F16, scale.zeros, 0));
-  matrix_yield(k, k_mul(k, level, element_unpack(k, DT_F16, scale.scales, 0)));
+  coopmat_yield(k, k_mul(k, level, element_unpack(k, DT_F16, scale.scales, 0)));
 }
 
 static void run_steps(const GroupLoop *l, Val first_step, int64_t count) {
   for (int i = 0; i < count; i++) {
     Val first = k_times(l->k, k_plus(l->k, first_step, i), l->depth);
-    matrix_move_slice(l->k, KIR_MATRIX_LOAD_SLICE, l->a, a_slice(l, first));
+    coopmat_move_slice(l->k, KIR_COOPMAT_LOAD_SLICE, l->a, a_slice(l, first));
     if (gemm_quant_bits(l->problem))
       decode_b(l, b_slice(l, first));
     else
-      matrix_move_slice(l->k, KIR_MATRIX_LOAD_SLICE, l->b, b_slice(l, first));
-    matrix_multiply(l->k, l->sums, l->a, l->b);
+      coopmat_move_slice(l->k, KIR_COOPMAT_LOAD_SLICE, l->b, b_slice(l, first));
+    coopmat_multiply(l->k, l->sums, l->a, l->b);
   }
 }
 
@@ -150,18 +150,18 @@ static void finish(const GroupLoop *l) {
   KirBuilder *k = l->k;
   Dim origin, row_stride;
   bool by_slice = body_stores_slices(&l->step->body, &origin, &row_stride);
-  MatrixElement element = matrix_each(k, l->sums, 1, &l->sums);
+  MatrixElement element = coopmat_each(k, l->sums, 1, &l->sums);
   Point point = {.at = {l->tile.batch, k_add(k, l->tile.row, element.row), k_add(k, l->tile.column, element.column)},
                  .result = {{element.values[0]}}};
   point.inside[1] = gen_below(l->gen, point.at[1], problem->m, config->tile_m);
   point.inside[2] = gen_below(l->gen, point.at[2], problem->n, config->tile_n);
-  matrix_yield_body(l->gen, &point, by_slice);
+  coopmat_yield_body(l->gen, &point, by_slice);
   if (!by_slice) return;
   const Buffer *result = l->step->body.stores.items[0].buffer;
   Slice slice = {.start = gen_element_to_write(l->gen, result, gemm_batch_offset(problem, &l->tile, origin))};
   slice.axes[0] = axis_of(l, problem->m, row_stride, l->tile.row, config->tile_m, &slice.flags);
   slice.axes[1] = axis_of(l, problem->n, dim_const(1), l->tile.column, config->tile_n, &slice.flags);
-  matrix_store_result(l->gen, l->sums, slice);
+  coopmat_store_result(l->gen, l->sums, slice);
 }
 
 void generate_group_loop(const GemmProblem *problem) {
@@ -169,15 +169,15 @@ void generate_group_loop(const GemmProblem *problem) {
   GroupLoop l = {problem,
                  problem->step,
                  problem->gen,
-                 gemm_begin_kernel(problem, config->coopmat.workgroup_warps * SUBGROUP),
+                 gemm_begin_kernel(problem, config->coopmat.workgroup_warps * WARP_SIZE),
                  .depth = config->stages * COOPMAT_NV2_STEP_K,
                  .unrolled = coopmat_nv2_unrolling(problem, config)};
   gen_grid(l.gen, gemm_tile_count(problem), dim_const(1), dim_const(1));
   l.tile = gemm_tile_origin(problem, k_group(l.k, 0));
-  l.a = group_matrix_declare(l.gen, DT_F16, config->tile_m, l.depth, KIR_MATRIX_A);
-  l.b = group_matrix_declare(l.gen, DT_F16, l.depth, config->tile_n, KIR_MATRIX_B);
-  l.sums = group_matrix_declare(l.gen, DT_F32, config->tile_m, config->tile_n, KIR_MATRIX_SUMS);
-  matrix_fill(l.k, l.sums, 0);
+  l.a = coopmat_declare_workgroup(l.gen, DT_F16, config->tile_m, l.depth, KIR_COOPMAT_A);
+  l.b = coopmat_declare_workgroup(l.gen, DT_F16, l.depth, config->tile_n, KIR_COOPMAT_B);
+  l.sums = coopmat_declare_workgroup(l.gen, DT_F32, config->tile_m, config->tile_n, KIR_COOPMAT_ACCUMULATOR);
+  coopmat_fill(l.k, l.sums, 0);
   gen_await_inputs(l.gen);
   run_main_loop(&l);
   finish(&l);

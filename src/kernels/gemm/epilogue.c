@@ -19,15 +19,15 @@ Sums sums_create(const GemmProblem *problem, int down, int across, int pitch, in
   // A cluster deals the pieces out among its groups.
   while (config_uses_wgmma(&problem->config) && sums_piece_count(&sums) % problem->config.split_k) sums.piece /= 2;
   CHECK(sums.piece >= 2);
-  sums.lanes = body_lanes(&problem->step->body, MIN(sums.piece, run));
+  sums.lanes = body_vector_width(&problem->step->body, MIN(sums.piece, run));
   sums.evaluator = evaluator_create(gen, &problem->step->body, sums.lanes);
-  sums.first = k_variables(gen->k, kir_sum_type(problem->type), down * across * 4);
+  sums.first = k_variables(gen->k, kir_accumulator_type(problem->type), down * across * 4);
   return sums;
 }
 
 void sums_start(Sums *sums, const TileOrigin *tile, Val row, Val column) {
   KirBuilder *k = sums->problem->gen->k;
-  Val lane = k_modulo(k, k_thread(k), SUBGROUP);
+  Val lane = k_modulo(k, k_thread(k), WARP_SIZE);
   Val quad = k_over(k, lane, 4), place = k_modulo(k, lane, 4);
   sums->corner =
       (TileOrigin){tile->batch, k_add(k, k_add(k, tile->row, row), sums->is_swapped ? k_times(k, place, 2) : quad),
@@ -45,8 +45,8 @@ static Var variable_of(const Sums *sums, int value) {
   return sums_fragment(sums, row / 2, across) + row % 2 * 2 + along % 2;
 }
 
-Lanes sums_piece(const Sums *sums, int piece) {
-  Lanes values = {{0}};
+ValVector sums_piece(const Sums *sums, int piece) {
+  ValVector values = {{0}};
   for (int i = 0; i < sums->piece; i++)
     values.at[i] = k_get(sums->problem->gen->k, variable_of(sums, piece * sums->piece + i));
   return values;
@@ -119,14 +119,14 @@ void sums_preload(const Sums *sums, Val first_piece, int count, Preload which) {
   if (count * sums->piece * MAX(loads, 2) <= 2 * EARLY_VALUES) preload(sums, first_piece, count, which);
 }
 
-void sums_finish(const Sums *sums, Val first_piece, int count, const Lanes *values) {
+void sums_finish(const Sums *sums, Val first_piece, int count, const ValVector *values) {
   KirBuilder *k = sums->problem->gen->k;
   const Body *body = &sums->problem->step->body;
   int batch = BATCH_VALUES / sums->piece;
   for (int piece = 0; piece < count; piece++) {
     // The assembler cannot move a load above a store, so loads go one batch ahead.
     if (piece % batch == 0) preload(sums, k_plus(k, first_piece, piece), MIN(2 * batch, count - piece), PRELOAD_ALL);
-    Lanes results = values ? values[piece] : sums_piece(sums, piece);
+    ValVector results = values ? values[piece] : sums_piece(sums, piece);
     for (int lane = 0; lane < sums->piece; lane += sums->lanes) {
       Point point = locate(sums, k_plus(k, first_piece, piece), lane);
       for (int i = 0; i < sums->lanes; i++) point.result.at[i] = results.at[lane + i];
@@ -135,7 +135,7 @@ void sums_finish(const Sums *sums, Val first_piece, int count, const Lanes *valu
   }
 }
 
-void sums_add_stored(const Sums *sums, Lanes *total, KirAddress address, int stride) {
+void sums_add_stored(const Sums *sums, ValVector *total, KirAddress address, int stride) {
   KirBuilder *k = sums->problem->gen->k;
   int part = MIN(sums->piece, 4);
   for (int first = 0; first < sums->piece; first += part, address.displacement += stride) {

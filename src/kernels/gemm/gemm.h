@@ -102,14 +102,14 @@ static inline Var sums_fragment(const Sums *sums, int down, int across) {
   return sums->first + (down * sums->across + across) * 4;
 }
 static inline int sums_piece_count(const Sums *sums) { return sums->down * sums->across * 4 / sums->piece; }
-Lanes sums_piece(const Sums *sums, int piece);
+ValVector sums_piece(const Sums *sums, int piece);
 // Where B could not be staged in that order, makes runs of 8 by exchanges within each quad instead.
 void sums_exchange(const Sums *sums);
 // Issues the epilogue's loads for these pieces, if they are few enough to wait in registers.
 void sums_preload(const Sums *sums, Val first_piece, int count, Preload which);
 // Runs the epilogue on consecutive pieces. Without `values`, takes the thread's own sums from piece 0 on.
-void sums_finish(const Sums *sums, Val first_piece, int count, const Lanes *values);
+void sums_finish(const Sums *sums, Val first_piece, int count, const ValVector *values);
 // Adds a piece that memory holds as raw words, `stride` bytes between its 16-byte parts.
-void sums_add_stored(const Sums *sums, Lanes *total, KirAddress address, int stride);
+void sums_add_stored(const Sums *sums, ValVector *total, KirAddress address, int stride);
 
 #endif

@@ -113,13 +113,13 @@ static void take_weights(const Thin *t, const Slot *slot, int side, int first, V
   if (t->quant->zero_points) scale.zeros = k_get(k, slot->zeros + place);
   if (t->quant->interleave) {
     for (int i = 0; i < PIECE_WORDS; i++)
-      words[i] = unpack_operand(k, t->quant, k_get(k, piece + i), scale, first / unit);
+      words[i] = dequantize_operand(k, t->quant, k_get(k, piece + i), scale, first / unit);
     return;
   }
   for (int i = first; i < first + unit; i += count) {
     Val word = k_get(k, piece + i * bits / 32);
     word = k_with(k, KIR_USHR, word, quant_shift(bits, i % (32 / bits)));
-    unpack_word(k, t->quant, word, scale, count, words + (i - first) * PIECE_WORDS / unit);
+    dequantize_word(k, t->quant, word, scale, count, words + (i - first) * PIECE_WORDS / unit);
   }
 }
 
@@ -133,8 +133,8 @@ static void multiply_on_matrices(const Thin *t, const Val *left, const Val *righ
   for (int row = 0; row < t->rows; row += FRAGMENT_COLUMNS) {
     Val x = load_row(t, k_plus(t->k, t->pair, row), depth, mask);
     for (int i = 0; i < PIECE_WORDS; i += 2)
-      fragments_multiply(t->k, t->sums + row / 2, t->problem->type,
-                         (Val[]){left[i], right[i], left[i + 1], right[i + 1]}, (Val[]){x + i, x + i + 1});
+      warp_mma(t->k, t->sums + row / 2, t->problem->type, (Val[]){left[i], right[i], left[i + 1], right[i + 1]},
+               (Val[]){x + i, x + i + 1});
   }
 }
 
@@ -167,10 +167,11 @@ static void empty_slot(const Thin *t, Val round, int number) {
 // Asks the cache for what follows the first round, so that memory stays busy while the kernel before this one ends.
 static void prefetch_weights(const Thin *t) {
   KirBuilder *k = t->k;
-  int line_depth = t->piece_depth * LINE_BYTES / VECTOR_BYTES;
-  int64_t lines = MIN((t->problem->k.constant - round_depth(t)) / line_depth, PREFETCH_BYTES / LINE_BYTES / COLUMNS);
+  int line_depth = t->piece_depth * CACHE_LINE_BYTES / VECTOR_BYTES;
+  int64_t lines =
+      MIN((t->problem->k.constant - round_depth(t)) / line_depth, PREFETCH_BYTES / CACHE_LINE_BYTES / COLUMNS);
   if (lines <= 0 || !t->gen->target->has_dependent_launch) return;
-  Val line = k_for(k, k_thread(k), k_int(k, lines * COLUMNS), k_int(k, (int64_t)t->subgroups * SUBGROUP));
+  Val line = k_for(k, k_thread(k), k_int(k, lines * COLUMNS), k_int(k, (int64_t)t->subgroups * WARP_SIZE));
   Val depth = k_plus(k, k_times(k, k_modulo(k, line, lines), line_depth), round_depth(t));
   k_prefetch(k, weights_at(t, k_add(k, t->tile.column, k_over(k, line, lines)), depth), 0);
   k_end(k);
@@ -226,7 +227,7 @@ static Point output_point(const Thin *t, int first) {
 static void finish(const Thin *t, Evaluator *epilogue) {
   KirBuilder *k = t->k;
   const Body *body = &t->problem->step->body;
-  for (int first = 0; first < t->rows * COLUMNS; first += t->subgroups * SUBGROUP) {
+  for (int first = 0; first < t->rows * COLUMNS; first += t->subgroups * WARP_SIZE) {
     Point point = output_point(t, first);
     int mark = evaluator_mark(epilogue);
     k_if(k, point.inside[1]);
@@ -278,7 +279,7 @@ bool thin_loop_suits(const GemmProblem *problem) {
 static void divide_depth(Thin *t, int64_t groups) {
   int64_t steps = ceil_div(t->problem->k.constant, (int64_t)QUAD * t->piece_depth);
   t->subgroups = 1;
-  while (t->subgroups * SUBGROUP < gen_most_threads(t->gen, MAX_SUBGROUPS * SUBGROUP) && steps > t->subgroups &&
+  while (t->subgroups * WARP_SIZE < gen_limit_threads(t->gen, MAX_SUBGROUPS * WARP_SIZE) && steps > t->subgroups &&
          (t->subgroups < QUAD || groups * t->subgroups < (int64_t)BUSY_SUBGROUPS * t->gen->target->sm_count))
     t->subgroups *= 2;
   int64_t turns = ceil_div(steps, t->subgroups);
@@ -290,18 +291,18 @@ static void begin(Thin *t, Dim groups) {
   const char *weights = t->quant ? arena_printf(t->gen->arena, "_%dbit", t->quant->bits) : "";
   const char *name = arena_printf(t->gen->arena, "matmul_thin_%s%s_%dx%d_w%d_s%d", t->uses_mma ? "mma" : "fma", weights,
                                   t->rows, COLUMNS, t->subgroups, t->slot_count);
-  KirBuilder *k = t->k = gen_begin(t->gen, name, t->subgroups * SUBGROUP);
+  KirBuilder *k = t->k = gen_begin(t->gen, name, t->subgroups * WARP_SIZE);
   gen_grid(t->gen, groups, dim_const(1), dim_const(1));
   bool holds_little = t->rows <= (t->uses_mma ? FRAGMENT_COLUMNS : 1);
-  kir_kernel(k)->groups_per_unit = UNIT_THREADS / SUBGROUP / MAX(t->subgroups, 2) / (holds_little ? 1 : 2);
+  kir_kernel(k)->groups_per_sm = UNIT_THREADS / WARP_SIZE / MAX(t->subgroups, 2) / (holds_little ? 1 : 2);
   k_shared(k, t->subgroups * t->rows * COLUMNS * 4, VECTOR_BYTES);
   Val at[2] = {k_int(k, 0), k_group(k, 0)};
   Dim extents[] = {t->problem->batch, dim_ceil_div(t->problem->n, dim_const(COLUMNS))};
   if (!dim_is(extents[0], 1)) gen_unflatten(t->gen, at[1], 2, extents, at);
   t->tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[1], COLUMNS)};
-  t->subgroup = k_over(k, k_thread(k), SUBGROUP);
+  t->subgroup = k_over(k, k_thread(k), WARP_SIZE);
   t->quad = k_modulo(k, k_thread(k), QUAD);
-  t->pair = k_over(k, k_modulo(k, k_thread(k), SUBGROUP), QUAD);
+  t->pair = k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), QUAD);
   t->first_depth =
       k_times(k, k_add(k, k_times(k, t->subgroup, (int64_t)QUAD * t->slot_count), t->quad), t->piece_depth);
   int sums = t->uses_mma ? 4 * (int)ceil_div(t->rows, FRAGMENT_COLUMNS) : 2 * t->rows;

@@ -15,7 +15,7 @@ typedef struct Staged {
 } Staged;
 
 static void take_words(const Staged *s, Val first, Val *words) {
-  for (int i = 0; i < 4; i++) words[i] = fragments_rounded(s->k, s->problem->type, first + i);
+  for (int i = 0; i < 4; i++) words[i] = round_for_tf32(s->k, s->problem->type, first + i);
 }
 
 static Val load_b_pair(const Staged *s, Val tile, Val step, int pair) {
@@ -24,12 +24,12 @@ static Val load_b_pair(const Staged *s, Val tile, Val step, int pair) {
   if (!s->problem->b_is_n_major) {
     Val byte = swizzled_byte(k, k_add(k, k_times(k, high, 8), low), k_add(k, middle, k_times(k, step, 2)));
     byte = k_add(k, byte, k_times(k, s->column, K_TILE_BYTES));
-    return fragments_load(k, k_plus(k, k_add(k, tile, byte), (int64_t)pair * 16 * K_TILE_BYTES), false);
+    return ldmatrix_x4(k, k_plus(k, k_add(k, tile, byte), (int64_t)pair * 16 * K_TILE_BYTES), false);
   }
   Val piece = k_plus(k, k_add(k, k_over(k, s->column, 8), high), (int64_t)2 * pair);
   Val byte = swizzled_byte(k, k_modulo(k, s->lane, 16), k_modulo(k, piece, K_TILE_VECTORS));
   byte = k_add(k, byte, k_times(k, k_over(k, piece, K_TILE_VECTORS), (int64_t)PANEL_COLUMNS * K_TILE_BYTES));
-  return fragments_load(k, k_add(k, k_add(k, tile, byte), k_times(k, step, (int64_t)16 * K_TILE_BYTES)), true);
+  return ldmatrix_x4(k, k_add(k, k_add(k, tile, byte), k_times(k, step, (int64_t)16 * K_TILE_BYTES)), true);
 }
 
 static void multiply_on_matrices(const Staged *s, Val a_tile, Val b_tile, int bytes) {
@@ -41,14 +41,14 @@ static void multiply_on_matrices(const Staged *s, Val a_tile, Val b_tile, int by
     Val byte = swizzled_byte(k, k_modulo(k, s->lane, 16), k_add(k, k_over(k, s->lane, 16), k_times(k, step, 2)));
     byte = k_add(k, a_tile, k_add(k, byte, k_times(k, s->row, K_TILE_BYTES)));
     for (int i = 0; i < s->sums.down; i++)
-      take_words(s, fragments_load(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * K_TILE_BYTES), false), a[i]);
+      take_words(s, ldmatrix_x4(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * K_TILE_BYTES), false), a[i]);
     if (s->problem->step->gemm.b.quant.interleave)
       packed_k_tile_unpack(&packed, step, b);
     else
       for (int j = 0; j < s->sums.across; j += 2) take_words(s, load_b_pair(s, b_tile, step, j / 2), &b[2 * j]);
     for (int j = 0; j < s->sums.across; j++)
       for (int i = 0; i < s->sums.down; i++)
-        fragments_multiply(k, sums_fragment(&s->sums, i, j), s->problem->type, a[i], &b[2 * j]);
+        warp_mma(k, sums_fragment(&s->sums, i, j), s->problem->type, a[i], &b[2 * j]);
   }
 }
 
@@ -122,7 +122,7 @@ static void run_main_loop(Staged *s, const TileOrigin *tile, Val part) {
     sums_preload(&s->sums, s->first_piece, s->share, PRELOAD_ALL);
 
   Val k_tile = k_for(k, k_int(k, 0), count, k_int(k, 1)), next = k_plus(k, k_tile, ahead);
-  copies_await(&s->loader.copies, ahead - 1);
+  async_copies_wait(&s->loader.copies, ahead - 1);
   if (!all_fit) {
     // What waits in registers cannot be loaded inside a branch.
     bool branches = gen->target->has_cp_async && !s->loader.unpacks;
@@ -135,11 +135,11 @@ static void run_main_loop(Staged *s, const TileOrigin *tile, Val part) {
   if (config->stages == 1 && !all_fit) k_do(k, KIR_BARRIER);
   loader_commit(&s->loader);
   k_end(k);
-  if (!dim_is_const(k_tiles) || s->loader.unpacks) copies_await(&s->loader.copies, 0);
+  if (!dim_is_const(k_tiles) || s->loader.unpacks) async_copies_wait(&s->loader.copies, 0);
 }
 
 // Stores pieces so that neighbouring threads are neighbours in memory: `stride` bytes lie between a thread's parts.
-static void store_pieces(const Staged *s, KirAddress address, int stride, int count, const Lanes *values) {
+static void store_pieces(const Staged *s, KirAddress address, int stride, int count, const ValVector *values) {
   int width = MIN(s->sums.piece, 4);
   for (int piece = 0; piece < count; piece++)
     for (int i = 0; i < s->sums.piece; i += width, address.displacement += stride)
@@ -147,8 +147,8 @@ static void store_pieces(const Staged *s, KirAddress address, int stride, int co
 }
 
 // Adds up this thread's share of what `parts` others stored, `part_bytes` apart.
-static Lanes *add_parts(const Staged *s, KirAddress address, int stride, int parts, int part_bytes) {
-  Lanes *totals = NEW(s->problem->gen->arena, Lanes, s->share);
+static ValVector *add_parts(const Staged *s, KirAddress address, int stride, int parts, int part_bytes) {
+  ValVector *totals = NEW(s->problem->gen->arena, ValVector, s->share);
   for (int i = 0; i < parts * s->share; i++) {
     KirAddress piece = address;
     piece.displacement += (int64_t)(i / s->share) * part_bytes + i % s->share * ceil_div(s->sums.piece, 4) * stride;
@@ -157,7 +157,7 @@ static Lanes *add_parts(const Staged *s, KirAddress address, int stride, int par
   return totals;
 }
 
-static const Lanes *join_slices(const Staged *s, const Lanes *own) {
+static const ValVector *join_slices(const Staged *s, const ValVector *own) {
   KirBuilder *k = s->k;
   const TileConfig *config = &s->problem->config;
   int twins = s->threads / config->warps_k, width = MIN(s->sums.piece, 4),
@@ -172,25 +172,25 @@ static const Lanes *join_slices(const Staged *s, const Lanes *own) {
 }
 
 // Opens a branch that only the last part to arrive takes.
-static const Lanes *join_parts(const Staged *s, const Lanes *own, Val part) {
+static const ValVector *join_parts(const Staged *s, const ValVector *own, Val part) {
   KirBuilder *k = s->k;
   Gen *gen = s->problem->gen;
   const TileConfig *config = &s->problem->config;
   int width = MIN(s->sums.piece, 4), stride = s->threads * width * 4, part_words = config->tile_m * config->tile_n;
-  gen_reserve_meeting(gen, gemm_tile_count(s->problem), (int64_t)config->split_k * part_words * 4);
+  gen_reserve_split_reduction(gen, gemm_tile_count(s->problem), (int64_t)config->split_k * part_words * 4);
   Val start =
       k_add(k, k_times(k, k_group(k, 0), (int64_t)config->split_k * part_words), k_times(k, k_thread(k), width));
-  store_pieces(s, gen_own_word(gen, LAUNCH_SCRATCH, k_add(k, start, k_times(k, part, part_words))), stride, s->share,
+  store_pieces(s, gen_launch_word(gen, LAUNCH_SCRATCH, k_add(k, start, k_times(k, part, part_words))), stride, s->share,
                own);
   k_if(k, gen_arrives_last(gen, k_group(k, 0), config->split_k));
-  return add_parts(s, gen_own_word(gen, LAUNCH_SCRATCH, start), stride, config->split_k, part_words * 4);
+  return add_parts(s, gen_launch_word(gen, LAUNCH_SCRATCH, start), stride, config->split_k, part_words * 4);
 }
 
 static void finish(const Staged *s, Val part) {
   const TileConfig *config = &s->problem->config;
-  Lanes *own = NEW(s->problem->gen->arena, Lanes, sums_piece_count(&s->sums));
+  ValVector *own = NEW(s->problem->gen->arena, ValVector, sums_piece_count(&s->sums));
   for (int piece = 0; piece < sums_piece_count(&s->sums); piece++) own[piece] = sums_piece(&s->sums, piece);
-  const Lanes *values = config->warps_k > 1 ? join_slices(s, own) : own;
+  const ValVector *values = config->warps_k > 1 ? join_slices(s, own) : own;
   if (config->split_k > 1) values = join_parts(s, values, part);
   sums_finish(&s->sums, s->first_piece, s->share, values);
   if (config->split_k > 1) k_end(s->k);
@@ -203,10 +203,10 @@ void generate_staged(const GemmProblem *problem) {
   gen_grid(problem->gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
   k_shared(k, config_shared_bytes(config), K_TILE_BYTES);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
-  int run = problem->b_is_n_major ? 2 : MIN(columns / 4, MAX_LANES);
-  Val subgroup = k_modulo(k, k_over(k, k_thread(k), SUBGROUP), (int64_t)config->warps_m * config->warps_n);
+  int run = problem->b_is_n_major ? 2 : MIN(columns / 4, MAX_VECTOR_WIDTH);
+  Val subgroup = k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), (int64_t)config->warps_m * config->warps_n);
   Val part = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
-  s.lane = k_modulo(k, k_thread(k), SUBGROUP);
+  s.lane = k_modulo(k, k_thread(k), WARP_SIZE);
   s.row = k_times(k, k_over(k, subgroup, config->warps_n), rows);
   s.column = k_times(k, k_modulo(k, subgroup, config->warps_n), columns);
   TileOrigin tile = gemm_tile_origin(problem, k_group(k, 0));

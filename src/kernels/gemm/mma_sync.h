@@ -20,7 +20,7 @@ typedef struct PackedPiece {
 
 typedef struct Loader {
   const GemmProblem *problem;
-  Copies copies;
+  AsyncCopies copies;
   int row_step; // rows that the group copies at once
   Val piece, shared_byte;
   int row_bytes; // in shared memory

@@ -79,7 +79,7 @@ static Val within_depth(const Loader *loader, Val depth) {
 static void copy_row(Loader *loader, const Buffer *buffer, Val index, Val mask, Val stage, int row) {
   Gen *gen = loader->problem->gen;
   Val to = k_plus(gen->k, k_add(gen->k, stage, loader->shared_byte), (int64_t)row * loader->row_bytes);
-  copies_add(&loader->copies, to, gen_element(gen, buffer, index), mask);
+  async_copy(&loader->copies, to, gen_element(gen, buffer, index), mask);
 }
 
 // No value if no window leaves the image along this axis.
@@ -144,7 +144,7 @@ void loader_commit(Loader *loader) {
   const GemmProblem *problem = loader->problem;
   KirBuilder *k = problem->gen->k;
   const Quantization *quant = &problem->step->gemm.b.quant;
-  copies_commit(&loader->copies);
+  async_copies_commit(&loader->copies);
   for (int i = 0; i < loader->packed.count; i++) {
     PackedPiece piece = loader->packed.items[i];
     int per_word = 32 / quant->bits, count = MIN(per_word, problem->vector_length);
@@ -154,8 +154,8 @@ void loader_commit(Loader *loader) {
       piece.words = k_binary(k, KIR_USHR, piece.words, shift);
     }
     for (int first = 0; first < problem->vector_length; first += count)
-      unpack_word(k, quant, piece.words + first / count, piece.scale, count,
-                  &words[first * 4 / problem->vector_length]);
+      dequantize_word(k, quant, piece.words + first / count, piece.scale, count,
+                      &words[first * 4 / problem->vector_length]);
     k_store(k, k_shared_at(piece.shared_byte), VECTOR_BYTES, words, 0);
   }
   loader->packed.count = 0;

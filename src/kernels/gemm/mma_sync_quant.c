@@ -28,7 +28,7 @@ static Val copy_number(KirBuilder *k, int first, int count, Val *exists) {
   return number;
 }
 
-void packed_k_tile_copy(const GemmProblem *problem, Copies *copies, const TileOrigin *tile, int run, Val k_tile,
+void packed_k_tile_copy(const GemmProblem *problem, AsyncCopies *copies, const TileOrigin *tile, int run, Val k_tile,
                         bool may_overrun, Val to) {
   Gen *gen = problem->gen;
   KirBuilder *k = gen->k;
@@ -42,7 +42,7 @@ void packed_k_tile_copy(const GemmProblem *problem, Copies *copies, const TileOr
     Val index = k_add(k, k_mul(k, column, gen_size(gen, b->column_stride)), k_times(k, piece, VECTOR_BYTES / 4));
     index = k_add(k, index, k_times(k, k_tile, pieces * VECTOR_BYTES / 4));
     Val byte = k_times(k, k_add(k, k_times(k, piece, columns), row), VECTOR_BYTES);
-    copies_add_if(
+    async_copy_if(
         copies, exists, k_add(k, to, byte), gen_element(gen, b->buffer, index),
         is_inside(problem, may_overrun, column, k_add(k, first_depth, k_times(k, piece, piece_depth(problem)))));
   }
@@ -53,7 +53,7 @@ void packed_k_tile_copy(const GemmProblem *problem, Copies *copies, const TileOr
     Val depth = k_add(k, first_depth, k_times(k, k_over(k, number, across), b->quant.block_size));
     Val index = block_scale_index(k, &b->quant, column, depth), byte = k_add(k, to, k_times(k, number, VECTOR_BYTES));
     for (int table = 0; table < (b->quant.zero_points ? 2 : 1); table++)
-      copies_add_if(copies, exists, k_plus(k, byte, table_start(problem, columns, table)),
+      async_copy_if(copies, exists, k_plus(k, byte, table_start(problem, columns, table)),
                     gen_element(gen, table ? b->quant.zero_points : b->quant.scales, index),
                     is_inside(problem, may_overrun, column, depth));
   }
@@ -68,7 +68,7 @@ static void read_words(PackedSlab *k_tile) {
                    k_times(k, k_tile->piece, (int64_t)problem->config.tile_n * VECTOR_BYTES));
   for (int first = 0; first < k_tile->sums->across; first += count) {
     Val rows = k_plus(k, byte, (int64_t)first * FRAGMENT_COLUMNS * VECTOR_BYTES);
-    Val words = kir_emit(k, KIR_LOAD_MATRIX, KIR_I32, count, OPERANDS(rows), IMMEDIATES(count, 0));
+    Val words = k_ldmatrix(k, rows, count, false);
     for (int i = 0; i < count; i++) k_tile->words[first + i] = words + i;
   }
 }
@@ -77,7 +77,7 @@ static void read_scales(PackedSlab *k_tile) {
   const GemmProblem *problem = k_tile->sums->problem;
   KirBuilder *k = problem->gen->k;
   int columns = problem->config.tile_n, size = dtype_size(problem->type), run = k_tile->sums->run;
-  Val column = k_add(k, k_tile->column, staged_column(k, k_over(k, k_modulo(k, k_thread(k), SUBGROUP), 4), run));
+  Val column = k_add(k, k_tile->column, staged_column(k, k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), 4), run));
   Val byte =
       k_add(k, k_add(k, k_tile->start, k_times(k, column, size)), k_times(k, k_tile->block, (int64_t)columns * size));
   for (int i = 0; i < k_tile->sums->across; i++) {
@@ -105,6 +105,6 @@ void packed_k_tile_unpack(PackedSlab *k_tile, Val step, Val *operands) {
   Val shift = k_times(k, k_modulo(k, step, piece_steps), quant_shift(quant->bits, 2 * quant->interleave));
   for (int i = 0; i < 2 * k_tile->sums->across; i++) {
     Val word = k_binary(k, KIR_USHR, k_tile->words[i / 2], shift);
-    operands[i] = fragments_rounded(k, problem->type, unpack_operand(k, quant, word, k_tile->scales[i / 2], i % 2));
+    operands[i] = round_for_tf32(k, problem->type, dequantize_operand(k, quant, word, k_tile->scales[i / 2], i % 2));
   }
 }

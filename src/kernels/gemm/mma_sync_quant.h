@@ -21,7 +21,7 @@ typedef struct PackedSlab {
 
 int packed_k_tile_bytes(const GemmProblem *problem, int columns);
 // `run` is as in Sums, and `to` a shared byte.
-void packed_k_tile_copy(const GemmProblem *problem, Copies *copies, const TileOrigin *tile, int run, Val k_tile,
+void packed_k_tile_copy(const GemmProblem *problem, AsyncCopies *copies, const TileOrigin *tile, int run, Val k_tile,
                         bool may_overrun, Val to);
 // Writes two words for each of the subgroup's fragments.
 void packed_k_tile_unpack(PackedSlab *k_tile, Val step, Val *operands);

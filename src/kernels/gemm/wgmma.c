@@ -11,37 +11,37 @@ static int tile_bytes(const TileConfig *config) { return config->tile_m * config
 
 static void set_up(const Ring *r) {
   KirBuilder *k = r->k;
-  k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)r->consumers * WARPGROUP));
-  k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->packed ? r->packed->words : r->maps.b));
-  k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->maps.a));
-  mbarriers_init(&r->full, 1);
+  k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)r->consumers * WARPGROUP_THREADS));
+  k_tma_prefetch(k, r->packed ? r->packed->words : r->maps.b);
+  k_tma_prefetch(k, r->maps.a);
+  mbarrier_ring_init(&r->full, 1);
   if (r->wraps)
-    mbarriers_init(&r->empty, (1 + r->config->wgmma.multicasts_b) * r->config->warps_m * r->config->warps_n *
-                                  WARPGROUP / SUBGROUP);
+    mbarrier_ring_init(&r->empty, (1 + r->config->wgmma.multicasts_b) * r->config->warps_m * r->config->warps_n *
+                                      WARPGROUP_THREADS / WARP_SIZE);
   if (r->packed) {
-    k_effect(k, KIR_TENSOR_PREFETCH, NO_OPERANDS, IMMEDIATES(r->packed->scales));
-    mbarriers_init(&r->packed->full, 1);
-    mbarriers_init(&r->packed->empty, r->consumers * WARPGROUP / SUBGROUP);
+    k_tma_prefetch(k, r->packed->scales);
+    mbarrier_ring_init(&r->packed->full, 1);
+    mbarrier_ring_init(&r->packed->empty, r->consumers * WARPGROUP_THREADS / WARP_SIZE);
   }
-  if (r->config->wgmma.is_ping_pong) mbarriers_init(&r->multiplied, WARPGROUP / SUBGROUP);
+  if (r->config->wgmma.is_ping_pong) mbarrier_ring_init(&r->multiplied, WARPGROUP_THREADS / WARP_SIZE);
   if (r->config->split_k > 1) {
-    mbarriers_init(&r->delivered, 1);
-    mbarrier_expect(&r->delivered, k_int(k, 0), tile_bytes(r->config));
+    mbarrier_ring_init(&r->delivered, 1);
+    mbarrier_expect_tx(&r->delivered, k_int(k, 0), tile_bytes(r->config));
   }
   k_do(k, KIR_ASYNC_FENCE);
   k_end(k);
   k_do(k, KIR_BARRIER);
   if (kir_kernel(k)->cluster_size == 1) return;
-  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, IMMEDIATES(1));
+  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = true));
   k_do(k, KIR_CLUSTER_WAIT);
 }
 
 static void start_stage(const Ring *r, const TileOrigin *tile, Val k_tile, Val turn) {
   KirBuilder *k = r->k;
   Val barrier = mbarrier_of(&r->full, turn);
-  mbarrier_expect(&r->full, turn, r->maps.a_bytes + r->maps.b_bytes);
+  mbarrier_expect_tx(&r->full, turn, r->maps.a_bytes + r->maps.b_bytes);
   Val to = k_plus(k, ring_stage(r, turn), (int64_t)r->config->tile_m * K_TILE_BYTES);
-  operand_maps_load_b(&r->maps, tile, ring_k_tile_in_depth(r, k_tile), to, barrier);
+  tma_load_b(&r->maps, tile, ring_k_tile_in_depth(r, k_tile), to, barrier);
 }
 
 static int early_k_tiles(const Ring *r) {
@@ -59,8 +59,7 @@ static void produce(const Ring *r) {
   k_do(k, KIR_LAUNCH_WAIT);
   for (int i = 0; i < early; i++) {
     Val turn = k_int(k, i);
-    operand_maps_load_a(&r->maps, &tile, ring_k_tile_in_depth(r, k_int(k, i)), ring_stage(r, turn),
-                        mbarrier_of(&r->full, turn));
+    tma_load_a(&r->maps, &tile, ring_k_tile_in_depth(r, k_int(k, i)), ring_stage(r, turn), mbarrier_of(&r->full, turn));
   }
 
   if (!r->wraps && dim_is(r->k_tiles, early)) return;
@@ -68,10 +67,9 @@ static void produce(const Ring *r) {
   Val round = ring_begin_tiles(r, k_int(k, 0), 1, &tile), k_tiles = gen_size(gen, r->k_tiles);
   k_tile = k_for(k, k_select(k, k_with(k, KIR_EQ, round, 0), k_int(k, early), k_int(k, 0)), k_tiles, k_int(k, 1));
   Val turn = k_add(k, k_mul(k, round, k_tiles), k_tile);
-  if (r->wraps) mbarrier_await_previous(&r->empty, turn);
+  if (r->wraps) mbarrier_wait_previous(&r->empty, turn);
   start_stage(r, &tile, k_tile, turn);
-  operand_maps_load_a(&r->maps, &tile, ring_k_tile_in_depth(r, k_tile), ring_stage(r, turn),
-                      mbarrier_of(&r->full, turn));
+  tma_load_a(&r->maps, &tile, ring_k_tile_in_depth(r, k_tile), ring_stage(r, turn), mbarrier_of(&r->full, turn));
   k_end(k);
   if (r->config->wgmma.is_persistent) k_end(k);
   ring_await_partner(r);
@@ -85,14 +83,17 @@ static void multiply_k_tile(const Ring *r, Val stage) {
   Val a = k_add(k, stage, k_times(k, r->first_row, K_TILE_BYTES));
   Val b = k_add(k, stage, k_times(k, k_plus(k, r->first_column, r->config->tile_m), K_TILE_BYTES));
   k_do(k, KIR_WGMMA_FENCE);
-  for (int step = 0; step * WGMMA_STEP_BYTES < bytes; step++) {
-    Val b_step = k_plus(k, b, (int64_t)step * (problem->b_is_n_major ? 16 * K_TILE_BYTES : WGMMA_STEP_BYTES));
+  for (int step = 0; step * WGMMA_K_BYTES < bytes; step++) {
+    Val b_step = k_plus(k, b, (int64_t)step * (problem->b_is_n_major ? 16 * K_TILE_BYTES : WGMMA_K_BYTES));
     for (int block = 0; block < r->sums.down; block++) {
-      Val a_step = k_plus(k, a, block * WARPGROUP_ROWS * K_TILE_BYTES + step * WGMMA_STEP_BYTES);
-      k_effect(k, KIR_WGMMA, OPERANDS(k_integer(k, KIR_BOOL, 1), b_step, a_step),
-               IMMEDIATES(sums_fragment(&r->sums, block, 0), problem->type, r->config->tile_n / r->config->warps_n,
-                          problem->b_is_n_major,
-                          problem->b_is_n_major ? problem->tile_k * K_TILE_BYTES : VECTOR_BYTES));
+      Val a_step = k_plus(k, a, block * WGMMA_M * K_TILE_BYTES + step * WGMMA_K_BYTES);
+      k_wgmma(k, (Wgmma){.accumulators = sums_fragment(&r->sums, block, 0),
+                         .type = problem->type,
+                         .n = r->config->tile_n / r->config->warps_n,
+                         .a_tile = a_step,
+                         .b_tile = b_step,
+                         .b_is_transposed = problem->b_is_n_major,
+                         .b_leading_bytes = problem->tile_k * K_TILE_BYTES});
     }
   }
   k_do(k, KIR_WGMMA_COMMIT);
@@ -101,12 +102,12 @@ static void multiply_k_tile(const Ring *r, Val stage) {
 static void multiply_tile(const Ring *r, Val round) {
   KirBuilder *k = r->k;
   Val k_tiles = gen_size(r->problem->gen, r->k_tiles), first_turn = k_mul(k, round, k_tiles);
-  if (r->config->wgmma.is_ping_pong) mbarrier_await_previous(&r->multiplied, k_plus(k, round, 1));
+  if (r->config->wgmma.is_ping_pong) mbarrier_wait_previous(&r->multiplied, k_plus(k, round, 1));
   Val k_tile = k_for(k, k_int(k, 0), k_tiles, k_int(k, 1)), turn = k_add(k, first_turn, k_tile);
-  mbarrier_await(&r->full, turn);
+  mbarrier_wait(&r->full, turn);
   multiply_k_tile(r, ring_stage(r, turn));
   if (r->wraps) {
-    k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(1));
+    k_wgmma_wait(k, 1);
     mbarrier_release(&r->empty, k_plus(k, turn, -1), k_with(k, KIR_NE, k_tile, 0));
   }
   k_end(k);
@@ -119,20 +120,20 @@ static void finish_split(const Ring *r, int share) {
   KirBuilder *k = r->k;
   const Sums *sums = &r->sums;
   int split = r->config->split_k, width = MIN(sums->piece, 4), parts = sums->piece / width;
-  int stride = r->consumers * WARPGROUP * width * 4, sender_bytes = share * parts * stride;
+  int stride = r->consumers * WARPGROUP_THREADS * width * 4, sender_bytes = share * parts * stride;
   Val slot = k_plus(k, k_times(k, k_thread(k), (int64_t)width * 4), r->inbox);
   Val own_slot = k_add(k, slot, k_times(k, r->part, sender_bytes));
   for (int piece = 0; piece < split * share; piece++) {
-    Lanes values = sums_piece(sums, piece);
+    ValVector values = sums_piece(sums, piece);
     for (int part = 0; part < parts; part++) {
       Val operands[7] = {k_plus(k, own_slot, (int64_t)(piece % share * parts + part) * stride), k_int(k, piece / share),
                          k_int(k, r->delivered.first)};
       for (int i = 0; i < width; i++) operands[3 + i] = values.at[part * width + i];
-      k_effect(k, KIR_REMOTE_SEND, 3 + width, operands, NO_IMMEDIATES);
+      k_effect(k, KIR_STORE_ASYNC, 3 + width, operands, NO_ATTRIBUTES);
     }
   }
-  mbarrier_await(&r->delivered, k_int(k, 0));
-  Lanes *totals = NEW(r->problem->gen->arena, Lanes, share);
+  mbarrier_wait(&r->delivered, k_int(k, 0));
+  ValVector *totals = NEW(r->problem->gen->arena, ValVector, share);
   for (int i = 0; i < split * share; i++)
     sums_add_stored(sums, &totals[i % share], k_shared_at(k_plus(k, slot, (int64_t)i * parts * stride)), stride);
   sums_finish(sums, k_times(k, r->part, share), share, totals);
@@ -145,7 +146,8 @@ static void consume(Ring *r, Val consumer) {
   Val first_piece = k_times(k, r->part, share);
   r->first_row = k_times(k, consumer, config->warps_m > 1 ? config->tile_m / config->warps_m : 0);
   r->first_column = k_times(k, consumer, config->warps_n > 1 ? config->tile_n / config->warps_n : 0);
-  Val subgroup_row = k_times(k, k_modulo(k, k_over(k, k_thread(k), SUBGROUP), WARPGROUP / SUBGROUP), FRAGMENT_ROWS);
+  Val subgroup_row =
+      k_times(k, k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), WARPGROUP_THREADS / WARP_SIZE), FRAGMENT_ROWS);
   if (config->wgmma.is_persistent) {
     gen_await_inputs(r->problem->gen);
     gen_report_clock(r->problem->gen);
@@ -158,7 +160,7 @@ static void consume(Ring *r, Val consumer) {
   if (!config->wgmma.is_persistent) {
     if (dim_is_const(r->k_tiles) && r->k_tiles.constant < STAGGERED_K_TILES)
       gemm_prefetch_weights(r->problem, &tile, k_plus(k, r->first_k_tile, early_k_tiles(r)),
-                            (int)r->k_tiles.constant - early_k_tiles(r), r->consumers * WARPGROUP);
+                            (int)r->k_tiles.constant - early_k_tiles(r), r->consumers * WARPGROUP_THREADS);
     sums_preload(&r->sums, first_piece, share, PRELOAD_WEIGHTS);
     gen_await_inputs(r->problem->gen);
   }
@@ -183,21 +185,21 @@ static void lay_out(Ring *r) {
   k_shared(k, config->stages * r->stage_bytes, 1024);
   if (r->packed) *r->packed = packed_ring_create(r->problem);
   if (config->split_k > 1) r->inbox = k_shared(k, tile_bytes(config), VECTOR_BYTES);
-  r->full = mbarriers_declare(k, config->stages);
-  r->empty = mbarriers_declare(k, config->stages);
+  r->full = mbarrier_ring_declare(k, config->stages);
+  r->empty = mbarrier_ring_declare(k, config->stages);
   if (r->packed) {
-    r->packed->full = mbarriers_declare(k, config->wgmma_quant.weight_stages);
-    r->packed->empty = mbarriers_declare(k, config->wgmma_quant.weight_stages);
+    r->packed->full = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
+    r->packed->empty = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
   }
-  r->multiplied = mbarriers_declare(k, 2);
-  r->delivered = mbarriers_declare(k, 1);
+  r->multiplied = mbarrier_ring_declare(k, 2);
+  r->delivered = mbarrier_ring_declare(k, 1);
   KirKernel *kernel = kir_kernel(k);
   kernel->cluster_size = config->wgmma.multicasts_b ? 2 : config->split_k;
-  r->empty.is_paired = config->wgmma.multicasts_b;
+  r->empty.is_multicast = config->wgmma.multicasts_b;
   bool two_fit = 2 * (kernel->shared_bytes + 1024) <= gen->target->sm_shared_bytes && !config->wgmma.is_persistent;
-  int sums = config->tile_m * config->tile_n / r->consumers / WARPGROUP;
+  int sums = config->tile_m * config->tile_n / r->consumers / WARPGROUP_THREADS;
   bool holds_few = r->packed ? wgmma_quant_fits_twice(config) : sums < (r->consumers == 1 ? MANY_SUMS : MANY_SUMS / 2);
-  kernel->groups_per_unit = two_fit && holds_few ? 2 : 1;
+  kernel->groups_per_sm = two_fit && holds_few ? 2 : 1;
 
   Dim groups = dim_times(gemm_tile_count(r->problem), config->split_k);
   if (config->wgmma.is_persistent) groups = dim_min(groups, dim_const(gen->target->sm_count));
@@ -228,15 +230,14 @@ void generate_warpgroup(const GemmProblem *problem) {
     r.wraps = true;
   }
   int registers = consumer_registers(&r);
-  int producers = registers ? WARPGROUP : r.packed ? 2 * SUBGROUP : SUBGROUP;
-  KirBuilder *k = r.k = gemm_begin_kernel(problem, r.consumers * WARPGROUP + producers);
+  int producers = registers ? WARPGROUP_THREADS : r.packed ? 2 * WARP_SIZE : WARP_SIZE;
+  KirBuilder *k = r.k = gemm_begin_kernel(problem, r.consumers * WARPGROUP_THREADS + producers);
   lay_out(&r);
-  r.maps = operand_maps_create(problem);
+  r.maps = tma_operands_create(problem);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
-  r.exchanges = problem->b_is_n_major && body_lanes(&problem->step->body, MAX_LANES) == MAX_LANES;
-  r.sums =
-      sums_create(problem, (r.packed ? columns : rows) / WARPGROUP_ROWS, (r.packed ? rows : columns) / FRAGMENT_COLUMNS,
-                  WARPGROUP_ROWS, r.exchanges ? MAX_LANES : r.maps.run);
+  r.exchanges = problem->b_is_n_major && body_vector_width(&problem->step->body, MAX_VECTOR_WIDTH) == MAX_VECTOR_WIDTH;
+  r.sums = sums_create(problem, (r.packed ? columns : rows) / WGMMA_M, (r.packed ? rows : columns) / FRAGMENT_COLUMNS,
+                       WGMMA_M, r.exchanges ? MAX_VECTOR_WIDTH : r.maps.run);
   set_up(&r);
 
   Val warpgroup = roles_begin_producer(k, r.consumers, registers);

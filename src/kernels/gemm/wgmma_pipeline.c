@@ -17,7 +17,7 @@ void ring_await_partner(const Ring *r) {
   KirBuilder *k = r->k;
   if (!r->config->wgmma.multicasts_b) return;
   Val end = k_mul(k, tile_count(r), gen_size(r->problem->gen, r->k_tiles));
-  mbarrier_await_previous(&r->empty, k_for(k, end, k_plus(k, end, r->config->stages), k_int(k, 1)));
+  mbarrier_wait_previous(&r->empty, k_for(k, end, k_plus(k, end, r->config->stages), k_int(k, 1)));
   k_end(k);
 }
 
@@ -38,7 +38,7 @@ Val ring_k_tile_in_depth(const Ring *r, Val k_tile) {
 }
 
 void ring_drain(const Ring *r, Val end) {
-  k_effect(r->k, KIR_WGMMA_WAIT, NO_OPERANDS, IMMEDIATES(0));
+  k_wgmma_wait(r->k, 0);
   if (r->config->wgmma.is_persistent || r->config->wgmma.multicasts_b)
     mbarrier_release(&r->empty, k_plus(r->k, end, -1), 0);
 }

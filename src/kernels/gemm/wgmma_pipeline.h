@@ -11,11 +11,11 @@ typedef struct Ring {
   const GemmProblem *problem;
   const TileConfig *config;
   KirBuilder *k;
-  OperandMaps maps;
+  TmaOperands maps;
   PackedRing *packed; // or NULL
   Sums sums;
   int consumers, stage_bytes;
-  Mbarriers full, empty, multiplied, delivered;
+  MbarrierRing full, empty, multiplied, delivered;
   int inbox;      // shared byte
   Dim k_tiles;    // of one tile, for this group; with packed weights, stretches
   bool wraps;     // stages are used more than once

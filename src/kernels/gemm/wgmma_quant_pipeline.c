@@ -57,15 +57,19 @@ void packed_ring_load(const PackedRing *ring, const TileOrigin *tile, Val stretc
   KirBuilder *k = problem->gen->k;
   int columns = problem->config.tile_n;
   Val stage = stage_of(ring, turn), barrier = mbarrier_of(&ring->full, turn);
-  mbarrier_expect(&ring->full, turn, loaded_bytes(problem, columns));
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(stage, barrier, k_times(k, stretch, K_TILE_BYTES / 4), tile->column),
-           IMMEDIATES(ring->words, 0));
+  mbarrier_expect_tx(&ring->full, turn, loaded_bytes(problem, columns));
+  k_tma_load(k, (TmaLoad){.map = ring->words,
+                          .tile = stage,
+                          .barrier = barrier,
+                          .coordinates = {k_times(k, stretch, K_TILE_BYTES / 4), tile->column}});
   Val block = k_over(k, k_times(k, stretch, weight_tile_k(problem)), ring->quant->block_size);
   for (int table = 0; table < (ring->quant->zero_points ? 2 : 1); table++) {
     Val to = k_plus(k, stage, columns * K_TILE_BYTES + table * table_bytes(problem, columns));
-    k_effect(k, KIR_TENSOR_LOAD,
-             OPERANDS(to, barrier, k_times(k, block, GPU_SCALE_PANEL), k_over(k, tile->column, GPU_SCALE_PANEL)),
-             IMMEDIATES(table ? ring->zeros : ring->scales, 0));
+    k_tma_load(
+        k, (TmaLoad){.map = table ? ring->zeros : ring->scales,
+                     .tile = to,
+                     .barrier = barrier,
+                     .coordinates = {k_times(k, block, GPU_SCALE_PANEL), k_over(k, tile->column, GPU_SCALE_PANEL)}});
   }
 }
 
@@ -76,7 +80,7 @@ Stretch *stretch_await(const PackedRing *ring, Val turn, Val column, int blocks)
   stretch->stage = stage_of(ring, turn);
   stretch->column = column;
   stretch->blocks = blocks;
-  mbarrier_await(&ring->full, turn);
+  mbarrier_wait(&ring->full, turn);
   return stretch;
 }
 
@@ -85,9 +89,9 @@ static BlockScale fetch_scale(const Stretch *stretch, int block, int depth) {
   const Quantization *quant = stretch->ring->quant;
   KirBuilder *k = problem->gen->k;
   int size = dtype_size(problem->type), blocks = stretch_blocks(problem), columns = problem->config.tile_n;
-  Val index =
-      k_add(k, k_times(k, stretch->column, blocks), k_times(k, k_over(k, k_modulo(k, k_thread(k), SUBGROUP), QUAD), 2));
-  int64_t further = (int64_t)block * WARPGROUP_ROWS * blocks + depth / quant->block_size * GPU_SCALE_PANEL;
+  Val index = k_add(k, k_times(k, stretch->column, blocks),
+                    k_times(k, k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), QUAD), 2));
+  int64_t further = (int64_t)block * WGMMA_M * blocks + depth / quant->block_size * GPU_SCALE_PANEL;
   Val byte =
       k_plus(k, k_add(k, stretch->stage, k_times(k, index, size)), (int64_t)columns * K_TILE_BYTES + further * size);
   BlockScale scale = {.scales = k_load(k, k_shared_at(byte), 2 * size, 0)};
@@ -103,11 +107,11 @@ static int piece_steps(const PackedRing *ring) {
 // One load brings two pieces of the thread's two columns.
 static Val fetch_pieces(const Stretch *stretch, int first, int block) {
   KirBuilder *k = stretch->ring->problem->gen->k;
-  Val lane = k_modulo(k, k_thread(k), SUBGROUP);
+  Val lane = k_modulo(k, k_thread(k), WARP_SIZE);
   Val column = k_add(k, k_times(k, k_modulo(k, lane, 8), 2), k_modulo(k, k_over(k, lane, 8), 2));
   Val byte = swizzled_byte(k, column, k_plus(k, k_over(k, lane, 16), first));
   byte = k_add(k, stretch->stage, k_add(k, byte, k_times(k, stretch->column, K_TILE_BYTES)));
-  return fragments_load(k, k_plus(k, byte, (int64_t)block * WARPGROUP_ROWS * K_TILE_BYTES), false);
+  return ldmatrix_x4(k, k_plus(k, byte, (int64_t)block * WGMMA_M * K_TILE_BYTES), false);
 }
 
 void stretch_fetch(Stretch *stretch, int steps) {
@@ -131,7 +135,7 @@ void stretch_unpack(const Stretch *stretch, int step, int block, Var fragment) {
   for (int i = 0; i < 4; i++) {
     scale.position = i % 2;
     Val word = stretch->words[piece / 2][block] + piece % 2 * 2 + i % 2;
-    Val operand = unpack_operand(k, ring->quant, word, scale, step % piece_steps(ring) * 2 + i / 2);
-    k_set(k, fragment + i, fragments_rounded(k, ring->problem->type, operand));
+    Val operand = dequantize_operand(k, ring->quant, word, scale, step % piece_steps(ring) * 2 + i / 2);
+    k_set(k, fragment + i, round_for_tf32(k, ring->problem->type, operand));
   }
 }

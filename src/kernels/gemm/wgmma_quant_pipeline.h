@@ -16,7 +16,7 @@ typedef struct PackedRing {
   const Quantization *quant;
   int words, scales, zeros; // tensor maps
   int first, stage_bytes;
-  Mbarriers full, empty;
+  MbarrierRing full, empty;
 } PackedRing;
 
 // A thread's view of one stretch. A step is the depth of one wgmma, and a block is 64 columns.
@@ -33,7 +33,7 @@ static inline int weight_tile_k_tiles(const GemmProblem *problem) { return weigh
 int weight_stage_bytes(const GemmProblem *problem, int columns);
 // Whether a unit has registers for two such groups.
 static inline bool wgmma_quant_fits_twice(const TileConfig *t) {
-  return t->tile_n <= 2 * WARPGROUP_ROWS && t->tile_m * t->tile_n <= 32 * WARPGROUP;
+  return t->tile_n <= 2 * WGMMA_M && t->tile_m * t->tile_n <= 32 * WARPGROUP_THREADS;
 }
 
 PackedRing packed_ring_create(const GemmProblem *problem); // leaves its barriers undeclared

@@ -1,29 +1,40 @@
 #include "kernels/primitives/coopmat.h"
 
-int matrices_declare(Gen *gen, KirMatrix form, int count) {
+int coopmat_declare(Gen *gen, KirCoopmat form, int count) {
   KirKernel *kernel = kir_kernel(gen->k);
   for (int i = 0; i < count; i++) LIST_PUSH(gen->plan->arena, &kernel->matrices, form);
   return kernel->matrices.count - count;
 }
 
-int group_matrix_declare(Gen *gen, DType type, int rows, int columns, KirMatrixUse use) {
-  return matrices_declare(gen, (KirMatrix){type, rows, columns, use, true}, 1);
+int coopmat_declare_workgroup(Gen *gen, DType type, int rows, int columns, KirCoopmatUse use) {
+  return coopmat_declare(gen, (KirCoopmat){type, rows, columns, use, true}, 1);
 }
 
-void matrix_fill(KirBuilder *k, int matrix, double value) {
-  k_effect(k, KIR_MATRIX_FILL, OPERANDS(k_real(k, KIR_F32, value)), IMMEDIATES(matrix));
+void coopmat_fill(KirBuilder *k, int matrix, double value) {
+  k_effect(k, KIR_COOPMAT_FILL, OPERANDS(k_real(k, KIR_F32, value)), ATTRIBUTES(.coopmat.matrix = matrix));
 }
 
-void matrix_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns) {
-  k_effect(k, op, OPERANDS(piece), IMMEDIATES(matrix, pitch, lines_are_columns));
+void coopmat_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns) {
+  k_effect(k, op, OPERANDS(piece),
+           ATTRIBUTES(.coopmat = {.matrix = matrix, .stride = pitch, .is_column_major = lines_are_columns}));
 }
 
-void matrix_multiply(KirBuilder *k, int sums, int a, int b) {
-  k_effect(k, KIR_MATRIX_MULTIPLY, NO_OPERANDS, IMMEDIATES(sums, a, b));
+void coopmat_multiply(KirBuilder *k, int sums, int a, int b) {
+  k_effect(k, KIR_COOPMAT_MULTIPLY, NO_OPERANDS,
+           ATTRIBUTES(.coopmat = {.matrix = sums, .sources[0] = a, .sources[1] = b}));
 }
 
-void matrix_convert(KirBuilder *k, int to, int from) {
-  k_effect(k, KIR_MATRIX_CONVERT, NO_OPERANDS, IMMEDIATES(to, from));
+void coopmat_scale(KirBuilder *k, int matrix, int factors) {
+  k_effect(k, KIR_COOPMAT_SCALE, NO_OPERANDS, ATTRIBUTES(.coopmat = {.matrix = matrix, .sources[0] = factors}));
+}
+
+void coopmat_reduce_rows(KirBuilder *k, int to, int from, KirOp op) {
+  k_effect(k, KIR_COOPMAT_REDUCE, NO_OPERANDS,
+           ATTRIBUTES(.coopmat = {.matrix = to, .sources[0] = from, .reduction = op}));
+}
+
+void coopmat_convert(KirBuilder *k, int to, int from) {
+  k_effect(k, KIR_COOPMAT_CONVERT, NO_OPERANDS, ATTRIBUTES(.coopmat = {.matrix = to, .sources[0] = from}));
 }
 
 // The masks change nothing, but let the driver see that it may move whole pieces.
@@ -39,27 +50,27 @@ static Val emit_slice(KirBuilder *k, KirOp op, int results, int matrix, Slice sl
     *next++ = k_int(k, axis.length);
   }
   return kir_emit(k, op, results ? KIR_I32 : KIR_VOID, results, (int)(next - operands), operands,
-                  IMMEDIATES(slice.start.buffer, slice.start.scale, slice.start.displacement, matrix, slice.flags));
+                  ACCESS_AT(slice.start, .matrix = matrix, .slice_flags = slice.flags));
 }
 
-void matrix_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice) { emit_slice(k, op, 0, matrix, slice); }
+void coopmat_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice) { emit_slice(k, op, 0, matrix, slice); }
 
-CodedElement matrix_decode_slice(KirBuilder *k, int matrix, Slice slice) {
-  Val first = emit_slice(k, KIR_MATRIX_DECODE_SLICE, 4, matrix, slice);
+CodedElement coopmat_decode_slice(KirBuilder *k, int matrix, Slice slice) {
+  Val first = emit_slice(k, KIR_COOPMAT_DECODE_SLICE, 4, matrix, slice);
   return (CodedElement){first, first + 1, first + 2, first + 3};
 }
 
-MatrixElement matrix_each(KirBuilder *k, int to, int count, const int *sources) {
-  int64_t immediates[KIR_MAX_IMMEDIATES] = {to, count};
-  for (int i = 0; i < count; i++) immediates[2 + i] = sources[i];
-  Val first = kir_emit(k, KIR_MATRIX_EACH, KIR_I32, 2 + count, NO_OPERANDS, immediates, COUNT_OF(immediates));
+MatrixElement coopmat_each(KirBuilder *k, int to, int count, const int *sources) {
+  KirAttributes attributes = {.coopmat = {.matrix = to, .source_count = count}};
+  for (int i = 0; i < count; i++) attributes.coopmat.sources[i] = sources[i];
+  Val first = kir_emit(k, KIR_COOPMAT_EACH, KIR_I32, 2 + count, NO_OPERANDS, &attributes);
   MatrixElement element = {first, first + 1, {0}};
   for (int i = 0; i < count; i++) element.values[i] = k_convert(k, KIR_BITCAST, KIR_F32, first + 2 + i);
   return element;
 }
 
-void matrix_yield(KirBuilder *k, Val value) {
-  k_effect(k, KIR_MATRIX_YIELD, OPERANDS(value), NO_IMMEDIATES);
+void coopmat_yield(KirBuilder *k, Val value) {
+  k_effect(k, KIR_COOPMAT_YIELD, OPERANDS(value), NO_ATTRIBUTES);
   k_end(k);
 }
 
@@ -77,19 +88,19 @@ bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride) {
          dim_proves_le(columns->extent, *row_stride);
 }
 
-void matrix_yield_body(Gen *gen, const Point *point, bool by_slice) {
+void coopmat_yield_body(Gen *gen, const Point *point, bool by_slice) {
   const Body *body = &gen->step->body;
   Evaluator *evaluator = evaluator_create(gen, body, 1);
   Val value = by_slice ? evaluator_value(evaluator, point, body->stores.items[0].value).at[0] : point->result.at[0];
   for (int i = 0; !by_slice && i < body->stores.count; i++)
     evaluator_store(evaluator, point, &body->stores.items[i], 0);
-  matrix_yield(gen->k, value);
+  coopmat_yield(gen->k, value);
 }
 
-void matrix_store_result(Gen *gen, int sums, Slice slice) {
-  KirMatrix form = kir_kernel(gen->k)->matrices.items[sums];
+void coopmat_store_result(Gen *gen, int sums, Slice slice) {
+  KirCoopmat form = kir_kernel(gen->k)->matrices.items[sums];
   form.type = gen->step->body.stores.items[0].buffer->type;
-  int result = form.type == DT_F32 ? sums : matrices_declare(gen, form, 1);
-  if (result != sums) matrix_convert(gen->k, result, sums);
-  matrix_move_slice(gen->k, KIR_MATRIX_STORE_SLICE, result, slice);
+  int result = form.type == DT_F32 ? sums : coopmat_declare(gen, form, 1);
+  if (result != sums) coopmat_convert(gen->k, result, sums);
+  coopmat_move_slice(gen->k, KIR_COOPMAT_STORE_SLICE, result, slice);
 }

@@ -8,13 +8,16 @@
 enum { PADDED_K_TILE_BYTES = K_TILE_BYTES + VECTOR_BYTES, COOPMAT_NV2_STEP_K = 32 };
 
 // Returns the first of `count` equal ones.
-int matrices_declare(Gen *gen, KirMatrix form, int count);
-int group_matrix_declare(Gen *gen, DType type, int rows, int columns, KirMatrixUse use);
-void matrix_fill(KirBuilder *k, int matrix, double value);
-// `op` is KIR_MATRIX_LOAD or KIR_MATRIX_STORE. `piece` and `pitch` count 16 bytes.
-void matrix_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns);
-void matrix_multiply(KirBuilder *k, int sums, int a, int b);
-void matrix_convert(KirBuilder *k, int to, int from);
+int coopmat_declare(Gen *gen, KirCoopmat form, int count);
+int coopmat_declare_workgroup(Gen *gen, DType type, int rows, int columns, KirCoopmatUse use);
+void coopmat_fill(KirBuilder *k, int matrix, double value);
+// `op` is KIR_COOPMAT_LOAD or KIR_COOPMAT_STORE. `piece` and `pitch` count 16 bytes.
+void coopmat_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns);
+void coopmat_multiply(KirBuilder *k, int sums, int a, int b);
+void coopmat_scale(KirBuilder *k, int matrix, int factors); // element by element
+// Fills each row of `to` with the KIR_ADD or KIR_MAX of that row of `from`.
+void coopmat_reduce_rows(KirBuilder *k, int to, int from, KirOp op);
+void coopmat_convert(KirBuilder *k, int to, int from);
 
 typedef struct SliceAxis {
   Val size, stride, first;
@@ -28,29 +31,29 @@ typedef struct Slice {
   unsigned flags; // KirSliceFlags
 } Slice;
 
-// `op` is KIR_MATRIX_LOAD_SLICE or KIR_MATRIX_STORE_SLICE.
-void matrix_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice);
+// `op` is KIR_COOPMAT_LOAD_SLICE or KIR_COOPMAT_STORE_SLICE.
+void coopmat_move_slice(KirBuilder *k, KirOp op, int matrix, Slice slice);
 
 typedef struct CodedElement {
   Val word, line, word_place, place;
 } CodedElement;
 
-// Loads from words of KIR_DECODED_ELEMENTS each. Opens a block that runs for each element, up to matrix_yield.
-CodedElement matrix_decode_slice(KirBuilder *k, int matrix, Slice slice);
+// Loads from words of KIR_DECODED_ELEMENTS each. Opens a block that runs for each element, up to coopmat_yield.
+CodedElement coopmat_decode_slice(KirBuilder *k, int matrix, Slice slice);
 
 typedef struct MatrixElement {
   Val row, column, values[3];
 } MatrixElement;
 
-// Opens a block that runs for each element, up to matrix_yield.
-MatrixElement matrix_each(KirBuilder *k, int to, int count, const int *sources);
-void matrix_yield(KirBuilder *k, Val value);
+// Opens a block that runs for each element, up to coopmat_yield.
+MatrixElement coopmat_each(KirBuilder *k, int to, int count, const int *sources);
+void coopmat_yield(KirBuilder *k, Val value);
 
 // Whether a body's one store can take a whole matrix of its last two axes. Gives the index at their origin.
 bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride);
-// Ends a block of matrix_each with the body at this point: with `by_slice` its value is yielded, and otherwise stored.
-void matrix_yield_body(Gen *gen, const Point *point, bool by_slice);
-void matrix_store_result(Gen *gen, int sums, Slice slice); // in the type of the body's one store
+// Ends a block of coopmat_each with the body at this point: with `by_slice` its value is yielded, and otherwise stored.
+void coopmat_yield_body(Gen *gen, const Point *point, bool by_slice);
+void coopmat_store_result(Gen *gen, int sums, Slice slice); // in the type of the body's one store
 
 bool group_loop_suits(const GemmProblem *problem);
 int coopmat_nv2_unrolling(const GemmProblem *problem, const TileConfig *config); // steps

@@ -27,7 +27,7 @@ BlockScale block_scale_load(Gen *gen, const Quantization *quant, Val column, int
 }
 
 static Val and_or(KirBuilder *k, Val word, int64_t kept, Val added) {
-  return kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, k_int(k, kept), added), NO_IMMEDIATES);
+  return kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, k_int(k, kept), added), NO_ATTRIBUTES);
 }
 
 static Val halves_of(KirBuilder *k, DType type, double value) {
@@ -35,11 +35,12 @@ static Val halves_of(KirBuilder *k, DType type, double value) {
 }
 
 static Val fma_halves(KirBuilder *k, DType type, Val a, Val b, Val c) {
-  return kir_emit(k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(a, b, c), IMMEDIATES(type));
+  return kir_emit(k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(a, b, c), ATTRIBUTES(.packed.type = type));
 }
 
 static Val doubled_half(KirBuilder *k, Val word, int position) {
-  return kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, OPERANDS(word, word), IMMEDIATES(position ? 0x3232 : 0x1010));
+  return kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, OPERANDS(word, word),
+                  ATTRIBUTES(.selector = position ? 0x3232 : 0x1010));
 }
 
 // A bfloat16 has room for a level only at the very end of its fraction, and for little of a zero point.
@@ -71,7 +72,7 @@ static Val unpack_float(KirBuilder *k, const Quantization *quant, Val word, Bloc
   return k_mul(k, level, element_unpack(k, type, scale.scales, scale.position));
 }
 
-Val unpack_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number) {
+Val dequantize_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number) {
   DType type = quant->scales->type;
   if (unpacks_in_pairs(kir_target(k), quant)) return unpack_pair(k, quant, word, scale, number);
   if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, unpack_float(k, quant, word, scale, number));
@@ -79,7 +80,7 @@ Val unpack_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScal
                        unpack_float(k, quant, word, scale, 2 * number + 1));
 }
 
-void unpack_word(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int count, Val *words) {
+void dequantize_word(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int count, Val *words) {
   for (int i = 0; i < count * dtype_size(quant->scales->type) / 4; i++)
-    words[i] = unpack_operand(k, quant, word, scale, i);
+    words[i] = dequantize_operand(k, quant, word, scale, i);
 }

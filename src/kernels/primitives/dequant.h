@@ -15,8 +15,8 @@ Val block_scale_index(KirBuilder *k, const Quantization *quant, Val column, Val 
 // Loads those of one column, or of two that start at an even one, for the block that holds row `depth`.
 BlockScale block_scale_load(Gen *gen, const Quantization *quant, Val column, int columns, Val depth, Val mask);
 // The word of the operand type that has this number among those that a packed word makes.
-Val unpack_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number);
+Val dequantize_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number);
 // Writes the first `count` weights of a word as words of the operand type.
-void unpack_word(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int count, Val *words);
+void dequantize_word(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int count, Val *words);
 
 #endif

@@ -1,10 +1,10 @@
 #include "kernels/primitives/fragments.h"
 
-void copies_add(Copies *copies, Val shared_byte, KirAddress from, Val mask) {
-  copies_add_if(copies, 0, shared_byte, from, mask);
+void async_copy(AsyncCopies *copies, Val shared_byte, KirAddress from, Val mask) {
+  async_copy_if(copies, 0, shared_byte, from, mask);
 }
 
-void copies_add_if(Copies *copies, Val condition, Val shared_byte, KirAddress from, Val mask) {
+void async_copy_if(AsyncCopies *copies, Val condition, Val shared_byte, KirAddress from, Val mask) {
   Gen *gen = copies->gen;
   if (gen->target->has_cp_async) {
     if (condition) k_if(gen->k, condition);
@@ -18,7 +18,7 @@ void copies_add_if(Copies *copies, Val condition, Val shared_byte, KirAddress fr
   LIST_PUSH(gen->arena, &copies->held, condition);
 }
 
-void copies_commit(Copies *copies) {
+void async_copies_commit(AsyncCopies *copies) {
   KirBuilder *k = copies->gen->k;
   if (copies->gen->target->has_cp_async) k_do(k, KIR_COPY_COMMIT);
   for (int i = 0; i < copies->held.count; i += 3) {
@@ -29,21 +29,23 @@ void copies_commit(Copies *copies) {
   copies->held.count = 0;
 }
 
-void copies_await(const Copies *copies, int pending) {
-  if (copies->gen->target->has_cp_async) k_effect(copies->gen->k, KIR_COPY_WAIT, NO_OPERANDS, IMMEDIATES(pending));
+void async_copies_wait(const AsyncCopies *copies, int pending) {
+  if (copies->gen->target->has_cp_async)
+    k_effect(copies->gen->k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = pending));
   k_do(copies->gen->k, KIR_BARRIER);
 }
 
-Val fragments_load(KirBuilder *k, Val shared_byte, bool transposed) {
-  return kir_emit(k, KIR_LOAD_MATRIX, KIR_I32, 4, OPERANDS(shared_byte), IMMEDIATES(4, transposed));
-}
+Val ldmatrix_x4(KirBuilder *k, Val shared_byte, bool transposed) { return k_ldmatrix(k, shared_byte, 4, transposed); }
 
-void fragments_multiply(KirBuilder *k, Var sums, DType type, const Val *a, const Val *b) {
+void warp_mma(KirBuilder *k, Var sums, DType type, const Val *a, const Val *b) {
   int depth = 32 / dtype_size(type);
   if (kir_target(k)->mma_k == 8) {
-    k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], b[0]), IMMEDIATES(sums, type, depth / 2));
-    k_effect(k, KIR_MMA, OPERANDS(a[2], a[3], b[1]), IMMEDIATES(sums, type, depth / 2));
+    k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], b[0]),
+             ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth / 2}));
+    k_effect(k, KIR_MMA, OPERANDS(a[2], a[3], b[1]),
+             ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth / 2}));
     return;
   }
-  k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], a[2], a[3], b[0], b[1]), IMMEDIATES(sums, type, depth));
+  k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], a[2], a[3], b[0], b[1]),
+           ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth}));
 }

@@ -4,24 +4,24 @@
 
 #include "kernels/core/gen.h"
 
-enum { MBARRIER_BYTES = 8, WARPGROUP = 128, WARPGROUP_ROWS = 64, WGMMA_STEP_BYTES = 32 };
+enum { MBARRIER_BYTES = 8, WARPGROUP_THREADS = 128, WGMMA_M = 64, WGMMA_K_BYTES = 32 };
 
 // Turn t uses barrier t % count.
-typedef struct Mbarriers {
+typedef struct MbarrierRing {
   KirBuilder *k;
-  int first, count; // first is a shared byte
-  bool is_paired;   // a release reaches both groups of the cluster
-} Mbarriers;
+  int first, count;  // first is a shared byte
+  bool is_multicast; // a release reaches both groups of the cluster
+} MbarrierRing;
 
-Mbarriers mbarriers_declare(KirBuilder *k, int count);
-void mbarriers_init(const Mbarriers *ring, int arrivals);
-Val mbarrier_of(const Mbarriers *ring, Val turn);
+MbarrierRing mbarrier_ring_declare(KirBuilder *k, int count);
+void mbarrier_ring_init(const MbarrierRing *ring, int arrivals);
+Val mbarrier_of(const MbarrierRing *ring, Val turn);
 // Waits for all arrivals of this turn, or of the turn that used its barrier before it, if there was one.
-void mbarrier_await(const Mbarriers *ring, Val turn);
-void mbarrier_await_previous(const Mbarriers *ring, Val turn);
-void mbarrier_expect(const Mbarriers *ring, Val turn, int bytes); // arrives too
+void mbarrier_wait(const MbarrierRing *ring, Val turn);
+void mbarrier_wait_previous(const MbarrierRing *ring, Val turn);
+void mbarrier_expect_tx(const MbarrierRing *ring, Val turn, int bytes); // arrives too
 // One lane of each subgroup arrives, where `condition` holds or is no value.
-void mbarrier_release(const Mbarriers *ring, Val turn, Val condition);
+void mbarrier_release(const MbarrierRing *ring, Val turn, Val condition);
 
 // Splits the group by role, and returns the number of the warpgroup. What follows is for the one producer thread, up
 // to roles_begin_consumers, which k_end closes. With `registers` above 0, the producer frees that many for consumers.

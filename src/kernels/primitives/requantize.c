@@ -47,7 +47,8 @@ void store_saturated(KirBuilder *k, DType type, KirAddress address, int count, c
   for (int i = (count - 1) / 2 * 2; i >= 0; i -= 2) {
     Val *word = &words[i / 4];
     *word = kir_emit(k, KIR_PACK_BYTES, KIR_I32, 1,
-                     OPERANDS(levels[i], levels[MIN(i + 1, count - 1)], *word ? *word : k_int(k, 0)), IMMEDIATES(type));
+                     OPERANDS(levels[i], levels[MIN(i + 1, count - 1)], *word ? *word : k_int(k, 0)),
+                     ATTRIBUTES(.packed.type = type));
   }
   k_store(k, address, count, words, mask);
 }

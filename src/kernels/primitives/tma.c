@@ -88,14 +88,14 @@ static int reordering_map(const GemmProblem *problem, int run) {
   return gen_tensor_map(problem->gen, b->buffer, b->offset, code, launch);
 }
 
-OperandMaps operand_maps_create(const GemmProblem *problem) {
+TmaOperands tma_operands_create(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   const Matrix *a = &problem->step->gemm.a, *b = &problem->step->gemm.b;
   // Rows that no product has are left as they are: they reach only sums that are never stored.
   int rows = (int)MIN(problem->max_m, config->tile_m);
   if (problem->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
-  OperandMaps maps = {problem, .a_bytes = rows * K_TILE_BYTES, .b_bytes = config->tile_n * K_TILE_BYTES,
-                      .run = MAX_LANES};
+  TmaOperands maps = {problem, .a_bytes = rows * K_TILE_BYTES, .b_bytes = config->tile_n * K_TILE_BYTES,
+                      .run = MAX_VECTOR_WIDTH};
   if (problem->b_is_n_major || is_batched(problem, b)) maps.run = 2;
   while (maps.run > 2 &&
          (config->tile_n / config->warps_n % (4 * maps.run) || !dim_proves_multiple(problem->n, (int64_t)4 * maps.run)))
@@ -128,18 +128,20 @@ static void locate_in_window(const GemmProblem *problem, Val k_tile, Val *at) {
   at[2] = k_times(k, at[2], problem->tile_k);
 }
 
-static int receivers(const OperandMaps *maps, int map) {
+static int receivers(const TmaOperands *maps, int map) {
   return map == maps->b && maps->problem->config.wgmma.multicasts_b ? BOTH_GROUPS : 0;
 }
 
-static void load_box(const OperandMaps *maps, int map, Val to, Val barrier, Val along, Val line, Val batch) {
+static void load_box(const TmaOperands *maps, int map, Val to, Val barrier, Val along, Val line, Val batch) {
   KirBuilder *k = maps->problem->gen->k;
-  Val operands[] = {to, barrier, along, line, batch};
-  k_effect(k, KIR_TENSOR_LOAD, 2 + kir_kernel(k)->maps.items[map].rank, operands,
-           IMMEDIATES(map, receivers(maps, map)));
+  k_tma_load(k, (TmaLoad){.map = map,
+                          .tile = to,
+                          .barrier = barrier,
+                          .coordinates = {along, line, batch},
+                          .multicast_mask = receivers(maps, map)});
 }
 
-void operand_maps_load_a(const OperandMaps *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
+void tma_load_a(const TmaOperands *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
   const GemmProblem *problem = maps->problem;
   const Step *step = problem->step;
   KirBuilder *k = problem->gen->k;
@@ -156,11 +158,14 @@ void operand_maps_load_a(const OperandMaps *maps, const TileOrigin *tile, Val k_
     pixel[1 + axis] = k_plus(k, k_times(k, pixel[1 + axis], window->stride[axis]), -window->pad[axis]);
     tap[axis] = k_times(k, tap[axis], window->dilation[axis]);
   }
-  k_effect(k, KIR_TENSOR_LOAD, OPERANDS(to, barrier, tap[2], pixel[2], pixel[1], pixel[0], tap[1], tap[0]),
-           IMMEDIATES(maps->a, 0));
+  k_tma_load(k, (TmaLoad){.map = maps->a,
+                          .tile = to,
+                          .barrier = barrier,
+                          .coordinates = {tap[2], pixel[2], pixel[1], pixel[0]},
+                          .im2col_offsets = {tap[1], tap[0]}});
 }
 
-void operand_maps_load_b(const OperandMaps *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
+void tma_load_b(const TmaOperands *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
   const GemmProblem *problem = maps->problem;
   const Step *step = problem->step;
   KirBuilder *k = problem->gen->k;
@@ -176,8 +181,11 @@ void operand_maps_load_b(const OperandMaps *maps, const TileOrigin *tile, Val k_
   to = k_add(k, to, k_times(k, own, K_TILE_BYTES));
   if (maps->run > 2) {
     Val block = k_over(k, first, (int64_t)4 * maps->run);
-    k_effect(k, KIR_TENSOR_LOAD, OPERANDS(to, barrier, depth, zero, zero, zero, block),
-             IMMEDIATES(maps->b, receivers(maps, maps->b)));
+    k_tma_load(k, (TmaLoad){.map = maps->b,
+                            .tile = to,
+                            .barrier = barrier,
+                            .coordinates = {depth, zero, zero, zero, block},
+                            .multicast_mask = receivers(maps, maps->b)});
   } else if (!problem->b_is_n_major) {
     load_box(maps, maps->b, to, barrier, depth, first, tile->batch);
   } else {

@@ -4,15 +4,15 @@
 
 #include "kernels/gemm/gemm.h"
 
-typedef struct OperandMaps {
+typedef struct TmaOperands {
   const GemmProblem *problem;
   int a, b;
   int a_bytes, b_bytes; // that one slab brings
   int run;              // as in Sums
-} OperandMaps;
+} TmaOperands;
 
-OperandMaps operand_maps_create(const GemmProblem *problem);
-void operand_maps_load_a(const OperandMaps *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
-void operand_maps_load_b(const OperandMaps *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
+TmaOperands tma_operands_create(const GemmProblem *problem);
+void tma_load_a(const TmaOperands *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
+void tma_load_b(const TmaOperands *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
 
 #endif

@@ -1,0 +1,47 @@
+// Builds the instructions of tensor cores and TMA, and the barriers that warp-specialised kernels use.
+#include "kir/builder.h"
+
+Val k_ldmatrix(KirBuilder *k, Val shared_byte, int count, bool is_transposed) {
+  return kir_emit(k, KIR_LDMATRIX, KIR_I32, count, OPERANDS(shared_byte),
+                  ATTRIBUTES(.ldmatrix = {.count = count, .is_transposed = is_transposed}));
+}
+
+void k_wgmma(KirBuilder *k, Wgmma wgmma) {
+  enum { IGNORED_LEADING_BYTES = 16 }; // a K-major tile with a 128-byte swizzle has no leading offset
+  Val operands[6] = {k_integer(k, KIR_BOOL, !wgmma.overwrites), wgmma.b_tile, wgmma.a_tile};
+  int a_count = wgmma.a_tile ? 1 : 4;
+  for (int i = 0; !wgmma.a_tile && i < a_count; i++) operands[2 + i] = wgmma.a_registers[i];
+  k_effect(
+      k, KIR_WGMMA, 2 + a_count, operands,
+      ATTRIBUTES(.mma = {.accumulators = wgmma.accumulators,
+                         .type = wgmma.type,
+                         .n = wgmma.n,
+                         .b_is_transposed = wgmma.b_is_transposed,
+                         .b_leading_bytes = wgmma.b_is_transposed ? wgmma.b_leading_bytes : IGNORED_LEADING_BYTES}));
+}
+
+void k_wgmma_wait(KirBuilder *k, int pending) {
+  k_effect(k, KIR_WGMMA_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = pending));
+}
+
+void k_tma_load(KirBuilder *k, TmaLoad load) {
+  CHECK(load.map >= 0 && load.map < kir_kernel(k)->maps.count);
+  const KirTensorMap *map = &kir_kernel(k)->maps.items[load.map];
+  CHECK(map->rank <= KIR_MAX_MAP_RANK);
+  Val operands[2 + KIR_MAX_MAP_RANK + 2] = {load.tile, load.barrier};
+  int count = 2;
+  for (int axis = 0; axis < map->rank; axis++) operands[count++] = load.coordinates[axis];
+  for (int axis = 0; map->is_im2col && axis < 2; axis++) operands[count++] = load.im2col_offsets[axis];
+  k_effect(k, KIR_TMA_LOAD, count, operands,
+           ATTRIBUTES(.tma = {.map = load.map, .multicast_mask = load.multicast_mask}));
+}
+
+void k_tma_prefetch(KirBuilder *k, int map) { k_effect(k, KIR_TMA_PREFETCH, NO_OPERANDS, ATTRIBUTES(.tma.map = map)); }
+
+void k_named_barrier_sync(KirBuilder *k, Val id, int threads) {
+  k_effect(k, KIR_NAMED_BARRIER, OPERANDS(id), ATTRIBUTES(.barrier = {.threads = threads, .waits = true}));
+}
+
+void k_named_barrier_arrive(KirBuilder *k, Val id, int threads) {
+  k_effect(k, KIR_NAMED_BARRIER, OPERANDS(id), ATTRIBUTES(.barrier = {.threads = threads, .waits = false}));
+}
