@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
-project(tercel VERSION 0.1.0 LANGUAGES C)
+include(cmake/version.cmake)
+project(tercel VERSION ${TERCEL_VERSION} LANGUAGES C)
 
 option(TERCEL_WERROR "Treat warnings as errors" OFF)
 option(TERCEL_TESTS "Build the tests, and tercel-checked: the command with the kernel interpreter" OFF)
@@ -37,6 +38,7 @@ endif()
 
 find_package(Threads REQUIRED)
 include(GNUInstallDirs)
+add_subdirectory(util)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB_RECURSE interpreter_sources CONFIGURE_DEPENDS src/device/interpreter/*.c)
@@ -47,8 +49,8 @@ list(REMOVE_ITEM core_sources ${interpreter_sources} ${providers_source})
 
 add_library(tercel_settings INTERFACE)
 target_include_directories(tercel_settings INTERFACE include src)
-target_compile_definitions(tercel_settings INTERFACE TERCEL_BUILDING TERCEL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tercel_settings INTERFACE m Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_definitions(tercel_settings INTERFACE TERCEL_BUILDING)
+target_link_libraries(tercel_settings INTERFACE tercel_util m Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(tercel_core OBJECT ${core_sources})
 target_link_libraries(tercel_core PRIVATE tercel_settings)
@@ -62,15 +64,15 @@ if(MINGW)
   target_link_options(tercel PRIVATE LINKER:--output-def,${PROJECT_BINARY_DIR}/tercel.def)
 endif()
 
-# Front ends see the public header alone.
+# Front ends see the public header and util/, and nothing of src/.
 include(cmake/zlib.cmake)
 add_library(tercel_cli_objects OBJECT ${cli_sources})
-target_link_libraries(tercel_cli_objects PRIVATE tercel_zlib)
+target_link_libraries(tercel_cli_objects PRIVATE tercel_util tercel_zlib)
 target_include_directories(tercel_cli_objects PRIVATE cli include)
 
 add_executable(tercel_cli $<TARGET_OBJECTS:tercel_cli_objects>)
 set_target_properties(tercel_cli PROPERTIES OUTPUT_NAME tercel)
-target_link_libraries(tercel_cli PRIVATE tercel tercel_zlib m Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(tercel_cli PRIVATE tercel tercel_util tercel_zlib m Threads::Threads)
 
 add_executable(digits examples/digits.c)
 target_link_libraries(digits PRIVATE tercel)

@@ -7,7 +7,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV ?= .tools/venv
 BIN := $(VENV)/bin
 CUDA_PACKAGE := $(abspath $(VENV))/lib/*/site-packages/nvidia/cu13
-C_FILES = $(shell find cli examples include ort python src tests tools web -name '*.[ch]' -o -name '*.cpp')
+C_FILES = $(shell find cli examples include ort python src tests tools util web -name '*.[ch]' -o -name '*.cpp')
 PYTEST = TERCEL_BUILD=$(BUILD) PATH="$$(echo $(CUDA_PACKAGE))/bin:$$PATH" $(BIN)/python -m pytest -q -n $(JOBS) $(PYTEST_FLAGS)
 WINDOWS_ONLY := plugin_host.c
 MAKEFLAGS += --no-print-directory
@@ -65,8 +65,8 @@ lint: test-configure $(VENV)/lint.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	find cli examples ort python src tests tools web -name '*.c' ! -name $(WINDOWS_ONLY) | xargs -P $(JOBS) -n 8 $(BIN)/clang-tidy -p $(BUILD) --quiet \
-	  $(addprefix --extra-arg=-I$(CURDIR)/,. cli include src .tools/vulkan/include .tools/webgpu/include)
+	find cli examples ort python src tests tools util web -name '*.c' ! -name $(WINDOWS_ONLY) | xargs -P $(JOBS) -n 8 $(BIN)/clang-tidy -p $(BUILD) --quiet \
+	  $(addprefix --extra-arg=-I$(CURDIR)/,. cli include src util .tools/vulkan/include .tools/webgpu/include)
 
 format: $(VENV)/lint.stamp
 	@$(BIN)/clang-format -i $(C_FILES)

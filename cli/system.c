@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "platform.h"
+
 typedef struct Job {
   void (*work)(void *item);
   void *item;
@@ -102,23 +104,11 @@ bool system_errors_reach_terminal(void) {
   return GetConsoleMode(GetStdHandle(STD_ERROR_HANDLE), &mode);
 }
 
-double system_seconds(void) {
-  LARGE_INTEGER ticks, frequency;
-  QueryPerformanceCounter(&ticks);
-  QueryPerformanceFrequency(&frequency);
-  return (double)ticks.QuadPart / (double)frequency.QuadPart;
-}
-
 void system_sleep(double seconds) {
   if (seconds > 0) Sleep((DWORD)(seconds * 1e3));
 }
 
 long system_preemptions(void) { return 0; }
-
-SystemFunction system_find_function(const char *library, const char *name) {
-  HMODULE module = LoadLibraryExA(library, NULL, LOAD_LIBRARY_SEARCH_SYSTEM32);
-  return module ? (SystemFunction)GetProcAddress(module, name) : NULL;
-}
 
 static DWORD WINAPI run_job(void *job) {
   ((Job *)job)->work(((Job *)job)->item);
@@ -137,7 +127,6 @@ static void join_thread(Thread thread) {
 
 #else
 #include <dirent.h>
-#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -174,12 +163,6 @@ static bool list_folder(const char *folder, Names *names) {
 
 bool system_errors_reach_terminal(void) { return isatty(STDERR_FILENO); }
 
-double system_seconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 void system_sleep(double seconds) {
   if (seconds <= 0) return;
   struct timespec span = {.tv_sec = (time_t)seconds};
@@ -195,13 +178,6 @@ long system_preemptions(void) {
   return 0;
 }
 
-SystemFunction system_find_function(const char *library, const char *name) {
-  void *module = dlopen(library, RTLD_NOW | RTLD_LOCAL), *address = module ? dlsym(module, name) : NULL;
-  SystemFunction function;
-  memcpy(&function, &address, sizeof function);
-  return function;
-}
-
 static void *run_job(void *job) {
   ((Job *)job)->work(((Job *)job)->item);
   return NULL;
@@ -211,6 +187,8 @@ static bool start_thread(Thread *thread, Job *job) { return pthread_create(threa
 
 static void join_thread(Thread thread) { pthread_join(thread, NULL); }
 #endif
+
+double system_seconds(void) { return (double)os_now_ns() * 1e-9; }
 
 bool system_is_file(const char *path) { return exists_as(path, false); }
 

@@ -22,9 +22,6 @@ bool system_errors_reach_terminal(void);
 double system_seconds(void); // monotonic
 void system_sleep(double seconds);
 long system_preemptions(void); // how often this thread has had to give up its processor; 0 where that is unknown
-// NULL if the library or the function is missing. The library stays loaded.
-typedef void (*SystemFunction)(void);
-SystemFunction system_find_function(const char *library, const char *name);
 // Calls `work` on each of `count` items, each on a thread of its own, and waits.
 Failure system_in_parallel(void (*work)(void *item), void *items, size_t count, size_t item_size);
 

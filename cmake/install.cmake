@@ -10,6 +10,7 @@ if(SKBUILD)
   return()
 endif()
 
+# The ABI only grows within a major version, 0 included: see tercel.h. The soname and the CMake package both say so.
 set_target_properties(tercel PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(tercel_cli ${plugin} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS tercel EXPORT tercel INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

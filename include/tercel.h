@@ -27,6 +27,25 @@ extern "C" {
 #define TERCEL_API
 #endif
 
+/* ---- Versions ----
+ *
+ * Within a major version, 0 included, the ABI only grows: a program built against one release runs with every later
+ * one. No function is removed or changes its signature, and no constant changes its value. A minor release may add
+ * functions, constants, options, and members at the end of structures that the library allocates. A patch release adds
+ * nothing. The major version is the number in the soname, and CMake's find_package accepts any later release with it.
+ */
+
+#define TERCEL_VERSION_MAJOR 0
+#define TERCEL_VERSION_MINOR 1
+#define TERCEL_VERSION_PATCH 0
+
+#define TERCEL_QUOTE_(token) #token
+#define TERCEL_TEXT_(macro) TERCEL_QUOTE_(macro)
+/* This header's version as text, "MAJOR.MINOR.PATCH". */
+#define TERCEL_VERSION                                                                                                 \
+  TERCEL_TEXT_(TERCEL_VERSION_MAJOR) "." TERCEL_TEXT_(TERCEL_VERSION_MINOR) "." TERCEL_TEXT_(TERCEL_VERSION_PATCH)
+
+/* The version of the library that is loaded, in the same form. */
 TERCEL_API const char *tercel_version(void);
 
 /* ---- Errors ---- */

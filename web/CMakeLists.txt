@@ -1,9 +1,8 @@
 # The npm package, as a folder `package` in the build's. `make web` configures this with emcmake.
 cmake_minimum_required(VERSION 3.18)
 get_filename_component(root ${CMAKE_CURRENT_SOURCE_DIR} DIRECTORY)
-file(STRINGS ${root}/CMakeLists.txt project_line REGEX "^project")
-string(REGEX MATCH "[0-9]+[.][0-9]+[.][0-9]+" version "${project_line}")
-project(tercel_web VERSION ${version} LANGUAGES C)
+include(${root}/cmake/version.cmake)
+project(tercel_web VERSION ${TERCEL_VERSION} LANGUAGES C)
 
 option(TERCEL_WERROR "Treat warnings as errors" OFF)
 set(CMAKE_C_STANDARD 11)
@@ -34,10 +33,10 @@ file(STRINGS absent.c wraps REGEX "^WITHOUT")
 list(TRANSFORM wraps REPLACE "WITHOUT.([a-z_]+)." "-Wl,--wrap=\\1")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS absent.c)
 
-add_executable(tercel ${sources} absent.c bridge.c)
+add_executable(tercel ${sources} ${root}/util/proto_writer.c absent.c bridge.c)
 set_target_properties(tercel PROPERTIES SUFFIX .wasm)
-target_include_directories(tercel PRIVATE ${root}/include ${root}/src)
-target_compile_definitions(tercel PRIVATE TERCEL_BUILDING TERCEL_VERSION="${PROJECT_VERSION}")
+target_include_directories(tercel PRIVATE ${root}/include ${root}/src ${root}/util)
+target_compile_definitions(tercel PRIVATE TERCEL_BUILDING)
 target_compile_options(tercel PRIVATE -Oz -msimd128 -ffp-contract=off -fvisibility=hidden -Wall -Wextra -Wshadow
                                       $<$<BOOL:${TERCEL_WERROR}>:-Werror>)
 # With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which is done below.

@@ -74,8 +74,9 @@ static Failure open_on_device(Row *row) {
   TRY(checked(tercel_options_set(options, "precision", row->precision->name)));
   TRY(checked(tercel_options_set(options, "outputs", "device")));
   size_t size = 0;
-  uint8_t *model = problem_model(&row->problem, row->precision->type, &size);
-  Failure failure = checked(tercel_session_open_memory(model, size, options, &row->session));
+  uint8_t *model = NULL;
+  Failure failure = problem_model(&row->problem, row->precision->type, &model, &size);
+  if (!failure) failure = checked(tercel_session_open_memory(model, size, options, &row->session));
   free(model);
   TRY(failure);
   TRY(checked(tercel_context_create(row->session, options, &row->context)));

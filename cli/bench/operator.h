@@ -46,6 +46,7 @@ typedef struct Operator {
 Failure operator_named(const char *name, const Operator **found); // in any letter case
 
 // operator_model.c
-uint8_t *problem_model(const Problem *problem, tercel_type type, size_t *size); // an ONNX file; the caller frees it
+// Writes it as an ONNX model. The caller frees `*model`, after a failure too.
+Failure problem_model(const Problem *problem, tercel_type type, uint8_t **model, size_t *size);
 
 #endif

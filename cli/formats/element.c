@@ -4,54 +4,46 @@
 #include <inttypes.h>
 #include <math.h>
 
-typedef enum Specials { IEEE, NAN_IS_ALL_ONES, NAN_IS_MINUS_ZERO, ALL_FINITE } Specials;
+#include "narrow_float.h"
 
-typedef struct Format {
-  ElementType type;
-  int mantissa_bits, bias;
-  Specials specials;
-} Format;
-
-enum { FLOAT8_E8M0 = 24 };
+enum { FLOAT8_E8M0 = 24, E8M0_BIAS = 127, E8M0_NAN = 255 };
 
 // Indexed by ONNX's type numbers.
-static const Format FORMATS[] = {
-    [TERCEL_FLOAT32] = {.type = {'f', 32, true}},
-    [TERCEL_FLOAT64] = {.type = {'f', 64, true}},
-    [TERCEL_FLOAT16] = {{'f', 16, true}, 10, 15, IEEE},
-    [TERCEL_BFLOAT16] = {{'f', 16, false}, 7, 127, IEEE},
-    [TERCEL_UINT8] = {.type = {'u', 8, true}},
-    [TERCEL_UINT16] = {.type = {'u', 16, true}},
-    [TERCEL_UINT32] = {.type = {'u', 32, true}},
-    [TERCEL_UINT64] = {.type = {'u', 64, true}},
-    [TERCEL_INT8] = {.type = {'i', 8, true}},
-    [TERCEL_INT16] = {.type = {'i', 16, true}},
-    [TERCEL_INT32] = {.type = {'i', 32, true}},
-    [TERCEL_INT64] = {.type = {'i', 64, true}},
-    [TERCEL_BOOL] = {.type = {'b', 8, true}},
-    [14] = {.type = {'c', 64, true}},
-    [15] = {.type = {'c', 128, true}},
-    [17] = {{'f', 8, false}, 3, 7, NAN_IS_ALL_ONES},
-    [18] = {{'f', 8, false}, 3, 8, NAN_IS_MINUS_ZERO},
-    [19] = {{'f', 8, false}, 2, 15, IEEE},
-    [20] = {{'f', 8, false}, 2, 16, NAN_IS_MINUS_ZERO},
-    [21] = {.type = {'u', 4, false}},
-    [22] = {.type = {'i', 4, false}},
-    [23] = {{'f', 4, false}, 1, 1, ALL_FINITE},
-    [FLOAT8_E8M0] = {{'f', 8, false}, 0, 127, NAN_IS_ALL_ONES},
-    [25] = {.type = {'u', 2, false}},
-    [26] = {.type = {'i', 2, false}},
-    [27] = {{'f', 6, false}, 3, 1, ALL_FINITE},
-    [28] = {{'f', 6, false}, 2, 3, ALL_FINITE},
+static const ElementType TYPES[] = {
+    [TERCEL_FLOAT32] = {'f', 32, true},
+    [TERCEL_FLOAT64] = {'f', 64, true},
+    [TERCEL_FLOAT16] = {'f', 16, true},
+    [TERCEL_BFLOAT16] = {'f', 16, false},
+    [TERCEL_UINT8] = {'u', 8, true},
+    [TERCEL_UINT16] = {'u', 16, true},
+    [TERCEL_UINT32] = {'u', 32, true},
+    [TERCEL_UINT64] = {'u', 64, true},
+    [TERCEL_INT8] = {'i', 8, true},
+    [TERCEL_INT16] = {'i', 16, true},
+    [TERCEL_INT32] = {'i', 32, true},
+    [TERCEL_INT64] = {'i', 64, true},
+    [TERCEL_BOOL] = {'b', 8, true},
+    [14] = {'c', 64, true},
+    [15] = {'c', 128, true},
+    [17] = {'f', 8, false},
+    [18] = {'f', 8, false},
+    [19] = {'f', 8, false},
+    [20] = {'f', 8, false},
+    [21] = {'u', 4, false},
+    [22] = {'i', 4, false},
+    [23] = {'f', 4, false},
+    [FLOAT8_E8M0] = {'f', 8, false},
+    [25] = {'u', 2, false},
+    [26] = {'i', 2, false},
+    [27] = {'f', 6, false},
+    [28] = {'f', 6, false},
 };
 
-static const Format *format_of(tercel_type type) { return &FORMATS[(size_t)type < COUNT_OF(FORMATS) ? type : 0]; }
-
-ElementType element_type(tercel_type type) { return format_of(type)->type; }
+ElementType element_type(tercel_type type) { return TYPES[(size_t)type < COUNT_OF(TYPES) ? type : 0]; }
 
 tercel_type element_type_for(char kind, int bits) {
-  for (tercel_type type = 0; (size_t)type < COUNT_OF(FORMATS); type++) {
-    ElementType known = FORMATS[type].type;
+  for (tercel_type type = 0; (size_t)type < COUNT_OF(TYPES); type++) {
+    ElementType known = TYPES[type];
     if (known.in_numpy && known.kind == kind && known.bits == bits) return type;
   }
   return 0;
@@ -82,23 +74,21 @@ static int64_t sign_extended(uint64_t bits, int width) {
   return (int64_t)((bits ^ sign) - sign);
 }
 
-static double decode_narrow(const Format *format, uint32_t bits) {
-  uint32_t sign = 1U << (format->type.bits - 1), magnitude = bits & (sign - 1), one = 1U << format->mantissa_bits;
-  uint32_t exponent = magnitude / one, mantissa = magnitude % one;
-  if (format->specials == NAN_IS_ALL_ONES && magnitude == sign - 1) return NAN;
-  if (format->specials == NAN_IS_MINUS_ZERO && bits == sign) return NAN;
-  double number = ldexp(exponent ? one + mantissa : 2 * mantissa, (int)exponent - format->bias - format->mantissa_bits);
-  if (format->specials == IEEE && exponent == (sign - 1) / one) number = mantissa ? NAN : INFINITY;
-  return bits & sign ? -number : number;
+static double decode_narrow(NarrowFloat format, int bits) {
+  int code = bits & (format.sign - 1), one = 1 << format.mantissa, exponent = code / one, mantissa = code % one;
+  if (bits == format.nan_code) return NAN;
+  double number = ldexp(exponent ? one + mantissa : 2 * mantissa, exponent - format.bias - format.mantissa);
+  if (code > format.largest_code) number = code == format.infinity_code ? INFINITY : NAN;
+  return bits & format.sign ? -number : number;
 }
 
-static uint64_t encode_narrow(const Format *format, double number) {
-  int exponent = number == 0 ? 1 : ilogb(number) + format->bias;
+static uint64_t encode_narrow(NarrowFloat format, double number) {
+  int exponent = number == 0 ? 1 : ilogb(number) + format.bias;
   if (exponent < 1) exponent = 1;
   // The leading one, and a carry out of the mantissa, each add one to the exponent.
-  double mantissa = nearbyint(ldexp(fabs(number), format->bias + format->mantissa_bits - exponent));
-  uint64_t sign = (uint64_t)(number < 0) << (format->type.bits - 1);
-  return sign | (((uint64_t)(exponent - 1) << format->mantissa_bits) + (uint64_t)mantissa);
+  double mantissa = nearbyint(ldexp(fabs(number), format.bias + format.mantissa - exponent));
+  uint64_t sign = number < 0 ? (uint64_t)format.sign : 0;
+  return sign | (((uint64_t)(exponent - 1) << format.mantissa) + (uint64_t)mantissa);
 }
 
 typedef union Word {
@@ -109,15 +99,16 @@ typedef union Word {
 } Word;
 
 double element_get(const tercel_value *value, size_t index) {
-  const Format *format = format_of(tercel_value_type(value));
+  tercel_type type = tercel_value_type(value);
+  char kind = element_type(type).kind;
   uint64_t bits = element_bits(value, index);
   int width = width_of(value);
-  if (format->type.kind == 'i') return (double)sign_extended(bits, width);
-  if (format->type.kind == 'u' || format->type.kind == 'b') return (double)bits;
+  if (kind == 'i') return (double)sign_extended(bits, width);
+  if (kind == 'u' || kind == 'b') return (double)bits;
   if (width == 64) return (Word){.u64 = bits}.f64;
   if (width == 32) return (Word){.u32 = (uint32_t)bits}.f32;
-  if (tercel_value_type(value) == FLOAT8_E8M0) return bits == 255 ? NAN : ldexp(1, (int)bits - format->bias);
-  return decode_narrow(format, (uint32_t)bits);
+  if (type == FLOAT8_E8M0) return bits == E8M0_NAN ? NAN : ldexp(1, (int)bits - E8M0_BIAS);
+  return decode_narrow(narrow_float_format(type), (int)bits);
 }
 
 char *element_text(const tercel_value *value, size_t index) {
@@ -128,17 +119,19 @@ char *element_text(const tercel_value *value, size_t index) {
   return text_of("%.6g", element_get(value, index));
 }
 
-static uint64_t encode(const Format *format, int width, double number) {
-  if (format->type.kind != 'f' && format->type.kind != 'c') return (uint64_t)llround(number);
+static uint64_t encode(tercel_type type, int width, double number) {
+  char kind = element_type(type).kind;
+  if (kind != 'f' && kind != 'c') return (uint64_t)llround(number);
   if (width == 64) return (Word){.f64 = number}.u64;
   uint32_t single = (Word){.f32 = (float)number}.u32;
   if (width == 32) return single;
+  NarrowFloat format = type == FLOAT8_E8M0 ? (NarrowFloat){.bias = E8M0_BIAS, .sign = 0x80} : narrow_float_format(type);
   return isfinite(number) ? encode_narrow(format, number) : single >> (32 - width);
 }
 
 void element_set(tercel_value *value, size_t index, double number) {
   size_t bytes = (size_t)width_of(value) / 8;
-  uint64_t bits = encode(format_of(tercel_value_type(value)), width_of(value), number);
+  uint64_t bits = encode(tercel_value_type(value), width_of(value), number);
   uint8_t *element = (uint8_t *)tercel_value_data(value) + index * bytes;
   for (size_t i = 0; i < bytes; i++) element[i] = (uint8_t)(bits >> (8 * i));
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_DEPTH = 32 };
+enum { MAX_DEPTH = 32, HIGH_SURROGATES = 0xD800, LOW_SURROGATES = 0xDC00, REPLACEMENT_CHARACTER = 0xFFFD };
 
 static bool accept(const char **at, const char *token) {
   *at = after_blanks(*at);
@@ -13,16 +13,30 @@ static bool accept(const char **at, const char *token) {
   return true;
 }
 
-// Reports never write a pair of surrogates, so those become question marks. The result is shorter than its escape.
-static size_t parse_code_point(const char **at, char *letters) {
+// Reads the four digits of a \u escape. Returns -1 if they are not there.
+static int32_t parse_utf16_unit(const char **at) {
   char digits[5] = {0};
-  for (int i = 0; i < 4; i++) {
-    if (!(*at)[i] || !strchr("0123456789abcdefABCDEF", (*at)[i])) return 0;
-    digits[i] = (*at)[i];
-  }
+  if (strspn(*at, "0123456789abcdefABCDEF") < 4) return -1;
+  memcpy(digits, *at, 4);
   *at += 4;
-  uint32_t code = (uint32_t)strtoul(digits, NULL, 16);
-  return utf8_put(code && (code < 0xD800 || code > 0xDFFF) ? code : '?', letters);
+  return (int32_t)strtol(digits, NULL, 16);
+}
+
+// Writes an escape, or a surrogate pair of them, as UTF-8, which is always shorter. A lone surrogate, and a NUL, which
+// a C string cannot hold, become the replacement character.
+static size_t parse_code_point(const char **at, char *letters) {
+  int32_t code = parse_utf16_unit(at);
+  if (code < 0) return 0;
+  if (code >> 10 == HIGH_SURROGATES >> 10 && starts_with(*at, "\\u")) {
+    const char *rest = *at + 2;
+    int32_t low = parse_utf16_unit(&rest);
+    if (low >> 10 == LOW_SURROGATES >> 10) {
+      code = 0x10000 + ((code - HIGH_SURROGATES) << 10) + (low - LOW_SURROGATES);
+      *at = rest;
+    }
+  }
+  bool is_surrogate = code >> 11 == HIGH_SURROGATES >> 11;
+  return utf8_put(code && !is_surrogate ? (uint32_t)code : REPLACEMENT_CHARACTER, letters);
 }
 
 // Returns the number of bytes written, or 0 for an invalid escape.

@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 #include <string.h>
+#include <tercel.h>
 
 #include "base/task_group.h"
 #include "base/text.h"

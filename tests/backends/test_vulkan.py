@@ -227,4 +227,4 @@ def test_declarations_match_the_real_headers(tmp_path):
     assert len(facts) > 250
     lines = ["#include <vulkan/vulkan_core.h>", '#include "device/vulkan/driver.h"']
     (tmp_path / "facts.c").write_text("\n".join(lines + [f'_Static_assert({fact}, "{fact}");' for fact in facts]))
-    succeeded(run("cc", "-fsyntax-only", f"-I{ROOT}/src", f"-I{TOOLS}/include", tmp_path / "facts.c"))
+    succeeded(run("cc", "-fsyntax-only", f"-I{ROOT}/src", f"-I{ROOT}/util", f"-I{TOOLS}/include", tmp_path / "facts.c"))

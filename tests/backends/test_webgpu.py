@@ -341,5 +341,15 @@ def test_declarations_match_the_real_headers(tmp_path):
     checks = [f'if (!({fact})) puts("{fact}");' for fact in facts]  # flags are variables there, not constants
     lines = ["#include <stdio.h>", "#include <wgpu.h>", '#include "device/webgpu/native.h"', "int main(void) {"]
     (tmp_path / "facts.c").write_text("\n".join([*lines, *checks, "}"]))
-    succeeded(run("cc", f"-I{ROOT}/src", f"-I{TOOLS}/include", tmp_path / "facts.c", "-o", tmp_path / "facts"))
+    succeeded(
+        run(
+            "cc",
+            f"-I{ROOT}/src",
+            f"-I{ROOT}/util",
+            f"-I{TOOLS}/include",
+            tmp_path / "facts.c",
+            "-o",
+            tmp_path / "facts",
+        )
+    )
     assert succeeded(run(tmp_path / "facts")) == ""

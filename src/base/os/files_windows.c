@@ -23,7 +23,7 @@ struct OsDraft {
 
 static _Noreturn void cannot_write(const OsDraft *draft) {
   char reason[512];
-  describe_error(GetLastError(), reason, sizeof reason);
+  os_describe_error(GetLastError(), reason, sizeof reason);
   fail(ERROR_FILE, "cannot write %s: %s", draft->path, reason);
 }
 
@@ -187,7 +187,7 @@ const char *os_real_path(Arena *arena, const char *path) {
   // Not every volume has a drive letter.
   DWORD length = file == INVALID_HANDLE_VALUE ? 0 : GetFinalPathNameByHandleW(file, real, LONGEST_PATH, VOLUME_NAME_NT);
   char reason[512];
-  if (!length) describe_error(GetLastError(), reason, sizeof reason);
+  if (!length) os_describe_error(GetLastError(), reason, sizeof reason);
   if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
   if (!length || length >= LONGEST_PATH) fail(ERROR_FILE, "cannot read %s: %s", path, length ? "too long" : reason);
   return narrow_path(arena, real);

@@ -3,6 +3,7 @@
 #define TERCEL_BASE_OS_OS_H
 
 #include "base/arena.h"
+#include "platform.h"
 
 typedef struct Bytes {
   const uint8_t *data;
@@ -26,14 +27,8 @@ void os_file_close(OsFile *file);
 void *os_reserve(Arena *arena, size_t size);
 void os_commit(Bytes reserved);
 
-// Returns NULL and writes the reason if the library cannot be opened. It stays loaded for the life of the process.
-void *os_open_library(const char *name, char *reason, size_t reason_size);
-typedef void (*OsFunction)(void);
-OsFunction os_find_function(void *library, const char *name);
-
 const char *os_environment(const char *name); // NULL if unset
-int64_t os_now_ns(void);
-int os_processor_count(void); // those that this process may use
+int os_processor_count(void);                 // those that this process may use
 void os_yield(void);
 unsigned os_fork_count(void); // differs in a process that is forked after a call
 

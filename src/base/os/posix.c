@@ -8,7 +8,6 @@
 
 #ifndef _WIN32
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
@@ -21,26 +20,7 @@
 // The compiler keeps shapes on the stack, and musl's threads get only 128 KB by default.
 enum { THREAD_STACK_BYTES = 8 << 20 };
 
-void *os_open_library(const char *name, char *reason, size_t reason_size) {
-  void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
-  if (!library) snprintf(reason, reason_size, "%s", dlerror());
-  return library;
-}
-
-OsFunction os_find_function(void *library, const char *name) {
-  void *address = dlsym(library, name);
-  OsFunction function;
-  memcpy(&function, &address, sizeof function);
-  return function;
-}
-
 const char *os_environment(const char *name) { return getenv(name); }
-
-int64_t os_now_ns(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 // A container's share of the machine, in whole processors; 0 if it has no limit.
 static long quota_processors(void) {

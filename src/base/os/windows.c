@@ -20,15 +20,6 @@ float sinf(float angle) { return (float)__imp_sin(angle); }
 float cosf(float angle) { return (float)__imp_cos(angle); }
 #endif
 
-void describe_error(DWORD code, char *reason, size_t size) {
-  DWORD flags = FORMAT_MESSAGE_FROM_SYSTEM | FORMAT_MESSAGE_IGNORE_INSERTS | FORMAT_MESSAGE_MAX_WIDTH_MASK;
-  wchar_t wide[256];
-  DWORD length = FormatMessageW(flags, NULL, code, 0, wide, COUNT_OF(wide), NULL);
-  while (length && (wide[length - 1] == L' ' || wide[length - 1] == L'.')) wide[--length] = 0;
-  if (!length || !WideCharToMultiByte(CP_UTF8, 0, wide, -1, reason, (int)size, NULL, NULL))
-    snprintf(reason, size, "Windows error %lu", (unsigned long)code);
-}
-
 const wchar_t *widen_path(Arena *arena, const char *path) {
   int length = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, NULL, 0);
   if (!length) fail(ERROR_FILE, "cannot use %s: the path is not UTF-8", path);
@@ -44,7 +35,7 @@ struct OsFile {
 
 static _Noreturn void cannot_read(const OsFile *file) {
   char reason[512];
-  describe_error(GetLastError(), reason, sizeof reason);
+  os_describe_error(GetLastError(), reason, sizeof reason);
   fail(ERROR_FILE, "cannot read %s: %s", file->path, reason);
 }
 
@@ -98,29 +89,7 @@ void os_commit(Bytes reserved) {
     fail(ERROR_MEMORY, "out of memory: cannot have %zu bytes: Windows error %lu", reserved.size, GetLastError());
 }
 
-void *os_open_library(const char *name, char *reason, size_t reason_size) {
-  wchar_t wide[1024];
-  HMODULE library = NULL;
-  if (MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, name, -1, wide, COUNT_OF(wide)))
-    library = LoadLibraryExW(wide, NULL, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS); // never the current folder
-  if (!library) {
-    char cause[512];
-    describe_error(GetLastError(), cause, sizeof cause);
-    snprintf(reason, reason_size, "%s: %s", name, cause);
-  }
-  return library;
-}
-
-OsFunction os_find_function(void *library, const char *name) { return (OsFunction)GetProcAddress(library, name); }
-
 const char *os_environment(const char *name) { return getenv(name); }
-
-int64_t os_now_ns(void) {
-  LARGE_INTEGER ticks, rate;
-  QueryPerformanceCounter(&ticks);
-  QueryPerformanceFrequency(&rate);
-  return ticks.QuadPart / rate.QuadPart * 1000000000 + ticks.QuadPart % rate.QuadPart * 1000000000 / rate.QuadPart;
-}
 
 int os_processor_count(void) {
   DWORD_PTR allowed = 0, present = 0;

@@ -3,12 +3,12 @@
 #define TERCEL_BASE_OS_WINDOWS_H
 
 #include "base/arena.h"
+#include "platform.h"
 
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 
-void describe_error(DWORD code, char *reason, size_t size);
 const wchar_t *widen_path(Arena *arena, const char *path);
 #endif
 

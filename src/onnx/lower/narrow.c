@@ -3,21 +3,10 @@
 
 #include <math.h>
 
+#include "narrow_float.h"
 #include "onnx/lower/compose.h"
 
-enum { F32_MANTISSA = 23, F32_BIAS = 127, NO_CODE = -1 };
-
-// The codes are those without the sign, except that a format with no negative zero has its NaN there.
-typedef struct NarrowFloat {
-  int mantissa, bias, sign, largest_code, infinity_code, nan_code;
-} NarrowFloat;
-
-static const NarrowFloat FORMATS[DT_COUNT] = {
-    [DT_F8E4M3FN] = {3, 7, 0x80, 0x7E, NO_CODE, 0x7F},  [DT_F8E4M3FNUZ] = {3, 8, 0x80, 0x7F, NO_CODE, 0x80},
-    [DT_F8E5M2] = {2, 15, 0x80, 0x7B, 0x7C, 0x7E},      [DT_F8E5M2FNUZ] = {2, 16, 0x80, 0x7F, NO_CODE, 0x80},
-    [DT_F4E2M1] = {1, 1, 0x08, 0x07, NO_CODE, NO_CODE}, [DT_F6E2M3] = {3, 1, 0x20, 0x1F, NO_CODE, NO_CODE},
-    [DT_F6E3M2] = {2, 3, 0x20, 0x1F, NO_CODE, NO_CODE},
-};
+enum { F32_MANTISSA = 23, F32_BIAS = 127 };
 
 static Node *equals(Node *x, double value) { return g_with_number(MAP_EQ, x, value); }
 static Node *above(Node *x, double value) { return g_binary(MAP_LT, number_like(x, value), x); }
@@ -85,7 +74,8 @@ static Node *decode_exponent(Node *codes) {
 
 Node *tensor_decode(Tensor tensor) {
   Node *codes = tensor_codes(tensor);
-  if (FORMATS[tensor.type].sign) return decode_float(g_cast(codes, DT_I32), FORMATS[tensor.type]);
+  NarrowFloat format = narrow_float_format(tensor.type);
+  if (dtype_is_narrow(tensor.type) && format.sign) return decode_float(g_cast(codes, DT_I32), format);
   if (tensor.type == DT_F8E8M0) return decode_exponent(g_cast(codes, DT_I32));
   if (tensor.type != DT_I4 && tensor.type != DT_I2) return codes;
   int sign = 1 << (dtype_bits(tensor.type) - 1);
@@ -132,7 +122,8 @@ Tensor tensor_encode_exponent(Node *values, ExponentRounding rounding, bool satu
 Tensor tensor_encode(Node *values, DType type, bool saturate) {
   if (!dtype_is_narrow(type)) return tensor_of(g_cast(values, type));
   if (type == DT_F8E8M0) return tensor_encode_exponent(values, ROUND_UP, saturate);
-  Node *codes = FORMATS[type].sign ? encode_float(g_cast(values, DT_F32), FORMATS[type], saturate)
-                                   : g_with_number(MAP_AND, g_cast(values, DT_I32), (1 << dtype_bits(type)) - 1);
+  NarrowFloat format = narrow_float_format(type);
+  Node *codes = format.sign ? encode_float(g_cast(values, DT_F32), format, saturate)
+                            : g_with_number(MAP_AND, g_cast(values, DT_I32), (1 << dtype_bits(type)) - 1);
   return tensor_from_codes(g_cast(codes, DT_U8), type);
 }

@@ -3,14 +3,6 @@
 
 #include "onnx/read/reader.h"
 
-// Field numbers.
-enum { ATTRIBUTE_NAME = 1, ATTRIBUTE_FLOAT = 2, ATTRIBUTE_INT = 3, ATTRIBUTE_STRING = 4, ATTRIBUTE_TENSOR = 5 };
-enum { ATTRIBUTE_GRAPH = 6, ATTRIBUTE_FLOATS = 7, ATTRIBUTE_INTS = 8, ATTRIBUTE_STRINGS = 9, ATTRIBUTE_TYPE = 14 };
-enum { ATTRIBUTE_KIND = 20, ATTRIBUTE_REFERENCE = 21, ATTRIBUTE_SPARSE = 22 };
-enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_SPARSE = 8, TYPE_OPTIONAL = 9, TYPE_ELEMENT = 1, TYPE_SHAPE = 2 };
-enum { SHAPE_DIMS = 1, DIM_VALUE = 1, DIM_PARAMETER = 2 };
-
-enum { KIND_FLOAT = 1, KIND_INT = 2, KIND_STRING = 3 };
 enum { MAX_ATTRIBUTES = 256 }; // of a node, where they are sought one by one
 
 const OnnxAttribute *onnx_attribute(const OnnxNode *node, const char *name) {
@@ -50,12 +42,12 @@ static void read_attribute_values(Reader *reader, OnnxAttribute *attribute, Byte
   attribute->count = 0;
   int64_t kind = proto_integer(message, ATTRIBUTE_KIND, 0);
   IntegerList ints = proto_integers(arena, message, ATTRIBUTE_INTS);
-  if (kind == KIND_INT || (!kind && proto_has(message, ATTRIBUTE_INT)))
+  if (kind == ATTRIBUTE_KIND_OF(ATTRIBUTE_INT) || (!kind && proto_has(message, ATTRIBUTE_INT)))
     LIST_PUSH(arena, &ints, proto_integer(message, ATTRIBUTE_INT, 0));
   BytesList strings = proto_all(arena, message, ATTRIBUTE_STRINGS);
-  if (kind == KIND_STRING || (!kind && proto_has(message, ATTRIBUTE_STRING)))
+  if (kind == ATTRIBUTE_KIND_OF(ATTRIBUTE_STRING) || (!kind && proto_has(message, ATTRIBUTE_STRING)))
     LIST_PUSH(arena, &strings, proto_bytes(message, ATTRIBUTE_STRING));
-  bool is_float = kind == KIND_FLOAT || (!kind && proto_has(message, ATTRIBUTE_FLOAT));
+  bool is_float = kind == ATTRIBUTE_KIND_OF(ATTRIBUTE_FLOAT) || (!kind && proto_has(message, ATTRIBUTE_FLOAT));
   Bytes floats = proto_fixed(reader->scratch, message, is_float ? ATTRIBUTE_FLOAT : ATTRIBUTE_FLOATS);
 
   if (ints.count) {

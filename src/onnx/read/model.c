@@ -10,17 +10,6 @@
 #include "onnx/read/reader.h"
 #include "onnx/read/relocate.h"
 
-// Field numbers.
-enum { MODEL_IR_VERSION = 1, MODEL_PRODUCER = 2, MODEL_DOMAIN = 4, MODEL_VERSION = 5, MODEL_DESCRIPTION = 6 };
-enum { MODEL_GRAPH = 7, MODEL_OPSETS = 8, MODEL_METADATA = 14, MODEL_FUNCTIONS = 25 };
-enum { GRAPH_NODES = 1, GRAPH_NAME = 2, GRAPH_INITIALIZERS = 5, GRAPH_INPUTS = 11, GRAPH_OUTPUTS = 12 };
-enum { GRAPH_DESCRIPTION = 10, GRAPH_SPARSE_INITIALIZERS = 15 };
-enum { NODE_INPUTS = 1, NODE_OUTPUTS = 2, NODE_NAME = 3, NODE_OP = 4, NODE_ATTRIBUTES = 5, NODE_DOMAIN = 7 };
-enum { NODE_OVERLOAD = 8 };
-enum { FUNCTION_NAME = 1, FUNCTION_INPUTS = 4, FUNCTION_OUTPUTS = 5, FUNCTION_NODES = 7, FUNCTION_OPSETS = 9 };
-enum { FUNCTION_DOMAIN = 10, FUNCTION_DEFAULTS = 11, FUNCTION_OVERLOAD = 13 };
-enum { INFO_NAME = 1, INFO_TYPE = 2, OPSET_DOMAIN = 1, OPSET_VERSION = 2, PROPERTY_KEY = 1, PROPERTY_VALUE = 2 };
-
 // A level of subgraphs takes about 16 KB of the stack, of which a Windows thread has 1 MB.
 enum { MAX_NESTING = 32, MAX_NODES = 1 << 19, MAX_INLINED_BYTES = 1 << 30 };
 
@@ -317,8 +306,8 @@ static void read_model(Arena *scratch, void *context) {
   BytesList metadata = proto_all(scratch, bytes, MODEL_METADATA);
   for (int i = 0; i < metadata.count; i++)
     LIST_PUSH(arena, &model->metadata,
-              (OnnxProperty){proto_string(arena, metadata.items[i], PROPERTY_KEY),
-                             proto_string(arena, metadata.items[i], PROPERTY_VALUE)});
+              (OnnxProperty){proto_string(arena, metadata.items[i], ENTRY_KEY),
+                             proto_string(arena, metadata.items[i], ENTRY_VALUE)});
   reader->opsets = read_opsets(reader, bytes, MODEL_OPSETS);
   if (!reader->opsets.count && model->ir_version >= 3)
     fail(ERROR_MODEL, "truncated or not in ONNX's format: it imports no opset");

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-typedef enum WireType { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 } WireType;
-
 typedef struct Field {
   WireType wire;
   uint64_t number, integer;
@@ -132,36 +130,11 @@ bool proto_take(Bytes *rest, ProtoField *field) {
   return true;
 }
 
-void proto_put_raw(ProtoWriter *writer, Bytes bytes) {
-  if (bytes.size > writer->capacity - writer->size) {
-    writer->capacity = 2 * writer->size + bytes.size;
-    uint8_t *grown = NEW(writer->arena, uint8_t, writer->capacity);
-    if (writer->size) memcpy(grown, writer->data, writer->size);
-    writer->data = grown;
-  }
-  if (bytes.size) memcpy(writer->data + writer->size, bytes.data, bytes.size);
-  writer->size += bytes.size;
-}
+static void *allocate_in_arena(void *arena, size_t bytes) { return arena_allocate(arena, bytes, 1); }
 
-static void put_varint(ProtoWriter *writer, uint64_t value) {
-  uint8_t bytes[10];
-  size_t count = 0;
-  for (; value >= 128; value >>= 7) bytes[count++] = (uint8_t)(value | 128U);
-  bytes[count++] = (uint8_t)value;
-  proto_put_raw(writer, (Bytes){bytes, count});
-}
+ProtoWriter proto_writer_in(Arena *arena) { return (ProtoWriter){.allocate = allocate_in_arena, .owner = arena}; }
 
-void proto_put_integer(ProtoWriter *writer, int field, int64_t value) {
-  put_varint(writer, (uint64_t)field << 3 | WIRE_VARINT);
-  put_varint(writer, (uint64_t)value);
-}
-
-void proto_put_bytes(ProtoWriter *writer, int field, Bytes bytes) {
-  put_varint(writer, (uint64_t)field << 3 | WIRE_BYTES);
-  put_varint(writer, bytes.size);
-  proto_put_raw(writer, bytes);
-}
-
-void proto_put_string(ProtoWriter *writer, int field, const char *text) {
-  proto_put_bytes(writer, field, (Bytes){(const uint8_t *)text, strlen(text)});
+Bytes proto_written(const ProtoWriter *writer) {
+  if (writer->has_failed) fail(ERROR_MEMORY, "a message is too large to encode");
+  return (Bytes){writer->data, writer->size};
 }

@@ -3,6 +3,8 @@
 #define TERCEL_ONNX_READ_PROTOBUF_H
 
 #include "base/os/os.h"
+#include "onnx_fields.h"
+#include "proto_writer.h"
 
 typedef LIST(Bytes) BytesList;
 typedef LIST(int64_t) IntegerList;
@@ -31,17 +33,11 @@ typedef struct ProtoField {
 
 bool proto_take(Bytes *rest, ProtoField *field); // false at the end
 
-// A message that is being encoded. Start one with (ProtoWriter){.arena = arena}.
-typedef struct ProtoWriter {
-  Arena *arena;
-  uint8_t *data;
-  size_t size, capacity;
-} ProtoWriter;
+ProtoWriter proto_writer_in(Arena *arena);      // its memory is the arena's
+Bytes proto_written(const ProtoWriter *writer); // fails if the writer has
 
-void proto_put_raw(ProtoWriter *writer, Bytes bytes);
-void proto_put_integer(ProtoWriter *writer, int field, int64_t value);
-void proto_put_bytes(ProtoWriter *writer, int field, Bytes bytes);
-void proto_put_string(ProtoWriter *writer, int field, const char *text);
-static inline Bytes proto_written(const ProtoWriter *writer) { return (Bytes){writer->data, writer->size}; }
+static inline void proto_put_span(ProtoWriter *writer, int field, Bytes bytes) {
+  proto_put_bytes(writer, field, bytes.data, bytes.size);
+}
 
 #endif

@@ -10,16 +10,9 @@
 typedef enum Message { MODEL, MAIN_GRAPH, GRAPH, FUNCTION, NODE, ATTRIBUTE, SPARSE, TENSOR, WEIGHT } Message;
 
 enum { MAX_DEPTH = 256, LONGEST_FIELD_HEADER = 20, LEAST_UNREAD_BYTES = 256 << 10 };
-// Field numbers. A graph and an attribute have the same one for a dense tensor.
-enum {
-  MODEL_TRAINING = 20,
-  ATTRIBUTE_NAME = 1,
-  ATTRIBUTE_FLOATS = 7,
-  ATTRIBUTE_KIND = 20,
-  DENSE_TENSOR = 5,
-  KIND_TENSOR = 4
-};
-enum { TENSOR_FLOATS = 4, TENSOR_RAW = 9, TENSOR_DOUBLES = 10 };
+// A sparse initialiser and a sparse attribute both become a dense tensor in this field.
+enum { DENSE_TENSOR = GRAPH_INITIALIZERS };
+_Static_assert((int)DENSE_TENSOR == (int)ATTRIBUTE_TENSOR, "a graph and an attribute use the same field");
 
 typedef struct Nesting {
   Message outer;
@@ -34,13 +27,25 @@ typedef struct Nesting {
   { outer, field, inner, true }
 
 static const Nesting NESTING[] = {
-    EACH(MODEL, 7, MAIN_GRAPH),    EACH(MODEL, 25, FUNCTION),    EACH(MAIN_GRAPH, 1, NODE),
-    EACH(MAIN_GRAPH, 5, WEIGHT),   EACH(MAIN_GRAPH, 15, SPARSE), EACH(GRAPH, 1, NODE),
-    EACH(GRAPH, 5, TENSOR),        EACH(GRAPH, 15, SPARSE),      EACH(FUNCTION, 7, NODE),
-    EACH(FUNCTION, 11, ATTRIBUTE), EACH(NODE, 5, ATTRIBUTE),     MERGED(ATTRIBUTE, 5, TENSOR),
-    EACH(ATTRIBUTE, 6, GRAPH),     EACH(ATTRIBUTE, 10, TENSOR),  EACH(ATTRIBUTE, 11, GRAPH),
-    MERGED(ATTRIBUTE, 22, SPARSE), EACH(ATTRIBUTE, 23, SPARSE),  MERGED(SPARSE, 1, TENSOR),
-    MERGED(SPARSE, 2, TENSOR),
+    EACH(MODEL, MODEL_GRAPH, MAIN_GRAPH),
+    EACH(MODEL, MODEL_FUNCTIONS, FUNCTION),
+    EACH(MAIN_GRAPH, GRAPH_NODES, NODE),
+    EACH(MAIN_GRAPH, GRAPH_INITIALIZERS, WEIGHT),
+    EACH(MAIN_GRAPH, GRAPH_SPARSE_INITIALIZERS, SPARSE),
+    EACH(GRAPH, GRAPH_NODES, NODE),
+    EACH(GRAPH, GRAPH_INITIALIZERS, TENSOR),
+    EACH(GRAPH, GRAPH_SPARSE_INITIALIZERS, SPARSE),
+    EACH(FUNCTION, FUNCTION_NODES, NODE),
+    EACH(FUNCTION, FUNCTION_DEFAULTS, ATTRIBUTE),
+    EACH(NODE, NODE_ATTRIBUTES, ATTRIBUTE),
+    MERGED(ATTRIBUTE, ATTRIBUTE_TENSOR, TENSOR),
+    EACH(ATTRIBUTE, ATTRIBUTE_GRAPH, GRAPH),
+    EACH(ATTRIBUTE, ATTRIBUTE_TENSORS, TENSOR),
+    EACH(ATTRIBUTE, ATTRIBUTE_GRAPHS, GRAPH),
+    MERGED(ATTRIBUTE, ATTRIBUTE_SPARSE, SPARSE),
+    EACH(ATTRIBUTE, ATTRIBUTE_SPARSES, SPARSE),
+    MERGED(SPARSE, SPARSE_VALUES, TENSOR),
+    MERGED(SPARSE, SPARSE_INDICES, TENSOR),
 };
 
 static const Nesting *find_nesting(Message outer, uint64_t field) {
@@ -133,10 +138,10 @@ static Bytes relocate_tensor(Relocation *relocation, Bytes message, bool is_weig
 
 // A Constant's list of numbers cannot be external, so it becomes a tensor.
 static Bytes list_as_tensor(Relocation *relocation, Bytes message) {
-  ProtoWriter attribute = {.arena = relocation->source.arena};
-  proto_put_bytes(&attribute, ATTRIBUTE_NAME, proto_bytes(message, ATTRIBUTE_NAME));
-  proto_put_bytes(&attribute, DENSE_TENSOR, relocate_tensor(relocation, message, false));
-  proto_put_integer(&attribute, ATTRIBUTE_KIND, KIND_TENSOR);
+  ProtoWriter attribute = proto_writer_in(relocation->source.arena);
+  proto_put_span(&attribute, ATTRIBUTE_NAME, proto_bytes(message, ATTRIBUTE_NAME));
+  proto_put_span(&attribute, DENSE_TENSOR, relocate_tensor(relocation, message, false));
+  proto_put_integer(&attribute, ATTRIBUTE_KIND, ATTRIBUTE_KIND_OF(ATTRIBUTE_TENSOR));
   return proto_written(&attribute);
 }
 
@@ -150,7 +155,7 @@ static Bytes relocate(Relocation *relocation, Message kind, Bytes message, int d
   if (kind == TENSOR || kind == WEIGHT) return relocate_tensor(relocation, message, kind == WEIGHT);
   if (kind == ATTRIBUTE && find_changed(relocation, message)) return list_as_tensor(relocation, message);
   if (depth == MAX_DEPTH) fail(ERROR_MODEL, "messages nest more than %d deep", MAX_DEPTH);
-  ProtoWriter copy = {.arena = relocation->source.arena};
+  ProtoWriter copy = proto_writer_in(relocation->source.arena);
   bool drops_floats = kind == ATTRIBUTE && is_idle_list(relocation, message);
   uint32_t merged = 0; // a bit for each field
   Bytes rest = message;
@@ -158,14 +163,14 @@ static Bytes relocate(Relocation *relocation, Message kind, Bytes message, int d
     if (drops_floats && field.number == ATTRIBUTE_FLOATS) continue;
     if (kind == MODEL && field.number == MODEL_TRAINING) continue; // it has weights of its own, and is never run
     const Nesting *nesting = find_nesting(kind, field.number);
-    if (!nesting) proto_put_raw(&copy, field.whole);
+    if (!nesting) proto_put_raw(&copy, field.whole.data, field.whole.size);
     if (!nesting || merged >> nesting->field & 1) continue;
     merged |= (uint32_t)nesting->is_merged << nesting->field;
-    Bytes inner = nesting->is_merged ? proto_message(copy.arena, message, nesting->field) : field.bytes;
+    Bytes inner = nesting->is_merged ? proto_message(relocation->source.arena, message, nesting->field) : field.bytes;
     if (nesting->inner == SPARSE && find_changed(relocation, inner))
-      proto_put_bytes(&copy, DENSE_TENSOR, relocate_tensor(relocation, inner, false));
+      proto_put_span(&copy, DENSE_TENSOR, relocate_tensor(relocation, inner, false));
     else
-      proto_put_bytes(&copy, nesting->field, relocate(relocation, nesting->inner, inner, depth + 1));
+      proto_put_span(&copy, nesting->field, relocate(relocation, nesting->inner, inner, depth + 1));
   }
   return proto_written(&copy);
 }

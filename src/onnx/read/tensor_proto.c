@@ -8,23 +8,7 @@
 #include "onnx/read/location.h"
 #include "onnx/read/protobuf.h"
 
-enum {
-  TENSOR_DIMS = 1,
-  TENSOR_TYPE = 2,
-  TENSOR_FLOATS = 4,
-  TENSOR_INT32S = 5,
-  TENSOR_STRINGS = 6,
-  TENSOR_INT64S = 7,
-  TENSOR_NAME = 8,
-  TENSOR_RAW = 9,
-  TENSOR_DOUBLES = 10,
-  TENSOR_UINT64S = 11,
-  TENSOR_EXTERNAL = 13,
-  TENSOR_LOCATION = 14,
-};
-enum { SPARSE_VALUES = 1, SPARSE_INDICES = 2, SPARSE_DIMS = 3 };
 enum { MAX_SMALL_BYTES = 4096 };
-enum { ENTRY_KEY = 1, ENTRY_VALUE = 2 };
 
 #define MAX_ELEMENTS ((int64_t)1 << 48)
 
@@ -218,17 +202,17 @@ void keep_tensor(const OnnxTensor *tensor) {
 }
 
 Bytes encode_tensor(Arena *arena, const OnnxTensor *tensor, const char *location) {
-  ProtoWriter message = {.arena = arena}, entry = {.arena = arena};
+  ProtoWriter message = proto_writer_in(arena), entry = proto_writer_in(arena);
   for (int axis = 0; axis < tensor->rank; axis++) proto_put_integer(&message, TENSOR_DIMS, tensor->sizes[axis]);
   proto_put_integer(&message, TENSOR_TYPE, tensor->type);
   proto_put_string(&message, TENSOR_NAME, tensor->name);
   if (location) {
     proto_put_string(&entry, ENTRY_KEY, "location");
     proto_put_string(&entry, ENTRY_VALUE, location);
-    proto_put_bytes(&message, TENSOR_EXTERNAL, proto_written(&entry));
-    proto_put_integer(&message, TENSOR_LOCATION, 1);
+    proto_put_span(&message, TENSOR_EXTERNAL, proto_written(&entry));
+    proto_put_integer(&message, TENSOR_LOCATION, LOCATION_EXTERNAL);
   } else {
-    proto_put_bytes(&message, TENSOR_RAW, tensor->data);
+    proto_put_span(&message, TENSOR_RAW, tensor->data);
   }
   return proto_written(&message);
 }

@@ -1,0 +1,42 @@
+// The field numbers and enum values of onnx.proto that Tercel reads or writes, by message.
+#ifndef TERCEL_UTIL_ONNX_FIELDS_H
+#define TERCEL_UTIL_ONNX_FIELDS_H
+
+// ModelProto, OperatorSetIdProto and StringStringEntryProto.
+enum { MODEL_IR_VERSION = 1, MODEL_PRODUCER = 2, MODEL_DOMAIN = 4, MODEL_VERSION = 5, MODEL_DESCRIPTION = 6 };
+enum { MODEL_GRAPH = 7, MODEL_OPSETS = 8, MODEL_METADATA = 14, MODEL_TRAINING = 20, MODEL_FUNCTIONS = 25 };
+enum { OPSET_DOMAIN = 1, OPSET_VERSION = 2 };
+enum { ENTRY_KEY = 1, ENTRY_VALUE = 2 };
+
+// GraphProto.
+enum { GRAPH_NODES = 1, GRAPH_NAME = 2, GRAPH_INITIALIZERS = 5, GRAPH_DESCRIPTION = 10, GRAPH_INPUTS = 11 };
+enum { GRAPH_OUTPUTS = 12, GRAPH_SPARSE_INITIALIZERS = 15 };
+
+// FunctionProto.
+enum { FUNCTION_NAME = 1, FUNCTION_INPUTS = 4, FUNCTION_OUTPUTS = 5, FUNCTION_NODES = 7, FUNCTION_OPSETS = 9 };
+enum { FUNCTION_DOMAIN = 10, FUNCTION_DEFAULTS = 11, FUNCTION_OVERLOAD = 13 };
+
+// NodeProto.
+enum { NODE_INPUTS = 1, NODE_OUTPUTS = 2, NODE_NAME = 3, NODE_OP = 4, NODE_ATTRIBUTES = 5, NODE_DOMAIN = 7 };
+enum { NODE_OVERLOAD = 8 };
+
+// AttributeProto. ATTRIBUTE_KIND holds an AttributeType, which says which of the other fields has the value.
+enum { ATTRIBUTE_NAME = 1, ATTRIBUTE_FLOAT = 2, ATTRIBUTE_INT = 3, ATTRIBUTE_STRING = 4, ATTRIBUTE_TENSOR = 5 };
+enum { ATTRIBUTE_GRAPH = 6, ATTRIBUTE_FLOATS = 7, ATTRIBUTE_INTS = 8, ATTRIBUTE_STRINGS = 9, ATTRIBUTE_TENSORS = 10 };
+enum { ATTRIBUTE_GRAPHS = 11, ATTRIBUTE_TYPE = 14, ATTRIBUTE_KIND = 20, ATTRIBUTE_REFERENCE = 21 };
+enum { ATTRIBUTE_SPARSE = 22, ATTRIBUTE_SPARSES = 23 };
+// The AttributeType of a value that is in this field, from ATTRIBUTE_FLOAT to ATTRIBUTE_GRAPHS.
+#define ATTRIBUTE_KIND_OF(field) ((field)-1)
+
+// ValueInfoProto, TypeProto with its nested messages, and TensorShapeProto.
+enum { INFO_NAME = 1, INFO_TYPE = 2 };
+enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_SPARSE = 8, TYPE_OPTIONAL = 9, TYPE_ELEMENT = 1, TYPE_SHAPE = 2 };
+enum { SHAPE_DIMS = 1, DIM_VALUE = 1, DIM_PARAMETER = 2 };
+
+// TensorProto and SparseTensorProto.
+enum { TENSOR_DIMS = 1, TENSOR_TYPE = 2, TENSOR_FLOATS = 4, TENSOR_INT32S = 5, TENSOR_STRINGS = 6, TENSOR_INT64S = 7 };
+enum { TENSOR_NAME = 8, TENSOR_RAW = 9, TENSOR_DOUBLES = 10, TENSOR_UINT64S = 11, TENSOR_EXTERNAL = 13 };
+enum { TENSOR_LOCATION = 14, LOCATION_EXTERNAL = 1 };
+enum { SPARSE_VALUES = 1, SPARSE_INDICES = 2, SPARSE_DIMS = 3 };
+
+#endif
