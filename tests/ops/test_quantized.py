@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from tests.support import integer_gemm
 from tests.support.harness import gpu_backends
 from tests.support.one_node import (
     INT4,
@@ -31,8 +32,7 @@ def quantized(*shape, scale=0.0213, zero_point=120):
 
 
 def weights(*shape):
-    """Of seven bits, because ONNX Runtime's sums of larger ones saturate on some processors."""
-    return Weight(integers(np.int8, *shape) // 2)
+    return Weight(integers(np.int8, *shape))
 
 
 def block_weights():
@@ -70,7 +70,6 @@ def block_weights():
 def products():
     scales, points = Weight(positive(6, scale=0.01)), Weight(integers(np.int8, 6, below=5))
     a, a_scale, a_point = quantized(3, 700)
-    yield Call("DynamicQuantizeLinear", np.zeros(4, np.float32), outputs=3)
     yield Call("MatMulInteger", a, weights(700, 6), a_point, points)
     yield microsoft("DynamicQuantizeMatMul", normal(2, 3, 700), weights(700, 6), scales, points, Weight(normal(6)))
     yield microsoft("MatMulIntegerToFloat", a, weights(700, 6), a_scale, scales, a_point, points, Weight(normal(6)))
@@ -114,7 +113,13 @@ def recurrent():
 
 
 @on_each_backend
-@for_each([*block_weights(), *products(), *wrapped(), *recurrent()])
+@for_each([*products(), *recurrent()])
+def test_integer_gemm_agrees_with_exact_sums(call, backend, symbolic, tmp_path):
+    call.check(tmp_path, backend, symbolic, expected=integer_gemm.expected_outputs(call))
+
+
+@on_each_backend
+@for_each([*block_weights(), *wrapped(), Call("DynamicQuantizeLinear", np.zeros(4, np.float32), outputs=3)])
 def test_agrees_with_onnxruntime(call, backend, symbolic, tmp_path):
     call.check(tmp_path, backend, symbolic)
 
@@ -167,3 +172,11 @@ def test_prepacked_weights(bits, layout, backend, symbolic, tmp_path):
     packed = CudaQuantizer.matmulnbits_prepacked_blockwise_quantize(dense, bits, 64, 70 + 10 * layout)
     expected = reference(plain.model()).run(None, plain.feed)
     product(packed, weight_prepacked=layout).check(tmp_path, backend, symbolic, expected=expected)
+
+
+def test_the_reference_never_reaches_onnxruntimes_integer_gemm():
+    exact, *others = products()
+    np.testing.assert_array_equal(reference(exact.model()).run(None, exact.feed), integer_gemm.expected_outputs(exact))
+    for call in [*others, *recurrent()]:
+        with pytest.raises(ValueError, match=call.op):
+            reference(call.model())

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
 from tests.support.harness import gpu_backends, make_model, node, on_backend, port, save, succeeded, write_data_set
+from zoo.reference import Reference
 
 MICROSOFT = "com.microsoft"
 RANDOM = np.random.default_rng(0)
@@ -18,10 +18,7 @@ on_each_backend = pytest.mark.parametrize(
 
 def reference(model):
     """ONNX Runtime on the nodes as they stand."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return Reference(model.SerializeToString(), threads=1, optimize=False).session
 
 
 def normal(*shape, scale=1.0):

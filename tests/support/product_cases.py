@@ -9,8 +9,9 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+
+from zoo.reference import Reference
 
 node = helper.make_node
 random = np.random.default_rng(0)
@@ -343,9 +344,7 @@ def serialized(nodes, runs, constants):
 
 def write(folder, nodes, runs, constants):
     model = serialized(nodes, runs, constants)
-    options = onnxruntime.SessionOptions()  # its fusions would round the activations of quantised products
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, options)
+    session = Reference(model, threads=1, optimize=False).session  # fusions would round quantised activations
     for number, feeds in enumerate(runs):
         data = folder / f"test_data_set_{number}"
         data.mkdir(parents=True, exist_ok=True)

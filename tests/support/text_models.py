@@ -2,10 +2,10 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 
 import tercel
 from tercel._library import library, report
+from tests.support.one_node import reference
 
 
 def parse(graph, opset=22, **constants):
@@ -32,14 +32,10 @@ def context_report(session, topic):
 
 def agree(model, *feeds):
     """Checks each feed against ONNX Runtime in one session, and returns that session."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    reference = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    oracle = reference(model)
     session = open_model(model)
     for feed in feeds:
-        for actual, expected in zip(session.run(None, feed), reference.run(None, feed), strict=True):
+        for actual, expected in zip(session.run(None, feed), oracle.run(None, feed), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
             if expected.dtype.kind == "f":
                 np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
