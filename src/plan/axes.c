@@ -1,21 +1,21 @@
-// The loop axes of a step without a product: their order, and merging neighbours that memory treats as one.
+// Orders the loop axes of a map or scatter, and coalesces neighbouring axes that every access walks as one.
 #include "plan/planner.h"
 
 Axis axis_new(Planner *planner, Dim extent) { return (Axis){dim_index(planner->graph->dims, extent), extent}; }
 
-static void append_axis(const Group *group, int axis, Body *body) {
+static void append_axis(const FusionGroup *group, int axis, Body *body) {
   body->row_axes |= (group->row_axes >> axis & 1U) << body->axis_count;
   body->axes[body->axis_count++] = group->axes[axis];
 }
 
-void axes_arrange(const Group *group, Body *body) {
+void axes_arrange(const FusionGroup *group, Body *body) {
   // A scatter's loop order decides which of several updates comes last.
   bool is_scatter = group->root->prim == PRIM_SCATTER && group->computes_root;
-  Layout layout = is_scatter ? layout_row_major() : group->destination->layout;
+  AxisOrder layout = is_scatter ? axis_order_row_major() : group->destination->layout;
   int order[MAX_RANK], count = 0;
   for (int i = 0; i < group->root_at.rank; i++)
     for (int axis = 0; axis < group->axis_count; axis++)
-      if (group->root_axis[axis] == layout.order[i]) order[count++] = axis;
+      if (group->root_axis[axis] == layout.axes[i]) order[count++] = axis;
 
   int before_row = group->row_is_strided && count ? count - 1 : count;
   for (int i = 0; i < before_row; i++) append_axis(group, order[i], body);

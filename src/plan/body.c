@@ -1,4 +1,5 @@
-// Builds the expression of a group by pulling each node at the coordinates where its user needs it.
+// Builds a step's expressions by evaluating each fused node at the coordinates where its user needs it. Equal
+// expressions are shared, and stored nodes become loads.
 #include <string.h>
 
 #include "plan/planner.h"

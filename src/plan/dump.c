@@ -1,4 +1,4 @@
-// A plan as text, for people.
+// Prints a plan as text, for the "code" report and for the keys of tuning results.
 #include "plan/plan.h"
 
 const char *step_kind_name(StepKind kind) {

@@ -1,48 +1,49 @@
-// Decides, from the outputs back, which nodes are stored and which are computed inside the groups that use them.
+// Vertical fusion. Walks from the outputs to the inputs and decides for each node whether it is stored in memory or
+// recomputed inside the fusion groups that use it.
 #include "plan/fuse.h"
 
-static Group *start_group(Planner *planner, Node *root, const Place *destination) {
-  Group *group = group_over(planner, root, &root->shape);
+static FusionGroup *start_group(Planner *planner, Node *root, const Place *destination) {
+  FusionGroup *group = group_over(planner, root, &root->shape);
   group->destination = destination;
   LIST_PUSH(planner->arena, &planner->groups, group);
   return group;
 }
 
-// Parts that come from products or pools are written straight into their slices; others are cheaper in one step.
+// Parts that come from GEMMs or pools are written straight into their slices. Other concats are cheaper as one step.
 static bool is_built_by_parts(const Planner *planner, const Node *concat) {
-  int from_products = 0;
+  int from_gemms = 0;
   for (int i = 0; i < concat->input_count; i++) {
     const NodeState *part = state_of(planner, concat->inputs[i]);
-    from_products += part->anchor || (part->follows_reduce && !part->is_statistic);
+    from_gemms += part->anchor || (part->follows_reduce && !part->is_statistic);
   }
-  return concat->input_count > MAX_INLINE_PARTS || from_products + 1 >= concat->input_count || joins_products(concat);
+  return concat->input_count > MAX_INLINE_PARTS || from_gemms + 1 >= concat->input_count || concatenates_gemms(concat);
 }
 
+// Asks each part of a concat to be stored in its slice of the concat's place.
 static void want_parts(Planner *planner, const NodeState *state) {
   const Node *concat = state->node;
   Place slice = *state->place;
-  slice.is_whole = false;
+  slice.is_dense = false;
   for (int i = 0, axis = concat->concat_axis; i < concat->input_count; i++) {
-    NodeState *part = state_of(planner, concat->inputs[i]);
-    if (i || !state->is_growing)
-      LIST_PUSH(planner->arena, &part->wanted, arena_copy(planner->arena, &slice, sizeof slice));
-    slice.offset = dim_add(slice.offset, dim_mul(slice.strides[axis], part->node->shape.dims[axis]));
+    place_require(planner, concat->inputs[i], slice);
+    slice.offset = dim_add(slice.offset, dim_mul(slice.strides[axis], node_dim(concat->inputs[i], axis)));
   }
 }
 
+// The scatter's target is first stored in the scatter's place, and the scatter's step then overwrites part of it.
 static void start_scatter(Planner *planner, const NodeState *state) {
   Node *scatter = state->node, *updates = scatter->inputs[1];
-  Group *group = group_over(planner, scatter, &updates->shape);
+  FusionGroup *group = group_over(planner, scatter, &updates->shape);
   group->destination = state->place;
   group->computes_root = true;
   LIST_PUSH(planner->arena, &planner->groups, group);
-  Request root = root_request(group);
-  const Request *request = arena_copy(planner->arena, &root, sizeof root);
-  request_input(planner, request, updates, root.at, LINK_INDIRECT);
+  ElementRequest root = root_request(group);
+  const ElementRequest *request = arena_copy(planner->arena, &root, sizeof root);
+  request_input(planner, request, updates, root.at, USE_REINDEXED);
   request_indexed(planner, request, scatter);
-  Place *start = arena_copy(planner->arena, state->place, sizeof *state->place);
-  start->is_private = true;
-  LIST_PUSH(planner->arena, &state_of(planner, scatter->inputs[0])->wanted, start);
+  Place target = *state->place;
+  target.is_overwritten = true;
+  place_require(planner, scatter->inputs[0], target);
 }
 
 static void compute_into_place(Planner *planner, NodeState *state) {
@@ -55,25 +56,27 @@ static void compute_into_place(Planner *planner, NodeState *state) {
     start_scatter(planner, state);
     return;
   }
-  Group *group = start_group(planner, node, state->place);
+  FusionGroup *group = start_group(planner, node, state->place);
   group->computes_root = true;
   if (node->prim == PRIM_SCAN || node->prim == PRIM_SORT) {
-    state->operands[0].copy = place_want(planner, node->inputs[0], node->inputs[0]->type, layout_row_major());
+    state->operands[0].copy = place_want(planner, node->inputs[0], node->inputs[0]->type, axis_order_row_major());
     return;
   }
   group->anchor = state->anchor;
   if (node->prim == PRIM_REDUCE && !state->is_unrolled) add_row_axes(planner, group, node);
-  Request root = root_request(group);
+  ElementRequest root = root_request(group);
   request_inputs(planner, arena_copy(planner->arena, &root, sizeof root), state);
 }
 
-// The wanted place that can also serve as the node's own, if any. Outputs come first, so they win.
+// The wanted place that can also be the node's own, or NULL. Graph outputs come first in the list, so they are
+// preferred.
 static const Place *adoptable_place(const NodeState *state) {
   const Node *node = state->node;
   if (state->place || state->is_weight || node->prim == PRIM_VIEW || !node->input_count) return NULL;
   for (int i = 0; i < state->wanted.count; i++) {
     const Place *place = state->wanted.items[i];
-    if (state->is_pinned ? place_matches(place, &node->shape, state->stored_type, state->layout) : !place->is_private)
+    if (state->is_pinned ? place_matches(place, &node->shape, state->stored_type, state->layout)
+                         : !place->is_overwritten)
       return place;
   }
   return NULL;
@@ -81,7 +84,8 @@ static const Place *adoptable_place(const NodeState *state) {
 
 static void decide(Planner *planner, NodeState *state) {
   Node *node = state->node;
-  if (state->is_growing && node->prim == PRIM_CONCAT) want_parts(planner, state);
+  // Only inputs and aliased outputs have a place before they are decided.
+  if (state->place && node->prim == PRIM_CONCAT) want_parts(planner, state);
   if (!state->requests.count && !state->wanted.count && !state->is_pinned) return;
   state->is_pinned |= node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_SCATTER;
   state->is_unrolled = node->prim == PRIM_REDUCE && is_small_window(planner, node);
@@ -92,7 +96,7 @@ static void decide(Planner *planner, NodeState *state) {
 
   if (state->is_weight) state->place = weight_place(planner, node);
   if (state->place || !node->input_count) return;
-  if (!own && !state->is_pinned && admit(planner, state)) {
+  if (!own && !state->is_pinned && try_to_fuse(planner, state)) {
     for (int i = 0; i < state->requests.count; i++) request_inputs(planner, state->requests.items[i], state);
     return;
   }

@@ -1,4 +1,4 @@
-// What the files of the fusing phase share.
+// Declarations shared by the files of the fusion phase.
 #ifndef TERCEL_PLAN_FUSE_H
 #define TERCEL_PLAN_FUSE_H
 
@@ -6,23 +6,30 @@
 
 enum { MAX_REQUESTS = 128, MAX_INLINE_PARTS = 8 };
 
-typedef enum Link { LINK_DIRECT, LINK_INDIRECT, LINK_IRREGULAR } Link;
+// How a node reads one of its inputs.
+typedef enum InputUse {
+  USE_ONE_TO_ONE, // each element once, as a map, reshape or transpose does
+  USE_REINDEXED,  // at computed coordinates, as a broadcast, slice or reduction does
+  USE_IRREGULAR,  // under a mask, or at coordinates that come from data
+} InputUse;
 
 // requests.c
-Group *group_over(Planner *planner, Node *root, const Shape *shape);
-Request root_request(Group *group);
-void add_request(Planner *planner, Request request);
-void request_input(Planner *planner, const Request *user, const Node *input, Shape at, Link link);
-void request_indexed(Planner *planner, const Request *request, const Node *node);
-// Asks for what computing the node inside the request's group takes.
-void request_inputs(Planner *planner, const Request *request, NodeState *state);
+FusionGroup *group_over(Planner *planner, Node *root, const Shape *shape);
+ElementRequest root_request(FusionGroup *group);
+void add_request(Planner *planner, ElementRequest request);
+void request_input(Planner *planner, const ElementRequest *user, const Node *input, Shape at, InputUse use);
+void request_indexed(Planner *planner, const ElementRequest *request, const Node *node);
+// Requests the input elements that computing the node inside the request's group needs.
+void request_inputs(Planner *planner, const ElementRequest *request, NodeState *state);
 
-// admit.c
-// Whether the node can be computed inside the groups that ask for it. If so, claims what it needs of them.
-// Whether it is a concat of nothing but the plain results of products, and fills.
-bool joins_products(const Node *concat);
-bool admit(Planner *planner, NodeState *state);
+// Whether every part of the concat is a literal or the result of a GEMM without an epilogue.
+bool concatenates_gemms(const Node *concat);
+// Whether the node can and should be computed inside the groups that request it. If so, reserves what it needs of them:
+// their row axes, or their anchor.
+bool try_to_fuse(Planner *planner, NodeState *state);
+// Whether the reduction is short enough to be unrolled into element-wise operations.
 bool is_small_window(const Planner *planner, const Node *reduce);
-void add_row_axes(Planner *planner, Group *group, const Node *reduce);
+// Adds the reduced axes to the group's loops, as its row axes.
+void add_row_axes(Planner *planner, FusionGroup *group, const Node *reduce);
 
 #endif

@@ -1,14 +1,13 @@
-// Fusion gives each step one result. Here a map that reads a result point for point joins the step that stores it,
-// which then stores both. That saves a launch, and a trip through memory.
+// Multi-output fusion. Vertical fusion gives each step one result. Here a map (the guest) that reads a stored result
+// element for element is merged into the step that stores it (the host), which then stores both results. That saves a
+// launch and a round trip through memory.
 #include "plan/planner.h"
 
 enum { MAX_EXPRS = 200, MAX_EPILOGUE_EXPRS = 48, LIGHT_EXPRS = 8 };
 
 typedef struct Joiner {
   Planner *planner;
-  int *last_writer; // by buffer: the place among the steps kept so far, counting from 1
-  int *uses;        // by buffer: loads and stores
-  int host;         // the last writer of anything that the step at hand reads
+  int *uses; // by buffer: the number of loads and stores
 } Joiner;
 
 // A guest's body in terms of the host's axes.
@@ -45,8 +44,8 @@ static bool share_axes(const Body *host, Guest *guest) {
   return true;
 }
 
-// Guesses the guest's point that reads what the host stores. If the guess proves right, it is one to one, since the
-// host stores no element twice and both have as many points.
+// Inverts the guest's load index, to find the guest's point that reads what the host stores. accesses_suit verifies the
+// result. It is then one to one, since the host stores no element twice and both have the same number of points.
 static bool invert_load(const Body *host, const Store *store, Dim load, Guest *guest) {
   const Body *body = guest->body;
   Dim strides[2 * MAX_RANK], start = load;
@@ -78,7 +77,7 @@ static bool find_points(const Body *host, Guest *guest) {
   return false;
 }
 
-// The host's threads take vectors along its last axis.
+// Whether the access can be vectorised along the host's last axis.
 static bool suits_vectors(const Body *host, Dim index) {
   Dim stride, rest;
   return dim_split_linear(index, host->axes[host->axis_count - 1].variable, &stride, &rest) &&
@@ -104,8 +103,10 @@ static bool accesses_suit(const Body *host, const Guest *guest) {
 }
 
 static bool may_host(const Step *host, const Step *guest) {
+  // Within one step, nothing orders an overwrite against the reads of other threads.
+  if (step_overwrites(host) || step_overwrites(guest)) return false;
   int exprs = host->body.exprs.count + guest->body.exprs.count;
-  // Only a kernel that stores nothing but halves uses quick maths.
+  // Only a kernel that stores nothing but halves uses fast math.
   bool host_has_halves = body_stores_halves(&host->body);
   if (host_has_halves != body_stores_halves(&guest->body) &&
       (host_has_halves ? host : guest)->body.exprs.count > LIGHT_EXPRS)
@@ -161,34 +162,34 @@ static Expr *value_for_guest(Arena *arena, Body *host, const Store *store, bool 
   return rounded;
 }
 
-static void move_in(Joiner *joiner, Body *host, const Guest *guest) {
+static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
   Arena *arena = joiner->planner->plan->arena;
   const Body *body = guest->body;
-  Expr **twins = NEW(joiner->planner->arena, Expr *, body->exprs.count);
+  Expr **copies = NEW(joiner->planner->arena, Expr *, body->exprs.count);
   bool must_round = compares(body);
   for (int i = 0; i < body->exprs.count; i++) {
     Expr *expr = body->exprs.items[i];
     for (int j = 0; j < COUNT_OF(expr->operands) && expr->operands[j]; j++)
-      expr->operands[j] = twins[expr->operands[j]->id];
-    if (expr->mask) expr->mask = twins[expr->mask->id];
+      expr->operands[j] = copies[expr->operands[j]->id];
+    if (expr->mask) expr->mask = copies[expr->mask->id];
     expr->index = translated(guest, expr->index);
     const Store *store = expr->kind == EXPR_LOAD ? store_to(host, expr->buffer) : NULL;
     Expr *known = store                     ? value_for_guest(arena, host, store, must_round)
                   : expr->kind == EXPR_LOAD ? equal_load(host, expr)
                                             : NULL;
-    twins[i] = known;
+    copies[i] = known;
     if (known) {
       joiner->uses[expr->buffer->id]--;
       continue;
     }
-    twins[i] = arena_copy(arena, expr, sizeof *expr);
-    twins[i]->id = host->exprs.count;
-    LIST_PUSH(arena, &host->exprs, twins[i]);
+    copies[i] = arena_copy(arena, expr, sizeof *expr);
+    copies[i]->id = host->exprs.count;
+    LIST_PUSH(arena, &host->exprs, copies[i]);
   }
   for (int i = 0; i < body->stores.count; i++) {
     Store store = body->stores.items[i];
     store.index = translated(guest, store.index);
-    store.value = twins[store.value->id];
+    store.value = copies[store.value->id];
     store.once_per_row |= guest->is_once_per_row;
     LIST_PUSH(arena, &host->stores, store);
   }
@@ -198,34 +199,25 @@ static void move_in(Joiner *joiner, Body *host, const Guest *guest) {
 static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
   Guest guest = {.body = &step->body};
   if (!may_host(host, step) || !find_points(&host->body, &guest) || !accesses_suit(&host->body, &guest)) return false;
-  move_in(joiner, &host->body, &guest);
+  merge_bodies(joiner, &host->body, &guest);
   step_add_origins(joiner->planner->plan, host, step);
   return true;
 }
 
-static void follow_read(void *context, Buffer *buffer, bool written) {
-  Joiner *joiner = context;
-  if (!written) joiner->host = MAX(joiner->host, joiner->last_writer[buffer->id]);
-}
-
-// Only a scatter overwrites, and it never moves, so a step may run as soon as what it reads is there.
+// A step can move up to its latest dependency and no further, so that one is the only candidate for a host.
 void steps_join(Planner *planner) {
   Plan *plan = planner->plan;
-  Joiner joiner = {planner, NEW(planner->arena, int, plan->buffers.count), count_buffer_uses(planner), 0};
-  int kept = 0;
+  plan_find_dependencies(plan, planner->arena);
+  Joiner joiner = {planner, count_buffer_uses(planner)};
+  int *positions = NEW(planner->arena, int, plan->steps.count), kept = 0; // by original index: the new index
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
-    joiner.host = 0;
-    // Indices from data are left out, as a launch can blame only one step for a bad one.
-    if (step->kind == STEP_MAP && !step->origin) step_visit_buffers(step, follow_read, &joiner);
-    if (!joiner.host || !try_to_join(&joiner, plan->steps.items[joiner.host - 1], step)) {
+    int host = step_is_plain_map(step) ? step_latest_dependency(step, positions) : -1;
+    if (host >= 0 && try_to_join(&joiner, plan->steps.items[host], step)) {
+      positions[i] = host;
+    } else {
+      positions[i] = kept;
       plan->steps.items[kept++] = step;
-      joiner.host = kept;
-    }
-    if (step->kind == STEP_SCAN || step->kind == STEP_SORT) joiner.last_writer[step->rowwise.result->id] = joiner.host;
-    for (int s = 0; s < step->body.stores.count; s++) {
-      int *last = &joiner.last_writer[step->body.stores.items[s].buffer->id];
-      *last = MAX(*last, joiner.host);
     }
   }
   plan->steps.count = kept;

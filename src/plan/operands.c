@@ -1,38 +1,39 @@
-// The operands of contract, conv and attention: read in place through strides, packed as weights, or copied.
+// Chooses how GEMM, convolution and attention read each operand: in place through strides, from a weight that is packed
+// ahead of time, or from a copy in a layout that the kernels accept. Then describes the operands in the step.
 #include "graph/build.h"
 #include "plan/planner.h"
 
 enum { MAX_ACCESS_AXES = 4 };
 
-// How a product walks one operand.
-typedef struct Access {
+// The loop axes with which a step walks one operand, and the operand's coordinates in terms of them.
+typedef struct OperandWalk {
   Shape at;
   int axis_count; // a matrix has rows and columns; an image has batch, y, x and channel
   Axis axes[MAX_ACCESS_AXES];
-  bool is_right; // the `b` of a product
-} Access;
+  bool is_right; // the B of a matmul or conv
+} OperandWalk;
 
-typedef struct Strided {
+typedef struct StridedOperand {
   Buffer *buffer;
   Dim offset, strides[MAX_ACCESS_AXES];
-} Strided;
+} StridedOperand;
 
-static DType operand_type(const Planner *planner, const Node *product, int input) {
-  if (is_integer_gemm(product)) return product->inputs[input]->type;
-  return target_operand_type(&planner->plan->target, planner->plan->precision, product->inputs[0]->type);
+static DType operand_type(const Planner *planner, const Node *gemm, int input) {
+  if (is_integer_gemm(gemm)) return gemm->inputs[input]->type;
+  return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[0]->type);
 }
 
-static void access_add_axis(Planner *planner, Access *access, Dim extent) {
+static void access_add_axis(Planner *planner, OperandWalk *access, Dim extent) {
   Axis axis = axis_new(planner, extent);
   access->axes[access->axis_count++] = axis;
   shape_push(&access->at, axis_at(axis));
 }
 
-static Access conv_weight_access(Planner *planner, const Node *conv, Dim group) {
+static OperandWalk conv_weight_access(Planner *planner, const Node *conv, Dim group) {
   const Shape *shape = &conv->inputs[1]->shape;
   Shape window = shape_of(shape->rank - 1, shape->dims + 1);
   Dim outputs = dim_div(shape->dims[0], dim_const(conv->conv.groups));
-  Access access = {.axis_count = 2, .is_right = true};
+  OperandWalk access = {.axis_count = 2, .is_right = true};
   access.axes[0] = axis_new(planner, shape_count(&window));
   access.axes[1] = axis_new(planner, outputs);
   Shape window_at = shape_unflatten(&window, axis_at(access.axes[0]));
@@ -41,12 +42,12 @@ static Access conv_weight_access(Planner *planner, const Node *conv, Dim group) 
   return access;
 }
 
-// `batch` holds the coordinates of the product's batch axes; for a conv, the group.
-static Access access_of(Planner *planner, const Node *product, int input, const Shape *batch) {
-  if (product->prim == PRIM_CONV && input == 1) return conv_weight_access(planner, product, batch->dims[0]);
-  const Shape *shape = &product->inputs[input]->shape;
-  Access access = {.is_right = product->prim == PRIM_MATMUL && input == 1};
-  if (product->prim != PRIM_CONV) access.at = *batch;
+// `batch` holds the coordinates along the batch axes; for a conv, the group.
+static OperandWalk access_of(Planner *planner, const Node *gemm, int input, const Shape *batch) {
+  if (gemm->prim == PRIM_CONV && input == 1) return conv_weight_access(planner, gemm, batch->dims[0]);
+  const Shape *shape = &gemm->inputs[input]->shape;
+  OperandWalk access = {.is_right = gemm->prim == PRIM_MATMUL && input == 1};
+  if (gemm->prim != PRIM_CONV) access.at = *batch;
   while (access.at.rank < shape->rank) access_add_axis(planner, &access, shape->dims[access.at.rank]);
   return access;
 }
@@ -60,7 +61,8 @@ static Node *look_through_views(const Planner *planner, Node *node, Shape *at) {
   return node;
 }
 
-static bool split_strides(Dim index, const Access *access, Strided *strided) {
+// Splits an element index into an offset and a stride for each axis. Fails unless it is affine in the axes.
+static bool split_strides(Dim index, const OperandWalk *access, StridedOperand *strided) {
   for (int i = 0; i < access->axis_count; i++) {
     if (!dim_split_linear(index, access->axes[i].variable, &strided->strides[i], &index)) return false;
     if (dim_has_index(strided->strides[i])) return false;
@@ -69,14 +71,15 @@ static bool split_strides(Dim index, const Access *access, Strided *strided) {
   return true;
 }
 
-// Whether the kernels can read it with `adjacent` as the fastest axis. Gives axes of size 1 a stride that suits.
-static bool runs_along(Strided *strided, const Access *access, int adjacent, int unit) {
+// Whether the operand is contiguous along axis `adjacent`, with every row aligned to `vector_length` elements. If so,
+// axes of size 1, whose strides are arbitrary, are given strides that pass the same test.
+static bool runs_along(StridedOperand *strided, const OperandWalk *access, int adjacent, int vector_length) {
   Dim run = access->axes[adjacent].extent;
   if (!dim_is(run, 1) && !dim_is(strided->strides[adjacent], 1)) return false;
-  if (!dim_proves_multiple(run, unit) || !dim_proves_multiple(strided->offset, unit)) return false;
+  if (!dim_proves_multiple(run, vector_length) || !dim_proves_multiple(strided->offset, vector_length)) return false;
   for (int i = 0; i < access->axis_count; i++) {
     if (i == adjacent || dim_is(access->axes[i].extent, 1)) continue;
-    if (!dim_proves_multiple(strided->strides[i], unit) || dim_decide_le(strided->strides[i], dim_const(0)))
+    if (!dim_proves_multiple(strided->strides[i], vector_length) || dim_decide_le(strided->strides[i], dim_const(0)))
       return false;
   }
   for (int i = 0; i < access->axis_count; i++)
@@ -84,43 +87,43 @@ static bool runs_along(Strided *strided, const Access *access, int adjacent, int
   return true;
 }
 
-static bool read_strided(const Planner *planner, const Node *product, const Access *access, Dim index,
-                         Strided *strided) {
+static bool read_strided(const Planner *planner, const Node *gemm, const OperandWalk *access, Dim index,
+                         StridedOperand *strided) {
   bool is_cpu = planner->plan->target.is_cpu;
-  int unit = is_cpu ? 1 : VECTOR_BYTES / dtype_size(operand_type(planner, product, 0));
+  int vector_length = is_cpu ? 1 : VECTOR_BYTES / dtype_size(operand_type(planner, gemm, 0));
   if (!split_strides(index, access, strided)) return false;
-  if (access->is_right && runs_along(strided, access, 0, unit)) return true;
-  bool can_transpose = is_cpu || (product->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, product, 1)));
+  if (access->is_right && runs_along(strided, access, 0, vector_length)) return true;
+  bool can_transpose = is_cpu || (gemm->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, gemm, 1)));
   can_transpose &= !planner->plan->target.is_portable || planner->plan->target.subgroup_coopmat.m;
   if (access->is_right && !can_transpose) return false;
-  return runs_along(strided, access, access->axis_count - 1, unit);
+  return runs_along(strided, access, access->axis_count - 1, vector_length);
 }
 
-// Pins the node behind the operand's views if the product can read it there.
-static bool try_in_place(Planner *planner, const Node *product, int input, const Shape *batch) {
-  Access access = access_of(planner, product, input, batch);
-  Node *base = look_through_views(planner, product->inputs[input], &access.at);
+// If the kernels can read the operand through its views, pins the node behind those views to memory.
+static bool try_in_place(Planner *planner, const Node *gemm, int input, const Shape *batch) {
+  OperandWalk access = access_of(planner, gemm, input, batch);
+  Node *base = look_through_views(planner, gemm->inputs[input], &access.at);
   NodeState *state = state_of(planner, base);
-  DType type = operand_type(planner, product, input);
+  DType type = operand_type(planner, gemm, input);
   if (base->prim == PRIM_VIEW || base->prim == PRIM_LITERAL || base->prim == PRIM_IOTA || state->is_weight)
     return false;
-  bool has_fixed_type = state->is_pinned || state->is_growing || base->prim == PRIM_INPUT || base->prim == PRIM_SCAN;
+  bool has_fixed_type = state->is_pinned || state->place || base->prim == PRIM_SCAN;
   if (has_fixed_type && state->stored_type != type) return false;
-  Strided strided;
-  const Place *place = state->is_growing ? state->place : place_in(planner, NULL, &base->shape, state->layout);
+  StridedOperand strided;
+  const Place *place = state->place ? state->place : place_in(planner, NULL, &base->shape, state->layout);
   Dim index = place_index(place, &access.at);
-  if (!read_strided(planner, product, &access, index, &strided)) return false;
+  if (!read_strided(planner, gemm, &access, index, &strided)) return false;
   state->is_pinned = true;
   state->stored_type = type;
   return true;
 }
 
 // The operand as [batch..., rows, columns], with the batch axes that it is broadcast along cut to size 1.
-static Node *as_matrices(const Node *product, int input) {
-  Node *node = product->inputs[input];
+static Node *as_matrices(const Node *gemm, int input) {
+  Node *node = gemm->inputs[input];
   const Shape *shape = &node->shape;
-  if (product->prim == PRIM_CONV) {
-    Dim groups = dim_const(product->conv.groups);
+  if (gemm->prim == PRIM_CONV) {
+    Dim groups = dim_const(gemm->conv.groups);
     Shape rows = SHAPE(groups, dim_div(shape->dims[0], groups), shape_product(shape, 1, shape->rank));
     return g_move_axis(g_reshape(node, rows), 2, 1);
   }
@@ -134,43 +137,44 @@ static Node *as_matrices(const Node *product, int input) {
   return matrices;
 }
 
-static bool is_right_operand(const Node *product, int input) { return product->prim != PRIM_ATTENTION && input == 1; }
+static bool is_right_operand(const Node *gemm, int input) { return gemm->prim != PRIM_ATTENTION && input == 1; }
 
-// On the CPU its groups fill the vector lanes, so its weights are [window, outputs, groups] with no panels.
-static bool is_cpu_depthwise(const Planner *planner, const Node *product) {
-  return planner->plan->target.is_cpu && product->prim == PRIM_CONV && product->conv.groups > 1 &&
-         dim_is(product->inputs[1]->shape.dims[3], 1);
+// A depthwise conv on the CPU vectorises over groups, so its weights are [window, outputs, groups] with no panels.
+static bool is_cpu_depthwise(const Planner *planner, const Node *gemm) {
+  return planner->plan->target.is_cpu && gemm->prim == PRIM_CONV && gemm->conv.groups > 1 &&
+         dim_is(gemm->inputs[1]->shape.dims[3], 1);
 }
 
-static bool try_as_weight(Planner *planner, const Node *product, int input, Operand *operand) {
-  if (!planner->folds || (product->prim == PRIM_CONV && input == 0)) return false;
-  Node *matrices = as_matrices(product, input), *packed = matrices;
+// If the operand is constant, makes it a weight in the layout and type that the kernels read.
+static bool try_as_weight(Planner *planner, const Node *gemm, int input, OperandSource *operand) {
+  if (!planner->folds || (gemm->prim == PRIM_CONV && input == 0)) return false;
+  Node *matrices = as_matrices(gemm, input), *packed = matrices;
   if (!matrices->is_constant) return false;
   Matrix quantized;
-  if (product->prim == PRIM_MATMUL && input == 1 && dtype_is_float(product->type) &&
-      pack_quantized(planner, matrices, operand_type(planner, product, input), &quantized)) {
+  if (gemm->prim == PRIM_MATMUL && input == 1 && dtype_is_float(gemm->type) &&
+      pack_quantized(planner, matrices, operand_type(planner, gemm, input), &quantized)) {
     operand->packed = arena_copy(planner->arena, &quantized, sizeof quantized);
     return true;
   }
   int panel = planner->plan->target.weight_panel, last = matrices->shape.rank - 1;
-  if (is_cpu_depthwise(planner, product))
+  if (is_cpu_depthwise(planner, gemm))
     packed = g_move_axis(matrices, 0, last);
-  else if (is_right_operand(product, input))
+  else if (is_right_operand(gemm, input))
     packed = panel ? pack_panels(matrices, panel) : g_move_axis(matrices, last, last - 1);
   *operand =
-      (Operand){matrices, .weight = weight_buffer(planner, g_cast(packed, operand_type(planner, product, input)))};
+      (OperandSource){matrices, .weight = weight_buffer(planner, g_cast(packed, operand_type(planner, gemm, input)))};
   return true;
 }
 
-static Shape batch_shape(const Node *product) {
-  if (product->prim == PRIM_CONV) return SHAPE(dim_const(product->conv.groups));
-  return shape_of(product->shape.rank - 2, product->shape.dims);
+static Shape batch_shape(const Node *gemm) {
+  if (gemm->prim == PRIM_CONV) return SHAPE(dim_const(gemm->conv.groups));
+  return shape_of(gemm->shape.rank - 2, gemm->shape.dims);
 }
 
 // Gives the body its batch axes, and returns their coordinates. Attention keeps batch and head apart.
-static Shape add_batch_axes(Planner *planner, const Node *product, Body *body) {
-  Shape shape = batch_shape(product);
-  if (product->prim != PRIM_ATTENTION) {
+static Shape add_batch_axes(Planner *planner, const Node *gemm, Body *body) {
+  Shape shape = batch_shape(gemm);
+  if (gemm->prim != PRIM_ATTENTION) {
     body->axes[body->axis_count++] = axis_new(planner, shape_count(&shape));
     return shape_unflatten(&shape, axis_at(body->axes[0]));
   }
@@ -178,50 +182,50 @@ static Shape add_batch_axes(Planner *planner, const Node *product, Body *body) {
   return SHAPE(axis_at(body->axes[0]), axis_at(body->axes[1]));
 }
 
-void operands_choose(Planner *planner, NodeState *product) {
-  const Node *node = product->node;
+void operands_choose(Planner *planner, NodeState *gemm) {
+  const Node *node = gemm->node;
   Body trial = {0};
   Shape batch = add_batch_axes(planner, node, &trial);
   for (int input = 0; input < (node->prim == PRIM_ATTENTION ? 3 : 2); input++) {
-    Operand *operand = &product->operands[input];
+    OperandSource *operand = &gemm->operands[input];
     operand->node = node->inputs[input];
     if (try_as_weight(planner, node, input, operand) || try_in_place(planner, node, input, &batch)) continue;
-    Layout layout = layout_row_major();
+    AxisOrder layout = axis_order_row_major();
     if (node->prim == PRIM_MATMUL && input == 1 && !planner->plan->target.is_cpu) {
       int last = node->shape.rank - 1;
-      layout.order[last - 1] = last;
-      layout.order[last] = last - 1;
+      layout.axes[last - 1] = last;
+      layout.axes[last] = last - 1;
     }
     operand->copy = place_want(planner, operand->node, operand_type(planner, node, input), layout);
   }
 }
 
-static Strided locate(Planner *planner, const NodeState *product, int input, const Shape *batch) {
-  const Operand *operand = &product->operands[input];
-  Access access = access_of(planner, product->node, input, batch);
+static StridedOperand locate(Planner *planner, const NodeState *gemm, int input, const Shape *batch) {
+  const OperandSource *operand = &gemm->operands[input];
+  OperandWalk access = access_of(planner, gemm->node, input, batch);
   const Place *place = operand->copy;
   if (!place) place = state_of(planner, look_through_views(planner, operand->node, &access.at))->place;
-  Strided strided = {.buffer = place->buffer};
-  CHECK(read_strided(planner, product->node, &access, place_index(place, &access.at), &strided));
+  StridedOperand strided = {.buffer = place->buffer};
+  CHECK(read_strided(planner, gemm->node, &access, place_index(place, &access.at), &strided));
   return strided;
 }
 
-static Matrix matrix_of(Planner *planner, const NodeState *product, int input, const Shape *batch) {
-  const Operand *operand = &product->operands[input];
+static Matrix matrix_of(Planner *planner, const NodeState *gemm, int input, const Shape *batch) {
+  const OperandSource *operand = &gemm->operands[input];
   if (operand->packed) return *operand->packed;
   if (!operand->weight) {
-    Strided strided = locate(planner, product, input, batch);
+    StridedOperand strided = locate(planner, gemm, input, batch);
     return (Matrix){strided.buffer, strided.offset, strided.strides[0], strided.strides[1], .panel = 0};
   }
   const Shape *shape = &operand->node->shape;
-  if (is_cpu_depthwise(planner, product->node))
+  if (is_cpu_depthwise(planner, gemm->node))
     return (Matrix){operand->weight, batch->dims[0], dim_mul(shape->dims[0], shape->dims[2]), shape->dims[0],
                     .panel = 0};
   Shape matrices = shape_of(shape->rank - 2, shape->dims);
   Dim size = dim_div(operand->weight->count, shape_count(&matrices));
   Matrix matrix = {operand->weight, dim_mul(shape_flatten(&matrices, batch), size), shape->dims[shape->rank - 1],
                    dim_const(1), .panel = 0};
-  if (!is_right_operand(product->node, input)) return matrix;
+  if (!is_right_operand(gemm->node, input)) return matrix;
   matrix.panel = planner->plan->target.weight_panel;
   matrix.row_stride = dim_const(matrix.panel ? matrix.panel : 1);
   if (!matrix.panel) matrix.column_stride = shape->dims[shape->rank - 2];
@@ -231,7 +235,7 @@ static Matrix matrix_of(Planner *planner, const NodeState *product, int input, c
 static Shape describe_conv(Planner *planner, const NodeState *state, Step *step, const Shape *group) {
   const Node *conv = state->node;
   const Dim *input = conv->inputs[0]->shape.dims, *weights = conv->inputs[1]->shape.dims;
-  Strided image = locate(planner, state, 0, group);
+  StridedOperand image = locate(planner, state, 0, group);
   step->kind = STEP_CONV;
   step->gemm.image = (Image){image.buffer, image.offset,     input[0],         input[1],        input[2],
                              weights[3],   image.strides[0], image.strides[1], image.strides[2]};
@@ -253,22 +257,22 @@ static Shape describe_conv(Planner *planner, const NodeState *state, Step *step,
   return at;
 }
 
-Shape operands_describe(Planner *planner, const NodeState *product, Step *step) {
-  const Node *node = product->node;
+Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step) {
+  const Node *node = gemm->node;
   Body *body = &step->body;
   Shape at = add_batch_axes(planner, node, body);
-  if (node->prim == PRIM_CONV) return describe_conv(planner, product, step, &at);
+  if (node->prim == PRIM_CONV) return describe_conv(planner, gemm, step, &at);
   const Shape *left = &node->inputs[0]->shape;
   if (node->prim == PRIM_MATMUL) {
     step->kind = STEP_MATMUL;
-    step->gemm.a = matrix_of(planner, product, 0, &at);
-    step->gemm.b = matrix_of(planner, product, 1, &at);
+    step->gemm.a = matrix_of(planner, gemm, 0, &at);
+    step->gemm.b = matrix_of(planner, gemm, 1, &at);
     step->gemm.k = left->dims[left->rank - 1];
   } else {
     step->kind = STEP_ATTENTION;
-    step->attention.q = matrix_of(planner, product, 0, &at);
-    step->attention.k = matrix_of(planner, product, 1, &at);
-    step->attention.v = matrix_of(planner, product, 2, &at);
+    step->attention.q = matrix_of(planner, gemm, 0, &at);
+    step->attention.k = matrix_of(planner, gemm, 1, &at);
+    step->attention.v = matrix_of(planner, gemm, 2, &at);
     step->attention.keys = node->inputs[1]->shape.dims[2];
     step->attention.depth = left->dims[3];
     step->attention.rule = node->attention;

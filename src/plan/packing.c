@@ -1,11 +1,12 @@
-// Keeps quantised weights narrow: the recipes that turn them into a Quantization.
+// Weight packing: builds the recipes that lay dense weights out in panels, and quantised ones as a Quantization
+// describes.
 #include <math.h>
 
 #include "graph/build.h"
 #include "graph/dequantized.h"
 #include "plan/planner.h"
 
-enum { LONGEST_BLOCK = 256, SHORTEST_BLOCK = 16, LARGEST_ZERO = 512, RUN_WORDS = QUANT_VECTOR_BITS / 32 };
+enum { LONGEST_BLOCK = 256, SHORTEST_BLOCK = 16, LARGEST_ZERO = 512, VECTOR_WORDS = QUANT_VECTOR_BITS / 32 };
 
 static Node *padded_to(Node *x, int axis, Dim size) {
   return g_pad(x, axis, dim_const(0), dim_sub(size, node_dim(x, axis)), NULL);
@@ -19,44 +20,44 @@ Node *pack_panels(Node *matrices, int panel) {
   return g_move_axis(g_reshape(padded_to(matrices, columns, padded), split), 2, 1);
 }
 
-// The other operand has zeros in the same places, so these rows may hold any finite weights.
+// Strips the padding along K. The other operand is zero there, so those rows may hold any finite weights.
 static Node *without_added_rows(Node *matrices) {
   if (!node_is_view(matrices, VIEW_PAD) || matrices->inputs[0]->shape.rank != matrices->shape.rank) return matrices;
   Node *source = matrices->inputs[0];
   int rows = matrices->shape.rank - 2;
-  Dim depth = node_dim(matrices, rows);
-  return dim_proves_le(node_dim(source, rows), depth) && padded_to(source, rows, depth) == matrices ? source : matrices;
+  Dim k = node_dim(matrices, rows);
+  return dim_proves_le(node_dim(source, rows), k) && padded_to(source, rows, k) == matrices ? source : matrices;
 }
 
 static bool has_blocks_of(const Dequantized *parts, int64_t block) {
   return node_is_blockwise(parts->scale, 0, dim_const(block)) && node_is_blockwise(parts->zero, 0, dim_const(block));
 }
 
-// 0 if the blocks are too short.
+// The number of k that share a scale and a zero point, or 0 if that is too few for the kernels.
 static int64_t block_length(const Dequantized *parts) {
-  int64_t depth = node_dim(parts->levels, 0).constant;
-  if (has_blocks_of(parts, depth)) return round_up(depth, LONGEST_BLOCK);
+  int64_t k = node_dim(parts->levels, 0).constant;
+  if (has_blocks_of(parts, k)) return round_up(k, LONGEST_BLOCK);
   for (int block = LONGEST_BLOCK; block >= SHORTEST_BLOCK; block /= 2)
     if (has_blocks_of(parts, block)) return block;
   return 0;
 }
 
-// From [K, N] to [N, words]. Joined matrices are packed one by one, which spares the recipe their masks.
-static Node *words_of(Node *levels, const Quantization *quant, int low, Dim depth) {
-  Graph *graph = levels->graph;
-  if (levels->prim == PRIM_CONCAT && levels->concat_axis == 1) {
-    Node **parts = NEW(graph->arena, Node *, levels->input_count);
-    for (int i = 0; i < levels->input_count; i++) parts[i] = words_of(levels->inputs[i], quant, low, depth);
-    return g_concat(parts, levels->input_count, 0);
+// Packs [K, N] quantised values into [N, words]. Concatenated matrices are packed one by one, which needs no masks.
+static Node *words_of(Node *values, const Quantization *quant, int low, Dim k) {
+  Graph *graph = values->graph;
+  if (values->prim == PRIM_CONCAT && values->concat_axis == 1) {
+    Node **parts = NEW(graph->arena, Node *, values->input_count);
+    for (int i = 0; i < values->input_count; i++) parts[i] = words_of(values->inputs[i], quant, low, k);
+    return g_concat(parts, values->input_count, 0);
   }
-  int bits = quant->bits, per_word = 32 / bits, turn = quant->interleave ? quant->interleave : per_word;
-  Dim word = graph_axis(graph, 1), run = dim_div(word, dim_const(RUN_WORDS));
-  Dim first = dim_add(dim_times(word, turn), dim_times(run, (int64_t)RUN_WORDS * (per_word - turn)));
-  Shape shape = SHAPE(node_dim(levels, 1), dim_div(depth, dim_const(per_word)));
+  int bits = quant->bits, per_word = 32 / bits, chunk = quant->interleave ? quant->interleave : per_word;
+  Dim word = graph_axis(graph, 1), vector = dim_div(word, dim_const(VECTOR_WORDS));
+  Dim first = dim_add(dim_times(word, chunk), dim_times(vector, (int64_t)VECTOR_WORDS * (per_word - chunk)));
+  Shape shape = SHAPE(node_dim(values, 1), dim_div(k, dim_const(per_word)));
   Node *words = g_number(graph, DT_I32, 0);
   for (int i = 0; i < per_word; i++) {
-    Shape at = SHAPE(dim_plus(first, i / turn * RUN_WORDS * turn + i % turn), graph_axis(graph, 0));
-    Node *field = g_with_number(MAP_SUB, g_cast(g_padded_view(levels, shape, at, NULL), DT_I32), low);
+    Shape at = SHAPE(dim_plus(first, i / chunk * VECTOR_WORDS * chunk + i % chunk), graph_axis(graph, 0));
+    Node *field = g_with_number(MAP_SUB, g_cast(g_padded_view(values, shape, at, NULL), DT_I32), low);
     words = g_binary(MAP_OR, words, g_with_number(MAP_SHL, field, quant_shift(bits, i)));
   }
   return words;
@@ -84,8 +85,8 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   if (!quant.block_size) return false;
   if (target_uses_mma(&planner->plan->target, planner->plan->precision, type)) quant.interleave = 4 / dtype_size(type);
 
-  Dim depth = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
-  quant.block_count = ceil_div(depth.constant, quant.block_size);
+  Dim k = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
+  quant.block_count = ceil_div(k.constant, quant.block_size);
   quant.scales = block_table(planner, parts.scale, &quant, type);
   Node *zero = g_with_number(MAP_SUB, parts.zero, range.low);
   if (is_small_whole_number(zero))
@@ -93,7 +94,7 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   else
     quant.zero_points = block_table(planner, zero, &quant, type);
 
-  Node *words = words_of(parts.levels, &quant, range.low, depth);
+  Node *words = words_of(parts.levels, &quant, range.low, k);
   int panel = planner->plan->target.weight_panel;
   *packed = (Matrix){.buffer = weight_buffer(planner, panel ? pack_panels(g_move_axis(words, 0, 1), panel) : words),
                      .row_stride = dim_const(1),

@@ -1,4 +1,4 @@
-// Buffers, and the places of tensors in them.
+// Creates buffers, places tensors in them, and chooses the type in which each tensor is stored.
 #include "graph/build.h"
 #include "plan/planner.h"
 
@@ -18,32 +18,39 @@ Buffer *buffer_add(Planner *planner, BufferKind kind, DType type, const Shape *s
   return buffer;
 }
 
-Place *place_in(Planner *planner, Buffer *buffer, const Shape *shape, Layout layout) {
+Place *place_in(Planner *planner, Buffer *buffer, const Shape *shape, AxisOrder layout) {
   Place *place = NEW(planner->arena, Place, 1);
-  *place = (Place){.buffer = buffer, .layout = layout, .is_whole = true};
+  *place = (Place){.buffer = buffer, .layout = layout, .is_dense = true};
   Dim stride = dim_const(1);
   for (int i = shape->rank - 1; i >= 0; i--) {
-    place->strides[layout.order[i]] = stride;
-    stride = dim_mul(stride, shape->dims[layout.order[i]]);
+    place->strides[layout.axes[i]] = stride;
+    stride = dim_mul(stride, shape->dims[layout.axes[i]]);
   }
   return place;
 }
 
-Place *place_temporary(Planner *planner, DType type, const Shape *shape, Layout layout) {
+Place *place_pitched(Planner *planner, Buffer *buffer, const Shape *allocated) {
+  buffer->count = shape_count(allocated);
+  Place *place = place_in(planner, buffer, allocated, axis_order_row_major());
+  place->is_dense = false;
+  return place;
+}
+
+Place *place_temporary(Planner *planner, DType type, const Shape *shape, AxisOrder layout) {
   return place_in(planner, buffer_add(planner, BUFFER_TEMPORARY, type, shape), shape, layout);
 }
 
-bool place_matches(const Place *place, const Shape *shape, DType type, Layout layout) {
+bool place_matches(const Place *place, const Shape *shape, DType type, AxisOrder layout) {
   Dim stride = dim_const(1);
   for (int i = shape->rank - 1; i >= 0; i--) {
-    int axis = layout.order[i];
+    int axis = layout.axes[i];
     if (!dim_is(shape->dims[axis], 1) && !dim_same(place->strides[axis], stride)) return false;
     stride = dim_mul(stride, shape->dims[axis]);
   }
-  return place->is_whole && !place->is_private && place->buffer->type == type;
+  return place->is_dense && !place->is_overwritten && place->buffer->type == type;
 }
 
-const Place *place_want(Planner *planner, Node *node, DType type, Layout layout) {
+const Place *place_want(Planner *planner, Node *node, DType type, AxisOrder layout) {
   NodeState *state = state_of(planner, node);
   if (state->place && place_matches(state->place, &node->shape, type, layout)) return state->place;
   for (int i = 0; i < state->wanted.count; i++)
@@ -51,6 +58,15 @@ const Place *place_want(Planner *planner, Node *node, DType type, Layout layout)
   const Place *place = place_temporary(planner, type, &node->shape, layout);
   LIST_PUSH(planner->arena, &state->wanted, place);
   return place;
+}
+
+void place_require(Planner *planner, const Node *node, Place place) {
+  NodeState *state = state_of(planner, node);
+  const Place *own = state->place;
+  bool is_there = own && buffer_base(own->buffer) == buffer_base(place.buffer) && dim_same(own->offset, place.offset);
+  for (int axis = 0; is_there && axis < node->shape.rank; axis++)
+    is_there = dim_same(own->strides[axis], place.strides[axis]);
+  if (!is_there) LIST_PUSH(planner->arena, &state->wanted, arena_copy(planner->arena, &place, sizeof place));
 }
 
 Dim place_index(const Place *place, const Shape *at) {
@@ -73,8 +89,8 @@ static DType narrowed(const Plan *plan, DType type) {
   return type == DT_F32 ? target_operand_type(&plan->target, plan->precision, type) : type;
 }
 
-// Of the constants that no product reads, only embedding tables are narrowed: the others are masks, positions and
-// biases. What is computed from halves, as a batch norm's scale and shift are, is not rounded to a half again.
+// The type of a constant that is not a GEMM operand. Only embedding tables are narrowed; the others are masks,
+// positions and biases. A small constant computed from halves, such as a batch norm's scale, stays in float32.
 static DType weight_type(const Planner *planner, const Node *node) {
   const NodeState *state = state_of(planner, node);
   if (dim_hint(shape_count(&node->shape)) < NARROW_WEIGHT_ELEMENTS)
@@ -85,30 +101,30 @@ static DType weight_type(const Planner *planner, const Node *node) {
 
 const Place *weight_place(Planner *planner, Node *node) {
   return place_in(planner, weight_buffer(planner, g_cast(node, weight_type(planner, node))), &node->shape,
-                  layout_row_major());
+                  axis_order_row_major());
 }
 
-// Values on the way to a result, which a kernel that computed them in place would hold in float32: statistics, the
-// terms of a sum of products, powers, which soon overflow float16, and scales computed for each channel.
+// Whether it is a partial result that a fused kernel would hold in float32: a statistic, a GEMM that is only summed, a
+// power (which soon overflows float16), or a computed per-channel scale.
 static bool is_intermediate(const NodeState *state) {
   const Node *node = state->node;
   bool is_square = node_is_map(node, MAP_MUL) && node->inputs[0] == node->inputs[1];
   bool is_power = is_square || node_is_map(node, MAP_EXP) || node_is_map(node, MAP_POW);
-  return state->is_statistic || is_power || (is_product(node) && !state->is_used_whole) ||
-         (state->is_factor && node->prim == PRIM_MAP && !state->follows_product);
+  return state->is_statistic || is_power || (is_gemm_like(node) && !state->has_non_sum_use) ||
+         (state->is_broadcast_vector && node->prim == PRIM_MAP && !state->follows_gemm);
 }
 
-// A finite mask must not become minus infinity, which would turn a row that it hides whole into NaN.
+// A finite mask must not overflow to minus infinity, which would turn a fully masked row into NaN.
 static bool may_hold_mask(const NodeState *state) {
   const Node *node = state->node;
   bool masks = node_is_map(node, MAP_ADD) || node_is_map(node, MAP_SUB) || node_is_map(node, MAP_SELECT);
   return state->exceeds_half || (state->feeds_softmax && masks && node->type == DT_F32);
 }
 
-// What no product has touched, as masks and positions, keeps its type.
+// Only values downstream of a GEMM are narrowed. Others, such as masks and positions, keep their type.
 DType natural_stored_type(const Planner *planner, const NodeState *state) {
   const Node *node = state->node;
   if (node->prim == PRIM_INPUT || node->prim == PRIM_SCAN) return node->type;
   if (planner->plan->target.is_cpu || is_intermediate(state) || may_hold_mask(state)) return dtype_widened(node->type);
-  return state->follows_product && node->prim != PRIM_SCATTER ? narrowed(planner->plan, node->type) : node->type;
+  return state->follows_gemm && node->prim != PRIM_SCATTER ? narrowed(planner->plan, node->type) : node->type;
 }

@@ -1,5 +1,5 @@
-// The plan: fused steps over buffers, in an order that runs. Every provider starts from it.
-// Offsets and strides count elements. No step is empty.
+// The plan: a list of fused steps over buffers, in a valid execution order, with the dependency edges between them.
+// Every provider compiles from it. Offsets and strides count elements. No step is empty.
 #ifndef TERCEL_PLAN_PLAN_H
 #define TERCEL_PLAN_PLAN_H
 
@@ -10,17 +10,32 @@
 typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_WEIGHT, BUFFER_TEMPORARY } BufferKind;
 
 typedef struct Buffer {
-  int id; // its place in plan->buffers
+  int id; // its index in plan->buffers
   BufferKind kind;
   DType type;
   Dim count;
-  Shape shape;  // of the tensor that it was made for, whose axes it may hold in another order; for reports
-  int port;     // of an input or output: its place in the graph's list; row-major, and dense unless it grows
-  Node *recipe; // of a weight: the constant node, of the buffer's type, whose dense elements it holds
-  int first_step, last_step; // of a temporary: it is alive in these steps and between them
-  // Of an output: the growing input whose memory it is. Steps write only what follows that input's elements.
+  Shape shape;               // of the tensor that it was made for, whose axes it may hold in another order; for reports
+  int port;                  // of an input or output: its index in the graph's list; row-major, dense unless appendable
+  Node *recipe;              // of a weight: the constant node, of the buffer's type, whose dense elements it holds
+  int first_step, last_step; // of a temporary: it is live from the first to the last, inclusive
+  // Of an output, or NULL: the input whose memory it shares. It starts out holding that input's elements, and the
+  // steps write only the elements that differ.
   const struct Buffer *alias;
 } Buffer;
+
+// The buffer that owns the memory.
+static inline const Buffer *buffer_base(const Buffer *buffer) { return buffer->alias ? buffer->alias : buffer; }
+
+typedef enum AccessMode {
+  ACCESS_READ,
+  ACCESS_FILL,      // writes elements that hold no value yet; several steps may fill different parts of a buffer
+  ACCESS_OVERWRITE, // changes elements that may hold a value
+} AccessMode;
+
+typedef struct BufferAccess {
+  Buffer *buffer;
+  AccessMode mode;
+} BufferAccess;
 
 typedef enum ExprKind {
   EXPR_LITERAL,
@@ -29,14 +44,14 @@ typedef enum ExprKind {
   EXPR_LOAD,     // buffer[index], converted if the buffer holds another float type; zero where `mask` is false
   EXPR_MAP,
   EXPR_REDUCE,      // operands[0] combined by `op` over the step's row axes
-  EXPR_ACCUMULATOR, // the element of the product, or the attention score, that is being finished
+  EXPR_ACCUMULATOR, // in an epilogue: the element of the GEMM's or attention's result
   // Gives the variable `index` a value from data: operands[0], plus `limit` if negative. If that is outside [0, limit)
   // the variable is 0 and, unless `mask` is false, the run reports step->origin. Has no value of its own.
   EXPR_BIND,
 } ExprKind;
 
 typedef struct Expr {
-  int id; // its place in its body, after all that it uses, the binds of its variables too
+  int id; // its index in its body, which is after its operands and the binds of its variables
   ExprKind kind;
   DType type; // half types are held as float32
   MapOp op;
@@ -52,7 +67,8 @@ typedef struct Store {
   Dim index;
   Expr *value;
   bool once_per_row; // in a step with row axes: neither the index nor the value uses them
-  // Of a scatter: MAP_NONE replaces. Several elements may then meet at one index, and are combined in loop order.
+  bool overwrites;   // the elements may hold a value already
+  // Of a scatter: how updates to one element are combined, in loop order. MAP_NONE keeps the last.
   MapOp combine;
 } Store;
 
@@ -60,7 +76,7 @@ typedef struct Axis {
   Dim variable, extent;
 } Axis;
 
-// Work for each point of a space. There is at least one axis.
+// A loop nest with at least one axis, and the expressions and stores that run at each of its points.
 typedef struct Body {
   int axis_count; // slowest first
   Axis axes[2 * MAX_RANK];
@@ -71,22 +87,22 @@ typedef struct Body {
 
 enum { QUANT_VECTOR_BITS = 128, GPU_SCALE_PANEL = 16 };
 
-// Weights that stay quantised: element (k, n) is (level - zero) * scale. The matrix's elements are then int32 words,
-// each with the unsigned levels of adjacent rows, and its column_stride counts the words of a column. Those fill whole
-// runs of QUANT_VECTOR_BITS.
+// Weights that stay quantised in memory: element (k, n) is (q - zero point) * scale, where q is an unsigned integer of
+// `bits` bits. The matrix's elements are then int32 words, each holding the q of adjacent k, and its column_stride
+// counts the words of a column. A column is padded to a multiple of QUANT_VECTOR_BITS.
 typedef struct Quantization {
   int bits; // 4 or 8; 0 in a dense matrix
-  int64_t block_size,
-      block_count; // rows that share a scale and a zero: a multiple of 16, and a power of two unless it is all
-  // [blocks, N] of the operand type, in panels: the matrix's own, or GPU_SCALE_PANEL columns.
+  // The k that share a scale and a zero point: a multiple of 16, and a power of two unless one block spans all of K.
+  int64_t block_size, block_count;
+  // [block_count, N] of the operand type, in panels of the matrix's own width on the CPU, or GPU_SCALE_PANEL columns.
   Buffer *scales, *zero_points;
-  int zero_point; // where `zeros` is NULL
-  // For tensor cores, or else 0: the four words of a run take turns with this many adjacent rows, which make one word
-  // of the operand type. A word then holds what one lane needs of a fragment.
+  int zero_point; // of all blocks, where `zero_points` is NULL
+  // For tensor cores, else 0: k is dealt to the four words of a vector in turn, this many at a time (as many as fill
+  // 32 bits in the operand type). Each word then holds exactly what one lane needs of an MMA fragment, as in Marlin.
   int interleave;
 } Quantization;
 
-// Where a word holds each of its rows. Neighbours lie 16 bits apart, so that one mask yields a pair of halves.
+// The bit position of a word's value number `row`. Neighbours lie 16 bits apart, so one mask extracts a pair of halves.
 static inline int quant_shift(int bits, int row) { return row % 2 * 16 + row / 2 * bits; }
 
 // A batch of matrices. The offset is in terms of the batch axes.
@@ -99,7 +115,7 @@ typedef struct Matrix {
   Quantization quant; // only of a matmul's `b`
 } Matrix;
 
-// Channels are adjacent. Group g starts at channel g * channels.
+// The NHWC input of a convolution. Group g starts at channel g * channels.
 typedef struct Image {
   Buffer *buffer;
   Dim offset, batch, height, width, channels;
@@ -116,17 +132,20 @@ typedef enum StepKind {
   STEP_SORT,
 } StepKind;
 
-// Operands of matmul, conv and attention hold target_operand_type, or the 8-bit types of an integer product. Columns
-// are adjacent, except that the `b` of a product may have adjacent rows instead. On a GPU each run of adjacent elements
-// starts at a multiple of 16 bytes and fills whole 16-byte pieces, and `b` has adjacent rows unless it is a matmul's
-// and holds halves.
+// Operands of matmul, conv and attention hold target_operand_type, or the 8-bit types of an integer GEMM. They are
+// row-major, except that a GEMM's `b` may be K-major. On a GPU the start and length of each contiguous row are
+// multiples of VECTOR_BYTES, and `b` is always K-major unless it is a matmul's and holds halves.
 typedef struct Step {
   StepKind kind;
-  LIST(const char *) origins; // the ONNX nodes fused here, and in its companions
-  const char *origin;         // the one to blame for a bad index
-  int bundled_steps; // this many of the next steps are independent maps like this one, and may share its launch
+  LIST(const char *) origins;  // the ONNX nodes fused here, and in the steps bundled with it
+  const char *origin;          // the node to name if an index from data is out of range
+  int bundled_steps;           // the number of following steps that are independent maps and may share its launch
   const struct Step *prologue; // on a GPU, or NULL: the map that fills `a`, a matmul's only row, and runs before it
-  Body body;
+  LIST(BufferAccess) accesses; // all that it reads and writes, each pair of buffer and mode once
+  // The indices of the earlier steps that must finish first. They order the buffers' contents only: temporaries whose
+  // lifetimes do not overlap may also share memory.
+  LIST(int) dependencies;
+  Body body; // of a matmul, conv or attention: the epilogue
   union {
     struct {
       Matrix a, b; // [M, K] and [K, N]; a conv has no `a`, and its k runs over (window y, window x, channel)
@@ -157,7 +176,7 @@ typedef struct Plan {
   DimPool *dims;
   Target target;
   Precision precision;
-  bool sizes_change_each_run; // an output extends an input, so sizes change from run to run
+  bool sizes_change_each_run; // an output appends to its alias, so specialising for one run's sizes would not pay
   LIST(Buffer *) buffers;     // every input and output has one, even if no step uses it
   LIST(Step *) steps;
   const uint8_t *tiling_ranks; // by step, or NULL for all 0: a product takes the tiling of that rank in the cost model
@@ -171,9 +190,7 @@ Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool 
 Plan *plan_create_recipe(Node *recipe, const Target *cpu);
 
 const char *step_kind_name(StepKind kind);
-// Calls `visit` for each use of a buffer by the step.
-void step_visit_buffers(const Step *step, void (*visit)(void *context, Buffer *buffer, bool written), void *context);
-bool body_stores_halves(const Body *body); // and nothing else
+bool body_stores_halves(const Body *body); // whether every store is to float16 or bfloat16
 void plan_dump(Text *text, const Plan *plan);
 
 #endif

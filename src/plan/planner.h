@@ -1,108 +1,114 @@
-// What the phases of planning share.
+// Declarations shared by the phases of planning, which plan.c runs in this order:
 //
-// survey   finds each node's natural layout and where it lies relative to products and reductions
-// fuse     walks from the outputs back, and either computes a node inside the group that asks for it or stores it
-// steps    turns each group into a step, pulling its expression from the root
+//   node_facts.c    finds each node's natural axis order and its position relative to GEMMs and reductions
+//   fuse.c          walks back from the outputs, and stores each node or recomputes it in the groups that request it
+//   steps.c         turns each fusion group into a step
+//   prologue.c      on a GPU, merges the map that produces a GEMV's input into the GEMV
+//   join.c          on a GPU, merges maps into the steps whose results they read (multi-output fusion)
+//   bundle.c        on a GPU, lets small independent maps share a launch (horizontal fusion)
+//   dependencies.c  finds the steps' accesses and dependency edges, and the lifetimes of buffers
 #ifndef TERCEL_PLAN_PLANNER_H
 #define TERCEL_PLAN_PLANNER_H
 
 #include "plan/plan.h"
 
-typedef struct Layout {
-  int order[MAX_RANK]; // slowest axis first
-} Layout;
+typedef struct AxisOrder {
+  int axes[MAX_RANK]; // slowest axis first
+} AxisOrder;
 
-// Where a tensor's elements lie.
+// Where a tensor's elements lie: element `at` is buffer[offset + sum(at[axis] * strides[axis])]. A slice of a concat is
+// an offset into the concat's buffer, spare capacity is a pitch in the strides, and memory that is shared with an input
+// is the buffer's alias.
 typedef struct Place {
   Buffer *buffer;
   Dim offset, strides[MAX_RANK];
-  Layout layout;
-  bool is_whole;   // fills its buffer densely
-  bool is_private; // will be overwritten, so nothing else may read the tensor from here
+  AxisOrder layout;
+  bool is_dense;       // covers its whole buffer, without gaps
+  bool is_overwritten; // a later step changes it, so nothing else may read the tensor from here
 } Place;
 
-typedef struct Group Group;
+typedef struct FusionGroup FusionGroup;
 
-// A group's need for a node's element at some coordinates.
-typedef struct Request {
-  Group *group;
+// A fusion group's request for the element of a node at some coordinates.
+typedef struct ElementRequest {
+  FusionGroup *group;
   Shape at;
   const Node *node;
-  const struct Request *parent; // that of the user; NULL at the root
+  const struct ElementRequest *parent; // that of the user; NULL at the root
   int depth;
   bool is_direct;    // one to one with the root's elements, through maps, reshapes and transposes alone
   bool is_irregular; // under a mask, or at coordinates from data
-} Request;
+} ElementRequest;
 
-// Work that becomes one step.
-struct Group {
+// The nodes that are computed together in one step. The root is the node that the step stores.
+struct FusionGroup {
   Node *root;
   Shape root_at;
   const Place *destination; // NULL for an attention bias
-  bool computes_root;       // even though the root is stored: this is the group that stores it
+  bool computes_root;       // false if it only copies a root that another group stores
   int axis_count;           // in the order of the root's axes, then row axes that a reduction added
   Axis axes[2 * MAX_RANK];
   int root_axis[2 * MAX_RANK]; // -1 for added ones
   int added_order[MAX_RANK];   // the axes that the root lacks, in the order of the memory that they walk
   unsigned row_axes;
-  bool row_is_strided;           // the added row axes are not the fastest ones of their source
-  Node *anchor;                  // the contract, conv or attention that it has reserved
-  const Request *anchor_request; // set once it is computed here
-  int size;
+  bool row_is_strided;                  // the added row axes are not the fastest ones of their source
+  Node *anchor;                         // the matmul, conv or attention whose epilogue it is
+  const ElementRequest *anchor_request; // set once the anchor is fused
+  int size;                             // the number of element operations
 };
 
-// How a product reads one input.
-typedef struct Operand {
+// Where a matmul, conv or attention finds one operand. With all three pointers NULL, it reads a stored node through
+// views.
+typedef struct OperandSource {
   Node *node;
-  const Place *copy; // or NULL to read through views of a stored node
-  Buffer *weight;    // or NULL
-  Matrix *packed;    // or NULL
-} Operand;
+  const Place *copy; // a copy in a layout that the kernels accept
+  Buffer *weight;    // dense weights
+  Matrix *packed;    // quantised weights
+} OperandSource;
 
 typedef struct NodeState {
   Node *node;
-  Layout layout;
-  int64_t pace[MAX_RANK]; // rough strides of the data behind it; 0 along broadcasts
-  const Node *tail;       // the last node of the element-wise region that all its uses pass through
-  Node *anchor;           // the product whose epilogue it can be part of
-  bool follows_reduce;    // a reduction's result, perhaps after element-wise work
-  bool is_statistic;      // the same, but for a depthwise conv or a max pool
-  bool follows_product;   // anywhere downstream of one
-  bool feeds_product;     // anywhere upstream of one
-  bool feeds_softmax;     // reaches a maximum or attention's bias through masks, scales and plain views alone
-  bool is_used_whole;     // by anything but a sum, views aside
-  bool is_gathered;       // the table of a gather, views aside
-  bool is_factor;         // a vector that is broadcast
-  bool exceeds_half;      // a literal beyond float16's range, such as a mask's, can reach it
-  int sourceless_cost;    // operations, if it reads no memory; otherwise -1
-  double source_bytes;    // of a constant: the data that it is computed from
+  AxisOrder layout;
+  int64_t strides[MAX_RANK]; // rough strides of the data behind it; 0 along broadcasts
+  const Node *region_end;    // the last node of the element-wise region that all its uses pass through
+  Node *anchor;              // the GEMM-like node whose epilogue it can be part of
+  bool follows_reduce;       // a reduction's result, perhaps after element-wise work
+  bool is_statistic;         // the same, but for a depthwise conv or a max pool
+  bool follows_gemm;         // anywhere downstream of a GEMM-like node
+  bool feeds_gemm;           // anywhere upstream of one
+  bool feeds_softmax;        // reaches a maximum or attention's bias through masks, scales and plain views alone
+  bool has_non_sum_use;      // something other than a sum reads it, views aside
+  bool is_gathered;          // the table of a gather, views aside
+  bool is_broadcast_vector;  // such as a per-channel scale
+  bool exceeds_half;         // a literal beyond float16's range, such as a mask's, can reach it
+  int sourceless_cost;       // if computing it reads no memory, the number of operations; otherwise -1
+  double source_bytes;       // of a constant: the data that it is computed from
   bool is_weight;
 
-  LIST(Request *) requests;
+  LIST(ElementRequest *) requests;
   LIST(const Place *) wanted; // places that must receive it
   bool is_pinned;             // must be stored in its natural layout and in `stored_type`
   DType stored_type;
-  const Place *place; // once stored
-  bool is_growing;    // it has its place from the start, in the memory of a growing input
+  const Place *place; // once it is stored; inputs and aliased outputs have theirs from the start
   bool is_unrolled;   // of a reduce
-  Operand operands[3];
-  Group *bias_group;
+  OperandSource operands[3];
+  FusionGroup *bias_group;
 } NodeState;
 
 typedef struct Planner {
   Arena *arena;
   Graph *graph;
   Plan *plan;
-  bool fuses, folds;
+  bool fuses, folds; // whether fusion and constant folding are on
   NodeList nodes;
   Table states, weights;
-  LIST(Group *) groups; // last step first
+  LIST(FusionGroup *) groups; // last step first
 } Planner;
 
 static inline NodeState *state_of(const Planner *planner, const Node *node) {
   return table_get(&planner->states, &node->id, sizeof node->id);
 }
-static inline bool is_product(const Node *node) {
+static inline bool is_gemm_like(const Node *node) {
   return node->prim == PRIM_MATMUL || node->prim == PRIM_CONV || node->prim == PRIM_ATTENTION;
 }
 static inline bool is_one_to_one(const Node *node) {
@@ -110,21 +116,35 @@ static inline bool is_one_to_one(const Node *node) {
   return node->prim == PRIM_MAP;
 }
 
-// plan.c
+// Whether the step may be merged with others. One that takes indices from data may not, because a launch can name only
+// one step as the cause of a bad index.
+static inline bool step_is_plain_map(const Step *step) { return step->kind == STEP_MAP && !step->origin; }
+
+// dependencies.c
+// Sets the accesses and dependencies of every step. Merging or reordering steps outdates them.
+void plan_find_dependencies(Plan *plan, Arena *scratch);
+void plan_find_lifetimes(Plan *plan);
+// The largest of positions[d] over the step's dependencies d, or -1 if it has none.
+int step_latest_dependency(const Step *step, const int *positions);
+bool step_overwrites(const Step *step);
 // By buffer: how often the steps load or store it.
 int *count_buffer_uses(const Planner *planner);
 
-// survey.c
-Layout layout_row_major(void);
-void survey_nodes(Planner *planner, Node *const *outputs, int output_count);
+// node_facts.c
+AxisOrder axis_order_row_major(void);
+void analyze_nodes(Planner *planner, Node *const *outputs, int output_count);
 
 // place.c
 Buffer *buffer_add(Planner *planner, BufferKind kind, DType type, const Shape *shape);
-Place *place_in(Planner *planner, Buffer *buffer, const Shape *shape, Layout layout);
-Place *place_temporary(Planner *planner, DType type, const Shape *shape, Layout layout);
-// A place that is to receive the node, shared with others who want the same.
-const Place *place_want(Planner *planner, Node *node, DType type, Layout layout);
-bool place_matches(const Place *place, const Shape *shape, DType type, Layout layout);
+Place *place_in(Planner *planner, Buffer *buffer, const Shape *shape, AxisOrder layout);
+// A row-major place with the strides of `allocated`, which is at least the tensor's shape. Sizes the buffer to match.
+Place *place_pitched(Planner *planner, Buffer *buffer, const Shape *allocated);
+Place *place_temporary(Planner *planner, DType type, const Shape *shape, AxisOrder layout);
+// Returns a dense place that will hold the node in this type and order, shared with other users that want the same.
+const Place *place_want(Planner *planner, Node *node, DType type, AxisOrder layout);
+// Has the node stored at exactly this place, unless it lies there already, as an input does in its alias.
+void place_require(Planner *planner, const Node *node, Place place);
+bool place_matches(const Place *place, const Shape *shape, DType type, AxisOrder layout);
 Dim place_index(const Place *place, const Shape *at);
 Buffer *weight_buffer(Planner *planner, Node *recipe);
 const Place *weight_place(Planner *planner, Node *node);
@@ -132,13 +152,13 @@ DType natural_stored_type(const Planner *planner, const NodeState *state);
 
 // packing.c
 Node *pack_panels(Node *matrices, int panel);
-// False unless the constant is one matrix of dequantised levels, whose parameters go by column and by blocks of rows.
+// Fails unless the constant is one dequantised matrix whose scales and zero points vary only by column and block of k.
 bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed);
 
 // operands.c
-void operands_choose(Planner *planner, NodeState *product);
-// Sets the axes of the step's body and its operands, and returns the coordinates of the product's element.
-Shape operands_describe(Planner *planner, const NodeState *product, Step *step);
+void operands_choose(Planner *planner, NodeState *gemm);
+// Sets the axes of the step's body and its operands, and returns the coordinates of the accumulator's element.
+Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step);
 
 // fuse.c
 void fuse_nodes(Planner *planner);
@@ -146,7 +166,7 @@ void fuse_nodes(Planner *planner);
 // requests.c
 // Where a reduce reads its input: at one position of an unrolled window, or along the group's row.
 Shape reduce_window_at(const Node *reduce, const Shape *at, Dim position);
-Shape reduce_row_at(const Node *reduce, const Shape *at, const Group *group);
+Shape reduce_row_at(const Node *reduce, const Shape *at, const FusionGroup *group);
 Shape reduce_window(const Node *reduce);
 
 // body.c
@@ -154,7 +174,7 @@ typedef struct BodyBuilder {
   Planner *planner;
   Step *step;
   Body *body;
-  const Group *group;
+  const FusionGroup *group;
   Table exprs, pulled, origins;
 } BodyBuilder;
 
@@ -166,7 +186,7 @@ void body_note_origin(BodyBuilder *builder, const Node *node);
 // axes.c
 Axis axis_new(Planner *planner, Dim extent);
 static inline Dim axis_at(Axis axis) { return dim_is(axis.extent, 1) ? dim_const(0) : axis.variable; }
-void axes_arrange(const Group *group, Body *body);
+void axes_arrange(const FusionGroup *group, Body *body);
 void axes_merge(Planner *planner, Body *body);
 
 // steps.c

@@ -1,11 +1,11 @@
-// Passes a group's need for an element on to the inputs of the node that computes it.
+// Propagates a fusion group's request for an element to the inputs of the node that computes it.
 #include "plan/fuse.h"
 
-void add_request(Planner *planner, Request request) {
+void add_request(Planner *planner, ElementRequest request) {
   NodeState *state = state_of(planner, request.node);
   if (request.node->prim == PRIM_LITERAL || request.node->prim == PRIM_IOTA) return;
   for (int i = MAX(state->requests.count - MAX_REQUESTS, 0); i < state->requests.count; i++) {
-    Request *known = state->requests.items[i];
+    ElementRequest *known = state->requests.items[i];
     if (known->group != request.group || !shape_same(&known->at, &request.at)) continue;
     request.is_irregular |= known->is_irregular;
     request.depth = MAX(request.depth, known->depth);
@@ -17,13 +17,14 @@ void add_request(Planner *planner, Request request) {
   LIST_PUSH(planner->arena, &state->requests, arena_copy(planner->arena, &request, sizeof request));
 }
 
-void request_input(Planner *planner, const Request *user, const Node *input, Shape at, Link link) {
-  add_request(planner, (Request){user->group, at, input, user, user->depth + 1, user->is_direct && link == LINK_DIRECT,
-                                 user->is_irregular || link == LINK_IRREGULAR});
+void request_input(Planner *planner, const ElementRequest *user, const Node *input, Shape at, InputUse use) {
+  add_request(planner,
+              (ElementRequest){user->group, at, input, user, user->depth + 1, user->is_direct && use == USE_ONE_TO_ONE,
+                               user->is_irregular || use == USE_IRREGULAR});
 }
 
-Group *group_over(Planner *planner, Node *root, const Shape *shape) {
-  Group *group = NEW(planner->arena, Group, 1);
+FusionGroup *group_over(Planner *planner, Node *root, const Shape *shape) {
+  FusionGroup *group = NEW(planner->arena, FusionGroup, 1);
   group->root = root;
   for (int axis = 0; axis < shape->rank; axis++) {
     Axis loop = axis_new(planner, shape->dims[axis]);
@@ -35,7 +36,9 @@ Group *group_over(Planner *planner, Node *root, const Shape *shape) {
   return group;
 }
 
-Request root_request(Group *group) { return (Request){group, group->root_at, group->root, NULL, 0, true, false}; }
+ElementRequest root_request(FusionGroup *group) {
+  return (ElementRequest){group, group->root_at, group->root, NULL, 0, true, false};
+}
 
 Shape reduce_window(const Node *reduce) {
   Shape window = {0};
@@ -55,7 +58,7 @@ Shape reduce_window_at(const Node *reduce, const Shape *at, Dim position) {
   return with_window(reduce, *at, &window_at);
 }
 
-Shape reduce_row_at(const Node *reduce, const Shape *at, const Group *group) {
+Shape reduce_row_at(const Node *reduce, const Shape *at, const FusionGroup *group) {
   Shape row = {0}, row_at = {0}, window = reduce_window(reduce);
   for (int i = 0; i < group->axis_count; i++) {
     if (!(group->row_axes >> i & 1U)) continue;
@@ -66,30 +69,30 @@ Shape reduce_row_at(const Node *reduce, const Shape *at, const Group *group) {
   return with_window(reduce, *at, &window_at);
 }
 
-void request_indexed(Planner *planner, const Request *request, const Node *node) {
+void request_indexed(Planner *planner, const ElementRequest *request, const Node *node) {
   const Node *source = node->inputs[0];
   Shape at = {.rank = source->shape.rank};
   for (int axis = 0; axis < at.rank; axis++) {
     int operand = node->indexed.operand[axis];
-    if (operand) request_input(planner, request, node->inputs[operand], request->at, LINK_INDIRECT);
+    if (operand) request_input(planner, request, node->inputs[operand], request->at, USE_REINDEXED);
     at.dims[axis] = operand ? axis_new(planner, source->shape.dims[axis]).variable
                             : graph_dim_at(node->graph, node->indexed.at.dims[axis], &request->at);
   }
-  if (node->prim == PRIM_GATHER) request_input(planner, request, source, at, LINK_IRREGULAR);
+  if (node->prim == PRIM_GATHER) request_input(planner, request, source, at, USE_IRREGULAR);
 }
 
-static void request_reduced(Planner *planner, const Request *request, const NodeState *state) {
+static void request_reduced(Planner *planner, const ElementRequest *request, const NodeState *state) {
   const Node *node = state->node;
   if (!state->is_unrolled) {
-    request_input(planner, request, node->inputs[0], reduce_row_at(node, &request->at, request->group), LINK_INDIRECT);
+    request_input(planner, request, node->inputs[0], reduce_row_at(node, &request->at, request->group), USE_REINDEXED);
     return;
   }
   Shape window = reduce_window(node);
   for (int64_t i = 0; i < shape_count(&window).constant; i++)
-    request_input(planner, request, node->inputs[0], reduce_window_at(node, &request->at, dim_const(i)), LINK_INDIRECT);
+    request_input(planner, request, node->inputs[0], reduce_window_at(node, &request->at, dim_const(i)), USE_REINDEXED);
 }
 
-static void request_product(Planner *planner, const Request *request, NodeState *state) {
+static void request_operands(Planner *planner, const ElementRequest *request, NodeState *state) {
   request->group->anchor = state->node;
   request->group->anchor_request = request;
   operands_choose(planner, state);
@@ -99,29 +102,29 @@ static void request_product(Planner *planner, const Request *request, NodeState 
   add_request(planner, root_request(state->bias_group));
 }
 
-void request_inputs(Planner *planner, const Request *request, NodeState *state) {
+void request_inputs(Planner *planner, const ElementRequest *request, NodeState *state) {
   const Node *node = state->node;
   Shape at = request->at;
   request->group->size += node->prim != PRIM_VIEW;
   switch (node->prim) {
   case PRIM_MAP:
-    for (int i = 0; i < node->input_count; i++) request_input(planner, request, node->inputs[i], at, LINK_DIRECT);
+    for (int i = 0; i < node->input_count; i++) request_input(planner, request, node->inputs[i], at, USE_ONE_TO_ONE);
     break;
   case PRIM_VIEW: {
-    Link link = is_one_to_one(node) ? LINK_DIRECT : node->view.kind == VIEW_PAD ? LINK_IRREGULAR : LINK_INDIRECT;
-    request_input(planner, request, node->inputs[0], view_source_at(node, &at), link);
+    InputUse use = is_one_to_one(node) ? USE_ONE_TO_ONE : node->view.kind == VIEW_PAD ? USE_IRREGULAR : USE_REINDEXED;
+    request_input(planner, request, node->inputs[0], view_source_at(node, &at), use);
     if (node->input_count > 1)
-      request_input(planner, request, node->inputs[1], (Shape){.rank = node->inputs[1]->shape.rank}, link);
+      request_input(planner, request, node->inputs[1], (Shape){.rank = node->inputs[1]->shape.rank}, use);
     break;
   }
   case PRIM_CONCAT:
     for (int i = 0, axis = node->concat_axis; i < node->input_count; i++) {
-      request_input(planner, request, node->inputs[i], at, LINK_IRREGULAR);
+      request_input(planner, request, node->inputs[i], at, USE_IRREGULAR);
       at.dims[axis] = dim_sub(at.dims[axis], node->inputs[i]->shape.dims[axis]);
     }
     break;
   case PRIM_GATHER: request_indexed(planner, request, node); break;
   case PRIM_REDUCE: request_reduced(planner, request, state); break;
-  default: request_product(planner, request, state);
+  default: request_operands(planner, request, state);
   }
 }

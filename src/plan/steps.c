@@ -1,8 +1,8 @@
-// Turns each group into a step.
+// Turns each fusion group into a step.
 #include "plan/planner.h"
 
-// Follows an element of the product through its epilogue's views to the root.
-static Shape root_coordinates(const Request *request, Shape at) {
+// Maps the coordinates of an accumulator element through the views of the epilogue to those of the group's root.
+static Shape root_coordinates(const ElementRequest *request, Shape at) {
   for (; request->parent; request = request->parent) {
     const Node *user = request->parent->node;
     if (user->prim != PRIM_VIEW) continue;
@@ -19,7 +19,7 @@ static Store *add_store(BodyBuilder *builder, Expr *value, const Shape *at) {
   const Place *place = builder->group->destination;
   Body *body = builder->body;
   LIST_PUSH(builder->planner->plan->arena, &body->stores,
-            (Store){place->buffer, place_index(place, at), value, false, MAP_NONE});
+            (Store){.buffer = place->buffer, .index = place_index(place, at), .value = value});
   return &body->stores.items[body->stores.count - 1];
 }
 
@@ -36,15 +36,15 @@ static void build_bias(const BodyBuilder *outer, const NodeState *attention) {
   step->attention.bias = body_pull(&builder, attention->bias_group->root, &at, NULL);
 }
 
-static void build_product(BodyBuilder *builder) {
-  const Group *group = builder->group;
-  const NodeState *product = state_of(builder->planner, group->anchor);
-  Shape at = root_coordinates(group->anchor_request, operands_describe(builder->planner, product, builder->step));
+static void build_gemm_like(BodyBuilder *builder) {
+  const FusionGroup *group = builder->group;
+  const NodeState *anchor_state = state_of(builder->planner, group->anchor);
+  Shape at = root_coordinates(group->anchor_request, operands_describe(builder->planner, anchor_state, builder->step));
   add_store(builder, body_pull(builder, group->root, &at, NULL), &at);
-  if (product->bias_group) build_bias(builder, product);
+  if (anchor_state->bias_group) build_bias(builder, anchor_state);
 }
 
-static void build_line(BodyBuilder *builder) {
+static void build_rowwise(BodyBuilder *builder) {
   const Node *node = builder->group->root;
   Step *step = builder->step;
   step->kind = node->prim == PRIM_SCAN ? STEP_SCAN : STEP_SORT;
@@ -60,34 +60,36 @@ static void build_line(BodyBuilder *builder) {
 }
 
 static void build_scatter(BodyBuilder *builder) {
-  const Group *group = builder->group;
+  const FusionGroup *group = builder->group;
   builder->step->kind = STEP_SCATTER;
   Expr *update = body_pull(builder, group->root->inputs[1], &group->root_at, NULL);
   Shape at = body_indexed_at(builder, group->root, &group->root_at, NULL);
-  add_store(builder, update, &at)->combine = group->root->indexed.combine;
+  Store *store = add_store(builder, update, &at);
+  store->overwrites = true;
+  store->combine = group->root->indexed.combine;
   body_note_origin(builder, group->root);
 }
 
 static void build_map(BodyBuilder *builder) {
-  const Group *group = builder->group;
+  const FusionGroup *group = builder->group;
   Body *body = builder->body;
   Store *store = add_store(builder, body_pull(builder, group->root, &group->root_at, NULL), &group->root_at);
   store->once_per_row = group->axis_count && group->root_axis[group->axis_count - 1] < 0;
-  // The row may have been kept for a reduction that was stored after all.
+  // The row axes may have been reserved for a reduction that ended up in a step of its own.
   bool reduces = false;
   for (int i = 0; i < body->exprs.count; i++) reduces |= body->exprs.items[i]->kind == EXPR_REDUCE;
   if (!reduces) body->row_axes = 0;
 }
 
 static void build_step(BodyBuilder *builder) {
-  const Group *group = builder->group;
+  const FusionGroup *group = builder->group;
   Prim prim = group->computes_root ? group->root->prim : PRIM_VIEW;
   if (group->anchor_request) {
-    build_product(builder);
+    build_gemm_like(builder);
     return;
   }
   if (prim == PRIM_SCAN || prim == PRIM_SORT) {
-    build_line(builder);
+    build_rowwise(builder);
   } else {
     axes_arrange(group, builder->body);
     if (prim == PRIM_SCATTER)

@@ -89,7 +89,8 @@ void report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_c
   BufferUses uses = {.arena = json->text.arena};
   double flops = 0, bytes = 0;
   for (int i = 0; i <= steps[0]->bundled_steps; i++) {
-    step_visit_buffers(steps[i], note_buffer, &uses);
+    for (int j = 0; j < steps[i]->accesses.count; j++)
+      note_buffer(&uses, steps[i]->accesses.items[j].buffer, steps[i]->accesses.items[j].mode != ACCESS_READ);
     flops += step_flops(steps[i], sizes);
   }
   json_open(json, "buffers", '[');

@@ -1,14 +1,16 @@
-// Facts about each node that fusion decides by.
+// Dataflow analyses over the graph that fusion depends on: which constants become weights, each node's natural axis
+// order, the GEMM whose epilogue it can join, and the facts that decide how narrowly it may be stored.
 #include <math.h>
 
 #include "plan/planner.h"
 
-// Folding may grow a constant this much, or up to this size. Beyond that, as when unpacking, it is computed when used.
+// Constant folding may grow a constant by this factor, or up to this size. A larger result, such as that of unpacking
+// quantised weights, is computed where it is used.
 enum { FOLD_GROWTH = 2, FOLD_FREE_BYTES = 1 << 22, SOURCELESS_LIMIT = 24 };
 
-Layout layout_row_major(void) {
-  Layout layout;
-  for (int axis = 0; axis < MAX_RANK; axis++) layout.order[axis] = axis;
+AxisOrder axis_order_row_major(void) {
+  AxisOrder layout;
+  for (int axis = 0; axis < MAX_RANK; axis++) layout.axes[axis] = axis;
   return layout;
 }
 
@@ -16,7 +18,7 @@ static double byte_count(const Node *node) {
   return (double)dim_hint(shape_count(&node->shape)) * dtype_size(node->type);
 }
 
-static void survey_constant(const Planner *planner, NodeState *state) {
+static void analyze_constant(const Planner *planner, NodeState *state) {
   const Node *node = state->node;
   if (!node->is_constant) return;
   state->source_bytes = node->prim == PRIM_CONSTANT ? byte_count(node) : 0;
@@ -45,56 +47,58 @@ static bool broadcasts_vector(const Node *node) {
          dim_hint(shape_count(&node->shape)) > dim_hint(shape_count(&node->inputs[0]->shape));
 }
 
-// The facts that decide how narrowly the input may be stored.
+// Propagates backwards the facts that decide how narrowly the input may be stored.
 static void note_use(NodeState *input, const NodeState *state, int position) {
   const Node *user = state->node;
   bool is_view = user->prim == PRIM_VIEW, is_reduce = user->prim == PRIM_REDUCE;
   input->feeds_softmax |= (is_reduce && user->reduce.op == MAP_MAX) ||
                           (user->prim == PRIM_ATTENTION && position == 3) ||
                           (state->feeds_softmax && (is_plain_view(user) || masks_or_scales(user)));
-  input->is_used_whole |= is_view ? state->is_used_whole : !is_reduce || user->reduce.op != MAP_ADD;
+  input->has_non_sum_use |= is_view ? state->has_non_sum_use : !is_reduce || user->reduce.op != MAP_ADD;
   input->is_gathered |= is_view ? state->is_gathered : user->prim == PRIM_GATHER;
-  input->is_factor |= broadcasts_vector(user) || (is_view && is_one_to_one(user) && state->is_factor);
+  input->is_broadcast_vector |=
+      broadcasts_vector(user) || (is_view && is_one_to_one(user) && state->is_broadcast_vector);
 }
 
-static void find_tails(const Planner *planner, Node *const *outputs, int output_count) {
+static void find_region_ends(const Planner *planner, Node *const *outputs, int output_count) {
   for (int i = 0; i < output_count; i++) {
-    state_of(planner, outputs[i])->tail = outputs[i];
-    state_of(planner, outputs[i])->is_used_whole = true;
+    state_of(planner, outputs[i])->region_end = outputs[i];
+    state_of(planner, outputs[i])->has_non_sum_use = true;
   }
   for (int position = planner->nodes.count - 1; position >= 0; position--) {
     const Node *user = planner->nodes.items[position];
-    const Node *tail = state_of(planner, user)->tail;
+    const Node *region_end = state_of(planner, user)->region_end;
     for (int i = 0; i < user->input_count; i++) {
       NodeState *input = state_of(planner, user->inputs[i]);
-      input->feeds_product |= is_product(user) || state_of(planner, user)->feeds_product;
+      input->feeds_gemm |= is_gemm_like(user) || state_of(planner, user)->feeds_gemm;
       note_use(input, state_of(planner, user), i);
-      input->tail = is_one_to_one(user) && (!input->tail || input->tail == tail) ? tail : input->node;
+      input->region_end =
+          is_one_to_one(user) && (!input->region_end || input->region_end == region_end) ? region_end : input->node;
     }
   }
 }
 
 static bool is_long(const Node *node, int axis) { return dim_hint(node->shape.dims[axis]) > 1; }
 
-static void set_dense_pace(NodeState *state) {
-  double pace = 1;
+static void set_dense_strides(NodeState *state) {
+  double strides = 1;
   for (int i = state->node->shape.rank - 1; i >= 0; i--) {
-    int axis = state->layout.order[i];
-    state->pace[axis] = (int64_t)MIN(pace, 1e15);
-    pace *= (double)MAX(dim_hint(state->node->shape.dims[axis]), 1);
+    int axis = state->layout.axes[i];
+    state->strides[axis] = (int64_t)MIN(strides, 1e15);
+    strides *= (double)MAX(dim_hint(state->node->shape.dims[axis]), 1);
   }
 }
 
-// Sorts axes by pace. One that has none stays behind the axis before it.
-static void set_layout_from_pace(NodeState *state) {
+// Sorts the axes by decreasing stride. An axis without a stride stays behind the axis before it.
+static void set_order_from_strides(NodeState *state) {
   int64_t keys[MAX_RANK] = {0};
   for (int axis = 0; axis < state->node->shape.rank; axis++) {
-    bool has_pace = state->pace[axis] && is_long(state->node, axis);
-    keys[axis] = has_pace ? state->pace[axis] : axis ? keys[axis - 1] : INT64_MAX;
+    bool has_stride = state->strides[axis] && is_long(state->node, axis);
+    keys[axis] = has_stride ? state->strides[axis] : axis ? keys[axis - 1] : INT64_MAX;
     int slot = axis;
-    for (; slot > 0 && keys[state->layout.order[slot - 1]] < keys[axis]; slot--)
-      state->layout.order[slot] = state->layout.order[slot - 1];
-    state->layout.order[slot] = axis;
+    for (; slot > 0 && keys[state->layout.axes[slot - 1]] < keys[axis]; slot--)
+      state->layout.axes[slot] = state->layout.axes[slot - 1];
+    state->layout.axes[slot] = axis;
   }
 }
 
@@ -104,7 +108,7 @@ static double source_position(const NodeState *view, const NodeState *source, in
   Shape source_at = view_source_at(view->node, &at);
   double position = 0;
   for (int axis = 0; axis < source_at.rank; axis++)
-    position += (double)dim_hint(source_at.dims[axis]) * (double)source->pace[axis];
+    position += (double)dim_hint(source_at.dims[axis]) * (double)source->strides[axis];
   return position;
 }
 
@@ -112,12 +116,12 @@ static void follow_view(NodeState *view, const NodeState *source) {
   double origin = source_position(view, source, -1);
   for (int axis = 0; axis < view->node->shape.rank; axis++) {
     double step = is_long(view->node, axis) ? source_position(view, source, axis) - origin : 0;
-    view->pace[axis] = (int64_t)MIN(MAX(step, -step), 1e15);
+    view->strides[axis] = (int64_t)MIN(MAX(step, -step), 1e15);
   }
-  set_layout_from_pace(view);
+  set_order_from_strides(view);
 }
 
-// An axis of the result keeps the pace of the source's axis that it walks or picks from.
+// An axis of the result keeps the stride of the source's axis that it walks or picks from.
 static void follow_gather(NodeState *gather, const NodeState *source) {
   const Node *node = gather->node;
   for (int from = 0; from < source->node->shape.rank; from++) {
@@ -125,26 +129,28 @@ static void follow_gather(NodeState *gather, const NodeState *source) {
     for (int axis = 0; axis < node->shape.rank; axis++) {
       bool is_walked = operand ? node_varying_axes(node->inputs[operand]) >> axis & 1U
                                : dim_uses(node->indexed.at.dims[from], graph_axis(node->graph, axis));
-      if (is_walked && source->pace[from] && (!gather->pace[axis] || !operand)) gather->pace[axis] = source->pace[from];
+      if (is_walked && source->strides[from] && (!gather->strides[axis] || !operand))
+        gather->strides[axis] = source->strides[from];
     }
   }
-  set_layout_from_pace(gather);
+  set_order_from_strides(gather);
 }
 
-// The input that spans most axes leads; among equals, one that is not row-major, as something chose its layout.
-static int leadership(const NodeState *input) {
+// A node takes the axis order of the input with the highest priority: the one that spans most axes, and among equals
+// one that is not row-major, since something chose its order deliberately.
+static int layout_priority(const NodeState *input) {
   int score = 0;
   bool is_permuted = false;
   for (int axis = 0; axis < input->node->shape.rank; axis++) {
-    score += input->pace[axis] && is_long(input->node, axis) ? 4 : 0;
-    is_permuted |= input->layout.order[axis] != axis;
+    score += input->strides[axis] && is_long(input->node, axis) ? 4 : 0;
+    is_permuted |= input->layout.axes[axis] != axis;
   }
   return score + (input->node->is_constant ? 0 : 2) + is_permuted;
 }
 
 static void choose_layout(const Planner *planner, NodeState *state) {
   const Node *node = state->node;
-  state->layout = layout_row_major();
+  state->layout = axis_order_row_major();
   if (node->prim == PRIM_LITERAL || node->prim == PRIM_IOTA) return;
   if (node->prim == PRIM_VIEW && !state->is_weight) {
     follow_view(state, state_of(planner, node->inputs[0]));
@@ -154,20 +160,20 @@ static void choose_layout(const Planner *planner, NodeState *state) {
     const NodeState *leader = state_of(planner, node->inputs[0]);
     for (int i = 1; i < node->input_count; i++) {
       const NodeState *input = state_of(planner, node->inputs[i]);
-      if (leadership(input) > leadership(leader)) leader = input;
+      if (layout_priority(input) > layout_priority(leader)) leader = input;
     }
     state->layout = leader->layout;
   }
-  // Resizing and sampling keep an image channels-last between products.
-  if (node->prim == PRIM_GATHER && state->feeds_product && !state->is_weight &&
-      state_of(planner, node->inputs[0])->follows_product)
+  // Resizing and sampling keep an image channels-last between convolutions.
+  if (node->prim == PRIM_GATHER && state->feeds_gemm && !state->is_weight &&
+      state_of(planner, node->inputs[0])->follows_gemm)
     follow_gather(state, state_of(planner, node->inputs[0]));
-  // Heads are nearly always joined again for the next product.
-  if (node->prim == PRIM_ATTENTION && !state->is_weight) state->layout = (Layout){{0, 2, 1, 3}};
-  set_dense_pace(state);
+  // [B, S, H, E], because the output projection nearly always merges the heads again.
+  if (node->prim == PRIM_ATTENTION && !state->is_weight) state->layout = (AxisOrder){{0, 2, 1, 3}};
+  set_dense_strides(state);
 }
 
-// Its results are no larger than a convolution's.
+// These reductions produce activations, which may be stored narrowly, and not statistics.
 static bool is_depthwise_or_max_pool(const Node *reduce) {
   const Node *taps = reduce->inputs[0];
   bool is_weighted = reduce->reduce.op == MAP_ADD && node_is_map(taps, MAP_MUL) && taps->inputs[1]->is_constant;
@@ -179,7 +185,7 @@ static bool is_depthwise_or_max_pool(const Node *reduce) {
 
 // Whether a large value in that input stays large in the node.
 static bool passes_magnitude(const Node *node, int input) {
-  if (node->prim != PRIM_MAP) return !is_product(node);
+  if (node->prim != PRIM_MAP) return !is_gemm_like(node);
   // The literal is a bound, which Clip sets to the type's limit by default.
   if (node->op == MAP_MIN || node->op == MAP_MAX) return node->inputs[input]->prim != PRIM_LITERAL;
   return node->op == MAP_DIV ? input == 0 : node->op < MAP_FLOOR || node->op >= MAP_ADD;
@@ -202,16 +208,16 @@ static void trace_sources(const Planner *planner, NodeState *state) {
     state->sourceless_cost = -1;
     return;
   }
-  state->anchor = is_product(node) ? node : NULL;
-  state->follows_product = is_product(node);
+  state->anchor = is_gemm_like(node) ? node : NULL;
+  state->follows_gemm = is_gemm_like(node);
   state->follows_reduce = node->prim == PRIM_REDUCE;
   state->is_statistic = state->follows_reduce && !is_depthwise_or_max_pool(node);
   for (int i = 0; i < node->input_count; i++) {
     const NodeState *input = state_of(planner, node->inputs[i]);
-    state->follows_product |= input->follows_product;
+    state->follows_gemm |= input->follows_gemm;
     state->follows_reduce |= is_one_to_one(node) && input->follows_reduce;
     state->is_statistic |= is_one_to_one(node) && input->is_statistic;
-    if (input->anchor && input->tail != input->node && (!state->anchor || input->anchor->id > state->anchor->id))
+    if (input->anchor && input->region_end != input->node && (!state->anchor || input->anchor->id > state->anchor->id))
       state->anchor = input->anchor;
     if (state->sourceless_cost >= 0)
       state->sourceless_cost = input->sourceless_cost < 0 ? -1 : state->sourceless_cost + input->sourceless_cost;
@@ -219,15 +225,15 @@ static void trace_sources(const Planner *planner, NodeState *state) {
   if (state->sourceless_cost > SOURCELESS_LIMIT) state->sourceless_cost = -1;
 }
 
-void survey_nodes(Planner *planner, Node *const *outputs, int output_count) {
+void analyze_nodes(Planner *planner, Node *const *outputs, int output_count) {
   planner->nodes = graph_reachable(planner->arena, outputs, output_count);
   for (int i = 0; i < planner->nodes.count; i++) {
     NodeState *state = NEW(planner->arena, NodeState, 1);
     state->node = planner->nodes.items[i];
     table_put(planner->arena, &planner->states, &state->node->id, sizeof state->node->id, state);
-    survey_constant(planner, state);
+    analyze_constant(planner, state);
   }
-  find_tails(planner, outputs, output_count);
+  find_region_ends(planner, outputs, output_count);
   for (int i = 0; i < planner->nodes.count; i++) {
     NodeState *state = state_of(planner, planner->nodes.items[i]);
     choose_layout(planner, state);

@@ -1,4 +1,4 @@
-// Judges whether a node can be computed inside the groups that ask for it, and whether that pays.
+// Decides whether a node can be computed inside the fusion groups that request it, and whether that is profitable.
 #include "plan/fuse.h"
 
 enum {
@@ -6,14 +6,15 @@ enum {
   MAX_GROUP_SIZE = 1500,
   ALWAYS_UNROLLED = 4,
   MAX_UNROLLED = 64,
-  // Repeating this many element operations costs less than a step of their own.
+  // Recomputing this many element operations costs less than an extra step.
   GPU_SPARE_WORK = 1 << 20,
   CPU_SPARE_WORK = 1 << 14,
 };
 
 static double element_count(const Node *node) { return (double)dim_hint(shape_count(&node->shape)); }
 
-static unsigned unused_axes(const Request *request) {
+// One bit for each of the group's axes on which the requested element does not depend.
+static unsigned unused_axes(const ElementRequest *request) {
   unsigned unused = 0;
   for (int i = 0; i < request->group->axis_count; i++) {
     bool is_used = false;
@@ -24,7 +25,7 @@ static unsigned unused_axes(const Request *request) {
   return unused;
 }
 
-static Dim extent_of(const Group *group, unsigned axes) {
+static Dim extent_of(const FusionGroup *group, unsigned axes) {
   Dim extent = dim_const(1);
   for (int i = 0; i < group->axis_count; i++)
     if (axes >> i & 1U) extent = dim_mul(extent, group->axes[i].extent);
@@ -35,7 +36,7 @@ static Dim extent_of(const Group *group, unsigned axes) {
 static double requested_work(const NodeState *state) {
   double work = 0;
   for (int i = 0; i < state->requests.count; i++) {
-    const Request *request = state->requests.items[i];
+    const ElementRequest *request = state->requests.items[i];
     unsigned row = request->group->row_axes;
     bool is_once_per_row = row && !request->is_irregular && (unused_axes(request) & row) == row;
     work += (double)dim_hint(extent_of(request->group, is_once_per_row ? ~row : ~0U));
@@ -49,9 +50,9 @@ static bool is_cheap_to_repeat(const Planner *planner, const NodeState *state, d
   return (requested_work(state) - element_count(state->node)) * cost <= spare;
 }
 
-// Whether the group, which may already have a row, can take the axes that the request ignores as its row.
-static bool can_hold_row(const NodeState *state, const Request *request, unsigned row) {
-  const Group *group = request->group;
+// Whether the axes in `row` can become the group's row axes, which it may have already.
+static bool can_hold_row(const NodeState *state, const ElementRequest *request, unsigned row) {
+  const FusionGroup *group = request->group;
   if (state->requests.count > 1 || request->is_irregular || group->anchor || !group->destination) return false;
   if (group->root->prim == PRIM_SCATTER && group->computes_root) return false;
   return (!group->row_axes || group->row_axes == row) &&
@@ -61,7 +62,7 @@ static bool can_hold_row(const NodeState *state, const Request *request, unsigne
 static bool reduces_fastest_axis(const Planner *planner, const Node *reduce) {
   const NodeState *input = state_of(planner, reduce->inputs[0]);
   for (int i = reduce->shape.rank - 1; i >= 0; i--) {
-    int axis = input->layout.order[i];
+    int axis = input->layout.axes[i];
     if (!dim_is(input->node->shape.dims[axis], 1)) return reduce->reduce.axes >> axis & 1U;
   }
   return true;
@@ -71,12 +72,12 @@ bool is_small_window(const Planner *planner, const Node *reduce) {
   Shape window = reduce_window(reduce);
   Dim count = shape_count(&window);
   if (!dim_is_const(count) || count.constant > MAX_UNROLLED) return false;
-  // With few results, a GPU needs the window's own parallelism.
+  // With few outputs, a GPU must also parallelise over the window.
   bool is_wide = planner->plan->target.is_cpu || count.constant <= MAX_UNROLLED / 2 || element_count(reduce) >= 1 << 15;
   return count.constant <= ALWAYS_UNROLLED || (is_wide && !reduces_fastest_axis(planner, reduce));
 }
 
-void add_row_axes(Planner *planner, Group *group, const Node *reduce) {
+void add_row_axes(Planner *planner, FusionGroup *group, const Node *reduce) {
   const NodeState *input = state_of(planner, reduce->inputs[0]);
   int added[MAX_RANK] = {0}, count = 0;
   for (int axis = 0; axis < reduce->shape.rank; axis++) {
@@ -87,12 +88,12 @@ void add_row_axes(Planner *planner, Group *group, const Node *reduce) {
     group->axes[group->axis_count++] = axis_new(planner, node_dim(input->node, axis));
   }
   for (int i = 0; i < reduce->shape.rank; i++)
-    if (reduce->reduce.axes >> input->layout.order[i] & 1U) group->added_order[count++] = added[input->layout.order[i]];
+    if (reduce->reduce.axes >> input->layout.axes[i] & 1U) group->added_order[count++] = added[input->layout.axes[i]];
   group->row_is_strided = !reduces_fastest_axis(planner, reduce);
 }
 
-static bool admit_reduce(Planner *planner, NodeState *state) {
-  const Request *request = state->requests.items[0];
+static bool fuse_reduce(Planner *planner, NodeState *state) {
+  const ElementRequest *request = state->requests.items[0];
   Shape window = reduce_window(state->node);
   if (state->is_unrolled) {
     int64_t count = shape_count(&window).constant;
@@ -111,19 +112,19 @@ static bool admit_reduce(Planner *planner, NodeState *state) {
   return true;
 }
 
-// Reserves the group for the product that the node is, or follows.
-static bool admit_epilogue(const NodeState *state) {
-  const Request *request = state->requests.items[0];
-  Group *group = request->group;
+// Reserves the group for the GEMM that the node is, or whose epilogue it belongs to.
+static bool fuse_into_epilogue(const NodeState *state) {
+  const ElementRequest *request = state->requests.items[0];
+  FusionGroup *group = request->group;
   if (state->requests.count > 1 || !request->is_direct || group->row_axes || !group->destination) return false;
   if (group->anchor && group->anchor != state->anchor) return false;
   group->anchor = state->anchor;
   return true;
 }
 
-static bool admit_map(const Planner *planner, const NodeState *state) {
-  if (state->anchor) return admit_epilogue(state);
-  const Request *request = state->requests.items[0];
+static bool fuse_map(const Planner *planner, const NodeState *state) {
+  if (state->anchor) return fuse_into_epilogue(state);
+  const ElementRequest *request = state->requests.items[0];
   unsigned row = state->follows_reduce ? unused_axes(request) : 0;
   if (row && can_hold_row(state, request, row)) {
     request->group->row_axes = row;
@@ -134,7 +135,7 @@ static bool admit_map(const Planner *planner, const NodeState *state) {
   return !needs_own_step && is_cheap_to_repeat(planner, state, 1);
 }
 
-// Whether it only widens, shifts and scales 8-bit levels, which are cheaper to store and to read than its result.
+// Whether it only dequantises an 8-bit tensor, which is cheaper to store and read than the result.
 static bool dequantizes(const Node *node) {
   for (int i = 0; i < 2 && (node_is_map(node, MAP_MUL) || node_is_map(node, MAP_SUB)); i++) {
     if (node->inputs[1]->prim != PRIM_LITERAL) return false;
@@ -143,32 +144,32 @@ static bool dequantizes(const Node *node) {
   return node_is_map(node, MAP_CAST) && dtype_is_byte(node->inputs[0]->type) && dtype_is_float(node->type);
 }
 
-static bool tangles(const Node *node, const Shape *at) {
+static bool makes_index_too_complex(const Node *node, const Shape *at) {
   if (node->prim != PRIM_VIEW) return false;
   Shape source_at = view_source_at(node, at);
   return shape_is_tangled(&source_at);
 }
 
-static bool is_product_or_fill(const Node *node) {
+static bool is_gemm_or_literal(const Node *node) {
   while (node_is_view(node, VIEW_RESHAPE)) node = node->inputs[0];
-  return is_product(node) || node->prim == PRIM_LITERAL;
+  return is_gemm_like(node) || node->prim == PRIM_LITERAL;
 }
 
-bool joins_products(const Node *concat) {
+bool concatenates_gemms(const Node *concat) {
   for (int i = 0; i < concat->input_count; i++) {
     const Node *part = concat->inputs[i];
     bool is_nested = part->prim == PRIM_CONCAT && part->concat_axis > concat->concat_axis;
-    if (is_nested ? !joins_products(part) : !is_product_or_fill(part)) return false;
+    if (is_nested ? !concatenates_gemms(part) : !is_gemm_or_literal(part)) return false;
   }
   return true;
 }
 
-bool admit(Planner *planner, NodeState *state) {
+bool try_to_fuse(Planner *planner, NodeState *state) {
   const Node *node = state->node;
   bool has_one_group = true;
   for (int i = 0; i < state->requests.count; i++) {
-    const Request *request = state->requests.items[i];
-    if (request->depth > MAX_DEPTH || tangles(node, &request->at)) return false;
+    const ElementRequest *request = state->requests.items[i];
+    if (request->depth > MAX_DEPTH || makes_index_too_complex(node, &request->at)) return false;
     if (node->prim != PRIM_VIEW && request->group->size > MAX_GROUP_SIZE) return false;
     has_one_group &= request->group == state->requests.items[0]->group;
   }
@@ -177,13 +178,13 @@ bool admit(Planner *planner, NodeState *state) {
   if (state->sourceless_cost >= 0 || (!planner->plan->target.is_cpu && dequantizes(node))) return true;
   if (!has_one_group) return false;
   switch (node->prim) {
-  case PRIM_MAP: return admit_map(planner, state);
+  case PRIM_MAP: return fuse_map(planner, state);
   case PRIM_GATHER: return is_cheap_to_repeat(planner, state, 2);
   case PRIM_CONCAT:
-    // Reading interleaved parts takes a masked load of each, whereas products write into their slices for nothing.
-    if (joins_products(node) && !dim_as_atom(state->requests.items[0]->at.dims[node->concat_axis])) return false;
+    // Reading interleaved parts takes a masked load of each, whereas GEMMs write into their slices for free.
+    if (concatenates_gemms(node) && !dim_as_atom(state->requests.items[0]->at.dims[node->concat_axis])) return false;
     return node->input_count <= MAX_INLINE_PARTS && state->requests.count * node->input_count <= MAX_REQUESTS;
-  case PRIM_REDUCE: return admit_reduce(planner, state);
-  default: return is_product(node) && admit_epilogue(state);
+  case PRIM_REDUCE: return fuse_reduce(planner, state);
+  default: return is_gemm_like(node) && fuse_into_epilogue(state);
   }
 }
