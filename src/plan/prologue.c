@@ -1,10 +1,13 @@
-// A product of one row is so brief that the step which makes the row, a norm or a gate, costs nearly as much again.
-// Where it can, the product takes that step over as its prologue, which each of its groups repeats.
+// Prologue fusion. A GEMV is so brief that the step which makes its one row, such as a norm or a gate, costs nearly as
+// much again. That step then becomes the GEMV's prologue, which each workgroup repeats into shared memory.
+//
+// This is a fusion like any other: the step's kernel must run the prologue, and every target family has one that does.
 #include "plan/planner.h"
 
-// The row's length, and the weights beyond which repeating the prologue costs more than a launch.
-enum { LONGEST_ROW = 8192, MOST_WEIGHTS = 1 << 24 };
+// The largest K, and the count of weights beyond which repeating the prologue costs more than a launch.
+enum { MAX_K = 8192, MAX_WEIGHTS = 1 << 24 };
 
+// Whether the step is a map, or a reduction along its last axis, that one workgroup can run as a single row.
 static bool makes_one_row(const Step *step) {
   const Body *body = &step->body;
   if (step->kind != STEP_MAP || step->origin || body->stores.count != 1 || body->stores.items[0].once_per_row)
@@ -15,18 +18,19 @@ static bool makes_one_row(const Step *step) {
   return true;
 }
 
-static bool can_take_over(const Step *product, const Step *maker, const int *uses) {
-  if (product->kind != STEP_MATMUL || product->gemm.b.buffer->kind != BUFFER_WEIGHT) return false;
-  const Buffer *row = product->gemm.a.buffer;
-  const Axis *axes = product->body.axes;
-  Dim depth = product->gemm.k;
+static bool can_fuse(const Step *matmul, const Step *producer, const int *uses) {
+  if (matmul->kind != STEP_MATMUL || matmul->gemm.b.buffer->kind != BUFFER_WEIGHT) return false;
+  if (!dim_is(matmul->gemm.b.row_stride, 1)) return false;
+  const Buffer *row = matmul->gemm.a.buffer;
+  const Axis *axes = matmul->body.axes;
+  Dim k = matmul->gemm.k;
   if (row->kind != BUFFER_TEMPORARY || uses[row->id] != 2 || !dtype_is_float(row->type)) return false;
-  if (!dim_is_const(depth) || depth.constant > LONGEST_ROW || dim_hint(row->count) != depth.constant) return false;
-  if (dim_hint(axes[2].extent) > MOST_WEIGHTS / depth.constant || dim_hint(axes[0].extent) != 1 ||
+  if (!dim_is_const(k) || k.constant > MAX_K || dim_hint(row->count) != k.constant) return false;
+  if (dim_hint(axes[2].extent) > MAX_WEIGHTS / k.constant || dim_hint(axes[0].extent) != 1 ||
       dim_hint(axes[1].extent) != 1)
     return false;
-  return maker->body.stores.count && maker->body.stores.items[0].buffer == row && makes_one_row(maker) &&
-         dim_decide_eq(row->count, depth) && dim_decide_eq(axes[1].extent, dim_const(1));
+  return producer->body.stores.count && producer->body.stores.items[0].buffer == row && makes_one_row(producer) &&
+         dim_decide_eq(row->count, k) && dim_decide_eq(axes[1].extent, dim_const(1));
 }
 
 void steps_attach_prologues(Planner *planner) {
@@ -34,7 +38,7 @@ void steps_attach_prologues(Planner *planner) {
   int *uses = count_buffer_uses(planner), kept = 0;
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
-    if (kept && can_take_over(step, plan->steps.items[kept - 1], uses)) {
+    if (kept && can_fuse(step, plan->steps.items[kept - 1], uses)) {
       step->prologue = plan->steps.items[--kept];
       step_add_origins(plan, step, step->prologue);
     }

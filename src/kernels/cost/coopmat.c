@@ -3,7 +3,8 @@
 // The constants are a least-squares fit to kernel times inside real models on Hopper cards, per multiprocessor.
 #include <math.h>
 
-#include "kernels/primitives/coopmat.h"
+#include "kernels/cost/gemm.h"
+#include "kernels/gemm/mainloop/coopmat.h"
 
 enum { OTHER_REGISTERS = 72, BUSY_SUBGROUPS = 4 };
 
@@ -33,7 +34,7 @@ static double k_tile_time(const GemmProblem *problem, const TileConfig *t, doubl
 }
 
 // The work of a unit's groups adds up, while the waiting of those that are resident together overlaps.
-static double subgroup_loop_cost(const GemmProblem *problem, const TileConfig *t) {
+double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *t) {
   const Body *body = &problem->step->body;
   double threads = coopmat_khr_threads(problem, t), area = t->tile_m * t->tile_n, turns = turns_of_a_unit(problem, t);
   double rounds = (double)ceil_div(dim_hint(gemm_k_tiles(problem, t)), (int64_t)t->split_k * t->stages);
@@ -51,7 +52,7 @@ static double subgroup_loop_cost(const GemmProblem *problem, const TileConfig *t
 }
 
 // The driver's pipeline drains at the end of each unrolled pass.
-static double group_loop_cost(const GemmProblem *problem, const TileConfig *t) {
+double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *t) {
   const Body *body = &problem->step->body;
   int threads = t->coopmat.workgroup_warps * WARP_SIZE, depth = t->stages * COOPMAT_NV2_STEP_K;
   double area = t->tile_m * t->tile_n, turns = turns_of_a_unit(problem, t);
@@ -63,8 +64,4 @@ static double group_loop_cost(const GemmProblem *problem, const TileConfig *t) {
   bool is_clipped = !dim_proves_multiple(problem->m, t->tile_m) || !dim_proves_multiple(problem->n, t->tile_n) ||
                     !dim_proves_multiple(problem->k, depth);
   return (turns * work + draining) * (is_clipped ? 1.33 : 1);
-}
-
-double matrix_tiling_cost(const GemmProblem *problem, const TileConfig *config) {
-  return (config->loop == LOOP_COOPMAT_NV2 ? group_loop_cost : subgroup_loop_cost)(problem, config);
 }

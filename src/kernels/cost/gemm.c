@@ -4,7 +4,8 @@
 // main loops. They are per multiprocessor, so they carry over to other cards through the target's record.
 #include <math.h>
 
-#include "kernels/gemm/gemm.h"
+#include "kernels/cost/gemm.h"
+#include "kernels/primitives/mbarrier.h"
 
 static const double UNIT_RATE = 166, SHARED_RATE = 92; // bytes a nanosecond into one unit: alone, and when all load
 static const double ROUND_TRIP = 510, COLD_START = 340, NEXT_WAVE = 1200;
@@ -68,7 +69,7 @@ static double finish_time(const Load *load) {
   return epilogue + (config_uses_wgmma(t) ? 61 + 0.176 * area + 12 * t->split_k : 1320 + 0.072 * area * t->split_k);
 }
 
-double tiling_cost(const GemmProblem *problem, const TileConfig *t) {
+double multistage_cost(const GemmProblem *problem, const TileConfig *t) {
   const Target *target = problem->gen->target;
   Load load = {problem, t, .threads = config_threads(t)};
   load.k_tiles = (double)ceil_div(dim_hint(gemm_k_tiles(problem, t)), t->split_k);

@@ -4,15 +4,15 @@
 
 #include "kernels/core/gen.h"
 
-typedef enum MainLoop { LOOP_MMA_SYNC, LOOP_WGMMA, LOOP_COOPMAT_KHR, LOOP_COOPMAT_NV2, LOOP_CONV_HALO } MainLoop;
+typedef struct GemmGenerator GemmGenerator;
 
 // The first fields mean the same to every main loop. Each named part is zero unless its main loop runs.
 typedef struct TileConfig {
-  MainLoop loop;
+  const GemmGenerator *generator;
   int tile_m, tile_n;   // the output tile of one workgroup
   int warps_m, warps_n; // the grid of warps over the tile; with wgmma, of warpgroups
   int warps_k;          // copies of that grid, which share out each k-tile (sliced-K); 0 with wgmma
-  int stages;           // k-tiles in shared memory
+  int stages;           // k-tiles in shared memory; see the cooperative-matrix loops for theirs
   int split_k;          // workgroups that share out the K of one tile
   struct {
     int quant_b_bytes; // what a stage holds of weights that stay quantised in shared memory; 0 for any other B
@@ -25,6 +25,7 @@ typedef struct TileConfig {
   struct {
     int k_tiles_per_stage; // of A, which has the stages to itself
     int weight_stages;     // of the separate pipeline for the quantised B
+    int occupancy;         // the CTAs on an SM that the two pipelines are sized for
   } wgmma_quant;
   struct {
     int workgroup_warps; // the warps of a workgroup whose matrices have workgroup scope; 0 for subgroup scope
@@ -34,7 +35,6 @@ typedef struct TileConfig {
   } conv_halo;
 } TileConfig;
 
-static inline bool config_uses_wgmma(const TileConfig *config) { return config->loop == LOOP_WGMMA; }
 // The threads that hold the accumulators of one tile, on NVIDIA's instructions.
 int config_threads(const TileConfig *config);
 int config_stage_bytes(const TileConfig *config);

@@ -1,12 +1,14 @@
-// Describes a matmul or conv, and finds its tiles.
-#include "kernels/gemm/conv_halo.h"
-#include "kernels/primitives/coopmat.h"
+// Describes a matmul or convolution as a GEMM, and maps workgroups to its output tiles.
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/loader/tma.h"
 
 enum { MAX_BAND = 16 };
+// The K, and the bytes of weights, from which TMA beats the GEMV.
+enum { MAX_DENSE_K = 12288, STREAMED_BYTES = 1 << 24, STREAMED_BYTES_OF_MANY_ROWS = 1 << 20 };
 
-// Reading weights bounds a product of few rows, and only a kernel made for few reads them at full speed. So an open
-// count is worth a variant for each of these ranges.
-static void bound_rows(GemmProblem *problem) {
+// A GEMM with a small M is bound by reading its weights, and only a kernel made for that M reads them at full speed. So
+// an open M gets a guard, and thus a variant, for each of these ranges.
+void gemm_bound_m(GemmProblem *problem) {
   static const int LIMITS[] = {1, 16, 64};
   problem->max_m = dim_high(problem->m);
   problem->typical_m = typical_size(problem->m);
@@ -16,7 +18,7 @@ static void bound_rows(GemmProblem *problem) {
     if (dim_decide_le(problem->m, dim_const(LIMITS[i]))) problem->max_m = problem->typical_m = LIMITS[i];
 }
 
-void generate_product(Gen *gen) {
+GemmProblem gemm_problem_create(Gen *gen) {
   const Step *step = gen->step;
   const Axis *axes = step->body.axes;
   const Buffer *left = step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer;
@@ -25,23 +27,21 @@ void generate_product(Gen *gen) {
   problem.tile_k = K_TILE_BYTES / dtype_size(problem.type);
   problem.uses_mma = target_uses_mma(gen->target, gen->plan->precision, problem.type);
   problem.b_is_n_major = !dim_is(step->gemm.b.row_stride, 1);
-  if (thin_loop_suits(&problem)) {
-    generate_thin(&problem);
-    return;
-  }
-  bound_rows(&problem);
-  bool is_cooperative = problem.type == DT_F16 && gen->target->subgroup_coopmat.m;
-  problem.config = is_cooperative ? matrix_tiling_choose(&problem) : tiling_choose(&problem);
-  switch (problem.config.loop) {
-  case LOOP_MMA_SYNC: generate_staged(&problem); break;
-  case LOOP_CONV_HALO: generate_patch(&problem); break;
-  case LOOP_WGMMA: generate_warpgroup(&problem); break;
-  case LOOP_COOPMAT_KHR: generate_subgroup_loop(&problem); break;
-  case LOOP_COOPMAT_NV2: generate_group_loop(&problem); break;
-  }
+  return problem;
 }
 
-// A tensor map cannot carry on from the channels of one window position to those of the next.
+// TMA keeps more bytes in flight than registers can, but it is slower to start and cannot run a prologue.
+bool gemm_streams_weights(const GemmProblem *problem) {
+  const Buffer *b = problem->step->gemm.b.buffer;
+  if (problem->step->kind != STEP_MATMUL || b->kind != BUFFER_WEIGHT || problem->step->prologue) return false;
+  int64_t bytes = dim_hint(b->count) * dtype_size(b->type);
+  bool is_long = !gemm_quant_bits(problem) && dim_hint(problem->k) > MAX_DENSE_K;
+  bool has_many_rows = gemm_quant_bits(problem) && dim_hint(problem->m) > FRAGMENT_COLUMNS;
+  return (is_long || bytes >= (has_many_rows ? STREAMED_BYTES_OF_MANY_ROWS : STREAMED_BYTES)) &&
+         tma_can_load_operands(problem);
+}
+
+// A TMA box cannot run on from the channels of one filter tap to those of the next, so each tap takes whole k-tiles.
 Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config) {
   const Step *step = problem->step;
   Dim k_tile = dim_const(problem->tile_k);
@@ -50,25 +50,22 @@ Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config) {
                    (int64_t)step->gemm.window_height * step->gemm.window_width);
 }
 
-static Dim tiles_down(const GemmProblem *problem) {
-  return dim_ceil_div(problem->m, dim_const(problem->config.tile_m));
-}
-static Dim tiles_across(const GemmProblem *problem) {
-  return dim_ceil_div(problem->n, dim_const(problem->config.tile_n));
-}
+static Dim tiles_m(const GemmProblem *problem) { return dim_ceil_div(problem->m, dim_const(problem->config.tile_m)); }
+static Dim tiles_n(const GemmProblem *problem) { return dim_ceil_div(problem->n, dim_const(problem->config.tile_n)); }
 
 Dim gemm_tile_count(const GemmProblem *problem) {
-  return dim_mul(problem->batch, dim_mul(tiles_down(problem), tiles_across(problem)));
+  return dim_mul(problem->batch, dim_mul(tiles_m(problem), tiles_n(problem)));
 }
 
-// Tiles go down a band of rows before they go across, so that those in flight share both operands in the cache.
+// Grouped rasterisation: consecutive tiles go along M within a band before they go along N, so that the workgroups in
+// flight share both operands in L2.
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
   KirBuilder *k = problem->gen->k;
-  Dim down = tiles_down(problem);
+  Dim count_m = tiles_m(problem);
   int band = MAX_BAND / 2;
-  if (dim_is_const(down) && down.constant <= MAX_BAND) band = (int)down.constant;
-  while (!dim_proves_multiple(down, band)) band /= 2;
-  Dim extents[] = {problem->batch, dim_div(down, dim_const(band)), tiles_across(problem), dim_const(band)};
+  if (dim_is_const(count_m) && count_m.constant <= MAX_BAND) band = (int)count_m.constant;
+  while (!dim_proves_multiple(count_m, band)) band /= 2;
+  Dim extents[] = {problem->batch, dim_div(count_m, dim_const(band)), tiles_n(problem), dim_const(band)};
   Val at[4] = {k_int(k, 0), k_int(k, 0), k_int(k, 0), k_int(k, 0)};
   int first = 0;
   while (first < 3 && dim_is(extents[first], 1)) first++;
@@ -84,15 +81,10 @@ Val gemm_batch_offset(const GemmProblem *problem, const TileOrigin *tile, Dim of
 
 KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
   const TileConfig *config = &problem->config;
-  static const char *const LOOPS[] = {[LOOP_WGMMA] = "wgmma",
-                                      [LOOP_COOPMAT_KHR] = "khr",
-                                      [LOOP_COOPMAT_NV2] = "nv2_tensors",
-                                      [LOOP_CONV_HALO] = "patch"};
-  const char *loop = config->loop != LOOP_MMA_SYNC ? LOOPS[config->loop] : problem->uses_mma ? "mma" : "fma";
-  if (config->loop == LOOP_COOPMAT_KHR && config->coopmat.workgroup_warps) loop = "nv2";
   Text name = {.arena = problem->gen->arena};
-  text_printf(&name, "%s_%s_%dx%d_w%d_s%d", step_kind_name(problem->step->kind), loop, config->tile_m, config->tile_n,
-              MAX(config->warps_m * config->warps_n, config->coopmat.workgroup_warps), config->stages);
+  text_printf(&name, "%s_%s_%dx%d_w%d_s%d", step_kind_name(problem->step->kind), config->generator->name,
+              config->tile_m, config->tile_n, MAX(config->warps_m * config->warps_n, config->coopmat.workgroup_warps),
+              config->stages);
   if (problem->step->gemm.b.quant.bits) text_printf(&name, "_%dbit", problem->step->gemm.b.quant.bits);
   if (config->conv_halo.k_steps) text_printf(&name, "_k%d", config->conv_halo.k_steps);
   if (config->warps_k > 1) text_printf(&name, "_slices%d", config->warps_k);
@@ -111,11 +103,11 @@ void gemm_prefetch_weights(const GemmProblem *problem, const TileOrigin *tile, V
   if (k_tiles <= 0 || b->buffer->kind != BUFFER_WEIGHT || problem->b_is_n_major || b->quant.bits) return;
   Val line = k_for(k, k_thread(k), k_int(k, (int64_t)k_tiles * problem->config.tile_n), k_int(k, threads));
   Val column = k_add(k, tile->column, k_over(k, line, k_tiles));
-  Val depth = k_times(k, k_add(k, first_k_tile, k_modulo(k, line, k_tiles)), problem->tile_k);
+  Val k_index = k_times(k, k_add(k, first_k_tile, k_modulo(k, line, k_tiles)), problem->tile_k);
   Val inside = gen_below(gen, column, problem->n, problem->config.tile_n);
-  inside = k_both(k, inside, gen_below(gen, depth, problem->k, 0));
+  inside = k_both(k, inside, gen_below(gen, k_index, problem->k, 0));
   Val start = gemm_batch_offset(problem, tile, b->offset);
-  Val index = k_add(k, k_add(k, start, k_mul(k, column, gen_size(gen, b->column_stride))), depth);
+  Val index = k_add(k, k_add(k, start, k_mul(k, column, gen_size(gen, b->column_stride))), k_index);
   k_prefetch(k, gen_element(gen, b->buffer, index), inside);
   k_end(k);
 }

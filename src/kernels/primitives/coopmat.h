@@ -1,11 +1,8 @@
-// Cooperative matrices, and the products that are built on them.
+// Cooperative matrices, whose layout in registers is opaque.
 #ifndef TERCEL_KERNELS_PRIMITIVES_COOPMAT_H
 #define TERCEL_KERNELS_PRIMITIVES_COOPMAT_H
 
-#include "kernels/gemm/gemm.h"
-
-// Opaque matrices cannot read swizzled rows, so a spare piece after each row keeps readers off each other's banks.
-enum { PADDED_K_TILE_BYTES = K_TILE_BYTES + VECTOR_BYTES, COOPMAT_NV2_STEP_K = 32 };
+#include "kernels/core/evaluator.h"
 
 // Returns the first of `count` equal ones.
 int coopmat_declare(Gen *gen, KirCoopmat form, int count);
@@ -54,17 +51,5 @@ bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride);
 // Ends a block of coopmat_each with the body at this point: with `by_slice` its value is yielded, and otherwise stored.
 void coopmat_yield_body(Gen *gen, const Point *point, bool by_slice);
 void coopmat_store_result(Gen *gen, int sums, Slice slice); // in the type of the body's one store
-
-bool group_loop_suits(const GemmProblem *problem);
-int coopmat_nv2_unrolling(const GemmProblem *problem, const TileConfig *config); // steps
-int coopmat_khr_threads(const GemmProblem *problem, const TileConfig *config);
-int coopmat_khr_shared_bytes(const TileConfig *config);
-int coopmat_khr_lookahead(const GemmProblem *problem, const TileConfig *config); // slabs whose loads may be in flight
-// With LOOP_SUBGROUPS, `stages` slabs pass through shared memory together. With LOOP_GROUP, a step takes
-// `stages` times GROUP_STEP_DEPTH of K.
-TileConfig matrix_tiling_choose(const GemmProblem *problem);
-double matrix_tiling_cost(const GemmProblem *problem, const TileConfig *config);
-void generate_subgroup_loop(const GemmProblem *problem);
-void generate_group_loop(const GemmProblem *problem);
 
 #endif

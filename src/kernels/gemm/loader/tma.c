@@ -1,8 +1,10 @@
-#include "kernels/primitives/tma.h"
+// Builds the tensor maps of the operands, tiled for matrices and im2col for images, and issues their TMA loads.
+#include "kernels/gemm/loader/tma.h"
+#include "kernels/gemm/epilogue/accumulators.h"
 
-enum { MAX_CORNER = 127, MAX_TRAVERSAL_STRIDE = 8, BOTH_GROUPS = 3 };
+enum { MAX_CORNER = 127, MAX_TRAVERSAL_STRIDE = 8, BOTH_CTAS = 3 };
 
-// A map can step through a batch only at one stride. That is 0 where every product shares the matrix.
+// A tensor map can step through the batch only at one stride, which is 0 where the whole batch shares the matrix.
 static bool split_batch(const GemmProblem *problem, const Matrix *matrix, Dim *stride, Dim *offset) {
   if (!dim_split_linear(matrix->offset, problem->step->body.axes[0].variable, stride, offset)) return false;
   return dim_is(*stride, 0) || dim_low(*stride) > 0;
@@ -27,8 +29,8 @@ static bool image_fits(const Step *step) {
     if (window->stride[axis] > MAX_TRAVERSAL_STRIDE || window->pad[axis] > MAX_CORNER || window->pad[axis] < 0)
       return false;
     if ((int64_t)(taps - 1) * window->dilation[axis] > MAX_CORNER) return false;
-    Dim corner = upper_corner(step, axis);
-    if (!dim_decide_le(corner, dim_const(MAX_CORNER)) || !dim_decide_le(dim_const(-MAX_CORNER), corner)) return false;
+    Dim origin = upper_corner(step, axis);
+    if (!dim_decide_le(origin, dim_const(MAX_CORNER)) || !dim_decide_le(dim_const(-MAX_CORNER), origin)) return false;
   }
   return window->groups == 1 && dim_is_const(step->gemm.image.channels);
 }
@@ -74,8 +76,9 @@ static int loaded_columns(const TileConfig *config) {
   return config->wgmma.multicasts_b ? config->tile_n / 2 : config->tile_n;
 }
 
-// Walks B's columns in the order of staged_column: by pair, quad, fragment and block.
-static int reordering_map(const GemmProblem *problem, int run) {
+// Reads the columns of B in the order of permuted_column, with an axis each for pair, lane of the quad, fragment and
+// block.
+static int permuting_map(const GemmProblem *problem, int run) {
   const Matrix *b = &problem->step->gemm.b;
   Dim column = dim_times(b->column_stride, dtype_size(problem->type));
   int block = 4 * run;
@@ -88,33 +91,33 @@ static int reordering_map(const GemmProblem *problem, int run) {
   return gen_tensor_map(problem->gen, b->buffer, b->offset, code, launch);
 }
 
-TmaOperands tma_operands_create(const GemmProblem *problem) {
+TmaLoader tma_loader_create(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   const Matrix *a = &problem->step->gemm.a, *b = &problem->step->gemm.b;
-  // Rows that no product has are left as they are: they reach only sums that are never stored.
+  // Rows past the largest M are not loaded: they reach only accumulators that are never stored.
   int rows = (int)MIN(problem->max_m, config->tile_m);
   if (problem->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
-  TmaOperands maps = {problem, .a_bytes = rows * K_TILE_BYTES, .b_bytes = config->tile_n * K_TILE_BYTES,
-                      .run = MAX_VECTOR_WIDTH};
-  if (problem->b_is_n_major || is_batched(problem, b)) maps.run = 2;
-  while (maps.run > 2 &&
-         (config->tile_n / config->warps_n % (4 * maps.run) || !dim_proves_multiple(problem->n, (int64_t)4 * maps.run)))
-    maps.run /= 2;
-  maps.a = problem->step->kind == STEP_CONV ? image_map(problem, rows)
-                                            : matrix_map(problem, a, problem->k, problem->m, a->row_stride, rows);
+  TmaLoader tma = {problem, .a_bytes = rows * K_TILE_BYTES, .b_bytes = config->tile_n * K_TILE_BYTES,
+                   .run = MAX_VECTOR_WIDTH};
+  if (problem->b_is_n_major || is_batched(problem, b)) tma.run = 2;
+  while (tma.run > 2 &&
+         (config->tile_n / config->warps_n % (4 * tma.run) || !dim_proves_multiple(problem->n, (int64_t)4 * tma.run)))
+    tma.run /= 2;
+  tma.a = problem->step->kind == STEP_CONV ? image_map(problem, rows)
+                                           : matrix_map(problem, a, problem->k, problem->m, a->row_stride, rows);
   if (gemm_quant_bits(problem))
-    maps.run = 2;
-  else if (maps.run > 2)
-    maps.b = reordering_map(problem, maps.run);
+    tma.run = 2;
+  else if (tma.run > 2)
+    tma.b = permuting_map(problem, tma.run);
   else if (problem->b_is_n_major)
-    maps.b = matrix_map(problem, b, problem->n, problem->k, b->row_stride, problem->tile_k);
+    tma.b = matrix_map(problem, b, problem->n, problem->k, b->row_stride, problem->tile_k);
   else
-    maps.b = matrix_map(problem, b, problem->k, problem->n, b->column_stride, loaded_columns(config));
-  return maps;
+    tma.b = matrix_map(problem, b, problem->k, problem->n, b->column_stride, loaded_columns(config));
+  return tma;
 }
 
-// A conv's slab as (window y, window x, first channel). Slabs past the last get channels past the last, which read as
-// 0.
+// Splits a convolution's k-tile into (filter y, filter x, first channel). The k-tiles that split-K adds past the last
+// get channels past the last, which read as 0.
 static void locate_in_window(const GemmProblem *problem, Val k_tile, Val *at) {
   KirBuilder *k = problem->gen->k;
   const Step *step = problem->step;
@@ -128,25 +131,25 @@ static void locate_in_window(const GemmProblem *problem, Val k_tile, Val *at) {
   at[2] = k_times(k, at[2], problem->tile_k);
 }
 
-static int receivers(const TmaOperands *maps, int map) {
-  return map == maps->b && maps->problem->config.wgmma.multicasts_b ? BOTH_GROUPS : 0;
+static int multicast_mask(const TmaLoader *tma, int map) {
+  return map == tma->b && tma->problem->config.wgmma.multicasts_b ? BOTH_CTAS : 0;
 }
 
-static void load_box(const TmaOperands *maps, int map, Val to, Val barrier, Val along, Val line, Val batch) {
-  KirBuilder *k = maps->problem->gen->k;
+static void load_box(const TmaLoader *tma, int map, Val to, Val barrier, Val along, Val line, Val batch) {
+  KirBuilder *k = tma->problem->gen->k;
   k_tma_load(k, (TmaLoad){.map = map,
                           .tile = to,
                           .barrier = barrier,
                           .coordinates = {along, line, batch},
-                          .multicast_mask = receivers(maps, map)});
+                          .multicast_mask = multicast_mask(tma, map)});
 }
 
-void tma_load_a(const TmaOperands *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
-  const GemmProblem *problem = maps->problem;
+void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
+  const GemmProblem *problem = tma->problem;
   const Step *step = problem->step;
   KirBuilder *k = problem->gen->k;
   if (step->kind != STEP_CONV) {
-    load_box(maps, maps->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, tile->batch);
+    load_box(tma, tma->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, tile->batch);
     return;
   }
   const ConvWindow *window = &step->gemm.window;
@@ -158,39 +161,39 @@ void tma_load_a(const TmaOperands *maps, const TileOrigin *tile, Val k_tile, Val
     pixel[1 + axis] = k_plus(k, k_times(k, pixel[1 + axis], window->stride[axis]), -window->pad[axis]);
     tap[axis] = k_times(k, tap[axis], window->dilation[axis]);
   }
-  k_tma_load(k, (TmaLoad){.map = maps->a,
+  k_tma_load(k, (TmaLoad){.map = tma->a,
                           .tile = to,
                           .barrier = barrier,
                           .coordinates = {tap[2], pixel[2], pixel[1], pixel[0]},
                           .im2col_offsets = {tap[1], tap[0]}});
 }
 
-void tma_load_b(const TmaOperands *maps, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
-  const GemmProblem *problem = maps->problem;
+void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
+  const GemmProblem *problem = tma->problem;
   const Step *step = problem->step;
   KirBuilder *k = problem->gen->k;
-  Val depth = k_times(k, k_tile, problem->tile_k), zero = k_int(k, 0);
+  Val k_index = k_times(k, k_tile, problem->tile_k), zero = k_int(k, 0);
   if (step->kind == STEP_CONV && !dim_proves_multiple(step->gemm.image.channels, problem->tile_k)) {
     Val tap[3];
     locate_in_window(problem, k_tile, tap);
     Val position = k_add(k, k_times(k, tap[0], step->gemm.window_width), tap[1]);
-    depth = k_add(k, k_mul(k, position, gen_size(problem->gen, step->gemm.image.channels)), tap[2]);
+    k_index = k_add(k, k_mul(k, position, gen_size(problem->gen, step->gemm.image.channels)), tap[2]);
   }
   Val own = k_times(k, k_modulo(k, k_group(k, 0), 2), problem->config.tile_n - loaded_columns(&problem->config));
   Val first = k_add(k, tile->column, own);
   to = k_add(k, to, k_times(k, own, K_TILE_BYTES));
-  if (maps->run > 2) {
-    Val block = k_over(k, first, (int64_t)4 * maps->run);
-    k_tma_load(k, (TmaLoad){.map = maps->b,
+  if (tma->run > 2) {
+    Val block = k_over(k, first, (int64_t)4 * tma->run);
+    k_tma_load(k, (TmaLoad){.map = tma->b,
                             .tile = to,
                             .barrier = barrier,
-                            .coordinates = {depth, zero, zero, zero, block},
-                            .multicast_mask = receivers(maps, maps->b)});
+                            .coordinates = {k_index, zero, zero, zero, block},
+                            .multicast_mask = multicast_mask(tma, tma->b)});
   } else if (!problem->b_is_n_major) {
-    load_box(maps, maps->b, to, barrier, depth, first, tile->batch);
+    load_box(tma, tma->b, to, barrier, k_index, first, tile->batch);
   } else {
     for (int column = 0; column < loaded_columns(&problem->config); column += PANEL_COLUMNS)
-      load_box(maps, maps->b, k_plus(k, to, (int64_t)column * K_TILE_BYTES), barrier, k_plus(k, first, column), depth,
+      load_box(tma, tma->b, k_plus(k, to, (int64_t)column * K_TILE_BYTES), barrier, k_plus(k, first, column), k_index,
                tile->batch);
   }
 }

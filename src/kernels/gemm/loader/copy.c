@@ -1,5 +1,8 @@
-// The copies of the staged main loop. A conv differs from a matmul only here.
-#include "kernels/gemm/mma_sync.h"
+// Addresses and masks of the copy loader. A convolution reads A through im2col, which is computed here and never
+// stored.
+#include "kernels/gemm/loader/copy.h"
+#include "kernels/gemm/epilogue/accumulators.h"
+#include "kernels/gemm/loader/copy_quant.h"
 
 static SourceRow image_row(const GemmProblem *problem, const TileOrigin *tile, Val pixel) {
   Gen *gen = problem->gen;
@@ -26,20 +29,25 @@ static SourceRow matrix_row(const GemmProblem *problem, const TileOrigin *tile, 
   return (SourceRow){.index = k_add(k, start, k_mul(k, row, gen_size(problem->gen, stride)))};
 }
 
-Loader loader_create(const GemmProblem *problem, const TileOrigin *tile, int threads, int run) {
+CopyLoader copy_loader_create(const GemmProblem *problem, const TileOrigin *tile, int threads, int run,
+                              StageLayout layout) {
   Gen *gen = problem->gen;
   KirBuilder *k = gen->k;
   const TileConfig *config = &problem->config;
   const Matrix *a = &problem->step->gemm.a, *b = &problem->step->gemm.b;
-  Loader loader = {problem, {.gen = gen}, threads / K_TILE_VECTORS, .piece = k_modulo(k, k_thread(k), K_TILE_VECTORS)};
+  CopyLoader loader = {
+      problem, {.gen = gen}, threads / K_TILE_VECTORS, .vector = k_modulo(k, k_thread(k), K_TILE_VECTORS)};
   Val first_row = k_over(k, k_thread(k), K_TILE_VECTORS);
-  loader.row_bytes = K_TILE_BYTES;
-  loader.unpacks = b->quant.bits && !b->quant.interleave;
+  loader.row_bytes = layout == STAGE_PADDED ? PADDED_K_TILE_BYTES : K_TILE_BYTES;
+  loader.dequantizes = b->quant.bits && !b->quant.interleave;
   loader.tile = *tile;
   loader.run = run;
-  loader.shared_byte = swizzled_byte(k, first_row, loader.piece);
+  loader.shared_byte =
+      layout == STAGE_PADDED
+          ? k_times(k, k_add(k, k_times(k, first_row, PADDED_K_TILE_BYTES / VECTOR_BYTES), loader.vector), VECTOR_BYTES)
+          : swizzled_byte(k, first_row, loader.vector);
   loader.may_overrun = !dim_proves_multiple(problem->k, (int64_t)problem->tile_k * config->split_k) ||
-                       !gen->target->has_cp_async || loader.unpacks;
+                       !gen->target->has_cp_async || loader.dequantizes;
   CHECK(MAX(config->tile_m, config->tile_n) <= MAX_THREAD_ROWS * loader.row_step);
   for (int i = 0; i < config->tile_m / loader.row_step; i++) {
     Val row = k_plus(k, k_add(k, tile->row, first_row), (int64_t)i * loader.row_step);
@@ -51,13 +59,13 @@ Loader loader_create(const GemmProblem *problem, const TileOrigin *tile, int thr
     int below = i * loader.row_step;
     Val column;
     if (problem->b_is_n_major) {
-      column = k_plus(k, k_add(k, tile->column, k_times(k, loader.piece, problem->vector_length)),
+      column = k_plus(k, k_add(k, tile->column, k_times(k, loader.vector, problem->vector_length)),
                       (int64_t)(below / PANEL_COLUMNS) * PANEL_COLUMNS);
       loader.b[i] = matrix_row(problem, tile, b->offset, column, b->column_stride);
       loader.b[i].y = k_plus(k, first_row, below % PANEL_COLUMNS);
     } else {
       int block = below / (4 * run) * 4 * run;
-      column = k_plus(k, k_add(k, tile->column, staged_column(k, k_plus(k, first_row, below - block), run)), block);
+      column = k_plus(k, k_add(k, tile->column, permuted_column(k, k_plus(k, first_row, below - block), run)), block);
       loader.b[i] = matrix_row(problem, tile, b->offset, column, b->column_stride);
       loader.b[i].x = column;
     }
@@ -66,23 +74,23 @@ Loader loader_create(const GemmProblem *problem, const TileOrigin *tile, int thr
   return loader;
 }
 
-static Val piece_depth(const Loader *loader, Val k_tile) {
+static Val vector_k(const CopyLoader *loader, Val k_tile) {
   KirBuilder *k = loader->problem->gen->k;
   return k_add(k, k_times(k, k_tile, loader->problem->tile_k),
-               k_times(k, loader->piece, loader->problem->vector_length));
+               k_times(k, loader->vector, loader->problem->vector_length));
 }
 
-static Val within_depth(const Loader *loader, Val depth) {
-  return loader->may_overrun ? gen_below(loader->problem->gen, depth, loader->problem->k, 0) : 0;
+static Val within_k(const CopyLoader *loader, Val k_index) {
+  return loader->may_overrun ? gen_below(loader->problem->gen, k_index, loader->problem->k, 0) : 0;
 }
 
-static void copy_row(Loader *loader, const Buffer *buffer, Val index, Val mask, Val stage, int row) {
+static void copy_row(CopyLoader *loader, const Buffer *buffer, Val index, Val mask, Val stage, int row) {
   Gen *gen = loader->problem->gen;
   Val to = k_plus(gen->k, k_add(gen->k, stage, loader->shared_byte), (int64_t)row * loader->row_bytes);
   async_copy(&loader->copies, to, gen_element(gen, buffer, index), mask);
 }
 
-// No value if no window leaves the image along this axis.
+// The mask for the padding along this axis, or no value if no window leaves the image.
 static Val within_image(const GemmProblem *problem, int axis, Val coordinate) {
   const Step *step = problem->step;
   const ConvWindow *window = &step->gemm.window;
@@ -95,25 +103,25 @@ static Val within_image(const GemmProblem *problem, int axis, Val coordinate) {
   return k_binary(problem->gen->k, KIR_ULT, coordinate, gen_size(problem->gen, size));
 }
 
-void loader_copy_a(Loader *loader, Val k_tile, Val stage) {
+void copy_loader_issue_a(CopyLoader *loader, Val k_tile, Val stage) {
   const GemmProblem *problem = loader->problem;
   Gen *gen = problem->gen;
   KirBuilder *k = gen->k;
   const Step *step = problem->step;
   const Image *image = &step->gemm.image;
   bool is_conv = step->kind == STEP_CONV;
-  Val depth = piece_depth(loader, k_tile), shift = depth, at[3] = {0};
-  Val has_depth = within_depth(loader, depth);
+  Val k_index = vector_k(loader, k_tile), shift = k_index, at[3] = {0};
+  Val in_k = within_k(loader, k_index);
   if (is_conv) {
     Dim extents[] = {dim_const(step->gemm.window_height), dim_const(step->gemm.window_width), image->channels};
-    gen_unflatten(gen, depth, 3, extents, at);
+    gen_unflatten(gen, k_index, 3, extents, at);
     for (int axis = 0; axis < 2; axis++) at[axis] = k_times(k, at[axis], step->gemm.window.dilation[axis]);
     shift = k_add(k, at[2], k_mul(k, at[0], gen_size(gen, image->row_stride)));
     shift = k_add(k, shift, k_mul(k, at[1], gen_size(gen, image->pixel_stride)));
   }
   for (int i = 0; i < problem->config.tile_m / loader->row_step; i++) {
     const SourceRow *row = &loader->a[i];
-    Val mask = k_both(k, row->mask, has_depth);
+    Val mask = k_both(k, row->mask, in_k);
     if (is_conv) mask = k_both(k, mask, within_image(problem, 0, k_add(k, row->y, at[0])));
     if (is_conv) mask = k_both(k, mask, within_image(problem, 1, k_add(k, row->x, at[1])));
     copy_row(loader, is_conv ? image->buffer : step->gemm.a.buffer, k_add(k, row->index, shift), mask, stage,
@@ -121,65 +129,65 @@ void loader_copy_a(Loader *loader, Val k_tile, Val stage) {
   }
 }
 
-static void load_packed(Loader *loader, Val k_tile, Val stage) {
+static void load_quantized(CopyLoader *loader, Val k_tile, Val stage) {
   const GemmProblem *problem = loader->problem;
   Gen *gen = problem->gen;
   KirBuilder *k = gen->k;
   const Matrix *b = &problem->step->gemm.b;
-  Val depth = piece_depth(loader, k_tile), word = k_over(k, depth, 32 / b->quant.bits);
+  Val k_index = vector_k(loader, k_tile), word = k_over(k, k_index, 32 / b->quant.bits);
   for (int i = 0; i < problem->config.tile_n / loader->row_step; i++) {
     const SourceRow *row = &loader->b[i];
-    Val mask = k_both(k, row->mask, within_depth(loader, depth));
-    PackedPiece piece = {.shared_byte =
-                             k_plus(k, k_add(k, stage, loader->shared_byte),
-                                    (int64_t)(problem->config.tile_m + i * loader->row_step) * loader->row_bytes)};
-    piece.words = k_load(k, gen_element(gen, b->buffer, k_add(k, row->index, word)),
-                         MAX(problem->vector_length * b->quant.bits / 8, 4), mask);
-    piece.scale = block_scale_load(gen, &b->quant, row->x, 1, depth, mask);
-    LIST_PUSH(gen->arena, &loader->packed, piece);
+    Val mask = k_both(k, row->mask, within_k(loader, k_index));
+    QuantVector vector = {.shared_byte =
+                              k_plus(k, k_add(k, stage, loader->shared_byte),
+                                     (int64_t)(problem->config.tile_m + i * loader->row_step) * loader->row_bytes)};
+    vector.words = k_load(k, gen_element(gen, b->buffer, k_add(k, row->index, word)),
+                          MAX(problem->vector_length * b->quant.bits / 8, 4), mask);
+    vector.scale = block_scale_load(gen, &b->quant, row->x, 1, k_index, mask);
+    LIST_PUSH(gen->arena, &loader->quantized, vector);
   }
 }
 
-void loader_commit(Loader *loader) {
+void copy_loader_commit(CopyLoader *loader) {
   const GemmProblem *problem = loader->problem;
   KirBuilder *k = problem->gen->k;
   const Quantization *quant = &problem->step->gemm.b.quant;
   async_copies_commit(&loader->copies);
-  for (int i = 0; i < loader->packed.count; i++) {
-    PackedPiece piece = loader->packed.items[i];
+  for (int i = 0; i < loader->quantized.count; i++) {
+    QuantVector vector = loader->quantized.items[i];
     int per_word = 32 / quant->bits, count = MIN(per_word, problem->vector_length);
     Val words[4];
     if (count < per_word) {
-      Val shift = k_times(k, k_modulo(k, loader->piece, 2), quant_shift(quant->bits, count));
-      piece.words = k_binary(k, KIR_USHR, piece.words, shift);
+      Val shift = k_times(k, k_modulo(k, loader->vector, 2), quant_shift(quant->bits, count));
+      vector.words = k_binary(k, KIR_USHR, vector.words, shift);
     }
     for (int first = 0; first < problem->vector_length; first += count)
-      dequantize_word(k, quant, piece.words + first / count, piece.scale, count,
+      dequantize_word(k, quant, vector.words + first / count, vector.scale, count,
                       &words[first * 4 / problem->vector_length]);
-    k_store(k, k_shared_at(piece.shared_byte), VECTOR_BYTES, words, 0);
+    k_store(k, k_shared_at(vector.shared_byte), VECTOR_BYTES, words, 0);
   }
-  loader->packed.count = 0;
+  loader->quantized.count = 0;
 }
 
-void loader_copy_b(Loader *loader, Val k_tile, Val stage) {
+void copy_loader_issue_b(CopyLoader *loader, Val k_tile, Val stage) {
   const GemmProblem *problem = loader->problem;
   KirBuilder *k = problem->gen->k;
   const Matrix *b = &problem->step->gemm.b;
   if (b->quant.interleave) {
     Val to = k_plus(k, stage, (int64_t)problem->config.tile_m * K_TILE_BYTES);
-    packed_k_tile_copy(problem, &loader->copies, &loader->tile, loader->run, k_tile, loader->may_overrun, to);
+    quant_k_tile_copy(problem, &loader->copies, &loader->tile, loader->run, k_tile, loader->may_overrun, to);
     return;
   }
-  if (loader->unpacks) {
-    load_packed(loader, k_tile, stage);
+  if (loader->dequantizes) {
+    load_quantized(loader, k_tile, stage);
     return;
   }
   for (int i = 0; i < problem->config.tile_n / loader->row_step; i++) {
     const SourceRow *row = &loader->b[i];
-    Val depth =
-        problem->b_is_n_major ? k_add(k, k_times(k, k_tile, problem->tile_k), row->y) : piece_depth(loader, k_tile);
-    Val index = k_add(k, row->index, k_mul(k, depth, gen_size(problem->gen, b->row_stride)));
-    copy_row(loader, b->buffer, index, k_both(k, row->mask, within_depth(loader, depth)), stage,
+    Val k_index =
+        problem->b_is_n_major ? k_add(k, k_times(k, k_tile, problem->tile_k), row->y) : vector_k(loader, k_tile);
+    Val index = k_add(k, row->index, k_mul(k, k_index, gen_size(problem->gen, b->row_stride)));
+    copy_row(loader, b->buffer, index, k_both(k, row->mask, within_k(loader, k_index)), stage,
              problem->config.tile_m + i * loader->row_step);
   }
 }

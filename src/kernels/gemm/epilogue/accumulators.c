@@ -1,0 +1,136 @@
+// Maps a thread's accumulator registers to elements of the output, and feeds them to the epilogue.
+#include "kernels/gemm/epilogue/accumulators.h"
+
+// How many values may have their epilogue's loads waiting in registers: during the main loop, and between two batches
+// of stores.
+enum { EARLY_VALUES = 64, BATCH_VALUES = 32 };
+
+Val permuted_column(KirBuilder *k, Val row, int run) {
+  if (run == 2) return row;
+  Val fragment = k_modulo(k, k_over(k, row, FRAGMENT_COLUMNS), run / 2), quad = k_modulo(k, k_over(k, row, 2), 4);
+  Val block = k_times(k, k_over(k, row, (int64_t)4 * run), (int64_t)4 * run);
+  return k_add(k, block, k_add(k, k_add(k, k_times(k, quad, run), k_times(k, fragment, 2)), k_modulo(k, row, 2)));
+}
+
+Accumulators accumulators_create(const GemmProblem *problem, int fragments_m, int fragments_n, int pitch, int run) {
+  Gen *gen = problem->gen;
+  Accumulators acc = {.problem = problem,
+                      .fragments_m = fragments_m,
+                      .fragments_n = fragments_n,
+                      .pitch = pitch,
+                      .run = run,
+                      .chunk = run};
+  acc.is_swapped = problem->config.wgmma_quant.weight_stages > 0;
+  if (acc.is_swapped) acc.chunk = 4;
+  // With split-K in a cluster, each CTA finishes an equal number of chunks.
+  while (config_uses_wgmma(&problem->config) && accumulators_chunk_count(&acc) % problem->config.split_k)
+    acc.chunk /= 2;
+  CHECK(acc.chunk >= 2);
+  acc.epilogue = epilogue_create(problem, MIN(acc.chunk, run));
+  acc.first = k_variables(gen->k, kir_accumulator_type(problem->type), fragments_m * fragments_n * 4);
+  return acc;
+}
+
+void accumulators_start(Accumulators *acc, const TileOrigin *tile, Val row, Val column) {
+  KirBuilder *k = acc->problem->gen->k;
+  Val lane = k_modulo(k, k_thread(k), WARP_SIZE);
+  Val quad = k_over(k, lane, 4), place = k_modulo(k, lane, 4);
+  acc->origin =
+      (TileOrigin){tile->batch, k_add(k, k_add(k, tile->row, row), acc->is_swapped ? k_times(k, place, 2) : quad),
+                   k_add(k, k_over(k, k_add(k, tile->column, column), acc->epilogue.width),
+                         k_times(k, acc->is_swapped ? quad : place, acc->run / acc->epilogue.width))};
+  for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++)
+    k_set(k, acc->first + i, element_literal(k, gemm_accumulator_type(acc->problem), (Scalar){0}));
+}
+
+// A thread's values are numbered by run of columns, then by row, then along the run, so that rows share their biases.
+static Var variable_of(const Accumulators *acc, int value) {
+  if (acc->is_swapped) return acc->first + value / 4 * 4 + value % 2 * 2 + value / 2 % 2;
+  int along = value % acc->run, row = value / acc->run % (2 * acc->fragments_m);
+  int fragment_n = value / acc->run / (2 * acc->fragments_m) * (acc->run / 2) + along / 2;
+  return accumulators_fragment(acc, row / 2, fragment_n) + row % 2 * 2 + along % 2;
+}
+
+ValVector accumulators_chunk(const Accumulators *acc, int chunk) {
+  ValVector values = {{0}};
+  for (int i = 0; i < acc->chunk; i++)
+    values.at[i] = k_get(acc->problem->gen->k, variable_of(acc, chunk * acc->chunk + i));
+  return values;
+}
+
+void accumulators_transpose_quads(const Accumulators *acc) {
+  KirBuilder *k = acc->problem->gen->k;
+  for (int bit = 1; bit < 4; bit *= 2) {
+    Val is_upper = k_with(k, KIR_NE, k_with(k, KIR_AND, k_thread(k), bit), 0);
+    for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++) {
+      if (i / 4 & bit) continue;
+      Var lower = acc->first + i, upper = lower + 4 * bit;
+      Val low = k_get(k, lower);
+      Val high = k_get(k, upper);
+      Val received = k_shuffle_xor(k, k_select(k, is_upper, low, high), bit);
+      k_set(k, lower, k_select(k, is_upper, received, low));
+      k_set(k, upper, k_select(k, is_upper, high, received));
+    }
+  }
+}
+
+static Point swapped_point(const Accumulators *acc, Val chunk, int element) {
+  KirBuilder *k = acc->problem->gen->k;
+  Val fragment = k_over(k, chunk, 4 / acc->chunk), row = k_plus(k, k_modulo(k, chunk, 4 / acc->chunk), element / 2);
+  Val block = acc->fragments_m > 1 ? k_over(k, fragment, acc->fragments_n) : k_int(k, 0);
+  row = k_add(k, row, k_times(k, k_sub(k, fragment, k_times(k, block, acc->fragments_n)), FRAGMENT_COLUMNS));
+  Val column = k_plus(k, k_times(k, block, acc->pitch / acc->epilogue.width), element % 2);
+  return (Point){.at = {acc->origin.batch, k_add(k, acc->origin.row, row), k_add(k, acc->origin.column, column)}};
+}
+
+static Point plain_point(const Accumulators *acc, Val chunk, int element) {
+  KirBuilder *k = acc->problem->gen->k;
+  Val run = k_over(k, chunk, acc->run / acc->chunk), row = k_modulo(k, run, (int64_t)2 * acc->fragments_m);
+  Val along = k_times(k, k_modulo(k, chunk, acc->run / acc->chunk), acc->chunk / acc->epilogue.width);
+  Val run_start = k_times(k, k_over(k, run, (int64_t)2 * acc->fragments_m), 4 * acc->run / acc->epilogue.width);
+  Point point = {.at = {acc->origin.batch}};
+  point.at[1] = k_add(k, acc->origin.row,
+                      k_add(k, k_times(k, k_over(k, row, 2), acc->pitch), k_times(k, k_modulo(k, row, 2), 8)));
+  int64_t number = 0;
+  if (acc->rows && k_is_const(k, row, &number)) {
+    point.at[1] = acc->rows[number].at;
+    point.inside[1] = acc->rows[number].inside;
+  }
+  point.at[2] = k_plus(k, k_add(k, acc->origin.column, k_add(k, run_start, along)), element / acc->epilogue.width);
+  return point;
+}
+
+static Point locate(const Accumulators *acc, Val chunk, int element) {
+  Point point = (acc->is_swapped ? swapped_point : plain_point)(acc, chunk, element);
+  if (!acc->rows) point.inside[1] = epilogue_row_mask(&acc->epilogue, point.at[1]);
+  point.inside[2] = epilogue_column_mask(&acc->epilogue, point.at[2]);
+  return point;
+}
+
+static void preload(const Accumulators *acc, Val first_chunk, int count, Preload which) {
+  for (int chunk = 0; chunk < count; chunk++) {
+    for (int element = 0; element < acc->chunk; element += acc->epilogue.width) {
+      Point point = locate(acc, k_plus(acc->problem->gen->k, first_chunk, chunk), element);
+      epilogue_preload(&acc->epilogue, &point, which);
+    }
+  }
+}
+
+void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, Preload which) {
+  const Body *body = &acc->problem->step->body;
+  int loads = 0;
+  for (int i = 0; i < body->exprs.count; i++) loads += body->exprs.items[i]->kind == EXPR_LOAD;
+  if (count * acc->chunk * MAX(loads, 2) <= 2 * EARLY_VALUES) preload(acc, first_chunk, count, which);
+}
+
+void accumulators_finish(const Accumulators *acc, Val first_chunk, int count, const ValVector *values) {
+  KirBuilder *k = acc->problem->gen->k;
+  int batch = BATCH_VALUES / acc->chunk;
+  for (int chunk = 0; chunk < count; chunk++) {
+    // ptxas cannot move a load above a store, so the loads are issued one batch ahead.
+    if (chunk % batch == 0) preload(acc, k_plus(k, first_chunk, chunk), MIN(2 * batch, count - chunk), PRELOAD_ALL);
+    ValVector results = values ? values[chunk] : accumulators_chunk(acc, chunk);
+    for (int element = 0; element < acc->chunk; element += acc->epilogue.width)
+      epilogue_run(&acc->epilogue, locate(acc, k_plus(k, first_chunk, chunk), element), &results.at[element]);
+  }
+}

@@ -1,0 +1,30 @@
+// The epilogue of a GEMM: the step's fused expressions and stores, applied to vectors of adjacent columns of the
+// output. It knows nothing of where a main loop keeps its accumulators. A Point's axes are the batch, the row, and the
+// column counted in vectors.
+#ifndef TERCEL_KERNELS_GEMM_EPILOGUE_EPILOGUE_H
+#define TERCEL_KERNELS_GEMM_EPILOGUE_EPILOGUE_H
+
+#include "kernels/core/evaluator.h"
+#include "kernels/gemm/gemm.h"
+
+typedef struct Epilogue {
+  const GemmProblem *problem;
+  Evaluator *evaluator;
+  int width; // the columns in a vector
+} Epilogue;
+
+// Takes the widest vectors, up to `max_width`, that provably divide N.
+Epilogue epilogue_create(const GemmProblem *problem, int max_width);
+// The masks for Point.inside. Each is no value where whole tiles cover that axis.
+Val epilogue_row_mask(const Epilogue *epilogue, Val row);
+Val epilogue_column_mask(const Epilogue *epilogue, Val column_vector);
+// Issues the point's loads, such as of a bias or a residual, ahead of epilogue_run.
+void epilogue_preload(const Epilogue *epilogue, const Point *point, Preload which);
+// Finishes and stores the point, whose `width` accumulators are in `values`.
+void epilogue_run(const Epilogue *epilogue, Point point, const Val *values);
+
+// For sliced-K and split-K: adds `count` partial sums from memory to `total`, whose elements may be no value at first.
+// `stride` bytes lie between their 16-byte vectors. Global memory is read coherently, as other workgroups wrote it.
+void add_partial_sums(const GemmProblem *problem, ValVector *total, int count, KirAddress address, int stride);
+
+#endif

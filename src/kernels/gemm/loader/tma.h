@@ -1,0 +1,22 @@
+// The TMA loader: one thread loads each k-tile of an operand as a box of a tensor map, with the 128-byte swizzle. The A
+// of a convolution comes through an im2col map. What lies outside an operand arrives as zeros.
+#ifndef TERCEL_KERNELS_GEMM_LOADER_TMA_H
+#define TERCEL_KERNELS_GEMM_LOADER_TMA_H
+
+#include "kernels/gemm/gemm.h"
+
+typedef struct TmaLoader {
+  const GemmProblem *problem;
+  int a, b;             // tensor maps; a quantised B has its own in QuantTmaLoader
+  int a_bytes, b_bytes; // that one k-tile brings
+  int run;              // the order that the map gives to the columns of B: see permuted_column
+} TmaLoader;
+
+// Whether the target has wgmma for the type, and tensor maps can describe both operands. It may leave guards.
+bool tma_can_load_operands(const GemmProblem *problem);
+TmaLoader tma_loader_create(const GemmProblem *problem);
+// Each loads one k-tile to the shared byte `to`, and counts its bytes on the mbarrier.
+void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
+void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
+
+#endif

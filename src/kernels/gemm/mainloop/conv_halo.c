@@ -1,0 +1,292 @@
+// Direct convolution with a halo tile, for stride 1 on mma.sync. A workgroup keeps its patch of the image in shared
+// memory, a few channels at a time, and reads every filter tap from there. It thus fetches each pixel about once, where
+// an implicit GEMM fetches it once for each tap. That wins when there are few output channels.
+//
+//     +------------------+    The A fragment of tap (y, x) is the same ldmatrix,
+//     | halo             |    shifted by y rows and x pixels of the patch.
+//     |  +------------+  |
+//     |  | output tile|  |
+//     |  +------------+  |
+//     +------------------+
+#include "kernels/gemm/mainloop/conv_halo.h"
+#include "kernels/cost/gemm.h"
+#include "kernels/gemm/epilogue/accumulators.h"
+#include "kernels/primitives/fragments.h"
+
+enum { MAX_FRAGMENTS_M = 4, MAX_FRAGMENTS_N = 8 };
+
+// A 16-byte vector that this thread copies into every stage.
+typedef struct HaloCopy {
+  const Buffer *buffer;
+  Val index, mask, is_wanted, byte;
+} HaloCopy;
+
+typedef LIST(HaloCopy) HaloCopies;
+
+typedef struct HaloLoop {
+  const GemmProblem *problem;
+  Gen *gen;
+  KirBuilder *k;
+  Halo halo;
+  int line_step;    // the lines that the workgroup copies at once
+  Val vector, line; // this thread's vector and line among them
+  Val image, y, x;  // where the tile starts
+  Val warp, lane;
+  TileOrigin tile;
+  Accumulators acc;
+  AsyncCopies copies;
+  HaloCopies pixels, weights;
+} HaloLoop;
+
+static Val is_among(const HaloLoop *l, int first, int count) {
+  return first + l->line_step > count ? k_with(l->k, KIR_LT, l->line, count - first) : 0;
+}
+
+// A line's vectors are swizzled by its place `x` in a row of lines, so that any 8 neighbours lie on different banks.
+// They stay within the line: a copy whose threads scatter a sector over shared memory takes up to twice as long.
+static Val vector_byte(const HaloLoop *l, Val line, Val x, Val vector) {
+  KirBuilder *k = l->k;
+  int vectors = l->halo.vectors;
+  vector = k_binary(k, KIR_XOR, vector, k_modulo(k, k_over(k, x, K_TILE_VECTORS / vectors), vectors));
+  return k_times(k, k_add(k, k_times(k, line, vectors), vector), VECTOR_BYTES);
+}
+
+static Val lines_further(const HaloLoop *l, Val byte, int lines) {
+  return k_plus(l->k, byte, (int64_t)lines * l->halo.vectors * VECTOR_BYTES);
+}
+
+static void find_pixels(HaloLoop *l) {
+  Gen *gen = l->gen;
+  KirBuilder *k = l->k;
+  const Image *image = &l->problem->step->gemm.image;
+  const int *pad = l->problem->step->gemm.window.pad;
+  Val start = k_add(k, gemm_batch_offset(l->problem, &l->tile, image->offset),
+                    k_mul(k, l->tile.batch, gen_size(gen, image->channels)));
+  start = k_add(k, start, k_mul(k, l->image, gen_size(gen, image->batch_stride)));
+  int count = l->halo.height * l->halo.width;
+  for (int first = 0; first < count; first += l->line_step) {
+    Val pixel = k_plus(k, l->line, first), patch_x = l->halo.is_flat ? pixel : k_modulo(k, pixel, l->halo.width);
+    Val y = k_plus(k, k_add(k, l->y, l->halo.is_flat ? k_int(k, 0) : k_over(k, pixel, l->halo.width)), -pad[0]);
+    Val x = k_plus(k, k_add(k, l->x, patch_x), -pad[1]);
+    Val index = k_add(k, start, k_mul(k, y, gen_size(gen, image->row_stride)));
+    index = k_add(k, index, k_mul(k, x, gen_size(gen, image->pixel_stride)));
+    Val inside = k_binary(k, KIR_ULT, y, gen_size(gen, image->height));
+    inside = k_both(k, inside, k_binary(k, KIR_ULT, x, gen_size(gen, image->width)));
+    HaloCopy source = {image->buffer, index, inside, is_among(l, first, count),
+                       vector_byte(l, pixel, patch_x, l->vector)};
+    LIST_PUSH(gen->arena, &l->pixels, source);
+  }
+}
+
+static void find_weights(HaloLoop *l) {
+  Gen *gen = l->gen;
+  KirBuilder *k = l->k;
+  const GemmProblem *problem = l->problem;
+  const Matrix *b = &problem->step->gemm.b;
+  int columns = problem->config.tile_n, count = l->halo.taps * columns;
+  int64_t channels = problem->step->gemm.image.channels.constant;
+  Val first_byte = k_plus(k, vector_byte(l, l->line, l->line, l->vector), l->halo.weights_byte);
+  for (int first = 0; first < count; first += l->line_step) {
+    Val line = k_plus(k, l->line, first % columns);
+    Val column = k_add(k, l->tile.column, permuted_column(k, k_modulo(k, line, columns), l->acc.run));
+    Val index =
+        k_add(k, gemm_batch_offset(problem, &l->tile, b->offset), k_mul(k, column, gen_size(gen, b->column_stride)));
+    index = k_plus(k, k_add(k, index, k_times(k, k_over(k, line, columns), channels)), first / columns * channels);
+    HaloCopy source = {b->buffer, index, gen_below(gen, column, problem->n, columns), is_among(l, first, count),
+                       lines_further(l, first_byte, first)};
+    LIST_PUSH(gen->arena, &l->weights, source);
+  }
+}
+
+static Val stage_of(const HaloLoop *l, Val channel_tile) {
+  return k_times(l->k, k_modulo(l->k, channel_tile, l->problem->config.stages), l->halo.stage_bytes);
+}
+
+static void copy_channel_tile(HaloLoop *l, const HaloCopies *sources, Val channel_tile) {
+  KirBuilder *k = l->k;
+  int vector_length = l->problem->vector_length;
+  Val channel = k_times(k, k_add(k, k_times(k, channel_tile, l->halo.vectors), l->vector), vector_length);
+  Val has_channel =
+      gen_below(l->gen, channel, l->problem->step->gemm.image.channels, (int64_t)l->halo.vectors * vector_length);
+  for (const HaloCopy *source = sources->items; source < sources->items + sources->count; source++)
+    async_copy_if(&l->copies, source->is_wanted, k_add(k, stage_of(l, channel_tile), source->byte),
+                  gen_element(l->gen, source->buffer, k_add(k, channel, source->index)),
+                  k_both(k, source->mask, has_channel));
+}
+
+static void load_fragments(const HaloLoop *l, Val byte, int line, Val *words) {
+  Val first = ldmatrix_x4(l->k, lines_further(l, byte, line), false);
+  for (int i = 0; i < 4; i++) words[i] = round_for_tf32(l->k, l->problem->type, first + i);
+}
+
+// Multiplies one column of the filter. From one tap to the next the A fragments move down the patch, so most are
+// reused.
+static void multiply_taps(const HaloLoop *l, Val a_byte, Val b_byte, int tap_x) {
+  const Step *step = l->problem->step;
+  const int *dilation = step->gemm.window.dilation;
+  int fragments_m = l->acc.fragments_m, pitch = l->halo.is_flat ? FRAGMENT_ROWS : l->halo.width;
+  Val a[MAX_FRAGMENTS_M][4], b[2 * MAX_FRAGMENTS_N];
+  for (int tap_y = 0; tap_y < step->gemm.window_height; tap_y++) {
+    for (int i = 0; i < fragments_m; i++) {
+      for (int word = 0; tap_y && i + dilation[0] < fragments_m && word < 4; word++)
+        a[i][word] = a[i + dilation[0]][word];
+      if (!tap_y || i + dilation[0] >= fragments_m) load_fragments(l, a_byte, (i + tap_y * dilation[0]) * pitch, a[i]);
+    }
+    int first_line = (tap_y * step->gemm.window_width + tap_x) * l->problem->config.tile_n;
+    for (int j = 0; j < l->acc.fragments_n; j += 2)
+      load_fragments(l, b_byte, first_line + j * FRAGMENT_COLUMNS, &b[2 * j]);
+    for (int j = 0; j < l->acc.fragments_n; j++)
+      for (int i = 0; i < fragments_m; i++)
+        warp_mma(l->k, accumulators_fragment(&l->acc, i, j), l->problem->type, a[i], &b[2 * j]);
+  }
+}
+
+static void multiply_channel_tile(const HaloLoop *l, Val channel_tile) {
+  KirBuilder *k = l->k;
+  int pitch = l->halo.is_flat ? FRAGMENT_ROWS : l->halo.width;
+  Val first_pixel = k_times(k, l->warp, (int64_t)l->acc.fragments_m * pitch), stage = stage_of(l, channel_tile);
+  Val column = k_add(k, k_times(k, k_over(k, l->lane, 16), 8), k_modulo(k, l->lane, 8));
+  for (int vector = 0; vector < l->halo.vectors; vector += 2) {
+    Val b_byte = vector_byte(l, column, column, k_plus(k, k_modulo(k, k_over(k, l->lane, 8), 2), vector));
+    for (int tap_x = 0; tap_x < l->problem->step->gemm.window_width; tap_x++) {
+      Val x = k_plus(k, k_modulo(k, l->lane, 16), (int64_t)tap_x * l->problem->step->gemm.window.dilation[1]);
+      Val a_byte = vector_byte(l, k_add(k, first_pixel, x), x, k_plus(k, k_over(k, l->lane, 16), vector));
+      multiply_taps(l, k_add(k, stage, a_byte), k_plus(k, k_add(k, stage, b_byte), l->halo.weights_byte), tap_x);
+    }
+  }
+}
+
+static void run_main_loop(HaloLoop *l) {
+  KirBuilder *k = l->k;
+  int channel_tiles = (int)l->halo.channel_tiles.constant, stages = l->problem->config.stages,
+      ahead = MAX(stages - 1, 1);
+  bool weights_are_early = l->problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT;
+  if (weights_are_early) copy_channel_tile(l, &l->weights, k_int(k, 0));
+  gen_await_inputs(l->gen);
+  for (int i = 0; i < ahead; i++) {
+    copy_channel_tile(l, &l->pixels, k_int(k, i));
+    if (i || !weights_are_early) copy_channel_tile(l, &l->weights, k_int(k, i));
+    async_copies_commit(&l->copies);
+  }
+  Val channel_tile = k_for(k, k_int(k, 0), k_int(k, channel_tiles), k_int(k, 1)), next = k_plus(k, channel_tile, ahead);
+  async_copies_wait(&l->copies, ahead - 1);
+  if (channel_tiles > ahead) {
+    k_if(k, k_with(k, KIR_LT, next, channel_tiles));
+    copy_channel_tile(l, &l->pixels, next);
+    copy_channel_tile(l, &l->weights, next);
+    k_end(k);
+    async_copies_commit(&l->copies);
+  }
+  multiply_channel_tile(l, channel_tile);
+  k_end(k);
+}
+
+// Tells the epilogue which pixel each of the thread's rows is.
+static void find_rows(HaloLoop *l) {
+  Gen *gen = l->gen;
+  KirBuilder *k = l->k;
+  Dim height = l->problem->step->gemm.output_height, width = l->problem->step->gemm.output_width;
+  AccumulatorRow *rows = NEW(gen->arena, AccumulatorRow, 2 * l->acc.fragments_m);
+  for (int i = 0; i < 2 * l->acc.fragments_m; i++) {
+    Val fragment = k_plus(k, k_times(k, l->warp, l->acc.fragments_m), i / 2);
+    Val y = l->halo.is_flat ? l->y : k_add(k, l->y, fragment), x = k_add(k, l->x, k_over(k, l->lane, 4));
+    x = k_plus(k, l->halo.is_flat ? k_add(k, x, k_times(k, fragment, FRAGMENT_ROWS)) : x, (int64_t)i % 2 * 8);
+    Val line = k_add(k, k_mul(k, l->image, gen_size(gen, height)), y);
+    rows[i].at = k_add(k, k_mul(k, line, gen_size(gen, width)), x);
+    rows[i].inside = gen_below(gen, y, height, l->halo.tile_height);
+    rows[i].inside = k_both(k, rows[i].inside, gen_below(gen, x, width, l->halo.tile_width));
+  }
+  l->acc.rows = rows;
+}
+
+static void generate(const GemmProblem *problem) {
+  const TileConfig *config = &problem->config;
+  Gen *gen = problem->gen;
+  int threads = config_threads(config);
+  HaloLoop l = {problem, gen, gemm_begin_kernel(problem, threads), halo_of(problem, config), .copies = {.gen = gen}};
+  KirBuilder *k = l.k;
+  const Dim *tiles = l.halo.tiles;
+  Shape grid = SHAPE(problem->batch, tiles[0], tiles[1], tiles[2], tiles[3]);
+  Val at[5];
+  gen_grid(gen, shape_count(&grid), dim_const(1), dim_const(1));
+  gen_unflatten(gen, k_group(k, 0), grid.rank, grid.dims, at);
+  k_shared(k, config->stages * l.halo.stage_bytes, K_TILE_BYTES);
+  l.tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[4], config->tile_n)};
+  l.image = at[1];
+  l.y = k_times(k, at[2], l.halo.tile_height);
+  l.x = k_times(k, at[3], l.halo.tile_width);
+  l.line_step = threads / l.halo.vectors;
+  l.vector = k_modulo(k, k_thread(k), l.halo.vectors);
+  l.line = k_over(k, k_thread(k), l.halo.vectors);
+  l.warp = k_over(k, k_thread(k), WARP_SIZE);
+  l.lane = k_modulo(k, k_thread(k), WARP_SIZE);
+  l.acc = accumulators_create(problem, config->tile_m / config->warps_m / FRAGMENT_ROWS,
+                              config->tile_n / FRAGMENT_COLUMNS, FRAGMENT_ROWS, config->tile_n % 32 ? 4 : 8);
+  accumulators_start(&l.acc, &l.tile, k_int(k, 0), k_int(k, 0));
+  find_pixels(&l);
+  find_weights(&l);
+  run_main_loop(&l);
+  find_rows(&l);
+  accumulators_finish(&l.acc, k_int(k, 0), accumulators_chunk_count(&l.acc), NULL);
+}
+
+// ---- Configurations ----
+
+extern const GemmGenerator CONV_HALO;
+
+enum { MAX_TAPS = 128, MAX_REACH = 256, MAX_COLUMNS = 64, MAX_STEPS = 4 };
+
+Halo halo_of(const GemmProblem *problem, const TileConfig *config) {
+  const Step *step = problem->step;
+  const int *dilation = step->gemm.window.dilation;
+  Halo halo = {.is_flat = step->gemm.window_height == 1,
+               .vectors = config->conv_halo.k_steps * HALO_STEP_BYTES / VECTOR_BYTES};
+  halo.tile_width = halo.is_flat ? config->tile_m : FRAGMENT_ROWS;
+  halo.tile_height = config->tile_m / halo.tile_width;
+  halo.height = halo.tile_height + (step->gemm.window_height - 1) * (halo.is_flat ? 0 : dilation[0]);
+  halo.width = halo.tile_width + (step->gemm.window_width - 1) * dilation[1];
+  halo.taps = step->gemm.window_height * step->gemm.window_width;
+  halo.weights_byte = (int)round_up((int64_t)halo.height * halo.width * halo.vectors * VECTOR_BYTES, K_TILE_BYTES);
+  halo.stage_bytes = halo.weights_byte + halo.taps * config->tile_n * halo.vectors * VECTOR_BYTES;
+  halo.tiles[0] = step->gemm.image.batch;
+  halo.tiles[1] = dim_ceil_div(step->gemm.output_height, dim_const(halo.tile_height));
+  halo.tiles[2] = dim_ceil_div(step->gemm.output_width, dim_const(halo.tile_width));
+  halo.tiles[3] = dim_ceil_div(problem->n, dim_const(config->tile_n));
+  halo.channel_tiles =
+      dim_ceil_div(step->gemm.image.channels, dim_const((int64_t)halo.vectors * problem->vector_length));
+  return halo;
+}
+
+static bool accepts(const GemmProblem *problem) {
+  const Step *step = problem->step;
+  if (!problem->uses_mma || !problem->gen->target->has_cp_async) return false;
+  const ConvWindow *window = &step->gemm.window;
+  int64_t height = step->gemm.window_height, width = step->gemm.window_width;
+  if (height * width == 1 || height * width > MAX_TAPS || !dim_is_const(step->gemm.image.channels)) return false;
+  return window->stride[0] == 1 && window->stride[1] == 1 && height * window->dilation[0] <= MAX_REACH &&
+         width * window->dilation[1] <= MAX_REACH;
+}
+
+static void consider(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
+  int64_t all_steps = ceil_div(problem->step->gemm.image.channels.constant, 2 * (int64_t)problem->vector_length);
+  // One step reads little of each cache line, so it serves only where two would not divide the channels.
+  if (all_steps % config.conv_halo.k_steps || (config.conv_halo.k_steps == 1 && all_steps % 2 == 0)) return;
+  Halo halo = halo_of(problem, &config);
+  config.stages = (int)MIN(halo.channel_tiles.constant, config.conv_halo.k_steps == 1 ? 3 : 2);
+  if (config.stages * halo.stage_bytes <= problem->gen->target->group_shared_bytes)
+    candidates_add(problem, candidates, config);
+}
+
+static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
+  static const int SHAPES[][2] = {{64, 4}, {128, 4}, {256, 4}, {512, 8}}; // tile_m, warps_m
+
+  for (int i = 0; i < COUNT_OF(SHAPES); i++) {
+    TileConfig t = {&CONV_HALO, SHAPES[i][0], .warps_m = SHAPES[i][1], .warps_n = 1, .warps_k = 1, .split_k = 1};
+    for (t.tile_n = 16; t.tile_n <= MIN(round_up(dim_hint(problem->n), 16), MAX_COLUMNS); t.tile_n += 16)
+      for (t.conv_halo.k_steps = 1; t.conv_halo.k_steps <= MAX_STEPS; t.conv_halo.k_steps *= 2)
+        consider(problem, candidates, t);
+  }
+}
+
+const GemmGenerator CONV_HALO = {
+    .name = "patch", .accepts = accepts, .enumerate = enumerate, .cost = conv_halo_cost, .generate = generate};

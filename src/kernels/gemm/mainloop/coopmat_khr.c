@@ -1,0 +1,293 @@
+// GEMM on cooperative matrices that are loaded from shared memory: with subgroup scope (VK_KHR_cooperative_matrix), or
+// one set with workgroup scope (VK_NV_cooperative_matrix2). There is no cp.async, so the loader prefetches in
+// registers:
+//
+//     global --> registers (iteration t + 1)
+//                registers --> shared (iteration t) --matrix load--> A, B --multiply--> accumulators
+//
+// An iteration takes `stages` k-tiles together. The matrices' layout is opaque, so the accumulators reach the epilogue
+// through shared memory, where sliced-K is reduced too.
+#include "kernels/gemm/epilogue/epilogue.h"
+#include "kernels/gemm/mainloop/coopmat.h"
+
+enum { PITCH = PADDED_K_TILE_BYTES / VECTOR_BYTES, LOADS_IN_FLIGHT = 24, MAX_UNROLLED_ITERATIONS = 12 };
+
+typedef struct KhrLoop {
+  const GemmProblem *problem;
+  const TileConfig *config;
+  Gen *gen;
+  KirBuilder *k;
+  CoopmatShape shape;
+  int threads, matrices_m, matrices_n; // a subgroup's accumulator matrices
+  int acc, a, b;
+  TileOrigin tile;
+  Val warp_k, row, column; // the subgroup's place, counting subgroups
+  CopyLoader loader;
+  // The epilogue takes the tile in strips, each with `strip` rows of matrices from every subgroup.
+  Epilogue epilogue;
+  int strip, chunk; // a chunk is the adjacent columns that a thread finishes together
+} KhrLoop;
+
+int coopmat_khr_threads(const GemmProblem *problem, const TileConfig *t) {
+  return MAX(t->warps_m * t->warps_n * t->warps_k, t->coopmat.workgroup_warps) * problem->gen->target->subgroup_size;
+}
+
+static int k_tile_bytes(const TileConfig *t) { return (t->tile_m + t->tile_n) * PADDED_K_TILE_BYTES; }
+static int accumulator_pitch(const TileConfig *t) { return t->tile_n / 4 + 2; }
+
+int coopmat_khr_shared_bytes(const TileConfig *t) {
+  int whole = t->warps_k * t->tile_m * accumulator_pitch(t) * VECTOR_BYTES;
+  return MAX(t->stages * k_tile_bytes(t), t->warps_k > 1 || t->split_k > 1 || t->coopmat.workgroup_warps ? whole : 0);
+}
+
+static Dim iteration_count(const GemmProblem *problem, const TileConfig *t) {
+  return dim_ceil_div(gemm_k_tiles(problem, t), dim_const((int64_t)t->split_k * t->stages));
+}
+
+// Only unrolled code can hold the loads of several iterations in registers, and only small tiles leave room for them.
+int coopmat_khr_lookahead(const GemmProblem *problem, const TileConfig *t) {
+  Dim iterations = iteration_count(problem, t);
+  int threads = coopmat_khr_threads(problem, t), loads = t->stages * (t->tile_m + t->tile_n) * K_TILE_VECTORS / threads;
+  if (problem->gen->target->is_software && !dim_is(iterations, 2)) return t->stages;
+  if (!dim_is_const(iterations) || iterations.constant > MAX_UNROLLED_ITERATIONS ||
+      t->tile_m * t->tile_n * t->warps_k > 32 * threads)
+    return t->stages;
+  return t->stages * MAX(1, LOADS_IN_FLIGHT / loads);
+}
+
+// The copies wait in the result's registers until it is committed.
+static CopyLoader load_iteration(const KhrLoop *l, Val iteration) {
+  CopyLoader loader = l->loader;
+  for (int i = 0; i < l->config->stages; i++) {
+    Val k_tile = k_plus(l->k, k_times(l->k, iteration, l->config->stages), i);
+    Val stage = k_int(l->k, (int64_t)i * k_tile_bytes(l->config));
+    copy_loader_issue_a(&loader, k_tile, stage);
+    copy_loader_issue_b(&loader, k_tile, stage);
+  }
+  return loader;
+}
+
+static void load_b(const KhrLoop *l, int matrix, Val first_vector, Val k_index, int place) {
+  KirBuilder *k = l->k;
+  Val column = k_times(k, k_plus(k, k_times(k, l->column, l->matrices_n), place), l->shape.n);
+  Val line = column, along = k_index;
+  if (l->problem->b_is_n_major) {
+    line = k_add(k, k_times(k, k_over(k, column, PANEL_COLUMNS), PANEL_COLUMNS), k_index);
+    along = k_modulo(k, column, PANEL_COLUMNS);
+  }
+  Val vector = k_add(k, k_times(k, line, PITCH), k_over(k, along, l->problem->vector_length));
+  coopmat_move(k, KIR_COOPMAT_LOAD, matrix, k_add(k, vector, first_vector), PITCH, !l->problem->b_is_n_major);
+}
+
+static void multiply_step(const KhrLoop *l, Val step, int steps_per_k_tile) {
+  KirBuilder *k = l->k;
+  Val k_tile = k_times(k, k_over(k, step, steps_per_k_tile), k_tile_bytes(l->config) / VECTOR_BYTES);
+  Val k_index =
+      k_times(k, k_add(k, l->warp_k, k_times(k, k_modulo(k, step, steps_per_k_tile), l->config->warps_k)), l->shape.k);
+  Val origin = k_add(k, k_times(k, l->row, (int64_t)l->matrices_m * l->shape.m * PITCH),
+                     k_over(k, k_index, l->problem->vector_length));
+  for (int i = 0; i < l->matrices_m; i++)
+    coopmat_move(k, KIR_COOPMAT_LOAD, l->a + i, k_plus(k, k_add(k, origin, k_tile), (int64_t)i * l->shape.m * PITCH),
+                 PITCH, false);
+  for (int j = 0; j < l->matrices_n; j++) {
+    load_b(l, l->b + j, k_plus(k, k_tile, (int64_t)l->config->tile_m * PITCH), k_index, j);
+    for (int i = 0; i < l->matrices_m; i++) coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
+  }
+}
+
+static void multiply_iteration(const KhrLoop *l) {
+  KirBuilder *k = l->k;
+  int64_t k_index = MIN(dim_high(l->problem->k), l->problem->tile_k);
+  int steps_per_k_tile = (int)ceil_div(k_index, (int64_t)l->shape.k * l->config->warps_k),
+      steps = l->config->stages * steps_per_k_tile;
+  // A software driver expands each multiplication into hundreds of instructions, so there the loop stays rolled.
+  if (l->gen->target->is_software) {
+    multiply_step(l, k_for(k, k_int(k, 0), k_int(k, steps), k_int(k, 1)), steps_per_k_tile);
+    k_end(k);
+    return;
+  }
+  for (int step = 0; step < steps; step++) multiply_step(l, k_int(k, step), steps_per_k_tile);
+}
+
+static int strip_rows(const KhrLoop *l) { return l->config->warps_m * l->strip * l->shape.m; }
+static int strip_chunks(const KhrLoop *l) { return strip_rows(l) * l->config->tile_n / l->chunk; }
+static int pass_count(const KhrLoop *l) { return (int)ceil_div(strip_chunks(l), l->threads); }
+static Val chunk_number(const KhrLoop *l, int pass) { return k_plus(l->k, k_thread(l->k), (int64_t)pass * l->threads); }
+
+// Whether this thread has a chunk in the pass, or no value if all threads have one.
+static Val has_chunk(const KhrLoop *l, int pass) {
+  return strip_chunks(l) < (pass + 1) * l->threads ? k_with(l->k, KIR_LT, chunk_number(l, pass), strip_chunks(l)) : 0;
+}
+
+static Point locate(const KhrLoop *l, int strip, int pass, int element) {
+  KirBuilder *k = l->k;
+  int chunks = l->config->tile_n / l->chunk, band = l->strip * l->shape.m;
+  Val line = k_over(k, chunk_number(l, pass), chunks),
+      along = k_modulo(k, l->threads % chunks ? chunk_number(l, pass) : k_thread(k), chunks);
+  if (l->strip < l->matrices_m)
+    line = k_add(k, k_times(k, k_over(k, line, band), (int64_t)l->matrices_m * l->shape.m), k_modulo(k, line, band));
+  Point point = {.at = {l->tile.batch, k_plus(k, k_add(k, l->tile.row, line), (int64_t)strip * band)}};
+  along = k_plus(k, k_times(k, along, l->chunk / l->epilogue.width), element / l->epilogue.width);
+  point.at[2] = k_add(k, k_over(k, l->tile.column, l->epilogue.width), along);
+  point.inside[1] = k_both(k, has_chunk(l, pass), epilogue_row_mask(&l->epilogue, point.at[1]));
+  point.inside[2] = epilogue_column_mask(&l->epilogue, point.at[2]);
+  return point;
+}
+
+static void preload(const KhrLoop *l, int strip) {
+  for (int pass = 0; pass < pass_count(l); pass++) {
+    for (int element = 0; element < l->chunk; element += l->epilogue.width) {
+      Point point = locate(l, strip, pass, element);
+      epilogue_preload(&l->epilogue, &point, PRELOAD_ALL);
+    }
+  }
+}
+
+static void run_unrolled(const KhrLoop *l, Val first, int iterations, int ahead) {
+  CopyLoader *loads = NEW(l->gen->arena, CopyLoader, iterations);
+  for (int iteration = 0; iteration < MIN(ahead, iterations); iteration++)
+    loads[iteration] = load_iteration(l, k_plus(l->k, first, iteration));
+  if (l->strip == l->matrices_m && pass_count(l) <= 2) preload(l, 0);
+  for (int iteration = 0; iteration < iterations; iteration++) {
+    copy_loader_commit(&loads[iteration]);
+    if (iteration + ahead < iterations)
+      loads[iteration + ahead] = load_iteration(l, k_plus(l->k, first, iteration + ahead));
+    k_do(l->k, KIR_BARRIER);
+    multiply_iteration(l);
+    k_do(l->k, KIR_BARRIER);
+  }
+}
+
+static void run_main_loop(const KhrLoop *l, Val split) {
+  KirBuilder *k = l->k;
+  Dim iterations = iteration_count(l->problem, l->config);
+  Val count = gen_size(l->gen, iterations), first = k_mul(k, split, count);
+  int ahead = coopmat_khr_lookahead(l->problem, l->config) / l->config->stages;
+  if (ahead > 1 || dim_is(iterations, 1)) {
+    run_unrolled(l, first, (int)iterations.constant, ahead);
+    return;
+  }
+  CopyLoader loads = load_iteration(l, first);
+  copy_loader_commit(&loads);
+  Val next = k_for(k, k_int(k, 1), count, k_int(k, 1));
+  loads = load_iteration(l, k_add(k, first, next));
+  k_do(k, KIR_BARRIER);
+  multiply_iteration(l);
+  k_do(k, KIR_BARRIER);
+  copy_loader_commit(&loads);
+  k_end(k);
+  k_do(k, KIR_BARRIER);
+  multiply_iteration(l);
+  k_do(k, KIR_BARRIER);
+}
+
+// Shared memory then holds [slice, row of the strip, column].
+static void share_strip(const KhrLoop *l, int strip) {
+  KirBuilder *k = l->k;
+  int pitch = accumulator_pitch(l->config), width = l->shape.n / 4;
+  Val line = k_add(k, k_times(k, l->warp_k, strip_rows(l)), k_times(k, l->row, (int64_t)l->strip * l->shape.m));
+  Val origin = k_add(k, k_times(k, line, pitch), k_times(k, l->column, (int64_t)l->matrices_n * width));
+  if (strip) k_do(k, KIR_BARRIER);
+  for (int i = 0; i < l->strip; i++)
+    for (int j = 0; j < l->matrices_n; j++)
+      coopmat_move(k, KIR_COOPMAT_STORE, l->acc + (strip * l->strip + i) * l->matrices_n + j,
+                   k_plus(k, origin, i * l->shape.m * pitch + j * width), pitch, false);
+  k_do(k, KIR_BARRIER);
+}
+
+static ValVector add_partials(const KhrLoop *l, KirAddress address, int partials, int64_t partial_bytes) {
+  ValVector total = {{0}};
+  for (int i = 0; i < partials; i++, address.displacement += partial_bytes)
+    add_partial_sums(l->problem, &total, l->chunk, address, VECTOR_BYTES);
+  return total;
+}
+
+// Threads without a chunk repeat those of others.
+static Val clamped_chunk(const KhrLoop *l, int pass) {
+  return has_chunk(l, pass) ? k_modulo(l->k, chunk_number(l, pass), strip_chunks(l)) : chunk_number(l, pass);
+}
+
+static ValVector reduce_sliced_k(const KhrLoop *l, int pass) {
+  KirBuilder *k = l->k;
+  int chunks = l->config->tile_n / l->chunk, pitch = accumulator_pitch(l->config);
+  Val number = clamped_chunk(l, pass);
+  Val place =
+      k_add(k, k_times(k, k_over(k, number, chunks), pitch), k_times(k, k_modulo(k, number, chunks), l->chunk / 4));
+  return add_partials(l, (KirAddress){KIR_SHARED, place, VECTOR_BYTES, 0}, l->config->warps_k,
+                      (int64_t)strip_rows(l) * pitch * VECTOR_BYTES);
+}
+
+// Opens a branch that only the last workgroup to arrive takes. The caller closes it.
+static void reduce_split_k(const KhrLoop *l, Val own_split, ValVector *totals) {
+  KirBuilder *k = l->k;
+  int64_t split_k = l->config->split_k, words = (int64_t)l->config->tile_m * l->config->tile_n;
+  gen_reserve_split_reduction(l->gen, gemm_tile_count(l->problem), split_k * words * 4);
+  Val start = k_times(k, k_group(k, 0), split_k * words), own = k_add(k, start, k_times(k, own_split, words));
+  for (int pass = 0; pass < pass_count(l); pass++) {
+    KirAddress to = gen_launch_word(l->gen, LAUNCH_SCRATCH, k_add(k, own, k_times(k, chunk_number(l, pass), l->chunk)));
+    for (int i = 0; i < l->chunk; i += 4, to.displacement += VECTOR_BYTES)
+      elements_store(k, DT_F32, to, 4, &totals[pass].at[i], has_chunk(l, pass));
+  }
+  k_if(k, gen_arrives_last(l->gen, k_group(k, 0), (int)split_k));
+  for (int pass = 0; pass < pass_count(l); pass++) {
+    Val index = k_add(k, start, k_times(k, clamped_chunk(l, pass), l->chunk));
+    totals[pass] = add_partials(l, gen_launch_word(l->gen, LAUNCH_SCRATCH, index), (int)split_k, words * 4);
+  }
+}
+
+static void finish_strip(const KhrLoop *l, int strip, Val split) {
+  ValVector *totals = NEW(l->gen->arena, ValVector, pass_count(l));
+  preload(l, strip);
+  share_strip(l, strip);
+  for (int pass = 0; pass < pass_count(l); pass++) totals[pass] = reduce_sliced_k(l, pass);
+  if (l->config->split_k > 1) reduce_split_k(l, split, totals);
+  for (int pass = 0; pass < pass_count(l); pass++) {
+    for (int element = 0; element < l->chunk; element += l->epilogue.width)
+      epilogue_run(&l->epilogue, locate(l, strip, pass, element), &totals[pass].at[element]);
+  }
+  if (l->config->split_k > 1) k_end(l->k);
+}
+
+static void declare(KhrLoop *l) {
+  const TileConfig *t = l->config;
+  CoopmatShape shape = l->shape;
+  l->matrices_m = t->tile_m / t->warps_m / shape.m;
+  l->matrices_n = t->tile_n / t->warps_n / shape.n;
+  l->acc = coopmat_declare(l->gen,
+                           (KirCoopmat){DT_F32, shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, t->coopmat.workgroup_warps},
+                           l->matrices_m * l->matrices_n);
+  l->a = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.m, shape.k, KIR_COOPMAT_A, t->coopmat.workgroup_warps},
+                         l->matrices_m);
+  l->b = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.k, shape.n, KIR_COOPMAT_B, t->coopmat.workgroup_warps},
+                         l->matrices_n);
+  for (int i = 0; i < l->matrices_m * l->matrices_n; i++) coopmat_fill(l->k, l->acc + i, 0);
+  int bytes = coopmat_khr_shared_bytes(t);
+  l->strip = l->matrices_m;
+  while (l->strip > 1 &&
+         (l->matrices_m % l->strip || t->warps_k * strip_rows(l) * accumulator_pitch(t) * VECTOR_BYTES > bytes))
+    l->strip--;
+  k_shared(l->k, MAX(bytes, t->warps_k * strip_rows(l) * accumulator_pitch(t) * VECTOR_BYTES), VECTOR_BYTES);
+  l->chunk = strip_rows(l) * t->tile_n >= MAX_VECTOR_WIDTH * l->threads ? MAX_VECTOR_WIDTH : MAX_VECTOR_WIDTH / 2;
+  l->epilogue = epilogue_create(l->problem, l->chunk);
+}
+
+void coopmat_khr_generate(const GemmProblem *problem) {
+  const TileConfig *t = &problem->config;
+  Gen *gen = problem->gen;
+  KhrLoop l = {problem, t, gen, .shape = gen->target->subgroup_coopmat, .threads = coopmat_khr_threads(problem, t)};
+  if (t->coopmat.workgroup_warps) l.shape = (CoopmatShape){t->tile_m, t->tile_n, problem->tile_k};
+  KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);
+  gen_grid(gen, gemm_tile_count(problem), dim_const(t->split_k), dim_const(1));
+  declare(&l);
+  Val subgroup = t->coopmat.workgroup_warps ? k_int(k, 0) : k_over(k, k_thread(k), gen->target->subgroup_size);
+  Val split = t->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
+  l.warp_k = k_over(k, subgroup, (int64_t)t->warps_m * t->warps_n);
+  l.row = k_modulo(k, k_over(k, subgroup, t->warps_n), t->warps_m);
+  l.column = k_modulo(k, subgroup, t->warps_n);
+  l.tile = gemm_tile_origin(problem, k_group(k, 0));
+  l.loader = copy_loader_create(problem, &l.tile, l.threads, 2, STAGE_PADDED);
+  l.loader.may_overrun = !dim_proves_multiple(problem->k, (int64_t)problem->tile_k * t->stages * t->split_k);
+  gen_await_inputs(gen);
+  run_main_loop(&l, split);
+  for (int strip = 0; strip < l.matrices_m / l.strip; strip++) finish_strip(&l, strip, split);
+}

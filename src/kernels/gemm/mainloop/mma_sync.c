@@ -1,0 +1,268 @@
+// The multistage GEMM of CUTLASS's Ampere kernels, on mma.sync tensor cores or, on the same tiles, on FMA. Every thread
+// both copies and multiplies, and one barrier per k-tile orders the two. With S stages:
+//
+//     global --cp.async--> shared stage (t + S - 1) % S
+//                          shared stage t % S --ldmatrix--> fragments --mma--> accumulators
+//
+// Targets without cp.async copy through registers. After the main loop, sliced-K (warps_k) is reduced through shared
+// memory, and split-K through scratch memory, by the last workgroup to arrive. A convolution is an implicit GEMM that
+// differs only in its loader.
+#include "kernels/cost/gemm.h"
+#include "kernels/gemm/loader/copy.h"
+#include "kernels/gemm/loader/copy_quant.h"
+
+enum { STEP_BYTES = 32, ROLLED_FMA_ACCUMULATORS = 32 };
+
+typedef struct MmaSyncLoop {
+  const GemmProblem *problem;
+  KirBuilder *k;
+  int threads, stage_bytes;
+  Val lane, row, column, warp_k; // the warp's place in the tile and in each k-tile
+  Val first_chunk;
+  int own_chunks; // the vectors that this thread finishes
+  Accumulators acc;
+  CopyLoader loader;
+} MmaSyncLoop;
+
+static void take_words(const MmaSyncLoop *s, Val first, Val *words) {
+  for (int i = 0; i < 4; i++) words[i] = round_for_tf32(s->k, s->problem->type, first + i);
+}
+
+static Val load_b_pair(const MmaSyncLoop *s, Val tile, Val step, int pair) {
+  KirBuilder *k = s->k;
+  Val low = k_modulo(k, s->lane, 8), middle = k_modulo(k, k_over(k, s->lane, 8), 2), high = k_over(k, s->lane, 16);
+  if (!s->problem->b_is_n_major) {
+    Val byte = swizzled_byte(k, k_add(k, k_times(k, high, 8), low), k_add(k, middle, k_times(k, step, 2)));
+    byte = k_add(k, byte, k_times(k, s->column, K_TILE_BYTES));
+    return ldmatrix_x4(k, k_plus(k, k_add(k, tile, byte), (int64_t)pair * 16 * K_TILE_BYTES), false);
+  }
+  Val vector = k_plus(k, k_add(k, k_over(k, s->column, 8), high), (int64_t)2 * pair);
+  Val byte = swizzled_byte(k, k_modulo(k, s->lane, 16), k_modulo(k, vector, K_TILE_VECTORS));
+  byte = k_add(k, byte, k_times(k, k_over(k, vector, K_TILE_VECTORS), (int64_t)PANEL_COLUMNS * K_TILE_BYTES));
+  return ldmatrix_x4(k, k_add(k, k_add(k, tile, byte), k_times(k, step, (int64_t)16 * K_TILE_BYTES)), true);
+}
+
+static void multiply_with_mma(const MmaSyncLoop *s, Val a_tile, Val b_tile, int bytes) {
+  KirBuilder *k = s->k;
+  QuantKTile quant = {&s->acc, b_tile, .column = s->column};
+  for (int first = 0; first * STEP_BYTES < bytes; first += s->problem->config.warps_k) {
+    Val step = k_plus(k, s->warp_k, first);
+    Val a[MAX_FRAGMENTS][4], b[2 * MAX_FRAGMENTS];
+    Val byte = swizzled_byte(k, k_modulo(k, s->lane, 16), k_add(k, k_over(k, s->lane, 16), k_times(k, step, 2)));
+    byte = k_add(k, a_tile, k_add(k, byte, k_times(k, s->row, K_TILE_BYTES)));
+    for (int i = 0; i < s->acc.fragments_m; i++)
+      take_words(s, ldmatrix_x4(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * K_TILE_BYTES), false), a[i]);
+    if (s->problem->step->gemm.b.quant.interleave)
+      quant_k_tile_dequantize(&quant, step, b);
+    else
+      for (int j = 0; j < s->acc.fragments_n; j += 2) take_words(s, load_b_pair(s, b_tile, step, j / 2), &b[2 * j]);
+    for (int j = 0; j < s->acc.fragments_n; j++)
+      for (int i = 0; i < s->acc.fragments_m; i++)
+        warp_mma(k, accumulators_fragment(&s->acc, i, j), s->problem->type, a[i], &b[2 * j]);
+  }
+}
+
+static void multiply_with_fma(const MmaSyncLoop *s, Val a_tile, Val b_tile, Val vector) {
+  KirBuilder *k = s->k;
+  Val a[2 * MAX_FRAGMENTS];
+  Val a_byte =
+      k_add(k, k_add(k, a_tile, k_times(k, s->row, K_TILE_BYTES)), swizzled_byte(k, k_over(k, s->lane, 4), vector));
+  for (int row = 0; row < 2 * s->acc.fragments_m; row++)
+    a[row] = k_load(k, k_shared_at(k_plus(k, a_byte, (int64_t)row * 8 * K_TILE_BYTES)), VECTOR_BYTES, 0);
+  for (int column = 0; column < 2 * s->acc.fragments_n; column++) {
+    Val b_row = k_plus(k, k_times(k, k_modulo(k, s->lane, 4), 2), column % 2);
+    Val b_byte = k_add(k, k_add(k, b_tile, k_times(k, s->column, K_TILE_BYTES)), swizzled_byte(k, b_row, vector));
+    Val b = k_load(k, k_shared_at(k_plus(k, b_byte, (int64_t)(column / 2) * 8 * K_TILE_BYTES)), VECTOR_BYTES, 0);
+    for (int row = 0; row < 2 * s->acc.fragments_m; row++) {
+      Var variable = accumulators_fragment(&s->acc, row / 2, column / 2) + row % 2 * 2 + column % 2;
+      Val sum = k_get(k, variable);
+      for (int i = 0; i < s->problem->vector_length; i++)
+        sum = k_fma(k, element_unpack(k, s->problem->type, a[row], i), element_unpack(k, s->problem->type, b, i), sum);
+      k_set(k, variable, sum);
+    }
+  }
+}
+
+static void multiply_k_tile(const MmaSyncLoop *s, Val stage) {
+  KirBuilder *k = s->k;
+  const GemmProblem *problem = s->problem;
+  Val b_tile = k_plus(k, stage, (int64_t)problem->config.tile_m * K_TILE_BYTES);
+  int bytes = (int)MIN(dim_high(problem->k), problem->tile_k) * dtype_size(problem->type);
+  int warps_k = problem->config.warps_k, vectors = (int)ceil_div(bytes / VECTOR_BYTES, warps_k);
+  if (problem->uses_mma) {
+    multiply_with_mma(s, stage, b_tile, bytes);
+    return;
+  }
+  bool is_rolled = s->acc.fragments_m * s->acc.fragments_n * 4 >= ROLLED_FMA_ACCUMULATORS && vectors > 2;
+  Val first = is_rolled ? k_for(k, k_int(k, 0), k_int(k, vectors), k_int(k, 2)) : k_int(k, 0);
+  for (int i = 0; i < (is_rolled ? 2 : vectors); i++)
+    multiply_with_fma(s, stage, b_tile, k_add(k, k_times(k, k_plus(k, first, i), warps_k), s->warp_k));
+  if (is_rolled) k_end(k);
+}
+
+static Val stage_of(const MmaSyncLoop *s, Val k_tile) {
+  return k_times(s->k, k_modulo(s->k, k_tile, s->problem->config.stages), s->stage_bytes);
+}
+
+static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
+  KirBuilder *k = s->k;
+  const GemmProblem *problem = s->problem;
+  Gen *gen = problem->gen;
+  const TileConfig *config = &problem->config;
+  Dim k_tiles = dim_ceil_div(gemm_k_tiles(problem, &problem->config), dim_const(config->split_k));
+  Val count = gen_size(gen, k_tiles), first = k_mul(k, split, count);
+  bool all_fit = dim_high(k_tiles) <= config->stages && (gen->target->has_cp_async || dim_is(k_tiles, 1));
+  int ahead = all_fit ? (int)dim_high(k_tiles) : MAX(config->stages - 1, 1);
+  bool b_is_early = problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT && gen->target->has_dependent_launch;
+  s->loader.may_overrun |= dim_low(k_tiles) < ahead;
+
+  for (int i = 0; b_is_early && i < ahead; i++)
+    copy_loader_issue_b(&s->loader, k_plus(k, first, i), stage_of(s, k_int(k, i)));
+  if (dim_is_const(k_tiles) &&
+      dim_hint(gemm_tile_count(problem)) * config->split_k <= 2 * (int64_t)gen->target->sm_count && b_is_early)
+    gemm_prefetch_weights(problem, tile, k_plus(k, first, ahead), (int)k_tiles.constant - ahead, s->threads);
+  if (b_is_early) accumulators_preload(&s->acc, s->first_chunk, s->own_chunks, PRELOAD_WEIGHTS);
+  gen_await_inputs(gen);
+  for (int i = 0; i < ahead; i++) {
+    copy_loader_issue_a(&s->loader, k_plus(k, first, i), stage_of(s, k_int(k, i)));
+    if (!b_is_early) copy_loader_issue_b(&s->loader, k_plus(k, first, i), stage_of(s, k_int(k, i)));
+    copy_loader_commit(&s->loader);
+  }
+  if (accumulators_chunk_count(&s->acc) * s->acc.chunk <= ROLLED_FMA_ACCUMULATORS)
+    accumulators_preload(&s->acc, s->first_chunk, s->own_chunks, PRELOAD_ALL);
+
+  Val k_tile = k_for(k, k_int(k, 0), count, k_int(k, 1)), next = k_plus(k, k_tile, ahead);
+  async_copies_wait(&s->loader.copies, ahead - 1);
+  if (!all_fit) {
+    // Copies that pass through registers cannot be issued inside a branch.
+    bool branches = gen->target->has_cp_async && !s->loader.dequantizes;
+    if (branches) k_if(k, k_binary(k, KIR_LT, next, count));
+    copy_loader_issue_a(&s->loader, k_add(k, first, next), stage_of(s, next));
+    copy_loader_issue_b(&s->loader, k_add(k, first, next), stage_of(s, next));
+    if (branches) k_end(k);
+  }
+  multiply_k_tile(s, stage_of(s, k_tile));
+  if (config->stages == 1 && !all_fit) k_do(k, KIR_BARRIER);
+  copy_loader_commit(&s->loader);
+  k_end(k);
+  if (!dim_is_const(k_tiles) || s->loader.dequantizes) async_copies_wait(&s->loader.copies, 0);
+}
+
+// Stores partial sums coalesced: `stride` bytes lie between the 16-byte vectors of one thread.
+static void store_partials(const MmaSyncLoop *s, KirAddress address, int stride, int count, const ValVector *values) {
+  int width = MIN(s->acc.chunk, 4);
+  for (int chunk = 0; chunk < count; chunk++)
+    for (int i = 0; i < s->acc.chunk; i += width, address.displacement += stride)
+      elements_store(s->k, gemm_accumulator_type(s->problem), address, width, &values[chunk].at[i], 0);
+}
+
+// Adds up this thread's chunks of the partial sums, which lie `partial_bytes` apart.
+static ValVector *add_partials(const MmaSyncLoop *s, KirAddress address, int stride, int partials, int partial_bytes) {
+  ValVector *totals = NEW(s->problem->gen->arena, ValVector, s->own_chunks);
+  for (int i = 0; i < partials * s->own_chunks; i++) {
+    KirAddress chunk = address;
+    chunk.displacement +=
+        (int64_t)(i / s->own_chunks) * partial_bytes + i % s->own_chunks * ceil_div(s->acc.chunk, 4) * stride;
+    add_partial_sums(s->problem, &totals[i % s->own_chunks], s->acc.chunk, chunk, stride);
+  }
+  return totals;
+}
+
+static const ValVector *reduce_sliced_k(const MmaSyncLoop *s, const ValVector *own) {
+  KirBuilder *k = s->k;
+  const TileConfig *config = &s->problem->config;
+  int slice_threads = s->threads / config->warps_k, width = MIN(s->acc.chunk, 4),
+      slice_bytes = config->tile_m * config->tile_n * 4;
+  Val slot = k_times(k, k_modulo(k, k_thread(k), slice_threads), (int64_t)width * 4);
+  k_do(k, KIR_BARRIER);
+  store_partials(s, k_shared_at(k_add(k, slot, k_times(k, s->warp_k, slice_bytes))), slice_threads * width * 4,
+                 accumulators_chunk_count(&s->acc), own);
+  k_do(k, KIR_BARRIER);
+  Val own_chunks = k_add(k, slot, k_times(k, s->warp_k, slice_bytes / config->warps_k));
+  return add_partials(s, k_shared_at(own_chunks), slice_threads * width * 4, config->warps_k, slice_bytes);
+}
+
+// Opens a branch that only the last workgroup to arrive takes. The caller closes it.
+static const ValVector *reduce_split_k(const MmaSyncLoop *s, const ValVector *own, Val split) {
+  KirBuilder *k = s->k;
+  Gen *gen = s->problem->gen;
+  const TileConfig *config = &s->problem->config;
+  int width = MIN(s->acc.chunk, 4), stride = s->threads * width * 4, partial_words = config->tile_m * config->tile_n;
+  gen_reserve_split_reduction(gen, gemm_tile_count(s->problem), (int64_t)config->split_k * partial_words * 4);
+  Val start =
+      k_add(k, k_times(k, k_group(k, 0), (int64_t)config->split_k * partial_words), k_times(k, k_thread(k), width));
+  store_partials(s, gen_launch_word(gen, LAUNCH_SCRATCH, k_add(k, start, k_times(k, split, partial_words))), stride,
+                 s->own_chunks, own);
+  k_if(k, gen_arrives_last(gen, k_group(k, 0), config->split_k));
+  return add_partials(s, gen_launch_word(gen, LAUNCH_SCRATCH, start), stride, config->split_k, partial_words * 4);
+}
+
+static void finish(const MmaSyncLoop *s, Val split) {
+  const TileConfig *config = &s->problem->config;
+  ValVector *own = NEW(s->problem->gen->arena, ValVector, accumulators_chunk_count(&s->acc));
+  for (int chunk = 0; chunk < accumulators_chunk_count(&s->acc); chunk++)
+    own[chunk] = accumulators_chunk(&s->acc, chunk);
+  const ValVector *values = config->warps_k > 1 ? reduce_sliced_k(s, own) : own;
+  if (config->split_k > 1) values = reduce_split_k(s, values, split);
+  accumulators_finish(&s->acc, s->first_chunk, s->own_chunks, values);
+  if (config->split_k > 1) k_end(s->k);
+}
+
+static void generate(const GemmProblem *problem) {
+  const TileConfig *config = &problem->config;
+  MmaSyncLoop s = {problem, .threads = config_threads(config), .stage_bytes = config_stage_bytes(config)};
+  KirBuilder *k = s.k = gemm_begin_kernel(problem, s.threads);
+  gen_grid(problem->gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
+  k_shared(k, config_shared_bytes(config), K_TILE_BYTES);
+  int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
+  int run = problem->b_is_n_major ? 2 : MIN(columns / 4, MAX_VECTOR_WIDTH);
+  Val warp = k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), (int64_t)config->warps_m * config->warps_n);
+  Val split = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
+  s.lane = k_modulo(k, k_thread(k), WARP_SIZE);
+  s.row = k_times(k, k_over(k, warp, config->warps_n), rows);
+  s.column = k_times(k, k_modulo(k, warp, config->warps_n), columns);
+  TileOrigin tile = gemm_tile_origin(problem, k_group(k, 0));
+  s.acc = accumulators_create(problem, rows / FRAGMENT_ROWS, columns / FRAGMENT_COLUMNS, FRAGMENT_ROWS, run);
+  s.warp_k = k_over(k, k_thread(k), s.threads / config->warps_k);
+  s.own_chunks = accumulators_chunk_count(&s.acc) / config->warps_k;
+  s.first_chunk = k_times(k, s.warp_k, s.own_chunks);
+  accumulators_start(&s.acc, &tile, s.row, s.column);
+  s.loader = copy_loader_create(problem, &tile, s.threads, run, STAGE_SWIZZLED);
+  run_main_loop(&s, &tile, split);
+  finish(&s, split);
+}
+
+// ---- Configurations ----
+
+extern const GemmGenerator GEMM_MMA_SYNC, GEMM_FMA;
+
+static bool accepts_mma(const GemmProblem *problem) { return problem->uses_mma; }
+static bool accepts_fma(const GemmProblem *problem) { return !problem->uses_mma && !gemm_uses_coopmat(problem); }
+
+static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
+  // tile_m, tile_n, warps_m, warps_n, warps_k.
+  static const int SHAPES[][5] = {{128, 128, 2, 2, 1}, {128, 128, 2, 4, 1}, {128, 256, 2, 4, 1}, {128, 64, 2, 2, 1},
+                                  {128, 64, 2, 2, 2},  {64, 128, 2, 2, 1},  {64, 128, 1, 4, 2},  {64, 64, 2, 2, 1},
+                                  {64, 64, 2, 2, 2},   {64, 64, 1, 2, 4},   {128, 32, 4, 1, 1},  {128, 32, 2, 1, 4},
+                                  {64, 32, 4, 1, 1},   {64, 32, 2, 1, 4},   {64, 32, 1, 1, 4},   {32, 64, 2, 2, 1},
+                                  {32, 64, 1, 2, 4},   {32, 32, 2, 2, 1},   {32, 32, 1, 1, 4},   {16, 64, 1, 4, 1},
+                                  {64, 16, 4, 1, 1},   {16, 32, 1, 2, 1}};
+  const Target *target = problem->gen->target;
+  const GemmGenerator *generator = problem->uses_mma ? &GEMM_MMA_SYNC : &GEMM_FMA;
+  for (int i = 0; i < COUNT_OF(SHAPES); i++) {
+    const int *shape = SHAPES[i];
+    TileConfig config = {generator, shape[0], shape[1], shape[2], shape[3], shape[4], .split_k = 1};
+    if (problem->step->gemm.b.quant.interleave)
+      config.mma_sync.quant_b_bytes = quant_k_tile_bytes(problem, config.tile_n);
+    if (config_threads(&config) > target->max_threads) continue;
+    // FMA operands, and copies through registers, need the registers that more accumulators would take.
+    int accumulators = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * WARP_SIZE);
+    if (accumulators <= 64 || (problem->uses_mma && target->has_cp_async))
+      candidates_add_split_k(problem, candidates, config);
+  }
+}
+
+const GemmGenerator GEMM_MMA_SYNC = {
+    .name = "mma", .accepts = accepts_mma, .enumerate = enumerate, .cost = multistage_cost, .generate = generate};
+const GemmGenerator GEMM_FMA = {
+    .name = "fma", .accepts = accepts_fma, .enumerate = enumerate, .cost = multistage_cost, .generate = generate};

@@ -1,0 +1,296 @@
+// The warp-specialised GEMM of Hopper, as in CUTLASS's TMA kernels. One producer thread loads k-tiles by TMA into a
+// ring of stages, and consumer warpgroups multiply them with wgmma. Two mbarriers guard each stage:
+//
+//     producer:  wait empty[s] -> expect bytes on full[s] -> TMA of A and B into stage s
+//     consumer:  wait full[s]  -> wgmma on stage s        -> arrive on empty[s]
+//
+// The consumers either share a tile (cooperative), or take whole tiles in turn (ping-pong). A cluster is used in one of
+// two ways. With split-K, its CTAs send each other partial sums through distributed shared memory, and each finishes a
+// share of the tile. With multicast, its two CTAs each load half of B for both.
+//
+// Weights are requested before the kernel waits for its inputs, so they arrive while the previous kernel still runs.
+#include "kernels/gemm/mainloop/wgmma.h"
+#include "kernels/cost/gemm.h"
+
+enum { MANY_ACCUMULATORS = 128, REGISTERS_FOR_TWO = 232, REGISTERS_FOR_THREE = 160 };
+
+static int tile_bytes(const TileConfig *config) { return config->tile_m * config->tile_n * 4; }
+
+static void init_barriers(const WgmmaPipeline *p) {
+  KirBuilder *k = p->k;
+  k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)p->consumers * WARPGROUP_THREADS));
+  k_tma_prefetch(k, p->quant ? p->quant->words : p->tma.b);
+  k_tma_prefetch(k, p->tma.a);
+  mbarrier_ring_init(&p->full, 1);
+  if (p->wraps)
+    mbarrier_ring_init(&p->empty, (1 + p->config->wgmma.multicasts_b) * p->config->warps_m * p->config->warps_n *
+                                      WARPGROUP_THREADS / WARP_SIZE);
+  if (p->quant) {
+    k_tma_prefetch(k, p->quant->scales);
+    mbarrier_ring_init(&p->quant->full, 1);
+    mbarrier_ring_init(&p->quant->empty, p->consumers * WARPGROUP_THREADS / WARP_SIZE);
+  }
+  if (p->config->wgmma.is_ping_pong) mbarrier_ring_init(&p->mma_turn, WARPGROUP_THREADS / WARP_SIZE);
+  if (p->config->split_k > 1) {
+    mbarrier_ring_init(&p->partials_ready, 1);
+    mbarrier_expect_tx(&p->partials_ready, k_int(k, 0), tile_bytes(p->config));
+  }
+  k_do(k, KIR_ASYNC_FENCE);
+  k_end(k);
+  k_do(k, KIR_BARRIER);
+  if (kir_kernel(k)->cluster_size == 1) return;
+  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = true));
+  k_do(k, KIR_CLUSTER_WAIT);
+}
+
+static void start_stage(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration) {
+  KirBuilder *k = p->k;
+  Val barrier = mbarrier_of(&p->full, iteration);
+  mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes + p->tma.b_bytes);
+  Val to = k_plus(k, pipeline_stage(p, iteration), (int64_t)p->config->tile_m * K_TILE_BYTES);
+  tma_loader_issue_b(&p->tma, tile, pipeline_global_k_tile(p, k_tile), to, barrier);
+}
+
+static int early_k_tiles(const WgmmaPipeline *p) {
+  return p->problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT ? (int)MIN(dim_low(p->k_tiles), p->config->stages) : 0;
+}
+
+static void produce(const WgmmaPipeline *p) {
+  KirBuilder *k = p->k;
+  Gen *gen = p->problem->gen;
+  int early = early_k_tiles(p);
+  TileOrigin tile = gemm_tile_origin(p->problem, p->first_tile);
+  Val k_tile = k_for(k, k_int(k, 0), k_int(k, early), k_int(k, 1));
+  start_stage(p, &tile, k_tile, k_tile);
+  k_end(k);
+  k_do(k, KIR_LAUNCH_WAIT);
+  for (int i = 0; i < early; i++) {
+    Val iteration = k_int(k, i);
+    tma_loader_issue_a(&p->tma, &tile, pipeline_global_k_tile(p, k_int(k, i)), pipeline_stage(p, iteration),
+                       mbarrier_of(&p->full, iteration));
+  }
+
+  if (!p->wraps && dim_is(p->k_tiles, early)) return;
+
+  Val tile_index = pipeline_begin_tiles(p, k_int(k, 0), 1, &tile), k_tiles = gen_size(gen, p->k_tiles);
+  k_tile = k_for(k, k_select(k, k_with(k, KIR_EQ, tile_index, 0), k_int(k, early), k_int(k, 0)), k_tiles, k_int(k, 1));
+  Val iteration = k_add(k, k_mul(k, tile_index, k_tiles), k_tile);
+  if (p->wraps) mbarrier_wait_previous(&p->empty, iteration);
+  start_stage(p, &tile, k_tile, iteration);
+  tma_loader_issue_a(&p->tma, &tile, pipeline_global_k_tile(p, k_tile), pipeline_stage(p, iteration),
+                     mbarrier_of(&p->full, iteration));
+  k_end(k);
+  if (p->config->wgmma.is_persistent) k_end(k);
+  pipeline_await_peer(p);
+}
+
+static void multiply_k_tile(const WgmmaPipeline *p, Val stage) {
+  KirBuilder *k = p->k;
+  const GemmProblem *problem = p->problem;
+  Dim extent = problem->step->kind == STEP_CONV ? problem->step->gemm.image.channels : problem->k;
+  int bytes = (int)MIN(dim_high(extent), problem->tile_k) * dtype_size(problem->type);
+  Val a = k_add(k, stage, k_times(k, p->first_row, K_TILE_BYTES));
+  Val b = k_add(k, stage, k_times(k, k_plus(k, p->first_column, p->config->tile_m), K_TILE_BYTES));
+  k_do(k, KIR_WGMMA_FENCE);
+  for (int step = 0; step * WGMMA_K_BYTES < bytes; step++) {
+    Val b_step = k_plus(k, b, (int64_t)step * (problem->b_is_n_major ? 16 * K_TILE_BYTES : WGMMA_K_BYTES));
+    for (int block = 0; block < p->acc.fragments_m; block++) {
+      Val a_step = k_plus(k, a, block * WGMMA_M * K_TILE_BYTES + step * WGMMA_K_BYTES);
+      k_wgmma(k, (Wgmma){.accumulators = accumulators_fragment(&p->acc, block, 0),
+                         .type = problem->type,
+                         .n = p->config->tile_n / p->config->warps_n,
+                         .a_tile = a_step,
+                         .b_tile = b_step,
+                         .b_is_transposed = problem->b_is_n_major,
+                         .b_leading_bytes = problem->tile_k * K_TILE_BYTES});
+    }
+  }
+  k_do(k, KIR_WGMMA_COMMIT);
+}
+
+static void multiply_tile(const WgmmaPipeline *p, Val tile_index) {
+  KirBuilder *k = p->k;
+  Val k_tiles = gen_size(p->problem->gen, p->k_tiles), first_iteration = k_mul(k, tile_index, k_tiles);
+  if (p->config->wgmma.is_ping_pong) mbarrier_wait_previous(&p->mma_turn, k_plus(k, tile_index, 1));
+  Val k_tile = k_for(k, k_int(k, 0), k_tiles, k_int(k, 1)), iteration = k_add(k, first_iteration, k_tile);
+  mbarrier_wait(&p->full, iteration);
+  multiply_k_tile(p, pipeline_stage(p, iteration));
+  if (p->wraps) {
+    k_wgmma_wait(k, 1);
+    mbarrier_release(&p->empty, k_plus(k, iteration, -1), k_with(k, KIR_NE, k_tile, 0));
+  }
+  k_end(k);
+  if (p->config->wgmma.is_ping_pong) mbarrier_release(&p->mma_turn, tile_index, 0);
+  pipeline_drain(p, k_add(k, first_iteration, k_tiles));
+}
+
+// The partial sums lie in shared memory as [sending CTA, chunk that this CTA owns, thread].
+static void reduce_split_k(const WgmmaPipeline *p, int own_chunks) {
+  KirBuilder *k = p->k;
+  const Accumulators *acc = &p->acc;
+  int split = p->config->split_k, width = MIN(acc->chunk, 4), parts = acc->chunk / width;
+  int stride = p->consumers * WARPGROUP_THREADS * width * 4, sender_bytes = own_chunks * parts * stride;
+  Val slot = k_plus(k, k_times(k, k_thread(k), (int64_t)width * 4), p->partials_byte);
+  Val own_slot = k_add(k, slot, k_times(k, p->split, sender_bytes));
+  for (int chunk = 0; chunk < split * own_chunks; chunk++) {
+    ValVector values = accumulators_chunk(acc, chunk);
+    for (int part = 0; part < parts; part++) {
+      Val operands[7] = {k_plus(k, own_slot, (int64_t)(chunk % own_chunks * parts + part) * stride),
+                         k_int(k, chunk / own_chunks), k_int(k, p->partials_ready.first)};
+      for (int i = 0; i < width; i++) operands[3 + i] = values.at[part * width + i];
+      k_effect(k, KIR_STORE_ASYNC, 3 + width, operands, NO_ATTRIBUTES);
+    }
+  }
+  mbarrier_wait(&p->partials_ready, k_int(k, 0));
+  ValVector *totals = NEW(p->problem->gen->arena, ValVector, own_chunks);
+  for (int i = 0; i < split * own_chunks; i++)
+    add_partial_sums(p->problem, &totals[i % own_chunks], acc->chunk,
+                     k_shared_at(k_plus(k, slot, (int64_t)i * parts * stride)), stride);
+  accumulators_finish(acc, k_times(k, p->split, own_chunks), own_chunks, totals);
+}
+
+static void consume(WgmmaPipeline *p, Val consumer) {
+  KirBuilder *k = p->k;
+  const TileConfig *config = p->config;
+  int own_chunks = accumulators_chunk_count(&p->acc) / config->split_k;
+  Val first_chunk = k_times(k, p->split, own_chunks);
+  p->first_row = k_times(k, consumer, config->warps_m > 1 ? config->tile_m / config->warps_m : 0);
+  p->first_column = k_times(k, consumer, config->warps_n > 1 ? config->tile_n / config->warps_n : 0);
+  Val warp_row =
+      k_times(k, k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), WARPGROUP_THREADS / WARP_SIZE), FRAGMENT_ROWS);
+  if (config->wgmma.is_persistent) {
+    gen_await_inputs(p->problem->gen);
+    gen_report_clock(p->problem->gen);
+  }
+  TileOrigin tile;
+  Val tile_index = pipeline_begin_tiles(p, config->wgmma.is_ping_pong ? consumer : k_int(k, 0),
+                                        config->wgmma.is_ping_pong ? 2 : 1, &tile);
+  Val column = p->quant ? k_add(k, p->first_column, warp_row) : p->first_column;
+  accumulators_start(&p->acc, &tile, p->quant ? p->first_row : k_add(k, p->first_row, warp_row), column);
+  if (!config->wgmma.is_persistent) {
+    if (dim_is_const(p->k_tiles) && p->k_tiles.constant < STAGGERED_K_TILES)
+      gemm_prefetch_weights(p->problem, &tile, k_plus(k, p->first_k_tile, early_k_tiles(p)),
+                            (int)p->k_tiles.constant - early_k_tiles(p), p->consumers * WARPGROUP_THREADS);
+    accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_WEIGHTS);
+    gen_await_inputs(p->problem->gen);
+  }
+  accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_ALL);
+  gen_report_clock(p->problem->gen);
+  if (p->quant)
+    wgmma_quant_multiply_tile(p, tile_index, column);
+  else
+    multiply_tile(p, tile_index);
+  if (p->transposes_quads) accumulators_transpose_quads(&p->acc);
+  if (config->split_k > 1)
+    reduce_split_k(p, own_chunks);
+  else
+    accumulators_finish(&p->acc, first_chunk, own_chunks, NULL);
+  if (config->wgmma.is_persistent) k_end(k);
+}
+
+static void declare_resources(WgmmaPipeline *p) {
+  KirBuilder *k = p->k;
+  const TileConfig *config = p->config;
+  Gen *gen = p->problem->gen;
+  k_shared(k, config->stages * p->stage_bytes, 1024);
+  if (p->quant) *p->quant = quant_tma_loader_create(p->problem);
+  if (config->split_k > 1) p->partials_byte = k_shared(k, tile_bytes(config), VECTOR_BYTES);
+  p->full = mbarrier_ring_declare(k, config->stages);
+  p->empty = mbarrier_ring_declare(k, config->stages);
+  if (p->quant) {
+    p->quant->full = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
+    p->quant->empty = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
+  }
+  p->mma_turn = mbarrier_ring_declare(k, 2);
+  p->partials_ready = mbarrier_ring_declare(k, 1);
+  KirKernel *kernel = kir_kernel(k);
+  kernel->cluster_size = config->wgmma.multicasts_b ? 2 : config->split_k;
+  p->empty.is_multicast = config->wgmma.multicasts_b;
+  bool two_fit = 2 * (kernel->shared_bytes + 1024) <= gen->target->sm_shared_bytes && !config->wgmma.is_persistent;
+  int accumulators = config->tile_m * config->tile_n / p->consumers / WARPGROUP_THREADS;
+  bool has_few_registers = p->quant ? wgmma_quant_fits_twice(config)
+                                    : accumulators < (p->consumers == 1 ? MANY_ACCUMULATORS : MANY_ACCUMULATORS / 2);
+  kernel->groups_per_sm = two_fit && has_few_registers ? 2 : 1;
+
+  Dim groups = dim_times(gemm_tile_count(p->problem), config->split_k);
+  if (config->wgmma.is_persistent) groups = dim_min(groups, dim_const(gen->target->sm_count));
+  gen_grid(gen, groups, dim_const(1), dim_const(1));
+  p->first_tile = k_over(k, k_group(k, 0), config->split_k);
+  p->tile_step = gen_size(gen, groups);
+  p->split = k_modulo(k, k_group(k, 0), config->split_k);
+  p->first_k_tile = k_mul(k, p->split, gen_size(gen, p->k_tiles));
+}
+
+// The register count that consumers ask for with setmaxnreg, or 0 where the count at launch is enough.
+static int consumer_registers(const WgmmaPipeline *p) {
+  int accumulators = p->config->tile_m * p->config->tile_n / config_threads(p->config);
+  if (p->consumers == 2 && accumulators > MANY_ACCUMULATORS / 2) return REGISTERS_FOR_TWO;
+  return p->consumers == 3 && accumulators > MANY_ACCUMULATORS / 4 ? REGISTERS_FOR_THREE : 0;
+}
+
+void wgmma_generate(const GemmProblem *problem) {
+  const TileConfig *config = &problem->config;
+  WgmmaPipeline p = {problem, config, .consumers = config->wgmma.is_ping_pong ? 2 : config->warps_m * config->warps_n,
+                     .stage_bytes = config_stage_bytes(config)};
+  p.k_tiles = dim_ceil_div(gemm_k_tiles(problem, &problem->config), dim_const(config->split_k));
+  p.wraps = config->wgmma.is_persistent || config->wgmma.multicasts_b || dim_high(p.k_tiles) > config->stages;
+  QuantTmaLoader quant;
+  if (config->wgmma_quant.weight_stages) {
+    p.quant = &quant;
+    p.k_tiles = dim_ceil_div(problem->k, dim_const((int64_t)weight_tile_k(problem) * config->split_k));
+    p.wraps = true;
+  }
+  int registers = consumer_registers(&p);
+  int producers = registers ? WARPGROUP_THREADS : p.quant ? 2 * WARP_SIZE : WARP_SIZE;
+  KirBuilder *k = p.k = gemm_begin_kernel(problem, p.consumers * WARPGROUP_THREADS + producers);
+  declare_resources(&p);
+  p.tma = tma_loader_create(problem);
+  int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
+  p.transposes_quads =
+      problem->b_is_n_major && body_vector_width(&problem->step->body, MAX_VECTOR_WIDTH) == MAX_VECTOR_WIDTH;
+  p.acc =
+      accumulators_create(problem, (p.quant ? columns : rows) / WGMMA_M, (p.quant ? rows : columns) / FRAGMENT_COLUMNS,
+                          WGMMA_M, p.transposes_quads ? MAX_VECTOR_WIDTH : p.tma.run);
+  init_barriers(&p);
+
+  Val warpgroup = roles_begin_producer(k, p.consumers, registers);
+  (p.quant ? wgmma_quant_produce : produce)(&p);
+  roles_begin_consumers(k, registers);
+  consume(&p, warpgroup);
+  k_end(k);
+}
+
+// ---- Configurations ----
+
+extern const GemmGenerator GEMM_WGMMA;
+
+static bool accepts(const GemmProblem *problem) { return !gemm_quant_bits(problem) && tma_can_load_operands(problem); }
+
+static TileConfig config_of(int tile_m, int tile_n, int warpgroups_m, int warpgroups_n) {
+  return (TileConfig){&GEMM_WGMMA, tile_m, tile_n, warpgroups_m, warpgroups_n, .split_k = 1};
+}
+
+static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
+  static const int TILE_N[] = {16, 32, 48, 64, 96, 128, 192, 256};
+  for (int i = 0; i < COUNT_OF(TILE_N); i++) {
+    int n = TILE_N[i];
+    candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 1));
+    candidates_add_split_k(problem, candidates, config_of(2 * WGMMA_M, n, 2, 1));
+    if (n % 32 == 0) candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 2));
+    // A persistent consumer takes one or two blocks of 64 rows, with up to 128 accumulators in each thread.
+    for (int blocks = 1; blocks <= 2 && blocks * n <= 256 && n >= 64; blocks++) {
+      TileConfig cooperative = config_of(2 * blocks * WGMMA_M, n, 2, 1),
+                 ping_pong = config_of(blocks * WGMMA_M, n, 1, 1);
+      cooperative.wgmma.is_persistent = ping_pong.wgmma.is_persistent = ping_pong.wgmma.is_ping_pong = true;
+      candidates_add_pipelined(problem, candidates, cooperative, 1);
+      candidates_add_pipelined(problem, candidates, ping_pong, 1);
+    }
+  }
+}
+
+const GemmGenerator GEMM_WGMMA = {.name = "wgmma",
+                                  .uses_wgmma = true,
+                                  .accepts = accepts,
+                                  .enumerate = enumerate,
+                                  .cost = multistage_cost,
+                                  .generate = wgmma_generate};

@@ -1,0 +1,45 @@
+// The tile scheduler and the stage arithmetic that the producer and consumers of the wgmma main loops share.
+#include "kernels/gemm/mainloop/wgmma.h"
+
+enum { STAGGER = 5 };
+
+Val pipeline_stage(const WgmmaPipeline *p, Val iteration) {
+  return k_times(p->k, k_modulo(p->k, iteration, p->config->stages), p->stage_bytes);
+}
+
+static Val tile_count(const WgmmaPipeline *p) {
+  KirBuilder *k = p->k;
+  if (!p->config->wgmma.is_persistent) return k_int(k, 1);
+  Val left = k_sub(k, gen_size(p->problem->gen, gemm_tile_count(p->problem)), p->first_tile);
+  return k_binary(k, KIR_UDIV, k_add(k, left, k_plus(k, p->tile_step, -1)), p->tile_step);
+}
+
+void pipeline_await_peer(const WgmmaPipeline *p) {
+  KirBuilder *k = p->k;
+  if (!p->config->wgmma.multicasts_b) return;
+  Val end = k_mul(k, tile_count(p), gen_size(p->problem->gen, p->k_tiles));
+  mbarrier_wait_previous(&p->empty, k_for(k, end, k_plus(k, end, p->config->stages), k_int(k, 1)));
+  k_end(k);
+}
+
+Val pipeline_begin_tiles(const WgmmaPipeline *p, Val first, int step, TileOrigin *tile) {
+  KirBuilder *k = p->k;
+  Val tile_index = p->config->wgmma.is_persistent ? k_for(k, first, tile_count(p), k_int(k, step)) : first;
+  *tile = gemm_tile_origin(p->problem, k_add(k, p->first_tile, k_mul(k, tile_index, p->tile_step)));
+  return tile_index;
+}
+
+// With a small M, the CTAs share no weights. Each starts at another k-tile, which spreads them over the DRAM channels.
+Val pipeline_global_k_tile(const WgmmaPipeline *p, Val k_tile) {
+  KirBuilder *k = p->k;
+  if (p->problem->max_m <= FRAGMENT_ROWS && !p->quant && dim_is_const(p->k_tiles) &&
+      p->k_tiles.constant >= STAGGERED_K_TILES)
+    k_tile = k_modulo(k, k_add(k, k_tile, k_times(k, p->first_tile, STAGGER)), p->k_tiles.constant);
+  return k_add(k, p->first_k_tile, k_tile);
+}
+
+void pipeline_drain(const WgmmaPipeline *p, Val end) {
+  k_wgmma_wait(p->k, 0);
+  if (p->config->wgmma.is_persistent || p->config->wgmma.multicasts_b)
+    mbarrier_release(&p->empty, k_plus(p->k, end, -1), 0);
+}

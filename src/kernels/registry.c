@@ -1,0 +1,101 @@
+// The generators of each target family, and the rule that chooses among them.
+//
+// A GEMV row that accepts a step takes it. Otherwise the configurations of all GEMM or convolution rows that accept it
+// compete by their cost. Of equal costs the earlier row wins.
+#include "kernels/registry.h"
+
+#include "kernels/gemm/gemm.h"
+
+typedef enum RowUse {
+  FOR_GEMV = 1, // has no configurations, and is the only kind of row that runs a step's prologue
+  FOR_MATMUL = 2,
+  FOR_CONV = 4,
+  EXCLUSIVE = 8, // if it accepts a step, later rows do not compete
+} RowUse;
+
+// clang-format off
+#define NVIDIA_GEMMS(ROW)                              \
+  ROW(GEMV,                    FOR_GEMV)               \
+  ROW(GEMM_WGMMA_QUANT,        FOR_MATMUL | EXCLUSIVE) \
+  ROW(GEMM_MMA_SYNC,           FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_WGMMA,              FOR_MATMUL | FOR_CONV)  \
+  ROW(CONV_HALO,               FOR_CONV)
+
+#define COOPMAT_GEMMS(ROW)                             \
+  ROW(GEMV,                    FOR_GEMV)               \
+  ROW(GEMM_COOPMAT_NV2,        FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_COOPMAT_KHR,        FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_COOPMAT_NV2_STAGED, FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)
+
+#define PORTABLE_GEMMS(ROW)                            \
+  ROW(GEMV,                    FOR_GEMV)               \
+  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)
+// clang-format on
+
+typedef struct GemmRow {
+  const GemmGenerator *generator; // NULL after the last row
+  unsigned uses;                  // RowUse
+} GemmRow;
+
+typedef struct TargetFamily {
+  const GemmRow *gemms;
+} TargetFamily;
+
+// A row also declares its generator, so that no header has to.
+#define DECLARE(generator, uses) extern const GemmGenerator generator;
+#define DEFINE(generator, uses) {&(generator), uses},
+NVIDIA_GEMMS(DECLARE)
+COOPMAT_GEMMS(DECLARE)
+PORTABLE_GEMMS(DECLARE)
+
+// WebGPU, and Vulkan without cooperative matrices.
+static const TargetFamily PORTABLE = {(const GemmRow[]){PORTABLE_GEMMS(DEFINE){0}}};
+
+#ifdef TERCEL_WEBGPU_ONLY
+// Nothing then refers to the other families' generators, so the linker leaves them out.
+static const TargetFamily *family_of(const Target *target) { return (void)target, &PORTABLE; }
+#else
+static const TargetFamily NVIDIA = {(const GemmRow[]){NVIDIA_GEMMS(DEFINE){0}}};
+static const TargetFamily COOPMAT = {(const GemmRow[]){COOPMAT_GEMMS(DEFINE){0}}};
+
+static const TargetFamily *family_of(const Target *target) {
+  return !target->is_portable ? &NVIDIA : target->subgroup_coopmat.m ? &COOPMAT : &PORTABLE;
+}
+#endif
+
+static TileConfig choose_gemm(const GemmRow *rows, GemmProblem *problem) {
+  for (const GemmRow *row = rows; row->generator; row++)
+    if (row->uses & FOR_GEMV && row->generator->accepts(problem)) return (TileConfig){.generator = row->generator};
+  CHECK(!problem->step->prologue);
+
+  gemm_bound_m(problem);
+  TileCandidates candidates = {0};
+  RowUse use = problem->step->kind == STEP_CONV ? FOR_CONV : FOR_MATMUL;
+  for (const GemmRow *row = rows; row->generator; row++) {
+    if (!(row->uses & use) || !row->generator->accepts(problem)) continue;
+    row->generator->enumerate(problem, &candidates);
+    if (row->uses & EXCLUSIVE) break;
+  }
+  return gemm_choose(problem, &candidates);
+}
+
+static void generate_gemm(Gen *gen) {
+  GemmProblem problem = gemm_problem_create(gen);
+  problem.config = choose_gemm(family_of(gen->target)->gemms, &problem);
+  problem.config.generator->generate(&problem);
+}
+
+void registry_generate(Gen *gen) {
+  const Step *step = gen->step;
+  switch (step->kind) {
+  case STEP_MAP: (step->body.row_axes ? generate_rows : generate_map)(gen); break;
+  case STEP_SCATTER: (step->body.stores.items[0].combine ? generate_combining_scatter : generate_map)(gen); break;
+  case STEP_MATMUL:
+  case STEP_CONV: generate_gemm(gen); break;
+  case STEP_ATTENTION: generate_attention(gen); break;
+  case STEP_SCAN: generate_scan(gen); break;
+  case STEP_SORT: generate_sort(gen); break;
+  }
+}
