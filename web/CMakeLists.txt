@@ -36,7 +36,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS absent.c)
 add_executable(tercel ${sources} ${root}/util/proto_writer.c absent.c bridge.c)
 set_target_properties(tercel PROPERTIES SUFFIX .wasm)
 target_include_directories(tercel PRIVATE ${root}/include ${root}/src ${root}/util)
-target_compile_definitions(tercel PRIVATE TERCEL_BUILDING)
+target_compile_definitions(tercel PRIVATE TERCEL_BUILDING TERCEL_WEBGPU_ONLY)
 target_compile_options(tercel PRIVATE -Oz -msimd128 -ffp-contract=off -fvisibility=hidden -Wall -Wextra -Wshadow
                                       $<$<BOOL:${TERCEL_WERROR}>:-Werror>)
 # With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which is done below.
