@@ -12,20 +12,21 @@ PYTEST = TERCEL_BUILD=$(BUILD) PATH="$$(echo $(CUDA_PACKAGE))/bin:$$PATH" $(BIN)
 WINDOWS_ONLY := plugin_host.c
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all web plugin onnxruntime demo test test-full test-configure test-build bench lint format install clean
+.PHONY: all web plugin demo test test-full test-tools test-configure test-build bench lint format install clean
 
 all:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
 	cmake --build $(BUILD) --parallel $(JOBS) --target products
 
-plugin: onnxruntime all
+plugin: fetch-onnxruntime all
 
-onnxruntime: $(VENV)/plugin.stamp
-	@$(BIN)/python tools/fetch_onnxruntime.py .tools/onnxruntime
+# Where a tool cannot be fetched, make says so and goes on. The tests that need it are then skipped and counted.
+fetch-%: $(VENV)/conda.stamp
+	-@$(BIN)/python tools/fetch_conda.py $* .tools/$*
 
 web: export PATH := $(abspath .tools/emscripten/bin):$(PATH)
 web:
-	@command -v emcmake >/dev/null || tools/fetch_emscripten.sh .tools/emscripten
+	@command -v emcmake >/dev/null || $(MAKE) fetch-emscripten
 	env emcmake cmake -S web -B $(BUILD)/web $(filter -DTERCEL_WERROR%,$(CMAKE_FLAGS))
 	cmake --build $(BUILD)/web --parallel $(JOBS)
 	cd $(BUILD)/web && npm pack --offline --silent ./package
@@ -35,32 +36,24 @@ demo: all
 	@echo
 	@$(BUILD)/tercel bench examples/digits.onnx --shape batch=1
 
-test-configure: $(VENV)/test.stamp onnxruntime
+test-configure: $(VENV)/test.stamp fetch-onnxruntime
 	CUDA_HOME=$$(echo $(CUDA_PACKAGE)) cmake -S . -B $(BUILD) -DTERCEL_TESTS=ON $(CMAKE_FLAGS)
 
 test-build: test-configure
 	cmake --build $(BUILD) --parallel $(JOBS)
 
-test: test-build .tools/oldest
-	@tools/fetch_mingw.sh .tools/mingw
-	@tools/fetch_vulkan.sh .tools/vulkan
-	@tools/fetch_webgpu.sh .tools/webgpu
-	@tools/fetch_emscripten.sh .tools/emscripten
+test-tools: .tools/oldest fetch-mingw fetch-vulkan fetch-webgpu fetch-emscripten
+
+test: test-build test-tools
 	@$(PYTEST)
 
-test-full: test-build $(VENV)/full.stamp .tools/oldest .tools/genai
-	@tools/fetch_mingw.sh .tools/mingw
-	@tools/fetch_vulkan.sh .tools/vulkan
-	@tools/fetch_webgpu.sh .tools/webgpu
-	@tools/fetch_emscripten.sh .tools/emscripten
+test-full: test-build test-tools $(VENV)/full.stamp .tools/genai
 	@$(PYTEST) --full
 
 bench: all $(VENV)/full.stamp
 	$(BIN)/python -m bench run --tercel $(BUILD)/tercel $(BENCH_FLAGS)
 
-lint: test-configure $(VENV)/lint.stamp
-	@tools/fetch_vulkan.sh .tools/vulkan
-	@tools/fetch_webgpu.sh .tools/webgpu
+lint: test-configure $(VENV)/lint.stamp fetch-vulkan fetch-webgpu
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -89,4 +82,5 @@ $(VENV)/%.stamp: tools/requirements/%.txt tools/requirements/test.txt | $(BIN)/p
 	$(BIN)/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
+.PRECIOUS: $(VENV)/%.stamp
 .NOTPARALLEL:

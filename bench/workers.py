@@ -18,14 +18,9 @@ from bench.timing import Result
 
 ROOT = Path(__file__).parent.parent
 TORCH_PEERS = ("eager", "graph", "compile")
-ONNXRUNTIME_PROVIDERS = {
-    "onnxruntime": "CPUExecutionProvider",
-    "ort-cuda": "CUDAExecutionProvider",
-    "ort-tensorrt": "TensorrtExecutionProvider",
-    "ort-tensorrt-rtx": "NvTensorRTRTXExecutionProvider",
-}
+ONNXRUNTIME_PROVIDERS = {"onnxruntime": "CPUExecutionProvider", "ort-cuda": "CUDAExecutionProvider"}
 WEBGPU_PEER = "ort-webgpu"
-PEERS = (*TORCH_PEERS, *ONNXRUNTIME_PROVIDERS, "tensorrt", WEBGPU_PEER)
+PEERS = (*TORCH_PEERS, *ONNXRUNTIME_PROVIDERS, WEBGPU_PEER)
 
 
 def installed_peers(provider: str) -> list[str]:
@@ -34,9 +29,7 @@ def installed_peers(provider: str) -> list[str]:
     peers = list(TORCH_PEERS) if find_spec("torch") else []
     if provider == "cpu":
         return [*peers, "onnxruntime"]
-    available = set(onnxruntime.get_available_providers()) - {ONNXRUNTIME_PROVIDERS["onnxruntime"]}
-    peers += ["tensorrt"] if peers and find_spec("tensorrt") else []
-    return peers + [peer for peer, name in ONNXRUNTIME_PROVIDERS.items() if name in available]
+    return peers + ["ort-cuda"] * (ONNXRUNTIME_PROVIDERS["ort-cuda"] in onnxruntime.get_available_providers())
 
 
 def _environment(command: Path) -> dict[str, str]:

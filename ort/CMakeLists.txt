@@ -7,7 +7,7 @@ endmacro()
 
 find_onnxruntime(${ONNXRUNTIME_ROOT})
 if(SKBUILD AND NOT ONNXRUNTIME_INCLUDE)
-  execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/fetch_onnxruntime.py
+  execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/fetch_conda.py onnxruntime
                           ${PROJECT_BINARY_DIR}/onnxruntime TIMEOUT 300)
   find_onnxruntime(${PROJECT_BINARY_DIR}/onnxruntime)
 endif()

@@ -1,4 +1,4 @@
-"""The --full option, and the closing line with the totals."""
+"""The options --full and --no-skips, and the closing line with the totals."""
 
 import os
 
@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.harness import BUILD  # noqa: E402
+from tests.support.harness import BUILD, INAPPLICABLE  # noqa: E402
 
 pytest_plugins = ["tests.support.web_harness"]
 
@@ -17,6 +17,7 @@ os.environ["TERCEL_CACHE_DIR"] = "off"  # tests of the cache name a folder of th
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the slow tests too")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that lacks a tool, a package or a model")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,9 +26,28 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
+def fail_if_skipped(report, config):
+    if config.getoption("--no-skips") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if INAPPLICABLE not in reason:
+            report.outcome, report.longrepr = "failed", f"{reason} (--no-skips makes this a failure)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return fail_if_skipped((yield), collector.config)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_unconfigure(config):
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     if reporter and reporter.stats and not hasattr(config, "workerinput"):
-        passed, failed, errors = (len(reporter.stats.get(outcome, [])) for outcome in ("passed", "failed", "error"))
-        reporter.write_line(f"{passed} passed, {failed + errors} failed")
+        outcomes = ("passed", "failed", "error", "skipped")
+        passed, failed, errors, skipped = (len(reporter.stats.get(outcome, [])) for outcome in outcomes)
+        reporter.write_line(f"{passed} passed, {failed + errors} failed" + (f", {skipped} skipped" if skipped else ""))

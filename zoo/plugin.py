@@ -1,7 +1,11 @@
-"""Opens sessions of stock ONNX Runtime on Tercel's plugin, and runs ONNX's test cases in them."""
+"""Opens sessions of stock ONNX Runtime on Tercel's plugin, and runs the zoo's models and ONNX's cases in them."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import multiprocessing
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +15,14 @@ import onnxruntime
 from onnx import numpy_helper
 
 import tercel
+from zoo import seeding
+from zoo.onnx_cases import cases_folder, known_failures
+from zoo.reference import relative_l2
 
 (NAME,) = tercel.ep.get_ep_names()
 PASSED, NOT_LOADED, NOT_EXCHANGED = VERDICTS = "passed", "not loaded by both", "of types that are not exchanged"
+DIGITS = Path(__file__).parent.parent / "examples/digits.onnx"
+NVIDIA = 0x10DE  # its PCI vendor ID
 Model = Path | bytes
 
 
@@ -90,3 +99,60 @@ def judge_case(case: Path, provider: str) -> str:
     except Exception as failure:
         return " ".join(str(failure).split())[:200]
     return PASSED
+
+
+def digit_images(count: int, seed: int = 0) -> Any:
+    return np.random.default_rng(seed).random((count, 1, 8, 8), np.float32)
+
+
+def check_digits(images: Any, actual: Any) -> None:
+    (expected,) = reference(DIGITS).run(None, {"image": images})
+    np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-6, strict=True)
+
+
+def bound_digits_run(provider: str) -> Callable[[], object]:
+    """Checks runs of the digits model whose tensors are bound on the device, and returns such a run."""
+    session, where = (
+        open_session(DIGITS, provider, specialize="eager"),
+        ("cpu",) if provider == "cpu" else ("gpu", 0, NVIDIA),
+    )
+    image, result = (
+        onnxruntime.OrtValue.ortvalue_from_numpy(array, *where)
+        for array in (digit_images(1), np.zeros((1, 10), np.float32))
+    )
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("image", image)
+    binding.bind_ortvalue_output("probabilities", result)
+    for seed in range(4):
+        image.update_inplace(digit_images(1, seed))
+        session.run_with_iobinding(binding)
+        check_digits(digit_images(1, seed), result.numpy())
+    return lambda: (session.run_with_iobinding(binding), image, result)  # the binding does not keep them alive
+
+
+def check_node_cases(provider: str, every: int = 1, jobs: int = 1) -> str:
+    """Returns how many of ONNX's node cases met each verdict, in words."""
+    cases = sorted((cases_folder() / "node").iterdir())[::every]
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        verdicts = list(pool.map(judge_case, cases, [provider] * len(cases), chunksize=8))
+    known = known_failures()
+    wrong = [
+        f"{case.name}: {verdict}"
+        for case, verdict in zip(cases, verdicts, strict=True)
+        if verdict not in VERDICTS and f"node/{case.name}" not in known
+    ]
+    assert not wrong, "\n".join([f"{len(wrong)} of {len(cases)} failed", *wrong[:12]])
+    counts = Counter(verdict if verdict in VERDICTS else "known to fail" for verdict in verdicts)
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+
+
+def check_model(provider: str, path: Path) -> str:
+    """The path names a model.onnx with its data sets, or a stripped model. Returns its error, in words."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = seeding.fill_case(path, Path(folder), 4) if path.suffix == ".npz" else path
+        session = open_session(path, provider)
+        errors: list[float] = []
+        for feed, expected in data_sets(path.parent, session):
+            errors += map(relative_l2, session.run(None, feed), expected)
+    assert np.max(errors) < 1e-4, errors
+    return f"{path.parent.name}: relative error {max(errors):.1e}"

@@ -1,10 +1,12 @@
-"""Cross builds: for Windows, run under Wine, and for aarch64 Linux, run under qemu. Missing tools skip a test."""
+"""Cross builds: for Windows, run under Wine, and for aarch64 Linux, run under qemu."""
 
 import os
 import re
 import shutil
+import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -53,9 +55,14 @@ def windows(pytestconfig):
 
 @pytest.fixture(scope="module")
 def wine(windows):
-    require("wine")
+    require("wine", "wineserver")
     settings = {"WINEPREFIX": str(windows / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
     environment = {**os.environ, **settings, "LC_ALL": "C.UTF-8"}
+    # Otherwise each command would start Wine's services, which hold its pipes open for seconds after it has ended.
+    detached = {"env": environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "timeout": 600}
+    Path(settings["WINEPREFIX"]).mkdir(exist_ok=True)
+    subprocess.run(["wineserver", "--persistent=20"], **detached)  # which fails if another worker has started it
+    subprocess.run(["wine", "wineboot"], check=True, **detached)
     return lambda program, *words, cwd=windows: run(
         "wine", windows / f"{program}.exe", *words, env=environment, cwd=cwd
     )

@@ -12,6 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 from packaging.version import Version
 
+from tests.support import plugin_checks
 from tests.support.harness import BUILD, DIGITS, ROOT, gpu_backends, make_model, node, port, run, slow, succeeded
 from tests.support.real_models import make_case
 from tests.support.text_models import ints, normal, parse
@@ -31,11 +32,13 @@ def environment_for(release, **others):
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), **others}
 
 
-def check(name, provider, *flags, release="newest"):
+def check(function, provider, *arguments, release="newest"):
+    """Calls the function in a process with that release of ONNX Runtime, and returns what it gave, as text."""
     environment = environment_for(release)
     if provider == "interpreter":
         environment["LD_PRELOAD"] = environment["TERCEL_LIBRARY"] = str(BUILD / "libtercel-checked.so")
-    words = ["-m", "bench.drop_in", f"--check={name}", f"--provider={provider}", "--runs=3", "--jobs=1", *flags]
+    call = f"{function.__module__}.{function.__name__}(*{(provider, *arguments)!r})"
+    words = ["-c", f"from pathlib import PosixPath; import {function.__module__}; print({call})"]
     return succeeded(run(sys.executable, *words, cwd=ROOT, env=environment))
 
 
@@ -58,11 +61,7 @@ def assigned_parts(model, **options):
 @pytest.mark.parametrize("provider", DEVICES)
 @pytest.mark.parametrize("name", ["shapes_and_threads", "split_model", "bound_tensors", "context_model"])
 def test_on_each_device(name, provider, release):
-    check(name, provider, release=release)
-
-
-def test_the_benchmark_of_python_calls():
-    assert check("python_call", "cpu").count("onnxruntime takes") == 4
+    check(getattr(plugin_checks, name), provider, release=release)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +72,7 @@ def test_the_benchmark_of_python_calls():
     ],
 )
 def test_node_tests(provider, release, every):
-    counts = check("node_tests", provider, f"--every={every}", release=release)
+    counts = check(plugin.check_node_cases, provider, every, release=release)
     (passed,) = (int(part.split()[0]) for part in counts.strip().split(", ") if part.endswith(plugin.PASSED))
     assert passed * every > 1300
 
@@ -83,7 +82,7 @@ def test_node_tests(provider, release, every):
 @pytest.mark.parametrize("provider", ["cpu", *gpu_backends()])
 @pytest.mark.parametrize("name", ["minilm", "resnet50"])
 def test_real_models(name, provider, release):
-    check("real_model", provider, f"--model={make_case(name) / 'model.onnx'}", release=release)
+    check(plugin.check_model, provider, make_case(name) / "model.onnx", release=release)
 
 
 EACH_DEVICE = """

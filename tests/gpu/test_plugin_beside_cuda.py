@@ -11,16 +11,13 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from bench.drop_in import NVIDIA
-from tests.support.harness import gpu_backends
+from tests.support.harness import gpu_backends, needs_gpu
 from tests.support.text_models import parse
 from zoo import plugin
+from zoo.plugin import NVIDIA
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
-pytestmark = pytest.mark.skipif(
-    CUDA not in onnxruntime.get_available_providers() or "cuda" not in gpu_backends(),
-    reason="needs an NVIDIA GPU and onnxruntime-gpu",
-)
+pytestmark = needs_gpu(CUDA in onnxruntime.get_available_providers() and gpu_backends(), "a GPU and onnxruntime-gpu")
 RUNS, ROWS, WIDTH, PRODUCTS, INPUTS = 1000, 256, 2048, 6, 7
 SIGNATURE = f"g (float[{ROWS},{WIDTH}] t0) => (float[{ROWS},{WIDTH}] y)"
 ORDERS = ["tercel_first", "cuda_first"]

@@ -1,6 +1,7 @@
 """The benchmark's own machinery, on the CPU."""
 
 import json
+import os
 import sys
 from xml.etree import ElementTree
 
@@ -55,13 +56,14 @@ def bench(folder, *flags):
 
 
 @pytest.mark.parametrize("peer", ["onnxruntime", pytest.param("eager", marks=pytest.mark.full)])
-def test_command_goes_on_when_a_peer_fails(peer, tmp_path):
-    text, row = bench(tmp_path, f"--peers={peer},ort-tensorrt-rtx", "--runs=5", "--profile")
+def test_command_goes_on_when_a_peer_fails(peer, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that ort-cuda fails on every machine
+    text, row = bench(tmp_path, f"--peers={peer},ort-cuda", "--runs=5", "--profile")
     assert "geometric mean" in text
     assert 0 < row["checks"]["native fp16"]["relative_l2"] < 1e-2
     assert min(row["tercel"]["native"]["p50_us"], row["peers"][peer]["p50_us"]) > 0
     assert row["profiles"]["native"]["microseconds"] > 0
-    assert "failure" in row["peers"]["ort-tensorrt-rtx"]
+    assert "failure" in row["peers"]["ort-cuda"]
 
 
 def test_quantized_rows(tmp_path):
@@ -87,3 +89,12 @@ def test_report_counts_the_fastest_peer_and_only_right_results():
     labels = {element.text for element in ElementTree.fromstring(chart.svg(rows))}
     assert labels >= {"a", "8.00", "b", "0.50"}
     assert "wrong" not in labels
+
+
+@pytest.mark.skipif(not (BUILD / "libtercel_ep.so").exists(), reason="`make plugin` got no headers")
+def test_the_benchmark_of_python_calls():
+    flags = "--provider=cpu", "--runs=3", "--node-tests", "--every=100", "--jobs=1"
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    printed = succeeded(run(sys.executable, "-m", "bench.drop_in", *flags, cwd=ROOT, env=environment))
+    assert printed.count("onnxruntime takes") == 4
+    assert "through the plugin" in printed and " passed" in printed

@@ -29,6 +29,7 @@ from tests.support.engines import (
 )
 from tests.support.harness import (
     BUILD,
+    INAPPLICABLE,
     ROOT,
     Case,
     assert_refused,
@@ -386,6 +387,6 @@ def test_segments_behind_a_host_step_have_parts_too(model):
 
 def test_the_stripped_library_is_small(tmp_path):
     if "-fsanitize" in (BUILD / "CMakeCache.txt").read_text():
-        pytest.skip("sanitisers multiply the size")
+        pytest.skip(f"{INAPPLICABLE}: sanitisers multiply the size")
     succeeded(run("strip", "-o", tmp_path / "library", BUILD / "libtercel.so"))
     assert (tmp_path / "library").stat().st_size <= 3_000_000

@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("TERCEL_BUILD", "build")
 MODELS = ROOT / os.environ.get("TERCEL_MODELS", ".tools/models")
 DIGITS = ROOT / "examples/digits.onnx"
+# Starts the reason of a skip that no installation could avoid. With --no-skips, any other skip is a failure.
+INAPPLICABLE = "not on this machine"
 node = helper.make_node
 
 
@@ -77,6 +79,10 @@ def gpu_backends():
     """["cuda"] on a machine with a GPU."""
     built = (BUILD / "tercel").exists()
     return ["cuda"] if built and tercel_json("devices")["auto"] == "cuda" else []
+
+
+def needs_gpu(has_one, what="an NVIDIA GPU"):
+    return pytest.mark.skipif(not has_one, reason=f"{INAPPLICABLE}: it needs {what}")
 
 
 def slow(*values, when=True):

@@ -29,7 +29,7 @@ process.stdout.write(JSON.stringify(await ({CALL})(await json(process.stdin)) ??
 
 
 def find(program):
-    return shutil.which(program, path=SEARCHED) or pytest.skip(f"{program} is missing: see tools/fetch_emscripten.sh")
+    return shutil.which(program, path=SEARCHED) or pytest.skip(f"{program} is missing: `make test` fetches it")
 
 
 def pack():
