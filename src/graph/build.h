@@ -1,18 +1,17 @@
 // Makes nodes. Builders check types and shapes, failing with ERROR_MODEL and the shapes at fault. They simplify as they
 // go (views of views, arithmetic on literals), so the node that comes back may be of another primitive.
 //
-// An empty result is always a literal, and so is a reduce or product over nothing: no other node has an empty input.
+// An empty result is always a literal, and so is a reduce or matmul over nothing: no other node has an empty input.
 #ifndef TERCEL_GRAPH_BUILD_H
 #define TERCEL_GRAPH_BUILD_H
 
 #include "graph/graph.h"
 
 Node *g_input(Graph *graph, DType type, Shape shape); // joins graph->inputs
-// `data` outlives the graph, and the same address means the same contents for the life of the model.
-Node *g_constant(Graph *graph, DType type, Shape shape, const void *data);
-// Known by its name, not its address, so that fingerprints are the same in every process. Name 0 makes a copy.
+// `data` must outlive the graph. The constant is identified by `name` and not by its address, so that fingerprints are
+// the same in every process. Name 0 makes a copy.
 Node *g_named_constant(Graph *graph, DType type, Shape shape, const void *data, uint64_t name);
-Node *g_constant_copy(Graph *graph, DType type, Shape shape, const void *data); // known by its contents
+Node *g_constant_copy(Graph *graph, DType type, Shape shape, const void *data); // identified by its contents
 Node *g_literal(Graph *graph, DType type, Shape shape, Scalar value);
 Node *g_number(Graph *graph, DType type, double value); // rank 0
 Node *g_iota(Graph *graph, Shape shape, Dim value);     // in terms of graph_axis and sizes
@@ -56,7 +55,7 @@ Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes);
 Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule); // the bias broadcasts, or is NULL
 
 Node *g_rebuild(const Node *node, Node *const *inputs); // the same primitive on other inputs
-// A contract, conv or attention in simpler primitives: its fallback and its test oracle.
+// A matmul, conv or attention in simpler primitives: its fallback and its test oracle.
 Node *g_decompose(const Node *node);
 
 #endif

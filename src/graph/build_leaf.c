@@ -25,10 +25,6 @@ Node *g_named_constant(Graph *graph, DType type, Shape shape, const void *data, 
   return node;
 }
 
-Node *g_constant(Graph *graph, DType type, Shape shape, const void *data) {
-  return g_named_constant(graph, type, shape, data, (uintptr_t)data);
-}
-
 Node *g_constant_copy(Graph *graph, DType type, Shape shape, const void *data) {
   return g_named_constant(graph, type, shape, data, 0);
 }

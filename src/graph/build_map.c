@@ -29,7 +29,7 @@ static Node *small_power(Node *x, double exponent) {
   return exponent == 2 ? square : g_mul(square, exponent == 3 ? x : square);
 }
 
-// `x op other`, where `other` settles it.
+// Simplifies `x op other` where the value of `other` alone decides the result.
 static Node *apply_identity(MapOp op, Node *x, Node *other) {
   bool is_zero = node_is_number(other, 0), is_one = node_is_number(other, 1), is_bool = x->type == DT_BOOL;
   switch (op) {

@@ -1,4 +1,4 @@
-// Spells contracts, convs and attention in simpler primitives.
+// Decomposes matmuls, convs and attention into simpler primitives.
 #include <math.h>
 
 #include "graph/node.h"

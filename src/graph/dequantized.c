@@ -1,15 +1,15 @@
-// Moves views and concats inside a dequantisation, and works out how its parameters are spread.
+// Matches dequantisation through views, concats and arithmetic, and finds how its scales and zero points vary.
 #include "graph/dequantized.h"
 
 #include "graph/build.h"
 
 enum { MAX_DEPTH = 20, MAX_VISITS = 2048 };
 
-typedef struct Search {
+typedef struct MatchBudget {
   int depth, visits;
-} Search;
+} MatchBudget;
 
-static bool match(Search *search, Node *node, Dequantized *parts);
+static bool match(MatchBudget *budget, Node *node, Dequantized *parts);
 
 static Node *joined(const Node *concat, Node **parts) {
   bool is_uniform = true;
@@ -19,70 +19,70 @@ static Node *joined(const Node *concat, Node **parts) {
   return g_concat(parts, concat->input_count, concat->concat_axis);
 }
 
-static bool match_concat(Search *search, const Node *concat, Dequantized *parts) {
+static bool match_concat(MatchBudget *budget, const Node *concat, Dequantized *parts) {
   int count = concat->input_count;
-  Node **levels = NEW(concat->graph->arena, Node *, 3 * (size_t)count);
-  Node **zeros = levels + count, **scales = zeros + count;
+  Node **values = NEW(concat->graph->arena, Node *, 3 * (size_t)count);
+  Node **zero_points = values + count, **scales = zero_points + count;
   for (int i = 0; i < count; i++) {
-    if (!match(search, concat->inputs[i], parts) || (i && parts->levels->type != levels[0]->type)) return false;
-    levels[i] = parts->levels;
-    zeros[i] = parts->zero;
+    if (!match(budget, concat->inputs[i], parts) || (i && parts->values->type != values[0]->type)) return false;
+    values[i] = parts->values;
+    zero_points[i] = parts->zero_point;
     scales[i] = parts->scale;
   }
-  parts->levels = joined(concat, levels);
-  parts->zero = joined(concat, zeros);
+  parts->values = joined(concat, values);
+  parts->zero_point = joined(concat, zero_points);
   parts->scale = joined(concat, scales);
   return true;
 }
 
-static bool match_map(Search *search, const Node *map, Dequantized *parts) {
+static bool match_map(MatchBudget *budget, const Node *map, Dequantized *parts) {
   Node *const *inputs = map->inputs;
   bool is_float = dtype_is_float(map->type);
-  if (map->op == MAP_CAST) return (is_float || !dtype_is_float(inputs[0]->type)) && match(search, inputs[0], parts);
+  if (map->op == MAP_CAST) return (is_float || !dtype_is_float(inputs[0]->type)) && match(budget, inputs[0], parts);
   if (map->op == MAP_SUB) {
-    if (!match(search, inputs[0], parts) || !node_is_number(parts->scale, 1)) return false;
-    parts->zero = g_add(parts->zero, g_cast(inputs[1], DT_F32));
+    if (!match(budget, inputs[0], parts) || !node_is_number(parts->scale, 1)) return false;
+    parts->zero_point = g_add(parts->zero_point, g_cast(inputs[1], DT_F32));
     return true;
   }
   int sides = !is_float ? 0 : map->op == MAP_MUL ? 2 : map->op == MAP_DIV;
   for (int side = 0; side < sides; side++) {
-    if (!match(search, inputs[side], parts)) continue;
+    if (!match(budget, inputs[side], parts)) continue;
     parts->scale = g_binary(map->op, parts->scale, g_cast(inputs[1 - side], DT_F32));
     return true;
   }
   return false;
 }
 
-static bool match_inputs(Search *search, const Node *node, Dequantized *parts) {
-  if (node->prim == PRIM_MAP) return match_map(search, node, parts);
-  if (node->prim == PRIM_CONCAT) return match_concat(search, node, parts);
-  if (node->prim != PRIM_VIEW || node->view.kind == VIEW_PAD || !match(search, node->inputs[0], parts)) return false;
-  parts->levels = g_rebuild(node, &parts->levels);
-  parts->zero = g_rebuild(node, &parts->zero);
+static bool match_inputs(MatchBudget *budget, const Node *node, Dequantized *parts) {
+  if (node->prim == PRIM_MAP) return match_map(budget, node, parts);
+  if (node->prim == PRIM_CONCAT) return match_concat(budget, node, parts);
+  if (node->prim != PRIM_VIEW || node->view.kind == VIEW_PAD || !match(budget, node->inputs[0], parts)) return false;
+  parts->values = g_rebuild(node, &parts->values);
+  parts->zero_point = g_rebuild(node, &parts->zero_point);
   parts->scale = g_rebuild(node, &parts->scale);
   return true;
 }
 
-static bool match(Search *search, Node *node, Dequantized *parts) {
+static bool match(MatchBudget *budget, Node *node, Dequantized *parts) {
   if (dtype_is_byte(node->type)) {
-    parts->levels = node;
-    parts->zero = g_literal(node->graph, DT_F32, node->shape, (Scalar){.real = 0});
+    parts->values = node;
+    parts->zero_point = g_literal(node->graph, DT_F32, node->shape, (Scalar){.real = 0});
     parts->scale = g_literal(node->graph, DT_F32, node->shape, (Scalar){.real = 1});
     return true;
   }
   if (node->type != DT_F32 && node->type != DT_I32 && !dtype_is_half(node->type)) return false;
-  if (search->depth == MAX_DEPTH || ++search->visits > MAX_VISITS) return false;
-  search->depth++;
-  bool matches = match_inputs(search, node, parts);
-  search->depth--;
+  if (budget->depth == MAX_DEPTH || ++budget->visits > MAX_VISITS) return false;
+  budget->depth++;
+  bool matches = match_inputs(budget, node, parts);
+  budget->depth--;
   return matches;
 }
 
-bool dequantized_match(Node *node, Dequantized *parts) { return match(&(Search){0}, node, parts); }
+bool dequantized_match(Node *node, Dequantized *parts) { return match(&(MatchBudget){0}, node, parts); }
 
 static QuantRange range_within(const Node *node, int depth);
 
-// What the node would hold if nothing wrapped, or `whole`.
+// The node's range if no arithmetic wrapped around, or `whole` if that is unknown.
 static QuantRange unwrapped_range(const Node *node, int depth, QuantRange whole) {
   if (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD) return range_within(node->inputs[0], depth);
   if (node->prim == PRIM_CONCAT) {
@@ -110,7 +110,7 @@ static QuantRange range_within(const Node *node, int depth) {
   return range.low >= whole.low && range.high <= whole.high ? range : whole;
 }
 
-QuantRange quant_range(const Node *levels) { return range_within(levels, 0); }
+QuantRange quant_range(const Node *values) { return range_within(values, 0); }
 
 static bool may_depend(const Node *node, Shape at, Dim variable, int depth, int *visits) {
   bool is_used = false;

@@ -1,12 +1,12 @@
-// Recognises float tensors that are computed from 8-bit or narrower integers.
+// Recognises float tensors that are dequantised from 8-bit or narrower integers.
 #ifndef TERCEL_GRAPH_DEQUANTIZED_H
 #define TERCEL_GRAPH_DEQUANTIZED_H
 
 #include "graph/graph.h"
 
-// (levels - zero) * scale. All three have the tensor's shape; levels are int8 or uint8, and the others float32.
+// (values - zero_point) * scale. All three have the tensor's shape; values are int8 or uint8, and the others float32.
 typedef struct Dequantized {
-  Node *levels, *zero, *scale;
+  Node *values, *zero_point, *scale;
 } Dequantized;
 
 bool dequantized_match(Node *node, Dequantized *parts);
@@ -16,7 +16,7 @@ typedef struct QuantRange {
   int low, high;
 } QuantRange;
 
-QuantRange quant_range(const Node *levels);
+QuantRange quant_range(const Node *values);
 
 // Whether the node provably stays the same along an axis, within each aligned block of this length.
 bool node_is_blockwise(const Node *node, int axis, Dim block);

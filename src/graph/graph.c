@@ -49,14 +49,14 @@ NodeList graph_reachable(Arena *arena, Node *const *roots, int root_count) {
   return found;
 }
 
-typedef struct Rewrite {
+typedef struct GraphRewrite {
   Graph *graph;
-  Node *(*rule)(void *context, const Node *old, Node *twin);
+  Node *(*rule)(void *context, const Node *old, Node *rebuilt);
   void *context;
-} Rewrite;
+} GraphRewrite;
 
 static void rewrite_nodes(Arena *scratch, void *context) {
-  const Rewrite *rewrite = context;
+  const GraphRewrite *rewrite = context;
   Graph *graph = rewrite->graph;
   NodeList nodes = graph_reachable(scratch, graph->outputs.items, graph->outputs.count), inputs = {0};
   Node **replacements = NEW(scratch, Node *, graph->node_count);
@@ -77,9 +77,9 @@ static void rewrite_nodes(Arena *scratch, void *context) {
   for (int i = 0; i < graph->outputs.count; i++) graph->outputs.items[i] = replacements[graph->outputs.items[i]->id];
 }
 
-void graph_rewrite(Graph *graph, Node *(*rule)(void *context, const Node *old, Node *twin), void *context) {
+void graph_rewrite(Graph *graph, Node *(*rule)(void *context, const Node *old, Node *rebuilt), void *context) {
   const char *origin = graph->origin;
-  with_scratch_arena(rewrite_nodes, &(Rewrite){graph, rule, context});
+  with_scratch_arena(rewrite_nodes, &(GraphRewrite){graph, rule, context});
   graph->origin = origin;
 }
 

@@ -33,7 +33,7 @@ typedef enum Prim {
 
 typedef struct SortRule {
   bool descending;
-  int run; // a power of two: each line is made of runs this long, which are in order already
+  int run; // a power of two: each row consists of runs of this length that are sorted already
 } SortRule;
 
 typedef enum ViewKind {
@@ -124,7 +124,7 @@ static inline bool node_is_number(const Node *node, int value) {
 static inline bool conv_is_depthwise(const Node *conv) {
   return conv->conv.groups > 1 && dim_is(node_dim(conv->inputs[1], -1), 1);
 }
-// A contract or conv of int8 or uint8 by int8 gives int32. In any other, operands and result share a type.
+// A matmul or conv of int8 or uint8 by int8 gives int32. In any other, operands and result share a type.
 static inline bool is_integer_pair(const Node *a, const Node *b) { return dtype_is_byte(a->type) && b->type == DT_I8; }
 static inline bool is_integer_gemm(const Node *node) {
   return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && is_integer_pair(node->inputs[0], node->inputs[1]);
@@ -134,7 +134,8 @@ unsigned node_varying_axes(const Node *node);
 
 typedef LIST(Node *) NodeList;
 
-// A tensor that is laid out as if it had `capacity` along `axis`. All zero in a dense one.
+// The layout of a tensor with room to append, such as a KV cache: row-major, as if it had `capacity` elements along
+// `axis`. All zero in a dense tensor. The public API calls such tensors growing values.
 typedef struct AppendLayout {
   int axis;
   int64_t capacity;
@@ -143,7 +144,7 @@ typedef struct AppendLayout {
 typedef struct AppendableInput {
   int port;
   AppendLayout layout;
-  int output; // the port of an output that may take over its memory to extend it, or -1
+  int output; // the port of an output that may alias it and append to it, or -1
 } AppendableInput;
 
 struct Graph {
@@ -176,9 +177,8 @@ Node *graph_copy_constant(Arena *arena, Node *root);
 
 // Every node that the roots need, in order of id.
 NodeList graph_reachable(Arena *arena, Node *const *roots, int root_count);
-// Rebuilds the graph from its inputs on. `rule` gets each old node and its twin on the rewritten inputs, and returns
-// the twin or a replacement of the same type and shape.
-void graph_rewrite(Graph *graph, Node *(*rule)(void *context, const Node *old, Node *twin), void *context);
-void graph_dump(Text *text, const Graph *graph);
+// Rebuilds the graph from its inputs on. `rule` gets each old node and its copy on the rewritten inputs, and returns
+// that copy or a replacement of the same type and shape.
+void graph_rewrite(Graph *graph, Node *(*rule)(void *context, const Node *old, Node *rebuilt), void *context);
 
 #endif

@@ -1,4 +1,4 @@
-// Keeps one copy of each node, and works out which nodes are constant and what they are known by.
+// Hash-consing of nodes. Also finds which nodes are constant, and computes their fingerprints.
 #include <string.h>
 
 #include "graph/node.h"
@@ -6,26 +6,26 @@
 enum { MAX_WORDS = 8 + 4 * MAX_CONV_RANK + MAX_RANK, MAX_DIMS = 2 * MAX_RANK, FEW_INPUTS = 16 };
 enum { MAX_PRIMITIVES = 1 << 22 };
 
-// All that tells a node from others with the same inputs.
-typedef struct Description {
+// Everything that distinguishes a node from others with the same inputs.
+typedef struct NodeKey {
   int word_count, dim_count;
   uint64_t words[MAX_WORDS];
   Dim dims[MAX_DIMS];
-} Description;
+} NodeKey;
 
-static void add_word(Description *description, uint64_t word) { description->words[description->word_count++] = word; }
-static void add_dim(Description *description, Dim dim) { description->dims[description->dim_count++] = dim; }
+static void add_word(NodeKey *description, uint64_t word) { description->words[description->word_count++] = word; }
+static void add_dim(NodeKey *description, Dim dim) { description->dims[description->dim_count++] = dim; }
 
-static void add_ints(Description *description, const int *values, int count) {
+static void add_ints(NodeKey *description, const int *values, int count) {
   for (int i = 0; i < count; i++) add_word(description, (uint64_t)values[i]);
 }
 
-static void add_shape(Description *description, const Shape *shape) {
+static void add_shape(NodeKey *description, const Shape *shape) {
   add_word(description, (uint64_t)shape->rank);
   for (int i = 0; i < shape->rank; i++) add_dim(description, shape->dims[i]);
 }
 
-static void describe(Description *description, const Node *node) {
+static void describe(NodeKey *description, const Node *node) {
   description->word_count = description->dim_count = 0;
   add_ints(description, (int[]){node->prim, node->type, node->input_count}, 3);
   add_shape(description, &node->shape);
@@ -96,7 +96,7 @@ static uint64_t hash_dim(const Graph *graph, Dim dim, bool *is_constant) {
   return mix(terms + 1, (uint64_t)dim.constant);
 }
 
-static void take_fingerprint(Node *node, const Description *description) {
+static void take_fingerprint(Node *node, const NodeKey *description) {
   bool is_constant = node->prim != PRIM_INPUT;
   uint64_t hash = 1;
   for (int i = 0; i < node->input_count; i++) {
@@ -112,7 +112,7 @@ static void take_fingerprint(Node *node, const Description *description) {
 
 Node *node_intern(const Node *draft) {
   Graph *graph = draft->graph;
-  Description description;
+  NodeKey description;
   describe(&description, draft);
 
   uint64_t short_key[MAX_WORDS + 2 * MAX_DIMS + FEW_INPUTS], *key = short_key;

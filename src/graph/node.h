@@ -1,11 +1,11 @@
-// What the builders share. Private to this folder.
+// Helpers shared by the node builders. Private to this folder.
 #ifndef TERCEL_GRAPH_NODE_H
 #define TERCEL_GRAPH_NODE_H
 
 #include "graph/build.h"
 
 // The graph's one node that equals the draft. A draft needs no id, origin or fingerprint, and its inputs are copied.
-// A constant's draft does carry a fingerprint: what the data is known by.
+// A constant's draft does carry a fingerprint: the identity of its data.
 Node *node_intern(const Node *draft);
 
 // Fails if a size is negative or the count overflows.

@@ -1,4 +1,4 @@
-// Recognises attention in contract, scales and masks, softmax, contract.
+// Recognises attention in matmul, scales and masks, softmax, matmul.
 #include <math.h>
 
 #include "passes/mask_shape.h"
@@ -58,51 +58,50 @@ static Node *scaled_input(const Node *node, double *scale) {
 }
 
 // If the node scales whole rows of a product, as a learned temperature for each head does, returns that product.
-static const Node *tempered_product(const Survey *survey, const Node *node) {
+static const Node *tempered_product(const GraphUses *uses, const Node *node) {
   int sides = node_is_map(node, MAP_MUL) ? 2 : node_is_map(node, MAP_DIV);
   for (int side = 0; side < sides; side++) {
     const Node *product = node->inputs[side];
-    if (product->prim == PRIM_MATMUL && user_count(survey, product) == 1 &&
+    if (product->prim == PRIM_MATMUL && user_count(uses, product) == 1 &&
         !(node_varying_axes(node->inputs[1 - side]) >> (node->shape.rank - 1)))
       return product;
   }
   return NULL;
 }
 
-static bool trace_scores(const Survey *survey, const Node *node, int users, int depth, Scores *scores);
+static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, Scores *scores);
 
-static bool trace_past_mask(const Survey *survey, const Node *node, Mask mask, int depth, Scores *scores) {
+static bool trace_past_mask(const GraphUses *uses, const Node *node, Mask mask, int depth, Scores *scores) {
   Scores attempt = *scores;
   attempt.masks[attempt.mask_count++] = mask;
-  if (!trace_scores(survey, node, 1, depth + 1, &attempt)) return false;
+  if (!trace_scores(uses, node, 1, depth + 1, &attempt)) return false;
   *scores = attempt;
   return true;
 }
 
-static bool trace_scores(const Survey *survey, const Node *node, int users, int depth, Scores *scores) {
-  if (depth == MAX_CHAIN || user_count(survey, node) != users) return false;
+static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, Scores *scores) {
+  if (depth == MAX_CHAIN || user_count(uses, node) != users) return false;
   if (node->shape.rank == 4 && !scores->by_heads.rank) scores->by_heads = node->shape;
   scores->product = node;
   if (node->prim == PRIM_MATMUL) return true;
   Node *const *inputs = node->inputs;
   const Node *source = keeps_elements(node) ? inputs[0] : scaled_input(node, &scores->scale);
-  if (source) return trace_scores(survey, source, 1, depth + 1, scores);
-  source = tempered_product(survey, node);
+  if (source) return trace_scores(uses, source, 1, depth + 1, scores);
+  source = tempered_product(uses, node);
   if (source) {
     scores->tempered = node;
     scores->product = source;
     return true;
   }
   if (node_is_map(node, MAP_SUB))
-    return trace_past_mask(survey, inputs[0], (Mask){.values = inputs[1], .factor = -scores->scale}, depth, scores);
+    return trace_past_mask(uses, inputs[0], (Mask){.values = inputs[1], .factor = -scores->scale}, depth, scores);
   for (int side = 0; side < 2 && node_is_map(node, MAP_ADD); side++)
-    if (trace_past_mask(survey, inputs[side], (Mask){.values = inputs[1 - side], .factor = scores->scale}, depth,
-                        scores))
+    if (trace_past_mask(uses, inputs[side], (Mask){.values = inputs[1 - side], .factor = scores->scale}, depth, scores))
       return true;
   for (int side = 1; side < 3 && node_is_map(node, MAP_SELECT); side++) {
     const Node *fill = inputs[3 - side];
     if (fill->prim == PRIM_LITERAL && fill->literal.real * scores->scale <= HIDING)
-      return trace_past_mask(survey, inputs[side], (Mask){inputs[3 - side], inputs[0], side == 2, scores->scale}, depth,
+      return trace_past_mask(uses, inputs[side], (Mask){inputs[3 - side], inputs[0], side == 2, scores->scale}, depth,
                              scores);
   }
   return false;
@@ -118,8 +117,8 @@ static const Node *nan_guarded(const Node *node) {
 }
 
 // The input of the softmax that gives these weights, or NULL.
-static Node *trace_softmax(const Survey *survey, const Node *node, Scores *scores) {
-  for (int depth = 0, users = 1; depth < MAX_CHAIN && user_count(survey, node) == users; depth++) {
+static Node *trace_softmax(const GraphUses *uses, const Node *node, Scores *scores) {
+  for (int depth = 0, users = 1; depth < MAX_CHAIN && user_count(uses, node) == users; depth++) {
     const Node *guarded = nan_guarded(node);
     if (guarded || keeps_elements(node)) {
       node = guarded ? guarded : node->inputs[0];
@@ -129,7 +128,7 @@ static Node *trace_softmax(const Survey *survey, const Node *node, Scores *score
     }
     if (!node_is_map(node, MAP_DIV) || !node_is_map(node->inputs[0], MAP_EXP)) return NULL;
     const Node *powers = node->inputs[0], *shifted = powers->inputs[0];
-    if (!node_is_map(shifted, MAP_SUB) || user_count(survey, powers) != 2 || !node->shape.rank) return NULL;
+    if (!node_is_map(shifted, MAP_SUB) || user_count(uses, powers) != 2 || !node->shape.rank) return NULL;
     return g_softmax(shifted->inputs[0], node->shape.rank - 1) == node ? shifted->inputs[0] : NULL;
   }
   return NULL;
@@ -183,19 +182,19 @@ static Node *reshape_mask(Node *mask, const Shape *by_heads) {
 }
 
 // What the masks make of a score of 0, in float32.
-static Node *combine_masks(const Survey *survey, const Scores *scores, const Shape *by_heads) {
+static Node *combine_masks(const GraphUses *uses, const Scores *scores, const Shape *by_heads) {
   Graph *graph = scores->product->graph;
   Node *bias = g_literal(graph, DT_F32, *by_heads, (Scalar){.real = 0});
   for (int i = scores->mask_count - 1; i >= 0; i--) {
     const Mask *mask = &scores->masks[i];
     if (!mask->condition) {
-      Node *values = reshape_mask(survey->rewritten[mask->values->id], by_heads);
+      Node *values = reshape_mask(uses->rewritten[mask->values->id], by_heads);
       MaskShape shape = mask_shape(values);
       if (shape.kind == MASK_UNIFORM && shape.lower.real == 0) continue;
       bias = g_add(bias, g_with_number(MAP_MUL, g_cast(values, DT_F32), mask->factor));
       continue;
     }
-    Node *condition = reshape_mask(survey->rewritten[mask->condition->id], by_heads);
+    Node *condition = reshape_mask(uses->rewritten[mask->condition->id], by_heads);
     Node *fill = g_number(graph, DT_F32, mask->values->literal.real * mask->factor);
     bias = mask->hides_if ? g_select(condition, fill, bias) : g_select(condition, bias, fill);
   }
@@ -237,13 +236,13 @@ static bool hides_only_later_keys(Node *hidden, const AttentionRule *rule) {
 }
 
 // Tags the bias if a mask replaces scores that the causal rule does not hide anyway.
-static Node *tag_replacements(const Survey *survey, const Scores *scores, const Shape *by_heads, Node *bias,
+static Node *tag_replacements(const GraphUses *uses, const Scores *scores, const Shape *by_heads, Node *bias,
                               const AttentionRule *rule) {
   if (!bias) return NULL;
   Node *replaced = g_number(bias->graph, DT_BOOL, 0);
   for (const Mask *mask = scores->masks; mask < scores->masks + scores->mask_count; mask++) {
     if (!mask->condition) continue;
-    Node *condition = reshape_mask(survey->rewritten[mask->condition->id], by_heads);
+    Node *condition = reshape_mask(uses->rewritten[mask->condition->id], by_heads);
     Node *hidden = mask->hides_if ? condition : g_unary(MAP_NOT, condition);
     if (!hides_only_later_keys(hidden, rule)) replaced = g_binary(MAP_OR, replaced, hidden);
   }
@@ -252,39 +251,39 @@ static Node *tag_replacements(const Survey *survey, const Scores *scores, const 
 }
 
 // The queries, which take a temperature in place of the scores.
-static Node *tempered_queries(const Survey *survey, const Scores *scores, Node *q) {
+static Node *tempered_queries(const GraphUses *uses, const Scores *scores, Node *q) {
   const Node *tempered = scores->tempered;
   if (!tempered) return q;
-  Node *factor = survey->rewritten[tempered->inputs[tempered->inputs[0] == scores->product]->id];
+  Node *factor = uses->rewritten[tempered->inputs[tempered->inputs[0] == scores->product]->id];
   factor = g_narrow(factor, (1u << (factor->shape.rank - 1)) - 1);
   return g_binary(tempered->op, q, factor);
 }
 
-static Node *build_attention(const Survey *survey, const Scores *scores, Node *v) {
+static Node *build_attention(const GraphUses *uses, const Scores *scores, Node *v) {
   AttentionRule rule = {.scale = scores->scale, .empty_row_is_nan = !scores->is_nan_guarded};
-  Node *q = without_scale(survey->rewritten[scores->product->inputs[0]->id], &rule.scale, 0);
-  Node *k = without_scale(survey->rewritten[scores->product->inputs[1]->id], &rule.scale, 0);
+  Node *q = without_scale(uses->rewritten[scores->product->inputs[0]->id], &rule.scale, 0);
+  Node *k = without_scale(uses->rewritten[scores->product->inputs[1]->id], &rule.scale, 0);
   Shape by_heads = shape_by_heads(scores, q);
   if (!isnormal((float)rule.scale)) return NULL;
-  Node *bias = simplify_bias(combine_masks(survey, scores, &by_heads), &rule);
-  bias = tag_replacements(survey, scores, &by_heads, bias, &rule);
+  Node *bias = simplify_bias(combine_masks(uses, scores, &by_heads), &rule);
+  bias = tag_replacements(uses, scores, &by_heads, bias, &rule);
   DType type = q->type == v->type ? v->type : DT_F32;
-  q = g_cast(reshape_matrices(tempered_queries(survey, scores, q), &by_heads), type);
+  q = g_cast(reshape_matrices(tempered_queries(uses, scores, q), &by_heads), type);
   k = g_cast(reshape_matrices(transpose_matrices(k), &by_heads), type);
   return g_cast(g_attention(q, k, g_cast(reshape_matrices(v, &by_heads), type), bias, rule), v->type);
 }
 
-static Node *recognize(Survey *survey, const Node *old, Node *twin) {
-  // Constant keys or values are weights, which a contract reads in a packed form.
-  if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return twin;
+static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {
+  // Constant keys or values are weights, which a matmul reads in a packed form.
+  if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return rebuilt;
   Scores scores = {.scale = 1};
-  const Node *weights = old->inputs[0], *logits = trace_softmax(survey, weights, &scores);
-  if (!logits || !trace_scores(survey, logits, 2, 0, &scores) || scores.product->inputs[1]->is_constant) return twin;
+  const Node *weights = old->inputs[0], *logits = trace_softmax(uses, weights, &scores);
+  if (!logits || !trace_scores(uses, logits, 2, 0, &scores) || scores.product->inputs[1]->is_constant) return rebuilt;
   Dim keys = node_dim(weights, -1);
   if (!are_equal(node_dim(logits, -1), keys) || !has_matrices(&scores.product->shape, node_dim(weights, -2), keys))
-    return twin;
-  Node *attention = build_attention(survey, &scores, survey->rewritten[old->inputs[1]->id]);
-  return attention ? attention : twin;
+    return rebuilt;
+  Node *attention = build_attention(uses, &scores, uses->rewritten[old->inputs[1]->id]);
+  return attention ? attention : rebuilt;
 }
 
-void recognize_attention(Graph *graph) { rewrite_with_survey(graph, recognize, NULL); }
+void recognize_attention(Graph *graph) { rewrite_with_uses(graph, recognize, NULL); }

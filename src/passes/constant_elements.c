@@ -1,4 +1,4 @@
-// Works out small constants while compiling, for the rewrites that are right only for some values.
+// Evaluates small constants at compile time, for rewrites that are valid only for some values.
 #include "passes/pass.h"
 
 enum { MAX_ELEMENTS = 1 << 18, MAX_VISITS = 64 };

@@ -1,4 +1,4 @@
-// Moves zero padding before a conv into its window.
+// Folds explicit zero padding before a convolution into the convolution's own padding.
 #include "passes/pass.h"
 
 // The zeros that a padded view puts before an axis; false unless it shows that axis of its source whole and in order.

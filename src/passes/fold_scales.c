@@ -1,5 +1,5 @@
-// Folds arithmetic with per-channel constants, such as batch norm, into the weights of the product before it.
-// What is left is one constant add, directly after the product.
+// Folds arithmetic with per-channel constants, such as batch norm, into the weights of the GEMM or conv before it. What
+// remains is one bias add, directly after the GEMM.
 #include <math.h>
 
 #include "passes/pass.h"
@@ -8,20 +8,20 @@ enum { MAX_CHAIN = 16 };
 
 // Within this factor of 1, a scale cannot take a float32 weight of any usual size out of range.
 static const double WIDEST_SCALE = 0x1p40;
-// A shift that is this many times what remains of it was there to round the product, so it must really be added.
+// Adding and then subtracting a large constant is a way to round, so shifts that cancel by this factor are not folded.
 static const double CANCELLATION = 0x1p10;
 
-typedef struct Settings {
+typedef struct FoldContext {
   const Target *target;
   Precision precision;
-} Settings;
+} FoldContext;
 
-// product * scale + shift
+// gemm * scale + shift
 typedef struct Affine {
   Node *scale, *shift;
 } Affine;
 
-// The input of a view or of arithmetic that may carry a product on, or NULL.
+// The non-constant input of a reshape, a transpose or arithmetic with a constant; otherwise NULL.
 static Node *carried_input(const Node *node) {
   if (is_rearrangement(node)) return node->inputs[0];
   if (node->prim != PRIM_MAP || node->op < MAP_ADD || node->op > MAP_DIV) return NULL;
@@ -91,38 +91,38 @@ static void prove(Arena *scratch, void *context) {
 
 // Scaled weights would be rounded again in a narrower type than the epilogue's float32, and float16 also lacks the
 // range. Only float32 weights that become bfloat16 lose nothing more than they would unscaled.
-static bool can_scale_weights(const Settings *settings, const Node *product) {
-  if (product->prim == PRIM_CONV && conv_is_depthwise(product)) return true;
-  DType operand = target_operand_type(settings->target, settings->precision, product->type);
-  return operand != DT_F16 && !(operand == DT_BF16 && product->type == DT_BF16);
+static bool can_scale_weights(const FoldContext *fold_context, const Node *gemm) {
+  if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return true;
+  DType operand = target_operand_type(fold_context->target, fold_context->precision, gemm->type);
+  return operand != DT_F16 && !(operand == DT_BF16 && gemm->type == DT_BF16);
 }
 
-static Node *scale_weights(const Node *product, Node *scale) {
-  Node *weights = product->inputs[1];
-  if (product->prim == PRIM_MATMUL || !scale->shape.rank) return g_mul(weights, scale);
-  return g_mul(weights, g_view(scale, weights->shape, SHAPE(graph_axis(product->graph, 0))));
+static Node *scale_weights(const Node *gemm, Node *scale) {
+  Node *weights = gemm->inputs[1];
+  if (gemm->prim == PRIM_MATMUL || !scale->shape.rank) return g_mul(weights, scale);
+  return g_mul(weights, g_view(scale, weights->shape, SHAPE(graph_axis(gemm->graph, 0))));
 }
 
-// The chain runs from the last node back to the product's user.
-static Node *fold_chain(const Survey *survey, const Node *product, const Node *const *chain, int length) {
-  Graph *graph = product->graph;
-  Affine affine = {g_number(graph, product->type, 1), g_number(graph, product->type, 0)};
+// The chain runs from the last node back to the GEMM's user.
+static Node *fold_chain(const GraphUses *uses, const Node *gemm, const Node *const *chain, int length) {
+  Graph *graph = gemm->graph;
+  Affine affine = {g_number(graph, gemm->type, 1), g_number(graph, gemm->type, 0)};
   Affine stages[MAX_CHAIN];
   Proof proof = {.stages = stages};
-  int axis = product->shape.rank - 1;
+  int axis = gemm->shape.rank - 1;
   for (int i = length - 1; i >= 0; i--) {
     if (chain[i]->prim == PRIM_VIEW)
       axis = follow_axis(chain[i], axis);
-    else if (absorb_map(&affine, chain[i], i + 1 < length ? chain[i + 1] : product, axis))
+    else if (absorb_map(&affine, chain[i], i + 1 < length ? chain[i + 1] : gemm, axis))
       stages[proof.count++] = affine;
     else
       return NULL;
     if (axis < 0) return NULL;
   }
   // A second copy of the weights is too much to pay for one factor, or for weights that others need as they are.
-  bool is_worth_a_copy = affine.scale->prim != PRIM_LITERAL && user_count(survey, product->inputs[1]) == 1;
+  bool is_worth_a_copy = affine.scale->prim != PRIM_LITERAL && user_count(uses, gemm->inputs[1]) == 1;
   bool is_scaled = !node_is_number(affine.scale, 1);
-  if (is_scaled && !(is_worth_a_copy && can_scale_weights(survey->context, product))) return NULL;
+  if (is_scaled && !(is_worth_a_copy && can_scale_weights(uses->context, gemm))) return NULL;
   // A lone bias is only moved, so its values need not be read.
   if (is_scaled || proof.count > 1) {
     with_scratch_arena(prove, &proof);
@@ -130,9 +130,8 @@ static Node *fold_chain(const Survey *survey, const Node *product, const Node *c
   }
 
   const char *origin = graph->origin;
-  graph->origin = product->origin;
-  Node *result =
-      g_rebuild(product, (Node *[]){survey->rewritten[product->inputs[0]->id], scale_weights(product, affine.scale)});
+  graph->origin = gemm->origin;
+  Node *result = g_rebuild(gemm, (Node *[]){uses->rewritten[gemm->inputs[0]->id], scale_weights(gemm, affine.scale)});
   graph->origin = origin;
   result = g_add(result, affine.shift);
   for (int i = length - 1; i >= 0; i--)
@@ -140,20 +139,20 @@ static Node *fold_chain(const Survey *survey, const Node *product, const Node *c
   return result;
 }
 
-static Node *fold(Survey *survey, const Node *old, Node *twin) {
-  if (old->prim != PRIM_MAP || old->is_constant || !dtype_is_float(old->type)) return twin;
+static Node *fold(GraphUses *uses, const Node *old, Node *rebuilt) {
+  if (old->prim != PRIM_MAP || old->is_constant || !dtype_is_float(old->type)) return rebuilt;
   const Node *chain[MAX_CHAIN], *node = old;
   for (int length = 0; length < MAX_CHAIN;) {
     chain[length++] = node;
     node = carried_input(node);
-    if (!node || user_count(survey, node) != 1) break;
+    if (!node || user_count(uses, node) != 1) break;
     if (!has_constant_weights(node)) continue;
-    Node *folded = fold_chain(survey, node, chain, length);
-    return folded ? folded : twin;
+    Node *folded = fold_chain(uses, node, chain, length);
+    return folded ? folded : rebuilt;
   }
-  return twin;
+  return rebuilt;
 }
 
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision) {
-  rewrite_with_survey(graph, fold, &(Settings){target, precision});
+  rewrite_with_uses(graph, fold, &(FoldContext){target, precision});
 }

@@ -1,4 +1,4 @@
-// Brings attention, convs and contracts into the forms that the target's kernels take.
+// Brings attention, convs and matmuls into the forms that the target's kernels take.
 #include "passes/pass.h"
 
 enum { HEAD_MULTIPLE = 16, MAX_HEAD_SIZE = 256, MAX_STEM_CHANNELS = 4, STEM_DEPTH_MULTIPLE = 32 };
@@ -160,7 +160,7 @@ void legalize(Graph *graph, const Target *target, Precision precision, bool opti
   Limits limits = {target, precision, optimize};
   graph_rewrite(graph, legalize_attention, &limits);
   graph_rewrite(graph, legalize_conv, &limits);
-  // Last, because the others decompose into contracts.
-  if (optimize && !target->is_cpu) spread_contracts(graph);
+  // Last, because the others decompose into matmuls.
+  if (optimize && !target->is_cpu) reshape_extreme_matmuls(graph);
   graph_rewrite(graph, legalize_contract, &limits);
 }

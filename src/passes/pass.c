@@ -1,41 +1,41 @@
-// What the passes share.
+// Helpers shared by the graph passes.
 #include "passes/pass.h"
 
-typedef struct SurveyedRewrite {
+typedef struct RewriteWithUses {
   Graph *graph;
-  Node *(*rule)(Survey *survey, const Node *old, Node *twin);
-  Survey survey;
-} SurveyedRewrite;
+  Node *(*rule)(GraphUses *uses, const Node *old, Node *rebuilt);
+  GraphUses uses;
+} RewriteWithUses;
 
-static void add_user(Survey *survey, const Node *node, Node *user) {
-  NodeList *users = &survey->users[node->id];
-  if (!users->count || users->items[users->count - 1] != user) LIST_PUSH(survey->scratch, users, user);
+static void add_user(GraphUses *uses, const Node *node, Node *user) {
+  NodeList *users = &uses->users[node->id];
+  if (!users->count || users->items[users->count - 1] != user) LIST_PUSH(uses->scratch, users, user);
 }
 
-static Node *apply_rule(void *context, const Node *old, Node *twin) {
-  SurveyedRewrite *rewrite = context;
-  Node **rewritten = &rewrite->survey.rewritten[old->id];
-  if (!*rewritten) *rewritten = g_reshape(rewrite->rule(&rewrite->survey, old, twin), old->shape);
+static Node *apply_rule(void *context, const Node *old, Node *rebuilt) {
+  RewriteWithUses *rewrite = context;
+  Node **rewritten = &rewrite->uses.rewritten[old->id];
+  if (!*rewritten) *rewritten = g_reshape(rewrite->rule(&rewrite->uses, old, rebuilt), old->shape);
   return *rewritten;
 }
 
-static void survey_and_rewrite(Arena *scratch, void *context) {
-  SurveyedRewrite *rewrite = context;
+static void find_uses_and_rewrite(Arena *scratch, void *context) {
+  RewriteWithUses *rewrite = context;
   Graph *graph = rewrite->graph;
-  Survey *survey = &rewrite->survey;
-  survey->scratch = scratch;
-  survey->users = NEW(scratch, NodeList, graph->node_count);
-  survey->rewritten = NEW(scratch, Node *, graph->node_count);
+  GraphUses *uses = &rewrite->uses;
+  uses->scratch = scratch;
+  uses->users = NEW(scratch, NodeList, graph->node_count);
+  uses->rewritten = NEW(scratch, Node *, graph->node_count);
   NodeList nodes = graph_reachable(scratch, graph->outputs.items, graph->outputs.count);
   for (int i = 0; i < nodes.count; i++)
-    for (int j = 0; j < nodes.items[i]->input_count; j++) add_user(survey, nodes.items[i]->inputs[j], nodes.items[i]);
-  for (int i = 0; i < graph->outputs.count; i++) add_user(survey, graph->outputs.items[i], NULL);
+    for (int j = 0; j < nodes.items[i]->input_count; j++) add_user(uses, nodes.items[i]->inputs[j], nodes.items[i]);
+  for (int i = 0; i < graph->outputs.count; i++) add_user(uses, graph->outputs.items[i], NULL);
   graph_rewrite(graph, apply_rule, rewrite);
 }
 
-void rewrite_with_survey(Graph *graph, Node *(*rule)(Survey *survey, const Node *old, Node *twin),
-                         const void *context) {
-  with_scratch_arena(survey_and_rewrite, &(SurveyedRewrite){graph, rule, {.context = context}});
+void rewrite_with_uses(Graph *graph, Node *(*rule)(GraphUses *uses, const Node *old, Node *rebuilt),
+                       const void *context) {
+  with_scratch_arena(find_uses_and_rewrite, &(RewriteWithUses){graph, rule, {.context = context}});
 }
 
 Node *constant_along(Node *node, int axis) {

@@ -1,4 +1,4 @@
-// The passes that passes_run calls, and what they share. Private to this folder and its tests.
+// The graph passes that passes_run calls, and their shared helpers. Private to this folder and its tests.
 #ifndef TERCEL_PASSES_PASS_H
 #define TERCEL_PASSES_PASS_H
 
@@ -6,32 +6,34 @@
 #include "passes/passes.h"
 
 void recognize_attention(Graph *graph);
-void multiply_integers(Graph *graph, const Target *target);
+void use_integer_gemms(Graph *graph, const Target *target);
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
 void fold_conv_padding(Graph *graph);
-void turn_patch_convs_into_contracts(Graph *graph);
+void turn_patch_convs_into_matmuls(Graph *graph);
 void turn_outer_products_into_maps(Graph *graph);
-void merge_sibling_contracts(Graph *graph, const Target *target);
+void merge_sibling_matmuls(Graph *graph, const Target *target);
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize);
 void split_long_reductions(Graph *graph);
 void split_long_sorts(Graph *graph);
 void split_long_scans(Graph *graph);
 void sort_crowded_scatters(Graph *graph);
-void spread_contracts(Graph *graph);
+void reshape_extreme_matmuls(Graph *graph);
 void avoid_float64(Graph *graph);
 // A float64 power of a widened integer, cast to `type`, without float64; or NULL.
 Node *integer_power_in_fixed_point(const Node *wide, DType type);
 
-// A rewrite that can look at the old graph as a whole. The arrays go by the ids of old nodes.
-typedef struct Survey {
+// Use lists for a rewrite that must see the old graph as a whole. The arrays are indexed by the ids of old nodes.
+typedef struct GraphUses {
   Arena *scratch;
   const void *context;
   NodeList *users;  // each one once; NULL stands for the graph's outputs
-  Node **rewritten; // of the nodes met so far; a rule may also settle a later node here
-} Survey;
+  Node **rewritten; // replacements of the nodes visited so far; a rule may also set that of a later node
+} GraphUses;
 
-void rewrite_with_survey(Graph *graph, Node *(*rule)(Survey *survey, const Node *old, Node *twin), const void *context);
-static inline int user_count(const Survey *survey, const Node *old) { return survey->users[old->id].count; }
+// As graph_rewrite, but the rule can also see the users of each old node.
+void rewrite_with_uses(Graph *graph, Node *(*rule)(GraphUses *uses, const Node *old, Node *rebuilt),
+                       const void *context);
+static inline int user_count(const GraphUses *uses, const Node *old) { return uses->users[old->id].count; }
 
 static inline bool is_rearrangement(const Node *node) {
   return node_is_view(node, VIEW_RESHAPE) || node_is_view(node, VIEW_TRANSPOSE);
@@ -44,7 +46,7 @@ Node *constant_along(Node *node, int axis);
 // The elements of a small constant made by maps and views, in the arena; or NULL. Its sources count as inspected.
 const Scalar *constant_elements(Arena *arena, const Node *node);
 Dim axes_length(const Node *x, unsigned axes); // the product of their sizes
-// Pads the axis with `fill` to whole chunks, and splits it in two: the chunk, and the place in it.
+// Pads the axis with `fill` to whole chunks, and splits it into two axes: [chunks, chunk].
 Node *in_chunks(Node *x, int axis, int chunk, Node *fill);
 
 #endif

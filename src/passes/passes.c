@@ -7,13 +7,13 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     recognize_attention(graph);
     fold_conv_padding(graph);
   }
-  multiply_integers(graph, target);
+  use_integer_gemms(graph, target);
   if (optimize) {
     fold_channel_scales(graph, target, precision);
-    turn_patch_convs_into_contracts(graph);
+    turn_patch_convs_into_matmuls(graph);
     turn_outer_products_into_maps(graph);
-    // By now attention has taken the scales of queries and keys, and each bias directly follows its product.
-    merge_sibling_contracts(graph, target);
+    // By now attention has taken the scales of queries and keys, and each bias directly follows its matmul.
+    merge_sibling_matmuls(graph, target);
   }
   if (optimize && !target->is_cpu) {
     sort_crowded_scatters(graph);

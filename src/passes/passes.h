@@ -1,8 +1,8 @@
 // Rewrites a lowered graph into the form that the planner takes.
 //
-// Afterwards every contract, conv and attention has a type that target_operand_type accepts, and every conv has two
-// spatial axes. On a GPU, with `unit` operand elements in 16 bytes:
-// - the K of a contract and the input channels of a conv's group are provably multiples of the unit;
+// Afterwards every matmul, conv and attention has a type that target_operand_type accepts, and every conv has two
+// spatial axes. On a GPU, where a vector is VECTOR_BYTES of operand elements:
+// - the K of a matmul and the input channels of a conv's group are provably whole vectors;
 // - depthwise convs are decomposed;
 // - attention has half operands and constant head sizes that are multiples of 16, up to 256.
 #ifndef TERCEL_PASSES_PASSES_H

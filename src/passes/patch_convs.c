@@ -1,4 +1,4 @@
-// Turns a conv whose windows tile the image, such as a 1x1 conv or a patch embedding, into a contract on a view.
+// Turns a conv whose windows tile the image, such as a 1x1 conv or a patch embedding, into a matmul on a view.
 #include "passes/pass.h"
 
 static bool tiles_image(const Node *conv) {
@@ -13,9 +13,9 @@ static bool tiles_image(const Node *conv) {
   return window->groups == 1;
 }
 
-static Node *turn(void *context, const Node *old, Node *node) {
+static Node *rewrite_conv(void *context, const Node *old, Node *node) {
   (void)context, (void)old;
   return node->prim == PRIM_CONV && tiles_image(node) ? g_decompose(node) : node;
 }
 
-void turn_patch_convs_into_contracts(Graph *graph) { graph_rewrite(graph, turn, NULL); }
+void turn_patch_convs_into_matmuls(Graph *graph) { graph_rewrite(graph, rewrite_conv, NULL); }

@@ -1,12 +1,13 @@
-// A GPU's combining scatter walks in turn all updates that might meet. Where those are many, this sorts them by their
-// targets and combines each run as a tree, which is as repeatable. Every update then stores its run's total.
+// A GPU runs a reducing scatter (scatter-add and the like) deterministically, by applying in sequence all updates that
+// might collide. Where those are many, this pass sorts them by target and does a segmented tree reduction, which is
+// also deterministic. Every update then stores its segment's total.
 #include "passes/pass.h"
 
-enum { LONGEST_WALK = 512, MOST_LINE_WORK = 8192, SORT_WORK = 25, RADIX = 8 };
+enum { LONGEST_SERIAL_LOOP = 512, MOST_LINE_WORK = 8192, SORT_WORK = 25, RADIX = 8 };
 
-// The updates' axes: those along which they might meet, those that only the indices follow, and the rest.
+// The updates' axes: those along which they might collide, those that only the indices follow, and the rest.
 typedef struct Roles {
-  unsigned meeting, lines, width;
+  unsigned colliding, lines, width;
 } Roles;
 
 // Fails unless each coordinate that no index supplies is fixed, or is an axis of the updates.
@@ -29,17 +30,17 @@ static bool find_roles(const Node *scatter, Roles *roles) {
 }
 
 static void order_axes(const Node *x, Roles roles, int *order) {
-  const unsigned parts[] = {roles.lines, roles.meeting, roles.width};
+  const unsigned parts[] = {roles.lines, roles.colliding, roles.width};
   for (int part = 0, count = 0; part < COUNT_OF(parts); part++)
     for (int axis = 0; axis < x->shape.rank; axis++)
       if (parts[part] >> axis & 1U) order[count++] = axis;
 }
 
-// [lines, meeting, width]
+// [lines, colliding, width]
 static Node *by_roles(Node *x, Roles roles) {
   int order[MAX_RANK];
   order_axes(x, roles, order);
-  Shape shape = SHAPE(axes_length(x, roles.lines), axes_length(x, roles.meeting), axes_length(x, roles.width));
+  Shape shape = SHAPE(axes_length(x, roles.lines), axes_length(x, roles.colliding), axes_length(x, roles.width));
   return g_reshape(g_transpose(x, order), shape);
 }
 
@@ -50,7 +51,7 @@ static Node *in_shape_of(Node *updates, Node *x, Roles roles) {
   return g_transpose(g_reshape(x, g_transpose(updates, order)->shape), back);
 }
 
-// Equal for the updates of a line that meet. A bad index gives any key, and is reported by the last step.
+// Equal for the updates of a line that collide. A bad index gives any key, and is reported by the last step.
 static Node *keys_of(const Node *scatter, Roles roles) {
   Node *keys = g_number(scatter->graph, DT_I64, 0);
   for (int axis = 0; axis < scatter->shape.rank; axis++) {
@@ -70,13 +71,13 @@ static Node *later_by(Node *x, int64_t distance, double fill) {
   return g_pad(x, 1, dim_const(-distance), dim_const(distance), g_number(x->graph, x->type, fill));
 }
 
-// Gives each value its total with those after it in its run.
-static Node *combine_runs(MapOp op, Node *values, Node *keys) {
+// Combines each value with all later ones that have the same key.
+static Node *reduce_segments(MapOp op, Node *values, Node *keys) {
   for (int64_t span = 1; dim_decide_lt(dim_const(span), node_dim(keys, 1)); span *= RADIX) {
     Node *total = values;
     for (int64_t distance = span; distance < RADIX * span; distance += span) {
-      Node *is_in_run = g_binary(MAP_EQ, later_by(keys, distance, -1), keys);
-      total = g_select(is_in_run, g_binary(op, total, later_by(values, distance, 0)), total);
+      Node *is_in_segment = g_binary(MAP_EQ, later_by(keys, distance, -1), keys);
+      total = g_select(is_in_segment, g_binary(op, total, later_by(values, distance, 0)), total);
     }
     values = total;
   }
@@ -93,7 +94,7 @@ static Node *totals_of(MapOp op, Node *values, Node *keys) {
   Node *firsts = g_select(g_binary(MAP_EQ, later_by(keys, -1, -1), keys), zeros, places);
   firsts = g_reshape(g_scan(MAP_MAX, g_reshape(firsts, lines)), keys->shape);
   firsts = g_scatter(zeros, firsts, graph_axes(graph, 3), (Node *[MAX_RANK]){NULL, order}, MAP_NONE);
-  return taken_at(combine_runs(op, taken_at(values, order), keys), firsts);
+  return taken_at(reduce_segments(op, taken_at(values, order), keys), firsts);
 }
 
 static Node *sort_scatter(void *context, const Node *old, Node *node) {
@@ -103,10 +104,10 @@ static Node *sort_scatter(void *context, const Node *old, Node *node) {
       node->input_count == 2 || node->type == DT_BOOL || !find_roles(node, &roles))
     return node;
   Node *target = node->inputs[0], *updates = node->inputs[1], *indices[MAX_RANK] = {0};
-  // With many lines or a wide slice, the walks keep a GPU busy.
+  // With many lines or a wide slice, the serial loops have enough parallelism.
   int64_t lines = dim_hint(axes_length(updates, roles.lines)), width = dim_hint(axes_length(updates, roles.width));
   if (lines * (SORT_WORK + width) > MOST_LINE_WORK ||
-      dim_decide_le(axes_length(updates, roles.meeting), dim_const(LONGEST_WALK)))
+      dim_decide_le(axes_length(updates, roles.colliding), dim_const(LONGEST_SERIAL_LOOP)))
     return node;
   for (int axis = 0; axis < node->shape.rank; axis++)
     if (node->indexed.operand[axis]) indices[axis] = node->inputs[node->indexed.operand[axis]];

@@ -1,8 +1,8 @@
-// Splits a long reduction with few outputs in two, so that the first half has work for a whole GPU.
+// Splits a long reduction with few outputs into two stages, so that the first has enough parallelism to fill a GPU.
 #include "passes/pass.h"
 
 enum { LONGEST_UNSPLIT = 32768, ENOUGH_OUTPUTS = 64, SHORTEST_CHUNK = 1024, LONGEST_CHUNK = 4096 };
-// Across memory, as over the pixels of a convolution's result, one group of threads takes many outputs at once.
+// In a strided (column) reduction, as over the pixels of an NHWC tensor, one workgroup computes many outputs at once.
 enum { LONGEST_UNSPLIT_COLUMN = 2048, ENOUGH_COLUMNS = 4096, ENOUGH_PARTIAL_RESULTS = 8192, MAX_TRACED = 64 };
 enum { SHORTEST_COLUMN_CHUNK = 64, LONGEST_COLUMN_CHUNK = 256, ENOUGH_GROUPS_OF_CHANNELS = 256 };
 
@@ -22,9 +22,9 @@ static int last_long_axis(const Node *x) {
 // The axis of a reshape along which its source moves by one on `axis`.
 static int reshaped_axis(const Node *reshape, int axis) {
   const Shape *source = &reshape->inputs[0]->shape, *shape = &reshape->shape;
-  Dim pace = shape_product(source, axis + 1, source->rank);
+  Dim stride = shape_product(source, axis + 1, source->rank);
   for (int i = 0; i < shape->rank; i++)
-    if (dim_same(shape_product(shape, i + 1, shape->rank), pace)) return i;
+    if (dim_same(shape_product(shape, i + 1, shape->rank), stride)) return i;
   return last_long_axis(reshape);
 }
 
@@ -81,8 +81,8 @@ static const Node *squared_deviation(const Node *reduce) {
   return is_square && is_centred ? deviation : NULL;
 }
 
-// A chunk's squares are taken about its own mean, and corrected for the distance from there to the centre. So a
-// variance need not wait for the mean of the whole, and both come from one pass over the data.
+// Chan's parallel variance: each chunk's squares are taken about its own mean, then corrected for the distance from
+// that mean to the overall one. Mean and variance thus come from one pass over the data.
 static Node *squares_of_chunks(const Node *deviation, Chunking chunking) {
   Graph *graph = deviation->graph;
   Node *x = chunked(deviation->inputs[0], chunking, (Scalar){0}), *sums = reduce_chunks(MAP_ADD, x);
@@ -96,9 +96,9 @@ static Node *squares_of_chunks(const Node *deviation, Chunking chunking) {
     Node *is_inside = g_binary(MAP_LT, g_iota(graph, x->shape, graph_axis(graph, last)), counts);
     within = g_select(is_inside, within, g_number(graph, DT_F32, 0));
   }
-  Shape one_a_sum = sums->shape;
-  one_a_sum.dims[last - 1] = dim_const(1);
-  Node *between = g_sub(means, g_reshape(g_narrow(deviation->inputs[1], ~chunking.cut), one_a_sum));
+  Shape centre_shape = sums->shape;
+  centre_shape.dims[last - 1] = dim_const(1);
+  Node *between = g_sub(means, g_reshape(g_narrow(deviation->inputs[1], ~chunking.cut), centre_shape));
   return g_add(reduce_chunks(MAP_ADD, g_mul(within, within)), g_mul(g_mul(between, between), g_cast(counts, DT_F32)));
 }
 

@@ -1,4 +1,5 @@
-// Turns a long sort into a merge sort, because a GPU compares each element with every run of its line.
+// Turns a long sort into a multi-way merge sort. The GPU's sort kernel ranks each element against every sorted run of
+// its row, so its cost grows with the number of runs.
 #include <math.h>
 
 #include "passes/pass.h"
@@ -30,12 +31,12 @@ static Node *split(void *context, const Node *old, Node *node) {
   Node *positions = g_iota(node->graph, values->shape, graph_axis(node->graph, 1));
 
   SortRule rule = node->sort;
-  for (int64_t line = FIRST_RUN; line <= last_run; line *= RUNS_MERGED) {
-    Shape lines = SHAPE(dim_times(dim_mul(rows, runs), last_run / line), dim_const(line));
+  for (int64_t row_length = FIRST_RUN; row_length <= last_run; row_length *= RUNS_MERGED) {
+    Shape lines = SHAPE(dim_times(dim_mul(rows, runs), last_run / row_length), dim_const(row_length));
     Node *order = g_sort_runs(g_reshape(values, lines), rule);
     values = permuted(values, order);
     positions = permuted(positions, order);
-    rule.run = (int)line;
+    rule.run = (int)row_length;
   }
   positions = permuted(positions, g_sort_runs(g_reshape(values, SHAPE(rows, padded)), rule));
   return g_reshape(g_slice(positions, 1, dim_const(0), length, 1), node->shape);

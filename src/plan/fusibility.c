@@ -147,7 +147,7 @@ static bool dequantizes(const Node *node) {
 static bool makes_index_too_complex(const Node *node, const Shape *at) {
   if (node->prim != PRIM_VIEW) return false;
   Shape source_at = view_source_at(node, at);
-  return shape_is_tangled(&source_at);
+  return shape_is_too_complex(&source_at);
 }
 
 static bool is_gemm_or_literal(const Node *node) {

@@ -54,7 +54,7 @@ static OperandWalk access_of(Planner *planner, const Node *gemm, int input, cons
 
 static Node *look_through_views(const Planner *planner, Node *node, Shape *at) {
   while (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD && !state_of(planner, node)->is_weight &&
-         !shape_is_tangled(at)) {
+         !shape_is_too_complex(at)) {
     *at = view_source_at(node, at);
     node = node->inputs[0];
   }

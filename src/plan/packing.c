@@ -30,12 +30,13 @@ static Node *without_added_rows(Node *matrices) {
 }
 
 static bool has_blocks_of(const Dequantized *parts, int64_t block) {
-  return node_is_blockwise(parts->scale, 0, dim_const(block)) && node_is_blockwise(parts->zero, 0, dim_const(block));
+  return node_is_blockwise(parts->scale, 0, dim_const(block)) &&
+         node_is_blockwise(parts->zero_point, 0, dim_const(block));
 }
 
 // The number of k that share a scale and a zero point, or 0 if that is too few for the kernels.
 static int64_t block_length(const Dequantized *parts) {
-  int64_t k = node_dim(parts->levels, 0).constant;
+  int64_t k = node_dim(parts->values, 0).constant;
   if (has_blocks_of(parts, k)) return round_up(k, LONGEST_BLOCK);
   for (int block = LONGEST_BLOCK; block >= SHORTEST_BLOCK; block /= 2)
     if (has_blocks_of(parts, block)) return block;
@@ -80,7 +81,7 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   Node *source = without_added_rows(matrices);
   if (!dim_is(shape_product(&source->shape, 0, source->shape.rank - 2), 1)) return false;
   if (!dequantized_match(g_reshape(source, SHAPE(node_dim(source, -2), node_dim(source, -1))), &parts)) return false;
-  QuantRange range = quant_range(parts.levels);
+  QuantRange range = quant_range(parts.values);
   Quantization quant = {.bits = range.high - range.low < 16 ? 4 : 8, .block_size = block_length(&parts)};
   if (!quant.block_size) return false;
   if (target_uses_mma(&planner->plan->target, planner->plan->precision, type)) quant.interleave = 4 / dtype_size(type);
@@ -88,13 +89,13 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   Dim k = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
   quant.block_count = ceil_div(k.constant, quant.block_size);
   quant.scales = block_table(planner, parts.scale, &quant, type);
-  Node *zero = g_with_number(MAP_SUB, parts.zero, range.low);
-  if (is_small_whole_number(zero))
-    quant.zero_point = (int)zero->literal.real;
+  Node *zero_point = g_with_number(MAP_SUB, parts.zero_point, range.low);
+  if (is_small_whole_number(zero_point))
+    quant.zero_point = (int)zero_point->literal.real;
   else
-    quant.zero_points = block_table(planner, zero, &quant, type);
+    quant.zero_points = block_table(planner, zero_point, &quant, type);
 
-  Node *words = words_of(parts.levels, &quant, range.low, k);
+  Node *words = words_of(parts.values, &quant, range.low, k);
   int panel = planner->plan->target.weight_panel;
   *packed = (Matrix){.buffer = weight_buffer(planner, panel ? pack_panels(g_move_axis(words, 0, 1), panel) : words),
                      .row_stride = dim_const(1),

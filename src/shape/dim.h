@@ -1,7 +1,8 @@
 // Integer expressions for sizes and indices: interned polynomials over atoms, so equal forms compare equal at once.
 //
-// A size is known only at bind, but carries a hint: the value seen at compile time. dim_decide_* answer by the hints
-// what they cannot prove, and leave a guard in the pool. A compiled variant serves the sizes that pass its guards.
+// A size is a symbol whose value is known only when a run is bound. It carries a hint: the value seen at compile time.
+// Where dim_decide_* cannot prove an answer, they take it from the hints and record a guard in the pool, as PyTorch's
+// symbolic shapes do. A compiled variant serves all sizes that pass its guards.
 // An index is a loop variable in [0, extent). A remainder has no atom: x % n is x - n * (x / n).
 #ifndef TERCEL_SHAPE_DIM_H
 #define TERCEL_SHAPE_DIM_H
@@ -21,7 +22,7 @@ typedef enum DimAtomKind { ATOM_SIZE, ATOM_INDEX, ATOM_DIV, ATOM_MIN, ATOM_MAX }
 typedef struct DimAtom {
   DimAtomKind kind;
   int id;     // unique in the pool
-  int slot;   // of a size: its place among the values that dim_evaluate takes
+  int slot;   // of a size: its index among the values that dim_evaluate takes
   int nested; // how many atoms its operands have when written out
   bool has_index;
   Dim a, b; // the operands; of an index, `a` is the extent
@@ -75,7 +76,7 @@ static inline Dim dim_round_up(Dim a, int64_t b) { return dim_times(dim_ceil_div
 // Replaces each of the variables `from` by its counterpart in `to`, all at once.
 Dim dim_substitute(Dim dim, int count, const Dim *from, const Dim *to);
 
-// What is proved, with no guard.
+// Queries that answer only what can be proved, and record no guard.
 static inline bool dim_is_const(Dim dim) { return !dim.sum; }
 static inline bool dim_is(Dim dim, int64_t value) { return !dim.sum && dim.constant == value; }
 static inline bool dim_same(Dim a, Dim b) { return a.sum == b.sum && a.constant == b.constant; }
@@ -89,7 +90,7 @@ bool dim_uses(Dim dim, Dim variable);
 // Splits dim into rest + stride * variable, where neither part uses the variable. False if it has no such form.
 bool dim_split_linear(Dim dim, Dim variable, Dim *stride, Dim *rest);
 
-// What holds for the hints, guarded where it cannot be proved. The operands hold no index.
+// Queries that answer for the hints, and record a guard where they have no proof. The operands must hold no index.
 bool dim_decide_eq(Dim a, Dim b);
 bool dim_decide_le(Dim a, Dim b);
 static inline bool dim_decide_lt(Dim a, Dim b) { return !dim_decide_le(b, a); }

@@ -1,4 +1,4 @@
-// The values of dimensions, and the guards that decisions on them leave.
+// Evaluates dimensions, and records a guard for each decision that holds only for the sizes seen at compile time.
 #include "shape/pool.h"
 
 int64_t operation_value(DimAtomKind kind, int64_t a, int64_t b) {

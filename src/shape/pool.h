@@ -1,4 +1,4 @@
-// What the files of the dimension algebra share.
+// Internals shared by the files of the symbolic dimension algebra.
 #ifndef TERCEL_SHAPE_POOL_H
 #define TERCEL_SHAPE_POOL_H
 
@@ -41,7 +41,7 @@ static inline int64_t saturating_mul(int64_t a, int64_t b) {
   return __builtin_mul_overflow(a, b, &product) ? ((a < 0) != (b < 0) ? INT64_MIN : INT64_MAX) : product;
 }
 
-int dim_written_atoms(Dim dim); // which is what walking it costs
+int dim_written_atoms(Dim dim); // the size of its expression tree, and so the cost of walking it
 // The atom for a division, minimum or maximum, with no simplification.
 Dim dim_operation(DimAtomKind kind, Dim a, Dim b);
 // term / divisor, if every atom of the divisor is in the term and the factor divides.

@@ -47,7 +47,7 @@ static double reach_of(Dim dim) {
   return reach;
 }
 
-bool shape_is_tangled(const Shape *coordinates) {
+bool shape_is_too_complex(const Shape *coordinates) {
   for (const Dim *at = coordinates->dims; at < coordinates->dims + coordinates->rank; at++)
     if (at->sum && (at->sum->count > MAX_TERMS / 4 || dim_written_atoms(*at) > TANGLED_ATOMS || reach_of(*at) > 0x1p44))
       return true;

@@ -18,8 +18,8 @@ Shape shape_of_ints(int rank, const int64_t *sizes);
 void shape_push(Shape *shape, Dim dim); // fails past MAX_RANK
 Dim shape_product(const Shape *shape, int first, int end);
 static inline Dim shape_count(const Shape *shape) { return shape_product(shape, 0, shape->rank); }
-// Whether coordinates have passed so many reshapes that do not cancel, that they are no longer safe to compute with.
-bool shape_is_tangled(const Shape *coordinates);
+// Whether coordinates have gone through so many uncancelled reshapes that they are too complex or may overflow 32 bits.
+bool shape_is_too_complex(const Shape *coordinates);
 bool shape_same(const Shape *a, const Shape *b);
 const char *shape_string(Arena *arena, const Shape *shape); // "[batch=2,128]"
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "device/cpu/device.h"
-#include "graph/build.h"
+#include "graph_constant.h"
 #include "unit.h"
 
 #define SIZES(...) shape_of_ints(COUNT_OF(((const int64_t[]){__VA_ARGS__})), (const int64_t[]){__VA_ARGS__})
@@ -71,7 +71,7 @@ static inline Node *rig_tensor(Rig *rig, DType type, Shape shape, double unit, b
     scalar_store(type, data, i,
                  dtype_is_float(type) ? (Scalar){.real = (double)number * unit} : (Scalar){.integer = number});
   }
-  return is_constant ? g_constant(rig->graph, type, shape, data) : rig_input(rig, type, shape, data);
+  return is_constant ? constant_at(rig->graph, type, shape, data) : rig_input(rig, type, shape, data);
 }
 
 static inline Node *rig_floats(Rig *rig, Shape shape) { return rig_tensor(rig, DT_F32, shape, 1, false); }

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-#include "graph/build.h"
+#include "graph_constant.h"
 #include "unit.h"
 
 #define SIZES(...) shape_of_ints(COUNT_OF(((const int64_t[]){__VA_ARGS__})), (const int64_t[]){__VA_ARGS__})
@@ -25,7 +25,7 @@ static inline Node *random_constant(Graph *graph, Shape shape) {
   int64_t count = shape_count(&shape).constant;
   float *data = NEW(graph->arena, float, count);
   for (int64_t i = 0; i < count; i++) data[i] = noise(100 + (uint64_t)graph->node_count, i);
-  return g_constant(graph, DT_F32, shape, data);
+  return constant_at(graph, DT_F32, shape, data);
 }
 
 static inline Shape oracle_coordinates(const Node *node, int64_t position) {

@@ -10,7 +10,7 @@ static void equal_nodes_are_one_node(Arena *arena) {
   Node *x = g_input(graph, DT_F32, SIZES(2, 3)), *y = g_input(graph, DT_F32, SIZES(2, 3));
   EXPECT(x != y && g_add(x, y) == g_add(x, y) && g_add(x, y) != g_sub(x, y));
   float a[] = {1, 2}, b[] = {1, 2};
-  EXPECT(g_constant(graph, DT_F32, SIZES(2), a) != g_constant(graph, DT_F32, SIZES(2), b));
+  EXPECT(constant_at(graph, DT_F32, SIZES(2), a) != constant_at(graph, DT_F32, SIZES(2), b));
   Node *copy = g_constant_copy(graph, DT_F32, SIZES(2), a);
   a[0] = 5;
   EXPECT(copy == g_constant_copy(graph, DT_F32, SIZES(2), b) && scalar_load(DT_F32, copy->data, 0).real == 1);
@@ -19,7 +19,7 @@ static void equal_nodes_are_one_node(Arena *arena) {
 static Node *recipe(Graph *graph, const float *data, int64_t divisor) {
   Shape axes = graph_axes(graph, 2);
   Dim at = dim_add(dim_div(axes.dims[0], dim_const(divisor)), dim_div(axes.dims[1], dim_const(4)));
-  return g_unary(MAP_EXP, g_view(g_constant(graph, DT_F32, SIZES(8), data), SIZES(6, 6), SHAPE(at)));
+  return g_unary(MAP_EXP, g_view(constant_at(graph, DT_F32, SIZES(8), data), SIZES(6, 6), SHAPE(at)));
 }
 
 static void fingerprints_do_not_depend_on_the_graph(Arena *arena) {
@@ -74,7 +74,7 @@ static void maps_simplify(Arena *arena) {
   EXPECT(g_select(g_number(graph, DT_BOOL, 0), g_unary(MAP_EXP, x), x) == x);
   EXPECT(g_with_number(MAP_POW, x, 2) == g_mul(x, x) &&
          node_is_map(g_with_number(MAP_POW, x, 0.5)->inputs[0], MAP_SQRT));
-  EXPECT(node_is_number(g_with_number(MAP_MUL, g_constant(graph, DT_I32, SIZES(1), &(int32_t){7}), 6), 42));
+  EXPECT(node_is_number(g_with_number(MAP_MUL, constant_at(graph, DT_I32, SIZES(1), &(int32_t){7}), 6), 42));
   Node *wide = g_unary(MAP_EXP, g_broadcast(x, SIZES(5, 3)));
   EXPECT(node_is_view(wide, VIEW_INDEX) && oracle_count(wide->inputs[0]) == 3);
 }
@@ -157,7 +157,7 @@ static Node *sine_to_cosine(void *context, const Node *old, Node *twin) {
   return node_is_map(old, MAP_SIN) ? g_unary(MAP_COS, twin->inputs[0]) : twin;
 }
 
-static void long_chains_are_rewritten_and_dumped(Arena *arena) {
+static void long_chains_are_rewritten(Arena *arena) {
   Graph *graph = graph_create(arena);
   Node *sines = g_input(graph, DT_F32, SIZES(2)), *cosines = sines;
   for (int i = 0; i < 30000; i++) {
@@ -166,13 +166,11 @@ static void long_chains_are_rewritten_and_dumped(Arena *arena) {
   }
   LIST_PUSH(arena, &graph->outputs, sines);
   graph_rewrite(graph, sine_to_cosine, NULL);
-  Text text = {.arena = arena};
-  graph_dump(&text, graph);
-  EXPECT(graph->outputs.items[0] == cosines && strstr(text_string(&text), "%2: float32[2] = map cos %0\n"));
+  EXPECT(graph->outputs.items[0] == cosines);
 }
 
 UNIT_MAIN(TEST(equal_nodes_are_one_node), TEST(fingerprints_do_not_depend_on_the_graph), TEST(views_compose),
           TEST(views_of_iotas_are_iotas), TEST(concats_drop_and_give_back_parts), TEST(maps_simplify),
           TEST(gathers_at_known_places_are_views), TEST(broadcasting_guards_only_what_it_must),
           TEST(work_on_nothing_is_a_literal), TEST(misfits_are_named), TEST(operations_define_their_edge_cases),
-          TEST(decompositions_agree_with_definitions), TEST(long_chains_are_rewritten_and_dumped))
+          TEST(decompositions_agree_with_definitions), TEST(long_chains_are_rewritten))

@@ -98,7 +98,7 @@ static void attention_finds_causal_masks(Arena *arena) {
   heads = make_heads(arena, false);
   uint8_t lower[6 * 6];
   for (int i = 0; i < 6 * 6; i++) lower[i] = i % 6 <= i / 6;
-  Node *rows = g_slice(g_constant(heads.graph, DT_BOOL, SIZES(6, 6), lower), 0, dim_const(1), dim_const(4), 1);
+  Node *rows = g_slice(constant_at(heads.graph, DT_BOOL, SIZES(6, 6), lower), 0, dim_const(1), dim_const(4), 1);
   Node *is_seen = g_slice(rows, 1, dim_const(0), dim_const(4), 1);
   COMPILE(cpu, attend(&heads, g_select(is_seen, heads.scores, number(&heads, -1e4))));
   EXPECT(dim_is(the(heads.graph, PRIM_ATTENTION)->attention.causal_offset, 1));
@@ -141,7 +141,7 @@ static void attention_keeps_results_under_any_two_masks(Arena *arena) {
 static void attention_drops_a_bias_of_zeros(Arena *arena) {
   Heads heads = make_heads(arena, false);
   static const float zeros[16];
-  COMPILE(cpu, attend(&heads, g_add(heads.scores, g_constant(heads.graph, DT_F32, SIZES(4, 4), zeros))));
+  COMPILE(cpu, attend(&heads, g_add(heads.scores, constant_at(heads.graph, DT_F32, SIZES(4, 4), zeros))));
   EXPECT(the(heads.graph, PRIM_ATTENTION)->input_count == 3);
 }
 
@@ -197,14 +197,14 @@ static void scales_fold_only_where_nothing_is_lost(Arena *arena) {
   Graph *graph = graph_create(arena);
   Node *product = g_matmul(g_input(graph, DT_F32, SIZES(3, 8)), random_constant(graph, SIZES(8, 2)));
   static const float usual[] = {0, -3}, huge[] = {1, 0x1p100F};
-  Node *scaled = g_mul(product, g_constant(graph, DT_F32, SIZES(2), usual));
+  Node *scaled = g_mul(product, constant_at(graph, DT_F32, SIZES(2), usual));
   compile_all(&gpu, PRECISION_FP32, (Node *[]){scaled, NULL});
   EXPECT(!count(graph, PRIM_MAP));
   compile_all(&gpu, PRECISION_BF16, (Node *[]){scaled, NULL});
   EXPECT(!count(graph, PRIM_MAP));
   compile_all(&gpu, PRECISION_FP16, (Node *[]){scaled, NULL});
   EXPECT(the(graph, PRIM_MAP)->op == MAP_MUL);
-  COMPILE(cpu, g_mul(product, g_constant(graph, DT_F32, SIZES(2), huge)));
+  COMPILE(cpu, g_mul(product, constant_at(graph, DT_F32, SIZES(2), huge)));
   EXPECT(the(graph, PRIM_MAP)->op == MAP_MUL);
 }
 
@@ -239,7 +239,7 @@ static void siblings_merge_only_if_no_kernel_is_added(Arena *arena) {
   EXPECT(count(graph, PRIM_MATMUL) == 2);
 }
 
-static void patch_convs_become_contracts(Arena *arena) {
+static void patch_convs_become_matmuls(Arena *arena) {
   Graph *graph = graph_create(arena);
   Node *x = g_input(graph, DT_F32, SIZES(2, 5, 4, 3));
   ConvWindow patches = {2, 1, {2, 2}, {1, 1}, {0, 0}}, points = {2, 1, {1, 1}, {1, 1}, {0, 0}};
@@ -285,14 +285,14 @@ static void convs_are_legalised(Arena *arena) {
   EXPECT(shape_same(&the(graph, PRIM_CONV)->inputs[1]->shape, &folded));
 }
 
-static void contracts_and_attention_are_legalised(Arena *arena) {
+static void matmuls_and_attention_are_legalised(Arena *arena) {
   Heads heads = make_heads(arena, true);
   COMPILE(gpu, attend(&heads, heads.scores));
   EXPECT(dim_is(node_dim(the(heads.graph, PRIM_ATTENTION), 3), 8));
   compile_all(&gpu, PRECISION_FP32, (Node *[]){attend(&heads, heads.scores), NULL});
-  NodeList contracts = find_all(heads.graph, PRIM_MATMUL);
-  EXPECT(contracts.count == 2);
-  for (int i = 0; i < 2; i++) EXPECT(dim_proves_multiple(node_dim(contracts.items[i]->inputs[0], -1), 4));
+  NodeList matmuls = find_all(heads.graph, PRIM_MATMUL);
+  EXPECT(matmuls.count == 2);
+  for (int i = 0; i < 2; i++) EXPECT(dim_proves_multiple(node_dim(matmuls.items[i]->inputs[0], -1), 4));
   Node *integers = g_input(heads.graph, DT_I32, SIZES(3, 3));
   COMPILE(cpu, g_matmul(integers, integers));
   EXPECT(!count(heads.graph, PRIM_MATMUL));
@@ -313,6 +313,6 @@ UNIT_MAIN(TEST(attention_as_sdpa_is_exported), TEST(attention_with_heads_in_the_
           TEST(attention_takes_a_temperature_for_each_head), TEST(attention_leaves_other_computations),
           TEST(batch_norm_and_padding_fold_into_a_conv), TEST(scales_fold_only_where_nothing_is_lost),
           TEST(cropping_does_not_fold_into_a_conv), TEST(siblings_merge_with_their_biases),
-          TEST(siblings_merge_only_if_no_kernel_is_added), TEST(patch_convs_become_contracts),
-          TEST(outer_products_become_maps), TEST(convs_are_legalised), TEST(contracts_and_attention_are_legalised),
+          TEST(siblings_merge_only_if_no_kernel_is_added), TEST(patch_convs_become_matmuls),
+          TEST(outer_products_become_maps), TEST(convs_are_legalised), TEST(matmuls_and_attention_are_legalised),
           TEST(long_reductions_are_split_on_a_gpu))

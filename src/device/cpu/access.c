@@ -6,26 +6,26 @@
 enum { SHORTEST_RUN = 8, NARROWEST_TRANSPOSE = 3 };
 
 // A tile on its way from a buffer to a register, or back.
-typedef struct Move {
+typedef struct TileTransfer {
   char *buffer, *tile;
   ptrdiff_t pitch, size;
   bool wide, storing;
   Extent extent;
   const Index *index;
-  const Value *mask;
-} Move;
+  const TileOperand *mask;
+} TileTransfer;
 
 ALWAYS_INLINE void move_bytes(bool storing, char *in_buffer, char *in_tile, ptrdiff_t bytes) {
   memcpy(storing ? in_buffer : in_tile, storing ? in_tile : in_buffer, (size_t)bytes);
 }
 
-ALWAYS_INLINE void move_elements_of_size(Move move, ptrdiff_t size, bool storing) {
+ALWAYS_INLINE void move_elements_of_size(TileTransfer move, ptrdiff_t size, bool storing) {
   Index index = *move.index;
   ptrdiff_t step = move.wide ? size : 0;
-  if (!storing && !move.mask && index_is_linear(&index) && index.down == 1) {
+  if (!storing && !move.mask && index_is_linear(&index) && index.row_stride == 1) {
     // Going down the columns reads the buffer in order.
     for (int i = 0; i < move.extent.columns; i++) {
-      const char *from = move.buffer + (index.base + index.across * i) * size;
+      const char *from = move.buffer + (index.base + index.column_stride * i) * size;
       for (int row = 0; row < move.extent.rows; row++)
         memcpy(move.tile + row * move.pitch + i * size, from + row * size, (size_t)size);
     }
@@ -35,11 +35,11 @@ ALWAYS_INLINE void move_elements_of_size(Move move, ptrdiff_t size, bool storing
     int64_t at = index_row_start(&index, row);
     char *in_tile = move.tile + row * move.pitch;
     if (!move.mask && !index.by_column && !index.by_element) {
-      for (int i = 0; i < move.extent.columns; i++, at += index.across, in_tile += step)
+      for (int i = 0; i < move.extent.columns; i++, at += index.column_stride, in_tile += step)
         move_bytes(storing, move.buffer + at * size, in_tile, size);
       continue;
     }
-    for (int i = 0; i < move.extent.columns; i++, at += index.across, in_tile += step) {
+    for (int i = 0; i < move.extent.columns; i++, at += index.column_stride, in_tile += step) {
       int64_t shift = index.by_column ? index.by_column[i] : 0;
       if (index.by_element) shift += index.by_element[row * move.extent.columns + i];
       if (!storing && move.mask && !mask_at(*move.mask, row, i))
@@ -50,7 +50,7 @@ ALWAYS_INLINE void move_elements_of_size(Move move, ptrdiff_t size, bool storing
   }
 }
 
-ALWAYS_INLINE void move_elements(const Move *move, bool storing) {
+ALWAYS_INLINE void move_elements(const TileTransfer *move, bool storing) {
   switch (move->size) {
   case 1: move_elements_of_size(*move, 1, storing); break;
   case 2: move_elements_of_size(*move, 2, storing); break;
@@ -59,18 +59,18 @@ ALWAYS_INLINE void move_elements(const Move *move, bool storing) {
   }
 }
 
-static void gather_elements(const Move *move) { move_elements(move, false); }
-static void scatter_elements(const Move *move) { move_elements(move, true); }
+static void gather_elements(const TileTransfer *move) { move_elements(move, false); }
+static void scatter_elements(const TileTransfer *move) { move_elements(move, true); }
 
 static int64_t column_offset(const Index *index, int column) {
-  return index->across * column + (index->by_column ? index->by_column[column] : 0);
+  return index->column_stride * column + (index->by_column ? index->by_column[column] : 0);
 }
 
 // Where the columns that are adjacent to `first`, and masked as it is, end.
-static int run_end(const Move *move, int first) {
+static int run_end(const TileTransfer *move, int first) {
   const Index *index = move->index;
   bool masks_columns = move->mask && move->mask->wide;
-  if (!index->by_column && !masks_columns) return index->across == 1 ? move->extent.columns : first + 1;
+  if (!index->by_column && !masks_columns) return index->column_stride == 1 ? move->extent.columns : first + 1;
   int end = first + 1;
   while (end < move->extent.columns && column_offset(index, end) == column_offset(index, end - 1) + 1 &&
          (!masks_columns || mask_at(*move->mask, 0, end) == mask_at(*move->mask, 0, first)))
@@ -78,7 +78,7 @@ static int run_end(const Move *move, int first) {
   return end;
 }
 
-static bool has_long_runs(const Move *move) {
+static bool has_long_runs(const TileTransfer *move) {
   if (!move->wide || move->index->by_element || (move->mask && value_varies(*move->mask) == VARIES_BOTH)) return false;
   int allowed = move->extent.columns / SHORTEST_RUN;
   for (int first = 0; first < move->extent.columns; first = run_end(move, first))
@@ -86,7 +86,7 @@ static bool has_long_runs(const Move *move) {
   return true;
 }
 
-static void move_runs(const Move *move) {
+static void move_runs(const TileTransfer *move) {
   for (int first = 0, end; first < move->extent.columns; first = end) {
     end = run_end(move, first);
     int64_t offset = column_offset(move->index, first);
@@ -102,21 +102,23 @@ static void move_runs(const Move *move) {
   }
 }
 
-static bool is_transposition(const Move *move) {
+static bool is_transposition(const TileTransfer *move) {
   return move->size == 4 && !move->mask && move->wide && move->pitch && index_is_linear(move->index) &&
-         move->index->down == 1 && MIN(move->extent.rows, move->extent.columns) >= NARROWEST_TRANSPOSE;
+         move->index->row_stride == 1 && MIN(move->extent.rows, move->extent.columns) >= NARROWEST_TRANSPOSE;
 }
 
-static void transpose(const Simd *simd, const Move *move) {
+static void transpose(const Simd *simd, const TileTransfer *move) {
   char *in_buffer = move->buffer + move->index->base * 4;
-  ptrdiff_t buffer_pitch = (ptrdiff_t)move->index->across * 4;
+  ptrdiff_t buffer_pitch = (ptrdiff_t)move->index->column_stride * 4;
   if (move->storing)
-    simd->transpose(&(Tile){in_buffer, buffer_pitch, move->extent.columns, move->extent.rows}, move->tile, move->pitch);
+    simd->transpose(&(CpuTile){in_buffer, buffer_pitch, move->extent.columns, move->extent.rows}, move->tile,
+                    move->pitch);
   else
-    simd->transpose(&(Tile){move->tile, move->pitch, move->extent.rows, move->extent.columns}, in_buffer, buffer_pitch);
+    simd->transpose(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns}, in_buffer,
+                    buffer_pitch);
 }
 
-static void move_tile(const Simd *simd, const Move *move) {
+static void move_tile(const Simd *simd, const TileTransfer *move) {
   if (has_long_runs(move))
     move_runs(move);
   else if (is_transposition(move))
@@ -125,37 +127,40 @@ static void move_tile(const Simd *simd, const Move *move) {
     (move->storing ? scatter_elements : gather_elements)(move);
 }
 
-Value access_load(const Access *access, const Value *mask, char *home) {
+TileOperand access_load(const TileAccess *access, const TileOperand *mask, char *result_register) {
   static const int64_t ZERO = 0;
   if (mask && !value_varies(*mask)) {
-    if (!mask_at(*mask, 0, 0)) return (Value){(const char *)&ZERO, 0, false};
+    if (!mask_at(*mask, 0, 0)) return (TileOperand){(const char *)&ZERO, 0, false};
     mask = NULL;
   }
   const Index *index = access->index;
   int size = dtype_size(access->type);
-  bool adjacent = index->across == 1 || (index->across == 0 && (index->down == 0 || index->down == 1));
+  bool adjacent =
+      index->column_stride == 1 || (index->column_stride == 0 && (index->row_stride == 0 || index->row_stride == 1));
   if (!mask && index_is_linear(index) && adjacent)
-    return (Value){access->buffer + index->base * size, (ptrdiff_t)index->down * size, index->across != 0};
+    return (TileOperand){access->buffer + index->base * size, (ptrdiff_t)index->row_stride * size,
+                         index->column_stride != 0};
   Extent extent = extent_where(access->extent, index_varies(index) | (mask ? value_varies(*mask) : 0));
-  Tile tile = dense_tile(home, extent, size);
-  move_tile(access->simd, &(Move){access->buffer, home, tile.pitch, size, true, false, extent, index, mask});
+  CpuTile tile = dense_tile(result_register, extent, size);
+  move_tile(access->simd,
+            &(TileTransfer){access->buffer, result_register, tile.pitch, size, true, false, extent, index, mask});
   return value_of_tile(tile);
 }
 
-static Move store_move(const Access *access, Value value, Extent extent) {
-  return (Move){access->buffer, (char *)value.data, value.pitch, dtype_size(access->type), value.wide, true,
-                extent,         access->index,      NULL};
+static TileTransfer store_move(const TileAccess *access, TileOperand value, Extent extent) {
+  return (TileTransfer){access->buffer, (char *)value.data, value.pitch, dtype_size(access->type), value.wide, true,
+                        extent,         access->index,      NULL};
 }
 
-void access_store(const Access *access, Value value) {
-  Move move = store_move(access, value, extent_where(access->extent, index_varies(access->index)));
+void access_store(const TileAccess *access, TileOperand value) {
+  TileTransfer move = store_move(access, value, extent_where(access->extent, index_varies(access->index)));
   bool is_in_place = index_is_linear(access->index) && value.data == access->buffer + access->index->base * move.size &&
-                     value.pitch == access->index->down * move.size && value.wide == access->index->across;
+                     value.pitch == access->index->row_stride * move.size && value.wide == access->index->column_stride;
   if (!is_in_place) move_tile(access->simd, &move);
 }
 
-void access_scatter(const Access *access, Value value, MapOp combine) {
-  Move move = store_move(access, value, access->extent);
+void access_scatter(const TileAccess *access, TileOperand value, MapOp combine) {
+  TileTransfer move = store_move(access, value, access->extent);
   if (combine == MAP_NONE) {
     bool rows_are_runs = !access->index->by_column && has_long_runs(&move);
     (rows_are_runs ? move_runs : scatter_elements)(&move);

@@ -4,19 +4,19 @@
 
 #include "device/cpu/index.h"
 
-typedef struct Access {
+typedef struct TileAccess {
   const Simd *simd;
   char *buffer;
   DType type;
   const Index *index;
   Extent extent;
   char *spare;
-} Access;
+} TileAccess;
 
-// Adjacent elements are used where they lie; others are gathered into `home`. `mask` may be NULL.
-Value access_load(const Access *access, const Value *mask, char *home);
-void access_store(const Access *access, Value value);
+// Adjacent elements are used where they lie; others are gathered into `result_register`. `mask` may be NULL.
+TileOperand access_load(const TileAccess *access, const TileOperand *mask, char *result_register);
+void access_store(const TileAccess *access, TileOperand value);
 // Stores or combines in loop order.
-void access_scatter(const Access *access, Value value, MapOp combine);
+void access_scatter(const TileAccess *access, TileOperand value, MapOp combine);
 
 #endif

@@ -17,7 +17,7 @@ typedef struct Scratch {
 
 typedef struct Job {
   const CpuKernel *kernel;
-  const Run *run;
+  const CpuRun *run;
   int64_t extents[AXIS_COUNT], steps[AXIS_COUNT];
   int64_t keys, depth, causal_offset;
 } Job;
@@ -27,41 +27,41 @@ typedef struct Task {
   const Simd *simd;
   Scratch *scratch;
   int64_t point[AXIS_COUNT];
-  Block output;
+  GemmBlock output;
 } Task;
 
 static const LooseFloat *start_of(const Task *task, const Matrix *matrix) {
   return matrix_start(task->job->run, &task->job->kernel->step->body, task->point, matrix->buffer, matrix->offset);
 }
 
-static void scale(const Simd *simd, Tile tile, Value factors) {
-  simd->floats[MAP_MUL](&tile, (Value[]){value_of_tile(tile), factors});
+static void scale(const Simd *simd, CpuTile tile, TileOperand factors) {
+  simd->floats[MAP_MUL](&tile, (TileOperand[]){value_of_tile(tile), factors});
 }
 
-static void run_routine(const Task *task, const Routine *routine, int64_t first_column, const Block *block) {
-  Evaluator evaluator = evaluator_start(routine, task->job->run, task->scratch + 1);
+static void run_routine(const Task *task, const TileProgram *program, int64_t first_column, const GemmBlock *block) {
+  TileEvaluator evaluator = evaluator_start(program, task->job->run, task->scratch + 1);
   memcpy(evaluator.point, task->point, sizeof task->point);
   evaluator.point[AXIS_LAST] = first_column;
   evaluator_finish(&evaluator, tile_of_floats(block->result, block->stride, block->rows, block->columns));
 }
 
-static Block compute_scores(const Task *task, int64_t first_key, int keys) {
+static GemmBlock compute_scores(const Task *task, int64_t first_key, int keys) {
   const Job *job = task->job;
   const Step *step = job->kernel->step;
-  Rows q = {start_of(task, &step->attention.q), run_size(job->run, step->attention.q.row_stride), job->depth, NULL};
-  Columns k = {start_of(task, &step->attention.k), 1, run_size(job->run, step->attention.k.row_stride), job->depth,
-               .panel = 0};
-  Block scores = {.first_row = task->point[AXIS_QUERY],
-                  .first_column = first_key,
-                  .rows = task->output.rows,
-                  .columns = keys,
-                  .result = task->scratch->scores,
-                  .stride = (ptrdiff_t)round_up(keys, task->simd->lanes),
-                  .is_thin = product_is_thin(job->extents[AXIS_QUERY], job->keys)};
+  GemmA q = {start_of(task, &step->attention.q), run_size(job->run, step->attention.q.row_stride), job->depth, NULL};
+  GemmB k = {start_of(task, &step->attention.k), 1, run_size(job->run, step->attention.k.row_stride), job->depth,
+             .panel = 0};
+  GemmBlock scores = {.first_row = task->point[AXIS_QUERY],
+                      .first_column = first_key,
+                      .rows = task->output.rows,
+                      .columns = keys,
+                      .result = task->scratch->scores,
+                      .stride = (ptrdiff_t)round_up(keys, task->simd->lanes),
+                      .is_skinny = gemm_is_skinny(job->extents[AXIS_QUERY], job->keys)};
   multiply_block(task->simd, &task->scratch->workspace, &q, &k, &scores);
   float factor = (float)step->attention.rule.scale;
   scale(task->simd, tile_of_floats(scores.result, scores.stride, scores.rows, keys),
-        (Value){(char *)&factor, 0, false});
+        (TileOperand){(char *)&factor, 0, false});
   if (job->kernel->bias) run_routine(task, job->kernel->bias, first_key, &scores);
   return scores;
 }
@@ -70,13 +70,13 @@ static int64_t keys_seen(const Job *job, int64_t query) {
   return job->kernel->step->attention.rule.causal ? MIN(job->keys, query + job->causal_offset + 1) : job->keys;
 }
 
-static int scores_seen(const Job *job, const Block *scores, int row) {
+static int scores_seen(const Job *job, const GemmBlock *scores, int row) {
   int64_t reach = keys_seen(job, scores->first_row + row) - scores->first_column;
   return (int)MAX(0, MIN(reach, scores->columns));
 }
 
 // Turns scores into weights relative to each row's peak so far, and rescales what was summed under earlier peaks.
-static void weigh_scores(const Task *task, const Block *scores) {
+static void weigh_scores(const Task *task, const GemmBlock *scores) {
   Scratch *scratch = task->scratch;
   float decays[BLOCK_QUERIES];
   // Two loops, so that the work on one row need not wait for the last.
@@ -86,7 +86,7 @@ static void weigh_scores(const Task *task, const Block *scores) {
     decays[row] = scratch->peaks[row] - peak;
     scratch->peaks[row] = peak;
   }
-  task->simd->floats[MAP_EXP](&(Tile){(char *)decays, 0, 1, scores->rows}, &(Value){(char *)decays, 0, true});
+  task->simd->floats[MAP_EXP](&(CpuTile){(char *)decays, 0, 1, scores->rows}, &(TileOperand){(char *)decays, 0, true});
   for (int row = 0; row < scores->rows; row++) {
     float *weights = scores->result + row * scores->stride;
     int seen = scores_seen(task->job, scores, row);
@@ -94,26 +94,26 @@ static void weigh_scores(const Task *task, const Block *scores) {
     scratch->totals[row] = scratch->totals[row] * decays[row] + sum;
     if (seen < scores->columns) memset(weights + seen, 0, (size_t)(scores->columns - seen) * sizeof *weights);
   }
-  const Block *output = &task->output;
+  const GemmBlock *output = &task->output;
   if (output->accumulate)
     scale(task->simd, tile_of_floats(output->result, output->stride, output->rows, output->columns),
-          (Value){(char *)decays, sizeof *decays, false});
+          (TileOperand){(char *)decays, sizeof *decays, false});
 }
 
 static void attend(Task *task) {
   const Job *job = task->job;
   const Matrix *v = &job->kernel->step->attention.v;
   Scratch *scratch = task->scratch;
-  Block *output = &task->output;
+  GemmBlock *output = &task->output;
   // A finite peak makes scores of minus infinity weigh nothing, even if there are no others.
   for (int row = 0; row < output->rows; row++) scratch->peaks[row] = -FLT_MAX, scratch->totals[row] = 0;
   int64_t end = MAX(1, keys_seen(job, task->point[AXIS_QUERY] + output->rows - 1));
   int64_t v_stride = run_size(job->run, v->row_stride);
   for (int64_t first_key = 0; first_key < end; first_key += BLOCK_KEYS) {
-    Block scores = compute_scores(task, first_key, (int)MIN(BLOCK_KEYS, end - first_key));
+    GemmBlock scores = compute_scores(task, first_key, (int)MIN(BLOCK_KEYS, end - first_key));
     weigh_scores(task, &scores);
-    Rows weights = {scores.result, scores.stride, scores.columns, NULL};
-    Columns values = {start_of(task, v) + first_key * v_stride, v_stride, 1, scores.columns, .panel = 0};
+    GemmA weights = {scores.result, scores.stride, scores.columns, NULL};
+    GemmB values = {start_of(task, v) + first_key * v_stride, v_stride, 1, scores.columns, .panel = 0};
     multiply_block(task->simd, &scratch->workspace, &weights, &values, output);
     output->accumulate = true;
   }
@@ -121,7 +121,7 @@ static void attend(Task *task) {
   for (int row = 0; row < output->rows; row++)
     scratch->totals[row] = scratch->totals[row] == 0 ? of_nothing : 1 / scratch->totals[row];
   scale(task->simd, tile_of_floats(output->result, output->stride, output->rows, output->columns),
-        (Value){(char *)scratch->totals, sizeof(float), false});
+        (TileOperand){(char *)scratch->totals, sizeof(float), false});
 }
 
 static void run_block(void *context, int64_t index, int worker) {
@@ -134,16 +134,16 @@ static void run_block(void *context, int64_t index, int worker) {
     sizes[axis] = (int)MIN(job->steps[axis], job->extents[axis] - task.point[axis]);
     index /= blocks;
   }
-  task.output = (Block){.first_column = task.point[AXIS_LAST],
-                        .rows = sizes[AXIS_QUERY],
-                        .columns = sizes[AXIS_LAST],
-                        .result = task.scratch->result,
-                        .stride = (ptrdiff_t)round_up(sizes[AXIS_LAST], task.simd->lanes)};
+  task.output = (GemmBlock){.first_column = task.point[AXIS_LAST],
+                            .rows = sizes[AXIS_QUERY],
+                            .columns = sizes[AXIS_LAST],
+                            .result = task.scratch->result,
+                            .stride = (ptrdiff_t)round_up(sizes[AXIS_LAST], task.simd->lanes)};
   attend(&task);
   run_routine(&task, job->kernel->body, task.point[AXIS_LAST], &task.output);
 }
 
-static void run_attention(const CpuKernel *kernel, const Run *run) {
+static void run_attention(const CpuKernel *kernel, const CpuRun *run) {
   const Step *step = kernel->step;
   Job job = {.kernel = kernel,
              .run = run,
@@ -162,11 +162,11 @@ CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step
   CHECK(step->body.axis_count == AXIS_COUNT);
   CHECK(!step->attention.k.panel && !step->attention.v.panel);
   CpuKernel kernel = {.step = step, .name = arena_printf(arena, "attention_%s", simd->name), .run = run_attention};
-  kernel.body = routine_compile(arena, simd, &step->body, AXIS_LAST, AXIS_QUERY, false, NULL);
+  kernel.body = tile_program_compile(arena, simd, &step->body, AXIS_LAST, AXIS_QUERY, false, NULL);
   size_t bytes = evaluator_scratch_bytes(kernel.body);
   if (step->attention.bias) {
-    kernel.bias =
-        routine_compile(arena, simd, &step->attention.bias_body, AXIS_LAST, AXIS_QUERY, false, step->attention.bias);
+    kernel.bias = tile_program_compile(arena, simd, &step->attention.bias_body, AXIS_LAST, AXIS_QUERY, false,
+                                       step->attention.bias);
     bytes = MAX(bytes, evaluator_scratch_bytes(kernel.bias));
   }
   kernel.scratch_bytes = sizeof(Scratch) + bytes;

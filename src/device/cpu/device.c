@@ -63,34 +63,34 @@ static void cpu_queue_destroy(Queue *queue) {
 
 static char *address_of(Memory memory) { return memory.block ? (char *)memory.block + memory.offset : NULL; }
 
-typedef struct Copy {
+typedef struct CpuCopy {
   char *to;
   const char *from;
   size_t bytes;
-} Copy;
+} CpuCopy;
 
 static void copy_piece(void *context, int64_t index, int worker) {
   (void)worker;
-  const Copy *copy = context;
+  const CpuCopy *copy = context;
   size_t start = (size_t)index * COPY_TASK_BYTES;
   memcpy(copy->to + start, copy->from + start, MIN(COPY_TASK_BYTES, copy->bytes - start));
 }
 
-static void copy_bytes(const Queue *queue, Copy copy) {
+static void copy_bytes(const Queue *queue, CpuCopy copy) {
   if (copy.to != copy.from)
     pool_run(queue->cpu->pool, ceil_div((int64_t)copy.bytes, COPY_TASK_BYTES), copy_piece, &copy);
 }
 
 static void cpu_upload(Queue *queue, Memory to, const void *from, size_t bytes) {
-  copy_bytes(queue, (Copy){address_of(to), from, bytes});
+  copy_bytes(queue, (CpuCopy){address_of(to), from, bytes});
 }
 
 static void cpu_download(Queue *queue, void *to, Memory from, size_t bytes) {
-  copy_bytes(queue, (Copy){to, address_of(from), bytes});
+  copy_bytes(queue, (CpuCopy){to, address_of(from), bytes});
 }
 
 static void cpu_copy(Queue *queue, Memory to, Memory from, size_t bytes) {
-  copy_bytes(queue, (Copy){address_of(to), address_of(from), bytes});
+  copy_bytes(queue, (CpuCopy){address_of(to), address_of(from), bytes});
 }
 
 static const Step *cpu_wait(Queue *queue) {
@@ -102,10 +102,10 @@ static const Step *cpu_wait(Queue *queue) {
 static CpuKernel compile_step(Arena *arena, const Simd *simd, const Step *step) {
   switch (step->kind) {
   case STEP_MATMUL:
-  case STEP_CONV: return cpu_compile_product(arena, simd, step);
+  case STEP_CONV: return cpu_compile_gemm(arena, simd, step);
   case STEP_ATTENTION: return cpu_compile_attention(arena, simd, step);
   case STEP_SCAN:
-  case STEP_SORT: return cpu_compile_line(step);
+  case STEP_SORT: return cpu_compile_rowwise(step);
   default: return cpu_compile_map(arena, simd, step);
   }
 }
@@ -163,13 +163,13 @@ static Recording *cpu_record(Queue *queue, const Program *program, Binding bindi
 static void cpu_profile(Recording *recording, double *microseconds) {
   Queue *queue = recording->queue;
   atomic_bool bad_index = false;
-  Run run = {.simd = queue->cpu->simd,
-             .pool = queue->cpu->pool,
-             .sizes = recording->sizes,
-             .buffers = recording->buffers,
-             .scratch = queue->scratch,
-             .scratch_bytes = queue->scratch_bytes,
-             .bad_index = &bad_index};
+  CpuRun run = {.simd = queue->cpu->simd,
+                .pool = queue->cpu->pool,
+                .sizes = recording->sizes,
+                .buffers = recording->buffers,
+                .scratch = queue->scratch,
+                .scratch_bytes = queue->scratch_bytes,
+                .bad_index = &bad_index};
   for (int i = 0; i < recording->program->plan->steps.count; i++) {
     const CpuKernel *kernel = &recording->program->kernels[i];
     int64_t start = microseconds ? os_now_ns() : 0;
@@ -210,15 +210,15 @@ static const Simd *choose_simd(void) {
        best_first[0] ? "avx512, " : "", best_first[1] ? "avx2, " : "");
 }
 
-typedef struct Opening {
+typedef struct CpuOpening {
   Arena *arena;
   const Simd *simd;
   int threads;
   Cpu *cpu;
-} Opening;
+} CpuOpening;
 
 static void create_cpu(void *context) {
-  Opening *opening = context;
+  CpuOpening *opening = context;
   Cpu *cpu = opening->cpu = NEW(opening->arena, Cpu, 1);
   *cpu = (Cpu){.arena = opening->arena, .simd = opening->simd, .pool = pool_create(opening->arena, opening->threads)};
   Target target = {.name = "cpu", .is_cpu = true, .weight_panel = cpu->simd->panel};
@@ -229,7 +229,7 @@ static void create_cpu(void *context) {
 }
 
 Device *cpu_open_with(const Simd *simd, int threads) {
-  Opening opening = {.simd = simd, .threads = threads, .arena = arena_create()};
+  CpuOpening opening = {.simd = simd, .threads = threads, .arena = arena_create()};
   Error error;
   if (try_call(create_cpu, &opening, &error)) return &opening.cpu->device;
   arena_destroy(opening.arena);

@@ -1,125 +1,127 @@
-// Carries out the instructions of a routine.
+// Interprets the instructions of a tile program.
 #include "device/cpu/evaluator.h"
 
 #include <string.h>
 
 #include "device/cpu/access.h"
 
-size_t evaluator_scratch_bytes(const Routine *routine) {
-  int64_t slot_bytes = round_up(routine->instructions.count * (int64_t)sizeof(Slot), 64);
-  return (size_t)routine->register_count * REGISTER_BYTES + (size_t)slot_bytes;
+size_t evaluator_scratch_bytes(const TileProgram *program) {
+  int64_t slot_bytes = round_up(program->instructions.count * (int64_t)sizeof(InstructionResult), 64);
+  return (size_t)program->register_count * REGISTER_BYTES + (size_t)slot_bytes;
 }
 
-Evaluator evaluator_start(const Routine *routine, const Run *run, void *scratch) {
-  Slot *slots = (Slot *)((char *)scratch + (size_t)routine->register_count * REGISTER_BYTES);
-  return (Evaluator){
-      .routine = routine, .run = run, .registers = scratch, .slots = slots, .starts_rows = true, .storing = true};
+TileEvaluator evaluator_start(const TileProgram *program, const CpuRun *run, void *scratch) {
+  InstructionResult *slots = (InstructionResult *)((char *)scratch + (size_t)program->register_count * REGISTER_BYTES);
+  return (TileEvaluator){
+      .program = program, .run = run, .registers = scratch, .slots = slots, .starts_rows = true, .storing = true};
 }
 
-static const Index *index_operand(const Evaluator *evaluator, const Instruction *instruction, int place) {
+static const Index *index_operand(const TileEvaluator *evaluator, const Instruction *instruction, int place) {
   return &evaluator->slots[instruction->operands[place]].index;
 }
 
 // NULL for an optional operand that is absent.
-static const Value *value_operand(const Evaluator *evaluator, const Instruction *instruction, int place) {
+static const TileOperand *value_operand(const TileEvaluator *evaluator, const Instruction *instruction, int place) {
   return place < instruction->operand_count ? &evaluator->slots[instruction->operands[place]].value : NULL;
 }
 
-static Index axis_index(const Evaluator *evaluator, int axis) {
+static Index axis_index(const TileEvaluator *evaluator, int axis) {
   return (Index){.base = evaluator->point[axis],
-                 .across = axis == evaluator->routine->across && evaluator->extent.columns > 1,
-                 .down = axis == evaluator->routine->down && evaluator->extent.rows > 1};
+                 .column_stride = axis == evaluator->program->x_axis && evaluator->extent.columns > 1,
+                 .row_stride = axis == evaluator->program->y_axis && evaluator->extent.rows > 1};
 }
 
-static Index bind(const Evaluator *evaluator, const Instruction *instruction, char *home) {
+static Index bind(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
   bool bad = false;
   Index index =
       index_from_data(evaluator->slots[instruction->operands[0]].value, index_operand(evaluator, instruction, 1),
-                      value_operand(evaluator, instruction, 2), evaluator->extent, home, &bad);
+                      value_operand(evaluator, instruction, 2), evaluator->extent, result_register, &bad);
   if (bad) atomic_store(evaluator->run->bad_index, true);
   return index;
 }
 
-static Value index_as_value(const Index *index, Extent extent, char *home) {
+static TileOperand index_as_value(const Index *index, Extent extent, char *result_register) {
   extent = extent_where(extent, index_varies(index));
-  index_spell_out(index, extent, (int64_t *)home);
-  return value_of_tile(dense_tile(home, extent, 8));
+  index_spell_out(index, extent, (int64_t *)result_register);
+  return value_of_tile(dense_tile(result_register, extent, 8));
 }
 
-static Access access_of(const Evaluator *evaluator, const Instruction *instruction) {
+static TileAccess access_of(const TileEvaluator *evaluator, const Instruction *instruction) {
   const Buffer *buffer = instruction->memory.buffer;
-  return (Access){evaluator->run->simd, evaluator->run->buffers[buffer->id],
-                  buffer->type,         index_operand(evaluator, instruction, 0),
-                  evaluator->extent,    evaluator->registers};
+  return (TileAccess){evaluator->run->simd, evaluator->run->buffers[buffer->id],
+                      buffer->type,         index_operand(evaluator, instruction, 0),
+                      evaluator->extent,    evaluator->registers};
 }
 
-static void store(const Evaluator *evaluator, const Instruction *instruction) {
-  Access access = access_of(evaluator, instruction);
-  Value value = evaluator->slots[instruction->operands[1]].value;
-  if (evaluator->routine->ordered)
+static void store(const TileEvaluator *evaluator, const Instruction *instruction) {
+  TileAccess access = access_of(evaluator, instruction);
+  TileOperand value = evaluator->slots[instruction->operands[1]].value;
+  if (evaluator->program->ordered)
     access_scatter(&access, value, instruction->memory.combine);
   else
     access_store(&access, value);
 }
 
 // The memory that a result is about to be stored to, if its layout allows that; otherwise the register.
-static Tile destination(const Evaluator *evaluator, const Instruction *map, unsigned varies, char *home) {
-  Tile tile = dense_tile(home, extent_where(evaluator->extent, varies), map->size);
+static CpuTile destination(const TileEvaluator *evaluator, const Instruction *map, unsigned varies,
+                           char *result_register) {
+  CpuTile tile = dense_tile(result_register, extent_where(evaluator->extent, varies), map->size);
   if (map->map.store == NO_OPERAND || !evaluator->storing) return tile;
   const Index *index = &evaluator->slots[map->map.store_index].index;
-  if (!index_is_linear(index) || index->across != 1 || index_varies(index) != varies) return tile;
-  const Buffer *buffer = evaluator->routine->instructions.items[map->map.store].memory.buffer;
+  if (!index_is_linear(index) || index->column_stride != 1 || index_varies(index) != varies) return tile;
+  const Buffer *buffer = evaluator->program->instructions.items[map->map.store].memory.buffer;
   tile.data = evaluator->run->buffers[buffer->id] + index->base * map->size;
-  tile.pitch = (ptrdiff_t)index->down * map->size;
+  tile.pitch = (ptrdiff_t)index->row_stride * map->size;
   return tile;
 }
 
-static Value map(const Evaluator *evaluator, const Instruction *instruction, char *home) {
-  Value operands[3];
+static TileOperand map(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
+  TileOperand operands[3];
   unsigned varies = 0;
   for (int i = 0; i < instruction->operand_count; i++) {
     operands[i] = evaluator->slots[instruction->operands[i]].value;
     varies |= value_varies(operands[i]);
   }
-  Tile tile = destination(evaluator, instruction, varies, home);
-  Value result = value_of_tile(tile);
+  CpuTile tile = destination(evaluator, instruction, varies, result_register);
+  TileOperand result = value_of_tile(tile);
   // Rows that follow one another without a gap make one long row.
   bool gapless = tile.rows > 1 && tile.pitch == (ptrdiff_t)tile.columns * instruction->size;
   for (int i = 0; gapless && i < instruction->operand_count; i++) {
-    ptrdiff_t size = evaluator->routine->instructions.items[instruction->operands[i]].size;
+    ptrdiff_t size = evaluator->program->instructions.items[instruction->operands[i]].size;
     unsigned own = value_varies(operands[i]);
     gapless = !own || (own == varies && operands[i].pitch == tile.columns * size);
   }
   if (gapless) {
-    tile = (Tile){tile.data, 0, 1, tile.rows * tile.columns};
+    tile = (CpuTile){tile.data, 0, 1, tile.rows * tile.columns};
     for (int i = 0; i < instruction->operand_count; i++) operands[i].wide = operands[i].pitch != 0;
   }
   operation_apply(&instruction->map.operation, &tile, operands);
   return result;
 }
 
-static Value shifted(Value value, int rows, int columns, int size) {
+static TileOperand shifted(TileOperand value, int rows, int columns, int size) {
   value.data += rows * value.pitch + (value.wide ? (ptrdiff_t)columns * size : 0);
   return value;
 }
 
 // Combines the two halves of a tile until one row or one column is left. That is pairwise summation.
-static Value fold(const Instruction *reduce, Value value, Extent extent, bool across, Tile work) {
-  for (int count = across ? extent.columns : extent.rows; count > 1; count /= 2) {
+static TileOperand fold(const Instruction *reduce, TileOperand value, Extent extent, bool along_columns, CpuTile work) {
+  for (int count = along_columns ? extent.columns : extent.rows; count > 1; count /= 2) {
     int half = count / 2, size = reduce->size;
-    Value second = shifted(value, across ? 0 : half, across ? half : 0, size);
-    Value odd = shifted(value, across ? 0 : count - 1, across ? count - 1 : 0, size);
-    work.rows = across ? extent.rows : half;
-    work.columns = across ? half : extent.columns;
-    operation_apply(&reduce->map.operation, &work, (Value[]){value, second});
-    value = (Value){work.data, work.pitch, true};
-    *(across ? &work.columns : &work.rows) = 1;
-    if (count % 2) operation_apply(&reduce->map.operation, &work, (Value[]){value, odd});
+    TileOperand second = shifted(value, along_columns ? 0 : half, along_columns ? half : 0, size);
+    TileOperand odd = shifted(value, along_columns ? 0 : count - 1, along_columns ? count - 1 : 0, size);
+    work.rows = along_columns ? extent.rows : half;
+    work.columns = along_columns ? half : extent.columns;
+    operation_apply(&reduce->map.operation, &work, (TileOperand[]){value, second});
+    value = (TileOperand){work.data, work.pitch, true};
+    *(along_columns ? &work.columns : &work.rows) = 1;
+    if (count % 2) operation_apply(&reduce->map.operation, &work, (TileOperand[]){value, odd});
   }
   return value;
 }
 
-static Value fold_across(const Simd *simd, const Instruction *reduce, Value value, Extent extent, Tile *work) {
+static TileOperand fold_across(const Simd *simd, const Instruction *reduce, TileOperand value, Extent extent,
+                               CpuTile *work) {
   MapOp op = reduce->map.operation.op;
   if (reduce->map.operation.type != DT_F32 || !value.wide || (op != MAP_ADD && op != MAP_MAX))
     return fold(reduce, value, extent, true, *work);
@@ -128,14 +130,14 @@ static Value fold_across(const Simd *simd, const Instruction *reduce, Value valu
     ((float *)work->data)[row] = (op == MAP_ADD ? simd->sum : simd->maximum)(elements, extent.columns);
   }
   work->pitch = sizeof(float);
-  return (Value){work->data, work->pitch, false};
+  return (TileOperand){work->data, work->pitch, false};
 }
 
 // Float sums are carried from tile to tile in double precision, in the second half of their register.
-static void accumulate(const Instruction *reduce, Tile total, Value part, bool first) {
+static void accumulate(const Instruction *reduce, CpuTile total, TileOperand part, bool first) {
   bool is_sum = reduce->map.operation.type == DT_F32 && reduce->map.operation.op == MAP_ADD;
   if (!is_sum && !first) {
-    operation_apply(&reduce->map.operation, &total, (Value[]){value_of_tile(total), part});
+    operation_apply(&reduce->map.operation, &total, (TileOperand[]){value_of_tile(total), part});
     return;
   }
   double *sums = (double *)total.data + TILE_ELEMENTS;
@@ -152,26 +154,26 @@ static void accumulate(const Instruction *reduce, Tile total, Value part, bool f
   }
 }
 
-static Value reduce(const Evaluator *evaluator, const Instruction *instruction, char *home) {
-  const Routine *routine = evaluator->routine;
-  Value part = evaluator->slots[instruction->operands[0]].value;
+static TileOperand reduce(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
+  const TileProgram *program = evaluator->program;
+  TileOperand part = evaluator->slots[instruction->operands[0]].value;
   Extent extent = evaluator->extent;
-  Tile work = dense_tile(evaluator->registers, extent, instruction->size);
-  if (routine->body->row_axes >> routine->across & 1U) {
+  CpuTile work = dense_tile(evaluator->registers, extent, instruction->size);
+  if (program->body->row_axes >> program->x_axis & 1U) {
     part = fold_across(evaluator->run->simd, instruction, part, extent, &work);
     extent.columns = 1;
   }
-  if (routine->body->row_axes >> routine->down & 1U) {
+  if (program->body->row_axes >> program->y_axis & 1U) {
     part = fold(instruction, part, extent, false, work);
     extent.rows = 1;
   }
-  Tile total = dense_tile(home, extent, instruction->size);
+  CpuTile total = dense_tile(result_register, extent, instruction->size);
   accumulate(instruction, total, part, evaluator->starts_rows);
   return value_of_tile(total);
 }
 
-static void execute(const Evaluator *evaluator, const Instruction *instruction, Slot *slot) {
-  char *spare = evaluator->registers, *home = spare + (size_t)instruction->home * REGISTER_BYTES;
+static void execute(const TileEvaluator *evaluator, const Instruction *instruction, InstructionResult *slot) {
+  char *spare = evaluator->registers, *result_register = spare + (size_t)instruction->result_register * REGISTER_BYTES;
   Extent extent = evaluator->extent;
   switch (instruction->code) {
   case OP_AXIS: slot->index = axis_index(evaluator, instruction->axis); break;
@@ -179,53 +181,55 @@ static void execute(const Evaluator *evaluator, const Instruction *instruction, 
   case OP_SUM:
     slot->index = (Index){.base = instruction->sum.constant};
     for (int i = 0; i < instruction->operand_count; i++)
-      index_add(&slot->index, index_operand(evaluator, instruction, i), instruction->sum.factors[i], extent, home);
+      index_add(&slot->index, index_operand(evaluator, instruction, i), instruction->sum.factors[i], extent,
+                result_register);
     break;
   case OP_PRODUCT:
   case OP_QUOTIENT:
   case OP_MINIMUM:
   case OP_MAXIMUM:
     slot->index = index_combine(instruction->code, index_operand(evaluator, instruction, 0),
-                                index_operand(evaluator, instruction, 1), extent, home, spare);
+                                index_operand(evaluator, instruction, 1), extent, result_register, spare);
     break;
-  case OP_BIND: slot->index = bind(evaluator, instruction, home); break;
-  case OP_LITERAL: slot->value = (Value){instruction->literal, 0, false}; break;
-  case OP_INDEX: slot->value = index_as_value(index_operand(evaluator, instruction, 0), extent, home); break;
+  case OP_BIND: slot->index = bind(evaluator, instruction, result_register); break;
+  case OP_LITERAL: slot->value = (TileOperand){instruction->literal, 0, false}; break;
+  case OP_INDEX: slot->value = index_as_value(index_operand(evaluator, instruction, 0), extent, result_register); break;
   case OP_IN_RANGE:
     slot->value = index_in_range(index_operand(evaluator, instruction, 0), index_operand(evaluator, instruction, 1),
-                                 extent, home, spare);
+                                 extent, result_register, spare);
     break;
   case OP_LOAD: {
-    Access access = access_of(evaluator, instruction);
-    slot->value = access_load(&access, value_operand(evaluator, instruction, 1), home);
+    TileAccess access = access_of(evaluator, instruction);
+    slot->value = access_load(&access, value_operand(evaluator, instruction, 1), result_register);
     break;
   }
-  case OP_RESULT: slot->value = value_of_tile(evaluator->result); break;
-  case OP_MAP: slot->value = map(evaluator, instruction, home); break;
-  case OP_REDUCE: slot->value = reduce(evaluator, instruction, home); break;
+  case OP_ACCUMULATOR: slot->value = value_of_tile(evaluator->result); break;
+  case OP_MAP: slot->value = map(evaluator, instruction, result_register); break;
+  case OP_REDUCE: slot->value = reduce(evaluator, instruction, result_register); break;
   case OP_STORE: store(evaluator, instruction); break;
-  case OP_SUM_TO_RESULT: {
-    Value operands[] = {*value_operand(evaluator, instruction, 0), *value_operand(evaluator, instruction, 1)};
+  case OP_SUM_TO_ACCUMULATOR: {
+    TileOperand operands[] = {*value_operand(evaluator, instruction, 0), *value_operand(evaluator, instruction, 1)};
     evaluator->run->simd->floats[MAP_ADD](&evaluator->result, operands);
     break;
   }
   }
 }
 
-void evaluator_run(Evaluator *evaluator, const Pass *pass) {
-  const Instruction *instructions = evaluator->routine->instructions.items;
+void evaluator_run(TileEvaluator *evaluator, const Pass *pass) {
+  const Instruction *instructions = evaluator->program->instructions.items;
   for (int i = 0; i < pass->count; i++)
     execute(evaluator, &instructions[pass->items[i]], &evaluator->slots[pass->items[i]]);
 }
 
-void evaluator_finish(Evaluator *evaluator, Tile result) {
-  int64_t *row = &evaluator->point[evaluator->routine->down], first_row = *row;
+void evaluator_finish(TileEvaluator *evaluator, CpuTile result) {
+  int64_t *row = &evaluator->point[evaluator->program->y_axis], first_row = *row;
   int rows_at_once = TILE_ELEMENTS / result.columns;
   for (int done = 0; done < result.rows; done += rows_at_once) {
     evaluator->extent = (Extent){MIN(rows_at_once, result.rows - done), result.columns};
-    evaluator->result = (Tile){result.data + done * result.pitch, result.pitch, evaluator->extent.rows, result.columns};
+    evaluator->result =
+        (CpuTile){result.data + done * result.pitch, result.pitch, evaluator->extent.rows, result.columns};
     *row = first_row + done;
-    evaluator_run(evaluator, &evaluator->routine->whole);
+    evaluator_run(evaluator, &evaluator->program->whole);
   }
   *row = first_row;
 }

@@ -1,4 +1,4 @@
-// Runs a routine on one tile at a time.
+// Runs a tile program on one tile at a time.
 #ifndef TERCEL_DEVICE_CPU_EVALUATOR_H
 #define TERCEL_DEVICE_CPU_EVALUATOR_H
 
@@ -6,27 +6,27 @@
 
 enum { MAX_AXES = 2 * MAX_RANK + 1 };
 
-typedef union Slot {
+typedef union InstructionResult {
   Index index;
-  Value value;
-} Slot;
+  TileOperand value;
+} InstructionResult;
 
-typedef struct Evaluator {
-  const Routine *routine;
-  const Run *run;
+typedef struct TileEvaluator {
+  const TileProgram *program;
+  const CpuRun *run;
   char *registers;
-  Slot *slots;             // what each instruction gave
-  int64_t point[MAX_AXES]; // the first element of the tile
+  InstructionResult *slots; // what each instruction gave
+  int64_t point[MAX_AXES];  // the first element of the tile
   Extent extent;
   bool starts_rows; // no earlier tile of this pass has added to the reductions
   bool storing;     // this pass has the stores
-  Tile result;      // of a product
-} Evaluator;
+  CpuTile result;   // a GEMM's accumulators
+} TileEvaluator;
 
-size_t evaluator_scratch_bytes(const Routine *routine); // a multiple of 64
-Evaluator evaluator_start(const Routine *routine, const Run *run, void *scratch);
-void evaluator_run(Evaluator *evaluator, const Pass *pass);
-// Runs the whole routine over a block of results, at most TILE_ELEMENTS wide, that starts at evaluator->point.
-void evaluator_finish(Evaluator *evaluator, Tile result);
+size_t evaluator_scratch_bytes(const TileProgram *program); // a multiple of 64
+TileEvaluator evaluator_start(const TileProgram *program, const CpuRun *run, void *scratch);
+void evaluator_run(TileEvaluator *evaluator, const Pass *pass);
+// Runs the whole program over a block of results, at most TILE_ELEMENTS wide, that starts at evaluator->point.
+void evaluator_finish(TileEvaluator *evaluator, CpuTile result);
 
 #endif

@@ -1,26 +1,26 @@
-// Cuts a block of a product into panels for the microkernel, packing the right factor where it is not a weight.
+// Runs the microkernel over one block of a GEMM, packing panels of B unless it is a prepacked weight.
 #include "device/cpu/gemm.h"
 
 #include <string.h>
 
 #include "device/cpu/index.h"
 
-static const float ZEROS[BLOCK_DEPTH];
+static const float ZEROS[BLOCK_K];
 
-const LooseFloat *matrix_start(const Run *run, const Body *body, const int64_t *point, const Buffer *buffer,
+const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,
                                Dim offset) {
   return (const LooseFloat *)run->buffers[buffer->id] + index_at_point(run, body, point, offset);
 }
 
-static const LooseFloat *copy_edge(float *edge, const Rows *a, const LooseFloat *line, int64_t x) {
+static const LooseFloat *copy_edge(float *edge, const GemmA *a, const LooseFloat *line, int64_t x) {
   int64_t channels = a->window->pixel_stride[1], first = x * channels, end = a->window->image_size[1] * channels;
-  for (int64_t i = 0; i < a->depth; i++) edge[i] = first + i >= 0 && first + i < end ? line[first + i] : 0;
+  for (int64_t i = 0; i < a->k_size; i++) edge[i] = first + i >= 0 && first + i < end ? line[first + i] : 0;
   return edge;
 }
 
-static void point_at_tap(const LooseFloat **pointers, float *edges, const Rows *a, const Block *block, int tap,
+static void point_at_tap(const LooseFloat **pointers, float *edges, const GemmA *a, const GemmBlock *block, int tap,
                          int64_t channel) {
-  Window window = *a->window;
+  ConvGeometry window = *a->window;
   int64_t shift_y = (int64_t)(tap / window.size[1]) * window.dilation[0] - window.pad[0];
   int64_t shift_x = (int64_t)(tap % window.size[1]) * window.dilation[1] - window.pad[1];
   int64_t line = block->first_row / window.output_size[1], column = block->first_row % window.output_size[1];
@@ -37,7 +37,7 @@ static void point_at_tap(const LooseFloat **pointers, float *edges, const Rows *
         pointers[i] = data + (start + x * window.pixel_stride[1]);
       } else if (is_inside && window.span > 1) {
         pointers[i] = copy_edge(edges, a, data + start, x);
-        edges += a->depth;
+        edges += a->k_size;
       } else {
         pointers[i] = ZEROS;
       }
@@ -48,27 +48,27 @@ static void point_at_tap(const LooseFloat **pointers, float *edges, const Rows *
   }
 }
 
-void point_at_rows(Workspace *workspace, const Rows *a, const Block *block, int first_tap, int taps, int64_t channel) {
+void point_at_rows(Workspace *workspace, const GemmA *a, const GemmBlock *block, int first_tap, int taps,
+                   int64_t channel) {
   if (a->window) {
     for (ptrdiff_t i = 0; i < taps; i++)
-      point_at_tap(workspace->pointers + i * block->rows,
-                   workspace->edges + i * block->rows * MIN(a->depth, BLOCK_DEPTH), a, block, first_tap + (int)i,
-                   channel);
+      point_at_tap(workspace->pointers + i * block->rows, workspace->edges + i * block->rows * MIN(a->k_size, BLOCK_K),
+                   a, block, first_tap + (int)i, channel);
   } else {
     for (int i = 0; i < block->rows; i++)
       workspace->pointers[i] = a->data + (block->first_row + i) * a->stride + channel;
   }
 }
 
-static void pack_panel(const Simd *simd, float *panel, const LooseFloat *from, const Columns *b, int depth,
+static void pack_panel(const Simd *simd, float *panel, const LooseFloat *from, const GemmB *b, int k_size,
                        int columns) {
-  if (columns % simd->lanes) memset(panel, 0, (size_t)depth * (size_t)simd->panel * sizeof *panel);
+  if (columns % simd->lanes) memset(panel, 0, (size_t)k_size * (size_t)simd->panel * sizeof *panel);
   if (b->column_stride != 1 && b->row_stride == 1) {
-    Tile tile = tile_of_floats(panel, simd->panel, depth, columns);
+    CpuTile tile = tile_of_floats(panel, simd->panel, k_size, columns);
     simd->transpose(&tile, (const char *)from, (ptrdiff_t)b->column_stride * (ptrdiff_t)sizeof(float));
     return;
   }
-  for (int k = 0; k < depth; k++, panel += simd->panel) {
+  for (int k = 0; k < k_size; k++, panel += simd->panel) {
     const LooseFloat *row = from + k * b->row_stride;
     if (b->column_stride == 1)
       memcpy(panel, row, (size_t)columns * sizeof *panel);
@@ -77,80 +77,80 @@ static void pack_panel(const Simd *simd, float *panel, const LooseFloat *from, c
   }
 }
 
-static PackedPanel packed_panel(const Columns *b, int64_t column) {
-  PackedPanel panel = b->packed;
+static QuantPanel quant_panel(const GemmB *b, int64_t column) {
+  QuantPanel panel = b->quant;
   panel.words += column * b->column_stride;
   panel.scales += column * b->blocks;
-  if (panel.zeros) panel.zeros += column * b->blocks;
+  if (panel.zero_points) panel.zero_points += column * b->blocks;
   return panel;
 }
 
-// Sets the right factor of `product`, which starts at row k.
-static void choose_panel(const Simd *simd, Workspace *workspace, const Columns *b, const Block *block, int64_t k,
-                         int64_t column, PanelProduct *product) {
-  int depth = product->taps * product->depth;
-  product->b_stride = simd->panel;
-  if (b->packed.bits) {
-    PackedPanel panel = packed_panel(b, column);
-    simd->unpack(workspace->panel, &panel, k, depth);
-    product->b = workspace->panel;
+// Sets the microkernel's panel of B, which starts at row k.
+static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b, const GemmBlock *block, int64_t k,
+                         int64_t column, MicrokernelArgs *args) {
+  int k_size = args->taps * args->k_size;
+  args->b_stride = simd->panel;
+  if (b->quant.bits) {
+    QuantPanel panel = quant_panel(b, column);
+    simd->unpack(workspace->panel, &panel, k, k_size);
+    args->b = workspace->panel;
     return;
   }
   if (b->panel) {
-    int64_t here = column * b->depth + k * b->panel, next = here + b->panel * b->depth;
+    int64_t here = column * b->k_size + k * b->panel, next = here + b->panel * b->k_size;
     if (column + b->panel >= block->first_column + block->columns)
-      next = k + depth < b->depth ? block->first_column * b->depth + (k + depth) * b->panel
-                                  : here + (int64_t)depth * b->panel;
-    product->b = b->data + here;
-    product->upcoming = (uintptr_t)b->data + (uintptr_t)next * sizeof(float);
+      next = k + k_size < b->k_size ? block->first_column * b->k_size + (k + k_size) * b->panel
+                                    : here + (int64_t)k_size * b->panel;
+    args->b = b->data + here;
+    args->prefetch = (uintptr_t)b->data + (uintptr_t)next * sizeof(float);
     return;
   }
-  product->b = b->data + k * b->row_stride + column * b->column_stride;
+  args->b = b->data + k * b->row_stride + column * b->column_stride;
   bool is_compact = b->row_stride <= simd->panel || block->rows <= MICRO_ROWS;
-  if (b->column_stride == 1 && product->columns % simd->lanes == 0 && is_compact) {
-    product->b_stride = (ptrdiff_t)b->row_stride;
+  if (b->column_stride == 1 && args->columns % simd->lanes == 0 && is_compact) {
+    args->b_stride = (ptrdiff_t)b->row_stride;
     return;
   }
-  pack_panel(simd, workspace->panel, product->b, b, depth, product->columns);
-  product->b = workspace->panel;
+  pack_panel(simd, workspace->panel, args->b, b, k_size, args->columns);
+  args->b = workspace->panel;
 }
 
-static bool multiply_by_dots(const Simd *simd, const Rows *a, const Columns *b, const Block *block) {
+static bool multiply_by_dots(const Simd *simd, const GemmA *a, const GemmB *b, const GemmBlock *block) {
   if (a->window || b->panel || b->row_stride != 1 || block->accumulate) return false;
   const LooseFloat *rows = a->data + block->first_row * a->stride;
   const LooseFloat *columns = b->data + block->first_column * b->column_stride;
   for (int i = 0; i < block->rows; i++)
     simd->dots(block->result + i * block->stride, rows + i * a->stride, columns, (ptrdiff_t)b->column_stride,
-               block->columns, a->depth);
+               block->columns, a->k_size);
   return true;
 }
 
-static void prepare_packed_row(const Simd *simd, PackedRow *row, const LooseFloat *elements, const Columns *b) {
+static void prepare_gemv_row(const Simd *simd, QuantGemvRow *row, const LooseFloat *elements, const GemmB *b) {
   enum { RUN = 8 };
-  int bits = b->packed.bits, whole = row->depth / RUN * RUN;
+  int bits = b->quant.bits, whole = row->k_size / RUN * RUN;
   float factors[RUN];
   for (int i = 0; i < RUN; i++) factors[i] = 1.0F / (float)(1 << quant_shift(bits, i % (32 / bits)) % 16);
   for (int k = 0; k < whole; k += RUN)
     for (int i = 0; i < RUN; i++) row->elements[k + i] = elements[k + i] * factors[i];
-  for (int k = whole; k < round_up(row->depth, RUN); k++)
-    row->elements[k] = k < row->depth ? elements[k] * factors[k - whole] : 0;
-  row->part_depth = (int)MIN(b->packed.block, row->depth);
+  for (int k = whole; k < round_up(row->k_size, RUN); k++)
+    row->elements[k] = k < row->k_size ? elements[k] * factors[k - whole] : 0;
+  row->part_k = (int)MIN(b->quant.block, row->k_size);
   row->parts = 0;
-  for (int k = 0; k < row->depth; k += row->part_depth)
-    row->totals[row->parts++] = simd->sum(elements + k, MIN(row->part_depth, row->depth - k));
+  for (int k = 0; k < row->k_size; k += row->part_k)
+    row->totals[row->parts++] = simd->sum(elements + k, MIN(row->part_k, row->k_size - k));
 }
 
-static void multiply_packed_row(const Simd *simd, PackedRow *row, const LooseFloat *elements, const Columns *b,
-                                const Block *block, float *result) {
+static void multiply_quant_row(const Simd *simd, QuantGemvRow *row, const LooseFloat *elements, const GemmB *b,
+                               const GemmBlock *block, float *result) {
   float totals[BLOCK_COLUMNS] = {0};
-  // Short sums keep whole numbers exact, although the zero points are taken off apart from the levels.
-  int step = b->packed.block > BLOCK_DEPTH ? BLOCK_DEPTH : PACKED_ROW_DEPTH;
-  for (row->first = 0; row->first < b->depth; row->first += step) {
-    row->depth = (int)MIN(step, b->depth - row->first);
-    prepare_packed_row(simd, row, elements + row->first, b);
+  // Short sums keep whole numbers exact, although the zero points are subtracted separately.
+  int step = b->quant.block > BLOCK_K ? BLOCK_K : QUANT_GEMV_K;
+  for (row->first = 0; row->first < b->k_size; row->first += step) {
+    row->k_size = (int)MIN(step, b->k_size - row->first);
+    prepare_gemv_row(simd, row, elements + row->first, b);
     for (int column = 0; column < block->columns; column += simd->panel) {
-      PackedPanel panel = packed_panel(b, block->first_column + column);
-      simd->packed_row(totals + column, row, &panel);
+      QuantPanel panel = quant_panel(b, block->first_column + column);
+      simd->quant_gemv(totals + column, row, &panel);
     }
   }
   memcpy(result, totals, (size_t)block->stride * sizeof *result);
@@ -158,31 +158,31 @@ static void multiply_packed_row(const Simd *simd, PackedRow *row, const LooseFlo
 
 static int even_share(int64_t total, int64_t most) { return (int)ceil_div(total, ceil_div(total, most)); }
 
-void multiply_block(const Simd *simd, Workspace *workspace, const Rows *a, const Columns *b, const Block *block) {
-  if (block->is_thin && multiply_by_dots(simd, a, b, block)) return;
-  if (block->is_thin && b->packed.bits) {
+void multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block) {
+  if (block->is_skinny && multiply_by_dots(simd, a, b, block)) return;
+  if (block->is_skinny && b->quant.bits) {
     for (int i = 0; i < block->rows; i++)
-      multiply_packed_row(simd, &workspace->row, a->data + (block->first_row + i) * a->stride, b, block,
-                          block->result + i * block->stride);
+      multiply_quant_row(simd, &workspace->row, a->data + (block->first_row + i) * a->stride, b, block,
+                         block->result + i * block->stride);
     return;
   }
   int taps = a->window ? a->window->size[0] * a->window->size[1] : 1;
-  int depth_step = b->packed.bits ? BLOCK_DEPTH : even_share(a->depth, BLOCK_DEPTH);
-  int tap_step = even_share(taps, MIN(BLOCK_TAPS, MAX(BLOCK_DEPTH / a->depth, 1)));
-  PanelProduct product = {
+  int k_step = b->quant.bits ? BLOCK_K : even_share(a->k_size, BLOCK_K);
+  int tap_step = even_share(taps, MIN(BLOCK_TAPS, MAX(BLOCK_K / a->k_size, 1)));
+  MicrokernelArgs args = {
       .a = workspace->pointers, .c_stride = block->stride, .rows = block->rows, .accumulate = block->accumulate};
   for (int tap = 0; tap < taps; tap += tap_step) {
-    for (int64_t channel = 0; channel < a->depth; channel += depth_step) {
-      product.taps = MIN(tap_step, taps - tap);
-      product.depth = (int)MIN(depth_step, a->depth - channel);
-      point_at_rows(workspace, a, block, tap, product.taps, channel);
+    for (int64_t channel = 0; channel < a->k_size; channel += k_step) {
+      args.taps = MIN(tap_step, taps - tap);
+      args.k_size = (int)MIN(k_step, a->k_size - channel);
+      point_at_rows(workspace, a, block, tap, args.taps, channel);
       for (int column = 0; column < block->columns; column += simd->panel) {
-        product.columns = MIN(simd->panel, block->columns - column);
-        product.c = block->result + column;
-        choose_panel(simd, workspace, b, block, tap * a->depth + channel, block->first_column + column, &product);
-        simd->multiply(&product);
+        args.columns = MIN(simd->panel, block->columns - column);
+        args.c = block->result + column;
+        choose_panel(simd, workspace, b, block, tap * a->k_size + channel, block->first_column + column, &args);
+        simd->multiply(&args);
       }
-      product.accumulate = true;
+      args.accumulate = true;
     }
   }
 }

@@ -2,102 +2,102 @@
 #include "device/cpu/evaluator.h"
 #include "device/cpu/gemm.h"
 
-enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, TASK_PRODUCTS = 1 << 18, WIDEST_TAP = 64 };
+enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, TASK_FMAS = 1 << 18, WIDEST_TAP = 64 };
 
-typedef struct Scratch {
+typedef struct GemmScratch {
   float result[BLOCK_ROWS * BLOCK_COLUMNS];
   Workspace workspace;
-} Scratch;
+} GemmScratch;
 
-// The rows and columns of the product are the body's `down` and `across` axes; the others are its batch.
-typedef struct Job {
+// M and N are the tile program's y axis and x axis. The body's other axes are the batch.
+typedef struct GemmJob {
   const CpuKernel *kernel;
-  const Run *run;
+  const CpuRun *run;
   int64_t extents[MAX_AXES], rows, columns;
-  Window window;
-  Rows a;
-  Columns b;
+  ConvGeometry window;
+  GemmA a;
+  GemmB b;
   int block_rows, block_columns;
   int64_t row_blocks, column_blocks, tasks;
-  void (*compute)(const struct Job *job, Workspace *workspace, const int64_t *point, const Block *block);
-} Job;
+  void (*compute)(const struct GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block);
+} GemmJob;
 
-static Rows rows_at(const Job *job, const int64_t *point) {
+static GemmA rows_at(const GemmJob *job, const int64_t *point) {
   const Step *step = job->kernel->step;
   const Image *image = &step->gemm.image;
-  Rows a = job->a;
+  GemmA a = job->a;
   a.data = a.window ? matrix_start(job->run, &step->body, point, image->buffer, image->offset)
                     : matrix_start(job->run, &step->body, point, step->gemm.a.buffer, step->gemm.a.offset);
-  if (a.window) a.data += point[0] * a.depth;
+  if (a.window) a.data += point[0] * a.k_size;
   return a;
 }
 
-static Columns columns_at(const Job *job, const int64_t *point) {
+static GemmB columns_at(const GemmJob *job, const int64_t *point) {
   const Step *step = job->kernel->step;
-  Columns b = job->b;
+  GemmB b = job->b;
   b.data = matrix_start(job->run, &step->body, point, step->gemm.b.buffer, step->gemm.b.offset);
   return b;
 }
 
-static void compute_dense(const Job *job, Workspace *workspace, const int64_t *point, const Block *block) {
-  Rows a = rows_at(job, point);
-  Columns b = columns_at(job, point);
+static void compute_dense(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
+  GemmA a = rows_at(job, point);
+  GemmB b = columns_at(job, point);
   multiply_block(job->run->simd, workspace, &a, &b, block);
 }
 
 // Here the columns are groups of one input channel each.
-static void compute_depthwise(const Job *job, Workspace *workspace, const int64_t *point, const Block *block) {
+static void compute_depthwise(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
   const Simd *simd = job->run->simd;
-  Rows a = rows_at(job, point);
-  Columns b = columns_at(job, point);
+  GemmA a = rows_at(job, point);
+  GemmB b = columns_at(job, point);
   int64_t group_stride = columns_at(job, (int64_t[]){point[0] + 1, 0, 0}).data - b.data;
-  PanelProduct product = {.a = workspace->pointers,
+  MicrokernelArgs args = {.a = workspace->pointers,
                           .b = b.data + point[2] * b.column_stride,
                           .c = block->result,
                           .b_stride = (ptrdiff_t)b.row_stride,
                           .c_stride = block->stride,
                           .rows = block->rows,
                           .columns = block->columns,
-                          .taps = (int)b.depth};
+                          .taps = (int)b.k_size};
   if (group_stride != 1) {
-    for (ptrdiff_t tap = 0; tap < product.taps; tap++)
+    for (ptrdiff_t tap = 0; tap < args.taps; tap++)
       for (int group = 0; group < block->columns; group++)
-        workspace->panel[tap * BLOCK_COLUMNS + group] = product.b[tap * b.row_stride + group * group_stride];
-    product.b = workspace->panel;
-    product.b_stride = BLOCK_COLUMNS;
+        workspace->panel[tap * BLOCK_COLUMNS + group] = args.b[tap * b.row_stride + group * group_stride];
+    args.b = workspace->panel;
+    args.b_stride = BLOCK_COLUMNS;
   }
-  point_at_rows(workspace, &a, block, 0, product.taps, 0);
-  simd->depthwise(&product);
+  point_at_rows(workspace, &a, block, 0, args.taps, 0);
+  simd->depthwise(&args);
 }
 
 static void run_block(void *context, int64_t task, int worker) {
-  const Job *job = context;
-  const Routine *routine = job->kernel->body;
-  Scratch *scratch = run_scratch(job->run, worker);
-  Evaluator evaluator = evaluator_start(routine, job->run, scratch + 1);
-  // Consecutive tasks share their part of the larger factor.
+  const GemmJob *job = context;
+  const TileProgram *program = job->kernel->body;
+  GemmScratch *scratch = run_scratch(job->run, worker);
+  TileEvaluator evaluator = evaluator_start(program, job->run, scratch + 1);
+  // Consecutive tasks share their part of the larger operand.
   int64_t blocks = job->row_blocks * job->column_blocks, place = task % blocks, batch = task / blocks;
   bool rows_first = job->columns > job->rows;
-  Block block = {.first_row = (rows_first ? place % job->row_blocks : place / job->column_blocks) * job->block_rows,
-                 .first_column =
-                     (rows_first ? place / job->row_blocks : place % job->column_blocks) * job->block_columns,
-                 .result = scratch->result,
-                 .is_thin = product_is_thin(job->rows, job->columns)};
+  GemmBlock block = {.first_row = (rows_first ? place % job->row_blocks : place / job->column_blocks) * job->block_rows,
+                     .first_column =
+                         (rows_first ? place / job->row_blocks : place % job->column_blocks) * job->block_columns,
+                     .result = scratch->result,
+                     .is_skinny = gemm_is_skinny(job->rows, job->columns)};
   block.rows = (int)MIN(job->block_rows, job->rows - block.first_row);
   block.columns = (int)MIN(job->block_columns, job->columns - block.first_column);
   block.stride = (ptrdiff_t)round_up(block.columns, job->run->simd->lanes);
-  for (int axis = routine->body->axis_count - 1; axis >= 0; axis--) {
-    if (axis == routine->across || axis == routine->down) continue;
+  for (int axis = program->body->axis_count - 1; axis >= 0; axis--) {
+    if (axis == program->x_axis || axis == program->y_axis) continue;
     evaluator.point[axis] = batch % job->extents[axis];
     batch /= job->extents[axis];
   }
-  evaluator.point[routine->down] = block.first_row;
-  evaluator.point[routine->across] = block.first_column;
+  evaluator.point[program->y_axis] = block.first_row;
+  evaluator.point[program->x_axis] = block.first_column;
   job->compute(job, &scratch->workspace, evaluator.point, &block);
   evaluator_finish(&evaluator, tile_of_floats(block.result, block.stride, block.rows, block.columns));
 }
 
-static void cut_blocks(Job *job, int64_t batch, int64_t most_rows, int64_t most_columns) {
+static void cut_blocks(GemmJob *job, int64_t batch, int64_t most_rows, int64_t most_columns) {
   job->block_rows = (int)round_up(ceil_div(job->rows, ceil_div(job->rows, most_rows)), MICRO_ROWS);
   job->block_columns = (int)round_up(ceil_div(job->columns, ceil_div(job->columns, most_columns)), WIDEST_PANEL);
   job->row_blocks = ceil_div(job->rows, job->block_rows);
@@ -105,12 +105,12 @@ static void cut_blocks(Job *job, int64_t batch, int64_t most_rows, int64_t most_
   job->tasks = batch * job->row_blocks * job->column_blocks;
 }
 
-// Blocks are as large as leaves every thread several of them.
-static void choose_blocks(Job *job, int64_t batch) {
+// Chooses the largest blocks that still leave several for every thread.
+static void choose_blocks(GemmJob *job, int64_t batch) {
   int threads = pool_thread_count(job->run->pool);
-  // Reading a factor costs about as much as a full set of rows does.
-  double products = (double)batch * (double)MAX(job->rows, MICRO_ROWS) * (double)job->columns * (double)job->b.depth;
-  double wanted = threads > 1 ? MIN((double)threads * TASKS_PER_THREAD, products / TASK_PRODUCTS) : 1;
+  // Fewer than MICRO_ROWS rows take about as long as that many, since reading B dominates.
+  double fmas = (double)batch * (double)MAX(job->rows, MICRO_ROWS) * (double)job->columns * (double)job->b.k_size;
+  double wanted = threads > 1 ? MIN((double)threads * TASKS_PER_THREAD, fmas / TASK_FMAS) : 1;
   int64_t most_rows = BLOCK_ROWS, most_columns = BLOCK_COLUMNS;
   for (;;) {
     cut_blocks(job, batch, most_rows, most_columns);
@@ -124,61 +124,62 @@ static void choose_blocks(Job *job, int64_t batch) {
   }
 }
 
-static Window window_of(const Run *run, const Step *step) {
+static ConvGeometry window_of(const CpuRun *run, const Step *step) {
   const Image *image = &step->gemm.image;
   const ConvWindow *rule = &step->gemm.window;
-  return (Window){.image_size = {run_size(run, image->height), run_size(run, image->width)},
-                  .output_size = {run_size(run, step->gemm.output_height), run_size(run, step->gemm.output_width)},
-                  .image_stride = run_size(run, image->batch_stride),
-                  .pixel_stride = {run_size(run, image->row_stride), run_size(run, image->pixel_stride)},
-                  .size = {step->gemm.window_height, step->gemm.window_width},
-                  .stride = {rule->stride[0], rule->stride[1]},
-                  .dilation = {rule->dilation[0], rule->dilation[1]},
-                  .pad = {rule->pad[0], rule->pad[1]},
-                  .span = 1};
+  return (ConvGeometry){
+      .image_size = {run_size(run, image->height), run_size(run, image->width)},
+      .output_size = {run_size(run, step->gemm.output_height), run_size(run, step->gemm.output_width)},
+      .image_stride = run_size(run, image->batch_stride),
+      .pixel_stride = {run_size(run, image->row_stride), run_size(run, image->pixel_stride)},
+      .size = {step->gemm.window_height, step->gemm.window_width},
+      .stride = {rule->stride[0], rule->stride[1]},
+      .dilation = {rule->dilation[0], rule->dilation[1]},
+      .pad = {rule->pad[0], rule->pad[1]},
+      .span = 1};
 }
 
 // With few channels, a whole row of the window makes a better tap than each of its pixels.
-static void widen_taps(Window *window, Rows *a) {
-  if (window->dilation[1] != 1 || window->pixel_stride[1] != a->depth || a->depth * window->size[1] > WIDEST_TAP)
+static void widen_taps(ConvGeometry *window, GemmA *a) {
+  if (window->dilation[1] != 1 || window->pixel_stride[1] != a->k_size || a->k_size * window->size[1] > WIDEST_TAP)
     return;
   window->span = window->size[1];
   window->size[1] = 1;
-  a->depth *= window->span;
+  a->k_size *= window->span;
 }
 
-static void locate_packed(Columns *columns, const Run *run, const Matrix *b) {
+static void locate_quantized(GemmB *columns, const CpuRun *run, const Matrix *b) {
   const Quantization *quant = &b->quant;
   columns->blocks = quant->block_count;
-  columns->packed = (PackedPanel){(const void *)run->buffers[b->buffer->id],
-                                  (const void *)run->buffers[quant->scales->id],
-                                  quant->zero_points ? (const void *)run->buffers[quant->zero_points->id] : NULL,
-                                  (float)quant->zero_point,
-                                  quant->bits,
-                                  quant->block_size};
+  columns->quant = (QuantPanel){(const void *)run->buffers[b->buffer->id],
+                                (const void *)run->buffers[quant->scales->id],
+                                quant->zero_points ? (const void *)run->buffers[quant->zero_points->id] : NULL,
+                                (float)quant->zero_point,
+                                quant->bits,
+                                quant->block_size};
 }
 
-static void run_product(const CpuKernel *kernel, const Run *run) {
+static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   const Step *step = kernel->step;
-  const Routine *routine = kernel->body;
-  bool is_depthwise = routine->across < routine->down;
-  Job job = {.kernel = kernel, .run = run, .compute = is_depthwise ? compute_depthwise : compute_dense};
-  int64_t batch = 1, depth = run_size(run, step->gemm.k);
+  const TileProgram *program = kernel->body;
+  bool is_depthwise = program->x_axis < program->y_axis;
+  GemmJob job = {.kernel = kernel, .run = run, .compute = is_depthwise ? compute_depthwise : compute_dense};
+  int64_t batch = 1, k_size = run_size(run, step->gemm.k);
   for (int axis = 0; axis < step->body.axis_count; axis++) {
     job.extents[axis] = run_size(run, step->body.axes[axis].extent);
-    if (axis != routine->across && axis != routine->down) batch *= job.extents[axis];
+    if (axis != program->x_axis && axis != program->y_axis) batch *= job.extents[axis];
   }
-  job.rows = job.extents[routine->down];
-  job.columns = job.extents[routine->across];
+  job.rows = job.extents[program->y_axis];
+  job.columns = job.extents[program->x_axis];
   const Matrix *b = &step->gemm.b;
-  job.b = (Columns){NULL, run_size(run, b->row_stride), run_size(run, b->column_stride), depth, .panel = b->panel};
-  if (b->quant.bits) locate_packed(&job.b, run, b);
+  job.b = (GemmB){NULL, run_size(run, b->row_stride), run_size(run, b->column_stride), k_size, .panel = b->panel};
+  if (b->quant.bits) locate_quantized(&job.b, run, b);
   if (step->kind == STEP_CONV) {
     job.window = window_of(run, step);
-    job.a = (Rows){.depth = run_size(run, step->gemm.image.channels), .window = &job.window};
+    job.a = (GemmA){.k_size = run_size(run, step->gemm.image.channels), .window = &job.window};
     if (step->gemm.window.groups == 1) widen_taps(&job.window, &job.a);
   } else {
-    job.a = (Rows){.stride = run_size(run, step->gemm.a.row_stride), .depth = depth};
+    job.a = (GemmA){.stride = run_size(run, step->gemm.a.row_stride), .k_size = k_size};
   }
   choose_blocks(&job, batch);
   pool_run(run->pool, job.tasks, run_block, &job);
@@ -192,15 +193,16 @@ static bool suits_depthwise(const Step *step) {
          dim_split_linear(step->gemm.b.offset, step->body.axes[0].variable, &stride, &rest);
 }
 
-CpuKernel cpu_compile_product(Arena *arena, const Simd *simd, const Step *step) {
+CpuKernel cpu_compile_gemm(Arena *arena, const Simd *simd, const Step *step) {
   CHECK(step->gemm.b.panel == 0 || step->gemm.b.panel == simd->panel);
   bool is_depthwise = suits_depthwise(step);
   int last = step->body.axis_count - 1;
-  const Routine *routine = routine_compile(arena, simd, &step->body, is_depthwise ? 0 : last, last - 1, false, NULL);
+  const TileProgram *program =
+      tile_program_compile(arena, simd, &step->body, is_depthwise ? 0 : last, last - 1, false, NULL);
   const char *kind = is_depthwise ? "depthwise" : step->kind == STEP_CONV ? "conv" : "matmul";
   return (CpuKernel){.step = step,
                      .name = arena_printf(arena, "%s_%s", kind, simd->name),
-                     .body = routine,
-                     .run = run_product,
-                     .scratch_bytes = sizeof(Scratch) + evaluator_scratch_bytes(routine)};
+                     .body = program,
+                     .run = run_gemm,
+                     .scratch_bytes = sizeof(GemmScratch) + evaluator_scratch_bytes(program)};
 }

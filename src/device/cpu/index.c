@@ -19,8 +19,8 @@ static int64_t combine(Opcode code, int64_t a, int64_t b) {
 }
 
 // Gives `index` a table, inside its register, that varies in the given directions.
-static int64_t *add_table(Index *index, unsigned varies, Extent extent, char *home) {
-  int64_t *start = (int64_t *)home;
+static int64_t *add_table(Index *index, unsigned varies, Extent extent, char *result_register) {
+  int64_t *start = (int64_t *)result_register;
   if (varies == VARIES_ACROSS) return index->by_column = start;
   if (varies == VARIES_DOWN) return index->by_row = start + extent.columns;
   if (varies == VARIES_BOTH) return index->by_element = start + extent.columns + extent.rows;
@@ -31,77 +31,79 @@ void index_spell_out(const Index *index, Extent extent, int64_t *elements) {
   Index from = *index;
   for (int row = 0; row < extent.rows; row++, elements += extent.columns) {
     int64_t start = index_row_start(&from, row);
-    for (int i = 0; i < extent.columns; i++) elements[i] = start + from.across * i;
+    for (int i = 0; i < extent.columns; i++) elements[i] = start + from.column_stride * i;
     for (int i = 0; from.by_column && i < extent.columns; i++) elements[i] += from.by_column[i];
     for (int i = 0; from.by_element && i < extent.columns; i++)
       elements[i] += from.by_element[row * extent.columns + i];
   }
 }
 
-void index_add(Index *sum, const Index *term, int64_t factor, Extent extent, char *home) {
+void index_add(Index *sum, const Index *term, int64_t factor, Extent extent, char *result_register) {
   sum->base += factor * term->base;
-  sum->across += factor * term->across;
-  sum->down += factor * term->down;
+  sum->column_stride += factor * term->column_stride;
+  sum->row_stride += factor * term->row_stride;
   if (index_is_linear(term)) return;
   const int64_t *tables[] = {NULL, term->by_column, term->by_row, term->by_element};
   const int64_t *present[] = {NULL, sum->by_column, sum->by_row, sum->by_element};
   for (unsigned varies = VARIES_ACROSS; varies <= VARIES_BOTH; varies++) {
     if (!tables[varies]) continue;
     Extent part = extent_where(extent, varies);
-    int64_t *total = add_table(sum, varies, extent, home);
+    int64_t *total = add_table(sum, varies, extent, result_register);
     for (int i = 0; i < part.rows * part.columns; i++)
       total[i] = (present[varies] ? total[i] : 0) + factor * tables[varies][i];
   }
 }
 
-typedef struct Range {
+typedef struct IndexRange {
   int64_t low, high;
-} Range;
+} IndexRange;
 
-static Range linear_range(int64_t base, int64_t across, int64_t down, Extent extent) {
-  int64_t width = across * (extent.columns - 1), height = down * (extent.rows - 1);
-  return (Range){base + MIN(width, 0) + MIN(height, 0), base + MAX(width, 0) + MAX(height, 0)};
+static IndexRange linear_range(int64_t base, int64_t column_stride, int64_t row_stride, Extent extent) {
+  int64_t width = column_stride * (extent.columns - 1), height = row_stride * (extent.rows - 1);
+  return (IndexRange){base + MIN(width, 0) + MIN(height, 0), base + MAX(width, 0) + MAX(height, 0)};
 }
 
 // Steps that are multiples of the divisor pass through it. What remains must stay within one period.
 static bool divide_linear(const Index *a, int64_t divisor, Extent extent, Index *result) {
   if (divisor <= 0) return false;
-  int64_t across = a->across / divisor, down = a->down / divisor;
-  Range rest = linear_range(a->base, a->across - across * divisor, a->down - down * divisor, extent);
-  *result = (Index){.base = floor_divide(rest.low, divisor), .across = across, .down = down};
+  int64_t column_stride = a->column_stride / divisor, row_stride = a->row_stride / divisor;
+  IndexRange rest =
+      linear_range(a->base, a->column_stride - column_stride * divisor, a->row_stride - row_stride * divisor, extent);
+  *result = (Index){.base = floor_divide(rest.low, divisor), .column_stride = column_stride, .row_stride = row_stride};
   return rest.high - result->base * divisor < divisor;
 }
 
 static bool combine_linear(Opcode code, const Index *a, const Index *b, Extent extent, Index *result) {
   if (!index_is_linear(a) || !index_is_linear(b) || code == OP_PRODUCT) return false;
   if (code == OP_QUOTIENT) return !index_varies(b) && divide_linear(a, b->base, extent, result);
-  Range lead = linear_range(a->base - b->base, a->across - b->across, a->down - b->down, extent);
+  IndexRange lead =
+      linear_range(a->base - b->base, a->column_stride - b->column_stride, a->row_stride - b->row_stride, extent);
   *result = (lead.high <= 0) == (code == OP_MINIMUM) ? *a : *b;
   return lead.high <= 0 || lead.low >= 0;
 }
 
-Index index_combine(Opcode code, const Index *a, const Index *b, Extent extent, char *home, char *spare) {
+Index index_combine(Opcode code, const Index *a, const Index *b, Extent extent, char *result_register, char *spare) {
   unsigned varies_a = index_varies(a), varies_b = index_varies(b);
   Index result = {0}, linear;
   if (code == OP_PRODUCT && (!varies_a || !varies_b)) {
-    index_add(&result, varies_a ? a : b, varies_a ? b->base : a->base, extent, home);
+    index_add(&result, varies_a ? a : b, varies_a ? b->base : a->base, extent, result_register);
     return result;
   }
   if (combine_linear(code, a, b, extent, &linear)) return linear;
   Extent part = extent_where(extent, varies_a | varies_b);
-  int64_t *elements = add_table(&result, varies_a | varies_b, extent, home), *others = (int64_t *)spare;
+  int64_t *elements = add_table(&result, varies_a | varies_b, extent, result_register), *others = (int64_t *)spare;
   index_spell_out(a, part, elements);
   index_spell_out(b, extent_where(part, varies_b ? VARIES_BOTH : 0), others);
   for (int i = 0; i < part.rows * part.columns; i++) elements[i] = combine(code, elements[i], others[varies_b ? i : 0]);
   return result;
 }
 
-Value index_in_range(const Index *index, const Index *limit, Extent extent, char *home, char *spare) {
-  int32_t *inside = (int32_t *)home;
+TileOperand index_in_range(const Index *index, const Index *limit, Extent extent, char *result_register, char *spare) {
+  int32_t *inside = (int32_t *)result_register;
   if (index_is_linear(index) && !index_varies(limit)) {
-    Range range = linear_range(index->base, index->across, index->down, extent);
+    IndexRange range = linear_range(index->base, index->column_stride, index->row_stride, extent);
     *inside = range.low >= 0 && range.high < limit->base;
-    if (*inside || range.high < 0 || range.low >= limit->base) return (Value){home, 0, false};
+    if (*inside || range.high < 0 || range.low >= limit->base) return (TileOperand){result_register, 0, false};
   }
   Extent part = extent_where(extent, index_varies(index) | index_varies(limit));
   int count = part.rows * part.columns, found = 0;
@@ -112,14 +114,15 @@ Value index_in_range(const Index *index, const Index *limit, Extent extent, char
     inside[i] = elements[i] >= 0 && elements[i] < limits[i];
     found += inside[i];
   }
-  return value_of_tile(dense_tile(home, extent_where(part, found % count ? VARIES_BOTH : 0), 4));
+  return value_of_tile(dense_tile(result_register, extent_where(part, found % count ? VARIES_BOTH : 0), 4));
 }
 
-Index index_from_data(Value positions, const Index *limit, const Value *mask, Extent extent, char *home, bool *bad) {
+Index index_from_data(TileOperand positions, const Index *limit, const TileOperand *mask, Extent extent,
+                      char *result_register, bool *bad) {
   unsigned varies = value_varies(positions) | (mask ? value_varies(*mask) : 0);
   Extent part = extent_where(extent, varies);
   Index result = {0};
-  int64_t *elements = add_table(&result, varies, extent, home);
+  int64_t *elements = add_table(&result, varies, extent, result_register);
   for (int row = 0; row < part.rows; row++) {
     for (ptrdiff_t column = 0; column < part.columns; column++) {
       int64_t position;
@@ -133,7 +136,7 @@ Index index_from_data(Value positions, const Index *limit, const Value *mask, Ex
   return result;
 }
 
-static int64_t atom_at_point(const Run *run, const Body *body, const int64_t *point, const DimAtom *atom) {
+static int64_t atom_at_point(const CpuRun *run, const Body *body, const int64_t *point, const DimAtom *atom) {
   if (atom->kind == ATOM_SIZE) return run->sizes[atom->slot];
   if (atom->kind == ATOM_INDEX) {
     for (int axis = 0; axis < body->axis_count; axis++)
@@ -144,7 +147,7 @@ static int64_t atom_at_point(const Run *run, const Body *body, const int64_t *po
   return combine(code, index_at_point(run, body, point, atom->a), index_at_point(run, body, point, atom->b));
 }
 
-int64_t index_at_point(const Run *run, const Body *body, const int64_t *point, Dim dim) {
+int64_t index_at_point(const CpuRun *run, const Body *body, const int64_t *point, Dim dim) {
   int64_t total = dim.constant;
   for (int i = 0; dim.sum && i < dim.sum->count; i++) {
     DimTerm term = dim.sum->terms[i];

@@ -2,7 +2,7 @@
 #ifndef TERCEL_DEVICE_CPU_INDEX_H
 #define TERCEL_DEVICE_CPU_INDEX_H
 
-#include "device/cpu/routine.h"
+#include "device/cpu/tile_program.h"
 
 // The directions in which something varies over a tile.
 enum { VARIES_ACROSS = 1, VARIES_DOWN = 2, VARIES_BOTH = 3 };
@@ -11,9 +11,9 @@ typedef struct Extent {
   int rows, columns;
 } Extent;
 
-// base + across * column + down * row + by_column[column] + by_row[row] + by_element[row, column]
+// base + column_stride * column + row_stride * row + by_column[column] + by_row[row] + by_element[row, column]
 typedef struct Index {
-  int64_t base, across, down;
+  int64_t base, column_stride, row_stride;
   int64_t *by_column, *by_row, *by_element; // each may be NULL
 } Index;
 
@@ -23,10 +23,11 @@ static inline bool index_is_linear(const Index *index) {
 
 static inline unsigned index_varies(const Index *index) {
   if (index->by_element) return VARIES_BOTH;
-  return (index->across || index->by_column ? VARIES_ACROSS : 0) | (index->down || index->by_row ? VARIES_DOWN : 0);
+  return (index->column_stride || index->by_column ? VARIES_ACROSS : 0) |
+         (index->row_stride || index->by_row ? VARIES_DOWN : 0);
 }
 
-static inline unsigned value_varies(Value value) {
+static inline unsigned value_varies(TileOperand value) {
   return (value.wide ? VARIES_ACROSS : 0) | (value.pitch ? VARIES_DOWN : 0);
 }
 
@@ -34,27 +35,28 @@ static inline Extent extent_where(Extent extent, unsigned varies) {
   return (Extent){varies & VARIES_DOWN ? extent.rows : 1, varies & VARIES_ACROSS ? extent.columns : 1};
 }
 
-static inline Tile dense_tile(char *memory, Extent extent, int size) {
-  return (Tile){memory, (ptrdiff_t)extent.columns * size, extent.rows, extent.columns};
+static inline CpuTile dense_tile(char *memory, Extent extent, int size) {
+  return (CpuTile){memory, (ptrdiff_t)extent.columns * size, extent.rows, extent.columns};
 }
 
 static inline int64_t index_row_start(const Index *index, int row) {
-  return index->base + index->down * row + (index->by_row ? index->by_row[row] : 0);
+  return index->base + index->row_stride * row + (index->by_row ? index->by_row[row] : 0);
 }
 
-static inline bool mask_at(Value mask, int row, int column) {
+static inline bool mask_at(TileOperand mask, int row, int column) {
   return ((const int32_t *)(mask.data + row * mask.pitch))[mask.wide ? column : 0];
 }
 
-// `home` is the register for the result and `spare` one to work in. Neither holds an operand.
+// `result_register` is the register for the result and `spare` one to work in. Neither holds an operand.
 void index_spell_out(const Index *index, Extent extent, int64_t *elements);
-void index_add(Index *sum, const Index *term, int64_t factor, Extent extent, char *home);
-Index index_combine(Opcode code, const Index *a, const Index *b, Extent extent, char *home, char *spare);
-Value index_in_range(const Index *index, const Index *limit, Extent extent, char *home, char *spare);
+void index_add(Index *sum, const Index *term, int64_t factor, Extent extent, char *result_register);
+Index index_combine(Opcode code, const Index *a, const Index *b, Extent extent, char *result_register, char *spare);
+TileOperand index_in_range(const Index *index, const Index *limit, Extent extent, char *result_register, char *spare);
 // `mask` may be NULL. Sets *bad if a position that counts is out of range.
-Index index_from_data(Value positions, const Index *limit, const Value *mask, Extent extent, char *home, bool *bad);
+Index index_from_data(TileOperand positions, const Index *limit, const TileOperand *mask, Extent extent,
+                      char *result_register, bool *bad);
 
 // The value of a Dim at one point of a body's space.
-int64_t index_at_point(const Run *run, const Body *body, const int64_t *point, Dim dim);
+int64_t index_at_point(const CpuRun *run, const Body *body, const int64_t *point, Dim dim);
 
 #endif

@@ -1,98 +1,98 @@
-// Map, row and scatter steps: cuts the space of a body into tiles and shares them out.
+// Map, reduction and scatter steps on the CPU: cuts a body's iteration space into tiles and divides them among threads.
 #include "device/cpu/evaluator.h"
 
 enum { SHORT_AXIS = 8, SQUARE_COLUMNS = 64 };
 
-typedef struct Sweep {
-  const Routine *routine;
-  const Run *run;
+typedef struct TileLoop {
+  const TileProgram *program;
+  const CpuRun *run;
   int64_t extents[MAX_AXES], steps[MAX_AXES];
   unsigned row_axes, other_axes;
   bool rows_fit; // in one tile
-  // A unit is one tile of the other axes, with all of its rows.
-  int64_t units, units_per_task;
-} Sweep;
+  // A work item is one tile of the other axes, with the whole extent of the reduced axes.
+  int64_t items, items_per_task;
+} TileLoop;
 
 // Moves to the next tile along `axes`. After the last it returns false, back at the first.
-static bool advance(const Sweep *sweep, int64_t *point, unsigned axes) {
-  for (int axis = sweep->routine->body->axis_count - 1; axis >= 0; axis--) {
+static bool advance(const TileLoop *loop, int64_t *point, unsigned axes) {
+  for (int axis = loop->program->body->axis_count - 1; axis >= 0; axis--) {
     if (!(axes >> axis & 1U)) continue;
-    point[axis] += sweep->steps[axis];
-    if (point[axis] < sweep->extents[axis]) return true;
+    point[axis] += loop->steps[axis];
+    if (point[axis] < loop->extents[axis]) return true;
     point[axis] = 0;
   }
   return false;
 }
 
-static void run_tile(const Sweep *sweep, Evaluator *evaluator, const Pass *pass) {
-  int across = sweep->routine->across, down = sweep->routine->down;
-  evaluator->extent.rows = (int)MIN(sweep->steps[down], sweep->extents[down] - evaluator->point[down]);
-  evaluator->extent.columns = (int)MIN(sweep->steps[across], sweep->extents[across] - evaluator->point[across]);
+static void run_tile(const TileLoop *loop, TileEvaluator *evaluator, const Pass *pass) {
+  int x_axis = loop->program->x_axis, y_axis = loop->program->y_axis;
+  evaluator->extent.rows = (int)MIN(loop->steps[y_axis], loop->extents[y_axis] - evaluator->point[y_axis]);
+  evaluator->extent.columns = (int)MIN(loop->steps[x_axis], loop->extents[x_axis] - evaluator->point[x_axis]);
   evaluator_run(evaluator, pass);
 }
 
-static bool stores_once_a_row(const Body *body) {
+static bool stores_once_per_row(const Body *body) {
   for (int i = 0; i < body->stores.count; i++)
     if (!body->stores.items[i].once_per_row) return false;
   return true;
 }
 
-static void run_passes(const Sweep *sweep, Evaluator *evaluator) {
-  const Routine *routine = sweep->routine;
-  for (int i = 0; i < routine->passes.count; i++) {
-    evaluator->storing = i == routine->passes.count - 1;
+static void run_passes(const TileLoop *loop, TileEvaluator *evaluator) {
+  const TileProgram *program = loop->program;
+  for (int i = 0; i < program->passes.count; i++) {
+    evaluator->storing = i == program->passes.count - 1;
     evaluator->starts_rows = true;
-    unsigned axes = evaluator->storing && stores_once_a_row(routine->body) ? 0 : sweep->row_axes;
+    unsigned axes = evaluator->storing && stores_once_per_row(program->body) ? 0 : loop->row_axes;
     do {
-      run_tile(sweep, evaluator, &routine->passes.items[i]);
+      run_tile(loop, evaluator, &program->passes.items[i]);
       evaluator->starts_rows = false;
-    } while (advance(sweep, evaluator->point, axes));
+    } while (advance(loop, evaluator->point, axes));
   }
 }
 
-static void run_units(void *context, int64_t task, int worker) {
-  const Sweep *sweep = context;
-  Evaluator evaluator = evaluator_start(sweep->routine, sweep->run, run_scratch(sweep->run, worker));
-  int64_t first = task * sweep->units_per_task, rest = first;
-  for (int axis = sweep->routine->body->axis_count - 1; rest; axis--) {
-    if (!(sweep->other_axes >> axis & 1U)) continue;
-    int64_t tiles = ceil_div(sweep->extents[axis], sweep->steps[axis]);
-    evaluator.point[axis] = rest % tiles * sweep->steps[axis];
+static void run_items(void *context, int64_t task, int worker) {
+  const TileLoop *loop = context;
+  TileEvaluator evaluator = evaluator_start(loop->program, loop->run, run_scratch(loop->run, worker));
+  int64_t first = task * loop->items_per_task, rest = first;
+  for (int axis = loop->program->body->axis_count - 1; rest; axis--) {
+    if (!(loop->other_axes >> axis & 1U)) continue;
+    int64_t tiles = ceil_div(loop->extents[axis], loop->steps[axis]);
+    evaluator.point[axis] = rest % tiles * loop->steps[axis];
     rest /= tiles;
   }
-  for (int64_t left = MIN(sweep->units_per_task, sweep->units - first); left > 0; left--) {
-    if (sweep->rows_fit)
-      run_tile(sweep, &evaluator, &sweep->routine->whole);
+  for (int64_t left = MIN(loop->items_per_task, loop->items - first); left > 0; left--) {
+    if (loop->rows_fit)
+      run_tile(loop, &evaluator, &loop->program->whole);
     else
-      run_passes(sweep, &evaluator);
-    advance(sweep, evaluator.point, sweep->other_axes);
+      run_passes(loop, &evaluator);
+    advance(loop, evaluator.point, loop->other_axes);
   }
 }
 
 // Neither the tiles nor the order of sums depends on the number of threads.
-static void sweep_body(const Routine *routine, const Run *run, bool square) {
-  const Body *body = routine->body;
-  Sweep sweep = {.routine = routine, .run = run, .row_axes = body->row_axes, .other_axes = ~body->row_axes};
+static void run_tiles(const TileProgram *program, const CpuRun *run, bool square) {
+  const Body *body = program->body;
+  TileLoop loop = {.program = program, .run = run, .row_axes = body->row_axes, .other_axes = ~body->row_axes};
   for (int axis = 0; axis <= body->axis_count; axis++) {
-    sweep.extents[axis] = axis < body->axis_count ? run_size(run, body->axes[axis].extent) : 1;
-    sweep.steps[axis] = 1;
-    if (sweep.extents[axis] <= 0) return;
+    loop.extents[axis] = axis < body->axis_count ? run_size(run, body->axes[axis].extent) : 1;
+    loop.steps[axis] = 1;
+    if (loop.extents[axis] <= 0) return;
   }
-  int64_t height = sweep.extents[routine->down];
+  int64_t height = loop.extents[program->y_axis];
   int64_t widest = square ? MAX(TILE_ELEMENTS / height / SQUARE_COLUMNS, 1) * SQUARE_COLUMNS : TILE_ELEMENTS;
-  int64_t columns = sweep.steps[routine->across] = MIN(sweep.extents[routine->across], widest);
-  int64_t rows = sweep.steps[routine->down] = MIN(height, TILE_ELEMENTS / columns);
+  int64_t columns = loop.steps[program->x_axis] = MIN(loop.extents[program->x_axis], widest);
+  int64_t rows = loop.steps[program->y_axis] = MIN(height, TILE_ELEMENTS / columns);
   int64_t row_tiles = 1;
-  sweep.units = 1;
+  loop.items = 1;
   for (int axis = 0; axis < body->axis_count; axis++)
-    *(body->row_axes >> axis & 1U ? &row_tiles : &sweep.units) *= ceil_div(sweep.extents[axis], sweep.steps[axis]);
-  sweep.rows_fit = row_tiles == 1;
-  sweep.units_per_task = routine->ordered ? sweep.units : ceil_div(TASK_ELEMENTS, row_tiles * rows * columns);
-  pool_run(run->pool, ceil_div(sweep.units, sweep.units_per_task), run_units, &sweep);
+    *(body->row_axes >> axis & 1U ? &row_tiles : &loop.items) *= ceil_div(loop.extents[axis], loop.steps[axis]);
+  loop.rows_fit = row_tiles == 1;
+  loop.items_per_task = program->ordered ? loop.items : ceil_div(TASK_ELEMENTS, row_tiles * rows * columns);
+  pool_run(run->pool, ceil_div(loop.items, loop.items_per_task), run_items, &loop);
 }
 
-static void run_wide(const CpuKernel *kernel, const Run *run) { sweep_body(kernel->body, run, false); }
-static void run_square(const CpuKernel *kernel, const Run *run) { sweep_body(kernel->body, run, true); }
+static void run_wide(const CpuKernel *kernel, const CpuRun *run) { run_tiles(kernel->body, run, false); }
+static void run_square(const CpuKernel *kernel, const CpuRun *run) { run_tiles(kernel->body, run, true); }
 
 // The innermost of `axes` that is likely to be at least `length` long, or axis_count if there is none.
 static int innermost_axis(const Body *body, unsigned axes, int64_t length) {
@@ -109,20 +109,20 @@ static bool is_adjacent_along(Dim index, Dim variable) {
   return dim_split_linear(index, variable, &stride, &rest) && dim_is(stride, 1);
 }
 
-// The axis along which a load that is strided along `across` has adjacent elements, or axis_count.
-static int transposed_axis(const Body *body, int across) {
+// The axis along which a load that is strided along `x_axis` has adjacent elements, or axis_count.
+static int transposed_axis(const Body *body, int x_axis) {
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *load = body->exprs.items[i];
-    if (load->kind != EXPR_LOAD || !dim_uses(load->index, body->axes[across].variable)) continue;
-    if (is_adjacent_along(load->index, body->axes[across].variable)) continue;
+    if (load->kind != EXPR_LOAD || !dim_uses(load->index, body->axes[x_axis].variable)) continue;
+    if (is_adjacent_along(load->index, body->axes[x_axis].variable)) continue;
     for (int axis = body->axis_count - 1; axis >= 0; axis--)
-      if (axis != across && is_adjacent_along(load->index, body->axes[axis].variable)) return axis;
+      if (axis != x_axis && is_adjacent_along(load->index, body->axes[axis].variable)) return axis;
   }
   return body->axis_count;
 }
 
 typedef struct TileAxes {
-  int across, down;
+  int x_axis, y_axis;
   bool square; // a tile should have several rows even where one could fill it
 } TileAxes;
 
@@ -145,11 +145,11 @@ static TileAxes choose_axes(const Body *body, bool ordered) {
 CpuKernel cpu_compile_map(Arena *arena, const Simd *simd, const Step *step) {
   bool ordered = step->kind == STEP_SCATTER;
   TileAxes axes = choose_axes(&step->body, ordered);
-  const Routine *routine = routine_compile(arena, simd, &step->body, axes.across, axes.down, ordered, NULL);
+  const TileProgram *program = tile_program_compile(arena, simd, &step->body, axes.x_axis, axes.y_axis, ordered, NULL);
   const char *name = ordered ? "scatter" : step->body.row_axes ? "rows" : "map";
   return (CpuKernel){.step = step,
                      .name = name,
-                     .body = routine,
+                     .body = program,
                      .run = axes.square ? run_square : run_wide,
-                     .scratch_bytes = evaluator_scratch_bytes(routine)};
+                     .scratch_bytes = evaluator_scratch_bytes(program)};
 }

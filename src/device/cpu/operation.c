@@ -5,9 +5,9 @@
 #include <string.h>
 
 #define SCALAR_KERNEL(name, arity, From, To, expression)                                                               \
-  static void name(const Tile *result, const Value *operands) {                                                        \
-    Tile to = *result;                                                                                                 \
-    Value first = operands[0], last = operands[(arity)-1];                                                             \
+  static void name(const CpuTile *result, const TileOperand *operands) {                                               \
+    CpuTile to = *result;                                                                                              \
+    TileOperand first = operands[0], last = operands[(arity)-1];                                                       \
     for (int row = 0; row < to.rows; row++) {                                                                          \
       for (size_t column = 0; column < (size_t)to.columns; column++) {                                                 \
         From a, b;                                                                                                     \
@@ -19,7 +19,7 @@
     }                                                                                                                  \
   }
 
-static const char *element(Value value, int row, size_t column, size_t size) {
+static const char *element(TileOperand value, int row, size_t column, size_t size) {
   return value.data + row * value.pitch + (value.wide ? column * size : 0);
 }
 
@@ -44,7 +44,7 @@ SCALAR_KERNEL(integer_to_long, 1, int32_t, int64_t, a)
 SCALAR_KERNEL(float_to_double, 1, float, double, a)
 SCALAR_KERNEL(double_to_float, 1, double, float, a)
 
-static void long_select(const Tile *result, const Value *operands) {
+static void long_select(const CpuTile *result, const TileOperand *operands) {
   for (int row = 0; row < result->rows; row++) {
     for (size_t column = 0; column < (size_t)result->columns; column++) {
       int32_t condition;
@@ -95,7 +95,7 @@ Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand
   return operation;
 }
 
-void operation_apply_slowly(const Operation *operation, const Tile *result, const Value *operands) {
+void operation_apply_slowly(const Operation *operation, const CpuTile *result, const TileOperand *operands) {
   int arity = map_op_arity(operation->op);
   DType to = held_type(operation->type), from = held_type(operation->operand_type);
   DType first = operation->op == MAP_SELECT ? DT_I32 : from;

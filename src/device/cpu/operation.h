@@ -12,9 +12,9 @@ typedef struct Operation {
 } Operation;
 
 Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand_type);
-void operation_apply_slowly(const Operation *operation, const Tile *result, const Value *operands);
+void operation_apply_slowly(const Operation *operation, const CpuTile *result, const TileOperand *operands);
 
-static inline void operation_apply(const Operation *operation, const Tile *result, const Value *operands) {
+static inline void operation_apply(const Operation *operation, const CpuTile *result, const TileOperand *operands) {
   if (operation->kernel)
     operation->kernel(result, operands);
   else

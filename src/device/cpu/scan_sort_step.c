@@ -1,16 +1,17 @@
-// Scans and sorts. Threads share out the rows.
+// Scan and sort steps on the CPU: a serial scan or a bottom-up merge sort of each row, with the rows divided among
+// threads.
 #include <math.h>
 #include <string.h>
 
 #include "device/cpu/run.h"
 
-typedef struct Job {
+typedef struct RowwiseJob {
   const Step *step;
-  const Run *run;
+  const CpuRun *run;
   int64_t rows, length, rows_per_task;
-} Job;
+} RowwiseJob;
 
-static void scan_row(const Job *job, const char *source, char *result) {
+static void scan_row(const RowwiseJob *job, const char *source, char *result) {
   DType from = job->step->rowwise.source->type, to = job->step->rowwise.result->type;
   MapOp op = job->step->rowwise.op;
   if (from == DT_F32 && to == DT_F32 && op == MAP_ADD) {
@@ -57,7 +58,7 @@ static void merge(Entry *to, const Entry *left, const Entry *middle, const Entry
   while (right < end) *to++ = *right++;
 }
 
-static void sort_row(const Job *job, const char *source, char *result, Entry *entries) {
+static void sort_row(const RowwiseJob *job, const char *source, char *result, Entry *entries) {
   DType type = job->step->rowwise.source->type;
   int64_t length = job->length;
   uint64_t reversal = job->step->rowwise.sort.descending ? UINT64_MAX : 0;
@@ -73,12 +74,12 @@ static void sort_row(const Job *job, const char *source, char *result, Entry *en
   for (int64_t i = 0; i < length; i++) memcpy(result + i * 8, &entries[i].position, 8);
 }
 
-static char *row_of(const Job *job, const Buffer *buffer, int64_t row) {
+static char *row_of(const RowwiseJob *job, const Buffer *buffer, int64_t row) {
   return job->run->buffers[buffer->id] + row * job->length * dtype_size(buffer->type);
 }
 
 static void run_rows(void *context, int64_t task, int worker) {
-  const Job *job = context;
+  const RowwiseJob *job = context;
   for (int64_t row = task * job->rows_per_task; row < MIN(job->rows, (task + 1) * job->rows_per_task); row++) {
     char *source = row_of(job, job->step->rowwise.source, row), *result = row_of(job, job->step->rowwise.result, row);
     if (job->step->kind == STEP_SORT)
@@ -88,17 +89,17 @@ static void run_rows(void *context, int64_t task, int worker) {
   }
 }
 
-static void run_line(const CpuKernel *kernel, const Run *run) {
-  Job job = {kernel->step, run, run_size(run, kernel->step->rowwise.rows), run_size(run, kernel->step->rowwise.length),
-             0};
+static void run_rowwise(const CpuKernel *kernel, const CpuRun *run) {
+  RowwiseJob job = {kernel->step, run, run_size(run, kernel->step->rowwise.rows),
+                    run_size(run, kernel->step->rowwise.length), 0};
   job.rows_per_task = ceil_div(TASK_ELEMENTS / 4, job.length);
   pool_run(run->pool, ceil_div(job.rows, job.rows_per_task), run_rows, &job);
 }
 
-CpuKernel cpu_compile_line(const Step *step) {
+CpuKernel cpu_compile_rowwise(const Step *step) {
   bool sorts = step->kind == STEP_SORT;
   return (CpuKernel){.step = step,
                      .name = sorts ? "sort" : "scan",
-                     .run = run_line,
+                     .run = run_rowwise,
                      .scratch_items = sorts ? step->rowwise.length : dim_const(0)};
 }

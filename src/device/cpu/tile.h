@@ -1,4 +1,4 @@
-// Small two-dimensional pieces of tensors, the unit in which the CPU computes.
+// Tiles: the small two-dimensional blocks of elements on which the CPU's element-wise kernels work.
 #ifndef TERCEL_DEVICE_CPU_TILE_H
 #define TERCEL_DEVICE_CPU_TILE_H
 
@@ -12,29 +12,29 @@
 typedef float LooseFloat __attribute__((aligned(1), may_alias));
 
 // Elements to be written. Columns are adjacent.
-typedef struct Tile {
+typedef struct CpuTile {
   char *data;
   ptrdiff_t pitch; // bytes from one row to the next
   int rows, columns;
-} Tile;
+} CpuTile;
 
 // Elements to be read. With a pitch of 0 all rows are the same; unless it is wide, so are all columns.
-typedef struct Value {
+typedef struct TileOperand {
   const char *data;
   ptrdiff_t pitch;
   bool wide;
-} Value;
+} TileOperand;
 
-static inline Value value_of_tile(Tile tile) {
-  return (Value){tile.data, tile.rows > 1 ? tile.pitch : 0, tile.columns > 1};
+static inline TileOperand value_of_tile(CpuTile tile) {
+  return (TileOperand){tile.data, tile.rows > 1 ? tile.pitch : 0, tile.columns > 1};
 }
 
-static inline Tile tile_of_floats(float *data, ptrdiff_t stride, int rows, int columns) {
-  return (Tile){(char *)data, stride * (ptrdiff_t)sizeof(float), rows, columns};
+static inline CpuTile tile_of_floats(float *data, ptrdiff_t stride, int rows, int columns) {
+  return (CpuTile){(char *)data, stride * (ptrdiff_t)sizeof(float), rows, columns};
 }
 
 // An element-wise operation. The result may lie exactly where an operand of its size does.
-typedef void (*MapKernel)(const Tile *result, const Value *operands);
+typedef void (*MapKernel)(const CpuTile *result, const TileOperand *operands);
 
 // The type in which the evaluator holds values of `type`: nothing is narrower than 32 bits.
 static inline DType held_type(DType type) {

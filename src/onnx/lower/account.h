@@ -1,4 +1,5 @@
-// Holds a node and its lowering to the signature in the operator's row, so that no part of a node is ever ignored.
+// Checks a node and its lowering against the signature in the operator's row, so that no part of a node is ever
+// ignored.
 //
 // A signature lists words: "inputs -> outputs : attributes". Inputs and outputs count by position.
 //

@@ -79,7 +79,7 @@ Node *is_extreme(Node *x, Node *extreme) {
   return dtype_is_float(x->type) ? g_binary(MAP_OR, is_equal, is_nan(x)) : is_equal;
 }
 
-// One reduction over keys that hold the value's rank above the position. It pays where a row is too long to keep.
+// One reduction over keys with the value in the high bits and the position in the low ones. It pays for long rows.
 static Node *arg_extreme_by_keys(MapOp op, Node *x, int axis, bool prefer_last) {
   Node *magnitude = g_bitcast(g_unary(MAP_ABS, x), DT_I32), *negated = g_unary(MAP_NEG, magnitude);
   Node *is_negative = g_with_number(MAP_LT, x, 0);

@@ -84,17 +84,17 @@ static Node *area(Node *x, Node *excess) {
   return g_select(below(x, SQUARE_SWAMPS_ONE), near, far);
 }
 
-Node *area_sine(Node *x) {
+Node *arc_sinh(Node *x) {
   Node *magnitude = g_unary(MAP_ABS, x);
   return signed_as(area(magnitude, g_mul(magnitude, plus(halved_angle(magnitude), 1))), x);
 }
 
-Node *area_cosine(Node *x) {
+Node *arc_cosh(Node *x) {
   Node *excess = plus(x, -1), *lower_root = root(excess);
   return area(x, g_add(excess, g_mul(lower_root, root(plus(x, 1)))));
 }
 
-Node *area_tangent(Node *x) {
+Node *arc_tanh(Node *x) {
   Node *magnitude = g_unary(MAP_ABS, x);
   return signed_as(times(log_one_plus(times(g_div(magnitude, one_minus(magnitude)), 2)), 0.5), x);
 }

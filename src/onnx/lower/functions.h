@@ -13,8 +13,8 @@ Node *arc_cosine(Node *x);
 Node *arc_tangent(Node *x);
 Node *hyperbolic_sine(Node *x);
 Node *hyperbolic_cosine(Node *x);
-Node *area_sine(Node *x);
-Node *area_cosine(Node *x);
-Node *area_tangent(Node *x);
+Node *arc_sinh(Node *x);
+Node *arc_cosh(Node *x);
+Node *arc_tanh(Node *x);
 
 #endif

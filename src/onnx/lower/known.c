@@ -16,11 +16,11 @@ typedef struct Facts {
   bool is_judged[2], can_force[2]; // by Reading
 } Facts;
 
-typedef struct Evaluation {
+typedef struct KnownEvaluation {
   KnownValues *values;
   bool is_forced;
   int depth;
-} Evaluation;
+} KnownEvaluation;
 
 static Facts *facts_of(KnownValues *values, const Node *node) {
   Facts *facts = table_get(&values->facts, &node->id, sizeof node->id);
@@ -68,15 +68,15 @@ static Shape coordinates_of(const Shape *shape, int64_t position) {
   return at;
 }
 
-static const Known *evaluate(Evaluation *evaluation, Node *node);
+static const Known *evaluate(KnownEvaluation *evaluation, Node *node);
 
-static bool as_integer(const Evaluation *evaluation, Dim dim, int64_t *integer) {
+static bool as_integer(const KnownEvaluation *evaluation, Dim dim, int64_t *integer) {
   if (!dim_is_const(dim) && !evaluation->is_forced) return false;
   *integer = dim_specialize(dim);
   return true;
 }
 
-static bool element_at(Evaluation *evaluation, Node *node, const Shape *at, Known *element) {
+static bool element_at(KnownEvaluation *evaluation, Node *node, const Shape *at, Known *element) {
   if (node->prim == PRIM_LITERAL) {
     *element = (Known){.number = node->literal};
     return true;
@@ -93,12 +93,12 @@ static bool element_at(Evaluation *evaluation, Node *node, const Shape *at, Know
   return true;
 }
 
-static Narrowing narrowing_for(const Evaluation *evaluation, const Node *node) {
+static Narrowing narrowing_for(const KnownEvaluation *evaluation, const Node *node) {
   if (evaluation->is_forced) return NARROW_BY_FIXING;
   return node->shape.rank <= 1 && shape_count(&node->shape).constant <= MAX_RANK ? NARROW_BY_COMPARING : NARROW_NOTHING;
 }
 
-static bool map_element(Evaluation *evaluation, Node *node, const Shape *at, Known *element) {
+static bool map_element(KnownEvaluation *evaluation, Node *node, const Shape *at, Known *element) {
   Known operands[3];
   for (int i = 0; i < node->input_count; i++)
     if (!element_at(evaluation, node->inputs[i], at, &operands[i])) return false;
@@ -106,7 +106,7 @@ static bool map_element(Evaluation *evaluation, Node *node, const Shape *at, Kno
   return known_map(node->op, node->type, operand_type, operands, narrowing_for(evaluation, node), element);
 }
 
-static bool view_element(Evaluation *evaluation, Node *node, const Shape *at, Known *element) {
+static bool view_element(KnownEvaluation *evaluation, Node *node, const Shape *at, Known *element) {
   Node *source = node->inputs[0];
   Shape from = view_source_at(node, at);
   for (int axis = 0; node->view.kind == VIEW_PAD && axis < from.rank; axis++)
@@ -115,7 +115,7 @@ static bool view_element(Evaluation *evaluation, Node *node, const Shape *at, Kn
   return element_at(evaluation, source, &from, element);
 }
 
-static bool concat_element(Evaluation *evaluation, Node *node, Shape at, Known *element) {
+static bool concat_element(KnownEvaluation *evaluation, Node *node, Shape at, Known *element) {
   Dim *along = &at.dims[node->concat_axis];
   for (int i = 0; i < node->input_count; i++) {
     Dim size = node->inputs[i]->shape.dims[node->concat_axis];
@@ -126,7 +126,7 @@ static bool concat_element(Evaluation *evaluation, Node *node, Shape at, Known *
 }
 
 // Where a gather reads or a scatter writes. An index out of range is left for the run to report.
-static bool indexed_place(Evaluation *evaluation, Node *node, const Shape *at, Shape *place) {
+static bool indexed_coordinates(KnownEvaluation *evaluation, Node *node, const Shape *at, Shape *place) {
   const Shape *bounds = &node->inputs[0]->shape;
   place->rank = bounds->rank;
   for (int axis = 0; axis < bounds->rank; axis++) {
@@ -147,17 +147,17 @@ static bool indexed_place(Evaluation *evaluation, Node *node, const Shape *at, S
   return true;
 }
 
-static bool combine(Evaluation *evaluation, const Node *node, MapOp op, Known *total, Known next) {
+static bool combine(KnownEvaluation *evaluation, const Node *node, MapOp op, Known *total, Known next) {
   return known_map(op, node->type, node->type, (Known[]){*total, next}, narrowing_for(evaluation, node), total);
 }
 
-static bool scatter_element(Evaluation *evaluation, Node *node, const Shape *at, Known *element) {
+static bool scatter_element(KnownEvaluation *evaluation, Node *node, const Shape *at, Known *element) {
   Node *updates = node->inputs[1];
   if (!is_small(updates) || !element_at(evaluation, node->inputs[0], at, element)) return false;
   for (int64_t i = 0; i < shape_count(&updates->shape).constant; i++) {
     Shape from = coordinates_of(&updates->shape, i), place;
     Known update;
-    if (!indexed_place(evaluation, node, &from, &place) || !element_at(evaluation, updates, &from, &update))
+    if (!indexed_coordinates(evaluation, node, &from, &place) || !element_at(evaluation, updates, &from, &update))
       return false;
     if (!dim_decide_eq(shape_flatten(&node->shape, &place), shape_flatten(&node->shape, at))) continue;
     if (node->indexed.combine == MAP_NONE)
@@ -168,7 +168,7 @@ static bool scatter_element(Evaluation *evaluation, Node *node, const Shape *at,
   return true;
 }
 
-static bool reduce_element(Evaluation *evaluation, Node *node, const Shape *at, Known *element) {
+static bool reduce_element(KnownEvaluation *evaluation, Node *node, const Shape *at, Known *element) {
   Node *source = node->inputs[0];
   if (!is_small(source)) return false;
   Shape reduced = source->shape;
@@ -184,14 +184,15 @@ static bool reduce_element(Evaluation *evaluation, Node *node, const Shape *at, 
   return true;
 }
 
-static bool compute_element(Evaluation *evaluation, Node *node, const Shape *at, Known *element) {
+static bool compute_element(KnownEvaluation *evaluation, Node *node, const Shape *at, Known *element) {
   Shape place;
   switch (node->prim) {
   case PRIM_MAP: return map_element(evaluation, node, at, element);
   case PRIM_VIEW: return view_element(evaluation, node, at, element);
   case PRIM_CONCAT: return concat_element(evaluation, node, *at, element);
   case PRIM_GATHER:
-    return indexed_place(evaluation, node, at, &place) && element_at(evaluation, node->inputs[0], &place, element);
+    return indexed_coordinates(evaluation, node, at, &place) &&
+           element_at(evaluation, node->inputs[0], &place, element);
   case PRIM_SCATTER: return scatter_element(evaluation, node, at, element);
   case PRIM_REDUCE: return reduce_element(evaluation, node, at, element);
   default: return element_at(evaluation, node, at, element);
@@ -204,7 +205,7 @@ static int fixed_count(const Node *node) {
   return (int)count;
 }
 
-static const Known *compute_all(Evaluation *evaluation, Node *node) {
+static const Known *compute_all(KnownEvaluation *evaluation, Node *node) {
   int count = fixed_count(node);
   KnownValues *values = evaluation->values;
   if (node->prim == PRIM_INPUT) return values->read_input(values->context, node, count);
@@ -216,7 +217,7 @@ static const Known *compute_all(Evaluation *evaluation, Node *node) {
   return elements;
 }
 
-static const Known *evaluate(Evaluation *evaluation, Node *node) {
+static const Known *evaluate(KnownEvaluation *evaluation, Node *node) {
   Facts *facts = facts_of(evaluation->values, node);
   if (facts->elements || (facts->resists_peeking && !evaluation->is_forced)) return facts->elements;
   bool is_taken_whole =
@@ -251,13 +252,13 @@ static bool can_force(KnownValues *values, const Node *node, Reading reading, in
 }
 
 const Known *known_peek(KnownValues *values, Node *node) {
-  return is_small(node) ? evaluate(&(Evaluation){.values = values}, node) : NULL;
+  return is_small(node) ? evaluate(&(KnownEvaluation){.values = values}, node) : NULL;
 }
 
 const Known *known_force(KnownValues *values, Node *node, int *count) {
   if (!can_force(values, node, READ_ANY, 0)) return NULL;
   *count = fixed_count(node);
-  return evaluate(&(Evaluation){.values = values, .is_forced = true}, node);
+  return evaluate(&(KnownEvaluation){.values = values, .is_forced = true}, node);
 }
 
 Node *known_fold(KnownValues *values, Node *node) {

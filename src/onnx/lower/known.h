@@ -1,4 +1,4 @@
-// Works out the contents of small tensors while compiling, as numbers or in terms of symbolic sizes.
+// Partial evaluation: finds the contents of small tensors at compile time, as numbers or in terms of symbolic sizes.
 #ifndef TERCEL_ONNX_LOWER_KNOWN_H
 #define TERCEL_ONNX_LOWER_KNOWN_H
 
@@ -21,15 +21,16 @@ typedef struct KnownValues {
 } KnownValues;
 
 Known known_of_dim(Dim dim);
-// These fix a symbolic element where they must.
+// These specialise a symbolic element, with a guard, where they must.
 Scalar known_number(Known element, DType type);
 Dim known_dim(Known element, DType type);
 
 // All elements of a small tensor, or NULL unless they follow from constants, sizes and the inputs read so far.
 const Known *known_peek(KnownValues *values, Node *node);
-// Also reads inputs, and fixes sizes. NULL if a kernel must compute the contents first. Then nothing has been read.
+// May also read inputs and specialise sizes. NULL if a kernel must compute the contents first. Then nothing has been
+// read.
 const Known *known_force(KnownValues *values, Node *node, int *count);
-// The literal, constant or iota that a small known tensor comes to, or else the node.
+// The literal, constant or iota that equals a small known tensor, or else the node.
 Node *known_fold(KnownValues *values, Node *node);
 
 #endif

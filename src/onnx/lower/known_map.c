@@ -30,7 +30,7 @@ static bool lies_within(Dim dim, int64_t low, int64_t high) {
   return dim_decide_le(dim_const(low), dim) && dim_decide_le(dim, dim_const(high));
 }
 
-// Gives a number, too, the form size / divisor.
+// Brings the element into the form size / divisor, even if it is a plain number.
 static bool as_ratio(Known *element, DType type) {
   if (!is_number(*element)) return true;
   if (!dtype_is_float(type)) {

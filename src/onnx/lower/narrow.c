@@ -12,7 +12,7 @@ static Node *equals(Node *x, double value) { return g_with_number(MAP_EQ, x, val
 static Node *above(Node *x, double value) { return g_binary(MAP_LT, number_like(x, value), x); }
 static Node *replaced(Node *x, Node *where, double value) { return g_select(where, number_like(x, value), x); }
 
-Shape carrier_shape(DType type, Shape shape) {
+Shape storage_shape(DType type, Shape shape) {
   if (!dtype_is_packed(type)) return shape;
   int bits = dtype_bits(type);
   Dim count = shape_count(&shape);
@@ -51,7 +51,7 @@ Node *tensor_codes(Tensor tensor) {
 Tensor tensor_from_codes(Node *codes, DType type) {
   if (!dtype_is_packed(type)) return (Tensor){codes, type, codes->shape};
   Node *bytes =
-      g_cast(regroup_bits(flattened(codes), dtype_bits(type), 8, carrier_shape(type, codes->shape).dims[0]), DT_U8);
+      g_cast(regroup_bits(flattened(codes), dtype_bits(type), 8, storage_shape(type, codes->shape).dims[0]), DT_U8);
   return (Tensor){bytes, type, codes->shape};
 }
 

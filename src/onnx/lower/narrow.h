@@ -7,7 +7,7 @@
 static inline bool dtype_is_narrow(DType type) { return type >= DT_F8E4M3FN && type < DT_COUNT; }
 static inline bool dtype_is_packed(DType type) { return dtype_is_narrow(type) && dtype_bits(type) < 8; }
 // The shape of the node that holds a tensor.
-Shape carrier_shape(DType type, Shape shape);
+Shape storage_shape(DType type, Shape shape);
 
 // Reads the last axis as a stream of `from`-bit fields, lowest bits first, and cuts that into `count` fields of `to`
 // bits. They are uint32, or uint64 if either width needs it.

@@ -23,11 +23,11 @@ typedef struct Operator {
 
 // Each list ends with a cleared row. A new family is named here and in operators.c.
 extern const Operator elementwise_operators[], activation_operators[], cast_operators[], shape_operators[],
-    movement_operators[], indexing_operators[], reduction_operators[], normalization_operators[], product_operators[],
+    movement_operators[], indexing_operators[], reduction_operators[], normalization_operators[], gemm_operators[],
     pool_operators[], control_operators[], algebra_operators[], attention_operators[], block_weight_operators[],
-    classical_operators[], fused_attention_operators[], fused_operators[], integer_product_operators[],
+    classical_operators[], fused_attention_operators[], fused_operators[], integer_gemm_operators[],
     qlinear_operators[], quantize_operators[], random_operators[], recurrent_operators[], region_operators[],
-    resize_operators[], signal_operators[], training_operators[], unwindow_operators[], warp_operators[],
+    resize_operators[], signal_operators[], training_operators[], col2im_operators[], warp_operators[],
     experimental_operators[], gguf_operators[], packing_operators[], diffusion_operators[],
     group_query_attention_operators[], linear_attention_operators[];
 

@@ -1,4 +1,4 @@
-// Walks a graph's nodes until one cannot be lowered yet, and describes what the segment takes and gives.
+// Lowers a graph's nodes in order until one cannot be lowered yet, and describes the segment's inputs and outputs.
 #include <string.h>
 
 #include "onnx/lower/lowering.h"
@@ -60,7 +60,7 @@ static Tensor tensor_of_live(Lowering *lowering, int value, const LiveValue *liv
   for (int axis = 0; axis < live->rank; axis++) shape_push(&tensor.shape, live_size(lowering, value, live, axis));
   SegmentInput input = {
       .value = value, .type = live->type, .shape = tensor.shape, .port = segment->graph->inputs.count};
-  tensor.node = g_input(segment->graph, carrier_type(tensor.type), carrier_shape(tensor.type, tensor.shape));
+  tensor.node = g_input(segment->graph, carrier_type(tensor.type), storage_shape(tensor.type, tensor.shape));
   if (tensor.node->prim != PRIM_INPUT) input.port = -1;
   LIST_PUSH(lowering->arena, &segment->inputs, input);
   return tensor;
@@ -69,7 +69,7 @@ static Tensor tensor_of_live(Lowering *lowering, int value, const LiveValue *liv
 Tensor tensor_of_initializer(Graph *graph, const OnnxTensor *initializer) {
   Tensor tensor = {.type = initializer->type, .shape = shape_of_ints(initializer->rank, initializer->sizes)};
   DType stored = initializer->narrowed_to ? initializer->narrowed_to : carrier_type(tensor.type);
-  tensor.node = g_named_constant(graph, stored, carrier_shape(tensor.type, tensor.shape), initializer->data.data,
+  tensor.node = g_named_constant(graph, stored, storage_shape(tensor.type, tensor.shape), initializer->data.data,
                                  initializer->number);
   if (tensor.node->prim == PRIM_CONSTANT) tensor.node->file = initializer->file;
   if (initializer->narrowed_to) tensor.node = g_cast(tensor.node, tensor.type);
@@ -116,8 +116,8 @@ typedef struct Repetition {
   int value, next_input;
 } Repetition;
 
-// Lowers the producers, which an earlier segment passed, of a value that the run does not hold.
-static void repeat(Lowering *lowering, int value) {
+// Recomputes a value that the run does not hold, by lowering again its producers from an earlier segment.
+static void rematerialize(Lowering *lowering, int value) {
   LIST(Repetition) stack = {0};
   LIST_PUSH(lowering->arena, &stack, (Repetition){value, 0});
   while (stack.count) {
@@ -146,7 +146,7 @@ Tensor lowering_tensor(Lowering *lowering, int value) {
     lowering_define(lowering, value, tensor_of_initializer(lowering->segment->graph, info->initializer));
   } else {
     REQUIRE(info->is_repeatable, "'%s' has no value", info->name);
-    repeat(lowering, value);
+    rematerialize(lowering, value);
   }
   return *find_tensor(lowering, value);
 }
@@ -167,20 +167,20 @@ static void lower_node(Lowering *lowering, const OnnxNode *node) {
       fail(ERROR_UNSUPPORTED, "output %d is not supported", i);
 }
 
-typedef struct Attempt {
+typedef struct NodeAttempt {
   Lowering *lowering;
   const OnnxNode *node;
-} Attempt;
+} NodeAttempt;
 
 static void attempt_node(void *context) {
-  Attempt *attempt = context;
+  NodeAttempt *attempt = context;
   lower_node(attempt->lowering, attempt->node);
 }
 
 // False if the segment ends before the node.
 static bool try_node(Lowering *lowering, const OnnxNode *node) {
   Error error;
-  if (try_call(attempt_node, &(Attempt){lowering, node}, &error)) return true;
+  if (try_call(attempt_node, &(NodeAttempt){lowering, node}, &error)) return true;
   if (!lowering->is_ending) fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
   return false;
 }
@@ -190,8 +190,8 @@ void lowering_inline(Lowering *lowering, const OnnxGraph *graph) {
     if (!try_node(lowering, &graph->nodes[n])) lowering_end(lowering, -1);
 }
 
-// A later segment can make a repeatable value for itself, but could not then find out what a kernel puts in it.
-static bool is_handed_on(Lowering *lowering, int value) {
+// A later segment can rematerialise a repeatable value, but could not then read back what a kernel computes for it.
+static bool is_segment_output(Lowering *lowering, int value) {
   const OnnxValue *info = value_info(lowering, value);
   if (info->last_use < lowering->segment->end_node) return false;
   if (!info->is_repeatable || value == lowering->awaited_value) return true;
@@ -205,7 +205,7 @@ static void collect_outputs(Lowering *lowering) {
     const OnnxNode *node = &lowering->request->source->nodes[n];
     for (int i = 0; i < node->output_count; i++) {
       int value = node->outputs[i];
-      if (value < 0 || !is_handed_on(lowering, value)) continue;
+      if (value < 0 || !is_segment_output(lowering, value)) continue;
       const Tensor *tensor = find_tensor(lowering, value);
       LIST_PUSH(lowering->arena, &segment->graph->outputs, tensor->node);
       LIST_PUSH(lowering->arena, &segment->outputs, (SegmentOutput){value, tensor->type, tensor->shape});
@@ -213,7 +213,7 @@ static void collect_outputs(Lowering *lowering) {
   }
 }
 
-// Takes the ports from the inputs of which only the sizes or the contents read while compiling were needed.
+// Removes the graph inputs that no kernel reads, because only their sizes or their compile-time contents were needed.
 static void close_unread_ports(Arena *arena, Segment *segment) {
   Graph *graph = segment->graph;
   NodeList needed = graph_reachable(arena, graph->outputs.items, graph->outputs.count), ports = {0};

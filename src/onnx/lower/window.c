@@ -14,11 +14,11 @@ static void read_setting(const Op *op, const char *name, int count, int64_t leas
   }
 }
 
-Window window_attributes(const Op *op, int rank, const Node *weights) {
+SlidingWindow window_attributes(const Op *op, int rank, const Node *weights) {
   REQUIRE(rank >= 1 && rank <= MAX_RANK - 2, "the input must have a batch, channels and at least one more axis");
   REQUIRE(!weights || weights->shape.rank == rank + 2, "the weights must have the rank of the input, %d", rank + 2);
   REQUIRE(weights || attr_ints(op, "kernel_shape").count, "attribute 'kernel_shape' is missing");
-  Window window = {.rank = rank, .auto_pad = (AutoPad)attr_choice(op, "auto_pad")};
+  SlidingWindow window = {.rank = rank, .auto_pad = (AutoPad)attr_choice(op, "auto_pad")};
   int64_t pads[2 * MAX_RANK];
   read_setting(op, "kernel_shape", rank, 1, window.size);
   read_setting(op, "strides", rank, 1, window.stride);
@@ -35,14 +35,14 @@ Window window_attributes(const Op *op, int rank, const Node *weights) {
   return window;
 }
 
-void window_share_padding(Window *window, int axis, Dim total) {
+void window_share_padding(SlidingWindow *window, int axis, Dim total) {
   total = dim_max(total, dim_const(0));
   Dim half = dim_div(total, dim_const(2));
   window->before[axis] = window->auto_pad == PAD_SAME_UPPER ? half : dim_sub(total, half);
   window->after[axis] = dim_sub(total, window->before[axis]);
 }
 
-static Dim explicit_output(const Window *window, int axis, Dim size, bool rounds_up) {
+static Dim explicit_output(const SlidingWindow *window, int axis, Dim size, bool rounds_up) {
   Dim stride = dim_const(window->stride[axis]), end_of_data = dim_add(size, window->before[axis]);
   Dim room = dim_plus(dim_add(end_of_data, window->after[axis]), -window_span(window, axis));
   Dim last = rounds_up ? dim_ceil_div(room, stride) : dim_div(room, stride);
@@ -55,8 +55,8 @@ static Dim explicit_output(const Window *window, int axis, Dim size, bool rounds
   return dim_plus(last, !starts_past_data);
 }
 
-Window window_over(const Op *op, const Shape *input, const Node *weights) {
-  Window window = window_attributes(op, input->rank - 2, weights);
+SlidingWindow window_over(const Op *op, const Shape *input, const Node *weights) {
+  SlidingWindow window = window_attributes(op, input->rank - 2, weights);
   bool rounds_up = attr_int(op, "ceil_mode", 0) && window.auto_pad == PAD_EXPLICIT;
   for (int i = 0; i < window.rank; i++) {
     Dim size = input->dims[i + 2];

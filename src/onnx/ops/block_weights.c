@@ -41,39 +41,39 @@ static Node *block_zero_points(Op *op, DType type, Shape shape) {
 // Undoes CUTLASS's layouts for mixed-input GEMM, and gives [N, K]. Both store each run of four 32-bit words of a
 // column as [word, odd or even, pair] in place of [pair, word, odd or even]. That of sm_80 also interleaves as many
 // columns as a word has pairs, 64 elements at a time.
-static Node *from_prepacked(Node *levels, Shape shape, int bits, bool is_interleaved) {
+static Node *from_prepacked(Node *codes, Shape shape, int bits, bool is_interleaved) {
   enum { WORDS = 4, TILE = 64 };
   int pairs = 16 / bits, run = WORDS * 2 * pairs, columns = is_interleaved ? pairs : 1;
   int tile = is_interleaved ? TILE : run;
   REQUIRE(bits >= 4 && dim_proves_multiple(shape.dims[0], columns) && dim_proves_multiple(shape.dims[1], tile),
-          "%d-bit weights of shape %s have no prepacked layout", bits, shape_string(levels->graph->arena, &shape));
+          "%d-bit weights of shape %s have no prepacked layout", bits, shape_string(codes->graph->arena, &shape));
   const int64_t stored[] = {
       shape.dims[0].constant / columns, shape.dims[1].constant / tile, columns, tile / run, WORDS, 2, pairs};
-  Node *tiles = g_reshape(levels, shape_of_ints(COUNT_OF(stored), stored));
+  Node *tiles = g_reshape(codes, shape_of_ints(COUNT_OF(stored), stored));
   return g_reshape(g_transpose(tiles, (const int[]){0, 2, 1, 3, 6, 4, 5}), shape);
 }
 
 static void lower_mat_mul_n_bits(Op *op) {
   Node *a = in(op, 0);
   DType type = unsigned_type(attr_int(op, "bits", 4));
-  Dim columns = positive_attribute(op, "N"), depth = positive_attribute(op, "K");
-  Dim block = positive_attribute(op, "block_size"), blocks = dim_ceil_div(depth, block);
+  Dim columns = positive_attribute(op, "N"), k = positive_attribute(op, "K");
+  Dim block = positive_attribute(op, "block_size"), blocks = dim_ceil_div(k, block);
   Shape per_block = SHAPE(columns, blocks), padded = SHAPE(columns, dim_mul(blocks, block));
-  Node *levels = unpacked(in(op, 1), type), *scales = g_reshape(in(op, 2), per_block);
+  Node *codes = unpacked(in(op, 1), type), *scales = g_reshape(in(op, 2), per_block);
   int64_t layout = attr_int(op, "weight_prepacked", 0);
-  if (layout) levels = from_prepacked(levels, padded, dtype_bits(type), layout == 1);
+  if (layout) codes = from_prepacked(codes, padded, dtype_bits(type), layout == 1);
   Node *zero_points = g_broadcast(block_zero_points(op, type, per_block), per_block), *weights;
   if (has_input(op, 4)) {
     Node *block_of = with_length(in_ranked(op, 4, 1), 0, padded.dims[1]);
     scales = take(scales, 1, block_of);
     zero_points = take(zero_points, 1, block_of);
-    weights = dequantize(g_reshape(levels, padded), scales, zero_points);
+    weights = dequantize(g_reshape(codes, padded), scales, zero_points);
   } else {
     scales = insert_axis(scales, 2);
     zero_points = insert_axis(zero_points, 2);
-    weights = dequantize(g_reshape(levels, SHAPE(columns, blocks, block)), scales, zero_points);
+    weights = dequantize(g_reshape(codes, SHAPE(columns, blocks, block)), scales, zero_points);
   }
-  weights = with_length(g_reshape(g_cast(weights, a->type), padded), 1, depth);
+  weights = with_length(g_reshape(g_cast(weights, a->type), padded), 1, k);
   Node *y = g_matmul(a, swap_last_axes(weights));
   out(op, 0, plus_optional(y, in_optional(op, 5)));
 }
@@ -86,19 +86,19 @@ static void lower_mat_mul_bnb4(Op *op) {
                                                 -0.09105004, 0, 0.07958030, 0.16093020, 0.24611230, 0.33791524,
                                                 0.44070983, 0.56261700, 0.72295684, 1}};
   Node *a = in(op, 0);
-  Dim columns = positive_attribute(op, "N"), depth = positive_attribute(op, "K"), count = dim_mul(columns, depth);
+  Dim columns = positive_attribute(op, "N"), k = positive_attribute(op, "K"), count = dim_mul(columns, k);
   Node *book = constant_of_reals(op->graph, DT_F32, SHAPE(dim_const(BNB4_LEVELS)),
                                  LEVELS[attr_required_int(op, "quant_type") != 0]);
   Node *bytes = g_reshape(in(op, 1), SHAPE(dim_ceil_div(count, dim_const(2)), dim_const(1)));
   Node *high_first = g_slice(unpacked(bytes, DT_U4), 1, dim_const(1), dim_const(2), -1);
-  Node *levels = take(book, 0, with_length(flattened(high_first), 0, count));
+  Node *codes = take(book, 0, with_length(flattened(high_first), 0, count));
   Node *scales = repeat_elements(flattened(in(op, 2)), 0, positive_attribute(op, "block_size").constant, count);
-  Node *weights = g_reshape(g_cast(dequantize(levels, scales, NULL), a->type), SHAPE(columns, depth));
+  Node *weights = g_reshape(g_cast(dequantize(codes, scales, NULL), a->type), SHAPE(columns, k));
   out(op, 0, g_matmul(a, attr_int(op, "transB", 1) ? swap_last_axes(weights) : weights));
 }
 
 // Gathers whole bytes where it can, so that only what is wanted gets unpacked.
-static Node *take_levels(Tensor data, DType type, int axis, Node *indices) {
+static Node *take_quantized(Tensor data, DType type, int axis, Node *indices) {
   Shape shape = data.shape;
   int last = shape.rank - 1, per_byte = dtype_is_packed(data.type) ? 8 / dtype_bits(type) : 1;
   if (axis == last || !dim_proves_multiple(shape.dims[last], per_byte))
@@ -137,8 +137,8 @@ static void lower_gather_block_quantized(Op *op) {
     zero_points = g_broadcast(with_length(zero_points, rank - 1, node_dim(scales, -1)), scales->shape);
     zero_points = take(repeat_elements(zero_points, blocked, block, length), axis, indices);
   }
-  Node *levels = take_levels(data, type, axis, indices);
-  Node *y = dequantize(levels, take(repeat_elements(scales, blocked, block, length), axis, indices), zero_points);
+  Node *codes = take_quantized(data, type, axis, indices);
+  Node *y = dequantize(codes, take(repeat_elements(scales, blocked, block, length), axis, indices), zero_points);
   y = g_select(with_trailing_axes(is_valid, y->shape.rank - axis), y, number_like(y, 0));
   out(op, 0, g_cast(y, scales->type));
 }

@@ -17,8 +17,8 @@ enum { TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, EXPM1, LOG1P };
 static void lower_function(Op *op) {
   static Node *(*const FUNCTIONS[])(Node *) = {
       [TAN] = tangent,          [ASIN] = arc_sine,          [ACOS] = arc_cosine,   [ATAN] = arc_tangent,
-      [SINH] = hyperbolic_sine, [COSH] = hyperbolic_cosine, [ASINH] = area_sine,   [ACOSH] = area_cosine,
-      [ATANH] = area_tangent,   [EXPM1] = exp_minus_one,    [LOG1P] = log_one_plus};
+      [SINH] = hyperbolic_sine, [COSH] = hyperbolic_cosine, [ASINH] = arc_sinh,    [ACOSH] = arc_cosh,
+      [ATANH] = arc_tanh,       [EXPM1] = exp_minus_one,    [LOG1P] = log_one_plus};
   Node *x = in(op, 0);
   out(op, 0, g_cast(FUNCTIONS[op->variant](widened(x)), x->type));
 }

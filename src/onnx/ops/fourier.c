@@ -1,4 +1,4 @@
-// Short transforms are matrix products. Long ones split into shorter ones, or become convolutions if they are prime.
+// Short transforms are matmuls. Long ones split into shorter ones, or become convolutions if they are prime.
 #include "onnx/ops/fourier.h"
 
 #include <math.h>
@@ -53,7 +53,7 @@ static Complex resized(Complex x, int64_t length) {
   return (Complex){real, with_length(x.imaginary, axis, dim_const(length))};
 }
 
-// Cooley and Tukey's, on [batch, rows * columns].
+// The Cooley-Tukey FFT, on [batch, rows * columns].
 static Complex transform_by_factors(Complex x, int64_t rows, int64_t columns, bool inverse) {
   Shape shape = x.real->shape;
   x = reshaped(x, SHAPE(shape.dims[0], dim_const(rows), dim_const(columns)));
@@ -63,7 +63,7 @@ static Complex transform_by_factors(Complex x, int64_t rows, int64_t columns, bo
   return reshaped(transposed(fourier_transform(x, columns, inverse)), shape);
 }
 
-// Bluestein's: a circular convolution with a chirp, over a power of two.
+// Bluestein's algorithm: a circular convolution with a chirp, over a power of two.
 static Complex transform_by_chirp(Complex x, int64_t length, bool inverse) {
   Graph *graph = x.real->graph;
   int64_t padded = 1;

@@ -1,4 +1,4 @@
-// The norms, activations and products into which ONNX Runtime's optimisers fuse plain operators.
+// The norms, activations and matmuls into which ONNX Runtime's optimisers fuse plain operators.
 #include "onnx/lower/window.h"
 #include "onnx/ops/quantized.h"
 

@@ -42,7 +42,7 @@ static Node *spread_over(Node *x, const Node *like) {
   return repeat_elements(x, 1, node_dim(like, 1).constant / node_dim(x, 1).constant, node_dim(like, 1));
 }
 
-static Node *scaled(Node *scales, Node *levels) { return g_mul(spread_over(scales, levels), g_cast(levels, DT_F32)); }
+static Node *scaled(Node *scales, Node *codes) { return g_mul(spread_over(scales, codes), g_cast(codes, DT_F32)); }
 
 static Node *looked_up(const double *table, int count, Node *codes) {
   return take(constant_of_reals(codes->graph, DT_F32, SHAPE(dim_const(count)), table), 0, codes);
@@ -66,9 +66,9 @@ static Node *decode_q8_1(Node *b) { return scaled(half_at(b, 0), signed_bytes_at
 static Node *decode_q8_k(Node *b) { return scaled(g_bitcast(word_at(b, 0, 4), DT_F32), signed_bytes_at(b, 4, 256)); }
 
 // Sub-blocks have integer scales and minima, which are scaled in turn by the two halves at `offset`.
-static Node *with_minima(Node *blocks, int offset, Node *scales, Node *minima, Node *levels) {
-  Node *values = scaled(scaled(half_at(blocks, offset), scales), levels);
-  return g_sub(values, spread_over(scaled(half_at(blocks, offset + 2), minima), levels));
+static Node *with_minima(Node *blocks, int offset, Node *scales, Node *minima, Node *codes) {
+  Node *values = scaled(scaled(half_at(blocks, offset), scales), codes);
+  return g_sub(values, spread_over(scaled(half_at(blocks, offset + 2), minima), codes));
 }
 
 static Node *decode_q2_k(Node *b) {
@@ -79,8 +79,8 @@ static Node *decode_q2_k(Node *b) {
 
 static Node *decode_q3_k(Node *b) {
   Node *scales = minus(joined(bit_planes(b, 96, 8, 4, 8), 4, bit_planes(b, 104, 4, 2, 4)), 32);
-  Node *levels = minus(joined(bit_planes(b, 32, 64, 2, 32), 2, bit_planes(b, 0, 32, 1, 32)), 4);
-  return scaled(scaled(half_at(b, 108), scales), levels);
+  Node *codes = minus(joined(bit_planes(b, 32, 64, 2, 32), 2, bit_planes(b, 0, 32, 1, 32)), 4);
+  return scaled(scaled(half_at(b, 108), scales), codes);
 }
 
 // Eight scales (part 0) or minima (part 1). Four have a byte each, and lend its top bits to the nibbles of the others.
@@ -94,25 +94,25 @@ static Node *decode_q4_k(Node *b) {
 }
 
 static Node *decode_q5_k(Node *b) {
-  Node *levels = joined(bit_planes(b, 48, 128, 4, 32), 4, bit_planes(b, 16, 32, 1, 32));
-  return with_minima(b, 0, six_bit_fields(b, 0), six_bit_fields(b, 1), levels);
+  Node *codes = joined(bit_planes(b, 48, 128, 4, 32), 4, bit_planes(b, 16, 32, 1, 32));
+  return with_minima(b, 0, six_bit_fields(b, 0), six_bit_fields(b, 1), codes);
 }
 
 static Node *decode_q6_k(Node *b) {
-  Node *levels = minus(joined(bit_planes(b, 0, 128, 4, 64), 4, bit_planes(b, 128, 64, 2, 32)), 32);
-  return scaled(scaled(half_at(b, 208), signed_bytes_at(b, 192, 16)), levels);
+  Node *codes = minus(joined(bit_planes(b, 0, 128, 4, 64), 4, bit_planes(b, 128, 64, 2, 32)), 32);
+  return scaled(scaled(half_at(b, 208), signed_bytes_at(b, 192, 16)), codes);
 }
 
-static Node *nonlinear_levels(Node *codes) {
+static Node *nonlinear_values(Node *codes) {
   static const double LEVELS[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
   return looked_up(LEVELS, COUNT_OF(LEVELS), codes);
 }
 
-static Node *decode_iq4_nl(Node *b) { return scaled(half_at(b, 0), nonlinear_levels(nibbles(b, 2))); }
+static Node *decode_iq4_nl(Node *b) { return scaled(half_at(b, 0), nonlinear_values(nibbles(b, 2))); }
 
 static Node *decode_iq4_xs(Node *b) {
   Node *scales = minus(joined(bit_planes(b, 4, 4, 4, 1), 4, bit_planes(b, 2, 2, 2, 1)), 32);
-  return scaled(scaled(half_at(b, 0), scales), nonlinear_levels(bit_planes(b, 8, 128, 4, 16)));
+  return scaled(scaled(half_at(b, 0), scales), nonlinear_values(bit_planes(b, 8, 128, 4, 16)));
 }
 
 // A byte is a fraction of 256 whose leading ternary digits are the codes.
@@ -133,7 +133,7 @@ static Node *decode_tq1_0(Node *b) {
 
 static Node *decode_tq2_0(Node *b) { return scaled(half_at(b, 64), minus(bit_planes(b, 0, 64, 2, 32), 1)); }
 
-// The levels are float4's, doubled. `half_scale` gives half of the scale that a byte stands for.
+// The values are float4's, doubled. `half_scale` gives half of the scale that a byte stands for.
 static Node *scaled_float4(Node *scale_codes, double (*half_scale)(int code), Node *codes) {
   static const double LEVELS[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   double scales[256];

@@ -15,12 +15,12 @@ static void lower_gather(Op *op) {
 static void lower_gather_elements(Op *op) { out(op, 0, take_along(in(op, 0), axis_of(op, in(op, 0)), in(op, 1))); }
 
 // The slices of a tensor that rows of coordinates name.
-typedef struct Slices {
+typedef struct IndexedSlices {
   Shape shape, at;
   Node *indices[MAX_RANK];
-} Slices;
+} IndexedSlices;
 
-static Slices named_slices(Node *x, Node *indices, int64_t batch_rank) {
+static IndexedSlices named_slices(Node *x, Node *indices, int64_t batch_rank) {
   int last = indices->shape.rank - 1;
   REQUIRE(batch_rank >= 0 && batch_rank <= last, "the indices must have more than %lld axes", (long long)batch_rank);
   int64_t depth = dim_specialize(node_dim(indices, last));
@@ -29,8 +29,8 @@ static Slices named_slices(Node *x, Node *indices, int64_t batch_rank) {
   REQUIRE(fits, "the indices %s do not fit the data %s", shape_string(x->graph->arena, &indices->shape),
           shape_string(x->graph->arena, &x->shape));
   int end = (int)(batch_rank + depth);
-  Slices slices = {.shape = shape_spliced(&x->shape, 0, end, shape_of(last, indices->shape.dims)),
-                   .at = graph_axes(x->graph, x->shape.rank)};
+  IndexedSlices slices = {.shape = shape_spliced(&x->shape, 0, end, shape_of(last, indices->shape.dims)),
+                          .at = graph_axes(x->graph, x->shape.rank)};
   for (int axis = end; axis < x->shape.rank; axis++) slices.at.dims[axis] = graph_axis(x->graph, axis - end + last);
   for (int i = 0; i < depth; i++) {
     Node *coordinates = drop_axes(g_slice(indices, last, dim_const(i), dim_const(1), 1), 1U << last);
@@ -40,22 +40,22 @@ static Slices named_slices(Node *x, Node *indices, int64_t batch_rank) {
 }
 
 static void lower_gather_nd(Op *op) {
-  Slices slices = named_slices(in(op, 0), in(op, 1), attr_int(op, "batch_dims", 0));
+  IndexedSlices slices = named_slices(in(op, 0), in(op, 1), attr_int(op, "batch_dims", 0));
   out(op, 0, g_gather(in(op, 0), slices.shape, slices.at, slices.indices));
 }
 
-static Node *scatter_add(Node *x, Node *updates, const Slices *slices) {
+static Node *scatter_add(Node *x, Node *updates, const IndexedSlices *slices) {
   return g_scatter(x, updates, slices->at, slices->indices, MAP_ADD);
 }
 
 // Sums the values after each has been divided by the count of its group (MAP_DIV), or their remainders (MAP_REM).
-static Node *scatter_shares(MapOp op, Node *x, Node *updates, const Slices *slices, Node *counts) {
+static Node *scatter_shares(MapOp op, Node *x, Node *updates, const IndexedSlices *slices, Node *counts) {
   Node *own = g_binary(op, x, counts), *update_counts = g_gather(counts, slices->shape, slices->at, slices->indices);
   return scatter_add(own, g_binary(op, updates, update_counts), slices);
 }
 
 // The mean of each element and its updates, even where their sum overflows. Integers round down.
-static Node *scatter_mean(Node *x, Node *updates, const Slices *slices) {
+static Node *scatter_mean(Node *x, Node *updates, const IndexedSlices *slices) {
   REQUIRE(x->type != DT_BOOL, "booleans have no mean");
   DType type = dtype_is_float(x->type) || x->type == DT_U64 ? widened(x)->type : DT_I64;
   Node *one = g_number(x->graph, DT_I32, 1), *ones = g_broadcast(one, x->shape);
@@ -72,7 +72,7 @@ static Node *scatter_mean(Node *x, Node *updates, const Slices *slices) {
   return g_sub(g_add(shares, g_div(rest, counts)), borrow);
 }
 
-static void out_scattered(Op *op, const Slices *slices) {
+static void out_scattered(Op *op, const IndexedSlices *slices) {
   static const MapOp REDUCTIONS[] = {MAP_NONE, MAP_ADD, MAP_MUL, MAP_MAX, MAP_MIN};
   Node *updates = in_ranked(op, 2, slices->shape.rank);
   for (int i = 0; i < slices->shape.rank; i++)
@@ -87,7 +87,7 @@ static void out_scattered(Op *op, const Slices *slices) {
 }
 
 static void lower_scatter_nd(Op *op) {
-  Slices slices = named_slices(in(op, 0), in(op, 1), 0);
+  IndexedSlices slices = named_slices(in(op, 0), in(op, 1), 0);
   out_scattered(op, &slices);
 }
 
@@ -95,7 +95,7 @@ static void lower_scatter_elements(Op *op) {
   Node *x = in(op, 0), *indices = in(op, 1);
   int axis = axis_of(op, x);
   require_indices_within(x, axis, indices);
-  Slices slices = {.shape = indices->shape, .at = graph_axes(op->graph, x->shape.rank)};
+  IndexedSlices slices = {.shape = indices->shape, .at = graph_axes(op->graph, x->shape.rank)};
   slices.indices[axis] = indices;
   out_scattered(op, &slices);
 }
@@ -125,7 +125,8 @@ static Node *flags_of(Node *x) { return g_cast(flattened(x), DT_BOOL); }
 
 static void lower_count_non_zero(Op *op) { out(op, 0, g_reduce(MAP_ADD, g_cast(flags_of(in(op, 0)), DT_I64), 1)); }
 
-// The flat positions of the `count` elements that are not zero. The others go behind them, so that no two writes meet.
+// The flat positions of the `count` elements that are not zero. The others go behind them, so that no two writes
+// collide.
 static Node *non_zero_positions(Node *x, Dim count) {
   Graph *graph = x->graph;
   Node *flags = flags_of(x), *own = positions(graph, node_dim(flags, 0), 0, 1);

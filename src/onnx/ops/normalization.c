@@ -108,7 +108,7 @@ static void train_batch_normalization(Op *op) {
   out_statistic(op, 2, in(op, 4), variance_about(wide, result.mean, axes));
 }
 
-// One product and one sum, so that both can fold into a convolution.
+// One multiply and one add, so that both can fold into a convolution.
 static void lower_batch_normalization(Op *op) {
   if (op->opset < 14 ? has_output(op, 1) && !attr_int(op, "is_test", 0) : attr_int(op, "training_mode", 0) != 0) {
     train_batch_normalization(op);

@@ -6,12 +6,12 @@
 
 enum { POOL_MAX, POOL_AVERAGE, POOL_NORM };
 
-static Dim window_start(Graph *graph, const Window *window, int axis) {
+static Dim window_start(Graph *graph, const SlidingWindow *window, int axis) {
   return dim_sub(dim_times(graph_axis(graph, axis + 2), window->stride[axis]), window->before[axis]);
 }
 
 // [N, C, outputs..., window...]
-static Node *windows_of(Node *x, const Window *window, Node *fill) {
+static Node *windows_of(Node *x, const SlidingWindow *window, Node *fill) {
   Shape shape = x->shape, at = graph_axes(x->graph, shape.rank);
   for (int i = 0; i < window->rank; i++) {
     shape.dims[i + 2] = window->output[i];
@@ -22,7 +22,7 @@ static Node *windows_of(Node *x, const Window *window, Node *fill) {
   return g_padded_view(x, shape, at, fill);
 }
 
-static unsigned window_axes(const Window *window) { return axes_from(window->rank + 2, 2 * window->rank + 2); }
+static unsigned window_axes(const SlidingWindow *window) { return axes_from(window->rank + 2, 2 * window->rank + 2); }
 
 // Positions within a plane count from the first spatial axis instead of the last.
 static Node *column_major(Node *position, const Shape *shape) {
@@ -38,7 +38,7 @@ static Node *column_major(Node *position, const Shape *shape) {
 
 static void lower_max_pool(Op *op) {
   Node *x = in(op, 0);
-  Window window = window_over(op, &x->shape, NULL);
+  SlidingWindow window = window_over(op, &x->shape, NULL);
   unsigned axes = window_axes(&window);
   Node *windows = windows_of(x, &window, g_literal(op->graph, x->type, (Shape){0}, map_op_identity(MAP_MAX, x->type)));
   Node *greatest = g_reduce(MAP_MAX, windows, axes);
@@ -51,7 +51,7 @@ static void lower_max_pool(Op *op) {
 }
 
 // How many of a window's elements along one axis lie in the data, or in the data and its pads.
-static Dim counted_elements(const Op *op, const Window *window, int axis, Dim size) {
+static Dim counted_elements(const Op *op, const SlidingWindow *window, int axis, Dim size) {
   bool counts_pads = attr_int(op, "count_include_pad", 0);
   bool has_pads = !dim_is(window->before[axis], 0) || !dim_is(window->after[axis], 0);
   Dim all = dim_const(window->size[axis]), step = dim_const(window->dilation[axis]), zero = dim_const(0);
@@ -62,7 +62,7 @@ static Dim counted_elements(const Op *op, const Window *window, int axis, Dim si
 }
 
 Node *average_pool(Op *op, Node *x, bool counts_overhang) {
-  Window window = window_over(op, &x->shape, NULL);
+  SlidingWindow window = window_over(op, &x->shape, NULL);
   Node *sum = drop_axes(g_reduce(MAP_ADD, windows_of(x, &window, NULL), window_axes(&window)), window_axes(&window));
   Dim count = dim_const(1);
   for (int i = 0; i < window.rank; i++)
@@ -82,7 +82,7 @@ static double norm_order(const Op *op) {
 }
 
 static void lower_lp_pool(Op *op) {
-  Window window = window_over(op, &in(op, 0)->shape, NULL);
+  SlidingWindow window = window_over(op, &in(op, 0)->shape, NULL);
   unsigned axes = window_axes(&window);
   Node *norms = p_norm(windows_of(in(op, 0), &window, NULL), axes, norm_order(op));
   out(op, 0, g_cast(drop_axes(norms, axes), in(op, 0)->type));

@@ -21,7 +21,7 @@ Node *dequantize(Node *x, Node *scale, Node *zero_point) {
   return scale_and_shift(x, scale, NULL);
 }
 
-Tensor round_to_levels(Node *x, Node *zero_point, DType type) {
+Tensor round_to_quantized(Node *x, Node *zero_point, DType type) {
   REQUIRE(!dtype_is_float(type) && type != DT_BOOL && type != DT_STRING, "%s is not a quantised type",
           dtype_name(type));
   if (dtype_is_narrow(type) && !is_narrow_integer(type)) return tensor_encode(plus_optional(x, zero_point), type, true);
@@ -35,8 +35,8 @@ Quantized quantize_by_range(Node *x) {
   Node *high = g_with_number(MAP_MAX, drop_axes(g_reduce(MAP_MAX, x, axes), axes), 0);
   Node *step = g_with_number(MAP_DIV, g_sub(high, low), UINT8_MAX), *one = number_like(x, 1);
   Node *scale = g_select(g_with_number(MAP_EQ, step, 0), one, step);
-  Node *zero_point = round_to_levels(g_div(g_unary(MAP_NEG, low), scale), NULL, DT_U8).node;
-  return (Quantized){round_to_levels(g_div(x, scale), zero_point, DT_U8).node, scale, zero_point};
+  Node *zero_point = round_to_quantized(g_div(g_unary(MAP_NEG, low), scale), NULL, DT_U8).node;
+  return (Quantized){round_to_quantized(g_div(x, scale), zero_point, DT_U8).node, scale, zero_point};
 }
 
 static Node *scalar_if_single(Node *x) {
@@ -47,9 +47,9 @@ static Node *scalar_if_single(Node *x) {
 static Node *literal_if_uniform(Node *x) {
   if (!x || x->prim != PRIM_CONSTANT || !dtype_is_byte(x->type)) return x;
   size_t count = (size_t)shape_count(&x->shape).constant;
-  const char *levels = constant_inspect(x);
-  if (memcmp(levels, levels + 1, count - 1) != 0) return x;
-  return g_literal(x->graph, x->type, x->shape, scalar_load(x->type, levels, 0));
+  const char *values = constant_inspect(x);
+  if (memcmp(values, values + 1, count - 1) != 0) return x;
+  return g_literal(x->graph, x->type, x->shape, scalar_load(x->type, values, 0));
 }
 
 static Node *in_parameter(Op *op, int index) {
@@ -65,8 +65,8 @@ Quantized in_quantized(Op *op, int value, int scale, int zero_point) {
 
 void out_quantized(Op *op, Node *real, int scale, DType type) {
   Node *zero_point = in_parameter(op, scale + 1);
-  Node *levels = g_div(real, g_cast(scalar_if_single(in(op, scale)), DT_F32));
-  out_tensor(op, 0, round_to_levels(levels, zero_point, zero_point ? zero_point->type : type));
+  Node *values = g_div(real, g_cast(scalar_if_single(in(op, scale)), DT_F32));
+  out_tensor(op, 0, round_to_quantized(values, zero_point, zero_point ? zero_point->type : type));
 }
 
 // A scale or zero point for the whole tensor, for each position along an axis or for each block along it.
@@ -90,11 +90,11 @@ static void lower_quantize(Op *op) {
   DType precision = attr_type(op, "precision", in_tensor(op, 1).type);
   if (!dtype_is_half(precision)) precision = DT_F32;
   x = widened(g_cast(x, precision));
-  Node *levels = widened(g_cast(g_div(x, widened(g_cast(scale, precision))), precision));
+  Node *values = widened(g_cast(g_div(x, widened(g_cast(scale, precision))), precision));
   bool may_overflow = dtype_is_narrow(type) && !dtype_is_packed(type) && !attr_int(op, "saturate", 1);
   out_tensor(op, 0,
-             may_overflow ? tensor_encode(plus_optional(levels, zero_point), type, false)
-                          : round_to_levels(levels, zero_point, type));
+             may_overflow ? tensor_encode(plus_optional(values, zero_point), type, false)
+                          : round_to_quantized(values, zero_point, type));
 }
 
 static void lower_dequantize(Op *op) {

@@ -7,7 +7,7 @@
 Tensor saturated(Node *whole_numbers, DType type);        // from floats to any integer type
 Node *dequantize(Node *x, Node *scale, Node *zero_point); // float32
 // `x` is float32, and already divided by the scale.
-Tensor round_to_levels(Node *x, Node *zero_point, DType type);
+Tensor round_to_quantized(Node *x, Node *zero_point, DType type);
 
 typedef struct Quantized {
   Node *value, *scale, *zero_point;

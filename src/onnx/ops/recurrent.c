@@ -1,4 +1,4 @@
-// RNN, GRU and LSTM: one product for the inputs of all steps, then the recurrence unrolled.
+// RNN, GRU and LSTM: one GEMM for the inputs of all time steps, then the recurrence unrolled.
 #include <ctype.h>
 #include <math.h>
 
@@ -18,9 +18,9 @@ typedef struct Activation {
   double parameters[2];
 } Activation;
 
-typedef struct State {
-  Node *hidden, *memory; // [batch, size]; only an LSTM has a memory
-} State;
+typedef struct CellState {
+  Node *hidden, *cell_state; // [batch, size]; only an LSTM has a cell state
+} CellState;
 
 // One direction of a layer.
 typedef struct Cell {
@@ -35,7 +35,7 @@ typedef struct Cell {
 typedef struct CellType {
   int gate_count, activation_count;
   const char *activations[MAX_ACTIVATIONS];
-  State (*step)(const Cell *cell, Node *input, State state);
+  CellState (*step)(const Cell *cell, Node *input, CellState state);
 } CellType;
 
 static Node *apply(const Activation *activation, Node *x) {
@@ -59,11 +59,11 @@ static Node *as_operand(const Cell *cell, Node *x) {
   return dequantize(rounded.value, rounded.scale, rounded.zero_point);
 }
 
-static State step_rnn(const Cell *cell, Node *input, State state) {
-  return (State){.hidden = fire(cell, 0, g_add(input, g_batched_matmul(state.hidden, cell->recurrence)))};
+static CellState step_rnn(const Cell *cell, Node *input, CellState state) {
+  return (CellState){.hidden = fire(cell, 0, g_add(input, g_batched_matmul(state.hidden, cell->recurrence)))};
 }
 
-static State step_gru(const Cell *cell, Node *input, State state) {
+static CellState step_gru(const Cell *cell, Node *input, CellState state) {
   Dim size = node_dim(state.hidden, 1), both = dim_times(size, 2);
   Node *weights = cell->resets_after_product ? cell->recurrence : with_length(cell->recurrence, 1, both);
   Node *product = plus_optional(g_batched_matmul(state.hidden, weights), cell->recurrence_bias);
@@ -73,23 +73,23 @@ static State step_gru(const Cell *cell, Node *input, State state) {
   if (!cell->resets_after_product)
     recalled = g_batched_matmul(recalled, gate_of(cell, cell->recurrence, GRU_CANDIDATE));
   Node *candidate = fire(cell, 1, g_add(gate_of(cell, input, GRU_CANDIDATE), recalled));
-  return (State){.hidden = g_add(candidate, g_mul(update, g_sub(state.hidden, candidate)))};
+  return (CellState){.hidden = g_add(candidate, g_mul(update, g_sub(state.hidden, candidate)))};
 }
 
-static Node *lstm_gate(const Cell *cell, Node *gates, int gate, Node *memory) {
+static Node *lstm_gate(const Cell *cell, Node *gates, int gate, Node *cell_state) {
   Node *sum = gate_of(cell, gates, gate);
-  return fire(cell, 0, cell->peepholes ? g_add(sum, g_mul(memory, equal_part(cell->peepholes, 0, gate, 3))) : sum);
+  return fire(cell, 0, cell->peepholes ? g_add(sum, g_mul(cell_state, equal_part(cell->peepholes, 0, gate, 3))) : sum);
 }
 
-static State step_lstm(const Cell *cell, Node *input, State state) {
+static CellState step_lstm(const Cell *cell, Node *input, CellState state) {
   Node *gates = g_add(input, g_batched_matmul(as_operand(cell, state.hidden), cell->recurrence));
-  Node *admit = lstm_gate(cell, gates, LSTM_INPUT, state.memory);
+  Node *admit = lstm_gate(cell, gates, LSTM_INPUT, state.cell_state);
   Node *keep =
-      cell->couples_gates ? g_sub(number_like(admit, 1), admit) : lstm_gate(cell, gates, LSTM_FORGET, state.memory);
+      cell->couples_gates ? g_sub(number_like(admit, 1), admit) : lstm_gate(cell, gates, LSTM_FORGET, state.cell_state);
   Node *admitted = g_mul(admit, fire(cell, 1, gate_of(cell, gates, LSTM_CANDIDATE)));
-  Node *memory = g_add(g_mul(keep, state.memory), admitted);
-  Node *show = lstm_gate(cell, gates, LSTM_OUTPUT, memory);
-  return (State){g_mul(show, apply(&cell->activations[2], memory)), memory};
+  Node *cell_state = g_add(g_mul(keep, state.cell_state), admitted);
+  Node *show = lstm_gate(cell, gates, LSTM_OUTPUT, cell_state);
+  return (CellState){g_mul(show, apply(&cell->activations[2], cell_state)), cell_state};
 }
 
 static const CellType CELL_TYPES[] = {
@@ -188,24 +188,24 @@ static Cell prepare_cell(const Layer *layer, int direction, Node **inputs) {
 }
 
 // Returns the hidden states of all steps: [steps, batch, size].
-static Node *run_direction(const Layer *layer, int direction, bool is_reversed, State *state) {
+static Node *run_direction(const Layer *layer, int direction, bool is_reversed, CellState *state) {
   Node *inputs;
   Cell cell = prepare_cell(layer, direction, &inputs);
   Dim size = node_dim(cell.recurrence, 0);
   state->hidden = initial_state(layer, IN_HIDDEN, direction, size);
-  state->memory = initial_state(layer, IN_MEMORY, direction, size);
+  state->cell_state = initial_state(layer, IN_MEMORY, direction, size);
   int64_t steps = dim_specialize(node_dim(inputs, 0));
   if (steps > MAX_STEPS)
     fail(ERROR_UNSUPPORTED, "the sequence has %lld steps; the limit is %d", (long long)steps, MAX_STEPS);
   Node **history = NEW(layer->op->arena, Node *, steps), *zero = number_like(inputs, 0);
   for (int64_t i = 0; i < steps; i++) {
     int64_t time = is_reversed ? steps - 1 - i : i;
-    State next = layer->type->step(&cell, pick(inputs, 0, time), *state);
+    CellState next = layer->type->step(&cell, pick(inputs, 0, time), *state);
     Node *has_ended =
         layer->lengths ? g_with_number(MAP_LE, layer->lengths, (double)time) : g_number(inputs->graph, DT_BOOL, 0);
     history[time] = g_select(has_ended, zero, next.hidden);
     state->hidden = g_select(has_ended, state->hidden, next.hidden);
-    if (next.memory) state->memory = g_select(has_ended, state->memory, next.memory);
+    if (next.cell_state) state->cell_state = g_select(has_ended, state->cell_state, next.cell_state);
   }
   return steps ? stack(history, (int)steps, 0) : g_broadcast(zero, SHAPE(dim_const(0), node_dim(inputs, 1), size));
 }
@@ -221,17 +221,17 @@ static void lower_recurrent(Op *op) {
   if (has_input(op, IN_LENGTHS))
     layer.lengths = g_reshape(in(op, IN_LENGTHS), SHAPE(node_dim(layer.x, 1), dim_const(1)));
 
-  Node *histories[2], *hidden[2], *memory[2];
+  Node *histories[2], *hidden[2], *cell_state[2];
   for (int i = 0; i < layer.direction_count; i++) {
-    State state;
+    CellState state;
     histories[i] = run_direction(&layer, i, i == 1 || direction == REVERSE, &state);
     hidden[i] = state.hidden;
-    memory[i] = state.memory;
+    cell_state[i] = state.cell_state;
   }
   Node *y = stack(histories, layer.direction_count, 1);
   out(op, 0, layer.is_batch_first ? g_move_axis(y, 2, 0) : y);
   out(op, 1, stack(hidden, layer.direction_count, layer.is_batch_first));
-  out(op, 2, stack(memory, layer.direction_count, layer.is_batch_first));
+  out(op, 2, stack(cell_state, layer.direction_count, layer.is_batch_first));
 }
 
 #define LAYER                                                                                                          \

@@ -64,7 +64,7 @@ static Dim group_count(const Op *op, const char *name) {
 }
 
 // [N, offset groups, channels of one, taps, pixels]: what each tap of each window reads.
-static Node *deformed_windows(Op *op, Node *x, const Window *window) {
+static Node *deformed_windows(Op *op, Node *x, const SlidingWindow *window) {
   Graph *graph = op->graph;
   Shape taps = shape_of_ints(window->rank, window->size), pixels = shape_of(window->rank, window->output);
   Dim batch = node_dim(x, 0), groups = group_count(op, "offset_group"), channels = dim_div(node_dim(x, 1), groups);
@@ -94,7 +94,7 @@ static Node *deformed_windows(Op *op, Node *x, const Window *window) {
 
 static void lower_deform_conv(Op *op) {
   Node *x = in(op, 0), *w = in_ranked(op, 1, x->shape.rank);
-  Window window = window_over(op, &x->shape, w);
+  SlidingWindow window = window_over(op, &x->shape, w);
   Node *windows = deformed_windows(op, x, &window);
   Dim groups = group_count(op, "group"), depth = shape_product(&w->shape, 1, w->shape.rank);
   Node *columns = g_reshape(windows, SHAPE(node_dim(x, 0), groups, depth, node_dim(windows, 4)));

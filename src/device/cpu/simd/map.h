@@ -7,8 +7,9 @@
 typedef Floats (*LaneFunction)(const Floats *operands);
 
 // Bit i of `wide` stands for operands[i].wide. It is a constant in the common cases, which leaves no test in the loop.
-VECTOR_LOOP void map_rows(Tile result, const Value *operands, int arity, unsigned wide, LaneFunction function) {
-  Value in[3];
+VECTOR_LOOP void map_rows(CpuTile result, const TileOperand *operands, int arity, unsigned wide,
+                          LaneFunction function) {
+  TileOperand in[3];
   UNROLL for (int i = 0; i < arity; i++) in[i] = operands[i];
   ptrdiff_t whole = (ptrdiff_t)(result.columns / LANES) * (ptrdiff_t)sizeof(Floats);
   int rest = result.columns % LANES;
@@ -30,7 +31,7 @@ VECTOR_LOOP void map_rows(Tile result, const Value *operands, int arity, unsigne
   }
 }
 
-VECTOR_LOOP void map_lanes(const Tile *result, const Value *operands, int arity, LaneFunction function) {
+VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, int arity, LaneFunction function) {
   unsigned wide = 0, all = (1U << arity) - 1;
   for (int i = 0; i < arity; i++) wide |= (unsigned)operands[i].wide << i;
   if (arity == 1 || wide == all)
@@ -47,7 +48,9 @@ VECTOR_LOOP void map_lanes(const Tile *result, const Value *operands, int arity,
     UNROLL for (int i = 0; i < (arity); i++) x[i] = (Lanes)operands[i];                                                \
     return (Floats)(expression);                                                                                       \
   }                                                                                                                    \
-  KERNEL void name(const Tile *result, const Value *operands) { map_lanes(result, operands, arity, name##_lanes); }
+  KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
+    map_lanes(result, operands, arity, name##_lanes);                                                                  \
+  }
 
 LANE_KERNEL(float_neg, 1, Floats, -x[0])
 LANE_KERNEL(float_abs, 1, Floats, magnitude(x[0]))
@@ -96,7 +99,7 @@ LANE_KERNEL(integer_to_float, 1, Ints, __builtin_convertvector(x[0], Floats))
     To converted = (To)(expression);                                                                                   \
     memcpy(to, &converted, sizeof converted / LANES * count);                                                          \
   }                                                                                                                    \
-  KERNEL void name(const Tile *result, const Value *operands) {                                                        \
+  KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
     for (int row = 0; row < result->rows; row++) {                                                                     \
       char *to = result->data + row * result->pitch;                                                                   \
       const char *from = operands->data + row * operands->pitch;                                                       \
@@ -154,7 +157,7 @@ KERNEL float row_exponentiate(float *x, int count, float shift) {
   return fold_lanes(sum, plus);
 }
 
-VECTOR_LOOP void transpose_square(Tile to, const char *from, ptrdiff_t pitch, bool whole) {
+VECTOR_LOOP void transpose_square(CpuTile to, const char *from, ptrdiff_t pitch, bool whole) {
   Floats lines[LANES], mixed[LANES];
   UNROLL for (int i = 0; i < LANES; i++) {
     const char *line = from + (whole || i < to.columns ? i : 0) * pitch;
@@ -173,11 +176,11 @@ VECTOR_LOOP void transpose_square(Tile to, const char *from, ptrdiff_t pitch, bo
   }
 }
 
-KERNEL void transpose(const Tile *result, const char *source, ptrdiff_t pitch) {
+KERNEL void transpose(const CpuTile *result, const char *source, ptrdiff_t pitch) {
   for (ptrdiff_t column = 0; column < result->columns; column += LANES) {
     for (ptrdiff_t row = 0; row < result->rows; row += LANES) {
-      Tile square = {result->data + row * result->pitch + column * 4, result->pitch,
-                     (int)MIN(LANES, result->rows - row), (int)MIN(LANES, result->columns - column)};
+      CpuTile square = {result->data + row * result->pitch + column * 4, result->pitch,
+                        (int)MIN(LANES, result->rows - row), (int)MIN(LANES, result->columns - column)};
       const char *from = source + column * pitch + row * 4;
       if (square.rows == LANES && square.columns == LANES)
         transpose_square(square, from, pitch, true);

@@ -50,7 +50,7 @@ VECTOR Floats bounded_exponential(Floats x) {
   return times_power_of_two(polynomial(r, SERIES, COUNT_OF(SERIES)), n);
 }
 
-// Masked attention scores vanish, and are kept from the product because underflow is slow on many processors.
+// Masked attention scores vanish, and are kept out of the multiplication because underflow is slow on many processors.
 VECTOR Floats exponential(Floats x) {
   Ints counts = ~(x < -104.0F);
   return (Floats)(counts & (Ints)bounded_exponential((Floats)(counts & (Ints)at_most(x, 89))));

@@ -1,4 +1,4 @@
-// The vector kernels. They are written once, in simd_*.h, and compiled for each instruction set.
+// The table of SIMD kernels. They are written once, in this folder's headers, and compiled for each instruction set.
 #ifndef TERCEL_DEVICE_CPU_SIMD_SIMD_H
 #define TERCEL_DEVICE_CPU_SIMD_SIMD_H
 
@@ -7,36 +7,36 @@
 
 enum { MICRO_ROWS = 6, WIDEST_PANEL = 64 };
 
-// c = a b, or c += a b, for the columns of one panel of b. The rows of `a` are reached through pointers, in one piece
+// c = a b, or c += a b, for the columns of one panel of b. The rows of `a` are reached through pointers, one
 // for each tap of a window. Both b and c have room for whole vectors.
-typedef struct PanelProduct {
+typedef struct MicrokernelArgs {
   const LooseFloat *const *a; // [taps, rows]
-  const LooseFloat *b;        // [taps * depth, columns]
+  const LooseFloat *b;        // [taps * k_size, columns]
   float *c;
   ptrdiff_t b_stride, c_stride;
-  int rows, columns, taps, depth;
+  int rows, columns, taps, k_size;
   bool accumulate;
-  uintptr_t upcoming; // the address of the panel to fetch into the cache meanwhile, or 0
-} PanelProduct;
+  uintptr_t prefetch; // the address of the panel to fetch into the cache meanwhile, or 0
+} MicrokernelArgs;
 
 // One panel of a Quantization.
-typedef struct PackedPanel {
+typedef struct QuantPanel {
   const uint32_t *words;
-  const float *scales, *zeros; // the latter may be NULL
+  const float *scales, *zero_points; // the latter may be NULL
   float zero;
   int bits;
   int64_t block;
-} PackedPanel;
+} QuantPanel;
 
-enum { PACKED_ROW_DEPTH = 4096 };
+enum { QUANT_GEMV_K = 4096 };
 
-// A stretch of a row, ready to meet packed weights. It is cut into parts, each of which has one scale.
-typedef struct PackedRow {
+// A range of K of one row of A, prepared for a GEMV with quantised weights. Each of its parts has one scale.
+typedef struct QuantGemvRow {
   int64_t first;
-  int depth, parts, part_depth;
-  float elements[PACKED_ROW_DEPTH];    // divided by 2 ^ (quant_shift % 16), with zeros to the end of the last word
-  float totals[PACKED_ROW_DEPTH / 16]; // of each part, undivided
-} PackedRow;
+  int k_size, parts, part_k;
+  float elements[QUANT_GEMV_K];    // divided by 2 ^ (quant_shift % 16), with zeros to the end of the last word
+  float totals[QUANT_GEMV_K / 16]; // of each part, undivided
+} QuantGemvRow;
 
 typedef struct Simd {
   const char *name;
@@ -53,17 +53,17 @@ typedef struct Simd {
   // x = exp(x - shift), with zeros to the end of the last vector. Returns the sum.
   float (*exponentiate)(float *x, int count, float shift);
   // Fills a tile of 32-bit elements from one whose columns are `pitch` bytes apart and whose rows are adjacent.
-  void (*transpose)(const Tile *result, const char *source, ptrdiff_t pitch);
+  void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch);
 
-  void (*multiply)(const PanelProduct *product);
+  void (*multiply)(const MicrokernelArgs *args);
   // c[row, column] = sum over taps of a[tap, row][column] * b[tap, column]; only c needs room for whole vectors.
-  void (*depthwise)(const PanelProduct *product);
+  void (*depthwise)(const MicrokernelArgs *args);
   // result[i] = the dot product of `vector` with row i of `matrix`
   void (*dots)(float *result, const LooseFloat *vector, const LooseFloat *matrix, ptrdiff_t stride, int count,
-               int64_t depth);
+               int64_t k_size);
   // Writes rows of the weights as a dense panel, up to the end of the last word. `first` starts a word.
-  void (*unpack)(float *panel, const PackedPanel *b, int64_t first, int depth);
-  void (*packed_row)(float *result, const PackedRow *row, const PackedPanel *b); // adds to a whole panel's results
+  void (*unpack)(float *panel, const QuantPanel *b, int64_t first, int k_size);
+  void (*quant_gemv)(float *result, const QuantGemvRow *row, const QuantPanel *b); // adds to a whole panel's results
 } Simd;
 
 // Each gives NULL if this processor lacks the instructions.

@@ -3,7 +3,7 @@
 #define TERCEL_DEVICE_CPU_SIMD_TABLE_H
 
 #include "device/cpu/simd/map.h"
-#include "device/cpu/simd/packed.h"
+#include "device/cpu/simd/quantized.h"
 
 static const Simd KERNELS = {
     .name = SIMD_NAME,
@@ -40,7 +40,7 @@ static const Simd KERNELS = {
     .depthwise = depthwise,
     .dots = dots,
     .unpack = unpack,
-    .packed_row = packed_row,
+    .quant_gemv = quant_gemv,
 };
 
 #endif

@@ -1,18 +1,18 @@
 // Compiles a body into instructions, gives them registers and sorts them into passes.
-#include "device/cpu/routine.h"
+#include "device/cpu/tile_program.h"
 
 #include <string.h>
 
 typedef struct Compiler {
   Arena *arena;
   const Simd *simd;
-  Routine *routine;
+  TileProgram *program;
   int *values; // the instruction of each expression
   Table known; // the instruction of each Dim and product compiled so far
 } Compiler;
 
 static Instruction *instruction_at(const Compiler *compiler, int number) {
-  return &compiler->routine->instructions.items[number];
+  return &compiler->program->instructions.items[number];
 }
 
 static int emit(Compiler *compiler, Instruction instruction, int count, const int *operands) {
@@ -22,8 +22,8 @@ static int emit(Compiler *compiler, Instruction instruction, int count, const in
   for (int i = 0; i < count; i++)
     instruction.level = MAX(instruction.level, instruction_at(compiler, operands[i])->level);
   instruction.level += instruction.code == OP_REDUCE;
-  LIST_PUSH(compiler->arena, &compiler->routine->instructions, instruction);
-  return compiler->routine->instructions.count - 1;
+  LIST_PUSH(compiler->arena, &compiler->program->instructions, instruction);
+  return compiler->program->instructions.count - 1;
 }
 
 static int recall(const Compiler *compiler, int64_t constant, const void *address) {
@@ -194,7 +194,7 @@ static int compile_expr(Compiler *compiler, const Expr *expr) {
   case EXPR_LOAD: return compile_load(compiler, expr);
   case EXPR_MAP: return compile_map(compiler, expr);
   case EXPR_REDUCE: return compile_reduce(compiler, expr);
-  case EXPR_ACCUMULATOR: return emit(compiler, (Instruction){.code = OP_RESULT, .size = 4}, 0, NULL);
+  case EXPR_ACCUMULATOR: return emit(compiler, (Instruction){.code = OP_ACCUMULATOR, .size = 4}, 0, NULL);
   default: return compile_bind(compiler, expr);
   }
 }
@@ -211,7 +211,7 @@ static void compile_bias(Compiler *compiler, const Expr *bias) {
     scores = emit_operation(compiler, MAP_SELECT, DT_F32, DT_F32, (int[]){replaces, zero, scores});
     value = keep_bits(compiler, value, ~BIAS_REPLACES);
   }
-  emit(compiler, (Instruction){.code = OP_SUM_TO_RESULT}, 2, (int[]){scores, value});
+  emit(compiler, (Instruction){.code = OP_SUM_TO_ACCUMULATOR}, 2, (int[]){scores, value});
 }
 
 static bool body_reads(const Body *body, const Buffer *buffer) {
@@ -228,8 +228,8 @@ static void compile_store(Compiler *compiler, const Store *store) {
   Instruction write = {.code = OP_STORE, .size = dtype_size(type), .memory = {store->buffer, store->combine}};
   int number = emit(compiler, write, 2, (int[]){index, raw});
   Instruction *source = instruction_at(compiler, raw);
-  if (source->code != OP_MAP || index > raw || compiler->routine->ordered) return;
-  if (body_reads(compiler->routine->body, store->buffer)) return;
+  if (source->code != OP_MAP || index > raw || compiler->program->ordered) return;
+  if (body_reads(compiler->program->body, store->buffer)) return;
   source->map.store_index = index;
   source->map.store = number;
 }
@@ -241,24 +241,24 @@ static void compile_body(Compiler *compiler, const Body *body) {
     if (!variable) continue;
     remember(compiler, 0, variable, emit(compiler, (Instruction){.code = OP_AXIS, .axis = axis}, 0, NULL));
   }
-  for (int i = 0; i < body->stores.count && !compiler->routine->ordered; i++)
+  for (int i = 0; i < body->stores.count && !compiler->program->ordered; i++)
     compile_dim(compiler, body->stores.items[i].index);
   for (int i = 0; i < body->exprs.count; i++) compiler->values[i] = compile_expr(compiler, body->exprs.items[i]);
   for (int i = 0; i < body->stores.count; i++) compile_store(compiler, &body->stores.items[i]);
 }
 
 static bool has_effect(const Instruction *instruction) {
-  return instruction->code == OP_STORE || instruction->code == OP_SUM_TO_RESULT || instruction->code == OP_BIND;
+  return instruction->code == OP_STORE || instruction->code == OP_SUM_TO_ACCUMULATOR || instruction->code == OP_BIND;
 }
 
 enum { EVERY_LEVEL = -1, LAST_LEVEL = -2 };
 
 // The instructions that the reductions of one level need, or that the effects need.
-static Pass select_pass(Arena *arena, const Routine *routine, int level) {
-  int count = routine->instructions.count;
+static Pass select_pass(Arena *arena, const TileProgram *program, int level) {
+  int count = program->instructions.count;
   bool *needed = NEW(arena, bool, count);
   for (int i = count - 1; i >= 0; i--) {
-    const Instruction *instruction = &routine->instructions.items[i];
+    const Instruction *instruction = &program->instructions.items[i];
     if (instruction->code == OP_REDUCE && level != EVERY_LEVEL) needed[i] = instruction->level == level;
     if (level < 0 && has_effect(instruction)) needed[i] = true;
     for (int j = 0; needed[i] && j < instruction->operand_count; j++) needed[instruction->operands[j]] = true;
@@ -270,48 +270,48 @@ static Pass select_pass(Arena *arena, const Routine *routine, int level) {
 }
 
 static bool needs_register(Opcode code) {
-  return code != OP_AXIS && code != OP_SIZE && code != OP_LITERAL && code != OP_RESULT && code < OP_STORE;
+  return code != OP_AXIS && code != OP_SIZE && code != OP_LITERAL && code != OP_ACCUMULATOR && code < OP_STORE;
 }
 
 // Every pass is a subsequence of the whole, so one assignment serves all. Reductions outlast passes and share nothing.
-static void assign_registers(Arena *arena, Routine *routine) {
-  Instruction *all = routine->instructions.items;
-  int *last_use = NEW(arena, int, routine->instructions.count);
-  for (int i = 0; i < routine->whole.count; i++) {
-    int user = routine->whole.items[i];
+static void assign_registers(Arena *arena, TileProgram *program) {
+  Instruction *all = program->instructions.items;
+  int *last_use = NEW(arena, int, program->instructions.count);
+  for (int i = 0; i < program->whole.count; i++) {
+    int user = program->whole.items[i];
     for (int j = 0; j < all[user].operand_count; j++) last_use[all[user].operands[j]] = user;
   }
   LIST(int) vacant = {0};
-  routine->register_count = 1;
-  for (int i = 0; i < routine->whole.count; i++) {
-    int user = routine->whole.items[i];
+  program->register_count = 1;
+  for (int i = 0; i < program->whole.count; i++) {
+    int user = program->whole.items[i];
     if (needs_register(all[user].code))
-      all[user].home =
-          vacant.count && all[user].code != OP_REDUCE ? vacant.items[--vacant.count] : routine->register_count++;
+      all[user].result_register =
+          vacant.count && all[user].code != OP_REDUCE ? vacant.items[--vacant.count] : program->register_count++;
     for (int j = 0; j < all[user].operand_count; j++) {
       int used = all[user].operands[j];
-      if (last_use[used] != user || !all[used].home || all[used].code == OP_REDUCE) continue;
+      if (last_use[used] != user || !all[used].result_register || all[used].code == OP_REDUCE) continue;
       last_use[used] = 0;
-      LIST_PUSH(arena, &vacant, all[used].home);
+      LIST_PUSH(arena, &vacant, all[used].result_register);
     }
   }
 }
 
-const Routine *routine_compile(Arena *arena, const Simd *simd, const Body *body, int across, int down, bool ordered,
-                               const Expr *bias) {
-  Routine *routine = NEW(arena, Routine, 1);
-  *routine = (Routine){.body = body, .across = across, .down = down, .ordered = ordered};
-  Compiler compiler = {.arena = arena, .simd = simd, .routine = routine, .values = NEW(arena, int, body->exprs.count)};
+const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, int x_axis, int y_axis,
+                                        bool ordered, const Expr *bias) {
+  TileProgram *program = NEW(arena, TileProgram, 1);
+  *program = (TileProgram){.body = body, .x_axis = x_axis, .y_axis = y_axis, .ordered = ordered};
+  Compiler compiler = {.arena = arena, .simd = simd, .program = program, .values = NEW(arena, int, body->exprs.count)};
   compile_body(&compiler, body);
   if (bias) compile_bias(&compiler, bias);
-  routine->whole = select_pass(arena, routine, EVERY_LEVEL);
-  assign_registers(arena, routine);
+  program->whole = select_pass(arena, program, EVERY_LEVEL);
+  assign_registers(arena, program);
   int levels = 0;
-  for (int i = 0; i < routine->whole.count; i++)
-    levels = MAX(levels, instruction_at(&compiler, routine->whole.items[i])->level);
+  for (int i = 0; i < program->whole.count; i++)
+    levels = MAX(levels, instruction_at(&compiler, program->whole.items[i])->level);
   for (int level = 1; level <= levels + 1; level++) {
-    Pass pass = levels ? select_pass(arena, routine, level > levels ? LAST_LEVEL : level) : routine->whole;
-    LIST_PUSH(arena, &routine->passes, pass);
+    Pass pass = levels ? select_pass(arena, program, level > levels ? LAST_LEVEL : level) : program->whole;
+    LIST_PUSH(arena, &program->passes, pass);
   }
-  return routine;
+  return program;
 }

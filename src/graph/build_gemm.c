@@ -1,4 +1,4 @@
-// Builds contracts, convs and attention.
+// Builds matmuls, convs and attention.
 #include "graph/node.h"
 
 static Shape with_matrix(Shape batch, Dim rows, Dim columns) {
@@ -13,7 +13,7 @@ static void require_product(bool fits, const Node *a, const Node *b) {
   if (!fits) fail(ERROR_MODEL, "cannot multiply the matrices %s and %s", node_shape_string(a), node_shape_string(b));
 }
 
-// Of two sizes that are guarded to be equal, the one that says more.
+// Of two sizes that are guarded to be equal, the more specific one.
 static Dim plainer(Dim a, Dim b) { return dim_is_const(b) ? b : a; }
 
 static DType product_type(const char *what, const Node *a, const Node *b) {
@@ -70,7 +70,7 @@ Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes) {
   Graph *graph = x->graph;
   DType type = product_type("a convolution", x, w);
   require_window(x, w, &window);
-  // Kernels are made for one size of window and one number of channels.
+  // Kernels are specialised for the window size and the channel count.
   Shape image = x->shape, filter = w->shape, shape = x->shape;
   for (int i = 0; i < filter.rank; i++) filter.dims[i] = dim_const(dim_specialize(filter.dims[i]));
   image.dims[window.rank + 1] = dim_times(filter.dims[window.rank + 1], window.groups);

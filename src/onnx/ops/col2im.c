@@ -15,7 +15,7 @@ static void lower_col2im(Op *op) {
     shape_push(&image, space.dims[i]);
     shape_push(&filter, block.dims[i]);
   }
-  Window window = window_over(op, &image, g_literal(graph, DT_F32, filter, (Scalar){0}));
+  SlidingWindow window = window_over(op, &image, g_literal(graph, DT_F32, filter, (Scalar){0}));
 
   Shape terms = image, taps = shape_of_ints(window.rank, window.size);
   shape_push(&terms, tap_count);
@@ -39,7 +39,7 @@ static void lower_col2im(Op *op) {
 static void lower_max_unpool(Op *op) {
   Node *x = in(op, 0), *indices = flattened(in(op, 1));
   REQUIRE(x->shape.rank > 2, "the input %s has no spatial axis", shape_string(op->arena, &x->shape));
-  Window window = window_attributes(op, x->shape.rank - 2, NULL);
+  SlidingWindow window = window_attributes(op, x->shape.rank - 2, NULL);
   Shape shape = x->shape;
   for (int i = 0; i < window.rank; i++) {
     Dim padded = dim_plus(dim_times(dim_plus(shape.dims[2 + i], -1), window.stride[i]), window.size[i]);
@@ -51,7 +51,7 @@ static void lower_max_unpool(Op *op) {
   out(op, 0, g_reshape(g_scatter(blank, flattened(x), graph_axes(op->graph, 1), &indices, MAP_NONE), shape));
 }
 
-const Operator unwindow_operators[] = {
+const Operator col2im_operators[] = {
     {"Col2Im", "", 18, 18, lower_col2im, 0,
      "input image_shape block_shape -> output : auto_pad=NOTSET ceil_mode=0 dilations !kernel_shape pads "
      "strides"},

@@ -1,4 +1,4 @@
-// Matrix products and convolutions.
+// MatMul, Gemm, grouped matmuls, and plain and transposed convolutions.
 #include <math.h>
 
 #include "onnx/lower/window.h"
@@ -59,7 +59,7 @@ static ConvWindow plain_window(const Op *op, int rank) {
 }
 
 Node *convolve(Op *op, Node *x, Node *w, Node *bias) {
-  Window window = window_over(op, &x->shape, w);
+  SlidingWindow window = window_over(op, &x->shape, w);
   ConvWindow conv = plain_window(op, window.rank);
   for (int i = 0; i < window.rank; i++) {
     conv.stride[i] = (int)window.stride[i];
@@ -72,8 +72,8 @@ Node *convolve(Op *op, Node *x, Node *w, Node *bias) {
 
 static void lower_conv(Op *op) { out(op, 0, convolve(op, in(op, 0), in(op, 1), in_optional(op, 2))); }
 
-static Window transposed_window(const Op *op, const Node *x, const Node *w) {
-  Window window = window_attributes(op, x->shape.rank - 2, w);
+static SlidingWindow transposed_window(const Op *op, const Node *x, const Node *w) {
+  SlidingWindow window = window_attributes(op, x->shape.rank - 2, w);
   Ints extra = attr_ints(op, "output_padding"), sizes = attr_ints(op, "output_shape");
   REQUIRE((!extra.count || extra.count == window.rank) && (!sizes.count || sizes.count >= window.rank),
           "'output_padding' and 'output_shape' need an element for each spatial axis");
@@ -97,7 +97,7 @@ typedef struct Phases {
   int dilation, pad; // of that convolution
 } Phases;
 
-static Phases phases_from(const Window *window, int axis, int64_t phase) {
+static Phases phases_from(const SlidingWindow *window, int axis, int64_t phase) {
   int64_t stride = window->stride[axis], dilation = window->dilation[axis];
   int64_t size = (window_span(window, axis) - 1) / dilation + 1, next = stride;
   Phases run = {.tap_step = 1, .dilation = 1};
@@ -141,7 +141,7 @@ static Node *phase_weights(Node *w, const Phases *runs, int groups) {
 
 typedef struct TransposedConv {
   Node *x, *w;
-  Window window;
+  SlidingWindow window;
   ConvWindow conv;
   Shape shape; // [N, steps..., groups, phases..., O]
   Phases runs[MAX_CONV_RANK];
@@ -183,7 +183,7 @@ static Node *interleave_phases(Node *y, int rank) {
 
 static void lower_conv_transpose(Op *op) {
   Node *x = in(op, 0), *w = in(op, 1);
-  Window window = transposed_window(op, x, w);
+  SlidingWindow window = transposed_window(op, x, w);
   ConvWindow conv = plain_window(op, window.rank);
   REQUIRE(dim_decide_eq(node_dim(x, 1), node_dim(w, 0)), "the weights %s do not fit the input %s",
           shape_string(op->arena, &w->shape), shape_string(op->arena, &x->shape));
@@ -202,7 +202,7 @@ static void lower_conv_transpose(Op *op) {
   out(op, 0, biased_channels_first(y, in_optional(op, 2)));
 }
 
-const Operator product_operators[] = {
+const Operator gemm_operators[] = {
     {"Conv", "", 1, 22, lower_conv, 0, "X W B -> Y : ceil_mode=0 group " WINDOW_ATTRIBUTES},
     {"ConvTranspose", "", 1, 22, lower_conv_transpose, 0,
      "X W B -> Y : group output_padding output_shape " WINDOW_ATTRIBUTES},

@@ -1,4 +1,4 @@
-// Products of 8-bit tensors, as int32 products of their levels less their zero points.
+// Integer GEMMs and convolutions: 8-bit tensors less their zero points, multiplied in int32.
 #include "onnx/lower/window.h"
 #include "onnx/ops/quantized.h"
 
@@ -6,8 +6,8 @@ static Node *centered(Quantized q) {
   REQUIRE(dtype_is_byte(q.value->type), "an integer product takes int8 or uint8, not %s", dtype_name(q.value->type));
   REQUIRE(!q.zero_point || q.zero_point->type == q.value->type, "a zero point must have its tensor's type, %s",
           dtype_name(q.value->type));
-  Node *levels = g_cast(q.value, DT_I32);
-  return q.zero_point ? g_broadcast(g_sub(levels, g_cast(q.zero_point, DT_I32)), q.value->shape) : levels;
+  Node *values = g_cast(q.value, DT_I32);
+  return q.zero_point ? g_broadcast(g_sub(values, g_cast(q.zero_point, DT_I32)), q.value->shape) : values;
 }
 
 static Node *per_row(Node *parameter) {
@@ -80,7 +80,7 @@ static void lower_mat_mul_integer_to_float(Op *op) {
   out(op, 0, g_cast(plus_optional(y, in_optional(op, 6)), in(op, 2)->type));
 }
 
-const Operator integer_product_operators[] = {
+const Operator integer_gemm_operators[] = {
     {"ConvInteger", "", 10, 10, lower_conv_integer, 0,
      "x w x_zero_point w_zero_point -> y : ceil_mode=0 group " WINDOW_ATTRIBUTES},
     {"MatMulInteger", "", 10, 10, lower_mat_mul_integer, 0, "A B a_zero_point b_zero_point -> Y"},

@@ -1,7 +1,8 @@
-// A body compiled into a list of instructions, each of which works on a whole tile. A tile spans two of the body's
-// axes: `across` along its columns and `down` along its rows.
-#ifndef TERCEL_DEVICE_CPU_ROUTINE_H
-#define TERCEL_DEVICE_CPU_ROUTINE_H
+// A tile program: a step's body compiled into instructions that each work on a whole tile, so that the cost of
+// interpreting them is spread over many elements. A tile spans two of the body's axes: `x_axis` along each of its rows,
+// and `y_axis` from row to row.
+#ifndef TERCEL_DEVICE_CPU_TILE_PROGRAM_H
+#define TERCEL_DEVICE_CPU_TILE_PROGRAM_H
 
 #include "device/cpu/operation.h"
 #include "device/cpu/run.h"
@@ -23,17 +24,17 @@ typedef enum Opcode {
   OP_MINIMUM,
   OP_MAXIMUM,
   OP_BIND, // (int64 value, limit[, mask])
-  // These give a Value.
+  // These give a TileOperand.
   OP_LITERAL,
   OP_INDEX,    // (index)
   OP_IN_RANGE, // (index, limit)
   OP_LOAD,     // (index[, mask]): elements as the buffer holds them
-  OP_RESULT,
+  OP_ACCUMULATOR,
   OP_MAP,
   OP_REDUCE,
   // These give nothing.
-  OP_STORE,         // (index, value)
-  OP_SUM_TO_RESULT, // (a, b)
+  OP_STORE,              // (index, value)
+  OP_SUM_TO_ACCUMULATOR, // (a, b)
 } Opcode;
 
 static inline Opcode opcode_of_atom(const DimAtom *atom) {
@@ -43,10 +44,10 @@ static inline Opcode opcode_of_atom(const DimAtom *atom) {
 typedef struct Instruction {
   Opcode code;
   int operand_count;
-  int *operands; // earlier instructions
-  int home;      // the register for what it gives
-  int size;      // bytes in an element of the value that it gives or stores
-  int level;     // how many reductions must run, one after another, before it is known
+  int *operands;       // earlier instructions
+  int result_register; // where its result goes
+  int size;            // bytes in an element of the value that it gives or stores
+  int level;           // how many reductions must run, one after another, before it is known
   union {
     int axis;
     Dim dim;
@@ -68,10 +69,10 @@ typedef struct Instruction {
 
 typedef LIST(int) Pass; // instructions, in order
 
-struct Routine {
+struct TileProgram {
   const Body *body;
-  int across, down; // `down` is body->axis_count where a tile has only one row
-  bool ordered;     // stores must happen in loop order
+  int x_axis, y_axis; // `y_axis` is body->axis_count where a tile has only one row
+  bool ordered;       // stores must happen in loop order
   LIST(Instruction) instructions;
   int register_count; // register 0 is spare: any instruction may overwrite it
   // `whole` serves where a tile holds whole rows. Elsewhere pass i completes the reductions of level i + 1, and the
@@ -80,8 +81,8 @@ struct Routine {
   LIST(Pass) passes;
 };
 
-// With `bias`, the routine applies that expression to the result in place, as attention does to its scores.
-const Routine *routine_compile(Arena *arena, const Simd *simd, const Body *body, int across, int down, bool ordered,
-                               const Expr *bias);
+// With `bias`, the program applies that expression to the result in place, as attention does to its scores.
+const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, int x_axis, int y_axis,
+                                        bool ordered, const Expr *bias);
 
 #endif
