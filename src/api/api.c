@@ -21,21 +21,26 @@ tercel_error *api_call(void (*body)(void *context), void *context) {
   return try_call(body, context, &error) ? NULL : api_error(&error);
 }
 
-typedef struct Creation {
+tercel_error *api_call_with_scratch(void (*body)(Arena *scratch, void *context), void *context) {
+  Error error;
+  return try_with_scratch_arena(body, context, &error) ? NULL : api_error(&error);
+}
+
+typedef struct ObjectCreation {
   void (*build)(Arena *arena, void *context, void *result);
   void *context, *result;
   Arena *arena;
-} Creation;
+} ObjectCreation;
 
 static void create(void *context) {
-  Creation *creation = context;
+  ObjectCreation *creation = context;
   REQUIRE_ARGUMENT(creation->result, "the place for the result");
   creation->arena = arena_create();
   creation->build(creation->arena, creation->context, creation->result);
 }
 
 tercel_error *api_create(void (*build)(Arena *arena, void *context, void *result), void *context, void *result) {
-  Creation creation = {build, context, result, NULL};
+  ObjectCreation creation = {build, context, result, NULL};
   tercel_error *error = api_call(create, &creation);
   if (error) arena_destroy(creation.arena);
   return error;
@@ -50,10 +55,8 @@ static void check_location(Arena *scratch, void *context) {
   location_path(scratch, paths[0], paths[1]);
 }
 
-static void check_in_scratch(void *paths) { with_scratch_arena(check_location, paths); }
-
 tercel_error *tercel_check_location(const char *model, const char *location) {
-  return api_call(check_in_scratch, (const char *[]){model, location});
+  return api_call_with_scratch(check_location, (const char *[]){model, location});
 }
 
 tercel_code tercel_error_code(const tercel_error *error) { return (tercel_code)error->error.code; }

@@ -4,22 +4,20 @@
 #include "api/api.h"
 #include "onnx/lower/operators.h"
 
-typedef struct Question {
+typedef struct CheckNodeArguments {
   Bytes node;
   int64_t opset;
-} Question;
+} CheckNodeArguments;
 
-static void answer(Arena *scratch, void *context) {
-  const Question *question = context;
-  REQUIRE_ARGUMENT(question->node.data, "node");
-  OnnxNode node = onnx_read_lone_node(scratch, question->node, question->opset);
+static void check_node(Arena *scratch, void *context) {
+  const CheckNodeArguments *call = context;
+  REQUIRE_ARGUMENT(call->node.data, "node");
+  OnnxNode node = onnx_read_lone_node(scratch, call->node, call->opset);
   if (!*node.domain && !strcmp(node.op, "Constant")) return; // the reader makes it an initialiser
   const char *refusal = operator_refusal(scratch, &node, NULL);
   if (refusal) fail(ERROR_UNSUPPORTED, "%s", refusal);
 }
 
-static void answer_in_scratch(void *question) { with_scratch_arena(answer, question); }
-
 tercel_error *tercel_check_node(const void *node, size_t size, int64_t opset) {
-  return api_call(answer_in_scratch, &(Question){{node, size}, opset});
+  return api_call_with_scratch(check_node, &(CheckNodeArguments){{node, size}, opset});
 }

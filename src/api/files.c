@@ -1,5 +1,6 @@
 // Output files: the check that keeps them off the inputs, and the call that writes one for a front end.
 #include "base/os/files.h"
+#include "api/api.h"
 #include "runtime/session.h"
 
 static void refuse_same(Arena *scratch, const char *output, const char *input) {
@@ -12,15 +13,15 @@ void session_check_output(Arena *scratch, const Session *session, const char *pa
   for (int i = 0; i < sources->count; i++) refuse_same(scratch, path, sources->items[i]);
 }
 
-typedef struct OutputCheck {
+typedef struct CheckOutputArguments {
   const char *path;
   const Session *session;
   size_t count;
   const char *const *inputs;
-} OutputCheck;
+} CheckOutputArguments;
 
 static void check_output(Arena *scratch, void *context) {
-  const OutputCheck *check = context;
+  const CheckOutputArguments *check = context;
   REQUIRE_ARGUMENT(check->path, "the path");
   if (check->session) session_check_output(scratch, check->session, check->path);
   for (size_t i = 0; i < check->count; i++) {
@@ -29,22 +30,20 @@ static void check_output(Arena *scratch, void *context) {
   }
 }
 
-static void check_in_scratch(void *check) { with_scratch_arena(check_output, check); }
-
 tercel_error *tercel_check_output(const char *path, const tercel_session *session, size_t count,
                                   const char *const *inputs) {
-  return api_call(check_in_scratch, &(OutputCheck){path, session, count, inputs});
+  return api_call_with_scratch(check_output, &(CheckOutputArguments){path, session, count, inputs});
 }
 
-typedef struct Contents {
+typedef struct WriteFileArguments {
   const char *path;
   size_t count;
   const void *const *pieces;
   const size_t *sizes;
-} Contents;
+} WriteFileArguments;
 
 static void write_file(Arena *scratch, void *context) {
-  const Contents *contents = context;
+  const WriteFileArguments *contents = context;
   REQUIRE_ARGUMENT(contents->path, "the path");
   if (contents->count) REQUIRE_ARGUMENT(contents->pieces && contents->sizes, "the list of pieces or sizes");
   OsDraft *draft = os_draft_for_output(scratch, contents->path);
@@ -56,8 +55,6 @@ static void write_file(Arena *scratch, void *context) {
   os_draft_commit(draft);
 }
 
-static void write_in_scratch(void *contents) { with_scratch_arena(write_file, contents); }
-
 tercel_error *tercel_write_file(const char *path, size_t count, const void *const *pieces, const size_t *sizes) {
-  return api_call(write_in_scratch, &(Contents){path, count, pieces, sizes});
+  return api_call_with_scratch(write_file, &(WriteFileArguments){path, count, pieces, sizes});
 }

@@ -1,10 +1,11 @@
 // The public calls on values.
+#include "api/api.h"
 #include "onnx/read/formats.h"
 #include "onnx/read/protobuf.h"
-#include "runtime/session.h"
+#include "runtime/transfer.h"
 
-typedef struct Making {
-  Value *(*make)(Arena *scratch, const struct Making *making);
+typedef struct ValueArguments {
+  Value *(*make)(Arena *scratch, const struct ValueArguments *call);
   Value **result;
   Session *device;
   tercel_type type;
@@ -15,37 +16,35 @@ typedef struct Making {
   const Port *port;
   Value *storage;
   int axis;
-} Making;
+} ValueArguments;
 
 static void make_and_keep(Arena *scratch, void *context) {
-  const Making *making = context;
-  REQUIRE_ARGUMENT(making->result, "the place for the result");
-  if (making->device) session_require_own(making->device);
-  *making->result = value_retain(making->make(scratch, making));
+  const ValueArguments *call = context;
+  REQUIRE_ARGUMENT(call->result, "the place for the result");
+  if (call->device) session_require_own(call->device);
+  *call->result = value_retain(call->make(scratch, call));
 }
 
-static void make_in_scratch(void *making) { with_scratch_arena(make_and_keep, making); }
-
-static tercel_error *make_value(Making making) {
-  if (making.result) *making.result = NULL;
-  return api_call(make_in_scratch, &making);
+static tercel_error *make_value(ValueArguments call) {
+  if (call.result) *call.result = NULL;
+  return api_call_with_scratch(make_and_keep, &call);
 }
 
-static Value *make_tensor(Arena *scratch, const Making *making) {
-  TensorType type = tensor_type((DType)making->type, making->rank, making->shape);
-  return value_create(scratch, making->device, &type, 0);
+static Value *make_tensor(Arena *scratch, const ValueArguments *call) {
+  TensorType type = tensor_type((DType)call->type, call->rank, call->shape);
+  return value_create(scratch, call->device, &type, 0);
 }
 
 tercel_error *tercel_value_create(tercel_session *device, tercel_type type, int rank, const int64_t *shape,
                                   tercel_value **value) {
-  return make_value((Making){make_tensor, value, device, type, rank, shape, .data = NULL});
+  return make_value((ValueArguments){make_tensor, value, device, type, rank, shape, .data = NULL});
 }
 
-static Value *make_wrapper(Arena *scratch, const Making *making) {
-  TensorType type = tensor_type((DType)making->type, making->rank, making->shape);
+static Value *make_wrapper(Arena *scratch, const ValueArguments *call) {
+  TensorType type = tensor_type((DType)call->type, call->rank, call->shape);
   if (type.element == DT_STRING) fail(ERROR_ARGUMENT, "strings cannot be wrapped: create the tensor and set each");
-  if (tensor_bytes(&type)) REQUIRE_ARGUMENT(making->data, "the tensor's data");
-  Value *value = value_wrap(scratch, making->device, &type, (void *)making->data);
+  if (tensor_bytes(&type)) REQUIRE_ARGUMENT(call->data, "the tensor's data");
+  Value *value = value_wrap(scratch, call->device, &type, (void *)call->data);
   Device *device = value->device ? value->device->device : NULL;
   if (!device || !device->ops->adopt || !value->data) return value;
   session_require_own(value->device);
@@ -56,12 +55,12 @@ static Value *make_wrapper(Arena *scratch, const Making *making) {
 
 tercel_error *tercel_value_wrap(tercel_session *device, tercel_type type, int rank, const int64_t *shape, void *data,
                                 tercel_value **value) {
-  return make_value((Making){make_wrapper, value, device, type, rank, shape, .data = data});
+  return make_value((ValueArguments){make_wrapper, value, device, type, rank, shape, .data = data});
 }
 
-static Value *make_growing(Arena *scratch, const Making *making) {
-  Value *storage = making->storage;
-  int axis = making->axis;
+static Value *make_growing(Arena *scratch, const ValueArguments *call) {
+  Value *storage = call->storage;
+  int axis = call->axis;
   REQUIRE_ARGUMENT(storage, "the storage");
   if (storage->kind != TERCEL_TENSOR || !dtype_size(storage->type.element) || !storage->count ||
       storage->growth.capacity)
@@ -77,27 +76,27 @@ static Value *make_growing(Arena *scratch, const Making *making) {
 }
 
 tercel_error *tercel_value_create_growing(tercel_value *storage, int axis, tercel_value **value) {
-  return make_value((Making){make_growing, value, .storage = storage, .axis = axis});
+  return make_value((ValueArguments){make_growing, value, .storage = storage, .axis = axis});
 }
 
-typedef struct Resizing {
+typedef struct SetLengthArguments {
   Value *value;
   int64_t length;
-} Resizing;
+} SetLengthArguments;
 
 static void set_length(void *context) {
-  const Resizing *resizing = context;
-  Value *value = resizing->value;
+  const SetLengthArguments *call = context;
+  Value *value = call->value;
   REQUIRE_ARGUMENT(value, "the value");
   if (!value->growth.capacity) fail(ERROR_ARGUMENT, "%s is not a growing value", value_text(value).chars);
-  if (resizing->length < 0 || resizing->length > value->growth.capacity)
+  if (call->length < 0 || call->length > value->growth.capacity)
     fail(ERROR_ARGUMENT, "a length must be from 0 to the capacity, %lld, not %lld", (long long)value->growth.capacity,
-         (long long)resizing->length);
-  value_set_length(value, resizing->length);
+         (long long)call->length);
+  value_set_length(value, call->length);
 }
 
 tercel_error *tercel_value_set_length(tercel_value *value, int64_t length) {
-  return api_call(set_length, &(Resizing){value, length});
+  return api_call(set_length, &(SetLengthArguments){value, length});
 }
 
 enum { FIELD_TENSOR = 3, FIELD_SEQUENCE = 5 }; // in SequenceProto and in OptionalProto
@@ -125,12 +124,12 @@ static Value *parse_sequence(Arena *scratch, Bytes message, DType declared) {
   return sequence_of(scratch, messages.count ? items[0]->type.element : declared, items, (size_t)messages.count);
 }
 
-static Value *make_parsed(Arena *scratch, const Making *making) {
-  if (making->size) REQUIRE_ARGUMENT(making->data, "the message");
-  Bytes message = {making->data, making->size};
+static Value *make_parsed(Arena *scratch, const ValueArguments *call) {
+  if (call->size) REQUIRE_ARGUMENT(call->data, "the message");
+  Bytes message = {call->data, call->size};
   const char *placeholder = placeholder_description(message);
   if (placeholder) fail(ERROR_MODEL, "it is %s", placeholder);
-  OnnxType type = making->port ? making->port->declared : (OnnxType){0};
+  OnnxType type = call->port ? call->port->declared : (OnnxType){0};
   if (type.is_optional) {
     int field = type.is_sequence ? FIELD_SEQUENCE : FIELD_TENSOR;
     if (!proto_has(message, field)) return value_create_absent(scratch);
@@ -140,27 +139,27 @@ static Value *make_parsed(Arena *scratch, const Making *making) {
 }
 
 tercel_error *tercel_value_parse(const void *bytes, size_t size, const tercel_port *port, tercel_value **value) {
-  return make_value((Making){make_parsed, value, .data = bytes, .size = size, .port = port});
+  return make_value((ValueArguments){make_parsed, value, .data = bytes, .size = size, .port = port});
 }
 
-static Value *make_sequence(Arena *scratch, const Making *making) {
-  if (making->size) REQUIRE_ARGUMENT(making->data, "the list of items");
-  return sequence_of(scratch, tensor_type((DType)making->type, 0, NULL).element, making->data, making->size);
+static Value *make_sequence(Arena *scratch, const ValueArguments *call) {
+  if (call->size) REQUIRE_ARGUMENT(call->data, "the list of items");
+  return sequence_of(scratch, tensor_type((DType)call->type, 0, NULL).element, call->data, call->size);
 }
 
 tercel_error *tercel_value_create_sequence(tercel_type type, size_t count, tercel_value *const *items,
                                            tercel_value **value) {
-  return make_value((Making){make_sequence, value, .type = type, .data = items, .size = count});
+  return make_value((ValueArguments){make_sequence, value, .type = type, .data = items, .size = count});
 }
 
-typedef struct Copying {
+typedef struct CopyArguments {
   Value *to;
   const Value *from;
-} Copying;
+} CopyArguments;
 
 static void copy_between_devices(Arena *scratch, void *context) {
-  const Copying *copying = context;
-  const Value *to = copying->to, *from = copying->from;
+  const CopyArguments *call = context;
+  const Value *to = call->to, *from = call->from;
   const Value *relay = value_create(scratch, NULL, &from->type, 0);
   session_copy(from->device, relay, from);
   session_copy(to->device, to, relay);
@@ -172,9 +171,9 @@ static void move_on_host(void *unused, Transfer transfer) {
 }
 
 static void copy_value(void *context) {
-  const Copying *copying = context;
-  Value *to = copying->to;
-  const Value *from = copying->from;
+  const CopyArguments *call = context;
+  Value *to = call->to;
+  const Value *from = call->from;
   REQUIRE_ARGUMENT(to && from, "a value");
   if (to->kind != TERCEL_TENSOR || from->kind != TERCEL_TENSOR || !tensor_type_same(&to->type, &from->type))
     fail(ERROR_ARGUMENT, "cannot copy %s to %s", value_text(from).chars, value_text(to).chars);
@@ -190,24 +189,7 @@ static void copy_value(void *context) {
 }
 
 tercel_error *tercel_value_copy(tercel_value *to, const tercel_value *from) {
-  return api_call(copy_value, &(Copying){to, from});
-}
-
-typedef struct Synchronizing {
-  Session *session;
-  void *stream;
-} Synchronizing;
-
-static void synchronize(void *context) {
-  const Synchronizing *request = context;
-  REQUIRE_ARGUMENT(request->session, "the session");
-  session_require_own(request->session);
-  Device *device = request->session->device;
-  if (device->ops->synchronize) device->ops->synchronize(device, request->stream);
-}
-
-tercel_error *tercel_session_synchronize(tercel_session *session, void *stream) {
-  return api_call(synchronize, &(Synchronizing){session, stream});
+  return api_call(copy_value, &(CopyArguments){to, from});
 }
 
 static bool has_strings(const Value *value) { return value->kind == TERCEL_TENSOR && value->type.element == DT_STRING; }

@@ -120,15 +120,20 @@ typedef struct ScratchCall {
 
 static void call_with_scratch(void *context) {
   ScratchCall *call = context;
+  call->scratch = arena_create();
   call->body(call->scratch, call->context);
 }
 
-void with_scratch_arena(void (*body)(Arena *scratch, void *context), void *context) {
-  ScratchCall call = {body, arena_create(), context};
-  Error error;
-  bool succeeded = try_call(call_with_scratch, &call, &error);
+bool try_with_scratch_arena(void (*body)(Arena *scratch, void *context), void *context, Error *error) {
+  ScratchCall call = {body, NULL, context};
+  bool succeeded = try_call(call_with_scratch, &call, error);
   arena_destroy(call.scratch);
-  if (!succeeded) rethrow(&error);
+  return succeeded;
+}
+
+void with_scratch_arena(void (*body)(Arena *scratch, void *context), void *context) {
+  Error error;
+  if (!try_with_scratch_arena(body, context, &error)) rethrow(&error);
 }
 
 void *list_reserve(Arena *arena, void *items, int count, int *capacity, size_t size) {

@@ -21,6 +21,8 @@ void *arena_copy(Arena *arena, const void *source, size_t bytes);
 void arena_defer(Arena *arena, void (*release)(void *resource), void *resource);
 // Runs `body` with an arena that is destroyed afterwards, also on failure.
 void with_scratch_arena(void (*body)(Arena *scratch, void *context), void *context);
+// The same, but like try_call it returns false, with `error` filled in, in place of failing.
+bool try_with_scratch_arena(void (*body)(Arena *scratch, void *context), void *context, Error *error);
 
 #define NEW(arena, Type, count) ((Type *)arena_allocate(arena, (uint64_t)(count), sizeof(Type)))
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))

@@ -36,6 +36,8 @@ bool try_call(void (*body)(void *context), void *context, Error *error);
 _Noreturn void fail(ErrorCode code, const char *format, ...) PRINTF_LIKE(2, 3);
 _Noreturn void rethrow(const Error *error);
 
+#define REQUIRE_ARGUMENT(pointer, name) ((pointer) ? (void)0 : fail(ERROR_ARGUMENT, "%s is NULL", name))
+
 // States an invariant of Tercel's own. Bad input deserves a message instead.
 #define CHECK(condition)                                                                                               \
   ((condition) ? (void)0 : fail(ERROR_INTERNAL, "internal error in %s: expected %s", __func__, #condition))

@@ -7,56 +7,51 @@
 #include "passes/passes.h"
 #include "weights/store.h"
 
-KnownValue *situation_add(Situation *situation, int value, const TensorType *type) {
-  KnownValue *known = NEW(situation->arena, KnownValue, 1);
-  if (type) {
-    known->live = (LiveValue){.is_tensor = true, .type = type->element, .rank = type->rank};
-    memcpy(known->live.sizes, type->sizes, sizeof type->sizes);
-  }
-  table_put(situation->arena, &situation->known, &value, sizeof value, known);
+KnownValue *compile_inputs_add(CompileInputs *inputs, int value) {
+  KnownValue *known = NEW(inputs->arena, KnownValue, 1);
+  table_put(inputs->arena, &inputs->known, &value, sizeof value, known);
   return known;
 }
 
-KnownValue *situation_find(Situation *situation, int value) {
-  if (situation->look_up && !table_get(&situation->known, &value, sizeof value)) situation->look_up(situation, value);
-  return table_get(&situation->known, &value, sizeof value);
+void known_value_set_tensor(KnownValue *known, DType type, int rank, const int64_t sizes[MAX_RANK]) {
+  known->live = (LiveValue){.is_tensor = true, .type = type, .rank = rank};
+  memcpy(known->live.sizes, sizes, sizeof known->live.sizes);
+}
+
+KnownValue *compile_inputs_find(CompileInputs *inputs, int value) {
+  if (inputs->look_up && !table_get(&inputs->known, &value, sizeof value)) inputs->look_up(inputs, value);
+  return table_get(&inputs->known, &value, sizeof value);
 }
 
 typedef struct Compilation {
-  Session *session;
-  Situation *situation;
+  const Compiler *compiler;
+  CompileInputs *inputs;
   Variant *variant;
   Table described;
   Plan *plan;
   bool awaits_tuning;
 } Compilation;
 
-static bool is_model_input(const Session *session, int value) {
-  const char *name = session->model->values.items[value].name;
-  const Port *port = table_get(&session->inputs.by_name, name, strlen(name));
-  return port && port->value == value;
-}
-
 static bool describe(void *context, int value, LiveValue *live) {
   Compilation *compilation = context;
-  const KnownValue *known = situation_find(compilation->situation, value);
+  const KnownValue *known = compile_inputs_find(compilation->inputs, value);
   if (known) *live = known->live;
   if (table_get(&compilation->described, &value, sizeof value)) return known;
-  table_put(compilation->situation->arena, &compilation->described, &value, sizeof value, compilation);
+  table_put(compilation->inputs->arena, &compilation->described, &value, sizeof value, compilation);
   Variant *variant = compilation->variant;
   if (known)
-    LIST_PUSH(variant->arena, &variant->premises, (Premise){value, true, live->is_tensor, live->type, known->growth});
-  else if (is_model_input(compilation->session, value))
-    LIST_PUSH(variant->arena, &variant->premises, (Premise){.value = value}); // its default was taken
+    LIST_PUSH(variant->arena, &variant->guards, (InputGuard){value, true, live->is_tensor, live->type, known->growth});
+  else if (compilation->compiler->is_input[value])
+    LIST_PUSH(variant->arena, &variant->guards, (InputGuard){.value = value}); // its default was taken
   return known;
 }
 
 static const void *read_contents(void *context, int value) {
-  Situation *situation = ((Compilation *)context)->situation;
-  const KnownValue *known = situation_find(situation, value);
+  CompileInputs *inputs = ((Compilation *)context)->inputs;
+  const KnownValue *known = compile_inputs_find(inputs, value);
   if (known && known->contents) return known->contents;
-  if (situation->read) return situation->read(situation->context, value);
-  situation->lacked_contents = true;
+  if (inputs->read) return inputs->read(inputs->context, value);
+  inputs->lacked_contents = true;
   fail(ERROR_INTERNAL, "the contents of a value are known only in a run");
 }
 
@@ -70,10 +65,10 @@ static void survey_inputs(Variant *variant) {
   }
 }
 
-static void note_growing_inputs(const Segment *segment, Situation *situation) {
+static void note_growing_inputs(const Segment *segment, CompileInputs *inputs) {
   for (int i = 0; i < segment->inputs.count; i++) {
     const SegmentInput *input = &segment->inputs.items[i];
-    SlotGrowth growth = situation_find(situation, input->value)->growth;
+    SlotGrowth growth = compile_inputs_find(inputs, input->value)->growth;
     if (input->port < 0 || !growth.layout.capacity) continue;
     int output = segment->outputs.count - 1;
     while (output >= 0 && segment->outputs.items[output].value != growth.into - 1) output--;
@@ -84,21 +79,21 @@ static void note_growing_inputs(const Segment *segment, Situation *situation) {
 
 static void compile_program(void *context) {
   const Compilation *compilation = context;
-  Device *device = compilation->session->device;
+  Device *device = compilation->compiler->device;
   if (compilation->plan->steps.count && !compilation->awaits_tuning)
     compilation->variant->program = device->ops->compile(device, compilation->plan);
 }
 
 // The program is compiled while the weights are prepared, unless tuning needs them first.
 static void prepare_for_device(Compilation *compilation) {
-  const Session *session = compilation->session;
+  const Compiler *compiler = compilation->compiler;
   Plan *plan = compilation->plan;
-  int milliseconds = session->settings.tune_ms;
+  int milliseconds = compiler->tune_ms;
   compilation->awaits_tuning =
-      (milliseconds || session->file.engine) && tuning_recall(session->device, plan, milliseconds);
-  compilation->variant->weights = weights_acquire(session->weights, plan, compile_program, compilation);
+      (milliseconds || compiler->has_engine) && tuning_recall(compiler->device, plan, milliseconds);
+  compilation->variant->weights = weights_acquire(compiler->weights, plan, compile_program, compilation);
   if (!compilation->awaits_tuning) return;
-  tuning_search(session->device, plan, compilation->variant->weights, milliseconds);
+  tuning_search(compiler->device, plan, compilation->variant->weights, milliseconds);
   compilation->awaits_tuning = false;
   compile_program(compilation);
 }
@@ -115,33 +110,33 @@ static void find_buffers(Variant *variant) {
   }
 }
 
-Variant *variant_compile(Arena *arena, Session *session, Situation *situation) {
+Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *inputs) {
   Variant *variant = NEW(arena, Variant, 1);
-  *variant = (Variant){.references = 1, .arena = arena, .graph = situation->graph, .first_node = situation->first_node};
-  Compilation compilation = {session, situation, variant, {0}, NULL, false};
-  SegmentRequest request = {.model = session->model,
-                            .source = situation->graph,
-                            .first_node = situation->first_node,
+  *variant = (Variant){.references = 1, .arena = arena, .graph = inputs->graph, .first_node = inputs->first_node};
+  Compilation compilation = {compiler, inputs, variant, {0}, NULL, false};
+  SegmentRequest request = {.model = compiler->model,
+                            .source = inputs->graph,
+                            .first_node = inputs->first_node,
                             .context = &compilation,
                             .describe = describe,
                             .read = read_contents};
-  progress_report(situation->progress, "planning", 0, 3);
+  progress_report(inputs->progress, "planning", 0, 3);
   variant->segment = segment_lower(arena, &request);
   variant->is_host_step = variant->segment->end_node == variant->first_node;
   if (variant->is_host_step) return variant;
 
-  Device *device = session->device;
-  const Settings *settings = &session->settings;
+  Device *device = compiler->device;
+
   Graph *graph = variant->segment->graph;
-  note_growing_inputs(variant->segment, situation);
-  progress_report(situation->progress, "planning", 1, 3);
-  passes_run(graph, &device->target, settings->precision, !settings->unfused);
-  progress_report(situation->progress, "planning", 2, 3);
-  Plan *plan = plan_create(graph, &device->target, settings->precision, !settings->unfused);
+  note_growing_inputs(variant->segment, inputs);
+  progress_report(inputs->progress, "planning", 1, 3);
+  passes_run(graph, &device->target, compiler->precision, compiler->fuses);
+  progress_report(inputs->progress, "planning", 2, 3);
+  Plan *plan = plan_create(graph, &device->target, compiler->precision, compiler->fuses);
   variant->plan = compilation.plan = plan;
-  plan->progress = situation->progress;
+  plan->progress = inputs->progress;
   progress_report(plan->progress, "planning", 3, 3);
-  weights_note_inspections(session->weights, graph);
+  weights_note_inspections(compiler->weights, graph);
   prepare_for_device(&compilation);
   find_buffers(variant);
   survey_inputs(variant);

@@ -1,28 +1,46 @@
-// A variant is one compilation of the segment that starts at a node. It is immutable, and contexts share it.
+// A variant is one compilation of the segment that starts at a node, with the guards under which it is right. It is
+// immutable, and contexts share it.
 #ifndef TERCEL_COMPILER_VARIANT_H
 #define TERCEL_COMPILER_VARIANT_H
 
-#include "onnx/lower/segment.h"
-#include "runtime/session.h"
+#include <stdatomic.h>
 
-// What there is to know of the values that exist when a segment starts.
-typedef struct Situation {
+#include "onnx/lower/segment.h"
+#include "weights/store.h"
+
+typedef enum Specialize { SPECIALIZE_LAZY, SPECIALIZE_EAGER, SPECIALIZE_OFF } Specialize;
+
+// What all the compilations of one model for one device have in common.
+typedef struct Compiler {
+  const OnnxModel *model;
+  Device *device;
+  WeightStore *weights;
+  Precision precision;
+  Specialize specialize;
+  bool fuses;
+  int tune_ms;          // 0 for no autotuning
+  bool has_engine;      // which may hold tuning results
+  const bool *is_input; // by value number; variant_cache_create fills it in
+} Compiler;
+
+// What the compiler may know of the values that exist where a segment starts.
+typedef struct CompileInputs {
   Arena *arena;
   const OnnxGraph *graph;
   int first_node;
-  Table known;                                             // KnownValue by number
-  const void *(*read)(void *context, int value);           // NULL outside a run
-  void (*look_up)(struct Situation *situation, int value); // adds it if it exists; NULL if `known` is complete
+  Table known;                                              // KnownValue by number
+  const void *(*read)(void *context, int value);            // gives a tensor's data; NULL outside a run
+  void (*look_up)(struct CompileInputs *inputs, int value); // adds the value if it exists; NULL if `known` is complete
   void *context;
-  bool with_symbols; // sizes that the model leaves open stay so
+  bool with_symbols; // sizes that the model leaves open stay symbolic
   Progress progress;
-  bool grows;           // a value may be extended in place
-  bool lacked_contents; // lowering failed for want of `read`
-} Situation;
+  bool grows;           // some value may be appended to in place
+  bool lacked_contents; // set if lowering failed because there was no `read`
+} CompileInputs;
 
 typedef struct SlotGrowth {
   AppendLayout layout;
-  int into; // 1 more than the number of the output that may extend it, or 0
+  int into; // 1 + the number of the output that may extend it, or 0
 } SlotGrowth;
 
 typedef struct KnownValue {
@@ -31,16 +49,18 @@ typedef struct KnownValue {
   const void *contents; // or NULL
 } KnownValue;
 
-KnownValue *situation_add(Situation *situation, int value, const TensorType *type); // `type` NULL: not a tensor
-KnownValue *situation_find(Situation *situation, int value);
+KnownValue *compile_inputs_add(CompileInputs *inputs, int value); // not as a tensor, until the next call says so
+void known_value_set_tensor(KnownValue *known, DType type, int rank, const int64_t sizes[MAX_RANK]);
+KnownValue *compile_inputs_find(CompileInputs *inputs, int value); // NULL if it does not exist
 
-// Something that lowering was told of a value, and that decided where the segment ends or what it takes as constant.
-typedef struct Premise {
+// A fact about a value on which lowering relied, to end the segment or to take a default as constant. The variant
+// serves a run only if the fact holds there too. Guards on sizes are in the plan.
+typedef struct InputGuard {
   int value;
   bool exists, is_tensor;
   DType type;
   SlotGrowth growth;
-} Premise;
+} InputGuard;
 
 typedef struct Variant {
   atomic_int references;
@@ -49,7 +69,7 @@ typedef struct Variant {
   const OnnxGraph *graph;
   int first_node;
   const Segment *segment;
-  LIST(Premise) premises;
+  LIST(InputGuard) guards;
   bool is_host_step;   // it then has nothing below
   bool is_specialized; // every input's shape is constant
   bool reads_contents; // whether it fits a run depends on more than types and shapes
@@ -61,8 +81,8 @@ typedef struct Variant {
   const char *(*output_symbols)[MAX_RANK]; // by port, as in LiveValue
 } Variant;
 
-// Builds a variant with one reference in `arena`, which it then owns. One thread at a time may compile for a session.
-Variant *variant_compile(Arena *arena, Session *session, Situation *situation);
+// Builds a variant with one reference in `arena`, which it then owns. One thread at a time may use a compiler.
+Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *inputs);
 Variant *variant_retain(Variant *variant);
 void variant_release(Variant *variant);
 

@@ -3,24 +3,24 @@
 
 #include <string.h>
 
-enum { MAX_HOT_VARIANTS = 16 }; // at one node; they never make way for each other, so results change only once
+enum { MAX_HOT_VARIANTS = 16 }; // at one node; they never evict each other, so results change only once
 
-typedef struct Job {
+typedef struct CompileJob {
   VariantCache *cache;
-  Site *site;
+  CacheEntry *entry;
   unsigned version;
-  Situation *situation;
+  CompileInputs *inputs;
   bool is_hot, is_done;
   Arena *arena; // the variant's, until that is published
-} Job;
+} CompileJob;
 
 struct VariantCache {
-  Session *session;
+  Compiler compiler;
   atomic_uint compilations; // also the clock by which variants age
-  OsMutex *lock;            // guards what is in `arena` and the sites' lists; never held for long
+  OsMutex *lock;            // guards what is in `arena` and the entries' lists; never held for long
   Arena *arena;
-  Table sites, symbols;
-  LIST(Site *) site_list;
+  Table entries, symbols;
+  LIST(CacheEntry *) entry_list;
   LIST(Variant *) retired; // the next compilation shares their kernels and weights
   OsMutex *compile_lock;   // taken before `lock`
 
@@ -49,12 +49,16 @@ static void destroy_cache(void *context) {
   arena_destroy(cache->arena);
 }
 
-VariantCache *variant_cache_create(Session *session) {
-  VariantCache *cache = NEW(session->arena, VariantCache, 1);
-  cache->session = session;
-  cache->lock = os_mutex_create(session->arena);
-  cache->compile_lock = os_mutex_create(session->arena);
-  arena_defer(session->arena, destroy_cache, cache);
+VariantCache *variant_cache_create(Arena *arena, Compiler compiler) {
+  VariantCache *cache = NEW(arena, VariantCache, 1);
+  const OnnxGraph *graph = compiler.model->graph;
+  bool *is_input = NEW(arena, bool, compiler.model->values.count);
+  for (int i = 0; i < graph->input_count; i++) is_input[graph->inputs[i]] = true;
+  cache->compiler = compiler;
+  cache->compiler.is_input = is_input;
+  cache->lock = os_mutex_create(arena);
+  cache->compile_lock = os_mutex_create(arena);
+  arena_defer(arena, destroy_cache, cache);
   cache->arena = arena_create();
   return cache;
 }
@@ -67,39 +71,39 @@ void variant_cache_touch(const VariantCache *cache, Variant *variant) {
     atomic_store_explicit(&variant->last_use, now, memory_order_relaxed);
 }
 
-static void destroy_site(void *context) {
-  const Site *site = context;
-  for (int i = 0; i < site->list.count; i++) variant_release(site->list.items[i]);
+static void destroy_entry(void *context) {
+  const CacheEntry *entry = context;
+  for (int i = 0; i < entry->list.count; i++) variant_release(entry->list.items[i]);
 }
 
-typedef struct SiteSearch {
+typedef struct EntrySearch {
   VariantCache *cache;
   const OnnxNode *node;
-  Site *site;
-} SiteSearch;
+  CacheEntry *entry;
+} EntrySearch;
 
-static void find_site(void *context) {
-  SiteSearch *search = context;
+static void find_entry(void *context) {
+  EntrySearch *search = context;
   VariantCache *cache = search->cache;
-  search->site = table_get(&cache->sites, &search->node, sizeof(void *));
-  if (search->site) return;
-  search->site = NEW(cache->arena, Site, 1);
-  search->site->twin = *search->node;
-  search->site->alone = (OnnxGraph){.name = search->node->name, .node_count = 1, .nodes = &search->site->twin};
-  arena_defer(cache->arena, destroy_site, search->site);
-  LIST_PUSH(cache->arena, &cache->site_list, search->site);
-  table_put(cache->arena, &cache->sites, &search->node, sizeof(void *), search->site);
+  search->entry = table_get(&cache->entries, &search->node, sizeof(void *));
+  if (search->entry) return;
+  search->entry = NEW(cache->arena, CacheEntry, 1);
+  search->entry->twin = *search->node;
+  search->entry->alone = (OnnxGraph){.name = search->node->name, .node_count = 1, .nodes = &search->entry->twin};
+  arena_defer(cache->arena, destroy_entry, search->entry);
+  LIST_PUSH(cache->arena, &cache->entry_list, search->entry);
+  table_put(cache->arena, &cache->entries, &search->node, sizeof(void *), search->entry);
 }
 
-Site *variant_cache_site(VariantCache *cache, const OnnxNode *node) {
-  SiteSearch search = {cache, node, NULL};
-  with_lock(cache->lock, find_site, &search);
-  return search.site;
+CacheEntry *variant_cache_entry(VariantCache *cache, const OnnxNode *node) {
+  EntrySearch search = {cache, node, NULL};
+  with_lock(cache->lock, find_entry, &search);
+  return search.entry;
 }
 
-void site_copy_list(VariantCache *cache, const Site *site, VariantList *copy) {
+void variant_cache_copy_list(VariantCache *cache, const CacheEntry *entry, VariantList *copy) {
   os_lock(cache->lock);
-  *copy = site->list;
+  *copy = entry->list;
   for (int i = 0; i < copy->count; i++) variant_retain(copy->items[i]);
   os_unlock(cache->lock);
 }
@@ -116,13 +120,13 @@ static const char *symbol_of(VariantCache *cache, Arena *scratch, Dim size) {
   return symbol;
 }
 
-typedef struct Naming {
+typedef struct OutputNaming {
   VariantCache *cache;
   Variant *variant;
-} Naming;
+} OutputNaming;
 
 static void name_output_sizes(void *context) {
-  const Naming *naming = context;
+  const OutputNaming *naming = context;
   Variant *variant = naming->variant;
   const Segment *segment = variant->segment;
   variant->output_symbols =
@@ -134,47 +138,47 @@ static void name_output_sizes(void *context) {
   }
 }
 
-static Variant *remove_stalest(VariantList *list) {
-  int stalest = 0;
+static Variant *evict_least_recent(VariantList *list) {
+  int oldest = 0;
   for (int i = 1; i < list->count; i++)
-    if (atomic_load(&list->items[i]->last_use) < atomic_load(&list->items[stalest]->last_use)) stalest = i;
-  Variant *variant = list->items[stalest];
-  memmove(&list->items[stalest], &list->items[stalest + 1], (size_t)(--list->count - stalest) * sizeof(Variant *));
+    if (atomic_load(&list->items[i]->last_use) < atomic_load(&list->items[oldest]->last_use)) oldest = i;
+  Variant *variant = list->items[oldest];
+  memmove(&list->items[oldest], &list->items[oldest + 1], (size_t)(--list->count - oldest) * sizeof(Variant *));
   return variant;
 }
 
 // A new variant goes last, so that shapes stay with the variant that first served them.
-static void publish(const Job *job, Variant *variant) {
+static void publish(const CompileJob *job, Variant *variant) {
   VariantCache *cache = job->cache;
-  VariantList *list = &job->site->list;
+  VariantList *list = &job->entry->list;
   if (!variant->is_host_step) atomic_fetch_add(&cache->compilations, 1);
   variant_cache_touch(cache, variant);
   os_lock(cache->lock);
-  Variant *evicted = list->count == MAX_VARIANTS ? remove_stalest(list) : NULL;
+  Variant *evicted = list->count == MAX_VARIANTS ? evict_least_recent(list) : NULL;
   if (job->is_hot) memmove(&list->items[1], &list->items[0], (size_t)list->count * sizeof(Variant *));
   list->items[job->is_hot ? 0 : list->count] = variant;
   list->count++;
-  atomic_store(&job->site->version, ++list->version);
+  atomic_store(&job->entry->version, ++list->version);
   os_unlock(cache->lock);
   if (evicted) variant_release(evicted);
 }
 
 static void compile_and_publish(void *context) {
-  Job *job = context;
+  CompileJob *job = context;
   VariantCache *cache = job->cache;
-  if (atomic_load(&job->site->version) != job->version && !job->is_hot) return;
+  if (atomic_load(&job->entry->version) != job->version && !job->is_hot) return;
   if (atomic_load(&cache->is_closing)) return;
   job->arena = arena_create();
-  Variant *variant = variant_compile(job->arena, cache->session, job->situation);
+  Variant *variant = variant_compile(job->arena, &cache->compiler, job->inputs);
   if (job->is_hot && variant->is_host_step) return;
-  with_lock(cache->lock, name_output_sizes, &(Naming){cache, variant});
+  with_lock(cache->lock, name_output_sizes, &(OutputNaming){cache, variant});
   job->arena = NULL;
   job->is_done = true;
   if (!variant->is_host_step) release_retired(cache);
   publish(job, variant);
 }
 
-static bool try_job(Job *job, Error *error) {
+static bool try_job(CompileJob *job, Error *error) {
   os_lock(job->cache->compile_lock);
   bool succeeded = try_call(compile_and_publish, job, error);
   arena_destroy(job->arena);
@@ -183,95 +187,75 @@ static bool try_job(Job *job, Error *error) {
 }
 
 // Sizes that earlier segments took for constant, or that host steps made, turn symbolic once they are seen to change.
-static void generalize(Situation *situation, const Variant *earlier) {
+static void generalize(CompileInputs *inputs, const Variant *earlier) {
   for (int i = 0; !earlier->is_host_step && i < earlier->segment->inputs.count; i++) {
     const SegmentInput *input = &earlier->segment->inputs.items[i];
-    KnownValue *known = situation_find(situation, input->value);
+    KnownValue *known = compile_inputs_find(inputs, input->value);
     if (!known || known->live.rank != input->shape.rank) continue;
     for (int axis = 0; axis < input->shape.rank; axis++)
-      if (!known->live.symbols[axis] && !(situation->grows && known->live.sizes[axis] == 1) &&
+      if (!known->live.symbols[axis] && !(inputs->grows && known->live.sizes[axis] == 1) &&
           !dim_is(input->shape.dims[axis], known->live.sizes[axis]))
         known->live.symbols[axis] = "";
   }
 }
 
 static void generalize_from_all(void *context) {
-  const Job *job = context;
-  for (int i = 0; i < job->site->list.count; i++) generalize(job->situation, job->site->list.items[i]);
+  const CompileJob *job = context;
+  for (int i = 0; i < job->entry->list.count; i++) generalize(job->inputs, job->entry->list.items[i]);
 }
 
-bool site_compile(VariantCache *cache, Site *site, unsigned version, Situation *situation) {
-  Job job = {.cache = cache, .site = site, .version = version, .situation = situation};
-  if (cache->session->settings.specialize != SPECIALIZE_EAGER) with_lock(cache->lock, generalize_from_all, &job);
+bool variant_cache_compile(VariantCache *cache, CacheEntry *entry, unsigned version, CompileInputs *inputs) {
+  CompileJob job = {.cache = cache, .entry = entry, .version = version, .inputs = inputs};
+  if (cache->compiler.specialize != SPECIALIZE_EAGER) with_lock(cache->lock, generalize_from_all, &job);
   Error error;
   if (!try_job(&job, &error)) rethrow(&error);
   return job.is_done;
 }
 
-typedef struct Preparing {
-  VariantCache *cache;
-  Progress progress;
-} Preparing;
-
-static void prepare_first_segment(Arena *scratch, void *context) {
-  const Preparing *preparing = context;
-  VariantCache *cache = preparing->cache;
-  const Session *session = cache->session;
-  Situation situation = {.arena = scratch, .graph = session->model->graph, .progress = preparing->progress};
-  for (int i = 0; i < session->needed_inputs.count; i++) {
-    const Port *port = session->needed_inputs.items[i];
-    if (port->hinted) port = port->hinted;
-    if (!port_is_fixed_tensor(port)) return;
-    TensorType type = tensor_type(port->required.element, port->required.rank, port->required.sizes);
-    situation_add(&situation, port->value, &type);
-  }
-  Job job = {.cache = cache, .site = variant_cache_site(cache, situation.graph->nodes), .situation = &situation};
+void variant_cache_precompile(VariantCache *cache, CompileInputs *inputs) {
+  CompileJob job = {.cache = cache, .entry = variant_cache_entry(cache, inputs->graph->nodes), .inputs = inputs};
   Error error;
-  if (!try_job(&job, &error) && !situation.lacked_contents) rethrow(&error);
-}
-
-void variant_cache_prepare(VariantCache *cache, Progress progress) {
-  if (cache->session->model->graph->node_count)
-    with_scratch_arena(prepare_first_segment, &(Preparing){cache, progress});
+  if (!try_job(&job, &error) && !inputs->lacked_contents) rethrow(&error);
 }
 
 // A failure only costs speed: the symbolic variant goes on serving the shape.
 static void work_in_background(void *context) {
-  Job *job = context;
+  CompileJob *job = context;
   Error ignored;
   try_job(job, &ignored);
   atomic_fetch_sub(&job->cache->background_holders, 1);
 }
 
-typedef struct Launching {
+typedef struct BackgroundRequest {
   VariantCache *cache;
-  Site *site;
-  void (*capture)(Situation *situation, void *context);
+  CacheEntry *entry;
+  void (*capture)(CompileInputs *inputs, void *context);
   void *context;
-} Launching;
+} BackgroundRequest;
 
 static void launch_background(void *context) {
-  const Launching *launching = context;
-  VariantCache *cache = launching->cache;
+  const BackgroundRequest *request = context;
+  VariantCache *cache = request->cache;
   end_background(cache);
   Arena *arena = cache->background_arena = arena_create();
-  Job *job = NEW(arena, Job, 1);
-  *job = (Job){.cache = cache, .site = launching->site, .situation = NEW(arena, Situation, 1), .is_hot = true};
-  job->situation->arena = arena;
-  launching->capture(job->situation, launching->context);
-  if (!cache->session->device->is_adopted) cache->background_thread = os_thread_start(arena, work_in_background, job);
+  CompileJob *job = NEW(arena, CompileJob, 1);
+  *job = (CompileJob){.cache = cache, .entry = request->entry, .inputs = NEW(arena, CompileInputs, 1), .is_hot = true};
+  job->inputs->arena = arena;
+  request->capture(job->inputs, request->context);
+  if (!cache->compiler.device->is_adopted) cache->background_thread = os_thread_start(arena, work_in_background, job);
   if (!cache->background_thread) work_in_background(job);
 }
 
-bool site_specialize(VariantCache *cache, Site *site, unsigned version,
-                     void (*capture)(Situation *situation, void *context), void *context) {
+bool variant_cache_specialize(VariantCache *cache, CacheEntry *entry, unsigned version,
+                              void (*capture)(CompileInputs *inputs, void *context), void *context) {
   int idle = 0;
   if (!atomic_compare_exchange_strong(&cache->background_holders, &idle, 2)) return false;
-  bool is_current = atomic_load(&site->version) == version; // or another context has just had this shape compiled
-  bool is_wanted = is_current && site->hot_variants < MAX_HOT_VARIANTS;
-  site->hot_variants += is_wanted;
+  bool is_current = atomic_load(&entry->version) == version; // or another context has just had this shape compiled
+  bool is_wanted = is_current && entry->hot_variants < MAX_HOT_VARIANTS;
+  entry->hot_variants += is_wanted;
   Error error;
-  bool succeeded = !is_wanted || try_call(launch_background, &(Launching){cache, site, capture, context}, &error);
+  bool succeeded =
+      !is_wanted || try_call(launch_background, &(BackgroundRequest){cache, entry, capture, context}, &error);
   atomic_fetch_sub(&cache->background_holders, is_wanted && succeeded ? 1 : 2);
   if (!succeeded) rethrow(&error);
   return is_current;
@@ -287,12 +271,12 @@ void variant_cache_settle(VariantCache *cache) {
 
 static void retire_variants(void *context) {
   VariantCache *cache = context;
-  for (int i = 0; i < cache->site_list.count; i++) {
-    Site *site = cache->site_list.items[i];
-    atomic_store(&site->version, ++site->list.version);
-    for (; site->list.count; site->list.count--)
-      LIST_PUSH(cache->arena, &cache->retired, site->list.items[site->list.count - 1]);
-    site->hot_variants = 0;
+  for (int i = 0; i < cache->entry_list.count; i++) {
+    CacheEntry *entry = cache->entry_list.items[i];
+    atomic_store(&entry->version, ++entry->list.version);
+    for (; entry->list.count; entry->list.count--)
+      LIST_PUSH(cache->arena, &cache->retired, entry->list.items[entry->list.count - 1]);
+    entry->hot_variants = 0;
   }
 }
 

@@ -1,10 +1,10 @@
-// The variants of a session, by the node at which they start. Any thread may call these.
+// The compiled variants of a model, by the node at which they start. Any thread may call these functions.
 #ifndef TERCEL_COMPILER_VARIANT_CACHE_H
 #define TERCEL_COMPILER_VARIANT_CACHE_H
 
 #include "compiler/variant.h"
 
-enum { MAX_VARIANTS = 64 }; // at one node; the least recently used makes way
+enum { MAX_VARIANTS = 64 }; // at one node; beyond that the least recently used is evicted
 
 typedef struct VariantCache VariantCache;
 
@@ -14,32 +14,34 @@ typedef struct VariantList {
   Variant *items[MAX_VARIANTS]; // in the order in which to try them
 } VariantList;
 
-// A node at which a segment or host step starts.
-typedef struct Site {
+// The variants for one node at which a segment or a host operator starts.
+typedef struct CacheEntry {
   atomic_uint version; // that of the list, to be read without the lock
   VariantList list;
   int hot_variants;
-  OnnxNode twin;   // the node again, with a site of its own,
-  OnnxGraph alone; // in a graph of its own: for a host step that has the device do its work on stand-ins
-} Site;
+  // A copy of the node, in a graph of its own and so with an entry of its own. A host operator on strings runs this
+  // graph on numbers that stand for them.
+  OnnxNode twin;
+  OnnxGraph alone;
+} CacheEntry;
 
-VariantCache *variant_cache_create(Session *session); // lives in the session's arena
-// Compiles the model's first segment if that needs nothing of a run.
-void variant_cache_prepare(VariantCache *cache, Progress progress);
-void variant_cache_settle(VariantCache *cache); // waits for the background
+VariantCache *variant_cache_create(Arena *arena, Compiler compiler); // it lives in the arena
+// Compiles the first segment of the inputs' graph, unless that needs data that only a run has.
+void variant_cache_precompile(VariantCache *cache, CompileInputs *inputs);
+void variant_cache_settle(VariantCache *cache); // waits for the compilation in the background
 // Has every segment compiled anew when it next runs. No run and no compilation may be in progress.
 void variant_cache_retire(VariantCache *cache);
 int64_t variant_cache_compilations(const VariantCache *cache);
-void variant_cache_touch(const VariantCache *cache, Variant *variant);
+void variant_cache_touch(const VariantCache *cache, Variant *variant); // marks it as recently used
 
-Site *variant_cache_site(VariantCache *cache, const OnnxNode *node);
+CacheEntry *variant_cache_entry(VariantCache *cache, const OnnxNode *node);
 // The caller releases each variant of the copy.
-void site_copy_list(VariantCache *cache, const Site *site, VariantList *copy);
-// Adds a variant for the situation. Returns false, doing nothing, if the list is no longer at the version given.
-bool site_compile(VariantCache *cache, Site *site, unsigned version, Situation *situation);
+void variant_cache_copy_list(VariantCache *cache, const CacheEntry *entry, VariantList *copy);
+// Adds a variant for these inputs. Returns false, doing nothing, if the list is no longer at the version given.
+bool variant_cache_compile(VariantCache *cache, CacheEntry *entry, unsigned version, CompileInputs *inputs);
 // Starts to compile a variant for a hot shape on another thread; it will be tried before the others. `capture` fills
-// the situation in. Returns false if it is worth asking again: the cache is busy, or the list has changed.
-bool site_specialize(VariantCache *cache, Site *site, unsigned version,
-                     void (*capture)(Situation *situation, void *context), void *context);
+// the inputs in. Returns false if it is worth asking again: the cache is busy, or the list has changed.
+bool variant_cache_specialize(VariantCache *cache, CacheEntry *entry, unsigned version,
+                              void (*capture)(CompileInputs *inputs, void *context), void *context);
 
 #endif

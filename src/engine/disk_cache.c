@@ -25,19 +25,9 @@ typedef struct CacheAccess {
   Arena *arena; // for what is read
 } CacheAccess;
 
-typedef struct CacheAttempt {
-  void (*body)(Arena *scratch, void *access);
-  CacheAccess *access;
-} CacheAttempt;
-
-static void run_attempt(void *context) {
-  const CacheAttempt *attempt = context;
-  with_scratch_arena(attempt->body, attempt->access);
-}
-
 static void attempt(void (*body)(Arena *scratch, void *access), CacheAccess *access) {
   Error ignored;
-  try_call(run_attempt, &(CacheAttempt){body, access}, &ignored);
+  try_with_scratch_arena(body, access, &ignored);
 }
 
 // The folder may hold anything else, which is left alone.

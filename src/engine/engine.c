@@ -84,38 +84,37 @@ static void read_table(Arena *arena, Engine *engine) {
   }
 }
 
-typedef struct Piece {
+typedef struct ChecksumChunk {
   int section;
   size_t offset;
   uint64_t checksum;
-} Piece;
+} ChecksumChunk;
 
-typedef struct Checking {
+typedef struct ChecksumJob {
   const Engine *engine;
-  LIST(Piece) pieces;
-} Checking;
+  LIST(ChecksumChunk) chunks;
+} ChecksumJob;
 
-static void check_piece(void *context, int64_t index, int worker) {
+static void check_chunk(void *context, int64_t index, int worker) {
   (void)worker;
-  const Checking *checking = context;
-  const Engine *engine = checking->engine;
-  Piece *piece = &checking->pieces.items[index];
-  Bytes bytes = bytes_piece(engine_contents(engine, &engine->sections[piece->section]), piece->offset, PIECE_BYTES);
-  piece->checksum = lazy_file_checksum(engine->file, piece->offset, bytes);
+  const ChecksumJob *job = context;
+  const Engine *engine = job->engine;
+  ChecksumChunk *chunk = &job->chunks.items[index];
+  Bytes bytes = bytes_piece(engine_contents(engine, &engine->sections[chunk->section]), chunk->offset, PIECE_BYTES);
+  chunk->checksum = lazy_file_checksum(engine->file, chunk->offset, bytes);
 }
 
 static void check_portable_part(Arena *scratch, void *context) {
-  Checking checking = {.engine = context};
-  const Engine *engine = checking.engine;
+  ChecksumJob job = {.engine = context};
+  const Engine *engine = job.engine;
   for (int i = 0; i < engine->section_count; i++)
     for (size_t at = 0; engine->sections[i].kind < FIRST_DEVICE_SECTION && at < engine->sections[i].size;
          at += PIECE_BYTES)
-      LIST_PUSH(scratch, &checking.pieces, (Piece){i, at, 0});
+      LIST_PUSH(scratch, &job.chunks, (ChecksumChunk){i, at, 0});
   size_t threads = MIN(engine->bytes.size / BYTES_PER_THREAD + 1, MAX_THREADS);
-  task_group_run(MIN((int)threads, os_processor_count()), checking.pieces.count, check_piece, &checking);
+  task_group_run(MIN((int)threads, os_processor_count()), job.chunks.count, check_chunk, &job);
   uint64_t *sums = NEW(scratch, uint64_t, engine->section_count);
-  for (int i = 0; i < checking.pieces.count; i++)
-    sums[checking.pieces.items[i].section] += checking.pieces.items[i].checksum;
+  for (int i = 0; i < job.chunks.count; i++) sums[job.chunks.items[i].section] += job.chunks.items[i].checksum;
   for (int i = 0; i < engine->section_count; i++) {
     const Section *section = &engine->sections[i];
     if (section->kind < FIRST_DEVICE_SECTION && sums[i] != section->checksum)
@@ -138,13 +137,13 @@ static void find_tensor(const void *context, const char *location, OnnxTensor *t
   tensor->checksum = section->checksum;
 }
 
-typedef struct Reading {
+typedef struct FileReading {
   Arena *arena;
   ModelFile file;
-} Reading;
+} FileReading;
 
 static void read_file(void *context) {
-  Reading *reading = context;
+  FileReading *reading = context;
   OnnxFile *onnx = &reading->file.onnx;
   if (is_engine(onnx->bytes)) {
     Engine *engine = NEW(reading->arena, Engine, 1);
@@ -163,7 +162,7 @@ static void read_file(void *context) {
 }
 
 ModelFile model_file_read(Arena *arena, OnnxFile onnx) {
-  Reading reading = {arena, {.onnx = onnx}};
+  FileReading reading = {arena, {.onnx = onnx}};
   Error error;
   if (try_call(read_file, &reading, &error)) return reading.file;
   if (onnx.path) fail(error.code, "%s: %s", onnx.path, error.message);

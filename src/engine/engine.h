@@ -18,7 +18,7 @@ typedef struct Engine {
 typedef struct ModelFile {
   OnnxFile onnx;
   const Engine *engine; // or NULL
-  const OnnxModel *model;
+  OnnxModel *model;
 } ModelFile;
 
 // `onnx` gives the bytes, which may be an engine's. Failures say whether that is damaged, truncated or too new.

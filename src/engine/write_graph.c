@@ -8,9 +8,9 @@
 
 enum { LEAST_SECTION_BYTES = 256, LEAST_NARROWED_COUNT = 1024, PIECE_COUNT = CHECKSUM_BLOCK_BYTES };
 
-typedef struct Use {
-  bool by_product, otherwise;
-} Use;
+typedef struct TensorUse {
+  bool by_gemm, otherwise;
+} TensorUse;
 
 typedef struct GraphWriter {
   EngineWriter *writer;
@@ -22,10 +22,10 @@ typedef struct GraphWriter {
   int64_t done, total;
 } GraphWriter;
 
-static Use *use_of(GraphWriter *graph_writer, const OnnxTensor *tensor) {
-  Use *use = table_get(&graph_writer->uses, &tensor->data.data, sizeof(void *));
+static TensorUse *use_of(GraphWriter *graph_writer, const OnnxTensor *tensor) {
+  TensorUse *use = table_get(&graph_writer->uses, &tensor->data.data, sizeof(void *));
   if (use) return use;
-  use = NEW(graph_writer->scratch, Use, 1);
+  use = NEW(graph_writer->scratch, TensorUse, 1);
   table_put(graph_writer->scratch, &graph_writer->uses, &tensor->data.data, sizeof(void *), use);
   return use;
 }
@@ -41,11 +41,11 @@ static bool is_product_operand(const OnnxNode *node, int input) {
   return false;
 }
 
-static void note_use(GraphWriter *graph_writer, int value, bool by_product) {
+static void note_use(GraphWriter *graph_writer, int value, bool by_gemm) {
   const OnnxTensor *tensor = value < 0 ? NULL : graph_writer->file->model->values.items[value].initializer;
   if (!tensor) return;
-  Use *use = use_of(graph_writer, tensor);
-  *(by_product ? &use->by_product : &use->otherwise) = true;
+  TensorUse *use = use_of(graph_writer, tensor);
+  *(by_gemm ? &use->by_gemm : &use->otherwise) = true;
 }
 
 static void survey_uses(GraphWriter *graph_writer, const OnnxGraph *graph) {
@@ -75,9 +75,9 @@ static bool fits_float16(const OnnxTensor *tensor) {
 
 static DType choose_narrowing(GraphWriter *graph_writer, const OnnxTensor *tensor) {
   DType type = graph_writer->choices.narrow_to;
-  const Use *use = use_of(graph_writer, tensor);
+  const TensorUse *use = use_of(graph_writer, tensor);
   bool suits = tensor->type == DT_F32 && tensor->rank > 1 && tensor->count >= LEAST_NARROWED_COUNT;
-  if (tensor->narrowed_to || !type || !suits || !use->by_product || use->otherwise) return tensor->narrowed_to;
+  if (tensor->narrowed_to || !type || !suits || !use->by_gemm || use->otherwise) return tensor->narrowed_to;
   return type == DT_BF16 || fits_float16(tensor) ? type : DT_NONE;
 }
 

@@ -3,7 +3,7 @@
 
 enum { COPIED_BYTES = 1 << 20 };
 
-typedef struct Warmer {
+typedef struct KeepWarm {
   Session *session;
   int64_t period_ns;
   Queue *queue;
@@ -12,50 +12,50 @@ typedef struct Warmer {
   OsCondition *wake;
   bool is_closing;
   OsThread *thread;
-} Warmer;
+} KeepWarm;
 
-static void stir(void *context) {
-  const Warmer *warmer = context;
-  if (atomic_exchange_explicit(&warmer->session->has_run, false, memory_order_relaxed)) return;
-  const DeviceOps *ops = warmer->session->device->ops;
-  ops->copy(warmer->queue, (Memory){warmer->block, COPIED_BYTES}, (Memory){warmer->block, 0}, COPIED_BYTES);
-  ops->wait(warmer->queue);
+static void touch_device(void *context) {
+  const KeepWarm *state = context;
+  if (atomic_exchange_explicit(&state->session->has_run, false, memory_order_relaxed)) return;
+  const DeviceOps *ops = state->session->device->ops;
+  ops->copy(state->queue, (Memory){state->block, COPIED_BYTES}, (Memory){state->block, 0}, COPIED_BYTES);
+  ops->wait(state->queue);
 }
 
 // A device that fails will tell the next run.
 static void keep_warm(void *context) {
-  Warmer *warmer = context;
+  KeepWarm *state = context;
   Error ignored;
-  os_lock(warmer->lock);
-  while (!warmer->is_closing && try_call(stir, warmer, &ignored))
-    os_wait_at_most(warmer->wake, warmer->lock, warmer->period_ns);
-  os_unlock(warmer->lock);
+  os_lock(state->lock);
+  while (!state->is_closing && try_call(touch_device, state, &ignored))
+    os_wait_at_most(state->wake, state->lock, state->period_ns);
+  os_unlock(state->lock);
 }
 
 static void stop(void *context) {
-  Warmer *warmer = context;
-  Device *device = warmer->session->device;
-  os_lock(warmer->lock);
-  warmer->is_closing = true;
-  os_wake_all(warmer->wake);
-  os_unlock(warmer->lock);
-  if (warmer->thread) os_thread_join(warmer->thread);
-  if (warmer->queue) device->ops->queue_destroy(warmer->queue);
-  if (warmer->block) device->ops->release(device, warmer->block);
+  KeepWarm *state = context;
+  Device *device = state->session->device;
+  os_lock(state->lock);
+  state->is_closing = true;
+  os_wake_all(state->wake);
+  os_unlock(state->lock);
+  if (state->thread) os_thread_join(state->thread);
+  if (state->queue) device->ops->queue_destroy(state->queue);
+  if (state->block) device->ops->release(device, state->block);
 }
 
-void warmer_start(Session *session, int64_t period_ns) {
+void keep_warm_start(Session *session, int64_t period_ns) {
   if (!period_ns || session_is_on_host(session)) return;
   Device *device = session->device;
   if (device->is_adopted)
     fail(ERROR_ARGUMENT, "option keep_warm does not go with option %s: its thread would use the application's queue",
          device->provider);
-  Warmer *warmer = NEW(session->arena, Warmer, 1);
-  *warmer = (Warmer){.session = session, .period_ns = period_ns, .lock = os_mutex_create(session->arena)};
-  warmer->wake = os_condition_create(session->arena);
-  arena_defer(session->arena, stop, warmer);
-  warmer->queue = device->ops->queue_create(device, NULL);
-  warmer->block = device->ops->allocate(device, (size_t)2 * COPIED_BYTES);
-  warmer->thread = os_thread_start(session->arena, keep_warm, warmer);
-  if (!warmer->thread) fail(ERROR_MEMORY, "option keep_warm: cannot start a thread");
+  KeepWarm *state = NEW(session->arena, KeepWarm, 1);
+  *state = (KeepWarm){.session = session, .period_ns = period_ns, .lock = os_mutex_create(session->arena)};
+  state->wake = os_condition_create(session->arena);
+  arena_defer(session->arena, stop, state);
+  state->queue = device->ops->queue_create(device, NULL);
+  state->block = device->ops->allocate(device, (size_t)2 * COPIED_BYTES);
+  state->thread = os_thread_start(session->arena, keep_warm, state);
+  if (!state->thread) fail(ERROR_MEMORY, "option keep_warm: cannot start a thread");
 }

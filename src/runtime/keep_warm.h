@@ -4,6 +4,6 @@
 
 #include "runtime/session.h"
 
-void warmer_start(Session *session, int64_t period_ns); // it ends with the session
+void keep_warm_start(Session *session, int64_t period_ns); // it ends with the session
 
 #endif

@@ -4,9 +4,6 @@
 #include <limits.h>
 #include <string.h>
 
-#include "onnx/lower/operators.h"
-#include "runtime/value.h"
-
 enum { MAX_THREADS = 1024, MAX_SECONDS = 86400, LEGACY_DEFAULT_STREAM = 1 };
 
 static const char *const PRECISIONS[] = {"fp32", "tf32", "fp16", "bf16", NULL};
@@ -18,12 +15,12 @@ static const char BLANKS[] = " \t\r\n";
 
 const char *precision_name(Precision precision) { return PRECISIONS[precision]; }
 
-typedef struct Assignment {
+typedef struct OptionAssignment {
   tercel_options *options;
   const char *key, *value;
-} Assignment;
+} OptionAssignment;
 
-static int parse_choice(const Assignment *set, const char *const *choices) {
+static int parse_choice(const OptionAssignment *set, const char *const *choices) {
   for (int i = 0; choices[i]; i++)
     if (same_word(set->value, choices[i])) return i;
   Text list = {.arena = set->options->arena};
@@ -32,7 +29,7 @@ static int parse_choice(const Assignment *set, const char *const *choices) {
 }
 
 // Also as other programs spell it.
-static bool is_off(const Assignment *set) {
+static bool is_off(const OptionAssignment *set) {
   static const char *const SPELLINGS[] = {"1", "0", "true", "false"};
   for (int i = 0; i < COUNT_OF(SPELLINGS); i++)
     if (same_word(set->value, SPELLINGS[i])) return i % 2;
@@ -59,7 +56,7 @@ static bool parse_digits(const char **cursor, uint64_t limit, uint64_t *number) 
   return *cursor > start;
 }
 
-static uint64_t parse_number(const Assignment *set, uint64_t limit) {
+static uint64_t parse_number(const OptionAssignment *set, uint64_t limit) {
   const char *cursor = set->value;
   uint64_t number;
   if (!parse_digits(&cursor, limit, &number) || *cursor)
@@ -68,7 +65,7 @@ static uint64_t parse_number(const Assignment *set, uint64_t limit) {
   return number;
 }
 
-static int parse_milliseconds(const Assignment *set) {
+static int parse_milliseconds(const OptionAssignment *set) {
   const char *cursor = set->value;
   uint64_t seconds;
   bool has_digits = parse_digits(&cursor, MAX_SECONDS, &seconds);
@@ -144,13 +141,13 @@ static void set_vulkan_handles(Settings *settings, const char *text) {
   settings->vulkan.family = numbers[COUNT_OF(handles)];
 }
 
-static void set_stream(const Assignment *set) {
+static void set_stream(const OptionAssignment *set) {
   uintptr_t handle = (uintptr_t)parse_number(set, UINTPTR_MAX);
   // To a device NULL means a stream of its own, so the default stream goes by CUDA's other name for it.
   set->options->stream = (void *)(handle ? handle : LEGACY_DEFAULT_STREAM);
 }
 
-static uint64_t parse_bytes(const Assignment *set) {
+static uint64_t parse_bytes(const OptionAssignment *set) {
   static const char UNITS[] = "KMGkmg";
   const char *cursor = set->value;
   uint64_t number;
@@ -165,7 +162,7 @@ static uint64_t parse_bytes(const Assignment *set) {
   return number << shift;
 }
 
-static bool assign_for_contexts(const Assignment *set) {
+static bool assign_for_contexts(const OptionAssignment *set) {
   tercel_options *options = set->options;
   if (!strcmp(set->key, "replay"))
     options->run.replay = 1 + is_off(set);
@@ -183,7 +180,7 @@ static bool assign_for_contexts(const Assignment *set) {
 }
 
 // False unless it is one of the options for loading and writing engines.
-static bool assign_loading(const Assignment *set) {
+static bool assign_loading(const OptionAssignment *set) {
   tercel_options *options = set->options;
   const char *key = set->key;
   if (!strcmp(key, "cache"))
@@ -209,13 +206,9 @@ static bool assign_loading(const Assignment *set) {
   return true;
 }
 
-static void assign(void *context) {
-  Assignment *set = context;
-  REQUIRE_ARGUMENT(set->options, "options");
-  REQUIRE_ARGUMENT(set->key, "the option's key");
-  REQUIRE_ARGUMENT(set->value, "the option's value");
+void options_set(tercel_options *options, const char *key, const char *value) {
+  OptionAssignment *set = &(OptionAssignment){options, key, value};
   Settings *settings = &set->options->settings;
-  const char *key = set->key;
   bool is_path = !strcmp(key, "cache") || !strcmp(key, "weights") || !strcmp(key, "data_folder");
   if (!is_path) set->value = trimmed(set->options->arena, set->value);
   if (assign_loading(set)) return;
@@ -258,14 +251,6 @@ static void assign(void *context) {
   set->options->has_fuse |= !strcmp(key, "fuse");
 }
 
-tercel_error *tercel_options_set(tercel_options *options, const char *key, const char *value) {
-  return api_call(assign, &(Assignment){options, key, value});
-}
-
-int tercel_has_operator(const char *domain, const char *name) {
-  return domain && name && operator_find(&(OnnxNode){.op = name, .domain = domain});
-}
-
 void settings_write(EngineWriter *writer, const Settings *settings, FixedShapes shapes) {
   writer_add_text(writer, SECTION_OPTION, "precision", PRECISIONS[settings->precision]);
   writer_add_text(writer, SECTION_OPTION, "specialize", SPECIALIZATIONS[settings->specialize]);
@@ -281,7 +266,7 @@ void settings_write(EngineWriter *writer, const Settings *settings, FixedShapes 
 
 static void take_from_engine(tercel_options *options, const Engine *engine, const char *key) {
   const char *value = engine_text(options->arena, engine, SECTION_OPTION, key);
-  if (value) assign(&(Assignment){options, key, value});
+  if (value) options_set(options, key, value);
 }
 
 Settings settings_read(Arena *arena, const Engine *engine, const tercel_options *options, FixedShapes *hints) {
@@ -294,87 +279,8 @@ Settings settings_read(Arena *arena, const Engine *engine, const tercel_options 
   return merged.settings;
 }
 
-typedef struct Supply {
-  tercel_options *options;
-  const char *name;
-  tercel_value *weight;
-  Bytes file;
-} Supply;
-
-static const char *supplied_name(const Supply *supply) {
-  REQUIRE_ARGUMENT(supply->options, "options");
-  REQUIRE_ARGUMENT(supply->name, "the name");
-  return arena_printf(supply->options->arena, "%s", supply->name);
-}
-
-static void add_weight(void *context) {
-  const Supply *supply = context;
-  REQUIRE_ARGUMENT(supply->weight, "the weight");
-  const char *name = supplied_name(supply);
-  SuppliedWeight weight = {name, value_keep(supply->options->arena, supply->weight)};
-  LIST_PUSH(supply->options->arena, &supply->options->weights, weight);
-}
-
-static void add_file(void *context) {
-  const Supply *supply = context;
-  if (supply->file.size) REQUIRE_ARGUMENT(supply->file.data, "the file's contents");
-  NamedBytes file = {supplied_name(supply), supply->file};
-  LIST_PUSH(supply->options->arena, &supply->options->files, file);
-}
-
-tercel_error *tercel_options_add_weight(tercel_options *options, const char *name, tercel_value *value) {
-  return api_call(add_weight, &(Supply){.options = options, .name = name, .weight = value});
-}
-
-tercel_error *tercel_options_add_file(tercel_options *options, const char *location, const void *bytes, size_t size) {
-  return api_call(add_file, &(Supply){.options = options, .name = location, .file = {bytes, size}});
-}
-
-typedef struct Registration {
-  tercel_options *options;
-  UserOperator added;
-} Registration;
-
-static void add_operator(void *context) {
-  const Registration *registration = context;
-  tercel_options *options = registration->options;
-  REQUIRE_ARGUMENT(options, "options");
-  REQUIRE_ARGUMENT(registration->added.domain && registration->added.name, "the operator's domain or name");
-  REQUIRE_ARGUMENT(registration->added.run, "the operator's function");
-  UserOperator added = user_operator_copy(options->arena, registration->added);
-  LIST_PUSH(options->arena, &options->operators, added);
-}
-
 UserOperator user_operator_copy(Arena *arena, UserOperator original) {
   original.domain = arena_printf(arena, "%s", original.domain);
   original.name = arena_printf(arena, "%s", original.name);
   return original;
-}
-
-tercel_error *tercel_options_add_operator(tercel_options *options, const char *domain, const char *name,
-                                          tercel_operator run, void *user) {
-  return api_call(add_operator, &(Registration){options, {domain, name, run, user}});
-}
-
-static void require_options(void *options) { REQUIRE_ARGUMENT(options, "options"); }
-
-tercel_error *tercel_options_set_progress(tercel_options *options, tercel_progress report, void *user) {
-  if (options) options->progress = (Progress){report, user};
-  return api_call(require_options, options);
-}
-
-static void create_options(Arena *arena, void *unused, void *result) {
-  (void)unused;
-  tercel_options *options = NEW(arena, tercel_options, 1);
-  options->arena = arena;
-  *(tercel_options **)result = options;
-}
-
-tercel_error *tercel_options_create(tercel_options **options) {
-  if (options) *options = NULL;
-  return api_create(create_options, NULL, options);
-}
-
-void tercel_options_release(tercel_options *options) {
-  if (options) arena_destroy(options->arena);
 }

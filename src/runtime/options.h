@@ -2,11 +2,11 @@
 #ifndef TERCEL_RUNTIME_OPTIONS_H
 #define TERCEL_RUNTIME_OPTIONS_H
 
-#include "api/api.h"
+#include <tercel.h>
+
+#include "compiler/variant.h"
 #include "device/providers.h"
 #include "engine/writer.h"
-
-typedef enum Specialize { SPECIALIZE_LAZY, SPECIALIZE_EAGER, SPECIALIZE_OFF } Specialize;
 
 typedef enum DeviceParts { DEVICE_PARTS_AUTO, DEVICE_PARTS_ON, DEVICE_PARTS_OFF } DeviceParts;
 
@@ -72,6 +72,8 @@ struct tercel_options {
   void *stream;
 };
 
+// Parses one option as the manual spells it. Fails on an unknown key or a bad value.
+void options_set(tercel_options *options, const char *key, const char *value);
 UserOperator user_operator_copy(Arena *arena, UserOperator original);
 // An engine keeps the settings that shape its kernels. Shapes come back as hints, unless the options fix any.
 void settings_write(EngineWriter *writer, const Settings *settings, FixedShapes shapes);

@@ -93,7 +93,7 @@ bool port_is_fixed_tensor(const Port *port) {
 void port_check_input(const Port *port, const Value *value) {
   const OnnxType *type = &port->required;
   if (value->kind == TERCEL_ABSENT && type->is_optional) return;
-  if (value->kind != tercel_port_kind(port))
+  if (value->kind != port_kind(port))
     fail(ERROR_ARGUMENT, "input '%s' must be a %s, but is %s", port->name, type->is_sequence ? "sequence" : "tensor",
          value_text(value).chars);
   if (type->element != DT_NONE && value->type.element != type->element)
@@ -102,21 +102,4 @@ void port_check_input(const Port *port, const Value *value) {
   if (value->kind == TERCEL_TENSOR) check_shape(port, "input", &value->type);
 }
 
-static bool has_axis(const Port *port, int axis) { return axis >= 0 && axis < port->declared.rank; }
-
-const char *tercel_port_name(const tercel_port *port) { return port->name; }
-tercel_type tercel_port_type(const tercel_port *port) { return (tercel_type)port->declared.element; }
-int tercel_port_rank(const tercel_port *port) { return port->declared.rank; }
-int tercel_port_is_optional(const tercel_port *port) { return port->declared.is_optional; }
-
-tercel_kind tercel_port_kind(const tercel_port *port) {
-  return port->declared.is_sequence ? TERCEL_SEQUENCE : TERCEL_TENSOR;
-}
-
-int64_t tercel_port_size(const tercel_port *port, int axis) {
-  return has_axis(port, axis) ? port->declared.sizes[axis] : -1;
-}
-
-const char *tercel_port_symbol(const tercel_port *port, int axis) {
-  return has_axis(port, axis) ? port->declared.symbols[axis] : NULL;
-}
+tercel_kind port_kind(const Port *port) { return port->declared.is_sequence ? TERCEL_SEQUENCE : TERCEL_TENSOR; }

@@ -25,6 +25,7 @@ Ports ports_create(Arena *arena, const OnnxModel *model, const int *values, int 
 // `role` is "input" or "output". Fails with the names that there are.
 Port *ports_find(const Ports *ports, const char *role, const char *name);
 
+tercel_kind port_kind(const Port *port);
 void port_fix_shape(Port *port, const FixedShape *shape);
 bool port_is_fixed_tensor(const Port *port);
 void port_check_input(const Port *port, const Value *value);

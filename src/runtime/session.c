@@ -1,4 +1,4 @@
-// Opens and closes sessions.
+// Opens and closes sessions: reads the model, opens the device and compiles what needs no run.
 #include "runtime/session.h"
 
 #include <string.h>
@@ -9,126 +9,14 @@
 #include "onnx/lower/segment.h"
 #include "onnx/read/prefix.h"
 #include "runtime/keep_warm.h"
+#include "runtime/supply.h"
 #include "weights/store.h"
 
 enum { DEFAULT_CACHE_BYTES = 256 << 20, MAX_KEPT_BYTES = 128 << 20, BYTES_FOR_A_THREAD = 4 << 20 };
 
-// Where a row starts, of those that the axes before `axis` count.
-static char *row_start(const Value *tensor, const TensorType *type, int axis, int64_t row) {
-  int64_t offset = 0, stride = 1;
-  for (int i = type->rank; i--;) {
-    int64_t size = type->sizes[i];
-    if (i < axis) {
-      offset += row % size * stride;
-      row /= size;
-    }
-    stride *= tensor->growth.capacity && i == tensor->growth.axis ? tensor->growth.capacity : size;
-  }
-  return (char *)tensor->data + (size_t)offset * element_size(tensor->type.element);
-}
-
-void transfers_between(const Value *to, const Value *from, void (*take)(void *context, Transfer transfer),
-                       void *context) {
-  TransferKind kind = to->device     ? (from->device ? TRANSFER_ON_DEVICE : TRANSFER_UPLOAD)
-                      : from->device ? TRANSFER_DOWNLOAD
-                                     : TRANSFER_ON_HOST;
-  int axis = MAX(to->growth.axis, from->growth.axis);
-  int64_t rows = from->count ? sizes_product(from->type.sizes, 0, axis) : 0;
-  size_t bytes = rows ? tensor_bytes(&from->type) / (size_t)rows : 0;
-  for (int64_t row = 0; row < rows; row++)
-    take(context,
-         (Transfer){kind, row_start(to, &from->type, axis, row), row_start(from, &from->type, axis, row), bytes});
-}
-
-void transfer_enqueue(const Device *device, Queue *queue, const Transfer *transfer) {
-  Memory to = {transfer->to, 0}, from = {(void *)transfer->from, 0};
-  switch (transfer->kind) {
-  case TRANSFER_UPLOAD: device->ops->upload(queue, to, transfer->from, transfer->bytes); break;
-  case TRANSFER_DOWNLOAD: device->ops->download(queue, transfer->to, from, transfer->bytes); break;
-  case TRANSFER_ON_DEVICE: device->ops->copy(queue, to, from, transfer->bytes); break;
-  case TRANSFER_ON_HOST: memmove(transfer->to, transfer->from, transfer->bytes); break;
-  }
-}
-
 void session_require_own(const Session *session) {
   if (session_is_inherited(session))
     fail(ERROR_ARGUMENT, "the session was opened before this process forked: open it again here, or use spawn");
-}
-
-typedef struct CallersStream {
-  Session *session;
-  void *stream;
-  struct CallersStream *next;
-} CallersStream;
-
-static void link_stream(void *context) {
-  CallersStream *entry = context;
-  entry->next = entry->session->callers_streams;
-  entry->session->callers_streams = entry;
-}
-
-static void unlink_stream(void *context) {
-  CallersStream *entry = context, **link = &entry->session->callers_streams;
-  while (*link != entry) link = &(*link)->next;
-  *link = entry->next;
-}
-
-static void forget_stream(void *entry) {
-  with_lock(((CallersStream *)entry)->session->queue_lock, unlink_stream, entry);
-}
-
-void session_follow_stream(Session *session, Arena *owner, void *stream) {
-  CallersStream *entry = arena_copy(owner, &(CallersStream){session, stream, NULL}, sizeof *entry);
-  with_lock(session->queue_lock, link_stream, entry);
-  arena_defer(owner, forget_stream, entry);
-}
-
-static void wait_for_streams(void *context) {
-  Session *session = context;
-  Device *device = session->device;
-  for (CallersStream *entry = session->callers_streams; entry && device->ops->synchronize; entry = entry->next)
-    device->ops->synchronize(device, entry->stream);
-}
-
-typedef struct SharedCopy {
-  Session *session;
-  const Value *to, *from;
-} SharedCopy;
-
-static void enqueue_shared(void *context, Transfer transfer) {
-  const Session *session = context;
-  transfer_enqueue(session->device, session->queue, &transfer);
-}
-
-static void enqueue_copy(void *context) {
-  const SharedCopy *copy = context;
-  transfers_between(copy->to, copy->from, enqueue_shared, copy->session);
-}
-
-static void wait_for_copy(void *context) {
-  const Session *session = ((const SharedCopy *)context)->session;
-  session->device->ops->wait(session->queue);
-}
-
-// After a failure the caller may free its memory, so no part of the copy can stay in the queue.
-static void copy_and_wait(void *context) {
-  Error error, ignored;
-  if (!try_call(enqueue_copy, context, &error)) {
-    try_call(wait_for_copy, context, &ignored);
-    rethrow(&error);
-  }
-  wait_for_copy(context);
-}
-
-void session_copy(Session *session, const Value *to, const Value *from) {
-  session_require_own(session);
-  Session *owners[] = {from->device, to->device == from->device ? NULL : to->device};
-  for (int i = 0; i < COUNT_OF(owners); i++) {
-    if (!owners[i]) continue;
-    session_require_own(owners[i]);
-    with_lock(owners[i]->queue_lock, wait_for_streams, owners[i]);
-  }
-  with_lock(session->queue_lock, copy_and_wait, &(SharedCopy){session, to, from});
 }
 
 bool sessions_share_memory(const Session *a, const Session *b) {
@@ -217,54 +105,85 @@ static const Bytes *added_file(const tercel_options *options, const char *path) 
   return NULL;
 }
 
-static ModelFile read_model(Arena *arena, const Opening *opening) {
-  if (!opening->from_memory) REQUIRE_ARGUMENT(opening->path, "the path");
-  if (opening->bytes.size) REQUIRE_ARGUMENT(opening->bytes.data, "the model");
-  const Bytes *held = opening->from_memory ? &opening->bytes : added_file(opening->options, opening->path);
-  OnnxFile file = held ? (OnnxFile){.bytes = copy_of(arena, *held)} : onnx_open_file(arena, opening->path);
-  if (held && opening->options->data_folder) file.path = arena_printf(arena, "%s/", opening->options->data_folder);
-  file.file_count = opening->options->files.count;
+static ModelFile read_model(Arena *arena, const SessionSource *source) {
+  if (!source->from_memory) REQUIRE_ARGUMENT(source->path, "the path");
+  if (source->bytes.size) REQUIRE_ARGUMENT(source->bytes.data, "the model");
+  const Bytes *held = source->from_memory ? &source->bytes : added_file(source->options, source->path);
+  OnnxFile file = held ? (OnnxFile){.bytes = copy_of(arena, *held)} : onnx_open_file(arena, source->path);
+  if (held && source->options->data_folder) file.path = arena_printf(arena, "%s/", source->options->data_folder);
+  file.file_count = source->options->files.count;
   NamedBytes *files = NEW(arena, NamedBytes, file.file_count);
   for (int i = 0; i < file.file_count; i++) {
-    NamedBytes given = opening->options->files.items[i];
+    NamedBytes given = source->options->files.items[i];
     files[i] = (NamedBytes){arena_printf(arena, "%s", given.name), copy_of(arena, given.bytes)};
   }
   file.files = files;
-  for (int i = 0; i < opening->options->weights.count; i++) {
-    const char *name = opening->options->weights.items[i].name;
+  for (int i = 0; i < source->options->weights.count; i++) {
+    const char *name = source->options->weights.items[i].name;
     table_put(arena, &file.replaced, name, strlen(name), arena);
   }
   return model_file_read(arena, file);
 }
 
-Session *session_read(Arena *arena, const Opening *opening) {
+Session *session_read(Arena *arena, const SessionSource *source) {
   int64_t start = os_now_ns();
   Session *session = NEW(arena, Session, 1);
   atomic_init(&session->references, 1);
   session->arena = arena;
   session->forks = os_fork_count();
-  session->file = read_model(arena, opening);
-  session->model = session->file.model;
-  take_options(session, opening->options);
-  session_supply_weights(session, opening->options);
-  if (session->settings.nodes) session->model = onnx_prefix(arena, session->model, session->settings.nodes);
-  refuse_unsupported(session, opening->from_memory ? "the model" : opening->path);
-  create_ports(session, opening->options);
+  session->file = read_model(arena, source);
+  session->model = session->editable_model = session->file.model;
+  take_options(session, source->options);
+  session_supply_weights(session, source->options);
+  if (session->settings.nodes)
+    session->model = session->editable_model = onnx_prefix(arena, session->file.model, session->settings.nodes);
+  refuse_unsupported(session, source->from_memory ? "the model" : source->path);
+  create_ports(session, source->options);
   session->read_ns = os_now_ns() - start;
   return session;
 }
 
-void session_prepare(Session *session, Progress progress) {
+typedef struct SessionSetup {
+  Session *session;
+  const tercel_options *options;
+} SessionSetup;
+
+// Compiles the first segment ahead of any run, if all the inputs have fixed or hinted shapes.
+static void precompile(Arena *scratch, void *context) {
+  const SessionSetup *setup = context;
+  const Session *session = setup->session;
+  CompileInputs inputs = {.arena = scratch, .graph = session->model->graph, .progress = setup->options->progress};
+  for (int i = 0; i < session->needed_inputs.count; i++) {
+    const Port *port = session->needed_inputs.items[i];
+    if (port->hinted) port = port->hinted;
+    if (!port_is_fixed_tensor(port)) return;
+    TensorType type = tensor_type(port->required.element, port->required.rank, port->required.sizes);
+    known_value_set_tensor(compile_inputs_add(&inputs, port->value), type.element, type.rank, type.sizes);
+  }
+  variant_cache_precompile(session->variants, &inputs);
+}
+
+void session_prepare(Session *session, const tercel_options *options) {
   int64_t start = os_now_ns();
-  session->weights = weight_store_create(session);
-  session->variants = variant_cache_create(session);
-  variant_cache_prepare(session->variants, progress);
+  const Settings *settings = &session->settings;
+  session->weights =
+      weight_store_create(session->arena, session->model, session->device, settings->threads, settings->memory_budget);
+  Compiler compiler = {.model = session->model,
+                       .device = session->device,
+                       .weights = session->weights,
+                       .precision = settings->precision,
+                       .specialize = settings->specialize,
+                       .fuses = !settings->unfused,
+                       .tune_ms = settings->tune_ms,
+                       .has_engine = session->file.engine};
+  session->variants = variant_cache_create(session->arena, compiler);
+  if (session->model->graph->node_count) with_scratch_arena(precompile, &(SessionSetup){session, options});
   session->compile_ns = os_now_ns() - start;
 }
 
 // A later compilation may need any weight again. Where they are few, the session owns them all, and goes on whatever
 // becomes of the files.
-static void keep_few_weights(void *session, int64_t task, int worker) {
+static void keep_small_model_weights(void *session, int64_t task, int worker) {
   (void)task, (void)worker;
   const OnnxModel *model = ((const Session *)session)->model;
   if (onnx_initializer_bytes(model) > MAX_KEPT_BYTES) return;
@@ -272,42 +191,23 @@ static void keep_few_weights(void *session, int64_t task, int worker) {
     if (value->initializer) lazy_file_keep(value->initializer->file, value->initializer->data);
 }
 
-typedef struct Starting {
-  Session *session;
-  const tercel_options *options;
-} Starting;
-
 // Another thread reads the weights meanwhile.
 static void open_device_and_prepare(Arena *scratch, void *context) {
-  const Starting *starting = context;
-  Session *session = starting->session;
+  const SessionSetup *setup = context;
+  Session *session = setup->session;
   TaskGroup *group = task_group_start(scratch, onnx_initializer_bytes(session->model) > BYTES_FOR_A_THREAD ? 2 : 1, 1,
-                                      keep_few_weights, session);
-  session_open_device(session, starting->options, false);
-  session_prepare(session, starting->options->progress);
+                                      keep_small_model_weights, session);
+  session_open_device(session, setup->options, false);
+  session_prepare(session, setup->options);
   task_group_finish(group);
 }
 
 // The arena tears the parts down in the reverse of this order.
-static void open_session(Arena *arena, void *context, void *result) {
-  static const tercel_options DEFAULTS;
-  Opening *opening = context;
-  if (!opening->options) opening->options = &DEFAULTS;
-  Session *session = session_read(arena, opening);
-  with_scratch_arena(open_device_and_prepare, &(Starting){session, opening->options});
-  warmer_start(session, opening->options->keep_warm_ms * INT64_C(1000000));
-  *(Session **)result = session;
-}
-
-tercel_error *tercel_session_open(const char *path, const tercel_options *options, tercel_session **session) {
-  if (session) *session = NULL;
-  return api_create(open_session, &(Opening){.path = path, .options = options}, session);
-}
-
-tercel_error *tercel_session_open_memory(const void *bytes, size_t size, const tercel_options *options,
-                                         tercel_session **session) {
-  if (session) *session = NULL;
-  return api_create(open_session, &(Opening){NULL, {bytes, size}, true, options}, session);
+Session *session_open(Arena *arena, const SessionSource *source) {
+  Session *session = session_read(arena, source);
+  with_scratch_arena(open_device_and_prepare, &(SessionSetup){session, source->options});
+  keep_warm_start(session, source->options->keep_warm_ms * INT64_C(1000000));
+  return session;
 }
 
 Session *session_retain(Session *session) {
@@ -319,19 +219,4 @@ void session_release(Session *session) {
   if (session && !session_is_inherited(session) &&
       atomic_fetch_sub_explicit(&session->references, 1, memory_order_acq_rel) == 1)
     arena_destroy(session->arena);
-}
-
-void tercel_session_release(tercel_session *session) { session_release(session); }
-void tercel_session_settle(tercel_session *session) {
-  if (!session_is_inherited(session)) variant_cache_settle(session->variants);
-}
-
-const char *tercel_session_provider(const tercel_session *session) { return session->device->provider; }
-
-const tercel_port *tercel_session_input(const tercel_session *session, size_t index) {
-  return index < (size_t)session->needed_inputs.count ? session->needed_inputs.items[index] : NULL;
-}
-
-const tercel_port *tercel_session_output(const tercel_session *session, size_t index) {
-  return index < (size_t)session->outputs.count ? &session->outputs.items[index] : NULL;
 }

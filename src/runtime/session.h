@@ -4,6 +4,8 @@
 
 #include "runtime/port.h"
 
+typedef struct tercel_context Context;
+
 struct tercel_session {
   atomic_int references;
   atomic_uint draws; // of random numbers
@@ -11,10 +13,11 @@ struct tercel_session {
   unsigned forks;    // of the process that opened it
   Settings settings;
   RunSettings run_defaults;
-  atomic_bool has_run; // since the warmer last looked
+  atomic_bool has_run; // since the keep-warm thread last looked
   ModelFile file;
-  const OnnxModel *model; // the file's, or its first nodes
-  FixedShapes hints;
+  const OnnxModel *model;                 // the file's, or its first nodes
+  OnnxModel *editable_model;              // the same object, for supply.c alone, which replaces its weights
+  FixedShapes hints;                      // the shapes that an engine was compiled for
   atomic_uint replacements;               // of weights
   int64_t read_ns, device_ns, compile_ns; // what opening took
   Ports inputs, outputs;
@@ -28,23 +31,18 @@ struct tercel_session {
   struct VariantCache *variants;
 };
 
-typedef struct Opening {
+typedef struct SessionSource {
   const char *path;
   Bytes bytes;
   bool from_memory;
   const tercel_options *options;
-} Opening;
+} SessionSource;
 
-// Opening has three steps. The session lives in the arena. With `collects`, it holds its parts for an engine.
-Session *session_read(Arena *arena, const Opening *opening);
+Session *session_open(Arena *arena, const SessionSource *source); // the session lives in the arena
+// The three steps of opening, for writing engines. With `collects`, the compiled kernels and tuning are kept for one.
+Session *session_read(Arena *arena, const SessionSource *source);
 void session_open_device(Session *session, const tercel_options *options, bool collects);
-void session_prepare(Session *session, Progress progress);
-
-// Puts the weights that the options give into the model, and fails if any is then missing.
-void session_supply_weights(Session *session, const tercel_options *options);
-
-// Fails if writing to this path would replace a file that the session was opened from.
-void session_check_output(Arena *scratch, const Session *session, const char *path);
+void session_prepare(Session *session, const tercel_options *options);
 
 Session *session_retain(Session *session);
 void session_release(Session *session); // accepts NULL
@@ -54,23 +52,5 @@ static inline bool session_is_inherited(const Session *session) { return session
 void session_require_own(const Session *session); // fails if it is inherited
 bool sessions_share_memory(const Session *a, const Session *b);
 const UserOperator *session_user_operator(const Session *session, const OnnxNode *node); // or NULL
-
-typedef enum TransferKind { TRANSFER_ON_HOST, TRANSFER_UPLOAD, TRANSFER_DOWNLOAD, TRANSFER_ON_DEVICE } TransferKind;
-
-typedef struct Transfer {
-  TransferKind kind;
-  void *to;
-  const void *from;
-  size_t bytes;
-} Transfer;
-
-// Copies between tensors of one type and shape: in one transfer, or in one for each row where either grows.
-void transfers_between(const Value *to, const Value *from, void (*take)(void *context, Transfer transfer),
-                       void *context);
-void transfer_enqueue(const Device *device, Queue *queue, const Transfer *transfer);
-void session_copy(Session *session, const Value *to, const Value *from); // waits
-
-// Copies of the session's values wait for the work on this stream, until the owner is destroyed.
-void session_follow_stream(Session *session, Arena *owner, void *stream);
 
 #endif

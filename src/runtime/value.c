@@ -86,6 +86,10 @@ void value_assign(Value **place, Value *value) {
   value_release(old);
 }
 
+void values_release(Value **values, int count) {
+  for (int i = 0; values && i < count; i++) value_assign(&values[i], NULL);
+}
+
 void value_retype(Value *value, const TensorType *type) {
   value->bytes = tensor_bytes(type);
   value->type = *type;

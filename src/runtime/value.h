@@ -3,8 +3,8 @@
 #define TERCEL_RUNTIME_VALUE_H
 
 #include <stdatomic.h>
+#include <tercel.h>
 
-#include "api/api.h"
 #include "device/device.h"
 #include "onnx/read/model.h"
 
@@ -58,9 +58,14 @@ Value *value_keep(Arena *owner, Value *value);           // retains it until `ow
 Value *value_retain(Value *value);                       // accepts NULL
 void value_release(Value *value);                        // accepts NULL
 void value_assign(Value **place, Value *value);          // retains the new and releases the old
+void values_release(Value **values, int count);          // sets each to NULL; accepts NULL
 void value_retype(Value *value, const TensorType *type); // within its capacity
 void value_set_length(Value *growing, int64_t length);
 bool values_overlap(const Value *tensor, const Value *other); // `other` may be NULL
+
+static inline bool value_is_unshared(const Value *value) {
+  return atomic_load_explicit(&value->references, memory_order_acquire) == 1;
+}
 
 static inline Memory value_memory(const Value *value) { return (Memory){value->data, 0}; }
 static inline Value **value_items(const Value *sequence) { return sequence->data; }

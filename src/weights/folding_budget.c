@@ -1,13 +1,14 @@
+// Estimates the work of evaluating a recipe, and holds the sum to a bound that grows with the model's weights.
 #include "weights/folding_budget.h"
 
 // Work is counted in operations on one element.
 static const double FREE_WORK = 0x1p33;
-enum { WORK_PER_SOURCE_BYTE = 1024, WORK_PER_NODE = 1 << 14, WORK_PER_SORTED = 32, PRODUCTS_PER_WORK = 64 };
+enum { WORK_PER_SOURCE_BYTE = 1024, WORK_PER_NODE = 1 << 14, WORK_PER_SORTED = 32, MULTIPLY_ADDS_PER_WORK = 64 };
 
 static double count_of(const Node *node) { return (double)dim_hint(shape_count(&node->shape)); }
 static double size_of(const Node *node, int axis) { return (double)MAX(dim_hint(node_dim(node, axis)), 1); }
 
-static double products_of(const Node *node) {
+static double multiply_adds_of(const Node *node) {
   Node *const *in = node->inputs;
   if (node->prim == PRIM_MATMUL) return count_of(node) * size_of(in[0], -1);
   if (node->prim == PRIM_CONV) return count_of(node) * count_of(in[1]) / size_of(in[1], 0);
@@ -18,7 +19,7 @@ static double work_of(const Node *node) {
   switch (node->prim) {
   case PRIM_MATMUL:
   case PRIM_CONV:
-  case PRIM_ATTENTION: return count_of(node) + products_of(node) / PRODUCTS_PER_WORK;
+  case PRIM_ATTENTION: return count_of(node) + multiply_adds_of(node) / MULTIPLY_ADDS_PER_WORK;
   case PRIM_REDUCE: return count_of(node->inputs[0]);
   case PRIM_SCATTER: return count_of(node) + count_of(node->inputs[1]);
   case PRIM_SORT: return count_of(node) * WORK_PER_SORTED;
@@ -26,13 +27,13 @@ static double work_of(const Node *node) {
   }
 }
 
-typedef struct Charge {
+typedef struct FoldingCharge {
   FoldingBudget *budget;
   Node *recipe;
-} Charge;
+} FoldingCharge;
 
 static void add_up(Arena *scratch, void *context) {
-  Charge *charge = context;
+  FoldingCharge *charge = context;
   FoldingBudget *budget = charge->budget;
   NodeList nodes = graph_reachable(scratch, &charge->recipe, 1);
   const Node *costliest = charge->recipe;
@@ -51,5 +52,5 @@ static void add_up(Arena *scratch, void *context) {
 }
 
 void folding_budget_charge(FoldingBudget *budget, Node *recipe) {
-  with_scratch_arena(add_up, &(Charge){budget, recipe});
+  with_scratch_arena(add_up, &(FoldingCharge){budget, recipe});
 }

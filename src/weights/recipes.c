@@ -1,13 +1,17 @@
+// Evaluates recipes and uploads their results, a tensor at a time on each of a few threads.
 #include "weights/recipes.h"
 
 #include <string.h>
+#include <tercel.h>
 
 #include "base/task_group.h"
 #include "engine/binary_cache.h"
+#include "engine/engine.h"
 #include "plan/memory_plan.h"
 
 enum {
-  MAX_READS = 4, // of one tensor for a batch. One that more recipes share, each taking a slice, is kept instead.
+  MAX_READS =
+      4, // of one tensor for a batch. One that more recipes share, each section_upload a slice, is kept instead.
   LEAF_ALIGNMENT = 64,
   BYTES_PER_WORKER = 24 << 20, // less does not pay for a thread and its staging memory
   MAX_WORKERS = 6,
@@ -24,11 +28,11 @@ Recipe recipe_create(Arena *arena, Node *root, size_t bytes) {
   return recipe;
 }
 
-Digest recipe_key(const Preparer *preparer, const Recipe *recipe) {
+Digest recipe_key(const WeightPreparer *preparer, const Recipe *recipe) {
   uint64_t contents = 0;
   for (int i = 0; i < recipe->leaves.count; i++) {
     const Node *leaf = recipe->leaves.items[i];
-    const Source *source = preparer_source(preparer, leaf->data);
+    const WeightSource *source = preparer_source(preparer, leaf->data);
     uint64_t checksum = source ? source->checksum : 0;
     if (!checksum) checksum = lazy_file_checksum(leaf->file, 0, leaf_bytes(leaf));
     contents += xxh64(leaf->fingerprint, (Bytes){(const uint8_t *)&checksum, sizeof checksum});
@@ -38,29 +42,29 @@ Digest recipe_key(const Preparer *preparer, const Recipe *recipe) {
 }
 
 // What one thread works with. Each part is made when first needed.
-typedef struct Worker {
+typedef struct RecipeWorker {
   Queue *cpu_queue, *queue;
   void *result; // room for any of the batch
   void *leaves; // for those that are read from files
   size_t leaves_capacity;
-} Worker;
+} RecipeWorker;
 
-typedef struct Batch {
-  Preparer *preparer;
+typedef struct RecipeBatch {
+  WeightPreparer *preparer;
   RecipeList recipes;
   Progress progress;
   void (*meanwhile)(void *context);
   void *context;
   Device *cpu;
   size_t largest;
-  Worker workers[MAX_WORKERS];
-} Batch;
+  RecipeWorker workers[MAX_WORKERS];
+} RecipeBatch;
 
-typedef struct Task {
-  Batch *batch;
-  Worker *worker;
+typedef struct RecipeTask {
+  RecipeBatch *batch;
+  RecipeWorker *worker;
   const Recipe *recipe;
-} Task;
+} RecipeTask;
 
 // Unlike an arena's memory, this is not cleared and has the alignment of the CPU device's.
 static void *host_block(Arena *scratch, size_t bytes) {
@@ -76,7 +80,7 @@ static size_t room_to_read(const Buffer *buffer) {
 }
 
 // The worker's memory serves one recipe after another, since fresh pages cost more than the reading.
-static void read_leaves(Arena *scratch, Worker *worker, const Plan *plan, Memory *buffers) {
+static void read_leaves(Arena *scratch, RecipeWorker *worker, const Plan *plan, Memory *buffers) {
   size_t *offsets = NEW(scratch, size_t, plan->buffers.count), size = 0;
   for (int i = 0; i < plan->buffers.count; size += room_to_read(plan->buffers.items[i++])) offsets[i] = size;
   if (size >= worker->leaves_capacity) {
@@ -93,7 +97,7 @@ static void read_leaves(Arena *scratch, Worker *worker, const Plan *plan, Memory
   }
 }
 
-static Memory *bind_recipe(Arena *scratch, Worker *worker, const Plan *plan, void *result) {
+static Memory *bind_recipe(Arena *scratch, RecipeWorker *worker, const Plan *plan, void *result) {
   Layout *layout = layout_create(scratch, plan);
   layout_fit(layout, NULL);
   Memory *buffers = NEW(scratch, Memory, plan->buffers.count);
@@ -104,25 +108,25 @@ static Memory *bind_recipe(Arena *scratch, Worker *worker, const Plan *plan, voi
   return buffers;
 }
 
-typedef struct Evaluation {
+typedef struct RecipeEvaluation {
   const DeviceOps *ops;
   Recording *recording;
-} Evaluation;
+} RecipeEvaluation;
 
 static void end_evaluation(void *context) {
-  const Evaluation *evaluation = context;
+  const RecipeEvaluation *evaluation = context;
   if (evaluation->recording) evaluation->ops->recording_destroy(evaluation->recording);
 }
 
-static void evaluate(Arena *scratch, const Task *task, void *result) {
+static void evaluate(Arena *scratch, const RecipeTask *task, void *result) {
   Device *cpu = task->batch->cpu;
-  Worker *worker = task->worker;
+  RecipeWorker *worker = task->worker;
   if (!worker->cpu_queue) worker->cpu_queue = cpu->ops->queue_create(cpu, NULL);
   Plan *plan = plan_create_recipe(graph_copy_constant(scratch, task->recipe->root), &cpu->target);
   const Program *program = cpu->ops->compile(cpu, plan);
   Binding binding = {NEW(scratch, int64_t, dim_pool_size_count(plan->dims)),
                      bind_recipe(scratch, worker, plan, result)};
-  Evaluation *evaluation = NEW(scratch, Evaluation, 1);
+  RecipeEvaluation *evaluation = NEW(scratch, RecipeEvaluation, 1);
   evaluation->ops = cpu->ops;
   arena_defer(scratch, end_evaluation, evaluation);
   evaluation->recording = cpu->ops->record(worker->cpu_queue, program, binding);
@@ -132,55 +136,58 @@ static void evaluate(Arena *scratch, const Task *task, void *result) {
 }
 
 static void upload(void *context, size_t offset, Bytes bytes) {
-  const Task *task = context;
-  Device *device = task->batch->preparer->session->device;
+  const RecipeTask *task = context;
+  Device *device = task->batch->preparer->device;
   if (!task->worker->queue) task->worker->queue = device->ops->queue_create(device, NULL);
   Memory to = task->recipe->memory;
   to.offset += offset;
   device->ops->upload(task->worker->queue, to, bytes.data, bytes.size);
 }
 
-typedef struct Taking {
-  Task *task;
+typedef struct SectionUpload {
+  RecipeTask *task;
   const Engine *engine;
   const Section *section;
   uint64_t checksum;
-} Taking;
+} SectionUpload;
 
 static void check_and_upload(void *context, size_t offset, Bytes block) {
-  Taking *taking = context;
-  taking->checksum += checksum_at(offset, block);
-  upload(taking->task, offset, block);
+  SectionUpload *section_upload = context;
+  section_upload->checksum += checksum_at(offset, block);
+  upload(section_upload->task, offset, block);
 }
 
 static void upload_section(void *context) {
-  Taking *taking = context;
-  lazy_file_visit(taking->engine->file, engine_contents(taking->engine, taking->section), check_and_upload, taking);
+  SectionUpload *section_upload = context;
+  lazy_file_visit(section_upload->engine->file, engine_contents(section_upload->engine, section_upload->section),
+                  check_and_upload, section_upload);
 }
 
 // A packed weight that is damaged, or can no longer be read, may still be made from its recipe.
-static bool take_from_engine(Task *task) {
-  const Preparer *preparer = task->batch->preparer;
-  Taking taking = {.task = task, .engine = binary_cache_engine(preparer->session->device->binaries)};
-  if (!engine_find(taking.engine, SECTION_ORIGIN, section_key(""))) return false;
-  taking.section = engine_find(taking.engine, SECTION_PACKED_WEIGHT, recipe_key(preparer, task->recipe));
-  if (!taking.section || taking.section->size != task->recipe->bytes) return false;
+static bool upload_from_engine(RecipeTask *task) {
+  const WeightPreparer *preparer = task->batch->preparer;
+  SectionUpload section_upload = {.task = task, .engine = binary_cache_engine(preparer->device->binaries)};
+  if (!engine_find(section_upload.engine, SECTION_ORIGIN, section_key(""))) return false;
+  section_upload.section =
+      engine_find(section_upload.engine, SECTION_PACKED_WEIGHT, recipe_key(preparer, task->recipe));
+  if (!section_upload.section || section_upload.section->size != task->recipe->bytes) return false;
   Error error;
-  if (try_call(upload_section, &taking, &error)) return taking.checksum == taking.section->checksum;
+  if (try_call(upload_section, &section_upload, &error))
+    return section_upload.checksum == section_upload.section->checksum;
   if (error.code != ERROR_FILE) rethrow(&error);
   return false;
 }
 
 static void fill(Arena *scratch, void *context) {
-  Task *task = context;
+  RecipeTask *task = context;
   const Recipe *recipe = task->recipe;
-  Preparer *preparer = task->batch->preparer;
-  if (session_is_on_host(preparer->session)) {
+  WeightPreparer *preparer = task->batch->preparer;
+  if (preparer->device->target.is_cpu) {
     evaluate(scratch, task, (char *)recipe->memory.block + recipe->memory.offset);
     atomic_fetch_add(&preparer->made, 1);
   } else if (recipe->root->prim == PRIM_CONSTANT) {
     lazy_file_visit(recipe->root->file, (Bytes){recipe->root->data, recipe->bytes}, upload, task);
-  } else if (take_from_engine(task)) {
+  } else if (upload_from_engine(task)) {
     atomic_fetch_add(&preparer->from_engine, 1);
   } else {
     if (!task->worker->result) task->worker->result = heap_allocate(MAX(task->batch->largest, 1));
@@ -191,15 +198,15 @@ static void fill(Arena *scratch, void *context) {
 }
 
 static void run_task(void *context, int64_t index, int number) {
-  Batch *batch = context;
+  RecipeBatch *batch = context;
   if (!number) progress_report(batch->progress, "weights", index, batch->recipes.count);
-  with_scratch_arena(fill, &(Task){batch, &batch->workers[number], batch->recipes.items[index]});
+  with_scratch_arena(fill, &(RecipeTask){batch, &batch->workers[number], batch->recipes.items[index]});
 }
 
-static void clear_up(void *context) {
-  const Batch *batch = context;
-  Device *device = batch->preparer->session->device;
-  for (const Worker *worker = batch->workers; worker < batch->workers + MAX_WORKERS; worker++) {
+static void destroy_workers(void *context) {
+  const RecipeBatch *batch = context;
+  Device *device = batch->preparer->device;
+  for (const RecipeWorker *worker = batch->workers; worker < batch->workers + MAX_WORKERS; worker++) {
     if (worker->queue) device->ops->queue_destroy(worker->queue);
     if (worker->cpu_queue) batch->cpu->ops->queue_destroy(worker->cpu_queue);
     heap_free(worker->result);
@@ -219,8 +226,8 @@ static void rank_load(uint64_t heaviest[MAX_WORKERS], uint64_t bytes) {
 
 // Opens the CPU, and returns the number of workers. Where tensors are too large for many, the CPU's own threads share
 // each.
-static int divide_work(Batch *batch) {
-  const Session *session = batch->preparer->session;
+static int divide_work(RecipeBatch *batch) {
+  const WeightPreparer *preparer = batch->preparer;
   uint64_t total = 0, heaviest[MAX_WORKERS] = {0};
   for (int i = 0; i < batch->recipes.count; i++) {
     const Recipe *recipe = batch->recipes.items[i];
@@ -231,13 +238,14 @@ static int divide_work(Batch *batch) {
     rank_load(heaviest, working + recipe->bytes);
     batch->largest = MAX(batch->largest, recipe->bytes);
   }
-  int threads = session->settings.threads ? session->settings.threads : os_processor_count();
+  int threads = preparer->threads ? preparer->threads : os_processor_count();
   int wanted = MIN((int)MIN(total / BYTES_PER_WORKER + 1, MAX_WORKERS), threads);
   int workers = 1;
   for (uint64_t load = heaviest[0]; workers < wanted && load + heaviest[workers] <= WORKING_BYTES; workers++)
     load += heaviest[workers];
-  bool is_on_host = session_is_on_host(session);
-  batch->cpu = is_on_host ? session->device : cpu_open((DeviceRequest){.threads = workers * 2 <= wanted ? threads : 1});
+  bool is_on_host = preparer->device->target.is_cpu;
+  batch->cpu =
+      is_on_host ? preparer->device : cpu_open((DeviceRequest){.threads = workers * 2 <= wanted ? threads : 1});
   return is_on_host ? 1 : workers;
 }
 
@@ -253,21 +261,21 @@ static void keep_shared_leaves(Arena *scratch, RecipeList recipes) {
 }
 
 static void prepare(Arena *scratch, void *context) {
-  Batch *batch = context;
-  arena_defer(scratch, clear_up, batch);
+  RecipeBatch *batch = context;
+  arena_defer(scratch, destroy_workers, batch);
   keep_shared_leaves(scratch, batch->recipes);
   int workers = batch->recipes.count ? divide_work(batch) : 1;
   TaskGroup *group = task_group_start(scratch, workers, batch->recipes.count, run_task, batch);
   if (batch->meanwhile) batch->meanwhile(batch->context);
   task_group_finish(group);
   for (int i = 0; i < workers; i++)
-    if (batch->workers[i].queue) batch->preparer->session->device->ops->wait(batch->workers[i].queue);
+    if (batch->workers[i].queue) batch->preparer->device->ops->wait(batch->workers[i].queue);
   progress_report(batch->progress, "weights", batch->recipes.count, batch->recipes.count);
 }
 
-void recipes_prepare(Preparer *preparer, RecipeList recipes, Progress progress, void (*meanwhile)(void *context),
+void recipes_prepare(WeightPreparer *preparer, RecipeList recipes, Progress progress, void (*meanwhile)(void *context),
                      void *context) {
-  Batch batch = {
+  RecipeBatch batch = {
       .preparer = preparer, .recipes = recipes, .progress = progress, .meanwhile = meanwhile, .context = context};
   with_scratch_arena(prepare, &batch);
 }

@@ -1,16 +1,19 @@
-// Fills weights in on the device from their recipes, or from an engine, a tensor at a time on each of a few threads.
+// A recipe is the constant subgraph that computes a prepared weight from initialisers. Recipes are evaluated on the CPU
+// and uploaded, unless an engine already holds their results.
 #ifndef TERCEL_WEIGHTS_RECIPES_H
 #define TERCEL_WEIGHTS_RECIPES_H
 
-#include "runtime/session.h"
+#include <stdatomic.h>
+
+#include "device/device.h"
 
 // The data of an initialiser.
-typedef struct Source {
+typedef struct WeightSource {
   Bytes data;
   uint64_t checksum; // 0 if unknown
   bool is_inspected; // by the compiler
   bool is_changed;   // since the weights were last prepared
-} Source;
+} WeightSource;
 
 typedef struct Recipe {
   Node *root; // in a graph of its own
@@ -19,23 +22,24 @@ typedef struct Recipe {
   Memory memory;
 } Recipe;
 
-typedef struct Preparer {
-  Session *session;
+typedef struct WeightPreparer {
+  Device *device;
+  int threads;   // 0 takes every processor
   Table sources; // by the address of their data
   atomic_int from_engine, made;
-} Preparer;
+} WeightPreparer;
 
 typedef LIST(const Recipe *) RecipeList;
 
 Recipe recipe_create(Arena *arena, Node *root, size_t bytes);
-static inline Source *preparer_source(const Preparer *preparer, const void *data) {
+static inline WeightSource *preparer_source(const WeightPreparer *preparer, const void *data) {
   return table_get(&preparer->sources, &data, sizeof data);
 }
 // Covers the computation and the contents of its leaves, so it means the same in any process.
-Digest recipe_key(const Preparer *preparer, const Recipe *recipe);
+Digest recipe_key(const WeightPreparer *preparer, const Recipe *recipe);
 
 // `meanwhile` may be NULL. No thread is at work on return, also after a failure.
-void recipes_prepare(Preparer *preparer, RecipeList recipes, Progress progress, void (*meanwhile)(void *context),
+void recipes_prepare(WeightPreparer *preparer, RecipeList recipes, Progress progress, void (*meanwhile)(void *context),
                      void *context);
 
 #endif

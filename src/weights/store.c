@@ -10,28 +10,29 @@
 enum { WEIGHT_ALIGNMENT = 256 };
 
 // One allocation for the weights that a plan was the first to need.
-typedef struct Slab {
+typedef struct WeightBlock {
   void *block;
   size_t bytes;
   int users;
-} Slab;
+} WeightBlock;
 
 typedef struct Weight {
   WeightStore *store;
   int users;
   Arena *arena; // of the recipe; NULL while no variant uses it
   Recipe recipe;
-  Slab *slab;
+  WeightBlock *allocation;
 } Weight;
 
 struct WeightStore {
-  Preparer preparer;
+  WeightPreparer preparer;
   Arena *arena;
   Table weights; // by WeightKey
   LIST(Weight *) list;
-  LIST(Source *) changed;
-  bool has_files; // some initialiser may not have been read
-  OsMutex *lock;  // guards `bytes` and the counts of users, since any thread may release a variant
+  LIST(WeightSource *) changed;
+  uint64_t budget; // 0 for none
+  bool has_files;  // some initialiser may not have been read
+  OsMutex *lock;   // guards `bytes` and the counts of users, since any thread may release a variant
   uint64_t bytes;
 };
 
@@ -42,20 +43,23 @@ typedef struct WeightKey {
 static void destroy_store(void *store) { arena_destroy(((WeightStore *)store)->arena); }
 
 static void add_source(WeightStore *store, const OnnxTensor *tensor) {
-  Source source = {.data = tensor->data, .checksum = tensor->checksum};
+  WeightSource source = {.data = tensor->data, .checksum = tensor->checksum};
   store->has_files |= !lazy_file_is_kept(tensor->file, tensor->data);
   table_put(store->arena, &store->preparer.sources, &tensor->data.data, sizeof(void *),
             arena_copy(store->arena, &source, sizeof source));
 }
 
-WeightStore *weight_store_create(Session *session) {
-  WeightStore *store = NEW(session->arena, WeightStore, 1);
-  store->preparer.session = session;
-  store->lock = os_mutex_create(session->arena);
-  arena_defer(session->arena, destroy_store, store);
+WeightStore *weight_store_create(Arena *arena, const OnnxModel *model, Device *device, int threads,
+                                 uint64_t memory_budget) {
+  WeightStore *store = NEW(arena, WeightStore, 1);
+  store->preparer.device = device;
+  store->preparer.threads = threads;
+  store->budget = memory_budget;
+  store->lock = os_mutex_create(arena);
+  arena_defer(arena, destroy_store, store);
   store->arena = arena_create();
-  for (int i = 0; i < session->model->values.count; i++) {
-    const OnnxTensor *tensor = session->model->values.items[i].initializer;
+  for (int i = 0; i < model->values.count; i++) {
+    const OnnxTensor *tensor = model->values.items[i].initializer;
     if (tensor && tensor->data.size) add_source(store, tensor);
   }
   return store;
@@ -72,12 +76,12 @@ static void release_weight(void *context) {
   os_lock(store->lock);
   Weight unused = --weight->users ? (Weight){0} : *weight;
   if (!weight->users) *weight = (Weight){.store = store};
-  Slab *slab = unused.slab && !--unused.slab->users ? unused.slab : NULL;
-  if (slab) store->bytes -= slab->bytes;
+  WeightBlock *allocation = unused.allocation && !--unused.allocation->users ? unused.allocation : NULL;
+  if (allocation) store->bytes -= allocation->bytes;
   os_unlock(store->lock);
-  Device *device = store->preparer.session->device;
-  if (slab && slab->block) device->ops->release(device, slab->block);
-  heap_free(slab);
+  Device *device = store->preparer.device;
+  if (allocation && allocation->block) device->ops->release(device, allocation->block);
+  heap_free(allocation);
   arena_destroy(unused.arena);
 }
 
@@ -101,7 +105,7 @@ static Weight *find_weight(WeightStore *store, const Buffer *buffer) {
   return weight;
 }
 
-typedef struct Acquisition {
+typedef struct WeightAcquisition {
   WeightStore *store;
   const Plan *plan;
   void (*meanwhile)(void *context);
@@ -110,7 +114,7 @@ typedef struct Acquisition {
   LIST(Weight *) fresh;
   uint64_t fresh_bytes;
   FoldingBudget budget;
-} Acquisition;
+} WeightAcquisition;
 
 // Where sizes are open, each context checks its temporaries when it knows them.
 static uint64_t fixed_temporaries(Arena *scratch, const Plan *plan) {
@@ -128,14 +132,13 @@ static uint64_t weight_store_bytes(WeightStore *store) {
 }
 
 bool weights_leave_room(WeightStore *store, uint64_t temporaries) {
-  uint64_t budget = store->preparer.session->settings.memory_budget;
-  return !budget || weight_store_bytes(store) + temporaries <= budget;
+  return !store->budget || weight_store_bytes(store) + temporaries <= store->budget;
 }
 
 void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes) {
-  const Session *session = store->preparer.session;
-  uint64_t limit = session->settings.memory_budget, capacity = (uint64_t)session->device->memory_bytes;
-  const char *holder = session->device->name;
+  const Device *device = store->preparer.device;
+  uint64_t limit = store->budget, capacity = (uint64_t)device->memory_bytes;
+  const char *holder = device->name;
   if (!capacity || capacity > SIZE_MAX / 2) { // offsets into a GPU's memory are size_t too
     capacity = SIZE_MAX / 2;
     holder = "the address space";
@@ -150,20 +153,21 @@ void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t te
        is_limited ? "allows" : "has", (unsigned long long)limit);
 }
 
-static void give_memory(const Acquisition *acquisition) {
+static void allocate_block(const WeightAcquisition *acquisition) {
   WeightStore *store = acquisition->store;
-  Device *device = store->preparer.session->device;
-  Slab *slab = heap_allocate(sizeof *slab);
-  *slab = (Slab){NULL, (size_t)acquisition->fresh_bytes, acquisition->fresh.count};
-  for (int i = 0; i < acquisition->fresh.count; i++) acquisition->fresh.items[i]->slab = slab;
+  Device *device = store->preparer.device;
+  WeightBlock *allocation = heap_allocate(sizeof *allocation);
+  *allocation = (WeightBlock){NULL, (size_t)acquisition->fresh_bytes, acquisition->fresh.count};
+  for (int i = 0; i < acquisition->fresh.count; i++) acquisition->fresh.items[i]->allocation = allocation;
   os_lock(store->lock);
-  store->bytes += slab->bytes;
+  store->bytes += allocation->bytes;
   os_unlock(store->lock);
-  slab->block = device->ops->allocate(device, MAX(slab->bytes, 1));
-  for (int i = 0; i < acquisition->fresh.count; i++) acquisition->fresh.items[i]->recipe.memory.block = slab->block;
+  allocation->block = device->ops->allocate(device, MAX(allocation->bytes, 1));
+  for (int i = 0; i < acquisition->fresh.count; i++)
+    acquisition->fresh.items[i]->recipe.memory.block = allocation->block;
 }
 
-static Weight *claim(Arena *scratch, Acquisition *acquisition, const Buffer *buffer) {
+static Weight *claim(Arena *scratch, WeightAcquisition *acquisition, const Buffer *buffer) {
   Weight *weight = find_weight(acquisition->store, buffer);
   if (hold(acquisition->plan->arena, weight)) return weight;
   folding_budget_charge(&acquisition->budget, buffer->recipe);
@@ -176,15 +180,15 @@ static Weight *claim(Arena *scratch, Acquisition *acquisition, const Buffer *buf
 }
 
 static void acquire(Arena *scratch, void *context) {
-  Acquisition *acquisition = context;
+  WeightAcquisition *acquisition = context;
   const Plan *plan = acquisition->plan;
-  Preparer *preparer = &acquisition->store->preparer;
+  WeightPreparer *preparer = &acquisition->store->preparer;
   acquisition->budget.arena = scratch;
   Weight **weights = NEW(scratch, Weight *, plan->buffers.count);
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
     if (buffer->kind != BUFFER_WEIGHT) continue;
-    if (session_is_on_host(preparer->session) && buffer->recipe->prim == PRIM_CONSTANT)
+    if (preparer->device->target.is_cpu && buffer->recipe->prim == PRIM_CONSTANT)
       acquisition->memories[i].block = (void *)buffer->recipe->data;
     else
       weights[i] = claim(scratch, acquisition, buffer);
@@ -194,7 +198,7 @@ static void acquire(Arena *scratch, void *context) {
     const Node *in_place = acquisition->memories[i].block ? plan->buffers.items[i]->recipe : NULL;
     if (in_place) lazy_file_keep(in_place->file, (Bytes){in_place->data, constant_bytes(in_place)});
   }
-  if (acquisition->fresh.count) give_memory(acquisition);
+  if (acquisition->fresh.count) allocate_block(acquisition);
   RecipeList recipes = {0};
   for (int i = 0; i < acquisition->fresh.count; i++) LIST_PUSH(scratch, &recipes, &acquisition->fresh.items[i]->recipe);
   recipes_prepare(preparer, recipes, plan->progress, acquisition->meanwhile, acquisition->context);
@@ -203,7 +207,7 @@ static void acquire(Arena *scratch, void *context) {
 }
 
 const Memory *weights_acquire(WeightStore *store, const Plan *plan, void (*meanwhile)(void *context), void *context) {
-  Acquisition acquisition = {.store = store, .plan = plan, .meanwhile = meanwhile, .context = context};
+  WeightAcquisition acquisition = {.store = store, .plan = plan, .meanwhile = meanwhile, .context = context};
   acquisition.memories = NEW(plan->arena, Memory, plan->buffers.count);
   with_scratch_arena(acquire, &acquisition);
   return acquisition.memories;
@@ -211,13 +215,13 @@ const Memory *weights_acquire(WeightStore *store, const Plan *plan, void (*meanw
 
 void weights_note_inspections(WeightStore *store, const Graph *graph) {
   for (int i = 0; i < graph->inspected.count; i++) {
-    Source *source = preparer_source(&store->preparer, graph->inspected.items[i]);
+    WeightSource *source = preparer_source(&store->preparer, graph->inspected.items[i]);
     if (source) source->is_inspected = true;
   }
 }
 
 bool weights_were_inspected(const WeightStore *store, const OnnxTensor *tensor) {
-  const Source *source = preparer_source(&store->preparer, tensor->data.data);
+  const WeightSource *source = preparer_source(&store->preparer, tensor->data.data);
   return !tensor->number || (source && source->is_inspected); // graphs copy a tensor that has no number
 }
 
@@ -232,9 +236,9 @@ OnnxTensor *weights_add(WeightStore *store, const OnnxTensor *like, const void *
 
 bool weights_overwrite(WeightStore *store, const OnnxTensor *tensor, const void *data) {
   if (!tensor->data.size || !memcmp(tensor->data.data, data, tensor->data.size)) return false;
-  Source *source = preparer_source(&store->preparer, tensor->data.data);
+  WeightSource *source = preparer_source(&store->preparer, tensor->data.data);
   if (!source->is_changed) LIST_PUSH(store->arena, &store->changed, source);
-  *source = (Source){.data = source->data, .is_inspected = source->is_inspected, .is_changed = true};
+  *source = (WeightSource){.data = source->data, .is_inspected = source->is_inspected, .is_changed = true};
   memcpy((void *)tensor->data.data, data, tensor->data.size);
   return source->is_inspected;
 }
@@ -246,36 +250,34 @@ static RecipeList hold_those_in_use(Arena *owner, const WeightStore *store) {
   return recipes;
 }
 
-typedef struct Keeping {
+typedef struct KeepRequest {
   WeightStore *store;
   const OnnxTensor *tensor;
-} Keeping;
+} KeepRequest;
 
 static void keep_sources(Arena *scratch, void *context) {
-  const Keeping *keeping = context;
-  lazy_file_keep(keeping->tensor->file, keeping->tensor->data);
-  RecipeList used = hold_those_in_use(scratch, keeping->store);
+  const KeepRequest *request = context;
+  lazy_file_keep(request->tensor->file, request->tensor->data);
+  RecipeList used = hold_those_in_use(scratch, request->store);
   for (int i = 0; i < used.count; i++) {
     NodeList leaves = used.items[i]->leaves;
     bool reads_it = false;
-    for (int k = 0; k < leaves.count; k++) reads_it |= leaves.items[k]->data == keeping->tensor->data.data;
+    for (int k = 0; k < leaves.count; k++) reads_it |= leaves.items[k]->data == request->tensor->data.data;
     for (int k = 0; reads_it && k < leaves.count; k++)
       lazy_file_keep(leaves.items[k]->file, (Bytes){leaves.items[k]->data, constant_bytes(leaves.items[k])});
   }
 }
 
-static void keep_in_scratch(void *keeping) { with_scratch_arena(keep_sources, keeping); }
-
 bool weights_keep_sources(WeightStore *store, const OnnxTensor *tensor) {
   Error error;
-  if (!store->has_files || try_call(keep_in_scratch, &(Keeping){store, tensor}, &error)) return true;
+  if (!store->has_files || try_with_scratch_arena(keep_sources, &(KeepRequest){store, tensor}, &error)) return true;
   if (error.code != ERROR_FILE) rethrow(&error);
   return false;
 }
 
-static bool is_stale(const Preparer *preparer, const Recipe *recipe) {
+static bool is_stale(const WeightPreparer *preparer, const Recipe *recipe) {
   for (int i = 0; i < recipe->leaves.count; i++) {
-    const Source *source = preparer_source(preparer, recipe->leaves.items[i]->data);
+    const WeightSource *source = preparer_source(preparer, recipe->leaves.items[i]->data);
     if (source && source->is_changed) return true;
   }
   return false;
@@ -292,8 +294,8 @@ static void refresh(Arena *scratch, void *context) {
 
 void weights_refresh(WeightStore *store) { with_scratch_arena(refresh, store); }
 
-void weights_write(WeightStore *store, EngineWriter *writer) {
-  Session *session = store->preparer.session;
+void weights_write(WeightStore *store, Queue *queue, EngineWriter *writer) {
+  const DeviceOps *ops = store->preparer.device->ops;
   uint8_t *block = NEW(writer->arena, uint8_t, CHECKSUM_BLOCK_BYTES);
   for (int i = 0; i < store->list.count; i++) {
     const Recipe *recipe = &store->list.items[i]->recipe;
@@ -302,9 +304,8 @@ void weights_write(WeightStore *store, EngineWriter *writer) {
     writer_begin(writer, SECTION_PACKED_WEIGHT, recipe_key(&store->preparer, recipe), DT_NONE);
     for (size_t at = 0; at < recipe->bytes; at += CHECKSUM_BLOCK_BYTES) {
       size_t size = MIN(recipe->bytes - at, CHECKSUM_BLOCK_BYTES);
-      session->device->ops->download(session->queue, block, (Memory){recipe->memory.block, recipe->memory.offset + at},
-                                     size);
-      session->device->ops->wait(session->queue);
+      ops->download(queue, block, (Memory){recipe->memory.block, recipe->memory.offset + at}, size);
+      ops->wait(queue);
       writer_append(writer, (Bytes){block, size});
     }
   }

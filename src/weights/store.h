@@ -1,18 +1,21 @@
-// Prepared weights on the device. Variants share those that have the same recipe.
+// Prepared (folded, converted and packed) weights on the device. Variants share those that have the same recipe.
 #ifndef TERCEL_WEIGHTS_STORE_H
 #define TERCEL_WEIGHTS_STORE_H
 
+#include "device/device.h"
 #include "engine/binary_cache.h"
-#include "runtime/session.h"
+#include "engine/writer.h"
 
 typedef struct WeightStore WeightStore;
 
-// Lives in the session's arena, and must outlive the plans that use it.
-WeightStore *weight_store_create(Session *session);
+// It lives in the arena, and must outlive the plans that use it. `threads` 0 takes every processor. `memory_budget`
+// bounds the bytes of weights and temporaries together, unless it is 0.
+WeightStore *weight_store_create(Arena *arena, const OnnxModel *model, Device *device, int threads,
+                                 uint64_t memory_budget);
 CacheCounts weight_store_counts(const WeightStore *store);
 
 bool weights_leave_room(WeightStore *store, uint64_t temporaries); // within the budget
-// Fails, saying what is needed, unless the device and the session's budget hold this much besides the prepared weights.
+// Fails, saying what is needed, unless the device and the budget hold this much besides the prepared weights.
 void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes);
 
 // One thread at a time may make the calls below.
@@ -33,7 +36,7 @@ bool weights_overwrite(WeightStore *store, const OnnxTensor *tensor, const void 
 OnnxTensor *weights_add(WeightStore *store, const OnnxTensor *like, const void *data);
 void weights_refresh(WeightStore *store); // prepares again, in place, what was made from overwritten data
 
-// Adds those that took work to prepare. No other thread may be using the session.
-void weights_write(WeightStore *store, EngineWriter *writer);
+// Adds to an engine those that took work to prepare, downloading them on `queue`. No other thread may use the store.
+void weights_write(WeightStore *store, Queue *queue, EngineWriter *writer);
 
 #endif

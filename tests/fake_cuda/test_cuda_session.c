@@ -1,7 +1,7 @@
 // Sessions on the stand-in driver, which runs no kernel: failures of each call, streams, threads and leaks.
 #include "device/cuda/device.h"
 #include "fake_cuda.h"
-#include "runtime/context.h"
+#include "runtime/context/context.h"
 #include "session_rig.h"
 
 static void expect_good_order(const FakeCuda *fake) {
@@ -85,7 +85,7 @@ static void a_copy_waits_for_the_callers_stream(Arena *arena) {
   tercel_session *session = open_graph(rotating_graph(arena, "3 4"), "cuda", "");
   tercel_value *value = new_ramp(arena, session, 3, 0);
   long alone = waits_of_a_copy(arena, value);
-  const CudaQueue *lender = (const CudaQueue *)new_context(arena, session)->queue;
+  const CudaQueue *lender = (const CudaQueue *)new_context(arena, session)->queue.handle;
   const char *setting = arena_printf(arena, "stream %llu", (unsigned long long)(uintptr_t)lender->stream);
   tercel_context *context;
   succeed(tercel_context_create(session, new_options(arena, setting), &context));

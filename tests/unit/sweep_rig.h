@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "compiler/variant_cache.h"
+#include "runtime/session.h"
 #include "session_rig.h"
 
 void *__real_malloc(size_t bytes);

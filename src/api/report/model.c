@@ -20,9 +20,9 @@ void report_tensor_type(Json *json, const OnnxType *type) {
   json_close(json, ']');
 }
 
-typedef enum Role { ROLE_INPUT, ROLE_OVERRIDABLE, ROLE_OUTPUT } Role;
+typedef enum PortRole { ROLE_INPUT, ROLE_OVERRIDABLE, ROLE_OUTPUT } PortRole;
 
-static void write_ports(Json *json, const char *key, const OnnxModel *model, Role role) {
+static void write_ports(Json *json, const char *key, const OnnxModel *model, PortRole role) {
   const OnnxGraph *graph = model->graph;
   bool of_inputs = role != ROLE_OUTPUT;
   Ports ports = of_inputs ? ports_create(json->text.arena, model, graph->inputs, graph->input_count)
@@ -46,23 +46,23 @@ static void write_ports(Json *json, const char *key, const OnnxModel *model, Rol
   json_close(json, ']');
 }
 
-typedef struct Tally {
+typedef struct OperatorCount {
   const char *name;
   int64_t count;
-} Tally;
+} OperatorCount;
 
 typedef struct Census {
   Arena *arena;
   Table by_name;
-  LIST(Tally *) tallies;
+  LIST(OperatorCount *) tallies;
   int64_t nodes;
 } Census;
 
 static void count_node(Census *census, const OnnxNode *node) {
   const char *name = *node->domain ? arena_printf(census->arena, "%s.%s", node->domain, node->op) : node->op;
-  Tally *tally = table_get(&census->by_name, name, strlen(name));
+  OperatorCount *tally = table_get(&census->by_name, name, strlen(name));
   if (!tally) {
-    tally = NEW(census->arena, Tally, 1);
+    tally = NEW(census->arena, OperatorCount, 1);
     tally->name = name;
     table_put(census->arena, &census->by_name, name, strlen(name), tally);
     LIST_PUSH(census->arena, &census->tallies, tally);

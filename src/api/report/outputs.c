@@ -6,16 +6,16 @@
 // fixed only if it is the same for a large and for a small value.
 enum { LARGE_SIZE = 256, SMALL_SIZE = 32 };
 
-typedef struct Trial {
+typedef struct ShapeProbe {
   Arena *arena;
   const Session *session;
   int64_t open_size;
   LiveValue **live; // by the model's numbers for its values
   OnnxType *types;  // of the outputs
-} Trial;
+} ShapeProbe;
 
 static bool describe(void *context, int value, LiveValue *live) {
-  const LiveValue *known = ((const Trial *)context)->live[value];
+  const LiveValue *known = ((const ShapeProbe *)context)->live[value];
   if (known) *live = *known;
   return known;
 }
@@ -25,58 +25,58 @@ static const void *refuse_contents(void *context, int value) {
   fail(ERROR_INTERNAL, "the contents of a value are known only in a run");
 }
 
-static void add_input(Trial *trial, const Port *port) {
+static void add_input(ShapeProbe *probe, const Port *port) {
   const OnnxType *type = &port->required;
   if (type->rank < 0 || !type->element) fail(ERROR_MODEL, "an input has no type or no shape");
-  LiveValue *live = trial->live[port->value] = NEW(trial->arena, LiveValue, 1);
+  LiveValue *live = probe->live[port->value] = NEW(probe->arena, LiveValue, 1);
   *live = (LiveValue){.is_tensor = !type->is_sequence, .type = type->element, .rank = type->rank};
   for (int axis = 0; axis < type->rank; axis++) {
-    live->sizes[axis] = type->sizes[axis] < 0 ? trial->open_size : type->sizes[axis];
+    live->sizes[axis] = type->sizes[axis] < 0 ? probe->open_size : type->sizes[axis];
     live->symbols[axis] = port->symbols[axis];
   }
 }
 
 // The name of an input's size that equals this one, or NULL.
-static const char *symbol_for(const Trial *trial, const Segment *segment, Dim size) {
+static const char *symbol_for(const ShapeProbe *probe, const Segment *segment, Dim size) {
   for (const SegmentInput *input = segment->inputs.items; input < segment->inputs.items + segment->inputs.count;
        input++)
     for (int axis = 0; axis < input->shape.rank; axis++) {
-      const char *symbol = trial->live[input->value]->symbols[axis];
+      const char *symbol = probe->live[input->value]->symbols[axis];
       if (symbol && *symbol && dim_same(input->shape.dims[axis], size)) return symbol;
     }
   return NULL;
 }
 
-static OnnxType type_of(const Trial *trial, const Segment *segment, const SegmentOutput *output) {
+static OnnxType type_of(const ShapeProbe *probe, const Segment *segment, const SegmentOutput *output) {
   OnnxType type = {.element = output->type, .rank = output->shape.rank};
   for (int axis = 0; axis < type.rank; axis++) {
     Dim size = output->shape.dims[axis];
     type.sizes[axis] = dim_is_const(size) ? size.constant : -1;
-    type.symbols[axis] = dim_is_const(size) ? NULL : symbol_for(trial, segment, size);
+    type.symbols[axis] = dim_is_const(size) ? NULL : symbol_for(probe, segment, size);
   }
   return type;
 }
 
 // What follows the first segment depends on data.
 static void lower_first_segment(void *context) {
-  Trial *trial = context;
-  const Session *session = trial->session;
-  for (int i = 0; i < session->needed_inputs.count; i++) add_input(trial, session->needed_inputs.items[i]);
-  SegmentRequest request = {session->model, session->model->graph, 0, trial, describe, refuse_contents};
-  const Segment *segment = segment_lower(trial->arena, &request);
+  ShapeProbe *probe = context;
+  const Session *session = probe->session;
+  for (int i = 0; i < session->needed_inputs.count; i++) add_input(probe, session->needed_inputs.items[i]);
+  SegmentRequest request = {session->model, session->model->graph, 0, probe, describe, refuse_contents};
+  const Segment *segment = segment_lower(probe->arena, &request);
   for (int i = 0; i < segment->outputs.count; i++)
     for (int k = 0; k < session->outputs.count; k++)
       if (session->outputs.items[k].value == segment->outputs.items[i].value)
-        trial->types[k] = type_of(trial, segment, &segment->outputs.items[i]);
+        probe->types[k] = type_of(probe, segment, &segment->outputs.items[i]);
 }
 
 // An output's element type stays DT_NONE if it was not found.
 static const OnnxType *try_size(Arena *arena, const Session *session, int64_t open_size) {
-  Trial trial = {arena, session, open_size, NEW(arena, LiveValue *, session->model->values.count),
-                 NEW(arena, OnnxType, session->outputs.count)};
+  ShapeProbe probe = {arena, session, open_size, NEW(arena, LiveValue *, session->model->values.count),
+                      NEW(arena, OnnxType, session->outputs.count)};
   Error ignored;
-  if (session->model->graph->node_count) try_call(lower_first_segment, &trial, &ignored);
-  return trial.types;
+  if (session->model->graph->node_count) try_call(lower_first_segment, &probe, &ignored);
+  return probe.types;
 }
 
 static OnnxType common_type(const OnnxType *large, const OnnxType *small) {

@@ -3,18 +3,18 @@
 
 #include <string.h>
 
+#include "api/api.h"
 #include "base/escape.h"
-#include "runtime/station.h"
 
-typedef struct Request {
-  void (*write)(Json *json, const struct Request *request);
+typedef struct ReportRequest {
+  void (*write)(Json *json, const struct ReportRequest *request);
   char **result;
   const char *subject; // a path or a topic
   Context *context;
-} Request;
+} ReportRequest;
 
 static void write_report(Arena *scratch, void *context) {
-  const Request *request = context;
+  const ReportRequest *request = context;
   REQUIRE_ARGUMENT(request->result, "the place for the result");
   Json json = {.text = {.arena = scratch}};
   json_open(&json, NULL, '{');
@@ -23,11 +23,9 @@ static void write_report(Arena *scratch, void *context) {
   *request->result = memcpy(heap_allocate(json.text.length + 1), json.text.chars, json.text.length + 1);
 }
 
-static void write_in_scratch(void *request) { with_scratch_arena(write_report, request); }
-
-static tercel_error *make_report(Request request) {
+static tercel_error *make_report(ReportRequest request) {
   if (request.result) *request.result = NULL;
-  return api_call(write_in_scratch, &request);
+  return api_call_with_scratch(write_report, &request);
 }
 
 void tercel_report_release(char *json) { heap_free(json); }
@@ -110,7 +108,7 @@ static bool write_provider(Json *json, const Provider *provider) {
   return survey.devices.count > 0 && !survey.devices.items[0].target.is_software;
 }
 
-static void write_devices(Json *json, const Request *request) {
+static void write_devices(Json *json, const ReportRequest *request) {
   (void)request;
   const char *first_usable = NULL;
   json_string(json, "version", tercel_version());
@@ -121,49 +119,51 @@ static void write_devices(Json *json, const Request *request) {
   json_string(json, "auto", first_usable);
 }
 
-tercel_error *tercel_report_devices(char **json) { return make_report((Request){write_devices, json, NULL, NULL}); }
+tercel_error *tercel_report_devices(char **json) {
+  return make_report((ReportRequest){write_devices, json, NULL, NULL});
+}
 
-static void write_model(Json *json, const Request *request) {
+static void write_model(Json *json, const ReportRequest *request) {
   REQUIRE_ARGUMENT(request->subject, "the path");
   ModelFile file = model_file_read(json->text.arena, onnx_open_file(json->text.arena, request->subject));
   report_model(json, file.model, file.engine);
 }
 
 tercel_error *tercel_report_model(const char *path, char **json) {
-  return make_report((Request){write_model, json, path, NULL});
+  return make_report((ReportRequest){write_model, json, path, NULL});
 }
 
 static void write_counters(Json *json, const Context *context) {
-  const Counters *counters = &context->counters;
+  const RunCounters *counters = &context->counters;
   json_integer(json, "runs", counters->runs);
   json_integer(json, "replays", counters->replays);
   json_integer(json, "recordings", counters->recordings);
   json_integer(json, "rebinds", counters->rebinds);
   json_integer(json, "compilations", variant_cache_compilations(context->session->variants));
   json_integer(json, "allocations", counters->allocations);
-  json_integer(json, "held_bytes", (int64_t)context_held_bytes(context));
+  json_integer(json, "held_bytes", (int64_t)memory_held_bytes(context));
 }
 
 static void write_timing(Json *json, Context *context) {
-  api_rethrow(tercel_context_wait(context));
+  run_advance(context, RUN_WAIT);
   const DeviceOps *ops = context->device->ops;
-  if (!ops->kernel_span || !context->has_outputs) return;
+  if (!ops->kernel_span || !context->outputs.are_ready) return;
   double span = 0;
-  for (int i = 0; i < context->stations.count; i++) {
-    const Station *station = context->stations.items[i];
-    for (const Use *use = station->uses; use < station->uses + station->use_count; use++)
-      if (use->walk == context->walk && use->latest && use->latest->recording)
-        span += (double)use->calls * ops->kernel_span(use->latest->recording);
+  for (int i = 0; i < context->dispatch.entries.count; i++) {
+    const DispatchEntry *entry = context->dispatch.entries.items[i];
+    for (const BoundVariant *bound = entry->variants; bound < entry->variants + entry->variant_count; bound++)
+      if (bound->traversal == context->run.traversal && bound->latest && bound->latest->recording)
+        span += (double)bound->calls * ops->kernel_span(bound->latest->recording);
   }
   json_decimal(json, "kernel_span_us", span);
 }
 
 static void write_profile(Json *json, Context *context) {
-  api_rethrow(context_profile(context));
+  run_profile(context);
   report_run(json, context, TOPIC_PROFILE);
 }
 
-static void write_topic(Json *json, const Request *request) {
+static void write_topic(Json *json, const ReportRequest *request) {
   Context *context = request->context;
   const char *topic = request->subject;
   REQUIRE_ARGUMENT(context, "the context");
@@ -191,5 +191,5 @@ static void write_topic(Json *json, const Request *request) {
 }
 
 tercel_error *tercel_report_context(tercel_context *context, const char *topic, char **json) {
-  return make_report((Request){write_topic, json, topic, context});
+  return make_report((ReportRequest){write_topic, json, topic, context});
 }

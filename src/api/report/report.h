@@ -3,7 +3,7 @@
 #define TERCEL_API_REPORT_REPORT_H
 
 #include "base/json_writer.h"
-#include "runtime/context.h"
+#include "runtime/context/context.h"
 
 typedef enum RunTopic { TOPIC_PLAN, TOPIC_PROFILE, TOPIC_CODE } RunTopic;
 

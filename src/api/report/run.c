@@ -1,8 +1,7 @@
 // The reports of what a run did: its kernels, their cost and their code.
 #include "api/report/report.h"
-#include "runtime/station.h"
 
-typedef struct Writer {
+typedef struct RunReport {
   Json *json;
   Arena *scratch;
   const Context *context;
@@ -10,12 +9,12 @@ typedef struct Writer {
   Table weights_seen;
   int64_t kernel_count, weight_bytes, arena_bytes;
   double microseconds;
-} Writer;
+} RunReport;
 
-static void write_kernel(Writer *writer, const Use *use, const KernelInfo *kernels, int index) {
+static void write_kernel(RunReport *writer, const BoundVariant *bound, const KernelInfo *kernels, int index) {
   Json *json = writer->json;
   const KernelInfo *kernel = &kernels[index];
-  const Step *step = use->variant->plan->steps.items[kernel->step];
+  const Step *step = bound->variant->plan->steps.items[kernel->step];
   json_string(json, "name", kernel->name);
   if (writer->topic == TOPIC_CODE) {
     json_string(json, "code", kernel->code);
@@ -27,16 +26,16 @@ static void write_kernel(Writer *writer, const Use *use, const KernelInfo *kerne
   json_close(json, ']');
   json_integer(json, "shared_bytes", kernel->shared_bytes);
   if (writer->topic != TOPIC_PROFILE) return;
-  json_decimal(json, "microseconds", use->microseconds[index]);
-  json_integer(json, "calls", use->calls);
+  json_decimal(json, "microseconds", bound->microseconds[index]);
+  json_integer(json, "calls", bound->calls);
   const KernelInfo *all;
-  bool is_last =
-      index + 1 == writer->context->device->ops->kernels(use->variant->program, &all) || kernel[1].step != kernel->step;
-  report_cost(json, use->variant->plan->steps.items + kernel->step, use->latest->sizes, is_last);
-  writer->microseconds += use->microseconds[index];
+  bool is_last = index + 1 == writer->context->device->ops->kernels(bound->variant->program, &all) ||
+                 kernel[1].step != kernel->step;
+  report_cost(json, bound->variant->plan->steps.items + kernel->step, bound->latest->sizes, is_last);
+  writer->microseconds += bound->microseconds[index];
 }
 
-static void count_weights(Writer *writer, const Variant *variant) {
+static void count_weights(RunReport *writer, const Variant *variant) {
   for (int i = 0; i < variant->plan->buffers.count; i++) {
     const Buffer *buffer = variant->plan->buffers.items[i];
     uint64_t address[] = {(uintptr_t)variant->weights[i].block, variant->weights[i].offset};
@@ -46,23 +45,23 @@ static void count_weights(Writer *writer, const Variant *variant) {
   }
 }
 
-static int64_t arena_bytes(const Writer *writer, const Use *use) {
-  if (!use->latest && use->variant->size_count) return 0;
-  Layout *layout = layout_create(writer->scratch, use->variant->plan);
-  layout_fit(layout, use->latest ? use->latest->sizes : NULL);
+static int64_t arena_bytes(const RunReport *writer, const BoundVariant *bound) {
+  if (!bound->latest && bound->variant->size_count) return 0;
+  Layout *layout = layout_create(writer->scratch, bound->variant->plan);
+  layout_fit(layout, bound->latest ? bound->latest->sizes : NULL);
   return (int64_t)layout->bytes;
 }
 
-static void write_segment(Writer *writer, const Use *use) {
+static void write_segment(RunReport *writer, const BoundVariant *bound) {
   Json *json = writer->json;
-  const Variant *variant = use->variant;
+  const Variant *variant = bound->variant;
   json_open(json, NULL, '{');
   if (writer->topic == TOPIC_CODE) {
     Text dump = {.arena = writer->scratch};
     plan_dump(&dump, variant->plan);
     json_string(json, "plan", text_string(&dump));
   } else {
-    int64_t bytes = arena_bytes(writer, use);
+    int64_t bytes = arena_bytes(writer, bound);
     json_string(json, "graph", variant->graph->name ? variant->graph->name : "");
     json_integer(json, "first_node", variant->first_node);
     json_integer(json, "end_node", variant->segment->end_node);
@@ -76,7 +75,7 @@ static void write_segment(Writer *writer, const Use *use) {
   json_open(json, "kernels", '[');
   for (int i = 0; i < count; i++) {
     json_open(json, NULL, '{');
-    write_kernel(writer, use, kernels, i);
+    write_kernel(writer, bound, kernels, i);
     json_close(json, '}');
   }
   json_close(json, ']');
@@ -91,18 +90,18 @@ static void write_host_step(Json *json, const OnnxNode *node) {
   json_close(json, '}');
 }
 
-static void write_steps(Writer *writer, bool on_host) {
+static void write_steps(RunReport *writer, bool on_host) {
   const Context *context = writer->context;
   json_open(writer->json, on_host ? "host_steps" : "segments", '[');
-  for (int i = 0; i < context->stations.count; i++) {
-    const Station *station = context->stations.items[i];
-    for (const Use *use = station->uses; use < station->uses + station->use_count; use++) {
-      if (use->walk != context->walk || use->variant->is_host_step != on_host) continue;
+  for (int i = 0; i < context->dispatch.entries.count; i++) {
+    const DispatchEntry *entry = context->dispatch.entries.items[i];
+    for (const BoundVariant *bound = entry->variants; bound < entry->variants + entry->variant_count; bound++) {
+      if (bound->traversal != context->run.traversal || bound->variant->is_host_step != on_host) continue;
       if (on_host) {
-        write_host_step(writer->json, &station->graph->nodes[station->node]);
+        write_host_step(writer->json, &entry->graph->nodes[entry->node]);
         break;
       }
-      write_segment(writer, use);
+      write_segment(writer, bound);
     }
   }
   json_close(writer->json, ']');
@@ -111,8 +110,8 @@ static void write_steps(Writer *writer, bool on_host) {
 void report_run(Json *json, Context *context, RunTopic topic) {
   const Session *session = context->session;
   const OnnxGraph *graph = session->model->graph;
-  if (!context->walk && graph->node_count) station_at(context, graph, 0); // what opening compiled is there
-  Writer writer = {.json = json, .scratch = json->text.arena, .context = context, .topic = topic};
+  if (!context->run.traversal && graph->node_count) dispatch_entry(context, graph, 0); // what opening compiled is there
+  RunReport writer = {.json = json, .scratch = json->text.arena, .context = context, .topic = topic};
   write_steps(&writer, false);
   if (topic == TOPIC_CODE) return;
   write_steps(&writer, true);

@@ -319,7 +319,7 @@ static void read_model(Arena *scratch, void *context) {
 
 static void read_in_scratch(void *reader) { with_scratch_arena(read_model, reader); }
 
-const OnnxModel *onnx_read(Arena *arena, const OnnxFile *file) {
+OnnxModel *onnx_read(Arena *arena, const OnnxFile *file) {
   Reader reader = {.arena = arena, .bytes = file->bytes, .tensors = {.arena = arena, .file = *file}};
   Error error;
   if (!try_call(read_in_scratch, &reader, &error)) {

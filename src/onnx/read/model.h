@@ -123,7 +123,7 @@ typedef struct OnnxFile {
 } OnnxFile;
 
 OnnxFile onnx_open_file(Arena *arena, const char *path);
-const OnnxModel *onnx_read(Arena *arena, const OnnxFile *file);
+OnnxModel *onnx_read(Arena *arena, const OnnxFile *file);
 // A NodeProto outside any model. Its values are all number 0, and attributes that hold graphs or tensors are left
 // empty.
 OnnxNode onnx_read_lone_node(Arena *arena, Bytes node_proto, int64_t opset);

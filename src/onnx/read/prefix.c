@@ -7,7 +7,7 @@ static bool crosses_the_cut(const OnnxModel *model, int value) {
   return model->values.items[value].last_use >= graph->node_count && !model->values.items[value].is_repeatable;
 }
 
-const OnnxModel *onnx_prefix(Arena *arena, const OnnxModel *whole, int node_count) {
+OnnxModel *onnx_prefix(Arena *arena, OnnxModel *whole, int node_count) {
   if (node_count >= whole->graph->node_count) return whole;
   OnnxModel *model = arena_copy(arena, whole, sizeof *whole);
   OnnxGraph *graph = arena_copy(arena, whole->graph, sizeof *graph);

@@ -6,6 +6,6 @@
 
 // The first nodes of the main graph, or the model itself if it has no more. The outputs are what those nodes hand to
 // the rest, without the values that follow from constants and sizes alone.
-const OnnxModel *onnx_prefix(Arena *arena, const OnnxModel *whole, int node_count);
+OnnxModel *onnx_prefix(Arena *arena, OnnxModel *whole, int node_count);
 
 #endif

@@ -4,10 +4,10 @@
 #include "runtime/host_ops/host.h"
 
 // A value that outlives the slot from which it came.
-typedef struct Held {
+typedef struct CarriedValue {
   Value *value;
   const char *symbols[MAX_RANK];
-} Held;
+} CarriedValue;
 
 typedef LIST(Value *) ValueList;
 
@@ -16,7 +16,7 @@ typedef struct Subgraph {
   HostCall *call;
   const OnnxGraph *graph;
   int skipped, carried_count, collected_count;
-  Held *carried;
+  CarriedValue *carried;
   ValueList *collected; // a copy in host memory from each pass
   int outer_live_count;
 } Subgraph;
@@ -36,16 +36,16 @@ static Subgraph *subgraph_open(HostCall *call, const char *name, int input_count
   HOST_REQUIRE(graph->output_count >= needed, "%s must have %d outputs, but has %d", name, needed, graph->output_count);
   Subgraph *body = NEW(call->scratch, Subgraph, 1);
   *body = (Subgraph){call, graph, skipped, carried_count, graph->output_count - skipped - carried_count, NULL, NULL, 0};
-  body->carried = NEW(call->scratch, Held, carried_count);
+  body->carried = NEW(call->scratch, CarriedValue, carried_count);
   body->collected = NEW(call->scratch, ValueList, body->collected_count);
-  body->outer_live_count = call->context->live.count;
+  body->outer_live_count = call->context->slots.live.count;
   arena_defer(call->scratch, release_carried, body);
   return body;
 }
 
-static void hold(Context *context, Held *held, int number) {
+static void hold(Context *context, CarriedValue *held, int number) {
   value_assign(&held->value, slot_value(context, number));
-  memcpy(held->symbols, context->slots[number].symbols, sizeof held->symbols);
+  memcpy(held->symbols, context->slots.items[number].symbols, sizeof held->symbols);
 }
 
 static void carry_inputs(const Subgraph *body, int first) {
@@ -73,10 +73,10 @@ static void give_scalar(const Subgraph *body, int input, DType element, int64_t 
 static void subgraph_run(const Subgraph *body, int first_carried) {
   Context *context = body->call->context;
   const OnnxGraph *graph = body->graph;
-  progress_report(context_progress(context), "loop", 0, 0);
+  progress_report(run_progress(context), "loop", 0, 0);
   for (int i = 0; i < body->carried_count && first_carried + i < graph->input_count; i++)
     slot_set(context, graph->inputs[first_carried + i], body->carried[i].value, body->carried[i].symbols);
-  execute_nodes(context, graph);
+  run_nodes(context, graph);
   const int *outputs = graph->outputs + body->skipped;
   for (int i = 0; i < body->carried_count; i++) hold(context, &body->carried[i], outputs[i]);
   for (int i = 0; i < body->collected_count; i++) {

@@ -39,11 +39,9 @@ static void run_step(Arena *scratch, void *context) {
   account_close(call->account);
 }
 
-static void run_in_scratch(void *call) { with_scratch_arena(run_step, call); }
-
 void host_step_run(Context *context, const OnnxNode *node, const OnnxGraph *alone) {
   Error error;
-  if (!try_call(run_in_scratch, &(HostCall){context, node, alone, NULL, NULL}, &error))
+  if (!try_with_scratch_arena(run_step, &(HostCall){context, node, alone, NULL, NULL}, &error))
     fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
 }
 

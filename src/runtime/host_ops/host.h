@@ -6,7 +6,7 @@
 #define TERCEL_RUNTIME_HOST_OPS_HOST_H
 
 #include "onnx/lower/account.h"
-#include "runtime/context.h"
+#include "runtime/context/context.h"
 
 typedef struct HostCall {
   Context *context;

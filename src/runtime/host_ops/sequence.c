@@ -4,7 +4,7 @@
 static void run_identity(HostCall *call) {
   Value *value = host_input(call, 0);
   if (call->node->output_count && call->node->outputs[0] >= 0)
-    slot_set(call->context, call->node->outputs[0], value, call->context->slots[call->node->inputs[0]].symbols);
+    slot_set(call->context, call->node->outputs[0], value, call->context->slots.items[call->node->inputs[0]].symbols);
 }
 
 static void run_optional(HostCall *call) {

@@ -41,16 +41,16 @@ static Value *decode(const Dictionary *dictionary, const Value *numbers) {
 }
 
 // Returns what each input's slot held, where a stand-in has taken its place.
-static Slot *substitute_inputs(const HostCall *call, Dictionary *dictionary) {
+static ValueSlot *substitute_inputs(const HostCall *call, Dictionary *dictionary) {
   const OnnxNode *node = call->node;
-  Slot *originals = NEW(call->scratch, Slot, node->input_count);
+  ValueSlot *originals = NEW(call->scratch, ValueSlot, node->input_count);
   bool has_strings = false;
   for (int i = 0; i < node->input_count; i++) {
     const Value *input = host_has_input(call, i) ? host_input(call, i) : NULL;
     HOST_REQUIRE(!input || input->kind == TERCEL_TENSOR, "input %d must be a tensor, but is %s", i,
                  value_text(input).chars);
     if (!input || input->type.element != DT_STRING) continue;
-    originals[i] = call->context->slots[node->inputs[i]];
+    originals[i] = call->context->slots.items[node->inputs[i]];
     if (originals[i].value) value_keep(call->scratch, originals[i].value);
     slot_set(call->context, node->inputs[i], encode(dictionary, input), originals[i].symbols);
     has_strings = true;
@@ -64,14 +64,14 @@ static void run_on_numbers(const HostCall *call, bool gives_strings) {
   const OnnxNode *node = call->node;
   Dictionary dictionary = {.arena = call->scratch};
   LIST_PUSH(call->scratch, &dictionary.words, (Bytes){0});
-  int live_count = context->live.count;
-  const Slot *originals = substitute_inputs(call, &dictionary);
-  context->has_stand_ins = gives_strings;
-  execute_nodes(context, call->alone);
-  context->has_stand_ins = false;
+  int live_count = context->slots.live.count;
+  const ValueSlot *originals = substitute_inputs(call, &dictionary);
+  outputs_set_encoded(context, gives_strings);
+  run_nodes(context, call->alone);
+  outputs_set_encoded(context, false);
   Value **results = NEW(call->scratch, Value *, node->output_count);
   for (int i = 0; i < node->output_count; i++) {
-    Value *result = node->outputs[i] >= 0 ? context->slots[node->outputs[i]].value : NULL;
+    Value *result = node->outputs[i] >= 0 ? context->slots.items[node->outputs[i]].value : NULL;
     if (!result) continue;
     results[i] = gives_strings ? decode(&dictionary, host_slot_tensor(call, node->outputs[i]))
                                : value_keep(call->scratch, result);

@@ -1,23 +1,7 @@
 // Runs the operators that callers register. All that can fail is done before or after their function.
+#include "runtime/host_ops/user.h"
+
 #include "runtime/host_ops/host.h"
-
-struct tercel_call {
-  const OnnxNode *node;
-  Value **inputs, **attributes, **outputs;
-};
-
-const tercel_value *tercel_call_input(const tercel_call *call, size_t index) {
-  return index < (size_t)call->node->input_count ? call->inputs[index] : NULL;
-}
-
-const tercel_value *tercel_call_attribute(const tercel_call *call, const char *name) {
-  const OnnxAttribute *attribute = onnx_attribute(call->node, name);
-  return attribute ? call->attributes[attribute - call->node->attributes] : NULL;
-}
-
-void tercel_call_set_output(tercel_call *call, size_t index, tercel_value *value) {
-  if (index < (size_t)call->node->output_count) value_assign(&call->outputs[index], value);
-}
 
 static void release_outputs(void *context) {
   const tercel_call *call = context;

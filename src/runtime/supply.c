@@ -1,13 +1,20 @@
-// Weights that the caller gives by name: when a session opens, or while it lives.
+// Replaces the weights in a session's model. No other file changes a model after it has been read.
+#include "runtime/supply.h"
+
 #include <string.h>
 
 #include "compiler/variant_cache.h"
 #include "onnx/read/learned.h"
 #include "weights/store.h"
 
-static const OnnxValue *find_weight(const OnnxModel *model, const char *name) {
-  REQUIRE_ARGUMENT(name, "a weight's name");
+static OnnxValue *editable_weight(OnnxModel *model, const char *name) {
   const OnnxValue *weight = onnx_weight(model, name);
+  return weight ? &model->values.items[weight - model->values.items] : NULL;
+}
+
+static OnnxValue *find_weight(OnnxModel *model, const char *name) {
+  REQUIRE_ARGUMENT(name, "a weight's name");
+  OnnxValue *weight = editable_weight(model, name);
   if (!weight) fail(ERROR_ARGUMENT, "the model has no weight '%s'", name);
   return weight;
 }
@@ -31,25 +38,25 @@ static void require_fit(const OnnxValue *weight, const Value *value) {
 
 // A tensor's number must differ from those of all others that the session has had.
 static unsigned take_numbers(Session *session, unsigned count) {
-  OnnxModel *model = (OnnxModel *)session->model;
+  OnnxModel *model = session->editable_model;
   model->last_tensor_number += count;
   return model->last_tensor_number - count;
 }
 
 // The session has only just read the model, and nothing else knows of it yet.
-static void put_weight(Session *session, const OnnxValue *weight, OnnxTensor tensor) {
+static void put_weight(Session *session, OnnxValue *weight, OnnxTensor tensor) {
   tensor.name = weight->initializer->name;
   tensor.origin = weight->initializer->origin;
   tensor.is_supplied = true;
-  ((OnnxValue *)weight)->initializer = arena_copy(session->arena, &tensor, sizeof tensor);
+  weight->initializer = arena_copy(session->arena, &tensor, sizeof tensor);
 }
 
-typedef struct Tally {
+typedef struct WeightTally {
   int count;
   const char *first;
-} Tally;
+} WeightTally;
 
-static void tally_add(Tally *tally, const OnnxValue *weight) {
+static void tally_add(WeightTally *tally, const OnnxValue *weight) {
   if (!tally->count++) tally->first = weight->weight_name;
 }
 
@@ -59,16 +66,16 @@ static bool has_numbers(const OnnxValue *value) { return value->weight_name && v
 static bool is_plain_constant(const OnnxValue *weight) { return !weight->is_main_initializer && !weight->is_learned; }
 
 // Returns the file's weights for which the model has no place.
-static Tally supply_from_file(Session *session, const char *path) {
+static WeightTally supply_from_file(Session *session, const char *path) {
   const OnnxModel *donor = model_file_read(session->arena, onnx_open_file(session->arena, path)).model;
   for (int i = 0; i < donor->sources.count; i++)
-    LIST_PUSH(session->arena, &((OnnxModel *)session->model)->sources, donor->sources.items[i]);
+    LIST_PUSH(session->arena, &session->editable_model->sources, donor->sources.items[i]);
   unsigned base = take_numbers(session, donor->last_tensor_number);
-  Tally unused = {0};
+  WeightTally unused = {0};
   int matches = 0;
   for (const OnnxValue *given = donor->values.items; given < donor->values.items + donor->values.count; given++) {
     if (!has_numbers(given) || given->initializer->is_missing) continue;
-    const OnnxValue *weight = onnx_weight(session->model, given->weight_name);
+    OnnxValue *weight = editable_weight(session->editable_model, given->weight_name);
     if (!weight && given->is_learned) tally_add(&unused, given);
     if (!weight) continue;
     OnnxTensor tensor = *given->initializer;
@@ -82,7 +89,7 @@ static Tally supply_from_file(Session *session, const char *path) {
 }
 
 static void supply_value(Session *session, const char *name, const Value *value) {
-  const OnnxValue *weight = find_weight(session->model, name);
+  OnnxValue *weight = find_weight(session->editable_model, name);
   const OnnxTensor *old = weight->initializer;
   require_fit(weight, value);
   OnnxTensor tensor = {.type = old->type, .rank = old->rank, .count = old->count};
@@ -95,7 +102,7 @@ static void supply_value(Session *session, const char *name, const Value *value)
 #define PARTIAL_HINT "; set partial_weights=on to replace only those that match"
 
 static void refuse_unmatched(Arena *arena, const OnnxModel *model, const char *path) {
-  Tally unmatched = {0};
+  WeightTally unmatched = {0};
   for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
     if (has_numbers(value) && !is_plain_constant(value) && !value->initializer->is_supplied)
       tally_add(&unmatched, value);
@@ -106,8 +113,8 @@ static void refuse_unmatched(Arena *arena, const OnnxModel *model, const char *p
   if (attribute) fail(ERROR_ARGUMENT, "option weights cannot replace those in %s" PARTIAL_HINT, attribute);
 }
 
-static Tally missing_weights(const OnnxModel *model) {
-  Tally missing = {0};
+static WeightTally missing_weights(const OnnxModel *model) {
+  WeightTally missing = {0};
   for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
     if (value->initializer && value->initializer->is_missing) tally_add(&missing, value);
   return missing;
@@ -117,7 +124,7 @@ void session_supply_weights(Session *session, const tercel_options *options) {
   const char *path = options->weights_path;
   // The first weightless engines kept their small weights, and asked only for the others.
   bool keeps_some = session->file.onnx.is_unchecked && missing_weights(session->model).count;
-  Tally unused = path ? supply_from_file(session, path) : (Tally){0};
+  WeightTally unused = path ? supply_from_file(session, path) : (WeightTally){0};
   for (int i = 0; i < options->weights.count; i++)
     supply_value(session, options->weights.items[i].name, options->weights.items[i].value);
   bool must_match = path && !options->has_partial_weights;
@@ -125,19 +132,18 @@ void session_supply_weights(Session *session, const tercel_options *options) {
   if (must_match && unused.count)
     fail(ERROR_ARGUMENT, "option weights: the model lacks %d of the weights in %s, such as '%s'" PARTIAL_HINT,
          unused.count, path, unused.first);
-  Tally missing = missing_weights(session->model);
+  WeightTally missing = missing_weights(session->model);
   if (missing.count)
     fail(ERROR_ARGUMENT,
          "the engine is weightless and lacks %d of its weights, such as '%s': option weights gives them", missing.count,
          missing.first);
 }
 
-typedef struct Replacement {
+typedef struct WeightReplacement {
   Session *session;
-  size_t count, index;
-  const char *const *names;
-  Value *const *values;
-} Replacement;
+  const char *name;
+  const Value *value;
+} WeightReplacement;
 
 static bool shares_bytes(const OnnxModel *model, const OnnxValue *weight) {
   uintptr_t start = (uintptr_t)weight->initializer->data.data, end = start + weight->initializer->data.size;
@@ -162,12 +168,12 @@ static bool has_infinity(const uint16_t *float16s, int64_t count) {
 }
 
 static void overwrite(Arena *scratch, void *context) {
-  const Replacement *replacement = context;
+  const WeightReplacement *replacement = context;
   Session *session = replacement->session;
-  OnnxValue *weight = (OnnxValue *)find_weight(session->model, replacement->names[replacement->index]);
+  OnnxValue *weight = find_weight(session->editable_model, replacement->name);
   const OnnxTensor *old = weight->initializer;
   OnnxTensor like = *old;
-  const void *data = replacement->values[replacement->index]->data;
+  const void *data = replacement->value->data;
   if (!old->data.size) return;
   if (old->narrowed_to) {
     uint16_t *halves = NEW(scratch, uint16_t, old->count);
@@ -189,28 +195,18 @@ static void overwrite(Arena *scratch, void *context) {
   variant_cache_retire(session->variants);
 }
 
-static void replace_weights(void *context) {
-  Replacement *replacement = context;
-  Session *session = replacement->session;
-  REQUIRE_ARGUMENT(session, "the session");
-  if (replacement->count) REQUIRE_ARGUMENT(replacement->names && replacement->values, "the list of names or values");
-  for (size_t i = 0; i < replacement->count; i++) {
-    const OnnxValue *value = find_weight(session->model, replacement->names[i]);
-    require_fit(value, replacement->values[i]);
+void session_replace_weights(Session *session, size_t count, const char *const *names, Value *const *values) {
+  for (size_t i = 0; i < count; i++) {
+    const OnnxValue *value = find_weight(session->editable_model, names[i]);
+    require_fit(value, values[i]);
     const OnnxTensor *weight = value->initializer;
-    if (weight->type == DT_BOOL && weight->count == 1 &&
-        memcmp(weight->data.data, replacement->values[i]->data, 1) != 0)
+    if (weight->type == DT_BOOL && weight->count == 1 && memcmp(weight->data.data, values[i]->data, 1) != 0)
       fail(ERROR_ARGUMENT, "weight '%s' is a switch that may have shaped the graph: give it when opening the session",
            weight->name);
   }
   session_require_own(session);
   variant_cache_settle(session->variants);
   atomic_fetch_add(&session->replacements, 1);
-  for (; replacement->index < replacement->count; replacement->index++) with_scratch_arena(overwrite, replacement);
+  for (size_t i = 0; i < count; i++) with_scratch_arena(overwrite, &(WeightReplacement){session, names[i], values[i]});
   weights_refresh(session->weights);
-}
-
-tercel_error *tercel_session_set_weights(tercel_session *session, size_t count, const char *const *names,
-                                         tercel_value *const *values) {
-  return api_call(replace_weights, &(Replacement){session, count, 0, names, values});
 }
