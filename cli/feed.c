@@ -1,4 +1,4 @@
-// Named input values: read from files or made up.
+// Named input values, read from files or generated.
 #include "feed.h"
 
 #include <ctype.h>
@@ -75,7 +75,7 @@ static Failure add_arrays(Feed *feed, const tercel_session *session, const char 
   return NULL;
 }
 
-static Failure load_archive(Feed *feed, const tercel_session *session, const char *name, Span file) {
+static Failure load_archive(Feed *feed, const tercel_session *session, const char *name, ByteSpan file) {
   Npz npz;
   Failure failure = npz_list(file, &npz);
   if (!failure) failure = add_arrays(feed, session, name, &npz);
@@ -83,7 +83,8 @@ static Failure load_archive(Feed *feed, const tercel_session *session, const cha
   return failure;
 }
 
-static Failure load_single(Feed *feed, const tercel_session *session, const char *name, const char *path, Span file) {
+static Failure load_single(Feed *feed, const tercel_session *session, const char *name, const char *path,
+                           ByteSpan file) {
   if (!name && (!tercel_session_input(session, 0) || tercel_session_input(session, 1)))
     return text_of("say which input this is, with --input NAME=FILE");
   if (!name) name = tercel_port_name(tercel_session_input(session, 0));
@@ -118,7 +119,7 @@ Failure feed_load(Feed *feed, const tercel_session *session, const char *flag) {
   TRY(read_file(path, &contents, &size));
   feed->paths = reallocate(feed->paths, feed->path_count + 1, sizeof *feed->paths);
   feed->paths[feed->path_count++] = path;
-  Span file = {contents, size};
+  ByteSpan file = {contents, size};
   char *name = separator ? text_of("%.*s", (int)(separator - flag), flag) : NULL;
   Failure failure =
       npz_recognize(file) ? load_archive(feed, session, name, file) : load_single(feed, session, name, path, file);
@@ -136,20 +137,20 @@ Failure load_protobuf(const char *path, const tercel_port *port, tercel_value **
   return about(path, failure);
 }
 
-typedef struct Range {
+typedef struct ValueRange {
   double low, high;
-} Range;
+} ValueRange;
 
-// Zeros would flatter the timing, and large integers would be invalid as indices.
-static Range plausible_range(const tercel_port *port, size_t count) {
+// Zeros would make the timing optimistic, and large integers would be invalid as indices.
+static ValueRange plausible_range(const tercel_port *port, size_t count) {
   char *name = text_of("%s", tercel_port_name(port));
   for (char *letter = name; *letter; letter++) *letter = (char)tolower((unsigned char)*letter);
   bool is_mask = strstr(name, "mask"), is_token = strstr(name, "input_ids") || strstr(name, "tokens");
   free(name);
   ElementType type = element_type(tercel_port_type(port));
-  if (is_mask || count == 1) return (Range){1, 1};
-  if (type.kind == 'f' || type.kind == 'c') return (Range){-1, 1};
-  return (Range){0, type.kind != 'b' && (is_token || type.bits == 8) ? 99 : 1};
+  if (is_mask || count == 1) return (ValueRange){1, 1};
+  if (type.kind == 'f' || type.kind == 'c') return (ValueRange){-1, 1};
+  return (ValueRange){0, type.kind != 'b' && (is_token || type.bits == 8) ? 99 : 1};
 }
 
 Failure feed_make_up(Feed *feed, const tercel_port *port, Shape shape) {
@@ -159,7 +160,7 @@ Failure feed_make_up(Feed *feed, const tercel_port *port, Shape shape) {
   tercel_value *value = NULL;
   TRY(about(name, checked(tercel_value_create(NULL, tercel_port_type(port), shape.rank, shape.sizes, &value))));
   size_t count = element_count(value);
-  Range range = plausible_range(port, count);
+  ValueRange range = plausible_range(port, count);
   uint64_t state = feed->count + 1;
   for (size_t i = 0; i < count; i++) {
     double fraction = i == 0 ? 1 : random_fraction(&state);

@@ -1,4 +1,4 @@
-// Named input values: read from files or made up.
+// Named input values, read from files or generated.
 #ifndef TERCEL_CLI_FEED_H
 #define TERCEL_CLI_FEED_H
 

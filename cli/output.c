@@ -27,7 +27,7 @@ void print_lines(FILE *stream, const char *text) {
   free(safe);
 }
 
-void buffer_printf(Buffer *buffer, const char *format, ...) {
+void buffer_printf(FileBuffer *buffer, const char *format, ...) {
   va_list list;
   va_start(list, format);
   char *text = append_list(NULL, format, list);
@@ -42,20 +42,20 @@ void buffer_printf(Buffer *buffer, const char *format, ...) {
   free(text);
 }
 
-void buffer_json(Buffer *buffer, const char *text) {
+void buffer_json(FileBuffer *buffer, const char *text) {
   char *inside = escaped(text, TERCEL_ESCAPE_JSON);
   buffer_printf(buffer, "\"%s\"", inside);
   free(inside);
 }
 
-Failure buffer_save(Buffer *buffer, const char *path) {
-  Failure failure = write_file(path, (Span){(const uint8_t *)buffer->data, buffer->size}, (Span){0});
+Failure buffer_save(FileBuffer *buffer, const char *path) {
+  Failure failure = write_file(path, (ByteSpan){(const uint8_t *)buffer->data, buffer->size}, (ByteSpan){0});
   free(buffer->data);
-  *buffer = (Buffer){0};
+  *buffer = (FileBuffer){0};
   return failure;
 }
 
-Failure write_file(const char *path, Span head, Span body) {
+Failure write_file(const char *path, ByteSpan head, ByteSpan body) {
   fflush(stdout); // the path may lead there
   return checked(tercel_write_file(path, 2, (const void *[]){head.data, body.data}, (size_t[]){head.size, body.size}));
 }

@@ -10,15 +10,15 @@ void print(const char *format, ...) PRINTF_LIKE(1);
 void print_lines(FILE *stream, const char *text);
 
 // A file's contents, gathered so that it can be written whole. Start with (Buffer){0}.
-typedef struct Buffer {
+typedef struct FileBuffer {
   char *data;
   size_t size, capacity;
-} Buffer;
+} FileBuffer;
 
-void buffer_printf(Buffer *buffer, const char *format, ...) PRINTF_LIKE(2);
-void buffer_json(Buffer *buffer, const char *text);    // quoted and escaped
-Failure buffer_save(Buffer *buffer, const char *path); // and releases it
+void buffer_printf(FileBuffer *buffer, const char *format, ...) PRINTF_LIKE(2);
+void buffer_json(FileBuffer *buffer, const char *text);    // quoted and escaped
+Failure buffer_save(FileBuffer *buffer, const char *path); // and releases it
 
-Failure write_file(const char *path, Span head, Span body); // see tercel_write_file
+Failure write_file(const char *path, ByteSpan head, ByteSpan body); // see tercel_write_file
 
 #endif

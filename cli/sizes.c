@@ -1,4 +1,4 @@
-// Settles the sizes that a model leaves open.
+// Resolves a model's dynamic dimensions from --shape, --random and the given inputs.
 #include "sizes.h"
 
 #include <ctype.h>

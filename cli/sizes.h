@@ -1,4 +1,4 @@
-// Settles the sizes that a model leaves open. `inputs` and `input` are from the model's report.
+// Resolves a model's dynamic dimensions. `inputs` and `input` are from the model's report.
 #ifndef TERCEL_CLI_SIZES_H
 #define TERCEL_CLI_SIZES_H
 

@@ -27,10 +27,10 @@ typedef char *Failure;
     if (failure_) return failure_;                                                                                     \
   } while (0)
 
-typedef struct Span {
+typedef struct ByteSpan {
   const uint8_t *data;
   size_t size;
-} Span;
+} ByteSpan;
 
 // These end the process when memory runs out. `allocate` gives zeros.
 void *allocate(size_t count, size_t size);

@@ -1,4 +1,4 @@
-// Every operating system call of the command.
+// The command's own calls to the operating system: arguments, folders, sleeping and threads.
 #define _GNU_SOURCE
 #include "system.h"
 
@@ -8,10 +8,10 @@
 
 #include "platform.h"
 
-typedef struct Job {
+typedef struct ThreadJob {
   void (*work)(void *item);
   void *item;
-} Job;
+} ThreadJob;
 
 static void add_name(Names *names, const char *name) {
   if (name[0] == '.') return;
@@ -111,11 +111,11 @@ void system_sleep(double seconds) {
 long system_preemptions(void) { return 0; }
 
 static DWORD WINAPI run_job(void *job) {
-  ((Job *)job)->work(((Job *)job)->item);
+  ((ThreadJob *)job)->work(((ThreadJob *)job)->item);
   return 0;
 }
 
-static bool start_thread(Thread *thread, Job *job) {
+static bool start_thread(Thread *thread, ThreadJob *job) {
   *thread = CreateThread(NULL, 0, run_job, job, 0, NULL);
   return *thread != NULL;
 }
@@ -179,11 +179,11 @@ long system_preemptions(void) {
 }
 
 static void *run_job(void *job) {
-  ((Job *)job)->work(((Job *)job)->item);
+  ((ThreadJob *)job)->work(((ThreadJob *)job)->item);
   return NULL;
 }
 
-static bool start_thread(Thread *thread, Job *job) { return pthread_create(thread, NULL, run_job, job) == 0; }
+static bool start_thread(Thread *thread, ThreadJob *job) { return pthread_create(thread, NULL, run_job, job) == 0; }
 
 static void join_thread(Thread thread) { pthread_join(thread, NULL); }
 #endif
@@ -223,10 +223,10 @@ void names_release(Names *names) {
 
 Failure system_in_parallel(void (*work)(void *item), void *items, size_t count, size_t item_size) {
   Thread *threads = allocate(count, sizeof *threads);
-  Job *jobs = allocate(count, sizeof *jobs);
+  ThreadJob *jobs = allocate(count, sizeof *jobs);
   size_t started = 1;
   for (; started < count; started++) {
-    jobs[started] = (Job){work, (char *)items + started * item_size};
+    jobs[started] = (ThreadJob){work, (char *)items + started * item_size};
     if (!start_thread(&threads[started], &jobs[started])) break;
   }
   work(items);

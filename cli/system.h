@@ -1,4 +1,4 @@
-// Every operating system call of the command. Paths are UTF-8.
+// The command's own calls to the operating system, beside those of util/platform.h. Paths are UTF-8.
 #ifndef TERCEL_CLI_SYSTEM_H
 #define TERCEL_CLI_SYSTEM_H
 

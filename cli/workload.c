@@ -86,7 +86,7 @@ static Failure learn_hints(Workload *workload, const Json *inputs) {
   return failure;
 }
 
-Failure workload_make_up_inputs(Workload *workload) {
+Failure workload_generate_inputs(Workload *workload) {
   TRY(workload_describe(workload));
   const Json *inputs = json_get(&workload->model.json, "inputs");
   const Feed *feed = &workload->feed;

@@ -24,8 +24,8 @@ Failure workload_describe(Workload *workload);     // fills `model`
 Failure workload_apply_shapes(Workload *workload); // sets the library's option from --shape
 Failure workload_open(Workload *workload);         // applies --shape, opens the model and binds each --input
 Failure workload_check_output(const Workload *workload, const char *path); // fails if that was read; accepts NULL
-Failure workload_make_up_inputs(Workload *workload);                       // binds those that no file gave
-// Makes up inputs whose shapes are drawn from the ranges of --random. Needs `model`; any thread may call it.
+Failure workload_generate_inputs(Workload *workload); // generates and binds those that no file gave
+// Generates inputs whose shapes are drawn from the ranges of --random. Needs `model`; any thread may call it.
 Failure workload_draw_inputs(const Workload *workload, uint64_t *seed, Feed *feed);
 
 #endif

@@ -5,7 +5,7 @@ typedef struct Compute {
   OrtNodeComputeInfo base;
   const OrtApi *api;
   tercel_session *session;
-  const Provider *provider;
+  const ExecutionProvider *provider;
   size_t input_count, output_count;
   atomic_bool lock;
   struct Runner *idle;
@@ -21,13 +21,13 @@ typedef struct Runner {
   tercel_value *values[]; // the inputs, then the outputs; kept, because a run on the same values is only a replay
 } Runner;
 
-static bool wraps(const tercel_value *value, const Tensor *tensor) {
+static bool wraps(const tercel_value *value, const TensorView *tensor) {
   return value && tercel_value_data(value) == tensor->data && tercel_value_type(value) == (tercel_type)tensor->type &&
          (size_t)tercel_value_rank(value) == tensor->rank &&
          (!tensor->rank || !memcmp(tercel_value_shape(value), tensor->shape, tensor->rank * sizeof *tensor->shape));
 }
 
-static tercel_value *copy_strings(Task *task, const OrtValue *source, const Tensor *tensor) {
+static tercel_value *copy_strings(Task *task, const OrtValue *source, const TensorView *tensor) {
   tercel_value *value = NULL;
   (void)TERCEL_CALL(task, tercel_value_create(NULL, TERCEL_STRING, (int)tensor->rank, tensor->shape, &value));
   for (size_t i = 0; i < tensor->count; i++) {
@@ -37,10 +37,10 @@ static tercel_value *copy_strings(Task *task, const OrtValue *source, const Tens
   return value;
 }
 
-// Makes *kept stand for the tensor. True if it is another value now.
+// Makes *kept wrap the tensor's memory. Returns true if that took a new value.
 static bool follow(const Runner *runner, tercel_value **kept, const OrtValue *source) {
   Task *task = runner->task;
-  Tensor tensor = tensor_view(task, source);
+  TensorView tensor = tensor_view(task, source);
   bool has_strings = tensor.type == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING;
   if (task->status || (!has_strings && wraps(*kept, &tensor))) return false;
   tercel_value_release(*kept);
@@ -48,7 +48,7 @@ static bool follow(const Runner *runner, tercel_value **kept, const OrtValue *so
   if (has_strings) return true;
   const OrtEpApi *ep = task->api->GetEpApi();
   const OrtMemoryDevice *memory = ep->Value_GetMemoryDevice(source);
-  const Device *device = runner->compute->provider->device;
+  const EpDevice *device = runner->compute->provider->device;
   bool is_on_host = memory_is_on_host(task->api, memory);
   if (!is_on_host && (!device->memory_info || ep->MemoryDevice_GetDeviceId(memory) != (uint32_t)atoi(device->index)))
     task_fail(task, ORT_INVALID_ARGUMENT, "a tensor is on GPU %u, but the provider was appended for %s device %s",
@@ -94,7 +94,7 @@ static bool has_stream(Task *task, const OrtKernelContext *call) {
   enum { RESOURCE_VERSION = 1, CUBLAS_HANDLE = 10002 };
   void *resource = NULL;
   if (!task->status && !ORT_CALL(task, KernelContext_GetResource(call, RESOURCE_VERSION, CUBLAS_HANDLE, &resource)))
-    task_forgive(task);
+    task_clear_failure(task);
   return resource != NULL;
 }
 
@@ -180,7 +180,7 @@ static size_t count_ports(Task *task, const tercel_session *session, Values valu
 }
 
 // Says what was compiled, and what came from an engine or the cache.
-static void log_loading(Task *task, const Provider *provider, tercel_session *session) {
+static void log_loading(Task *task, const ExecutionProvider *provider, tercel_session *session) {
   OrtLoggingLevel level = ORT_LOGGING_LEVEL_WARNING;
   if (!ORT_CALL(task, Logger_GetLoggingSeverityLevel(provider->logger, &level)) || level > ORT_LOGGING_LEVEL_INFO)
     return;
@@ -193,7 +193,7 @@ static void log_loading(Task *task, const Provider *provider, tercel_session *se
   tercel_context_release(context);
 }
 
-OrtNodeComputeInfo *compute_create(Task *task, const Provider *provider, tercel_session *session,
+OrtNodeComputeInfo *compute_create(Task *task, const ExecutionProvider *provider, tercel_session *session,
                                    const OrtNode *fused) {
   size_t inputs = session ? count_ports(task, session, node_inputs(task, fused), tercel_session_input) : 0;
   size_t outputs = session ? count_ports(task, session, node_outputs(task, fused), tercel_session_output) : 0;

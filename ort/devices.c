@@ -34,24 +34,24 @@ static void json_copy(char *text, size_t size, const char *value) {
   snprintf(text, size, "%.*s", (int)(json_end(value) - value) - 2 * quote, value + quote);
 }
 
-static void add_device(Task *task, Device *device, const char *provider, const char *entry) {
+static void add_device(Task *task, EpDevice *device, const char *provider, const char *entry) {
   json_copy(device->provider, sizeof device->provider, json_member(provider, "name"));
   json_copy(device->index, sizeof device->index, json_member(entry, "index"));
   json_copy(device->name, sizeof device->name, json_member(entry, "name"));
   device->is_cpu = !strcmp(device->provider, "cpu");
-  device->has_addresses = !strncmp(json_member(entry, "target"), "\"sm_", 4);
+  device->has_cuda_pointers = !strncmp(json_member(entry, "target"), "\"sm_", 4);
   int index = atoi(device->index);
   OrtHardwareDeviceType type = device->is_cpu ? OrtHardwareDeviceType_CPU : OrtHardwareDeviceType_GPU;
   (void)ORT_CALL(task,
-                 GetEpApi()->CreateHardwareDevice(type, device->has_addresses ? NVIDIA_VENDOR : 0, (uint32_t)index,
-                                                  device->has_addresses ? "NVIDIA" : "", NULL, &device->hardware));
+                 GetEpApi()->CreateHardwareDevice(type, device->has_cuda_pointers ? NVIDIA_VENDOR : 0, (uint32_t)index,
+                                                  device->has_cuda_pointers ? "NVIDIA" : "", NULL, &device->hardware));
   // The name and the vendor are those of ONNX Runtime's CUDA provider, so programs written for it find this memory.
-  if (device->has_addresses)
+  if (device->has_cuda_pointers)
     (void)ORT_CALL(task, CreateMemoryInfo_V2("Cuda", OrtMemoryInfoDeviceType_GPU, NVIDIA_VENDOR, index,
                                              OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator, &device->memory_info));
 }
 
-static void add_devices(Task *task, Devices *devices, const char *report, bool emulated) {
+static void add_devices(Task *task, EpDevices *devices, const char *report, bool emulated) {
   JSON_EACH (provider, json_member(json_start(report), "providers")) {
     JSON_EACH (entry, json_member(provider, "devices")) {
       if (devices->count < MAX_DEVICES && (*json_member(entry, "software") == 't') == emulated)
@@ -61,7 +61,7 @@ static void add_devices(Task *task, Devices *devices, const char *report, bool e
 }
 
 // The best comes first, and an emulated GPU is worse than the CPU.
-void devices_find(Task *task, Devices *devices) {
+void devices_find(Task *task, EpDevices *devices) {
   char *report = NULL;
   if (!TERCEL_CALL(task, tercel_report_devices(&report))) return;
   add_devices(task, devices, report, false);
@@ -69,9 +69,9 @@ void devices_find(Task *task, Devices *devices) {
   tercel_report_release(report);
 }
 
-void devices_release(const OrtApi *api, Devices *devices) {
-  for (Device *device = devices->items; device < devices->items + devices->count; device++) {
-    tercel_session_release(device->holder);
+void devices_release(const OrtApi *api, EpDevices *devices) {
+  for (EpDevice *device = devices->items; device < devices->items + devices->count; device++) {
+    tercel_session_release(device->tensor_session);
     if (device->memory_info) api->ReleaseMemoryInfo(device->memory_info);
     if (device->hardware) api->GetEpApi()->ReleaseHardwareDevice(device->hardware);
   }
@@ -84,17 +84,17 @@ bool memory_is_on_host(const OrtApi *api, const OrtMemoryDevice *memory) {
          ep->MemoryDevice_GetMemoryType(memory) == OrtDeviceMemoryType_HOST_ACCESSIBLE;
 }
 
-Device *devices_with_memory(const OrtApi *api, Devices *devices, const OrtMemoryDevice *memory) {
+EpDevice *devices_with_memory(const OrtApi *api, EpDevices *devices, const OrtMemoryDevice *memory) {
   const OrtEpApi *ep = api->GetEpApi();
   if (memory_is_on_host(api, memory) || ep->MemoryDevice_GetDeviceType(memory) != OrtMemoryInfoDeviceType_GPU ||
       ep->MemoryDevice_GetVendorId(memory) != NVIDIA_VENDOR)
     return NULL;
-  for (Device *device = devices->items; device < devices->items + devices->count; device++)
+  for (EpDevice *device = devices->items; device < devices->items + devices->count; device++)
     if (device->memory_info && (uint32_t)atoi(device->index) == ep->MemoryDevice_GetDeviceId(memory)) return device;
   return NULL;
 }
 
-tercel_options *device_options(Task *task, const Device *device) {
+tercel_options *device_options(Task *task, const EpDevice *device) {
   tercel_options *options = NULL;
   (void)TERCEL_CALL(task, tercel_options_create(&options));
   (void)TERCEL_CALL(task, tercel_options_set(options, "provider", device->provider));
@@ -102,24 +102,24 @@ tercel_options *device_options(Task *task, const Device *device) {
   return options;
 }
 
-tercel_session *device_holder(Task *task, Device *device) {
+tercel_session *device_tensor_session(Task *task, EpDevice *device) {
   static const char EMPTY_MODEL[] = "\x08\x0a\x3a\x00\x42\x02\x10\x15"; // IR 10, a graph with no node, opset 21
-  if (device->holder) return device->holder;
+  if (device->tensor_session) return device->tensor_session;
   tercel_session *opened = NULL, *none = NULL;
   tercel_options *options = device_options(task, device);
   if (TERCEL_CALL(task, tercel_session_open_memory(EMPTY_MODEL, sizeof EMPTY_MODEL - 1, options, &opened)) &&
-      !atomic_compare_exchange_strong(&device->holder, &none, opened))
+      !atomic_compare_exchange_strong(&device->tensor_session, &none, opened))
     tercel_session_release(opened);
   tercel_options_release(options);
-  return device->holder;
+  return device->tensor_session;
 }
 
-void device_share(Device *device, atomic_bool *is_sharing) {
+void device_share(EpDevice *device, atomic_bool *is_sharing) {
   if (*is_sharing) return;
   device->sharers++; // before the flag, so that no thread finds the flag set and the count zero
   if (atomic_exchange(is_sharing, true)) device->sharers--;
 }
 
-void device_unshare(Device *device, atomic_bool *is_sharing) {
+void device_unshare(EpDevice *device, atomic_bool *is_sharing) {
   if (atomic_exchange(is_sharing, false)) device->sharers--;
 }

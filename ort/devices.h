@@ -6,30 +6,30 @@
 
 enum { MAX_DEVICES = 32, NVIDIA_VENDOR = 0x10de };
 
-typedef struct Device {
+typedef struct EpDevice {
   char provider[32], index[16], name[128];
   bool is_cpu;
-  bool has_addresses; // its memory goes by CUDA's pointers, so ONNX Runtime's tensors can lie in it
+  bool has_cuda_pointers; // so ONNX Runtime's tensors can live in its memory
   OrtHardwareDevice *hardware;
-  OrtMemoryInfo *memory_info;       // NULL if tensors are exchanged in host memory
-  _Atomic(tercel_session *) holder; // of tensors that belong to no model; opened at first use
-  atomic_int sharers;               // sessions in which another provider queues work on Tercel's memory
-} Device;
+  OrtMemoryInfo *memory_info;               // NULL if tensors are exchanged in host memory
+  _Atomic(tercel_session *) tensor_session; // an empty model that owns allocations; opened at first use
+  atomic_int sharers;                       // sessions in which another provider queues work on Tercel's memory
+} EpDevice;
 
-typedef struct Devices {
-  Device items[MAX_DEVICES]; // the best first
+typedef struct EpDevices {
+  EpDevice items[MAX_DEVICES]; // the best first
   size_t count;
-} Devices;
+} EpDevices;
 
-void devices_find(Task *task, Devices *devices);
-void devices_release(const OrtApi *api, Devices *devices);
+void devices_find(Task *task, EpDevices *devices);
+void devices_release(const OrtApi *api, EpDevices *devices);
 bool memory_is_on_host(const OrtApi *api, const OrtMemoryDevice *memory);
-Device *devices_with_memory(const OrtApi *api, Devices *devices, const OrtMemoryDevice *memory); // or NULL
+EpDevice *devices_with_memory(const OrtApi *api, EpDevices *devices, const OrtMemoryDevice *memory); // or NULL
 
-tercel_options *device_options(Task *task, const Device *device); // for the caller to release
-tercel_session *device_holder(Task *task, Device *device);
+tercel_options *device_options(Task *task, const EpDevice *device); // for the caller to release
+tercel_session *device_tensor_session(Task *task, EpDevice *device);
 // Each keeps `sharers` in step with a flag of the caller's, and may be repeated.
-void device_share(Device *device, atomic_bool *is_sharing);
-void device_unshare(Device *device, atomic_bool *is_sharing);
+void device_share(EpDevice *device, atomic_bool *is_sharing);
+void device_unshare(EpDevice *device, atomic_bool *is_sharing);
 
 #endif

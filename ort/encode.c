@@ -6,23 +6,23 @@
 
 enum { MOST_INLINE_BYTES = 1024 };
 
-typedef struct Writer {
+typedef struct GraphEncoder {
   ProtoWriter proto;
   Task *task;
-  const Provider *provider;
+  const ExecutionProvider *provider;
   tercel_options *options;
-} Writer;
+} GraphEncoder;
 
-static void put_bytes(Writer *writer, int field, Bytes bytes) {
+static void put_bytes(GraphEncoder *writer, int field, Bytes bytes) {
   if (!writer->task->status) proto_put_bytes(&writer->proto, field, bytes.data, bytes.size);
 }
 
-static Bytes finish(Writer *writer) {
+static Bytes finish(GraphEncoder *writer) {
   if (writer->proto.has_failed) task_fail(writer->task, ORT_FAIL, "out of memory, or the graph exceeds 32 GiB");
   return (Bytes){writer->proto.data, writer->proto.size};
 }
 
-static void put_data(Writer *writer, int field, Bytes data) {
+static void put_data(GraphEncoder *writer, int field, Bytes data) {
   if (field != GRAPH_INITIALIZERS || data.size <= MOST_INLINE_BYTES) {
     put_bytes(writer, TENSOR_RAW, data);
     return;
@@ -36,9 +36,9 @@ static void put_data(Writer *writer, int field, Bytes data) {
   proto_put_integer(&writer->proto, TENSOR_LOCATION, LOCATION_EXTERNAL);
 }
 
-static void put_tensor(Writer *writer, int field, const char *name, const OrtValue *value) {
+static void put_tensor(GraphEncoder *writer, int field, const char *name, const OrtValue *value) {
   Task *task = writer->task;
-  Tensor tensor = tensor_view(task, value);
+  TensorView tensor = tensor_view(task, value);
   size_t start = proto_begin(&writer->proto, field), size = 0;
   for (size_t axis = 0; axis < tensor.rank; axis++) proto_put_integer(&writer->proto, TENSOR_DIMS, tensor.shape[axis]);
   proto_put_integer(&writer->proto, TENSOR_TYPE, tensor.type);
@@ -50,7 +50,7 @@ static void put_tensor(Writer *writer, int field, const char *name, const OrtVal
   proto_end(&writer->proto, start);
 }
 
-static void put_shape(Writer *writer, const OrtTensorTypeAndShapeInfo *info, bool has_sizes) {
+static void put_shape(GraphEncoder *writer, const OrtTensorTypeAndShapeInfo *info, bool has_sizes) {
   Task *task = writer->task;
   size_t rank = 0;
   if (!ORT_CALL(task, GetDimensionsCount(info, &rank)) || !task->api->TensorTypeAndShape_HasShape(info)) return;
@@ -70,7 +70,7 @@ static void put_shape(Writer *writer, const OrtTensorTypeAndShapeInfo *info, boo
   proto_end(&writer->proto, shape);
 }
 
-static void put_tensor_type(Writer *writer, const OrtTypeInfo *type, bool has_sizes) {
+static void put_tensor_type(GraphEncoder *writer, const OrtTypeInfo *type, bool has_sizes) {
   const OrtTensorTypeAndShapeInfo *info = NULL;
   ONNXTensorElementDataType element = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
   (void)ORT_CALL(writer->task, CastTypeInfoToTensorInfo(type, &info));
@@ -81,7 +81,7 @@ static void put_tensor_type(Writer *writer, const OrtTypeInfo *type, bool has_si
   proto_end(&writer->proto, start);
 }
 
-static void put_type(Writer *writer, int field, const OrtTypeInfo *type, bool has_sizes) {
+static void put_type(GraphEncoder *writer, int field, const OrtTypeInfo *type, bool has_sizes) {
   Task *task = writer->task;
   enum ONNXType kind = ONNX_TYPE_UNKNOWN;
   const OrtSequenceTypeInfo *sequence = NULL;
@@ -105,7 +105,7 @@ static void put_type(Writer *writer, int field, const OrtTypeInfo *type, bool ha
 
 // ONNX Runtime checks the sizes of the model's inputs alone. Those that it reports for a part's other ports may come
 // from stale value_info, so they are left open.
-static void put_ports(Writer *writer, int field, Values ports, bool is_border) {
+static void put_ports(GraphEncoder *writer, int field, Values ports, bool is_border) {
   for (size_t i = 0; i < ports.count; i++) {
     size_t start = proto_begin(&writer->proto, field);
     proto_put_string(&writer->proto, INFO_NAME, value_name(writer->task, ports.items[i]));
@@ -128,7 +128,7 @@ static int field_of(OrtOpAttrType type) {
   }
 }
 
-static void put_items(Writer *writer, int field, Bytes bytes) {
+static void put_items(GraphEncoder *writer, int field, Bytes bytes) {
   const char *end = (const char *)bytes.data + bytes.size;
   if (field == ATTRIBUTE_STRING) put_bytes(writer, field, bytes);
   if (field == ATTRIBUTE_STRINGS)
@@ -142,14 +142,14 @@ static void put_items(Writer *writer, int field, Bytes bytes) {
       proto_put_float(&writer->proto, field, *number);
 }
 
-static size_t begin_attribute(Writer *writer, const char *name, int field) {
+static size_t begin_attribute(GraphEncoder *writer, const char *name, int field) {
   size_t start = proto_begin(&writer->proto, NODE_ATTRIBUTES);
   proto_put_string(&writer->proto, ATTRIBUTE_NAME, name);
   proto_put_integer(&writer->proto, ATTRIBUTE_KIND, ATTRIBUTE_KIND_OF(field));
   return start;
 }
 
-static void put_attribute(Writer *writer, const OrtOpAttr *attribute) {
+static void put_attribute(GraphEncoder *writer, const OrtOpAttr *attribute) {
   Task *task = writer->task;
   OrtOpAttrType type = ORT_OP_ATTR_UNDEFINED;
   const char *name = "";
@@ -166,14 +166,14 @@ static void put_attribute(Writer *writer, const OrtOpAttr *attribute) {
   proto_end(&writer->proto, start);
 }
 
-static void put_names(Writer *writer, int field, Values values) {
+static void put_names(GraphEncoder *writer, int field, Values values) {
   for (size_t i = 0; i < values.count; i++)
     proto_put_string(&writer->proto, field, value_name(writer->task, values.items[i]));
 }
 
-static void put_graph(Writer *writer, int field, const OrtGraph *graph, Values inputs, Values outputs);
+static void put_graph(GraphEncoder *writer, int field, const OrtGraph *graph, Values inputs, Values outputs);
 
-static void put_node_fields(Writer *writer, const OrtNode *node) {
+static void put_node_fields(GraphEncoder *writer, const OrtNode *node) {
   Task *task = writer->task;
   NodeNames names = node_names(task, node);
   put_names(writer, NODE_INPUTS, node_inputs(task, node));
@@ -185,7 +185,7 @@ static void put_node_fields(Writer *writer, const OrtNode *node) {
   for (size_t i = 0; i < attributes.count; i++) put_attribute(writer, attributes.items[i]);
 }
 
-static void put_node(Writer *writer, const OrtNode *node) {
+static void put_node(GraphEncoder *writer, const OrtNode *node) {
   Task *task = writer->task;
   size_t start = proto_begin(&writer->proto, GRAPH_NODES);
   put_node_fields(writer, node);
@@ -199,13 +199,13 @@ static void put_node(Writer *writer, const OrtNode *node) {
   proto_end(&writer->proto, start);
 }
 
-static void put_initializer(Writer *writer, const OrtValueInfo *info) {
+static void put_initializer(GraphEncoder *writer, const OrtValueInfo *info) {
   const OrtValue *value = NULL;
   if (ORT_CALL(writer->task, ValueInfo_GetInitializerValue(info, &value)) && value)
     put_tensor(writer, GRAPH_INITIALIZERS, value_name(writer->task, info), value);
 }
 
-static void put_own_initializers(Writer *writer, const OrtGraph *graph) {
+static void put_own_initializers(GraphEncoder *writer, const OrtGraph *graph) {
   Values initializers = graph_initializers(writer->task, graph);
   for (size_t i = 0; i < initializers.count; i++) {
     bool is_outer = false;
@@ -221,7 +221,7 @@ static int compare_addresses(const void *a, const void *b) {
 
 // A part of a subgraph lists no outer initialiser, so constants are found through their uses. An initialiser that a
 // run may override is passed as an input.
-static void put_constants(Writer *writer, Nodes nodes) {
+static void put_constants(GraphEncoder *writer, Nodes nodes) {
   Task *task = writer->task;
   Values uses = nodes_uses(task, nodes), sorted = {task_scratch(task, uses.count, sizeof *uses.items), uses.count};
   bool *is_written = task_scratch(task, uses.count, sizeof *is_written);
@@ -235,7 +235,7 @@ static void put_constants(Writer *writer, Nodes nodes) {
   }
 }
 
-static void put_graph(Writer *writer, int field, const OrtGraph *graph, Values inputs, Values outputs) {
+static void put_graph(GraphEncoder *writer, int field, const OrtGraph *graph, Values inputs, Values outputs) {
   const char *name = "";
   (void)ORT_CALL(writer->task, Graph_GetName(graph, &name));
   size_t start = proto_begin(&writer->proto, field);
@@ -251,7 +251,7 @@ static void put_graph(Writer *writer, int field, const OrtGraph *graph, Values i
   proto_end(&writer->proto, start);
 }
 
-static void put_opsets(Writer *writer, const OrtGraph *graph) {
+static void put_opsets(GraphEncoder *writer, const OrtGraph *graph) {
   Opsets opsets = graph_opsets(writer->task, graph);
   for (size_t i = 0; i < opsets.count; i++) {
     size_t start = proto_begin(&writer->proto, MODEL_OPSETS);
@@ -262,14 +262,14 @@ static void put_opsets(Writer *writer, const OrtGraph *graph) {
 }
 
 Bytes encode_node(Task *task, const OrtNode *node) {
-  Writer writer = {.task = task};
+  GraphEncoder writer = {.task = task};
   put_node_fields(&writer, node);
   return finish(&writer);
 }
 
-Bytes encode_model(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *fused,
+Bytes encode_model(Task *task, const ExecutionProvider *provider, const OrtGraph *graph, const OrtNode *fused,
                    tercel_options *options) {
-  Writer writer = {.task = task, .provider = provider, .options = options};
+  GraphEncoder writer = {.task = task, .provider = provider, .options = options};
   int64_t version = 0;
   (void)ORT_CALL(task, Graph_GetOnnxIRVersion(graph, &version));
   proto_put_integer(&writer.proto, MODEL_IR_VERSION, version);

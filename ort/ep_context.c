@@ -10,7 +10,7 @@
 
 static Bytes read_attribute(Task *task, const OrtNode *node, const char *name, OrtOpAttrType type) {
   const OrtOpAttr *attribute = NULL;
-  if (!task->status && !ORT_CALL(task, Node_GetAttributeByName(node, name, &attribute))) task_forgive(task);
+  if (!task->status && !ORT_CALL(task, Node_GetAttributeByName(node, name, &attribute))) task_clear_failure(task);
   return attribute ? attribute_read(task, attribute, type) : (Bytes){"", 0};
 }
 
@@ -30,8 +30,8 @@ static void require_place(Task *task, const char *model) {
     task_fail(task, ORT_INVALID_ARGUMENT, "an engine beside a model in memory needs ep.context_file_path to be set");
 }
 
-tercel_session *ep_context_open(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *node,
-                                const tercel_options *options) {
+tercel_session *ep_context_open(Task *task, const ExecutionProvider *provider, const OrtGraph *graph,
+                                const OrtNode *node, const tercel_options *options) {
   tercel_session *session = NULL;
   Bytes contents = read_attribute(task, node, CONTENTS, ORT_OP_ATTR_STRING);
   Bytes mode = read_attribute(task, node, "embed_mode", ORT_OP_ATTR_INT);
@@ -77,15 +77,15 @@ static OrtNode *create_node(Task *task, const char *name, const OrtNode *fused, 
 }
 
 // The context model's path without its extension; "" if it goes to memory.
-static const char *output_stem(Task *task, const Provider *provider, const OrtGraph *graph) {
+static const char *output_stem(Task *task, const ExecutionProvider *provider, const OrtGraph *graph) {
   const char *given = config_text(provider, "ep.context_file_path"), *path = *given ? given : model_path(task, graph);
   const char *dot = strrchr(path_name(path), '.');
   return task_text(task, "%.*s%s", (int)(dot ? (size_t)(dot - path) : strlen(path)), path,
                    *given || !*path ? "" : "_ctx");
 }
 
-tercel_session *ep_context_write(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *fused,
-                                 Bytes model, tercel_options *options, OrtNode **node) {
+tercel_session *ep_context_write(Task *task, const ExecutionProvider *provider, const OrtGraph *graph,
+                                 const OrtNode *fused, Bytes model, tercel_options *options, OrtNode **node) {
   bool is_embedded = !strcmp(config_text(provider, "ep.context_embed_mode"), "1");
   const char *name =
       task_text(task, "%s%s", config_text(provider, "ep.context_node_name_prefix"), node_names(task, fused).name);

@@ -17,7 +17,7 @@ typedef struct Factory {
   OrtEpFactory base;
   const OrtApi *api;
   int release; // ONNX Runtime's minor version
-  Devices devices;
+  EpDevices devices;
 } Factory;
 
 #define CONSTANT(Type, name, value)                                                                                    \
@@ -32,7 +32,7 @@ CONSTANT(uint32_t, get_vendor_id, 0)
 CONSTANT(const char *, get_version, tercel_version())
 CONSTANT(bool, is_stream_aware, false)
 
-static OrtEpDevice *offer_device(Task *task, Factory *factory, const Device *device) {
+static OrtEpDevice *offer_device(Task *task, Factory *factory, const EpDevice *device) {
   const OrtApi *api = task->api;
   OrtEpDevice *offer = NULL;
   OrtKeyValuePairs *metadata = NULL;
@@ -53,9 +53,9 @@ static OrtStatus *ORT_API_CALL get_devices(OrtEpFactory *base, const OrtHardware
   Task task = {.api = factory->api};
   *count = 0;
   // Older releases fail when they pick devices with different memories for one provider, as PREFER_GPU does.
-  const Device *best = factory->devices.items;
+  const EpDevice *best = factory->devices.items;
   bool offers_only_cuda = best->memory_info && factory->release < FIRST_TO_MIX_MEMORIES;
-  for (const Device *device = best; device < best + factory->devices.count && *count < room; device++) {
+  for (const EpDevice *device = best; device < best + factory->devices.count && *count < room; device++) {
     if (offers_only_cuda && !device->memory_info) continue;
     offers[*count] = offer_device(&task, factory, device);
     *count += offers[*count] != NULL;
@@ -64,10 +64,10 @@ static OrtStatus *ORT_API_CALL get_devices(OrtEpFactory *base, const OrtHardware
 }
 
 // Of several devices the best is used, unless the first has memory: ONNX Runtime then puts the tensors there.
-static Device *choose_device(Devices *devices, const OrtHardwareDevice *const *chosen, size_t count) {
-  Device *best = NULL;
+static EpDevice *choose_device(EpDevices *devices, const OrtHardwareDevice *const *chosen, size_t count) {
+  EpDevice *best = NULL;
   for (size_t k = 0; k < count; k++)
-    for (Device *device = devices->items; device < devices->items + devices->count; device++) {
+    for (EpDevice *device = devices->items; device < devices->items + devices->count; device++) {
       if (device->hardware != chosen[k]) continue;
       if (!k && device->memory_info) return device;
       if (!best || device < best) best = device;
@@ -81,9 +81,9 @@ static OrtStatus *ORT_API_CALL create_provider(OrtEpFactory *base, const OrtHard
   (void)metadata;
   Factory *factory = (Factory *)base;
   Task task = {.api = factory->api};
-  Device *device = choose_device(&factory->devices, chosen, count);
+  EpDevice *device = choose_device(&factory->devices, chosen, count);
   if (!device) task_fail(&task, ORT_INVALID_ARGUMENT, "the chosen device is not one that the plugin offered");
-  Provider *provider = provider_create(&task, device, options, logger);
+  ExecutionProvider *provider = provider_create(&task, device, options, logger);
   if (provider) provider->handles_subgraphs = factory->release >= FIRST_TO_HANDLE_SUBGRAPHS;
   last_client = provider ? (Client){device, options_stream(provider)} : (Client){0};
   *ep = (OrtEp *)provider;
@@ -93,7 +93,7 @@ static OrtStatus *ORT_API_CALL create_provider(OrtEpFactory *base, const OrtHard
 static void ORT_API_CALL release_provider(OrtEpFactory *base, OrtEp *ep) {
   (void)base;
   last_client = (Client){0};
-  if (ep) provider_release((Provider *)ep);
+  if (ep) provider_release((ExecutionProvider *)ep);
 }
 
 static OrtStatus *ORT_API_CALL create_allocator(OrtEpFactory *base, const OrtMemoryInfo *info,
@@ -102,7 +102,7 @@ static OrtStatus *ORT_API_CALL create_allocator(OrtEpFactory *base, const OrtMem
   Factory *factory = (Factory *)base;
   Task task = {.api = factory->api};
   const OrtMemoryDevice *memory = info ? task.api->GetEpApi()->MemoryInfo_GetMemoryDevice(info) : NULL;
-  Device *device = memory ? devices_with_memory(task.api, &factory->devices, memory) : NULL;
+  EpDevice *device = memory ? devices_with_memory(task.api, &factory->devices, memory) : NULL;
   *allocator = device ? allocator_create(&task, device) : NULL;
   return task_finish(&task);
 }

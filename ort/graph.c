@@ -51,7 +51,8 @@ NodeNames node_names(Task *task, const OrtNode *node) {
 Bytes attribute_read(Task *task, const OrtOpAttr *attribute, OrtOpAttrType type) {
   Bytes bytes = {0};
   if (task->status) return (Bytes){"", 0};
-  if (!ORT_CALL(task, ReadOpAttr(attribute, type, NULL, 0, &bytes.size))) task_forgive(task); // it tells the size
+  if (!ORT_CALL(task, ReadOpAttr(attribute, type, NULL, 0, &bytes.size)))
+    task_clear_failure(task); // this call only queries the size
   bytes.data = task_scratch(task, bytes.size + 1, 1);
   return ORT_CALL(task, ReadOpAttr(attribute, type, bytes.data, bytes.size, &bytes.size)) ? bytes : (Bytes){"", 0};
 }
@@ -64,7 +65,7 @@ const char *value_name(Task *task, const OrtValueInfo *value) {
 
 const OrtTypeInfo *value_type(Task *task, const OrtValueInfo *value) {
   const OrtTypeInfo *type = NULL;
-  if (!task->status && !ORT_CALL(task, GetValueInfoTypeInfo(value, &type))) task_forgive(task);
+  if (!task->status && !ORT_CALL(task, GetValueInfoTypeInfo(value, &type))) task_clear_failure(task);
   return type;
 }
 
@@ -87,10 +88,10 @@ const char *value_fixed_sizes(Task *task, const OrtValueInfo *value) {
   return text;
 }
 
-Tensor tensor_view(Task *task, const OrtValue *value) {
-  Tensor tensor = {.count = 1};
+TensorView tensor_view(Task *task, const OrtValue *value) {
+  TensorView tensor = {.count = 1};
   if (!ORT_CALL(task, GetTensorElementTypeAndShapeDataReference(value, &tensor.type, &tensor.shape, &tensor.rank)))
-    return (Tensor){0};
+    return (TensorView){0};
   for (size_t axis = 0; axis < tensor.rank; axis++) tensor.count *= (size_t)tensor.shape[axis];
   if (tensor.type != ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING)
     (void)ORT_CALL(task, GetTensorData(value, (const void **)&tensor.data));

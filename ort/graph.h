@@ -41,7 +41,7 @@ typedef struct Opsets {
 } Opsets;
 
 Opsets graph_opsets(Task *task, const OrtGraph *graph);
-Nodes graph_nodes(Task *task, const OrtGraph *graph); // in an order that runs
+Nodes graph_nodes(Task *task, const OrtGraph *graph); // in topological order
 Values graph_inputs(Task *task, const OrtGraph *graph);
 Values graph_outputs(Task *task, const OrtGraph *graph);
 Values graph_initializers(Task *task, const OrtGraph *graph);
@@ -61,14 +61,14 @@ bool value_is_constant(Task *task, const OrtValueInfo *value);
 const char *value_fixed_sizes(Task *task, const OrtValueInfo *value); // such as "1x128"; NULL if any is open
 
 // An OrtValue that holds a tensor.
-typedef struct Tensor {
+typedef struct TensorView {
   ONNXTensorElementDataType type;
   const int64_t *shape;
   size_t rank, count;
   void *data; // NULL for strings
-} Tensor;
+} TensorView;
 
-Tensor tensor_view(Task *task, const OrtValue *value);
+TensorView tensor_view(Task *task, const OrtValue *value);
 Bytes tensor_string(Task *task, const OrtValue *value, size_t index);
 
 #endif

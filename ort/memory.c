@@ -1,33 +1,34 @@
-// The device allocator and the transfers. Tercel's runs and transfers wait for their work, so alone they need no order.
-// But when Tercel is listed first these also serve ONNX Runtime's CUDA provider, whose kernels may still be queued
-// when their tensors are freed or copied. The plugin has no streams of its own, so a stream shows that it has company.
+// The device allocator and the transfers. Tercel's runs and transfers wait for their work, so they need no stream
+// ordering. But when Tercel is listed first these also serve ONNX Runtime's CUDA provider, whose kernels may still be
+// queued when their tensors are freed or copied. The plugin has no streams of its own, so any stream belongs to another
+// provider.
 #include "memory.h"
 
 #include "graph.h"
 
-enum { IDLE_REQUESTS = 256 }; // a block that this many requests have passed over goes back to the driver
+enum { IDLE_REQUESTS = 256 }; // a cached block that stays unused for this many requests is freed
 
-typedef struct Block {
-  struct Block *next;
+typedef struct CachedBlock {
+  struct CachedBlock *next;
   tercel_value *value;
   void *address;
   size_t size;
   bool is_used;
   uint64_t freed_at;
   const OrtSyncStream *stream; // of its last user; NULL if that is unknown
-} Block;
+} CachedBlock;
 
 typedef struct Allocator {
   OrtAllocator base;
   const OrtApi *api;
-  Device *device;
+  EpDevice *device;
   atomic_bool lock, is_sharing;
-  Block *blocks;
+  CachedBlock *blocks;
   uint64_t requests;
 } Allocator;
 
-static void release_blocks(Block *block) {
-  for (Block *next; block; block = next) {
+static void release_blocks(CachedBlock *block) {
+  for (CachedBlock *next; block; block = next) {
     next = block->next;
     tercel_value_release(block->value);
     free(block);
@@ -36,14 +37,15 @@ static void release_blocks(Block *block) {
 
 static bool wait_for_sharers(const Allocator *allocator) {
   Task task = {.api = allocator->api};
-  if (allocator->device->sharers) (void)TERCEL_CALL(&task, tercel_session_synchronize(allocator->device->holder, NULL));
-  return !task_forgive(&task);
+  if (allocator->device->sharers)
+    (void)TERCEL_CALL(&task, tercel_session_synchronize(allocator->device->tensor_session, NULL));
+  return !task_clear_failure(&task);
 }
 
 static void release_idle(Allocator *allocator, uint64_t least_age) {
-  Block *idle = NULL;
+  CachedBlock *idle = NULL;
   spin_lock(&allocator->lock);
-  for (Block **link = &allocator->blocks, *block; (block = *link);) {
+  for (CachedBlock **link = &allocator->blocks, *block; (block = *link);) {
     if (block->is_used || allocator->requests - block->freed_at < least_age) {
       link = &block->next;
       continue;
@@ -58,11 +60,11 @@ static void release_idle(Allocator *allocator, uint64_t least_age) {
 }
 
 // The same requests get the same addresses, so a recorded run needs no update.
-static Block *reuse_block(Allocator *allocator, size_t size) {
-  Block *best = NULL;
+static CachedBlock *reuse_block(Allocator *allocator, size_t size) {
+  CachedBlock *best = NULL;
   spin_lock(&allocator->lock);
   allocator->requests++;
-  for (Block *block = allocator->blocks; block; block = block->next)
+  for (CachedBlock *block = allocator->blocks; block; block = block->next)
     if (!block->is_used && block->size >= size && block->size / 2 <= size && (!best || block->size <= best->size))
       best = block;
   if (best) best->is_used = true;
@@ -70,24 +72,25 @@ static Block *reuse_block(Allocator *allocator, size_t size) {
   return best;
 }
 
-static Block *add_block(Allocator *allocator, size_t size) {
+static CachedBlock *add_block(Allocator *allocator, size_t size) {
   Task task = {.api = allocator->api};
-  tercel_session *holder = device_holder(&task, allocator->device);
-  Block *block = task_allocate(&task, 1, sizeof *block);
-  (void)TERCEL_CALL(&task, tercel_value_create(holder, TERCEL_UINT8, 1, &(int64_t){(int64_t)size}, &block->value));
-  if (task_forgive(&task)) {
+  tercel_session *tensor_session = device_tensor_session(&task, allocator->device);
+  CachedBlock *block = task_allocate(&task, 1, sizeof *block);
+  (void)TERCEL_CALL(&task,
+                    tercel_value_create(tensor_session, TERCEL_UINT8, 1, &(int64_t){(int64_t)size}, &block->value));
+  if (task_clear_failure(&task)) {
     free(block);
     return NULL;
   }
   spin_lock(&allocator->lock);
-  *block = (Block){allocator->blocks, block->value, tercel_value_data(block->value), size, .is_used = true};
+  *block = (CachedBlock){allocator->blocks, block->value, tercel_value_data(block->value), size, .is_used = true};
   allocator->blocks = block;
   spin_unlock(&allocator->lock);
   return block;
 }
 
-static Block *find_block(Allocator *allocator, size_t size, const OrtSyncStream *stream) {
-  Block *block = reuse_block(allocator, size);
+static CachedBlock *find_block(Allocator *allocator, size_t size, const OrtSyncStream *stream) {
+  CachedBlock *block = reuse_block(allocator, size);
   // A stream's new work follows its old, so only a block that changes streams needs a wait.
   if (block) return (stream && block->stream == stream) || wait_for_sharers(allocator) ? block : NULL;
   release_idle(allocator, IDLE_REQUESTS);
@@ -100,7 +103,7 @@ static Block *find_block(Allocator *allocator, size_t size, const OrtSyncStream 
 static void *ORT_API_CALL allocate_on_stream(OrtAllocator *base, size_t size, OrtSyncStream *stream) {
   Allocator *allocator = (Allocator *)base;
   if (stream) device_share(allocator->device, &allocator->is_sharing);
-  Block *block = size ? find_block(allocator, size, stream) : NULL;
+  CachedBlock *block = size ? find_block(allocator, size, stream) : NULL;
   if (!block) return NULL;
   block->stream = stream;
   return block->address;
@@ -111,7 +114,7 @@ static void *ORT_API_CALL allocate(OrtAllocator *base, size_t size) { return all
 static void ORT_API_CALL take_back(OrtAllocator *base, void *address) {
   Allocator *allocator = (Allocator *)base;
   spin_lock(&allocator->lock);
-  Block *block = allocator->blocks;
+  CachedBlock *block = allocator->blocks;
   while (block && block->address != address) block = block->next;
   if (block) {
     block->is_used = false;
@@ -124,7 +127,7 @@ static const OrtMemoryInfo *ORT_API_CALL describe(const OrtAllocator *base) {
   return ((const Allocator *)base)->device->memory_info;
 }
 
-OrtAllocator *allocator_create(Task *task, Device *device) {
+OrtAllocator *allocator_create(Task *task, EpDevice *device) {
   Allocator *allocator = task_allocate(task, 1, sizeof *allocator);
   if (!allocator) return NULL;
   allocator->base = (OrtAllocator){
@@ -142,16 +145,16 @@ void allocator_release(OrtAllocator *base) {
   free(allocator);
 }
 
-typedef struct Transfer {
+typedef struct DataTransfer {
   OrtDataTransferImpl base;
   const OrtApi *api;
-  Devices *devices;
+  EpDevices *devices;
   Client client;
-} Transfer;
+} DataTransfer;
 
 static bool ORT_API_CALL can_copy(const OrtDataTransferImpl *base, const OrtMemoryDevice *from,
                                   const OrtMemoryDevice *to) {
-  const Transfer *transfer = (const Transfer *)base;
+  const DataTransfer *transfer = (const DataTransfer *)base;
   const OrtMemoryDevice *ends[] = {from, to};
   int ours = 0, hosts = 0;
   for (int i = 0; i < 2; i++) {
@@ -162,28 +165,29 @@ static bool ORT_API_CALL can_copy(const OrtDataTransferImpl *base, const OrtMemo
 }
 
 // Some releases give a transfer no stream, so the whole device is waited for if another provider may be at work on it.
-static void wait_for_others(Task *task, Client client, Device *device, bool has_stream) {
+static void wait_for_others(Task *task, Client client, EpDevice *device, bool has_stream) {
   bool is_shared = has_stream || device->sharers || (client.device && client.device != device);
   if (is_shared || client.stream)
-    (void)TERCEL_CALL(task, tercel_session_synchronize(device->holder, is_shared ? NULL : client.stream));
+    (void)TERCEL_CALL(task, tercel_session_synchronize(device->tensor_session, is_shared ? NULL : client.stream));
 }
 
-static tercel_value *take_bytes(Task *task, const Transfer *transfer, const OrtValue *tensor, bool has_stream) {
+static tercel_value *take_bytes(Task *task, const DataTransfer *transfer, const OrtValue *tensor, bool has_stream) {
   const OrtMemoryDevice *memory = task->api->GetEpApi()->Value_GetMemoryDevice(tensor);
-  Device *device = devices_with_memory(task->api, transfer->devices, memory);
-  tercel_session *holder = device ? device_holder(task, device) : NULL;
-  if (holder) wait_for_others(task, transfer->client, device, has_stream);
-  Tensor view = tensor_view(task, tensor);
+  EpDevice *device = devices_with_memory(task->api, transfer->devices, memory);
+  tercel_session *tensor_session = device ? device_tensor_session(task, device) : NULL;
+  if (tensor_session) wait_for_others(task, transfer->client, device, has_stream);
+  TensorView view = tensor_view(task, tensor);
   size_t size = 0;
   tercel_value *value = NULL;
   (void)ORT_CALL(task, GetTensorSizeInBytes(tensor, &size));
-  (void)TERCEL_CALL(task, tercel_value_wrap(holder, TERCEL_UINT8, 1, &(int64_t){(int64_t)size}, view.data, &value));
+  (void)TERCEL_CALL(task,
+                    tercel_value_wrap(tensor_session, TERCEL_UINT8, 1, &(int64_t){(int64_t)size}, view.data, &value));
   return value;
 }
 
 static OrtStatus *ORT_API_CALL copy_tensors(OrtDataTransferImpl *base, const OrtValue **sources, OrtValue **targets,
                                             OrtSyncStream **streams, size_t count) {
-  Transfer *transfer = (Transfer *)base;
+  DataTransfer *transfer = (DataTransfer *)base;
   Task task = {.api = transfer->api};
   for (size_t i = 0; i < count; i++) {
     tercel_value *from = take_bytes(&task, transfer, sources[i], streams && streams[i]);
@@ -197,9 +201,9 @@ static OrtStatus *ORT_API_CALL copy_tensors(OrtDataTransferImpl *base, const Ort
 
 static void ORT_API_CALL release_transfer(OrtDataTransferImpl *transfer) { free(transfer); }
 
-OrtDataTransferImpl *transfer_create(Task *task, Devices *devices, Client client) {
-  Transfer *transfer = task_allocate(task, 1, sizeof *transfer);
+OrtDataTransferImpl *transfer_create(Task *task, EpDevices *devices, Client client) {
+  DataTransfer *transfer = task_allocate(task, 1, sizeof *transfer);
   if (!transfer) return NULL;
-  *transfer = (Transfer){{ORT_API_VERSION, release_transfer, can_copy, copy_tensors}, task->api, devices, client};
+  *transfer = (DataTransfer){{ORT_API_VERSION, release_transfer, can_copy, copy_tensors}, task->api, devices, client};
   return &transfer->base;
 }

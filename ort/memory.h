@@ -4,15 +4,15 @@
 
 #include "devices.h"
 
-OrtAllocator *allocator_create(Task *task, Device *device);
+OrtAllocator *allocator_create(Task *task, EpDevice *device);
 void allocator_release(OrtAllocator *base);
 
 // The session that a transfer serves. It is zero for the transfer that serves tensors outside sessions.
 typedef struct Client {
-  const Device *device;
+  const EpDevice *device;
   void *stream; // the user's, or NULL
 } Client;
 
-OrtDataTransferImpl *transfer_create(Task *task, Devices *devices, Client client); // it releases itself
+OrtDataTransferImpl *transfer_create(Task *task, EpDevices *devices, Client client); // it releases itself
 
 #endif

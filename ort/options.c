@@ -39,12 +39,12 @@ static Rule rule_for(const char *key) {
   return (Rule){key, USE_RENAMED, key};
 }
 
-const char *config_text(const Provider *provider, const char *key) {
+const char *config_text(const ExecutionProvider *provider, const char *key) {
   const char *value = provider->api->GetKeyValue(provider->config, key);
   return value ? value : "";
 }
 
-bool options_exclude(const Provider *provider, const char *op) {
+bool options_exclude(const ExecutionProvider *provider, const char *op) {
   for (const char *item = config_text(provider, PREFIX "nv_op_types_to_exclude"); *(item += strspn(item, ", "));) {
     size_t length = strcspn(item, ", ");
     if (length == strlen(op) && !strncmp(item, op, length)) return true;
@@ -53,7 +53,7 @@ bool options_exclude(const Provider *provider, const char *op) {
   return false;
 }
 
-static tercel_options *read_options(Task *task, const Provider *provider, tercel_options *options, bool logs) {
+static tercel_options *read_options(Task *task, const ExecutionProvider *provider, tercel_options *options, bool logs) {
   const char *const *keys, *const *values;
   size_t count = 0;
   task->api->GetKeyValuePairs(provider->config, &keys, &values, &count);
@@ -69,14 +69,14 @@ static tercel_options *read_options(Task *task, const Provider *provider, tercel
 }
 
 // ONNX Runtime has placed the session's tensors by the chosen device, so an option cannot move it.
-static void require_choice(Task *task, const Provider *provider, const char *key, const char *chosen) {
+static void require_choice(Task *task, const ExecutionProvider *provider, const char *key, const char *chosen) {
   const char *value = config_text(provider, task_text(task, PREFIX "%s", key));
   if (*value && strcmp(value, chosen) != 0)
     task_fail(task, ORT_INVALID_ARGUMENT, "option %s is %s, but the provider was appended for %s device %s", key, value,
               provider->device->provider, provider->device->index);
 }
 
-void options_check(Task *task, const Provider *provider) {
+void options_check(Task *task, const ExecutionProvider *provider) {
   require_choice(task, provider, "provider", provider->device->provider);
   require_choice(task, provider, "device", provider->device->index);
   require_choice(task, provider, "device_id", provider->device->index);
@@ -102,7 +102,7 @@ static void set_shapes(Task *task, tercel_options *options, const char *entries,
 
 // The shapes that ONNX Runtime expects for the inputs that other nodes give a part, in a model of fixed shapes; else
 // "".
-static const char *expected_shapes(Task *task, const Provider *provider, const OrtNode *fused) {
+static const char *expected_shapes(Task *task, const ExecutionProvider *provider, const OrtNode *fused) {
   Values inputs = node_inputs(task, fused);
   const char *entries = "";
   for (size_t i = 0; !provider->has_open_inputs && i < inputs.count; i++) {
@@ -114,7 +114,7 @@ static const char *expected_shapes(Task *task, const Provider *provider, const O
   return entries;
 }
 
-tercel_options *options_for_session(Task *task, const Provider *provider, const OrtNode *fused) {
+tercel_options *options_for_session(Task *task, const ExecutionProvider *provider, const OrtNode *fused) {
   tercel_options *options = device_options(task, provider->device);
   if (*expected_shapes(task, provider, fused))
     (void)TERCEL_CALL(task, tercel_options_set(options, "specialize", "eager"));
@@ -123,23 +123,23 @@ tercel_options *options_for_session(Task *task, const Provider *provider, const 
   return options;
 }
 
-void options_add_hints(Task *task, const Provider *provider, const OrtNode *fused, tercel_options *options) {
+void options_add_hints(Task *task, const ExecutionProvider *provider, const OrtNode *fused, tercel_options *options) {
   const char *expected = expected_shapes(task, provider, fused);
   set_shapes(task, options, *expected ? expected : config_text(provider, PREFIX "nv_profile_opt_shapes"), fused);
 }
 
-static const char *stream_text(const Provider *provider) {
+static const char *stream_text(const ExecutionProvider *provider) {
   const char *stream = config_text(provider, PREFIX "user_compute_stream");
   return *stream ? stream : config_text(provider, PREFIX "stream");
 }
 
-void *options_stream(const Provider *provider) {
+void *options_stream(const ExecutionProvider *provider) {
   const char *text = stream_text(provider);
   uintptr_t handle = (uintptr_t)strtoull(text, NULL, 0);
   return !*text ? NULL : handle ? (void *)handle : TERCEL_DEFAULT_STREAM; // NOLINT(performance-no-int-to-ptr)
 }
 
-tercel_options *options_for_contexts(Task *task, const Provider *provider) {
+tercel_options *options_for_contexts(Task *task, const ExecutionProvider *provider) {
   const char *stream = stream_text(provider);
   tercel_options *options = NULL;
   if (*stream && TERCEL_CALL(task, tercel_options_create(&options)))

@@ -9,7 +9,7 @@ static const char *ORT_API_CALL get_name(const OrtEp *base) {
 }
 
 // A part's graph does not tell which of its inputs are the model's.
-static void note_model_inputs(Task *task, Provider *provider, const OrtGraph *graph) {
+static void note_model_inputs(Task *task, ExecutionProvider *provider, const OrtGraph *graph) {
   const OrtNode *parent = NULL;
   if (!ORT_CALL(task, Graph_GetParentNode(graph, &parent)) || parent) return;
   Values inputs = graph_inputs(task, graph);
@@ -19,20 +19,20 @@ static void note_model_inputs(Task *task, Provider *provider, const OrtGraph *gr
   }
 }
 
-bool provider_is_model_input(Task *task, const Provider *provider, const OrtValueInfo *value) {
+bool provider_is_model_input(Task *task, const ExecutionProvider *provider, const OrtValueInfo *value) {
   return task->api->GetKeyValue(provider->model_inputs, value_name(task, value)) != NULL;
 }
 
 static OrtStatus *ORT_API_CALL get_capability(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {
-  Provider *provider = (Provider *)base;
+  ExecutionProvider *provider = (ExecutionProvider *)base;
   Task task = {.api = provider->api};
   note_model_inputs(&task, provider, graph);
   claim_nodes(&task, provider, graph, claims);
   return task_finish(&task);
 }
 
-static tercel_session *open_part(Task *task, const Provider *provider, const OrtGraph *graph, const OrtNode *fused,
-                                 OrtNode **context_node) {
+static tercel_session *open_part(Task *task, const ExecutionProvider *provider, const OrtGraph *graph,
+                                 const OrtNode *fused, OrtNode **context_node) {
   tercel_session *session = NULL;
   tercel_options *options = options_for_session(task, provider, fused);
   Nodes nodes = graph_nodes(task, graph);
@@ -61,7 +61,7 @@ static void ORT_API_CALL release_computes(OrtEp *base, OrtNodeComputeInfo **comp
 
 static OrtStatus *ORT_API_CALL compile(OrtEp *base, const OrtGraph **graphs, const OrtNode **fused, size_t count,
                                        OrtNodeComputeInfo **computes, OrtNode **context_nodes) {
-  const Provider *provider = (const Provider *)base;
+  const ExecutionProvider *provider = (const ExecutionProvider *)base;
   for (size_t i = 0; i < count; i++) {
     Task task = {.api = provider->api};
     tercel_session *session = open_part(&task, provider, graphs[i], fused[i], context_nodes ? &context_nodes[i] : NULL);
@@ -74,11 +74,12 @@ static OrtStatus *ORT_API_CALL compile(OrtEp *base, const OrtGraph **graphs, con
   return NULL;
 }
 
-Provider *provider_create(Task *task, Device *device, const OrtSessionOptions *options, const OrtLogger *logger) {
-  Provider *provider = task_allocate(task, 1, sizeof *provider);
+ExecutionProvider *provider_create(Task *task, EpDevice *device, const OrtSessionOptions *options,
+                                   const OrtLogger *logger) {
+  ExecutionProvider *provider = task_allocate(task, 1, sizeof *provider);
   if (!provider) return NULL;
   OrtEp base = {ORT_API_VERSION, get_name, get_capability, compile, .ReleaseNodeComputeInfos = release_computes};
-  *provider = (Provider){base, task->api, logger, device, .config = NULL};
+  *provider = (ExecutionProvider){base, task->api, logger, device, .config = NULL};
   task->api->CreateKeyValuePairs(&provider->model_inputs);
   if (ORT_CALL(task, GetSessionOptionsConfigEntries(options, &provider->config))) {
     options_check(task, provider);
@@ -91,7 +92,7 @@ Provider *provider_create(Task *task, Device *device, const OrtSessionOptions *o
   return NULL;
 }
 
-void provider_release(Provider *provider) {
+void provider_release(ExecutionProvider *provider) {
   if (provider->config) provider->api->ReleaseKeyValuePairs(provider->config);
   provider->api->ReleaseKeyValuePairs(provider->model_inputs);
   device_unshare(provider->device, &provider->is_sharing);

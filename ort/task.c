@@ -39,7 +39,7 @@ void task_fail(Task *task, OrtErrorCode code, const char *format, ...) {
   task->status = task->api->CreateStatus(code, safe);
 }
 
-bool task_forgive(Task *task) {
+bool task_clear_failure(Task *task) {
   if (!task->status) return false;
   task->api->ReleaseStatus(task->status);
   task->status = NULL;

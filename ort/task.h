@@ -26,8 +26,8 @@ static inline bool task_take_status(Task *task, OrtStatus *status) {
 
 bool task_take_error(Task *task, tercel_error *error);
 void task_fail(Task *task, OrtErrorCode code, const char *format, ...) __attribute__((format(printf, 3, 4)));
-bool task_forgive(Task *task);      // forgets a failure, and says whether there was one
-OrtStatus *task_finish(Task *task); // frees the scratch memory
+bool task_clear_failure(Task *task); // forgets a failure, and says whether there was one
+OrtStatus *task_finish(Task *task);  // frees the scratch memory
 
 // These give zeroed memory, or NULL if the task has failed.
 void *task_allocate(Task *task, size_t count, size_t size); // for the caller to free

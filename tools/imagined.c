@@ -23,8 +23,9 @@ static Device *open_imagined(DeviceRequest request) {
   if (is_webgpu) request.target = NULL;
   Device *device = interpreter_open(request);
   if (is_webgpu) {
-    WebgpuWishes wishes = webgpu_read_request((DeviceRequest){.limits = "default"});
-    device->target = webgpu_choose_target(&(WebgpuConnection){.kind = WEBGPU_DISCRETE, .offer = wishes.offer}, wishes);
+    WebgpuOptions requested = webgpu_read_request((DeviceRequest){.limits = "default"});
+    device->target = webgpu_choose_target(
+        &(WebgpuConnection){.kind = WEBGPU_DISCRETE, .capabilities = requested.capabilities}, requested);
   }
   ops = *device->ops;
   ops.compile = visit_kernels;

@@ -9,7 +9,7 @@
 
 #define WARMUP_SECONDS 0.2
 #define TIMED_SECONDS 2.0
-#define SUSPECT_FACTOR 1.15 // a run this much slower than usual is looked into
+#define SUSPECT_FACTOR 1.15 // diagnostics are read after a run that is this much slower than the median
 #define USUAL_STEP 1.02
 enum { FEWEST_RUNS = 10, MOST_RUNS = 20000, ROUTINE_LOOKS = 16 };
 
@@ -22,8 +22,8 @@ typedef struct Caller {
   Sample *samples;
   size_t runs;
   double period;                // between starts, in seconds
-  double usual;                 // follows the median, in microseconds
-  double compilations, updates; // the counters at the last look
+  double usual;                 // a running estimate of the median, in microseconds
+  double compilations, updates; // the counters' values when they were last read
   Report report;
   Failure failure;
 } Caller;
@@ -68,8 +68,8 @@ static Failure time_run(const Caller *caller, Sample *sample) {
   return checked(error);
 }
 
-// Asks what happened in the run. That takes time of its own, so it is done for a few runs and for the slow ones.
-static Failure look_into(Caller *caller, Sample *sample) {
+// Reads the counters and the GPU's time for the last run. That takes time, so only sampled and slow runs get it.
+static Failure read_diagnostics(Caller *caller, Sample *sample) {
   const Json *json = &caller->report.json;
   TRY(report_of_context(caller->context, "counters", &caller->report));
   double compilations = json_number(json, "compilations");
@@ -84,7 +84,7 @@ static Failure look_into(Caller *caller, Sample *sample) {
 }
 
 static Failure call_repeatedly(Caller *caller) {
-  TRY(look_into(caller, &(Sample){0}));
+  TRY(read_diagnostics(caller, &(Sample){0}));
   double due = system_seconds();
   for (size_t i = 0; i < caller->runs; i++) {
     Sample *sample = &caller->samples[i];
@@ -95,7 +95,7 @@ static Failure call_repeatedly(Caller *caller) {
     bool is_suspect = sample->total > SUSPECT_FACTOR * caller->usual;
     caller->usual *= sample->total > caller->usual ? USUAL_STEP : 1 / USUAL_STEP;
     if (is_suspect || i % (caller->runs / ROUTINE_LOOKS + 1) == 0 || caller->period > 0 || is_random(caller->workload))
-      TRY(look_into(caller, sample));
+      TRY(read_diagnostics(caller, sample));
     if (is_suspect && sample->device > sample->total / 2) sample->gpu = gpu_monitor_read(caller->monitor);
   }
   return NULL;
@@ -124,7 +124,7 @@ static Failure warm_up(Caller *caller, Sample *sample) {
     done++;
   }
   tercel_session_settle(caller->workload->session);
-  if (done > 0) TRY(time_run(caller, sample)); // takes up what the background has compiled
+  if (done > 0) TRY(time_run(caller, sample)); // switches to the kernels that were compiled in the background
   caller->period = arguments->rate > 0 ? 1 / arguments->rate : 0;
   caller->usual = done > 0 ? fmin(elapsed / done * 1e6, sample->total) : sample->total;
   double affordable = TIMED_SECONDS / fmax(caller->period, done > 0 ? elapsed / done : sample->total / 1e6);
@@ -132,7 +132,7 @@ static Failure warm_up(Caller *caller, Sample *sample) {
   return NULL;
 }
 
-static bool is_float32_product(const Json *kernel) {
+static bool is_float32_gemm(const Json *kernel) {
   const char *step = json_text(kernel, "step");
   if (strcmp(step, "matmul") != 0 && strcmp(step, "conv") != 0 && strcmp(step, "attention") != 0) return false;
   return strcmp(json_text(json_get(kernel, "buffers")->items, "type"), "float32") == 0;
@@ -142,7 +142,7 @@ static double float32_share(const Json *profile) {
   double microseconds = 0;
   JSON_EACH (segment, json_get(profile, "segments")) {
     JSON_EACH (kernel, json_get(segment, "kernels"))
-      microseconds += is_float32_product(kernel) ? json_number(kernel, "microseconds") : 0;
+      microseconds += is_float32_gemm(kernel) ? json_number(kernel, "microseconds") : 0;
   }
   bool is_fp32 = strcmp(json_text(profile, "precision"), "fp32") == 0;
   return is_fp32 ? microseconds / fmax(json_number(profile, "microseconds"), 1e-3) : 0;
@@ -175,7 +175,7 @@ static Failure prepare(Workload *workload, Caller *callers, size_t threads, Timi
     timing->monitor = gpu_monitor_open(json_text(&workload->plan.json, "device"));
   TRY(warm_up(callers, &sample));
   timing->warm_gpu = gpu_monitor_read(&timing->monitor);
-  return look_into(callers, &sample);
+  return read_diagnostics(callers, &sample);
 }
 
 static Failure measure(Workload *workload, Caller *callers, size_t threads, Timing *timing) {
@@ -195,7 +195,7 @@ static Failure measure(Workload *workload, Caller *callers, size_t threads, Timi
   for (size_t i = 0; i < threads; i++) {
     if (callers[i].failure) return text_of("%s", callers[i].failure);
   }
-  TRY(look_into(callers, &(Sample){0}));
+  TRY(read_diagnostics(callers, &(Sample){0}));
   timing->compilations = callers->compilations - compilations;
   TRY(report_of_context(callers->context, "plan", &workload->plan));
   return add_last_kernel(callers, timing);
@@ -217,7 +217,7 @@ static Failure show(Timing *timing, const Workload *workload) {
 static Failure bench(Workload *workload) {
   TRY(workload_open(workload));
   TRY(workload_check_output(workload, workload->arguments->html));
-  TRY(is_random(workload) ? workload_describe(workload) : workload_make_up_inputs(workload));
+  TRY(is_random(workload) ? workload_describe(workload) : workload_generate_inputs(workload));
   size_t threads = (size_t)workload->arguments->threads;
   Caller *callers = allocate(threads, sizeof *callers);
   Timing timing = {0};

@@ -24,7 +24,7 @@ static const Precision PRECISIONS[] = {
 // One line of the table.
 typedef struct Row {
   const Arguments *arguments;
-  const Operator *kind;
+  const BenchOperator *kind;
   const char *size, *provider; // `provider` is NULL unless --providers gave it
   const Precision *precision;
   Problem problem;
@@ -37,7 +37,7 @@ typedef struct Row {
 } Row;
 
 static Failure describe(Row *row) {
-  const Operator *kind = row->kind;
+  const BenchOperator *kind = row->kind;
   Problem *problem = &row->problem;
   *problem = (Problem){.has_bias = !row->arguments->no_bias, .is_causal = row->arguments->causal};
   int count = 0;
@@ -56,7 +56,7 @@ static Failure describe(Row *row) {
   return largest > MAX_ELEMENTS ? text_of("--size %s needs a tensor of more than 2^28 elements", row->size) : NULL;
 }
 
-static Failure make_operand(Operand *operand, tercel_type type, uint64_t *seed) {
+static Failure make_operand(BenchOperand *operand, tercel_type type, uint64_t *seed) {
   Shape shape = operand->shape;
   TRY(checked(
       tercel_value_create(NULL, operand->limit ? TERCEL_INT64 : type, shape.rank, shape.sizes, &operand->value)));
@@ -80,7 +80,7 @@ static Failure open_on_device(Row *row) {
   free(model);
   TRY(failure);
   TRY(checked(tercel_context_create(row->session, options, &row->context)));
-  for (const Operand *operand = row->problem.operands; operand < row->problem.operands + MAX_OPERANDS; operand++) {
+  for (const BenchOperand *operand = row->problem.operands; operand < row->problem.operands + MAX_OPERANDS; operand++) {
     if (!operand->name || operand->is_constant) continue;
     tercel_value *value = NULL;
     TRY(checked(tercel_value_create(row->session, tercel_value_type(operand->value), operand->shape.rank,

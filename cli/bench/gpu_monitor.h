@@ -1,4 +1,4 @@
-// Reads a GPU's clock and what holds it down, through NVIDIA's management library where that is installed.
+// Reads a GPU's SM clock and throttle reasons through NVML, where that is installed.
 #ifndef TERCEL_CLI_BENCH_GPU_MONITOR_H
 #define TERCEL_CLI_BENCH_GPU_MONITOR_H
 
@@ -16,7 +16,7 @@ typedef struct GpuState {
   bool is_throttled;  // by power or heat
 } GpuState;
 
-// The library numbers cards in its own way, so it can watch a card only if no other has its name.
+// NVML's device numbers differ from CUDA's, so a card is found by name, and only if no other has that name.
 GpuMonitor gpu_monitor_open(const char *card_name);
 GpuState gpu_monitor_read(const GpuMonitor *monitor);
 

@@ -10,12 +10,14 @@ static double at(const Problem *problem, int operand, int64_t index) {
   return element_get(problem->operands[operand].value, (size_t)index);
 }
 
-static Operand input(const char *name, Shape shape, double scale) { return (Operand){name, shape, .scale = scale}; }
-static Operand constant(const char *name, Shape shape, double scale) {
-  return (Operand){name, shape, true, .scale = scale};
+static BenchOperand input(const char *name, Shape shape, double scale) {
+  return (BenchOperand){name, shape, .scale = scale};
+}
+static BenchOperand constant(const char *name, Shape shape, double scale) {
+  return (BenchOperand){name, shape, true, .scale = scale};
 }
 
-static void count_products(Problem *problem, double terms) {
+static void count_gemm_flops(Problem *problem, double terms) {
   problem->terms = terms;
   problem->flops = 2 * terms * shape_elements(problem->result);
 }
@@ -26,7 +28,7 @@ static void describe_matmul(Problem *problem) {
   problem->operands[0] = input("x", (Shape){2, {m, k}}, 1);
   problem->operands[1] = input("w", (Shape){2, {k, n}}, 3 / sqrt((double)k));
   problem->result = (Shape){2, {m, n}};
-  count_products(problem, (double)k);
+  count_gemm_flops(problem, (double)k);
 }
 
 static double matmul_at(const Problem *problem, int64_t index) {
@@ -60,7 +62,7 @@ static void describe_conv(Problem *problem) {
   problem->attributes[0] = (Attribute){"pads", 4, window / 2};
   problem->attributes[1] = (Attribute){"strides", 2, stride};
   problem->result = (Shape){4, {sizes[0], filters, (sizes[2] + margin) / stride + 1, (sizes[3] + margin) / stride + 1}};
-  count_products(problem, terms);
+  count_gemm_flops(problem, terms);
 }
 
 static double conv_at(const Problem *problem, int64_t index) {
@@ -82,11 +84,11 @@ static void describe_attention(Problem *problem) {
   const int64_t *sizes = problem->sizes;
   problem->op = "Attention";
   problem->result = (Shape){4, {sizes[0], sizes[1], sizes[2], sizes[3]}};
-  problem->operands[0] = input("q", problem->result, 4); // so that the weights are far from even
+  problem->operands[0] = input("q", problem->result, 4); // so that the softmax is far from uniform
   problem->operands[1] = input("k", problem->result, 1);
   problem->operands[2] = input("v", problem->result, 1);
   problem->attributes[0] = (Attribute){"is_causal", 0, problem->is_causal};
-  count_products(problem, (double)sizes[2] * (problem->is_causal ? 1 : 2));
+  count_gemm_flops(problem, (double)sizes[2] * (problem->is_causal ? 1 : 2));
   problem->terms = (double)sizes[2] * (double)sizes[3];
 }
 
@@ -113,7 +115,7 @@ static void describe_on_rows(Problem *problem, const char *op) {
 static void describe_gather(Problem *problem) {
   describe_on_rows(problem, "Gather");
   problem->result.sizes[0] = problem->sizes[2];
-  problem->operands[1] = (Operand){"rows", {1, {problem->sizes[2]}}, .limit = problem->sizes[0]};
+  problem->operands[1] = (BenchOperand){"rows", {1, {problem->sizes[2]}}, .limit = problem->sizes[0]};
   problem->terms = 1;
   problem->read_elements = shape_elements(problem->result);
 }
@@ -157,7 +159,7 @@ static double layer_norm_at(const Problem *problem, int64_t index) {
   return normal * at(problem, 1, column) + (problem->has_bias ? at(problem, 2, column) : 0);
 }
 
-static const Operator OPERATORS[] = {
+static const BenchOperator OPERATORS[] = {
     {"Linear", "MxNxK", "128x3072x768", 3, 3, describe_linear, linear_at},
     {"MatMul", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul, matmul_at},
     {"Conv", "BATCHxCHANNELSxHEIGHTxWIDTHxFILTERSxWINDOW[xSTRIDE]", "1x64x56x56x64x3", 6, 7, describe_conv, conv_at},
@@ -173,7 +175,7 @@ static bool is_same_word(const char *a, const char *b) {
   return !*a && !*b;
 }
 
-Failure operator_named(const char *name, const Operator **found) {
+Failure operator_named(const char *name, const BenchOperator **found) {
   for (*found = OPERATORS; *found < OPERATORS + COUNT_OF(OPERATORS); ++*found)
     if (is_same_word(name, (*found)->name)) return NULL;
   Failure failure = text_of("unknown operator '%s'. These are known, each with its --size:", name);

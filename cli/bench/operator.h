@@ -6,14 +6,14 @@
 
 enum { MAX_OPERANDS = 3, MAX_SIZES = 7 };
 
-typedef struct Operand {
+typedef struct BenchOperand {
   const char *name;
   Shape shape;
   bool is_constant;
   double scale;  // floats are uniform within this of 0
   int64_t limit; // if not 0, it holds indices below this instead
   tercel_value *value;
-} Operand;
+} BenchOperand;
 
 typedef struct Attribute {
   const char *name;
@@ -25,25 +25,25 @@ typedef struct Attribute {
 typedef struct Problem {
   int64_t sizes[MAX_SIZES];
   bool has_bias, is_causal;
-  // From Operator.describe.
+  // BenchOperator.describe fills in these.
   const char *op;
-  Operand operands[MAX_OPERANDS]; // up to the first without a name
-  Attribute attributes[2];        // likewise
+  BenchOperand operands[MAX_OPERANDS]; // up to the first without a name
+  Attribute attributes[2];             // likewise
   Shape result;
   double terms;         // that the reference adds up for one element
-  double flops;         // of the products; 0 if it has none
+  double flops;         // of its GEMMs; 0 if it has none
   double read_elements; // 0 if it reads its operands whole
 } Problem;
 
-typedef struct Operator {
+typedef struct BenchOperator {
   const char *name, *form, *example; // the last two are of --size
   int least_sizes, most_sizes;       // those left out are 0
   void (*describe)(Problem *problem);
   double (*reference)(const Problem *problem, int64_t index);
-} Operator;
+} BenchOperator;
 
 // operator.c
-Failure operator_named(const char *name, const Operator **found); // in any letter case
+Failure operator_named(const char *name, const BenchOperator **found); // in any letter case
 
 // operator_model.c
 // Writes it as an ONNX model. The caller frees `*model`, after a failure too.

@@ -22,7 +22,7 @@ static void put_port(ProtoWriter *writer, int field, const char *name, tercel_ty
   proto_end(writer, info);
 }
 
-static void put_initializer(ProtoWriter *writer, const Operand *operand) {
+static void put_initializer(ProtoWriter *writer, const BenchOperand *operand) {
   size_t tensor = proto_begin(writer, GRAPH_INITIALIZERS);
   proto_put_integer(writer, TENSOR_TYPE, tercel_value_type(operand->value));
   for (int axis = 0; axis < operand->shape.rank; axis++)
@@ -42,17 +42,17 @@ static void put_attribute(ProtoWriter *writer, Attribute attribute) {
 }
 
 static void put_graph(ProtoWriter *writer, const Problem *problem, tercel_type type) {
-  const Operand *end = problem->operands;
+  const BenchOperand *end = problem->operands;
   while (end < problem->operands + MAX_OPERANDS && end->name) end++;
   size_t graph = proto_begin(writer, MODEL_GRAPH), node = proto_begin(writer, GRAPH_NODES);
-  for (const Operand *operand = problem->operands; operand < end; operand++)
+  for (const BenchOperand *operand = problem->operands; operand < end; operand++)
     proto_put_string(writer, NODE_INPUTS, operand->name);
   proto_put_string(writer, NODE_OUTPUTS, "y");
   proto_put_string(writer, NODE_OP, problem->op);
   for (size_t i = 0; i < COUNT_OF(problem->attributes) && problem->attributes[i].name; i++)
     put_attribute(writer, problem->attributes[i]);
   proto_end(writer, node);
-  for (const Operand *operand = problem->operands; operand < end; operand++) {
+  for (const BenchOperand *operand = problem->operands; operand < end; operand++) {
     if (operand->is_constant)
       put_initializer(writer, operand);
     else

@@ -57,7 +57,7 @@ static Cause cause_on_device(const Timing *timing, const Sample *sample, bool is
   return sample->gpu.is_throttled ? CAUSE_THROTTLE : CAUSE_BUSY_GPU;
 }
 
-// A part of a run is to blame if it holds most of the excess.
+// A spike is attributed to the phase of the run that accounts for most of the extra time.
 static Cause cause_of(const Timing *timing, const Sample *sample, const Arguments *arguments) {
   double median = percentile(timing->total, 0.5), most = (sample->total - median) / 2;
   bool is_random = arguments->ranges.count, has_gpu = timing->device.count;

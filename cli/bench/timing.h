@@ -1,4 +1,4 @@
-// What tercel bench measured, what it makes of that, and how it shows it.
+// The samples of tercel bench, their statistics, and the reports of them as text, JSON and HTML.
 #ifndef TERCEL_CLI_BENCH_TIMING_H
 #define TERCEL_CLI_BENCH_TIMING_H
 
@@ -44,7 +44,7 @@ typedef struct Distribution {
 typedef struct Timing {
   double first_run_seconds, elapsed_seconds;
   double compilations;  // during the timed runs
-  double float32_share; // of a GPU's kernel time, in products that keep to true float32
+  double float32_share; // the share of GPU time in GEMMs that run in full float32
   GpuMonitor monitor;
   GpuState warm_gpu; // just after the warm-up
   Sample *samples;

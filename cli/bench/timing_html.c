@@ -13,7 +13,7 @@ static const char *const COLOURS[CAUSE_COUNT] = {"#4878a8", "#d62728", "#ff7f0e"
 
 // Latency runs up a logarithmic axis.
 typedef struct Plot {
-  Buffer *file;
+  FileBuffer *file;
   double first, seconds, least, most;
 } Plot;
 
@@ -25,7 +25,7 @@ static double height_of(const Plot *plot, double microseconds) {
   return HEIGHT * (1 - log(fmax(microseconds, plot->least) / plot->least) / log(plot->most / plot->least));
 }
 
-static void put_escaped(Buffer *file, const char *text, tercel_escape_form form) {
+static void put_escaped(FileBuffer *file, const char *text, tercel_escape_form form) {
   char *safe = escaped(text, form);
   for (const char *at = safe; *at; at++) buffer_printf(file, strchr("<>&'\"", *at) ? "&#%d;" : "%c", *at);
   free(safe);
@@ -68,7 +68,7 @@ static void draw_spikes(const Plot *plot, const Timing *timing) {
   }
 }
 
-static void write_page(Buffer *file, const Timing *timing, const Workload *workload) {
+static void write_page(FileBuffer *file, const Timing *timing, const Workload *workload) {
   double least = fmax(percentile(timing->total, 0), 1e-3) / 1.05;
   Plot plot = {file, INFINITY, timing->elapsed_seconds, least, fmax(percentile(timing->total, 1), least) * 1.05};
   for (size_t i = 0; i < timing->count; i++) plot.first = fmin(plot.first, timing->samples[i].start);
@@ -94,7 +94,7 @@ static void write_page(Buffer *file, const Timing *timing, const Workload *workl
 }
 
 Failure timing_write_html(const Timing *timing, const Workload *workload) {
-  Buffer page = {0};
+  FileBuffer page = {0};
   write_page(&page, timing, workload);
   return buffer_save(&page, workload->arguments->html);
 }

@@ -1,4 +1,4 @@
-// tercel run --check: compares a run with the CPU's in fp32, and finds the node at which they part.
+// tercel run --check: compares a run with the CPU's in fp32, and bisects to the first node whose results differ.
 // It searches over prefixes of the model. Showing every node's output at once would undo the fusion and the narrow
 // storage that are under test.
 #include "commands/check.h"
@@ -18,18 +18,18 @@ typedef struct Side {
 } Side;
 
 // The first `nodes` nodes, run on both sides.
-typedef struct Trial {
+typedef struct PrefixRun {
   int nodes;
   Side reference;
   Report model;
   double worst_l2;
-  char *departure; // NULL if the sides agree
-} Trial;
+  char *mismatch; // NULL if the sides agree
+} PrefixRun;
 
 typedef struct Check {
   const Workload *workload;
   Tolerance tolerance;
-  Trial agreeing, departing; // the longest and the shortest so far
+  PrefixRun passing, failing; // the longest passing and the shortest failing prefix so far
 } Check;
 
 static void side_release(Side *side) {
@@ -37,10 +37,10 @@ static void side_release(Side *side) {
   tercel_session_release(side->session);
 }
 
-static void trial_release(Trial *trial) {
+static void trial_release(PrefixRun *trial) {
   side_release(&trial->reference);
   report_release(&trial->model);
-  free(trial->departure);
+  free(trial->mismatch);
 }
 
 static Failure run_side(const Workload *workload, tercel_options *options, int nodes, Side *side) {
@@ -53,43 +53,43 @@ static Failure run_side(const Workload *workload, tercel_options *options, int n
   return checked(tercel_context_run(side->context));
 }
 
-static const Json *outputs_of(const Trial *trial) { return json_get(&trial->model.json, "outputs"); }
+static const Json *outputs_of(const PrefixRun *trial) { return json_get(&trial->model.json, "outputs"); }
 
 static char *origin_text(const Json *output) {
   if (!*json_text(output, "node")) return text_of("input '%s'", json_text(output, "name"));
   return text_of("node '%s' (%s)", json_text(output, "node"), json_text(output, "op"));
 }
 
-static Failure judge(const Check *check, const tercel_context *tested, Trial *trial) {
+static Failure judge(const Check *check, const tercel_context *tested, PrefixRun *trial) {
   TRY(about("on the CPU",
             run_side(check->workload, check->workload->arguments->reference, trial->nodes, &trial->reference)));
   TRY(report_of_context(trial->reference.context, "model", &trial->model));
   const Json *outputs = outputs_of(trial);
-  for (size_t i = 0; i < outputs->count && !trial->departure; i++) {
+  for (size_t i = 0; i < outputs->count && !trial->mismatch; i++) {
     const tercel_value *expected = tercel_context_output(trial->reference.context, i);
     Failure difference = compare_values(tercel_context_output(tested, i), expected, check->tolerance, &trial->worst_l2);
     if (!difference) continue;
-    trial->departure = origin_text(&outputs->items[i]);
-    append(&trial->departure, " departs from the CPU in '%s': %s", json_text(&outputs->items[i], "name"), difference);
+    trial->mismatch = origin_text(&outputs->items[i]);
+    append(&trial->mismatch, " departs from the CPU in '%s': %s", json_text(&outputs->items[i], "name"), difference);
     free(difference);
   }
   return NULL;
 }
 
 static Failure record(Check *check, const tercel_context *tested, int nodes) {
-  Trial trial = {.nodes = nodes};
+  PrefixRun trial = {.nodes = nodes};
   Failure failure = judge(check, tested, &trial);
-  Trial *place = trial.departure ? &check->departing : &check->agreeing;
+  PrefixRun *place = trial.mismatch ? &check->failing : &check->passing;
   trial_release(place);
   *place = trial;
   return failure;
 }
 
-// Prefixes double until one departs, so that an early departure is found even if later nodes hide it for a while.
+// The prefix doubles until it mismatches, so that an early mismatch is found even if later nodes mask it.
 static Failure narrow_down(Check *check) {
-  check->departing.nodes = (int)json_number(&check->departing.model.json, "nodes");
-  while (check->departing.nodes - check->agreeing.nodes > 1) {
-    int start = check->agreeing.nodes, half = (check->departing.nodes - start) / 2;
+  check->failing.nodes = (int)json_number(&check->failing.model.json, "nodes");
+  while (check->failing.nodes - check->passing.nodes > 1) {
+    int start = check->passing.nodes, half = (check->failing.nodes - start) / 2;
     int nodes = start + (start < half ? start + 1 : half);
     Side tested = {0};
     Failure failure = run_side(check->workload, check->workload->arguments->options, nodes, &tested);
@@ -108,7 +108,7 @@ static double largest_finite(const tercel_value *value) {
   return largest;
 }
 
-static bool has_output(const Trial *trial, const char *name) {
+static bool has_output(const PrefixRun *trial, const char *name) {
   JSON_EACH (output, outputs_of(trial)) {
     if (strcmp(json_text(output, "name"), name) == 0) return true;
   }
@@ -117,14 +117,14 @@ static bool has_output(const Trial *trial, const char *name) {
 
 // A value stays in float32 while it is an output, so an overflow shows only once its last user is in the prefix.
 static Failure find_overflow(const Check *check) {
-  const Json *outputs = outputs_of(&check->agreeing);
+  const Json *outputs = outputs_of(&check->passing);
   for (size_t i = 0; i < outputs->count; i++) {
     const char *name = json_text(&outputs->items[i], "name");
-    double largest = largest_finite(tercel_context_output(check->agreeing.reference.context, i));
-    if (largest <= LARGEST_FLOAT16 || has_output(&check->departing, name)) continue;
+    double largest = largest_finite(tercel_context_output(check->passing.reference.context, i));
+    if (largest <= LARGEST_FLOAT16 || has_output(&check->failing, name)) continue;
     Failure failure = origin_text(&outputs->items[i]);
     append(&failure, " overflows: '%s' reaches %g, and fp16 ends at %g; bf16 has the range of fp32\nthen %s", name,
-           largest, LARGEST_FLOAT16, check->departing.departure);
+           largest, LARGEST_FLOAT16, check->failing.mismatch);
     return failure;
   }
   return NULL;
@@ -132,13 +132,13 @@ static Failure find_overflow(const Check *check) {
 
 static Failure run_check(Check *check, const char *precision) {
   TRY(record(check, check->workload->context, INT_MAX));
-  if (!check->departing.departure) {
-    printf("agrees with the CPU in fp32: relative L2 error %.3g\n", check->agreeing.worst_l2);
+  if (!check->failing.mismatch) {
+    printf("agrees with the CPU in fp32: relative L2 error %.3g\n", check->passing.worst_l2);
     return NULL;
   }
   TRY(narrow_down(check));
   if (strcmp(precision, "fp16") == 0) TRY(find_overflow(check));
-  return text_of("%s", check->departing.departure);
+  return text_of("%s", check->failing.mismatch);
 }
 
 double error_bound(const char *precision) {
@@ -151,7 +151,7 @@ Failure check_against_cpu(Workload *workload) {
   Check check = {.workload = workload, .tolerance = {.l2 = workload->arguments->relative_l2}};
   if (check.tolerance.l2 < 0) check.tolerance.l2 = error_bound(precision);
   Failure failure = run_check(&check, precision);
-  trial_release(&check.agreeing);
-  trial_release(&check.departing);
+  trial_release(&check.passing);
+  trial_release(&check.failing);
   return failure;
 }

@@ -1,4 +1,4 @@
-// tercel run --check: compares a run with the CPU's in fp32, and finds the node at which they part.
+// tercel run --check: compares a run with the CPU's in fp32, and bisects to the first node whose results differ.
 #ifndef TERCEL_CLI_COMMANDS_CHECK_H
 #define TERCEL_CLI_COMMANDS_CHECK_H
 

@@ -113,7 +113,7 @@ static Failure compile(Workload *workload, Report *code, Report *loading) {
   bool is_whole =
       segments->count == 1 && json_number(segments->items, "end_node") >= json_number(&workload->model.json, "nodes");
   if (!is_whole || workload->feed.count) {
-    TRY(workload_make_up_inputs(workload));
+    TRY(workload_generate_inputs(workload));
     TRY(checked(tercel_context_run(workload->context)));
     TRY(report_of_context(workload->context, "plan", &workload->plan));
   }

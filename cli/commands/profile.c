@@ -95,7 +95,7 @@ static void print_profile(const Json *profile) {
   free(totals.items);
 }
 
-static void write_event(Buffer *file, const Json *kernel, double start) {
+static void write_event(FileBuffer *file, const Json *kernel, double start) {
   Total total = total_of(kernel);
   double nanoseconds = fmax(total.microseconds * 1e3, 1);
   char *nodes = text_of("%s", ""), *inputs = tensors_text(kernel, false), *outputs = tensors_text(kernel, true);
@@ -116,7 +116,7 @@ static void write_event(Buffer *file, const Json *kernel, double start) {
 
 // The report has durations only, so the kernels are laid end to end.
 static Failure write_trace(const char *path, const Json *profile) {
-  Buffer *file = &(Buffer){0};
+  FileBuffer *file = &(FileBuffer){0};
   buffer_printf(file,
                 "{\"traceEvents\": [\n{\"ph\": \"M\", \"pid\": 1, \"name\": \"process_name\", \"args\": {\"name\": ");
   buffer_json(file, json_text(profile, "device"));
@@ -135,7 +135,7 @@ static Failure write_trace(const char *path, const Json *profile) {
 static Failure profile(Workload *workload) {
   TRY(workload_open(workload));
   TRY(workload_check_output(workload, workload->arguments->trace));
-  TRY(workload_make_up_inputs(workload));
+  TRY(workload_generate_inputs(workload));
   for (int i = 0; i < WARMUP_RUNS; i++) TRY(checked(tercel_context_run(workload->context)));
   TRY(report_of_context(workload->context, "profile", &workload->plan));
   if (workload->arguments->json)

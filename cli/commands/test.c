@@ -19,10 +19,10 @@ typedef struct Case {
   double worst_l2;
 } Case;
 
-typedef struct Tally {
+typedef struct CaseCounts {
   size_t passed, failed;
   tercel_session *last_session; // keeps the device open, which takes far longer than a small case
-} Tally;
+} CaseCounts;
 
 static bool is_data_set(const char *name) { return starts_with(name, "test_data_set"); }
 
@@ -127,7 +127,7 @@ static Failure run_case(Case *test, const char *model, const Names *entries, con
   return data_sets ? NULL : text_of("there is no test_data_set_0 folder");
 }
 
-static void count_failure(Tally *tally, const char *folder, Failure failure) {
+static void count_failure(CaseCounts *tally, const char *folder, Failure failure) {
   for (char *end = failure; (end = strchr(end, '\n'));) *end = ' ';
   print("FAIL %s: %s\n", folder, failure);
   free(failure);
@@ -135,7 +135,7 @@ static void count_failure(Tally *tally, const char *folder, Failure failure) {
 }
 
 static void test_case(const char *folder, const char *model, const Names *entries, const Arguments *arguments,
-                      Tally *tally) {
+                      CaseCounts *tally) {
   Case test = {.folder = folder};
   Failure failure = run_case(&test, model, entries, arguments);
   tercel_context_release(test.context);
@@ -166,7 +166,7 @@ static const char *find_model(const Names *entries) {
   return has_data ? model : NULL;
 }
 
-static void test_folder(const char *folder, int depth, const Arguments *arguments, Tally *tally) {
+static void test_folder(const char *folder, int depth, const Arguments *arguments, CaseCounts *tally) {
   Names entries;
   Failure failure = system_list(folder, &entries);
   if (failure) count_failure(tally, folder, failure);
@@ -182,7 +182,7 @@ static void test_folder(const char *folder, int depth, const Arguments *argument
 }
 
 Failure command_test(const Arguments *arguments) {
-  Tally tally = {0};
+  CaseCounts tally = {0};
   for (size_t i = 0; i < arguments->operands.count; i++) {
     const char *folder = arguments->operands.items[i];
     size_t before = tally.passed + tally.failed;

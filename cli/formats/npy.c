@@ -18,7 +18,7 @@ typedef struct Header {
   bool big_endian, fortran_order, is_utf32;
 } Header;
 
-bool npy_recognize(Span file) { return file.size >= MAGIC_SIZE && memcmp(file.data, MAGIC, MAGIC_SIZE) == 0; }
+bool npy_recognize(ByteSpan file) { return file.size >= MAGIC_SIZE && memcmp(file.data, MAGIC, MAGIC_SIZE) == 0; }
 
 // The text of a key's value in the header's dictionary, or "".
 static const char *field(const char *text, const char *key) {
@@ -54,7 +54,7 @@ static Failure parse_shape(const char *text, Shape *shape) {
   return NULL;
 }
 
-static Failure parse_header(Span *file, Header *header) {
+static Failure parse_header(ByteSpan *file, Header *header) {
   if (!npy_recognize(*file)) return text_of("not a .npy file");
   if (file->size < MAGIC_SIZE + 6) return text_of("the file is truncated");
   int version = file->data[MAGIC_SIZE];
@@ -63,7 +63,7 @@ static Failure parse_header(Span *file, Header *header) {
   uint64_t length = little_endian(file->data + MAGIC_SIZE + 2, version == 1 ? 2 : 4);
   if (length > file->size - start || length > MAX_HEADER) return text_of("the header is truncated or too long");
   char *text = text_of("%.*s", (int)length, (const char *)file->data + start);
-  *file = (Span){file->data + start + length, file->size - start - (size_t)length};
+  *file = (ByteSpan){file->data + start + length, file->size - start - (size_t)length};
   header->fortran_order = starts_with(field(text, "fortran_order"), "True");
   Failure failure = parse_type(field(text, "descr"), header);
   if (!failure) failure = parse_shape(field(text, "shape"), &header->shape);
@@ -71,7 +71,7 @@ static Failure parse_header(Span *file, Header *header) {
   return failure;
 }
 
-static bool holds_elements(Span data, const Header *header) {
+static bool holds_elements(ByteSpan data, const Header *header) {
   uint64_t room = data.size / header->item_size;
   for (int axis = 0; axis < header->shape.rank; axis++) {
     if (header->shape.sizes[axis] == 0) return true;
@@ -140,7 +140,7 @@ static Failure read_strings(const uint8_t *data, const Header *header, tercel_va
   return failure;
 }
 
-Failure npy_parse(Span file, tercel_value **value) {
+Failure npy_parse(ByteSpan file, tercel_value **value) {
   Header header = {0};
   TRY(parse_header(&file, &header));
   if (!holds_elements(file, &header))
@@ -164,14 +164,14 @@ static size_t longest_string(const tercel_value *value) {
   return longest;
 }
 
-static Failure write_array(const char *path, const tercel_value *value, char kind, size_t item_size, Span data) {
+static Failure write_array(const char *path, const tercel_value *value, char kind, size_t item_size, ByteSpan data) {
   char *fields = text_of("{'descr': '<%c%zu', 'fortran_order': False, 'shape': (", kind, item_size);
   for (int axis = 0; axis < tercel_value_rank(value); axis++)
     append(&fields, "%" PRId64 ", ", tercel_value_shape(value)[axis]);
   append(&fields, ")}");
   int length = ((int)strlen(fields) + MAGIC_SIZE + 5 + 63) / 64 * 64 - MAGIC_SIZE - 4;
   char *header = text_of("%s%c%c%c%c%-*s\n", MAGIC, 1, 0, length % 256, length / 256, length - 1, fields);
-  Failure failure = write_file(path, (Span){(const uint8_t *)header, MAGIC_SIZE + 4 + (size_t)length}, data);
+  Failure failure = write_file(path, (ByteSpan){(const uint8_t *)header, MAGIC_SIZE + 4 + (size_t)length}, data);
   free(header);
   free(fields);
   return failure;
@@ -185,14 +185,14 @@ static Failure write_strings(const char *path, const tercel_value *value) {
     const char *text = tercel_value_string(value, i, &size);
     memcpy(data + i * width, text, size);
   }
-  Failure failure = write_array(path, value, 'S', width, (Span){data, count * width});
+  Failure failure = write_array(path, value, 'S', width, (ByteSpan){data, count * width});
   free(data);
   return failure;
 }
 
 static Failure write_numbers(const char *path, const tercel_value *value) {
   ElementType type = element_type(tercel_value_type(value));
-  Span data = {tercel_value_data(value), tercel_value_bytes(value)};
+  ByteSpan data = {tercel_value_data(value), tercel_value_bytes(value)};
   return write_array(path, value, type.kind, (size_t)type.bits / 8, data);
 }
 

@@ -4,9 +4,9 @@
 
 #include "support.h"
 
-bool npy_recognize(Span file);
+bool npy_recognize(ByteSpan file);
 // The caller releases `*value`, after a failure too.
-Failure npy_parse(Span file, tercel_value **value);
+Failure npy_parse(ByteSpan file, tercel_value **value);
 // A type that numpy lacks is written as the nearest one that holds its values, and strings as bytes.
 Failure npy_write(const char *path, const tercel_value *value);
 

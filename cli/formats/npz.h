@@ -13,14 +13,14 @@ typedef struct NpzMember {
 } NpzMember;
 
 typedef struct Npz {
-  Span file;
+  ByteSpan file;
   NpzMember *members;
   size_t count;
 } Npz;
 
-bool npz_recognize(Span file);
+bool npz_recognize(ByteSpan file);
 // Reads the directory alone. The file must outlive `npz`, which the caller releases, after a failure too.
-Failure npz_list(Span file, Npz *npz);
+Failure npz_list(ByteSpan file, Npz *npz);
 Failure npz_read(const Npz *npz, size_t index, tercel_value **value);
 void npz_release(Npz *npz);
 

@@ -5,7 +5,7 @@
 #include "exercise.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-  Span file = {data, size};
+  ByteSpan file = {data, size};
   if (!npy_recognize(file)) return 0;
   tercel_value *value = NULL;
   Failure failure = npy_parse(file, &value);

@@ -5,7 +5,7 @@
 #include "exercise.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-  Span file = {data, size};
+  ByteSpan file = {data, size};
   if (!npz_recognize(file)) return 0;
   Npz npz = {0};
   Failure failure = npz_list(file, &npz);

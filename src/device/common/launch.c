@@ -1,4 +1,4 @@
-// A launch at given sizes and memory, as plain numbers.
+// Evaluates a kernel launch's symbolic grid, parameters and TMA tensor maps for concrete sizes and buffers.
 #include "device/common/launch.h"
 
 #include <string.h>

@@ -1,11 +1,12 @@
-// A launch at given sizes and memory, as plain numbers.
+// Evaluates a kernel launch's symbolic grid, parameters and TMA tensor maps for concrete sizes and buffers.
 #ifndef TERCEL_DEVICE_COMMON_LAUNCH_H
 #define TERCEL_DEVICE_COMMON_LAUNCH_H
 
 #include "device/device.h"
 #include "kernels/kernels.h"
 
-// What stands for LAUNCH_STATUS and its fellows.
+// The memory behind the buffers that the driver provides and the plan does not: LAUNCH_STATUS, LAUNCH_SCRATCH and so
+// on.
 typedef struct LaunchMemory {
   Memory status, scratch, counters, clocks, sizes;
 } LaunchMemory;
@@ -19,7 +20,7 @@ typedef struct BoundMap {
 typedef struct BoundLaunch {
   const Launch *launch;
   const KirKernel *kernel;
-  bool follows_sizes; // or else only other memory can change it
+  bool follows_sizes; // its grid, parameters or tensor maps depend on symbolic sizes
   int64_t grid[3];
   BoundMap *maps; // these three are as long as the launch's lists
   Memory *buffers;

@@ -1,3 +1,4 @@
+// A process-wide list of reference-counted driver objects, keyed by a digest of what was asked for.
 #include "device/common/shared_devices.h"
 
 #include "device/common/support.h"
@@ -39,21 +40,21 @@ static SharedDevice *join(Digest key, SharedDevice *fresh) {
   return shared;
 }
 
-typedef struct Opening {
+typedef struct SharedSetUp {
   void (*set_up)(Arena *arena, void *object, void *context);
   void *context;
-} Opening;
+} SharedSetUp;
 
 static void open_shared(Arena *arena, void *object, void *context) {
-  const Opening *opening = context;
+  const SharedSetUp *how = context;
   ((SharedDevice *)object)->arena = arena;
-  opening->set_up(arena, object, opening->context);
+  how->set_up(arena, object, how->context);
 }
 
-static void *join_or_open(Digest key, size_t bytes, Opening opening) {
+static void *join_or_open(Digest key, size_t bytes, SharedSetUp how) {
   SharedDevice *shared = join(key, NULL);
   if (shared) return shared;
-  SharedDevice *fresh = object_create(bytes, open_shared, &opening);
+  SharedDevice *fresh = object_create(bytes, open_shared, &how);
   shared = join(key, fresh);
   if (shared != fresh) arena_destroy(fresh->arena); // another thread was faster
   return shared;
@@ -61,7 +62,7 @@ static void *join_or_open(Digest key, size_t bytes, Opening opening) {
 
 void *sharing_join(const char *provider, DeviceRequest request, size_t bytes,
                    void (*set_up)(Arena *arena, void *object, void *request)) {
-  return join_or_open(key_of(provider, request), bytes, (Opening){set_up, &request});
+  return join_or_open(key_of(provider, request), bytes, (SharedSetUp){set_up, &request});
 }
 
 void sharing_leave(SharedDevice *shared) {
@@ -75,29 +76,29 @@ void sharing_leave(SharedDevice *shared) {
 }
 
 // What is shared for each library or driver's object.
-typedef struct Companion {
+typedef struct SharedObject {
   SharedDevice sharing;
   void *value;
-} Companion;
+} SharedObject;
 
-typedef struct Maker {
+typedef struct ObjectFactory {
   void *(*create)(Arena *arena, void *context);
   void *context;
-} Maker;
+} ObjectFactory;
 
-static void set_up_companion(Arena *arena, void *object, void *context) {
-  const Maker *maker = context;
-  ((Companion *)object)->value = maker->create(arena, maker->context);
+static void set_up_object(Arena *arena, void *object, void *context) {
+  const ObjectFactory *factory = context;
+  ((SharedObject *)object)->value = factory->create(arena, factory->context);
 }
 
-static Companion *join_companion(const char *kind, const void *handle, Maker maker) {
+static SharedObject *join_object(const char *kind, const void *handle, ObjectFactory factory) {
   const uint64_t numbers[] = {os_fork_count(), (uintptr_t)handle};
   Digest key = add_text(digest_add((Digest){{0}}, numbers, sizeof numbers), kind);
-  return join_or_open(key, sizeof(Companion), (Opening){set_up_companion, &maker});
+  return join_or_open(key, sizeof(SharedObject), (SharedSetUp){set_up_object, &factory});
 }
 
 void *sharing_instance(void *library, void *(*create)(Arena *arena, void *context), void *context) {
-  return join_companion("instance", library, (Maker){create, context})->value;
+  return join_object("instance", library, (ObjectFactory){create, context})->value;
 }
 
 static void *create_mutex(Arena *arena, void *unused) {
@@ -106,13 +107,13 @@ static void *create_mutex(Arena *arena, void *unused) {
 }
 
 static void leave_slot(void *slot) {
-  Companion *companion = *(Companion **)slot;
-  if (companion) sharing_leave(&companion->sharing);
+  SharedObject *object = *(SharedObject **)slot;
+  if (object) sharing_leave(&object->sharing);
 }
 
 OsMutex *sharing_mutex(Arena *arena, void *handle) {
-  Companion **slot = NEW(arena, Companion *, 1);
+  SharedObject **slot = NEW(arena, SharedObject *, 1);
   arena_defer(arena, leave_slot, (void *)slot);
-  *slot = join_companion("mutex", handle, (Maker){create_mutex, NULL});
+  *slot = join_object("mutex", handle, (ObjectFactory){create_mutex, NULL});
   return (*slot)->value;
 }

@@ -1,23 +1,24 @@
+// Helpers that the GPU drivers share: object construction, scratch memory, the option `limits`, and medians.
 #include "device/common/support.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-typedef struct Creation {
+typedef struct ObjectCreation {
   Arena *arena;
   size_t bytes;
   void (*set_up)(Arena *arena, void *object, void *context);
   void *context, *object;
-} Creation;
+} ObjectCreation;
 
 static void create(void *context) {
-  Creation *creation = context;
+  ObjectCreation *creation = context;
   creation->object = arena_allocate(creation->arena, 1, creation->bytes);
   creation->set_up(creation->arena, creation->object, creation->context);
 }
 
 void *object_create(size_t bytes, void (*set_up)(Arena *arena, void *object, void *context), void *context) {
-  Creation creation = {arena_create(), bytes, set_up, context, NULL};
+  ObjectCreation creation = {arena_create(), bytes, set_up, context, NULL};
   Error error;
   if (try_call(create, &creation, &error)) return creation.object;
   arena_destroy(creation.arena);

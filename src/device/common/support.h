@@ -1,4 +1,4 @@
-// What the GPU devices have in common.
+// Helpers that the CUDA, Vulkan and WebGPU drivers share.
 #ifndef TERCEL_DEVICE_COMMON_SUPPORT_H
 #define TERCEL_DEVICE_COMMON_SUPPORT_H
 
@@ -8,7 +8,7 @@
 void *object_create(size_t bytes, void (*set_up)(Arena *arena, void *object, void *context), void *context);
 // Whether a run on these buffers leaves its inputs as they were.
 bool run_is_repeatable(const Plan *plan, const Memory *buffers);
-// Memory that a recording keeps for itself.
+// Device memory that a recording owns, such as its split-K scratch and counters.
 typedef struct OwnBlock {
   Memory memory;
   size_t bytes;

@@ -23,7 +23,7 @@ typedef struct Assembler {
 #define FIND(member, name, ...)                                                                                        \
   (assembler->member = (int (*)(__VA_ARGS__))os_find_function(library, "nvPTXCompiler" name))
 
-// A library that is left over from another driver is passed over.
+// A library whose version differs from that of the running driver is ignored.
 static bool find_assembler(Assembler *assembler, int driver_version) {
   const char *setting = os_environment("TERCEL_CUDA_ASSEMBLER");
   if (setting && !strcmp(setting, "off")) return false;

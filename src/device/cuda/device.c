@@ -30,7 +30,7 @@ CudaResult cuda_leave(const CudaDevice *device, CudaResult result) {
 
 static void close_device(Device *device) { arena_destroy(((CudaDevice *)device)->arena); }
 
-// The driver carves small blocks from larger ones itself, and memory checkers know the bounds of each.
+// Each block is one cuMemAlloc. The driver already pools small ones, and compute-sanitizer then knows their bounds.
 static void *allocate(Device *base, size_t bytes) {
   const CudaDevice *device = (CudaDevice *)base;
   CudaAddress address = 0;

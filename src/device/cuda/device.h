@@ -1,4 +1,5 @@
-// What the files of the CUDA device share.
+// The CUDA provider's internal interface: its device, programs (modules), queues (streams) and recordings (CUDA
+// graphs).
 #ifndef TERCEL_DEVICE_CUDA_DEVICE_H
 #define TERCEL_DEVICE_CUDA_DEVICE_H
 
@@ -43,15 +44,15 @@ static inline void *cuda_pointer(CudaAddress address) {
 typedef struct CudaKernel {
   LoadedKernel *loaded;
   CudaFunction function;
-  bool waits; // for earlier kernels by itself, so that it may start early
+  bool waits; // it executes griddepcontrol.wait, so programmatic dependent launch (PDL) may start it early
 } CudaKernel;
 
 typedef struct CudaProgram {
   CudaDevice *device;
   const Plan *plan;
   const KernelSet *set;
-  CudaKernel *kernels; // as set->kernels
-  KernelInfo *infos;   // as set->launches
+  CudaKernel *kernels; // parallel to set->kernels
+  KernelInfo *infos;   // parallel to set->launches
 } CudaProgram;
 
 // Makes a binary with the driver's PTX compiler. Its data is NULL if there is no such library, or if that fails.
@@ -62,13 +63,14 @@ int cuda_kernels(const Program *handle, const KernelInfo **kernels);
 
 // ---- Queues ----
 
-// A recording's status word. It is host memory that kernels write across the bus, so reading it takes no copy.
+// A recording's status word, which a kernel sets when it meets an index out of range. It lies in mapped pinned memory,
+// so the host reads it without a copy.
 typedef struct CudaStatus {
   volatile uint32_t *word;
   Memory memory;
   const CudaProgram *program;
   bool is_pending;         // its recording has been replayed since the last wait
-  struct CudaStatus *next; // among the pending or the free
+  struct CudaStatus *next; // in the queue's pending or free list
 } CudaStatus;
 
 typedef struct CudaDownload {
@@ -77,13 +79,13 @@ typedef struct CudaDownload {
   size_t bytes;
 } CudaDownload;
 
-// Copies pass through two pinned buffers in turn, so that the host fills or empties one while the bus has the other.
-typedef struct CudaStage {
+// Copies are double-buffered in pinned memory: the host fills or empties one buffer while DMA uses the other.
+typedef struct CudaStaging {
   char *memory;
   size_t used;
   CudaEvent is_done;
   LIST(CudaDownload) downloads;
-} CudaStage;
+} CudaStaging;
 
 typedef struct CudaQueue {
   CudaDevice *device;
@@ -91,8 +93,8 @@ typedef struct CudaQueue {
   CudaStream stream;
   bool owns_stream;
   QueueStyle style;
-  CudaEvent alarm; // wakes a thread that sleeps until the stream is done
-  CudaStage stages[2];
+  CudaEvent wake_event; // wakes a thread that sleeps until the stream is done
+  CudaStaging stages[2];
   int stage;
   LIST(void *) status_pages;
   CudaStatus *pending, *free_statuses; // the latest first

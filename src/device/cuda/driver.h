@@ -54,7 +54,6 @@ typedef struct CudaTensorMap {
   X(CUDA_ERROR_LOG_BYTES, 6, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)                                                       \
   X(CUDA_FUNCTION_SHARED_BYTES, 8, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)                                    \
   X(CUDA_FUNCTION_CARVEOUT, 9, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)                                     \
-  X(CUDA_FUNCTION_LARGE_CLUSTERS, 14, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)                             \
   X(CUDA_PORT_PROGRAMMATIC, 1, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)                                                 \
   X(CUDA_EDGE_PROGRAMMATIC, 1, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)                                                  \
   X(CUDA_MAP_8_BITS, 0, CU_TENSOR_MAP_DATA_TYPE_UINT8)                                                                 \

@@ -7,7 +7,7 @@
 #include "engine/binary_cache.h"
 #include "kir/ops.h"
 
-enum { LOG_BYTES = 4096, PORTABLE_CLUSTER_SIZE = 8 };
+enum { LOG_BYTES = 4096 };
 
 struct LoadedKernel {
   CudaDevice *device;
@@ -30,7 +30,7 @@ static bool is_launch_wait(const KirInstruction *instruction) { return instructi
 
 // Code that is compiled for the linker ignores setmaxnreg. It also reaches the routines behind division and roots by
 // external calls, which take registers and make every wgmma wait for the one before.
-static bool suffers_from_linking(const KirInstruction *instruction) {
+static bool is_slower_when_linked(const KirInstruction *instruction) {
   KirOp op = instruction->op;
   bool divides = op >= KIR_DIV && op <= KIR_UREM;
   return op == KIR_SET_REGISTERS || op == KIR_SQRT || (divides && instruction->type != KIR_I32);
@@ -38,7 +38,7 @@ static bool suffers_from_linking(const KirInstruction *instruction) {
 
 static bool may_link(const KirKernel *kernel) {
   const char *setting = os_environment("TERCEL_CUDA_LINKER");
-  return !(setting && !strcmp(setting, "off")) && !uses(kernel, suffers_from_linking);
+  return !(setting && !strcmp(setting, "off")) && !uses(kernel, is_slower_when_linked);
 }
 
 static void unload(void *context) {
@@ -57,7 +57,7 @@ static void end_linking(void *context) {
   CUDA_RELEASE(loading->loaded->device, cuLinkDestroy, loading->linker);
 }
 
-// The driver's linker compiles on many threads at once, where its module loader takes them in turn.
+// The driver's linker can compile on many threads at once, whereas its module loader serialises them.
 static Bytes link_binary(Arena *scratch, Loading *loading) {
   const CudaDevice *device = loading->loaded->device;
   const Text *ptx = &loading->loaded->ptx;
@@ -75,7 +75,7 @@ static bool load_binary(LoadedKernel *loaded, Bytes binary) {
   return binary.data && !CUDA_TRY(loaded->device, cuModuleLoadDataEx, &loaded->module, binary.data, 0, NULL, NULL);
 }
 
-static void load_whole(LoadedKernel *loaded, const char *name) {
+static void load_from_ptx(LoadedKernel *loaded, const char *name) {
   const CudaDevice *device = loaded->device;
   char log[LOG_BYTES] = "";
   CudaEnum options[] = {CUDA_ERROR_LOG, CUDA_ERROR_LOG_BYTES};
@@ -85,7 +85,8 @@ static void load_whole(LoadedKernel *loaded, const char *name) {
   cuda_check(&device->driver, result, arena_printf(loaded->arena, "compiling kernel %s", name), log);
 }
 
-// Tries the sources of a module, the cheapest first. The last gives no binary to keep, but tells why it fails.
+// Tries the binary cache, the PTX compiler library, the linker and the module loader, in that order. The last returns
+// no cubin to cache, but it is the one that gives an error log.
 static void load_module(Arena *scratch, void *context) {
   Loading *loading = context;
   LoadedKernel *loaded = loading->loaded;
@@ -97,7 +98,7 @@ static void load_module(Arena *scratch, void *context) {
     binary = may_link(loading->kernel) ? link_binary(scratch, loading) : (Bytes){0};
     if (!load_binary(loaded, binary)) binary = (Bytes){0};
   }
-  if (!binary.data) load_whole(loaded, loading->kernel->name);
+  if (!binary.data) load_from_ptx(loaded, loading->kernel->name);
   binary_cache_put(device->binaries, SECTION_KERNEL, key, binary);
 }
 
@@ -109,48 +110,47 @@ static void load(LoadedKernel *loaded, const KirKernel *kernel) {
   CUDA_CALL(device, cuModuleGetFunction, &loaded->function, loaded->module, kernel->name);
   if (kernel->shared_bytes)
     CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_SHARED_BYTES, kernel->shared_bytes);
-  // Kernels can share a multiprocessor only if they divide its memory between cache and shared memory alike.
+  // With PDL, two kernels can be resident on an SM together only if they have the same shared memory carveout.
   if (device->base.target.has_dependent_launch && !kernel->wants_cache)
     CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_CARVEOUT, 100);
-  if (kernel->cluster_size > PORTABLE_CLUSTER_SIZE)
-    CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_LARGE_CLUSTERS, 1);
 }
 
 // Returns a loaded kernel with the same PTX, with one more user, or NULL.
-static LoadedKernel *share_twin(CudaDevice *device, const LoadedKernel *wanted) {
+static LoadedKernel *share_identical(CudaDevice *device, const LoadedKernel *wanted) {
   os_lock(device->lock);
-  LoadedKernel *twin = device->kernels;
-  while (twin && (twin->hash != wanted->hash || strcmp(twin->ptx.chars, wanted->ptx.chars) != 0)) twin = twin->next;
-  if (twin) twin->users++;
+  LoadedKernel *identical = device->kernels;
+  while (identical && (identical->hash != wanted->hash || strcmp(identical->ptx.chars, wanted->ptx.chars) != 0))
+    identical = identical->next;
+  if (identical) identical->users++;
   os_unlock(device->lock);
-  return twin;
+  return identical;
 }
 
-typedef struct Acquisition {
+typedef struct KernelRequest {
   CudaDevice *device;
   const KirKernel *kernel;
-  LoadedKernel *twin;
-} Acquisition;
+  LoadedKernel *identical;
+} KernelRequest;
 
 static void print_and_load(Arena *arena, void *object, void *context) {
-  Acquisition *acquisition = context;
-  const KirKernel *kernel = acquisition->kernel;
+  KernelRequest *request = context;
+  const KirKernel *kernel = request->kernel;
   LoadedKernel *loaded = object;
-  *loaded = (LoadedKernel){.device = acquisition->device, .arena = arena, .ptx = {.arena = arena}, .users = 1};
+  *loaded = (LoadedKernel){.device = request->device, .arena = arena, .ptx = {.arena = arena}, .users = 1};
   // The limit on shared memory belongs to the loaded function, so it must be part of what tells kernels apart.
   text_printf(&loaded->ptx, "// %d bytes of shared memory\n", kernel->shared_bytes);
   ptx_print(&loaded->ptx, kernel, &loaded->device->base.target);
   loaded->hash = hash_bytes(0, loaded->ptx.chars, loaded->ptx.length);
-  acquisition->twin = share_twin(loaded->device, loaded);
-  if (!acquisition->twin) load(loaded, kernel);
+  request->identical = share_identical(loaded->device, loaded);
+  if (!request->identical) load(loaded, kernel);
 }
 
 static LoadedKernel *acquire(CudaDevice *device, const KirKernel *kernel) {
-  Acquisition acquisition = {device, kernel, NULL};
-  LoadedKernel *loaded = object_create(sizeof *loaded, print_and_load, &acquisition);
-  if (acquisition.twin) {
+  KernelRequest request = {device, kernel, NULL};
+  LoadedKernel *loaded = object_create(sizeof *loaded, print_and_load, &request);
+  if (request.identical) {
     arena_destroy(loaded->arena);
-    return acquisition.twin;
+    return request.identical;
   }
   os_lock(device->lock);
   loaded->next = device->kernels;

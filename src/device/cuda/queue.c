@@ -5,7 +5,7 @@
 
 enum {
   STAGE_BYTES = 4 << 20,
-  UPLOAD_PIECE_BYTES = 256 << 10, // the bus takes one piece while the host copies the next
+  UPLOAD_CHUNK_BYTES = 256 << 10, // DMA transfers one chunk while the host stages the next
   PIECE_ALIGNMENT = 256,
   STATUS_BYTES = 16,
   STATUSES_A_PAGE = 256,
@@ -20,7 +20,7 @@ static void tear_down_queue(void *context) {
     CUDA_RELEASE(device, cuEventDestroy, queue->stages[i].is_done);
   }
   for (int i = 0; i < queue->status_pages.count; i++) CUDA_RELEASE(device, cuMemFreeHost, queue->status_pages.items[i]);
-  CUDA_RELEASE(device, cuEventDestroy, queue->alarm);
+  CUDA_RELEASE(device, cuEventDestroy, queue->wake_event);
   if (queue->owns_stream) CUDA_RELEASE(device, cuStreamDestroy, queue->stream);
 }
 
@@ -42,11 +42,11 @@ void cuda_queue_destroy(Queue *queue) { arena_destroy(((CudaQueue *)queue)->aren
 void cuda_queue_set_style(Queue *handle, QueueStyle style) {
   CudaQueue *queue = (CudaQueue *)handle;
   if (style.wait == WAIT_SLEEP)
-    CUDA_CALL(queue->device, cuEventCreate, &queue->alarm, CUDA_EVENT_UNTIMED | CUDA_EVENT_SLEEPS);
+    CUDA_CALL(queue->device, cuEventCreate, &queue->wake_event, CUDA_EVENT_UNTIMED | CUDA_EVENT_SLEEPS);
   queue->style = style;
 }
 
-static void empty_stage(CudaStage *stage, bool deliver) {
+static void empty_stage(CudaStaging *stage, bool deliver) {
   for (int i = 0; deliver && i < stage->downloads.count; i++) {
     const CudaDownload *download = &stage->downloads.items[i];
     memcpy(download->to, download->staged, download->bytes);
@@ -56,7 +56,7 @@ static void empty_stage(CudaStage *stage, bool deliver) {
 }
 
 static void switch_stage(CudaQueue *queue) {
-  CudaStage *full = &queue->stages[queue->stage], *next = &queue->stages[!queue->stage];
+  CudaStaging *full = &queue->stages[queue->stage], *next = &queue->stages[!queue->stage];
   if (!full->is_done) CUDA_CALL(queue->device, cuEventCreate, &full->is_done, CUDA_EVENT_UNTIMED);
   CUDA_CALL(queue->device, cuEventRecord, full->is_done, queue->stream);
   if (next->used) CUDA_CALL(queue->device, cuEventSynchronize, next->is_done);
@@ -64,10 +64,10 @@ static void switch_stage(CudaQueue *queue) {
   queue->stage = !queue->stage;
 }
 
-// Returns pinned memory in the current stage, and cuts *bytes down to what it holds.
+// Returns space in the current staging buffer, and lowers *bytes to the size of that space.
 static char *take_piece(CudaQueue *queue, size_t *bytes) {
   if (queue->stages[queue->stage].used == STAGE_BYTES) switch_stage(queue);
-  CudaStage *stage = &queue->stages[queue->stage];
+  CudaStaging *stage = &queue->stages[queue->stage];
   if (!stage->memory) {
     void *memory = NULL;
     CUDA_CALL(queue->device, cuMemHostAlloc, &memory, STAGE_BYTES, 0);
@@ -82,7 +82,7 @@ static char *take_piece(CudaQueue *queue, size_t *bytes) {
 void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
   CudaQueue *queue = (CudaQueue *)handle;
   for (size_t done = 0, size; done < bytes; done += size) {
-    size = MIN(bytes - done, UPLOAD_PIECE_BYTES);
+    size = MIN(bytes - done, UPLOAD_CHUNK_BYTES);
     char *piece = take_piece(queue, &size);
     memcpy(piece, (const char *)from + done, size);
     CUDA_CALL(queue->device, cuMemcpyHtoDAsync, cuda_address(to) + done, piece, size, queue->stream);
@@ -105,7 +105,7 @@ void cuda_copy(Queue *handle, Memory to, Memory from, size_t bytes) {
     CUDA_CALL(queue->device, cuMemcpyDtoDAsync, cuda_address(to), cuda_address(from), bytes, queue->stream);
 }
 
-// Returns the step to blame in the earliest recording that met a bad index.
+// Returns the step that reported an index out of range, from the earliest recording that has one.
 static const Step *collect_statuses(CudaQueue *queue) {
   const Step *faulty = NULL;
   for (CudaStatus *status = queue->pending; status; status = status->next) {
@@ -136,8 +136,8 @@ static void synchronize(void *context) {
   case WAIT_AUTO: CUDA_CALL(queue->device, cuStreamSynchronize, queue->stream); break;
   case WAIT_SPIN: spin(queue); break;
   case WAIT_SLEEP:
-    CUDA_CALL(queue->device, cuEventRecord, queue->alarm, queue->stream);
-    CUDA_CALL(queue->device, cuEventSynchronize, queue->alarm);
+    CUDA_CALL(queue->device, cuEventRecord, queue->wake_event, queue->stream);
+    CUDA_CALL(queue->device, cuEventSynchronize, queue->wake_event);
   }
 }
 

@@ -1,4 +1,5 @@
-// A program as a CUDA graph: a chain of kernels, built node by node and patched in place.
+// Records a program as a CUDA graph of kernel nodes. When sizes or buffers change, the nodes' parameters are updated in
+// the instantiated graph.
 #include <string.h>
 
 #include "device/cuda/device.h"
@@ -18,7 +19,7 @@ typedef struct CudaRecording {
   CudaStatus *status;
   OwnBlock scratch, counters, clocks, sizes;
   uint32_t *host_clocks;
-  // As last bound.
+  // These hold the values of the last binding.
   Memory *buffers;
   LaunchMemory own;
   int64_t *shared_sizes;
@@ -79,7 +80,7 @@ static const CudaKernel *kernel_of(const CudaRecording *recording, int launch) {
   return &recording->program->kernels[recording->launches[launch].launch->kernel];
 }
 
-// The result serves until the next call.
+// The result is valid until the next call.
 static CudaKernelCall prepare_call(CudaRecording *recording, int index) {
   const BoundLaunch *launch = &recording->launches[index];
   const KirKernel *kernel = launch->kernel;
@@ -141,14 +142,14 @@ static void allocate_tables(CudaRecording *recording) {
   recording->buffers = NEW(recording->arena, Memory, recording->program->plan->buffers.count);
 }
 
-typedef struct RecordCall {
+typedef struct CudaRecordArgs {
   CudaQueue *queue;
   const CudaProgram *program;
   Binding binding;
-} RecordCall;
+} CudaRecordArgs;
 
 static void set_up_recording(Arena *arena, void *object, void *context) {
-  const RecordCall *call = context;
+  const CudaRecordArgs *call = context;
   CudaDevice *device = call->queue->device;
   CudaRecording *recording = object;
   *recording = (CudaRecording){.device = device,
@@ -169,7 +170,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
 }
 
 Recording *cuda_record(Queue *queue, const Program *program, Binding binding) {
-  RecordCall call = {(CudaQueue *)queue, (const CudaProgram *)program, binding};
+  CudaRecordArgs call = {(CudaQueue *)queue, (const CudaProgram *)program, binding};
   return object_create(sizeof(CudaRecording), set_up_recording, &call);
 }
 
@@ -220,20 +221,20 @@ double cuda_kernel_span(Recording *handle) {
   return (recording->host_clocks[recording->count - 1] - recording->host_clocks[0]) / 1000.0;
 }
 
-typedef struct Profiler {
+typedef struct CudaProfiler {
   CudaRecording *recording;
   double *microseconds;
   CudaEvent start, end;
-} Profiler;
+} CudaProfiler;
 
 static void destroy_events(void *context) {
-  const Profiler *profiler = context;
+  const CudaProfiler *profiler = context;
   CUDA_RELEASE(profiler->recording->device, cuEventDestroy, profiler->start);
   CUDA_RELEASE(profiler->recording->device, cuEventDestroy, profiler->end);
 }
 
 // Returns the microseconds of one replay, and reads the clocks that its kernels left.
-static double replay_between_events(const Profiler *profiler) {
+static double replay_between_events(const CudaProfiler *profiler) {
   CudaRecording *recording = profiler->recording;
   const CudaDevice *device = recording->device;
   CudaStream stream = recording->queue->stream;
@@ -249,7 +250,7 @@ static double replay_between_events(const Profiler *profiler) {
 // A kernel's time runs from when its inputs were ready to when its outputs were. The last gets what is left of the
 // replay.
 static void profile(Arena *scratch, void *context) {
-  Profiler *profiler = context;
+  CudaProfiler *profiler = context;
   CudaRecording *recording = profiler->recording;
   int rounds = run_is_repeatable(recording->program->plan, recording->buffers) ? PROFILE_ROUNDS : 1,
       last = recording->count - 1;
@@ -259,7 +260,7 @@ static void profile(Arena *scratch, void *context) {
   CUDA_CALL(recording->device, cuEventCreate, &profiler->start, 0);
   CUDA_CALL(recording->device, cuEventCreate, &profiler->end, 0);
   for (int round = 0; round < rounds && last >= 0; round++) {
-    // These keep the card busy while the timed replay queues up, so that it holds no waiting for the host.
+    // Untimed replays keep the GPU busy while the timed one is enqueued, so its time includes no launch latency.
     for (int i = 0; rounds > 1 && i < HEAD_START_REPLAYS; i++) cuda_replay((Recording *)recording);
     double total = replay_between_events(profiler);
     for (int i = 0; i < last; i++) times[i][round] = (clocks[i + 1] - clocks[i]) / 1000.0;
@@ -269,5 +270,5 @@ static void profile(Arena *scratch, void *context) {
 }
 
 void cuda_profile(Recording *recording, double *microseconds) {
-  with_scratch_arena(profile, &(Profiler){(CudaRecording *)recording, microseconds, NULL, NULL});
+  with_scratch_arena(profile, &(CudaProfiler){(CudaRecording *)recording, microseconds, NULL, NULL});
 }

@@ -1,9 +1,10 @@
-// Has the driver encode the descriptors that the tensor copy engine reads.
+// Encodes TMA descriptors (CUtensorMap), tiled or im2col, through the driver.
 #include <stdio.h>
 
 #include "device/cuda/device.h"
 
-// Float32 goes through tensor maps only on its way to tensor cores, which would cut it short: the copy rounds it.
+// TMA loads float32 only for the tensor cores, which truncate it to TF32. With the TF32 element type, TMA rounds it to
+// nearest.
 static CudaEnum element_code(DType type) {
   if (type == DT_F32) return CUDA_MAP_TF32;
   int bytes = dtype_size(type);

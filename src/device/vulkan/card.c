@@ -1,4 +1,4 @@
-// Asks a Vulkan device what it offers.
+// Queries a VkPhysicalDevice's features, limits and cooperative matrix shapes.
 #include "device/vulkan/card.h"
 
 #include <stdio.h>
@@ -32,9 +32,9 @@ void vulkan_features_link(VulkanFeatures *f, bool has_1_3, bool has_khr, bool ha
                         VULKAN_NEW(PhysicalDeviceCooperativeMatrix2FeaturesNV, .pNext = NULL)};
 }
 
-static void read_properties(const VulkanDriver *driver, VulkanCard *card, bool has_1_3, bool counts_units) {
+static void read_properties(const VulkanDriver *driver, VulkanCard *card, bool has_1_3, bool reports_sm_count) {
   card->units = VULKAN_NEW(PhysicalDeviceShaderSMBuiltinsPropertiesNV, .pNext = NULL);
-  void *next = counts_units ? &card->units : NULL;
+  void *next = reports_sm_count ? &card->units : NULL;
   card->subgroup_sizes = VULKAN_NEW(PhysicalDeviceSubgroupSizeControlProperties, .pNext = next);
   card->subgroups = VULKAN_NEW(PhysicalDeviceSubgroupProperties, .pNext = has_1_3 ? &card->subgroup_sizes : next);
   card->floats = VULKAN_NEW(PhysicalDeviceFloatControlsProperties, .pNext = &card->subgroups);

@@ -1,4 +1,4 @@
-// What a Vulkan device offers, and what the compiler is told of it.
+// A VkPhysicalDevice's capabilities, and the Target that is derived from them.
 #ifndef TERCEL_DEVICE_VULKAN_CARD_H
 #define TERCEL_DEVICE_VULKAN_CARD_H
 

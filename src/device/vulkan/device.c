@@ -105,7 +105,7 @@ static void tear_down_shared(void *context) {
 static void set_up_shared(Arena *arena, void *object, void *context) {
   const DeviceRequest *request = context;
   VulkanShared *shared = object;
-  VulkanDevice *device = &shared->pattern;
+  VulkanDevice *device = &shared->prototype;
   *device = (VulkanDevice){.base = {.ops = &VULKAN_OPS, .provider = "vulkan"}, .arena = arena, .shared = shared};
   vulkan_driver_open(&device->driver, request->vulkan.instance);
   vulkan_card_read(arena, &device->driver, find_card(device, request), &device->card);
@@ -137,7 +137,7 @@ static void set_up_device(Arena *arena, void *object, void *context) {
   *device = (VulkanDevice){0};
   arena_defer(arena, tear_down, device);
   const VulkanShared *shared = sharing_join("vulkan", *request, sizeof(VulkanShared), set_up_shared);
-  *device = shared->pattern;
+  *device = shared->prototype;
   device->arena = arena;
   device->threads = request->threads;
   device->memory_lock = os_mutex_create(arena);

@@ -1,4 +1,4 @@
-// What the files of the Vulkan device share. A block of memory is its device address, as on CUDA.
+// The Vulkan provider's internal interface. A block of memory is identified by its buffer device address.
 #ifndef TERCEL_DEVICE_VULKAN_DEVICE_H
 #define TERCEL_DEVICE_VULKAN_DEVICE_H
 
@@ -27,7 +27,7 @@ typedef struct VulkanDevice {
 // The VkDevice, which equal requests share until the last user closes.
 struct VulkanShared {
   SharedDevice sharing;
-  VulkanDevice pattern; // each user has a copy, with memory of its own
+  VulkanDevice prototype; // each user has a copy, with memory of its own
 };
 
 // For functions whose first argument is the device.
@@ -55,26 +55,26 @@ void *vulkan_allocate(Device *base, size_t bytes);
 void vulkan_release(Device *base, void *block);
 void vulkan_release_slabs(VulkanDevice *device);
 
-typedef struct VulkanPlace {
+typedef struct VulkanBufferOffset {
   Handle buffer; // NULL in the application's memory
   uint64_t offset, address;
-} VulkanPlace;
+} VulkanBufferOffset;
 
-VulkanPlace vulkan_locate(VulkanDevice *device, Memory memory);
+VulkanBufferOffset vulkan_locate(VulkanDevice *device, Memory memory);
 
 // ---- Programs ----
 
 typedef struct VulkanPipeline {
   Handle handle;
-  int words, pushed; // of its arguments
+  int words, pushed; // 32-bit words of arguments: in all, and in push constants
 } VulkanPipeline;
 
 typedef struct VulkanProgram {
   VulkanDevice *device;
   const Plan *plan;
   const KernelSet *set;
-  VulkanPipeline *pipelines; // as set->kernels
-  KernelInfo *infos;         // as set->launches
+  VulkanPipeline *pipelines; // parallel to set->kernels
+  KernelInfo *infos;         // parallel to set->launches
 } VulkanProgram;
 
 VulkanPipeline vulkan_pipeline_create(const VulkanDevice *device, const KirKernel *kernel);
@@ -88,15 +88,15 @@ typedef struct VulkanDownload {
   size_t offset, bytes;
 } VulkanDownload;
 
-// Host memory for copies, and the command buffers that make them. Two take turns.
-typedef struct VulkanStage {
+// A host-visible staging buffer and the command buffers that copy through it. A queue alternates between two.
+typedef struct VulkanStaging {
   VulkanBuffer buffer;
   size_t used;
   uint64_t done_at;
   LIST(VulkanDownload) downloads;
   LIST(Handle) commands;
   int commands_used;
-} VulkanStage;
+} VulkanStaging;
 
 // A recording's status word, in host memory.
 typedef struct VulkanStatus {
@@ -110,13 +110,13 @@ typedef struct VulkanQueue {
   VulkanDevice *device;
   Arena *arena;
   Handle pool, timeline;
-  uint64_t submitted, finished; // values of the timeline
-  Handle copies;                // the command buffer that is collecting them, or NULL
+  uint64_t submitted, finished; // values of the timeline semaphore
+  Handle copies;                // the command buffer in which copies are being recorded, or NULL
   bool copies_wrote;            // to the device, since their last barrier
-  VulkanStage stages[2];
+  VulkanStaging stages[2];
   int stage;
   WaitStyle wait;
-  VulkanPipeline mover; // copies the application's memory, of which only addresses are known
+  VulkanPipeline copy_kernel; // for the application's memory, which has an address but no VkBuffer
   LIST(VulkanBuffer) status_pages;
   LIST(VulkanStatus *) statuses, pending;
 } VulkanQueue;
@@ -135,15 +135,16 @@ Handle vulkan_commands_create(const VulkanQueue *queue);
 void vulkan_commands_begin(const VulkanDevice *device, Handle commands, uint32_t usage);
 void vulkan_commands_end(const VulkanDevice *device, Handle commands);
 void vulkan_kernel_barrier(const VulkanDevice *device, Handle commands);
-// Submits the waiting copies, and then `commands` unless that is NULL. Returns the time for vulkan_await.
+// Submits the pending copies, and then `commands` unless that is NULL. Returns the timeline value that signals their
+// end.
 uint64_t vulkan_submit(VulkanQueue *queue, Handle commands);
-void vulkan_await(VulkanQueue *queue, uint64_t time);
+void vulkan_wait_timeline(VulkanQueue *queue, uint64_t time);
 void vulkan_drain(VulkanQueue *queue); // for teardown: submits, waits, and never fails
 
 VulkanStatus *vulkan_status_acquire(VulkanQueue *queue, const VulkanProgram *program);
 void vulkan_status_watch(VulkanQueue *queue, VulkanStatus *status); // the next wait reads it
 
-void vulkan_mover_run(VulkanQueue *queue, uint64_t to, uint64_t from, size_t bytes); // records into the copies
+void vulkan_copy_kernel_run(VulkanQueue *queue, uint64_t to, uint64_t from, size_t bytes); // records into the copies
 
 // ---- Recordings ----
 

@@ -26,19 +26,19 @@ void vulkan_check(VulkanResult result, const char *action) {
   }
 }
 
-typedef struct Instance {
+typedef struct LoaderInstance {
   FindFunction find;
   Handle handle;
-} Instance;
+} LoaderInstance;
 
-// Only for the loser when two threads make an instance at once.
+// This runs only when two threads have created an instance at once, for the one that is not kept.
 static void destroy_instance(void *context) {
-  const Instance *instance = context;
+  const LoaderInstance *instance = context;
   ((void (*)(Handle, void *))instance->find(instance->handle, "vkDestroyInstance"))(instance->handle, NULL);
 }
 
 static void *create_instance(Arena *arena, void *find) {
-  Instance *instance = NEW(arena, Instance, 1);
+  LoaderInstance *instance = NEW(arena, LoaderInstance, 1);
   instance->find = *(FindFunction *)find;
   VulkanResult (*create)(const VulkanInstanceCreateInfo *, void *, Handle *) =
       (VulkanResult(*)(const VulkanInstanceCreateInfo *, void *, Handle *))instance->find(NULL, "vkCreateInstance");

@@ -191,7 +191,7 @@ typedef struct VulkanDriver {
   VULKAN_FUNCTIONS(VULKAN_DECLARE_FUNCTION)
 } VulkanDriver;
 
-// Loads the loader. Without the application's `instance` it takes the process's own.
+// Opens the Vulkan loader and resolves its functions. If `instance` is NULL, it uses Tercel's process-wide instance.
 void vulkan_driver_open(VulkanDriver *driver, Handle instance);
 // Real GPUs come first. Fails if there is no device.
 Handle *vulkan_list_devices(Arena *arena, const VulkanDriver *driver, int *count);

@@ -1,16 +1,16 @@
-// Device memory. Drivers allow few allocations, so blocks are carved from slabs.
+// A first-fit suballocator. Drivers limit the number of VkDeviceMemory objects, so blocks are cut from large slabs.
 #include "device/vulkan/device.h"
 
 enum { ALIGNMENT = 256, FIRST_SLAB_BYTES = 4 << 20, LARGEST_SLAB_BYTES = 64 << 20 };
 
-typedef struct Piece {
+typedef struct Suballocation {
   uint64_t offset, bytes;
-  struct Piece *next;
-} Piece;
+  struct Suballocation *next;
+} Suballocation;
 
 struct VulkanSlab {
   VulkanBuffer buffer;
-  Piece *pieces; // those in use, lowest first
+  Suballocation *suballocations; // the ranges in use, by ascending offset
   VulkanSlab *next;
 };
 
@@ -66,14 +66,14 @@ static void destroy_slab(const VulkanDevice *device, VulkanSlab *slab) {
 }
 
 // Takes the first gap that is wide enough. Returns the block, or NULL.
-static void *carve(VulkanSlab *slab, Piece *piece) {
+static void *carve(VulkanSlab *slab, Suballocation *suballocation) {
   uint64_t address = vulkan_address(slab->buffer.start), start = (0 - address) % ALIGNMENT;
-  Piece **link = &slab->pieces;
-  for (; *link && (*link)->offset - start < piece->bytes; link = &(*link)->next)
+  Suballocation **link = &slab->suballocations;
+  for (; *link && (*link)->offset - start < suballocation->bytes; link = &(*link)->next)
     start = (*link)->offset + (*link)->bytes;
-  if (start + piece->bytes > slab->buffer.bytes) return NULL;
-  *piece = (Piece){start, piece->bytes, *link};
-  *link = piece;
+  if (start + suballocation->bytes > slab->buffer.bytes) return NULL;
+  *suballocation = (Suballocation){start, suballocation->bytes, *link};
+  *link = suballocation;
   return (char *)slab->buffer.start.block + start;
 }
 
@@ -97,27 +97,28 @@ static _Noreturn void fail_for_memory(const Device *device, size_t bytes) {
 void *vulkan_allocate(Device *base, size_t bytes) {
   VulkanDevice *device = (VulkanDevice *)base;
   if (bytes > (uint64_t)base->memory_bytes - ALIGNMENT) fail_for_memory(base, bytes);
-  Piece *piece = heap_allocate(sizeof *piece);
-  piece->bytes = (uint64_t)round_up((int64_t)MAX(bytes, 1), ALIGNMENT);
+  Suballocation *suballocation = heap_allocate(sizeof *suballocation);
+  suballocation->bytes = (uint64_t)round_up((int64_t)MAX(bytes, 1), ALIGNMENT);
   void *block = NULL;
   uint64_t held = 0;
   os_lock(device->memory_lock);
   for (VulkanSlab *slab = device->slabs; slab && !block; slab = slab->next) {
-    block = carve(slab, piece);
+    block = carve(slab, suballocation);
     held += slab->buffer.bytes;
   }
   os_unlock(device->memory_lock);
   if (block) return block;
 
-  NewSlab wanted = {device, MAX(piece->bytes + ALIGNMENT, MIN(MAX(held, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES)), NULL};
+  NewSlab wanted = {device, MAX(suballocation->bytes + ALIGNMENT, MIN(MAX(held, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES)),
+                    NULL};
   Error error;
   if (!try_call(create_slab, &wanted, &error)) {
     destroy_slab(device, wanted.slab);
-    heap_free(piece);
+    heap_free(suballocation);
     if (error.code == ERROR_MEMORY) fail_for_memory(base, bytes);
     rethrow(&error);
   }
-  block = carve(wanted.slab, piece);
+  block = carve(wanted.slab, suballocation);
   os_lock(device->memory_lock);
   wanted.slab->next = device->slabs;
   device->slabs = wanted.slab;
@@ -137,14 +138,14 @@ void vulkan_release(Device *base, void *block) {
   uint64_t address = vulkan_address((Memory){block, 0});
   os_lock(device->memory_lock);
   VulkanSlab **slab_link = find_slab(device, address), *slab = *slab_link;
-  Piece **link = &slab->pieces;
+  Suballocation **link = &slab->suballocations;
   while ((*link)->offset != address - vulkan_address(slab->buffer.start)) link = &(*link)->next;
-  Piece *piece = *link;
-  *link = piece->next;
-  bool is_spare = !slab->pieces && slab->buffer.bytes > FIRST_SLAB_BYTES;
+  Suballocation *suballocation = *link;
+  *link = suballocation->next;
+  bool is_spare = !slab->suballocations && slab->buffer.bytes > FIRST_SLAB_BYTES;
   if (is_spare) *slab_link = slab->next;
   os_unlock(device->memory_lock);
-  heap_free(piece);
+  heap_free(suballocation);
   if (is_spare) destroy_slab(device, slab);
 }
 
@@ -156,12 +157,13 @@ void vulkan_release_slabs(VulkanDevice *device) {
   }
 }
 
-VulkanPlace vulkan_locate(VulkanDevice *device, Memory memory) {
-  VulkanPlace place = {.address = vulkan_address(memory)};
+VulkanBufferOffset vulkan_locate(VulkanDevice *device, Memory memory) {
+  VulkanBufferOffset place = {.address = vulkan_address(memory)};
   os_lock(device->memory_lock);
   const VulkanSlab *slab = *find_slab(device, place.address);
   if (slab)
-    place = (VulkanPlace){slab->buffer.handle, place.address - vulkan_address(slab->buffer.start), place.address};
+    place =
+        (VulkanBufferOffset){slab->buffer.handle, place.address - vulkan_address(slab->buffer.start), place.address};
   os_unlock(device->memory_lock);
   return place;
 }

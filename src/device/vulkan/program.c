@@ -4,72 +4,72 @@
 #include "engine/binary_cache.h"
 #include "kir/legalize.h"
 
-typedef struct Creation {
+typedef struct PipelineBuild {
   const VulkanDevice *device;
   const KirKernel *kernel;
   VulkanPipeline pipeline;
   Handle module, cache;
   bool is_complete;
-} Creation;
+} PipelineBuild;
 
 static void tear_down_creation(void *context) {
-  const Creation *creation = context;
-  VULKAN_DESTROY(creation->device, vkDestroyShaderModule, creation->module);
-  VULKAN_DESTROY(creation->device, vkDestroyPipelineCache, creation->cache);
-  if (!creation->is_complete) VULKAN_DESTROY(creation->device, vkDestroyPipeline, creation->pipeline.handle);
+  const PipelineBuild *build = context;
+  VULKAN_DESTROY(build->device, vkDestroyShaderModule, build->module);
+  VULKAN_DESTROY(build->device, vkDestroyPipelineCache, build->cache);
+  if (!build->is_complete) VULKAN_DESTROY(build->device, vkDestroyPipeline, build->pipeline.handle);
 }
 
-static void compile(Arena *scratch, Creation *creation, SpirvWords code) {
-  const VulkanDevice *device = creation->device;
+static void compile(Arena *scratch, PipelineBuild *build, SpirvWords code) {
+  const VulkanDevice *device = build->device;
   VULKAN_CALL(device, vkCreateShaderModule,
               &VULKAN_NEW(ShaderModuleCreateInfo, .codeSize = 4 * (size_t)code.count, .pCode = code.items), NULL,
-              &creation->module);
+              &build->module);
   VulkanPipelineShaderStageRequiredSubgroupSizeCreateInfo size =
       VULKAN_NEW(PipelineShaderStageRequiredSubgroupSizeCreateInfo,
                  .requiredSubgroupSize = (uint32_t)device->base.target.subgroup_size);
   VulkanPipelineShaderStageCreateInfo stage =
       VULKAN_NEW(PipelineShaderStageCreateInfo, .pNext = device->choices.fixes_subgroup_size ? &size : NULL,
-                 .stage = VULKAN_SHADER_STAGE_COMPUTE_BIT, .module = creation->module, .pName = "main");
+                 .stage = VULKAN_SHADER_STAGE_COMPUTE_BIT, .module = build->module, .pName = "main");
   VulkanComputePipelineCreateInfo info =
       VULKAN_NEW(ComputePipelineCreateInfo, .stage = stage, .layout = device->layout);
-  vulkan_check(device->driver.vkCreateComputePipelines(device->handle, creation->cache, 1, &info, NULL,
-                                                       &creation->pipeline.handle),
-               arena_printf(scratch, "compiling kernel %s", creation->kernel->name));
+  vulkan_check(
+      device->driver.vkCreateComputePipelines(device->handle, build->cache, 1, &info, NULL, &build->pipeline.handle),
+      arena_printf(scratch, "compiling kernel %s", build->kernel->name));
 }
 
-static Bytes cache_contents(Arena *scratch, const Creation *creation) {
+static Bytes cache_contents(Arena *scratch, const PipelineBuild *build) {
   size_t size = 0;
-  VULKAN_CALL(creation->device, vkGetPipelineCacheData, creation->cache, &size, NULL);
+  VULKAN_CALL(build->device, vkGetPipelineCacheData, build->cache, &size, NULL);
   uint8_t *data = NEW(scratch, uint8_t, size);
-  VULKAN_CALL(creation->device, vkGetPipelineCacheData, creation->cache, &size, data);
+  VULKAN_CALL(build->device, vkGetPipelineCacheData, build->cache, &size, data);
   return (Bytes){data, size};
 }
 
-// Each kernel has a pipeline cache of its own, which is the part that engines and the cache keep.
+// Each kernel has its own VkPipelineCache, whose data is the binary that engines and the disk cache store.
 static void create_pipeline(Arena *scratch, void *context) {
-  Creation *creation = context;
-  const VulkanDevice *device = creation->device;
-  const KirKernel *kernel = kir_legalize(scratch, creation->kernel, &device->base.target);
+  PipelineBuild *build = context;
+  const VulkanDevice *device = build->device;
+  const KirKernel *kernel = kir_legalize(scratch, build->kernel, &device->base.target);
   SpirvWords code = spirv_print(scratch, kernel, &device->base.target, device->choices.spirv);
-  creation->pipeline.words = spirv_argument_words(kernel);
-  creation->pipeline.pushed = spirv_pushed_words(creation->pipeline.words, device->choices.spirv.push_words);
+  build->pipeline.words = spirv_argument_words(kernel);
+  build->pipeline.pushed = spirv_pushed_words(build->pipeline.words, device->choices.spirv.push_words);
   const VulkanPhysicalDeviceProperties *card = &device->card.properties;
   Digest key = device_cache_key(&device->base, code.items, 4 * (size_t)code.count);
   key = digest_add(key, card->pipelineCacheUUID, sizeof card->pipelineCacheUUID);
   Bytes kept = binary_cache_get(device->base.binaries, scratch, SECTION_KERNEL, key);
-  arena_defer(scratch, tear_down_creation, creation);
+  arena_defer(scratch, tear_down_creation, build);
   VULKAN_CALL(device, vkCreatePipelineCache,
               &VULKAN_NEW(PipelineCacheCreateInfo, .initialDataSize = kept.size, .pInitialData = kept.data), NULL,
-              &creation->cache);
-  compile(scratch, creation, code);
-  if (!kept.data) binary_cache_put(device->base.binaries, SECTION_KERNEL, key, cache_contents(scratch, creation));
-  creation->is_complete = true;
+              &build->cache);
+  compile(scratch, build, code);
+  if (!kept.data) binary_cache_put(device->base.binaries, SECTION_KERNEL, key, cache_contents(scratch, build));
+  build->is_complete = true;
 }
 
 VulkanPipeline vulkan_pipeline_create(const VulkanDevice *device, const KirKernel *kernel) {
-  Creation creation = {.device = device, .kernel = kernel};
-  with_scratch_arena(create_pipeline, &creation);
-  return creation.pipeline;
+  PipelineBuild build = {.device = device, .kernel = kernel};
+  with_scratch_arena(create_pipeline, &build);
+  return build.pipeline;
 }
 
 static void build_kernel(void *context, int64_t index, int worker) {

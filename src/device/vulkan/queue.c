@@ -1,4 +1,4 @@
-// Work in order on the device's queue: submissions, copies through host memory, and status words.
+// An in-order queue on a VkQueue: submissions tracked by a timeline semaphore, staged copies, and status words.
 #include <string.h>
 
 #include "device/vulkan/device.h"
@@ -23,7 +23,7 @@ static void tear_down_queue(void *context) {
   vulkan_drain(queue);
   VULKAN_DESTROY(device, vkDestroyCommandPool, queue->pool);
   VULKAN_DESTROY(device, vkDestroySemaphore, queue->timeline);
-  VULKAN_DESTROY(device, vkDestroyPipeline, queue->mover.handle);
+  VULKAN_DESTROY(device, vkDestroyPipeline, queue->copy_kernel.handle);
   for (int i = 0; i < COUNT_OF(queue->stages); i++) vulkan_buffer_destroy(device, &queue->stages[i].buffer);
   for (int i = 0; i < queue->status_pages.count; i++) vulkan_buffer_destroy(device, &queue->status_pages.items[i]);
 }
@@ -108,7 +108,7 @@ uint64_t vulkan_submit(VulkanQueue *queue, Handle commands) {
 }
 
 // Each wait is short, so that a driver that only notices a loss between calls gets to report it.
-void vulkan_await(VulkanQueue *queue, uint64_t time) {
+void vulkan_wait_timeline(VulkanQueue *queue, uint64_t time) {
   if (time <= queue->finished) return;
   const VulkanDevice *device = queue->device;
   VulkanSemaphoreWaitInfo info =
@@ -123,7 +123,7 @@ void vulkan_await(VulkanQueue *queue, uint64_t time) {
 }
 
 static void submit_copies(void *queue) { vulkan_submit(queue, NULL); }
-static void await_all(void *queue) { vulkan_await(queue, ((VulkanQueue *)queue)->submitted); }
+static void await_all(void *queue) { vulkan_wait_timeline(queue, ((VulkanQueue *)queue)->submitted); }
 
 void vulkan_drain(VulkanQueue *queue) {
   Error ignored;
@@ -132,7 +132,7 @@ void vulkan_drain(VulkanQueue *queue) {
   while (!try_call(await_all, queue, &ignored) && ignored.code == ERROR_MEMORY) os_yield();
 }
 
-static void empty_stage(VulkanStage *stage, bool deliver) {
+static void empty_stage(VulkanStaging *stage, bool deliver) {
   for (int i = 0; deliver && i < stage->downloads.count; i++) {
     const VulkanDownload *download = &stage->downloads.items[i];
     memcpy(download->to, stage->buffer.mapped + download->offset, download->bytes);
@@ -142,16 +142,16 @@ static void empty_stage(VulkanStage *stage, bool deliver) {
 }
 
 static void switch_stage(VulkanQueue *queue) {
-  VulkanStage *next = &queue->stages[!queue->stage];
+  VulkanStaging *next = &queue->stages[!queue->stage];
   queue->stages[queue->stage].done_at = vulkan_submit(queue, NULL);
-  vulkan_await(queue, next->done_at);
+  vulkan_wait_timeline(queue, next->done_at);
   empty_stage(next, true);
   queue->stage = !queue->stage;
 }
 
 // Makes room for one more copy, which follows those before it. Only downloads may overlap one another.
-static VulkanStage *prepare_copy(VulkanQueue *queue, bool writes_device) {
-  VulkanStage *stage = &queue->stages[queue->stage];
+static VulkanStaging *prepare_copy(VulkanQueue *queue, bool writes_device) {
+  VulkanStaging *stage = &queue->stages[queue->stage];
   if (stage->used == STAGE_BYTES || (!queue->copies && stage->commands_used == STAGE_COMMAND_BUFFERS))
     switch_stage(queue);
   stage = &queue->stages[queue->stage];
@@ -168,29 +168,29 @@ static VulkanStage *prepare_copy(VulkanQueue *queue, bool writes_device) {
   return stage;
 }
 
-// Cuts *bytes down to what the stage holds.
-static VulkanPlace take_piece(const VulkanQueue *queue, VulkanStage *stage, size_t *bytes) {
+// Lowers *bytes to the space that the staging buffer has.
+static VulkanBufferOffset take_piece(const VulkanQueue *queue, VulkanStaging *stage, size_t *bytes) {
   if (!stage->buffer.mapped) vulkan_buffer_create(queue->device, STAGE_BYTES, true, &stage->buffer);
-  VulkanPlace piece = {stage->buffer.handle, stage->used, vulkan_address(stage->buffer.start) + stage->used};
+  VulkanBufferOffset piece = {stage->buffer.handle, stage->used, vulkan_address(stage->buffer.start) + stage->used};
   *bytes = MIN(*bytes, STAGE_BYTES - stage->used);
   stage->used += (size_t)round_up((int64_t)*bytes, PIECE_ALIGNMENT);
   return piece;
 }
 
-static void record_copy(VulkanQueue *queue, VulkanPlace to, VulkanPlace from, size_t bytes) {
+static void record_copy(VulkanQueue *queue, VulkanBufferOffset to, VulkanBufferOffset from, size_t bytes) {
   if (to.buffer && from.buffer)
     queue->device->driver.vkCmdCopyBuffer(queue->copies, from.buffer, to.buffer, 1,
                                           &(VulkanBufferCopy){from.offset, to.offset, bytes});
   else
-    vulkan_mover_run(queue, to.address, from.address, bytes);
+    vulkan_copy_kernel_run(queue, to.address, from.address, bytes);
 }
 
 void vulkan_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
   VulkanQueue *queue = (VulkanQueue *)handle;
   for (size_t done = 0, size; done < bytes; done += size, to.offset += size) {
     size = bytes - done;
-    VulkanStage *stage = prepare_copy(queue, true);
-    VulkanPlace piece = take_piece(queue, stage, &size);
+    VulkanStaging *stage = prepare_copy(queue, true);
+    VulkanBufferOffset piece = take_piece(queue, stage, &size);
     memcpy(stage->buffer.mapped + piece.offset, (const char *)from + done, size);
     record_copy(queue, vulkan_locate(queue->device, to), piece, size);
   }
@@ -200,8 +200,8 @@ void vulkan_download(Queue *handle, void *to, Memory from, size_t bytes) {
   VulkanQueue *queue = (VulkanQueue *)handle;
   for (size_t done = 0, size; done < bytes; done += size, from.offset += size) {
     size = bytes - done;
-    VulkanStage *stage = prepare_copy(queue, false);
-    VulkanPlace piece = take_piece(queue, stage, &size);
+    VulkanStaging *stage = prepare_copy(queue, false);
+    VulkanBufferOffset piece = take_piece(queue, stage, &size);
     record_copy(queue, piece, vulkan_locate(queue->device, from), size);
     LIST_PUSH(queue->arena, &stage->downloads, (VulkanDownload){(char *)to + done, (size_t)piece.offset, size});
   }
@@ -215,12 +215,12 @@ void vulkan_copy(Queue *handle, Memory to, Memory from, size_t bytes) {
 }
 
 void vulkan_clear(VulkanQueue *queue, Memory memory, size_t bytes) {
-  VulkanPlace place = vulkan_locate(queue->device, memory);
+  VulkanBufferOffset place = vulkan_locate(queue->device, memory);
   prepare_copy(queue, true);
   queue->device->driver.vkCmdFillBuffer(queue->copies, place.buffer, place.offset, bytes, 0);
 }
 
-// Returns the step to blame in the earliest recording that met a bad index.
+// Returns the step that reported an index out of range, from the earliest recording that has one.
 static const Step *collect_statuses(VulkanQueue *queue) {
   const Step *faulty = NULL;
   while (queue->pending.count) {
@@ -235,7 +235,7 @@ static const Step *collect_statuses(VulkanQueue *queue) {
   return faulty;
 }
 
-static void finish_work(void *queue) { vulkan_await(queue, vulkan_submit(queue, NULL)); }
+static void finish_work(void *queue) { vulkan_wait_timeline(queue, vulkan_submit(queue, NULL)); }
 
 // Whatever happens, no download outlives the wait: its destination may then be freed.
 const Step *vulkan_wait(Queue *handle) {

@@ -1,14 +1,15 @@
-// A program as a command buffer, with a barrier only before a kernel that depends on one since the last barrier.
+// Records a program as a reusable command buffer. A pipeline barrier is inserted only where a dispatch has a memory
+// hazard with one since the last barrier.
 #include <string.h>
 
 #include "device/vulkan/device.h"
 
 enum { PROFILE_ROUNDS = 9, MOST_OPEN_RANGES = 512 };
 
-typedef struct Range {
+typedef struct AccessRange {
   uint64_t first, end;
   bool is_written;
-} Range;
+} AccessRange;
 
 typedef struct VulkanRecording {
   VulkanDevice *device;
@@ -23,10 +24,10 @@ typedef struct VulkanRecording {
   VulkanStatus *status;
   OwnBlock scratch, counters, sizes, spilled;
   int64_t *shared_sizes;
-  Memory *buffers;         // as last bound
-  LIST(Range) ranges;      // of the launches since the last barrier
-  LIST(uint32_t) words;    // the arguments of one dispatch
-  LIST(uint32_t) overflow; // of all dispatches: those that push constants have no room for
+  Memory *buffers;          // as last bound
+  LIST(AccessRange) ranges; // of the launches since the last barrier
+  LIST(uint32_t) words;     // the arguments of one dispatch
+  LIST(uint32_t) overflow;  // the arguments of all dispatches that do not fit in push constants
 } VulkanRecording;
 
 static void tear_down_recording(void *context) {
@@ -43,7 +44,7 @@ static void tear_down_recording(void *context) {
 // Returns whether the block is new.
 static bool reserve(VulkanRecording *recording, OwnBlock *own, int64_t needed) {
   if (own->bytes && (uint64_t)needed > own->bytes)
-    vulkan_await(recording->queue, vulkan_submit(recording->queue, NULL));
+    vulkan_wait_timeline(recording->queue, vulkan_submit(recording->queue, NULL));
   return own_block_reserve(&recording->device->base, own, needed);
 }
 
@@ -73,15 +74,16 @@ static bool note_ranges(VulkanRecording *recording, const BoundLaunch *launch, c
     int id = launch->launch->buffers.items[slot];
     if (use.is_constant || id == LAUNCH_STATUS) continue;
     const Buffer *buffer = id < 0 ? NULL : recording->program->plan->buffers.items[id];
-    Range range = {.first = vulkan_address(launch->buffers[slot]), .is_written = use.is_written};
+    AccessRange range = {.first = vulkan_address(launch->buffers[slot]), .is_written = use.is_written};
     range.end = range.first + (uint64_t)(buffer ? dim_evaluate(buffer->count, sizes) * dtype_size(buffer->type) : 1);
-    for (const Range *other = recording->ranges.items; other < recording->ranges.items + earlier; other++)
+    for (const AccessRange *other = recording->ranges.items; other < recording->ranges.items + earlier; other++)
       conflicts |= (range.is_written || other->is_written) && range.first < other->end && other->first < range.end;
     LIST_PUSH(recording->arena, &recording->ranges, range);
   }
   if (!conflicts) return false;
   recording->ranges.count -= earlier;
-  memmove(recording->ranges.items, recording->ranges.items + earlier, (size_t)recording->ranges.count * sizeof(Range));
+  memmove(recording->ranges.items, recording->ranges.items + earlier,
+          (size_t)recording->ranges.count * sizeof(AccessRange));
   return true;
 }
 
@@ -154,7 +156,7 @@ static int64_t overflow_bytes(const VulkanRecording *recording) {
 // With `clocks`, kernels run one at a time, with a timestamp before each and after the last.
 static void record(VulkanRecording *recording, Handle commands, Handle clocks) {
   const VulkanDevice *device = recording->device;
-  vulkan_await(recording->queue, recording->done_at);
+  vulkan_wait_timeline(recording->queue, recording->done_at);
   reserve(recording, &recording->spilled, overflow_bytes(recording));
   recording->overflow.count = 0;
   vulkan_commands_begin(device, commands, VULKAN_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
@@ -171,14 +173,14 @@ static void record(VulkanRecording *recording, Handle commands, Handle clocks) {
                 4 * (size_t)recording->overflow.count);
 }
 
-typedef struct RecordCall {
+typedef struct VulkanRecordArgs {
   VulkanQueue *queue;
   const VulkanProgram *program;
   Binding binding;
-} RecordCall;
+} VulkanRecordArgs;
 
 static void set_up_recording(Arena *arena, void *object, void *context) {
-  const RecordCall *call = context;
+  const VulkanRecordArgs *call = context;
   const KernelSet *set = call->program->set;
   VulkanRecording *recording = object;
   *recording = (VulkanRecording){.device = call->queue->device,
@@ -198,7 +200,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
 }
 
 Recording *vulkan_record(Queue *queue, const Program *program, Binding binding) {
-  RecordCall call = {(VulkanQueue *)queue, (const VulkanProgram *)program, binding};
+  VulkanRecordArgs call = {(VulkanQueue *)queue, (const VulkanProgram *)program, binding};
   return object_create(sizeof(VulkanRecording), set_up_recording, &call);
 }
 
@@ -216,14 +218,14 @@ static void run(VulkanRecording *recording, Handle commands) {
 
 void vulkan_replay(Recording *handle) { run((VulkanRecording *)handle, ((VulkanRecording *)handle)->commands); }
 
-typedef struct Profiler {
+typedef struct VulkanProfiler {
   VulkanRecording *recording;
   double *microseconds;
   Handle commands, clocks;
-} Profiler;
+} VulkanProfiler;
 
 static void tear_down_profiler(void *context) {
-  const Profiler *profiler = context;
+  const VulkanProfiler *profiler = context;
   const VulkanDevice *device = profiler->recording->device;
   vulkan_drain(profiler->recording->queue);
   device->driver.vkFreeCommandBuffers(device->handle, profiler->recording->queue->pool, 1, &profiler->commands);
@@ -231,7 +233,7 @@ static void tear_down_profiler(void *context) {
 }
 
 static void profile(Arena *scratch, void *context) {
-  Profiler *profiler = context;
+  VulkanProfiler *profiler = context;
   VulkanRecording *recording = profiler->recording;
   const VulkanDevice *device = recording->device;
   uint32_t bits = device->card.families.items[device->family].timestampValidBits, count = (uint32_t)recording->count;
@@ -247,7 +249,7 @@ static void profile(Arena *scratch, void *context) {
   record(recording, profiler->commands, profiler->clocks);
   for (int round = 0; round < rounds; round++) {
     run(recording, profiler->commands);
-    vulkan_await(recording->queue, recording->done_at);
+    vulkan_wait_timeline(recording->queue, recording->done_at);
     VULKAN_CALL(device, vkGetQueryPoolResults, profiler->clocks, 0, count + 1, (count + 1) * sizeof *ticks, ticks,
                 sizeof *ticks, VULKAN_QUERY_RESULT_64_BIT | VULKAN_QUERY_RESULT_WAIT_BIT);
     for (uint32_t i = 0; i < count; i++)
@@ -258,5 +260,5 @@ static void profile(Arena *scratch, void *context) {
 }
 
 void vulkan_profile(Recording *recording, double *microseconds) {
-  with_scratch_arena(profile, &(Profiler){(VulkanRecording *)recording, microseconds, NULL, NULL});
+  with_scratch_arena(profile, &(VulkanProfiler){(VulkanRecording *)recording, microseconds, NULL, NULL});
 }

@@ -1,4 +1,5 @@
-// The seam of webgpu_driver.h in a browser. web/src/webgpu.js does the work; this file takes descriptors apart for it.
+// Implements the platform interface of driver.h in a browser. web/src/webgpu.js does the work; this file takes
+// descriptors apart for it.
 #include "device/webgpu/driver.h"
 
 #ifdef __wasm__
@@ -20,14 +21,14 @@ typedef struct Reply {
   char message[2048];
 } Reply;
 
-typedef struct Description {
+typedef struct BrowserDeviceInfo {
   uint32_t float16, subgroups, threads, shared_bytes, groups, bindings, binding_bytes, buffer_bytes;
   uint32_t least_subgroup_size, has_timestamps, is_software, is_discrete;
   Handle queue;
-} Description;
+} BrowserDeviceInfo;
 
 #define IMPORT(name) WEB_IMPORT(webgpu, name)
-IMPORT(describe) void js_describe(Description *description, char *name, size_t name_bytes);
+IMPORT(describe) void js_describe(BrowserDeviceInfo *description, char *name, size_t name_bytes);
 IMPORT(takeReply) void js_take_reply(Reply *reply); // suspends the program until there is one
 IMPORT(addRef) void js_add_ref(Handle object);
 IMPORT(release) void js_release(Handle object);
@@ -154,18 +155,18 @@ static const WebgpuDriver DRIVER = {
 
 int webgpu_adapter_count(void) { return 0; }
 
-void webgpu_connect(Arena *arena, int adapter, Handle device, WebgpuOffer wanted, WebgpuConnection *connection) {
+void webgpu_connect(Arena *arena, int adapter, Handle device, WebgpuCapabilities wanted, WebgpuConnection *connection) {
   (void)arena, (void)adapter, (void)wanted;
   if (!device) fail(ERROR_DEVICE, "in a browser, the webgpu provider needs the page's GPUDevice");
-  Description has;
+  BrowserDeviceInfo has;
   js_describe(&has, connection->name, sizeof connection->name);
   strcpy(connection->driver_name, "the browser's WebGPU");
   connection->driver = DRIVER;
   connection->device = device;
   connection->queue = has.queue;
   connection->kind = has.is_software ? WEBGPU_SOFTWARE : has.is_discrete ? WEBGPU_DISCRETE : WEBGPU_INTEGRATED;
-  connection->offer = (WebgpuOffer){has.float16, has.subgroups, has.threads,       has.shared_bytes,
-                                    has.groups,  has.bindings,  has.binding_bytes, has.buffer_bytes};
+  connection->capabilities = (WebgpuCapabilities){has.float16, has.subgroups, has.threads,       has.shared_bytes,
+                                                  has.groups,  has.bindings,  has.binding_bytes, has.buffer_bytes};
   connection->least_subgroup_size = (int)has.least_subgroup_size;
   connection->declares_subgroups = connection->has_coarse_clock = true;
   connection->tick_nanoseconds = has.has_timestamps;

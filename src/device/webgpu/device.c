@@ -34,11 +34,11 @@ static void tear_down_gpu(void *context) {
 static void set_up_gpu(Arena *arena, void *object, void *context) {
   const DeviceRequest *request = context;
   WebgpuGpu *gpu = object;
-  WebgpuWishes wishes = webgpu_read_request(*request);
-  webgpu_connect(arena, request->index, request->webgpu, wishes.offer, &gpu->connection);
+  WebgpuOptions requested = webgpu_read_request(*request);
+  webgpu_connect(arena, request->index, request->webgpu, requested.capabilities, &gpu->connection);
   arena_defer(arena, tear_down_gpu, gpu);
   gpu->driver = &gpu->connection.driver;
-  gpu->target = webgpu_choose_target(&gpu->connection, wishes);
+  gpu->target = webgpu_choose_target(&gpu->connection, requested);
   gpu->scope_lock = sharing_mutex(arena, gpu->connection.device);
   gpu->memory_lock = os_mutex_create(arena);
 }

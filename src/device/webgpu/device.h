@@ -1,5 +1,5 @@
-// What the files of the WebGPU device share. WebGPU has no addresses, so a block of memory is a made-up one, which
-// stands for one buffer, or for several where it is larger than a buffer may be.
+// The WebGPU provider's internal interface. WebGPU has no device addresses, so each block of memory gets a synthetic
+// one. A block is one WGPUBuffer, or several if it exceeds maxBufferSize.
 #ifndef TERCEL_DEVICE_WEBGPU_DEVICE_H
 #define TERCEL_DEVICE_WEBGPU_DEVICE_H
 
@@ -20,7 +20,7 @@ typedef struct WebgpuBlock {
   uint64_t bytes;        // as asked for
   uint64_t room;         // in all its buffers
   uint64_t buffer_bytes; // of each but the last
-  uint64_t serial;       // never that of another block, as its address and handles may be
+  uint64_t serial;       // unique for ever, whereas addresses and handles are reused
   int users, count;
   bool is_borrowed;
   Handle buffers[];
@@ -34,7 +34,7 @@ typedef struct WebgpuFault {
 // The WGPUDevice, with what all its sessions share.
 typedef struct WebgpuGpu {
   SharedDevice sharing;
-  WebgpuConnection connection; // its offer is lowered to the option `limits`
+  WebgpuConnection connection; // its capabilities are capped by the option `limits`
   const WebgpuDriver *driver;
   Target target;
   OsMutex *scope_lock; // error scopes are the device's, not a thread's
@@ -59,22 +59,22 @@ typedef struct WebgpuDevice {
 #define WEBGPU_RELEASE(gpu, What, object)                                                                              \
   ((object) ? (gpu)->driver->wgpu##What##Release(object) : (void)0, (object) = NULL)
 
-typedef struct WebgpuWishes {
-  WebgpuOffer offer;
+typedef struct WebgpuOptions {
+  WebgpuCapabilities capabilities;
   int units; // 0 if not given
-} WebgpuWishes;
+} WebgpuOptions;
 
-WebgpuWishes webgpu_read_request(DeviceRequest request); // fails on a mistyped option
-Target webgpu_choose_target(WebgpuConnection *connection, WebgpuWishes wishes);
+WebgpuOptions webgpu_read_request(DeviceRequest request); // fails on a mistyped option
+Target webgpu_choose_target(WebgpuConnection *connection, WebgpuOptions requested);
 
 // ---- Errors ----
 
-// Runs `body` inside error scopes, and fails if they have caught something. In a browser they answer later, so that a
-// later call fails instead; whoever keeps what `body` has made must await them. Guards do not nest.
-void webgpu_guard(WebgpuGpu *gpu, void (*body)(void *context), void *context);
+// Runs `body` inside error scopes, and fails if they caught an error. In a browser the scopes resolve asynchronously,
+// so a later call fails instead: await them before keeping what `body` created. These calls do not nest.
+void webgpu_in_error_scope(WebgpuGpu *gpu, void (*body)(void *context), void *context);
 // The same for long work, during which other threads may use the device. It awaits the answers.
-void webgpu_guard_loosely(WebgpuGpu *gpu, void (*body)(void *context), void *context);
-void webgpu_await_guards(WebgpuGpu *gpu); // waits for every answer, and fails likewise
+void webgpu_in_unlocked_error_scope(WebgpuGpu *gpu, void (*body)(void *context), void *context);
+void webgpu_await_error_scopes(WebgpuGpu *gpu); // waits for every answer, and fails likewise
 bool webgpu_is_lost(WebgpuGpu *gpu);
 _Noreturn void webgpu_fail_for_loss(WebgpuGpu *gpu, const char *reason);
 
@@ -136,16 +136,16 @@ typedef struct WebgpuProgram {
   WebgpuDevice *device;
   const Plan *plan;
   const KernelSet *set;
-  KernelInfo *infos; // as set->launches
+  KernelInfo *infos; // parallel to set->launches
   bool **is_touched; // by kernel, then by buffer
   bool reports_indices;
-  OsMutex *lock; // of what follows, which grows as recordings meet other forms
+  OsMutex *lock; // guards the members below, which grow as recordings need other binding layouts
   Arena *arena;
   Table by_form;
   LIST(struct WebgpuEntry *) entries;
 } WebgpuProgram;
 
-// Must be guarded. After a failure too, the pipeline must be destroyed.
+// Call it inside an error scope. After a failure too, the pipeline must be destroyed.
 void webgpu_pipeline_create(const WebgpuGpu *gpu, const KirKernel *kernel, WebgpuForm form, WebgpuPipeline *pipeline);
 void webgpu_pipeline_destroy(const WebgpuGpu *gpu, WebgpuPipeline *pipeline);
 Program *webgpu_compile(Device *device, Plan *plan);
@@ -164,12 +164,12 @@ typedef struct WebgpuDownload {
 } WebgpuDownload;
 
 // Makes the copies that WebGPU refuses: within one buffer, and of parts of words.
-typedef struct WebgpuMover {
+typedef struct WebgpuCopyKernel {
   WebgpuBuffer source, result, arguments;
   WebgpuPipeline pipeline;
   Handle group;
   bool has_kernel; // a failure leaves invalid objects, not null ones
-} WebgpuMover;
+} WebgpuCopyKernel;
 
 typedef struct WebgpuQueue {
   WebgpuDevice *device;
@@ -187,7 +187,7 @@ typedef struct WebgpuQueue {
   LIST(WebgpuDownload) downloads;
   int downloads_submitted;
   LIST(WebgpuRecording *) replayed; // since the last wait
-  WebgpuMover mover;
+  WebgpuCopyKernel copy_kernel;
 } WebgpuQueue;
 
 Queue *webgpu_queue_create(Device *device, void *user_stream);
@@ -208,9 +208,9 @@ void webgpu_read(WebgpuQueue *queue, void *to, WebgpuBlock *block, WebgpuSpan fr
 void webgpu_finish(WebgpuQueue *queue); // waits and delivers the downloads, but leaves the status words to the wait
 
 // Each moves the first of these bytes, and returns how many.
-uint64_t webgpu_mover_copy(WebgpuQueue *queue, WebgpuSpan to, WebgpuSpan from);
-uint64_t webgpu_mover_upload(WebgpuQueue *queue, WebgpuSpan to, const void *from);
-void webgpu_mover_destroy(WebgpuQueue *queue);
+uint64_t webgpu_copy_kernel_copy(WebgpuQueue *queue, WebgpuSpan to, WebgpuSpan from);
+uint64_t webgpu_copy_kernel_upload(WebgpuQueue *queue, WebgpuSpan to, const void *from);
+void webgpu_copy_kernel_destroy(WebgpuQueue *queue);
 
 // ---- Recordings ----
 

@@ -1,4 +1,4 @@
-// Cuts launches into dispatches that the device's limits allow, keeps their bind groups, and encodes them.
+// Splits launches into dispatches that the device's limits allow, keeps their bind groups, and encodes them.
 #include "device/webgpu/recording.h"
 #include "kir/reach.h"
 
@@ -20,7 +20,7 @@ static void add_arguments(WebgpuRecording *r, const BoundLaunch *launch, int64_t
   while (r->word_count % ARGUMENT_WORDS) add_word(r, 0);
 }
 
-// A bind group that was valid stays so, and serves while its windows hold the new ones.
+// A bind group is reused as long as its bound ranges contain the new ones.
 static bool serves(const WebgpuDispatch *old, const WebgpuArrangement *wanted) {
   if (old->bindings.count != wanted->bindings.count) return false;
   for (int i = 0; i < old->bindings.count; i++) {
@@ -96,19 +96,19 @@ static void narrow_uses(Arena *scratch, void *context) {
 static bool arrange(Groups groups) {
   WebgpuRecording *r = groups.recording;
   const BoundLaunch *launch = groups.launch;
-  const WebgpuOffer *offer = &r->gpu->connection.offer;
+  const WebgpuCapabilities *capabilities = &r->gpu->connection.capabilities;
   r->uses.count = 0;
   for (int slot = 0; slot < launch->kernel->buffers.count; slot++)
     if (r->program->is_touched[launch->launch->kernel][slot]) LIST_PUSH(r->arena, &r->uses, whole_use(r, launch, slot));
-  if (webgpu_arrange(r->arena, offer, r->uses.items, r->uses.count, &r->arrangement)) return true;
+  if (webgpu_arrange(r->arena, capabilities, r->uses.items, r->uses.count, &r->arrangement)) return true;
   with_scratch_arena(narrow_uses, &groups);
-  return webgpu_arrange(r->arena, offer, r->uses.items, r->uses.count, &r->arrangement);
+  return webgpu_arrange(r->arena, capabilities, r->uses.items, r->uses.count, &r->arrangement);
 }
 
 static void add_launch(WebgpuRecording *r, int number) {
   const BoundLaunch *launch = &r->launches[number];
-  const WebgpuOffer *offer = &r->gpu->connection.offer;
-  int64_t most = offer->groups;
+  const WebgpuCapabilities *capabilities = &r->gpu->connection.capabilities;
+  int64_t most = capabilities->groups;
   for (int64_t first = 0; first < launch->grid[0];) {
     int64_t end = MIN(first + most, launch->grid[0]);
     if (arrange((Groups){r, launch, first, end})) {
@@ -121,8 +121,8 @@ static void add_launch(WebgpuRecording *r, int number) {
       const Step *step = r->program->plan->steps.items[launch->launch->step];
       fail(ERROR_UNSUPPORTED,
            "%s: one group of kernel %s may touch more memory than the device's %d bindings of %lld bytes hold",
-           step->origins.count ? step->origins.items[0] : "a step", launch->kernel->name, (int)offer->bindings,
-           (long long)offer->binding_bytes);
+           step->origins.count ? step->origins.items[0] : "a step", launch->kernel->name, (int)capabilities->bindings,
+           (long long)capabilities->binding_bytes);
     }
   }
 }
@@ -166,7 +166,7 @@ void webgpu_dispatches_update(WebgpuRecording *r) {
   }
   r->has_new_commands |= lacks_groups || r->count != old_count;
   if (r->has_new_commands) WEBGPU_RELEASE(r->gpu, CommandBuffer, r->ahead);
-  if (lacks_groups) webgpu_guard(r->gpu, create_groups, r);
+  if (lacks_groups) webgpu_in_error_scope(r->gpu, create_groups, r);
 }
 
 static void encode_spills(const WebgpuRecording *r, Handle encoder, const WebgpuDispatch *dispatch, bool back) {

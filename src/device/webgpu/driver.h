@@ -1,5 +1,6 @@
-// The part of webgpu.h that the device calls, declared here so that building needs no SDK, and the seam behind which
-// implementations differ. WebgpuX stands for WGPUX, and the fields named `unused` for those that Tercel leaves cleared.
+// The part of webgpu.h that the device calls, declared here so that building needs no SDK, and the interface behind
+// which implementations differ. WebgpuX stands for WGPUX, and the fields named `unused` for those that Tercel leaves
+// cleared.
 #ifndef TERCEL_DEVICE_WEBGPU_DRIVER_H
 #define TERCEL_DEVICE_WEBGPU_DRIVER_H
 
@@ -122,10 +123,10 @@ static inline void webgpu_copy_text(char *to, size_t size, WebgpuStringView text
   to[length] = 0;
 }
 
-// ---- The seam: webgpu_native.c implements it on wgpu-native, and webgpu_browser.c in a browser. ----
+// ---- The platform interface: native.c implements it on wgpu-native, and browser.c in a browser. ----
 
 // Switches are 0 or 1.
-typedef struct WebgpuOffer {
+typedef struct WebgpuCapabilities {
   int64_t float16;       // shader-f16
   int64_t subgroups;     // the feature
   int64_t threads;       // the lesser of maxComputeInvocationsPerWorkgroup and maxComputeWorkgroupSizeX
@@ -134,7 +135,7 @@ typedef struct WebgpuOffer {
   int64_t bindings;      // maxStorageBuffersPerShaderStage
   int64_t binding_bytes; // maxStorageBufferBindingSize
   int64_t buffer_bytes;  // maxBufferSize
-} WebgpuOffer;
+} WebgpuCapabilities;
 
 typedef enum WebgpuKind { WEBGPU_INTEGRATED, WEBGPU_DISCRETE, WEBGPU_SOFTWARE } WebgpuKind;
 
@@ -143,11 +144,11 @@ typedef struct WebgpuConnection {
   Handle device, queue;
   char name[128], driver_name[64];
   WebgpuKind kind;
-  WebgpuOffer offer;       // what the device has enabled
-  int least_subgroup_size; // 4 if nothing more is known
-  bool declares_subgroups; // its WGSL wants `enable subgroups`, as the standard says
-  bool has_coarse_clock;   // the median of a short kernel's times would be 0
-  double tick_nanoseconds; // of timestamps; 0 without timestamp-query
+  WebgpuCapabilities capabilities; // what the device has enabled
+  int least_subgroup_size;         // 4 if nothing more is known
+  bool declares_subgroups;         // its WGSL wants `enable subgroups`, as the standard says
+  bool has_coarse_clock;           // the median of a short kernel's times would be 0
+  double tick_nanoseconds;         // of timestamps; 0 without timestamp-query
   // Where submitting to a lost device would abort; otherwise NULL. It may use an error scope.
   bool (*is_lost)(void *own);
   void *own; // the implementation's
@@ -156,7 +157,7 @@ typedef struct WebgpuConnection {
 int webgpu_adapter_count(void); // 0 if there is no implementation
 // Takes the application's `device`, or else makes one on that adapter with timestamps and as much of `wanted` as it
 // offers. The connection starts cleared, and lasts as long as the arena. Fails, saying what is missing.
-void webgpu_connect(Arena *arena, int adapter, Handle device, WebgpuOffer wanted, WebgpuConnection *connection);
+void webgpu_connect(Arena *arena, int adapter, Handle device, WebgpuCapabilities wanted, WebgpuConnection *connection);
 // The only call that blocks: until callbacks have brought *pending to 0. It may spin until that time. Never fails.
 void webgpu_block(const WebgpuConnection *connection, const atomic_int *pending, int64_t spin_until_ns);
 

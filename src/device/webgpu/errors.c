@@ -19,7 +19,7 @@ static void push_scopes(WebgpuGpu *gpu) {
   for (int i = 0; i < COUNT_OF(FILTERS); i++) gpu->driver->wgpuDevicePushErrorScope(gpu->connection.device, FILTERS[i]);
 }
 
-// A lack of memory is heard first, since it makes later calls invalid.
+// An out-of-memory error takes precedence, since it causes validation errors in later calls.
 static void pop_scopes(WebgpuGpu *gpu) {
   gpu->open_scopes += COUNT_OF(FILTERS);
   for (int i = 0; i < COUNT_OF(FILTERS); i++)
@@ -41,7 +41,7 @@ static void unlock_and_report(WebgpuGpu *gpu, const Error *failure) {
   if (fault.code) fail(fault.code, "WebGPU refused a call on %s: %s", gpu->connection.name, fault.message);
 }
 
-static void guard(WebgpuGpu *gpu, void (*body)(void *context), void *context, bool keeps_lock) {
+static void run_scoped(WebgpuGpu *gpu, void (*body)(void *context), void *context, bool keeps_lock) {
   Error error;
   os_lock(gpu->scope_lock);
   push_scopes(gpu);
@@ -52,15 +52,18 @@ static void guard(WebgpuGpu *gpu, void (*body)(void *context), void *context, bo
   unlock_and_report(gpu, succeeded ? NULL : &error);
 }
 
-void webgpu_guard(WebgpuGpu *gpu, void (*body)(void *context), void *context) { guard(gpu, body, context, true); }
-
-// Its errors may reach another thread's guard. What they spoil is still never submitted, as encoding has its own.
-void webgpu_guard_loosely(WebgpuGpu *gpu, void (*body)(void *context), void *context) {
-  guard(gpu, body, context, false);
-  webgpu_await_guards(gpu);
+void webgpu_in_error_scope(WebgpuGpu *gpu, void (*body)(void *context), void *context) {
+  run_scoped(gpu, body, context, true);
 }
 
-void webgpu_await_guards(WebgpuGpu *gpu) {
+// Without the lock, an error may be caught by another thread's scope. The invalid object is still never submitted,
+// because encoding has a scope of its own.
+void webgpu_in_unlocked_error_scope(WebgpuGpu *gpu, void (*body)(void *context), void *context) {
+  run_scoped(gpu, body, context, false);
+  webgpu_await_error_scopes(gpu);
+}
+
+void webgpu_await_error_scopes(WebgpuGpu *gpu) {
   if (gpu->open_scopes) webgpu_block(&gpu->connection, &gpu->open_scopes, INT64_MAX);
   os_lock(gpu->scope_lock);
   unlock_and_report(gpu, NULL);

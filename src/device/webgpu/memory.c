@@ -1,31 +1,31 @@
-// Buffers, and the made-up addresses by which the session knows them.
+// WGPUBuffers, and the synthetic addresses by which the runtime refers to them.
 #include "device/webgpu/device.h"
 
 enum { FIRST_ADDRESS = 1 << 12, WIDEST_ACCESS = 16, MOST_BUFFERS = 1 << 16 };
 
 static WebgpuGpu *gpu_of(Device *device) { return ((WebgpuDevice *)device)->gpu; }
 
-typedef struct Creation {
+typedef struct BufferCreation {
   WebgpuGpu *gpu;
   uint64_t bytes, usage;
   Handle handle;
-} Creation;
+} BufferCreation;
 
-static void create_unguarded(void *context) {
-  Creation *creation = context;
+static void create_unscoped(void *context) {
+  BufferCreation *creation = context;
   creation->handle = WEBGPU_CREATE(creation->gpu, Buffer, .usage = creation->usage, .size = creation->bytes);
 }
 
-static void create_guarded(void *context) {
-  WebgpuGpu *gpu = ((Creation *)context)->gpu;
-  webgpu_guard(gpu, create_unguarded, context);
-  webgpu_await_guards(gpu);
+static void create_scoped(void *context) {
+  WebgpuGpu *gpu = ((BufferCreation *)context)->gpu;
+  webgpu_in_error_scope(gpu, create_unscoped, context);
+  webgpu_await_error_scopes(gpu);
 }
 
 static Handle create_buffer(WebgpuGpu *gpu, uint64_t bytes, uint64_t usage) {
-  Creation creation = {gpu, bytes, usage, NULL};
+  BufferCreation creation = {gpu, bytes, usage, NULL};
   Error error;
-  if (try_call(create_guarded, &creation, &error)) return creation.handle;
+  if (try_call(create_scoped, &creation, &error)) return creation.handle;
   WEBGPU_RELEASE(gpu, Buffer, creation.handle);
   rethrow(&error);
 }
@@ -39,7 +39,7 @@ void webgpu_buffer_destroy(const WebgpuGpu *gpu, WebgpuBuffer *buffer) {
 
 bool webgpu_buffer_reserve(WebgpuGpu *gpu, WebgpuBuffer *buffer, uint64_t bytes, uint64_t usage) {
   if (bytes <= buffer->bytes) return false;
-  uint64_t ample = MIN(2 * buffer->bytes, (uint64_t)gpu->connection.offer.buffer_bytes);
+  uint64_t ample = MIN(2 * buffer->bytes, (uint64_t)gpu->connection.capabilities.buffer_bytes);
   bytes = (uint64_t)round_up((int64_t)MAX(bytes, ample), WEBGPU_ALIGNMENT);
   webgpu_buffer_destroy(gpu, buffer);
   *buffer = (WebgpuBuffer){create_buffer(gpu, bytes, usage), bytes};
@@ -123,7 +123,7 @@ static void *add_block(WebgpuGpu *gpu, const WebgpuBlock *pattern, Handle borrow
 
 void *webgpu_allocate(Device *device, size_t bytes) {
   WebgpuGpu *gpu = gpu_of(device);
-  uint64_t most = (uint64_t)gpu->connection.offer.buffer_bytes;
+  uint64_t most = (uint64_t)gpu->connection.capabilities.buffer_bytes;
   if (bytes / most >= MOST_BUFFERS)
     fail(ERROR_MEMORY, "out of GPU memory: cannot allocate %zu bytes on %s", bytes, device->name);
   uint64_t room = (uint64_t)round_up((int64_t)MAX(bytes, 1), WIDEST_ACCESS);

@@ -1,4 +1,4 @@
-// The seam of webgpu_driver.h on wgpu-native, which is opened at run time.
+// Implements the platform interface of driver.h on wgpu-native, which is loaded at run time.
 #include "device/webgpu/native.h"
 
 #include <stdio.h>
@@ -111,30 +111,30 @@ static void list_adapters(Arena *arena, Native *native) {
 
 static int64_t lesser(uint64_t offered, int64_t wanted) { return (int64_t)MIN(offered, (uint64_t)wanted); }
 
-static WebgpuOffer offer_within(const WebgpuLimits *limits, WebgpuOffer wanted) {
+static WebgpuCapabilities capabilities_within(const WebgpuLimits *limits, WebgpuCapabilities wanted) {
   uint32_t threads = MIN(limits->maxComputeInvocationsPerWorkgroup, limits->maxComputeWorkgroupSizeX);
-  return (WebgpuOffer){.threads = lesser(threads, wanted.threads),
-                       .shared_bytes = lesser(limits->maxComputeWorkgroupStorageSize, wanted.shared_bytes),
-                       .groups = lesser(limits->maxComputeWorkgroupsPerDimension, wanted.groups),
-                       .bindings = lesser(limits->maxStorageBuffersPerShaderStage, wanted.bindings),
-                       .binding_bytes = lesser(limits->maxStorageBufferBindingSize, wanted.binding_bytes),
-                       .buffer_bytes = lesser(limits->maxBufferSize, wanted.buffer_bytes)};
+  return (WebgpuCapabilities){.threads = lesser(threads, wanted.threads),
+                              .shared_bytes = lesser(limits->maxComputeWorkgroupStorageSize, wanted.shared_bytes),
+                              .groups = lesser(limits->maxComputeWorkgroupsPerDimension, wanted.groups),
+                              .bindings = lesser(limits->maxStorageBuffersPerShaderStage, wanted.bindings),
+                              .binding_bytes = lesser(limits->maxStorageBufferBindingSize, wanted.binding_bytes),
+                              .buffer_bytes = lesser(limits->maxBufferSize, wanted.buffer_bytes)};
 }
 
 // Asking for no more than is wanted lets the library catch a kernel that oversteps it.
-static WebgpuLimits limits_to_ask(const Native *native, Handle adapter, WebgpuOffer wanted) {
+static WebgpuLimits limits_to_ask(const Native *native, Handle adapter, WebgpuCapabilities wanted) {
   WebgpuLimits limits = {0};
   native->wgpuAdapterGetLimits(adapter, &limits);
   wanted.groups = MAX(wanted.groups, UINT16_MAX); // it limits the other two axes as well
-  WebgpuOffer offer = offer_within(&limits, wanted);
+  WebgpuCapabilities capabilities = capabilities_within(&limits, wanted);
   memset(&limits, 0xFF, sizeof limits);
   limits.nextInChain = NULL;
-  limits.maxComputeInvocationsPerWorkgroup = limits.maxComputeWorkgroupSizeX = (uint32_t)offer.threads;
-  limits.maxComputeWorkgroupStorageSize = (uint32_t)offer.shared_bytes;
-  limits.maxComputeWorkgroupsPerDimension = (uint32_t)offer.groups;
-  limits.maxStorageBuffersPerShaderStage = (uint32_t)offer.bindings;
-  limits.maxStorageBufferBindingSize = (uint64_t)offer.binding_bytes;
-  limits.maxBufferSize = (uint64_t)offer.buffer_bytes;
+  limits.maxComputeInvocationsPerWorkgroup = limits.maxComputeWorkgroupSizeX = (uint32_t)capabilities.threads;
+  limits.maxComputeWorkgroupStorageSize = (uint32_t)capabilities.shared_bytes;
+  limits.maxComputeWorkgroupsPerDimension = (uint32_t)capabilities.groups;
+  limits.maxStorageBuffersPerShaderStage = (uint32_t)capabilities.bindings;
+  limits.maxStorageBufferBindingSize = (uint64_t)capabilities.binding_bytes;
+  limits.maxBufferSize = (uint64_t)capabilities.buffer_bytes;
   return limits;
 }
 
@@ -169,7 +169,7 @@ static void create_probe(Native *native) {
   if (pop_answer(native) != WEBGPU_NO_ERROR) fail(ERROR_DEVICE, "the WebGPU device is lost or out of memory");
 }
 
-// The library tells of a loss only by refusing calls, such as this write of nothing.
+// wgpu-native reports a lost device only by refusing calls, so this probes it with an empty write.
 static bool is_lost(void *own) {
   const Native *native = own;
   native->driver.wgpuDevicePushErrorScope(native->device, WEBGPU_FILTER_VALIDATION);
@@ -178,24 +178,24 @@ static bool is_lost(void *own) {
 }
 
 // wgpu-native answers the request before it returns.
-static void create_device(Native *native, Handle adapter, WebgpuOffer wanted) {
-  const uint32_t wishes[] = {WEBGPU_FEATURE_TIMESTAMPS, wanted.float16 ? WEBGPU_FEATURE_FLOAT16 : 0,
-                             wanted.subgroups ? WEBGPU_FEATURE_SUBGROUPS : 0};
-  uint32_t features[COUNT_OF(wishes)];
+static void create_device(Native *native, Handle adapter, WebgpuCapabilities wanted) {
+  const uint32_t requested[] = {WEBGPU_FEATURE_TIMESTAMPS, wanted.float16 ? WEBGPU_FEATURE_FLOAT16 : 0,
+                                wanted.subgroups ? WEBGPU_FEATURE_SUBGROUPS : 0};
+  uint32_t features[COUNT_OF(requested)];
   WebgpuLimits limits = limits_to_ask(native, adapter, wanted);
   WebgpuDeviceDescriptor descriptor = {.requiredFeatures = features,
                                        .requiredLimits = &limits,
                                        .deviceLostCallbackInfo = {.mode = WEBGPU_SPONTANEOUS, .callback = ignore_event},
                                        .uncapturedErrorCallbackInfo = {.callback = ignore_event}};
-  for (int i = 0; i < COUNT_OF(wishes); i++)
-    if (wishes[i] && native->wgpuAdapterHasFeature(adapter, wishes[i]))
-      features[descriptor.requiredFeatureCount++] = wishes[i];
+  for (int i = 0; i < COUNT_OF(requested); i++)
+    if (requested[i] && native->wgpuAdapterHasFeature(adapter, requested[i]))
+      features[descriptor.requiredFeatureCount++] = requested[i];
   native->wgpuAdapterRequestDevice(
       adapter, &descriptor, (WebgpuRequestDeviceCallbackInfo){NULL, WEBGPU_SPONTANEOUS, take_device, native, NULL});
   if (!native->device) fail(ERROR_DEVICE, "wgpu-native could not make a device: %s", native->refusal);
 }
 
-void webgpu_connect(Arena *arena, int adapter, Handle device, WebgpuOffer wanted, WebgpuConnection *connection) {
+void webgpu_connect(Arena *arena, int adapter, Handle device, WebgpuCapabilities wanted, WebgpuConnection *connection) {
   Native *native = open_library(arena);
   connection->is_lost = is_lost;
   if (device) {
@@ -217,9 +217,9 @@ void webgpu_connect(Arena *arena, int adapter, Handle device, WebgpuOffer wanted
   create_probe(native);
   WebgpuLimits limits = {0};
   native->wgpuDeviceGetLimits(device, &limits);
-  connection->offer = offer_within(&limits, wanted);
-  connection->offer.float16 = native->wgpuDeviceHasFeature(device, WEBGPU_FEATURE_FLOAT16);
-  connection->offer.subgroups = native->wgpuDeviceHasFeature(device, WEBGPU_FEATURE_SUBGROUPS);
+  connection->capabilities = capabilities_within(&limits, wanted);
+  connection->capabilities.float16 = native->wgpuDeviceHasFeature(device, WEBGPU_FEATURE_FLOAT16);
+  connection->capabilities.subgroups = native->wgpuDeviceHasFeature(device, WEBGPU_FEATURE_SUBGROUPS);
   if (native->wgpuDeviceHasFeature(device, WEBGPU_FEATURE_TIMESTAMPS))
     connection->tick_nanoseconds = native->wgpuQueueGetTimestampPeriod(native->queue);
 }

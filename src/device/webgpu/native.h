@@ -1,4 +1,4 @@
-// What only webgpu_native.c calls: the rest of webgpu.h as wgpu-native 27 has it, and that library's own wgpu.h.
+// What only native.c calls: the rest of webgpu.h as wgpu-native 27 has it, and that library's own wgpu.h.
 #ifndef TERCEL_DEVICE_WEBGPU_NATIVE_H
 #define TERCEL_DEVICE_WEBGPU_NATIVE_H
 

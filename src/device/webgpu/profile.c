@@ -1,32 +1,32 @@
-// Times each dispatch between the timestamps of a pass of its own, less the time between those of an empty pass.
+// Times each dispatch with timestamp queries around a compute pass of its own, and subtracts the time of an empty pass.
 #include "device/webgpu/recording.h"
 
 enum { ROUNDS = 9, MOST_PASSES = 2048, EMPTY_PASSES = 4 }; // a query set holds 4096 timestamps
 
-typedef struct Profiler {
+typedef struct WebgpuProfiler {
   WebgpuRecording *recording;
   double *microseconds;
   Handle clocks;
   WebgpuBuffer ticks;
   int first, end; // the dispatches at hand
-} Profiler;
+} WebgpuProfiler;
 
 static void tear_down_profiler(void *context) {
-  Profiler *profiler = context;
+  WebgpuProfiler *profiler = context;
   WEBGPU_RELEASE(profiler->recording->gpu, QuerySet, profiler->clocks);
   webgpu_buffer_destroy(profiler->recording->gpu, &profiler->ticks);
 }
 
 static void create_clocks(void *context) {
-  Profiler *profiler = context;
+  WebgpuProfiler *profiler = context;
   profiler->clocks =
       WEBGPU_CREATE(profiler->recording->gpu, QuerySet, .type = WEBGPU_TIMESTAMP, .count = 2 * MOST_PASSES);
 }
 
-static uint32_t pass_count(const Profiler *p) { return (uint32_t)(p->end - p->first) + EMPTY_PASSES; }
+static uint32_t pass_count(const WebgpuProfiler *p) { return (uint32_t)(p->end - p->first) + EMPTY_PASSES; }
 
 static void encode_batch(void *context, Handle encoder) {
-  const Profiler *p = context;
+  const WebgpuProfiler *p = context;
   const WebgpuDriver *driver = p->recording->gpu->driver;
   webgpu_dispatches_encode(p->recording, encoder, p->first, p->end, p->clocks);
   for (uint32_t i = pass_count(p) - EMPTY_PASSES; i < pass_count(p); i++) {
@@ -41,7 +41,7 @@ static void encode_batch(void *context, Handle encoder) {
 
 static uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 
-static void add_times(const Profiler *p, uint64_t (*ticks)[2], double (*times)[ROUNDS], int round) {
+static void add_times(const WebgpuProfiler *p, uint64_t (*ticks)[2], double (*times)[ROUNDS], int round) {
   const WebgpuRecording *r = p->recording;
   uint64_t empty = UINT64_MAX;
   for (uint32_t i = pass_count(p) - EMPTY_PASSES; i < pass_count(p); i++)
@@ -52,7 +52,7 @@ static void add_times(const Profiler *p, uint64_t (*ticks)[2], double (*times)[R
 }
 
 static void profile(Arena *scratch, void *context) {
-  Profiler *p = context;
+  WebgpuProfiler *p = context;
   WebgpuRecording *r = p->recording;
   WebgpuGpu *gpu = r->gpu;
   if (!gpu->connection.tick_nanoseconds)
@@ -62,7 +62,7 @@ static void profile(Arena *scratch, void *context) {
   double(*times)[ROUNDS] = arena_allocate(scratch, (size_t)launches, sizeof *times);
   uint64_t(*ticks)[2] = arena_allocate(scratch, MOST_PASSES, sizeof *ticks);
   arena_defer(scratch, tear_down_profiler, p);
-  webgpu_guard(gpu, create_clocks, p);
+  webgpu_in_error_scope(gpu, create_clocks, p);
   webgpu_buffer_reserve(gpu, &p->ticks, MOST_PASSES * sizeof *ticks, WEBGPU_QUERY_RESOLVE | WEBGPU_COPY_FROM);
   webgpu_recording_start(r);
   for (int round = 0; round < rounds; round++) {
@@ -79,5 +79,5 @@ static void profile(Arena *scratch, void *context) {
 }
 
 void webgpu_profile(Recording *handle, double *microseconds) {
-  with_scratch_arena(profile, &(Profiler){.recording = (WebgpuRecording *)handle, .microseconds = microseconds});
+  with_scratch_arena(profile, &(WebgpuProfiler){.recording = (WebgpuRecording *)handle, .microseconds = microseconds});
 }

@@ -31,21 +31,21 @@ static void create_from(const WebgpuGpu *gpu, const char *name, WgslModule print
   pipeline->layout = gpu->driver->wgpuComputePipelineGetBindGroupLayout(pipeline->handle, 0);
 }
 
-typedef struct Creation {
+typedef struct PipelineCreation {
   const WebgpuGpu *gpu;
   const KirKernel *kernel;
   WebgpuForm form;
   WebgpuPipeline *pipeline;
-} Creation;
+} PipelineCreation;
 
 static void create_pipeline(Arena *scratch, void *context) {
-  const Creation *c = context;
+  const PipelineCreation *c = context;
   create_from(c->gpu, c->kernel->name, print(scratch, c->gpu, c->kernel, c->form), c->pipeline);
 }
 
 void webgpu_pipeline_create(const WebgpuGpu *gpu, const KirKernel *kernel, WebgpuForm form, WebgpuPipeline *pipeline) {
   webgpu_pipeline_destroy(gpu, pipeline);
-  with_scratch_arena(create_pipeline, &(Creation){gpu, kernel, form, pipeline});
+  with_scratch_arena(create_pipeline, &(PipelineCreation){gpu, kernel, form, pipeline});
 }
 
 void webgpu_pipeline_destroy(const WebgpuGpu *gpu, WebgpuPipeline *pipeline) {
@@ -67,29 +67,29 @@ static WebgpuEntry *find_entry(WebgpuProgram *program, int kernel, WebgpuForm fo
   return entry;
 }
 
-typedef struct Search {
+typedef struct PipelineSearch {
   WebgpuProgram *program;
   int kernel;
   WebgpuForm form;
   WebgpuEntry *entry;
-} Search;
+} PipelineSearch;
 
 static void make_found(void *context) {
-  const Search *search = context;
+  const PipelineSearch *search = context;
   const WebgpuProgram *program = search->program;
   webgpu_pipeline_create(program->device->gpu, program->set->kernels.items[search->kernel], search->form,
                          &search->entry->pipeline);
 }
 
 static void find_or_make(void *context) {
-  Search *search = context;
+  PipelineSearch *search = context;
   search->entry = find_entry(search->program, search->kernel, search->form);
-  if (!search->entry->is_made) webgpu_guard_loosely(search->program->device->gpu, make_found, search);
+  if (!search->entry->is_made) webgpu_in_unlocked_error_scope(search->program->device->gpu, make_found, search);
   search->entry->is_made = true;
 }
 
 const WebgpuPipeline *webgpu_program_pipeline(WebgpuProgram *program, int kernel, WebgpuForm form) {
-  Search search = {program, kernel, form, NULL};
+  PipelineSearch search = {program, kernel, form, NULL};
   with_lock(program->lock, find_or_make, &search);
   return &search.entry->pipeline;
 }
@@ -132,7 +132,7 @@ static void build_entry(Arena *scratch, void *context) {
   WgslModule printed = print(scratch, gpu, kernel, entry->form);
   size_t size = strlen(printed.text) + 1;
   entry->text = memcpy(heap_allocate(size), printed.text, size);
-  entry->is_made = entry->form.layout.count <= gpu->connection.offer.bindings;
+  entry->is_made = entry->form.layout.count <= gpu->connection.capabilities.bindings;
   if (entry->is_made) create_from(gpu, kernel->name, printed, &entry->pipeline);
 }
 
@@ -176,7 +176,7 @@ Program *webgpu_compile(Device *device, Plan *plan) {
     for (int slot = 0; slot < launch->buffers.count; slot++)
       program->reports_indices |= launch->buffers.items[slot] == LAUNCH_STATUS;
   }
-  webgpu_guard_loosely(program->device->gpu, build_all, program);
+  webgpu_in_unlocked_error_scope(program->device->gpu, build_all, program);
   for (int i = 0; i < set->launches.count; i++) {
     const KirKernel *kernel = set->kernels.items[likely[i]->kernel];
     program->infos[i] = (KernelInfo){set->launches.items[i].step, kernel->name, likely[i]->text, kernel->shared_bytes};

@@ -1,4 +1,4 @@
-// Work in order on the device's queue: submissions, copies, and the one wait for them all.
+// An in-order queue on a WGPUQueue: submissions, uploads, downloads through a readback buffer, and waiting.
 #include "device/webgpu/device.h"
 
 enum {
@@ -19,7 +19,7 @@ static void forget_downloads(WebgpuQueue *queue) {
 static void tear_down_queue(void *context) {
   WebgpuQueue *queue = context;
   forget_downloads(queue);
-  webgpu_mover_destroy(queue);
+  webgpu_copy_kernel_destroy(queue);
   webgpu_buffer_destroy(queue->gpu, &queue->readback);
 }
 
@@ -47,7 +47,7 @@ typedef struct Encoding {
   Handle encoder, commands;
 } Encoding;
 
-static void encode_unguarded(void *context) {
+static void encode_unscoped(void *context) {
   Encoding *encoding = context;
   const WebgpuGpu *gpu = encoding->gpu;
   encoding->encoder = gpu->driver->wgpuDeviceCreateCommandEncoder(gpu->connection.device, NULL);
@@ -55,13 +55,15 @@ static void encode_unguarded(void *context) {
   encoding->commands = gpu->driver->wgpuCommandEncoderFinish(encoding->encoder, NULL);
 }
 
-static void encode_guarded(void *context) { webgpu_guard(((Encoding *)context)->gpu, encode_unguarded, context); }
+static void encode_scoped(void *context) {
+  webgpu_in_error_scope(((Encoding *)context)->gpu, encode_unscoped, context);
+}
 
 // wgpu-native aborts when it is given an invalid command buffer.
 Handle webgpu_encode(WebgpuGpu *gpu, WebgpuEncode encode, void *context) {
   Encoding encoding = {gpu, encode, context, NULL, NULL};
   Error error;
-  bool succeeded = try_call(encode_guarded, &encoding, &error);
+  bool succeeded = try_call(encode_scoped, &encoding, &error);
   WEBGPU_RELEASE(gpu, CommandEncoder, encoding.encoder);
   if (succeeded) return encoding.commands;
   WEBGPU_RELEASE(gpu, CommandBuffer, encoding.commands);
@@ -73,7 +75,7 @@ typedef struct Submission {
   Handle commands;
 } Submission;
 
-static void submit_unguarded(void *context) {
+static void submit_unscoped(void *context) {
   WebgpuQueue *queue = ((const Submission *)context)->queue;
   Handle commands = ((const Submission *)context)->commands;
   queue->gpu->driver->wgpuQueueSubmit(queue->gpu->connection.queue, commands ? 1 : 0, &commands);
@@ -88,7 +90,7 @@ void webgpu_submit(WebgpuQueue *queue, Handle commands) {
     WEBGPU_RELEASE(queue->gpu, CommandBuffer, commands);
     webgpu_fail_for_loss(queue->gpu, "");
   }
-  webgpu_guard(queue->gpu, submit_unguarded, &(Submission){queue, commands});
+  webgpu_in_error_scope(queue->gpu, submit_unscoped, &(Submission){queue, commands});
 }
 
 static uint64_t covering_bytes(WebgpuSpan span) { return webgpu_covering_words(span).bytes; }
@@ -118,7 +120,7 @@ void webgpu_flush_downloads(WebgpuQueue *queue) {
 }
 
 void webgpu_read(WebgpuQueue *queue, void *to, WebgpuBlock *block, WebgpuSpan from) {
-  uint64_t most = (uint64_t)MIN(queue->gpu->connection.offer.buffer_bytes, MOST_READBACK_BYTES);
+  uint64_t most = (uint64_t)MIN(queue->gpu->connection.capabilities.buffer_bytes, MOST_READBACK_BYTES);
   while (from.bytes) {
     uint64_t room = queue->downloads_submitted ? MIN(queue->readback.bytes, most) : most;
     if (queue->readback_used >= room) {
@@ -156,7 +158,7 @@ typedef struct Writing {
   size_t bytes;
 } Writing;
 
-static void write_unguarded(void *context) {
+static void write_unscoped(void *context) {
   const Writing *w = context;
   Handle queue = w->gpu->connection.queue;
   size_t whole = w->bytes / WORD * WORD;
@@ -170,7 +172,7 @@ static void write_unguarded(void *context) {
 void webgpu_write(WebgpuQueue *queue, Handle buffer, uint64_t offset, const void *from, size_t bytes) {
   webgpu_flush_downloads(queue);
   queue->is_busy = queue->has_writes = true;
-  webgpu_guard(queue->gpu, write_unguarded, &(Writing){queue->gpu, buffer, offset, from, bytes});
+  webgpu_in_error_scope(queue->gpu, write_unscoped, &(Writing){queue->gpu, buffer, offset, from, bytes});
 }
 
 // Whether the rest of the last word belongs to no tensor.
@@ -185,7 +187,7 @@ void webgpu_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
     WebgpuSpan span = webgpu_span(place, done, MIN(bytes - done, MOST_STAGED_BYTES));
     if (span.bytes > WORD && !ends_block(place, done + span.bytes)) span.bytes -= (span.offset + span.bytes) % WORD;
     if (span.offset % WORD || (span.bytes % WORD && !ends_block(place, done + span.bytes)))
-      span.bytes = webgpu_mover_upload(queue, span, (const char *)from + done);
+      span.bytes = webgpu_copy_kernel_upload(queue, span, (const char *)from + done);
     else
       webgpu_write(queue, span.buffer, span.offset, (const char *)from + done, (size_t)span.bytes);
     done += (size_t)span.bytes;
@@ -193,13 +195,13 @@ void webgpu_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
   }
 }
 
-typedef struct Copy {
+typedef struct BufferCopy {
   const WebgpuGpu *gpu;
   WebgpuSpan to, from;
-} Copy;
+} BufferCopy;
 
 static void encode_copy(void *context, Handle encoder) {
-  const Copy *copy = context;
+  const BufferCopy *copy = context;
   copy->gpu->driver->wgpuCommandEncoderCopyBufferToBuffer(encoder, copy->from.buffer, copy->from.offset,
                                                           copy->to.buffer, copy->to.offset, covering_bytes(copy->to));
 }
@@ -210,11 +212,11 @@ void webgpu_copy(Queue *handle, Memory to, Memory from, size_t bytes) {
   WebgpuPlace result = webgpu_locate(queue->gpu, to), source = webgpu_locate(queue->gpu, from);
   webgpu_flush_downloads(queue);
   for (size_t done = 0; done < bytes;) {
-    Copy copy = {queue->gpu, .from = webgpu_span(source, done, bytes - done)};
+    BufferCopy copy = {queue->gpu, .from = webgpu_span(source, done, bytes - done)};
     copy.to = webgpu_span(result, done, copy.from.bytes);
     bool is_whole = copy.to.bytes % WORD == 0 || ends_block(result, done + copy.to.bytes);
     if (copy.to.serial == copy.from.serial || (copy.to.offset | copy.from.offset) % WORD || !is_whole)
-      copy.to.bytes = webgpu_mover_copy(queue, copy.to, copy.from);
+      copy.to.bytes = webgpu_copy_kernel_copy(queue, copy.to, copy.from);
     else
       webgpu_submit(queue, webgpu_encode(queue->gpu, encode_copy, &copy));
     done += (size_t)copy.to.bytes;
@@ -249,11 +251,11 @@ static void map_readback(void *context) {
 static void ask_for_end(void *context) {
   WebgpuQueue *queue = context;
   WebgpuGpu *gpu = queue->gpu;
-  // A mapping follows only the work up to the last copy into its buffer.
+  // mapAsync waits only for the work up to the last copy into its buffer.
   bool ends_with_download = queue->downloads_submitted < queue->downloads.count;
   webgpu_flush_downloads(queue);
   if (queue->has_writes) webgpu_submit(queue, NULL);
-  if (queue->downloads.count) webgpu_guard(gpu, map_readback, queue);
+  if (queue->downloads.count) webgpu_in_error_scope(gpu, map_readback, queue);
   if (queue->is_busy && !ends_with_download) {
     queue->pending++;
     gpu->driver->wgpuQueueOnSubmittedWorkDone(
@@ -266,7 +268,7 @@ static void ask_for_end(void *context) {
 static void deliver_downloads(void *context) {
   WebgpuQueue *queue = context;
   WebgpuGpu *gpu = queue->gpu;
-  webgpu_await_guards(gpu);
+  webgpu_await_error_scopes(gpu);
   if (queue->has_failed) webgpu_fail_for_loss(gpu, queue->reason);
   if (!queue->downloads.count) return;
   // A loss destroys the buffer although its mapping has succeeded, and wgpu-native would then abort.
@@ -299,7 +301,7 @@ static void fetch_and_finish(void *context) {
   webgpu_finish(queue);
 }
 
-// Returns the step to blame in the earliest recording that met a bad index.
+// Returns the step that reported an index out of range, from the earliest recording that has one.
 const Step *webgpu_wait(Queue *handle) {
   WebgpuQueue *queue = (WebgpuQueue *)handle;
   Error error;

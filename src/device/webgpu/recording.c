@@ -56,14 +56,14 @@ void webgpu_rebind(Recording *handle, Binding binding) {
   r->is_stale = false;
 }
 
-typedef struct RecordCall {
+typedef struct WebgpuRecordArgs {
   WebgpuQueue *queue;
   WebgpuProgram *program;
   Binding binding;
-} RecordCall;
+} WebgpuRecordArgs;
 
 static void set_up_recording(Arena *arena, void *object, void *context) {
-  const RecordCall *call = context;
+  const WebgpuRecordArgs *call = context;
   const Plan *plan = call->program->plan;
   WebgpuRecording *r = object;
   *r = (WebgpuRecording){.gpu = call->queue->gpu,
@@ -82,7 +82,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
 }
 
 Recording *webgpu_record(Queue *queue, const Program *program, Binding binding) {
-  RecordCall call = {(WebgpuQueue *)queue, (WebgpuProgram *)program, binding};
+  WebgpuRecordArgs call = {(WebgpuQueue *)queue, (WebgpuProgram *)program, binding};
   return object_create(sizeof(WebgpuRecording), set_up_recording, &call);
 }
 
@@ -127,7 +127,7 @@ void webgpu_replay(Recording *handle) {
   webgpu_submit(r->queue, commands);
 }
 
-// While the GPU works the host has nothing else to do.
+// The next replay's commands are encoded now, while the GPU runs this one.
 void webgpu_recording_encode_ahead(WebgpuRecording *r) {
   bool may_be_stale = r->is_stale || r->releases != r->gpu->releases;
   if (r->is_steady && !r->ahead && !may_be_stale) r->ahead = webgpu_encode(r->gpu, encode_all, r);

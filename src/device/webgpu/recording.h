@@ -38,7 +38,7 @@ struct WebgpuRecording {
   int word_count;
   WebgpuBuffer arguments, spilled;
   uint64_t spilled_bytes;
-  LIST(WebgpuUse) uses; // room to work in
+  LIST(WebgpuUse) uses; // scratch
   WebgpuArrangement arrangement;
   bool has_new_words, has_new_commands; // since the last upload, and since the last replay
 

@@ -17,7 +17,7 @@ static const LimitRule LIMITS[] = {{"float16", 0, 1},
 static const int DEFAULTS[COUNT_OF(LIMITS)] = {0, 0, 256, 16 << 10, 65535, 8, 128 << 20, 256 << 20, 0};
 static const char DEFAULT[] = "default";
 
-WebgpuWishes webgpu_read_request(DeviceRequest request) {
+WebgpuOptions webgpu_read_request(DeviceRequest request) {
   // With `auto`, a card's name is meant for CUDA, and no mistake.
   if (request.target)
     fail(strncmp(request.target, "sm_", 3) ? ERROR_ARGUMENT : ERROR_DEVICE,
@@ -30,47 +30,48 @@ WebgpuWishes webgpu_read_request(DeviceRequest request) {
   for (int i = 0; i < COUNT_OF(LIMITS); i++)
     limits[i] = is_default || i == UNITS || i == FLOAT16 ? DEFAULTS[i] : LIMITS[i].most;
   limits_parse(is_default ? text + length + (text[length] == ',') : text, LIMITS, COUNT_OF(LIMITS), limits);
-  return (WebgpuWishes){{limits[FLOAT16], limits[SUBGROUPS], limits[THREADS], limits[SHARED], limits[GROUPS],
-                         limits[BINDINGS], limits[BINDING], limits[BUFFER]},
-                        limits[UNITS]};
+  return (WebgpuOptions){{limits[FLOAT16], limits[SUBGROUPS], limits[THREADS], limits[SHARED], limits[GROUPS],
+                          limits[BINDINGS], limits[BINDING], limits[BUFFER]},
+                         limits[UNITS]};
 }
 
 static int64_t aligned_minimum(int64_t a, int64_t b) { return MIN(a, b) / WEBGPU_ALIGNMENT * WEBGPU_ALIGNMENT; }
 
-static void lower_offer(WebgpuOffer *offer, WebgpuOffer wanted) {
-  offer->float16 = offer->float16 && wanted.float16;
-  offer->subgroups = offer->subgroups && wanted.subgroups;
-  offer->threads = MIN(offer->threads, wanted.threads);
-  while (offer->threads & (offer->threads - 1)) offer->threads &= offer->threads - 1;
-  offer->shared_bytes = MIN(offer->shared_bytes, wanted.shared_bytes);
-  offer->groups = MIN(offer->groups, wanted.groups);
-  offer->bindings = MIN(offer->bindings, wanted.bindings);
-  offer->buffer_bytes = aligned_minimum(offer->buffer_bytes, wanted.buffer_bytes);
-  offer->binding_bytes = aligned_minimum(MIN(offer->binding_bytes, wanted.binding_bytes), offer->buffer_bytes);
+static void lower_offer(WebgpuCapabilities *capabilities, WebgpuCapabilities wanted) {
+  capabilities->float16 = capabilities->float16 && wanted.float16;
+  capabilities->subgroups = capabilities->subgroups && wanted.subgroups;
+  capabilities->threads = MIN(capabilities->threads, wanted.threads);
+  while (capabilities->threads & (capabilities->threads - 1)) capabilities->threads &= capabilities->threads - 1;
+  capabilities->shared_bytes = MIN(capabilities->shared_bytes, wanted.shared_bytes);
+  capabilities->groups = MIN(capabilities->groups, wanted.groups);
+  capabilities->bindings = MIN(capabilities->bindings, wanted.bindings);
+  capabilities->buffer_bytes = aligned_minimum(capabilities->buffer_bytes, wanted.buffer_bytes);
+  capabilities->binding_bytes =
+      aligned_minimum(MIN(capabilities->binding_bytes, wanted.binding_bytes), capabilities->buffer_bytes);
 }
 
-Target webgpu_choose_target(WebgpuConnection *connection, WebgpuWishes wishes) {
+Target webgpu_choose_target(WebgpuConnection *connection, WebgpuOptions requested) {
   // WebGPU does not tell how large a GPU is.
   static const int TYPICAL_UNITS[] = {[WEBGPU_INTEGRATED] = 16, [WEBGPU_DISCRETE] = 64, [WEBGPU_SOFTWARE] = 4};
-  WebgpuOffer *offer = &connection->offer;
-  lower_offer(offer, wishes.offer);
+  WebgpuCapabilities *capabilities = &connection->capabilities;
+  lower_offer(capabilities, requested.capabilities);
   return (Target){.name = "webgpu",
                   .is_portable = true,
                   TYPICAL_REGISTER_FILE,
-                  .subgroup_size = offer->subgroups ? MIN(connection->least_subgroup_size, LANES) : 1,
-                  .max_threads = (int)offer->threads,
-                  .sm_count = wishes.units ? wishes.units : TYPICAL_UNITS[connection->kind],
-                  .group_shared_bytes = (int)offer->shared_bytes,
-                  .sm_shared_bytes = MAX(2 * (int)offer->shared_bytes, TYPICAL_UNIT_SHARED_BYTES),
+                  .subgroup_size = capabilities->subgroups ? MIN(connection->least_subgroup_size, LANES) : 1,
+                  .max_threads = (int)capabilities->threads,
+                  .sm_count = requested.units ? requested.units : TYPICAL_UNITS[connection->kind],
+                  .group_shared_bytes = (int)capabilities->shared_bytes,
+                  .sm_shared_bytes = MAX(2 * (int)capabilities->shared_bytes, TYPICAL_UNIT_SHARED_BYTES),
                   .sm_threads = MOST_THREADS,
                   .l2_bytes = TYPICAL_CACHE_BYTES,
                   .lacks_int64 = true,
                   .lacks_float64 = true,
-                  .lacks_float16 = !offer->float16,
+                  .lacks_float16 = !capabilities->float16,
                   .lacks_narrow_storage = true,
                   .lacks_high_product = true,
                   .lacks_fences = true,
                   .is_software = connection->kind == WEBGPU_SOFTWARE,
                   .divides_roughly = connection->kind != WEBGPU_SOFTWARE,
-                  .max_groups = (int)offer->groups};
+                  .max_groups = (int)capabilities->groups};
 }

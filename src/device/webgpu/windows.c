@@ -10,17 +10,17 @@ typedef struct Part {
   WebgpuSpan span; // in the spill buffer, once it is spilled
 } Part;
 
-typedef struct Window {
+typedef struct BindingWindow {
   WebgpuSpan span;
   bool is_open, is_written, is_writable, is_joined;
   int binding; // -1 until a part needs it
-} Window;
+} BindingWindow;
 
 typedef struct Arranger {
   Arena *arena;
-  const WebgpuOffer *offer;
+  const WebgpuCapabilities *capabilities;
   WebgpuArrangement *result;
-  Window *windows; // as many as parts, and then the one on the spill buffer
+  BindingWindow *windows; // as many as parts, and then the one on the spill buffer
   int count, open;
 } Arranger;
 
@@ -28,7 +28,7 @@ static uint64_t end_of(WebgpuSpan span) { return span.offset + span.bytes; }
 
 // Windows have whole blocks of the alignment, so that they last while a tensor grows a little.
 static void add_part(Arranger *a, const WebgpuUse *use, uint64_t first, WebgpuSpan span) {
-  Window window = {span, true, use->is_written, .binding = -1};
+  BindingWindow window = {span, true, use->is_written, .binding = -1};
   window.span.offset -= span.offset % WEBGPU_ALIGNMENT;
   window.span.bytes = MIN((uint64_t)round_up((int64_t)end_of(span), WEBGPU_ALIGNMENT), span.room) - window.span.offset;
   LIST_PUSH(a->arena, &a->result->parts, (Part){use->slot, a->count++, first, span});
@@ -39,7 +39,7 @@ static void cut_into_parts(Arranger *a, const WebgpuUse *use) {
   if (use->first == use->end) add_part(a, use, 0, (WebgpuSpan){0});
   for (uint64_t at = use->first; at < use->end;) {
     WebgpuSpan span = webgpu_span(use->place, at, use->end - at);
-    span.bytes = MIN(span.bytes, (uint64_t)a->offer->binding_bytes - span.offset % WEBGPU_ALIGNMENT);
+    span.bytes = MIN(span.bytes, (uint64_t)a->capabilities->binding_bytes - span.offset % WEBGPU_ALIGNMENT);
     add_part(a, use, at, span);
     at += span.bytes;
   }
@@ -51,9 +51,9 @@ static void move_parts(const Arranger *a, int from, int to) {
 }
 
 static bool join(Arranger *a, int kept, int closed) {
-  Window *one = &a->windows[kept], *other = &a->windows[closed];
+  BindingWindow *one = &a->windows[kept], *other = &a->windows[closed];
   uint64_t first = MIN(one->span.offset, other->span.offset), end = MAX(end_of(one->span), end_of(other->span));
-  if (end - first > (uint64_t)a->offer->binding_bytes) return false;
+  if (end - first > (uint64_t)a->capabilities->binding_bytes) return false;
   one->span.offset = first;
   one->span.bytes = end - first;
   one->is_written |= other->is_written;
@@ -65,7 +65,7 @@ static bool join(Arranger *a, int kept, int closed) {
 }
 
 static bool are_neighbours(const Arranger *a, int one, int other) {
-  const Window *x = &a->windows[one], *y = &a->windows[other];
+  const BindingWindow *x = &a->windows[one], *y = &a->windows[other];
   return one != other && x->is_open && y->is_open && x->span.buffer && x->span.serial == y->span.serial;
 }
 
@@ -97,14 +97,14 @@ static int next_window(const Arranger *a, int window) {
 
 // It joins all that it can, so that a kernel has the same form wherever its tensors lie.
 static void join_neighbours(Arranger *a, bool writable) {
-  if (a->open <= a->offer->bindings) return;
+  if (a->open <= a->capabilities->bindings) return;
   for (int i = 0; i < a->count; i++)
     for (int next; a->windows[i].is_writable == writable && (next = next_window(a, i)) >= 0 && join(a, i, next);) {
     }
 }
 
 static bool spill(Arranger *a, int number) {
-  Window *window = &a->windows[number], *pool = &a->windows[a->count];
+  BindingWindow *window = &a->windows[number], *pool = &a->windows[a->count];
   uint64_t at = pool->span.bytes;
   pool->span.bytes += (uint64_t)round_up((int64_t)MAX(window->span.bytes, 1), UNIT);
   pool->is_writable |= window->is_written;
@@ -115,7 +115,7 @@ static bool spill(Arranger *a, int number) {
   a->open -= pool->is_open;
   pool->is_open = true;
   window->is_open = false;
-  return pool->span.bytes <= (uint64_t)a->offer->binding_bytes;
+  return pool->span.bytes <= (uint64_t)a->capabilities->binding_bytes;
 }
 
 // Empty tensors have no memory to bind, so they go there in any case.
@@ -125,7 +125,7 @@ static bool spill_smallest(Arranger *a) {
     for (int i = 0; i < a->count; i++)
       if (a->windows[i].is_open && (smallest < 0 || a->windows[i].span.bytes < a->windows[smallest].span.bytes))
         smallest = i;
-    if (smallest < 0 || (a->windows[smallest].span.bytes && a->open <= a->offer->bindings)) return true;
+    if (smallest < 0 || (a->windows[smallest].span.bytes && a->open <= a->capabilities->bindings)) return true;
     if (!spill(a, smallest)) return false;
   }
 }
@@ -134,7 +134,7 @@ static void describe(const Arranger *a) {
   WebgpuArrangement *result = a->result;
   for (int i = 0; i < a->count; i++) {
     const Part *part = &result->parts.items[i];
-    Window *window = &a->windows[part->window];
+    BindingWindow *window = &a->windows[part->window];
     if (window->binding < 0) {
       window->binding = result->bindings.count;
       LIST_PUSH(a->arena, &result->bindings, window->span);
@@ -150,16 +150,16 @@ static void describe(const Arranger *a) {
   }
 }
 
-bool webgpu_arrange(Arena *arena, const WebgpuOffer *offer, const WebgpuUse *uses, int count,
+bool webgpu_arrange(Arena *arena, const WebgpuCapabilities *capabilities, const WebgpuUse *uses, int count,
                     WebgpuArrangement *arrangement) {
-  Arranger arranger = {.arena = arena, .offer = offer, .result = arrangement}, *a = &arranger;
+  Arranger arranger = {.arena = arena, .capabilities = capabilities, .result = arrangement}, *a = &arranger;
   arrangement->pieces.count = arrangement->words.count = arrangement->bindings.count = arrangement->spills.count = 0;
   arrangement->parts.count = arrangement->windows.count = 0;
   uint64_t largest = 0;
   for (int i = 0; i < count; i++) largest = MAX(largest, uses[i].end - uses[i].first);
-  if (largest > (uint64_t)(offer->bindings * offer->binding_bytes)) return false;
+  if (largest > (uint64_t)(capabilities->bindings * capabilities->binding_bytes)) return false;
   for (int i = 0; i < count; i++) cut_into_parts(a, &uses[i]);
-  LIST_PUSH(arena, &arrangement->windows, (Window){.is_joined = true, .binding = -1});
+  LIST_PUSH(arena, &arrangement->windows, (BindingWindow){.is_joined = true, .binding = -1});
   a->windows = arrangement->windows.items;
   a->open = a->count;
   if (!join_overlaps(a)) return false;

@@ -1,4 +1,5 @@
-// Deals the tensors of one dispatch out to as few bindings as the device has, each a window on a buffer.
+// Assigns the tensors of one dispatch to the device's limited storage buffer bindings. A window is the byte range of a
+// buffer that one binding covers.
 #ifndef TERCEL_DEVICE_WEBGPU_WINDOWS_H
 #define TERCEL_DEVICE_WEBGPU_WINDOWS_H
 
@@ -24,12 +25,12 @@ typedef struct WebgpuArrangement {
   LIST(uint32_t) words;      // the arguments for the pieces
   LIST(WebgpuSpan) bindings; // one without a buffer stands for the spill buffer
   LIST(WebgpuSpill) spills;
-  LIST(struct Part) parts; // room to work in
-  LIST(struct Window) windows;
+  LIST(struct Part) parts; // scratch
+  LIST(struct BindingWindow) windows;
 } WebgpuArrangement;
 
 // Returns false if the tensors are too large for the bindings. The arrangement's lists grow in the arena.
-bool webgpu_arrange(Arena *arena, const WebgpuOffer *offer, const WebgpuUse *uses, int count,
+bool webgpu_arrange(Arena *arena, const WebgpuCapabilities *capabilities, const WebgpuUse *uses, int count,
                     WebgpuArrangement *arrangement);
 
 #endif
