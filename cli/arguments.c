@@ -63,6 +63,7 @@ static const Flag FLAGS[] = {
     {"weights", "FILE", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "take the weights from this model or engine"},
     {"cache", "DIR|off", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "where compiled kernels are kept (TERCEL_CACHE_DIR)"},
     {"option", "KEY=VALUE", OPENS_MODEL, ANY_OPTION, 0, 0, 0, "any option of the library, such as threads=2"},
+    {"verbose", NULL, OPENS_MODEL, SWITCH, FIELD(verbose), 0, 0, "print the library's log to standard error"},
     {"help", NULL, OPENS_MODEL | DEVICES, SWITCH, FIELD(help), 0, 0, "show this text"},
 };
 

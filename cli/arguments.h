@@ -26,7 +26,7 @@ typedef struct Arguments {
   tercel_options *reference; // for the CPU in fp32, with the same weights
   const char *output, *output_dir, *io, *html, *trace, *op, *precision;
   double runs, warmup, rate, threads, rtol, atol, relative_l2;
-  bool check, json, code, quiet, weightless, portable, no_bias, causal, help;
+  bool check, json, code, quiet, weightless, portable, no_bias, causal, verbose, help;
 } Arguments;
 
 // `words` ends with NULL. The caller releases `arguments`, after a failure too.

@@ -54,6 +54,11 @@ static Failure check_operands(const Command *command, const Arguments *arguments
   return text_of("unexpected argument '%s'", operands.items[command->most_operands]);
 }
 
+static void print_log(void *unused, tercel_log_level level, const char *message) {
+  (void)unused;
+  fprintf(stderr, "tercel: %s: %s\n", level >= TERCEL_LOG_WARNING ? "warning" : "info", message);
+}
+
 static int execute(const Command *command, char **words) {
   Arguments arguments;
   int status = EXIT_SUCCESS;
@@ -66,6 +71,7 @@ static int execute(const Command *command, char **words) {
     printf("usage: tercel %s [FLAG]... %s\n\n%s\n\n", command->name, command->operands, command->help);
     arguments_print_flags(command->bit);
   } else {
+    if (arguments.verbose) tercel_set_logger(print_log, NULL);
     status = report(command->run(&arguments), EXIT_FAILURE);
   }
   arguments_release(&arguments);

@@ -4,7 +4,8 @@
  *           aborts, exits or prints.
  * Threads   A session may be shared by any number of threads. Every other object serves one thread at a time.
  * Fork      A session and what is made from it serve the process that opened it. In a child, calls on them fail or do
- *           nothing.
+ *           nothing. A child may open its own, unless its parent has used a driver that cannot serve it, as NVIDIA's
+ *           cannot: that provider then fails with TERCEL_ERROR_DEVICE, and auto takes the next.
  * Lifetime  Objects may be released in any order: each keeps alive what it needs. Releasing NULL does nothing.
  * Text      Names and paths are UTF-8. Text that an object returns lives as long as the object. Error messages
  *           are safe to print; a model's names are raw, and tercel_escape makes them so.
@@ -67,6 +68,46 @@ typedef enum tercel_code {
 TERCEL_API tercel_code tercel_error_code(const tercel_error *error);
 TERCEL_API const char *tercel_error_message(const tercel_error *error);
 TERCEL_API void tercel_error_release(tercel_error *error);
+
+/* ---- Logging: silent unless a function is set ---- */
+
+/* Later releases may add levels. A higher one matters more. */
+typedef enum tercel_log_level {
+  TERCEL_LOG_INFO = 1,   /* a decision or a piece of work: the device that a session got, and each compilation */
+  TERCEL_LOG_WARNING = 2 /* something failed, and Tercel went on by a slower way */
+} tercel_log_level;
+
+/* Gets one message, which is safe to print and has no stable form. Any thread may call it, the library's own too, and
+ * several at once. It must not call the library. */
+typedef void (*tercel_logger)(void *user, tercel_log_level level, const char *message);
+/* Sets the process's one function; NULL removes it. Library calls and background compilations that are in progress
+ * may still call the former one. */
+TERCEL_API void tercel_set_logger(tercel_logger log, void *user);
+
+/* ---- Providers and devices ---- */
+
+/* The providers of this build, in the order in which auto tries them. NULL past the last. */
+TERCEL_API const char *tercel_provider_name(size_t index);
+
+typedef struct tercel_device {
+  const char *provider; /* this and `index` are the values for the options provider and device */
+  int index;
+  const char *name, *driver;
+  const char *target;   /* such as sm_86 */
+  int64_t memory_bytes; /* 0 if unknown */
+  int is_software;      /* a GPU that the CPU emulates, which auto never takes */
+} tercel_device;
+
+typedef struct tercel_devices tercel_devices;
+
+/* Opens every device in turn to describe it. A provider that has none is not an error. */
+TERCEL_API tercel_error *tercel_devices_list(tercel_devices **devices);
+/* GPUs come first, in the providers' order, then the CPU, then emulated GPUs. Auto takes the first. NULL past the last.
+ */
+TERCEL_API const tercel_device *tercel_devices_item(const tercel_devices *devices, size_t index);
+/* Why this provider has no device, or lacks one that its driver counts. NULL if nothing failed. */
+TERCEL_API const char *tercel_devices_failure(const tercel_devices *devices, const char *provider);
+TERCEL_API void tercel_devices_release(tercel_devices *devices);
 
 /* ---- Options ----
  *

@@ -1,46 +1,15 @@
-// Lists Tercel's devices from its own report, since ONNX Runtime often finds no GPU in a container.
+// Lists the devices that Tercel itself finds, since ONNX Runtime often finds no GPU in a container.
 #include "devices.h"
 
 #include <stdio.h>
 
-// A cursor over the library's JSON, which is trusted to be well formed.
-static const char *json_start(const char *at) { return at + strspn(at, " \n,:"); }
-
-static const char *json_end(const char *at) {
-  if (*at == '"') {
-    for (at++; *at != '"'; at++) at += *at == '\\';
-    return at + 1;
-  }
-  if (*at != '{' && *at != '[') return at + strcspn(at, " \n,]}");
-  for (at = json_start(at + 1); *at != '}' && *at != ']';) at = json_start(json_end(at));
-  return at + 1;
-}
-
-#define JSON_EACH(item, list)                                                                                          \
-  for (const char *item = json_start((list) + 1); *item != ']' && *item != '}'; item = json_start(json_end(item)))
-
-static const char *json_member(const char *object, const char *key) {
-  size_t length = strlen(key);
-  JSON_EACH (name, object) {
-    const char *value = json_start(json_end(name));
-    if (!strncmp(name + 1, key, length) && name[length + 1] == '"') return value;
-    name = value;
-  }
-  return "[]";
-}
-
-static void json_copy(char *text, size_t size, const char *value) {
-  int quote = *value == '"';
-  snprintf(text, size, "%.*s", (int)(json_end(value) - value) - 2 * quote, value + quote);
-}
-
-static void add_device(Task *task, EpDevice *device, const char *provider, const char *entry) {
-  json_copy(device->provider, sizeof device->provider, json_member(provider, "name"));
-  json_copy(device->index, sizeof device->index, json_member(entry, "index"));
-  json_copy(device->name, sizeof device->name, json_member(entry, "name"));
-  device->is_cpu = !strcmp(device->provider, "cpu");
-  device->has_cuda_pointers = !strncmp(json_member(entry, "target"), "\"sm_", 4);
-  int index = atoi(device->index);
+static void add_device(Task *task, EpDevice *device, const tercel_device *listed) {
+  int index = listed->index;
+  snprintf(device->provider, sizeof device->provider, "%s", listed->provider);
+  snprintf(device->index, sizeof device->index, "%d", index);
+  snprintf(device->name, sizeof device->name, "%s", listed->name);
+  device->is_cpu = !strcmp(listed->provider, "cpu");
+  device->has_cuda_pointers = !strncmp(listed->target, "sm_", 3);
   OrtHardwareDeviceType type = device->is_cpu ? OrtHardwareDeviceType_CPU : OrtHardwareDeviceType_GPU;
   (void)ORT_CALL(task,
                  GetEpApi()->CreateHardwareDevice(type, device->has_cuda_pointers ? NVIDIA_VENDOR : 0, (uint32_t)index,
@@ -51,22 +20,13 @@ static void add_device(Task *task, EpDevice *device, const char *provider, const
                                              OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator, &device->memory_info));
 }
 
-static void add_devices(Task *task, EpDevices *devices, const char *report, bool emulated) {
-  JSON_EACH (provider, json_member(json_start(report), "providers")) {
-    JSON_EACH (entry, json_member(provider, "devices")) {
-      if (devices->count < MAX_DEVICES && (*json_member(entry, "software") == 't') == emulated)
-        add_device(task, &devices->items[devices->count++], provider, entry);
-    }
-  }
-}
-
-// The best comes first, and an emulated GPU is worse than the CPU.
 void devices_find(Task *task, EpDevices *devices) {
-  char *report = NULL;
-  if (!TERCEL_CALL(task, tercel_report_devices(&report))) return;
-  add_devices(task, devices, report, false);
-  add_devices(task, devices, report, true);
-  tercel_report_release(report);
+  tercel_devices *list = NULL;
+  if (!TERCEL_CALL(task, tercel_devices_list(&list))) return;
+  for (const tercel_device *listed;
+       devices->count < MAX_DEVICES && (listed = tercel_devices_item(list, devices->count));)
+    add_device(task, &devices->items[devices->count++], listed);
+  tercel_devices_release(list);
 }
 
 void devices_release(const OrtApi *api, EpDevices *devices) {

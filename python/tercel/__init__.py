@@ -3,6 +3,7 @@
 from . import ep
 from ._binding import IOBinding
 from ._library import Cancelled, Error, InvalidArgument, InvalidModel, Unsupported, library
+from ._log import set_logger
 from ._options import compile
 from ._ort_value import OrtValue
 from ._providers import get_all_providers, get_available_providers, get_device, get_devices
@@ -46,4 +47,5 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_logger",
 ]

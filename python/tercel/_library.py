@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import json
 import os
 import sys
@@ -36,10 +37,18 @@ class Cancelled(Error):
 
 _PACKAGE = Path(__file__).resolve().parent
 _EXCEPTIONS = {1: InvalidArgument, 3: InvalidModel, 4: Unsupported, 8: Cancelled}
-_KINDS = ("error", "options", "session", "value", "context", "report")
+_KINDS = ("error", "options", "session", "value", "context", "report", "devices")
 _OUT, _SIZES = POINTER(c_void_p), POINTER(c_int64)
 
 PROGRESS = ctypes.CFUNCTYPE(c_int, c_void_p, c_char_p, c_int64, c_int64)
+LOGGER = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
+
+
+class Device(ctypes.Structure):
+    """The leading members of a tercel_device."""
+
+    _fields_ = (("provider", c_char_p), ("index", c_int))
+
 
 _FALLIBLE: dict[str, list[Any]] = {
     "options_create": [_OUT],
@@ -66,6 +75,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "context_start": [c_void_p],
     "context_warm_up": [c_void_p, c_void_p],
     "context_wait": [c_void_p],
+    "devices_list": [_OUT],
     "report_devices": [_OUT],
     "write_file": [c_char_p, c_size_t, POINTER(c_char_p), POINTER(c_size_t)],
     "report_context": [c_void_p, c_char_p, _OUT],
@@ -75,6 +85,9 @@ _INFALLIBLE: dict[str, list[Any]] = {  # the result comes first
     "version": [c_char_p],
     "error_code": [c_int, c_void_p],
     "error_message": [c_char_p, c_void_p],
+    "set_logger": [None, c_void_p, c_void_p],
+    "provider_name": [c_char_p, c_size_t],
+    "devices_item": [POINTER(Device), c_void_p, c_size_t],
     "type_name": [c_char_p, c_int32],
     "session_provider": [c_char_p, c_void_p],
     "session_settle": [None, c_void_p],
@@ -200,6 +213,11 @@ def encode(text: str) -> bytes:
     if "\0" in text:
         raise InvalidArgument(f"{text!r} holds a NUL character")
     return text.encode(errors="surrogateescape")
+
+
+def items(getter: Callable[..., Any], *arguments: object) -> Iterator[Any]:
+    """The results of `getter(*arguments, index)`, up to the first NULL."""
+    return itertools.takewhile(bool, (getter(*arguments, index) for index in itertools.count()))
 
 
 def report(function: Callable[..., None], *arguments: object) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._library import Error, Handle, InvalidArgument, encode, library, report
+from ._library import Error, Handle, InvalidArgument, encode, items, library, report
 from ._options import reporting, translate
 
 Options = Mapping[str, object]
@@ -23,17 +23,17 @@ def get_devices() -> dict[str, Any]:
 
 def get_available_providers() -> list[str]:
     """The providers that have a device, by onnxruntime's names. The best comes first, and emulated GPUs last."""
-    present = [provider for provider in get_devices()["providers"] if provider["devices"]]
-    present.sort(key=lambda provider: provider["devices"][0]["software"])
-    return [long_name(provider["name"]) for provider in present]
+    devices = Handle("devices", library.tercel_devices_list)
+    names = (device.contents.provider.decode() for device in items(library.tercel_devices_item, devices))
+    return [long_name(name) for name in dict.fromkeys(names)]
 
 
 def get_all_providers() -> list[str]:
-    return [long_name(provider["name"]) for provider in get_devices()["providers"]]
+    return [long_name(name.decode()) for name in items(library.tercel_provider_name)]
 
 
 def get_device() -> str:
-    return "CPU" if get_devices()["auto"] == "cpu" else "GPU"
+    return "CPU" if get_available_providers()[0] == long_name("cpu") else "GPU"
 
 
 def long_name(provider: str) -> str:

@@ -159,7 +159,7 @@ class Watch:
 
 
 def set_default_logger_severity(level: int) -> None:
-    """Has no effect: Tercel keeps no log."""
+    """Has no effect: the logger that is given to set_logger has its own level."""
 
 
 set_default_logger_verbosity = set_default_logger_severity

@@ -1,13 +1,15 @@
 // The list of providers: the one file that differs between the library and the checked build.
 #include "device/providers.h"
 
+#include "base/log.h"
+
 const Provider PROVIDERS[] = {
-    {"cuda", cuda_open, cuda_device_count},
-    {"vulkan", vulkan_open, vulkan_device_count},
-    {"webgpu", webgpu_open, webgpu_device_count},
-    {"cpu", cpu_open, NULL},
+    {"cuda", cuda_open, cuda_device_count, AUTO_STOPS_AT_BAD_OPTION},
+    {"vulkan", vulkan_open, vulkan_device_count, AUTO_STOPS_AT_BAD_OPTION},
+    {"webgpu", webgpu_open, webgpu_device_count, AUTO_SKIPS_BAD_OPTION},
+    {"cpu", cpu_open, NULL, AUTO_LAST_RESORT},
 #ifdef TERCEL_INTERPRETER
-    {"interpreter", interpreter_open, NULL},
+    {"interpreter", interpreter_open, NULL, AUTO_LAST_RESORT},
 #endif
     {0},
 };
@@ -40,23 +42,65 @@ static void attempt_open(void *context) {
   attempt->device = attempt->provider->open(attempt->request);
 }
 
-Device *provider_open(const Provider *provider, DeviceRequest request) {
-  if (request.vulkan.device && provider && provider->open != vulkan_open)
-    fail(ERROR_ARGUMENT, "option vulkan does not go with provider %s", provider->name);
-  if (request.webgpu && (request.vulkan.device || (provider && provider->open != webgpu_open)))
-    fail(ERROR_ARGUMENT, "option webgpu does not go with provider %s", provider ? provider->name : "vulkan");
-  if (request.vulkan.device) return vulkan_open(request);
-  if (request.webgpu) return webgpu_open(request);
-  if (provider) return provider->open(request);
-  for (provider = PROVIDERS; provider->open != cpu_open; provider++) {
-    Attempt attempt = {provider, request, NULL};
-    Error error;
-    if (try_call(attempt_open, &attempt, &error)) {
-      if (!attempt.device->target.is_software) return attempt.device;
-      attempt.device->ops->close(attempt.device);
-    } else if (error.code == ERROR_ARGUMENT && provider->open != webgpu_open) {
-      rethrow(&error); // a mistyped option must not cost the GPU in silence; what Vulkan took is not mistyped
-    }
+// Returns NULL if `auto` should go on to the next provider.
+static Device *try_for_auto(const Provider *provider, DeviceRequest request) {
+  Attempt attempt = {provider, request, NULL};
+  Error error;
+  if (!try_call(attempt_open, &attempt, &error)) {
+    if (error.code == ERROR_ARGUMENT && provider->auto_rule == AUTO_STOPS_AT_BAD_OPTION) rethrow(&error);
+    log_message(TERCEL_LOG_INFO, "auto passes over %s: %s", provider->name, error.message);
+    return NULL;
   }
-  return cpu_open(request);
+  if (!attempt.device->target.is_software) return attempt.device;
+  log_message(TERCEL_LOG_INFO, "auto passes over %s: %s is emulated in software", provider->name, attempt.device->name);
+  attempt.device->ops->close(attempt.device);
+  return NULL;
+}
+
+static Device *open_first_usable(DeviceRequest request) {
+  const Provider *provider = PROVIDERS;
+  for (; provider->auto_rule != AUTO_LAST_RESORT; provider++) {
+    Device *device = try_for_auto(provider, request);
+    if (device) return device;
+  }
+  return provider->open(request);
+}
+
+// The application's own device decides the provider.
+static const Provider *owner_of(const char *option, const Provider *wanted) {
+  const Provider *owner = provider_named(option);
+  if (wanted && wanted != owner) fail(ERROR_ARGUMENT, "option %s does not go with provider %s", option, wanted->name);
+  return owner;
+}
+
+Device *provider_open(const Provider *provider, DeviceRequest request) {
+  if (request.vulkan.device) provider = owner_of("vulkan", provider);
+  if (request.webgpu) provider = owner_of("webgpu", provider);
+  Device *device = provider ? provider->open(request) : open_first_usable(request);
+  log_message(TERCEL_LOG_INFO, "opened %s device %d: %s, target %s", device->provider, request.index, device->name,
+              device->target.name);
+  return device;
+}
+
+typedef struct DeviceVisit {
+  DeviceVisitor visit;
+  void *context;
+  const Attempt *attempt;
+} DeviceVisit;
+
+static void visit_device(void *context) {
+  const DeviceVisit *call = context;
+  call->visit(call->context, call->attempt->device, call->attempt->request.index);
+}
+
+bool provider_visit_devices(const Provider *provider, DeviceVisitor visit, void *context, Error *error) {
+  int count = provider->count ? provider->count() : 1;
+  for (int index = 0; index < MAX(count, 1); index++) { // if there is no device, trying to open one gives the reason
+    Attempt attempt = {provider, {.index = index}, NULL};
+    if (!try_call(attempt_open, &attempt, error)) return false;
+    bool succeeded = try_call(visit_device, &(DeviceVisit){visit, context, &attempt}, error);
+    attempt.device->ops->close(attempt.device);
+    if (!succeeded) rethrow(error);
+  }
+  return true;
 }

@@ -1,13 +1,16 @@
 """Checks of a GPU provider's life in a process. Each runs in a process of its own, on a real or a software device."""
 
 import os
+import signal
 import time
+import traceback
 
 import numpy as np
 
 import tercel
 from tests.support.harness import Case, node
 
+DEVICE_ERROR = 5
 WEIGHT = np.arange(64, dtype=np.float32).reshape(8, 8)
 
 
@@ -28,19 +31,43 @@ def many_in_turn(provider, count=100):
         check_product(open_product(provider), 1 + turn % 3)
 
 
-def after_a_fork(provider):
-    check_product(open_product(provider), 2)
+def serve_or_refuse(provider):
+    """In a forked child the provider works, or it names the fork as the cause and `auto` takes another."""
+    try:
+        session = open_product(provider)
+    except tercel.Error as error:
+        if error.code != DEVICE_ERROR or "forked after its parent had used" not in str(error):
+            raise
+        print(f"refused in the child: {error}", flush=True)
+        session = open_product("auto")
+        assert not session.get_providers()[0].lower().startswith(provider)
+    check_product(session, 3)
+
+
+def in_a_child(work, *arguments):
+    """Fails with the child's exception or signal. A child that hangs is ended by an alarm."""
+    reader, writer = os.pipe()
     child = os.fork()
     if not child:
         status = 1
         try:
-            check_product(open_product(provider), 3)
+            signal.alarm(60)
+            work(*arguments)
             status = 0
-        except tercel.Error as error:
-            os.write(2, f"{error}\n".encode())
+        except BaseException:
+            os.write(writer, traceback.format_exc().encode())
         finally:
             os._exit(status)
-    assert os.waitpid(child, 0)[1] == 0, "a session failed in the child"
+    os.close(writer)
+    with open(reader) as pipe:
+        failure = pipe.read()
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 0, f"the child ended with status {status}: {failure.strip() or signal.strsignal(abs(status))}"
+
+
+def after_a_fork(provider):
+    check_product(open_product(provider), 2)
+    in_a_child(serve_or_refuse, provider)
     check_product(open_product(provider), 4)
 
 

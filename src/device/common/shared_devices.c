@@ -1,17 +1,12 @@
 // A process-wide list of reference-counted driver objects, keyed by a digest of what was asked for.
 #include "device/common/shared_devices.h"
 
+#include "base/spin_lock.h"
+#include "device/common/fork_guard.h"
 #include "device/common/support.h"
 
-// Held for a few instructions at a time.
-static atomic_flag list_lock = ATOMIC_FLAG_INIT;
+static SpinLock list_lock;
 static SharedDevice *open_devices;
-
-static void lock_list(void) {
-  while (atomic_flag_test_and_set(&list_lock)) os_yield();
-}
-
-static void unlock_list(void) { atomic_flag_clear(&list_lock); }
 
 static Digest add_text(Digest key, const char *text) {
   return digest_add(key, text ? text : "", text ? strlen(text) + 1 : 1);
@@ -27,7 +22,7 @@ static Digest key_of(const char *provider, DeviceRequest request) {
 
 // Joins the open device of that key, or else lists `fresh`, which may be NULL.
 static SharedDevice *join(Digest key, SharedDevice *fresh) {
-  lock_list();
+  spin_lock(&list_lock);
   SharedDevice *shared = open_devices;
   while (shared && (shared->is_lost || memcmp(&shared->key, &key, sizeof key) != 0)) shared = shared->next;
   if (!shared && fresh) {
@@ -36,7 +31,7 @@ static SharedDevice *join(Digest key, SharedDevice *fresh) {
     shared = open_devices = fresh;
   }
   if (shared) shared->users++;
-  unlock_list();
+  spin_unlock(&list_lock);
   return shared;
 }
 
@@ -60,18 +55,33 @@ static void *join_or_open(Digest key, size_t bytes, SharedSetUp how) {
   return shared;
 }
 
+typedef struct DeviceJoin {
+  Digest key;
+  size_t bytes;
+  SharedSetUp how;
+  void *shared;
+} DeviceJoin;
+
+static void join_device(void *context) {
+  DeviceJoin *call = context;
+  call->shared = join_or_open(call->key, call->bytes, call->how);
+}
+
 void *sharing_join(const char *provider, DeviceRequest request, size_t bytes,
                    void (*set_up)(Arena *arena, void *object, void *request)) {
-  return join_or_open(key_of(provider, request), bytes, (SharedSetUp){set_up, &request});
+  DeviceJoin call = {key_of(provider, request), bytes, {set_up, &request}, NULL};
+  Error error;
+  if (!try_call(join_device, &call, &error)) fork_guard_rethrow(&error);
+  return call.shared;
 }
 
 void sharing_leave(SharedDevice *shared) {
-  lock_list();
+  spin_lock(&list_lock);
   bool is_last = --shared->users == 0;
   SharedDevice **link = &open_devices;
   while (*link && *link != shared) link = &(*link)->next;
   if (is_last) *link = shared->next;
-  unlock_list();
+  spin_unlock(&list_lock);
   if (is_last) arena_destroy(shared->arena);
 }
 

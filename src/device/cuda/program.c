@@ -1,6 +1,7 @@
 // Compiles a plan's kernels with the driver, in parallel. Programs share the kernels whose PTX is the same.
 #include <string.h>
 
+#include "base/log.h"
 #include "base/task_group.h"
 #include "device/cuda/device.h"
 #include "emit/ptx/ptx.h"
@@ -98,7 +99,11 @@ static void load_module(Arena *scratch, void *context) {
     binary = may_link(loading->kernel) ? link_binary(scratch, loading) : (Bytes){0};
     if (!load_binary(loaded, binary)) binary = (Bytes){0};
   }
-  if (!binary.data) load_from_ptx(loaded, loading->kernel->name);
+  if (!binary.data) {
+    log_message(TERCEL_LOG_INFO, "kernel %s is compiled by the driver's module loader, so its binary is not cached",
+                loading->kernel->name);
+    load_from_ptx(loaded, loading->kernel->name);
+  }
   binary_cache_put(device->binaries, SECTION_KERNEL, key, binary);
 }
 

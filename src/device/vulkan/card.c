@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "device/common/fork_guard.h"
+
 typedef struct Extensions {
   uint32_t count;
   VulkanExtensionProperties *all;
@@ -105,6 +107,7 @@ static void require(const VulkanCard *card, bool condition, const char *what) {
 void vulkan_card_read(Arena *arena, const VulkanDriver *driver, Handle handle, VulkanCard *card) {
   card->handle = handle;
   driver->vkGetPhysicalDeviceProperties(handle, &card->properties);
+  fork_guard_note_vendor(card->properties.vendorID); // the application's own device is never listed
   require(card, card->properties.apiVersion >= VULKAN_API_VERSION_1_2, "Vulkan 1.2");
   Extensions extensions = read_extensions(arena, driver, handle);
   bool has_1_3 = card->properties.apiVersion >= VULKAN_API_VERSION_1_3;

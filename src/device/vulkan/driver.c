@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "device/common/fork_guard.h"
 #include "device/common/shared_devices.h"
 
 #if defined(_WIN32)
@@ -58,6 +59,7 @@ void vulkan_driver_open(VulkanDriver *driver, Handle instance) {
     size_t offset;
   } FUNCTIONS[] = {VULKAN_FUNCTIONS(VULKAN_LIST_FUNCTION)};
   if (sizeof(Handle) < sizeof(uint64_t)) fail(ERROR_DEVICE, "the Vulkan provider needs a 64-bit process");
+  if (!instance) fork_guard_check("Vulkan");
   char reason[256];
   void *library = os_open_library(LOADER, reason, sizeof reason);
   if (!library) fail(ERROR_DEVICE, "no Vulkan loader was found: %s", reason);
@@ -73,10 +75,14 @@ void vulkan_driver_open(VulkanDriver *driver, Handle instance) {
   if (missing) fail(ERROR_DEVICE, "Tercel needs Vulkan 1.2, and the loader lacks %s", missing);
 }
 
-static int rank_of(const VulkanDriver *driver, Handle card) {
+static VulkanPhysicalDeviceProperties properties_of(const VulkanDriver *driver, Handle card) {
   VulkanPhysicalDeviceProperties properties;
   driver->vkGetPhysicalDeviceProperties(card, &properties);
-  switch (properties.deviceType) {
+  return properties;
+}
+
+static int rank_of(const VulkanDriver *driver, Handle card) {
+  switch (properties_of(driver, card).deviceType) {
   case VULKAN_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: return 0;
   case VULKAN_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: return 1;
   case VULKAN_PHYSICAL_DEVICE_TYPE_CPU: return 3;
@@ -92,7 +98,8 @@ Handle *vulkan_list_devices(Arena *arena, const VulkanDriver *driver, int *count
   Handle *cards = NEW(arena, Handle, found);
   vulkan_check(driver->vkEnumeratePhysicalDevices(driver->instance, &found, cards), "vkEnumeratePhysicalDevices");
   *count = (int)found;
-  for (int i = 1; i < *count; i++) {
+  for (int i = 0; i < *count; i++) {
+    fork_guard_note_vendor(properties_of(driver, cards[i]).vendorID);
     for (int j = i; j && rank_of(driver, cards[j]) < rank_of(driver, cards[j - 1]); j--) {
       Handle better = cards[j];
       cards[j] = cards[j - 1];

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "device/common/fork_guard.h"
 #include "device/common/shared_devices.h"
 
 #if defined(_WIN32)
@@ -14,7 +15,7 @@ static const char LIBRARY[] = "libwgpu_native.dylib";
 static const char LIBRARY[] = "libwgpu_native.so";
 #endif
 
-enum { VERSION = 27, VENDOR_AMD = 0x1002, VENDOR_APPLE = 0x106B, VENDOR_INTEL = 0x8086, VENDOR_NVIDIA = 0x10DE };
+enum { VERSION = 27 };
 
 typedef struct Native {
   WebgpuDriver driver;
@@ -74,6 +75,7 @@ static void describe_adapter(const Native *native, Handle adapter, WebgpuConnect
                      : info.adapterType == WEBGPU_ADAPTER_CPU    ? WEBGPU_SOFTWARE
                                                                  : WEBGPU_INTEGRATED;
   connection->least_subgroup_size = least_subgroup_size(info.vendorID);
+  fork_guard_note_vendor(info.vendorID);
   native->wgpuAdapterInfoFreeMembers(info);
 }
 
@@ -96,12 +98,13 @@ static void *create_instance(Arena *arena, void *context) {
 
 // Real GPUs come first.
 static void list_adapters(Arena *arena, Native *native) {
+  fork_guard_check("WebGPU");
   Handle instance = sharing_instance(native->library, create_instance, native);
   size_t count = native->wgpuInstanceEnumerateAdapters(instance, NULL, NULL);
   if (!count) fail(ERROR_DEVICE, "wgpu-native found no adapter");
   Handle *adapters = native->adapters = NEW(arena, Handle, 2 * count); // it fills in as many as it then finds
   native->adapter_count = (int)native->wgpuInstanceEnumerateAdapters(instance, NULL, adapters);
-  for (int i = 1; i < native->adapter_count; i++) {
+  for (int i = 0; i < native->adapter_count; i++) {
     Handle adapter = adapters[i];
     int place = i, rank = rank_of(native, adapter);
     for (; place && rank < rank_of(native, adapters[place - 1]); place--) adapters[place] = adapters[place - 1];
