@@ -153,10 +153,6 @@ Val k_group(KirBuilder *k, int axis) {
   return kir_emit(k, KIR_GROUP, KIR_I32, 1, NO_OPERANDS, ATTRIBUTES(.axis = axis));
 }
 
-Val k_group_count(KirBuilder *k, int axis) {
-  return kir_emit(k, KIR_GROUP_COUNT, KIR_I32, 1, NO_OPERANDS, ATTRIBUTES(.axis = axis));
-}
-
 Val k_unary(KirBuilder *k, KirOp op, Val x) { return kir_emit(k, op, k_type(k, x), 1, OPERANDS(x), NO_ATTRIBUTES); }
 
 Val k_binary(KirBuilder *k, KirOp op, Val a, Val b) {
@@ -258,8 +254,8 @@ void k_store(KirBuilder *k, KirAddress address, int bytes, const Val *words, Val
   k_effect(k, KIR_STORE, 2 + count, operands, ACCESS_AT(address, .bytes = bytes));
 }
 
-Val k_atomic(KirBuilder *k, KirAtomic op, KirAddress address, Val value, Val expected, Val mask) {
-  return kir_emit(k, KIR_ATOMIC, KIR_I32, 1, OPERANDS(address.index, mask, value, expected),
+Val k_atomic(KirBuilder *k, KirAtomic op, KirAddress address, Val value, Val mask) {
+  return kir_emit(k, KIR_ATOMIC, KIR_I32, 1, OPERANDS(address.index, mask, value),
                   ACCESS_AT(address, .bytes = 4, .atomic = op));
 }
 

@@ -48,7 +48,6 @@ Val k_real(KirBuilder *k, KirType type, double value);
 Val k_param(KirBuilder *k, KirType type); // declares the next one; visible everywhere, as constants are
 Val k_thread(KirBuilder *k);
 Val k_group(KirBuilder *k, int axis);
-Val k_group_count(KirBuilder *k, int axis);
 
 // Unsigned division by a constant becomes shifts and multiplications.
 Val k_unary(KirBuilder *k, KirOp op, Val x);
@@ -84,7 +83,7 @@ Val k_load_coherent(KirBuilder *k, KirAddress address, int bytes, Val mask);
 // An integer at a constant address, read as the kernel starts and visible everywhere, as a param is.
 Val k_load_at_start(KirBuilder *k, KirAddress address, KirType type);
 void k_store(KirBuilder *k, KirAddress address, int bytes, const Val *words, Val mask);
-Val k_atomic(KirBuilder *k, KirAtomic op, KirAddress address, Val value, Val expected, Val mask);
+Val k_atomic(KirBuilder *k, KirAtomic op, KirAddress address, Val value, Val mask);
 void k_prefetch(KirBuilder *k, KirAddress address, Val mask);
 void k_copy_async(KirBuilder *k, Val shared_byte, KirAddress from, int bytes, Val mask);
 Val k_shuffle_xor(KirBuilder *k, Val value, int lane_mask); // of any type
@@ -92,6 +91,8 @@ Val k_shuffle(KirBuilder *k, Val value, Val lane);
 
 // Tensor cores, TMA and the synchronisation that goes with them (kir/tensor_cores.c).
 Val k_ldmatrix(KirBuilder *k, Val shared_byte, int count, bool is_transposed); // returns the first of `count` words
+// One mma.sync of the table in kir/mma.h, which says how many registers each fragment has.
+void k_mma(KirBuilder *k, int index, Var accumulators, const Val *a, const Val *b);
 
 // One wgmma: accumulators[64, n] += A[64, K] * B[K, n], where K is 32 bytes of elements.
 typedef struct Wgmma {

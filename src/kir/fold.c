@@ -96,7 +96,6 @@ static double real_result(KirOp op, KirType type, const uint64_t *operands) {
   case KIR_TRUNC: return trunc(a);
   case KIR_SQRT: return sqrt(a);
   case KIR_FAST_EXP2: return flush(exp2(a));
-  case KIR_FAST_LOG2: return log2(flush(a));
   case KIR_FAST_RCP: return flush(1 / flush(a));
   case KIR_FAST_RSQRT: return 1 / sqrt(flush(a));
   case KIR_FAST_TANH: return tanh(a);

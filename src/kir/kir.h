@@ -17,12 +17,11 @@ typedef int32_t Var; // consecutive when declared together
 
 // Each comment gives (operands) [immediates] -> results. `mask` is a KIR_BOOL or no value.
 typedef enum KirOp {
-  KIR_CONST,       // [bits]
-  KIR_PARAM,       // [slot] -> a KIR_I32 or KIR_I64 that the launch supplies
-  KIR_THREAD,      // -> the place in the group
-  KIR_GROUP,       // [axis]; a cluster is a run of groups along axis 0
-  KIR_GROUP_COUNT, // [axis]
-  KIR_CLOCK,       // -> the device's nanoseconds, modulo 2^32
+  KIR_CONST,  // [bits]
+  KIR_PARAM,  // [slot] -> a KIR_I32 or KIR_I64 that the launch supplies
+  KIR_THREAD, // -> the place in the group
+  KIR_GROUP,  // [axis]; a cluster is a run of groups along axis 0
+  KIR_CLOCK,  // -> the device's nanoseconds, modulo 2^32
 
   // Operands and result share a type. Integers wrap, and are signed unless the name starts with U. Floats round to
   // the nearest and are never contracted. Integer division by zero gives any value. Shift counts are KIR_I32, below the
@@ -57,7 +56,6 @@ typedef enum KirOp {
   KIR_TRUNC,
   KIR_SQRT,
   KIR_FAST_EXP2,
-  KIR_FAST_LOG2,
   KIR_FAST_RCP,
   KIR_FAST_RSQRT, // KIR_F32, to about 2 ulp, subnormals flushed
   KIR_FAST_TANH,  // to about 2^-11; needs tensor cores
@@ -124,9 +122,6 @@ typedef enum KirOp {
   KIR_TMA_PREFETCH,    // [map]: fetches the descriptor
   // (tile, barrier, coordinates innermost first..., and for im2col the window's x and y offsets) [map, multicast mask]
   KIR_TMA_LOAD,
-  KIR_TENSOR_STORE,      // (tile, coordinates...) [map]; also commits it
-  KIR_TENSOR_STORE_WAIT, // [stores that may still be reading shared memory]
-  KIR_STORE_MATRIX,      // (shared byte, 4 words): stmatrix
   KIR_WGMMA_FENCE,
   // (accumulate: KIR_BOOL, B tile, then the A tile or 4 A words) [first of N / 2 accumulators, operand type, N,
   // B transposed, B's leading byte offset]: m64, 32 bytes deep. Tiles have 128-byte swizzled rows, 1024 bytes between
@@ -137,7 +132,6 @@ typedef enum KirOp {
   KIR_SET_REGISTERS,  // [count, 1 to raise or 0 to lower]
   KIR_CLUSTER_ARRIVE, // [1 to release this thread's writes, 0 for relaxed]
   KIR_CLUSTER_WAIT,
-  KIR_REMOTE_STORE, // (shared byte, rank, 1, 2 or 4 words...): into another group's shared memory
   // (shared byte, rank, barrier, 1, 2 or 4 words...): likewise, counting its bytes at that group's mbarrier: st.async
   KIR_STORE_ASYNC,
 
@@ -173,9 +167,6 @@ typedef enum KirLoadKind {
 
 typedef enum KirAtomic {
   KIR_ATOMIC_ADD,
-  KIR_ATOMIC_MIN,
-  KIR_ATOMIC_MAX,
-  KIR_ATOMIC_COMPARE_SWAP,
   KIR_ATOMIC_AND, // these two only on portable targets
   KIR_ATOMIC_OR,
 } KirAtomic;
@@ -238,12 +229,11 @@ typedef union KirAttributes {
     bool is_transposed;
   } ldmatrix;
   struct {
+    int index;        // in the table of kir/mma.h
     Var accumulators; // the first of consecutive variables
-    DType type;
-    int k;
-    int n;                // this and the rest are for wgmma
-    bool b_is_transposed; // B is N-major in shared memory
-    int b_leading_bytes;  // the leading byte offset of B's descriptor
+    int n;
+    bool b_is_transposed; // for wgmma: B is N-major in shared memory
+    int b_leading_bytes;  // for wgmma: the leading byte offset of B's descriptor
   } mma;
   struct {
     int map;            // in KirKernel.maps

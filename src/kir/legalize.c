@@ -47,8 +47,8 @@ static void store_narrow(const Rewrite *r) {
   Val others = k_unary(k, KIR_NOT, k_binary(k, KIR_SHL, k_int(k, field_mask(r)), shift));
   Val field = k_binary(k, KIR_SHL, k_with(k, KIR_AND, r->operands[2], field_mask(r)), shift);
   if (r->operands[1]) k_if(k, r->operands[1]);
-  k_atomic(k, KIR_ATOMIC_AND, word, others, 0, 0);
-  k_atomic(k, KIR_ATOMIC_OR, word, field, 0, 0);
+  k_atomic(k, KIR_ATOMIC_AND, word, others, 0);
+  k_atomic(k, KIR_ATOMIC_OR, word, field, 0);
   if (r->operands[1]) k_end(k);
 }
 
@@ -95,7 +95,6 @@ static Val replacement(Legalizer *l) {
 static void legalize_instruction(Legalizer *l) {
   Rewrite *r = &l->rewrite;
   KirOp op = r->instruction->op;
-  CHECK(op != KIR_GROUP_COUNT || !l->first_group);
   if (op == KIR_PREFETCH || op == KIR_SCHEDULE_FENCE) return;
   Val value = replacement(l);
   if (value)

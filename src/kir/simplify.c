@@ -76,8 +76,7 @@ uint64_t draft_bound(const KirBuilder *k, const KirInstruction *instruction) {
   if (!kir_is_integer(instruction->type)) return limit;
   switch (instruction->op) {
   case KIR_THREAD: return (uint64_t)k->kernel->threads - 1;
-  case KIR_GROUP:
-  case KIR_GROUP_COUNT: return instruction->attributes.axis ? UINT16_MAX : INT32_MAX;
+  case KIR_GROUP: return instruction->attributes.axis ? UINT16_MAX : INT32_MAX;
   case KIR_SELECT: return MAX(bound_of(k, operands[1]), bound_of(k, operands[2]));
   default: break;
   }

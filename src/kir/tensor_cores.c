@@ -1,20 +1,34 @@
 // Builds the instructions of tensor cores and TMA, and the barriers that warp-specialised kernels use.
 #include "kir/builder.h"
+#include "kir/mma.h"
 
 Val k_ldmatrix(KirBuilder *k, Val shared_byte, int count, bool is_transposed) {
   return kir_emit(k, KIR_LDMATRIX, KIR_I32, count, OPERANDS(shared_byte),
                   ATTRIBUTES(.ldmatrix = {.count = count, .is_transposed = is_transposed}));
 }
 
+enum { MAX_FRAGMENT_REGISTERS = 1 << MMA_REGISTER_BITS };
+
+void k_mma(KirBuilder *k, int index, Var accumulators, const Val *a, const Val *b) {
+  const MmaInstruction *mma = mma_at(index);
+  CHECK(mma->kind == MMA_SYNC);
+  Val operands[2 * MAX_FRAGMENT_REGISTERS];
+  int count = 0;
+  for (int i = 0; i < mma->a->registers; i++) operands[count++] = a[i];
+  for (int i = 0; i < mma->b->registers; i++) operands[count++] = b[i];
+  k_effect(k, KIR_MMA, count, operands, ATTRIBUTES(.mma = {.index = index, .accumulators = accumulators, .n = mma->n}));
+}
+
 void k_wgmma(KirBuilder *k, Wgmma wgmma) {
   enum { IGNORED_LEADING_BYTES = 16 }; // a K-major tile with a 128-byte swizzle has no leading offset
-  Val operands[6] = {k_integer(k, KIR_BOOL, !wgmma.overwrites), wgmma.b_tile, wgmma.a_tile};
-  int a_count = wgmma.a_tile ? 1 : 4;
+  Val operands[2 + MAX_FRAGMENT_REGISTERS] = {k_integer(k, KIR_BOOL, !wgmma.overwrites), wgmma.b_tile, wgmma.a_tile};
+  int index = mma_find(kir_target(k), MMA_WGMMA, wgmma.type);
+  int a_count = wgmma.a_tile ? 1 : mma_at(index)->a->registers;
   for (int i = 0; !wgmma.a_tile && i < a_count; i++) operands[2 + i] = wgmma.a_registers[i];
   k_effect(
       k, KIR_WGMMA, 2 + a_count, operands,
-      ATTRIBUTES(.mma = {.accumulators = wgmma.accumulators,
-                         .type = wgmma.type,
+      ATTRIBUTES(.mma = {.index = index,
+                         .accumulators = wgmma.accumulators,
                          .n = wgmma.n,
                          .b_is_transposed = wgmma.b_is_transposed,
                          .b_leading_bytes = wgmma.b_is_transposed ? wgmma.b_leading_bytes : IGNORED_LEADING_BYTES}));

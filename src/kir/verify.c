@@ -1,6 +1,7 @@
 // Checks that a kernel is well-formed and within its target's means.
 #include <string.h>
 
+#include "kir/mma.h"
 #include "kir/ops.h"
 
 enum { LANES = 32, WARPGROUP_THREADS = 128, MAX_CLUSTER_SIZE = 16 };
@@ -126,43 +127,37 @@ static void check_variables(const Verifier *v, int64_t first, int64_t count, Kir
     require(v, v->kernel->variables.items[first + i] == type, "variables of another type");
 }
 
-static int product_operand_bytes(const Verifier *v, int64_t type) {
-  require(v,
-          type == DT_F16 || dtype_is_byte((DType)type) || ((type == DT_BF16 || type == DT_F32) && v->target->has_bf16),
-          "an operand type that the target multiplies");
-  return dtype_size((DType)type);
+static const MmaInstruction *check_mma_row(const Verifier *v, MmaKind kind) {
+  const KirAttributes *attributes = &v->instruction->attributes;
+  require(v, in_range(attributes->mma.index, 0, mma_count() - 1), "a row of the MMA table");
+  const MmaInstruction *mma = mma_of(v->instruction);
+  require(v, mma->kind == kind && mma_is_available(v->target, mma), "an MMA instruction that the target has");
+  require(v, mma_takes_n(mma, attributes->mma.n), "an N that the instruction takes");
+  check_variables(v, attributes->mma.accumulators, mma_accumulator_count(mma, attributes->mma.n),
+                  kir_accumulator_type(mma->a_type));
+  return mma;
 }
 
 static void check_mma(const Verifier *v) {
-  const KirAttributes *attributes = &v->instruction->attributes;
-  int64_t depth_bytes = (int64_t)attributes->mma.k * product_operand_bytes(v, attributes->mma.type);
-  check_variables(v, attributes->mma.accumulators, 4, kir_accumulator_type(attributes->mma.type));
-  require(v, is_power_of_two_in(depth_bytes, 16, 2 * (int64_t)v->target->mma_k), "a depth that the target has");
-  require(v, v->instruction->operand_count == depth_bytes / 16 * 3, "whole A and B fragments");
+  const MmaInstruction *mma = check_mma_row(v, MMA_SYNC);
+  require(v, v->instruction->operand_count == mma->a->registers + mma->b->registers, "whole A and B fragments");
 }
 
 static void check_wgmma(const Verifier *v) {
-  const KirAttributes *attributes = &v->instruction->attributes;
-  int bytes = product_operand_bytes(v, attributes->mma.type);
+  const MmaInstruction *mma = check_mma_row(v, MMA_WGMMA);
+  int a_operands = v->instruction->operand_count - 2, leading_bytes = v->instruction->attributes.mma.b_leading_bytes;
   require(v, v->kernel->threads >= WARPGROUP_THREADS, "a whole warpgroup");
-  require(v, in_range(attributes->mma.n, 8, 256) && attributes->mma.n % 8 == 0, "N to be a multiple of 8 up to 256");
-  check_variables(v, attributes->mma.accumulators, attributes->mma.n / 2, kir_accumulator_type(attributes->mma.type));
-  require(v, bytes > 1 || attributes->mma.n <= 24 || attributes->mma.n % 16 == 0,
-          "N to be a multiple of 16 for integers");
-  require(v, v->instruction->operand_count == 3 || v->instruction->operand_count == 6, "an A tile or 4 A words");
-  require(v, in_range(attributes->mma.b_is_transposed, 0, bytes == 2), "only half types to be transposed");
-  require(v, in_range(attributes->mma.b_leading_bytes, 0, (1 << 18) - 1) && attributes->mma.b_leading_bytes % 16 == 0,
-          "a leading offset in 16-byte steps");
+  require(v, a_operands == 1 || a_operands == mma->a->registers, "an A tile or a whole A fragment");
+  require(v, !v->instruction->attributes.mma.b_is_transposed || dtype_is_half(mma->b_type),
+          "only half types to be transposed");
+  require(v, in_range(leading_bytes, 0, (1 << 18) - 1) && leading_bytes % 16 == 0, "a leading offset in 16-byte steps");
 }
 
 static void check_tensor_access(const Verifier *v) {
   const KirInstruction *instruction = v->instruction;
   require(v, in_range(instruction->attributes.tma.map, 0, v->kernel->maps.count - 1), "a declared map");
   const KirTensorMap *map = &v->kernel->maps.items[instruction->attributes.tma.map];
-  if (instruction->op == KIR_TENSOR_STORE) {
-    require(v, !map->is_constant && !map->is_im2col, "a tiled map that may be written");
-    require(v, instruction->operand_count == 1 + map->rank, "a coordinate for each axis");
-  } else if (instruction->op == KIR_TMA_LOAD) {
+  if (instruction->op == KIR_TMA_LOAD) {
     require(v, instruction->operand_count == 2 + map->rank + 2 * map->is_im2col, "a coordinate for each axis");
     require(v, in_range(instruction->attributes.tma.multicast_mask, 0, (1 << MAX(v->kernel->cluster_size, 1)) - 1),
             "a multicast mask within the cluster");
@@ -180,10 +175,8 @@ static void check_memory(const Verifier *v) {
     break;
   case KIR_ATOMIC:
     check_address(v, 4, true, true);
-    require(v,
-            in_range(access->atomic, KIR_ATOMIC_ADD, v->target->is_portable ? KIR_ATOMIC_OR : KIR_ATOMIC_COMPARE_SWAP),
+    require(v, in_range(access->atomic, KIR_ATOMIC_ADD, v->target->is_portable ? KIR_ATOMIC_OR : KIR_ATOMIC_ADD),
             "a known atomic operation");
-    require(v, access->atomic != KIR_ATOMIC_COMPARE_SWAP || instruction->operands[3], "a value to compare with");
     break;
   case KIR_PREFETCH: check_address(v, 1, false, false); break;
   case KIR_COPY_ASYNC:
@@ -194,13 +187,8 @@ static void check_memory(const Verifier *v) {
     require(v, is_power_of_two_in(instruction->attributes.ldmatrix.count, 1, 4), "1, 2 or 4 matrices");
     break;
   case KIR_TMA_PREFETCH:
-  case KIR_TMA_LOAD:
-  case KIR_TENSOR_STORE: check_tensor_access(v); break;
-  case KIR_REMOTE_STORE:
-  case KIR_STORE_ASYNC:
-    require(v, is_power_of_two_in(instruction->operand_count - (instruction->op == KIR_STORE_ASYNC ? 3 : 2), 1, 4),
-            "1, 2 or 4 words");
-    break;
+  case KIR_TMA_LOAD: check_tensor_access(v); break;
+  case KIR_STORE_ASYNC: require(v, is_power_of_two_in(instruction->operand_count - 3, 1, 4), "1, 2 or 4 words"); break;
   default: break;
   }
 }
@@ -241,8 +229,7 @@ static void check_attributes(const Verifier *v) {
                 kernel->params.items[attributes->param] == instruction->type,
             "a declared param");
     break;
-  case KIR_GROUP:
-  case KIR_GROUP_COUNT: require(v, in_range(attributes->axis, 0, 2), "an axis of the grid"); break;
+  case KIR_GROUP: require(v, in_range(attributes->axis, 0, 2), "an axis of the grid"); break;
   case KIR_BITCAST:
     require(v, kir_type_bits(operand_type(v, 0)) == kir_type_bits(instruction->type), "types of one width");
     break;

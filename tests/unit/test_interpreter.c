@@ -159,7 +159,7 @@ static void add_parts(Arena *arena, bool fences, bool is_coherent, const char *r
   kir_kernel(k)->buffers.items[INPUT].is_written = true;
   store_word(rig, OUTPUT, k_group(k, 0), k_plus(k, k_group(k, 0), 1));
   if (fences) k_do(k, KIR_FENCE);
-  Val ticket = k_atomic(k, KIR_ATOMIC_ADD, word_at(INPUT, rig->thread), k_int(k, 1), 0, 0);
+  Val ticket = k_atomic(k, KIR_ATOMIC_ADD, word_at(INPUT, rig->thread), k_int(k, 1), 0);
   k_if(k, k_with(k, KIR_EQ, k_modulo(k, ticket, 5), 4));
   Val sum = k_int(k, 0);
   for (int i = 0; i < 5; i++)
@@ -181,7 +181,7 @@ static void shared_atomics_may_meet(Arena *arena) {
   Val zero = k_int(k, k_shared(k, 4, 4));
   store_word(rig, KIR_SHARED, zero, zero);
   k_do(k, KIR_BARRIER);
-  k_atomic(k, KIR_ATOMIC_ADD, k_shared_at(zero), rig->thread, 0, 0);
+  k_atomic(k, KIR_ATOMIC_ADD, k_shared_at(zero), rig->thread, 0);
   k_do(k, KIR_BARRIER);
   store_word(rig, OUTPUT, zero, k_load(k, k_shared_at(zero), 4, 0));
   rig_expect(rig, NULL);

@@ -1,5 +1,7 @@
 // The interpreter's tensor cores, asynchronous copies and clusters. Small integers make the products exact.
 #include "interpreter_rig.h"
+#include "kernels/primitives/fragments.h"
+#include "kir/mma.h"
 
 typedef enum Flaw {
   NO_FLAW,
@@ -8,14 +10,12 @@ typedef enum Flaw {
   NO_START_BARRIER,
   NO_SET_UP_FENCE,
   NO_STORE_FENCE,
-  NO_STORE_WAIT,
   NO_PRODUCT_FENCE,
   NO_PRODUCT_WAIT,
   TOO_FEW_BYTES,
   TOO_MANY_BYTES,
   ODD_STRIDE,
   EARLY_REUSE,
-  RELAXED,
 } Flaw;
 
 static int sample(int index) { return (int)((unsigned)index * 2654435761U >> 24) % 7 - 3; }
@@ -55,8 +55,7 @@ static void multiply_staged(Arena *arena, DType type, bool transposed, Flaw flaw
   Val b = k_ldmatrix(k, k_plus(k, b_row, 512), 2, transposed);
   Var sums = k_variables(k, KIR_F32, 4);
   for (int i = 0; i < 4; i++) k_set(k, sums + i, k_real(k, KIR_F32, 1));
-  k_effect(k, KIR_MMA, OPERANDS(a, a + 1, a + 2, a + 3, b, b + 1),
-           ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth}));
+  k_mma(k, mma_find(&rig->target, MMA_SYNC, type), sums, (Val[]){a, a + 1, a + 2, a + 3}, (Val[]){b, b + 1});
   for (int i = 0; i < 4; i++) {
     Val sum = k_get(k, sums + i);
     store_word(rig, OUTPUT, k_plus(k, k_times(k, lane, 2), i / 2 * 64 + i % 2), sum);
@@ -82,6 +81,124 @@ static void staged_copies_need_a_wait_and_a_barrier(Arena *arena) {
   multiply_staged(arena, DT_F16, false, NO_BARRIER, "race");
 }
 
+// The self-check of the table: the lanes' registers hold every element of the tile exactly once.
+static void check_coverage(const FragmentLayout *layout, int rows, int columns, DType type) {
+  uint8_t holders[16][64] = {{0}};
+  EXPECT(layout->per_register * dtype_bits(type) == 32);
+  EXPECT(32 * layout->registers * layout->per_register == rows * columns);
+  for (int lane = 0; lane < 32; lane++) {
+    for (int i = 0; i < layout->registers * layout->per_register; i++) {
+      MmaOffset at = fragment_offset(layout, lane, i / layout->per_register);
+      at.column += i % layout->per_register;
+      EXPECT(at.row < rows && at.column < columns && !holders[at.row][at.column]++);
+    }
+  }
+}
+
+static void fragment_layouts_cover_their_tiles(Arena *arena) {
+  (void)arena;
+  for (int i = 0; i < mma_count(); i++) {
+    const MmaInstruction *mma = mma_at(i);
+    int warp_rows = mma->kind == MMA_WGMMA ? mma->m / 4 : mma->m;
+    check_coverage(mma->a, warp_rows, mma->k, mma->a_type);
+    check_coverage(mma->accumulator, warp_rows, mma->n, mma->accumulator_type);
+    if (mma->kind == MMA_SYNC) check_coverage(mma->b, mma->n, mma->k, mma->b_type);
+  }
+}
+
+static int element_of(DType type, int tile, int row, int column) {
+  int value = sample(1024 * tile + 64 * row + column);
+  return type == DT_U8 ? 200 + value : value;
+}
+
+static void put_element(DType type, uint8_t *data, int index, int value) {
+  scalar_store(type, data, index, dtype_is_float(type) ? (Scalar){.real = value} : (Scalar){.integer = value});
+}
+
+// The input holds four registers of each lane for A (tile 0), then for B (tile 1), laid out as the table says.
+static Val load_fragment(Rig *rig, const FragmentLayout *layout, DType type, int tile) {
+  for (int word = 0; word < 128; word++) {
+    MmaOffset at = fragment_offset(layout, word / 4, word % 4);
+    for (int i = 0; i < layout->per_register; i++)
+      put_element(type, rig->regions[INPUT].data + 512 * tile + 4 * word, i,
+                  element_of(type, tile, at.row, at.column + i));
+  }
+  return k_load(rig->k, (KirAddress){INPUT, rig->thread, 16, 512 * tile}, 16, 0);
+}
+
+static Var zeroed_accumulators(KirBuilder *k, DType type, int count) {
+  Var first = k_variables(k, kir_accumulator_type(type), count);
+  for (int i = 0; i < count; i++) k_set(k, first + i, k_integer(k, kir_accumulator_type(type), 0));
+  return first;
+}
+
+// Runs the kernel, whose accumulators hold `fragments` tiles side by side, and compares them with A times B.
+static void expect_product(Rig *rig, const MmaInstruction *mma, Var accumulators, int fragments) {
+  int registers = mma->accumulator->registers;
+  for (int i = 0; i < fragments * registers; i++) {
+    Val value = k_convert(rig->k, KIR_CONVERT, KIR_I32, k_get(rig->k, accumulators + i));
+    store_word(rig, OUTPUT, k_plus(rig->k, rig->thread, 32 * i), value);
+  }
+  rig_expect(rig, NULL);
+  for (int i = 0; i < 32 * fragments * registers; i++) {
+    MmaOffset at = fragment_offset(mma->accumulator, i % 32, i / 32 % registers);
+    int expected = 0, column = at.column + i / 32 / registers * mma->n;
+    for (int j = 0; j < mma->k; j++)
+      expected += element_of(mma->a_type, 0, at.row, j) * element_of(mma->b_type, 1, column, j);
+    EXPECT(output_word(rig, i) == expected);
+  }
+}
+
+static void the_table_agrees_with_the_interpreter(Arena *arena) {
+  for (int index = 0; index < mma_count(); index++) {
+    const MmaInstruction *mma = mma_at(index);
+    if (mma->kind != MMA_SYNC) continue;
+    Rig *rig = rig_create(arena, "sm_86", 32, 1, 1024, 512);
+    Val a = load_fragment(rig, mma->a, mma->a_type, 0), b = load_fragment(rig, mma->b, mma->b_type, 1);
+    Var accumulators = zeroed_accumulators(rig->k, mma->a_type, 4);
+    k_mma(rig->k, index, accumulators, (Val[]){a, a + 1, a + 2, a + 3}, (Val[]){b, b + 1});
+    expect_product(rig, mma, accumulators, 1);
+  }
+}
+
+// Both tiles have 16 rows of 32 bytes.
+static void multiply_through_ldmatrix(Arena *arena, const char *target, DType type, LdmatrixTile b_tile) {
+  const MmaInstruction *mma = mma_at(mma_find(NULL, MMA_SYNC, type));
+  Rig *rig = rig_create(arena, target, 32, 1, 1024, 1024);
+  KirBuilder *k = rig->k;
+  k_shared(k, 1024, 16);
+  Val fragments[2];
+  for (int tile = 0; tile < 2; tile++) {
+    bool transposed = tile && b_tile == LDMATRIX_B_PAIR_TRANSPOSED;
+    DType element = tile ? mma->b_type : type;
+    for (int i = 0; i < 16 * mma->k; i++) {
+      int row = transposed ? i % 16 : i / mma->k, column = transposed ? i / 16 : i % mma->k;
+      put_element(element, rig->regions[INPUT].data + 512 * tile, i, element_of(element, tile, row, column));
+    }
+    Val word = k_load(k, (KirAddress){INPUT, rig->thread, 16, 512 * tile}, 16, 0);
+    k_store(k, (KirAddress){KIR_SHARED, rig->thread, 16, 512 * tile}, 16, (Val[]){word, word + 1, word + 2, word + 3},
+            0);
+    k_do(k, KIR_BARRIER);
+    LdmatrixLane own = ldmatrix_lane(k, tile ? b_tile : LDMATRIX_A, type, rig->thread);
+    Val byte = k_add(k, k_times(k, own.row, 32), k_times(k, own.vector, 16));
+    fragments[tile] = ldmatrix_x4(k, k_plus(k, byte, 512 * tile), transposed);
+  }
+  Var accumulators = zeroed_accumulators(k, type, 8);
+  Val a = fragments[0], b = fragments[1];
+  for (int i = 0; i < 2; i++)
+    warp_mma(k, accumulators + 4 * i, type, (Val[]){a, a + 1, a + 2, a + 3}, (Val[]){b + 2 * i, b + 2 * i + 1});
+  expect_product(rig, mma, accumulators, 2);
+}
+
+static void ldmatrix_lane_maps_give_the_fragments(Arena *arena) {
+  const DType types[] = {DT_F16, DT_I8, DT_U8, DT_BF16, DT_F32}; // Turing has the first three
+  for (int i = 0; i < COUNT_OF(types); i++) {
+    multiply_through_ldmatrix(arena, "sm_86", types[i], LDMATRIX_B_PAIR);
+    if (i < 3) multiply_through_ldmatrix(arena, "sm_75", types[i], LDMATRIX_B_PAIR);
+  }
+  multiply_through_ldmatrix(arena, "sm_86", DT_F16, LDMATRIX_B_PAIR_TRANSPOSED);
+}
+
 static int add_matrix_map(Rig *rig, int buffer, int offset, int rows, int columns) {
   KirKernel *kernel = kir_kernel(rig->k);
   rig->views[kernel->maps.count] = (TensorView){.region = &rig->regions[buffer],
@@ -104,7 +221,7 @@ static Val set_up_mbarrier(Rig *rig, Flaw flaw) {
   return barrier;
 }
 
-// None of these fills its tile, so loads add zeros and the store is clipped.
+// None of these fills its tile, so loads add zeros.
 enum { ROWS = 50, COLUMNS = 120, DEPTH = 56, TILE = 64 * 128 };
 
 static void load_operands(Rig *rig, bool transposed, Flaw flaw) {
@@ -126,7 +243,7 @@ static void load_operands(Rig *rig, bool transposed, Flaw flaw) {
   if (flaw != NO_WAIT) k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_ATTRIBUTES);
 }
 
-// The byte that a lane gives to ldmatrix or stmatrix for 16 columns of its warp's 16 rows of a swizzled tile.
+// The byte that a lane gives to ldmatrix for 16 columns of its warp's 16 rows of a swizzled tile.
 static Val matrix_row(Rig *rig, int step) {
   KirBuilder *k = rig->k;
   Val row = k_add(k, k_times(k, k_over(k, rig->thread, 32), 16), bits_of(k, rig->thread, 0, 4));
@@ -134,24 +251,15 @@ static Val matrix_row(Rig *rig, int step) {
   return k_plus(k, k_add(k, k_times(k, row, 128), k_times(k, piece, 16)), step / 4 * TILE);
 }
 
-static void store_sums(Rig *rig, Var sums, Flaw flaw) {
+static void store_sums(Rig *rig, Var sums) {
   KirBuilder *k = rig->k;
-  int map = add_matrix_map(rig, OUTPUT, 0, ROWS, COLUMNS);
-  for (int step = 0; step < 8; step++) {
-    Val operands[5] = {matrix_row(rig, step)};
-    for (int i = 0; i < 4; i++) {
-      Val low = k_get(k, sums + 8 * step + 2 * i), high = k_get(k, sums + 8 * step + 2 * i + 1);
-      operands[1 + i] = k_pack_halves(k, DT_F16, low, high);
-    }
-    k_effect(k, KIR_STORE_MATRIX, 5, operands, NO_ATTRIBUTES);
+  AccumulatorLane own = accumulator_lane(k, DT_F16, k_modulo(k, rig->thread, 32));
+  for (int i = 0; i < COLUMNS / 2; i += 2) {
+    Val row = k_plus(k, k_add(k, k_times(k, k_over(k, rig->thread, 32), 16), own.row), i % 4 * 4);
+    Val low = k_get(k, sums + i), high = k_get(k, sums + i + 1), word = k_pack_halves(k, DT_F16, low, high);
+    Val index = k_plus(k, k_add(k, k_times(k, row, COLUMNS / 2), own.pair), i / 4 * 4);
+    k_store(k, word_at(OUTPUT, index), 4, &word, k_with(k, KIR_LT, row, ROWS));
   }
-  if (flaw != NO_STORE_FENCE) k_do(k, KIR_ASYNC_FENCE);
-  k_do(k, KIR_BARRIER);
-  if_thread_below(rig, 2);
-  k_effect(k, KIR_TENSOR_STORE, OPERANDS(k_times(k, rig->thread, TILE), k_times(k, rig->thread, 64), k_int(k, 0)),
-           ATTRIBUTES(.tma.map = map));
-  if (flaw != NO_STORE_WAIT) k_effect(k, KIR_TENSOR_STORE_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = 0));
-  k_end(k);
 }
 
 // With `transposed`, A also comes through registers.
@@ -161,6 +269,10 @@ static void multiply_in_warpgroup(Arena *arena, bool transposed, Flaw flaw, cons
   fill_input(rig, DT_F16);
   k_shared(k, 3 * TILE, 1024);
   load_operands(rig, transposed, flaw);
+  if (flaw == NO_STORE_FENCE) {
+    store_word(rig, KIR_SHARED, rig->thread, rig->thread);
+    k_do(k, KIR_BARRIER);
+  }
   Var sums = k_variables(k, KIR_F32, 64);
   for (int step = 0; step < 4; step++) {
     Val operands[6] = {k_integer(k, KIR_BOOL, step > 0), k_int(k, TILE + step * (transposed ? 2048 : 32)),
@@ -171,8 +283,8 @@ static void multiply_in_warpgroup(Arena *arena, bool transposed, Flaw flaw, cons
     }
     if (flaw != NO_PRODUCT_FENCE) k_do(k, KIR_WGMMA_FENCE);
     k_effect(k, KIR_WGMMA, transposed ? 6 : 3, operands,
-             ATTRIBUTES(.mma = {.accumulators = sums,
-                                .type = DT_F16,
+             ATTRIBUTES(.mma = {.index = mma_find(&rig->target, MMA_WGMMA, DT_F16),
+                                .accumulators = sums,
                                 .n = 128,
                                 .b_is_transposed = transposed,
                                 .b_leading_bytes = TILE}));
@@ -181,7 +293,7 @@ static void multiply_in_warpgroup(Arena *arena, bool transposed, Flaw flaw, cons
   k_do(k, KIR_BARRIER);
   if (flaw == EARLY_REUSE) store_word(rig, KIR_SHARED, rig->thread, rig->thread);
   k_wgmma_wait(k, flaw == NO_PRODUCT_WAIT);
-  store_sums(rig, sums, flaw);
+  store_sums(rig, sums);
   if (!rig_expect(rig, report)) return;
   for (int i = 0; i < ROWS * COLUMNS; i++) {
     int expected = 0, row = i / COLUMNS, column = i % COLUMNS;
@@ -201,7 +313,6 @@ static void warpgroup_flaws_are_found(Arena *arena) {
   multiply_in_warpgroup(arena, false, NO_WAIT, "mbarrier has not been waited for");
   multiply_in_warpgroup(arena, false, NO_SET_UP_FENCE, "no async fence follows the set-up");
   multiply_in_warpgroup(arena, false, NO_STORE_FENCE, "no async fence follows the write");
-  multiply_in_warpgroup(arena, false, NO_STORE_WAIT, "tensor store in flight");
   multiply_in_warpgroup(arena, false, NO_PRODUCT_FENCE, "no wgmma fence");
   multiply_in_warpgroup(arena, false, NO_PRODUCT_WAIT, "wgmma in flight");
   multiply_in_warpgroup(arena, false, EARLY_REUSE, "a read by a wgmma that may be in flight");
@@ -254,8 +365,8 @@ static void a_missed_phase_is_a_deadlock(Arena *arena) {
   rig_expect(rig, "deadlock");
 }
 
-static void synchronize_cluster(KirBuilder *k, bool releases) {
-  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = releases));
+static void synchronize_cluster(KirBuilder *k) {
+  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = false));
   k_do(k, KIR_CLUSTER_WAIT);
 }
 
@@ -270,10 +381,9 @@ static void send_in_cluster(Arena *arena, KirOp op, Flaw flaw, const char *repor
   k_shared(k, 128, 128);
   Val barrier = set_up_mbarrier(rig, NO_FLAW), zero = k_int(k, 0), one = k_int(k, 1), byte = k_times(k, rig->thread, 4);
   Val rank = k_modulo(k, k_group(k, 0), 2);
-  if (flaw != NO_START_BARRIER) synchronize_cluster(k, false);
+  if (flaw != NO_START_BARRIER) synchronize_cluster(k);
   k_if(k, k_with(k, KIR_EQ, rank, 0));
   Val word = k_load(k, word_at(INPUT, rig->thread), 4, 0);
-  if (op == KIR_REMOTE_STORE) k_effect(k, op, OPERANDS(byte, one, word), NO_ATTRIBUTES);
   if (op == KIR_STORE_ASYNC) k_effect(k, op, OPERANDS(byte, one, barrier, word), NO_ATTRIBUTES);
   if_thread_below(rig, 1);
   if (op == KIR_TMA_LOAD)
@@ -281,29 +391,26 @@ static void send_in_cluster(Arena *arena, KirOp op, Flaw flaw, const char *repor
                (TmaLoad){.map = 0, .tile = zero, .barrier = barrier, .coordinates = {zero, zero}, .multicast_mask = 3});
   k_end(k);
   k_end(k);
-  if (op == KIR_REMOTE_STORE && flaw != NO_BARRIER) synchronize_cluster(k, flaw != RELAXED);
   k_if(k, k_with(k, KIR_LE, k_sub(k, one, rank), flaw == NO_BARRIER ? -1 : op == KIR_TMA_LOAD && flaw != NO_WAIT));
-  if (op != KIR_REMOTE_STORE) {
-    if_thread_below(rig, 1);
-    k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, 128), 0), NO_ATTRIBUTES);
-    k_end(k);
-    k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_ATTRIBUTES);
-  }
+  if_thread_below(rig, 1);
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, 128), 0), NO_ATTRIBUTES);
+  k_end(k);
+  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, zero), NO_ATTRIBUTES);
   store_word(rig, OUTPUT, rig->thread, k_load(k, k_shared_at(byte), 4, 0));
   k_end(k);
   if (rig_expect(rig, report)) EXPECT(!memcmp(rig->regions[INPUT].data, rig->regions[OUTPUT].data, 128));
 }
 
 static void clusters_share_memory(Arena *arena) {
-  send_in_cluster(arena, KIR_REMOTE_STORE, NO_FLAW, NULL);
   send_in_cluster(arena, KIR_STORE_ASYNC, NO_FLAW, NULL);
   send_in_cluster(arena, KIR_TMA_LOAD, NO_FLAW, NULL);
-  send_in_cluster(arena, KIR_REMOTE_STORE, NO_START_BARRIER, "may not have started");
-  send_in_cluster(arena, KIR_REMOTE_STORE, NO_BARRIER, "exited");
-  send_in_cluster(arena, KIR_REMOTE_STORE, RELAXED, "race");
+  send_in_cluster(arena, KIR_STORE_ASYNC, NO_START_BARRIER, "may not have started");
+  send_in_cluster(arena, KIR_STORE_ASYNC, NO_BARRIER, "exit"); // the receiver, before or after the store
   send_in_cluster(arena, KIR_TMA_LOAD, NO_WAIT, "writes in flight");
 }
 
-UNIT_MAIN(TEST(staged_products_are_exact), TEST(staged_copies_need_a_wait_and_a_barrier),
-          TEST(warpgroup_products_are_exact), TEST(warpgroup_flaws_are_found), TEST(im2col_walks_rows_and_images),
-          TEST(a_missed_phase_is_a_deadlock), TEST(clusters_share_memory))
+UNIT_MAIN(TEST(fragment_layouts_cover_their_tiles), TEST(the_table_agrees_with_the_interpreter),
+          TEST(ldmatrix_lane_maps_give_the_fragments), TEST(staged_products_are_exact),
+          TEST(staged_copies_need_a_wait_and_a_barrier), TEST(warpgroup_products_are_exact),
+          TEST(warpgroup_flaws_are_found), TEST(im2col_walks_rows_and_images), TEST(a_missed_phase_is_a_deadlock),
+          TEST(clusters_share_memory))

@@ -5,6 +5,7 @@
 #include "base/os/os.h"
 #include "emit/ptx/ptx.h"
 #include "kir/math.h"
+#include "kir/mma.h"
 #include "kir/ops.h"
 #include "target/nvidia.h"
 #include "unit.h"
@@ -100,7 +101,7 @@ static void sample_scalars(Sampler *s) {
   Val word = unknown(s, KIR_I32), other = unknown(s, KIR_I32);
   keep(s, kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, other, word), NO_ATTRIBUTES));
   keep(s, kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, OPERANDS(word, other), ATTRIBUTES(.selector = 0x7610)));
-  keep(s, k_for(k, k_group(k, 0), k_param(k, KIR_I32), k_group_count(k, 2)));
+  keep(s, k_for(k, k_group(k, 0), k_param(k, KIR_I32), k_group(k, 2)));
   k_end(k);
   assemble(s);
 }
@@ -126,19 +127,17 @@ static void sample_accesses(Sampler *s, int buffer, Val mask) {
     keep(s, k_load(k, (KirAddress){WEIGHTS, k_thread(k), 16, mask ? -16 : (int64_t)1 << 33}, bytes, mask));
     if (bytes >= 4 && s->target->has_cp_async) k_copy_async(k, k_int(k, 32), next_place(s, INPUT), bytes, mask);
   }
-  for (KirAtomic op = KIR_ATOMIC_ADD; op <= KIR_ATOMIC_COMPARE_SWAP; op++)
-    keep(s, k_atomic(k, op, next_place(s, buffer), k_int(k, 1), k_thread(k), mask));
+  keep(s, k_atomic(k, KIR_ATOMIC_ADD, next_place(s, buffer), k_int(k, 1), mask));
   k_prefetch(k, next_place(s, WEIGHTS), mask);
 }
 
-static void sample_mma(Sampler *s, Val fragment, DType type, int depth) {
-  Var sums = k_variables(s->k, kir_accumulator_type(type), 4);
-  for (int i = 0; i < 4; i++)
-    k_set(s->k, sums + i, k_convert(s->k, KIR_BITCAST, kir_accumulator_type(type), k_int(s->k, 0)));
-  Val words[] = {fragment, fragment + 1, fragment + 2, fragment + 3, fragment, fragment + 1};
-  k_effect(s->k, KIR_MMA, depth * dtype_size(type) / 16 * 3, words,
-           ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth}));
-  keep(s, k_get(s->k, sums));
+static void sample_mma(Sampler *s, Val fragment, int index) {
+  KirType type = kir_accumulator_type(mma_at(index)->a_type);
+  Var accumulators = k_variables(s->k, type, 4);
+  for (int i = 0; i < 4; i++) k_set(s->k, accumulators + i, k_integer(s->k, type, 0));
+  Val words[] = {fragment, fragment + 1, fragment + 2, fragment + 3};
+  k_mma(s->k, index, accumulators, words, words);
+  keep(s, k_get(s->k, accumulators));
 }
 
 static void sample_matrices(Sampler *s) {
@@ -152,13 +151,9 @@ static void sample_matrices(Sampler *s) {
   for (DType type = DT_U8; type <= DT_I8; type++) {
     Val x = unknown(s, KIR_F32);
     keep(s, kir_emit(s->k, KIR_PACK_BYTES, KIR_I32, 1, OPERANDS(x, x, fragment), ATTRIBUTES(.packed.type = type)));
-    sample_mma(s, fragment, type, 2 * s->target->mma_k);
   }
-  for (int depth = 8; depth <= s->target->mma_k; depth *= 2) {
-    sample_mma(s, fragment, DT_F16, depth);
-    if (s->target->has_bf16) sample_mma(s, fragment, DT_BF16, depth);
-    if (s->target->has_bf16) sample_mma(s, fragment, DT_F32, depth / 2);
-  }
+  for (int i = 0; i < mma_count(); i++)
+    if (mma_at(i)->kind == MMA_SYNC && mma_is_available(s->target, mma_at(i))) sample_mma(s, fragment, i);
 }
 
 static void sample_memory(Sampler *s) {
@@ -209,7 +204,7 @@ static void sample_producer(Sampler *s, Val steps) {
 static void sample_consumer(Sampler *s, Val steps, DType type, bool a_in_registers) {
   KirBuilder *k = s->k;
   k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, ATTRIBUTES(.registers = {.count = 232, .raises = true}));
-  Var sums = k_variables(k, KIR_F32, COLUMNS / 2);
+  Var sums = k_variables(k, kir_accumulator_type(type), COLUMNS / 2);
   Val a = k_load(k, next_place(s, INPUT), 16, 0);
   Val step = k_for(k, k_int(k, 0), steps, k_int(k, 1)), stage = k_modulo(k, step, STAGES);
   Val full = k_plus(k, k_times(k, stage, 8), BARRIERS), tile = k_times(k, stage, STAGE_BYTES);
@@ -224,8 +219,8 @@ static void sample_consumer(Sampler *s, Val steps, DType type, bool a_in_registe
                       a + 2,
                       a + 3};
     k_effect(k, KIR_WGMMA, a_in_registers ? 6 : 3, operands,
-             ATTRIBUTES(.mma = {.accumulators = sums,
-                                .type = type,
+             ATTRIBUTES(.mma = {.index = mma_find(s->target, MMA_WGMMA, type),
+                                .accumulators = sums,
                                 .n = COLUMNS,
                                 .b_is_transposed = type == DT_BF16,
                                 .b_leading_bytes = 8192}));
@@ -266,18 +261,12 @@ static void sample_pipeline(Sampler *s, DType type, bool a_in_registers) {
 static void sample_exchange(Sampler *s) {
   KirBuilder *k = begin(s, "exchange", 128);
   kir_kernel(k)->cluster_size = 4;
-  LIST_PUSH(s->arena, &kir_kernel(k)->maps, (KirTensorMap){DT_F32, 3, {32, 8, 1}, 0, false, false});
   Val barrier = k_int(k, k_shared(k, 4096, 8)), x = unknown(s, KIR_I32), byte = k_times(k, k_thread(k), 16);
   for (int words = 1; words <= 4; words *= 2) {
-    k_effect(k, KIR_REMOTE_STORE, 2 + words, (Val[]){byte, x, x, x, x, x}, NO_ATTRIBUTES);
     k_effect(k, KIR_STORE_ASYNC, 3 + words, (Val[]){byte, x, barrier, x, x, x, x}, NO_ATTRIBUTES);
   }
   for (int i = 0; i < 4; i++) k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, i % 2 * x, i / 2 * x), NO_ATTRIBUTES);
   k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, k_int(k, 0)), NO_ATTRIBUTES);
-  k_effect(k, KIR_STORE_MATRIX, OPERANDS(byte, x, x, x, x), NO_ATTRIBUTES);
-  k_do(k, KIR_ASYNC_FENCE);
-  k_effect(k, KIR_TENSOR_STORE, OPERANDS(k_int(k, 1024), x, x, x), ATTRIBUTES(.tma.map = 0));
-  k_effect(k, KIR_TENSOR_STORE_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = 0));
   assemble(s);
 }
 
@@ -288,7 +277,7 @@ static void sample_target(Arena *arena, const char *name) {
   sample_functions(&s);
   sample_memory(&s);
   if (target.has_wgmma) {
-    const DType types[] = {DT_F16, DT_BF16, DT_F32};
+    const DType types[] = {DT_F16, DT_BF16, DT_F32, DT_I8, DT_U8};
     for (int i = 0; i < 2 * COUNT_OF(types); i++) sample_pipeline(&s, types[i / 2], i % 2);
     sample_exchange(&s);
   }

@@ -67,11 +67,8 @@ static int32_t combine(const Warp *warp, const KirInstruction *in, int lane, int
   int32_t value = operand(warp, in, 2)->i32[lane];
   switch (in->attributes.access.atomic) {
   case KIR_ATOMIC_ADD: return (int32_t)((uint32_t)old + (uint32_t)value);
-  case KIR_ATOMIC_MIN: return MIN(old, value);
-  case KIR_ATOMIC_MAX: return MAX(old, value);
   case KIR_ATOMIC_AND: return old & value;
-  case KIR_ATOMIC_OR: return old | value;
-  default: return old == operand(warp, in, 3)->i32[lane] ? value : old;
+  default: return old | value;
   }
 }
 
@@ -123,18 +120,14 @@ void execute_copy_wait(Warp *warp, const KirInstruction *in) {
   warp->copies.count = kept;
 }
 
-void execute_remote_store(Warp *warp, const KirInstruction *in) {
-  int first_word = in->op == KIR_STORE_ASYNC ? 3 : 2, bytes = 4 * (in->operand_count - first_word);
+void execute_store_async(Warp *warp, const KirInstruction *in) {
+  int first_word = 3, bytes = 4 * (in->operand_count - first_word);
   EACH_LANE_IN(lane, warp->now.active) {
     int byte = operand(warp, in, 0)->i32[lane];
     shared_require_range(warp, lane, byte, bytes, bytes);
     Group *group = reach_group(warp, lane, operand(warp, in, 1)->i32[lane]);
-    Stamp stamp = plain_stamp(warp, lane);
-    if (in->op == KIR_STORE_ASYNC)
-      stamp =
-          mbarrier_count_bytes(warp, lane, find_mbarrier(warp, lane, group, operand(warp, in, 2)->i32[lane]), bytes);
-    else
-      group->remote_epochs[warp->id] = warp->now.epoch;
+    Mbarrier *mbarrier = find_mbarrier(warp, lane, group, operand(warp, in, 2)->i32[lane]);
+    Stamp stamp = mbarrier_count_bytes(warp, lane, mbarrier, bytes);
     uint32_t words[4];
     gather_words(warp, in, first_word, lane, words);
     shared_write(warp, lane, group, byte, words, bytes, stamp);

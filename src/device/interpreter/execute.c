@@ -125,7 +125,6 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_THREAD: EACH_LANE(lane) result(warp, in, 0)->i32[lane] = thread_of(warp, warp->index, lane); break;
   case KIR_GROUP: fill(result(warp, in, 0), in->type, warp->group->position[attributes->axis]); break;
   case KIR_CLOCK: fill(result(warp, in, 0), in->type, dispatch->number); break;
-  case KIR_GROUP_COUNT: fill(result(warp, in, 0), in->type, dispatch->grid[attributes->axis]); break;
   case KIR_GET:
     if (warp->routine->uses[KIR_WGMMA]) touch_variable(warp, attributes->variable);
     copy_register(result(warp, in, 0), &warp->variables[attributes->variable], in->type);
@@ -153,8 +152,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_COPY_ASYNC: execute_copy(warp, in); break;
   case KIR_COPY_COMMIT: EACH_LANE_IN(lane, warp->now.active) warp->now.copy_batches[lane]++; break;
   case KIR_COPY_WAIT: execute_copy_wait(warp, in); break;
-  case KIR_LDMATRIX: execute_load_matrix(warp, in); break;
-  case KIR_STORE_MATRIX: execute_store_matrix(warp, in); break;
+  case KIR_LDMATRIX: execute_ldmatrix(warp, in); break;
   case KIR_MMA: execute_mma(warp, in); break;
   case KIR_LAUNCH_WAIT:
     *known(warp, PLANE_LAUNCH_WAIT, 0) = 1;
@@ -164,9 +162,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_MBARRIER_ARRIVE: execute_mbarrier_arrive(warp, in); break;
   case KIR_MBARRIER_WAIT: return execute_mbarrier_wait(warp, in);
   case KIR_ASYNC_FENCE: execute_async_fence(warp); break;
-  case KIR_TMA_LOAD: execute_tensor_load(warp, in); break;
-  case KIR_TENSOR_STORE: execute_tensor_store(warp, in); break;
-  case KIR_TENSOR_STORE_WAIT: execute_tensor_store_wait(warp, in); break;
+  case KIR_TMA_LOAD: execute_tma_load(warp, in); break;
   case KIR_WGMMA: return execute_wgmma(warp, in);
   case KIR_WGMMA_FENCE:
     require_all_lanes(warp);
@@ -180,8 +176,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_SET_REGISTERS: return execute_set_registers(warp, in);
   case KIR_CLUSTER_ARRIVE: execute_cluster_arrive(warp, in); break;
   case KIR_CLUSTER_WAIT: return execute_cluster_wait(warp);
-  case KIR_REMOTE_STORE:
-  case KIR_STORE_ASYNC: execute_remote_store(warp, in); break;
+  case KIR_STORE_ASYNC: execute_store_async(warp, in); break;
   case KIR_PREFETCH:
   case KIR_TMA_PREFETCH:
   case KIR_SCHEDULE_FENCE:

@@ -60,10 +60,9 @@ struct Routine {
 typedef enum Plane {
   PLANE_ORDERED,        // accesses have happened
   PLANE_VISIBLE,        // writes can be read
-  PLANE_ASYNC_VISIBLE,  // shared writes can be read by tensor stores and wgmma
+  PLANE_ASYNC_VISIBLE,  // shared writes can be read by wgmma
   PLANE_DEVICE_VISIBLE, // global writes have passed a fence
   PLANE_PRODUCTS,       // groups of wgmma have finished
-  PLANE_TENSOR_STORES,  // tensor stores have read their tiles
   PLANE_LAUNCH_WAIT,    // the first count alone: earlier kernels have finished
   PLANE_COUNT,
 } Plane;
@@ -74,10 +73,9 @@ typedef enum AccessKind {
   ACCESS_NONE,
   ACCESS_PLAIN,
   ACCESS_ATOMIC,
-  ACCESS_COPY,         // an asynchronous copy that has not been waited for
-  ACCESS_COUNTED,      // a write that lands with a phase of an mbarrier; `time` is that phase, from 1
-  ACCESS_PRODUCT,      // a read by wgmma; `time` is its group, from 1
-  ACCESS_TENSOR_STORE, // a read; `time` is the store's number, from 1
+  ACCESS_COPY,    // an asynchronous copy that has not been waited for
+  ACCESS_COUNTED, // a write that lands with a phase of an mbarrier; `time` is that phase, from 1
+  ACCESS_PRODUCT, // a read by wgmma; `time` is its group, from 1
   ACCESS_MBARRIER,
 } AccessKind;
 
@@ -130,11 +128,6 @@ typedef struct PendingCopy {
   uint32_t batch;
 } PendingCopy;
 
-typedef struct PendingStore {
-  int lane;
-  uint32_t batch, number; // among its lane's stores, and among its warp's
-} PendingStore;
-
 typedef struct VariableState {
   uint32_t product_batch; // the last group of wgmma to write it
   uint32_t touched_after; // how many wgmma fences came before the last ordinary use
@@ -150,8 +143,8 @@ typedef struct Progress {
   uint32_t cluster_phase;
   uint32_t epoch, converged; // up to `converged`, the lanes see each other's accesses
   LaneMask dirty, unfenced;  // lanes with writes since then, and with shared writes since their async fence
-  uint32_t copy_batches[LANES], store_batches[LANES];
-  uint32_t product_batches, product_fences, last_product_batch, finished_products, tensor_stores;
+  uint32_t copy_batches[LANES];
+  uint32_t product_batches, product_fences, last_product_batch, finished_products;
   int register_budget;
   int first_element; // those that the lanes have, in a block that yields a matrix's elements
 } Progress;
@@ -169,7 +162,6 @@ typedef struct Warp {
   Frame *frames;
   Clock clock;
   LIST(PendingCopy) copies;
-  LIST(PendingStore) stores;
 } Warp;
 
 typedef struct Machine {
@@ -240,7 +232,7 @@ void execute_store(Warp *warp, const KirInstruction *in);
 void execute_atomic(Warp *warp, const KirInstruction *in);
 void execute_copy(Warp *warp, const KirInstruction *in);
 void execute_copy_wait(Warp *warp, const KirInstruction *in);
-void execute_remote_store(Warp *warp, const KirInstruction *in);
+void execute_store_async(Warp *warp, const KirInstruction *in);
 
 // sync.c. Those that return bool say whether the warp may go on; if not, they are called again.
 void warp_converge(Warp *warp);
@@ -260,8 +252,7 @@ Stamp mbarrier_count_bytes(Warp *warp, int lane, Mbarrier *mbarrier, int bytes);
 
 // matrix.c
 void touch_variable(Warp *warp, Var variable);
-void execute_load_matrix(Warp *warp, const KirInstruction *in);
-void execute_store_matrix(Warp *warp, const KirInstruction *in);
+void execute_ldmatrix(Warp *warp, const KirInstruction *in);
 void execute_mma(Warp *warp, const KirInstruction *in);
 bool execute_wgmma(Warp *warp, const KirInstruction *in);
 void execute_wgmma_wait(Warp *warp, const KirInstruction *in);
@@ -272,8 +263,6 @@ void execute_cooperative(Warp *warp, const KirInstruction *in);
 
 // tensor.c
 void tensor_check_map(const KirKernel *kernel, int index, const TensorView *view);
-void execute_tensor_load(Warp *warp, const KirInstruction *in);
-void execute_tensor_store(Warp *warp, const KirInstruction *in);
-void execute_tensor_store_wait(Warp *warp, const KirInstruction *in);
+void execute_tma_load(Warp *warp, const KirInstruction *in);
 
 #endif

@@ -1,9 +1,11 @@
-// Tensor cores: ldmatrix, stmatrix, mma and wgmma, with the layouts of the PTX manual.
+// Tensor cores: ldmatrix, mma.sync and wgmma.
 //
-// In every fragment, lane 4 * g + t holds word t of row g of an 8-row matrix whose rows have 16 bytes.
+// In every fragment, lane 4 * g + t holds word t of row g of an 8-row matrix whose rows have 16 bytes. The layouts are
+// written out here from the PTX manual, and on purpose not read from kir/mma.h, so that each checks the other.
 #include <string.h>
 
 #include "device/interpreter/machine.h"
+#include "kir/mma.h"
 
 enum {
   TILE_ROWS = 16,
@@ -28,7 +30,7 @@ static void require_full_warp(const Warp *warp) {
   if (warp->lanes != UINT32_MAX) fault(warp, WHOLE_WARP, "a matrix operation in a subgroup that lacks lanes");
 }
 
-void execute_load_matrix(Warp *warp, const KirInstruction *in) {
+void execute_ldmatrix(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
   const int32_t *row_bytes = operand(warp, in, 0)->i32;
   for (int matrix = 0; matrix < in->attributes.ldmatrix.count; matrix++) {
@@ -46,21 +48,7 @@ void execute_load_matrix(Warp *warp, const KirInstruction *in) {
   }
 }
 
-void execute_store_matrix(Warp *warp, const KirInstruction *in) {
-  require_full_warp(warp);
-  EACH_LANE(lane) {
-    int byte = operand(warp, in, 0)->i32[lane];
-    shared_require_range(warp, lane, byte, 16, 16);
-    const uint32_t *row = &operand(warp, in, 1 + lane / 8)->u32[lane % 8 * 4];
-    shared_write(warp, WHOLE_WARP, warp->group, byte, row, 16, plain_stamp(warp, WHOLE_WARP));
-  }
-}
-
 static int elements_per_word(DType type) { return type == DT_F32 ? 1 : dtype_is_byte(type) ? 4 : 2; }
-
-static DType right_type(const KirInstruction *in) {
-  return in->attributes.mma.type == DT_U8 ? DT_I8 : in->attributes.mma.type;
-}
 
 // A tf32 operand keeps the top ten bits of its fraction.
 static inline void decode(const Routine *routine, DType type, uint32_t word, float *to, int stride) {
@@ -81,7 +69,7 @@ static inline void decode(const Routine *routine, DType type, uint32_t word, flo
 
 // The words go down the rows first, then along the depth.
 static void decode_left(const Warp *warp, const KirInstruction *in, int first, int words, LeftTile *left) {
-  DType type = in->attributes.mma.type;
+  DType type = mma_of(in)->a_type;
   for (int i = 0; i < words; i++) {
     const uint32_t *fragment = operand(warp, in, first + i)->u32;
     EACH_LANE(lane) {
@@ -91,8 +79,10 @@ static void decode_left(const Warp *warp, const KirInstruction *in, int first, i
   }
 }
 
-VECTORIZED static void multiply(const LeftTile *left, const RightTile *right, int depth, bool is_integer,
+VECTORIZED static void multiply(const LeftTile *left, const RightTile *right, const MmaInstruction *mma,
                                 Register *sums) {
+  int depth = mma->k, registers = MIN(mma->m, TILE_ROWS) / 4;
+  bool is_integer = mma->accumulator_type == DT_I32;
   for (int row = 0; row < 8; row++) {
     float top[TILE_COLUMNS] = {0}, bottom[TILE_COLUMNS] = {0};
     for (int k = 0; k < depth; k++) {
@@ -103,7 +93,7 @@ VECTORIZED static void multiply(const LeftTile *left, const RightTile *right, in
     }
     for (int t = 0; t < 4; t++) {
       float parts[] = {top[2 * t], top[2 * t + 1], bottom[2 * t], bottom[2 * t + 1]}; // of integers, these are exact
-      for (int i = 0; i < 4; i++) {
+      for (int i = 0; i < registers; i++) {
         if (is_integer)
           sums[i].u32[4 * row + t] += (uint32_t)(int32_t)parts[i];
         else
@@ -124,20 +114,21 @@ void touch_variable(Warp *warp, Var variable) {
 void execute_mma(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
   Var first = in->attributes.mma.accumulators;
-  DType type = right_type(in);
-  int right_words = in->operand_count / 3;
+  DType type = mma_of(in)->b_type;
+  const MmaInstruction *mma = mma_of(in);
+  int right_words = mma->k * dtype_size(type) / 16, left_words = right_words * mma->m / 8;
   LeftTile left = {0};
   RightTile right = {0};
-  decode_left(warp, in, 0, 2 * right_words, &left);
+  decode_left(warp, in, 0, left_words, &left);
   for (int i = 0; i < right_words; i++) {
-    const uint32_t *fragment = operand(warp, in, 2 * right_words + i)->u32;
+    const uint32_t *fragment = operand(warp, in, left_words + i)->u32;
     EACH_LANE(lane) {
       float *to = &right.at[(i * 4 + lane % 4) * elements_per_word(type)][lane / 4];
       decode(warp->routine, type, fragment[lane], to, TILE_COLUMNS);
     }
   }
-  for (int i = 0; i < 4; i++) touch_variable(warp, first + i);
-  multiply(&left, &right, in->attributes.mma.k, dtype_is_byte(type), &warp->variables[first]);
+  for (int i = 0; i < mma->m / 4; i++) touch_variable(warp, first + i);
+  multiply(&left, &right, mma, &warp->variables[first]);
 }
 
 static int32_t uniform_operand(const Warp *warps, const KirInstruction *in, int i) {
@@ -173,7 +164,7 @@ static void read_row(Warp *reader, Stamp stamp, DType type, int byte, float *to,
 }
 
 static void read_right(Warp *warps, Warp *reader, const KirInstruction *in, Stamp stamp, RightTile *right) {
-  DType type = right_type(in);
+  DType type = mma_of(in)->b_type;
   int columns = in->attributes.mma.n;
   if (!in->attributes.mma.b_is_transposed) {
     int start = tile_start(warps, in, 1, 32);
@@ -221,7 +212,7 @@ static Warp least_informed(const Warp *warps) {
 }
 
 static void multiply_in_warpgroup(Warp *warps, const KirInstruction *in) {
-  DType type = in->attributes.mma.type;
+  DType type = mma_of(in)->a_type;
   bool accumulates = uniform_operand(warps, in, 0), left_is_shared = in->operand_count == 3;
   int left_start = left_is_shared ? tile_start(warps, in, 2, 32) : 0;
   Warp reader = least_informed(warps);
@@ -235,8 +226,7 @@ static void multiply_in_warpgroup(Warp *warps, const KirInstruction *in) {
       read_row(&reader, stamp, type, left_start + (i * TILE_ROWS + row) * ROW_BYTES, left.at[row], 1);
     claim_accumulators(&warps[i], in, accumulates);
     for (int tile = 0; tile < in->attributes.mma.n / TILE_COLUMNS; tile++)
-      multiply(&left, &right[tile], 8 * elements_per_word(type), dtype_is_byte(type),
-               &warps[i].variables[in->attributes.mma.accumulators + 4 * tile]);
+      multiply(&left, &right[tile], mma_of(in), &warps[i].variables[in->attributes.mma.accumulators + 4 * tile]);
   }
 }
 

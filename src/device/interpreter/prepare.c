@@ -67,7 +67,6 @@ static int64_t shared_write_bytes(const KirInstruction *in) {
   case KIR_ATOMIC: return in->attributes.access.buffer == KIR_SHARED ? 4 : 16;
   case KIR_COPY_ASYNC: return in->attributes.access.bytes;
   case KIR_MBARRIER_INIT: return 8;
-  case KIR_REMOTE_STORE: return 4 * (int64_t)(in->operand_count - 2);
   case KIR_STORE_ASYNC: return 4 * (int64_t)(in->operand_count - 3);
   default: return 16;
   }

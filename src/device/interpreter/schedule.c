@@ -84,7 +84,7 @@ static void start_warp(Warp *warp) {
   int budget = target->sm_registers / (warp->machine->group_warps * LANES * MAX(kernel->groups_per_sm, 1));
   warp->now = (Progress){
       .active = warp->lanes, .epoch = 1, .register_budget = MIN(budget, target->max_thread_registers) / 8 * 8};
-  warp->copies.count = warp->stores.count = 0;
+  warp->copies.count = 0;
   memset(warp->variables, POISON_BYTE, (size_t)kernel->variables.count * sizeof(Register));
   memset(warp->variable_states, 0, (size_t)kernel->variables.count * sizeof(VariableState));
   memset(warp->clock, 0, (size_t)warp->machine->clock_size * sizeof(uint32_t));

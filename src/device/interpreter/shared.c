@@ -22,7 +22,6 @@ static bool write_is_done(const Warp *warp, int lane, Stamp write, Plane plane) 
 
 static bool read_is_done(const Warp *warp, int lane, Stamp read) {
   if (read.kind == ACCESS_PRODUCT) return read.time <= *known(warp, PLANE_PRODUCTS, read.agent);
-  if (read.kind == ACCESS_TENSOR_STORE) return read.time <= *known(warp, PLANE_TENSOR_STORES, read.agent);
   if (read.agent == warp->id && (read.lane == WHOLE_WARP || lane == WHOLE_WARP)) return true;
   return comes_before(read, warp, lane, PLANE_ORDERED);
 }
@@ -33,7 +32,6 @@ static const char *describe(const Warp *warp, Stamp access, const char *plain) {
   case ACCESS_COPY: return "an asynchronous copy that its thread has not waited for";
   case ACCESS_COUNTED: return "a write whose mbarrier has not been waited for";
   case ACCESS_PRODUCT: return "a read by a wgmma that may be in flight";
-  case ACCESS_TENSOR_STORE: return "a read by a tensor store that may be in flight";
   case ACCESS_MBARRIER: return "an mbarrier";
   default: break;
   }

@@ -242,7 +242,6 @@ void warp_exit(Warp *warp) {
   Machine *machine = warp->machine;
   if (warp->now.finished_products < warp->now.last_product_batch)
     fault(warp, WHOLE_WARP, "the thread exits with a wgmma in flight");
-  if (warp->stores.count) fault(warp, WHOLE_WARP, "the thread exits with a tensor store in flight");
   release(warp, warp->group->at_exit, true);
   if (!--warp->group->running_warps) check_group_exit(warp);
   // The cluster's barrier counts only threads that have not exited.

@@ -74,13 +74,12 @@ static void read_window(const Warp *warp, int lane, const KirInstruction *in, Tr
   }
 }
 
-static Transfer begin_transfer(const Warp *warp, int lane, const KirInstruction *in, int first_coordinate) {
+static Transfer begin_transfer(const Warp *warp, int lane, const KirInstruction *in) {
   const KirTensorMap *map = &warp->routine->kernel->maps.items[in->attributes.tma.map];
   Transfer transfer = {.map = map, .view = &warp->machine->dispatch->views[in->attributes.tma.map], .rows = 1};
   transfer.tile = operand(warp, in, 0)->i32[lane];
   transfer.row_bytes = row_bytes_of(map);
-  for (int i = 0; i < map->rank; i++)
-    transfer.start[i] = transfer.at[i] = operand(warp, in, first_coordinate + i)->i32[lane];
+  for (int i = 0; i < map->rank; i++) transfer.start[i] = transfer.at[i] = operand(warp, in, 2 + i)->i32[lane];
   for (int i = 1; i < (map->is_im2col ? 2 : map->rank); i++) transfer.rows *= map->box[i];
   if (map->is_im2col) read_window(warp, lane, in, &transfer);
   global_require_launch_wait(warp, map->is_constant);
@@ -135,7 +134,7 @@ static int piece_byte(const Transfer *transfer, int row, int byte) {
 }
 
 static void load_box(Warp *warp, int lane, const KirInstruction *in, Group *group) {
-  Transfer transfer = begin_transfer(warp, lane, in, 2);
+  Transfer transfer = begin_transfer(warp, lane, in);
   Mbarrier *mbarrier = find_mbarrier(warp, lane, group, operand(warp, in, 1)->i32[lane]);
   Stamp stamp = mbarrier_count_bytes(warp, lane, mbarrier, transfer.rows * transfer.row_bytes);
   for (int row = 0; row < transfer.rows; row++, next_row(&transfer)) {
@@ -149,44 +148,11 @@ static void load_box(Warp *warp, int lane, const KirInstruction *in, Group *grou
   }
 }
 
-void execute_tensor_load(Warp *warp, const KirInstruction *in) {
+void execute_tma_load(Warp *warp, const KirInstruction *in) {
   int64_t ranks = in->attributes.tma.multicast_mask;
   EACH_LANE_IN(lane, warp->now.active) {
     if (!ranks) load_box(warp, lane, in, warp->group);
     for (int rank = 0; ranks >> rank; rank++)
       if (ranks >> rank & 1) load_box(warp, lane, in, reach_group(warp, lane, rank));
   }
-}
-
-static void store_box(Warp *warp, int lane, const KirInstruction *in) {
-  Transfer transfer = begin_transfer(warp, lane, in, 1);
-  for (int i = 0; i < transfer.map->rank; i++)
-    if (transfer.start[i] < 0) fault(warp, lane, "a tensor store at a negative coordinate");
-  PendingStore store = {lane, ++warp->now.store_batches[lane], ++warp->now.tensor_stores};
-  LIST_PUSH(warp->machine->arena, &warp->stores, store);
-  Stamp stamp = {store.number, (uint16_t)warp->id, (uint8_t)lane, ACCESS_TENSOR_STORE};
-  for (int row = 0; row < transfer.rows; row++, next_row(&transfer)) {
-    uint8_t data[MAX_ROW_BYTES];
-    for (int byte = 0; byte < transfer.row_bytes; byte += 16)
-      memcpy(data + byte, shared_read(warp, lane, piece_byte(&transfer, row, byte), 16, stamp), 16);
-    Span span = clip_row(&transfer);
-    if (span.bytes)
-      global_write(warp, lane, transfer.view->region, span.global_byte, data + span.row_byte, span.bytes, GLOBAL_PLAIN);
-  }
-}
-
-void execute_tensor_store(Warp *warp, const KirInstruction *in) {
-  EACH_LANE_IN(lane, warp->now.active) store_box(warp, lane, in);
-}
-
-void execute_tensor_store_wait(Warp *warp, const KirInstruction *in) {
-  int kept = 0;
-  for (int i = 0; i < warp->stores.count; i++) {
-    PendingStore store = warp->stores.items[i];
-    if (!(warp->now.active >> store.lane & 1U) ||
-        (int64_t)store.batch + in->attributes.pending > warp->now.store_batches[store.lane])
-      warp->stores.items[kept++] = store;
-  }
-  warp->stores.count = kept;
-  *known(warp, PLANE_TENSOR_STORES, warp->id) = kept ? warp->stores.items[0].number - 1 : warp->now.tensor_stores;
 }

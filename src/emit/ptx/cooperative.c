@@ -1,5 +1,6 @@
 // PTX for what threads do together: barriers, shuffles and matrix products.
 #include "emit/ptx/printer.h"
+#include "kir/mma.h"
 
 static const char *const PATTERNS[KIR_OP_COUNT] = {
     [KIR_BARRIER] = "bar.sync 0",
@@ -11,21 +12,34 @@ static const char *const PATTERNS[KIR_OP_COUNT] = {
     [KIR_LAUNCH_WAIT] = "griddepcontrol.wait",
     [KIR_LAUNCH_TRIGGER] = "griddepcontrol.launch_dependents",
     [KIR_TMA_PREFETCH] = "prefetch.tensormap [%map#{tma.map}]",
-    [KIR_TENSOR_STORE_WAIT] = "cp.async.bulk.wait_group.read #{pending}",
     [KIR_WGMMA_FENCE] = "wgmma.fence.sync.aligned",
     [KIR_WGMMA_COMMIT] = "wgmma.commit_group.sync.aligned",
     [KIR_WGMMA_WAIT] = "wgmma.wait_group.sync.aligned #{pending}",
     [KIR_CLUSTER_WAIT] = "barrier.cluster.wait.acquire",
 };
 
-// Of the sums, A and B.
-static const char *product_types(int64_t type) {
-  static const char *const NAMES[DT_COUNT] = {[DT_F16] = "f32.f16.f16",
-                                              [DT_BF16] = "f32.bf16.bf16",
-                                              [DT_F32] = "f32.tf32.tf32",
-                                              [DT_I8] = "s32.s8.s8",
-                                              [DT_U8] = "s32.u8.s8"};
+static const char *element_name(DType type) {
+  static const char *const NAMES[DT_COUNT] = {
+      [DT_F16] = "f16", [DT_BF16] = "bf16", [DT_F32] = "f32", [DT_I8] = "s8", [DT_U8] = "u8", [DT_I32] = "s32"};
   return NAMES[type];
+}
+
+static const char *operand_name(DType type) { return type == DT_F32 ? "tf32" : element_name(type); }
+
+// The types of the accumulator, A and B, as both kinds of instruction spell them.
+static const char *mma_types(PtxPrinter *p, const MmaInstruction *mma) {
+  p->mma_ptx_version = MAX(p->mma_ptx_version, mma->ptx_version);
+  return arena_printf(p->arena, "%s.%s.%s", element_name(mma->accumulator_type), operand_name(mma->a_type),
+                      operand_name(mma->b_type));
+}
+
+static const char *mma_shape(const PtxPrinter *p, const MmaInstruction *mma) {
+  return arena_printf(p->arena, "m%dn%dk%d", mma->m, p->instruction->attributes.mma.n, mma->k);
+}
+
+static const char *mma_accumulators(const PtxPrinter *p, const MmaInstruction *mma) {
+  const KirAttributes *attributes = &p->instruction->attributes;
+  return ptx_variables(p, attributes->mma.accumulators, mma_accumulator_count(mma, attributes->mma.n));
 }
 
 static void print_named_barrier(PtxPrinter *p) {
@@ -36,16 +50,11 @@ static void print_named_barrier(PtxPrinter *p) {
 }
 
 static void print_mma(PtxPrinter *p) {
-  const KirAttributes *attributes = &p->instruction->attributes;
-  bool is_integer = dtype_is_byte(attributes->mma.type);
-  int b_words = p->instruction->operand_count / 3;
-  int parts = is_integer && p->target->mma_k == 8 ? 2 : 1; // Turing multiplies integers 8 rows at a time
-  for (int i = 0; i < parts; i++) {
-    const char *sums = ptx_variables(p, attributes->mma.accumulators + 2 * (int64_t)i, 4 / parts);
-    ptx_emit(p, "mma.sync.aligned.m$?n8k#{mma.k}.row.col.$?.$? $?, $?, $?, $?", ptx_number(p, 16 / parts),
-             product_types(attributes->mma.type), is_integer ? "s32" : "f32", sums,
-             ptx_operands(p, i, 2 * b_words / parts), ptx_operands(p, 2 * b_words, b_words), sums);
-  }
+  const MmaInstruction *mma = mma_of(p->instruction);
+  const char *accumulators = mma_accumulators(p, mma);
+  ptx_emit(p, "mma.sync.aligned.$?.row.col.$?.$? $?, $?, $?, $?", mma_shape(p, mma), mma_types(p, mma),
+           element_name(mma->accumulator_type), accumulators, ptx_operands(p, 0, mma->a->registers),
+           ptx_operands(p, mma->a->registers, mma->b->registers), accumulators);
 }
 
 // The low word holds the tile's address within its group and the leading offset, and the high word the stride between
@@ -66,16 +75,17 @@ static const char *descriptor(PtxPrinter *p, int operand, int64_t leading_bytes)
 
 static void print_wgmma(PtxPrinter *p) {
   const KirAttributes *attributes = &p->instruction->attributes;
-  int size = dtype_size(attributes->mma.type);
+  const MmaInstruction *mma = mma_of(p->instruction);
   bool a_is_tile = p->instruction->operand_count == 3;
   const char *b = descriptor(p, 1, attributes->mma.b_leading_bytes);
-  const char *a = a_is_tile ? descriptor(p, 2, 0) : ptx_operands(p, 2, 4);
-  const char *transposes =
-      size == 2 ? arena_printf(p->arena, "%s, %d", a_is_tile ? ", 0" : "", (int)attributes->mma.b_is_transposed) : "";
-  p->mixes_signs |= attributes->mma.type == DT_U8;
-  ptx_emit(p, "wgmma.mma_async.sync.aligned.m64n#{mma.n}k$?.$? $?, $?, $?, $0$?$?", ptx_number(p, 32 / size),
-           product_types(attributes->mma.type), ptx_variables(p, attributes->mma.accumulators, attributes->mma.n / 2),
-           a, b, size == 1 ? "" : ", 1, 1", transposes);
+  const char *a = a_is_tile ? descriptor(p, 2, 0) : ptx_operands(p, 2, mma->a->registers);
+  // Float instructions take a sign for each operand, and those on halves a transposition for each tile.
+  const char *signs = dtype_is_float(mma->accumulator_type) ? ", 1, 1" : "";
+  const char *transposes = dtype_is_half(mma->a_type) ? arena_printf(p->arena, "%s, %d", a_is_tile ? ", 0" : "",
+                                                                     attributes->mma.b_is_transposed)
+                                                      : "";
+  ptx_emit(p, "wgmma.mma_async.sync.aligned.$?.$? $?, $?, $?, $0$?$?", mma_shape(p, mma), mma_types(p, mma),
+           mma_accumulators(p, mma), a, b, signs, transposes);
 }
 
 // The assembler schedules within basic blocks, so this ends one, with a loop that no launch repeats.
@@ -93,9 +103,6 @@ bool ptx_print_cooperative(PtxPrinter *p) {
   case KIR_LDMATRIX:
     ptx_emit(p, "ldmatrix.sync.aligned.m8n8.x#{ldmatrix.count}$?.shared.b16 $?, $?",
              attributes->ldmatrix.is_transposed ? ".trans" : "", ptx_results(p), ptx_shared_address(p, 0));
-    break;
-  case KIR_STORE_MATRIX:
-    ptx_emit(p, "stmatrix.sync.aligned.m8n8.x4.shared.b16 $?, {$1, $2, $3, $4}", ptx_shared_address(p, 0));
     break;
   case KIR_MMA: print_mma(p); break;
   case KIR_WGMMA: print_wgmma(p); break;

@@ -85,14 +85,8 @@ static void print_load(PtxPrinter *p) {
 }
 
 static void print_atomic(PtxPrinter *p) {
-  static const char *const PATTERNS[] = {
-      [KIR_ATOMIC_ADD] = "?atom.$?.add.s32 $r, $?, $2",
-      [KIR_ATOMIC_MIN] = "?atom.$?.min.s32 $r, $?, $2",
-      [KIR_ATOMIC_MAX] = "?atom.$?.max.s32 $r, $?, $2",
-      [KIR_ATOMIC_COMPARE_SWAP] = "?atom.$?.cas.b32 $r, $?, $3, $2",
-  };
   clear_masked_results(p);
-  ptx_emit(p, PATTERNS[p->instruction->attributes.access.atomic], space(p), own_address(p));
+  ptx_emit(p, "?atom.$?.add.s32 $r, $?, $2", space(p), own_address(p));
 }
 
 static void print_copy(PtxPrinter *p) {
@@ -112,32 +106,26 @@ static const char *remote_address(PtxPrinter *p, int operand, int rank_operand) 
   return displace(p, name, 0);
 }
 
-static void print_remote_store(PtxPrinter *p) {
-  int first = p->instruction->op == KIR_STORE_ASYNC ? 3 : 2;
-  const char *form = width(4 * (int64_t)(p->instruction->operand_count - first)), *to = remote_address(p, 0, 1);
-  if (p->instruction->op == KIR_REMOTE_STORE)
-    ptx_emit(p, "st.shared::cluster.$? $?, $?", form, to, words_from(p, first));
-  else
-    ptx_emit(p, "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.$? $?, $?, $?", form, to,
-             words_from(p, first), remote_address(p, 2, 1));
+static void print_store_async(PtxPrinter *p) {
+  const char *form = width(4 * (int64_t)(p->instruction->operand_count - 3)), *to = remote_address(p, 0, 1);
+  ptx_emit(p, "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.$? $?, $?, $?", form, to, words_from(p, 3),
+           remote_address(p, 2, 1));
 }
 
-// A release across the cluster is a costly fence, and only plain remote stores need it.
 static void print_arrival(PtxPrinter *p) {
   Val bytes = p->instruction->operands[1], rank = p->instruction->operands[2];
-  ptx_emit(p, bytes ? "mbarrier.arrive.expect_tx$?.shared::$?.b64 _, $?, $1" : "mbarrier.arrive$?.shared::$?.b64 _, $?",
-           p->uses[KIR_REMOTE_STORE] && rank ? ".release.cluster" : "", rank ? "cluster" : "cta",
-           rank ? remote_address(p, 0, 2) : ptx_shared_address(p, 0));
+  ptx_emit(p, bytes ? "mbarrier.arrive.expect_tx.shared::$?.b64 _, $?, $1" : "mbarrier.arrive.shared::$?.b64 _, $?",
+           rank ? "cluster" : "cta", rank ? remote_address(p, 0, 2) : ptx_shared_address(p, 0));
 }
 
 static void print_mbarrier_wait(PtxPrinter *p) {
   const char *address = ptx_shared_address(p, 0), *again = ptx_new_label(p);
   text_printf(&p->body, "%s:\n", again);
   ptx_emit(p, "mbarrier.try_wait.parity$?.shared::cta.b64 %q, $?, $1; @!%q bra $?",
-           p->uses[KIR_REMOTE_STORE] || p->uses[KIR_STORE_ASYNC] ? ".acquire.cluster" : "", address, again);
+           p->uses[KIR_STORE_ASYNC] ? ".acquire.cluster" : "", address, again);
 }
 
-static void print_tensor_load(PtxPrinter *p) {
+static void print_tma_load(PtxPrinter *p) {
   const KirInstruction *instruction = p->instruction;
   const KirTensorMap *map = &p->kernel->maps.items[instruction->attributes.tma.map];
   const char *tile = ptx_shared_address(p, 0), *barrier = ptx_shared_address(p, 1);
@@ -149,13 +137,6 @@ static void print_tensor_load(PtxPrinter *p) {
            ptx_number(p, map->rank), map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "", tile,
            ptx_operands(p, 2, map->rank), barrier, map->is_im2col ? ", {%h0, %h1}" : "",
            multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "");
-}
-
-static void print_tensor_store(PtxPrinter *p) {
-  int rank = p->instruction->operand_count - 1;
-  ptx_emit(
-      p, "cp.async.bulk.tensor.$?d.global.shared::cta.bulk_group [%map#{tma.map}, $?], $?; cp.async.bulk.commit_group",
-      ptx_number(p, rank), ptx_operands(p, 1, rank), ptx_shared_address(p, 0));
 }
 
 bool ptx_print_memory(PtxPrinter *p) {
@@ -180,10 +161,8 @@ bool ptx_print_memory(PtxPrinter *p) {
     break;
   case KIR_MBARRIER_ARRIVE: print_arrival(p); break;
   case KIR_MBARRIER_WAIT: print_mbarrier_wait(p); break;
-  case KIR_TMA_LOAD: print_tensor_load(p); break;
-  case KIR_TENSOR_STORE: print_tensor_store(p); break;
-  case KIR_REMOTE_STORE:
-  case KIR_STORE_ASYNC: print_remote_store(p); break;
+  case KIR_TMA_LOAD: print_tma_load(p); break;
+  case KIR_STORE_ASYNC: print_store_async(p); break;
   default: return false;
   }
   return true;

@@ -30,7 +30,7 @@ typedef struct PtxPrinter {
   LIST(PtxBlock) blocks;
   int label_count;
   bool uses[KIR_OP_COUNT];
-  bool mixes_signs; // in a wgmma, which takes a later version of PTX
+  int mma_ptx_version; // the latest that an MMA instruction has asked for
   bool has_unfenced_mbarrier;
 } PtxPrinter;
 

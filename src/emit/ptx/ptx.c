@@ -184,12 +184,12 @@ static void print_instruction(PtxPrinter *p, const KirInstruction *instruction) 
 }
 
 // The oldest PTX that knows the architecture and all that is printed for it.
-static const char *ptx_version(int architecture) {
+static int ptx_version(int architecture) {
   static const struct {
     int up_to;
-    const char *version;
-  } VERSIONS[] = {{70, "6.0"},  {72, "6.1"},  {75, "7.0"},  {87, "7.4"},  {89, "7.8"}, {90, "8.1"},
-                  {100, "8.6"}, {103, "8.8"}, {110, "9.0"}, {120, "8.7"}, {121, "8.8"}};
+    int version; // 84 for PTX 8.4
+  } VERSIONS[] = {{70, 60},  {72, 61},  {75, 70},  {87, 74},  {89, 78}, {90, 81},
+                  {100, 86}, {103, 88}, {110, 90}, {120, 87}, {121, 88}};
   int i = 0;
   while (i < COUNT_OF(VERSIONS) - 1 && architecture > VERSIONS[i].up_to) i++;
   return VERSIONS[i].version;
@@ -209,9 +209,9 @@ static void print_signature(Text *text, const KirKernel *kernel) {
 
 static void print_header(Text *text, const PtxPrinter *p) {
   const KirKernel *kernel = p->kernel;
-  text_printf(text, ".version %s\n.target sm_%d%s\n.address_size 64\n\n",
-              p->mixes_signs ? "8.4" : ptx_version(p->target->architecture), p->target->architecture,
-              p->target->has_wgmma ? "a" : "");
+  int version = MAX(ptx_version(p->target->architecture), p->mma_ptx_version);
+  text_printf(text, ".version %d.%d\n.target sm_%d%s\n.address_size 64\n\n", version / 10, version % 10,
+              p->target->architecture, p->target->has_wgmma ? "a" : "");
   if (kernel->shared_bytes) text_printf(text, ".extern .shared .align 1024 .b8 shared_block[];\n\n");
   print_signature(text, kernel);
   text_printf(text, ".reqntid %d, 1, 1\n", kernel->threads);

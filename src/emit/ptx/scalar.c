@@ -36,7 +36,6 @@ static const ScalarPattern PATTERNS[KIR_OP_COUNT] = {
     [KIR_TRUNC] = {"cvt.rzi.$s.$s $r, $0", NULL},
     [KIR_SQRT] = {"sqrt.rn.$s $r, $0", NULL},
     [KIR_FAST_EXP2] = {"ex2.approx.ftz.f32 $r, $0", NULL},
-    [KIR_FAST_LOG2] = {"lg2.approx.ftz.f32 $r, $0", NULL},
     [KIR_FAST_RCP] = {"rcp.approx.ftz.f32 $r, $0", NULL},
     [KIR_FAST_RSQRT] = {"rsqrt.approx.ftz.f32 $r, $0", NULL},
     [KIR_FAST_TANH] = {"tanh.approx.f32 $r, $0", NULL},
@@ -113,7 +112,6 @@ bool ptx_print_scalar(PtxPrinter *p) {
     break;
   case KIR_GROUP: ptx_emit(p, "mov.u32 $r, %ctaid.$?", AXES[attributes->axis]); break;
   case KIR_CLOCK: ptx_emit(p, "mov.u32 $r, %globaltimer_lo"); break;
-  case KIR_GROUP_COUNT: ptx_emit(p, "mov.u32 $r, %nctaid.$?", AXES[attributes->axis]); break;
   case KIR_NAN_MIN:
   case KIR_NAN_MAX: print_nan_extreme(p); break;
   case KIR_CONVERT:

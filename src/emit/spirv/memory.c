@@ -169,19 +169,14 @@ static Id store(SpirvPrinter *p) {
 }
 
 static Id atomic(SpirvPrinter *p) {
-  static const SpirvOp OPS[] = {[KIR_ATOMIC_ADD] = OP_ATOMIC_I_ADD,
-                                [KIR_ATOMIC_MIN] = OP_ATOMIC_S_MIN,
-                                [KIR_ATOMIC_MAX] = OP_ATOMIC_S_MAX,
-                                [KIR_ATOMIC_AND] = OP_ATOMIC_AND,
-                                [KIR_ATOMIC_OR] = OP_ATOMIC_OR};
+  static const SpirvOp OPS[] = {
+      [KIR_ATOMIC_ADD] = OP_ATOMIC_I_ADD, [KIR_ATOMIC_AND] = OP_ATOMIC_AND, [KIR_ATOMIC_OR] = OP_ATOMIC_OR};
   int64_t kind = p->instruction->attributes.access.atomic;
   bool is_shared = p->instruction->attributes.access.buffer == KIR_SHARED;
   Id pointer = is_shared ? shared_word(p, 0) : spirv_device_pointer(p, word_type(p));
   Id scope = spirv_word(p, is_shared ? SCOPE_WORKGROUP : SCOPE_QUEUE_FAMILY), relaxed = spirv_word(p, 0);
   Id value = spirv_operand(p, 2), type = word_type(p);
-  if (kind != KIR_ATOMIC_COMPARE_SWAP) return spirv_value(p, OPS[kind], type, WORDS(pointer, scope, relaxed, value));
-  return spirv_value(p, OP_ATOMIC_COMPARE_EXCHANGE, type,
-                     WORDS(pointer, scope, relaxed, relaxed, value, spirv_operand(p, 3)));
+  return spirv_value(p, OPS[kind], type, WORDS(pointer, scope, relaxed, value));
 }
 
 // Gives zeros where the mask is false.

@@ -33,7 +33,6 @@ static const struct {
     [KIR_TRUNC] = {0, GLSL | GLSL_TRUNC, 0},
     [KIR_SQRT] = {0, GLSL | GLSL_SQRT, 0},
     [KIR_FAST_EXP2] = {0, GLSL | GLSL_EXP2, 0},
-    [KIR_FAST_LOG2] = {0, GLSL | GLSL_LOG2, 0},
     [KIR_FAST_RSQRT] = {0, GLSL | GLSL_INVERSE_SQRT, 0},
     [KIR_EQ] = {OP_I_EQUAL, OP_F_ORD_EQUAL, 0},
     [KIR_NE] = {OP_I_NOT_EQUAL, OP_F_UNORD_NOT_EQUAL, 0},

@@ -103,8 +103,8 @@ static Id thread_index(SpirvPrinter *p) {
   return spirv_value(p, OP_I_ADD, type, WORDS(first, lane));
 }
 
-static Id grid_number(SpirvPrinter *p, uint32_t which) {
-  Id all = spirv_built_in(p, which, spirv_words_type(p, 3));
+static Id group_index(SpirvPrinter *p) {
+  Id all = spirv_built_in(p, BUILT_IN_GROUP, spirv_words_type(p, 3));
   return spirv_value(p, OP_COMPOSITE_EXTRACT, spirv_type(p, KIR_I32), WORDS(all, p->instruction->attributes.axis));
 }
 
@@ -123,8 +123,7 @@ static Id print_instruction(SpirvPrinter *p) {
     return p->constants[instruction->result] = spirv_constant(p, instruction->type, (uint64_t)attributes->bits);
   case KIR_PARAM: return spirv_argument(p, words_before_param(p->kernel, attributes->param), instruction->type);
   case KIR_THREAD: return thread_index(p);
-  case KIR_GROUP: return grid_number(p, BUILT_IN_GROUP);
-  case KIR_GROUP_COUNT: return grid_number(p, BUILT_IN_GROUP_COUNT);
+  case KIR_GROUP: return group_index(p);
   case KIR_GET: return spirv_value(p, OP_LOAD, spirv_type(p, instruction->type), WORDS(variable(p)));
   case KIR_SET: spirv_do(p, OP_STORE, WORDS(variable(p), spirv_operand(p, 0))); break;
   case KIR_FOR: return begin_loop(p);

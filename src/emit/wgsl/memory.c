@@ -118,7 +118,6 @@ static const char *loaded(const WgslPrinter *p, Site site) {
 static const char *atomic(const WgslPrinter *p, Site site) {
   static const char *const NAMES[] = {[KIR_ATOMIC_ADD] = "Add", [KIR_ATOMIC_AND] = "And", [KIR_ATOMIC_OR] = "Or"};
   const char *name = NAMES[p->instruction->attributes.access.atomic];
-  CHECK(name);
   return arena_printf(p->arena, "atomic%s(&%s, %s)", name, element(p, site, 0), wgsl_operand(p, 2));
 }
 

@@ -34,7 +34,6 @@ static const struct {
     [KIR_TRUNC] = {NULL, "trunc($0)", NULL},
     [KIR_SQRT] = {NULL, "sqrt($0)", NULL},
     [KIR_FAST_EXP2] = {NULL, "exp2($0)", NULL},
-    [KIR_FAST_LOG2] = {NULL, "log2($0)", NULL},
     [KIR_FAST_RCP] = {NULL, "1f / $0", NULL},
     [KIR_FAST_RSQRT] = {NULL, "inverseSqrt($0)", NULL},
     [KIR_EQ] = {"$0 == $1", "$0 == $1", NULL},

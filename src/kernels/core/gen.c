@@ -221,7 +221,7 @@ Val gen_arrives_last(Gen *gen, Val tile, int groups) {
   k_do(k, KIR_BARRIER);
   k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
   k_do(k, KIR_FENCE);
-  Val earlier = k_atomic(k, KIR_ATOMIC_ADD, counter, k_int(k, 1), 0, 0);
+  Val earlier = k_atomic(k, KIR_ATOMIC_ADD, counter, k_int(k, 1), 0);
   k_do(k, KIR_FENCE);
   k_store(k, arrivals, 4, &earlier, 0);
   k_store(k, counter, 4, (Val[]){k_int(k, 0)}, k_with(k, KIR_EQ, earlier, groups - 1));

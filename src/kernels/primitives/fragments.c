@@ -1,4 +1,7 @@
+// cp.async with its fallback, and mma.sync with the lane maps that follow from the layouts of kir/mma.h.
 #include "kernels/primitives/fragments.h"
+
+#include "kir/mma.h"
 
 void async_copy(AsyncCopies *copies, Val shared_byte, KirAddress from, Val mask) {
   async_copy_if(copies, 0, shared_byte, from, mask);
@@ -37,15 +40,69 @@ void async_copies_wait(const AsyncCopies *copies, int pending) {
 
 Val ldmatrix_x4(KirBuilder *k, Val shared_byte, bool transposed) { return k_ldmatrix(k, shared_byte, 4, transposed); }
 
-void warp_mma(KirBuilder *k, Var sums, DType type, const Val *a, const Val *b) {
-  int depth = 32 / dtype_size(type);
-  if (kir_target(k)->mma_k == 8) {
-    k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], b[0]),
-             ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth / 2}));
-    k_effect(k, KIR_MMA, OPERANDS(a[2], a[3], b[1]),
-             ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth / 2}));
-    return;
+// The instruction whose fragments warp_mma takes, whether or not the target has it.
+static const MmaInstruction *full_mma(DType type) { return mma_at(mma_find(NULL, MMA_SYNC, type)); }
+
+// The register of a fragment that holds the element at this offset in lane 0.
+static int register_at(const FragmentLayout *layout, int row, int column) {
+  for (int i = 0; i < layout->registers; i++) {
+    MmaOffset offset = fragment_offset(layout, 0, i);
+    if (offset.row == row && offset.column == column) return i;
   }
-  k_effect(k, KIR_MMA, OPERANDS(a[0], a[1], a[2], a[3], b[0], b[1]),
-           ATTRIBUTES(.mma = {.accumulators = sums, .type = type, .k = depth}));
+  fail(ERROR_INTERNAL, "internal error: no register of the fragment starts at (%d, %d)", row, column);
+}
+
+void warp_mma(KirBuilder *k, Var accumulators, DType type, const Val *a, const Val *b) {
+  int index = mma_find(kir_target(k), MMA_SYNC, type);
+  const MmaInstruction *full = full_mma(type), *own = mma_at(index);
+  for (int depth = 0; depth < full->k; depth += own->k)
+    for (int row = 0; row < full->m; row += own->m)
+      k_mma(k, index, accumulators + register_at(full->accumulator, row, 0), a + register_at(full->a, row, depth),
+            b + register_at(full->b, 0, depth));
+}
+
+// The sum of the weights of the bits that are set in `lane`. A run of bits whose weights double is one bit field.
+static Val weigh_lane_bits(KirBuilder *k, Val lane, const int weights[MMA_LANE_BITS]) {
+  Val sum = 0;
+  for (int end = MMA_LANE_BITS, first; end > 0; end = first) {
+    first = end - 1;
+    if (!weights[first]) continue;
+    while (first && 2 * weights[first - 1] == weights[first]) first--;
+    Val field = k_over(k, lane, 1 << first);
+    if (end < MMA_LANE_BITS) field = k_modulo(k, field, 1 << (end - first));
+    field = k_times(k, field, weights[first]);
+    sum = sum ? k_add(k, sum, field) : field;
+  }
+  return sum ? sum : k_int(k, 0);
+}
+
+// Lane 8 * i + r addresses row r of matrix i, and matrix i fills register i. So the lane's two high bits move as the
+// register's two bits do in the layout.
+LdmatrixLane ldmatrix_lane(KirBuilder *k, LdmatrixTile tile, DType type, Val lane) {
+  const MmaInstruction *mma = full_mma(type);
+  MmaOffset matrices[] = {mma->a->register_bits[0], mma->a->register_bits[1]};
+  if (tile != LDMATRIX_A) {
+    matrices[0] = mma->b->register_bits[0];
+    matrices[1] = (MmaOffset){mma->n, 0};
+  }
+  bool is_transposed = tile == LDMATRIX_B_PAIR_TRANSPOSED;
+  CHECK(!is_transposed || dtype_is_half(type));
+  int rows[MMA_LANE_BITS] = {1, 2, 4}, vectors[MMA_LANE_BITS] = {0};
+  for (int i = 0; i < COUNT_OF(matrices); i++) {
+    rows[3 + i] = is_transposed ? matrices[i].column : matrices[i].row;
+    vectors[3 + i] = (is_transposed ? matrices[i].row : matrices[i].column) * dtype_size(type) / VECTOR_BYTES;
+  }
+  Val row = weigh_lane_bits(k, lane, rows);
+  return (LdmatrixLane){row, weigh_lane_bits(k, lane, vectors)};
+}
+
+AccumulatorLane accumulator_lane(KirBuilder *k, DType type, Val lane) {
+  const FragmentLayout *layout = full_mma(type)->accumulator;
+  int rows[MMA_LANE_BITS], pairs[MMA_LANE_BITS];
+  for (int bit = 0; bit < MMA_LANE_BITS; bit++) {
+    rows[bit] = layout->lane_bits[bit].row;
+    pairs[bit] = layout->lane_bits[bit].column / 2;
+  }
+  Val row = weigh_lane_bits(k, lane, rows);
+  return (AccumulatorLane){row, weigh_lane_bits(k, lane, pairs)};
 }
