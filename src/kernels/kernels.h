@@ -5,7 +5,7 @@
 #include "kir/kir.h"
 #include "plan/plan.h"
 
-// Memory that a recording owns, in place of the id of a plan's buffer.
+// Memory that the device provides. In Launch.buffers these stand in place of the id of a plan's buffer.
 enum {
   LAUNCH_STATUS = -1,   // one word, zero at first; a kernel that meets a bad index stores its launch's number plus 1
   LAUNCH_SCRATCH = -2,  // scratch_bytes, in any state; nothing in it outlives a step
@@ -14,6 +14,7 @@ enum {
   LAUNCH_SIZES = -5,    // KernelSet.sizes as 64-bit integers, written before the first launch
 };
 
+// The part of a TMA tensor map that depends on sizes, and is encoded when they are bound.
 typedef struct LaunchMap {
   int buffer;
   Dim offset_bytes;
@@ -24,6 +25,7 @@ typedef struct LaunchMap {
   int traversal_stride[2];
 } LaunchMap;
 
+// One launch. Its maps, buffers and params match those of its kernel, in order.
 typedef struct Launch {
   int step;
   int kernel; // in KernelSet.kernels; launches with the same code share one
@@ -33,6 +35,7 @@ typedef struct Launch {
   LIST(Dim) params;
 } Launch;
 
+// An entry of the size block, LAUNCH_SIZES.
 typedef struct SharedSize {
   Dim dim;
   KirType type;
@@ -47,7 +50,8 @@ typedef struct KernelSet {
   LIST(SharedSize) sizes;
 } KernelSet;
 
-// The result lives in the plan's arena.
+// The result lives in the plan's arena. Generators may add guards to the plan's sizes, so those are final only
+// afterwards.
 KernelSet *kernels_generate(Plan *plan);
 
 #endif

@@ -32,4 +32,4 @@ def test_the_patch_loop_is_chosen(tmp_path, name):
     product_cases.write(tmp_path, *CASES[name])
     shape = "x".join(map(str, CASES[name][1][0]["x"].shape))
     flags = ["--precision=fp16", f"--shape=x={shape}"]
-    assert "conv_patch" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", *flags))
+    assert "conv_halo" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", *flags))

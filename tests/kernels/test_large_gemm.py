@@ -11,9 +11,9 @@ from tests.support.product_cases import block_quantized, linear, matmul
 BACKENDS = ["sm_90", *gpu_backends()]
 # The ends of kernels' names, and what makes a case that has such a tiling.
 TILINGS = {
-    "paired": lambda: linear(1000, 1280, 768, residual=True),
-    "paired_persistent": lambda: matmul(((2200, 776), (776, 1000))),
-    "paired_alternating": lambda: linear(2300, 1024, 768),
+    "multicast": lambda: linear(1000, 1280, 768, residual=True),
+    "multicast_persistent": lambda: matmul(((2200, 776), (776, 1000))),
+    "multicast_pingpong": lambda: linear(2300, 1024, 768),
     "4bit_persistent": lambda: block_quantized([70], 9000, 272, 4, 32),
     "4bit_split3": lambda: block_quantized([48], 130, 1400, 4, 64, "packed"),
 }

@@ -87,11 +87,11 @@ KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
               config->stages);
   if (problem->step->gemm.b.quant.bits) text_printf(&name, "_%dbit", problem->step->gemm.b.quant.bits);
   if (config->conv_halo.k_steps) text_printf(&name, "_k%d", config->conv_halo.k_steps);
-  if (config->warps_k > 1) text_printf(&name, "_slices%d", config->warps_k);
+  if (config->warps_k > 1) text_printf(&name, "_slicedk%d", config->warps_k);
   if (dtype_is_byte(problem->type)) text_printf(&name, "_int8");
   if (config->split_k > 1) text_printf(&name, "_split%d", config->split_k);
-  if (config->wgmma.multicasts_b) text_printf(&name, "_paired");
-  if (config->wgmma.is_persistent) text_printf(&name, config->wgmma.is_ping_pong ? "_alternating" : "_persistent");
+  if (config->wgmma.multicasts_b) text_printf(&name, "_multicast");
+  if (config->wgmma.is_persistent) text_printf(&name, config->wgmma.is_ping_pong ? "_pingpong" : "_persistent");
   return gen_begin(problem->gen, text_string(&name), threads);
 }
 

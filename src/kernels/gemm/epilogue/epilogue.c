@@ -32,7 +32,8 @@ void add_partial_sums(const GemmProblem *problem, ValVector *total, int count, K
   KirBuilder *k = problem->gen->k;
   int width = MIN(count, 4);
   for (int first = 0; first < count; first += width, address.displacement += stride) {
-    Val words = (address.buffer == KIR_SHARED ? k_load : k_load_coherent)(k, address, 4 * width, 0);
+    Val words =
+        address.buffer == KIR_SHARED ? k_load(k, address, 4 * width, 0) : k_load_coherent(k, address, 4 * width, 0);
     for (int i = 0; i < width; i++) {
       Val value = element_unpack(k, gemm_accumulator_type(problem), words, i), *sum = &total->at[first + i];
       *sum = *sum ? k_add(k, *sum, value) : value;

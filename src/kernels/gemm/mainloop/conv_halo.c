@@ -289,4 +289,4 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
 }
 
 const GemmGenerator CONV_HALO = {
-    .name = "patch", .accepts = accepts, .enumerate = enumerate, .cost = conv_halo_cost, .generate = generate};
+    .name = "halo", .accepts = accepts, .enumerate = enumerate, .cost = conv_halo_cost, .generate = generate};

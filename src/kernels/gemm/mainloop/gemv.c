@@ -286,7 +286,7 @@ static void divide_k(Gemv *g, int64_t workgroups) {
 
 static void begin(Gemv *g, Dim workgroups) {
   const char *weights = g->quant ? arena_printf(g->gen->arena, "_%dbit", g->quant->bits) : "";
-  const char *name = arena_printf(g->gen->arena, "matmul_thin_%s%s_%dx%d_w%d_s%d", g->uses_mma ? "mma" : "fma", weights,
+  const char *name = arena_printf(g->gen->arena, "matmul_gemv_%s%s_%dx%d_w%d_s%d", g->uses_mma ? "mma" : "fma", weights,
                                   g->rows, TILE_N, g->warps, g->stage_count);
   KirBuilder *k = g->k = gen_begin(g->gen, name, g->warps * WARP_SIZE);
   gen_grid(g->gen, workgroups, dim_const(1), dim_const(1));
@@ -343,4 +343,4 @@ static void generate(const GemmProblem *problem) {
   finish(&g, &epilogue);
 }
 
-const GemmGenerator GEMV = {.name = "thin", .accepts = accepts, .generate = generate};
+const GemmGenerator GEMV = {.name = "gemv", .accepts = accepts, .generate = generate};

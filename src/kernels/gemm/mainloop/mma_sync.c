@@ -19,7 +19,7 @@ typedef struct MmaSyncLoop {
   int threads, stage_bytes;
   Val lane, row, column, warp_k; // the warp's place in the tile and in each k-tile
   Val first_chunk;
-  int own_chunks; // the vectors that this thread finishes
+  int own_chunks; // the chunks of accumulators that this thread finishes
   Accumulators acc;
   CopyLoader loader;
 } MmaSyncLoop;
@@ -28,6 +28,7 @@ static void take_words(const MmaSyncLoop *s, Val first, Val *words) {
   for (int i = 0; i < 4; i++) words[i] = round_for_tf32(s->k, s->problem->type, first + i);
 }
 
+// Loads two B fragments that are adjacent along N.
 static Val load_b_pair(const MmaSyncLoop *s, Val tile, Val step, int pair) {
   KirBuilder *k = s->k;
   Val low = k_modulo(k, s->lane, 8), middle = k_modulo(k, k_over(k, s->lane, 8), 2), high = k_over(k, s->lane, 16);
@@ -62,6 +63,7 @@ static void multiply_with_mma(const MmaSyncLoop *s, Val a_tile, Val b_tile, int 
   }
 }
 
+// One 16-byte vector of K. The accumulators keep the layout of mma, so that both share the reductions and the epilogue.
 static void multiply_with_fma(const MmaSyncLoop *s, Val a_tile, Val b_tile, Val vector) {
   KirBuilder *k = s->k;
   Val a[2 * MAX_FRAGMENTS];
@@ -109,13 +111,14 @@ static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
   const GemmProblem *problem = s->problem;
   Gen *gen = problem->gen;
   const TileConfig *config = &problem->config;
-  Dim k_tiles = dim_ceil_div(gemm_k_tiles(problem, &problem->config), dim_const(config->split_k));
+  Dim k_tiles = dim_ceil_div(gemm_k_tiles(problem, config), dim_const(config->split_k));
   Val count = gen_size(gen, k_tiles), first = k_mul(k, split, count);
   bool all_fit = dim_high(k_tiles) <= config->stages && (gen->target->has_cp_async || dim_is(k_tiles, 1));
   int ahead = all_fit ? (int)dim_high(k_tiles) : MAX(config->stages - 1, 1);
   bool b_is_early = problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT && gen->target->has_dependent_launch;
   s->loader.may_overrun |= dim_low(k_tiles) < ahead;
 
+  // Fill the pipeline. Weights do not depend on the previous kernel, so their copies go before the wait for it.
   for (int i = 0; b_is_early && i < ahead; i++)
     copy_loader_issue_b(&s->loader, k_plus(k, first, i), stage_of(s, k_int(k, i)));
   if (dim_is_const(k_tiles) &&
@@ -168,6 +171,7 @@ static ValVector *add_partials(const MmaSyncLoop *s, KirAddress address, int str
   return totals;
 }
 
+// Every slice of warps stores its accumulators in shared memory, and then adds up its share of the chunks.
 static const ValVector *reduce_sliced_k(const MmaSyncLoop *s, const ValVector *own) {
   KirBuilder *k = s->k;
   const TileConfig *config = &s->problem->config;
@@ -178,8 +182,8 @@ static const ValVector *reduce_sliced_k(const MmaSyncLoop *s, const ValVector *o
   store_partials(s, k_shared_at(k_add(k, slot, k_times(k, s->warp_k, slice_bytes))), slice_threads * width * 4,
                  accumulators_chunk_count(&s->acc), own);
   k_do(k, KIR_BARRIER);
-  Val own_chunks = k_add(k, slot, k_times(k, s->warp_k, slice_bytes / config->warps_k));
-  return add_partials(s, k_shared_at(own_chunks), slice_threads * width * 4, config->warps_k, slice_bytes);
+  Val own_byte = k_add(k, slot, k_times(k, s->warp_k, slice_bytes / config->warps_k));
+  return add_partials(s, k_shared_at(own_byte), slice_threads * width * 4, config->warps_k, slice_bytes);
 }
 
 // Opens a branch that only the last workgroup to arrive takes. The caller closes it.

@@ -43,6 +43,7 @@ static void init_barriers(const WgmmaPipeline *p) {
   k_do(k, KIR_CLUSTER_WAIT);
 }
 
+// Announces the bytes of both operands and loads B. The caller loads A.
 static void start_stage(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration) {
   KirBuilder *k = p->k;
   Val barrier = mbarrier_of(&p->full, iteration);
@@ -51,6 +52,7 @@ static void start_stage(const WgmmaPipeline *p, const TileOrigin *tile, Val k_ti
   tma_loader_issue_b(&p->tma, tile, pipeline_global_k_tile(p, k_tile), to, barrier);
 }
 
+// The k-tiles of weights that are loaded before the wait for the previous kernel.
 static int early_k_tiles(const WgmmaPipeline *p) {
   return p->problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT ? (int)MIN(dim_low(p->k_tiles), p->config->stages) : 0;
 }
@@ -108,6 +110,7 @@ static void multiply_k_tile(const WgmmaPipeline *p, Val stage) {
   k_do(k, KIR_WGMMA_COMMIT);
 }
 
+// One wgmma group stays in flight, so each iteration releases the stage of the one before it.
 static void multiply_tile(const WgmmaPipeline *p, Val tile_index) {
   KirBuilder *k = p->k;
   Val k_tiles = gen_size(p->problem->gen, p->k_tiles), first_iteration = k_mul(k, tile_index, k_tiles);
@@ -212,11 +215,11 @@ static void declare_resources(WgmmaPipeline *p) {
                                     : accumulators < (p->consumers == 1 ? MANY_ACCUMULATORS : MANY_ACCUMULATORS / 2);
   kernel->groups_per_sm = two_fit && has_few_registers ? 2 : 1;
 
-  Dim groups = dim_times(gemm_tile_count(p->problem), config->split_k);
-  if (config->wgmma.is_persistent) groups = dim_min(groups, dim_const(gen->target->sm_count));
-  gen_grid(gen, groups, dim_const(1), dim_const(1));
+  Dim ctas = dim_times(gemm_tile_count(p->problem), config->split_k);
+  if (config->wgmma.is_persistent) ctas = dim_min(ctas, dim_const(gen->target->sm_count));
+  gen_grid(gen, ctas, dim_const(1), dim_const(1));
   p->first_tile = k_over(k, k_group(k, 0), config->split_k);
-  p->tile_step = gen_size(gen, groups);
+  p->tile_step = gen_size(gen, ctas);
   p->split = k_modulo(k, k_group(k, 0), config->split_k);
   p->first_k_tile = k_mul(k, p->split, gen_size(gen, p->k_tiles));
 }
