@@ -115,9 +115,9 @@ static Binding bind_own_memory(const Tuner *tuner) {
   const Plan *plan = tuner->plan;
   const int64_t *sizes = hinted_sizes(tuner->arena, plan);
   Memory *buffers = arena_copy(tuner->arena, tuner->weights, (size_t)plan->buffers.count * sizeof(Memory));
-  Layout *layout = layout_create(tuner->arena, plan);
-  layout_fit_tightly(layout, sizes);
-  layout_bind(layout, borrow_block(tuner, layout->bytes), buffers);
+  MemoryPlan *memory_plan = memory_plan_create(tuner->arena, plan);
+  memory_plan_fit_tightly(memory_plan, sizes);
+  memory_plan_bind(memory_plan, borrow_block(tuner, memory_plan->bytes), buffers);
   const uint16_t *noise = make_noise(tuner->arena), *zeros = NEW(tuner->arena, uint16_t, NOISE_WORDS);
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];

@@ -6,18 +6,12 @@
 #include <string.h>
 
 #include "base/checksum.h"
-#include "plan/plan.h"
+#include "plan/memory_plan.h"
 
 typedef struct Device Device;
 typedef struct Queue Queue;         // work in order: a stream
 typedef struct Program Program;     // a plan's compiled kernels; immutable and shared
 typedef struct Recording Recording; // a program bound to sizes and memory
-
-// Where a buffer starts, a multiple of 16 bytes on a GPU. On the CPU and on CUDA, `block` is the address itself.
-typedef struct Memory {
-  void *block;
-  size_t offset;
-} Memory;
 
 typedef struct Binding {
   const int64_t *sizes;  // for dim_evaluate

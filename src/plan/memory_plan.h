@@ -1,24 +1,32 @@
-// Places a plan's temporaries in one block, reusing the memory of those whose life has ended.
+// Static memory planning: gives each temporary of a plan an offset in one workspace, reusing the memory of those whose
+// lifetime has ended. The lifetimes come from the steps' accesses (dependencies.c).
 #ifndef TERCEL_PLAN_MEMORY_PLAN_H
 #define TERCEL_PLAN_MEMORY_PLAN_H
 
-#include "device/device.h"
+#include "plan/plan.h"
 
-typedef struct Layout {
-  size_t bytes; // of the block
+// Where a buffer starts, a multiple of VECTOR_BYTES on a GPU. On the CPU and on CUDA, `block` is the address itself.
+typedef struct Memory {
+  void *block;
+  size_t offset;
+} Memory;
+
+typedef struct MemoryPlan {
+  size_t bytes; // of the workspace
   int count;
-  struct Place *places;   // in order of first step
-  struct Place **by_end;  // in order of last step
-  struct Span *free_list; // room to work in
-} Layout;
+  struct Placement *placements; // in order of first step
+  struct Placement **by_end;    // in order of last step
+  struct ByteRange *free_list;  // preallocated, so that fitting allocates nothing
+} MemoryPlan;
 
 size_t buffer_bytes(const Buffer *buffer, const int64_t *sizes); // fails if they exceed the address space
 
-Layout *layout_create(Arena *arena, const Plan *plan);
-// Makes room for these sizes. Nothing moves while each temporary fits its place; one that outgrows it gets a larger
-// one with room to spare. So sizes that fitted once always fit.
-void layout_fit(Layout *layout, const int64_t *sizes);
-void layout_fit_tightly(Layout *layout, const int64_t *sizes); // gives up the room for other sizes
-void layout_bind(const Layout *layout, void *block, Memory *buffers);
+MemoryPlan *memory_plan_create(Arena *arena, const Plan *plan);
+// Makes room for these sizes. Nothing moves while each temporary fits its range; one that outgrows it gets a larger
+// range with room to spare. So sizes that fitted once always fit.
+void memory_plan_fit(MemoryPlan *memory_plan, const int64_t *sizes);
+void memory_plan_fit_tightly(MemoryPlan *memory_plan, const int64_t *sizes); // gives up the room for other sizes
+// Sets the entries of `buffers` that belong to temporaries, given a workspace of at least `bytes`.
+void memory_plan_bind(const MemoryPlan *memory_plan, void *block, Memory *buffers);
 
 #endif

@@ -98,10 +98,10 @@ static void read_leaves(Arena *scratch, RecipeWorker *worker, const Plan *plan, 
 }
 
 static Memory *bind_recipe(Arena *scratch, RecipeWorker *worker, const Plan *plan, void *result) {
-  Layout *layout = layout_create(scratch, plan);
-  layout_fit(layout, NULL);
+  MemoryPlan *memory_plan = memory_plan_create(scratch, plan);
+  memory_plan_fit(memory_plan, NULL);
   Memory *buffers = NEW(scratch, Memory, plan->buffers.count);
-  layout_bind(layout, host_block(scratch, layout->bytes), buffers);
+  memory_plan_bind(memory_plan, host_block(scratch, memory_plan->bytes), buffers);
   read_leaves(scratch, worker, plan, buffers);
   for (int i = 0; i < plan->buffers.count; i++)
     if (plan->buffers.items[i]->kind == BUFFER_OUTPUT) buffers[i].block = result;

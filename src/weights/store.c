@@ -119,9 +119,9 @@ typedef struct WeightAcquisition {
 // Where sizes are open, each context checks its temporaries when it knows them.
 static uint64_t fixed_temporaries(Arena *scratch, const Plan *plan) {
   if (dim_pool_size_count(plan->dims)) return 0;
-  Layout *layout = layout_create(scratch, plan);
-  layout_fit(layout, NULL);
-  return layout->bytes;
+  MemoryPlan *memory_plan = memory_plan_create(scratch, plan);
+  memory_plan_fit(memory_plan, NULL);
+  return memory_plan->bytes;
 }
 
 static uint64_t weight_store_bytes(WeightStore *store) {

@@ -47,9 +47,9 @@ static void count_weights(RunReport *writer, const Variant *variant) {
 
 static int64_t arena_bytes(const RunReport *writer, const BoundVariant *bound) {
   if (!bound->latest && bound->variant->size_count) return 0;
-  Layout *layout = layout_create(writer->scratch, bound->variant->plan);
-  layout_fit(layout, bound->latest ? bound->latest->sizes : NULL);
-  return (int64_t)layout->bytes;
+  MemoryPlan *memory_plan = memory_plan_create(writer->scratch, bound->variant->plan);
+  memory_plan_fit(memory_plan, bound->latest ? bound->latest->sizes : NULL);
+  return (int64_t)memory_plan->bytes;
 }
 
 static void write_segment(RunReport *writer, const BoundVariant *bound) {

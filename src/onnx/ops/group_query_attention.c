@@ -18,14 +18,14 @@ enum {
 enum { SCORES_NONE, SCORES_BEFORE_SOFTMAX, SCORES_AFTER_SOFTMAX };
 
 // The tensors are int64 positions in each sequence, and broadcast over [batch, heads, tokens, keys].
-typedef struct Step {
+typedef struct SequencePositions {
   Dim tokens, total; // `total` is the length of the longest sequence after this step
   bool is_prompt;
   bool has_keys;        // a layer that shares the cache of another brings none
   Node *first, *places; // of the first new token, and of each
   Node *last;           // of the last token that is not padding
   Node *keys;           // of the keys that attention reads
-} Step;
+} SequencePositions;
 
 static Attention in_grouped_heads(Op *op) {
   int64_t query_heads = head_count(op, "num_heads"), key_heads = head_count(op, "kv_num_heads");
@@ -44,9 +44,9 @@ static Attention in_grouped_heads(Op *op) {
 }
 
 // A prompt is padded at its end.
-static Step in_step(Op *op, const Attention *attention) {
+static SequencePositions in_step(Op *op, const Attention *attention) {
   Dim tokens = node_dim(attention->q, 2), keys = node_dim(attention->k, 2);
-  Step step = {.tokens = tokens, .total = in_dim(op, TOTAL), .last = per_sequence(in(op, LAST_KEYS))};
+  SequencePositions step = {.tokens = tokens, .total = in_dim(op, TOTAL), .last = per_sequence(in(op, LAST_KEYS))};
   REQUIRE(dim_decide_le(tokens, step.total), "total_sequence_length is %lld, but there are %lld new tokens",
           (long long)dim_hint(step.total), (long long)dim_hint(tokens));
   step.has_keys = dim_decide_eq(keys, tokens);
@@ -64,7 +64,7 @@ static Node *normalized_heads(Op *op, Node *x, int weight) {
   return scale_and_shift(unit, in_ranked(op, weight, 1), NULL);
 }
 
-static void rotate_queries_and_keys(Op *op, Attention *attention, const Step *step) {
+static void rotate_queries_and_keys(Op *op, Attention *attention, const SequencePositions *step) {
   Node *ids = drop_axes(step->places, 1U << 1 | 1U << 3);
   if (has_input(op, POSITION_IDS)) {
     Node *given = in_ranked(op, POSITION_IDS, 2);
@@ -91,7 +91,7 @@ static Node *zero_unless(Node *is_used, Node *rows) {
 
 // Gives the present cache of keys (0) or values (1), and returns its first `total` tokens. The past may have room to
 // spare, which the present then keeps.
-static Node *update_cache(Op *op, int which, Node *fresh, const Step *step) {
+static Node *update_cache(Op *op, int which, Node *fresh, const SequencePositions *step) {
   Node *cache = in_cache(op, which, fresh);
   require_indices_within(cache, 2, fresh);
   Dim count = node_dim(fresh, 2), held = node_dim(cache, 2);
@@ -120,7 +120,7 @@ static Node *oldest_kept(Node *length, Dim capacity, int64_t window) {
 
 // As update_cache for a cache that holds only recent tokens. Returns the past rows followed by the new ones, and sets
 // their positions, which are beyond every query in the unused rows.
-static Node *slide_cache(Op *op, int which, Node *fresh, Step *step) {
+static Node *slide_cache(Op *op, int which, Node *fresh, SequencePositions *step) {
   Node *cache = in_cache(op, which, fresh);
   Dim capacity = node_dim(cache, 2);
   int64_t window = attr_int(op, "local_window_size", -1);
@@ -145,7 +145,7 @@ static Node *slide_cache(Op *op, int which, Node *fresh, Step *step) {
 }
 
 // The columns of the bias are positions.
-static Node *in_bias(Op *op, const Step *step, bool slides) {
+static Node *in_bias(Op *op, const SequencePositions *step, bool slides) {
   Node *bias = in_ranked(op, BIAS, 4);
   REQUIRE(dim_decide_le(step->total, node_dim(bias, 3)), "the bias %s does not cover %lld keys",
           shape_string(op->arena, &bias->shape), (long long)dim_hint(step->total));
@@ -159,7 +159,7 @@ static Node *in_bias(Op *op, const Step *step, bool slides) {
 
 // `is_causal` may be false where the primitive's own diagonal hides the later keys. Padding sees what the last token
 // sees.
-static Node *seen_keys(const Step *step, bool is_causal, int64_t window) {
+static Node *seen_keys(const SequencePositions *step, bool is_causal, int64_t window) {
   Node *own = g_binary(MAP_MIN, step->places, step->last);
   Node *is_seen = g_binary(MAP_LE, step->keys, is_causal ? own : step->last);
   if (window < 0) return is_seen;
@@ -180,7 +180,7 @@ static void lower_group_query_attention(Op *op) {
   int64_t window = attr_int(op, "local_window_size", -1);
   REQUIRE(is_causal || window == -1, "'local_window_size' must be -1 when 'causal' is 0");
   Attention attention = in_grouped_heads(op);
-  Step step = in_step(op, &attention);
+  SequencePositions step = in_step(op, &attention);
   if (has_input(op, QUERY_NORM) || has_input(op, KEY_NORM)) {
     attention.q = normalized_heads(op, attention.q, QUERY_NORM);
     attention.k = normalized_heads(op, attention.k, KEY_NORM);

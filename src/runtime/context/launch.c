@@ -24,12 +24,12 @@ void bound_variant_count_call(const Context *context, BoundVariant *bound) {
 }
 
 static void prepare_first_launch(const Context *context, BoundVariant *bound) {
-  if (bound->layout) return;
+  if (bound->memory_plan) return;
   if (!bound->arena) bound->arena = arena_create();
   bound->instances = NEW(bound->arena, ShapeInstance, MAX_INSTANCES);
   bound->microseconds = NEW(bound->arena, double, kernel_count(context, bound->variant));
   bound->sample = NEW(bound->arena, double, kernel_count(context, bound->variant));
-  bound->layout = layout_create(bound->arena, bound->variant->plan);
+  bound->memory_plan = memory_plan_create(bound->arena, bound->variant->plan);
 }
 
 // Sizes that change with each run do not recur, so one recording is rebound to follow them.
@@ -67,13 +67,14 @@ static ShapeInstance *find_instance(const Context *context, BoundVariant *bound)
 static void place_temporaries(Context *context, const BoundVariant *bound, ShapeInstance *instance) {
   if (instance->workspace_version == context->memory.version) return;
   instance->is_bound = false;
-  layout_fit(bound->layout, instance->sizes);
-  if (bound->layout->bytes > context->memory.workspace_bytes &&
-      (!weights_leave_room(context->session->weights, bound->layout->bytes) ||
-       !memory_may_take(context, bound->layout->bytes - context->memory.workspace_bytes)))
-    layout_fit_tightly(bound->layout, instance->sizes);
-  if (bound->layout->bytes > context->memory.workspace_bytes) memory_grow_workspace(context, bound->layout->bytes);
-  layout_bind(bound->layout, context->memory.workspace, instance->buffers);
+  memory_plan_fit(bound->memory_plan, instance->sizes);
+  if (bound->memory_plan->bytes > context->memory.workspace_bytes &&
+      (!weights_leave_room(context->session->weights, bound->memory_plan->bytes) ||
+       !memory_may_take(context, bound->memory_plan->bytes - context->memory.workspace_bytes)))
+    memory_plan_fit_tightly(bound->memory_plan, instance->sizes);
+  if (bound->memory_plan->bytes > context->memory.workspace_bytes)
+    memory_grow_workspace(context, bound->memory_plan->bytes);
+  memory_plan_bind(bound->memory_plan, context->memory.workspace, instance->buffers);
   instance->workspace_version = context->memory.version;
 }
 

@@ -22,7 +22,7 @@ typedef struct ShapeInstance {
 typedef struct BoundVariant {
   Variant *variant;
   Arena *arena; // NULL until it first runs
-  Layout *layout;
+  MemoryPlan *memory_plan;
   int instance_count;
   ShapeInstance *instances, *latest;
   int64_t clock;                 // counts launches, for `last_use`
