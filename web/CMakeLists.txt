@@ -29,10 +29,6 @@ endforeach()
 list(REMOVE_DUPLICATES exports)
 list(JOIN exports "," exports)
 
-file(STRINGS absent.c wraps REGEX "^WITHOUT")
-list(TRANSFORM wraps REPLACE "WITHOUT.([a-z_]+)." "-Wl,--wrap=\\1")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS absent.c)
-
 add_executable(tercel ${sources} ${root}/util/proto_writer.c absent.c bridge.c)
 set_target_properties(tercel PROPERTIES SUFFIX .wasm)
 target_include_directories(tercel PRIVATE ${root}/include ${root}/src ${root}/util)
@@ -42,7 +38,7 @@ target_compile_options(tercel PRIVATE -Oz -msimd128 -ffp-contract=off -fvisibili
 # With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which is done below.
 target_link_options(tercel PRIVATE -O1 -g2 --no-entry -sEXPORTED_FUNCTIONS=${exports} -sSUPPORT_LONGJMP=0
                     -sALLOW_MEMORY_GROWTH -sMAXIMUM_MEMORY=4GB -sINITIAL_HEAP=1MB -sSTACK_SIZE=2MB -Wl,--stack-first
-                    -Wno-version-check ${wraps})
+                    -Wno-version-check)
 # Emscripten's package comes with the C library that has assertions. Building the other would take minutes.
 set(libraries c-debug dlmalloc compiler_rt standalonewasm-nocatch-memgrow-pure)
 list(TRANSFORM libraries PREPEND lib OUTPUT_VARIABLE library_names)

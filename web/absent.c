@@ -4,14 +4,6 @@
 
 static _Noreturn void absent(const char *what) { fail(ERROR_DEVICE, "the build for browsers has no %s", what); }
 
-// The linker sends the calls of these generators here, and then drops them with all that only they use.
-#define WITHOUT(generator)                                                                                             \
-  void __wrap_##generator(void *subject) { (void)subject, absent(#generator); }
-WITHOUT(generate_warpgroup_attention)
-WITHOUT(generate_staged_attention)
-WITHOUT(generate_subgroup_attention)
-WITHOUT(generate_group_attention)
-
 Device *cuda_open(DeviceRequest request) { (void)request, absent("CUDA"); }
 Device *vulkan_open(DeviceRequest request) { (void)request, absent("Vulkan"); }
 int cuda_device_count(void) { return 0; }

@@ -1,9 +1,10 @@
 // The generators of each target family, and the rule that chooses among them.
 //
 // A GEMV row that accepts a step takes it. Otherwise the configurations of all GEMM or convolution rows that accept it
-// compete by their cost. Of equal costs the earlier row wins.
+// compete by their cost. Of equal costs the earlier row wins. Attention goes to the first row that accepts it.
 #include "kernels/registry.h"
 
+#include "kernels/attention/attention.h"
 #include "kernels/gemm/gemm.h"
 
 typedef enum RowUse {
@@ -32,6 +33,10 @@ typedef enum RowUse {
 #define PORTABLE_GEMMS(ROW)                            \
   ROW(GEMV,                    FOR_GEMV)               \
   ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)
+
+#define NVIDIA_ATTENTIONS(ROW)   ROW(ATTENTION_WGMMA) ROW(ATTENTION_MMA_SYNC)
+#define COOPMAT_ATTENTIONS(ROW)  ROW(ATTENTION_FMA) ROW(ATTENTION_COOPMAT_NV2) ROW(ATTENTION_COOPMAT_KHR)
+#define PORTABLE_ATTENTIONS(ROW) ROW(ATTENTION_FMA)
 // clang-format on
 
 typedef struct GemmRow {
@@ -41,6 +46,7 @@ typedef struct GemmRow {
 
 typedef struct TargetFamily {
   const GemmRow *gemms;
+  const AttentionGenerator *const *attentions; // ends with NULL
 } TargetFamily;
 
 // A row also declares its generator, so that no header has to.
@@ -49,16 +55,24 @@ typedef struct TargetFamily {
 NVIDIA_GEMMS(DECLARE)
 COOPMAT_GEMMS(DECLARE)
 PORTABLE_GEMMS(DECLARE)
+#define DECLARE_ATTENTION(generator) extern const AttentionGenerator generator;
+#define DEFINE_ATTENTION(generator) &(generator),
+NVIDIA_ATTENTIONS(DECLARE_ATTENTION)
+COOPMAT_ATTENTIONS(DECLARE_ATTENTION)
+PORTABLE_ATTENTIONS(DECLARE_ATTENTION)
 
 // WebGPU, and Vulkan without cooperative matrices.
-static const TargetFamily PORTABLE = {(const GemmRow[]){PORTABLE_GEMMS(DEFINE){0}}};
+static const TargetFamily PORTABLE = {(const GemmRow[]){PORTABLE_GEMMS(DEFINE){0}},
+                                      (const AttentionGenerator *const[]){PORTABLE_ATTENTIONS(DEFINE_ATTENTION) NULL}};
 
 #ifdef TERCEL_WEBGPU_ONLY
 // Nothing then refers to the other families' generators, so the linker leaves them out.
 static const TargetFamily *family_of(const Target *target) { return (void)target, &PORTABLE; }
 #else
-static const TargetFamily NVIDIA = {(const GemmRow[]){NVIDIA_GEMMS(DEFINE){0}}};
-static const TargetFamily COOPMAT = {(const GemmRow[]){COOPMAT_GEMMS(DEFINE){0}}};
+static const TargetFamily NVIDIA = {(const GemmRow[]){NVIDIA_GEMMS(DEFINE){0}},
+                                    (const AttentionGenerator *const[]){NVIDIA_ATTENTIONS(DEFINE_ATTENTION) NULL}};
+static const TargetFamily COOPMAT = {(const GemmRow[]){COOPMAT_GEMMS(DEFINE){0}},
+                                     (const AttentionGenerator *const[]){COOPMAT_ATTENTIONS(DEFINE_ATTENTION) NULL}};
 
 static const TargetFamily *family_of(const Target *target) {
   return !target->is_portable ? &NVIDIA : target->subgroup_coopmat.m ? &COOPMAT : &PORTABLE;
@@ -85,6 +99,14 @@ static void generate_gemm(Gen *gen) {
   GemmProblem problem = gemm_problem_create(gen);
   problem.config = choose_gemm(family_of(gen->target)->gemms, &problem);
   problem.config.generator->generate(&problem);
+}
+
+static void generate_attention(Gen *gen) {
+  AttentionKernel kernel = attention_kernel(gen);
+  const AttentionGenerator *const *row = family_of(gen->target)->attentions;
+  while (*row && (*row)->accepts && !(*row)->accepts(&kernel)) row++;
+  CHECK(*row);
+  (*row)->generate(&kernel);
 }
 
 void registry_generate(Gen *gen) {

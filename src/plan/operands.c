@@ -273,8 +273,12 @@ Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step) {
     step->attention.q = matrix_of(planner, gemm, 0, &at);
     step->attention.k = matrix_of(planner, gemm, 1, &at);
     step->attention.v = matrix_of(planner, gemm, 2, &at);
-    step->attention.keys = node->inputs[1]->shape.dims[2];
-    step->attention.depth = left->dims[3];
+    step->attention.batch = node_dim(node, 0);
+    step->attention.heads = node_dim(node, 1);
+    step->attention.queries = node_dim(node, 2);
+    step->attention.keys = node_dim(node->inputs[1], 2);
+    step->attention.head_dim = left->dims[3];
+    step->attention.value_dim = node_dim(node, 3);
     step->attention.rule = node->attention;
   }
   while (at.rank < node->shape.rank) {

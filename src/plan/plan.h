@@ -122,12 +122,29 @@ typedef struct Image {
   Dim batch_stride, row_stride, pixel_stride;
 } Image;
 
+// The axes of an attention step's bodies. The last runs over V's columns in the epilogue, and over the keys in the
+// bias.
+enum { ATTENTION_AXIS_BATCH, ATTENTION_AXIS_HEAD, ATTENTION_AXIS_QUERY, ATTENTION_AXIS_VALUE, ATTENTION_AXES };
+enum { ATTENTION_AXIS_KEY = ATTENTION_AXIS_VALUE };
+
+// All that an attention step computes, but for its epilogue. Every GPU generator and the CPU read this and nothing
+// else.
+typedef struct AttentionDesc {
+  Dim batch, heads, queries, keys, head_dim, value_dim;
+  // [queries, head_dim], [keys, head_dim] and [keys, value_dim] for each batch and head. Query heads that share a KV
+  // head have the same offsets in `k` and `v`.
+  Matrix q, k, v;
+  AttentionRule rule;
+  Body bias_body; // shares its first three axis variables with the step's body; has no stores
+  Expr *bias;     // in bias_body, or NULL
+} AttentionDesc;
+
 typedef enum StepKind {
   STEP_MAP,       // the body alone
   STEP_SCATTER,   // a body that stores at indices from data, into a buffer that an earlier step filled
   STEP_MATMUL,    // body axes: batch, M, N
   STEP_CONV,      // body axes: group, output pixel (image, y, x), output channel in the group
-  STEP_ATTENTION, // body axes: B, H, S, E
+  STEP_ATTENTION, // body axes: batch, head, query, column of V
   STEP_SCAN,
   STEP_SORT,
 } StepKind;
@@ -155,13 +172,7 @@ typedef struct Step {
       int window_height, window_width;
       Dim output_height, output_width;
     } gemm;
-    struct {
-      Matrix q, k, v;  // [S, D], [T, D] and [T, E]
-      Dim keys, depth; // T and D
-      AttentionRule rule;
-      Body bias_body; // axes B, H, S (the same variables as in `body`) and T; no stores
-      Expr *bias;     // or NULL
-    } attention;
+    AttentionDesc attention;
     struct {
       Buffer *source, *result; // dense [rows, length]
       Dim rows, length;

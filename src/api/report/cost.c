@@ -22,7 +22,7 @@ static double step_flops(const Step *step, const int64_t *sizes) {
   if (step->kind == STEP_ATTENTION) {
     double width = (double)dim_evaluate(body->axes[body->axis_count - 1].extent, sizes);
     double scores = points / width * (double)dim_evaluate(step->attention.keys, sizes);
-    return 2 * scores * ((double)dim_evaluate(step->attention.depth, sizes) + width);
+    return 2 * scores * ((double)dim_evaluate(step->attention.head_dim, sizes) + width);
   }
   int operations = 0;
   for (int i = 0; i < body->exprs.count; i++)
@@ -63,7 +63,7 @@ static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) 
   if (step->kind != STEP_ATTENTION) return reach > 0 ? reach : INFINITY;
   double extents[4], keys = (double)dim_evaluate(step->attention.keys, sizes);
   for (int axis = 0; axis < 4; axis++) extents[axis] = (double)dim_evaluate(step->body.axes[axis].extent, sizes);
-  double depth = (double)dim_evaluate(step->attention.depth, sizes), per_head = 0;
+  double depth = (double)dim_evaluate(step->attention.head_dim, sizes), per_head = 0;
   if (use.buffer == step->attention.q.buffer) per_head += extents[2] * depth;
   if (use.buffer == step->attention.k.buffer) per_head += keys * depth;
   if (use.buffer == step->attention.v.buffer) per_head += keys * extents[3];

@@ -149,7 +149,7 @@ static void run_attention(const CpuKernel *kernel, const CpuRun *run) {
              .run = run,
              .steps = {1, 1, 1, BLOCK_VALUES},
              .keys = run_size(run, step->attention.keys),
-             .depth = run_size(run, step->attention.depth),
+             .depth = run_size(run, step->attention.head_dim),
              .causal_offset = run_size(run, step->attention.rule.causal_offset)};
   for (int axis = 0; axis < AXIS_COUNT; axis++) job.extents[axis] = run_size(run, step->body.axes[axis].extent);
   int64_t queries = job.extents[AXIS_QUERY], tasks = 1;

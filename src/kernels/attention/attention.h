@@ -1,68 +1,152 @@
-// Fused attention: scores stay in registers, with a running maximum and total for each query.
-// This is what its two main loops (attention_staged.c, attention_warpgroup.c) share.
+// Fused attention, O = softmax(score(Q K')) V, by the FlashAttention algorithm. A thread block takes a tile of block_m
+// queries of one head through the keys, block_n at a time, and the scores never reach global memory:
+//
+//   for each key block that the tile visits         key_loop.c   which blocks, and which keys in them are masked
+//     S = Q K'                                      operands.c   where the rows of Q, K and V lie
+//     S = mask(score(S))                            scores.c     the score function
+//     P, rescale = online softmax(S)                softmax.c    the running maximum and sum of each row
+//     O = O * rescale + P V
+//   epilogue(O / sum)                               softmax.c    the final normalisation
+//
+// Those files hold all that depends on what the AttentionDesc means. The five generators (fma.c, mma_sync.c, wgmma.c,
+// coopmat_khr.c and coopmat_nv2.c) decide only how the two products run and which thread holds which element.
 #ifndef TERCEL_KERNELS_ATTENTION_ATTENTION_H
 #define TERCEL_KERNELS_ATTENTION_ATTENTION_H
 
 #include "kernels/core/evaluator.h"
 
-enum { MAX_SCORE_ROWS = 4, MAX_SCORE_COLUMNS = 32 };
+// Q, K or V: a matrix for each head, whose columns are adjacent.
+typedef struct AttentionOperand {
+  const Matrix *matrix;
+  Dim rows;
+  int columns;
+} AttentionOperand;
 
-// A subgroup's scores and outputs, in mma fragments. A thread holds rows 8 apart, and columns in pairs 8 apart.
-typedef struct Scores {
+// An attention kernel that is being generated.
+typedef struct AttentionKernel {
   Gen *gen;
+  const AttentionDesc *desc;
+  DType type; // of the operands of both products
+  AttentionOperand query, key, value;
+  int head_dim, value_dim; // the columns of K and of V, rounded up to HEAD_DIM_MULTIPLE; the rest reads as zeros
+
+  // The generator chooses these.
+  int block_m, block_n;   // queries in a tile, and keys in a key block
+  bool may_pass_last_key; // a KV split may be given a block that lies wholly past the last key
+
+  // attention_begin sets these.
   KirBuilder *k;
-  const Step *step;
-  DType type;
-  int stored_depth, stored_width; // of a key, and of a value
-  int depth, width;               // the same in whole fragments, which zeros fill up
-  int rows, keys;                 // that a thread holds, and that a subgroup takes at once
-  int block_queries, block_keys;  // that the group takes at once
-  bool may_pass_end;              // whole blocks may lie past the last key
-  Evaluator *bias, *epilogue;
-  int bias_lanes;
-  Point corner;          // batch, head and the thread's first query
-  Val first_query, quad; // the subgroup's; the thread's place among the four that share a row
-  Var scores, outputs, maxima, totals;
-} Scores;
+  Evaluator *bias; // or NULL
+  int bias_width;  // adjacent keys whose bias is evaluated as one vector
 
-// These take a Scores with its fields set down to `width`.
-bool warpgroup_attention_fits(const Scores *scores);
-void generate_staged_attention(Scores scores);
-void generate_warpgroup_attention(Scores scores);
+  Val batch, head, first_query; // of the tile in hand
+} AttentionKernel;
 
-bool group_attention_suits(const Scores *scores);
-void generate_subgroup_attention(Scores scores);
-void generate_group_attention(Scores scores);
-void generate_plain_attention(Scores scores);
+// A row of the tables in kernels/registry.c, where the first generator that accepts a step takes it. Both functions
+// are given what attention_kernel returns.
+typedef struct AttentionGenerator {
+  bool (*accepts)(const AttentionKernel *a); // NULL if it takes whatever the rows before it leave
+  void (*generate)(const AttentionKernel *a);
+} AttentionGenerator;
 
-// For loops whose matrices hide their layout. Begins a kernel with a group for each block of queries in each head.
-KirBuilder *scores_begin_blocks(Scores *scores, const char *loop, int threads, int most_bias_lanes);
-Val scores_head_offset(const Scores *scores, Dim offset);
-Point scores_query_point(const Scores *scores, Val row); // of the block
-Point scores_bias_point(const Scores *scores, Point query, Val key_vector);
-// Makes a product of a query and a key ready for scores_weight. `bias` may be no value.
-Val scores_adjust(const Scores *scores, Val product, Val bias, Val query, Val key);
-Val scores_inverse(const Scores *scores, Val total); // 0 or NaN, by the rule, for a row that saw no key
+// ---- attention.c
 
-void scores_declare(Scores *scores);
-// Starts on the subgroup's queries in one head.
-void scores_start(Scores *scores, Val batch, Val head, Val first_query);
-Var score_at(const Scores *scores, int row, int column);
-Var output_at(const Scores *scores, int row, int column);
-// The blocks of keys that a block of queries must visit: at least one.
-Val scores_block_count(const Scores *scores, Val first_query);
+// Describes gen->step, and emits nothing. The kernel is specialised on the head dimensions.
+AttentionKernel attention_kernel(Gen *gen);
+// Begins the kernel. `max_bias_width` is the number of adjacent keys of a query that one thread holds.
+KirBuilder *attention_begin(AttentionKernel *a, const char *name, int threads, int max_bias_width);
+// The same, with a thread block for each tile along axis 0 of the grid, which becomes the tile in hand.
+KirBuilder *attention_begin_tiled(AttentionKernel *a, const char *generator, int threads, int max_bias_width);
+Dim attention_tiles_per_head(const AttentionKernel *a);
+Dim attention_tiles(const AttentionKernel *a);
+// How many tiles of that many queries there are at the hinted sizes.
+int64_t attention_tile_count(const AttentionKernel *a, int block_m);
+// The coordinates of a query of the head in hand, or of a row of the tile, masked where it may lie past the last query.
+Point attention_query_point(const AttentionKernel *a, Val query);
+Point attention_row_point(const AttentionKernel *a, Val row);
 
-void scores_preload_bias(const Scores *scores, Val first_key);
-// Turns the scores into weights in place, and gives the factor by which each row's outputs must shrink.
-void scores_soften(const Scores *scores, Val first_key, Val *shrink);
-void scores_shrink_outputs(const Scores *scores, const Val *shrink);
-// The weights of 16 keys as the four words of an A fragment.
-void scores_pack(const Scores *scores, int fragment, int step, Val *words);
-Val scores_weight(const Scores *scores, Val score, Val maximum);
-Val scores_total(const Scores *scores, int row);
+// ---- operands.c
 
-// Divides a pair of outputs by the row's total, and runs the epilogue on it.
-void scores_store_pair(const Scores *scores, int row, Val fragment, const Val *pair, Val total);
-void scores_finish(const Scores *scores);
+// An operand's matrix for the head in hand.
+typedef struct HeadMatrix {
+  Gen *gen;
+  const Matrix *matrix;
+  Val start;
+} HeadMatrix;
+
+HeadMatrix attention_head_matrix(const AttentionKernel *a, const AttentionOperand *operand);
+// The caller keeps `row` in range, or masks the access.
+KirAddress head_matrix_element(const HeadMatrix *head, Val row, Val column);
+// `row`, or the operand's last row if it lies past that.
+Val attention_clamp_row(const AttentionKernel *a, const AttentionOperand *operand, Val row);
+// Evaluates an offset that is written in terms of the batch and head axes.
+Val attention_head_offset(const AttentionKernel *a, Dim offset);
+
+// A head's matrix starts at offset + batch * batch_stride + head / group_size * head_stride.
+typedef struct HeadStrides {
+  Dim offset, batch_stride, head_stride;
+  Dim group_size; // query heads that share one KV head, in grouped-query attention; else 1
+} HeadStrides;
+
+// Returns whether the operand's addresses have that form, as a TMA tensor map needs.
+bool attention_head_strides(const AttentionKernel *a, const AttentionOperand *operand, HeadStrides *strides);
+
+// ---- key_loop.c
+
+// The number of key blocks that the tile in hand visits. It is at least 1, even if all keys are masked.
+Val attention_block_count(const AttentionKernel *a);
+// The first key of one of those blocks, which are numbered from 0.
+Val attention_block_start(const AttentionKernel *a, Val block);
+// Whether any key block can hold a masked key.
+bool attention_needs_mask(const AttentionKernel *a);
+// Whether any of `keys` keys from `first_key` on is masked for `first_query` or a later query.
+Val attention_any_masked(const AttentionKernel *a, Val first_query, Val first_key, int keys);
+// Both give minus infinity for a masked key, and otherwise the score. The second takes the key as base + offset, so
+// that the keys of a thread that share a base cost one comparison with a constant each.
+Val attention_mask_score(const AttentionKernel *a, Val score, Val query, Val key);
+Val attention_mask_score_at(const AttentionKernel *a, Val score, Val query, Val base, int offset);
+
+// ---- scores.c
+
+// The scores of one query that a thread holds in one key block. The generator fills in `keys` and `key_vectors`.
+typedef struct ScoreRow {
+  Point query;
+  int count;
+  Val *keys;
+  Val *key_vectors; // each key over bias_width; the keys of a vector are consecutive columns
+  ValVector bias;   // of the vector that was evaluated last
+} ScoreRow;
+
+ScoreRow score_row(const AttentionKernel *a, Point query, int count);
+// Issues the loads of the score function, so that Q K' hides their latency.
+void score_row_preload(const AttentionKernel *a, const ScoreRow *row);
+// Turns an element of Q K' into a score, without or with the mask. Columns must be taken in order.
+Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product);
+Val score_row_masked(const AttentionKernel *a, ScoreRow *row, int column, Val product);
+// Whether the score function does anything. If not, scores are bare products, and softmax_exp applies the scale.
+bool attention_has_score_function(const AttentionKernel *a);
+
+// ---- softmax.c
+
+// The online softmax's state for one query: the largest score so far, and the sum of exp(score - max).
+typedef struct RowStats {
+  Val max, sum;
+} RowStats;
+
+RowStats softmax_initial(const AttentionKernel *a);
+// exp(score - max). It is 0 in a row whose maximum is still minus infinity.
+Val softmax_exp(const AttentionKernel *a, Val score, Val max);
+// Combines `start` with the values, in 1 or 2 dependency chains. Two shorten the latency.
+Val softmax_reduce(KirBuilder *k, KirOp op, Val start, const Val *values, int count, int chains);
+// One step of the online softmax, given the row's new maximum over all threads that hold it. Replaces the scores with
+// their probabilities, updates `stats`, and returns the factor by which the row's outputs must be rescaled.
+Val softmax_step(const AttentionKernel *a, RowStats *stats, Val new_max, Val *scores, int count, int chains);
+// Merges the statistics of KV splits, and gives the factor by which each split's outputs must be rescaled.
+RowStats softmax_merge(const AttentionKernel *a, const RowStats *splits, int count, Val *rescales);
+// The factor that normalises a finished row's outputs.
+Val softmax_normalizer(const AttentionKernel *a, Val sum);
+// Normalises `count` adjacent outputs of a finished row, and runs the epilogue on them at `point`.
+void attention_store(const AttentionKernel *a, Evaluator *epilogue, Point point, const Val *outputs, int count,
+                     Val sum);
 
 #endif

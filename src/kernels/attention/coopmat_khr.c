@@ -1,319 +1,347 @@
-// Attention on the cooperative matrices of subgroups. Scores pass through shared memory to teams of threads, one for
-// each query, and come back as weights, with a matrix of the factors by which the outputs must shrink.
-#include <math.h>
-
+// FlashAttention-2 on the subgroup matrices of VK_KHR_cooperative_matrix. Their layout is opaque, so the softmax cannot
+// run on the accumulators. S goes through shared memory to the threads that share each row, and comes back as P, with
+// a matrix that repeats each row's rescale factor:
+//
+//   S = Q K'  ->  shared S  ->  softmax in threads  ->  shared P and rescales  ->  O = O * rescales + P V
+//
+//   shared memory   | V | K, then P and rescales | Q, then S |      O takes it all over at the end
+//
+// Q stays in registers, and the next K and V wait there while a block is in hand.
 #include "kernels/attention/split_kv.h"
 #include "kernels/primitives/coopmat.h"
 #include "kernels/primitives/fragments.h"
 
-enum { UNIT = 8, RUN = TEAM_RUN, MOST_KEYS = 128 };
+enum { VECTOR_HALVES = 8, MAX_BLOCK_N = 128 };
 
-// Rows of a matrix in shared memory. Both numbers count pieces.
-typedef struct Area {
+// A row-major matrix in shared memory. Both numbers count 16-byte vectors.
+typedef struct SmemMatrix {
   int first, pitch;
-} Area;
+} SmemMatrix;
 
-typedef struct Attention {
-  Scores s;
-  CoopmatShape unit;
-  int threads, team, down, across; // the subgroups
-  Area q, k, v, scores, weights, factors, outputs;
-  int pieces;      // of shared memory
-  Val row, column; // the subgroup's first query in the block, and its place across
-  Teams teams;
-  int queries, a, b, sums, output_sums;
-  Val is_split; // where keys grow: whether they are now worth sharing; else no value
-} Attention;
+typedef struct KhrAttention {
+  AttentionKernel a;
+  SplitKv split;
+  CoopmatShape mma;
+  int threads;
+  int subgroups_n; // that share a row of matrices, and take its columns in turn
+  struct {
+    SmemMatrix q, k, v, s, p, rescales, o;
+    int end;
+  } smem;
+  Val subgroup_row, subgroup_n; // the subgroup's first row of the tile, and its place among those subgroups
+  int q, p, b, scratch, o;      // cooperative matrices: the first of each kind; `scratch` holds S, then rescales
+  Var row_max, row_sum;
+  Val is_split; // when decoding: whether the keys are now many enough to split; otherwise no value
+} KhrAttention;
 
-// Spare pieces keep rows off each other's banks: one for halves, and two for sums.
-static Area area_at(int first, int columns, DType type) {
-  return (Area){first, columns * dtype_size(type) / VECTOR_BYTES + (type == DT_F16 ? 1 : 2)};
+// Padding keeps rows off each other's banks: one vector for halves, and two for floats.
+static SmemMatrix smem_matrix(int first, int columns, DType type) {
+  return (SmemMatrix){first, columns * dtype_size(type) / VECTOR_BYTES + (type == DT_F16 ? 1 : 2)};
 }
 
-static int area_end(Area area, int rows) { return area.first + rows * area.pitch; }
+static int smem_end(SmemMatrix matrix, int rows) { return matrix.first + rows * matrix.pitch; }
 
-// Scores take the place of the queries, which stay in registers, and weights that of the keys.
-static void lay_out(Attention *a, int queries, int keys) {
-  const Scores *s = &a->s;
-  a->v = area_at(0, s->width, DT_F16);
-  a->k = area_at(area_end(a->v, keys), s->depth, DT_F16);
-  a->weights = area_at(a->k.first, keys, DT_F16);
-  a->factors = area_at(area_end(a->weights, queries), a->unit.n, DT_F32);
-  a->q = area_at(MAX(area_end(a->k, keys), area_end(a->factors, queries)), s->depth, DT_F16);
-  a->scores = area_at(a->q.first, keys, DT_F32);
-  a->outputs = area_at(0, s->width, DT_F32);
-  a->pieces = MAX(MAX(area_end(a->q, queries), area_end(a->scores, queries)), area_end(a->outputs, queries));
+static void lay_out_smem(KhrAttention *c) {
+  const AttentionKernel *a = &c->a;
+  int m = a->block_m, n = a->block_n;
+  c->smem.v = smem_matrix(0, a->value_dim, DT_F16);
+  c->smem.k = smem_matrix(smem_end(c->smem.v, n), a->head_dim, DT_F16);
+  c->smem.p = smem_matrix(c->smem.k.first, n, DT_F16);
+  c->smem.rescales = smem_matrix(smem_end(c->smem.p, m), c->mma.n, DT_F32);
+  c->smem.q = smem_matrix(MAX(smem_end(c->smem.k, n), smem_end(c->smem.rescales, m)), a->head_dim, DT_F16);
+  c->smem.s = smem_matrix(c->smem.q.first, n, DT_F32);
+  c->smem.o = smem_matrix(0, a->value_dim, DT_F32);
+  c->smem.end = MAX(MAX(smem_end(c->smem.q, m), smem_end(c->smem.s, m)), smem_end(c->smem.o, m));
 }
 
-// Returns whether they fit the target.
-static bool try_blocks(Attention *a, int queries, int keys) {
-  Scores *s = &a->s;
-  const Target *target = s->gen->target;
-  s->block_queries = queries;
-  s->block_keys = keys;
-  bool is_alone = attention_tile_count(&a->s, queries) <= target->sm_count && queries < 64; // on its unit
-  a->threads = MIN(gen_limit_threads(s->gen, is_alone ? 256 : 128), queries * keys / RUN);
-  a->team = a->threads / queries;
-  a->down = queries / a->unit.m;
-  a->across = a->threads / target->subgroup_size / a->down;
-  lay_out(a, queries, keys);
-  int exchange_bytes = target->subgroup_size < a->team ? 4 * a->threads : 0;
-  return a->across && a->pieces * VECTOR_BYTES + exchange_bytes <= target->group_shared_bytes &&
-         queries * s->width <= MOST_THREAD_OUTPUTS * a->threads;
+// Returns whether the tiling fits the target.
+static bool try_tiling(KhrAttention *c, int block_m, int block_n) {
+  AttentionKernel *a = &c->a;
+  const Target *target = a->gen->target;
+  a->block_m = block_m;
+  a->block_n = block_n;
+  bool is_alone_on_sm = attention_tile_count(a, block_m) <= target->sm_count && block_m < 64;
+  c->threads = MIN(gen_limit_threads(a->gen, is_alone_on_sm ? 256 : 128), block_m * block_n / FLOAT4);
+  c->subgroups_n = c->threads / target->subgroup_size / (block_m / c->mma.m);
+  lay_out_smem(c);
+  // A shuffle that reaches beyond the subgroup is emulated through shared memory.
+  int shuffle_bytes = target->subgroup_size < c->threads / block_m ? 4 * c->threads : 0;
+  return c->subgroups_n && c->smem.end * VECTOR_BYTES + shuffle_bytes <= target->group_shared_bytes &&
+         block_m * a->value_dim <= MAX_THREAD_OUTPUTS * c->threads;
 }
 
-static void choose_blocks(Attention *a) {
-  const Target *target = a->s.gen->target;
-  int64_t all_keys = typical_size(a->s.step->attention.keys);
-  int queries = 64, most_keys = target->is_software ? 32 : MOST_KEYS; // software compiles matrices slowly
-  while (queries > 16 && (2 * attention_tile_count(&a->s, queries) < target->sm_count ||
-                          dim_hint(a->s.step->body.axes[2].extent) <= queries / 2))
-    queries /= 2;
-  if (queries == 64 && all_keys > LONG_KEYS) most_keys = 32; // more groups then fit on a unit
-  while (most_keys > 16 && all_keys <= most_keys / 2) most_keys /= 2;
-  for (; queries >= 16; queries /= 2)
-    for (int keys = most_keys; keys >= MIN(queries > 16 ? 32 : 16, most_keys); keys /= 2)
-      if (try_blocks(a, queries, keys)) return;
+static void choose_tiling(KhrAttention *c) {
+  const AttentionKernel *a = &c->a;
+  const Target *target = a->gen->target;
+  int64_t keys = typical_size(a->desc->keys);
+  int m = 64, most_n = target->is_software ? 32 : MAX_BLOCK_N; // a software driver compiles matrices slowly
+  while (m > 16 && (2 * attention_tile_count(a, m) < target->sm_count || dim_hint(a->desc->queries) <= m / 2)) m /= 2;
+  if (m == 64 && keys > LONG_KEYS) most_n = 32; // for occupancy
+  while (most_n > 16 && keys <= most_n / 2) most_n /= 2;
+  for (; m >= 16; m /= 2)
+    for (int n = most_n; n >= MIN(m > 16 ? 32 : 16, most_n); n /= 2)
+      if (try_tiling(c, m, n)) return;
   CHECK(false);
 }
 
-static Val place(const Attention *a, Area area, Val row, Val piece) {
-  KirBuilder *k = a->s.k;
-  return k_plus(k, k_add(k, k_times(k, row, area.pitch), piece), area.first);
+// ---- Shared memory
+
+static Val smem_vector(const KhrAttention *c, SmemMatrix matrix, Val row, Val vector) {
+  KirBuilder *k = c->a.k;
+  return k_plus(k, k_add(k, k_times(k, row, matrix.pitch), vector), matrix.first);
 }
 
-static KirAddress address(const Attention *a, Area area, Val row, Val piece) {
-  return (KirAddress){KIR_SHARED, place(a, area, row, piece), VECTOR_BYTES, 0};
+// Of a vector in the row that this thread has in the softmax.
+static KirAddress own_row_address(const KhrAttention *c, SmemMatrix matrix, Val vector) {
+  return (KirAddress){KIR_SHARED, smem_vector(c, matrix, c->split.row, vector), VECTOR_BYTES, 0};
 }
 
-// Rows past the last repeat it. Where the pieces do not divide among the threads, the last one is copied again.
-static void copy_rows(const Attention *a, AsyncCopies *copies, const Matrix *from, Area to, Val first, int rows,
-                      Dim limit) {
-  KirBuilder *k = a->s.k;
-  Gen *gen = a->s.gen;
-  int width = to.pitch - 1, count = rows * width;
-  Val start = scores_head_offset(&a->s, from->offset);
-  for (int done = 0; done < count; done += a->threads) {
+// Rows past the last repeat it, and threads that are left over copy the last vector again.
+static void copy_rows(const KhrAttention *c, AsyncCopies *copies, const AttentionOperand *from, SmemMatrix to,
+                      Val first, int rows) {
+  KirBuilder *k = c->a.k;
+  int vectors = from->columns / VECTOR_HALVES, count = rows * vectors;
+  HeadMatrix head = attention_head_matrix(&c->a, from);
+  for (int done = 0; done < count; done += c->threads) {
     Val number = k_plus(k, k_thread(k), done);
-    if (done + a->threads > count) number = k_with(k, KIR_MIN, number, count - 1);
-    Val row = k_over(k, number, width), piece = k_modulo(k, number, width), source = k_add(k, first, row);
-    if (!dim_proves_multiple(limit, rows)) source = k_binary(k, KIR_MIN, source, gen_size(gen, dim_plus(limit, -1)));
-    Val index = k_add(k, k_add(k, start, k_mul(k, source, gen_size(gen, from->row_stride))), k_times(k, piece, UNIT));
-    async_copy(copies, k_times(k, place(a, to, row, piece), VECTOR_BYTES), gen_element(gen, from->buffer, index), 0);
+    if (done + c->threads > count) number = k_with(k, KIR_MIN, number, count - 1);
+    Val row = k_over(k, number, vectors), vector = k_modulo(k, number, vectors), source_row = k_add(k, first, row);
+    if (!dim_proves_multiple(from->rows, rows)) source_row = attention_clamp_row(&c->a, from, source_row);
+    KirAddress source = head_matrix_element(&head, source_row, k_times(k, vector, VECTOR_HALVES));
+    async_copy(copies, k_times(k, smem_vector(c, to, row, vector), VECTOR_BYTES), source, 0);
   }
 }
 
-static void copy_keys(const Attention *a, AsyncCopies *copies, Val first_key) {
-  const Step *step = a->s.step;
-  copy_rows(a, copies, &step->attention.k, a->k, first_key, a->s.block_keys, step->attention.keys);
-  copy_rows(a, copies, &step->attention.v, a->v, first_key, a->s.block_keys, step->attention.keys);
+static void copy_key_block(const KhrAttention *c, AsyncCopies *copies, Val block) {
+  const AttentionKernel *a = &c->a;
+  Val first_key = attention_block_start(a, block);
+  copy_rows(c, copies, &a->key, c->smem.k, first_key, a->block_n);
+  copy_rows(c, copies, &a->value, c->smem.v, first_key, a->block_n);
 }
 
-static int turn_count(const Attention *a, int columns) { return (int)ceil_div(columns / a->unit.n, a->across); }
+// ---- The two products
 
-// Subgroups take turns with the matrices along a row. Opens a branch, and returns the turn's first column.
-static Val begin_turn(const Attention *a, int turn, int columns) {
-  KirBuilder *k = a->s.k;
-  Val column = k_times(k, k_plus(k, a->column, (int64_t)turn * a->across), a->unit.n);
-  if (columns / a->unit.n % a->across) k_if(k, k_with(k, KIR_LT, column, columns));
+// The matrices that a subgroup has along a row of so many columns.
+static int n_steps(const KhrAttention *c, int columns) { return (int)ceil_div(columns / c->mma.n, c->subgroups_n); }
+
+static bool has_idle_subgroups(const KhrAttention *c, int columns) { return columns / c->mma.n % c->subgroups_n; }
+
+// Returns the first column of one of those matrices. Up to end_n_step, a subgroup that has none there is idle.
+static Val begin_n_step(const KhrAttention *c, int step, int columns) {
+  KirBuilder *k = c->a.k;
+  Val column = k_times(k, k_plus(k, c->subgroup_n, (int64_t)step * c->subgroups_n), c->mma.n);
+  if (has_idle_subgroups(c, columns)) k_if(k, k_with(k, KIR_LT, column, columns));
   return column;
 }
 
-static void end_turn(const Attention *a, int columns) {
-  if (columns / a->unit.n % a->across) k_end(a->s.k);
+static void end_n_step(const KhrAttention *c, int columns) {
+  if (has_idle_subgroups(c, columns)) k_end(c->a.k);
 }
 
-static void load_left(const Attention *a, int first, Area area, int depth) {
-  KirBuilder *k = a->s.k;
-  for (int i = 0; i < depth / a->unit.k; i++)
-    coopmat_move(k, KIR_COOPMAT_LOAD, first + i, place(a, area, a->row, k_int(k, i * a->unit.k / UNIT)), area.pitch,
-                 false);
+static void load_matrix(const KhrAttention *c, int to, SmemMatrix from, Val row, Val vector, bool is_transposed) {
+  coopmat_move(c->a.k, KIR_COOPMAT_LOAD, to, smem_vector(c, from, row, vector), from.pitch, is_transposed);
 }
 
-static void compute_scores(const Attention *a) {
-  KirBuilder *k = a->s.k;
-  for (int turn = 0; turn < turn_count(a, a->s.block_keys); turn++) {
-    Val key = begin_turn(a, turn, a->s.block_keys);
-    coopmat_fill(k, a->sums, 0);
-    for (int i = 0; i < a->s.depth / a->unit.k; i++) {
-      coopmat_move(k, KIR_COOPMAT_LOAD, a->b, place(a, a->k, key, k_int(k, i * a->unit.k / UNIT)), a->k.pitch, true);
-      coopmat_multiply(k, a->sums, a->queries + i, a->b);
+static void store_accumulator(const KhrAttention *c, int from, SmemMatrix to, Val column) {
+  KirBuilder *k = c->a.k;
+  coopmat_move(k, KIR_COOPMAT_STORE, from, smem_vector(c, to, c->subgroup_row, k_over(k, column, FLOAT4)), to.pitch,
+               false);
+}
+
+// Loads the subgroup's rows of Q or P as A operands.
+static void load_a_operands(const KhrAttention *c, int first, SmemMatrix from, int columns) {
+  for (int i = 0; i < columns / c->mma.k; i++)
+    load_matrix(c, first + i, from, c->subgroup_row, k_int(c->a.k, i * c->mma.k / VECTOR_HALVES), false);
+}
+
+static void multiply_qk(const KhrAttention *c) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  for (int step = 0; step < n_steps(c, a->block_n); step++) {
+    Val key = begin_n_step(c, step, a->block_n);
+    coopmat_fill(k, c->scratch, 0);
+    for (int i = 0; i < a->head_dim / c->mma.k; i++) {
+      load_matrix(c, c->b, c->smem.k, key, k_int(k, i * c->mma.k / VECTOR_HALVES), true);
+      coopmat_multiply(k, c->scratch, c->q + i, c->b);
     }
-    coopmat_move(k, KIR_COOPMAT_STORE, a->sums, place(a, a->scores, a->row, k_over(k, key, RUN)), a->scores.pitch,
-                 false);
-    end_turn(a, a->s.block_keys);
+    store_accumulator(c, c->scratch, c->smem.s, key);
+    end_n_step(c, a->block_n);
   }
 }
 
-static Val across_team(const Attention *a, KirOp op, Val value) {
-  for (int distance = 1; distance < a->team; distance *= 2)
-    value = k_binary(a->s.k, op, value, k_shuffle_xor(a->s.k, value, distance));
+static void rescale_and_multiply_pv(const KhrAttention *c) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  load_a_operands(c, c->p, c->smem.p, a->block_n);
+  load_matrix(c, c->scratch, c->smem.rescales, c->subgroup_row, k_int(k, 0), false);
+  for (int step = 0; step < n_steps(c, a->value_dim); step++) {
+    Val vector = k_over(k, begin_n_step(c, step, a->value_dim), VECTOR_HALVES);
+    coopmat_scale(k, c->o + step, c->scratch);
+    for (int i = 0; i < a->block_n / c->mma.k; i++) {
+      load_matrix(c, c->b, c->smem.v, k_int(k, (int64_t)i * c->mma.k), vector, false);
+      coopmat_multiply(k, c->o + step, c->p + i, c->b);
+    }
+    end_n_step(c, a->value_dim);
+  }
+}
+
+// ---- The softmax
+
+static Val reduce_row(const KhrAttention *c, KirOp op, Val value) {
+  for (int distance = 1; distance < c->split.row_threads; distance *= 2)
+    value = k_binary(c->a.k, op, value, k_shuffle_xor(c->a.k, value, distance));
   return value;
 }
 
-static Point bias_point(const Attention *a, Val first_key, int column) {
-  KirBuilder *k = a->s.k;
-  Val key = k_add(k, first_key, k_times(k, teams_run(&a->teams, column / RUN), RUN));
-  return scores_bias_point(&a->s, a->s.corner,
-                           k_plus(k, k_over(k, key, a->s.bias_lanes), column % RUN / a->s.bias_lanes));
+static ScoreRow thread_scores(const KhrAttention *c, Val first_key) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  ScoreRow scores = score_row(a, c->split.query, a->block_n / c->split.row_threads);
+  for (int column = 0; column < scores.count; column++) {
+    Val base = k_add(k, first_key, k_times(k, split_kv_vector(&c->split, column / FLOAT4), FLOAT4));
+    scores.keys[column] = k_plus(k, base, column % FLOAT4);
+    scores.key_vectors[column] = k_plus(k, k_over(k, base, a->bias_width), column % FLOAT4 / a->bias_width);
+  }
+  return scores;
 }
 
-static void load_scores(const Attention *a, Val first_key, Val *values) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  ValVector bias = {{0}};
-  Val words = 0;
-  for (int column = 0; column < s->block_keys / a->team; column++) {
-    Val run = teams_run(&a->teams, column / RUN),
-        key = k_plus(k, k_add(k, first_key, k_times(k, run, RUN)), column % RUN);
-    if (column % RUN == 0) words = k_load(k, address(a, a->scores, a->teams.query, run), VECTOR_BYTES, 0);
-    if (s->bias && column % s->bias_lanes == 0) {
-      Point point = bias_point(a, first_key, column);
-      bias = evaluator_value(s->bias, &point, s->step->attention.bias);
-    }
-    values[column] = scores_adjust(s, element_unpack(k, DT_F32, words, column % RUN), bias.at[column % s->bias_lanes],
-                                   s->corner.at[2], key);
+static void store_p_and_rescale(const KhrAttention *c, const Val *p, int count, Val rescale) {
+  KirBuilder *k = c->a.k;
+  const SplitKv *split = &c->split;
+  Val p_row = k_times(k, smem_vector(c, c->smem.p, split->row, k_int(k, 0)), 2); // in units of four halves
+  for (int i = 0; i < count; i += FLOAT4) {
+    KirAddress to = {KIR_SHARED, k_add(k, p_row, split_kv_vector(split, i / FLOAT4)), 2 * FLOAT4, 0};
+    elements_store(k, DT_F16, to, FLOAT4, p + i, 0);
+  }
+  for (int i = 0; i * split->row_threads < c->mma.n / FLOAT4; i++) {
+    Val vector = split_kv_vector(split, i);
+    elements_store(k, DT_F32, own_row_address(c, c->smem.rescales, vector), FLOAT4,
+                   (Val[]){rescale, rescale, rescale, rescale}, k_with(k, KIR_LT, vector, c->mma.n / FLOAT4));
   }
 }
 
-static void soften(const Attention *a, Val first_key) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  int count = s->block_keys / a->team;
-  Val *values = NEW(s->gen->arena, Val, count), old_maximum = k_get(k, s->maxima), maximum = old_maximum;
-  load_scores(a, first_key, values);
-  for (int i = 0; i < count; i++) maximum = k_binary(k, KIR_MAX, maximum, values[i]);
-  maximum = across_team(a, KIR_MAX, maximum);
-  k_set(k, s->maxima, maximum);
-  Val shrink = scores_weight(s, old_maximum, maximum), total = k_mul(k, k_get(k, s->totals), shrink);
-  for (int i = 0; i < count; i++) {
-    values[i] = scores_weight(s, values[i], maximum);
-    total = k_add(k, total, values[i]);
+static void softmax(const KhrAttention *c, ScoreRow *row) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  RowStats stats = {.max = k_get(k, c->row_max)};
+  Val *scores = NEW(a->gen->arena, Val, row->count);
+  for (int first = 0; first < row->count; first += FLOAT4) {
+    Val words = k_load(k, own_row_address(c, c->smem.s, split_kv_vector(&c->split, first / FLOAT4)), VECTOR_BYTES, 0);
+    for (int i = 0; i < FLOAT4; i++)
+      scores[first + i] = score_row_masked(a, row, first + i, element_unpack(k, DT_F32, words, i));
   }
-  k_set(k, s->totals, total);
-  Val line = k_times(k, place(a, a->weights, a->teams.query, k_int(k, 0)), 2);
-  for (int i = 0; i < count; i += RUN)
-    elements_store(k, DT_F16, (KirAddress){KIR_SHARED, k_add(k, line, teams_run(&a->teams, i / RUN)), 2 * RUN, 0}, RUN,
-                   values + i, 0);
-  for (int turn = 0; turn * a->team < a->unit.n / RUN; turn++)
-    elements_store(k, DT_F32, address(a, a->factors, a->teams.query, teams_run(&a->teams, turn)), RUN,
-                   (Val[]){shrink, shrink, shrink, shrink},
-                   k_with(k, KIR_LT, teams_run(&a->teams, turn), a->unit.n / RUN));
+  Val new_max = reduce_row(c, KIR_MAX, softmax_reduce(k, KIR_MAX, stats.max, scores, row->count, 1));
+  k_set(k, c->row_max, new_max);
+  stats.sum = k_get(k, c->row_sum);
+  Val rescale = softmax_step(a, &stats, new_max, scores, row->count, 1);
+  k_set(k, c->row_sum, stats.sum);
+  store_p_and_rescale(c, scores, row->count, rescale);
 }
 
-static void add_values(const Attention *a) {
-  KirBuilder *k = a->s.k;
-  load_left(a, a->a, a->weights, a->s.block_keys);
-  coopmat_move(k, KIR_COOPMAT_LOAD, a->sums, place(a, a->factors, a->row, k_int(k, 0)), a->factors.pitch, false);
-  for (int turn = 0; turn < turn_count(a, a->s.width); turn++) {
-    Val piece = k_over(k, begin_turn(a, turn, a->s.width), UNIT);
-    coopmat_scale(k, a->output_sums + turn, a->sums);
-    for (int i = 0; i < a->s.block_keys / a->unit.k; i++) {
-      coopmat_move(k, KIR_COOPMAT_LOAD, a->b, place(a, a->v, k_int(k, (int64_t)i * a->unit.k), piece), a->v.pitch,
-                   false);
-      coopmat_multiply(k, a->output_sums + turn, a->a + i, a->b);
-    }
-    end_turn(a, a->s.width);
-  }
-}
-
-static void run_main_loop(const Attention *a, Val part, Val parts) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  AsyncCopies copies = {.gen = s->gen};
-  bool has_one_block = dim_high(s->step->attention.keys) <= s->block_keys;
-  Val count = has_one_block ? k_int(k, 1) : scores_block_count(s, s->first_query), last = k_plus(k, count, -1);
-  copy_rows(a, &copies, &s->step->attention.q, a->q, s->first_query, s->block_queries, s->step->body.axes[2].extent);
-  copy_keys(a, &copies, k_times(k, a->teams.parts > 1 ? k_binary(k, KIR_MIN, part, last) : part, s->block_keys));
+// Blocks that are prefetched past the tile's last are clamped to it.
+static void main_loop(const KhrAttention *c, Val split, Val splits) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  AsyncCopies copies = {.gen = a->gen};
+  bool has_one_block = dim_high(a->desc->keys) <= a->block_n;
+  Val blocks = has_one_block ? k_int(k, 1) : attention_block_count(a), last = k_plus(k, blocks, -1);
+  copy_rows(c, &copies, &a->query, c->smem.q, a->first_query, a->block_m);
+  copy_key_block(c, &copies, c->split.splits > 1 ? k_binary(k, KIR_MIN, split, last) : split);
   async_copies_commit(&copies);
   k_do(k, KIR_BARRIER);
-  load_left(a, a->queries, a->q, s->depth);
-  Val block = k_for(k, part, count, parts), first_key = k_times(k, block, s->block_keys);
-  for (int column = 0; s->bias && column < s->block_keys / a->team; column += s->bias_lanes) {
-    Point point = bias_point(a, first_key, column);
-    evaluator_preload(s->bias, &point, PRELOAD_ALL);
-  }
-  Val next = k_binary(k, KIR_MIN, k_add(k, block, parts), last);
-  if (!has_one_block) copy_keys(a, &copies, k_times(k, next, s->block_keys));
+  load_a_operands(c, c->q, c->smem.q, a->head_dim);
+  Val block = k_for(k, split, blocks, splits);
+  ScoreRow scores = thread_scores(c, attention_block_start(a, block));
+  score_row_preload(a, &scores);
+  if (!has_one_block) copy_key_block(c, &copies, k_binary(k, KIR_MIN, k_add(k, block, splits), last));
   k_do(k, KIR_BARRIER);
-  compute_scores(a);
+  multiply_qk(c);
   k_do(k, KIR_BARRIER);
-  soften(a, first_key);
+  softmax(c, &scores);
   k_do(k, KIR_BARRIER);
-  add_values(a);
+  rescale_and_multiply_pv(c);
   k_do(k, KIR_BARRIER);
   async_copies_commit(&copies);
   k_end(k);
 }
 
-static Share take_share(const Attention *a) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  Share share = {.maximum = k_get(k, s->maxima)};
-  share.total = across_team(a, KIR_ADD, k_get(k, s->totals));
+// Moves O through shared memory to the threads that hold each row's statistics.
+static PartialRow read_outputs(const KhrAttention *c) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  PartialRow row = {.stats.max = k_get(k, c->row_max)};
+  row.stats.sum = reduce_row(c, KIR_ADD, k_get(k, c->row_sum));
   k_do(k, KIR_BARRIER);
-  for (int turn = 0; turn < turn_count(a, s->width); turn++) {
-    Val piece = k_over(k, begin_turn(a, turn, s->width), RUN);
-    coopmat_move(k, KIR_COOPMAT_STORE, a->output_sums + turn, place(a, a->outputs, a->row, piece), a->outputs.pitch,
-                 false);
-    end_turn(a, s->width);
+  for (int step = 0; step < n_steps(c, a->value_dim); step++) {
+    store_accumulator(c, c->o + step, c->smem.o, begin_n_step(c, step, a->value_dim));
+    end_n_step(c, a->value_dim);
   }
   k_do(k, KIR_BARRIER);
-  for (int turn = 0; turn < teams_turns(&a->teams); turn++) {
-    Val words = k_load(k, address(a, a->outputs, a->teams.query, teams_run(&a->teams, turn)), VECTOR_BYTES,
-                       teams_has_run(&a->teams, turn));
-    for (int i = 0; i < RUN; i++) share.values[turn * RUN + i] = element_unpack(k, DT_F32, words, i);
+  for (int v = 0; v < split_kv_output_vectors(&c->split); v++) {
+    KirAddress from = own_row_address(c, c->smem.o, split_kv_vector(&c->split, v));
+    Val words = k_load(k, from, VECTOR_BYTES, split_kv_has_output(&c->split, v));
+    for (int i = 0; i < FLOAT4; i++) row.outputs[v * FLOAT4 + i] = element_unpack(k, DT_F32, words, i);
   }
-  return share;
+  return row;
 }
 
-static void attend(const Attention *a) {
-  KirBuilder *k = a->s.k;
-  Val part = a->teams.parts > 1 ? k_group(k, 1) : k_int(k, 0), parts = k_int(k, a->teams.parts);
-  if (a->is_split) {
-    parts = k_select(k, a->is_split, parts, k_int(k, 1));
-    k_if(k, k_binary(k, KIR_LT, part, parts));
+// While a KV cache is short, split 0 takes all keys and stores the result itself.
+static void run_split(const KhrAttention *c) {
+  KirBuilder *k = c->a.k;
+  Val split = split_kv_index(&c->split), splits = k_int(k, c->split.splits);
+  if (c->is_split) {
+    splits = k_select(k, c->is_split, splits, k_int(k, 1));
+    k_if(k, k_binary(k, KIR_LT, split, splits));
   }
-  run_main_loop(a, part, parts);
-  Share share = take_share(a);
-  if (a->is_split) k_if(k, a->is_split);
-  if (a->teams.parts > 1) {
-    teams_leave_part(&a->teams, &share);
-    teams_merge_parts(&a->teams);
+  main_loop(c, split, splits);
+  PartialRow row = read_outputs(c);
+  if (c->is_split) k_if(k, c->is_split);
+  if (c->split.splits > 1) {
+    split_kv_write_partial(&c->split, &row);
+    split_kv_merge(&c->split);
   }
-  if (a->is_split) k_else(k);
-  if (a->is_split || a->teams.parts == 1) teams_finish(&a->teams, &share);
-  if (!a->is_split) return;
+  if (c->is_split) k_else(k);
+  if (c->is_split || c->split.splits == 1) split_kv_store_row(&c->split, &row);
+  if (!c->is_split) return;
   k_end(k);
   k_end(k);
 }
 
-void generate_subgroup_attention(Scores scores) {
-  Gen *gen = scores.gen;
-  CoopmatShape unit = gen->target->subgroup_coopmat;
-  Attention a = {scores, unit, .threads = 0};
-  Scores *s = &a.s;
-  choose_blocks(&a);
-  KirBuilder *k = scores_begin_blocks(s, "khr", a.threads, RUN);
-  a.teams = teams_create(s);
-  if (a.teams.parts > 1 && attention_keys_grow(s))
-    a.is_split = k_binary(k, KIR_LT, k_int(k, LONG_KEYS), gen_size(gen, s->step->attention.keys));
-  k_shared(k, a.pieces * VECTOR_BYTES, VECTOR_BYTES);
+static void declare_registers(KhrAttention *c) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  CoopmatShape mma = c->mma;
+  KirCoopmat a_operand = {DT_F16, mma.m, mma.k, KIR_COOPMAT_A, false};
+  KirCoopmat b_operand = {DT_F16, mma.k, mma.n, KIR_COOPMAT_B, false};
+  KirCoopmat accumulator = {DT_F32, mma.m, mma.n, KIR_COOPMAT_ACCUMULATOR, false};
+  c->q = coopmat_declare(a->gen, a_operand, a->head_dim / mma.k);
+  c->p = coopmat_declare(a->gen, a_operand, a->block_n / mma.k);
+  c->b = coopmat_declare(a->gen, b_operand, 1);
+  c->scratch = coopmat_declare(a->gen, accumulator, 1);
+  c->o = coopmat_declare(a->gen, accumulator, n_steps(c, a->value_dim));
+  for (int step = 0; step < n_steps(c, a->value_dim); step++) coopmat_fill(k, c->o + step, 0);
+  RowStats initial = softmax_initial(a);
+  c->row_max = k_variables(k, KIR_F32, 1);
+  c->row_sum = k_variables(k, KIR_F32, 1);
+  k_set(k, c->row_max, initial.max);
+  k_set(k, c->row_sum, initial.sum);
+}
+
+static void generate(const AttentionKernel *kernel) {
+  Gen *gen = kernel->gen;
+  KhrAttention c = {.a = *kernel, .mma = gen->target->subgroup_coopmat};
+  choose_tiling(&c);
+  KirBuilder *k = attention_begin_tiled(&c.a, "khr", c.threads, FLOAT4);
+  c.split = split_kv_create(&c.a);
+  if (c.split.splits > 1 && attention_is_decoding(&c.a))
+    c.is_split = k_binary(k, KIR_LT, k_int(k, LONG_KEYS), gen_size(gen, c.a.desc->keys));
+  k_shared(k, c.smem.end * VECTOR_BYTES, VECTOR_BYTES);
   Val subgroup = k_over(k, k_thread(k), gen->target->subgroup_size);
-  a.row = k_times(k, k_over(k, subgroup, a.across), unit.m);
-  a.column = k_modulo(k, subgroup, a.across);
-  KirCoopmat left = {DT_F16, unit.m, unit.k, KIR_COOPMAT_A, false};
-  a.queries = coopmat_declare(gen, left, s->depth / unit.k);
-  a.a = coopmat_declare(gen, left, s->block_keys / unit.k);
-  a.b = coopmat_declare(gen, (KirCoopmat){DT_F16, unit.k, unit.n, KIR_COOPMAT_B, false}, 1);
-  a.sums = coopmat_declare(gen, (KirCoopmat){DT_F32, unit.m, unit.n, KIR_COOPMAT_ACCUMULATOR, false},
-                           1 + turn_count(&a, s->width));
-  a.output_sums = a.sums + 1;
-  for (int turn = 0; turn < turn_count(&a, s->width); turn++) coopmat_fill(k, a.output_sums + turn, 0);
-  s->maxima = k_variables(k, KIR_F32, 1);
-  s->totals = k_variables(k, KIR_F32, 1);
-  k_set(k, s->maxima, k_real(k, KIR_F32, -INFINITY));
-  k_set(k, s->totals, k_real(k, KIR_F32, 0));
+  c.subgroup_row = k_times(k, k_over(k, subgroup, c.subgroups_n), c.mma.m);
+  c.subgroup_n = k_modulo(k, subgroup, c.subgroups_n);
+  declare_registers(&c);
   gen_await_inputs(gen);
-  attend(&a);
+  run_split(&c);
 }
+
+const AttentionGenerator ATTENTION_COOPMAT_KHR = {.generate = generate};

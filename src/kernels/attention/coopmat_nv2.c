@@ -1,171 +1,178 @@
-// Attention on matrices that span the whole group. A row's maximum and total fill that row of a narrow matrix.
+// FlashAttention-2 on the workgroup matrices of VK_NV_cooperative_matrix2. The driver loads Q, K and V from global
+// memory and lays them out; the softmax is written with its per-element operations and row reductions.
+//
+// The extension has no vectors, so a value for each row, such as the maximum, fills that row of a narrow matrix.
+// Reducing such a matrix by MAX into a wider one broadcasts it.
 #include <math.h>
 
 #include "kernels/attention/split_kv.h"
 #include "kernels/primitives/coopmat.h"
+#include "target/attention_limits.h"
 
-enum { THREADS = 128, QUERIES = 64, KEYS = 64, LARGEST_HEAD = 128 };
+enum { THREADS = 128, BLOCK_M = 64, BLOCK_N = 64 };
 
-typedef struct Attention {
-  Scores s;
-  int q, k, v, weights;
-  int scores, wide_maxima;
-  int maxima, new_maxima, totals, shrink, spare; // narrow
-  int outputs, factors;
-} Attention;
+// The numbers name cooperative matrices.
+typedef struct Nv2Attention {
+  AttentionKernel a;
+  int q, k, v, p;                                  // operands
+  int s, s_row_max;                                // block_m x block_n
+  int row_max, new_max, row_sum, rescale, reduced; // narrow
+  int o, o_factors;                                // block_m x value_dim
+} Nv2Attention;
 
-// Its groups load nothing ahead, so it is fast only where each unit has several to take turns.
-static bool fills_card(const Scores *s) {
-  return dim_hint(s->step->body.axes[2].extent) >= QUERIES && dim_hint(s->step->attention.keys) >= KEYS &&
-         attention_tile_count(s, QUERIES) >= 2 * (int64_t)s->gen->target->sm_count;
+// This kernel prefetches nothing, so it is fast only where each SM has several workgroups to switch between.
+static bool fills_gpu(const AttentionKernel *a) {
+  return dim_hint(a->desc->queries) >= BLOCK_M && dim_hint(a->desc->keys) >= BLOCK_N &&
+         attention_tile_count(a, BLOCK_M) >= 2 * (int64_t)a->gen->target->sm_count;
 }
 
-bool group_attention_suits(const Scores *s) {
-  CoopmatShape unit = s->gen->target->workgroup_coopmat[0];
-  return unit.m && dim_hint(s->step->body.axes[2].extent) > unit.m / 2 && s->depth % unit.k == 0 &&
-         s->width % unit.n == 0 && MAX(s->depth, s->width) <= LARGEST_HEAD &&
-         (s->gen->target->forces_workgroup_coopmat || fills_card(s));
+static bool accepts(const AttentionKernel *a) {
+  CoopmatShape mma = a->gen->target->workgroup_coopmat[0];
+  return mma.m && dim_hint(a->desc->queries) > mma.m / 2 && a->head_dim % mma.k == 0 && a->value_dim % mma.n == 0 &&
+         MAX(a->head_dim, a->value_dim) <= MAX_HEAD_DIM_COOPMAT_NV2 &&
+         (a->gen->target->forces_workgroup_coopmat || fills_gpu(a));
 }
 
-static Slice rows_slice(const Scores *s, KirAddress start, Dim count, Dim stride, Val first, int rows, int width) {
-  KirBuilder *k = s->k;
-  Slice slice = {start, .flags = dim_proves_multiple(count, rows) ? 0 : KIR_SLICE_CLIPPED};
-  slice.axes[0] = (SliceAxis){gen_size(s->gen, count), gen_size(s->gen, stride), first, rows};
-  slice.axes[1] = (SliceAxis){k_int(k, width), k_int(k, 1), k_int(k, 0), width};
+// `rows` rows from `first` on, of a matrix that has `all_rows`. The driver clips those that lie outside.
+static Slice rows_slice(const AttentionKernel *a, KirAddress start, Dim all_rows, Dim stride, Val first, int rows,
+                        int columns) {
+  KirBuilder *k = a->k;
+  Slice slice = {start, .flags = dim_proves_multiple(all_rows, rows) ? 0 : KIR_SLICE_CLIPPED};
+  slice.axes[0] = (SliceAxis){gen_size(a->gen, all_rows), gen_size(a->gen, stride), first, rows};
+  slice.axes[1] = (SliceAxis){k_int(k, columns), k_int(k, 1), k_int(k, 0), columns};
   return slice;
 }
 
-static Slice operand_slice(const Scores *s, const Matrix *matrix, Dim count, Val first, int rows, int width) {
-  KirAddress start = gen_element(s->gen, matrix->buffer, scores_head_offset(s, matrix->offset));
-  return rows_slice(s, start, count, matrix->row_stride, first, rows, width);
+static void load_operand(const AttentionKernel *a, int to, const AttentionOperand *operand, Val first, int rows) {
+  const Matrix *matrix = operand->matrix;
+  KirAddress start = gen_element(a->gen, matrix->buffer, attention_head_matrix(a, operand).start);
+  Slice slice = rows_slice(a, start, operand->rows, matrix->row_stride, first, rows, operand->columns);
+  if (operand == &a->key) slice.flags |= KIR_SLICE_TRANSPOSED;
+  coopmat_move_slice(a->k, KIR_COOPMAT_LOAD_SLICE, to, slice);
 }
 
-static void reduce(KirBuilder *k, int to, int from, KirOp op) { coopmat_reduce_rows(k, to, from, op); }
+static void broadcast_rows(KirBuilder *k, int to, int from) { coopmat_reduce_rows(k, to, from, KIR_MAX); }
 
-static void compute_scores(const Attention *a, Val first_key) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  Slice keys = operand_slice(s, &s->step->attention.k, s->step->attention.keys, first_key, s->block_keys, s->depth);
-  keys.flags |= KIR_SLICE_TRANSPOSED;
-  coopmat_move_slice(k, KIR_COOPMAT_LOAD_SLICE, a->k, keys);
-  coopmat_fill(k, a->scores, 0);
-  coopmat_multiply(k, a->scores, a->q, a->k);
-  MatrixElement e = coopmat_each(k, a->scores, 1, &a->scores);
-  Val key = k_add(k, first_key, e.column);
-  Point point = scores_query_point(s, e.row);
-  if (s->bias) point = scores_bias_point(s, point, key);
-  Val bias = s->bias ? evaluator_value(s->bias, &point, s->step->attention.bias).at[0] : 0;
-  coopmat_yield(k, scores_adjust(s, e.values[0], bias, point.at[2], key));
+static void compute_scores(const Nv2Attention *c, Val first_key) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  load_operand(a, c->k, &a->key, first_key, a->block_n);
+  coopmat_fill(k, c->s, 0);
+  coopmat_multiply(k, c->s, c->q, c->k);
+  MatrixElement e = coopmat_each(k, c->s, 1, &c->s);
+  ScoreRow element = score_row(a, attention_row_point(a, e.row), 1);
+  element.keys[0] = element.key_vectors[0] = k_add(k, first_key, e.column);
+  coopmat_yield(k, score_row_masked(a, &element, 0, e.values[0]));
 }
 
-static void weigh(const Attention *a, int to, int from, int maxima) {
-  MatrixElement e = coopmat_each(a->s.k, to, 2, (int[]){from, maxima});
-  coopmat_yield(a->s.k, scores_weight(&a->s, e.values[0], e.values[1]));
+static void exponentiate(const AttentionKernel *a, int to, int from, int max) {
+  MatrixElement e = coopmat_each(a->k, to, 2, (int[]){from, max});
+  coopmat_yield(a->k, softmax_exp(a, e.values[0], e.values[1]));
 }
 
-static void soften(const Attention *a) {
-  KirBuilder *k = a->s.k;
-  reduce(k, a->spare, a->scores, KIR_MAX);
-  MatrixElement e = coopmat_each(k, a->new_maxima, 2, (int[]){a->maxima, a->spare});
+// softmax_step, on whole matrices.
+static void softmax(const Nv2Attention *c) {
+  KirBuilder *k = c->a.k;
+  coopmat_reduce_rows(k, c->reduced, c->s, KIR_MAX);
+  MatrixElement e = coopmat_each(k, c->new_max, 2, (int[]){c->row_max, c->reduced});
   coopmat_yield(k, k_binary(k, KIR_MAX, e.values[0], e.values[1]));
-  weigh(a, a->shrink, a->maxima, a->new_maxima);
-  reduce(k, a->wide_maxima, a->new_maxima, KIR_MAX);
-  weigh(a, a->scores, a->scores, a->wide_maxima);
-  coopmat_yield(k, coopmat_each(k, a->maxima, 1, &a->new_maxima).values[0]);
-  reduce(k, a->spare, a->scores, KIR_ADD);
-  e = coopmat_each(k, a->totals, 3, (int[]){a->totals, a->shrink, a->spare});
+  exponentiate(&c->a, c->rescale, c->row_max, c->new_max);
+  broadcast_rows(k, c->s_row_max, c->new_max);
+  exponentiate(&c->a, c->s, c->s, c->s_row_max);
+  coopmat_yield(k, coopmat_each(k, c->row_max, 1, &c->new_max).values[0]);
+  coopmat_reduce_rows(k, c->reduced, c->s, KIR_ADD);
+  e = coopmat_each(k, c->row_sum, 3, (int[]){c->row_sum, c->rescale, c->reduced});
   coopmat_yield(k, k_fma(k, e.values[0], e.values[1], e.values[2]));
 }
 
-static void add_values(const Attention *a, Val first_key) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  coopmat_move_slice(
-      k, KIR_COOPMAT_LOAD_SLICE, a->v,
-      operand_slice(s, &s->step->attention.v, s->step->attention.keys, first_key, s->block_keys, s->width));
-  coopmat_convert(k, a->weights, a->scores);
-  reduce(k, a->factors, a->shrink, KIR_MAX);
-  coopmat_scale(k, a->outputs, a->factors);
-  coopmat_multiply(k, a->outputs, a->weights, a->v);
+static void rescale_and_multiply_pv(const Nv2Attention *c, Val first_key) {
+  const AttentionKernel *a = &c->a;
+  KirBuilder *k = a->k;
+  load_operand(a, c->v, &a->value, first_key, a->block_n);
+  coopmat_convert(k, c->p, c->s);
+  broadcast_rows(k, c->o_factors, c->rescale);
+  coopmat_scale(k, c->o, c->o_factors);
+  coopmat_multiply(k, c->o, c->p, c->v);
 }
 
-static void finish(const Attention *a) {
-  const Scores *s = &a->s;
-  const Body *body = &s->step->body;
+// Where the epilogue has one plain store, the driver stores the whole tile; otherwise each element stores itself.
+static void normalize_and_store(const Nv2Attention *c) {
+  const AttentionKernel *a = &c->a;
+  const Body *body = &a->gen->step->body;
   Dim origin, row_stride;
   bool by_slice = body_stores_slices(body, &origin, &row_stride);
-  reduce(s->k, a->factors, a->totals, KIR_MAX);
-  MatrixElement e = coopmat_each(s->k, a->outputs, 2, (int[]){a->outputs, a->factors});
-  Point point = scores_query_point(s, e.row);
-  point.at[3] = e.column;
-  point.result.at[0] = k_mul(s->k, e.values[0], scores_inverse(s, e.values[1]));
-  coopmat_yield_body(s->gen, &point, by_slice);
+  broadcast_rows(a->k, c->o_factors, c->row_sum);
+  MatrixElement e = coopmat_each(a->k, c->o, 2, (int[]){c->o, c->o_factors});
+  Point point = attention_row_point(a, e.row);
+  point.at[ATTENTION_AXIS_VALUE] = e.column;
+  point.result.at[0] = k_mul(a->k, e.values[0], softmax_normalizer(a, e.values[1]));
+  coopmat_yield_body(a->gen, &point, by_slice);
   if (!by_slice) return;
-  KirAddress start = gen_element_to_write(s->gen, body->stores.items[0].buffer, scores_head_offset(s, origin));
-  coopmat_store_result(
-      s->gen, a->outputs,
-      rows_slice(s, start, body->axes[2].extent, row_stride, s->first_query, s->block_queries, s->width));
+  KirAddress start = gen_element_to_write(a->gen, body->stores.items[0].buffer, attention_head_offset(a, origin));
+  Slice slice = rows_slice(a, start, a->desc->queries, row_stride, a->first_query, a->block_m, a->value_dim);
+  coopmat_store_result(a->gen, c->o, slice);
 }
 
-// `columns` of each row go to the part, from `first` on.
-static void leave(const Teams *teams, int matrix, int first, int columns) {
-  KirBuilder *k = teams->scores->k;
+// Writes the first `columns` of each row to this split's partial result, from its column `first` on.
+static void write_partial(const SplitKv *split, int matrix, int first, int columns) {
+  KirBuilder *k = split->a->k;
   MatrixElement e = coopmat_each(k, matrix, 1, &matrix);
-  Val mask = columns < teams->scores->width ? k_with(k, KIR_LT, e.column, columns) : 0;
-  elements_store(k, DT_F32, teams_part_place(teams, e.row, k_plus(k, e.column, first)), 1, e.values, mask);
+  Val mask = columns < split->a->value_dim ? k_with(k, KIR_LT, e.column, columns) : 0;
+  elements_store(k, DT_F32, split_kv_address(split, e.row, k_plus(k, e.column, first)), 1, e.values, mask);
   coopmat_yield(k, e.values[0]);
 }
 
-static void merge_parts(const Attention *a, const Teams *teams) {
-  k_shared(a->s.k, VECTOR_BYTES, VECTOR_BYTES);
-  leave(teams, a->outputs, 0, a->s.width);
-  leave(teams, a->maxima, a->s.width, 1);
-  leave(teams, a->totals, a->s.width + 1, 1);
-  teams_merge_parts(teams);
+static void merge_splits(const Nv2Attention *c, const SplitKv *split) {
+  int value_dim = c->a.value_dim;
+  k_shared(c->a.k, VECTOR_BYTES, VECTOR_BYTES); // for the arrival
+  write_partial(split, c->o, 0, value_dim);
+  write_partial(split, c->row_max, value_dim, 1);
+  write_partial(split, c->row_sum, value_dim + 1, 1);
+  split_kv_merge(split);
 }
 
-static void declare(Attention *a) {
-  Gen *gen = a->s.gen;
-  int queries = a->s.block_queries, keys = a->s.block_keys, depth = a->s.depth, width = a->s.width;
-  a->q = coopmat_declare_workgroup(gen, DT_F16, queries, depth, KIR_COOPMAT_A);
-  a->k = coopmat_declare_workgroup(gen, DT_F16, depth, keys, KIR_COOPMAT_B);
-  a->weights = coopmat_declare_workgroup(gen, DT_F16, queries, keys, KIR_COOPMAT_A);
-  a->v = coopmat_declare_workgroup(gen, DT_F16, keys, width, KIR_COOPMAT_B);
-  a->scores = coopmat_declare_workgroup(gen, DT_F32, queries, keys, KIR_COOPMAT_ACCUMULATOR);
-  a->wide_maxima = coopmat_declare_workgroup(gen, DT_F32, queries, keys, KIR_COOPMAT_ACCUMULATOR);
-  int *narrow[] = {&a->maxima, &a->new_maxima, &a->totals, &a->shrink, &a->spare};
+static void declare_matrices(Nv2Attention *c) {
+  Gen *gen = c->a.gen;
+  int m = c->a.block_m, n = c->a.block_n, head_dim = c->a.head_dim, value_dim = c->a.value_dim;
+  c->q = coopmat_declare_workgroup(gen, DT_F16, m, head_dim, KIR_COOPMAT_A);
+  c->k = coopmat_declare_workgroup(gen, DT_F16, head_dim, n, KIR_COOPMAT_B);
+  c->p = coopmat_declare_workgroup(gen, DT_F16, m, n, KIR_COOPMAT_A);
+  c->v = coopmat_declare_workgroup(gen, DT_F16, n, value_dim, KIR_COOPMAT_B);
+  c->s = coopmat_declare_workgroup(gen, DT_F32, m, n, KIR_COOPMAT_ACCUMULATOR);
+  c->s_row_max = coopmat_declare_workgroup(gen, DT_F32, m, n, KIR_COOPMAT_ACCUMULATOR);
+  int *narrow[] = {&c->row_max, &c->new_max, &c->row_sum, &c->rescale, &c->reduced};
   for (int i = 0; i < COUNT_OF(narrow); i++)
     *narrow[i] =
-        coopmat_declare_workgroup(gen, DT_F32, queries, gen->target->workgroup_coopmat[0].n, KIR_COOPMAT_ACCUMULATOR);
-  a->outputs = coopmat_declare_workgroup(gen, DT_F32, queries, width, KIR_COOPMAT_ACCUMULATOR);
-  a->factors = coopmat_declare_workgroup(gen, DT_F32, queries, width, KIR_COOPMAT_ACCUMULATOR);
-  coopmat_fill(gen->k, a->maxima, -INFINITY);
-  coopmat_fill(gen->k, a->totals, 0);
-  coopmat_fill(gen->k, a->outputs, 0);
+        coopmat_declare_workgroup(gen, DT_F32, m, gen->target->workgroup_coopmat[0].n, KIR_COOPMAT_ACCUMULATOR);
+  c->o = coopmat_declare_workgroup(gen, DT_F32, m, value_dim, KIR_COOPMAT_ACCUMULATOR);
+  c->o_factors = coopmat_declare_workgroup(gen, DT_F32, m, value_dim, KIR_COOPMAT_ACCUMULATOR);
+  coopmat_fill(gen->k, c->row_max, -INFINITY);
+  coopmat_fill(gen->k, c->row_sum, 0);
+  coopmat_fill(gen->k, c->o, 0);
 }
 
-void generate_group_attention(Scores scores) {
-  Attention a = {.s = scores};
-  Scores *s = &a.s;
-  Dim queries = s->step->body.axes[2].extent;
-  s->block_queries = dim_hint(queries) > QUERIES / 2 ? QUERIES : QUERIES / 2;
-  bool has_room = MAX(s->depth, s->width) <= LARGEST_HEAD / 2; // in registers
-  s->block_keys = has_room && dim_hint(s->step->attention.keys) > LONG_KEYS ? 2 * KEYS : KEYS;
-  KirBuilder *k = scores_begin_blocks(s, "nv2", THREADS, 1);
-  Teams teams = teams_create(s);
-  declare(&a);
-  gen_await_inputs(s->gen);
-  coopmat_move_slice(k, KIR_COOPMAT_LOAD_SLICE, a.q,
-                     operand_slice(s, &s->step->attention.q, queries, s->first_query, s->block_queries, s->depth));
-  Val part = teams.parts > 1 ? k_group(k, 1) : k_int(k, 0);
-  Val first_key =
-      k_times(k, k_for(k, part, scores_block_count(s, s->first_query), k_int(k, teams.parts)), s->block_keys);
-  compute_scores(&a, first_key);
-  soften(&a);
-  add_values(&a, first_key);
+static void generate(const AttentionKernel *kernel) {
+  Gen *gen = kernel->gen;
+  Nv2Attention c = {.a = *kernel};
+  AttentionKernel *a = &c.a;
+  bool has_spare_registers = MAX(a->head_dim, a->value_dim) <= MAX_HEAD_DIM_COOPMAT_NV2 / 2;
+  a->block_m = dim_hint(a->desc->queries) > BLOCK_M / 2 ? BLOCK_M : BLOCK_M / 2;
+  a->block_n = has_spare_registers && dim_hint(a->desc->keys) > LONG_KEYS ? 2 * BLOCK_N : BLOCK_N;
+  KirBuilder *k = attention_begin_tiled(a, "nv2", THREADS, 1);
+  SplitKv split = split_kv_create(a);
+  declare_matrices(&c);
+  gen_await_inputs(gen);
+  load_operand(a, c.q, &a->query, a->first_query, a->block_m);
+  Val block = k_for(k, split_kv_index(&split), attention_block_count(a), k_int(k, split.splits));
+  Val first_key = attention_block_start(a, block);
+  compute_scores(&c, first_key);
+  softmax(&c);
+  rescale_and_multiply_pv(&c, first_key);
   k_end(k);
-  if (teams.parts > 1)
-    merge_parts(&a, &teams);
+  if (split.splits > 1)
+    merge_splits(&c, &split);
   else
-    finish(&a);
+    normalize_and_store(&c);
 }
+
+const AttentionGenerator ATTENTION_COOPMAT_NV2 = {.accepts = accepts, .generate = generate};

@@ -1,319 +1,323 @@
-// Attention by fused multiply-adds, for any GPU: it needs no subgroup operation, and 256 bytes of shared memory for
-// each element of a head. A team of threads shares some queries, and splits first the keys and then the outputs.
-// Operands are widened on their way into shared memory, where a block's keys and its values take turns.
-#include <math.h>
-
+// FlashAttention-2 by float32 FMAs, for any portable GPU: it needs no subgroup operation and no matrix instruction.
+//
+// Eight consecutive threads share a few rows of the tile. They divide the 32 keys of a block for S = Q K', and the
+// columns of O for O += P V. Operands are widened to float32 on their way into shared memory, where K and V use one
+// buffer in turn; each is fetched into registers while the other is multiplied:
+//
+//   shared memory   | Q | K or V | P | exchange, for reductions over the eight threads |
+//   a key block     fetch V; S = Q K'; softmax, P to shared; stage V; fetch the next K; O += P V; stage K
+//
+// Addresses in shared memory count vectors of four floats.
 #include "kernels/attention/split_kv.h"
 
-enum { RUN = TEAM_RUN, TEAM = 8, MOST_ROWS = RUN, MOST_HELD = 16, UNROLL = 4 };
+enum { ROW_THREADS = 8, THREAD_KEYS = FLOAT4, MAX_ROWS = FLOAT4, MAX_FETCHED_VECTORS = 16, UNROLL = 4 };
 
-typedef struct Attention {
-  Scores s;                         // its `rows` and `keys` count a thread's
-  int teams, runs;                  // in the group, and of outputs in a thread's row
-  int kv, weights, meeting, pieces; // places in shared memory, in pieces; the queries come first
-  Teams merging;                    // deals the queries out anew, where several groups share the keys
-  Val first_row, member;
-} Attention;
+typedef struct FmaAttention {
+  AttentionKernel a;
+  SplitKv split; // its merge deals the rows out to the threads in its own way
+  int threads;
+  int rows, output_vectors;                     // that a thread holds: rows, and vectors in each row of O
+  int smem_kv, smem_p, smem_exchange, smem_end; // Q starts at 0
+  Val first_row, row_lane;                      // the thread's first row, and its place among the threads that share it
+  Var s, o, row_max, row_sum;
+} FmaAttention;
 
-// A block of an operand on its way: pieces that wait in registers.
-typedef struct Block {
-  int pitch; // in shared memory
+// A tile of an operand between global and shared memory.
+typedef struct Fetched {
   int count;
-  Val words[MOST_HELD], places[MOST_HELD];
-} Block;
+  Val words[MAX_FETCHED_VECTORS], destinations[MAX_FETCHED_VECTORS];
+} Fetched;
 
-static int threads_of(const Attention *a) { return a->teams * TEAM; }
-static int key_pitch(const Attention *a) { return a->s.depth / RUN + 1; } // the spare piece keeps a team off one bank
+static bool accepts(const AttentionKernel *a) { return target_lacks_coopmat(a->gen->target, a->type); }
 
-// Returns whether they fit the target.
-static bool try_blocks(Attention *a, int teams, int rows) {
-  Scores *s = &a->s;
-  a->teams = teams;
-  s->rows = rows;
-  s->keys = RUN;
-  s->block_queries = teams * rows;
-  s->block_keys = TEAM * RUN;
-  a->kv = s->block_queries * s->depth / RUN;
-  a->weights = a->kv + s->block_keys * MAX(key_pitch(a), s->width / RUN);
-  a->meeting = a->weights + s->block_queries * s->block_keys / RUN;
-  a->pieces = a->meeting + threads_of(a);
-  return a->pieces * VECTOR_BYTES <= s->gen->target->group_shared_bytes;
+// One vector of padding keeps the threads that share a row off each other's banks.
+static int k_pitch(const FmaAttention *f) { return f->a.head_dim / FLOAT4 + 1; }
+
+// Returns whether the tiling fits in shared memory.
+static bool try_tiling(FmaAttention *f, int threads, int rows) {
+  AttentionKernel *a = &f->a;
+  f->threads = threads;
+  f->rows = rows;
+  a->block_m = threads / ROW_THREADS * rows;
+  a->block_n = ROW_THREADS * THREAD_KEYS;
+  f->smem_kv = a->block_m * a->head_dim / FLOAT4;
+  f->smem_p = f->smem_kv + a->block_n * MAX(k_pitch(f), a->value_dim / FLOAT4);
+  f->smem_exchange = f->smem_p + a->block_m * a->block_n / FLOAT4;
+  f->smem_end = f->smem_exchange + threads;
+  return f->smem_end * VECTOR_BYTES <= a->gen->target->group_shared_bytes;
 }
 
-// Larger blocks read less for each product, as long as enough of them remain to fill the card.
-static void choose_blocks(Attention *a) {
-  static const int SHAPES[][2] = {{16, 4}, {16, 2}, {8, 2}}; // teams, rows
-  bool shares_keys = dim_hint(a->s.step->attention.keys) > LONG_KEYS;
-  for (int i = 0; i < COUNT_OF(SHAPES); i++) {
-    if (!try_blocks(a, SHAPES[i][0], SHAPES[i][1])) continue;
-    int64_t wanted = (int64_t)(shares_keys ? 2 : 6) * a->s.gen->target->sm_count;
-    if (attention_tile_count(&a->s, a->s.block_queries) >= wanted || i + 1 == COUNT_OF(SHAPES)) return;
+// Larger tiles read less for each FMA, so this takes the largest of which there are enough to fill the GPU.
+static void choose_tiling(FmaAttention *f) {
+  static const struct { int threads, rows; } TILINGS[] = {{128, 4}, {128, 2}, {64, 2}};
+  bool may_split_kv = dim_hint(f->a.desc->keys) > LONG_KEYS;
+  int64_t wanted_tiles = (int64_t)(may_split_kv ? 2 : 6) * f->a.gen->target->sm_count;
+  for (int i = 0; i < COUNT_OF(TILINGS); i++) {
+    if (!try_tiling(f, TILINGS[i].threads, TILINGS[i].rows)) continue;
+    if (attention_tile_count(&f->a, f->a.block_m) >= wanted_tiles || i + 1 == COUNT_OF(TILINGS)) return;
   }
   CHECK(false);
 }
 
-static KirAddress piece_at(Val piece) { return (KirAddress){KIR_SHARED, piece, VECTOR_BYTES, 0}; }
+// ---- Shared memory
 
-static void load_run(KirBuilder *k, Val piece, Val *values) {
-  Val words = k_load(k, piece_at(piece), VECTOR_BYTES, 0);
-  for (int i = 0; i < RUN; i++) values[i] = element_unpack(k, DT_F32, words, i);
+static KirAddress smem(Val vector) { return (KirAddress){KIR_SHARED, vector, VECTOR_BYTES, 0}; }
+
+static void load_vector(KirBuilder *k, Val vector, Val *values) {
+  Val words = k_load(k, smem(vector), VECTOR_BYTES, 0);
+  for (int i = 0; i < FLOAT4; i++) values[i] = element_unpack(k, DT_F32, words, i);
 }
 
-// A thread has a run of adjacent keys. Their rows in shared memory lie so that a team reads adjacent ones.
-static Val staged_key(KirBuilder *k, Val key) {
-  return k_add(k, k_times(k, k_modulo(k, key, RUN), TEAM), k_over(k, key, RUN));
+// A thread holds four adjacent keys. K's rows are permuted so that neighbouring threads read neighbouring rows.
+static Val permuted_key(KirBuilder *k, Val key) {
+  return k_add(k, k_times(k, k_modulo(k, key, THREAD_KEYS), ROW_THREADS), k_over(k, key, THREAD_KEYS));
 }
 
-// Rows past the last repeat it. Threads that are left over copy the last piece again.
-static Block fetch(const Attention *a, const Matrix *from, Val first) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  bool is_query = from == &s->step->attention.q, is_key = from == &s->step->attention.k;
-  int unit = VECTOR_BYTES / dtype_size(s->type), width = is_query || is_key ? s->depth : s->width;
-  int rows = is_query ? s->block_queries : s->block_keys, count = rows * width / unit;
-  Val last = gen_size(s->gen, dim_plus(is_query ? s->step->body.axes[2].extent : s->step->attention.keys, -1));
-  Block block = {.pitch = is_key ? key_pitch(a) : width / RUN};
-  for (int done = 0; done < count; done += threads_of(a), block.count++) {
+// Rows past the last repeat it, and threads that are left over fetch the last vector again.
+static Fetched fetch(const FmaAttention *f, const AttentionOperand *operand, Val first_row) {
+  const AttentionKernel *a = &f->a;
+  KirBuilder *k = a->k;
+  bool is_query = operand == &a->query, is_key = operand == &a->key;
+  int elements = VECTOR_BYTES / dtype_size(a->type), row_loads = operand->columns / elements;
+  int count = (is_query ? a->block_m : a->block_n) * row_loads, pitch = is_key ? k_pitch(f) : operand->columns / FLOAT4;
+  Fetched fetched = {0};
+  for (int done = 0; done < count; done += f->threads, fetched.count++) {
     Val number = k_plus(k, k_thread(k), done);
-    if (done + threads_of(a) > count) number = k_with(k, KIR_MIN, number, count - 1);
-    Val row = k_over(k, number, width / unit), column = k_times(k, k_modulo(k, number, width / unit), unit);
-    Val source = k_mul(k, k_binary(k, KIR_MIN, k_add(k, first, row), last), gen_size(s->gen, from->row_stride));
-    Val index = k_add(k, k_add(k, scores_head_offset(s, from->offset), source), column);
-    CHECK(block.count < MOST_HELD);
-    block.words[block.count] = k_load(k, gen_element(s->gen, from->buffer, index), VECTOR_BYTES, 0);
-    Val place = k_add(k, k_times(k, is_key ? staged_key(k, row) : row, block.pitch), k_over(k, column, RUN));
-    block.places[block.count] = k_plus(k, place, is_query ? 0 : a->kv);
+    if (done + f->threads > count) number = k_with(k, KIR_MIN, number, count - 1);
+    Val row = k_over(k, number, row_loads), column = k_times(k, k_modulo(k, number, row_loads), elements);
+    Val source_row = attention_clamp_row(a, operand, k_add(k, first_row, row));
+    HeadMatrix head = attention_head_matrix(a, operand);
+    CHECK(fetched.count < MAX_FETCHED_VECTORS);
+    fetched.words[fetched.count] = k_load(k, head_matrix_element(&head, source_row, column), VECTOR_BYTES, 0);
+    Val vector = k_add(k, k_times(k, is_key ? permuted_key(k, row) : row, pitch), k_over(k, column, FLOAT4));
+    fetched.destinations[fetched.count] = k_plus(k, vector, is_query ? 0 : f->smem_kv);
   }
-  return block;
+  return fetched;
 }
 
-static void stage(const Attention *a, const Block *block) {
-  KirBuilder *k = a->s.k;
-  for (int piece = 0; piece < block->count; piece++) {
-    for (int first = 0; first < VECTOR_BYTES / dtype_size(a->s.type); first += RUN) {
-      Val values[RUN];
-      for (int i = 0; i < RUN; i++) values[i] = element_unpack(k, a->s.type, block->words[piece], first + i);
-      elements_store(k, DT_F32, piece_at(k_plus(k, block->places[piece], first / RUN)), RUN, values, 0);
+static void stage(const FmaAttention *f, const Fetched *fetched) {
+  KirBuilder *k = f->a.k;
+  for (int load = 0; load < fetched->count; load++) {
+    for (int first = 0; first < VECTOR_BYTES / dtype_size(f->a.type); first += FLOAT4) {
+      Val values[FLOAT4];
+      for (int i = 0; i < FLOAT4; i++) values[i] = element_unpack(k, f->a.type, fetched->words[load], first + i);
+      elements_store(k, DT_F32, smem(k_plus(k, fetched->destinations[load], first / FLOAT4)), FLOAT4, values, 0);
     }
   }
 }
 
-static void add_product(KirBuilder *k, Var sum, const Val *left, const Val *right) {
-  Val value = k_get(k, sum);
-  for (int i = 0; i < RUN; i++) value = k_fma(k, left[i], right[i], value);
-  k_set(k, sum, value);
+// ---- The two products
+
+static Var score_at(const FmaAttention *f, int row, int column) { return f->s + row * THREAD_KEYS + column; }
+static Var output_at(const FmaAttention *f, int row, int i) { return f->o + (row * f->output_vectors + i) * FLOAT4; }
+// Which vector of a row of O is the thread's i-th.
+static Val output_vector(const FmaAttention *f, int i) { return k_plus(f->a.k, f->row_lane, (int64_t)i * ROW_THREADS); }
+
+static void add_dot(KirBuilder *k, Var accumulator, const Val *left, const Val *right) {
+  Val value = k_get(k, accumulator);
+  for (int i = 0; i < FLOAT4; i++) value = k_fma(k, left[i], right[i], value);
+  k_set(k, accumulator, value);
 }
 
-// A run from each of the thread's rows in a matrix of queries or weights.
-static void load_rows(const Attention *a, Val first, int pitch, Val values[][RUN]) {
-  KirBuilder *k = a->s.k;
-  for (int row = 0; row < a->s.rows; row++)
-    load_run(k, k_plus(k, k_add(k, k_times(k, a->first_row, pitch), first), (int64_t)row * pitch), values[row]);
+// One vector from each of the thread's rows of Q or P. `first` is that vector's place in row 0 of the tile.
+static void load_rows(const FmaAttention *f, Val first, int pitch, Val values[][FLOAT4]) {
+  KirBuilder *k = f->a.k;
+  for (int row = 0; row < f->rows; row++)
+    load_vector(k, k_plus(k, k_add(k, k_times(k, f->first_row, pitch), first), (int64_t)row * pitch), values[row]);
 }
 
-static void multiply_keys(const Attention *a) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  for (int i = 0; i < s->rows * s->keys; i++) k_set(k, s->scores + i, k_real(k, KIR_F32, 0));
-  Val first = k_for(k, k_int(k, 0), k_int(k, s->depth / RUN), k_int(k, UNROLL));
+static void multiply_qk(const FmaAttention *f) {
+  KirBuilder *k = f->a.k;
+  int vectors = f->a.head_dim / FLOAT4;
+  for (int i = 0; i < f->rows * THREAD_KEYS; i++) k_set(k, f->s + i, k_real(k, KIR_F32, 0));
+  Val first = k_for(k, k_int(k, 0), k_int(k, vectors), k_int(k, UNROLL));
   for (int step = 0; step < UNROLL; step++) {
-    Val queries[MOST_ROWS][RUN], key[RUN], piece = k_plus(k, first, step);
-    load_rows(a, piece, s->depth / RUN, queries);
-    for (int column = 0; column < s->keys; column++) {
-      Val own = k_add(k, k_times(k, a->member, key_pitch(a)), piece);
-      load_run(k, k_plus(k, own, a->kv + (int64_t)column * TEAM * key_pitch(a)), key);
-      for (int row = 0; row < s->rows; row++) add_product(k, s->scores + row * s->keys + column, queries[row], key);
+    Val queries[MAX_ROWS][FLOAT4], key[FLOAT4], vector = k_plus(k, first, step);
+    load_rows(f, vector, vectors, queries);
+    for (int column = 0; column < THREAD_KEYS; column++) {
+      Val own = k_add(k, k_times(k, f->row_lane, k_pitch(f)), vector);
+      load_vector(k, k_plus(k, own, f->smem_kv + (int64_t)column * ROW_THREADS * k_pitch(f)), key);
+      for (int row = 0; row < f->rows; row++) add_dot(k, score_at(f, row, column), queries[row], key);
     }
   }
   k_end(k);
 }
 
-static Val own_run(const Attention *a, int turn) { return k_plus(a->s.k, a->member, (int64_t)turn * TEAM); }
-static Point row_point(const Attention *a, int row) {
-  return scores_query_point(&a->s, k_plus(a->s.k, a->first_row, row));
-}
-
-static Val key_of(const Attention *a, Val first_key, int column) {
-  KirBuilder *k = a->s.k;
-  return k_plus(k, k_add(k, first_key, k_times(k, a->member, RUN)), column);
-}
-
-static Point bias_point(const Attention *a, Val first_key, int row, int column) {
-  return scores_bias_point(&a->s, row_point(a, row), k_over(a->s.k, key_of(a, first_key, column), a->s.bias_lanes));
-}
-
-// Gives each thread, for each of its rows, the combination of its team's values. It holds a barrier.
-static void meet(const Attention *a, KirOp op, Val *values) {
-  KirBuilder *k = a->s.k;
-  Val run[RUN];
-  for (int i = 0; i < RUN; i++) run[i] = values[MIN(i, a->s.rows - 1)];
-  elements_store(k, DT_F32, piece_at(k_plus(k, k_thread(k), a->meeting)), RUN, run, 0);
-  k_do(k, KIR_BARRIER);
-  for (int member = 0; member < TEAM; member++) {
-    load_run(k, k_plus(k, k_with(k, KIR_AND, k_thread(k), -TEAM), a->meeting + member), run);
-    for (int row = 0; row < a->s.rows; row++) values[row] = member ? k_binary(k, op, values[row], run[row]) : run[row];
-  }
-}
-
-// Returns the row's largest score so far, as this thread sees it.
-static Val adjust_row(const Attention *a, Val first_key, int row, Val *scores) {
-  const Scores *s = &a->s;
-  Val maximum = k_get(s->k, s->maxima + row);
-  ValVector bias = {{0}};
-  for (int column = 0; column < s->keys; column++) {
-    if (s->bias && column % s->bias_lanes == 0) {
-      Point point = bias_point(a, first_key, row, column);
-      bias = evaluator_value(s->bias, &point, s->step->attention.bias);
-    }
-    Val product = k_get(s->k, s->scores + row * s->keys + column);
-    scores[column] = scores_adjust(s, product, bias.at[column % s->bias_lanes], row_point(a, row).at[2],
-                                   key_of(a, first_key, column));
-    maximum = k_binary(s->k, KIR_MAX, maximum, scores[column]);
-  }
-  return maximum;
-}
-
-static void weigh_row(const Attention *a, int row, Val maximum, Val *scores) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  Val shrink = scores_weight(s, k_get(k, s->maxima + row), maximum),
-      total = k_mul(k, k_get(k, s->totals + row), shrink);
-  for (int column = 0; column < s->keys; column++) {
-    scores[column] = scores_weight(s, scores[column], maximum);
-    total = k_add(k, total, scores[column]);
-  }
-  k_set(k, s->maxima + row, maximum);
-  k_set(k, s->totals + row, total);
-  Val line = k_plus(k, k_times(k, k_plus(k, a->first_row, row), s->block_keys / RUN), a->weights);
-  elements_store(k, DT_F32, piece_at(k_add(k, line, a->member)), RUN, scores, 0);
-  for (Var output = s->outputs + row * a->runs * RUN; output < s->outputs + (row + 1) * a->runs * RUN; output++)
-    k_set(k, output, k_mul(k, k_get(k, output), shrink));
-}
-
-static void soften(const Attention *a, Val first_key) {
-  Val scores[MOST_ROWS][RUN] = {{0}}, maxima[MOST_ROWS] = {0};
-  for (int row = 0; row < a->s.rows; row++) maxima[row] = adjust_row(a, first_key, row, scores[row]);
-  meet(a, KIR_MAX, maxima);
-  for (int row = 0; row < a->s.rows; row++) weigh_row(a, row, maxima[row], scores[row]);
-}
-
-// Where the team has more threads than there are runs left, the spare ones repeat the last.
-static void multiply_values(const Attention *a) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  int pitch = s->width / RUN;
-  Val first = k_for(k, k_int(k, 0), k_int(k, s->block_keys / RUN), k_int(k, UNROLL));
+// Threads for which no vector of O is left repeat the last.
+static void multiply_pv(const FmaAttention *f) {
+  KirBuilder *k = f->a.k;
+  int v_pitch = f->a.value_dim / FLOAT4, p_pitch = f->a.block_n / FLOAT4;
+  Val first = k_for(k, k_int(k, 0), k_int(k, p_pitch), k_int(k, UNROLL));
   for (int step = 0; step < UNROLL; step++) {
-    Val weights[MOST_ROWS][RUN], piece = k_plus(k, first, step);
-    load_rows(a, k_plus(k, piece, a->weights), s->block_keys / RUN, weights);
-    for (int turn = 0; turn < a->runs; turn++) {
-      Val values[RUN][RUN], run = k_with(k, KIR_UMIN, own_run(a, turn), pitch - 1);
-      for (int key = 0; key < RUN; key++)
-        load_run(k, k_plus(k, k_add(k, k_times(k, piece, (int64_t)RUN * pitch), run), a->kv + key * pitch),
-                 values[key]);
-      for (int row = 0; row < s->rows; row++)
-        for (int i = 0; i < RUN; i++)
-          add_product(k, s->outputs + (row * a->runs + turn) * RUN + i, weights[row],
-                      (Val[]){values[0][i], values[1][i], values[2][i], values[3][i]});
+    Val p[MAX_ROWS][FLOAT4], key_vector = k_plus(k, first, step);
+    load_rows(f, k_plus(k, key_vector, f->smem_p), p_pitch, p);
+    for (int i = 0; i < f->output_vectors; i++) {
+      Val v[FLOAT4][FLOAT4], vector = k_with(k, KIR_UMIN, output_vector(f, i), v_pitch - 1);
+      Val own = k_add(k, k_times(k, key_vector, (int64_t)FLOAT4 * v_pitch), vector);
+      for (int key = 0; key < FLOAT4; key++) load_vector(k, k_plus(k, own, f->smem_kv + key * v_pitch), v[key]);
+      for (int row = 0; row < f->rows; row++)
+        for (int c = 0; c < FLOAT4; c++)
+          add_dot(k, output_at(f, row, i) + c, p[row], (Val[]){v[0][c], v[1][c], v[2][c], v[3][c]});
     }
   }
   k_end(k);
 }
 
-// Each operand is fetched while the other is multiplied.
-static void run_main_loop(const Attention *a) {
-  const Scores *s = &a->s;
-  KirBuilder *k = s->k;
-  Val part = a->merging.parts > 1 ? k_group(k, 1) : k_int(k, 0);
-  Block queries = fetch(a, &s->step->attention.q, s->first_query);
-  Block keys = fetch(a, &s->step->attention.k, k_times(k, part, s->block_keys));
-  stage(a, &queries);
-  stage(a, &keys);
-  Val first_key =
-      k_times(k, k_for(k, part, scores_block_count(s, s->first_query), k_int(k, a->merging.parts)), s->block_keys);
-  Block values = fetch(a, &s->step->attention.v, first_key);
-  for (int row = 0; s->bias && row < s->rows; row++) {
-    for (int column = 0; column < s->keys; column += s->bias_lanes) {
-      Point point = bias_point(a, first_key, row, column);
-      evaluator_preload(s->bias, &point, PRELOAD_ALL);
-    }
+// ---- The softmax
+
+static Point row_point(const FmaAttention *f, int row) {
+  return attention_row_point(&f->a, k_plus(f->a.k, f->first_row, row));
+}
+
+static ScoreRow thread_scores(const FmaAttention *f, Val first_key, int row) {
+  KirBuilder *k = f->a.k;
+  ScoreRow scores = score_row(&f->a, row_point(f, row), THREAD_KEYS);
+  for (int column = 0; column < THREAD_KEYS; column++) {
+    scores.keys[column] = k_plus(k, k_add(k, first_key, k_times(k, f->row_lane, THREAD_KEYS)), column);
+    scores.key_vectors[column] = k_over(k, scores.keys[column], f->a.bias_width);
+  }
+  return scores;
+}
+
+// Reduces one value for each of the thread's rows over the threads that share them. It contains a barrier.
+static void reduce_rows(const FmaAttention *f, KirOp op, Val *values) {
+  KirBuilder *k = f->a.k;
+  Val vector[FLOAT4];
+  for (int i = 0; i < FLOAT4; i++) vector[i] = values[MIN(i, f->rows - 1)];
+  elements_store(k, DT_F32, smem(k_plus(k, k_thread(k), f->smem_exchange)), FLOAT4, vector, 0);
+  k_do(k, KIR_BARRIER);
+  for (int lane = 0; lane < ROW_THREADS; lane++) {
+    load_vector(k, k_plus(k, k_with(k, KIR_AND, k_thread(k), -ROW_THREADS), f->smem_exchange + lane), vector);
+    for (int row = 0; row < f->rows; row++)
+      values[row] = lane ? k_binary(k, op, values[row], vector[row]) : vector[row];
+  }
+}
+
+// Writes the row's P to shared memory, and rescales its outputs.
+static void softmax_row(const FmaAttention *f, int row, Val new_max, Val *scores) {
+  KirBuilder *k = f->a.k;
+  RowStats stats = {.max = k_get(k, f->row_max + row)};
+  stats.sum = k_get(k, f->row_sum + row);
+  Val rescale = softmax_step(&f->a, &stats, new_max, scores, THREAD_KEYS, 1);
+  k_set(k, f->row_max + row, stats.max);
+  k_set(k, f->row_sum + row, stats.sum);
+  Val p_row = k_plus(k, k_times(k, k_plus(k, f->first_row, row), f->a.block_n / FLOAT4), f->smem_p);
+  elements_store(k, DT_F32, smem(k_add(k, p_row, f->row_lane)), FLOAT4, scores, 0);
+  for (Var output = output_at(f, row, 0); output < output_at(f, row + 1, 0); output++)
+    k_set(k, output, k_mul(k, k_get(k, output), rescale));
+}
+
+static void softmax(const FmaAttention *f, ScoreRow *rows) {
+  KirBuilder *k = f->a.k;
+  Val scores[MAX_ROWS][THREAD_KEYS] = {{0}}, maxima[MAX_ROWS] = {0};
+  for (int row = 0; row < f->rows; row++) {
+    Val old_max = k_get(k, f->row_max + row);
+    for (int column = 0; column < THREAD_KEYS; column++)
+      scores[row][column] = score_row_masked(&f->a, &rows[row], column, k_get(k, score_at(f, row, column)));
+    maxima[row] = softmax_reduce(k, KIR_MAX, old_max, scores[row], THREAD_KEYS, 1);
+  }
+  reduce_rows(f, KIR_MAX, maxima);
+  for (int row = 0; row < f->rows; row++) softmax_row(f, row, maxima[row], scores[row]);
+}
+
+static void main_loop(const FmaAttention *f) {
+  const AttentionKernel *a = &f->a;
+  KirBuilder *k = a->k;
+  Val split = split_kv_index(&f->split);
+  Fetched queries = fetch(f, &a->query, a->first_query);
+  Fetched keys = fetch(f, &a->key, attention_block_start(a, split));
+  stage(f, &queries);
+  stage(f, &keys);
+  Val first_key = attention_block_start(a, k_for(k, split, attention_block_count(a), k_int(k, f->split.splits)));
+  Fetched values = fetch(f, &a->value, first_key);
+  ScoreRow rows[MAX_ROWS];
+  for (int row = 0; row < f->rows; row++) {
+    rows[row] = thread_scores(f, first_key, row);
+    score_row_preload(a, &rows[row]);
   }
   k_do(k, KIR_BARRIER);
-  multiply_keys(a);
-  soften(a, first_key);
-  stage(a, &values);
-  keys = fetch(a, &s->step->attention.k, k_plus(k, first_key, (int64_t)a->merging.parts * s->block_keys));
+  multiply_qk(f);
+  softmax(f, rows);
+  stage(f, &values);
+  keys = fetch(f, &a->key, k_plus(k, first_key, (int64_t)f->split.splits * a->block_n));
   k_do(k, KIR_BARRIER);
-  multiply_values(a);
+  multiply_pv(f);
   k_do(k, KIR_BARRIER);
-  stage(a, &keys);
+  stage(f, &keys);
   k_end(k);
 }
 
-static Val has_run(const Attention *a, int turn) {
-  return gen_below(a->s.gen, own_run(a, turn), dim_const(a->s.width / RUN), TEAM);
+// ---- The outputs
+
+static Val has_output(const FmaAttention *f, int i) {
+  return gen_below(f->a.gen, output_vector(f, i), dim_const(f->a.value_dim / FLOAT4), ROW_THREADS);
 }
 
-static ValVector output_run(const Attention *a, int row, int turn) {
-  ValVector run = {{0}};
-  for (int i = 0; i < RUN; i++) run.at[i] = k_get(a->s.k, a->s.outputs + (row * a->runs + turn) * RUN + i);
-  return run;
+static ValVector get_outputs(const FmaAttention *f, int row, int i) {
+  ValVector outputs = {{0}};
+  for (int c = 0; c < FLOAT4; c++) outputs.at[c] = k_get(f->a.k, output_at(f, row, i) + c);
+  return outputs;
 }
 
-static void store_row(const Attention *a, int row, Val total) {
-  const Scores *s = &a->s;
-  Point point = row_point(a, row);
-  for (int turn = 0; turn < a->runs; turn++) {
-    point.at[3] = own_run(a, turn);
-    point.inside[3] = has_run(a, turn);
-    point.result = output_run(a, row, turn);
-    for (int i = 0; i < RUN; i++) point.result.at[i] = k_mul(s->k, point.result.at[i], scores_inverse(s, total));
-    for (int i = 0; i < s->step->body.stores.count; i++)
-      evaluator_store(s->epilogue, &point, &s->step->body.stores.items[i], 0);
+static void store_row(const FmaAttention *f, Evaluator *epilogue, int row, Val sum) {
+  Point point = row_point(f, row);
+  for (int i = 0; i < f->output_vectors; i++) {
+    point.at[ATTENTION_AXIS_VALUE] = output_vector(f, i);
+    point.inside[ATTENTION_AXIS_VALUE] = has_output(f, i);
+    ValVector outputs = get_outputs(f, row, i);
+    attention_store(&f->a, epilogue, point, outputs.at, FLOAT4, sum);
   }
 }
 
-static void leave_row(const Attention *a, int row, Val total) {
-  KirBuilder *k = a->s.k;
-  Val query = k_plus(k, a->first_row, row), statistics[] = {k_get(k, a->s.maxima + row), total};
-  for (int turn = 0; turn < a->runs; turn++) {
-    ValVector run = output_run(a, row, turn);
-    elements_store(k, DT_F32, teams_part_place(&a->merging, query, k_times(k, own_run(a, turn), RUN)), RUN, run.at,
-                   has_run(a, turn));
+static void write_partial_row(const FmaAttention *f, int row, Val sum) {
+  KirBuilder *k = f->a.k;
+  Val tile_row = k_plus(k, f->first_row, row), stats[] = {k_get(k, f->row_max + row), sum};
+  for (int i = 0; i < f->output_vectors; i++) {
+    ValVector outputs = get_outputs(f, row, i);
+    KirAddress to = split_kv_address(&f->split, tile_row, k_times(k, output_vector(f, i), FLOAT4));
+    elements_store(k, DT_F32, to, FLOAT4, outputs.at, has_output(f, i));
   }
-  elements_store(k, DT_F32, teams_part_place(&a->merging, query, k_int(k, a->s.width)), 2, statistics,
-                 k_with(k, KIR_EQ, a->member, 0));
+  KirAddress to = split_kv_address(&f->split, tile_row, k_int(k, f->a.value_dim));
+  elements_store(k, DT_F32, to, 2, stats, k_with(k, KIR_EQ, f->row_lane, 0));
 }
 
-static void finish(const Attention *a) {
-  Val totals[MOST_ROWS] = {0};
-  for (int row = 0; row < a->s.rows; row++) totals[row] = k_get(a->s.k, a->s.totals + row);
-  meet(a, KIR_ADD, totals);
-  for (int row = 0; row < a->s.rows; row++) (a->merging.parts > 1 ? leave_row : store_row)(a, row, totals[row]);
-  if (a->merging.parts > 1) teams_merge_parts(&a->merging);
+static void finish(const FmaAttention *f) {
+  Val sums[MAX_ROWS] = {0};
+  for (int row = 0; row < f->rows; row++) sums[row] = k_get(f->a.k, f->row_sum + row);
+  reduce_rows(f, KIR_ADD, sums);
+  if (f->split.splits > 1) {
+    for (int row = 0; row < f->rows; row++) write_partial_row(f, row, sums[row]);
+    split_kv_merge(&f->split);
+    return;
+  }
+  Evaluator *epilogue = evaluator_create(f->a.gen, &f->a.gen->step->body, FLOAT4);
+  for (int row = 0; row < f->rows; row++) store_row(f, epilogue, row, sums[row]);
 }
 
-static Var declare(KirBuilder *k, int count, double value) {
+static Var variables_set_to(KirBuilder *k, int count, Val value) {
   Var first = k_variables(k, KIR_F32, count);
-  for (int i = 0; i < count; i++) k_set(k, first + i, k_real(k, KIR_F32, value));
+  for (int i = 0; i < count; i++) k_set(k, first + i, value);
   return first;
 }
 
-void generate_plain_attention(Scores scores) {
-  Attention a = {scores, .runs = (int)ceil_div(scores.width / RUN, TEAM)};
-  Scores *s = &a.s;
-  choose_blocks(&a);
-  KirBuilder *k = scores_begin_blocks(s, "fma", threads_of(&a), RUN);
-  a.merging = teams_create(s);
-  s->epilogue = evaluator_create(s->gen, &s->step->body, RUN);
-  k_shared(k, a.pieces * VECTOR_BYTES, VECTOR_BYTES);
-  a.first_row = k_times(k, k_over(k, k_thread(k), TEAM), s->rows);
-  a.member = k_modulo(k, k_thread(k), TEAM);
-  s->scores = k_variables(k, KIR_F32, s->rows * s->keys);
-  s->outputs = declare(k, s->rows * a.runs * RUN, 0);
-  s->maxima = declare(k, s->rows, -INFINITY);
-  s->totals = declare(k, s->rows, 0);
-  gen_await_inputs(s->gen);
-  run_main_loop(&a);
-  finish(&a);
+static void generate(const AttentionKernel *kernel) {
+  Gen *gen = kernel->gen;
+  FmaAttention f = {.a = *kernel};
+  f.output_vectors = (int)ceil_div(f.a.value_dim / FLOAT4, ROW_THREADS);
+  choose_tiling(&f);
+  KirBuilder *k = attention_begin_tiled(&f.a, "fma", f.threads, THREAD_KEYS);
+  f.split = split_kv_create(&f.a);
+  k_shared(k, f.smem_end * VECTOR_BYTES, VECTOR_BYTES);
+  f.first_row = k_times(k, k_over(k, k_thread(k), ROW_THREADS), f.rows);
+  f.row_lane = k_modulo(k, k_thread(k), ROW_THREADS);
+  RowStats initial = softmax_initial(&f.a);
+  f.s = k_variables(k, KIR_F32, f.rows * THREAD_KEYS);
+  f.o = variables_set_to(k, f.rows * f.output_vectors * FLOAT4, k_real(k, KIR_F32, 0));
+  f.row_max = variables_set_to(k, f.rows, initial.max);
+  f.row_sum = variables_set_to(k, f.rows, initial.sum);
+  gen_await_inputs(gen);
+  main_loop(&f);
+  finish(&f);
 }
+
+const AttentionGenerator ATTENTION_FMA = {.accepts = accepts, .generate = generate};

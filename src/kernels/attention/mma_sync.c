@@ -1,325 +1,346 @@
-// Attention on mma.sync. Subgroups split a group's queries. Where those are too few to fill the card, they split the
-// keys too, and so may several groups; their results are merged.
-#include <math.h>
-
+// FlashAttention-2 on mma.sync, with split-KV (Flash-Decoding) where the queries are too few to fill the card.
+//
+// The warps of a thread block form a warps_m x warps_n grid over the tile's queries and the keys of a block. K and V
+// are double-buffered in shared memory, by cp.async where the card has it:
+//
+//   shared memory   | stage 0: K, V | stage 1: K, V | Q |     if Q stays in registers, it passes through stage 1
+//   iteration i     wait for block i; start to copy block i + 1; S = Q K'; softmax; rescale O; O += P V
+//
+// Warps that split the keys each run a softmax of their own, and merge through shared memory at the end. Thread blocks
+// that split the keys take every kv_splits-th key block, and the last to finish merges them through global memory.
+#include "kernels/attention/warp_tile.h"
 #include "kernels/cost/attention.h"
 #include "kernels/primitives/fragments.h"
 
-enum { ROWS = 16 };
+enum { MMA_M = 16, MMA_K = 16, MMA_K_BYTES = 32, VECTOR_HALVES = 8, MAX_HELD_COPIES = 16 };
 
-typedef struct Attention {
-  Scores s;
+typedef struct MmaAttention {
+  AttentionKernel a;
   AttentionTiling t;
   KirBuilder *k;
+  WarpTile tile;
   int threads;
   AsyncCopies copies;
-  const Scope *head;
-  Val lane, query_part, key_part, key_group;
-  Val busy_groups;                                      // 1 while the keys are too few to be worth a meeting
-  Val queries[MAX_HELD_DEPTH / 16][MAX_SCORE_ROWS / 2]; // if they are held
-} Attention;
+  Val lane, warp_m, warp_n;
+  Val split, active_splits; // only one split is active while the keys are too few to pay for a merge
+  Val q_fragments[MAX_HELD_DEPTH / MMA_K][MAX_SCORE_ROWS / 2]; // if Q stays in registers
+} MmaAttention;
 
-// Rows past `limit` become zeros, and so does the rest of a row's last fragment.
-static void copy_rows(Attention *a, const Matrix *matrix, Val first, int rows, int elements, Dim limit, Val to) {
-  KirBuilder *k = a->k;
-  Gen *gen = a->s.gen;
-  int padded = (int)round_up(elements, 16), pieces = padded / 8;
-  Val start = gen_dim(gen, a->head, matrix->offset), stride = gen_size(gen, matrix->row_stride);
-  for (int done = 0; done < rows * pieces; done += a->threads) {
-    Val item = k_plus(k, k_thread(k), done % pieces), piece = k_modulo(k, item, pieces);
-    Val row = k_plus(k, k_over(k, item, pieces), done / pieces), source_row = k_add(k, first, row);
-    bool is_partial = done + a->threads > rows * pieces;
-    if (is_partial && !gen->target->has_cp_async) async_copies_commit(&a->copies);
+// ---- Global to shared memory
+
+static Val smem_byte(KirBuilder *k, Val row, int columns, Val vector) {
+  return k_add(k, k_times(k, row, attention_pitch(columns)), k_times(k, vector, VECTOR_BYTES));
+}
+
+// Rows past the operand's last become zeros, and so do the columns that round it up to whole MMAs.
+static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val first, int rows, Val to) {
+  KirBuilder *k = m->k;
+  Gen *gen = m->a.gen;
+  int padded = (int)round_up(operand->columns, MMA_K), vectors = padded / VECTOR_HALVES;
+  HeadMatrix head = attention_head_matrix(&m->a, operand);
+  for (int done = 0; done < rows * vectors; done += m->threads) {
+    Val item = k_plus(k, k_thread(k), done % vectors), vector = k_modulo(k, item, vectors);
+    Val row = k_plus(k, k_over(k, item, vectors), done / vectors), source_row = k_add(k, first, row);
+    bool is_partial = done + m->threads > rows * vectors;
+    if (is_partial && !gen->target->has_cp_async) async_copies_commit(&m->copies);
     if (is_partial) k_if(k, k_with(k, KIR_LT, row, rows));
-    Val index = k_add(k, k_add(k, start, k_mul(k, source_row, stride)), k_times(k, piece, 8));
-    Val byte = k_add(k, to, k_add(k, k_times(k, row, attention_pitch(padded)), k_times(k, piece, VECTOR_BYTES)));
-    Val inside = gen_below(gen, source_row, limit, a->s.may_pass_end ? 0 : rows);
-    if (elements < padded) inside = k_both(k, inside, k_with(k, KIR_LT, piece, elements / 8));
-    async_copy(&a->copies, byte, gen_element(gen, matrix->buffer, index), inside);
-    if (!gen->target->has_cp_async && (is_partial || a->copies.held.count >= 16)) async_copies_commit(&a->copies);
+    KirAddress from = head_matrix_element(&head, source_row, k_times(k, vector, VECTOR_HALVES));
+    Val inside = gen_below(gen, source_row, operand->rows, m->a.may_pass_last_key ? 0 : rows);
+    if (operand->columns < padded)
+      inside = k_both(k, inside, k_with(k, KIR_LT, vector, operand->columns / VECTOR_HALVES));
+    async_copy(&m->copies, k_add(k, to, smem_byte(k, row, padded, vector)), from, inside);
+    if (!gen->target->has_cp_async && (is_partial || m->copies.held.count >= MAX_HELD_COPIES))
+      async_copies_commit(&m->copies);
     if (is_partial) k_end(k);
   }
 }
 
-// A group's turns are numbered from 0.
-static Val stage_of(const Attention *a, Val turn) {
-  return k_times(a->k, k_modulo(a->k, turn, a->t.stages), a->t.stage_bytes);
+static Val stage_byte(const MmaAttention *m, Val iteration) {
+  return k_times(m->k, k_modulo(m->k, iteration, m->t.stages), m->t.stage_bytes);
 }
 
-static Val block_of(const Attention *a, Val turn) {
-  return k_add(a->k, k_mul(a->k, turn, a->busy_groups), a->key_group);
+// Where V starts within a stage.
+static int v_offset(const MmaAttention *m) { return m->a.block_n * attention_pitch(m->a.head_dim); }
+
+static Val block_start(const MmaAttention *m, Val iteration) {
+  return attention_block_start(&m->a, k_add(m->k, k_mul(m->k, iteration, m->active_splits), m->split));
 }
 
-static void copy_block(Attention *a, Val turn) {
-  const Scores *s = &a->s;
-  Val first = k_times(a->k, block_of(a, turn), s->block_keys), stage = stage_of(a, turn);
-  copy_rows(a, &s->step->attention.k, first, s->block_keys, s->stored_depth, s->step->attention.keys, stage);
-  copy_rows(a, &s->step->attention.v, first, s->block_keys, s->stored_width, s->step->attention.keys,
-            k_plus(a->k, stage, (int64_t)s->block_keys * attention_pitch(s->depth)));
+static void copy_key_block(MmaAttention *m, Val iteration) {
+  Val first = block_start(m, iteration), stage = stage_byte(m, iteration);
+  copy_rows(m, &m->a.key, first, m->a.block_n, stage);
+  copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)));
 }
 
-static Val tile_byte(KirBuilder *k, Val row, int elements, Val piece) {
-  return k_add(k, k_times(k, row, attention_pitch(elements)), k_times(k, piece, VECTOR_BYTES));
+// ---- The two products. Each ldmatrix.x4 reads 16 rows of 16 elements, and a lane addresses 8 elements of one row.
+
+// Lane l addresses row l % 16, in the half l / 16.
+static Val load_q_fragment(const MmaAttention *m, int k_step, int m_step) {
+  KirBuilder *k = m->k;
+  Val row = k_add(k, k_times(k, m->warp_m, (int64_t)m->tile.rows * 8), k_modulo(k, m->lane, 16));
+  Val byte = smem_byte(k, row, m->a.head_dim, k_over(k, m->lane, 16));
+  int offset = m->t.query_tile + m_step * MMA_M * attention_pitch(m->a.head_dim) + k_step * MMA_K_BYTES;
+  return ldmatrix_x4(k, k_plus(k, byte, offset), false);
 }
 
-static Val load_queries(const Attention *a, int step, int fragment) {
-  KirBuilder *k = a->k;
-  const Scores *s = &a->s;
-  Val row = k_add(k, k_times(k, a->query_part, (int64_t)s->rows * 8), k_modulo(k, a->lane, 16));
-  Val byte = tile_byte(k, row, s->depth, k_over(k, a->lane, 16));
-  return ldmatrix_x4(k, k_plus(k, byte, a->t.query_tile + fragment * ROWS * attention_pitch(s->depth) + step * 32),
-                     false);
-}
-
-static void multiply_scores(const Attention *a, Val stage) {
-  KirBuilder *k = a->k;
-  const Scores *s = &a->s;
-  for (int i = 0; i < s->rows * s->keys / 4; i++) k_set(k, s->scores + i, k_real(k, KIR_F32, 0));
-  Val key_row = k_add(k, k_times(k, a->key_part, s->keys),
-                      k_add(k, k_times(k, k_over(k, a->lane, 16), 8), k_modulo(k, a->lane, 8)));
-  Val key_byte = k_add(k, stage, tile_byte(k, key_row, s->depth, k_modulo(k, k_over(k, a->lane, 8), 2)));
-  for (int step = 0; step < s->depth / 16; step++) {
+// Lane l addresses key 8 (l / 16) + l % 8, in the half l / 8 % 2, which yields the B operands of two MMAs.
+static void multiply_qk(const MmaAttention *m, Val stage) {
+  KirBuilder *k = m->k;
+  const WarpTile *tile = &m->tile;
+  int head_dim = m->a.head_dim;
+  for (int i = 0; i < tile->rows * tile->keys / QUAD; i++) k_set(k, tile->s + i, k_real(k, KIR_F32, 0));
+  Val lane_row = k_add(k, k_times(k, k_over(k, m->lane, 16), 8), k_modulo(k, m->lane, 8));
+  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane_row);
+  Val byte = k_add(k, stage, smem_byte(k, row, head_dim, k_modulo(k, k_over(k, m->lane, 8), 2)));
+  for (int k_step = 0; k_step < head_dim / MMA_K; k_step++) {
     Val queries[MAX_SCORE_ROWS / 2];
-    for (int i = 0; i < s->rows / 2; i++)
-      queries[i] = a->t.holds_queries ? a->queries[step][i] : load_queries(a, step, i);
-    for (int pair = 0; pair < s->keys / 16; pair++) {
-      Val keys = ldmatrix_x4(k, k_plus(k, key_byte, pair * 16 * attention_pitch(s->depth) + step * 32), false);
-      for (int n = 0; n < s->rows; n++) {
-        Val q = queries[n / 2], b = keys + n % 2 * 2;
-        warp_mma(k, score_at(s, n / 2 * 2, 4 * pair + n % 2 * 2), s->type, (Val[]){q, q + 1, q + 2, q + 3},
+    for (int i = 0; i < tile->rows / 2; i++)
+      queries[i] = m->t.holds_queries ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
+    for (int pair = 0; pair < tile->keys / 16; pair++) {
+      Val keys = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(head_dim) + k_step * MMA_K_BYTES), false);
+      for (int mma = 0; mma < tile->rows; mma++) {
+        int m_step = mma / 2, half = mma % 2;
+        Val q = queries[m_step], b = keys + half * 2;
+        warp_mma(k, warp_tile_s(tile, 2 * m_step, (2 * pair + half) * PAIR), m->a.type, (Val[]){q, q + 1, q + 2, q + 3},
                  (Val[]){b, b + 1});
       }
     }
   }
 }
 
-static void gather_values(const Attention *a, Val stage) {
-  KirBuilder *k = a->k;
-  const Scores *s = &a->s;
-  Val value_row = k_add(k, k_times(k, a->key_part, s->keys), k_modulo(k, a->lane, 16));
-  Val byte = k_plus(k, k_add(k, stage, tile_byte(k, value_row, s->width, k_over(k, a->lane, 16))),
-                    (int64_t)s->block_keys * attention_pitch(s->depth));
-  for (int step = 0; step < s->keys / 16; step++) {
-    Val weights[MAX_SCORE_ROWS / 2][4];
-    for (int i = 0; i < s->rows / 2; i++) scores_pack(s, i, step, weights[i]);
-    for (int pair = 0; pair < s->width / 16; pair++) {
-      Val values = ldmatrix_x4(k, k_plus(k, byte, step * 16 * attention_pitch(s->width) + pair * 32), true);
-      for (int n = 0; n < s->rows; n++) {
-        Val b = values + n % 2 * 2;
-        warp_mma(k, output_at(s, n / 2 * 2, 4 * pair + n % 2 * 2), s->type, weights[n / 2], (Val[]){b, b + 1});
+// V is addressed as Q is, and read with ldmatrix.trans.
+static void multiply_pv(const MmaAttention *m, Val stage) {
+  KirBuilder *k = m->k;
+  const WarpTile *tile = &m->tile;
+  int value_dim = m->a.value_dim;
+  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), k_modulo(k, m->lane, 16));
+  Val byte = k_plus(k, k_add(k, stage, smem_byte(k, row, value_dim, k_over(k, m->lane, 16))), v_offset(m));
+  for (int k_step = 0; k_step < tile->keys / MMA_K; k_step++) {
+    Val p[MAX_SCORE_ROWS / 2][4];
+    for (int i = 0; i < tile->rows / 2; i++) warp_tile_pack_p(tile, i, k_step, p[i]);
+    for (int pair = 0; pair < value_dim / 16; pair++) {
+      Val values = ldmatrix_x4(k, k_plus(k, byte, k_step * MMA_K * attention_pitch(value_dim) + pair * 32), true);
+      for (int mma = 0; mma < tile->rows; mma++) {
+        int m_step = mma / 2, half = mma % 2;
+        Val b = values + half * 2;
+        warp_mma(k, warp_tile_o(tile, 2 * m_step, (2 * pair + half) * PAIR), m->a.type, p[m_step], (Val[]){b, b + 1});
       }
     }
   }
 }
 
-static void walk_keys(Attention *a, Val first_query) {
-  KirBuilder *k = a->k;
-  const Scores *s = &a->s;
-  // Every group takes at least one turn, if need be on keys that are all hidden.
-  Val left = k_sub(k, k_plus(k, scores_block_count(s, first_query), -1), a->key_group);
-  Val turns = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, left, 0), a->busy_groups), 1);
-  if (a->t.holds_queries) async_copies_wait(&a->copies, 0);
-  for (int step = 0; a->t.holds_queries && step < s->depth / 16; step++)
-    for (int i = 0; i < s->rows / 2; i++) a->queries[step][i] = load_queries(a, step, i);
-  Val turn = a->t.stages > 1 ? k_for(k, k_int(k, 0), turns, k_int(k, 1)) : k_int(k, 0), shrink[MAX_SCORE_ROWS];
-  Val first_key = k_add(k, k_times(k, block_of(a, turn), s->block_keys), k_times(k, a->key_part, s->keys));
-  scores_preload_bias(s, first_key);
-  async_copies_wait(&a->copies, 0);
-  if (a->t.stages > 1) {
-    k_if(k, k_binary(k, KIR_LT, k_plus(k, turn, 1), turns));
-    copy_block(a, k_plus(k, turn, 1));
-    async_copies_commit(&a->copies);
+// Q and the first key block are already on their way. With one stage there is one block, and no loop.
+static void main_loop(MmaAttention *m) {
+  KirBuilder *k = m->k;
+  const WarpTile *tile = &m->tile;
+  bool has_loop = m->t.stages > 1;
+  // Every split runs at least one iteration, if need be on keys that are all masked.
+  Val later_blocks = k_sub(k, k_plus(k, attention_block_count(&m->a), -1), m->split);
+  Val iterations = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, later_blocks, 0), m->active_splits), 1);
+  if (m->t.holds_queries) {
+    async_copies_wait(&m->copies, 0);
+    for (int k_step = 0; k_step < m->a.head_dim / MMA_K; k_step++)
+      for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
+  }
+  Val iteration = has_loop ? k_for(k, k_int(k, 0), iterations, k_int(k, 1)) : k_int(k, 0);
+  Val first_key = k_add(k, block_start(m, iteration), k_times(k, m->warp_n, tile->keys));
+  warp_tile_preload_bias(tile, first_key);
+  async_copies_wait(&m->copies, 0);
+  if (has_loop) {
+    k_if(k, k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
+    copy_key_block(m, k_plus(k, iteration, 1));
+    async_copies_commit(&m->copies);
     k_end(k);
   }
-  multiply_scores(a, stage_of(a, turn));
-  scores_soften(s, first_key, shrink);
-  if (a->t.stages > 1) scores_shrink_outputs(s, shrink);
-  gather_values(a, stage_of(a, turn));
-  if (a->t.stages > 1) k_end(k);
+  Val rescales[MAX_SCORE_ROWS];
+  multiply_qk(m, stage_byte(m, iteration));
+  warp_tile_softmax(tile, first_key, rescales);
+  if (has_loop) warp_tile_rescale(tile, rescales);
+  multiply_pv(m, stage_byte(m, iteration));
+  if (has_loop) k_end(k);
 }
 
-// What some of the keys give a thread's two rows: a fragment of outputs, or maxima and totals.
-typedef struct Partial {
-  Val at[4];
-} Partial;
+// ---- Merging KV splits, two of a thread's rows at a time
 
-// Where the partials of several parts lie: each fragment, and after them the statistics, for every thread.
-typedef struct Board {
-  KirAddress address;
-  int parts, part_stride, fragment_stride; // strides count partials
-  Val factors[2][MAX_KEY_GROUPS];
-} Board;
+// The splits' partial results, in shared or global memory, as vectors of four floats. Each thread of a split has one
+// vector for each fragment of O, and after those one of statistics: two maxima and two sums.
+typedef struct Partials {
+  KirAddress address;                        // of this thread's first vector
+  int splits, split_stride, fragment_stride; // strides count vectors
+} Partials;
 
-static KirAddress board_at(const Attention *a, const Board *board, Val part, Val fragment) {
-  KirBuilder *k = a->k;
-  KirAddress address = board->address;
-  address.index = k_add(k, address.index,
-                        k_add(k, k_times(k, part, board->part_stride), k_times(k, fragment, board->fragment_stride)));
+static KirAddress partial_address(const MmaAttention *m, const Partials *partials, Val split, Val fragment) {
+  KirBuilder *k = m->k;
+  KirAddress address = partials->address;
+  Val offset = k_add(k, k_times(k, split, partials->split_stride), k_times(k, fragment, partials->fragment_stride));
+  address.index = k_add(k, address.index, offset);
   address.scale = VECTOR_BYTES;
   return address;
 }
 
-static Partial board_read(const Attention *a, const Board *board, int part, Val fragment) {
-  KirAddress address = board_at(a, board, k_int(a->k, part), fragment);
-  Val words = (address.buffer == KIR_SHARED ? k_load : k_load_coherent)(a->k, address, VECTOR_BYTES, 0);
-  Partial partial;
-  for (int i = 0; i < 4; i++) partial.at[i] = element_unpack(a->k, DT_F32, words, i);
+static ValVector load_partial(const MmaAttention *m, const Partials *partials, int split, Val fragment) {
+  KirAddress address = partial_address(m, partials, k_int(m->k, split), fragment);
+  Val words = (address.buffer == KIR_SHARED ? k_load : k_load_coherent)(m->k, address, VECTOR_BYTES, 0);
+  ValVector partial = {{0}};
+  for (int i = 0; i < 4; i++) partial.at[i] = element_unpack(m->k, DT_F32, words, i);
   return partial;
 }
 
-// Also finds the factor that brings each part to the common maximum.
-static Partial merge_statistics(const Attention *a, Board *board) {
-  KirBuilder *k = a->k;
-  Val zero = k_real(k, KIR_F32, 0), lowest = k_real(k, KIR_F32, -INFINITY);
-  Partial parts[MAX_KEY_GROUPS], merged = {{lowest, lowest, zero, zero}};
-  for (int part = 0; part < board->parts; part++) parts[part] = board_read(a, board, part, k_int(k, a->s.width / 8));
-  for (int row = 0; row < 2; row++) {
-    for (int part = 0; part < board->parts; part++)
-      merged.at[row] = k_binary(k, KIR_MAX, merged.at[row], parts[part].at[row]);
-    for (int part = 0; part < board->parts; part++) {
-      board->factors[row][part] = scores_weight(&a->s, parts[part].at[row], merged.at[row]);
-      merged.at[2 + row] = k_fma(k, parts[part].at[2 + row], board->factors[row][part], merged.at[2 + row]);
-    }
+// The warps_n warps of a query divide the fragments of O among them. The merged result becomes this thread block's
+// split in `onward`, or, where that is NULL, is normalised and stored.
+static void merge(const MmaAttention *m, int first_row, const Partials *from, const Partials *onward) {
+  KirBuilder *k = m->k;
+  int fragments = m->a.value_dim / 8, warps_n = m->t.key_parts;
+  RowStats splits[2][MAX_KEY_GROUPS], stats[2];
+  Val rescales[2][MAX_KEY_GROUPS];
+  for (int split = 0; split < from->splits; split++) {
+    ValVector partial = load_partial(m, from, split, k_int(k, fragments));
+    for (int row = 0; row < 2; row++) splits[row][split] = (RowStats){partial.at[row], partial.at[2 + row]};
   }
-  return merged;
-}
-
-// Each subgroup merges some of the fragments, and either stores the result or posts it on a further board.
-static void merge(const Attention *a, int first_row, Board *board, const Board *onward) {
-  KirBuilder *k = a->k;
-  int fragments = a->s.width / 8;
-  Partial statistics = merge_statistics(a, board);
+  for (int row = 0; row < 2; row++) stats[row] = softmax_merge(&m->a, splits[row], from->splits, rescales[row]);
   if (onward)
-    elements_store(k, DT_F32, board_at(a, onward, a->key_group, k_int(k, fragments)), 4, statistics.at,
-                   k_with(k, KIR_EQ, a->key_part, 0));
-  for (int first = 0; first < fragments; first += a->t.key_parts) {
-    Val fragment = k_plus(k, a->key_part, first), zero = k_real(k, KIR_F32, 0), sums[] = {zero, zero, zero, zero};
-    int mark = evaluator_mark(a->s.epilogue);
-    if (first + a->t.key_parts > fragments) k_if(k, k_with(k, KIR_LT, fragment, fragments));
-    for (int part = 0; part < board->parts; part++) {
-      Partial partial = board_read(a, board, part, fragment);
-      for (int i = 0; i < 4; i++) sums[i] = k_fma(k, partial.at[i], board->factors[i / 2][part], sums[i]);
+    elements_store(k, DT_F32, partial_address(m, onward, m->split, k_int(k, fragments)), 4,
+                   (Val[]){stats[0].max, stats[1].max, stats[0].sum, stats[1].sum}, k_with(k, KIR_EQ, m->warp_n, 0));
+
+  for (int first = 0; first < fragments; first += warps_n) {
+    Val fragment = k_plus(k, m->warp_n, first), zero = k_real(k, KIR_F32, 0), outputs[] = {zero, zero, zero, zero};
+    int mark = evaluator_mark(m->tile.epilogue);
+    bool is_partial = first + warps_n > fragments;
+    if (is_partial) k_if(k, k_with(k, KIR_LT, fragment, fragments));
+    for (int split = 0; split < from->splits; split++) {
+      ValVector partial = load_partial(m, from, split, fragment);
+      for (int i = 0; i < 4; i++) outputs[i] = k_fma(k, partial.at[i], rescales[i / PAIR][split], outputs[i]);
     }
-    if (onward) elements_store(k, DT_F32, board_at(a, onward, a->key_group, fragment), 4, sums, 0);
+    if (onward) elements_store(k, DT_F32, partial_address(m, onward, m->split, fragment), 4, outputs, 0);
     for (int row = 0; row < 2 && !onward; row++)
-      scores_store_pair(&a->s, first_row + row, fragment, row ? sums + 2 : sums, statistics.at[2 + row]);
-    if (first + a->t.key_parts > fragments) k_end(k);
-    evaluator_forget(a->s.epilogue, mark);
+      warp_tile_store_pair(&m->tile, first_row + row, fragment, row ? outputs + PAIR : outputs, stats[row].sum);
+    if (is_partial) k_end(k);
+    evaluator_forget(m->tile.epilogue, mark);
   }
 }
 
-static void finish_merged(const Attention *a, int first_row, Dim tiles) {
-  KirBuilder *k = a->k;
-  const Scores *s = &a->s;
-  int fragments = s->width / 8, twins = a->t.query_parts * WARP_SIZE;
-  Val twin = k_add(k, k_times(k, a->query_part, WARP_SIZE), a->lane);
-  Board near = {{KIR_SHARED, twin, 0, VECTOR_BYTES}, a->t.key_parts, twins, a->threads, {{0}}};
-  k_do(k, KIR_BARRIER);
+static void store_warp_partials(const MmaAttention *m, int first_row, const Partials *to) {
+  KirBuilder *k = m->k;
+  const WarpTile *tile = &m->tile;
+  int fragments = m->a.value_dim / 8;
   for (int fragment = 0; fragment <= fragments; fragment++) {
     Val values[4];
     for (int i = 0; i < 4; i++) {
       if (fragment < fragments)
-        values[i] = k_get(k, output_at(s, first_row + i / 2, 2 * fragment + i % 2));
+        values[i] = k_get(k, warp_tile_o(tile, first_row + i / PAIR, PAIR * fragment + i % PAIR));
       else
-        values[i] = i < 2 ? k_get(k, s->maxima + first_row + i) : scores_total(s, first_row + i - 2);
+        values[i] = i < 2 ? k_get(k, tile->row_max + first_row + i) : warp_tile_row_sum(tile, first_row + i - 2);
     }
-    elements_store(k, DT_F32, board_at(a, &near, a->key_part, k_int(k, fragment)), 4, values, 0);
+    elements_store(k, DT_F32, partial_address(m, to, m->warp_n, k_int(k, fragment)), 4, values, 0);
   }
-  k_do(k, KIR_BARRIER);
-  bool is_settled = k_is_const(k, a->busy_groups, NULL);
-
-  if (!is_settled) k_if(k, k_with(k, KIR_EQ, a->busy_groups, 1));
-  if (!is_settled || a->t.key_groups == 1) merge(a, first_row, &near, NULL);
-  if (a->t.key_groups == 1) return;
-
-  if (!is_settled) k_else(k);
-  int tile_partials = (fragments + 1) * a->t.key_groups * twins;
-  gen_reserve_split_reduction(s->gen, tiles, (int64_t)tile_partials * VECTOR_BYTES);
-  KirAddress scratch =
-      gen_launch_word(s->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, k_group(k, 0), tile_partials), twin));
-  Board far = {scratch, a->t.key_groups, twins, a->t.key_groups * twins, {{0}}};
-  merge(a, first_row, &near, &far);
-  k_if(k, gen_arrives_last(s->gen, k_group(k, 0), a->t.key_groups));
-  merge(a, first_row, &far, NULL);
-  k_end(k);
-  if (!is_settled) k_end(k);
 }
 
-// Under a causal mask late queries see most keys, so they should start first in all heads. The heads that run together
-// are as many as keep their keys and values in the cache.
-static int64_t heads_together(const Scores *s) {
-  Dim heads = s->step->body.axes[1].extent;
-  if (!s->step->attention.rule.causal || !dim_is_const(heads)) return 1;
-  int64_t head_bytes = MAX(dim_hint(s->step->attention.keys), 1) * (s->depth + s->width) * 2;
-  int64_t count = MAX(MIN(dim_hint(heads), s->gen->target->l2_bytes / 2 / head_bytes), 1);
+// Merges the warps of this thread block, and then, if several are active, the thread blocks of the tile.
+static void merge_and_store(const MmaAttention *m, int first_row) {
+  KirBuilder *k = m->k;
+  Gen *gen = m->a.gen;
+  int kv_splits = m->t.key_groups, split_threads = m->t.query_parts * WARP_SIZE;
+  Val thread = k_add(k, k_times(k, m->warp_m, WARP_SIZE), m->lane); // among the threads of one split
+  Partials of_warps = {{KIR_SHARED, thread, 0, VECTOR_BYTES}, m->t.key_parts, split_threads, m->threads};
+  k_do(k, KIR_BARRIER);
+  store_warp_partials(m, first_row, &of_warps);
+  k_do(k, KIR_BARRIER);
+
+  bool decides_at_run_time = !k_is_const(k, m->active_splits, NULL);
+  if (decides_at_run_time) k_if(k, k_with(k, KIR_EQ, m->active_splits, 1));
+  if (decides_at_run_time || kv_splits == 1) merge(m, first_row, &of_warps, NULL);
+  if (kv_splits == 1) return;
+
+  if (decides_at_run_time) k_else(k);
+  int tile_vectors = (m->a.value_dim / 8 + 1) * kv_splits * split_threads;
+  gen_reserve_split_reduction(gen, attention_tiles(&m->a), (int64_t)tile_vectors * VECTOR_BYTES);
+  KirAddress scratch = gen_launch_word(gen, LAUNCH_SCRATCH, k_add(k, k_times(k, k_group(k, 0), tile_vectors), thread));
+  Partials of_blocks = {scratch, kv_splits, split_threads, kv_splits * split_threads};
+  merge(m, first_row, &of_warps, &of_blocks);
+  k_if(k, gen_arrives_last(gen, k_group(k, 0), kv_splits));
+  merge(m, first_row, &of_blocks, NULL);
+  k_end(k);
+  if (decides_at_run_time) k_end(k);
+}
+
+// ---- The grid
+
+// The number of heads whose tiles are interleaved: as many as keep their K and V in half of the L2 cache.
+static int64_t interleaved_heads(const AttentionKernel *a) {
+  Dim heads = a->desc->heads;
+  if (!a->desc->rule.causal || !dim_is_const(heads)) return 1;
+  int64_t head_bytes = MAX(dim_hint(a->desc->keys), 1) * (a->head_dim + a->value_dim) * 2;
+  int64_t count = MAX(MIN(dim_hint(heads), a->gen->target->l2_bytes / 2 / head_bytes), 1);
   while (dim_hint(heads) % count) count--;
   return count;
 }
 
-// Returns the group's first query.
-static Val find_tile(Attention *a, Dim query_blocks, Val *batch, Val *head) {
+// Under a causal mask the last queries see most keys, so their tiles start first (longest processing time first).
+static void find_tile(AttentionKernel *a) {
   KirBuilder *k = a->k;
-  const Axis *axes = a->s.step->body.axes;
-  int64_t together = heads_together(&a->s);
-  Dim extents[] = {axes[0].extent, dim_ceil_div(axes[1].extent, dim_const(together)), query_blocks,
-                   dim_const(together)};
+  int64_t interleaved = interleaved_heads(a);
+  Dim tiles_per_head = attention_tiles_per_head(a);
+  Dim extents[] = {a->desc->batch, dim_ceil_div(a->desc->heads, dim_const(interleaved)), tiles_per_head,
+                   dim_const(interleaved)};
   Val at[4];
-  gen_unflatten(a->s.gen, k_group(k, 0), 4, extents, at);
-  *batch = at[0];
-  *head = k_add(k, k_times(k, at[1], together), at[3]);
-  return k_times(k, k_sub(k, gen_size(a->s.gen, dim_plus(query_blocks, -1)), at[2]), a->s.block_queries);
+  gen_unflatten(a->gen, k_group(k, 0), 4, extents, at);
+  a->batch = at[0];
+  a->head = k_add(k, k_times(k, at[1], interleaved), at[3]);
+  a->first_query = k_times(k, k_sub(k, gen_size(a->gen, dim_plus(tiles_per_head, -1)), at[2]), a->block_m);
 }
 
-static void begin_kernel(Attention *a) {
-  Scores *s = &a->s;
-  const AttentionTiling *t = &a->t;
-  s->rows = t->rows;
-  s->keys = t->keys;
-  s->block_queries = t->query_parts * t->rows * 8;
-  s->block_keys = t->key_parts * t->keys;
-  s->may_pass_end = t->key_groups > 1 && dim_low(s->step->attention.keys) < (int64_t)t->key_groups * s->block_keys;
-  a->threads = t->query_parts * t->key_parts * WARP_SIZE;
-  const char *name =
-      arena_printf(s->gen->arena, "attention_mma_%dx%d_w%d", s->block_queries, s->block_keys, a->threads / WARP_SIZE);
-  a->k = gen_begin(s->gen, name, a->threads);
-  k_shared(a->k, t->shared_bytes, VECTOR_BYTES);
-  scores_declare(s);
+static void begin_kernel(MmaAttention *m) {
+  AttentionKernel *a = &m->a;
+  const AttentionTiling *t = &m->t;
+  int warps = t->query_parts * t->key_parts;
+  a->block_m = t->query_parts * t->rows * 8;
+  a->block_n = t->key_parts * t->keys;
+  a->may_pass_last_key = t->key_groups > 1 && dim_low(a->desc->keys) < (int64_t)t->key_groups * a->block_n;
+  m->threads = warps * WARP_SIZE;
+  const char *name = arena_printf(a->gen->arena, "attention_mma_%dx%d_w%d", a->block_m, a->block_n, warps);
+  m->k = attention_begin(a, name, m->threads, PAIR);
+  k_shared(m->k, t->shared_bytes, VECTOR_BYTES);
+  m->tile = warp_tile_declare(a, t->rows, t->keys);
+  gen_grid(a->gen, attention_tiles(a), dim_const(t->key_groups), dim_const(1));
 }
 
-void generate_staged_attention(Scores scores) {
-  Gen *gen = scores.gen;
-  const Axis *axes = gen->step->body.axes;
-  Attention a = {scores, attention_tiling_choose(&scores), .copies = {.gen = gen}};
-  Scores *s = &a.s;
-  begin_kernel(&a);
-  KirBuilder *k = a.k;
+static void find_split(MmaAttention *m) {
+  KirBuilder *k = m->k;
+  int kv_splits = m->t.key_groups;
+  Val keys = gen_size(m->a.gen, m->a.desc->keys);
+  Val is_long = k_binary(k, KIR_LT, k_int(k, (int64_t)(LONG_BLOCKS - 1) * m->a.block_n), keys);
+  m->split = kv_splits > 1 ? k_group(k, 1) : k_int(k, 0);
+  m->active_splits = kv_splits > 1 ? k_select(k, is_long, k_int(k, kv_splits), k_int(k, 1)) : k_int(k, 1);
+}
 
-  Dim query_blocks = dim_ceil_div(axes[2].extent, dim_const(s->block_queries));
-  Dim tiles = dim_mul(dim_mul(axes[0].extent, axes[1].extent), query_blocks);
-  gen_grid(gen, tiles, dim_const(a.t.key_groups), dim_const(1));
-  a.key_group = a.t.key_groups > 1 ? k_group(k, 1) : k_int(k, 0);
-  Val is_long = k_binary(k, KIR_LT, k_int(k, (int64_t)(LONG_BLOCKS - 1) * s->block_keys),
-                         gen_size(gen, gen->step->attention.keys));
-  a.busy_groups = a.t.key_groups > 1 ? k_select(k, is_long, k_int(k, a.t.key_groups), k_int(k, 1)) : k_int(k, 1);
-  Val batch, head, first_query = find_tile(&a, query_blocks, &batch, &head);
-  a.head = scope_with(gen, scope_with(gen, NULL, axes[0].variable, batch), axes[1].variable, head);
-  Val subgroup = k_over(k, k_thread(k), WARP_SIZE);
-  a.lane = k_modulo(k, k_thread(k), WARP_SIZE);
-  a.query_part = k_over(k, subgroup, a.t.key_parts);
-  a.key_part = k_modulo(k, subgroup, a.t.key_parts);
-  scores_start(s, batch, head, k_add(k, first_query, k_times(k, a.query_part, (int64_t)s->rows * 8)));
+static void generate(const AttentionKernel *kernel) {
+  Gen *gen = kernel->gen;
+  MmaAttention m = {.a = *kernel, .copies = {.gen = gen}};
+  m.t = attention_tiling_choose(&m.a);
+  begin_kernel(&m);
+  KirBuilder *k = m.k;
+  find_split(&m);
+  find_tile(&m.a);
+  Val warp = k_over(k, k_thread(k), WARP_SIZE);
+  m.lane = k_modulo(k, k_thread(k), WARP_SIZE);
+  m.warp_m = k_over(k, warp, m.t.key_parts);
+  m.warp_n = k_modulo(k, warp, m.t.key_parts);
+  warp_tile_start(&m.tile, k_add(k, m.a.first_query, k_times(k, m.warp_m, (int64_t)m.tile.rows * 8)));
 
-  bool may_idle = !k_is_const(k, a.busy_groups, NULL);
-  if (may_idle) k_if(k, k_binary(k, KIR_LT, a.key_group, a.busy_groups));
+  bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
+  if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   gen_await_inputs(gen);
-  copy_block(&a, k_int(k, 0));
-  copy_rows(&a, &gen->step->attention.q, first_query, s->block_queries, s->stored_depth, axes[2].extent,
-            k_int(k, a.t.query_tile));
-  async_copies_commit(&a.copies);
-  walk_keys(&a, first_query);
-  for (int row = 0; a.t.key_parts > 1 && row < s->rows; row += 2) finish_merged(&a, row, tiles);
-  if (a.t.key_parts == 1) scores_finish(s);
-  if (!may_idle) return;
+  copy_key_block(&m, k_int(k, 0));
+  copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.t.query_tile));
+  async_copies_commit(&m.copies);
+  main_loop(&m);
+  if (m.t.key_parts == 1)
+    warp_tile_store(&m.tile);
+  else
+    for (int row = 0; row < m.tile.rows; row += 2) merge_and_store(&m, row);
+  if (!may_be_inactive) return;
   gen_report_clock(gen);
   k_end(k);
 }
+
+const AttentionGenerator ATTENTION_MMA_SYNC = {.generate = generate};

@@ -1,124 +1,122 @@
+// Chooses the KV splits of the portable generators, and merges them. split_kv.h describes the scheme.
 #include "kernels/attention/split_kv.h"
 
-#include <math.h>
+enum { MAX_SPLITS = 16, MIN_SPLIT_KEYS = 256, MAX_MERGED_VECTORS = 48, WORKGROUPS_PER_SM = 3 };
+enum { MAX_DECODING_QUERIES = 16, TYPICAL_CACHE_KEYS = 2048 };
 
-enum { MOST_PARTS = 16, PART_KEYS = 256, TYPICAL_LONG_CACHE = 2048, GROUPS_A_UNIT = 3, MOST_MERGED_RUNS = 48 };
-
-int64_t attention_tile_count(const Scores *s, int block_queries) {
-  const Axis *axes = s->step->body.axes;
-  return dim_hint(axes[0].extent) * dim_hint(axes[1].extent) * ceil_div(dim_hint(axes[2].extent), block_queries);
+bool attention_is_decoding(const AttentionKernel *a) {
+  return a->gen->plan->sizes_change_each_run && dim_hint(a->desc->queries) <= MAX_DECODING_QUERIES &&
+         !dim_is_const(a->desc->keys);
 }
 
-bool attention_keys_grow(const Scores *s) {
-  return s->gen->plan->sizes_change_each_run && dim_hint(s->step->body.axes[2].extent) <= 16 &&
-         !dim_is_const(s->step->attention.keys);
-}
-
-static int choose_parts(const Teams *teams) {
-  const Scores *s = teams->scores;
-  int64_t keys = MAX(dim_hint(s->step->attention.keys), attention_keys_grow(s) ? TYPICAL_LONG_CACHE : 0);
-  int groups = GROUPS_A_UNIT * (target_lacks_coopmat(s->gen->target, s->type) ? 2 : 1); // those run for longer
-  int64_t spare = (int64_t)groups * s->gen->target->sm_count / attention_tile_count(s, s->block_queries);
-  int64_t most = MIN(MIN(spare, keys / PART_KEYS), MIN(MOST_PARTS, MOST_MERGED_RUNS / (teams_turns(teams) + 1)));
+static int choose_splits(const SplitKv *split) {
+  const AttentionKernel *a = split->a;
+  const Target *target = a->gen->target;
+  int64_t keys = MAX(dim_hint(a->desc->keys), attention_is_decoding(a) ? TYPICAL_CACHE_KEYS : 0);
+  // FMA workgroups run for longer, so more of them pay for a merge.
+  int per_sm = WORKGROUPS_PER_SM * (target_lacks_coopmat(target, a->type) ? 2 : 1);
+  int64_t to_fill_gpu = (int64_t)per_sm * target->sm_count / attention_tile_count(a, a->block_m);
+  int by_registers = MAX_MERGED_VECTORS / (split_kv_output_vectors(split) + 1);
+  int64_t most = MIN(MIN(to_fill_gpu, keys / MIN_SPLIT_KEYS), MIN(MAX_SPLITS, by_registers));
   return keys > LONG_KEYS ? (int)MAX(most, 1) : 1;
 }
 
-static int row_words(const Teams *teams) { return teams->scores->width + TEAM_RUN; }
+static int row_floats(const SplitKv *split) { return split->a->value_dim + FLOAT4; }
 
-Teams teams_create(Scores *s) {
-  KirBuilder *k = s->k;
-  Teams teams = {.scores = s, .size = kir_kernel(k)->threads / s->block_queries};
-  teams.query = k_over(k, k_thread(k), teams.size);
-  teams.member = k_modulo(k, k_thread(k), teams.size);
-  teams.parts = choose_parts(&teams);
-  s->corner = scores_query_point(s, teams.query);
-  if (teams.parts == 1) return teams;
-  s->gen->launch.grid[1] = dim_const(teams.parts);
-  gen_reserve_split_reduction(s->gen, s->gen->launch.grid[0],
-                              (int64_t)teams.parts * s->block_queries * row_words(&teams) * 4);
-  return teams;
+SplitKv split_kv_create(const AttentionKernel *a) {
+  KirBuilder *k = a->k;
+  SplitKv split = {.a = a, .row_threads = kir_kernel(k)->threads / a->block_m};
+  split.row = k_over(k, k_thread(k), split.row_threads);
+  split.row_lane = k_modulo(k, k_thread(k), split.row_threads);
+  split.splits = choose_splits(&split);
+  split.query = attention_row_point(a, split.row);
+  if (split.splits == 1) return split;
+  a->gen->launch.grid[1] = dim_const(split.splits);
+  gen_reserve_split_reduction(a->gen, attention_tiles(a), (int64_t)split.splits * a->block_m * row_floats(&split) * 4);
+  return split;
 }
 
-Val teams_run(const Teams *teams, int turn) {
-  return k_plus(teams->scores->k, teams->member, (int64_t)turn * teams->size);
+Val split_kv_index(const SplitKv *split) { return split->splits > 1 ? k_group(split->a->k, 1) : k_int(split->a->k, 0); }
+
+Val split_kv_vector(const SplitKv *split, int i) {
+  return k_plus(split->a->k, split->row_lane, (int64_t)i * split->row_threads);
 }
 
-Val teams_has_run(const Teams *teams, int turn) {
-  const Scores *s = teams->scores;
-  return gen_below(s->gen, teams_run(teams, turn), dim_const(s->width / TEAM_RUN), teams->size);
+int split_kv_output_vectors(const SplitKv *split) {
+  return (int)ceil_div(split->a->value_dim / FLOAT4, split->row_threads);
 }
 
-void teams_finish(const Teams *teams, const Share *share) {
-  const Scores *s = teams->scores;
-  const Body *body = &s->step->body;
-  Evaluator *epilogue = evaluator_create(s->gen, body, TEAM_RUN);
-  Val inverse = scores_inverse(s, share->total);
-  for (int turn = 0; turn < teams_turns(teams); turn++) {
-    Point point = s->corner;
-    point.at[3] = teams_run(teams, turn);
-    point.inside[3] = teams_has_run(teams, turn);
-    for (int i = 0; i < TEAM_RUN; i++) point.result.at[i] = k_mul(s->k, share->values[turn * TEAM_RUN + i], inverse);
-    for (int i = 0; i < body->stores.count; i++) evaluator_store(epilogue, &point, &body->stores.items[i], 0);
+Val split_kv_has_output(const SplitKv *split, int i) {
+  const AttentionKernel *a = split->a;
+  return gen_below(a->gen, split_kv_vector(split, i), dim_const(a->value_dim / FLOAT4), split->row_threads);
+}
+
+void split_kv_store_row(const SplitKv *split, const PartialRow *row) {
+  const AttentionKernel *a = split->a;
+  Evaluator *epilogue = evaluator_create(a->gen, &a->gen->step->body, FLOAT4);
+  for (int i = 0; i < split_kv_output_vectors(split); i++) {
+    Point point = split->query;
+    point.at[ATTENTION_AXIS_VALUE] = split_kv_vector(split, i);
+    point.inside[ATTENTION_AXIS_VALUE] = split_kv_has_output(split, i);
+    attention_store(a, epilogue, point, row->outputs + (ptrdiff_t)i * FLOAT4, FLOAT4, row->stats.sum);
   }
 }
 
-// Scratch memory holds [tile, part, query, column].
-static KirAddress place_in_part(const Teams *teams, Val part, Val query, Val column) {
-  const Scores *s = teams->scores;
-  KirBuilder *k = s->k;
-  Val block = k_add(k, k_times(k, k_group(k, 0), teams->parts), part);
-  Val row = k_add(k, k_times(k, block, s->block_queries), query);
-  return gen_launch_word(s->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, row, row_words(teams)), column));
+static KirAddress scratch_address(const SplitKv *split, Val index, Val row, Val column) {
+  const AttentionKernel *a = split->a;
+  KirBuilder *k = a->k;
+  Val partial = k_add(k, k_times(k, k_group(k, 0), split->splits), index);
+  Val line = k_add(k, k_times(k, partial, a->block_m), row);
+  return gen_launch_word(a->gen, LAUNCH_SCRATCH, k_add(k, k_times(k, line, row_floats(split)), column));
 }
 
-KirAddress teams_part_place(const Teams *teams, Val query, Val column) {
-  return place_in_part(teams, k_group(teams->scores->k, 1), query, column);
+KirAddress split_kv_address(const SplitKv *split, Val row, Val column) {
+  return scratch_address(split, split_kv_index(split), row, column);
 }
 
-static Val run_column(const Teams *teams, int turn) {
-  return k_times(teams->scores->k, teams_run(teams, turn), TEAM_RUN);
+static Val vector_column(const SplitKv *split, int i) {
+  return k_times(split->a->k, split_kv_vector(split, i), FLOAT4);
 }
 
-void teams_leave_part(const Teams *teams, const Share *share) {
-  KirBuilder *k = teams->scores->k;
-  for (int turn = 0; turn < teams_turns(teams); turn++) {
-    KirAddress to = teams_part_place(teams, teams->query, run_column(teams, turn));
-    elements_store(k, DT_F32, to, TEAM_RUN, share->values + (ptrdiff_t)turn * TEAM_RUN, teams_has_run(teams, turn));
+void split_kv_write_partial(const SplitKv *split, const PartialRow *row) {
+  KirBuilder *k = split->a->k;
+  for (int i = 0; i < split_kv_output_vectors(split); i++) {
+    KirAddress to = split_kv_address(split, split->row, vector_column(split, i));
+    elements_store(k, DT_F32, to, FLOAT4, row->outputs + (ptrdiff_t)i * FLOAT4, split_kv_has_output(split, i));
   }
-  KirAddress to = teams_part_place(teams, teams->query, k_int(k, teams->scores->width));
-  elements_store(k, DT_F32, to, 2, (Val[]){share->maximum, share->total}, k_with(k, KIR_EQ, teams->member, 0));
+  KirAddress to = split_kv_address(split, split->row, k_int(k, split->a->value_dim));
+  elements_store(k, DT_F32, to, 2, (Val[]){row->stats.max, row->stats.sum}, k_with(k, KIR_EQ, split->row_lane, 0));
 }
 
-static Share sum_of_parts(const Teams *teams) {
-  const Scores *s = teams->scores;
-  KirBuilder *k = s->k;
-  int turns = teams_turns(teams);
-  Val statistics[MOST_PARTS], runs[MOST_MERGED_RUNS];
-  Share all = {.maximum = k_real(k, KIR_F32, -INFINITY), .total = k_real(k, KIR_F32, 0)};
-  for (int i = 0; i < turns * TEAM_RUN; i++) all.values[i] = all.total;
-  for (int part = 0; part < teams->parts; part++) {
-    statistics[part] = k_load_coherent(k, place_in_part(teams, k_int(k, part), teams->query, k_int(k, s->width)), 8, 0);
-    all.maximum = k_binary(k, KIR_MAX, all.maximum, element_unpack(k, DT_F32, statistics[part], 0));
+static PartialRow merged_row(const SplitKv *split) {
+  const AttentionKernel *a = split->a;
+  KirBuilder *k = a->k;
+  int vectors = split_kv_output_vectors(split);
+  RowStats stats[MAX_SPLITS];
+  Val loaded[MAX_MERGED_VECTORS], rescales[MAX_SPLITS];
+  for (int s = 0; s < split->splits; s++) {
+    Val words = k_load_coherent(k, scratch_address(split, k_int(k, s), split->row, k_int(k, a->value_dim)), 8, 0);
+    stats[s] = (RowStats){element_unpack(k, DT_F32, words, 0), element_unpack(k, DT_F32, words, 1)};
   }
-  for (int i = 0; i < teams->parts * turns; i++) {
-    KirAddress from = place_in_part(teams, k_int(k, i / turns), teams->query, run_column(teams, i % turns));
-    runs[i] = k_load_coherent(k, from, VECTOR_BYTES, teams_has_run(teams, i % turns));
+  for (int i = 0; i < split->splits * vectors; i++) {
+    KirAddress from = scratch_address(split, k_int(k, i / vectors), split->row, vector_column(split, i % vectors));
+    loaded[i] = k_load_coherent(k, from, VECTOR_BYTES, split_kv_has_output(split, i % vectors));
   }
-  for (int part = 0; part < teams->parts; part++) {
-    Val factor = scores_weight(s, element_unpack(k, DT_F32, statistics[part], 0), all.maximum);
-    all.total = k_fma(k, element_unpack(k, DT_F32, statistics[part], 1), factor, all.total);
-    for (int i = 0; i < turns * TEAM_RUN; i++) {
-      Val value = element_unpack(k, DT_F32, runs[part * turns + i / TEAM_RUN], i % TEAM_RUN);
-      all.values[i] = k_fma(k, value, factor, all.values[i]);
+  PartialRow row = {.stats = softmax_merge(a, stats, split->splits, rescales)};
+  for (int i = 0; i < vectors * FLOAT4; i++) {
+    row.outputs[i] = k_real(k, KIR_F32, 0);
+    for (int s = 0; s < split->splits; s++) {
+      Val output = element_unpack(k, DT_F32, loaded[s * vectors + i / FLOAT4], i % FLOAT4);
+      row.outputs[i] = k_fma(k, output, rescales[s], row.outputs[i]);
     }
   }
-  return all;
+  return row;
 }
 
-void teams_merge_parts(const Teams *teams) {
-  KirBuilder *k = teams->scores->k;
-  k_if(k, gen_arrives_last(teams->scores->gen, k_group(k, 0), teams->parts));
-  Share all = sum_of_parts(teams);
-  teams_finish(teams, &all);
+void split_kv_merge(const SplitKv *split) {
+  KirBuilder *k = split->a->k;
+  k_if(k, gen_arrives_last(split->a->gen, k_group(k, 0), split->splits));
+  PartialRow row = merged_row(split);
+  split_kv_store_row(split, &row);
   k_end(k);
 }

@@ -1,42 +1,49 @@
-// The end of attention on portable targets, where a team of threads finishes each query. Where the queries are too
-// few to fill the card, several groups each take a part of the keys, and the last of them merges the parts.
+// Split-KV (Flash-Decoding) for the portable generators. Where the tiles are too few to fill the GPU, several
+// workgroups take every n-th key block of a tile. Each writes its unnormalised outputs and its statistics to scratch
+// memory, and the last to arrive merges them in a fixed order:
+//
+//   scratch[tile][split][row] = | O: value_dim floats | max | sum | 2 unused |
+//
+// For this, and for the final store, consecutive threads share a row and take its vectors in turn.
 #ifndef TERCEL_KERNELS_ATTENTION_SPLIT_KV_H
 #define TERCEL_KERNELS_ATTENTION_SPLIT_KV_H
 
 #include "kernels/attention/attention.h"
 
-enum { TEAM_RUN = 4, MOST_THREAD_OUTPUTS = 64, LONG_KEYS = 512 };
+enum { FLOAT4 = 4, MAX_THREAD_OUTPUTS = 64 };
+enum { LONG_KEYS = 512 }; // up to so many keys are never split
 
-typedef struct Teams {
-  Scores *scores; // its corner is the thread's query
-  int size;
-  int parts;
-  Val query, member; // the thread's in the block, and its place in the team
-} Teams;
+typedef struct SplitKv {
+  const AttentionKernel *a;
+  int splits;
+  int row_threads;   // that share a row
+  Val row, row_lane; // the thread's row of the tile, and its place among those threads
+  Point query;       // of that row
+} SplitKv;
 
-// A thread's share of a query's outputs, before they are divided by the total.
-typedef struct Share {
-  Val maximum, total;
-  Val values[MOST_THREAD_OUTPUTS];
-} Share;
+// A thread's vectors of one row of O, not yet normalised.
+typedef struct PartialRow {
+  RowStats stats;
+  Val outputs[MAX_THREAD_OUTPUTS];
+} PartialRow;
 
-int64_t attention_tile_count(const Scores *scores, int block_queries); // by the hints
-// Whether a few queries meet a cache of keys that may come to any length.
-bool attention_keys_grow(const Scores *scores);
-// Follows scores_begin_blocks, and puts the parts on axis 1 of the grid.
-Teams teams_create(Scores *scores);
+// Whether a few queries meet a KV cache that may grow to any length.
+bool attention_is_decoding(const AttentionKernel *a);
+// Follows attention_begin_tiled. Chooses the number of splits, and lays them along axis 1 of the grid.
+SplitKv split_kv_create(const AttentionKernel *a);
+Val split_kv_index(const SplitKv *split); // this workgroup's split
 
-// Members take turns with the runs of a row.
-static inline int teams_turns(const Teams *teams) {
-  return (int)ceil_div(teams->scores->width / TEAM_RUN, teams->size);
-}
-Val teams_run(const Teams *teams, int turn);
-Val teams_has_run(const Teams *teams, int turn); // of the outputs; a mask
-void teams_finish(const Teams *teams, const Share *share);
+// A thread's i-th vector in a row of any length; how many it has in a row of O; and the mask for those.
+Val split_kv_vector(const SplitKv *split, int i);
+int split_kv_output_vectors(const SplitKv *split);
+Val split_kv_has_output(const SplitKv *split, int i);
+// Normalises and stores a row that is complete.
+void split_kv_store_row(const SplitKv *split, const PartialRow *row);
 
-// Where this group leaves a float of its part: the outputs of a query are followed by its maximum and its total.
-KirAddress teams_part_place(const Teams *teams, Val query, Val column);
-void teams_leave_part(const Teams *teams, const Share *share);
-void teams_merge_parts(const Teams *teams); // finishes too
+// Where this workgroup writes a float of its partial result.
+KirAddress split_kv_address(const SplitKv *split, Val row, Val column);
+void split_kv_write_partial(const SplitKv *split, const PartialRow *row);
+// Every workgroup calls this after writing. The last to arrive merges the splits and stores the tile.
+void split_kv_merge(const SplitKv *split);
 
 #endif

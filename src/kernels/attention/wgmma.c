@@ -1,329 +1,332 @@
-// Attention on Hopper. One thread streams keys and values; each warpgroup takes 64 queries.
+// FlashAttention-3 on Hopper: a persistent, warp-specialised kernel. One producer thread loads Q, K and V by TMA into
+// rings of shared memory that mbarriers guard, and each of 1 to 3 consumer warpgroups takes 64 queries of the tile.
 //
-// The tensor cores are kept busy in two ways. A warpgroup starts the scores of one block together with the values of
-// the block before, and softens the former while the latter run. And warpgroups take turns at starting products.
-#include "kernels/attention/attention.h"
+// Two overlaps keep the tensor cores busy during the softmax. Within a warpgroup, Q K' of block j is issued together
+// with P V of block j - 1, and the softmax of j runs while the latter is in flight. Between warpgroups, named barriers
+// make them issue their products in turn (ping-pong):
+//
+//   warpgroup 0   | QK(j) PV(j-1) | softmax(j)    | QK(j+1) PV(j) | softmax(j+1)  |
+//   warpgroup 1   | softmax(j-1)  | QK(j) PV(j-1) | softmax(j)    | QK(j+1) PV(j) |
+#include "kernels/attention/warp_tile.h"
 #include "kernels/primitives/mbarrier.h"
+#include "target/attention_limits.h"
 
-enum { PANEL = 64, PANEL_ROW_BYTES = 128, MAX_HEAD = 128, MAX_STAGES = 4, BARRIER_ROOM = 256 };
+// A panel is 64 columns of a tile: one TMA box, with the 128-byte swizzle.
+enum { BOX_COLUMNS = 64, PANEL_ROW_BYTES = 128, PANEL_ALIGNMENT = 1024 };
+enum { MMA_K = 16, WARP_ROWS = 16, Q_STAGES = 2, MAX_STAGES = 4, MBARRIER_RESERVE_BYTES = 256 };
 
-// An operand's way from memory: a ring of stages, each a row of panels.
-typedef struct Stream {
-  int map, rows, panels;
-  int first; // shared byte
-  Dim heads_sharing;
-  bool has_heads, has_batch;
+// An operand's TMA pipeline: a ring of stages, each a row of panels. Loads are numbered through all of a thread
+// block's tiles, and load i uses stage i % stages.
+typedef struct TmaPipeline {
+  int map, stages, rows, panels;
+  int first_byte; // in shared memory
+  Dim group_size; // as in HeadStrides
+  bool varies_by_head, varies_by_batch;
   MbarrierRing full, empty;
-} Stream;
+} TmaPipeline;
 
-typedef struct Attention {
-  Scores s;
+typedef struct WgmmaAttention {
+  AttentionKernel a;
   KirBuilder *k;
-  int consumers;
-  Stream q, keys, values;
-  Dim query_blocks, tiles, groups;
-  int pairing; // tiles that a group takes in a row
-  Var turn, weights;
-  Val consumer;
-} Attention;
+  WarpTile tile;
+  int consumers; // warpgroups
+  TmaPipeline q, keys, values;
+  Dim thread_blocks;
+  int tiles_in_a_row; // neighbouring tiles that go to one thread block
+  Var kv_loads;       // of K, and equally of V, in earlier tiles
+  Var p;              // packed into A operands
+  Val consumer;       // this warpgroup's number
+} WgmmaAttention;
 
-typedef struct Tile {
-  Val round, batch, head, first_query, blocks;
-} Tile;
+// The tile that the persistent loop has come to.
+typedef struct WorkTile {
+  Val q_load; // the loop's counter
+  Val blocks; // of keys
+} WorkTile;
 
-typedef struct HeadStrides {
-  Dim offset, batch, head, sharing;
-} HeadStrides;
-
-// Grouped heads show as a division of the head's number.
-static bool split_heads(const Step *step, const Matrix *matrix, HeadStrides *strides) {
-  Dim head = step->body.axes[1].variable, rest;
-  if (!dim_split_linear(matrix->offset, step->body.axes[0].variable, &strides->batch, &rest)) return false;
-  strides->sharing = dim_const(1);
-  for (int i = 0; rest.sum && i < rest.sum->count; i++) {
-    const DimProduct *product = rest.sum->terms[i].product;
-    for (int j = 0; j < product->count; j++)
-      if (product->atoms[j]->kind == ATOM_DIV && dim_same(product->atoms[j]->a, head))
-        strides->sharing = product->atoms[j]->b;
-  }
-  Dim shared_head = dim_index(dim_as_atom(head)->pool, step->body.axes[1].extent);
-  Dim expanded = dim_add(dim_mul(shared_head, strides->sharing), dim_index(dim_as_atom(head)->pool, strides->sharing));
-  if (!dim_is(strides->sharing, 1)) rest = dim_substitute(rest, 1, &head, &expanded);
-  if (!dim_split_linear(rest, dim_is(strides->sharing, 1) ? head : shared_head, &strides->head, &strides->offset))
-    return false;
-  return !dim_has_index(strides->offset) && !dim_has_index(strides->batch) && dim_low(strides->batch) >= 0 &&
-         dim_low(strides->head) >= 0;
+// Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries.
+static bool accepts(const AttentionKernel *a) {
+  if (!target_has_tma_wgmma(a->gen->target) || MAX(a->head_dim, a->value_dim) > MAX_HEAD_DIM_WGMMA) return false;
+  if (attention_tile_count(a, WGMMA_M) < a->gen->target->sm_count / 2) return false;
+  if (dim_hint(a->desc->queries) <= WGMMA_M / 2) return false;
+  HeadStrides strides;
+  return attention_head_strides(a, &a->query, &strides) && attention_head_strides(a, &a->key, &strides) &&
+         attention_head_strides(a, &a->value, &strides);
 }
 
-// Small problems finish sooner when they are cut finer than 64 queries.
-bool warpgroup_attention_fits(const Scores *s) {
-  const Step *step = s->step;
-  const Axis *axes = step->body.axes;
-  int64_t tiles = dim_hint(axes[0].extent) * dim_hint(axes[1].extent) * ceil_div(dim_hint(axes[2].extent), WGMMA_M);
-  if (!target_has_tma_wgmma(s->gen->target) || MAX(s->depth, s->width) > MAX_HEAD) return false;
-  if (tiles < s->gen->target->sm_count / 2 || dim_hint(axes[2].extent) <= WGMMA_M / 2) return false;
-  HeadStrides strides;
-  return split_heads(step, &step->attention.q, &strides) && split_heads(step, &step->attention.k, &strides) &&
-         split_heads(step, &step->attention.v, &strides);
-}
+// ---- TMA pipelines
 
-static int panels_of(int elements) { return (int)ceil_div(elements, PANEL); }
-static int stage_bytes(const Stream *stream) { return stream->panels * stream->rows * PANEL_ROW_BYTES; }
+static int panel_count(int columns) { return (int)ceil_div(columns, BOX_COLUMNS); }
+static int stage_bytes(const TmaPipeline *pipeline) { return pipeline->panels * pipeline->rows * PANEL_ROW_BYTES; }
 
-static Stream stream_create(const Attention *a, const Matrix *matrix, Dim length, int elements, int rows, int stages) {
-  const Axis *axes = a->s.step->body.axes;
+// The tensor map's axes are column, row, KV head and batch. TMA fills what lies outside it with zeros.
+static TmaPipeline pipeline_create(const WgmmaAttention *w, const AttentionOperand *operand, int rows, int stages) {
+  const AttentionDesc *desc = w->a.desc;
   HeadStrides strides;
-  split_heads(a->s.step, matrix, &strides);
-  Stream stream = {.rows = rows,
-                   .panels = panels_of(elements),
-                   .heads_sharing = strides.sharing,
-                   .has_heads = !dim_is(strides.head, 0),
-                   .has_batch = !dim_is(strides.batch, 0)};
-  Dim row_bytes = dim_times(matrix->row_stride, 2), one = dim_const(1);
-  LaunchMap launch = {.sizes = {dim_const(elements), length,
-                                stream.has_heads ? dim_ceil_div(axes[1].extent, strides.sharing) : one,
-                                stream.has_batch ? axes[0].extent : one},
+  attention_head_strides(&w->a, operand, &strides);
+  TmaPipeline pipeline = {.stages = stages,
+                          .rows = rows,
+                          .panels = panel_count(operand->columns),
+                          .group_size = strides.group_size,
+                          .varies_by_head = !dim_is(strides.head_stride, 0),
+                          .varies_by_batch = !dim_is(strides.batch_stride, 0)};
+  Dim row_bytes = dim_times(operand->matrix->row_stride, 2), one = dim_const(1);
+  LaunchMap launch = {.sizes = {dim_const(operand->columns), operand->rows,
+                                pipeline.varies_by_head ? dim_ceil_div(desc->heads, strides.group_size) : one,
+                                pipeline.varies_by_batch ? desc->batch : one},
                       .stride_bytes = {[1] = row_bytes,
-                                       stream.has_heads ? dim_times(strides.head, 2) : row_bytes,
-                                       stream.has_batch ? dim_times(strides.batch, 2) : row_bytes}};
-  KirTensorMap code = {.rank = 4, .box = {PANEL, rows, 1, 1}, .swizzle_bytes = PANEL_ROW_BYTES};
-  stream.map = gen_tensor_map(a->s.gen, matrix->buffer, strides.offset, code, launch);
-  stream.first = k_shared(a->k, stages * stage_bytes(&stream), 1024);
-  stream.full.count = stages;
-  return stream;
+                                       pipeline.varies_by_head ? dim_times(strides.head_stride, 2) : row_bytes,
+                                       pipeline.varies_by_batch ? dim_times(strides.batch_stride, 2) : row_bytes}};
+  KirTensorMap code = {.rank = 4, .box = {BOX_COLUMNS, rows, 1, 1}, .swizzle_bytes = PANEL_ROW_BYTES};
+  pipeline.map = gen_tensor_map(w->a.gen, operand->matrix->buffer, strides.offset, code, launch);
+  pipeline.first_byte = k_shared(w->k, stages * stage_bytes(&pipeline), PANEL_ALIGNMENT);
+  return pipeline;
 }
 
-static Val stage_of(const Attention *a, const Stream *stream, Val turn) {
-  return k_plus(a->k, k_times(a->k, k_modulo(a->k, turn, stream->full.count), stage_bytes(stream)), stream->first);
+static void create_pipelines(WgmmaAttention *w) {
+  const AttentionKernel *a = &w->a;
+  const Target *target = a->gen->target;
+  KirBuilder *k = w->k;
+  int q_bytes = Q_STAGES * panel_count(a->head_dim) * a->block_m * PANEL_ROW_BYTES;
+  int kv_bytes = (panel_count(a->head_dim) + panel_count(a->value_dim)) * a->block_n * PANEL_ROW_BYTES;
+  int stages = MIN((target->group_shared_bytes - MBARRIER_RESERVE_BYTES - q_bytes) / kv_bytes, MAX_STAGES);
+  if (dim_hint(attention_tiles(a)) <= target->sm_count) stages = 2;
+  w->q = pipeline_create(w, &a->query, a->block_m, Q_STAGES);
+  w->keys = pipeline_create(w, &a->key, a->block_n, stages);
+  w->values = pipeline_create(w, &a->value, a->block_n, stages);
+
+  TmaPipeline *pipelines[] = {&w->q, &w->keys, &w->values};
+  k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)w->consumers * WARPGROUP_THREADS));
+  for (int i = 0; i < COUNT_OF(pipelines); i++) {
+    TmaPipeline *pipeline = pipelines[i];
+    k_tma_prefetch(k, pipeline->map);
+    pipeline->full = mbarrier_ring_declare(k, pipeline->stages);
+    pipeline->empty = mbarrier_ring_declare(k, pipeline->stages);
+    mbarrier_ring_init(&pipeline->full, 1);
+    mbarrier_ring_init(&pipeline->empty, w->consumers * WARPGROUP_THREADS / WARP_SIZE);
+  }
+  k_do(k, KIR_ASYNC_FENCE);
+  k_end(k);
+  k_do(k, KIR_BARRIER);
 }
 
-static void stream_load(const Attention *a, const Stream *stream, const Tile *tile, Val first_row, Val turn) {
-  KirBuilder *k = a->k;
-  Val head =
-      stream->has_heads ? k_binary(k, KIR_UDIV, tile->head, gen_size(a->s.gen, stream->heads_sharing)) : k_int(k, 0);
-  mbarrier_wait_previous(&stream->empty, turn);
-  mbarrier_expect_tx(&stream->full, turn, stage_bytes(stream));
-  for (int panel = 0; panel < stream->panels; panel++) {
-    Val to = k_plus(k, stage_of(a, stream, turn), (int64_t)panel * stream->rows * PANEL_ROW_BYTES);
-    k_tma_load(k, (TmaLoad){.map = stream->map,
+static Val stage_byte(KirBuilder *k, const TmaPipeline *pipeline, Val load) {
+  return k_plus(k, k_times(k, k_modulo(k, load, pipeline->stages), stage_bytes(pipeline)), pipeline->first_byte);
+}
+
+// Waits until the consumers have released the stage, and starts to load rows of the head in hand into it.
+static void pipeline_load(const WgmmaAttention *w, const TmaPipeline *pipeline, Val first_row, Val load) {
+  KirBuilder *k = w->k;
+  Val head = k_int(k, 0), batch = pipeline->varies_by_batch ? w->a.batch : k_int(k, 0);
+  if (pipeline->varies_by_head) head = k_binary(k, KIR_UDIV, w->a.head, gen_size(w->a.gen, pipeline->group_size));
+  mbarrier_wait_previous(&pipeline->empty, load);
+  mbarrier_expect_tx(&pipeline->full, load, stage_bytes(pipeline));
+  for (int panel = 0; panel < pipeline->panels; panel++) {
+    Val to = k_plus(k, stage_byte(k, pipeline, load), (int64_t)panel * pipeline->rows * PANEL_ROW_BYTES);
+    Val column = k_int(k, (int64_t)panel * BOX_COLUMNS);
+    k_tma_load(k, (TmaLoad){.map = pipeline->map,
                             .tile = to,
-                            .barrier = mbarrier_of(&stream->full, turn),
-                            .coordinates = {k_int(k, (int64_t)panel * PANEL), first_row, head,
-                                            stream->has_batch ? tile->batch : k_int(k, 0)}});
+                            .barrier = mbarrier_of(&pipeline->full, load),
+                            .coordinates = {column, first_row, head, batch}});
   }
 }
 
-// Opens a loop and a branch over the group's tiles. A head's tiles alternate between its last and first queries, so
-// that under a causal mask every two neighbours hold the same work.
-static Tile begin_tiles(const Attention *a) {
-  KirBuilder *k = a->k;
-  Gen *gen = a->s.gen;
-  const Axis *axes = gen->step->body.axes;
-  Dim rounds = dim_times(dim_ceil_div(a->tiles, dim_times(a->groups, a->pairing)), a->pairing);
-  k_set(k, a->turn, k_int(k, 0));
-  Tile tile = {.round = k_for(k, k_int(k, 0), gen_size(gen, rounds), k_int(k, 1))};
-  Val run = k_add(k, k_mul(k, k_over(k, tile.round, a->pairing), gen_size(gen, a->groups)), k_group(k, 0));
-  Val number = k_add(k, k_times(k, run, a->pairing), k_modulo(k, tile.round, a->pairing)), at[3];
-  k_if(k, gen_below(gen, number, a->tiles, 0));
-  gen_unflatten(gen, number, 3, (Dim[]){axes[0].extent, axes[1].extent, a->query_blocks}, at);
-  Val early = k_over(k, at[2], 2), late = k_sub(k, gen_size(gen, dim_plus(a->query_blocks, -1)), early);
-  tile.batch = at[0];
-  tile.head = at[1];
-  tile.first_query =
-      k_times(k, k_select(k, k_with(k, KIR_EQ, k_modulo(k, at[2], 2), 0), late, early), a->s.block_queries);
-  tile.blocks = scores_block_count(&a->s, tile.first_query);
-  return tile;
+// ---- The persistent tile scheduler, which the producer and the consumers each run
+
+// Opens a loop and a branch over the thread block's tiles, up to end_tile_loop, and sets the tile in hand. A head's
+// tiles are numbered last, first, last but one, and so on, so that under a causal mask all pairs hold equal work.
+static WorkTile begin_tile_loop(WgmmaAttention *w) {
+  AttentionKernel *a = &w->a;
+  KirBuilder *k = w->k;
+  Gen *gen = a->gen;
+  int in_a_row = w->tiles_in_a_row;
+  Dim tiles = attention_tiles(a), tiles_per_head = attention_tiles_per_head(a);
+  Dim iterations = dim_times(dim_ceil_div(tiles, dim_times(w->thread_blocks, in_a_row)), in_a_row);
+  k_set(k, w->kv_loads, k_int(k, 0));
+  Val iteration = k_for(k, k_int(k, 0), gen_size(gen, iterations), k_int(k, 1));
+  Val run = k_add(k, k_mul(k, k_over(k, iteration, in_a_row), gen_size(gen, w->thread_blocks)), k_group(k, 0));
+  Val number = k_add(k, k_times(k, run, in_a_row), k_modulo(k, iteration, in_a_row)), at[3];
+  k_if(k, gen_below(gen, number, tiles, 0));
+  gen_unflatten(gen, number, 3, (Dim[]){a->desc->batch, a->desc->heads, tiles_per_head}, at);
+  Val early = k_over(k, at[2], 2), late = k_sub(k, gen_size(gen, dim_plus(tiles_per_head, -1)), early);
+  a->batch = at[0];
+  a->head = at[1];
+  a->first_query = k_times(k, k_select(k, k_with(k, KIR_EQ, k_modulo(k, at[2], 2), 0), late, early), a->block_m);
+  return (WorkTile){iteration, attention_block_count(a)};
 }
 
-static void end_tiles(const Attention *a, const Tile *tile, Val first_turn) {
-  k_set(a->k, a->turn, k_add(a->k, first_turn, tile->blocks));
-  k_end(a->k);
-  k_end(a->k);
+static void end_tile_loop(const WgmmaAttention *w, const WorkTile *work, Val first_load) {
+  k_set(w->k, w->kv_loads, k_add(w->k, first_load, work->blocks));
+  k_end(w->k);
+  k_end(w->k);
 }
 
-static void produce(const Attention *a) {
-  KirBuilder *k = a->k;
+// K runs one block ahead of V, which is the order in which the consumers need them.
+static void producer(WgmmaAttention *w) {
+  const AttentionKernel *a = &w->a;
+  KirBuilder *k = w->k;
   k_do(k, KIR_LAUNCH_WAIT);
-  Tile tile = begin_tiles(a);
-  Val first_turn = k_get(k, a->turn);
-  stream_load(a, &a->keys, &tile, k_int(k, 0), first_turn);
-  stream_load(a, &a->q, &tile, tile.first_query, tile.round);
-  Val block = k_for(k, k_int(k, 0), tile.blocks, k_int(k, 1)), next = k_plus(k, block, 1);
-  k_if(k, k_binary(k, KIR_LT, next, tile.blocks));
-  stream_load(a, &a->keys, &tile, k_times(k, next, a->s.keys), k_add(k, first_turn, next));
+  WorkTile work = begin_tile_loop(w);
+  Val first_load = k_get(k, w->kv_loads);
+  pipeline_load(w, &w->keys, attention_block_start(a, k_int(k, 0)), first_load);
+  pipeline_load(w, &w->q, a->first_query, work.q_load);
+  Val block = k_for(k, k_int(k, 0), work.blocks, k_int(k, 1)), next = k_plus(k, block, 1);
+  k_if(k, k_binary(k, KIR_LT, next, work.blocks));
+  pipeline_load(w, &w->keys, attention_block_start(a, next), k_add(k, first_load, next));
   k_end(k);
-  stream_load(a, &a->values, &tile, k_times(k, block, a->s.keys), k_add(k, first_turn, block));
+  pipeline_load(w, &w->values, attention_block_start(a, block), k_add(k, first_load, block));
   k_end(k);
-  end_tiles(a, &tile, first_turn);
+  end_tile_loop(w, &work, first_load);
 }
 
-// Named barrier 1 + w gives warpgroup w its turn.
-static void await_turn(const Attention *a) {
-  if (a->consumers > 1) k_named_barrier_sync(a->k, k_plus(a->k, a->consumer, 1), 2 * WARPGROUP_THREADS);
+// ---- The consumers
+
+// Warpgroup i may issue its products once the warpgroup before it has arrived at named barrier 1 + i.
+static void ping_pong_wait(const WgmmaAttention *w) {
+  if (w->consumers > 1) k_named_barrier_sync(w->k, k_plus(w->k, w->consumer, 1), 2 * WARPGROUP_THREADS);
 }
 
-static void pass_turn(const Attention *a) {
-  KirBuilder *k = a->k;
-  Val next = k_select(k, k_with(k, KIR_EQ, a->consumer, a->consumers - 1), k_int(k, 1), k_plus(k, a->consumer, 2));
-  if (a->consumers > 1) k_named_barrier_arrive(k, next, 2 * WARPGROUP_THREADS);
+static void ping_pong_signal(const WgmmaAttention *w) {
+  KirBuilder *k = w->k;
+  Val next = k_select(k, k_with(k, KIR_EQ, w->consumer, w->consumers - 1), k_int(k, 1), k_plus(k, w->consumer, 2));
+  if (w->consumers > 1) k_named_barrier_arrive(k, next, 2 * WARPGROUP_THREADS);
 }
 
-static void start_scores(const Attention *a, const Tile *tile, Val turn) {
-  KirBuilder *k = a->k;
-  Val queries = k_add(k, stage_of(a, &a->q, tile->round), k_times(k, a->consumer, (int64_t)WGMMA_M * PANEL_ROW_BYTES));
+// S = Q K', with both operands in shared memory.
+static void issue_qk(const WgmmaAttention *w, const WorkTile *work, Val load) {
+  KirBuilder *k = w->k;
+  Val warpgroup_offset = k_times(k, w->consumer, (int64_t)WGMMA_M * PANEL_ROW_BYTES);
+  Val queries = k_add(k, stage_byte(k, &w->q, work->q_load), warpgroup_offset), keys = stage_byte(k, &w->keys, load);
   k_do(k, KIR_WGMMA_FENCE);
-  for (int done = 0; done < a->s.depth; done += 16) {
-    int panel = done / PANEL * PANEL_ROW_BYTES, along = done % PANEL * 2;
-    k_wgmma(k, (Wgmma){.accumulators = a->s.scores,
-                       .type = a->s.type,
-                       .n = a->s.keys,
-                       .a_tile = k_plus(k, queries, panel * a->q.rows + along),
-                       .b_tile = k_plus(k, stage_of(a, &a->keys, turn), panel * a->keys.rows + along),
-                       .overwrites = done == 0});
+  for (int column = 0; column < w->a.head_dim; column += MMA_K) {
+    int panel = column / BOX_COLUMNS * PANEL_ROW_BYTES, in_panel = column % BOX_COLUMNS * 2;
+    k_wgmma(k, (Wgmma){.accumulators = w->tile.s,
+                       .type = w->a.type,
+                       .n = w->a.block_n,
+                       .a_tile = k_plus(k, queries, panel * w->q.rows + in_panel),
+                       .b_tile = k_plus(k, keys, panel * w->keys.rows + in_panel),
+                       .overwrites = column == 0});
   }
   k_do(k, KIR_WGMMA_COMMIT);
 }
 
-static void start_values(const Attention *a, Val turn) {
-  KirBuilder *k = a->k;
+// O += P V, with P in registers and V transposed by the instruction.
+static void issue_pv(const WgmmaAttention *w, Val load) {
+  KirBuilder *k = w->k;
   Val words[MAX_SCORE_COLUMNS] = {0};
-  mbarrier_wait(&a->values.full, turn);
-  for (int i = 0; i < a->s.keys / 4; i++) words[i] = k_get(k, a->weights + i);
+  mbarrier_wait(&w->values.full, load);
+  for (int i = 0; i < w->a.block_n / QUAD; i++) words[i] = k_get(k, w->p + i);
   k_do(k, KIR_WGMMA_FENCE);
-  for (int i = 0; i < a->s.keys / 4; i += 4) {
-    Val tile = k_plus(k, stage_of(a, &a->values, turn), (int64_t)i * 4 * PANEL_ROW_BYTES);
-    k_wgmma(k, (Wgmma){.accumulators = a->s.outputs,
-                       .type = a->s.type,
-                       .n = a->s.width,
-                       .a_registers = words + i,
-                       .b_tile = tile,
+  for (int key = 0; key < w->a.block_n; key += MMA_K) {
+    Val values = k_plus(k, stage_byte(k, &w->values, load), (int64_t)key * PANEL_ROW_BYTES);
+    k_wgmma(k, (Wgmma){.accumulators = w->tile.o,
+                       .type = w->a.type,
+                       .n = w->a.value_dim,
+                       .a_registers = &words[key / QUAD],
+                       .b_tile = values,
                        .b_is_transposed = true,
-                       .b_leading_bytes = a->values.rows * PANEL_ROW_BYTES});
+                       .b_leading_bytes = w->values.rows * PANEL_ROW_BYTES});
   }
   k_do(k, KIR_WGMMA_COMMIT);
 }
 
-static void await_products(const Attention *a, int pending) { k_wgmma_wait(a->k, pending); }
-
-// Leaves the block's weights ready. For any but the first block, also adds the values of the one before.
-static void take_block(const Attention *a, const Tile *tile, Val block, Val turn, bool is_first) {
-  KirBuilder *k = a->k;
-  const Scores *s = &a->s;
-  Val first_key = k_times(k, block, s->keys), shrink[MAX_SCORE_ROWS];
-  int mark = s->bias ? evaluator_mark(s->bias) : 0;
-  scores_preload_bias(s, first_key);
-  if (is_first) mbarrier_wait(&a->q.full, tile->round);
-  mbarrier_wait(&a->keys.full, turn);
-  await_turn(a);
-  start_scores(a, tile, turn);
-  if (!is_first) start_values(a, k_plus(k, turn, -1));
-  pass_turn(a);
-  await_products(a, !is_first);
-  mbarrier_release(&a->keys.empty, turn, 0);
-  scores_soften(s, first_key, shrink);
+// Leaves the block's P packed for the next issue_pv. For any block but the first, also adds P V of the one before.
+static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val block, Val load, bool is_first) {
+  const AttentionKernel *a = &w->a;
+  KirBuilder *k = w->k;
+  Val first_key = attention_block_start(a, block), rescales[MAX_SCORE_ROWS];
+  int mark = a->bias ? evaluator_mark(a->bias) : 0;
+  warp_tile_preload_bias(&w->tile, first_key);
+  if (is_first) mbarrier_wait(&w->q.full, work->q_load);
+  mbarrier_wait(&w->keys.full, load);
+  ping_pong_wait(w);
+  issue_qk(w, work, load);
+  if (!is_first) issue_pv(w, k_plus(k, load, -1));
+  ping_pong_signal(w);
+  k_wgmma_wait(k, !is_first);
+  mbarrier_release(&w->keys.empty, load, 0);
+  warp_tile_softmax(&w->tile, first_key, rescales);
   if (!is_first) {
-    k_do(k, KIR_SCHEDULE_FENCE);
-    await_products(a, 0);
-    mbarrier_release(&a->values.empty, k_plus(k, turn, -1), 0);
-    scores_shrink_outputs(s, shrink);
+    k_do(k, KIR_SCHEDULE_FENCE); // keeps the softmax ahead of the wait, where it overlaps P V
+    k_wgmma_wait(k, 0);
+    mbarrier_release(&w->values.empty, k_plus(k, load, -1), 0);
+    warp_tile_rescale(&w->tile, rescales);
   }
-  for (int step = 0; step < s->keys / 16; step++) {
+  for (int k_step = 0; k_step < a->block_n / MMA_K; k_step++) {
     Val words[4];
-    scores_pack(s, 0, step, words);
-    for (int i = 0; i < 4; i++) k_set(k, a->weights + 4 * step + i, words[i]);
+    warp_tile_pack_p(&w->tile, 0, k_step, words);
+    for (int i = 0; i < 4; i++) k_set(k, w->p + 4 * k_step + i, words[i]);
   }
-  if (s->bias) evaluator_forget(s->bias, mark);
+  if (a->bias) evaluator_forget(a->bias, mark);
 }
 
-static void consume(Attention *a) {
-  KirBuilder *k = a->k;
-  k_if(k, k_with(k, KIR_EQ, a->consumer, a->consumers - 1));
-  pass_turn(a);
+// The last warpgroup starts the ping-pong, and the first takes the signal that is left over at the end.
+static void consumer(WgmmaAttention *w) {
+  const AttentionKernel *a = &w->a;
+  KirBuilder *k = w->k;
+  k_if(k, k_with(k, KIR_EQ, w->consumer, w->consumers - 1));
+  ping_pong_signal(w);
   k_end(k);
-  gen_await_inputs(a->s.gen);
-  gen_report_clock(a->s.gen);
-  Tile tile = begin_tiles(a);
-  Val first_turn = k_get(k, a->turn), last_turn = k_plus(k, k_add(k, first_turn, tile.blocks), -1);
-  scores_start(&a->s, tile.batch, tile.head,
-               k_add(k, tile.first_query, k_times(k, k_over(k, k_thread(k), WARP_SIZE), 16)));
-  take_block(a, &tile, k_int(k, 0), first_turn, true);
-  if (dim_high(a->s.step->attention.keys) > a->s.keys) {
-    Val block = k_for(k, k_int(k, 1), tile.blocks, k_int(k, 1));
-    take_block(a, &tile, block, k_add(k, first_turn, block), false);
+  gen_await_inputs(a->gen);
+  gen_report_clock(a->gen);
+
+  WorkTile work = begin_tile_loop(w);
+  Val first_load = k_get(k, w->kv_loads), last_load = k_plus(k, k_add(k, first_load, work.blocks), -1);
+  warp_tile_start(&w->tile, k_add(k, a->first_query, k_times(k, k_over(k, k_thread(k), WARP_SIZE), WARP_ROWS)));
+  consume_block(w, &work, k_int(k, 0), first_load, true);
+  if (dim_high(a->desc->keys) > a->block_n) {
+    Val block = k_for(k, k_int(k, 1), work.blocks, k_int(k, 1));
+    consume_block(w, &work, block, k_add(k, first_load, block), false);
     k_end(k);
   }
-  mbarrier_release(&a->q.empty, tile.round, 0);
-  start_values(a, last_turn);
-  await_products(a, 0);
-  mbarrier_release(&a->values.empty, last_turn, 0);
-  scores_finish(&a->s);
-  end_tiles(a, &tile, first_turn);
-  k_if(k, k_with(k, KIR_EQ, a->consumer, 0));
-  await_turn(a);
+  mbarrier_release(&w->q.empty, work.q_load, 0);
+  issue_pv(w, last_load);
+  k_wgmma_wait(k, 0);
+  mbarrier_release(&w->values.empty, last_load, 0);
+  warp_tile_store(&w->tile);
+  end_tile_loop(w, &work, first_load);
+
+  k_if(k, k_with(k, KIR_EQ, w->consumer, 0));
+  ping_pong_wait(w);
   k_end(k);
 }
 
-static void choose_blocks(Attention *a) {
-  Scores *s = &a->s;
-  const Axis *axes = s->step->body.axes;
-  int64_t units = s->gen->target->sm_count, queries = dim_hint(axes[2].extent);
-  Dim heads = dim_mul(axes[0].extent, axes[1].extent);
-  bool has_bias = s->step->attention.bias, is_narrow = s->width <= PANEL && s->depth <= PANEL;
-  a->consumers = queries <= WGMMA_M || dim_hint(heads) * ceil_div(queries, WGMMA_M) <= units ? 1 : 2;
-  // Narrow heads spend longer softening than multiplying, so a third warpgroup has room.
-  if (is_narrow && !has_bias && queries >= 1024 && dim_hint(heads) * queries >= 4 * units * 3 * WGMMA_M)
-    a->consumers = 3;
-  s->rows = 2;
-  s->block_queries = a->consumers * WGMMA_M;
-  s->block_keys = s->keys = (has_bias && !is_narrow) || typical_size(s->step->attention.keys) <= 64 ? 64 : 128;
-  a->query_blocks = dim_ceil_div(axes[2].extent, dim_const(s->block_queries));
-  a->tiles = dim_mul(heads, a->query_blocks);
-  a->pairing = s->step->attention.rule.causal && dim_hint(a->tiles) > units ? 2 : 1;
-  a->groups = dim_min(dim_ceil_div(a->tiles, dim_const(a->pairing)), dim_const(units));
+static void choose_tiling(WgmmaAttention *w) {
+  AttentionKernel *a = &w->a;
+  const AttentionDesc *desc = a->desc;
+  int64_t sms = a->gen->target->sm_count, queries = dim_hint(desc->queries);
+  int64_t all_queries = dim_hint(desc->batch) * dim_hint(desc->heads) * queries;
+  bool is_narrow = MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS;
+  w->consumers = queries <= WGMMA_M || attention_tile_count(a, WGMMA_M) <= sms ? 1 : 2;
+  // Narrow heads spend longer in the softmax than in the products, which leaves room for a third warpgroup.
+  if (is_narrow && !desc->bias && queries >= 1024 && all_queries >= 4 * sms * 3 * WGMMA_M) w->consumers = 3;
+  a->block_m = w->consumers * WGMMA_M;
+  a->block_n = (desc->bias && !is_narrow) || typical_size(desc->keys) <= 64 ? 64 : 128;
+  Dim tiles = attention_tiles(a);
+  w->tiles_in_a_row = desc->rule.causal && dim_hint(tiles) > sms ? 2 : 1;
+  w->thread_blocks = dim_min(dim_ceil_div(tiles, dim_const(w->tiles_in_a_row)), dim_const(sms));
 }
 
-static void create_streams(Attention *a) {
-  const Scores *s = &a->s;
-  const Step *step = s->step;
-  int query_bytes = panels_of(s->depth) * s->block_queries * PANEL_ROW_BYTES;
-  int block_bytes = (panels_of(s->depth) + panels_of(s->width)) * s->keys * PANEL_ROW_BYTES;
-  int stages = MIN((s->gen->target->group_shared_bytes - BARRIER_ROOM - 2 * query_bytes) / block_bytes, MAX_STAGES);
-  if (dim_hint(a->tiles) <= s->gen->target->sm_count) stages = 2;
-  a->q = stream_create(a, &step->attention.q, step->body.axes[2].extent, s->stored_depth, s->block_queries, 2);
-  a->keys = stream_create(a, &step->attention.k, step->attention.keys, s->stored_depth, s->keys, stages);
-  a->values = stream_create(a, &step->attention.v, step->attention.keys, s->stored_width, s->keys, stages);
-
-  Stream *streams[] = {&a->q, &a->keys, &a->values};
-  k_if(a->k, k_with(a->k, KIR_EQ, k_thread(a->k), (int64_t)a->consumers * WARPGROUP_THREADS));
-  for (int i = 0; i < COUNT_OF(streams); i++) {
-    k_tma_prefetch(a->k, streams[i]->map);
-    streams[i]->full = mbarrier_ring_declare(a->k, streams[i]->full.count);
-    streams[i]->empty = mbarrier_ring_declare(a->k, streams[i]->full.count);
-    mbarrier_ring_init(&streams[i]->full, 1);
-    mbarrier_ring_init(&streams[i]->empty, a->consumers * WARPGROUP_THREADS / WARP_SIZE);
-  }
-  k_do(a->k, KIR_ASYNC_FENCE);
-  k_end(a->k);
-  k_do(a->k, KIR_BARRIER);
-}
-
-void generate_warpgroup_attention(Scores scores) {
+static void generate(const AttentionKernel *kernel) {
+  Gen *gen = kernel->gen;
+  // With several consumers, the producer is a whole warpgroup, so that setmaxnreg can give them its registers.
   static const int CONSUMER_REGISTERS[] = {[2] = 232, [3] = 160};
-  Gen *gen = scores.gen;
-  Attention a = {.s = scores};
-  choose_blocks(&a);
-  int registers = CONSUMER_REGISTERS[a.consumers];
-  const char *name = arena_printf(gen->arena, "attention_wgmma_%dx%d", a.s.block_queries, a.s.keys);
-  KirBuilder *k = a.k =
-      gen_begin(gen, name, a.consumers * WARPGROUP_THREADS + (registers ? WARPGROUP_THREADS : WARP_SIZE));
-  gen_grid(gen, a.groups, dim_const(1), dim_const(1));
-  scores_declare(&a.s);
-  a.turn = k_variables(k, KIR_I32, 1);
-  a.weights = k_variables(k, KIR_I32, a.s.keys / 4);
-  create_streams(&a);
-  a.consumer = roles_begin_producer(k, a.consumers, registers);
-  produce(&a);
+  WgmmaAttention w = {.a = *kernel};
+  choose_tiling(&w);
+  int registers = CONSUMER_REGISTERS[w.consumers];
+  const char *name = arena_printf(gen->arena, "attention_wgmma_%dx%d", w.a.block_m, w.a.block_n);
+  KirBuilder *k = w.k =
+      attention_begin(&w.a, name, w.consumers * WARPGROUP_THREADS + (registers ? WARPGROUP_THREADS : WARP_SIZE), PAIR);
+  gen_grid(gen, w.thread_blocks, dim_const(1), dim_const(1));
+  w.tile = warp_tile_declare(&w.a, 2, w.a.block_n);
+  w.kv_loads = k_variables(k, KIR_I32, 1);
+  w.p = k_variables(k, KIR_I32, w.a.block_n / QUAD);
+  create_pipelines(&w);
+  w.consumer = roles_begin_producer(k, w.consumers, registers);
+  producer(&w);
   roles_begin_consumers(k, registers);
-  consume(&a);
+  consumer(&w);
   k_end(k);
 }
+
+const AttentionGenerator ATTENTION_WGMMA = {.accepts = accepts, .generate = generate};

@@ -79,6 +79,5 @@ void generate_combining_scatter(Gen *gen);
 void generate_scan(Gen *gen);
 void generate_sort(Gen *gen);
 void generate_product(Gen *gen);
-void generate_attention(Gen *gen);
 
 #endif

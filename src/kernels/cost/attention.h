@@ -2,12 +2,12 @@
 #ifndef TERCEL_KERNELS_COST_ATTENTION_H
 #define TERCEL_KERNELS_COST_ATTENTION_H
 
-#include "kernels/attention/attention.h"
+#include "kernels/attention/warp_tile.h"
 
 enum { MAX_KEY_GROUPS = 8, LONG_BLOCKS = 4, MAX_HELD_DEPTH = 256 };
 
 typedef struct AttentionTiling {
-  int rows, keys;             // as in Scores
+  int rows, keys;             // as in WarpTile
   int query_parts, key_parts; // a group has a subgroup for each pair of them
   int key_groups;             // groups that share a block of queries, taking turns with blocks of keys
   int stages;                 // 1 if one block holds all keys
@@ -18,6 +18,6 @@ typedef struct AttentionTiling {
 // One spare piece a row keeps the rows of a fragment on different banks.
 static inline int attention_pitch(int elements) { return elements * 2 + VECTOR_BYTES; }
 
-AttentionTiling attention_tiling_choose(const Scores *scores);
+AttentionTiling attention_tiling_choose(const AttentionKernel *kernel);
 
 #endif

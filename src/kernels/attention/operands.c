@@ -1,0 +1,53 @@
+// Where the rows of Q, K and V lie in global memory. Every attention generator takes its addresses from here.
+#include "kernels/attention/attention.h"
+
+static Dim axis_variable(const AttentionKernel *a, int axis) { return a->gen->step->body.axes[axis].variable; }
+
+Val attention_head_offset(const AttentionKernel *a, Dim offset) {
+  const Scope *scope = scope_with(a->gen, NULL, axis_variable(a, ATTENTION_AXIS_BATCH), a->batch);
+  return gen_dim(a->gen, scope_with(a->gen, scope, axis_variable(a, ATTENTION_AXIS_HEAD), a->head), offset);
+}
+
+HeadMatrix attention_head_matrix(const AttentionKernel *a, const AttentionOperand *operand) {
+  return (HeadMatrix){a->gen, operand->matrix, attention_head_offset(a, operand->matrix->offset)};
+}
+
+KirAddress head_matrix_element(const HeadMatrix *head, Val row, Val column) {
+  KirBuilder *k = head->gen->k;
+  Val row_start = k_add(k, head->start, k_mul(k, row, gen_size(head->gen, head->matrix->row_stride)));
+  return gen_element(head->gen, head->matrix->buffer, k_add(k, row_start, column));
+}
+
+Val attention_clamp_row(const AttentionKernel *a, const AttentionOperand *operand, Val row) {
+  return k_binary(a->k, KIR_MIN, row, gen_size(a->gen, dim_plus(operand->rows, -1)));
+}
+
+// Query heads that share a KV head show in the offset as a division of the head's number.
+static Dim group_size_in(Dim offset, Dim head) {
+  Dim group_size = dim_const(1);
+  for (int i = 0; offset.sum && i < offset.sum->count; i++) {
+    const DimProduct *product = offset.sum->terms[i].product;
+    for (int j = 0; j < product->count; j++)
+      if (product->atoms[j]->kind == ATOM_DIV && dim_same(product->atoms[j]->a, head))
+        group_size = product->atoms[j]->b;
+  }
+  return group_size;
+}
+
+bool attention_head_strides(const AttentionKernel *a, const AttentionOperand *operand, HeadStrides *strides) {
+  Dim head = axis_variable(a, ATTENTION_AXIS_HEAD), rest;
+  if (!dim_split_linear(operand->matrix->offset, axis_variable(a, ATTENTION_AXIS_BATCH), &strides->batch_stride, &rest))
+    return false;
+  strides->group_size = group_size_in(rest, head);
+  if (!dim_is(strides->group_size, 1)) {
+    // Writing the head as kv_head * group_size + member makes the division vanish.
+    DimPool *pool = dim_as_atom(head)->pool;
+    Dim kv_head = dim_index(pool, a->desc->heads), member = dim_index(pool, strides->group_size);
+    Dim expanded = dim_add(dim_mul(kv_head, strides->group_size), member);
+    rest = dim_substitute(rest, 1, &head, &expanded);
+    head = kv_head;
+  }
+  if (!dim_split_linear(rest, head, &strides->head_stride, &strides->offset)) return false;
+  return !dim_has_index(strides->offset) && !dim_has_index(strides->batch_stride) &&
+         dim_low(strides->batch_stride) >= 0 && dim_low(strides->head_stride) >= 0;
+}

@@ -1,0 +1,161 @@
+// The online softmax on a warp's accumulator fragments. warp_tile.h draws their layout.
+#include "kernels/attention/warp_tile.h"
+
+enum { CHAINS = 2 };
+
+WarpTile warp_tile_declare(const AttentionKernel *a, int rows, int keys) {
+  WarpTile tile = {.a = a, .rows = rows, .keys = keys};
+  tile.epilogue = evaluator_create(a->gen, &a->gen->step->body, PAIR);
+  tile.s = k_variables(a->k, KIR_F32, rows * keys / QUAD);
+  tile.o = k_variables(a->k, KIR_F32, rows * a->value_dim / QUAD);
+  tile.row_max = k_variables(a->k, KIR_F32, rows);
+  tile.row_sum = k_variables(a->k, KIR_F32, rows);
+  return tile;
+}
+
+void warp_tile_start(WarpTile *tile, Val first_query) {
+  KirBuilder *k = tile->a->k;
+  tile->first_query = first_query;
+  tile->quad_lane = k_modulo(k, k_thread(k), QUAD);
+  tile->thread_query = k_add(k, first_query, k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), QUAD));
+  for (int i = 0; i < tile->rows * tile->a->value_dim / QUAD; i++) k_set(k, tile->o + i, k_real(k, KIR_F32, 0));
+  RowStats initial = softmax_initial(tile->a);
+  for (int row = 0; row < tile->rows; row++) {
+    k_set(k, tile->row_max + row, initial.max);
+    k_set(k, tile->row_sum + row, initial.sum);
+  }
+}
+
+// Fragments lie row-major, each as c0 to c3.
+static Var accumulator(Var first, int columns, int row, int column) {
+  return first + (row / 2 * (columns / 8) + column / PAIR) * 4 + row % 2 * PAIR + column % PAIR;
+}
+
+Var warp_tile_s(const WarpTile *tile, int row, int column) { return accumulator(tile->s, tile->keys, row, column); }
+Var warp_tile_o(const WarpTile *tile, int row, int column) {
+  return accumulator(tile->o, tile->a->value_dim, row, column);
+}
+
+static Point row_point(const WarpTile *tile, int row) {
+  return attention_query_point(tile->a, k_plus(tile->a->k, tile->thread_query, (int64_t)row * 8));
+}
+
+// A column's key is the thread's first key plus a constant offset.
+static Val thread_first_key(const WarpTile *tile, Val first_key) {
+  return k_add(tile->a->k, first_key, k_times(tile->a->k, tile->quad_lane, PAIR));
+}
+
+static int key_offset(int column) { return column / PAIR * 8 + column % PAIR; }
+
+static ScoreRow thread_scores(const WarpTile *tile, Val first_key, int row) {
+  const AttentionKernel *a = tile->a;
+  ScoreRow scores = score_row(a, row_point(tile, row), tile->keys / QUAD);
+  Val base = thread_first_key(tile, first_key);
+  for (int column = 0; column < scores.count; column++) {
+    scores.keys[column] = k_plus(a->k, base, key_offset(column));
+    scores.key_vectors[column] = k_plus(a->k, k_over(a->k, base, a->bias_width), key_offset(column) / a->bias_width);
+  }
+  return scores;
+}
+
+void warp_tile_preload_bias(const WarpTile *tile, Val first_key) {
+  for (int row = 0; tile->a->bias && row < tile->rows; row++) {
+    ScoreRow scores = thread_scores(tile, first_key, row);
+    score_row_preload(tile->a, &scores);
+  }
+}
+
+static void apply_score_function(const WarpTile *tile, Val first_key) {
+  KirBuilder *k = tile->a->k;
+  for (int row = 0; row < tile->rows; row++) {
+    ScoreRow scores = thread_scores(tile, first_key, row);
+    for (int column = 0; column < scores.count; column++) {
+      Var score = warp_tile_s(tile, row, column);
+      k_set(k, score, score_row_unmasked(tile->a, &scores, column, k_get(k, score)));
+    }
+  }
+}
+
+// Most key blocks hold no masked key, so the whole warp branches around the mask.
+static void apply_mask(const WarpTile *tile, Val first_key) {
+  const AttentionKernel *a = tile->a;
+  KirBuilder *k = a->k;
+  k_if(k, attention_any_masked(a, tile->first_query, first_key, tile->keys));
+  for (int row = 0; row < tile->rows; row++) {
+    Val query = row_point(tile, row).at[ATTENTION_AXIS_QUERY], base = thread_first_key(tile, first_key);
+    for (int column = 0; column < tile->keys / QUAD; column++) {
+      Var score = warp_tile_s(tile, row, column);
+      k_set(k, score, attention_mask_score_at(a, k_get(k, score), query, base, key_offset(column)));
+    }
+  }
+  k_end(k);
+}
+
+static Val reduce_quad(KirBuilder *k, KirOp op, Val value) {
+  for (int distance = 1; distance < QUAD; distance *= 2)
+    value = k_binary(k, op, value, k_shuffle_xor(k, value, distance));
+  return value;
+}
+
+void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales) {
+  const AttentionKernel *a = tile->a;
+  KirBuilder *k = a->k;
+  int columns = tile->keys / QUAD;
+  if (attention_has_score_function(a)) apply_score_function(tile, first_key);
+  if (attention_needs_mask(a)) apply_mask(tile, first_key);
+  for (int row = 0; row < tile->rows; row++) {
+    RowStats stats = {.max = k_get(k, tile->row_max + row)};
+    stats.sum = k_get(k, tile->row_sum + row);
+    Val scores[MAX_SCORE_COLUMNS] = {0};
+    for (int column = 0; column < columns; column++) scores[column] = k_get(k, warp_tile_s(tile, row, column));
+    Val new_max = reduce_quad(k, KIR_MAX, softmax_reduce(k, KIR_MAX, stats.max, scores, columns, CHAINS));
+    rescales[row] = softmax_step(a, &stats, new_max, scores, columns, CHAINS);
+    k_set(k, tile->row_max + row, stats.max);
+    for (int column = 0; column < columns; column++) k_set(k, warp_tile_s(tile, row, column), scores[column]);
+    k_set(k, tile->row_sum + row, stats.sum);
+  }
+}
+
+void warp_tile_rescale(const WarpTile *tile, const Val *rescales) {
+  KirBuilder *k = tile->a->k;
+  for (int row = 0; row < tile->rows; row++) {
+    for (int column = 0; column < tile->a->value_dim / QUAD; column++) {
+      Var output = warp_tile_o(tile, row, column);
+      k_set(k, output, k_mul(k, k_get(k, output), rescales[row]));
+    }
+  }
+}
+
+void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words) {
+  KirBuilder *k = tile->a->k;
+  for (int i = 0; i < 4; i++) {
+    Var pair = warp_tile_s(tile, 2 * m_step + i % 2, (2 * k_step + i / 2) * PAIR);
+    Val low = k_get(k, pair);
+    words[i] = k_pack_halves(k, tile->a->type, low, k_get(k, pair + 1));
+  }
+}
+
+Val warp_tile_row_sum(const WarpTile *tile, int row) {
+  return reduce_quad(tile->a->k, KIR_ADD, k_get(tile->a->k, tile->row_sum + row));
+}
+
+void warp_tile_store_pair(const WarpTile *tile, int row, Val fragment, const Val *pair, Val sum) {
+  const AttentionKernel *a = tile->a;
+  Point point = row_point(tile, row);
+  point.at[ATTENTION_AXIS_VALUE] = k_add(a->k, k_times(a->k, fragment, QUAD), tile->quad_lane);
+  if (a->value.columns < a->value_dim)
+    point.inside[ATTENTION_AXIS_VALUE] = k_with(a->k, KIR_LT, fragment, a->value.columns / 8);
+  attention_store(a, tile->epilogue, point, pair, PAIR, sum);
+}
+
+void warp_tile_store(const WarpTile *tile) {
+  KirBuilder *k = tile->a->k;
+  for (int row = 0; row < tile->rows; row++) {
+    Val sum = warp_tile_row_sum(tile, row);
+    for (int column = 0; column < tile->a->value.columns / QUAD; column += PAIR) {
+      Val pair[PAIR];
+      for (int i = 0; i < PAIR; i++) pair[i] = k_get(k, warp_tile_o(tile, row, column + i));
+      warp_tile_store_pair(tile, row, k_int(k, column / PAIR), pair, sum);
+    }
+  }
+}

@@ -1,0 +1,49 @@
+// A warp's share of S and O in the accumulator fragments of mma.sync and wgmma, and the online softmax on them.
+//
+// A fragment is 16 x 8. The four lanes of a quad share a row; lane l holds, with q = l % 4:
+//
+//                   columns 2q, 2q + 1
+//   row l / 4           c0   c1
+//   row l / 4 + 8       c2   c3
+//
+// Here `row` and `column` count a thread's own elements: its row r is query l / 4 + 8r of the warp, and its column c
+// is column 8 (c / 2) + 2q + c % 2. Two neighbouring fragments of P have the layout of one A operand, so P goes into
+// the second product without leaving registers.
+#ifndef TERCEL_KERNELS_ATTENTION_WARP_TILE_H
+#define TERCEL_KERNELS_ATTENTION_WARP_TILE_H
+
+#include "kernels/attention/attention.h"
+
+enum { MAX_SCORE_ROWS = 4, MAX_SCORE_COLUMNS = 32 }; // in a thread
+enum { QUAD = 4, PAIR = 2 };                         // lanes that share a row, and adjacent columns in a lane
+
+typedef struct WarpTile {
+  const AttentionKernel *a;
+  int rows; // that a thread holds, so the warp has 8 times as many queries
+  int keys; // that the warp takes of each key block
+  Evaluator *epilogue;
+  Var s, o, row_max, row_sum;    // S becomes P in place
+  Val first_query, thread_query; // the warp's first, and the thread's
+  Val quad_lane;
+} WarpTile;
+
+WarpTile warp_tile_declare(const AttentionKernel *a, int rows, int keys);
+// Starts on the warp's queries of the tile in hand.
+void warp_tile_start(WarpTile *tile, Val first_query);
+Var warp_tile_s(const WarpTile *tile, int row, int column);
+Var warp_tile_o(const WarpTile *tile, int row, int column);
+
+// `first_key` is the first of the warp's keys.
+void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
+// Turns Q K' into P in place, and gives each row's factor for warp_tile_rescale.
+void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales);
+void warp_tile_rescale(const WarpTile *tile, const Val *rescales);
+// P for the 16 queries and 16 keys with these numbers, as the four words of an A operand.
+void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words);
+
+Val warp_tile_row_sum(const WarpTile *tile, int row); // over the quad
+// Normalises and stores the thread's two outputs in one row of that fragment of O.
+void warp_tile_store_pair(const WarpTile *tile, int row, Val fragment, const Val *pair, Val sum);
+void warp_tile_store(const WarpTile *tile);
+
+#endif
