@@ -190,7 +190,7 @@ typedef struct Plan {
   bool sizes_change_each_run; // an output appends to its alias, so specialising for one run's sizes would not pay
   LIST(Buffer *) buffers;     // every input and output has one, even if no step uses it
   LIST(Step *) steps;
-  const uint8_t *tiling_ranks; // by step, or NULL for all 0: a product takes the tiling of that rank in the cost model
+  const uint8_t *tiling_ranks; // by step, or NULL for all 0: a GEMM takes the tiling of that rank in the cost model
   Progress progress;           // of compiling it
 } Plan;
 
