@@ -26,21 +26,21 @@ tercel_error *api_call_with_scratch(void (*body)(Arena *scratch, void *context),
   return try_with_scratch_arena(body, context, &error) ? NULL : api_error(&error);
 }
 
-typedef struct ObjectCreation {
+typedef struct CreateArguments {
   void (*build)(Arena *arena, void *context, void *result);
   void *context, *result;
   Arena *arena;
-} ObjectCreation;
+} CreateArguments;
 
 static void create(void *context) {
-  ObjectCreation *creation = context;
+  CreateArguments *creation = context;
   REQUIRE_ARGUMENT(creation->result, "the place for the result");
   creation->arena = arena_create();
   creation->build(creation->arena, creation->context, creation->result);
 }
 
 tercel_error *api_create(void (*build)(Arena *arena, void *context, void *result), void *context, void *result) {
-  ObjectCreation creation = {build, context, result, NULL};
+  CreateArguments creation = {build, context, result, NULL};
   tercel_error *error = api_call(create, &creation);
   if (error) arena_destroy(creation.arena);
   return error;

@@ -1,3 +1,4 @@
+// Arenas as chains of blocks, over the one pair of calls that reaches the C heap.
 #include "base/arena.h"
 
 #include <limits.h>
@@ -16,9 +17,9 @@ enum { GUARD_BYTES = 0 };
 
 enum { HEAP_ALIGNMENT = 64, ARENA_ALIGNMENT = 16, FIRST_BLOCK_BYTES = 1 << 12, LARGEST_BLOCK_BYTES = 1 << 20 };
 
-typedef struct Block {
-  struct Block *next;
-} Block;
+typedef struct ArenaBlock {
+  struct ArenaBlock *next;
+} ArenaBlock;
 
 typedef struct Deferred {
   struct Deferred *next;
@@ -27,7 +28,7 @@ typedef struct Deferred {
 } Deferred;
 
 struct Arena {
-  Block *blocks;
+  ArenaBlock *blocks;
   char *cursor;
   size_t left, block_bytes;
   Deferred *deferred;
@@ -56,7 +57,7 @@ Arena *arena_create(void) {
 void arena_destroy(Arena *arena) {
   if (!arena) return;
   for (Deferred *entry = arena->deferred; entry; entry = entry->next) entry->release(entry->resource);
-  for (Block *block = arena->blocks, *next; block; block = next) {
+  for (ArenaBlock *block = arena->blocks, *next; block; block = next) {
     next = block->next;
     heap_free(block);
   }
@@ -64,7 +65,7 @@ void arena_destroy(Arena *arena) {
 }
 
 static char *add_block(Arena *arena, size_t bytes) {
-  Block *block = heap_allocate(ARENA_ALIGNMENT + bytes);
+  ArenaBlock *block = heap_allocate(ARENA_ALIGNMENT + bytes);
   block->next = arena->blocks;
   arena->blocks = block;
   return (char *)block + ARENA_ALIGNMENT;

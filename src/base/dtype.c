@@ -1,3 +1,4 @@
+// The table of element types, and conversions of single elements.
 #include "base/dtype.h"
 
 #include <math.h>

@@ -1,3 +1,4 @@
+// Unwinding: longjmp on native hosts, and JavaScript exceptions under WebAssembly.
 #include "base/error.h"
 
 #include <stdarg.h>
@@ -19,7 +20,7 @@ void fail(ErrorCode code, const char *format, ...) {
 }
 
 #ifdef __wasm__
-#include "base/web.h"
+#include "base/os/web.h"
 
 // JavaScript's exceptions stand in for longjmp. A call that is suspended returns through web_catch, and enters it
 // again.

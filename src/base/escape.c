@@ -1,3 +1,4 @@
+// Replaces control characters and bad UTF-8 with escape sequences.
 #include "base/escape.h"
 
 #include <stdio.h>

@@ -1,3 +1,4 @@
+// Reads the pages of a file on demand into address space that is reserved for all of it.
 #include "base/lazy_file.h"
 
 #include <string.h>
@@ -59,15 +60,15 @@ Bytes lazy_file_read(LazyFile *file, Bytes part, void *buffer) {
   return (Bytes){buffer, part.size};
 }
 
-typedef struct Visit {
+typedef struct BlockVisit {
   LazyFile *file;
   Bytes part;
   BlockVisitor visit;
   void *context;
-} Visit;
+} BlockVisit;
 
 static void visit_blocks(Arena *scratch, void *context) {
-  const Visit *visit = context;
+  const BlockVisit *visit = context;
   void *buffer = heap_allocate(MIN(visit->part.size, CHECKSUM_BLOCK_BYTES));
   arena_defer(scratch, heap_free, buffer);
   for (size_t at = 0; at < visit->part.size; at += CHECKSUM_BLOCK_BYTES)
@@ -76,20 +77,20 @@ static void visit_blocks(Arena *scratch, void *context) {
 }
 
 void lazy_file_visit(LazyFile *file, Bytes part, BlockVisitor visit, void *context) {
-  if (part.size) with_scratch_arena(visit_blocks, &(Visit){file, part, visit, context});
+  if (part.size) with_scratch_arena(visit_blocks, &(BlockVisit){file, part, visit, context});
 }
 
-typedef struct Summing {
+typedef struct ChecksumState {
   uint64_t offset, checksum;
-} Summing;
+} ChecksumState;
 
 static void add_block(void *context, size_t offset, Bytes block) {
-  Summing *summing = context;
+  ChecksumState *summing = context;
   summing->checksum += checksum_at(summing->offset + offset, block);
 }
 
 uint64_t lazy_file_checksum(LazyFile *file, uint64_t offset, Bytes part) {
-  Summing summing = {offset, 0};
+  ChecksumState summing = {offset, 0};
   lazy_file_visit(file, part, add_block, &summing);
   return summing.checksum;
 }

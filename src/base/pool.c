@@ -8,24 +8,24 @@
 enum { MAX_THREADS = 1024, SPIN_NS = 200000, SPINS_PER_YIELD = 64, CACHE_LINE = 64 };
 
 // Each worker starts on a share of its own, so that like jobs find their data in the same core's cache.
-typedef union Share {
+typedef union TaskRange {
   struct {
     _Atomic int64_t next;
     int64_t end;
   };
   char line[CACHE_LINE];
-} Share;
+} TaskRange;
 
-typedef struct Worker {
+typedef struct PoolWorker {
   Pool *pool;
   int number;
   OsThread *thread;
-} Worker;
+} PoolWorker;
 
 struct Pool {
   int thread_count;
-  Worker *workers;
-  Share *shares;
+  PoolWorker *workers;
+  TaskRange *shares;
   OsMutex *mutex;
   OsCondition *wake;
   void (*task)(void *context, int64_t index, int worker);
@@ -44,7 +44,7 @@ static void relax(unsigned spins) {
 
 static void take_tasks(Pool *pool, int worker) {
   for (int i = 0; i < pool->thread_count; i++) {
-    Share *share = &pool->shares[(worker + i) % pool->thread_count];
+    TaskRange *share = &pool->shares[(worker + i) % pool->thread_count];
     while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
       int64_t index = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
       if (index < share->end) pool->task(pool->context, index, worker);
@@ -66,7 +66,7 @@ static void await_change(Pool *pool, unsigned seen) {
 }
 
 static void work(void *context) {
-  Worker *worker = context;
+  PoolWorker *worker = context;
   Pool *pool = worker->pool;
   for (;;) {
     unsigned epoch = atomic_load(&pool->epoch);
@@ -97,8 +97,8 @@ static void pool_close(void *resource) {
 
 static void start_workers(Arena *arena, Pool *pool, int threads) {
   while (pool->thread_count < threads) {
-    Worker *worker = &pool->workers[pool->thread_count];
-    *worker = (Worker){.pool = pool, .number = pool->thread_count};
+    PoolWorker *worker = &pool->workers[pool->thread_count];
+    *worker = (PoolWorker){.pool = pool, .number = pool->thread_count};
     worker->thread = os_thread_start(arena, work, worker);
     if (!worker->thread) return;
     pool->thread_count++;
@@ -110,8 +110,8 @@ Pool *pool_create(Arena *arena, int threads) {
   threads = MAX(1, MIN(threads, MAX_THREADS));
   Pool *pool = NEW(arena, Pool, 1);
   pool->thread_count = 1;
-  pool->workers = NEW(arena, Worker, threads);
-  pool->shares = NEW(arena, Share, threads);
+  pool->workers = NEW(arena, PoolWorker, threads);
+  pool->shares = NEW(arena, TaskRange, threads);
   pool->mutex = os_mutex_create(arena);
   pool->wake = os_condition_create(arena);
   arena_defer(arena, pool_close, pool);

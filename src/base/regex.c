@@ -195,23 +195,23 @@ static bool accept_repetition(Regex *regex, Range *times) {
   return true;
 }
 
-typedef struct Stretch {
+typedef struct StateRange {
   const State *states;
   int count;
-} Stretch;
+} StateRange;
 
-static Stretch cut_from(Regex *regex, int start) {
+static StateRange cut_from(Regex *regex, int start) {
   int count = regex->states.count - start;
   regex->states.count = start;
-  return (Stretch){count ? arena_copy(regex->arena, &regex->states.items[start], (size_t)count * sizeof(State)) : NULL,
-                   count};
+  return (StateRange){
+      count ? arena_copy(regex->arena, &regex->states.items[start], (size_t)count * sizeof(State)) : NULL, count};
 }
 
-static void paste(Regex *regex, Stretch stretch) {
+static void paste(Regex *regex, StateRange stretch) {
   for (int i = 0; i < stretch.count; i++) emit(regex, stretch.states[i]);
 }
 
-static void repeat(Regex *regex, Stretch body, Range times) {
+static void repeat(Regex *regex, StateRange body, Range times) {
   int copies = times.high == UNBOUNDED ? MAX(times.low, 1) : times.high;
   for (int i = 0; i < copies; i++) {
     if (i >= times.low) emit(regex, (State){.kind = FORK, .target = body.count + 1});
@@ -231,7 +231,7 @@ static void parse_alternatives(Regex *regex, int depth) {
       if (accept_repetition(regex, &times)) repeat(regex, cut_from(regex, atom), times);
     }
     if (!accept(regex, "|")) break;
-    Stretch branch = cut_from(regex, start);
+    StateRange branch = cut_from(regex, start);
     emit(regex, (State){.kind = FORK, .target = branch.count + 2});
     paste(regex, branch);
     LIST_PUSH(regex->arena, &exits, regex->states.count);

@@ -1,3 +1,4 @@
+// The hash table's lookup and growth.
 #include "base/table.h"
 
 #include <string.h>

@@ -1,14 +1,15 @@
+// Runs a task group's threads, and carries the first failure back to the caller.
 #include "base/task_group.h"
 
 #include <stdatomic.h>
 
 #include "base/os/os.h"
 
-typedef struct Member {
+typedef struct TaskThread {
   TaskGroup *group;
   int number;
   OsThread *thread;
-} Member;
+} TaskThread;
 
 struct TaskGroup {
   TaskFunction task;
@@ -18,11 +19,11 @@ struct TaskGroup {
   atomic_bool has_stopped;
   Error error; // the first
   int size;
-  Member *members;
+  TaskThread *members;
 };
 
 static void take_tasks(void *context) {
-  const Member *member = context;
+  const TaskThread *member = context;
   TaskGroup *group = member->group;
   while (!atomic_load(&group->has_stopped)) {
     int64_t index = (int64_t)atomic_fetch_add(&group->next, 1);
@@ -32,7 +33,7 @@ static void take_tasks(void *context) {
 }
 
 static void work(void *context) {
-  Member *member = context;
+  TaskThread *member = context;
   Error error;
   if (!try_call(take_tasks, member, &error) && !atomic_exchange(&member->group->has_stopped, true))
     member->group->error = error;
@@ -55,10 +56,10 @@ TaskGroup *task_group_start(Arena *arena, int threads, int64_t task_count, TaskF
   group->context = context;
   group->task_count = task_count;
   group->size = MAX(threads, 1);
-  group->members = NEW(arena, Member, group->size);
+  group->members = NEW(arena, TaskThread, group->size);
   arena_defer(arena, stop, group);
   for (int i = 0; i < group->size; i++) {
-    group->members[i] = (Member){group, i, NULL};
+    group->members[i] = (TaskThread){group, i, NULL};
     if (i) group->members[i].thread = os_thread_start(arena, work, &group->members[i]);
   }
   return group;
@@ -70,20 +71,20 @@ void task_group_finish(TaskGroup *group) {
   if (atomic_load(&group->has_stopped)) rethrow(&group->error);
 }
 
-typedef struct Job {
+typedef struct TaskGroupCall {
   int threads;
   int64_t task_count;
   TaskFunction task;
   void *context;
-} Job;
+} TaskGroupCall;
 
 static void run_job(Arena *scratch, void *context) {
-  const Job *job = context;
+  const TaskGroupCall *job = context;
   task_group_finish(task_group_start(scratch, job->threads, job->task_count, job->task, job->context));
 }
 
 void task_group_run(int threads, int64_t task_count, TaskFunction task, void *context) {
   if (task_count <= 1) threads = 1;
   if (!threads) threads = os_processor_count();
-  with_scratch_arena(run_job, &(Job){(int)MIN(threads, task_count), task_count, task, context});
+  with_scratch_arena(run_job, &(TaskGroupCall){(int)MIN(threads, task_count), task_count, task, context});
 }

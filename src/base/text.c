@@ -1,3 +1,4 @@
+// Formats text into an arena, and compares words.
 #include "base/text.h"
 
 #include <stdarg.h>

@@ -28,7 +28,7 @@ struct BinaryCache {
 
 static void destroy_arena(void *arena) { arena_destroy(arena); }
 
-// The table holds the checksum of every section.
+// The key that marks an engine as written by this user. The section table holds every checksum, so it covers the file.
 static Digest voucher_key(const Section *sections, int count) {
   return digest_add(section_key("voucher"), sections, (size_t)count * sizeof *sections);
 }
@@ -128,7 +128,7 @@ static int by_key(const void *a, const void *b) {
   return memcmp(&(*(CachedBinary *const *)a)->key, &(*(CachedBinary *const *)b)->key, sizeof(Digest));
 }
 
-// Threads add parts in any order, and the same model should give the same file.
+// Threads add entries in any order, and the same model should give the same file.
 void binary_cache_write(const BinaryCache *binaries, EngineWriter *writer) {
   size_t count = (size_t)binaries->list.count;
   CachedBinary **sorted = arena_copy(writer->arena, binaries->list.items, count * sizeof(CachedBinary *));

@@ -1,4 +1,4 @@
-// Each entry is a file named after its key: a seal over the key and the contents, and then the contents.
+// Each entry is a file named after its key: a digest of the key and the contents, and then the contents.
 #include "engine/disk_cache.h"
 
 #include <stdatomic.h>

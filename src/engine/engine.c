@@ -36,7 +36,8 @@ const char *engine_text(Arena *arena, const Engine *engine, SectionKind kind, co
   return (const char *)bytes_terminated(arena, engine_contents(engine, section)).data;
 }
 
-// No ONNX model starts like this, so one wrong byte or a cut still leaves an engine to complain about.
+// Accepts a magic number that is cut short or has one wrong byte, so that the error can say that the engine is damaged.
+// No ONNX model starts like that.
 static bool is_engine(Bytes bytes) {
   size_t length = MIN(bytes.size, strlen(ENGINE_MAGIC)), right = 0;
   for (size_t i = 0; i < length; i++) right += bytes.data[i] == (uint8_t)ENGINE_MAGIC[i];

@@ -1,3 +1,4 @@
+// Writes an engine's sections, and then its table and header.
 #include "engine/writer.h"
 
 #include <string.h>

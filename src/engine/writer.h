@@ -24,7 +24,7 @@ void writer_add_text(EngineWriter *writer, SectionKind kind, const char *name, c
 void writer_finish(EngineWriter *writer);
 
 typedef struct GraphChoices {
-  DType narrow_to; // for the float32 weights of products; or DT_NONE
+  DType narrow_to; // for the float32 weights of GEMMs and convolutions; or DT_NONE
   bool is_weightless;
 } GraphChoices;
 

@@ -17,7 +17,7 @@ typedef struct Mask {
 } Mask;
 
 // What lies between the first product and the softmax. All nodes are old ones.
-typedef struct Scores {
+typedef struct ScorePattern {
   const Node *product;
   const Node *tempered; // the product times or over a tensor that all keys share, if there is one
   double scale;
@@ -25,7 +25,7 @@ typedef struct Scores {
   Mask masks[MAX_CHAIN]; // the last one applied comes first
   Shape by_heads;        // the last shape met that has four axes
   bool is_nan_guarded;   // weights that are NaN are replaced with zeros
-} Scores;
+} ScorePattern;
 
 static bool are_equal(Dim a, Dim b) { return dim_hint(a) == dim_hint(b) && dim_decide_eq(a, b); }
 
@@ -69,17 +69,17 @@ static const Node *tempered_product(const GraphUses *uses, const Node *node) {
   return NULL;
 }
 
-static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, Scores *scores);
+static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *scores);
 
-static bool trace_past_mask(const GraphUses *uses, const Node *node, Mask mask, int depth, Scores *scores) {
-  Scores attempt = *scores;
+static bool trace_past_mask(const GraphUses *uses, const Node *node, Mask mask, int depth, ScorePattern *scores) {
+  ScorePattern attempt = *scores;
   attempt.masks[attempt.mask_count++] = mask;
   if (!trace_scores(uses, node, 1, depth + 1, &attempt)) return false;
   *scores = attempt;
   return true;
 }
 
-static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, Scores *scores) {
+static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *scores) {
   if (depth == MAX_CHAIN || user_count(uses, node) != users) return false;
   if (node->shape.rank == 4 && !scores->by_heads.rank) scores->by_heads = node->shape;
   scores->product = node;
@@ -117,7 +117,7 @@ static const Node *nan_guarded(const Node *node) {
 }
 
 // The input of the softmax that gives these weights, or NULL.
-static Node *trace_softmax(const GraphUses *uses, const Node *node, Scores *scores) {
+static Node *trace_softmax(const GraphUses *uses, const Node *node, ScorePattern *scores) {
   for (int depth = 0, users = 1; depth < MAX_CHAIN && user_count(uses, node) == users; depth++) {
     const Node *guarded = nan_guarded(node);
     if (guarded || keeps_elements(node)) {
@@ -156,7 +156,7 @@ static Node *transpose_matrices(Node *x) {
 }
 
 // [B, H, S, T]. A batch that the model flattened for the products is taken apart again, so that strides stay plain.
-static Shape shape_by_heads(const Scores *scores, const Node *q) {
+static Shape shape_by_heads(const ScorePattern *scores, const Node *q) {
   const Shape *shape = &scores->product->shape;
   Dim queries = node_dim(scores->product, -2), keys = node_dim(scores->product, -1);
   if (has_matrices(&scores->by_heads, queries, keys)) return scores->by_heads;
@@ -182,7 +182,7 @@ static Node *reshape_mask(Node *mask, const Shape *by_heads) {
 }
 
 // What the masks make of a score of 0, in float32.
-static Node *combine_masks(const GraphUses *uses, const Scores *scores, const Shape *by_heads) {
+static Node *combine_masks(const GraphUses *uses, const ScorePattern *scores, const Shape *by_heads) {
   Graph *graph = scores->product->graph;
   Node *bias = g_literal(graph, DT_F32, *by_heads, (Scalar){.real = 0});
   for (int i = scores->mask_count - 1; i >= 0; i--) {
@@ -236,7 +236,7 @@ static bool hides_only_later_keys(Node *hidden, const AttentionRule *rule) {
 }
 
 // Tags the bias if a mask replaces scores that the causal rule does not hide anyway.
-static Node *tag_replacements(const GraphUses *uses, const Scores *scores, const Shape *by_heads, Node *bias,
+static Node *tag_replacements(const GraphUses *uses, const ScorePattern *scores, const Shape *by_heads, Node *bias,
                               const AttentionRule *rule) {
   if (!bias) return NULL;
   Node *replaced = g_number(bias->graph, DT_BOOL, 0);
@@ -251,7 +251,7 @@ static Node *tag_replacements(const GraphUses *uses, const Scores *scores, const
 }
 
 // The queries, which take a temperature in place of the scores.
-static Node *tempered_queries(const GraphUses *uses, const Scores *scores, Node *q) {
+static Node *tempered_queries(const GraphUses *uses, const ScorePattern *scores, Node *q) {
   const Node *tempered = scores->tempered;
   if (!tempered) return q;
   Node *factor = uses->rewritten[tempered->inputs[tempered->inputs[0] == scores->product]->id];
@@ -259,7 +259,7 @@ static Node *tempered_queries(const GraphUses *uses, const Scores *scores, Node 
   return g_binary(tempered->op, q, factor);
 }
 
-static Node *build_attention(const GraphUses *uses, const Scores *scores, Node *v) {
+static Node *build_attention(const GraphUses *uses, const ScorePattern *scores, Node *v) {
   AttentionRule rule = {.scale = scores->scale, .empty_row_is_nan = !scores->is_nan_guarded};
   Node *q = without_scale(uses->rewritten[scores->product->inputs[0]->id], &rule.scale, 0);
   Node *k = without_scale(uses->rewritten[scores->product->inputs[1]->id], &rule.scale, 0);
@@ -276,7 +276,7 @@ static Node *build_attention(const GraphUses *uses, const Scores *scores, Node *
 static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {
   // Constant keys or values are weights, which a matmul reads in a packed form.
   if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return rebuilt;
-  Scores scores = {.scale = 1};
+  ScorePattern scores = {.scale = 1};
   const Node *weights = old->inputs[0], *logits = trace_softmax(uses, weights, &scores);
   if (!logits || !trace_scores(uses, logits, 2, 0, &scores) || scores.product->inputs[1]->is_constant) return rebuilt;
   Dim keys = node_dim(weights, -1);

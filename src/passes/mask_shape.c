@@ -11,15 +11,15 @@ typedef struct TwoValues {
   Scalar inside, outside;
 } TwoValues;
 
-typedef struct Search {
+typedef struct MaskSearch {
   Dim column;
   int visits_left;
-} Search;
+} MaskSearch;
 
 static TwoValues uniform(Scalar value) { return (TwoValues){dim_const(0), value, value}; }
 
 // Turns the margin so that it falls along a row, which makes equal boundaries compare equal.
-static TwoValues two_values(const Search *search, Dim margin, Scalar inside, Scalar outside) {
+static TwoValues two_values(const MaskSearch *search, Dim margin, Scalar inside, Scalar outside) {
   if (inside.integer == outside.integer || dim_low(margin) >= 0) return uniform(inside);
   if (dim_high(margin) < 0) return uniform(outside);
   Dim stride, rest;
@@ -34,7 +34,7 @@ static Scalar value_on_diagonal(const Node *matrix, int64_t diagonal) {
   return scalar_load(matrix->type, matrix->data, above >= 0 ? above : -above * node_dim(matrix, -1).constant);
 }
 
-static bool evaluate_constant(const Search *search, const Node *node, const Shape *at, TwoValues *result) {
+static bool evaluate_constant(const MaskSearch *search, const Node *node, const Shape *at, TwoValues *result) {
   const uint8_t *bytes = constant_inspect(node);
   size_t size = (size_t)dtype_size(node->type), count = (size_t)shape_count(&node->shape).constant;
   *result = uniform(scalar_load(node->type, bytes, 0));
@@ -67,9 +67,9 @@ static bool evaluate_position(const Node *node, const Shape *at, Dim *position) 
   return position->constant > INT32_MIN && position->constant < INT32_MAX;
 }
 
-static bool evaluate(Search *search, const Node *node, const Shape *at, TwoValues *result);
+static bool evaluate(MaskSearch *search, const Node *node, const Shape *at, TwoValues *result);
 
-static bool evaluate_map(Search *search, const Node *node, const Shape *at, TwoValues *result) {
+static bool evaluate_map(MaskSearch *search, const Node *node, const Shape *at, TwoValues *result) {
   Dim a, b, margin = dim_const(0);
   if ((node->op == MAP_LE || node->op == MAP_LT) && evaluate_position(node->inputs[0], at, &a) &&
       evaluate_position(node->inputs[1], at, &b)) {
@@ -92,7 +92,7 @@ static bool evaluate_map(Search *search, const Node *node, const Shape *at, TwoV
   return true;
 }
 
-static bool evaluate(Search *search, const Node *node, const Shape *at, TwoValues *result) {
+static bool evaluate(MaskSearch *search, const Node *node, const Shape *at, TwoValues *result) {
   if (search->visits_left-- <= 0) return false;
   if (node->prim == PRIM_CONSTANT) return evaluate_constant(search, node, at, result);
   if (node->prim == PRIM_MAP) return evaluate_map(search, node, at, result);
@@ -109,7 +109,7 @@ MaskShape mask_shape(const Node *mask) {
   for (int i = 0; i < at.rank; i++) at.dims[i] = dim_index(mask->graph->dims, at.dims[i]);
   Dim row = at.dims[at.rank - 2], column = at.dims[at.rank - 1];
   TwoValues values;
-  if (!evaluate(&(Search){column, MAX_NODES_VISITED}, mask, &at, &values)) return (MaskShape){.kind = MASK_UNKNOWN};
+  if (!evaluate(&(MaskSearch){column, MAX_NODES_VISITED}, mask, &at, &values)) return (MaskShape){.kind = MASK_UNKNOWN};
   if (dim_is_const(values.margin)) return (MaskShape){MASK_UNIFORM, dim_const(0), values.inside, values.outside};
   Dim offset = dim_sub(dim_add(values.margin, column), row);
   return (MaskShape){dim_has_index(offset) ? MASK_UNKNOWN : MASK_TRIANGLE, offset, values.inside, values.outside};

@@ -22,7 +22,7 @@ static void touch_device(void *context) {
   ops->wait(state->queue);
 }
 
-// A device that fails will tell the next run.
+// The thread ends silently if the device fails, since the next run will report that.
 static void keep_warm(void *context) {
   KeepWarm *state = context;
   Error ignored;

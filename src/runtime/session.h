@@ -8,9 +8,9 @@ typedef struct tercel_context Context;
 
 struct tercel_session {
   atomic_int references;
-  atomic_uint draws; // of random numbers
+  atomic_uint draws; // counts the draws of random numbers, so that each gets another stream
   Arena *arena;      // grows only while opening
-  unsigned forks;    // of the process that opened it
+  unsigned forks;    // os_fork_count() when it was opened
   Settings settings;
   RunSettings run_defaults;
   atomic_bool has_run; // since the keep-warm thread last looked
@@ -18,7 +18,7 @@ struct tercel_session {
   const OnnxModel *model;                 // the file's, or its first nodes
   OnnxModel *editable_model;              // the same object, for supply.c alone, which replaces its weights
   FixedShapes hints;                      // the shapes that an engine was compiled for
-  atomic_uint replacements;               // of weights
+  atomic_uint replacements;               // counts the calls that have replaced weights
   int64_t read_ns, device_ns, compile_ns; // what opening took
   Ports inputs, outputs;
   LIST(const Port *) needed_inputs;

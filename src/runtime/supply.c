@@ -154,8 +154,9 @@ static bool shares_bytes(const OnnxModel *model, const OnnxValue *weight) {
   return false;
 }
 
-// In place, what was prepared from the weight is only filled in again. That will not do if another initialiser has the
-// same bytes, if graphs have copied them, or if the file has changed and no longer gives what else those recipes read.
+// Overwriting a weight in place needs no recompilation: its recipes are only evaluated again. That is impossible if
+// another initialiser shares its bytes, if graphs have copied them, or if the recipes' other inputs can no longer be
+// read.
 static bool can_overwrite(Session *session, const OnnxValue *weight) {
   return weight->initializer->number && !shares_bytes(session->model, weight) &&
          weights_keep_sources(session->weights, weight->initializer);

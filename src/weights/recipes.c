@@ -10,8 +10,7 @@
 #include "plan/memory_plan.h"
 
 enum {
-  MAX_READS =
-      4, // of one tensor for a batch. One that more recipes share, each section_upload a slice, is kept instead.
+  MAX_READS = 4, // a tensor that more recipes of a batch read, such as by slices, is kept in memory instead
   LEAF_ALIGNMENT = 64,
   BYTES_PER_WORKER = 24 << 20, // less does not pay for a thread and its staging memory
   MAX_WORKERS = 6,
@@ -44,8 +43,8 @@ Digest recipe_key(const WeightPreparer *preparer, const Recipe *recipe) {
 // What one thread works with. Each part is made when first needed.
 typedef struct RecipeWorker {
   Queue *cpu_queue, *queue;
-  void *result; // room for any of the batch
-  void *leaves; // for those that are read from files
+  void *result; // large enough for any result of the batch
+  void *leaves; // for the initialisers that are read from files
   size_t leaves_capacity;
 } RecipeWorker;
 
@@ -215,7 +214,7 @@ static void destroy_workers(void *context) {
   if (batch->cpu && batch->cpu != device) batch->cpu->ops->close(batch->cpu);
 }
 
-// Keeps the greatest in descending order.
+// Inserts a load into the list of the greatest so far, which is in descending order.
 static void rank_load(uint64_t heaviest[MAX_WORKERS], uint64_t bytes) {
   for (int i = 0; i < MAX_WORKERS; i++) {
     uint64_t lesser = MIN(heaviest[i], bytes);

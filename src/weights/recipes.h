@@ -11,7 +11,7 @@
 typedef struct WeightSource {
   Bytes data;
   uint64_t checksum; // 0 if unknown
-  bool is_inspected; // by the compiler
+  bool is_inspected; // the compiler has read its values, so kernels may depend on them
   bool is_changed;   // since the weights were last prepared
 } WeightSource;
 

@@ -116,7 +116,7 @@ typedef struct WeightAcquisition {
   FoldingBudget budget;
 } WeightAcquisition;
 
-// Where sizes are open, each context checks its temporaries when it knows them.
+// Returns 0 for a plan with symbolic sizes: each context checks the temporaries once it knows the sizes.
 static uint64_t fixed_temporaries(Arena *scratch, const Plan *plan) {
   if (dim_pool_size_count(plan->dims)) return 0;
   MemoryPlan *memory_plan = memory_plan_create(scratch, plan);

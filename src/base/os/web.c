@@ -5,8 +5,8 @@
 
 #include <string.h>
 
+#include "base/os/web.h"
 #include "base/text.h"
-#include "base/web.h"
 
 WEB_IMPORT(os, fileSize) double web_file_size(const char *path); // negative if there is no such file
 WEB_IMPORT(os, readFile) void web_read_file(const char *path, void *to);

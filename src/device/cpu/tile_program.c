@@ -3,19 +3,19 @@
 
 #include <string.h>
 
-typedef struct Compiler {
+typedef struct TileCompiler {
   Arena *arena;
   const Simd *simd;
   TileProgram *program;
   int *values; // the instruction of each expression
   Table known; // the instruction of each Dim and product compiled so far
-} Compiler;
+} TileCompiler;
 
-static Instruction *instruction_at(const Compiler *compiler, int number) {
+static Instruction *instruction_at(const TileCompiler *compiler, int number) {
   return &compiler->program->instructions.items[number];
 }
 
-static int emit(Compiler *compiler, Instruction instruction, int count, const int *operands) {
+static int emit(TileCompiler *compiler, Instruction instruction, int count, const int *operands) {
   if (count > 0 && operands[count - 1] == NO_OPERAND) count--;
   instruction.operand_count = count;
   instruction.operands = arena_copy(compiler->arena, operands, (size_t)count * sizeof *operands);
@@ -26,21 +26,21 @@ static int emit(Compiler *compiler, Instruction instruction, int count, const in
   return compiler->program->instructions.count - 1;
 }
 
-static int recall(const Compiler *compiler, int64_t constant, const void *address) {
+static int recall(const TileCompiler *compiler, int64_t constant, const void *address) {
   int64_t key[] = {constant, (int64_t)(uintptr_t)address};
   const int *number = table_get(&compiler->known, key, sizeof key);
   return number ? *number : NO_OPERAND;
 }
 
-static int remember(Compiler *compiler, int64_t constant, const void *address, int number) {
+static int remember(TileCompiler *compiler, int64_t constant, const void *address, int number) {
   int64_t key[] = {constant, (int64_t)(uintptr_t)address};
   table_put(compiler->arena, &compiler->known, key, sizeof key, arena_copy(compiler->arena, &number, sizeof number));
   return number;
 }
 
-static int compile_dim(Compiler *compiler, Dim dim);
+static int compile_dim(TileCompiler *compiler, Dim dim);
 
-static int compile_atom(Compiler *compiler, const DimAtom *atom) {
+static int compile_atom(TileCompiler *compiler, const DimAtom *atom) {
   int number = recall(compiler, 0, atom);
   if (number != NO_OPERAND) return number;
   if (!atom->has_index) return compile_dim(compiler, dim_of_atom(atom));
@@ -52,7 +52,7 @@ static int compile_atom(Compiler *compiler, const DimAtom *atom) {
   return remember(compiler, 0, atom, emit(compiler, (Instruction){.code = code}, 2, operands));
 }
 
-static int compile_product(Compiler *compiler, const DimProduct *product) {
+static int compile_product(TileCompiler *compiler, const DimProduct *product) {
   int number = recall(compiler, 0, product);
   if (number != NO_OPERAND) return number;
   number = compile_atom(compiler, product->atoms[0]);
@@ -63,7 +63,7 @@ static int compile_product(Compiler *compiler, const DimProduct *product) {
   return remember(compiler, 0, product, number);
 }
 
-static int compile_sum(Compiler *compiler, Dim dim) {
+static int compile_sum(TileCompiler *compiler, Dim dim) {
   int count = dim.sum->count, *terms = NEW(compiler->arena, int, count);
   Instruction sum = {.code = OP_SUM, .sum = {dim.constant, NEW(compiler->arena, int64_t, count)}};
   for (int i = 0; i < count; i++) {
@@ -73,7 +73,7 @@ static int compile_sum(Compiler *compiler, Dim dim) {
   return dim_as_atom(dim) ? terms[0] : emit(compiler, sum, count, terms);
 }
 
-static int compile_dim(Compiler *compiler, Dim dim) {
+static int compile_dim(TileCompiler *compiler, Dim dim) {
   int number = recall(compiler, dim.constant, dim.sum);
   if (number != NO_OPERAND) return number;
   if (dim_has_index(dim))
@@ -83,31 +83,31 @@ static int compile_dim(Compiler *compiler, Dim dim) {
   return remember(compiler, dim.constant, dim.sum, number);
 }
 
-static int emit_literal(Compiler *compiler, DType type, Scalar value) {
+static int emit_literal(TileCompiler *compiler, DType type, Scalar value) {
   Instruction literal = {.code = OP_LITERAL, .size = dtype_size(held_type(type))};
   scalar_store(held_type(type), literal.literal, 0, value);
   return emit(compiler, literal, 0, NULL);
 }
 
-static int emit_kernel(Compiler *compiler, Operation operation, int size, int count, const int *operands) {
+static int emit_kernel(TileCompiler *compiler, Operation operation, int size, int count, const int *operands) {
   Instruction map = {.code = OP_MAP, .size = size, .map = {operation, DT_NONE, NO_OPERAND, NO_OPERAND}};
   return emit(compiler, map, count, operands);
 }
 
-static int emit_operation(Compiler *compiler, MapOp op, DType type, DType operand_type, const int *operands) {
+static int emit_operation(TileCompiler *compiler, MapOp op, DType type, DType operand_type, const int *operands) {
   Operation operation = operation_choose(compiler->simd, op, type, operand_type);
   return emit_kernel(compiler, operation, dtype_size(held_type(type)), map_op_arity(op), operands);
 }
 
 // From elements as a buffer holds them to the held type.
-static int widen(Compiler *compiler, int raw, DType type) {
+static int widen(TileCompiler *compiler, int raw, DType type) {
   if (held_type(type) == type) return raw;
   int held = emit_kernel(compiler, (Operation){.kernel = compiler->simd->widen[type]}, 4, 1, &raw);
   instruction_at(compiler, held)->map.widened = type;
   return held;
 }
 
-static int narrow(Compiler *compiler, int held, DType type) {
+static int narrow(TileCompiler *compiler, int held, DType type) {
   if (held_type(type) == type) return held;
   const Instruction *source = instruction_at(compiler, held);
   if (source->code == OP_MAP && source->map.widened == type) return source->operands[0];
@@ -115,20 +115,20 @@ static int narrow(Compiler *compiler, int held, DType type) {
 }
 
 // Wraps a narrow integer, or rounds a half.
-static int confine(Compiler *compiler, int held, DType type) {
+static int confine(TileCompiler *compiler, int held, DType type) {
   return widen(compiler, narrow(compiler, held, type), type);
 }
 
-static int negate_truth(Compiler *compiler, int truth) {
+static int negate_truth(TileCompiler *compiler, int truth) {
   int one = emit_literal(compiler, DT_BOOL, (Scalar){.integer = 1});
   return emit_operation(compiler, MAP_XOR, DT_BOOL, DT_BOOL, (int[]){truth, one});
 }
 
-static int change_held_type(Compiler *compiler, int value, DType from, DType to) {
+static int change_held_type(TileCompiler *compiler, int value, DType from, DType to) {
   return held_type(from) == held_type(to) ? value : emit_operation(compiler, MAP_CAST, to, from, &value);
 }
 
-static int compile_cast(Compiler *compiler, int value, DType from, DType to) {
+static int compile_cast(TileCompiler *compiler, int value, DType from, DType to) {
   if (dtype_is_half(to) && dtype_size(from) < 4) {
     value = change_held_type(compiler, value, from, DT_F32);
     from = DT_F32;
@@ -143,7 +143,7 @@ static bool may_overflow(MapOp op, DType type) {
   return grows && !dtype_is_float(type);
 }
 
-static int compile_map(Compiler *compiler, const Expr *expr) {
+static int compile_map(TileCompiler *compiler, const Expr *expr) {
   int arity = map_op_arity(expr->op), operands[3] = {0};
   CHECK(arity >= 1 && arity <= COUNT_OF(operands));
   for (int i = 0; i < arity; i++) operands[i] = compiler->values[expr->operands[i]->id];
@@ -155,25 +155,25 @@ static int compile_map(Compiler *compiler, const Expr *expr) {
   return may_overflow(expr->op, expr->type) ? confine(compiler, value, expr->type) : value;
 }
 
-static int compile_reduce(Compiler *compiler, const Expr *expr) {
+static int compile_reduce(TileCompiler *compiler, const Expr *expr) {
   Instruction reduce = {.code = OP_REDUCE, .size = dtype_size(held_type(expr->type))};
   reduce.map.operation = operation_choose(compiler->simd, expr->op, expr->type, expr->type);
   int value = emit(compiler, reduce, 1, &compiler->values[expr->operands[0]->id]);
   return may_overflow(expr->op, expr->type) ? confine(compiler, value, expr->type) : value;
 }
 
-static int mask_of(const Compiler *compiler, const Expr *expr) {
+static int mask_of(const TileCompiler *compiler, const Expr *expr) {
   return expr->mask ? compiler->values[expr->mask->id] : NO_OPERAND;
 }
 
-static int compile_load(Compiler *compiler, const Expr *expr) {
+static int compile_load(TileCompiler *compiler, const Expr *expr) {
   DType type = expr->buffer->type;
   Instruction load = {.code = OP_LOAD, .size = dtype_size(type), .memory = {expr->buffer, MAP_NONE}};
   int raw = emit(compiler, load, 2, (int[]){compile_dim(compiler, expr->index), mask_of(compiler, expr)});
   return change_held_type(compiler, widen(compiler, raw, type), type, expr->type);
 }
 
-static int compile_bind(Compiler *compiler, const Expr *expr) {
+static int compile_bind(TileCompiler *compiler, const Expr *expr) {
   const Expr *source = expr->operands[0];
   int value = change_held_type(compiler, compiler->values[source->id], source->type, DT_I64);
   int operands[] = {value, compile_dim(compiler, expr->limit), mask_of(compiler, expr)};
@@ -182,7 +182,7 @@ static int compile_bind(Compiler *compiler, const Expr *expr) {
   return variable ? remember(compiler, 0, variable, number) : number;
 }
 
-static int compile_expr(Compiler *compiler, const Expr *expr) {
+static int compile_expr(TileCompiler *compiler, const Expr *expr) {
   switch (expr->kind) {
   case EXPR_LITERAL: return emit_literal(compiler, expr->type, expr->literal);
   case EXPR_INDEX:
@@ -199,12 +199,12 @@ static int compile_expr(Compiler *compiler, const Expr *expr) {
   }
 }
 
-static int keep_bits(Compiler *compiler, int value, int bits) {
+static int keep_bits(TileCompiler *compiler, int value, int bits) {
   int mask = emit_literal(compiler, DT_I32, (Scalar){.integer = bits});
   return emit_operation(compiler, MAP_AND, DT_I32, DT_I32, (int[]){value, mask});
 }
 
-static void compile_bias(Compiler *compiler, const Expr *bias) {
+static void compile_bias(TileCompiler *compiler, const Expr *bias) {
   int value = compiler->values[bias->id], scores = compile_expr(compiler, &(Expr){.kind = EXPR_ACCUMULATOR});
   if (bias->type == DT_I32) {
     int replaces = keep_bits(compiler, value, BIAS_REPLACES), zero = emit_literal(compiler, DT_F32, (Scalar){0});
@@ -220,7 +220,7 @@ static bool body_reads(const Body *body, const Buffer *buffer) {
   return false;
 }
 
-static void compile_store(Compiler *compiler, const Store *store) {
+static void compile_store(TileCompiler *compiler, const Store *store) {
   DType type = store->buffer->type;
   int index = compile_dim(compiler, store->index);
   int held = change_held_type(compiler, compiler->values[store->value->id], store->value->type, type);
@@ -235,7 +235,7 @@ static void compile_store(Compiler *compiler, const Store *store) {
 }
 
 // Indices of stores come first where they can, so that an operation knows where its result is going.
-static void compile_body(Compiler *compiler, const Body *body) {
+static void compile_body(TileCompiler *compiler, const Body *body) {
   for (int axis = 0; axis < body->axis_count; axis++) {
     const DimAtom *variable = dim_as_atom(body->axes[axis].variable);
     if (!variable) continue;
@@ -301,7 +301,8 @@ const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Bo
                                         bool ordered, const Expr *bias) {
   TileProgram *program = NEW(arena, TileProgram, 1);
   *program = (TileProgram){.body = body, .x_axis = x_axis, .y_axis = y_axis, .ordered = ordered};
-  Compiler compiler = {.arena = arena, .simd = simd, .program = program, .values = NEW(arena, int, body->exprs.count)};
+  TileCompiler compiler = {
+      .arena = arena, .simd = simd, .program = program, .values = NEW(arena, int, body->exprs.count)};
   compile_body(&compiler, body);
   if (bias) compile_bias(&compiler, bias);
   program->whole = select_pass(arena, program, EVERY_LEVEL);

@@ -52,19 +52,19 @@ void tensor_check_map(const KirKernel *kernel, int index, const TensorView *view
 }
 
 // One thread's copy of one box, a row at a time.
-typedef struct Transfer {
+typedef struct BoxCopy {
   const KirTensorMap *map;
   const TensorView *view;
   int tile, rows, row_bytes;
   int64_t start[KIR_MAX_MAP_RANK], at[KIR_MAX_MAP_RANK];
   int64_t shift[KIR_MAX_MAP_RANK]; // the window's offsets
-} Transfer;
+} BoxCopy;
 
 static int64_t last_base(const TensorView *view, int side) {
   return view->sizes[1 + side] - 1 + view->upper_corner[side];
 }
 
-static void read_window(const Warp *warp, int lane, const KirInstruction *in, Transfer *transfer) {
+static void read_window(const Warp *warp, int lane, const KirInstruction *in, BoxCopy *transfer) {
   for (int side = 0; side < 2; side++) {
     int64_t base = transfer->start[1 + side], offset = operand(warp, in, in->operand_count - 2 + side)->i32[lane];
     if (offset < 0 || offset > MAX_WINDOW_OFFSET) fault(warp, lane, "a window offset of %lld", (long long)offset);
@@ -74,9 +74,9 @@ static void read_window(const Warp *warp, int lane, const KirInstruction *in, Tr
   }
 }
 
-static Transfer begin_transfer(const Warp *warp, int lane, const KirInstruction *in) {
+static BoxCopy begin_transfer(const Warp *warp, int lane, const KirInstruction *in) {
   const KirTensorMap *map = &warp->routine->kernel->maps.items[in->attributes.tma.map];
-  Transfer transfer = {.map = map, .view = &warp->machine->dispatch->views[in->attributes.tma.map], .rows = 1};
+  BoxCopy transfer = {.map = map, .view = &warp->machine->dispatch->views[in->attributes.tma.map], .rows = 1};
   transfer.tile = operand(warp, in, 0)->i32[lane];
   transfer.row_bytes = row_bytes_of(map);
   for (int i = 0; i < map->rank; i++) transfer.start[i] = transfer.at[i] = operand(warp, in, 2 + i)->i32[lane];
@@ -91,7 +91,7 @@ static Transfer begin_transfer(const Warp *warp, int lane, const KirInstruction 
 }
 
 // An im2col copy walks the bounding box along x, then y, then on into the next image.
-static void next_row(Transfer *transfer) {
+static void next_row(BoxCopy *transfer) {
   const TensorView *view = transfer->view;
   int64_t *at = transfer->at;
   if (transfer->map->is_im2col) {
@@ -115,7 +115,7 @@ typedef struct Span {
   int row_byte, bytes;
 } Span;
 
-static Span clip_row(const Transfer *transfer) {
+static Span clip_row(const BoxCopy *transfer) {
   const TensorView *view = transfer->view;
   int64_t size = dtype_size(transfer->map->type), start = transfer->start[0];
   int64_t from = MAX(start, 0), to = MIN(start + transfer->map->box[0], view->sizes[0]);
@@ -129,12 +129,12 @@ static Span clip_row(const Transfer *transfer) {
   return span;
 }
 
-static int piece_byte(const Transfer *transfer, int row, int byte) {
+static int piece_byte(const BoxCopy *transfer, int row, int byte) {
   return swizzled(transfer->tile + row * transfer->row_bytes + byte, transfer->map->swizzle_bytes);
 }
 
 static void load_box(Warp *warp, int lane, const KirInstruction *in, Group *group) {
-  Transfer transfer = begin_transfer(warp, lane, in);
+  BoxCopy transfer = begin_transfer(warp, lane, in);
   Mbarrier *mbarrier = find_mbarrier(warp, lane, group, operand(warp, in, 1)->i32[lane]);
   Stamp stamp = mbarrier_count_bytes(warp, lane, mbarrier, transfer.rows * transfer.row_bytes);
   for (int row = 0; row < transfer.rows; row++, next_row(&transfer)) {

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-#include "base/web.h"
+#include "base/os/web.h"
 
 // web/src/webgpu.js knows the layout of these three.
 typedef struct Recipient {

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef enum Section { INPUTS, OUTPUTS, ATTRIBUTES } Section;
+typedef enum SignatureSection { INPUTS, OUTPUTS, ATTRIBUTES } SignatureSection;
 
 typedef struct Word {
-  Section section;
+  SignatureSection section;
   int position; // in its section
   const char *name, *values;
   int name_length, values_length; // both 0 if the signature has no such word
@@ -18,7 +18,7 @@ typedef struct Word {
 // Moves `word` on to the next one at `*text`. False at the end.
 static bool next_word(const char **text, const OnnxNode *node, Word *word) {
   const char *at = *text + strspn(*text, " ");
-  Section section = word->section;
+  SignatureSection section = word->section;
   int position = word->name ? word->position + 1 : 0;
   for (; *at == '-' || *at == ':'; position = 0) {
     section = *at == ':' ? ATTRIBUTES : OUTPUTS;
@@ -46,7 +46,7 @@ static bool next_word(const char **text, const OnnxNode *node, Word *word) {
   return true;
 }
 
-static Word find_port(const Operator *row, const OnnxNode *node, Section section, int index) {
+static Word find_port(const Operator *row, const OnnxNode *node, SignatureSection section, int index) {
   Word word = {0};
   for (const char *text = row->signature; next_word(&text, node, &word);)
     if (word.section == section && (word.position == index || word.is_variadic)) return word;

@@ -12,11 +12,11 @@ enum { LSTM_INPUT, LSTM_OUTPUT, LSTM_FORGET, LSTM_CANDIDATE };
 enum { GRU_UPDATE, GRU_RESET, GRU_CANDIDATE };
 enum { MAX_ACTIVATIONS = 3, MAX_STEPS = 1 << 15 };
 
-typedef struct Activation {
+typedef struct CellActivation {
   const char *name;
   int parameter_count;
   double parameters[2];
-} Activation;
+} CellActivation;
 
 typedef struct CellState {
   Node *hidden, *cell_state; // [batch, size]; only an LSTM has a cell state
@@ -27,7 +27,7 @@ typedef struct Cell {
   int gate_count;
   Node *recurrence; // [size, gates * size]
   Node *recurrence_bias, *peepholes;
-  const Activation *activations;
+  const CellActivation *activations;
   double clip;
   bool couples_gates, resets_after_product, rounds_operands;
 } Cell;
@@ -38,7 +38,7 @@ typedef struct CellType {
   CellState (*step)(const Cell *cell, Node *input, CellState state);
 } CellType;
 
-static Node *apply(const Activation *activation, Node *x) {
+static Node *apply(const CellActivation *activation, Node *x) {
   Node *y = activate(activation->name, x, (Reals){activation->parameter_count, activation->parameters});
   CHECK(y);
   return y;
@@ -98,8 +98,8 @@ static const CellType CELL_TYPES[] = {
     [CELL_LSTM] = {4, 3, {"Sigmoid", "Tanh", "Tanh"}, step_lstm},
 };
 
-static Activation find_activation(const char *name) {
-  static const Activation KNOWN[] = {
+static CellActivation find_activation(const char *name) {
+  static const CellActivation KNOWN[] = {
       {"Relu", 0, {0}},
       {"Tanh", 0, {0}},
       {"Sigmoid", 0, {0}},
@@ -121,12 +121,12 @@ static Activation find_activation(const char *name) {
 }
 
 // Only the activations that have an alpha or a beta consume one.
-static const Activation *read_activations(const Op *op, const CellType *type, int count) {
+static const CellActivation *read_activations(const Op *op, const CellType *type, int count) {
   const OnnxAttribute *names = attr_any(op, "activations");
   REQUIRE(!names || (names->strings && names->count >= count), "attribute 'activations' must hold %d names", count);
   Reals given[] = {attr_floats(op, "activation_alpha"), attr_floats(op, "activation_beta")};
   int used[2] = {0};
-  Activation *activations = NEW(op->arena, Activation, count);
+  CellActivation *activations = NEW(op->arena, CellActivation, count);
   for (int i = 0; i < count; i++) {
     activations[i] =
         find_activation(names ? (const char *)names->strings[i].data : type->activations[i % type->activation_count]);
@@ -141,7 +141,7 @@ typedef struct Layer {
   const CellType *type;
   bool is_batch_first;
   int direction_count;
-  const Activation *activations;
+  const CellActivation *activations;
   Node *x;       // [steps, batch, features]
   Node *lengths; // [batch, 1], or NULL
 } Layer;

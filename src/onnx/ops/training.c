@@ -1,7 +1,7 @@
 // Losses and optimisers.
 #include "onnx/lower/compose.h"
 
-typedef enum Reduction { REDUCTION_MEAN, REDUCTION_SUM, REDUCTION_NONE } Reduction;
+typedef enum LossReduction { REDUCTION_MEAN, REDUCTION_SUM, REDUCTION_NONE } LossReduction;
 typedef enum OptimizerKind { ADAGRAD, ADAM, MOMENTUM } OptimizerKind;
 
 static Node *total(Node *x) { return g_reshape(g_reduce(MAP_ADD, x, axes_from(0, x->shape.rank)), (Shape){0}); }
@@ -20,7 +20,7 @@ static Node *likelihood_loss(Op *op, Node *log_probabilities) {
   Node *losses = g_mul(g_unary(MAP_NEG, take_along(log_probabilities, 1, labels)), weights);
   losses = g_select(is_ignored, zero, losses);
 
-  Reduction reduction = (Reduction)attr_choice(op, "reduction");
+  LossReduction reduction = (LossReduction)attr_choice(op, "reduction");
   if (reduction == REDUCTION_NONE) return drop_axes(losses, 1U << 1);
   Node *sum = total(losses);
   return reduction == REDUCTION_SUM ? sum : g_div(sum, total(g_broadcast(g_select(is_ignored, zero, weights), shape)));

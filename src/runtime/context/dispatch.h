@@ -14,12 +14,12 @@ typedef struct DispatchEntry {
   BoundVariant variants[MAX_VARIANTS];
 } DispatchEntry;
 
-typedef struct Dispatch {
+typedef struct DispatchTable {
   Table by_node;
   LIST(DispatchEntry *) entries; // in order of first visit
   int64_t *sizes;                // the values of the symbolic sizes of the variant that was chosen last
   int size_capacity;
-} Dispatch;
+} DispatchTable;
 
 DispatchEntry *dispatch_entry(Context *context, const OnnxGraph *graph, int node); // brought up to date
 // Returns the first variant whose guards hold, compiling one now if there is none.
