@@ -1,6 +1,8 @@
 // Maps a thread's accumulator registers to elements of the output, and feeds them to the epilogue.
 #include "kernels/gemm/epilogue/accumulators.h"
 
+#include "kernels/primitives/fragments.h"
+
 // How many values may have their epilogue's loads waiting in registers: during the main loop, and between two batches
 // of stores.
 enum { EARLY_VALUES = 64, BATCH_VALUES = 32 };
@@ -33,12 +35,11 @@ Accumulators accumulators_create(const GemmProblem *problem, int fragments_m, in
 
 void accumulators_start(Accumulators *acc, const TileOrigin *tile, Val row, Val column) {
   KirBuilder *k = acc->problem->gen->k;
-  Val lane = k_modulo(k, k_thread(k), WARP_SIZE);
-  Val quad = k_over(k, lane, 4), place = k_modulo(k, lane, 4);
+  AccumulatorLane at = accumulator_lane(k, acc->problem->type, k_modulo(k, k_thread(k), WARP_SIZE));
   acc->origin =
-      (TileOrigin){tile->batch, k_add(k, k_add(k, tile->row, row), acc->is_swapped ? k_times(k, place, 2) : quad),
+      (TileOrigin){tile->batch, k_add(k, k_add(k, tile->row, row), acc->is_swapped ? k_times(k, at.pair, 2) : at.row),
                    k_add(k, k_over(k, k_add(k, tile->column, column), acc->epilogue.width),
-                         k_times(k, acc->is_swapped ? quad : place, acc->run / acc->epilogue.width))};
+                         k_times(k, acc->is_swapped ? at.row : at.pair, acc->run / acc->epilogue.width))};
   for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++)
     k_set(k, acc->first + i, element_literal(k, gemm_accumulator_type(acc->problem), (Scalar){0}));
 }

@@ -145,12 +145,13 @@ static void multiply_channel_tile(const HaloLoop *l, Val channel_tile) {
   KirBuilder *k = l->k;
   int pitch = l->halo.is_flat ? FRAGMENT_ROWS : l->halo.width;
   Val first_pixel = k_times(k, l->warp, (int64_t)l->acc.fragments_m * pitch), stage = stage_of(l, channel_tile);
-  Val column = k_add(k, k_times(k, k_over(k, l->lane, 16), 8), k_modulo(k, l->lane, 8));
+  LdmatrixLane b = ldmatrix_lane(k, LDMATRIX_B_PAIR, l->problem->type, l->lane);
+  LdmatrixLane a = ldmatrix_lane(k, LDMATRIX_A, l->problem->type, l->lane);
   for (int vector = 0; vector < l->halo.vectors; vector += 2) {
-    Val b_byte = vector_byte(l, column, column, k_plus(k, k_modulo(k, k_over(k, l->lane, 8), 2), vector));
+    Val b_byte = vector_byte(l, b.row, b.row, k_plus(k, b.vector, vector));
     for (int tap_x = 0; tap_x < l->problem->step->gemm.window_width; tap_x++) {
-      Val x = k_plus(k, k_modulo(k, l->lane, 16), (int64_t)tap_x * l->problem->step->gemm.window.dilation[1]);
-      Val a_byte = vector_byte(l, k_add(k, first_pixel, x), x, k_plus(k, k_over(k, l->lane, 16), vector));
+      Val x = k_plus(k, a.row, (int64_t)tap_x * l->problem->step->gemm.window.dilation[1]);
+      Val a_byte = vector_byte(l, k_add(k, first_pixel, x), x, k_plus(k, a.vector, vector));
       multiply_taps(l, k_add(k, stage, a_byte), k_plus(k, k_add(k, stage, b_byte), l->halo.weights_byte), tap_x);
     }
   }
@@ -189,7 +190,8 @@ static void find_rows(HaloLoop *l) {
   AccumulatorRow *rows = NEW(gen->arena, AccumulatorRow, 2 * l->acc.fragments_m);
   for (int i = 0; i < 2 * l->acc.fragments_m; i++) {
     Val fragment = k_plus(k, k_times(k, l->warp, l->acc.fragments_m), i / 2);
-    Val y = l->halo.is_flat ? l->y : k_add(k, l->y, fragment), x = k_add(k, l->x, k_over(k, l->lane, 4));
+    Val y = l->halo.is_flat ? l->y : k_add(k, l->y, fragment),
+        x = k_add(k, l->x, accumulator_lane(k, l->problem->type, l->lane).row);
     x = k_plus(k, l->halo.is_flat ? k_add(k, x, k_times(k, fragment, FRAGMENT_ROWS)) : x, (int64_t)i % 2 * 8);
     Val line = k_add(k, k_mul(k, l->image, gen_size(gen, height)), y);
     rows[i].at = k_add(k, k_mul(k, line, gen_size(gen, width)), x);

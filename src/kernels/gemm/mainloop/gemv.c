@@ -49,7 +49,8 @@ typedef struct Gemv {
   int64_t iterations; // in each, a warp consumes every stage once
   GemvStage stages[MAX_STAGES];
   TileOrigin tile;
-  Val warp, quad, pair, first_k;
+  Val warp, quad_lane, column_pair; // lane % 4 and lane / 4, as drawn above
+  Val first_k;
   Var acc;
 } Gemv;
 
@@ -92,7 +93,7 @@ static void load_stage(const Gemv *g, Val iteration, int number) {
   KirBuilder *k = g->k;
   const GemvStage *stage = &g->stages[number];
   Val k_index = k_index_of(g, iteration, number), mask = within_k(g, iteration, number, k_index);
-  Val column = k_add(k, g->tile.column, k_times(k, g->pair, 2));
+  Val column = k_add(k, g->tile.column, k_times(k, g->column_pair, 2));
   bool is_streamed = !g->quant && g->iterations > 1;
   for (int side = 0; side < 2; side++) {
     Val words = (is_streamed ? k_load_streaming : k_load)(k, weights_at(g, k_plus(k, column, side), k_index),
@@ -140,7 +141,7 @@ static Val load_row(const Gemv *g, Val row, Val k_index, Val mask) {
 
 static void multiply_with_mma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
   for (int row = 0; row < g->rows; row += FRAGMENT_COLUMNS) {
-    Val x = load_row(g, k_plus(g->k, g->pair, row), k_index, mask);
+    Val x = load_row(g, k_plus(g->k, g->column_pair, row), k_index, mask);
     for (int i = 0; i < VECTOR_WORDS; i += 2)
       warp_mma(g->k, g->acc + row / 2, g->problem->type, (Val[]){left[i], right[i], left[i + 1], right[i + 1]},
                (Val[]){x + i, x + i + 1});
@@ -203,7 +204,7 @@ static void run_main_loop(const Gemv *g) {
 static void share_pair(const Gemv *g, Val row, const Val *pair, Val mask) {
   KirBuilder *k = g->k;
   Val line = k_add(k, k_times(k, g->warp, g->rows), row);
-  Val byte = k_times(k, k_add(k, k_times(k, line, TILE_N), k_times(k, g->pair, 2)), 4);
+  Val byte = k_times(k, k_add(k, k_times(k, line, TILE_N), k_times(k, g->column_pair, 2)), 4);
   elements_store(k, DT_F32, k_shared_at(byte), 2, pair, mask);
 }
 
@@ -216,8 +217,8 @@ static void share_accumulators(const Gemv *g) {
       for (int lanes = 1; lanes < QUAD && !g->uses_mma; lanes *= 2)
         pair[side] = k_add(k, pair[side], k_shuffle_xor(k, pair[side], lanes));
     }
-    Val row = g->uses_mma ? k_plus(k, k_times(k, g->quad, 2), i / 2 * FRAGMENT_COLUMNS + i % 2) : k_int(k, i);
-    share_pair(g, row, pair, g->uses_mma ? k_with(k, KIR_LT, row, g->rows) : k_with(k, KIR_EQ, g->quad, 0));
+    Val row = g->uses_mma ? k_plus(k, k_times(k, g->quad_lane, 2), i / 2 * FRAGMENT_COLUMNS + i % 2) : k_int(k, i);
+    share_pair(g, row, pair, g->uses_mma ? k_with(k, KIR_LT, row, g->rows) : k_with(k, KIR_EQ, g->quad_lane, 0));
   }
   k_do(k, KIR_BARRIER);
 }
@@ -298,9 +299,9 @@ static void begin(Gemv *g, Dim workgroups) {
   if (!dim_is(extents[0], 1)) gen_unflatten(g->gen, at[1], 2, extents, at);
   g->tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[1], TILE_N)};
   g->warp = k_over(k, k_thread(k), WARP_SIZE);
-  g->quad = k_modulo(k, k_thread(k), QUAD);
-  g->pair = k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), QUAD);
-  g->first_k = k_times(k, k_add(k, k_times(k, g->warp, (int64_t)QUAD * g->stage_count), g->quad), g->vector_k);
+  g->quad_lane = k_modulo(k, k_thread(k), QUAD);
+  g->column_pair = k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), QUAD);
+  g->first_k = k_times(k, k_add(k, k_times(k, g->warp, (int64_t)QUAD * g->stage_count), g->quad_lane), g->vector_k);
   int count = g->uses_mma ? 4 * (int)ceil_div(g->rows, FRAGMENT_COLUMNS) : 2 * g->rows;
   g->acc = k_variables(k, KIR_F32, count);
   for (int i = 0; i < count; i++) k_set(k, g->acc + i, k_real(k, KIR_F32, 0));

@@ -31,14 +31,15 @@ static void take_words(const MmaSyncLoop *s, Val first, Val *words) {
 // Loads two B fragments that are adjacent along N.
 static Val load_b_pair(const MmaSyncLoop *s, Val tile, Val step, int pair) {
   KirBuilder *k = s->k;
-  Val low = k_modulo(k, s->lane, 8), middle = k_modulo(k, k_over(k, s->lane, 8), 2), high = k_over(k, s->lane, 16);
+  LdmatrixLane at = ldmatrix_lane(k, s->problem->b_is_n_major ? LDMATRIX_B_PAIR_TRANSPOSED : LDMATRIX_B_PAIR,
+                                  s->problem->type, s->lane);
   if (!s->problem->b_is_n_major) {
-    Val byte = swizzled_byte(k, k_add(k, k_times(k, high, 8), low), k_add(k, middle, k_times(k, step, 2)));
+    Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
     byte = k_add(k, byte, k_times(k, s->column, K_TILE_BYTES));
     return ldmatrix_x4(k, k_plus(k, k_add(k, tile, byte), (int64_t)pair * 16 * K_TILE_BYTES), false);
   }
-  Val vector = k_plus(k, k_add(k, k_over(k, s->column, 8), high), (int64_t)2 * pair);
-  Val byte = swizzled_byte(k, k_modulo(k, s->lane, 16), k_modulo(k, vector, K_TILE_VECTORS));
+  Val vector = k_plus(k, k_add(k, k_over(k, s->column, 8), at.vector), (int64_t)2 * pair);
+  Val byte = swizzled_byte(k, at.row, k_modulo(k, vector, K_TILE_VECTORS));
   byte = k_add(k, byte, k_times(k, k_over(k, vector, K_TILE_VECTORS), (int64_t)PANEL_COLUMNS * K_TILE_BYTES));
   return ldmatrix_x4(k, k_add(k, k_add(k, tile, byte), k_times(k, step, (int64_t)16 * K_TILE_BYTES)), true);
 }
@@ -49,7 +50,8 @@ static void multiply_with_mma(const MmaSyncLoop *s, Val a_tile, Val b_tile, int 
   for (int first = 0; first * STEP_BYTES < bytes; first += s->problem->config.warps_k) {
     Val step = k_plus(k, s->warp_k, first);
     Val a[MAX_FRAGMENTS][4], b[2 * MAX_FRAGMENTS];
-    Val byte = swizzled_byte(k, k_modulo(k, s->lane, 16), k_add(k, k_over(k, s->lane, 16), k_times(k, step, 2)));
+    LdmatrixLane at = ldmatrix_lane(k, LDMATRIX_A, s->problem->type, s->lane);
+    Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
     byte = k_add(k, a_tile, k_add(k, byte, k_times(k, s->row, K_TILE_BYTES)));
     for (int i = 0; i < s->acc.fragments_m; i++)
       take_words(s, ldmatrix_x4(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * K_TILE_BYTES), false), a[i]);
@@ -67,12 +69,12 @@ static void multiply_with_mma(const MmaSyncLoop *s, Val a_tile, Val b_tile, int 
 static void multiply_with_fma(const MmaSyncLoop *s, Val a_tile, Val b_tile, Val vector) {
   KirBuilder *k = s->k;
   Val a[2 * MAX_FRAGMENTS];
-  Val a_byte =
-      k_add(k, k_add(k, a_tile, k_times(k, s->row, K_TILE_BYTES)), swizzled_byte(k, k_over(k, s->lane, 4), vector));
+  AccumulatorLane at = accumulator_lane(k, s->problem->type, s->lane);
+  Val a_byte = k_add(k, k_add(k, a_tile, k_times(k, s->row, K_TILE_BYTES)), swizzled_byte(k, at.row, vector));
   for (int row = 0; row < 2 * s->acc.fragments_m; row++)
     a[row] = k_load(k, k_shared_at(k_plus(k, a_byte, (int64_t)row * 8 * K_TILE_BYTES)), VECTOR_BYTES, 0);
   for (int column = 0; column < 2 * s->acc.fragments_n; column++) {
-    Val b_row = k_plus(k, k_times(k, k_modulo(k, s->lane, 4), 2), column % 2);
+    Val b_row = k_plus(k, k_times(k, at.pair, 2), column % 2);
     Val b_byte = k_add(k, k_add(k, b_tile, k_times(k, s->column, K_TILE_BYTES)), swizzled_byte(k, b_row, vector));
     Val b = k_load(k, k_shared_at(k_plus(k, b_byte, (int64_t)(column / 2) * 8 * K_TILE_BYTES)), VECTOR_BYTES, 0);
     for (int row = 0; row < 2 * s->acc.fragments_m; row++) {
