@@ -20,6 +20,7 @@ PACKAGES = {
         "libvulkan-headers=1.4.341",
         "vulkan-validation-layers=1.4.341",
         "spirv-tools=2026.2",
+        "spirv-headers=1.4.350.0",
     ],
     "webgpu": ["wgpu-native=27.0.4.0", "webgpu-headers=0.0.0.2024.11.12.bac5208"],
 }

@@ -213,6 +213,17 @@ def test_modules_for_a_real_gpu_are_valid(name, tier, rank, tmp_path, monkeypatc
         succeeded(run(TOOLS / "bin/spirv-val", "--target-env", "vulkan1.3", module))
 
 
+def test_spirv_codes_match_the_real_headers():
+    headers = TOOLS / "include/spirv/unified1"
+    text = (headers / "spirv.h").read_text() + (headers / "GLSL.std.450.h").read_text().replace("GLSLstd450", "SpvGLSL")
+    real = {name.upper(): int(value, 0) for name, value in re.findall(r"Spv(\w+?)(?:Mask)? = (\w+)[,;]", text)}
+    bodies = re.findall(r"enum \w* ?\{(.*?)\}", (ROOT / "src/emit/spirv/codes.h").read_text(), re.S)
+    entries = [entry.split("=") for body in bodies for entry in body.split(",") if entry.strip()]
+    ours = {name.strip().replace("_", ""): int(value, 0) for name, value in entries}
+    assert len(ours) > 150
+    assert ours == {name: real.get(name) for name in ours}
+
+
 def test_declarations_match_the_real_headers(tmp_path):
     ours = (ROOT / "src/device/vulkan/driver.h").read_text().split("// clang-format")[1].split("\n", 1)[1]
     real = (TOOLS / "include/vulkan/vulkan_core.h").read_text()

@@ -1,7 +1,7 @@
 // Cooperative matrices as SPIR-V: SPV_KHR_cooperative_matrix, and SPV_NV_cooperative_matrix2 for those of a group.
 #include "emit/spirv/printer.h"
 
-enum { REDUCE_ROWS = 1, WITH_VIEW = 1, WITH_DECODER = 2, CLAMP_UNDEFINED = 0, CLAMP_TO_ZERO = 1, MAX_SLICE_RANK = 3 };
+enum { MAX_SLICE_RANK = 3 };
 
 static int subject(const SpirvPrinter *p) { return kir_coopmat_of(p->instruction); }
 static int source(const SpirvPrinter *p, int i) { return p->instruction->attributes.coopmat.sources[i]; }
@@ -17,8 +17,8 @@ static Id type_of(SpirvPrinter *p, int matrix) {
   int numbers[] = {form.spans_group ? SCOPE_WORKGROUP : SCOPE_SUBGROUP, form.rows, form.columns, (int)form.use};
   Id words[5] = {element_type(p, matrix)};
   for (int i = 0; i < COUNT_OF(numbers); i++) words[1 + i] = spirv_word(p, numbers[i]);
-  spirv_need(p, CAN_MATRICES);
-  return spirv_declare(p, OP_TYPE_MATRIX, 0, COUNT_OF(words), words);
+  spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_KHR);
+  return spirv_declare(p, OP_TYPE_COOPERATIVE_MATRIX_KHR, 0, COUNT_OF(words), words);
 }
 
 static Id variable(SpirvPrinter *p, int matrix) {
@@ -36,79 +36,88 @@ static void set(SpirvPrinter *p, int matrix, SpirvOp op, int count, const uint32
 }
 
 static void access_shared(SpirvPrinter *p) {
-  Id pointer = spirv_shared_piece(p, spirv_operand(p, 0)), scope = spirv_word(p, SCOPE_WORKGROUP);
+  Id pointer = spirv_shared_vector(p, spirv_operand(p, 0)), scope = spirv_word(p, SCOPE_WORKGROUP);
   Id stride = spirv_word(p, p->instruction->attributes.coopmat.stride),
      layout = spirv_word(p, p->instruction->attributes.coopmat.is_column_major);
   if (p->instruction->op == KIR_COOPMAT_LOAD)
-    set(p, subject(p), OP_MATRIX_LOAD, WORDS(pointer, layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_VISIBLE, scope));
+    set(p, subject(p), OP_COOPERATIVE_MATRIX_LOAD_KHR,
+        WORDS(pointer, layout, stride, MEMORY_ACCESS_NON_PRIVATE_POINTER | MEMORY_ACCESS_MAKE_POINTER_VISIBLE, scope));
   else
-    spirv_do(p, OP_MATRIX_STORE,
-             WORDS(pointer, get(p, subject(p)), layout, stride, ACCESS_NON_PRIVATE | ACCESS_MAKE_AVAILABLE, scope));
+    spirv_do(p, OP_COOPERATIVE_MATRIX_STORE_KHR,
+             WORDS(pointer, get(p, subject(p)), layout, stride,
+                   MEMORY_ACCESS_NON_PRIVATE_POINTER | MEMORY_ACCESS_MAKE_POINTER_AVAILABLE, scope));
 }
 
 static Id slice_layout(SpirvPrinter *p, bool is_clipped) {
   int rank = (p->instruction->operand_count - 2) / 4;
   CHECK(rank <= MAX_SLICE_RANK);
-  Id axes = spirv_word(p, rank), clamp = spirv_word(p, is_clipped ? CLAMP_TO_ZERO : CLAMP_UNDEFINED);
-  Id type = spirv_declare(p, OP_TYPE_TENSOR_LAYOUT, 0, WORDS(axes, clamp));
-  Id words[1 + 2 * MAX_SLICE_RANK] = {spirv_value(p, OP_CREATE_TENSOR_LAYOUT, type, 0, NULL)};
+  Id axes = spirv_word(p, rank),
+     clamp = spirv_word(p, is_clipped ? TENSOR_CLAMP_MODE_CONSTANT : TENSOR_CLAMP_MODE_UNDEFINED);
+  Id type = spirv_declare(p, OP_TYPE_TENSOR_LAYOUT_NV, 0, WORDS(axes, clamp));
+  Id words[1 + 2 * MAX_SLICE_RANK] = {spirv_value(p, OP_CREATE_TENSOR_LAYOUT_NV, type, 0, NULL)};
   if (p->instruction->op == KIR_COOPMAT_DECODE_SLICE) {
     Id one = spirv_word(p, 1), length = spirv_word(p, KIR_DECODED_ELEMENTS);
-    words[0] = spirv_value(p, OP_TENSOR_LAYOUT_SET_BLOCK_SIZE, type, WORDS(words[0], one, length));
+    words[0] = spirv_value(p, OP_TENSOR_LAYOUT_SET_BLOCK_SIZE_NV, type, WORDS(words[0], one, length));
   }
   for (int field = 0; field < 2; field++) {
     for (int axis = 0; axis < rank; axis++) words[1 + axis] = spirv_operand(p, 2 + 4 * axis + field);
-    words[0] =
-        spirv_value(p, field ? OP_TENSOR_LAYOUT_SET_STRIDE : OP_TENSOR_LAYOUT_SET_DIMENSION, type, 1 + rank, words);
+    words[0] = spirv_value(p, field ? OP_TENSOR_LAYOUT_SET_STRIDE_NV : OP_TENSOR_LAYOUT_SET_DIMENSION_NV, type,
+                           1 + rank, words);
   }
   for (int i = 0; i < 2 * rank; i++) words[1 + i] = spirv_operand(p, 4 + i / 2 * 4 + i % 2);
-  return spirv_value(p, OP_TENSOR_LAYOUT_SLICE, type, 1 + 2 * rank, words);
+  return spirv_value(p, OP_TENSOR_LAYOUT_SLICE_NV, type, 1 + 2 * rank, words);
 }
 
 static Id transposing_view(SpirvPrinter *p) {
   Id rank = spirv_word(p, 2), has_sizes = spirv_constant(p, KIR_BOOL, 0), one = spirv_word(p, 1);
-  Id type = spirv_declare(p, OP_TYPE_TENSOR_VIEW, 0, WORDS(rank, has_sizes, one, spirv_word(p, 0)));
-  return spirv_value(p, OP_CREATE_TENSOR_VIEW, type, 0, NULL);
+  Id type = spirv_declare(p, OP_TYPE_TENSOR_VIEW_NV, 0, WORDS(rank, has_sizes, one, spirv_word(p, 0)));
+  return spirv_value(p, OP_CREATE_TENSOR_VIEW_NV, type, 0, NULL);
 }
 
 // `decoder` is a function, or 0.
 static void access_slice(SpirvPrinter *p, Id decoder) {
   int64_t flags = p->instruction->attributes.access.slice_flags;
-  spirv_need(p, CAN_MATRIX_TENSORS);
-  spirv_need(p, CAN_TENSOR_ADDRESSING);
-  spirv_need(p, CAN_STORE_16_BITS);
+  spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_TENSOR_ADDRESSING_NV);
+  spirv_need(p, CAPABILITY_TENSOR_ADDRESSING_NV);
+  spirv_need(p, CAPABILITY_STORAGE_BUFFER_16BIT_ACCESS);
   Id element = decoder ? spirv_type(p, KIR_I32) : element_type(p, subject(p)), zero = spirv_word(p, 0);
   Id block =
       spirv_device_pointer(p, spirv_block_type(p, element, decoder ? 4 : dtype_size(form_of(p, subject(p)).type), 0));
-  Id pointer =
-      spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, IN_DEVICE_MEMORY, element), WORDS(block, zero, zero));
+  Id pointer = spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, element),
+                           WORDS(block, zero, zero));
   Id layout = slice_layout(p, flags & KIR_SLICE_CLIPPED), view = flags & KIR_SLICE_TRANSPOSED ? transposing_view(p) : 0;
   Id words[8] = {
-      pointer, get(p, subject(p)), layout, ACCESS_ALIGNED, 16, (view ? WITH_VIEW : 0) | (decoder ? WITH_DECODER : 0)};
+      pointer,
+      get(p, subject(p)),
+      layout,
+      MEMORY_ACCESS_ALIGNED,
+      16,
+      (view ? TENSOR_ADDRESSING_OPERANDS_TENSOR_VIEW : 0) | (decoder ? TENSOR_ADDRESSING_OPERANDS_DECODE_FUNC : 0)};
   int count = 6;
   if (view) words[count++] = view;
   if (decoder) words[count++] = decoder;
   if (p->instruction->op == KIR_COOPMAT_STORE_SLICE)
-    spirv_do(p, OP_MATRIX_STORE_TENSOR, count, words);
+    spirv_do(p, OP_COOPERATIVE_MATRIX_STORE_TENSOR_NV, count, words);
   else
-    set(p, subject(p), OP_MATRIX_LOAD_TENSOR, count, words);
+    set(p, subject(p), OP_COOPERATIVE_MATRIX_LOAD_TENSOR_NV, count, words);
 }
 
 // The block becomes a function of a pointer to the word, the word's two coordinates, and the element's within it.
 static void begin_decoding(SpirvPrinter *p) {
   Id word = spirv_type(p, KIR_I32), pair = spirv_declare(p, OP_TYPE_ARRAY, 0, WORDS(word, spirv_word(p, 2)));
-  Id pointer_type = spirv_pointer_type(p, IN_DEVICE_MEMORY, spirv_block_type(p, word, 4, 1)), zero = spirv_word(p, 0);
+  Id pointer_type = spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, spirv_block_type(p, word, 4, 1)),
+     zero = spirv_word(p, 0);
   SpirvFunction *function = spirv_function_begin(p, spirv_half_type(p), WORDS(pointer_type, pair, pair));
-  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(function->id + 1, AS_ALIASED));
+  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(function->id + 1, DECORATION_ALIASED));
   p->function = p->main;
-  spirv_need(p, CAN_MATRIX_BLOCKS);
+  spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_BLOCK_LOADS_NV);
   access_slice(p, function->id);
 
   p->function = function;
   Id *results = &function->values[p->instruction->result];
-  Id pointer = spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, IN_DEVICE_MEMORY, word),
+  Id pointer = spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, word),
                            WORDS(function->id + 1, zero, zero));
-  results[0] = spirv_value(p, OP_LOAD, word, WORDS(pointer, ACCESS_ALIGNED, 4));
+  results[0] = spirv_value(p, OP_LOAD, word, WORDS(pointer, MEMORY_ACCESS_ALIGNED, 4));
   results[1] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 2, 0));
   results[2] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 2, 1));
   results[3] = spirv_value(p, OP_COMPOSITE_EXTRACT, word, WORDS(function->id + 3, 1));
@@ -123,8 +132,10 @@ static void yield(SpirvPrinter *p) {
 }
 
 static void convert(SpirvPrinter *p) {
-  if (form_of(p, subject(p)).use != form_of(p, source(p, 0)).use) spirv_need(p, CAN_MATRIX_CONVERSIONS);
-  set(p, subject(p), form_of(p, subject(p)).type == form_of(p, source(p, 0)).type ? OP_MATRIX_CONVERT : OP_F_CONVERT,
+  if (form_of(p, subject(p)).use != form_of(p, source(p, 0)).use)
+    spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_CONVERSIONS_NV);
+  set(p, subject(p),
+      form_of(p, subject(p)).type == form_of(p, source(p, 0)).type ? OP_COOPERATIVE_MATRIX_CONVERT_NV : OP_F_CONVERT,
       WORDS(get(p, source(p, 0))));
 }
 
@@ -135,8 +146,9 @@ static void reduce(SpirvPrinter *p) {
                   : spirv_value(p, OP_EXT_INST, single, WORDS(p->glsl, GLSL_N_MAX, function + 1, function + 2));
   spirv_do(p, OP_RETURN_VALUE, WORDS(result));
   spirv_function_end(p);
-  spirv_need(p, CAN_MATRIX_REDUCTIONS);
-  set(p, subject(p), OP_MATRIX_REDUCE, WORDS(get(p, source(p, 0)), REDUCE_ROWS, function));
+  spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_REDUCTIONS_NV);
+  set(p, subject(p), OP_COOPERATIVE_MATRIX_REDUCE_NV,
+      WORDS(get(p, source(p, 0)), COOPERATIVE_MATRIX_REDUCE_ROW, function));
 }
 
 // Values are numbered in order, so those from outside the block are the ones below its first.
@@ -169,8 +181,8 @@ static void begin_each(SpirvPrinter *p) {
   LIST_PUSH(p->arena, &call, function->id);
   for (int i = 1; i < each->attributes.coopmat.source_count; i++) LIST_PUSH(p->arena, &call, get(p, source(p, i)));
   for (int i = 0; i < captured.count; i++) LIST_PUSH(p->arena, &call, spirv_id_of(p, (Val)captured.items[i]));
-  spirv_need(p, CAN_MATRIX_ELEMENTS);
-  set(p, subject(p), OP_MATRIX_PER_ELEMENT, call.count, call.items);
+  spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_PER_ELEMENT_OPERATIONS_NV);
+  set(p, subject(p), OP_COOPERATIVE_MATRIX_PER_ELEMENT_OP_NV, call.count, call.items);
 
   p->function = function;
   Id parameter = function->id + 1;
@@ -184,10 +196,10 @@ static void combine(SpirvPrinter *p) {
   if (p->instruction->op == KIR_COOPMAT_SCALE)
     set(p, subject(p), OP_F_MUL, WORDS(own, other));
   else
-    set(p, subject(p), OP_MATRIX_MUL_ADD, WORDS(other, get(p, source(p, 1)), own));
+    set(p, subject(p), OP_COOPERATIVE_MATRIX_MUL_ADD_KHR, WORDS(other, get(p, source(p, 1)), own));
 }
 
-void spirv_print_matrix(SpirvPrinter *p) {
+void spirv_print_coopmat(SpirvPrinter *p) {
   switch (p->instruction->op) {
   case KIR_COOPMAT_FILL: set(p, subject(p), OP_COMPOSITE_CONSTRUCT, WORDS(spirv_operand(p, 0))); break;
   case KIR_COOPMAT_LOAD:

@@ -11,8 +11,9 @@ static Id join(SpirvPrinter *p, Id low, Id high) {
 
 static Id pushed_word(SpirvPrinter *p, int word) {
   int length = MIN(spirv_argument_words(p->kernel), p->options.push_words);
-  if (!p->pushed) p->pushed = spirv_global(p, IN_PUSH_CONSTANT, spirv_block_type(p, word_type(p), 4, length));
-  Id type = spirv_pointer_type(p, IN_PUSH_CONSTANT, word_type(p)), zero = spirv_word(p, 0);
+  if (!p->pushed)
+    p->pushed = spirv_global(p, STORAGE_CLASS_PUSH_CONSTANT, spirv_block_type(p, word_type(p), 4, length));
+  Id type = spirv_pointer_type(p, STORAGE_CLASS_PUSH_CONSTANT, word_type(p)), zero = spirv_word(p, 0);
   Id pointer = spirv_value(p, OP_ACCESS_CHAIN, type, WORDS(p->pushed, zero, spirv_word(p, word)));
   return spirv_value(p, OP_LOAD, word_type(p), WORDS(pointer));
 }
@@ -21,11 +22,11 @@ static Id argument_word(SpirvPrinter *p, int word) {
   int pushed = spirv_pushed_words(spirv_argument_words(p->kernel), p->options.push_words);
   if (word < pushed) return pushed_word(p, word);
   Id low = pushed_word(p, pushed), address = join(p, low, pushed_word(p, pushed + 1));
-  Id block_type = spirv_pointer_type(p, IN_DEVICE_MEMORY, spirv_block_type(p, word_type(p), 4, 0));
+  Id block_type = spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, spirv_block_type(p, word_type(p), 4, 0));
   Id block = spirv_value(p, OP_BITCAST, block_type, WORDS(address)), zero = spirv_word(p, 0);
-  Id type = spirv_pointer_type(p, IN_DEVICE_MEMORY, word_type(p));
+  Id type = spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, word_type(p));
   Id pointer = spirv_value(p, OP_ACCESS_CHAIN, type, WORDS(block, zero, spirv_word(p, word - pushed)));
-  return spirv_value(p, OP_LOAD, word_type(p), WORDS(pointer, ACCESS_ALIGNED, 4));
+  return spirv_value(p, OP_LOAD, word_type(p), WORDS(pointer, MEMORY_ACCESS_ALIGNED, 4));
 }
 
 // Without 64-bit integers, a KIR_I64 is an address and comes as a vector of two words.
@@ -62,7 +63,7 @@ static Id add_to_pair(SpirvPrinter *p, Id pair, Id low, Id high) {
 Id spirv_device_pointer(SpirvPrinter *p, Id pointee) {
   int64_t scale = p->instruction->attributes.access.scale,
           displacement = p->instruction->attributes.access.displacement;
-  Id type = spirv_pointer_type(p, IN_DEVICE_MEMORY, pointee), index = spirv_operand(p, 0);
+  Id type = spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, pointee), index = spirv_operand(p, 0);
   Id address = buffer_address(p, p->instruction->attributes.access.buffer);
   if (p->target->lacks_int64) {
     Id bytes = two_word_result(p, OP_S_MUL_EXTENDED, index, spirv_word(p, scale)), low = part(p, bytes, 0);
@@ -81,15 +82,15 @@ Id spirv_device_pointer(SpirvPrinter *p, Id pointee) {
 
 static Id shared_pointer(SpirvPrinter *p, int words, int depth, Id element, Id component) {
   if (!p->shared) {
-    Id unit = spirv_words_type(p, p->shared_unit / 4);
-    Id length = spirv_word(p, ceil_div(p->kernel->shared_bytes, p->shared_unit));
-    p->shared = spirv_global(p, IN_WORKGROUP, spirv_declare(p, OP_TYPE_ARRAY, 0, WORDS(unit, length)));
+    Id unit = spirv_words_type(p, p->shared_element_bytes / 4);
+    Id length = spirv_word(p, ceil_div(p->kernel->shared_bytes, p->shared_element_bytes));
+    p->shared = spirv_global(p, STORAGE_CLASS_WORKGROUP, spirv_declare(p, OP_TYPE_ARRAY, 0, WORDS(unit, length)));
   }
-  Id type = spirv_pointer_type(p, IN_WORKGROUP, spirv_words_type(p, words));
+  Id type = spirv_pointer_type(p, STORAGE_CLASS_WORKGROUP, spirv_words_type(p, words));
   return spirv_value(p, OP_ACCESS_CHAIN, type, 1 + depth, (Id[]){p->shared, element, component});
 }
 
-Id spirv_shared_piece(SpirvPrinter *p, Id piece) { return shared_pointer(p, 4, 1, piece, 0); }
+Id spirv_shared_vector(SpirvPrinter *p, Id vector) { return shared_pointer(p, 4, 1, vector, 0); }
 
 // The current address in units of 4 or 16 bytes. The constant comes last, for the driver to find.
 static Id shared_place(SpirvPrinter *p, int unit, int further) {
@@ -109,14 +110,14 @@ static Id shared_place(SpirvPrinter *p, int unit, int further) {
 
 static Id shared_word(SpirvPrinter *p, int further) {
   Id word = shared_place(p, 4, further);
-  if (p->shared_unit == 4) return shared_pointer(p, 1, 1, word, 0);
-  Id piece = on_words(p, OP_SHIFT_RIGHT_LOGICAL, word, spirv_word(p, 2));
-  return shared_pointer(p, 1, 2, piece, on_words(p, OP_BITWISE_AND, word, spirv_word(p, 3)));
+  if (p->shared_element_bytes == 4) return shared_pointer(p, 1, 1, word, 0);
+  Id vector = on_words(p, OP_SHIFT_RIGHT_LOGICAL, word, spirv_word(p, 2));
+  return shared_pointer(p, 1, 2, vector, on_words(p, OP_BITWISE_AND, word, spirv_word(p, 3)));
 }
 
 static Id access_type(SpirvPrinter *p, int bytes) {
   if (bytes >= 4) return spirv_words_type(p, bytes / 4);
-  spirv_need(p, bytes == 1 ? CAN_STORE_8_BITS : CAN_STORE_16_BITS);
+  spirv_need(p, bytes == 1 ? CAPABILITY_STORAGE_BUFFER_8BIT_ACCESS : CAPABILITY_STORAGE_BUFFER_16BIT_ACCESS);
   return spirv_declare(p, OP_TYPE_INT, 0, WORDS(8 * (uint32_t)bytes, 0));
 }
 
@@ -124,15 +125,16 @@ static Id access_type(SpirvPrinter *p, int bytes) {
 static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
   int64_t buffer = p->instruction->attributes.access.buffer;
   Id type = access_type(p, bytes), words[5] = {0, value};
-  uint32_t sharing = ACCESS_NON_PRIVATE | (value ? ACCESS_MAKE_AVAILABLE : ACCESS_MAKE_VISIBLE);
+  uint32_t sharing = MEMORY_ACCESS_NON_PRIVATE_POINTER |
+                     (value ? MEMORY_ACCESS_MAKE_POINTER_AVAILABLE : MEMORY_ACCESS_MAKE_POINTER_VISIBLE);
   int count = value ? 2 : 1;
   if (buffer == KIR_SHARED) {
-    words[0] = bytes == 16 ? spirv_shared_piece(p, shared_place(p, 16, 0)) : shared_word(p, further);
+    words[0] = bytes == 16 ? spirv_shared_vector(p, shared_place(p, 16, 0)) : shared_word(p, further);
     words[count++] = sharing;
     words[count++] = spirv_word(p, SCOPE_WORKGROUP);
   } else {
     words[0] = spirv_device_pointer(p, type);
-    words[count++] = ACCESS_ALIGNED | (p->is_coherent[buffer] ? sharing : 0);
+    words[count++] = MEMORY_ACCESS_ALIGNED | (p->is_coherent[buffer] ? sharing : 0);
     words[count++] = (uint32_t)bytes;
     if (p->is_coherent[buffer]) words[count++] = spirv_word(p, SCOPE_QUEUE_FAMILY);
   }

@@ -3,8 +3,7 @@
 
 #include "emit/spirv/printer.h"
 
-enum { MAGIC = 0x07230203, VERSION_1_5 = 0x10500, VERSION_1_6 = 0x10600, MAX_DECLARATION_WORDS = 256 };
-enum { ADDRESSES_OF_64_BITS = 5348, VULKAN_MEMORY_MODEL = 3, COMPUTE_SHADER = 5 };
+enum { VERSION_1_5 = 0x10500, VERSION_1_6 = 0x10600, MAX_DECLARATION_WORDS = 256 };
 
 static void extend(SpirvPrinter *p, SpirvWords *to, int count, const uint32_t *words) {
   for (int i = 0; i < count; i++) LIST_PUSH(p->arena, to, words[i]);
@@ -57,13 +56,13 @@ Id spirv_type(SpirvPrinter *p, KirType type) {
   if (type == KIR_VOID || type == KIR_BOOL)
     return spirv_declare(p, type == KIR_VOID ? OP_TYPE_VOID : OP_TYPE_BOOL, 0, 0, NULL);
   uint32_t bits = (uint32_t)kir_type_bits(type);
-  if (bits == 64) spirv_need(p, type == KIR_I64 ? CAN_INT64 : CAN_FLOAT64);
+  if (bits == 64) spirv_need(p, type == KIR_I64 ? CAPABILITY_INT64 : CAPABILITY_FLOAT64);
   if (kir_is_float(type)) return spirv_declare(p, OP_TYPE_FLOAT, 0, WORDS(bits));
   return spirv_declare(p, OP_TYPE_INT, 0, WORDS(bits, 0));
 }
 
 Id spirv_half_type(SpirvPrinter *p) {
-  spirv_need(p, CAN_FLOAT16);
+  spirv_need(p, CAPABILITY_FLOAT16);
   return spirv_declare(p, OP_TYPE_FLOAT, 0, WORDS(16));
 }
 
@@ -82,9 +81,9 @@ Id spirv_block_type(SpirvPrinter *p, Id element, int stride, int length) {
   Id array = length ? append_result(p, &p->declarations, OP_TYPE_ARRAY, 0, WORDS(element, spirv_word(p, length)))
                     : append_result(p, &p->declarations, OP_TYPE_RUNTIME_ARRAY, 0, WORDS(element));
   *block = append_result(p, &p->declarations, OP_TYPE_STRUCT, 0, WORDS(array));
-  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(array, AS_ARRAY_STRIDE, (uint32_t)stride));
-  spirv_append(p, &p->decorations, OP_MEMBER_DECORATE, WORDS(*block, 0, AS_OFFSET, 0));
-  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(*block, AS_BLOCK));
+  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(array, DECORATION_ARRAY_STRIDE, (uint32_t)stride));
+  spirv_append(p, &p->decorations, OP_MEMBER_DECORATE, WORDS(*block, 0, DECORATION_OFFSET, 0));
+  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(*block, DECORATION_BLOCK));
   return *block;
 }
 
@@ -103,8 +102,8 @@ Id spirv_global(SpirvPrinter *p, uint32_t storage, Id type) {
 Id spirv_built_in(SpirvPrinter *p, uint32_t which, Id type) {
   Id *variable = remembered(p, WORDS(OP_VARIABLE, which));
   if (!*variable) {
-    *variable = spirv_global(p, IN_INPUT, type);
-    spirv_append(p, &p->decorations, OP_DECORATE, WORDS(*variable, AS_BUILT_IN, which));
+    *variable = spirv_global(p, STORAGE_CLASS_INPUT, type);
+    spirv_append(p, &p->decorations, OP_DECORATE, WORDS(*variable, DECORATION_BUILT_IN, which));
   }
   return spirv_value(p, OP_LOAD, type, WORDS(*variable));
 }
@@ -150,8 +149,8 @@ void spirv_label(SpirvPrinter *p, Id label) {
 
 Id spirv_local(SpirvPrinter *p, Id *variable, Id type) {
   if (!*variable)
-    *variable =
-        append_result(p, &p->function->head, OP_VARIABLE, spirv_pointer_type(p, IN_FUNCTION, type), WORDS(IN_FUNCTION));
+    *variable = append_result(p, &p->function->head, OP_VARIABLE, spirv_pointer_type(p, STORAGE_CLASS_FUNCTION, type),
+                              WORDS(STORAGE_CLASS_FUNCTION));
   return *variable;
 }
 
@@ -175,15 +174,18 @@ static void append_named(SpirvPrinter *p, SpirvWords *to, SpirvOp op, int count,
 static SpirvWords execution_modes(SpirvPrinter *p) {
   SpirvWords modes = {0};
   Id main = p->main->id;
-  spirv_append(p, &modes, OP_EXECUTION_MODE, WORDS(main, MODE_LOCAL_SIZE, (uint32_t)p->kernel->threads, 1, 1));
+  spirv_append(p, &modes, OP_EXECUTION_MODE,
+               WORDS(main, EXECUTION_MODE_LOCAL_SIZE, (uint32_t)p->kernel->threads, 1, 1));
   for (uint32_t bits = 16; bits <= 64; bits *= 2) {
-    if (bits != 32 && !needs(p, bits == 16 ? CAN_FLOAT16 : CAN_FLOAT64)) continue;
+    if (bits != 32 && !needs(p, bits == 16 ? CAPABILITY_FLOAT16 : CAPABILITY_FLOAT64)) continue;
     const struct {
       bool is_wanted;
       uint32_t capability, mode;
-    } controls[] = {{p->options.keeps_specials & bits / 16, CAN_KEEP_SPECIALS, MODE_KEEP_SPECIALS},
-                    {p->options.keeps_subnormals & bits / 16, CAN_KEEP_SUBNORMALS, MODE_KEEP_SUBNORMALS},
-                    {bits == 16 && !p->target->lacks_float16, CAN_ROUND_TO_EVEN, MODE_ROUND_TO_EVEN}};
+    } controls[] = {
+        {p->options.keeps_specials & bits / 16, CAPABILITY_SIGNED_ZERO_INF_NAN_PRESERVE,
+         EXECUTION_MODE_SIGNED_ZERO_INF_NAN_PRESERVE},
+        {p->options.keeps_subnormals & bits / 16, CAPABILITY_DENORM_PRESERVE, EXECUTION_MODE_DENORM_PRESERVE},
+        {bits == 16 && !p->target->lacks_float16, CAPABILITY_ROUNDING_MODE_RTE, EXECUTION_MODE_ROUNDING_MODE_RTE}};
     for (int i = 0; i < COUNT_OF(controls); i++) {
       if (!controls[i].is_wanted) continue;
       spirv_need(p, controls[i].capability);
@@ -197,18 +199,19 @@ SpirvWords spirv_assemble(SpirvPrinter *p) {
   static const struct {
     uint32_t capability;
     const char *name;
-  } EXTENSIONS[] = {{CAN_MATRICES, "SPV_KHR_cooperative_matrix"},
-                    {CAN_MATRIX_TENSORS, "SPV_NV_cooperative_matrix2"},
-                    {CAN_TENSOR_ADDRESSING, "SPV_NV_tensor_addressing"}};
+  } EXTENSIONS[] = {{CAPABILITY_COOPERATIVE_MATRIX_KHR, "SPV_KHR_cooperative_matrix"},
+                    {CAPABILITY_COOPERATIVE_MATRIX_TENSOR_ADDRESSING_NV, "SPV_NV_cooperative_matrix2"},
+                    {CAPABILITY_TENSOR_ADDRESSING_NV, "SPV_NV_tensor_addressing"}};
   SpirvWords module = {0}, none = {0}, modes = execution_modes(p);
-  bool needs_full_subgroups = needs(p, CAN_MATRICES) || needs(p, CAN_SUBGROUPS); // which version 1.6 promises
-  extend(p, &module, WORDS(MAGIC, needs_full_subgroups ? VERSION_1_6 : VERSION_1_5, 0, p->last_id + 1, 0));
+  bool needs_full_subgroups = needs(p, CAPABILITY_COOPERATIVE_MATRIX_KHR) ||
+                              needs(p, CAPABILITY_GROUP_NON_UNIFORM); // which version 1.6 promises
+  extend(p, &module, WORDS(MAGIC_NUMBER, needs_full_subgroups ? VERSION_1_6 : VERSION_1_5, 0, p->last_id + 1, 0));
   for (int i = 0; i < p->capabilities.count; i++) spirv_append(p, &module, OP_CAPABILITY, 1, &p->capabilities.items[i]);
   for (int i = 0; i < COUNT_OF(EXTENSIONS); i++)
     if (needs(p, EXTENSIONS[i].capability)) append_named(p, &module, OP_EXTENSION, 0, NULL, EXTENSIONS[i].name, none);
   append_named(p, &module, OP_EXT_INST_IMPORT, WORDS(p->glsl), "GLSL.std.450", none);
-  spirv_append(p, &module, OP_MEMORY_MODEL, WORDS(ADDRESSES_OF_64_BITS, VULKAN_MEMORY_MODEL));
-  append_named(p, &module, OP_ENTRY_POINT, WORDS(COMPUTE_SHADER, p->main->id), "main", p->interface);
+  spirv_append(p, &module, OP_MEMORY_MODEL, WORDS(ADDRESSING_MODEL_PHYSICAL_STORAGE_BUFFER64, MEMORY_MODEL_VULKAN));
+  append_named(p, &module, OP_ENTRY_POINT, WORDS(EXECUTION_MODEL_GL_COMPUTE, p->main->id), "main", p->interface);
   const SpirvWords *sections[] = {&modes, &p->decorations, &p->declarations, &p->functions};
   for (int i = 0; i < COUNT_OF(sections); i++) extend(p, &module, sections[i]->count, sections[i]->items);
   return module;

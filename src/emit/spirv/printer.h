@@ -31,11 +31,11 @@ typedef struct SpirvPrinter {
   Table declared;
   SpirvFunction *function, *main;
   LIST(SpirvBlock) blocks;
-  Id *constants;                       // by Val
-  Id pushed, shared;                   // variables
-  int shared_unit;                     // the bytes of an element of shared memory: 4 or 16
-  bool *is_coherent;                   // by buffer: other groups read what this kernel writes there
-  const KirInstruction *first_meeting; // from here on, barriers order device memory too; or NULL
+  Id *constants;                           // by Val
+  Id pushed, shared;                       // variables
+  int shared_element_bytes;                // the bytes of an element of shared memory: 4 or 16
+  bool *is_coherent;                       // by buffer: other groups read what this kernel writes there
+  const KirInstruction *first_global_sync; // from here on, barriers order device memory too; or NULL
 } SpirvPrinter;
 
 #define WORDS(...) COUNT_OF(((const uint32_t[]){__VA_ARGS__})), ((const uint32_t[]){__VA_ARGS__})
@@ -77,10 +77,10 @@ static inline Id spirv_operand(const SpirvPrinter *p, int place) {
 
 Id spirv_argument(SpirvPrinter *p, int word, KirType type);
 Id spirv_device_pointer(SpirvPrinter *p, Id pointee); // to the current instruction's address
-Id spirv_shared_piece(SpirvPrinter *p, Id piece);     // a pointer
+Id spirv_shared_vector(SpirvPrinter *p, Id vector);   // a pointer
 
 Id spirv_print_scalar(SpirvPrinter *p);
 void spirv_print_memory(SpirvPrinter *p);
-void spirv_print_matrix(SpirvPrinter *p);
+void spirv_print_coopmat(SpirvPrinter *p);
 
 #endif

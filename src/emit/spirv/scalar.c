@@ -59,7 +59,7 @@ static Id operand_pair(SpirvPrinter *p, KirType type) {
 
 // Drivers otherwise fuse operations, and cancel a rounding against the widening that follows it.
 static Id keep_exact(SpirvPrinter *p, Id result) {
-  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(result, AS_NO_CONTRACTION));
+  spirv_append(p, &p->decorations, OP_DECORATE, WORDS(result, DECORATION_NO_CONTRACTION));
   return result;
 }
 

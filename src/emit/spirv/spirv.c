@@ -1,8 +1,6 @@
 // Walks a kernel, and prints its control flow and synchronisation.
 #include "emit/spirv/printer.h"
 
-enum { NEVER_UNROLL = 2 };
-
 static int words_before_param(const KirKernel *kernel, int64_t slot) {
   int words = 2 * kernel->buffers.count;
   for (int i = 0; i < slot; i++) words += kir_type_bits(kernel->params.items[i]) / 32;
@@ -27,7 +25,7 @@ static Id begin_loop(SpirvPrinter *p) {
   Id count = spirv_value(p, OP_PHI, spirv_type(p, p->instruction->type),
                          WORDS(spirv_operand(p, 0), before, block.next_count, block.other));
   Id goes_on = spirv_value(p, OP_S_LESS_THAN, spirv_type(p, KIR_BOOL), WORDS(count, spirv_operand(p, 1)));
-  spirv_do(p, OP_LOOP_MERGE, WORDS(block.merge, block.other, NEVER_UNROLL));
+  spirv_do(p, OP_LOOP_MERGE, WORDS(block.merge, block.other, LOOP_CONTROL_DONT_UNROLL));
   spirv_do(p, OP_BRANCH_CONDITIONAL, WORDS(goes_on, body, block.merge));
   spirv_label(p, body);
   return count;
@@ -65,24 +63,26 @@ static void end_block(SpirvPrinter *p) {
 }
 
 static void barrier(SpirvPrinter *p, uint32_t scope) {
-  uint32_t order = ORDER_ACQUIRE_RELEASE | ORDER_WORKGROUP_MEMORY;
-  if (p->first_meeting && p->instruction >= p->first_meeting) order |= ORDER_DEVICE_MEMORY;
+  uint32_t order = MEMORY_SEMANTICS_ACQUIRE_RELEASE | MEMORY_SEMANTICS_WORKGROUP_MEMORY;
+  if (p->first_global_sync && p->instruction >= p->first_global_sync) order |= MEMORY_SEMANTICS_UNIFORM_MEMORY;
   Id who = spirv_word(p, scope);
   spirv_do(p, OP_CONTROL_BARRIER, WORDS(who, who, spirv_word(p, order)));
 }
 
 static void fence(SpirvPrinter *p) {
   Id scope = spirv_word(p, SCOPE_QUEUE_FAMILY);
-  spirv_do(p, OP_MEMORY_BARRIER, WORDS(scope, spirv_word(p, ORDER_ACQUIRE_RELEASE | ORDER_DEVICE_MEMORY)));
+  spirv_do(p, OP_MEMORY_BARRIER,
+           WORDS(scope, spirv_word(p, MEMORY_SEMANTICS_ACQUIRE_RELEASE | MEMORY_SEMANTICS_UNIFORM_MEMORY)));
 }
 
 static Id shuffle(SpirvPrinter *p) {
   bool is_xor = p->instruction->op == KIR_SHUFFLE_XOR;
-  spirv_need(p, CAN_SUBGROUPS);
-  spirv_need(p, CAN_SHUFFLE);
+  spirv_need(p, CAPABILITY_GROUP_NON_UNIFORM);
+  spirv_need(p, CAPABILITY_GROUP_NON_UNIFORM_SHUFFLE);
   Id type = spirv_type(p, p->instruction->type), scope = spirv_word(p, SCOPE_SUBGROUP);
   Id lane = is_xor ? spirv_word(p, p->instruction->attributes.lane_mask) : spirv_operand(p, 1);
-  return spirv_value(p, is_xor ? OP_SHUFFLE_XOR : OP_SHUFFLE, type, WORDS(scope, spirv_operand(p, 0), lane));
+  return spirv_value(p, is_xor ? OP_GROUP_NON_UNIFORM_SHUFFLE_XOR : OP_GROUP_NON_UNIFORM_SHUFFLE, type,
+                     WORDS(scope, spirv_operand(p, 0), lane));
 }
 
 static bool uses_subgroups(const KirKernel *kernel) {
@@ -96,15 +96,16 @@ static Id thread_index(SpirvPrinter *p) {
   Id type = spirv_type(p, KIR_I32);
   int size = p->target->subgroup_size;
   if (size == 1 || p->kernel->threads % size || !uses_subgroups(p->kernel))
-    return spirv_built_in(p, BUILT_IN_THREAD, type);
-  spirv_need(p, CAN_SUBGROUPS);
-  Id subgroup = spirv_built_in(p, BUILT_IN_SUBGROUP, type), lane = spirv_built_in(p, BUILT_IN_LANE, type);
+    return spirv_built_in(p, BUILT_IN_LOCAL_INVOCATION_INDEX, type);
+  spirv_need(p, CAPABILITY_GROUP_NON_UNIFORM);
+  Id subgroup = spirv_built_in(p, BUILT_IN_SUBGROUP_ID, type),
+     lane = spirv_built_in(p, BUILT_IN_SUBGROUP_LOCAL_INVOCATION_ID, type);
   Id first = spirv_value(p, OP_I_MUL, type, WORDS(subgroup, spirv_word(p, size)));
   return spirv_value(p, OP_I_ADD, type, WORDS(first, lane));
 }
 
 static Id group_index(SpirvPrinter *p) {
-  Id all = spirv_built_in(p, BUILT_IN_GROUP, spirv_words_type(p, 3));
+  Id all = spirv_built_in(p, BUILT_IN_WORKGROUP_ID, spirv_words_type(p, 3));
   return spirv_value(p, OP_COMPOSITE_EXTRACT, spirv_type(p, KIR_I32), WORDS(all, p->instruction->attributes.axis));
 }
 
@@ -141,7 +142,7 @@ static Id print_instruction(SpirvPrinter *p) {
   default:
     if (op < KIR_COOPMAT_FILL || op > KIR_COOPMAT_YIELD) return spirv_print_scalar(p);
     if (kir_yields_elements(op)) open_block(p);
-    spirv_print_matrix(p);
+    spirv_print_coopmat(p);
   }
   return 0;
 }
@@ -153,13 +154,13 @@ static void survey_memory(SpirvPrinter *p) {
     KirOp op = instruction->op;
     bool is_access = op == KIR_LOAD || op == KIR_STORE;
     if (op == KIR_COOPMAT_LOAD || (is_access && access->buffer == KIR_SHARED && access->bytes == 16))
-      p->shared_unit = 16;
+      p->shared_element_bytes = 16;
     if (op == KIR_LOAD && access->load_kind == KIR_LOAD_COHERENT) p->is_coherent[access->buffer] = true;
   }
 }
 
 // A barrier that orders device memory waits for the loads in flight, so main loops must not have one.
-static const KirInstruction *find_first_meeting(const SpirvPrinter *p) {
+static const KirInstruction *find_first_global_sync(const SpirvPrinter *p) {
   const KirInstruction *code = p->kernel->code.items, *loop = NULL;
   int depth = 0;
   for (const KirInstruction *at = code; at < code + p->kernel->code.count; at++) {
@@ -179,15 +180,15 @@ SpirvWords spirv_print(Arena *arena, const KirKernel *kernel, const Target *targ
                           .target = target,
                           .options = options,
                           .constants = NEW(arena, Id, kernel->values.count),
-                          .shared_unit = 4,
+                          .shared_element_bytes = 4,
                           .is_coherent = NEW(arena, bool, kernel->buffers.count)},
                *p = &printer;
   p->glsl = spirv_new_id(p);
-  spirv_need(p, CAN_SHADER);
-  spirv_need(p, CAN_MEMORY_MODEL);
-  spirv_need(p, CAN_ADDRESSES);
+  spirv_need(p, CAPABILITY_SHADER);
+  spirv_need(p, CAPABILITY_VULKAN_MEMORY_MODEL);
+  spirv_need(p, CAPABILITY_PHYSICAL_STORAGE_BUFFER_ADDRESSES);
   survey_memory(p);
-  p->first_meeting = find_first_meeting(p);
+  p->first_global_sync = find_first_global_sync(p);
   p->main = spirv_function_begin(p, spirv_type(p, KIR_VOID), 0, NULL);
   for (int at = 0; at < kernel->code.count; at++) {
     p->instruction = &kernel->code.items[at];
