@@ -66,9 +66,46 @@ static Val narrow_to_f16(KirBuilder *k, Val x) {
   return either(k, half, k_with(k, KIR_AND, k_with(k, KIR_USHR, bits_of(k, x), 16), SIGN));
 }
 
-static Val pack_halves(KirBuilder *k, int64_t type, Val low, Val high) {
-  if (type == DT_F16 && !kir_target(k)->lacks_float16) return 0;
-  Val (*narrow)(KirBuilder *, Val) = type == DT_F16 ? narrow_to_f16 : narrow_to_bf16;
+// A cast to a narrower float stays in a wide register, so it is a narrowing followed by a widening. Drivers cancel such
+// a pair even when it is marked NoContraction (NVIDIA's does), so there the rounding is spelt out in arithmetic.
+// If the old instruction ends such a round trip, this returns the new value that was rounded, and otherwise no value.
+static Val round_trip_source(const Rewrite *rewrite, const KirInstruction *widening) {
+  if (widening->op != KIR_UNPACK_HALF && (widening->op != KIR_CONVERT || widening->type != KIR_F64)) return 0;
+  const KirInstruction *narrowing = rewrite->sources[widening->operands[0]];
+  const Val *x = narrowing->operands;
+  bool is_pair =
+      widening->op == KIR_CONVERT
+          ? narrowing->op == KIR_CONVERT && narrowing->type == KIR_F32 && rewrite->old->values.items[x[0]] == KIR_F64
+          : narrowing->op == KIR_PACK_HALVES && x[0] == x[1] && narrowing->attributes.packed.type == DT_F16 &&
+                widening->attributes.packed.type == DT_F16;
+  return is_pair ? rewrite->values[x[0]] : 0;
+}
+
+// Adding 2^29 times a number's leading bit leaves it the 24 bits of a float32, rounded to the nearest.
+static Val round_to_single(KirBuilder *k, Val x) {
+  Val bits = k_convert(k, KIR_BITCAST, KIR_I64, x), overflow = k_real(k, KIR_F64, 0x1p128);
+  Val leading = k_convert(k, KIR_BITCAST, KIR_F64, k_with(k, KIR_AND, bits, INT64_C(0x7ff) << 52));
+  leading = k_binary(k, KIR_MIN, k_binary(k, KIR_MAX, leading, k_real(k, KIR_F64, FLT_MIN)), overflow);
+  Val addend = k_mul(k, leading, k_real(k, KIR_F64, 0x1p29));
+  Val size = k_sub(k, k_add(k, magnitude(k, x), addend), addend);
+  size = k_select(k, k_binary(k, KIR_LE, overflow, size), k_real(k, KIR_F64, INFINITY), size);
+  return k_convert(k, KIR_BITCAST, KIR_F64,
+                   either(k, k_convert(k, KIR_BITCAST, KIR_I64, size), k_with(k, KIR_AND, bits, INT64_MIN)));
+}
+
+// Rounding twice equals rounding once, so a cast that is only stored takes the one hardware conversion of the store.
+static Val unrounded_operand(const Rewrite *rewrite, int operand) {
+  Val source = round_trip_source(rewrite, rewrite->sources[rewrite->instruction->operands[operand]]);
+  return source ? source : rewrite->operands[operand];
+}
+
+static Val pack_halves(const Rewrite *rewrite) {
+  KirBuilder *k = rewrite->k;
+  bool is_f16 = rewrite->instruction->attributes.packed.type == DT_F16;
+  Val low = is_f16 ? unrounded_operand(rewrite, 0) : rewrite->operands[0];
+  Val high = is_f16 ? unrounded_operand(rewrite, 1) : rewrite->operands[1];
+  if (is_f16 && !kir_target(k)->lacks_float16) return k_pack_halves(k, DT_F16, low, high);
+  Val (*narrow)(KirBuilder *, Val) = is_f16 ? narrow_to_f16 : narrow_to_bf16;
   return either(k, narrow(k, low), k_with(k, KIR_SHL, narrow(k, high), 16));
 }
 
@@ -92,6 +129,9 @@ Val legalize_arithmetic(const Rewrite *rewrite) {
   KirOp op = instruction->op;
   KirType type = instruction->type;
   bool is_rough = type == KIR_F32 && kir_target(k)->divides_roughly;
+  Val rounded = round_trip_source(rewrite, instruction);
+  if (rounded)
+    return type == KIR_F64 ? round_to_single(k, rounded) : k_unpack_half(k, DT_F16, narrow_to_f16(k, rounded), 0);
   switch (op) {
   case KIR_NAN_MIN:
   case KIR_NAN_MAX: return nan_extreme(k, op == KIR_NAN_MAX, x[0], x[1]);
@@ -103,7 +143,7 @@ Val legalize_arithmetic(const Rewrite *rewrite) {
   case KIR_CONVERT:
   case KIR_UCONVERT: return kir_is_integer(type) && kir_is_float(k_type(k, x[0])) ? saturate(k, op, type, x[0]) : 0;
   case KIR_AND_OR: return either(k, k_binary(k, KIR_AND, x[0], x[1]), x[2]);
-  case KIR_PACK_HALVES: return pack_halves(k, instruction->attributes.packed.type, x[0], x[1]);
+  case KIR_PACK_HALVES: return pack_halves(rewrite);
   case KIR_UNPACK_HALF:
     return instruction->attributes.packed.type == DT_BF16 ? widen_bf16(k, x[0], instruction->attributes.packed.half)
                                                           : 0;

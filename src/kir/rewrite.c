@@ -7,11 +7,15 @@ Rewrite rewrite_begin(Arena *arena, const KirKernel *old, const Target *target) 
   for (int i = 0; i < old->buffers.count; i++) LIST_PUSH(arena, &kernel->buffers, old->buffers.items[i]);
   for (int i = 0; i < old->matrices.count; i++) LIST_PUSH(arena, &kernel->matrices, old->matrices.items[i]);
   for (int i = 0; i < old->variables.count; i++) k_variables(k, old->variables.items[i], 1);
-  return (Rewrite){.k = k, .old = old, .values = NEW(arena, Val, old->values.count)};
+  return (Rewrite){.k = k,
+                   .old = old,
+                   .values = NEW(arena, Val, old->values.count),
+                   .sources = NEW(arena, const KirInstruction *, old->values.count)};
 }
 
 void rewrite_visit(Rewrite *rewrite, int at) {
   const KirInstruction *instruction = rewrite->instruction = &rewrite->old->code.items[at];
+  for (int i = 0; i < instruction->result_count; i++) rewrite->sources[instruction->result + i] = instruction;
   CHECK(instruction->operand_count <= REWRITE_MAX_OPERANDS);
   for (int i = 0; i < instruction->operand_count; i++) rewrite->operands[i] = rewrite->values[instruction->operands[i]];
 }

@@ -11,6 +11,7 @@ typedef struct Rewrite {
   KirBuilder *k;
   const KirKernel *old;
   Val *values;                        // by old Val
+  const KirInstruction **sources;     // by old Val: the old instruction that defines it
   const KirInstruction *instruction;  // the old one at hand
   Val operands[REWRITE_MAX_OPERANDS]; // its operands' new values
 } Rewrite;

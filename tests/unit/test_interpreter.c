@@ -2,6 +2,8 @@
 #include <math.h>
 
 #include "interpreter_rig.h"
+#include "kernels/core/element.h"
+#include "kir/legalize.h"
 #include "kir/ops.h"
 
 static void lanes_diverge_in_branches_and_loops(Arena *arena) {
@@ -207,7 +209,71 @@ static void launches_keep_to_the_limits(Arena *arena) {
   rig_expect(ragged, "no multiple of the cluster");
 }
 
-UNIT_MAIN(TEST(lanes_diverge_in_branches_and_loops), TEST(arithmetic_agrees_with_folding),
+static int count_ops(const KirKernel *kernel, KirOp op) {
+  int count = 0;
+  for (int i = 0; i < kernel->code.count; i++) count += kernel->code.items[i].op == op;
+  return count;
+}
+
+// The values lie on ties, around the subnormals and around the overflow of the narrow type, with both signs.
+static void check_round_trip(Arena *arena, DType wide, double unit, double least_normal, double overflow) {
+  const double sizes[] = {0,
+                          2.9,
+                          1000.3,
+                          1 + unit / 2,
+                          1 + unit * 1.5,
+                          2 - unit / 2,
+                          least_normal * unit / 2,
+                          least_normal * unit * 1.5,
+                          least_normal * 0.3,
+                          least_normal * (1 - unit / 2),
+                          overflow * (1 - unit / 2),
+                          overflow * (1 - unit / 4),
+                          overflow * 3,
+                          1e38 * overflow,
+                          INFINITY,
+                          NAN};
+  int bytes = dtype_size(wide), count = 2 * COUNT_OF(sizes);
+  Rig *rig = rig_create(arena, "khr_32", count, 1, count * bytes, count * bytes);
+  KirBuilder *k = rig->k;
+  for (int i = 0; i < count; i++)
+    scalar_store(wide, rig->regions[INPUT].data, i, (Scalar){.real = i % 2 ? -sizes[i / 2] : sizes[i / 2]});
+  Val x = element_load(k, wide, (KirAddress){INPUT, rig->thread, bytes, 0}, 0);
+  DType narrow = wide == DT_F64 ? DT_F32 : DT_F16;
+  x = element_apply(k, MAP_CAST, narrow, wide, &x, false);
+  x = element_apply(k, MAP_CAST, wide, narrow, &x, false);
+  elements_store(k, wide, (KirAddress){OUTPUT, rig->thread, bytes, 0}, 1, &x, 0);
+  const KirKernel *legal = kir_legalize(arena, kir_finish(k), &rig->target);
+  EXPECT(!count_ops(legal, KIR_PACK_HALVES));
+  for (int i = 0; i < legal->code.count; i++)
+    EXPECT(legal->code.items[i].op != KIR_CONVERT || !kir_is_float(legal->code.items[i].type));
+  rig->dispatch.routine = routine_prepare(arena, legal, &rig->target);
+  rig->dispatch.params = (int64_t[]){0};
+  rig_expect(rig, NULL);
+  for (int i = 0; i < count; i++) {
+    double given = scalar_load(wide, rig->regions[INPUT].data, i).real,
+           got = scalar_load(wide, rig->regions[OUTPUT].data, i).real;
+    double expected = wide == DT_F64 ? (float)given : f16_to_float(f16_from_float((float)given));
+    EXPECT(isnan(expected) ? isnan(got) : got == expected && !signbit(got) == !signbit(expected));
+  }
+}
+
+static void round_trips_leave_a_driver_nothing_to_cancel(Arena *arena) {
+  check_round_trip(arena, DT_F32, 0x1p-10, 0x1p-14, 0x1p16);
+  check_round_trip(arena, DT_F64, 0x1p-23, 0x1p-126, 0x1p128);
+}
+
+static void a_stored_cast_is_one_conversion(Arena *arena) {
+  Rig *rig = rig_create(arena, "khr_32", 32, 1, 128, 64);
+  Val x = element_load(rig->k, DT_F32, word_at(INPUT, rig->thread), 0);
+  x = element_apply(rig->k, MAP_CAST, DT_F16, DT_F32, &x, false);
+  elements_store(rig->k, DT_F16, (KirAddress){OUTPUT, rig->thread, 2, 0}, 1, &x, 0);
+  const KirKernel *legal = kir_legalize(arena, kir_finish(rig->k), &rig->target);
+  EXPECT(count_ops(legal, KIR_PACK_HALVES) == 1 && !count_ops(legal, KIR_UNPACK_HALF));
+}
+
+UNIT_MAIN(TEST(round_trips_leave_a_driver_nothing_to_cancel), TEST(a_stored_cast_is_one_conversion),
+          TEST(lanes_diverge_in_branches_and_loops), TEST(arithmetic_agrees_with_folding),
           TEST(global_accesses_are_checked), TEST(unwritten_memory_is_poisoned), TEST(shared_races_are_found),
           TEST(divergence_and_deadlock_are_found), TEST(named_barriers_order_those_that_wait),
           TEST(groups_meet_through_fences), TEST(shared_atomics_may_meet), TEST(dependent_launches_must_wait),

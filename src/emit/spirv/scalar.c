@@ -57,7 +57,8 @@ static Id operand_pair(SpirvPrinter *p, KirType type) {
                      WORDS(spirv_operand(p, 0), spirv_operand(p, 1)));
 }
 
-// Drivers otherwise fuse operations, and cancel a rounding against the widening that follows it.
+// Drivers otherwise fuse and regroup operations. Not all respect this on conversions, so kir_legalize leaves no
+// narrowing that they could cancel against a widening.
 static Id keep_exact(SpirvPrinter *p, Id result) {
   spirv_append(p, &p->decorations, OP_DECORATE, WORDS(result, DECORATION_NO_CONTRACTION));
   return result;
