@@ -47,7 +47,7 @@ target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})
 
 # Asyncify makes a function resumable if it may lead to a wait, which it assumes of every call through a pointer. These
 # have such calls and never wait. Naming them frees their callers too.
-set(never_waiting v*printf,qsort,pool_run,graph_rewrite,cpu_*,evaluator_*,generate_*,kir_*,draft_*)
+set(never_waiting v*printf,qsort,pool_run,graph_rewrite,cpu_*,evaluator_*,generate_*,registry_*,candidates_*,kir_*,draft_*)
 execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config BINARYEN_ROOT OUTPUT_VARIABLE binaryen
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 set(features simd bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue)

@@ -1,21 +1,21 @@
 // Brings attention, convs and matmuls into the forms that the target's kernels take.
 #include "passes/pass.h"
 
-enum { HEAD_MULTIPLE = 16, MAX_HEAD_SIZE = 256, MAX_STEM_CHANNELS = 4, STEM_DEPTH_MULTIPLE = 32 };
+enum { HEAD_MULTIPLE = 16, MAX_HEAD_SIZE = 256, MAX_STEM_CHANNELS = 4, STEM_K_MULTIPLE = 32 };
 
-typedef struct Limits {
+typedef struct Legalization {
   const Target *target;
   Precision precision;
   bool optimize;
-} Limits;
+} Legalization;
 
-static DType operand_type(const Limits *limits, const Node *node) {
+static DType operand_type(const Legalization *limits, const Node *node) {
   // Constants are worked out on the CPU.
   if (is_integer_gemm(node)) return limits->target->mma_k && !node->is_constant ? DT_I8 : DT_NONE;
   return target_operand_type(limits->target, limits->precision, node->type);
 }
 
-static int elements_in_piece(const Limits *limits, const Node *node) {
+static int vector_length(const Legalization *limits, const Node *node) {
   return VECTOR_BYTES / dtype_size(operand_type(limits, node));
 }
 
@@ -25,14 +25,14 @@ static Node *pad_to_multiple(Node *x, int axis, int64_t multiple) {
   return g_pad(x, axis, dim_const(0), dim_sub(dim_round_up(size, multiple), size), NULL);
 }
 
-// CUDA's kernels fill up a head's last piece by themselves.
-static Node *pad_head(const Limits *limits, Node *x) {
+// CUDA's kernels pad a head from whole 16-byte vectors to whole MMA steps by themselves.
+static Node *pad_head(const Legalization *limits, Node *x) {
   Shape shape = x->shape;
   shape.dims[3] = dim_const(dim_specialize(shape.dims[3]));
   return pad_to_multiple(g_broadcast(x, shape), 3, limits->target->is_portable ? HEAD_MULTIPLE : VECTOR_BYTES / 2);
 }
 
-// That kernel gives a group some queries with all their keys, so few queries would leave most of a card idle.
+// The FMA kernel gives a workgroup a block of queries with all their keys, so few queries leave most SMs idle.
 static bool suits_plain_attention(const Target *target, const Node *node, int64_t head_size) {
   enum { MAX_HEAD = 128, SHARED_BYTES_AN_ELEMENT = 256, BLOCK = 16, FEW_KEYS = 256 };
   if (head_size > MIN(MAX_HEAD, target->group_shared_bytes / SHARED_BYTES_AN_ELEMENT / HEAD_MULTIPLE * HEAD_MULTIPLE))
@@ -44,7 +44,7 @@ static bool suits_plain_attention(const Target *target, const Node *node, int64_
 
 static Node *legalize_attention(void *context, const Node *old, Node *node) {
   (void)old;
-  const Limits *limits = context;
+  const Legalization *limits = context;
   if (node->prim != PRIM_ATTENTION) return node;
   if (!limits->optimize || !operand_type(limits, node)) return g_decompose(node);
   if (limits->target->is_cpu) return node;
@@ -71,7 +71,7 @@ static Node *widen_to_2d(const Node *conv) {
   return g_conv(as_one_row(conv->inputs[0]), as_one_row(conv->inputs[1]), window, output_sizes);
 }
 
-// Each plane of the output is a flat conv, whose channels are those of all the planes that its window covers.
+// Each plane of a 3D convolution is a 2D one, whose channels are those of all the planes that its window covers.
 static Node *flatten_to_2d(const Node *conv) {
   Node *x = conv->inputs[0], *w = conv->inputs[1];
   const ConvWindow *cube = &conv->conv;
@@ -103,12 +103,12 @@ static Node *pad_group_channels(Node *x, int groups, int multiple) {
 // Joins the last two axes, window x and channel, into the padded last axis of `shape`.
 static Node *join_taps(Node *taps, Shape shape) {
   int last = taps->shape.rank - 1;
-  taps = pad_to_multiple(taps, last - 1, STEM_DEPTH_MULTIPLE / node_dim(taps, last).constant);
+  taps = pad_to_multiple(taps, last - 1, STEM_K_MULTIPLE / node_dim(taps, last).constant);
   shape.dims[3] = shape_product(&taps->shape, last - 1, last + 1);
   return g_reshape(taps, shape);
 }
 
-// An image has too few channels to fill a piece, so each row of the window becomes the channels of one pixel.
+// An image has too few channels to fill a 16-byte vector, so each row of the filter becomes the channels of one pixel.
 static Node *fold_window_row_into_channels(const Node *conv) {
   Node *x = conv->inputs[0], *w = conv->inputs[1];
   int multiple = dim_is(node_dim(x, 3), 3) ? 4 : 1;
@@ -125,42 +125,42 @@ static Node *fold_window_row_into_channels(const Node *conv) {
   return g_conv(x, w, window, &conv->shape.dims[1]);
 }
 
-static Node *fit_conv_to_gpu(const Limits *limits, const Node *conv) {
+static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
   Node *x = conv->inputs[0], *w = conv->inputs[1];
   if (conv_is_depthwise(conv)) return g_decompose(conv);
   if (conv->conv.groups == 1 && node_dim(x, 3).constant <= MAX_STEM_CHANNELS) {
-    if (shape_product(&w->shape, 1, 4).constant <= STEM_DEPTH_MULTIPLE) return g_decompose(conv);
+    if (shape_product(&w->shape, 1, 4).constant <= STEM_K_MULTIPLE) return g_decompose(conv);
     if (!dim_is(node_dim(w, 2), 1)) return fold_window_row_into_channels(conv);
   }
-  int multiple = elements_in_piece(limits, conv);
+  int multiple = vector_length(limits, conv);
   Node *padded[] = {pad_group_channels(x, conv->conv.groups, multiple), pad_to_multiple(w, 3, multiple)};
   return g_rebuild(conv, padded);
 }
 
 static Node *legalize_conv(void *context, const Node *old, Node *node) {
-  const Limits *limits = context;
+  const Legalization *limits = context;
   if (node->prim != PRIM_CONV) return node;
   if (!operand_type(limits, node) || (node->conv.rank > 2 && conv_is_depthwise(node))) return g_decompose(node);
   if (node->conv.rank != 2) node = node->conv.rank == 1 ? widen_to_2d(node) : flatten_to_2d(node);
   return g_reshape(limits->target->is_cpu ? node : fit_conv_to_gpu(limits, node), old->shape);
 }
 
-static Node *legalize_contract(void *context, const Node *old, Node *node) {
+static Node *legalize_matmul(void *context, const Node *old, Node *node) {
   (void)old;
-  const Limits *limits = context;
+  const Legalization *limits = context;
   if (node->prim != PRIM_MATMUL) return node;
   if (!operand_type(limits, node)) return g_decompose(node);
   if (limits->target->is_cpu) return node;
-  int rank = node->shape.rank, multiple = elements_in_piece(limits, node);
+  int rank = node->shape.rank, multiple = vector_length(limits, node);
   return g_batched_matmul(pad_to_multiple(node->inputs[0], rank - 1, multiple),
                           pad_to_multiple(node->inputs[1], rank - 2, multiple));
 }
 
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize) {
-  Limits limits = {target, precision, optimize};
+  Legalization limits = {target, precision, optimize};
   graph_rewrite(graph, legalize_attention, &limits);
   graph_rewrite(graph, legalize_conv, &limits);
   // Last, because the others decompose into matmuls.
   if (optimize && !target->is_cpu) reshape_extreme_matmuls(graph);
-  graph_rewrite(graph, legalize_contract, &limits);
+  graph_rewrite(graph, legalize_matmul, &limits);
 }
