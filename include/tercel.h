@@ -129,8 +129,12 @@ TERCEL_API void tercel_devices_release(tercel_devices *devices);
  *   fuse       on (default) or off, which gives each operation a kernel of its own, to find faults
  *   nodes      runs only this many nodes of the main graph; the outputs are then what they hand to the rest. Default 0,
  *              which runs all.
- *   tune       seconds, such as 2 or 0.5, for timing other tilings of the products whenever a plan is compiled for a
- *              GPU. The result is remembered, and may change the last bits. Default 0, which is off.
+ *   tune       seconds, such as 2 or 0.5, for timing other tile configurations whenever a plan is compiled for a GPU.
+ *              The result is remembered, and may change the last bits. Default 0, which is off.
+ *   tile_rank  takes the tile configuration of this rank in the cost model in every GPU kernel, in place of tuning, to
+ *              test kernels. Default 0, the best; -1 is the worst.
+ *   gemv       on (default), or off, which gives dense weights a tiled GEMM kernel however few the rows are
+ *   size_block auto (default), on or off: whether GPU kernels read open sizes from memory, as docs/latency.md explains
  *   keep_warm  milliseconds: whenever this long passes without a run, a thread gives the GPU a little work, so that it
  *              does not fall idle. Default 0, which is off. Release such a session before the process exits. It is
  *              refused together with the options vulkan and webgpu.

@@ -136,12 +136,10 @@ def _line(name: str, row: Prepared, result: Result, bandwidth: float) -> str:
 
 
 def _time(settings: Namespace, tercel: Tercel, name: str, row: Prepared, target: str) -> Result:
-    if name.endswith("-tiled"):  # naming a tiling keeps dense weights from the kernel for few rows
-        os.environ["TERCEL_TILING_RANK"] = "0"
-    result = tercel.measure("bench", row.timed, target, "fp16", "--io=device", f"--runs={settings.runs}")
+    flags = ["--option=gemv=off"] if name.endswith("-tiled") else []
+    result = tercel.measure("bench", row.timed, target, "fp16", "--io=device", f"--runs={settings.runs}", *flags)
     if settings.profile:
-        result["profile"] = tercel.measure("profile", row.checked or row.timed, target, "fp16")
-    os.environ.pop("TERCEL_TILING_RANK", None)
+        result["profile"] = tercel.measure("profile", row.checked or row.timed, target, "fp16", *flags)
     return result
 
 

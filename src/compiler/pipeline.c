@@ -134,6 +134,7 @@ Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *
   progress_report(inputs->progress, "planning", 2, 3);
   Plan *plan = plan_create(graph, &device->target, compiler->precision, compiler->fuses);
   variant->plan = compilation.plan = plan;
+  plan->kernel_options = kernel_options_with_environment(compiler->kernels);
   plan->progress = inputs->progress;
   progress_report(plan->progress, "planning", 3, 3);
   weights_note_inspections(compiler->weights, graph);

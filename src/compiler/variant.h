@@ -18,6 +18,7 @@ typedef struct Compiler {
   Precision precision;
   Specialize specialize;
   bool fuses;
+  KernelOptions kernels;
   int tune_ms;          // 0 for no autotuning
   bool has_engine;      // which may hold tuning results
   const bool *is_input; // by value number; variant_cache_create fills it in

@@ -1,7 +1,6 @@
 // Generates the kernel and launch of each step of a plan. Launches whose code is equal share one kernel.
 #include <string.h>
 
-#include "base/os/os.h"
 #include "kernels/registry.h"
 
 typedef struct KernelSetBuilder {
@@ -62,9 +61,22 @@ static void require_32_bit_indices(const Plan *plan) {
 KernelSet *kernels_generate(Plan *plan) {
   require_32_bit_indices(plan);
   KernelSetBuilder builder = {.plan = plan, .set = NEW(plan->arena, KernelSet, 1)};
-  const char *setting = os_environment("TERCEL_SIZE_BLOCK");
-  builder.set->shares_sizes = setting ? !strcmp(setting, "on") : plan->sizes_change_each_run;
+  SizeBlock block = plan->kernel_options.size_block;
+  builder.set->shares_sizes = block == SIZE_BLOCK_AUTO ? plan->sizes_change_each_run : block == SIZE_BLOCK_ON;
   for (; builder.step < plan->steps.count; builder.step += 1 + plan->steps.items[builder.step]->bundled_steps)
     with_scratch_arena(generate_step, &builder);
   return builder.set;
+}
+
+TileRanking kernels_rank_tiles(Plan *plan, int step) {
+  // The ranking points to the Gen, so that must outlive this call. The kernel is thrown away.
+  Gen *gen = NEW(plan->arena, Gen, 1);
+  *gen = (Gen){.arena = plan->arena,
+               .plan = plan,
+               .target = &plan->target,
+               .step = plan->steps.items[step],
+               .set = NEW(plan->arena, KernelSet, 1),
+               .launch.step = step};
+  registry_generate(gen);
+  return gen->ranking;
 }

@@ -54,4 +54,17 @@ typedef struct KernelSet {
 // afterwards.
 KernelSet *kernels_generate(Plan *plan);
 
+// The tile configurations that can run a step, ranked by a cost model with the fastest first.
+typedef struct TileRanking {
+  int count;
+  const void *search; // the generator's own record of the problem and the candidates
+  // Text that tells a configuration from the step's others, whatever their ranks are.
+  const char *(*key)(Arena *arena, const void *search, int rank);
+  // Runs the cost model again, with the parameters that the plan's target points to now.
+  double (*nanoseconds)(const void *search, int rank);
+} TileRanking;
+
+// The result lives in the plan's arena. It is empty if the step's kernel has no tile configurations.
+TileRanking kernels_rank_tiles(Plan *plan, int step);
+
 #endif

@@ -5,6 +5,7 @@
 
 #include "base/progress.h"
 #include "graph/graph.h"
+#include "plan/kernel_options.h"
 #include "target/target.h"
 
 typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_WEIGHT, BUFFER_TEMPORARY } BufferKind;
@@ -190,8 +191,10 @@ typedef struct Plan {
   bool sizes_change_each_run; // an output appends to its alias, so specialising for one run's sizes would not pay
   LIST(Buffer *) buffers;     // every input and output has one, even if no step uses it
   LIST(Step *) steps;
-  const uint8_t *tiling_ranks; // by step, or NULL for all 0: a GEMM takes the tiling of that rank in the cost model
-  Progress progress;           // of compiling it
+  KernelOptions kernel_options;
+  // By step, the key of the tile configuration that tuning found, or "" for the cost model's choice. NULL if untuned.
+  const char *const *tile_keys;
+  Progress progress; // of compiling it
 } Plan;
 
 // The plan lives in the graph's arena. Without `fuse`, each computing node gets a step of its own.
@@ -201,6 +204,10 @@ Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool 
 Plan *plan_create_recipe(Node *recipe, const Target *cpu);
 
 const char *step_kind_name(StepKind kind);
+// Whether the step is of a kind whose kernels have tile configurations.
+static inline bool step_has_tiles(const Step *step) {
+  return step->kind == STEP_MATMUL || step->kind == STEP_CONV || step->kind == STEP_ATTENTION;
+}
 bool body_stores_halves(const Body *body); // whether every store is to float16 or bfloat16
 void plan_dump(Text *text, const Plan *plan);
 

@@ -179,6 +179,31 @@ static bool assign_for_contexts(const OptionAssignment *set) {
   return true;
 }
 
+static int parse_rank(const OptionAssignment *set) {
+  bool is_negative = *set->value == '-';
+  const char *cursor = set->value + is_negative;
+  uint64_t number;
+  if (!parse_digits(&cursor, INT_MAX, &number) || *cursor)
+    fail(ERROR_ARGUMENT, "option %s must be a whole number, such as 2 or -1, not '%s'", set->key, set->value);
+  return is_negative ? -(int)number : (int)number;
+}
+
+// False unless it is one of the options for the kernel generators.
+static bool assign_for_kernels(const OptionAssignment *set) {
+  KernelOptions *kernels = &set->options->settings.kernels;
+  if (!strcmp(set->key, "tile_rank"))
+    kernels->tile_rank = parse_rank(set);
+  else if (!strcmp(set->key, "gemv"))
+    kernels->avoids_gemv = is_off(set);
+  else if (!strcmp(set->key, "size_block"))
+    kernels->size_block = same_word(set->value, "auto") ? SIZE_BLOCK_AUTO
+                          : is_off(set)                 ? SIZE_BLOCK_OFF
+                                                        : SIZE_BLOCK_ON;
+  else
+    return false;
+  return true;
+}
+
 // False unless it is one of the options for loading and writing engines.
 static bool assign_loading(const OptionAssignment *set) {
   tercel_options *options = set->options;
@@ -240,10 +265,11 @@ void options_set(tercel_options *options, const char *key, const char *value) {
     settings->tune_ms = parse_milliseconds(set);
   else if (!strcmp(key, "keep_warm"))
     set->options->keep_warm_ms = (int)parse_number(set, INT_MAX);
-  else if (!assign_for_contexts(set))
+  else if (!assign_for_contexts(set) && !assign_for_kernels(set))
     fail(ERROR_ARGUMENT,
          "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
-         "limits, vulkan, webgpu, nodes, tune, keep_warm, weights, cache, cache_limit, memory_budget, weightless, "
+         "limits, vulkan, webgpu, nodes, tune, tile_rank, gemv, size_block, keep_warm, weights, cache, cache_limit, "
+         "memory_budget, weightless, "
          "partial_weights, data_folder, device_parts, replay, wait, memory_limit, outputs and stream",
          key);
   set->options->has_precision |= !strcmp(key, "precision");

@@ -31,6 +31,7 @@ typedef struct Settings {
   Precision precision;
   Specialize specialize;
   bool unfused;
+  KernelOptions kernels;
   uint64_t memory_budget; // 0 for none
   char target[16], limits[160];
   VulkanHandles vulkan;

@@ -174,6 +174,7 @@ void session_prepare(Session *session, const tercel_options *options) {
                        .precision = settings->precision,
                        .specialize = settings->specialize,
                        .fuses = !settings->unfused,
+                       .kernels = settings->kernels,
                        .tune_ms = settings->tune_ms,
                        .has_engine = session->file.engine};
   session->variants = variant_cache_create(session->arena, compiler);

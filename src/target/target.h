@@ -3,6 +3,7 @@
 #define TERCEL_TARGET_TARGET_H
 
 #include "base/dtype.h"
+#include "target/family.h"
 
 // The widest load or store of a GPU thread. Device tensors and the rows of GEMM operands are aligned to it.
 enum { VECTOR_BYTES = 16 };
@@ -21,6 +22,8 @@ typedef struct Target {
   char name[16]; // "cpu", "sm_86"
   bool is_cpu;
   int weight_panel; // CPU: columns in a packed panel of constant weights
+
+  const CardFamily *family; // of a GPU: its cost parameters and peak rates
 
   // Resources, which bound tile sizes and occupancy.
   int subgroup_size, max_threads; // threads in a subgroup, and the most in a group

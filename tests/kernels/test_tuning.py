@@ -1,6 +1,7 @@
 """Tuning: what it leaves alone, and when its result is remembered. unit/test_tuning.c checks what it chooses."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -58,3 +59,27 @@ def test_an_engine_holds_the_result_but_not_the_trials(case):
 @pytest.mark.parametrize("seconds", ["-1", "soon", "1.5s", "", "99999999999"])
 def test_bad_seconds(case, seconds):
     assert_refused(tercel("run", case / "model.onnx", f"--tune={seconds}"), "must be seconds", status=2)
+
+
+def test_kernel_options_and_their_variables(case, monkeypatch):
+    def kernels(*options, rows=40):
+        flags = f"--shape=n={rows}", "--precision=fp16", "--cache=off", *(f"--option={text}" for text in options)
+        return re.findall(
+            r"\b(?:matmul|gemv)_\w+", succeeded(on_backend("sm_86", "inspect", case / "model.onnx", *flags))
+        )
+
+    best, worst = kernels(), kernels("tile_rank=-1")
+    assert best != worst
+    gemv, tiled = kernels(rows=1), kernels("gemv=off", rows=1)
+    assert all("gemv" in name for name in gemv) and not any("gemv" in name for name in tiled) and gemv and tiled
+    monkeypatch.setenv("TERCEL_TILING_RANK", "0")
+    assert kernels(rows=1) == gemv
+    monkeypatch.setenv("TERCEL_TILING_RANK", "-1")
+    assert kernels() == worst != kernels("tile_rank=1")
+
+
+@pytest.mark.parametrize("option", ["tile_rank=best", "tile_rank=-", "tile_rank=9999999999", "gemv=2", "size_block=x"])
+def test_bad_kernel_options(case, option):
+    assert_refused(
+        tercel("run", case / "model.onnx", f"--option={option}"), option.split("=")[0] + " must be", status=2
+    )

@@ -1,17 +1,32 @@
-// The search for tilings, on a device whose times are made up.
+// The search for tile configurations, on a device whose times are made up.
 #include "base/os/os.h"
 #include "compiler/autotune.h"
+#include "graph/build.h"
+#include "kernels/kernels.h"
+#include "target/nvidia.h"
 #include "unit.h"
 
-enum { STEPS = 4, RANKS = 4 };
+enum { STEPS = 4, RANKS = 4, TRIED_RANKS = 16 };
 
-// Steps 0 and 2 are equal products, and step 3 is a map. Step 1 gains too little to be worth a change.
+// Steps 0 and 2 are equal GEMMs, and step 3 is a map. Step 1 gains too little to be worth a change. Later ranks take
+// as long as the last of these.
 static const double MICROSECONDS[STEPS][RANKS] = {
     {900, 500, 700, 950}, {900, 895, 990, 990}, {900, 990, 600, 950}, {100, 100, 100, 100}};
 
+// The rank of the step's tuned configuration.
+static int tuned_rank(Plan *plan, int step) {
+  if (!plan->tile_keys || !*plan->tile_keys[step]) return 0;
+  TileRanking ranking = kernels_rank_tiles(plan, step);
+  int rank = 0;
+  while (rank < ranking.count && strcmp(ranking.key(plan->arena, ranking.search, rank), plan->tile_keys[step]) != 0)
+    rank++;
+  EXPECT(rank < ranking.count);
+  return rank;
+}
+
 typedef struct Mock {
   Device device;
-  bool misleads; // replays of any other tiling are slower, whatever its profile says
+  bool misleads; // replays of any other configuration are slower, whatever its profile says
   int compilations, loans;
 } Mock;
 
@@ -39,6 +54,11 @@ static Queue *queue_create(Device *device, void *stream) {
 
 static void queue_destroy(Queue *queue) { ((Mock *)queue)->loans--; }
 
+static void upload(Queue *queue, Memory to, const void *from, size_t bytes) {
+  EXPECT(queue);
+  memcpy((char *)to.block + to.offset, from, bytes);
+}
+
 static const Step *wait_for(Queue *queue) {
   EXPECT(queue);
   return NULL;
@@ -49,8 +69,8 @@ static Program *compile(Device *device, Plan *plan) {
   program->mock = (Mock *)device;
   program->mock->compilations++;
   for (int i = 0; i < STEPS; i++) {
-    program->ranks[i] = plan->tiling_ranks ? plan->tiling_ranks[i] % RANKS : 0;
-    program->kernels[i] = (KernelInfo){.step = i, .name = arena_printf(plan->arena, "tiling %d", program->ranks[i])};
+    program->ranks[i] = tuned_rank(plan, i);
+    program->kernels[i] = (KernelInfo){.step = i, .name = arena_printf(plan->arena, "rank %d", program->ranks[i])};
   }
   return program;
 }
@@ -69,7 +89,7 @@ static Recording *record(Queue *queue, const Program *program, Binding binding) 
 static void recording_destroy(Recording *recording) { ((Program *)recording)->mock->loans--; }
 
 static void profile(Recording *recording, double *microseconds) {
-  for (int i = 0; i < STEPS; i++) microseconds[i] = MICROSECONDS[i][((Program *)recording)->ranks[i]];
+  for (int i = 0; i < STEPS; i++) microseconds[i] = MICROSECONDS[i][MIN(((Program *)recording)->ranks[i], RANKS - 1)];
 }
 
 static void replay(Recording *recording) {
@@ -82,6 +102,7 @@ static const DeviceOps OPS = {.allocate = allocate,
                               .release = release,
                               .queue_create = queue_create,
                               .queue_destroy = queue_destroy,
+                              .upload = upload,
                               .wait = wait_for,
                               .compile = compile,
                               .kernels = kernels,
@@ -91,43 +112,75 @@ static const DeviceOps OPS = {.allocate = allocate,
                               .recording_destroy = recording_destroy};
 
 static Plan *make_plan(Arena *arena) {
-  Plan *plan = NEW(arena, Plan, 1);
-  *plan = (Plan){.arena = arena, .dims = dim_pool_create(arena)};
+  Graph *graph = graph_create(arena);
   for (int i = 0; i < STEPS; i++) {
-    Step *step = NEW(arena, Step, 1);
-    *step = (Step){.kind = i < 3 ? STEP_CONV : STEP_MAP, .body.axis_count = 3};
-    step->gemm.k = dim_const(i == 1 ? 32 : 64);
-    step->gemm.image.buffer = step->gemm.b.buffer = NEW(arena, Buffer, 1);
-    LIST_PUSH(arena, &plan->steps, step);
+    Dim side = dim_const(256), k = dim_const(i == 1 ? 256 : 512);
+    Node *a = g_input(graph, DT_F16, SHAPE(side, k));
+    Node *y = i < 3 ? g_matmul(a, g_input(graph, DT_F16, SHAPE(k, side))) : g_add(a, a);
+    LIST_PUSH(arena, &graph->outputs, y);
   }
+  Target target = nvidia_target_named("sm_86");
+  Plan *plan = plan_create(graph, &target, PRECISION_FP16, true);
+  EXPECT(plan->steps.count == STEPS && plan->steps.items[STEPS - 1]->kind == STEP_MAP);
   return plan;
 }
 
-static const uint8_t *search(Arena *arena, Mock *mock, int milliseconds) {
+static Plan *search(Arena *arena, Mock *mock, int milliseconds) {
   Plan *plan = make_plan(arena);
   mock->device.ops = &OPS;
-  EXPECT(tuning_recall(&mock->device, plan, milliseconds));
-  tuning_search(&mock->device, plan, NEW(arena, Memory, 1), milliseconds);
+  EXPECT(tuning_recall(&mock->device, plan, milliseconds) == (milliseconds > 0));
+  tuning_search(&mock->device, plan, NEW(arena, Memory, plan->buffers.count), milliseconds);
   EXPECT(mock->loans == 0);
-  return plan->tiling_ranks;
+  return plan;
 }
 
-static void equal_products_take_their_joint_best(Arena *arena) {
+static bool has_ranks(Plan *plan, const int *ranks) {
+  for (int i = 0; i < STEPS; i++)
+    if (tuned_rank(plan, i) != ranks[i]) return false;
+  return true;
+}
+
+static void equal_gemms_take_their_joint_best(Arena *arena) {
   Mock mock = {0};
-  EXPECT(!memcmp(search(arena, &mock, 60000), (uint8_t[]){2, 0, 2, 0}, STEPS));
-  EXPECT(mock.compilations == RANKS + 2); // the rank that repeats the default ends the sweep; then the mixture
+  EXPECT(has_ranks(search(arena, &mock, 60000), (int[]){2, 0, 2, 0}));
+  EXPECT(mock.compilations == TRIED_RANKS + 1); // and then the mixture
 }
 
 static void the_default_stays_unless_the_whole_is_faster(Arena *arena) {
-  EXPECT(!memcmp(search(arena, &(Mock){.misleads = true}, 60000), (uint8_t[STEPS]){0}, STEPS));
+  EXPECT(has_ranks(search(arena, &(Mock){.misleads = true}, 60000), (int[STEPS]){0}));
 }
 
 static void without_time_one_other_rank_is_tried(Arena *arena) {
-  Mock mock = {.device.ops = &OPS};
-  Plan *plan = make_plan(arena);
-  tuning_search(&mock.device, plan, NEW(arena, Memory, 1), 0);
-  EXPECT(!memcmp(plan->tiling_ranks, (uint8_t[]){1, 0, 1, 0}, STEPS));
+  EXPECT(has_ranks(search(arena, &(Mock){0}, 0), (int[]){1, 0, 1, 0}));
 }
 
-UNIT_MAIN(TEST(equal_products_take_their_joint_best), TEST(the_default_stays_unless_the_whole_is_faster),
-          TEST(without_time_one_other_rank_is_tried))
+static const char *kernel_names(Plan *plan) {
+  const KernelSet *set = kernels_generate(plan);
+  Text names = {.arena = plan->arena};
+  for (int i = 0; i < set->launches.count; i++)
+    text_printf(&names, "%s ", set->kernels.items[set->launches.items[i].kernel]->name);
+  return text_string(&names);
+}
+
+static void tuned_kernels_outlast_a_refit(Arena *arena) {
+  Plan *tuned = search(arena, &(Mock){0}, 0), *untuned = make_plan(arena);
+  const char *tuned_names = kernel_names(tuned), *untuned_names = kernel_names(untuned);
+  EXPECT(strcmp(tuned_names, untuned_names) != 0);
+  CostParameters costs = *tuned->target.family->costs;
+  costs.gemm.group_start_ns = 1e6; // large tiles now win
+  CardFamily refitted = {.costs = &costs};
+  tuned->target.family = untuned->target.family = &refitted;
+  EXPECT(strcmp(kernel_names(untuned), untuned_names) != 0);
+  EXPECT(!strcmp(kernel_names(tuned), tuned_names));
+}
+
+static void an_unknown_configuration_gives_way_to_the_cost_model(Arena *arena) {
+  Plan *plan = make_plan(arena);
+  const char *names = kernel_names(plan), *const keys[STEPS] = {"retired 64x64", "", "", "mma"};
+  plan->tile_keys = keys;
+  EXPECT(!strcmp(kernel_names(plan), names));
+}
+
+UNIT_MAIN(TEST(equal_gemms_take_their_joint_best), TEST(the_default_stays_unless_the_whole_is_faster),
+          TEST(without_time_one_other_rank_is_tried), TEST(tuned_kernels_outlast_a_refit),
+          TEST(an_unknown_configuration_gives_way_to_the_cost_model))

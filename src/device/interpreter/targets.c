@@ -10,6 +10,7 @@ enum { MOST_SUBGROUPS = 32, MOST_THREADS = 1024 };
 
 static Target portable_target(const char *name, int subgroup_size) {
   Target target = {.is_portable = true,
+                   .family = &FAMILY_PORTABLE,
                    TYPICAL_REGISTER_FILE,
                    .subgroup_size = subgroup_size,
                    .max_threads = subgroup_size > 1 ? MIN(MOST_SUBGROUPS * subgroup_size, MOST_THREADS) : MOST_THREADS,

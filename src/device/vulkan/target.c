@@ -122,6 +122,7 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
   bool has_narrow = has_int64 && has->v11.storageBuffer16BitAccess && has->v12.storageBuffer8BitAccess;
   VulkanChoices choices = {
       .target = {.is_portable = true,
+                 .family = &FAMILY_PORTABLE,
                  TYPICAL_REGISTER_FILE,
                  .subgroup_size = 1,
                  .max_threads = lesser(MIN(most->maxComputeWorkGroupInvocations, most->maxComputeWorkGroupSize[0]),

@@ -57,6 +57,7 @@ Target webgpu_choose_target(WebgpuConnection *connection, WebgpuOptions requeste
   lower_offer(capabilities, requested.capabilities);
   return (Target){.name = "webgpu",
                   .is_portable = true,
+                  .family = &FAMILY_PORTABLE,
                   TYPICAL_REGISTER_FILE,
                   .subgroup_size = capabilities->subgroups ? MIN(connection->least_subgroup_size, LANES) : 1,
                   .max_threads = (int)capabilities->threads,

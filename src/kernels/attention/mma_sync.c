@@ -16,14 +16,14 @@ enum { MMA_M = 16, MMA_K = 16, MMA_K_BYTES = 32, VECTOR_HALVES = 8, MAX_HELD_COP
 
 typedef struct MmaAttention {
   AttentionKernel a;
-  AttentionTiling t;
+  AttentionConfig t;
   KirBuilder *k;
   WarpTile tile;
   int threads;
   AsyncCopies copies;
   Val lane, warp_m, warp_n;
   Val split, active_splits; // only one split is active while the keys are too few to pay for a merge
-  Val q_fragments[MAX_HELD_DEPTH / MMA_K][MAX_SCORE_ROWS / 2]; // if Q stays in registers
+  Val q_fragments[MAX_REGISTER_HEAD_DIM / MMA_K][MAX_SCORE_ROWS / 2]; // if Q stays in registers
 } MmaAttention;
 
 // ---- Global to shared memory
@@ -79,7 +79,7 @@ static Val load_q_fragment(const MmaAttention *m, int k_step, int m_step) {
   KirBuilder *k = m->k;
   Val row = k_add(k, k_times(k, m->warp_m, (int64_t)m->tile.rows * 8), k_modulo(k, m->lane, 16));
   Val byte = smem_byte(k, row, m->a.head_dim, k_over(k, m->lane, 16));
-  int offset = m->t.query_tile + m_step * MMA_M * attention_pitch(m->a.head_dim) + k_step * MMA_K_BYTES;
+  int offset = m->t.q_offset + m_step * MMA_M * attention_pitch(m->a.head_dim) + k_step * MMA_K_BYTES;
   return ldmatrix_x4(k, k_plus(k, byte, offset), false);
 }
 
@@ -95,7 +95,7 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
   for (int k_step = 0; k_step < head_dim / MMA_K; k_step++) {
     Val queries[MAX_SCORE_ROWS / 2];
     for (int i = 0; i < tile->rows / 2; i++)
-      queries[i] = m->t.holds_queries ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
+      queries[i] = m->t.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
     for (int pair = 0; pair < tile->keys / 16; pair++) {
       Val keys = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(head_dim) + k_step * MMA_K_BYTES), false);
       for (int mma = 0; mma < tile->rows; mma++) {
@@ -137,7 +137,7 @@ static void main_loop(MmaAttention *m) {
   // Every split runs at least one iteration, if need be on keys that are all masked.
   Val later_blocks = k_sub(k, k_plus(k, attention_block_count(&m->a), -1), m->split);
   Val iterations = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, later_blocks, 0), m->active_splits), 1);
-  if (m->t.holds_queries) {
+  if (m->t.q_in_registers) {
     async_copies_wait(&m->copies, 0);
     for (int k_step = 0; k_step < m->a.head_dim / MMA_K; k_step++)
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
@@ -190,9 +190,9 @@ static ValVector load_partial(const MmaAttention *m, const Partials *partials, i
 // split in `onward`, or, where that is NULL, is normalised and stored.
 static void merge(const MmaAttention *m, int first_row, const Partials *from, const Partials *onward) {
   KirBuilder *k = m->k;
-  int fragments = m->a.value_dim / 8, warps_n = m->t.key_parts;
-  RowStats splits[2][MAX_KEY_GROUPS], stats[2];
-  Val rescales[2][MAX_KEY_GROUPS];
+  int fragments = m->a.value_dim / 8, warps_n = m->t.warps_n;
+  RowStats splits[2][MAX_KV_SPLITS], stats[2];
+  Val rescales[2][MAX_KV_SPLITS];
   for (int split = 0; split < from->splits; split++) {
     ValVector partial = load_partial(m, from, split, k_int(k, fragments));
     for (int row = 0; row < 2; row++) splits[row][split] = (RowStats){partial.at[row], partial.at[2 + row]};
@@ -239,9 +239,9 @@ static void store_warp_partials(const MmaAttention *m, int first_row, const Part
 static void merge_and_store(const MmaAttention *m, int first_row) {
   KirBuilder *k = m->k;
   Gen *gen = m->a.gen;
-  int kv_splits = m->t.key_groups, split_threads = m->t.query_parts * WARP_SIZE;
+  int kv_splits = m->t.kv_splits, split_threads = m->t.warps_m * WARP_SIZE;
   Val thread = k_add(k, k_times(k, m->warp_m, WARP_SIZE), m->lane); // among the threads of one split
-  Partials of_warps = {{KIR_SHARED, thread, 0, VECTOR_BYTES}, m->t.key_parts, split_threads, m->threads};
+  Partials of_warps = {{KIR_SHARED, thread, 0, VECTOR_BYTES}, m->t.warps_n, split_threads, m->threads};
   k_do(k, KIR_BARRIER);
   store_warp_partials(m, first_row, &of_warps);
   k_do(k, KIR_BARRIER);
@@ -291,24 +291,24 @@ static void find_tile(AttentionKernel *a) {
 
 static void begin_kernel(MmaAttention *m) {
   AttentionKernel *a = &m->a;
-  const AttentionTiling *t = &m->t;
-  int warps = t->query_parts * t->key_parts;
-  a->block_m = t->query_parts * t->rows * 8;
-  a->block_n = t->key_parts * t->keys;
-  a->may_pass_last_key = t->key_groups > 1 && dim_low(a->desc->keys) < (int64_t)t->key_groups * a->block_n;
+  const AttentionConfig *t = &m->t;
+  int warps = t->warps_m * t->warps_n;
+  a->block_m = t->warps_m * t->thread_rows * 8;
+  a->block_n = t->warps_n * t->warp_keys;
+  a->may_pass_last_key = t->kv_splits > 1 && dim_low(a->desc->keys) < (int64_t)t->kv_splits * a->block_n;
   m->threads = warps * WARP_SIZE;
   const char *name = arena_printf(a->gen->arena, "attention_mma_%dx%d_w%d", a->block_m, a->block_n, warps);
   m->k = attention_begin(a, name, m->threads, PAIR);
   k_shared(m->k, t->shared_bytes, VECTOR_BYTES);
-  m->tile = warp_tile_declare(a, t->rows, t->keys);
-  gen_grid(a->gen, attention_tiles(a), dim_const(t->key_groups), dim_const(1));
+  m->tile = warp_tile_declare(a, t->thread_rows, t->warp_keys);
+  gen_grid(a->gen, attention_tiles(a), dim_const(t->kv_splits), dim_const(1));
 }
 
 static void find_split(MmaAttention *m) {
   KirBuilder *k = m->k;
-  int kv_splits = m->t.key_groups;
+  int kv_splits = m->t.kv_splits;
   Val keys = gen_size(m->a.gen, m->a.desc->keys);
-  Val is_long = k_binary(k, KIR_LT, k_int(k, (int64_t)(LONG_BLOCKS - 1) * m->a.block_n), keys);
+  Val is_long = k_binary(k, KIR_LT, k_int(k, (int64_t)(MIN_SPLIT_KV_BLOCKS - 1) * m->a.block_n), keys);
   m->split = kv_splits > 1 ? k_group(k, 1) : k_int(k, 0);
   m->active_splits = kv_splits > 1 ? k_select(k, is_long, k_int(k, kv_splits), k_int(k, 1)) : k_int(k, 1);
 }
@@ -316,25 +316,25 @@ static void find_split(MmaAttention *m) {
 static void generate(const AttentionKernel *kernel) {
   Gen *gen = kernel->gen;
   MmaAttention m = {.a = *kernel, .copies = {.gen = gen}};
-  m.t = attention_tiling_choose(&m.a);
+  m.t = attention_config_choose(&m.a);
   begin_kernel(&m);
   KirBuilder *k = m.k;
   find_split(&m);
   find_tile(&m.a);
   Val warp = k_over(k, k_thread(k), WARP_SIZE);
   m.lane = k_modulo(k, k_thread(k), WARP_SIZE);
-  m.warp_m = k_over(k, warp, m.t.key_parts);
-  m.warp_n = k_modulo(k, warp, m.t.key_parts);
+  m.warp_m = k_over(k, warp, m.t.warps_n);
+  m.warp_n = k_modulo(k, warp, m.t.warps_n);
   warp_tile_start(&m.tile, k_add(k, m.a.first_query, k_times(k, m.warp_m, (int64_t)m.tile.rows * 8)));
 
   bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   gen_await_inputs(gen);
   copy_key_block(&m, k_int(k, 0));
-  copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.t.query_tile));
+  copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.t.q_offset));
   async_copies_commit(&m.copies);
   main_loop(&m);
-  if (m.t.key_parts == 1)
+  if (m.t.warps_n == 1)
     warp_tile_store(&m.tile);
   else
     for (int row = 0; row < m.tile.rows; row += 2) merge_and_store(&m, row);

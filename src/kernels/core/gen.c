@@ -1,9 +1,5 @@
 #include "kernels/core/gen.h"
 
-#include <stdlib.h>
-
-#include "base/os/os.h"
-
 enum { BRIEF_POINTS = 1 << 14 };
 
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads) {
@@ -86,13 +82,6 @@ static Val param_of(Gen *gen, KirType type, Dim dim) {
 
 // A param rather than a constant, so that equal steps share a kernel.
 Val gen_launch_number(Gen *gen) { return param_of(gen, KIR_I32, dim_const(gen->set->launches.count + 1)); }
-
-int gen_chosen_rank(const Gen *gen, int count) {
-  const char *forced = os_environment("TERCEL_TILING_RANK");
-  const uint8_t *tuned = gen->plan->tiling_ranks;
-  long rank = forced ? strtol(forced, NULL, 10) : tuned ? tuned[gen->launch.step] : 0;
-  return (int)((rank % count + count) % count); // -1 is the last
-}
 
 const Scope *scope_with(Gen *gen, const Scope *outer, Dim variable, Val value) {
   Scope scope = {outer, dim_as_atom(variable), value};

@@ -15,6 +15,7 @@ typedef struct Gen {
   KernelSet *set;
   KirBuilder *k;
   Launch launch;
+  TileRanking ranking; // what the generator chose its tile configuration from, if it has any
   Var clock;
   bool has_reported_clock;
   bool has_split_reduction,
@@ -43,9 +44,6 @@ Val gen_launch_number(Gen *gen);
 
 // What to shape a kernel for. A size that is left open will not stay as small as it may first be seen.
 static inline int64_t typical_size(Dim size) { return MIN(MAX(dim_hint(size), TYPICAL_OPEN_SIZE), dim_high(size)); }
-
-// Which of `count` ranked tilings to take: the first, unless tuning or TERCEL_TILING_RANK says otherwise.
-int gen_chosen_rank(const Gen *gen, int count);
 
 const Scope *scope_with(Gen *gen, const Scope *outer, Dim variable, Val value);
 Val gen_dim(Gen *gen, const Scope *scope, Dim dim);      // KIR_I32

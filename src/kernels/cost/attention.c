@@ -1,118 +1,165 @@
-// Lists the tilings of attention that fit a card, and ranks them by a cost model. Its constants, in nanoseconds, are a
-// least-squares fit to 460 kernels of 16 shapes on a Hopper card.
+// Lists the tile configurations of attention on mma.sync that fit a card, and ranks them by its cost model.
+//
+// The warps on one scheduler take turns, so an iteration over a key block lasts as long as all their work. The kernel
+// takes that for each key block, and a fixed time around the loop, in each wave.
 #include "kernels/cost/attention.h"
 
-#include <math.h>
+#include "base/text.h"
+#include "kernels/cost/choice.h"
+#include "kernels/cost/model.h"
 
-enum { SCHEDULERS = 4, SPARE_REGISTERS = 40 };
-enum { MAX_QUERY_PARTS = 8, MAX_KEY_PARTS = 4, MAX_SUBGROUPS = 20, FRAGMENT_KEYS = 16 };
+enum { MAX_WARPS_M = 8, MAX_WARPS_N = 4, MAX_WARPS = 20, MIN_WARP_KEYS = 16, MAX_WARP_KEYS = 64 };
+enum {
+  OTHER_REGISTERS = 40, // of a thread, beside its scores, outputs and Q
+  REGISTER_SLACK = 5,   // by which the estimate may exceed the limit
+};
 
-typedef struct Candidate {
-  AttentionTiling tiling;
+typedef struct AttentionCandidate {
+  AttentionConfig config;
   double nanoseconds;
-} Candidate;
+} AttentionCandidate;
 
-typedef struct Search {
-  const AttentionKernel *kernel;
+typedef struct AttentionSearch {
+  Gen *gen;
   const Target *target;
-  int64_t heads, queries, keys, most_keys;
-  LIST(Candidate) ranking;
-} Search;
+  int head_dim, value_dim;
+  bool is_causal;
+  int64_t heads, queries, keys;        // that the kernel is tuned for; the heads of the whole batch
+  int64_t max_keys;                    // that it must serve
+  LIST(AttentionCandidate) candidates; // fastest first
+} AttentionSearch;
 
-static int block_queries(const AttentionTiling *t) { return t->query_parts * t->rows * 8; }
-static int block_keys(const AttentionTiling *t) { return t->key_parts * t->keys; }
-static int subgroups(const AttentionTiling *t) { return t->query_parts * t->key_parts; }
+static int block_m(const AttentionConfig *t) { return t->warps_m * t->thread_rows * 8; }
+static int block_n(const AttentionConfig *t) { return t->warps_n * t->warp_keys; }
+static int warps(const AttentionConfig *t) { return t->warps_m * t->warps_n; }
 
-static int registers(const AttentionKernel *s, const AttentionTiling *t) {
-  return t->rows * (t->keys + s->value_dim + (t->holds_queries ? s->head_dim / 2 : 0)) / 4 + SPARE_REGISTERS;
+static int64_t tile_count(const AttentionSearch *s, const AttentionConfig *t) {
+  return s->heads * ceil_div(s->queries, block_m(t));
 }
 
-static void lay_out(const AttentionKernel *s, AttentionTiling *t) {
-  t->stage_bytes = block_keys(t) * (attention_pitch(s->head_dim) + attention_pitch(s->value_dim));
-  t->query_tile = (t->stages - t->holds_queries) * t->stage_bytes;
-  int merge_bytes = t->key_parts > 1 ? (subgroups(t) * WARP_SIZE * (s->value_dim / 8 + 1) + 1) * VECTOR_BYTES : 0;
-  int query_end = t->query_tile + block_queries(t) * attention_pitch(s->head_dim);
-  t->shared_bytes = MAX(MAX(t->stages * t->stage_bytes, query_end), merge_bytes);
+static int thread_registers(const AttentionSearch *s, const AttentionConfig *t) {
+  return t->thread_rows * (t->warp_keys + s->value_dim + (t->q_in_registers ? s->head_dim / 2 : 0)) / 4 +
+         OTHER_REGISTERS;
 }
 
-// What one subgroup spends on one block of keys: products, softmax, copies and reads of shared memory.
-static double turn_time(const AttentionKernel *s, const AttentionTiling *t) {
-  double both = s->head_dim + s->value_dim, products = t->rows * t->keys * both / 256;
-  double copies = block_keys(t) * both / (8.0 * WARP_SIZE * subgroups(t));
-  double reads = (t->keys * both + (t->holds_queries ? 0 : t->rows * 8 * s->head_dim)) / 64;
-  return 2.39 * products + t->rows * (0.55 * t->keys + 19.6) + 9.9 * copies + 0.77 * reads;
+// Each scheduler has a quarter of the register file, and this is what one lane of it has.
+static int lane_registers(const Target *target) { return target->sm_registers / WARP_SCHEDULERS / WARP_SIZE; }
+
+// ---- The cost model ----
+
+// What one warp spends on one key block.
+static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t) {
+  const AttentionCosts *c = &cost_parameters(s->gen)->attention;
+  double kv_columns = s->head_dim + s->value_dim, mmas = t->thread_rows * t->warp_keys * kv_columns / 256;
+  double copies = block_n(t) * kv_columns / (8.0 * WARP_SIZE * warps(t));
+  double reads = (t->warp_keys * kv_columns + (t->q_in_registers ? 0 : t->thread_rows * 8 * s->head_dim)) / 64;
+  return c->mma_ns * mmas + t->thread_rows * (c->softmax_key_ns * t->warp_keys + c->softmax_row_ns) +
+         c->copy_ns * copies + c->shared_read_ns * reads;
 }
 
-static double cost(const Search *search, const AttentionTiling *t) {
-  const AttentionKernel *s = search->kernel;
-  int64_t blocks = ceil_div(search->keys, block_keys(t)), busy_groups = blocks >= LONG_BLOCKS ? t->key_groups : 1;
-  int64_t groups = search->heads * ceil_div(search->queries, block_queries(t)) * busy_groups;
-  int by_registers = search->target->sm_registers / SCHEDULERS /
-                     (MIN(registers(s, t), search->target->max_thread_registers) * WARP_SIZE) * SCHEDULERS /
-                     subgroups(t);
-  int by_memory = search->target->sm_shared_bytes / (t->shared_bytes + search->target->reserved_shared_bytes);
-  int64_t rounds = ceil_div(groups, search->target->sm_count),
-          together = MAX(MIN(MIN(by_registers, by_memory), rounds), 1);
-  double waves = (double)rounds / (double)together, turns = (double)ceil_div(blocks, busy_groups);
-  if (s->desc->rule.causal) {
-    double seen = MAX((double)search->keys - (double)(search->queries - block_queries(t) - block_keys(t)) / 2, 1);
-    turns = MIN(turns, MAX(seen / block_keys(t) / (double)busy_groups, 0.81 * turns / waves));
+static int occupancy(const AttentionSearch *s, const AttentionConfig *t) {
+  const Target *target = s->target;
+  int scheduler_warps = lane_registers(target) / MIN(thread_registers(s, t), target->max_thread_registers);
+  int by_memory = target->sm_shared_bytes / (t->shared_bytes + target->reserved_shared_bytes);
+  return MIN(scheduler_warps * WARP_SCHEDULERS / warps(t), by_memory);
+}
+
+static double attention_cost(const AttentionSearch *s, const AttentionConfig *t) {
+  const AttentionCosts *c = &cost_parameters(s->gen)->attention;
+  int64_t blocks = ceil_div(s->keys, block_n(t)), splits = blocks >= MIN_SPLIT_KV_BLOCKS ? t->kv_splits : 1;
+  int64_t groups_per_sm = ceil_div(tile_count(s, t) * splits, s->target->sm_count);
+  int64_t resident = MAX(MIN(occupancy(s, t), groups_per_sm), 1);
+  double waves = (double)groups_per_sm / (double)resident, iterations = (double)ceil_div(blocks, splits);
+  if (s->is_causal) {
+    // Over many waves the mean tile counts, and over few the longest one.
+    double mean_keys = MAX((double)s->keys - (double)(s->queries - block_m(t) - block_n(t)) / 2, 1);
+    iterations =
+        MIN(iterations, MAX(mean_keys / block_n(t) / (double)splits, c->causal_tail_share * iterations / waves));
   }
-  // The subgroups of a lone group all wait at the same barriers.
-  double in_line = (double)ceil_div(subgroups(t) * together, SCHEDULERS);
-  double turn = turn_time(s, t) * (in_line * (together == 1 ? 1.07 : 1) + 0.27) + 31;
-  double ends = 1877 + 0.253 * (double)together * block_queries(t) * s->value_dim + (busy_groups > 1 ? 1818 : 0);
-  if (t->key_parts > 1) ends += 42 * t->rows * (1 + in_line * s->value_dim / 64);
-  return waves * (turns * turn + ends);
+  double scheduler_warps = (double)ceil_div(warps(t) * resident, WARP_SCHEDULERS);
+  double iteration =
+      warp_block_time(s, t) * (scheduler_warps * (resident == 1 ? c->lone_group_factor : 1) + c->stall_share) +
+      c->barrier_ns;
+  double around_loop = c->wave_ns + c->output_element_ns * (double)resident * block_m(t) * s->value_dim +
+                       (splits > 1 ? c->split_kv_ns : 0);
+  if (t->warps_n > 1) around_loop += c->warp_merge_ns * t->thread_rows * (1 + scheduler_warps * s->value_dim / 64);
+  return waves * (iterations * iteration + around_loop);
 }
 
-static bool fits(const Search *search, const AttentionTiling *t) {
-  const Target *target = search->target;
-  int in_line = (int)ceil_div(subgroups(t), SCHEDULERS);
-  // The next kernel starts early only if it finds room.
-  bool leaves_room = !target->has_dependent_launch || t->keys <= 32;
-  return subgroups(t) <= MAX_SUBGROUPS && t->shared_bytes <= target->group_shared_bytes / (leaves_room ? 1 : 2) &&
-         registers(search->kernel, t) <= MIN(search->target->sm_registers / SCHEDULERS / WARP_SIZE / in_line,
-                                             search->target->max_thread_registers) +
-                                             5;
+// ---- The candidates ----
+
+static void lay_out_shared_memory(const AttentionSearch *s, AttentionConfig *t) {
+  t->stage_bytes = block_n(t) * (attention_pitch(s->head_dim) + attention_pitch(s->value_dim));
+  t->q_offset = (t->stages - t->q_in_registers) * t->stage_bytes;
+  int merge_bytes = t->warps_n > 1 ? (warps(t) * WARP_SIZE * (s->value_dim / 8 + 1) + 1) * VECTOR_BYTES : 0;
+  int q_end = t->q_offset + block_m(t) * attention_pitch(s->head_dim);
+  t->shared_bytes = MAX(MAX(t->stages * t->stage_bytes, q_end), merge_bytes);
 }
 
-static void consider(Search *search, AttentionTiling t) {
-  int64_t most_blocks = ceil_div(search->most_keys, block_keys(&t));
-  t.stages = most_blocks > 1 ? 2 : 1;
-  if (t.holds_queries && (t.stages == 1 || search->kernel->head_dim > MAX_HELD_DEPTH)) return;
-  bool has_idle_half = search->keys <= block_keys(&t) / 2 && block_keys(&t) > FRAGMENT_KEYS;
-  if (has_idle_half || (int64_t)(t.query_parts - 1) * t.rows * 8 >= MAX(search->queries, 1)) return;
-  int64_t spare = search->target->sm_count / MAX(search->heads * ceil_div(search->queries, block_queries(&t)), 1);
-  bool may_meet = t.key_parts > 1 && t.rows == 2 && most_blocks >= LONG_BLOCKS;
-  t.key_groups = may_meet ? (int)MAX(MIN(MIN(spare, most_blocks), MAX_KEY_GROUPS), 1) : 1;
-  lay_out(search->kernel, &t);
-  if (search->ranking.count && !fits(search, &t)) return; // the first is the smallest, and serves in any case
+static bool fits(const AttentionSearch *s, const AttentionConfig *t) {
+  const Target *target = s->target;
+  int scheduler_warps = (int)ceil_div(warps(t), WARP_SCHEDULERS);
+  int max_registers = MIN(lane_registers(target) / scheduler_warps, target->max_thread_registers);
+  // Under PDL the next kernel starts early only if it finds room, so wide key blocks get half the shared memory.
+  bool must_leave_room = target->has_dependent_launch && t->warp_keys > 32;
+  return warps(t) <= MAX_WARPS && t->shared_bytes <= target->group_shared_bytes / (must_leave_room ? 2 : 1) &&
+         thread_registers(s, t) <= max_registers + REGISTER_SLACK;
+}
 
-  Candidate candidate = {t, cost(search, &t)};
-  LIST_PUSH(search->kernel->gen->arena, &search->ranking, candidate);
-  Candidate *place = &search->ranking.items[search->ranking.count - 1];
-  for (; place > search->ranking.items && place[-1].nanoseconds > candidate.nanoseconds; place--) *place = place[-1];
+// Completes the configuration, and inserts it in the ranking unless it would waste warps or does not fit.
+static void consider(AttentionSearch *s, AttentionConfig t) {
+  int64_t max_blocks = ceil_div(s->max_keys, block_n(&t));
+  t.stages = max_blocks > 1 ? 2 : 1;
+  if (t.q_in_registers && (t.stages == 1 || s->head_dim > MAX_REGISTER_HEAD_DIM)) return;
+  bool is_half_empty = s->keys <= block_n(&t) / 2 && block_n(&t) > MIN_WARP_KEYS;
+  if (is_half_empty || (int64_t)(t.warps_m - 1) * t.thread_rows * 8 >= MAX(s->queries, 1)) return;
+  int64_t sms_per_tile = s->target->sm_count / MAX(tile_count(s, &t), 1);
+  bool may_split = t.warps_n > 1 && t.thread_rows == 2 && max_blocks >= MIN_SPLIT_KV_BLOCKS;
+  t.kv_splits = may_split ? (int)MAX(MIN(MIN(sms_per_tile, max_blocks), MAX_KV_SPLITS), 1) : 1;
+  lay_out_shared_memory(s, &t);
+  if (s->candidates.count && !fits(s, &t)) return; // the first is the smallest, and serves in any case
+
+  AttentionCandidate candidate = {t, attention_cost(s, &t)};
+  LIST_PUSH(s->gen->arena, &s->candidates, candidate);
+  AttentionCandidate *place = &s->candidates.items[s->candidates.count - 1];
+  for (; place > s->candidates.items && place[-1].nanoseconds > candidate.nanoseconds; place--) *place = place[-1];
   *place = candidate;
 }
 
-AttentionTiling attention_tiling_choose(const AttentionKernel *kernel) {
-  const Step *step = kernel->gen->step;
-  const Axis *axes = step->body.axes;
-  Search search = {.kernel = kernel,
-                   .target = kernel->gen->target,
-                   .heads = dim_hint(axes[0].extent) * dim_hint(axes[1].extent),
-                   .queries = dim_hint(axes[2].extent),
-                   .keys = typical_size(step->attention.keys),
-                   .most_keys = MIN(dim_high(step->attention.keys), INT32_MAX)};
-  AttentionTiling t = {0};
-  for (t.rows = 2; t.rows <= MAX_SCORE_ROWS; t.rows *= 2)
-    for (t.query_parts = 1; t.query_parts <= MAX_QUERY_PARTS; t.query_parts++)
-      for (t.key_parts = 1; t.key_parts <= MAX_KEY_PARTS; t.key_parts *= 2)
-        for (t.keys = FRAGMENT_KEYS; t.keys <= 64; t.keys *= 2)
-          for (int holds = 0; holds < 2; holds++) {
-            t.holds_queries = holds;
-            consider(&search, t);
+static const char *candidate_key(Arena *arena, const void *context, int rank) {
+  const AttentionSearch *s = context;
+  const AttentionConfig *t = &s->candidates.items[rank].config;
+  return arena_printf(arena, "mma %dx%d w%dx%d s%d k%d q%d", block_m(t), block_n(t), t->warps_m, t->warps_n, t->stages,
+                      t->kv_splits, t->q_in_registers);
+}
+
+static double candidate_cost(const void *context, int rank) {
+  const AttentionSearch *s = context;
+  return attention_cost(s, &s->candidates.items[rank].config);
+}
+
+AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
+  Gen *gen = kernel->gen;
+  const Axis *axes = gen->step->body.axes;
+  AttentionSearch *s = NEW(gen->arena, AttentionSearch, 1);
+  *s = (AttentionSearch){.gen = gen,
+                         .target = gen->target,
+                         .head_dim = kernel->head_dim,
+                         .value_dim = kernel->value_dim,
+                         .is_causal = kernel->desc->rule.causal,
+                         .heads = dim_hint(axes[0].extent) * dim_hint(axes[1].extent),
+                         .queries = dim_hint(axes[2].extent),
+                         .keys = typical_size(kernel->desc->keys),
+                         .max_keys = MIN(dim_high(kernel->desc->keys), INT32_MAX)};
+  AttentionConfig t = {0};
+  for (t.thread_rows = 2; t.thread_rows <= MAX_SCORE_ROWS; t.thread_rows *= 2)
+    for (t.warps_m = 1; t.warps_m <= MAX_WARPS_M; t.warps_m++)
+      for (t.warps_n = 1; t.warps_n <= MAX_WARPS_N; t.warps_n *= 2)
+        for (t.warp_keys = MIN_WARP_KEYS; t.warp_keys <= MAX_WARP_KEYS; t.warp_keys *= 2)
+          for (int in_registers = 0; in_registers < 2; in_registers++) {
+            t.q_in_registers = in_registers;
+            consider(s, t);
           }
-  return search.ranking.items[gen_chosen_rank(kernel->gen, search.ranking.count)].tiling;
+  return s->candidates.items[choose_tile(gen, (TileRanking){s->candidates.count, s, candidate_key, candidate_cost})]
+      .config;
 }

@@ -1,23 +1,27 @@
-// How attention on mma.sync divides its work among groups and subgroups.
+// The tile configuration of FlashAttention on mma.sync, and the choice among those that fit the card.
 #ifndef TERCEL_KERNELS_COST_ATTENTION_H
 #define TERCEL_KERNELS_COST_ATTENTION_H
 
 #include "kernels/attention/warp_tile.h"
 
-enum { MAX_KEY_GROUPS = 8, LONG_BLOCKS = 4, MAX_HELD_DEPTH = 256 };
+enum {
+  MAX_KV_SPLITS = 8,
+  MIN_SPLIT_KV_BLOCKS = 4, // with fewer key blocks than this at run time, the first split takes them all
+  MAX_REGISTER_HEAD_DIM = 256,
+};
 
-typedef struct AttentionTiling {
-  int rows, keys;             // as in WarpTile
-  int query_parts, key_parts; // a group has a subgroup for each pair of them
-  int key_groups;             // groups that share a block of queries, taking turns with blocks of keys
-  int stages;                 // 1 if one block holds all keys
-  bool holds_queries;         // in registers, so that their place in shared memory serves as the last stage
-  int stage_bytes, query_tile, shared_bytes; // the stages start at shared byte 0
-} AttentionTiling;
+typedef struct AttentionConfig {
+  int thread_rows, warp_keys; // a warp computes the scores of 8 * thread_rows queries and warp_keys keys at a time
+  int warps_m, warps_n;       // the grid of warps over a tile's queries and a block's keys
+  int kv_splits;              // thread blocks that share a tile of queries and take its key blocks in turn
+  int stages;                 // of K and V in shared memory; 1 if one block holds all the keys
+  bool q_in_registers;        // Q's place in shared memory then serves as the last stage
+  int stage_bytes, q_offset, shared_bytes; // the stages start at offset 0
+} AttentionConfig;
 
-// One spare piece a row keeps the rows of a fragment on different banks.
+// The bytes from one row to the next in shared memory. Padding by a vector avoids bank conflicts in ldmatrix.
 static inline int attention_pitch(int elements) { return elements * 2 + VECTOR_BYTES; }
 
-AttentionTiling attention_tiling_choose(const AttentionKernel *kernel);
+AttentionConfig attention_config_choose(const AttentionKernel *kernel);
 
 #endif

@@ -1,24 +1,39 @@
-// The cost model of the halo convolution. The constants are a least-squares
-// fit to convs of 22 shapes on a Hopper card.
-#include <math.h>
-
-#include "kernels/cost/gemm.h"
+// The cost model of the halo convolution. Each tile of channels takes the smooth maximum of its multiplication time,
+// its load time and its exposed load latency.
 #include "kernels/gemm/mainloop/conv_halo.h"
 
-double conv_halo_cost(const GemmProblem *problem, const TileConfig *t) {
-  Halo halo = halo_of(problem, t);
-  const Target *target = problem->gen->target;
-  int height = problem->step->gemm.window_height, width = problem->step->gemm.window_width;
-  double groups = (double)dim_hint(problem->batch), threads = t->warps_m * WARP_SIZE;
-  for (int i = 0; i < COUNT_OF(halo.tiles); i++) groups *= (double)dim_hint(halo.tiles[i]);
-  int by_memory = target->sm_shared_bytes / (t->stages * halo.stage_bytes + target->reserved_shared_bytes);
-  double resident = MAX(MIN(by_memory, floor(target->sm_registers / (t->tile_m * t->tile_n + 70 * threads))), 1);
-  double rounds = ceil(groups / target->sm_count), together = MIN(resident, rounds);
+#include "kernels/cost/gemm.h"
+#include "kernels/cost/model.h"
 
-  double products = MAX(1, 4 / (t->warps_m * together)) * halo.taps * t->tile_m * t->tile_n / 128;
-  double reads = width * (t->tile_m + t->warps_m * ((height - 1) * FRAGMENT_ROWS + height * t->tile_n)) / 16.0;
-  double copying = halo.stage_bytes * (t->conv_halo.k_steps == 1 ? 0.0213 : 0.0169);
-  double chunk = tiling_overlap(t->conv_halo.k_steps * (0.81 * products + 1.51 * reads), copying, 629 / together);
-  double turns = rounds + (rounds < resident ? 0.14 * groups / (rounds * target->sm_count) : 0);
-  return 283 + turns * (double)halo.channel_tiles.constant * chunk + rounds * 964 / together;
+enum { OTHER_REGISTERS = 70 }; // of a thread, beside its accumulators
+
+// Of one MMA step over all the filter's taps.
+static double k_step_time(const GemmProblem *problem, const TileConfig *t, double resident) {
+  const ConvHaloCosts *c = &cost_parameters(problem->gen)->conv_halo;
+  int height = problem->step->gemm.window_height, width = problem->step->gemm.window_width;
+  // Fewer resident warps than schedulers leave some tensor cores idle.
+  double mmas = MAX(1, WARP_SCHEDULERS / (t->warps_m * resident)) * (height * width) * t->tile_m * t->tile_n /
+                (FRAGMENT_ROWS * FRAGMENT_COLUMNS);
+  // A warp loads a fragment of the input once for all the taps in a column of the filter.
+  double fragments = width * (t->tile_m + t->warps_m * ((height - 1) * FRAGMENT_ROWS + height * t->tile_n)) / 16.0;
+  return c->mma_ns * mmas + c->fragment_load_ns * fragments;
+}
+
+double conv_halo_cost(const GemmProblem *problem, const TileConfig *t) {
+  const Target *target = problem->gen->target;
+  const ConvHaloCosts *c = &cost_parameters(problem->gen)->conv_halo;
+  Halo halo = halo_of(problem, t);
+  double groups = (double)dim_hint(problem->batch);
+  for (int i = 0; i < COUNT_OF(halo.tiles); i++) groups *= (double)dim_hint(halo.tiles[i]);
+  int registers = t->tile_m * t->tile_n + OTHER_REGISTERS * t->warps_m * WARP_SIZE;
+  double occupancy = occupancy_of(target, t->stages * halo.stage_bytes, registers);
+  double groups_per_sm = ceil(groups / target->sm_count), resident = MIN(occupancy, groups_per_sm);
+
+  double load = halo.stage_bytes * (t->conv_halo.k_steps == 1 ? c->narrow_load_byte_ns : c->load_byte_ns);
+  double channel_tile =
+      overlapped(t->conv_halo.k_steps * k_step_time(problem, t, resident), load, c->load_latency_ns / resident);
+  double main_loops = groups_per_sm;
+  if (groups_per_sm < occupancy) main_loops += c->pdl_crowding * groups / (groups_per_sm * target->sm_count);
+  return c->launch_ns + main_loops * (double)halo.channel_tiles.constant * channel_tile +
+         groups_per_sm * c->tile_ns / resident;
 }

@@ -1,99 +1,139 @@
-// What a tiling is expected to cost, in nanoseconds. Only differences between the tilings of one product matter.
+// The cost model of the multistage GEMM main loops: mma.sync, FMA and wgmma.
 //
-// The constants are a least-squares fit to kernel times inside the graphs of real models, on Hopper cards running both
-// main loops. They are per multiprocessor, so they carry over to other cards through the target's record.
-#include <math.h>
-
+// A tile's main loop takes the smooth maximum of its load time, its exposed load latency and its multiplication time.
+// The kernel takes a start-up time, and then a main loop and an epilogue for each tile of the busiest SM.
 #include "kernels/cost/gemm.h"
+
+#include "kernels/cost/model.h"
 #include "kernels/primitives/mbarrier.h"
 
-static const double UNIT_RATE = 166, SHARED_RATE = 92; // bytes a nanosecond into one unit: alone, and when all load
-static const double ROUND_TRIP = 510, COLD_START = 340, NEXT_WAVE = 1200;
-static const double CROWDING = 0.44; // how often an early start puts two groups on one unit while another idles
+// A thread's registers beside its accumulators.
+enum { WGMMA_OTHER_REGISTERS = 40, MMA_OTHER_REGISTERS = 70 };
 
-typedef struct Load {
+// How a configuration spreads a problem over the card.
+typedef struct GemmSchedule {
   const GemmProblem *problem;
   const TileConfig *config;
-  double threads, k_tiles, groups, units, rounds, resident, together;
-} Load;
+  const Target *target;
+  const GemmCosts *costs;
+  bool is_wgmma;
+  double threads, k_tiles; // of one group
+  double groups, sms;
+  double groups_per_sm; // on the busiest SM, over the whole kernel
+  double occupancy;
+  double resident; // the groups that are on that SM at once
+} GemmSchedule;
 
-double tiling_overlap(double a, double b, double c) { return cbrt(a * a * a + b * b * b + c * c * c); }
-
-static double resident_groups(const Load *load) {
-  const TileConfig *t = load->config;
-  bool is_warpgroup = config_uses_wgmma(t);
-  double sums = t->tile_m * t->tile_n * MAX(t->warps_k, 1) / load->threads;
-  if (t->wgmma.is_persistent || (is_warpgroup && load->threads > WARPGROUP_THREADS && sums > 64)) return 1;
-  double registers = is_warpgroup ? (sums + 40) * (load->threads + WARP_SIZE) : (sums + 70) * load->threads;
-  int by_memory = load->problem->gen->target->sm_shared_bytes /
-                  (config_shared_bytes(t) + load->problem->gen->target->reserved_shared_bytes);
-  return MAX(1, MIN(by_memory, floor(load->problem->gen->target->sm_registers / registers)));
+static double occupancy(const GemmSchedule *s) {
+  const TileConfig *t = s->config;
+  double accumulators = t->tile_m * t->tile_n * MAX(t->warps_k, 1) / s->threads;
+  if (t->wgmma.is_persistent || (s->is_wgmma && s->threads > WARPGROUP_THREADS && accumulators > 64)) return 1;
+  // A wgmma kernel has a producer warp too.
+  double registers = s->is_wgmma ? (accumulators + WGMMA_OTHER_REGISTERS) * (s->threads + WARP_SIZE)
+                                 : (accumulators + MMA_OTHER_REGISTERS) * s->threads;
+  return occupancy_of(s->target, config_shared_bytes(t), registers);
 }
 
-static double multiply_time(const Load *load) {
-  const TileConfig *t = load->config;
-  if (config_uses_wgmma(t))
-    return MAX(0.606 * t->tile_m / 16 * MAX(t->tile_n / 2.0, 16 * t->warps_n + t->tile_n / 4.0), 30);
-  double work = MAX(1, 4 * WARP_SIZE / load->threads) * t->tile_m * t->tile_n;
-  double reads = t->tile_m * t->warps_n + t->tile_n * t->warps_m + t->tile_m + t->tile_n;
-  // A scheduler with one subgroup idles whenever that one waits.
-  double alone = 1 + 0.3 * 4 * WARP_SIZE / (load->threads * load->together);
-  double time = load->problem->uses_mma ? MAX(0.038 * work, 0.33 * reads) : alone * (0.16 * work + 1.0 * reads);
-  if (t->mma_sync.quant_b_bytes) time += 0.4 * t->tile_n * t->warps_m;
-  return time + (39 + 0.21 * (t->tile_m + t->tile_n) * K_TILE_BYTES / load->threads) / load->together;
+static GemmSchedule schedule_of(const GemmProblem *problem, const TileConfig *t) {
+  GemmSchedule s = {.problem = problem,
+                    .config = t,
+                    .target = problem->gen->target,
+                    .costs = &cost_parameters(problem->gen)->gemm,
+                    .is_wgmma = config_uses_wgmma(t),
+                    .threads = config_threads(t),
+                    .k_tiles = (double)ceil_div(dim_hint(gemm_k_tiles(problem, t)), t->split_k),
+                    .groups = (double)config_tile_count(problem, t) * t->split_k};
+  s.sms = sms_for_clusters(s.target, s.is_wgmma ? t->split_k : 1, s.costs->cluster_sm_share);
+  s.groups_per_sm = ceil(s.groups / s.sms);
+  s.occupancy = occupancy(&s);
+  s.resident = MIN(s.occupancy, s.groups_per_sm);
+  return s;
 }
 
-static double copy_time(const Load *load) {
-  const GemmProblem *problem = load->problem;
-  const TileConfig *t = load->config;
-  const Target *target = problem->gen->target;
+// Of one k-tile.
+static double multiply_time(const GemmSchedule *s) {
+  const TileConfig *t = s->config;
+  const GemmCosts *c = s->costs;
+  if (s->is_wgmma) {
+    // A wgmma is bound either by the tensor cores or by reading its operands from shared memory.
+    double cycles = MAX(t->tile_n / 2.0, 16 * t->warps_n + t->tile_n / 4.0);
+    return MAX(c->wgmma_cycle_ns * t->tile_m / 16 * cycles, c->wgmma_floor_ns);
+  }
+  // A group with fewer warps than the SM has schedulers leaves some of them idle.
+  double elements = MAX(1, WARP_SCHEDULERS * WARP_SIZE / s->threads) * t->tile_m * t->tile_n;
+  double shared_rows = t->tile_m * t->warps_n + t->tile_n * t->warps_m + t->tile_m + t->tile_n;
+  double stalls = 1 + c->fma_lone_warp_stall * WARP_SCHEDULERS * WARP_SIZE / (s->threads * s->resident);
+  double time = s->problem->uses_mma ? MAX(c->mma_element_ns * elements, c->mma_shared_row_ns * shared_rows)
+                                     : stalls * (c->fma_element_ns * elements + c->fma_shared_row_ns * shared_rows);
+  if (t->mma_sync.quant_b_bytes) time += c->dequant_column_ns * t->tile_n * t->warps_m;
+  double issuing = c->load_issue_byte_ns * (t->tile_m + t->tile_n) * K_TILE_BYTES / s->threads;
+  return time + (c->barrier_ns + issuing) / s->resident;
+}
+
+// Of all a group's k-tiles.
+static double load_time(const GemmSchedule *s) {
+  const GemmProblem *problem = s->problem;
+  const TileConfig *t = s->config;
+  const GemmCosts *c = s->costs;
   bool is_conv = problem->step->kind == STEP_CONV;
-  double a_rows = (double)MIN(t->tile_m, round_up(problem->typical_m, 8)) * (is_conv ? 1.14 : 1);
-  // The copy engine is slow to fill a box with zeros.
-  Dim run = is_conv ? problem->step->gemm.image.channels : problem->k;
-  if (config_uses_wgmma(t) && dim_hint(run) % problem->tile_k) a_rows *= 1.89;
-  double early = target->has_dependent_launch ? 0.34 * MIN(t->stages, load->k_tiles) / load->rounds : 0;
-  double rate = MIN(config_uses_wgmma(t) ? UNIT_RATE : SHARED_RATE,
-                    SHARED_RATE * target->sm_count / MIN(load->groups, load->units));
-  double b_bytes = (config_stage_bytes(t) - t->tile_m * K_TILE_BYTES) * (t->wgmma.multicasts_b ? 0.88 : 1);
-  return (load->k_tiles * (a_rows * K_TILE_BYTES + b_bytes) - early * b_bytes) / rate;
+  double a_rows = (double)MIN(t->tile_m, round_up(problem->typical_m, 8)) * (is_conv ? c->im2col_factor : 1);
+  Dim contiguous_k = is_conv ? problem->step->gemm.image.channels : problem->k;
+  if (s->is_wgmma && dim_hint(contiguous_k) % problem->tile_k) a_rows *= c->tma_zero_fill_factor;
+  double b_bytes =
+      (config_stage_bytes(t) - t->tile_m * K_TILE_BYTES) * (t->wgmma.multicasts_b ? c->multicast_factor : 1);
+  double prefetched_k_tiles =
+      s->target->has_dependent_launch ? c->pdl_prefetch_share * MIN(t->stages, s->k_tiles) / s->groups_per_sm : 0;
+  double rate = MIN(s->is_wgmma ? c->tma_bytes_per_ns : c->l2_bytes_per_ns,
+                    c->l2_bytes_per_ns * s->target->sm_count / MIN(s->groups, s->sms));
+  return (s->k_tiles * (a_rows * K_TILE_BYTES + b_bytes) - prefetched_k_tiles * b_bytes) / rate;
 }
 
-static double finish_time(const Load *load) {
-  const TileConfig *t = load->config;
-  double area = (double)t->tile_m * t->tile_n, finished = area / (config_uses_wgmma(t) ? t->split_k : 1);
-  double epilogue =
-      0.533 * finished * (load->problem->step->body.exprs.count + 4.25) / MIN(load->threads, 2 * WARPGROUP_THREADS);
-  if (t->warps_k > 1) epilogue += 45 + 0.022 * area * t->warps_k;
-  if (t->split_k == 1) return epilogue;
-  return epilogue + (config_uses_wgmma(t) ? 61 + 0.176 * area + 12 * t->split_k : 1320 + 0.072 * area * t->split_k);
+// Deeper pipelines and other resident groups hide the latency of refilling a stage.
+static double exposed_latency(const GemmSchedule *s) {
+  const TileConfig *t = s->config;
+  double refills = t->wgmma.is_persistent ? s->k_tiles : MAX(s->k_tiles - t->stages, 0);
+  return refills * s->costs->load_latency_ns / MAX(t->stages - 1, 1) / s->resident;
 }
 
-double multistage_cost(const GemmProblem *problem, const TileConfig *t) {
-  const Target *target = problem->gen->target;
-  Load load = {problem, t, .threads = config_threads(t)};
-  load.k_tiles = (double)ceil_div(dim_hint(gemm_k_tiles(problem, t)), t->split_k);
-  load.groups = (double)config_tile_count(problem, t) * t->split_k;
-  // Clusters cannot straddle the card's clusters of units, which leaves some units out.
-  load.units = config_uses_wgmma(t) && t->split_k > 2 ? target->sm_count * 0.91 : target->sm_count;
-  load.rounds = ceil(load.groups / load.units);
-  load.resident = resident_groups(&load);
-  load.together = MIN(load.resident, load.rounds);
+// Of one tile, with its sliced-K and split-K reductions.
+static double epilogue_time(const GemmSchedule *s) {
+  const TileConfig *t = s->config;
+  const GemmCosts *c = s->costs;
+  // The groups of a cluster share out the epilogue; otherwise the last to arrive runs all of it.
+  double area = (double)t->tile_m * t->tile_n, elements = area / (s->is_wgmma ? t->split_k : 1);
+  double time = c->epilogue_op_ns * elements * (s->problem->step->body.exprs.count + c->epilogue_store_ops) /
+                MIN(s->threads, 2 * WARPGROUP_THREADS);
+  if (t->warps_k > 1) time += c->sliced_k_ns + c->sliced_k_element_ns * area * t->warps_k;
+  if (t->split_k == 1) return time;
+  if (!s->is_wgmma) return time + (c->global_split_k_ns + c->global_split_k_element_ns * area * t->split_k);
+  return time +
+         (c->cluster_split_k_ns + c->cluster_split_k_element_ns * area + c->cluster_split_k_group_ns * t->split_k);
+}
 
-  double refills = t->wgmma.is_persistent ? load.k_tiles : MAX(load.k_tiles - t->stages, 0);
-  double waiting = refills * ROUND_TRIP / MAX(t->stages - 1, 1) / load.together;
-  double main_loop = tiling_overlap(copy_time(&load), waiting, load.k_tiles * multiply_time(&load)),
-         finish = finish_time(&load);
-  bool starts_early = target->has_dependent_launch && load.resident >= 2;
-  double start = (starts_early || !target->has_dependent_launch ? 0 : COLD_START) + (config_uses_wgmma(t) ? 0 : 32) +
-                 (t->wgmma.multicasts_b ? 400 : 0) + 0.2 * MIN(load.groups, load.units * load.resident);
-  if (t->wgmma.is_ping_pong)
-    return start + (load.rounds - 1) * MAX(main_loop, (main_loop + finish) / 2) + main_loop + finish;
+// PDL starts a kernel early only where its groups fit beside those of the previous one.
+static bool starts_early(const GemmSchedule *s) { return s->target->has_dependent_launch && s->occupancy >= 2; }
 
-  double turns = load.rounds;
-  if (starts_early && load.rounds < load.resident) turns += CROWDING * load.groups / (load.rounds * load.units);
-  if (starts_early && load.rounds >= 2) turns += 0.12;
-  double finishes = load.together > 1 ? (1 + load.rounds) / 2 : turns;
-  double waves = t->wgmma.is_persistent ? 1 : ceil(load.rounds / load.resident);
-  return start + turns * main_loop + finishes * finish + (waves - 1) * NEXT_WAVE;
+static double start_time(const GemmSchedule *s) {
+  const GemmCosts *c = s->costs;
+  return (s->target->has_dependent_launch && !starts_early(s) ? c->cold_start_ns : 0) +
+         (s->is_wgmma ? 0 : c->mma_start_ns) + (s->config->wgmma.multicasts_b ? c->multicast_start_ns : 0) +
+         c->group_start_ns * MIN(s->groups, s->sms * s->occupancy);
+}
+
+double multistage_cost(const GemmProblem *problem, const TileConfig *config) {
+  GemmSchedule s = schedule_of(problem, config);
+  double start = start_time(&s), epilogue = epilogue_time(&s);
+  double main_loop = overlapped(load_time(&s), exposed_latency(&s), s.k_tiles * multiply_time(&s));
+  if (config->wgmma.is_ping_pong)
+    return start + (s.groups_per_sm - 1) * MAX(main_loop, (main_loop + epilogue) / 2) + main_loop + epilogue;
+
+  // Groups that start early go wherever there is room, so they spread less evenly.
+  double main_loops = s.groups_per_sm;
+  if (starts_early(&s) && s.groups_per_sm < s.occupancy)
+    main_loops += s.costs->pdl_crowding * s.groups / (s.groups_per_sm * s.sms);
+  if (starts_early(&s) && s.groups_per_sm >= 2) main_loops += s.costs->pdl_imbalance_tiles;
+  // Where groups share an SM, about half of the epilogues hide behind another group's main loop.
+  double epilogues = s.resident > 1 ? (1 + s.groups_per_sm) / 2 : main_loops;
+  double waves = config->wgmma.is_persistent ? 1 : ceil(s.groups_per_sm / s.occupancy);
+  return start + main_loops * main_loop + epilogues * epilogue + (waves - 1) * s.costs->wave_ns;
 }

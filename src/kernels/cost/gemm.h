@@ -10,7 +10,4 @@ double conv_halo_cost(const GemmProblem *problem, const TileConfig *config);
 double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config);
 double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *config);
 
-// The time of three kinds of work that overlap, though never fully.
-double tiling_overlap(double a, double b, double c);
-
 #endif

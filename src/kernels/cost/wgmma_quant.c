@@ -1,24 +1,31 @@
-// The cost model of the wgmma main loop for quantised weights.
-#include <math.h>
-
+// The cost model of the wgmma main loop for quantised weights. Each k-tile takes the smooth maximum of its load time
+// and of the time to dequantise and multiply its blocks of 64 columns.
 #include "kernels/cost/gemm.h"
+#include "kernels/cost/model.h"
 #include "kernels/gemm/loader/tma_quant.h"
 
-// The constants are fitted to kernel times inside decoders of three sizes, with 1 to 512 rows.
 double wgmma_quant_cost(const GemmProblem *problem, const TileConfig *t) {
-  int resident = t->wgmma_quant.occupancy;
-  const Target *target = problem->gen->target;
+  const WgmmaQuantCosts *c = &cost_parameters(problem->gen)->wgmma_quant;
+  int occupancy = t->wgmma_quant.occupancy;
   double groups = (double)config_tile_count(problem, t) * t->split_k;
-  double units = t->split_k > 2 ? target->sm_count * 0.91 : target->sm_count, rounds = ceil(groups / units);
-  double k_tiles = (double)weight_tile_count(problem, t) * weight_tile_k_tiles(problem),
-         area = (double)t->tile_m * t->tile_n;
-  double blocks = (double)t->tile_n / WGMMA_M, together = MIN(resident, rounds);
-  // Unpacking hides behind the products of many rows, and its latency behind other warpgroups and blocks.
-  double multiply = blocks * hypot(1.25 * t->tile_m, 50 + (26.0 / t->warps_n + 47 / blocks) / together);
-  double copy =
-      (t->tile_m * K_TILE_BYTES + (double)weight_stage_bytes(problem, t->tile_n) / weight_tile_k_tiles(problem)) / 153;
-  double turns = rounds + (resident > rounds ? 0.3 * groups / units : resident > 1 ? 0.03 : 0);
-  double finish = 0.06 * area / t->split_k + (t->split_k > 1 ? 0.25 * area : 0);
-  double waves = t->wgmma.is_persistent ? 1 : ceil(rounds / resident);
-  return turns * k_tiles * cbrt(pow(multiply, 3) + pow(copy, 3)) + rounds * finish + (waves - 1) * 1000;
+  double sms = sms_for_clusters(problem->gen->target, t->split_k, c->cluster_sm_share);
+  double groups_per_sm = ceil(groups / sms), resident = MIN(occupancy, groups_per_sm);
+
+  // Dequantising hides behind the wgmma of many rows, and its latency behind other warpgroups and blocks.
+  double blocks = (double)t->tile_n / WGMMA_M;
+  double stalls = (c->warpgroup_stall_ns / t->warps_n + c->block_stall_ns / blocks) / resident;
+  double multiply = blocks * hypot(c->wgmma_row_ns * t->tile_m, c->dequant_ns + stalls);
+  double b_bytes = (double)weight_stage_bytes(problem, t->tile_n) / weight_tile_k_tiles(problem);
+  double load = (t->tile_m * K_TILE_BYTES + b_bytes) / c->tma_bytes_per_ns;
+  double k_tiles = (double)weight_tile_count(problem, t) * weight_tile_k_tiles(problem);
+
+  double area = (double)t->tile_m * t->tile_n;
+  double epilogue = c->epilogue_element_ns * area / t->split_k + (t->split_k > 1 ? c->split_k_element_ns * area : 0);
+  double main_loops = groups_per_sm;
+  if (occupancy > groups_per_sm)
+    main_loops += c->pdl_crowding * groups / sms;
+  else if (occupancy > 1)
+    main_loops += c->pdl_imbalance_tiles;
+  double waves = t->wgmma.is_persistent ? 1 : ceil(groups_per_sm / occupancy);
+  return main_loops * k_tiles * overlapped(multiply, load, 0) + groups_per_sm * epilogue + (waves - 1) * c->wave_ns;
 }

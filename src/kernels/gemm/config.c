@@ -1,4 +1,5 @@
 // Tile configurations: their resource use, the pipeline depths and split-K factors that fit, and the choice among them.
+#include "kernels/cost/choice.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/primitives/mbarrier.h"
 
@@ -79,9 +80,27 @@ void candidates_add_split_k(const GemmProblem *problem, TileCandidates *candidat
   }
 }
 
+typedef struct GemmSearch {
+  GemmProblem problem;
+  const TileCandidate *candidates;
+} GemmSearch;
+
+static const char *candidate_key(Arena *arena, const void *context, int rank) {
+  const GemmSearch *search = context;
+  return tile_config_key(arena, &search->candidates[rank].config);
+}
+
+static double candidate_cost(const void *context, int rank) {
+  const GemmSearch *search = context;
+  const TileConfig *config = &search->candidates[rank].config;
+  return config->generator->cost(&search->problem, config);
+}
+
 TileConfig gemm_choose(const GemmProblem *problem, const TileCandidates *candidates) {
-  CHECK(candidates->count > 0);
-  return candidates->items[gen_chosen_rank(problem->gen, candidates->count)].config;
+  GemmSearch *search = NEW(problem->gen->arena, GemmSearch, 1);
+  *search = (GemmSearch){*problem, candidates->items};
+  TileRanking ranking = {candidates->count, search, candidate_key, candidate_cost};
+  return candidates->items[choose_tile(problem->gen, ranking)].config;
 }
 
 void candidates_add(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {

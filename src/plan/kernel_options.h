@@ -1,0 +1,23 @@
+// What users and the autotuner may tell the kernel generators. A plan carries these options to them.
+#ifndef TERCEL_PLAN_KERNEL_OPTIONS_H
+#define TERCEL_PLAN_KERNEL_OPTIONS_H
+
+#include <stdbool.h>
+
+// Whether kernels read open sizes from a block of device memory instead of from their arguments. With `auto` they do
+// in plans whose sizes change with each run.
+typedef enum SizeBlock { SIZE_BLOCK_AUTO, SIZE_BLOCK_ON, SIZE_BLOCK_OFF } SizeBlock;
+
+// Cleared options are the defaults.
+typedef struct KernelOptions {
+  // Every step takes the tile configuration of this rank in its cost model, modulo the number of candidates: 0 is the
+  // best and -1 the worst.
+  int tile_rank;
+  bool avoids_gemv; // dense weights take a tiled GEMM kernel however few the rows are
+  SizeBlock size_block;
+} KernelOptions;
+
+// Fills in what is left at its default from TERCEL_TILING_RANK and TERCEL_SIZE_BLOCK.
+KernelOptions kernel_options_with_environment(KernelOptions options);
+
+#endif

@@ -1,0 +1,138 @@
+// The parameters of the cost models that rank tile configurations (src/kernels/cost).
+//
+// Each is positive, and describes one SM. A name that ends in _ns is a time in nanoseconds. They are fitted together,
+// so one may absorb effects that its model lacks: they are not measurements of the hardware. tools/refit_costs.py
+// fits them, and takes their names from this file, so keep to one `double` on each line.
+#ifndef TERCEL_TARGET_COST_PARAMETERS_H
+#define TERCEL_TARGET_COST_PARAMETERS_H
+
+// GEMM and implicit-GEMM convolution on mma.sync, wgmma or FMA (kernels/cost/gemm.c). Main-loop times are for one
+// k-tile.
+typedef struct GemmCosts {
+  // Loads from L2 into shared memory.
+  double tma_bytes_per_ns;     // into one SM by TMA, while most others are idle
+  double l2_bytes_per_ns;      // into one SM while all of them load; also the most that cp.async reaches
+  double load_latency_ns;      // from issuing a stage's loads to their arrival
+  double im2col_factor;        // what a byte of a convolution's A costs, relative to a dense A
+  double tma_zero_fill_factor; // the same where TMA fills the end of a k-tile with zeros
+  double multicast_factor;     // the same for a byte of B that is multicast
+  double pdl_prefetch_share;   // of the first stages' B, which arrives while the previous kernel still runs
+  // Multiplication.
+  double wgmma_cycle_ns;    // one cycle of a wgmma; a 64 x N x 16 one takes N / 2 of them
+  double wgmma_floor_ns;    // the least that a k-tile takes
+  double mma_element_ns;    // mma.sync, for each element of the tile
+  double mma_shared_row_ns; // for each row of a k-tile that is written to or read from shared memory
+  double fma_element_ns;    // the same two without tensor cores
+  double fma_shared_row_ns;
+  double fma_lone_warp_stall; // the slowdown of a warp scheduler that has one warp
+  double dequant_column_ns;   // for each column of quantised B that a warp converts
+  double barrier_ns;          // of an iteration of the mma.sync or FMA loop
+  double load_issue_byte_ns;  // for each byte that a thread of that loop copies
+  // The epilogue, and the reductions before it.
+  double epilogue_op_ns;             // for each operation on each element of a thread
+  double epilogue_store_ops;         // converting and storing an element, counted in such operations
+  double sliced_k_ns;                // adding the warps' partial tiles in shared memory
+  double sliced_k_element_ns;        // and for each element of each of them
+  double cluster_split_k_ns;         // split-K through a cluster's distributed shared memory
+  double cluster_split_k_element_ns; // and for each element of the tile
+  double cluster_split_k_group_ns;   // and for each group of the cluster
+  double global_split_k_ns;          // split-K through global memory
+  double global_split_k_element_ns;  // and for each element of each partial tile
+  // Launching and scheduling.
+  double cold_start_ns;       // of a kernel too large to start beside the previous one under PDL
+  double mma_start_ns;        // the set-up of the mma.sync or FMA loop, beyond that of wgmma
+  double multicast_start_ns;  // launching clusters
+  double group_start_ns;      // for each group of the first wave
+  double wave_ns;             // filling the pipeline again in each later wave
+  double cluster_sm_share;    // of the SMs that clusters of more than two groups can use
+  double pdl_crowding;        // how often PDL puts two groups on one SM while another SM idles
+  double pdl_imbalance_tiles; // the extra load on the busiest SM, where each has several tiles
+} GemmCosts;
+
+// wgmma with quantised weights that are converted in registers (kernels/cost/wgmma_quant.c). Main-loop times are for
+// one k-tile of a block of 64 columns.
+typedef struct WgmmaQuantCosts {
+  double wgmma_row_ns;        // for each row of A
+  double dequant_ns;          // converting the block
+  double warpgroup_stall_ns;  // latency that the other warpgroups hide
+  double block_stall_ns;      // latency that the tile's other blocks hide
+  double tma_bytes_per_ns;    // into one SM
+  double epilogue_element_ns; // for each element that a group finishes
+  double split_k_element_ns;  // reducing an element of the tile within a cluster
+  double wave_ns;             // these four mean the same as in GemmCosts
+  double cluster_sm_share;
+  double pdl_crowding;
+  double pdl_imbalance_tiles;
+} WgmmaQuantCosts;
+
+// Direct convolution from an input tile with its halo (kernels/cost/conv_halo.c).
+typedef struct ConvHaloCosts {
+  double mma_ns;              // for each mma.sync
+  double fragment_load_ns;    // for each ldmatrix
+  double load_byte_ns;        // from L2 into shared memory
+  double narrow_load_byte_ns; // the same where a stage takes only 32 bytes of each pixel
+  double load_latency_ns;     // of one stage
+  double tile_ns;             // the set-up and epilogue of a tile
+  double launch_ns;           // once for the kernel
+  double pdl_crowding;        // as in GemmCosts
+} ConvHaloCosts;
+
+// GEMM on cooperative matrices that are loaded from shared memory (kernels/cost/coopmat.c).
+typedef struct CoopmatKhrCosts {
+  // Throughput, which the groups of an SM share.
+  double fma_per_ns;               // of the tensor cores
+  double shared_bytes_per_ns;      // written to and read from shared memory
+  double l2_bytes_per_ns;          // loaded from L2
+  double epilogue_ops_per_ns;      // operations on one element
+  double epilogue_accesses_per_ns; // elements that the epilogue loads, or passes through shared memory
+  // Latency, which the resident groups hide from each other.
+  double load_issue_ns;         // for each 16-byte load of a thread
+  double barrier_ns;            // of an iteration
+  double load_latency_ns;       // each time that the loads in flight run out
+  double epilogue_op_ns;        // for each operation on each element of a thread
+  double epilogue_exchange_ops; // passing an element through shared memory, counted in such operations
+  // The rest.
+  double split_k_ns;              // split-K through global memory
+  double split_k_elements_per_ns; // of the partial tiles
+  double workgroup_scope_factor;  // the time with workgroup-scope matrices, relative to subgroup scope
+} CoopmatKhrCosts;
+
+// GEMM on workgroup-scope matrices that the driver loads and pipelines (kernels/cost/coopmat.c).
+typedef struct CoopmatNv2Costs {
+  double fma_per_ns;           // of the tensor cores
+  double load_elements_per_ns; // of A and B
+  double dequant_factor;       // the main loop's time with quantised B, relative to dense
+  double epilogue_ops_per_ns;  // operations on one element
+  double epilogue_store_ops;   // a store, counted in such operations
+  double epilogue_load_ops;    // a load likewise
+  double drain_ns;             // draining the driver's pipeline after each unrolled pass
+  double clamp_factor;         // the time where tiles cross an edge of the problem, relative to where none does
+} CoopmatNv2Costs;
+
+// FlashAttention on mma.sync (kernels/cost/attention.c). Main-loop times are for one warp and one block of keys.
+typedef struct AttentionCosts {
+  double mma_ns;            // for each mma.sync
+  double softmax_key_ns;    // for each key, in each query row of a thread
+  double softmax_row_ns;    // the reductions and rescaling of each such row
+  double copy_ns;           // for each cp.async of a thread
+  double shared_read_ns;    // for each 8 x 8 matrix that is read from shared memory
+  double lone_group_factor; // the slowdown where an SM has one group, whose warps all wait at the same barriers
+  double stall_share;       // of a warp's time, which no other warp hides
+  double barrier_ns;        // of an iteration
+  double causal_tail_share; // of the longest group's iterations: the least that a causal kernel takes
+  double wave_ns;           // loading Q and filling the pipeline
+  double output_element_ns; // for each element that an SM's resident groups store
+  double split_kv_ns;       // merging the groups' partial results through global memory
+  double warp_merge_ns;     // merging a query row of a thread with those of other warps
+} AttentionCosts;
+
+typedef struct CostParameters {
+  GemmCosts gemm;
+  WgmmaQuantCosts wgmma_quant;
+  ConvHaloCosts conv_halo;
+  CoopmatKhrCosts coopmat_khr;
+  CoopmatNv2Costs coopmat_nv2;
+  AttentionCosts attention;
+} CostParameters;
+
+#endif

@@ -1,0 +1,28 @@
+// A card family: the GPUs whose SMs are so alike that one set of cost parameters ranks their tile configurations.
+#ifndef TERCEL_TARGET_FAMILY_H
+#define TERCEL_TARGET_FAMILY_H
+
+#include "target/cost_parameters.h"
+
+// The peak rates that a vendor publishes for one card, for rooflines. The rates of an SM carry over to other cards of
+// the family, apart from their clocks; the memory's bandwidth does not.
+typedef struct PeakRates {
+  const char *card; // NULL where the family has no typical card, and then the rest are 0
+  int sm_count;
+  double memory_gb_per_s;
+  double tensor_tflops; // dense float16 with float32 accumulators
+  double fma_tflops;    // float32
+} PeakRates;
+
+typedef struct CardFamily {
+  const char *name;
+  const CostParameters *costs;
+  PeakRates peak;
+} CardFamily;
+
+extern const CardFamily FAMILY_TURING; // also stands in for older cards
+extern const CardFamily FAMILY_AMPERE_SERVER, FAMILY_AMPERE, FAMILY_ADA, FAMILY_HOPPER;
+extern const CardFamily FAMILY_BLACKWELL_SERVER, FAMILY_BLACKWELL;
+extern const CardFamily FAMILY_PORTABLE; // any GPU under Vulkan or WebGPU
+
+#endif
