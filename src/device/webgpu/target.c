@@ -3,7 +3,7 @@
 
 enum { LANES = 32, MOST_THREADS = 1024, TYPICAL_CACHE_BYTES = 4 << 20, TYPICAL_UNIT_SHARED_BYTES = 64 << 10 };
 
-typedef enum Limit { FLOAT16, SUBGROUPS, THREADS, SHARED, GROUPS, BINDINGS, BINDING, BUFFER, UNITS } Limit;
+typedef enum WebgpuLimit { FLOAT16, SUBGROUPS, THREADS, SHARED, GROUPS, BINDINGS, BINDING, BUFFER, UNITS } WebgpuLimit;
 
 static const LimitRule LIMITS[] = {{"float16", 0, 1},
                                    {"subgroups", 0, 1},

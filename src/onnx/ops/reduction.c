@@ -4,7 +4,18 @@
 #include "onnx/lower/compose.h"
 #include "onnx/lower/functions.h"
 
-typedef enum Reduction { SUM, PRODUCT, LEAST, GREATEST, MEAN, L1, SUM_SQUARE, L2, LOG_SUM, LOG_SUM_EXP } Reduction;
+typedef enum ReduceOperator {
+  SUM,
+  PRODUCT,
+  LEAST,
+  GREATEST,
+  MEAN,
+  L1,
+  SUM_SQUARE,
+  L2,
+  LOG_SUM,
+  LOG_SUM_EXP
+} ReduceOperator;
 
 static Node *log_sum_exp(Node *x, unsigned axes) {
   Node *greatest = g_reduce(MAP_MAX, x, axes), *zero = number_like(x, 0);
@@ -12,7 +23,7 @@ static Node *log_sum_exp(Node *x, unsigned axes) {
   return g_add(g_unary(MAP_LOG, g_reduce(MAP_ADD, g_unary(MAP_EXP, g_sub(x, shift)), axes)), shift);
 }
 
-static Node *reduced(Reduction reduction, Node *x, unsigned axes) {
+static Node *reduced(ReduceOperator reduction, Node *x, unsigned axes) {
   switch (reduction) {
   case PRODUCT: return g_reduce(MAP_MUL, x, axes);
   case LEAST: return g_reduce(MAP_MIN, x, axes);
@@ -37,7 +48,7 @@ static void lower_reduce(Op *op) {
   if (!axes && !attr_int(op, "noop_with_empty_axes", 0)) axes = axes_from(0, x->shape.rank);
   bool needs_floats = op->variant == L2 || op->variant == LOG_SUM || op->variant == LOG_SUM_EXP;
   Node *operand = needs_floats && !dtype_is_float(x->type) ? g_cast(x, DT_F64) : x;
-  out_reduced(op, g_cast(reduced((Reduction)op->variant, operand, axes), x->type), axes);
+  out_reduced(op, g_cast(reduced((ReduceOperator)op->variant, operand, axes), x->type), axes);
 }
 
 static void lower_arg_extreme(Op *op) {

@@ -66,7 +66,7 @@ static void read_attribute_values(Reader *reader, OnnxAttribute *attribute, Byte
   }
 }
 
-static OnnxAttribute read_attribute(Reader *reader, const Scope *scope, Bytes message) {
+static OnnxAttribute read_attribute(Reader *reader, const NameScope *scope, Bytes message) {
   OnnxAttribute attribute = {
       .name = proto_string(reader->arena, message, ATTRIBUTE_NAME), .count = 1, .origin = message.data};
   if (!reader->model) { // a lone node's tensors and graphs may refer to what is not there
@@ -87,7 +87,7 @@ static OnnxAttribute read_attribute(Reader *reader, const Scope *scope, Bytes me
   return attribute;
 }
 
-void add_attributes(Reader *reader, const Scope *scope, OnnxNode *node, BytesList messages) {
+void add_attributes(Reader *reader, const NameScope *scope, OnnxNode *node, BytesList messages) {
   if (messages.count > MAX_ATTRIBUTES)
     fail(ERROR_UNSUPPORTED, "node '%s' has more than %d attributes", node->name, MAX_ATTRIBUTES);
   OnnxAttribute *attributes = NEW(reader->arena, OnnxAttribute, node->attribute_count + messages.count);

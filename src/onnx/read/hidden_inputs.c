@@ -14,7 +14,7 @@ static void append_input(Reader *reader, OnnxNode *node, int value) {
 
 // Some operators have a size that depends on data. A node of its own counts first, and the count becomes a last input,
 // so that a segment can end between the two.
-static void add_count(Reader *reader, Scope *scope, OnnxNode *node) {
+static void add_count(Reader *reader, NameScope *scope, OnnxNode *node) {
   static const struct {
     const char *op, *counter;
     int input_count, counted;
@@ -42,7 +42,7 @@ static bool may_drop_at_random(Reader *reader, const OnnxNode *node) {
 }
 
 // A random node gets its graph's draw as a last input. The host step that makes it comes first, to split no segment.
-static void add_draw(Reader *reader, Scope *scope, OnnxNode *node) {
+static void add_draw(Reader *reader, NameScope *scope, OnnxNode *node) {
   OnnxNodeList *nodes = scope->nodes;
   if (!scope->graph->draw) {
     int draw = new_value(reader, scope, arena_printf(reader->arena, "%s/draw", node->name));
@@ -56,7 +56,7 @@ static void add_draw(Reader *reader, Scope *scope, OnnxNode *node) {
   append_input(reader, node, *scope->graph->draw);
 }
 
-void add_hidden_inputs(Reader *reader, Scope *scope, OnnxNode *node) {
+void add_hidden_inputs(Reader *reader, NameScope *scope, OnnxNode *node) {
   add_count(reader, scope, node);
   if (operator_is_random(node) || may_drop_at_random(reader, node)) add_draw(reader, scope, node);
 }

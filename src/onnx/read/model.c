@@ -13,7 +13,7 @@
 // A level of subgraphs takes about 16 KB of the stack, of which a Windows thread has 1 MB.
 enum { MAX_NESTING = 32, MAX_NODES = 1 << 19, MAX_INLINED_BYTES = 1 << 30 };
 
-static void read_nodes(Reader *reader, Scope *scope, BytesList messages);
+static void read_nodes(Reader *reader, NameScope *scope, BytesList messages);
 
 const OnnxValue *onnx_weight(const OnnxModel *model, const char *name) {
   const int *value = table_get(&model->weights, name, strlen(name));
@@ -27,19 +27,21 @@ uint64_t onnx_initializer_bytes(const OnnxModel *model) {
   return bytes;
 }
 
-int new_value(Reader *reader, const Scope *scope, const char *name) {
+int new_value(Reader *reader, const NameScope *scope, const char *name) {
   LIST_PUSH(reader->arena, &reader->model->values,
             (OnnxValue){.name = name, .graph = scope->graph, .producer = -1, .last_use = -1});
   return reader->model->values.count - 1;
 }
 
-static const int *find_local(const Scope *scope, Bytes name) { return table_get(&scope->names, name.data, name.size); }
+static const int *find_local(const NameScope *scope, Bytes name) {
+  return table_get(&scope->names, name.data, name.size);
+}
 
-static void bind_name(Reader *reader, Scope *scope, Bytes name, int value) {
+static void bind_name(Reader *reader, NameScope *scope, Bytes name, int value) {
   table_put(reader->scratch, &scope->names, name.data, name.size, arena_copy(reader->scratch, &value, sizeof value));
 }
 
-static int declare(Reader *reader, Scope *scope, Bytes name) {
+static int declare(Reader *reader, NameScope *scope, Bytes name) {
   const int *known = find_local(scope, name);
   if (known) return *known;
   int value = new_value(reader, scope, (const char *)bytes_terminated(reader->arena, name).data);
@@ -47,7 +49,7 @@ static int declare(Reader *reader, Scope *scope, Bytes name) {
   return value;
 }
 
-static int resolve(const Scope *scope, Bytes name, const char *user) {
+static int resolve(const NameScope *scope, Bytes name, const char *user) {
   for (; scope; scope = scope->outer)
     if (find_local(scope, name)) return *find_local(scope, name);
   fail(ERROR_MODEL, "'%s' needs the value '%.*s', which no input, initialiser or node provides", user,
@@ -83,7 +85,7 @@ static int find_opset(const Table *opsets, const char *domain, int fallback) {
   return version ? *version : fallback;
 }
 
-void add_unary_node(Reader *reader, Scope *scope, OnnxNode node, int input, int output) {
+void add_unary_node(Reader *reader, NameScope *scope, OnnxNode node, int input, int output) {
   const int *ends = arena_copy(reader->arena, (int[]){input, output}, 2 * sizeof(int));
   node.opset = MAX(node.opset, 1);
   node.input_count = node.output_count = 1;
@@ -92,21 +94,21 @@ void add_unary_node(Reader *reader, Scope *scope, OnnxNode node, int input, int 
   LIST_PUSH(reader->scratch, scope->nodes, node);
 }
 
-static void add_identity(Reader *reader, Scope *scope, int input, int output) {
+static void add_identity(Reader *reader, NameScope *scope, int input, int output) {
   OnnxNode node = {.name = value_at(reader, output)->name, .op = "Identity", .domain = ""};
   add_unary_node(reader, scope, node, input, output);
 }
 
-static int deeper(const Scope *scope) {
+static int deeper(const NameScope *scope) {
   if (scope->depth == MAX_NESTING) fail(ERROR_MODEL, "subgraphs or functions nest more than %d deep", MAX_NESTING);
   return scope->depth + 1;
 }
 
-static void inline_call(Reader *reader, Scope *caller, OnnxNode *call, Bytes function) {
+static void inline_call(Reader *reader, NameScope *caller, OnnxNode *call, Bytes function) {
   if (function.size > MAX_INLINED_BYTES - reader->inlined_bytes)
     fail(ERROR_UNSUPPORTED, "the model's calls of functions expand to more than %d bytes", MAX_INLINED_BYTES);
   reader->inlined_bytes += function.size;
-  Scope scope = {.graph = caller->graph, .nodes = caller->nodes, .call = call, .depth = deeper(caller)};
+  NameScope scope = {.graph = caller->graph, .nodes = caller->nodes, .call = call, .depth = deeper(caller)};
   scope.opsets = read_opsets(reader, function, FUNCTION_OPSETS);
   add_attributes(reader, &scope, call, proto_all(reader->scratch, function, FUNCTION_DEFAULTS));
   BytesList inputs = proto_all(reader->scratch, function, FUNCTION_INPUTS);
@@ -125,13 +127,13 @@ static const char *function_key(Reader *reader, const char *domain, const char *
   return arena_printf(reader->scratch, "%s %s %s", domain, name, overload);
 }
 
-static const int *resolve_all(Reader *reader, const Scope *scope, BytesList names, const char *user) {
+static const int *resolve_all(Reader *reader, const NameScope *scope, BytesList names, const char *user) {
   int *values = NEW(reader->arena, int, names.count);
   for (int i = 0; i < names.count; i++) values[i] = names.items[i].size ? resolve(scope, names.items[i], user) : -1;
   return values;
 }
 
-static void read_node(Reader *reader, Scope *scope, Bytes message) {
+static void read_node(Reader *reader, NameScope *scope, Bytes message) {
   if (++reader->node_count > MAX_NODES) fail(ERROR_UNSUPPORTED, "the model has more than %d nodes", MAX_NODES);
   BytesList inputs = proto_all(reader->scratch, message, NODE_INPUTS);
   BytesList outputs = proto_all(reader->scratch, message, NODE_OUTPUTS);
@@ -179,13 +181,13 @@ OnnxNode onnx_read_lone_node(Arena *arena, Bytes node_proto, int64_t opset) {
                    .opset = bounded_opset(opset)};
   node.inputs = placeholders(arena, node_proto, NODE_INPUTS, &node.input_count);
   node.outputs = placeholders(arena, node_proto, NODE_OUTPUTS, &node.output_count);
-  add_attributes(&(Reader){.arena = arena, .scratch = arena}, &(Scope){0}, &node,
+  add_attributes(&(Reader){.arena = arena, .scratch = arena}, &(NameScope){0}, &node,
                  proto_all(arena, node_proto, NODE_ATTRIBUTES));
   return node;
 }
 
 // Outputs are declared first because files do not always list nodes in an order that runs.
-static void read_nodes(Reader *reader, Scope *scope, BytesList messages) {
+static void read_nodes(Reader *reader, NameScope *scope, BytesList messages) {
   for (int n = 0; n < messages.count; n++) {
     BytesList outputs = proto_all(reader->scratch, messages.items[n], NODE_OUTPUTS);
     for (int i = 0; i < outputs.count; i++) {
@@ -199,7 +201,7 @@ static void read_nodes(Reader *reader, Scope *scope, BytesList messages) {
   for (int n = 0; n < messages.count; n++) read_node(reader, scope, messages.items[n]);
 }
 
-static void read_initializers(Reader *reader, Scope *scope, BytesList messages,
+static void read_initializers(Reader *reader, NameScope *scope, BytesList messages,
                               OnnxTensor (*read)(TensorSource *, Bytes), bool are_main) {
   for (int i = 0; i < messages.count; i++) {
     OnnxTensor declared = read(&reader->tensors, messages.items[i]);
@@ -216,7 +218,7 @@ static void read_initializers(Reader *reader, Scope *scope, BytesList messages,
   }
 }
 
-static void read_inputs(Reader *reader, Scope *scope, BytesList infos) {
+static void read_inputs(Reader *reader, NameScope *scope, BytesList infos) {
   int *inputs = NEW(reader->arena, int, infos.count);
   for (int i = 0; i < infos.count; i++) {
     inputs[i] = declare(reader, scope, proto_bytes(infos.items[i], INFO_NAME));
@@ -236,7 +238,7 @@ static void drop_initialized_inputs(Reader *reader, OnnxGraph *graph) {
 }
 
 // An output that is a constant or an outer value gets a node, so that a run makes it like any other.
-static void read_outputs(Reader *reader, Scope *scope, BytesList infos) {
+static void read_outputs(Reader *reader, NameScope *scope, BytesList infos) {
   int *outputs = NEW(reader->arena, int, infos.count);
   for (int i = 0; i < infos.count; i++) {
     int value = outputs[i] = resolve(scope, proto_bytes(infos.items[i], INFO_NAME), "the graph's output");
@@ -252,12 +254,12 @@ static void read_outputs(Reader *reader, Scope *scope, BytesList infos) {
   scope->graph->output_count = infos.count;
 }
 
-const OnnxGraph *read_graph(Reader *reader, const Scope *outer, Bytes message) {
+const OnnxGraph *read_graph(Reader *reader, const NameScope *outer, Bytes message) {
   Arena *scratch = reader->scratch;
   OnnxNodeList nodes = {0};
   OnnxGraph *graph = NEW(reader->arena, OnnxGraph, 1);
   graph->name = proto_string(reader->arena, message, GRAPH_NAME);
-  Scope scope = {.outer = outer, .graph = graph, .nodes = &nodes, .opsets = outer->opsets, .call = outer->call};
+  NameScope scope = {.outer = outer, .graph = graph, .nodes = &nodes, .opsets = outer->opsets, .call = outer->call};
   scope.depth = deeper(outer);
   read_inputs(reader, &scope, proto_all(scratch, message, GRAPH_INPUTS));
   read_initializers(reader, &scope, proto_all(scratch, message, GRAPH_INITIALIZERS), read_tensor, !outer->graph);
@@ -312,7 +314,7 @@ static void read_model(Arena *scratch, void *context) {
   if (!reader->opsets.count && model->ir_version >= 3)
     fail(ERROR_MODEL, "truncated or not in ONNX's format: it imports no opset");
   read_functions(reader);
-  model->graph = read_graph(reader, &(Scope){0}, graph);
+  model->graph = read_graph(reader, &(NameScope){0}, graph);
   dataflow_find_repeatable(scratch, model);
   onnx_find_weights(arena, scratch, model);
 }
