@@ -10,7 +10,7 @@ set(CMAKE_C_EXTENSIONS OFF)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
 set(left_out device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
-             device/webgpu/native emit/ptx/.* emit/spirv/.* engine/cache)
+             device/webgpu/native emit/ptx/.* emit/spirv/.* engine/disk_cache)
 foreach(pattern ${left_out})
   list(FILTER sources EXCLUDE REGEX "/src/${pattern}[.]c$")
 endforeach()
