@@ -225,6 +225,24 @@ TERCEL_API const char *tercel_session_provider(const tercel_session *session);
 /* The inputs that a run needs, and the outputs. Each returns NULL past the last. */
 TERCEL_API const tercel_port *tercel_session_input(const tercel_session *session, size_t index);
 TERCEL_API const tercel_port *tercel_session_output(const tercel_session *session, size_t index);
+/* Every input that the model declares, with those that have a default and that a run may leave unbound. */
+TERCEL_API const tercel_port *tercel_session_declared_input(const tercel_session *session, size_t index);
+
+/* Later releases may add fields. */
+typedef enum tercel_model_field {
+  TERCEL_MODEL_PRODUCER = 0,
+  TERCEL_MODEL_DOMAIN = 1,
+  TERCEL_MODEL_DESCRIPTION = 2,
+  TERCEL_MODEL_GRAPH_NAME = 3,
+  TERCEL_MODEL_GRAPH_DESCRIPTION = 4
+} tercel_model_field;
+
+/* "" if the model leaves it out, and NULL for a field that this release does not know. */
+TERCEL_API const char *tercel_session_model_text(const tercel_session *session, tercel_model_field field);
+TERCEL_API int64_t tercel_session_model_version(const tercel_session *session);
+/* The key and the value of an entry of the model's metadata_props. Each returns NULL past the last. */
+TERCEL_API const char *tercel_session_metadata_key(const tercel_session *session, size_t index);
+TERCEL_API const char *tercel_session_metadata_value(const tercel_session *session, size_t index);
 
 /* What the model declares. */
 TERCEL_API const char *tercel_port_name(const tercel_port *port);
@@ -234,6 +252,7 @@ TERCEL_API int64_t tercel_port_size(const tercel_port *port, int axis);       /*
 TERCEL_API const char *tercel_port_symbol(const tercel_port *port, int axis); /* NULL if unnamed */
 TERCEL_API tercel_kind tercel_port_kind(const tercel_port *port); /* a sequence's type and sizes are its items' */
 TERCEL_API int tercel_port_is_optional(const tercel_port *port);  /* such an input is absent unless it is bound */
+TERCEL_API int tercel_port_has_default(const tercel_port *port);  /* an input that is also an initialiser */
 
 /* ---- Values: dense row-major tensors, on the host or on a session's device ---- */
 
@@ -340,6 +359,23 @@ TERCEL_API void tercel_context_trim(tercel_context *context);
 TERCEL_API const tercel_value *tercel_context_output(const tercel_context *context, size_t index);
 /* The same for the caller to keep and release: later runs leave it alone unless it is bound, and it may be an input. */
 TERCEL_API tercel_value *tercel_context_take_output(tercel_context *context, size_t index);
+
+/* Later releases may add counters. docs/reports.md says what each counts. */
+typedef enum tercel_counter {
+  TERCEL_COUNTER_RUNS = 0,
+  TERCEL_COUNTER_REPLAYS = 1,
+  TERCEL_COUNTER_RECORDINGS = 2,
+  TERCEL_COUNTER_REBINDS = 3,
+  TERCEL_COUNTER_COMPILATIONS = 4, /* of the whole session */
+  TERCEL_COUNTER_ALLOCATIONS = 5,
+  TERCEL_COUNTER_HELD_BYTES = 6
+} tercel_counter;
+
+/* -1 for a counter that this release does not know. */
+TERCEL_API int64_t tercel_context_counter(const tercel_context *context, tercel_counter counter);
+/* Waits for the last run, and gives the time from the start of its first kernel to that of its last by the GPU's own
+ * clock, summed over its segments. It gives -1 where the provider has no such clock or no run has finished. */
+TERCEL_API tercel_error *tercel_context_kernel_span(tercel_context *context, double *microseconds);
 
 /* ---- Your own operators, which run on the host between stretches of compiled nodes ---- */
 

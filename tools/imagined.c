@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "device/interpreter/provider.h"
 #include "device/webgpu/device.h"
 #include "emit/ptx/ptx.h"
 #include "emit/spirv/spirv.h"

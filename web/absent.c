@@ -1,5 +1,6 @@
 // Stands in for the parts of src/ that the WebAssembly build leaves out.
-#include "device/device.h"
+#include "device/cuda/provider.h"
+#include "device/vulkan/provider.h"
 #include "engine/disk_cache.h"
 
 static _Noreturn void absent(const char *what) { fail(ERROR_DEVICE, "the build for browsers has no %s", what); }

@@ -70,17 +70,16 @@ static Failure time_run(const Caller *caller, Sample *sample) {
 
 // Reads the counters and the GPU's time for the last run. That takes time, so only sampled and slow runs get it.
 static Failure read_diagnostics(Caller *caller, Sample *sample) {
-  const Json *json = &caller->report.json;
-  TRY(report_of_context(caller->context, "counters", &caller->report));
-  double compilations = json_number(json, "compilations");
-  double updates = json_number(json, "recordings") + json_number(json, "rebinds") + json_number(json, "allocations");
+  tercel_context *context = caller->context;
+  double compilations = (double)tercel_context_counter(context, TERCEL_COUNTER_COMPILATIONS);
+  double updates = (double)(tercel_context_counter(context, TERCEL_COUNTER_RECORDINGS) +
+                            tercel_context_counter(context, TERCEL_COUNTER_REBINDS) +
+                            tercel_context_counter(context, TERCEL_COUNTER_ALLOCATIONS));
   sample->has_compiled = compilations > caller->compilations;
   sample->has_rebound = updates > caller->updates;
   caller->compilations = compilations;
   caller->updates = updates;
-  TRY(report_of_context(caller->context, "timing", &caller->report));
-  if (json_get(json, "kernel_span_us")->kind == JSON_NUMBER) sample->device = json_number(json, "kernel_span_us");
-  return NULL;
+  return checked(tercel_context_kernel_span(context, &sample->device));
 }
 
 static Failure call_repeatedly(Caller *caller) {

@@ -4,10 +4,11 @@ from . import ep
 from ._binding import IOBinding
 from ._library import Cancelled, Error, InvalidArgument, InvalidModel, Unsupported, library
 from ._log import set_logger
+from ._model import ModelMetadata
 from ._options import compile
 from ._ort_value import OrtValue
 from ._providers import get_all_providers, get_available_providers, get_device, get_devices
-from ._session import InferenceSession, ModelMetadata, NodeArg
+from ._session import InferenceSession, NodeArg
 from ._settings import (
     ExecutionMode,
     ExecutionOrder,

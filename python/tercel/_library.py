@@ -90,6 +90,20 @@ _INFALLIBLE: dict[str, list[Any]] = {  # the result comes first
     "devices_item": [POINTER(Device), c_void_p, c_size_t],
     "type_name": [c_char_p, c_int32],
     "session_provider": [c_char_p, c_void_p],
+    "session_declared_input": [c_void_p, c_void_p, c_size_t],
+    "session_output": [c_void_p, c_void_p, c_size_t],
+    "session_model_text": [c_char_p, c_void_p, c_int],
+    "session_model_version": [c_int64, c_void_p],
+    "session_metadata_key": [c_char_p, c_void_p, c_size_t],
+    "session_metadata_value": [c_char_p, c_void_p, c_size_t],
+    "port_name": [c_char_p, c_void_p],
+    "port_kind": [c_int, c_void_p],
+    "port_type": [c_int32, c_void_p],
+    "port_rank": [c_int, c_void_p],
+    "port_size": [c_int64, c_void_p, c_int],
+    "port_symbol": [c_char_p, c_void_p, c_int],
+    "port_is_optional": [c_int, c_void_p],
+    "port_has_default": [c_int, c_void_p],
     "session_settle": [None, c_void_p],
     "value_kind": [c_int, c_void_p],
     "value_item": [c_void_p, c_void_p, c_size_t],
@@ -215,9 +229,14 @@ def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def decode(text: bytes) -> str:
+    return text.decode(errors="replace")
+
+
 def items(getter: Callable[..., Any], *arguments: object) -> Iterator[Any]:
     """The results of `getter(*arguments, index)`, up to the first NULL."""
-    return itertools.takewhile(bool, (getter(*arguments, index) for index in itertools.count()))
+    results = (getter(*arguments, index) for index in itertools.count())
+    return itertools.takewhile(lambda result: result == b"" or bool(result), results)
 
 
 def report(function: Callable[..., None], *arguments: object) -> dict[str, Any]:

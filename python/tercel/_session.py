@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike
 from ._binding import IOBinding
 from ._context import Context, Shapes
 from ._library import Handle, InvalidArgument, Unsupported, encode, keywords, library, report
+from ._model import ModelMetadata, read_inputs, read_metadata, read_outputs
 from ._options import Progress
 from ._ort_value import OrtValue
 from ._profiler import Profiler
@@ -48,17 +49,6 @@ class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-    graph_description: str = ""
 
 
 def _describe(port: Mapping[str, Any], sizes: Mapping[str, int]) -> NodeArg:
@@ -104,10 +94,10 @@ class InferenceSession:
         self._profiler = Profiler(sess_options.profile_file_prefix) if sess_options.enable_profiling else None
         self._profiling_start_ns = time.time_ns() if self._profiler else 0
         self._open(model, options, providers or sess_options._providers, provider_options)
-        self._model = report(library.tercel_report_context, self._idle[0], b"model")
-        self._inputs = {port["name"]: port for port in (*self._model["inputs"], *self._model["overridable"])}
-        self._output_indices = {port["name"]: index for index, port in enumerate(self._model["outputs"])}
-        self._all_outputs = list(range(len(self._model["outputs"])))
+        self._inputs = {port["name"]: port for port in read_inputs(self._handle)}
+        self._outputs = read_outputs(self._handle)
+        self._output_indices = {port["name"]: index for index, port in enumerate(self._outputs)}
+        self._all_outputs = list(range(len(self._outputs)))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens the same file or bytes, and chooses its provider anew."""
@@ -133,20 +123,20 @@ class InferenceSession:
     enable_fallback = disable_fallback
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(port, self._sess_options._sizes) for port in self._model["inputs"]]
+        return [_describe(port, self._sess_options._sizes) for port in self._inputs.values() if not port["has_default"]]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
-        return [_describe(port, self._sess_options._sizes) for port in self._model["overridable"]]
+        return [_describe(port, self._sess_options._sizes) for port in self._inputs.values() if port["has_default"]]
 
     def get_outputs(self) -> list[NodeArg]:
         """A type or shape that the file leaves out is inferred."""
-        if not self._has_inferred and any(None in (port["type"], port["shape"]) for port in self._model["outputs"]):
+        if not self._has_inferred and any(None in (port["type"], port["shape"]) for port in self._outputs):
             inferred = report(library.tercel_report_context, self._new_context(), b"outputs")["outputs"]
-            for port, found in zip(self._model["outputs"], inferred, strict=True):
+            for port, found in zip(self._outputs, inferred, strict=True):
                 port.update({key: value for key, value in found.items() if port[key] is None})
             self._has_inferred = True
-        return [_describe(port, self._sess_options._sizes) for port in self._model["outputs"]]
+        return [_describe(port, self._sess_options._sizes) for port in self._outputs]
 
     def get_providers(self) -> list[str]:
         """The one provider that runs the model."""
@@ -161,8 +151,7 @@ class InferenceSession:
         return self._sess_options
 
     def get_modelmeta(self) -> ModelMetadata:
-        keys = ("producer", "graph", "domain", "description", "version", "metadata", "graph_description")
-        return ModelMetadata(*(self._model[key] for key in keys))
+        return read_metadata(self._handle)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None

@@ -122,7 +122,7 @@ def _tensor_value(data: Any, declared: str | None) -> Handle:
 
 
 def to_value(data: Any, port: Mapping[str, Any]) -> Handle | None:
-    """`port` is from the model's report, or empty."""
+    """`port` is as read_inputs gives it, or empty."""
     if data is None:
         return None
     if port.get("kind") != "sequence":

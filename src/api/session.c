@@ -33,6 +33,10 @@ const tercel_port *tercel_session_input(const tercel_session *session, size_t in
   return index < (size_t)session->needed_inputs.count ? session->needed_inputs.items[index] : NULL;
 }
 
+const tercel_port *tercel_session_declared_input(const tercel_session *session, size_t index) {
+  return index < (size_t)session->inputs.count ? &session->inputs.items[index] : NULL;
+}
+
 const tercel_port *tercel_session_output(const tercel_session *session, size_t index) {
   return index < (size_t)session->outputs.count ? &session->outputs.items[index] : NULL;
 }
@@ -82,6 +86,8 @@ tercel_type tercel_port_type(const tercel_port *port) { return (tercel_type)port
 int tercel_port_rank(const tercel_port *port) { return port->declared.rank; }
 
 int tercel_port_is_optional(const tercel_port *port) { return port->declared.is_optional; }
+
+int tercel_port_has_default(const tercel_port *port) { return port->has_default; }
 
 int64_t tercel_port_size(const tercel_port *port, int axis) {
   return has_axis(port, axis) ? port->declared.sizes[axis] : -1;

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "base/log.h"
+
 enum { MAX_HOT_VARIANTS = 16 }; // at one node; they never evict each other, so results change only once
 
 typedef struct CompileJob {
@@ -163,11 +165,24 @@ static void publish(const CompileJob *job, Variant *variant) {
   if (evicted) variant_release(evicted);
 }
 
+static void log_variant(const CompileJob *job, const Variant *variant, int64_t start_ns) {
+  const OnnxNode *first = &variant->graph->nodes[variant->first_node];
+  if (variant->is_host_step) {
+    log_message(TERCEL_LOG_INFO, "node '%s' (%s) runs on the host", first->name, first->op);
+    return;
+  }
+  log_message(TERCEL_LOG_INFO, "compiled %d nodes from '%s' (%s) into %d steps for %s shapes in %.1f ms%s",
+              variant->segment->end_node - variant->first_node, first->name, first->op, variant->plan->steps.count,
+              variant->is_specialized ? "fixed" : "symbolic", (double)(os_now_ns() - start_ns) * 1e-6,
+              job->is_hot ? ", because the shape runs often" : "");
+}
+
 static void compile_and_publish(void *context) {
   CompileJob *job = context;
   VariantCache *cache = job->cache;
   if (atomic_load(&job->entry->version) != job->version && !job->is_hot) return;
   if (atomic_load(&cache->is_closing)) return;
+  int64_t start_ns = os_now_ns();
   job->arena = arena_create();
   Variant *variant = variant_compile(job->arena, &cache->compiler, job->inputs);
   if (job->is_hot && variant->is_host_step) return;
@@ -175,6 +190,7 @@ static void compile_and_publish(void *context) {
   job->arena = NULL;
   job->is_done = true;
   if (!variant->is_host_step) release_retired(cache);
+  log_variant(job, variant, start_ns);
   publish(job, variant);
 }
 
@@ -221,8 +237,9 @@ void variant_cache_precompile(VariantCache *cache, CompileInputs *inputs) {
 // A failure only costs speed: the symbolic variant goes on serving the shape.
 static void work_in_background(void *context) {
   CompileJob *job = context;
-  Error ignored;
-  try_job(job, &ignored);
+  Error error;
+  if (!try_job(job, &error))
+    log_message(TERCEL_LOG_WARNING, "a frequent shape keeps its symbolic kernels: %s", error.message);
   atomic_fetch_sub(&job->cache->background_holders, 1);
 }
 

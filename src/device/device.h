@@ -8,6 +8,8 @@
 #include "base/checksum.h"
 #include "plan/memory_plan.h"
 
+struct Json;
+
 typedef struct Device Device;
 typedef struct Queue Queue;         // work in order: a stream
 typedef struct Program Program;     // a plan's compiled kernels; immutable and shared
@@ -66,15 +68,9 @@ typedef struct DeviceOps {
   // reverse.
   void *(*adopt)(Device *device, void *handle, size_t bytes);
   void *(*handle_of)(Device *device, void *block);
+  // Writes the provider's own members of this device's object in the report of devices.
+  void (*report)(const Device *device, struct Json *json);
 } DeviceOps;
-
-// A product of cooperative matrices that a Vulkan device lists.
-typedef struct MatrixForm {
-  CoopmatShape sides;
-  const char *types[4], *scope; // the types of A, B, C and the result
-  bool saturates, is_flexible;  // flexible: any multiples of the sides
-  int threads;                  // of a flexible one for a whole group
-} MatrixForm;
 
 struct Device {
   const DeviceOps *ops;
@@ -85,23 +81,21 @@ struct Device {
   bool is_adopted;          // the application's own, which it may use between its calls: nothing may then touch it
   Target target;
   struct BinaryCache *binaries; // compiled kernels and tuning; the session sets it, and it may be NULL
-  LIST(MatrixForm) matrices;
-  LIST(const char *) matrix_features; // of VK_NV_cooperative_matrix2; like the forms' names, these are static
 };
 
-// An application's own. Cleared if there are none.
-typedef struct VulkanHandles {
-  void *instance, *physical_device, *device, *queue;
-  uint64_t family;
-} VulkanHandles;
+// A device that the application has made, for Tercel to adopt. Its provider reads the handles that it needs.
+typedef struct ExternalDevice {
+  const char *provider; // NULL if there is none, and then the rest is cleared too
+  void *instance, *adapter, *device, *queue;
+  uint64_t queue_family;
+} ExternalDevice;
 
 typedef struct DeviceRequest {
   int index;
   int threads;        // 0 takes every processor
   const char *target; // "sm_86", or NULL for the device's own
   const char *limits; // on Vulkan and WebGPU: "subgroups=0,threads=256", or NULL
-  VulkanHandles vulkan;
-  void *webgpu; // the application's WGPUDevice, or NULL
+  ExternalDevice external;
 } DeviceRequest;
 
 // For cached binaries that hold only on this card, with this driver and target.
@@ -110,16 +104,5 @@ static inline Digest device_cache_key(const Device *device, const void *subject,
   key = digest_add(key, device->driver, strlen(device->driver));
   return digest_add(digest_add(key, device->target.name, strlen(device->target.name)), subject, size);
 }
-
-// Each fails, saying what is missing, if there is no such device.
-Device *cpu_open(DeviceRequest request);
-Device *cuda_open(DeviceRequest request);
-int cuda_device_count(void);
-Device *vulkan_open(DeviceRequest request);
-int vulkan_device_count(void);
-Device *webgpu_open(DeviceRequest request);
-int webgpu_device_count(void);
-// Runs a GPU target's kernels in the checking interpreter. Only builds with TERCEL_INTERPRETER have it.
-Device *interpreter_open(DeviceRequest request);
 
 #endif

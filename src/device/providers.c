@@ -2,6 +2,11 @@
 #include "device/providers.h"
 
 #include "base/log.h"
+#include "device/cpu/device.h"
+#include "device/cuda/provider.h"
+#include "device/interpreter/provider.h"
+#include "device/vulkan/provider.h"
+#include "device/webgpu/provider.h"
 
 const Provider PROVIDERS[] = {
     {"cuda", cuda_open, cuda_device_count, AUTO_STOPS_AT_BAD_OPTION},
@@ -66,16 +71,13 @@ static Device *open_first_usable(DeviceRequest request) {
   return provider->open(request);
 }
 
-// The application's own device decides the provider.
-static const Provider *owner_of(const char *option, const Provider *wanted) {
-  const Provider *owner = provider_named(option);
-  if (wanted && wanted != owner) fail(ERROR_ARGUMENT, "option %s does not go with provider %s", option, wanted->name);
-  return owner;
-}
-
 Device *provider_open(const Provider *provider, DeviceRequest request) {
-  if (request.vulkan.device) provider = owner_of("vulkan", provider);
-  if (request.webgpu) provider = owner_of("webgpu", provider);
+  if (request.external.provider) {
+    const Provider *owner = provider_named(request.external.provider);
+    if (provider && provider != owner)
+      fail(ERROR_ARGUMENT, "option %s does not go with provider %s", owner->name, provider->name);
+    provider = owner;
+  }
   Device *device = provider ? provider->open(request) : open_first_usable(request);
   log_message(TERCEL_LOG_INFO, "opened %s device %d: %s, target %s", device->provider, request.index, device->name,
               device->target.name);

@@ -135,10 +135,16 @@ static void set_vulkan_handles(Settings *settings, const char *text) {
         (i < last && !numbers[i]))
       fail(ERROR_ARGUMENT, "option vulkan must be the numbers instance,physical device,device,queue,family, not '%s'",
            text);
-  void **handles[] = {&settings->vulkan.instance, &settings->vulkan.physical_device, &settings->vulkan.device,
+  void **handles[] = {&settings->vulkan.instance, &settings->vulkan.adapter, &settings->vulkan.device,
                       &settings->vulkan.queue};
   for (int i = 0; i < COUNT_OF(handles); i++) *handles[i] = (void *)(uintptr_t)numbers[i];
-  settings->vulkan.family = numbers[COUNT_OF(handles)];
+  settings->vulkan.provider = "vulkan";
+  settings->vulkan.queue_family = numbers[COUNT_OF(handles)];
+}
+
+static void set_webgpu_device(Settings *settings, const OptionAssignment *set) {
+  void *device = (void *)(uintptr_t)parse_number(set, UINTPTR_MAX); // NOLINT(performance-no-int-to-ptr)
+  settings->webgpu = (ExternalDevice){.provider = device ? "webgpu" : NULL, .device = device};
 }
 
 static void set_stream(const OptionAssignment *set) {
@@ -250,7 +256,7 @@ void options_set(tercel_options *options, const char *key, const char *value) {
   else if (!strcmp(key, "vulkan"))
     set_vulkan_handles(settings, set->value);
   else if (!strcmp(key, "webgpu"))
-    settings->webgpu = (void *)(uintptr_t)parse_number(set, UINTPTR_MAX); // NOLINT(performance-no-int-to-ptr)
+    set_webgpu_device(settings, set);
   else if (!strcmp(key, "threads"))
     settings->threads = (int)parse_number(set, MAX_THREADS);
   else if (!strcmp(key, "shapes"))

@@ -34,8 +34,7 @@ typedef struct Settings {
   KernelOptions kernels;
   uint64_t memory_budget; // 0 for none
   char target[16], limits[160];
-  VulkanHandles vulkan;
-  void *webgpu;
+  ExternalDevice vulkan, webgpu;
 } Settings;
 
 // What a context keeps. Zero stands for not given, and each choice is 1 more than its place in the manual.

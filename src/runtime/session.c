@@ -33,8 +33,10 @@ static void close_device(void *context) {
 void session_open_device(Session *session, const tercel_options *options, bool collects) {
   int64_t start = os_now_ns();
   const Settings *settings = &session->settings;
+  if (settings->vulkan.provider && settings->webgpu.provider)
+    fail(ERROR_ARGUMENT, "option webgpu does not go with option vulkan");
   DeviceRequest request = {settings->device, settings->threads, *settings->target ? settings->target : NULL,
-                           settings->limits, settings->vulkan,  settings->webgpu};
+                           settings->limits, settings->vulkan.provider ? settings->vulkan : settings->webgpu};
   session->device = provider_open(settings->provider, request);
   arena_defer(session->arena, close_device, session);
   session->queue = session->device->ops->queue_create(session->device, NULL);

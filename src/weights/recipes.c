@@ -4,7 +4,9 @@
 #include <string.h>
 #include <tercel.h>
 
+#include "base/log.h"
 #include "base/task_group.h"
+#include "device/cpu/device.h"
 #include "engine/binary_cache.h"
 #include "engine/engine.h"
 #include "plan/memory_plan.h"
@@ -174,6 +176,8 @@ static bool upload_from_engine(RecipeTask *task) {
   if (try_call(upload_section, &section_upload, &error))
     return section_upload.checksum == section_upload.section->checksum;
   if (error.code != ERROR_FILE) rethrow(&error);
+  log_message(TERCEL_LOG_WARNING, "a packed weight of the engine cannot be read, and is packed anew: %s",
+              error.message);
   return false;
 }
 

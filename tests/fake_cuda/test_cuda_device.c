@@ -1,6 +1,7 @@
 // The CUDA provider's host code, through the public interface, on the stand-in driver.
 #include <stdlib.h>
 
+#include "device/cuda/provider.h"
 #include "device/device.h"
 #include "fake_cuda.h"
 #include "tercel.h"

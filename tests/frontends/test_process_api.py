@@ -75,7 +75,7 @@ def test_the_logger_hears_nothing_until_it_is_set(caplog):
         heard = open_and_run()
     finally:
         tercel.set_logger(None)
-    assert [(level, message.split()[0]) for level, message in heard] == [("INFO", "opened")]
+    assert [(level, message.split()[0]) for level, message in heard] == [("INFO", "opened"), ("INFO", "compiled")]
     assert not open_and_run()
 
 

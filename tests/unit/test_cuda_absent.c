@@ -1,5 +1,6 @@
 // Without NVIDIA's driver the library still works, and says what CUDA would need.
 #include "base/os/os.h"
+#include "device/cuda/provider.h"
 #include "device/providers.h"
 #include "unit.h"
 

@@ -1,5 +1,6 @@
 // The checks that span the launches of a run. This file stands in for the kernel generators.
 #include "device/device.h"
+#include "device/interpreter/provider.h"
 #include "kernels/kernels.h"
 #include "kir/builder.h"
 #include "unit.h"

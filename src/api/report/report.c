@@ -34,89 +34,53 @@ size_t tercel_escape(const char *text, tercel_escape_form form, char *buffer, si
   return escape_text(text ? text : "", (EscapeForm)form, buffer, buffer ? size : 0);
 }
 
-typedef struct Survey {
-  const Provider *provider;
-  Arena *arena;
-  LIST(Device) devices; // copies of their descriptions
-} Survey;
+typedef struct DeviceReport {
+  Json *json;
+  const char *auto_provider;
+} DeviceReport;
 
-static void survey_devices(void *context) {
-  Survey *survey = context;
-  const Provider *provider = survey->provider;
-  int count = provider->count ? provider->count() : 1;
-  for (int index = 0; index < MAX(count, 1); index++) { // with no device, opening one tells why
-    Device *device = provider->open((DeviceRequest){.index = index});
-    Device description = *device;
-    description.matrices.items =
-        arena_copy(survey->arena, device->matrices.items, (size_t)device->matrices.count * sizeof(MatrixForm));
-    description.matrix_features.items = arena_copy(survey->arena, (const void *)device->matrix_features.items,
-                                                   (size_t)device->matrix_features.count * sizeof(char *));
-    device->ops->close(device);
-    LIST_PUSH(survey->arena, &survey->devices, description);
+static void write_device(void *context, const Device *device, int index) {
+  DeviceReport *report = context;
+  Json *json = report->json;
+  if (!report->auto_provider && !index && !device->target.is_software) report->auto_provider = device->provider;
+  json_open(json, NULL, '{');
+  json_integer(json, "index", index);
+  json_string(json, "name", device->name);
+  json_string(json, "driver", device->driver);
+  json_string(json, "target", device->target.name);
+  json_integer(json, "memory_bytes", device->memory_bytes);
+  json_boolean(json, "software", device->target.is_software);
+  if (device->ops->report) {
+    device->ops->report(device, json);
+  } else { // every device has these keys
+    json_open(json, "matrices", '[');
+    json_close(json, ']');
+    json_open(json, "nv2_features", '[');
+    json_close(json, ']');
   }
+  json_close(json, '}');
 }
 
-static void write_matrices(Json *json, const Device *device) {
-  static const char *const TYPES[] = {"a", "b", "c", "result"};
-  json_open(json, "matrices", '[');
-  for (int i = 0; i < device->matrices.count; i++) {
-    const MatrixForm *form = &device->matrices.items[i];
-    json_open(json, NULL, '{');
-    json_integer(json, "m", form->sides.m);
-    json_integer(json, "n", form->sides.n);
-    json_integer(json, "k", form->sides.k);
-    for (int type = 0; type < COUNT_OF(TYPES); type++) json_string(json, TYPES[type], form->types[type]);
-    json_string(json, "scope", form->scope);
-    json_string(json, "sides", form->is_flexible ? "multiples" : "exact");
-    json_string(json, "sums", form->saturates ? "saturating" : "plain");
-    json_integer(json, "threads", form->threads);
-    json_close(json, '}');
-  }
-  json_close(json, ']');
-  json_open(json, "nv2_features", '[');
-  for (int i = 0; i < device->matrix_features.count; i++) {
-    json_open(json, NULL, '{');
-    json_string(json, "name", device->matrix_features.items[i]);
-    json_close(json, '}');
-  }
-  json_close(json, ']');
-}
-
-// Returns whether `auto` would take its first device.
-static bool write_provider(Json *json, const Provider *provider) {
-  Survey survey = {.provider = provider, .arena = json->text.arena};
-  Error error;
-  bool succeeded = try_call(survey_devices, &survey, &error);
+static void write_provider(DeviceReport *report, const Provider *provider) {
+  Json *json = report->json;
   json_open(json, NULL, '{');
   json_string(json, "name", provider->name);
-  json_string(json, "error", succeeded ? NULL : error.message);
   json_open(json, "devices", '[');
-  for (int i = 0; i < survey.devices.count; i++) {
-    const Device *device = &survey.devices.items[i];
-    json_open(json, NULL, '{');
-    json_integer(json, "index", i);
-    json_string(json, "name", device->name);
-    json_string(json, "driver", device->driver);
-    json_string(json, "target", device->target.name);
-    json_integer(json, "memory_bytes", device->memory_bytes);
-    json_boolean(json, "software", device->target.is_software);
-    write_matrices(json, device);
-    json_close(json, '}');
-  }
+  Error error;
+  bool succeeded = provider_visit_devices(provider, write_device, report, &error);
   json_close(json, ']');
+  json_string(json, "error", succeeded ? NULL : error.message);
   json_close(json, '}');
-  return survey.devices.count > 0 && !survey.devices.items[0].target.is_software;
 }
 
 static void write_devices(Json *json, const ReportRequest *request) {
   (void)request;
-  const char *first_usable = NULL;
+  DeviceReport report = {json, NULL};
   json_string(json, "version", tercel_version());
   json_open(json, "providers", '[');
-  for (const Provider *provider = PROVIDERS; provider->name; provider++)
-    if (write_provider(json, provider) && !first_usable) first_usable = provider->name;
+  for (const Provider *provider = PROVIDERS; provider->name; provider++) write_provider(&report, provider);
   json_close(json, ']');
-  json_string(json, "auto", first_usable);
+  json_string(json, "auto", report.auto_provider);
 }
 
 tercel_error *tercel_report_devices(char **json) {
@@ -134,28 +98,21 @@ tercel_error *tercel_report_model(const char *path, char **json) {
 }
 
 static void write_counters(Json *json, const Context *context) {
-  const RunCounters *counters = &context->counters;
-  json_integer(json, "runs", counters->runs);
-  json_integer(json, "replays", counters->replays);
-  json_integer(json, "recordings", counters->recordings);
-  json_integer(json, "rebinds", counters->rebinds);
-  json_integer(json, "compilations", variant_cache_compilations(context->session->variants));
-  json_integer(json, "allocations", counters->allocations);
-  json_integer(json, "held_bytes", (int64_t)memory_held_bytes(context));
+  static const char *const KEYS[] = {[TERCEL_COUNTER_RUNS] = "runs",
+                                     [TERCEL_COUNTER_REPLAYS] = "replays",
+                                     [TERCEL_COUNTER_RECORDINGS] = "recordings",
+                                     [TERCEL_COUNTER_REBINDS] = "rebinds",
+                                     [TERCEL_COUNTER_COMPILATIONS] = "compilations",
+                                     [TERCEL_COUNTER_ALLOCATIONS] = "allocations",
+                                     [TERCEL_COUNTER_HELD_BYTES] = "held_bytes"};
+  for (int i = 0; i < COUNT_OF(KEYS); i++)
+    json_integer(json, KEYS[i], tercel_context_counter(context, (tercel_counter)i));
 }
 
 static void write_timing(Json *json, Context *context) {
-  run_advance(context, RUN_WAIT);
-  const DeviceOps *ops = context->device->ops;
-  if (!ops->kernel_span || !context->outputs.are_ready) return;
-  double span = 0;
-  for (int i = 0; i < context->dispatch.entries.count; i++) {
-    const DispatchEntry *entry = context->dispatch.entries.items[i];
-    for (const BoundVariant *bound = entry->variants; bound < entry->variants + entry->variant_count; bound++)
-      if (bound->traversal == context->run.traversal && bound->latest && bound->latest->recording)
-        span += (double)bound->calls * ops->kernel_span(bound->latest->recording);
-  }
-  json_decimal(json, "kernel_span_us", span);
+  double span = -1;
+  api_rethrow(tercel_context_kernel_span(context, &span));
+  if (span >= 0) json_decimal(json, "kernel_span_us", span);
 }
 
 static void write_profile(Json *json, Context *context) {

@@ -14,8 +14,8 @@ static Digest add_text(Digest key, const char *text) {
 
 // A forked process cannot use its parent's devices.
 static Digest key_of(const char *provider, DeviceRequest request) {
-  const uint64_t numbers[] = {(uint64_t)request.index,         os_fork_count(),       (uintptr_t)request.vulkan.device,
-                              (uintptr_t)request.vulkan.queue, request.vulkan.family, (uintptr_t)request.webgpu};
+  const uint64_t numbers[] = {(uint64_t)request.index, os_fork_count(), (uintptr_t)request.external.device,
+                              (uintptr_t)request.external.queue, request.external.queue_family};
   Digest key = add_text(digest_add((Digest){{0}}, numbers, sizeof numbers), provider);
   return add_text(add_text(key, request.target), request.limits);
 }

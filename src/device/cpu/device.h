@@ -1,10 +1,11 @@
-// Opens the CPU with given kernels. cpu_open, in device/device.h, chooses them itself.
+// The entry points of the CPU provider.
 #ifndef TERCEL_DEVICE_CPU_DEVICE_H
 #define TERCEL_DEVICE_CPU_DEVICE_H
 
 #include "device/cpu/simd/simd.h"
 #include "device/device.h"
 
+Device *cpu_open(DeviceRequest request); // chooses the widest microkernels that the processor runs
 Device *cpu_open_with(const Simd *simd, int threads);
 
 #endif

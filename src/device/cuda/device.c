@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 
+#include "device/cuda/provider.h"
 #include "target/nvidia.h"
 
 enum { TMA_DRIVER_VERSION = 12010, DEFAULT_SHARED_BYTES = 48 << 10 };

@@ -6,6 +6,7 @@
 #include "base/os/os.h"
 #include "device/common/launch.h"
 #include "device/interpreter/interpreter.h"
+#include "device/interpreter/provider.h"
 #include "kir/legalize.h"
 
 enum { BLOCK_ALIGNMENT = 256, OWN_REGIONS = -LAUNCH_SIZES };

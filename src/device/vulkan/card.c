@@ -56,8 +56,8 @@ static const char *component_name(uint32_t type) {
   }
 }
 
-static MatrixForm matrix_form(const uint32_t sides[3], const uint32_t types[4], uint32_t scope) {
-  MatrixForm form = {.sides = {(int)sides[0], (int)sides[1], (int)sides[2]}};
+static CoopmatProperties matrix_form(const uint32_t sides[3], const uint32_t types[4], uint32_t scope) {
+  CoopmatProperties form = {.sides = {(int)sides[0], (int)sides[1], (int)sides[2]}};
   for (int i = 0; i < COUNT_OF(form.types); i++) form.types[i] = component_name(types[i]);
   form.scope = scope == VULKAN_SCOPE_SUBGROUP_KHR    ? "subgroup"
                : scope == VULKAN_SCOPE_WORKGROUP_KHR ? "workgroup"
@@ -74,8 +74,8 @@ static void read_fixed_matrices(Arena *arena, const VulkanDriver *driver, Vulkan
   vulkan_check(driver->vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR(card->handle, &count, all),
                "listing matrices");
   for (const VulkanCooperativeMatrixPropertiesKHR *m = all; m < all + count; m++) {
-    MatrixForm form = matrix_form((uint32_t[]){m->MSize, m->NSize, m->KSize},
-                                  (uint32_t[]){m->AType, m->BType, m->CType, m->ResultType}, m->scope);
+    CoopmatProperties form = matrix_form((uint32_t[]){m->MSize, m->NSize, m->KSize},
+                                         (uint32_t[]){m->AType, m->BType, m->CType, m->ResultType}, m->scope);
     form.saturates = m->saturatingAccumulation;
     LIST_PUSH(arena, &card->matrices, form);
   }
@@ -91,8 +91,8 @@ static void read_flexible_matrices(Arena *arena, const VulkanDriver *driver, Vul
   for (uint32_t i = 0; i < count; i++) all[i].sType = VulkanTypeOfCooperativeMatrixFlexibleDimensionsPropertiesNV;
   vulkan_check(list(card->handle, &count, all), "listing flexible matrices");
   for (const Flexible *m = all; m < all + count; m++) {
-    MatrixForm form = matrix_form((uint32_t[]){m->MGranularity, m->NGranularity, m->KGranularity},
-                                  (uint32_t[]){m->AType, m->BType, m->CType, m->ResultType}, m->scope);
+    CoopmatProperties form = matrix_form((uint32_t[]){m->MGranularity, m->NGranularity, m->KGranularity},
+                                         (uint32_t[]){m->AType, m->BType, m->CType, m->ResultType}, m->scope);
     form.saturates = m->saturatingAccumulation;
     form.is_flexible = true;
     form.threads = (int)m->workgroupInvocations;
@@ -130,7 +130,26 @@ void vulkan_card_read(Arena *arena, const VulkanDriver *driver, Handle handle, V
   card->families.count = card->families.capacity = (int)count;
 }
 
-void vulkan_card_describe(Arena *arena, const VulkanCard *card, Device *device) {
+static void write_matrices(Json *json, const VulkanCard *card) {
+  static const char *const TYPES[] = {"a", "b", "c", "result"};
+  json_open(json, "matrices", '[');
+  for (int i = 0; i < card->matrices.count; i++) {
+    const CoopmatProperties *form = &card->matrices.items[i];
+    json_open(json, NULL, '{');
+    json_integer(json, "m", form->sides.m);
+    json_integer(json, "n", form->sides.n);
+    json_integer(json, "k", form->sides.k);
+    for (int type = 0; type < COUNT_OF(TYPES); type++) json_string(json, TYPES[type], form->types[type]);
+    json_string(json, "scope", form->scope);
+    json_string(json, "sides", form->is_flexible ? "multiples" : "exact");
+    json_string(json, "sums", form->saturates ? "saturating" : "plain");
+    json_integer(json, "threads", form->threads);
+    json_close(json, '}');
+  }
+  json_close(json, ']');
+}
+
+void vulkan_card_report(const VulkanCard *card, Json *json) {
   const VulkanPhysicalDeviceCooperativeMatrix2FeaturesNV *nv2 = &card->features.nv2;
   const struct {
     uint32_t is_present;
@@ -142,9 +161,18 @@ void vulkan_card_describe(Arena *arena, const VulkanCard *card, Device *device) 
                   {nv2->cooperativeMatrixPerElementOperations, "per-element operations"},
                   {nv2->cooperativeMatrixTensorAddressing, "tensor addressing"},
                   {nv2->cooperativeMatrixBlockLoads, "block loads"}};
-  for (int i = 0; i < COUNT_OF(features); i++)
-    if (features[i].is_present) LIST_PUSH(arena, &device->matrix_features, features[i].name);
-  for (int i = 0; i < card->matrices.count; i++) LIST_PUSH(arena, &device->matrices, card->matrices.items[i]);
+  write_matrices(json, card);
+  json_open(json, "nv2_features", '[');
+  for (int i = 0; i < COUNT_OF(features); i++) {
+    if (!features[i].is_present) continue;
+    json_open(json, NULL, '{');
+    json_string(json, "name", features[i].name);
+    json_close(json, '}');
+  }
+  json_close(json, ']');
+}
+
+void vulkan_card_describe(const VulkanCard *card, Device *device) {
   snprintf(device->name, sizeof device->name, "%.127s", card->properties.deviceName);
   snprintf(device->driver, sizeof device->driver, "%.20s %.42s", card->driver.driverName, card->driver.driverInfo);
   for (uint32_t i = 0; i < card->memory.memoryHeapCount; i++)

@@ -2,6 +2,7 @@
 #ifndef TERCEL_DEVICE_VULKAN_CARD_H
 #define TERCEL_DEVICE_VULKAN_CARD_H
 
+#include "base/json_writer.h"
 #include "device/device.h"
 #include "device/vulkan/driver.h"
 #include "emit/spirv/spirv.h"
@@ -15,6 +16,14 @@ typedef struct VulkanFeatures {
   VulkanPhysicalDeviceCooperativeMatrix2FeaturesNV nv2;
 } VulkanFeatures;
 
+// A cooperative matrix multiply-add that the device lists.
+typedef struct CoopmatProperties {
+  CoopmatShape sides;
+  const char *types[4], *scope; // the types of A, B, C and the result
+  bool saturates, is_flexible;  // flexible: any multiples of the sides
+  int threads;                  // the workgroup size that a flexible one of workgroup scope needs
+} CoopmatProperties;
+
 typedef struct VulkanCard {
   Handle handle;
   VulkanFeatures features;
@@ -26,7 +35,7 @@ typedef struct VulkanCard {
   VulkanPhysicalDeviceShaderSMBuiltinsPropertiesNV units;
   VulkanPhysicalDeviceMemoryProperties memory;
   LIST(VulkanQueueFamilyProperties) families;
-  LIST(MatrixForm) matrices;
+  LIST(CoopmatProperties) matrices;
 } VulkanCard;
 
 #define VULKAN_KHR_MATRICES "VK_KHR_cooperative_matrix"
@@ -36,7 +45,8 @@ typedef struct VulkanCard {
 void vulkan_card_read(Arena *arena, const VulkanDriver *driver, Handle handle, VulkanCard *card);
 // Clears the features and links them, those of Vulkan 1.3 and the extensions only if they are wanted.
 void vulkan_features_link(VulkanFeatures *features, bool has_1_3, bool has_khr, bool has_nv2);
-void vulkan_card_describe(Arena *arena, const VulkanCard *card, Device *device);
+void vulkan_card_describe(const VulkanCard *card, Device *device); // sets its name, driver and memory size
+void vulkan_card_report(const VulkanCard *card, Json *json);       // its cooperative matrices
 
 typedef struct VulkanChoices {
   Target target;

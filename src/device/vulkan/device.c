@@ -1,7 +1,13 @@
 // Opens a Vulkan device, or adopts the application's.
 #include "device/vulkan/device.h"
 
+#include "device/vulkan/provider.h"
+
 static void close_device(Device *device) { arena_destroy(((VulkanDevice *)device)->arena); }
+
+static void report_device(const Device *device, Json *json) {
+  vulkan_card_report(&((const VulkanDevice *)device)->card, json);
+}
 
 static const DeviceOps VULKAN_OPS = {
     .close = close_device,
@@ -21,6 +27,7 @@ static const DeviceOps VULKAN_OPS = {
     .replay = vulkan_replay,
     .profile = vulkan_profile,
     .recording_destroy = vulkan_recording_destroy,
+    .report = report_device,
 };
 
 static bool computes(const VulkanCard *card, uint64_t family) {
@@ -78,18 +85,18 @@ static void create_handle(VulkanDevice *device) {
   device->driver.vkGetDeviceQueue(device->handle, device->family, 0, &device->queue);
 }
 
-static void adopt_handle(VulkanDevice *device, VulkanHandles given) {
-  if (!computes(&device->card, given.family))
-    fail(ERROR_ARGUMENT, "queue family %llu of %s does not compute", (unsigned long long)given.family,
+static void adopt_handle(VulkanDevice *device, ExternalDevice given) {
+  if (!computes(&device->card, given.queue_family))
+    fail(ERROR_ARGUMENT, "queue family %llu of %s does not compute", (unsigned long long)given.queue_family,
          device->base.name);
   device->base.is_adopted = true;
   device->handle = given.device;
   device->queue = given.queue;
-  device->family = (uint32_t)given.family;
+  device->family = (uint32_t)given.queue_family;
 }
 
 static Handle find_card(const VulkanDevice *device, const DeviceRequest *request) {
-  if (request->vulkan.device) return request->vulkan.physical_device;
+  if (request->external.device) return request->external.adapter;
   int count = 0;
   const Handle *cards = vulkan_list_devices(device->arena, &device->driver, &count);
   if (request->index < 0 || request->index >= count)
@@ -107,13 +114,13 @@ static void set_up_shared(Arena *arena, void *object, void *context) {
   VulkanShared *shared = object;
   VulkanDevice *device = &shared->prototype;
   *device = (VulkanDevice){.base = {.ops = &VULKAN_OPS, .provider = "vulkan"}, .arena = arena, .shared = shared};
-  vulkan_driver_open(&device->driver, request->vulkan.instance);
+  vulkan_driver_open(&device->driver, request->external.instance);
   vulkan_card_read(arena, &device->driver, find_card(device, request), &device->card);
-  vulkan_card_describe(arena, &device->card, &device->base);
+  vulkan_card_describe(&device->card, &device->base);
   device->choices = vulkan_choose(&device->card, *request);
   device->base.target = device->choices.target;
-  if (request->vulkan.device)
-    adopt_handle(device, request->vulkan);
+  if (request->external.device)
+    adopt_handle(device, request->external);
   else
     create_handle(device);
   device->queue_lock = sharing_mutex(arena, device->queue);

@@ -36,7 +36,7 @@ static Tier parse_tier(const char *name) {
 
 // What an application has enabled on its own device cannot be asked, so there the switches start off.
 static void parse_limits(DeviceRequest request, int *values) {
-  for (int i = 0; i < COUNT_OF(LIMITS); i++) values[i] = i <= SUBGROUPS && request.vulkan.device ? 0 : LIMITS[i].most;
+  for (int i = 0; i < COUNT_OF(LIMITS); i++) values[i] = i <= SUBGROUPS && request.external.device ? 0 : LIMITS[i].most;
   values[UNITS] = 0;
   limits_parse(request.limits, LIMITS, COUNT_OF(LIMITS), values);
 }
@@ -66,7 +66,7 @@ static void choose_subgroups(const VulkanCard *card, VulkanChoices *choices) {
 static CoopmatShape find_matrix(const VulkanCard *card, int threads) {
   static const char *const TYPES[] = {"float16", "float16", "float32", "float32"};
   CoopmatShape best = {0};
-  for (const MatrixForm *m = card->matrices.items; m < card->matrices.items + card->matrices.count; m++) {
+  for (const CoopmatProperties *m = card->matrices.items; m < card->matrices.items + card->matrices.count; m++) {
     bool suits = threads ? m->is_flexible && m->threads == threads && !strcmp(m->scope, "workgroup")
                          : !m->is_flexible && !strcmp(m->scope, "subgroup");
     for (int i = 0; i < COUNT_OF(TYPES); i++) suits &= !strcmp(m->types[i], TYPES[i]);
@@ -148,7 +148,7 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
   if (limits[SUBGROUPS]) choose_subgroups(card, &choices);
   int *threads = &choices.target.max_threads;
   while (*threads & (*threads - 1)) *threads &= *threads - 1;
-  choose_matrices(card, request.vulkan.device && !request.target ? TIER_PLAIN : parse_tier(request.target),
+  choose_matrices(card, request.external.device && !request.target ? TIER_PLAIN : parse_tier(request.target),
                   &choices.target);
   return choices;
 }

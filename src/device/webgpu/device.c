@@ -1,6 +1,8 @@
 // Opens a WebGPU device, or adopts the application's.
 #include "device/webgpu/device.h"
 
+#include "device/webgpu/provider.h"
+
 static void close_device(Device *device) { arena_destroy(((WebgpuDevice *)device)->arena); }
 
 static const DeviceOps WEBGPU_OPS = {
@@ -35,7 +37,7 @@ static void set_up_gpu(Arena *arena, void *object, void *context) {
   const DeviceRequest *request = context;
   WebgpuGpu *gpu = object;
   WebgpuOptions requested = webgpu_read_request(*request);
-  webgpu_connect(arena, request->index, request->webgpu, requested.capabilities, &gpu->connection);
+  webgpu_connect(arena, request->index, request->external.device, requested.capabilities, &gpu->connection);
   arena_defer(arena, tear_down_gpu, gpu);
   gpu->driver = &gpu->connection.driver;
   gpu->target = webgpu_choose_target(&gpu->connection, requested);
@@ -54,7 +56,7 @@ static void set_up_device(Arena *arena, void *object, void *context) {
                            arena,
                            gpu,
                            request->threads};
-  device->base.is_adopted = request->webgpu != NULL;
+  device->base.is_adopted = request->external.device != NULL;
   memcpy(device->base.name, gpu->connection.name, sizeof device->base.name);
   memcpy(device->base.driver, gpu->connection.driver_name, sizeof device->base.driver);
 }

@@ -1,6 +1,7 @@
 // Fails each call to a real Vulkan driver in turn, or loses the device there, and counts the objects that it has made.
 #include "../../unit/sweep_rig.h"
 #include "device/vulkan/device.h"
+#include "device/vulkan/provider.h"
 
 // Every argument is an integer or a pointer, so one signature passes them all on.
 typedef uint64_t Word;

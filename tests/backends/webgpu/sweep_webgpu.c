@@ -1,5 +1,6 @@
 // Fails each call to wgpu-native and each allocation in turn, or loses the device there.
 #include "device/webgpu/device.h"
+#include "device/webgpu/provider.h"
 #include "faulty_wgpu.h"
 
 enum { ROWS = 3 };
