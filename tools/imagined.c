@@ -41,15 +41,15 @@ void imagine_device(tercel_options *options, KernelVisitor visit) {
 }
 
 static const char *print_wgsl(Arena *arena, const KirKernel *kernel, const Target *target) {
-  WgslPiece *pieces = NEW(arena, WgslPiece, kernel->buffers.count);
+  WgslRange *ranges = NEW(arena, WgslRange, kernel->buffers.count);
   const bool *is_touched = kir_touched_buffers(arena, kernel);
   uint16_t count = 0;
   for (int i = 0; i < kernel->buffers.count; i++) {
     if (!is_touched[i]) continue;
-    pieces[count] = (WgslPiece){(uint16_t)i, count, .is_shifted = i % 2, kernel->buffers.items[i].is_written};
+    ranges[count] = (WgslRange){(uint16_t)i, count, .is_shifted = i % 2, kernel->buffers.items[i].is_written};
     count++;
   }
-  return wgsl_print(arena, kir_legalize(arena, kernel, target), target, (WgslLayout){pieces, count}, false).text;
+  return wgsl_print(arena, kir_legalize(arena, kernel, target), target, (WgslLayout){ranges, count}, false).text;
 }
 
 Bytes imagined_code(Plan *plan, const KirKernel *kernel) {

@@ -1,4 +1,4 @@
-// Collects a kernel's instructions, sharing the pure ones within their scope.
+// Collects a kernel's instructions, and eliminates common subexpressions among the pure ones within their scope.
 #include <string.h>
 
 #include "kir/attributes.h"

@@ -1,8 +1,9 @@
-// Builds kernels. Pure instructions are folded, shared within their scope, and dropped if unused.
+// Builds kernels. Pure instructions get constant folding, common subexpression elimination within their scope, and
+// dead code elimination.
 //
-// C leaves the order of arguments open, so nested calls may build in either order. kir_finish places each pure
-// instruction by its first use, so every compiler gives the same kernel. Build all else, loads and k_get too, in
-// statements of their own.
+// C leaves the order of a call's arguments open, so nested calls may build in either order. kir_finish places each pure
+// instruction at its first use, so every C compiler gives the same kernel. Anything else, loads and k_get included,
+// must be built in a statement of its own.
 #ifndef TERCEL_KIR_BUILDER_H
 #define TERCEL_KIR_BUILDER_H
 
@@ -14,16 +15,16 @@ typedef struct KirAddress {
   int buffer; // or KIR_SHARED
   Val index;
   int scale;
-  int64_t displacement; // takes over a constant that the index adds
+  int64_t displacement; // in bytes; the builder moves a constant term of the index here
 } KirAddress;
 
 KirBuilder *kir_begin(Arena *arena, const Target *target, const char *name, int threads);
-KirKernel *kir_kernel(KirBuilder *k); // for declaring buffers, maps and wishes
+KirKernel *kir_kernel(KirBuilder *k); // for declaring buffers, tensor maps and launch attributes
 const Target *kir_target(const KirBuilder *k);
 // A pure instruction stays in the block where it was first built, just before its first use there.
 KirKernel *kir_finish(KirBuilder *k);
-// Each cuts the kernel in two here, outside all blocks, and leaves out one half. The later half may use the values that
-// the earlier has loaded, but not its variables.
+// Each splits the kernel at this point, which must be outside all blocks, and discards one half. The later half may use
+// values that the earlier has loaded (the loads are then kept), but not its variables.
 void kir_drop_earlier(KirBuilder *k);
 void kir_drop_later(KirBuilder *k);
 
@@ -45,7 +46,7 @@ bool k_is_const(const KirBuilder *k, Val value, int64_t *bits); // integers come
 Val k_int(KirBuilder *k, int64_t value);                        // KIR_I32
 Val k_integer(KirBuilder *k, KirType type, int64_t value);      // booleans too
 Val k_real(KirBuilder *k, KirType type, double value);
-Val k_param(KirBuilder *k, KirType type); // declares the next one; visible everywhere, as constants are
+Val k_param(KirBuilder *k, KirType type); // declares the next param, which is visible in every block
 Val k_thread(KirBuilder *k);
 Val k_group(KirBuilder *k, int axis);
 
@@ -58,7 +59,7 @@ Val k_select(KirBuilder *k, Val condition, Val if_true, Val if_false);
 Val k_convert(KirBuilder *k, KirOp op, KirType type, Val x); // KIR_CONVERT, KIR_UCONVERT or KIR_BITCAST
 Val k_pack_halves(KirBuilder *k, DType type, Val low, Val high);
 Val k_unpack_half(KirBuilder *k, DType type, Val word, int half);
-Val k_both(KirBuilder *k, Val mask_a, Val mask_b); // either may be no value
+Val k_both(KirBuilder *k, Val mask_a, Val mask_b); // their AND; no value stands for true
 static inline Val k_add(KirBuilder *k, Val a, Val b) { return k_binary(k, KIR_ADD, a, b); }
 static inline Val k_sub(KirBuilder *k, Val a, Val b) { return k_binary(k, KIR_SUB, a, b); }
 static inline Val k_mul(KirBuilder *k, Val a, Val b) { return k_binary(k, KIR_MUL, a, b); }
@@ -67,7 +68,7 @@ static inline Val k_times(KirBuilder *k, Val a, int64_t b) { return k_with(k, KI
 static inline Val k_over(KirBuilder *k, Val a, int64_t b) { return k_with(k, KIR_UDIV, a, b); }
 static inline Val k_modulo(KirBuilder *k, Val a, int64_t b) { return k_with(k, KIR_UREM, a, b); }
 
-Var k_variables(KirBuilder *k, KirType type, int count); // unset until k_set
+Var k_variables(KirBuilder *k, KirType type, int count); // returns the first; undefined until k_set
 Val k_get(KirBuilder *k, Var variable);
 void k_set(KirBuilder *k, Var variable, Val value);
 Val k_for(KirBuilder *k, Val first, Val end, Val step);

@@ -7,7 +7,7 @@
 
 typedef struct DraftValue {
   int instruction, block;
-  uint64_t bound; // no greater than this when read as unsigned
+  uint64_t bound; // an upper bound of the value, read as unsigned
 } DraftValue;
 
 typedef struct DraftBlock {

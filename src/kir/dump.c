@@ -1,4 +1,6 @@
-// Kernels as text. Equal kernels, and only they, give equal text.
+// Prints kernels as text, for error messages and tests.
+#include <string.h>
+
 #include "kir/attributes.h"
 #include "kir/ops.h"
 
@@ -24,8 +26,11 @@ void kir_dump_instruction(Text *text, const KirInstruction *instruction) {
     return;
   }
   const KirField *fields = kir_fields(instruction->op);
-  for (const KirField *field = fields; field->name; field++)
-    text_printf(text, "%s%lld", field == fields ? " [" : ", ", (long long)kir_field_value(instruction, field));
+  for (const KirField *field = fields; field->name; field++) {
+    const char *dot = strchr(field->name, '.');
+    text_printf(text, "%s%s=%lld", field == fields ? " [" : ", ", dot ? dot + 1 : field->name,
+                (long long)kir_field_value(instruction, field));
+  }
   if (fields->name) text_printf(text, "]");
 }
 
@@ -58,7 +63,7 @@ static void dump_declarations(Text *text, const KirKernel *kernel) {
 }
 
 void kir_dump(Text *text, const KirKernel *kernel) {
-  text_printf(text, "kernel %s: %d threads, cluster %d, %d a unit, %d shared bytes\n", kernel->name, kernel->threads,
+  text_printf(text, "kernel %s: %d threads, cluster %d, %d per SM, %d shared bytes\n", kernel->name, kernel->threads,
               kernel->cluster_size, kernel->groups_per_sm, kernel->shared_bytes);
   dump_declarations(text, kernel);
   for (int at = 0, depth = 1; at < kernel->code.count; at++) {

@@ -1,22 +1,23 @@
-// Drops unused instructions, places the pure ones by their first use, and numbers the values in order.
+// Schedules a finished kernel: removes dead code, places each pure instruction before its first use, and renumbers
+// the values in order.
 #include "kir/draft.h"
 
-// A run of placed instructions, linked through Placer.next.
-typedef struct Run {
+// A list of placed instructions, linked through Placer.next.
+typedef struct InstructionList {
   int first, last;
-} Run;
+} InstructionList;
 
 typedef struct Placer {
   KirBuilder *k;
   bool *is_used, *is_placed, *is_ready; // by instruction
   int *next, *pending;
-  Run *runs; // one for each open block, outermost first
+  InstructionList *lists; // one for each open block, outermost first
   int depth;
 } Placer;
 
 enum { EARLY_ACCESSES = 24 };
 
-static const Run EMPTY = {-1, -1};
+static const InstructionList EMPTY = {-1, -1};
 
 static KirPurity purity_of(const KirInstruction *instruction) { return kir_op_info(instruction->op)->purity; }
 
@@ -32,16 +33,16 @@ static void mark_used(Placer *placer) {
   }
 }
 
-static void extend(Placer *placer, int depth, Run tail) {
-  Run *run = &placer->runs[depth];
-  *(run->first < 0 ? &run->first : &placer->next[run->last]) = tail.first;
-  run->last = tail.last;
+static void extend(Placer *placer, int depth, InstructionList tail) {
+  InstructionList *list = &placer->lists[depth];
+  *(list->first < 0 ? &list->first : &placer->next[list->last]) = tail.first;
+  list->last = tail.last;
 }
 
 static void place(Placer *placer, int depth, int at) {
   placer->is_placed[at] = true;
   placer->next[at] = -1;
-  extend(placer, depth, (Run){at, at});
+  extend(placer, depth, (InstructionList){at, at});
 }
 
 static int first_unplaced_source(const Placer *placer, const KirInstruction *instruction) {
@@ -52,7 +53,8 @@ static int first_unplaced_source(const Placer *placer, const KirInstruction *ins
   return -1;
 }
 
-// An inner block joins its parent's run only at its end, so what is added to the parent meanwhile comes before it.
+// Places the operands that `user` still lacks, each in the block that defined it. An inner block's list is appended to
+// its parent's only at its end, so whatever is added to the parent meanwhile comes before the block.
 static void place_operands(Placer *placer, int user) {
   const KirBuilder *k = placer->k;
   placer->pending[0] = user;
@@ -68,7 +70,8 @@ static void place_operands(Placer *placer, int user) {
   }
 }
 
-// Whether the instruction is pure, and needs only such instructions or placed ones. Holds until more is placed.
+// Notes whether the instruction could be placed now: it is pure, and so are all of its operands that are not yet
+// placed.
 static void mark_ready(Placer *placer, int at) {
   const KirBuilder *k = placer->k;
   const KirInstruction *instruction = &k->code.items[at];
@@ -79,7 +82,8 @@ static void mark_ready(Placer *placer, int at) {
   placer->is_ready[at] = is_ready || placer->is_placed[at];
 }
 
-// A kernel has nothing to do while it waits for the one before, so it works out the addresses of its first accesses.
+// With dependent launch a kernel is idle until the previous one ends, so the addresses of its first accesses are
+// hoisted above the wait.
 static void place_addresses_after(Placer *placer, int wait) {
   const KirBuilder *k = placer->k;
   for (int at = 0, accesses = 0; at < k->code.count && accesses < EARLY_ACCESSES; at++) {
@@ -104,11 +108,11 @@ static void place_statement(Placer *placer, int at) {
   if (op == KIR_SCHEDULE_FENCE && at + 1 < placer->k->code.count && placer->k->code.items[at + 1].op == KIR_LAUNCH_WAIT)
     place_addresses_after(placer, at);
   place_operands(placer, at);
-  if (kir_opens_block(op)) placer->runs[++placer->depth] = EMPTY;
+  if (kir_opens_block(op)) placer->lists[++placer->depth] = EMPTY;
   place(placer, placer->depth, at);
   if (op != KIR_END) return;
   placer->depth--;
-  extend(placer, placer->depth, placer->runs[placer->depth + 1]);
+  extend(placer, placer->depth, placer->lists[placer->depth + 1]);
 }
 
 static void write_kernel(Arena *scratch, const Placer *placer) {
@@ -116,7 +120,7 @@ static void write_kernel(Arena *scratch, const Placer *placer) {
   KirKernel *kernel = k->kernel;
   Val *numbers = NEW(scratch, Val, k->values.count);
   kernel->values.count = 1;
-  for (int at = placer->runs[0].first; at >= 0; at = placer->next[at]) {
+  for (int at = placer->lists[0].first; at >= 0; at = placer->next[at]) {
     KirInstruction instruction = k->code.items[at];
     Val *operands = NEW(k->arena, Val, instruction.operand_count);
     for (int i = 0; i < instruction.operand_count; i++) operands[i] = numbers[instruction.operands[i]];
@@ -139,8 +143,8 @@ static void finish(Arena *scratch, void *context) {
                    .is_ready = NEW(scratch, bool, count),
                    .next = NEW(scratch, int, count),
                    .pending = NEW(scratch, int, count),
-                   .runs = NEW(scratch, Run, k->blocks.count)};
-  placer.runs[0] = EMPTY;
+                   .lists = NEW(scratch, InstructionList, k->blocks.count)};
+  placer.lists[0] = EMPTY;
   mark_used(&placer);
   for (int i = 0; i < k->opening.count; i++)
     if (placer.is_used[k->opening.items[i]]) place_statement(&placer, k->opening.items[i]);

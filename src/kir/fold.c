@@ -1,4 +1,4 @@
-// The results of pure instructions on known bits.
+// Constant folding: the result of each pure instruction on known bits. The interpreter computes with it too.
 #include <float.h>
 #include <math.h>
 #include <string.h>

@@ -1,7 +1,9 @@
-// The kernel IR: a flat list of typed instructions with structured control flow. The interpreter defines its meaning.
+// The kernel IR (KIR): a flat list of typed instructions with structured control flow. Generators build it, the
+// printers turn it into PTX, SPIR-V or WGSL, and the interpreter defines its meaning.
 //
-// Values are scalars, set once, and visible until the end of the block that made them. Variables carry state out of
-// blocks. Narrow data travels as packed KIR_I32 words. A group of threads is one-dimensional; groups form a 3D grid.
+// Values are scalars in SSA form, visible until the end of the block that defines them. Mutable variables carry state
+// out of blocks. Narrow data travels packed in KIR_I32 words. A group (a CUDA thread block, a Vulkan workgroup) is
+// one-dimensional, and groups form a 3D grid. A subgroup is a warp.
 #ifndef TERCEL_KIR_KIR_H
 #define TERCEL_KIR_KIR_H
 
@@ -15,12 +17,12 @@ typedef enum KirType { KIR_VOID, KIR_BOOL, KIR_I32, KIR_I64, KIR_F32, KIR_F64 } 
 typedef int32_t Val; // 0 is no value; the results of one instruction are consecutive
 typedef int32_t Var; // consecutive when declared together
 
-// Each comment gives (operands) [immediates] -> results. `mask` is a KIR_BOOL or no value.
+// Each comment gives (operands) [the member of KirAttributes] -> results. `mask` is a KIR_BOOL or no value.
 typedef enum KirOp {
   KIR_CONST,  // [bits]
-  KIR_PARAM,  // [slot] -> a KIR_I32 or KIR_I64 that the launch supplies
-  KIR_THREAD, // -> the place in the group
-  KIR_GROUP,  // [axis]; a cluster is a run of groups along axis 0
+  KIR_PARAM,  // [param] -> a KIR_I32 or KIR_I64 that the launch supplies
+  KIR_THREAD, // -> the thread's index in its group
+  KIR_GROUP,  // [axis] -> the group's index; a cluster is a run of groups along axis 0
   KIR_CLOCK,  // -> the device's nanoseconds, modulo 2^32
 
   // Operands and result share a type. Integers wrap, and are signed unless the name starts with U. Floats round to
@@ -69,14 +71,14 @@ typedef enum KirOp {
   KIR_CONVERT,  // between numeric types; floats become integers toward zero, saturating, NaN as 0
   KIR_UCONVERT, // likewise, with the integers unsigned
   KIR_BITCAST,
-  KIR_PACK_HALVES, // (low, high: KIR_F32) [DT_F16 or DT_BF16] -> a word
-  KIR_UNPACK_HALF, // (word) [DT_F16 or DT_BF16, 0 for low or 1 for high] -> KIR_F32
-  // (low, high: KIR_F32, word) [DT_I8 or DT_U8] -> the word moved up by two bytes, which the floats fill: rounded to
+  KIR_PACK_HALVES, // (low, high: KIR_F32) [packed] -> a word
+  KIR_UNPACK_HALF, // (word) [packed] -> KIR_F32
+  // (low, high: KIR_F32, word) [packed] -> the word moved up by two bytes, which the floats fill: rounded to
   // the nearest and saturated, NaN as 0. Needs tensor cores.
   KIR_PACK_BYTES,
-  KIR_FMA_HALVES,    // (a, b, c: words of two halves) [DT_F16 or DT_BF16] -> a word; needs tensor cores
+  KIR_FMA_HALVES,    // (a, b, c: words of two halves) [packed] -> a word; needs tensor cores
   KIR_AND_OR,        // (a, b, c: words) -> a & b | c
-  KIR_PERMUTE_BYTES, // (low, high: words) [a hexadecimal digit for each byte of the result: which of the 8 it takes]
+  KIR_PERMUTE_BYTES, // (low, high: words) [selector]: prmt
   KIR_JOIN_WORDS,    // (low, high) -> KIR_I64
 
   KIR_GET, // [variable]
@@ -86,74 +88,73 @@ typedef enum KirOp {
   KIR_ELSE,
   KIR_END, // of the innermost KIR_FOR or KIR_IF
 
-  // An address is the operand `index` (signed KIR_I32) with the immediates [buffer, scale, displacement]: the byte
-  // index * scale + displacement of that buffer, a multiple of the access's size. Sizes are 1, 2, 4, 8 or 16 bytes.
-  KIR_LOAD,     // (index, mask) [address, bytes, KirLoadKind] -> max(1, bytes / 4) words; zeros where masked
-  KIR_STORE,    // (index, mask, words...) [address, bytes]
-  KIR_ATOMIC,   // (index, mask, value, expected) [address, KirAtomic] -> the old word; relaxed, across the device
-  KIR_PREFETCH, // (index, mask) [address]: asks the device's cache for the line
-  KIR_FENCE,    // orders this thread's global accesses, and those it has seen through barriers, across the device
+  // KirAccess says how an address is formed from `index`, a signed KIR_I32. An access has 1, 2, 4, 8 or 16 bytes and
+  // is aligned to its size.
+  KIR_LOAD,     // (index, mask) [access] -> max(1, bytes / 4) words; zeros where masked
+  KIR_STORE,    // (index, mask, words...) [access]
+  KIR_ATOMIC,   // (index, mask, value) [access] -> the old word; relaxed, at device scope
+  KIR_PREFETCH, // (index, mask) [access]: fetches the line into L2
+  KIR_FENCE,    // orders this thread's global accesses, and those it has seen through barriers, at device scope
 
-  KIR_BARRIER,       // the whole group
-  KIR_NAMED_BARRIER, // (id from 1 to 15) [threads, 1 to wait or 0 only to arrive]
+  KIR_BARRIER,       // of the whole group
+  KIR_NAMED_BARRIER, // (id from 1 to 15) [barrier]
   KIR_SUBGROUP_BARRIER,
   KIR_SCHEDULE_FENCE, // only a hint: the device's compiler should move nothing across it
-  KIR_SHUFFLE_XOR,    // (32-bit value) [lane mask]; every lane takes part in subgroup operations
+  KIR_SHUFFLE_XOR,    // (32-bit value) [lane_mask]; every lane takes part in subgroup operations
   KIR_SHUFFLE,        // (32-bit value, lane)
 
-  // has_cp_async
-  KIR_COPY_ASYNC, // (index, mask, shared byte) [address, bytes: 4, 8 or 16]; writes zeros where masked
+  // cp.async.
+  KIR_COPY_ASYNC, // (index, mask, shared byte) [access] of 4, 8 or 16 bytes; writes zeros where masked
   KIR_COPY_COMMIT,
-  KIR_COPY_WAIT, // [groups that may stay pending]
+  KIR_COPY_WAIT, // [pending]
 
-  // mma_k > 0. Fragments are laid out as in PTX. With an 8-bit operand type, B is DT_I8 and sums are KIR_I32.
-  KIR_LDMATRIX, // (shared byte) [1, 2 or 4 matrices, transposed] -> words: ldmatrix
-  KIR_MMA,      // (A words..., B words...) [first of 4 accumulators, operand type, K]: m16n8; DT_F32 means tf32
+  // ldmatrix and mma.sync. kir/mma.h has the shapes, types and fragment layouts.
+  KIR_LDMATRIX, // (shared byte) [ldmatrix] -> a word for each matrix
+  KIR_MMA,      // (A registers..., B registers...) [mma]
 
-  // has_dependent_launch. Before the wait a kernel may touch only shared memory and KirBuffer.is_constant buffers.
+  // Programmatic dependent launch. Before the wait, a kernel may touch only shared memory and constant buffers.
   KIR_LAUNCH_WAIT,    // until earlier kernels have finished
   KIR_LAUNCH_TRIGGER, // lets the next kernel start
 
-  // has_mbarriers, has_tma, has_wgmma, has_clusters. Barriers and tiles are given by their shared byte.
+  // mbarriers, TMA, wgmma and clusters. Barriers and tiles are given by their byte in shared memory.
   KIR_MBARRIER_INIT,   // (barrier) [arrivals]
   KIR_MBARRIER_ARRIVE, // (barrier, bytes to expect or no value, rank in the cluster or no value for this group)
   KIR_MBARRIER_WAIT,   // (barrier, parity of the phase that must have completed)
-  KIR_ASYNC_FENCE,     // makes this thread's shared stores and barrier set-up visible to tensor copies and wgmma
-  KIR_TMA_PREFETCH,    // [map]: fetches the descriptor
-  // (tile, barrier, coordinates innermost first..., and for im2col the window's x and y offsets) [map, multicast mask]
-  KIR_TMA_LOAD,
+  KIR_ASYNC_FENCE,     // the proxy fence: shows this thread's shared stores and barrier set-up to TMA and wgmma
+  KIR_TMA_PREFETCH,    // [tma]: fetches the tensor map's descriptor
+  KIR_TMA_LOAD,        // (tile, barrier, coordinates innermost first..., im2col offsets in x and y if any) [tma]
   KIR_WGMMA_FENCE,
-  // (accumulate: KIR_BOOL, B tile, then the A tile or 4 A words) [first of N / 2 accumulators, operand type, N,
-  // B transposed, B's leading byte offset]: m64, 32 bytes deep. Tiles have 128-byte swizzled rows, 1024 bytes between
-  // groups of 8 rows, and are 1024-byte aligned but for a step along the row.
+  // (accumulate: KIR_BOOL, B tile, then the A tile or the A registers) [mma]. Tiles have 128-byte swizzled rows and
+  // 1024 bytes between groups of 8 rows. They are aligned to 1024 bytes, apart from a step along the row.
   KIR_WGMMA,
   KIR_WGMMA_COMMIT,
-  KIR_WGMMA_WAIT,     // [groups that may stay pending]
-  KIR_SET_REGISTERS,  // [count, 1 to raise or 0 to lower]
-  KIR_CLUSTER_ARRIVE, // [1 to release this thread's writes, 0 for relaxed]
+  KIR_WGMMA_WAIT,     // [pending]
+  KIR_SET_REGISTERS,  // [registers]: setmaxnreg
+  KIR_CLUSTER_ARRIVE, // [releases]
   KIR_CLUSTER_WAIT,
-  // (shared byte, rank, barrier, 1, 2 or 4 words...): likewise, counting its bytes at that group's mbarrier: st.async
+  // (shared byte, rank, barrier, 1, 2 or 4 words...): st.async into the shared memory of another group of the cluster.
+  // The bytes are counted at that group's mbarrier.
   KIR_STORE_ASYNC,
 
-  // subgroup_coopmat. Cooperative matrices are opaque variables, named by their place in KirKernel.matrices.
-  KIR_COOPMAT_FILL,     // (value) [matrix]
-  KIR_COOPMAT_LOAD,     // (16-byte piece of shared memory) [matrix, pieces from line to line, 1 if lines are columns]
+  // SPV_KHR_cooperative_matrix. The matrices are opaque variables, named by their index in KirKernel.matrices.
+  KIR_COOPMAT_FILL,     // (value) [coopmat]
+  KIR_COOPMAT_LOAD,     // (the index of a 16-byte vector of shared memory) [coopmat]
   KIR_COOPMAT_STORE,    // likewise
-  KIR_COOPMAT_MULTIPLY, // [sums, a, b]: adds the product
-  KIR_COOPMAT_SCALE,    // [matrix, factors]: element by element
+  KIR_COOPMAT_MULTIPLY, // [coopmat]: matrix += sources[0] * sources[1]
+  KIR_COOPMAT_SCALE,    // [coopmat]: matrix *= sources[0], element by element
 
-  // workgroup_coopmat. A slice has a size, a stride, a first place and a length for each axis, slowest first, and fills
-  // the matrix row by row.
-  KIR_COOPMAT_LOAD_SLICE,  // (index, no mask, slice...) [address, matrix, KirSliceFlags]
+  // SPV_NV_cooperative_matrix2, whose matrices span the group. A slice of a tensor has a size, a stride, a start and a
+  // length for each axis, slowest first, and fills the matrix row by row.
+  KIR_COOPMAT_LOAD_SLICE,  // (index, no mask, slice...) [access]
   KIR_COOPMAT_STORE_SLICE, // likewise
-  KIR_COOPMAT_CONVERT,     // [to, from]
-  KIR_COOPMAT_REDUCE,      // [to, from, KIR_ADD or KIR_MAX]: fills each row with the result for that row
-  // [to, count of sources, sources...] -> row, column, and the bits of each source's element. Opens a block that runs
-  // for each element, shares no variable with the rest of the kernel, and ends with KIR_COOPMAT_YIELD and KIR_END.
+  KIR_COOPMAT_CONVERT,     // [coopmat]: from sources[0]
+  KIR_COOPMAT_REDUCE,      // [coopmat]: fills each row with the reduction of that row of sources[0]
+  // [coopmat] -> row, column, and the bits of each source's element. Opens a block that runs for each element, shares
+  // no variable with the rest of the kernel, and ends with KIR_COOPMAT_YIELD and KIR_END.
   KIR_COOPMAT_EACH,
-  // As KIR_COOPMAT_LOAD_SLICE, from two axes of words that each hold 8 elements of the last -> the word, the line, the
-  // word's place in it, and the element's place in the word. Opens a block like the above, but that uses no value from
-  // outside other than constants.
+  // Loads a 2D slice of quantised words, each of which holds 8 elements of the last axis -> the word, its row, its
+  // index in the row, and the element's index in the word. Opens a block as KIR_COOPMAT_EACH does, but this one may use
+  // only constants from outside.
   KIR_COOPMAT_DECODE_SLICE,
   KIR_COOPMAT_YIELD, // (the element's new value)
   KIR_OP_COUNT,
@@ -289,8 +290,8 @@ typedef struct KirTensorMap {
 typedef struct KirKernel {
   const char *name;          // letters, digits and underscores
   int threads, cluster_size; // 0 or 1 without clusters
-  int groups_per_sm;         // how many should fit at once, which caps registers; 0 for no wish
-  bool wants_cache;          // it reads the same memory many times, and for long
+  int groups_per_sm;         // the occupancy to compile for, which caps registers; 0 for none
+  bool wants_cache;          // it rereads much memory, so L1 should be preferred to shared memory
   int shared_bytes;          // one block, aligned to 1024 bytes
   LIST(KirTensorMap) maps;
   LIST(KirBuffer) buffers;
@@ -306,8 +307,8 @@ static inline KirType kir_accumulator_type(DType operand) { return dtype_is_byte
 // Fails, naming the instruction, if the kernel is ill-formed or needs what the target lacks.
 void kir_verify(const KirKernel *kernel, const Target *target);
 void kir_dump(Text *text, const KirKernel *kernel);
-Digest kir_digest(Arena *scratch, const KirKernel *kernel); // equal for equal kernels alone
+Digest kir_digest(Arena *scratch, const KirKernel *kernel); // equal only for equal kernels
 KirKernel *kir_copy(Arena *arena, const KirKernel *kernel);
-bool *kir_touched_buffers(Arena *arena, const KirKernel *kernel); // by buffer: whether a kir_is_access names it
+bool *kir_touched_buffers(Arena *arena, const KirKernel *kernel); // by buffer: whether it is loaded, stored or updated
 
 #endif

@@ -6,7 +6,7 @@
 enum { LANES = 32 };
 
 typedef struct Legalizer {
-  Rewrite rewrite;
+  KirRewrite rewrite;
   const Target *target;
   Val first_group;
   int exchange; // shared byte, or -1 until a shuffle needs it
@@ -18,7 +18,7 @@ static bool is_narrow(const Legalizer *l) {
 }
 
 // The word that holds a narrow access, and the first of its bits there.
-static KirAddress containing_word(const Rewrite *r, Val *shift) {
+static KirAddress containing_word(const KirRewrite *r, Val *shift) {
   KirBuilder *k = r->k;
   const KirAccess *access = &r->instruction->attributes.access;
   int buffer = access->buffer, scale = access->scale;
@@ -32,15 +32,17 @@ static KirAddress containing_word(const Rewrite *r, Val *shift) {
   return (KirAddress){buffer, k_with(k, KIR_SHR, element, 2 / scale), 4, 0};
 }
 
-static int64_t field_mask(const Rewrite *r) { return ((int64_t)1 << 8 * r->instruction->attributes.access.bytes) - 1; }
+static int64_t field_mask(const KirRewrite *r) {
+  return ((int64_t)1 << 8 * r->instruction->attributes.access.bytes) - 1;
+}
 
-static Val load_narrow(const Rewrite *r) {
+static Val load_narrow(const KirRewrite *r) {
   Val shift, word = k_load(r->k, containing_word(r, &shift), 4, r->operands[1]);
   return k_with(r->k, KIR_AND, k_binary(r->k, KIR_USHR, word, shift), field_mask(r));
 }
 
-// Other threads may be writing the rest of the word.
-static void store_narrow(const Rewrite *r) {
+// Other threads may be writing the rest of the word, so the field is cleared and then set with atomics.
+static void store_narrow(const KirRewrite *r) {
   KirBuilder *k = r->k;
   Val shift;
   KirAddress word = containing_word(r, &shift);
@@ -63,7 +65,7 @@ static Val read_other_thread(Legalizer *l, Val value, Val thread) {
 }
 
 static Val shuffle(Legalizer *l) {
-  const Rewrite *r = &l->rewrite;
+  const KirRewrite *r = &l->rewrite;
   KirBuilder *k = r->k;
   int size = l->target->subgroup_size;
   if (r->instruction->op == KIR_SHUFFLE_XOR) {
@@ -76,9 +78,9 @@ static Val shuffle(Legalizer *l) {
   return read_other_thread(l, r->operands[0], thread);
 }
 
-// No value keeps the instruction.
+// The value that replaces the current instruction's result, or no value if the instruction is not replaced.
 static Val replacement(Legalizer *l) {
-  const Rewrite *r = &l->rewrite;
+  const KirRewrite *r = &l->rewrite;
   const KirInstruction *instruction = r->instruction;
   if (instruction->type == KIR_F64 && l->target->lacks_float64)
     fail(ERROR_UNSUPPORTED, "the model computes in float64, which the device lacks");
@@ -93,7 +95,7 @@ static Val replacement(Legalizer *l) {
 }
 
 static void legalize_instruction(Legalizer *l) {
-  Rewrite *r = &l->rewrite;
+  KirRewrite *r = &l->rewrite;
   KirOp op = r->instruction->op;
   if (op == KIR_PREFETCH || op == KIR_SCHEDULE_FENCE) return;
   Val value = replacement(l);

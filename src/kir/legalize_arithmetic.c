@@ -59,7 +59,7 @@ static Val narrow_to_f16(KirBuilder *k, Val x) {
   enum { INFINITE = 0x7c00, NOT_A_NUMBER = 0x7e00, SIGN = 0x8000, BIAS_GAP = (127 - 15) << 23 };
   Val size = magnitude(k, x);
   Val normal = k_with(k, KIR_UMIN, round_off(k, k_plus(k, bits_of(k, size), -BIAS_GAP), 13), INFINITE);
-  // Beside one half, float32 has the spacing of the subnormal halves.
+  // Just above 0.5, float32 has the spacing of the subnormal halves, so the addition does the rounding.
   Val subnormal = k_sub(k, bits_of(k, k_add(k, size, single(k, 0.5))), bits_of(k, single(k, 0.5)));
   Val half = k_select(k, k_binary(k, KIR_LT, size, single(k, 0x1p-14)), subnormal, normal);
   half = k_select(k, k_binary(k, KIR_NE, x, x), k_int(k, NOT_A_NUMBER), half);
@@ -69,7 +69,7 @@ static Val narrow_to_f16(KirBuilder *k, Val x) {
 // A cast to a narrower float stays in a wide register, so it is a narrowing followed by a widening. Drivers cancel such
 // a pair even when it is marked NoContraction (NVIDIA's does), so there the rounding is spelt out in arithmetic.
 // If the old instruction ends such a round trip, this returns the new value that was rounded, and otherwise no value.
-static Val round_trip_source(const Rewrite *rewrite, const KirInstruction *widening) {
+static Val round_trip_source(const KirRewrite *rewrite, const KirInstruction *widening) {
   if (widening->op != KIR_UNPACK_HALF && (widening->op != KIR_CONVERT || widening->type != KIR_F64)) return 0;
   const KirInstruction *narrowing = rewrite->sources[widening->operands[0]];
   const Val *x = narrowing->operands;
@@ -94,12 +94,12 @@ static Val round_to_single(KirBuilder *k, Val x) {
 }
 
 // Rounding twice equals rounding once, so a cast that is only stored takes the one hardware conversion of the store.
-static Val unrounded_operand(const Rewrite *rewrite, int operand) {
+static Val unrounded_operand(const KirRewrite *rewrite, int operand) {
   Val source = round_trip_source(rewrite, rewrite->sources[rewrite->instruction->operands[operand]]);
   return source ? source : rewrite->operands[operand];
 }
 
-static Val pack_halves(const Rewrite *rewrite) {
+static Val pack_halves(const KirRewrite *rewrite) {
   KirBuilder *k = rewrite->k;
   bool is_f16 = rewrite->instruction->attributes.packed.type == DT_F16;
   Val low = is_f16 ? unrounded_operand(rewrite, 0) : rewrite->operands[0];
@@ -122,7 +122,7 @@ static Val high_product_by_halves(KirBuilder *k, Val a, Val b) {
   return k_add(k, k_add(k, k_mul(k, a_high, b_high), k_with(k, KIR_USHR, middle, 32)), k_with(k, KIR_USHR, other, 32));
 }
 
-Val legalize_arithmetic(const Rewrite *rewrite) {
+Val legalize_arithmetic(const KirRewrite *rewrite) {
   KirBuilder *k = rewrite->k;
   const KirInstruction *instruction = rewrite->instruction;
   const Val *x = rewrite->operands;

@@ -42,10 +42,10 @@ static const Format DOUBLE = {.real = KIR_F64,
                               .log_terms = 11,
                               .sine_terms = 9};
 
-// A number as the sum of a rounded part and a much smaller one.
-typedef struct Pair {
+// A double-word number: the sum of a rounded part and a much smaller correction.
+typedef struct DoubleWord {
   Val high, low;
-} Pair;
+} DoubleWord;
 
 static const Format *format_of(const KirBuilder *k, Val x) {
   CHECK(kir_is_float(k_type(k, x)));
@@ -63,7 +63,7 @@ static Val has_bit(KirBuilder *k, Val x, int bit) { return k_with(k, KIR_NE, k_w
 static Val add_multiple(KirBuilder *k, Val sum, Val x, double factor) { return k_fma(k, x, like(k, x, factor), sum); }
 static Val negate_if(KirBuilder *k, Val condition, Val x) { return k_select(k, condition, negate(k, x), x); }
 
-// `size` has no sign of its own.
+// `size` must not be negative.
 static Val with_sign_of(KirBuilder *k, Val size, Val x) {
   Val sign = k_binary(k, KIR_AND, bits_of(k, x), bits_of(k, like(k, x, -0.0)));
   return k_convert(k, KIR_BITCAST, k_type(k, x), k_binary(k, KIR_OR, bits_of(k, size), sign));
@@ -91,7 +91,7 @@ static Val factorial_series(KirBuilder *k, Val x, int first, int step, int count
   return polynomial(k, x, coefficients, count);
 }
 
-// The leading half of the significand. Products of such halves, and of what they leave, are exact.
+// The leading half of the significand, as in Dekker's product: products of these halves and their remainders are exact.
 static Val high_half(KirBuilder *k, Val x) {
   int64_t mask = -((int64_t)1 << (format_of(k, x)->fraction_bits / 2 + 1));
   return k_convert(k, KIR_BITCAST, k_type(k, x), k_with(k, KIR_AND, bits_of(k, x), mask));
@@ -148,13 +148,13 @@ static Val split_exponent(KirBuilder *k, Val x, Val *exponent) {
 }
 
 // `large` is zero or no smaller than `small`.
-static Pair exact_sum(KirBuilder *k, Val large, Val small) {
+static DoubleWord exact_sum(KirBuilder *k, Val large, Val small) {
   Val sum = k_add(k, large, small);
-  return (Pair){sum, k_sub(k, small, k_sub(k, sum, large))};
+  return (DoubleWord){sum, k_sub(k, small, k_sub(k, sum, large))};
 }
 
 // log(m) = 2 atanh(s), where s = (m - 1) / (m + 1). The high part has the special cases.
-static Pair log_pair(KirBuilder *k, Val x) {
+static DoubleWord log_pair(KirBuilder *k, Val x) {
   const Format *format = format_of(k, x);
   Val exponent, m = split_exponent(k, x, &exponent);
   Val above = with(k, KIR_SUB, m, 1), inverse = k_binary(k, KIR_DIV, like(k, x, 1), with(k, KIR_ADD, m, 1));
@@ -164,11 +164,11 @@ static Pair log_pair(KirBuilder *k, Val x) {
   for (int i = 0; i < format->log_terms; i++) coefficients[i] = 2.0 / (2 * i + 3);
   Val tail = with(k, KIR_MUL, k_fma(k, s_error, square, s_error), 2);
   tail = k_fma(k, k_mul(k, s, square), polynomial(k, square, coefficients, format->log_terms), tail);
-  Pair head = exact_sum(k, with(k, KIR_MUL, exponent, format->ln2_high), k_add(k, s, s));
-  Pair sum = exact_sum(k, head.high, k_add(k, add_multiple(k, head.low, exponent, format->ln2_low), tail));
+  DoubleWord head = exact_sum(k, with(k, KIR_MUL, exponent, format->ln2_high), k_add(k, s, s));
+  DoubleWord sum = exact_sum(k, head.high, k_add(k, add_multiple(k, head.low, exponent, format->ln2_low), tail));
   Val is_positive = k_binary(k, KIR_LT, like(k, x, 0), x);
   Val special = k_select(k, with(k, KIR_EQ, x, 0), like(k, x, -INFINITY), like(k, x, NAN));
-  return (Pair){k_select(k, is_positive, k_select(k, is_finite(k, x), sum.high, x), special), sum.low};
+  return (DoubleWord){k_select(k, is_positive, k_select(k, is_finite(k, x), sum.high, x), special), sum.low};
 }
 
 Val k_log(KirBuilder *k, Val x) { return log_pair(k, x).high; }
@@ -188,7 +188,7 @@ static Val is_whole(KirBuilder *k, Val x) { return k_binary(k, KIR_EQ, k_unary(k
 
 static Val pow_of_magnitude(KirBuilder *k, Val x, Val y) {
   const Format *format = format_of(k, x);
-  Pair logarithm = log_pair(k, magnitude(k, x));
+  DoubleWord logarithm = log_pair(k, magnitude(k, x));
   // Lowered a little, so that its rounding alone cannot cause an overflow.
   Val product = k_fma(k, y, logarithm.high, like(k, x, -ldexp(format->bias + 1, -format->fraction_bits)));
   Val error = k_fma(k, y, logarithm.low, k_residual(k, y, logarithm.high, negate(k, product)));
@@ -270,7 +270,7 @@ static void two_over_pi_window(KirBuilder *k, const Format *format, Val exponent
   }
 }
 
-// Multiplies by 2 / pi in fixed point, modulo 4.
+// Payne-Hanek reduction: multiplies by 2 / pi in fixed point, modulo 4.
 static void reduce_large_angle(KirBuilder *k, Val x, Var rest, Var quadrant) {
   const Format *format = format_of(k, x);
   Val exponent, significand = integer_significand(k, x, &exponent), window[2];

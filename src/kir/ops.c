@@ -16,14 +16,14 @@ enum {
 #define PURE KIR_PURE, KIR_NEEDS_NOTHING
 #define READS KIR_READS, KIR_NEEDS_NOTHING
 #define EFFECT KIR_EFFECT, KIR_NEEDS_NOTHING
-#define ASYNC KIR_EFFECT, KIR_NEEDS_ASYNC_COPY
+#define ASYNC KIR_EFFECT, KIR_NEEDS_CP_ASYNC
 #define DEPENDENT KIR_EFFECT, KIR_NEEDS_DEPENDENT_LAUNCH
 #define MBARRIER KIR_EFFECT, KIR_NEEDS_MBARRIERS
 #define TMA KIR_EFFECT, KIR_NEEDS_TMA
 #define WARPGROUP KIR_EFFECT, KIR_NEEDS_WGMMA
 #define CLUSTER KIR_EFFECT, KIR_NEEDS_CLUSTERS
-#define COOPERATIVE KIR_EFFECT, KIR_NEEDS_SUBGROUP_MATRICES
-#define GROUP_WIDE KIR_EFFECT, KIR_NEEDS_GROUP_MATRICES
+#define COOPERATIVE KIR_EFFECT, KIR_NEEDS_SUBGROUP_COOPMAT
+#define GROUP_WIDE KIR_EFFECT, KIR_NEEDS_WORKGROUP_COOPMAT
 
 static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_CONST] = {"const", PURE, "", 'T', ALL},
@@ -64,7 +64,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_FAST_EXP2] = {"fast_exp2", PURE, "T", 'T', SINGLE},
     [KIR_FAST_RCP] = {"fast_rcp", PURE, "T", 'T', SINGLE},
     [KIR_FAST_RSQRT] = {"fast_rsqrt", PURE, "T", 'T', SINGLE},
-    [KIR_FAST_TANH] = {"fast_tanh", KIR_PURE, KIR_NEEDS_MATRICES, "T", 'T', SINGLE},
+    [KIR_FAST_TANH] = {"fast_tanh", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "T", 'T', SINGLE},
     [KIR_EQ] = {"eq", PURE, "TT", 'b', NUMBERS},
     [KIR_NE] = {"ne", PURE, "TT", 'b', NUMBERS},
     [KIR_LT] = {"lt", PURE, "TT", 'b', NUMBERS},
@@ -76,8 +76,8 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_BITCAST] = {"bitcast", PURE, "a", 'T', NUMBERS},
     [KIR_PACK_HALVES] = {"pack_halves", PURE, "ff", 'i', 0},
     [KIR_UNPACK_HALF] = {"unpack_half", PURE, "w", 'f', 0},
-    [KIR_PACK_BYTES] = {"pack_bytes", KIR_PURE, KIR_NEEDS_MATRICES, "ffw", 'i', 0},
-    [KIR_FMA_HALVES] = {"fma_halves", KIR_PURE, KIR_NEEDS_MATRICES, "www", 'i', 0},
+    [KIR_PACK_BYTES] = {"pack_bytes", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "ffw", 'i', 0},
+    [KIR_FMA_HALVES] = {"fma_halves", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "www", 'i', 0},
     [KIR_AND_OR] = {"and_or", PURE, "www", 'i', 0},
     [KIR_PERMUTE_BYTES] = {"permute_bytes", PURE, "ww", 'i', 0},
     [KIR_JOIN_WORDS] = {"join_words", PURE, "ww", 'l', 0},
@@ -100,16 +100,16 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_COPY_ASYNC] = {"copy_async", ASYNC, "imi", '-', 0},
     [KIR_COPY_COMMIT] = {"copy_commit", ASYNC, "", '-', 0},
     [KIR_COPY_WAIT] = {"copy_wait", ASYNC, "", '-', 0},
-    [KIR_LDMATRIX] = {"load_matrix", KIR_READS, KIR_NEEDS_MATRICES, "i", 'i', 0},
-    [KIR_MMA] = {"mma", KIR_EFFECT, KIR_NEEDS_MATRICES, "*", '-', 0},
+    [KIR_LDMATRIX] = {"ldmatrix", KIR_READS, KIR_NEEDS_TENSOR_CORES, "i", 'i', 0},
+    [KIR_MMA] = {"mma", KIR_EFFECT, KIR_NEEDS_TENSOR_CORES, "*", '-', 0},
     [KIR_LAUNCH_WAIT] = {"launch_wait", DEPENDENT, "", '-', 0},
     [KIR_LAUNCH_TRIGGER] = {"launch_trigger", DEPENDENT, "", '-', 0},
     [KIR_MBARRIER_INIT] = {"mbarrier_init", MBARRIER, "i", '-', 0},
     [KIR_MBARRIER_ARRIVE] = {"mbarrier_arrive", MBARRIER, "ioo", '-', 0},
     [KIR_MBARRIER_WAIT] = {"mbarrier_wait", MBARRIER, "ii", '-', 0},
     [KIR_ASYNC_FENCE] = {"async_fence", TMA, "", '-', 0},
-    [KIR_TMA_PREFETCH] = {"tensor_prefetch", TMA, "", '-', 0},
-    [KIR_TMA_LOAD] = {"tensor_load", TMA, "ii*", '-', 0},
+    [KIR_TMA_PREFETCH] = {"tma_prefetch", TMA, "", '-', 0},
+    [KIR_TMA_LOAD] = {"tma_load", TMA, "ii*", '-', 0},
     [KIR_WGMMA_FENCE] = {"wgmma_fence", WARPGROUP, "", '-', 0},
     [KIR_WGMMA] = {"wgmma", WARPGROUP, "bi*", '-', 0},
     [KIR_WGMMA_COMMIT] = {"wgmma_commit", WARPGROUP, "", '-', 0},
@@ -117,19 +117,19 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_SET_REGISTERS] = {"set_registers", WARPGROUP, "", '-', 0},
     [KIR_CLUSTER_ARRIVE] = {"cluster_arrive", CLUSTER, "", '-', 0},
     [KIR_CLUSTER_WAIT] = {"cluster_wait", CLUSTER, "", '-', 0},
-    [KIR_STORE_ASYNC] = {"remote_send", CLUSTER, "iii*", '-', 0},
-    [KIR_COOPMAT_FILL] = {"matrix_fill", COOPERATIVE, "f", '-', 0},
-    [KIR_COOPMAT_LOAD] = {"matrix_load", COOPERATIVE, "i", '-', 0},
-    [KIR_COOPMAT_STORE] = {"matrix_store", COOPERATIVE, "i", '-', 0},
-    [KIR_COOPMAT_MULTIPLY] = {"matrix_multiply", COOPERATIVE, "", '-', 0},
-    [KIR_COOPMAT_SCALE] = {"matrix_scale", COOPERATIVE, "", '-', 0},
-    [KIR_COOPMAT_LOAD_SLICE] = {"matrix_load_slice", GROUP_WIDE, "im*", '-', 0},
-    [KIR_COOPMAT_STORE_SLICE] = {"matrix_store_slice", GROUP_WIDE, "im*", '-', 0},
-    [KIR_COOPMAT_CONVERT] = {"matrix_convert", GROUP_WIDE, "", '-', 0},
-    [KIR_COOPMAT_REDUCE] = {"matrix_reduce", GROUP_WIDE, "", '-', 0},
-    [KIR_COOPMAT_EACH] = {"matrix_each", GROUP_WIDE, "", 'i', 0},
-    [KIR_COOPMAT_DECODE_SLICE] = {"matrix_decode_slice", GROUP_WIDE, "im*", 'i', 0},
-    [KIR_COOPMAT_YIELD] = {"matrix_yield", GROUP_WIDE, "f", '-', 0},
+    [KIR_STORE_ASYNC] = {"store_async", CLUSTER, "iii*", '-', 0},
+    [KIR_COOPMAT_FILL] = {"coopmat_fill", COOPERATIVE, "f", '-', 0},
+    [KIR_COOPMAT_LOAD] = {"coopmat_load", COOPERATIVE, "i", '-', 0},
+    [KIR_COOPMAT_STORE] = {"coopmat_store", COOPERATIVE, "i", '-', 0},
+    [KIR_COOPMAT_MULTIPLY] = {"coopmat_multiply", COOPERATIVE, "", '-', 0},
+    [KIR_COOPMAT_SCALE] = {"coopmat_scale", COOPERATIVE, "", '-', 0},
+    [KIR_COOPMAT_LOAD_SLICE] = {"coopmat_load_slice", GROUP_WIDE, "im*", '-', 0},
+    [KIR_COOPMAT_STORE_SLICE] = {"coopmat_store_slice", GROUP_WIDE, "im*", '-', 0},
+    [KIR_COOPMAT_CONVERT] = {"coopmat_convert", GROUP_WIDE, "", '-', 0},
+    [KIR_COOPMAT_REDUCE] = {"coopmat_reduce", GROUP_WIDE, "", '-', 0},
+    [KIR_COOPMAT_EACH] = {"coopmat_each", GROUP_WIDE, "", 'i', 0},
+    [KIR_COOPMAT_DECODE_SLICE] = {"coopmat_decode_slice", GROUP_WIDE, "im*", 'i', 0},
+    [KIR_COOPMAT_YIELD] = {"coopmat_yield", GROUP_WIDE, "f", '-', 0},
 };
 
 const KirOpInfo *kir_op_info(KirOp op) { return &OPS[op]; }
@@ -143,15 +143,15 @@ char kir_operand_rule(KirOp op, int operand) {
 
 bool kir_target_has(const Target *target, KirCapability capability) {
   switch (capability) {
-  case KIR_NEEDS_MATRICES: return target->mma_k > 0;
-  case KIR_NEEDS_ASYNC_COPY: return target->has_cp_async;
+  case KIR_NEEDS_TENSOR_CORES: return target->mma_k > 0;
+  case KIR_NEEDS_CP_ASYNC: return target->has_cp_async;
   case KIR_NEEDS_DEPENDENT_LAUNCH: return target->has_dependent_launch;
   case KIR_NEEDS_MBARRIERS: return target->has_mbarriers;
   case KIR_NEEDS_TMA: return target->has_tma;
   case KIR_NEEDS_WGMMA: return target->has_wgmma;
   case KIR_NEEDS_CLUSTERS: return target->has_clusters;
-  case KIR_NEEDS_SUBGROUP_MATRICES: return target->subgroup_coopmat.m > 0;
-  case KIR_NEEDS_GROUP_MATRICES: return target->workgroup_coopmat[0].m > 0;
+  case KIR_NEEDS_SUBGROUP_COOPMAT: return target->subgroup_coopmat.m > 0;
+  case KIR_NEEDS_WORKGROUP_COOPMAT: return target->workgroup_coopmat[0].m > 0;
   default: return true;
   }
 }

@@ -1,3 +1,4 @@
+// Interval analysis of a kernel's indices, which bounds the bytes that it can touch in each buffer.
 #include "kir/reach.h"
 
 #include "kir/ops.h"

@@ -7,22 +7,22 @@
 
 enum { REWRITE_MAX_OPERANDS = 16 };
 
-typedef struct Rewrite {
+typedef struct KirRewrite {
   KirBuilder *k;
   const KirKernel *old;
   Val *values;                        // by old Val
   const KirInstruction **sources;     // by old Val: the old instruction that defines it
   const KirInstruction *instruction;  // the old one at hand
   Val operands[REWRITE_MAX_OPERANDS]; // its operands' new values
-} Rewrite;
+} KirRewrite;
 
 // The new kernel starts with the old one's declarations, but for its params.
-Rewrite rewrite_begin(Arena *arena, const KirKernel *old, const Target *target);
-void rewrite_visit(Rewrite *rewrite, int at);
-void rewrite_keep(Rewrite *rewrite); // copies the instruction at hand
+KirRewrite rewrite_begin(Arena *arena, const KirKernel *old, const Target *target);
+void rewrite_visit(KirRewrite *rewrite, int at);
+void rewrite_keep(KirRewrite *rewrite); // copies the instruction at hand
 
 // Float32 arithmetic and conversions in plainer terms. Returns no value if the instruction at hand may stay.
-Val legalize_arithmetic(const Rewrite *rewrite);
+Val legalize_arithmetic(const KirRewrite *rewrite);
 const KirKernel *legalize_int64(Arena *arena, const KirKernel *kernel, const Target *target);
 
 #endif

@@ -1,4 +1,4 @@
-// Tells equal kernels apart from others, and keeps a kernel beyond its builder.
+// The digest by which launches with equal code share one kernel, and the deep copy that outlives the builder.
 #include "kir/attributes.h"
 
 typedef LIST(int64_t) Words;
@@ -13,7 +13,7 @@ Digest kir_digest(Arena *scratch, const KirKernel *kernel) {
   Words words = {0};
   for (const char *letter = kernel->name; *letter; letter++) ADD(*letter);
   ADD(0, kernel->threads, kernel->cluster_size, kernel->groups_per_sm, kernel->wants_cache, kernel->shared_bytes,
-      kernel->maps.count, kernel->buffers.count, kernel->params.count, kernel->variables.count);
+      kernel->maps.count, kernel->buffers.count, kernel->params.count, kernel->variables.count, kernel->matrices.count);
   for (int i = 0; i < kernel->maps.count; i++) {
     const KirTensorMap *map = &kernel->maps.items[i];
     ADD(map->type, map->rank, map->swizzle_bytes, map->is_im2col, map->is_constant);
@@ -21,6 +21,10 @@ Digest kir_digest(Arena *scratch, const KirKernel *kernel) {
   }
   for (int i = 0; i < kernel->buffers.count; i++)
     ADD(kernel->buffers.items[i].is_written, kernel->buffers.items[i].is_constant);
+  for (int i = 0; i < kernel->matrices.count; i++) {
+    KirCoopmat matrix = kernel->matrices.items[i];
+    ADD(matrix.type, matrix.rows, matrix.columns, matrix.use, matrix.spans_group);
+  }
   for (int i = 0; i < kernel->params.count; i++) ADD(kernel->params.items[i]);
   for (int i = 0; i < kernel->variables.count; i++) ADD(kernel->variables.items[i]);
   for (int at = 0; at < kernel->code.count; at++) {
@@ -45,6 +49,7 @@ KirKernel *kir_copy(Arena *arena, const KirKernel *kernel) {
   COPY_LIST(copy->params);
   COPY_LIST(copy->values);
   COPY_LIST(copy->variables);
+  COPY_LIST(copy->matrices);
   COPY_LIST(copy->code);
   for (int at = 0; at < copy->code.count; at++) {
     KirInstruction *instruction = &copy->code.items[at];

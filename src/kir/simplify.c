@@ -1,4 +1,5 @@
-// Exact rewrites of pure instructions. Integer sums keep their constant outermost, where an address can take it over.
+// Algebraic simplification of pure instructions, with exact results only. An integer sum keeps its constant outermost,
+// where an address can take it as its displacement.
 #include <math.h>
 #include <string.h>
 
@@ -269,7 +270,7 @@ static Val fold_constants(KirBuilder *k, const KirInstruction *instruction) {
   return kir_emit(k, KIR_CONST, instruction->type, 1, NO_OPERANDS, ATTRIBUTES(.bits = (int64_t)bits));
 }
 
-// A rewrite could hide a mismatch from the verifier.
+// Ill-typed instructions are left alone, because a rewrite could hide the mismatch from the verifier.
 static void check_operands(const KirBuilder *k, const KirInstruction *instruction) {
   const KirOpInfo *info = kir_op_info(instruction->op);
   CHECK((size_t)instruction->operand_count == strlen(info->operands));

@@ -1,4 +1,4 @@
-// Checks that a kernel is well-formed and within its target's means.
+// Checks that a kernel is well-formed and uses only what its target has.
 #include <string.h>
 
 #include "kir/mma.h"
@@ -50,7 +50,7 @@ static void check_map(const Verifier *v, const KirTensorMap *map) {
   for (int axis = 0; axis < (map->is_im2col ? 2 : map->rank); axis++)
     require(v, in_range(map->box[axis], 1, map->is_im2col && axis ? 1024 : 256), "a box within the hardware's limits");
   int row_bytes = map->box[0] * dtype_size(map->type);
-  require(v, row_bytes && row_bytes % 16 == 0, "box rows of whole 16-byte pieces");
+  require(v, row_bytes && row_bytes % 16 == 0, "box rows of whole 16-byte vectors");
   require(v,
           !map->swizzle_bytes || (is_power_of_two_in(map->swizzle_bytes, 32, 128) && row_bytes <= map->swizzle_bytes),
           "a swizzle of 32, 64 or 128 bytes that spans a box row");
@@ -153,7 +153,7 @@ static void check_wgmma(const Verifier *v) {
   require(v, in_range(leading_bytes, 0, (1 << 18) - 1) && leading_bytes % 16 == 0, "a leading offset in 16-byte steps");
 }
 
-static void check_tensor_access(const Verifier *v) {
+static void check_tma(const Verifier *v) {
   const KirInstruction *instruction = v->instruction;
   require(v, in_range(instruction->attributes.tma.map, 0, v->kernel->maps.count - 1), "a declared map");
   const KirTensorMap *map = &v->kernel->maps.items[instruction->attributes.tma.map];
@@ -187,7 +187,7 @@ static void check_memory(const Verifier *v) {
     require(v, is_power_of_two_in(instruction->attributes.ldmatrix.count, 1, 4), "1, 2 or 4 matrices");
     break;
   case KIR_TMA_PREFETCH:
-  case KIR_TMA_LOAD: check_tensor_access(v); break;
+  case KIR_TMA_LOAD: check_tma(v); break;
   case KIR_STORE_ASYNC: require(v, is_power_of_two_in(instruction->operand_count - 3, 1, 4), "1, 2 or 4 words"); break;
   default: break;
   }
@@ -198,17 +198,17 @@ static KirCoopmat matrix_at(const Verifier *v, int place) {
   return v->kernel->matrices.items[place];
 }
 
-static void check_matrix_product(const Verifier *v) {
+static void check_coopmat_multiply(const Verifier *v) {
   const int *sources = v->instruction->attributes.coopmat.sources;
-  KirCoopmat sums = matrix_at(v, kir_coopmat_of(v->instruction)), a = matrix_at(v, sources[0]),
+  KirCoopmat c = matrix_at(v, kir_coopmat_of(v->instruction)), a = matrix_at(v, sources[0]),
              b = matrix_at(v, sources[1]);
-  require(v, sums.use == KIR_COOPMAT_ACCUMULATOR && a.use == KIR_COOPMAT_A && b.use == KIR_COOPMAT_B,
-          "sums, an A and a B");
-  require(v, a.rows == sums.rows && b.columns == sums.columns && a.columns == b.rows, "matrices whose sides agree");
-  CoopmatShape unit =
-      sums.spans_group ? v->target->workgroup_coopmat[v->kernel->threads > 128] : v->target->subgroup_coopmat;
-  require(v, unit.m && a.rows % unit.m == 0 && b.columns % unit.n == 0 && b.rows % unit.k == 0,
-          "sides that the target has");
+  require(v, c.use == KIR_COOPMAT_ACCUMULATOR && a.use == KIR_COOPMAT_A && b.use == KIR_COOPMAT_B,
+          "an accumulator, an A and a B");
+  require(v, a.rows == c.rows && b.columns == c.columns && a.columns == b.rows, "matrices whose shapes agree");
+  CoopmatShape granule =
+      c.spans_group ? v->target->workgroup_coopmat[v->kernel->threads > 128] : v->target->subgroup_coopmat;
+  require(v, granule.m && a.rows % granule.m == 0 && b.columns % granule.n == 0 && b.rows % granule.k == 0,
+          "a shape that the target has");
 }
 
 static void check_slice(const Verifier *v) {
@@ -251,7 +251,7 @@ static void check_attributes(const Verifier *v) {
     break;
   case KIR_SHUFFLE_XOR: require(v, in_range(attributes->lane_mask, 0, LANES - 1), "a lane mask"); break;
   case KIR_MMA: check_mma(v); break;
-  case KIR_COOPMAT_MULTIPLY: check_matrix_product(v); break;
+  case KIR_COOPMAT_MULTIPLY: check_coopmat_multiply(v); break;
   case KIR_COOPMAT_LOAD_SLICE:
   case KIR_COOPMAT_DECODE_SLICE:
   case KIR_COOPMAT_STORE_SLICE: check_slice(v); break;

@@ -79,7 +79,7 @@ static Val is_ordinary(KirBuilder *k, Val x) {
 }
 
 // One ulp off, unless a number is extreme.
-static Val roughen(const Rewrite *r) {
+static Val roughen(const KirRewrite *r) {
   KirBuilder *k = r->k;
   const Val *x = r->operands;
   Val exact = r->instruction->op == KIR_DIV ? build_quotient(k, x[0], x[1]) : build_root(k, x[0]);
@@ -91,7 +91,7 @@ static Val roughen(const Rewrite *r) {
 
 // What Vulkan and WebGPU allow a driver: a multiply-add rounds twice, and quotients and roots are inexact.
 static const KirKernel *degrade(Rig *rig, const KirKernel *kernel) {
-  Rewrite r = rewrite_begin(rig->arena, kernel, &rig->target);
+  KirRewrite r = rewrite_begin(rig->arena, kernel, &rig->target);
   for (int at = 0; at < kernel->code.count; at++) {
     rewrite_visit(&r, at);
     KirOp op = r.instruction->op;

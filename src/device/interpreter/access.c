@@ -103,7 +103,7 @@ void execute_copy(Warp *warp, const KirInstruction *in) {
     shared_require_range(warp, lane, byte, bytes, bytes);
     if (at.lanes >> lane & 1U) global_read(warp, lane, at.region, at.bytes[lane], words, bytes, GLOBAL_PLAIN);
     shared_write(warp, lane, warp->group, byte, words, bytes, (Stamp){.kind = ACCESS_COPY});
-    LIST_PUSH(warp->machine->arena, &warp->copies, (PendingCopy){byte, bytes, lane, warp->now.copy_batches[lane] + 1});
+    LIST_PUSH(warp->machine->arena, &warp->copies, (PendingCopy){byte, bytes, lane, warp->now.copy_groups[lane] + 1});
   }
 }
 
@@ -112,7 +112,7 @@ void execute_copy_wait(Warp *warp, const KirInstruction *in) {
   for (int i = 0; i < warp->copies.count; i++) {
     PendingCopy copy = warp->copies.items[i];
     if (warp->now.active >> copy.lane & 1U &&
-        (int64_t)copy.batch + in->attributes.pending <= warp->now.copy_batches[copy.lane])
+        (int64_t)copy.batch + in->attributes.pending <= warp->now.copy_groups[copy.lane])
       shared_land_copy(warp, copy);
     else
       warp->copies.items[kept++] = copy;

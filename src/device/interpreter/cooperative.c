@@ -12,7 +12,7 @@ typedef struct HeldMatrix {
   int count;
 } HeldMatrix;
 
-void cooperative_create(Warp *warp) {
+void coopmat_create(Warp *warp) {
   const KirKernel *kernel = warp->routine->kernel;
   warp->matrices = NEW(warp->machine->arena, float *, kernel->matrices.count);
   for (int i = 0; i < kernel->matrices.count; i++) {
@@ -82,12 +82,12 @@ static void move_shared(Warp *warp, const KirInstruction *in, HeldMatrix matrix)
   }
 }
 
-VECTORIZED static void multiply(HeldMatrix sums, HeldMatrix a, HeldMatrix b) {
-  ptrdiff_t columns = sums.form.columns, depth = a.form.columns;
-  for (ptrdiff_t row = 0; row < sums.form.rows; row++)
+VECTORIZED static void multiply(HeldMatrix accumulators, HeldMatrix a, HeldMatrix b) {
+  ptrdiff_t columns = accumulators.form.columns, depth = a.form.columns;
+  for (ptrdiff_t row = 0; row < accumulators.form.rows; row++)
     for (ptrdiff_t k = 0; k < depth; k++)
       for (ptrdiff_t column = 0; column < columns; column++)
-        sums.at[row * columns + column] += a.at[row * depth + k] * b.at[k * columns + column];
+        accumulators.at[row * columns + column] += a.at[row * depth + k] * b.at[k * columns + column];
 }
 
 static void reduce(HeldMatrix to, HeldMatrix from, KirOp op) {
@@ -169,7 +169,7 @@ static bool present_element(Warp *warp, const KirInstruction *in, HeldMatrix mat
 static void visit_elements(Warp *warp, int opening) {
   const KirInstruction *in = &warp->routine->kernel->code.items[opening];
   HeldMatrix matrix = subject_of(warp, in);
-  Progress *now = &warp->now;
+  WarpState *now = &warp->now;
   now->pc = opening;
   for (; matrix.at && now->first_element < matrix.count; now->first_element += LANES) {
     now->active = 0;
@@ -206,7 +206,7 @@ static void update(Warp *warp, const KirInstruction *in, HeldMatrix matrix) {
   }
 }
 
-void execute_cooperative(Warp *warp, const KirInstruction *in) {
+void execute_coopmat(Warp *warp, const KirInstruction *in) {
   if (in->op == KIR_COOPMAT_YIELD) {
     yield(warp, in);
     return;

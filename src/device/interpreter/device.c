@@ -37,13 +37,13 @@ struct Recording {
   BoundLaunch *launches;
 };
 
-typedef struct Run {
+typedef struct InterpreterRun {
   Arena *arena;
   Recording *recording;
   double *microseconds; // or NULL
   Region *regions;      // by buffer, with the LAUNCH_* ones before the first
   int launch;
-} Run;
+} InterpreterRun;
 
 static uint8_t *address_of(Memory memory) { return memory.block ? (uint8_t *)memory.block + memory.offset : NULL; }
 
@@ -155,7 +155,7 @@ static Region own_region(Arena *arena, const char *name, int64_t bytes) {
   return (Region){.name = name, .data = NEW(arena, uint8_t, round_up(bytes, 4)), .bytes = bytes, .cell_shift = 1};
 }
 
-static void create_regions(Run *run) {
+static void create_regions(InterpreterRun *run) {
   static const char *const KINDS[] = {"input", "output", "weight", "temporary"};
   const Recording *recording = run->recording;
   const Plan *plan = recording->program->plan;
@@ -191,7 +191,7 @@ static void forget_writes(Region *region) {
 }
 
 static void forget_all_writes(void *context) {
-  Run *run = context;
+  InterpreterRun *run = context;
   for (int i = -OWN_REGIONS; i < run->recording->program->plan->buffers.count; i++) forget_writes(&run->regions[i]);
 }
 
@@ -204,7 +204,7 @@ static void track(Region *region) {
 }
 
 // Tracking poisons, but an output that extends an input starts with its elements.
-static void track_output(Run *run, const Buffer *buffer) {
+static void track_output(InterpreterRun *run, const Buffer *buffer) {
   Region *region = &run->regions[buffer->id];
   const void *contents = buffer->alias ? arena_copy(run->arena, region->data, (size_t)region->bytes) : NULL;
   track(region);
@@ -214,7 +214,7 @@ static void track_output(Run *run, const Buffer *buffer) {
 }
 
 // Temporaries share memory, so each is poisoned when its life starts, and reading it is a fault once that is over.
-static void begin_step(Run *run, int step) {
+static void begin_step(InterpreterRun *run, int step) {
   const Plan *plan = run->recording->program->plan;
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
@@ -227,7 +227,7 @@ static void begin_step(Run *run, int step) {
   forget_writes(&run->regions[LAUNCH_SCRATCH]);
 }
 
-static Region *use_region(Run *run, int buffer) {
+static Region *use_region(InterpreterRun *run, int buffer) {
   Region *region = &run->regions[buffer];
   if (buffer == LAUNCH_SCRATCH && !region->writes) track(region);
   if (buffer >= 0 && !region->is_read_only && !region->writes)
@@ -246,7 +246,7 @@ static TensorView view_of(Region *region, const BoundMap *map) {
 }
 
 static void run_launch(void *context) {
-  Run *run = context;
+  InterpreterRun *run = context;
   const Recording *recording = run->recording;
   BoundLaunch *bound = &recording->launches[run->launch];
   const Launch *launch = bound->launch;
@@ -274,7 +274,7 @@ static void run_launch(void *context) {
       fail(ERROR_DEVICE, "kernel %s does not leave counter %lld zero", bound->kernel->name, (long long)byte / 4);
 }
 
-static void run_launches(Run *run) {
+static void run_launches(InterpreterRun *run) {
   const Program *program = run->recording->program;
   for (run->launch = 0; run->launch < program->set->launches.count; run->launch++) {
     int step = program->infos[run->launch].step;
@@ -287,7 +287,7 @@ static void run_launches(Run *run) {
   }
 }
 
-static void check_outputs(const Run *run) {
+static void check_outputs(const InterpreterRun *run) {
   const Plan *plan = run->recording->program->plan;
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
@@ -298,7 +298,7 @@ static void check_outputs(const Run *run) {
   }
 }
 
-static void read_status(const Run *run) {
+static void read_status(const InterpreterRun *run) {
   const Program *program = run->recording->program;
   int32_t status;
   memcpy(&status, run->regions[LAUNCH_STATUS].data, sizeof status);
@@ -307,7 +307,7 @@ static void read_status(const Run *run) {
 }
 
 static void run_program(Arena *arena, void *context) {
-  Run *run = context;
+  InterpreterRun *run = context;
   const Plan *plan = run->recording->program->plan;
   run->arena = arena;
   create_regions(run);
@@ -321,7 +321,7 @@ static void run_program(Arena *arena, void *context) {
 }
 
 static void profile(Recording *recording, double *microseconds) {
-  with_scratch_arena(run_program, &(Run){.recording = recording, .microseconds = microseconds});
+  with_scratch_arena(run_program, &(InterpreterRun){.recording = recording, .microseconds = microseconds});
 }
 
 static void replay(Recording *recording) { profile(recording, NULL); }

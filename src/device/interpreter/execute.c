@@ -89,7 +89,7 @@ static void advance_loop(Warp *warp, const KirInstruction *loop) {
 
 // With no lane left, a block is skipped up to its ELSE or END.
 static void enter_block(Warp *warp, const KirInstruction *in) {
-  Progress *now = &warp->now;
+  WarpState *now = &warp->now;
   if (in->op == KIR_ELSE) {
     now->active = warp->frames[now->depth - 1].other;
   } else if (in->op == KIR_IF) {
@@ -105,7 +105,7 @@ static void enter_block(Warp *warp, const KirInstruction *in) {
 }
 
 static void end_block(Warp *warp) {
-  Progress *now = &warp->now;
+  WarpState *now = &warp->now;
   int opening = warp->routine->partner[now->pc];
   const KirInstruction *loop = &warp->routine->kernel->code.items[opening];
   if (loop->op == KIR_FOR) advance_loop(warp, loop);
@@ -150,7 +150,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_SHUFFLE_XOR:
   case KIR_SHUFFLE: shuffle(warp, in); break;
   case KIR_COPY_ASYNC: execute_copy(warp, in); break;
-  case KIR_COPY_COMMIT: EACH_LANE_IN(lane, warp->now.active) warp->now.copy_batches[lane]++; break;
+  case KIR_COPY_COMMIT: EACH_LANE_IN(lane, warp->now.active) warp->now.copy_groups[lane]++; break;
   case KIR_COPY_WAIT: execute_copy_wait(warp, in); break;
   case KIR_LDMATRIX: execute_ldmatrix(warp, in); break;
   case KIR_MMA: execute_mma(warp, in); break;
@@ -166,11 +166,11 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_WGMMA: return execute_wgmma(warp, in);
   case KIR_WGMMA_FENCE:
     require_all_lanes(warp);
-    warp->now.product_fences++;
+    warp->now.wgmma_fences++;
     break;
   case KIR_WGMMA_COMMIT:
     require_all_lanes(warp);
-    warp->now.product_batches++;
+    warp->now.wgmma_groups++;
     break;
   case KIR_WGMMA_WAIT: execute_wgmma_wait(warp, in); break;
   case KIR_SET_REGISTERS: return execute_set_registers(warp, in);
@@ -181,7 +181,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_TMA_PREFETCH:
   case KIR_SCHEDULE_FENCE:
   case KIR_LAUNCH_TRIGGER: break; // these change only the timing
-  default: in->op >= KIR_COOPMAT_FILL ? execute_cooperative(warp, in) : execute_arithmetic(warp, in);
+  default: in->op >= KIR_COOPMAT_FILL ? execute_coopmat(warp, in) : execute_arithmetic(warp, in);
   }
   return true;
 }

@@ -40,7 +40,7 @@ static uint32_t grid_warp(const Machine *machine, const Group *group, int index)
   return (uint32_t)(group->number * machine->group_warps + index);
 }
 
-// Whether a write of this launch is sure to have reached the thread. Only coherent loads look past a unit's own cache.
+// Whether a write of this launch is sure to have reached the thread. Only coherent loads look past an SM's L1.
 static bool has_arrived(const Warp *warp, int lane, GlobalWrite write, bool is_coherent) {
   const Machine *machine = warp->machine;
   if (write.thread == ANY_THREAD) return is_coherent;
@@ -101,7 +101,7 @@ void global_fence(Warp *warp) {
   for (int id = 0; id < warp->machine->warp_count; id++)
     *known(warp, PLANE_DEVICE_VISIBLE, id) =
         MAX(*known(warp, PLANE_DEVICE_VISIBLE, id), *known(warp, PLANE_VISIBLE, id));
-  Progress *now = &warp->now;
+  WarpState *now = &warp->now;
   uint32_t *own = known(warp, PLANE_DEVICE_VISIBLE, warp->id);
   *own = now->dirty & ~now->active ? MAX(*own, now->converged) : now->epoch;
   now->epoch++;

@@ -1,12 +1,12 @@
-// The state of the modelled GPU, shared by the parts of the interpreter.
+// The state of the simulated GPU, shared by the files of the interpreter.
 //
-// One cluster runs at a time. Each of its subgroups (warps) runs until it blocks. Asynchronous work moves its data at
-// once, but the result belongs to nobody until the matching wait, so a missing wait is a fault in every order.
+// One cluster runs at a time, and each of its warps runs until it blocks. An asynchronous operation moves its data at
+// once, but nobody may touch the result before the matching wait, so a missing wait is a fault under every schedule.
 //
 // A subgroup narrower than 32 is a warp with fewer lanes, and a wider one is several warps.
 //
-// Order is tracked with vector clocks. A warp's epoch grows at each synchronisation, each access is stamped with the
-// epoch, and a clock says up to which epoch each warp's accesses are known to have happened.
+// Races are found with vector clocks. A warp's epoch grows at each synchronisation, each access is stamped with the
+// epoch, and a warp's clock says up to which epoch each other warp's accesses happen before its own.
 #ifndef TERCEL_DEVICE_INTERPRETER_MACHINE_H
 #define TERCEL_DEVICE_INTERPRETER_MACHINE_H
 
@@ -56,13 +56,14 @@ struct Routine {
   float *f16_values; // by bits
 };
 
-// A clock has one count for each warp in each plane, then the completed phases of each mbarrier.
+// A clock has one epoch for each warp in each plane, followed by the completed phases of each mbarrier. Each plane
+// tracks one kind of ordering.
 typedef enum Plane {
   PLANE_ORDERED,        // accesses have happened
   PLANE_VISIBLE,        // writes can be read
   PLANE_ASYNC_VISIBLE,  // shared writes can be read by wgmma
   PLANE_DEVICE_VISIBLE, // global writes have passed a fence
-  PLANE_PRODUCTS,       // groups of wgmma have finished
+  PLANE_WGMMA,          // groups of wgmma have finished
   PLANE_LAUNCH_WAIT,    // the first count alone: earlier kernels have finished
   PLANE_COUNT,
 } Plane;
@@ -75,7 +76,7 @@ typedef enum AccessKind {
   ACCESS_ATOMIC,
   ACCESS_COPY,    // an asynchronous copy that has not been waited for
   ACCESS_COUNTED, // a write that lands with a phase of an mbarrier; `time` is that phase, from 1
-  ACCESS_PRODUCT, // a read by wgmma; `time` is its group, from 1
+  ACCESS_WGMMA,   // a read by wgmma; `time` is its group, from 1
   ACCESS_MBARRIER,
 } AccessKind;
 
@@ -129,25 +130,25 @@ typedef struct PendingCopy {
 } PendingCopy;
 
 typedef struct VariableState {
-  uint32_t product_batch; // the last group of wgmma to write it
+  uint32_t wgmma_group;   // the last group of wgmma to write it
   uint32_t touched_after; // how many wgmma fences came before the last ordinary use
-  int product_pc;
+  int wgmma_pc;
 } VariableState;
 
-// What a warp forgets when the next group takes its place.
-typedef struct Progress {
+// The state of a warp that is reset when the next group starts.
+typedef struct WarpState {
   int pc, depth;
   LaneMask active;
-  bool lags, is_waiting, has_arrived_at_cluster, is_at_product;
+  bool lags, is_waiting, has_arrived_at_cluster, is_at_wgmma;
   const Barrier *awaited;
   uint32_t cluster_phase;
   uint32_t epoch, converged; // up to `converged`, the lanes see each other's accesses
   LaneMask dirty, unfenced;  // lanes with writes since then, and with shared writes since their async fence
-  uint32_t copy_batches[LANES];
-  uint32_t product_batches, product_fences, last_product_batch, finished_products;
+  uint32_t copy_groups[LANES];
+  uint32_t wgmma_groups, wgmma_fences, last_wgmma_group, finished_wgmma_groups;
   int register_budget;
   int first_element; // those that the lanes have, in a block that yields a matrix's elements
-} Progress;
+} WarpState;
 
 typedef struct Warp {
   struct Machine *machine;
@@ -155,7 +156,7 @@ typedef struct Warp {
   Group *group;
   int index, id; // in the group, and in the cluster
   LaneMask lanes;
-  Progress now;
+  WarpState now;
   Register *registers, *variables;
   float **matrices; // row by row; only the first warp of those that share one has it
   VariableState *variable_states;
@@ -258,8 +259,8 @@ bool execute_wgmma(Warp *warp, const KirInstruction *in);
 void execute_wgmma_wait(Warp *warp, const KirInstruction *in);
 
 // cooperative.c
-void cooperative_create(Warp *warp);
-void execute_cooperative(Warp *warp, const KirInstruction *in);
+void coopmat_create(Warp *warp);
+void execute_coopmat(Warp *warp, const KirInstruction *in);
 
 // tensor.c
 void tensor_check_map(const KirKernel *kernel, int index, const TensorView *view);

@@ -17,13 +17,13 @@ enum {
   ATOM_BYTES = 1024
 };
 
-typedef struct LeftTile {
+typedef struct ATile {
   float at[TILE_ROWS][MAX_DEPTH];
-} LeftTile;
+} ATile;
 
-typedef struct RightTile {
+typedef struct BTile {
   float at[MAX_DEPTH][TILE_COLUMNS];
-} RightTile;
+} BTile;
 
 static void require_full_warp(const Warp *warp) {
   require_all_lanes(warp);
@@ -67,37 +67,36 @@ static inline void decode(const Routine *routine, DType type, uint32_t word, flo
   }
 }
 
-// The words go down the rows first, then along the depth.
-static void decode_left(const Warp *warp, const KirInstruction *in, int first, int words, LeftTile *left) {
+// The registers of A step through M first and then through K.
+static void decode_a(const Warp *warp, const KirInstruction *in, int first, int words, ATile *a) {
   DType type = mma_of(in)->a_type;
   for (int i = 0; i < words; i++) {
     const uint32_t *fragment = operand(warp, in, first + i)->u32;
     EACH_LANE(lane) {
-      float *to = &left->at[i % 2 * 8 + lane / 4][(i / 2 * 4 + lane % 4) * elements_per_word(type)];
+      float *to = &a->at[i % 2 * 8 + lane / 4][(i / 2 * 4 + lane % 4) * elements_per_word(type)];
       decode(warp->routine, type, fragment[lane], to, 1);
     }
   }
 }
 
-VECTORIZED static void multiply(const LeftTile *left, const RightTile *right, const MmaInstruction *mma,
-                                Register *sums) {
+VECTORIZED static void multiply(const ATile *a, const BTile *b, const MmaInstruction *mma, Register *accumulators) {
   int depth = mma->k, registers = MIN(mma->m, TILE_ROWS) / 4;
   bool is_integer = mma->accumulator_type == DT_I32;
   for (int row = 0; row < 8; row++) {
     float top[TILE_COLUMNS] = {0}, bottom[TILE_COLUMNS] = {0};
     for (int k = 0; k < depth; k++) {
       for (int column = 0; column < TILE_COLUMNS; column++) {
-        top[column] += left->at[row][k] * right->at[k][column];
-        bottom[column] += left->at[row + 8][k] * right->at[k][column];
+        top[column] += a->at[row][k] * b->at[k][column];
+        bottom[column] += a->at[row + 8][k] * b->at[k][column];
       }
     }
     for (int t = 0; t < 4; t++) {
       float parts[] = {top[2 * t], top[2 * t + 1], bottom[2 * t], bottom[2 * t + 1]}; // of integers, these are exact
       for (int i = 0; i < registers; i++) {
         if (is_integer)
-          sums[i].u32[4 * row + t] += (uint32_t)(int32_t)parts[i];
+          accumulators[i].u32[4 * row + t] += (uint32_t)(int32_t)parts[i];
         else
-          sums[i].f32[4 * row + t] += parts[i];
+          accumulators[i].f32[4 * row + t] += parts[i];
       }
     }
   }
@@ -105,10 +104,10 @@ VECTORIZED static void multiply(const LeftTile *left, const RightTile *right, co
 
 void touch_variable(Warp *warp, Var variable) {
   VariableState *state = &warp->variable_states[variable];
-  if (state->product_batch > warp->now.finished_products)
+  if (state->wgmma_group > warp->now.finished_wgmma_groups)
     fault(warp, WHOLE_WARP, "variable %d is an accumulator of the wgmma in flight from instruction %d", variable,
-          state->product_pc);
-  state->touched_after = warp->now.product_fences;
+          state->wgmma_pc);
+  state->touched_after = warp->now.wgmma_fences;
 }
 
 void execute_mma(Warp *warp, const KirInstruction *in) {
@@ -116,19 +115,19 @@ void execute_mma(Warp *warp, const KirInstruction *in) {
   Var first = in->attributes.mma.accumulators;
   DType type = mma_of(in)->b_type;
   const MmaInstruction *mma = mma_of(in);
-  int right_words = mma->k * dtype_size(type) / 16, left_words = right_words * mma->m / 8;
-  LeftTile left = {0};
-  RightTile right = {0};
-  decode_left(warp, in, 0, left_words, &left);
-  for (int i = 0; i < right_words; i++) {
-    const uint32_t *fragment = operand(warp, in, left_words + i)->u32;
+  int b_words = mma->k * dtype_size(type) / 16, a_words = b_words * mma->m / 8;
+  ATile a = {0};
+  BTile b = {0};
+  decode_a(warp, in, 0, a_words, &a);
+  for (int i = 0; i < b_words; i++) {
+    const uint32_t *fragment = operand(warp, in, a_words + i)->u32;
     EACH_LANE(lane) {
-      float *to = &right.at[(i * 4 + lane % 4) * elements_per_word(type)][lane / 4];
+      float *to = &b.at[(i * 4 + lane % 4) * elements_per_word(type)][lane / 4];
       decode(warp->routine, type, fragment[lane], to, TILE_COLUMNS);
     }
   }
   for (int i = 0; i < mma->m / 4; i++) touch_variable(warp, first + i);
-  multiply(&left, &right, mma, &warp->variables[first]);
+  multiply(&a, &b, mma, &warp->variables[first]);
 }
 
 static int32_t uniform_operand(const Warp *warps, const KirInstruction *in, int i) {
@@ -148,61 +147,61 @@ static int tile_start(const Warp *warps, const KirInstruction *in, int i, int ro
 }
 
 // Reads the 16 bytes that would lie at `byte` without the swizzle.
-static void read_piece(Warp *reader, Stamp stamp, int byte, uint32_t words[4]) {
+static void read_vector(Warp *reader, Stamp stamp, int byte, uint32_t words[4]) {
   byte = swizzled(byte, ROW_BYTES);
   shared_require_range(reader, WHOLE_WARP, byte, 16, 16);
   memcpy(words, shared_read(reader, SEVERAL_LANES, byte, 16, stamp), 16);
 }
 
-// Reads the 32 bytes of one row of a tile whose rows run along the depth.
+// Reads 32 bytes of one row of a K-major tile.
 static void read_row(Warp *reader, Stamp stamp, DType type, int byte, float *to, int stride) {
   uint32_t words[8];
-  read_piece(reader, stamp, byte, words);
-  read_piece(reader, stamp, byte + 16, words + 4);
+  read_vector(reader, stamp, byte, words);
+  read_vector(reader, stamp, byte + 16, words + 4);
   for (int i = 0; i < 8; i++)
     decode(reader->routine, type, words[i], to + i * elements_per_word(type) * stride, stride);
 }
 
-static void read_right(Warp *warps, Warp *reader, const KirInstruction *in, Stamp stamp, RightTile *right) {
+static void read_b(Warp *warps, Warp *reader, const KirInstruction *in, Stamp stamp, BTile *b) {
   DType type = mma_of(in)->b_type;
   int columns = in->attributes.mma.n;
   if (!in->attributes.mma.b_is_transposed) {
     int start = tile_start(warps, in, 1, 32);
     for (int n = 0; n < columns; n++)
-      read_row(reader, stamp, type, start + n * ROW_BYTES, &right[n / 8].at[0][n % 8], TILE_COLUMNS);
+      read_row(reader, stamp, type, start + n * ROW_BYTES, &b[n / 8].at[0][n % 8], TILE_COLUMNS);
     return;
   }
   int start = tile_start(warps, in, 1, MIN(2 * columns, ROW_BYTES));
   for (int n = 0; n < columns; n += 8) {
     for (int k = 0; k < HALF_DEPTH; k++) {
       uint32_t words[4];
-      read_piece(reader, stamp, start + n / 64 * in->attributes.mma.b_leading_bytes + k * ROW_BYTES + n % 64 * 2,
-                 words);
-      for (int i = 0; i < 4; i++) decode(reader->routine, type, words[i], &right[n / 8].at[k][2 * i], 1);
+      read_vector(reader, stamp, start + n / 64 * in->attributes.mma.b_leading_bytes + k * ROW_BYTES + n % 64 * 2,
+                  words);
+      for (int i = 0; i < 4; i++) decode(reader->routine, type, words[i], &b[n / 8].at[k][2 * i], 1);
     }
   }
 }
 
 static void claim_accumulators(Warp *warp, const KirInstruction *in, bool accumulates) {
   const KirInstruction *code = warp->routine->kernel->code.items;
-  Progress *now = &warp->now;
-  now->last_product_batch = now->product_batches + 1;
+  WarpState *now = &warp->now;
+  now->last_wgmma_group = now->wgmma_groups + 1;
   for (Var variable = in->attributes.mma.accumulators;
        variable < in->attributes.mma.accumulators + in->attributes.mma.n / 2; variable++) {
     VariableState *state = &warp->variable_states[variable];
-    if (state->touched_after == now->product_fences)
+    if (state->touched_after == now->wgmma_fences)
       fault(warp, WHOLE_WARP, "no wgmma fence comes between the last use of variable %d and this wgmma", variable);
-    if (state->product_batch > now->finished_products &&
-        code[state->product_pc].attributes.mma.n != in->attributes.mma.n)
+    if (state->wgmma_group > now->finished_wgmma_groups &&
+        code[state->wgmma_pc].attributes.mma.n != in->attributes.mma.n)
       fault(warp, WHOLE_WARP, "variable %d is an accumulator of a wgmma in flight of another shape", variable);
-    state->product_batch = now->last_product_batch;
-    state->product_pc = now->pc;
+    state->wgmma_group = now->last_wgmma_group;
+    state->wgmma_pc = now->pc;
     if (!accumulates) memset(warp->variables[variable].f32, 0, sizeof warp->variables->f32);
   }
 }
 
-// The tiles must be ready for all four warps, so they are read with only what all of them know.
-static Warp least_informed(const Warp *warps) {
+// The tiles must be ready for all four warps, so they are read with the minimum of their clocks.
+static Warp reader_with_common_clock(const Warp *warps) {
   Warp reader = *warps;
   reader.clock = warps->machine->common_clock;
   for (int i = 0; i < warps->machine->clock_size; i++)
@@ -213,49 +212,49 @@ static Warp least_informed(const Warp *warps) {
 
 static void multiply_in_warpgroup(Warp *warps, const KirInstruction *in) {
   DType type = mma_of(in)->a_type;
-  bool accumulates = uniform_operand(warps, in, 0), left_is_shared = in->operand_count == 3;
-  int left_start = left_is_shared ? tile_start(warps, in, 2, 32) : 0;
-  Warp reader = least_informed(warps);
-  Stamp stamp = {warps->now.product_batches + 1, (uint16_t)warps->id, WHOLE_WARP, ACCESS_PRODUCT};
-  RightTile right[MAX_COLUMNS / TILE_COLUMNS] = {0};
-  read_right(warps, &reader, in, stamp, right);
+  bool accumulates = uniform_operand(warps, in, 0), a_is_shared = in->operand_count == 3;
+  int a_start = a_is_shared ? tile_start(warps, in, 2, 32) : 0;
+  Warp reader = reader_with_common_clock(warps);
+  Stamp stamp = {warps->now.wgmma_groups + 1, (uint16_t)warps->id, WHOLE_WARP, ACCESS_WGMMA};
+  BTile b[MAX_COLUMNS / TILE_COLUMNS] = {0};
+  read_b(warps, &reader, in, stamp, b);
   for (int i = 0; i < WARPGROUP_WARPS; i++) {
-    LeftTile left = {0};
-    if (!left_is_shared) decode_left(&warps[i], in, 2, 4, &left);
-    for (int row = 0; row < TILE_ROWS && left_is_shared; row++)
-      read_row(&reader, stamp, type, left_start + (i * TILE_ROWS + row) * ROW_BYTES, left.at[row], 1);
+    ATile a = {0};
+    if (!a_is_shared) decode_a(&warps[i], in, 2, 4, &a);
+    for (int row = 0; row < TILE_ROWS && a_is_shared; row++)
+      read_row(&reader, stamp, type, a_start + (i * TILE_ROWS + row) * ROW_BYTES, a.at[row], 1);
     claim_accumulators(&warps[i], in, accumulates);
     for (int tile = 0; tile < in->attributes.mma.n / TILE_COLUMNS; tile++)
-      multiply(&left, &right[tile], mma_of(in), &warps[i].variables[in->attributes.mma.accumulators + 4 * tile]);
+      multiply(&a, &b[tile], mma_of(in), &warps[i].variables[in->attributes.mma.accumulators + 4 * tile]);
   }
 }
 
 static Warp *warpgroup_of(const Warp *warp) { return &warp->group->warps[warp->index - warp->index % WARPGROUP_WARPS]; }
 
-// The last of the four warps to come does the work of all.
+// The last of the four warps to arrive executes the instruction for all of them.
 bool execute_wgmma(Warp *warp, const KirInstruction *in) {
-  Progress *now = &warp->now;
+  WarpState *now = &warp->now;
   if (!now->is_waiting) {
     require_full_warp(warp);
-    now->is_at_product = true;
+    now->is_at_wgmma = true;
     Warp *warps = warpgroup_of(warp);
     int present = 0;
-    for (int i = 0; i < WARPGROUP_WARPS; i++) present += warps[i].now.is_at_product && warps[i].now.pc == now->pc;
+    for (int i = 0; i < WARPGROUP_WARPS; i++) present += warps[i].now.is_at_wgmma && warps[i].now.pc == now->pc;
     if (present == WARPGROUP_WARPS) {
       multiply_in_warpgroup(warps, in);
-      for (int i = 0; i < WARPGROUP_WARPS; i++) warps[i].now.is_at_product = false;
+      for (int i = 0; i < WARPGROUP_WARPS; i++) warps[i].now.is_at_wgmma = false;
     }
   }
-  now->is_waiting = now->is_at_product;
+  now->is_waiting = now->is_at_wgmma;
   return !now->is_waiting;
 }
 
 // One warp's wait shows that its whole warpgroup is done with the tiles.
 void execute_wgmma_wait(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
-  Progress *now = &warp->now;
-  now->finished_products =
-      (uint32_t)MAX((int64_t)now->finished_products, (int64_t)now->product_batches - in->attributes.pending);
-  uint32_t *finished = known(warp, PLANE_PRODUCTS, warpgroup_of(warp)->id);
-  *finished = MAX(*finished, now->finished_products);
+  WarpState *now = &warp->now;
+  now->finished_wgmma_groups =
+      (uint32_t)MAX((int64_t)now->finished_wgmma_groups, (int64_t)now->wgmma_groups - in->attributes.pending);
+  uint32_t *finished = known(warp, PLANE_WGMMA, warpgroup_of(warp)->id);
+  *finished = MAX(*finished, now->finished_wgmma_groups);
 }

@@ -47,7 +47,7 @@ static void create_warp(Machine *machine, Group *group, int index) {
       .frames = NEW(machine->arena, Frame, routine->depth),
       .clock = NEW(machine->arena, uint32_t, machine->clock_size),
   };
-  cooperative_create(&group->warps[index]);
+  coopmat_create(&group->warps[index]);
 }
 
 static void create_group(Machine *machine, int rank) {
@@ -82,7 +82,7 @@ static void start_warp(Warp *warp) {
   const KirKernel *kernel = warp->routine->kernel;
   const Target *target = warp->routine->target;
   int budget = target->sm_registers / (warp->machine->group_warps * LANES * MAX(kernel->groups_per_sm, 1));
-  warp->now = (Progress){
+  warp->now = (WarpState){
       .active = warp->lanes, .epoch = 1, .register_budget = MIN(budget, target->max_thread_registers) / 8 * 8};
   warp->copies.count = 0;
   memset(warp->variables, POISON_BYTE, (size_t)kernel->variables.count * sizeof(Register));

@@ -1,4 +1,4 @@
-// Shared memory, and the record of who last wrote and read each part of it, which finds races.
+// Shared memory, and its race detector, which records the last write and the reads of each cell.
 #include <string.h>
 
 #include "device/interpreter/machine.h"
@@ -21,7 +21,7 @@ static bool write_is_done(const Warp *warp, int lane, Stamp write, Plane plane) 
 }
 
 static bool read_is_done(const Warp *warp, int lane, Stamp read) {
-  if (read.kind == ACCESS_PRODUCT) return read.time <= *known(warp, PLANE_PRODUCTS, read.agent);
+  if (read.kind == ACCESS_WGMMA) return read.time <= *known(warp, PLANE_WGMMA, read.agent);
   if (read.agent == warp->id && (read.lane == WHOLE_WARP || lane == WHOLE_WARP)) return true;
   return comes_before(read, warp, lane, PLANE_ORDERED);
 }
@@ -31,7 +31,7 @@ static const char *describe(const Warp *warp, Stamp access, const char *plain) {
   switch (access.kind) {
   case ACCESS_COPY: return "an asynchronous copy that its thread has not waited for";
   case ACCESS_COUNTED: return "a write whose mbarrier has not been waited for";
-  case ACCESS_PRODUCT: return "a read by a wgmma that may be in flight";
+  case ACCESS_WGMMA: return "a read by a wgmma that may be in flight";
   case ACCESS_MBARRIER: return "an mbarrier";
   default: break;
   }

@@ -1,4 +1,4 @@
-// Barriers of every kind, which carry clocks from warp to warp, and the rules for a group's start and exit.
+// Barriers of every kind, which carry vector clocks from warp to warp, and the checks at a group's start and exit.
 #include <string.h>
 
 #include "device/interpreter/machine.h"
@@ -14,9 +14,9 @@ void warp_converge(Warp *warp) {
   warp->now.dirty = 0;
 }
 
-// Lanes cannot vouch for writes of other lanes that they have not met since.
+// A lane's release covers the writes of other lanes only if the warp has converged since.
 static void release(Warp *warp, Clock to, bool with_writes) {
-  Progress *now = &warp->now;
+  WarpState *now = &warp->now;
   uint32_t *visible = known(warp, PLANE_VISIBLE, warp->id);
   if (with_writes) *visible = now->dirty & ~now->active ? MAX(*visible, now->converged) : now->epoch;
   *known(warp, PLANE_ORDERED, warp->id) = now->epoch++;
@@ -63,7 +63,7 @@ static void arrive_at_barrier(Warp *warp, const KirInstruction *in, bool waits) 
   int threads = in->op == KIR_BARRIER ? warp->machine->group_warps * LANES : in->attributes.barrier.threads;
   if (barrier->arrived && barrier->expected != threads)
     fault(warp, WHOLE_WARP, "the barrier is in use for %d threads, not %d", barrier->expected, threads);
-  // Where warps have roles, each role has its own copy of a barrier.
+  // In a warp-specialised kernel, producers and consumers reach one barrier at different instructions.
   if (barrier->arrived && in->op == KIR_BARRIER && barrier->pc != warp->now.pc && !warp->routine->target->has_mbarriers)
     fault(warp, WHOLE_WARP, "divergence: other threads wait at the barrier at instruction %d", barrier->pc);
   barrier->expected = threads;
@@ -201,7 +201,7 @@ bool execute_mbarrier_wait(Warp *warp, const KirInstruction *in) {
 }
 
 void execute_async_fence(Warp *warp) {
-  Progress *now = &warp->now;
+  WarpState *now = &warp->now;
   now->unfenced &= ~now->active;
   if (!now->unfenced) *known(warp, PLANE_ASYNC_VISIBLE, warp->id) = now->epoch++;
   for (int i = 0; i < warp->group->mbarrier_count; i++) {
@@ -222,7 +222,7 @@ bool execute_set_registers(Warp *warp, const KirInstruction *in) {
   return true;
 }
 
-// Nothing may still be on its way into a group's shared memory when another group takes that memory over.
+// No write to a group's shared memory may be in flight when it exits, because the next group reuses that memory.
 static void check_group_exit(const Warp *last) {
   const Machine *machine = last->machine;
   const Group *group = last->group;
@@ -240,7 +240,7 @@ static void check_group_exit(const Warp *last) {
 
 void warp_exit(Warp *warp) {
   Machine *machine = warp->machine;
-  if (warp->now.finished_products < warp->now.last_product_batch)
+  if (warp->now.finished_wgmma_groups < warp->now.last_wgmma_group)
     fault(warp, WHOLE_WARP, "the thread exits with a wgmma in flight");
   release(warp, warp->group->at_exit, true);
   if (!--warp->group->running_warps) check_group_exit(warp);

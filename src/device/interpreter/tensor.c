@@ -1,4 +1,4 @@
-// Tensor maps, with the limits of cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col, and the copies that use them.
+// TMA: tensor maps, with the limits of cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col, and the loads that use them.
 #include <string.h>
 
 #include "device/interpreter/machine.h"
@@ -110,26 +110,26 @@ static void next_row(BoxCopy *transfer) {
 }
 
 // The part of a row that lies inside the tensor.
-typedef struct Span {
+typedef struct RowSpan {
   int64_t global_byte;
   int row_byte, bytes;
-} Span;
+} RowSpan;
 
-static Span clip_row(const BoxCopy *transfer) {
+static RowSpan clip_row(const BoxCopy *transfer) {
   const TensorView *view = transfer->view;
   int64_t size = dtype_size(transfer->map->type), start = transfer->start[0];
   int64_t from = MAX(start, 0), to = MIN(start + transfer->map->box[0], view->sizes[0]);
-  if (from >= to) return (Span){0};
-  Span span = {view->offset_bytes + from * size, (int)((from - start) * size), (int)((to - from) * size)};
+  if (from >= to) return (RowSpan){0};
+  RowSpan span = {view->offset_bytes + from * size, (int)((from - start) * size), (int)((to - from) * size)};
   for (int i = 1; i < transfer->map->rank; i++) {
     int64_t coordinate = transfer->at[i] + transfer->shift[i];
-    if (coordinate < 0 || coordinate >= view->sizes[i]) return (Span){0};
+    if (coordinate < 0 || coordinate >= view->sizes[i]) return (RowSpan){0};
     span.global_byte += coordinate * view->stride_bytes[i];
   }
   return span;
 }
 
-static int piece_byte(const BoxCopy *transfer, int row, int byte) {
+static int vector_byte(const BoxCopy *transfer, int row, int byte) {
   return swizzled(transfer->tile + row * transfer->row_bytes + byte, transfer->map->swizzle_bytes);
 }
 
@@ -140,11 +140,11 @@ static void load_box(Warp *warp, int lane, const KirInstruction *in, Group *grou
   for (int row = 0; row < transfer.rows; row++, next_row(&transfer)) {
     uint8_t data[MAX_ROW_BYTES];
     memset(data, 0, (size_t)transfer.row_bytes);
-    Span span = clip_row(&transfer);
+    RowSpan span = clip_row(&transfer);
     if (span.bytes)
       global_read(warp, lane, transfer.view->region, span.global_byte, data + span.row_byte, span.bytes, GLOBAL_PLAIN);
     for (int byte = 0; byte < transfer.row_bytes; byte += 16)
-      shared_write(warp, lane, group, piece_byte(&transfer, row, byte), data + byte, 16, stamp);
+      shared_write(warp, lane, group, vector_byte(&transfer, row, byte), data + byte, 16, stamp);
   }
 }
 

@@ -7,7 +7,7 @@ enum { WORD = 4, THREADS = 128, MOST_ROOM = 1 << 20 };
 
 // Its params are the first byte of the result, that of the source, and the count.
 static void create_kernel(Arena *scratch, void *context) {
-  static const WgslPiece PIECES[] = {{0, 0, .is_writable = true}, {.buffer = 1, .binding = 1}};
+  static const WgslRange RANGES[] = {{0, 0, .is_writable = true}, {.buffer = 1, .binding = 1}};
   WebgpuQueue *queue = context;
   WebgpuCopyKernel *copy_kernel = &queue->copy_kernel;
   WEBGPU_RELEASE(queue->gpu, BindGroup, copy_kernel->group);
@@ -19,7 +19,7 @@ static void create_kernel(Arena *scratch, void *context) {
   Val inside = k_binary(k, KIR_LT, byte, count);
   Val value = k_load(k, (KirAddress){1, k_add(k, from, byte), 1, 0}, 1, inside);
   k_store(k, (KirAddress){0, k_add(k, to, byte), 1, 0}, 1, &value, inside);
-  webgpu_pipeline_create(queue->gpu, kir_finish(k), (WebgpuForm){.layout = {PIECES, 2}}, &copy_kernel->pipeline);
+  webgpu_pipeline_create(queue->gpu, kir_finish(k), (WebgpuForm){.layout = {RANGES, 2}}, &copy_kernel->pipeline);
   const WebgpuBuffer *buffers[] = {&copy_kernel->result, &copy_kernel->source, &copy_kernel->arguments};
   WebgpuBindGroupEntry entries[COUNT_OF(buffers)];
   for (uint32_t i = 0; i < COUNT_OF(buffers); i++)

@@ -33,7 +33,7 @@ static bool serves(const WebgpuDispatch *old, const WebgpuArrangement *wanted) {
 static void add_dispatch(WebgpuRecording *r, int number, int64_t first, int64_t end) {
   const BoundLaunch *launch = &r->launches[number];
   const WebgpuArrangement *wanted = &r->arrangement;
-  WebgpuForm form = {{wanted->pieces.items, wanted->pieces.count}, first > 0};
+  WebgpuForm form = {{wanted->ranges.items, wanted->ranges.count}, first > 0};
   const WebgpuPipeline *pipeline = webgpu_program_pipeline(r->program, launch->launch->kernel, form);
   if (r->count == r->dispatches.count) LIST_PUSH(r->arena, &r->dispatches, (WebgpuDispatch){0});
   WebgpuDispatch *dispatch = &r->dispatches.items[r->count++];

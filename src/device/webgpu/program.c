@@ -54,14 +54,14 @@ void webgpu_pipeline_destroy(const WebgpuGpu *gpu, WebgpuPipeline *pipeline) {
 }
 
 static WebgpuEntry *find_entry(WebgpuProgram *program, int kernel, WebgpuForm form) {
-  size_t bytes = (size_t)form.layout.count * sizeof(WgslPiece);
+  size_t bytes = (size_t)form.layout.count * sizeof(WgslRange);
   const int header[] = {kernel, form.starts_late};
-  Digest key = digest_add(digest_add((Digest){{0}}, header, sizeof header), form.layout.pieces, bytes);
+  Digest key = digest_add(digest_add((Digest){{0}}, header, sizeof header), form.layout.ranges, bytes);
   WebgpuEntry *entry = table_get(&program->by_form, &key, sizeof key);
   if (entry) return entry;
   entry = NEW(program->arena, WebgpuEntry, 1);
   *entry = (WebgpuEntry){.kernel = kernel, .form = form};
-  entry->form.layout.pieces = arena_copy(program->arena, form.layout.pieces, bytes);
+  entry->form.layout.ranges = arena_copy(program->arena, form.layout.ranges, bytes);
   LIST_PUSH(program->arena, &program->entries, entry);
   table_put(program->arena, &program->by_form, &key, sizeof key, entry);
   return entry;
@@ -103,7 +103,7 @@ static bool is_temporary(const Plan *plan, int id) {
 static WebgpuForm likely_form(Arena *arena, const WebgpuProgram *program, const Launch *launch) {
   const KirKernel *kernel = program->set->kernels.items[launch->kernel];
   const bool *is_touched = program->is_touched[launch->kernel];
-  WgslPiece *pieces = NEW(arena, WgslPiece, kernel->buffers.count);
+  WgslRange *ranges = NEW(arena, WgslRange, kernel->buffers.count);
   bool writes_temporary = false;
   for (int slot = 0; slot < kernel->buffers.count; slot++)
     writes_temporary |= is_touched[slot] && kernel->buffers.items[slot].is_written &&
@@ -113,10 +113,10 @@ static WebgpuForm likely_form(Arena *arena, const WebgpuProgram *program, const 
     if (!is_touched[slot]) continue;
     bool is_writable = kernel->buffers.items[slot].is_written ||
                        (writes_temporary && is_temporary(program->plan, launch->buffers.items[slot]));
-    pieces[count] = (WgslPiece){(uint16_t)slot, (uint16_t)count, .is_writable = is_writable};
+    ranges[count] = (WgslRange){(uint16_t)slot, (uint16_t)count, .is_writable = is_writable};
     count++;
   }
-  return (WebgpuForm){.layout = {pieces, count}};
+  return (WebgpuForm){.layout = {ranges, count}};
 }
 
 typedef struct Building {

@@ -141,10 +141,10 @@ static void describe(const Arranger *a) {
     }
     uint64_t shift = part->span.offset - window->span.offset - part->first;
     bool is_alone = (!i || part[-1].slot != part->slot) && (i + 1 == a->count || part[1].slot != part->slot);
-    WgslPiece piece = {(uint16_t)part->slot, (uint16_t)window->binding, shift || window->is_joined || !is_alone,
+    WgslRange range = {(uint16_t)part->slot, (uint16_t)window->binding, shift || window->is_joined || !is_alone,
                        window->is_writable, window->is_joined && window->span.bytes % UNIT == 0};
-    LIST_PUSH(a->arena, &result->pieces, piece);
-    if (!piece.is_shifted) continue;
+    LIST_PUSH(a->arena, &result->ranges, range);
+    if (!range.is_shifted) continue;
     LIST_PUSH(a->arena, &result->words, (uint32_t)(shift / UNIT));
     LIST_PUSH(a->arena, &result->words, (uint32_t)((part->first + part->span.bytes) / UNIT));
   }
@@ -153,7 +153,7 @@ static void describe(const Arranger *a) {
 bool webgpu_arrange(Arena *arena, const WebgpuCapabilities *capabilities, const WebgpuUse *uses, int count,
                     WebgpuArrangement *arrangement) {
   Arranger arranger = {.arena = arena, .capabilities = capabilities, .result = arrangement}, *a = &arranger;
-  arrangement->pieces.count = arrangement->words.count = arrangement->bindings.count = arrangement->spills.count = 0;
+  arrangement->ranges.count = arrangement->words.count = arrangement->bindings.count = arrangement->spills.count = 0;
   arrangement->parts.count = arrangement->windows.count = 0;
   uint64_t largest = 0;
   for (int i = 0; i < count; i++) largest = MAX(largest, uses[i].end - uses[i].first);

@@ -21,7 +21,7 @@ typedef struct WebgpuSpill {
 } WebgpuSpill;
 
 typedef struct WebgpuArrangement {
-  LIST(WgslPiece) pieces;
+  LIST(WgslRange) ranges;
   LIST(uint32_t) words;      // the arguments for the pieces
   LIST(WebgpuSpan) bindings; // one without a buffer stands for the spill buffer
   LIST(WebgpuSpill) spills;

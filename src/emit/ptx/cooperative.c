@@ -1,4 +1,4 @@
-// PTX for what threads do together: barriers, shuffles and matrix products.
+// PTX for collective instructions: barriers, shuffles, ldmatrix, mma.sync and wgmma.
 #include "emit/ptx/printer.h"
 #include "kir/mma.h"
 
@@ -57,8 +57,9 @@ static void print_mma(PtxPrinter *p) {
            ptx_operands(p, mma->a->registers, mma->b->registers), accumulators);
 }
 
-// The low word holds the tile's address within its group and the leading offset, and the high word the stride between
-// groups of 8 rows and the swizzle. Offsets count 16 bytes. Tiles that differ by a constant cost one addition each.
+// A wgmma matrix descriptor. Its low word holds the tile's address and the leading offset, and its high word the stride
+// between groups of 8 rows and the swizzle mode. Offsets are in units of 16 bytes. Descriptors of tiles that differ by
+// a constant cost one addition each.
 static const char *descriptor(PtxPrinter *p, int operand, int64_t leading_bytes) {
   const int64_t stride = 1024 / 16, swizzle_128 = 1 << 30;
   Val rest;
@@ -88,7 +89,7 @@ static void print_wgmma(PtxPrinter *p) {
            mma_accumulators(p, mma), a, b, signs, transposes);
 }
 
-// The assembler schedules within basic blocks, so this ends one, with a loop that no launch repeats.
+// ptxas schedules within basic blocks, so this ends the block with a loop that is never taken.
 static void print_schedule_fence(PtxPrinter *p) {
   const char *label = ptx_new_label(p);
   text_printf(&p->body, "%s:\n", label);

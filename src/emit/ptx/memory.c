@@ -1,4 +1,4 @@
-// PTX for addresses, and for what one thread reads, writes and copies.
+// PTX for addresses, loads, stores, atomics, cp.async, mbarriers and TMA.
 #include "emit/ptx/printer.h"
 
 int64_t ptx_split(const PtxPrinter *p, int operand, int step, Val *rest) {

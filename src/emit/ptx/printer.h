@@ -4,7 +4,7 @@
 
 #include "kir/ops.h"
 
-// A register that the printer derives from values, such as an address. It serves until its block ends.
+// A register that the printer computes from values, such as an address. It is reused until its block ends.
 typedef struct PtxDerived {
   int number;
   bool is_visible;
@@ -57,7 +57,7 @@ bool ptx_derive(PtxPrinter *p, const int64_t key[3], KirType type, const char **
 int64_t ptx_split(const PtxPrinter *p, int operand, int step, Val *rest);
 const char *ptx_shared_address(PtxPrinter *p, int operand); // "[%r1+16]"
 
-// Each prints the current instruction and returns true, if it is of their kind.
+// Each prints the current instruction and returns true if it belongs to that file, and otherwise returns false.
 bool ptx_print_scalar(PtxPrinter *p);
 bool ptx_print_memory(PtxPrinter *p);
 bool ptx_print_cooperative(PtxPrinter *p);

@@ -93,7 +93,7 @@ static Id shared_pointer(SpirvPrinter *p, int words, int depth, Id element, Id c
 Id spirv_shared_vector(SpirvPrinter *p, Id vector) { return shared_pointer(p, 4, 1, vector, 0); }
 
 // The current address in units of 4 or 16 bytes. The constant comes last, for the driver to find.
-static Id shared_place(SpirvPrinter *p, int unit, int further) {
+static Id shared_index(SpirvPrinter *p, int unit, int further) {
   int64_t scale = p->instruction->attributes.access.scale,
           displacement = p->instruction->attributes.access.displacement;
   int64_t odd = displacement & (unit - 1);
@@ -109,7 +109,7 @@ static Id shared_place(SpirvPrinter *p, int unit, int further) {
 }
 
 static Id shared_word(SpirvPrinter *p, int further) {
-  Id word = shared_place(p, 4, further);
+  Id word = shared_index(p, 4, further);
   if (p->shared_element_bytes == 4) return shared_pointer(p, 1, 1, word, 0);
   Id vector = on_words(p, OP_SHIFT_RIGHT_LOGICAL, word, spirv_word(p, 2));
   return shared_pointer(p, 1, 2, vector, on_words(p, OP_BITWISE_AND, word, spirv_word(p, 3)));
@@ -129,7 +129,7 @@ static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
                      (value ? MEMORY_ACCESS_MAKE_POINTER_AVAILABLE : MEMORY_ACCESS_MAKE_POINTER_VISIBLE);
   int count = value ? 2 : 1;
   if (buffer == KIR_SHARED) {
-    words[0] = bytes == 16 ? spirv_shared_vector(p, shared_place(p, 16, 0)) : shared_word(p, further);
+    words[0] = bytes == 16 ? spirv_shared_vector(p, shared_index(p, 16, 0)) : shared_word(p, further);
     words[count++] = sharing;
     words[count++] = spirv_word(p, SCOPE_WORKGROUP);
   } else {
@@ -143,13 +143,13 @@ static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
   return 0;
 }
 
-static bool goes_by_words(const SpirvPrinter *p) {
+static bool is_split_into_words(const SpirvPrinter *p) {
   return p->instruction->attributes.access.buffer == KIR_SHARED && p->instruction->attributes.access.bytes == 8;
 }
 
 static Id load(SpirvPrinter *p) {
   int bytes = p->instruction->attributes.access.bytes;
-  if (goes_by_words(p)) {
+  if (is_split_into_words(p)) {
     Id low = access_part(p, 4, 0, 0);
     return join(p, low, access_part(p, 4, 1, 0));
   }
@@ -161,7 +161,7 @@ static Id store(SpirvPrinter *p) {
   int bytes = p->instruction->attributes.access.bytes, count = p->instruction->operand_count - 2;
   Id words[4] = {0};
   for (int i = 0; i < count; i++) words[i] = spirv_operand(p, 2 + i);
-  if (goes_by_words(p)) {
+  if (is_split_into_words(p)) {
     access_part(p, 4, 0, words[0]);
     return access_part(p, 4, 1, words[1]);
   }

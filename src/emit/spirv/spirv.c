@@ -159,7 +159,8 @@ static void survey_memory(SpirvPrinter *p) {
   }
 }
 
-// A barrier that orders device memory waits for the loads in flight, so main loops must not have one.
+// The first point at which groups exchange data through device memory. Only barriers from there on order that memory,
+// because such a barrier waits for all loads in flight and would stall a main loop.
 static const KirInstruction *find_first_global_sync(const SpirvPrinter *p) {
   const KirInstruction *code = p->kernel->code.items, *loop = NULL;
   int depth = 0;

@@ -8,13 +8,13 @@ typedef LIST(uint32_t) SpirvWords;
 
 typedef struct SpirvOptions {
   int push_words; // the room for push constants
-  // A bit for each width of float that the device can be told so of: 1 for 16 bits, 2 for 32, 4 for 64.
+  // The float widths for which the device supports each execution mode: 1 for 16 bits, 2 for 32, 4 for 64.
   unsigned keeps_specials, keeps_subnormals;
 } SpirvOptions;
 
 // Arguments are words without padding: two for each buffer, then one or two for each param.
 int spirv_argument_words(const KirKernel *kernel);
-// How many of them are push constants. If not all, the next two hold the address of the rest.
+// How many of those words are push constants. If not all fit, the next two hold the device address of the rest.
 static inline int spirv_pushed_words(int words, int room) { return words <= room ? words : room - 2; }
 
 // The entry point is "main". The kernel must come from kir_legalize.

@@ -3,11 +3,11 @@
 
 enum { WORD = 4, WIDEST = 16 };
 
-// An array, and what to add to a place in the kernel's buffer, in units of 16 bytes; NULL for nothing.
-typedef struct Site {
+// An array, and the offset that turns an index in the kernel's buffer into one in it, in units of 16 bytes (or NULL).
+typedef struct ArrayView {
   const WgslArray *array;
   const char *shift;
-} Site;
+} ArrayView;
 
 static const char *words_type(int bytes) { return bytes == WORD ? "u32" : bytes == 2 * WORD ? "vec2u" : "vec4u"; }
 
@@ -32,22 +32,22 @@ static WgslArray array_for(Widths widths, const char *name, bool is_writable, bo
 }
 
 void wgsl_survey_memory(WgslPrinter *p) {
-  const WgslPiece *pieces = p->layout.pieces, *end = pieces + p->layout.count;
-  for (const WgslPiece *piece = pieces; piece < end; piece++)
-    p->binding_count = MAX(p->binding_count, piece->binding + 1);
+  const WgslRange *ranges = p->layout.ranges, *end = ranges + p->layout.count;
+  for (const WgslRange *range = ranges; range < end; range++)
+    p->binding_count = MAX(p->binding_count, range->binding + 1);
   Widths shared = {0}, *widths = NEW(p->arena, Widths, p->binding_count);
   for (int at = 0; at < p->kernel->code.count; at++) {
     const KirInstruction *access = &p->kernel->code.items[at];
     if (!kir_is_access(access->op)) continue;
     if (access->attributes.access.buffer == KIR_SHARED) note_access(&shared, access);
-    for (const WgslPiece *piece = pieces; piece < end; piece++)
-      if (piece->buffer == access->attributes.access.buffer) note_access(&widths[piece->binding], access);
+    for (const WgslRange *range = ranges; range < end; range++)
+      if (range->buffer == access->attributes.access.buffer) note_access(&widths[range->binding], access);
   }
   p->shared = array_for(shared, "common_memory", true, true);
   p->bindings = NEW(p->arena, WgslArray, p->binding_count);
-  for (const WgslPiece *piece = pieces; piece < end; piece++)
-    p->bindings[piece->binding] = array_for(widths[piece->binding], arena_printf(p->arena, "m%d", piece->binding),
-                                            piece->is_writable, piece->is_padded);
+  for (const WgslRange *range = ranges; range < end; range++)
+    p->bindings[range->binding] = array_for(widths[range->binding], arena_printf(p->arena, "m%d", range->binding),
+                                            range->is_writable, range->is_padded);
 }
 
 static const char *element_type(const WgslArray *array) {
@@ -66,14 +66,14 @@ void wgsl_declare_memory(const WgslPrinter *p, Text *text) {
                 (int)ceil_div(p->kernel->shared_bytes, p->shared.unit));
 }
 
-int wgsl_argument_words(const WgslPrinter *p, int pieces) {
+int wgsl_argument_words(const WgslPrinter *p, int ranges) {
   int words = p->kernel->params.count;
-  for (int i = 0; i < pieces; i++) words += 2 * p->layout.pieces[i].is_shifted;
+  for (int i = 0; i < ranges; i++) words += 2 * p->layout.ranges[i].is_shifted;
   return words;
 }
 
 // The current address in units of 4, 8 or 16 bytes. The constant comes last, for the driver to find.
-static const char *place_in(const WgslPrinter *p, int unit, int further) {
+static const char *index_in(const WgslPrinter *p, int unit, int further) {
   int64_t scale = p->instruction->attributes.access.scale,
           displacement = p->instruction->attributes.access.displacement;
   int64_t odd = displacement & (unit - 1);
@@ -90,64 +90,64 @@ static const char *place_in(const WgslPrinter *p, int unit, int further) {
   return constant ? arena_printf(p->arena, "%s + %uu", place, constant) : place;
 }
 
-static const char *element(const WgslPrinter *p, Site site, int further) {
-  const WgslArray *array = site.array;
-  const char *place = place_in(p, array->unit, further);
-  if (!site.shift) return arena_printf(p->arena, "%s[%s]", array->name, place);
-  return arena_printf(p->arena, "%s[%s * %du + %s]", array->name, site.shift, WIDEST / array->unit, place);
+static const char *element(const WgslPrinter *p, ArrayView view, int further) {
+  const WgslArray *array = view.array;
+  const char *place = index_in(p, array->unit, further);
+  if (!view.shift) return arena_printf(p->arena, "%s[%s]", array->name, place);
+  return arena_printf(p->arena, "%s[%s * %du + %s]", array->name, view.shift, WIDEST / array->unit, place);
 }
 
 // A whole element, or a word of one that is wider than the access.
-static const char *loaded_part(const WgslPrinter *p, Site site, int part) {
-  int unit = site.array->unit;
-  if (site.array->is_atomic) return arena_printf(p->arena, "atomicLoad(&%s)", element(p, site, part));
-  if (unit <= kir_access_bytes(p->instruction)) return element(p, site, part);
-  return arena_printf(p->arena, "%s[(%s) & %du]", element(p, site, 0), place_in(p, WORD, part), unit / WORD - 1);
+static const char *loaded_part(const WgslPrinter *p, ArrayView view, int part) {
+  int unit = view.array->unit;
+  if (view.array->is_atomic) return arena_printf(p->arena, "atomicLoad(&%s)", element(p, view, part));
+  if (unit <= kir_access_bytes(p->instruction)) return element(p, view, part);
+  return arena_printf(p->arena, "%s[(%s) & %du]", element(p, view, 0), index_in(p, WORD, part), unit / WORD - 1);
 }
 
-static const char *loaded(const WgslPrinter *p, Site site) {
-  int bytes = kir_access_bytes(p->instruction), parts = bytes / (site.array->unit > bytes ? WORD : site.array->unit);
-  if (parts == 1) return loaded_part(p, site, 0);
+static const char *loaded(const WgslPrinter *p, ArrayView view) {
+  int bytes = kir_access_bytes(p->instruction), parts = bytes / (view.array->unit > bytes ? WORD : view.array->unit);
+  if (parts == 1) return loaded_part(p, view, 0);
   Text text = {.arena = p->arena};
   text_printf(&text, "%s(", words_type(bytes));
   for (int part = 0; part < parts; part++)
-    text_printf(&text, "%s%s", loaded_part(p, site, part), part + 1 < parts ? ", " : ")");
+    text_printf(&text, "%s%s", loaded_part(p, view, part), part + 1 < parts ? ", " : ")");
   return text_string(&text);
 }
 
-static const char *atomic(const WgslPrinter *p, Site site) {
+static const char *atomic(const WgslPrinter *p, ArrayView view) {
   static const char *const NAMES[] = {[KIR_ATOMIC_ADD] = "Add", [KIR_ATOMIC_AND] = "And", [KIR_ATOMIC_OR] = "Or"};
   const char *name = NAMES[p->instruction->attributes.access.atomic];
-  return arena_printf(p->arena, "atomic%s(&%s, %s)", name, element(p, site, 0), wgsl_operand(p, 2));
+  return arena_printf(p->arena, "atomic%s(&%s, %s)", name, element(p, view, 0), wgsl_operand(p, 2));
 }
 
-static void store(WgslPrinter *p, Site site) {
-  int words = site.array->unit / WORD;
-  for (int part = 0; part < kir_access_bytes(p->instruction) / site.array->unit; part++) {
-    const char *to = element(p, site, part);
-    if (site.array->is_atomic)
+static void store(WgslPrinter *p, ArrayView view) {
+  int words = view.array->unit / WORD;
+  for (int part = 0; part < kir_access_bytes(p->instruction) / view.array->unit; part++) {
+    const char *to = element(p, view, part);
+    if (view.array->is_atomic)
       text_printf(&p->body, "atomicStore(&%s, ", to);
     else
-      text_printf(&p->body, "%s = %s(", to, words > 1 ? words_type(site.array->unit) : "");
+      text_printf(&p->body, "%s = %s(", to, words > 1 ? words_type(view.array->unit) : "");
     for (int i = 0; i < words; i++)
       text_printf(&p->body, "%s%s", wgsl_operand(p, 2 + part * words + i), i + 1 < words ? ", " : ");\n");
   }
 }
 
-static void print_at(WgslPrinter *p, Site site, const char *result) {
+static void print_at(WgslPrinter *p, ArrayView view, const char *result) {
   if (p->instruction->op == KIR_STORE)
-    store(p, site);
+    store(p, view);
   else
-    text_printf(&p->body, "%s = %s;\n", result, (p->instruction->op == KIR_LOAD ? loaded : atomic)(p, site));
+    text_printf(&p->body, "%s = %s;\n", result, (p->instruction->op == KIR_LOAD ? loaded : atomic)(p, view));
 }
 
-static void print_in_pieces(WgslPrinter *p, int first, int count, const char *result) {
+static void print_in_ranges(WgslPrinter *p, int first, int count, const char *result) {
   for (int i = first; i < first + count; i++) {
-    const WgslPiece *piece = &p->layout.pieces[i];
+    const WgslRange *range = &p->layout.ranges[i];
     int word = wgsl_argument_words(p, i);
     bool is_last = i + 1 == first + count;
-    if (!is_last) text_printf(&p->body, "if (%s < %s) {\n", place_in(p, WIDEST, 0), wgsl_argument(p, word + 1));
-    print_at(p, (Site){&p->bindings[piece->binding], piece->is_shifted ? wgsl_argument(p, word) : NULL}, result);
+    if (!is_last) text_printf(&p->body, "if (%s < %s) {\n", index_in(p, WIDEST, 0), wgsl_argument(p, word + 1));
+    print_at(p, (ArrayView){&p->bindings[range->binding], range->is_shifted ? wgsl_argument(p, word) : NULL}, result);
     if (!is_last) text_printf(&p->body, "} else {\n");
   }
   for (int i = 1; i < count; i++) text_printf(&p->body, "}\n");
@@ -157,8 +157,8 @@ void wgsl_print_access(WgslPrinter *p) {
   const KirInstruction *access = p->instruction;
   int64_t buffer = access->attributes.access.buffer;
   int first = 0, count = 0;
-  while (first < p->layout.count && p->layout.pieces[first].buffer != buffer) first++;
-  while (first + count < p->layout.count && p->layout.pieces[first + count].buffer == buffer) count++;
+  while (first < p->layout.count && p->layout.ranges[first].buffer != buffer) first++;
+  while (first + count < p->layout.count && p->layout.ranges[first + count].buffer == buffer) count++;
   CHECK(count || buffer == KIR_SHARED);
   const char *name = arena_printf(p->arena, "v%d", access->result);
   bool is_masked = access->operands[1], is_straight = !is_masked && count <= 1;
@@ -167,9 +167,9 @@ void wgsl_print_access(WgslPrinter *p) {
   const char *result = is_straight ? arena_printf(p->arena, "let %s", name) : name;
   if (is_masked) text_printf(&p->body, "if (%s) {\n", wgsl_operand(p, 1));
   if (count)
-    print_in_pieces(p, first, count, result);
+    print_in_ranges(p, first, count, result);
   else
-    print_at(p, (Site){&p->shared, NULL}, result);
+    print_at(p, (ArrayView){&p->shared, NULL}, result);
   if (is_masked) text_printf(&p->body, "}\n");
   for (int i = 0; i < access->result_count; i++)
     p->names[access->result + i] = access->result_count > 1 ? arena_printf(p->arena, "%s.%c", name, "xyzw"[i]) : name;

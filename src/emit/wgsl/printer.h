@@ -37,6 +37,6 @@ void wgsl_declare_functions(const WgslPrinter *p, Text *text);
 void wgsl_survey_memory(WgslPrinter *p);
 void wgsl_declare_memory(const WgslPrinter *p, Text *text);
 void wgsl_print_access(WgslPrinter *p);
-int wgsl_argument_words(const WgslPrinter *p, int pieces); // the params, and those of so many pieces
+int wgsl_argument_words(const WgslPrinter *p, int ranges); // of the params and the first `ranges` ranges
 
 #endif

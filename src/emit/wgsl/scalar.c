@@ -75,7 +75,7 @@ static bool invites_cancelling(const KirInstruction *i, int place) {
   return i->type == KIR_F32 && (i->op == KIR_SUB || i->op == KIR_DIV) && place && i->operands[0] == i->operands[1];
 }
 
-// Such an operand passes through a zero that no compiler knows.
+// Such an operand is XORed with a zero that the compiler cannot see.
 static const char *operand_of(WgslPrinter *p, int place) {
   const char *name = wgsl_operand(p, place);
   if (!invites_regrouping(p, p->instruction, place) && !invites_cancelling(p->instruction, place)) return name;

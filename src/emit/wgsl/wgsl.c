@@ -26,7 +26,7 @@ static const char *constant(WgslPrinter *p) {
   return arena_printf(p->arena, "bitcast<f32>(c%d%s)", instruction->result, is_harmless ? "" : " ^ zero");
 }
 
-// The target's subgroup size is only the least that the device may take.
+// The target's subgroup size is only a lower bound on the device's, so lanes are addressed within their aligned block.
 static const char *shuffle(WgslPrinter *p) {
   p->has_shuffles = true;
   if (p->instruction->op == KIR_SHUFFLE_XOR)

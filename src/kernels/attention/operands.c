@@ -4,7 +4,7 @@
 static Dim axis_variable(const AttentionKernel *a, int axis) { return a->gen->step->body.axes[axis].variable; }
 
 Val attention_head_offset(const AttentionKernel *a, Dim offset) {
-  const Scope *scope = scope_with(a->gen, NULL, axis_variable(a, ATTENTION_AXIS_BATCH), a->batch);
+  const IndexScope *scope = scope_with(a->gen, NULL, axis_variable(a, ATTENTION_AXIS_BATCH), a->batch);
   return gen_dim(a->gen, scope_with(a->gen, scope, axis_variable(a, ATTENTION_AXIS_HEAD), a->head), offset);
 }
 

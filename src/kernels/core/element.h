@@ -21,7 +21,7 @@ void elements_store(KirBuilder *k, DType type, KirAddress address, int count, co
 // The type in which a register's value passes through shared memory unchanged.
 DType register_dtype(DType type);
 
-// With `relaxed`, float32 results are only as exact as a half needs.
+// With `relaxed`, float32 results may use fast approximations that are only as accurate as a half needs.
 Val element_apply(KirBuilder *k, MapOp op, DType type, DType operand_type, const Val *operands, bool relaxed);
 Val element_combine(KirBuilder *k, MapOp op, DType type, Val a, Val b);
 

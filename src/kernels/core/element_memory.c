@@ -1,4 +1,4 @@
-// Elements to and from the words that memory holds.
+// Packs elements into the words that memory holds, and unpacks them.
 #include "kernels/core/element.h"
 
 KirType register_type(DType type) {

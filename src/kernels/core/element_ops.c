@@ -1,4 +1,4 @@
-// The element-wise operations as kernel instructions. map_op_apply says what they must give.
+// The element-wise operations as kernel instructions. map_op_apply defines their results.
 #include "kernels/core/element.h"
 #include "kir/math.h"
 

@@ -1,3 +1,4 @@
+// Evaluates the expressions of a body in registers, with vectorised, masked and cached loads.
 #include "kernels/core/evaluator.h"
 
 #include "kernels/primitives/requantize.h"
@@ -5,19 +6,19 @@
 // What an expression or index depends on.
 typedef struct Dependence {
   unsigned axes;
-  bool on_lane, on_data, on_result; // on_data: memory that kernels write
+  bool on_element, on_data, on_accumulator; // on_data: memory that kernels write
 } Dependence;
 
-// An index with the last axis split into vector and lane.
-typedef struct LaneIndex {
+// An index whose last axis is split into the vector and the element within it.
+typedef struct VectorIndex {
   Dim index;
   Dependence dependence;
-  int run;       // lanes in one aligned access; 1 unless they are adjacent in memory
+  int run;       // elements in one aligned access; 1 unless they are adjacent in memory
   int cross_run; // likewise along the cross axis
-} LaneIndex;
+} VectorIndex;
 
 typedef struct ExprFacts {
-  LaneIndex index;
+  VectorIndex index;
   Dependence dependence;
   bool is_reduced;
   ValVector reduced;
@@ -32,17 +33,17 @@ typedef struct Loaded {
 struct Evaluator {
   Gen *gen;
   const Body *body;
-  int lanes;
+  int width;
   bool relaxed;
-  Dim vector, lane;
-  int cross_axis, cross_lanes; // -1 and 1 without one
-  Dim cross_vector, crossing;
+  Dim vector, element;
+  int cross_axis, cross_width; // -1 and 1 without one
+  Dim cross_vector, cross_element;
   ExprFacts *facts;
   LIST(const Expr *) binds;
   LIST(Loaded) loaded;
-  // Of the point at hand.
+  // The current point and its values.
   const Point *point;
-  const Scope *scope;
+  const IndexScope *scope;
   ValVector *values;
 };
 
@@ -66,32 +67,32 @@ int body_natural_width(const Body *body) {
 }
 
 static void depend(Dependence *into, Dependence more) {
-  *into = (Dependence){into->axes | more.axes, into->on_lane || more.on_lane, into->on_data || more.on_data,
-                       into->on_result || more.on_result};
+  *into = (Dependence){into->axes | more.axes, into->on_element || more.on_element, into->on_data || more.on_data,
+                       into->on_accumulator || more.on_accumulator};
 }
 
-static int aligned_run(Dim index, Dim lane, int lanes) {
+static int aligned_run(Dim index, Dim element, int width) {
   Dim stride, rest;
-  if (!dim_split_linear(index, lane, &stride, &rest) || !dim_is(stride, 1)) return 1;
-  while (!dim_proves_multiple(rest, lanes)) lanes /= 2;
-  return lanes;
+  if (!dim_split_linear(index, element, &stride, &rest) || !dim_is(stride, 1)) return 1;
+  while (!dim_proves_multiple(rest, width)) width /= 2;
+  return width;
 }
 
-static LaneIndex analyse_index(const Evaluator *e, Dim index) {
+static VectorIndex analyse_index(const Evaluator *e, Dim index) {
   Dim variables[] = {last_axis(e->body).variable, e->body->axes[MAX(e->cross_axis, 0)].variable};
-  Dim split[] = {dim_add(dim_times(e->vector, e->lanes), e->lane),
-                 dim_add(dim_times(e->cross_vector, e->cross_lanes), e->crossing)};
-  LaneIndex result = {
+  Dim split[] = {dim_add(dim_times(e->vector, e->width), e->element),
+                 dim_add(dim_times(e->cross_vector, e->cross_width), e->cross_element)};
+  VectorIndex result = {
       .index = dim_substitute(index, e->cross_axis < 0 ? 1 : 2, variables, split), .run = 1, .cross_run = 1};
   for (int i = 0; i < e->binds.count; i++)
     if (dim_uses(index, e->binds.items[i]->index))
       depend(&result.dependence, e->facts[e->binds.items[i]->id].dependence);
-  if (!result.dependence.on_lane) result.run = aligned_run(result.index, e->lane, e->lanes);
+  if (!result.dependence.on_element) result.run = aligned_run(result.index, e->element, e->width);
   if (e->cross_axis >= 0 && !result.dependence.on_data && result.run == 1)
-    result.cross_run = aligned_run(result.index, e->crossing, e->cross_lanes);
+    result.cross_run = aligned_run(result.index, e->cross_element, e->cross_width);
   for (int axis = 0; axis < e->body->axis_count; axis++)
     if (dim_uses(index, e->body->axes[axis].variable)) result.dependence.axes |= 1U << axis;
-  result.dependence.on_lane |= dim_uses(result.index, e->lane);
+  result.dependence.on_element |= dim_uses(result.index, e->element);
   return result;
 }
 
@@ -100,21 +101,21 @@ static void analyse(Evaluator *e, const Expr *expr) {
   if (expr->kind != EXPR_BIND) facts->index = analyse_index(e, expr->index);
   facts->dependence = facts->index.dependence;
   // An aligned vector lies wholly inside or outside an aligned range.
-  if (expr->kind == EXPR_IN_RANGE && facts->index.run == e->lanes && dim_proves_multiple(expr->limit, e->lanes))
-    facts->dependence.on_lane = false;
+  if (expr->kind == EXPR_IN_RANGE && facts->index.run == e->width && dim_proves_multiple(expr->limit, e->width))
+    facts->dependence.on_element = false;
   for (int i = 0; i < COUNT_OF(expr->operands) && expr->operands[i]; i++)
     depend(&facts->dependence, e->facts[expr->operands[i]->id].dependence);
   if (expr->mask) {
     depend(&facts->dependence, e->facts[expr->mask->id].dependence);
-    if (e->facts[expr->mask->id].dependence.on_lane) facts->index.run = 1;
+    if (e->facts[expr->mask->id].dependence.on_element) facts->index.run = 1;
     if (e->cross_axis >= 0 && e->facts[expr->mask->id].dependence.axes >> e->cross_axis & 1U)
       facts->index.cross_run = 1;
   }
   if (expr->kind == EXPR_ACCUMULATOR) facts->dependence = (Dependence){~0U, true, true, true};
   if (expr->kind == EXPR_LOAD && expr->buffer->kind != BUFFER_WEIGHT) facts->dependence.on_data = true;
   if (expr->kind == EXPR_REDUCE) {
-    bool lanes_are_summed = e->body->row_axes >> (e->body->axis_count - 1) & 1U;
-    facts->dependence = (Dependence){~e->body->row_axes, !lanes_are_summed, true, true};
+    bool vector_is_reduced = e->body->row_axes >> (e->body->axis_count - 1) & 1U;
+    facts->dependence = (Dependence){~e->body->row_axes, !vector_is_reduced, true, true};
   }
   if (expr->kind == EXPR_BIND) {
     facts->dependence.on_data = true; // it may write the status word
@@ -128,7 +129,7 @@ static bool body_has(const Body *body, MapOp op) {
   return false;
 }
 
-// Whether a float that is a little short of a whole number would give the one below, or the like.
+// Whether the body truncates or rounds floats to whole numbers, where a tiny error would change the result by one.
 static bool makes_whole_numbers(const Body *body) {
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
@@ -139,36 +140,37 @@ static bool makes_whole_numbers(const Body *body) {
   return false;
 }
 
-// Quick maths is allowed where its result is rounded to a half, and the user or a product has already chosen halves.
-// Likewise where an integer product is rounded to 8 bits again, but for the quick tanh, which would move levels.
+// Fast approximate maths is allowed if the result is rounded to a half and either the user or a GEMM has already chosen
+// halves. It is also allowed if an integer GEMM is requantised to 8 bits, except for the fast tanh, which would change
+// quantised values.
 static bool may_relax(const Gen *gen, const Body *body) {
-  bool has_product = gen->step->kind == STEP_MATMUL || gen->step->kind == STEP_CONV;
-  if (has_product && gen->step->gemm.b.buffer->type == DT_I8)
+  bool is_gemm = gen->step->kind == STEP_MATMUL || gen->step->kind == STEP_CONV;
+  if (is_gemm && gen->step->gemm.b.buffer->type == DT_I8)
     return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type) &&
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
   bool has_halves = gen->target->mma_k || gen->target->is_portable;
-  if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !has_product) || !body_stores_halves(body)) return false;
+  if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !is_gemm) || !body_stores_halves(body)) return false;
   return body->stores.count > 0 && !makes_whole_numbers(body);
 }
 
-Evaluator *evaluator_create(Gen *gen, const Body *body, int lanes) {
-  return evaluator_create_crossed(gen, body, lanes, -1, 1);
+Evaluator *evaluator_create(Gen *gen, const Body *body, int width) {
+  return evaluator_create_crossed(gen, body, width, -1, 1);
 }
 
-Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int lanes, int cross_axis, int cross_lanes) {
+Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int cross_axis, int cross_width) {
   Evaluator *e = NEW(gen->arena, Evaluator, 1);
   *e = (Evaluator){.gen = gen,
                    .body = body,
-                   .lanes = lanes,
+                   .width = width,
                    .relaxed = may_relax(gen, body),
                    .cross_axis = cross_axis,
-                   .cross_lanes = cross_lanes};
+                   .cross_width = cross_width};
   if (cross_axis >= 0) {
     e->cross_vector = dim_index(gen->plan->dims, evaluator_extent(e, cross_axis));
-    e->crossing = dim_index(gen->plan->dims, dim_const(cross_lanes));
+    e->cross_element = dim_index(gen->plan->dims, dim_const(cross_width));
   }
   e->vector = dim_index(gen->plan->dims, evaluator_extent(e, body->axis_count - 1));
-  e->lane = dim_index(gen->plan->dims, dim_const(lanes));
+  e->element = dim_index(gen->plan->dims, dim_const(width));
   e->facts = NEW(gen->arena, ExprFacts, body->exprs.count);
   e->values = NEW(gen->arena, ValVector, body->exprs.count);
   for (int i = 0; i < body->exprs.count; i++) analyse(e, body->exprs.items[i]);
@@ -177,8 +179,8 @@ Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int lanes, int c
 
 Dim evaluator_extent(const Evaluator *e, int axis) {
   Dim extent = e->body->axes[axis].extent;
-  return dim_div(extent, dim_const(axis == e->body->axis_count - 1 ? e->lanes
-                                   : axis == e->cross_axis         ? e->cross_lanes
+  return dim_div(extent, dim_const(axis == e->body->axis_count - 1 ? e->width
+                                   : axis == e->cross_axis         ? e->cross_width
                                                                    : 1));
 }
 
@@ -189,25 +191,26 @@ static void move_to(Evaluator *e, const Point *point) {
     Dim variable = axis == e->body->axis_count - 1 ? e->vector : e->body->axes[axis].variable;
     e->scope = scope_with(e->gen, e->scope, axis == e->cross_axis ? e->cross_vector : variable, point->at[axis]);
   }
-  if (e->cross_axis >= 0) e->scope = scope_with(e->gen, e->scope, e->crossing, k_int(e->gen->k, point->crossing));
+  if (e->cross_axis >= 0)
+    e->scope = scope_with(e->gen, e->scope, e->cross_element, k_int(e->gen->k, point->cross_element));
   for (int i = 0; i < e->body->exprs.count; i++) e->values[i] = (ValVector){{0}};
 }
 
-static Val value_of(Evaluator *e, const Expr *expr, int lane);
+static Val value_of(Evaluator *e, const Expr *expr, int element);
 
-static const Scope *scope_for(Evaluator *e, Dim index, int lane) {
-  const Scope *scope = scope_with(e->gen, e->scope, e->lane, k_int(e->gen->k, lane));
+static const IndexScope *scope_for(Evaluator *e, Dim index, int element) {
+  const IndexScope *scope = scope_with(e->gen, e->scope, e->element, k_int(e->gen->k, element));
   for (int i = 0; i < e->binds.count; i++)
     if (dim_uses(index, e->binds.items[i]->index))
-      scope = scope_with(e->gen, scope, e->binds.items[i]->index, value_of(e, e->binds.items[i], lane));
+      scope = scope_with(e->gen, scope, e->binds.items[i]->index, value_of(e, e->binds.items[i], element));
   return scope;
 }
 
-// With the crossing in the constant, neighbouring windows get the same value for an index that they share.
-static Val index_at(Evaluator *e, Dim index, int lane) {
-  Dim crossing = dim_const(e->point->crossing);
-  if (e->cross_axis >= 0) index = dim_substitute(index, 1, &e->crossing, &crossing);
-  return gen_dim(e->gen, scope_for(e, index, lane), index);
+// The cross element is folded into the constant, so that neighbouring windows get the same Val for an index they share.
+static Val index_at(Evaluator *e, Dim index, int element) {
+  Dim cross_element = dim_const(e->point->cross_element);
+  if (e->cross_axis >= 0) index = dim_substitute(index, 1, &e->cross_element, &cross_element);
+  return gen_dim(e->gen, scope_for(e, index, element), index);
 }
 
 static Val inside_mask(const Evaluator *e, unsigned axes) {
@@ -217,8 +220,8 @@ static Val inside_mask(const Evaluator *e, unsigned axes) {
   return mask;
 }
 
-static Val access_mask(Evaluator *e, const Expr *expr, int lane) {
-  Val own = expr->mask ? value_of(e, expr->mask, lane) : 0;
+static Val access_mask(Evaluator *e, const Expr *expr, int element) {
+  Val own = expr->mask ? value_of(e, expr->mask, element) : 0;
   return k_both(e->gen->k, inside_mask(e, e->facts[expr->id].dependence.axes), own);
 }
 
@@ -232,15 +235,15 @@ static const Loaded *find_loaded(const Evaluator *e, Loaded wanted) {
   return NULL;
 }
 
-static Val load(Evaluator *e, const Expr *expr, int lane) {
-  const LaneIndex *at = &e->facts[expr->id].index;
+static Val load(Evaluator *e, const Expr *expr, int element) {
+  const VectorIndex *at = &e->facts[expr->id].index;
   DType type = expr->buffer->type;
-  int run = MIN(at->run, VECTOR_BYTES / dtype_size(type)), first = lane / run * run;
+  int run = MIN(at->run, VECTOR_BYTES / dtype_size(type)), first = element / run * run;
   Val mask = access_mask(e, expr, first);
-  int position = lane - first;
+  int position = element - first;
   if (at->cross_run > 1) {
     run = MIN(at->cross_run, VECTOR_BYTES / dtype_size(type));
-    position = e->point->crossing % run;
+    position = e->point->cross_element % run;
   }
   Val index = index_at(e, dim_plus(at->index, at->cross_run > 1 ? -position : 0), first);
   const Loaded *known = find_loaded(e, (Loaded){expr->buffer, run, index, mask, 0});
@@ -250,12 +253,14 @@ static Val load(Evaluator *e, const Expr *expr, int lane) {
   return element_unpack(e->gen->k, type, words, position);
 }
 
-static Val bind(Evaluator *e, const Expr *expr, int lane) {
+// Checks an index that was read from data (a gather's, say) and wraps a negative one. A bad one is replaced by 0 and
+// reported in the status word.
+static Val bind(Evaluator *e, const Expr *expr, int element) {
   Gen *gen = e->gen;
   KirBuilder *k = gen->k;
   DType type = expr->operands[0]->type;
-  Val given = value_of(e, expr->operands[0], lane), limit = gen_size(gen, expr->limit);
-  Val mask = access_mask(e, expr, lane);
+  Val given = value_of(e, expr->operands[0], element), limit = gen_size(gen, expr->limit);
+  Val mask = access_mask(e, expr, element);
   if (k_type(k, given) == KIR_I64) limit = k_convert(k, KIR_CONVERT, KIR_I64, limit);
   if (dtype_is_signed(type)) given = k_select(k, k_with(k, KIR_LT, given, 0), k_add(k, given, limit), given);
   Val is_valid = k_binary(k, KIR_ULT, given, limit);
@@ -271,83 +276,83 @@ static Val bind(Evaluator *e, const Expr *expr, int lane) {
 
 static bool is_map(const Expr *expr, MapOp op) { return expr->kind == EXPR_MAP && expr->op == op; }
 
-// The level before it is clamped. With a zero of 0 it may be left unrounded. Its division is never the quick one,
-// which would move a tie to the wrong level.
-static Val unclamped_level(Evaluator *e, const Requantization *rule, int lane, bool must_round) {
+// The quantised value before it is clamped. With a zero point of 0 it may be left unrounded. The division is never the
+// approximate one, which would round a tie the wrong way.
+static Val unclamped_quantized(Evaluator *e, const Requantization *rule, int element, bool must_round) {
   KirBuilder *k = e->gen->k;
   const Expr *source = rule->source;
-  Val level;
+  Val quantized;
   if (e->relaxed && is_map(source, MAP_DIV)) {
     const Expr *scale = source->operands[1];
-    Val x = value_of(e, source->operands[0], lane);
-    level = scale->kind == EXPR_LITERAL ? quotient_by_scale(k, x, scale->literal.real)
-                                        : k_binary(k, KIR_DIV, x, value_of(e, scale, lane));
+    Val x = value_of(e, source->operands[0], element);
+    quantized = scale->kind == EXPR_LITERAL ? quotient_by_scale(k, x, scale->literal.real)
+                                            : k_binary(k, KIR_DIV, x, value_of(e, scale, element));
   } else {
-    level = value_of(e, source, lane);
+    quantized = value_of(e, source, element);
   }
-  return rule->zero || must_round ? requantized_level(k, rule, level) : level;
+  return rule->zero || must_round ? requantize_unclamped(k, rule, quantized) : quantized;
 }
 
-// Shortcuts that span several operations.
-static Val relaxed_pair(Evaluator *e, const Expr *expr, int lane) {
+// Fused forms of several operations under fast maths: requantisation, rsqrt and FMA. Returns no value if none applies.
+static Val relaxed_pair(Evaluator *e, const Expr *expr, int element) {
   KirBuilder *k = e->gen->k;
   Requantization rule;
   if (expr->op == MAP_CAST && requantization_match(expr->operands[0], &rule)) {
-    Val level = k_binary(k, KIR_MAX, unclamped_level(e, &rule, lane, true), k_real(k, KIR_F32, rule.low));
-    return k_binary(k, KIR_MIN, level, k_real(k, KIR_F32, rule.high));
+    Val quantized = k_binary(k, KIR_MAX, unclamped_quantized(e, &rule, element, true), k_real(k, KIR_F32, rule.low));
+    return k_binary(k, KIR_MIN, quantized, k_real(k, KIR_F32, rule.high));
   }
   if (expr->op == MAP_DIV && is_map(expr->operands[1], MAP_SQRT)) {
-    Val dividend = value_of(e, expr->operands[0], lane);
-    return k_mul(k, dividend, k_unary(k, KIR_FAST_RSQRT, value_of(e, expr->operands[1]->operands[0], lane)));
+    Val dividend = value_of(e, expr->operands[0], element);
+    return k_mul(k, dividend, k_unary(k, KIR_FAST_RSQRT, value_of(e, expr->operands[1]->operands[0], element)));
   }
   for (int side = 0; side < 2 && expr->op == MAP_ADD; side++) {
     const Expr *product = expr->operands[side];
     if (!is_map(product, MAP_MUL)) continue;
-    Val addend = value_of(e, expr->operands[1 - side], lane);
-    Val a = value_of(e, product->operands[0], lane);
-    return k_fma(k, a, value_of(e, product->operands[1], lane), addend);
+    Val addend = value_of(e, expr->operands[1 - side], element);
+    Val a = value_of(e, product->operands[0], element);
+    return k_fma(k, a, value_of(e, product->operands[1], element), addend);
   }
   return 0;
 }
 
-static Val map(Evaluator *e, const Expr *expr, int lane) {
-  Val fused = e->relaxed && register_type(expr->type) == KIR_F32 ? relaxed_pair(e, expr, lane) : 0;
+static Val map(Evaluator *e, const Expr *expr, int element) {
+  Val fused = e->relaxed && register_type(expr->type) == KIR_F32 ? relaxed_pair(e, expr, element) : 0;
   if (fused) return fused;
   Val operands[3] = {0};
   int arity = map_op_arity(expr->op);
-  for (int i = 0; i < arity; i++) operands[i] = value_of(e, expr->operands[i], lane);
+  for (int i = 0; i < arity; i++) operands[i] = value_of(e, expr->operands[i], element);
   return element_apply(e->gen->k, expr->op, expr->type, expr->operands[arity - 1]->type, operands, e->relaxed);
 }
 
-static Val compute(Evaluator *e, const Expr *expr, int lane) {
+static Val compute(Evaluator *e, const Expr *expr, int element) {
   const ExprFacts *facts = &e->facts[expr->id];
   switch (expr->kind) {
   case EXPR_LITERAL: return element_literal(e->gen->k, expr->type, expr->literal);
-  case EXPR_INDEX: return gen_wide_dim(e->gen, scope_for(e, facts->index.index, lane), facts->index.index);
+  case EXPR_INDEX: return gen_wide_dim(e->gen, scope_for(e, facts->index.index, element), facts->index.index);
   case EXPR_IN_RANGE: {
-    Val index = index_at(e, facts->index.index, lane);
+    Val index = index_at(e, facts->index.index, element);
     return k_binary(e->gen->k, KIR_ULT, index, gen_size(e->gen, expr->limit));
   }
-  case EXPR_LOAD: return load(e, expr, lane);
-  case EXPR_MAP: return map(e, expr, lane);
-  case EXPR_REDUCE: CHECK(facts->is_reduced); return facts->reduced.at[lane];
-  case EXPR_ACCUMULATOR: return e->point->result.at[lane];
-  default: return bind(e, expr, lane);
+  case EXPR_LOAD: return load(e, expr, element);
+  case EXPR_MAP: return map(e, expr, element);
+  case EXPR_REDUCE: CHECK(facts->is_reduced); return facts->reduced.at[element];
+  case EXPR_ACCUMULATOR: return e->point->result.at[element];
+  default: return bind(e, expr, element);
   }
 }
 
-static Val value_of(Evaluator *e, const Expr *expr, int lane) {
-  if (!e->facts[expr->id].dependence.on_lane) lane = 0;
-  Val *value = &e->values[expr->id].at[lane];
-  if (!*value) *value = compute(e, expr, lane);
+static Val value_of(Evaluator *e, const Expr *expr, int element) {
+  if (!e->facts[expr->id].dependence.on_element) element = 0;
+  Val *value = &e->values[expr->id].at[element];
+  if (!*value) *value = compute(e, expr, element);
   return *value;
 }
 
 ValVector evaluator_value(Evaluator *e, const Point *point, const Expr *expr) {
   move_to(e, point);
-  ValVector lanes = {{0}};
-  for (int lane = 0; lane < e->lanes; lane++) lanes.at[lane] = value_of(e, expr, lane);
-  return lanes;
+  ValVector vector = {{0}};
+  for (int element = 0; element < e->width; element++) vector.at[element] = value_of(e, expr, element);
+  return vector;
 }
 
 void evaluator_set_reduced(Evaluator *e, const Expr *reduce, ValVector value) {
@@ -359,9 +364,9 @@ void evaluator_preload(Evaluator *e, const Point *point, Preload which) {
   move_to(e, point);
   for (int i = 0; i < e->body->exprs.count; i++) {
     Dependence dependence = e->facts[i].dependence;
-    if (e->body->exprs.items[i]->kind != EXPR_LOAD || dependence.on_result) continue;
+    if (e->body->exprs.items[i]->kind != EXPR_LOAD || dependence.on_accumulator) continue;
     if (which == PRELOAD_WEIGHTS && dependence.on_data) continue;
-    for (int lane = 0; lane < e->lanes; lane++) value_of(e, e->body->exprs.items[i], lane);
+    for (int element = 0; element < e->width; element++) value_of(e, e->body->exprs.items[i], element);
   }
 }
 
@@ -375,17 +380,17 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
   bool saturates = e->gen->target->mma_k && requantization_match(store->value, &rule);
   ValVector values = {{0}};
   move_to(e, point);
-  for (int lane = 0; lane < e->lanes; lane++)
-    values.at[lane] = saturates ? unclamped_level(e, &rule, lane, false) : value_of(e, store->value, lane);
-  LaneIndex at = analyse_index(e, store->index);
+  for (int element = 0; element < e->width; element++)
+    values.at[element] = saturates ? unclamped_quantized(e, &rule, element, false) : value_of(e, store->value, element);
+  VectorIndex at = analyse_index(e, store->index);
   DType type = store->buffer->type;
   int run = MIN(at.run, VECTOR_BYTES / dtype_size(type));
   mask = k_both(e->gen->k, inside_mask(e, store->once_per_row ? ~e->body->row_axes : ~0U), mask);
-  // ValVector that share an index keep the last value, as a scatter must.
-  for (int lane = at.dependence.on_lane ? 0 : e->lanes - 1; lane < e->lanes; lane += run) {
-    Val index = index_at(e, at.index, lane);
+  // Of the elements that share an index, only the last is stored, as a scatter requires.
+  for (int element = at.dependence.on_element ? 0 : e->width - 1; element < e->width; element += run) {
+    Val index = index_at(e, at.index, element);
     KirAddress address = gen_element_to_write(e->gen, store->buffer, index);
-    (saturates ? store_saturated : elements_store)(e->gen->k, type, address, run, &values.at[lane], mask);
+    (saturates ? store_saturated : elements_store)(e->gen->k, type, address, run, &values.at[element], mask);
   }
 }
 

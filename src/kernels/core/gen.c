@@ -1,6 +1,7 @@
+// Declares a kernel's buffers and params, evaluates symbolic sizes, and emits dependent launch and split reductions.
 #include "kernels/core/gen.h"
 
-enum { BRIEF_POINTS = 1 << 14 };
+enum { SHORT_KERNEL_POINTS = 1 << 14 };
 
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads) {
   gen->k = kir_begin(gen->arena, gen->target, arena_printf(gen->arena, "%s", name), threads);
@@ -83,14 +84,14 @@ static Val param_of(Gen *gen, KirType type, Dim dim) {
 // A param rather than a constant, so that equal steps share a kernel.
 Val gen_launch_number(Gen *gen) { return param_of(gen, KIR_I32, dim_const(gen->set->launches.count + 1)); }
 
-const Scope *scope_with(Gen *gen, const Scope *outer, Dim variable, Val value) {
-  Scope scope = {outer, dim_as_atom(variable), value};
+const IndexScope *scope_with(Gen *gen, const IndexScope *outer, Dim variable, Val value) {
+  IndexScope scope = {outer, dim_as_atom(variable), value};
   return arena_copy(gen->arena, &scope, sizeof scope);
 }
 
-static Val evaluate_dim(Gen *gen, const Scope *scope, Dim dim, KirType type);
+static Val evaluate_dim(Gen *gen, const IndexScope *scope, Dim dim, KirType type);
 
-static Val evaluate_atom(Gen *gen, const Scope *scope, const DimAtom *atom, KirType type) {
+static Val evaluate_atom(Gen *gen, const IndexScope *scope, const DimAtom *atom, KirType type) {
   KirBuilder *k = gen->k;
   if (atom->kind == ATOM_INDEX) {
     while (scope && scope->variable != atom) scope = scope->outer;
@@ -106,7 +107,7 @@ static Val evaluate_atom(Gen *gen, const Scope *scope, const DimAtom *atom, KirT
   return k_binary(k, KIR_XOR, k_binary(k, KIR_UDIV, k_binary(k, KIR_XOR, a, sign), b), sign);
 }
 
-static Val evaluate_term(Gen *gen, const Scope *scope, DimTerm term, KirType type) {
+static Val evaluate_term(Gen *gen, const IndexScope *scope, DimTerm term, KirType type) {
   Dim coefficient = dim_const(term.factor);
   Val value = 0;
   for (int i = 0; i < term.product->count; i++) {
@@ -121,8 +122,9 @@ static Val evaluate_term(Gen *gen, const Scope *scope, DimTerm term, KirType typ
   return k_mul(gen->k, value, evaluate_dim(gen, scope, coefficient, type));
 }
 
-// The host works out whatever holds no index. The constant comes last, to become an address's displacement.
-static Val evaluate_dim(Gen *gen, const Scope *scope, Dim dim, KirType type) {
+// Terms without an index are computed on the host and passed as params. The constant is added last, so that it can
+// become the displacement of an address.
+static Val evaluate_dim(Gen *gen, const IndexScope *scope, Dim dim, KirType type) {
   KirBuilder *k = gen->k;
   if (dim_is_const(dim)) return k_integer(k, type, dim.constant);
   if (!dim_has_index(dim)) return param_of(gen, type, dim);
@@ -139,8 +141,8 @@ static Val evaluate_dim(Gen *gen, const Scope *scope, Dim dim, KirType type) {
   return k_add(k, sum, k_integer(k, type, dim.constant));
 }
 
-Val gen_dim(Gen *gen, const Scope *scope, Dim dim) { return evaluate_dim(gen, scope, dim, KIR_I32); }
-Val gen_wide_dim(Gen *gen, const Scope *scope, Dim dim) { return evaluate_dim(gen, scope, dim, KIR_I64); }
+Val gen_dim(Gen *gen, const IndexScope *scope, Dim dim) { return evaluate_dim(gen, scope, dim, KIR_I32); }
+Val gen_wide_dim(Gen *gen, const IndexScope *scope, Dim dim) { return evaluate_dim(gen, scope, dim, KIR_I64); }
 
 Val gen_below(Gen *gen, Val position, Dim limit, int64_t granule) {
   return granule && dim_proves_multiple(limit, granule) ? 0 : k_binary(gen->k, KIR_LT, position, gen_size(gen, limit));
@@ -157,19 +159,19 @@ void gen_unflatten(Gen *gen, Val position, int count, const Dim *extents, Val *c
   if (count) coordinates[0] = position;
 }
 
-// A brief kernel leaves the next too little time to fetch its weights, so it lets that start before it starts itself.
-// After a larger one, groups that start so early crowd onto the few free units.
-static bool is_brief(const Step *step) {
+// A short kernel leaves the next one too little time to prefetch its weights, so it triggers that launch before its own
+// wait. After a longer kernel, groups that started so early would crowd onto the few free SMs.
+static bool is_short_kernel(const Step *step) {
   double points = 1;
   for (int axis = 0; axis < step->body.axis_count; axis++) points *= (double)dim_hint(step->body.axes[axis].extent);
-  return points <= BRIEF_POINTS;
+  return points <= SHORT_KERNEL_POINTS;
 }
 
-// Kernels overlap, so only they can tell a profile when one took over from another.
+// With dependent launch kernels overlap, so only a clock read inside the kernel can tell a profile when it started.
 void gen_await_inputs(Gen *gen) {
   KirBuilder *k = gen->k;
   if (gen->target->has_dependent_launch) {
-    bool is_early = is_brief(gen->step);
+    bool is_early = is_short_kernel(gen->step);
     if (is_early) k_do(k, KIR_LAUNCH_TRIGGER);
     k_do(k, KIR_SCHEDULE_FENCE);
     k_do(k, KIR_LAUNCH_WAIT);
@@ -188,13 +190,13 @@ void gen_report_clock(Gen *gen) {
 }
 
 void gen_reserve_split_reduction(Gen *gen, Dim tiles, int64_t tile_bytes) {
-  // Far more tiles than now would not be worth splitting, and get another variant.
+  // This guard bounds the scratch memory. Far more tiles would not be worth splitting, and compile another variant.
   dim_decide_le(tiles, dim_const(MAX(4 * dim_hint(tiles), gen->target->sm_count)));
   gen->set->scratch_bytes = dim_max(gen->set->scratch_bytes, dim_times(tiles, tile_bytes));
   gen->set->counter_bytes = dim_max(gen->set->counter_bytes, dim_times(tiles, 4));
 }
 
-static Val meet_between_launches(Gen *gen) {
+static Val split_into_two_launches(Gen *gen) {
   gen->has_split_reduction = true;
   (gen->is_reduction_launch ? kir_drop_earlier : kir_drop_later)(gen->k);
   if (gen->is_reduction_launch) gen->launch.grid[1] = dim_const(1);
@@ -204,7 +206,7 @@ static Val meet_between_launches(Gen *gen) {
 }
 
 Val gen_arrives_last(Gen *gen, Val tile, int groups) {
-  if (gen->target->lacks_fences) return meet_between_launches(gen);
+  if (gen->target->lacks_fences) return split_into_two_launches(gen);
   KirBuilder *k = gen->k;
   KirAddress arrivals = k_shared_at(k_int(k, 0)), counter = gen_launch_word(gen, LAUNCH_COUNTERS, tile);
   k_do(k, KIR_BARRIER);

@@ -1,10 +1,11 @@
+// Iteration spaces: flattens some axes of a body, and recovers their coordinates and bounds masks.
 #include "kernels/core/space.h"
 
-Space space_of(const Body *body, unsigned axes, int lanes) {
+Space space_of(const Body *body, unsigned axes, int width) {
   Space space = {.size = dim_const(1)};
   for (int axis = 0; axis < body->axis_count; axis++) {
     if (!(axes >> axis & 1U)) continue;
-    Dim extent = dim_div(body->axes[axis].extent, dim_const(axis == body->axis_count - 1 ? lanes : 1));
+    Dim extent = dim_div(body->axes[axis].extent, dim_const(axis == body->axis_count - 1 ? width : 1));
     space.axes[space.count] = axis;
     space.extents[space.count++] = extent;
     space.size = dim_mul(space.size, extent);

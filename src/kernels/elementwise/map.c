@@ -1,19 +1,24 @@
-// Kernels in which every point is independent: element-wise work, data movement, small windows and scatters.
+// Element-wise kernels, in which every point is independent: fused maps, copies, small windows and scatters.
+//
+// A thread takes its points in one of three ways:
+//   - plain: a few 16-byte vectors, with neighbouring threads on neighbouring vectors;
+//   - transposing: a small block that it transposes in registers, where the body reads across its last axis;
+//   - sliding window: a strip of adjacent windows (pooling, depthwise convolution), which share most of their loads.
 #include "kernels/core/space.h"
 
-enum { THREADS = 128, MAX_UNROLL = 4, HEAVY_BODY = 24, PATCH_WIDTH = 4, PATCH_HEIGHT = THREADS / PATCH_WIDTH };
+enum { THREADS = 128, MAX_UNROLL = 4, HEAVY_BODY = 24, TILE_WIDTH = 4, TILE_HEIGHT = THREADS / TILE_WIDTH };
 // A window has at least so many taps, and a thread keeps at most so many taps or weights in registers.
-enum { FEWEST_TAPS = 9, MOST_HELD_VALUES = 100, BUSY_UNIT_THREADS = 256, MANY_READS = 1 << 24 };
+enum { MIN_TAPS = 9, MAX_HELD_VALUES = 100, MIN_THREADS_PER_SM = 256, MANY_READS = 1 << 24 };
 
-// How one step's points are dealt out to groups.
-typedef struct MapWork {
+// How the points of one step are assigned to threads and groups.
+typedef struct MapSchedule {
   const Body *body;
-  int lanes, unroll;
-  int cross_axis, cross_lanes; // where the body reads across its last axis; otherwise -1
-  bool has_strips;             // or else where its windows overlap along that axis
-  Space space;                 // of a crossed body: patches
+  int width, unroll;
+  int cross_axis, cross_width; // the second axis of a transpose or a strip, or -1
+  bool has_strips;             // sliding windows rather than a transpose
+  Space space;                 // of a transpose: its tiles
   Dim groups;
-} MapWork;
+} MapSchedule;
 
 // The axis along which most loads are adjacent, if that is not the last.
 static int find_cross_axis(const Body *body, int *element_bytes) {
@@ -26,22 +31,23 @@ static int find_cross_axis(const Body *body, int *element_bytes) {
       Dim along;
       *element_bytes = dtype_size(expr->buffer->type);
       if (dim_split_linear(rest, body->axes[axis].variable, &along, &(Dim){0}) && dim_is(along, 1) &&
-          dim_hint(body->axes[axis].extent) >= 2 * (int64_t)PATCH_HEIGHT)
+          dim_hint(body->axes[axis].extent) >= 2 * (int64_t)TILE_HEIGHT)
         return axis;
     }
   }
   return -1;
 }
 
-// A thread transposes a small block in its registers, and a group takes a patch of blocks, so that both its loads and
-// its stores fill whole sectors.
-static void deal_patches(MapWork *work, int element_bytes) {
-  const Body *body = work->body;
-  work->cross_lanes = MIN(VECTOR_BYTES / element_bytes, MAX_VECTOR_WIDTH);
-  while (!dim_proves_multiple(body->axes[work->cross_axis].extent, work->cross_lanes)) work->cross_lanes /= 2;
-  space_coarsen(&work->space, body->axis_count - 1, PATCH_WIDTH);
-  space_coarsen(&work->space, work->cross_axis, (int64_t)PATCH_HEIGHT * work->cross_lanes);
-  work->groups = work->space.size;
+// A thread transposes a small block in its registers, and a group takes a tile of blocks, so that both its loads and
+// its stores fill whole 32-byte sectors.
+static void schedule_transpose(MapSchedule *schedule, int element_bytes) {
+  const Body *body = schedule->body;
+  schedule->cross_width = MIN(VECTOR_BYTES / element_bytes, MAX_VECTOR_WIDTH);
+  while (!dim_proves_multiple(body->axes[schedule->cross_axis].extent, schedule->cross_width))
+    schedule->cross_width /= 2;
+  space_coarsen(&schedule->space, body->axis_count - 1, TILE_WIDTH);
+  space_coarsen(&schedule->space, schedule->cross_axis, (int64_t)TILE_HEIGHT * schedule->cross_width);
+  schedule->groups = schedule->space.size;
 }
 
 static int count_loads(const Body *body, bool of_weights) {
@@ -53,7 +59,7 @@ static int count_loads(const Body *body, bool of_weights) {
   return count;
 }
 
-// Whether a step along the axis takes some load to where another was.
+// Whether moving one point along the axis makes one load read what another did.
 static bool windows_overlap(const Body *body, int axis) {
   Dim variable = body->axes[axis].variable, next = dim_plus(variable, 1);
   for (int i = 0; i < body->exprs.count; i++) {
@@ -68,82 +74,85 @@ static bool windows_overlap(const Body *body, int axis) {
 }
 
 // A thread takes a strip of neighbouring windows, which share their weights and most of their taps.
-static void deal_strips(const Gen *gen, MapWork *work) {
+static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   static const int LENGTHS[] = {4, 7, 5, 3, 2};
-  const Body *body = work->body;
+  const Body *body = schedule->body;
   int axis = body->axis_count - 2;
-  int taps = count_loads(body, false), widest = work->lanes;
-  if (axis < 0 || taps < FEWEST_TAPS || !windows_overlap(body, axis)) return;
-  while (widest > 2 && taps * widest > MOST_HELD_VALUES) widest /= 2;
+  int taps = count_loads(body, false), widest = schedule->width;
+  if (axis < 0 || taps < MIN_TAPS || !windows_overlap(body, axis)) return;
+  while (widest > 2 && taps * widest > MAX_HELD_VALUES) widest /= 2;
   for (int i = 0; i < COUNT_OF(LENGTHS); i++) {
     if (!dim_proves_multiple(body->axes[axis].extent, LENGTHS[i])) continue;
-    for (int lanes = widest; lanes >= MIN(widest, 2); lanes /= 2) {
-      Space space = space_of(body, ~0U, lanes);
-      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * BUSY_UNIT_THREADS) continue;
+    for (int width = widest; width >= MIN(widest, 2); width /= 2) {
+      Space space = space_of(body, ~0U, width);
+      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * MIN_THREADS_PER_SM) continue;
       space_coarsen(&space, axis, LENGTHS[i]);
-      *work = (MapWork){body, lanes, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
+      *schedule =
+          (MapSchedule){body, width, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
       return;
     }
   }
 }
 
-static MapWork deal(const Gen *gen, const Step *step) {
+static MapSchedule schedule_map(const Gen *gen, const Step *step) {
   const Body *body = &step->body;
-  int64_t resident = (int64_t)gen->target->sm_count * gen->target->sm_threads;
-  MapWork work = {body, body_natural_width(body), .unroll = 1, .cross_axis = -1, .cross_lanes = 1};
-  while (work.lanes > 2 && count_loads(body, true) * work.lanes > MOST_HELD_VALUES) work.lanes /= 2;
-  if (step->kind == STEP_MAP) deal_strips(gen, &work);
-  if (work.has_strips) return work;
+  int64_t resident_threads = (int64_t)gen->target->sm_count * gen->target->sm_threads;
+  MapSchedule schedule = {body, body_natural_width(body), .unroll = 1, .cross_axis = -1, .cross_width = 1};
+  while (schedule.width > 2 && count_loads(body, true) * schedule.width > MAX_HELD_VALUES) schedule.width /= 2;
+  if (step->kind == STEP_MAP) schedule_strips(gen, &schedule);
+  if (schedule.has_strips) return schedule;
   // A heavy body over few points finishes sooner on more threads.
-  while (body->exprs.count > HEAVY_BODY && work.lanes > 2 &&
-         dim_hint(space_of(body, ~0U, work.lanes).size) * 8 < resident)
-    work.lanes /= 2;
-  work.space = space_of(body, ~0U, work.lanes);
+  while (body->exprs.count > HEAVY_BODY && schedule.width > 2 &&
+         dim_hint(space_of(body, ~0U, schedule.width).size) * 8 < resident_threads)
+    schedule.width /= 2;
+  schedule.space = space_of(body, ~0U, schedule.width);
   int element_bytes = 0;
-  if (step->kind == STEP_MAP && dim_hint(work.space.extents[work.space.count - 1]) >= PATCH_WIDTH)
-    work.cross_axis = find_cross_axis(body, &element_bytes);
-  if (work.cross_axis >= 0) {
-    deal_patches(&work, element_bytes);
-    return work;
+  if (step->kind == STEP_MAP && dim_hint(schedule.space.extents[schedule.space.count - 1]) >= TILE_WIDTH)
+    schedule.cross_axis = find_cross_axis(body, &element_bytes);
+  if (schedule.cross_axis >= 0) {
+    schedule_transpose(&schedule, element_bytes);
+    return schedule;
   }
-  while (work.unroll < MAX_UNROLL && work.unroll * body->exprs.count < HEAVY_BODY &&
-         dim_hint(work.space.size) > resident * work.unroll * 2)
-    work.unroll *= 2;
-  work.groups = dim_ceil_div(work.space.size, dim_const((int64_t)THREADS * work.unroll));
-  return work;
+  while (schedule.unroll < MAX_UNROLL && schedule.unroll * body->exprs.count < HEAVY_BODY &&
+         dim_hint(schedule.space.size) > resident_threads * schedule.unroll * 2)
+    schedule.unroll *= 2;
+  schedule.groups = dim_ceil_div(schedule.space.size, dim_const((int64_t)THREADS * schedule.unroll));
+  return schedule;
 }
 
 // Returns the number of this thread's points.
-static int locate_points(Gen *gen, const MapWork *work, const Evaluator *evaluator, Val group, Point *points) {
+static int locate_points(Gen *gen, const MapSchedule *schedule, const Evaluator *evaluator, Val group, Point *points) {
   KirBuilder *k = gen->k;
-  if (work->cross_axis < 0) {
-    int64_t span = (int64_t)THREADS * work->unroll;
+  if (schedule->cross_axis < 0) {
+    int64_t span = (int64_t)THREADS * schedule->unroll;
     Val first = k_add(k, k_times(k, group, span), k_thread(k));
-    for (int i = 0; i < work->unroll; i++)
-      space_locate(gen, &work->space, k_plus(k, first, (int64_t)i * THREADS), span, &points[i]);
-    return work->unroll;
+    for (int i = 0; i < schedule->unroll; i++)
+      space_locate(gen, &schedule->space, k_plus(k, first, (int64_t)i * THREADS), span, &points[i]);
+    return schedule->unroll;
   }
-  Point corner = {0};
-  if (work->has_strips)
-    space_locate(gen, &work->space, k_add(k, k_times(k, group, THREADS), k_thread(k)), THREADS, &corner);
+  Point origin = {0};
+  if (schedule->has_strips)
+    space_locate(gen, &schedule->space, k_add(k, k_times(k, group, THREADS), k_thread(k)), THREADS, &origin);
   else
-    space_locate(gen, &work->space, group, 1, &corner);
-  int axes[] = {work->body->axis_count - 1, work->cross_axis}, sides[] = {PATCH_WIDTH, PATCH_HEIGHT};
-  for (int i = 0; i < 2 && !work->has_strips; i++) {
-    Val within = i ? k_over(k, k_thread(k), PATCH_WIDTH) : k_modulo(k, k_thread(k), PATCH_WIDTH);
-    corner.at[axes[i]] = k_add(k, k_times(k, corner.at[axes[i]], sides[i]), within);
-    corner.inside[axes[i]] = gen_below(gen, corner.at[axes[i]], evaluator_extent(evaluator, axes[i]), sides[i]);
+    space_locate(gen, &schedule->space, group, 1, &origin);
+  int axes[] = {schedule->body->axis_count - 1, schedule->cross_axis}, sides[] = {TILE_WIDTH, TILE_HEIGHT};
+  for (int i = 0; i < 2 && !schedule->has_strips; i++) {
+    Val within = i ? k_over(k, k_thread(k), TILE_WIDTH) : k_modulo(k, k_thread(k), TILE_WIDTH);
+    origin.at[axes[i]] = k_add(k, k_times(k, origin.at[axes[i]], sides[i]), within);
+    origin.inside[axes[i]] = gen_below(gen, origin.at[axes[i]], evaluator_extent(evaluator, axes[i]), sides[i]);
   }
-  for (; corner.crossing < work->cross_lanes; corner.crossing++) points[corner.crossing] = corner;
-  return work->cross_lanes;
+  for (; origin.cross_element < schedule->cross_width; origin.cross_element++) points[origin.cross_element] = origin;
+  return schedule->cross_width;
 }
 
-static void run_work(Gen *gen, const MapWork *work, Val group) {
-  const Body *body = work->body;
-  Evaluator *evaluator = evaluator_create_crossed(gen, body, work->lanes, work->cross_axis, work->cross_lanes);
+static void emit_map(Gen *gen, const MapSchedule *schedule, Val group) {
+  const Body *body = schedule->body;
+  Evaluator *evaluator =
+      evaluator_create_crossed(gen, body, schedule->width, schedule->cross_axis, schedule->cross_width);
   Point points[MAX_VECTOR_WIDTH] = {0};
-  int count = locate_points(gen, work, evaluator, group, points);
-  bool all_resident = dim_hint(work->groups) * THREADS <= (int64_t)gen->target->sm_count * gen->target->sm_threads / 2;
+  int count = locate_points(gen, schedule, evaluator, group, points);
+  bool all_resident =
+      dim_hint(schedule->groups) * THREADS <= (int64_t)gen->target->sm_count * gen->target->sm_threads / 2;
   for (int i = 0; i < count && all_resident; i++) evaluator_preload(evaluator, &points[i], PRELOAD_WEIGHTS);
   gen_await_inputs(gen);
   for (int i = 0; i < count && count > 1; i++) evaluator_preload(evaluator, &points[i], PRELOAD_ALL);
@@ -151,32 +160,33 @@ static void run_work(Gen *gen, const MapWork *work, Val group) {
     for (int s = 0; s < body->stores.count; s++) evaluator_store(evaluator, &points[i], &body->stores.items[s], 0);
 }
 
-static bool rereads_much(const MapWork *work) {
-  int loads = count_loads(work->body, false);
-  double points = (double)dim_hint(work->groups) * THREADS * work->lanes * work->unroll * work->cross_lanes;
-  return loads >= FEWEST_TAPS && points * loads >= MANY_READS;
+static bool rereads_much(const MapSchedule *schedule) {
+  int loads = count_loads(schedule->body, false);
+  double points =
+      (double)dim_hint(schedule->groups) * THREADS * schedule->width * schedule->unroll * schedule->cross_width;
+  return loads >= MIN_TAPS && points * loads >= MANY_READS;
 }
 
-// Steps that run together each take a range of the groups.
+// Bundled steps share one launch, and each takes a range of its groups.
 void generate_map(Gen *gen) {
   Step *const *steps = gen->plan->steps.items + gen->launch.step;
   int count = 1 + gen->step->bundled_steps;
   KirBuilder *k = gen_begin(gen, gen->step->kind == STEP_SCATTER ? "scatter" : count > 1 ? "maps" : "map", THREADS);
   Dim groups = dim_const(0);
   for (int i = 0; i < count; i++) {
-    MapWork work = deal(gen, i ? steps[i] : gen->step);
+    MapSchedule schedule = schedule_map(gen, i ? steps[i] : gen->step);
     Val group = k_sub(k, k_group(k, 0), gen_size(gen, groups));
-    groups = dim_add(groups, work.groups);
+    groups = dim_add(groups, schedule.groups);
     if (i + 1 < count) k_if(k, k_binary(k, KIR_LT, k_group(k, 0), gen_size(gen, groups)));
-    kir_kernel(k)->wants_cache |= rereads_much(&work);
-    run_work(gen, &work, group);
+    kir_kernel(k)->wants_cache |= rereads_much(&schedule);
+    emit_map(gen, &schedule, group);
     if (i + 1 < count) k_else(k);
   }
   for (int i = 1; i < count; i++) k_end(k);
   gen_grid(gen, groups, dim_const(1), dim_const(1));
 }
 
-// The axes along which updates never meet: those that step through the target at strides that do not overlap.
+// The axes along which updates cannot collide: those that step through the target at strides that do not overlap.
 static unsigned disjoint_axes(const Body *body, Dim index) {
   unsigned axes = 0;
   Dim reach = dim_const(1);
@@ -191,7 +201,8 @@ static unsigned disjoint_axes(const Body *body, Dim index) {
   return axes;
 }
 
-// Atomics would add in any order. Here each target has one owner, which meets its updates in loop order.
+// A scatter with a reduction. Atomics would combine in any order, so instead each target element has one owning thread,
+// which applies its updates in order.
 void generate_combining_scatter(Gen *gen) {
   const Body *body = &gen->step->body;
   const Store *store = &body->stores.items[0];

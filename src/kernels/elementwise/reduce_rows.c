@@ -1,23 +1,26 @@
-// Kernels that reduce over rows, any number of times, and then store: sums, softmax and every norm.
+// Row reductions with any element-wise work around them: sums, softmax and every norm. A kernel may reduce several
+// times before it stores.
 //
-// A team of threads shares a row. Where the row runs across memory, `spread` neighbouring threads take neighbouring
-// rows, so that loads still coalesce. A short row stays in registers; a long one is read once for each reduction.
+// Each thread reduces its own elements, a warp combines them by butterfly shuffles, and warps combine through shared
+// memory. `row_threads` threads share a row. For a column reduction, where the row is strided in memory, `interleave`
+// neighbouring threads take neighbouring rows, so that loads still coalesce. A short row stays in registers, and a long
+// one is read again for each reduction.
 #include "kernels/core/space.h"
 
-enum { MAX_THREADS = 512, MAX_KEPT_CHUNKS = 8, MAX_KEPT_EXPRS = 400, LOOP_UNROLL = 4, MAX_LONE_READS = 16 };
+enum { MAX_THREADS = 512, MAX_REGISTER_CHUNKS = 8, MAX_UNROLLED_EXPRS = 400, LOOP_UNROLL = 4, MAX_SERIAL_READS = 16 };
 
-typedef struct Rows {
+typedef struct RowReducer {
   Gen *gen;
   const Body *body;
   Evaluator *evaluator;
   Space outer, row;
-  int lanes, spread, team, threads;
-  int kept_chunks; // 0 if the row is walked in a loop
-  bool sums_lanes;
-  int exchange; // shared byte
-  Val member;
+  int width, interleave, row_threads, threads;
+  int register_chunks; // vectors that a thread keeps in registers; 0 if the row is walked in a loop
+  bool reduces_vector;
+  int partials_byte; // where warps exchange their partial results in shared memory
+  Val thread_in_row;
   Point start;
-} Rows;
+} RowReducer;
 
 static int power_of_two_above(int64_t value, int limit) {
   int power = 1;
@@ -25,40 +28,41 @@ static int power_of_two_above(int64_t value, int limit) {
   return power;
 }
 
-static void choose_team(Rows *rows) {
+static void choose_threads(RowReducer *rows) {
   const Target *target = rows->gen->target;
   int64_t length = typical_size(rows->row.size), count = dim_hint(rows->outer.size);
   int64_t enough_threads = (int64_t)target->sm_count * MAX_THREADS;
   int most = gen_limit_threads(rows->gen, MAX_THREADS);
-  if (rows->sums_lanes) {
-    rows->spread = 1;
-    // A subgroup needs no barrier, which is worth a few chunks a thread.
-    rows->team =
+  if (rows->reduces_vector) {
+    rows->interleave = 1;
+    // One warp needs no barrier, which is worth a few vectors per thread.
+    rows->row_threads =
         length <= 4 * WARP_SIZE ? power_of_two_above(length, WARP_SIZE) : power_of_two_above(ceil_div(length, 4), most);
   } else {
-    rows->spread = power_of_two_above(count, count > (int64_t)target->sm_count * WARP_SIZE ? WARP_SIZE : 4);
-    rows->team = power_of_two_above(MIN(ceil_div(length, 2), ceil_div(enough_threads, count)), most / rows->spread);
+    rows->interleave = power_of_two_above(count, count > (int64_t)target->sm_count * WARP_SIZE ? WARP_SIZE : 4);
+    rows->row_threads =
+        power_of_two_above(MIN(ceil_div(length, 2), ceil_div(enough_threads, count)), most / rows->interleave);
   }
-  bool is_plenty = count * rows->team >= enough_threads / 4;
-  rows->threads = MAX(rows->spread * rows->team, is_plenty ? 4 * WARP_SIZE : WARP_SIZE);
+  bool fills_device = count * rows->row_threads >= enough_threads / 4;
+  rows->threads = MAX(rows->interleave * rows->row_threads, fills_device ? 4 * WARP_SIZE : WARP_SIZE);
 }
 
-static Point chunk_point(const Rows *rows, Val first, int chunk) {
+static Point chunk_point(const RowReducer *rows, Val first, int chunk) {
   Point point = rows->start;
-  int64_t granule = rows->kept_chunks ? 0 : (int64_t)rows->team * LOOP_UNROLL;
-  if (rows->kept_chunks && dim_low(rows->row.size) >= (int64_t)(chunk + 1) * rows->team) granule = 1;
-  space_locate(rows->gen, &rows->row, k_plus(rows->gen->k, first, (int64_t)chunk * rows->team), granule, &point);
+  int64_t granule = rows->register_chunks ? 0 : (int64_t)rows->row_threads * LOOP_UNROLL;
+  if (rows->register_chunks && dim_low(rows->row.size) >= (int64_t)(chunk + 1) * rows->row_threads) granule = 1;
+  space_locate(rows->gen, &rows->row, k_plus(rows->gen->k, first, (int64_t)chunk * rows->row_threads), granule, &point);
   return point;
 }
 
 // Calls `visit` for each of this thread's points in the row.
-static void walk_row(Rows *rows, void (*visit)(Rows *rows, const Point *point, const void *context),
+static void walk_row(RowReducer *rows, void (*visit)(RowReducer *rows, const Point *point, const void *context),
                      const void *context) {
   KirBuilder *k = rows->gen->k;
-  int mark = evaluator_mark(rows->evaluator), chunks = rows->kept_chunks ? rows->kept_chunks : LOOP_UNROLL;
-  Val first = rows->member;
-  if (!rows->kept_chunks)
-    first = k_for(k, first, gen_size(rows->gen, rows->row.size), k_int(k, (int64_t)rows->team * LOOP_UNROLL));
+  int mark = evaluator_mark(rows->evaluator), chunks = rows->register_chunks ? rows->register_chunks : LOOP_UNROLL;
+  Val first = rows->thread_in_row;
+  if (!rows->register_chunks)
+    first = k_for(k, first, gen_size(rows->gen, rows->row.size), k_int(k, (int64_t)rows->row_threads * LOOP_UNROLL));
   for (int pass = 0; pass < 2; pass++) {
     for (int chunk = 0; chunk < chunks; chunk++) {
       Point point = chunk_point(rows, first, chunk);
@@ -68,160 +72,161 @@ static void walk_row(Rows *rows, void (*visit)(Rows *rows, const Point *point, c
         visit(rows, &point, context);
     }
   }
-  if (rows->kept_chunks) return;
+  if (rows->register_chunks) return;
   k_end(k);
   evaluator_forget(rows->evaluator, mark);
 }
 
-typedef struct Reduction {
+typedef struct RowReduction {
   const Expr *expr;
-  Var totals; // one a lane
-} Reduction;
+  Var totals; // one for each element of the vector
+} RowReduction;
 
-static void accumulate(Rows *rows, const Point *point, const void *context) {
-  const Reduction *reduction = context;
+static void accumulate(RowReducer *rows, const Point *point, const void *context) {
+  const RowReduction *reduction = context;
   const Expr *expr = reduction->expr;
   KirBuilder *k = rows->gen->k;
   ValVector values = evaluator_value(rows->evaluator, point, expr->operands[0]);
   Val inside = point->inside[rows->row.axes[0]];
-  for (int lane = 0; lane < rows->lanes; lane++) {
-    Val total = k_get(k, reduction->totals + lane);
-    Val combined = element_combine(k, expr->op, expr->type, total, values.at[lane]);
-    k_set(k, reduction->totals + lane, inside ? k_select(k, inside, combined, total) : combined);
+  for (int element = 0; element < rows->width; element++) {
+    Val total = k_get(k, reduction->totals + element);
+    Val combined = element_combine(k, expr->op, expr->type, total, values.at[element]);
+    k_set(k, reduction->totals + element, inside ? k_select(k, inside, combined, total) : combined);
   }
 }
 
-// Among the threads of a team within each `span` neighbours.
-static void combine_neighbours(const Rows *rows, const Expr *expr, ValVector *totals, int count, int span) {
+// Combines the totals of the threads that share a row, within each aligned run of `span` threads.
+static void combine_by_shuffles(const RowReducer *rows, const Expr *expr, ValVector *totals, int count, int span) {
   KirBuilder *k = rows->gen->k;
-  for (int distance = rows->spread; distance < span; distance *= 2) {
-    for (int lane = 0; lane < count; lane++) {
-      Val other = k_shuffle_xor(k, totals->at[lane], distance);
-      totals->at[lane] = element_combine(k, expr->op, expr->type, totals->at[lane], other);
+  for (int distance = rows->interleave; distance < span; distance *= 2) {
+    for (int element = 0; element < count; element++) {
+      Val other = k_shuffle_xor(k, totals->at[element], distance);
+      totals->at[element] = element_combine(k, expr->op, expr->type, totals->at[element], other);
     }
   }
 }
 
-static void combine_subgroups(Rows *rows, const Expr *expr, ValVector *totals, int count) {
+static void combine_across_warps(RowReducer *rows, const Expr *expr, ValVector *totals, int count) {
   KirBuilder *k = rows->gen->k;
   DType type = register_dtype(expr->type);
-  int subgroups = rows->spread * rows->team / WARP_SIZE;
-  Val thread = k_thread(k), place = k_modulo(k, thread, rows->spread);
+  int warps = rows->interleave * rows->row_threads / WARP_SIZE;
+  Val thread = k_thread(k), place = k_modulo(k, thread, rows->interleave);
   Val first =
-      k_add(k, k_times(k, k_over(k, thread, (int64_t)subgroups * WARP_SIZE), (int64_t)subgroups * rows->spread), place);
-  Val own = k_add(k, k_times(k, k_over(k, thread, WARP_SIZE), rows->spread), place);
-  Val is_leader = k_with(k, KIR_LT, k_modulo(k, thread, WARP_SIZE), rows->spread);
-  int lane_bytes = rows->threads / WARP_SIZE * rows->spread * 8;
-  for (int lane = 0; lane < count; lane++)
-    elements_store(k, type, (KirAddress){KIR_SHARED, own, 8, rows->exchange + lane * lane_bytes}, 1, &totals->at[lane],
-                   is_leader);
+      k_add(k, k_times(k, k_over(k, thread, (int64_t)warps * WARP_SIZE), (int64_t)warps * rows->interleave), place);
+  Val own = k_add(k, k_times(k, k_over(k, thread, WARP_SIZE), rows->interleave), place);
+  Val is_leader = k_with(k, KIR_LT, k_modulo(k, thread, WARP_SIZE), rows->interleave);
+  int partials_stride = rows->threads / WARP_SIZE * rows->interleave * 8;
+  for (int element = 0; element < count; element++)
+    elements_store(k, type, (KirAddress){KIR_SHARED, own, 8, rows->partials_byte + element * partials_stride}, 1,
+                   &totals->at[element], is_leader);
   k_do(k, KIR_BARRIER);
-  // With many totals to read, the threads of a subgroup share that work.
-  bool is_shared = count * subgroups > MAX_LONE_READS && rows->gen->target->subgroup_size >= WARP_SIZE;
-  int sharers = is_shared ? MIN(subgroups, WARP_SIZE / rows->spread) : 1;
-  if (sharers > 1) first = k_add(k, k_sub(k, first, place), k_modulo(k, thread, (int64_t)sharers * rows->spread));
-  for (int lane = 0; lane < count; lane++) {
-    for (int i = 0; i < subgroups; i += sharers) {
-      KirAddress address = {KIR_SHARED, first, 8, rows->exchange + lane * lane_bytes + i * rows->spread * 8};
+  // With many partial results, the lanes of a warp split the reads and finish by shuffles.
+  bool splits_reads = count * warps > MAX_SERIAL_READS && rows->gen->target->subgroup_size >= WARP_SIZE;
+  int readers = splits_reads ? MIN(warps, WARP_SIZE / rows->interleave) : 1;
+  if (readers > 1) first = k_add(k, k_sub(k, first, place), k_modulo(k, thread, (int64_t)readers * rows->interleave));
+  for (int element = 0; element < count; element++) {
+    for (int i = 0; i < warps; i += readers) {
+      KirAddress address = {KIR_SHARED, first, 8,
+                            rows->partials_byte + element * partials_stride + i * rows->interleave * 8};
       Val part = element_load(k, type, address, 0);
-      totals->at[lane] = i ? element_combine(k, expr->op, expr->type, totals->at[lane], part) : part;
+      totals->at[element] = i ? element_combine(k, expr->op, expr->type, totals->at[element], part) : part;
     }
   }
-  combine_neighbours(rows, expr, totals, count, sharers * rows->spread);
+  combine_by_shuffles(rows, expr, totals, count, readers * rows->interleave);
   k_do(k, KIR_BARRIER);
 }
 
-static void reduce(Rows *rows, const Expr *expr) {
+static void reduce(RowReducer *rows, const Expr *expr) {
   KirBuilder *k = rows->gen->k;
-  Reduction reduction = {expr, k_variables(k, register_type(expr->type), rows->lanes)};
-  for (int lane = 0; lane < rows->lanes; lane++)
-    k_set(k, reduction.totals + lane, element_literal(k, expr->type, map_op_identity(expr->op, expr->type)));
+  RowReduction reduction = {expr, k_variables(k, register_type(expr->type), rows->width)};
+  for (int element = 0; element < rows->width; element++)
+    k_set(k, reduction.totals + element, element_literal(k, expr->type, map_op_identity(expr->op, expr->type)));
   walk_row(rows, accumulate, &reduction);
 
   ValVector totals = {{0}};
-  int count = rows->lanes;
-  for (int lane = 0; lane < count; lane++) totals.at[lane] = k_get(k, reduction.totals + lane);
-  for (; rows->sums_lanes && count > 1; count /= 2)
-    for (int lane = 0; lane < count / 2; lane++)
-      totals.at[lane] = element_combine(k, expr->op, expr->type, totals.at[lane], totals.at[lane + count / 2]);
-  combine_neighbours(rows, expr, &totals, count, MIN(rows->spread * rows->team, WARP_SIZE));
-  if (rows->spread * rows->team > WARP_SIZE) combine_subgroups(rows, expr, &totals, count);
+  int count = rows->width;
+  for (int element = 0; element < count; element++) totals.at[element] = k_get(k, reduction.totals + element);
+  for (; rows->reduces_vector && count > 1; count /= 2)
+    for (int element = 0; element < count / 2; element++)
+      totals.at[element] = element_combine(k, expr->op, expr->type, totals.at[element], totals.at[element + count / 2]);
+  combine_by_shuffles(rows, expr, &totals, count, MIN(rows->interleave * rows->row_threads, WARP_SIZE));
+  if (rows->interleave * rows->row_threads > WARP_SIZE) combine_across_warps(rows, expr, &totals, count);
   evaluator_set_reduced(rows->evaluator, expr, totals);
 }
 
-static void store_point(Rows *rows, const Point *point, const void *store) {
+static void store_point(RowReducer *rows, const Point *point, const void *store) {
   evaluator_store(rows->evaluator, point, store, 0);
 }
 
-static Rows rows_of(Gen *gen, const Body *body, unsigned row_axes, int lanes) {
-  Rows rows = {.gen = gen, .body = body, .lanes = lanes};
-  rows.sums_lanes = row_axes >> (body->axis_count - 1) & 1U;
-  rows.outer = space_of(body, ~row_axes, rows.lanes);
-  rows.row = space_of(body, row_axes, rows.lanes);
+static RowReducer rows_of(Gen *gen, const Body *body, unsigned row_axes, int width) {
+  RowReducer rows = {.gen = gen, .body = body, .width = width};
+  rows.reduces_vector = row_axes >> (body->axis_count - 1) & 1U;
+  rows.outer = space_of(body, ~row_axes, rows.width);
+  rows.row = space_of(body, row_axes, rows.width);
   return rows;
 }
 
-// All that can be done before the inputs are ready. `position` is the team's row.
-static void prepare(Rows *rows, Val position, int granule) {
+// Emits all that can precede the wait for the inputs. `position` is this thread's row.
+static void prepare(RowReducer *rows, Val position, int granule) {
   KirBuilder *k = rows->gen->k;
   int64_t longest = dim_high(rows->row.size);
-  if (longest <= (int64_t)rows->team * MAX_KEPT_CHUNKS &&
-      ceil_div(longest, rows->team) * rows->body->exprs.count < MAX_KEPT_EXPRS)
-    rows->kept_chunks = (int)ceil_div(longest, rows->team);
-  if (rows->spread * rows->team > WARP_SIZE)
-    rows->exchange = k_shared(k, rows->lanes * rows->threads / WARP_SIZE * rows->spread * 8, 8);
-  rows->evaluator = evaluator_create(rows->gen, rows->body, rows->lanes);
-  rows->member = k_modulo(k, k_over(k, k_thread(k), rows->spread), rows->team);
+  if (longest <= (int64_t)rows->row_threads * MAX_REGISTER_CHUNKS &&
+      ceil_div(longest, rows->row_threads) * rows->body->exprs.count < MAX_UNROLLED_EXPRS)
+    rows->register_chunks = (int)ceil_div(longest, rows->row_threads);
+  if (rows->interleave * rows->row_threads > WARP_SIZE)
+    rows->partials_byte = k_shared(k, rows->width * rows->threads / WARP_SIZE * rows->interleave * 8, 8);
+  rows->evaluator = evaluator_create(rows->gen, rows->body, rows->width);
+  rows->thread_in_row = k_modulo(k, k_over(k, k_thread(k), rows->interleave), rows->row_threads);
   space_locate(rows->gen, &rows->outer, position, granule, &rows->start);
-  for (int chunk = 0; chunk < rows->kept_chunks; chunk++) {
-    Point point = chunk_point(rows, rows->member, chunk);
+  for (int chunk = 0; chunk < rows->register_chunks; chunk++) {
+    Point point = chunk_point(rows, rows->thread_in_row, chunk);
     evaluator_preload(rows->evaluator, &point, PRELOAD_WEIGHTS);
   }
 }
 
-static void reduce_all(Rows *rows) {
+static void reduce_all(RowReducer *rows) {
   for (int i = 0; i < rows->body->exprs.count; i++)
     if (rows->body->exprs.items[i]->kind == EXPR_REDUCE) reduce(rows, rows->body->exprs.items[i]);
 }
 
-static void store_all(Rows *rows) {
+static void store_all(RowReducer *rows) {
   for (int i = 0; i < rows->body->stores.count; i++) {
     const Store *store = &rows->body->stores.items[i];
-    Point first = chunk_point(rows, rows->member, 0);
+    Point first = chunk_point(rows, rows->thread_in_row, 0);
     if (store->once_per_row)
-      evaluator_store(rows->evaluator, &first, store, k_with(rows->gen->k, KIR_EQ, rows->member, 0));
+      evaluator_store(rows->evaluator, &first, store, k_with(rows->gen->k, KIR_EQ, rows->thread_in_row, 0));
     else
       walk_row(rows, store_point, store);
   }
 }
 
 void generate_rows(Gen *gen) {
-  Rows rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_width(&gen->step->body));
-  // Few columns finish sooner on more units, and with fewer totals for each thread to exchange.
-  while (!rows.sums_lanes && rows.lanes > 2 && dim_hint(rows.outer.size) < (int64_t)gen->target->sm_count * 2)
-    rows = rows_of(gen, rows.body, rows.body->row_axes, rows.lanes / 2);
-  choose_team(&rows);
-  KirBuilder *k = gen_begin(gen, rows.sums_lanes ? "rows" : "columns", rows.threads);
-  int rows_a_group = rows.threads / rows.team;
-  gen_grid(gen, dim_ceil_div(rows.outer.size, dim_const(rows_a_group)), dim_const(1), dim_const(1));
+  RowReducer rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_width(&gen->step->body));
+  // With few columns, narrower vectors use more SMs and leave each thread fewer totals to exchange.
+  while (!rows.reduces_vector && rows.width > 2 && dim_hint(rows.outer.size) < (int64_t)gen->target->sm_count * 2)
+    rows = rows_of(gen, rows.body, rows.body->row_axes, rows.width / 2);
+  choose_threads(&rows);
+  KirBuilder *k = gen_begin(gen, rows.reduces_vector ? "rows" : "columns", rows.threads);
+  int rows_per_group = rows.threads / rows.row_threads;
+  gen_grid(gen, dim_ceil_div(rows.outer.size, dim_const(rows_per_group)), dim_const(1), dim_const(1));
   Val thread = k_thread(k);
-  Val slot = k_add(k, k_times(k, k_over(k, thread, (int64_t)rows.spread * rows.team), rows.spread),
-                   k_modulo(k, thread, rows.spread));
-  Val position = k_add(k, k_times(k, k_group(k, 0), rows_a_group), slot);
-  prepare(&rows, position, rows_a_group);
+  Val slot = k_add(k, k_times(k, k_over(k, thread, (int64_t)rows.interleave * rows.row_threads), rows.interleave),
+                   k_modulo(k, thread, rows.interleave));
+  Val position = k_add(k, k_times(k, k_group(k, 0), rows_per_group), slot);
+  prepare(&rows, position, rows_per_group);
   gen_await_inputs(gen);
   reduce_all(&rows);
-  // With no outer axis, spare teams repeat the one row and must not store it.
+  // With no outer axis, the spare threads repeat the only row and must not store it.
   if (!rows.outer.count) k_if(k, k_with(k, KIR_EQ, position, 0));
   store_all(&rows);
   if (!rows.outer.count) k_end(k);
 }
 
-Rows *prologue_prepare(Gen *gen) {
+RowReducer *prologue_prepare(Gen *gen) {
   const Body *body = &gen->step->prologue->body;
-  Rows rows = rows_of(gen, body, body->row_axes ? body->row_axes : ~0U, body_natural_width(body));
-  rows.spread = 1;
-  rows.threads = rows.team = kir_kernel(gen->k)->threads;
+  RowReducer rows = rows_of(gen, body, body->row_axes ? body->row_axes : ~0U, body_natural_width(body));
+  rows.interleave = 1;
+  rows.threads = rows.row_threads = kir_kernel(gen->k)->threads;
   gen->shared_buffer = body->stores.items[0].buffer;
   gen->shared_buffer_byte = k_shared(
       gen->k, (int)dim_specialize(gen->shared_buffer->count) * dtype_size(gen->shared_buffer->type), VECTOR_BYTES);
@@ -229,7 +234,7 @@ Rows *prologue_prepare(Gen *gen) {
   return arena_copy(gen->arena, &rows, sizeof rows);
 }
 
-void prologue_run(Rows *rows) {
+void prologue_run(RowReducer *rows) {
   reduce_all(rows);
   store_all(rows);
   k_do(rows->gen->k, KIR_BARRIER);

@@ -1,3 +1,4 @@
+// Builds the cooperative matrix instructions of Vulkan, and the epilogue that stores such a matrix.
 #include "kernels/primitives/coopmat.h"
 
 int coopmat_declare(Gen *gen, KirCoopmat form, int count) {
@@ -14,14 +15,14 @@ void coopmat_fill(KirBuilder *k, int matrix, double value) {
   k_effect(k, KIR_COOPMAT_FILL, OPERANDS(k_real(k, KIR_F32, value)), ATTRIBUTES(.coopmat.matrix = matrix));
 }
 
-void coopmat_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns) {
-  k_effect(k, op, OPERANDS(piece),
-           ATTRIBUTES(.coopmat = {.matrix = matrix, .stride = pitch, .is_column_major = lines_are_columns}));
+void coopmat_move(KirBuilder *k, KirOp op, int matrix, Val vector, int stride, bool is_column_major) {
+  k_effect(k, op, OPERANDS(vector),
+           ATTRIBUTES(.coopmat = {.matrix = matrix, .stride = stride, .is_column_major = is_column_major}));
 }
 
-void coopmat_multiply(KirBuilder *k, int sums, int a, int b) {
+void coopmat_multiply(KirBuilder *k, int accumulator, int a, int b) {
   k_effect(k, KIR_COOPMAT_MULTIPLY, NO_OPERANDS,
-           ATTRIBUTES(.coopmat = {.matrix = sums, .sources[0] = a, .sources[1] = b}));
+           ATTRIBUTES(.coopmat = {.matrix = accumulator, .sources[0] = a, .sources[1] = b}));
 }
 
 void coopmat_scale(KirBuilder *k, int matrix, int factors) {
@@ -37,16 +38,16 @@ void coopmat_convert(KirBuilder *k, int to, int from) {
   k_effect(k, KIR_COOPMAT_CONVERT, NO_OPERANDS, ATTRIBUTES(.coopmat = {.matrix = to, .sources[0] = from}));
 }
 
-// The masks change nothing, but let the driver see that it may move whole pieces.
+// The masks change no value, but prove the alignment to the driver, which can then use 16-byte accesses.
 static Val emit_slice(KirBuilder *k, KirOp op, int results, int matrix, Slice slice) {
-  int64_t whole_pieces = -(VECTOR_BYTES / slice.start.scale);
+  int64_t whole_vectors = -(VECTOR_BYTES / slice.start.scale);
   Val operands[2 + 4 * COUNT_OF(slice.axes)] = {slice.start.index}, *next = operands + 2;
   for (int i = 0; i < COUNT_OF(slice.axes); i++) {
     SliceAxis axis = slice.axes[i];
     bool is_last = i == COUNT_OF(slice.axes) - 1;
     *next++ = axis.size;
-    *next++ = is_last ? k_int(k, 1) : k_with(k, KIR_AND, axis.stride, whole_pieces);
-    *next++ = is_last ? k_with(k, KIR_AND, axis.first, results ? -KIR_DECODED_ELEMENTS : whole_pieces) : axis.first;
+    *next++ = is_last ? k_int(k, 1) : k_with(k, KIR_AND, axis.stride, whole_vectors);
+    *next++ = is_last ? k_with(k, KIR_AND, axis.first, results ? -KIR_DECODED_ELEMENTS : whole_vectors) : axis.first;
     *next++ = k_int(k, axis.length);
   }
   return kir_emit(k, op, results ? KIR_I32 : KIR_VOID, results, (int)(next - operands), operands,
@@ -83,8 +84,8 @@ bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride) {
   if (!dim_split_linear(store->index, columns->variable, &column_stride, origin) || !dim_is(column_stride, 1) ||
       !dim_split_linear(*origin, rows->variable, row_stride, origin) || dim_has_index(*row_stride))
     return false;
-  int unit = VECTOR_BYTES / dtype_size(type);
-  return dim_proves_multiple(*origin, unit) && dim_proves_multiple(*row_stride, unit) &&
+  int per_vector = VECTOR_BYTES / dtype_size(type);
+  return dim_proves_multiple(*origin, per_vector) && dim_proves_multiple(*row_stride, per_vector) &&
          dim_proves_le(columns->extent, *row_stride);
 }
 
@@ -97,10 +98,10 @@ void coopmat_yield_body(Gen *gen, const Point *point, bool by_slice) {
   coopmat_yield(gen->k, value);
 }
 
-void coopmat_store_result(Gen *gen, int sums, Slice slice) {
-  KirCoopmat form = kir_kernel(gen->k)->matrices.items[sums];
+void coopmat_store_result(Gen *gen, int accumulator, Slice slice) {
+  KirCoopmat form = kir_kernel(gen->k)->matrices.items[accumulator];
   form.type = gen->step->body.stores.items[0].buffer->type;
-  int result = form.type == DT_F32 ? sums : coopmat_declare(gen, form, 1);
-  if (result != sums) coopmat_convert(gen->k, result, sums);
+  int result = form.type == DT_F32 ? accumulator : coopmat_declare(gen, form, 1);
+  if (result != accumulator) coopmat_convert(gen->k, result, accumulator);
   coopmat_move_slice(gen->k, KIR_COOPMAT_STORE_SLICE, result, slice);
 }

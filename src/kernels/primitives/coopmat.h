@@ -4,13 +4,13 @@
 
 #include "kernels/core/evaluator.h"
 
-// Returns the first of `count` equal ones.
+// Declares `count` matrices of one form, and returns the index of the first.
 int coopmat_declare(Gen *gen, KirCoopmat form, int count);
 int coopmat_declare_workgroup(Gen *gen, DType type, int rows, int columns, KirCoopmatUse use);
 void coopmat_fill(KirBuilder *k, int matrix, double value);
-// `op` is KIR_COOPMAT_LOAD or KIR_COOPMAT_STORE. `piece` and `pitch` count 16 bytes.
-void coopmat_move(KirBuilder *k, KirOp op, int matrix, Val piece, int pitch, bool lines_are_columns);
-void coopmat_multiply(KirBuilder *k, int sums, int a, int b);
+// `op` is KIR_COOPMAT_LOAD or KIR_COOPMAT_STORE. `vector` and `stride` count 16-byte vectors of shared memory.
+void coopmat_move(KirBuilder *k, KirOp op, int matrix, Val vector, int stride, bool is_column_major);
+void coopmat_multiply(KirBuilder *k, int accumulator, int a, int b);
 void coopmat_scale(KirBuilder *k, int matrix, int factors); // element by element
 // Fills each row of `to` with the KIR_ADD or KIR_MAX of that row of `from`.
 void coopmat_reduce_rows(KirBuilder *k, int to, int from, KirOp op);
@@ -21,7 +21,7 @@ typedef struct SliceAxis {
   int length;
 } SliceAxis;
 
-// Elements of the last axis are adjacent, and its runs start at multiples of 16 bytes.
+// A 2D slice of a tensor in global memory. The last axis is contiguous, and its rows are aligned to 16 bytes.
 typedef struct Slice {
   KirAddress start;
   SliceAxis axes[2];
@@ -50,6 +50,6 @@ void coopmat_yield(KirBuilder *k, Val value);
 bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride);
 // Ends a block of coopmat_each with the body at this point: with `by_slice` its value is yielded, and otherwise stored.
 void coopmat_yield_body(Gen *gen, const Point *point, bool by_slice);
-void coopmat_store_result(Gen *gen, int sums, Slice slice); // in the type of the body's one store
+void coopmat_store_result(Gen *gen, int accumulator, Slice slice); // in the type of the body's one store
 
 #endif

@@ -1,5 +1,6 @@
-// Integers become floats without a conversion: their bits are laid into the fraction of a power of two, which is then
-// subtracted together with the zero point.
+// Dequantisation by the magic-number trick of FasterTransformer and Marlin: the bits of an integer are placed in the
+// fraction of a power of two, which is then subtracted together with the zero point. It needs no conversion
+// instruction.
 #include "kernels/primitives/dequant.h"
 
 #include <math.h>
@@ -9,16 +10,17 @@
 
 enum { F16_FRACTION = 10, BF16_FRACTION = 7, FLOAT_FRACTION = 23, FLOAT_BIAS = 127, BOTH_HALVES = 0x10001 };
 
-Val block_scale_index(KirBuilder *k, const Quantization *quant, Val column, Val depth) {
+Val block_scale_index(KirBuilder *k, const Quantization *quant, Val column, Val k_index) {
   Val index = k_times(k, k_over(k, column, GPU_SCALE_PANEL), quant->block_count * GPU_SCALE_PANEL);
   index = k_add(k, index, k_modulo(k, column, GPU_SCALE_PANEL));
-  if (quant->block_count > 1) index = k_add(k, index, k_times(k, k_over(k, depth, quant->block_size), GPU_SCALE_PANEL));
+  if (quant->block_count > 1)
+    index = k_add(k, index, k_times(k, k_over(k, k_index, quant->block_size), GPU_SCALE_PANEL));
   return index;
 }
 
-BlockScale block_scale_load(Gen *gen, const Quantization *quant, Val column, int columns, Val depth, Val mask) {
+BlockScale block_scale_load(Gen *gen, const Quantization *quant, Val column, int columns, Val k_index, Val mask) {
   KirBuilder *k = gen->k;
-  Val index = block_scale_index(k, quant, column, depth);
+  Val index = block_scale_index(k, quant, column, k_index);
   DType type = quant->scales->type;
   BlockScale scale = {.scales = elements_load(k, type, gen_element(gen, quant->scales, index), columns, mask)};
   if (quant->zero_points)
@@ -43,41 +45,41 @@ static Val doubled_half(KirBuilder *k, Val word, int position) {
                   ATTRIBUTES(.selector = position ? 0x3232 : 0x1010));
 }
 
-// A bfloat16 has room for a level only at the very end of its fraction, and for little of a zero point.
-static bool unpacks_in_pairs(const Target *target, const Quantization *quant) {
+// A bfloat16 has only 7 bits of fraction, so it takes only narrow values, at its lowest bits, and small zero points.
+static bool dequantizes_in_pairs(const Target *target, const Quantization *quant) {
   if (quant->scales->type == DT_F16) return target->mma_k > 0;
   return quant->scales->type == DT_BF16 && quant->bits < BF16_FRACTION && abs(quant->zero_point) <= 1 << BF16_FRACTION;
 }
 
-static Val unpack_pair(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int pair) {
+static Val dequantize_pair(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int pair) {
   DType type = quant->scales->type;
   int shift = quant_shift(quant->bits, 2 * pair), place = type == DT_F16 ? shift % 8 : 0;
   int64_t fields = (int64_t)(((1 << quant->bits) - 1) << place) * BOTH_HALVES;
   double base = ldexp(1, (type == DT_F16 ? F16_FRACTION : BF16_FRACTION) - place);
-  Val raised = and_or(k, k_with(k, KIR_USHR, word, shift - place), fields, halves_of(k, type, base));
-  Val levels = fma_halves(k, type, raised, halves_of(k, type, 1), halves_of(k, type, -base - quant->zero_point));
+  Val biased = and_or(k, k_with(k, KIR_USHR, word, shift - place), fields, halves_of(k, type, base));
+  Val quantized = fma_halves(k, type, biased, halves_of(k, type, 1), halves_of(k, type, -base - quant->zero_point));
   if (scale.zeros)
-    levels = fma_halves(k, type, doubled_half(k, scale.zeros, scale.position), halves_of(k, type, -1), levels);
-  return fma_halves(k, type, levels, doubled_half(k, scale.scales, scale.position), halves_of(k, type, -0.0));
+    quantized = fma_halves(k, type, doubled_half(k, scale.zeros, scale.position), halves_of(k, type, -1), quantized);
+  return fma_halves(k, type, quantized, doubled_half(k, scale.scales, scale.position), halves_of(k, type, -0.0));
 }
 
-static Val unpack_float(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int position) {
+static Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int position) {
   DType type = quant->scales->type;
   int shift = quant_shift(quant->bits, position), place = shift % 16, exponent = FLOAT_FRACTION - place;
-  Val raised = and_or(k, k_with(k, KIR_USHR, word, shift - place), ((1 << quant->bits) - 1) << place,
+  Val biased = and_or(k, k_with(k, KIR_USHR, word, shift - place), ((1 << quant->bits) - 1) << place,
                       k_int(k, (FLOAT_BIAS + exponent) << FLOAT_FRACTION));
-  Val level =
-      k_sub(k, k_convert(k, KIR_BITCAST, KIR_F32, raised), k_real(k, KIR_F32, ldexp(1, exponent) + quant->zero_point));
-  if (scale.zeros) level = k_sub(k, level, element_unpack(k, type, scale.zeros, scale.position));
-  return k_mul(k, level, element_unpack(k, type, scale.scales, scale.position));
+  Val quantized =
+      k_sub(k, k_convert(k, KIR_BITCAST, KIR_F32, biased), k_real(k, KIR_F32, ldexp(1, exponent) + quant->zero_point));
+  if (scale.zeros) quantized = k_sub(k, quantized, element_unpack(k, type, scale.zeros, scale.position));
+  return k_mul(k, quantized, element_unpack(k, type, scale.scales, scale.position));
 }
 
 Val dequantize_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number) {
   DType type = quant->scales->type;
-  if (unpacks_in_pairs(kir_target(k), quant)) return unpack_pair(k, quant, word, scale, number);
-  if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, unpack_float(k, quant, word, scale, number));
-  return k_pack_halves(k, type, unpack_float(k, quant, word, scale, 2 * number),
-                       unpack_float(k, quant, word, scale, 2 * number + 1));
+  if (dequantizes_in_pairs(kir_target(k), quant)) return dequantize_pair(k, quant, word, scale, number);
+  if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, dequantize_float(k, quant, word, scale, number));
+  return k_pack_halves(k, type, dequantize_float(k, quant, word, scale, 2 * number),
+                       dequantize_float(k, quant, word, scale, 2 * number + 1));
 }
 
 void dequantize_word(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int count, Val *words) {

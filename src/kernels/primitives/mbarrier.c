@@ -1,3 +1,4 @@
+// Emits the phases of mbarrier rings, and the branches and register budgets of warp specialisation.
 #include "kernels/primitives/mbarrier.h"
 
 MbarrierRing mbarrier_ring_declare(KirBuilder *k, int count) {
@@ -10,33 +11,35 @@ void mbarrier_ring_init(const MbarrierRing *ring, int arrivals) {
              ATTRIBUTES(.arrivals = arrivals));
 }
 
-Val mbarrier_of(const MbarrierRing *ring, Val turn) {
-  return k_plus(ring->k, k_times(ring->k, k_modulo(ring->k, turn, ring->count), MBARRIER_BYTES), ring->first);
+Val mbarrier_of(const MbarrierRing *ring, Val iteration) {
+  return k_plus(ring->k, k_times(ring->k, k_modulo(ring->k, iteration, ring->count), MBARRIER_BYTES), ring->first);
 }
 
-static void await_phase(const MbarrierRing *ring, Val turn, int flip) {
+static void wait_for_phase(const MbarrierRing *ring, Val iteration, int flip) {
   KirBuilder *k = ring->k;
-  Val parity = k_with(k, KIR_XOR, k_modulo(k, k_over(k, turn, ring->count), 2), flip);
-  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(mbarrier_of(ring, turn), parity), NO_ATTRIBUTES);
+  Val parity = k_with(k, KIR_XOR, k_modulo(k, k_over(k, iteration, ring->count), 2), flip);
+  k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(mbarrier_of(ring, iteration), parity), NO_ATTRIBUTES);
 }
 
-void mbarrier_wait(const MbarrierRing *ring, Val turn) { await_phase(ring, turn, 0); }
-void mbarrier_wait_previous(const MbarrierRing *ring, Val turn) { await_phase(ring, turn, 1); }
+void mbarrier_wait(const MbarrierRing *ring, Val iteration) { wait_for_phase(ring, iteration, 0); }
+void mbarrier_wait_previous(const MbarrierRing *ring, Val iteration) { wait_for_phase(ring, iteration, 1); }
 
-void mbarrier_expect_tx(const MbarrierRing *ring, Val turn, int bytes) {
-  k_effect(ring->k, KIR_MBARRIER_ARRIVE, OPERANDS(mbarrier_of(ring, turn), k_int(ring->k, bytes), 0), NO_ATTRIBUTES);
+void mbarrier_expect_tx(const MbarrierRing *ring, Val iteration, int bytes) {
+  k_effect(ring->k, KIR_MBARRIER_ARRIVE, OPERANDS(mbarrier_of(ring, iteration), k_int(ring->k, bytes), 0),
+           NO_ATTRIBUTES);
 }
 
-void mbarrier_release(const MbarrierRing *ring, Val turn, Val condition) {
+void mbarrier_release(const MbarrierRing *ring, Val iteration, Val condition) {
   KirBuilder *k = ring->k;
   Val lane = k_modulo(k, k_thread(k), WARP_SIZE);
   k_if(k, k_both(k, ring->is_multicast ? k_with(k, KIR_LT, lane, 2) : k_with(k, KIR_EQ, lane, 0), condition));
-  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(mbarrier_of(ring, turn), 0, ring->is_multicast ? lane : 0), NO_ATTRIBUTES);
+  k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(mbarrier_of(ring, iteration), 0, ring->is_multicast ? lane : 0),
+           NO_ATTRIBUTES);
   k_end(k);
 }
 
 Val roles_begin_producer(KirBuilder *k, int consumers, int registers) {
-  // Taken from one lane, so that the assembler knows that it is uniform.
+  // The shuffle tells ptxas that the value is uniform across the warp.
   Val warpgroup = k_shuffle(k, k_over(k, k_thread(k), WARPGROUP_THREADS), k_int(k, 0));
   k_if(k, k_with(k, KIR_EQ, warpgroup, consumers));
   int at_entry = kir_target(k)->sm_registers / WARPGROUP_THREADS / (consumers + 1) / 8 * 8;

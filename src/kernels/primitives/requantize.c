@@ -1,4 +1,5 @@
-// Conversions run at a fraction of the rate of arithmetic, so levels are rounded by addition, or while they are packed.
+// Requantisation. Conversions run at a fraction of the rate of arithmetic, so values are rounded by adding a magic
+// number, or by the instruction that packs them.
 #include "kernels/primitives/requantize.h"
 
 #include <math.h>
@@ -38,16 +39,16 @@ Val quotient_by_scale(KirBuilder *k, Val x, double scale) {
   return k_fma(k, x, k_real(k, KIR_F32, high), rest);
 }
 
-Val requantized_level(KirBuilder *k, const Requantization *rule, Val x) {
+Val requantize_unclamped(KirBuilder *k, const Requantization *rule, Val x) {
   return k_sub(k, k_add(k, x, k_real(k, KIR_F32, ROUNDING_ADDEND)), k_real(k, KIR_F32, ROUNDING_ADDEND - rule->zero));
 }
 
-void store_saturated(KirBuilder *k, DType type, KirAddress address, int count, const Val *levels, Val mask) {
+void store_saturated(KirBuilder *k, DType type, KirAddress address, int count, const Val *values, Val mask) {
   Val words[4] = {0};
   for (int i = (count - 1) / 2 * 2; i >= 0; i -= 2) {
     Val *word = &words[i / 4];
     *word = kir_emit(k, KIR_PACK_BYTES, KIR_I32, 1,
-                     OPERANDS(levels[i], levels[MIN(i + 1, count - 1)], *word ? *word : k_int(k, 0)),
+                     OPERANDS(values[i], values[MIN(i + 1, count - 1)], *word ? *word : k_int(k, 0)),
                      ATTRIBUTES(.packed.type = type));
   }
   k_store(k, address, count, words, mask);

@@ -1,4 +1,4 @@
-// Rounding floats to 8-bit levels in a few instructions.
+// Requantises floats to 8-bit integers in a few instructions.
 #ifndef TERCEL_KERNELS_PRIMITIVES_REQUANTIZE_H
 #define TERCEL_KERNELS_PRIMITIVES_REQUANTIZE_H
 
@@ -11,11 +11,11 @@ typedef struct Requantization {
 } Requantization;
 
 bool requantization_match(const Expr *expr, Requantization *found);
-// x / scale in two instructions. It is exact wherever the quotient is a float, so ties between levels stay ties.
+// x / scale in two instructions. It is exact wherever the quotient is a float, so ties stay ties.
 Val quotient_by_scale(KirBuilder *k, Val x, double scale);
 // round(x) + zero. It is exact wherever it lies within the range.
-Val requantized_level(KirBuilder *k, const Requantization *rule, Val x);
+Val requantize_unclamped(KirBuilder *k, const Requantization *rule, Val x);
 // Rounds and clamps 1, 2, 4, 8 or 16 floats, and stores them as adjacent elements. Needs tensor cores.
-void store_saturated(KirBuilder *k, DType type, KirAddress address, int count, const Val *levels, Val mask);
+void store_saturated(KirBuilder *k, DType type, KirAddress address, int count, const Val *values, Val mask);
 
 #endif

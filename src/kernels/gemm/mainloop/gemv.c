@@ -335,7 +335,7 @@ static void generate(const GemmProblem *problem) {
   Epilogue epilogue = epilogue_create(problem, 1);
   Point first = output_point(&g, 0);
   epilogue_preload(&epilogue, &first, PRELOAD_WEIGHTS);
-  struct Rows *prologue = step->prologue ? prologue_prepare(g.gen) : NULL;
+  struct RowReducer *prologue = step->prologue ? prologue_prepare(g.gen) : NULL;
   gen_await_inputs(g.gen);
   epilogue_preload(&epilogue, &first, PRELOAD_ALL);
   if (prologue) prologue_run(prologue);
