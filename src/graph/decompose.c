@@ -1,6 +1,4 @@
 // Decomposes matmuls, convs and attention into simpler primitives.
-#include <math.h>
-
 #include "graph/node.h"
 
 static Node *with_unit_axis(Node *x, int axis) {
@@ -59,41 +57,9 @@ static Node *decompose_conv(const Node *conv) {
   return g_reshape(g_move_axis(g_matmul(a, b), 0, 1), conv->shape);
 }
 
-static Node *hide_later_keys(Node *scores, Dim offset) {
-  Graph *graph = scores->graph;
-  Node *key = g_iota(graph, scores->shape, graph_axis(graph, 3));
-  Node *last_seen = g_iota(graph, scores->shape, dim_add(graph_axis(graph, 2), offset));
-  return g_select(g_binary(MAP_LE, key, last_seen), scores, g_number(graph, scores->type, -INFINITY));
-}
-
-static Node *with_bias(Node *scores, Node *bias) {
-  if (bias->type != DT_I32) return g_add(scores, g_cast(bias, scores->type));
-  Node *value = g_bitcast(g_with_number(MAP_AND, bias, ~BIAS_REPLACES), DT_F32);
-  return g_select(g_cast(g_with_number(MAP_AND, bias, BIAS_REPLACES), DT_BOOL), value, g_add(scores, value));
-}
-
-static Node *decompose_attention(const Node *node) {
-  const AttentionRule *rule = &node->attention;
-  Node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
-  // Unscaled scores could overflow float16 where they are stored.
-  bool scale_first = node->type == DT_F16 && fabs(rule->scale) < 1;
-  if (scale_first) q = g_with_number(MAP_MUL, q, rule->scale);
-  Node *scores = g_cast(g_batched_matmul(q, g_move_axis(k, 2, 3)), node->type == DT_F64 ? DT_F64 : DT_F32);
-  if (!scale_first) scores = g_with_number(MAP_MUL, scores, rule->scale);
-  if (node->input_count > 3) scores = with_bias(scores, node->inputs[3]);
-  if (rule->causal) scores = hide_later_keys(scores, rule->causal_offset);
-  Node *weights = g_softmax(scores, 3);
-  bool may_see_nothing = node->input_count > 3 || (rule->causal && !dim_proves_le(dim_const(0), rule->causal_offset));
-  if (may_see_nothing && !rule->empty_row_is_nan) {
-    Node *sees_nothing = g_with_number(MAP_EQ, g_reduce(MAP_MAX, scores, 1u << 3), -INFINITY);
-    weights = g_select(sees_nothing, g_number(node->graph, scores->type, 0), weights);
-  }
-  return g_batched_matmul(g_cast(weights, node->type), v);
-}
-
 Node *g_decompose(const Node *node) {
   if (node->prim == PRIM_MATMUL) return decompose_contract(node);
   if (node->prim == PRIM_CONV) return conv_is_depthwise(node) ? decompose_depthwise(node) : decompose_conv(node);
   CHECK(node->prim == PRIM_ATTENTION);
-  return decompose_attention(node);
+  return attention_decompose(node);
 }

@@ -7,6 +7,7 @@
 
 #include "base/lazy_file.h"
 #include "base/table.h"
+#include "graph/attention.h"
 #include "graph/map_op.h"
 #include "shape/shape.h"
 
@@ -50,19 +51,6 @@ typedef struct ConvWindow {
   int stride[MAX_CONV_RANK], dilation[MAX_CONV_RANK];
   int pad[MAX_CONV_RANK]; // zeros before the data; the output's size implies those after it
 } ConvWindow;
-
-// softmax(scale * q k' + bias) v.
-//
-// An int32 bias is a tagged one: the bits of a float32 whose lowest bit is a flag. Where the flag is set, the float
-// replaces the score, as a Where does, so that not even a NaN is left of it. One load thus serves both kinds of mask.
-enum { BIAS_REPLACES = 1 };
-
-typedef struct AttentionRule {
-  double scale;
-  bool empty_row_is_nan; // a row whose scores are all minus infinity gives NaN, as in a softmax, instead of zeros
-  bool causal;           // query s sees key t only if t <= s + causal_offset
-  Dim causal_offset;
-} AttentionRule;
 
 struct Node {
   Graph *graph;

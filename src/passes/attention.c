@@ -1,36 +1,29 @@
-// Recognises attention in matmul, scales and masks, softmax, matmul.
+// Recognises attention that a model spells out, and replaces it with the primitive:
+//
+//   matmul(Q, K') -> scales, additive masks and Wheres -> softmax -> a guard against NaN, if any -> matmul(P, V)
+//
+// Casts and reshapes may stand anywhere in between. The match walks backwards from the second matmul, and fails where a
+// value on the way has another user.
 #include <math.h>
 
-#include "passes/mask_shape.h"
+#include "passes/attention_masks.h"
 #include "passes/pass.h"
 
 enum { MAX_CHAIN = 12, MAX_VIEWS = 8 };
 
-// A score this far below the others gets no weight.
-static const double HIDING = -1e4;
-
-// Adds factor * values to the scores; or, with a condition, puts that in their place where it equals `hides_if`.
-typedef struct Mask {
-  Node *values, *condition;
-  bool hides_if;
-  double factor;
-} Mask;
-
 // What lies between the first product and the softmax. All nodes are old ones.
 typedef struct ScorePattern {
   const Node *product;
-  const Node *tempered; // the product times or over a tensor that all keys share, if there is one
+  const Node *tempered; // the product times or over a temperature that all keys share, or NULL
   double scale;
   int mask_count;
-  Mask masks[MAX_CHAIN]; // the last one applied comes first
-  Shape by_heads;        // the last shape met that has four axes
-  bool is_nan_guarded;   // weights that are NaN are replaced with zeros
+  ScoreMask masks[MAX_CHAIN]; // the last one applied comes first
+  Shape by_heads;             // the shape nearest to the softmax that has four axes, if there is one
+  bool is_nan_guarded;        // probabilities that are NaN are replaced with zeros
 } ScorePattern;
 
-static bool are_equal(Dim a, Dim b) { return dim_hint(a) == dim_hint(b) && dim_decide_eq(a, b); }
-
-// Sizes that are equal only under a guard are joined by a view that moves nothing.
-static bool is_renaming(const Node *node) {
+// Whether the node is a view that moves nothing. Lowering puts one between sizes that are equal only under a guard.
+static bool is_identity_view(const Node *node) {
   if (!node_is_view(node, VIEW_INDEX) || node->view.at.rank != node->shape.rank) return false;
   for (int i = 0; i < node->shape.rank; i++) {
     bool stays = dim_is(node_dim(node, i), 1) || dim_same(node->view.at.dims[i], graph_axis(node->graph, i));
@@ -42,9 +35,10 @@ static bool is_renaming(const Node *node) {
 
 static bool is_single_or_half(DType type) { return type == DT_F32 || dtype_is_half(type); }
 
+// Whether the node only changes the shape or the float type.
 static bool keeps_elements(const Node *node) {
   if (node_is_map(node, MAP_CAST)) return is_single_or_half(node->inputs[0]->type);
-  return node_is_view(node, VIEW_RESHAPE) || is_renaming(node);
+  return node_is_view(node, VIEW_RESHAPE) || is_identity_view(node);
 }
 
 // If the node scales an input by a positive literal, returns that input and multiplies `scale` by the factor.
@@ -69,40 +63,43 @@ static const Node *tempered_product(const GraphUses *uses, const Node *node) {
   return NULL;
 }
 
-static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *scores);
+static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *pattern);
 
-static bool trace_past_mask(const GraphUses *uses, const Node *node, Mask mask, int depth, ScorePattern *scores) {
-  ScorePattern attempt = *scores;
+static bool trace_past_mask(const GraphUses *uses, const Node *node, ScoreMask mask, int depth, ScorePattern *pattern) {
+  ScorePattern attempt = *pattern;
   attempt.masks[attempt.mask_count++] = mask;
   if (!trace_scores(uses, node, 1, depth + 1, &attempt)) return false;
-  *scores = attempt;
+  *pattern = attempt;
   return true;
 }
 
-static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *scores) {
+// Walks from the softmax input back to the first matmul. `users` is how many the node may have.
+static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *pattern) {
   if (depth == MAX_CHAIN || user_count(uses, node) != users) return false;
-  if (node->shape.rank == 4 && !scores->by_heads.rank) scores->by_heads = node->shape;
-  scores->product = node;
+  if (node->shape.rank == 4 && !pattern->by_heads.rank) pattern->by_heads = node->shape;
+  pattern->product = node;
   if (node->prim == PRIM_MATMUL) return true;
   Node *const *inputs = node->inputs;
-  const Node *source = keeps_elements(node) ? inputs[0] : scaled_input(node, &scores->scale);
-  if (source) return trace_scores(uses, source, 1, depth + 1, scores);
+  const Node *source = keeps_elements(node) ? inputs[0] : scaled_input(node, &pattern->scale);
+  if (source) return trace_scores(uses, source, 1, depth + 1, pattern);
   source = tempered_product(uses, node);
   if (source) {
-    scores->tempered = node;
-    scores->product = source;
+    pattern->tempered = node;
+    pattern->product = source;
     return true;
   }
   if (node_is_map(node, MAP_SUB))
-    return trace_past_mask(uses, inputs[0], (Mask){.values = inputs[1], .factor = -scores->scale}, depth, scores);
+    return trace_past_mask(uses, inputs[0], (ScoreMask){.values = inputs[1], .factor = -pattern->scale}, depth,
+                           pattern);
   for (int side = 0; side < 2 && node_is_map(node, MAP_ADD); side++)
-    if (trace_past_mask(uses, inputs[side], (Mask){.values = inputs[1 - side], .factor = scores->scale}, depth, scores))
+    if (trace_past_mask(uses, inputs[side], (ScoreMask){.values = inputs[1 - side], .factor = pattern->scale}, depth,
+                        pattern))
       return true;
   for (int side = 1; side < 3 && node_is_map(node, MAP_SELECT); side++) {
     const Node *fill = inputs[3 - side];
-    if (fill->prim == PRIM_LITERAL && fill->literal.real * scores->scale <= HIDING)
-      return trace_past_mask(uses, inputs[side], (Mask){inputs[3 - side], inputs[0], side == 2, scores->scale}, depth,
-                             scores);
+    if (fill->prim == PRIM_LITERAL && fill->literal.real * pattern->scale <= MASKING_VALUE)
+      return trace_past_mask(uses, inputs[side], (ScoreMask){inputs[3 - side], inputs[0], side == 2, pattern->scale},
+                             depth, pattern);
   }
   return false;
 }
@@ -116,14 +113,14 @@ static const Node *nan_guarded(const Node *node) {
   return tests_x && node_is_number(node->inputs[2 - is_negated], 0) ? x : NULL;
 }
 
-// The input of the softmax that gives these weights, or NULL.
-static Node *trace_softmax(const GraphUses *uses, const Node *node, ScorePattern *scores) {
+// The input of the softmax that gives these probabilities, or NULL.
+static Node *trace_softmax(const GraphUses *uses, const Node *node, ScorePattern *pattern) {
   for (int depth = 0, users = 1; depth < MAX_CHAIN && user_count(uses, node) == users; depth++) {
     const Node *guarded = nan_guarded(node);
     if (guarded || keeps_elements(node)) {
       node = guarded ? guarded : node->inputs[0];
       users = guarded ? 2 : 1;
-      scores->is_nan_guarded |= guarded != NULL;
+      pattern->is_nan_guarded |= guarded != NULL;
       continue;
     }
     if (!node_is_map(node, MAP_DIV) || !node_is_map(node->inputs[0], MAP_EXP)) return NULL;
@@ -134,6 +131,7 @@ static Node *trace_softmax(const GraphUses *uses, const Node *node, ScorePattern
   return NULL;
 }
 
+// Moves positive literal factors of Q or K, also from below views, into `scale`.
 static Node *without_scale(Node *x, double *scale, int depth) {
   if (depth == MAX_VIEWS) return x;
   Node *source = scaled_input(x, scale);
@@ -143,25 +141,21 @@ static Node *without_scale(Node *x, double *scale, int depth) {
   return source == x->inputs[0] ? x : g_rebuild(x, &source);
 }
 
-static bool has_matrices(const Shape *shape, Dim rows, Dim columns) {
-  return shape->rank >= 2 && are_equal(shape->dims[shape->rank - 2], rows) &&
-         are_equal(shape->dims[shape->rank - 1], columns);
-}
-
-// Goes below a reshape of the batch, where it may cancel a transpose. The batch is left in any shape.
+// Turns K' into K. It looks below a reshape of the batch, where it may cancel a transpose, so the batch has any shape.
 static Node *transpose_matrices(Node *x) {
-  if (node_is_view(x, VIEW_RESHAPE) && has_matrices(&x->inputs[0]->shape, node_dim(x, -2), node_dim(x, -1)))
+  if (node_is_view(x, VIEW_RESHAPE) && shape_has_matrices(&x->inputs[0]->shape, node_dim(x, -2), node_dim(x, -1)))
     x = x->inputs[0];
   return g_move_axis(x, x->shape.rank - 2, x->shape.rank - 1);
 }
 
-// [B, H, S, T]. A batch that the model flattened for the products is taken apart again, so that strides stay plain.
-static Shape shape_by_heads(const ScorePattern *scores, const Node *q) {
-  const Shape *shape = &scores->product->shape;
-  Dim queries = node_dim(scores->product, -2), keys = node_dim(scores->product, -1);
-  if (has_matrices(&scores->by_heads, queries, keys)) return scores->by_heads;
+// The scores as [batch, heads, queries, keys]. A batch that the model flattened for its matmuls is taken apart again,
+// so that each axis has one stride.
+static Shape shape_by_heads(const ScorePattern *pattern, const Node *q) {
+  const Shape *shape = &pattern->product->shape;
+  Dim queries = node_dim(pattern->product, -2), keys = node_dim(pattern->product, -1);
+  if (shape_has_matrices(&pattern->by_heads, queries, keys)) return pattern->by_heads;
   const Shape *source = node_is_view(q, VIEW_RESHAPE) ? &q->inputs[0]->shape : &q->shape;
-  if (source->rank == 4 && has_matrices(source, queries, node_dim(q, -1)))
+  if (source->rank == 4 && shape_has_matrices(source, queries, node_dim(q, -1)))
     return SHAPE(source->dims[0], source->dims[1], queries, keys);
   if (shape->rank == 2) return SHAPE(dim_const(1), dim_const(1), queries, keys);
   return SHAPE(shape_product(shape, 0, shape->rank - 3), shape->dims[shape->rank - 3], queries, keys);
@@ -171,104 +165,37 @@ static Node *reshape_matrices(Node *x, const Shape *by_heads) {
   return g_reshape(x, SHAPE(by_heads->dims[0], by_heads->dims[1], node_dim(x, -2), node_dim(x, -1)));
 }
 
-// A mask that all heads share stays a broadcast.
-static Node *reshape_mask(Node *mask, const Shape *by_heads) {
-  unsigned varying = node_varying_axes(mask);
-  if (shape_same(&mask->shape, by_heads) || !has_matrices(&mask->shape, by_heads->dims[2], by_heads->dims[3]) ||
-      varying & ((1u << (mask->shape.rank - 2)) - 1))
-    return g_reshape(mask, *by_heads);
-  mask = g_narrow(mask, varying);
-  return g_broadcast(g_reshape(mask, SHAPE(node_dim(mask, -2), node_dim(mask, -1))), *by_heads);
-}
-
-// What the masks make of a score of 0, in float32.
-static Node *combine_masks(const GraphUses *uses, const ScorePattern *scores, const Shape *by_heads) {
-  Graph *graph = scores->product->graph;
-  Node *bias = g_literal(graph, DT_F32, *by_heads, (Scalar){.real = 0});
-  for (int i = scores->mask_count - 1; i >= 0; i--) {
-    const Mask *mask = &scores->masks[i];
-    if (!mask->condition) {
-      Node *values = reshape_mask(uses->rewritten[mask->values->id], by_heads);
-      MaskShape shape = mask_shape(values);
-      if (shape.kind == MASK_UNIFORM && shape.lower.real == 0) continue;
-      bias = g_add(bias, g_with_number(MAP_MUL, g_cast(values, DT_F32), mask->factor));
-      continue;
-    }
-    Node *condition = reshape_mask(uses->rewritten[mask->condition->id], by_heads);
-    Node *fill = g_number(graph, DT_F32, mask->values->literal.real * mask->factor);
-    bias = mask->hides_if ? g_select(condition, fill, bias) : g_select(condition, bias, fill);
+static Node *build_bias(const GraphUses *uses, const ScorePattern *pattern, const Shape *by_heads,
+                        AttentionRule *rule) {
+  ScoreMask masks[MAX_CHAIN];
+  for (int i = 0; i < pattern->mask_count; i++) {
+    ScoreMask *mask = &masks[i];
+    *mask = pattern->masks[pattern->mask_count - 1 - i];
+    Node **tensor = mask->condition ? &mask->condition : &mask->values;
+    *tensor = uses->rewritten[(*tensor)->id];
   }
-  return bias;
+  return masks_to_bias(pattern->product->graph, masks, pattern->mask_count, by_heads, rule);
 }
 
-// Whether the bias does nothing that the rule, updated here, cannot do alone.
-static bool absorb_bias(const Node *bias, bool is_alone, AttentionRule *rule) {
-  MaskShape shape = mask_shape(bias);
-  if (shape.kind == MASK_UNKNOWN || shape.lower.real != 0) return false;
-  if (shape.kind == MASK_UNIFORM) return true;
-  // A finite value hides keys only while the row has another key that nothing hides.
-  bool has_visible_key = is_alone && dim_proves_le(dim_const(0), shape.offset);
-  if (rule->causal || !(shape.upper.real == -INFINITY || (shape.upper.real <= HIDING && has_visible_key))) return false;
-  rule->causal = true;
-  rule->causal_offset = shape.offset;
-  return true;
-}
-
-static Node *simplify_bias(Node *bias, AttentionRule *rule) {
-  if (absorb_bias(bias, true, rule)) return NULL;
-  Node *small = g_narrow(bias, node_varying_axes(bias) | 3u << 2);
-  for (int side = 0; side < 2 && node_is_map(small, MAP_ADD); side++)
-    if (absorb_bias(small->inputs[side], false, rule)) return small->inputs[1 - side];
-  for (int side = 1; side < 3 && node_is_map(small, MAP_SELECT); side++) {
-    const Node *fill = small->inputs[3 - side];
-    if (fill->prim != PRIM_LITERAL || fill->literal.real != -INFINITY) continue;
-    Node *hiding[] = {small->inputs[0], small->inputs[1], small->inputs[2]};
-    hiding[side] = g_number(bias->graph, DT_F32, 0);
-    if (absorb_bias(g_broadcast(g_rebuild(small, hiding), small->shape), false, rule)) return small->inputs[side];
-  }
-  return bias;
-}
-
-static bool hides_only_later_keys(Node *hidden, const AttentionRule *rule) {
-  MaskShape shape = mask_shape(hidden);
-  if (shape.kind == MASK_UNKNOWN || shape.lower.integer) return false;
-  return shape.kind == MASK_UNIFORM || (rule->causal && dim_proves_le(rule->causal_offset, shape.offset));
-}
-
-// Tags the bias if a mask replaces scores that the causal rule does not hide anyway.
-static Node *tag_replacements(const GraphUses *uses, const ScorePattern *scores, const Shape *by_heads, Node *bias,
-                              const AttentionRule *rule) {
-  if (!bias) return NULL;
-  Node *replaced = g_number(bias->graph, DT_BOOL, 0);
-  for (const Mask *mask = scores->masks; mask < scores->masks + scores->mask_count; mask++) {
-    if (!mask->condition) continue;
-    Node *condition = reshape_mask(uses->rewritten[mask->condition->id], by_heads);
-    Node *hidden = mask->hides_if ? condition : g_unary(MAP_NOT, condition);
-    if (!hides_only_later_keys(hidden, rule)) replaced = g_binary(MAP_OR, replaced, hidden);
-  }
-  if (node_is_number(replaced, 0)) return bias;
-  return g_binary(MAP_OR, g_with_number(MAP_AND, g_bitcast(bias, DT_I32), ~BIAS_REPLACES), g_cast(replaced, DT_I32));
-}
-
-// The queries, which take a temperature in place of the scores.
-static Node *tempered_queries(const GraphUses *uses, const ScorePattern *scores, Node *q) {
-  const Node *tempered = scores->tempered;
+// A temperature scales whole rows of the scores, so it can be applied to Q instead.
+static Node *tempered_queries(const GraphUses *uses, const ScorePattern *pattern, Node *q) {
+  const Node *tempered = pattern->tempered;
   if (!tempered) return q;
-  Node *factor = uses->rewritten[tempered->inputs[tempered->inputs[0] == scores->product]->id];
+  Node *factor = uses->rewritten[tempered->inputs[tempered->inputs[0] == pattern->product]->id];
   factor = g_narrow(factor, (1u << (factor->shape.rank - 1)) - 1);
   return g_binary(tempered->op, q, factor);
 }
 
-static Node *build_attention(const GraphUses *uses, const ScorePattern *scores, Node *v) {
-  AttentionRule rule = {.scale = scores->scale, .empty_row_is_nan = !scores->is_nan_guarded};
-  Node *q = without_scale(uses->rewritten[scores->product->inputs[0]->id], &rule.scale, 0);
-  Node *k = without_scale(uses->rewritten[scores->product->inputs[1]->id], &rule.scale, 0);
-  Shape by_heads = shape_by_heads(scores, q);
+// Returns NULL if the scale is no normal float32.
+static Node *build_attention(const GraphUses *uses, const ScorePattern *pattern, Node *v) {
+  AttentionRule rule = {.scale = pattern->scale, .empty_row_is_nan = !pattern->is_nan_guarded};
+  Node *q = without_scale(uses->rewritten[pattern->product->inputs[0]->id], &rule.scale, 0);
+  Node *k = without_scale(uses->rewritten[pattern->product->inputs[1]->id], &rule.scale, 0);
+  Shape by_heads = shape_by_heads(pattern, q);
   if (!isnormal((float)rule.scale)) return NULL;
-  Node *bias = simplify_bias(combine_masks(uses, scores, &by_heads), &rule);
-  bias = tag_replacements(uses, scores, &by_heads, bias, &rule);
+  Node *bias = build_bias(uses, pattern, &by_heads, &rule);
   DType type = q->type == v->type ? v->type : DT_F32;
-  q = g_cast(reshape_matrices(tempered_queries(uses, scores, q), &by_heads), type);
+  q = g_cast(reshape_matrices(tempered_queries(uses, pattern, q), &by_heads), type);
   k = g_cast(reshape_matrices(transpose_matrices(k), &by_heads), type);
   return g_cast(g_attention(q, k, g_cast(reshape_matrices(v, &by_heads), type), bias, rule), v->type);
 }
@@ -276,13 +203,13 @@ static Node *build_attention(const GraphUses *uses, const ScorePattern *scores, 
 static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {
   // Constant keys or values are weights, which a matmul reads in a packed form.
   if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return rebuilt;
-  ScorePattern scores = {.scale = 1};
-  const Node *weights = old->inputs[0], *logits = trace_softmax(uses, weights, &scores);
-  if (!logits || !trace_scores(uses, logits, 2, 0, &scores) || scores.product->inputs[1]->is_constant) return rebuilt;
-  Dim keys = node_dim(weights, -1);
-  if (!are_equal(node_dim(logits, -1), keys) || !has_matrices(&scores.product->shape, node_dim(weights, -2), keys))
-    return rebuilt;
-  Node *attention = build_attention(uses, &scores, uses->rewritten[old->inputs[1]->id]);
+  ScorePattern pattern = {.scale = 1};
+  const Node *p = old->inputs[0], *logits = trace_softmax(uses, p, &pattern);
+  if (!logits || !trace_scores(uses, logits, 2, 0, &pattern) || pattern.product->inputs[1]->is_constant) return rebuilt;
+  Dim keys = node_dim(p, -1);
+  if (dim_hint(node_dim(logits, -1)) != dim_hint(keys) || !dim_decide_eq(node_dim(logits, -1), keys)) return rebuilt;
+  if (!shape_has_matrices(&pattern.product->shape, node_dim(p, -2), keys)) return rebuilt;
+  Node *attention = build_attention(uses, &pattern, uses->rewritten[old->inputs[1]->id]);
   return attention ? attention : rebuilt;
 }
 

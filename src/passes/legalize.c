@@ -1,7 +1,8 @@
 // Brings attention, convs and matmuls into the forms that the target's kernels take.
 #include "passes/pass.h"
+#include "target/attention_limits.h"
 
-enum { HEAD_MULTIPLE = 16, MAX_HEAD_SIZE = 256, MAX_STEM_CHANNELS = 4, STEM_K_MULTIPLE = 32 };
+enum { MAX_STEM_CHANNELS = 4, STEM_K_MULTIPLE = 32 };
 
 typedef struct Legalization {
   const Target *target;
@@ -25,21 +26,20 @@ static Node *pad_to_multiple(Node *x, int axis, int64_t multiple) {
   return g_pad(x, axis, dim_const(0), dim_sub(dim_round_up(size, multiple), size), NULL);
 }
 
-// CUDA's kernels pad a head from whole 16-byte vectors to whole MMA steps by themselves.
+// Kernels are specialised on the head dimensions.
 static Node *pad_head(const Legalization *limits, Node *x) {
   Shape shape = x->shape;
   shape.dims[3] = dim_const(dim_specialize(shape.dims[3]));
-  return pad_to_multiple(g_broadcast(x, shape), 3, limits->target->is_portable ? HEAD_MULTIPLE : VECTOR_BYTES / 2);
+  return pad_to_multiple(g_broadcast(x, shape), 3, attention_stored_head_multiple(limits->target));
 }
 
-// The FMA kernel gives a workgroup a block of queries with all their keys, so few queries leave most SMs idle.
-static bool suits_plain_attention(const Target *target, const Node *node, int64_t head_size) {
-  enum { MAX_HEAD = 128, SHARED_BYTES_AN_ELEMENT = 256, BLOCK = 16, FEW_KEYS = 256 };
-  if (head_size > MIN(MAX_HEAD, target->group_shared_bytes / SHARED_BYTES_AN_ELEMENT / HEAD_MULTIPLE * HEAD_MULTIPLE))
-    return false;
+// The FMA kernel gives a workgroup a tile of queries, so few queries with many keys would leave most of a GPU idle.
+static bool fma_attention_fills_gpu(const Target *target, const Node *node) {
+  enum { SMALLEST_TILE = 16, FEW_KEYS = 256 };
   int64_t queries = dim_hint(node_dim(node, 2)), heads = dim_hint(shape_product(&node->shape, 0, 2));
-  if (node->graph->appendable.count && queries < BLOCK) return false;
-  return dim_hint(node_dim(node->inputs[1], 2)) <= FEW_KEYS || heads * ceil_div(queries, BLOCK) >= target->sm_count;
+  int64_t keys = dim_hint(node_dim(node->inputs[ATTENTION_INPUT_K], 2));
+  if (node->graph->appendable.count && queries < SMALLEST_TILE) return false;
+  return keys <= FEW_KEYS || heads * ceil_div(queries, SMALLEST_TILE) >= target->sm_count;
 }
 
 static Node *legalize_attention(void *context, const Node *old, Node *node) {
@@ -48,15 +48,15 @@ static Node *legalize_attention(void *context, const Node *old, Node *node) {
   if (node->prim != PRIM_ATTENTION) return node;
   if (!limits->optimize || !operand_type(limits, node)) return g_decompose(node);
   if (limits->target->is_cpu) return node;
-  Node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
-  int64_t head_size = MAX(dim_hint(node_dim(q, 3)), dim_hint(node_dim(v, 3)));
+  Node *q = node->inputs[ATTENTION_INPUT_Q], *k = node->inputs[ATTENTION_INPUT_K], *v = node->inputs[ATTENTION_INPUT_V];
+  int64_t head_dim = MAX(dim_hint(node_dim(q, 3)), dim_hint(node_dim(v, 3)));
   DType type = operand_type(limits, node);
-  bool is_plain = target_lacks_coopmat(limits->target, type);
-  if (is_plain ? !suits_plain_attention(limits->target, node, head_size)
-               : !dtype_is_half(type) || head_size > MAX_HEAD_SIZE)
+  int limit = attention_max_head_dim(limits->target, type);
+  if (!limit || head_dim > limit) return g_decompose(node);
+  if (target_lacks_coopmat(limits->target, type) && !fma_attention_fills_gpu(limits->target, node))
     return g_decompose(node);
-  Node *bias = node->input_count > 3 ? node->inputs[3] : NULL;
-  Node *padded = g_attention(pad_head(limits, q), pad_head(limits, k), pad_head(limits, v), bias, node->attention);
+  Node *padded =
+      g_attention(pad_head(limits, q), pad_head(limits, k), pad_head(limits, v), attention_bias(node), node->attention);
   return g_slice(padded, 3, dim_const(0), node_dim(node, 3), 1);
 }
 

@@ -1,11 +1,12 @@
-// Evaluates a mask at symbolic coordinates, for as long as it takes at most two values.
+// Abstract interpretation of a mask: evaluates it at a symbolic row and column, for as long as it takes at most two
+// values that one linear inequality separates. Constants are searched for such a boundary.
 #include "passes/mask_shape.h"
 
 #include <string.h>
 
 enum { MAX_NODES_VISITED = 96 };
 
-// `inside` where margin >= 0, else `outside`. The margin is a constant only if it is 0 and the two values are one.
+// The value is `inside` where margin >= 0, and `outside` elsewhere. A uniform value has the constant margin 0.
 typedef struct TwoValues {
   Dim margin;
   Scalar inside, outside;
@@ -18,7 +19,7 @@ typedef struct MaskSearch {
 
 static TwoValues uniform(Scalar value) { return (TwoValues){dim_const(0), value, value}; }
 
-// Turns the margin so that it falls along a row, which makes equal boundaries compare equal.
+// Normalises the margin so that it falls as the column grows, which makes equal boundaries compare equal.
 static TwoValues two_values(const MaskSearch *search, Dim margin, Scalar inside, Scalar outside) {
   if (inside.integer == outside.integer || dim_low(margin) >= 0) return uniform(inside);
   if (dim_high(margin) < 0) return uniform(outside);
@@ -34,6 +35,7 @@ static Scalar value_on_diagonal(const Node *matrix, int64_t diagonal) {
   return scalar_load(matrix->type, matrix->data, above >= 0 ? above : -above * node_dim(matrix, -1).constant);
 }
 
+// A constant must be uniform, or one Toeplitz matrix whose diagonals change their value once.
 static bool evaluate_constant(const MaskSearch *search, const Node *node, const Shape *at, TwoValues *result) {
   const uint8_t *bytes = constant_inspect(node);
   size_t size = (size_t)dtype_size(node->type), count = (size_t)shape_count(&node->shape).constant;
@@ -57,6 +59,7 @@ static bool evaluate_constant(const MaskSearch *search, const Node *node, const 
   return true;
 }
 
+// Gives an integer node as an expression of the coordinates, if it is one.
 static bool evaluate_position(const Node *node, const Shape *at, Dim *position) {
   if (node->prim == PRIM_IOTA)
     *position = graph_dim_at(node->graph, node->iota, at);

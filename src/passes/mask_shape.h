@@ -1,4 +1,4 @@
-// Proves that a mask of attention is the same everywhere, or a triangle.
+// Proves that an attention mask is uniform, or a causal triangle: one value up to a diagonal and another beyond it.
 #ifndef TERCEL_PASSES_MASK_SHAPE_H
 #define TERCEL_PASSES_MASK_SHAPE_H
 

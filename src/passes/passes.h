@@ -4,7 +4,7 @@
 // spatial axes. On a GPU, where a vector is VECTOR_BYTES of operand elements:
 // - the K of a matmul and the input channels of a conv's group are provably whole vectors;
 // - depthwise convs are decomposed;
-// - attention has half operands and constant head sizes that are multiples of 16, up to 256.
+// - attention has constant head dimensions that are padded and within the limits of target/attention_limits.h.
 #ifndef TERCEL_PASSES_PASSES_H
 #define TERCEL_PASSES_PASSES_H
 

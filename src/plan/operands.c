@@ -186,7 +186,7 @@ void operands_choose(Planner *planner, NodeState *gemm) {
   const Node *node = gemm->node;
   Body trial = {0};
   Shape batch = add_batch_axes(planner, node, &trial);
-  for (int input = 0; input < (node->prim == PRIM_ATTENTION ? 3 : 2); input++) {
+  for (int input = 0; input < (node->prim == PRIM_ATTENTION ? ATTENTION_INPUT_BIAS : 2); input++) {
     OperandSource *operand = &gemm->operands[input];
     operand->node = node->inputs[input];
     if (try_as_weight(planner, node, input, operand) || try_in_place(planner, node, input, &batch)) continue;

@@ -1,4 +1,6 @@
-// Attention steps. A task takes a block of queries through all keys, a block at a time, with a running softmax.
+// Attention on the CPU, by the FlashAttention algorithm. A task takes a tile of queries of one head through the keys, a
+// block at a time, with an online softmax, so the scores never leave the core's cache. Both products are the CPU's
+// GEMM.
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -7,168 +9,191 @@
 #include "device/cpu/gemm.h"
 
 enum { BLOCK_QUERIES = 24 * MICRO_ROWS, BLOCK_KEYS = 256, BLOCK_VALUES = 512 };
-enum { AXIS_BATCH, AXIS_HEAD, AXIS_QUERY, AXIS_LAST, AXIS_COUNT };
 
-typedef struct Scratch {
-  float scores[BLOCK_QUERIES * BLOCK_KEYS], result[BLOCK_QUERIES * BLOCK_VALUES];
-  float peaks[BLOCK_QUERIES], totals[BLOCK_QUERIES]; // of each row: the largest score, and the sum of the weights
+// A worker's memory. The evaluator's own follows it.
+typedef struct AttentionScratch {
+  float scores[BLOCK_QUERIES * BLOCK_KEYS], outputs[BLOCK_QUERIES * BLOCK_VALUES];
+  float row_max[BLOCK_QUERIES], row_sum[BLOCK_QUERIES];
   Workspace workspace;
-} Scratch;
+} AttentionScratch;
 
-typedef struct Job {
+// The descriptor's sizes in one run.
+typedef struct AttentionJob {
   const CpuKernel *kernel;
+  const AttentionDesc *desc;
   const CpuRun *run;
-  int64_t extents[AXIS_COUNT], steps[AXIS_COUNT];
-  int64_t keys, depth, causal_offset;
-} Job;
+  int64_t extents[ATTENTION_AXES], tile_sizes[ATTENTION_AXES];
+  int64_t keys, head_dim, causal_offset;
+} AttentionJob;
 
-typedef struct Task {
-  const Job *job;
+typedef struct AttentionTask {
+  const AttentionJob *job;
   const Simd *simd;
-  Scratch *scratch;
-  int64_t point[AXIS_COUNT];
+  AttentionScratch *scratch;
+  int64_t origin[ATTENTION_AXES]; // of the tile
   GemmBlock output;
-} Task;
+} AttentionTask;
 
-static const LooseFloat *start_of(const Task *task, const Matrix *matrix) {
-  return matrix_start(task->job->run, &task->job->kernel->step->body, task->point, matrix->buffer, matrix->offset);
+// One past the last key that the query sees. It never falls from one query to the next, and may be negative.
+static int64_t key_end(const AttentionJob *job, int64_t query) {
+  return job->desc->rule.causal ? MIN(job->keys, query + job->causal_offset + 1) : job->keys;
 }
 
-static void scale(const Simd *simd, CpuTile tile, TileOperand factors) {
-  simd->floats[MAP_MUL](&tile, (TileOperand[]){value_of_tile(tile), factors});
+// How many of a row's scores are not masked. They come first.
+static int visible_scores(const AttentionJob *job, const GemmBlock *scores, int row) {
+  int64_t visible = key_end(job, scores->first_row + row) - scores->first_column;
+  return (int)MAX(0, MIN(visible, scores->columns));
 }
 
-static void run_routine(const Task *task, const TileProgram *program, int64_t first_column, const GemmBlock *block) {
+// The matrix of the tile's head. The operand's offset does not depend on the tile's other coordinates.
+static const LooseFloat *head_matrix(const AttentionTask *task, const Matrix *operand) {
+  const AttentionJob *job = task->job;
+  return matrix_start(job->run, &job->kernel->step->body, task->origin, operand->buffer, operand->offset);
+}
+
+static CpuTile tile_of_block(const GemmBlock *block) {
+  return tile_of_floats(block->result, block->stride, block->rows, block->columns);
+}
+
+static void scale_block(const AttentionTask *task, const GemmBlock *block, TileOperand factors) {
+  CpuTile tile = tile_of_block(block);
+  task->simd->floats[MAP_MUL](&tile, (TileOperand[]){value_of_tile(tile), factors});
+}
+
+static void scale_output_rows(const AttentionTask *task, float *factors) {
+  scale_block(task, &task->output, (TileOperand){(char *)factors, sizeof *factors, false});
+}
+
+// Runs the bias on a block of scores, or the epilogue on the outputs.
+static void run_program(const AttentionTask *task, const TileProgram *program, const GemmBlock *block) {
   TileEvaluator evaluator = evaluator_start(program, task->job->run, task->scratch + 1);
-  memcpy(evaluator.point, task->point, sizeof task->point);
-  evaluator.point[AXIS_LAST] = first_column;
-  evaluator_finish(&evaluator, tile_of_floats(block->result, block->stride, block->rows, block->columns));
+  memcpy(evaluator.point, task->origin, sizeof task->origin);
+  evaluator.point[ATTENTION_AXES - 1] = block->first_column;
+  evaluator_finish(&evaluator, tile_of_block(block));
 }
 
-static GemmBlock compute_scores(const Task *task, int64_t first_key, int keys) {
-  const Job *job = task->job;
-  const Step *step = job->kernel->step;
-  GemmA q = {start_of(task, &step->attention.q), run_size(job->run, step->attention.q.row_stride), job->depth, NULL};
-  GemmB k = {start_of(task, &step->attention.k), 1, run_size(job->run, step->attention.k.row_stride), job->depth,
-             .panel = 0};
-  GemmBlock scores = {.first_row = task->point[AXIS_QUERY],
+// S = scale * Q K' + bias, for one key block.
+static GemmBlock compute_scores(const AttentionTask *task, int64_t first_key, int keys) {
+  const AttentionJob *job = task->job;
+  const AttentionDesc *desc = job->desc;
+  GemmA q = {head_matrix(task, &desc->q), run_size(job->run, desc->q.row_stride), job->head_dim, NULL};
+  GemmB k = {head_matrix(task, &desc->k), 1, run_size(job->run, desc->k.row_stride), job->head_dim, .panel = 0};
+  GemmBlock scores = {.first_row = task->origin[ATTENTION_AXIS_QUERY],
                       .first_column = first_key,
                       .rows = task->output.rows,
                       .columns = keys,
                       .result = task->scratch->scores,
                       .stride = (ptrdiff_t)round_up(keys, task->simd->lanes),
-                      .is_skinny = gemm_is_skinny(job->extents[AXIS_QUERY], job->keys)};
+                      .is_skinny = gemm_is_skinny(job->extents[ATTENTION_AXIS_QUERY], job->keys)};
   multiply_block(task->simd, &task->scratch->workspace, &q, &k, &scores);
-  float factor = (float)step->attention.rule.scale;
-  scale(task->simd, tile_of_floats(scores.result, scores.stride, scores.rows, keys),
-        (TileOperand){(char *)&factor, 0, false});
-  if (job->kernel->bias) run_routine(task, job->kernel->bias, first_key, &scores);
+  float scale = (float)desc->rule.scale;
+  scale_block(task, &scores, (TileOperand){(char *)&scale, 0, false});
+  if (job->kernel->bias) run_program(task, job->kernel->bias, &scores);
   return scores;
 }
 
-static int64_t keys_seen(const Job *job, int64_t query) {
-  return job->kernel->step->attention.rule.causal ? MIN(job->keys, query + job->causal_offset + 1) : job->keys;
-}
-
-static int scores_seen(const Job *job, const GemmBlock *scores, int row) {
-  int64_t reach = keys_seen(job, scores->first_row + row) - scores->first_column;
-  return (int)MAX(0, MIN(reach, scores->columns));
-}
-
-// Turns scores into weights relative to each row's peak so far, and rescales what was summed under earlier peaks.
-static void weigh_scores(const Task *task, const GemmBlock *scores) {
-  Scratch *scratch = task->scratch;
-  float decays[BLOCK_QUERIES];
-  // Two loops, so that the work on one row need not wait for the last.
+// One step of the online softmax: turns S into P in place, with zeros for masked keys, and rescales the outputs.
+static void softmax_block(const AttentionTask *task, const GemmBlock *scores) {
+  AttentionScratch *scratch = task->scratch;
+  float rescales[BLOCK_QUERIES];
+  // The maxima have a loop of their own, so that the work on one row need not wait for the row before.
   for (int row = 0; row < scores->rows; row++) {
-    float peak = task->simd->peak(scores->result + row * scores->stride, scores_seen(task->job, scores, row));
-    peak = MAX(peak, scratch->peaks[row]);
-    decays[row] = scratch->peaks[row] - peak;
-    scratch->peaks[row] = peak;
+    float max = task->simd->peak(scores->result + row * scores->stride, visible_scores(task->job, scores, row));
+    max = MAX(max, scratch->row_max[row]);
+    rescales[row] = scratch->row_max[row] - max;
+    scratch->row_max[row] = max;
   }
-  task->simd->floats[MAP_EXP](&(CpuTile){(char *)decays, 0, 1, scores->rows}, &(TileOperand){(char *)decays, 0, true});
+  task->simd->floats[MAP_EXP](&(CpuTile){(char *)rescales, 0, 1, scores->rows},
+                              &(TileOperand){(char *)rescales, 0, true});
   for (int row = 0; row < scores->rows; row++) {
-    float *weights = scores->result + row * scores->stride;
-    int seen = scores_seen(task->job, scores, row);
-    float sum = task->simd->exponentiate(weights, seen, scratch->peaks[row]);
-    scratch->totals[row] = scratch->totals[row] * decays[row] + sum;
-    if (seen < scores->columns) memset(weights + seen, 0, (size_t)(scores->columns - seen) * sizeof *weights);
+    float *p = scores->result + row * scores->stride;
+    int visible = visible_scores(task->job, scores, row);
+    float sum = task->simd->exponentiate(p, visible, scratch->row_max[row]);
+    scratch->row_sum[row] = scratch->row_sum[row] * rescales[row] + sum;
+    if (visible < scores->columns) memset(p + visible, 0, (size_t)(scores->columns - visible) * sizeof *p);
   }
-  const GemmBlock *output = &task->output;
-  if (output->accumulate)
-    scale(task->simd, tile_of_floats(output->result, output->stride, output->rows, output->columns),
-          (TileOperand){(char *)decays, sizeof *decays, false});
+  if (task->output.accumulate) scale_output_rows(task, rescales);
 }
 
-static void attend(Task *task) {
-  const Job *job = task->job;
-  const Matrix *v = &job->kernel->step->attention.v;
-  Scratch *scratch = task->scratch;
-  GemmBlock *output = &task->output;
-  // A finite peak makes scores of minus infinity weigh nothing, even if there are no others.
-  for (int row = 0; row < output->rows; row++) scratch->peaks[row] = -FLT_MAX, scratch->totals[row] = 0;
-  int64_t end = MAX(1, keys_seen(job, task->point[AXIS_QUERY] + output->rows - 1));
-  int64_t v_stride = run_size(job->run, v->row_stride);
+// O += P V
+static void multiply_pv(AttentionTask *task, const GemmBlock *block) {
+  const Matrix *operand = &task->job->desc->v;
+  int64_t stride = run_size(task->job->run, operand->row_stride);
+  GemmA p = {block->result, block->stride, block->columns, NULL};
+  GemmB v = {head_matrix(task, operand) + block->first_column * stride, stride, 1, block->columns, .panel = 0};
+  multiply_block(task->simd, &task->scratch->workspace, &p, &v, &task->output);
+  task->output.accumulate = true;
+}
+
+static void normalize(const AttentionTask *task) {
+  float *sums = task->scratch->row_sum, if_all_masked = task->job->desc->rule.empty_row_is_nan ? NAN : 0;
+  for (int row = 0; row < task->output.rows; row++) sums[row] = sums[row] == 0 ? if_all_masked : 1 / sums[row];
+  scale_output_rows(task, sums);
+}
+
+// It visits at least one key, even a masked one, so that the outputs are written.
+static void run_key_loop(AttentionTask *task) {
+  AttentionScratch *scratch = task->scratch;
+  int rows = task->output.rows;
+  // A finite maximum gives scores of minus infinity no weight, even in a row that has no others.
+  for (int row = 0; row < rows; row++) scratch->row_max[row] = -FLT_MAX, scratch->row_sum[row] = 0;
+  int64_t end = MAX(1, key_end(task->job, task->origin[ATTENTION_AXIS_QUERY] + rows - 1));
   for (int64_t first_key = 0; first_key < end; first_key += BLOCK_KEYS) {
     GemmBlock scores = compute_scores(task, first_key, (int)MIN(BLOCK_KEYS, end - first_key));
-    weigh_scores(task, &scores);
-    GemmA weights = {scores.result, scores.stride, scores.columns, NULL};
-    GemmB values = {start_of(task, v) + first_key * v_stride, v_stride, 1, scores.columns, .panel = 0};
-    multiply_block(task->simd, &scratch->workspace, &weights, &values, output);
-    output->accumulate = true;
+    softmax_block(task, &scores);
+    multiply_pv(task, &scores);
   }
-  float of_nothing = job->kernel->step->attention.rule.empty_row_is_nan ? NAN : 0;
-  for (int row = 0; row < output->rows; row++)
-    scratch->totals[row] = scratch->totals[row] == 0 ? of_nothing : 1 / scratch->totals[row];
-  scale(task->simd, tile_of_floats(output->result, output->stride, output->rows, output->columns),
-        (TileOperand){(char *)scratch->totals, sizeof(float), false});
 }
 
-static void run_block(void *context, int64_t index, int worker) {
-  const Job *job = context;
-  Task task = {.job = job, .simd = job->run->simd, .scratch = run_scratch(job->run, worker)};
-  int sizes[AXIS_COUNT];
-  for (int axis = AXIS_LAST; axis >= 0; axis--) {
-    int64_t blocks = ceil_div(job->extents[axis], job->steps[axis]);
-    task.point[axis] = index % blocks * job->steps[axis];
-    sizes[axis] = (int)MIN(job->steps[axis], job->extents[axis] - task.point[axis]);
-    index /= blocks;
+static void run_tile(void *context, int64_t index, int worker) {
+  const AttentionJob *job = context;
+  AttentionTask task = {.job = job, .simd = job->run->simd, .scratch = run_scratch(job->run, worker)};
+  int sizes[ATTENTION_AXES];
+  for (int axis = ATTENTION_AXES - 1; axis >= 0; axis--) {
+    int64_t tiles = ceil_div(job->extents[axis], job->tile_sizes[axis]);
+    task.origin[axis] = index % tiles * job->tile_sizes[axis];
+    sizes[axis] = (int)MIN(job->tile_sizes[axis], job->extents[axis] - task.origin[axis]);
+    index /= tiles;
   }
-  task.output = (GemmBlock){.first_column = task.point[AXIS_LAST],
-                            .rows = sizes[AXIS_QUERY],
-                            .columns = sizes[AXIS_LAST],
-                            .result = task.scratch->result,
-                            .stride = (ptrdiff_t)round_up(sizes[AXIS_LAST], task.simd->lanes)};
-  attend(&task);
-  run_routine(&task, job->kernel->body, task.point[AXIS_LAST], &task.output);
+  task.output = (GemmBlock){.first_column = task.origin[ATTENTION_AXIS_VALUE],
+                            .rows = sizes[ATTENTION_AXIS_QUERY],
+                            .columns = sizes[ATTENTION_AXIS_VALUE],
+                            .result = task.scratch->outputs,
+                            .stride = (ptrdiff_t)round_up(sizes[ATTENTION_AXIS_VALUE], task.simd->lanes)};
+  run_key_loop(&task);
+  normalize(&task);
+  run_program(&task, job->kernel->body, &task.output);
 }
 
 static void run_attention(const CpuKernel *kernel, const CpuRun *run) {
-  const Step *step = kernel->step;
-  Job job = {.kernel = kernel,
-             .run = run,
-             .steps = {1, 1, 1, BLOCK_VALUES},
-             .keys = run_size(run, step->attention.keys),
-             .depth = run_size(run, step->attention.head_dim),
-             .causal_offset = run_size(run, step->attention.rule.causal_offset)};
-  for (int axis = 0; axis < AXIS_COUNT; axis++) job.extents[axis] = run_size(run, step->body.axes[axis].extent);
-  int64_t queries = job.extents[AXIS_QUERY], tasks = 1;
-  job.steps[AXIS_QUERY] = round_up(ceil_div(queries, ceil_div(queries, BLOCK_QUERIES)), MICRO_ROWS);
-  for (int axis = 0; axis < AXIS_COUNT; axis++) tasks *= ceil_div(job.extents[axis], job.steps[axis]);
-  pool_run(run->pool, tasks, run_block, &job);
+  const AttentionDesc *desc = &kernel->step->attention;
+  int64_t queries = run_size(run, desc->queries), tiles = 1;
+  int64_t tile_queries = round_up(ceil_div(queries, ceil_div(queries, BLOCK_QUERIES)), MICRO_ROWS); // evenly divided
+  AttentionJob job = {
+      .kernel = kernel,
+      .desc = desc,
+      .run = run,
+      .extents = {run_size(run, desc->batch), run_size(run, desc->heads), queries, run_size(run, desc->value_dim)},
+      .tile_sizes = {1, 1, tile_queries, BLOCK_VALUES},
+      .keys = run_size(run, desc->keys),
+      .head_dim = run_size(run, desc->head_dim),
+      .causal_offset = run_size(run, desc->rule.causal_offset)};
+  for (int axis = 0; axis < ATTENTION_AXES; axis++) tiles *= ceil_div(job.extents[axis], job.tile_sizes[axis]);
+  pool_run(run->pool, tiles, run_tile, &job);
 }
 
 CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step) {
-  CHECK(step->body.axis_count == AXIS_COUNT);
-  CHECK(!step->attention.k.panel && !step->attention.v.panel);
+  const AttentionDesc *desc = &step->attention;
+  CHECK(step->body.axis_count == ATTENTION_AXES);
+  CHECK(!desc->k.panel && !desc->v.panel);
   CpuKernel kernel = {.step = step, .name = arena_printf(arena, "attention_%s", simd->name), .run = run_attention};
-  kernel.body = tile_program_compile(arena, simd, &step->body, AXIS_LAST, AXIS_QUERY, false, NULL);
+  kernel.body = tile_program_compile(arena, simd, &step->body, ATTENTION_AXIS_VALUE, ATTENTION_AXIS_QUERY, false, NULL);
   size_t bytes = evaluator_scratch_bytes(kernel.body);
-  if (step->attention.bias) {
-    kernel.bias = tile_program_compile(arena, simd, &step->attention.bias_body, AXIS_LAST, AXIS_QUERY, false,
-                                       step->attention.bias);
+  if (desc->bias) {
+    kernel.bias = tile_program_compile(arena, simd, &desc->bias_body, ATTENTION_AXIS_KEY, ATTENTION_AXIS_QUERY, false,
+                                       desc->bias);
     bytes = MAX(bytes, evaluator_scratch_bytes(kernel.bias));
   }
-  kernel.scratch_bytes = sizeof(Scratch) + bytes;
+  kernel.scratch_bytes = sizeof(AttentionScratch) + bytes;
   return kernel;
 }

@@ -16,7 +16,7 @@ enum { MMA_M = 16, MMA_K = 16, MMA_K_BYTES = 32, VECTOR_HALVES = 8, MAX_HELD_COP
 
 typedef struct MmaAttention {
   AttentionKernel a;
-  AttentionConfig t;
+  AttentionConfig config;
   KirBuilder *k;
   WarpTile tile;
   int threads;
@@ -56,7 +56,7 @@ static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val firs
 }
 
 static Val stage_byte(const MmaAttention *m, Val iteration) {
-  return k_times(m->k, k_modulo(m->k, iteration, m->t.stages), m->t.stage_bytes);
+  return k_times(m->k, k_modulo(m->k, iteration, m->config.stages), m->config.stage_bytes);
 }
 
 // Where V starts within a stage.
@@ -74,28 +74,28 @@ static void copy_key_block(MmaAttention *m, Val iteration) {
 
 // ---- The two products. Each ldmatrix.x4 reads 16 rows of 16 elements, and a lane addresses 8 elements of one row.
 
-// Lane l addresses row l % 16, in the half l / 16.
 static Val load_q_fragment(const MmaAttention *m, int k_step, int m_step) {
   KirBuilder *k = m->k;
-  Val row = k_add(k, k_times(k, m->warp_m, (int64_t)m->tile.rows * 8), k_modulo(k, m->lane, 16));
-  Val byte = smem_byte(k, row, m->a.head_dim, k_over(k, m->lane, 16));
-  int offset = m->t.q_offset + m_step * MMA_M * attention_pitch(m->a.head_dim) + k_step * MMA_K_BYTES;
+  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_A, m->a.type, m->lane);
+  Val row = k_add(k, k_times(k, m->warp_m, (int64_t)m->tile.rows * 8), lane.row);
+  Val byte = smem_byte(k, row, m->a.head_dim, lane.vector);
+  int offset = m->config.q_offset + m_step * MMA_M * attention_pitch(m->a.head_dim) + k_step * MMA_K_BYTES;
   return ldmatrix_x4(k, k_plus(k, byte, offset), false);
 }
 
-// Lane l addresses key 8 (l / 16) + l % 8, in the half l / 8 % 2, which yields the B operands of two MMAs.
+// S = Q K'. One ldmatrix of K yields the B operands of two MMAs.
 static void multiply_qk(const MmaAttention *m, Val stage) {
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
   int head_dim = m->a.head_dim;
   for (int i = 0; i < tile->rows * tile->keys / QUAD; i++) k_set(k, tile->s + i, k_real(k, KIR_F32, 0));
-  Val lane_row = k_add(k, k_times(k, k_over(k, m->lane, 16), 8), k_modulo(k, m->lane, 8));
-  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane_row);
-  Val byte = k_add(k, stage, smem_byte(k, row, head_dim, k_modulo(k, k_over(k, m->lane, 8), 2)));
+  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR, m->a.type, m->lane);
+  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane.row);
+  Val byte = k_add(k, stage, smem_byte(k, row, head_dim, lane.vector));
   for (int k_step = 0; k_step < head_dim / MMA_K; k_step++) {
     Val queries[MAX_SCORE_ROWS / 2];
     for (int i = 0; i < tile->rows / 2; i++)
-      queries[i] = m->t.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
+      queries[i] = m->config.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
     for (int pair = 0; pair < tile->keys / 16; pair++) {
       Val keys = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(head_dim) + k_step * MMA_K_BYTES), false);
       for (int mma = 0; mma < tile->rows; mma++) {
@@ -108,13 +108,14 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
   }
 }
 
-// V is addressed as Q is, and read with ldmatrix.trans.
+// O += P V. V lies with its keys as rows, so ldmatrix transposes it.
 static void multiply_pv(const MmaAttention *m, Val stage) {
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
   int value_dim = m->a.value_dim;
-  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), k_modulo(k, m->lane, 16));
-  Val byte = k_plus(k, k_add(k, stage, smem_byte(k, row, value_dim, k_over(k, m->lane, 16))), v_offset(m));
+  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR_TRANSPOSED, m->a.type, m->lane);
+  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane.row);
+  Val byte = k_plus(k, k_add(k, stage, smem_byte(k, row, value_dim, lane.vector)), v_offset(m));
   for (int k_step = 0; k_step < tile->keys / MMA_K; k_step++) {
     Val p[MAX_SCORE_ROWS / 2][4];
     for (int i = 0; i < tile->rows / 2; i++) warp_tile_pack_p(tile, i, k_step, p[i]);
@@ -133,11 +134,11 @@ static void multiply_pv(const MmaAttention *m, Val stage) {
 static void main_loop(MmaAttention *m) {
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
-  bool has_loop = m->t.stages > 1;
+  bool has_loop = m->config.stages > 1;
   // Every split runs at least one iteration, if need be on keys that are all masked.
   Val later_blocks = k_sub(k, k_plus(k, attention_block_count(&m->a), -1), m->split);
   Val iterations = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, later_blocks, 0), m->active_splits), 1);
-  if (m->t.q_in_registers) {
+  if (m->config.q_in_registers) {
     async_copies_wait(&m->copies, 0);
     for (int k_step = 0; k_step < m->a.head_dim / MMA_K; k_step++)
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
@@ -190,7 +191,7 @@ static ValVector load_partial(const MmaAttention *m, const Partials *partials, i
 // split in `onward`, or, where that is NULL, is normalised and stored.
 static void merge(const MmaAttention *m, int first_row, const Partials *from, const Partials *onward) {
   KirBuilder *k = m->k;
-  int fragments = m->a.value_dim / 8, warps_n = m->t.warps_n;
+  int fragments = m->a.value_dim / 8, warps_n = m->config.warps_n;
   RowStats splits[2][MAX_KV_SPLITS], stats[2];
   Val rescales[2][MAX_KV_SPLITS];
   for (int split = 0; split < from->splits; split++) {
@@ -239,9 +240,9 @@ static void store_warp_partials(const MmaAttention *m, int first_row, const Part
 static void merge_and_store(const MmaAttention *m, int first_row) {
   KirBuilder *k = m->k;
   Gen *gen = m->a.gen;
-  int kv_splits = m->t.kv_splits, split_threads = m->t.warps_m * WARP_SIZE;
+  int kv_splits = m->config.kv_splits, split_threads = m->config.warps_m * WARP_SIZE;
   Val thread = k_add(k, k_times(k, m->warp_m, WARP_SIZE), m->lane); // among the threads of one split
-  Partials of_warps = {{KIR_SHARED, thread, 0, VECTOR_BYTES}, m->t.warps_n, split_threads, m->threads};
+  Partials of_warps = {{KIR_SHARED, thread, 0, VECTOR_BYTES}, m->config.warps_n, split_threads, m->threads};
   k_do(k, KIR_BARRIER);
   store_warp_partials(m, first_row, &of_warps);
   k_do(k, KIR_BARRIER);
@@ -291,7 +292,7 @@ static void find_tile(AttentionKernel *a) {
 
 static void begin_kernel(MmaAttention *m) {
   AttentionKernel *a = &m->a;
-  const AttentionConfig *t = &m->t;
+  const AttentionConfig *t = &m->config;
   int warps = t->warps_m * t->warps_n;
   a->block_m = t->warps_m * t->thread_rows * 8;
   a->block_n = t->warps_n * t->warp_keys;
@@ -306,7 +307,7 @@ static void begin_kernel(MmaAttention *m) {
 
 static void find_split(MmaAttention *m) {
   KirBuilder *k = m->k;
-  int kv_splits = m->t.kv_splits;
+  int kv_splits = m->config.kv_splits;
   Val keys = gen_size(m->a.gen, m->a.desc->keys);
   Val is_long = k_binary(k, KIR_LT, k_int(k, (int64_t)(MIN_SPLIT_KV_BLOCKS - 1) * m->a.block_n), keys);
   m->split = kv_splits > 1 ? k_group(k, 1) : k_int(k, 0);
@@ -316,25 +317,25 @@ static void find_split(MmaAttention *m) {
 static void generate(const AttentionKernel *kernel) {
   Gen *gen = kernel->gen;
   MmaAttention m = {.a = *kernel, .copies = {.gen = gen}};
-  m.t = attention_config_choose(&m.a);
+  m.config = attention_config_choose(&m.a);
   begin_kernel(&m);
   KirBuilder *k = m.k;
   find_split(&m);
   find_tile(&m.a);
   Val warp = k_over(k, k_thread(k), WARP_SIZE);
   m.lane = k_modulo(k, k_thread(k), WARP_SIZE);
-  m.warp_m = k_over(k, warp, m.t.warps_n);
-  m.warp_n = k_modulo(k, warp, m.t.warps_n);
+  m.warp_m = k_over(k, warp, m.config.warps_n);
+  m.warp_n = k_modulo(k, warp, m.config.warps_n);
   warp_tile_start(&m.tile, k_add(k, m.a.first_query, k_times(k, m.warp_m, (int64_t)m.tile.rows * 8)));
 
   bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   gen_await_inputs(gen);
   copy_key_block(&m, k_int(k, 0));
-  copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.t.q_offset));
+  copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.config.q_offset));
   async_copies_commit(&m.copies);
   main_loop(&m);
-  if (m.t.warps_n == 1)
+  if (m.config.warps_n == 1)
     warp_tile_store(&m.tile);
   else
     for (int row = 0; row < m.tile.rows; row += 2) merge_and_store(&m, row);

@@ -1,6 +1,8 @@
 // The online softmax on a warp's accumulator fragments. warp_tile.h draws their layout.
 #include "kernels/attention/warp_tile.h"
 
+#include "kernels/primitives/fragments.h"
+
 enum { CHAINS = 2 };
 
 WarpTile warp_tile_declare(const AttentionKernel *a, int rows, int keys) {
@@ -16,8 +18,9 @@ WarpTile warp_tile_declare(const AttentionKernel *a, int rows, int keys) {
 void warp_tile_start(WarpTile *tile, Val first_query) {
   KirBuilder *k = tile->a->k;
   tile->first_query = first_query;
-  tile->quad_lane = k_modulo(k, k_thread(k), QUAD);
-  tile->thread_query = k_add(k, first_query, k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), QUAD));
+  AccumulatorLane lane = accumulator_lane(k, tile->a->type, k_modulo(k, k_thread(k), WARP_SIZE));
+  tile->quad_lane = lane.pair;
+  tile->thread_query = k_add(k, first_query, lane.row);
   for (int i = 0; i < tile->rows * tile->a->value_dim / QUAD; i++) k_set(k, tile->o + i, k_real(k, KIR_F32, 0));
   RowStats initial = softmax_initial(tile->a);
   for (int row = 0; row < tile->rows; row++) {

@@ -1,0 +1,25 @@
+// Turns the masks that a model applies to its attention scores into an AttentionRule and one bias.
+#ifndef TERCEL_PASSES_ATTENTION_MASKS_H
+#define TERCEL_PASSES_ATTENTION_MASKS_H
+
+#include "graph/graph.h"
+
+// A key whose score is this far below the others has no weight in the softmax.
+#define MASKING_VALUE (-1e4)
+
+// An additive mask adds factor * values to the scores. A Where has a condition, and puts factor * values, a literal, in
+// place of the scores where the condition equals `masks_if`.
+typedef struct ScoreMask {
+  Node *values, *condition;
+  bool masks_if;
+  double factor;
+} ScoreMask;
+
+// `masks` are in the order in which the model applies them, and `shape` is [batch, heads, queries, keys]. Moves into
+// `rule` what it can express, and returns the rest as a bias, which may be tagged (see BIAS_REPLACES), or NULL.
+Node *masks_to_bias(Graph *graph, const ScoreMask *masks, int count, const Shape *shape, AttentionRule *rule);
+
+// Whether the last two axes have these sizes. It may leave guards.
+bool shape_has_matrices(const Shape *shape, Dim rows, Dim columns);
+
+#endif
