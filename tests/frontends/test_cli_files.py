@@ -8,7 +8,19 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support.harness import Case, assert_refused, identity, node, save, succeeded, tercel, tercel_json
+from tests.support.harness import (
+    BUILD,
+    ROOT,
+    Case,
+    assert_refused,
+    identity,
+    node,
+    run,
+    save,
+    succeeded,
+    tercel,
+    tercel_json,
+)
 
 DATA = np.random.default_rng(0).integers(0, 100, (3, 4, 5)).astype(np.float32)
 
@@ -173,3 +185,29 @@ def test_flags_as_people_type_them(ranges, tmp_path):
     model = save(identity(DATA, shape=["n", 4, 5]).model(), tmp_path / "m.onnx")
     flags = ["--runs= 3 \r", "--warmup=0", "--option=threads = 2", "--random", ranges]
     assert tercel_json("bench", model, *flags)["runs"] == 3
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16"])
+def test_every_code_of_a_narrow_float_is_written_as_its_value(tmp_path, name):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    codes = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
+    model = save(identity(codes).model(), tmp_path / "model.onnx")
+    onnx.save_tensor(onnx.numpy_helper.from_array(codes), tmp_path / "x.pb")
+    succeeded(tercel("run", model, "--provider=cpu", "--input", tmp_path / "x.pb", "--output-dir", tmp_path / "out"))
+    (written,) = (tmp_path / "out").iterdir()
+    np.testing.assert_array_equal(np.load(written), codes.astype(np.float32))
+
+
+def test_json_escapes_become_utf8(tmp_path):
+    main = "int main(int n, char **words) { Json j; if (json_parse(words[1], &j)) return 1; fputs(j.text, stdout); }"
+    (tmp_path / "main.c").write_text(f'#include "formats/json.h"\n{main}')
+    sources = [tmp_path / "main.c", *(ROOT / name for name in ("cli/formats/json.c", "cli/support.c", "cli/system.c"))]
+    libraries = [BUILD / "util/libtercel_util.a", BUILD / "libtercel.so", f"-Wl,-rpath,{BUILD}", "-pthread", "-ldl"]
+    folders = [f"-I{ROOT / name}" for name in ("cli", "include", "util")]
+    succeeded(run("cc", *folders, *sources, *libraries, "-o", tmp_path / "parse"))
+    escapes = r'"\u00e9\u20AC\ud83e\udd85 \ud83e\u0041 \udd85 \ud83e"'
+    assert (
+        succeeded(run(tmp_path / "parse", escapes, encoding="utf-8")) == "\u00e9\u20ac\U0001f985 \ufffdA \ufffd \ufffd"
+    )
+    for broken in (r'"\u12"', r'"\ud83e\u12"'):
+        assert run(tmp_path / "parse", broken).returncode == 1

@@ -242,3 +242,13 @@ def test_bound_buffers_are_read_and_written_in_place(session):
         np.testing.assert_array_equal(total, data + X + 1)
         np.testing.assert_array_equal(binding.copy_outputs_to_cpu(), [data - X - 1, total])
     assert binding.report("counters")["runs"] == 3
+
+
+def test_metadata_is_as_onnxruntime_gives_it():
+    x = np.float32([1])
+    model = Case([node("Neg", ["x"], ["y"])], {"x": x}, {"y": -x}).model()
+    model.producer_name, model.domain, model.doc_string, model.model_version = "maker", "", "caf\u00e9", 1 << 40
+    model.graph.name, model.graph.doc_string = "main", "of the graph"
+    helper.set_model_props(model, {"": "no key", "empty": "", "bird": "\U0001f985"})
+    ours, theirs = (ort.InferenceSession(model.SerializeToString()).get_modelmeta() for ort in (tercel, onnxruntime))
+    assert vars(ours) == {key: getattr(theirs, key) for key in vars(ours)}

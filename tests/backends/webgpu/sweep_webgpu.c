@@ -44,7 +44,7 @@ static void run_and_profile(Use *use) {
   EXPECT(reported(use->context, "profile", "calls") == 1);
 }
 
-// Rows of one byte inside rows of three, which only the mover can copy.
+// Rows of one byte inside rows of three, which only the copy kernel can move.
 static void copy_parts_of_words(Use *use) {
   tercel_value *storage = new_tensor(use->arena, use->session, TERCEL_INT8, 2, (int64_t[]){2, 3}), *growing;
   tercel_value *whole = new_bytes(use->arena, 2, 3);
