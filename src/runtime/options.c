@@ -28,7 +28,7 @@ static int parse_choice(const OptionAssignment *set, const char *const *choices)
   fail(ERROR_ARGUMENT, "option %s must be %s, not '%s'", set->key, text_string(&list), set->value);
 }
 
-// Also as other programs spell it.
+// Reads a switch: on or off, or 1, 0, true or false as other programs spell them.
 static bool is_off(const OptionAssignment *set) {
   static const char *const SPELLINGS[] = {"1", "0", "true", "false"};
   for (int i = 0; i < COUNT_OF(SPELLINGS); i++)

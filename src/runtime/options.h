@@ -37,7 +37,7 @@ typedef struct Settings {
   ExternalDevice vulkan, webgpu;
 } Settings;
 
-// What a context keeps. Zero stands for not given, and each choice is 1 more than its place in the manual.
+// What a context keeps. 0 means that an option was not given; otherwise a choice is its index plus 1.
 typedef struct RunSettings {
   int replay, wait;
   uint64_t memory_limit;
@@ -56,7 +56,7 @@ typedef LIST(FixedShape) FixedShapes;
 struct tercel_options {
   Arena *arena;
   Settings settings;
-  bool has_precision, has_specialize, has_fuse; // an engine's own settings yield to these
+  bool has_precision, has_specialize, has_fuse; // the caller set it, which overrides an engine's setting
   FixedShapes shapes;
   const char *cache, *weights_path, *data_folder; // or NULL
   uint64_t cache_limit;                           // 0 for the default

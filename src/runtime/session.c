@@ -44,7 +44,7 @@ void session_open_device(Session *session, const tercel_options *options, bool c
   int64_t limit = options->cache_limit ? (int64_t)options->cache_limit : DEFAULT_CACHE_BYTES;
   DiskCache *cache = disk_cache_open(session->arena, options->cache, limit);
   const Engine *engine = options->device_parts == DEVICE_PARTS_OFF ? NULL : session->file.engine;
-  // To tercel_compile, "on" asks for parts to be written, and says nothing about those that the source holds.
+  // To tercel_compile, "on" asks for device parts to be written, and says nothing about those that the source holds.
   bool trusts_engine = options->device_parts == DEVICE_PARTS_ON && !collects;
   session->device->binaries = binary_cache_create(session->arena, engine, trusts_engine, cache, collects);
   session->device_ns = os_now_ns() - start;
@@ -184,8 +184,8 @@ void session_prepare(Session *session, const tercel_options *options) {
   session->compile_ns = os_now_ns() - start;
 }
 
-// A later compilation may need any weight again. Where they are few, the session owns them all, and goes on whatever
-// becomes of the files.
+// A later compilation may need any weight again. A small model is read whole, so that its session keeps working if the
+// files change or go away.
 static void keep_small_model_weights(void *session, int64_t task, int worker) {
   (void)task, (void)worker;
   const OnnxModel *model = ((const Session *)session)->model;
