@@ -119,7 +119,8 @@ static void constants_reach_displacements(Arena *arena) {
     keep(k, k_load(k, (KirAddress){1, index, 4, 0}, 4, 0));
   }
   const char *text = finished_text(arena, k);
-  EXPECT(occurrences(text, "= add") == 2 && occurrences(text, "= mul") == 1 && strstr(text, "[1, 4, 19200, 4, 0]"));
+  EXPECT(occurrences(text, "= add") == 2 && occurrences(text, "= mul") == 1 &&
+         strstr(text, "[buffer=1, scale=4, displacement=19200, bytes=4, load_kind=0]"));
 }
 
 static const char *product_of_two(Arena *arena, bool sum_first) {
