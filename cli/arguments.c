@@ -59,7 +59,7 @@ static const Flag FLAGS[] = {
     {"device", "N", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "the provider's device (default 0)"},
     {"precision", "P", OPENS_MODEL, LIBRARY_OPTION, FIELD(precision), 0, 0, "fp32 (default), tf32, fp16 or bf16"},
     {"target", "CARD", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "compile as for this card, such as sm_86"},
-    {"tune", "SECONDS", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "time other tilings on the GPU, and remember the best"},
+    {"tune", "SECONDS", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "time other GPU tile sizes, and remember the best"},
     {"weights", "FILE", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "take the weights from this model or engine"},
     {"cache", "DIR|off", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "where compiled kernels are kept (TERCEL_CACHE_DIR)"},
     {"option", "KEY=VALUE", OPENS_MODEL, ANY_OPTION, 0, 0, 0, "any option of the library, such as threads=2"},

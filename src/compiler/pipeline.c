@@ -132,9 +132,9 @@ Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *
   progress_report(inputs->progress, "planning", 1, 3);
   passes_run(graph, &device->target, compiler->precision, compiler->fuses);
   progress_report(inputs->progress, "planning", 2, 3);
-  Plan *plan = plan_create(graph, &device->target, compiler->precision, compiler->fuses);
+  KernelOptions options = kernel_options_with_environment(compiler->kernels);
+  Plan *plan = plan_create(graph, &device->target, compiler->precision, compiler->fuses, options);
   variant->plan = compilation.plan = plan;
-  plan->kernel_options = kernel_options_with_environment(compiler->kernels);
   plan->progress = inputs->progress;
   progress_report(plan->progress, "planning", 3, 3);
   weights_note_inspections(compiler->weights, graph);

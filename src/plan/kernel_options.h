@@ -17,6 +17,9 @@ typedef struct KernelOptions {
   SizeBlock size_block;
 } KernelOptions;
 
+// GEMV has no tile configurations, so it gives way to the tiled kernels when any rank but the best is asked for.
+static inline bool allows_dense_gemv(KernelOptions options) { return !options.avoids_gemv && !options.tile_rank; }
+
 // Fills in what is left at its default from TERCEL_TILING_RANK and TERCEL_SIZE_BLOCK.
 KernelOptions kernel_options_with_environment(KernelOptions options);
 

@@ -77,24 +77,25 @@ static void run_phases(Arena *scratch, void *context) {
   plan_find_lifetimes(planner->plan);
 }
 
-static Plan *create(PlanRequest *request, const Target *target, Precision precision) {
+static Plan *create(PlanRequest *request, const Target *target, Precision precision, KernelOptions options) {
   Graph *graph = request->planner.graph;
   Plan *plan = request->planner.plan = NEW(graph->arena, Plan, 1);
-  *plan = (Plan){.arena = graph->arena, .dims = graph->dims, .target = *target, .precision = precision};
+  *plan = (Plan){
+      .arena = graph->arena, .dims = graph->dims, .target = *target, .precision = precision, .kernel_options = options};
   with_scratch_arena(run_phases, request);
   return plan;
 }
 
-Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool fuse) {
+Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool fuse, KernelOptions options) {
   PlanRequest request = {{.graph = graph, .fuses = fuse, .folds = true},
                          graph->inputs,
                          graph->outputs,
                          graph->appendable.items,
                          graph->appendable.count};
-  return create(&request, target, precision);
+  return create(&request, target, precision, options);
 }
 
 Plan *plan_create_recipe(Node *recipe, const Target *cpu) {
   PlanRequest request = {.planner = {.graph = recipe->graph, .fuses = true}, .outputs = {&recipe, 1, 1}};
-  return create(&request, cpu, PRECISION_FP32);
+  return create(&request, cpu, PRECISION_FP32, (KernelOptions){0});
 }

@@ -198,7 +198,7 @@ typedef struct Plan {
 } Plan;
 
 // The plan lives in the graph's arena. Without `fuse`, each computing node gets a step of its own.
-Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool fuse);
+Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool fuse, KernelOptions options);
 // A CPU plan whose output 0 is the constant node. Its weights' recipes are all PRIM_CONSTANT. It adds nodes and
 // dimensions to the node's graph, so only the thread that compiles may call it.
 Plan *plan_create_recipe(Node *recipe, const Target *cpu);

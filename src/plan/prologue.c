@@ -18,9 +18,10 @@ static bool makes_one_row(const Step *step) {
   return true;
 }
 
-static bool can_fuse(const Step *matmul, const Step *producer, const int *uses) {
+static bool can_fuse(const Plan *plan, const Step *matmul, const Step *producer, const int *uses) {
   if (matmul->kind != STEP_MATMUL || matmul->gemm.b.buffer->kind != BUFFER_WEIGHT) return false;
   if (!dim_is(matmul->gemm.b.row_stride, 1)) return false;
+  if (!matmul->gemm.b.quant.bits && !allows_dense_gemv(plan->kernel_options)) return false;
   const Buffer *row = matmul->gemm.a.buffer;
   const Axis *axes = matmul->body.axes;
   Dim k = matmul->gemm.k;
@@ -38,7 +39,7 @@ void steps_attach_prologues(Planner *planner) {
   int *uses = count_buffer_uses(planner), kept = 0;
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
-    if (kept && can_fuse(step, plan->steps.items[kept - 1], uses)) {
+    if (kept && can_fuse(plan, step, plan->steps.items[kept - 1], uses)) {
       step->prologue = plan->steps.items[--kept];
       step_add_origins(plan, step, step->prologue);
     }

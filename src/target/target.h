@@ -1,4 +1,4 @@
-// What the compiler knows of a device, and what the user allows it.
+// A target: the resources and features of a device as the compiler sees them, after any limits that the user has set.
 #ifndef TERCEL_TARGET_TARGET_H
 #define TERCEL_TARGET_TARGET_H
 
@@ -66,13 +66,13 @@ typedef struct Target {
 // report theirs, so portable targets assume the same.
 #define TYPICAL_REGISTER_FILE .sm_registers = 65536, .max_thread_registers = 255, .reserved_shared_bytes = 1024
 
-// The type in which contract, conv and attention read operands of this type. DT_NONE where they must be decomposed.
+// The type in which matmul, conv and attention read operands of this type. DT_NONE where they must be decomposed.
 static inline DType target_operand_type(const Target *target, Precision precision, DType type) {
   if (type != DT_F32 && !dtype_is_half(type)) return DT_NONE;
   if (type == DT_F32 && precision == PRECISION_FP16) type = DT_F16;
   if (type == DT_F32 && precision == PRECISION_BF16) type = DT_BF16;
-  bool has_product = type == DT_F16 ? target->mma_k > 0 || target->is_portable : target->has_bf16;
-  return has_product ? type : DT_F32;
+  bool is_supported = type == DT_F16 ? target->mma_k > 0 || target->is_portable : target->has_bf16;
+  return is_supported ? type : DT_F32;
 }
 
 // Whether GEMMs of this operand type run on mma.sync or wgmma.

@@ -1,5 +1,6 @@
 """The tool that refits the cost models, on timings made by the models themselves under other parameters."""
 
+import os
 import re
 import shutil
 import sys
@@ -7,14 +8,17 @@ import sys
 import numpy as np
 import pytest
 
+from tests.support.engines import STAND_IN
 from tests.support.harness import BUILD, ROOT, run, succeeded
 from tools import refit_costs
 
 PROBE = BUILD / "tile-probe"
 
 
-def tool(folder, *flags):
-    return run(sys.executable, ROOT / "tools/refit_costs.py", f"--probe={PROBE}", f"--samples={folder}", *flags)
+def tool(folder, *flags, **settings):
+    return run(
+        sys.executable, ROOT / "tools/refit_costs.py", f"--probe={PROBE}", f"--samples={folder}", *flags, **settings
+    )
 
 
 def synthetic_samples(path, target, spread):
@@ -59,6 +63,16 @@ def test_measuring_writes_samples_that_the_fit_can_read(tmp_path):
     assert len(set(zip(samples.workloads, samples.keys, strict=True))) == len(samples.keys) > 14
     with refit_costs.cost_model(PROBE, samples) as model:
         assert np.isfinite(model.predict(model.parameters)).all()
+
+
+@pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
+def test_seeded_workloads_reach_the_cuda_driver(tmp_path):
+    lines = refit_costs.workloads(seed=1, count=4)
+    (tmp_path / "workloads").write_text("\n".join(lines))
+    flags = "--target=sm_86", "--seconds=120", "--no-fit", f"--workloads={tmp_path / 'workloads'}"
+    result = tool(tmp_path, *flags, env={**os.environ, "LD_LIBRARY_PATH": str(STAND_IN)})
+    assert not result.returncode and not result.stderr, result.stderr
+    assert set(refit_costs.read_samples(tmp_path / "sm_86.tsv").workloads) == set(lines)
 
 
 def test_a_failed_measurement_keeps_the_earlier_samples(tmp_path):

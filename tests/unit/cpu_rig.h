@@ -106,7 +106,7 @@ static inline void *rig_run_plan(Rig *rig, Plan *plan) {
 static inline const void *rig_evaluate(Rig *rig, Node *node) {
   rig->graph->outputs.count = 0;
   LIST_PUSH(rig->arena, &rig->graph->outputs, node);
-  return rig_run_plan(rig, plan_create(rig->graph, &rig->device->target, PRECISION_FP32, true));
+  return rig_run_plan(rig, plan_create(rig->graph, &rig->device->target, PRECISION_FP32, true, (KernelOptions){0}));
 }
 
 static inline double float_at(const void *elements, int64_t index) { return scalar_load(DT_F32, elements, index).real; }

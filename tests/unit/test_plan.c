@@ -66,7 +66,7 @@ static void appending_writes_only_the_new_part(Arena *arena) {
                    g_input(graph, DT_F32, SHAPE(dim_const(2), dim_const(1)))};
   LIST_PUSH(arena, &graph->outputs, g_concat(parts, 2, 1));
   LIST_PUSH(arena, &graph->appendable, (AppendableInput){.port = 0, .layout = {.axis = 1, .capacity = 8}, .output = 0});
-  const Plan *plan = plan_create(graph, &(Target){.is_cpu = true}, PRECISION_FP32, true);
+  const Plan *plan = plan_create(graph, &(Target){.is_cpu = true}, PRECISION_FP32, true, (KernelOptions){0});
   Buffer *const *buffers = plan->buffers.items;
   EXPECT(plan->steps.count == 1 && buffers[2]->alias == buffers[0] && dim_is(buffers[2]->count, 16));
   const Step *step = plan->steps.items[0];

@@ -120,7 +120,7 @@ static Plan *make_plan(Arena *arena) {
     LIST_PUSH(arena, &graph->outputs, y);
   }
   Target target = nvidia_target_named("sm_86");
-  Plan *plan = plan_create(graph, &target, PRECISION_FP16, true);
+  Plan *plan = plan_create(graph, &target, PRECISION_FP16, true, (KernelOptions){0});
   EXPECT(plan->steps.count == STEPS && plan->steps.items[STEPS - 1]->kind == STEP_MAP);
   return plan;
 }

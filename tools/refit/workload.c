@@ -114,7 +114,7 @@ Workload workload_create(Arena *arena, const Target *target, const char *line, i
     LIST_PUSH(arena, &graph->outputs, result);
   }
   passes_run(graph, target, PRECISION_FP32, true);
-  Workload workload = {.plan = plan_create(graph, target, PRECISION_FP32, true)};
+  Workload workload = {.plan = plan_create(graph, target, PRECISION_FP32, true, (KernelOptions){0})};
   int found = 0;
   for (int i = 0; i < workload.plan->steps.count; i++) {
     if (!step_has_tiles(workload.plan->steps.items[i])) continue;

@@ -5,36 +5,53 @@
 #include "device/common/support.h"
 #include "device/vulkan/card.h"
 
-enum { LANES = 32, MOST_THREADS = 1024, MOST_PUSH_BYTES = 256, TYPICAL_UNITS = 32, TYPICAL_CACHE_BYTES = 4 << 20 };
-enum { TYPICAL_UNIT_SHARED_BYTES = 64 << 10 };
+enum {
+  PREFERRED_SUBGROUP_SIZE = 32,
+  MAX_THREADS = 1024,
+  MAX_PUSH_BYTES = 256,
+  TYPICAL_SM_COUNT = 32,
+  TYPICAL_L2_BYTES = 4 << 20
+};
+enum { TYPICAL_SM_SHARED_BYTES = 64 << 10 };
 
 typedef enum Tier { TIER_PLAIN, TIER_KHR, TIER_NV2, TIER_BEST } Tier;
 static const char *const TIERS[] = {"plain", "khr", "nv2"};
 
-typedef enum Limit { INT64, FLOAT64, FLOAT16, NARROW, SUBGROUPS, THREADS, SHARED, GROUPS, ARGUMENTS, UNITS } Limit;
+typedef enum VulkanLimit {
+  INT64,
+  FLOAT64,
+  FLOAT16,
+  NARROW,
+  SUBGROUPS,
+  THREADS,
+  SHARED,
+  GROUPS,
+  ARGUMENTS,
+  UNITS
+} VulkanLimit;
 
-// The first five are switches.
+// What the option `limits` may lower, in the order of VulkanLimit. The first five are switches.
 static const LimitRule LIMITS[] = {{"int64", 0, 1},
                                    {"float64", 0, 1},
                                    {"float16", 0, 1},
                                    {"narrow", 0, 1},
                                    {"subgroups", 0, 1},
-                                   {"threads", 128, MOST_THREADS},
+                                   {"threads", 128, MAX_THREADS},
                                    {"shared", 16 << 10, 1 << 20},
                                    {"groups", 1, INT32_MAX},
-                                   {"arguments", 32, MOST_PUSH_BYTES},
+                                   {"arguments", 32, MAX_PUSH_BYTES},
                                    {"units", 1, 1024}};
 
 static Tier parse_tier(const char *name) {
   if (!name) return TIER_BEST;
   for (int tier = 0; tier < COUNT_OF(TIERS); tier++)
     if (!strcmp(name, TIERS[tier])) return (Tier)tier;
-  // With `auto`, a card's name is meant for CUDA, and no mistake.
+  // A name such as sm_86 is meant for CUDA, so it only rules this provider out; any other name is the user's error.
   fail(strncmp(name, "sm_", 3) ? ERROR_ARGUMENT : ERROR_DEVICE,
        "unknown target '%s'; Vulkan's targets are plain, khr and nv2", name);
 }
 
-// What an application has enabled on its own device cannot be asked, so there the switches start off.
+// Vulkan cannot tell which features an application enabled on its own device, so there the switches start as off.
 static void parse_limits(DeviceRequest request, int *values) {
   for (int i = 0; i < COUNT_OF(LIMITS); i++) values[i] = i <= SUBGROUPS && request.external.device ? 0 : LIMITS[i].most;
   values[UNITS] = 0;
@@ -57,13 +74,14 @@ static void choose_subgroups(const VulkanCard *card, VulkanChoices *choices) {
                                  sizes->requiredSubgroupSizeStages & VULKAN_SHADER_STAGE_COMPUTE_BIT;
   if (!is_fixed && !choices->fixes_subgroup_size) return;
   Target *target = &choices->target;
-  target->subgroup_size = (int)MAX(sizes->minSubgroupSize, MIN(sizes->maxSubgroupSize, LANES));
-  if (!is_fixed && sizes->maxComputeWorkgroupSubgroups < MOST_THREADS)
+  target->subgroup_size = (int)MAX(sizes->minSubgroupSize, MIN(sizes->maxSubgroupSize, PREFERRED_SUBGROUP_SIZE));
+  if (!is_fixed && sizes->maxComputeWorkgroupSubgroups < MAX_THREADS)
     target->max_threads = MIN(target->max_threads, (int)sizes->maxComputeWorkgroupSubgroups * target->subgroup_size);
 }
 
-// The largest fixed form for a subgroup, or with `threads` the flexible one for such a group.
-static CoopmatShape find_matrix(const VulkanCard *card, int threads) {
+// The largest float16 cooperative matrix of subgroup scope. With `threads`, the granularity of the flexible ones of
+// workgroup scope for a group of that size.
+static CoopmatShape find_coopmat(const VulkanCard *card, int threads) {
   static const char *const TYPES[] = {"float16", "float16", "float32", "float32"};
   CoopmatShape best = {0};
   for (const CoopmatProperties *m = card->matrices.items; m < card->matrices.items + card->matrices.count; m++) {
@@ -77,20 +95,20 @@ static CoopmatShape find_matrix(const VulkanCard *card, int threads) {
   return best;
 }
 
-static void choose_matrices(const VulkanCard *card, Tier wanted, Target *target) {
+static void choose_coopmat_tier(const VulkanCard *card, Tier wanted, Target *target) {
   const VulkanPhysicalDeviceCooperativeMatrix2FeaturesNV *nv2 = &card->features.nv2;
-  bool has_means = target->subgroup_size >= 8 && target->subgroup_size <= 64 && !target->lacks_float16 &&
-                   target->group_shared_bytes >= 32 << 10;
-  if (wanted >= TIER_KHR && has_means) target->subgroup_coopmat = find_matrix(card, 0);
+  bool can_use_coopmat = target->subgroup_size >= 8 && target->subgroup_size <= 64 && !target->lacks_float16 &&
+                         target->group_shared_bytes >= 32 << 10;
+  if (wanted >= TIER_KHR && can_use_coopmat) target->subgroup_coopmat = find_coopmat(card, 0);
   Tier tier = target->subgroup_coopmat.m ? TIER_KHR : TIER_PLAIN;
   bool has_nv2 = nv2->cooperativeMatrixWorkgroupScope && nv2->cooperativeMatrixReductions &&
                  nv2->cooperativeMatrixConversions && nv2->cooperativeMatrixPerElementOperations &&
                  nv2->cooperativeMatrixTensorAddressing && nv2->cooperativeMatrixBlockLoads &&
                  !target->lacks_narrow_storage && target->max_threads >= 256;
-  if (wanted >= TIER_NV2 && tier == TIER_KHR && has_nv2 && find_matrix(card, 128).m) {
+  if (wanted >= TIER_NV2 && tier == TIER_KHR && has_nv2 && find_coopmat(card, 128).m) {
     tier = TIER_NV2;
     for (int i = 0; i < COUNT_OF(target->workgroup_coopmat); i++)
-      target->workgroup_coopmat[i] = find_matrix(card, 128 << i);
+      target->workgroup_coopmat[i] = find_coopmat(card, 128 << i);
   }
   if (wanted != TIER_BEST && tier != wanted)
     fail(ERROR_DEVICE, "target %s needs cooperative matrices that %s lacks, or that the limits rule out", TIERS[wanted],
@@ -118,7 +136,7 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
   int shared_bytes = lesser(most->maxComputeSharedMemorySize, limits[SHARED]), units = (int)card->units.shaderSMCount;
   int groups = lesser(most->maxComputeWorkGroupCount[0], limits[GROUPS]);
   bool has_int64 = has->v10.features.shaderInt64 && limits[INT64];
-  // A pair of words cannot be cast to a pointer to a type that may only be stored.
+  // Without int64 an address is a pair of words, and SPIR-V cannot cast that to a pointer to an 8- or 16-bit type.
   bool has_narrow = has_int64 && has->v11.storageBuffer16BitAccess && has->v12.storageBuffer8BitAccess;
   VulkanChoices choices = {
       .target = {.is_portable = true,
@@ -130,11 +148,11 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
                  .sm_count = limits[UNITS] ? limits[UNITS]
                              : units       ? units
                              : is_software ? 4
-                                           : TYPICAL_UNITS,
+                                           : TYPICAL_SM_COUNT,
                  .group_shared_bytes = shared_bytes,
-                 .sm_shared_bytes = MAX(2 * shared_bytes, TYPICAL_UNIT_SHARED_BYTES),
-                 .sm_threads = units ? (int)card->units.shaderWarpsPerSM * LANES : MOST_THREADS,
-                 .l2_bytes = TYPICAL_CACHE_BYTES,
+                 .sm_shared_bytes = MAX(2 * shared_bytes, TYPICAL_SM_SHARED_BYTES),
+                 .sm_threads = units ? (int)card->units.shaderWarpsPerSM * 32 : MAX_THREADS,
+                 .l2_bytes = TYPICAL_L2_BYTES,
                  .lacks_int64 = !has_int64,
                  .lacks_float64 = !(has_int64 && has->v10.features.shaderFloat64 && limits[FLOAT64]),
                  .lacks_float16 =
@@ -148,7 +166,7 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
   if (limits[SUBGROUPS]) choose_subgroups(card, &choices);
   int *threads = &choices.target.max_threads;
   while (*threads & (*threads - 1)) *threads &= *threads - 1;
-  choose_matrices(card, request.external.device && !request.target ? TIER_PLAIN : parse_tier(request.target),
-                  &choices.target);
+  choose_coopmat_tier(card, request.external.device && !request.target ? TIER_PLAIN : parse_tier(request.target),
+                      &choices.target);
   return choices;
 }

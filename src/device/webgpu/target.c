@@ -1,13 +1,18 @@
 // Turns what a WebGPU device offers, and what the user allows it, into a target.
 #include "device/webgpu/device.h"
 
-enum { LANES = 32, MOST_THREADS = 1024, TYPICAL_CACHE_BYTES = 4 << 20, TYPICAL_UNIT_SHARED_BYTES = 64 << 10 };
+enum {
+  PREFERRED_SUBGROUP_SIZE = 32,
+  MAX_THREADS = 1024,
+  TYPICAL_L2_BYTES = 4 << 20,
+  TYPICAL_SM_SHARED_BYTES = 64 << 10
+};
 
 typedef enum WebgpuLimit { FLOAT16, SUBGROUPS, THREADS, SHARED, GROUPS, BINDINGS, BINDING, BUFFER, UNITS } WebgpuLimit;
 
 static const LimitRule LIMITS[] = {{"float16", 0, 1},
                                    {"subgroups", 0, 1},
-                                   {"threads", 128, MOST_THREADS},
+                                   {"threads", 128, MAX_THREADS},
                                    {"shared", 16 << 10, 1 << 20},
                                    {"groups", 1, INT32_MAX},
                                    {"bindings", 4, WEBGPU_MOST_BINDINGS},
@@ -18,7 +23,7 @@ static const int DEFAULTS[COUNT_OF(LIMITS)] = {0, 0, 256, 16 << 10, 65535, 8, 12
 static const char DEFAULT[] = "default";
 
 WebgpuOptions webgpu_read_request(DeviceRequest request) {
-  // With `auto`, a card's name is meant for CUDA, and no mistake.
+  // A name such as sm_86 is meant for CUDA, so it only rules this provider out; any other name is the user's error.
   if (request.target)
     fail(strncmp(request.target, "sm_", 3) ? ERROR_ARGUMENT : ERROR_DEVICE,
          "unknown target '%s'; WebGPU has no targets, but takes the option limits", request.target);
@@ -52,20 +57,21 @@ static void lower_offer(WebgpuCapabilities *capabilities, WebgpuCapabilities wan
 
 Target webgpu_choose_target(WebgpuConnection *connection, WebgpuOptions requested) {
   // WebGPU does not tell how large a GPU is.
-  static const int TYPICAL_UNITS[] = {[WEBGPU_INTEGRATED] = 16, [WEBGPU_DISCRETE] = 64, [WEBGPU_SOFTWARE] = 4};
+  static const int TYPICAL_SM_COUNTS[] = {[WEBGPU_INTEGRATED] = 16, [WEBGPU_DISCRETE] = 64, [WEBGPU_SOFTWARE] = 4};
   WebgpuCapabilities *capabilities = &connection->capabilities;
   lower_offer(capabilities, requested.capabilities);
   return (Target){.name = "webgpu",
                   .is_portable = true,
                   .family = &FAMILY_PORTABLE,
                   TYPICAL_REGISTER_FILE,
-                  .subgroup_size = capabilities->subgroups ? MIN(connection->least_subgroup_size, LANES) : 1,
+                  .subgroup_size =
+                      capabilities->subgroups ? MIN(connection->least_subgroup_size, PREFERRED_SUBGROUP_SIZE) : 1,
                   .max_threads = (int)capabilities->threads,
-                  .sm_count = requested.units ? requested.units : TYPICAL_UNITS[connection->kind],
+                  .sm_count = requested.units ? requested.units : TYPICAL_SM_COUNTS[connection->kind],
                   .group_shared_bytes = (int)capabilities->shared_bytes,
-                  .sm_shared_bytes = MAX(2 * (int)capabilities->shared_bytes, TYPICAL_UNIT_SHARED_BYTES),
-                  .sm_threads = MOST_THREADS,
-                  .l2_bytes = TYPICAL_CACHE_BYTES,
+                  .sm_shared_bytes = MAX(2 * (int)capabilities->shared_bytes, TYPICAL_SM_SHARED_BYTES),
+                  .sm_threads = MAX_THREADS,
+                  .l2_bytes = TYPICAL_L2_BYTES,
                   .lacks_int64 = true,
                   .lacks_float64 = true,
                   .lacks_float16 = !capabilities->float16,

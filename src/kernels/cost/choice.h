@@ -8,9 +8,4 @@
 // otherwise the option tile_rank. The ranking must not be empty, and its `search` must live in gen->arena.
 int choose_tile(Gen *gen, TileRanking ranking);
 
-// GEMV has no tile configurations, so it gives way to the tiled kernels when any rank but the best is asked for.
-static inline bool allows_dense_gemv(const Plan *plan) {
-  return !plan->kernel_options.avoids_gemv && !plan->kernel_options.tile_rank;
-}
-
 #endif

@@ -12,7 +12,6 @@
 // The order of K within a step is free, as long as the input is read in the same order. Each warp keeps up to four
 // steps in flight in a software pipeline of registers. The warps' partial sums are added in shared memory, in a fixed
 // order.
-#include "kernels/cost/choice.h"
 #include "kernels/gemm/epilogue/epilogue.h"
 #include "kernels/primitives/dequant.h"
 #include "kernels/primitives/fragments.h"
@@ -270,7 +269,8 @@ static bool accepts(const GemmProblem *problem) {
   int limit = problem->type == DT_F32 || !problem->uses_mma ? MAX_FMA_ROWS : b->quant.bits ? MAX_ROWS : MAX_DENSE_ROWS;
   if (gemm_streams_weights(problem)) return false;
   // The tiled GEMMs read dense weights well enough that a kernel made for a large M may also serve a small one.
-  if (!b->quant.bits && (dim_hint(problem->m) > limit || !allows_dense_gemv(problem->gen->plan))) return false;
+  if (!b->quant.bits && (dim_hint(problem->m) > limit || !allows_dense_gemv(problem->gen->plan->kernel_options)))
+    return false;
   return dim_decide_le(problem->m, dim_const(limit));
 }
 
