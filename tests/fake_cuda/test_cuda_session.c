@@ -1,8 +1,8 @@
 // Sessions on the stand-in driver, which runs no kernel: failures of each call, streams, threads and leaks.
 #include "device/cuda/device.h"
 #include "fake_cuda.h"
+#include "rigs/session_rig.h"
 #include "runtime/context/context.h"
-#include "session_rig.h"
 
 static void expect_good_order(const FakeCuda *fake) {
   if (*fake->misuse) fail(ERROR_INTERNAL, "with call %ld failing: %s", fake->failing_call, fake->misuse);

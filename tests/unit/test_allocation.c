@@ -1,5 +1,5 @@
 // Fails each allocation in turn.
-#include "sweep_rig.h"
+#include "rigs/sweep_rig.h"
 
 ON_BOTH(compiled_nodes_survive) { sweep(provider, rotating_graph(arena, "n 4")); }
 

@@ -1,5 +1,5 @@
 // Views, reductions, gathers, scatters, scans and sorts on the CPU against plain loops.
-#include "cpu_rig.h"
+#include "rigs/cpu_rig.h"
 
 static const int64_t BOXES[][3] = {{3, 70, 45}, {2, 3, 2500}, {300, 20, 3}, {5, 1, 17}};
 static const DType WIDTHS[] = {DT_F32, DT_I8, DT_F16, DT_I64};

@@ -1,5 +1,5 @@
 // Every element-wise operation of the CPU, on every type, against map_op_apply.
-#include "cpu_rig.h"
+#include "rigs/cpu_rig.h"
 
 static const DType TYPES[] = {DT_F32, DT_F16, DT_BF16, DT_F64, DT_BOOL, DT_U8, DT_I8,
                               DT_U16, DT_I16, DT_U32,  DT_I32, DT_U64,  DT_I64};

@@ -1,5 +1,5 @@
 // Products, convolutions and attention on the CPU against their decompositions, on sizes that cut every block short.
-#include "cpu_rig.h"
+#include "rigs/cpu_rig.h"
 
 // The epilogue adds a row, so that it runs too.
 static void expect_as_decomposed(Rig *rig, Node *product, double tolerance) {

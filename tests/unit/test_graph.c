@@ -1,5 +1,5 @@
 // The builders of the graph: what they simplify, what they refuse, and what the decompositions compute.
-#include "graph_oracle.h"
+#include "rigs/graph_oracle.h"
 
 static Dim size(Graph *graph, const char *name, int64_t hint) {
   return dim_size(graph->dims, name, hint, 0, INT32_MAX);

@@ -1,10 +1,10 @@
 // The interpreter's control flow, memory checks and barriers. Most kernels run once as they should be, and once flawed.
 #include <math.h>
 
-#include "interpreter_rig.h"
 #include "kernels/core/element.h"
 #include "kir/legalize.h"
 #include "kir/ops.h"
+#include "rigs/interpreter_rig.h"
 
 static void lanes_diverge_in_branches_and_loops(Arena *arena) {
   Rig *rig = rig_create(arena, "sm_50", 45, 3, 0, 135 * 4);

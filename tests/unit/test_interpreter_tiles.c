@@ -1,7 +1,7 @@
 // The interpreter's tensor cores, asynchronous copies and clusters. Small integers make the products exact.
-#include "interpreter_rig.h"
 #include "kernels/primitives/fragments.h"
 #include "kir/mma.h"
+#include "rigs/interpreter_rig.h"
 
 typedef enum Flaw {
   NO_FLAW,

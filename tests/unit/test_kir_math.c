@@ -2,10 +2,10 @@
 #include <float.h>
 #include <math.h>
 
-#include "interpreter_rig.h"
 #include "kir/legalize.h"
 #include "kir/math.h"
 #include "kir/rewrite.h"
+#include "rigs/interpreter_rig.h"
 
 enum { THREADS = 256, CASES = 64 * THREADS };
 

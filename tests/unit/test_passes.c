@@ -1,8 +1,8 @@
 // The passes: each rewrite happens where it should, stays away where it should not, and keeps the results.
 #include <float.h>
 
-#include "graph_oracle.h"
 #include "passes/passes.h"
+#include "rigs/graph_oracle.h"
 
 static const Target cpu = {.name = "cpu", .is_cpu = true, .weight_panel = 16};
 static const Target gpu = {.name = "sm_86", .mma_k = 16, .has_bf16 = true};

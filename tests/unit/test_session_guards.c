@@ -5,7 +5,7 @@
 #include <unistd.h>
 #endif
 
-#include "session_rig.h"
+#include "rigs/session_rig.h"
 
 // Loops for as many passes as `n` says, and does nothing in them.
 static Message idle_loop(Arena *arena) {

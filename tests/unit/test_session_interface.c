@@ -1,6 +1,6 @@
 // The public interface: what it refuses, what it survives, and how long its objects live.
+#include "rigs/session_rig.h"
 #include "runtime/session.h"
-#include "session_rig.h"
 
 static void options_are_checked(Arena *arena) {
   static const char *const CASES[][3] = {

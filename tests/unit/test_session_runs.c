@@ -1,6 +1,6 @@
 // Runs: replay, changing shapes and addresses, specialisation, and threads that share a session.
 #include "compiler/variant_cache.h"
-#include "session_rig.h"
+#include "rigs/session_rig.h"
 
 static int64_t set_up_work(tercel_context *context) {
   return counter(context, "recordings") + counter(context, "rebinds") + counter(context, "compilations") +

@@ -1,5 +1,5 @@
 // Fails each call to a real Vulkan driver in turn, or loses the device there, and counts the objects that it has made.
-#include "../../unit/sweep_rig.h"
+#include "../../unit/rigs/sweep_rig.h"
 #include "device/vulkan/device.h"
 #include "device/vulkan/provider.h"
 

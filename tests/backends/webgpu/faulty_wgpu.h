@@ -3,7 +3,7 @@
 #ifndef TERCEL_TESTS_FAULTY_WGPU_H
 #define TERCEL_TESTS_FAULTY_WGPU_H
 
-#include "../../unit/sweep_rig.h"
+#include "../../unit/rigs/sweep_rig.h"
 #include "device/webgpu/native.h"
 
 static struct {

@@ -5,9 +5,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "../unit.h"
 #include "device/cpu/device.h"
 #include "graph_constant.h"
-#include "unit.h"
 
 #define SIZES(...) shape_of_ints(COUNT_OF(((const int64_t[]){__VA_ARGS__})), (const int64_t[]){__VA_ARGS__})
 

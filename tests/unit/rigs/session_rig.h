@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <tercel.h>
 
+#include "../unit.h"
 #include "base/os/os.h"
 #include "base/text.h"
-#include "unit.h"
 
 typedef struct Message {
   Arena *arena;

@@ -2,10 +2,10 @@
 #ifndef TERCEL_TESTS_INTERPRETER_RIG_H
 #define TERCEL_TESTS_INTERPRETER_RIG_H
 
+#include "../unit.h"
 #include "device/interpreter/interpreter.h"
 #include "kir/builder.h"
 #include "target/nvidia.h"
-#include "unit.h"
 
 enum { INPUT, OUTPUT, RIG_SEEDS = 6 };
 

@@ -5,8 +5,8 @@
 
 #include <math.h>
 
+#include "../unit.h"
 #include "graph_constant.h"
-#include "unit.h"
 
 #define SIZES(...) shape_of_ints(COUNT_OF(((const int64_t[]){__VA_ARGS__})), (const int64_t[]){__VA_ARGS__})
 
