@@ -28,31 +28,34 @@ typedef struct KhrLoop {
   int strip, chunk; // a chunk is the adjacent columns that a thread finishes together
 } KhrLoop;
 
-int coopmat_khr_threads(const GemmProblem *problem, const TileConfig *t) {
-  return MAX(t->warps_m * t->warps_n * t->warps_k, t->coopmat.workgroup_warps) * problem->gen->target->subgroup_size;
+int coopmat_khr_threads(const GemmProblem *problem, const TileConfig *config) {
+  return MAX(config->warps_m * config->warps_n * config->warps_k, config->coopmat.workgroup_warps) *
+         problem->gen->target->subgroup_size;
 }
 
-static int k_tile_bytes(const TileConfig *t) { return (t->tile_m + t->tile_n) * PADDED_K_TILE_BYTES; }
-static int accumulator_pitch(const TileConfig *t) { return t->tile_n / 4 + 2; }
+static int k_tile_bytes(const TileConfig *config) { return (config->tile_m + config->tile_n) * PADDED_K_TILE_BYTES; }
+static int accumulator_pitch(const TileConfig *config) { return config->tile_n / 4 + 2; }
 
-int coopmat_khr_shared_bytes(const TileConfig *t) {
-  int whole = t->warps_k * t->tile_m * accumulator_pitch(t) * VECTOR_BYTES;
-  return MAX(t->stages * k_tile_bytes(t), t->warps_k > 1 || t->split_k > 1 || t->coopmat.workgroup_warps ? whole : 0);
+int coopmat_khr_shared_bytes(const TileConfig *config) {
+  int whole = config->warps_k * config->tile_m * accumulator_pitch(config) * VECTOR_BYTES;
+  return MAX(config->stages * k_tile_bytes(config),
+             config->warps_k > 1 || config->split_k > 1 || config->coopmat.workgroup_warps ? whole : 0);
 }
 
-static Dim iteration_count(const GemmProblem *problem, const TileConfig *t) {
-  return dim_ceil_div(gemm_k_tiles(problem, t), dim_const((int64_t)t->split_k * t->stages));
+static Dim iteration_count(const GemmProblem *problem, const TileConfig *config) {
+  return dim_ceil_div(gemm_k_tiles(problem, config), dim_const((int64_t)config->split_k * config->stages));
 }
 
 // Only unrolled code can hold the loads of several iterations in registers, and only small tiles leave room for them.
-int coopmat_khr_lookahead(const GemmProblem *problem, const TileConfig *t) {
-  Dim iterations = iteration_count(problem, t);
-  int threads = coopmat_khr_threads(problem, t), loads = t->stages * (t->tile_m + t->tile_n) * K_TILE_VECTORS / threads;
-  if (problem->gen->target->is_software && !dim_is(iterations, 2)) return t->stages;
+int coopmat_khr_lookahead(const GemmProblem *problem, const TileConfig *config) {
+  Dim iterations = iteration_count(problem, config);
+  int threads = coopmat_khr_threads(problem, config),
+      loads = config->stages * (config->tile_m + config->tile_n) * K_TILE_VECTORS / threads;
+  if (problem->gen->target->is_software && !dim_is(iterations, 2)) return config->stages;
   if (!dim_is_const(iterations) || iterations.constant > MAX_UNROLLED_ITERATIONS ||
-      t->tile_m * t->tile_n * t->warps_k > 32 * threads)
-    return t->stages;
-  return t->stages * MAX(1, LOADS_IN_FLIGHT / loads);
+      config->tile_m * config->tile_n * config->warps_k > 32 * threads)
+    return config->stages;
+  return config->stages * MAX(1, LOADS_IN_FLIGHT / loads);
 }
 
 // The copies wait in the result's registers until it is committed.
@@ -249,44 +252,45 @@ static void finish_strip(const KhrLoop *l, int strip, Val split) {
 }
 
 static void declare(KhrLoop *l) {
-  const TileConfig *t = l->config;
+  const TileConfig *config = l->config;
   CoopmatShape shape = l->shape;
-  l->matrices_m = t->tile_m / t->warps_m / shape.m;
-  l->matrices_n = t->tile_n / t->warps_n / shape.n;
-  l->acc = coopmat_declare(l->gen,
-                           (KirCoopmat){DT_F32, shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, t->coopmat.workgroup_warps},
-                           l->matrices_m * l->matrices_n);
-  l->a = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.m, shape.k, KIR_COOPMAT_A, t->coopmat.workgroup_warps},
+  l->matrices_m = config->tile_m / config->warps_m / shape.m;
+  l->matrices_n = config->tile_n / config->warps_n / shape.n;
+  l->acc = coopmat_declare(
+      l->gen, (KirCoopmat){DT_F32, shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, config->coopmat.workgroup_warps},
+      l->matrices_m * l->matrices_n);
+  l->a = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.m, shape.k, KIR_COOPMAT_A, config->coopmat.workgroup_warps},
                          l->matrices_m);
-  l->b = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.k, shape.n, KIR_COOPMAT_B, t->coopmat.workgroup_warps},
+  l->b = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.k, shape.n, KIR_COOPMAT_B, config->coopmat.workgroup_warps},
                          l->matrices_n);
   for (int i = 0; i < l->matrices_m * l->matrices_n; i++) coopmat_fill(l->k, l->acc + i, 0);
-  int bytes = coopmat_khr_shared_bytes(t);
+  int bytes = coopmat_khr_shared_bytes(config);
   l->strip = l->matrices_m;
-  while (l->strip > 1 &&
-         (l->matrices_m % l->strip || t->warps_k * strip_rows(l) * accumulator_pitch(t) * VECTOR_BYTES > bytes))
+  while (l->strip > 1 && (l->matrices_m % l->strip ||
+                          config->warps_k * strip_rows(l) * accumulator_pitch(config) * VECTOR_BYTES > bytes))
     l->strip--;
-  k_shared(l->k, MAX(bytes, t->warps_k * strip_rows(l) * accumulator_pitch(t) * VECTOR_BYTES), VECTOR_BYTES);
-  l->chunk = strip_rows(l) * t->tile_n >= MAX_VECTOR_WIDTH * l->threads ? MAX_VECTOR_WIDTH : MAX_VECTOR_WIDTH / 2;
+  k_shared(l->k, MAX(bytes, config->warps_k * strip_rows(l) * accumulator_pitch(config) * VECTOR_BYTES), VECTOR_BYTES);
+  l->chunk = strip_rows(l) * config->tile_n >= MAX_VECTOR_WIDTH * l->threads ? MAX_VECTOR_WIDTH : MAX_VECTOR_WIDTH / 2;
   l->epilogue = epilogue_create(l->problem, l->chunk);
 }
 
 void coopmat_khr_generate(const GemmProblem *problem) {
-  const TileConfig *t = &problem->config;
+  const TileConfig *config = &problem->config;
   Gen *gen = problem->gen;
-  KhrLoop l = {problem, t, gen, .shape = gen->target->subgroup_coopmat, .threads = coopmat_khr_threads(problem, t)};
-  if (t->coopmat.workgroup_warps) l.shape = (CoopmatShape){t->tile_m, t->tile_n, problem->tile_k};
+  KhrLoop l = {problem, config, gen, .shape = gen->target->subgroup_coopmat,
+               .threads = coopmat_khr_threads(problem, config)};
+  if (config->coopmat.workgroup_warps) l.shape = (CoopmatShape){config->tile_m, config->tile_n, problem->tile_k};
   KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);
-  gen_grid(gen, gemm_tile_count(problem), dim_const(t->split_k), dim_const(1));
+  gen_grid(gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
   declare(&l);
-  Val subgroup = t->coopmat.workgroup_warps ? k_int(k, 0) : k_over(k, k_thread(k), gen->target->subgroup_size);
-  Val split = t->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
-  l.warp_k = k_over(k, subgroup, (int64_t)t->warps_m * t->warps_n);
-  l.row = k_modulo(k, k_over(k, subgroup, t->warps_n), t->warps_m);
-  l.column = k_modulo(k, subgroup, t->warps_n);
+  Val subgroup = config->coopmat.workgroup_warps ? k_int(k, 0) : k_over(k, k_thread(k), gen->target->subgroup_size);
+  Val split = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
+  l.warp_k = k_over(k, subgroup, (int64_t)config->warps_m * config->warps_n);
+  l.row = k_modulo(k, k_over(k, subgroup, config->warps_n), config->warps_m);
+  l.column = k_modulo(k, subgroup, config->warps_n);
   l.tile = gemm_tile_origin(problem, k_group(k, 0));
   l.loader = copy_loader_create(problem, &l.tile, l.threads, 2, STAGE_PADDED);
-  l.loader.may_overrun = !dim_proves_multiple(problem->k, (int64_t)problem->tile_k * t->stages * t->split_k);
+  l.loader.may_overrun = !dim_proves_multiple(problem->k, (int64_t)problem->tile_k * config->stages * config->split_k);
   gen_await_inputs(gen);
   run_main_loop(&l, split);
   for (int strip = 0; strip < l.matrices_m / l.strip; strip++) finish_strip(&l, strip, split);
