@@ -8,7 +8,7 @@ VENV ?= .tools/venv
 BIN := $(VENV)/bin
 CUDA_PACKAGE := $(abspath $(VENV))/lib/*/site-packages/nvidia/cu13
 C_FILES = $(shell find cli examples include ort python src tests tools util web -name '*.[ch]' -o -name '*.cpp')
-PYTEST = TERCEL_BUILD=$(BUILD) PATH="$$(echo $(CUDA_PACKAGE))/bin:$$PATH" $(BIN)/python -m pytest -q -n $(JOBS) $(PYTEST_FLAGS)
+PYTEST = TERCEL_BUILD=$(BUILD) PATH="$$(echo $(CUDA_PACKAGE))/bin:$$PATH" $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 WINDOWS_ONLY := plugin_host.c
 MAKEFLAGS += --no-print-directory
 
@@ -42,7 +42,8 @@ test-configure: $(VENV)/test.stamp fetch-onnxruntime
 test-build: test-configure
 	cmake --build $(BUILD) --parallel $(JOBS)
 
-test-tools: .tools/oldest fetch-mingw fetch-vulkan fetch-webgpu fetch-emscripten
+test-tools: $(VENV)/test.stamp .tools/oldest $(addprefix fetch-,onnxruntime mingw vulkan webgpu emscripten)
+	@$(BIN)/python -m zoo.onnx_cases >/dev/null
 
 test: test-build test-tools
 	@$(PYTEST)

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on cores that other workers need
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.harness import BUILD, INAPPLICABLE  # noqa: E402

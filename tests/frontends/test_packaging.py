@@ -94,8 +94,10 @@ def check_installed(python, command, folder, **settings):
 
 
 def test_the_wheel_installs(tmp_path):
+    """Unoptimised, which is quicker to build. The next test builds it as users do."""
     pip, site = (sys.executable, "-m", "pip"), tmp_path / "site"
-    succeeded(run(*pip, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", tmp_path, ROOT, timeout=900))
+    flags = "--no-build-isolation", "--no-deps", "--config-settings=cmake.build-type=None"
+    succeeded(run(*pip, "wheel", *flags, "--wheel-dir", tmp_path, ROOT, timeout=900))
     (wheel,) = tmp_path.glob("tercel-*-cp310-abi3-*.whl")
     succeeded(run(*pip, "install", "--no-deps", "--no-index", "--target", site, wheel))
     check_installed(sys.executable, site / "bin/tercel", tmp_path, PYTHONPATH=str(site))

@@ -92,11 +92,11 @@ def seeds(target, scratch):
     return makers[target]()
 
 
-def write_seeds(target, folder):
+def write_seeds(target, folder, every=1):
     corpus = folder / "corpus"
     if not corpus.exists():
         corpus.mkdir(parents=True)
-        for number, seed in enumerate(seeds(target, folder)):
+        for number, seed in enumerate(list(seeds(target, folder))[::every]):
             (corpus / str(number)).write_bytes(seed)
     return corpus
 

@@ -21,8 +21,9 @@ def sanitized(tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", fuzzing.TARGETS)
-def test_target(target, sanitized, tmp_path):
-    seeds = fuzzing.write_seeds(target, tmp_path)
+def test_target(target, sanitized, tmp_path, pytestconfig):
+    """Without --full, a third of the models are seeds. ONNX has several cases for most operators."""
+    seeds = fuzzing.write_seeds(target, tmp_path, 3 if target == "onnx" and not pytestconfig.getoption("--full") else 1)
     for finding in (ROOT / "tests/fuzz/found").glob(f"*.{target}"):
         shutil.copy(finding, seeds)
     runs = len(list(seeds.iterdir())) + MUTATIONS.get(target, 20000)

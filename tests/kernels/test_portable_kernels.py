@@ -45,7 +45,11 @@ def test_the_cases_reach_tensor_loads(products, name, rank, shape, monkeypatch):
 
 
 @pytest.mark.parametrize("target", sampled(PLAIN))
-def test_node_cases_and_pitfalls(target, tmp_path):
+def test_node_cases_and_pitfalls(target, tmp_path, pytestconfig):
+    """Without --full, each of ONNX's cases runs on one of the quick targets."""
     cases = [DATA / case for case in CASES if case not in KNOWN_FAILURES]
+    if not pytestconfig.getoption("--full"):
+        quick = [name for name in PLAIN if name in QUICK]
+        cases = cases[quick.index(target) :: len(quick)]
     cases += with_exact_results(tmp_path)
     succeeded(on_backend(target, "test", *cases, *(make().write(tmp_path / name) for name, make in PITFALLS.items())))

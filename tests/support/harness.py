@@ -34,7 +34,7 @@ def succeeded(done):
 
 def build_with(folder, settings, targets):
     """Another build of the project, without optimisation unless the settings ask for it."""
-    definitions = [f"-D{setting}" for setting in ("CMAKE_BUILD_TYPE=None", *settings)]
+    definitions = [f"-D{setting}" for setting in ("CMAKE_BUILD_TYPE=None", "CMAKE_RULE_MESSAGES=OFF", *settings)]
     succeeded(run("cmake", "-S", ROOT, "-B", folder, *definitions))
     succeeded(run("cmake", "--build", folder, "--parallel", os.cpu_count(), "--target", *targets, timeout=1800))
     return folder
