@@ -8,6 +8,11 @@ option(TERCEL_WERROR "Treat warnings as errors" OFF)
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 
+# Starting emcc takes longer than compiling most files, so its clang is called directly, with the flags that it names.
+execute_process(COMMAND ${CMAKE_C_COMPILER} --cflags OUTPUT_VARIABLE emcc_flags OUTPUT_STRIP_TRAILING_WHITESPACE)
+execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config LLVM_ROOT OUTPUT_VARIABLE llvm OUTPUT_STRIP_TRAILING_WHITESPACE)
+string(REPLACE <CMAKE_C_COMPILER> "\"${llvm}/clang\" ${emcc_flags}" CMAKE_C_COMPILE_OBJECT "${CMAKE_C_COMPILE_OBJECT}")
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
 set(left_out device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
              device/webgpu/native emit/ptx/.* emit/spirv/.* engine/disk_cache)
