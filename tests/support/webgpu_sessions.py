@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tercel
-from tests.runtime import test_kv_cache as test_growing_values
+from tests.runtime import test_kv_cache
 from tests.support.harness import Case, node
 
 ROWS = np.arange(40, dtype=np.float32).reshape(10, 4)
@@ -24,11 +24,11 @@ def names():
 
 
 def growing_cache():
-    test_growing_values.check_other_uses("webgpu", {"limits": "default"})
+    test_kv_cache.check_other_uses("webgpu", {"limits": "default"})
 
 
 def growing_caches():
-    test_growing_values.check_all("webgpu", limits="default")
+    test_kv_cache.check_all("webgpu", limits="default")
 
 
 def threads():
