@@ -17,7 +17,8 @@ typedef struct KernelOptions {
   SizeBlock size_block;
 } KernelOptions;
 
-// GEMV has no tile configurations, so it gives way to the tiled kernels when any rank but the best is asked for.
+// GEMV has no tile configurations, so it gives way to the tiled kernels when any rank but the best is asked for, unless
+// its step has a prologue.
 static inline bool allows_dense_gemv(KernelOptions options) { return !options.avoids_gemv && !options.tile_rank; }
 
 // Fills in what is left at its default from TERCEL_TILING_RANK and TERCEL_SIZE_BLOCK.

@@ -8,30 +8,31 @@
 enum { OTHER_REGISTERS = 70 }; // of a thread, beside its accumulators
 
 // Of one MMA step over all the filter's taps.
-static double k_step_time(const GemmProblem *problem, const TileConfig *t, double resident) {
+static double k_step_time(const GemmProblem *problem, const TileConfig *config, double resident) {
   const ConvHaloCosts *c = &cost_parameters(problem->gen)->conv_halo;
   int height = problem->step->gemm.window_height, width = problem->step->gemm.window_width;
   // Fewer resident warps than schedulers leave some tensor cores idle.
-  double mmas = MAX(1, WARP_SCHEDULERS / (t->warps_m * resident)) * (height * width) * t->tile_m * t->tile_n /
-                (FRAGMENT_ROWS * FRAGMENT_COLUMNS);
+  double mmas = MAX(1, WARP_SCHEDULERS / (config->warps_m * resident)) * (height * width) * config->tile_m *
+                config->tile_n / (FRAGMENT_ROWS * FRAGMENT_COLUMNS);
   // A warp loads a fragment of the input once for all the taps in a column of the filter.
-  double fragments = width * (t->tile_m + t->warps_m * ((height - 1) * FRAGMENT_ROWS + height * t->tile_n)) / 16.0;
+  double fragments =
+      width * (config->tile_m + config->warps_m * ((height - 1) * FRAGMENT_ROWS + height * config->tile_n)) / 16.0;
   return c->mma_ns * mmas + c->fragment_load_ns * fragments;
 }
 
-double conv_halo_cost(const GemmProblem *problem, const TileConfig *t) {
+double conv_halo_cost(const GemmProblem *problem, const TileConfig *config) {
   const Target *target = problem->gen->target;
   const ConvHaloCosts *c = &cost_parameters(problem->gen)->conv_halo;
-  Halo halo = halo_of(problem, t);
+  Halo halo = halo_of(problem, config);
   double groups = (double)dim_hint(problem->batch);
   for (int i = 0; i < COUNT_OF(halo.tiles); i++) groups *= (double)dim_hint(halo.tiles[i]);
-  int registers = t->tile_m * t->tile_n + OTHER_REGISTERS * t->warps_m * WARP_SIZE;
-  double occupancy = occupancy_of(target, t->stages * halo.stage_bytes, registers);
+  int registers = config->tile_m * config->tile_n + OTHER_REGISTERS * config->warps_m * WARP_SIZE;
+  double occupancy = occupancy_of(target, config->stages * halo.stage_bytes, registers);
   double groups_per_sm = ceil(groups / target->sm_count), resident = MIN(occupancy, groups_per_sm);
 
-  double load = halo.stage_bytes * (t->conv_halo.k_steps == 1 ? c->narrow_load_byte_ns : c->load_byte_ns);
-  double channel_tile =
-      overlapped(t->conv_halo.k_steps * k_step_time(problem, t, resident), load, c->load_latency_ns / resident);
+  double load = halo.stage_bytes * (config->conv_halo.k_steps == 1 ? c->narrow_load_byte_ns : c->load_byte_ns);
+  double channel_tile = overlapped(config->conv_halo.k_steps * k_step_time(problem, config, resident), load,
+                                   c->load_latency_ns / resident);
   double main_loops = groups_per_sm;
   if (groups_per_sm < occupancy) main_loops += c->pdl_crowding * groups / (groups_per_sm * target->sm_count);
   return c->launch_ns + main_loops * (double)halo.channel_tiles.constant * channel_tile +

@@ -7,8 +7,8 @@
 
 enum { OTHER_REGISTERS = 72 }; // of a thread, beside its accumulators and its loads in flight
 
-static double groups_on_busiest_sm(const GemmProblem *problem, const TileConfig *t) {
-  return ceil((double)(config_tile_count(problem, t) * t->split_k) / problem->gen->target->sm_count);
+static double groups_on_busiest_sm(const GemmProblem *problem, const TileConfig *config) {
+  return ceil((double)(config_tile_count(problem, config) * config->split_k) / problem->gen->target->sm_count);
 }
 
 // Weights, such as a bias, are small enough to cost nothing.
@@ -19,62 +19,66 @@ static double epilogue_loads(const Body *body) {
   return loads;
 }
 
-static double khr_occupancy(const GemmProblem *problem, const TileConfig *t, double thread_registers) {
+static double khr_occupancy(const GemmProblem *problem, const TileConfig *config, double thread_registers) {
   const Target *target = problem->gen->target;
-  double registers = MIN(thread_registers, target->max_thread_registers) * coopmat_khr_threads(problem, t);
-  double by_memory = (double)target->sm_shared_bytes / coopmat_khr_shared_bytes(t);
+  double registers = MIN(thread_registers, target->max_thread_registers) * coopmat_khr_threads(problem, config);
+  double by_memory = (double)target->sm_shared_bytes / coopmat_khr_shared_bytes(config);
   return MAX(1, floor(MIN(target->sm_registers / registers, by_memory)));
 }
 
-static double khr_k_tile_time(const GemmProblem *problem, const TileConfig *t, double resident_subgroups) {
+static double khr_k_tile_time(const GemmProblem *problem, const TileConfig *config, double resident_subgroups) {
   const CoopmatKhrCosts *c = &cost_parameters(problem->gen)->coopmat_khr;
   // The driver lays out matrices of workgroup scope; the model takes its grid of subgroups to be two high.
-  int warps_m = t->coopmat.workgroup_warps ? 2 : t->warps_m;
-  int warps_n = t->coopmat.workgroup_warps ? t->coopmat.workgroup_warps / 2 : t->warps_n;
+  int warps_m = config->coopmat.workgroup_warps ? 2 : config->warps_m;
+  int warps_n = config->coopmat.workgroup_warps ? config->coopmat.workgroup_warps / 2 : config->warps_n;
   double multiply =
-      t->tile_m * t->tile_n * problem->tile_k / c->fma_per_ns * MAX(1, WARP_SCHEDULERS / resident_subgroups);
-  double shared = (t->tile_m * (warps_n + 1) + t->tile_n * (warps_m + 1)) * K_TILE_BYTES / c->shared_bytes_per_ns;
-  return overlapped(multiply, shared, (t->tile_m + t->tile_n) * K_TILE_BYTES / c->l2_bytes_per_ns);
+      config->tile_m * config->tile_n * problem->tile_k / c->fma_per_ns * MAX(1, WARP_SCHEDULERS / resident_subgroups);
+  double shared =
+      (config->tile_m * (warps_n + 1) + config->tile_n * (warps_m + 1)) * K_TILE_BYTES / c->shared_bytes_per_ns;
+  return overlapped(multiply, shared, (config->tile_m + config->tile_n) * K_TILE_BYTES / c->l2_bytes_per_ns);
 }
 
 // An iteration of this loop takes `stages` k-tiles.
-double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *t) {
+double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config) {
   const CoopmatKhrCosts *c = &cost_parameters(problem->gen)->coopmat_khr;
   const Body *body = &problem->step->body;
-  double threads = coopmat_khr_threads(problem, t), area = t->tile_m * t->tile_n;
-  double groups_per_sm = groups_on_busiest_sm(problem, t);
-  double iterations = (double)ceil_div(dim_hint(gemm_k_tiles(problem, t)), (int64_t)t->split_k * t->stages);
-  double loads = t->stages * (t->tile_m + t->tile_n) * K_TILE_VECTORS / threads; // of a thread, in an iteration
-  double lookahead = (double)coopmat_khr_lookahead(problem, t) / t->stages;      // in iterations
-  double registers = area * t->warps_k / threads + 4 * loads * MIN(lookahead, iterations) + OTHER_REGISTERS;
-  double occupancy = khr_occupancy(problem, t, registers);
+  double threads = coopmat_khr_threads(problem, config), area = config->tile_m * config->tile_n;
+  double groups_per_sm = groups_on_busiest_sm(problem, config);
+  double iterations =
+      (double)ceil_div(dim_hint(gemm_k_tiles(problem, config)), (int64_t)config->split_k * config->stages);
+  double loads =
+      config->stages * (config->tile_m + config->tile_n) * K_TILE_VECTORS / threads;  // of a thread, in an iteration
+  double lookahead = (double)coopmat_khr_lookahead(problem, config) / config->stages; // in iterations
+  double registers = area * config->warps_k / threads + 4 * loads * MIN(lookahead, iterations) + OTHER_REGISTERS;
+  double occupancy = khr_occupancy(problem, config, registers);
   double resident_subgroups = MIN(groups_per_sm, occupancy) * threads / problem->gen->target->subgroup_size;
 
-  double work = iterations * t->stages * khr_k_tile_time(problem, t, resident_subgroups) +
+  double work = iterations * config->stages * khr_k_tile_time(problem, config, resident_subgroups) +
                 area * (body->exprs.count / c->epilogue_ops_per_ns +
-                        (t->warps_k + epilogue_loads(body)) / c->epilogue_accesses_per_ns);
-  double waiting = iterations * (c->load_issue_ns * loads + c->barrier_ns) +
-                   ceil(iterations / lookahead) * c->load_latency_ns +
-                   c->epilogue_op_ns * area * (body->exprs.count + c->epilogue_exchange_ops * t->warps_k) / threads;
-  double split_k = t->split_k > 1 ? c->split_k_ns + t->split_k * area / c->split_k_elements_per_ns : 0;
+                        (config->warps_k + epilogue_loads(body)) / c->epilogue_accesses_per_ns);
+  double waiting =
+      iterations * (c->load_issue_ns * loads + c->barrier_ns) + ceil(iterations / lookahead) * c->load_latency_ns +
+      c->epilogue_op_ns * area * (body->exprs.count + c->epilogue_exchange_ops * config->warps_k) / threads;
+  double split_k = config->split_k > 1 ? c->split_k_ns + config->split_k * area / c->split_k_elements_per_ns : 0;
   return (groups_per_sm * work + ceil(groups_per_sm / occupancy) * waiting + split_k) *
-         (t->coopmat.workgroup_warps ? c->workgroup_scope_factor : 1);
+         (config->coopmat.workgroup_warps ? c->workgroup_scope_factor : 1);
 }
 
-double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *t) {
+double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *config) {
   const CoopmatNv2Costs *c = &cost_parameters(problem->gen)->coopmat_nv2;
   const Body *body = &problem->step->body;
-  int threads = t->coopmat.workgroup_warps * WARP_SIZE, tile_k = t->stages * COOPMAT_NV2_STEP_K;
-  double area = t->tile_m * t->tile_n, groups_per_sm = groups_on_busiest_sm(problem, t);
+  int threads = config->coopmat.workgroup_warps * WARP_SIZE, tile_k = config->stages * COOPMAT_NV2_STEP_K;
+  double area = config->tile_m * config->tile_n, groups_per_sm = groups_on_busiest_sm(problem, config);
   double k_tiles = (double)ceil_div(dim_hint(problem->k), tile_k);
-  double k_tile = tile_k * (area / c->fma_per_ns + (t->tile_m + t->tile_n) / c->load_elements_per_ns) *
+  double k_tile = tile_k * (area / c->fma_per_ns + (config->tile_m + config->tile_n) / c->load_elements_per_ns) *
                   (gemm_quant_bits(problem) ? c->dequant_factor : 1);
   double epilogue_ops = body->exprs.count + c->epilogue_store_ops + c->epilogue_load_ops * epilogue_loads(body);
   double work = k_tiles * k_tile + area * epilogue_ops / c->epilogue_ops_per_ns;
   // The model takes a thread to have 256 registers if it holds 128 accumulators, and otherwise 128.
   double occupancy = problem->gen->target->sm_registers / (area / threads >= 128 ? 256.0 : 128.0) / threads;
-  double waiting = ceil(groups_per_sm / occupancy) * ceil(k_tiles / coopmat_nv2_unrolling(problem, t)) * c->drain_ns;
-  bool is_clamped = !dim_proves_multiple(problem->m, t->tile_m) || !dim_proves_multiple(problem->n, t->tile_n) ||
-                    !dim_proves_multiple(problem->k, tile_k);
+  double waiting =
+      ceil(groups_per_sm / occupancy) * ceil(k_tiles / coopmat_nv2_unrolling(problem, config)) * c->drain_ns;
+  bool is_clamped = !dim_proves_multiple(problem->m, config->tile_m) ||
+                    !dim_proves_multiple(problem->n, config->tile_n) || !dim_proves_multiple(problem->k, tile_k);
   return (groups_per_sm * work + waiting) * (is_clamped ? c->clamp_factor : 1);
 }
