@@ -57,6 +57,7 @@ struct Node {
   int id; // greater than that of every input
   Prim prim;
   DType type;
+  DType exact_type; // `type`, or for a float32 node the half type that is known to hold all its values
   Shape shape;
   int input_count;
   Node **inputs;
@@ -116,6 +117,16 @@ static inline bool conv_is_depthwise(const Node *conv) {
 static inline bool is_integer_pair(const Node *a, const Node *b) { return dtype_is_byte(a->type) && b->type == DT_I8; }
 static inline bool is_integer_gemm(const Node *node) {
   return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && is_integer_pair(node->inputs[0], node->inputs[1]);
+}
+// Whether the half type holds every value of the node. Unlike exact_type, it also looks at a literal's value.
+bool node_fits_half(const Node *node, DType half);
+// Whether the node's elements are those of this input and others like it, but for their sign or type.
+bool node_copies_input(const Node *node, int input);
+// The narrowest type in which a matmul, conv or attention can multiply without loss. A float32 GEMM on operands that
+// are exact in half needs only half products, as it sums them in float32.
+DType gemm_input_type(const Node *gemm);
+static inline bool node_widens_half(const Node *node) {
+  return node_is_map(node, MAP_CAST) && node->type == DT_F32 && dtype_is_half(node->inputs[0]->type);
 }
 // One bit for each axis along which the node is not plainly a broadcast.
 unsigned node_varying_axes(const Node *node);

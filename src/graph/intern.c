@@ -134,6 +134,7 @@ Node *node_intern(const Node *draft) {
   node->origin = graph->origin;
   if (draft->input_count)
     node->inputs = arena_copy(graph->arena, draft->inputs, (size_t)draft->input_count * sizeof(Node *));
+  node->exact_type = find_exact_type(node);
   take_fingerprint(node, &description);
   table_put(graph->arena, &graph->interned, key, length * sizeof *key, node);
   return node;

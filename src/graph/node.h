@@ -7,6 +7,7 @@
 // The graph's one node that equals the draft. A draft needs no id, origin or fingerprint, and its inputs are copied.
 // A constant's draft does carry a fingerprint: the identity of its data.
 Node *node_intern(const Node *draft);
+DType find_exact_type(const Node *node);
 
 // Fails if a size is negative or the count overflows.
 bool is_empty_shape(const Graph *graph, const Shape *shape);

@@ -93,8 +93,8 @@ static void prove(Arena *scratch, void *context) {
 // range. Only float32 weights that become bfloat16 lose nothing more than they would unscaled.
 static bool can_scale_weights(const FoldContext *fold_context, const Node *gemm) {
   if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return true;
-  DType operand = target_operand_type(fold_context->target, fold_context->precision, gemm->type);
-  return operand != DT_F16 && !(operand == DT_BF16 && gemm->type == DT_BF16);
+  DType operand = target_operand_type(fold_context->target, fold_context->precision, gemm_input_type(gemm));
+  return operand != DT_F16 && !(operand == DT_BF16 && gemm_input_type(gemm) == DT_BF16);
 }
 
 static Node *scale_weights(const Node *gemm, Node *scale) {

@@ -13,7 +13,7 @@ typedef struct Legalization {
 static DType operand_type(const Legalization *limits, const Node *node) {
   // Constants are worked out on the CPU.
   if (is_integer_gemm(node)) return limits->target->mma_k && !node->is_constant ? DT_I8 : DT_NONE;
-  return target_operand_type(limits->target, limits->precision, node->type);
+  return target_operand_type(limits->target, limits->precision, gemm_input_type(node));
 }
 
 static int vector_length(const Legalization *limits, const Node *node) {

@@ -27,7 +27,8 @@ static const Node *find_epilogue(const GraphUses *uses, const Node *result) {
   for (int count = 1, step = 0; step < MAX_EPILOGUE; step++) {
     const Node *node = frontier[--count];
     const NodeList *users = &uses->users[node->id];
-    if (!count && ((node != result && node->prim == PRIM_MAP) || (!end && !users->items[0]))) end = node;
+    bool computes = node != result && node->prim == PRIM_MAP && !node_widens_half(node); // readers widen for free
+    if (!count && (computes || (!end && !users->items[0]))) end = node;
     for (int i = 0; i < users->count; i++)
       if (!add_to_frontier(frontier, &count, users->items[i])) return end;
   }

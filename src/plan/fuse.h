@@ -22,6 +22,11 @@ void request_indexed(Planner *planner, const ElementRequest *request, const Node
 // Requests the input elements that computing the node inside the request's group needs.
 void request_inputs(Planner *planner, const ElementRequest *request, NodeState *state);
 
+// recompute.c
+// Whether computing the node `requested` times over, inside the groups that request it, costs less than storing it.
+bool recomputing_is_cheaper(const Planner *planner, const NodeState *state, double requested);
+
+// fusibility.c
 // Whether every part of the concat is a literal or the result of a GEMM without an epilogue.
 bool concatenates_gemms(const Node *concat);
 // Whether the node can and should be computed inside the groups that request it. If so, reserves what it needs of them:

@@ -47,7 +47,8 @@ static double requested_work(const NodeState *state) {
 static bool is_cheap_to_repeat(const Planner *planner, const NodeState *state, double cost) {
   double spare = planner->plan->target.is_cpu ? CPU_SPARE_WORK : GPU_SPARE_WORK;
   if (!state->requests.items[0]->group->destination) spare = 0;
-  return (requested_work(state) - element_count(state->node)) * cost <= spare;
+  double requested = requested_work(state);
+  return (requested - element_count(state->node)) * cost <= spare || recomputing_is_cheaper(planner, state, requested);
 }
 
 // Whether the axes in `row` can become the group's row axes, which it may have already.
@@ -176,7 +177,7 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
   if (node->prim == PRIM_VIEW) return true;
   if (!planner->fuses || state->requests.count > MAX_REQUESTS) return false;
   if (state->sourceless_cost >= 0 || (!planner->plan->target.is_cpu && dequantizes(node))) return true;
-  if (!has_one_group) return false;
+  if (!has_one_group) return node->prim == PRIM_MAP && recomputing_is_cheaper(planner, state, requested_work(state));
   switch (node->prim) {
   case PRIM_MAP: return fuse_map(planner, state);
   case PRIM_GATHER: return is_cheap_to_repeat(planner, state, 2);

@@ -20,7 +20,7 @@ typedef struct StridedOperand {
 
 static DType operand_type(const Planner *planner, const Node *gemm, int input) {
   if (is_integer_gemm(gemm)) return gemm->inputs[input]->type;
-  return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[0]->type);
+  return target_operand_type(&planner->plan->target, planner->plan->precision, gemm_input_type(gemm));
 }
 
 static void access_add_axis(Planner *planner, OperandWalk *access, Dim extent) {
@@ -52,11 +52,15 @@ static OperandWalk access_of(Planner *planner, const Node *gemm, int input, cons
   return access;
 }
 
-static Node *look_through_views(const Planner *planner, Node *node, Shape *at) {
-  while (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD && !state_of(planner, node)->is_weight &&
-         !shape_is_too_complex(at)) {
-    *at = view_source_at(node, at);
-    node = node->inputs[0];
+// The node whose memory holds the operand: the one behind its views, and behind casts up from the operand's type.
+static Node *look_through_views(const Planner *planner, const Node *gemm, int input, Shape *at) {
+  Node *node = gemm->inputs[input];
+  for (; !state_of(planner, node)->is_weight && !shape_is_too_complex(at); node = node->inputs[0]) {
+    if (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD)
+      *at = view_source_at(node, at);
+    else if (!node_widens_half(node) || node->inputs[0]->type != operand_type(planner, gemm, input) ||
+             state_of(planner, node)->anchor)
+      break;
   }
   return node;
 }
@@ -102,7 +106,7 @@ static bool read_strided(const Planner *planner, const Node *gemm, const Operand
 // If the kernels can read the operand through its views, pins the node behind those views to memory.
 static bool try_in_place(Planner *planner, const Node *gemm, int input, const Shape *batch) {
   OperandWalk access = access_of(planner, gemm, input, batch);
-  Node *base = look_through_views(planner, gemm->inputs[input], &access.at);
+  Node *base = look_through_views(planner, gemm, input, &access.at);
   NodeState *state = state_of(planner, base);
   DType type = operand_type(planner, gemm, input);
   if (base->prim == PRIM_VIEW || base->prim == PRIM_LITERAL || base->prim == PRIM_IOTA || state->is_weight)
@@ -204,7 +208,7 @@ static StridedOperand locate(Planner *planner, const NodeState *gemm, int input,
   const OperandSource *operand = &gemm->operands[input];
   OperandWalk access = access_of(planner, gemm->node, input, batch);
   const Place *place = operand->copy;
-  if (!place) place = state_of(planner, look_through_views(planner, operand->node, &access.at))->place;
+  if (!place) place = state_of(planner, look_through_views(planner, gemm->node, input, &access.at))->place;
   StridedOperand strided = {.buffer = place->buffer};
   CHECK(read_strided(planner, gemm->node, &access, place_index(place, &access.at), &strided));
   return strided;

@@ -95,6 +95,7 @@ static DType weight_type(const Planner *planner, const Node *node) {
   const NodeState *state = state_of(planner, node);
   if (dim_hint(shape_count(&node->shape)) < NARROW_WEIGHT_ELEMENTS)
     return node->prim == PRIM_CONSTANT ? node->type : dtype_widened(node->type);
+  if (node->exact_type != node->type && !planner->plan->target.is_cpu) return node->exact_type;
   bool is_embedding = state->is_gathered && node->shape.rank > 1 && state->source_bytes > 0;
   return is_embedding && !state->exceeds_half ? narrowed(planner->plan, node->type) : node->type;
 }
@@ -121,10 +122,21 @@ static bool may_hold_mask(const NodeState *state) {
   return state->exceeds_half || (state->feeds_softmax && masks && node->type == DT_F32);
 }
 
+// Whether a float32 node only passes on values that are stored as halves themselves.
+static bool passes_on_halves(const Planner *planner, const Node *node) {
+  for (int i = 0; i < node->input_count; i++) {
+    const NodeState *input = state_of(planner, node->inputs[i]);
+    if (node_copies_input(node, i) && input->node->prim != PRIM_LITERAL && input->stored_type != node->exact_type)
+      return false;
+  }
+  return node->exact_type != node->type;
+}
+
 // Only values downstream of a GEMM are narrowed. Others, such as masks and positions, keep their type.
 DType natural_stored_type(const Planner *planner, const NodeState *state) {
   const Node *node = state->node;
   if (node->prim == PRIM_INPUT || node->prim == PRIM_SCAN) return node->type;
   if (planner->plan->target.is_cpu || is_intermediate(state) || may_hold_mask(state)) return dtype_widened(node->type);
+  if (passes_on_halves(planner, node)) return node->exact_type;
   return state->follows_gemm && node->prim != PRIM_SCATTER ? narrowed(planner->plan, node->type) : node->type;
 }

@@ -7,7 +7,7 @@ void add_request(Planner *planner, ElementRequest request) {
   for (int i = MAX(state->requests.count - MAX_REQUESTS, 0); i < state->requests.count; i++) {
     ElementRequest *known = state->requests.items[i];
     if (known->group != request.group || !shape_same(&known->at, &request.at)) continue;
-    request.is_irregular |= known->is_irregular;
+    request.is_irregular &= known->is_irregular; // one regular request proves the coordinates in range
     request.depth = MAX(request.depth, known->depth);
     if (known->is_direct) request.parent = known->parent;
     request.is_direct |= known->is_direct;

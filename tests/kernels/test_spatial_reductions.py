@@ -32,4 +32,4 @@ def test_mean_and_variance_of_many_pixels_share_two_stages(tmp_path):
 
 def test_groups_are_read_along_memory(tmp_path):
     code = inspected(tmp_path, product_cases.group_norm([(1, 8, 9, 7)], 40, 4), "--code")
-    assert re.findall(r"row i\d+ < (\d+)", code) == ["63", "10"] * 2
+    assert re.findall(r"row i\d+ < (\d+)", code) == ["63", "10"]

@@ -1,0 +1,41 @@
+// Finds the float32 values that a half type holds exactly, such as those that a float16 model casts up around a norm.
+#include <math.h>
+
+#include "graph/node.h"
+
+bool node_fits_half(const Node *node, DType half) {
+  if (node->prim != PRIM_LITERAL || node->type != DT_F32) return node->exact_type == half;
+  uint16_t bits;
+  scalar_store(half, &bits, 0, node->literal);
+  return isnan(node->literal.real) || scalar_load(half, &bits, 0).real == node->literal.real;
+}
+
+bool node_copies_input(const Node *node, int input) {
+  switch (node->prim) {
+  case PRIM_VIEW:
+  case PRIM_CONCAT: return true;
+  case PRIM_GATHER: return input == 0;
+  case PRIM_REDUCE: return node->reduce.op == MAP_MIN || node->reduce.op == MAP_MAX;
+  case PRIM_MAP:
+    if (node->op == MAP_SELECT) return input > 0;
+    return node->op == MAP_CAST || node->op == MAP_NEG || node->op == MAP_ABS || node->op == MAP_MIN ||
+           node->op == MAP_MAX;
+  default: return false;
+  }
+}
+
+DType find_exact_type(const Node *node) {
+  if (node->type != DT_F32) return node->type;
+  DType half = DT_NONE;
+  for (int i = 0; i < node->input_count; i++)
+    if (node_copies_input(node, i) && dtype_is_half(node->inputs[i]->exact_type)) half = node->inputs[i]->exact_type;
+  for (int i = 0; half && i < node->input_count; i++)
+    if (node_copies_input(node, i) && !node_fits_half(node->inputs[i], half)) return DT_F32;
+  return half ? half : DT_F32;
+}
+
+DType gemm_input_type(const Node *gemm) {
+  DType half = gemm->inputs[0]->exact_type;
+  bool is_exact = gemm->prim != PRIM_ATTENTION && dtype_is_half(half) && node_fits_half(gemm->inputs[1], half);
+  return is_exact ? half : gemm->inputs[0]->type;
+}

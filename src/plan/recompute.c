@@ -1,0 +1,79 @@
+// Prices recomputing a node in each group that requests it against storing it once (rematerialisation), on a GPU.
+// Costs are counted in element operations.
+#include "plan/fuse.h"
+
+enum { MEMORY_BYTE = 8, CACHED_BYTE = 2, SLOW_OPERATION = 8, MAX_TRACED = 32, SMALL_SOURCE = 4 };
+
+// What computing one element takes, from tensors that are stored in any case.
+typedef struct ElementCost {
+  double operations, bytes;
+  bool needs_step; // it passes through a node that would get a step of its own, so recomputing saves no launch
+  const Node *seen[MAX_TRACED];
+  int seen_count;
+} ElementCost;
+
+static int operation_cost(const Node *node) {
+  if (node->prim == PRIM_VIEW) return node->view.kind == VIEW_PAD;
+  if (node->prim != PRIM_MAP) return node->input_count;
+  if (node->op == MAP_CAST && node->exact_type == node->inputs[0]->exact_type) return 0;
+  bool is_slow = (node->op >= MAP_SQRT && node->op <= MAP_SIGMOID) || (node->op >= MAP_DIV && node->op <= MAP_POW);
+  return is_slow ? SLOW_OPERATION : 1;
+}
+
+// The axes along which an index or a scale varies tell its real size, however it is broadcast.
+static double distinct_elements(const Node *node) {
+  double count = 1;
+  unsigned varying = node_varying_axes(node);
+  for (int axis = 0; axis < node->shape.rank; axis++)
+    if (varying >> axis & 1U) count *= (double)dim_hint(node_dim(node, axis));
+  return count;
+}
+
+static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
+  for (int i = 0; i < cost->seen_count; i++)
+    if (cost->seen[i] == node) return;
+  cost->needs_step |= cost->seen_count == MAX_TRACED;
+  if (cost->needs_step || distinct_elements(node) * SMALL_SOURCE < (double)dim_hint(shape_count(&node->shape))) return;
+  cost->seen[cost->seen_count++] = node;
+  const NodeState *state = state_of(planner, node);
+  if (state->anchor || state->is_pinned || state->is_weight || node->prim == PRIM_INPUT) {
+    cost->bytes += dtype_size(state->stored_type);
+    return;
+  }
+  cost->needs_step |=
+      node->prim == PRIM_REDUCE || node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_SCATTER;
+  cost->operations += operation_cost(node);
+  double before = cost->bytes;
+  for (int i = 0; i < node->input_count; i++) trace(planner, node->inputs[i], cost);
+  // An element of a concat comes from one of its parts.
+  if (node->prim == PRIM_CONCAT) cost->bytes = before + (cost->bytes - before) / node->input_count;
+}
+
+static int requesting_groups(const NodeState *state) {
+  int count = 0;
+  for (int i = 0; i < state->requests.count; i++) {
+    int first = 0;
+    while (state->requests.items[first]->group != state->requests.items[i]->group) first++;
+    count += first == i;
+  }
+  return count;
+}
+
+bool recomputing_is_cheaper(const Planner *planner, const NodeState *state, double requested) {
+  if (planner->plan->target.is_cpu || state->anchor) return false;
+  const Node *node = state->node;
+  int own_bytes = dtype_size(state->stored_type), groups = requesting_groups(state);
+  if (node_is_map(node, MAP_NEG) || (node_is_map(node, MAP_CAST) && !operation_cost(node)))
+    return !state->follows_reduce && dtype_size(state_of(planner, node->inputs[0])->stored_type) <= own_bytes;
+  // Attention evaluates its bias in the key loop, where an operation costs far more.
+  for (int i = 0; i < state->requests.count; i++)
+    if (!state->requests.items[i]->group->destination) return false;
+  ElementCost cost = {0};
+  trace(planner, node, &cost);
+  // Multi-output fusion often stores a result that several groups share without a launch or a read of its own.
+  if (cost.needs_step || (groups > 1 && (cost.bytes > own_bytes || cost.operations > 1))) return false;
+  double count = (double)dim_hint(shape_count(&node->shape)), from_memory = MIN(requested, count * groups);
+  double byte_read = from_memory * MEMORY_BYTE + (requested - from_memory) * CACHED_BYTE;
+  double stored = count * (cost.operations + (cost.bytes + own_bytes) * MEMORY_BYTE) + own_bytes * byte_read;
+  return requested * cost.operations + cost.bytes * byte_read <= stored;
+}
