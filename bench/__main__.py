@@ -3,11 +3,11 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench.compare import Comparison, obtain
+from bench.flags import add_session_flags, list_of
 from bench.report import chart, table
 from bench.rows import GROUPS, ROWS
 from bench.studies import agreement, quantized, startup
@@ -21,59 +21,42 @@ ROOT = Path(__file__).parent.parent
 LATENCY_PARTS = ("tails", "paced", "background", "idle", "shapes", "threads", "memory", "exhaustion")
 
 
-def _list_of(choices: Iterable[str] = ()) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        words = [] if choices and text == "none" else text.split(",")
-        if choices and (unknown := set(words) - set(choices)):
-            raise argparse.ArgumentTypeError(f"{', '.join(unknown)} is not one of {', '.join(choices)}")
-        return words
-
-    return parse
-
-
-def _add_session_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--provider", default="cuda", help="Tercel's provider; with cpu any peers run there too")
-    add("--option", action="append", default=[], metavar="KEY=VALUE", help="an option of the library")
-    add("--json", type=Path, metavar="FILE", help="write every result there")
-
-
 def _add_stripped_flag(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--stripped", type=Path, metavar="DIR", help="fill the stripped models there instead of exporting")
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
-    _add_session_flags(parser)
+    add_session_flags(parser)
     _add_stripped_flag(parser)
     add = parser.add_argument
     add("--tokens", type=int, default=256, help="in each generation")
     add("--profile", action="store_true", help="add each kernel's time to the JSON")
     add("--rounds", type=int, default=5, help="timed generations")
-    add("--peers", type=_list_of(TORCH_PEERS), default="graph", help=f"none, or of {', '.join(TORCH_PEERS)}")
+    add("--peers", type=list_of(TORCH_PEERS), default="graph", help=f"none, or of {', '.join(TORCH_PEERS)}")
 
 
 def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
-    _add_session_flags(parser)
+    add_session_flags(parser)
     _add_stripped_flag(parser)
     add = parser.add_argument
-    add("--parts", type=_list_of(LATENCY_PARTS), default=",".join(LATENCY_PARTS), help="which to run")
+    add("--parts", type=list_of(LATENCY_PARTS), default=",".join(LATENCY_PARTS), help="which to run")
     add("--scale", type=float, default=1, help="multiplies every count, and the time spent idle")
     add("--timeout", type=float, default=120, help="seconds for each part")
 
 
 def _add_tercel_flags(parser: argparse.ArgumentParser, precisions: str) -> None:
-    _add_session_flags(parser)
+    add_session_flags(parser)
     add = parser.add_argument
     add("--tercel", type=Path, default=ROOT / "build/tercel", help="the command, with its library beside it")
-    add("--check", type=_list_of(ERROR_BOUNDS), default=precisions, help="precisions to check besides any timed one")
+    add("--check", type=list_of(ERROR_BOUNDS), default=precisions, help="precisions to check besides any timed one")
     add("--timeout", type=float, default=60, help="seconds for each step of Tercel's")
 
 
 def _add_check_flags(parser: argparse.ArgumentParser) -> None:
     _add_tercel_flags(parser, "fp32,fp16")
     parser.add_argument("stripped", type=Path, help="a folder of stripped models")
-    parser.add_argument("--only", type=_list_of(), default="*", help="which of them, with wildcards")
+    parser.add_argument("--only", type=list_of(), default="*", help="which of them, with wildcards")
     parser.add_argument("--jobs", type=int, default=0, help="models at a time; 0 is one for each processor")
 
 
@@ -81,14 +64,14 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     _add_stripped_flag(parser)
     _add_tercel_flags(parser, "none")
     add = parser.add_argument
-    add("--rows", type=_list_of(), default="suite", help=f"with wildcards, of {', '.join([*GROUPS, *ROWS])}")
+    add("--rows", type=list_of(), default="suite", help=f"with wildcards, of {', '.join([*GROUPS, *ROWS])}")
     add(
         "--peers",
-        type=_list_of(PEERS),
+        type=list_of(PEERS),
         default=argparse.SUPPRESS,
         help=f"none, or of {', '.join(PEERS)} (default: those installed)",
     )
-    add("--target", type=_list_of(), default=NATIVE, help="cards to compile for, such as native,sm_86,sm_75")
+    add("--target", type=list_of(), default=NATIVE, help="cards to compile for, such as native,sm_86,sm_75")
     add("--precision", choices=ERROR_BOUNDS, default="fp16", help="of the timed models")
     add("--tune", type=float, default=0, metavar="SECONDS", help="also time the first target, tuned for so long a row")
     add("--seconds", type=float, default=0.24, help="of each timing, warm-up included")
@@ -103,19 +86,19 @@ def _add_quantized_flags(parser: argparse.ArgumentParser) -> None:
     _add_stripped_flag(parser)
     add = parser.add_argument
     add("--profile", action="store_true", help="add each kernel's time to the JSON, for one layer of a decoder")
-    add("--rows", type=_list_of(), default="*", help="with wildcards, of linear-*, token-*, prefill-*, resnet50-*")
+    add("--rows", type=list_of(), default="*", help="with wildcards, of linear-*, token-*, prefill-*, resnet50-*")
     add("--decoder", choices=quantized.SIZES, default="7b", help="the sizes of the decoder and the linear layers")
-    add("--target", type=_list_of(), default=NATIVE, help="cards to compile for")
+    add("--target", type=list_of(), default=NATIVE, help="cards to compile for")
     add("--runs", type=int, default=30, help="timed runs")
 
 
 def _add_startup_flags(parser: argparse.ArgumentParser) -> None:
-    _add_session_flags(parser)
+    add_session_flags(parser)
     _add_stripped_flag(parser)
     add = parser.add_argument
     add("--tercel", type=Path, default=ROOT / "build/tercel", help="the command that writes the engines")
     add("--timeout", type=float, default=30, help="seconds for each start")
-    add("--rows", type=_list_of(), default="resnet50,bert", help="the models, as for `run`")
+    add("--rows", type=list_of(), default="resnet50,bert", help="the models, as for `run`")
     add("--gigabytes", type=float, default=6, help="of the model whose loading is watched; 0 leaves it out")
     add("--torch-compile", action="store_true", help="time torch.compile too")
 
@@ -142,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     make = command("make", "export models as cases for `tercel test`")
     strip = command("strip", "write models without their large weights")
     for sub in (make, strip):
-        sub.add_argument("names", type=_list_of(MODELS), help=f"of {', '.join(MODELS)}")
+        sub.add_argument("names", type=list_of(MODELS), help=f"of {', '.join(MODELS)}")
     strip.add_argument("stripped", type=Path, help="the folder to write to")
     strip.add_argument("--keep-weights", action="store_true", help="keep them, rounded to float16")
     fill = command("fill", "give stripped models seeded weights, as cases for `tercel test`")

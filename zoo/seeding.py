@@ -1,7 +1,9 @@
 """Moves models to a machine without a network: `strip` drops the large weights and `fill` makes seeded ones.
 
 A stripped model is an .npz file with the graph and, for the Nth large weight, either "scale N", its spread, or
-"half N": the weight itself in float16. Weights of whole numbers also have "mean N".
+"half N": the weight itself in float16, or "whole N".
+Weights of whole numbers also have "mean N". A weight that was seeded in PyTorch has "seed N": the
+number of its noise, and whether the exporter transposed it.
 """
 
 import math
@@ -17,6 +19,7 @@ from zoo.models import Array, Model, make_inputs, model_of
 from zoo.reference import Reference, assert_lively, write_data_sets
 
 LARGE = 4096
+MOST_SEEDS = 2048
 SEEDED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 WEIGHTS_FILE = "weights.bin"
 
@@ -29,7 +32,7 @@ def _large_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
     ]
 
 
-def _seeded(number: int, shape: tuple[int, ...], scale: Array) -> Array:
+def seeded_weight(number: int, shape: tuple[int, ...], scale: Array) -> Array:
     """Uniform noise, made of raw bits because only those are the same in every release of numpy."""
     count = math.prod(shape)
     bits = np.random.PCG64(number).random_raw(-(-count // 4)).view(np.int16)[:count].reshape(shape)
@@ -40,9 +43,14 @@ def _seeded(number: int, shape: tuple[int, ...], scale: Array) -> Array:
 
 def _weight(number: int, tensor: onnx.TensorProto, recipe: Mapping[str, Array]) -> Array:
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    if f"half {number}" in recipe:
-        return recipe[f"half {number}"].astype(dtype)
-    weight = _seeded(number, tuple(tensor.dims), recipe[f"scale {number}"])
+    for kept in (f"half {number}", f"whole {number}"):
+        if kept in recipe:
+            return recipe[kept].astype(dtype)
+    if f"seed {number}" in recipe:
+        seed, transposed = map(int, recipe[f"seed {number}"])
+        weight = seeded_weight(seed, tuple(tensor.dims)[:: -1 if transposed else 1], recipe[f"scale {number}"])
+        return (weight.T if transposed else weight).astype(dtype, order="C", copy=False)
+    weight = seeded_weight(number, tuple(tensor.dims), recipe[f"scale {number}"])
     if f"mean {number}" in recipe:
         weight = np.clip(np.rint(weight + recipe[f"mean {number}"]), np.iinfo(dtype).min, np.iinfo(dtype).max)
     return weight.astype(dtype, copy=False)
@@ -111,6 +119,42 @@ def _seed_weights(model: Model, source: onnx.ModelProto) -> dict[str, Array]:
     return recipe
 
 
+def _save_stripped(source: onnx.ModelProto, recipe: dict[str, Array], target: Path) -> None:
+    for tensor in _large_weights(source.graph):
+        for field in ("raw_data", "float_data", "int32_data"):
+            tensor.ClearField(field)
+    recipe["graph"] = np.frombuffer(source.SerializeToString(), np.uint8)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    np.savez_compressed(target, allow_pickle=False, **recipe)
+
+
+def _recipe_of_noise(number: int, weight: Array, beginnings: Array) -> dict[str, Array]:
+    """Finds the noise that a weight was made of, though its rows were scaled by a batch norm or it was transposed."""
+    for transposed in range(2 if weight.ndim == 2 else 1):
+        rows = (weight.T if transposed else weight).reshape(weight.shape[-transposed], -1)
+        first = rows[0, : beginnings.shape[1]].astype(np.float32)
+        known = beginnings[:, : len(first)]
+        seed = int(np.argmax(np.abs(known @ first) / np.linalg.norm(known, axis=1)))
+        noise, rows = seeded_weight(seed, rows.shape, np.ones(())), rows.astype(np.float32, copy=False)
+        scale = (np.einsum("ij,ij->i", rows, noise) / np.einsum("ij,ij->i", noise, noise))[:, None]
+        if np.allclose(noise[-8:] * scale[-8:], rows[-8:], rtol=4e-3, atol=1e-6):
+            scale = scale.mean() if scale.std() < 1e-3 * abs(scale.mean()) else scale
+            shaped = np.reshape(scale, (-1, *[1] * (weight.ndim - 1)))
+            return {f"seed {number}": np.array([seed, transposed]), f"scale {number}": shaped}
+    return {f"whole {number}": weight}
+
+
+def strip_seeded(path: Path, target: Path) -> None:
+    """For a model whose weights came from `seeded_weight`. Filling it gives them back, so it needs no calibration."""
+    source, recipe = onnx.load(path), {}
+    beginnings = np.stack([seeded_weight(seed, (16,), np.ones(())) for seed in range(MOST_SEEDS)])
+    for number, tensor in enumerate(_large_weights(source.graph)):
+        recipe |= _recipe_of_noise(number, numpy_helper.to_array(tensor), beginnings)
+    for node in source.graph.node:
+        node.ClearField("metadata_props")  # the exporter's stack traces
+    _save_stripped(source, recipe, target)
+
+
 def strip(model: Model, path: Path, target: Path, keep_weights: bool = False) -> None:
     """With `keep_weights` the large weights stay, rounded to float16."""
     source = onnx.load(path)
@@ -119,12 +163,7 @@ def strip(model: Model, path: Path, target: Path, keep_weights: bool = False) ->
         recipe = {f"half {number}": weight.astype(np.float16) for number, weight in enumerate(large)}
     else:
         recipe = _seed_weights(model, source)
-    for tensor in _large_weights(source.graph):
-        for field in ("raw_data", "float_data", "int32_data"):
-            tensor.ClearField(field)
-    recipe["graph"] = np.frombuffer(source.SerializeToString(), np.uint8)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    np.savez_compressed(target, allow_pickle=False, **recipe)
+    _save_stripped(source, recipe, target)
     if not model.samples:
         return
     trial = fill(target, target.parent / f".trial-{target.stem}")

@@ -2,12 +2,13 @@
 
 from argparse import Namespace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from bench.cases import Case
+from bench.cases import Arrays, Case
 from bench.rows import ModelRow, Row
 from bench.timing import Contender
 from bench.workers import ONNXRUNTIME_PROVIDERS
@@ -23,6 +24,21 @@ def _serialized(row: Row, case: Case, precision: str) -> bytes:
     return serialized
 
 
+def bound(session: Any, provider: str, inputs: Arrays) -> Any:
+    """A binding whose tensors lie in the provider's memory."""
+    if session.get_providers()[0] != provider:
+        raise RuntimeError(f"ONNX Runtime could not load {provider}")
+    binding, device = session.io_binding(), "cpu" if provider == "CPUExecutionProvider" else "cuda"
+    binding.inputs = {  # a binding does not keep them alive
+        name: onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0) for name, array in inputs.items()
+    }
+    for name, value in binding.inputs.items():
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        binding.bind_output(output.name, device)
+    return binding
+
+
 def prepare(settings: Namespace, row: Row, case: Case, peer: str, precision: str) -> Contender:
     """On the CPU it keeps the model's own precision. On the GPU it replays a CUDA graph."""
     provider = ONNXRUNTIME_PROVIDERS[peer]
@@ -36,16 +52,7 @@ def prepare(settings: Namespace, row: Row, case: Case, peer: str, precision: str
         dict(option.split("=", 1) for option in settings.option).get("threads", 0)
     )
     session = onnxruntime.InferenceSession(model, session_options, providers=[(provider, options)])
-    if session.get_providers()[0] != provider:
-        raise RuntimeError(f"ONNX Runtime could not load {provider}")
-    binding = session.io_binding()
-    binding.inputs = {  # a binding does not keep them alive
-        name: onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0) for name, array in np.load(case.inputs).items()
-    }
-    for name, value in binding.inputs.items():
-        binding.bind_ortvalue_input(name, value)
-    for output in session.get_outputs():
-        binding.bind_output(output.name, device)
+    binding = bound(session, provider, dict(np.load(case.inputs)))
     session.run_with_iobinding(binding)
     facts = {"version": f"ONNX Runtime {onnxruntime.__version__}"}
     return Contender([partial(session.run_with_iobinding, binding)], facts)

@@ -18,14 +18,19 @@ TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "b
 Noise = Callable[..., Tensor]
 
 
+def to_channels_last(network: nn.Module) -> None:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d | nn.Conv3d):
+            module.weight.data = module.weight.data.contiguous(memory_format=formats[module.weight.dim()])
+
+
 def _model(row: ModelRow, device: str, dtype: torch.dtype) -> partial[object]:
     """Masks are left out, which lets PyTorch take its fastest attention."""
     from zoo import networks  # slow to import, and operators do without
 
     network = networks.seeded(row.model.name, device).to(dtype)
-    for module in network.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+    to_channels_last(network)
     inputs: list[Tensor | None] = []
     for spec, array in zip(row.model.inputs, make_inputs(row.model.inputs, row.sizes).values(), strict=True):
         tensor = torch.from_numpy(array).to(device)
@@ -88,7 +93,7 @@ def _captured_attention(call: Call) -> list[Call]:
     return calls
 
 
-def _waited(call: Call) -> Call:
+def waited(call: Call) -> Call:
     wait = torch.cuda.current_stream().synchronize
     return lambda: (call(), wait())
 
@@ -125,7 +130,7 @@ def prepare(settings: Namespace, row: Row, _: Case | None, peer: str, precision:
         calls: list[Call] = [call]
         if device == "cuda" and peer != "eager":
             calls = _captured_attention(call) if isinstance(row, AttentionRow) else [captured(call)]
-        contender = Contender([_waited(call) for call in calls] if device == "cuda" else calls)
+        contender = Contender([waited(call) for call in calls] if device == "cuda" else calls)
         contender.calls[0]()
     contender.facts = {"version": f"PyTorch {torch.__version__}"}
     return contender

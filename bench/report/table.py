@@ -99,17 +99,19 @@ def _notes(rows: list[Result]) -> list[str]:
     return notes + [f"! {row['name']}, {step}: {failure[:500]}" for row in rows for step, failure in failures(row)]
 
 
+def aligned(grid: list[list[str]]) -> str:
+    widths = [max(map(len, cells)) for cells in zip(*grid, strict=True)]
+    return "".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) + "\n" for line in grid)
+
+
+def piped(grid: list[list[str]]) -> str:
+    rule = ["---", *["--:"] * (len(grid[0]) - 1)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (grid[0], rule, *grid[1:]))
+
+
 def text(rows: list[Result]) -> str:
-    lines = []
-    for grid in _grids(rows):
-        widths = [max(map(len, cells)) for cells in zip(*grid, strict=True)]
-        lines += ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in grid] + [""]
-    return "\n".join(lines + _notes(rows))
+    return "\n".join([*map(aligned, _grids(rows)), *_notes(rows)])
 
 
 def markdown(rows: list[Result]) -> str:
-    lines = []
-    for headings, *body in _grids(rows):
-        rule = ["---", *["--:"] * (len(headings) - 1)]
-        lines += [f"| {' | '.join(cells)} |" for cells in (headings, rule, *body)] + [""]
-    return "\n".join(lines + _notes(rows))
+    return "\n".join([*map(piped, _grids(rows)), *_notes(rows)])
