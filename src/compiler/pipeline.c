@@ -36,6 +36,7 @@ static bool describe(void *context, int value, LiveValue *live) {
   Compilation *compilation = context;
   const KnownValue *known = compile_inputs_find(compilation->inputs, value);
   if (known) *live = known->live;
+  if (known && known->growth.into) live->sharing = known->growth.layout.capacity ? SHARED_GROWING : SHARED_DENSE;
   if (table_get(&compilation->described, &value, sizeof value)) return known;
   table_put(compilation->inputs->arena, &compilation->described, &value, sizeof value, compilation);
   Variant *variant = compilation->variant;
@@ -65,15 +66,39 @@ static void survey_inputs(Variant *variant) {
   }
 }
 
-static void note_growing_inputs(const Segment *segment, CompileInputs *inputs) {
+// Whether the node may hand the value's own memory on under another number, as a host operator can.
+static bool may_pass_on(const OnnxNode *node, int value) {
+  for (int i = 0; i < node->input_count; i++)
+    if (node->inputs[i] == value && strcmp(node->op, "Shape") != 0) return true;
+  for (int i = 0; i < node->attribute_count; i++) {
+    const OnnxGraph *body = node->attributes[i].graph;
+    for (int k = 0; body && k < body->capture_count; k++)
+      if (body->captures[k] == value) return true;
+  }
+  return false;
+}
+
+// Whether nothing outside the segment needs the elements of this input of the model.
+static bool may_overwrite(const Compilation *compilation, int value) {
+  const Variant *variant = compilation->variant;
+  for (int n = 0; n < variant->first_node; n++)
+    if (may_pass_on(&variant->graph->nodes[n], value)) return false;
+  return compilation->compiler->model->values.items[value].last_use < variant->segment->end_node;
+}
+
+// Tells the planner which inputs have spare capacity, and which outputs are bound to the memory of an input.
+static void note_shared_inputs(const Compilation *compilation) {
+  const Segment *segment = compilation->variant->segment;
+  Graph *graph = segment->graph;
   for (int i = 0; i < segment->inputs.count; i++) {
     const SegmentInput *input = &segment->inputs.items[i];
-    SlotGrowth growth = compile_inputs_find(inputs, input->value)->growth;
-    if (input->port < 0 || !growth.layout.capacity) continue;
+    SlotGrowth growth = compile_inputs_find(compilation->inputs, input->value)->growth;
+    if (input->port < 0 || (!growth.layout.capacity && !growth.into)) continue;
     int output = segment->outputs.count - 1;
     while (output >= 0 && segment->outputs.items[output].value != growth.into - 1) output--;
-    LIST_PUSH(segment->graph->arena, &segment->graph->appendable,
-              (AppendableInput){input->port, growth.layout, output});
+    bool appends = output >= 0 && growth.layout.capacity && graph->outputs.items[output]->prim == PRIM_CONCAT;
+    if (!appends && !may_overwrite(compilation, input->value)) output = -1;
+    LIST_PUSH(graph->arena, &graph->appendable, (AppendableInput){input->port, growth.layout, output});
   }
 }
 
@@ -128,7 +153,7 @@ Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *
   Device *device = compiler->device;
 
   Graph *graph = variant->segment->graph;
-  note_growing_inputs(variant->segment, inputs);
+  note_shared_inputs(&compilation);
   progress_report(inputs->progress, "planning", 1, 3);
   passes_run(graph, &device->target, compiler->precision, compiler->fuses);
   progress_report(inputs->progress, "planning", 2, 3);

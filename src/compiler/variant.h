@@ -35,13 +35,13 @@ typedef struct CompileInputs {
   void *context;
   bool with_symbols; // sizes that the model leaves open stay symbolic
   Progress progress;
-  bool grows;           // some value may be appended to in place
+  bool grows;           // some input is bound to the same memory as an output
   bool lacked_contents; // set if lowering failed because there was no `read`
 } CompileInputs;
 
 typedef struct SlotGrowth {
   AppendLayout layout;
-  int into; // 1 + the number of the output that may extend it, or 0
+  int into; // 1 + the number of the output that is bound to the same memory, or 0
 } SlotGrowth;
 
 typedef struct KnownValue {

@@ -208,10 +208,12 @@ static void generalize(CompileInputs *inputs, const Variant *earlier) {
     const SegmentInput *input = &earlier->segment->inputs.items[i];
     KnownValue *known = compile_inputs_find(inputs, input->value);
     if (!known || known->live.rank != input->shape.rank) continue;
-    for (int axis = 0; axis < input->shape.rank; axis++)
-      if (!known->live.symbols[axis] && !(inputs->grows && known->live.sizes[axis] == 1) &&
-          !dim_is(input->shape.dims[axis], known->live.sizes[axis]))
-        known->live.symbols[axis] = "";
+    for (int axis = 0; axis < input->shape.rank; axis++) {
+      Dim before = input->shape.dims[axis];
+      int64_t size = known->live.sizes[axis];
+      bool is_unchanged = known->growth.into ? dim_hint(before) == size : dim_is(before, size);
+      if (!known->live.symbols[axis] && !(inputs->grows && size == 1) && !is_unchanged) known->live.symbols[axis] = "";
+    }
   }
 }
 

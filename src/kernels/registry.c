@@ -109,11 +109,19 @@ static void generate_attention(Gen *gen) {
   (*row)->generate(&kernel);
 }
 
+static void generate_elementwise(Gen *gen) {
+  const Step *step = gen->step;
+  if (step->kind == STEP_SCATTER && step->body.stores.items[0].combine)
+    generate_combining_scatter(gen);
+  else
+    (step->body.row_axes && !step->bundled_steps ? generate_rows : generate_map)(gen);
+}
+
 void registry_generate(Gen *gen) {
   const Step *step = gen->step;
   switch (step->kind) {
-  case STEP_MAP: (step->body.row_axes ? generate_rows : generate_map)(gen); break;
-  case STEP_SCATTER: (step->body.stores.items[0].combine ? generate_combining_scatter : generate_map)(gen); break;
+  case STEP_MAP:
+  case STEP_SCATTER: generate_elementwise(gen); break;
   case STEP_MATMUL:
   case STEP_CONV: generate_gemm(gen); break;
   case STEP_ATTENTION: generate_attention(gen); break;

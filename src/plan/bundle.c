@@ -1,18 +1,32 @@
-// Horizontal fusion: moves small independent maps next to each other, so that a GPU runs each bundle in one launch.
+// Horizontal fusion: moves small independent steps next to each other, so that a GPU runs each bundle in one launch.
+// They are maps, scatters and reductions of short rows, such as the norms, RoPE and cache updates before attention.
+#include <string.h>
+
 #include "plan/planner.h"
 
 // Moving a step earlier keeps its result live for longer, so only small steps move, and at most MAX_DISTANCE bundles.
-enum { MAX_BUNDLE = 8, MAX_DISTANCE = 8, SMALL_POINTS = 1 << 20, MAX_BUNDLE_EXPRS = 200 };
+enum { MAX_BUNDLE = 8, MAX_DISTANCE = 8, SMALL_POINTS = 1 << 20, MAX_BUNDLE_EXPRS = 200, MAX_BUNDLED_ROW = 256 };
 
 typedef struct Bundle {
   Step *steps[MAX_BUNDLE];
   int count, exprs;
+  const char *origin; // a launch can name only one cause of a bad index, so its steps must agree on it
 } Bundle;
 
+// Rows share a launch only if a warp can reduce each by itself, with the row in its registers.
+static bool has_short_rows(const Body *body) {
+  int64_t length = 1;
+  for (int axis = 0; axis < body->axis_count; axis++)
+    if (body->row_axes >> axis & 1U) length *= MIN(dim_high(body->axes[axis].extent), MAX_BUNDLED_ROW + 1);
+  return body->row_axes >> (body->axis_count - 1) & 1U && length <= MAX_BUNDLED_ROW;
+}
+
 static bool can_share_launch(const Step *step) {
+  const Body *body = &step->body;
   double points = 1;
-  for (int axis = 0; axis < step->body.axis_count; axis++) points *= (double)dim_hint(step->body.axes[axis].extent);
-  return step_is_plain_map(step) && !step->body.row_axes && points <= SMALL_POINTS;
+  for (int axis = 0; axis < body->axis_count; axis++) points *= (double)dim_hint(body->axes[axis].extent);
+  bool is_map = step->kind == STEP_MAP || (step->kind == STEP_SCATTER && body->stores.items[0].combine == MAP_NONE);
+  return is_map && (!body->row_axes || has_short_rows(body)) && points <= SMALL_POINTS;
 }
 
 // The first bundle after all that read a buffer which the step writes. No dependency orders a fill after a read, but
@@ -33,6 +47,7 @@ static void note_reads(const Step *step, int position, int *after_last_read) {
 }
 
 static bool has_room(const Bundle *bundle, const Step *step) {
+  if (bundle->origin && step->origin && strcmp(bundle->origin, step->origin) != 0) return false;
   return can_share_launch(bundle->steps[0]) && bundle->count < MAX_BUNDLE &&
          bundle->exprs + step->body.exprs.count <= MAX_BUNDLE_EXPRS;
 }
@@ -56,6 +71,7 @@ void steps_bundle(Planner *planner) {
     Bundle *bundle = &bundles.items[position];
     bundle->steps[bundle->count++] = step;
     bundle->exprs += step->body.exprs.count;
+    if (step->origin) bundle->origin = step->origin;
     positions[i] = position;
     note_reads(step, position, after_last_read);
   }
@@ -64,6 +80,7 @@ void steps_bundle(Planner *planner) {
     const Bundle *bundle = &bundles.items[i];
     Step *first = bundle->steps[0];
     first->bundled_steps = bundle->count - 1;
+    first->origin = bundle->origin;
     for (int j = 1; j < bundle->count; j++) step_add_origins(plan, first, bundle->steps[j]);
     for (int j = 0; j < bundle->count; j++) plan->steps.items[plan->steps.count++] = bundle->steps[j];
   }

@@ -86,6 +86,7 @@ static void decide(Planner *planner, NodeState *state) {
   Node *node = state->node;
   // Only inputs and aliased outputs have a place before they are decided.
   if (state->place && node->prim == PRIM_CONCAT) want_parts(planner, state);
+  if (state->place && node->prim == PRIM_SCATTER) start_scatter(planner, state);
   if (!state->requests.count && !state->wanted.count && !state->is_pinned) return;
   state->is_pinned |= node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_SCATTER;
   state->is_unrolled = node->prim == PRIM_REDUCE && is_small_window(planner, node);

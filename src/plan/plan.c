@@ -16,39 +16,8 @@ static const Place *port_place(Planner *planner, BufferKind kind, int port, cons
 typedef struct PlanRequest {
   Planner planner;
   NodeList inputs, outputs;
-  const AppendableInput *appendable;
-  int appendable_count;
+  bool has_aliases;
 } PlanRequest;
-
-// Fixes the node's place before fusion: row-major in `buffer`, with the pitch that its capacity implies.
-static void place_with_capacity(Planner *planner, NodeState *state, Buffer *buffer, AppendLayout layout) {
-  Shape allocated = state->node->shape;
-  allocated.dims[layout.axis] = dim_const(layout.capacity);
-  state->place = place_pitched(planner, buffer, &allocated);
-  state->stored_type = buffer->type;
-}
-
-// Makes an output's buffer an alias of an input's, if the output is that input followed by new elements along the axis
-// on which it has spare capacity. This is how a KV cache is updated without a copy.
-static void try_to_alias(Planner *planner, NodeState *output, const NodeState *input, AppendLayout layout) {
-  const Node *node = output->node;
-  if (node->prim != PRIM_CONCAT || node->concat_axis != layout.axis || node->inputs[0] != input->node) return;
-  if (output->wanted.count != 1) return;
-  Buffer *buffer = output->wanted.items[0]->buffer;
-  output->wanted.count = 0;
-  buffer->alias = input->place->buffer;
-  place_with_capacity(planner, output, buffer, layout);
-  planner->plan->sizes_change_each_run = true;
-}
-
-static void place_appendable(PlanRequest *request, const AppendableInput *appendable) {
-  Planner *planner = &request->planner;
-  NodeState *input = state_of(planner, request->inputs.items[appendable->port]);
-  if (!input) return;
-  place_with_capacity(planner, input, input->place->buffer, appendable->layout);
-  if (appendable->output >= 0)
-    try_to_alias(planner, state_of(planner, request->outputs.items[appendable->output]), input, appendable->layout);
-}
 
 static void run_phases(Arena *scratch, void *context) {
   PlanRequest *request = context;
@@ -65,9 +34,10 @@ static void run_phases(Arena *scratch, void *context) {
     if (!dim_decide_eq(place->buffer->count, dim_const(0)))
       LIST_PUSH(scratch, &state_of(planner, request->outputs.items[port])->wanted, place);
   }
-  for (int i = 0; i < request->appendable_count; i++) place_appendable(request, &request->appendable[i]);
+  if (request->has_aliases) aliases_place_caches(planner);
   fuse_nodes(planner);
   steps_build(planner);
+  if (request->has_aliases) aliases_replace_states(planner);
   if (planner->fuses && !planner->plan->target.is_cpu) {
     steps_attach_prologues(planner);
     steps_join(planner);
@@ -90,8 +60,7 @@ Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool 
   PlanRequest request = {{.graph = graph, .fuses = fuse, .folds = true},
                          graph->inputs,
                          graph->outputs,
-                         graph->appendable.items,
-                         graph->appendable.count};
+graph->appendable.count > 0};
   return create(&request, target, precision, options);
 }
 

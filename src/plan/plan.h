@@ -157,7 +157,7 @@ typedef struct Step {
   StepKind kind;
   LIST(const char *) origins;  // the ONNX nodes fused here, and in the steps bundled with it
   const char *origin;          // the node to name if an index from data is out of range
-  int bundled_steps;           // the number of following steps that are independent maps and may share its launch
+  int bundled_steps;           // the number of following steps that are independent of it and may share its launch
   const struct Step *prologue; // on a GPU, or NULL: the map that fills `a`, a matmul's only row, and runs before it
   LIST(BufferAccess) accesses; // all that it reads and writes, each pair of buffer and mode once
   // The indices of the earlier steps that must finish first. They order the buffers' contents only: temporaries whose
@@ -188,7 +188,8 @@ typedef struct Plan {
   DimPool *dims;
   Target target;
   Precision precision;
-  bool sizes_change_each_run; // an output appends to its alias, so specialising for one run's sizes would not pay
+  bool sizes_change_each_run; // it updates a cache in place, so specialising for one run's sizes would not pay
+  bool advances_state;        // an output replaces its alias, so a second run has other inputs
   LIST(Buffer *) buffers;     // every input and output has one, even if no step uses it
   LIST(Step *) steps;
   KernelOptions kernel_options;

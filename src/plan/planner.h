@@ -1,11 +1,12 @@
 // Declarations shared by the phases of planning, which plan.c runs in this order:
 //
 //   node_facts.c    finds each node's natural axis order and its position relative to GEMMs and reductions
+//   alias.c         gives outputs the memory of inputs: caches before fusion, and states once there are steps
 //   fuse.c          walks back from the outputs, and stores each node or recomputes it in the groups that request it
 //   steps.c         turns each fusion group into a step
 //   prologue.c      on a GPU, merges the map that produces a GEMV's input into the GEMV
 //   join.c          on a GPU, merges maps into the steps whose results they read (multi-output fusion)
-//   bundle.c        on a GPU, lets small independent maps share a launch (horizontal fusion)
+//   bundle.c        on a GPU, lets small independent steps share a launch (horizontal fusion)
 //   dependencies.c  finds the steps' accesses and dependency edges, and the lifetimes of buffers
 #ifndef TERCEL_PLAN_PLANNER_H
 #define TERCEL_PLAN_PLANNER_H
@@ -119,6 +120,10 @@ static inline bool is_one_to_one(const Node *node) {
 // Whether the step may be merged with others. One that takes indices from data may not, because a launch can name only
 // one step as the cause of a bad index.
 static inline bool step_is_plain_map(const Step *step) { return step->kind == STEP_MAP && !step->origin; }
+
+// alias.c
+void aliases_place_caches(Planner *planner); // also gives growing inputs their pitch
+void aliases_replace_states(Planner *planner);
 
 // dependencies.c
 // Sets the accesses and dependencies of every step. Merging or reordering steps outdates them.

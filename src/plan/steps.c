@@ -72,10 +72,12 @@ static void build_scatter(BodyBuilder *builder) {
 
 static void build_map(BodyBuilder *builder) {
   const FusionGroup *group = builder->group;
-  Body *body = builder->body;
   Store *store = add_store(builder, body_pull(builder, group->root, &group->root_at, NULL), &group->root_at);
   store->once_per_row = group->axis_count && group->root_axis[group->axis_count - 1] < 0;
-  // The row axes may have been reserved for a reduction that ended up in a step of its own.
+}
+
+// The row axes may have been reserved for a reduction that ended up in a step of its own.
+static void drop_unused_rows(Body *body) {
   bool reduces = false;
   for (int i = 0; i < body->exprs.count; i++) reduces |= body->exprs.items[i]->kind == EXPR_REDUCE;
   if (!reduces) body->row_axes = 0;
@@ -96,6 +98,7 @@ static void build_step(BodyBuilder *builder) {
       build_scatter(builder);
     else
       build_map(builder);
+    drop_unused_rows(builder->body);
   }
   axes_merge(builder->planner, builder->body);
 }

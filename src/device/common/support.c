@@ -26,6 +26,7 @@ void *object_create(size_t bytes, void (*set_up)(Arena *arena, void *object, voi
 }
 
 bool run_is_repeatable(const Plan *plan, const Memory *buffers) {
+  if (plan->advances_state) return false;
   for (int input = 0; input < plan->buffers.count; input++) {
     if (plan->buffers.items[input]->kind != BUFFER_INPUT) continue;
     for (int output = 0; output < plan->buffers.count; output++)

@@ -56,10 +56,10 @@ static TileAccess access_of(const TileEvaluator *evaluator, const Instruction *i
 static void store(const TileEvaluator *evaluator, const Instruction *instruction) {
   TileAccess access = access_of(evaluator, instruction);
   TileOperand value = evaluator->slots[instruction->operands[1]].value;
-  if (evaluator->program->ordered)
-    access_scatter(&access, value, instruction->memory.combine);
-  else
+  if (!evaluator->program->ordered)
     access_store(&access, value);
+  else if (!atomic_load(evaluator->run->bad_index)) // the target may be the caller's cache
+    access_scatter(&access, value, instruction->memory.combine);
 }
 
 // The memory that a result is about to be stored to, if its layout allows that; otherwise the register.

@@ -22,6 +22,7 @@ typedef struct ExprFacts {
   Dependence dependence;
   bool is_reduced;
   ValVector reduced;
+  ValVector is_valid; // of a bind, at the current point
 } ExprFacts;
 
 typedef struct Loaded {
@@ -266,6 +267,7 @@ static Val bind(Evaluator *e, const Expr *expr, int element) {
   Val is_valid = k_binary(k, KIR_ULT, given, limit);
   if (k_type(k, given) == KIR_I64) given = k_convert(k, KIR_CONVERT, KIR_I32, given);
   Val index = k_select(k, is_valid, given, k_int(k, 0));
+  e->facts[expr->id].is_valid.at[element] = is_valid;
   if (find_loaded(e, (Loaded){expr, 0, index, mask, 0})) return index;
   LIST_PUSH(gen->arena, &e->loaded, (Loaded){expr, 0, index, mask, 0});
   Val number = gen_launch_number(gen);
@@ -375,6 +377,17 @@ Val evaluator_store_index(Evaluator *e, const Point *point, const Store *store) 
   return index_at(e, analyse_index(e, store->index).index, 0);
 }
 
+// A scatter drops an update whose index is out of range, as its target may be the caller's cache.
+static Val has_valid_binds(const Evaluator *e, Dim index, int element) {
+  Val mask = 0;
+  for (int i = 0; i < e->binds.count; i++) {
+    const ExprFacts *facts = &e->facts[e->binds.items[i]->id];
+    if (dim_uses(index, e->binds.items[i]->index))
+      mask = k_both(e->gen->k, mask, facts->is_valid.at[facts->dependence.on_element ? element : 0]);
+  }
+  return mask;
+}
+
 void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val mask) {
   Requantization rule;
   bool saturates = e->gen->target->mma_k && requantization_match(store->value, &rule);
@@ -390,7 +403,8 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
   for (int element = at.dependence.on_element ? 0 : e->width - 1; element < e->width; element += run) {
     Val index = index_at(e, at.index, element);
     KirAddress address = gen_element_to_write(e->gen, store->buffer, index);
-    (saturates ? store_saturated : elements_store)(e->gen->k, type, address, run, &values.at[element], mask);
+    Val is_stored = k_both(e->gen->k, mask, has_valid_binds(e, at.index, element));
+    (saturates ? store_saturated : elements_store)(e->gen->k, type, address, run, &values.at[element], is_stored);
   }
 }
 

@@ -76,6 +76,9 @@ void prologue_run(struct RowReducer *rows);
 // The generators of kernels/elementwise.
 void generate_map(Gen *gen);
 void generate_rows(Gen *gen);
+// A body with short rows as one part of a launch that has begun: the workgroups that it takes, and the code of one.
+Dim bundled_rows_groups(Gen *gen, const Body *body);
+void bundled_rows_emit(Gen *gen, const Body *body, Val group);
 void generate_combining_scatter(Gen *gen);
 void generate_scan(Gen *gen);
 void generate_sort(Gen *gen);

@@ -171,15 +171,21 @@ static bool rereads_much(const MapSchedule *schedule) {
 void generate_map(Gen *gen) {
   Step *const *steps = gen->plan->steps.items + gen->launch.step;
   int count = 1 + gen->step->bundled_steps;
-  KirBuilder *k = gen_begin(gen, gen->step->kind == STEP_SCATTER ? "scatter" : count > 1 ? "maps" : "map", THREADS);
+  KirBuilder *k = gen_begin(gen, count > 1 ? "maps" : gen->step->kind == STEP_SCATTER ? "scatter" : "map", THREADS);
   Dim groups = dim_const(0);
   for (int i = 0; i < count; i++) {
-    MapSchedule schedule = schedule_map(gen, i ? steps[i] : gen->step);
+    const Step *step = i ? steps[i] : gen->step;
+    bool has_rows = step->body.row_axes;
+    MapSchedule schedule = has_rows ? (MapSchedule){.groups = bundled_rows_groups(gen, &step->body)} : schedule_map(gen, step);
     Val group = k_sub(k, k_group(k, 0), gen_size(gen, groups));
     groups = dim_add(groups, schedule.groups);
     if (i + 1 < count) k_if(k, k_binary(k, KIR_LT, k_group(k, 0), gen_size(gen, groups)));
-    kir_kernel(k)->wants_cache |= rereads_much(&schedule);
-    emit_map(gen, &schedule, group);
+    if (has_rows) {
+      bundled_rows_emit(gen, &step->body, group);
+    } else {
+      kir_kernel(k)->wants_cache |= rereads_much(&schedule);
+      emit_map(gen, &schedule, group);
+    }
     if (i + 1 < count) k_else(k);
   }
   for (int i = 1; i < count; i++) k_end(k);

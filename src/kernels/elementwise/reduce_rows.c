@@ -200,6 +200,26 @@ static void store_all(RowReducer *rows) {
   }
 }
 
+static Dim group_count(const RowReducer *rows) {
+  return dim_ceil_div(rows->outer.size, dim_const(rows->threads / rows->row_threads));
+}
+
+static void emit_rows(RowReducer *rows, Val group) {
+  KirBuilder *k = rows->gen->k;
+  int rows_per_group = rows->threads / rows->row_threads;
+  Val thread = k_thread(k);
+  Val slot = k_add(k, k_times(k, k_over(k, thread, (int64_t)rows->interleave * rows->row_threads), rows->interleave),
+                   k_modulo(k, thread, rows->interleave));
+  Val position = k_add(k, k_times(k, group, rows_per_group), slot);
+  prepare(rows, position, rows_per_group);
+  gen_await_inputs(rows->gen);
+  reduce_all(rows);
+  // With no outer axis, the spare threads repeat the only row and must not store it.
+  if (!rows->outer.count) k_if(k, k_with(k, KIR_EQ, position, 0));
+  store_all(rows);
+  if (!rows->outer.count) k_end(k);
+}
+
 void generate_rows(Gen *gen) {
   RowReducer rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_width(&gen->step->body));
   // With few columns, narrower vectors use more SMs and leave each thread fewer totals to exchange.
@@ -207,19 +227,26 @@ void generate_rows(Gen *gen) {
     rows = rows_of(gen, rows.body, rows.body->row_axes, rows.width / 2);
   choose_threads(&rows);
   KirBuilder *k = gen_begin(gen, rows.reduces_vector ? "rows" : "columns", rows.threads);
-  int rows_per_group = rows.threads / rows.row_threads;
-  gen_grid(gen, dim_ceil_div(rows.outer.size, dim_const(rows_per_group)), dim_const(1), dim_const(1));
-  Val thread = k_thread(k);
-  Val slot = k_add(k, k_times(k, k_over(k, thread, (int64_t)rows.interleave * rows.row_threads), rows.interleave),
-                   k_modulo(k, thread, rows.interleave));
-  Val position = k_add(k, k_times(k, k_group(k, 0), rows_per_group), slot);
-  prepare(&rows, position, rows_per_group);
-  gen_await_inputs(gen);
-  reduce_all(&rows);
-  // With no outer axis, the spare threads repeat the only row and must not store it.
-  if (!rows.outer.count) k_if(k, k_with(k, KIR_EQ, position, 0));
-  store_all(&rows);
-  if (!rows.outer.count) k_end(k);
+  gen_grid(gen, group_count(&rows), dim_const(1), dim_const(1));
+  emit_rows(&rows, k_group(k, 0));
+}
+
+static RowReducer bundled_rows(Gen *gen, const Body *body) {
+  RowReducer rows = rows_of(gen, body, body->row_axes, body_natural_width(body));
+  rows.interleave = 1;
+  rows.row_threads = power_of_two_above(dim_high(rows.row.size), WARP_SIZE);
+  rows.threads = kir_kernel(gen->k)->threads;
+  return rows;
+}
+
+Dim bundled_rows_groups(Gen *gen, const Body *body) {
+  RowReducer rows = bundled_rows(gen, body);
+  return group_count(&rows);
+}
+
+void bundled_rows_emit(Gen *gen, const Body *body, Val group) {
+  RowReducer rows = bundled_rows(gen, body);
+  emit_rows(&rows, group);
 }
 
 RowReducer *prologue_prepare(Gen *gen) {

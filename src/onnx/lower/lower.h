@@ -8,6 +8,7 @@
 
 #include "graph/build.h"
 #include "onnx/lower/account.h"
+#include "onnx/lower/segment.h"
 
 // A value as ONNX has it. The node has the same type and shape, except that it holds float8 as DT_U8, and 4-bit and
 // 2-bit elements as one axis of packed DT_U8 bytes, lowest bits first. narrow.h converts those.
@@ -48,6 +49,7 @@ Tensor in_tensor(Op *op, int index);          // of any type; fails if it is lef
 Node *in(Op *op, int index);                  // also fails on the types that graphs lack
 Node *in_optional(Op *op, int index);         // NULL if it is left out
 Node *in_ranked(Op *op, int index, int rank); // also fails on another rank
+Sharing in_sharing(const Op *op, int index);  // whether a cache is likely to be updated in place
 
 // The contents of an input while compiling, flattened. Contents that only a run has are read and guarded, or end the
 // segment before this node, in which case these calls do not return. Prefer Dims: a size that changes then needs no

@@ -104,6 +104,11 @@ static bool describe(const Lowering *lowering, int value, LiveValue *live) {
   return lowering->request->describe(lowering->request->context, value, live);
 }
 
+Sharing in_sharing(const Op *op, int index) {
+  LiveValue live;
+  return has_input(op, index) && describe(op->lowering, op->node->inputs[index], &live) ? live.sharing : NOT_SHARED;
+}
+
 static bool must_repeat(const Lowering *lowering, int value) {
   LiveValue live;
   return value >= 0 && value_info(lowering, value)->is_repeatable && !find_tensor(lowering, value) &&

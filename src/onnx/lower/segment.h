@@ -9,6 +9,9 @@
 #include "graph/graph.h"
 #include "onnx/read/model.h"
 
+// Whether an input of the model is bound to the same tensor as an output, and whether that is a growing one.
+typedef enum Sharing { NOT_SHARED, SHARED_DENSE, SHARED_GROWING } Sharing;
+
 // A value that exists when the segment starts.
 typedef struct LiveValue {
   bool is_tensor; // otherwise a sequence or an absent optional, which only host steps take
@@ -17,6 +20,7 @@ typedef struct LiveValue {
   int64_t sizes[MAX_RANK];
   // Per axis: NULL fixes the size; "" makes it symbolic; equal names with equal sizes share one symbol.
   const char *symbols[MAX_RANK];
+  Sharing sharing;
 } LiveValue;
 
 typedef struct SegmentRequest {

@@ -54,20 +54,27 @@ static Node *follow_beams(Node *rows, const Cache *cache) {
   return take_along(rows, 0, g_broadcast(sources, rows->shape));
 }
 
+// Writes new tokens into a shared buffer, after those that it holds. They lie along the last axis but one.
+static Node *written_after(const Cache *cache, Node *past, Node *fresh) {
+  Graph *graph = fresh->graph;
+  int rank = fresh->shape.rank, axis = rank - 2;
+  Dim total = dim_add(cache->length, node_dim(fresh, axis));
+  REQUIRE(past && past->shape.rank == rank && dim_decide_le(dim_const(0), cache->length) &&
+              dim_decide_le(total, node_dim(past, axis)),
+          "the past has no room for %lld tokens", (long long)dim_hint(total));
+  require_indices_within(past, axis, fresh);
+  Node *places[MAX_RANK] = {0};
+  places[axis] = g_add(positions(graph, node_dim(fresh, axis), axis, rank), g_dim(graph, cache->length));
+  return g_scatter(past, fresh, graph_axes(graph, rank), places, MAP_NONE);
+}
+
 // Sets the present keys (0) or values (1), and returns those that attention reads.
 static Node *append(Cache *cache, int which, Node *fresh) {
   Node *past = cache->past[which];
   if (!cache->is_shared) return cache->present[which] = after_past(past, fresh);
-  Dim total = dim_add(cache->length, node_dim(fresh, 2));
-  REQUIRE(past && past->shape.rank == 4 && dim_decide_le(dim_const(0), cache->length) &&
-              dim_decide_le(total, node_dim(past, 2)),
-          "the past has no room for %lld tokens", (long long)dim_hint(total));
-  require_indices_within(past, 2, fresh);
-  Graph *graph = fresh->graph;
-  Node *places = g_add(positions(graph, node_dim(fresh, 2), 2, 4), g_dim(graph, cache->length));
-  Node *present = g_scatter(past, fresh, graph_axes(graph, 4), (Node *[4]){[2] = places}, MAP_NONE);
-  cache->present[which] = present;
-  if (!cache->beams) return with_length(present, 2, total);
+  if (!cache->present[which]) cache->present[which] = written_after(cache, past, fresh);
+  Node *present = cache->present[which];
+  if (!cache->beams) return with_length(present, 2, dim_add(cache->length, node_dim(fresh, 2)));
   return after_past(follow_beams(with_length(present, 2, cache->length), cache), fresh);
 }
 
@@ -131,8 +138,12 @@ static void attend_projected(Op *op, Node *projected, int mask_index, int past_i
     cache.past[i] = pick(in_ranked(op, past_index, 5), 0, i);
   Attention attention = {.q = parts[0], .k = parts[1], .v = parts[2], .bias = bias};
   if (attr_int(op, "do_rotary", 0)) rotate_by_position(op, &attention, &cache);
+  // One scatter writes both keys and values, so that it can update the buffer in place.
+  Node *shared = NULL;
+  if (cache.is_shared) shared = written_after(&cache, in(op, past_index), stack((Node *[]){attention.k, attention.v}, 2, 0));
+  for (int i = 0; shared && i < COUNT_OF(cache.present); i++) cache.present[i] = pick(shared, 0, i);
   out(op, 0, merge_heads(attend_masked(op, &attention, &cache, in_optional(op, mask_index)).output));
-  if (has_output(op, 1)) out(op, 1, stack(cache.present, 2, 0));
+  if (has_output(op, 1)) out(op, 1, shared ? shared : stack(cache.present, 2, 0));
 }
 
 static void lower_attention(Op *op) {

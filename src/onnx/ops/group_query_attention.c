@@ -43,10 +43,22 @@ static Attention in_grouped_heads(Op *op) {
   return attention;
 }
 
+// A cache that is updated in place bounds the keys by itself. So a total that the model computes from data need not be
+// read back, which would end the segment, unless it is the size of something else too.
+static Dim in_total(Op *op) {
+  Node *total = in(op, TOTAL);
+  bool is_needed = in_sharing(op, PAST) != SHARED_DENSE || has_input(op, POSITION_IDS) || has_input(op, BIAS) ||
+                   has_output(op, 3) || attr_int(op, "sliding_window_cache", 0);
+  if (is_needed || total->prim == PRIM_INPUT || peek_dims(op, total, &(Dims){0})) return in_dim(op, TOTAL);
+  Tensor cache = in_tensor(op, PAST);
+  REQUIRE(cache.shape.rank == 4, "the past must have rank 4, not %d", cache.shape.rank);
+  return cache.shape.dims[2];
+}
+
 // A prompt is padded at its end.
 static SequencePositions in_step(Op *op, const Attention *attention) {
   Dim tokens = node_dim(attention->q, 2), keys = node_dim(attention->k, 2);
-  SequencePositions step = {.tokens = tokens, .total = in_dim(op, TOTAL), .last = per_sequence(in(op, LAST_KEYS))};
+  SequencePositions step = {.tokens = tokens, .total = in_total(op), .last = per_sequence(in(op, LAST_KEYS))};
   REQUIRE(dim_decide_le(tokens, step.total), "total_sequence_length is %lld, but there are %lld new tokens",
           (long long)dim_hint(step.total), (long long)dim_hint(tokens));
   step.has_keys = dim_decide_eq(keys, tokens);
@@ -96,13 +108,16 @@ static Node *update_cache(Op *op, int which, Node *fresh, const SequencePosition
   require_indices_within(cache, 2, fresh);
   Dim count = node_dim(fresh, 2), held = node_dim(cache, 2);
   Dim room = dim_decide_le(held, step->total) ? step->total : held;
-  if (step->is_prompt && step->has_keys) {
+  Sharing sharing = in_sharing(op, PAST + which);
+  if (step->is_prompt && step->has_keys && sharing != SHARED_DENSE) {
     out(op, 1 + which, with_length(fresh, 2, room));
     return fresh;
   }
   REQUIRE(dim_decide_le(step->total, dim_add(held, count)),
           "total_sequence_length is %lld, but there are only %lld past and %lld new keys",
           (long long)dim_hint(step->total), (long long)dim_hint(held), (long long)dim_hint(count));
+  if (sharing == SHARED_GROWING) // the planner appends in place by a concat, and not by padding
+    cache = after_past(cache, g_broadcast(number_like(cache, 0), with_length(cache, 2, dim_sub(room, held))->shape));
   cache = g_scatter(with_length(cache, 2, room), fresh, graph_axes(op->graph, 4), (Node *[4]){[2] = step->places},
                     MAP_NONE);
   out(op, 1 + which, cache);

@@ -127,9 +127,11 @@ typedef struct CompileRequest {
 } CompileRequest;
 
 // A decode loop is never specialised, so its axes of size 1 (one token, one sequence) are taken as constant at once.
+// So are a cache's axes, such as its capacity and head size, but for the batch and the one along which it grows.
 static bool stays_fixed(const CompileInputs *inputs, const KnownValue *known, int axis) {
   const AppendLayout *growth = &known->growth.layout;
-  return inputs->grows && known->live.sizes[axis] == 1 && !(growth->capacity && growth->axis == axis);
+  if (growth->capacity && growth->axis == axis) return false;
+  return (inputs->grows && known->live.sizes[axis] == 1) || (known->growth.into && axis > 0);
 }
 
 static void describe_segment_start(CompileInputs *inputs, const CompileRequest *request, bool with_symbols) {

@@ -1,22 +1,30 @@
-// Growing values in a run: which inputs are extended where they lie, and the lengths that outputs take.
+// Finds the inputs that share a tensor with an output, and keeps the lengths that growing values take.
 #include "runtime/context/context.h"
 
-// Appending must change nothing else that is bound.
-static bool is_bound_only_at(const Context *context, const Value *value, int output) {
+// Writing to it in place must change nothing else that is bound.
+static bool is_bound_only_at(const Context *context, const Value *value, int input, int output) {
   const Session *session = context->session;
   for (int i = 0; i < session->inputs.count; i++)
-    if (context->bindings.inputs[i] != value && values_overlap(value, context->bindings.inputs[i])) return false;
+    if (i != input && values_overlap(value, context->bindings.inputs[i])) return false;
   for (int i = 0; i < session->outputs.count; i++)
     if (i != output && values_overlap(value, context->bindings.outputs[i])) return false;
   return true;
 }
 
-static int paired_output(const Context *context, const Value *value) {
+// Two dense values may wrap one pointer. A growing one also holds a length, so it must be the very same.
+static bool is_same_tensor(const Value *a, const Value *b) {
+  if (!b || a->growth.capacity || b->growth.capacity) return a == b;
+  return a->data == b->data && values_overlap(a, b) && tensor_type_same(&a->type, &b->type);
+}
+
+static int paired_output(const Context *context, int input) {
   const Ports *outputs = &context->session->outputs;
-  for (int i = 0; value && value->growth.capacity && i < outputs->count; i++) {
+  const Value *value = context->bindings.inputs[input];
+  if (!value || value->kind != TERCEL_TENSOR || value->type.element == DT_STRING) return -1;
+  for (int i = 0; i < outputs->count; i++) {
     int number = outputs->items[i].value;
-    if (context->bindings.outputs[i] == value && context->slots.items[number].output == i + 1 &&
-        is_bound_only_at(context, value, i))
+    if (is_same_tensor(value, context->bindings.outputs[i]) && context->slots.items[number].output == i + 1 &&
+        is_bound_only_at(context, value, input, i))
       return number;
   }
   return -1;
@@ -45,21 +53,23 @@ void growth_begin(Context *context) {
   context->growth.is_present = false;
   const Ports *inputs = &context->session->inputs;
   for (int i = 0; !context->growth.is_paired && i < inputs->count; i++)
-    context->growth.grows_into[inputs->items[i].value] = paired_output(context, context->bindings.inputs[i]) + 1;
+    context->growth.grows_into[inputs->items[i].value] = paired_output(context, i) + 1;
   context->growth.is_paired = true;
 }
 
 SlotGrowth slot_growth(const Context *context, int number) {
   const ValueSlot *slot = &context->slots.items[number];
-  if (!slot->value || !slot->value->growth.capacity || !context_can_use_in_place(context, slot->value))
+  int into = context->growth.grows_into[number];
+  if (!slot->value || (!slot->value->growth.capacity && !into) || !context_can_use_in_place(context, slot->value))
     return (SlotGrowth){{0}, 0};
-  return (SlotGrowth){slot->value->growth, context->growth.grows_into[number]};
+  return (SlotGrowth){slot->value->growth, into};
 }
 
 Value *growth_extend(Context *context, int number, const TensorType *type) {
   int port = context->slots.items[number].output - 1;
-  const Value *bound = context->bindings.outputs[port];
+  Value *bound = context->bindings.outputs[port];
   bindings_check_output(context, port, &(Value){.type = *type});
+  if (!bound->growth.capacity) return bound;
   if (!context->growth.views[port]) context->growth.views[port] = value_wrap(context->arena, NULL, type, NULL);
   Value *view = context->growth.views[port];
   if (bound->device && !view->device) view->device = session_retain(context->session);

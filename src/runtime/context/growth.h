@@ -1,5 +1,5 @@
-// Growing values, such as KV caches. One that is bound to both an input and an output is appended to in place, and
-// takes its new length when the run ends.
+// Tensors that are bound to both an input and an output, such as KV caches, which a plan may then update in place. A
+// growing one also takes its new length when the run ends.
 #ifndef TERCEL_RUNTIME_CONTEXT_GROWTH_H
 #define TERCEL_RUNTIME_CONTEXT_GROWTH_H
 
@@ -19,8 +19,8 @@ void growth_unpair(Context *context);                                     // the
 void growth_begin(Context *context);                                      // at the start of a traversal
 void growth_note_value(Context *context, const Value *value);             // a slot takes this value
 void growth_note_output(Context *context, int port, const Value *result); // it goes to the value bound to that port
-SlotGrowth slot_growth(const Context *context, int number); // all zero unless kernels can use a growing value in place
-Value *growth_extend(Context *context, int number, const TensorType *type); // for an output that extends an input
+SlotGrowth slot_growth(const Context *context, int number); // all zero unless kernels can use its memory in place
+Value *growth_extend(Context *context, int number, const TensorType *type); // for an output that aliases an input
 void growth_commit(Context *context);                                       // when the run has ended without error
 
 #endif
