@@ -4,6 +4,7 @@ Every weight is a stretch of one file of noise. No two start at the same byte, s
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,8 +102,8 @@ class Builder:
     def norm(self, x: str, width: int) -> str:
         return self.add("RMSNormalization", x, self.constant(1 + self.normal(width) / 8))
 
-    def save(self, name: str, result: str) -> Path:
-        ports = [
+    def save(self, name: str, result: str, open_ports: Sequence[onnx.ValueInfoProto] = ()) -> Path:
+        ports = [*open_ports] + [
             helper.make_tensor_value_info(port, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for port, array in self.inputs.items()
         ]
@@ -120,6 +121,64 @@ def linear_chain(b: Builder, rows: int, width: int, hidden: int, count: int) -> 
     for _ in range(count // 2):
         x = b.linear(b.linear(x, width, hidden), hidden, width)
     return x
+
+
+@dataclass(frozen=True)
+class ChatShape:
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    normalizes_heads: bool = False
+
+
+LLAMA_1B = ChatShape(16, 2048, 8192, 32, 8, 64, 128256)
+LLAMA_8B = ChatShape(32, 4096, 14336, 32, 8, 128, 128256)
+QWEN_600M = ChatShape(28, 1024, 3072, 16, 8, 128, 151936, normalizes_heads=True)
+
+
+def chat_model(folder: Path, shape: ChatShape, packed: bool, context: int = 4096) -> tuple[Path, int]:
+    """A graph as onnxruntime-genai's builder writes it for CUDA, and the bytes of weights that a token reads."""
+    b = Builder(Noise(folder, shape.width, shape.width * max(shape.vocabulary, 2 * shape.hidden)), packed)
+    width, size, cache = shape.width, shape.head_size, ["batch", shape.kv_heads, "past", "head_size"]
+    ports = [helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["batch", "tokens"])]
+    ports.append(helper.make_tensor_value_info("attention_mask", TensorProto.INT64, ["batch", "total"]))
+    one = b.constant(np.array([1]))
+    last = b.add("Sub", b.add("ReduceSum", "attention_mask", one, keepdims=0), one)
+    total = b.add("Gather", b.add("Shape", "attention_mask"), b.constant(np.array(1)))
+    lengths = [b.add("Cast", length, to=TensorProto.INT32) for length in (last, total)]
+    angles = np.arange(context)[:, None] * 1e4 ** (-np.arange(0, size, 2) / size)
+    rotation = [b.constant(wave(angles).astype(np.float16)) for wave in (np.cos, np.sin)]
+
+    def gain(count: int) -> str:
+        return b.constant(1 + b.normal(count) / 8)
+
+    def add_and_norm(x: str, update: str) -> tuple[str, str]:
+        normalized = b.add("SkipSimplifiedLayerNormalization", x, update, gain(width), domain=MICROSOFT, epsilon=1e-6)
+        b.nodes[-1].output.extend(["", "", f"{normalized}_sum"])
+        return f"{normalized}_sum", normalized
+
+    x = b.add("Gather", b.weight("weights", min(shape.vocabulary, context), width), "input_ids")
+    h, presents = b.norm(x, width), []
+    for layer in range(shape.layers):
+        pasts = [f"past_key_values.{layer}.{kind}" for kind in ("key", "value")]
+        presents += [f"present.{layer}.{kind}" for kind in ("key", "value")]
+        ports += [helper.make_tensor_value_info(name, TensorProto.FLOAT16, cache) for name in pasts]
+        norms = [""] * 5 + [gain(size), gain(size)] if shape.normalizes_heads else []
+        qkv = b.linear(h, width, (shape.heads + 2 * shape.kv_heads) * size)
+        heads = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "do_rotary": 1}
+        h = b.add("GroupQueryAttention", qkv, "", "", *pasts, *lengths, *rotation, *norms, domain=MICROSOFT, **heads)
+        b.nodes[-1].output.extend(presents[-2:])
+        x, h = add_and_norm(x, b.linear(h, shape.heads * size, width))
+        gate, up = b.linear(h, width, shape.hidden), b.linear(h, width, shape.hidden)
+        h = b.add("Mul", b.add("Mul", gate, b.add("Sigmoid", gate)), up)
+        x, h = add_and_norm(x, b.linear(h, shape.hidden, width))
+    b.linear(h, width, shape.vocabulary)
+    b.nodes[-1].output[0], b.outputs = "logits", presents
+    return b.save("model", "logits", ports), b.product_bytes
 
 
 def decoder(b: Builder, sizes: Decoder, tokens: int, past: int) -> str:

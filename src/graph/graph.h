@@ -140,10 +140,11 @@ typedef struct AppendLayout {
   int64_t capacity;
 } AppendLayout;
 
+// An input that has room to append, or whose tensor is bound to an output too, or both.
 typedef struct AppendableInput {
   int port;
   AppendLayout layout;
-  int output; // the port of an output that may alias it and append to it, or -1
+  int output; // the port of an output that may take over its memory, or -1
 } AppendableInput;
 
 struct Graph {

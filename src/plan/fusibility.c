@@ -52,10 +52,12 @@ static bool is_cheap_to_repeat(const Planner *planner, const NodeState *state, d
 }
 
 // Whether the axes in `row` can become the group's row axes, which it may have already.
-static bool can_hold_row(const NodeState *state, const ElementRequest *request, unsigned row) {
+static bool can_hold_row(const Planner *planner, const NodeState *state, const ElementRequest *request, unsigned row) {
   const FusionGroup *group = request->group;
   if (state->requests.count > 1 || request->is_irregular || group->anchor || !group->destination) return false;
-  if (group->root->prim == PRIM_SCATTER && group->computes_root) return false;
+  // The CPU and a scatter that combines apply updates in order, which a row's loop would change.
+  bool is_ordered = planner->plan->target.is_cpu || group->root->indexed.combine != MAP_NONE;
+  if (group->root->prim == PRIM_SCATTER && group->computes_root && (is_ordered || !row)) return false;
   return (!group->row_axes || group->row_axes == row) &&
          dim_hint(extent_of(group, ~row)) <= dim_hint(shape_count(&state->node->shape));
 }
@@ -103,7 +105,7 @@ static bool fuse_reduce(Planner *planner, NodeState *state) {
     return state->requests.count * count <= MAX_REQUESTS && is_cheap_to_repeat(planner, state, (double)count);
   }
   unsigned row = unused_axes(request);
-  if (!can_hold_row(state, request, row)) return false;
+  if (!can_hold_row(planner, state, request, row)) return false;
   if (!row)
     add_row_axes(planner, request->group, state->node);
   else if (dim_same(extent_of(request->group, row), shape_count(&window)))
@@ -127,7 +129,7 @@ static bool fuse_map(const Planner *planner, const NodeState *state) {
   if (state->anchor) return fuse_into_epilogue(state);
   const ElementRequest *request = state->requests.items[0];
   unsigned row = state->follows_reduce ? unused_axes(request) : 0;
-  if (row && can_hold_row(state, request, row)) {
+  if (row && can_hold_row(planner, state, request, row)) {
     request->group->row_axes = row;
     return true;
   }
