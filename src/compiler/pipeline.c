@@ -102,6 +102,17 @@ static void note_shared_inputs(const Compilation *compilation) {
   }
 }
 
+// A decode loop is never specialised, so a variant made for a prompt or a batch must not also serve one token or one
+// sequence, which have much faster kernels.
+static void guard_against_single_tokens(const Segment *segment, CompileInputs *inputs) {
+  for (int i = 0; i < segment->inputs.count; i++) {
+    const SegmentInput *input = &segment->inputs.items[i];
+    AppendLayout layout = compile_inputs_find(inputs, input->value)->growth.layout;
+    for (int axis = 0; axis < input->shape.rank; axis++)
+      if (!layout.capacity || axis != layout.axis) dim_decide_le(dim_const(2), input->shape.dims[axis]);
+  }
+}
+
 static void compile_program(void *context) {
   const Compilation *compilation = context;
   Device *device = compilation->compiler->device;
@@ -161,6 +172,7 @@ Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *
   Plan *plan = plan_create(graph, &device->target, compiler->precision, compiler->fuses, options);
   variant->plan = compilation.plan = plan;
   plan->progress = inputs->progress;
+  if (plan->sizes_change_each_run) guard_against_single_tokens(variant->segment, inputs);
   progress_report(plan->progress, "planning", 3, 3);
   weights_note_inspections(compiler->weights, graph);
   prepare_for_device(&compilation);

@@ -57,10 +57,8 @@ static Plan *create(PlanRequest *request, const Target *target, Precision precis
 }
 
 Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool fuse, KernelOptions options) {
-  PlanRequest request = {{.graph = graph, .fuses = fuse, .folds = true},
-                         graph->inputs,
-                         graph->outputs,
-graph->appendable.count > 0};
+  PlanRequest request = {
+      {.graph = graph, .fuses = fuse, .folds = true}, graph->inputs, graph->outputs, graph->appendable.count > 0};
   return create(&request, target, precision, options);
 }
 

@@ -176,7 +176,8 @@ void generate_map(Gen *gen) {
   for (int i = 0; i < count; i++) {
     const Step *step = i ? steps[i] : gen->step;
     bool has_rows = step->body.row_axes;
-    MapSchedule schedule = has_rows ? (MapSchedule){.groups = bundled_rows_groups(gen, &step->body)} : schedule_map(gen, step);
+    MapSchedule schedule =
+        has_rows ? (MapSchedule){.groups = bundled_rows_groups(gen, &step->body)} : schedule_map(gen, step);
     Val group = k_sub(k, k_group(k, 0), gen_size(gen, groups));
     groups = dim_add(groups, schedule.groups);
     if (i + 1 < count) k_if(k, k_binary(k, KIR_LT, k_group(k, 0), gen_size(gen, groups)));

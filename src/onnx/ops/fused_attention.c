@@ -140,7 +140,8 @@ static void attend_projected(Op *op, Node *projected, int mask_index, int past_i
   if (attr_int(op, "do_rotary", 0)) rotate_by_position(op, &attention, &cache);
   // One scatter writes both keys and values, so that it can update the buffer in place.
   Node *shared = NULL;
-  if (cache.is_shared) shared = written_after(&cache, in(op, past_index), stack((Node *[]){attention.k, attention.v}, 2, 0));
+  if (cache.is_shared)
+    shared = written_after(&cache, in(op, past_index), stack((Node *[]){attention.k, attention.v}, 2, 0));
   for (int i = 0; shared && i < COUNT_OF(cache.present); i++) cache.present[i] = pick(shared, 0, i);
   out(op, 0, merge_heads(attend_masked(op, &attention, &cache, in_optional(op, mask_index)).output));
   if (has_output(op, 1)) out(op, 1, shared ? shared : stack(cache.present, 2, 0));
