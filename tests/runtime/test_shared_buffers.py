@@ -120,10 +120,9 @@ def check_chat_model(folder, provider, **options):
     path, _ = chat_model(folder, shape, packed=True, context=16)
     session = tercel.InferenceSession(path, providers=[provider], **options)
     oracle = tercel.InferenceSession(path, providers=["cpu"])
-    names = [port.name for port in session.get_inputs()[2:]]
+    names, values = [port.name for port in session.get_inputs()[2:]], {}
     for grows in (True, False):
         binding, past, held = session.io_binding(), [np.zeros((1, 2, 0, 32), np.float16)] * len(names), 0
-        binding.bind_output("logits")
         for name in names:
             cache = session.to_device(np.zeros((1, 2, 16, 32), np.float16))
             cache = cache.growing(2) if grows else cache
@@ -132,12 +131,16 @@ def check_chat_model(folder, provider, **options):
         for tokens in (3, 1, 1):
             held += tokens
             ids, mask = RANDOM.integers(0, 16, (1, tokens)), np.int64([np.arange(held if grows else 8) < held])
-            binding.bind_cpu_input("input_ids", ids)
-            binding.bind_cpu_input("attention_mask", mask)
+            for name, array in ("input_ids", ids), ("attention_mask", mask):
+                value = values.setdefault((name, array.shape), session.empty(array.shape, np.int64))
+                value.update_inplace(array)
+                binding.bind_ortvalue_input(name, value)
+            result = values.setdefault(tokens, session.empty((1, tokens, shape.vocabulary), np.float16))
+            binding.bind_ortvalue_output("logits", result)
             session.run_with_iobinding(binding)
             feed = {"input_ids": ids, "attention_mask": mask[:, :held]} | dict(zip(names, past, strict=True))
             logits, *past = oracle.run(None, feed)
-            np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], logits, atol=3e-2)
+            np.testing.assert_allclose(result.numpy(), logits, atol=3e-2)
     return binding
 
 
