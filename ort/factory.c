@@ -83,7 +83,7 @@ static OrtStatus *ORT_API_CALL create_provider(OrtEpFactory *base, const OrtHard
   Task task = {.api = factory->api};
   EpDevice *device = choose_device(&factory->devices, chosen, count);
   if (!device) task_fail(&task, ORT_INVALID_ARGUMENT, "the chosen device is not one that the plugin offered");
-  ExecutionProvider *provider = provider_create(&task, device, options, logger);
+  ExecutionProvider *provider = provider_create(&task, &factory->devices, device, options, logger);
   if (provider) provider->handles_subgraphs = factory->release >= FIRST_TO_HANDLE_SUBGRAPHS;
   last_client = provider ? (Client){device, options_stream(provider)} : (Client){0};
   *ep = (OrtEp *)provider;

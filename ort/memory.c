@@ -171,11 +171,12 @@ static void wait_for_others(Task *task, Client client, EpDevice *device, bool ha
     (void)TERCEL_CALL(task, tercel_session_synchronize(device->tensor_session, is_shared ? NULL : client.stream));
 }
 
-static tercel_value *take_bytes(Task *task, const DataTransfer *transfer, const OrtValue *tensor, bool has_stream) {
+static tercel_value *take_bytes(Task *task, EpDevices *devices, Client client, const OrtValue *tensor,
+                                bool has_stream) {
   const OrtMemoryDevice *memory = task->api->GetEpApi()->Value_GetMemoryDevice(tensor);
-  EpDevice *device = devices_with_memory(task->api, transfer->devices, memory);
+  EpDevice *device = devices_with_memory(task->api, devices, memory);
   tercel_session *tensor_session = device ? device_tensor_session(task, device) : NULL;
-  if (tensor_session) wait_for_others(task, transfer->client, device, has_stream);
+  if (tensor_session) wait_for_others(task, client, device, has_stream);
   TensorView view = tensor_view(task, tensor);
   size_t size = 0;
   tercel_value *value = NULL;
@@ -185,17 +186,21 @@ static tercel_value *take_bytes(Task *task, const DataTransfer *transfer, const 
   return value;
 }
 
+void copy_tensor(Task *task, EpDevices *devices, Client client, const OrtValue *source, OrtValue *target,
+                 bool has_stream) {
+  tercel_value *from = take_bytes(task, devices, client, source, has_stream);
+  tercel_value *to = take_bytes(task, devices, client, target, has_stream);
+  (void)TERCEL_CALL(task, tercel_value_copy(to, from));
+  tercel_value_release(from);
+  tercel_value_release(to);
+}
+
 static OrtStatus *ORT_API_CALL copy_tensors(OrtDataTransferImpl *base, const OrtValue **sources, OrtValue **targets,
                                             OrtSyncStream **streams, size_t count) {
   DataTransfer *transfer = (DataTransfer *)base;
   Task task = {.api = transfer->api};
-  for (size_t i = 0; i < count; i++) {
-    tercel_value *from = take_bytes(&task, transfer, sources[i], streams && streams[i]);
-    tercel_value *to = take_bytes(&task, transfer, targets[i], streams && streams[i]);
-    (void)TERCEL_CALL(&task, tercel_value_copy(to, from));
-    tercel_value_release(from);
-    tercel_value_release(to);
-  }
+  for (size_t i = 0; i < count; i++)
+    copy_tensor(&task, transfer->devices, transfer->client, sources[i], targets[i], streams && streams[i]);
   return task_finish(&task);
 }
 

@@ -13,6 +13,10 @@ typedef struct Client {
   void *stream; // the user's, or NULL
 } Client;
 
+// Waits for other providers' work first, and for the copy. `has_stream` says that the caller runs on their stream.
+void copy_tensor(Task *task, EpDevices *devices, Client client, const OrtValue *source, OrtValue *target,
+                 bool has_stream);
+
 OrtDataTransferImpl *transfer_create(Task *task, EpDevices *devices, Client client); // it releases itself
 
 #endif

@@ -74,12 +74,23 @@ static OrtStatus *ORT_API_CALL compile(OrtEp *base, const OrtGraph **graphs, con
   return NULL;
 }
 
-ExecutionProvider *provider_create(Task *task, EpDevice *device, const OrtSessionOptions *options,
+static OrtStatus *ORT_API_CALL get_kernels(OrtEp *base, const OrtKernelRegistry **kernels) {
+  *kernels = ((ExecutionProvider *)base)->kernels;
+  return NULL;
+}
+
+ExecutionProvider *provider_create(Task *task, EpDevices *devices, EpDevice *device, const OrtSessionOptions *options,
                                    const OrtLogger *logger) {
   ExecutionProvider *provider = task_allocate(task, 1, sizeof *provider);
   if (!provider) return NULL;
-  OrtEp base = {ORT_API_VERSION, get_name, get_capability, compile, .ReleaseNodeComputeInfos = release_computes};
-  *provider = (ExecutionProvider){base, task->api, logger, device, .config = NULL};
+  OrtEp base = {ORT_API_VERSION,
+                get_name,
+                get_capability,
+                compile,
+                .ReleaseNodeComputeInfos = release_computes,
+                .GetKernelRegistry = get_kernels};
+  *provider = (ExecutionProvider){base, task->api, logger, devices, device, .config = NULL};
+  if (device->memory_info) memcpy_kernels_register(task, provider);
   task->api->CreateKeyValuePairs(&provider->model_inputs);
   if (ORT_CALL(task, GetSessionOptionsConfigEntries(options, &provider->config))) {
     options_check(task, provider);
@@ -95,6 +106,7 @@ ExecutionProvider *provider_create(Task *task, EpDevice *device, const OrtSessio
 void provider_release(ExecutionProvider *provider) {
   if (provider->config) provider->api->ReleaseKeyValuePairs(provider->config);
   provider->api->ReleaseKeyValuePairs(provider->model_inputs);
+  provider->api->GetEpApi()->ReleaseKernelRegistry(provider->kernels);
   device_unshare(provider->device, &provider->is_sharing);
   tercel_options_release(provider->context_options);
   free(provider);

@@ -9,8 +9,10 @@ typedef struct ExecutionProvider {
   OrtEp base;
   const OrtApi *api;
   const OrtLogger *logger;
+  EpDevices *devices;
   EpDevice *device;
-  OrtKeyValuePairs *config; // the session's, with the provider's options
+  OrtKernelRegistry *kernels; // NULL if the device has no memory of its own
+  OrtKeyValuePairs *config;   // the session's, with the provider's options
   tercel_options *context_options;
   bool handles_subgraphs; // ONNX Runtime is free of the two faults that claim.c works around
   atomic_bool is_sharing;
@@ -20,7 +22,7 @@ typedef struct ExecutionProvider {
 
 // ---- provider.c ----
 
-ExecutionProvider *provider_create(Task *task, EpDevice *device, const OrtSessionOptions *options,
+ExecutionProvider *provider_create(Task *task, EpDevices *devices, EpDevice *device, const OrtSessionOptions *options,
                                    const OrtLogger *logger);
 void provider_release(ExecutionProvider *provider);
 bool provider_is_model_input(Task *task, const ExecutionProvider *provider, const OrtValueInfo *value);
@@ -47,6 +49,10 @@ void claim_nodes(Task *task, const ExecutionProvider *provider, const OrtGraph *
 OrtNodeComputeInfo *compute_create(Task *task, const ExecutionProvider *provider, tercel_session *session,
                                    const OrtNode *fused);
 void compute_release(OrtNodeComputeInfo *base);
+
+// ---- memcpy_kernels.c ----
+
+void memcpy_kernels_register(Task *task, ExecutionProvider *provider);
 
 // ---- ep_context.c ----
 

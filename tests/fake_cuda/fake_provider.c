@@ -36,10 +36,15 @@ static OrtStatus *flush(OrtSyncStreamImpl *stream) {
   return NULL;
 }
 
-// The tests put no node on the host, so only copies would be notified, and the plugin's transfers cannot use that.
+// Notifications wait for nothing, so the plugin's copies must order themselves.
 static void keep_notification(OrtSyncNotificationImpl *notification) {}
 static OrtStatus *pass(OrtSyncNotificationImpl *notification) { return NULL; }
-static OrtStatus *pass_on_device(OrtSyncNotificationImpl *notification, OrtSyncStream *stream) { return NULL; }
+
+// The real provider crashes if it is asked to make a stream wait and is given none.
+static OrtStatus *pass_on_device(OrtSyncNotificationImpl *notification, OrtSyncStream *stream) {
+  MUST(!stream);
+  return NULL;
+}
 
 static OrtStatus *create_notification(OrtSyncStreamImpl *stream, OrtSyncNotificationImpl **notification) {
   static OrtSyncNotificationImpl idle = {ORT_API_VERSION, keep_notification, pass, pass_on_device, pass};

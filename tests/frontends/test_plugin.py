@@ -265,7 +265,7 @@ from zoo import plugin
 ours = plugin.devices()
 ort.register_execution_provider_library("other", sys.argv[1])
 other = next(device for device in ort.get_ep_devices() if device.ep_name.startswith("Queueing"))
-OPERATORS = {"C": "Relu", "T": "Unique"}
+OPERATORS = {"C": "Relu", "T": "Unique", "H": "Abs"}
 for case in sys.argv[2:]:
     order, layout = case.split(":")
     nodes = "  ".join(f"t{i + 1} = {OPERATORS[stage]}(t{i})" for i, stage in enumerate(layout))
@@ -273,7 +273,7 @@ for case in sys.argv[2:]:
     options = ort.SessionOptions()
     options.graph_optimization_level, options.enable_mem_reuse = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, False
     for name in order.split(","):
-        own = {"nv_op_types_to_exclude": "Relu"} if name in ours else {}
+        own = {"nv_op_types_to_exclude": "Relu,Abs"} if name in ours else {}
         options.add_provider_for_devices([ours.get(name, other)], own)
     session = ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options, enable_fallback=False)
     inputs = [numpy.arange(64, dtype="f4") + i for i in range(300)]
@@ -293,8 +293,9 @@ for case in sys.argv[2:]:
 
 @pytest.mark.parametrize("release", ["oldest", "newest"])
 def test_beside_a_provider_that_queues_its_work(release):
-    """C is a node of the other provider. T is Tercel's, and a host step, since the stand-in driver runs no kernel."""
-    cases = [f"cuda,other:{layout}" for layout in ("C", "CT", "TC", "CTC", "TCT", "CCCCT")]
+    """C is a node of the other provider, and H one of ONNX Runtime's CPU provider. T is Tercel's, and a host step,
+    since the stand-in driver runs no kernel."""
+    cases = [f"cuda,other:{layout}" for layout in ("C", "CT", "TC", "CTC", "TCT", "CCCCT", "CHT", "TCHC")]
     cases += ["other,cuda:CT", "other,cuda:TCCT"] + ["cpu,other:C"] * (release == "newest")
     library = BUILD / "tests/fake_cuda/libfake_provider.so"
     done = on_the_stand_in_driver(BESIDE_A_QUEUEING_PROVIDER, library, *cases, release=release)
