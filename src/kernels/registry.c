@@ -21,6 +21,8 @@ typedef enum RowUse {
   ROW(GEMM_MMA_SYNC,           FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_WGMMA,              FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_MMA_SYNC_FP32,      FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_WGMMA_FP32,         FOR_MATMUL | FOR_CONV)  \
   ROW(CONV_HALO,               FOR_CONV)
 
 #define COOPMAT_GEMMS(ROW)                             \

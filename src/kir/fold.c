@@ -111,6 +111,7 @@ static double real_result(KirOp op, KirType type, const uint64_t *operands) {
     return type == KIR_F32 ? fmaf((float)a, (float)b, single_of(operands[2])) : fma(a, b, kir_real(type, operands[2]));
   case KIR_MIN: return lesser(a, b);
   case KIR_MAX: return -lesser(-a, -b);
+  case KIR_CLAMP_ABS: return copysign(lesser(fabs(a), b), a);
   case KIR_NAN_MIN: return isnan(a) || isnan(b) ? NAN : lesser(a, b);
   case KIR_NAN_MAX: return isnan(a) || isnan(b) ? NAN : -lesser(-a, -b);
   default: fail(ERROR_INTERNAL, "internal error: %s does not take %s", kir_op_info(op)->name, kir_type_name(type));

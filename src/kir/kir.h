@@ -40,7 +40,8 @@ typedef enum KirOp {
   KIR_MIN,
   KIR_MAX, // on floats a number wins over NaN
   KIR_NAN_MIN,
-  KIR_NAN_MAX, // NaN wins
+  KIR_NAN_MAX,   // NaN wins
+  KIR_CLAMP_ABS, // (x, limit: KIR_F32) -> x within [-limit, limit], and either bound for NaN; needs tensor cores
   KIR_UMIN,
   KIR_UMAX,
   KIR_NEG,

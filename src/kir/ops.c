@@ -45,6 +45,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_MAX] = {"max", PURE, "TT", 'T', NUMBERS},
     [KIR_NAN_MIN] = {"nan_min", PURE, "TT", 'T', FLOATS},
     [KIR_NAN_MAX] = {"nan_max", PURE, "TT", 'T', FLOATS},
+    [KIR_CLAMP_ABS] = {"clamp_abs", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "TT", 'T', SINGLE},
     [KIR_UMIN] = {"umin", PURE, "TT", 'T', INTEGERS},
     [KIR_UMAX] = {"umax", PURE, "TT", 'T', INTEGERS},
     [KIR_NEG] = {"neg", PURE, "T", 'T', NUMBERS},

@@ -24,10 +24,17 @@ typedef struct GemmCosts {
   double mma_shared_row_ns; // for each row of a k-tile that is written to or read from shared memory
   double fma_element_ns;    // the same two without tensor cores
   double fma_shared_row_ns;
-  double fma_lone_warp_stall; // the slowdown of a warp scheduler that has one warp
-  double dequant_column_ns;   // for each column of quantised B that a warp converts
-  double barrier_ns;          // of an iteration of the mma.sync or FMA loop
-  double load_issue_byte_ns;  // for each byte that a thread of that loop copies
+  double fma_lone_warp_stall;   // the slowdown of a warp scheduler that has one warp
+  double split_mma_element_ns;  // float32 in split passes: for each pass of mma.sync and each element of the tile
+  double split_register_row_ns; // for each row of a k-tile that a warp of that loop splits
+  double split_cycle_ns;        // one cycle of a wgmma of a split pass
+  double split_shared_row_ns;   // for each row that its loop moves to or from shared memory
+  double split_b_column_ns;     // for each column of B that the spare warps split
+  double split_block_ns;        // what a warpgroup spends on a block of 64 rows beside its wgmma
+  double split_start_ns;        // before the first stage is split
+  double dequant_column_ns;     // for each column of quantised B that a warp converts
+  double barrier_ns;            // of an iteration of the mma.sync or FMA loop
+  double load_issue_byte_ns;    // for each byte that a thread of that loop copies
   // The epilogue, and the reductions before it.
   double epilogue_op_ns;             // for each operation on each element of a thread
   double epilogue_store_ops;         // converting and storing an element, counted in such operations

@@ -80,6 +80,14 @@ static inline bool target_uses_mma(const Target *target, Precision precision, DT
   return !target->is_portable && (type != DT_F32 || (precision != PRECISION_FP32 && target->has_bf16));
 }
 
+// Whether float32 products that keep float32's accuracy may run on tensor cores, in split passes. Those take four to
+// six times as long as a float16 product, so they beat FMA only on the cards whose tensor cores are far faster than
+// that.
+static inline bool target_splits_float32(const Target *target, Precision precision) {
+  return precision == PRECISION_FP32 && !target->is_portable && target->has_bf16 &&
+         target->family->peak.tensor_tflops > 8 * target->family->peak.fma_tflops;
+}
+
 // Whether the target has all that the wgmma kernels use: TMA feeds them through mbarriers, and they form clusters for
 // multicast and split-K.
 static inline bool target_has_tma_wgmma(const Target *target) {

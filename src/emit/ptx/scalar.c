@@ -114,6 +114,10 @@ bool ptx_print_scalar(PtxPrinter *p) {
   case KIR_CLOCK: ptx_emit(p, "mov.u32 $r, %globaltimer_lo"); break;
   case KIR_NAN_MIN:
   case KIR_NAN_MAX: print_nan_extreme(p); break;
+  case KIR_CLAMP_ABS:
+    ptx_emit(p, p->target->architecture >= 86 ? "min.xorsign.abs.f32 $r, $0, $1"
+                                              : "neg.f32 $r, $1; max.f32 $r, $r, $0; min.f32 $r, $r, $1");
+    break;
   case KIR_CONVERT:
   case KIR_UCONVERT: print_conversion(p); break;
   case KIR_PACK_HALVES: print_pack(p); break;

@@ -27,6 +27,9 @@ typedef struct GemmSchedule {
 static double occupancy(const GemmSchedule *s) {
   const TileConfig *t = s->config;
   double accumulators = t->tile_m * t->tile_n * MAX(t->warps_k, 1) / s->threads;
+  if (s->is_wgmma && config_splits_float32(t) && t->warps_m == 1)
+    return occupancy_of(s->target, config_shared_bytes(t), s->target->sm_registers / 2.0);
+  if (s->is_wgmma && config_splits_float32(t)) return 1;
   if (t->wgmma.is_persistent || (s->is_wgmma && s->threads > WARPGROUP_THREADS && accumulators > 64)) return 1;
   // A wgmma kernel has a producer warp too.
   double registers = s->is_wgmma ? (accumulators + WGMMA_OTHER_REGISTERS) * (s->threads + WARP_SIZE)
@@ -50,10 +53,22 @@ static GemmSchedule schedule_of(const GemmProblem *problem, const TileConfig *t)
   return s;
 }
 
+// Of one k-tile of float32. The tensor cores, shared memory, the warps that split B and each consumer can all bound it.
+static double split_wgmma_time(const GemmSchedule *s) {
+  const TileConfig *t = s->config;
+  const GemmCosts *c = s->costs;
+  double blocks = (double)t->tile_m / WGMMA_M, passes = split_passes(gemm_split_scheme(s->problem));
+  double block = c->split_cycle_ns * passes * 2 * t->tile_n;
+  double shared = c->split_shared_row_ns * (2 * t->tile_m + (4 + passes * blocks) * t->tile_n);
+  double consumer = blocks / t->warps_m * (block + c->split_block_ns);
+  return MAX(MAX(blocks * block, shared), MAX(consumer, c->split_b_column_ns * t->tile_n) / s->resident);
+}
+
 // Of one k-tile.
 static double multiply_time(const GemmSchedule *s) {
   const TileConfig *t = s->config;
   const GemmCosts *c = s->costs;
+  if (s->is_wgmma && config_splits_float32(t)) return split_wgmma_time(s);
   if (s->is_wgmma) {
     // A wgmma is bound either by the tensor cores or by reading its operands from shared memory.
     double cycles = MAX(t->tile_n / 2.0, 16 * t->warps_n + t->tile_n / 4.0);
@@ -65,6 +80,9 @@ static double multiply_time(const GemmSchedule *s) {
   double stalls = 1 + c->fma_lone_warp_stall * WARP_SCHEDULERS * WARP_SIZE / (s->threads * s->resident);
   double time = s->problem->uses_mma ? MAX(c->mma_element_ns * elements, c->mma_shared_row_ns * shared_rows)
                                      : stalls * (c->fma_element_ns * elements + c->fma_shared_row_ns * shared_rows);
+  if (config_splits_float32(t))
+    time = stalls * (c->split_mma_element_ns * split_passes(gemm_split_scheme(s->problem)) * elements +
+                     c->split_register_row_ns * (t->tile_m * t->warps_n + t->tile_n * t->warps_m));
   if (t->mma_sync.quant_b_bytes) time += c->dequant_column_ns * t->tile_n * t->warps_m;
   double issuing = c->load_issue_byte_ns * (t->tile_m + t->tile_n) * K_TILE_BYTES / s->threads;
   return time + (c->barrier_ns + issuing) / s->resident;
@@ -79,8 +97,8 @@ static double load_time(const GemmSchedule *s) {
   double a_rows = (double)MIN(t->tile_m, round_up(problem->typical_m, 8)) * (is_conv ? c->im2col_factor : 1);
   Dim contiguous_k = is_conv ? problem->step->gemm.image.channels : problem->k;
   if (s->is_wgmma && dim_hint(contiguous_k) % problem->tile_k) a_rows *= c->tma_zero_fill_factor;
-  double b_bytes =
-      (config_stage_bytes(t) - t->tile_m * K_TILE_BYTES) * (t->wgmma.multicasts_b ? c->multicast_factor : 1);
+  double b_bytes = (t->mma_sync.quant_b_bytes ? t->mma_sync.quant_b_bytes : t->tile_n * K_TILE_BYTES) *
+                   (t->wgmma.multicasts_b ? c->multicast_factor : 1);
   double prefetched_k_tiles =
       s->target->has_dependent_launch ? c->pdl_prefetch_share * MIN(t->stages, s->k_tiles) / s->groups_per_sm : 0;
   double rate = MIN(s->is_wgmma ? c->tma_bytes_per_ns : c->l2_bytes_per_ns,
@@ -116,7 +134,10 @@ static bool starts_early(const GemmSchedule *s) { return s->target->has_dependen
 static double start_time(const GemmSchedule *s) {
   const GemmCosts *c = s->costs;
   return (s->target->has_dependent_launch && !starts_early(s) ? c->cold_start_ns : 0) +
-         (s->is_wgmma ? 0 : c->mma_start_ns) + (s->config->wgmma.multicasts_b ? c->multicast_start_ns : 0) +
+         (!s->is_wgmma                       ? c->mma_start_ns
+          : config_splits_float32(s->config) ? c->split_start_ns
+                                             : 0) +
+         (s->config->wgmma.multicasts_b ? c->multicast_start_ns : 0) +
          c->group_start_ns * MIN(s->groups, s->sms * s->occupancy);
 }
 

@@ -12,6 +12,8 @@ int config_threads(const TileConfig *config) {
 
 int config_stage_bytes(const TileConfig *config) {
   if (config->wgmma_quant.weight_stages) return config->wgmma_quant.k_tiles_per_stage * config->tile_m * K_TILE_BYTES;
+  if (config_uses_wgmma(config) && config_splits_float32(config))
+    return (config->tile_m + 2 * config->tile_n) * K_TILE_BYTES;
   return config->tile_m * K_TILE_BYTES +
          (config->mma_sync.quant_b_bytes ? config->mma_sync.quant_b_bytes : config->tile_n * K_TILE_BYTES);
 }

@@ -13,6 +13,7 @@
 #define TERCEL_KERNELS_GEMM_GEMM_H
 
 #include "kernels/gemm/config.h"
+#include "kernels/primitives/split_float.h"
 
 enum { K_TILE_BYTES = 128, K_TILE_VECTORS = K_TILE_BYTES / VECTOR_BYTES };
 enum { FRAGMENT_ROWS = 16, FRAGMENT_COLUMNS = 8 }; // of an accumulator fragment
@@ -32,6 +33,7 @@ typedef struct GemmProblem {
   DType type;                // of A
   int vector_length, tile_k; // the elements in 16 bytes, and in one row of a k-tile
   bool uses_mma;             // the type runs on NVIDIA's tensor cores
+  bool may_split;            // it is float32 that may run on them in split passes, or else on FMA
   bool b_is_n_major;         // B's columns are adjacent; otherwise its rows are, like A's columns
   TileConfig config;         // the chosen one; it is set only for `generate`
 } GemmProblem;
@@ -48,6 +50,9 @@ static inline DType gemm_accumulator_type(const GemmProblem *problem) {
 static inline bool gemm_uses_coopmat(const GemmProblem *problem) {
   return problem->type == DT_F16 && problem->gen->target->subgroup_coopmat.m;
 }
+static inline SplitScheme gemm_split_scheme(const GemmProblem *problem) {
+  return split_scheme_for(dim_hint(problem->k));
+}
 // Whether B is weights so large that, for a small M, TMA reads them faster than the GEMV does.
 bool gemm_streams_weights(const GemmProblem *problem);
 Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config); // for the whole of K
@@ -62,8 +67,9 @@ typedef struct TileCandidate {
 typedef LIST(TileCandidate) TileCandidates; // fastest first
 
 struct GemmGenerator {
-  const char *name; // in the names of kernels, and in tile_config_key
-  bool uses_wgmma;  // it is warp-specialised and loads by TMA; warps_m and warps_n count warpgroups
+  const char *name;    // in the names of kernels, and in tile_config_key
+  bool uses_wgmma;     // it is warp-specialised and loads by TMA; warps_m and warps_n count warpgroups
+  bool splits_float32; // see primitives/split_float.h
   // Whether it can compute the problem on this target. It may leave guards on sizes.
   bool (*accepts)(const GemmProblem *problem);
   // Calls candidates_add for each configuration that fits. A GEMV has neither configurations nor a cost.
@@ -75,6 +81,7 @@ struct GemmGenerator {
 };
 
 static inline bool config_uses_wgmma(const TileConfig *config) { return config->generator->uses_wgmma; }
+static inline bool config_splits_float32(const TileConfig *config) { return config->generator->splits_float32; }
 // The count of output tiles at typical_m and the hints of the other sizes.
 int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config);
 

@@ -26,6 +26,8 @@ GemmProblem gemm_problem_create(Gen *gen) {
   problem.vector_length = VECTOR_BYTES / dtype_size(problem.type);
   problem.tile_k = K_TILE_BYTES / dtype_size(problem.type);
   problem.uses_mma = target_uses_mma(gen->target, gen->plan->precision, problem.type);
+  problem.may_split =
+      problem.type == DT_F32 && !step->gemm.b.quant.bits && target_splits_float32(gen->target, gen->plan->precision);
   problem.b_is_n_major = !dim_is(step->gemm.b.row_stride, 1);
   return problem;
 }
@@ -34,6 +36,7 @@ GemmProblem gemm_problem_create(Gen *gen) {
 bool gemm_streams_weights(const GemmProblem *problem) {
   const Buffer *b = problem->step->gemm.b.buffer;
   if (problem->step->kind != STEP_MATMUL || b->kind != BUFFER_WEIGHT || problem->step->prologue) return false;
+  if (!problem->uses_mma) return false;
   int64_t bytes = dim_hint(b->count) * dtype_size(b->type);
   bool is_long = !gemm_quant_bits(problem) && dim_hint(problem->k) > MAX_DENSE_K;
   bool has_many_rows = gemm_quant_bits(problem) && dim_hint(problem->m) > FRAGMENT_COLUMNS;

@@ -42,7 +42,8 @@ Val roles_begin_producer(KirBuilder *k, int consumers, int registers) {
   // The shuffle tells ptxas that the value is uniform across the warp.
   Val warpgroup = k_shuffle(k, k_over(k, k_thread(k), WARPGROUP_THREADS), k_int(k, 0));
   k_if(k, k_with(k, KIR_EQ, warpgroup, consumers));
-  int at_entry = kir_target(k)->sm_registers / WARPGROUP_THREADS / (consumers + 1) / 8 * 8;
+  int group_registers = kir_target(k)->sm_registers / MAX(kir_kernel(k)->groups_per_sm, 1);
+  int at_entry = group_registers / WARPGROUP_THREADS / (consumers + 1) / 8 * 8;
   if (registers)
     k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS,
              ATTRIBUTES(.registers = {.count = at_entry * (consumers + 1) - consumers * registers, .raises = false}));
@@ -53,6 +54,13 @@ Val roles_begin_producer(KirBuilder *k, int consumers, int registers) {
 void roles_begin_second_producer(KirBuilder *k, int consumers) {
   k_end(k);
   k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)consumers * WARPGROUP_THREADS + WARP_SIZE));
+}
+
+Val roles_begin_spare_warps(KirBuilder *k, int consumers) {
+  k_end(k);
+  Val first = k_int(k, (int64_t)consumers * WARPGROUP_THREADS + WARP_SIZE);
+  k_if(k, k_binary(k, KIR_LE, first, k_thread(k)));
+  return k_sub(k, k_thread(k), first);
 }
 
 void roles_begin_consumers(KirBuilder *k, int registers) {

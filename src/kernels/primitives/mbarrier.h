@@ -6,6 +6,7 @@
 #include "kernels/core/gen.h"
 
 enum { MBARRIER_BYTES = 8, WARPGROUP_THREADS = 128, WGMMA_M = 64, WGMMA_K_BYTES = 32 };
+enum { SPARE_WARPS = WARPGROUP_THREADS / WARP_SIZE - 1 }; // of a producer warpgroup
 
 // Iteration i of the pipeline uses barrier i % count, in phase i / count.
 typedef struct MbarrierRing {
@@ -29,6 +30,7 @@ void mbarrier_release(const MbarrierRing *ring, Val iteration, Val condition);
 //
 //   roles_begin_producer()          if (warpgroup == consumers) { if (its first thread) {
 //   roles_begin_second_producer()   } if (the first thread of its second warp) {           (optional)
+//   roles_begin_spare_warps()       } if (any of its other warps) {                        (or else this)
 //   roles_begin_consumers()         } } else {
 //   k_end()                         }
 //
@@ -36,6 +38,7 @@ void mbarrier_release(const MbarrierRing *ring, Val iteration, Val condition);
 // consumer thread to have that many.
 Val roles_begin_producer(KirBuilder *k, int consumers, int registers);
 void roles_begin_second_producer(KirBuilder *k, int consumers);
+Val roles_begin_spare_warps(KirBuilder *k, int consumers); // returns the thread's index among them
 void roles_begin_consumers(KirBuilder *k, int registers);
 
 #endif

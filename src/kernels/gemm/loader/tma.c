@@ -38,7 +38,8 @@ static bool image_fits(const Step *step) {
 bool tma_can_load_operands(const GemmProblem *problem) {
   const Step *step = problem->step;
   Dim stride, offset;
-  if (!target_has_wgmma_for(problem->gen->target, problem->type) || !problem->uses_mma) return false;
+  if (!target_has_wgmma_for(problem->gen->target, problem->type) || !(problem->uses_mma || problem->may_split))
+    return false;
   if (!split_batch(problem, &step->gemm.b, &stride, &offset)) return false;
   return step->kind == STEP_CONV ? image_fits(step) : split_batch(problem, &step->gemm.a, &stride, &offset);
 }
@@ -99,6 +100,8 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
   if (problem->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
   TmaLoader tma = {problem, .a_bytes = rows * K_TILE_BYTES, .b_bytes = config->tile_n * K_TILE_BYTES,
                    .run = MAX_VECTOR_WIDTH};
+  // A longer run of float32 would take two stores, each of which writes half of every sector.
+  if (config_splits_float32(config)) tma.run = VECTOR_BYTES / dtype_size(DT_F32);
   if (problem->b_is_n_major || is_batched(problem, b)) tma.run = 2;
   while (tma.run > 2 &&
          (config->tile_n / config->warps_n % (4 * tma.run) || !dim_proves_multiple(problem->n, (int64_t)4 * tma.run)))

@@ -25,7 +25,20 @@ typedef struct MmaSyncLoop {
 } MmaSyncLoop;
 
 static void take_words(const MmaSyncLoop *s, Val first, Val *words) {
-  for (int i = 0; i < 4; i++) words[i] = round_for_tf32(s->k, s->problem->type, first + i);
+  for (int i = 0; i < 4; i++)
+    words[i] = s->problem->uses_mma ? round_for_tf32(s->k, s->problem->type, first + i) : first + i;
+}
+
+static void multiply_in_split_passes(const MmaSyncLoop *s, Val a[][4], const Val *b) {
+  SplitScheme scheme = gemm_split_scheme(s->problem);
+  for (int j = 0; j < s->acc.fragments_n; j++) {
+    for (int i = 0; i < s->acc.fragments_m; i++) {
+      SplitFloat left[4], right[2]; // the builder splits each word only once
+      for (int word = 0; word < 4; word++) left[word] = split_float(s->k, scheme, SPLIT_A, a[i][word]);
+      for (int word = 0; word < 2; word++) right[word] = split_float(s->k, scheme, SPLIT_B, b[2 * j + word]);
+      warp_mma_split(s->k, accumulators_fragment(&s->acc, i, j), scheme, left, right);
+    }
+  }
 }
 
 // Loads two B fragments that are adjacent along N.
@@ -59,7 +72,8 @@ static void multiply_with_mma(const MmaSyncLoop *s, Val a_tile, Val b_tile, int 
       quant_k_tile_dequantize(&quant, step, b);
     else
       for (int j = 0; j < s->acc.fragments_n; j += 2) take_words(s, load_b_pair(s, b_tile, step, j / 2), &b[2 * j]);
-    for (int j = 0; j < s->acc.fragments_n; j++)
+    if (!s->problem->uses_mma) multiply_in_split_passes(s, a, b);
+    for (int j = 0; s->problem->uses_mma && j < s->acc.fragments_n; j++)
       for (int i = 0; i < s->acc.fragments_m; i++)
         warp_mma(k, accumulators_fragment(&s->acc, i, j), s->problem->type, a[i], &b[2 * j]);
   }
@@ -93,7 +107,7 @@ static void multiply_k_tile(const MmaSyncLoop *s, Val stage) {
   Val b_tile = k_plus(k, stage, (int64_t)problem->config.tile_m * K_TILE_BYTES);
   int bytes = (int)MIN(dim_high(problem->k), problem->tile_k) * dtype_size(problem->type);
   int warps_k = problem->config.warps_k, vectors = (int)ceil_div(bytes / VECTOR_BYTES, warps_k);
-  if (problem->uses_mma) {
+  if (problem->uses_mma || config_splits_float32(&problem->config)) {
     multiply_with_mma(s, stage, b_tile, bytes);
     return;
   }
@@ -240,12 +254,13 @@ static void generate(const GemmProblem *problem) {
 
 // ---- Configurations ----
 
-extern const GemmGenerator GEMM_MMA_SYNC, GEMM_FMA;
+extern const GemmGenerator GEMM_MMA_SYNC, GEMM_MMA_SYNC_FP32, GEMM_FMA;
 
 static bool accepts_mma(const GemmProblem *problem) { return problem->uses_mma; }
+static bool accepts_fp32(const GemmProblem *problem) { return problem->may_split; }
 static bool accepts_fma(const GemmProblem *problem) { return !problem->uses_mma && !gemm_uses_coopmat(problem); }
 
-static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
+static void enumerate_for(const GemmGenerator *generator, const GemmProblem *problem, TileCandidates *candidates) {
   // tile_m, tile_n, warps_m, warps_n, warps_k.
   static const int SHAPES[][5] = {{128, 128, 2, 2, 1}, {128, 128, 2, 4, 1}, {128, 256, 2, 4, 1}, {128, 64, 2, 2, 1},
                                   {128, 64, 2, 2, 2},  {64, 128, 2, 2, 1},  {64, 128, 1, 4, 2},  {64, 64, 2, 2, 1},
@@ -254,20 +269,33 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
                                   {32, 64, 1, 2, 4},   {32, 32, 2, 2, 1},   {32, 32, 1, 1, 4},   {16, 64, 1, 4, 1},
                                   {64, 16, 4, 1, 1},   {16, 32, 1, 2, 1}};
   const Target *target = problem->gen->target;
-  const GemmGenerator *generator = problem->uses_mma ? &GEMM_MMA_SYNC : &GEMM_FMA;
   for (int i = 0; i < COUNT_OF(SHAPES); i++) {
     const int *shape = SHAPES[i];
     TileConfig config = {generator, shape[0], shape[1], shape[2], shape[3], shape[4], .split_k = 1};
     if (problem->step->gemm.b.quant.interleave)
       config.mma_sync.quant_b_bytes = quant_k_tile_bytes(problem, config.tile_n);
     if (config_threads(&config) > target->max_threads) continue;
-    // FMA operands, and copies through registers, need the registers that more accumulators would take.
+    // FMA operands, split operands and copies through registers, need the registers that more accumulators would take.
     int accumulators = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * WARP_SIZE);
     if (accumulators <= 64 || (problem->uses_mma && target->has_cp_async))
       candidates_add_split_k(problem, candidates, config);
   }
 }
 
+static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
+  enumerate_for(problem->uses_mma ? &GEMM_MMA_SYNC : &GEMM_FMA, problem, candidates);
+}
+
+static void enumerate_fp32(const GemmProblem *problem, TileCandidates *candidates) {
+  enumerate_for(&GEMM_MMA_SYNC_FP32, problem, candidates);
+}
+
+const GemmGenerator GEMM_MMA_SYNC_FP32 = {.name = "mma_fp32",
+                                          .splits_float32 = true,
+                                          .accepts = accepts_fp32,
+                                          .enumerate = enumerate_fp32,
+                                          .cost = multistage_cost,
+                                          .generate = generate};
 const GemmGenerator GEMM_MMA_SYNC = {
     .name = "mma", .accepts = accepts_mma, .enumerate = enumerate, .cost = multistage_cost, .generate = generate};
 const GemmGenerator GEMM_FMA = {

@@ -13,6 +13,7 @@
 #include "kernels/cost/gemm.h"
 
 enum { MANY_ACCUMULATORS = 128, REGISTERS_FOR_TWO = 232, REGISTERS_FOR_THREE = 160 };
+enum { SPLIT_REGISTERS_FOR_ONE = 200, SPLIT_REGISTERS_FOR_TWO = 224 }; // these leave 56 to the warps that split B
 
 static int tile_bytes(const TileConfig *config) { return config->tile_m * config->tile_n * 4; }
 
@@ -30,6 +31,7 @@ static void init_barriers(const WgmmaPipeline *p) {
     mbarrier_ring_init(&p->quant->full, 1);
     mbarrier_ring_init(&p->quant->empty, p->consumers * WARPGROUP_THREADS / WARP_SIZE);
   }
+  if (config_splits_float32(p->config)) mbarrier_ring_init(&p->b_is_split, SPARE_WARPS);
   if (p->config->wgmma.is_ping_pong) mbarrier_ring_init(&p->mma_turn, WARPGROUP_THREADS / WARP_SIZE);
   if (p->config->split_k > 1) {
     mbarrier_ring_init(&p->partials_ready, 1);
@@ -89,12 +91,10 @@ static void produce(const WgmmaPipeline *p) {
 static void multiply_k_tile(const WgmmaPipeline *p, Val stage) {
   KirBuilder *k = p->k;
   const GemmProblem *problem = p->problem;
-  Dim extent = problem->step->kind == STEP_CONV ? problem->step->gemm.image.channels : problem->k;
-  int bytes = (int)MIN(dim_high(extent), problem->tile_k) * dtype_size(problem->type);
   Val a = k_add(k, stage, k_times(k, p->first_row, K_TILE_BYTES));
   Val b = k_add(k, stage, k_times(k, k_plus(k, p->first_column, p->config->tile_m), K_TILE_BYTES));
   k_do(k, KIR_WGMMA_FENCE);
-  for (int step = 0; step * WGMMA_K_BYTES < bytes; step++) {
+  for (int step = 0; step < pipeline_k_steps(p); step++) {
     Val b_step = k_plus(k, b, (int64_t)step * (problem->b_is_n_major ? 16 * K_TILE_BYTES : WGMMA_K_BYTES));
     for (int block = 0; block < p->acc.fragments_m; block++) {
       Val a_step = k_plus(k, a, block * WGMMA_M * K_TILE_BYTES + step * WGMMA_K_BYTES);
@@ -159,12 +159,12 @@ static void consume(WgmmaPipeline *p, Val consumer) {
   Val first_chunk = k_times(k, p->split, own_chunks);
   p->first_row = k_times(k, consumer, config->warps_m > 1 ? config->tile_m / config->warps_m : 0);
   p->first_column = k_times(k, consumer, config->warps_n > 1 ? config->tile_n / config->warps_n : 0);
-  Val warp_row =
-      k_times(k, k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), WARPGROUP_THREADS / WARP_SIZE), FRAGMENT_ROWS);
+  Val warp_row = pipeline_warp_row(p);
   if (config->wgmma.is_persistent) {
     gen_await_inputs(p->problem->gen);
     gen_report_clock(p->problem->gen);
   }
+  bool preloads = !config_splits_float32(config) || wgmma_fp32_sums(config) <= 2 * MAX_SPLIT_SUMS / 3;
   TileOrigin tile;
   Val tile_index = pipeline_begin_tiles(p, config->wgmma.is_ping_pong ? consumer : k_int(k, 0),
                                         config->wgmma.is_ping_pong ? 2 : 1, &tile);
@@ -174,15 +174,15 @@ static void consume(WgmmaPipeline *p, Val consumer) {
     if (dim_is_const(p->k_tiles) && p->k_tiles.constant < STAGGERED_K_TILES)
       gemm_prefetch_weights(p->problem, &tile, k_plus(k, p->first_k_tile, early_k_tiles(p)),
                             (int)p->k_tiles.constant - early_k_tiles(p), p->consumers * WARPGROUP_THREADS);
-    accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_WEIGHTS);
+    if (preloads) accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_WEIGHTS);
     gen_await_inputs(p->problem->gen);
   }
-  accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_ALL);
+  if (preloads) accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_ALL);
   gen_report_clock(p->problem->gen);
   if (p->quant)
     wgmma_quant_multiply_tile(p, tile_index, column);
   else
-    multiply_tile(p, tile_index);
+    (config_splits_float32(config) ? wgmma_fp32_multiply_tile : multiply_tile)(p, tile_index);
   if (p->transposes_quads) accumulators_transpose_quads(&p->acc);
   if (config->split_k > 1)
     reduce_split_k(p, own_chunks);
@@ -204,6 +204,7 @@ static void declare_resources(WgmmaPipeline *p) {
     p->quant->full = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
     p->quant->empty = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
   }
+  if (config_splits_float32(config)) p->b_is_split = mbarrier_ring_declare(k, config->stages);
   p->mma_turn = mbarrier_ring_declare(k, 2);
   p->partials_ready = mbarrier_ring_declare(k, 1);
   KirKernel *kernel = kir_kernel(k);
@@ -213,6 +214,7 @@ static void declare_resources(WgmmaPipeline *p) {
   int accumulators = config->tile_m * config->tile_n / p->consumers / WARPGROUP_THREADS;
   bool has_few_registers = p->quant ? wgmma_quant_fits_twice(config)
                                     : accumulators < (p->consumers == 1 ? MANY_ACCUMULATORS : MANY_ACCUMULATORS / 2);
+  if (config_splits_float32(config)) has_few_registers = p->consumers == 1;
   kernel->groups_per_sm = two_fit && has_few_registers ? 2 : 1;
 
   Dim ctas = dim_times(gemm_tile_count(p->problem), config->split_k);
@@ -227,6 +229,12 @@ static void declare_resources(WgmmaPipeline *p) {
 // The register count that consumers ask for with setmaxnreg, or 0 where the count at launch is enough.
 static int consumer_registers(const WgmmaPipeline *p) {
   int accumulators = p->config->tile_m * p->config->tile_n / config_threads(p->config);
+  if (config_splits_float32(p->config)) {
+    if (wgmma_fp32_sums(p->config) <= FEW_SPLIT_SUMS * p->consumers) return 0;
+    return p->consumers == 2                     ? SPLIT_REGISTERS_FOR_TWO
+           : kir_kernel(p->k)->groups_per_sm > 1 ? SPLIT_REGISTERS_FOR_ONE
+                                                 : 0;
+  }
   if (p->consumers == 2 && accumulators > MANY_ACCUMULATORS / 2) return REGISTERS_FOR_TWO;
   return p->consumers == 3 && accumulators > MANY_ACCUMULATORS / 4 ? REGISTERS_FOR_THREE : 0;
 }
@@ -243,8 +251,8 @@ void wgmma_generate(const GemmProblem *problem) {
     p.k_tiles = dim_ceil_div(problem->k, dim_const((int64_t)weight_tile_k(problem) * config->split_k));
     p.wraps = true;
   }
-  int registers = consumer_registers(&p);
-  int producers = registers ? WARPGROUP_THREADS : p.quant ? 2 * WARP_SIZE : WARP_SIZE;
+  bool splits = config_splits_float32(config);
+  int producers = splits || consumer_registers(&p) ? WARPGROUP_THREADS : p.quant ? 2 * WARP_SIZE : WARP_SIZE;
   KirBuilder *k = p.k = gemm_begin_kernel(problem, p.consumers * WARPGROUP_THREADS + producers);
   declare_resources(&p);
   p.tma = tma_loader_create(problem);
@@ -256,8 +264,10 @@ void wgmma_generate(const GemmProblem *problem) {
                           WGMMA_M, p.transposes_quads ? MAX_VECTOR_WIDTH : p.tma.run);
   init_barriers(&p);
 
+  int registers = consumer_registers(&p);
   Val warpgroup = roles_begin_producer(k, p.consumers, registers);
   (p.quant ? wgmma_quant_produce : produce)(&p);
+  if (splits) wgmma_fp32_split_b(&p);
   roles_begin_consumers(k, registers);
   consume(&p, warpgroup);
   k_end(k);
@@ -267,7 +277,9 @@ void wgmma_generate(const GemmProblem *problem) {
 
 extern const GemmGenerator GEMM_WGMMA;
 
-static bool accepts(const GemmProblem *problem) { return !gemm_quant_bits(problem) && tma_can_load_operands(problem); }
+static bool accepts(const GemmProblem *problem) {
+  return problem->uses_mma && !gemm_quant_bits(problem) && tma_can_load_operands(problem);
+}
 
 static TileConfig config_of(int tile_m, int tile_n, int warpgroups_m, int warpgroups_n) {
   return (TileConfig){&GEMM_WGMMA, tile_m, tile_n, warpgroups_m, warpgroups_n, .split_k = 1};

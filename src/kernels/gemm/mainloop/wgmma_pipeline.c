@@ -14,10 +14,25 @@ static Val tile_count(const WgmmaPipeline *p) {
   return k_binary(k, KIR_UDIV, k_add(k, left, k_plus(k, p->tile_step, -1)), p->tile_step);
 }
 
+Val pipeline_iterations(const WgmmaPipeline *p) {
+  return k_mul(p->k, tile_count(p), gen_size(p->problem->gen, p->k_tiles));
+}
+
+Val pipeline_warp_row(const WgmmaPipeline *p) {
+  KirBuilder *k = p->k;
+  return k_times(k, k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), WARPGROUP_THREADS / WARP_SIZE), FRAGMENT_ROWS);
+}
+
+int pipeline_k_steps(const WgmmaPipeline *p) {
+  const GemmProblem *problem = p->problem;
+  Dim extent = problem->step->kind == STEP_CONV ? problem->step->gemm.image.channels : problem->k;
+  return (int)ceil_div(MIN(dim_high(extent), problem->tile_k) * dtype_size(problem->type), WGMMA_K_BYTES);
+}
+
 void pipeline_await_peer(const WgmmaPipeline *p) {
   KirBuilder *k = p->k;
   if (!p->config->wgmma.multicasts_b) return;
-  Val end = k_mul(k, tile_count(p), gen_size(p->problem->gen, p->k_tiles));
+  Val end = pipeline_iterations(p);
   mbarrier_wait_previous(&p->empty, k_for(k, end, k_plus(k, end, p->config->stages), k_int(k, 1)));
   k_end(k);
 }

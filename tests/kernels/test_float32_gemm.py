@@ -1,0 +1,106 @@
+"""float32 products that run on tensor cores in split passes keep float32's accuracy, range and special values."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tests.support import product_cases
+from tests.support.harness import gpu_backends, node, on_backend, slow, succeeded
+
+BACKENDS = ["sm_90", *gpu_backends()]
+random = np.random.default_rng(0)
+
+
+def kernel_name(backend, folder, rank=0):
+    report = succeeded(on_backend(backend, "inspect", folder / "model.onnx", "--json", f"--option=tile_rank={rank}"))
+    (segment,) = json.loads(report)["plan"]["segments"]
+    (name,) = (kernel["name"] for kernel in segment["kernels"] if kernel["step"] in ("matmul", "conv"))
+    return name
+
+
+def rank_of(pattern, folder):
+    ranks = (rank for rank in range(256) if re.search(pattern, kernel_name("sm_90", folder, rank)))
+    return f"--option=tile_rank={next(ranks)}"
+
+
+def multiply(backend, pattern, folder, a, b):
+    model = product_cases.serialized([node("MatMul", ["a", "b"], ["y"])], [{"a": a}], {"b": b})
+    (folder / "model.onnx").write_bytes(model)
+    np.save(folder / "a.npy", a)
+    flags = [f"--input=a={folder / 'a.npy'}", f"--output-dir={folder}", rank_of(pattern, folder)]
+    succeeded(on_backend(backend, "run", folder / "model.onnx", *flags))
+    return np.load(folder / "y.npy")
+
+
+def multiply_plainly(a, b):
+    """One rounding for each term, as a loop of FMA makes."""
+    total = np.zeros((len(a), b.shape[1]), np.float32)
+    with np.errstate(all="ignore"):
+        for column, row in zip(a.T.astype(np.float64), b, strict=True):
+            total = (total + np.outer(column, row)).astype(np.float32)
+    return total
+
+
+def powers_of_ten(limit, *shape):
+    return 10 ** random.uniform(-limit, limit, shape)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize("depth", [24, 256, slow(200), slow(3000)])
+def test_error_is_that_of_float32_at_any_magnitude(depth, generator, backend, tmp_path):
+    a, b = random.standard_normal((128, depth)), random.standard_normal((depth, 64))
+    a[64:], b[:, 32:] = abs(a[64:]), abs(b[:, 32:])  # without cancellation, truncated sums would show
+    along_k = powers_of_ten(15, depth)
+    a = (a * along_k * powers_of_ten(14, 128, 1)).astype(np.float32)
+    b = (b / along_k[:, None] * powers_of_ten(14, 1, 64)).astype(np.float32)
+    exact, scale = a.astype(np.float64) @ b, abs(a).astype(np.float64) @ abs(b)
+    own, plain = (
+        (y - exact) / scale for y in (multiply(backend, f"l_{generator}", tmp_path, a, b), multiply_plainly(a, b))
+    )
+    for part in (np.s_[:64], np.s_[64:, 32:]):
+        assert np.linalg.norm(own[part]) < 3 * np.linalg.norm(plain[part])
+        assert abs(own[part]).max() < 4 * abs(plain[part]).max()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize("depth", [40, 264])
+def test_infinities_and_nan_go_where_float32_puts_them(depth, generator, backend, tmp_path):
+    a, b = product_cases.normal(64, depth), product_cases.normal(depth, 48) / 16
+    a[:, ::3], b[::5] = np.rint(a[:, ::3]), np.rint(b[::5] * 8) / 8  # zeros, and values without a low part
+    quiet, full = np.uint32([0x7F800001, 0xFFFFFFFF]).view(np.float32)
+    for i, special in enumerate([np.inf, -np.inf, np.nan, quiet, full] * 3):
+        a[i, 2 * i], b[2 * i + i % 2, i] = special, special
+    a[0, 33] = -np.inf
+    a[20, 35], a[21, 37] = np.finfo(np.float32).max, np.finfo(np.float32).min
+    with np.errstate(invalid="ignore"):
+        result, plain = multiply(backend, f"l_{generator}", tmp_path, a, b), multiply_plainly(a, b)
+    assert np.isnan(plain).any() and np.isinf(plain).any() and np.isfinite(plain[20:22, 15:]).all()
+    np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e-5)
+
+
+TILINGS = {
+    r"wgmma_fp32_64x\d+_w1_s\d+_split": lambda: product_cases.linear(70, 72, 1000, residual=True),
+    r"wgmma_fp32_128x128.*persistent": lambda: product_cases.linear(2100, 1000, 72),
+    r"wgmma_fp32_256x.*persistent": lambda: product_cases.linear(8600, 192, 40),
+    r"wgmma_fp32.*multicast": lambda: product_cases.linear(1200, 1024, 392),
+    r"conv_wgmma_fp32": lambda: product_cases.conv([(2, 44, 13, 17)], (24, 44, 3, 3), pads=[1, 0, 2, 1]),
+    r"conv_mma_fp32": lambda: product_cases.conv([(2, 48, 9, 9)], (36, 16, 3, 3), group=3, pads=[1, 1, 1, 1]),
+    r"matmul_wgmma_fp32": lambda: product_cases.matmul(((3, 2, 33, 12), (3, 2, 12, 40))),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("pattern", TILINGS)
+def test_small_integers_stay_exact(pattern, backend, tmp_path):
+    product_cases.write(tmp_path, *TILINGS[pattern]())
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0", rank_of(pattern, tmp_path)))
+
+
+@pytest.mark.parametrize(("target", "generator"), [("sm_90", "wgmma_fp32"), ("sm_80", "mma_fp32"), ("sm_86", "fma")])
+def test_only_cards_that_gain_split_float32(target, generator, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(product_cases.serialized(*product_cases.linear(2048, 1024, 512)))
+    assert kernel_name(target, tmp_path).startswith(f"matmul_{generator}_")
