@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from tests.support.harness import gpu_backends, on_backend, save, succeeded, write_data_set
 from tests.support.one_node import Call, Weight, for_each, integers, microsoft, normal, on_each_backend, reference
@@ -161,6 +162,35 @@ def test_queries_and_keys_are_normalised_before_they_turn(shape, backend, symbol
         part *= gain / np.sqrt((part**2).mean(-1, keepdims=True) + 0.1)
     plain.feed = call.feed | {"x0": heads.reshape(call.feed["x0"].shape)}
     call.check(tmp_path, backend, symbolic, expected=results_of(plain))
+
+
+def with_quantised_cache(shape, mode, bits, element):
+    scales = np.abs(normal(2, *([1, 2, 1, SIZE] if mode == "PER_CHANNEL" else [1]))) / 2**bits + 4 / 2**bits
+    settings = {"k_quant_type": mode, "v_quant_type": mode, "kv_cache_bit_width": bits}
+    call = grouped(*shape, *[None] * 5, *map(Weight, scales), **settings)
+    for name in ("x3", "x4"):
+        call.feed[name] = (call.feed[name][..., : SIZE * bits // 8] * 30).clip(-120, 120).astype(int).astype(element)
+    return call
+
+
+@on_each_backend
+@pytest.mark.parametrize("shape", [(5, 0, [5, 5]), (1, 6, [7, 7]), (1, 8, [7, 4])])
+@pytest.mark.parametrize("form", [("PER_TENSOR", 8, np.int8), ("PER_CHANNEL", 8, np.int8), ("PER_CHANNEL", 4, np.uint8)])
+def test_quantised_caches(shape, form, backend, symbolic, tmp_path):
+    with_quantised_cache(shape, *form).check(tmp_path, backend, symbolic)
+
+
+@on_each_backend
+def test_float8_caches(backend, symbolic, tmp_path):
+    """ONNX Runtime has them only on GPUs, so it is given what the cache holds, as floats."""
+    float8 = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT8E4M3FN)
+    call, plain = with_quantised_cache((1, 6, [7, 7]), "PER_TENSOR", 8, float8), grouped(1, 6, [7, 7])
+    plain.feed, presents = dict(call.feed), []
+    for new, past, scale in ("x1", "x3", call.weights["x12"]), ("x2", "x4", call.weights["x13"]):
+        codes = (call.feed[new] / scale).astype(float8)
+        plain.feed[new], plain.feed[past] = (part.astype(np.float32) * scale for part in (codes, call.feed[past]))
+        presents.append(np.concatenate([call.feed[past], codes.reshape(BATCH, 2, 1, SIZE)], 2))
+    call.check(tmp_path, backend, symbolic, expected=[results_of(plain)[0], *presents])
 
 
 @on_each_backend

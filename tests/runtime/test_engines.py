@@ -126,7 +126,7 @@ def test_an_unchecked_engine_may_hold_idle_nodes_and_settings(model):
 
 
 def test_an_unchecked_engine_is_refused_for_what_would_change_its_results(model):
-    wrong = node("GroupQueryAttention", ["x"], ["y"], domain="com.microsoft", k_quant_type="PER_TENSOR")
+    wrong = node("GroupQueryAttention", ["x"], ["y"], domain="com.microsoft", k_quant_type="PER_TOKEN")
     with pytest.raises(api.Unsupported, match="k_quant_type"):
         result(unchecked(compiled(model), lambda source: source.graph.node[-1].CopyFrom(wrong)))
 

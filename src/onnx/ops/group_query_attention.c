@@ -1,7 +1,9 @@
 // GroupQueryAttention of com.microsoft, whose sequences each have their own length within one KV cache.
 #include <math.h>
 
+#include "onnx/lower/narrow.h"
 #include "onnx/ops/heads.h"
+#include "onnx/ops/quantized.h"
 
 enum {
   PAST = 3,
@@ -12,7 +14,8 @@ enum {
   POSITION_IDS,
   BIAS,
   SINK,
-  QUERY_NORM = 14,
+  CACHE_SCALE,
+  QUERY_NORM = CACHE_SCALE + 2,
   KEY_NORM,
 };
 enum { SCORES_NONE, SCORES_BEFORE_SOFTMAX, SCORES_AFTER_SOFTMAX };
@@ -88,31 +91,80 @@ static void rotate_queries_and_keys(Op *op, Attention *attention, const Sequence
   if (step->has_keys) attention->k = rotate(attention->k, 1, cosines, sines, interleaved);
 }
 
+// How the cache of keys or values holds its elements.
+typedef struct CacheFormat {
+  DType type;  // as the present has it
+  Node *scale; // NULL unless it is quantised; broadcasts over [batch, heads, tokens, size]
+  bool is_4_bit;
+} CacheFormat;
+
+enum { QUANT_NONE, QUANT_PER_TENSOR, QUANT_PER_CHANNEL, ZERO_POINT_OF_4_BITS = 8 };
+
+static CacheFormat in_format(Op *op, int which, const Node *fresh) {
+  const char *attribute = which ? "v_quant_type" : "k_quant_type";
+  int mode = attr_choice(op, attribute);
+  int64_t bits = attr_int(op, "kv_cache_bit_width", 0);
+  DType usual = mode == QUANT_NONE ? fresh->type : bits == 4 ? DT_U8 : DT_I8;
+  CacheFormat format = {.type = has_input(op, PAST + which) ? in_tensor(op, PAST + which).type : usual};
+  if (format.type != usual && (usual != DT_I8 || format.type != DT_F8E4M3FN))
+    fail(ERROR_UNSUPPORTED, "a %s cache for %s queries is not supported with this '%s' and 'kv_cache_bit_width'",
+         dtype_name(format.type), dtype_name(fresh->type), attribute);
+  REQUIRE((mode != QUANT_NONE) == has_input(op, CACHE_SCALE + which), "'%s' and input %d, its scale, go together",
+          attribute, CACHE_SCALE + which);
+  if (mode == QUANT_NONE) return format;
+  Dim one = dim_const(1);
+  Shape shape = mode == QUANT_PER_CHANNEL ? SHAPE(node_dim(fresh, 1), one, node_dim(fresh, 3)) : SHAPE(one);
+  format.scale = g_cast(g_reshape(in(op, CACHE_SCALE + which), shape), DT_F32);
+  format.is_4_bit = bits == 4;
+  return format;
+}
+
+// New rows as the cache holds them. A byte holds two neighbouring 4-bit values, the first in its low bits.
+static Node *to_cache(const CacheFormat *format, Node *fresh) {
+  if (!format->scale) return fresh;
+  Node *scaled = g_div(g_cast(fresh, DT_F32), format->scale);
+  if (!format->is_4_bit) return round_to_quantized(scaled, NULL, format->type).node;
+  Node *codes = tensor_codes(round_to_quantized(scaled, number_like(scaled, ZERO_POINT_OF_4_BITS), DT_U4));
+  return g_cast(regroup_bits(codes, 4, 8, dim_ceil_div(node_dim(fresh, 3), dim_const(2))), DT_U8);
+}
+
+static Node *from_cache(const CacheFormat *format, Node *rows, const Node *fresh) {
+  if (!format->scale) return rows;
+  Node *values = format->is_4_bit ? regroup_bits(rows, 8, 4, node_dim(fresh, 3))
+                                  : tensor_decode((Tensor){rows, format->type, rows->shape});
+  Node *zero_point = format->is_4_bit ? g_number(rows->graph, DT_F32, ZERO_POINT_OF_4_BITS) : NULL;
+  return g_cast(dequantize(values, format->scale, zero_point), fresh->type);
+}
+
+// The builder leaves the head size of a past open, but attention reads the cache in place only if that is a constant.
 static Node *in_cache(Op *op, int which, Node *fresh) {
   if (!has_input(op, PAST + which)) return with_length(fresh, 2, dim_const(0));
-  DType type = in_tensor(op, PAST + which).type;
-  if (type != fresh->type)
-    fail(ERROR_UNSUPPORTED, "a %s cache for %s queries is not supported", dtype_name(type), dtype_name(fresh->type));
-  return in_ranked(op, PAST + which, 4);
+  Node *cache = in_tensor(op, PAST + which).node;
+  REQUIRE(cache->shape.rank == 4, "the past must have rank 4, not %d", cache->shape.rank);
+  Shape shape = cache->shape;
+  shape.dims[3] = dim_const(dim_specialize(shape.dims[3]));
+  return g_broadcast(cache, shape);
 }
+
+// The present, and the rows that attention reads.
+typedef struct UpdatedCache {
+  Node *present, *rows;
+} UpdatedCache;
 
 // A mask cannot hide a NaN, and the unused rows of a cache may hold anything.
 static Node *zero_unless(Node *is_used, Node *rows) {
   return g_select(swap_last_axes(is_used), rows, number_like(rows, 0));
 }
 
-// Gives the present cache of keys (0) or values (1), and returns its first `total` tokens. The past may have room to
-// spare, which the present then keeps.
-static Node *update_cache(Op *op, int which, Node *fresh, const SequencePositions *step) {
+// Adds new keys (0) or values (1), of which attention reads the first `total`. The past may have room to spare, which
+// the present then keeps.
+static UpdatedCache update_cache(Op *op, int which, Node *fresh, const SequencePositions *step) {
   Node *cache = in_cache(op, which, fresh);
   require_indices_within(cache, 2, fresh);
   Dim count = node_dim(fresh, 2), held = node_dim(cache, 2);
   Dim room = dim_decide_le(held, step->total) ? step->total : held;
   Sharing sharing = in_sharing(op, PAST + which);
-  if (step->is_prompt && step->has_keys && sharing != SHARED_DENSE) {
-    out(op, 1 + which, with_length(fresh, 2, room));
-    return fresh;
-  }
+  if (step->is_prompt && step->has_keys && sharing != SHARED_DENSE) return (UpdatedCache){with_length(fresh, 2, room), fresh};
   REQUIRE(dim_decide_le(step->total, dim_add(held, count)),
           "total_sequence_length is %lld, but there are only %lld past and %lld new keys",
           (long long)dim_hint(step->total), (long long)dim_hint(held), (long long)dim_hint(count));
@@ -120,10 +172,9 @@ static Node *update_cache(Op *op, int which, Node *fresh, const SequencePosition
     cache = after_past(cache, g_broadcast(number_like(cache, 0), with_length(cache, 2, dim_sub(room, held))->shape));
   cache = g_scatter(with_length(cache, 2, room), fresh, graph_axes(op->graph, 4), (Node *[4]){[2] = step->places},
                     MAP_NONE);
-  out(op, 1 + which, cache);
-  cache = with_length(cache, 2, step->total);
-  if (dim_decide_eq(node_dim(cache, 0), dim_const(1))) return cache;
-  return zero_unless(g_binary(MAP_LE, step->keys, step->last), cache);
+  Node *rows = with_length(cache, 2, step->total);
+  if (dim_decide_eq(node_dim(cache, 0), dim_const(1))) return (UpdatedCache){cache, rows};
+  return (UpdatedCache){cache, zero_unless(g_binary(MAP_LE, step->keys, step->last), rows)};
 }
 
 // The position in row 0 of a sliding cache after `length` tokens. A full cache drops all but a window's worth at once.
@@ -133,9 +184,9 @@ static Node *oldest_kept(Node *length, Dim capacity, int64_t window) {
   return g_mul(g_div(g_add(excess, g_with_number(MAP_SUB, dropped, 1)), dropped), dropped);
 }
 
-// As update_cache for a cache that holds only recent tokens. Returns the past rows followed by the new ones, and sets
+// As update_cache for a cache that holds only recent tokens. Attention reads the past rows and then the new ones. Sets
 // their positions, which are beyond every query in the unused rows.
-static Node *slide_cache(Op *op, int which, Node *fresh, SequencePositions *step) {
+static UpdatedCache slide_cache(Op *op, int which, Node *fresh, SequencePositions *step) {
   Node *cache = in_cache(op, which, fresh);
   Dim capacity = node_dim(cache, 2);
   int64_t window = attr_int(op, "local_window_size", -1);
@@ -155,8 +206,16 @@ static Node *slide_cache(Op *op, int which, Node *fresh, SequencePositions *step
   kept = g_binary(MAP_MIN, g_add(positions(op->graph, capacity, 2, 4), kept), step->last);
   Node *source =
       g_select(g_binary(MAP_LT, kept, step->first), g_sub(kept, oldest), g_add(g_sub(kept, step->first), end));
-  out(op, 1 + which, take_along(joined, 2, g_broadcast(source, cache->shape)));
-  return joined;
+  return (UpdatedCache){take_along(joined, 2, g_broadcast(source, cache->shape)), joined};
+}
+
+// Gives the present keys (0) or values (1), and returns those that attention reads.
+static Node *through_cache(Op *op, int which, Node *fresh, SequencePositions *step, bool slides) {
+  CacheFormat format = in_format(op, which, fresh);
+  Node *stored = to_cache(&format, fresh);
+  UpdatedCache cache = slides ? slide_cache(op, which, stored, step) : update_cache(op, which, stored, step);
+  out_tensor(op, 1 + which, (Tensor){cache.present, format.type, cache.present->shape});
+  return from_cache(&format, cache.rows, fresh);
 }
 
 // The columns of the bias are positions.
@@ -203,8 +262,8 @@ static void lower_group_query_attention(Op *op) {
   if (attr_int(op, "do_rotary", 0)) rotate_queries_and_keys(op, &attention, &step);
 
   step.keys = positions(op->graph, step.total, 3, 4);
-  attention.k = slides ? slide_cache(op, 0, attention.k, &step) : update_cache(op, 0, attention.k, &step);
-  attention.v = slides ? slide_cache(op, 1, attention.v, &step) : update_cache(op, 1, attention.v, &step);
+  attention.k = through_cache(op, 0, attention.k, &step, slides);
+  attention.v = through_cache(op, 1, attention.v, &step, slides);
 
   attention.rule = (AttentionRule){.scale = attr_float(op, "scale", 0),
                                    .causal = is_causal,
@@ -222,9 +281,10 @@ static void lower_group_query_attention(Op *op) {
 const Operator group_query_attention_operators[] = {
     {"GroupQueryAttention", MICROSOFT_DOMAIN, 1, 1, lower_group_query_attention, 0,
      "query key value past_key past_value seqlens_k total_sequence_length ~cos_cache ~sin_cache ~position_ids "
-     "attention_bias head_sink !k_scale !v_scale q_norm_weight k_norm_weight -> output present_key "
-     "present_value output_qk : causal=0|1 do_rotary=0|1 k_quant_type=NONE kv_cache_bit_width=0 kv_num_heads "
+     "attention_bias head_sink k_scale v_scale q_norm_weight k_norm_weight -> output present_key "
+     "present_value output_qk : causal=0|1 do_rotary=0|1 k_quant_type=NONE|PER_TENSOR|PER_CHANNEL "
+     "kv_cache_bit_width=0|4|8 kv_num_heads "
      "local_window_size num_heads ~qk_norm_epsilon ~qk_output=0|1|2 ~rotary_interleaved=0|1 scale "
-     "sliding_window_cache=0|1 ~smooth_softmax softcap v_quant_type=NONE"},
+     "sliding_window_cache=0|1 ~smooth_softmax softcap v_quant_type=NONE|PER_TENSOR|PER_CHANNEL"},
     {0},
 };
