@@ -58,7 +58,7 @@ static const char INTRODUCTION[] =
     "before opset 9 | ONNX has withdrawn them; they mean what they do in ONNX Runtime |\n"
     "| LinearAttention | unrolled, so each new sequence length compiles again |\n"
     "| Attention, GroupQueryAttention | soft-capping and outputs of scores run outside the fused attention kernels |\n"
-    "| GroupQueryAttention | quantised caches are refused |\n"
+    "| GroupQueryAttention | attention reads a quantised cache through a dequantised copy of the tokens held |\n"
     "| QAttention | `do_rotary` is refused |\n"
     "| MultiHeadAttention | `unidirectional` needs one query, or as many new keys as queries |\n"
     "\n"

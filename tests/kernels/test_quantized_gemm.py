@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from tests.support import product_cases
 from tests.support.engines import on_stand_in
@@ -98,3 +99,12 @@ def test_activations_are_stored_as_bytes(tmp_path):
 def test_4_bit_weights_take_about_4_bits(tmp_path, backend):
     product_cases.write(tmp_path, *product_cases.block_quantized([1], 256, 1024, 4, 128))
     assert 4 < plan_of(backend, tmp_path)["weight_bytes"] * 8 / (256 * 1024) < 4.5
+
+
+@pytest.mark.parametrize("layout", [1, 2])
+def test_weights_prepacked_for_cutlass_stay_packed(tmp_path, layout):
+    nodes, runs, constants = product_cases.block_quantized([1], 256, 1024, 4, 128, siblings=2)
+    for matmul in nodes[:2]:
+        matmul.attribute.append(helper.make_attribute("weight_prepacked", layout))
+    product_cases.write(tmp_path, nodes, runs, constants)
+    assert 4 < plan_of("sm_86", tmp_path)["weight_bytes"] * 8 / (2 * 256 * 1024) < 4.5

@@ -175,7 +175,9 @@ def with_quantised_cache(shape, mode, bits, element):
 
 @on_each_backend
 @pytest.mark.parametrize("shape", [(5, 0, [5, 5]), (1, 6, [7, 7]), (1, 8, [7, 4])])
-@pytest.mark.parametrize("form", [("PER_TENSOR", 8, np.int8), ("PER_CHANNEL", 8, np.int8), ("PER_CHANNEL", 4, np.uint8)])
+@pytest.mark.parametrize(
+    "form", [("PER_TENSOR", 8, np.int8), ("PER_CHANNEL", 8, np.int8), ("PER_CHANNEL", 4, np.uint8)]
+)
 def test_quantised_caches(shape, form, backend, symbolic, tmp_path):
     with_quantised_cache(shape, *form).check(tmp_path, backend, symbolic)
 

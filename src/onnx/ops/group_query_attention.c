@@ -164,7 +164,8 @@ static UpdatedCache update_cache(Op *op, int which, Node *fresh, const SequenceP
   Dim count = node_dim(fresh, 2), held = node_dim(cache, 2);
   Dim room = dim_decide_le(held, step->total) ? step->total : held;
   Sharing sharing = in_sharing(op, PAST + which);
-  if (step->is_prompt && step->has_keys && sharing != SHARED_DENSE) return (UpdatedCache){with_length(fresh, 2, room), fresh};
+  if (step->is_prompt && step->has_keys && sharing != SHARED_DENSE)
+    return (UpdatedCache){with_length(fresh, 2, room), fresh};
   REQUIRE(dim_decide_le(step->total, dim_add(held, count)),
           "total_sequence_length is %lld, but there are only %lld past and %lld new keys",
           (long long)dim_hint(step->total), (long long)dim_hint(held), (long long)dim_hint(count));
