@@ -77,8 +77,8 @@ char *timing_text(const Timing *timing, const Workload *workload) {
   append_spikes(&text, timing);
   if (timing->float32_share > NOTABLE_SHARE)
     append(&text,
-           "Products in true float32 take %.0f%% of the kernels' time. --precision fp16 or tf32 would move them to "
-           "tensor cores, if the\n"
+           "Products in true float32 take %.0f%% of the kernels' time. --precision fp16 or tf32 would take one pass "
+           "on tensor cores, if the\n"
            "card has them: usually faster, and less exact. 'tercel run --check' shows by how much.\n",
            100 * timing->float32_share);
   return text;
