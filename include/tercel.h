@@ -377,6 +377,80 @@ TERCEL_API int64_t tercel_context_counter(const tercel_context *context, tercel_
  * clock, summed over its segments. It gives -1 where the provider has no such clock or no run has finished. */
 TERCEL_API tercel_error *tercel_context_kernel_span(tercel_context *context, double *microseconds);
 
+/* ---- Generators: tokens from a decoder-only language model. See docs/language-models.md. ---- */
+
+typedef struct tercel_generator tercel_generator;
+
+/* Opens a decoder as onnxruntime-genai's builder or Optimum exports it, and takes the memory for its caches. `options`
+ * may be NULL. Besides those of sessions and contexts, it takes:
+ *
+ *   context_length      the most tokens of a prompt and its answer. Default 0, which takes max_context_length, or less
+ *                       if memory is short.
+ *   max_context_length  what the model supports. Default 0, which takes the length of its rotary tables, or else 4096.
+ *   max_batch           the most requests that run at once, or fewer if memory is short; others wait. Default 1.
+ *   prefill_chunk       the most tokens of a prompt that one step runs. Default 2048 on CUDA, and otherwise 512.
+ */
+TERCEL_API tercel_error *tercel_generator_open(const char *path, const tercel_options *options,
+                                               tercel_generator **generator);
+TERCEL_API void tercel_generator_release(tercel_generator *generator);
+TERCEL_API const char *tercel_generator_provider(const tercel_generator *generator);
+/* The context that it runs and owns: only for counters, the report "plan", progress and cancelling a step. */
+TERCEL_API tercel_context *tercel_generator_context(tercel_generator *generator);
+
+/* Later releases may add quantities. */
+typedef enum tercel_generator_quantity {
+  TERCEL_GENERATOR_CONTEXT_LENGTH = 0,
+  TERCEL_GENERATOR_MAX_BATCH = 1,
+  TERCEL_GENERATOR_VOCABULARY = 2,
+  TERCEL_GENERATOR_REQUESTS = 3 /* that wait or run */
+} tercel_generator_quantity;
+
+/* -1 for a quantity that this release does not know. */
+TERCEL_API int64_t tercel_generator_count(const tercel_generator *generator, tercel_generator_quantity quantity);
+
+/* A member that is 0 has no effect, so a request with only `size` and a prompt is greedy and ends with the context. The
+ * sampler applies the members from repetition_penalty to min_p in this order. */
+typedef struct tercel_request {
+  size_t size; /* sizeof(tercel_request), by which later releases can add members */
+  const int32_t *prompt;
+  size_t prompt_length;
+  const int32_t *stop_tokens;
+  size_t stop_token_count;
+  int64_t max_new_tokens;
+  float repetition_penalty; /* above 1, it lowers the logits of the tokens in the prompt and the answer so far */
+  float temperature;        /* 0 takes the most likely token */
+  int64_t top_k;            /* keeps this many of the most likely tokens, and those that tie with the last */
+  float top_p;              /* keeps the fewest that hold this share of the probability, and ties */
+  float min_p;              /* keeps those that are at least this share as likely as the first */
+  uint64_t seed;
+} tercel_request;
+
+/* Copies the request, which joins the batch at a later step. `id` gets a number above 0, and may be NULL. */
+TERCEL_API tercel_error *tercel_generator_submit(tercel_generator *generator, const tercel_request *request,
+                                                 int64_t *id);
+/* The request gets no more tokens. One that has ended is ignored. */
+TERCEL_API void tercel_generator_cancel(tercel_generator *generator, int64_t id);
+
+/* Later releases may add reasons. */
+typedef enum tercel_finish {
+  TERCEL_FINISH_NONE = 0,
+  TERCEL_FINISH_STOP = 1,  /* this token is one of the stop tokens */
+  TERCEL_FINISH_LENGTH = 2 /* max_new_tokens or the context length is reached */
+} tercel_finish;
+
+typedef struct tercel_token {
+  int64_t request;
+  int32_t token;
+  tercel_finish finish;
+  int64_t reused_tokens; /* of the request's prompt, which a cache already held */
+} tercel_token;
+
+/* Waits for one step: a chunk of a prompt, or a token for each request in the batch. A GPU goes on with the next step
+ * meanwhile. Call it while TERCEL_GENERATOR_REQUESTS is above 0. A failure ends every request. */
+TERCEL_API tercel_error *tercel_generator_step(tercel_generator *generator);
+/* The tokens of the last step, of which there may be none. NULL past the last. */
+TERCEL_API const tercel_token *tercel_generator_token(const tercel_generator *generator, size_t index);
+
 /* ---- Your own operators, which run on the host between stretches of compiled nodes ---- */
 
 typedef struct tercel_call tercel_call; /* one execution of one node; it and what it gives end with the callback */

@@ -9,7 +9,7 @@ from pathlib import Path
 # A folder of src/ may include only itself and those before it.
 LAYERS = [
     *("base", "shape", "target", "graph", "passes", "onnx", "engine", "plan"),
-    *("kir", "emit", "kernels", "device", "weights", "compiler", "runtime", "api"),
+    *("kir", "emit", "kernels", "device", "weights", "compiler", "runtime", "generate", "api"),
 ]
 # These see the library through its public header alone.
 OUTSIDE = ["cli", "examples", "ort", "python", "util"]

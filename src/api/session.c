@@ -18,7 +18,8 @@ tercel_error *tercel_session_open(const char *path, const tercel_options *option
 tercel_error *tercel_session_open_memory(const void *bytes, size_t size, const tercel_options *options,
                                          tercel_session **session) {
   if (session) *session = NULL;
-  return api_create(open_session, &(SessionSource){NULL, {bytes, size}, true, options}, session);
+  return api_create(open_session, &(SessionSource){.bytes = {bytes, size}, .from_memory = true, .options = options},
+                    session);
 }
 
 void tercel_session_release(tercel_session *session) { session_release(session); }

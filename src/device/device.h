@@ -62,6 +62,9 @@ typedef struct DeviceOps {
   // These may be NULL.
   void (*synchronize)(Device *device, void *stream); // waits for anyone's work on that stream, or on all if it is NULL
   void (*queue_set_style)(Queue *queue, QueueStyle style); // before its first use
+  // Ends a batch of work, and waits for the batch that the last call ended, with its downloads. A device that has this
+  // can replay and rebind a recording while its last replay is in flight.
+  void (*wait_for_previous)(Queue *queue);
   // From the start of the last replay's first kernel to that of its last, in microseconds. The queue must be idle.
   double (*kernel_span)(Recording *recording);
   // Where applications know memory by handles and not by addresses: a block for theirs, to be released, and the

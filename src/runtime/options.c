@@ -185,6 +185,22 @@ static bool assign_for_contexts(const OptionAssignment *set) {
   return true;
 }
 
+static bool assign_for_generators(const OptionAssignment *set) {
+  enum { MAX_BATCH = 1024 };
+  GeneratorSettings *generator = &set->options->generator;
+  if (!strcmp(set->key, "context_length"))
+    generator->context_length = (int)parse_number(set, INT_MAX / 2);
+  else if (!strcmp(set->key, "max_context_length"))
+    generator->max_context_length = (int)parse_number(set, INT_MAX / 2);
+  else if (!strcmp(set->key, "max_batch"))
+    generator->max_batch = (int)parse_number(set, MAX_BATCH);
+  else if (!strcmp(set->key, "prefill_chunk"))
+    generator->prefill_chunk = (int)parse_number(set, INT_MAX);
+  else
+    return false;
+  return true;
+}
+
 static int parse_rank(const OptionAssignment *set) {
   bool is_negative = *set->value == '-';
   const char *cursor = set->value + is_negative;
@@ -271,12 +287,13 @@ void options_set(tercel_options *options, const char *key, const char *value) {
     settings->tune_ms = parse_milliseconds(set);
   else if (!strcmp(key, "keep_warm"))
     set->options->keep_warm_ms = (int)parse_number(set, INT_MAX);
-  else if (!assign_for_contexts(set) && !assign_for_kernels(set))
+  else if (!assign_for_contexts(set) && !assign_for_generators(set) && !assign_for_kernels(set))
     fail(ERROR_ARGUMENT,
          "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
          "limits, vulkan, webgpu, nodes, tune, tile_rank, gemv, size_block, keep_warm, weights, cache, cache_limit, "
          "memory_budget, weightless, "
-         "partial_weights, data_folder, device_parts, replay, wait, memory_limit, outputs and stream",
+         "partial_weights, data_folder, device_parts, context_length, max_context_length, max_batch, prefill_chunk, "
+         "replay, wait, memory_limit, outputs and stream",
          key);
   set->options->has_precision |= !strcmp(key, "precision");
   set->options->has_specialize |= !strcmp(key, "specialize");

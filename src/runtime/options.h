@@ -45,6 +45,11 @@ typedef struct RunSettings {
 
 enum { REPLAY_OFF = 2 };
 
+// What a generator takes. 0 leaves the choice to it.
+typedef struct GeneratorSettings {
+  int context_length, max_context_length, max_batch, prefill_chunk;
+} GeneratorSettings;
+
 typedef struct SuppliedWeight {
   const char *name;
   tercel_value *value;
@@ -68,6 +73,7 @@ struct tercel_options {
   Progress progress;
   int keep_warm_ms;
   RunSettings run;
+  GeneratorSettings generator;
   bool outputs_on_device;
   void *stream;
 };

@@ -140,6 +140,7 @@ Session *session_read(Arena *arena, const SessionSource *source) {
   if (session->settings.nodes)
     session->model = session->editable_model = onnx_prefix(arena, session->file.model, session->settings.nodes);
   refuse_unsupported(session, source->from_memory ? "the model" : source->path);
+  if (source->rewrite) source->rewrite(session, source->rewrite_context);
   create_ports(session, source->options);
   session->read_ns = os_now_ns() - start;
   return session;

@@ -36,6 +36,9 @@ typedef struct SessionSource {
   Bytes bytes;
   bool from_memory;
   const tercel_options *options;
+  // May change the session's model and settings before its ports are made; or NULL.
+  void (*rewrite)(Session *session, void *context);
+  void *rewrite_context;
 } SessionSource;
 
 Session *session_open(Arena *arena, const SessionSource *source); // the session lives in the arena

@@ -64,6 +64,7 @@ static const DeviceOps CUDA_OPS = {
     .download = cuda_download,
     .copy = cuda_copy,
     .wait = cuda_wait,
+    .wait_for_previous = cuda_wait_for_previous,
     .compile = cuda_compile,
     .kernels = cuda_kernels,
     .record = cuda_record,

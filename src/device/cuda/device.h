@@ -107,6 +107,7 @@ void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes);
 void cuda_download(Queue *handle, void *to, Memory from, size_t bytes);
 void cuda_copy(Queue *handle, Memory to, Memory from, size_t bytes);
 const Step *cuda_wait(Queue *handle);
+void cuda_wait_for_previous(Queue *handle);
 
 CudaStatus *cuda_status_acquire(CudaQueue *queue, const CudaProgram *program);
 void cuda_status_watch(CudaQueue *queue, CudaStatus *status);   // the next wait reads it

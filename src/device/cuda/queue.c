@@ -64,6 +64,8 @@ static void switch_stage(CudaQueue *queue) {
   queue->stage = !queue->stage;
 }
 
+void cuda_wait_for_previous(Queue *handle) { switch_stage((CudaQueue *)handle); }
+
 // Returns space in the current staging buffer, and lowers *bytes to the size of that space.
 static char *take_piece(CudaQueue *queue, size_t *bytes) {
   if (queue->stages[queue->stage].used == STAGE_BYTES) switch_stage(queue);

@@ -38,6 +38,7 @@ static const Operator *const FAMILIES[] = {
     col2im_operators,
     warp_operators,
     experimental_operators,
+    generation_operators,
     gguf_operators,
     packing_operators,
     diffusion_operators,

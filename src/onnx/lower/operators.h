@@ -8,7 +8,7 @@
 #define ML_DOMAIN "ai.onnx.ml"
 #define PREVIEW_DOMAIN "ai.onnx.preview"
 #define TRAINING_DOMAIN "ai.onnx.preview.training"
-#define INTERNAL_DOMAIN "tercel" // of the nodes that the reader adds
+#define INTERNAL_DOMAIN "tercel" // of the nodes that the reader and the generator add
 
 typedef struct Op Op;
 
@@ -28,7 +28,7 @@ extern const Operator elementwise_operators[], activation_operators[], cast_oper
     classical_operators[], fused_attention_operators[], fused_operators[], integer_gemm_operators[],
     qlinear_operators[], quantize_operators[], random_operators[], recurrent_operators[], region_operators[],
     resize_operators[], signal_operators[], training_operators[], col2im_operators[], warp_operators[],
-    experimental_operators[], gguf_operators[], packing_operators[], diffusion_operators[],
+    experimental_operators[], generation_operators[], gguf_operators[], packing_operators[], diffusion_operators[],
     group_query_attention_operators[], linear_attention_operators[];
 
 const Operator *operator_find(const OnnxNode *node); // NULL if there is no row

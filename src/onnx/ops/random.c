@@ -34,13 +34,17 @@ static Node *random_key(Op *op, int stream) {
   return absorb(key, number_like(key, stream));
 }
 
-Node *random_fractions(Op *op, Shape shape, int stream) {
-  Node *position = g_reshape(positions(op->graph, shape_count(&shape), 0, 1), shape);
-  // The two rounds have unrelated keys. Were the second a hash of the first, they would cancel at some position.
-  Node *first = absorb(random_key(op, 2 * stream), position);
-  Node *bits = scrambled(g_binary(MAP_XOR, first, random_key(op, 2 * stream + 1)));
+// The two rounds have unrelated keys. Were the second a hash of the first, they would cancel at some position.
+Node *keyed_fractions(Node *position, Node *first_key, Node *second_key) {
+  Node *bits = scrambled(g_binary(MAP_XOR, absorb(first_key, position), second_key));
   Node *whole = g_cast(g_with_number(MAP_SHR, bits, 32 - FRACTION_BITS), DT_F32);
   return g_with_number(MAP_MUL, whole, 1.0 / (1 << FRACTION_BITS));
+}
+
+Node *random_fractions(Op *op, Shape shape, int stream) {
+  Node *position = g_reshape(positions(op->graph, shape_count(&shape), 0, 1), shape);
+  Node *first_key = random_key(op, 2 * stream);
+  return keyed_fractions(position, first_key, random_key(op, 2 * stream + 1));
 }
 
 // The variant says whether an input gives the shape and the default type.

@@ -6,5 +6,7 @@
 
 // Float32 in [0, 1), fresh in each run. The streams of one node are independent.
 Node *random_fractions(Op *op, Shape shape, int stream);
+// The same as a function of integer positions and two unrelated uint32 keys, which broadcast.
+Node *keyed_fractions(Node *position, Node *first_key, Node *second_key);
 
 #endif

@@ -78,6 +78,12 @@ static void whole_run(void *context) {
   finish_run(context);
 }
 
+static void chain_run(void *argument) {
+  Context *context = argument;
+  context->run.is_pending = false;
+  start_run(context);
+}
+
 static void wait_for_queue(void *context) { run_queue_wait(context); }
 
 void run_forget(Context *context) {
@@ -91,7 +97,7 @@ void run_forget(Context *context) {
 
 bool run_try(Context *context, RunPhase phase, Error *error) {
   static void (*const PHASES[])(void *context) = {
-      [RUN_START] = start_run, [RUN_WAIT] = finish_run, [RUN_WHOLE] = whole_run};
+      [RUN_START] = start_run, [RUN_WAIT] = finish_run, [RUN_WHOLE] = whole_run, [RUN_CHAINED] = chain_run};
   if (try_call(PHASES[phase], context, error)) return true;
   if (!context || session_is_inherited(context->session)) return false;
   if (error->code == ERROR_MEMORY)

@@ -12,7 +12,9 @@ typedef struct RunState {
   int64_t steps;     // segments and host operators so far in this traversal
 } RunState;
 
-typedef enum RunPhase { RUN_START, RUN_WAIT, RUN_WHOLE } RunPhase;
+// RUN_CHAINED only queues the run, behind others that may be in flight. All that is bound must be on the device, and
+// the caller waits for the queue itself and sets the lengths of growing values.
+typedef enum RunPhase { RUN_START, RUN_WAIT, RUN_WHOLE, RUN_CHAINED } RunPhase;
 
 // Returns false, with `error` filled in, on failure; the context is then ready for another run. Starting a run first
 // waits for the one before it.

@@ -1,0 +1,156 @@
+// Lowers a generator's step: the decoder's inputs from the history of tokens, and the next token from its logits.
+#include "onnx/ops/generation.h"
+
+#include "onnx/ops/parts.h"
+#include "onnx/ops/random.h"
+
+enum { HISTORY, ROWS, EXTENT, GROWING_CACHE, LOGITS = GROWING_CACHE };
+// Top-k and top-p tell log-probabilities apart to LOG_RANGE / 2^RANK_BITS, and treat those below the range as equal.
+enum { RANK_BITS = 18, LOG_RANGE = 24 };
+
+static Node *column(Op *op, StepColumn which) {
+  Node *rows = in_ranked(op, ROWS, 2);
+  REQUIRE(dim_decide_lt(dim_const(which), node_dim(rows, 1)), "the rows have no column %d", (int)which);
+  return g_slice(rows, 1, dim_const(which), dim_const(1), 1);
+}
+
+static Node *real_column(Op *op, StepColumn which) { return g_bitcast(column(op, which), DT_F32); }
+
+// Kernels are chosen for the sizes that a variant first sees, so prompts of very different lengths get a guard between
+// them.
+static Dim new_tokens(Op *op) {
+  static const int BOUNDS[] = {32, 256};
+  Node *extent = in(op, EXTENT);
+  REQUIRE(extent->shape.rank == 1 || extent->shape.rank == 2, "the extent must have rank 1 or 2");
+  Dim tokens = extent->shape.rank == 1 ? dim_const(1) : node_dim(extent, 1);
+  for (int i = 0; i < COUNT_OF(BOUNDS) && !dim_decide_le(tokens, dim_const(BOUNDS[i]));) i++;
+  return tokens;
+}
+
+static Node *counting(Op *op, Dim count) { return g_cast(positions(op->graph, count, 1, 2), DT_I32); }
+
+static Node *tokens_at(Op *op, Node *places) {
+  return g_gather(in_ranked(op, HISTORY, 2), places->shape, graph_axes(op->graph, 2),
+                  (Node *[MAX_RANK]){column(op, STEP_SLOT), places});
+}
+
+static Node *last_new_position(Op *op) {
+  return g_add(column(op, STEP_PAST), dim_as(op->graph, dim_plus(new_tokens(op), -1), DT_I32));
+}
+
+// A decoder that concatenates its cache needs a mask whose width it can prove to be that of the result.
+static Dim key_count(Op *op) {
+  Dim tokens = new_tokens(op);
+  if (!has_input(op, GROWING_CACHE)) return node_dim(in(op, EXTENT), 0);
+  Node *cache = in(op, GROWING_CACHE);
+  return dim_add(node_dim(cache, checked_axis(attr_required_int(op, "axis"), cache->shape.rank)), tokens);
+}
+
+// Multimodal rotary embeddings take three positions, which are equal for text.
+static Node *position_ids(Op *op, Node *places) {
+  int64_t rank = attr_int(op, "rank", 2);
+  if (rank == 1) return flattened(places);
+  return rank == 3 ? g_broadcast(places, SHAPE(dim_const(3), node_dim(places, 0), node_dim(places, 1))) : places;
+}
+
+static Node *constant_input(Op *op, double value) {
+  Node *number = g_number(op->graph, DT_I32, value);
+  return attr_int(op, "rank", 0) ? flattened(number) : number;
+}
+
+static Node *step_input(Op *op) {
+  Dim tokens = new_tokens(op);
+  Node *places = g_add(column(op, STEP_PAST), counting(op, tokens));
+  switch (attr_required_int(op, "role")) {
+  case STEP_INPUT_IDS: return tokens_at(op, places);
+  case STEP_ATTENTION_MASK:
+    if (has_input(op, GROWING_CACHE))
+      return g_broadcast(number_like(places, 1), SHAPE(node_dim(places, 0), key_count(op)));
+    return g_binary(MAP_LE, counting(op, key_count(op)), last_new_position(op));
+  case STEP_POSITION_IDS: return position_ids(op, places);
+  case STEP_HAS_PAST: return constant_input(op, dim_decide_lt(tokens, key_count(op)));
+  default: return constant_input(op, 1);
+  }
+}
+
+static void lower_step_input(Op *op) { out(op, 0, g_cast(step_input(op), attr_type(op, "to", DT_I64))); }
+
+// Of [batch, tokens, width]. Any other rank has no axis of tokens.
+static Node *last_position(Node *x) {
+  return x->shape.rank == 3 ? g_slice(x, 1, dim_plus(node_dim(x, 1), -1), dim_const(1), 1) : x;
+}
+
+static void lower_last_position(Op *op) { out(op, 0, last_position(in(op, 0))); }
+
+// A token that occurs several times is given the same value each time.
+static Node *penalize_repetition(Op *op, Node *logits) {
+  Node *places = g_binary(MAP_MIN, counting(op, node_dim(in(op, EXTENT), 0)), last_new_position(op));
+  Node *seen = tokens_at(op, places), *old = take_along(logits, 1, seen);
+  Node *penalty = real_column(op, STEP_REPETITION_PENALTY);
+  Node *penalized = g_select(g_with_number(MAP_LT, old, 0), g_mul(old, penalty), g_div(old, penalty));
+  return g_scatter(logits, penalized, graph_axes(op->graph, 2), (Node *[MAX_RANK]){[1] = seen}, MAP_NONE);
+}
+
+// The least rank up to which a row's weights add up to its target, or the highest rank if none does. This is a radix
+// selection: each pass over the vocabulary settles a digit, so nothing is sorted.
+static Node *rank_reaching(Op *op, Node *ranks, Node *weights, Node *target) {
+  int64_t digit_bits = attr_required_int(op, "digit_bits");
+  REQUIRE(digit_bits > 0 && digit_bits <= 8 && RANK_BITS % digit_bits == 0, "'digit_bits' is not valid");
+  Node *digits = g_with_number(MAP_ADD, counting(op, dim_const((1 << digit_bits) - 1)), 1);
+  Node *found = number_like(ranks, 0), *zero = number_like(weights, 0);
+  for (int64_t shift = RANK_BITS - digit_bits; shift >= 0; shift -= digit_bits) {
+    Node *bounds = g_add(found, g_with_number(MAP_SHL, digits, (double)shift));
+    Node *is_below = g_binary(MAP_LT, insert_axis(ranks, 1), insert_axis(bounds, 2));
+    Node *sums = drop_axes(g_reduce(MAP_ADD, g_select(is_below, insert_axis(weights, 1), zero), 1U << 2), 1U << 2);
+    Node *digit = g_reduce(MAP_ADD, g_cast(g_binary(MAP_LT, sums, target), DT_I32), 1U << 1);
+    found = g_add(found, g_with_number(MAP_SHL, digit, (double)shift));
+  }
+  return found;
+}
+
+// Applies top-k, top-p and min-p in that order. `gaps` are log-probabilities below that of the most likely token.
+static Node *truncated_weights(Op *op, Node *gaps) {
+  Node *weights = g_unary(MAP_EXP, g_unary(MAP_NEG, gaps)), *zero = number_like(weights, 0);
+  Node *scaled = g_with_number(MAP_MUL, gaps, (double)(1 << RANK_BITS) / LOG_RANGE);
+  Node *ranks = g_with_number(MAP_MIN, g_cast(scaled, DT_I32), (1 << RANK_BITS) - 1);
+  Node *ones = g_broadcast(number_like(weights, 1), weights->shape);
+  Node *last = rank_reaching(op, ranks, ones, real_column(op, STEP_TOP_K));
+  Node *mass = g_reduce(MAP_ADD, g_select(g_binary(MAP_LE, ranks, last), weights, zero), 1U << 1);
+  last = g_binary(MAP_MIN, last, rank_reaching(op, ranks, weights, g_mul(mass, real_column(op, STEP_TOP_P))));
+  Node *is_likely = g_binary(MAP_LE, real_column(op, STEP_MIN_P), weights);
+  return g_select(g_binary(MAP_AND, g_binary(MAP_LE, ranks, last), is_likely), weights, zero);
+}
+
+// The token with the greatest score is the sample: dividing each weight by an exponential variate is the Gumbel-max
+// trick without its outer logarithm.
+static Node *sampling_scores(Op *op, Node *logits) {
+  logits = penalize_repetition(op, logits);
+  Node *inverse_temperature = real_column(op, STEP_INVERSE_TEMPERATURE);
+  Node *gaps = g_mul(g_sub(g_reduce(MAP_MAX, logits, 1U << 1), logits), inverse_temperature);
+  Node *fractions = keyed_fractions(counting(op, node_dim(logits, 1)), g_bitcast(column(op, STEP_RANDOM_KEY), DT_U32),
+                                    g_bitcast(column(op, STEP_RANDOM_KEY + 1), DT_U32));
+  Node *variates = g_unary(MAP_NEG, g_unary(MAP_LOG, g_with_number(MAP_MAX, fractions, 0x1p-25)));
+  Node *scores = g_div(truncated_weights(op, gaps), g_with_number(MAP_MAX, variates, 0x1p-25));
+  return g_select(g_with_number(MAP_EQ, inverse_temperature, 0), logits, scores);
+}
+
+static void lower_sample_token(Op *op) {
+  Node *logits = last_position(in(op, LOGITS)), *rows = in_ranked(op, ROWS, 2);
+  REQUIRE(logits->shape.rank == 2 || logits->shape.rank == 3, "the logits must have rank 2 or 3");
+  logits = g_cast(g_reshape(logits, SHAPE(node_dim(rows, 0), node_dim(logits, -1))), DT_F32);
+  bool is_greedy = dim_decide_eq(node_dim(rows, 1), dim_const(GREEDY_STEP_COLUMNS));
+  Node *tokens = g_cast(arg_extreme(MAP_MAX, is_greedy ? logits : sampling_scores(op, logits), 1, false), DT_I32);
+  out(op, 0, tokens);
+  out(op, 1,
+      g_scatter(in_ranked(op, HISTORY, 2), tokens, graph_axes(op->graph, 2),
+                (Node *[MAX_RANK]){column(op, STEP_SLOT), column(op, STEP_TARGET)}, MAP_NONE));
+}
+
+const Operator generation_operators[] = {
+    {"LastPosition", INTERNAL_DOMAIN, 1, 1, lower_last_position, 0, "X -> Y"},
+    {"SampleToken", INTERNAL_DOMAIN, 1, 1, lower_sample_token, 0,
+     "history rows ~extent logits -> tokens new_history : ~digit_bits"},
+    {"StepInput", INTERNAL_DOMAIN, 1, 1, lower_step_input, 0,
+     "~history rows extent ~growing_cache -> Y : ~axis ~rank role to"},
+    {0},
+};
