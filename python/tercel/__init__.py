@@ -20,6 +20,7 @@ from ._settings import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
+from .llm import LanguageModel
 
 __version__: str = library.tercel_version().decode()
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "InferenceSession",
     "InvalidArgument",
     "InvalidModel",
+    "LanguageModel",
     "ModelMetadata",
     "NodeArg",
     "OrtValue",

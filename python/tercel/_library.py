@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -37,7 +37,7 @@ class Cancelled(Error):
 
 _PACKAGE = Path(__file__).resolve().parent
 _EXCEPTIONS = {1: InvalidArgument, 3: InvalidModel, 4: Unsupported, 8: Cancelled}
-_KINDS = ("error", "options", "session", "value", "context", "report", "devices")
+_KINDS = ("error", "options", "session", "value", "context", "report", "devices", "generator")
 _OUT, _SIZES = POINTER(c_void_p), POINTER(c_int64)
 
 PROGRESS = ctypes.CFUNCTYPE(c_int, c_void_p, c_char_p, c_int64, c_int64)
@@ -48,6 +48,31 @@ class Device(ctypes.Structure):
     """The leading members of a tercel_device."""
 
     _fields_ = (("provider", c_char_p), ("index", c_int))
+
+
+class Request(ctypes.Structure):
+    """A tercel_request."""
+
+    _fields_ = (
+        ("size", c_size_t),
+        ("prompt", POINTER(c_int32)),
+        ("prompt_length", c_size_t),
+        ("stop_tokens", POINTER(c_int32)),
+        ("stop_token_count", c_size_t),
+        ("max_new_tokens", c_int64),
+        ("repetition_penalty", c_float),
+        ("temperature", c_float),
+        ("top_k", c_int64),
+        ("top_p", c_float),
+        ("min_p", c_float),
+        ("seed", c_uint64),
+    )
+
+
+class Token(ctypes.Structure):
+    """A tercel_token."""
+
+    _fields_ = (("request", c_int64), ("token", c_int32), ("finish", c_int), ("reused_tokens", c_int64))
 
 
 _FALLIBLE: dict[str, list[Any]] = {
@@ -75,6 +100,9 @@ _FALLIBLE: dict[str, list[Any]] = {
     "context_start": [c_void_p],
     "context_warm_up": [c_void_p, c_void_p],
     "context_wait": [c_void_p],
+    "generator_open": [c_char_p, c_void_p, _OUT],
+    "generator_submit": [c_void_p, POINTER(Request), POINTER(c_int64)],
+    "generator_step": [c_void_p],
     "devices_list": [_OUT],
     "report_devices": [_OUT],
     "write_file": [c_char_p, c_size_t, POINTER(c_char_p), POINTER(c_size_t)],
@@ -119,6 +147,12 @@ _INFALLIBLE: dict[str, list[Any]] = {  # the result comes first
     "context_trim": [None, c_void_p],
     "context_take_output": [c_void_p, c_void_p, c_size_t],
     "context_output": [c_void_p, c_void_p, c_size_t],
+    "generator_provider": [c_char_p, c_void_p],
+    "generator_context": [c_void_p, c_void_p],
+    "generator_count": [c_int64, c_void_p, c_int],
+    "generator_cancel": [None, c_void_p, c_int64],
+    "generator_token": [POINTER(Token), c_void_p, c_size_t],
+    "escape": [c_size_t, c_char_p, c_int, c_char_p, c_size_t],
     **{f"{kind}_release": [None, c_void_p] for kind in _KINDS},
 }
 

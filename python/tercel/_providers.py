@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ._library import Error, Handle, InvalidArgument, encode, items, library, report
@@ -81,7 +81,16 @@ def open_session(
     providers: Sequence[Provider],
     provider_options: Sequence[Options] | None,
 ) -> tuple[Handle, Options]:
-    """Opens the model on the first listed provider that has a device, and warns of those that it passed over."""
+    return open_on_first_provider(functools.partial(_open, model), common, providers, provider_options)
+
+
+def open_on_first_provider(
+    open_with: Callable[[Options], Handle],
+    common: Options,
+    providers: Sequence[Provider],
+    provider_options: Sequence[Options] | None,
+) -> tuple[Handle, Options]:
+    """Opens a model on the first listed provider that has a device, and warns of those that it passed over."""
     if provider_options is not None and len(provider_options) != len(providers):
         raise InvalidArgument("providers and provider_options must be equally long")
     for index, provider in enumerate(providers):
@@ -89,11 +98,11 @@ def open_session(
         listed = provider_options[index] if provider_options else {}
         settings = translate({"provider": _short_name(name), **common, **own, **listed})
         try:
-            return _open(model, settings), settings
+            return open_with(settings), settings
         except Error as error:
             if index == len(providers) - 1:
                 raise
             if not (reason := str(error) if error.code == _DEVICE_ERROR else _why_missing(settings)):
                 raise
-            warnings.warn(f"passing over {name}: {reason}", RuntimeWarning, stacklevel=4)
-    return _open(model, common), translate(common)
+            warnings.warn(f"passing over {name}: {reason}", RuntimeWarning, stacklevel=5)
+    return open_with(common), translate(common)
