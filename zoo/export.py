@@ -6,13 +6,14 @@ import sys
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from zoo import conversions
-from zoo.models import Model, make_inputs
+from zoo.models import Input, Model, make_inputs
 from zoo.reference import assert_lively, write_data_sets
 
 
@@ -44,23 +45,31 @@ def _fetch(source: str, file: str) -> bytes:
     return _from_wheel(source, file) if "==" in source else Path(download(source, file)).read_bytes()
 
 
+def write_onnx(
+    network: Any, example: Sequence[Any], inputs: Sequence[Input], exporter: str, path: Path, **settings: Any
+) -> None:
+    """`network` takes its inputs as one list of arguments, as an Adapter does."""
+    import torch
+
+    axes = {spec.name: {i: size for i, size in enumerate(spec.shape) if isinstance(size, str)} for spec in inputs}
+    if exporter == "dynamo":
+        settings |= {"dynamo": True, "dynamic_shapes": (tuple(axes.values()),), "verbose": False}
+    else:
+        settings |= {"dynamo": False, "dynamic_axes": axes, "opset_version": 17}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(network, tuple(example), path, input_names=list(axes), **settings)
+
+
 def _export(model: Model, exporter: str, path: Path) -> str:
     import torch
 
     from zoo import networks
 
     published = networks.published(model.name)
+    example = list(map(torch.from_numpy, make_inputs(model.inputs, model.samples[0]).values()))
     network = published or networks.seeded(model.name)
-    example = tuple(map(torch.from_numpy, make_inputs(model.inputs, model.samples[0]).values()))
-    axes = {spec.name: {i: size for i, size in enumerate(spec.shape) if isinstance(size, str)} for spec in model.inputs}
-    settings: dict[str, Any]
-    if exporter == "dynamo":
-        settings = {"dynamo": True, "dynamic_shapes": (tuple(axes.values()),), "verbose": False}
-    else:
-        settings = {"dynamo": False, "dynamic_axes": axes, "opset_version": 17}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(network, example, path, input_names=list(axes), output_names=[*model.outputs], **settings)
+    write_onnx(network, example, model.inputs, exporter, path, output_names=[*model.outputs])
     if not published:
         assert_lively(model, path)
     return "published" if published else "seeded"

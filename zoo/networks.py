@@ -1,6 +1,5 @@
 """The suite's models in PyTorch, with published or seeded weights. The exports and the peers are both made of these."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from transformers import DynamicCache
 
 from zoo.detector import Detector
 from zoo.models import MODELS, make_inputs
+from zoo.seeded_network import seed
 
 
 class Adapter(nn.Module):
@@ -210,39 +210,14 @@ REPOSITORIES = {
 }
 
 
-def _seed_parameters(network: nn.Module) -> None:
-    """Default initialisation hides faults: it leaves biases, and some heads, at zero."""
-    torch.manual_seed(0)
-    for module in network.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.dim() > 1:
-                parameter.normal_(0, 1 / math.sqrt(parameter[0].numel()))
-            elif name == "weight":
-                parameter.uniform_(0.6, 1.1)
-            elif isinstance(module, nn.BatchNorm2d):
-                parameter.uniform_(0.3, 1.3)  # centred on the ReLU's kink, a deep random network is chaotic
-            else:
-                parameter.normal_(0, 0.1)
-
-
-def _calibrate_batch_norms(name: str, network: Adapter, device: str) -> None:
-    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
-    if not norms:
-        return
-    for norm in norms:
-        norm.momentum = 1.0
-        norm.train()
-    inputs = make_inputs(MODELS[name].inputs, {**MODELS[name].samples[0], "batch": 8})
-    network(*(torch.from_numpy(array).to(device) for array in inputs.values()))
-    network.eval()
-
-
-@torch.no_grad()
 def seeded(name: str, device: str = "cpu") -> Adapter:
+    def sample() -> list[Tensor]:
+        inputs = make_inputs(MODELS[name].inputs, {**MODELS[name].samples[0], "batch": 8})
+        return [torch.from_numpy(array).to(device) for array in inputs.values()]
+
     with torch.device(device):
         network = _build(name, None)
-    _seed_parameters(network)
-    _calibrate_batch_norms(name, network, device)
+    seed(network, sample)
     return network
 
 

@@ -146,7 +146,7 @@ def _recipe_of_noise(number: int, weight: Array, beginnings: Array) -> dict[str,
 
 def strip_seeded(path: Path, target: Path) -> None:
     """For a model whose weights came from `seeded_weight`. Filling it gives them back, so it needs no calibration."""
-    source, recipe = onnx.load(path), {}
+    source, recipe = onnx.load(path), dict[str, Array]()
     beginnings = np.stack([seeded_weight(seed, (16,), np.ones(())) for seed in range(MOST_SEEDS)])
     for number, tensor in enumerate(_large_weights(source.graph)):
         recipe |= _recipe_of_noise(number, numpy_helper.to_array(tensor), beginnings)

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 
 from bench.architectures.schedule import Job, Schedule
@@ -44,13 +45,7 @@ def _jobs(trials: list[Trial], columns: list[str]) -> list[Job]:
     """The long ones come first, so that the short ones fill the gaps."""
     from bench.architectures import in_pytorch, runtimes
 
-    made = ("reference", "f32 file", "f16 file", *["eager"] * ("eager" in columns))
-    jobs = [Job(trial.row.name, made, partial(in_pytorch.make, trial)) for trial in trials]
-    if "compile" in columns:
-        jobs += [
-            Job(trial.row.name, ("compile",), partial(in_pytorch.compiled, trial), "reference") for trial in trials
-        ]
-    readers = {
+    readers: dict[str, tuple[Callable[..., None], str]] = {
         "native": (runtimes.in_tercel, "f16"),
         "f32": (runtimes.in_tercel, "f32"),
         "ort": (runtimes.in_onnxruntime, "f16"),
@@ -58,9 +53,14 @@ def _jobs(trials: list[Trial], columns: list[str]) -> list[Job]:
         "sm_86": (partial(runtimes.in_tercel, target="sm_86"), "f16"),
         "cold": (runtimes.first_result, "f16"),
     }
+    files = sorted({file for column, (_, file) in readers.items() if column in columns}, reverse=True)
+    made = ("reference", *(f"{file} file" for file in files), *["eager"] * ("eager" in columns))
+    jobs = [Job(trial.row.name, made, partial(in_pytorch.make, trial, files)) for trial in trials]
+    for trial in trials if "compile" in columns else ():
+        jobs.append(Job(trial.row.name, ("compile",), partial(in_pytorch.compiled, trial), "reference"))
     for column, (work, file) in readers.items():
         for trial in trials if column in columns else ():
-            job = partial(work, trial, column=column, file=file)  # type: ignore[arg-type]
+            job = partial(work, trial, column=column, file=file)
             jobs.append(Job(trial.row.name, (column,), job, f"{file} file"))
     return jobs
 

@@ -83,12 +83,13 @@ def _peer(trial: Trial, link: Link, network: Adapter, compiles: bool) -> Result:
     return facts | trial.measure(link, _arrays(last["outputs"]), timed)
 
 
-def make(trial: Trial, link: Link) -> None:
+def make(trial: Trial, files: list[str], link: Link) -> None:
+    """The float32 file must come first, as the float16 one rounds the weights."""
     network = _seeded(trial)
     link.report("reference", _reference(trial, network))
     on_host = copy.deepcopy(network).cpu()
     torch.cuda.empty_cache()
-    for file in ("f32", "f16"):
+    for file in files:
         try:
             result = export.export(
                 trial.row, build.halve(on_host) if file == "f16" else on_host, file, trial.settings.models

@@ -71,7 +71,7 @@ def kind_of(kernel: Result) -> str:
 
 
 def _lost(kernel: Result) -> float:
-    return float(kernel.get("lost_microseconds", kernel["microseconds"]))
+    return float(kernel["lost_microseconds" if "lost_microseconds" in kernel else "microseconds"])
 
 
 def _kernel_lines(profile: Result, count: int) -> Iterator[list[str]]:

@@ -52,9 +52,7 @@ def _ort_session(trial: Trial, file: str, provider: str, options: dict[str, int]
     settings.intra_op_num_threads = 1 if options else 0
     for size, count in trial.row.sizes.items():
         settings.add_free_dimension_override_by_name(size, count)
-    session = onnxruntime.InferenceSession(trial.model(file), settings, providers=[(provider, options)])
-    session.disable_fallback()
-    return session
+    return onnxruntime.InferenceSession(trial.model(file), settings, providers=[(provider, options)], enable_fallback=0)
 
 
 def _ort_variant(trial: Trial, link: Link, file: str, provider: str, **options: int) -> Result:

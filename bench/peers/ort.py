@@ -47,6 +47,8 @@ def prepare(settings: Namespace, row: Row, case: Case, peer: str, precision: str
         {} if device == "cpu" else {"enable_cuda_graph": 1, "use_tf32": int(precision == "tf32"), "prefer_nhwc": 1}
     )
     model = case.model if device == "cpu" else _serialized(row, case, precision)
+    if device == "cuda":
+        onnxruntime.preload_dlls()
     session_options = onnxruntime.SessionOptions()
     session_options.intra_op_num_threads = int(
         dict(option.split("=", 1) for option in settings.option).get("threads", 0)

@@ -1,15 +1,12 @@
 """Makes an architecture a PyTorch network with seeded weights."""
 
 import importlib
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
@@ -17,7 +14,7 @@ from zoo.architectures import calls
 from zoo.architectures.table import Architecture
 from zoo.models import Sizes, make_inputs
 from zoo.networks import Adapter
-from zoo.seeding import seeded_weight
+from zoo.seeded_network import seed
 
 RANDOM_FILLS = {"uniform_", "normal_", "kaiming_uniform_", "kaiming_normal_", "erfinv_"}
 
@@ -86,55 +83,19 @@ def _shorten(network: nn.Module, most: int) -> None:
                 del stack[most:]
 
 
-def _seed(network: nn.Module) -> None:
-    """Default initialisation hides faults: it leaves biases, and some heads, at zero."""
-    random, number = np.random.default_rng(0), 0
-    for module in network.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            shape = tuple(parameter.shape)
-            if name == "alpha" or (len(shape) < 2 and name == "weight"):  # a gain, or the frequency of a snake
-                values = random.uniform(*((0.1, 0.4) if isinstance(module, nn.PReLU) else (0.6, 1.1)), shape)
-            elif len(shape) > 1:
-                fan_in = math.prod(shape[1:])
-                if getattr(module, "transposed", False):
-                    fan_in = math.prod(shape) / shape[1] / math.prod(module.stride)
-                values = seeded_weight(number, shape, np.asarray(fan_in**-0.5))
-                number += 1
-            elif isinstance(module, _BatchNorm):
-                values = random.uniform(0.3, 1.3, shape)  # centred on the ReLU's kink, a deep random network is chaotic
-            else:
-                values = random.normal(0, 0.1, shape)
-            parameter.data = torch.from_numpy(np.asarray(values, np.float32))
-
-
-def _calibrate(norm: Any, inputs: tuple[Tensor, ...]) -> None:
-    """Takes a batch norm's statistics from its input. Pooled features are too few for those of each channel."""
-    x = inputs[0].transpose(0, 1).flatten(1)
-    mean = x.mean(1) if x.shape[1] >= 32 else x.new_zeros(len(x))
-    variance = (x - mean[:, None]).square().mean(1)
-    norm.running_mean.copy_(mean)
-    norm.running_var.copy_(variance + 0.1 * variance.mean())
-
-
 def tensors(row: Architecture, device: str, dtype: Any, sizes: Sizes | None = None, seed: int = 0) -> list[Tensor]:
     arrays = make_inputs(row.inputs, sizes or row.sizes, seed).values()
     return [torch.from_numpy(array).to(device, dtype if array.dtype.kind == "f" else None) for array in arrays]
 
 
-@torch.no_grad()
 def seeded(row: Architecture, device: str, layers: int = 0) -> Adapter:
-    """In float32. Every call gives the same weights. `layers` shortens stacks of equal blocks."""
-    network = construct(row).requires_grad_(False)
+    """In float32. `layers` shortens stacks of equal blocks."""
+    network = construct(row)
+    network.requires_grad_(False)
     if layers:
         _shorten(network, layers)
-    _seed(network)
-    network.to(device)
-    hooks = [norm.register_forward_pre_hook(_calibrate) for norm in network.modules() if isinstance(norm, _BatchNorm)]
-    if hooks:
-        few = {size: min(count, 2) if size == "batch" else count for size, count in row.sizes.items()}
-        network(*tensors(row, device, torch.float32, few, seed=1))
-    for hook in hooks:
-        hook.remove()
+    few = {size: min(count, 2) if size == "batch" else count for size, count in row.sizes.items()}
+    seed(network.to(device), lambda: tensors(row, device, torch.float32, few, seed=1))
     return network
 
 

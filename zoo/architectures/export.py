@@ -1,6 +1,5 @@
 """Writes an architecture as an ONNX file, on the CPU and without doing its arithmetic."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from zoo.architectures import files
 from zoo.architectures.build import tensors
 from zoo.architectures.table import Architecture
+from zoo.export import write_onnx
 from zoo.models import EXPORTERS
 from zoo.networks import Adapter
 
@@ -38,18 +38,10 @@ def _without_products(call: Callable[..., Any], *arguments: Any) -> Any:
 
 def _export(row: Architecture, network: Adapter, file: str, exporter: str, path: Path) -> None:
     sizes = {size: 2 if size == "batch" else count for size, count in row.sizes.items()}
-    example = tuple(tensors(row, "cpu", torch.float16 if file == "f16" else torch.float32, sizes))
-    axes = {spec.name: {i: size for i, size in enumerate(spec.shape) if isinstance(size, str)} for spec in row.inputs}
-    settings: dict[str, Any] = {"dynamo": False, "dynamic_axes": axes, "opset_version": 17}
-    if exporter == "dynamo":
-        shapes = (tuple(axes.values()),) if sizes else None
-        settings = {"dynamo": True, "dynamic_shapes": shapes, "verbose": False}
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        subject = (
-            network if exporter == "dynamo" else Adapter(network.network, partial(_without_products, network.call))
-        )
-        torch.onnx.export(subject, example, path, input_names=list(axes), **settings)
+    example = tensors(row, "cpu", torch.float16 if file == "f16" else torch.float32, sizes)
+    subject = network if exporter == "dynamo" else Adapter(network.network, partial(_without_products, network.call))
+    with torch.no_grad():
+        write_onnx(subject, example, row.inputs, exporter, path)
     onnx.checker.check_model(path, full_check=file == "f16")  # from float16, TorchScript may mix types illegally
 
 

@@ -25,7 +25,7 @@ class Architecture:
 
 def _row(name: str, source: str, inputs: str, call: str = "plain", by: str = "dynamo", **settings: Any) -> Architecture:
     """Each word of `inputs` is NAME:KIND:SIZES, in which an open size is written NAME=TIMED."""
-    specs, sizes = [], {}
+    specs, sizes = [], dict[str, int]()
     for word in inputs.split():
         port, kind, axes = word.split(":")
         shape = [axis.partition("=") for axis in axes.split(",")]
@@ -58,7 +58,8 @@ _WAVE = "audio:normal:1,samples=160000"
 _CLIP = "video:normal:batch=2,3,16,112,112"
 _LATENT = "latent:normal:1,4,height=64,width=64"
 _STEP = "sample:normal:2,4,64,64 timestep:integers:2"
-_AUTOENCODER = _blocks((128, 256, 512, 512), "DownEncoder " * 4, "UpDecoder " * 4) | {"layers_per_block": 2}
+_AUTOENCODER = _blocks((128, 256, 512, 512), "DownEncoder " * 4, "UpDecoder " * 4)
+_AUTOENCODER["layers_per_block"] = 2
 
 # Add architectures in threes, at the end of their kind, so that none already here changes sides.
 # fmt: off
