@@ -3,12 +3,29 @@
 
 #include <math.h>
 
-#include "graph/build.h"
+#include "graph/node.h"
 
 enum { QUERY_AXIS = 2, KEY_AXIS = 3 }; // of the scores
 
-Node *attention_bias(const Node *node) {
-  return node->input_count > ATTENTION_INPUT_BIAS ? node->inputs[ATTENTION_INPUT_BIAS] : NULL;
+AttentionInputs attention_inputs(const Node *node, Node *const *inputs) {
+  AttentionInputs sorted = {{0}};
+  for (int i = 0; i < ATTENTION_INPUTS; i++)
+    if (node->attention.given_inputs >> i & 1U) sorted.at[i] = *inputs++;
+  return sorted;
+}
+
+static Node *scaled_products(Node *q, Node *k, double scale) {
+  // Unscaled scores could overflow float16 where they are stored.
+  bool scale_first = q->type == DT_F16 && fabs(scale) < 1;
+  if (scale_first) q = g_with_number(MAP_MUL, q, scale);
+  Node *products = g_cast(g_batched_matmul(q, g_move_axis(k, 2, 3)), dtype_widened(q->type));
+  return scale_first ? products : g_with_number(MAP_MUL, products, scale);
+}
+
+static Node *with_score_ops(const AttentionRule *rule, Node *scores) {
+  for (const ScoreOp *op = rule->score_ops; op < rule->score_ops + rule->score_op_count; op++)
+    scores = map_op_arity(op->op) == 1 ? g_unary(op->op, scores) : g_with_number(op->op, scores, op->operand);
+  return scores;
 }
 
 static Node *with_bias(Node *scores, Node *bias) {
@@ -17,36 +34,62 @@ static Node *with_bias(Node *scores, Node *bias) {
   return g_select(g_cast(g_with_number(MAP_AND, bias, BIAS_REPLACES), DT_BOOL), value, g_add(scores, value));
 }
 
-// Q K' after the score function, in float32 or wider.
-static Node *unmasked_scores(const Node *node) {
-  Node *q = node->inputs[ATTENTION_INPUT_Q], *k = node->inputs[ATTENTION_INPUT_K], *bias = attention_bias(node);
-  double scale = node->attention.scale;
-  // Unscaled scores could overflow float16 where they are stored.
-  bool scale_first = node->type == DT_F16 && fabs(scale) < 1;
-  if (scale_first) q = g_with_number(MAP_MUL, q, scale);
-  Node *scores = g_cast(g_batched_matmul(q, g_move_axis(k, 2, 3)), node->type == DT_F64 ? DT_F64 : DT_F32);
-  if (!scale_first) scores = g_with_number(MAP_MUL, scores, scale);
-  return bias ? with_bias(scores, bias) : scores;
+static Node *hidden_unless(MapOp comparison, Node *a, Node *b, Node *scores) {
+  Node *is_seen = g_binary(comparison, g_cast(a, DT_I64), g_cast(b, DT_I64));
+  return g_select(is_seen, scores, g_number(scores->graph, scores->type, -INFINITY));
 }
 
-static Node *masked(const AttentionRule *rule, Node *scores) {
-  if (!rule->causal) return scores;
-  Graph *graph = scores->graph;
-  Node *key = g_iota(graph, scores->shape, graph_axis(graph, KEY_AXIS));
-  Node *last_key = g_iota(graph, scores->shape, dim_add(graph_axis(graph, QUERY_AXIS), rule->causal_offset));
-  return g_select(g_binary(MAP_LE, key, last_key), scores, g_number(graph, scores->type, -INFINITY));
+static Node *diagonal(const Node *scores, Dim offset) {
+  return g_iota(scores->graph, scores->shape, dim_add(graph_axis(scores->graph, QUERY_AXIS), offset));
 }
 
-static Node *probabilities(const Node *node, Node *scores) {
-  const AttentionRule *rule = &node->attention;
-  Node *softmax = g_softmax(scores, KEY_AXIS);
-  bool may_mask_whole_row = attention_bias(node) || (rule->causal && !dim_proves_le(dim_const(0), rule->causal_offset));
-  if (!may_mask_whole_row || rule->empty_row_is_nan) return softmax;
-  Node *is_all_masked = g_with_number(MAP_EQ, g_reduce(MAP_MAX, scores, 1u << KEY_AXIS), -INFINITY);
-  return g_select(is_all_masked, g_number(node->graph, scores->type, 0), softmax);
+Node *attention_masked(const AttentionInputs *inputs, const AttentionRule *rule, Node *scores) {
+  Node *start = inputs->at[ATTENTION_INPUT_KEY_START], *end = inputs->at[ATTENTION_INPUT_KEY_END];
+  if (inputs->at[ATTENTION_INPUT_BIAS]) scores = with_bias(scores, inputs->at[ATTENTION_INPUT_BIAS]);
+  Node *key = g_iota(scores->graph, scores->shape, graph_axis(scores->graph, KEY_AXIS));
+  if (rule->causal) scores = hidden_unless(MAP_LE, key, diagonal(scores, rule->causal_offset), scores);
+  if (rule->has_window) scores = hidden_unless(MAP_LE, diagonal(scores, rule->window_offset), key, scores);
+  if (start) scores = hidden_unless(MAP_LE, start, key, scores);
+  return end ? hidden_unless(MAP_LT, key, end, scores) : scores;
 }
 
-Node *attention_decompose(const Node *node) {
-  Node *p = probabilities(node, masked(&node->attention, unmasked_scores(node)));
-  return g_batched_matmul(g_cast(p, node->type), node->inputs[ATTENTION_INPUT_V]);
+static Node *softmax_with_sink(Node *scores, Node *sink) {
+  Node *peak = g_binary(MAP_MAX, g_reduce(MAP_MAX, scores, 1U << KEY_AXIS), sink);
+  Node *powers = g_unary(MAP_EXP, g_sub(scores, peak));
+  return g_div(powers, g_add(g_reduce(MAP_ADD, powers, 1U << KEY_AXIS), g_unary(MAP_EXP, g_sub(sink, peak))));
+}
+
+static bool may_mask_whole_row(const AttentionInputs *inputs, const AttentionRule *rule) {
+  return inputs->at[ATTENTION_INPUT_BIAS] || inputs->at[ATTENTION_INPUT_KEY_START] ||
+         inputs->at[ATTENTION_INPUT_KEY_END] || rule->has_window ||
+         (rule->causal && !dim_proves_le(dim_const(0), rule->causal_offset));
+}
+
+static Node *probabilities(const AttentionInputs *inputs, const AttentionRule *rule, Node *scores) {
+  Node *sink = inputs->at[ATTENTION_INPUT_SINK];
+  Node *softmax = sink ? softmax_with_sink(scores, g_cast(sink, scores->type)) : g_softmax(scores, KEY_AXIS);
+  if (rule->nan_row_is_zero)
+    return g_select(g_binary(MAP_EQ, softmax, softmax), softmax, g_number(scores->graph, scores->type, 0));
+  if (!may_mask_whole_row(inputs, rule) || rule->empty_row_is_nan) return softmax;
+  Node *is_all_masked = g_with_number(MAP_EQ, g_reduce(MAP_MAX, scores, 1U << KEY_AXIS), -INFINITY);
+  return g_select(is_all_masked, g_number(scores->graph, scores->type, 0), softmax);
+}
+
+// A weight of zero would not hide a NaN in the rows that no query sees.
+static Node *without_unused_rows(Node *v, Node *end) {
+  if (!end || node_is_empty(end)) return v;
+  if (end->shape.rank > 1) end = g_slice(end, end->shape.rank - 2, dim_plus(node_dim(end, -2), -1), dim_const(1), 1);
+  Node *row = g_iota(v->graph, v->shape, graph_axis(v->graph, 2));
+  return g_select(g_binary(MAP_LT, row, g_cast(end, DT_I64)), v, g_number(v->graph, v->type, 0));
+}
+
+AttentionStages attention_in_stages(const AttentionInputs *inputs, const AttentionRule *rule) {
+  Node *v = without_unused_rows(inputs->at[ATTENTION_INPUT_V], inputs->at[ATTENTION_INPUT_KEY_END]);
+  AttentionStages stages;
+  stages.products = scaled_products(inputs->at[ATTENTION_INPUT_Q], inputs->at[ATTENTION_INPUT_K], rule->scale);
+  stages.scored = with_score_ops(rule, stages.products);
+  stages.masked = attention_masked(inputs, rule, stages.scored);
+  stages.weights = g_cast(probabilities(inputs, rule, stages.masked), v->type);
+  stages.output = g_batched_matmul(stages.weights, v);
+  return stages;
 }

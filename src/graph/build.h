@@ -53,6 +53,7 @@ Node *g_batched_matmul(Node *a, Node *b);
 Node *g_matmul(Node *a, Node *b); // as in numpy; an unbatched `b` turns the batch of `a` into rows
 Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes);
 Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule); // the bias broadcasts, or is NULL
+Node *g_attention_of(AttentionInputs inputs, AttentionRule rule);
 
 Node *g_rebuild(const Node *node, Node *const *inputs); // the same primitive on other inputs
 // A matmul, conv or attention in simpler primitives: its fallback and its test oracle.

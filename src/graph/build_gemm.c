@@ -90,7 +90,7 @@ Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes) {
 
 static void require_heads(const Node *q, const Node *k, const Node *v, const Node *bias) {
   require_same_type("attention", q, k);
-  require_same_type("attention", q, v);
+  if (q->type == DT_F64 || v->type == DT_F64 || !dtype_is_float(v->type)) require_same_type("attention", q, v);
   if (!dtype_is_float(q->type) || (bias && !dtype_is_float(bias->type) && bias->type != DT_I32))
     fail(ERROR_MODEL, "attention is not defined on %s", dtype_name(dtype_is_float(q->type) ? bias->type : q->type));
   if (q->shape.rank != 4 || k->shape.rank != 4 || v->shape.rank != 4 ||
@@ -99,29 +99,66 @@ static void require_heads(const Node *q, const Node *k, const Node *v, const Nod
          node_shape_string(k), node_shape_string(v));
 }
 
-Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule) {
+// Positions are clamped to the keys before they are narrowed.
+static Node *as_key_limit(Node *limit, Dim keys) {
+  if (limit->type == DT_I32) return limit;
+  limit = g_with_number(MAP_MAX, g_cast(limit, DT_I64), 0);
+  return g_cast(g_binary(MAP_MIN, limit, g_dim(limit->graph, keys)), DT_I32);
+}
+
+// Returns an optional input in its type and shape, or NULL if it does nothing.
+static Node *optional_attention_input(AttentionInput which, Node *x, const Node *q, Dim keys) {
+  Shape shape = q->shape;
+  shape.dims[3] = dim_const(which == ATTENTION_INPUT_BIAS_RANGES ? BIAS_RANGE_COLUMNS : 1);
+  if (which == ATTENTION_INPUT_KEY_START || which == ATTENTION_INPUT_KEY_END) x = as_key_limit(x, keys);
+  if (which == ATTENTION_INPUT_SINK) x = g_cast(x, dtype_widened(q->type));
+  if (which != ATTENTION_INPUT_BIAS) return g_broadcast(x, shape);
+  shape.dims[3] = keys;
+  x = g_broadcast(x, shape);
+  if (node_is_number(x, 0)) return NULL;
+  return x->type == DT_F64 || q->type == DT_F64 ? g_cast(x, q->type) : x;
+}
+
+// Drops the diagonals that hide nothing.
+static AttentionRule simplified_rule(AttentionRule rule, Dim queries, Dim keys) {
+  if (rule.causal && dim_proves_le(dim_plus(keys, -1), rule.causal_offset)) rule.causal = false;
+  if (rule.has_window && dim_proves_le(dim_add(queries, rule.window_offset), dim_const(1))) rule.has_window = false;
+  if (!rule.causal) rule.causal_offset = dim_const(0);
+  if (!rule.has_window) rule.window_offset = dim_const(0);
+  return rule;
+}
+
+Node *g_attention_of(AttentionInputs inputs, AttentionRule rule) {
+  Node *q = inputs.at[ATTENTION_INPUT_Q], *k = inputs.at[ATTENTION_INPUT_K], *v = inputs.at[ATTENTION_INPUT_V];
   Graph *graph = q->graph;
-  require_heads(q, k, v, bias);
+  require_heads(q, k, v, inputs.at[ATTENTION_INPUT_BIAS]);
   Shape batch = batch_of(q);
   Dim queries = node_dim(q, 2), keys = node_dim(k, 2), width = node_dim(v, 3);
   Shape shape = with_matrix(batch, queries, width);
-  if (is_empty_shape(graph, &shape) || node_is_empty(v)) return zeros(graph, q->type, shape);
+  if (is_empty_shape(graph, &shape) || node_is_empty(v)) return zeros(graph, v->type, shape);
   if (node_is_empty(q)) {
     q = zeros(graph, q->type, with_matrix(batch, queries, dim_const(1)));
     k = zeros(graph, q->type, with_matrix(batch, keys, dim_const(1)));
   }
-  k = g_broadcast(k, with_matrix(batch, keys, node_dim(q, 3)));
-  v = g_broadcast(v, with_matrix(batch, keys, width));
-  if (bias) bias = g_broadcast(bias, with_matrix(batch, queries, keys));
-  if (bias && node_is_number(bias, 0)) bias = NULL;
-  if (bias && (bias->type == DT_F64 || q->type == DT_F64)) bias = g_cast(bias, q->type);
-  if (rule.causal && dim_proves_le(dim_plus(keys, -1), rule.causal_offset)) rule.causal = false;
-  if (!rule.causal) rule.causal_offset = dim_const(0);
+  Node *given[ATTENTION_INPUTS] = {q, g_broadcast(k, with_matrix(batch, keys, node_dim(q, 3)))};
+  given[ATTENTION_INPUT_V] = g_broadcast(v, with_matrix(batch, keys, width));
+  int count = ATTENTION_INPUT_BIAS;
+  rule.given_inputs = (1U << count) - 1;
+  for (int i = count; i < ATTENTION_INPUTS; i++) {
+    Node *x = inputs.at[i] ? optional_attention_input(i, inputs.at[i], q, keys) : NULL;
+    if (!x) continue;
+    given[count++] = x;
+    rule.given_inputs |= 1U << i;
+  }
   return node_intern(&(Node){.graph = graph,
                              .prim = PRIM_ATTENTION,
-                             .type = q->type,
+                             .type = v->type,
                              .shape = shape,
-                             .input_count = bias ? 4 : 3,
-                             .inputs = (Node *[]){q, k, v, bias},
-                             .attention = rule});
+                             .input_count = count,
+                             .inputs = given,
+                             .attention = simplified_rule(rule, queries, keys)});
+}
+
+Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule) {
+  return g_attention_of((AttentionInputs){{q, k, v, bias}}, rule);
 }

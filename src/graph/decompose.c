@@ -61,5 +61,6 @@ Node *g_decompose(const Node *node) {
   if (node->prim == PRIM_MATMUL) return decompose_contract(node);
   if (node->prim == PRIM_CONV) return conv_is_depthwise(node) ? decompose_depthwise(node) : decompose_conv(node);
   CHECK(node->prim == PRIM_ATTENTION);
-  return attention_decompose(node);
+  AttentionInputs inputs = attention_inputs(node, node->inputs);
+  return attention_in_stages(&inputs, &node->attention).output;
 }

@@ -117,8 +117,7 @@ Node *g_rebuild(const Node *node, Node *const *inputs) {
   case PRIM_SORT: return g_sort_runs(inputs[0], node->sort);
   case PRIM_MATMUL: return g_batched_matmul(inputs[0], inputs[1]);
   case PRIM_CONV: return g_conv(inputs[0], inputs[1], node->conv, &node->shape.dims[1]);
-  case PRIM_ATTENTION:
-    return g_attention(inputs[0], inputs[1], inputs[2], node->input_count > 3 ? inputs[3] : NULL, node->attention);
+  case PRIM_ATTENTION: return g_attention_of(attention_inputs(node, inputs), node->attention);
   default: return (Node *)node;
   }
 }

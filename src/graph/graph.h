@@ -29,7 +29,7 @@ typedef enum Prim {
   PRIM_SORT,      // int64: the positions that sort the last axis, stably, with NaN as the largest value
   PRIM_MATMUL,    // (a[batch..., M, K], b[batch..., K, N]) -> [batch..., M, N]
   PRIM_CONV,      // (x[N, space..., C], w[O, window..., C / groups]) -> [N, space..., O]
-  PRIM_ATTENTION, // (q[B, H, S, D], k[B, H, T, D], v[B, H, T, E][, bias[B, H, S, T]]) -> [B, H, S, E]
+  PRIM_ATTENTION, // (q[B, H, S, D], k[B, H, T, D], v[B, H, T, E][, see AttentionInput]) -> [B, H, S, E]
 } Prim;
 
 typedef struct SortRule {

@@ -25,6 +25,18 @@ static void add_shape(NodeKey *description, const Shape *shape) {
   for (int i = 0; i < shape->rank; i++) add_dim(description, shape->dims[i]);
 }
 
+static void add_attention_rule(NodeKey *description, const AttentionRule *rule) {
+  add_word(description, (uint64_t)(Scalar){.real = rule->scale}.integer);
+  add_word(description, 16 * rule->given_inputs + 8 * rule->nan_row_is_zero + 4 * rule->has_window +
+                            2 * rule->empty_row_is_nan + rule->causal);
+  for (int i = 0; i < rule->score_op_count; i++) {
+    add_word(description, rule->score_ops[i].op);
+    add_word(description, (uint64_t)(Scalar){.real = rule->score_ops[i].operand}.integer);
+  }
+  add_dim(description, rule->causal_offset);
+  add_dim(description, rule->window_offset);
+}
+
 static void describe(NodeKey *description, const Node *node) {
   description->word_count = description->dim_count = 0;
   add_ints(description, (int[]){node->prim, node->type, node->input_count}, 3);
@@ -56,11 +68,7 @@ static void describe(NodeKey *description, const Node *node) {
     add_ints(description, node->conv.dilation, node->conv.rank);
     add_ints(description, node->conv.pad, node->conv.rank);
     break;
-  case PRIM_ATTENTION:
-    add_word(description, (uint64_t)(Scalar){.real = node->attention.scale}.integer);
-    add_word(description, 2 * node->attention.empty_row_is_nan + node->attention.causal);
-    add_dim(description, node->attention.causal_offset);
-    break;
+  case PRIM_ATTENTION: add_attention_rule(description, &node->attention); break;
   }
 }
 

@@ -1,6 +1,7 @@
 // Recognises attention that a model spells out, and replaces it with the primitive:
 //
-//   matmul(Q, K') -> scales, additive masks and Wheres -> softmax -> a guard against NaN, if any -> matmul(P, V)
+//   matmul(Q, K') -> a score function, such as soft-capping -> scales, additive masks and Wheres -> softmax
+//                 -> a guard against NaN, if any -> matmul(P, V)
 //
 // Casts and reshapes may stand anywhere in between. The match walks backwards from the second matmul, and fails where a
 // value on the way has another user.
@@ -9,14 +10,15 @@
 #include "passes/attention_masks.h"
 #include "passes/pass.h"
 
-enum { MAX_CHAIN = 12, MAX_VIEWS = 8 };
+enum { MAX_CHAIN = 16, MAX_VIEWS = 8 };
 
 // What lies between the first product and the softmax. All nodes are old ones.
 typedef struct ScorePattern {
   const Node *product;
   const Node *tempered; // the product times or over a temperature that all keys share, or NULL
   double scale;
-  int mask_count;
+  int op_count, mask_count;
+  ScoreOp ops[MAX_SCORE_OPS]; // the last one applied comes first
   ScoreMask masks[MAX_CHAIN]; // the last one applied comes first
   Shape by_heads;             // the shape nearest to the softmax that has four axes, if there is one
   bool is_nan_guarded;        // probabilities that are NaN are replaced with zeros
@@ -63,6 +65,48 @@ static const Node *tempered_product(const GraphUses *uses, const Node *node) {
   return NULL;
 }
 
+// If the node applies a function to each element of an input, perhaps with a literal, returns that input.
+static const Node *score_op_input(const Node *node, ScoreOp *op) {
+  if (node->prim != PRIM_MAP) return NULL;
+  *op = (ScoreOp){node->op, 0};
+  switch (node->op) {
+  case MAP_NEG:
+  case MAP_ABS:
+  case MAP_SQRT:
+  case MAP_EXP:
+  case MAP_LOG:
+  case MAP_TANH:
+  case MAP_ERF:
+  case MAP_SIGMOID: return node->inputs[0];
+  case MAP_MUL:
+  case MAP_MIN:
+  case MAP_MAX: break;
+  default: return NULL;
+  }
+  int side = node->inputs[0]->prim != PRIM_LITERAL;
+  if (node->inputs[side]->prim != PRIM_LITERAL) return NULL;
+  op->operand = (float)node->inputs[side]->literal.real;
+  return node->inputs[1 - side];
+}
+
+// The scale that has been gathered so far applies after the op.
+static bool add_score_op(ScorePattern *pattern, ScoreOp op) {
+  if (pattern->op_count + 2 > MAX_SCORE_OPS || !isnormal((float)pattern->scale)) return false;
+  if (pattern->scale != 1) pattern->ops[pattern->op_count++] = (ScoreOp){MAP_MUL, (float)pattern->scale};
+  pattern->ops[pattern->op_count++] = op;
+  pattern->scale = 1;
+  return true;
+}
+
+// Whether the node is x - max(x) along the keys. The softmax does that anyway.
+static bool subtracts_row_max(const GraphUses *uses, const Node *node) {
+  if (!node_is_map(node, MAP_SUB) || user_count(uses, node->inputs[1]) != 1) return false;
+  Node *x = node->inputs[0], *max = g_reduce(MAP_MAX, x, 1U << (x->shape.rank - 1));
+  const Node *subtracted = node->inputs[1];
+  if (subtracted->prim != PRIM_VIEW || subtracted->inputs[0] != max || user_count(uses, max) != 1) return false;
+  return subtracted == g_broadcast(max, x->shape);
+}
+
 static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *pattern);
 
 static bool trace_past_mask(const GraphUses *uses, const Node *node, ScoreMask mask, int depth, ScorePattern *pattern) {
@@ -88,6 +132,12 @@ static bool trace_scores(const GraphUses *uses, const Node *node, int users, int
     pattern->product = source;
     return true;
   }
+  ScoreOp op;
+  source = score_op_input(node, &op);
+  if (source) return add_score_op(pattern, op) && trace_scores(uses, source, 1, depth + 1, pattern);
+  if (pattern->op_count) return false; // masks come after the score function
+  if (!pattern->mask_count && subtracts_row_max(uses, node))
+    return trace_scores(uses, inputs[0], 2, depth + 1, pattern);
   if (node_is_map(node, MAP_SUB))
     return trace_past_mask(uses, inputs[0], (ScoreMask){.values = inputs[1], .factor = -pattern->scale}, depth,
                            pattern);
@@ -174,7 +224,7 @@ static Node *build_bias(const GraphUses *uses, const ScorePattern *pattern, cons
     Node **tensor = mask->condition ? &mask->condition : &mask->values;
     *tensor = uses->rewritten[(*tensor)->id];
   }
-  return masks_to_bias(pattern->product->graph, masks, pattern->mask_count, by_heads, rule);
+  return masks_to_bias(pattern->product, masks, pattern->mask_count, by_heads, rule);
 }
 
 // A temperature scales whole rows of the scores, so it can be applied to Q instead.
@@ -188,16 +238,18 @@ static Node *tempered_queries(const GraphUses *uses, const ScorePattern *pattern
 
 // Returns NULL if the scale is no normal float32.
 static Node *build_attention(const GraphUses *uses, const ScorePattern *pattern, Node *v) {
-  AttentionRule rule = {.scale = pattern->scale, .empty_row_is_nan = !pattern->is_nan_guarded};
+  AttentionRule rule = {.scale = pattern->scale,
+                        .empty_row_is_nan = !pattern->is_nan_guarded,
+                        .nan_row_is_zero = pattern->is_nan_guarded};
+  for (int i = pattern->op_count - 1; i >= 0; i--) rule.score_ops[rule.score_op_count++] = pattern->ops[i];
   Node *q = without_scale(uses->rewritten[pattern->product->inputs[0]->id], &rule.scale, 0);
   Node *k = without_scale(uses->rewritten[pattern->product->inputs[1]->id], &rule.scale, 0);
   Shape by_heads = shape_by_heads(pattern, q);
   if (!isnormal((float)rule.scale)) return NULL;
   Node *bias = build_bias(uses, pattern, &by_heads, &rule);
-  DType type = q->type == v->type ? v->type : DT_F32;
-  q = g_cast(reshape_matrices(tempered_queries(uses, pattern, q), &by_heads), type);
-  k = g_cast(reshape_matrices(transpose_matrices(k), &by_heads), type);
-  return g_cast(g_attention(q, k, g_cast(reshape_matrices(v, &by_heads), type), bias, rule), v->type);
+  q = reshape_matrices(tempered_queries(uses, pattern, q), &by_heads);
+  k = reshape_matrices(transpose_matrices(k), &by_heads);
+  return g_attention(q, k, reshape_matrices(v, &by_heads), bias, rule);
 }
 
 static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {

@@ -1,6 +1,8 @@
-// Sums a model's masks into one bias, and takes a causal triangle out of it, so that kernels can skip key blocks.
+// Sums a model's masks into one bias, and finds the keys that it hides, so that kernels can skip key blocks. A causal
+// triangle is proved while compiling. Windows, padding and all other shapes are found from the values.
 #include "passes/attention_masks.h"
 
+#include <float.h>
 #include <math.h>
 
 #include "graph/build.h"
@@ -12,6 +14,10 @@ bool shape_has_matrices(const Shape *shape, Dim rows, Dim columns) {
   return shape->rank >= 2 && are_equal(shape->dims[shape->rank - 2], rows) &&
          are_equal(shape->dims[shape->rank - 1], columns);
 }
+
+// The bias at or below which a key has no weight beside one whose bias is zero. It is about the lowest value of the
+// scores' type: a milder one, such as -10,000, can be outweighed by a score.
+static double dominating_bias(DType scores) { return scores == DT_F16 ? -65000 : -FLT_MAX / 32; }
 
 // Brings a mask to the scores' shape. One that all heads share stays a broadcast.
 static Node *reshape_mask(Node *mask, const Shape *shape) {
@@ -41,32 +47,32 @@ static Node *combine_masks(Graph *graph, const ScoreMask *masks, int count, cons
   return bias;
 }
 
-// If the rule can do all that this term of the bias does, updates the rule and returns true.
-static bool absorb_into_rule(const Node *term, bool is_whole_bias, AttentionRule *rule) {
+// If the rule can do all that this term of the bias does, updates the rule and returns true. Values up to `hiding`
+// mask.
+static bool absorb_into_rule(const Node *term, double hiding, AttentionRule *rule) {
   MaskShape form = mask_shape(term);
   if (form.kind == MASK_UNKNOWN || form.lower.real != 0) return false;
   if (form.kind == MASK_UNIFORM) return true;
   // A finite value masks keys only while the row has another key that nothing masks.
-  bool has_visible_key = is_whole_bias && dim_proves_le(dim_const(0), form.offset);
-  bool masks_upper = form.upper.real == -INFINITY || (form.upper.real <= MASKING_VALUE && has_visible_key);
-  if (rule->causal || !masks_upper) return false;
+  if (!dim_proves_le(dim_const(0), form.offset)) hiding = -INFINITY;
+  if (rule->causal || !(form.upper.real <= hiding)) return false;
   rule->causal = true;
   rule->causal_offset = form.offset;
   return true;
 }
 
 // Returns what is left of the bias, or NULL. It looks at the whole, at both terms of a sum, and at a Where's condition.
-static Node *factor_bias(Node *bias, AttentionRule *rule) {
-  if (absorb_into_rule(bias, true, rule)) return NULL;
+static Node *factor_bias(Node *bias, DType scores, AttentionRule *rule) {
+  if (absorb_into_rule(bias, dominating_bias(scores), rule)) return NULL;
   Node *narrow = g_narrow(bias, node_varying_axes(bias) | 3u << 2); // without the broadcasts over batch and heads
   for (int side = 0; side < 2 && node_is_map(narrow, MAP_ADD); side++)
-    if (absorb_into_rule(narrow->inputs[side], false, rule)) return narrow->inputs[1 - side];
+    if (absorb_into_rule(narrow->inputs[side], -INFINITY, rule)) return narrow->inputs[1 - side];
   for (int side = 1; side < 3 && node_is_map(narrow, MAP_SELECT); side++) {
     const Node *fill = narrow->inputs[3 - side];
     if (fill->prim != PRIM_LITERAL || fill->literal.real != -INFINITY) continue;
     Node *of_zeros[] = {narrow->inputs[0], narrow->inputs[1], narrow->inputs[2]};
     of_zeros[side] = g_number(bias->graph, DT_F32, 0);
-    if (absorb_into_rule(g_broadcast(g_rebuild(narrow, of_zeros), narrow->shape), false, rule))
+    if (absorb_into_rule(g_broadcast(g_rebuild(narrow, of_zeros), narrow->shape), -INFINITY, rule))
       return narrow->inputs[side];
   }
   return bias;
@@ -93,7 +99,44 @@ static Node *tag_replacements(Node *bias, const ScoreMask *masks, int count, con
   return g_binary(MAP_OR, g_with_number(MAP_AND, g_bitcast(bias, DT_I32), ~BIAS_REPLACES), g_cast(replaced, DT_I32));
 }
 
-Node *masks_to_bias(Graph *graph, const ScoreMask *masks, int count, const Shape *shape, AttentionRule *rule) {
-  Node *bias = factor_bias(combine_masks(graph, masks, count, shape), rule);
+Node *masks_to_bias(const Node *product, const ScoreMask *masks, int count, const Shape *shape, AttentionRule *rule) {
+  Node *bias = factor_bias(combine_masks(product->graph, masks, count, shape), product->type, rule);
   return bias ? tag_replacements(bias, masks, count, shape, rule) : NULL;
+}
+
+// Combines the rows of each run of BIAS_RANGE_QUERIES, and gives the result to each query.
+static Node *over_query_runs(MapOp op, Node *rows, Dim queries) {
+  Graph *graph = rows->graph;
+  if (dim_is(node_dim(rows, 2), 1)) return rows;
+  Dim run = dim_const(BIAS_RANGE_QUERIES), runs = dim_ceil_div(queries, run);
+  Shape axes = graph_axes(graph, 4), shape = rows->shape;
+  Dim row = dim_min(dim_add(dim_mul(axes.dims[2], run), axes.dims[3]), dim_plus(queries, -1));
+  Node *by_run = g_view(rows, SHAPE(shape.dims[0], shape.dims[1], runs, run),
+                        SHAPE(axes.dims[0], axes.dims[1], row, dim_const(0)));
+  axes.dims[2] = dim_div(axes.dims[2], run);
+  return g_view(g_reduce(op, by_run, 1U << 3), shape, axes);
+}
+
+Node *find_bias_ranges(const AttentionInputs *inputs, const AttentionRule *rule) {
+  AttentionInputs narrowed = *inputs;
+  Node *bias = inputs->at[ATTENTION_INPUT_BIAS];
+  Graph *graph = bias->graph;
+  Dim queries = node_dim(bias, 2);
+  bias = g_narrow(bias, node_varying_axes(bias) | (rule->causal || rule->has_window ? 1U << 2 : 0));
+  narrowed.at[ATTENTION_INPUT_BIAS] = bias;
+  Node *values = attention_masked(&narrowed, rule, g_literal(graph, DT_F32, bias->shape, (Scalar){.real = 0}));
+  Node *is_hidden = g_with_number(MAP_LE, values, dominating_bias(inputs->at[ATTENTION_INPUT_Q]->type));
+  Node *key = g_cast(g_iota(graph, bias->shape, graph_axis(graph, 3)), DT_I32);
+  Node *none = g_number(graph, DT_I32, 0), *keys = g_cast(g_dim(graph, node_dim(bias, 3)), DT_I32);
+  Node *start = g_reduce(MAP_MIN, g_select(is_hidden, keys, key), 1U << 3);
+  Node *end = g_reduce(MAP_MAX, g_select(is_hidden, none, g_with_number(MAP_ADD, key, 1)), 1U << 3);
+  Node *zeros = g_reduce(MAP_ADD, g_cast(g_with_number(MAP_EQ, values, 0), DT_I32), 1U << 3);
+  // In a row without a zero, nothing is known to outweigh the hidden keys.
+  Node *has_zero = g_binary(MAP_LT, none, zeros), *is_solid = g_binary(MAP_EQ, zeros, g_sub(end, start));
+  Node *columns[BIAS_RANGE_COLUMNS];
+  columns[BIAS_WEIGHTED_START] = over_query_runs(MAP_MIN, g_select(has_zero, start, none), queries);
+  columns[BIAS_WEIGHTED_END] = over_query_runs(MAP_MAX, g_select(has_zero, end, keys), queries);
+  columns[BIAS_ZERO_START] = over_query_runs(MAP_MAX, g_select(is_solid, start, keys), queries);
+  columns[BIAS_ZERO_END] = over_query_runs(MAP_MIN, g_select(is_solid, end, none), queries);
+  return g_concat(columns, BIAS_RANGE_COLUMNS, 3);
 }

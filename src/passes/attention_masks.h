@@ -4,7 +4,7 @@
 
 #include "graph/graph.h"
 
-// A key whose score is this far below the others has no weight in the softmax.
+// A Where that puts this or less in place of scores is a mask.
 #define MASKING_VALUE (-1e4)
 
 // An additive mask adds factor * values to the scores. A Where has a condition, and puts factor * values, a literal, in
@@ -17,7 +17,11 @@ typedef struct ScoreMask {
 
 // `masks` are in the order in which the model applies them, and `shape` is [batch, heads, queries, keys]. Moves into
 // `rule` what it can express, and returns the rest as a bias, which may be tagged (see BIAS_REPLACES), or NULL.
-Node *masks_to_bias(Graph *graph, const ScoreMask *masks, int count, const Shape *shape, AttentionRule *rule);
+// `product` is Q K'.
+Node *masks_to_bias(const Node *product, const ScoreMask *masks, int count, const Shape *shape, AttentionRule *rule);
+
+// Works out ATTENTION_INPUT_BIAS_RANGES from the values of a bias that all heads share, however the model made it.
+Node *find_bias_ranges(const AttentionInputs *inputs, const AttentionRule *rule);
 
 // Whether the last two axes have these sizes. It may leave guards.
 bool shape_has_matrices(const Shape *shape, Dim rows, Dim columns);

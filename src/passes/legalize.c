@@ -1,6 +1,5 @@
 // Brings attention, convs and matmuls into the forms that the target's kernels take.
 #include "passes/pass.h"
-#include "target/attention_limits.h"
 
 enum { MAX_STEM_CHANNELS = 4, STEM_K_MULTIPLE = 32 };
 
@@ -26,38 +25,11 @@ static Node *pad_to_multiple(Node *x, int axis, int64_t multiple) {
   return g_pad(x, axis, dim_const(0), dim_sub(dim_round_up(size, multiple), size), NULL);
 }
 
-// Kernels are specialised on the head dimensions.
-static Node *pad_head(const Legalization *limits, Node *x) {
-  Shape shape = x->shape;
-  shape.dims[3] = dim_const(dim_specialize(shape.dims[3]));
-  return pad_to_multiple(g_broadcast(x, shape), 3, attention_stored_head_multiple(limits->target));
-}
-
-// The FMA kernel gives a workgroup a tile of queries, so few queries with many keys would leave most of a GPU idle.
-static bool fma_attention_fills_gpu(const Target *target, const Node *node) {
-  enum { SMALLEST_TILE = 16, FEW_KEYS = 256 };
-  int64_t queries = dim_hint(node_dim(node, 2)), heads = dim_hint(shape_product(&node->shape, 0, 2));
-  int64_t keys = dim_hint(node_dim(node->inputs[ATTENTION_INPUT_K], 2));
-  if (node->graph->appendable.count && queries < SMALLEST_TILE) return false;
-  return keys <= FEW_KEYS || heads * ceil_div(queries, SMALLEST_TILE) >= target->sm_count;
-}
-
-static Node *legalize_attention(void *context, const Node *old, Node *node) {
+static Node *fit_attention(void *context, const Node *old, Node *node) {
   (void)old;
   const Legalization *limits = context;
   if (node->prim != PRIM_ATTENTION) return node;
-  if (!limits->optimize || !operand_type(limits, node)) return g_decompose(node);
-  if (limits->target->is_cpu) return node;
-  Node *q = node->inputs[ATTENTION_INPUT_Q], *k = node->inputs[ATTENTION_INPUT_K], *v = node->inputs[ATTENTION_INPUT_V];
-  int64_t head_dim = MAX(dim_hint(node_dim(q, 3)), dim_hint(node_dim(v, 3)));
-  DType type = operand_type(limits, node);
-  int limit = attention_max_head_dim(limits->target, type);
-  if (!limit || head_dim > limit) return g_decompose(node);
-  if (target_lacks_coopmat(limits->target, type) && !fma_attention_fills_gpu(limits->target, node))
-    return g_decompose(node);
-  Node *padded =
-      g_attention(pad_head(limits, q), pad_head(limits, k), pad_head(limits, v), attention_bias(node), node->attention);
-  return g_slice(padded, 3, dim_const(0), node_dim(node, 3), 1);
+  return limits->optimize ? legalize_attention(node, limits->target, limits->precision) : g_decompose(node);
 }
 
 static Node *as_one_row(Node *x) {
@@ -158,7 +130,7 @@ static Node *legalize_matmul(void *context, const Node *old, Node *node) {
 
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize) {
   Legalization limits = {target, precision, optimize};
-  graph_rewrite(graph, legalize_attention, &limits);
+  graph_rewrite(graph, fit_attention, &limits);
   graph_rewrite(graph, legalize_conv, &limits);
   // Last, because the others decompose into matmuls.
   if (optimize && !target->is_cpu) reshape_extreme_matmuls(graph);

@@ -6,6 +6,7 @@
 #include "passes/passes.h"
 
 void recognize_attention(Graph *graph);
+Node *legalize_attention(Node *node, const Target *target, Precision precision);
 void use_integer_gemms(Graph *graph, const Target *target);
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
 void fold_conv_padding(Graph *graph);

@@ -38,7 +38,8 @@ static void visit_step(const Step *step, AccessVisitor visit, void *context) {
     visit_read(step->attention.q.buffer, visit, context);
     visit_read(step->attention.k.buffer, visit, context);
     visit_read(step->attention.v.buffer, visit, context);
-    visit_body(&step->attention.bias_body, visit, context);
+    for (int i = 0; i < ATTENTION_INPUTS; i++)
+      if (step->attention.functions[i]) visit_body(&step->attention.functions[i]->body, visit, context);
   } else if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
     visit_read(step->rowwise.source, visit, context);
     visit(context, (BufferAccess){step->rowwise.result, ACCESS_FILL});

@@ -73,7 +73,8 @@ static void print_step(Text *text, const Step *step) {
     print_matrix(text, "q", &step->attention.q);
     print_matrix(text, "k", &step->attention.k);
     print_matrix(text, "v", &step->attention.v);
-    if (step->attention.bias) print_body(text, &step->attention.bias_body);
+    for (int i = 0; i < ATTENTION_INPUTS; i++)
+      if (step->attention.functions[i]) print_body(text, &step->attention.functions[i]->body);
   }
   print_body(text, &step->body);
 }

@@ -52,7 +52,7 @@ static void note_use(NodeState *input, const NodeState *state, int position) {
   const Node *user = state->node;
   bool is_view = user->prim == PRIM_VIEW, is_reduce = user->prim == PRIM_REDUCE;
   input->feeds_softmax |= (is_reduce && user->reduce.op == MAP_MAX) ||
-                          (user->prim == PRIM_ATTENTION && position == ATTENTION_INPUT_BIAS) ||
+                          (user->prim == PRIM_ATTENTION && position >= ATTENTION_INPUT_BIAS) ||
                           (state->feeds_softmax && (is_plain_view(user) || masks_or_scales(user)));
   input->has_non_sum_use |= is_view ? state->has_non_sum_use : !is_reduce || user->reduce.op != MAP_ADD;
   input->is_gathered |= is_view ? state->is_gathered : user->prim == PRIM_GATHER;

@@ -20,6 +20,8 @@ typedef struct StridedOperand {
 
 static DType operand_type(const Planner *planner, const Node *gemm, int input) {
   if (is_integer_gemm(gemm)) return gemm->inputs[input]->type;
+  if (gemm->prim == PRIM_ATTENTION)
+    return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[input]->type);
   return target_operand_type(&planner->plan->target, planner->plan->precision, gemm_input_type(gemm));
 }
 

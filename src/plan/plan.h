@@ -128,6 +128,12 @@ typedef struct Image {
 enum { ATTENTION_AXIS_BATCH, ATTENTION_AXIS_HEAD, ATTENTION_AXIS_QUERY, ATTENTION_AXIS_VALUE, ATTENTION_AXES };
 enum { ATTENTION_AXIS_KEY = ATTENTION_AXIS_VALUE };
 
+// A tensor whose elements a kernel computes where it needs them.
+typedef struct ElementFunction {
+  Body body; // shares its first three axis variables with the step's body; has no stores
+  Expr *value;
+} ElementFunction;
+
 // All that an attention step computes, but for its epilogue. Every GPU generator and the CPU read this and nothing
 // else.
 typedef struct AttentionDesc {
@@ -136,8 +142,7 @@ typedef struct AttentionDesc {
   // head have the same offsets in `k` and `v`.
   Matrix q, k, v;
   AttentionRule rule;
-  Body bias_body; // shares its first three axis variables with the step's body; has no stores
-  Expr *bias;     // in bias_body, or NULL
+  const ElementFunction *functions[ATTENTION_INPUTS]; // of the optional inputs that the step has; NULL for the others
 } AttentionDesc;
 
 typedef enum StepKind {

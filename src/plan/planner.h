@@ -45,7 +45,7 @@ typedef struct ElementRequest {
 struct FusionGroup {
   Node *root;
   Shape root_at;
-  const Place *destination; // NULL for an attention bias
+  const Place *destination; // NULL for an optional input of attention
   bool computes_root;       // false if it only copies a root that another group stores
   int axis_count;           // in the order of the root's axes, then row axes that a reduction added
   Axis axes[2 * MAX_RANK];
@@ -93,7 +93,7 @@ typedef struct NodeState {
   const Place *place; // once it is stored; inputs and aliased outputs have theirs from the start
   bool is_unrolled;   // of a reduce
   OperandSource operands[3];
-  FusionGroup *bias_group;
+  FusionGroup *input_groups[ATTENTION_INPUTS]; // of attention's optional inputs
 } NodeState;
 
 typedef struct Planner {

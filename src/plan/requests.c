@@ -96,10 +96,13 @@ static void request_operands(Planner *planner, const ElementRequest *request, No
   request->group->anchor = state->node;
   request->group->anchor_request = request;
   operands_choose(planner, state);
-  if (state->node->input_count < 4) return;
-  Node *bias = state->node->inputs[3];
-  state->bias_group = group_over(planner, bias, &bias->shape);
-  add_request(planner, root_request(state->bias_group));
+  if (state->node->prim != PRIM_ATTENTION) return;
+  AttentionInputs inputs = attention_inputs(state->node, state->node->inputs);
+  for (int i = ATTENTION_INPUT_BIAS; i < ATTENTION_INPUTS; i++) {
+    if (!inputs.at[i]) continue;
+    state->input_groups[i] = group_over(planner, inputs.at[i], &inputs.at[i]->shape);
+    add_request(planner, root_request(state->input_groups[i]));
+  }
 }
 
 void request_inputs(Planner *planner, const ElementRequest *request, NodeState *state) {

@@ -23,17 +23,20 @@ static Store *add_store(BodyBuilder *builder, Expr *value, const Shape *at) {
   return &body->stores.items[body->stores.count - 1];
 }
 
-static void build_bias(const BodyBuilder *outer, const NodeState *attention) {
+static const ElementFunction *build_attention_input(const BodyBuilder *outer, const FusionGroup *group) {
   Step *step = outer->step;
-  Body *body = &step->attention.bias_body;
+  ElementFunction *function = NEW(outer->planner->plan->arena, ElementFunction, 1);
+  Body *body = &function->body;
   Shape at = {0};
-  for (; body->axis_count < 4; body->axis_count++) {
+  for (; body->axis_count < ATTENTION_AXES; body->axis_count++) {
     int axis = body->axis_count;
-    body->axes[axis] = axis < 3 ? step->body.axes[axis] : axis_new(outer->planner, step->attention.keys);
+    body->axes[axis] =
+        axis < ATTENTION_AXIS_KEY ? step->body.axes[axis] : axis_new(outer->planner, node_dim(group->root, axis));
     shape_push(&at, axis_at(body->axes[axis]));
   }
-  BodyBuilder builder = {.planner = outer->planner, .step = step, .body = body, .group = attention->bias_group};
-  step->attention.bias = body_pull(&builder, attention->bias_group->root, &at, NULL);
+  BodyBuilder builder = {.planner = outer->planner, .step = step, .body = body, .group = group};
+  function->value = body_pull(&builder, group->root, &at, NULL);
+  return function;
 }
 
 static void build_gemm_like(BodyBuilder *builder) {
@@ -41,7 +44,9 @@ static void build_gemm_like(BodyBuilder *builder) {
   const NodeState *anchor_state = state_of(builder->planner, group->anchor);
   Shape at = root_coordinates(group->anchor_request, operands_describe(builder->planner, anchor_state, builder->step));
   add_store(builder, body_pull(builder, group->root, &at, NULL), &at);
-  if (anchor_state->bias_group) build_bias(builder, anchor_state);
+  for (int i = 0; i < ATTENTION_INPUTS; i++)
+    if (anchor_state->input_groups[i])
+      builder->step->attention.functions[i] = build_attention_input(builder, anchor_state->input_groups[i]);
 }
 
 static void build_rowwise(BodyBuilder *builder) {

@@ -1,5 +1,6 @@
-// The head dimensions that the fused attention kernels of GPUs take. Each limit holds for the columns of K and of V
-// alike. The legalisation pass decomposes attention beyond them, and the generators choose among themselves by them.
+// Which fused attention kernels a GPU has, and the head dimensions that they take. Each limit holds for the columns of
+// K and of V alike. The legalisation pass decomposes attention beyond them, and the generators choose among themselves
+// by them.
 #ifndef TERCEL_TARGET_ATTENTION_LIMITS_H
 #define TERCEL_TARGET_ATTENTION_LIMITS_H
 
@@ -14,16 +15,24 @@ enum {
   FMA_SHARED_BYTES_PER_HEAD_DIM = 256, // bounds what the FMA kernel's smallest tiling needs
 };
 
-// The largest head dimension that any kernel of the target takes with operands of this type; 0 if there is no kernel.
-static inline int attention_max_head_dim(const Target *target, DType operand) {
-  if (!target_lacks_coopmat(target, operand)) return dtype_is_half(operand) ? MAX_HEAD_DIM : 0;
+// Whether attention multiplies operands of this type by FMA. Full float32 takes three passes of tf32, each at half the
+// rate of float16, and the FMA kernel reaches about half of its peak.
+static inline bool attention_uses_fma(const Target *target, Precision precision, DType operand) {
+  if (target->is_portable || operand != DT_F32) return target_lacks_coopmat(target, operand);
+  const PeakRates *peak = &target->family->peak;
+  return !target->has_bf16 || (precision == PRECISION_FP32 && peak->tensor_tflops / 6 < peak->fma_tflops / 2);
+}
+
+// The largest head dimension that any kernel of the target takes with operands of this type.
+static inline int attention_max_head_dim(const Target *target, Precision precision, DType operand) {
+  if (!attention_uses_fma(target, precision, operand)) return MAX_HEAD_DIM;
   int by_shared_memory = target->group_shared_bytes / FMA_SHARED_BYTES_PER_HEAD_DIM;
   return MIN(MAX_HEAD_DIM_FMA, by_shared_memory / HEAD_DIM_MULTIPLE * HEAD_DIM_MULTIPLE);
 }
 
-// What heads must be padded to in memory. CUDA's kernels pad from a whole vector to HEAD_DIM_MULTIPLE as they load.
-static inline int attention_stored_head_multiple(const Target *target) {
-  return target->is_portable ? HEAD_DIM_MULTIPLE : VECTOR_BYTES / 2;
+// What heads must be padded to in memory. mma.sync and wgmma pad from 8 elements to HEAD_DIM_MULTIPLE as they load.
+static inline int attention_stored_head_multiple(const Target *target, Precision precision, DType operand) {
+  return target->is_portable || attention_uses_fma(target, precision, operand) ? HEAD_DIM_MULTIPLE : 8;
 }
 
 #endif

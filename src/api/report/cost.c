@@ -67,7 +67,9 @@ static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) 
   if (use.buffer == step->attention.q.buffer) per_head += extents[2] * depth;
   if (use.buffer == step->attention.k.buffer) per_head += keys * depth;
   if (use.buffer == step->attention.v.buffer) per_head += keys * extents[3];
-  return reach + body_reach(&step->attention.bias_body, use, sizes) + extents[0] * extents[1] * per_head;
+  for (int i = 0; i < ATTENTION_INPUTS; i++)
+    if (step->attention.functions[i]) reach += body_reach(&step->attention.functions[i]->body, use, sizes);
+  return reach + extents[0] * extents[1] * per_head;
 }
 
 static void write_buffer(Json *json, BufferUse use, const int64_t *sizes) {

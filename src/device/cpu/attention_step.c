@@ -10,10 +10,16 @@
 
 enum { BLOCK_QUERIES = 24 * MICRO_ROWS, BLOCK_KEYS = 256, BLOCK_VALUES = 512 };
 
+typedef struct KeySpan {
+  int64_t start, end;
+} KeySpan;
+
 // A worker's memory. The evaluator's own follows it.
 typedef struct AttentionScratch {
   float scores[BLOCK_QUERIES * BLOCK_KEYS], outputs[BLOCK_QUERIES * BLOCK_VALUES];
   float row_max[BLOCK_QUERIES], row_sum[BLOCK_QUERIES];
+  float inputs[BLOCK_QUERIES * BIAS_RANGE_COLUMNS]; // of an optional input, for each row
+  KeySpan visible[BLOCK_QUERIES];
   Workspace workspace;
 } AttentionScratch;
 
@@ -23,7 +29,7 @@ typedef struct AttentionJob {
   const AttentionDesc *desc;
   const CpuRun *run;
   int64_t extents[ATTENTION_AXES], tile_sizes[ATTENTION_AXES];
-  int64_t keys, head_dim, causal_offset;
+  int64_t keys, head_dim, causal_offset, window_offset;
 } AttentionJob;
 
 typedef struct AttentionTask {
@@ -32,17 +38,14 @@ typedef struct AttentionTask {
   AttentionScratch *scratch;
   int64_t origin[ATTENTION_AXES]; // of the tile
   GemmBlock output;
+  KeySpan visited, unbiased; // the bias is zero for the latter
 } AttentionTask;
 
-// One past the last key that the query sees. It never falls from one query to the next, and may be negative.
-static int64_t key_end(const AttentionJob *job, int64_t query) {
-  return job->desc->rule.causal ? MIN(job->keys, query + job->causal_offset + 1) : job->keys;
-}
-
-// How many of a row's scores are not masked. They come first.
-static int visible_scores(const AttentionJob *job, const GemmBlock *scores, int row) {
-  int64_t visible = key_end(job, scores->first_row + row) - scores->first_column;
-  return (int)MAX(0, MIN(visible, scores->columns));
+// The columns of a row of scores that are not masked.
+static KeySpan visible_scores(const AttentionTask *task, const GemmBlock *scores, int row) {
+  KeySpan visible = task->scratch->visible[row];
+  int64_t start = MAX(0, MIN(visible.start - scores->first_column, scores->columns));
+  return (KeySpan){start, MAX(start, MIN(visible.end - scores->first_column, scores->columns))};
 }
 
 // The matrix of the tile's head. The operand's offset does not depend on the tile's other coordinates.
@@ -55,16 +58,12 @@ static CpuTile tile_of_block(const GemmBlock *block) {
   return tile_of_floats(block->result, block->stride, block->rows, block->columns);
 }
 
-static void scale_block(const AttentionTask *task, const GemmBlock *block, TileOperand factors) {
-  CpuTile tile = tile_of_block(block);
-  task->simd->floats[MAP_MUL](&tile, (TileOperand[]){value_of_tile(tile), factors});
-}
-
 static void scale_output_rows(const AttentionTask *task, float *factors) {
-  scale_block(task, &task->output, (TileOperand){(char *)factors, sizeof *factors, false});
+  CpuTile tile = tile_of_block(&task->output);
+  task->simd->floats[MAP_MUL](&tile, (TileOperand[]){value_of_tile(tile), {(char *)factors, sizeof *factors, false}});
 }
 
-// Runs the bias on a block of scores, or the epilogue on the outputs.
+// Adds an optional input to a block, or runs the epilogue on the outputs.
 static void run_program(const AttentionTask *task, const TileProgram *program, const GemmBlock *block) {
   TileEvaluator evaluator = evaluator_start(program, task->job->run, task->scratch + 1);
   memcpy(evaluator.point, task->origin, sizeof task->origin);
@@ -72,7 +71,51 @@ static void run_program(const AttentionTask *task, const TileProgram *program, c
   evaluator_finish(&evaluator, tile_of_block(block));
 }
 
-// S = scale * Q K' + bias, for one key block.
+// The input's elements for the tile's rows, or NULL if the step lacks it. The next call overwrites them.
+static const float *evaluate_input(const AttentionTask *task, AttentionInput input, int columns) {
+  const TileProgram *program = task->job->kernel->attention_inputs[input];
+  if (!program) return NULL;
+  GemmBlock block = {.rows = task->output.rows, .columns = columns, .result = task->scratch->inputs, .stride = columns};
+  memset(block.result, 0, (size_t)block.rows * (size_t)columns * sizeof *block.result);
+  run_program(task, program, &block);
+  return block.result;
+}
+
+// Finds the keys that each row sees, and those that the tile visits.
+static void find_keys(AttentionTask *task) {
+  const AttentionJob *job = task->job;
+  KeySpan *visible = task->scratch->visible;
+  int rows = task->output.rows;
+  for (int row = 0; row < rows; row++) {
+    int64_t query = task->origin[ATTENTION_AXIS_QUERY] + row;
+    visible[row].start = job->desc->rule.has_window ? MAX(0, query + job->window_offset) : 0;
+    visible[row].end = job->desc->rule.causal ? MIN(job->keys, query + job->causal_offset + 1) : job->keys;
+  }
+  const float *starts = evaluate_input(task, ATTENTION_INPUT_KEY_START, 1);
+  for (int row = 0; starts && row < rows; row++) visible[row].start = MAX(visible[row].start, (int64_t)starts[row]);
+  const float *ends = evaluate_input(task, ATTENTION_INPUT_KEY_END, 1);
+  for (int row = 0; ends && row < rows; row++) visible[row].end = MIN(visible[row].end, (int64_t)ends[row]);
+  task->visited = (KeySpan){visible[0].start, visible[rows - 1].end};
+
+  const float *ranges = evaluate_input(task, ATTENTION_INPUT_BIAS_RANGES, BIAS_RANGE_COLUMNS);
+  if (!ranges) return;
+  KeySpan weighted = {job->keys, 0}, zero = {0, job->keys};
+  for (int row = 0; row < rows; row++, ranges += BIAS_RANGE_COLUMNS) {
+    weighted.start = MIN(weighted.start, (int64_t)ranges[BIAS_WEIGHTED_START]);
+    weighted.end = MAX(weighted.end, (int64_t)ranges[BIAS_WEIGHTED_END]);
+    zero.start = MAX(zero.start, (int64_t)ranges[BIAS_ZERO_START]);
+    zero.end = MIN(zero.end, (int64_t)ranges[BIAS_ZERO_END]);
+  }
+  task->visited = (KeySpan){MAX(task->visited.start, weighted.start), MIN(task->visited.end, weighted.end)};
+  task->unbiased = zero;
+}
+
+static void apply_score_op(const AttentionTask *task, const GemmBlock *scores, ScoreOp op) {
+  CpuTile tile = tile_of_block(scores);
+  task->simd->floats[op.op](&tile, (TileOperand[]){value_of_tile(tile), {(char *)&op.operand, 0, false}});
+}
+
+// S = score_ops(scale * Q K') + bias, for one key block.
 static GemmBlock compute_scores(const AttentionTask *task, int64_t first_key, int keys) {
   const AttentionJob *job = task->job;
   const AttentionDesc *desc = job->desc;
@@ -86,9 +129,11 @@ static GemmBlock compute_scores(const AttentionTask *task, int64_t first_key, in
                       .stride = (ptrdiff_t)round_up(keys, task->simd->lanes),
                       .is_skinny = gemm_is_skinny(job->extents[ATTENTION_AXIS_QUERY], job->keys)};
   multiply_block(task->simd, &task->scratch->workspace, &q, &k, &scores);
-  float scale = (float)desc->rule.scale;
-  scale_block(task, &scores, (TileOperand){(char *)&scale, 0, false});
-  if (job->kernel->bias) run_program(task, job->kernel->bias, &scores);
+  apply_score_op(task, &scores, (ScoreOp){MAP_MUL, (float)desc->rule.scale});
+  for (int i = 0; i < desc->rule.score_op_count; i++) apply_score_op(task, &scores, desc->rule.score_ops[i]);
+  const TileProgram *bias = job->kernel->attention_inputs[ATTENTION_INPUT_BIAS];
+  if (bias && (first_key < task->unbiased.start || first_key + keys > task->unbiased.end))
+    run_program(task, bias, &scores);
   return scores;
 }
 
@@ -98,7 +143,10 @@ static void softmax_block(const AttentionTask *task, const GemmBlock *scores) {
   float rescales[BLOCK_QUERIES];
   // The maxima have a loop of their own, so that the work on one row need not wait for the row before.
   for (int row = 0; row < scores->rows; row++) {
-    float max = task->simd->peak(scores->result + row * scores->stride, visible_scores(task->job, scores, row));
+    KeySpan visible = visible_scores(task, scores, row);
+    float *p = scores->result + row * scores->stride;
+    for (int column = 0; column < visible.start; column++) p[column] = -INFINITY;
+    float max = task->simd->peak(p, (int)visible.end);
     max = MAX(max, scratch->row_max[row]);
     rescales[row] = scratch->row_max[row] - max;
     scratch->row_max[row] = max;
@@ -107,10 +155,10 @@ static void softmax_block(const AttentionTask *task, const GemmBlock *scores) {
                               &(TileOperand){(char *)rescales, 0, true});
   for (int row = 0; row < scores->rows; row++) {
     float *p = scores->result + row * scores->stride;
-    int visible = visible_scores(task->job, scores, row);
-    float sum = task->simd->exponentiate(p, visible, scratch->row_max[row]);
+    int end = (int)visible_scores(task, scores, row).end;
+    float sum = task->simd->exponentiate(p, end, scratch->row_max[row]);
     scratch->row_sum[row] = scratch->row_sum[row] * rescales[row] + sum;
-    if (visible < scores->columns) memset(p + visible, 0, (size_t)(scores->columns - visible) * sizeof *p);
+    if (end < scores->columns) memset(p + end, 0, (size_t)(scores->columns - end) * sizeof *p);
   }
   if (task->output.accumulate) scale_output_rows(task, rescales);
 }
@@ -127,18 +175,27 @@ static void multiply_pv(AttentionTask *task, const GemmBlock *block) {
 
 static void normalize(const AttentionTask *task) {
   float *sums = task->scratch->row_sum, if_all_masked = task->job->desc->rule.empty_row_is_nan ? NAN : 0;
-  for (int row = 0; row < task->output.rows; row++) sums[row] = sums[row] == 0 ? if_all_masked : 1 / sums[row];
+  const float *sinks = evaluate_input(task, ATTENTION_INPUT_SINK, 1);
+  for (int row = 0; row < task->output.rows; row++) {
+    float sink = sinks ? expf(sinks[row] - task->scratch->row_max[row]) : 0;
+    if (isnan(sums[row]) && task->job->desc->rule.nan_row_is_zero) {
+      memset(task->output.result + row * task->output.stride, 0, (size_t)task->output.columns * sizeof(float));
+      sums[row] = 0;
+    }
+    sums[row] = sums[row] == 0 ? if_all_masked : 1 / (sums[row] + sink);
+  }
   scale_output_rows(task, sums);
 }
 
-// It visits at least one key, even a masked one, so that the outputs are written.
 static void run_key_loop(AttentionTask *task) {
   AttentionScratch *scratch = task->scratch;
   int rows = task->output.rows;
   // A finite maximum gives scores of minus infinity no weight, even in a row that has no others.
   for (int row = 0; row < rows; row++) scratch->row_max[row] = -FLT_MAX, scratch->row_sum[row] = 0;
-  int64_t end = MAX(1, key_end(task->job, task->origin[ATTENTION_AXIS_QUERY] + rows - 1));
-  for (int64_t first_key = 0; first_key < end; first_key += BLOCK_KEYS) {
+  find_keys(task);
+  int64_t end = task->visited.end;
+  if (end <= task->visited.start) memset(scratch->outputs, 0, (size_t)(rows * task->output.stride) * sizeof(float));
+  for (int64_t first_key = task->visited.start; first_key < end; first_key += BLOCK_KEYS) {
     GemmBlock scores = compute_scores(task, first_key, (int)MIN(BLOCK_KEYS, end - first_key));
     softmax_block(task, &scores);
     multiply_pv(task, &scores);
@@ -177,9 +234,25 @@ static void run_attention(const CpuKernel *kernel, const CpuRun *run) {
       .tile_sizes = {1, 1, tile_queries, BLOCK_VALUES},
       .keys = run_size(run, desc->keys),
       .head_dim = run_size(run, desc->head_dim),
-      .causal_offset = run_size(run, desc->rule.causal_offset)};
+      .causal_offset = run_size(run, desc->rule.causal_offset),
+      .window_offset = run_size(run, desc->rule.window_offset)};
   for (int axis = 0; axis < ATTENTION_AXES; axis++) tiles *= ceil_div(job.extents[axis], job.tile_sizes[axis]);
   pool_run(run->pool, tiles, run_tile, &job);
+}
+
+// The program adds the input to a block of floats, so key positions are converted.
+static const TileProgram *compile_input(Arena *arena, const Simd *simd, AttentionInput input,
+                                        const ElementFunction *function) {
+  Body *body = arena_copy(arena, &function->body, sizeof *body);
+  Expr *value = function->value;
+  if (input != ATTENTION_INPUT_BIAS && value->type == DT_I32) {
+    Expr cast = {.id = body->exprs.count, .kind = EXPR_MAP, .type = DT_F32, .op = MAP_CAST, .operands = {value}};
+    value = arena_copy(arena, &cast, sizeof cast);
+    memset(&body->exprs, 0, sizeof body->exprs);
+    for (int i = 0; i <= cast.id; i++)
+      LIST_PUSH(arena, &body->exprs, i < cast.id ? function->body.exprs.items[i] : value);
+  }
+  return tile_program_compile(arena, simd, body, ATTENTION_AXIS_KEY, ATTENTION_AXIS_QUERY, false, value);
 }
 
 CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step) {
@@ -189,10 +262,10 @@ CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step
   CpuKernel kernel = {.step = step, .name = arena_printf(arena, "attention_%s", simd->name), .run = run_attention};
   kernel.body = tile_program_compile(arena, simd, &step->body, ATTENTION_AXIS_VALUE, ATTENTION_AXIS_QUERY, false, NULL);
   size_t bytes = evaluator_scratch_bytes(kernel.body);
-  if (desc->bias) {
-    kernel.bias = tile_program_compile(arena, simd, &desc->bias_body, ATTENTION_AXIS_KEY, ATTENTION_AXIS_QUERY, false,
-                                       desc->bias);
-    bytes = MAX(bytes, evaluator_scratch_bytes(kernel.bias));
+  for (int i = 0; i < ATTENTION_INPUTS; i++) {
+    if (!desc->functions[i]) continue;
+    kernel.attention_inputs[i] = compile_input(arena, simd, i, desc->functions[i]);
+    bytes = MAX(bytes, evaluator_scratch_bytes(kernel.attention_inputs[i]));
   }
   kernel.scratch_bytes = sizeof(AttentionScratch) + bytes;
   return kernel;

@@ -25,7 +25,7 @@ typedef struct CpuKernel CpuKernel;
 struct CpuKernel {
   const Step *step;
   const char *name;
-  const TileProgram *body, *bias;
+  const TileProgram *body, *attention_inputs[ATTENTION_INPUTS];
   void (*run)(const CpuKernel *kernel, const CpuRun *run);
   // A worker needs `scratch_bytes`, and `scratch_items` times 32 bytes more.
   size_t scratch_bytes;

@@ -6,20 +6,22 @@
 AttentionKernel attention_kernel(Gen *gen) {
   const AttentionDesc *desc = &gen->step->attention;
   int head_dim = (int)dim_specialize(desc->head_dim), value_dim = (int)dim_specialize(desc->value_dim);
-  return (AttentionKernel){.gen = gen,
-                           .desc = desc,
-                           .type = desc->q.buffer->type,
-                           .query = {&desc->q, desc->queries, head_dim},
-                           .key = {&desc->k, desc->keys, head_dim},
-                           .value = {&desc->v, desc->keys, value_dim},
-                           .head_dim = (int)round_up(head_dim, HEAD_DIM_MULTIPLE),
-                           .value_dim = (int)round_up(value_dim, HEAD_DIM_MULTIPLE)};
+  AttentionKernel a = {.gen = gen,
+                       .desc = desc,
+                       .query = {&desc->q, desc->queries, head_dim, desc->q.buffer->type},
+                       .key = {&desc->k, desc->keys, head_dim, desc->k.buffer->type},
+                       .value = {&desc->v, desc->keys, value_dim, desc->v.buffer->type},
+                       .head_dim = (int)round_up(head_dim, HEAD_DIM_MULTIPLE),
+                       .value_dim = (int)round_up(value_dim, HEAD_DIM_MULTIPLE)};
+  a.may_pass_last_key = desc->rule.has_window || attention_keys_depend_on_data(&a);
+  return a;
 }
 
 KirBuilder *attention_begin(AttentionKernel *a, const char *name, int threads, int max_bias_width) {
   a->k = gen_begin(a->gen, name, threads);
-  a->bias_width = a->desc->bias ? body_vector_width(&a->desc->bias_body, max_bias_width) : 1;
-  if (a->desc->bias) a->bias = evaluator_create(a->gen, &a->desc->bias_body, a->bias_width);
+  const ElementFunction *bias = a->desc->functions[ATTENTION_INPUT_BIAS];
+  a->bias_width = bias ? body_vector_width(&bias->body, max_bias_width) : 1;
+  if (bias) a->bias = evaluator_create(a->gen, &bias->body, a->bias_width);
   return a->k;
 }
 
@@ -33,6 +35,10 @@ KirBuilder *attention_begin_tiled(AttentionKernel *a, const char *generator, int
   a->head = at[1];
   a->first_query = k_times(k, at[2], a->block_m);
   return k;
+}
+
+bool attention_is_triangular(const AttentionKernel *a) {
+  return (a->desc->rule.causal && !a->desc->rule.has_window) || attention_keys_depend_on_data(a);
 }
 
 Dim attention_tiles_per_head(const AttentionKernel *a) { return dim_ceil_div(a->desc->queries, dim_const(a->block_m)); }

@@ -20,19 +20,27 @@ typedef struct AttentionOperand {
   const Matrix *matrix;
   Dim rows;
   int columns;
+  DType type;
 } AttentionOperand;
+
+// The keys from `start` up to `end`. No value stands for no bound.
+typedef struct KeyRange {
+  Val start, end;
+} KeyRange;
 
 // An attention kernel that is being generated.
 typedef struct AttentionKernel {
   Gen *gen;
   const AttentionDesc *desc;
-  DType type; // of the operands of both products
-  AttentionOperand query, key, value;
+  AttentionOperand query, key, value; // only mma_sync.c takes a `value` of another type than the other two
   int head_dim, value_dim; // the columns of K and of V, rounded up to HEAD_DIM_MULTIPLE; the rest reads as zeros
 
   // The generator chooses these.
   int block_m, block_n;   // queries in a tile, and keys in a key block
-  bool may_pass_last_key; // a KV split may be given a block that lies wholly past the last key
+  bool may_pass_last_key; // a block may hold keys past the last one even if block_n divides their number
+  // The last block ends exactly at the tile's last key, and the first may start below key 0. That suits loads which
+  // cannot stop at ATTENTION_INPUT_KEY_END, but give zeros outside the matrix.
+  bool ends_blocks_at_end;
 
   // attention_begin sets these.
   KirBuilder *k;
@@ -40,6 +48,11 @@ typedef struct AttentionKernel {
   int bias_width;  // adjacent keys whose bias is evaluated as one vector
 
   Val batch, head, first_query; // of the tile in hand
+
+  // attention_find_keys sets these for that tile.
+  Val first_key, key_blocks; // it visits at least one block, even if all keys are masked
+  Val readable_keys;         // no later row of K or V may be used; no value if all may
+  KeyRange unbiased;         // keys whose bias is zero for all its queries, if the step knows any
 } AttentionKernel;
 
 // A row of the tables in kernels/registry.c, where the first generator that accepts a step takes it. Both functions
@@ -57,6 +70,8 @@ AttentionKernel attention_kernel(Gen *gen);
 KirBuilder *attention_begin(AttentionKernel *a, const char *name, int threads, int max_bias_width);
 // The same, with a thread block for each tile along axis 0 of the grid, which becomes the tile in hand.
 KirBuilder *attention_begin_tiled(AttentionKernel *a, const char *generator, int threads, int max_bias_width);
+// Whether the last tiles of a head are likely to see more keys than the first.
+bool attention_is_triangular(const AttentionKernel *a);
 Dim attention_tiles_per_head(const AttentionKernel *a);
 Dim attention_tiles(const AttentionKernel *a);
 // How many tiles of that many queries there are at the hinted sizes.
@@ -77,8 +92,13 @@ typedef struct HeadMatrix {
 HeadMatrix attention_head_matrix(const AttentionKernel *a, const AttentionOperand *operand);
 // The caller keeps `row` in range, or masks the access.
 KirAddress head_matrix_element(const HeadMatrix *head, Val row, Val column);
-// `row`, or the operand's last row if it lies past that.
+// How many of the operand's rows may be used.
+Val attention_row_count(const AttentionKernel *a, const AttentionOperand *operand);
+// `row`, or the last of those if it lies past them.
 Val attention_clamp_row(const AttentionKernel *a, const AttentionOperand *operand, Val row);
+// An element of an optional input for a query of the head in hand, or for the last query if it lies past that. Gives no
+// value if the step lacks the input.
+Val attention_input_at(const AttentionKernel *a, AttentionInput input, Val query, int column);
 // Evaluates an offset that is written in terms of the batch and head axes.
 Val attention_head_offset(const AttentionKernel *a, Dim offset);
 
@@ -93,24 +113,31 @@ bool attention_head_strides(const AttentionKernel *a, const AttentionOperand *op
 
 // ---- key_loop.c
 
-// The number of key blocks that the tile in hand visits. It is at least 1, even if all keys are masked.
-Val attention_block_count(const AttentionKernel *a);
+// Whether the functions below read memory, so that they must follow gen_await_inputs.
+bool attention_keys_depend_on_data(const AttentionKernel *a);
+// Finds the key blocks that the tile in hand visits.
+void attention_find_keys(AttentionKernel *a);
 // The first key of one of those blocks, which are numbered from 0.
 Val attention_block_start(const AttentionKernel *a, Val block);
+// Loads a query's ATTENTION_INPUT_KEY_START and ATTENTION_INPUT_KEY_END.
+KeyRange attention_key_limits(const AttentionKernel *a, Val query);
 // Whether any key block can hold a masked key.
 bool attention_needs_mask(const AttentionKernel *a);
-// Whether any of `keys` keys from `first_key` on is masked for `first_query` or a later query.
-Val attention_any_masked(const AttentionKernel *a, Val first_query, Val first_key, int keys);
-// Both give minus infinity for a masked key, and otherwise the score. The second takes the key as base + offset, so
-// that the keys of a thread that share a base cost one comparison with a constant each.
-Val attention_mask_score(const AttentionKernel *a, Val score, Val query, Val key);
-Val attention_mask_score_at(const AttentionKernel *a, Val score, Val query, Val base, int offset);
+// Whether any of these keys is masked for any of these queries, given the latest start and earliest end among them.
+Val attention_any_masked(const AttentionKernel *a, Val first_query, int queries, KeyRange limits, Val first_key,
+                         int keys);
+// Whether any of these keys has a bias other than zero in the tile. No value if that must always be assumed.
+Val attention_any_biased(const AttentionKernel *a, Val first_key, int keys);
+// Minus infinity if the key base + offset is masked, and otherwise the score. The keys of a thread that share a base
+// cost one comparison with a constant for each bound.
+Val attention_mask_score(const AttentionKernel *a, Val score, Val query, KeyRange limits, Val base, int offset);
 
 // ---- scores.c
 
 // The scores of one query that a thread holds in one key block. The generator fills in `keys` and `key_vectors`.
 typedef struct ScoreRow {
   Point query;
+  KeyRange limits; // for score_row_masked
   int count;
   Val *keys;
   Val *key_vectors; // each key over bias_width; the keys of a vector are consecutive columns
@@ -120,6 +147,8 @@ typedef struct ScoreRow {
 ScoreRow score_row(const AttentionKernel *a, Point query, int count);
 // Issues the loads of the score function, so that Q K' hides their latency.
 void score_row_preload(const AttentionKernel *a, const ScoreRow *row);
+// Turns an element of Q K' into a score where the bias is zero.
+Val score_without_bias(const AttentionKernel *a, Val product);
 // Turns an element of Q K' into a score, without or with the mask. Columns must be taken in order.
 Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product);
 Val score_row_masked(const AttentionKernel *a, ScoreRow *row, int column, Val product);
@@ -136,6 +165,8 @@ typedef struct RowStats {
 RowStats softmax_initial(const AttentionKernel *a);
 // exp(score - max). It is 0 in a row whose maximum is still minus infinity.
 Val softmax_exp(const AttentionKernel *a, Val score, Val max);
+// The factor that turns such powers for the maximum `old_max` into those for `max`.
+Val softmax_rescale(const AttentionKernel *a, Val old_max, Val max);
 // Combines `start` with the values, in 1 or 2 dependency chains. Two shorten the latency.
 Val softmax_reduce(KirBuilder *k, KirOp op, Val start, const Val *values, int count, int chains);
 // One step of the online softmax, given the row's new maximum over all threads that hold it. Replaces the scores with
@@ -143,10 +174,11 @@ Val softmax_reduce(KirBuilder *k, KirOp op, Val start, const Val *values, int co
 Val softmax_step(const AttentionKernel *a, RowStats *stats, Val new_max, Val *scores, int count, int chains);
 // Merges the statistics of KV splits, and gives the factor by which each split's outputs must be rescaled.
 RowStats softmax_merge(const AttentionKernel *a, const RowStats *splits, int count, Val *rescales);
-// The factor that normalises a finished row's outputs.
-Val softmax_normalizer(const AttentionKernel *a, Val sum);
+// What a finished row's outputs are divided by: its sum and the sink's weight, or 0 if all its keys are masked.
+Val softmax_denominator(const AttentionKernel *a, Val query, RowStats stats);
+Val softmax_normalize(const AttentionKernel *a, Val output, Val denominator);
 // Normalises `count` adjacent outputs of a finished row, and runs the epilogue on them at `point`.
 void attention_store(const AttentionKernel *a, Evaluator *epilogue, Point point, const Val *outputs, int count,
-                     Val sum);
+                     Val denominator);
 
 #endif

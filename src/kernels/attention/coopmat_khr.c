@@ -31,7 +31,8 @@ typedef struct KhrAttention {
   Val subgroup_row, subgroup_n; // the subgroup's first row of the tile, and its place among those subgroups
   int q, p, b, scratch, o;      // cooperative matrices: the first of each kind; `scratch` holds S, then rescales
   Var row_max, row_sum;
-  Val is_split; // when decoding: whether the keys are now many enough to split; otherwise no value
+  KeyRange limits; // of the thread's row
+  Val is_split;    // when decoding: whether the keys are now many enough to split; otherwise no value
 } KhrAttention;
 
 // Padding keeps rows off each other's banks: one vector for halves, and two for floats.
@@ -106,7 +107,8 @@ static void copy_rows(const KhrAttention *c, AsyncCopies *copies, const Attentio
     Val number = k_plus(k, k_thread(k), done);
     if (done + c->threads > count) number = k_with(k, KIR_MIN, number, count - 1);
     Val row = k_over(k, number, vectors), vector = k_modulo(k, number, vectors), source_row = k_add(k, first, row);
-    if (!dim_proves_multiple(from->rows, rows)) source_row = attention_clamp_row(&c->a, from, source_row);
+    if (!dim_proves_multiple(from->rows, rows) || c->a.may_pass_last_key)
+      source_row = attention_clamp_row(&c->a, from, source_row);
     KirAddress source = head_matrix_element(&head, source_row, k_times(k, vector, VECTOR_HALVES));
     async_copy(copies, k_times(k, smem_vector(c, to, row, vector), VECTOR_BYTES), source, 0);
   }
@@ -197,6 +199,7 @@ static ScoreRow thread_scores(const KhrAttention *c, Val first_key) {
   const AttentionKernel *a = &c->a;
   KirBuilder *k = a->k;
   ScoreRow scores = score_row(a, c->split.query, a->block_n / c->split.row_threads);
+  scores.limits = c->limits;
   for (int column = 0; column < scores.count; column++) {
     Val base = k_add(k, first_key, k_times(k, split_kv_vector(&c->split, column / FLOAT4), FLOAT4));
     scores.keys[column] = k_plus(k, base, column % FLOAT4);
@@ -244,7 +247,7 @@ static void main_loop(const KhrAttention *c, Val split, Val splits) {
   KirBuilder *k = a->k;
   AsyncCopies copies = {.gen = a->gen};
   bool has_one_block = dim_high(a->desc->keys) <= a->block_n;
-  Val blocks = has_one_block ? k_int(k, 1) : attention_block_count(a), last = k_plus(k, blocks, -1);
+  Val blocks = has_one_block ? k_int(k, 1) : a->key_blocks, last = k_plus(k, blocks, -1);
   copy_rows(c, &copies, &a->query, c->smem.q, a->first_query, a->block_m);
   copy_key_block(c, &copies, c->split.splits > 1 ? k_binary(k, KIR_MIN, split, last) : split);
   async_copies_commit(&copies);
@@ -341,6 +344,8 @@ static void generate(const AttentionKernel *kernel) {
   c.subgroup_n = k_modulo(k, subgroup, c.subgroups_n);
   declare_registers(&c);
   gen_await_inputs(gen);
+  attention_find_keys(&c.a);
+  c.limits = attention_key_limits(&c.a, c.split.query.at[ATTENTION_AXIS_QUERY]);
   run_split(&c);
 }
 

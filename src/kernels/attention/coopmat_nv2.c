@@ -47,6 +47,8 @@ static void load_operand(const AttentionKernel *a, int to, const AttentionOperan
   const Matrix *matrix = operand->matrix;
   KirAddress start = gen_element(a->gen, matrix->buffer, attention_head_matrix(a, operand).start);
   Slice slice = rows_slice(a, start, operand->rows, matrix->row_stride, first, rows, operand->columns);
+  slice.axes[0].size = attention_row_count(a, operand);
+  if (operand != &a->query && a->may_pass_last_key) slice.flags |= KIR_SLICE_CLIPPED;
   if (operand == &a->key) slice.flags |= KIR_SLICE_TRANSPOSED;
   coopmat_move_slice(a->k, KIR_COOPMAT_LOAD_SLICE, to, slice);
 }
@@ -61,6 +63,7 @@ static void compute_scores(const Nv2Attention *c, Val first_key) {
   coopmat_multiply(k, c->s, c->q, c->k);
   MatrixElement e = coopmat_each(k, c->s, 1, &c->s);
   ScoreRow element = score_row(a, attention_row_point(a, e.row), 1);
+  element.limits = attention_key_limits(a, element.query.at[ATTENTION_AXIS_QUERY]);
   element.keys[0] = element.key_vectors[0] = k_add(k, first_key, e.column);
   coopmat_yield(k, score_row_masked(a, &element, 0, e.values[0]));
 }
@@ -101,11 +104,13 @@ static void normalize_and_store(const Nv2Attention *c) {
   const Body *body = &a->gen->step->body;
   Dim origin, row_stride;
   bool by_slice = body_stores_slices(body, &origin, &row_stride);
+  MatrixElement e = coopmat_each(a->k, c->row_sum, 2, (int[]){c->row_max, c->row_sum});
+  coopmat_yield(a->k, softmax_denominator(a, k_add(a->k, a->first_query, e.row), (RowStats){e.values[0], e.values[1]}));
   broadcast_rows(a->k, c->o_factors, c->row_sum);
-  MatrixElement e = coopmat_each(a->k, c->o, 2, (int[]){c->o, c->o_factors});
+  e = coopmat_each(a->k, c->o, 2, (int[]){c->o, c->o_factors});
   Point point = attention_row_point(a, e.row);
   point.at[ATTENTION_AXIS_VALUE] = e.column;
-  point.result.at[0] = k_mul(a->k, e.values[0], softmax_normalizer(a, e.values[1]));
+  point.result.at[0] = softmax_normalize(a, e.values[0], e.values[1]);
   coopmat_yield_body(a->gen, &point, by_slice);
   if (!by_slice) return;
   KirAddress start = gen_element_to_write(a->gen, body->stores.items[0].buffer, attention_head_offset(a, origin));
@@ -162,8 +167,9 @@ static void generate(const AttentionKernel *kernel) {
   SplitKv split = split_kv_create(a);
   declare_matrices(&c);
   gen_await_inputs(gen);
+  attention_find_keys(a);
   load_operand(a, c.q, &a->query, a->first_query, a->block_m);
-  Val block = k_for(k, split_kv_index(&split), attention_block_count(a), k_int(k, split.splits));
+  Val block = k_for(k, split_kv_index(&split), a->key_blocks, k_int(k, split.splits));
   Val first_key = attention_block_start(a, block);
   compute_scores(&c, first_key);
   softmax(&c);

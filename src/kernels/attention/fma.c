@@ -1,4 +1,4 @@
-// FlashAttention-2 by float32 FMAs, for any portable GPU: it needs no subgroup operation and no matrix instruction.
+// FlashAttention-2 by float32 FMAs, for any GPU: it needs no subgroup operation and no matrix instruction.
 //
 // Eight consecutive threads share a few rows of the tile. They divide the 32 keys of a block for S = Q K', and the
 // columns of O for O += P V. Operands are widened to float32 on their way into shared memory, where K and V use one
@@ -9,6 +9,7 @@
 //
 // Addresses in shared memory count vectors of four floats.
 #include "kernels/attention/split_kv.h"
+#include "target/attention_limits.h"
 
 enum { ROW_THREADS = 8, THREAD_KEYS = FLOAT4, MAX_ROWS = FLOAT4, MAX_FETCHED_VECTORS = 16, UNROLL = 4 };
 
@@ -20,6 +21,7 @@ typedef struct FmaAttention {
   int smem_kv, smem_p, smem_exchange, smem_end; // Q starts at 0
   Val first_row, row_lane;                      // the thread's first row, and its place among the threads that share it
   Var s, o, row_max, row_sum;
+  KeyRange limits[MAX_ROWS];
 } FmaAttention;
 
 // A tile of an operand between global and shared memory.
@@ -28,7 +30,9 @@ typedef struct Fetched {
   Val words[MAX_FETCHED_VECTORS], destinations[MAX_FETCHED_VECTORS];
 } Fetched;
 
-static bool accepts(const AttentionKernel *a) { return target_lacks_coopmat(a->gen->target, a->type); }
+static bool accepts(const AttentionKernel *a) {
+  return attention_uses_fma(a->gen->target, a->gen->plan->precision, a->value.type);
+}
 
 // One vector of padding keeps the threads that share a row off each other's banks.
 static int k_pitch(const FmaAttention *f) { return f->a.head_dim / FLOAT4 + 1; }
@@ -78,7 +82,7 @@ static Fetched fetch(const FmaAttention *f, const AttentionOperand *operand, Val
   const AttentionKernel *a = &f->a;
   KirBuilder *k = a->k;
   bool is_query = operand == &a->query, is_key = operand == &a->key;
-  int elements = VECTOR_BYTES / dtype_size(a->type), row_loads = operand->columns / elements;
+  int elements = VECTOR_BYTES / dtype_size(operand->type), row_loads = operand->columns / elements;
   int count = (is_query ? a->block_m : a->block_n) * row_loads, pitch = is_key ? k_pitch(f) : operand->columns / FLOAT4;
   Fetched fetched = {0};
   for (int done = 0; done < count; done += f->threads, fetched.count++) {
@@ -98,9 +102,9 @@ static Fetched fetch(const FmaAttention *f, const AttentionOperand *operand, Val
 static void stage(const FmaAttention *f, const Fetched *fetched) {
   KirBuilder *k = f->a.k;
   for (int load = 0; load < fetched->count; load++) {
-    for (int first = 0; first < VECTOR_BYTES / dtype_size(f->a.type); first += FLOAT4) {
+    for (int first = 0; first < VECTOR_BYTES / dtype_size(f->a.value.type); first += FLOAT4) {
       Val values[FLOAT4];
-      for (int i = 0; i < FLOAT4; i++) values[i] = element_unpack(k, f->a.type, fetched->words[load], first + i);
+      for (int i = 0; i < FLOAT4; i++) values[i] = element_unpack(k, f->a.value.type, fetched->words[load], first + i);
       elements_store(k, DT_F32, smem(k_plus(k, fetched->destinations[load], first / FLOAT4)), FLOAT4, values, 0);
     }
   }
@@ -172,6 +176,7 @@ static Point row_point(const FmaAttention *f, int row) {
 static ScoreRow thread_scores(const FmaAttention *f, Val first_key, int row) {
   KirBuilder *k = f->a.k;
   ScoreRow scores = score_row(&f->a, row_point(f, row), THREAD_KEYS);
+  scores.limits = f->limits[row];
   for (int column = 0; column < THREAD_KEYS; column++) {
     scores.keys[column] = k_plus(k, k_add(k, first_key, k_times(k, f->row_lane, THREAD_KEYS)), column);
     scores.key_vectors[column] = k_over(k, scores.keys[column], f->a.bias_width);
@@ -228,7 +233,7 @@ static void main_loop(const FmaAttention *f) {
   Fetched keys = fetch(f, &a->key, attention_block_start(a, split));
   stage(f, &queries);
   stage(f, &keys);
-  Val first_key = attention_block_start(a, k_for(k, split, attention_block_count(a), k_int(k, f->split.splits)));
+  Val first_key = attention_block_start(a, k_for(k, split, a->key_blocks, k_int(k, f->split.splits)));
   Fetched values = fetch(f, &a->value, first_key);
   ScoreRow rows[MAX_ROWS];
   for (int row = 0; row < f->rows; row++) {
@@ -261,11 +266,13 @@ static ValVector get_outputs(const FmaAttention *f, int row, int i) {
 
 static void store_row(const FmaAttention *f, Evaluator *epilogue, int row, Val sum) {
   Point point = row_point(f, row);
+  RowStats stats = {k_get(f->a.k, f->row_max + row), sum};
+  Val denominator = softmax_denominator(&f->a, point.at[ATTENTION_AXIS_QUERY], stats);
   for (int i = 0; i < f->output_vectors; i++) {
     point.at[ATTENTION_AXIS_VALUE] = output_vector(f, i);
     point.inside[ATTENTION_AXIS_VALUE] = has_output(f, i);
     ValVector outputs = get_outputs(f, row, i);
-    attention_store(&f->a, epilogue, point, outputs.at, FLOAT4, sum);
+    attention_store(&f->a, epilogue, point, outputs.at, FLOAT4, denominator);
   }
 }
 
@@ -316,6 +323,9 @@ static void generate(const AttentionKernel *kernel) {
   f.row_max = variables_set_to(k, f.rows, initial.max);
   f.row_sum = variables_set_to(k, f.rows, initial.sum);
   gen_await_inputs(gen);
+  attention_find_keys(&f.a);
+  for (int row = 0; row < f.rows; row++)
+    f.limits[row] = attention_key_limits(&f.a, row_point(&f, row).at[ATTENTION_AXIS_QUERY]);
   main_loop(&f);
   finish(&f);
 }

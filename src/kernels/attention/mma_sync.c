@@ -6,13 +6,15 @@
 //   shared memory   | stage 0: K, V | stage 1: K, V | Q |     if Q stays in registers, it passes through stage 1
 //   iteration i     wait for block i; start to copy block i + 1; S = Q K'; softmax; rescale O; O += P V
 //
+// Float32 operands are multiplied as tf32, in three passes (3xTF32) unless the precision allows one.
+//
 // Warps that split the keys each run a softmax of their own, and merge through shared memory at the end. Thread blocks
 // that split the keys take every kv_splits-th key block, and the last to finish merges them through global memory.
 #include "kernels/attention/warp_tile.h"
 #include "kernels/cost/attention.h"
 #include "kernels/primitives/fragments.h"
 
-enum { MMA_M = 16, MMA_K = 16, MMA_K_BYTES = 32, VECTOR_HALVES = 8, MAX_HELD_COPIES = 16 };
+enum { MMA_M = 16, MMA_K = 16, MMA_N = 8, TF32_MMA_K = 8, MMA_K_BYTES = 32, PV_FRAGMENTS = 2, MAX_HELD_COPIES = 16 };
 
 typedef struct MmaAttention {
   AttentionKernel a;
@@ -28,15 +30,18 @@ typedef struct MmaAttention {
 
 // ---- Global to shared memory
 
-static Val smem_byte(KirBuilder *k, Val row, int columns, Val vector) {
-  return k_add(k, k_times(k, row, attention_pitch(columns)), k_times(k, vector, VECTOR_BYTES));
+static Val smem_byte(KirBuilder *k, Val row, const AttentionOperand *operand, Val vector) {
+  return k_add(k, k_times(k, row, attention_pitch(operand)), k_times(k, vector, VECTOR_BYTES));
 }
 
 // Rows past the operand's last become zeros, and so do the columns that round it up to whole MMAs.
 static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val first, int rows, Val to) {
   KirBuilder *k = m->k;
   Gen *gen = m->a.gen;
-  int padded = (int)round_up(operand->columns, MMA_K), vectors = padded / VECTOR_HALVES;
+  int padded = (int)round_up(operand->columns, HEAD_DIM_MULTIPLE),
+      per_vector = VECTOR_BYTES / dtype_size(operand->type);
+  int vectors = padded / per_vector;
+  bool may_pass_last = !dim_proves_multiple(operand->rows, rows) || (m->a.may_pass_last_key && operand != &m->a.query);
   HeadMatrix head = attention_head_matrix(&m->a, operand);
   for (int done = 0; done < rows * vectors; done += m->threads) {
     Val item = k_plus(k, k_thread(k), done % vectors), vector = k_modulo(k, item, vectors);
@@ -44,11 +49,10 @@ static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val firs
     bool is_partial = done + m->threads > rows * vectors;
     if (is_partial && !gen->target->has_cp_async) async_copies_commit(&m->copies);
     if (is_partial) k_if(k, k_with(k, KIR_LT, row, rows));
-    KirAddress from = head_matrix_element(&head, source_row, k_times(k, vector, VECTOR_HALVES));
-    Val inside = gen_below(gen, source_row, operand->rows, m->a.may_pass_last_key ? 0 : rows);
-    if (operand->columns < padded)
-      inside = k_both(k, inside, k_with(k, KIR_LT, vector, operand->columns / VECTOR_HALVES));
-    async_copy(&m->copies, k_add(k, to, smem_byte(k, row, padded, vector)), from, inside);
+    KirAddress from = head_matrix_element(&head, source_row, k_times(k, vector, per_vector));
+    Val inside = may_pass_last ? k_binary(k, KIR_LT, source_row, attention_row_count(&m->a, operand)) : 0;
+    if (operand->columns < padded) inside = k_both(k, inside, k_with(k, KIR_LT, vector, operand->columns / per_vector));
+    async_copy(&m->copies, k_add(k, to, smem_byte(k, row, operand, vector)), from, inside);
     if (!gen->target->has_cp_async && (is_partial || m->copies.held.count >= MAX_HELD_COPIES))
       async_copies_commit(&m->copies);
     if (is_partial) k_end(k);
@@ -60,7 +64,7 @@ static Val stage_byte(const MmaAttention *m, Val iteration) {
 }
 
 // Where V starts within a stage.
-static int v_offset(const MmaAttention *m) { return m->a.block_n * attention_pitch(m->a.head_dim); }
+static int v_offset(const MmaAttention *m) { return m->a.block_n * attention_pitch(&m->a.key); }
 
 static Val block_start(const MmaAttention *m, Val iteration) {
   return attention_block_start(&m->a, k_add(m->k, k_mul(m->k, iteration, m->active_splits), m->split));
@@ -72,14 +76,50 @@ static void copy_key_block(MmaAttention *m, Val iteration) {
   copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)));
 }
 
-// ---- The two products. Each ldmatrix.x4 reads 16 rows of 16 elements, and a lane addresses 8 elements of one row.
+// ---- The two products. Each ldmatrix.x4 reads 16 rows of 32 bytes, and a lane addresses 16 bytes of one row.
+
+// The registers of a fragment. Where the product is split, `low` has what tf32 loses of `high`.
+typedef struct Fragment {
+  Val high[4], low[4];
+} Fragment;
+
+// Rounding A keeps the dropped product of the two low parts unbiased, so B may be truncated, which is cheaper.
+static Fragment fragment_of(const MmaAttention *m, const AttentionOperand *operand, const Val *words, int count,
+                            bool is_a) {
+  KirBuilder *k = m->k;
+  Fragment fragment = {0};
+  bool splits = attention_splits(&m->a, operand);
+  for (int i = 0; i < count; i++) {
+    fragment.high[i] = splits && !is_a ? words[i] : round_for_tf32(k, operand->type, words[i]);
+    if (!splits) continue;
+    Val high = k_convert(k, KIR_BITCAST, KIR_F32, k_with(k, KIR_AND, fragment.high[i], -0x2000));
+    fragment.low[i] = k_sub(k, k_convert(k, KIR_BITCAST, KIR_F32, words[i]), high);
+  }
+  return fragment;
+}
+
+// Tensor cores truncate each sum, so the small terms of a split product have accumulators of their own.
+static void multiply(const MmaAttention *m, DType type, Var sums, Var small_sums, const Fragment *a, const Fragment *b,
+                     int first) {
+  if (a->low[0]) warp_mma(m->k, small_sums, type, a->low, b->high + first);
+  warp_mma(m->k, sums, type, a->high, b->high + first);
+  if (a->low[0]) warp_mma(m->k, small_sums, type, a->high, b->low + first);
+}
+
+static Var zeroed_variables(KirBuilder *k, int count) {
+  Var first = k_variables(k, KIR_F32, count);
+  for (int i = 0; i < count; i++) k_set(k, first + i, k_real(k, KIR_F32, 0));
+  return first;
+}
+
+static int qk_steps(const MmaAttention *m) { return m->a.head_dim * dtype_size(m->a.key.type) / MMA_K_BYTES; }
 
 static Val load_q_fragment(const MmaAttention *m, int k_step, int m_step) {
   KirBuilder *k = m->k;
-  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_A, m->a.type, m->lane);
+  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_A, m->a.query.type, m->lane);
   Val row = k_add(k, k_times(k, m->warp_m, (int64_t)m->tile.rows * 8), lane.row);
-  Val byte = smem_byte(k, row, m->a.head_dim, lane.vector);
-  int offset = m->config.q_offset + m_step * MMA_M * attention_pitch(m->a.head_dim) + k_step * MMA_K_BYTES;
+  Val byte = smem_byte(k, row, &m->a.query, lane.vector);
+  int offset = m->config.q_offset + m_step * MMA_M * attention_pitch(&m->a.query) + k_step * MMA_K_BYTES;
   return ldmatrix_x4(k, k_plus(k, byte, offset), false);
 }
 
@@ -87,44 +127,103 @@ static Val load_q_fragment(const MmaAttention *m, int k_step, int m_step) {
 static void multiply_qk(const MmaAttention *m, Val stage) {
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
-  int head_dim = m->a.head_dim;
-  for (int i = 0; i < tile->rows * tile->keys / QUAD; i++) k_set(k, tile->s + i, k_real(k, KIR_F32, 0));
-  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR, m->a.type, m->lane);
+  const AttentionOperand *key = &m->a.key;
+  int scores = tile->rows * tile->keys / QUAD;
+  for (int i = 0; i < scores; i++) k_set(k, tile->s + i, k_real(k, KIR_F32, 0));
+  Var small = attention_splits(&m->a, key) ? zeroed_variables(k, scores) : 0;
+  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR, key->type, m->lane);
   Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane.row);
-  Val byte = k_add(k, stage, smem_byte(k, row, head_dim, lane.vector));
-  for (int k_step = 0; k_step < head_dim / MMA_K; k_step++) {
-    Val queries[MAX_SCORE_ROWS / 2];
-    for (int i = 0; i < tile->rows / 2; i++)
-      queries[i] = m->config.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
+  Val byte = k_add(k, stage, smem_byte(k, row, key, lane.vector));
+  for (int k_step = 0; k_step < qk_steps(m); k_step++) {
+    Fragment queries[MAX_SCORE_ROWS / 2];
+    for (int i = 0; i < tile->rows / 2; i++) {
+      Val q = m->config.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
+      queries[i] = fragment_of(m, key, (Val[]){q, q + 1, q + 2, q + 3}, 4, true);
+    }
     for (int pair = 0; pair < tile->keys / 16; pair++) {
-      Val keys = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(head_dim) + k_step * MMA_K_BYTES), false);
+      Val b = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(key) + k_step * MMA_K_BYTES), false);
+      Fragment keys = fragment_of(m, key, (Val[]){b, b + 1, b + 2, b + 3}, 4, false);
       for (int mma = 0; mma < tile->rows; mma++) {
         int m_step = mma / 2, half = mma % 2;
-        Val q = queries[m_step], b = keys + half * 2;
-        warp_mma(k, warp_tile_s(tile, 2 * m_step, (2 * pair + half) * PAIR), m->a.type, (Val[]){q, q + 1, q + 2, q + 3},
-                 (Val[]){b, b + 1});
+        Var sums = warp_tile_s(tile, 2 * m_step, (2 * pair + half) * PAIR);
+        multiply(m, key->type, sums, small + sums - tile->s, &queries[m_step], &keys, half * 2);
       }
+    }
+  }
+  for (int i = 0; i < scores && attention_splits(&m->a, key); i++) {
+    Val sum = k_get(k, tile->s + i);
+    k_set(k, tile->s + i, k_add(k, sum, k_get(k, small + i)));
+  }
+}
+
+// P for 16 queries and 8 keys. The MMA's k = q and q + 4 stand for the keys 2q and 2q + 1 that lane q of a quad holds.
+static Fragment tf32_p_fragment(const MmaAttention *m, int m_step, int k_step) {
+  Val words[4];
+  for (int i = 0; i < 4; i++) {
+    Val p = k_get(m->k, warp_tile_s(&m->tile, 2 * m_step + i % 2, k_step * PAIR + i / 2));
+    words[i] = k_convert(m->k, KIR_BITCAST, KIR_I32, p);
+  }
+  return fragment_of(m, &m->a.value, words, 4, true);
+}
+
+// V for those 8 keys and 8 columns. ldmatrix cannot transpose words, but the padded pitch spreads them over the banks.
+static Fragment tf32_v_fragment(const MmaAttention *m, Val stage, int k_step, int fragment) {
+  KirBuilder *k = m->k;
+  int pitch = attention_pitch(&m->a.value);
+  Val row = k_add(k, k_times(k, m->warp_n, m->tile.keys), k_times(k, m->tile.quad_lane, PAIR)), words[PAIR];
+  Val byte = k_add(k, stage, k_add(k, k_times(k, row, pitch), k_times(k, k_over(k, m->lane, QUAD), 4)));
+  for (int i = 0; i < PAIR; i++) {
+    int offset = v_offset(m) + (k_step * TF32_MMA_K + i) * pitch + fragment * MMA_N * 4;
+    words[i] = k_load(k, k_shared_at(k_plus(k, byte, offset)), 4, 0);
+  }
+  return fragment_of(m, &m->a.value, words, PAIR, false);
+}
+
+// O = O * rescale + P V in float32. Each block is summed from zero and added outside the tensor cores, where the sum is
+// rounded, so that their truncation does not grow with the number of keys.
+static void multiply_pv_tf32(const MmaAttention *m, Val stage, const Val *rescales) {
+  KirBuilder *k = m->k;
+  const WarpTile *tile = &m->tile;
+  int m_steps = tile->rows / 2, k_steps = tile->keys / TF32_MMA_K, count = PV_FRAGMENTS * m_steps * 4;
+  Fragment p[MAX_SCORE_COLUMNS / PAIR][MAX_SCORE_ROWS / 2];
+  for (int i = 0; i < k_steps * m_steps; i++)
+    p[i / m_steps][i % m_steps] = tf32_p_fragment(m, i % m_steps, i / m_steps);
+  for (int first = 0; first < m->a.value_dim / MMA_N; first += PV_FRAGMENTS) {
+    Var sums = zeroed_variables(k, 2 * count), small = sums + count;
+    for (int i = 0; i < k_steps * PV_FRAGMENTS; i++) {
+      int k_step = i / PV_FRAGMENTS, fragment = i % PV_FRAGMENTS;
+      Fragment v = tf32_v_fragment(m, stage, k_step, first + fragment);
+      for (int m_step = 0, at = fragment * m_steps * 4; m_step < m_steps; m_step++, at += 4)
+        multiply(m, DT_F32, sums + at, small + at, &p[k_step][m_step], &v, 0);
+    }
+    for (int i = 0; i < count; i++) {
+      int row = i / PAIR % tile->rows;
+      Var output = warp_tile_o(tile, row, (first + i / (m_steps * 4)) * PAIR + i % PAIR);
+      Val sum = k_get(k, sums + i);
+      if (attention_splits(&m->a, &m->a.value)) sum = k_add(k, sum, k_get(k, small + i));
+      k_set(k, output, k_fma(k, k_get(k, output), rescales[row], sum));
     }
   }
 }
 
-// O += P V. V lies with its keys as rows, so ldmatrix transposes it.
+// O += P V in halves. V lies with its keys as rows, so ldmatrix transposes it.
 static void multiply_pv(const MmaAttention *m, Val stage) {
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
   int value_dim = m->a.value_dim;
-  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR_TRANSPOSED, m->a.type, m->lane);
+  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR_TRANSPOSED, m->a.value.type, m->lane);
   Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane.row);
-  Val byte = k_plus(k, k_add(k, stage, smem_byte(k, row, value_dim, lane.vector)), v_offset(m));
+  Val byte = k_plus(k, k_add(k, stage, smem_byte(k, row, &m->a.value, lane.vector)), v_offset(m));
   for (int k_step = 0; k_step < tile->keys / MMA_K; k_step++) {
     Val p[MAX_SCORE_ROWS / 2][4];
     for (int i = 0; i < tile->rows / 2; i++) warp_tile_pack_p(tile, i, k_step, p[i]);
     for (int pair = 0; pair < value_dim / 16; pair++) {
-      Val values = ldmatrix_x4(k, k_plus(k, byte, k_step * MMA_K * attention_pitch(value_dim) + pair * 32), true);
+      Val values = ldmatrix_x4(k, k_plus(k, byte, k_step * MMA_K * attention_pitch(&m->a.value) + pair * 32), true);
       for (int mma = 0; mma < tile->rows; mma++) {
         int m_step = mma / 2, half = mma % 2;
         Val b = values + half * 2;
-        warp_mma(k, warp_tile_o(tile, 2 * m_step, (2 * pair + half) * PAIR), m->a.type, p[m_step], (Val[]){b, b + 1});
+        warp_mma(k, warp_tile_o(tile, 2 * m_step, (2 * pair + half) * PAIR), m->a.value.type, p[m_step],
+                 (Val[]){b, b + 1});
       }
     }
   }
@@ -136,11 +235,11 @@ static void main_loop(MmaAttention *m) {
   const WarpTile *tile = &m->tile;
   bool has_loop = m->config.stages > 1;
   // Every split runs at least one iteration, if need be on keys that are all masked.
-  Val later_blocks = k_sub(k, k_plus(k, attention_block_count(&m->a), -1), m->split);
+  Val later_blocks = k_sub(k, k_plus(k, m->a.key_blocks, -1), m->split);
   Val iterations = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, later_blocks, 0), m->active_splits), 1);
   if (m->config.q_in_registers) {
     async_copies_wait(&m->copies, 0);
-    for (int k_step = 0; k_step < m->a.head_dim / MMA_K; k_step++)
+    for (int k_step = 0; k_step < qk_steps(m); k_step++)
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
   }
   Val iteration = has_loop ? k_for(k, k_int(k, 0), iterations, k_int(k, 1)) : k_int(k, 0);
@@ -156,8 +255,12 @@ static void main_loop(MmaAttention *m) {
   Val rescales[MAX_SCORE_ROWS];
   multiply_qk(m, stage_byte(m, iteration));
   warp_tile_softmax(tile, first_key, rescales);
-  if (has_loop) warp_tile_rescale(tile, rescales);
-  multiply_pv(m, stage_byte(m, iteration));
+  if (m->a.value.type == DT_F32) {
+    multiply_pv_tf32(m, stage_byte(m, iteration), rescales);
+  } else {
+    if (has_loop) warp_tile_rescale(tile, rescales);
+    multiply_pv(m, stage_byte(m, iteration));
+  }
   if (has_loop) k_end(k);
 }
 
@@ -193,12 +296,14 @@ static void merge(const MmaAttention *m, int first_row, const Partials *from, co
   KirBuilder *k = m->k;
   int fragments = m->a.value_dim / 8, warps_n = m->config.warps_n;
   RowStats splits[2][MAX_KV_SPLITS], stats[2];
-  Val rescales[2][MAX_KV_SPLITS];
+  Val rescales[2][MAX_KV_SPLITS], denominators[2] = {0};
   for (int split = 0; split < from->splits; split++) {
     ValVector partial = load_partial(m, from, split, k_int(k, fragments));
     for (int row = 0; row < 2; row++) splits[row][split] = (RowStats){partial.at[row], partial.at[2 + row]};
   }
   for (int row = 0; row < 2; row++) stats[row] = softmax_merge(&m->a, splits[row], from->splits, rescales[row]);
+  for (int row = 0; row < 2 && !onward; row++)
+    denominators[row] = warp_tile_denominator(&m->tile, first_row + row, stats[row]);
   if (onward)
     elements_store(k, DT_F32, partial_address(m, onward, m->split, k_int(k, fragments)), 4,
                    (Val[]){stats[0].max, stats[1].max, stats[0].sum, stats[1].sum}, k_with(k, KIR_EQ, m->warp_n, 0));
@@ -214,7 +319,7 @@ static void merge(const MmaAttention *m, int first_row, const Partials *from, co
     }
     if (onward) elements_store(k, DT_F32, partial_address(m, onward, m->split, fragment), 4, outputs, 0);
     for (int row = 0; row < 2 && !onward; row++)
-      warp_tile_store_pair(&m->tile, first_row + row, fragment, row ? outputs + PAIR : outputs, stats[row].sum);
+      warp_tile_store_pair(&m->tile, first_row + row, fragment, row ? outputs + PAIR : outputs, denominators[row]);
     if (is_partial) k_end(k);
     evaluator_forget(m->tile.epilogue, mark);
   }
@@ -224,16 +329,15 @@ static void store_warp_partials(const MmaAttention *m, int first_row, const Part
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
   int fragments = m->a.value_dim / 8;
-  for (int fragment = 0; fragment <= fragments; fragment++) {
+  for (int fragment = 0; fragment < fragments; fragment++) {
     Val values[4];
-    for (int i = 0; i < 4; i++) {
-      if (fragment < fragments)
-        values[i] = k_get(k, warp_tile_o(tile, first_row + i / PAIR, PAIR * fragment + i % PAIR));
-      else
-        values[i] = i < 2 ? k_get(k, tile->row_max + first_row + i) : warp_tile_row_sum(tile, first_row + i - 2);
-    }
+    for (int i = 0; i < 4; i++)
+      values[i] = k_get(k, warp_tile_o(tile, first_row + i / PAIR, PAIR * fragment + i % PAIR));
     elements_store(k, DT_F32, partial_address(m, to, m->warp_n, k_int(k, fragment)), 4, values, 0);
   }
+  RowStats first = warp_tile_stats(tile, first_row), second = warp_tile_stats(tile, first_row + 1);
+  elements_store(k, DT_F32, partial_address(m, to, m->warp_n, k_int(k, fragments)), 4,
+                 (Val[]){first.max, second.max, first.sum, second.sum}, 0);
 }
 
 // Merges the warps of this thread block, and then, if several are active, the thread blocks of the tile.
@@ -269,7 +373,7 @@ static void merge_and_store(const MmaAttention *m, int first_row) {
 // The number of heads whose tiles are interleaved: as many as keep their K and V in half of the L2 cache.
 static int64_t interleaved_heads(const AttentionKernel *a) {
   Dim heads = a->desc->heads;
-  if (!a->desc->rule.causal || !dim_is_const(heads)) return 1;
+  if (!attention_is_triangular(a) || !dim_is_const(heads)) return 1;
   int64_t head_bytes = MAX(dim_hint(a->desc->keys), 1) * (a->head_dim + a->value_dim) * 2;
   int64_t count = MAX(MIN(dim_hint(heads), a->gen->target->l2_bytes / 2 / head_bytes), 1);
   while (dim_hint(heads) % count) count--;
@@ -296,7 +400,7 @@ static void begin_kernel(MmaAttention *m) {
   int warps = t->warps_m * t->warps_n;
   a->block_m = t->warps_m * t->thread_rows * 8;
   a->block_n = t->warps_n * t->warp_keys;
-  a->may_pass_last_key = t->kv_splits > 1 && dim_low(a->desc->keys) < (int64_t)t->kv_splits * a->block_n;
+  a->may_pass_last_key |= t->kv_splits > 1 && dim_low(a->desc->keys) < (int64_t)t->kv_splits * a->block_n;
   m->threads = warps * WARP_SIZE;
   const char *name = arena_printf(a->gen->arena, "attention_mma_%dx%d_w%d", a->block_m, a->block_n, warps);
   m->k = attention_begin(a, name, m->threads, PAIR);
@@ -308,8 +412,7 @@ static void begin_kernel(MmaAttention *m) {
 static void find_split(MmaAttention *m) {
   KirBuilder *k = m->k;
   int kv_splits = m->config.kv_splits;
-  Val keys = gen_size(m->a.gen, m->a.desc->keys);
-  Val is_long = k_binary(k, KIR_LT, k_int(k, (int64_t)(MIN_SPLIT_KV_BLOCKS - 1) * m->a.block_n), keys);
+  Val is_long = k_binary(k, KIR_LE, k_int(k, MIN_SPLIT_KV_BLOCKS), m->a.key_blocks);
   m->split = kv_splits > 1 ? k_group(k, 1) : k_int(k, 0);
   m->active_splits = kv_splits > 1 ? k_select(k, is_long, k_int(k, kv_splits), k_int(k, 1)) : k_int(k, 1);
 }
@@ -320,8 +423,11 @@ static void generate(const AttentionKernel *kernel) {
   m.config = attention_config_choose(&m.a);
   begin_kernel(&m);
   KirBuilder *k = m.k;
-  find_split(&m);
   find_tile(&m.a);
+  bool awaits_first = attention_keys_depend_on_data(&m.a);
+  if (awaits_first) gen_await_inputs(gen);
+  attention_find_keys(&m.a);
+  find_split(&m);
   Val warp = k_over(k, k_thread(k), WARP_SIZE);
   m.lane = k_modulo(k, k_thread(k), WARP_SIZE);
   m.warp_m = k_over(k, warp, m.config.warps_n);
@@ -330,7 +436,7 @@ static void generate(const AttentionKernel *kernel) {
 
   bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
-  gen_await_inputs(gen);
+  if (!awaits_first) gen_await_inputs(gen);
   copy_key_block(&m, k_int(k, 0));
   copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.config.q_offset));
   async_copies_commit(&m.copies);

@@ -1,4 +1,5 @@
-// Where the rows of Q, K and V lie in global memory. Every attention generator takes its addresses from here.
+// Where the rows of Q, K and V lie in global memory, and the values of the optional inputs. Every attention generator
+// takes its addresses from here.
 #include "kernels/attention/attention.h"
 
 static Dim axis_variable(const AttentionKernel *a, int axis) { return a->gen->step->body.axes[axis].variable; }
@@ -18,8 +19,22 @@ KirAddress head_matrix_element(const HeadMatrix *head, Val row, Val column) {
   return gen_element(head->gen, head->matrix->buffer, k_add(k, row_start, column));
 }
 
+Val attention_row_count(const AttentionKernel *a, const AttentionOperand *operand) {
+  Val rows = gen_size(a->gen, operand->rows);
+  if (operand->matrix == a->query.matrix || !a->readable_keys) return rows;
+  return k_binary(a->k, KIR_MIN, rows, k_with(a->k, KIR_MAX, a->readable_keys, 0));
+}
+
 Val attention_clamp_row(const AttentionKernel *a, const AttentionOperand *operand, Val row) {
-  return k_binary(a->k, KIR_MIN, row, gen_size(a->gen, dim_plus(operand->rows, -1)));
+  Val last = k_plus(a->k, attention_row_count(a, operand), -1);
+  return k_binary(a->k, KIR_MIN, row, a->readable_keys ? k_with(a->k, KIR_MAX, last, 0) : last);
+}
+
+Val attention_input_at(const AttentionKernel *a, AttentionInput input, Val query, int column) {
+  const ElementFunction *function = a->desc->functions[input];
+  if (!function) return 0;
+  Point point = {.at = {a->batch, a->head, attention_clamp_row(a, &a->query, query), k_int(a->k, column)}};
+  return evaluator_value(evaluator_create(a->gen, &function->body, 1), &point, function->value).at[0];
 }
 
 // Query heads that share a KV head show in the offset as a division of the head's number.

@@ -1,9 +1,14 @@
-// The score function, which turns an element of Q K' into the softmax's input: product * scale + bias.
+// The score function, which turns an element of Q K' into the softmax's input: score_ops(product * scale) + bias.
+#include <math.h>
+
 #include "kernels/attention/attention.h"
 
-// A bare product can leave its scale to the factor that exp2 needs anyway. A biased one cannot, since a bias may be so
-// large that the factor would overflow it; nor can a scale that is not positive, since it moves the maximum.
-bool attention_has_score_function(const AttentionKernel *a) { return a->desc->bias || !(a->desc->rule.scale > 0); }
+// A bare product can leave its scale to the factor that exp2 needs anyway, unless the scale is not positive and so
+// moves the maximum.
+bool attention_has_score_function(const AttentionKernel *a) {
+  const AttentionDesc *desc = a->desc;
+  return desc->functions[ATTENTION_INPUT_BIAS] || desc->rule.score_op_count || !(desc->rule.scale > 0);
+}
 
 ScoreRow score_row(const AttentionKernel *a, Point query, int count) {
   Val *keys = NEW(a->gen->arena, Val, count), *key_vectors = NEW(a->gen->arena, Val, count);
@@ -14,7 +19,8 @@ static Point bias_point(const AttentionKernel *a, const ScoreRow *row, int colum
   Point point = row->query;
   Dim vectors = evaluator_extent(a->bias, ATTENTION_AXIS_KEY);
   point.at[ATTENTION_AXIS_KEY] = row->key_vectors[column];
-  point.inside[ATTENTION_AXIS_KEY] = gen_below(a->gen, row->key_vectors[column], vectors, a->block_n / a->bias_width);
+  point.inside[ATTENTION_AXIS_KEY] =
+      gen_below(a->gen, row->key_vectors[column], vectors, a->may_pass_last_key ? 0 : a->block_n / a->bias_width);
   return point;
 }
 
@@ -25,15 +31,39 @@ void score_row_preload(const AttentionKernel *a, const ScoreRow *row) {
   }
 }
 
+// Applies the scale and the score ops, but for a last factor, which is returned so that one FMA can add the bias too.
+static double apply_score_ops(const AttentionKernel *a, Val *score) {
+  KirBuilder *k = a->k;
+  const AttentionRule *rule = &a->desc->rule;
+  double factor = rule->scale;
+  for (const ScoreOp *op = rule->score_ops; op < rule->score_ops + rule->score_op_count; op++) {
+    double joined = op->op == MAP_MUL ? factor * op->operand : op->op == MAP_DIV ? factor / op->operand : 0;
+    if (isnormal((float)joined)) {
+      factor = joined;
+      continue;
+    }
+    Val operands[] = {factor == 1 ? *score : k_mul(k, *score, k_real(k, KIR_F32, factor)),
+                      k_real(k, KIR_F32, op->operand)};
+    *score = element_apply(k, op->op, DT_F32, DT_F32, operands, dtype_is_half(a->value.type));
+    factor = 1;
+  }
+  return factor;
+}
+
+Val score_without_bias(const AttentionKernel *a, Val product) {
+  double factor = apply_score_ops(a, &product);
+  return k_mul(a->k, product, k_real(a->k, KIR_F32, factor));
+}
+
 Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product) {
   KirBuilder *k = a->k;
   if (!attention_has_score_function(a)) return product;
-  if (a->bias && column % a->bias_width == 0) {
+  if (!a->bias) return score_without_bias(a, product);
+  if (column % a->bias_width == 0) {
     Point point = bias_point(a, row, column);
-    row->bias = evaluator_value(a->bias, &point, a->desc->bias);
+    row->bias = evaluator_value(a->bias, &point, a->desc->functions[ATTENTION_INPUT_BIAS]->value);
   }
-  Val scale = k_real(k, KIR_F32, a->desc->rule.scale);
-  Val bias = a->bias ? row->bias.at[column % a->bias_width] : k_real(k, KIR_F32, 0);
+  Val scale = k_real(k, KIR_F32, apply_score_ops(a, &product)), bias = row->bias.at[column % a->bias_width];
   if (k_type(k, bias) == KIR_F32) return k_fma(k, product, scale, bias);
   // A tagged bias: see BIAS_REPLACES.
   Val value = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));
@@ -43,5 +73,5 @@ Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val 
 
 Val score_row_masked(const AttentionKernel *a, ScoreRow *row, int column, Val product) {
   Val score = score_row_unmasked(a, row, column, product);
-  return attention_mask_score(a, score, row->query.at[ATTENTION_AXIS_QUERY], row->keys[column]);
+  return attention_mask_score(a, score, row->query.at[ATTENTION_AXIS_QUERY], row->limits, row->keys[column], 0);
 }

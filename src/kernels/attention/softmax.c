@@ -13,15 +13,42 @@ static Val real(const AttentionKernel *a, double value) { return k_real(a->k, KI
 
 RowStats softmax_initial(const AttentionKernel *a) { return (RowStats){real(a, -INFINITY), real(a, 0)}; }
 
+// Powers are taken as exp2(score * factor - max * factor).
+typedef struct Exponent {
+  Val max, factor;
+} Exponent;
+
+// On tensor cores in half precision, the softmax bounds the speed, so one FMA does both steps. The rounding error of
+// max * factor then scales all powers of a row alike, and cancels in the division.
+static bool uses_one_fma(const AttentionKernel *a) {
+  return !a->gen->target->is_portable && dtype_is_half(a->value.type);
+}
+
+static Exponent exponent_for(const AttentionKernel *a, Val max) {
+  KirBuilder *k = a->k;
+  double factor = attention_has_score_function(a) ? LOG2_E : a->desc->rule.scale * LOG2_E;
+  Exponent e = {k_select(k, k_binary(k, KIR_EQ, max, real(a, -INFINITY)), real(a, 0), max), real(a, factor)};
+  if (!uses_one_fma(a)) return e;
+  // Beyond 2^26 that error could overflow P. A power of two then serves as the factor, since its products are exact.
+  // Scores that large are many units apart unless they are equal, so the factor no longer matters.
+  Val is_huge = k_binary(k, KIR_LT, real(a, 0x1p26 / factor), k_unary(k, KIR_ABS, e.max));
+  e.factor = k_select(k, is_huge, real(a, MIN(exp2(round(log2(factor))), 1)), e.factor);
+  return e;
+}
+
 Val softmax_exp(const AttentionKernel *a, Val score, Val max) {
   KirBuilder *k = a->k;
-  max = k_select(k, k_binary(k, KIR_EQ, max, real(a, -INFINITY)), real(a, 0), max);
-  bool is_scaled = attention_has_score_function(a);
-  double factor = is_scaled ? LOG2_E : a->desc->rule.scale * LOG2_E;
-  // One FMA leaves the rounding error of max * factor in the exponent. Only tensor-core kernels accept that for speed.
-  if (is_scaled || target_lacks_coopmat(a->gen->target, a->type))
-    return k_unary(k, KIR_FAST_EXP2, k_mul(k, k_sub(k, score, max), real(a, factor)));
-  return k_unary(k, KIR_FAST_EXP2, k_fma(k, score, real(a, factor), k_mul(k, max, real(a, -factor))));
+  Exponent e = exponent_for(a, max);
+  if (!uses_one_fma(a)) return k_unary(k, KIR_FAST_EXP2, k_mul(k, k_sub(k, score, e.max), e.factor));
+  return k_unary(k, KIR_FAST_EXP2, k_fma(k, score, e.factor, k_unary(k, KIR_NEG, k_mul(k, e.max, e.factor))));
+}
+
+// The old maximum's product is rounded as it was when its powers were taken.
+Val softmax_rescale(const AttentionKernel *a, Val old_max, Val max) {
+  KirBuilder *k = a->k;
+  if (!uses_one_fma(a)) return softmax_exp(a, old_max, max);
+  Exponent e = exponent_for(a, max);
+  return k_unary(k, KIR_FAST_EXP2, k_sub(k, k_mul(k, old_max, e.factor), k_mul(k, e.max, e.factor)));
 }
 
 Val softmax_reduce(KirBuilder *k, KirOp op, Val start, const Val *values, int count, int chains) {
@@ -34,7 +61,7 @@ Val softmax_reduce(KirBuilder *k, KirOp op, Val start, const Val *values, int co
 }
 
 Val softmax_step(const AttentionKernel *a, RowStats *stats, Val new_max, Val *scores, int count, int chains) {
-  Val rescale = softmax_exp(a, stats->max, new_max);
+  Val rescale = softmax_rescale(a, stats->max, new_max);
   for (int i = 0; i < count; i++) scores[i] = softmax_exp(a, scores[i], new_max);
   stats->max = new_max;
   stats->sum = softmax_reduce(a->k, KIR_ADD, k_mul(a->k, stats->sum, rescale), scores, count, chains);
@@ -45,22 +72,35 @@ RowStats softmax_merge(const AttentionKernel *a, const RowStats *splits, int cou
   RowStats merged = softmax_initial(a);
   for (int i = 0; i < count; i++) merged.max = k_binary(a->k, KIR_MAX, merged.max, splits[i].max);
   for (int i = 0; i < count; i++) {
-    rescales[i] = softmax_exp(a, splits[i].max, merged.max);
+    rescales[i] = softmax_rescale(a, splits[i].max, merged.max);
     merged.sum = k_fma(a->k, splits[i].sum, rescales[i], merged.sum);
   }
   return merged;
 }
 
-Val softmax_normalizer(const AttentionKernel *a, Val sum) {
+Val softmax_denominator(const AttentionKernel *a, Val query, RowStats stats) {
   KirBuilder *k = a->k;
-  Val if_all_masked = real(a, a->desc->rule.empty_row_is_nan ? NAN : 0);
-  return k_select(k, k_binary(k, KIR_EQ, sum, real(a, 0)), if_all_masked, k_unary(k, KIR_FAST_RCP, sum));
+  Val sink = attention_input_at(a, ATTENTION_INPUT_SINK, query, 0);
+  if (!sink) return stats.sum;
+  if (!attention_has_score_function(a)) sink = k_mul(k, sink, real(a, 1 / a->desc->rule.scale));
+  Val total = k_add(k, stats.sum, softmax_exp(a, sink, stats.max));
+  return k_select(k, k_binary(k, KIR_EQ, stats.sum, real(a, 0)), stats.sum, total);
+}
+
+Val softmax_normalize(const AttentionKernel *a, Val output, Val denominator) {
+  KirBuilder *k = a->k;
+  Val is_empty = k_binary(k, KIR_EQ, denominator, real(a, 0)), inverse = k_unary(k, KIR_FAST_RCP, denominator);
+  Val if_empty = real(a, a->desc->rule.empty_row_is_nan ? NAN : 0);
+  if (a->desc->rule.nan_row_is_zero) is_empty = k_unary(k, KIR_NOT, k_binary(k, KIR_LT, real(a, 0), denominator));
+  // The output may then be NaN. So may that of a tile without readable keys, which multiplied an unused row.
+  if (a->desc->rule.nan_row_is_zero || a->readable_keys)
+    return k_select(k, is_empty, if_empty, k_mul(k, output, inverse));
+  return k_mul(k, output, k_select(k, is_empty, if_empty, inverse));
 }
 
 void attention_store(const AttentionKernel *a, Evaluator *epilogue, Point point, const Val *outputs, int count,
-                     Val sum) {
+                     Val denominator) {
   const Body *body = &a->gen->step->body;
-  Val normalizer = softmax_normalizer(a, sum);
-  for (int i = 0; i < count; i++) point.result.at[i] = k_mul(a->k, outputs[i], normalizer);
+  for (int i = 0; i < count; i++) point.result.at[i] = softmax_normalize(a, outputs[i], denominator);
   for (int i = 0; i < body->stores.count; i++) evaluator_store(epilogue, &point, &body->stores.items[i], 0);
 }

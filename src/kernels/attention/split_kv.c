@@ -1,6 +1,8 @@
 // Chooses the KV splits of the portable generators, and merges them. split_kv.h describes the scheme.
 #include "kernels/attention/split_kv.h"
 
+#include "target/attention_limits.h"
+
 enum { MAX_SPLITS = 16, MIN_SPLIT_KEYS = 256, MAX_MERGED_VECTORS = 48, WORKGROUPS_PER_SM = 3 };
 enum { MAX_DECODING_QUERIES = 16, TYPICAL_CACHE_KEYS = 2048 };
 
@@ -14,7 +16,7 @@ static int choose_splits(const SplitKv *split) {
   const Target *target = a->gen->target;
   int64_t keys = MAX(dim_hint(a->desc->keys), attention_is_decoding(a) ? TYPICAL_CACHE_KEYS : 0);
   // FMA workgroups run for longer, so more of them pay for a merge.
-  int per_sm = WORKGROUPS_PER_SM * (target_lacks_coopmat(target, a->type) ? 2 : 1);
+  int per_sm = WORKGROUPS_PER_SM * (attention_uses_fma(target, a->gen->plan->precision, a->value.type) ? 2 : 1);
   int64_t to_fill_gpu = (int64_t)per_sm * target->sm_count / attention_tile_count(a, a->block_m);
   int by_registers = MAX_MERGED_VECTORS / (split_kv_output_vectors(split) + 1);
   int64_t most = MIN(MIN(to_fill_gpu, keys / MIN_SPLIT_KEYS), MIN(MAX_SPLITS, by_registers));
@@ -54,11 +56,12 @@ Val split_kv_has_output(const SplitKv *split, int i) {
 void split_kv_store_row(const SplitKv *split, const PartialRow *row) {
   const AttentionKernel *a = split->a;
   Evaluator *epilogue = evaluator_create(a->gen, &a->gen->step->body, FLOAT4);
+  Val denominator = softmax_denominator(a, split->query.at[ATTENTION_AXIS_QUERY], row->stats);
   for (int i = 0; i < split_kv_output_vectors(split); i++) {
     Point point = split->query;
     point.at[ATTENTION_AXIS_VALUE] = split_kv_vector(split, i);
     point.inside[ATTENTION_AXIS_VALUE] = split_kv_has_output(split, i);
-    attention_store(a, epilogue, point, row->outputs + (ptrdiff_t)i * FLOAT4, FLOAT4, row->stats.sum);
+    attention_store(a, epilogue, point, row->outputs + (ptrdiff_t)i * FLOAT4, FLOAT4, denominator);
   }
 }
 

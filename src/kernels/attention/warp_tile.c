@@ -18,7 +18,7 @@ WarpTile warp_tile_declare(const AttentionKernel *a, int rows, int keys) {
 void warp_tile_start(WarpTile *tile, Val first_query) {
   KirBuilder *k = tile->a->k;
   tile->first_query = first_query;
-  AccumulatorLane lane = accumulator_lane(k, tile->a->type, k_modulo(k, k_thread(k), WARP_SIZE));
+  AccumulatorLane lane = accumulator_lane(k, tile->a->value.type, k_modulo(k, k_thread(k), WARP_SIZE));
   tile->quad_lane = lane.pair;
   tile->thread_query = k_add(k, first_query, lane.row);
   for (int i = 0; i < tile->rows * tile->a->value_dim / QUAD; i++) k_set(k, tile->o + i, k_real(k, KIR_F32, 0));
@@ -26,6 +26,7 @@ void warp_tile_start(WarpTile *tile, Val first_query) {
   for (int row = 0; row < tile->rows; row++) {
     k_set(k, tile->row_max + row, initial.max);
     k_set(k, tile->row_sum + row, initial.sum);
+    tile->limits[row] = attention_key_limits(tile->a, k_plus(k, tile->thread_query, (int64_t)row * 8));
   }
 }
 
@@ -61,34 +62,50 @@ static ScoreRow thread_scores(const WarpTile *tile, Val first_key, int row) {
   return scores;
 }
 
+// Where most blocks are known to have no bias, the others load theirs when they need it.
 void warp_tile_preload_bias(const WarpTile *tile, Val first_key) {
+  if (tile->a->unbiased.start) return;
   for (int row = 0; tile->a->bias && row < tile->rows; row++) {
     ScoreRow scores = thread_scores(tile, first_key, row);
     score_row_preload(tile->a, &scores);
   }
 }
 
-static void apply_score_function(const WarpTile *tile, Val first_key) {
+static void set_scores(const WarpTile *tile, Val first_key, bool is_biased) {
   KirBuilder *k = tile->a->k;
   for (int row = 0; row < tile->rows; row++) {
     ScoreRow scores = thread_scores(tile, first_key, row);
     for (int column = 0; column < scores.count; column++) {
       Var score = warp_tile_s(tile, row, column);
-      k_set(k, score, score_row_unmasked(tile->a, &scores, column, k_get(k, score)));
+      Val product = k_get(k, score);
+      k_set(k, score,
+            is_biased ? score_row_unmasked(tile->a, &scores, column, product) : score_without_bias(tile->a, product));
     }
   }
 }
 
-// Most key blocks hold no masked key, so the whole warp branches around the mask.
+static void apply_score_function(const WarpTile *tile, Val first_key) {
+  KirBuilder *k = tile->a->k;
+  Val is_biased = attention_any_biased(tile->a, first_key, tile->keys);
+  if (is_biased) k_if(k, is_biased);
+  set_scores(tile, first_key, true);
+  if (!is_biased) return;
+  k_else(k);
+  set_scores(tile, first_key, false);
+  k_end(k);
+}
+
+// Most key blocks hold no masked key, so the threads branch around the mask.
 static void apply_mask(const WarpTile *tile, Val first_key) {
   const AttentionKernel *a = tile->a;
   KirBuilder *k = a->k;
-  k_if(k, attention_any_masked(a, tile->first_query, first_key, tile->keys));
+  KeyRange narrowest = {tile->limits[tile->rows - 1].start, tile->limits[0].end};
+  k_if(k, attention_any_masked(a, tile->first_query, tile->rows * 8, narrowest, first_key, tile->keys));
   for (int row = 0; row < tile->rows; row++) {
     Val query = row_point(tile, row).at[ATTENTION_AXIS_QUERY], base = thread_first_key(tile, first_key);
     for (int column = 0; column < tile->keys / QUAD; column++) {
       Var score = warp_tile_s(tile, row, column);
-      k_set(k, score, attention_mask_score_at(a, k_get(k, score), query, base, key_offset(column)));
+      k_set(k, score, attention_mask_score(a, k_get(k, score), query, tile->limits[row], base, key_offset(column)));
     }
   }
   k_end(k);
@@ -134,31 +151,37 @@ void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words) 
   for (int i = 0; i < 4; i++) {
     Var pair = warp_tile_s(tile, 2 * m_step + i % 2, (2 * k_step + i / 2) * PAIR);
     Val low = k_get(k, pair);
-    words[i] = k_pack_halves(k, tile->a->type, low, k_get(k, pair + 1));
+    words[i] = k_pack_halves(k, tile->a->value.type, low, k_get(k, pair + 1));
   }
 }
 
-Val warp_tile_row_sum(const WarpTile *tile, int row) {
-  return reduce_quad(tile->a->k, KIR_ADD, k_get(tile->a->k, tile->row_sum + row));
+RowStats warp_tile_stats(const WarpTile *tile, int row) {
+  KirBuilder *k = tile->a->k;
+  Val max = k_get(k, tile->row_max + row);
+  return (RowStats){max, reduce_quad(k, KIR_ADD, k_get(k, tile->row_sum + row))};
 }
 
-void warp_tile_store_pair(const WarpTile *tile, int row, Val fragment, const Val *pair, Val sum) {
+Val warp_tile_denominator(const WarpTile *tile, int row, RowStats stats) {
+  return softmax_denominator(tile->a, row_point(tile, row).at[ATTENTION_AXIS_QUERY], stats);
+}
+
+void warp_tile_store_pair(const WarpTile *tile, int row, Val fragment, const Val *pair, Val denominator) {
   const AttentionKernel *a = tile->a;
   Point point = row_point(tile, row);
   point.at[ATTENTION_AXIS_VALUE] = k_add(a->k, k_times(a->k, fragment, QUAD), tile->quad_lane);
   if (a->value.columns < a->value_dim)
     point.inside[ATTENTION_AXIS_VALUE] = k_with(a->k, KIR_LT, fragment, a->value.columns / 8);
-  attention_store(a, tile->epilogue, point, pair, PAIR, sum);
+  attention_store(a, tile->epilogue, point, pair, PAIR, denominator);
 }
 
 void warp_tile_store(const WarpTile *tile) {
   KirBuilder *k = tile->a->k;
   for (int row = 0; row < tile->rows; row++) {
-    Val sum = warp_tile_row_sum(tile, row);
+    Val denominator = warp_tile_denominator(tile, row, warp_tile_stats(tile, row));
     for (int column = 0; column < tile->a->value.columns / QUAD; column += PAIR) {
       Val pair[PAIR];
       for (int i = 0; i < PAIR; i++) pair[i] = k_get(k, warp_tile_o(tile, row, column + i));
-      warp_tile_store_pair(tile, row, k_int(k, column / PAIR), pair, sum);
+      warp_tile_store_pair(tile, row, k_int(k, column / PAIR), pair, denominator);
     }
   }
 }

@@ -25,10 +25,11 @@ typedef struct WarpTile {
   Var s, o, row_max, row_sum;    // S becomes P in place
   Val first_query, thread_query; // the warp's first, and the thread's
   Val quad_lane;
+  KeyRange limits[MAX_SCORE_ROWS];
 } WarpTile;
 
 WarpTile warp_tile_declare(const AttentionKernel *a, int rows, int keys);
-// Starts on the warp's queries of the tile in hand.
+// Starts on the warp's queries of the tile in hand. It reads memory if attention_keys_depend_on_data.
 void warp_tile_start(WarpTile *tile, Val first_query);
 Var warp_tile_s(const WarpTile *tile, int row, int column);
 Var warp_tile_o(const WarpTile *tile, int row, int column);
@@ -41,9 +42,10 @@ void warp_tile_rescale(const WarpTile *tile, const Val *rescales);
 // P for the 16 queries and 16 keys with these numbers, as the four words of an A operand.
 void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words);
 
-Val warp_tile_row_sum(const WarpTile *tile, int row); // over the quad
+RowStats warp_tile_stats(const WarpTile *tile, int row); // over the quad
+Val warp_tile_denominator(const WarpTile *tile, int row, RowStats stats);
 // Normalises and stores the thread's two outputs in one row of that fragment of O.
-void warp_tile_store_pair(const WarpTile *tile, int row, Val fragment, const Val *pair, Val sum);
+void warp_tile_store_pair(const WarpTile *tile, int row, Val fragment, const Val *pair, Val denominator);
 void warp_tile_store(const WarpTile *tile);
 
 #endif

@@ -47,6 +47,9 @@ typedef struct WorkTile {
 // Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries.
 static bool accepts(const AttentionKernel *a) {
   if (!target_has_tma_wgmma(a->gen->target) || MAX(a->head_dim, a->value_dim) > MAX_HEAD_DIM_WGMMA) return false;
+  const ElementFunction *const *functions = a->desc->functions;
+  // Blocks that end at a key from data would leave the vectors of a bias unaligned.
+  if (a->value.type == DT_F32 || (functions[ATTENTION_INPUT_KEY_END] && functions[ATTENTION_INPUT_BIAS])) return false;
   if (attention_tile_count(a, WGMMA_M) < a->gen->target->sm_count / 2) return false;
   if (dim_hint(a->desc->queries) <= WGMMA_M / 2) return false;
   HeadStrides strides;
@@ -152,7 +155,8 @@ static WorkTile begin_tile_loop(WgmmaAttention *w) {
   a->batch = at[0];
   a->head = at[1];
   a->first_query = k_times(k, k_select(k, k_with(k, KIR_EQ, k_modulo(k, at[2], 2), 0), late, early), a->block_m);
-  return (WorkTile){iteration, attention_block_count(a)};
+  attention_find_keys(a);
+  return (WorkTile){iteration, a->key_blocks};
 }
 
 static void end_tile_loop(const WgmmaAttention *w, const WorkTile *work, Val first_load) {
@@ -201,7 +205,7 @@ static void issue_qk(const WgmmaAttention *w, const WorkTile *work, Val load) {
   for (int column = 0; column < w->a.head_dim; column += MMA_K) {
     int panel = column / BOX_COLUMNS * PANEL_ROW_BYTES, in_panel = column % BOX_COLUMNS * 2;
     k_wgmma(k, (Wgmma){.accumulators = w->tile.s,
-                       .type = w->a.type,
+                       .type = w->a.value.type,
                        .n = w->a.block_n,
                        .a_tile = k_plus(k, queries, panel * w->q.rows + in_panel),
                        .b_tile = k_plus(k, keys, panel * w->keys.rows + in_panel),
@@ -220,7 +224,7 @@ static void issue_pv(const WgmmaAttention *w, Val load) {
   for (int key = 0; key < w->a.block_n; key += MMA_K) {
     Val values = k_plus(k, stage_byte(k, &w->values, load), (int64_t)key * PANEL_ROW_BYTES);
     k_wgmma(k, (Wgmma){.accumulators = w->tile.o,
-                       .type = w->a.type,
+                       .type = w->a.value.type,
                        .n = w->a.value_dim,
                        .a_registers = &words[key / QUAD],
                        .b_tile = values,
@@ -296,14 +300,15 @@ static void choose_tiling(WgmmaAttention *w) {
   const AttentionDesc *desc = a->desc;
   int64_t sms = a->gen->target->sm_count, queries = dim_hint(desc->queries);
   int64_t all_queries = dim_hint(desc->batch) * dim_hint(desc->heads) * queries;
-  bool is_narrow = MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS;
+  bool has_bias = desc->functions[ATTENTION_INPUT_BIAS], is_narrow = MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS;
   w->consumers = queries <= WGMMA_M || attention_tile_count(a, WGMMA_M) <= sms ? 1 : 2;
   // Narrow heads spend longer in the softmax than in the products, which leaves room for a third warpgroup.
-  if (is_narrow && !desc->bias && queries >= 1024 && all_queries >= 4 * sms * 3 * WGMMA_M) w->consumers = 3;
+  if (is_narrow && !has_bias && queries >= 1024 && all_queries >= 4 * sms * 3 * WGMMA_M) w->consumers = 3;
   a->block_m = w->consumers * WGMMA_M;
-  a->block_n = (desc->bias && !is_narrow) || typical_size(desc->keys) <= 64 ? 64 : 128;
+  a->block_n = (has_bias && !is_narrow) || typical_size(desc->keys) <= 64 ? 64 : 128;
+  a->ends_blocks_at_end = desc->functions[ATTENTION_INPUT_KEY_END];
   Dim tiles = attention_tiles(a);
-  w->tiles_in_a_row = desc->rule.causal && dim_hint(tiles) > sms ? 2 : 1;
+  w->tiles_in_a_row = attention_is_triangular(a) && dim_hint(tiles) > sms ? 2 : 1;
   w->thread_blocks = dim_min(dim_ceil_div(tiles, dim_const(w->tiles_in_a_row)), dim_const(sms));
 }
 

@@ -20,9 +20,11 @@ typedef struct AttentionCandidate {
 } AttentionCandidate;
 
 typedef struct AttentionSearch {
+  const AttentionKernel *kernel;
   Gen *gen;
   const Target *target;
   int head_dim, value_dim;
+  int key_halves, value_halves; // the size of a row, in units of 16 bits
   bool is_causal;
   int64_t heads, queries, keys;        // that the kernel is tuned for; the heads of the whole batch
   int64_t max_keys;                    // that it must serve
@@ -37,9 +39,10 @@ static int64_t tile_count(const AttentionSearch *s, const AttentionConfig *t) {
   return s->heads * ceil_div(s->queries, block_m(t));
 }
 
+// Split products hold their small terms apart, and P in two parts.
 static int thread_registers(const AttentionSearch *s, const AttentionConfig *t) {
-  return t->thread_rows * (t->warp_keys + s->value_dim + (t->q_in_registers ? s->head_dim / 2 : 0)) / 4 +
-         OTHER_REGISTERS;
+  int scores = attention_splits(s->kernel, &s->kernel->value) ? 2 * t->warp_keys + 48 : t->warp_keys;
+  return t->thread_rows * (scores + s->value_dim + (t->q_in_registers ? s->key_halves / 2 : 0)) / 4 + OTHER_REGISTERS;
 }
 
 // Each scheduler has a quarter of the register file, and this is what one lane of it has.
@@ -50,9 +53,12 @@ static int lane_registers(const Target *target) { return target->sm_registers / 
 // What one warp spends on one key block.
 static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t) {
   const AttentionCosts *c = &cost_parameters(s->gen)->attention;
-  double kv_columns = s->head_dim + s->value_dim, mmas = t->thread_rows * t->warp_keys * kv_columns / 256;
+  const AttentionKernel *a = s->kernel;
+  int mma_columns = s->key_halves * (attention_splits(a, &a->key) ? 3 : 1) +
+                    s->value_halves * (attention_splits(a, &a->value) ? 3 : 1);
+  double kv_columns = s->key_halves + s->value_halves, mmas = t->thread_rows * t->warp_keys * mma_columns / 256.0;
   double copies = block_n(t) * kv_columns / (8.0 * WARP_SIZE * warps(t));
-  double reads = (t->warp_keys * kv_columns + (t->q_in_registers ? 0 : t->thread_rows * 8 * s->head_dim)) / 64;
+  double reads = (t->warp_keys * kv_columns + (t->q_in_registers ? 0 : t->thread_rows * 8 * s->key_halves)) / 64;
   return c->mma_ns * mmas + t->thread_rows * (c->softmax_key_ns * t->warp_keys + c->softmax_row_ns) +
          c->copy_ns * copies + c->shared_read_ns * reads;
 }
@@ -89,10 +95,10 @@ static double attention_cost(const AttentionSearch *s, const AttentionConfig *t)
 // ---- The candidates ----
 
 static void lay_out_shared_memory(const AttentionSearch *s, AttentionConfig *t) {
-  t->stage_bytes = block_n(t) * (attention_pitch(s->head_dim) + attention_pitch(s->value_dim));
+  t->stage_bytes = block_n(t) * (attention_pitch(&s->kernel->key) + attention_pitch(&s->kernel->value));
   t->q_offset = (t->stages - t->q_in_registers) * t->stage_bytes;
   int merge_bytes = t->warps_n > 1 ? (warps(t) * WARP_SIZE * (s->value_dim / 8 + 1) + 1) * VECTOR_BYTES : 0;
-  int q_end = t->q_offset + block_m(t) * attention_pitch(s->head_dim);
+  int q_end = t->q_offset + block_m(t) * attention_pitch(&s->kernel->key);
   t->shared_bytes = MAX(MAX(t->stages * t->stage_bytes, q_end), merge_bytes);
 }
 
@@ -110,7 +116,7 @@ static bool fits(const AttentionSearch *s, const AttentionConfig *t) {
 static void consider(AttentionSearch *s, AttentionConfig t) {
   int64_t max_blocks = ceil_div(s->max_keys, block_n(&t));
   t.stages = max_blocks > 1 ? 2 : 1;
-  if (t.q_in_registers && (t.stages == 1 || s->head_dim > MAX_REGISTER_HEAD_DIM)) return;
+  if (t.q_in_registers && (t.stages == 1 || s->key_halves > MAX_REGISTER_HEAD_DIM)) return;
   bool is_half_empty = s->keys <= block_n(&t) / 2 && block_n(&t) > MIN_WARP_KEYS;
   if (is_half_empty || (int64_t)(t.warps_m - 1) * t.thread_rows * 8 >= MAX(s->queries, 1)) return;
   int64_t sms_per_tile = s->target->sm_count / MAX(tile_count(s, &t), 1);
@@ -142,10 +148,13 @@ AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
   Gen *gen = kernel->gen;
   const Axis *axes = gen->step->body.axes;
   AttentionSearch *s = NEW(gen->arena, AttentionSearch, 1);
-  *s = (AttentionSearch){.gen = gen,
+  *s = (AttentionSearch){.kernel = kernel,
+                         .gen = gen,
                          .target = gen->target,
                          .head_dim = kernel->head_dim,
                          .value_dim = kernel->value_dim,
+                         .key_halves = kernel->head_dim * dtype_size(kernel->key.type) / 2,
+                         .value_halves = kernel->value_dim * dtype_size(kernel->value.type) / 2,
                          .is_causal = kernel->desc->rule.causal,
                          .heads = dim_hint(axes[0].extent) * dim_hint(axes[1].extent),
                          .queries = dim_hint(axes[2].extent),

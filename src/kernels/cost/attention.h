@@ -3,9 +3,10 @@
 #define TERCEL_KERNELS_COST_ATTENTION_H
 
 #include "kernels/attention/warp_tile.h"
+#include "target/attention_limits.h"
 
 enum {
-  MAX_KV_SPLITS = 8,
+  MAX_KV_SPLITS = 16,
   MIN_SPLIT_KV_BLOCKS = 4, // with fewer key blocks than this at run time, the first split takes them all
   MAX_REGISTER_HEAD_DIM = 256,
 };
@@ -20,7 +21,14 @@ typedef struct AttentionConfig {
 } AttentionConfig;
 
 // The bytes from one row to the next in shared memory. Padding by a vector avoids bank conflicts in ldmatrix.
-static inline int attention_pitch(int elements) { return elements * 2 + VECTOR_BYTES; }
+static inline int attention_pitch(const AttentionOperand *operand) {
+  return (int)round_up(operand->columns, HEAD_DIM_MULTIPLE) * dtype_size(operand->type) + VECTOR_BYTES;
+}
+
+// Whether a product of such operands takes three passes of tf32 to be as accurate as float32.
+static inline bool attention_splits(const AttentionKernel *a, const AttentionOperand *operand) {
+  return operand->type == DT_F32 && a->gen->plan->precision == PRECISION_FP32;
+}
 
 AttentionConfig attention_config_choose(const AttentionKernel *kernel);
 

@@ -23,32 +23,32 @@ static void add_mask(Attention *attention, Node *mask) {
     attention_add_bias(attention, mask);
 }
 
-// `side` is -1 for the keys before each query and 1 for those after it.
-static void mask_window(const Op *op, Attention *attention, Node *distance, const char *name, int side) {
+// The number of keys that a query sees on one side of it, or -1 for all.
+static int64_t window_size(const Op *op, const char *name) {
   int64_t size = attr_int(op, name, -1);
   REQUIRE(size >= -1, "attribute '%s' cannot be %lld", name, (long long)size);
-  if (size < 0 || size >= INT32_MAX) return;
-  attention_mask(attention, g_with_number(MAP_LE, g_with_number(MAP_MUL, distance, side), (double)size), -INFINITY);
+  return size >= INT32_MAX / 2 ? -1 : size;
 }
 
 // The queries follow the past. In a static cache they are the last of each sequence's keys, so no diagonal is common to
-// the batch and causality becomes a mask.
+// the batch.
 static void mask_by_position(Op *op, Attention *attention, Dim past) {
-  Dim queries = node_dim(attention->q, 2);
-  Node *key = key_positions(attention), *length = has_input(op, 6) ? per_sequence(in(op, 6)) : NULL;
-  Node *first = length ? g_sub(length, g_dim(op->graph, queries)) : g_dim(op->graph, past);
-  Node *distance = g_sub(key, g_add(positions(op->graph, queries, 2, 4), first));
-  bool is_causal = attr_int(op, "is_causal", 0);
-  if (length) {
-    REQUIRE(!has_input(op, 4), "nonpad_kv_seqlen cannot be combined with a past");
-    attention_mask(attention, is_causal ? g_with_number(MAP_LE, distance, 0) : g_binary(MAP_LT, key, length),
-                   -INFINITY);
-  } else {
-    attention->rule.causal = is_causal;
-    attention->rule.causal_offset = past;
+  int64_t left = window_size(op, "left_window_size"), right = window_size(op, "right_window_size");
+  if (attr_int(op, "is_causal", 0)) right = 0;
+  if (!has_input(op, 6)) {
+    attention->rule.causal = right >= 0;
+    attention->rule.causal_offset = dim_plus(past, right);
+    attention->rule.has_window = left >= 0;
+    attention->rule.window_offset = dim_plus(past, -left);
+    return;
   }
-  mask_window(op, attention, distance, "left_window_size", -1);
-  mask_window(op, attention, distance, "right_window_size", 1);
+  REQUIRE(!has_input(op, 4), "nonpad_kv_seqlen cannot be combined with a past");
+  Dim queries = node_dim(attention->q, 2);
+  Node *length = per_sequence(in(op, 6));
+  Node *places = g_add(positions(op->graph, queries, 2, 4), g_sub(length, g_dim(op->graph, queries)));
+  attention->key_end =
+      right < 0 ? length : g_binary(MAP_MIN, length, g_with_number(MAP_ADD, places, (double)right + 1));
+  if (left >= 0) attention->key_start = g_with_number(MAP_SUB, places, (double)left);
 }
 
 // The softmax is in float32 or wider whatever `softmax_precision` allows.

@@ -1,4 +1,4 @@
-// Heads, rotary positions, and attention with the extras that the primitive lacks.
+// Heads, rotary positions, and the attention primitive in the terms of the operators.
 #include "onnx/ops/heads.h"
 
 #include <math.h>
@@ -74,60 +74,18 @@ Node *shared_by_heads(Node *x, Dim heads) {
   return repeat_elements(x, 1, wanted / own, heads);
 }
 
-static Node *capped(Node *scores, double cap) {
-  return cap > 0 ? g_with_number(MAP_MUL, g_unary(MAP_TANH, g_with_number(MAP_DIV, scores, cap)), cap) : scores;
-}
-
-// A row of hidden keys gives zeros, as in the primitive.
-static Node *weights_of(Node *scores, Node *sink) {
-  Node *peak = g_reduce(MAP_MAX, scores, 1U << 3), *zero = number_like(scores, 0);
-  if (sink) peak = g_binary(MAP_MAX, peak, sink);
-  Node *powers = g_unary(MAP_EXP, g_sub(scores, peak)), *total = g_reduce(MAP_ADD, powers, 1U << 3);
-  if (sink) total = g_add(total, g_unary(MAP_EXP, g_sub(sink, peak)));
-  Node *weights = g_div(powers, total);
-  return g_select(g_with_number(MAP_EQ, peak, -INFINITY), zero, weights);
-}
-
-static Attended attend_in_stages(Attention a) {
-  Graph *graph = a.q->graph;
-  if (a.rule.causal) {
-    Node *last_seen =
-        g_iota(graph, SHAPE(node_dim(a.q, 2), dim_const(1)), dim_add(graph_axis(graph, 0), a.rule.causal_offset));
-    attention_mask(&a, g_binary(MAP_LE, key_positions(&a), last_seen), -INFINITY);
-  }
-  Attended stages = {.products =
-                         widened(g_batched_matmul(g_with_number(MAP_MUL, a.q, a.rule.scale), swap_last_axes(a.k)))};
-  stages.capped = capped(stages.products, a.softcap);
-  stages.biased = plus_optional(stages.capped, a.bias);
-  Node *sink = a.sink ? along_axis(g_cast(a.sink, stages.biased->type), 1, 4) : NULL;
-  stages.weights = g_cast(weights_of(stages.biased, sink), a.v->type);
-  stages.output = g_batched_matmul(stages.weights, a.v);
-  return stages;
-}
-
-// A sink is a key of zeros in front of the others, with a value of zeros and its score as the bias.
-static Attention with_sink_as_key(Attention a) {
-  Node *bias = a.bias ? a.bias : number_like(a.q, 0), *sink = along_axis(g_cast(a.sink, bias->type), 1, 4);
-  bias = g_add(bias, g_broadcast(number_like(bias, 0), key_positions(&a)->shape));
-  Dim one = dim_const(1), none = dim_const(0);
-  a.k = g_pad(a.k, 2, one, none, NULL);
-  a.v = g_pad(a.v, 2, one, none, NULL);
-  a.bias = g_select(g_with_number(MAP_EQ, key_positions(&a), 0), sink, g_pad(bias, 3, one, none, NULL));
-  a.rule.causal_offset = dim_plus(a.rule.causal_offset, 1);
-  return a;
-}
-
-static Attention with_shared_heads(Attention a) {
-  a.k = shared_by_heads(a.k, node_dim(a.q, 1));
-  a.v = shared_by_heads(a.v, node_dim(a.q, 1));
-  return a;
-}
-
 Attended attend(Attention a) {
+  Dim heads = node_dim(a.q, 1);
+  AttentionInputs inputs = {{a.q, shared_by_heads(a.k, heads)}};
+  inputs.at[ATTENTION_INPUT_V] = g_cast(shared_by_heads(a.v, heads), a.q->type);
+  inputs.at[ATTENTION_INPUT_BIAS] = a.bias;
+  inputs.at[ATTENTION_INPUT_KEY_START] = a.key_start;
+  inputs.at[ATTENTION_INPUT_KEY_END] = a.key_end;
+  if (a.sink) inputs.at[ATTENTION_INPUT_SINK] = along_axis(a.sink, 1, 4);
   a.rule.scale = score_scale(a.q, a.rule.scale);
-  Attention fused = with_shared_heads(a.sink ? with_sink_as_key(a) : a);
-  Node *plain = g_attention(fused.q, fused.k, g_cast(fused.v, a.q->type), fused.bias, fused.rule);
-  Attended stages = attend_in_stages(with_shared_heads(a));
-  stages.output = a.softcap > 0 ? g_cast(stages.output, a.q->type) : plain;
-  return stages;
+  ScoreOp capping[] = {{MAP_DIV, (float)a.softcap}, {MAP_TANH, 0}, {MAP_MUL, (float)a.softcap}};
+  for (int i = 0; i < COUNT_OF(capping) && a.softcap > 0; i++) a.rule.score_ops[a.rule.score_op_count++] = capping[i];
+  Node *output = g_attention_of(inputs, a.rule);
+  AttentionStages stages = attention_in_stages(&inputs, &a.rule);
+  return (Attended){output, stages.products, stages.scored, stages.masked, stages.weights};
 }

@@ -17,9 +17,12 @@ double score_scale(const Node *q, double given); // the usual one if 0 is given
 Node *rotate(Node *x, int head_axis, Node *cosines, Node *sines, bool interleaved);
 
 typedef struct Attention {
-  Node *q, *k, *v;    // keys and values may have fewer heads than the queries
-  Node *bias;         // or NULL
-  Node *sink;         // or NULL: a score for each head that joins the softmax and has no value
+  Node *q, *k, *v; // keys and values may have fewer heads than the queries
+  Node *bias;      // or NULL
+  Node *sink;      // or NULL: a score for each head that joins the softmax and has no value
+  // NULL, or integers that broadcast to [batch, 1, queries, 1] and never fall from one query to the next. A query sees
+  // the keys from its start up to its end, and rows from the last query's end on are never read.
+  Node *key_start, *key_end;
   AttentionRule rule; // a scale of 0 is the usual one
   double softcap;     // 0 for none; it bounds the products before the bias is added
 } Attention;

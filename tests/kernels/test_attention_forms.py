@@ -1,0 +1,59 @@
+"""Masks, lengths, score functions and types stay inside the fused attention kernels, and give the right values."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.support import attention_cases
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+
+SETTINGS = [
+    ("cpu", "fp32"),
+    ("sm_90", "fp16"),
+    ("sm_90", "fp32"),
+    slow("sm_86", "fp32"),
+    slow("sm_86", "tf32"),
+    slow("sm_86", "fp16"),
+    slow("sm_75", "fp16"),
+    *((backend, precision) for backend in gpu_backends() for precision in ("fp32", "tf32", "fp16")),
+]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("attention")
+    for kind, cases in (("forms", attention_cases.cases()), ("float32", attention_cases.float32_cases())):
+        for name, case in cases.items():
+            case.write(root / kind / name)
+    return root
+
+
+def kernels(folder, backend, precision):
+    report = on_backend(backend, "inspect", folder / "model.onnx", f"--precision={precision}", "--json")
+    return json.loads(succeeded(report))["plan"]["segments"][0]["kernels"]
+
+
+@pytest.mark.parametrize(("backend", "precision"), SETTINGS)
+def test_results(root, backend, precision):
+    bound = 2e-6 if precision == "fp32" else 1e-3
+    succeeded(on_backend(backend, "test", root / "forms", f"--precision={precision}", f"--relative-l2={bound}"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_all_are_fused(root, precision):
+    for folder in (root / "forms").iterdir():
+        steps = [kernel["step"] for kernel in kernels(folder, "sm_90", precision)]
+        assert "attention" in steps and "matmul" not in steps, folder.name
+
+
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+def test_split_passes_are_as_accurate_as_float32(root, backend):
+    succeeded(on_backend(backend, "test", root / "float32", "--relative-l2=5e-7"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_86", "sm_90", *gpu_backends()])
+def test_each_product_has_its_own_type(tmp_path, backend):
+    case = attention_cases.half_scores_for_float32_values(attention_cases.heads(1, 2, 50, 70))
+    assert case.outputs["y"].dtype == np.float32
+    succeeded(on_backend(backend, "test", case.write(tmp_path), "--relative-l2=1e-6"))

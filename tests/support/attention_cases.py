@@ -1,0 +1,167 @@
+"""Attention with each kind of mask and score function, against a float64 reference.
+
+Most cases have enough tiles for the wgmma kernel, and small heads, so that the interpreter runs them quickly.
+"""
+
+import numpy as np
+from onnx import TensorProto
+
+from tests.support.harness import Case, node
+
+RANDOM = np.random.default_rng(16)
+LOWEST = np.finfo(np.float32).min
+
+
+def heads(batch, count, queries, keys, depth=16, kv_heads=None):
+    """The values are exact in half, so that a narrower precision does not move large scores."""
+    shapes = {"q": (count, queries), "k": (kv_heads or count, keys), "v": (kv_heads or count, keys)}
+    return {name: np.float32(np.float16(RANDOM.standard_normal((batch, *s, depth)))) for name, s in shapes.items()}
+
+
+def products(inputs):
+    q, k = np.float64(inputs["q"]), np.float64(inputs["k"])
+    return q @ k.repeat(q.shape[1] // k.shape[1], 1).swapaxes(2, 3) / np.sqrt(q.shape[3])
+
+
+def attended(scores, v):
+    """A row without keys gives zeros."""
+    powers = np.exp(scores - np.maximum(scores.max(-1, keepdims=True), -1e300))
+    weights = powers / np.maximum(powers.sum(-1, keepdims=True), 1e-300)
+    return (weights @ np.float64(v).repeat(scores.shape[1] // v.shape[1], 1)).astype(v.dtype)
+
+
+def spelt_out(inputs, between, scores, constants=None):
+    """`between` makes `scores` of the scaled products `s`."""
+    nodes = [
+        node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]),
+        node("MatMul", ["q", "kt"], ["products"]),
+        node("Mul", ["products", "scale"], ["s"]),
+        *between,
+        node("Softmax", ["scores"], ["p"]),
+        node("MatMul", ["p", "v"], ["y"]),
+    ]
+    scale = inputs["q"].dtype.type(inputs["q"].shape[3] ** -0.5)
+    return Case(nodes, inputs, {"y": attended(scores, inputs["v"])}, {"scale": scale, **(constants or {})})
+
+
+def masked(inputs, pattern, lengths, replaces=False, left_padded=False):
+    """A constant pattern AND a padding mask, filled with the lowest float, as transformers' exports have them."""
+    keys = np.arange(pattern.shape[-1])
+    inputs["tokens"] = ((keys[::-1] if left_padded else keys) < np.array(lengths)[:, None])[:, None, None]
+    between = [node("And", ["pattern", "tokens"], ["seen"])]
+    if replaces:
+        between += [node("Where", ["seen", "s", "lowest"], ["scores"])]
+    else:
+        between += [node("Where", ["seen", "zero", "lowest"], ["mask"]), node("Add", ["s", "mask"], ["scores"])]
+    scores = np.where(pattern & inputs["tokens"], products(inputs), LOWEST)
+    return spelt_out(inputs, between, scores, {"pattern": pattern, "zero": np.float32(0), "lowest": LOWEST})
+
+
+def mild_causal_mask(length):
+    """One hidden key outweighs the mask."""
+    inputs = heads(1, 2, length, length)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 256, 0
+    inputs["k"][:, :, -1, 0] = 256
+    mask = np.triu(np.full((length, length), -1e4, np.float32), 1)
+    return spelt_out(inputs, [node("Add", ["s", "mask"], ["scores"])], products(inputs) + mask, {"mask": mask})
+
+
+def huge_scores(count, length):
+    inputs = heads(1, count, length, length)
+    inputs["q"], inputs["k"] = inputs["q"] * 2**13, inputs["k"] * 2**13
+    inputs["q"][:, :, ::2] /= 2**9
+    inputs["k"][:, :, -1] = inputs["k"][:, :, 0]
+    return operator(inputs)
+
+
+def capped(inputs):
+    between = [node("Div", ["s", "cap"], ["a"]), node("Tanh", ["a"], ["b"]), node("Mul", ["b", "cap"], ["c"])]
+    inputs["bias"] = np.float32(RANDOM.standard_normal(products(inputs).shape))
+    scores = 2 * np.tanh(products(inputs) / 2) + inputs["bias"]
+    return spelt_out(inputs, [*between, node("Add", ["c", "bias"], ["scores"])], scores, {"cap": np.float32(2)})
+
+
+def clamped_and_shifted(inputs):
+    between = [
+        node("Clip", ["s", "low", "high"], ["c"]),
+        node("ReduceMax", ["c", "last"], ["max"]),
+        node("Sub", ["c", "max"], ["scores"]),
+    ]
+    constants = {"low": np.float32(-1), "high": np.float32(0.5), "last": np.int64([-1])}
+    return spelt_out(inputs, between, products(inputs).clip(-1, 0.5), constants)
+
+
+def guarded_against_nan(inputs):
+    """As PyTorch's exporters write scaled_dot_product_attention."""
+    case = spelt_out(inputs, [node("Identity", ["s"], ["scores"])], products(inputs), {"zero": np.float32(0)})
+    guard = [node("IsNaN", ["p"], ["bad"]), node("Where", ["bad", "zero", "p"], ["weights"])]
+    case.nodes[-1:] = [*guard, node("MatMul", ["weights", "v"], ["y"])]
+    inputs["q"][0, 0, 3, 0], case.outputs["y"][0, 0, 3] = np.nan, 0
+    inputs["k"][0, 1, 5, 0], case.outputs["y"][0, 1] = np.nan, 0
+    return case
+
+
+def half_scores_for_float32_values(inputs):
+    inputs["q"], inputs["k"] = np.float16(inputs["q"]), np.float16(inputs["k"])
+    inputs["v"] *= np.float32(1.0001)
+    return spelt_out(inputs, [node("Cast", ["s"], ["scores"], to=TensorProto.FLOAT)], products(inputs))
+
+
+def operator(inputs, lengths=None, **attributes):
+    """ONNX's Attention. With `lengths`, the rows after each sequence's keys hold NaN."""
+    queries, keys = inputs["q"].shape[2], np.arange(inputs["k"].shape[2])
+    ends = np.array(lengths or len(keys)).reshape(-1, 1, 1, 1)
+    distance = keys - (np.arange(queries)[:, None] + (ends - queries if lengths else 0))
+    right = 0 if attributes.get("is_causal") else attributes.get("right_window_size", np.inf)
+    seen = (keys < ends) & (distance <= right) & (-distance <= attributes.get("left_window_size", np.inf))
+    scores, cap = products(inputs), attributes.get("softcap")
+    y = attended(np.where(seen, cap * np.tanh(scores / cap) if cap else scores, -np.inf), inputs["v"])
+    if lengths:
+        inputs |= {name: np.where(keys[:, None] < ends, inputs[name], np.nan) for name in "kv"}
+        inputs["lengths"] = np.int64(lengths)
+    names = ["q", "k", "v", *(["", "", "", "lengths"] if lengths else [])]
+    return Case([node("Attention", names, ["y"], **attributes)], inputs, {"y": y}, opset=25)
+
+
+def cases():
+    distance = np.arange(330) - np.arange(330)[:, None]
+    documents = np.arange(330) // 140
+    return {
+        "window_and_padding": masked(heads(2, 6, 330, 330), abs(distance) <= 20, [330, 200]),
+        "causal_and_left_padding": masked(heads(2, 6, 330, 330), distance <= 0, [330, 100], left_padded=True),
+        "documents": masked(heads(1, 10, 330, 330), documents == documents[:, None], [300], replaces=True),
+        "mask_with_holes": masked(heads(1, 10, 330, 330), (distance <= 0) & (distance % 3 == 0), [330]),
+        "padding": masked(heads(3, 16, 40, 600), np.ones((1, 600), bool), [600, 70, 0]),
+        "mild_causal_mask": mild_causal_mask(150),
+        "huge_scores": huge_scores(24, 150),
+        "huge_scores_of_one_head": huge_scores(1, 150),
+        "guarded_against_nan": guarded_against_nan(heads(1, 3, 20, 300)),
+        "capped": capped(heads(1, 2, 70, 90)),
+        "clamped_and_shifted": clamped_and_shifted(heads(1, 2, 30, 50)),
+        "window": operator(heads(1, 12, 330, 384), left_window_size=37, right_window_size=5),
+        "causal_window": operator(heads(1, 2, 256, 256), is_causal=1, left_window_size=70, softcap=3.0),
+        "prompts": operator(heads(3, 8, 150, 512, kv_heads=2), [301, 150, 17], is_causal=1),
+        "prompts_in_a_window": operator(heads(2, 12, 130, 512), [500, 131], is_causal=1, left_window_size=150),
+        "decoding": operator(heads(4, 8, 1, 2048, 64, kv_heads=2), [2048, 1301, 7, 0], is_causal=1),
+        "decoding_in_a_window": operator(heads(2, 6, 1, 1024, kv_heads=1), [1000, 30], left_window_size=600),
+        "drafted_tokens": operator(heads(2, 6, 5, 700, kv_heads=2), [690, 3], is_causal=1, left_window_size=300),
+        "few_queries": operator(heads(1, 4, 6, 40, kv_heads=2), is_causal=1, left_window_size=2),
+        "heads_of_192": operator(heads(1, 24, 130, 130, 192), is_causal=1),
+    }
+
+
+def float32_cases():
+    """Full float32 inputs of any magnitude, and many keys, whose sums must not drift."""
+
+    def scaled(size, queries, keys, depth):
+        inputs = heads(1, 2, queries, keys, depth)
+        for name, factor in (("q", size), ("k", 1 / size), ("v", size)):
+            inputs[name] = np.float32((RANDOM.standard_normal(inputs[name].shape) + (name == "v")) * factor)
+        return operator(inputs)
+
+    return {
+        "ordinary": scaled(1, 64, 200, 128),
+        "large": scaled(1e30, 40, 100, 64),
+        "small": scaled(1e-30, 40, 100, 40),
+        "many_keys": scaled(1, 33, 4000, 32),
+    }
