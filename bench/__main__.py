@@ -36,6 +36,19 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--peers", type=list_of(TORCH_PEERS), default="graph", help=f"none, or of {', '.join(TORCH_PEERS)}")
 
 
+def _add_tokens_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", nargs="+", metavar="MODEL", help="a folder, or seeded: llama-1b, qwen-600m-q4, llama-8b, llama-8b-q4")
+    add("--provider", default="cuda", help="Tercel's; onnxruntime-genai takes CUDA unless this is cpu")
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="an option of the library")
+    add("--prompts", type=int, nargs="+", default=[128, 2048], help="their lengths; the batch takes the first")
+    add("--tokens", type=int, default=256, help="in each answer")
+    add("--context", type=int, default=4096, help="the capacity of the cache")
+    add("--batch", type=int, default=16, help="concurrent requests")
+    add("--rounds", type=int, default=3, help="timed generations")
+    add("--json", type=Path, metavar="FILE", help="write the figures there")
+
+
 def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
     add_session_flags(parser)
     _add_stripped_flag(parser)
@@ -116,6 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_run_flags(command("run", "check and time Tercel and the peers"))
     _add_check_flags(command("check", "fill stripped models and check Tercel against ONNX Runtime on each"))
     _add_generate_flags(command("generate", "check and time greedy generation with a cache that grows in place"))
+    _add_tokens_flags(command("tokens", "time language models beside onnxruntime-genai"))
     _add_latency_flags(command("latency", "measure how steady latency and memory are"))
     _add_quantized_flags(command("quantized", "check and time 4-bit and 8-bit models beside float16"))
     _add_startup_flags(command("startup", "time the first result from ONNX, the kernel cache and engines"))
@@ -168,6 +182,11 @@ def main() -> int:
         from bench.studies import generation
 
         return 0 if generation.run(settings, obtain(settings, generation.MODEL)) else 1
+    if settings.command == "tokens":
+        from bench.studies import tokens
+
+        tokens.run(settings)
+        return 0
     if settings.command == "latency":
         from bench.studies import latency
 

@@ -161,7 +161,7 @@ def chat_model(folder: Path, shape: ChatShape, packed: bool, context: int = 4096
         b.nodes[-1].output.extend(["", "", f"{normalized}_sum"])
         return f"{normalized}_sum", normalized
 
-    x = b.add("Gather", b.weight("weights", min(shape.vocabulary, context), width), "input_ids")
+    x = b.add("Gather", b.weight("weights", shape.vocabulary, width), "input_ids")
     h, presents = b.norm(x, width), []
     for layer in range(shape.layers):
         pasts = [f"past_key_values.{layer}.{kind}" for kind in ("key", "value")]
