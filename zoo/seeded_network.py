@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from zoo.seeding import seeded_weight
 
 
-def _seed_parameters(network: nn.Module) -> None:
+def _seed_parameters(network: nn.Module, gain: float) -> None:
     """Default initialisation hides faults: it leaves biases, and some heads, at zero."""
     random, number = np.random.default_rng(0), 0
     for module in network.modules():
@@ -24,7 +24,7 @@ def _seed_parameters(network: nn.Module) -> None:
                 fan_in = math.prod(shape[1:])
                 if getattr(module, "transposed", False):
                     fan_in = math.prod(shape) / shape[1] / math.prod(module.stride)
-                values = seeded_weight(number, shape, np.asarray(fan_in**-0.5))
+                values = seeded_weight(number, shape, np.asarray(gain * fan_in**-0.5))
                 number += 1
             elif isinstance(module, _BatchNorm):
                 values = random.uniform(0.3, 1.3, shape)  # centred on the ReLU's kink, a deep random network is chaotic
@@ -43,9 +43,9 @@ def _calibrate(norm: Any, inputs: tuple[Tensor, ...]) -> None:
 
 
 @torch.no_grad()
-def seed(network: nn.Module, sample: Callable[[], list[Tensor]]) -> None:
+def seed(network: nn.Module, sample: Callable[[], list[Tensor]], gain: float = 1) -> None:
     """Every call gives the same weights. `sample` makes inputs, and is called only if there are batch norms."""
-    _seed_parameters(network)
+    _seed_parameters(network, gain)
     hooks = [norm.register_forward_pre_hook(_calibrate) for norm in network.modules() if isinstance(norm, _BatchNorm)]
     if hooks:
         network(*sample())

@@ -95,7 +95,7 @@ def seeded(row: Architecture, device: str, layers: int = 0) -> Adapter:
     if layers:
         _shorten(network, layers)
     few = {size: min(count, 2) if size == "batch" else count for size, count in row.sizes.items()}
-    seed(network.to(device), lambda: tensors(row, device, torch.float32, few, seed=1))
+    seed(network.to(device), lambda: tensors(row, device, torch.float32, few, seed=1), row.gain)
     return network
 
 

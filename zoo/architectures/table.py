@@ -21,9 +21,12 @@ class Architecture:
     inputs: tuple[Input, ...]
     sizes: Sizes  # at which the open sizes are timed
     exporter: str  # of the float16 file
+    gain: float  # of the weights. Below 1 where residual sums without norms would grow
 
 
-def _row(name: str, source: str, inputs: str, call: str = "plain", by: str = "dynamo", **settings: Any) -> Architecture:
+def _row(
+    name: str, source: str, inputs: str, call: str = "plain", by: str = "dynamo", gain: float = 1, **settings: Any
+) -> Architecture:
     """Each word of `inputs` is NAME:KIND:SIZES, in which an open size is written NAME=TIMED."""
     specs, sizes = [], dict[str, int]()
     for word in inputs.split():
@@ -32,7 +35,7 @@ def _row(name: str, source: str, inputs: str, call: str = "plain", by: str = "dy
         sizes |= {size: int(timed) for size, _, timed in shape if timed}
         extents = tuple(size if timed else int(size) for size, _, timed in shape)
         specs.append(Input(port, kind, extents, VOCABULARY if port == "input_ids" else 1000))  # type: ignore[arg-type]
-    return Architecture(name, source, settings, call, tuple(specs), sizes, by)
+    return Architecture(name, source, settings, call, tuple(specs), sizes, by, gain)
 
 
 def _image(batch: int | str, height: int | str, width: int | str | None = None, name: str = "image") -> str:
@@ -106,7 +109,7 @@ KINDS = {
     ],
     "super-resolution": [
         _row("esrgan", "local.Esrgan", _image(1, "height=256", "width=256"), by=TS, blocks=6),
-        _row("edsr", "local.Edsr", _image(1, "height=360", "width=640")),
+        _row("edsr", "local.Edsr", _image(1, "height=360", "width=640"), gain=0.8),
         _row("swin2sr", "transformers.Swin2SRForImageSuperResolution", _image(1, 128), by=TS, embed_dim=60,
              depths=[4] * 2, num_heads=[6] * 2, upsampler="pixelshuffledirect"),
     ],
@@ -127,7 +130,7 @@ KINDS = {
     ],
     "vocoders": [
         _row("hifigan", "transformers.SpeechT5HifiGan", "mel:normal:1,frames=500,80", by=TS, normalize_before=False),
-        _row("dac", "transformers.DacModel", "latent:normal:1,1024,frames=250", "decoder"),
+        _row("dac", "transformers.DacModel", "latent:normal:1,1024,frames=250", "decoder", gain=0.6),
         _row("vocos", "local.Vocos", "mel:normal:batch=8,100,frames=937"),
     ],
     "text in images": [
