@@ -47,6 +47,7 @@ static const Flag FLAGS[] = {
     {"providers", "P,...", BENCH, COMMA_LIST, FIELD(providers), 0, 0, "its providers (default: --provider)"},
     {"no-bias", NULL, BENCH, SWITCH, FIELD(no_bias), 0, 0, "leave out its bias"},
     {"causal", NULL, BENCH, SWITCH, FIELD(causal), 0, 0, "make its attention causal"},
+    {"html", "FILE", PROFILE, TEXT, FIELD(html), 0, 0, "write a page that shows the time each kernel loses"},
     {"trace", "FILE", PROFILE, TEXT, FIELD(trace), 0, 0, "write a Chrome trace, which Perfetto opens"},
     {"rtol", "X", TEST, NUMBER, FIELD(rtol), 0, 1e30, "relative tolerance (default: data.json's, or 1e-3)"},
     {"atol", "X", TEST, NUMBER, FIELD(atol), 0, 1e30, "absolute tolerance (default: data.json's, or 1e-7)"},
@@ -55,7 +56,8 @@ static const Flag FLAGS[] = {
     {"quiet", NULL, TEST, SWITCH, FIELD(quiet), 0, 0, "list only the cases that fail"},
     {"code", NULL, INSPECT, SWITCH, FIELD(code), 0, 0, "show the steps and the generated code"},
     {"json", NULL, MAKES_INPUTS | DEVICES, SWITCH, FIELD(json), 0, 0, "print JSON"},
-    {"provider", "P", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "auto (default), or one that 'tercel devices' lists"},
+    {"provider", "P", OPENS_MODEL, LIBRARY_OPTION, FIELD(provider), 0, 0,
+     "auto (default), or one that 'tercel devices' lists"},
     {"device", "N", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "the provider's device (default 0)"},
     {"precision", "P", OPENS_MODEL, LIBRARY_OPTION, FIELD(precision), 0, 0, "fp32 (default), tf32, fp16 or bf16"},
     {"target", "CARD", OPENS_MODEL, LIBRARY_OPTION, 0, 0, 0, "compile as for this card, such as sm_86"},
@@ -83,6 +85,8 @@ static Failure parse_number(const Flag *flag, const char *text, double *number) 
 
 static Failure set_option(Arguments *arguments, const char *key, const char *value) {
   TRY(checked(tercel_options_set(arguments->options, key, value)));
+  if (!strcmp(key, "provider")) arguments->provider = value;
+  if (!strcmp(key, "target")) arguments->target = value;
   return ends_with(key, "weights") ? checked(tercel_options_set(arguments->reference, key, value)) : NULL;
 }
 

@@ -24,7 +24,7 @@ typedef struct Arguments {
   Words operands, inputs, shapes, ranges, sizes, types, providers;
   tercel_options *options;
   tercel_options *reference; // for the CPU in fp32, with the same weights
-  const char *output, *output_dir, *io, *html, *trace, *op, *precision;
+  const char *output, *output_dir, *io, *html, *trace, *op, *precision, *provider, *target;
   double runs, warmup, rate, threads, rtol, atol, relative_l2;
   bool check, json, code, quiet, weightless, portable, no_bias, causal, verbose, help;
 } Arguments;

@@ -59,3 +59,9 @@ Failure write_file(const char *path, ByteSpan head, ByteSpan body) {
   fflush(stdout); // the path may lead there
   return checked(tercel_write_file(path, 2, (const void *[]){head.data, body.data}, (size_t[]){head.size, body.size}));
 }
+
+void buffer_html(FileBuffer *buffer, const char *text, tercel_escape_form form) {
+  char *safe = escaped(text, form);
+  for (const char *at = safe; *at; at++) buffer_printf(buffer, strchr("<>&'\"", *at) ? "&#%d;" : "%c", *at);
+  free(safe);
+}

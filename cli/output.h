@@ -16,7 +16,8 @@ typedef struct FileBuffer {
 } FileBuffer;
 
 void buffer_printf(FileBuffer *buffer, const char *format, ...) PRINTF_LIKE(2);
-void buffer_json(FileBuffer *buffer, const char *text);    // quoted and escaped
+void buffer_json(FileBuffer *buffer, const char *text); // quoted and escaped
+void buffer_html(FileBuffer *buffer, const char *text, tercel_escape_form form);
 Failure buffer_save(FileBuffer *buffer, const char *path); // and releases it
 
 Failure write_file(const char *path, ByteSpan head, ByteSpan body); // see tercel_write_file

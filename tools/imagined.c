@@ -2,8 +2,7 @@
 
 #include <stdio.h>
 
-#include "device/interpreter/provider.h"
-#include "device/webgpu/device.h"
+#include "device/dry/provider.h"
 #include "emit/ptx/ptx.h"
 #include "emit/spirv/spirv.h"
 #include "emit/wgsl/wgsl.h"
@@ -20,14 +19,7 @@ static Program *visit_kernels(Device *device, Plan *plan) {
 }
 
 static Device *open_imagined(DeviceRequest request) {
-  bool is_webgpu = request.target && !strcmp(request.target, "webgpu");
-  if (is_webgpu) request.target = NULL;
-  Device *device = interpreter_open(request);
-  if (is_webgpu) {
-    WebgpuOptions requested = webgpu_read_request((DeviceRequest){.limits = "default"});
-    device->target = webgpu_choose_target(
-        &(WebgpuConnection){.kind = WEBGPU_DISCRETE, .capabilities = requested.capabilities}, requested);
-  }
+  Device *device = dry_open(request);
   ops = *device->ops;
   ops.compile = visit_kernels;
   device->ops = &ops;

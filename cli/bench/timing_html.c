@@ -1,7 +1,6 @@
 // A benchmark's results as one page that needs nothing else: latency over time, and the text of the terminal.
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "bench/timing.h"
 #include "output.h"
@@ -23,12 +22,6 @@ static int column_of(const Plot *plot, const Sample *sample) {
 
 static double height_of(const Plot *plot, double microseconds) {
   return HEIGHT * (1 - log(fmax(microseconds, plot->least) / plot->least) / log(plot->most / plot->least));
-}
-
-static void put_escaped(FileBuffer *file, const char *text, tercel_escape_form form) {
-  char *safe = escaped(text, form);
-  for (const char *at = safe; *at; at++) buffer_printf(file, strchr("<>&'\"", *at) ? "&#%d;" : "%c", *at);
-  free(safe);
 }
 
 static void draw_axes(const Plot *plot) {
@@ -74,9 +67,9 @@ static void write_page(FileBuffer *file, const Timing *timing, const Workload *w
   for (size_t i = 0; i < timing->count; i++) plot.first = fmin(plot.first, timing->samples[i].start);
   buffer_printf(file, "<!doctype html>\n<meta charset='utf-8'><title>tercel bench</title>\n"
                       "<body style='font: 14px sans-serif; max-width: 1040px; margin: 2em auto'>\n<h1>");
-  put_escaped(file, workload->arguments->operands.items[0], TERCEL_ESCAPE_LINE);
+  buffer_html(file, workload->arguments->operands.items[0], TERCEL_ESCAPE_LINE);
   buffer_printf(file, "</h1>\n<p>Latency over time on ");
-  put_escaped(file, json_text(&workload->plan.json, "device"), TERCEL_ESCAPE_LINE);
+  buffer_html(file, json_text(&workload->plan.json, "device"), TERCEL_ESCAPE_LINE);
   buffer_printf(file, "</p>\n<svg viewBox='-100 -10 %d %d' font-size='12'>\n", WIDTH + 140, HEIGHT + 40);
   draw_axes(&plot);
   draw_runs(&plot, timing);
@@ -88,7 +81,7 @@ static void write_page(FileBuffer *file, const Timing *timing, const Workload *w
   }
   char *text = timing_text(timing, workload);
   buffer_printf(file, "</p>\n<pre>");
-  put_escaped(file, text, TERCEL_ESCAPE_LINES);
+  buffer_html(file, text, TERCEL_ESCAPE_LINES);
   buffer_printf(file, "</pre>\n");
   free(text);
 }

@@ -64,6 +64,7 @@ static void print_plan(const Json *plan) {
     JSON_EACH (kernel, json_get(segment, "kernels")) {
       print("  %-28s ", json_text(kernel, "name"));
       print_nodes(kernel);
+      JSON_EACH (note, json_get(kernel, "notes")) print("      %s\n", note->text);
     }
   }
   JSON_EACH (step, json_get(plan, "host_steps")) {
@@ -103,18 +104,42 @@ static void print_code(const Json *code) {
   }
 }
 
+// A target other than this machine's own is planned without a device, since `auto` may find none that can run it.
+static Failure choose_provider(const Arguments *arguments) {
+  if (!arguments->target || (arguments->provider && strcmp(arguments->provider, "auto") != 0)) return NULL;
+  tercel_devices *devices = NULL;
+  TRY(checked(tercel_devices_list(&devices)));
+  const tercel_device *first = tercel_devices_item(devices, 0);
+  bool is_here = first && !strcmp(first->target, arguments->target);
+  tercel_devices_release(devices);
+  return is_here ? NULL : checked(tercel_options_set(arguments->options, "provider", "dry"));
+}
+
+// A run on provider dry ends with a device error at its first kernel, having compiled all up to there.
+static Failure run_to_compile(Workload *workload) {
+  tercel_error *error = tercel_context_run(workload->context);
+  bool is_dry = !strcmp(tercel_session_provider(workload->session), "dry");
+  if (!error || !is_dry || tercel_error_code(error) != TERCEL_ERROR_DEVICE) return checked(error);
+  tercel_error_release(error);
+  return NULL;
+}
+
+static bool is_whole(const Workload *workload) {
+  const Json *segments = json_get(&workload->plan.json, "segments");
+  return segments->count == 1 &&
+         json_number(segments->items, "end_node") >= json_number(&workload->model.json, "nodes");
+}
+
 // Opening compiles a model whose sizes are all fixed. Any other needs a run.
 static Failure compile(Workload *workload, Report *code, Report *loading) {
   size_t unsupported = json_get(&workload->model.json, "unsupported")->count;
   if (unsupported) return text_of("%zu unsupported node%s", unsupported, unsupported == 1 ? "" : "s");
+  TRY(choose_provider(workload->arguments));
   TRY(workload_open(workload));
   TRY(report_of_context(workload->context, "plan", &workload->plan));
-  const Json *segments = json_get(&workload->plan.json, "segments");
-  bool is_whole =
-      segments->count == 1 && json_number(segments->items, "end_node") >= json_number(&workload->model.json, "nodes");
-  if (!is_whole || workload->feed.count) {
+  if (!is_whole(workload) || workload->feed.count) {
     TRY(workload_generate_inputs(workload));
-    TRY(checked(tercel_context_run(workload->context)));
+    TRY(run_to_compile(workload));
     TRY(report_of_context(workload->context, "plan", &workload->plan));
   }
   TRY(report_of_context(workload->context, "loading", loading));
@@ -133,6 +158,8 @@ static Failure inspect(Workload *workload) {
            code.text ? code.text : "null");
   } else if (!failure) {
     print_plan(&workload->plan.json);
+    if (!strcmp(tercel_session_provider(workload->session), "dry") && !is_whole(workload))
+      printf("the rest of the model depends on data, so only a device can plan it\n");
     print_fit(json_get(&workload->model.json, "engine"), &loading.json);
     print_code(&code.json);
   }

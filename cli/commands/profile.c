@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "commands/commands.h"
+#include "commands/profile.h"
 #include "output.h"
 #include "workload.h"
 
@@ -12,6 +13,7 @@ enum { WARMUP_RUNS = 3 };
 typedef struct Total {
   const char *name;
   double microseconds, calls, flops, bytes;
+  double lost; // NAN where the roofline is unknown
 } Total;
 
 typedef struct Totals {
@@ -31,6 +33,7 @@ static void add_to_totals(Totals *totals, Total kernel) {
   total->calls += kernel.calls;
   total->flops += kernel.flops;
   total->bytes += kernel.bytes;
+  total->lost += kernel.lost;
 }
 
 static int slowest_first(const void *a, const void *b) {
@@ -39,13 +42,18 @@ static int slowest_first(const void *a, const void *b) {
 }
 
 static void print_heading(const char *last) {
-  printf("\n%10s %6s %6s %9s %8s  %s\n", "us", "%", "calls", "GFLOP/s", "GB/s", last);
+  printf("\n%10s %6s %6s %9s %8s %6s %8s  %s\n", "us", "%", "calls", "GFLOP/s", "GB/s", "roof %", "lost us", last);
 }
 
 static void print_row(Total row, double all_microseconds) {
   double nanoseconds = fmax(row.microseconds * 1e3, 1);
-  print("%10.1f %6.1f %6.0f %9.1f %8.1f  %s", row.microseconds, 100 * row.microseconds / fmax(all_microseconds, 1e-3),
-        row.calls, row.flops / nanoseconds, row.bytes / nanoseconds, row.name);
+  printf("%10.1f %6.1f %6.0f %9.1f %8.1f ", row.microseconds, 100 * row.microseconds / fmax(all_microseconds, 1e-3),
+         row.calls, row.flops / nanoseconds, row.bytes / nanoseconds);
+  if (isnan(row.lost))
+    printf("%6s %8s", "-", "-");
+  else
+    printf("%6.0f %8.1f", 100 - 1e5 * row.lost / nanoseconds, row.lost);
+  print("  %s", row.name);
 }
 
 // As "float16[1x128x768], float16[768x768]". The caller frees it.
@@ -63,8 +71,13 @@ static char *tensors_text(const Json *kernel, bool written) {
 
 static Total total_of(const Json *kernel) {
   double calls = json_number(kernel, "calls");
-  return (Total){json_text(kernel, "name"), json_number(kernel, "microseconds"), calls,
-                 json_number(kernel, "flops") * calls, json_number(kernel, "bytes") * calls};
+  const Json *lost = json_get(kernel, "lost_microseconds");
+  return (Total){json_text(kernel, "name"),
+                 json_number(kernel, "microseconds"),
+                 calls,
+                 json_number(kernel, "flops") * calls,
+                 json_number(kernel, "bytes") * calls,
+                 lost->kind == JSON_NUMBER ? lost->number : NAN};
 }
 
 static void print_profile(const Json *profile) {
@@ -80,7 +93,7 @@ static void print_profile(const Json *profile) {
       printf(": ");
       print_nodes(kernel);
       char *inputs = tensors_text(kernel, false), *outputs = tensors_text(kernel, true);
-      printf("%47s%s -> %s\n", "", inputs, outputs);
+      printf("%63s%s -> %s\n", "", inputs, outputs);
       free(inputs);
       free(outputs);
     }
@@ -135,6 +148,7 @@ static Failure write_trace(const char *path, const Json *profile) {
 static Failure profile(Workload *workload) {
   TRY(workload_open(workload));
   TRY(workload_check_output(workload, workload->arguments->trace));
+  TRY(workload_check_output(workload, workload->arguments->html));
   TRY(workload_generate_inputs(workload));
   for (int i = 0; i < WARMUP_RUNS; i++) TRY(checked(tercel_context_run(workload->context)));
   TRY(report_of_context(workload->context, "profile", &workload->plan));
@@ -142,6 +156,8 @@ static Failure profile(Workload *workload) {
     puts(workload->plan.text);
   else
     print_profile(&workload->plan.json);
+  if (workload->arguments->html)
+    TRY(profile_write_html(workload->arguments->html, workload->arguments->operands.items[0], &workload->plan.json));
   return workload->arguments->trace ? write_trace(workload->arguments->trace, &workload->plan.json) : NULL;
 }
 

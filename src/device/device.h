@@ -25,6 +25,7 @@ typedef struct KernelInfo {
   const char *name; // the generator and its choices: "matmul_wgmma_128x256"
   const char *code; // the text given to the driver, or NULL
   int shared_bytes;
+  bool uses_tensor_cores;
 } KernelInfo;
 
 typedef enum WaitStyle { WAIT_AUTO, WAIT_SPIN, WAIT_SLEEP } WaitStyle;
@@ -80,6 +81,7 @@ struct Device {
   const char *provider; // "cpu", "cuda"
   char name[128], driver[64];
   int64_t memory_bytes;
+  PeakRates peak;           // of this very card, whatever the target; cleared if they are unknown
   const void *memory_space; // devices of one provider and number share memory only if this is equal too
   bool is_adopted;          // the application's own, which it may use between its calls: nothing may then touch it
   Target target;

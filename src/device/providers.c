@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "device/cpu/device.h"
 #include "device/cuda/provider.h"
+#include "device/dry/provider.h"
 #include "device/interpreter/provider.h"
 #include "device/vulkan/provider.h"
 #include "device/webgpu/provider.h"
@@ -19,6 +20,9 @@ const Provider PROVIDERS[] = {
     {0},
 };
 
+// It has no device to list, and `auto` never takes it.
+static const Provider DRY = {"dry", dry_open, NULL, AUTO_LAST_RESORT};
+
 static const struct {
   const char *alias, *name;
 } ALIASES[] = {
@@ -29,6 +33,7 @@ static const struct {
 
 const Provider *provider_named(const char *name) {
   if (same_word(name, "auto")) return NULL;
+  if (same_word(name, DRY.name)) return &DRY;
   for (int i = 0; i < COUNT_OF(ALIASES); i++)
     if (same_word(name, ALIASES[i].alias)) name = ALIASES[i].name;
   for (const Provider *provider = PROVIDERS; provider->name; provider++)

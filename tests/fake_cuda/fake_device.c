@@ -176,6 +176,8 @@ CudaResult cuDeviceGetAttribute(int *value, CudaEnum attribute, int card) {
   int shared_kilobytes = fake.architecture == 90 ? 227 : fake.architecture == 80 ? 163 : 99;
   switch (attribute) {
   case CUDA_UNITS: *value = 100; break;
+  case CUDA_MEMORY_KILOHERTZ: *value = 2500000; break;
+  case CUDA_MEMORY_BUS_BITS: *value = 4096; break;
   case CUDA_CACHE_BYTES: *value = 32 << 20; break;
   case CUDA_UNIT_THREADS: *value = fake.architecture == 90 ? 2048 : 1536; break;
   case CUDA_MAJOR: *value = fake.architecture / 10; break;

@@ -87,7 +87,7 @@ static void write_buffer(Json *json, BufferUse use, const int64_t *sizes) {
   json_close(json, '}');
 }
 
-void report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_charged) {
+Work report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_charged) {
   BufferUses uses = {.arena = json->text.arena};
   double flops = 0, bytes = 0;
   for (int i = 0; i <= steps[0]->bundled_steps; i++) {
@@ -103,6 +103,8 @@ void report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_c
     bytes += fmin(reach * dtype_size(use->buffer->type), (double)buffer_bytes(use->buffer, sizes));
   }
   json_close(json, ']');
-  json_integer(json, "flops", is_charged ? (int64_t)fmin(flops, 9e18) : 0);
-  json_integer(json, "bytes", is_charged ? (int64_t)bytes : 0);
+  Work work = is_charged ? (Work){flops, bytes} : (Work){0};
+  json_integer(json, "flops", (int64_t)fmin(work.flops, 9e18));
+  json_integer(json, "bytes", (int64_t)work.bytes);
+  return work;
 }

@@ -7,6 +7,7 @@ typedef struct RunReport {
   const Context *context;
   RunTopic topic;
   Table weights_seen;
+  Explainer explainer; // of the segment being written
   int64_t kernel_count, weight_bytes, arena_bytes;
   double microseconds;
 } RunReport;
@@ -25,13 +26,18 @@ static void write_kernel(RunReport *writer, const BoundVariant *bound, const Ker
   for (int i = 0; i < step->origins.count; i++) json_string(json, NULL, step->origins.items[i]);
   json_close(json, ']');
   json_integer(json, "shared_bytes", kernel->shared_bytes);
+  report_notes(json, &writer->explainer, kernel);
   if (writer->topic != TOPIC_PROFILE) return;
   json_decimal(json, "microseconds", bound->microseconds[index]);
   json_integer(json, "calls", bound->calls);
   const KernelInfo *all;
   bool is_last = index + 1 == writer->context->device->ops->kernels(bound->variant->program, &all) ||
                  kernel[1].step != kernel->step;
-  report_cost(json, bound->variant->plan->steps.items + kernel->step, bound->latest->sizes, is_last);
+  const Plan *plan = bound->variant->plan;
+  Work work = report_cost(json, plan->steps.items + kernel->step, bound->latest->sizes, is_last);
+  double calls = (double)bound->calls;
+  report_roofline(json, writer->context->device, plan, step, (Work){work.flops * calls, work.bytes * calls},
+                  bound->microseconds[index]);
   writer->microseconds += bound->microseconds[index];
 }
 
@@ -69,6 +75,7 @@ static void write_segment(RunReport *writer, const BoundVariant *bound) {
     json_integer(json, "arena_bytes", bytes);
     writer->arena_bytes = MAX(writer->arena_bytes, bytes);
     count_weights(writer, variant);
+    explainer_init(&writer->explainer, writer->scratch, variant->plan);
   }
   const KernelInfo *kernels = NULL;
   int count = variant->program ? writer->context->device->ops->kernels(variant->program, &kernels) : 0;

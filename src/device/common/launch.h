@@ -27,6 +27,9 @@ typedef struct BoundLaunch {
   int64_t *params;
 } BoundLaunch;
 
+// Describes launch `index`, whose kernel has this code.
+KernelInfo launch_info(const KernelSet *set, int index, const char *code);
+
 // One for each of set->launches, not yet bound.
 BoundLaunch *launches_create(Arena *arena, const KernelSet *set);
 // Returns whether anything differs from the last binding. Fails if the grid or a param does not fit.

@@ -108,6 +108,16 @@ static int newest_ptx_version(int driver_version) {
   return 10 * (major - 4) + minor - (major == 12 && minor >= 6);
 }
 
+// The family's rates for each SM, and the card's own memory, which moves data on both edges of its clock.
+static PeakRates peak_rates(const CudaDevice *device) {
+  Target own = choose_target(device, NULL);
+  PeakRates peak = own.family->peak;
+  double scale = (double)own.sm_count / peak.sm_count;
+  double bytes_per_edge = attribute(device, CUDA_MEMORY_BUS_BITS) / 8.0;
+  return (PeakRates){device->base.name, own.sm_count, 2e-6 * attribute(device, CUDA_MEMORY_KILOHERTZ) * bytes_per_edge,
+                     peak.tensor_tflops * scale, peak.fma_tflops * scale};
+}
+
 static void describe(CudaDevice *device, const char *forced_target) {
   const CudaDriver *driver = &device->driver;
   Device *base = &device->base;
@@ -119,6 +129,7 @@ static void describe(CudaDevice *device, const char *forced_target) {
   device->architecture = 10 * attribute(device, CUDA_MAJOR) + attribute(device, CUDA_MINOR);
   base->target = choose_target(device, forced_target);
   base->target.ptx_version = newest_ptx_version(driver->version);
+  base->peak = peak_rates(device);
 }
 
 static void release_context(void *context) {

@@ -38,6 +38,8 @@ typedef struct CudaTensorMap {
   X(CUDA_NO_DEVICE, 100, CUDA_ERROR_NO_DEVICE)                                                                         \
   X(CUDA_NOT_READY, 600, CUDA_ERROR_NOT_READY)                                                                         \
   X(CUDA_UNITS, 16, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)                                                          \
+  X(CUDA_MEMORY_KILOHERTZ, 36, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)                                                  \
+  X(CUDA_MEMORY_BUS_BITS, 37, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)                                             \
   X(CUDA_CACHE_BYTES, 38, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)                                                           \
   X(CUDA_UNIT_THREADS, 39, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)                                         \
   X(CUDA_MAJOR, 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)                                                      \

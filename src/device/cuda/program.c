@@ -197,12 +197,8 @@ Program *cuda_compile(Device *device, Plan *plan) {
                            NEW(plan->arena, KernelInfo, set->launches.count)};
   arena_defer(plan->arena, release_program, program);
   task_group_run(program->device->threads, set->kernels.count, build_kernel, program);
-  for (int i = 0; i < set->launches.count; i++) {
-    const Launch *launch = &set->launches.items[i];
-    const KirKernel *kernel = set->kernels.items[launch->kernel];
-    program->infos[i] = (KernelInfo){launch->step, kernel->name, program->kernels[launch->kernel].loaded->ptx.chars,
-                                     kernel->shared_bytes};
-  }
+  for (int i = 0; i < set->launches.count; i++)
+    program->infos[i] = launch_info(set, i, program->kernels[set->launches.items[i].kernel].loaded->ptx.chars);
   return (Program *)program;
 }
 

@@ -106,11 +106,8 @@ static Program *compile(Device *device, Plan *plan) {
     kir_dump(&text, kernel);
     dumps[i] = text_string(&text);
   }
-  for (int i = 0; i < set->launches.count; i++) {
-    const Launch *launch = &set->launches.items[i];
-    const KirKernel *kernel = set->kernels.items[launch->kernel];
-    program->infos[i] = (KernelInfo){launch->step, kernel->name, dumps[launch->kernel], kernel->shared_bytes};
-  }
+  for (int i = 0; i < set->launches.count; i++)
+    program->infos[i] = launch_info(set, i, dumps[set->launches.items[i].kernel]);
   return program;
 }
 

@@ -3,6 +3,7 @@
 #define TERCEL_DEVICE_INTERPRETER_INTERPRETER_H
 
 #include "kir/kir.h"
+#include "target/named.h"
 
 // Fills memory that nobody has written. It is a NaN in every float type.
 enum { POISON_BYTE = 0xff };
@@ -50,8 +51,6 @@ typedef struct Dispatch {
   uint64_t seed;   // picks the order of groups and subgroups
 } Dispatch;
 
-// A CUDA card, or an imagined device with a Vulkan tier and a subgroup size, such as khr_64.
-Target target_named(const char *name);
 // The kernel has passed kir_verify. It and the target must outlive the result.
 const Routine *routine_prepare(Arena *arena, const KirKernel *kernel, const Target *target);
 void interpret(const Dispatch *dispatch);

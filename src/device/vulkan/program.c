@@ -91,11 +91,7 @@ Program *vulkan_compile(Device *device, Plan *plan) {
                              NEW(plan->arena, KernelInfo, set->launches.count)};
   arena_defer(plan->arena, release_program, program);
   task_group_run(program->device->threads, set->kernels.count, build_kernel, program);
-  for (int i = 0; i < set->launches.count; i++) {
-    const Launch *launch = &set->launches.items[i];
-    const KirKernel *kernel = set->kernels.items[launch->kernel];
-    program->infos[i] = (KernelInfo){launch->step, kernel->name, NULL, kernel->shared_bytes};
-  }
+  for (int i = 0; i < set->launches.count; i++) program->infos[i] = launch_info(set, i, NULL);
   return (Program *)program;
 }
 

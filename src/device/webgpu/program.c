@@ -177,10 +177,7 @@ Program *webgpu_compile(Device *device, Plan *plan) {
       program->reports_indices |= launch->buffers.items[slot] == LAUNCH_STATUS;
   }
   webgpu_in_unlocked_error_scope(program->device->gpu, build_all, program);
-  for (int i = 0; i < set->launches.count; i++) {
-    const KirKernel *kernel = set->kernels.items[likely[i]->kernel];
-    program->infos[i] = (KernelInfo){set->launches.items[i].step, kernel->name, likely[i]->text, kernel->shared_bytes};
-  }
+  for (int i = 0; i < set->launches.count; i++) program->infos[i] = launch_info(set, i, likely[i]->text);
   return (Program *)program;
 }
 

@@ -1,9 +1,10 @@
-// The targets that the interpreter imitates.
+#include "target/named.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "device/interpreter/interpreter.h"
+#include "base/arena.h"
 #include "target/nvidia.h"
 
 enum { MOST_SUBGROUPS = 32, MOST_THREADS = 1024 };
@@ -27,6 +28,9 @@ static Target portable_target(const char *name, int subgroup_size) {
 Target target_named(const char *name) {
   static const char *const PORTABLE[] = {"plain_1", "plain_8", "plain_16", "plain_32", "plain_64", "khr_8",
                                          "khr_16",  "khr_32",  "khr_64",   "nv2_32",   "best_32"};
+  if (!strcmp(name, "plain")) name = "plain_32";
+  if (!strcmp(name, "khr")) name = "khr_32";
+  if (!strcmp(name, "nv2")) name = "nv2_32";
   for (int i = 0; i < COUNT_OF(PORTABLE); i++) {
     if (strcmp(name, PORTABLE[i]) != 0) continue;
     Target target = portable_target(name, (int)strtol(strchr(name, '_') + 1, NULL, 10));
