@@ -173,9 +173,7 @@ static UpdatedCache update_cache(Op *op, int which, Node *fresh, const SequenceP
     cache = after_past(cache, g_broadcast(number_like(cache, 0), with_length(cache, 2, dim_sub(room, held))->shape));
   cache = g_scatter(with_length(cache, 2, room), fresh, graph_axes(op->graph, 4), (Node *[4]){[2] = step->places},
                     MAP_NONE);
-  Node *rows = with_length(cache, 2, step->total);
-  if (dim_decide_eq(node_dim(cache, 0), dim_const(1))) return (UpdatedCache){cache, rows};
-  return (UpdatedCache){cache, zero_unless(g_binary(MAP_LE, step->keys, step->last), rows)};
+  return (UpdatedCache){cache, with_length(cache, 2, step->total)};
 }
 
 // The position in row 0 of a sliding cache after `length` tokens. A full cache drops all but a window's worth at once.
@@ -232,13 +230,21 @@ static Node *in_bias(Op *op, const SequencePositions *step, bool slides) {
   return take_along(bias, 3, g_broadcast(g_binary(MAP_MIN, step->keys, step->last), shape));
 }
 
-// `is_causal` may be false where the primitive's own diagonal hides the later keys. Padding sees what the last token
-// sees.
+// The position of the last key that each query sees. Padding sees what the last token sees.
+static Node *last_seen(const SequencePositions *step, bool is_causal) {
+  return is_causal ? g_binary(MAP_MIN, step->places, step->last) : step->last;
+}
+
 static Node *seen_keys(const SequencePositions *step, bool is_causal, int64_t window) {
-  Node *own = g_binary(MAP_MIN, step->places, step->last);
-  Node *is_seen = g_binary(MAP_LE, step->keys, is_causal ? own : step->last);
+  Node *own = last_seen(step, is_causal), *is_seen = g_binary(MAP_LE, step->keys, own);
   if (window < 0) return is_seen;
   return g_binary(MAP_AND, is_seen, g_with_number(MAP_LT, g_sub(own, step->keys), (double)MIN(window, INT32_MAX)));
+}
+
+// The same as a range, for a cache whose rows are positions. Attention then reads no other rows.
+static void limit_keys(Attention *attention, const SequencePositions *step, bool is_causal, int64_t window) {
+  attention->key_end = g_with_number(MAP_ADD, last_seen(step, is_causal), 1);
+  if (window >= 0) attention->key_start = g_with_number(MAP_SUB, attention->key_end, (double)MIN(window, INT32_MAX));
 }
 
 static void out_scores(Op *op, const Attended *result, Node *is_seen, bool slides) {
@@ -266,14 +272,15 @@ static void lower_group_query_attention(Op *op) {
   attention.k = through_cache(op, 0, attention.k, &step, slides);
   attention.v = through_cache(op, 1, attention.v, &step, slides);
 
-  attention.rule = (AttentionRule){.scale = attr_float(op, "scale", 0),
-                                   .causal = is_causal,
-                                   .causal_offset = dim_sub(node_dim(attention.k, 2), step.tokens)};
+  attention.rule.scale = attr_float(op, "scale", 0);
   attention.softcap = attr_float(op, "softcap", 0);
   attention.sink = in_optional(op, SINK);
   if (!attention.sink && attr_int(op, "smooth_softmax", 0) == 1) attention.sink = number_like(attention.q, 0);
   if (has_input(op, BIAS)) attention_add_bias(&attention, in_bias(op, &step, slides));
-  attention_mask(&attention, seen_keys(&step, is_causal && !step.is_prompt, window), -INFINITY);
+  if (slides)
+    attention_mask(&attention, seen_keys(&step, is_causal, window), -INFINITY);
+  else
+    limit_keys(&attention, &step, is_causal, window);
   Attended result = attend(attention);
   out(op, 0, merge_heads(result.output));
   out_scores(op, &result, seen_keys(&step, is_causal, window), slides);
