@@ -3,8 +3,8 @@
 
 #include "device/cuda/device.h"
 
-// TMA loads float32 only for the tensor cores, which truncate it to TF32. With the TF32 element type, TMA rounds it to
-// nearest.
+// A float32 map feeds tensor cores directly, and they would truncate it to TF32. With the TF32 element type, TMA rounds
+// it to nearest.
 static CudaEnum element_code(DType type) {
   if (type == DT_F32) return CUDA_MAP_TF32;
   int bytes = dtype_size(type);

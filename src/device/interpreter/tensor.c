@@ -133,6 +133,16 @@ static int vector_byte(const BoxCopy *transfer, int row, int byte) {
   return swizzled(transfer->tile + row * transfer->row_bytes + byte, transfer->map->swizzle_bytes);
 }
 
+// As the hardware does with a float32 map, which is encoded as TFLOAT32.
+static void round_to_tf32(uint8_t *data, int bytes) {
+  for (int byte = 0; byte < bytes; byte += 4) {
+    uint32_t word;
+    memcpy(&word, data + byte, sizeof word);
+    word = (word & 0x7fffffffU) > 0x7f800000U ? 0x7fffe000U : (word + 0xfffU + (word >> 13 & 1U)) & ~0x1fffU;
+    memcpy(data + byte, &word, sizeof word);
+  }
+}
+
 static void load_box(Warp *warp, int lane, const KirInstruction *in, Group *group) {
   BoxCopy transfer = begin_transfer(warp, lane, in);
   Mbarrier *mbarrier = find_mbarrier(warp, lane, group, operand(warp, in, 1)->i32[lane]);
@@ -143,6 +153,7 @@ static void load_box(Warp *warp, int lane, const KirInstruction *in, Group *grou
     RowSpan span = clip_row(&transfer);
     if (span.bytes)
       global_read(warp, lane, transfer.view->region, span.global_byte, data + span.row_byte, span.bytes, GLOBAL_PLAIN);
+    if (transfer.map->type == DT_F32) round_to_tf32(data, transfer.row_bytes);
     for (int byte = 0; byte < transfer.row_bytes; byte += 16)
       shared_write(warp, lane, group, vector_byte(&transfer, row, byte), data + byte, 16, stamp);
   }

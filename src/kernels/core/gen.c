@@ -46,7 +46,8 @@ KirAddress gen_launch_word(Gen *gen, int launch_memory, Val index) {
 }
 
 int gen_tensor_map(Gen *gen, const Buffer *buffer, Dim offset, KirTensorMap code_part, LaunchMap launch_part) {
-  code_part.type = buffer->type;
+  // TMA rounds the elements of a float32 map to tf32. Where that was not asked for, they travel as plain words.
+  code_part.type = buffer->type == DT_F32 && gen->plan->precision != PRECISION_TF32 ? DT_I32 : buffer->type;
   code_part.is_constant = buffer->kind == BUFFER_WEIGHT;
   launch_part.buffer = buffer->id;
   launch_part.offset_bytes = dim_times(offset, dtype_size(buffer->type));
