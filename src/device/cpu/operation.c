@@ -38,6 +38,13 @@ SCALAR_KERNEL(long_max, 2, int64_t, int64_t, a > b ? a : b)
 SCALAR_KERNEL(long_eq, 2, int64_t, int32_t, a == b)
 SCALAR_KERNEL(long_lt, 2, int64_t, int32_t, a < b)
 SCALAR_KERNEL(long_le, 2, int64_t, int32_t, a <= b)
+SCALAR_KERNEL(long_and, 2, uint64_t, uint64_t, (a & b))
+SCALAR_KERNEL(long_or, 2, uint64_t, uint64_t, a | b)
+SCALAR_KERNEL(long_xor, 2, uint64_t, uint64_t, a ^ b)
+SCALAR_KERNEL(long_shl, 2, uint64_t, uint64_t, b < 64 ? a << b : 0)
+SCALAR_KERNEL(unsigned_shr, 2, uint32_t, uint32_t, b < 32 ? a >> b : 0)
+SCALAR_KERNEL(unsigned_to_float, 1, uint32_t, float, a)
+SCALAR_KERNEL(same_bits, 1, uint32_t, uint32_t, a)
 SCALAR_KERNEL(long_to_float, 1, int64_t, float, a)
 SCALAR_KERNEL(long_to_integer, 1, uint64_t, uint32_t, a)
 SCALAR_KERNEL(integer_to_long, 1, int32_t, int64_t, a)
@@ -61,8 +68,23 @@ static const MapKernel DOUBLES[MAP_OP_COUNT] = {[MAP_ADD] = double_add,
                                                 [MAP_DIV] = double_div,
                                                 [MAP_SELECT] = long_select};
 static const MapKernel LONGS[MAP_OP_COUNT] = {
-    [MAP_ADD] = long_add, [MAP_SUB] = long_sub, [MAP_MUL] = long_mul, [MAP_MIN] = long_min,      [MAP_MAX] = long_max,
-    [MAP_EQ] = long_eq,   [MAP_LT] = long_lt,   [MAP_LE] = long_le,   [MAP_SELECT] = long_select};
+    [MAP_ADD] = long_add, [MAP_SUB] = long_sub, [MAP_MUL] = long_mul, [MAP_MIN] = long_min,       [MAP_MAX] = long_max,
+    [MAP_EQ] = long_eq,   [MAP_LT] = long_lt,   [MAP_LE] = long_le,   [MAP_SELECT] = long_select, [MAP_AND] = long_and,
+    [MAP_OR] = long_or,   [MAP_XOR] = long_xor, [MAP_SHL] = long_shl};
+
+// Hashes, as in random operators, are made of these. Most give the same bits as they do on int32.
+static MapKernel unsigned_kernel(const Simd *simd, MapOp op) {
+  switch (op) {
+  case MAP_ADD:
+  case MAP_SUB:
+  case MAP_MUL:
+  case MAP_AND:
+  case MAP_OR:
+  case MAP_XOR: return simd->integers[op];
+  case MAP_SHR: return unsigned_shr;
+  default: return NULL;
+  }
+}
 
 static MapKernel cast_kernel(const Simd *simd, DType type, DType from) {
   DType to = held_type(type);
@@ -71,6 +93,7 @@ static MapKernel cast_kernel(const Simd *simd, DType type, DType from) {
   if (from == DT_F32 && to == DT_F64) return float_to_double;
   if (from == DT_F64 && to == DT_F32) return double_to_float;
   if (from == DT_I32 && to == DT_F32) return simd->integer_to_float;
+  if (from == DT_U32 && to == DT_F32) return unsigned_to_float;
   if (from == DT_I32 && to == DT_I64) return integer_to_long;
   if (from == DT_I64 && to == DT_F32) return long_to_float;
   if (from == DT_I64 && to == DT_I32) return long_to_integer;
@@ -84,6 +107,11 @@ Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand
     operation.kernel = cast_kernel(simd, type, held);
     return operation;
   }
+  if (op == MAP_BITCAST && dtype_size(type) == 4) {
+    operation.kernel = same_bits;
+    return operation;
+  }
+  if (held == DT_U32) operation.kernel = unsigned_kernel(simd, op);
   if (held == DT_F32) {
     operation.type = dtype_is_half(type) ? DT_F32 : type;
     operation.operand_type = DT_F32;
