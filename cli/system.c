@@ -99,6 +99,8 @@ static bool list_folder(const char *folder, Names *names) {
   return true;
 }
 
+void system_replace_process(char **words) { (void)words; }
+
 bool system_errors_reach_terminal(void) {
   DWORD mode;
   return GetConsoleMode(GetStdHandle(STD_ERROR_HANDLE), &mode);
@@ -160,6 +162,8 @@ static bool list_folder(const char *folder, Names *names) {
   closedir(stream);
   return true;
 }
+
+void system_replace_process(char **words) { execvp(words[0], words); }
 
 bool system_errors_reach_terminal(void) { return isatty(STDERR_FILENO); }
 

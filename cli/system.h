@@ -18,6 +18,8 @@ Failure system_make_folders(const char *path);
 Failure system_list(const char *folder, Names *names); // sorted, without names that start with a dot
 void names_release(Names *names);
 bool system_errors_reach_terminal(void);
+// Becomes the program that `words` start with, which is sought on the PATH. Returns if it cannot, as always on Windows.
+void system_replace_process(char **words);
 
 double system_seconds(void); // monotonic
 void system_sleep(double seconds);

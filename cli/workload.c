@@ -86,11 +86,30 @@ static Failure learn_hints(Workload *workload, const Json *inputs) {
   return failure;
 }
 
+// A language model's sizes depend on each other, so the library proposes those of one token after a short prompt.
+static void learn_decoder_shapes(Workload *workload, const Json *inputs) {
+  const Json *shapes = json_get(json_get(&workload->model.json, "decoder"), "shapes");
+  JSON_EACH (input, inputs) {
+    const char *name = json_text(input, "name");
+    Shape shape = {0};
+    JSON_EACH (size, json_get(shapes, name)) {
+      shape.sizes[shape.rank++] = (int64_t)size->number;
+    }
+    if (shape.rank) sizes_learn(&workload->sizes, inputs, name, shape);
+  }
+  const Json *mask = json_get(shapes, "attention_mask");
+  if (mask->count == 2)
+    fprintf(stderr, "tercel: a language model: it runs token %.0f of a sequence; --shape sets other sizes\n",
+            mask->items[1].number);
+}
+
 Failure workload_generate_inputs(Workload *workload) {
   TRY(workload_describe(workload));
   const Json *inputs = json_get(&workload->model.json, "inputs");
   const Feed *feed = &workload->feed;
   if (!feed->count && !workload->arguments->shapes.count) TRY(learn_hints(workload, inputs));
+  if (!feed->count && !workload->sizes.count && !workload->arguments->ranges.count)
+    learn_decoder_shapes(workload, inputs);
   for (size_t i = 0; i < feed->count; i++)
     sizes_learn(&workload->sizes, inputs, feed->entries[i].name, value_shape(feed->entries[i].value));
   char *guesses = NULL;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "api/report/report.h"
+#include "generate/decoder.h"
 #include "onnx/lower/segment.h"
 
 void report_tensor_type(Json *json, const OnnxType *type) {
@@ -103,6 +104,41 @@ static void write_unsupported(Json *json, const OnnxModel *model) {
   json_close(json, ']');
 }
 
+typedef struct DecoderReport {
+  Json *json;
+  const OnnxModel *model;
+} DecoderReport;
+
+static void write_shape(const DecoderReport *report, int value, TensorType type) {
+  json_open(report->json, report->model->values.items[value].name, '[');
+  for (int axis = 0; axis < type.rank; axis++) json_integer(report->json, NULL, type.sizes[axis]);
+  json_close(report->json, ']');
+}
+
+// It fails, if at all, before it has written anything.
+static void write_decoder(Arena *scratch, void *context) {
+  enum { TYPICAL_TOKENS = 128 };
+  const DecoderReport *report = context;
+  Json *json = report->json;
+  Decoder decoder = decoder_recognize(scratch, report->model);
+  int64_t past = MIN(decoder.position_limit ? decoder.position_limit : TYPICAL_TOKENS, TYPICAL_TOKENS) - 1;
+  json_open(json, "decoder", '{');
+  json_integer(json, "vocabulary", decoder.vocabulary);
+  json_open(json, "shapes", '{');
+  for (const DecoderInput *input = decoder.inputs.items; input < decoder.inputs.items + decoder.inputs.count; input++)
+    write_shape(report, input->value, decoder_input_type(report->model, *input, past, 1));
+  for (const DecoderCache *cache = decoder.caches.items; cache < decoder.caches.items + decoder.caches.count; cache++)
+    write_shape(report, cache->past, decoder_cache_type(cache, past));
+  json_close(json, '}');
+  json_close(json, '}');
+}
+
+static void write_decoder_if_any(Json *json, const OnnxModel *model) {
+  Error error;
+  if (!try_with_scratch_arena(write_decoder, &(DecoderReport){json, model}, &error) && error.code == ERROR_MEMORY)
+    rethrow(&error);
+}
+
 static const char *or_empty(const char *text) { return text ? text : ""; }
 
 void report_model(Json *json, const OnnxModel *model, const Engine *engine) {
@@ -122,5 +158,6 @@ void report_model(Json *json, const OnnxModel *model, const Engine *engine) {
   write_ports(json, "outputs", model, ROLE_OUTPUT);
   write_contents(json, model);
   write_unsupported(json, model);
+  write_decoder_if_any(json, model);
   report_engine(json, model, engine);
 }
