@@ -52,6 +52,8 @@ Node *g_softmax(Node *x, int axis);
 Node *g_batched_matmul(Node *a, Node *b);
 Node *g_matmul(Node *a, Node *b); // as in numpy; an unbatched `b` turns the batch of `a` into rows
 Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes);
+// From the phases of an upsampling conv, y[N, steps..., groups, phases..., O], to [N, steps * phases..., groups * O].
+Node *g_interleave_phases(Node *y, int rank);
 Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule); // the bias broadcasts, or is NULL
 Node *g_attention_of(AttentionInputs inputs, AttentionRule rule);
 

@@ -162,3 +162,17 @@ Node *g_attention_of(AttentionInputs inputs, AttentionRule rule) {
 Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule) {
   return g_attention_of((AttentionInputs){{q, k, v, bias}}, rule);
 }
+
+Node *g_interleave_phases(Node *y, int rank) {
+  int order[MAX_RANK] = {0};
+  Shape merged = shape_of(rank + 2, y->shape.dims);
+  for (int i = 0; i < rank; i++) {
+    order[1 + 2 * i] = 1 + i;
+    order[2 + 2 * i] = rank + 2 + i;
+    merged.dims[1 + i] = dim_mul(merged.dims[1 + i], node_dim(y, rank + 2 + i));
+  }
+  order[2 * rank + 1] = rank + 1;
+  order[2 * rank + 2] = 2 * rank + 2;
+  merged.dims[rank + 1] = dim_mul(merged.dims[rank + 1], node_dim(y, -1));
+  return g_reshape(g_transpose(y, order), merged);
+}

@@ -98,6 +98,8 @@ static double real_result(KirOp op, KirType type, const uint64_t *operands) {
   case KIR_FAST_EXP2: return flush(exp2(a));
   case KIR_FAST_RCP: return flush(1 / flush(a));
   case KIR_FAST_RSQRT: return 1 / sqrt(flush(a));
+  case KIR_FAST_SIN: return sin(a);
+  case KIR_FAST_COS: return cos(a);
   case KIR_FAST_TANH: return tanh(a);
   default: break;
   }

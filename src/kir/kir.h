@@ -61,7 +61,9 @@ typedef enum KirOp {
   KIR_FAST_EXP2,
   KIR_FAST_RCP,
   KIR_FAST_RSQRT, // KIR_F32, to about 2 ulp, subnormals flushed
-  KIR_FAST_TANH,  // to about 2^-11; needs tensor cores
+  KIR_FAST_SIN,   // to about 2^-21 absolute between -pi and pi; needs tensor cores, like KIR_FAST_COS
+  KIR_FAST_COS,
+  KIR_FAST_TANH, // to about 2^-11; needs tensor cores
   KIR_EQ,
   KIR_NE,
   KIR_LT,

@@ -11,11 +11,6 @@ static const double WIDEST_SCALE = 0x1p40;
 // Adding and then subtracting a large constant is a way to round, so shifts that cancel by this factor are not folded.
 static const double CANCELLATION = 0x1p10;
 
-typedef struct FoldContext {
-  const Target *target;
-  Precision precision;
-} FoldContext;
-
 // gemm * scale + shift
 typedef struct Affine {
   Node *scale, *shift;
@@ -30,19 +25,6 @@ static Node *carried_input(const Node *node) {
     if (g_narrow(other, node_varying_axes(other))->is_constant) return node->inputs[side];
   }
   return NULL;
-}
-
-// Where an axis of the view's source ends up; -1 if it is split or joined.
-static int follow_axis(const Node *view, int axis) {
-  const Shape *source = &view->inputs[0]->shape, *shape = &view->shape;
-  Dim stride = shape_product(source, axis + 1, source->rank);
-  for (int i = 0; i < shape->rank; i++) {
-    if (view->view.kind == VIEW_TRANSPOSE ? view->view.order[i] == axis
-                                          : dim_same(shape->dims[i], source->dims[axis]) &&
-                                                dim_same(shape_product(shape, i + 1, shape->rank), stride))
-      return i;
-  }
-  return -1;
 }
 
 static bool absorb_map(Affine *affine, const Node *map, const Node *carried, int axis) {
@@ -89,14 +71,6 @@ static void prove(Arena *scratch, void *context) {
   proof->holds = true;
 }
 
-// Scaled weights would be rounded again in a narrower type than the epilogue's float32, and float16 also lacks the
-// range. Only float32 weights that become bfloat16 lose nothing more than they would unscaled.
-static bool can_scale_weights(const FoldContext *fold_context, const Node *gemm) {
-  if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return true;
-  DType operand = target_operand_type(fold_context->target, fold_context->precision, gemm_input_type(gemm));
-  return operand != DT_F16 && !(operand == DT_BF16 && gemm_input_type(gemm) == DT_BF16);
-}
-
 static Node *scale_weights(const Node *gemm, Node *scale) {
   Node *weights = gemm->inputs[1];
   if (gemm->prim == PRIM_MATMUL || !scale->shape.rank) return g_mul(weights, scale);
@@ -122,7 +96,7 @@ static Node *fold_chain(const GraphUses *uses, const Node *gemm, const Node *con
   // A second copy of the weights is too much to pay for one factor, or for weights that others need as they are.
   bool is_worth_a_copy = affine.scale->prim != PRIM_LITERAL && user_count(uses, gemm->inputs[1]) == 1;
   bool is_scaled = !node_is_number(affine.scale, 1);
-  if (is_scaled && !(is_worth_a_copy && can_scale_weights(uses->context, gemm))) return NULL;
+  if (is_scaled && !(is_worth_a_copy && can_change_weights(uses->context, gemm))) return NULL;
   // A lone bias is only moved, so its values need not be read.
   if (is_scaled || proof.count > 1) {
     with_scratch_arena(prove, &proof);
@@ -154,5 +128,5 @@ static Node *fold(GraphUses *uses, const Node *old, Node *rebuilt) {
 }
 
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision) {
-  rewrite_with_uses(graph, fold, &(FoldContext){target, precision});
+  rewrite_with_uses(graph, fold, &(PassTarget){target, precision});
 }

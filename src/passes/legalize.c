@@ -1,7 +1,7 @@
 // Brings attention, convs and matmuls into the forms that the target's kernels take.
 #include "passes/pass.h"
 
-enum { MAX_STEM_CHANNELS = 4, STEM_K_MULTIPLE = 32 };
+enum { STEM_K_MULTIPLE = 32 };
 
 typedef struct Legalization {
   const Target *target;

@@ -60,3 +60,23 @@ Node *in_chunks(Node *x, int axis, int chunk, Node *fill) {
   }
   return g_reshape(g_pad(x, axis, dim_const(0), dim_sub(dim_times(chunks, chunk), length), fill), shape);
 }
+
+int follow_axis(const Node *view, int axis) {
+  const Shape *source = &view->inputs[0]->shape, *shape = &view->shape;
+  Dim stride = shape_product(source, axis + 1, source->rank);
+  for (int i = 0; i < shape->rank; i++) {
+    if (view->view.kind == VIEW_TRANSPOSE ? view->view.order[i] == axis
+                                          : dim_same(shape->dims[i], source->dims[axis]) &&
+                                                dim_same(shape_product(shape, i + 1, shape->rank), stride))
+      return i;
+  }
+  return -1;
+}
+
+// Changed weights would be rounded again in a narrower type than the epilogue's float32, and float16 also lacks the
+// range. Only float32 weights that become bfloat16 lose nothing more than they would unchanged.
+bool can_change_weights(const PassTarget *pass, const Node *gemm) {
+  if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return true;
+  DType operand = target_operand_type(pass->target, pass->precision, gemm_input_type(gemm));
+  return operand != DT_F16 && !(operand == DT_BF16 && gemm_input_type(gemm) == DT_BF16);
+}

@@ -10,11 +10,14 @@ Node *legalize_attention(Node *node, const Target *target, Precision precision);
 void use_integer_gemms(Graph *graph, const Target *target);
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
 void fold_conv_padding(Graph *graph);
+void rewrite_upsampling_convs(Graph *graph, const Target *target, Precision precision);
+void pad_odd_channels(Graph *graph, const Target *target, Precision precision);
+void nest_concats(Graph *graph);
 void turn_patch_convs_into_matmuls(Graph *graph);
 void turn_outer_products_into_maps(Graph *graph);
 void merge_sibling_matmuls(Graph *graph, const Target *target);
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize);
-void split_long_reductions(Graph *graph);
+void split_long_reductions(Graph *graph, Precision precision);
 void split_long_sorts(Graph *graph);
 void split_long_scans(Graph *graph);
 void sort_crowded_scatters(Graph *graph);
@@ -22,6 +25,8 @@ void reshape_extreme_matmuls(Graph *graph);
 void avoid_float64(Graph *graph);
 // A float64 power of a widened integer, cast to `type`, without float64; or NULL.
 Node *integer_power_in_fixed_point(const Node *wide, DType type);
+
+enum { MAX_STEM_CHANNELS = 4 }; // a conv with no more input channels than this gets its window folded into them
 
 // Use lists for a rewrite that must see the old graph as a whole. The arrays are indexed by the ids of old nodes.
 typedef struct GraphUses {
@@ -42,6 +47,15 @@ static inline bool is_rearrangement(const Node *node) {
 static inline bool has_constant_weights(const Node *node) {
   return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && !node->is_constant && node->inputs[1]->is_constant;
 }
+int follow_axis(const Node *view, int axis); // where an axis of its source ends up; -1 if it is split or joined
+
+typedef struct PassTarget {
+  const Target *target;
+  Precision precision;
+} PassTarget;
+
+// Whether arithmetic may be folded into the weights of a matmul or conv.
+bool can_change_weights(const PassTarget *pass, const Node *gemm);
 // The constant vector of which the node is a broadcast along every other axis, or NULL.
 Node *constant_along(Node *node, int axis);
 // The elements of a small constant made by maps and views, in the arena; or NULL. Its sources count as inspected.

@@ -10,16 +10,19 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   use_integer_gemms(graph, target);
   if (optimize) {
     fold_channel_scales(graph, target, precision);
+    if (!target->is_cpu) rewrite_upsampling_convs(graph, target, precision);
+    nest_concats(graph);
     turn_patch_convs_into_matmuls(graph);
     turn_outer_products_into_maps(graph);
     // By now attention has taken the scales of queries and keys, and each bias directly follows its matmul.
     merge_sibling_matmuls(graph, target);
   }
   if (optimize && !target->is_cpu) {
+    pad_odd_channels(graph, target, precision);
     sort_crowded_scatters(graph);
     split_long_sorts(graph);
     split_long_scans(graph);
   }
   legalize(graph, target, precision, optimize);
-  if (optimize && !target->is_cpu) split_long_reductions(graph);
+  if (optimize && !target->is_cpu) split_long_reductions(graph, precision);
 }

@@ -1,7 +1,7 @@
 // Rewrites a lowered graph into the form that the planner takes.
 //
 // Afterwards every matmul, conv and attention has a type that target_operand_type accepts, and every conv has two
-// spatial axes. On a GPU, where a vector is VECTOR_BYTES of operand elements:
+// spatial axes, or on a GPU perhaps three. On a GPU, where a vector is VECTOR_BYTES of operand elements:
 // - the K of a matmul and the input channels of a conv's group are provably whole vectors;
 // - depthwise convs are decomposed;
 // - attention has constant head dimensions that are padded and within the limits of target/attention_limits.h.

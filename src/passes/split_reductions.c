@@ -4,7 +4,7 @@
 enum { LONGEST_UNSPLIT = 32768, ENOUGH_OUTPUTS = 64, SHORTEST_CHUNK = 1024, LONGEST_CHUNK = 4096 };
 // In a strided (column) reduction, as over the pixels of an NHWC tensor, one workgroup computes many outputs at once.
 enum { LONGEST_UNSPLIT_COLUMN = 2048, ENOUGH_COLUMNS = 4096, ENOUGH_PARTIAL_RESULTS = 8192, MAX_TRACED = 64 };
-enum { SHORTEST_COLUMN_CHUNK = 64, LONGEST_COLUMN_CHUNK = 256, ENOUGH_GROUPS_OF_CHANNELS = 256 };
+enum { SHORTEST_COLUMN_CHUNK = 64, LONGEST_COLUMN_CHUNK = 256, LONGEST_ONE_PASS_CHUNK = 1024 };
 
 // A divisor of the length needs no padding.
 static int chunk_length(Dim length, int shortest, int longest) {
@@ -46,6 +46,7 @@ static int fastest_axis(const Node *x, int depth) {
 typedef struct Chunking {
   unsigned cut;
   int chunk;
+  bool holds_halves; // the values have the range and the precision of float16
 } Chunking;
 
 // The last chunk is filled up with `fill`.
@@ -82,7 +83,10 @@ static const Node *squared_deviation(const Node *reduce) {
 }
 
 // Chan's parallel variance: each chunk's squares are taken about its own mean, then corrected for the distance from
-// that mean to the overall one. Mean and variance thus come from one pass over the data.
+// that mean to the overall one. Mean and variance thus come from one kernel.
+//
+// Halves leave float32 enough spare range and precision to take the squares about the chunk's first element instead,
+// and correct for that. They then need not wait for the chunk's mean, so the data is read once.
 static Node *squares_of_chunks(const Node *deviation, Chunking chunking) {
   Graph *graph = deviation->graph;
   Node *x = chunked(deviation->inputs[0], chunking, (Scalar){0}), *sums = reduce_chunks(MAP_ADD, x);
@@ -91,7 +95,9 @@ static Node *squares_of_chunks(const Node *deviation, Chunking chunking) {
   Dim left = dim_sub(length, dim_mul(graph_axis(graph, last - 1), chunk));
   bool is_full = dim_proves_multiple(length, chunking.chunk);
   Node *counts = g_iota(graph, sums->shape, is_full ? chunk : dim_min(left, chunk));
-  Node *means = g_div(sums, g_cast(counts, DT_F32)), *within = g_sub(x, means);
+  Node *means = g_div(sums, g_cast(counts, DT_F32)),
+       *centre = chunking.holds_halves ? g_narrow(x, ~(1u << last)) : means;
+  Node *within = g_sub(x, centre);
   if (!is_full) {
     Node *is_inside = g_binary(MAP_LT, g_iota(graph, x->shape, graph_axis(graph, last)), counts);
     within = g_select(is_inside, within, g_number(graph, DT_F32, 0));
@@ -99,12 +105,17 @@ static Node *squares_of_chunks(const Node *deviation, Chunking chunking) {
   Shape centre_shape = sums->shape;
   centre_shape.dims[last - 1] = dim_const(1);
   Node *between = g_sub(means, g_reshape(g_narrow(deviation->inputs[1], ~chunking.cut), centre_shape));
-  return g_add(reduce_chunks(MAP_ADD, g_mul(within, within)), g_mul(g_mul(between, between), g_cast(counts, DT_F32)));
+  Node *squares = reduce_chunks(MAP_ADD, g_mul(within, within)), *count = g_cast(counts, DT_F32);
+  if (chunking.holds_halves) {
+    Node *shift = g_sub(means, centre);
+    squares = g_with_number(MAP_MAX, g_sub(squares, g_mul(g_mul(shift, shift), count)), 0);
+  }
+  return g_add(squares, g_mul(g_mul(between, between), count));
 }
 
 // First reduces chunks of the axes `cut`, and then the chunks together with the reduction's other axes. Neither stage
 // casts: a cast to a half would round the sum, whereas the planner stores the results of reductions in float32.
-static Node *in_two_stages(const Node *old, const Node *reduce, unsigned cut, int chunk) {
+static Node *in_two_stages(const Node *old, const Node *reduce, Chunking chunking) {
   Node *x = reduce->inputs[0];
   MapOp op = reduce->reduce.op;
   // An infinite element makes a variance NaN, as it does a chunk's. About any other centre the sum must be infinite.
@@ -112,17 +123,16 @@ static Node *in_two_stages(const Node *old, const Node *reduce, unsigned cut, in
   bool is_variance = original && follows_sum_of(original->inputs[1], original->inputs[0]);
   const Node *deviation = is_variance ? squared_deviation(reduce) : NULL;
   Scalar identity = map_op_identity(op, x->type);
-  Node *partial = deviation ? squares_of_chunks(deviation, (Chunking){cut, chunk})
-                            : reduce_chunks(op, chunked(x, (Chunking){cut, chunk}, identity));
+  Node *partial =
+      deviation ? squares_of_chunks(deviation, chunking) : reduce_chunks(op, chunked(x, chunking, identity));
   unsigned later = 0;
   int placed = 0;
   for (int i = 0; i < x->shape.rank; i++)
-    if (!(cut >> i & 1)) later |= (reduce->reduce.axes >> i & 1) << placed++;
+    if (!(chunking.cut >> i & 1)) later |= (reduce->reduce.axes >> i & 1) << placed++;
   return g_reshape(g_reduce(op, partial, later | 1u << placed), reduce->shape);
 }
 
 static Node *split(void *context, const Node *old, Node *node) {
-  (void)context;
   if (old->prim != PRIM_REDUCE || node->prim != PRIM_REDUCE || node->is_constant) return node;
   const Node *x = node->inputs[0];
   unsigned axes = node->reduce.axes;
@@ -132,16 +142,20 @@ static Node *split(void *context, const Node *old, Node *node) {
   int fastest = fastest_axis(x, 0);
   unsigned across = axes & ~(1u << fastest);
   bool is_long_row = outputs < ENOUGH_OUTPUTS && length > LONGEST_UNSPLIT;
-  bool is_group_norm = fastest != last_long_axis(x) && outputs < ENOUGH_GROUPS_OF_CHANNELS;
+  bool is_group_norm = fastest != last_long_axis(x);
   Dim cut = axes_length(x, across);
+  // A mean and its variance must agree on their chunks.
+  const Node *deviation = squared_deviation(node), *data = deviation ? deviation->inputs[0] : x;
+  bool holds_halves = data->exact_type == DT_F16 || *(const Precision *)context == PRECISION_FP16;
   if (across == axes ? outputs < ENOUGH_COLUMNS : is_group_norm && dim_hint(cut) >= LONGEST_COLUMN_CHUNK) {
-    int longest = LONGEST_COLUMN_CHUNK;
+    int longest = holds_halves ? LONGEST_ONE_PASS_CHUNK : LONGEST_COLUMN_CHUNK;
     while (longest > SHORTEST_COLUMN_CHUNK && dim_hint(shape_count(&x->shape)) / longest < ENOUGH_PARTIAL_RESULTS)
       longest /= 2;
-    return in_two_stages(old, node, across, chunk_length(cut, longest / 2, longest));
+    return in_two_stages(old, node, (Chunking){across, chunk_length(cut, longest / 2, longest), holds_halves});
   }
-  return is_long_row ? in_two_stages(old, node, axes, chunk_length(axes_length(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK))
-                     : node;
+  if (!is_long_row) return node;
+  return in_two_stages(old, node,
+                       (Chunking){axes, .chunk = chunk_length(axes_length(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK)});
 }
 
-void split_long_reductions(Graph *graph) { graph_rewrite(graph, split, NULL); }
+void split_long_reductions(Graph *graph, Precision precision) { graph_rewrite(graph, split, &precision); }

@@ -44,6 +44,16 @@ static Expr *in_range(BodyBuilder *builder, Dim index, Dim limit) {
   return intern(builder, (Expr){.kind = EXPR_IN_RANGE, .type = DT_BOOL, .index = index, .limit = limit});
 }
 
+Expr *body_inside(BodyBuilder *builder, const Shape *at, const Shape *shape, Expr *mask) {
+  for (int axis = 0; axis < at->rank; axis++)
+    mask = both(builder, mask, in_range(builder, at->dims[axis], shape->dims[axis]));
+  return mask;
+}
+
+bool load_ignores_crop(const Buffer *buffer, Dim index) {
+  return buffer->kind == BUFFER_WEIGHT && dim_low(index) >= 0 && dim_proves_le(dim_plus(index, 1), buffer->count);
+}
+
 void body_note_origin(BodyBuilder *builder, const Node *node) {
   if (!node->origin || table_get(&builder->origins, node->origin, strlen(node->origin))) return;
   table_put(builder->planner->arena, &builder->origins, node->origin, strlen(node->origin), builder);
@@ -56,9 +66,7 @@ static Expr *pull_padded(BodyBuilder *builder, Node *view, const Shape *at, Expr
   for (int axis = 0; axis < source_at.rank; axis++)
     if (never_in_range(source_at.dims[axis], source->shape.dims[axis]))
       return body_pull(builder, view->inputs[1], &fill_at, NULL);
-  Expr *inside = NULL;
-  for (int axis = 0; axis < source_at.rank; axis++)
-    inside = both(builder, inside, in_range(builder, source_at.dims[axis], source->shape.dims[axis]));
+  Expr *inside = body_inside(builder, &source_at, &source->shape, NULL);
   Expr *load_mask = both(builder, mask, inside);
   Expr *value = body_pull(builder, source, &source_at, load_mask);
   const Node *fill = view->inputs[1];
@@ -94,10 +102,15 @@ Shape body_indexed_at(BodyBuilder *builder, Node *node, const Shape *at, Expr *m
     }
     Axis bound = axis_new(builder->planner, node->inputs[0]->shape.dims[axis]);
     Expr *value = body_pull(builder, node->inputs[operand], at, mask);
-    intern(
-        builder,
-        (Expr){.kind = EXPR_BIND, .operands = {value}, .mask = mask, .index = bound.variable, .limit = bound.extent});
+    bool is_in_range = index_is_within(node->inputs[operand], bound.extent);
+    intern(builder, (Expr){.kind = EXPR_BIND,
+                           .operands = {value},
+                           .mask = mask,
+                           .index = bound.variable,
+                           .limit = bound.extent,
+                           .is_in_range = is_in_range});
     source_at.dims[axis] = bound.variable;
+    if (is_in_range) continue;
     const char **origin = &builder->step->origin;
     if (!*origin)
       *origin = node->origin;
@@ -168,6 +181,7 @@ Expr *body_pull(BodyBuilder *builder, Node *node, const Shape *at, Expr *mask) {
   const Place *place = state_of(builder->planner, node)->place;
   if (place && !(node == builder->group->root && builder->group->computes_root)) {
     Dim index = place_index(place, at);
+    if (mask && mask == builder->crop && load_ignores_crop(place->buffer, index)) mask = NULL;
     expr = intern(builder,
                   (Expr){.kind = EXPR_LOAD, .type = node->type, .mask = mask, .index = index, .buffer = place->buffer});
   } else {

@@ -42,6 +42,7 @@ static void print_body(Text *text, const Body *body) {
     text_printf(text, "    %s e%d to b%d", store->combine ? map_op_name(store->combine) : "store", store->value->id,
                 store->buffer->id);
     print_labelled(text, "at ", store->index);
+    if (store->mask) text_printf(text, " if e%d", store->mask->id);
     text_printf(text, "\n");
   }
 }

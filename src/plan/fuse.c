@@ -68,16 +68,25 @@ static void compute_into_place(Planner *planner, NodeState *state) {
   request_inputs(planner, arena_copy(planner->arena, &root, sizeof root), state);
 }
 
+static bool needs_own_buffer(const Node *node) {
+  return node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_SCATTER;
+}
+
+// A GEMM can read its operand from a slice of a concat, which saves storing it a second time.
+static bool suits_pinned(Planner *planner, const NodeState *state, const Place *place) {
+  if (place_matches(place, &state->node->shape, state->stored_type, state->layout)) return true;
+  return !needs_own_buffer(state->node) && !place->is_overwritten && place->buffer->type == state->stored_type &&
+         operands_accept(planner, state, place);
+}
+
 // The wanted place that can also be the node's own, or NULL. Graph outputs come first in the list, so they are
 // preferred.
-static const Place *adoptable_place(const NodeState *state) {
+static const Place *adoptable_place(Planner *planner, const NodeState *state) {
   const Node *node = state->node;
   if (state->place || state->is_weight || node->prim == PRIM_VIEW || !node->input_count) return NULL;
   for (int i = 0; i < state->wanted.count; i++) {
     const Place *place = state->wanted.items[i];
-    if (state->is_pinned ? place_matches(place, &node->shape, state->stored_type, state->layout)
-                         : !place->is_overwritten)
-      return place;
+    if (state->is_pinned ? suits_pinned(planner, state, place) : !place->is_overwritten) return place;
   }
   return NULL;
 }
@@ -88,9 +97,9 @@ static void decide(Planner *planner, NodeState *state) {
   if (state->place && node->prim == PRIM_CONCAT) want_parts(planner, state);
   if (state->place && node->prim == PRIM_SCATTER) start_scatter(planner, state);
   if (!state->requests.count && !state->wanted.count && !state->is_pinned) return;
-  state->is_pinned |= node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_SCATTER;
+  state->is_pinned |= needs_own_buffer(node);
   state->is_unrolled = node->prim == PRIM_REDUCE && is_small_window(planner, node);
-  const Place *own = adoptable_place(state);
+  const Place *own = adoptable_place(planner, state);
   for (int i = 0; i < state->wanted.count; i++)
     if (state->wanted.items[i] != own)
       add_request(planner, root_request(start_group(planner, node, state->wanted.items[i])));

@@ -15,6 +15,7 @@ typedef struct Guest {
   const Body *body;
   Dim from[2 * MAX_RANK], to[2 * MAX_RANK];
   bool is_once_per_row;
+  Expr *crop; // the mask of the host's stores, or NULL
 } Guest;
 
 static Dim translated(const Guest *guest, Dim index) {
@@ -44,23 +45,37 @@ static bool share_axes(const Body *host, Guest *guest) {
   return true;
 }
 
+static bool is_unconditional(const Body *body) {
+  for (int i = 0; i < body->exprs.count; i++)
+    if (body->exprs.items[i]->mask || body->exprs.items[i]->kind == EXPR_BIND) return false;
+  return true;
+}
+
 // Inverts the guest's load index, to find the guest's point that reads what the host stores. accesses_suit verifies the
 // result. It is then one to one, since the host stores no element twice and both have the same number of points.
 static bool invert_load(const Body *host, const Store *store, Dim load, Guest *guest) {
   const Body *body = guest->body;
   Dim strides[2 * MAX_RANK], start = load;
-  if (!dim_same(point_count(body, ~0U), point_count(host, store->once_per_row ? ~host->row_axes : ~0U))) return false;
+  Dim stored = store->mask ? store->kept_points : point_count(host, store->once_per_row ? ~host->row_axes : ~0U);
+  if (!dim_same(point_count(body, ~0U), stored)) return false;
   for (int axis = 0; axis < body->axis_count; axis++) {
     if (!dim_split_linear(start, guest->from[axis], &strides[axis], &start)) return false;
     if (dim_has_index(strides[axis]) || (dim_low(strides[axis]) < 1 && !dim_is(body->axes[axis].extent, 1)))
       return false;
   }
   Dim position = dim_sub(store->index, start);
-  if (dim_has_index(start) || dim_low(position) < 0) return false;
+  // The index of a cropped store is in range only where the mask holds, which bounds do not show. It is in range there
+  // if the store fills the whole buffer.
+  if (store->mask ? !dim_is(start, 0) || !dim_same(stored, store->buffer->count) || !is_unconditional(body)
+                  : dim_has_index(start) || dim_low(position) < 0)
+    return false;
   for (int axis = 0; axis < body->axis_count; axis++) {
     Dim extent = body->axes[axis].extent;
-    guest->to[axis] = dim_is(extent, 1) ? dim_const(0) : dim_mod(dim_div(position, strides[axis]), extent);
+    guest->to[axis] = dim_is(extent, 1) ? dim_const(0) : dim_div(position, strides[axis]);
+    if (!store->mask || !dim_same(dim_mul(strides[axis], extent), stored))
+      guest->to[axis] = dim_mod(guest->to[axis], extent);
   }
+  guest->crop = store->mask;
   guest->is_once_per_row = store->once_per_row;
   return true;
 }
@@ -78,26 +93,33 @@ static bool find_points(const Body *host, Guest *guest) {
 }
 
 // Whether the access can be vectorised along the host's last axis.
-static bool suits_vectors(const Body *host, Dim index) {
-  Dim stride, rest;
-  return dim_split_linear(index, host->axes[host->axis_count - 1].variable, &stride, &rest) &&
-         (dim_is(stride, 0) || dim_is(stride, 1));
+static bool suits_vectors(Planner *planner, const Body *host, Dim index) {
+  enum { WIDTH = 8 };
+  Axis last = host->axes[host->axis_count - 1];
+  Dim stride, rest, element = last.variable;
+  // The axis may run over several rows of the tensor, as it does over the phases of a transposed convolution.
+  if (!dim_split_linear(index, element, &stride, &rest) && dim_proves_multiple(last.extent, WIDTH)) {
+    element = axis_new(planner, dim_const(WIDTH)).variable;
+    Dim split = dim_add(dim_times(axis_new(planner, dim_div(last.extent, dim_const(WIDTH))).variable, WIDTH), element);
+    index = dim_substitute(index, 1, &last.variable, &split);
+  }
+  return dim_split_linear(index, element, &stride, &rest) && (dim_is(stride, 0) || dim_is(stride, 1));
 }
 
-static bool accesses_suit(const Body *host, const Guest *guest) {
+static bool accesses_suit(Planner *planner, const Body *host, const Guest *guest) {
   const Body *body = guest->body;
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
     if (expr->kind != EXPR_LOAD) continue;
     const Store *store = store_to(host, expr->buffer);
     Dim index = translated(guest, expr->index);
-    if (store ? expr->mask || !dim_same(index, store->index) : !body->row_axes && !suits_vectors(host, index))
+    if (store ? expr->mask || !dim_same(index, store->index) : !body->row_axes && !suits_vectors(planner, host, index))
       return false;
   }
   for (int i = 0; i < body->stores.count; i++) {
     const Store *store = &body->stores.items[i];
     if (store_to(host, store->buffer)) return false;
-    if (!body->row_axes && !suits_vectors(host, translated(guest, store->index))) return false;
+    if (!body->row_axes && !suits_vectors(planner, host, translated(guest, store->index))) return false;
   }
   return true;
 }
@@ -173,6 +195,8 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
       expr->operands[j] = copies[expr->operands[j]->id];
     if (expr->mask) expr->mask = copies[expr->mask->id];
     expr->index = translated(guest, expr->index);
+    if (guest->crop && expr->kind == EXPR_LOAD && !load_ignores_crop(expr->buffer, expr->index))
+      expr->mask = guest->crop;
     const Store *store = expr->kind == EXPR_LOAD ? store_to(host, expr->buffer) : NULL;
     Expr *known = store                     ? value_for_guest(arena, host, store, must_round)
                   : expr->kind == EXPR_LOAD ? equal_load(host, expr)
@@ -191,6 +215,8 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
     store.index = translated(guest, store.index);
     store.value = copies[store.value->id];
     store.once_per_row |= guest->is_once_per_row;
+    store.mask = guest->crop;
+    store.kept_points = point_count(body, ~0U);
     LIST_PUSH(arena, &host->stores, store);
   }
   drop_unread_stores(joiner, host);
@@ -198,7 +224,9 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
 
 static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
   Guest guest = {.body = &step->body};
-  if (!may_host(host, step) || !find_points(&host->body, &guest) || !accesses_suit(&host->body, &guest)) return false;
+  if (!may_host(host, step) || !find_points(&host->body, &guest) ||
+      !accesses_suit(joiner->planner, &host->body, &guest))
+    return false;
   merge_bodies(joiner, &host->body, &guest);
   step_add_origins(joiner->planner->plan, host, step);
   return true;

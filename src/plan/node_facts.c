@@ -6,7 +6,7 @@
 
 // Constant folding may grow a constant by this factor, or up to this size. A larger result, such as that of unpacking
 // quantised weights, is computed where it is used.
-enum { FOLD_GROWTH = 2, FOLD_FREE_BYTES = 1 << 22, SOURCELESS_LIMIT = 24 };
+enum { FOLD_GROWTH = 2, FOLD_FREE_BYTES = 1 << 22, SOURCELESS_LIMIT = 24, LONGEST_EPILOGUE = 16 };
 
 AxisOrder axis_order_row_major(void) {
   AxisOrder layout;
@@ -60,6 +60,23 @@ static void note_use(NodeState *input, const NodeState *state, int position) {
       broadcasts_vector(user) || (is_view && is_one_to_one(user) && state->is_broadcast_vector);
 }
 
+// The GEMM behind the views and maps that a transposed convolution or a causal one puts before its crop.
+static bool comes_from_matmul_or_conv(const Node *node) {
+  for (int length = 0; length < LONGEST_EPILOGUE && is_one_to_one(node); length++) node = node->inputs[0];
+  return node->prim == PRIM_MATMUL || node->prim == PRIM_CONV;
+}
+
+static bool is_crop(const Planner *planner, const Node *node) {
+  if (planner->plan->target.is_cpu || !planner->fuses || !node_is_view(node, VIEW_INDEX)) return false;
+  const Node *source = node->inputs[0];
+  if (source->shape.rank != node->shape.rank || 2 * byte_count(node) <= byte_count(source)) return false;
+  for (int axis = 0; axis < node->shape.rank; axis++) {
+    Dim own = dim_is(node_dim(node, axis), 1) ? dim_const(0) : graph_axis(node->graph, axis);
+    if (dim_has_index(dim_sub(node->view.at.dims[axis], own))) return false;
+  }
+  return comes_from_matmul_or_conv(source);
+}
+
 static void find_region_ends(const Planner *planner, Node *const *outputs, int output_count) {
   for (int i = 0; i < output_count; i++) {
     state_of(planner, outputs[i])->region_end = outputs[i];
@@ -68,12 +85,13 @@ static void find_region_ends(const Planner *planner, Node *const *outputs, int o
   for (int position = planner->nodes.count - 1; position >= 0; position--) {
     const Node *user = planner->nodes.items[position];
     const Node *region_end = state_of(planner, user)->region_end;
+    bool extends_region = is_one_to_one(user) || state_of(planner, user)->is_crop;
     for (int i = 0; i < user->input_count; i++) {
       NodeState *input = state_of(planner, user->inputs[i]);
       input->feeds_gemm |= is_gemm_like(user) || state_of(planner, user)->feeds_gemm;
       note_use(input, state_of(planner, user), i);
       input->region_end =
-          is_one_to_one(user) && (!input->region_end || input->region_end == region_end) ? region_end : input->node;
+          extends_region && (!input->region_end || input->region_end == region_end) ? region_end : input->node;
     }
   }
 }
@@ -222,6 +240,7 @@ static void trace_sources(const Planner *planner, NodeState *state) {
     if (state->sourceless_cost >= 0)
       state->sourceless_cost = input->sourceless_cost < 0 ? -1 : state->sourceless_cost + input->sourceless_cost;
   }
+  if (state->is_crop && state->anchor && state->anchor->prim == PRIM_ATTENTION) state->anchor = NULL;
   if (state->sourceless_cost > SOURCELESS_LIMIT) state->sourceless_cost = -1;
 }
 
@@ -232,6 +251,7 @@ void analyze_nodes(Planner *planner, Node *const *outputs, int output_count) {
     state->node = planner->nodes.items[i];
     table_put(planner->arena, &planner->states, &state->node->id, sizeof state->node->id, state);
     analyze_constant(planner, state);
+    state->is_crop = is_crop(planner, state->node);
   }
   find_region_ends(planner, outputs, output_count);
   for (int i = 0; i < planner->nodes.count; i++) {

@@ -121,6 +121,7 @@ static bool try_in_place(Planner *planner, const Node *gemm, int input, const Sh
   if (!read_strided(planner, gemm, &access, index, &strided)) return false;
   state->is_pinned = true;
   state->stored_type = type;
+  LIST_PUSH(planner->arena, &state->readers, (OperandUse){gemm, input});
   return true;
 }
 
@@ -186,6 +187,16 @@ static Shape add_batch_axes(Planner *planner, const Node *gemm, Body *body) {
   }
   for (int axis = 0; axis < shape.rank; axis++) body->axes[body->axis_count++] = axis_new(planner, shape.dims[axis]);
   return SHAPE(axis_at(body->axes[0]), axis_at(body->axes[1]));
+}
+
+bool operands_accept(Planner *planner, const NodeState *state, const Place *place) {
+  for (const OperandUse *use = state->readers.items; use < state->readers.items + state->readers.count; use++) {
+    Shape batch = add_batch_axes(planner, use->gemm, &(Body){0});
+    OperandWalk access = access_of(planner, use->gemm, use->input, &batch);
+    look_through_views(planner, use->gemm, use->input, &access.at);
+    if (!read_strided(planner, use->gemm, &access, place_index(place, &access.at), &(StridedOperand){0})) return false;
+  }
+  return true;
 }
 
 void operands_choose(Planner *planner, NodeState *gemm) {

@@ -61,12 +61,15 @@ typedef struct Expr {
   Scalar literal;
   Dim index, limit;
   Buffer *buffer;
+  bool is_in_range; // of a bind: its value is proved to lie in [0, limit), so it needs no check
 } Expr;
 
 typedef struct Store {
   Buffer *buffer;
   Dim index;
   Expr *value;
+  Expr *mask;        // or NULL; only the epilogue of a matmul or conv on a GPU has one, where it crops the result
+  Dim kept_points;   // with a mask: the number of points that pass it
   bool once_per_row; // in a step with row axes: neither the index nor the value uses them
   bool overwrites;   // the elements may hold a value already
   // Of a scatter: how updates to one element are combined, in loop order. MAP_NONE keeps the last.
@@ -162,6 +165,7 @@ typedef struct Step {
   StepKind kind;
   LIST(const char *) origins;  // the ONNX nodes fused here, and in the steps bundled with it
   const char *origin;          // the node to name if an index from data is out of range
+  bool is_between_gemms;       // its result comes from a GEMM-like step and goes on to another
   int bundled_steps;           // the number of following steps that are independent of it and may share its launch
   const struct Step *prologue; // on a GPU, or NULL: the map that fills `a`, a matmul's only row, and runs before it
   LIST(BufferAccess) accesses; // all that it reads and writes, each pair of buffer and mode once

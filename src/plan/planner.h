@@ -37,7 +37,7 @@ typedef struct ElementRequest {
   const Node *node;
   const struct ElementRequest *parent; // that of the user; NULL at the root
   int depth;
-  bool is_direct;    // one to one with the root's elements, through maps, reshapes and transposes alone
+  bool is_direct;    // one to one with the root's elements, through maps, reshapes, transposes and crops alone
   bool is_irregular; // under a mask, or at coordinates from data
 } ElementRequest;
 
@@ -67,6 +67,11 @@ typedef struct OperandSource {
   Matrix *packed;    // quantised weights
 } OperandSource;
 
+typedef struct OperandUse {
+  const Node *gemm;
+  int input;
+} OperandUse;
+
 typedef struct NodeState {
   Node *node;
   AxisOrder layout;
@@ -85,10 +90,12 @@ typedef struct NodeState {
   int sourceless_cost;       // if computing it reads no memory, the number of operations; otherwise -1
   double source_bytes;       // of a constant: the data that it is computed from
   bool is_weight;
+  bool is_crop; // a slice that keeps most of a GEMM's result, which an epilogue can do by masking its stores
 
   LIST(ElementRequest *) requests;
   LIST(const Place *) wanted; // places that must receive it
-  bool is_pinned;             // must be stored in its natural layout and in `stored_type`
+  bool is_pinned;           // must be stored in `stored_type`, and in its natural layout or one that its readers accept
+  LIST(OperandUse) readers; // the GEMM-like nodes that read it in place
   DType stored_type;
   const Place *place; // once it is stored; inputs and aliased outputs have theirs from the start
   bool is_unrolled;   // of a reduce
@@ -139,6 +146,10 @@ int *count_buffer_uses(const Planner *planner);
 AxisOrder axis_order_row_major(void);
 void analyze_nodes(Planner *planner, Node *const *outputs, int output_count);
 
+// index_ranges.c
+// Whether every element of the integer node is proved to lie in [0, size).
+bool index_is_within(const Node *index, Dim size);
+
 // place.c
 Buffer *buffer_add(Planner *planner, BufferKind kind, DType type, const Shape *shape);
 Place *place_in(Planner *planner, Buffer *buffer, const Shape *shape, AxisOrder layout);
@@ -162,6 +173,8 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
 
 // operands.c
 void operands_choose(Planner *planner, NodeState *gemm);
+// Whether all GEMM-like nodes that read the node in place could do so from here.
+bool operands_accept(Planner *planner, const NodeState *state, const Place *place);
 // Sets the axes of the step's body and its operands, and returns the coordinates of the accumulator's element.
 Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step);
 
@@ -180,12 +193,17 @@ typedef struct BodyBuilder {
   Step *step;
   Body *body;
   const FusionGroup *group;
+  Expr *crop; // in an epilogue that crops: the mask of the elements that it keeps
   Table exprs, pulled, origins;
 } BodyBuilder;
 
 Expr *body_pull(BodyBuilder *builder, Node *node, const Shape *at, Expr *mask);
 // The coordinates in the source of a gather or the target of a scatter.
 Shape body_indexed_at(BodyBuilder *builder, Node *node, const Shape *at, Expr *mask);
+// The mask of the coordinates that lie inside the shape, and inside `mask`. NULL stands for true.
+Expr *body_inside(BodyBuilder *builder, const Shape *at, const Shape *shape, Expr *mask);
+// Whether the load is safe without the mask of a crop. The rows of a tile can then share it, as they do a bias.
+bool load_ignores_crop(const Buffer *buffer, Dim index);
 void body_note_origin(BodyBuilder *builder, const Node *node);
 
 // axes.c

@@ -114,7 +114,9 @@ void request_inputs(Planner *planner, const ElementRequest *request, NodeState *
     for (int i = 0; i < node->input_count; i++) request_input(planner, request, node->inputs[i], at, USE_ONE_TO_ONE);
     break;
   case PRIM_VIEW: {
-    InputUse use = is_one_to_one(node) ? USE_ONE_TO_ONE : node->view.kind == VIEW_PAD ? USE_IRREGULAR : USE_REINDEXED;
+    InputUse use = is_one_to_one(node) || (state->is_crop && state->anchor) ? USE_ONE_TO_ONE
+                   : node->view.kind == VIEW_PAD                            ? USE_IRREGULAR
+                                                                            : USE_REINDEXED;
     request_input(planner, request, node->inputs[0], view_source_at(node, &at), use);
     if (node->input_count > 1)
       request_input(planner, request, node->inputs[1], (Shape){.rank = node->inputs[1]->shape.rank}, use);

@@ -2,15 +2,21 @@
 #include "plan/planner.h"
 
 // Maps the coordinates of an accumulator element through the views of the epilogue to those of the group's root.
-static Shape root_coordinates(const ElementRequest *request, Shape at) {
-  for (; request->parent; request = request->parent) {
+// It also sets builder->crop.
+static Shape root_coordinates(BodyBuilder *builder, Shape at) {
+  for (const ElementRequest *request = builder->group->anchor_request; request->parent; request = request->parent) {
     const Node *user = request->parent->node;
     if (user->prim != PRIM_VIEW) continue;
     Shape source_at = at;
-    if (user->view.kind == VIEW_RESHAPE)
+    if (user->view.kind == VIEW_RESHAPE) {
       at = shape_remap(&request->node->shape, &source_at, &user->shape);
-    else
+    } else if (user->view.kind == VIEW_TRANSPOSE) {
       for (int axis = 0; axis < at.rank; axis++) at.dims[axis] = source_at.dims[user->view.order[axis]];
+    } else {
+      Shape start = view_source_at(user, &(Shape){.rank = at.rank});
+      for (int axis = 0; axis < at.rank; axis++) at.dims[axis] = dim_sub(source_at.dims[axis], start.dims[axis]);
+      builder->crop = body_inside(builder, &at, &user->shape, builder->crop);
+    }
   }
   return at;
 }
@@ -42,8 +48,10 @@ static const ElementFunction *build_attention_input(const BodyBuilder *outer, co
 static void build_gemm_like(BodyBuilder *builder) {
   const FusionGroup *group = builder->group;
   const NodeState *anchor_state = state_of(builder->planner, group->anchor);
-  Shape at = root_coordinates(group->anchor_request, operands_describe(builder->planner, anchor_state, builder->step));
-  add_store(builder, body_pull(builder, group->root, &at, NULL), &at);
+  Shape at = root_coordinates(builder, operands_describe(builder->planner, anchor_state, builder->step));
+  Store *store = add_store(builder, body_pull(builder, group->root, &at, builder->crop), &at);
+  store->mask = builder->crop;
+  store->kept_points = shape_count(&group->root->shape);
   for (int i = 0; i < ATTENTION_INPUTS; i++)
     if (anchor_state->input_groups[i])
       builder->step->attention.functions[i] = build_attention_input(builder, anchor_state->input_groups[i]);
@@ -113,6 +121,8 @@ void steps_build(Planner *planner) {
   for (int i = planner->groups.count - 1; i >= 0; i--) {
     Step *step = NEW(plan->arena, Step, 1);
     BodyBuilder builder = {.planner = planner, .step = step, .body = &step->body, .group = planner->groups.items[i]};
+    const NodeState *root = state_of(planner, builder.group->root);
+    step->is_between_gemms = root->follows_gemm && root->feeds_gemm;
     build_step(&builder);
     LIST_PUSH(plan->arena, &plan->steps, step);
   }

@@ -46,6 +46,19 @@ static Dim divide_by_constant(Dim dim, int64_t divisor) {
       return dim_add(quotient, divide_by_constant(dim_plus(coarse, fixed), divisor / common));
   }
 
+  // Swapping two digits of a position, as a transpose does, leaves terms such as 4 i - 63 (i / 16). Only what is left
+  // of that factor after its multiples of the divisor can carry.
+  for (int i = 0; i < rest.sum->count; i++) {
+    DimTerm term = rest.sum->terms[i];
+    if (term.factor > -divisor || term.product->count > 1 || term.product->atoms[0]->kind != ATOM_DIV ||
+        !term.product->has_index)
+      continue;
+    Dim whole = dim_of_term((DimTerm){floor_div(term.factor, divisor), term.product});
+    Dim reduced = dim_sub(rest, dim_times(whole, divisor));
+    if (dim_low(reduced) >= 0 && dim_high(reduced) <= dim_high(rest))
+      return dim_add(dim_add(quotient, whole), divide_by_constant(reduced, divisor));
+  }
+
   const DimAtom *inner = dim_as_atom((Dim){0, rest.sum});
   if (inner && inner->kind == ATOM_DIV && dim_is_const(inner->b)) {
     Dim numerator = dim_add(inner->a, dim_times(inner->b, rest.constant));

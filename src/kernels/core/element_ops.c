@@ -43,6 +43,13 @@ static Val relaxed_erf(KirBuilder *k, Val x) {
   return relaxed_tanh(k, k_mul(k, x, slope));
 }
 
+// Takes whole turns off the angle, in two parts so that large angles stay accurate. Adding 1.5 * 2^23 rounds.
+static Val relaxed_wave(KirBuilder *k, KirOp op, Val x) {
+  Val turns = k_sub(k, k_fma(k, x, real(k, 0.15915494309189535), real(k, 0x1.8p23)), real(k, 0x1.8p23));
+  x = k_fma(k, turns, real(k, -6.2831854820251465), x);
+  return k_unary(k, op, k_fma(k, turns, real(k, 1.7484555314695172e-7), x));
+}
+
 static Val relaxed_operation(KirBuilder *k, MapOp op, const Val *x) {
   switch (op) {
   case MAP_DIV:
@@ -52,6 +59,8 @@ static Val relaxed_operation(KirBuilder *k, MapOp op, const Val *x) {
   case MAP_SIGMOID:
     return k_unary(k, KIR_FAST_RCP, k_add(k, k_unary(k, KIR_FAST_EXP2, k_mul(k, x[0], real(k, -LOG2_E))), real(k, 1)));
   case MAP_TANH: return relaxed_tanh(k, x[0]);
+  case MAP_SIN:
+  case MAP_COS: return kir_target(k)->mma_k ? relaxed_wave(k, op == MAP_SIN ? KIR_FAST_SIN : KIR_FAST_COS, x[0]) : 0;
   case MAP_ERF: return relaxed_erf(k, x[0]);
   default: return 0;
   }

@@ -150,7 +150,8 @@ static bool may_relax(const Gen *gen, const Body *body) {
     return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type) &&
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
   bool has_halves = gen->target->mma_k || gen->target->is_portable;
-  if (!has_halves || (gen->plan->precision < PRECISION_FP16 && !is_gemm) || !body_stores_halves(body)) return false;
+  bool has_chosen_halves = gen->plan->precision >= PRECISION_FP16 || is_gemm || gen->step->is_between_gemms;
+  if (!has_halves || !has_chosen_halves || !body_stores_halves(body)) return false;
   return body->stores.count > 0 && !makes_whole_numbers(body);
 }
 
@@ -261,6 +262,7 @@ static Val bind(Evaluator *e, const Expr *expr, int element) {
   KirBuilder *k = gen->k;
   DType type = expr->operands[0]->type;
   Val given = value_of(e, expr->operands[0], element), limit = gen_size(gen, expr->limit);
+  if (expr->is_in_range) return k_type(k, given) == KIR_I64 ? k_convert(k, KIR_CONVERT, KIR_I32, given) : given;
   Val mask = access_mask(e, expr, element);
   if (k_type(k, given) == KIR_I64) limit = k_convert(k, KIR_CONVERT, KIR_I64, limit);
   if (dtype_is_signed(type)) given = k_select(k, k_with(k, KIR_LT, given, 0), k_add(k, given, limit), given);
@@ -398,12 +400,14 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
   VectorIndex at = analyse_index(e, store->index);
   DType type = store->buffer->type;
   int run = MIN(at.run, VECTOR_BYTES / dtype_size(type));
+  if (store->mask && e->facts[store->mask->id].dependence.on_element) run = 1;
   mask = k_both(e->gen->k, inside_mask(e, store->once_per_row ? ~e->body->row_axes : ~0U), mask);
   // Of the elements that share an index, only the last is stored, as a scatter requires.
   for (int element = at.dependence.on_element ? 0 : e->width - 1; element < e->width; element += run) {
     Val index = index_at(e, at.index, element);
     KirAddress address = gen_element_to_write(e->gen, store->buffer, index);
     Val is_stored = k_both(e->gen->k, mask, has_valid_binds(e, at.index, element));
+    if (store->mask) is_stored = k_both(e->gen->k, is_stored, value_of(e, store->mask, element));
     (saturates ? store_saturated : elements_store)(e->gen->k, type, address, run, &values.at[element], is_stored);
   }
 }

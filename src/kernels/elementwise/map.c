@@ -3,7 +3,8 @@
 // A thread takes its points in one of three ways:
 //   - plain: a few 16-byte vectors, with neighbouring threads on neighbouring vectors;
 //   - transposing: a small block that it transposes in registers, where the body reads across its last axis;
-//   - sliding window: a strip of adjacent windows (pooling, depthwise convolution), which share most of their loads.
+//   - in strips: adjacent points that share loads, such as sliding windows (pooling, depthwise convolution) or the
+//     pixels of a norm.
 #include "kernels/core/space.h"
 
 enum { THREADS = 128, MAX_UNROLL = 4, HEAVY_BODY = 24, TILE_WIDTH = 4, TILE_HEIGHT = THREADS / TILE_WIDTH };
@@ -15,7 +16,7 @@ typedef struct MapSchedule {
   const Body *body;
   int width, unroll;
   int cross_axis, cross_width; // the second axis of a transpose or a strip, or -1
-  bool has_strips;             // sliding windows rather than a transpose
+  bool has_strips;             // rather than a transpose
   Space space;                 // of a transpose: its tiles
   Dim groups;
 } MapSchedule;
@@ -73,17 +74,34 @@ static bool windows_overlap(const Body *body, int axis) {
   return false;
 }
 
-// A thread takes a strip of neighbouring windows, which share their weights and most of their taps.
+// Whether neighbours along the axis share several loads, as the pixels of a norm do the parameters of their channels.
+static bool shares_parameters(const MapSchedule *schedule, int axis) {
+  const Body *body = schedule->body;
+  const Axis *last = &body->axes[body->axis_count - 1];
+  int shared = 0;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    if (expr->kind == EXPR_BIND) return false;
+    shared += expr->kind == EXPR_LOAD && dim_uses(expr->index, last->variable) &&
+              !dim_uses(expr->index, body->axes[axis].variable);
+  }
+  return shared >= 2 && count_loads(body, false) - shared < MIN_TAPS &&
+         dim_hint(last->extent) >= (int64_t)TILE_WIDTH * schedule->width && find_cross_axis(body, &(int){0}) < 0;
+}
+
+// A thread takes a strip of neighbouring points, which share their parameters and most taps of their windows.
 static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   static const int LENGTHS[] = {4, 7, 5, 3, 2};
   const Body *body = schedule->body;
   int axis = body->axis_count - 2;
   int taps = count_loads(body, false), widest = schedule->width;
-  if (axis < 0 || taps < MIN_TAPS || !windows_overlap(body, axis)) return;
-  while (widest > 2 && taps * widest > MAX_HELD_VALUES) widest /= 2;
+  if (axis < 0) return;
+  bool slides = taps >= MIN_TAPS && windows_overlap(body, axis);
+  if (!slides && !shares_parameters(schedule, axis)) return;
+  while (slides && widest > 2 && taps * widest > MAX_HELD_VALUES) widest /= 2;
   for (int i = 0; i < COUNT_OF(LENGTHS); i++) {
     if (!dim_proves_multiple(body->axes[axis].extent, LENGTHS[i])) continue;
-    for (int width = widest; width >= MIN(widest, 2); width /= 2) {
+    for (int width = widest; width >= (slides ? MIN(widest, 2) : widest); width /= 2) {
       Space space = space_of(body, ~0U, width);
       if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * MIN_THREADS_PER_SM) continue;
       space_coarsen(&space, axis, LENGTHS[i]);

@@ -4,10 +4,11 @@
 // Each thread reduces its own elements, a warp combines them by butterfly shuffles, and warps combine through shared
 // memory. `row_threads` threads share a row. For a column reduction, where the row is strided in memory, `interleave`
 // neighbouring threads take neighbouring rows, so that loads still coalesce. A short row stays in registers, and a long
-// one is read again for each reduction.
+// one is read once for each pass. Reductions that do not depend on each other share a pass.
 #include "kernels/core/space.h"
 
 enum { MAX_THREADS = 512, MAX_REGISTER_CHUNKS = 8, MAX_UNROLLED_EXPRS = 400, LOOP_UNROLL = 4, MAX_SERIAL_READS = 16 };
+enum { LINE_VECTORS = CACHE_LINE_BYTES / VECTOR_BYTES, LONG_COLUMN = 16 };
 
 typedef struct RowReducer {
   Gen *gen;
@@ -17,7 +18,8 @@ typedef struct RowReducer {
   int width, interleave, row_threads, threads;
   int register_chunks; // vectors that a thread keeps in registers; 0 if the row is walked in a loop
   bool reduces_vector;
-  int partials_byte; // where warps exchange their partial results in shared memory
+  int *passes, pass_count; // see count_passes
+  int partials_byte;       // where warps exchange their partial results in shared memory
   Val thread_in_row;
   Point start;
 } RowReducer;
@@ -26,6 +28,39 @@ static int power_of_two_above(int64_t value, int limit) {
   int power = 1;
   while (power < value && power < limit) power *= 2;
   return power;
+}
+
+// Returns, by expression, the passes over the row that must be complete before its value is known.
+static int *count_passes(Arena *arena, const Body *body, int *most) {
+  int *passes = NEW(arena, int, body->exprs.count), of_binds = *most = 0;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    if (dim_has_index(expr->index)) passes[i] = of_binds;
+    for (int j = 0; j < COUNT_OF(expr->operands) && expr->operands[j]; j++)
+      passes[i] = MAX(passes[i], passes[expr->operands[j]->id]);
+    if (expr->mask) passes[i] = MAX(passes[i], passes[expr->mask->id]);
+    if (expr->kind == EXPR_BIND) of_binds = passes[i];
+    passes[i] += expr->kind == EXPR_REDUCE;
+    *most = MAX(*most, passes[i]);
+  }
+  return passes;
+}
+
+static void choose_column_threads(RowReducer *rows, int64_t length, int64_t count, int most) {
+  int64_t sm_count = rows->gen->target->sm_count, wanted = ceil_div(sm_count * MAX_THREADS, count);
+  int interleave = count > sm_count * WARP_SIZE ? WARP_SIZE : count > sm_count * LINE_VECTORS ? LINE_VECTORS : 4;
+  // Past the end of the last axis, the next row is no longer adjacent in memory, whereas the row's next element is.
+  int64_t adjacent = rows->outer.count ? dim_hint(rows->outer.extents[rows->outer.count - 1]) : 1;
+  while (interleave > 4 && interleave / 2 >= adjacent) interleave /= 2;
+  if (length > LONG_COLUMN * wanted) wanted *= 2;
+  // A column that is reduced in several passes comes from memory only once if it fits in registers.
+  if (rows->pass_count > 1 && length > MAX_REGISTER_CHUNKS * wanted &&
+      length * LINE_VECTORS <= (int64_t)MAX_REGISTER_CHUNKS * most) {
+    interleave = MIN(interleave, LINE_VECTORS);
+    wanted = ceil_div(length, MAX_REGISTER_CHUNKS);
+  }
+  rows->interleave = power_of_two_above(count, interleave);
+  rows->row_threads = power_of_two_above(MIN(ceil_div(length, 2), wanted), most / rows->interleave);
 }
 
 static void choose_threads(RowReducer *rows) {
@@ -39,9 +74,7 @@ static void choose_threads(RowReducer *rows) {
     rows->row_threads =
         length <= 4 * WARP_SIZE ? power_of_two_above(length, WARP_SIZE) : power_of_two_above(ceil_div(length, 4), most);
   } else {
-    rows->interleave = power_of_two_above(count, count > (int64_t)target->sm_count * WARP_SIZE ? WARP_SIZE : 4);
-    rows->row_threads =
-        power_of_two_above(MIN(ceil_div(length, 2), ceil_div(enough_threads, count)), most / rows->interleave);
+    choose_column_threads(rows, length, count, most);
   }
   bool fills_device = count * rows->row_threads >= enough_threads / 4;
   rows->threads = MAX(rows->interleave * rows->row_threads, fills_device ? 4 * WARP_SIZE : WARP_SIZE);
@@ -82,8 +115,9 @@ typedef struct RowReduction {
   Var totals; // one for each element of the vector
 } RowReduction;
 
-static void accumulate(RowReducer *rows, const Point *point, const void *context) {
-  const RowReduction *reduction = context;
+typedef LIST(RowReduction) RowReductions;
+
+static void accumulate(RowReducer *rows, const Point *point, const RowReduction *reduction) {
   const Expr *expr = reduction->expr;
   KirBuilder *k = rows->gen->k;
   ValVector values = evaluator_value(rows->evaluator, point, expr->operands[0]);
@@ -93,6 +127,11 @@ static void accumulate(RowReducer *rows, const Point *point, const void *context
     Val combined = element_combine(k, expr->op, expr->type, total, values.at[element]);
     k_set(k, reduction->totals + element, inside ? k_select(k, inside, combined, total) : combined);
   }
+}
+
+static void accumulate_all(RowReducer *rows, const Point *point, const void *context) {
+  const RowReductions *reductions = context;
+  for (int i = 0; i < reductions->count; i++) accumulate(rows, point, &reductions->items[i]);
 }
 
 // Combines the totals of the threads that share a row, within each aligned run of `span` threads.
@@ -136,13 +175,17 @@ static void combine_across_warps(RowReducer *rows, const Expr *expr, ValVector *
   k_do(k, KIR_BARRIER);
 }
 
-static void reduce(RowReducer *rows, const Expr *expr) {
+static RowReduction begin_reduction(const RowReducer *rows, const Expr *expr) {
   KirBuilder *k = rows->gen->k;
   RowReduction reduction = {expr, k_variables(k, register_type(expr->type), rows->width)};
   for (int element = 0; element < rows->width; element++)
     k_set(k, reduction.totals + element, element_literal(k, expr->type, map_op_identity(expr->op, expr->type)));
-  walk_row(rows, accumulate, &reduction);
+  return reduction;
+}
 
+static void finish_reduction(RowReducer *rows, RowReduction reduction) {
+  KirBuilder *k = rows->gen->k;
+  const Expr *expr = reduction.expr;
   ValVector totals = {{0}};
   int count = rows->width;
   for (int element = 0; element < count; element++) totals.at[element] = k_get(k, reduction.totals + element);
@@ -161,6 +204,7 @@ static void store_point(RowReducer *rows, const Point *point, const void *store)
 static RowReducer rows_of(Gen *gen, const Body *body, unsigned row_axes, int width) {
   RowReducer rows = {.gen = gen, .body = body, .width = width};
   rows.reduces_vector = row_axes >> (body->axis_count - 1) & 1U;
+  rows.passes = count_passes(gen->arena, body, &rows.pass_count);
   rows.outer = space_of(body, ~row_axes, rows.width);
   rows.row = space_of(body, row_axes, rows.width);
   return rows;
@@ -185,8 +229,14 @@ static void prepare(RowReducer *rows, Val position, int granule) {
 }
 
 static void reduce_all(RowReducer *rows) {
-  for (int i = 0; i < rows->body->exprs.count; i++)
-    if (rows->body->exprs.items[i]->kind == EXPR_REDUCE) reduce(rows, rows->body->exprs.items[i]);
+  for (int pass = 1; pass <= rows->pass_count; pass++) {
+    RowReductions reductions = {0};
+    for (int i = 0; i < rows->body->exprs.count; i++)
+      if (rows->body->exprs.items[i]->kind == EXPR_REDUCE && rows->passes[i] == pass)
+        LIST_PUSH(rows->gen->arena, &reductions, begin_reduction(rows, rows->body->exprs.items[i]));
+    walk_row(rows, accumulate_all, &reductions);
+    for (int i = 0; i < reductions.count; i++) finish_reduction(rows, reductions.items[i]);
+  }
 }
 
 static void store_all(RowReducer *rows) {

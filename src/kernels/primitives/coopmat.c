@@ -80,7 +80,7 @@ bool body_stores_slices(const Body *body, Dim *origin, Dim *row_stride) {
   const Axis *rows = &body->axes[body->axis_count - 2], *columns = rows + 1;
   DType type = store->buffer->type;
   Dim column_stride;
-  if (body->stores.count != 1 || (type != DT_F16 && type != DT_F32)) return false;
+  if (body->stores.count != 1 || store->mask || (type != DT_F16 && type != DT_F32)) return false;
   if (!dim_split_linear(store->index, columns->variable, &column_stride, origin) || !dim_is(column_stride, 1) ||
       !dim_split_linear(*origin, rows->variable, row_stride, origin) || dim_has_index(*row_stride))
     return false;

@@ -166,21 +166,6 @@ static Node *convolve_phases(TransposedConv t, int axis) {
   return g_concat(parts.items, parts.count, phase_axis);
 }
 
-// From y[N, steps..., groups, phases..., O] to [N, steps * phases..., groups * O].
-static Node *interleave_phases(Node *y, int rank) {
-  int order[MAX_RANK] = {0};
-  Shape merged = shape_of(rank + 2, y->shape.dims);
-  for (int i = 0; i < rank; i++) {
-    order[1 + 2 * i] = 1 + i;
-    order[2 + 2 * i] = rank + 2 + i;
-    merged.dims[1 + i] = dim_mul(merged.dims[1 + i], node_dim(y, rank + 2 + i));
-  }
-  order[2 * rank + 1] = rank + 1;
-  order[2 * rank + 2] = 2 * rank + 2;
-  merged.dims[rank + 1] = dim_mul(merged.dims[rank + 1], node_dim(y, -1));
-  return g_reshape(g_transpose(y, order), merged);
-}
-
 static void lower_conv_transpose(Op *op) {
   Node *x = in(op, 0), *w = in(op, 1);
   SlidingWindow window = transposed_window(op, x, w);
@@ -194,7 +179,7 @@ static void lower_conv_transpose(Op *op) {
   for (int i = 0; i < window.rank; i++) shape_push(&shape, dim_const(window.stride[i]));
   shape_push(&shape, node_dim(w, 1));
   TransposedConv whole = {.x = channels_last(x), .w = w, .window = window, .conv = conv, .shape = shape};
-  Node *y = interleave_phases(convolve_phases(whole, 0), window.rank);
+  Node *y = g_interleave_phases(convolve_phases(whole, 0), window.rank);
   for (int i = 0; i < window.rank; i++) {
     Dim growth = dim_sub(dim_add(window.before[i], window.output[i]), node_dim(y, i + 1));
     y = g_pad(y, i + 1, dim_times(window.before[i], -1), growth, NULL);
