@@ -48,7 +48,7 @@ test-tools: $(VENV)/test.stamp .tools/oldest $(addprefix fetch-,onnxruntime ming
 test: test-build test-tools
 	@$(PYTEST)
 
-test-full: test-build test-tools $(VENV)/full.stamp .tools/genai
+test-full: test-build test-tools $(VENV)/full.stamp .tools/genai .tools/programs
 	@$(PYTEST) --full
 
 bench: all $(VENV)/full.stamp
@@ -76,7 +76,7 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-.tools/oldest .tools/genai: .tools/%: tools/requirements/%.txt | $(BIN)/pip
+.tools/oldest .tools/genai .tools/programs: .tools/%: tools/requirements/%.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $@ --requirement $<
 	@touch $@
 

@@ -2,7 +2,7 @@
 
 from . import ep
 from ._binding import IOBinding
-from ._library import Cancelled, Error, InvalidArgument, InvalidModel, Unsupported, library
+from ._library import Cancelled, Error, FileError, InvalidArgument, InvalidModel, Unsupported, library
 from ._log import set_logger
 from ._model import ModelMetadata
 from ._options import compile
@@ -28,6 +28,7 @@ __all__ = [
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
+    "FileError",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",

@@ -23,6 +23,10 @@ class InvalidArgument(Error, ValueError):
     """An option, name, type or shape that the caller gave is wrong."""
 
 
+class FileError(Error):
+    """A file cannot be read or written."""
+
+
 class InvalidModel(Error):
     """The model is damaged, or does not fit the inputs' shapes."""
 
@@ -36,7 +40,7 @@ class Cancelled(Error):
 
 
 _PACKAGE = Path(__file__).resolve().parent
-_EXCEPTIONS = {1: InvalidArgument, 3: InvalidModel, 4: Unsupported, 8: Cancelled}
+_EXCEPTIONS = {1: InvalidArgument, 2: FileError, 3: InvalidModel, 4: Unsupported, 8: Cancelled}
 _KINDS = ("error", "options", "session", "value", "context", "report", "devices", "generator")
 _OUT, _SIZES = POINTER(c_void_p), POINTER(c_int64)
 

@@ -1,0 +1,26 @@
+"""Runs programs that were written for onnxruntime, unchanged: `import onnxruntime` gives Tercel."""
+
+import os
+import sys
+
+from .._options import make_options
+from ._session import OVERRIDES, InferenceSession
+from ._site import sitecustomize
+
+__all__ = ["install"]
+
+
+def install(provider: str | None = None, precision: str | None = None) -> None:
+    """Makes `import onnxruntime` give Tercel from now on, in this process and in its children.
+
+    A provider or a precision overrides what the program asks for, as TERCEL_PROVIDER and TERCEL_PRECISION do.
+    """
+    imported = sys.modules.get("onnxruntime")
+    if imported and getattr(imported, "InferenceSession", None) is not InferenceSession:
+        raise RuntimeError("onnxruntime has been imported already: call tercel.compat.install before that")
+    given = {key: value for key, value in {"provider": provider, "precision": precision}.items() if value}
+    make_options(given)  # refuses a misspelt name now, and not inside the program
+    os.environ.update({OVERRIDES[key]: value for key, value in given.items()})
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([sitecustomize.FOLDER, *paths]))
+    sitecustomize.add_finder()
