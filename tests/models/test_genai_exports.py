@@ -1,20 +1,17 @@
 """Qwen3 with seeded weights, exported in float16 by onnxruntime-genai's builder for CUDA, against PyTorch."""
 
 import json
-import os
-import sys
 
 import numpy as np
 import onnx
 import pytest
 
 import tercel
-from tests.support.harness import ROOT, gpu_backends, on_backend, run, succeeded, write_data_set
+from tests.support import genai
+from tests.support.harness import gpu_backends, on_backend, succeeded, write_data_set
 
 pytestmark = pytest.mark.full
 
-PACKAGES = ROOT / ".tools/genai"
-BUILDER = PACKAGES / "onnxruntime_genai/models/builder.py"
 BOUND = 1e-2
 # Layers, hidden size, intermediate size, query heads, key heads, head size and vocabulary.
 SHAPES = {"tiny": (2, 64, 128, 4, 2, 32, 96), "0.6B": (28, 1024, 3072, 16, 8, 128, 151936)}
@@ -54,10 +51,7 @@ def export(model, folder):
     model.save_pretrained(folder / "source")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"start": 0, "end": 1}, unk_token="start"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(folder / "source")
-    places = "-i", folder / "source", "-o", folder, "-c", folder / "cache"
-    environment = {**os.environ, "PYTHONPATH": str(PACKAGES), "HF_HUB_OFFLINE": "1"}
-    options = "-p", "fp16", "-e", "cuda", "--extra_options", "hf_token=false"
-    succeeded(run(sys.executable, BUILDER, *places, *options, env=environment))
+    genai.build(folder / "source", folder, "fp16", "cuda")
     return onnx.load(folder / "model.onnx", load_external_data=False).graph
 
 
@@ -100,8 +94,6 @@ def shape(request):
 
 @pytest.fixture(scope="module")
 def qwen3(shape, tmp_path_factory):
-    if not BUILDER.exists():
-        pytest.skip("the builder is missing: run `make .tools/genai`")
     return Export(shape, tmp_path_factory.mktemp("qwen3"))
 
 
