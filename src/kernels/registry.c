@@ -16,6 +16,7 @@ typedef enum RowUse {
 
 // clang-format off
 #define NVIDIA_GEMMS(ROW)                              \
+  ROW(GEMV_PERSISTENT,         FOR_GEMV)               \
   ROW(GEMV,                    FOR_GEMV)               \
   ROW(GEMM_WGMMA_QUANT,        FOR_MATMUL | EXCLUSIVE) \
   ROW(GEMM_MMA_SYNC,           FOR_MATMUL | FOR_CONV)  \

@@ -18,8 +18,15 @@ TILINGS = {
     "4bit_split3": lambda: block_quantized([48], 130, 1400, 4, 64, "packed"),
 }
 STREAMED = {
-    "dense": lambda: linear(2, 2056, 4096),
-    "packed": lambda: block_quantized([1, 5], 4100, 4096, 8, 128, "packed"),
+    "dense": lambda: linear(12, 2056, 4096),
+    "packed": lambda: block_quantized([12], 4100, 4096, 8, 128, "packed"),
+}
+# Several rounds with a ragged last tile, rings that wrap around, and an input that is too large for shared memory.
+PERSISTENT = {
+    "dense": lambda: linear(1, 4300, 1112, residual=True),
+    "dense_deep": lambda: linear(5, 40, 9000),
+    "packed": lambda: block_quantized([1], 9010, 1040, 4, 16, "packed"),
+    "packed_deep": lambda: block_quantized([1, 3], 20, 20000, 4, 32),
 }
 
 
@@ -51,5 +58,16 @@ def test_tiling_is_exact(ending, backend, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["dense", slow("packed")])
 def test_few_rows_stream_large_weights(name, backend, tmp_path):
     product_cases.write(tmp_path, *STREAMED[name]())
-    assert "wgmma" in product_kernel(tmp_path, "--shape=x=2x4096")
+    assert "wgmma" in product_kernel(tmp_path, "--shape=x=12x4096")
+    require_exact(backend, tmp_path)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", PERSISTENT)
+def test_persistent_gemv_is_exact(name, backend, tmp_path):
+    nodes, runs, constants = PERSISTENT[name]()
+    product_cases.write(tmp_path, nodes, runs, constants)
+    kernel = product_kernel(tmp_path, "--shape=x={}x{}".format(*runs[0]["x"].shape))
+    assert "gemv" in kernel
+    assert kernel.endswith("persistent")
     require_exact(backend, tmp_path)

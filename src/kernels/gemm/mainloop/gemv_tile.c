@@ -1,0 +1,265 @@
+// The addresses, products and epilogue of the GEMV kernels, which differ in how weights reach the registers.
+#include "kernels/gemm/mainloop/gemv_tile.h"
+
+#include "kernels/primitives/fragments.h"
+
+enum { MAX_FMA_ROWS = 4, MAX_DENSE_ROWS = 8, MAX_ROWS = 16 };
+
+static bool uses_mma(const GemmProblem *problem) { return problem->type != DT_F32 && problem->uses_mma; }
+
+int gemv_row_limit(const GemmProblem *problem) {
+  const Matrix *b = &problem->step->gemm.b;
+  if (problem->step->kind != STEP_MATMUL || b->buffer->kind != BUFFER_WEIGHT || !dtype_is_float(problem->type))
+    return 0;
+  if (!dim_is_const(problem->k) || problem->b_is_n_major) return 0;
+  int limit = !uses_mma(problem) ? MAX_FMA_ROWS : b->quant.bits ? MAX_ROWS : MAX_DENSE_ROWS;
+  if (b->quant.bits) return limit;
+  // The tiled GEMMs read dense weights well enough that a kernel made for a large M may also serve a small one.
+  return dim_hint(problem->m) <= limit && allows_dense_gemv(problem->gen->plan->kernel_options) ? limit : 0;
+}
+
+// The largest M that the kernel must serve.
+static int row_capacity(const GemmProblem *problem) {
+  if (dim_is_const(problem->m)) return (int)problem->m.constant;
+  int capacity = uses_mma(problem) && !problem->step->prologue ? FRAGMENT_COLUMNS : 1;
+  while (!dim_decide_le(problem->m, dim_const(capacity))) capacity *= uses_mma(problem) ? 2 : MAX_FMA_ROWS;
+  return capacity;
+}
+
+static int table_count(const Gemv *g) { return g->quant->zero_points ? 2 : 1; }
+
+Gemv gemv_create(const GemmProblem *problem) {
+  Gemv g = {problem,
+            problem->gen,
+            .a = &problem->step->gemm.a,
+            .b = &problem->step->gemm.b,
+            .uses_mma = uses_mma(problem),
+            .rows = row_capacity(problem),
+            .vector_k = problem->vector_length,
+            .part_count = 2,
+            .warps_n = 1};
+  if (g.b->quant.bits) {
+    g.quant = &g.b->quant;
+    g.vector_k = QUANT_VECTOR_BITS / g.quant->bits;
+    g.part_count += (int)ceil_div(g.vector_k, g.quant->block_size) * table_count(&g);
+  }
+  g.steps = ceil_div(problem->k.constant, (int64_t)GEMV_QUAD * g.vector_k);
+  return g;
+}
+
+static int accumulator_count(const Gemv *g) {
+  return g->uses_mma ? 4 * (int)ceil_div(g->rows, FRAGMENT_COLUMNS) : 2 * g->rows;
+}
+
+void gemv_begin(Gemv *g, const char *family, Dim workgroups) {
+  const char *weights = g->quant ? arena_printf(g->gen->arena, "_%dbit", g->quant->bits) : "";
+  const char *name =
+      arena_printf(g->gen->arena, "matmul_gemv_%s%s_%dx%d_w%d_s%d%s", g->uses_mma ? "mma" : "fma", weights, g->rows,
+                   gemv_tile_columns(g), g->warps_k * g->warps_n, g->stage_count, family);
+  KirBuilder *k = g->k = gen_begin(g->gen, name, gemv_threads(g));
+  gen_grid(g->gen, workgroups, dim_const(1), dim_const(1));
+  Val warp = k_over(k, k_thread(k), WARP_SIZE);
+  g->warp_k = g->warps_n > 1 ? k_modulo(k, warp, g->warps_k) : warp;
+  g->warp_n = g->warps_n > 1 ? k_over(k, warp, g->warps_k) : k_int(k, 0);
+  g->quad_lane = k_modulo(k, k_thread(k), GEMV_QUAD);
+  g->column_pair = k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), GEMV_QUAD);
+  Val vector = k_add(k, k_times(k, g->warp_k, (int64_t)GEMV_QUAD * g->stage_count), g->quad_lane);
+  g->first_k = k_times(k, vector, g->vector_k);
+  g->acc = k_variables(k, KIR_F32, accumulator_count(g));
+}
+
+void gemv_clear(const Gemv *g) {
+  for (int i = 0; i < accumulator_count(g); i++) k_set(g->k, g->acc + i, k_real(g->k, KIR_F32, 0));
+}
+
+// A warp's stages are adjacent along K, so that they share cache lines, which limit how many loads can be in flight.
+static Val k_index_of(const Gemv *g, Val iteration, int stage) {
+  Val start = k_add(g->k, g->first_k, k_times(g->k, iteration, gemv_iteration_k(g)));
+  return k_plus(g->k, start, (int64_t)stage * GEMV_QUAD * g->vector_k);
+}
+
+// The mask for the end of K, or no value where the whole step lies within K.
+static Val within_k(const Gemv *g, Val iteration, int stage, Val k_index) {
+  int64_t number = g->iterations - 1;
+  k_is_const(g->k, iteration, &number);
+  int64_t end = (number + 1) * gemv_iteration_k(g) - (int64_t)(g->stage_count - 1 - stage) * GEMV_QUAD * g->vector_k;
+  return end <= g->problem->k.constant ? 0 : gen_below(g->gen, k_index, g->problem->k, 0);
+}
+
+// Rows of A and columns of B past the last are clamped to it: they reach only accumulators that are never stored.
+static Val clamped(const Gemv *g, Val line, Dim count, int granule) {
+  if (dim_is(count, 1)) return k_int(g->k, 0);
+  if (dim_proves_multiple(count, granule)) return line;
+  return k_binary(g->k, KIR_MIN, line, gen_size(g->gen, dim_plus(count, -1)));
+}
+
+static KirAddress element_at(const Gemv *g, const Matrix *matrix, Val line, Dim stride, Val along) {
+  KirBuilder *k = g->k;
+  Val start =
+      k_add(k, gemm_batch_offset(g->problem, &g->tile, matrix->offset), k_mul(k, line, gen_size(g->gen, stride)));
+  return gen_element(g->gen, matrix->buffer, k_add(k, start, along));
+}
+
+KirAddress gemv_weights_at(const Gemv *g, Val column, Val k_index) {
+  Val along = g->quant ? k_over(g->k, k_index, 32 / g->quant->bits) : k_index;
+  return element_at(g, g->b, clamped(g, column, g->problem->n, GEMV_WARP_COLUMNS), g->b->column_stride, along);
+}
+
+static int multiplied_rows(const Gemv *g) { return g->uses_mma ? (int)round_up(g->rows, FRAGMENT_COLUMNS) : g->rows; }
+
+KirAddress gemv_input_at(const Gemv *g, Val row, Val k_index) {
+  return element_at(g, g->a, clamped(g, row, g->problem->m, multiplied_rows(g)), g->a->row_stride, k_index);
+}
+
+int gemv_part_bytes(const Gemv *g, int part) { return part < 2 ? VECTOR_BYTES : 2 * dtype_size(g->problem->type); }
+
+Val gemv_locate_step(const Gemv *g, Val column, Val iteration, int stage, GemvPart *parts) {
+  KirBuilder *k = g->k;
+  Val k_index = k_index_of(g, iteration, stage);
+  column = k_add(k, column, k_times(k, g->warp_n, GEMV_WARP_COLUMNS));
+  // The tables of scales end with the last warp's columns.
+  Dim padded = dim_round_up(g->problem->n, GEMV_WARP_COLUMNS);
+  if (!dim_proves_multiple(padded, gemv_tile_columns(g)))
+    column = k_binary(k, KIR_MIN, column, gen_size(g->gen, dim_plus(padded, -GEMV_WARP_COLUMNS)));
+  column = k_add(k, column, k_times(k, g->column_pair, 2));
+  for (int side = 0; side < 2; side++) parts[side].address = gemv_weights_at(g, k_plus(k, column, side), k_index);
+  for (int i = 0; i < g->part_count - 2; i++) {
+    Val index = block_scale_index(k, g->quant, column, k_plus(k, k_index, i / table_count(g) * g->quant->block_size));
+    parts[2 + i].address = gen_element(g->gen, i % table_count(g) ? g->quant->zero_points : g->quant->scales, index);
+  }
+  for (int i = 0; i < g->part_count; i++) parts[i].bytes = gemv_part_bytes(g, i);
+  return within_k(g, iteration, stage, k_index);
+}
+
+// Writes four operand words with the weights of one column, from the vector's element `first` on, dequantised if need
+// be.
+static void take_weights(const Gemv *g, const GemvStep *step, int side, int first, Val *words) {
+  KirBuilder *k = g->k;
+  const Val *vector = step->words[side];
+  if (!g->quant) {
+    for (int i = 0; i < GEMV_VECTOR_WORDS; i++) words[i] = vector[i];
+    return;
+  }
+  int bits = g->quant->bits, vector_length = g->problem->vector_length, count = MIN(vector_length, 32 / bits);
+  int part = 2 + (int)(first / g->quant->block_size) * table_count(g);
+  bool is_wide = g->problem->type == DT_F32;
+  BlockScale scale = {.scales = step->words[part][is_wide ? side : 0], .position = is_wide ? 0 : side};
+  if (g->quant->zero_points) scale.zeros = step->words[part + 1][is_wide ? side : 0];
+  if (g->quant->interleave) {
+    for (int i = 0; i < GEMV_VECTOR_WORDS; i++)
+      words[i] = dequantize_operand(k, g->quant, vector[i], scale, first / vector_length);
+    return;
+  }
+  for (int i = first; i < first + vector_length; i += count) {
+    Val word = k_with(k, KIR_USHR, vector[i * bits / 32], quant_shift(bits, i % (32 / bits)));
+    dequantize_word(k, g->quant, word, scale, count, words + (i - first) * GEMV_VECTOR_WORDS / vector_length);
+  }
+}
+
+static Val load_row(const Gemv *g, Val row, Val k_index, Val mask) {
+  KirBuilder *k = g->k;
+  if (!g->a_pitch) return k_load(k, gemv_input_at(g, row, k_index), VECTOR_BYTES, mask);
+  Val line = k_times(k, clamped(g, row, dim_const(g->rows), multiplied_rows(g)), g->a_pitch);
+  Val byte = k_add(k, line, k_times(k, k_index, dtype_size(g->problem->type)));
+  return k_load(k, k_shared_at(k_plus(k, byte, g->a_byte)), VECTOR_BYTES, mask);
+}
+
+static void multiply_with_mma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
+  for (int row = 0; row < g->rows; row += FRAGMENT_COLUMNS) {
+    Val x = load_row(g, k_plus(g->k, g->column_pair, row), k_index, mask);
+    for (int i = 0; i < GEMV_VECTOR_WORDS; i += 2)
+      warp_mma(g->k, g->acc + row / 2, g->problem->type, (Val[]){left[i], right[i], left[i + 1], right[i + 1]},
+               (Val[]){x + i, x + i + 1});
+  }
+}
+
+static void multiply_with_fma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
+  KirBuilder *k = g->k;
+  int per_word = g->problem->vector_length / GEMV_VECTOR_WORDS;
+  for (int row = 0; row < g->rows; row++) {
+    Val x = load_row(g, k_int(k, row), k_index, mask);
+    for (int side = 0; side < 2; side++) {
+      Val sum = k_get(k, g->acc + 2 * row + side);
+      for (int i = 0; i < g->problem->vector_length; i++) {
+        Val weight = element_unpack(k, g->problem->type, (side ? right : left)[i / per_word], i % per_word);
+        sum = k_fma(k, weight, element_unpack(k, g->problem->type, x, i), sum);
+      }
+      k_set(k, g->acc + 2 * row + side, sum);
+    }
+  }
+}
+
+void gemv_multiply(const Gemv *g, const GemvStep *step, Val iteration, int stage) {
+  for (int first = 0; first < g->vector_k; first += g->problem->vector_length) {
+    Val left[GEMV_VECTOR_WORDS], right[GEMV_VECTOR_WORDS],
+        k_index = k_plus(g->k, k_index_of(g, iteration, stage), first);
+    take_weights(g, step, 0, first, left);
+    take_weights(g, step, 1, first, right);
+    (g->uses_mma ? multiply_with_mma : multiply_with_fma)(g, left, right, k_index,
+                                                          within_k(g, iteration, stage, k_index));
+  }
+}
+
+static int tile_elements(const Gemv *g) { return g->rows * gemv_tile_columns(g); }
+int gemv_partials_bytes(const Gemv *g) { return g->warps_k * tile_elements(g) * 4; }
+
+// Shared memory holds the partial sums as [warp along K, row, column].
+static void share_pair(const Gemv *g, Val start, Val row, const Val *pair, Val mask) {
+  KirBuilder *k = g->k;
+  Val line = k_add(k, k_times(k, g->warp_k, g->rows), row);
+  Val column = k_add(k, k_times(k, g->warp_n, GEMV_WARP_COLUMNS), k_times(k, g->column_pair, 2));
+  Val byte = k_times(k, k_add(k, k_times(k, line, gemv_tile_columns(g)), column), 4);
+  elements_store(k, DT_F32, k_shared_at(k_add(k, start, byte)), 2, pair, mask);
+}
+
+static void share_accumulators(const Gemv *g, Val start) {
+  KirBuilder *k = g->k;
+  for (int i = 0; i < (g->uses_mma ? MIN(g->rows, 2 * (int)ceil_div(g->rows, FRAGMENT_COLUMNS)) : g->rows); i++) {
+    Val pair[2];
+    for (int side = 0; side < 2; side++) {
+      pair[side] = k_get(k, g->acc + (g->uses_mma ? i / 2 * 4 + i % 2 + 2 * side : 2 * i + side));
+      for (int lanes = 1; lanes < GEMV_QUAD && !g->uses_mma; lanes *= 2)
+        pair[side] = k_add(k, pair[side], k_shuffle_xor(k, pair[side], lanes));
+    }
+    Val row = g->uses_mma ? k_plus(k, k_times(k, g->quad_lane, 2), i / 2 * FRAGMENT_COLUMNS + i % 2) : k_int(k, i);
+    Val is_stored = g->uses_mma ? k_with(k, KIR_LT, row, g->rows) : k_with(k, KIR_EQ, g->quad_lane, 0);
+    share_pair(g, start, row, pair, is_stored);
+  }
+  k_do(k, KIR_BARRIER);
+}
+
+// The output element of this thread, in the pass that starts at element `first` of the tile.
+static Point output_point(const Gemv *g, int first) {
+  KirBuilder *k = g->k;
+  int columns = gemv_tile_columns(g);
+  Val element = k_plus(k, k_thread(k), first);
+  Point point = {
+      .at = {g->tile.batch, k_over(k, element, columns), k_add(k, g->tile.column, k_modulo(k, element, columns))}};
+  point.inside[1] = gen_below(g->gen, point.at[1], g->problem->m, 0);
+  point.inside[2] = gen_below(g->gen, point.at[2], g->problem->n, columns);
+  return point;
+}
+
+void gemv_preload(const Gemv *g, const Epilogue *epilogue, Preload which) {
+  Point first = output_point(g, 0);
+  epilogue_preload(epilogue, &first, which);
+}
+
+void gemv_finish(const Gemv *g, const Epilogue *epilogue, Val partials_byte) {
+  KirBuilder *k = g->k;
+  share_accumulators(g, partials_byte);
+  for (int first = 0; first < tile_elements(g); first += gemv_threads(g)) {
+    Point point = output_point(g, first);
+    int mark = evaluator_mark(epilogue->evaluator);
+    k_if(k, point.inside[1]);
+    Val total = 0;
+    for (int i = 0; i < g->warps_k; i++) {
+      Val byte = k_times(k, k_plus(k, k_thread(k), first + i * tile_elements(g)), 4);
+      Val sum = element_load(k, DT_F32, k_shared_at(k_add(k, partials_byte, byte)), 0);
+      total = i ? k_add(k, total, sum) : sum;
+    }
+    epilogue_run(epilogue, point, &total);
+    k_end(k);
+    evaluator_forget(epilogue->evaluator, mark);
+  }
+}
