@@ -44,6 +44,9 @@ static const Operator *const FAMILIES[] = {
     diffusion_operators,
     group_query_attention_operators,
     linear_attention_operators,
+    expert_operators,
+    hybrid_operators,
+    block_attention_operators,
 };
 
 // Of several rows for one operator, the newest that the node's opset has, or else the first.

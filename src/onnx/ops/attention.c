@@ -132,6 +132,12 @@ static Node *in_microsoft_angles(Op *op, int index, Node *places) {
   return take(cache, 0, places);
 }
 
+static int64_t rotated_heads(Op *op, const Node *cosines) {
+  int64_t heads = attr_int(op, "num_heads", 0);
+  REQUIRE(heads || !attr_int(op, "rotary_embedding_dim", 0), "'rotary_embedding_dim' needs 'num_heads'");
+  return heads ? heads : dim_specialize(node_dim(in(op, 0), -1)) / MAX(2 * dim_specialize(node_dim(cosines, -1)), 1);
+}
+
 // A single position is that of the first token. In ONNX Runtime `scale` has no effect, and `is_packed_batching` only
 // allows more tokens than the caches have rows.
 static void lower_microsoft_rotary_embedding(Op *op) {
@@ -143,10 +149,39 @@ static void lower_microsoft_rotary_embedding(Op *op) {
           "the positions %s are neither one nor one for each token", shape_string(op->arena, &places->shape));
   if (is_start) places = g_add(places, positions(op->graph, node_dim(x, -2), 1, 2));
   Node *cosines = in_microsoft_angles(op, 2, places);
-  int64_t heads = attr_int(op, "num_heads", 0);
-  REQUIRE(heads || !attr_int(op, "rotary_embedding_dim", 0), "'rotary_embedding_dim' needs 'num_heads'");
-  if (!heads) heads = dim_specialize(node_dim(x, -1)) / MAX(2 * dim_specialize(node_dim(cosines, -1)), 1);
-  out_rotated(op, heads, cosines, in_microsoft_angles(op, 3, places));
+  out_rotated(op, rotated_heads(op, cosines), cosines, in_microsoft_angles(op, 3, places));
+}
+
+// For each pair of elements, which of a token's temporal, vertical and horizontal positions turns it.
+static Node *position_streams(Op *op, Dim pairs) {
+  Ints sections = attr_ints(op, "mrope_section");
+  Dim total = dim_const(0);
+  for (int i = 0; i < sections.count; i++) total = dim_plus(total, sections.at[i] < 0 ? INT32_MAX : sections.at[i]);
+  REQUIRE(sections.count == 3 && dim_decide_eq(total, pairs), "'mrope_section' must be 3 sizes that add up to %lld",
+          (long long)dim_hint(pairs));
+  bool is_interleaved = attr_int(op, "mrope_layout", 0);
+  Node *pair = positions(op->graph, pairs, 0, 1), *streams = number_like(pair, 0);
+  for (int i = 1; i < 3; i++) {
+    Node *is_turn = g_with_number(MAP_EQ, g_with_number(MAP_REM, pair, 3), i);
+    Node *is_own = is_interleaved
+                       ? g_binary(MAP_AND, is_turn, g_with_number(MAP_LT, pair, 3 * (double)sections.at[i]))
+                       : logical_not(g_with_number(MAP_LT, pair, (double)(sections.at[0] + (i - 1) * sections.at[1])));
+    streams = g_select(is_own, number_like(pair, i), streams);
+  }
+  return streams;
+}
+
+static void lower_multimodal_rotary_embedding(Op *op) {
+  Node *x = in(op, 0), *places = in_ranked(op, 1, 3), *angles[2];
+  REQUIRE(x->shape.rank == 3 || x->shape.rank == 4, "the input must have rank 3 or 4, not %d", x->shape.rank);
+  for (int i = 0; i < 2; i++) {
+    Node *all = in_microsoft_angles(op, 2 + i, places);
+    Shape shape = shape_of(3, all->shape.dims + 1), axes = graph_axes(op->graph, 3);
+    Node *own = g_gather(all, shape, SHAPE(dim_const(0), axes.dims[0], axes.dims[1], axes.dims[2]),
+                         (Node *[4]){position_streams(op, shape.dims[2])});
+    angles[i] = g_with_number(MAP_MUL, own, attr_float(op, "scale", 1));
+  }
+  out_rotated(op, rotated_heads(op, angles[0]), angles[0], angles[1]);
 }
 
 static void lower_tensor_scatter(Op *op) {
@@ -171,6 +206,9 @@ const Operator attention_operators[] = {
      "Q K V -> Y : prob_mod scale score_mod ~softmax_precision=1|10|11|16"},
     {"RotaryEmbedding", "", 23, 23, lower_rotary_embedding, 0,
      "X cos_cache sin_cache position_ids -> Y : interleaved num_heads rotary_embedding_dim"},
+    {"MRotaryEmbedding", MICROSOFT_DOMAIN, 1, 1, lower_multimodal_rotary_embedding, 0,
+     "input position_ids cos_cache sin_cache -> output : interleaved ~is_packed_batching mrope_layout=0|1 "
+     "mrope_section num_heads rotary_embedding_dim scale"},
     {"TensorScatter", "", 24, 24, lower_tensor_scatter, 0,
      "past_cache update write_indices -> present_cache : axis mode=linear|circular"},
     {"RotaryEmbedding", MICROSOFT_DOMAIN, 1, 1, lower_microsoft_rotary_embedding, 0,

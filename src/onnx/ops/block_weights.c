@@ -4,7 +4,7 @@
 
 enum { BNB4_LEVELS = 16 };
 
-static DType unsigned_type(int64_t bits) {
+DType unsigned_weight_type(int64_t bits) {
   if (bits != 2 && bits != 4 && bits != 8)
     fail(ERROR_UNSUPPORTED, "%lld-bit weights are not supported", (long long)bits);
   return bits == 8 ? DT_U8 : bits == 4 ? DT_U4 : DT_U2;
@@ -16,8 +16,7 @@ static Dim positive_attribute(const Op *op, const char *name) {
   return dim_const(value);
 }
 
-// The elements of this type that the bytes hold, along the last axis.
-static Node *unpacked(Node *bytes, DType type) {
+Node *unpack_weights(Node *bytes, DType type) {
   if (!dtype_is_narrow(type)) return bytes;
   REQUIRE(bytes->type == DT_U8, "packed weights must be a tensor of uint8");
   if (!dtype_is_packed(type)) return tensor_decode((Tensor){bytes, type, bytes->shape});
@@ -27,7 +26,7 @@ static Node *unpacked(Node *bytes, DType type) {
   return tensor_decode((Tensor){flattened(bytes), type, shape});
 }
 
-static Node *middle_level(Graph *graph, DType type) { return g_number(graph, DT_F32, 1 << (dtype_bits(type) - 1)); }
+Node *middle_level(Graph *graph, DType type) { return g_number(graph, DT_F32, 1 << (dtype_bits(type) - 1)); }
 
 // [N, blocks], or a scalar.
 static Node *block_zero_points(Op *op, DType type, Shape shape) {
@@ -35,13 +34,13 @@ static Node *block_zero_points(Op *op, DType type, Shape shape) {
   if (!given) return middle_level(op->graph, type);
   if (given->type != DT_U8) return g_reshape(given, shape);
   Dim row_bytes = dim_ceil_div(dim_times(shape.dims[1], dtype_bits(type)), dim_const(8));
-  return with_length(unpacked(g_reshape(given, SHAPE(shape.dims[0], row_bytes)), type), 1, shape.dims[1]);
+  return with_length(unpack_weights(g_reshape(given, SHAPE(shape.dims[0], row_bytes)), type), 1, shape.dims[1]);
 }
 
 // Undoes CUTLASS's layouts for mixed-input GEMM, and gives [N, K]. Both store each run of four 32-bit words of a
 // column as [word, odd or even, pair] in place of [pair, word, odd or even]. That of sm_80 also interleaves as many
 // columns as a word has pairs, 64 elements at a time.
-static Node *from_prepacked(Node *codes, Shape shape, int bits, bool is_interleaved) {
+Node *from_prepacked(Node *codes, Shape shape, int bits, bool is_interleaved) {
   enum { WORDS = 4, TILE = 64 };
   int pairs = 16 / bits, run = WORDS * 2 * pairs, columns = is_interleaved ? pairs : 1;
   int tile = is_interleaved ? TILE : run;
@@ -55,11 +54,11 @@ static Node *from_prepacked(Node *codes, Shape shape, int bits, bool is_interlea
 
 static void lower_mat_mul_n_bits(Op *op) {
   Node *a = in(op, 0);
-  DType type = unsigned_type(attr_int(op, "bits", 4));
+  DType type = unsigned_weight_type(attr_int(op, "bits", 4));
   Dim columns = positive_attribute(op, "N"), k = positive_attribute(op, "K");
   Dim block = positive_attribute(op, "block_size"), blocks = dim_ceil_div(k, block);
   Shape per_block = SHAPE(columns, blocks), padded = SHAPE(columns, dim_mul(blocks, block));
-  Node *codes = unpacked(in(op, 1), type), *scales = g_reshape(in(op, 2), per_block);
+  Node *codes = unpack_weights(in(op, 1), type), *scales = g_reshape(in(op, 2), per_block);
   int64_t layout = attr_int(op, "weight_prepacked", 0);
   if (layout) codes = from_prepacked(codes, padded, dtype_bits(type), layout == 1);
   Node *zero_points = g_broadcast(block_zero_points(op, type, per_block), per_block), *weights;
@@ -90,11 +89,41 @@ static void lower_mat_mul_bnb4(Op *op) {
   Node *book = constant_of_reals(op->graph, DT_F32, SHAPE(dim_const(BNB4_LEVELS)),
                                  LEVELS[attr_required_int(op, "quant_type") != 0]);
   Node *bytes = g_reshape(in(op, 1), SHAPE(dim_ceil_div(count, dim_const(2)), dim_const(1)));
-  Node *high_first = g_slice(unpacked(bytes, DT_U4), 1, dim_const(1), dim_const(2), -1);
+  Node *high_first = g_slice(unpack_weights(bytes, DT_U4), 1, dim_const(1), dim_const(2), -1);
   Node *codes = take(book, 0, with_length(flattened(high_first), 0, count));
   Node *scales = repeat_elements(flattened(in(op, 2)), 0, positive_attribute(op, "block_size").constant, count);
   Node *weights = g_reshape(g_cast(dequantize(codes, scales, NULL), a->type), SHAPE(columns, k));
   out(op, 0, g_matmul(a, attr_int(op, "transB", 1) ? swap_last_axes(weights) : weights));
+}
+
+// Twice a float4 value is a small integer, so these weights stay quantised in memory, as 8-bit ones.
+Node *dequantize_float4(Node *values, Node *scales) {
+  return dequantize(g_cast(g_with_number(MAP_MUL, values, 2), DT_I8), g_with_number(MAP_MUL, scales, 0.5), NULL);
+}
+
+// Scales of shape [N, blocks], repeated for each of the weights [N, K].
+static Node *scales_of_blocks(Op *op, Node *scales, const Node *weights, int64_t default_block) {
+  REQUIRE(weights->shape.rank == 2 && scales->shape.rank == 2, "the weights and their scales must have rank 2");
+  Node *repeated = repeat_elements(scales, 1, attr_int(op, "block_size", default_block), node_dim(weights, 1));
+  return g_broadcast(repeated, weights->shape);
+}
+
+static void lower_mat_mul_float8(Op *op) {
+  Node *a = in(op, 0), *values = tensor_decode(in_tensor(op, 1));
+  Node *weights = dequantize(values, scales_of_blocks(op, in(op, 2), values, 128), NULL);
+  if (has_input(op, 3)) {
+    Node *scale = g_reshape(in(op, 3), (Shape){0});
+    Node *rounded = tensor_decode(tensor_encode(g_div(widened(a), scale), DT_F8E4M3FN, true));
+    a = g_cast(g_mul(rounded, scale), a->type);
+  }
+  out(op, 0, plus_optional(g_matmul(a, swap_last_axes(g_cast(weights, a->type))), in_optional(op, 4)));
+}
+
+static void lower_mat_mul_float4(Op *op) {
+  Node *a = in(op, 0), *values = unpack_weights(in(op, 1), DT_F4E2M1);
+  Node *scales = g_mul(unpack_weights(in(op, 2), DT_F8E4M3FN), g_reshape(in(op, 3), (Shape){0}));
+  Node *weights = dequantize_float4(values, scales_of_blocks(op, scales, values, 16));
+  out(op, 0, plus_optional(g_matmul(a, swap_last_axes(g_cast(weights, a->type))), in_optional(op, 5)));
 }
 
 // Gathers whole bytes where it can, so that only what is wanted gets unpacked.
@@ -102,9 +131,9 @@ static Node *take_quantized(Tensor data, DType type, int axis, Node *indices) {
   Shape shape = data.shape;
   int last = shape.rank - 1, per_byte = dtype_is_packed(data.type) ? 8 / dtype_bits(type) : 1;
   if (axis == last || !dim_proves_multiple(shape.dims[last], per_byte))
-    return take(dtype_is_packed(data.type) ? tensor_decode(data) : unpacked(data.node, type), axis, indices);
+    return take(dtype_is_packed(data.type) ? tensor_decode(data) : unpack_weights(data.node, type), axis, indices);
   shape.dims[last] = dim_div(shape.dims[last], dim_const(per_byte));
-  return unpacked(take(g_reshape(data.node, shape), axis, indices), type);
+  return unpack_weights(take(g_reshape(data.node, shape), axis, indices), type);
 }
 
 // Whether each index lies on an axis of this size, where a negative one counts from the end.
@@ -116,7 +145,7 @@ static Node *is_in_range(Node *indices, Dim size) {
 // An index out of range gives zeros. Float8 and float4 data may have one block to a row, and scales that broadcast.
 static void lower_gather_block_quantized(Op *op) {
   Tensor data = in_tensor(op, 0);
-  DType type = data.type == DT_U8 ? unsigned_type(attr_int(op, "bits", 4)) : data.type;
+  DType type = data.type == DT_U8 ? unsigned_weight_type(attr_int(op, "bits", 4)) : data.type;
   int rank = data.shape.rank, axis = checked_axis(attr_int(op, "gather_axis", 0), rank);
   int blocked = checked_axis(attr_int(op, "quantize_axis", 1), rank);
   Node *indices = in(op, 1), *scales = in_ranked(op, 2, rank);
@@ -132,7 +161,7 @@ static void lower_gather_block_quantized(Op *op) {
 
   Node *zero_points = data.type == DT_U8 ? middle_level(op->graph, type) : NULL;
   if (has_input(op, 3)) {
-    zero_points = data.type == DT_U8 ? unpacked(in(op, 3), type) : tensor_decode(in_tensor(op, 3));
+    zero_points = data.type == DT_U8 ? unpack_weights(in(op, 3), type) : tensor_decode(in_tensor(op, 3));
     REQUIRE(zero_points->shape.rank == rank, "the zero points must have the rank of the data, %d", rank);
     zero_points = g_broadcast(with_length(zero_points, rank - 1, node_dim(scales, -1)), scales->shape);
     zero_points = take(repeat_elements(zero_points, blocked, block, length), axis, indices);
@@ -146,6 +175,10 @@ static void lower_gather_block_quantized(Op *op) {
 const Operator block_weight_operators[] = {
     {"GatherBlockQuantized", MICROSOFT_DOMAIN, 1, 1, lower_gather_block_quantized, 0,
      "data indices scales zero_points -> output : ~bits=2|4|8 block_size gather_axis quantize_axis"},
+    {"MatMulBlockQuantizedFp4Weight", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_float4, 0,
+     "A B weight_scale weight_scale_2 ~input_scale bias -> Y : block_size"},
+    {"MatMulBlockQuantizedFp8Weight", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_float8, 0,
+     "A B b_scale a_scale bias -> Y : block_size"},
     {"MatMulBnb4", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_bnb4, 0,
      "A B absmax -> Y : K N block_size quant_type=0|1 ~training_mode transB"},
     {"MatMulNBits", MICROSOFT_DOMAIN, 1, 1, lower_mat_mul_n_bits, 0,

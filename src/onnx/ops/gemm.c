@@ -24,24 +24,6 @@ Node *gemm(Op *op) {
 
 static void lower_gemm(Op *op) { out(op, 0, gemm(op)); }
 
-// With fewer selections than groups, the selected weights are gathered. Otherwise every group multiplies every row, and
-// the selected results are gathered.
-static void lower_grouped_mat_mul(Op *op) {
-  Node *x = in_ranked(op, 0, 2), *w = transposed_if(op, "transB", in_ranked(op, 1, 3)), *groups = in_ranked(op, 2, 2),
-       *y;
-  REQUIRE(dim_decide_eq(node_dim(groups, 0), node_dim(x, 0)), "the indices %s do not fit the input %s",
-          shape_string(op->arena, &groups->shape), shape_string(op->arena, &x->shape));
-  Shape shape = SHAPE(node_dim(groups, 0), node_dim(groups, 1), node_dim(w, 2));
-  if (dim_decide_lt(shape_count(&groups->shape), node_dim(w, 0))) {
-    y = g_reshape(g_matmul(insert_axis(insert_axis(x, 1), 1), take(w, 0, groups)), shape);
-  } else {
-    Shape at = SHAPE(dim_const(0), graph_axis(op->graph, 0), graph_axis(op->graph, 2));
-    y = g_gather(g_matmul(x, w), shape, at, (Node *[MAX_RANK]){insert_axis(groups, 2)});
-  }
-  if (has_input(op, 3)) y = g_add(y, g_broadcast(take(in_ranked(op, 3, 2), 0, groups), shape));
-  out(op, 0, y);
-}
-
 static Node *channels_last(Node *x) { return g_move_axis(x, 1, x->shape.rank - 1); }
 
 static Node *biased_channels_first(Node *y, Node *bias) {
@@ -192,7 +174,6 @@ const Operator gemm_operators[] = {
     {"ConvTranspose", "", 1, 22, lower_conv_transpose, 0,
      "X W B -> Y : group output_padding output_shape " WINDOW_ATTRIBUTES},
     {"Gemm", "", 1, 29, lower_gemm, 0, "A B ~C -> Y : alpha beta ~broadcast transA transB"},
-    {"GroupedMatMul", "", 29, 29, lower_grouped_mat_mul, 0, "input weights group_indices bias -> output : transB"},
     {"MatMul", "", 1, 13, lower_mat_mul, 0, "A B -> Y"},
     {0},
 };

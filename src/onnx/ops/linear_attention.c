@@ -1,38 +1,34 @@
 // The layers of language models that carry a state of fixed size in place of a KV cache.
-#include "onnx/ops/heads.h"
+#include "onnx/ops/linear_attention.h"
 
 enum { MAX_TOKENS = 1 << 15 };
 enum { GATED_DELTA, LINEAR, GATED, DELTA };
 
-// Each is float32, and laid out as heads.
-typedef struct Recurrence {
-  Node *q, *k, *v;
-  Node *decay, *rate; // either may be NULL
-  Node *state;        // [batch, heads, key size, value size]
-} Recurrence;
-
 static Node *in_wide_heads(Op *op, int index, int64_t heads) { return widened(split_heads(in(op, index), heads)); }
 
-static Recurrence in_recurrence(Op *op) {
-  enum { STATE = 3, DECAY, RATE };
+void require_update_rule(Op *op, int decay) {
   int rule = attr_choice(op, "update_rule");
   bool decays = rule == GATED || rule == GATED_DELTA, corrects = rule == DELTA || rule == GATED_DELTA;
-  REQUIRE(has_input(op, DECAY) == decays && has_input(op, RATE) == corrects,
+  REQUIRE(has_input(op, decay) == decays && has_input(op, decay + 1) == corrects,
           "the inputs decay and beta do not suit the 'update_rule'");
-  int64_t query_heads = head_count(op, "q_num_heads"), key_heads = head_count(op, "kv_num_heads");
-  int64_t heads = attr_int(op, "v_num_heads", 0) ? head_count(op, "v_num_heads") : key_heads;
+}
+
+Recurrence in_recurrence(Op *op, int64_t key_heads, int64_t value_heads, Node *past) {
+  enum { DECAY = 4, RATE };
+  require_update_rule(op, DECAY);
+  int64_t query_heads = head_count(op, "q_num_heads"), heads = value_heads;
   Recurrence r = {0};
   r.q = shared_by_heads(in_wide_heads(op, 0, query_heads), dim_const(MAX(query_heads, heads)));
   r.k = shared_by_heads(in_wide_heads(op, 1, key_heads), dim_const(heads));
   r.v = in_wide_heads(op, 2, heads);
-  if (decays) r.decay = g_unary(MAP_EXP, in_wide_heads(op, DECAY, heads));
-  if (corrects) r.rate = in_wide_heads(op, RATE, dim_specialize(node_dim(in_ranked(op, RATE, 3), 2)));
+  if (has_input(op, DECAY)) r.decay = g_unary(MAP_EXP, in_wide_heads(op, DECAY, heads));
+  if (has_input(op, RATE)) r.rate = in_wide_heads(op, RATE, dim_specialize(node_dim(in_ranked(op, RATE, 3), 2)));
   const Node *sequences[] = {r.k, r.v, r.decay, r.rate};
   for (int i = 0; i < COUNT_OF(sequences); i++)
     REQUIRE(!sequences[i] || dim_decide_eq(node_dim(sequences[i], 2), node_dim(r.q, 2)),
             "the inputs differ in their number of tokens");
   Shape shape = SHAPE(node_dim(r.q, 0), dim_const(heads), node_dim(r.k, 3), node_dim(r.v, 3));
-  r.state = g_broadcast(has_input(op, STATE) ? widened(in_ranked(op, STATE, 4)) : number_like(r.v, 0), shape);
+  r.state = g_broadcast(past ? widened(past) : number_like(r.v, 0), shape);
   return r;
 }
 
@@ -51,29 +47,36 @@ static void advance(Recurrence *r, int64_t time) {
 }
 
 // The recurrence is unrolled. Each list starts with an empty part, which gives the shape when there are no tokens.
-static void lower_linear_attention(Op *op) {
-  Recurrence r = in_recurrence(op);
-  int64_t tokens = dim_specialize(node_dim(r.q, 2));
+Node *run_recurrence(Op *op, Recurrence *r, Node **states) {
+  int64_t tokens = dim_specialize(node_dim(r->q, 2));
   if (tokens > MAX_TOKENS)
     fail(ERROR_UNSUPPORTED, "the sequence has %lld tokens; the limit is %d", (long long)tokens, MAX_TOKENS);
-  Dim heads = node_dim(r.q, 1), none = dim_const(0);
-  Node **reads = NEW(op->arena, Node *, tokens + 1), **states = NEW(op->arena, Node *, tokens + 1);
-  reads[0] = with_length(shared_by_heads(r.v, heads), 2, none);
-  states[0] = with_length(insert_axis(r.state, 1), 1, none);
+  Dim heads = node_dim(r->q, 1), none = dim_const(0);
+  Node **reads = NEW(op->arena, Node *, tokens + 1), **steps = NEW(op->arena, Node *, tokens + 1);
+  reads[0] = with_length(shared_by_heads(r->v, heads), 2, none);
+  steps[0] = with_length(insert_axis(r->state, 1), 1, none);
   for (int64_t time = 0; time < tokens; time++) {
-    advance(&r, time);
-    reads[time + 1] = read_state(shared_by_heads(r.state, heads), token(r.q, time));
-    states[time + 1] = insert_axis(r.state, 1);
+    advance(r, time);
+    reads[time + 1] = read_state(shared_by_heads(r->state, heads), token(r->q, time));
+    steps[time + 1] = insert_axis(r->state, 1);
   }
-  Node *y = g_with_number(MAP_MUL, g_concat(reads, (int)tokens + 1, 2), score_scale(r.q, attr_float(op, "scale", 0)));
+  if (states) *states = g_concat(steps, (int)tokens + 1, 1);
+  return g_with_number(MAP_MUL, g_concat(reads, (int)tokens + 1, 2), score_scale(r->q, attr_float(op, "scale", 0)));
+}
+
+static void lower_linear_attention(Op *op) {
+  int64_t key_heads = head_count(op, "kv_num_heads");
+  int64_t value_heads = attr_int(op, "v_num_heads", 0) ? head_count(op, "v_num_heads") : key_heads;
+  Recurrence r = in_recurrence(op, key_heads, value_heads, has_input(op, 3) ? in_ranked(op, 3, 4) : NULL);
+  Node *states = NULL, *y = run_recurrence(op, &r, has_output(op, 2) ? &states : NULL);
   DType state_type = in(op, has_input(op, 3) ? 3 : 0)->type;
   out(op, 0, g_cast(merge_heads(y), in(op, 0)->type));
   out(op, 1, g_cast(r.state, state_type));
-  if (has_output(op, 2)) out(op, 2, g_cast(g_concat(states, (int)tokens + 1, 1), state_type));
+  if (states) out(op, 2, g_cast(states, state_type));
 }
 
-static void lower_causal_conv_with_state(Op *op) {
-  Node *x = in_ranked(op, 0, 3), *w = in_ranked(op, 1, 3);
+Node *causal_conv(Op *op, Node *x, Node *past, Node **joined) {
+  Node *w = in_ranked(op, 1, 3);
   int64_t channels = dim_specialize(node_dim(x, 1)), dilation = attr_int(op, "dilation", 1);
   REQUIRE(dilation >= 1 && dilation <= INT32_MAX, "attribute 'dilation' cannot be %lld", (long long)dilation);
   REQUIRE(dim_decide_eq(node_dim(w, 0), dim_const(channels)) && channels >= 1 && channels <= INT32_MAX &&
@@ -81,15 +84,19 @@ static void lower_causal_conv_with_state(Op *op) {
           "the weights %s do not fit the input %s", shape_string(op->arena, &w->shape),
           shape_string(op->arena, &x->shape));
   Dim length = node_dim(x, 2), history = dim_times(dim_plus(node_dim(w, 2), -1), dilation);
-  Node *past = has_input(op, 3) ? in_ranked(op, 3, 3) : NULL;
   REQUIRE(!past || dim_decide_eq(node_dim(past, 2), history), "the past state must hold %lld elements of each channel",
           (long long)dim_hint(history));
-  Node *padded = past ? after_past(past, x) : g_pad(x, 2, history, dim_const(0), NULL);
+  *joined = past ? after_past(past, x) : g_pad(x, 2, history, dim_const(0), NULL);
   ConvWindow window = {.rank = 1, .groups = (int)channels, .stride = {1}, .dilation = {(int)dilation}};
-  Node *rows = swap_last_axes(padded), *y = g_conv(rows, swap_last_axes(w), window, &length);
+  Node *rows = swap_last_axes(*joined), *y = g_conv(rows, swap_last_axes(w), window, &length);
   y = swap_last_axes(plus_optional(y, in_optional(op, 2)));
-  out(op, 0, attr_choice(op, "activation") ? activate("Swish", y, (Reals){0}) : y);
-  out(op, 1, g_slice(padded, 2, length, history, 1));
+  return attr_choice(op, "activation") ? activate("Swish", y, (Reals){0}) : y;
+}
+
+static void lower_causal_conv_with_state(Op *op) {
+  Node *x = in_ranked(op, 0, 3), *joined;
+  out(op, 0, causal_conv(op, x, has_input(op, 3) ? in_ranked(op, 3, 3) : NULL, &joined));
+  out(op, 1, g_slice(joined, 2, node_dim(x, 2), dim_sub(node_dim(joined, 2), node_dim(x, 2)), 1));
 }
 
 const Operator linear_attention_operators[] = {

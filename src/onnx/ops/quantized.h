@@ -9,6 +9,13 @@ Node *dequantize(Node *x, Node *scale, Node *zero_point); // float32
 // `x` is float32, and already divided by the scale.
 Tensor round_to_quantized(Node *x, Node *zero_point, DType type);
 
+// Weights that are packed into bytes.
+DType unsigned_weight_type(int64_t bits);
+Node *unpack_weights(Node *bytes, DType type); // the elements of this type that the bytes hold, along the last axis
+Node *middle_level(Graph *graph, DType type);  // the default zero point
+Node *from_prepacked(Node *codes, Shape shape, int bits, bool is_interleaved);
+Node *dequantize_float4(Node *values, Node *scales); // both are float32
+
 typedef struct Quantized {
   Node *value, *scale, *zero_point;
 } Quantized;
