@@ -20,9 +20,9 @@ typedef struct LaunchMap {
   Dim offset_bytes;
   Dim sizes[KIR_MAX_MAP_RANK];
   Dim stride_bytes[KIR_MAX_MAP_RANK]; // the first is unused
-  // Of an im2col map, for x then y: as cuTensorMapEncodeIm2col takes them.
-  Dim lower_corner[2], upper_corner[2];
-  int traversal_stride[2];
+  // Of an im2col map, from x on: as cuTensorMapEncodeIm2col takes them.
+  Dim lower_corner[KIR_MAX_IM2COL_AXES], upper_corner[KIR_MAX_IM2COL_AXES];
+  int traversal_stride[KIR_MAX_IM2COL_AXES];
 } LaunchMap;
 
 // One launch. Its maps, buffers and params match those of its kernel, in order.

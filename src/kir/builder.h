@@ -114,10 +114,10 @@ void k_wgmma_wait(KirBuilder *k, int pending); // until at most so many committe
 // One TMA load of a tensor map's box, whose bytes are counted at an mbarrier.
 typedef struct TmaLoad {
   int map;
-  Val tile, barrier;                 // shared bytes
-  Val coordinates[KIR_MAX_MAP_RANK]; // innermost first; those beyond the map's rank are ignored
-  Val im2col_offsets[2];             // x and y within the window, for an im2col map
-  int multicast_mask;                // the ranks of the cluster that receive it, or 0 for this group alone
+  Val tile, barrier;                       // shared bytes
+  Val coordinates[KIR_MAX_MAP_RANK];       // innermost first; those beyond the map's rank are ignored
+  Val im2col_offsets[KIR_MAX_IM2COL_AXES]; // x, y and z within the window, for an im2col map
+  int multicast_mask;                      // the ranks of the cluster that receive it, or 0 for this group alone
 } TmaLoad;
 
 void k_tma_load(KirBuilder *k, TmaLoad load);

@@ -125,7 +125,7 @@ typedef enum KirOp {
   KIR_MBARRIER_WAIT,   // (barrier, parity of the phase that must have completed)
   KIR_ASYNC_FENCE,     // the proxy fence: shows this thread's shared stores and barrier set-up to TMA and wgmma
   KIR_TMA_PREFETCH,    // [tma]: fetches the tensor map's descriptor
-  KIR_TMA_LOAD,        // (tile, barrier, coordinates innermost first..., im2col offsets in x and y if any) [tma]
+  KIR_TMA_LOAD,        // (tile, barrier, coordinates innermost first..., im2col offsets from x on, if any) [tma]
   KIR_WGMMA_FENCE,
   // (accumulate: KIR_BOOL, B tile, then the A tile or the A registers) [mma]. Tiles have 128-byte swizzled rows and
   // 1024 bytes between groups of 8 rows. They are aligned to 1024 bytes, apart from a step along the row.
@@ -285,9 +285,14 @@ typedef struct KirTensorMap {
   int rank;
   int box[KIR_MAX_MAP_RANK]; // innermost first; for im2col: channels, pixels
   int swizzle_bytes;         // 0, 32, 64 or 128
-  bool is_im2col;            // rank 4: channel, x, y, image
+  bool is_im2col;            // rank 4 or 5: channel, x, y, perhaps z, image
   bool is_constant;
 } KirTensorMap;
+
+enum { KIR_MAX_IM2COL_AXES = KIR_MAX_MAP_RANK - 2 };
+
+// The spatial axes of an im2col map, and 0 for a tiled one.
+static inline int kir_im2col_axes(const KirTensorMap *map) { return map->is_im2col ? map->rank - 2 : 0; }
 
 // Arguments come in this order: tensor maps, buffers, params.
 typedef struct KirKernel {

@@ -42,10 +42,10 @@ void k_tma_load(KirBuilder *k, TmaLoad load) {
   CHECK(load.map >= 0 && load.map < kir_kernel(k)->maps.count);
   const KirTensorMap *map = &kir_kernel(k)->maps.items[load.map];
   CHECK(map->rank <= KIR_MAX_MAP_RANK);
-  Val operands[2 + KIR_MAX_MAP_RANK + 2] = {load.tile, load.barrier};
+  Val operands[2 + KIR_MAX_MAP_RANK + KIR_MAX_IM2COL_AXES] = {load.tile, load.barrier};
   int count = 2;
   for (int axis = 0; axis < map->rank; axis++) operands[count++] = load.coordinates[axis];
-  for (int axis = 0; map->is_im2col && axis < 2; axis++) operands[count++] = load.im2col_offsets[axis];
+  for (int axis = 0; axis < kir_im2col_axes(map); axis++) operands[count++] = load.im2col_offsets[axis];
   k_effect(k, KIR_TMA_LOAD, count, operands,
            ATTRIBUTES(.tma = {.map = load.map, .multicast_mask = load.multicast_mask}));
 }

@@ -46,7 +46,7 @@ static KirType operand_type(const Verifier *v, int place) {
 
 static void check_map(const Verifier *v, const KirTensorMap *map) {
   require(v, v->target->has_tma, "a target with tensor maps");
-  require(v, map->is_im2col ? map->rank == 4 : in_range(map->rank, 1, KIR_MAX_MAP_RANK), "a tensor map's rank to fit");
+  require(v, in_range(map->rank, map->is_im2col ? 4 : 1, KIR_MAX_MAP_RANK), "a tensor map's rank to fit");
   for (int axis = 0; axis < (map->is_im2col ? 2 : map->rank); axis++)
     require(v, in_range(map->box[axis], 1, map->is_im2col && axis ? 1024 : 256), "a box within the hardware's limits");
   int row_bytes = map->box[0] * dtype_size(map->type);
@@ -158,7 +158,7 @@ static void check_tma(const Verifier *v) {
   require(v, in_range(instruction->attributes.tma.map, 0, v->kernel->maps.count - 1), "a declared map");
   const KirTensorMap *map = &v->kernel->maps.items[instruction->attributes.tma.map];
   if (instruction->op == KIR_TMA_LOAD) {
-    require(v, instruction->operand_count == 2 + map->rank + 2 * map->is_im2col, "a coordinate for each axis");
+    require(v, instruction->operand_count == 2 + map->rank + kir_im2col_axes(map), "a coordinate for each axis");
     require(v, in_range(instruction->attributes.tma.multicast_mask, 0, (1 << MAX(v->kernel->cluster_size, 1)) - 1),
             "a multicast mask within the cluster");
   }

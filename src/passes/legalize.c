@@ -65,11 +65,14 @@ static Node *flatten_to_2d(const Node *conv) {
 }
 
 static Node *pad_group_channels(Node *x, int groups, int multiple) {
-  Dim channels = dim_div(node_dim(x, 3), dim_const(groups));
-  if (groups == 1 || dim_proves_multiple(channels, multiple)) return pad_to_multiple(x, 3, multiple);
-  Shape split = SHAPE(node_dim(x, 0), node_dim(x, 1), node_dim(x, 2), dim_const(groups), channels), joined = x->shape;
-  joined.dims[3] = dim_times(dim_round_up(channels, multiple), groups);
-  return g_reshape(pad_to_multiple(g_reshape(x, split), 4, multiple), joined);
+  int last = x->shape.rank - 1;
+  Dim channels = dim_div(node_dim(x, last), dim_const(groups));
+  if (groups == 1 || dim_proves_multiple(channels, multiple)) return pad_to_multiple(x, last, multiple);
+  Shape split = x->shape, joined = x->shape;
+  split.dims[last] = dim_const(groups);
+  shape_push(&split, channels);
+  joined.dims[last] = dim_times(dim_round_up(channels, multiple), groups);
+  return g_reshape(pad_to_multiple(g_reshape(x, split), last + 1, multiple), joined);
 }
 
 // Joins the last two axes, window x and channel, into the padded last axis of `shape`.
@@ -100,12 +103,13 @@ static Node *fold_window_row_into_channels(const Node *conv) {
 static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
   Node *x = conv->inputs[0], *w = conv->inputs[1];
   if (conv_is_depthwise(conv)) return g_decompose(conv);
-  if (conv->conv.groups == 1 && node_dim(x, 3).constant <= MAX_STEM_CHANNELS) {
+  if (conv->conv.groups == 1 && node_dim(x, -1).constant <= MAX_STEM_CHANNELS) {
     if (shape_product(&w->shape, 1, 4).constant <= STEM_K_MULTIPLE) return g_decompose(conv);
     if (!dim_is(node_dim(w, 2), 1)) return fold_window_row_into_channels(conv);
   }
   int multiple = vector_length(limits, conv);
-  Node *padded[] = {pad_group_channels(x, conv->conv.groups, multiple), pad_to_multiple(w, 3, multiple)};
+  Node *padded[] = {pad_group_channels(x, conv->conv.groups, multiple),
+                    pad_to_multiple(w, conv->conv.rank + 1, multiple)};
   return g_rebuild(conv, padded);
 }
 
@@ -113,7 +117,10 @@ static Node *legalize_conv(void *context, const Node *old, Node *node) {
   const Legalization *limits = context;
   if (node->prim != PRIM_CONV) return node;
   if (!operand_type(limits, node) || (node->conv.rank > 2 && conv_is_depthwise(node))) return g_decompose(node);
-  if (node->conv.rank != 2) node = node->conv.rank == 1 ? widen_to_2d(node) : flatten_to_2d(node);
+  if (node->conv.rank == 1) node = widen_to_2d(node);
+  // With so few channels, the input needs a padded copy in any case, and the planes fill its vectors better than zeros.
+  if (node->conv.rank == 3 && (limits->target->is_cpu || node_dim(node->inputs[1], -1).constant <= MAX_STEM_CHANNELS))
+    node = flatten_to_2d(node);
   return g_reshape(limits->target->is_cpu ? node : fit_conv_to_gpu(limits, node), old->shape);
 }
 

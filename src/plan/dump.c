@@ -59,9 +59,12 @@ static void print_matrix(Text *text, const char *name, const Matrix *matrix) {
 
 static void print_step(Text *text, const Step *step) {
   if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) print_labelled(text, "depth ", step->gemm.k);
-  if (step->kind == STEP_CONV)
-    text_printf(text, " window %dx%d image b%d", step->gemm.window_height, step->gemm.window_width,
-                step->gemm.image.buffer->id);
+  if (step->kind == STEP_CONV) {
+    const Image *image = &step->gemm.image;
+    for (int axis = image->first_axis; axis < CONV_AXES; axis++)
+      text_printf(text, axis == image->first_axis ? " window %d" : "x%d", image->axes[axis].taps);
+    text_printf(text, " image b%d", image->buffer->id);
+  }
   if (step->kind == STEP_ATTENTION)
     print_labelled(text, step->attention.rule.causal ? "causal keys " : "keys ", step->attention.keys);
   if (step->kind == STEP_SCAN || step->kind == STEP_SORT)

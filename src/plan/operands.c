@@ -3,12 +3,12 @@
 #include "graph/build.h"
 #include "plan/planner.h"
 
-enum { MAX_ACCESS_AXES = 4 };
+enum { MAX_ACCESS_AXES = CONV_AXES + 2 };
 
 // The loop axes with which a step walks one operand, and the operand's coordinates in terms of them.
 typedef struct OperandWalk {
   Shape at;
-  int axis_count; // a matrix has rows and columns; an image has batch, y, x and channel
+  int axis_count; // a matrix has rows and columns; an image has a batch, spatial axes and channels
   Axis axes[MAX_ACCESS_AXES];
   bool is_right; // the B of a matmul or conv
 } OperandWalk;
@@ -254,18 +254,25 @@ static Shape describe_conv(Planner *planner, const NodeState *state, Step *step,
   const Dim *input = conv->inputs[0]->shape.dims, *weights = conv->inputs[1]->shape.dims;
   StridedOperand image = locate(planner, state, 0, group);
   step->kind = STEP_CONV;
-  step->gemm.image = (Image){image.buffer, image.offset,     input[0],         input[1],        input[2],
-                             weights[3],   image.strides[0], image.strides[1], image.strides[2]};
+  const ConvWindow *window = &conv->conv;
+  int rank = window->rank;
+  step->gemm.image = (Image){image.buffer,
+                             image.offset,
+                             input[0],
+                             image.strides[0],
+                             weights[rank + 1],
+                             window->groups,
+                             .first_axis = CONV_AXES - rank};
+  step->gemm.image.axes[CONV_Z] = (ConvAxis){dim_const(1), dim_const(0), dim_const(1), 1, 1, 1, 0};
+  for (int i = 0; i < rank; i++)
+    step->gemm.image.axes[CONV_AXES - rank + i] =
+        (ConvAxis){input[1 + i],      image.strides[1 + i], node_dim(conv, 1 + i), (int)dim_specialize(weights[1 + i]),
+                   window->stride[i], window->dilation[i],  window->pad[i]};
   step->gemm.b = matrix_of(planner, state, 1, group);
-  step->gemm.k = shape_product(&conv->inputs[1]->shape, 1, 4);
-  step->gemm.window = conv->conv;
-  step->gemm.window_height = (int)dim_specialize(weights[1]);
-  step->gemm.window_width = (int)dim_specialize(weights[2]);
-  step->gemm.output_height = conv->shape.dims[1];
-  step->gemm.output_width = conv->shape.dims[2];
+  step->gemm.k = shape_product(&conv->inputs[1]->shape, 1, rank + 2);
 
   Body *body = &step->body;
-  Shape pixels = shape_of(3, conv->shape.dims);
+  Shape pixels = shape_of(rank + 1, conv->shape.dims);
   Dim outputs = dim_div(weights[0], dim_const(conv->conv.groups));
   body->axes[body->axis_count++] = axis_new(planner, shape_count(&pixels));
   body->axes[body->axis_count++] = axis_new(planner, outputs);

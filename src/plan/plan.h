@@ -119,12 +119,26 @@ typedef struct Matrix {
   Quantization quant; // only of a matmul's `b`
 } Matrix;
 
-// The NHWC input of a convolution. Group g starts at channel g * channels.
+// One spatial axis of a convolution's input, and the window that slides along it.
+typedef struct ConvAxis {
+  Dim size, pitch, outputs; // the pitch is the distance in memory between neighbouring pixels
+  int taps, stride, dilation, pad;
+} ConvAxis;
+
+enum { CONV_Z, CONV_Y, CONV_X, CONV_AXES };
+
+// The channels-last input of a convolution. Group g starts at channel g * channels.
 typedef struct Image {
   Buffer *buffer;
-  Dim offset, batch, height, width, channels;
-  Dim batch_stride, row_stride, pixel_stride;
+  Dim offset, batch, batch_stride, channels;
+  int groups;
+  int first_axis; // CONV_Z only in a 3D convolution on a GPU; otherwise that axis has one pixel and one tap
+  ConvAxis axes[CONV_AXES];
 } Image;
+
+static inline int64_t image_taps(const Image *image) {
+  return (int64_t)image->axes[CONV_Z].taps * image->axes[CONV_Y].taps * image->axes[CONV_X].taps;
+}
 
 // The axes of an attention step's bodies. The last runs over V's columns in the epilogue, and over the keys in the
 // bias.
@@ -152,7 +166,7 @@ typedef enum StepKind {
   STEP_MAP,       // the body alone
   STEP_SCATTER,   // a body that stores at indices from data, into a buffer that an earlier step filled
   STEP_MATMUL,    // body axes: batch, M, N
-  STEP_CONV,      // body axes: group, output pixel (image, y, x), output channel in the group
+  STEP_CONV,      // body axes: group, output pixel (image, z, y, x), output channel in the group
   STEP_ATTENTION, // body axes: batch, head, query, column of V
   STEP_SCAN,
   STEP_SORT,
@@ -175,12 +189,9 @@ typedef struct Step {
   Body body; // of a matmul, conv or attention: the epilogue
   union {
     struct {
-      Matrix a, b; // [M, K] and [K, N]; a conv has no `a`, and its k runs over (window y, window x, channel)
+      Matrix a, b; // [M, K] and [K, N]; a conv has no `a`, and its k runs over (taps along each axis, channel)
       Dim k;
       Image image;
-      ConvWindow window;
-      int window_height, window_width;
-      Dim output_height, output_width;
     } gemm;
     AttentionDesc attention;
     struct {

@@ -55,7 +55,7 @@ static Dim divide_by_constant(Dim dim, int64_t divisor) {
       continue;
     Dim whole = dim_of_term((DimTerm){floor_div(term.factor, divisor), term.product});
     Dim reduced = dim_sub(rest, dim_times(whole, divisor));
-    if (dim_low(reduced) >= 0 && dim_high(reduced) <= dim_high(rest))
+    if (dim_low(reduced) >= 0 && (double)dim_high(reduced) < (double)dim_high(rest) - (double)dim_low(rest))
       return dim_add(dim_add(quotient, whole), divide_by_constant(reduced, divisor));
   }
 

@@ -55,7 +55,7 @@ static BoundMap bind_map(const LaunchMap *map, const KirTensorMap *form, Binding
     bound.sizes[axis] = dim_evaluate(map->sizes[axis], binding.sizes);
     if (axis) bound.stride_bytes[axis] = dim_evaluate(map->stride_bytes[axis], binding.sizes);
   }
-  for (int axis = 0; form->is_im2col && axis < 2; axis++) {
+  for (int axis = 0; axis < kir_im2col_axes(form); axis++) {
     bound.lower_corner[axis] = dim_evaluate(map->lower_corner[axis], binding.sizes);
     bound.upper_corner[axis] = dim_evaluate(map->upper_corner[axis], binding.sizes);
     bound.traversal_stride[axis] = map->traversal_stride[axis];

@@ -14,7 +14,8 @@ typedef struct LaunchMemory {
 typedef struct BoundMap {
   Memory memory;                                                   // with the map's offset added
   int64_t sizes[KIR_MAX_MAP_RANK], stride_bytes[KIR_MAX_MAP_RANK]; // the first stride is 0
-  int64_t lower_corner[2], upper_corner[2], traversal_stride[2];   // of an im2col map
+  int64_t lower_corner[KIR_MAX_IM2COL_AXES], upper_corner[KIR_MAX_IM2COL_AXES],
+      traversal_stride[KIR_MAX_IM2COL_AXES]; // of an im2col map
 } BoundMap;
 
 typedef struct BoundLaunch {

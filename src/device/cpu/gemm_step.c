@@ -126,17 +126,16 @@ static void choose_blocks(GemmJob *job, int64_t batch) {
 
 static ConvGeometry window_of(const CpuRun *run, const Step *step) {
   const Image *image = &step->gemm.image;
-  const ConvWindow *rule = &step->gemm.window;
-  return (ConvGeometry){
-      .image_size = {run_size(run, image->height), run_size(run, image->width)},
-      .output_size = {run_size(run, step->gemm.output_height), run_size(run, step->gemm.output_width)},
-      .image_stride = run_size(run, image->batch_stride),
-      .pixel_stride = {run_size(run, image->row_stride), run_size(run, image->pixel_stride)},
-      .size = {step->gemm.window_height, step->gemm.window_width},
-      .stride = {rule->stride[0], rule->stride[1]},
-      .dilation = {rule->dilation[0], rule->dilation[1]},
-      .pad = {rule->pad[0], rule->pad[1]},
-      .span = 1};
+  const ConvAxis *y = &image->axes[CONV_Y], *x = &image->axes[CONV_X];
+  return (ConvGeometry){.image_size = {run_size(run, y->size), run_size(run, x->size)},
+                        .output_size = {run_size(run, y->outputs), run_size(run, x->outputs)},
+                        .image_stride = run_size(run, image->batch_stride),
+                        .pixel_stride = {run_size(run, y->pitch), run_size(run, x->pitch)},
+                        .size = {y->taps, x->taps},
+                        .stride = {y->stride, x->stride},
+                        .dilation = {y->dilation, x->dilation},
+                        .pad = {y->pad, x->pad},
+                        .span = 1};
 }
 
 // With few channels, a whole row of the window makes a better tap than each of its pixels.
@@ -177,7 +176,7 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   if (step->kind == STEP_CONV) {
     job.window = window_of(run, step);
     job.a = (GemmA){.k_size = run_size(run, step->gemm.image.channels), .window = &job.window};
-    if (step->gemm.window.groups == 1) widen_taps(&job.window, &job.a);
+    if (step->gemm.image.groups == 1) widen_taps(&job.window, &job.a);
   } else {
     job.a = (GemmA){.stride = run_size(run, step->gemm.a.row_stride), .k_size = k_size};
   }
@@ -186,10 +185,9 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
 }
 
 static bool suits_depthwise(const Step *step) {
-  if (step->kind != STEP_CONV || step->gemm.window.groups == 1 || step->gemm.b.panel) return false;
+  if (step->kind != STEP_CONV || step->gemm.image.groups == 1 || step->gemm.b.panel) return false;
   Dim stride, rest;
-  return dim_is(step->gemm.image.channels, 1) &&
-         (int64_t)step->gemm.window_height * step->gemm.window_width <= BLOCK_TAPS &&
+  return dim_is(step->gemm.image.channels, 1) && image_taps(&step->gemm.image) <= BLOCK_TAPS &&
          dim_split_linear(step->gemm.b.offset, step->body.axes[0].variable, &stride, &rest);
 }
 

@@ -36,8 +36,8 @@ static CudaResult encode(const CudaDevice *device, CudaTensorMap *encoded, const
   if (!form->is_im2col)
     return CUDA_TRY(device, cuTensorMapEncodeTiled, encoded, type, rank, start, sizes, strides + 1, box, steps,
                     CUDA_MAP_NO_INTERLEAVE, swizzle, CUDA_MAP_PROMOTE_128, CUDA_MAP_FILL_ZEROS);
-  int lower[2], upper[2];
-  for (int axis = 0; axis < 2; axis++) {
+  int lower[KIR_MAX_IM2COL_AXES], upper[KIR_MAX_IM2COL_AXES];
+  for (int axis = 0; axis < kir_im2col_axes(form); axis++) {
     lower[axis] = (int)map->lower_corner[axis];
     upper[axis] = (int)map->upper_corner[axis];
     steps[axis + 1] = (uint32_t)map->traversal_stride[axis];

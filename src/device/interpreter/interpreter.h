@@ -36,7 +36,7 @@ typedef struct TensorView {
   Region *region;
   int64_t offset_bytes;
   int64_t sizes[KIR_MAX_MAP_RANK], stride_bytes[KIR_MAX_MAP_RANK];
-  int64_t lower_corner[2], upper_corner[2], traversal_stride[2];
+  int64_t lower_corner[KIR_MAX_IM2COL_AXES], upper_corner[KIR_MAX_IM2COL_AXES], traversal_stride[KIR_MAX_IM2COL_AXES];
 } TensorView;
 
 typedef struct Routine Routine; // a kernel made ready to run; immutable

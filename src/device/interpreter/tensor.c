@@ -3,7 +3,7 @@
 
 #include "device/interpreter/machine.h"
 
-enum { MAX_BOX = 256, MAX_PIXELS = 1024, MAX_WINDOW_OFFSET = 255, MAX_ROW_BYTES = MAX_BOX * 8 };
+enum { MAX_BOX = 256, MAX_PIXELS = 1024, MAX_ROW_BYTES = MAX_BOX * 8 };
 
 typedef struct MapCheck {
   const char *kernel;
@@ -18,13 +18,17 @@ static void require_within(MapCheck check, const char *what, int64_t value, int6
 
 static int row_bytes_of(const KirTensorMap *map) { return map->box[0] * dtype_size(map->type); }
 
+// The spatial axes of an im2col map share 16 bits for each corner, and for the offsets in the window.
+static int im2col_range(const KirTensorMap *map) { return 1 << 16 / kir_im2col_axes(map); }
+
 static void check_im2col(MapCheck check, const KirTensorMap *map, const TensorView *view) {
-  require_within(check, "the rank", map->rank, 4, 4, 1);
+  require_within(check, "the rank", map->rank, 4, KIR_MAX_MAP_RANK, 1);
   require_within(check, "the count of channels", map->box[0], 1, MAX_BOX, 1);
   require_within(check, "the count of pixels", map->box[1], 1, MAX_PIXELS, 1);
-  for (int i = 0; i < 2; i++) {
-    require_within(check, "a lower corner", view->lower_corner[i], INT8_MIN, INT8_MAX, 1);
-    require_within(check, "an upper corner", view->upper_corner[i], INT8_MIN, INT8_MAX, 1);
+  int reach = im2col_range(map) / 2;
+  for (int i = 0; i < kir_im2col_axes(map); i++) {
+    require_within(check, "a lower corner", view->lower_corner[i], -reach, reach - 1, 1);
+    require_within(check, "an upper corner", view->upper_corner[i], -reach, reach - 1, 1);
     require_within(check, "a traversal stride", view->traversal_stride[i], 1, 8, 1);
     require_within(check, "a side of the bounding box",
                    view->sizes[1 + i] + view->upper_corner[i] - view->lower_corner[i], 1, INT64_MAX, 1);
@@ -65,9 +69,11 @@ static int64_t last_base(const TensorView *view, int side) {
 }
 
 static void read_window(const Warp *warp, int lane, const KirInstruction *in, BoxCopy *transfer) {
-  for (int side = 0; side < 2; side++) {
-    int64_t base = transfer->start[1 + side], offset = operand(warp, in, in->operand_count - 2 + side)->i32[lane];
-    if (offset < 0 || offset > MAX_WINDOW_OFFSET) fault(warp, lane, "a window offset of %lld", (long long)offset);
+  int sides = kir_im2col_axes(transfer->map);
+  for (int side = 0; side < sides; side++) {
+    int64_t base = transfer->start[1 + side], offset = operand(warp, in, in->operand_count - sides + side)->i32[lane];
+    if (offset < 0 || offset >= im2col_range(transfer->map))
+      fault(warp, lane, "a window offset of %lld", (long long)offset);
     if (base < transfer->view->lower_corner[side] || base > last_base(transfer->view, side))
       fault(warp, lane, "the first pixel's coordinate %lld lies outside the bounding box", (long long)base);
     transfer->shift[1 + side] = offset;
@@ -90,17 +96,17 @@ static BoxCopy begin_transfer(const Warp *warp, int lane, const KirInstruction *
   return transfer;
 }
 
-// An im2col copy walks the bounding box along x, then y, then on into the next image.
+// An im2col copy walks the bounding box along x, then y and z, then on into the next image.
 static void next_row(BoxCopy *transfer) {
   const TensorView *view = transfer->view;
   int64_t *at = transfer->at;
   if (transfer->map->is_im2col) {
-    for (int side = 0; side < 2; side++) {
+    for (int side = 0; side < kir_im2col_axes(transfer->map); side++) {
       at[1 + side] += view->traversal_stride[side];
       if (at[1 + side] <= last_base(view, side)) return;
       at[1 + side] = view->lower_corner[side];
     }
-    at[3]++;
+    at[transfer->map->rank - 1]++;
     return;
   }
   for (int i = 1; i < transfer->map->rank; i++) {

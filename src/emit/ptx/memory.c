@@ -130,12 +130,16 @@ static void print_tma_load(PtxPrinter *p) {
   const KirTensorMap *map = &p->kernel->maps.items[instruction->attributes.tma.map];
   const char *tile = ptx_shared_address(p, 0), *barrier = ptx_shared_address(p, 1);
   int64_t multicast = instruction->attributes.tma.multicast_mask;
-  if (map->is_im2col) ptx_emit(p, "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7");
+  static const char *const OFFSETS[] = {"", [2] = ", {%h0, %h1}", ", {%h0, %h1, %h2}"};
+  int axes = kir_im2col_axes(map);
+  if (axes)
+    ptx_emit(p, axes == 2 ? "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7"
+                          : "cvt.u16.u32 %h0, $7; cvt.u16.u32 %h1, $8; cvt.u16.u32 %h2, $9");
   ptx_emit(p,
            "cp.async.bulk.tensor.$?d.shared::cluster.global$?.mbarrier::complete_tx::bytes$? $?, [%map#{tma.map}, $?], "
            "$?$?$?",
            ptx_number(p, map->rank), map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "", tile,
-           ptx_operands(p, 2, map->rank), barrier, map->is_im2col ? ", {%h0, %h1}" : "",
+           ptx_operands(p, 2, map->rank), barrier, OFFSETS[axes],
            multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "");
 }
 

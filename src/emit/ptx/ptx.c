@@ -224,7 +224,7 @@ static void print_header(Text *text, const PtxPrinter *p) {
 
 static void print_prologue(Text *text, const PtxPrinter *p) {
   const KirKernel *kernel = p->kernel;
-  text_printf(text, "  .reg .pred %%q;\n  .reg .b16 %%h<2>;\n  .reg .b32 %%t<2>, %%shared;\n  .reg .b64 %%w;\n");
+  text_printf(text, "  .reg .pred %%q;\n  .reg .b16 %%h<3>;\n  .reg .b32 %%t<2>, %%shared;\n  .reg .b64 %%w;\n");
   for (int i = 0; i < COUNT_OF(CLASS_TYPES); i++)
     if (p->register_counts[i])
       text_printf(text, "  .reg .%s %s<%d>;\n", CLASS_TYPES[i], CLASS_PREFIXES[i], p->register_counts[i]);

@@ -10,7 +10,8 @@ enum { OTHER_REGISTERS = 70 }; // of a thread, beside its accumulators
 // Of one MMA step over all the filter's taps.
 static double k_step_time(const GemmProblem *problem, const TileConfig *config, double resident) {
   const ConvHaloCosts *c = &cost_parameters(problem->gen)->conv_halo;
-  int height = problem->step->gemm.window_height, width = problem->step->gemm.window_width;
+  const ConvAxis *axes = problem->step->gemm.image.axes;
+  int height = axes[CONV_Y].taps, width = axes[CONV_X].taps;
   // Fewer resident warps than schedulers leave some tensor cores idle.
   double mmas = MAX(1, WARP_SCHEDULERS / (config->warps_m * resident)) * (height * width) * config->tile_m *
                 config->tile_n / (FRAGMENT_ROWS * FRAGMENT_COLUMNS);

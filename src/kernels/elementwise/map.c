@@ -89,9 +89,26 @@ static bool shares_parameters(const MapSchedule *schedule, int axis) {
          dim_hint(last->extent) >= (int64_t)TILE_WIDTH * schedule->width && find_cross_axis(body, &(int){0}) < 0;
 }
 
+// Takes the first length of strip that divides the axis and leaves enough threads, at a vector width in this range.
+static bool try_strips(const Gen *gen, MapSchedule *schedule, int axis, int widest, int narrowest) {
+  static const int LENGTHS[] = {4, 7, 5, 3, 2};
+  const Body *body = schedule->body;
+  for (int i = 0; i < COUNT_OF(LENGTHS); i++) {
+    if (!dim_proves_multiple(body->axes[axis].extent, LENGTHS[i])) continue;
+    for (int width = widest; width >= narrowest; width /= 2) {
+      Space space = space_of(body, ~0U, width);
+      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * MIN_THREADS_PER_SM) continue;
+      space_coarsen(&space, axis, LENGTHS[i]);
+      *schedule =
+          (MapSchedule){body, width, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
+      return true;
+    }
+  }
+  return false;
+}
+
 // A thread takes a strip of neighbouring points, which share their parameters and most taps of their windows.
 static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
-  static const int LENGTHS[] = {4, 7, 5, 3, 2};
   const Body *body = schedule->body;
   int axis = body->axis_count - 2;
   int taps = count_loads(body, false), widest = schedule->width;
@@ -99,17 +116,32 @@ static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   bool slides = taps >= MIN_TAPS && windows_overlap(body, axis);
   if (!slides && !shares_parameters(schedule, axis)) return;
   while (slides && widest > 2 && taps * widest > MAX_HELD_VALUES) widest /= 2;
-  for (int i = 0; i < COUNT_OF(LENGTHS); i++) {
-    if (!dim_proves_multiple(body->axes[axis].extent, LENGTHS[i])) continue;
-    for (int width = widest; width >= (slides ? MIN(widest, 2) : widest); width /= 2) {
-      Space space = space_of(body, ~0U, width);
-      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * MIN_THREADS_PER_SM) continue;
-      space_coarsen(&space, axis, LENGTHS[i]);
-      *schedule =
-          (MapSchedule){body, width, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
-      return;
-    }
+  try_strips(gen, schedule, axis, widest, slides ? MIN(widest, 2) : widest);
+}
+
+// One bit for each axis along which the indices from data change.
+static unsigned gathered_axes(Arena *arena, const Body *body) {
+  unsigned *axes = NEW(arena, unsigned, body->exprs.count), gathered = 0;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    for (int axis = 0; axis < body->axis_count; axis++)
+      axes[i] |= (unsigned)dim_uses(expr->index, body->axes[axis].variable) << axis;
+    for (int j = 0; j < COUNT_OF(expr->operands) && expr->operands[j]; j++) axes[i] |= axes[expr->operands[j]->id];
+    if (expr->kind == EXPR_BIND) gathered |= axes[i];
   }
+  return gathered;
+}
+
+// Resampling with channels first, where every element along the last axis has addresses of its own. Neighbouring
+// threads take neighbouring pairs, so that their loads fall in few cache lines, and a thread works out the addresses
+// once for several channels.
+static void schedule_sampling(const Gen *gen, MapSchedule *schedule) {
+  const Body *body = schedule->body;
+  unsigned gathered = gathered_axes(gen->arena, body);
+  if (!(gathered >> (body->axis_count - 1) & 1U)) return;
+  schedule->width = MIN(schedule->width, 2);
+  for (int axis = body->axis_count - 2; axis >= 0; axis--)
+    if (!(gathered >> axis & 1U) && try_strips(gen, schedule, axis, schedule->width, 1)) return;
 }
 
 static MapSchedule schedule_map(const Gen *gen, const Step *step) {
@@ -118,6 +150,7 @@ static MapSchedule schedule_map(const Gen *gen, const Step *step) {
   MapSchedule schedule = {body, body_natural_width(body), .unroll = 1, .cross_axis = -1, .cross_width = 1};
   while (schedule.width > 2 && count_loads(body, true) * schedule.width > MAX_HELD_VALUES) schedule.width /= 2;
   if (step->kind == STEP_MAP) schedule_strips(gen, &schedule);
+  if (step->kind == STEP_MAP && !schedule.has_strips) schedule_sampling(gen, &schedule);
   if (schedule.has_strips) return schedule;
   // A heavy body over few points finishes sooner on more threads.
   while (body->exprs.count > HEAVY_BODY && schedule.width > 2 &&

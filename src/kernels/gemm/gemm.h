@@ -1,5 +1,5 @@
 // A matmul or convolution as a GEMM: C[batch, M, N] = A[batch, M, K] B[batch, K, N]. For a convolution the batch is the
-// group, M the output pixels, N the output channels of a group, and K runs over (filter y, filter x, input channel).
+// group, M the output pixels, N the output channels of a group, and K runs over (filter taps, input channel).
 //
 // A workgroup computes one tile of C. Its kernel is put together from three parts:
 //
@@ -108,6 +108,17 @@ Dim gemm_tile_count(const GemmProblem *problem);
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number); // `number` is below gemm_tile_count
 // Evaluates an operand's offset, which may depend on the batch index.
 Val gemm_batch_offset(const GemmProblem *problem, const TileOrigin *tile, Dim offset);
+
+// Coordinates in a convolution's input, or distances between them.
+typedef struct ImagePosition {
+  Val image, at[CONV_AXES], channel;
+} ImagePosition;
+
+ImagePosition gemm_window_corner(const GemmProblem *problem, Val row); // where the window of this row of M starts
+// The distance from the corner at a position along K, which is counted as if each tap had this many channels.
+ImagePosition gemm_window_tap(const GemmProblem *problem, Val position, Dim channels);
+Val gemm_image_index(const GemmProblem *problem, Val index, const ImagePosition *position); // adds its pixel to `index`
+
 // Prefetches into L2 the tile's weights in these k-tiles, for which shared memory has no room yet.
 void gemm_prefetch_weights(const GemmProblem *problem, const TileOrigin *tile, Val first_k_tile, int k_tiles,
                            int threads);

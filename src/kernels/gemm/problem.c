@@ -49,8 +49,7 @@ Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config) {
   const Step *step = problem->step;
   Dim k_tile = dim_const(problem->tile_k);
   if (!config_uses_wgmma(config) || step->kind != STEP_CONV) return dim_ceil_div(problem->k, k_tile);
-  return dim_times(dim_ceil_div(step->gemm.image.channels, k_tile),
-                   (int64_t)step->gemm.window_height * step->gemm.window_width);
+  return dim_times(dim_ceil_div(step->gemm.image.channels, k_tile), image_taps(&step->gemm.image));
 }
 
 static Dim tiles_m(const GemmProblem *problem) { return dim_ceil_div(problem->m, dim_const(problem->config.tile_m)); }
@@ -75,6 +74,49 @@ TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
   gen_unflatten(problem->gen, number, 4 - first, extents + first, at + first);
   return (TileOrigin){at[0], k_times(k, k_add(k, k_times(k, at[1], band), at[3]), problem->config.tile_m),
                       k_times(k, at[2], problem->config.tile_n)};
+}
+
+// Splits a position in a window, whose taps have `other` channels, or among the outputs of `other` images.
+static ImagePosition unflatten_image(const GemmProblem *problem, Val position, bool of_window, Dim other) {
+  const Image *image = &problem->step->gemm.image;
+  Shape extents = {0};
+  if (!of_window && !dim_is(other, 1)) shape_push(&extents, other);
+  int first = extents.rank;
+  for (int i = image->first_axis; i < CONV_AXES; i++)
+    shape_push(&extents, of_window ? dim_const(image->axes[i].taps) : image->axes[i].outputs);
+  if (of_window) shape_push(&extents, other);
+  Val at[CONV_AXES + 1], zero = k_int(problem->gen->k, 0);
+  gen_unflatten(problem->gen, position, extents.rank, extents.dims, at);
+  ImagePosition result = {
+      .image = first ? at[0] : zero, .at = {zero}, .channel = of_window ? at[extents.rank - 1] : zero};
+  for (int i = image->first_axis; i < CONV_AXES; i++) result.at[i] = at[first++];
+  return result;
+}
+
+ImagePosition gemm_window_corner(const GemmProblem *problem, Val row) {
+  KirBuilder *k = problem->gen->k;
+  const Image *image = &problem->step->gemm.image;
+  ImagePosition corner = unflatten_image(problem, row, false, image->batch);
+  for (int i = image->first_axis; i < CONV_AXES; i++)
+    corner.at[i] = k_plus(k, k_times(k, corner.at[i], image->axes[i].stride), -image->axes[i].pad);
+  return corner;
+}
+
+ImagePosition gemm_window_tap(const GemmProblem *problem, Val position, Dim channels) {
+  const Image *image = &problem->step->gemm.image;
+  ImagePosition tap = unflatten_image(problem, position, true, channels);
+  for (int i = image->first_axis; i < CONV_AXES; i++)
+    tap.at[i] = k_times(problem->gen->k, tap.at[i], image->axes[i].dilation);
+  return tap;
+}
+
+Val gemm_image_index(const GemmProblem *problem, Val index, const ImagePosition *position) {
+  Gen *gen = problem->gen;
+  const Image *image = &problem->step->gemm.image;
+  index = k_add(gen->k, index, k_mul(gen->k, position->image, gen_size(gen, image->batch_stride)));
+  for (int i = image->first_axis; i < CONV_AXES; i++)
+    index = k_add(gen->k, index, k_mul(gen->k, position->at[i], gen_size(gen, image->axes[i].pitch)));
+  return index;
 }
 
 Val gemm_batch_offset(const GemmProblem *problem, const TileOrigin *tile, Dim offset) {

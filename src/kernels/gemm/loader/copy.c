@@ -8,18 +8,10 @@ static SourceRow image_row(const GemmProblem *problem, const TileOrigin *tile, V
   Gen *gen = problem->gen;
   KirBuilder *k = gen->k;
   const Image *image = &problem->step->gemm.image;
-  const ConvWindow *window = &problem->step->gemm.window;
-  Dim extents[] = {image->batch, problem->step->gemm.output_height, problem->step->gemm.output_width};
-  Val at[3] = {k_int(k, 0)};
-  int first = dim_is(image->batch, 1);
-  gen_unflatten(gen, pixel, 3 - first, extents + first, at + first);
-  SourceRow row = {.y = k_plus(k, k_times(k, at[1], window->stride[0]), -window->pad[0]),
-                   .x = k_plus(k, k_times(k, at[2], window->stride[1]), -window->pad[1])};
+  SourceRow row = {.corner = gemm_window_corner(problem, pixel)};
   row.index = gemm_batch_offset(problem, tile, image->offset);
   row.index = k_add(k, row.index, k_mul(k, tile->batch, gen_size(gen, image->channels)));
-  row.index = k_add(k, row.index, k_mul(k, at[0], gen_size(gen, image->batch_stride)));
-  row.index = k_add(k, row.index, k_mul(k, row.y, gen_size(gen, image->row_stride)));
-  row.index = k_add(k, row.index, k_mul(k, row.x, gen_size(gen, image->pixel_stride)));
+  row.index = gemm_image_index(problem, row.index, &row.corner);
   return row;
 }
 
@@ -91,16 +83,11 @@ static void copy_row(CopyLoader *loader, const Buffer *buffer, Val index, Val ma
 }
 
 // The mask for the padding along this axis, or no value if no window leaves the image.
-static Val within_image(const GemmProblem *problem, int axis, Val coordinate) {
-  const Step *step = problem->step;
-  const ConvWindow *window = &step->gemm.window;
-  Dim size = axis ? step->gemm.image.width : step->gemm.image.height;
-  Dim outputs = axis ? step->gemm.output_width : step->gemm.output_height;
-  int taps = axis ? step->gemm.window_width : step->gemm.window_height;
-  Dim reach = dim_plus(dim_times(dim_plus(outputs, -1), window->stride[axis]),
-                       (int64_t)(taps - 1) * window->dilation[axis] + 1);
-  if (window->pad[axis] <= 0 && dim_proves_le(dim_plus(reach, -window->pad[axis]), size)) return 0;
-  return k_binary(problem->gen->k, KIR_ULT, coordinate, gen_size(problem->gen, size));
+static Val within_image(Gen *gen, const ConvAxis *axis, Val coordinate) {
+  Dim reach =
+      dim_plus(dim_times(dim_plus(axis->outputs, -1), axis->stride), (int64_t)(axis->taps - 1) * axis->dilation + 1);
+  if (axis->pad <= 0 && dim_proves_le(dim_plus(reach, -axis->pad), axis->size)) return 0;
+  return k_binary(gen->k, KIR_ULT, coordinate, gen_size(gen, axis->size));
 }
 
 void copy_loader_issue_a(CopyLoader *loader, Val k_tile, Val stage) {
@@ -110,20 +97,18 @@ void copy_loader_issue_a(CopyLoader *loader, Val k_tile, Val stage) {
   const Step *step = problem->step;
   const Image *image = &step->gemm.image;
   bool is_conv = step->kind == STEP_CONV;
-  Val k_index = vector_k(loader, k_tile), shift = k_index, at[3] = {0};
+  Val k_index = vector_k(loader, k_tile), shift = k_index;
   Val in_k = within_k(loader, k_index);
+  ImagePosition tap = {0};
   if (is_conv) {
-    Dim extents[] = {dim_const(step->gemm.window_height), dim_const(step->gemm.window_width), image->channels};
-    gen_unflatten(gen, k_index, 3, extents, at);
-    for (int axis = 0; axis < 2; axis++) at[axis] = k_times(k, at[axis], step->gemm.window.dilation[axis]);
-    shift = k_add(k, at[2], k_mul(k, at[0], gen_size(gen, image->row_stride)));
-    shift = k_add(k, shift, k_mul(k, at[1], gen_size(gen, image->pixel_stride)));
+    tap = gemm_window_tap(problem, k_index, image->channels);
+    shift = gemm_image_index(problem, tap.channel, &tap);
   }
   for (int i = 0; i < problem->config.tile_m / loader->row_step; i++) {
     const SourceRow *row = &loader->a[i];
     Val mask = k_both(k, row->mask, in_k);
-    if (is_conv) mask = k_both(k, mask, within_image(problem, 0, k_add(k, row->y, at[0])));
-    if (is_conv) mask = k_both(k, mask, within_image(problem, 1, k_add(k, row->x, at[1])));
+    for (int axis = image->first_axis; is_conv && axis < CONV_AXES; axis++)
+      mask = k_both(k, mask, within_image(gen, &image->axes[axis], k_add(k, row->corner.at[axis], tap.at[axis])));
     copy_row(loader, is_conv ? image->buffer : step->gemm.a.buffer, k_add(k, row->index, shift), mask, stage,
              i * loader->row_step);
   }

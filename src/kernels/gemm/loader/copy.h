@@ -19,7 +19,8 @@ typedef enum StageLayout { STAGE_SWIZZLED, STAGE_PADDED } StageLayout;
 // A row of A or a column of B, of which this thread copies one vector in every k-tile.
 typedef struct SourceRow {
   Val index, mask;
-  Val y, x; // of an image: the filter's top left corner; of B: y is an N-major B's row in the k-tile, and x the column
+  ImagePosition corner; // of an image: where the window starts
+  Val y, x;             // of B: y is an N-major B's row in the k-tile, and x the column
 } SourceRow;
 
 // Quantised weights that wait in registers, to be dequantised into one vector of a stage.

@@ -2,7 +2,7 @@
 #include "kernels/gemm/loader/tma.h"
 #include "kernels/gemm/epilogue/accumulators.h"
 
-enum { MAX_CORNER = 127, MAX_TRAVERSAL_STRIDE = 8, BOTH_CTAS = 3 };
+enum { MAX_2D_CORNER = 127, MAX_3D_CORNER = 15, MAX_TRAVERSAL_STRIDE = 8, BOTH_CTAS = 3 };
 
 // A tensor map can step through the batch only at one stride, which is 0 where the whole batch shares the matrix.
 static bool split_batch(const GemmProblem *problem, const Matrix *matrix, Dim *stride, Dim *offset) {
@@ -14,25 +14,21 @@ static bool is_batched(const GemmProblem *problem, const Matrix *matrix) {
   return dim_uses(matrix->offset, problem->step->body.axes[0].variable);
 }
 
-// How far the last window's corner lies beyond the last pixel. Axis 0 is y.
-static Dim upper_corner(const Step *step, int axis) {
-  const ConvWindow *window = &step->gemm.window;
-  Dim outputs = axis ? step->gemm.output_width : step->gemm.output_height;
-  Dim size = axis ? step->gemm.image.width : step->gemm.image.height;
-  return dim_sub(dim_plus(dim_times(dim_plus(outputs, -1), window->stride[axis]), 1 - window->pad[axis]), size);
+// How far the last window's corner lies beyond the last pixel.
+static Dim upper_corner(const ConvAxis *axis) {
+  return dim_sub(dim_plus(dim_times(dim_plus(axis->outputs, -1), axis->stride), 1 - axis->pad), axis->size);
 }
 
 static bool image_fits(const Step *step) {
-  const ConvWindow *window = &step->gemm.window;
-  for (int axis = 0; axis < 2; axis++) {
-    int taps = axis ? step->gemm.window_width : step->gemm.window_height;
-    if (window->stride[axis] > MAX_TRAVERSAL_STRIDE || window->pad[axis] > MAX_CORNER || window->pad[axis] < 0)
-      return false;
-    if ((int64_t)(taps - 1) * window->dilation[axis] > MAX_CORNER) return false;
-    Dim origin = upper_corner(step, axis);
-    if (!dim_decide_le(origin, dim_const(MAX_CORNER)) || !dim_decide_le(dim_const(-MAX_CORNER), origin)) return false;
+  const Image *image = &step->gemm.image;
+  int most = image->first_axis == CONV_Z ? MAX_3D_CORNER : MAX_2D_CORNER;
+  for (const ConvAxis *axis = image->axes + image->first_axis; axis < image->axes + CONV_AXES; axis++) {
+    if (axis->stride > MAX_TRAVERSAL_STRIDE || axis->pad > most || axis->pad < 0) return false;
+    if ((int64_t)(axis->taps - 1) * axis->dilation > most) return false;
+    Dim origin = upper_corner(axis);
+    if (!dim_decide_le(origin, dim_const(most)) || !dim_decide_le(dim_const(-most), origin)) return false;
   }
-  return window->groups == 1 && dim_is_const(step->gemm.image.channels);
+  return image->groups == 1 && dim_is_const(image->channels);
 }
 
 bool tma_can_load_operands(const GemmProblem *problem) {
@@ -60,16 +56,20 @@ static int image_map(const GemmProblem *problem, int pixels) {
   const Step *step = problem->step;
   const Image *image = &step->gemm.image;
   int size = dtype_size(problem->type);
-  KirTensorMap code = {.rank = 4, .box = {problem->tile_k, pixels}, .swizzle_bytes = K_TILE_BYTES, .is_im2col = true};
-  LaunchMap launch = {.sizes = {image->channels, image->width, image->height, image->batch},
-                      .stride_bytes = {[1] = dim_times(image->pixel_stride, size),
-                                       dim_times(image->row_stride, size),
-                                       dim_times(image->batch_stride, size)}};
-  for (int axis = 0; axis < 2; axis++) {
-    launch.lower_corner[1 - axis] = dim_const(-step->gemm.window.pad[axis]);
-    launch.upper_corner[1 - axis] = upper_corner(step, axis);
-    launch.traversal_stride[1 - axis] = step->gemm.window.stride[axis];
+  int sides = CONV_AXES - image->first_axis;
+  KirTensorMap code = {
+      .rank = sides + 2, .box = {problem->tile_k, pixels}, .swizzle_bytes = K_TILE_BYTES, .is_im2col = true};
+  LaunchMap launch = {.sizes = {image->channels}};
+  for (int side = 0; side < sides; side++) {
+    const ConvAxis *axis = &image->axes[CONV_X - side];
+    launch.sizes[1 + side] = axis->size;
+    launch.stride_bytes[1 + side] = dim_times(axis->pitch, size);
+    launch.lower_corner[side] = dim_const(-axis->pad);
+    launch.upper_corner[side] = upper_corner(axis);
+    launch.traversal_stride[side] = axis->stride;
   }
+  launch.sizes[1 + sides] = image->batch;
+  launch.stride_bytes[1 + sides] = dim_times(image->batch_stride, size);
   return gen_tensor_map(problem->gen, image->buffer, image->offset, code, launch);
 }
 
@@ -119,19 +119,18 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
   return tma;
 }
 
-// Splits a convolution's k-tile into (filter y, filter x, first channel). The k-tiles that split-K adds past the last
-// get channels past the last, which read as 0.
-static void locate_in_window(const GemmProblem *problem, Val k_tile, Val *at) {
+// Splits a convolution's k-tile into the number of its tap and its first channel. The k-tiles that split-K adds past
+// the last get channels past the last, which read as 0.
+static void locate_in_window(const GemmProblem *problem, Val k_tile, Val *tap, Val *channel) {
   KirBuilder *k = problem->gen->k;
-  const Step *step = problem->step;
-  Dim k_tiles = gemm_k_tiles(problem, &problem->config);
-  Dim extents[] = {dim_const(step->gemm.window_height), dim_const(step->gemm.window_width),
-                   dim_ceil_div(step->gemm.image.channels, dim_const(problem->tile_k))};
-  gen_unflatten(problem->gen, k_tile, 3, extents, at);
-  Val is_real = gen_below(problem->gen, k_tile, k_tiles, problem->config.split_k);
-  if (is_real) at[0] = k_select(k, is_real, at[0], k_int(k, 0));
-  if (is_real) at[2] = k_select(k, is_real, at[2], gen_size(problem->gen, extents[2]));
-  at[2] = k_times(k, at[2], problem->tile_k);
+  const Image *image = &problem->step->gemm.image;
+  Dim extents[] = {dim_const(image_taps(image)), dim_ceil_div(image->channels, dim_const(problem->tile_k))};
+  Val at[2];
+  gen_unflatten(problem->gen, k_tile, 2, extents, at);
+  Val is_real = gen_below(problem->gen, k_tile, gemm_k_tiles(problem, &problem->config), problem->config.split_k);
+  *tap = is_real ? k_select(k, is_real, at[0], k_int(k, 0)) : at[0];
+  *channel =
+      k_times(k, is_real ? k_select(k, is_real, at[1], gen_size(problem->gen, extents[1])) : at[1], problem->tile_k);
 }
 
 static int multicast_mask(const TmaLoader *tma, int map) {
@@ -155,20 +154,18 @@ void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
     load_box(tma, tma->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, tile->batch);
     return;
   }
-  const ConvWindow *window = &step->gemm.window;
-  Dim extents[] = {step->gemm.image.batch, step->gemm.output_height, step->gemm.output_width};
-  Val pixel[3], tap[3];
-  gen_unflatten(problem->gen, tile->row, 3, extents, pixel);
-  locate_in_window(problem, k_tile, tap);
-  for (int axis = 0; axis < 2; axis++) {
-    pixel[1 + axis] = k_plus(k, k_times(k, pixel[1 + axis], window->stride[axis]), -window->pad[axis]);
-    tap[axis] = k_times(k, tap[axis], window->dilation[axis]);
+  TmaLoad load = {.map = tma->a, .tile = to, .barrier = barrier};
+  ImagePosition corner = gemm_window_corner(problem, tile->row);
+  Val number;
+  locate_in_window(problem, k_tile, &number, &load.coordinates[0]);
+  ImagePosition tap = gemm_window_tap(problem, number, dim_const(1));
+  int sides = CONV_AXES - step->gemm.image.first_axis;
+  for (int side = 0; side < sides; side++) {
+    load.coordinates[1 + side] = corner.at[CONV_X - side];
+    load.im2col_offsets[side] = tap.at[CONV_X - side];
   }
-  k_tma_load(k, (TmaLoad){.map = tma->a,
-                          .tile = to,
-                          .barrier = barrier,
-                          .coordinates = {tap[2], pixel[2], pixel[1], pixel[0]},
-                          .im2col_offsets = {tap[1], tap[0]}});
+  load.coordinates[1 + sides] = corner.image;
+  k_tma_load(k, load);
 }
 
 void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
@@ -177,10 +174,9 @@ void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   KirBuilder *k = problem->gen->k;
   Val k_index = k_times(k, k_tile, problem->tile_k), zero = k_int(k, 0);
   if (step->kind == STEP_CONV && !dim_proves_multiple(step->gemm.image.channels, problem->tile_k)) {
-    Val tap[3];
-    locate_in_window(problem, k_tile, tap);
-    Val position = k_add(k, k_times(k, tap[0], step->gemm.window_width), tap[1]);
-    k_index = k_add(k, k_mul(k, position, gen_size(problem->gen, step->gemm.image.channels)), tap[2]);
+    Val tap, channel;
+    locate_in_window(problem, k_tile, &tap, &channel);
+    k_index = k_add(k, k_mul(k, tap, gen_size(problem->gen, step->gemm.image.channels)), channel);
   }
   Val own = k_times(k, k_modulo(k, k_group(k, 0), 2), problem->config.tile_n - loaded_columns(&problem->config));
   Val first = k_add(k, tile->column, own);

@@ -8,6 +8,9 @@
 //     |  | output tile|  |
 //     |  +------------+  |
 //     +------------------+
+//
+// In 3D a tile lies in one output plane, and the main loop runs over the input planes of its window as over more
+// channels.
 #include "kernels/gemm/mainloop/conv_halo.h"
 #include "kernels/cost/gemm.h"
 #include "kernels/gemm/epilogue/accumulators.h"
@@ -28,9 +31,9 @@ typedef struct HaloLoop {
   Gen *gen;
   KirBuilder *k;
   Halo halo;
-  int line_step;    // the lines that the workgroup copies at once
-  Val vector, line; // this thread's vector and line among them
-  Val image, y, x;  // where the tile starts
+  int line_step;      // the lines that the workgroup copies at once
+  Val vector, line;   // this thread's vector and line among them
+  Val image, z, y, x; // where the tile starts
   Val warp, lane;
   TileOrigin tile;
   Accumulators acc;
@@ -59,19 +62,18 @@ static void find_pixels(HaloLoop *l) {
   Gen *gen = l->gen;
   KirBuilder *k = l->k;
   const Image *image = &l->problem->step->gemm.image;
-  const int *pad = l->problem->step->gemm.window.pad;
+  const ConvAxis *axes = image->axes;
   Val start = k_add(k, gemm_batch_offset(l->problem, &l->tile, image->offset),
                     k_mul(k, l->tile.batch, gen_size(gen, image->channels)));
-  start = k_add(k, start, k_mul(k, l->image, gen_size(gen, image->batch_stride)));
   int count = l->halo.height * l->halo.width;
   for (int first = 0; first < count; first += l->line_step) {
     Val pixel = k_plus(k, l->line, first), patch_x = l->halo.is_flat ? pixel : k_modulo(k, pixel, l->halo.width);
-    Val y = k_plus(k, k_add(k, l->y, l->halo.is_flat ? k_int(k, 0) : k_over(k, pixel, l->halo.width)), -pad[0]);
-    Val x = k_plus(k, k_add(k, l->x, patch_x), -pad[1]);
-    Val index = k_add(k, start, k_mul(k, y, gen_size(gen, image->row_stride)));
-    index = k_add(k, index, k_mul(k, x, gen_size(gen, image->pixel_stride)));
-    Val inside = k_binary(k, KIR_ULT, y, gen_size(gen, image->height));
-    inside = k_both(k, inside, k_binary(k, KIR_ULT, x, gen_size(gen, image->width)));
+    Val y =
+        k_plus(k, k_add(k, l->y, l->halo.is_flat ? k_int(k, 0) : k_over(k, pixel, l->halo.width)), -axes[CONV_Y].pad);
+    Val x = k_plus(k, k_add(k, l->x, patch_x), -axes[CONV_X].pad);
+    Val index = gemm_image_index(l->problem, start, &(ImagePosition){l->image, .at = {k_int(k, 0), y, x}});
+    Val inside = k_binary(k, KIR_ULT, y, gen_size(gen, axes[CONV_Y].size));
+    inside = k_both(k, inside, k_binary(k, KIR_ULT, x, gen_size(gen, axes[CONV_X].size)));
     HaloCopy source = {image->buffer, index, inside, is_among(l, first, count),
                        vector_byte(l, pixel, patch_x, l->vector)};
     LIST_PUSH(gen->arena, &l->pixels, source);
@@ -105,9 +107,20 @@ static Val stage_of(const HaloLoop *l, Val channel_tile) {
 static void copy_channel_tile(HaloLoop *l, const HaloCopies *sources, Val channel_tile) {
   KirBuilder *k = l->k;
   int vector_length = l->problem->vector_length;
-  Val channel = k_times(k, k_add(k, k_times(k, channel_tile, l->halo.vectors), l->vector), vector_length);
-  Val has_channel =
-      gen_below(l->gen, channel, l->problem->step->gemm.image.channels, (int64_t)l->halo.vectors * vector_length);
+  const Image *image = &l->problem->step->gemm.image;
+  const ConvAxis *depth = &image->axes[CONV_Z];
+  int64_t tiles_per_plane = l->halo.channel_tiles.constant / depth->taps;
+  Val tap_z = depth->taps > 1 ? k_over(k, channel_tile, tiles_per_plane) : k_int(k, 0);
+  Val in_plane = k_sub(k, channel_tile, k_times(k, tap_z, tiles_per_plane));
+  Val channel = k_times(k, k_add(k, k_times(k, in_plane, l->halo.vectors), l->vector), vector_length);
+  Val has_channel = gen_below(l->gen, channel, image->channels, (int64_t)l->halo.vectors * vector_length);
+  if (sources == &l->weights) {
+    channel = k_add(k, channel, k_times(k, tap_z, l->halo.taps * image->channels.constant));
+  } else if (image->first_axis == CONV_Z) {
+    Val z = k_plus(k, k_add(k, k_times(k, l->z, depth->stride), k_times(k, tap_z, depth->dilation)), -depth->pad);
+    channel = k_add(k, channel, k_mul(k, z, gen_size(l->gen, depth->pitch)));
+    has_channel = k_both(k, has_channel, k_binary(k, KIR_ULT, z, gen_size(l->gen, depth->size)));
+  }
   for (const HaloCopy *source = sources->items; source < sources->items + sources->count; source++)
     async_copy_if(&l->copies, source->is_wanted, k_add(k, stage_of(l, channel_tile), source->byte),
                   gen_element(l->gen, source->buffer, k_add(k, channel, source->index)),
@@ -122,17 +135,16 @@ static void load_fragments(const HaloLoop *l, Val byte, int line, Val *words) {
 // Multiplies one column of the filter. From one tap to the next the A fragments move down the patch, so most are
 // reused.
 static void multiply_taps(const HaloLoop *l, Val a_byte, Val b_byte, int tap_x) {
-  const Step *step = l->problem->step;
-  const int *dilation = step->gemm.window.dilation;
-  int fragments_m = l->acc.fragments_m, pitch = l->halo.is_flat ? FRAGMENT_ROWS : l->halo.width;
+  const ConvAxis *axes = l->problem->step->gemm.image.axes;
+  int dilation = axes[CONV_Y].dilation, fragments_m = l->acc.fragments_m,
+      pitch = l->halo.is_flat ? FRAGMENT_ROWS : l->halo.width;
   Val a[MAX_FRAGMENTS_M][4], b[2 * MAX_FRAGMENTS_N];
-  for (int tap_y = 0; tap_y < step->gemm.window_height; tap_y++) {
+  for (int tap_y = 0; tap_y < axes[CONV_Y].taps; tap_y++) {
     for (int i = 0; i < fragments_m; i++) {
-      for (int word = 0; tap_y && i + dilation[0] < fragments_m && word < 4; word++)
-        a[i][word] = a[i + dilation[0]][word];
-      if (!tap_y || i + dilation[0] >= fragments_m) load_fragments(l, a_byte, (i + tap_y * dilation[0]) * pitch, a[i]);
+      for (int word = 0; tap_y && i + dilation < fragments_m && word < 4; word++) a[i][word] = a[i + dilation][word];
+      if (!tap_y || i + dilation >= fragments_m) load_fragments(l, a_byte, (i + tap_y * dilation) * pitch, a[i]);
     }
-    int first_line = (tap_y * step->gemm.window_width + tap_x) * l->problem->config.tile_n;
+    int first_line = (tap_y * axes[CONV_X].taps + tap_x) * l->problem->config.tile_n;
     for (int j = 0; j < l->acc.fragments_n; j += 2)
       load_fragments(l, b_byte, first_line + j * FRAGMENT_COLUMNS, &b[2 * j]);
     for (int j = 0; j < l->acc.fragments_n; j++)
@@ -145,12 +157,13 @@ static void multiply_channel_tile(const HaloLoop *l, Val channel_tile) {
   KirBuilder *k = l->k;
   int pitch = l->halo.is_flat ? FRAGMENT_ROWS : l->halo.width;
   Val first_pixel = k_times(k, l->warp, (int64_t)l->acc.fragments_m * pitch), stage = stage_of(l, channel_tile);
+  const ConvAxis *across = &l->problem->step->gemm.image.axes[CONV_X];
   LdmatrixLane b = ldmatrix_lane(k, LDMATRIX_B_PAIR, l->problem->type, l->lane);
   LdmatrixLane a = ldmatrix_lane(k, LDMATRIX_A, l->problem->type, l->lane);
   for (int vector = 0; vector < l->halo.vectors; vector += 2) {
     Val b_byte = vector_byte(l, b.row, b.row, k_plus(k, b.vector, vector));
-    for (int tap_x = 0; tap_x < l->problem->step->gemm.window_width; tap_x++) {
-      Val x = k_plus(k, a.row, (int64_t)tap_x * l->problem->step->gemm.window.dilation[1]);
+    for (int tap_x = 0; tap_x < across->taps; tap_x++) {
+      Val x = k_plus(k, a.row, (int64_t)tap_x * across->dilation);
       Val a_byte = vector_byte(l, k_add(k, first_pixel, x), x, k_plus(k, a.vector, vector));
       multiply_taps(l, k_add(k, stage, a_byte), k_plus(k, k_add(k, stage, b_byte), l->halo.weights_byte), tap_x);
     }
@@ -186,14 +199,16 @@ static void run_main_loop(HaloLoop *l) {
 static void find_rows(HaloLoop *l) {
   Gen *gen = l->gen;
   KirBuilder *k = l->k;
-  Dim height = l->problem->step->gemm.output_height, width = l->problem->step->gemm.output_width;
+  const ConvAxis *axes = l->problem->step->gemm.image.axes;
+  Dim height = axes[CONV_Y].outputs, width = axes[CONV_X].outputs;
+  Val plane = k_add(k, k_mul(k, l->image, gen_size(gen, axes[CONV_Z].outputs)), l->z);
   AccumulatorRow *rows = NEW(gen->arena, AccumulatorRow, 2 * l->acc.fragments_m);
   for (int i = 0; i < 2 * l->acc.fragments_m; i++) {
     Val fragment = k_plus(k, k_times(k, l->warp, l->acc.fragments_m), i / 2);
     Val y = l->halo.is_flat ? l->y : k_add(k, l->y, fragment),
         x = k_add(k, l->x, accumulator_lane(k, l->problem->type, l->lane).row);
     x = k_plus(k, l->halo.is_flat ? k_add(k, x, k_times(k, fragment, FRAGMENT_ROWS)) : x, (int64_t)i % 2 * 8);
-    Val line = k_add(k, k_mul(k, l->image, gen_size(gen, height)), y);
+    Val line = k_add(k, k_mul(k, plane, gen_size(gen, height)), y);
     rows[i].at = k_add(k, k_mul(k, line, gen_size(gen, width)), x);
     rows[i].inside = gen_below(gen, y, height, l->halo.tile_height);
     rows[i].inside = k_both(k, rows[i].inside, gen_below(gen, x, width, l->halo.tile_width));
@@ -208,15 +223,16 @@ static void generate(const GemmProblem *problem) {
   HaloLoop l = {problem, gen, gemm_begin_kernel(problem, threads), halo_of(problem, config), .copies = {.gen = gen}};
   KirBuilder *k = l.k;
   const Dim *tiles = l.halo.tiles;
-  Shape grid = SHAPE(problem->batch, tiles[0], tiles[1], tiles[2], tiles[3]);
-  Val at[5];
+  Shape grid = SHAPE(problem->batch, tiles[0], tiles[1], tiles[2], tiles[3], tiles[4]);
+  Val at[6];
   gen_grid(gen, shape_count(&grid), dim_const(1), dim_const(1));
   gen_unflatten(gen, k_group(k, 0), grid.rank, grid.dims, at);
   k_shared(k, config->stages * l.halo.stage_bytes, K_TILE_BYTES);
-  l.tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[4], config->tile_n)};
+  l.tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[5], config->tile_n)};
   l.image = at[1];
-  l.y = k_times(k, at[2], l.halo.tile_height);
-  l.x = k_times(k, at[3], l.halo.tile_width);
+  l.z = at[2];
+  l.y = k_times(k, at[3], l.halo.tile_height);
+  l.x = k_times(k, at[4], l.halo.tile_width);
   l.line_step = threads / l.halo.vectors;
   l.vector = k_modulo(k, k_thread(k), l.halo.vectors);
   l.line = k_over(k, k_thread(k), l.halo.vectors);
@@ -240,33 +256,35 @@ enum { MAX_TAPS = 128, MAX_REACH = 256, MAX_COLUMNS = 64, MAX_STEPS = 4 };
 
 Halo halo_of(const GemmProblem *problem, const TileConfig *config) {
   const Step *step = problem->step;
-  const int *dilation = step->gemm.window.dilation;
-  Halo halo = {.is_flat = step->gemm.window_height == 1,
+  const ConvAxis *axes = step->gemm.image.axes;
+  Halo halo = {.is_flat = axes[CONV_Y].taps == 1,
                .vectors = config->conv_halo.k_steps * HALO_STEP_BYTES / VECTOR_BYTES};
   halo.tile_width = halo.is_flat ? config->tile_m : FRAGMENT_ROWS;
   halo.tile_height = config->tile_m / halo.tile_width;
-  halo.height = halo.tile_height + (step->gemm.window_height - 1) * (halo.is_flat ? 0 : dilation[0]);
-  halo.width = halo.tile_width + (step->gemm.window_width - 1) * dilation[1];
-  halo.taps = step->gemm.window_height * step->gemm.window_width;
+  halo.height = halo.tile_height + (axes[CONV_Y].taps - 1) * (halo.is_flat ? 0 : axes[CONV_Y].dilation);
+  halo.width = halo.tile_width + (axes[CONV_X].taps - 1) * axes[CONV_X].dilation;
+  halo.taps = axes[CONV_Y].taps * axes[CONV_X].taps;
   halo.weights_byte = (int)round_up((int64_t)halo.height * halo.width * halo.vectors * VECTOR_BYTES, K_TILE_BYTES);
   halo.stage_bytes = halo.weights_byte + halo.taps * config->tile_n * halo.vectors * VECTOR_BYTES;
   halo.tiles[0] = step->gemm.image.batch;
-  halo.tiles[1] = dim_ceil_div(step->gemm.output_height, dim_const(halo.tile_height));
-  halo.tiles[2] = dim_ceil_div(step->gemm.output_width, dim_const(halo.tile_width));
-  halo.tiles[3] = dim_ceil_div(problem->n, dim_const(config->tile_n));
+  halo.tiles[1] = axes[CONV_Z].outputs;
+  halo.tiles[2] = dim_ceil_div(axes[CONV_Y].outputs, dim_const(halo.tile_height));
+  halo.tiles[3] = dim_ceil_div(axes[CONV_X].outputs, dim_const(halo.tile_width));
+  halo.tiles[4] = dim_ceil_div(problem->n, dim_const(config->tile_n));
   halo.channel_tiles =
-      dim_ceil_div(step->gemm.image.channels, dim_const((int64_t)halo.vectors * problem->vector_length));
+      dim_times(dim_ceil_div(step->gemm.image.channels, dim_const((int64_t)halo.vectors * problem->vector_length)),
+                axes[CONV_Z].taps);
   return halo;
 }
 
 static bool accepts(const GemmProblem *problem) {
   const Step *step = problem->step;
   if (!problem->uses_mma || !problem->gen->target->has_cp_async) return false;
-  const ConvWindow *window = &step->gemm.window;
-  int64_t height = step->gemm.window_height, width = step->gemm.window_width;
+  const ConvAxis *axes = step->gemm.image.axes;
+  int64_t height = axes[CONV_Y].taps, width = axes[CONV_X].taps;
   if (height * width == 1 || height * width > MAX_TAPS || !dim_is_const(step->gemm.image.channels)) return false;
-  return window->stride[0] == 1 && window->stride[1] == 1 && height * window->dilation[0] <= MAX_REACH &&
-         width * window->dilation[1] <= MAX_REACH;
+  return axes[CONV_Y].stride == 1 && axes[CONV_X].stride == 1 && height * axes[CONV_Y].dilation <= MAX_REACH &&
+         width * axes[CONV_X].dilation <= MAX_REACH;
 }
 
 static void consider(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {

@@ -12,10 +12,10 @@ typedef struct Halo {
   bool is_flat;                // the filter has one row
   int tile_height, tile_width; // of the output, in pixels
   int height, width;           // of the patch: the tile with its halo
-  int taps;
-  int vectors; // in a line
+  int taps;                    // in one plane
+  int vectors;                 // in a line
   int weights_byte, stage_bytes;
-  Dim tiles[4];      // along the images, y, x and N
+  Dim tiles[5];      // along the images, z, y, x and N
   Dim channel_tiles; // the iterations of the main loop
 } Halo;
 

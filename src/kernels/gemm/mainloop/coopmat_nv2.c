@@ -25,12 +25,15 @@ typedef struct Nv2Loop {
 static bool is_flat(const Step *step) {
   if (step->kind != STEP_CONV) return true;
   const Image *image = &step->gemm.image;
-  const ConvWindow *window = &step->gemm.window;
-  return step->gemm.window_height * step->gemm.window_width == 1 && window->stride[0] * window->stride[1] == 1 &&
-         !window->pad[0] && !window->pad[1] && dim_same(step->gemm.output_height, image->height) &&
-         dim_same(step->gemm.output_width, image->width) && !dim_is(image->width, 1) &&
-         dim_same(image->row_stride, dim_mul(image->width, image->pixel_stride)) &&
-         (dim_is(image->batch, 1) || dim_same(image->batch_stride, dim_mul(image->height, image->row_stride)));
+  Dim pitch = image->axes[CONV_X].pitch;
+  for (int i = CONV_X; i >= image->first_axis; i--) {
+    const ConvAxis *axis = &image->axes[i];
+    if (axis->taps * axis->stride > 1 || axis->pad || !dim_same(axis->outputs, axis->size) ||
+        !dim_same(axis->pitch, pitch))
+      return false;
+    pitch = dim_mul(pitch, axis->size);
+  }
+  return !dim_is(image->axes[CONV_X].size, 1) && (dim_is(image->batch, 1) || dim_same(image->batch_stride, pitch));
 }
 
 static bool accepts(const GemmProblem *problem) {
@@ -59,7 +62,7 @@ static Slice a_slice(const Nv2Loop *l, Val first) {
   Matrix a = l->step->gemm.a;
   if (l->step->kind == STEP_CONV) {
     Dim group_start = dim_mul(l->step->body.axes[0].variable, image->channels);
-    a = (Matrix){image->buffer, dim_add(image->offset, group_start), .row_stride = image->pixel_stride};
+    a = (Matrix){image->buffer, dim_add(image->offset, group_start), .row_stride = image->axes[CONV_X].pitch};
   }
   Slice slice = {.start = gen_element(l->gen, a.buffer, gemm_batch_offset(problem, &l->tile, a.offset))};
   slice.axes[0] = axis_of(l, problem->m, a.row_stride, l->tile.row, problem->config.tile_m, &slice.flags);

@@ -1,0 +1,162 @@
+"""The forms of convolution run without copies on a GPU, and are exact on small whole numbers."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tests.support import product_cases
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.product_cases import conv, integers, node
+
+SAME = {"pads": [1, 1, 1, 1]}
+
+
+def sparse(*shape):
+    """Weights with about four terms in each sum, so that results stay exact in half through several layers."""
+    return integers(*shape) * (product_cases.random.random(shape) < 6 / np.prod(shape[1:]))
+
+
+def between(images, channels, nodes, outputs, **constants):
+    """The nodes go from `c` to `d`, which has `outputs` channels, between two 1x1 convs."""
+    unit = [1] * (len(images[0]) - 2)
+    constants |= {"first": sparse(channels, images[0][1], *unit), "last": sparse(8, outputs, *unit)}
+    nodes = [node("Conv", ["x", "first"], ["c"]), *nodes, node("Conv", ["d", "last"], ["y"])]
+    return nodes, [{"x": integers(*image)} for image in images], constants
+
+
+def volume(images, weights, **attributes):
+    return between(images, weights[1], [node("Conv", ["c", "w"], ["d"], **attributes)], weights[0], w=sparse(*weights))
+
+
+def dense_block():
+    nodes, parts = [], ["c"]
+    for i in range(3):
+        nodes += [node("Conv", [f"all{i}" if i else "c", f"w{i}"], [f"p{i}"], **SAME)]
+        nodes += [node("Relu", [f"p{i}"], [f"r{i}"])]
+        parts = [*parts, f"r{i}"]
+        nodes += [node("Concat", parts, [f"all{i + 1}" if i < 2 else "d"], axis=1)]
+    return between([(2, 8, 9, 7)], 16, nodes, 40, **{f"w{i}": sparse(8, 16 + 8 * i, 3, 3) for i in range(3)})
+
+
+def transposed(images, weights, **attributes):
+    nodes = [node("ConvTranspose", ["c", "w", "b"], ["t"], **attributes), node("Relu", ["t"], ["d"])]
+    return between(images, weights[0], nodes, weights[1], w=sparse(*weights), b=integers(weights[1]))
+
+
+def transposed_with_two_readers():
+    nodes = [
+        node("ConvTranspose", ["c", "w", "b"], ["t"], strides=[4], pads=[2, 2]),
+        node("PRelu", ["t", "slope"], ["a"]),
+        node("Conv", ["a", "w2"], ["p"], pads=[1, 1]),
+        node("Add", ["p", "t"], ["d"]),
+    ]
+    constants = {"w": sparse(16, 24, 8), "b": integers(24), "slope": integers(24, 1), "w2": sparse(24, 24, 3)}
+    return between([(2, 8, 37)], 16, nodes, 24, **constants)
+
+
+def upsampled(images, scales, window, pads):
+    resize = node(
+        "Resize", ["c", "", "scales"], ["r"], nearest_mode="floor", coordinate_transformation_mode="asymmetric"
+    )
+    nodes = [resize, node("Conv", ["r", "w", "b"], ["d"], pads=pads)]
+    return between(images, 16, nodes, 24, scales=np.float32([1, 1, *scales]), w=sparse(24, 16, *window), b=integers(24))
+
+
+def shuffled():
+    nodes = [node("Conv", ["c", "w", "b"], ["p"], **SAME), node("DepthToSpace", ["p"], ["s"], blocksize=2, mode="CRD")]
+    nodes += [node("Relu", ["s"], ["d"])]
+    return between([(2, 8, 6, 5)], 16, nodes, 16, w=sparse(64, 16, 3, 3), b=integers(64))
+
+
+def odd_channels():
+    nodes = [
+        node("PRelu", ["c", "slope"], ["a"]),
+        node("Conv", ["a", "taps"], ["t"], group=18, **SAME),
+        node("Conv", ["t", "w", "b"], ["p"], **SAME),
+        node("Add", ["p", "a"], ["d"]),
+    ]
+    constants = {"slope": integers(18, 1, 1), "taps": sparse(18, 1, 3, 3), "w": sparse(18, 18, 3, 3), "b": integers(18)}
+    return between([(2, 8, 9, 7), (1, 8, 4, 5)], 18, nodes, 18, **constants)
+
+
+def reciprocal_of_odd_channels():
+    """The spare channels come to hold infinity, which must not reach the next product."""
+    nodes = [node("Abs", ["c"], ["a"]), node("Add", ["a", "ones"], ["s"]), node("Div", ["s", "s"], ["d"])]
+    return between([(1, 8, 6, 5)], 13, nodes, 13, ones=np.ones((13, 1, 1), np.float32))
+
+
+# Each case, and its steps between the two 1x1 convs.
+CASES = {
+    "volume": (volume([(2, 8, 5, 6, 7)], (24, 72, 3, 3, 3), pads=[1] * 6), "conv"),
+    "volume_strided": (
+        volume(
+            [(2, 8, 7, 6, 9), (1, 8, 9, 4, 5)],
+            (16, 64, 2, 3, 1),
+            strides=[2, 1, 2],
+            dilations=[3, 1, 1],
+            pads=[2, 0, 1, 1, 1, 0],
+        ),
+        "conv",
+    ),
+    "dense_block": (dense_block(), "conv conv conv"),
+    "transposed": (transposed([(2, 8, 7, 9)], (16, 24, 4, 4), strides=[2, 2], **SAME), "conv"),
+    "transposed_any_size": (transposed([(1, 8, 50), (2, 8, 3)], (16, 8, 16), strides=[8], pads=[4, 4]), "conv"),
+    "transposed_with_two_readers": (transposed_with_two_readers(), "conv conv"),
+    "upsampled": (upsampled([(2, 8, 7, 9), (1, 8, 3, 4)], (2, 2), (3, 3), [1, 1, 1, 1]), "conv"),
+    "upsampled_unevenly": (upsampled([(1, 8, 9, 8)], (3, 1), (7, 2), [2, 0, 4, 1]), "conv"),
+    "shuffled": (shuffled(), "conv"),
+    "odd_channels": (odd_channels(), "map conv"),
+    "reciprocal_of_odd_channels": (reciprocal_of_odd_channels(), ""),
+}
+SETTINGS = [
+    ("sm_90", "bf16"),
+    ("sm_75", "fp16"),
+    ("cpu", "fp32"),
+    *(slow(target, "fp16") for target in ("sm_90", "khr_32", "nv2_32")),
+    slow("sm_86", "tf32"),
+    *((gpu, precision) for gpu in gpu_backends() for precision in ("fp16", "bf16", "fp32")),
+]
+
+
+@pytest.mark.parametrize(("backend", "precision"), SETTINGS)
+@pytest.mark.parametrize("name", CASES)
+def test_results_are_exact(tmp_path, name, backend, precision):
+    product_cases.write(tmp_path, *CASES[name][0])
+    succeeded(on_backend(backend, "test", tmp_path, f"--precision={precision}", "--rtol=0", "--atol=0"))
+
+
+def kernels(folder, case, target="sm_90"):
+    product_cases.write(folder, *case)
+    shape = "x".join(map(str, case[1][0]["x"].shape))
+    flags = ["--precision=bf16", f"--shape=x={shape}", "--json"]
+    report = json.loads(succeeded(on_backend(target, "inspect", folder / "model.onnx", *flags)))
+    return report["plan"]["segments"][0]["kernels"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_nothing_is_copied(tmp_path, name):
+    case, steps = CASES[name]
+    assert [kernel["step"] for kernel in kernels(tmp_path, case)] == ["map", "matmul", *steps.split(), "matmul"]
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "case"),
+    [
+        ("sm_90", "conv_wgmma", conv([(2, 128, 5, 6, 7)], (64, 128, 3, 3, 3), strides=[2, 1, 1], pads=[1] * 6)),
+        ("sm_86", "conv_halo", conv([(2, 24, 9, 30, 31)], (16, 24, 3, 3, 3), dilations=[2, 1, 1], pads=[2, 1, 1] * 2)),
+    ],
+)
+def test_volumes_reach_each_loader(tmp_path, target, kind, case):
+    assert kernels(tmp_path, case, target)[-1]["name"].startswith(kind)
+    for backend in (target, *gpu_backends()):
+        succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--rtol=0", "--atol=0"))
+
+
+def test_a_pixel_shuffle_stores_whole_vectors(tmp_path):
+    product_cases.write(tmp_path, *shuffled())
+    code = succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", "--precision=fp16", "--code"))
+    stores = re.findall(r" store v.*scale=2,.*bytes=(\d+)", code[code.index("kernel conv") :])
+    assert stores
+    assert "2" not in stores
