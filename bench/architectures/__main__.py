@@ -87,11 +87,8 @@ def main() -> int:
         print(report.text(_merged(settings.results), table.piped))
         return 0
     sys.path.insert(0, str(ROOT / "python"))  # the checkout's package, which loads the checkout's library
-    from bench.architectures import rank
-
     try:
         rows = select(settings.rows, for_development=settings.command != "run")
-        cases = rank.cases(settings, rows) if settings.command in ("check", "rank") else []
     except ValueError as error:
         parser.error(str(error))
     if settings.command == "make":
@@ -101,6 +98,10 @@ def main() -> int:
         results = headline.run(settings, rows)
         print(report.text(results, table.aligned))
         return int(report.failed(results))
+    from bench.architectures import rank
+
+    if not (cases := rank.cases(settings, rows)):
+        parser.error(f"{settings.models} holds none of these models: `make` them, or give --stripped")
     return 0 if (rank.check if settings.command == "check" else rank.rank)(settings, cases) else 1
 
 

@@ -32,9 +32,7 @@ def cases(settings: Namespace, rows: list[Architecture]) -> list[Case]:
 
     with ThreadPoolExecutor() as pool:
         found = [pool.submit(find, row, file) for row in rows for file in settings.files]
-    if existing := [job.result() for job in found if job.result()[2].exists()]:
-        return existing
-    raise ValueError(f"{settings.models} holds none of these models: `make` them, or give --stripped")
+    return [job.result() for job in found if job.result()[2].exists()]
 
 
 def _options(target: str) -> dict[str, str]:

@@ -50,6 +50,7 @@ class Job:
 
 def _child(job: Job, pipe: Connection) -> None:
     os.setpgid(0, 0)  # so that signals reach a compiler's own processes too
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # an exporter that fails prints its whole graph
     try:
         job.work(Link(pipe))
     except Exception as failure:

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from zoo.architectures import calls
-from zoo.architectures.table import Architecture
+from zoo.architectures.table import KIND_OF, Architecture
 from zoo.models import Sizes, make_inputs
 from zoo.networks import Adapter
 from zoo.seeded_network import seed
@@ -92,7 +92,7 @@ def seeded(row: Architecture, device: str, layers: int = 0) -> Adapter:
     """In float32. `layers` shortens stacks of equal blocks."""
     network = construct(row)
     network.requires_grad_(False)
-    if layers:
+    if layers and KIND_OF[row.name] != "depth":  # whose decoders read particular layers
         _shorten(network, layers)
     few = {size: min(count, 2) if size == "batch" else count for size, count in row.sizes.items()}
     seed(network.to(device), lambda: tensors(row, device, torch.float32, few, seed=1), row.gain)
