@@ -74,7 +74,7 @@ bool request_stops_at(const Request *request, int32_t token) {
 // on the slot or the rest of the batch.
 void request_write_sampling(const Request *request, int64_t position, int32_t *row) {
   const tercel_request *given = request ? &request->given : &(tercel_request){.repetition_penalty = 1};
-  float reals[] = {given->temperature ? fminf(1 / given->temperature, FLT_MAX) : 0,
+  float reals[] = {given->temperature ? fminf(fmaxf(1 / given->temperature, FLT_MIN), FLT_MAX) : 0,
                    given->top_k ? (float)given->top_k : FLT_MAX, given->top_p && given->top_p < 1 ? given->top_p : 2,
                    given->min_p, given->repetition_penalty};
   uint64_t words[] = {given->seed, (uint64_t)position};

@@ -11,8 +11,11 @@ import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+import tokenizers
+from tokenizers import decoders
 
 import tercel
+from tercel.llm.text import TextStream, Tokenizer
 from tests.support import tiny_decoders as tiny
 from tests.support.harness import BUILD, DIGITS, ROOT, assert_refused, run, succeeded
 
@@ -82,6 +85,26 @@ def test_text_comes_in_whole_characters_and_ends_at_a_stop_string(reciter):
     assert list(model.chat(HELLO)) == list(SAYING)
     assert "".join(model.complete("Say\nO", stop=["€!", "\twh"])) == "lá €,"
     assert "".join(model.chat(HELLO, stop="lá!", max_new_tokens=4)) == "Olá"
+
+
+def test_streamed_text_survives_any_bytes(folder):
+    def streamed(tokenizer, tokens, context=()):
+        stream = TextStream(tokenizer, context)
+        return "".join(map(stream.add, tokens)) + stream.finish()
+
+    random, by_bytes = np.random.default_rng(0), Tokenizer(folder)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    core.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    core.save(str(folder / "tokenizer.json"))
+    with_fallback = Tokenizer(folder)
+    assert streamed(with_fallback, [*"語".encode(), 256], list("日本の".encode())) == "語 a"
+    assert streamed(with_fallback, [256, 256], [256]) == " a a"
+    for tokens in random.integers(0, 258, (200, 10)).tolist():
+        assert streamed(by_bytes, tokens) == by_bytes.decode(tokens)
+        assert streamed(with_fallback, [*tokens, 256, 256]).endswith("a a")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .text import Message, Tokenizer
 
 _SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
+_LEAST_TOP_P = 1e-30
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_CONTEXT = 2**30 - 1
 
@@ -116,7 +117,8 @@ class LanguageModel:
         settings = self.folder.sampling | {key: value for key, value in sampling.items() if value is not None}
         if settings.get("repetition_penalty") == 0:
             raise InvalidArgument("repetition_penalty must be above 0; 1 turns it off")
-        settings["top_k"] = 1 if settings.get("top_p") == 0 else _count(settings.get("top_k", 0))
+        is_narrowest = 0 <= settings.get("top_p", 1) < _LEAST_TOP_P  # to the library, 0 turns it off
+        settings["top_k"] = 1 if is_narrowest else _count(settings.get("top_k", 0))
         settings["seed"] = operator.index(settings.get("seed", random.SystemRandom().getrandbits(64))) % 2**64
         settings["max_new_tokens"] = _count(max_new_tokens or 0)
         job = Job(prompt_ids, self.folder.stop_tokens if stop_tokens is None else stop_tokens, settings, deliver)

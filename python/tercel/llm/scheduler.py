@@ -31,7 +31,7 @@ def token_array(name: str, tokens: Sequence[int]) -> ctypes.Array[ctypes.c_int32
     array = array[0] if array.ndim == 2 and len(array) == 1 else array
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu") or (array.astype(np.int32) != array).any():
         raise InvalidArgument(f"{name} must be a sequence of token ids, not {tokens!r:.60}")
-    return (ctypes.c_int32 * array.size).from_buffer_copy(array.astype(np.int32))
+    return (ctypes.c_int32 * array.size).from_buffer_copy(array.astype(np.int32).tobytes())
 
 
 class Job:

@@ -19,6 +19,8 @@ with chat_extra():
 Message = Mapping[str, Any]
 _TRAINING_MARKS = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")  # they mark the answers, and print nothing
 _CONTEXT_TOKENS = 8
+_MOST_PENDING = 64
+_PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
 def _refuse_conversation(message: str) -> NoReturn:
@@ -98,28 +100,44 @@ class Tokenizer:
 
 
 class TextStream:
-    """Gives text only once its characters are whole, and once it cannot be the start of a stop string."""
+    """Gives text only once its characters are whole, and once it cannot be the start of a stop string.
+
+    The library's own DecodeStream raises an error on some invalid bytes and loses those at the end, and a model may
+    sample either.
+    """
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), stop: Sequence[str] = ()) -> None:
         """`context` is what the text continues: some tokenisers drop a space at the very start."""
-        self._core = tokenizer.core
-        self._decoder = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        for token in context[-_CONTEXT_TOKENS:]:
-            self._decoder.step(self._core, token)
+        self._decode = tokenizer.decode
+        self._before = list(context[-_CONTEXT_TOKENS:])
+        while self._decode(self._before).startswith(_PARTIAL):
+            del self._before[0]
+        self._pending: list[int] = []
         self._stop = [text for text in stop if text]
         self._held = ""
         self.has_stopped = False
 
-    def add(self, token: int) -> str:
-        text = self._held + (self._decoder.step(self._core, token) or "")
+    def _pending_text(self) -> str:
+        before, whole = self._decode(self._before), self._decode(self._before + self._pending)
+        return whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
+
+    def _release(self, fresh: str, is_last: bool) -> str:
+        text = self._held + fresh
         if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
             self._held, self.has_stopped = "", True
             return text[: min(found)]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        cut = next(starts, len(text))
+        cut = len(text) if is_last else next(starts, len(text))
         self._held = text[cut:]
         return text[:cut]
 
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        fresh = self._pending_text()
+        if (not fresh or fresh.endswith(_PARTIAL)) and len(self._pending) < _MOST_PENDING:
+            return ""
+        self._before, self._pending = self._pending if fresh else self._before, []
+        return self._release(fresh, is_last=False)
+
     def finish(self) -> str:
-        rest, self._held = self._held, ""
-        return rest
+        return self._release(self._pending_text(), is_last=True)
