@@ -16,6 +16,7 @@ void nest_concats(Graph *graph);
 void turn_patch_convs_into_matmuls(Graph *graph);
 void turn_outer_products_into_maps(Graph *graph);
 void merge_sibling_matmuls(Graph *graph, const Target *target);
+void index_gathered_weights(Graph *graph, const Target *target);
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize);
 void split_long_reductions(Graph *graph, Precision precision);
 void split_long_sorts(Graph *graph);

@@ -16,6 +16,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     turn_outer_products_into_maps(graph);
     // By now attention has taken the scales of queries and keys, and each bias directly follows its matmul.
     merge_sibling_matmuls(graph, target);
+    index_gathered_weights(graph, target);
   }
   if (optimize && !target->is_cpu) {
     pad_odd_channels(graph, target, precision);

@@ -32,6 +32,7 @@ static void visit_step(const Step *step, AccessVisitor visit, void *context) {
   if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) {
     visit_read(step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer, visit, context);
     visit_read(step->gemm.b.buffer, visit, context);
+    visit_read(step->gemm.b.index.indices, visit, context);
     visit_read(step->gemm.b.quant.scales, visit, context);
     visit_read(step->gemm.b.quant.zero_points, visit, context);
   } else if (step->kind == STEP_ATTENTION) {

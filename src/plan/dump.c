@@ -49,6 +49,7 @@ static void print_body(Text *text, const Body *body) {
 
 static void print_matrix(Text *text, const char *name, const Matrix *matrix) {
   text_printf(text, "  %s b%d", name, matrix->buffer->id);
+  if (matrix->index.indices) text_printf(text, " indexed by b%d", matrix->index.indices->id);
   print_labelled(text, "at ", matrix->offset);
   print_labelled(text, "strides ", matrix->row_stride);
   print_labelled(text, "", matrix->column_stride);

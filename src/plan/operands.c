@@ -1,6 +1,7 @@
 // Chooses how GEMM, convolution and attention read each operand: in place through strides, from a weight that is packed
 // ahead of time, or from a copy in a layout that the kernels accept. Then describes the operands in the step.
 #include "graph/build.h"
+#include "graph/indexed_weights.h"
 #include "plan/planner.h"
 
 enum { MAX_ACCESS_AXES = CONV_AXES + 2 };
@@ -173,6 +174,17 @@ static bool try_as_weight(Planner *planner, const Node *gemm, int input, Operand
   return true;
 }
 
+// If data selects the operand from a constant table, makes the table a weight and has the indices stored.
+static bool try_as_indexed(Planner *planner, const Node *gemm, int input, OperandSource *operand) {
+  if (!planner->folds || gemm->prim != PRIM_MATMUL || input != 1 || !dtype_is_float(gemm->type)) return false;
+  Node *indices = indexed_weights_indices(operand->node);
+  if (!indices) return false;
+  Matrix packed = pack_indexed(planner, operand->node->inputs[0], operand_type(planner, gemm, input));
+  packed.index.indices = place_want(planner, indices, DT_I32, axis_order_row_major())->buffer;
+  operand->packed = arena_copy(planner->arena, &packed, sizeof packed);
+  return true;
+}
+
 static Shape batch_shape(const Node *gemm) {
   if (gemm->prim == PRIM_CONV) return SHAPE(dim_const(gemm->conv.groups));
   return shape_of(gemm->shape.rank - 2, gemm->shape.dims);
@@ -206,7 +218,9 @@ void operands_choose(Planner *planner, NodeState *gemm) {
   for (int input = 0; input < (node->prim == PRIM_ATTENTION ? ATTENTION_INPUT_BIAS : 2); input++) {
     OperandSource *operand = &gemm->operands[input];
     operand->node = node->inputs[input];
-    if (try_as_weight(planner, node, input, operand) || try_in_place(planner, node, input, &batch)) continue;
+    if (try_as_weight(planner, node, input, operand) || try_as_indexed(planner, node, input, operand) ||
+        try_in_place(planner, node, input, &batch))
+      continue;
     AxisOrder layout = axis_order_row_major();
     if (node->prim == PRIM_MATMUL && input == 1 && !planner->plan->target.is_cpu) {
       int last = node->shape.rank - 1;

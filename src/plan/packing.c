@@ -104,3 +104,26 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
                      .quant = quant};
   return true;
 }
+
+Matrix pack_indexed(Planner *planner, Node *table, DType type) {
+  Graph *graph = table->graph;
+  int panel = planner->plan->target.weight_panel;
+  Node *source = without_added_rows(table);
+  Dim count = node_dim(table, 0), k = node_dim(table, 1), n = node_dim(table, 2);
+  Dim columns = dim_round_up(n, panel ? panel : GPU_SCALE_PANEL), column = graph_axis(graph, 2);
+  // The last column is repeated, since padding with zeros would hide that the table is quantised.
+  if (!dim_same(columns, n)) column = dim_min(column, dim_plus(n, -1));
+  Node *wide = g_view(source, SHAPE(node_dim(source, 1), count, columns),
+                      SHAPE(graph_axis(graph, 1), graph_axis(graph, 0), column));
+  wide = padded_to(g_reshape(wide, SHAPE(node_dim(source, 1), dim_mul(count, columns))), 0, k);
+  Matrix packed;
+  if (!pack_quantized(planner, wide, type, &packed)) {
+    Node *dense = panel ? pack_panels(wide, panel) : g_move_axis(wide, 1, 0);
+    packed = (Matrix){.buffer = weight_buffer(planner, g_cast(dense, type)),
+                      .row_stride = dim_const(panel ? panel : 1),
+                      .column_stride = panel ? dim_const(1) : k,
+                      .panel = panel};
+  }
+  packed.index = (MatrixIndex){.count = count.constant, .columns = columns.constant};
+  return packed;
+}

@@ -109,6 +109,14 @@ typedef struct Quantization {
 // The bit position of a word's value number `row`. Neighbours lie 16 bits apart, so one mask extracts a pair of halves.
 static inline int quant_shift(int bits, int row) { return row % 2 * 16 + row / 2 * bits; }
 
+// Weights that data selects. All the matrices of the table lie side by side as one wide matrix, which is packed like
+// any other. Element b of the batch is the part of it that starts at column indices[b] * columns.
+typedef struct MatrixIndex {
+  Buffer *indices; // int32 and in range; NULL if the matrix is not indexed
+  int64_t count;   // of the table's matrices
+  int64_t columns; // N, rounded up to whole panels
+} MatrixIndex;
+
 // A batch of matrices. The offset is in terms of the batch axes.
 typedef struct Matrix {
   Buffer *buffer;
@@ -117,6 +125,7 @@ typedef struct Matrix {
   // last panel is filled up with zeros.
   int panel;
   Quantization quant; // only of a matmul's `b`
+  MatrixIndex index;  // the same
 } Matrix;
 
 // One spatial axis of a convolution's input, and the window that slides along it.

@@ -64,7 +64,7 @@ typedef struct OperandSource {
   Node *node;
   const Place *copy; // a copy in a layout that the kernels accept
   Buffer *weight;    // dense weights
-  Matrix *packed;    // quantised weights
+  Matrix *packed;    // quantised or indexed weights
 } OperandSource;
 
 typedef struct OperandUse {
@@ -170,6 +170,8 @@ DType natural_stored_type(const Planner *planner, const NodeState *state);
 Node *pack_panels(Node *matrices, int panel);
 // Fails unless the constant is one dequantised matrix whose scales and zero points vary only by column and block of k.
 bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed);
+// Packs the constant table [count, K, N] as MatrixIndex describes. The caller supplies the indices.
+Matrix pack_indexed(Planner *planner, Node *table, DType type);
 
 // operands.c
 void operands_choose(Planner *planner, NodeState *gemm);

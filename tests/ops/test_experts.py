@@ -1,5 +1,7 @@
 """Mixtures of experts, and the matmuls on weights that data selects."""
 
+import json
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -165,12 +167,18 @@ def gathered_matmul(folder, x, table, indices):
     write_data_set(folder, [x, indices], [y])
 
 
+def workspace_bytes(backend, folder):
+    plan = json.loads(succeeded(on_backend(backend, "inspect", folder / "model.onnx", "--json")))["plan"]
+    return plan["arena_bytes"]
+
+
 @pytest.mark.parametrize("backend", ["cpu", "sm_90", *gpu_backends()])
 @pytest.mark.parametrize(("rows", "indices"), [(1, [-1, 0]), (37, [[2], [3]]), (3, 1), (1, [0, 3, 3, 3] * 5)])
-def test_gathered_weights_are_multiplied(backend, rows, indices, tmp_path):
+def test_gathered_weights_are_read_in_place(backend, rows, indices, tmp_path):
     indices, table = np.int64(indices), matrices(136, 250)
     gathered_matmul(tmp_path, normal(*indices.shape, rows, 136), table, indices)
     assert succeeded(on_backend(backend, "test", tmp_path, "--atol=2e-5")).endswith("1 passed, 0 failed\n")
+    assert workspace_bytes(backend, tmp_path) < min(indices.size, 2) * table[0].nbytes
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sm_86", *gpu_backends()])

@@ -77,7 +77,7 @@ static void pack_panel(const Simd *simd, float *panel, const LooseFloat *from, c
   }
 }
 
-static QuantPanel quant_panel(const GemmB *b, int64_t column) {
+QuantPanel quant_panel(const GemmB *b, int64_t column) {
   QuantPanel panel = b->quant;
   panel.words += column * b->column_stride;
   panel.scales += column * b->blocks;

@@ -33,6 +33,8 @@ typedef struct GemmB {
   int64_t blocks;
 } GemmB;
 
+QuantPanel quant_panel(const GemmB *b, int64_t column); // the one that starts at this column
+
 typedef struct GemmBlock {
   int64_t first_row, first_column; // the latter is a multiple of the panel where B has panels
   int rows, columns;

@@ -36,6 +36,13 @@ static GemmB columns_at(const GemmJob *job, const int64_t *point) {
   const Step *step = job->kernel->step;
   GemmB b = job->b;
   b.data = matrix_start(job->run, &step->body, point, step->gemm.b.buffer, step->gemm.b.offset);
+  const MatrixIndex *index = &step->gemm.b.index;
+  if (!index->indices) return b;
+  int64_t column = ((const int32_t *)(const void *)job->run->buffers[index->indices->id])[point[0]] * index->columns;
+  if (b.quant.bits)
+    b.quant = quant_panel(&b, column);
+  else
+    b.data += column * b.k_size;
   return b;
 }
 

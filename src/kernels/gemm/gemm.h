@@ -100,7 +100,21 @@ TileConfig gemm_choose(const GemmProblem *problem, const TileCandidates *candida
 // The batch index, first row and first column of an output tile.
 typedef struct TileOrigin {
   Val batch, row, column;
+  Val selected_column; // the first of an indexed B's columns in its table; otherwise no value
 } TileOrigin;
+
+static inline bool gemm_is_indexed(const GemmProblem *problem) { return problem->step->gemm.b.index.indices; }
+// The columns that B's memory holds for one element of the batch, which for an indexed B are those of the whole table.
+static inline Dim gemm_b_columns(const GemmProblem *problem) {
+  const MatrixIndex *index = &problem->step->gemm.b.index;
+  return index->indices ? dim_const(index->count * index->columns) : problem->n;
+}
+// The origin of a tile with these coordinates. For an indexed B it waits for earlier kernels, and loads the index.
+TileOrigin gemm_tile_at(const GemmProblem *problem, Val batch, Val row, Val column);
+// The column of B's memory, and of its scales, that gives this column of the result.
+static inline Val gemm_b_column(KirBuilder *k, const TileOrigin *tile, Val column) {
+  return tile->selected_column ? k_add(k, tile->selected_column, column) : column;
+}
 
 // Begins the kernel, with a name that spells out its configuration.
 KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads);

@@ -37,6 +37,7 @@ bool gemm_streams_weights(const GemmProblem *problem) {
   const Buffer *b = problem->step->gemm.b.buffer;
   if (problem->step->kind != STEP_MATMUL || b->kind != BUFFER_WEIGHT || problem->step->prologue) return false;
   if (!problem->uses_mma) return false;
+  if (gemm_is_indexed(problem)) return false;
   int64_t bytes = dim_hint(b->count) * dtype_size(b->type);
   bool is_long = !gemm_quant_bits(problem) && dim_hint(problem->k) > MAX_DENSE_K;
   bool has_many_rows = gemm_quant_bits(problem) && dim_hint(problem->m) > FRAGMENT_COLUMNS;
@@ -59,6 +60,16 @@ Dim gemm_tile_count(const GemmProblem *problem) {
   return dim_mul(problem->batch, dim_mul(tiles_m(problem), tiles_n(problem)));
 }
 
+TileOrigin gemm_tile_at(const GemmProblem *problem, Val batch, Val row, Val column) {
+  Gen *gen = problem->gen;
+  const MatrixIndex *index = &problem->step->gemm.b.index;
+  TileOrigin tile = {.batch = batch, .row = row, .column = column};
+  if (!index->indices) return tile;
+  if (gen->target->has_dependent_launch) k_do(gen->k, KIR_LAUNCH_WAIT);
+  tile.selected_column = k_times(gen->k, k_load(gen->k, gen_element(gen, index->indices, batch), 4, 0), index->columns);
+  return tile;
+}
+
 // Grouped rasterisation: consecutive tiles go along M within a band before they go along N, so that the workgroups in
 // flight share both operands in L2.
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
@@ -72,8 +83,8 @@ TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
   int first = 0;
   while (first < 3 && dim_is(extents[first], 1)) first++;
   gen_unflatten(problem->gen, number, 4 - first, extents + first, at + first);
-  return (TileOrigin){at[0], k_times(k, k_add(k, k_times(k, at[1], band), at[3]), problem->config.tile_m),
-                      k_times(k, at[2], problem->config.tile_n)};
+  return gemm_tile_at(problem, at[0], k_times(k, k_add(k, k_times(k, at[1], band), at[3]), problem->config.tile_m),
+                      k_times(k, at[2], problem->config.tile_n));
 }
 
 // Splits a position in a window, whose taps have `other` channels, or among the outputs of `other` images.
@@ -152,7 +163,8 @@ void gemm_prefetch_weights(const GemmProblem *problem, const TileOrigin *tile, V
   Val inside = gen_below(gen, column, problem->n, problem->config.tile_n);
   inside = k_both(k, inside, gen_below(gen, k_index, problem->k, 0));
   Val start = gemm_batch_offset(problem, tile, b->offset);
-  Val index = k_add(k, k_add(k, start, k_mul(k, column, gen_size(gen, b->column_stride))), k_index);
+  Val index =
+      k_add(k, k_add(k, start, k_mul(k, gemm_b_column(k, tile, column), gen_size(gen, b->column_stride))), k_index);
   k_prefetch(k, gen_element(gen, b->buffer, index), inside);
   k_end(k);
 }

@@ -36,10 +36,10 @@ Accumulators accumulators_create(const GemmProblem *problem, int fragments_m, in
 void accumulators_start(Accumulators *acc, const TileOrigin *tile, Val row, Val column) {
   KirBuilder *k = acc->problem->gen->k;
   AccumulatorLane at = accumulator_lane(k, acc->problem->type, k_modulo(k, k_thread(k), WARP_SIZE));
-  acc->origin =
-      (TileOrigin){tile->batch, k_add(k, k_add(k, tile->row, row), acc->is_swapped ? k_times(k, at.pair, 2) : at.row),
-                   k_add(k, k_over(k, k_add(k, tile->column, column), acc->epilogue.width),
-                         k_times(k, acc->is_swapped ? at.row : at.pair, acc->run / acc->epilogue.width))};
+  acc->origin = (TileOrigin){.batch = tile->batch,
+                             k_add(k, k_add(k, tile->row, row), acc->is_swapped ? k_times(k, at.pair, 2) : at.row),
+                             k_add(k, k_over(k, k_add(k, tile->column, column), acc->epilogue.width),
+                                   k_times(k, acc->is_swapped ? at.row : at.pair, acc->run / acc->epilogue.width))};
   for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++)
     k_set(k, acc->first + i, element_literal(k, gemm_accumulator_type(acc->problem), (Scalar){0}));
 }

@@ -58,8 +58,8 @@ CopyLoader copy_loader_create(const GemmProblem *problem, const TileOrigin *tile
     } else {
       int block = below / (4 * run) * 4 * run;
       column = k_plus(k, k_add(k, tile->column, permuted_column(k, k_plus(k, first_row, below - block), run)), block);
-      loader.b[i] = matrix_row(problem, tile, b->offset, column, b->column_stride);
-      loader.b[i].x = column;
+      loader.b[i] = matrix_row(problem, tile, b->offset, gemm_b_column(k, tile, column), b->column_stride);
+      loader.b[i].x = gemm_b_column(k, tile, column);
     }
     loader.b[i].mask = gen_below(gen, column, problem->n, config->tile_n);
   }

@@ -41,7 +41,8 @@ void quant_k_tile_copy(const GemmProblem *problem, AsyncCopies *copies, const Ti
     Val number = copy_number(k, first, columns * vectors, &exists);
     Val row = k_over(k, number, vectors), vector = k_modulo(k, number, vectors);
     Val column = k_add(k, tile->column, permuted_column(k, row, run));
-    Val index = k_add(k, k_mul(k, column, gen_size(gen, b->column_stride)), k_times(k, vector, VECTOR_BYTES / 4));
+    Val index = k_add(k, k_mul(k, gemm_b_column(k, tile, column), gen_size(gen, b->column_stride)),
+                      k_times(k, vector, VECTOR_BYTES / 4));
     index = k_add(k, index, k_times(k, k_tile, vectors * VECTOR_BYTES / 4));
     Val byte = k_times(k, k_add(k, k_times(k, vector, columns), row), VECTOR_BYTES);
     async_copy_if(copies, exists, k_add(k, to, byte), gen_element(gen, b->buffer, index),
@@ -52,7 +53,8 @@ void quant_k_tile_copy(const GemmProblem *problem, AsyncCopies *copies, const Ti
     Val number = copy_number(k, first, count, &exists);
     Val column = k_add(k, tile->column, k_times(k, k_modulo(k, number, vectors_n), problem->vector_length));
     Val k_index = k_add(k, first_k, k_times(k, k_over(k, number, vectors_n), b->quant.block_size));
-    Val index = block_scale_index(k, &b->quant, column, k_index), byte = k_add(k, to, k_times(k, number, VECTOR_BYTES));
+    Val index = block_scale_index(k, &b->quant, gemm_b_column(k, tile, column), k_index),
+        byte = k_add(k, to, k_times(k, number, VECTOR_BYTES));
     for (int table = 0; table < (b->quant.zero_points ? 2 : 1); table++)
       async_copy_if(copies, exists, k_plus(k, byte, table_start(problem, columns, table)),
                     gen_element(gen, table ? b->quant.zero_points : b->quant.scales, index),

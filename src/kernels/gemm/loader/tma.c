@@ -87,7 +87,8 @@ static int permuting_map(const GemmProblem *problem, int run) {
                        .box = {problem->tile_k, 2, 4, run / 2, loaded_columns(&problem->config) / block},
                        .swizzle_bytes = K_TILE_BYTES};
   LaunchMap launch = {
-      .sizes = {problem->k, dim_const(2), dim_const(4), dim_const(run / 2), dim_div(problem->n, dim_const(block))},
+      .sizes = {problem->k, dim_const(2), dim_const(4), dim_const(run / 2),
+                dim_div(gemm_b_columns(problem), dim_const(block))},
       .stride_bytes = {[1] = column, dim_times(column, run), dim_times(column, 2), dim_times(column, block)}};
   return gen_tensor_map(problem->gen, b->buffer, b->offset, code, launch);
 }
@@ -115,7 +116,7 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
   else if (problem->b_is_n_major)
     tma.b = matrix_map(problem, b, problem->n, problem->k, b->row_stride, problem->tile_k);
   else
-    tma.b = matrix_map(problem, b, problem->k, problem->n, b->column_stride, loaded_columns(config));
+    tma.b = matrix_map(problem, b, problem->k, gemm_b_columns(problem), b->column_stride, loaded_columns(config));
   return tma;
 }
 
@@ -179,7 +180,7 @@ void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
     k_index = k_add(k, k_mul(k, tap, gen_size(problem->gen, step->gemm.image.channels)), channel);
   }
   Val own = k_times(k, k_modulo(k, k_group(k, 0), 2), problem->config.tile_n - loaded_columns(&problem->config));
-  Val first = k_add(k, tile->column, own);
+  Val first = k_add(k, gemm_b_column(k, tile, tile->column), own);
   to = k_add(k, to, k_times(k, own, K_TILE_BYTES));
   if (tma->run > 2) {
     Val block = k_over(k, first, (int64_t)4 * tma->run);

@@ -25,7 +25,7 @@ static int table_map(const GemmProblem *problem, const Buffer *table) {
   int64_t panel = problem->step->gemm.b.quant.block_count * GPU_SCALE_PANEL;
   KirTensorMap code = {
       .rank = 2, .box = {weight_tile_blocks(problem) * GPU_SCALE_PANEL, problem->config.tile_n / GPU_SCALE_PANEL}};
-  LaunchMap launch = {.sizes = {dim_const(panel), dim_ceil_div(problem->n, dim_const(GPU_SCALE_PANEL))},
+  LaunchMap launch = {.sizes = {dim_const(panel), dim_ceil_div(gemm_b_columns(problem), dim_const(GPU_SCALE_PANEL))},
                       .stride_bytes = {[1] = dim_const(panel * dtype_size(table->type))}};
   int map = gen_tensor_map(problem->gen, table, dim_const(0), code, launch);
   // Copied as floats, they would be rounded to tf32.
@@ -38,7 +38,8 @@ QuantTmaLoader quant_tma_loader_create(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   QuantTmaLoader loader = {problem, &b->quant, .stage_bytes = weight_stage_bytes(problem, config->tile_n)};
   KirTensorMap code = {.rank = 2, .box = {K_TILE_BYTES / 4, config->tile_n}, .swizzle_bytes = K_TILE_BYTES};
-  LaunchMap launch = {.sizes = {b->column_stride, problem->n}, .stride_bytes = {[1] = dim_times(b->column_stride, 4)}};
+  LaunchMap launch = {.sizes = {b->column_stride, gemm_b_columns(problem)},
+                      .stride_bytes = {[1] = dim_times(b->column_stride, 4)}};
   loader.words = gen_tensor_map(problem->gen, b->buffer, b->offset, code, launch);
   loader.scales = table_map(problem, b->quant.scales);
   if (b->quant.zero_points) loader.zeros = table_map(problem, b->quant.zero_points);
@@ -57,19 +58,19 @@ void quant_tma_loader_issue(const QuantTmaLoader *loader, const TileOrigin *tile
   KirBuilder *k = problem->gen->k;
   int columns = problem->config.tile_n;
   Val stage = stage_of(loader, iteration), barrier = mbarrier_of(&loader->full, iteration);
+  Val column = gemm_b_column(k, tile, tile->column);
   mbarrier_expect_tx(&loader->full, iteration, loaded_bytes(problem, columns));
   k_tma_load(k, (TmaLoad){.map = loader->words,
                           .tile = stage,
                           .barrier = barrier,
-                          .coordinates = {k_times(k, weight_tile, K_TILE_BYTES / 4), tile->column}});
+                          .coordinates = {k_times(k, weight_tile, K_TILE_BYTES / 4), column}});
   Val block = k_over(k, k_times(k, weight_tile, weight_tile_k(problem)), loader->quant->block_size);
   for (int table = 0; table < (loader->quant->zero_points ? 2 : 1); table++) {
     Val to = k_plus(k, stage, columns * K_TILE_BYTES + table * table_bytes(problem, columns));
-    k_tma_load(
-        k, (TmaLoad){.map = table ? loader->zeros : loader->scales,
-                     .tile = to,
-                     .barrier = barrier,
-                     .coordinates = {k_times(k, block, GPU_SCALE_PANEL), k_over(k, tile->column, GPU_SCALE_PANEL)}});
+    k_tma_load(k, (TmaLoad){.map = table ? loader->zeros : loader->scales,
+                            .tile = to,
+                            .barrier = barrier,
+                            .coordinates = {k_times(k, block, GPU_SCALE_PANEL), k_over(k, column, GPU_SCALE_PANEL)}});
   }
 }
 

@@ -228,7 +228,7 @@ static void generate(const GemmProblem *problem) {
   gen_grid(gen, shape_count(&grid), dim_const(1), dim_const(1));
   gen_unflatten(gen, k_group(k, 0), grid.rank, grid.dims, at);
   k_shared(k, config->stages * l.halo.stage_bytes, K_TILE_BYTES);
-  l.tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[5], config->tile_n)};
+  l.tile = (TileOrigin){at[0], k_int(k, 0), .column = k_times(k, at[5], config->tile_n)};
   l.image = at[1];
   l.z = at[2];
   l.y = k_times(k, at[3], l.halo.tile_height);

@@ -86,7 +86,7 @@ static void generate(const GemmProblem *problem) {
   int partials_byte = k_shared(k, gemv_partials_bytes(&g), VECTOR_BYTES);
   Val at[2] = {k_int(k, 0), k_group(k, 0)};
   if (!dim_is(extents[0], 1)) gen_unflatten(g.gen, at[1], 2, extents, at);
-  g.tile = (TileOrigin){at[0], k_int(k, 0), k_times(k, at[1], GEMV_WARP_COLUMNS)};
+  g.tile = gemm_tile_at(problem, at[0], k_int(k, 0), k_times(k, at[1], GEMV_WARP_COLUMNS));
   gemv_clear(&g);
 
   GemvStage stages[MAX_STAGES];

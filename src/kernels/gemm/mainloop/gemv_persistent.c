@@ -143,6 +143,7 @@ static void stage_input(Gemv *g) {
 static bool accepts(const GemmProblem *problem) {
   if (!problem->gen->target->has_dependent_launch || !dim_is(problem->batch, 1) || !dim_is_const(problem->n))
     return false;
+  if (gemm_is_indexed(problem)) return false;
   if (problem->step->prologue) return true;
   int limit = gemv_row_limit(problem);
   if (gemm_streams_weights(problem)) limit = MIN(limit, FRAGMENT_COLUMNS);
@@ -158,7 +159,7 @@ static void generate(const GemmProblem *problem) {
   p.ring_byte = k_shared(k, p.depth * p.slot_bytes, CACHE_LINE_BYTES);
   // With one barrier in a round, a warp may be a round ahead of another, so rounds take turns between two buffers.
   int partials_byte = k_shared(k, (int)MIN(p.rounds, 2) * gemv_partials_bytes(g), VECTOR_BYTES);
-  g->tile = (TileOrigin){k_int(k, 0), k_int(k, 0), k_times(k, k_group(k, 0), gemv_tile_columns(g))};
+  g->tile = (TileOrigin){k_int(k, 0), k_int(k, 0), .column = k_times(k, k_group(k, 0), gemv_tile_columns(g))};
   for (int position = 0; position < p.depth; position++) fill_slot(&p, k_int(k, position));
   Epilogue epilogue = epilogue_create(problem, 1);
   if (p.rounds == 1) gemv_preload(g, &epilogue, PRELOAD_WEIGHTS);

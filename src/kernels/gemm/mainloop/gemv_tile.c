@@ -102,7 +102,8 @@ static KirAddress element_at(const Gemv *g, const Matrix *matrix, Val line, Dim 
 
 KirAddress gemv_weights_at(const Gemv *g, Val column, Val k_index) {
   Val along = g->quant ? k_over(g->k, k_index, 32 / g->quant->bits) : k_index;
-  return element_at(g, g->b, clamped(g, column, g->problem->n, GEMV_WARP_COLUMNS), g->b->column_stride, along);
+  column = gemm_b_column(g->k, &g->tile, clamped(g, column, g->problem->n, GEMV_WARP_COLUMNS));
+  return element_at(g, g->b, column, g->b->column_stride, along);
 }
 
 static int multiplied_rows(const Gemv *g) { return g->uses_mma ? (int)round_up(g->rows, FRAGMENT_COLUMNS) : g->rows; }
@@ -124,7 +125,8 @@ Val gemv_locate_step(const Gemv *g, Val column, Val iteration, int stage, GemvPa
   column = k_add(k, column, k_times(k, g->column_pair, 2));
   for (int side = 0; side < 2; side++) parts[side].address = gemv_weights_at(g, k_plus(k, column, side), k_index);
   for (int i = 0; i < g->part_count - 2; i++) {
-    Val index = block_scale_index(k, g->quant, column, k_plus(k, k_index, i / table_count(g) * g->quant->block_size));
+    Val index = block_scale_index(k, g->quant, gemm_b_column(k, &g->tile, column),
+                                  k_plus(k, k_index, i / table_count(g) * g->quant->block_size));
     parts[2 + i].address = gen_element(g->gen, i % table_count(g) ? g->quant->zero_points : g->quant->scales, index);
   }
   for (int i = 0; i < g->part_count; i++) parts[i].bytes = gemv_part_bytes(g, i);
