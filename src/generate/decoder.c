@@ -50,6 +50,15 @@ static const OnnxNode *attention_updating(const OnnxModel *model, int past, int 
   return node->inputs[GQA_PAST_KEY] == past || node->inputs[GQA_PAST_VALUE] == past ? node : NULL;
 }
 
+static bool is_concatenated(const OnnxModel *model, const DecoderCache *cache) {
+  int producer = value_of(model, cache->present)->producer;
+  const OnnxNode *node = producer < 0 ? NULL : &model->graph->nodes[producer];
+  if (!node || *node->domain || strcmp(node->op, "Concat") != 0 || node->input_count != 2) return false;
+  const OnnxAttribute *axis = onnx_attribute(node, "axis");
+  return node->inputs[0] == cache->past && !cache->batch_axis && axis && axis->ints && axis->count == 1 &&
+         (axis->ints[0] == cache->length_axis || axis->ints[0] == cache->length_axis - cache->type.rank);
+}
+
 static void note_position_limit(Decoder *decoder, const OnnxModel *model, const OnnxNode *attention) {
   int cosines = attention->input_count > GQA_COSINES ? attention->inputs[GQA_COSINES] : -1;
   const OnnxTensor *table = cosines < 0 ? NULL : value_of(model, cosines)->initializer;
@@ -72,6 +81,7 @@ static void add_cache(Arena *arena, Decoder *decoder, const OnnxModel *model, in
   if (declared->sizes[0] > 1) cache.batch_axis = next_open_axis(declared, 0) % declared->rank;
   cache.length_axis = attention ? 2 : next_open_axis(declared, cache.batch_axis + 1);
   cache.kind = attention ? CACHE_SHARED : cache.length_axis < declared->rank ? CACHE_GROWING : CACHE_STATE;
+  if (cache.kind == CACHE_GROWING && is_concatenated(model, &cache)) cache.kind = CACHE_CONCATENATED;
   cache.type.sizes[cache.batch_axis] = 1;
   if (cache.kind != CACHE_STATE) cache.type.sizes[cache.length_axis] = 1;
   for (int axis = 0; axis < declared->rank; axis++)
@@ -81,7 +91,8 @@ static void add_cache(Arena *arena, Decoder *decoder, const OnnxModel *model, in
            value_of(model, past)->name);
   if (attention) note_position_limit(decoder, model, attention);
   decoder->has_state |= cache.kind == CACHE_STATE;
-  decoder->can_batch &= has_open_batch && cache.kind != CACHE_GROWING;
+  decoder->pads_left |= cache.kind == CACHE_CONCATENATED || cache.kind == CACHE_GROWING;
+  decoder->can_batch &= has_open_batch;
   LIST_PUSH(arena, &decoder->caches, cache);
 }
 
@@ -191,11 +202,56 @@ static void probe_sizes(Arena *scratch, void *context) {
       cache->type.sizes[3] = last_size(probe, segment, cache->present);
 }
 
+static int find_input(const OnnxModel *model, const char *name) {
+  return find_named(model, model->graph->inputs, model->graph->input_count, name);
+}
+
+// Whether the contents of an input reach the logits. `skips_embeddings` leaves out the ways that embed a position.
+static bool reaches_logits(Arena *arena, const Decoder *decoder, const OnnxModel *model, int input,
+                           bool skips_embeddings) {
+  bool *is_reached = NEW(arena, bool, model->values.count);
+  is_reached[input] = true;
+  for (const OnnxNode *node = model->graph->nodes; node < model->graph->nodes + model->graph->node_count; node++) {
+    bool embeds = !strcmp(node->op, "Gather") || strstr(node->op, "RotaryEmbedding"), passes = false;
+    if (!strcmp(node->op, "Shape") || (skips_embeddings && (!strcmp(node->op, "Sin") || !strcmp(node->op, "Cos"))))
+      continue;
+    for (int i = 0; i < node->input_count && !(i && skips_embeddings && embeds); i++)
+      passes |= node->inputs[i] >= 0 && is_reached[node->inputs[i]];
+    for (const OnnxAttribute *attribute = node->attributes; attribute < node->attributes + node->attribute_count;
+         attribute++)
+      for (int i = 0; attribute->graph && i < attribute->graph->capture_count; i++)
+        passes |= is_reached[attribute->graph->captures[i]];
+    for (int i = 0; passes && i < node->output_count; i++)
+      if (node->outputs[i] >= 0) is_reached[node->outputs[i]] = true;
+  }
+  return is_reached[decoder->logits];
+}
+
+// Only the mask tells a sequence's length. Padding at the start also needs explicit positions, from which the model
+// must not work out its causal mask.
+static bool tolerates_padding(Arena *arena, const Decoder *decoder, const OnnxModel *model) {
+  int mask = find_input(model, "attention_mask"), positions = find_input(model, "position_ids");
+  if (mask < 0 || !reaches_logits(arena, decoder, model, mask, false)) return false;
+  return !decoder->pads_left || (positions >= 0 && reaches_logits(arena, decoder, model, positions, false) &&
+                                 !reaches_logits(arena, decoder, model, positions, true));
+}
+
+// Growing values have one length for all rows, and must agree on it with every other cache that is concatenated.
+static void settle_batching(Arena *arena, Decoder *decoder, const OnnxModel *model) {
+  DecoderCache *caches = decoder->caches.items, *end = caches + decoder->caches.count;
+  for (const DecoderCache *cache = caches; cache < end && !decoder->growing; cache++)
+    if (cache->kind == CACHE_GROWING) decoder->growing = cache;
+  for (DecoderCache *cache = caches; cache < end; cache++) {
+    if (decoder->growing && cache->kind == CACHE_CONCATENATED) cache->kind = CACHE_GROWING;
+    decoder->can_batch &= !decoder->pads_left || cache->kind == CACHE_CONCATENATED;
+  }
+  decoder->can_batch &= tolerates_padding(arena, decoder, model);
+}
+
 Decoder decoder_recognize(Arena *arena, const OnnxModel *model) {
   const OnnxGraph *graph = model->graph;
   Decoder decoder = {.logits = find_named(model, graph->outputs, graph->output_count, "logits"), .can_batch = true};
-  if (find_named(model, graph->inputs, graph->input_count, "input_ids") < 0)
-    fail(ERROR_UNSUPPORTED, NOT_A_DECODER "it has no input 'input_ids'");
+  if (find_input(model, "input_ids") < 0) fail(ERROR_UNSUPPORTED, NOT_A_DECODER "it has no input 'input_ids'");
   if (decoder.logits < 0) fail(ERROR_UNSUPPORTED, NOT_A_DECODER "it has no output 'logits'");
   for (int i = 0; i < graph->input_count; i++) add_input(arena, &decoder, model, graph->inputs[i]);
   if (!decoder.caches.count)
@@ -204,13 +260,9 @@ Decoder decoder_recognize(Arena *arena, const OnnxModel *model) {
   const OnnxType *logits = value_of(model, decoder.logits)->type;
   decoder.vocabulary = logits && logits->rank > 0 ? logits->sizes[logits->rank - 1] : -1;
   bool has_open_size = decoder.vocabulary < 0;
-  for (int i = decoder.caches.count; i--;) {
-    const DecoderCache *cache = &decoder.caches.items[i];
-    if (cache->kind == CACHE_GROWING) decoder.growing = cache;
-    has_open_size |= cache->type.sizes[cache->type.rank - 1] < 0;
-  }
-  // Without a mask, nothing tells attention the length of each sequence.
-  decoder.can_batch &= find_named(model, graph->inputs, graph->input_count, "attention_mask") >= 0;
+  for (int i = 0; i < decoder.caches.count; i++)
+    has_open_size |= decoder.caches.items[i].type.sizes[decoder.caches.items[i].type.rank - 1] < 0;
+  settle_batching(arena, &decoder, model);
   if (has_open_size) with_scratch_arena(probe_sizes, &(SizeProbe){&decoder, model});
   return decoder;
 }

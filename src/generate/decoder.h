@@ -7,8 +7,9 @@
 #include "runtime/value.h"
 
 typedef enum CacheKind {
-  CACHE_SHARED,  // a KV cache with spare capacity, in which each sequence has its own length (GroupQueryAttention)
-  CACHE_GROWING, // a KV cache whose present is its past with the new tokens appended
+  CACHE_SHARED,       // a KV cache with spare capacity, in which each sequence has its own length (GroupQueryAttention)
+  CACHE_CONCATENATED, // a KV cache whose present is a Concat of its past and the new tokens, which the step replaces
+  CACHE_GROWING, // a KV cache that gets longer in any other way, such as inside an If, and is bound as a growing value
   CACHE_STATE,   // recurrent or convolution state, whose size is fixed
 } CacheKind;
 
@@ -32,6 +33,7 @@ typedef struct Decoder {
   int logits;
   int64_t vocabulary;
   int64_t position_limit;      // the rows of its rotary tables; 0 if the file does not tell
+  bool pads_left;              // a KV cache has no spare capacity: the shorter rows of a batch start with padding
   bool has_state;              // a sequence cannot be cut back to a prefix
   bool can_batch;              // sequences of different lengths can share a run
   const DecoderCache *growing; // the first such cache, or NULL

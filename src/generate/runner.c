@@ -156,20 +156,36 @@ static void reshape(StepRunner *runner, Value *value, TensorType type) {
   trace_invalidate(runner->context);
 }
 
+// Padding at the start costs a copy of the keys, so only a batch has it.
+static bool has_exact_keys(const StepRunner *runner, const StepBatch *batch) {
+  return batch->token_count > 1 || (runner->decoder.pads_left && batch->row_count == 1);
+}
+
 static int64_t key_count(const StepRunner *runner, const StepBatch *batch) {
   int64_t keys = 0;
   for (int row = 0; row < batch->row_count; row++)
     keys = MAX(keys, batch->rows[row * batch->column_count + STEP_PAST] + batch->token_count);
-  if (batch->token_count > 1 || runner->decoder.growing) return keys;
-  return MIN(round_up(keys, KEY_MULTIPLE), runner->capacity.positions);
+  return has_exact_keys(runner, batch) ? keys : MIN(round_up(keys, KEY_MULTIPLE), runner->capacity.context_length);
+}
+
+// The next step would otherwise read a cache that has dropped tokens as if it held them all.
+static void check_growth(const StepRunner *runner, int64_t keys) {
+  for (int i = 0; runner->decoder.growing && i < runner->decoder.caches.count; i++) {
+    if (!runner->views[i]->growth.capacity) continue;
+    const Ports *outputs = &runner->session->outputs;
+    const Port *present = ports_find(outputs, "output", name_of(runner, runner->decoder.caches.items[i].present));
+    int64_t length = runner->context->growth.lengths[present - outputs->items];
+    if (length != keys)
+      fail(ERROR_UNSUPPORTED, "output '%s' holds %lld of the sequence's %lld tokens, but a cache must keep them all",
+           present->name, (long long)length, (long long)keys);
+  }
 }
 
 bool runner_overlaps_steps(const StepRunner *runner) { return runner->session->device->ops->wait_for_previous; }
 
 void runner_launch(StepRunner *runner, const StepBatch *batch) {
   int64_t keys = key_count(runner, batch);
-  if (batch->token_count > 1 || runner->decoder.growing)
-    runner->defined[batch->first_slot] = MAX(runner->defined[batch->first_slot], keys);
+  if (has_exact_keys(runner, batch)) runner->defined[batch->first_slot] = MAX(runner->defined[batch->first_slot], keys);
   for (int row = 0; row < batch->row_count; row++) define_positions(runner, batch->first_slot + row, keys);
   view_slots(runner, batch->first_slot, batch->row_count);
   for (int i = 0; runner->decoder.growing && i < runner->decoder.caches.count; i++)
@@ -179,6 +195,7 @@ void runner_launch(StepRunner *runner, const StepBatch *batch) {
   reshape(runner, runner->tokens, (TensorType){DT_I32, 2, {batch->row_count, 1}});
   enqueue(runner, TRANSFER_UPLOAD, runner->rows->data, batch->rows, runner->rows->bytes);
   run_advance(runner->context, RUN_CHAINED);
+  check_growth(runner, keys);
   enqueue(runner, TRANSFER_DOWNLOAD, batch->tokens, runner->tokens->data, runner->tokens->bytes);
   if (runner_overlaps_steps(runner)) runner->session->device->ops->wait_for_previous(runner->context->queue.handle);
 }

@@ -29,14 +29,18 @@ static int add_input(StepRewrite *step, const char *name) {
 }
 
 // Copies the node's lists.
-static void add_node(StepRewrite *step, OnnxNode node) {
+static OnnxNode internal_node(const StepRewrite *step, OnnxNode node) {
   node.name = value_of(step, node.outputs[0])->name;
   node.domain = INTERNAL_DOMAIN;
   node.opset = 1;
   node.inputs = arena_copy(step->arena, node.inputs, (size_t)node.input_count * sizeof(int));
   node.outputs = arena_copy(step->arena, node.outputs, (size_t)node.output_count * sizeof(int));
   node.attributes = arena_copy(step->arena, node.attributes, (size_t)node.attribute_count * sizeof(OnnxAttribute));
-  LIST_PUSH(step->arena, &step->nodes, node);
+  return node;
+}
+
+static void add_node(StepRewrite *step, OnnxNode node) {
+  LIST_PUSH(step->arena, &step->nodes, internal_node(step, node));
 }
 
 static OnnxAttribute integer_attribute(const StepRewrite *step, const char *name, int64_t value) {
@@ -49,7 +53,8 @@ static void compute_input(StepRewrite *step, DecoderInput input) {
   const int *shared = step->inputs.items;
   OnnxAttribute attributes[] = {
       integer_attribute(step, "role", input.role), integer_attribute(step, "to", type->element),
-      integer_attribute(step, "rank", type->rank), integer_attribute(step, "axis", growing ? growing->length_axis : 0)};
+      integer_attribute(step, "rank", type->rank), integer_attribute(step, "pads_left", step->decoder->pads_left),
+      integer_attribute(step, "axis", growing ? growing->length_axis : 0)};
   value_of(step, input.value)->initializer = NULL;
   add_node(step, (OnnxNode){.op = "StepInput",
                             .input_count = growing ? 4 : 3,
@@ -125,6 +130,34 @@ static void add_sampler(StepRewrite *step) {
                       .attributes = &(OnnxAttribute){.name = "digit_bits", .count = 1, .ints = step->digit_bits}});
 }
 
+// A cache that the decoder concatenates is updated in place instead. New ports hold it at its full capacity, under the
+// old names, and the decoder sees views of it.
+static void add_cache(StepRewrite *step, const DecoderCache *cache) {
+  int past = cache->past, present = cache->present;
+  if (cache->kind == CACHE_CONCATENATED) {
+    past = add_value(step, value_of(step, cache->past)->name);
+    present = add_value(step, value_of(step, cache->present)->name);
+    const int *shared = step->inputs.items;
+    OnnxNode *concat = &step->nodes.items[value_of(step, cache->present)->producer];
+    OnnxAttribute axis = integer_attribute(step, "axis", cache->length_axis);
+    OnnxNode node = {.op = "AppendToCache",
+                     .input_count = 5,
+                     .inputs = (int[]){shared[0], shared[1], shared[2], past, concat->inputs[1]},
+                     .output_count = 2,
+                     .outputs = (int[]){cache->present, present},
+                     .attribute_count = 1,
+                     .attributes = &axis};
+    *concat = internal_node(step, node);
+    node.op = "PastOfCache";
+    node.input_count = 4;
+    node.output_count = 1;
+    node.outputs = &cache->past;
+    add_node(step, node);
+  }
+  LIST_PUSH(step->arena, &step->inputs, past);
+  LIST_PUSH(step->arena, &step->outputs, present);
+}
+
 static void replace_graph(Arena *scratch, StepRewrite *step) {
   OnnxModel *model = step->model;
   OnnxGraph *graph = arena_copy(step->arena, model->graph, sizeof *graph);
@@ -155,10 +188,7 @@ static void rewrite(Arena *scratch, void *context) {
   add_input(step, STEP_EXTENT);
   for (int i = 0; i < decoder->inputs.count; i++) compute_input(step, decoder->inputs.items[i]);
   add_sampler(step);
-  for (int i = 0; i < decoder->caches.count; i++) {
-    LIST_PUSH(step->arena, &step->inputs, decoder->caches.items[i].past);
-    LIST_PUSH(step->arena, &step->outputs, decoder->caches.items[i].present);
-  }
+  for (int i = 0; i < decoder->caches.count; i++) add_cache(step, &decoder->caches.items[i]);
   replace_graph(scratch, step);
 }
 

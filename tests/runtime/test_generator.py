@@ -5,13 +5,14 @@ import os
 import sys
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import tercel
 from tercel._library import Request, items, library, report
 from tercel.llm.scheduler import Job
 from tests.support import tiny_decoders as tiny
-from tests.support.harness import BUILD, ROOT, gpu_backends, run, slow, succeeded
+from tests.support.harness import BUILD, ROOT, gpu_backends, run, save, slow, succeeded
 from tests.support.lavapipe import needs_lavapipe, on_lavapipe
 from tests.support.wgpu import needs_wgpu, on_wgpu
 
@@ -84,7 +85,7 @@ def check_batches(folder, kind, provider, **options):
     library.tercel_generator_cancel(stepper.handle, doomed)
     counts[doomed] = len(stepper.tokens[doomed])
     widest = stepper.finish()
-    assert widest > 1 if kind in ("genai", "hybrid") else widest == 1
+    assert (widest == 1) == (kind in ("merged", "positional"))
     assert {number: len(tokens) for number, tokens in stepper.tokens.items()} == counts
 
     first = prompt_of(30, 1)
@@ -159,7 +160,7 @@ def test_the_repetition_penalty_is_that_of_transformers(provider, tmp_path):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-@pytest.mark.parametrize("kind", ["genai", "optimum"])
+@pytest.mark.parametrize("kind", ["genai", "optimum", "merged"])
 def test_a_request_ends_at_a_stop_token_or_with_the_context(kind, provider, tmp_path):
     stepper = Stepper(tiny.write_folder(tmp_path, kind), provider, context_length=300, max_batch=2)
     prompt = prompt_of(250)
@@ -199,6 +200,20 @@ def test_a_failed_step_ends_every_request_and_the_next_works(tmp_path):
     stepper.assert_greedy("genai")
     with pytest.raises(tercel.InvalidArgument, match="the request's size is 0"):
         library.tercel_generator_submit(stepper.handle, Request(), None)
+
+
+def test_a_cache_that_drops_tokens_is_refused(tmp_path):
+    model = tiny.make_model("optimum")
+    output = model.graph.output[1]
+    window = onnx.parser.parse_node(f'window = Slice("{output.name}", start, end, axis)')
+    model.graph.node.append(window)
+    for name, value in ("start", -8), ("end", 2**31), ("axis", 2):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([value]), name))
+    for node in model.graph.node:
+        for names in node.input, node.output:
+            names[:] = [{output.name: "whole", "window": output.name}.get(name, name) for name in names]
+    with pytest.raises(tercel.Unsupported, match="holds 8 of the sequence's 9 tokens"):
+        Stepper(save(model, tmp_path / "model.onnx")).generate(prompt_of(5), 10)
 
 
 def script(folder, provider, **settings):

@@ -17,8 +17,9 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ bos_token }}assistant\n{% endif %}"
 )
 # genai: GroupQueryAttention. hybrid: the same with the state of a short convolution. optimum: Concat and a spelt-out
-# attention. merged: the same under an If on use_cache_branch.
-KINDS = ("genai", "hybrid", "optimum", "merged")
+# attention. merged: the same under an If on use_cache_branch. positional: optimum with a causal mask made from
+# position_ids, which padding would mislead.
+KINDS = ("genai", "hybrid", "optimum", "merged", "positional")
 
 
 class Graph:
@@ -78,13 +79,17 @@ def concatenated(g, past, present, fresh, is_merged):
     return g.add("If", "use_cache_branch", then_branch=later, else_branch=first, outputs=[present])
 
 
-def plain_attention(g, layer, q, k, v, is_merged):
+def plain_attention(g, layer, q, k, v, kind):
+    is_merged = kind == "merged"
     q, k, v = (g.add("Transpose", g.add("Reshape", x, [0, 0, -1, HEAD_SIZE]), perm=[0, 2, 1, 3]) for x in (q, k, v))
     caches = zip(g.key_and_value(layer, HEAD_SIZE), (k, v), strict=True)
     k, v = (g.add("Tile", concatenated(g, *names, x, is_merged), [1, HEADS // KV_HEADS, 1, 1]) for names, x in caches)
-    keys = g.add("Range", 0, g.add("Gather", g.add("Shape", "attention_mask"), 1), 1)
+    past = g.add("Gather", g.add("Shape", "past_key_values.0.key"), 2)
+    total = g.add("Add", past, g.add("Gather", g.add("Shape", "input_ids"), 1))
+    keys, queries = g.add("Range", 0, total, 1), g.add("Unsqueeze", g.add("Range", past, total, 1), [1])
+    queries = g.add("Unsqueeze", "position_ids", [1, 3]) if kind == "positional" else queries
     is_kept = g.add("Cast", g.add("Unsqueeze", "attention_mask", [1, 2]), to=TensorProto.BOOL)
-    is_seen = g.add("And", g.add("LessOrEqual", keys, g.add("Unsqueeze", "position_ids", [1, 3])), is_kept)
+    is_seen = g.add("And", g.add("LessOrEqual", keys, queries), is_kept)
     scores = g.add("Mul", g.add("MatMul", q, g.add("Transpose", k, perm=[0, 1, 3, 2])), HEAD_SIZE**-0.5)
     weights = g.add("Softmax", g.add("Add", scores, g.add("Where", is_seen, 0.0, -1e30)))
     return g.add("Reshape", g.add("Transpose", g.add("MatMul", weights, v), perm=[0, 2, 1, 3]), [0, 0, -1])
@@ -100,7 +105,7 @@ def short_convolution(g, x):
 
 def make_model(kind, table=None):
     """With a `table`, the logits are its row for the last token, and the layers only feed the caches."""
-    g, is_plain = Graph(), kind in ("optimum", "merged")
+    g, is_plain = Graph(), kind not in ("genai", "hybrid")
     ids = g.input("input_ids", ["batch_size", "sequence_length"])
     g.input("attention_mask", ["batch_size", "total_sequence_length"])
     x = g.add("Gather", g.random.normal(size=(VOCABULARY, WIDTH)), ids)
@@ -115,7 +120,7 @@ def make_model(kind, table=None):
         h = g.norm(x)
         q, k, v = (g.linear(h, WIDTH, heads * HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
         q = g.add("Mul", q, 3.0)  # sharp attention makes the tokens depend on every key
-        h = plain_attention(g, layer, q, k, v, kind == "merged") if is_plain else grouped_attention(g, layer, q, k, v)
+        h = plain_attention(g, layer, q, k, v, kind) if is_plain else grouped_attention(g, layer, q, k, v)
         x = g.add("Add", x, g.linear(h, HEADS * HEAD_SIZE, WIDTH))
         x = g.add("Add", x, g.linear(g.add("Tanh", g.linear(g.norm(x), WIDTH, WIDTH)), WIDTH, WIDTH))
     if table is None:

@@ -4,7 +4,7 @@
 #include "onnx/ops/parts.h"
 #include "onnx/ops/random.h"
 
-enum { HISTORY, ROWS, EXTENT, GROWING_CACHE, LOGITS = GROWING_CACHE };
+enum { HISTORY, ROWS, EXTENT, GROWING_CACHE, LOGITS = GROWING_CACHE, CACHE = GROWING_CACHE, NEW_PART };
 // Top-k and top-p tell log-probabilities apart to LOG_RANGE / 2^RANK_BITS, and treat those below the range as equal.
 enum { RANK_BITS = 18, LOG_RANGE = 24 };
 
@@ -38,12 +38,31 @@ static Node *last_new_position(Op *op) {
   return g_add(column(op, STEP_PAST), dim_as(op->graph, dim_plus(new_tokens(op), -1), DT_I32));
 }
 
-// A decoder that concatenates its cache needs a mask whose width it can prove to be that of the result.
+static int length_axis(Op *op, const Node *cache) {
+  return checked_axis(attr_required_int(op, "axis"), cache->shape.rank);
+}
+
+// Beside a growing value, the decoder must be able to prove that the mask is as wide as that value will be.
 static Dim key_count(Op *op) {
   Dim tokens = new_tokens(op);
   if (!has_input(op, GROWING_CACHE)) return node_dim(in(op, EXTENT), 0);
   Node *cache = in(op, GROWING_CACHE);
-  return dim_add(node_dim(cache, checked_axis(attr_required_int(op, "axis"), cache->shape.rank)), tokens);
+  return dim_add(node_dim(cache, length_axis(op, cache)), tokens);
+}
+
+// A decoder that concatenates its cache puts the new tokens last in every row, so shorter rows are padded at their
+// start. This is the position of each key in its sequence, which is negative in the padding. A single row has none.
+static Node *left_padded_positions(Op *op, Dim keys) {
+  if (dim_decide_eq(node_dim(in_ranked(op, ROWS, 2), 0), dim_const(1))) return NULL;
+  return g_add(counting(op, keys), g_sub(last_new_position(op), dim_as(op->graph, dim_plus(keys, -1), DT_I32)));
+}
+
+static Node *attention_mask(Op *op) {
+  Dim keys = key_count(op);
+  if (!attr_int(op, "pads_left", 0)) return g_binary(MAP_LE, counting(op, keys), last_new_position(op));
+  Node *places = left_padded_positions(op, keys);
+  if (!places) return g_broadcast(g_number(op->graph, DT_I32, 1), SHAPE(dim_const(1), keys));
+  return g_binary(MAP_LE, number_like(places, 0), places);
 }
 
 // Multimodal rotary embeddings take three positions, which are equal for text.
@@ -63,10 +82,7 @@ static Node *step_input(Op *op) {
   Node *places = g_add(column(op, STEP_PAST), counting(op, tokens));
   switch (attr_required_int(op, "role")) {
   case STEP_INPUT_IDS: return tokens_at(op, places);
-  case STEP_ATTENTION_MASK:
-    if (has_input(op, GROWING_CACHE))
-      return g_broadcast(number_like(places, 1), SHAPE(node_dim(places, 0), key_count(op)));
-    return g_binary(MAP_LE, counting(op, key_count(op)), last_new_position(op));
+  case STEP_ATTENTION_MASK: return attention_mask(op);
   case STEP_POSITION_IDS: return position_ids(op, places);
   case STEP_HAS_PAST: return constant_input(op, dim_decide_lt(tokens, key_count(op)));
   default: return constant_input(op, 1);
@@ -74,6 +90,39 @@ static Node *step_input(Op *op) {
 }
 
 static void lower_step_input(Op *op) { out(op, 0, g_cast(step_input(op), attr_type(op, "to", DT_I64))); }
+
+// [batch, n] with n along the cache's axis of tokens.
+static Node *as_cache_indices(Node *places, const Node *cache, int axis) {
+  REQUIRE(axis > 0, "the first axis of a cache is its batch");
+  return g_move_axis(with_trailing_axes(places, cache->shape.rank), 1, axis);
+}
+
+// What a decoder that concatenates its cache expects to see: all keys of this step, or those before its new tokens.
+static Node *left_padded_cache(Op *op, Node *cache, bool with_new_tokens) {
+  int axis = length_axis(op, cache);
+  Dim keys = node_dim(in(op, EXTENT), 0), count = with_new_tokens ? keys : dim_sub(keys, new_tokens(op));
+  REQUIRE(dim_decide_le(dim_const(0), count) && dim_decide_le(keys, node_dim(cache, axis)),
+          "the extent does not fit the cache");
+  Node *places = left_padded_positions(op, keys), *indices[MAX_RANK] = {0};
+  if (!places) return g_slice(cache, axis, dim_const(0), count, 1);
+  indices[axis] = as_cache_indices(g_with_number(MAP_MAX, g_slice(places, 1, dim_const(0), count, 1), 0), cache, axis);
+  Shape shape = cache->shape;
+  shape.dims[axis] = count;
+  return g_gather(cache, shape, graph_axes(op->graph, shape.rank), indices);
+}
+
+static void lower_past_of_cache(Op *op) { out(op, 0, left_padded_cache(op, in(op, CACHE), false)); }
+
+// Takes the place of the Concat of a past and its new part.
+static void lower_append_to_cache(Op *op) {
+  Node *cache = in(op, CACHE), *part = in_ranked(op, NEW_PART, cache->shape.rank), *indices[MAX_RANK] = {0};
+  int axis = length_axis(op, cache);
+  require_indices_within(cache, axis, part);
+  indices[axis] = as_cache_indices(g_add(column(op, STEP_PAST), counting(op, new_tokens(op))), cache, axis);
+  cache = g_scatter(cache, part, graph_axes(op->graph, cache->shape.rank), indices, MAP_NONE);
+  out(op, 0, left_padded_cache(op, cache, true));
+  out(op, 1, cache);
+}
 
 // Of [batch, tokens, width]. Any other rank has no axis of tokens.
 static Node *last_position(Node *x) {
@@ -147,10 +196,13 @@ static void lower_sample_token(Op *op) {
 }
 
 const Operator generation_operators[] = {
+    {"AppendToCache", INTERNAL_DOMAIN, 1, 1, lower_append_to_cache, 0,
+     "~history rows extent cache new_part -> present new_cache : axis"},
     {"LastPosition", INTERNAL_DOMAIN, 1, 1, lower_last_position, 0, "X -> Y"},
+    {"PastOfCache", INTERNAL_DOMAIN, 1, 1, lower_past_of_cache, 0, "~history rows extent cache -> past : axis"},
     {"SampleToken", INTERNAL_DOMAIN, 1, 1, lower_sample_token, 0,
      "history rows ~extent logits -> tokens new_history : ~digit_bits"},
     {"StepInput", INTERNAL_DOMAIN, 1, 1, lower_step_input, 0,
-     "~history rows extent ~growing_cache -> Y : ~axis ~rank role to"},
+     "~history rows extent ~growing_cache -> Y : ~axis ~pads_left ~rank role to"},
     {0},
 };
