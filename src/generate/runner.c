@@ -8,7 +8,7 @@
 // A decoding step sees a multiple of KEY_MULTIPLE keys, so that one recording serves that many tokens unchanged.
 enum { KEY_MULTIPLE = 256, ZERO_BYTES = 1 << 20, FIRST_CLEARED = 1024 };
 // A GPU pays for each pass over the vocabulary, and the CPU for each threshold that a pass tries.
-enum { GPU_DIGIT_BITS = 6, CPU_DIGIT_BITS = 2 };
+enum { GPU_DIGIT_BITS = 3, CPU_DIGIT_BITS = 2 };
 
 static void rewrite_model(Session *session, void *context) {
   StepRunner *runner = context;

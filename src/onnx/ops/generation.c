@@ -140,6 +140,14 @@ static Node *penalize_repetition(Op *op, Node *logits) {
   return g_scatter(logits, penalized, graph_axes(op->graph, 2), (Node *[MAX_RANK]){[1] = seen}, MAP_NONE);
 }
 
+// [batch, 1, chunks, CHUNK], filled up with zeros. A GPU sums the chunks in parallel, however large the batch is.
+static Node *in_vocabulary_chunks(Node *x) {
+  enum { CHUNK = 2048 };
+  Dim chunks = dim_ceil_div(node_dim(x, 1), dim_const(CHUNK));
+  return g_reshape(with_length(x, 1, dim_times(chunks, CHUNK)),
+                   SHAPE(node_dim(x, 0), dim_const(1), chunks, dim_const(CHUNK)));
+}
+
 // The least rank up to which a row's weights add up to its target, or the highest rank if none does. This is a radix
 // selection: each pass over the vocabulary settles a digit, so nothing is sorted.
 static Node *rank_reaching(Op *op, Node *ranks, Node *weights, Node *target) {
@@ -147,10 +155,12 @@ static Node *rank_reaching(Op *op, Node *ranks, Node *weights, Node *target) {
   REQUIRE(digit_bits > 0 && digit_bits <= 8 && RANK_BITS % digit_bits == 0, "'digit_bits' is not valid");
   Node *digits = g_with_number(MAP_ADD, counting(op, dim_const((1 << digit_bits) - 1)), 1);
   Node *found = number_like(ranks, 0), *zero = number_like(weights, 0);
+  ranks = in_vocabulary_chunks(ranks);
+  weights = in_vocabulary_chunks(weights);
   for (int64_t shift = RANK_BITS - digit_bits; shift >= 0; shift -= digit_bits) {
     Node *bounds = g_add(found, g_with_number(MAP_SHL, digits, (double)shift));
-    Node *is_below = g_binary(MAP_LT, insert_axis(ranks, 1), insert_axis(bounds, 2));
-    Node *sums = drop_axes(g_reduce(MAP_ADD, g_select(is_below, insert_axis(weights, 1), zero), 1U << 2), 1U << 2);
+    Node *below = g_select(g_binary(MAP_LT, ranks, with_trailing_axes(bounds, 4)), weights, zero);
+    Node *sums = drop_axes(g_reduce(MAP_ADD, g_reduce(MAP_ADD, below, 1U << 3), 1U << 2), 1U << 2 | 1U << 3);
     Node *digit = g_reduce(MAP_ADD, g_cast(g_binary(MAP_LT, sums, target), DT_I32), 1U << 1);
     found = g_add(found, g_with_number(MAP_SHL, digit, (double)shift));
   }
