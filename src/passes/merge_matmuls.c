@@ -1,4 +1,5 @@
 // Merges matmuls that multiply one input by different weights, such as the Q, K and V projections, into one wider GEMM.
+#include "graph/dequantized.h"
 #include "passes/pass.h"
 
 // Slices that start at a multiple of this many columns can be GEMM operands on a GPU without a copy.
@@ -48,10 +49,17 @@ static Sibling describe_sibling(const GraphUses *uses, const Node *matmul) {
   return sibling;
 }
 
-static bool can_merge(const GraphUses *uses, const Node *node, const Node *operand) {
+// The columns that a sibling takes in the merged GEMM.
+static Dim padded_columns(const GraphUses *uses, const Node *matmul) {
   const Target *target = uses->context;
-  return node && node->prim == PRIM_MATMUL && has_constant_weights(node) && node->inputs[0] == operand &&
-         (target->is_cpu || dim_proves_multiple(node_dim(node, -1), GPU_COLUMN_MULTIPLE));
+  return target->is_cpu ? node_dim(matmul, -1) : dim_round_up(node_dim(matmul, -1), GPU_COLUMN_MULTIPLE);
+}
+
+// Padding would hide the form of quantised weights from the planner.
+static bool can_merge(const GraphUses *uses, const Node *node, const Node *operand) {
+  if (!node || node->prim != PRIM_MATMUL || !has_constant_weights(node) || node->inputs[0] != operand) return false;
+  return dim_same(padded_columns(uses, node), node_dim(node, -1)) ||
+         (dtype_is_float(node->type) && !dequantized_match(node->inputs[1], &(Dequantized){0}));
 }
 
 // After a merge, an epilogue needs a kernel of its own. That pays only if it serves two siblings, as in a gated MLP.
@@ -68,8 +76,9 @@ static void merge(GraphUses *uses, Node *operand, const Sibling *siblings, int c
   int merged_count = 0, axis = operand->shape.rank - 1;
   for (int i = 0; i < count; i++) {
     if (!gains_by_merging(siblings, count, i)) continue;
-    weights[merged_count] = siblings[i].matmul->inputs[1];
-    biases[merged_count] = siblings[i].bias;
+    Dim spare = dim_sub(padded_columns(uses, siblings[i].matmul), node_dim(siblings[i].matmul, -1));
+    weights[merged_count] = g_pad(siblings[i].matmul->inputs[1], axis, dim_const(0), spare, NULL);
+    biases[merged_count] = g_pad(siblings[i].bias, 0, dim_const(0), spare, NULL);
     results[merged_count++] = siblings[i].result;
   }
   if (merged_count < 2) return;
@@ -78,7 +87,7 @@ static void merge(GraphUses *uses, Node *operand, const Sibling *siblings, int c
   Dim start = dim_const(0);
   for (int i = 0; i < merged_count; i++) {
     uses->rewritten[results[i]->id] = g_slice(merged, axis, start, node_dim(results[i], axis), 1);
-    start = dim_add(start, node_dim(results[i], axis));
+    start = dim_add(start, padded_columns(uses, results[i]));
   }
 }
 

@@ -4,7 +4,7 @@
 #include "graph/dequantized.h"
 #include "passes/pass.h"
 
-enum { MAX_VISITS = 64 };
+enum { MAX_VISITS = 128 };
 
 // A node with spare elements after its own along one axis. Unless they are zeros, they may hold anything.
 typedef struct Padded {
@@ -34,12 +34,30 @@ static bool sums_over(const Node *user, const Node *node, int axis) {
          (user->prim == PRIM_MATMUL || node_dim(node, axis).constant > MAX_STEM_CHANNELS);
 }
 
+// The one axis of a slice, window or broadcast that walks all of this axis of its source and nothing else; or -1.
+static int whole_axis(const Node *view, int axis) {
+  for (int i = 0; i < view->shape.rank; i++) {
+    Dim own = graph_axis(view->graph, i);
+    if (!dim_same(view->view.at.dims[axis], own) || !dim_same(node_dim(view, i), node_dim(view->inputs[0], axis)))
+      continue;
+    for (int other = 0; other < view->view.at.rank; other++)
+      if (other != axis && dim_uses(view->view.at.dims[other], own)) return -1;
+    return i;
+  }
+  return -1;
+}
+
 // The axis of the user that the padding of its input's axis carries on to, or -1.
 static int carried_axis(const Node *user, int axis) {
   if (user->prim == PRIM_MAP) return axis;
   if (is_rearrangement(user)) return follow_axis(user, axis);
+  if (user->prim == PRIM_VIEW) return whole_axis(user, axis);
+  if (user->prim == PRIM_REDUCE) return user->reduce.axes >> axis & 1U ? -1 : axis;
+  if (user->prim == PRIM_CONCAT) return user->concat_axis == axis ? -1 : axis;
   return is_plain_depthwise(user) && axis == user->shape.rank - 1 ? axis : -1;
 }
+
+static bool keeps_zeros(const Node *node) { return node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD; }
 
 // Whether the axis becomes the K of a GEMM, with nothing but views between them if `is_direct`.
 static bool reaches_gemm(const GraphUses *uses, const Node *node, int axis, bool is_direct, int *visits) {
@@ -48,7 +66,7 @@ static bool reaches_gemm(const GraphUses *uses, const Node *node, int axis, bool
     const Node *user = users->items[i];
     if (!user) continue;
     if (sums_over(user, node, axis)) return true;
-    int next = is_direct && user->prim != PRIM_VIEW ? -1 : carried_axis(user, axis);
+    int next = is_direct && !keeps_zeros(user) ? -1 : carried_axis(user, axis);
     if (next >= 0 && reaches_gemm(uses, user, next, is_direct, visits)) return true;
   }
   return false;
@@ -96,14 +114,18 @@ static Padded carry_padding(const GraphUses *uses, const Node *old, Padded from)
   Shape shape = old->shape;
   shape.dims[axis] = size;
   if (node_is_view(old, VIEW_RESHAPE)) return (Padded){g_reshape(from.node, shape), .axis = axis};
+  if (node_is_view(old, VIEW_INDEX)) return (Padded){g_view(from.node, shape, old->view.at), .axis = axis};
+  if (node_is_view(old, VIEW_PAD))
+    return (Padded){g_padded_view(from.node, shape, old->view.at, uses->rewritten[old->inputs[1]->id]), .axis = axis};
   if (old->prim == PRIM_CONV) {
     ConvWindow window = old->conv;
     window.groups = (int)size.constant;
     Node *w = pad_to(uses->rewritten[old->inputs[1]->id], 0, size);
     return (Padded){g_conv(from.node, w, window, &shape.dims[1]), .axis = axis};
   }
-  Node *inputs[3] = {from.node};
-  for (int i = 0; old->prim == PRIM_MAP && i < old->input_count; i++) {
+  Node **inputs = NEW(uses->scratch, Node *, old->input_count);
+  inputs[0] = from.node;
+  for (int i = 0; (old->prim == PRIM_MAP || old->prim == PRIM_CONCAT) && i < old->input_count; i++) {
     Padded input = padded[old->inputs[i]->id];
     bool fits = input.node && input.axis == axis && dim_same(node_dim(input.node, axis), size);
     inputs[i] = fits ? input.node : pad_to(uses->rewritten[old->inputs[i]->id], axis, size);
@@ -111,30 +133,35 @@ static Padded carry_padding(const GraphUses *uses, const Node *old, Padded from)
   return (Padded){g_rebuild(old, inputs), .axis = axis};
 }
 
-static Node *with_zeros(Padded padded, Dim size) {
+static Node *filled(Padded padded, Dim size, Scalar fill) {
   Graph *graph = padded.node->graph;
   Node *is_own =
       g_binary(MAP_LT, g_iota(graph, padded.node->shape, graph_axis(graph, padded.axis)), g_dim(graph, size));
-  return g_select(is_own, padded.node, g_number(graph, padded.node->type, 0));
+  return g_select(is_own, padded.node, g_literal(graph, padded.node->type, (Shape){0}, fill));
 }
 
 static Node *pad_node(GraphUses *uses, const Node *old, Node *node) {
   Padded *all = ((const ChannelPadding *)uses->context)->padded, from = {0}, result = {0};
-  for (int i = 0; !from.node && i < old->input_count; i++) from = all[old->inputs[i]->id];
+  int carriers = old->prim == PRIM_MAP || old->prim == PRIM_CONCAT ? old->input_count : MIN(old->input_count, 1);
+  for (int i = 0; !from.node && i < carriers; i++) from = all[old->inputs[i]->id];
   if (is_plain_gemm(old) && node->prim == old->prim) {
     if (from.node && sums_over(old, old->inputs[0], from.axis)) {
       // The search for this GEMM from its operand may have run out of visits before it set the zeros.
-      Node *operand = from.has_zeros ? from.node : with_zeros(from, node_dim(old->inputs[0], -1));
+      Node *operand = from.has_zeros ? from.node : filled(from, node_dim(old->inputs[0], -1), (Scalar){0});
       node = g_rebuild(node, (Node *[]){operand, pad_weights(node, true, node_dim(operand, -1))});
     }
     result = pad_result(uses, old, node);
+  } else if (from.node && old->prim == PRIM_REDUCE && old->reduce.axes >> from.axis & 1U) {
+    // A norm's reduction then runs over the same row as its result, so they still share a kernel.
+    Node *row = filled(from, node_dim(old->inputs[0], from.axis), map_op_identity(old->reduce.op, old->type));
+    return g_rebuild(old, &row);
   } else if (from.node) {
     result = carry_padding(uses, old, from);
   }
   if (!result.node) return node;
   Dim size = node_dim(old, result.axis);
-  result.has_zeros = old->prim == PRIM_VIEW ? from.has_zeros : reaches_gemm(uses, old, result.axis, true, &(int){0});
-  if (result.has_zeros && old->prim != PRIM_VIEW) result.node = with_zeros(result, size);
+  result.has_zeros = keeps_zeros(old) ? from.has_zeros : reaches_gemm(uses, old, result.axis, true, &(int){0});
+  if (result.has_zeros && !keeps_zeros(old)) result.node = filled(result, size, (Scalar){0});
   all[old->id] = result;
   return g_slice(result.node, result.axis, dim_const(0), size, 1);
 }

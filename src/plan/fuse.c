@@ -16,7 +16,8 @@ static bool is_built_by_parts(const Planner *planner, const Node *concat) {
     const NodeState *part = state_of(planner, concat->inputs[i]);
     from_gemms += part->anchor || (part->follows_reduce && !part->is_statistic);
   }
-  return concat->input_count > MAX_INLINE_PARTS || from_gemms + 1 >= concat->input_count || concatenates_gemms(concat);
+  return concat->input_count > MAX_INLINE_PARTS || from_gemms + 1 >= concat->input_count ||
+         concatenates_gemms(concat) || concat_has_heavy_parts(planner, concat);
 }
 
 // Asks each part of a concat to be stored in its slice of the concat's place.

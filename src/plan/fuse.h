@@ -26,6 +26,9 @@ void request_inputs(Planner *planner, const ElementRequest *request, NodeState *
 // Whether computing the node `requested` times over, inside the groups that request it, costs less than storing it.
 bool recomputing_is_cheaper(const Planner *planner, const NodeState *state, double requested);
 
+// Whether selecting among the parts, which computes all of them for each element, costs more than a step for each.
+bool concat_has_heavy_parts(const Planner *planner, const Node *concat);
+
 // fusibility.c
 // Whether every part of the concat is a literal or the result of a GEMM without an epilogue.
 bool concatenates_gemms(const Node *concat);

@@ -186,7 +186,8 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
   case PRIM_CONCAT:
     // Reading interleaved parts takes a masked load of each, whereas GEMMs write into their slices for free.
     if (concatenates_gemms(node) && !dim_as_atom(state->requests.items[0]->at.dims[node->concat_axis])) return false;
-    return node->input_count <= MAX_INLINE_PARTS && state->requests.count * node->input_count <= MAX_REQUESTS;
+    return node->input_count <= MAX_INLINE_PARTS && !concat_has_heavy_parts(planner, node) &&
+           state->requests.count * node->input_count <= MAX_REQUESTS;
   case PRIM_REDUCE: return fuse_reduce(planner, state);
   default: return is_gemm_like(node) && fuse_into_epilogue(state);
   }

@@ -3,10 +3,12 @@
 #include "plan/fuse.h"
 
 enum { MEMORY_BYTE = 8, CACHED_BYTE = 2, SLOW_OPERATION = 8, MAX_TRACED = 32, SMALL_SOURCE = 4 };
+enum { LAUNCH = 1 << 25, MASKED_LOAD = 4, UNTRACED_OPERATIONS = 100 };
 
 // What computing one element takes, from tensors that are stored in any case.
 typedef struct ElementCost {
   double operations, bytes;
+  int loads;
   bool needs_step; // it passes through a node that would get a step of its own, so recomputing saves no launch
   const Node *seen[MAX_TRACED];
   int seen_count;
@@ -38,6 +40,7 @@ static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
   const NodeState *state = state_of(planner, node);
   if (state->anchor || state->is_pinned || state->is_weight || node->prim == PRIM_INPUT) {
     cost->bytes += dtype_size(state->stored_type);
+    cost->loads++;
     return;
   }
   cost->needs_step |=
@@ -47,6 +50,19 @@ static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
   for (int i = 0; i < node->input_count; i++) trace(planner, node->inputs[i], cost);
   // An element of a concat comes from one of its parts.
   if (node->prim == PRIM_CONCAT) cost->bytes = before + (cost->bytes - before) / node->input_count;
+}
+
+bool concat_has_heavy_parts(const Planner *planner, const Node *concat) {
+  if (planner->plan->target.is_cpu || concat->is_constant) return false;
+  double operations = 0;
+  for (int i = 0; i < concat->input_count; i++) {
+    ElementCost cost = {0};
+    trace(planner, concat->inputs[i], &cost);
+    operations += cost.seen_count == MAX_TRACED ? UNTRACED_OPERATIONS : cost.operations + MASKED_LOAD * cost.loads;
+  }
+  double wasted = operations * (concat->input_count - 1) / concat->input_count -
+                  2 * MEMORY_BYTE * dtype_size(state_of(planner, concat)->stored_type);
+  return wasted * (double)dim_hint(shape_count(&concat->shape)) > (double)LAUNCH * 2;
 }
 
 static int requesting_groups(const NodeState *state) {

@@ -81,6 +81,24 @@ def odd_channels():
     return between([(2, 8, 9, 7), (1, 8, 4, 5)], 18, nodes, 18, **constants)
 
 
+def pooled_odd_channels():
+    """The spare channels must stay out of the maximum over all channels."""
+    nodes = [
+        node("MaxPool", ["c"], ["p"], kernel_shape=[3, 3], strides=[2, 2], **SAME),
+        node("Sub", ["p", "shifts"], ["s"]),
+        node("Conv", ["s", "w"], ["q"]),
+        node("Sub", ["q", "shifts"], ["n"]),
+        node("ReduceMax", ["n", "axis"], ["m"]),
+        node("Sub", ["n", "m"], ["d"]),
+    ]
+    constants = {
+        "shifts": integers(70, 1, 1) + 3,
+        "w": np.eye(70, dtype=np.float32)[..., None, None],
+        "axis": np.int64([1]),
+    }
+    return between([(2, 8, 9, 7)], 70, nodes, 70, **constants)
+
+
 def reciprocal_of_odd_channels():
     """The spare channels come to hold infinity, which must not reach the next product."""
     nodes = [node("Abs", ["c"], ["a"]), node("Add", ["a", "ones"], ["s"]), node("Div", ["s", "s"], ["d"])]
@@ -108,6 +126,7 @@ CASES = {
     "upsampled_unevenly": (upsampled([(1, 8, 9, 8)], (3, 1), (7, 2), [2, 0, 4, 1]), "conv"),
     "shuffled": (shuffled(), "conv"),
     "odd_channels": (odd_channels(), "map conv"),
+    "pooled_odd_channels": (pooled_odd_channels(), "map matmul map"),
     "reciprocal_of_odd_channels": (reciprocal_of_odd_channels(), ""),
 }
 SETTINGS = [
