@@ -23,7 +23,8 @@ static void print_expr(Text *text, const Expr *expr) {
   for (int i = 0; i < COUNT_OF(expr->operands) && expr->operands[i]; i++)
     text_printf(text, " e%d", expr->operands[i]->id);
   bool has_limit = expr->kind == EXPR_IN_RANGE || expr->kind == EXPR_BIND;
-  if (has_limit || expr->kind == EXPR_LOAD || expr->kind == EXPR_INDEX) print_labelled(text, "at ", expr->index);
+  if (has_limit || expr->kind == EXPR_LOAD || expr->kind == EXPR_INDEX || !dim_is(expr->index, 0))
+    print_labelled(text, "at ", expr->index);
   if (has_limit) print_labelled(text, "of ", expr->limit);
   if (expr->mask) text_printf(text, " if e%d", expr->mask->id);
   text_printf(text, "\n");

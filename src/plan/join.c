@@ -35,6 +35,14 @@ static const Store *store_to(const Body *body, const Buffer *buffer) {
   return NULL;
 }
 
+// A host that pairs columns stores twice to one buffer. Without a store at this index, it is the first.
+static const Store *store_at(const Body *body, const Buffer *buffer, Dim index) {
+  for (int i = 0; i < body->stores.count; i++)
+    if (body->stores.items[i].buffer == buffer && dim_same(body->stores.items[i].index, index))
+      return &body->stores.items[i];
+  return store_to(body, buffer);
+}
+
 static bool share_axes(const Body *host, Guest *guest) {
   const Body *body = guest->body;
   if (body->axis_count != host->axis_count || body->row_axes != host->row_axes) return false;
@@ -45,7 +53,7 @@ static bool share_axes(const Body *host, Guest *guest) {
   return true;
 }
 
-static bool is_unconditional(const Body *body) {
+bool body_is_unconditional(const Body *body) {
   for (int i = 0; i < body->exprs.count; i++)
     if (body->exprs.items[i]->mask || body->exprs.items[i]->kind == EXPR_BIND) return false;
   return true;
@@ -66,7 +74,7 @@ static bool invert_load(const Body *host, const Store *store, Dim load, Guest *g
   Dim position = dim_sub(store->index, start);
   // The index of a cropped store is in range only where the mask holds, which bounds do not show. It is in range there
   // if the store fills the whole buffer.
-  if (store->mask ? !dim_is(start, 0) || !dim_same(stored, store->buffer->count) || !is_unconditional(body)
+  if (store->mask ? !dim_is(start, 0) || !dim_same(stored, store->buffer->count) || !body_is_unconditional(body)
                   : dim_has_index(start) || dim_low(position) < 0)
     return false;
   for (int axis = 0; axis < body->axis_count; axis++) {
@@ -84,12 +92,13 @@ static bool find_points(const Body *host, Guest *guest) {
   const Body *body = guest->body;
   for (int axis = 0; axis < body->axis_count; axis++) guest->from[axis] = body->axes[axis].variable;
   if (body->row_axes) return share_axes(host, guest);
+  const Expr *first = NULL; // of a pair of columns, the lower
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
-    const Store *store = expr->kind == EXPR_LOAD ? store_to(host, expr->buffer) : NULL;
-    if (store) return invert_load(host, store, expr->index, guest);
+    if (expr->kind != EXPR_LOAD || !store_to(host, expr->buffer)) continue;
+    if (!first || (expr->buffer == first->buffer && dim_high(dim_sub(expr->index, first->index)) < 0)) first = expr;
   }
-  return false;
+  return first && invert_load(host, store_to(host, first->buffer), first->index, guest);
 }
 
 // Whether the access can be vectorised along the host's last axis.
@@ -111,8 +120,8 @@ static bool accesses_suit(Planner *planner, const Body *host, const Guest *guest
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
     if (expr->kind != EXPR_LOAD) continue;
-    const Store *store = store_to(host, expr->buffer);
     Dim index = translated(guest, expr->index);
+    const Store *store = store_at(host, expr->buffer, index);
     if (store ? expr->mask || !dim_same(index, store->index) : !body->row_axes && !suits_vectors(planner, host, index))
       return false;
   }
@@ -197,7 +206,7 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
     expr->index = translated(guest, expr->index);
     if (guest->crop && expr->kind == EXPR_LOAD && !load_ignores_crop(expr->buffer, expr->index))
       expr->mask = guest->crop;
-    const Store *store = expr->kind == EXPR_LOAD ? store_to(host, expr->buffer) : NULL;
+    const Store *store = expr->kind == EXPR_LOAD ? store_at(host, expr->buffer, expr->index) : NULL;
     Expr *known = store                     ? value_for_guest(arena, host, store, must_round)
                   : expr->kind == EXPR_LOAD ? equal_load(host, expr)
                                             : NULL;
@@ -232,8 +241,18 @@ static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
   return true;
 }
 
+static bool try_to_join_gate(Joiner *joiner, Step *host, const Step *step) {
+  int64_t distance = column_pair_distance(host, step, joiner->uses);
+  if (!distance) return false;
+  Step paired = step_with_paired_columns(joiner->planner, host, distance);
+  if (!try_to_join(joiner, &paired, step)) return false;
+  *host = paired;
+  interleave_weight_columns(host, distance);
+  return true;
+}
+
 // A step can move up to its latest dependency and no further, so that one is the only candidate for a host.
-void steps_join(Planner *planner) {
+static void join_each(Planner *planner, bool (*join)(Joiner *, Step *host, const Step *guest)) {
   Plan *plan = planner->plan;
   plan_find_dependencies(plan, planner->arena);
   Joiner joiner = {planner, count_buffer_uses(planner)};
@@ -241,7 +260,7 @@ void steps_join(Planner *planner) {
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
     int host = step_is_plain_map(step) ? step_latest_dependency(step, positions) : -1;
-    if (host >= 0 && try_to_join(&joiner, plan->steps.items[host], step)) {
+    if (host >= 0 && join(&joiner, plan->steps.items[host], step)) {
       positions[i] = host;
     } else {
       positions[i] = kept;
@@ -250,3 +269,6 @@ void steps_join(Planner *planner) {
   }
   plan->steps.count = kept;
 }
+
+void steps_join(Planner *planner) { join_each(planner, try_to_join); }
+void steps_join_gates(Planner *planner) { join_each(planner, try_to_join_gate); }

@@ -201,6 +201,8 @@ typedef struct Step {
       Matrix a, b; // [M, K] and [K, N]; a conv has no `a`, and its k runs over (taps along each axis, channel)
       Dim k;
       Image image;
+      // The body's last axis counts pairs of adjacent columns, and an EXPR_ACCUMULATOR's index says which it takes.
+      bool pairs_columns;
     } gemm;
     AttentionDesc attention;
     struct {
@@ -238,6 +240,7 @@ const char *step_kind_name(StepKind kind);
 static inline bool step_has_tiles(const Step *step) {
   return step->kind == STEP_MATMUL || step->kind == STEP_CONV || step->kind == STEP_ATTENTION;
 }
+static inline int gemm_columns_per_point(const Step *step) { return step->gemm.pairs_columns ? 2 : 1; }
 bool body_stores_halves(const Body *body); // whether every store is to float16 or bfloat16
 void plan_dump(Text *text, const Plan *plan);
 

@@ -222,7 +222,18 @@ void steps_bundle(Planner *planner);
 void step_add_origins(Plan *plan, Step *step, const Step *other);
 
 // join.c
+bool body_is_unconditional(const Body *body); // it has no masks, and no indices from data
 void steps_join(Planner *planner);
+// Joins only the maps that combine pairs of a GEMM's columns. It changes the weights' layout, so it must come before
+// any fusion that depends on M: the variants of a model then share their weights.
+void steps_join_gates(Planner *planner);
+
+// pair_columns.c
+// How far apart the two columns of the host's result lie that the guest reads, or 0 if they cannot be paired.
+int64_t column_pair_distance(const Step *host, const Step *guest, const int *uses);
+// The same step with an epilogue over pairs. It is right once its weights have been interleaved.
+Step step_with_paired_columns(Planner *planner, const Step *host, int64_t distance);
+void interleave_weight_columns(const Step *step, int64_t distance);
 
 // prologue.c
 void steps_attach_prologues(Planner *planner);

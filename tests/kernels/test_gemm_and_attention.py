@@ -5,13 +5,14 @@ import pytest
 from tests.support import product_cases
 from tests.support.harness import gpu_backends, on_backend, slow, succeeded
 
-PRODUCTS = ("linear", "matmul", "conv", "transposed")
+PRODUCTS = ("linear", "gated", "matmul", "conv", "transposed")
 EXACT = {name: case for name, case in product_cases.exact_cases().items() if name.startswith(PRODUCTS)}
 CLOSE = {name: case for name, case in product_cases.close_cases().items() if name.startswith(("attention", "decoder"))}
 SETTINGS = [
     ("sm_50", "fp32"),
     ("sm_75", "fp16"),
     ("sm_90", "fp16"),
+    ("sm_90", "fp32"),
     slow("sm_86", "fp16"),
     slow("sm_90", "tf32"),
     slow("cpu", "fp32"),

@@ -36,6 +36,44 @@ def matmul(*shape_pairs):
     return [node("MatMul", ["a", "b"], ["y"])], [{"a": integers(*a), "b": integers(*b)} for a, b in shape_pairs], {}
 
 
+def gated(rows, columns, depth, form="halves", shown=False):
+    """Two projections, one of which gates the other. With `shown`, the gate is also needed afterwards."""
+    nodes, _, constants = linear(1, 2 * columns, depth)
+    if form == "siblings":
+        nodes = [node("MatMul", ["x", "u"], ["gate"]), node("MatMul", ["x", "v"], ["value"])]
+        constants = {"u": integers(depth, columns), "v": integers(depth, columns)}
+    elif form == "halves":
+        nodes[-1] = node("Split", ["q"], ["value", "gate"], axis=1, num_outputs=2)
+    else:
+        nodes[-1:] = [node("Slice", ["q", name + "0", "end", "axis", "step"], [name]) for name in ("gate", "value")]
+        numbers = {"gate0": 0, "value0": 1, "end": 2 * columns, "axis": 1, "step": 2}
+        constants |= {name: np.int64([number]) for name, number in numbers.items()}
+    nodes += [node("Relu", ["gate"], ["open"]), node("Mul", ["open", "value"], ["g" if shown else "y"])]
+    if shown:
+        nodes += [node("ReduceMax", ["gate"], ["top"]), node("Add", ["g", "top"], ["y"])]
+    return nodes, [{"x": integers(m, depth)} for m in rows], constants
+
+
+def gated_conv():
+    nodes, runs, constants = conv([(2, 16, 9, 11)], (48, 16, 3, 3), pads=[1, 1, 1, 1])
+    nodes[-1:] = [node("Split", ["c"], ["a", "g"], axis=1, num_outputs=2), node("Mul", ["a", "g"], ["m"])]
+    return [*nodes, node("Transpose", ["m"], ["y"], perm=[0, 2, 3, 1])], runs, constants
+
+
+def matmul_by_heads(batches, heads, shared=False):
+    """The operands lie as [batch, position, head, channel]. With `shared`, all heads have the same B."""
+    nodes = [
+        node("Transpose", ["a"], ["q"], perm=[0, 2, 1, 3]),
+        node("Transpose", ["b"], ["k"], perm=[0, 2, 3, 1]),
+        node("MatMul", ["q", "k"], ["y"]),
+    ]
+    return (
+        nodes,
+        [{"a": integers(n, 70, heads, 64), "b": integers(n, 40, 1 if shared else heads, 64)} for n in batches],
+        {},
+    )
+
+
 def growing_linear():
     nodes, _, constants = linear(1, 96, 320)
     return nodes, [{"x": integers(rows, 320)} for rows in (70, 1, 200)], constants
@@ -233,6 +271,15 @@ def exact_cases():
         "linear_shallow": linear(300, 24, 16),
         "linear_many_tiles": linear(4500, 512, 72),
         "linear_growing": growing_linear(),
+        "linear_odd_columns": linear(150, 333, 72, residual=True),
+        "gated": gated([130], 96, 64),
+        "gated_siblings": gated([70, 1, 3], 40, 136, "siblings"),
+        "gated_one_row": gated([1], 52, 264),
+        "gated_interleaved": gated([33], 25, 40, "interleaved"),
+        "gated_and_shown": gated([20], 32, 600, shown=True),
+        "gated_conv": gated_conv(),
+        "matmul_by_heads": matmul_by_heads([2, 3], 3),
+        "matmul_shared_by_heads": matmul_by_heads([2], 3, shared=True),
         "matmul": matmul(((130, 264), (264, 136))),
         "matmul_batched": matmul(((3, 2, 33, 72), (3, 2, 72, 40))),
         "matmul_broadcast": matmul(((3, 1, 20, 64), (1, 2, 64, 30))),

@@ -18,7 +18,7 @@ static double step_flops(const Step *step, const int64_t *sizes) {
   const Body *body = &step->body;
   double points = body_points(body, sizes);
   if (step->kind == STEP_MATMUL || step->kind == STEP_CONV)
-    return 2 * points * (double)dim_evaluate(step->gemm.k, sizes);
+    return 2 * points * gemm_columns_per_point(step) * (double)dim_evaluate(step->gemm.k, sizes);
   if (step->kind == STEP_ATTENTION) {
     double width = (double)dim_evaluate(body->axes[body->axis_count - 1].extent, sizes);
     double scores = points / width * (double)dim_evaluate(step->attention.keys, sizes);

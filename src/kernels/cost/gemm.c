@@ -119,6 +119,7 @@ static double epilogue_time(const GemmSchedule *s) {
   const GemmCosts *c = s->costs;
   // The groups of a cluster share out the epilogue; otherwise the last to arrive runs all of it.
   double area = (double)t->tile_m * t->tile_n, elements = area / (s->is_wgmma ? t->split_k : 1);
+  elements /= gemm_columns_per_point(s->problem->step);
   double time = c->epilogue_op_ns * elements * (s->problem->step->body.exprs.count + c->epilogue_store_ops) /
                 MIN(s->threads, 2 * WARPGROUP_THREADS);
   if (t->warps_k > 1) time += c->sliced_k_ns + c->sliced_k_element_ns * area * t->warps_k;

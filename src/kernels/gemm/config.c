@@ -3,7 +3,7 @@
 #include "kernels/gemm/gemm.h"
 #include "kernels/primitives/mbarrier.h"
 
-enum { MAX_SPLIT_K = 8, MAX_STAGES = 16, MULTICAST_K_TILES = 12, BARRIER_ROOM = 512 };
+enum { MAX_CLUSTER = 8, MAX_PARTIAL_SUMS = 1 << 15, MAX_STAGES = 16, MULTICAST_K_TILES = 12, BARRIER_ROOM = 512 };
 
 int config_threads(const TileConfig *config) {
   return config->warps_m * config->warps_n *
@@ -72,11 +72,20 @@ void candidates_add_pipelined(const GemmProblem *problem, TileCandidates *candid
   if (config.wgmma.multicasts_b) candidates_add(problem, candidates, config);
 }
 
+static bool is_worth_deep_split_k(const GemmProblem *problem, const TileConfig *config) {
+  return !config_uses_wgmma(config) && config->tile_m * config->tile_n * config->split_k <= MAX_PARTIAL_SUMS &&
+         config_tile_count(problem, config) * config->split_k <= 2 * (int64_t)problem->gen->target->sm_count;
+}
+
 void candidates_add_split_k(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
-  for (config.split_k = 1; config.split_k <= MAX_SPLIT_K; config.split_k++) {
+  // Clusters of 5 to 7 leave many SMs idle, and none is larger than 8. Without them, one workgroup adds all partial
+  // sums.
+  static const int FACTORS[] = {1, 2, 3, 4, 8, 16, 32, 64};
+  for (int i = 0; i < COUNT_OF(FACTORS); i++) {
+    config.split_k = FACTORS[i];
+    if (config.split_k > MAX_CLUSTER && !is_worth_deep_split_k(problem, &config)) break;
     int pairs = config.tile_m * config.tile_n / (config.warps_m * config.warps_n) / WARPGROUP_THREADS / 2;
     if (config_uses_wgmma(&config) && pairs % config.split_k) continue;
-    if (config.split_k > 4 && config.split_k < MAX_SPLIT_K) continue; // clusters of these sizes leave many SMs idle
     for (int occupancy = 1; occupancy <= 2; occupancy++)
       candidates_add_pipelined(problem, candidates, config, occupancy);
   }

@@ -22,7 +22,8 @@ GemmProblem gemm_problem_create(Gen *gen) {
   const Step *step = gen->step;
   const Axis *axes = step->body.axes;
   const Buffer *left = step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer;
-  GemmProblem problem = {gen, step, axes[0].extent, axes[1].extent, axes[2].extent, step->gemm.k, .type = left->type};
+  Dim n = dim_times(axes[2].extent, gemm_columns_per_point(step));
+  GemmProblem problem = {gen, step, axes[0].extent, axes[1].extent, n, step->gemm.k, .type = left->type};
   problem.vector_length = VECTOR_BYTES / dtype_size(problem.type);
   problem.tile_k = K_TILE_BYTES / dtype_size(problem.type);
   problem.uses_mma = target_uses_mma(gen->target, gen->plan->precision, problem.type);

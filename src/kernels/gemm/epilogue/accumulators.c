@@ -6,6 +6,7 @@
 // How many values may have their epilogue's loads waiting in registers: during the main loop, and between two batches
 // of stores.
 enum { EARLY_VALUES = 64, BATCH_VALUES = 32 };
+enum { LINE_ROWS = 8, LINE_FRAGMENTS = WARP_SIZE / FRAGMENT_COLUMNS }; // of a block that finish_by_lines transposes
 
 Val permuted_column(KirBuilder *k, Val row, int run) {
   if (run == 2) return row;
@@ -59,18 +60,25 @@ ValVector accumulators_chunk(const Accumulators *acc, int chunk) {
   return values;
 }
 
+// One stage of a transpose: lanes that differ in `bit` swap the upper lane's `low` with the lower lane's `high`.
+static void exchange(KirBuilder *k, Val *low, Val *high, int bit) {
+  Val is_upper = k_with(k, KIR_NE, k_with(k, KIR_AND, k_thread(k), bit), 0);
+  Val received = k_shuffle_xor(k, k_select(k, is_upper, *low, *high), bit);
+  *low = k_select(k, is_upper, received, *low);
+  *high = k_select(k, is_upper, *high, received);
+}
+
 void accumulators_transpose_quads(const Accumulators *acc) {
   KirBuilder *k = acc->problem->gen->k;
   for (int bit = 1; bit < 4; bit *= 2) {
-    Val is_upper = k_with(k, KIR_NE, k_with(k, KIR_AND, k_thread(k), bit), 0);
     for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++) {
       if (i / 4 & bit) continue;
       Var lower = acc->first + i, upper = lower + 4 * bit;
       Val low = k_get(k, lower);
       Val high = k_get(k, upper);
-      Val received = k_shuffle_xor(k, k_select(k, is_upper, low, high), bit);
-      k_set(k, lower, k_select(k, is_upper, received, low));
-      k_set(k, upper, k_select(k, is_upper, high, received));
+      exchange(k, &low, &high, bit);
+      k_set(k, lower, low);
+      k_set(k, upper, high);
     }
   }
 }
@@ -124,8 +132,47 @@ void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, P
   if (count * acc->chunk * MAX(loads, 2) <= 2 * EARLY_VALUES) preload(acc, first_chunk, count, which);
 }
 
+// Where N is odd, rows are not aligned and the epilogue takes single elements. A warp's store would then write a few
+// bytes in each of 8 rows.
+static bool stores_single_columns(const Accumulators *acc) {
+  const Body *body = &acc->problem->step->body;
+  if (acc->epilogue.width > 1 || acc->rows || acc->is_swapped || acc->fragments_n % LINE_FRAGMENTS) return false;
+  Dim stride, rest;
+  return !acc->problem->gen->target->is_portable && acc->problem->typical_m >= FRAGMENT_ROWS &&
+         dim_split_linear(body->stores.items[0].index, body->axes[2].variable, &stride, &rest) && dim_is(stride, 1);
+}
+
+// Transposes each block of 8 rows and 32 columns, so that a lane holds one column and each store fills a line of one
+// row. The lanes of quad i take the i-th value that each lane held.
+static void finish_by_lines(const Accumulators *acc, int first_fragment, int row) {
+  KirBuilder *k = acc->problem->gen->k;
+  Val values[LINE_ROWS];
+  for (int i = 0; i < LINE_ROWS; i++)
+    values[i] = k_get(k, accumulators_fragment(acc, row / 2, first_fragment + i / 2) + row % 2 * 2 + i % 2);
+  for (int bit = 1; bit < LINE_ROWS; bit *= 2)
+    for (int i = 0; i < LINE_ROWS; i++)
+      if (!(i & bit)) exchange(k, &values[i], &values[i + bit], 4 * bit);
+  Val quad = accumulator_lane(k, acc->problem->type, k_modulo(k, k_thread(k), WARP_SIZE)).row;
+  Val along = k_add(k, k_times(k, k_over(k, quad, acc->run), (int64_t)4 * acc->run), k_modulo(k, quad, acc->run));
+  Val column = k_plus(k, k_add(k, acc->origin.column, along), (int64_t)first_fragment * FRAGMENT_COLUMNS);
+  Point points[LINE_ROWS];
+  for (int i = 0; i < LINE_ROWS; i++) {
+    Val at = k_plus(k, k_sub(k, acc->origin.row, quad), row / 2 * acc->pitch + row % 2 * LINE_ROWS + i);
+    points[i] = (Point){.at = {acc->origin.batch, at, column}};
+    points[i].inside[1] = epilogue_row_mask(&acc->epilogue, at);
+    points[i].inside[2] = epilogue_column_mask(&acc->epilogue, column);
+    epilogue_preload(&acc->epilogue, &points[i], PRELOAD_ALL);
+  }
+  for (int i = 0; i < LINE_ROWS; i++) epilogue_run(&acc->epilogue, points[i], &values[i]);
+}
+
 void accumulators_finish(const Accumulators *acc, Val first_chunk, int count, const ValVector *values) {
   KirBuilder *k = acc->problem->gen->k;
+  if (!values && stores_single_columns(acc)) {
+    for (int fragment = 0; fragment < acc->fragments_n; fragment += LINE_FRAGMENTS)
+      for (int row = 0; row < 2 * acc->fragments_m; row++) finish_by_lines(acc, fragment, row);
+    return;
+  }
   int batch = BATCH_VALUES / acc->chunk;
   for (int chunk = 0; chunk < count; chunk++) {
     // ptxas cannot move a load above a store, so the loads are issued one batch ahead.

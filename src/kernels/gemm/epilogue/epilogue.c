@@ -3,8 +3,8 @@
 
 Epilogue epilogue_create(const GemmProblem *problem, int max_width) {
   const Body *body = &problem->step->body;
-  int width = body_vector_width(body, max_width);
-  return (Epilogue){problem, evaluator_create(problem->gen, body, width), width};
+  int columns = gemm_columns_per_point(problem->step), width = body_vector_width(body, MAX(max_width / columns, 1));
+  return (Epilogue){problem, evaluator_create(problem->gen, body, width), width * columns};
 }
 
 Val epilogue_row_mask(const Epilogue *epilogue, Val row) {
@@ -24,7 +24,8 @@ void epilogue_preload(const Epilogue *epilogue, const Point *point, Preload whic
 
 void epilogue_run(const Epilogue *epilogue, Point point, const Val *values) {
   const Body *body = &epilogue->problem->step->body;
-  for (int i = 0; i < epilogue->width; i++) point.result.at[i] = values[i];
+  int columns = gemm_columns_per_point(epilogue->problem->step);
+  for (int i = 0; i < epilogue->width; i++) (i % columns ? &point.partner : &point.result)->at[i / columns] = values[i];
   for (int i = 0; i < body->stores.count; i++) evaluator_store(epilogue->evaluator, &point, &body->stores.items[i], 0);
 }
 

@@ -73,7 +73,8 @@ static Val vector_k(const CopyLoader *loader, Val k_tile) {
 }
 
 static Val within_k(const CopyLoader *loader, Val k_index) {
-  return loader->may_overrun ? gen_below(loader->problem->gen, k_index, loader->problem->k, 0) : 0;
+  Gen *gen = loader->problem->gen;
+  return k_both(gen->k, loader->is_wanted, loader->may_overrun ? gen_below(gen, k_index, loader->problem->k, 0) : 0);
 }
 
 static void copy_row(CopyLoader *loader, const Buffer *buffer, Val index, Val mask, Val stage, int row) {

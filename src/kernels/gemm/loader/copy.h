@@ -38,6 +38,7 @@ typedef struct CopyLoader {
   SourceRow a[MAX_THREAD_ROWS], b[MAX_THREAD_ROWS];
   LIST(QuantVector) quantized;
   bool may_overrun; // k-tiles may reach past K; a main loop that asks for more than there are sets it
+  Val is_wanted;    // or no value; where it is false, a dense k-tile arrives as zeros and nothing is read
   bool dequantizes; // B is dequantised on its way into shared memory
   TileOrigin tile;
   int run;

@@ -1,14 +1,9 @@
 // Builds the tensor maps of the operands, tiled for matrices and im2col for images, and issues their TMA loads.
 #include "kernels/gemm/loader/tma.h"
 #include "kernels/gemm/epilogue/accumulators.h"
+#include "kernels/gemm/loader/batch_axes.h"
 
 enum { MAX_2D_CORNER = 127, MAX_3D_CORNER = 15, MAX_TRAVERSAL_STRIDE = 8, BOTH_CTAS = 3 };
-
-// A tensor map can step through the batch only at one stride, which is 0 where the whole batch shares the matrix.
-static bool split_batch(const GemmProblem *problem, const Matrix *matrix, Dim *stride, Dim *offset) {
-  if (!dim_split_linear(matrix->offset, problem->step->body.axes[0].variable, stride, offset)) return false;
-  return dim_is(*stride, 0) || dim_low(*stride) > 0;
-}
 
 static bool is_batched(const GemmProblem *problem, const Matrix *matrix) {
   return dim_uses(matrix->offset, problem->step->body.axes[0].variable);
@@ -33,23 +28,26 @@ static bool image_fits(const Step *step) {
 
 bool tma_can_load_operands(const GemmProblem *problem) {
   const Step *step = problem->step;
-  Dim stride, offset;
+  BatchAxes axes;
   if (!target_has_wgmma_for(problem->gen->target, problem->type) || !(problem->uses_mma || problem->may_split))
     return false;
-  if (!split_batch(problem, &step->gemm.b, &stride, &offset)) return false;
-  return step->kind == STEP_CONV ? image_fits(step) : split_batch(problem, &step->gemm.a, &stride, &offset);
+  if (!batch_axes_find(problem, &step->gemm.b, &axes)) return false;
+  return step->kind == STEP_CONV ? image_fits(step) : batch_axes_find(problem, &step->gemm.a, &axes);
 }
 
 static int matrix_map(const GemmProblem *problem, const Matrix *matrix, Dim adjacent, Dim lines, Dim line_stride,
                       int box_lines) {
-  Dim batch_stride, offset;
-  split_batch(problem, matrix, &batch_stride, &offset);
+  BatchAxes batch;
+  batch_axes_find(problem, matrix, &batch);
   int size = dtype_size(problem->type);
   KirTensorMap code = {
-      .rank = 2 + is_batched(problem, matrix), .box = {problem->tile_k, box_lines, 1}, .swizzle_bytes = K_TILE_BYTES};
-  LaunchMap launch = {.sizes = {adjacent, lines, problem->batch},
-                      .stride_bytes = {[1] = dim_times(line_stride, size), dim_times(batch_stride, size)}};
-  return gen_tensor_map(problem->gen, matrix->buffer, offset, code, launch);
+      .rank = 2 + batch.count, .box = {problem->tile_k, box_lines, 1, 1}, .swizzle_bytes = K_TILE_BYTES};
+  LaunchMap launch = {.sizes = {adjacent, lines}, .stride_bytes = {[1] = dim_times(line_stride, size)}};
+  for (int i = 0; i < batch.count; i++) {
+    launch.sizes[2 + i] = batch.sizes[i];
+    launch.stride_bytes[2 + i] = dim_times(batch.strides[i], size);
+  }
+  return gen_tensor_map(problem->gen, matrix->buffer, batch.offset, code, launch);
 }
 
 static int image_map(const GemmProblem *problem, int pixels) {
@@ -138,13 +136,18 @@ static int multicast_mask(const TmaLoader *tma, int map) {
   return map == tma->b && tma->problem->config.wgmma.multicasts_b ? BOTH_CTAS : 0;
 }
 
-static void load_box(const TmaLoader *tma, int map, Val to, Val barrier, Val along, Val line, Val batch) {
-  KirBuilder *k = tma->problem->gen->k;
-  k_tma_load(k, (TmaLoad){.map = map,
-                          .tile = to,
-                          .barrier = barrier,
-                          .coordinates = {along, line, batch},
-                          .multicast_mask = multicast_mask(tma, map)});
+static void load_box(const TmaLoader *tma, int map, Val to, Val barrier, Val along, Val line, const TileOrigin *tile) {
+  const GemmProblem *problem = tma->problem;
+  TmaLoad load = {.map = map,
+                  .tile = to,
+                  .barrier = barrier,
+                  .coordinates = {along, line},
+                  .multicast_mask = multicast_mask(tma, map)};
+  BatchAxes batch;
+  batch_axes_find(problem, map == tma->a ? &problem->step->gemm.a : &problem->step->gemm.b, &batch);
+  for (int i = 0; i < batch.count; i++)
+    load.coordinates[2 + i] = gemm_batch_offset(problem, tile, batch.coordinates[i]);
+  k_tma_load(problem->gen->k, load);
 }
 
 void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
@@ -152,7 +155,7 @@ void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   const Step *step = problem->step;
   KirBuilder *k = problem->gen->k;
   if (step->kind != STEP_CONV) {
-    load_box(tma, tma->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, tile->batch);
+    load_box(tma, tma->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, tile);
     return;
   }
   TmaLoad load = {.map = tma->a, .tile = to, .barrier = barrier};
@@ -190,10 +193,10 @@ void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
                             .coordinates = {k_index, zero, zero, zero, block},
                             .multicast_mask = multicast_mask(tma, tma->b)});
   } else if (!problem->b_is_n_major) {
-    load_box(tma, tma->b, to, barrier, k_index, first, tile->batch);
+    load_box(tma, tma->b, to, barrier, k_index, first, tile);
   } else {
     for (int column = 0; column < loaded_columns(&problem->config); column += PANEL_COLUMNS)
       load_box(tma, tma->b, k_plus(k, to, (int64_t)column * K_TILE_BYTES), barrier, k_plus(k, first, column), k_index,
-               tile->batch);
+               tile);
   }
 }

@@ -230,37 +230,36 @@ static void share_accumulators(const Gemv *g, Val start) {
   k_do(k, KIR_BARRIER);
 }
 
-// The output element of this thread, in the pass that starts at element `first` of the tile.
-static Point output_point(const Gemv *g, int first) {
+// The output element of this thread, or its pair of them, in the pass that starts at element `first` of the tile.
+static Point output_point(const Gemv *g, const Epilogue *epilogue, int first) {
   KirBuilder *k = g->k;
-  int columns = gemv_tile_columns(g);
-  Val element = k_plus(k, k_thread(k), first);
-  Point point = {
-      .at = {g->tile.batch, k_over(k, element, columns), k_add(k, g->tile.column, k_modulo(k, element, columns))}};
+  int columns = gemv_tile_columns(g) / epilogue->width;
+  Val element = k_plus(k, k_thread(k), first), column = k_over(k, g->tile.column, epilogue->width);
+  Point point = {.at = {g->tile.batch, k_over(k, element, columns), k_add(k, column, k_modulo(k, element, columns))}};
   point.inside[1] = gen_below(g->gen, point.at[1], g->problem->m, 0);
-  point.inside[2] = gen_below(g->gen, point.at[2], g->problem->n, columns);
+  point.inside[2] = gen_below(g->gen, point.at[2], evaluator_extent(epilogue->evaluator, 2), columns);
   return point;
 }
 
 void gemv_preload(const Gemv *g, const Epilogue *epilogue, Preload which) {
-  Point first = output_point(g, 0);
+  Point first = output_point(g, epilogue, 0);
   epilogue_preload(epilogue, &first, which);
 }
 
 void gemv_finish(const Gemv *g, const Epilogue *epilogue, Val partials_byte) {
   KirBuilder *k = g->k;
   share_accumulators(g, partials_byte);
-  for (int first = 0; first < tile_elements(g); first += gemv_threads(g)) {
-    Point point = output_point(g, first);
+  for (int first = 0; first < tile_elements(g) / epilogue->width; first += gemv_threads(g)) {
+    Point point = output_point(g, epilogue, first);
     int mark = evaluator_mark(epilogue->evaluator);
     k_if(k, point.inside[1]);
-    Val total = 0;
+    ValVector total = {{0}};
     for (int i = 0; i < g->warps_k; i++) {
-      Val byte = k_times(k, k_plus(k, k_thread(k), first + i * tile_elements(g)), 4);
-      Val sum = element_load(k, DT_F32, k_shared_at(k_add(k, partials_byte, byte)), 0);
-      total = i ? k_add(k, total, sum) : sum;
+      Val byte = k_times(k, k_plus(k, k_thread(k), first + i * tile_elements(g) / epilogue->width),
+                         (int64_t)4 * epilogue->width);
+      add_partial_sums(g->problem, &total, epilogue->width, k_shared_at(k_add(k, partials_byte, byte)), 0);
     }
-    epilogue_run(epilogue, point, &total);
+    epilogue_run(epilogue, point, total.at);
     k_end(k);
     evaluator_forget(epilogue->evaluator, mark);
   }

@@ -12,6 +12,7 @@
 #include "kernels/gemm/loader/copy_quant.h"
 
 enum { STEP_BYTES = 32, ROLLED_FMA_ACCUMULATORS = 32 };
+enum { LONG_LOOP_K_TILES = 8 }; // a shorter loop gains less from prefetched fragments than their registers cost
 
 typedef struct MmaSyncLoop {
   const GemmProblem *problem;
@@ -29,16 +30,8 @@ static void take_words(const MmaSyncLoop *s, Val first, Val *words) {
     words[i] = s->problem->uses_mma ? round_for_tf32(s->k, s->problem->type, first + i) : first + i;
 }
 
-static void multiply_in_split_passes(const MmaSyncLoop *s, Val a[][4], const Val *b) {
-  SplitScheme scheme = gemm_split_scheme(s->problem);
-  for (int j = 0; j < s->acc.fragments_n; j++) {
-    for (int i = 0; i < s->acc.fragments_m; i++) {
-      SplitFloat left[4], right[2]; // the builder splits each word only once
-      for (int word = 0; word < 4; word++) left[word] = split_float(s->k, scheme, SPLIT_A, a[i][word]);
-      for (int word = 0; word < 2; word++) right[word] = split_float(s->k, scheme, SPLIT_B, b[2 * j + word]);
-      warp_mma_split(s->k, accumulators_fragment(&s->acc, i, j), scheme, left, right);
-    }
-  }
+static Val b_tile_of(const MmaSyncLoop *s, Val stage) {
+  return k_plus(s->k, stage, (int64_t)s->problem->config.tile_m * K_TILE_BYTES);
 }
 
 // Loads two B fragments that are adjacent along N.
@@ -57,26 +50,52 @@ static Val load_b_pair(const MmaSyncLoop *s, Val tile, Val step, int pair) {
   return ldmatrix_x4(k, k_add(k, k_add(k, tile, byte), k_times(k, step, (int64_t)16 * K_TILE_BYTES)), true);
 }
 
-static void multiply_with_mma(const MmaSyncLoop *s, Val a_tile, Val b_tile, int bytes) {
+// The MMA steps that each warp takes in a k-tile.
+static int step_count(const MmaSyncLoop *s) {
+  int64_t bytes = MIN(dim_high(s->problem->k), s->problem->tile_k) * dtype_size(s->problem->type);
+  return (int)ceil_div(bytes, (int64_t)STEP_BYTES * s->problem->config.warps_k);
+}
+
+static int fragment_words(const MmaSyncLoop *s) { return 4 * s->acc.fragments_m + 2 * s->acc.fragments_n; }
+
+// The words of one step: four for each fragment of A, and then two for each of B. `quant` is NULL for a dense B.
+static Val *load_fragments(const MmaSyncLoop *s, Val stage, int own_step, QuantKTile *quant) {
   KirBuilder *k = s->k;
-  QuantKTile quant = {&s->acc, b_tile, .column = s->column};
-  for (int first = 0; first * STEP_BYTES < bytes; first += s->problem->config.warps_k) {
-    Val step = k_plus(k, s->warp_k, first);
-    Val a[MAX_FRAGMENTS][4], b[2 * MAX_FRAGMENTS];
-    LdmatrixLane at = ldmatrix_lane(k, LDMATRIX_A, s->problem->type, s->lane);
-    Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
-    byte = k_add(k, a_tile, k_add(k, byte, k_times(k, s->row, K_TILE_BYTES)));
-    for (int i = 0; i < s->acc.fragments_m; i++)
-      take_words(s, ldmatrix_x4(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * K_TILE_BYTES), false), a[i]);
-    if (s->problem->step->gemm.b.quant.interleave)
-      quant_k_tile_dequantize(&quant, step, b);
-    else
-      for (int j = 0; j < s->acc.fragments_n; j += 2) take_words(s, load_b_pair(s, b_tile, step, j / 2), &b[2 * j]);
-    if (!s->problem->uses_mma) multiply_in_split_passes(s, a, b);
-    for (int j = 0; s->problem->uses_mma && j < s->acc.fragments_n; j++)
-      for (int i = 0; i < s->acc.fragments_m; i++)
-        warp_mma(k, accumulators_fragment(&s->acc, i, j), s->problem->type, a[i], &b[2 * j]);
+  Val *a = NEW(s->problem->gen->arena, Val, fragment_words(s)), *b = &a[4 * s->acc.fragments_m];
+  Val step = k_plus(k, s->warp_k, (int64_t)own_step * s->problem->config.warps_k);
+  LdmatrixLane at = ldmatrix_lane(k, LDMATRIX_A, s->problem->type, s->lane);
+  Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
+  byte = k_add(k, stage, k_add(k, byte, k_times(k, s->row, K_TILE_BYTES)));
+  for (int i = 0; i < s->acc.fragments_m; i++)
+    take_words(s, ldmatrix_x4(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * K_TILE_BYTES), false), &a[4 * i]);
+  if (quant) quant_k_tile_dequantize(quant, step, b);
+  for (int j = 0; !quant && j < s->acc.fragments_n; j += 2)
+    take_words(s, load_b_pair(s, b_tile_of(s, stage), step, j / 2), &b[2 * j]);
+  return a;
+}
+
+static void multiply_fragment(const MmaSyncLoop *s, Var accumulators, const Val *a, const Val *b) {
+  if (s->problem->uses_mma) {
+    warp_mma(s->k, accumulators, s->problem->type, a, b);
+    return;
   }
+  SplitScheme scheme = gemm_split_scheme(s->problem);
+  SplitFloat left[4], right[2]; // the builder splits each word only once
+  for (int word = 0; word < 4; word++) left[word] = split_float(s->k, scheme, SPLIT_A, a[word]);
+  for (int word = 0; word < 2; word++) right[word] = split_float(s->k, scheme, SPLIT_B, b[word]);
+  warp_mma_split(s->k, accumulators, scheme, left, right);
+}
+
+static void multiply_fragments(const MmaSyncLoop *s, const Val *words) {
+  for (int j = 0; j < s->acc.fragments_n; j++)
+    for (int i = 0; i < s->acc.fragments_m; i++)
+      multiply_fragment(s, accumulators_fragment(&s->acc, i, j), &words[4 * i], &words[4 * s->acc.fragments_m + 2 * j]);
+}
+
+static void multiply_with_mma(const MmaSyncLoop *s, Val stage) {
+  QuantKTile quant = {&s->acc, b_tile_of(s, stage), .column = s->column};
+  for (int step = 0; step < step_count(s); step++)
+    multiply_fragments(s, load_fragments(s, stage, step, s->problem->step->gemm.b.quant.interleave ? &quant : NULL));
 }
 
 // One 16-byte vector of K. The accumulators keep the layout of mma, so that both share the reductions and the epilogue.
@@ -104,22 +123,76 @@ static void multiply_with_fma(const MmaSyncLoop *s, Val a_tile, Val b_tile, Val 
 static void multiply_k_tile(const MmaSyncLoop *s, Val stage) {
   KirBuilder *k = s->k;
   const GemmProblem *problem = s->problem;
-  Val b_tile = k_plus(k, stage, (int64_t)problem->config.tile_m * K_TILE_BYTES);
   int bytes = (int)MIN(dim_high(problem->k), problem->tile_k) * dtype_size(problem->type);
   int warps_k = problem->config.warps_k, vectors = (int)ceil_div(bytes / VECTOR_BYTES, warps_k);
   if (problem->uses_mma || config_splits_float32(&problem->config)) {
-    multiply_with_mma(s, stage, b_tile, bytes);
+    multiply_with_mma(s, stage);
     return;
   }
   bool is_rolled = s->acc.fragments_m * s->acc.fragments_n * 4 >= ROLLED_FMA_ACCUMULATORS && vectors > 2;
   Val first = is_rolled ? k_for(k, k_int(k, 0), k_int(k, vectors), k_int(k, 2)) : k_int(k, 0);
   for (int i = 0; i < (is_rolled ? 2 : vectors); i++)
-    multiply_with_fma(s, stage, b_tile, k_add(k, k_times(k, k_plus(k, first, i), warps_k), s->warp_k));
+    multiply_with_fma(s, stage, b_tile_of(s, stage), k_add(k, k_times(k, k_plus(k, first, i), warps_k), s->warp_k));
   if (is_rolled) k_end(k);
 }
 
 static Val stage_of(const MmaSyncLoop *s, Val k_tile) {
   return k_times(s->k, k_modulo(s->k, k_tile, s->problem->config.stages), s->stage_bytes);
+}
+
+static void copy_k_tile(MmaSyncLoop *s, Val first, Val k_tile, Val stage) {
+  copy_loader_issue_a(&s->loader, k_add(s->k, first, k_tile), stage);
+  copy_loader_issue_b(&s->loader, k_add(s->k, first, k_tile), stage);
+}
+
+// Each iteration begins with the barrier, and refills the stage that the one before it read.
+static void loop_plainly(MmaSyncLoop *s, Val first, Val count, int ahead, bool refills) {
+  KirBuilder *k = s->k;
+  Val k_tile = k_for(k, k_int(k, 0), count, k_int(k, 1)), next = k_plus(k, k_tile, ahead);
+  async_copies_wait(&s->loader.copies, ahead - 1);
+  if (refills) {
+    // Copies that pass through registers cannot be issued inside a branch.
+    bool branches = s->problem->gen->target->has_cp_async && !s->loader.dequantizes;
+    if (branches) k_if(k, k_binary(k, KIR_LT, next, count));
+    copy_k_tile(s, first, next, stage_of(s, next));
+    if (branches) k_end(k);
+  }
+  multiply_k_tile(s, stage_of(s, k_tile));
+  if (s->problem->config.stages == 1 && refills) k_do(k, KIR_BARRIER);
+  copy_loader_commit(&s->loader);
+  k_end(k);
+}
+
+// Fragments are loaded one step ahead, even across k-tiles. The barrier thus comes before a k-tile's last step, whose
+// MMAs hide the next loads. By then its stage has been read, so it is refilled at once and every stage is in use.
+static void loop_with_prefetched_fragments(MmaSyncLoop *s, Val first, Val count) {
+  KirBuilder *k = s->k;
+  int stages = s->problem->config.stages, words = fragment_words(s);
+  Var carried = k_variables(k, KIR_I32, words);
+  async_copies_wait(&s->loader.copies, stages - 1);
+  Val *current = load_fragments(s, stage_of(s, k_int(k, 0)), 0, NULL);
+  for (int i = 0; i < words; i++) k_set(k, carried + i, current[i]);
+
+  Val k_tile = k_for(k, k_int(k, 0), count, k_int(k, 1)), refill = k_plus(k, k_tile, stages);
+  for (int i = 0; i < words; i++) current[i] = k_get(k, carried + i);
+  for (int step = 1; step < step_count(s); step++) {
+    Val *next = load_fragments(s, stage_of(s, k_tile), step, NULL);
+    multiply_fragments(s, current);
+    current = next;
+  }
+  async_copies_wait(&s->loader.copies, stages - 2);
+  Val *next = load_fragments(s, stage_of(s, k_plus(k, k_tile, 1)), 0, NULL);
+  // With a mask in place of a branch, ptxas can spread the copies among the MMAs.
+  s->loader.is_wanted = k_binary(k, KIR_LT, refill, count);
+  copy_k_tile(s, first, refill, stage_of(s, k_tile));
+  multiply_fragments(s, current);
+  copy_loader_commit(&s->loader);
+  for (int i = 0; i < words; i++) k_set(k, carried + i, next[i]);
+  k_end(k);
+}
+
+static bool can_prefetch_fragments(const GemmProblem *problem) {
+  return problem->uses_mma && problem->gen->target->has_cp_async && !gemm_quant_bits(problem);
 }
 
 static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
@@ -130,7 +203,8 @@ static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
   Dim k_tiles = dim_ceil_div(gemm_k_tiles(problem, config), dim_const(config->split_k));
   Val count = gen_size(gen, k_tiles), first = k_mul(k, split, count);
   bool all_fit = dim_high(k_tiles) <= config->stages && (gen->target->has_cp_async || dim_is(k_tiles, 1));
-  int ahead = all_fit ? (int)dim_high(k_tiles) : MAX(config->stages - 1, 1);
+  bool prefetches = !all_fit && can_prefetch_fragments(problem) && dim_hint(k_tiles) >= LONG_LOOP_K_TILES;
+  int ahead = all_fit ? (int)dim_high(k_tiles) : prefetches ? config->stages : MAX(config->stages - 1, 1);
   bool b_is_early = problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT && gen->target->has_dependent_launch;
   s->loader.may_overrun |= dim_low(k_tiles) < ahead;
 
@@ -150,21 +224,11 @@ static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
   if (accumulators_chunk_count(&s->acc) * s->acc.chunk <= ROLLED_FMA_ACCUMULATORS)
     accumulators_preload(&s->acc, s->first_chunk, s->own_chunks, PRELOAD_ALL);
 
-  Val k_tile = k_for(k, k_int(k, 0), count, k_int(k, 1)), next = k_plus(k, k_tile, ahead);
-  async_copies_wait(&s->loader.copies, ahead - 1);
-  if (!all_fit) {
-    // Copies that pass through registers cannot be issued inside a branch.
-    bool branches = gen->target->has_cp_async && !s->loader.dequantizes;
-    if (branches) k_if(k, k_binary(k, KIR_LT, next, count));
-    copy_loader_issue_a(&s->loader, k_add(k, first, next), stage_of(s, next));
-    copy_loader_issue_b(&s->loader, k_add(k, first, next), stage_of(s, next));
-    if (branches) k_end(k);
-  }
-  multiply_k_tile(s, stage_of(s, k_tile));
-  if (config->stages == 1 && !all_fit) k_do(k, KIR_BARRIER);
-  copy_loader_commit(&s->loader);
-  k_end(k);
-  if (!dim_is_const(k_tiles) || s->loader.dequantizes) async_copies_wait(&s->loader.copies, 0);
+  if (prefetches)
+    loop_with_prefetched_fragments(s, first, count);
+  else
+    loop_plainly(s, first, count, ahead, !all_fit);
+  if (prefetches || !dim_is_const(k_tiles) || s->loader.dequantizes) async_copies_wait(&s->loader.copies, 0);
 }
 
 // Stores partial sums coalesced: `stride` bytes lie between the 16-byte vectors of one thread.
@@ -222,7 +286,7 @@ static void finish(const MmaSyncLoop *s, Val split) {
   ValVector *own = NEW(s->problem->gen->arena, ValVector, accumulators_chunk_count(&s->acc));
   for (int chunk = 0; chunk < accumulators_chunk_count(&s->acc); chunk++)
     own[chunk] = accumulators_chunk(&s->acc, chunk);
-  const ValVector *values = config->warps_k > 1 ? reduce_sliced_k(s, own) : own;
+  const ValVector *values = config->warps_k > 1 ? reduce_sliced_k(s, own) : config->split_k > 1 ? own : NULL;
   if (config->split_k > 1) values = reduce_split_k(s, values, split);
   accumulators_finish(&s->acc, s->first_chunk, s->own_chunks, values);
   if (config->split_k > 1) k_end(s->k);
@@ -235,7 +299,8 @@ static void generate(const GemmProblem *problem) {
   gen_grid(problem->gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
   k_shared(k, config_shared_bytes(config), K_TILE_BYTES);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
-  int run = problem->b_is_n_major ? 2 : MIN(columns / 4, MAX_VECTOR_WIDTH);
+  int run = problem->b_is_n_major ? 2 : MAX_VECTOR_WIDTH;
+  while (columns % (4 * run)) run /= 2;
   Val warp = k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), (int64_t)config->warps_m * config->warps_n);
   Val split = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
   s.lane = k_modulo(k, k_thread(k), WARP_SIZE);
@@ -268,9 +333,13 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
                                   {64, 32, 4, 1, 1},   {64, 32, 2, 1, 4},   {64, 32, 1, 1, 4},   {32, 64, 2, 2, 1},
                                   {32, 64, 1, 2, 4},   {32, 32, 2, 2, 1},   {32, 32, 1, 1, 4},   {16, 64, 1, 4, 1},
                                   {64, 16, 4, 1, 1},   {16, 32, 1, 2, 1}};
+  // These fill the last wave where powers of two do not. Only the loop on plain tensor cores takes them.
+  static const int ODD_SHAPES[][5] = {
+      {96, 256, 2, 4, 1}, {96, 128, 2, 2, 1}, {128, 96, 2, 2, 1}, {96, 96, 2, 2, 1}, {96, 64, 2, 2, 1}};
+  int count = COUNT_OF(SHAPES) + (can_prefetch_fragments(problem) ? COUNT_OF(ODD_SHAPES) : 0);
   const Target *target = problem->gen->target;
-  for (int i = 0; i < COUNT_OF(SHAPES); i++) {
-    const int *shape = SHAPES[i];
+  for (int i = 0; i < count; i++) {
+    const int *shape = i < COUNT_OF(SHAPES) ? SHAPES[i] : ODD_SHAPES[i - COUNT_OF(SHAPES)];
     TileConfig config = {generator, shape[0], shape[1], shape[2], shape[3], shape[4], .split_k = 1};
     if (problem->step->gemm.b.quant.interleave)
       config.mma_sync.quant_b_bytes = quant_k_tile_bytes(problem, config.tile_n);

@@ -1,0 +1,28 @@
+"""Gates run in their GEMM's epilogue, and strided batches reach TMA. test_gemm_and_attention.py checks the results."""
+
+import pytest
+
+from tests.support import product_cases
+from tests.support.harness import tercel_json
+
+CASES = product_cases.exact_cases()
+
+
+def kernels_of(name, folder, *flags):
+    (folder / "model.onnx").write_bytes(product_cases.serialized(*CASES[name]))
+    (segment,) = tercel_json("inspect", folder / "model.onnx", *flags)["plan"]["segments"]
+    return [kernel["name"] for kernel in segment["kernels"]]
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("name", ["gated", "gated_siblings", "gated_one_row", "gated_interleaved", "gated_conv"])
+def test_no_kernel_follows_a_gated_gemm(name, target, tmp_path):
+    shape = ["--shape=x=70x136"] if name == "gated_siblings" else []
+    *before, last = kernels_of(name, tmp_path, f"--target={target}", *shape)
+    assert last.startswith(("matmul", "conv")) and set(before) <= {"map"}
+
+
+@pytest.mark.parametrize("name", ["matmul_by_heads", "matmul_shared_by_heads"])
+def test_batches_of_heads_are_read_in_place_by_tma(name, tmp_path):
+    (kernel,) = kernels_of(name, tmp_path, "--target=sm_90", "--shape=a=2x70x3x64")
+    assert "wgmma" in kernel
