@@ -44,14 +44,14 @@ def seeded_qwen3(shape):
     return model
 
 
-def export(model, folder):
+def export(model, folder, precision="fp16", provider="cuda", *extra):
     import tokenizers
     import transformers
 
     model.save_pretrained(folder / "source")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"start": 0, "end": 1}, unk_token="start"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(folder / "source")
-    genai.build(folder / "source", folder, "fp16", "cuda")
+    genai.build(folder / "source", folder, precision, provider, *extra)
     return onnx.load(folder / "model.onnx", load_external_data=False).graph
 
 

@@ -18,7 +18,7 @@ def with_genai(*words):
     return succeeded(run(sys.executable, *words, env=os.environ | {"PYTHONPATH": str(PACKAGES), "HF_HUB_OFFLINE": "1"}))
 
 
-def build(source, folder, precision, provider):
+def build(source, folder, precision, provider, *extra):
     places = "-i", source, "-o", folder, "-c", folder / "cache"
-    with_genai(BUILDER, *places, "-p", precision, "-e", provider, "--extra_options", "hf_token=false")
+    with_genai(BUILDER, *places, "-p", precision, "-e", provider, "--extra_options", "hf_token=false", *extra)
     return folder
