@@ -6,6 +6,7 @@ from onnx import helper
 
 import tercel
 from tests.models.test_genai_exports import export
+from tests.support import genai
 from tests.support.harness import gpu_backends
 
 pytestmark = pytest.mark.full
@@ -57,6 +58,16 @@ FAMILIES = {
         "MoE",
     ),
 }
+# Runs the builder, which for Gemma 3 reads only the RoPE settings of transformers 4.
+GEMMA_BUILDER = """
+import runpy, sys
+sys.path.insert(0, {folder!r})
+from builders import Gemma3Model
+import transformers
+transformers.Gemma3TextConfig.rope_theta, transformers.Gemma3TextConfig.rope_local_base_freq = 1e6, 1e4
+Gemma3Model.make_rope_init = lambda self, config: None
+runpy.run_path({folder!r} + "/builder.py", run_name="__main__")
+"""
 STEPS = (19, 1, 1)  # the number of new tokens in each run
 
 
@@ -73,9 +84,6 @@ def seeded(family):
     for weight in model.parameters():
         fresh = weight.uniform_(0.5, 1.5) if weight.ndim == 1 else weight.normal_(0, weight.shape[-1] ** -0.5)
         weight.copy_(fresh.half())
-    if family == "gemma3":  # the builder reads the settings of transformers 4
-        model.config.update({"rope_local_base_freq": 1e4})
-        model.config.rope_parameters |= {"rope_type": "default", "rope_theta": 1e6}
     return model
 
 
@@ -114,9 +122,12 @@ def token_ids():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_decoding_gives_pytorchs_logits(family, tmp_path):
+def test_decoding_gives_pytorchs_logits(family, tmp_path, monkeypatch):
     import torch
 
+    if family == "gemma3" and genai.BUILDER.exists():
+        (tmp_path / "build.py").write_text(GEMMA_BUILDER.format(folder=str(genai.BUILDER.parent)))
+        monkeypatch.setattr(genai, "BUILDER", tmp_path / "build.py")
     model, ids = seeded(family), token_ids()
     graph = export(model, tmp_path, "fp32", "cpu", "exclude_embeds=false")
     assert FAMILIES[family][2] in {node.op_type for node in graph.node}

@@ -167,9 +167,8 @@ def gathered_matmul(folder, x, table, indices):
     write_data_set(folder, [x, indices], [y])
 
 
-def workspace_bytes(backend, folder):
-    plan = json.loads(succeeded(on_backend(backend, "inspect", folder / "model.onnx", "--json")))["plan"]
-    return plan["arena_bytes"]
+def plan_of(backend, folder):
+    return json.loads(succeeded(on_backend(backend, "inspect", folder / "model.onnx", "--json")))["plan"]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sm_90", *gpu_backends()])
@@ -178,7 +177,7 @@ def test_gathered_weights_are_read_in_place(backend, rows, indices, tmp_path):
     indices, table = np.int64(indices), matrices(136, 250)
     gathered_matmul(tmp_path, normal(*indices.shape, rows, 136), table, indices)
     assert succeeded(on_backend(backend, "test", tmp_path, "--atol=2e-5")).endswith("1 passed, 0 failed\n")
-    assert workspace_bytes(backend, tmp_path) < min(indices.size, 2) * table[0].nbytes
+    assert plan_of(backend, tmp_path)["arena_bytes"] < min(indices.size, 2) * table[0].nbytes
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sm_86", *gpu_backends()])
@@ -199,7 +198,20 @@ def test_grouped_matmul_on_constants(backend, symbolic, tmp_path):
 
 @pytest.mark.parametrize("backend", ["sm_86", "sm_90", *gpu_backends()])
 @pytest.mark.parametrize("tokens", [1, 9, 70])
-def test_quantised_experts_on_tensor_cores(backend, tokens, tmp_path):
+def test_experts_on_tensor_cores(backend, tokens, tmp_path):
     for call in quantized(tokens, 4, 32, zero_points=True), dense(tokens, **GATED):
         call.atol = 2e-2
         call.check(tmp_path, backend, False, "--precision=fp16")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_90"])
+@pytest.mark.parametrize("prepacked", [0, 1])
+def test_experts_stay_quantised(backend, prepacked, tmp_path):
+    packed = [Weight(integers(np.uint8, EXPERTS, n, 64)) for n in (256, 128)]
+    scales = [Weight(positive(EXPERTS, n, 2)) for n in (256, 128)]
+    inputs = normal(1, 128), normal(1, EXPERTS), packed[0], scales[0], None, packed[1], scales[1]
+    call = microsoft("QMoE", *inputs, block_size=64, weights_prepacked=prepacked, **GATED)
+    model = call.model()
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    save(model, tmp_path / "model.onnx")
+    assert plan_of(backend, tmp_path)["weight_bytes"] < 1.1 * sum(x.nbytes for x in call.weights.values())

@@ -60,6 +60,12 @@ static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) 
   double reach = body_reach(&step->body, use, sizes);
   if (step->prologue) reach += body_reach(&step->prologue->body, use, sizes);
   if (use.is_written || step->kind == STEP_MAP || step->kind == STEP_SCATTER) return reach;
+  if (step->kind == STEP_MATMUL && step->gemm.b.index.indices) {
+    const Matrix *b = &step->gemm.b;
+    double share = (double)dim_evaluate(step->body.axes[0].extent, sizes) / (double)b->index.count;
+    if (use.buffer == b->buffer || use.buffer == b->quant.scales || use.buffer == b->quant.zero_points)
+      return share * (double)dim_evaluate(use.buffer->count, sizes);
+  }
   if (step->kind != STEP_ATTENTION) return reach > 0 ? reach : INFINITY;
   double extents[4], keys = (double)dim_evaluate(step->attention.keys, sizes);
   for (int axis = 0; axis < 4; axis++) extents[axis] = (double)dim_evaluate(step->body.axes[axis].extent, sizes);
