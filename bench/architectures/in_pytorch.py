@@ -1,16 +1,17 @@
 """The jobs that need PyTorch: the reference, the two files, and PyTorch as a peer."""
 
-import contextlib
 import copy
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import masking_utils
 
 from bench.architectures.schedule import Link, describe
 from bench.architectures.trial import Trial
-from bench.peers.pytorch import captured, to_channels_last, waited
+from bench.peers.pytorch import to_channels_last
+from bench.peers.pytorch_graph import replayed
 from bench.timing import Result
 from zoo.architectures import build, export
 from zoo.models import Array
@@ -35,7 +36,7 @@ def _reference(trial: Trial, network: Adapter) -> Result:
     """Writes the results in float64. Returns PyTorch's own errors, and what shows whether the model is lively."""
     row, device = trial.row, _device(trial)
     wide, inputs = copy.deepcopy(network).double(), build.tensors(row, device, torch.float64)
-    with build.in_float64():
+    with build.InFloat64():
         expected = _arrays(wide(*inputs))
     np.savez(trial.expected, *expected)
 
@@ -60,27 +61,11 @@ def _peer(trial: Trial, link: Link, network: Adapter, compiles: bool) -> Result:
             inputs[index] = inputs[index].contiguous(memory_format=torch.channels_last)
         elif spec.kind == "mask" and inputs[index].all():
             inputs[index] = None
+    # In a graph, transformers would make up a mask where it is given none, and so lose the fastest attention.
+    masking_utils.is_tracing = lambda mask=None: mask is not None
     torch.backends.cudnn.benchmark = True
-    forward, last = torch.compile(network, dynamic=False) if compiles else network, {}
-
-    def call() -> None:
-        last["outputs"] = forward(*inputs)
-
-    timed = call if device == "cpu" else waited(call)
-    # Some networks make tensors on the host and copy them over, which a graph cannot hold.
-    for placement in (contextlib.nullcontext(), torch.device(device)) if device == "cuda" else ():
-        try:
-            with placement:
-                timed = waited(captured(call))
-        except RuntimeError as failure:
-            facts["note"] = f"timed without a CUDA graph: {describe(failure)}"
-            torch.cuda.set_stream(torch.cuda.default_stream())
-            timed = waited(call)
-        else:
-            facts.pop("note", None)
-            break
-    timed()
-    return facts | trial.measure(link, _arrays(last["outputs"]), timed)
+    timed, outputs, note = replayed(network, inputs, device, compiles)
+    return facts | ({"note": note} if note else {}) | trial.measure(link, _arrays(outputs), timed)
 
 
 def make(trial: Trial, files: list[str], link: Link) -> None:

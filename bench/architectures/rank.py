@@ -69,6 +69,7 @@ def kind_of(kernel: Result) -> str:
 
 
 def _lost(kernel: Result) -> float:
+    """Only CUDA has a roofline. Elsewhere all of a kernel's time counts."""
     return float(kernel["lost_microseconds" if "lost_microseconds" in kernel else "microseconds"])
 
 

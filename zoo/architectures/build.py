@@ -1,8 +1,6 @@
 """Makes an architecture a PyTorch network with seeded weights."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,25 +27,26 @@ class _WithoutRandomFills(TorchFunctionMode):
         return function(*arguments, **keywords)
 
 
-class _InFloat64(TorchFunctionMode):
-    """Libraries ask for float32 around norms and softmax, which would narrow a float64 run."""
+class InFloat64(TorchFunctionMode):
+    """Libraries ask for float32 around norms and softmax, which would narrow a float64 run.
+
+    What they make of integers stays in float32, since its rounding decides in which bucket a relative position falls.
+    """
 
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords, name = keywords or {}, getattr(function, "__name__", "")
+        types = {value.dtype for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)}
+        if types and torch.float64 not in types:
+            return function(*arguments, **keywords)
+        writes = (name.endswith("_") and not name.endswith("__")) or name.startswith(("__i", "__set"))
+
         def widened(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.dtype is torch.float32 and not writes:
+                return value.double()
             return torch.float64 if value is torch.float32 else value
 
         function = Tensor.double if function is Tensor.float else function
-        return function(*map(widened, arguments), **{key: widened(value) for key, value in (keywords or {}).items()})
-
-
-@contextmanager
-def in_float64() -> Iterator[None]:
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _InFloat64():
-            yield
-    finally:
-        torch.set_default_dtype(torch.float32)
+        return function(*map(widened, arguments), **{key: widened(value) for key, value in keywords.items()})
 
 
 def _construct(source: str, settings: dict[str, Any]) -> nn.Module:
@@ -94,7 +93,7 @@ def seeded(row: Architecture, device: str, layers: int = 0) -> Adapter:
     network.requires_grad_(False)
     if layers and KIND_OF[row.name] != "depth":  # whose decoders read particular layers
         _shorten(network, layers)
-    few = {size: min(count, 2) if size == "batch" else count for size, count in row.sizes.items()}
+    few = {size: min(count, 8) if size == "batch" else count for size, count in row.sizes.items()}
     seed(network.to(device), lambda: tensors(row, device, torch.float32, few, seed=1), row.gain)
     return network
 

@@ -21,7 +21,7 @@ class Architecture:
     inputs: tuple[Input, ...]
     sizes: Sizes  # at which the open sizes are timed
     exporter: str  # of the float16 file
-    gain: float  # of the weights. Below 1 where residual sums without norms would grow
+    gain: float  # of the weights. Below 1 where a network would otherwise be chaotic, or its sums grow
 
 
 def _row(
@@ -73,7 +73,7 @@ KINDS = {
         _row("efficientnet_b0", "timm.efficientnet_b0", _image("batch=64", 224)),
         _row("shufflenet_v2", "torchvision.shufflenet_v2_x1_0", _image(1, 224), by=TS),
         _row("inception_v3", "timm.inception_v3", _image(1, 299), by=TS),
-        _row("convmixer", "timm.convmixer_1024_20_ks9_p14", _image("batch=8", 224)),
+        _row("convmixer", "timm.convmixer_1024_20_ks9_p14", _image("batch=8", 224), gain=0.3),
     ],
     "windowed": [
         _row("swin_tiny", "timm.swin_tiny_patch4_window7_224", _image(1, 224), by=TS),
