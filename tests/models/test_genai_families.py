@@ -24,7 +24,13 @@ COMMON = {
     "eos_token_id": 1,
     "pad_token_id": 1,
 }
-GEMMA = {"query_pre_attn_scalar": 32, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+# The builder rounds the square root of the hidden size to two decimals.
+GEMMA = {
+    "hidden_size": 64,
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_key_head_dim": 16,
