@@ -7,6 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.support.harness import gpu_backends, make_model, node, on_backend, port, save, succeeded, write_data_set
+from tests.support.lavapipe import needs_lavapipe, passes
 from tests.support.one_node import (
     Call,
     Weight,
@@ -215,3 +216,34 @@ def test_experts_stay_quantised(backend, prepacked, tmp_path):
     model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
     save(model, tmp_path / "model.onnx")
     assert plan_of(backend, tmp_path)["weight_bytes"] < 1.1 * sum(x.nbytes for x in call.weights.values())
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_90", *gpu_backends()])
+def test_weights_dequantised_after_the_gather_stay_quantised(backend, tmp_path):
+    x, indices = normal(3, 1, 128), np.int32([3, 0, 3])
+    weights = {"codes": integers(np.int8, EXPERTS, 128, 128), "scales": positive(EXPERTS, 128, 1, scale=1e-3)}
+    nodes = [
+        *(node("Gather", [name, "indices"], [f"own_{name}"]) for name in weights),
+        node("Cast", ["own_codes"], ["values"], to=TensorProto.FLOAT),
+        node("Mul", ["values", "own_scales"], ["rows"]),
+        node("Transpose", ["rows"], ["w"], perm=[0, 2, 1]),
+        node("MatMul", ["x", "w"], ["y"]),
+    ]
+    y = x @ (weights["codes"] * weights["scales"])[indices].swapaxes(1, 2)
+    save(
+        make_model(nodes, [port("x", x), port("indices", indices)], [port("y", y)], weights, 21),
+        tmp_path / "model.onnx",
+    )
+    write_data_set(tmp_path, [x, indices], [y])
+    assert succeeded(on_backend(backend, "test", tmp_path, "--atol=2e-5")).endswith("1 passed, 0 failed\n")
+    plan = plan_of(backend, tmp_path)
+    assert plan["weight_bytes"] + plan["arena_bytes"] < 1.2 * weights["codes"].nbytes
+
+
+@needs_lavapipe
+@pytest.mark.full
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_experts_on_vulkan(tokens, tmp_path):
+    quantized(tokens, 4, 32, zero_points=True).check(tmp_path, "cpu", False)
+    passes(tmp_path, "--atol=2e-5")
+    passes(tmp_path, "--precision=fp16", "--atol=2e-2")

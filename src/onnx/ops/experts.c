@@ -15,10 +15,11 @@ enum { QMOE_ZERO_POINTS = 11, QMOE_ROUTER_WEIGHTS = 14, QMOE_GLOBAL_SCALES };
 static Node *selected_products(Node *x, Node *w, Node *bias, Node *groups) {
   Shape shape = SHAPE(node_dim(groups, 0), node_dim(groups, 1), node_dim(w, 2));
   Node *y;
-  if (w->is_constant || dim_decide_lt(shape_count(&groups->shape), node_dim(w, 0))) {
+  bool is_read_in_place = w->is_constant && dtype_widened(w->type) == DT_F32;
+  if (is_read_in_place || dim_decide_lt(shape_count(&groups->shape), node_dim(w, 0))) {
     y = g_reshape(g_matmul(insert_axis(x, 2), take(w, 0, groups)), shape);
   } else {
-    // Weights that are inputs would be copied for each row, so every group multiplies every row instead.
+    // The weights would be copied for each row, so every group multiplies every row instead.
     Shape axes = graph_axes(x->graph, 3);
     Shape at = SHAPE(dim_const(0), axes.dims[0], dim_is(node_dim(x, 1), 1) ? dim_const(0) : axes.dims[1], axes.dims[2]);
     Node *all = g_matmul(g_reshape(x, SHAPE(shape_product(&x->shape, 0, 2), node_dim(x, 2))), w);
