@@ -162,7 +162,7 @@ static UpdatedCache update_cache(Op *op, int which, Node *fresh, const SequenceP
   Node *cache = in_cache(op, which, fresh);
   require_indices_within(cache, 2, fresh);
   Dim count = node_dim(fresh, 2), held = node_dim(cache, 2);
-  Dim room = dim_decide_le(held, step->total) ? step->total : held;
+  Dim room = dim_decide_lt(held, step->total) ? step->total : held;
   Sharing sharing = in_sharing(op, PAST + which);
   if (step->is_prompt && step->has_keys && sharing != SHARED_DENSE)
     return (UpdatedCache){with_length(fresh, 2, room), fresh};
