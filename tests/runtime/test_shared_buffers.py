@@ -130,7 +130,7 @@ def check_chat_model(folder, provider, **options):
             binding.bind_ortvalue_output(name.replace("past_key_values", "present"), cache)
         for tokens in (3, 1, 1):
             held += tokens
-            ids, mask = RANDOM.integers(0, 16, (1, tokens)), np.int64([np.arange(held if grows else 8) < held])
+            ids, mask = RANDOM.integers(0, 16, (1, tokens)), np.int64([np.arange(held if grows else 16) < held])
             for name, array in ("input_ids", ids), ("attention_mask", mask):
                 value = values.setdefault((name, array.shape), session.empty(array.shape, np.int64))
                 value.update_inplace(array)

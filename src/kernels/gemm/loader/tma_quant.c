@@ -21,10 +21,9 @@ int weight_stage_bytes(const GemmProblem *problem, int columns) {
   return (int)round_up(loaded_bytes(problem, columns), STAGE_ALIGNMENT);
 }
 
-static int table_map(const GemmProblem *problem, const Buffer *table) {
+int block_table_map(const GemmProblem *problem, const Buffer *table, int blocks, int columns) {
   int64_t panel = problem->step->gemm.b.quant.block_count * GPU_SCALE_PANEL;
-  KirTensorMap code = {
-      .rank = 2, .box = {weight_tile_blocks(problem) * GPU_SCALE_PANEL, problem->config.tile_n / GPU_SCALE_PANEL}};
+  KirTensorMap code = {.rank = 2, .box = {blocks * GPU_SCALE_PANEL, columns / GPU_SCALE_PANEL}};
   LaunchMap launch = {.sizes = {dim_const(panel), dim_ceil_div(gemm_b_columns(problem), dim_const(GPU_SCALE_PANEL))},
                       .stride_bytes = {[1] = dim_const(panel * dtype_size(table->type))}};
   int map = gen_tensor_map(problem->gen, table, dim_const(0), code, launch);
@@ -41,8 +40,9 @@ QuantTmaLoader quant_tma_loader_create(const GemmProblem *problem) {
   LaunchMap launch = {.sizes = {b->column_stride, gemm_b_columns(problem)},
                       .stride_bytes = {[1] = dim_times(b->column_stride, 4)}};
   loader.words = gen_tensor_map(problem->gen, b->buffer, b->offset, code, launch);
-  loader.scales = table_map(problem, b->quant.scales);
-  if (b->quant.zero_points) loader.zeros = table_map(problem, b->quant.zero_points);
+  loader.scales = block_table_map(problem, b->quant.scales, weight_tile_blocks(problem), config->tile_n);
+  if (b->quant.zero_points)
+    loader.zeros = block_table_map(problem, b->quant.zero_points, weight_tile_blocks(problem), config->tile_n);
   loader.first = k_shared(problem->gen->k, config->wgmma_quant.weight_stages * loader.stage_bytes, STAGE_ALIGNMENT);
   return loader;
 }

@@ -36,6 +36,9 @@ static inline int64_t weight_tile_count(const GemmProblem *problem, const TileCo
 }
 int weight_stage_bytes(const GemmProblem *problem, int columns);
 
+// Declares a tensor map of scales or zero points, whose box is [panel, block, GPU_SCALE_PANEL columns].
+int block_table_map(const GemmProblem *problem, const Buffer *table, int blocks, int columns);
+
 QuantTmaLoader quant_tma_loader_create(const GemmProblem *problem); // the caller declares its mbarriers
 void quant_tma_loader_issue(const QuantTmaLoader *loader, const TileOrigin *tile, Val weight_tile, Val iteration);
 

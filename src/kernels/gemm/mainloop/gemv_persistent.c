@@ -1,114 +1,201 @@
-// The GEMV for cards with dependent launch. Their kernels overlap only if all take the largest shared memory carveout,
-// which leaves too little L1 for loads into registers to keep memory busy. Here weights come by cp.async instead:
+// The GEMV for cards with TMA and dependent launch. Their kernels overlap only if all take the largest shared memory
+// carveout, which leaves too little L1 for loads into registers to keep memory busy. So the weights take another way:
 //
-//     global memory --cp.async--> ring of iterations in shared memory --> registers --> mma
+//     global memory --TMA--> ring of iterations in shared memory --> registers --> mma
 //
-// Each thread reads back only what it has copied, so the ring needs no barrier. It is filled before the wait for the
-// previous kernel, and several kernels' rings fit on an SM, so memory stays busy while the short kernels of a token
-// run. There is at most one workgroup for each SM. It runs the prologue once, and then takes a tile of columns in each
-// round.
+// The ring is filled before the wait for the previous kernel, and several kernels' rings fit on an SM, so memory stays
+// busy while the short kernels of a token run. There is at most one workgroup for each SM. It runs the prologue once,
+// and then takes a tile of columns in each round.
+//
+// A slot of the ring holds [k-tile, column, 128 bytes] with the 128-byte swizzle, then the scales and any zero points.
+// A k-tile makes two steps. One has its vectors 0, 1, 4 and 5 and the other the rest, so reads have no bank conflicts.
+#include "kernels/gemm/loader/tma_quant.h"
 #include "kernels/gemm/mainloop/gemv_tile.h"
+#include "kernels/primitives/mbarrier.h"
 
-enum { MAX_RING_BYTES = 64 << 10, MAX_STAGED_BYTES = 33 << 10, MIN_DEPTH = 2 };
+enum { MAX_RING_BYTES = 74 << 10, MAX_STAGED_BYTES = 33 << 10, SLOT_ALIGNMENT = 1024, MIN_DEPTH = 2 };
+enum { MAX_BOX = 256, BOX_BLOCKS = MAX_BOX / GPU_SCALE_PANEL, SM_THREADS = 1024 };
 
 typedef struct PersistentGemv {
   Gemv gemv;
   int64_t tiles, rounds, groups;
-  int depth, slot_bytes, ring_byte; // a slot of the ring holds one iteration
+  int k_tiles;                      // in an iteration
+  int box_blocks, boxes, box_bytes; // each table comes in boxes of [warp along N, block, 16 columns]
+  int depth, slot_bytes, ring_byte;
+  int maps[3]; // of the weights, scales and zero points
+  MbarrierRing full;
 } PersistentGemv;
-
-// Of one thread.
-static int step_bytes(const Gemv *g) {
-  int bytes = 0;
-  for (int i = 0; i < g->part_count; i++) bytes += gemv_part_bytes(g, i);
-  return bytes;
-}
 
 static int ring_budget(const Gemv *g) { return MIN(MAX_RING_BYTES, g->gen->target->sm_shared_bytes / 3); }
 
-static PersistentGemv arranged(Gemv g, int warps_k, int warps_n) {
+static int weight_bytes(const PersistentGemv *p) { return p->k_tiles * gemv_tile_columns(&p->gemv) * K_TILE_BYTES; }
+
+// The byte of a box within a slot. Table 0 holds the scales.
+static int box_byte(const PersistentGemv *p, int table, int box) {
+  return weight_bytes(p) + (table * p->boxes + box) * (int)round_up(p->box_bytes, CACHE_LINE_BYTES);
+}
+
+static PersistentGemv arranged(Gemv g, int warps_k, int warps_n, int stage_count) {
   g.warps_k = warps_k;
   g.warps_n = warps_n;
-  int64_t steps = ceil_div(g.steps, warps_k);
-  bool takes_pairs = steps % 2 == 0 && 2 * gemv_threads(&g) * step_bytes(&g) * MIN(steps / 2, 3) <= ring_budget(&g);
-  g.stage_count = takes_pairs ? 2 : 1;
-  g.iterations = steps / g.stage_count;
-  PersistentGemv p = {.gemv = g, .tiles = ceil_div(dim_specialize(g.problem->n), gemv_tile_columns(&g))};
+  g.stage_count = stage_count;
+  g.iterations = ceil_div(g.steps, (int64_t)warps_k * stage_count);
+  PersistentGemv p = {.gemv = g, .tiles = ceil_div(g.problem->n.constant, gemv_tile_columns(&g))};
   p.rounds = ceil_div(p.tiles, g.gen->target->sm_count);
   p.groups = ceil_div(p.tiles, p.rounds);
-  p.slot_bytes = g.stage_count * gemv_threads(&g) * step_bytes(&g);
-  p.depth = (int)MIN(p.rounds * g.iterations, MAX(ring_budget(&g) / p.slot_bytes, MIN_DEPTH));
+  p.k_tiles = warps_k * stage_count / 2;
+  if (g.quant) {
+    int blocks = (int)ceil_div(gemv_iteration_k(&g), g.quant->block_size);
+    p.box_blocks = MIN(blocks, BOX_BLOCKS);
+    p.boxes = (int)ceil_div(blocks, p.box_blocks);
+    p.box_bytes = p.box_blocks * gemv_tile_columns(&g) * dtype_size(g.problem->type);
+  }
+  p.slot_bytes = (int)round_up(box_byte(&p, gemv_table_count(&g), 0), SLOT_ALIGNMENT);
+  p.depth = (int)MIN(p.rounds * g.iterations, ring_budget(&g) / MAX(p.slot_bytes, 1));
   return p;
 }
 
-// In the time that an SM takes for one step of one warp. A warp's steps follow one another, and a round ends in a
-// barrier and an epilogue, neither of which other warps hide completely.
-static int64_t duration(const PersistentGemv *p) {
-  enum { STEP_LATENCY = 4, ROUND_LATENCY = 12 };
+// An iteration takes whole k-tiles, and either whole blocks or a part of one.
+static bool is_possible(const PersistentGemv *p) {
   const Gemv *g = &p->gemv;
-  return p->rounds * (g->iterations * g->stage_count * (g->warps_k * g->warps_n + STEP_LATENCY) + ROUND_LATENCY);
+  if (g->warps_k * g->stage_count % 2 || p->depth < MIN(MIN_DEPTH, p->rounds * g->iterations)) return false;
+  if (!g->quant || g->quant->block_count == 1) return true;
+  return gemv_iteration_k(g) % g->quant->block_size == 0 || g->quant->block_size % gemv_iteration_k(g) == 0;
+}
+
+// In the time that an SM takes for one step of one warp. Iterations and rounds end in barriers, and a ring of few slots
+// has little in flight while one is being read.
+static int64_t duration(const PersistentGemv *p) {
+  enum { STEP_LATENCY = 2, ITERATION_LATENCY = 3, ROUND_LATENCY = 8, DEEP = 4 };
+  const Gemv *g = &p->gemv;
+  int64_t iteration = g->stage_count * (g->warps_k * g->warps_n + STEP_LATENCY) + ITERATION_LATENCY;
+  int64_t time = p->rounds * (g->iterations * iteration + ROUND_LATENCY);
+  return p->depth < MIN(DEEP, p->rounds * g->iterations) ? time * 3 / 2 : time;
 }
 
 // Dequantising takes more warps to keep up with memory.
 static PersistentGemv arrange(Gemv g) {
   int most = g.quant ? GEMV_MAX_WARPS : GEMV_MAX_WARPS / 2;
-  PersistentGemv best = arranged(g, 1, 1);
-  for (int warps_k = 1; warps_k <= most; warps_k++) {
-    for (int warps_n = 1; warps_k * warps_n <= most; warps_n++) {
-      PersistentGemv other = arranged(g, warps_k, warps_n);
-      if (duration(&other) < duration(&best)) best = other;
+  PersistentGemv best = arranged(g, 1, 1, 2);
+  for (int stage_count = 1; stage_count <= 2; stage_count++) {
+    for (int warps_k = 1; warps_k <= most; warps_k++) {
+      for (int warps_n = 1; warps_k * warps_n <= most; warps_n++) {
+        PersistentGemv other = arranged(g, warps_k, warps_n, stage_count);
+        if (is_possible(&other) && duration(&other) < duration(&best)) best = other;
+      }
     }
   }
   return best;
 }
 
-// A slot is [part, stage, thread]. `position` counts the workgroup's iterations through all its rounds.
-static Val slot_byte(const PersistentGemv *p, Val position, int stage, int part) {
+static Dim column_bytes(const Matrix *b) { return dim_times(b->column_stride, dtype_size(b->buffer->type)); }
+
+static void declare_maps(PersistentGemv *p) {
   const Gemv *g = &p->gemv;
-  KirBuilder *k = g->k;
-  int before = stage * gemv_part_bytes(g, part);
-  for (int i = 0; i < part; i++) before += g->stage_count * gemv_part_bytes(g, i);
-  Val slot = k_times(k, k_modulo(k, position, p->depth), p->slot_bytes);
-  return k_plus(k, k_add(k, slot, k_times(k, k_thread(k), gemv_part_bytes(g, part))),
-                p->ring_byte + before * gemv_threads(g));
+  int size = dtype_size(g->b->buffer->type), columns = gemv_tile_columns(g);
+  KirTensorMap code = {.rank = 3, .box = {K_TILE_BYTES / size, columns, p->k_tiles}, .swizzle_bytes = K_TILE_BYTES};
+  LaunchMap launch = {.sizes = {dim_const(code.box[0]), g->problem->n, dim_const(ceil_div(g->steps, 2))},
+                      .stride_bytes = {[1] = column_bytes(g->b), dim_const(K_TILE_BYTES)}};
+  p->maps[0] = gen_tensor_map(g->gen, g->b->buffer, g->b->offset, code, launch);
+  for (int table = 0; table < gemv_table_count(g); table++)
+    p->maps[1 + table] =
+        block_table_map(g->problem, table ? g->quant->zero_points : g->quant->scales, p->box_blocks, columns);
 }
 
-// Starts the copies of an iteration if there is one at that position, and commits a group either way.
+// `position` counts the workgroup's iterations through all its rounds.
+static Val slot_byte(const PersistentGemv *p, Val position) {
+  KirBuilder *k = p->gemv.k;
+  return k_plus(k, k_times(k, k_modulo(k, position, p->depth), p->slot_bytes), p->ring_byte);
+}
+
+// The first warp has the most to do in the epilogue, so the last one issues the loads.
+static Val is_loader(const Gemv *g) { return k_with(g->k, KIR_EQ, k_thread(g->k), gemv_threads(g) - WARP_SIZE); }
+
+// Loads the iteration at this position, if there is one. TMA fills what lies past K or N with zeros.
 static void fill_slot(const PersistentGemv *p, Val position) {
   const Gemv *g = &p->gemv;
   KirBuilder *k = g->k;
   Val tile = k_add(k, k_group(k, 0), k_times(k, k_over(k, position, g->iterations), p->groups));
+  Val iteration = k_modulo(k, position, g->iterations), slot = slot_byte(p, position);
+  Val barrier = mbarrier_of(&p->full, position);
   k_if(k, k_with(k, KIR_LT, tile, p->tiles));
-  for (int stage = 0; stage < g->stage_count; stage++) {
-    GemvPart parts[GEMV_MAX_PARTS];
-    Val column = k_times(k, tile, gemv_tile_columns(g));
-    Val mask = gemv_locate_step(g, column, k_modulo(k, position, g->iterations), stage, parts);
-    for (int i = 0; i < g->part_count; i++)
-      k_copy_async(k, slot_byte(p, position, stage, i), parts[i].address, parts[i].bytes, mask);
+  mbarrier_expect_tx(&p->full, position, weight_bytes(p) + gemv_table_count(g) * p->boxes * p->box_bytes);
+  k_tma_load(k, (TmaLoad){p->maps[0], slot, barrier,
+                          .coordinates = {k_int(k, 0), k_times(k, tile, gemv_tile_columns(g)),
+                                          k_times(k, iteration, p->k_tiles)}});
+  for (int i = 0; i < gemv_table_count(g) * p->boxes; i++) {
+    int table = i / p->boxes, box = i % p->boxes;
+    Val block = k_plus(k, k_over(k, k_times(k, iteration, gemv_iteration_k(g)), g->quant->block_size),
+                       (int64_t)box * p->box_blocks);
+    k_tma_load(k, (TmaLoad){p->maps[1 + table], k_plus(k, slot, box_byte(p, table, box)), barrier,
+                            .coordinates = {k_times(k, block, GPU_SCALE_PANEL), k_times(k, tile, g->warps_n)}});
   }
   k_end(k);
-  k_do(k, KIR_COPY_COMMIT);
 }
 
-static void multiply_tile(const PersistentGemv *p, Val round) {
+static void start_ring(PersistentGemv *p) {
+  KirBuilder *k = p->gemv.k;
+  p->ring_byte = k_shared(k, p->depth * p->slot_bytes, SLOT_ALIGNMENT);
+  p->full = mbarrier_ring_declare(k, p->depth);
+  declare_maps(p);
+  k_if(k, is_loader(&p->gemv));
+  mbarrier_ring_init(&p->full, 1);
+  k_do(k, KIR_ASYNC_FENCE);
+  for (int position = 0; position < p->depth; position++) fill_slot(p, k_int(k, position));
+  k_end(k);
+  k_do(k, KIR_BARRIER);
+}
+
+static void choose_vectors(Gemv *g) {
+  KirBuilder *k = g->k;
+  Val step = k_times(k, g->warp_k, g->stage_count);
+  Val vector = k_add(k, k_modulo(k, g->quad_lane, 2), k_times(k, k_over(k, g->quad_lane, 2), 4));
+  vector =
+      k_add(k, vector, k_add(k, k_times(k, k_over(k, step, 2), K_TILE_VECTORS), k_times(k, k_modulo(k, step, 2), 2)));
+  g->first_k = k_times(k, vector, g->vector_k);
+  g->stage_k = 2 * g->vector_k;
+}
+
+// Where the thread finds a part of its step, within a slot.
+static Val part_byte(const PersistentGemv *p, int stage, int part) {
+  const Gemv *g = &p->gemv;
+  KirBuilder *k = g->k;
+  Val k_index = k_plus(k, g->first_k, (int64_t)stage * g->stage_k), column = k_times(k, g->column_pair, 2);
+  if (part < 2) {
+    Val vector = k_over(k, k_index, g->vector_k);
+    Val line = k_add(k, k_times(k, k_over(k, vector, K_TILE_VECTORS), gemv_tile_columns(g)),
+                     k_add(k, k_times(k, g->warp_n, GEMV_WARP_COLUMNS), k_plus(k, column, part)));
+    return swizzled_byte(k, line, k_modulo(k, vector, K_TILE_VECTORS));
+  }
+  int table = (part - 2) % gemv_table_count(g);
+  Val block = k_plus(k, k_over(k, k_index, g->quant->block_size), (part - 2) / gemv_table_count(g));
+  Val line = k_add(k, k_times(k, g->warp_n, p->box_blocks), k_modulo(k, block, p->box_blocks));
+  Val byte = k_times(k, k_add(k, k_times(k, line, GPU_SCALE_PANEL), column), dtype_size(g->problem->type));
+  Val box = k_times(k, k_over(k, block, p->box_blocks), box_byte(p, 0, 1) - box_byte(p, 0, 0));
+  return k_plus(k, k_add(k, byte, box), box_byte(p, table, 0));
+}
+
+static void multiply_tile(const PersistentGemv *p, Val round, Val parts[2][GEMV_MAX_PARTS]) {
   const Gemv *g = &p->gemv;
   KirBuilder *k = g->k;
   gemv_clear(g);
   Val iteration = g->iterations > 1 ? k_for(k, k_int(k, 0), k_int(k, g->iterations), k_int(k, 1)) : k_int(k, 0);
   Val position = k_add(k, k_times(k, round, g->iterations), iteration);
-  k_effect(k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = p->depth - 1));
+  mbarrier_wait(&p->full, position);
+  GemvStep steps[2];
   for (int stage = 0; stage < g->stage_count; stage++) {
-    GemvStep step;
     for (int i = 0; i < g->part_count; i++) {
-      Val words = k_load(k, k_shared_at(slot_byte(p, position, stage, i)), gemv_part_bytes(g, i), 0);
-      for (int word = 0; word < gemv_part_bytes(g, i) / 4; word++) step.words[i][word] = words + word;
+      Val words = k_load(k, k_shared_at(k_add(k, slot_byte(p, position), parts[stage][i])), gemv_part_bytes(g, i), 0);
+      for (int word = 0; word < gemv_part_bytes(g, i) / 4; word++) steps[stage].words[i][word] = words + word;
     }
-    gemv_multiply(g, &step, iteration, stage);
   }
-  if (p->depth < p->rounds * g->iterations)
+  if (p->depth < p->rounds * g->iterations) {
+    k_do(k, KIR_BARRIER);
+    k_if(k, is_loader(g));
     fill_slot(p, k_plus(k, position, p->depth));
-  else
-    k_do(k, KIR_COPY_COMMIT);
+    k_end(k);
+  }
+  for (int stage = 0; stage < g->stage_count; stage++) gemv_multiply(g, &steps[stage], iteration, stage);
   if (g->iterations > 1) k_end(k);
 }
 
@@ -117,8 +204,7 @@ static void stage_input(Gemv *g) {
   KirBuilder *k = g->k;
   int64_t row_vectors = g->problem->k.constant / g->problem->vector_length, count = g->rows * row_vectors;
   // Neighbouring rows are read together, so they start in different banks.
-  int64_t pitch =
-      round_up(row_vectors * VECTOR_BYTES, CACHE_LINE_BYTES) + (int64_t)(g->quant ? 1 : GEMV_QUAD) * VECTOR_BYTES;
+  int64_t pitch = round_up(row_vectors * VECTOR_BYTES, CACHE_LINE_BYTES) + (int64_t)(g->quant ? 1 : 2) * VECTOR_BYTES;
   if (g->rows * pitch > MIN(MAX_STAGED_BYTES, ring_budget(g))) return;
   g->a_pitch = (int)pitch;
   g->a_byte = k_shared(k, g->rows * g->a_pitch, CACHE_LINE_BYTES);
@@ -140,14 +226,18 @@ static void stage_input(Gemv *g) {
   k_do(k, KIR_BARRIER);
 }
 
+// The tensor map sees a column as whole k-tiles.
 static bool accepts(const GemmProblem *problem) {
-  if (!problem->gen->target->has_dependent_launch || !dim_is(problem->batch, 1) || !dim_is_const(problem->n))
+  const Target *target = problem->gen->target;
+  const Matrix *b = &problem->step->gemm.b;
+  if (!target->has_dependent_launch || !target->has_tma || !target->has_mbarriers || gemm_is_indexed(problem))
     return false;
-  if (gemm_is_indexed(problem)) return false;
-  if (problem->step->prologue) return true;
-  int limit = gemv_row_limit(problem);
+  int limit = problem->step->prologue ? 1 : gemv_row_limit(problem);
+  if (!limit || !dim_is(problem->batch, 1) || !dim_is_const(problem->n) ||
+      !dim_proves_multiple(column_bytes(b), K_TILE_BYTES))
+    return false;
   if (gemm_streams_weights(problem)) limit = MIN(limit, FRAGMENT_COLUMNS);
-  return limit && dim_decide_le(problem->m, dim_const(limit));
+  return dim_decide_le(problem->m, dim_const(limit));
 }
 
 static void generate(const GemmProblem *problem) {
@@ -155,12 +245,15 @@ static void generate(const GemmProblem *problem) {
   Gemv *g = &p.gemv;
   gemv_begin(g, "_persistent", dim_const(p.groups));
   KirBuilder *k = g->k;
-  kir_kernel(k)->groups_per_sm = MAX(1024 / gemv_threads(g), 2);
-  p.ring_byte = k_shared(k, p.depth * p.slot_bytes, CACHE_LINE_BYTES);
-  // With one barrier in a round, a warp may be a round ahead of another, so rounds take turns between two buffers.
+  kir_kernel(k)->groups_per_sm = MAX(SM_THREADS / gemv_threads(g) / (g->rows > FRAGMENT_COLUMNS ? 2 : 1), 1);
+  choose_vectors(g);
+  start_ring(&p);
+  // A warp may be a round ahead of another, so rounds take turns between two buffers.
   int partials_byte = k_shared(k, (int)MIN(p.rounds, 2) * gemv_partials_bytes(g), VECTOR_BYTES);
+  Val parts[2][GEMV_MAX_PARTS];
+  for (int stage = 0; stage < g->stage_count; stage++)
+    for (int i = 0; i < g->part_count; i++) parts[stage][i] = part_byte(&p, stage, i);
   g->tile = (TileOrigin){k_int(k, 0), k_int(k, 0), .column = k_times(k, k_group(k, 0), gemv_tile_columns(g))};
-  for (int position = 0; position < p.depth; position++) fill_slot(&p, k_int(k, position));
   Epilogue epilogue = epilogue_create(problem, 1);
   if (p.rounds == 1) gemv_preload(g, &epilogue, PRELOAD_WEIGHTS);
   struct RowReducer *prologue = problem->step->prologue ? prologue_prepare(g->gen) : NULL;
@@ -178,7 +271,7 @@ static void generate(const GemmProblem *problem) {
     g->tile.column = k_times(k, tile, gemv_tile_columns(g));
     gemv_preload(g, &epilogue, PRELOAD_ALL);
   }
-  multiply_tile(&p, round);
+  multiply_tile(&p, round, parts);
   gemv_finish(g, &epilogue, k_plus(k, k_times(k, k_modulo(k, round, 2), gemv_partials_bytes(g)), partials_byte));
   if (p.rounds > 1) k_end(k);
 }

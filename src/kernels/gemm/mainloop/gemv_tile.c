@@ -26,8 +26,6 @@ static int row_capacity(const GemmProblem *problem) {
   return capacity;
 }
 
-static int table_count(const Gemv *g) { return g->quant->zero_points ? 2 : 1; }
-
 Gemv gemv_create(const GemmProblem *problem) {
   Gemv g = {problem,
             problem->gen,
@@ -41,13 +39,21 @@ Gemv gemv_create(const GemmProblem *problem) {
   if (g.b->quant.bits) {
     g.quant = &g.b->quant;
     g.vector_k = QUANT_VECTOR_BITS / g.quant->bits;
-    g.part_count += (int)ceil_div(g.vector_k, g.quant->block_size) * table_count(&g);
+    g.part_count += (int)ceil_div(g.vector_k, g.quant->block_size) * gemv_table_count(&g);
   }
   g.steps = ceil_div(problem->k.constant, (int64_t)GEMV_QUAD * g.vector_k);
   return g;
 }
 
+// A single row fills only one of the 8 columns of the B operand, and a vector of quantised weights takes several MMAs
+// with a piece of that row each. So the pieces lie side by side in B, which needs one load in place of several. Each
+// piece has accumulators of its own, in which only its column counts. Returns 1 where this does not apply.
+static int piece_count(const Gemv *g) {
+  return g->uses_mma && g->rows == 1 ? g->vector_k / g->problem->vector_length : 1;
+}
+
 static int accumulator_count(const Gemv *g) {
+  if (piece_count(g) > 1) return 4 * piece_count(g);
   return g->uses_mma ? 4 * (int)ceil_div(g->rows, FRAGMENT_COLUMNS) : 2 * g->rows;
 }
 
@@ -65,6 +71,7 @@ void gemv_begin(Gemv *g, const char *family, Dim workgroups) {
   g->column_pair = k_over(k, k_modulo(k, k_thread(k), WARP_SIZE), GEMV_QUAD);
   Val vector = k_add(k, k_times(k, g->warp_k, (int64_t)GEMV_QUAD * g->stage_count), g->quad_lane);
   g->first_k = k_times(k, vector, g->vector_k);
+  g->stage_k = GEMV_QUAD * g->vector_k;
   g->acc = k_variables(k, KIR_F32, accumulator_count(g));
 }
 
@@ -75,14 +82,14 @@ void gemv_clear(const Gemv *g) {
 // A warp's stages are adjacent along K, so that they share cache lines, which limit how many loads can be in flight.
 static Val k_index_of(const Gemv *g, Val iteration, int stage) {
   Val start = k_add(g->k, g->first_k, k_times(g->k, iteration, gemv_iteration_k(g)));
-  return k_plus(g->k, start, (int64_t)stage * GEMV_QUAD * g->vector_k);
+  return k_plus(g->k, start, (int64_t)stage * g->stage_k);
 }
 
 // The mask for the end of K, or no value where the whole step lies within K.
 static Val within_k(const Gemv *g, Val iteration, int stage, Val k_index) {
   int64_t number = g->iterations - 1;
   k_is_const(g->k, iteration, &number);
-  int64_t end = (number + 1) * gemv_iteration_k(g) - (int64_t)(g->stage_count - 1 - stage) * GEMV_QUAD * g->vector_k;
+  int64_t end = (number + 1) * gemv_iteration_k(g) - (int64_t)(g->stage_count - 1 - stage) * g->stage_k;
   return end <= g->problem->k.constant ? 0 : gen_below(g->gen, k_index, g->problem->k, 0);
 }
 
@@ -126,8 +133,9 @@ Val gemv_locate_step(const Gemv *g, Val column, Val iteration, int stage, GemvPa
   for (int side = 0; side < 2; side++) parts[side].address = gemv_weights_at(g, k_plus(k, column, side), k_index);
   for (int i = 0; i < g->part_count - 2; i++) {
     Val index = block_scale_index(k, g->quant, gemm_b_column(k, &g->tile, column),
-                                  k_plus(k, k_index, i / table_count(g) * g->quant->block_size));
-    parts[2 + i].address = gen_element(g->gen, i % table_count(g) ? g->quant->zero_points : g->quant->scales, index);
+                                  k_plus(k, k_index, i / gemv_table_count(g) * g->quant->block_size));
+    parts[2 + i].address =
+        gen_element(g->gen, i % gemv_table_count(g) ? g->quant->zero_points : g->quant->scales, index);
   }
   for (int i = 0; i < g->part_count; i++) parts[i].bytes = gemv_part_bytes(g, i);
   return within_k(g, iteration, stage, k_index);
@@ -143,7 +151,7 @@ static void take_weights(const Gemv *g, const GemvStep *step, int side, int firs
     return;
   }
   int bits = g->quant->bits, vector_length = g->problem->vector_length, count = MIN(vector_length, 32 / bits);
-  int part = 2 + (int)(first / g->quant->block_size) * table_count(g);
+  int part = 2 + (int)(first / g->quant->block_size) * gemv_table_count(g);
   bool is_wide = g->problem->type == DT_F32;
   BlockScale scale = {.scales = step->words[part][is_wide ? side : 0], .position = is_wide ? 0 : side};
   if (g->quant->zero_points) scale.zeros = step->words[part + 1][is_wide ? side : 0];
@@ -166,13 +174,15 @@ static Val load_row(const Gemv *g, Val row, Val k_index, Val mask) {
   return k_load(k, k_shared_at(k_plus(k, byte, g->a_byte)), VECTOR_BYTES, mask);
 }
 
+static void add_products(const Gemv *g, Var acc, const Val *left, const Val *right, Val x) {
+  for (int i = 0; i < GEMV_VECTOR_WORDS; i += 2)
+    warp_mma(g->k, acc, g->problem->type, (Val[]){left[i], right[i], left[i + 1], right[i + 1]},
+             (Val[]){x + i, x + i + 1});
+}
+
 static void multiply_with_mma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
-  for (int row = 0; row < g->rows; row += FRAGMENT_COLUMNS) {
-    Val x = load_row(g, k_plus(g->k, g->column_pair, row), k_index, mask);
-    for (int i = 0; i < GEMV_VECTOR_WORDS; i += 2)
-      warp_mma(g->k, g->acc + row / 2, g->problem->type, (Val[]){left[i], right[i], left[i + 1], right[i + 1]},
-               (Val[]){x + i, x + i + 1});
-  }
+  for (int row = 0; row < g->rows; row += FRAGMENT_COLUMNS)
+    add_products(g, g->acc + row / 2, left, right, load_row(g, k_plus(g->k, g->column_pair, row), k_index, mask));
 }
 
 static void multiply_with_fma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
@@ -191,7 +201,39 @@ static void multiply_with_fma(const Gemv *g, const Val *left, const Val *right, 
   }
 }
 
+static void multiply_pieces(const Gemv *g, const GemvStep *step, Val iteration, int stage) {
+  KirBuilder *k = g->k;
+  int length = g->problem->vector_length;
+  Val k_index =
+      k_add(k, k_index_of(g, iteration, stage), k_times(k, k_modulo(k, g->column_pair, piece_count(g)), length));
+  Val x = load_row(g, k_int(k, 0), k_index, within_k(g, iteration, stage, k_index));
+  for (int piece = 0; piece < piece_count(g); piece++) {
+    Val left[GEMV_VECTOR_WORDS], right[GEMV_VECTOR_WORDS];
+    take_weights(g, step, 0, piece * length, left);
+    take_weights(g, step, 1, piece * length, right);
+    add_products(g, g->acc + 4 * piece, left, right, x);
+  }
+}
+
+// Leaves the sum of the pieces where a single row's result belongs.
+static void add_pieces(const Gemv *g) {
+  KirBuilder *k = g->k;
+  for (int side = 0; side < 2; side++) {
+    Val sum = 0;
+    for (int piece = 0; piece < piece_count(g); piece += 2) {
+      Var even = g->acc + 4 * piece + 2 * side;
+      Val pair = k_add(k, k_get(k, even), k_get(k, even + 4 + 1));
+      sum = piece ? k_add(k, sum, k_shuffle_xor(k, pair, piece / 2)) : pair;
+    }
+    k_set(k, g->acc + 2 * side, sum);
+  }
+}
+
 void gemv_multiply(const Gemv *g, const GemvStep *step, Val iteration, int stage) {
+  if (piece_count(g) > 1) {
+    multiply_pieces(g, step, iteration, stage);
+    return;
+  }
   for (int first = 0; first < g->vector_k; first += g->problem->vector_length) {
     Val left[GEMV_VECTOR_WORDS], right[GEMV_VECTOR_WORDS],
         k_index = k_plus(g->k, k_index_of(g, iteration, stage), first);
@@ -216,6 +258,7 @@ static void share_pair(const Gemv *g, Val start, Val row, const Val *pair, Val m
 
 static void share_accumulators(const Gemv *g, Val start) {
   KirBuilder *k = g->k;
+  if (piece_count(g) > 1) add_pieces(g);
   for (int i = 0; i < (g->uses_mma ? MIN(g->rows, 2 * (int)ceil_div(g->rows, FRAGMENT_COLUMNS)) : g->rows); i++) {
     Val pair[2];
     for (int side = 0; side < 2; side++) {

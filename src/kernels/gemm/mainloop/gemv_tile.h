@@ -47,7 +47,8 @@ typedef struct Gemv {
 
   TileOrigin tile;                            // the workgroup's present one
   Val warp_k, warp_n, quad_lane, column_pair; // the last two are lane % 4 and lane / 4, as drawn above
-  Val first_k;
+  Val first_k;                                // of the thread's vector in the first stage
+  int stage_k;                                // from there to its vector in the next
   Var acc;
   int a_byte, a_pitch; // of a copy of A in shared memory, if the pitch is not 0
 } Gemv;
@@ -59,6 +60,7 @@ void gemv_begin(Gemv *g, const char *family, Dim workgroups);
 static inline int gemv_threads(const Gemv *g) { return g->warps_k * g->warps_n * WARP_SIZE; }
 static inline int gemv_tile_columns(const Gemv *g) { return g->warps_n * GEMV_WARP_COLUMNS; }
 static inline int gemv_iteration_k(const Gemv *g) { return g->stage_count * g->warps_k * GEMV_QUAD * g->vector_k; }
+static inline int gemv_table_count(const Gemv *g) { return !g->quant ? 0 : g->quant->zero_points ? 2 : 1; }
 int gemv_part_bytes(const Gemv *g, int part);
 
 KirAddress gemv_weights_at(const Gemv *g, Val column, Val k_index);
