@@ -121,7 +121,7 @@ static Binding bind_own_memory(const Tuner *tuner) {
   }
   for (int i = 0; i < plan->buffers.count; i++)
     if (plan->buffers.items[i]->alias) buffers[i] = buffers[plan->buffers.items[i]->alias->id];
-  return (Binding){sizes, buffers};
+  return (Binding){.sizes = sizes, .buffers = buffers};
 }
 
 // Whatever is generated from the copy lives in the search's arena.

@@ -18,6 +18,7 @@ typedef struct Recording Recording; // a program bound to sizes and memory
 typedef struct Binding {
   const int64_t *sizes;  // for dim_evaluate
   const Memory *buffers; // one for each of plan->buffers
+  Progress progress;     // a replay tells it of each trip of a loop, and fails if it cancels
 } Binding;
 
 typedef struct KernelInfo {

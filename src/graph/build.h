@@ -45,7 +45,8 @@ Node *g_scatter(Node *target, Node *updates, Shape at, Node *const *indices, Map
 
 Node *g_reduce(MapOp op, Node *x, unsigned axes);
 Node *g_scan(MapOp op, Node *x);
-Node *g_sort_runs(Node *x, SortRule rule);
+Node *g_partial_sort(Node *x, SortRule rule, Dim count); // only the first `count` positions of each row
+static inline Node *g_sort_runs(Node *x, SortRule rule) { return g_partial_sort(x, rule, node_dim(x, -1)); }
 static inline Node *g_sort(Node *x, bool descending) { return g_sort_runs(x, (SortRule){descending, 1}); }
 Node *g_softmax(Node *x, int axis);
 
@@ -58,7 +59,7 @@ Node *g_attention(Node *q, Node *k, Node *v, Node *bias, AttentionRule rule); //
 Node *g_attention_of(AttentionInputs inputs, AttentionRule rule);
 
 Node *g_rebuild(const Node *node, Node *const *inputs); // the same primitive on other inputs
-// A matmul, conv or attention in simpler primitives: its fallback and its test oracle.
+// A matmul, conv, attention or recurrent cell in simpler primitives: its fallback and its test oracle.
 Node *g_decompose(const Node *node);
 
 #endif

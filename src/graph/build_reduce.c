@@ -42,12 +42,15 @@ Node *g_scan(MapOp op, Node *x) {
                              .reduce = {op, 0}});
 }
 
-Node *g_sort_runs(Node *x, SortRule rule) {
-  if (has_trivial_lines(x)) return zeros(x->graph, DT_I64, x->shape);
+Node *g_partial_sort(Node *x, SortRule rule, Dim count) {
+  bool is_trivial = has_trivial_lines(x);
+  Shape shape = x->shape;
+  shape.dims[shape.rank - 1] = count;
+  if (is_trivial || is_empty_shape(x->graph, &shape)) return zeros(x->graph, DT_I64, shape);
   return node_intern(&(Node){.graph = x->graph,
                              .prim = PRIM_SORT,
                              .type = DT_I64,
-                             .shape = x->shape,
+                             .shape = shape,
                              .input_count = 1,
                              .inputs = &x,
                              .sort = rule});

@@ -1,4 +1,5 @@
 // Decomposes matmuls, convs and attention into simpler primitives.
+#include "graph/cell.h"
 #include "graph/node.h"
 
 static Node *with_unit_axis(Node *x, int axis) {
@@ -60,6 +61,7 @@ static Node *decompose_conv(const Node *conv) {
 Node *g_decompose(const Node *node) {
   if (node->prim == PRIM_MATMUL) return decompose_contract(node);
   if (node->prim == PRIM_CONV) return conv_is_depthwise(node) ? decompose_depthwise(node) : decompose_conv(node);
+  if (node->prim == PRIM_RECURRENT) return recurrent_decompose(node);
   CHECK(node->prim == PRIM_ATTENTION);
   AttentionInputs inputs = attention_inputs(node, node->inputs);
   return attention_in_stages(&inputs, &node->attention).output;

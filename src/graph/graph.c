@@ -105,6 +105,13 @@ static Node *rebuild_indexed(const Node *node, Node *const *inputs) {
   return g_scatter(inputs[0], inputs[1], node->indexed.at, indices, node->indexed.combine);
 }
 
+// For primitives that have nothing to simplify.
+static Node *with_inputs(const Node *node, Node *const *inputs) {
+  Node draft = *node;
+  draft.inputs = (Node **)inputs;
+  return node_intern(&draft);
+}
+
 Node *g_rebuild(const Node *node, Node *const *inputs) {
   switch (node->prim) {
   case PRIM_MAP: return rebuild_map(node, inputs);
@@ -114,10 +121,10 @@ Node *g_rebuild(const Node *node, Node *const *inputs) {
   case PRIM_SCATTER: return rebuild_indexed(node, inputs);
   case PRIM_REDUCE: return g_reduce(node->reduce.op, inputs[0], node->reduce.axes);
   case PRIM_SCAN: return g_scan(node->reduce.op, inputs[0]);
-  case PRIM_SORT: return g_sort_runs(inputs[0], node->sort);
+  case PRIM_SORT: return g_partial_sort(inputs[0], node->sort, node_dim(node, -1));
   case PRIM_MATMUL: return g_batched_matmul(inputs[0], inputs[1]);
   case PRIM_CONV: return g_conv(inputs[0], inputs[1], node->conv, &node->shape.dims[1]);
   case PRIM_ATTENTION: return g_attention_of(attention_inputs(node, inputs), node->attention);
-  default: return (Node *)node;
+  default: return node->input_count ? with_inputs(node, inputs) : (Node *)node;
   }
 }

@@ -26,16 +26,50 @@ typedef enum Prim {
   PRIM_SCATTER,   // (target, updates, indices...); the indices have the shape of the updates
   PRIM_REDUCE,    // reduced axes stay, with size 1
   PRIM_SCAN,      // inclusive, along the last axis
-  PRIM_SORT,      // int64: the positions that sort the last axis, stably, with NaN as the largest value
+  PRIM_SORT,      // int64: the first positions of the last axis in a stable sort, with NaN as the largest value
   PRIM_MATMUL,    // (a[batch..., M, K], b[batch..., K, N]) -> [batch..., M, N]
   PRIM_CONV,      // (x[N, space..., C], w[O, window..., C / groups]) -> [N, space..., O]
   PRIM_ATTENTION, // (q[B, H, S, D], k[B, H, T, D], v[B, H, T, E][, see AttentionInput]) -> [B, H, S, E]
+  PRIM_RECURRENT, // a whole RNN, GRU or LSTM layer but for the GEMM of its inputs; see cell.h
+  PRIM_CARRIED,   // (initial): a loop's carried value at the start of a trip, or its counter
+  PRIM_LOOP,      // (counter, then each carried value and its value at the end of a trip); has no value of its own
+  PRIM_RESULT,    // (loop, carried): the carried value after the last trip
 } Prim;
+
+// The body of a counted loop; see loop.h. NULL stands for what lies outside all loops.
+typedef struct LoopRegion {
+  const struct LoopRegion *outer;
+  Dim trips; // at least 1
+  int depth;
+} LoopRegion;
+
+// Whether `inner` is the region or is nested in it.
+static inline bool region_contains(const LoopRegion *region, const LoopRegion *inner) {
+  while (inner && inner != region) inner = inner->outer;
+  return inner == region;
+}
+// How often a run repeats the region's steps.
+static inline double region_repeats(const LoopRegion *region, const int64_t *sizes) {
+  double repeats = 1;
+  for (; region; region = region->outer) repeats *= (double)dim_evaluate(region->trips, sizes);
+  return repeats;
+}
+static inline const LoopRegion *region_deeper(const LoopRegion *a, const LoopRegion *b) {
+  return !a || (b && b->depth > a->depth) ? b : a;
+}
 
 typedef struct SortRule {
   bool descending;
   int run; // a power of two: each row consists of runs of this length that are sorted already
 } SortRule;
+
+// RNNs with either activation, a GRU that resets after its product, and an LSTM.
+typedef enum CellKind { CELL_TANH, CELL_RELU, CELL_GRU, CELL_LSTM } CellKind;
+
+typedef struct CellRule {
+  CellKind kind;
+  bool is_reversed; // of the first direction; a second always is
+} CellRule;
 
 typedef enum ViewKind {
   VIEW_RESHAPE,
@@ -61,20 +95,23 @@ struct Node {
   Shape shape;
   int input_count;
   Node **inputs;
-  const char *origin;   // the ONNX node that it came from, or NULL
-  bool is_constant;     // depends on no input and on no symbolic size
-  bool owns_data;       // of a PRIM_CONSTANT: it lies in the graph's arena
-  bool is_inspected;    // of a PRIM_CONSTANT: see constant_inspect
-  LazyFile *file;       // of a PRIM_CONSTANT: its data must be read through this
-  uint64_t fingerprint; // of a constant node: equal in every graph of one model for the same computation
+  const char *origin;       // the ONNX node that it came from, or NULL
+  bool is_constant;         // depends on no input and on no symbolic size
+  bool owns_data;           // of a PRIM_CONSTANT: it lies in the graph's arena
+  bool is_inspected;        // of a PRIM_CONSTANT: see constant_inspect
+  LazyFile *file;           // of a PRIM_CONSTANT: its data must be read through this
+  uint64_t fingerprint;     // of a constant node: equal in every graph of one model for the same computation
+  const LoopRegion *region; // the innermost loop from whose carried values it is computed
   union {
     int input_index;
+    int slot; // of a PRIM_CARRIED; -1 for the counter
     const void *data;
     Scalar literal;
     Dim iota; // in terms of graph_axis
     MapOp op;
     int concat_axis;
     SortRule sort;
+    CellRule cell;
     ConvWindow conv;
     AttentionRule attention;
     struct {

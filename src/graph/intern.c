@@ -49,7 +49,14 @@ static void describe(NodeKey *description, const Node *node) {
   case PRIM_MAP: add_word(description, node->op); break;
   case PRIM_CONCAT: add_word(description, (uint64_t)node->concat_axis); break;
   case PRIM_SORT: add_word(description, 2 * (int64_t)node->sort.run + node->sort.descending); break;
-  case PRIM_MATMUL: break;
+  case PRIM_MATMUL:
+  case PRIM_LOOP:
+  case PRIM_RESULT: break;
+  case PRIM_RECURRENT: add_word(description, 2 * node->cell.kind + node->cell.is_reversed); break;
+  case PRIM_CARRIED:
+    add_word(description, (uintptr_t)node->region);
+    add_word(description, (uint64_t)node->slot);
+    break;
   case PRIM_VIEW:
     add_word(description, node->view.kind);
     add_shape(description, &node->view.at);
@@ -105,7 +112,8 @@ static uint64_t hash_dim(const Graph *graph, Dim dim, bool *is_constant) {
 }
 
 static void take_fingerprint(Node *node, const NodeKey *description) {
-  bool is_constant = node->prim != PRIM_INPUT;
+  // Constant folding runs no loops.
+  bool is_constant = node->prim != PRIM_INPUT && node->prim != PRIM_CARRIED && node->prim != PRIM_RECURRENT;
   uint64_t hash = 1;
   for (int i = 0; i < node->input_count; i++) {
     is_constant &= node->inputs[i]->is_constant;
@@ -142,6 +150,7 @@ Node *node_intern(const Node *draft) {
   node->origin = graph->origin;
   if (draft->input_count)
     node->inputs = arena_copy(graph->arena, draft->inputs, (size_t)draft->input_count * sizeof(Node *));
+  node->region = find_region(node);
   node->exact_type = find_exact_type(node);
   take_fingerprint(node, &description);
   table_put(graph->arena, &graph->interned, key, length * sizeof *key, node);

@@ -8,6 +8,7 @@
 // A constant's draft does carry a fingerprint: the identity of its data.
 Node *node_intern(const Node *draft);
 DType find_exact_type(const Node *node);
+const LoopRegion *find_region(const Node *node);
 
 // Fails if a size is negative or the count overflows.
 bool is_empty_shape(const Graph *graph, const Shape *shape);

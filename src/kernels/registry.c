@@ -128,6 +128,7 @@ void registry_generate(Gen *gen) {
   case STEP_MATMUL:
   case STEP_CONV: generate_gemm(gen); break;
   case STEP_ATTENTION: generate_attention(gen); break;
+  case STEP_RECURRENT: generate_recurrent(gen); break;
   case STEP_SCAN: generate_scan(gen); break;
   case STEP_SORT: generate_sort(gen); break;
   }

@@ -2,6 +2,7 @@
 #include "passes/pass.h"
 
 void passes_run(Graph *graph, const Target *target, Precision precision, bool optimize) {
+  legalize_cells(graph, target, optimize);
   if (target->lacks_float64) avoid_float64(graph);
   if (optimize) {
     recognize_attention(graph);

@@ -48,7 +48,7 @@ static void note_reads(const Step *step, int position, int *after_last_read) {
 
 static bool has_room(const Bundle *bundle, const Step *step) {
   if (bundle->origin && step->origin && strcmp(bundle->origin, step->origin) != 0) return false;
-  return can_share_launch(bundle->steps[0]) && bundle->count < MAX_BUNDLE &&
+  return can_share_launch(bundle->steps[0]) && bundle->steps[0]->region == step->region && bundle->count < MAX_BUNDLE &&
          bundle->exprs + step->body.exprs.count <= MAX_BUNDLE_EXPRS;
 }
 

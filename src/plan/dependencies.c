@@ -41,6 +41,9 @@ static void visit_step(const Step *step, AccessVisitor visit, void *context) {
     visit_read(step->attention.v.buffer, visit, context);
     for (int i = 0; i < ATTENTION_INPUTS; i++)
       if (step->attention.functions[i]) visit_body(&step->attention.functions[i]->body, visit, context);
+  } else if (step->kind == STEP_RECURRENT) {
+    for (int i = 0; i < CELL_INPUTS; i++) visit_read(step->cell.inputs[i], visit, context);
+    visit(context, (BufferAccess){step->cell.result, ACCESS_FILL});
   } else if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
     visit_read(step->rowwise.source, visit, context);
     visit(context, (BufferAccess){step->rowwise.result, ACCESS_FILL});

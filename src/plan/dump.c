@@ -2,7 +2,7 @@
 #include "plan/plan.h"
 
 const char *step_kind_name(StepKind kind) {
-  static const char *const names[] = {"map", "scatter", "matmul", "conv", "attention", "scan", "sort"};
+  static const char *const names[] = {"map", "scatter", "matmul", "conv", "attention", "scan", "sort", "recurrent"};
   return names[kind];
 }
 
@@ -69,6 +69,10 @@ static void print_step(Text *text, const Step *step) {
   }
   if (step->kind == STEP_ATTENTION)
     print_labelled(text, step->attention.rule.causal ? "causal keys " : "keys ", step->attention.keys);
+  if (step->kind == STEP_RECURRENT) {
+    print_labelled(text, "steps ", step->cell.steps);
+    text_printf(text, " b%d to b%d", step->cell.inputs[CELL_GATES]->id, step->cell.result->id);
+  }
   if (step->kind == STEP_SCAN || step->kind == STEP_SORT)
     text_printf(text, " b%d to b%d", step->rowwise.source->id, step->rowwise.result->id);
   text_printf(text, "\n");
@@ -94,6 +98,10 @@ void plan_dump(Text *text, const Plan *plan) {
     text_printf(text, "\n");
   }
   for (int i = 0; i < plan->steps.count; i++) {
+    for (const LoopRegion *region = plan->steps.items[i]->region; region; region = region->outer) {
+      dim_print(text, region->trips);
+      text_printf(text, " times ");
+    }
     text_printf(text, "step %d: %s", i, step_kind_name(plan->steps.items[i]->kind));
     print_step(text, plan->steps.items[i]);
   }

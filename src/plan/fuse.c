@@ -5,6 +5,7 @@
 static FusionGroup *start_group(Planner *planner, Node *root, const Place *destination) {
   FusionGroup *group = group_over(planner, root, &root->shape);
   group->destination = destination;
+  group->region = region_deeper(root->region, destination->region);
   LIST_PUSH(planner->arena, &planner->groups, group);
   return group;
 }
@@ -44,7 +45,20 @@ static void start_scatter(Planner *planner, const NodeState *state) {
   request_indexed(planner, request, scatter);
   Place target = *state->place;
   target.is_overwritten = true;
+  target.region = scatter->region;
   place_require(planner, scatter->inputs[0], target);
+}
+
+static void want_dense_inputs(Planner *planner, NodeState *state) {
+  const Node *node = state->node;
+  state->dense_inputs = NEW(planner->arena, Buffer *, node->input_count);
+  for (int i = 0; i < node->input_count; i++) {
+    Node *input = node->inputs[i];
+    if (node->prim == PRIM_RECURRENT && i == CELL_BIAS && node->cell.kind != CELL_GRU) continue;
+    state->dense_inputs[i] = node->prim == PRIM_RECURRENT && input->is_constant
+                                 ? weight_buffer(planner, input)
+                                 : place_want(planner, input, input->type, axis_order_row_major())->buffer;
+  }
 }
 
 static void compute_into_place(Planner *planner, NodeState *state) {
@@ -59,8 +73,8 @@ static void compute_into_place(Planner *planner, NodeState *state) {
   }
   FusionGroup *group = start_group(planner, node, state->place);
   group->computes_root = true;
-  if (node->prim == PRIM_SCAN || node->prim == PRIM_SORT) {
-    state->operands[0].copy = place_want(planner, node->inputs[0], node->inputs[0]->type, axis_order_row_major());
+  if (is_unfused(node)) {
+    want_dense_inputs(planner, state);
     return;
   }
   group->anchor = state->anchor;
@@ -69,9 +83,7 @@ static void compute_into_place(Planner *planner, NodeState *state) {
   request_inputs(planner, arena_copy(planner->arena, &root, sizeof root), state);
 }
 
-static bool needs_own_buffer(const Node *node) {
-  return node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_SCATTER;
-}
+static bool needs_own_buffer(const Node *node) { return is_unfused(node) || node->prim == PRIM_SCATTER; }
 
 // A GEMM can read its operand from a slice of a concat, which saves storing it a second time.
 static bool suits_pinned(Planner *planner, const NodeState *state, const Place *place) {
@@ -94,7 +106,9 @@ static const Place *adoptable_place(Planner *planner, const NodeState *state) {
 
 static void decide(Planner *planner, NodeState *state) {
   Node *node = state->node;
-  // Only inputs and aliased outputs have a place before they are decided.
+  if (node->prim == PRIM_LOOP) loop_require_next(planner, node);
+  if (node->prim == PRIM_CARRIED) loop_require_initial(planner, state);
+  // Only inputs, aliased outputs and the values that loops carry have a place before they are decided.
   if (state->place && node->prim == PRIM_CONCAT) want_parts(planner, state);
   if (state->place && node->prim == PRIM_SCATTER) start_scatter(planner, state);
   if (!state->requests.count && !state->wanted.count && !state->is_pinned) return;

@@ -179,6 +179,7 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
   if (node->prim == PRIM_VIEW) return true;
   if (!planner->fuses || state->requests.count > MAX_REQUESTS) return false;
   if (state->sourceless_cost >= 0 || (!planner->plan->target.is_cpu && dequantizes(node))) return true;
+  if (is_loop_invariant(state)) return false;
   if (!has_one_group) return node->prim == PRIM_MAP && recomputing_is_cheaper(planner, state, requested_work(state));
   switch (node->prim) {
   case PRIM_MAP: return fuse_map(planner, state);

@@ -134,6 +134,7 @@ static bool accesses_suit(Planner *planner, const Body *host, const Guest *guest
 }
 
 static bool may_host(const Step *host, const Step *guest) {
+  if (host->region != guest->region) return false;
   // Within one step, nothing orders an overwrite against the reads of other threads.
   if (step_overwrites(host) || step_overwrites(guest)) return false;
   int exprs = host->body.exprs.count + guest->body.exprs.count;

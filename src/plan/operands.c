@@ -114,7 +114,7 @@ static bool try_in_place(Planner *planner, const Node *gemm, int input, const Sh
   DType type = operand_type(planner, gemm, input);
   if (base->prim == PRIM_VIEW || base->prim == PRIM_LITERAL || base->prim == PRIM_IOTA || state->is_weight)
     return false;
-  bool has_fixed_type = state->is_pinned || state->place || base->prim == PRIM_SCAN;
+  bool has_fixed_type = state->is_pinned || state->place || is_unfused(base);
   if (has_fixed_type && state->stored_type != type) return false;
   StridedOperand strided;
   const Place *place = state->place ? state->place : place_in(planner, NULL, &base->shape, state->layout);

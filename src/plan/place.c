@@ -135,7 +135,7 @@ static bool passes_on_halves(const Planner *planner, const Node *node) {
 // Only values downstream of a GEMM are narrowed. Others, such as masks and positions, keep their type.
 DType natural_stored_type(const Planner *planner, const NodeState *state) {
   const Node *node = state->node;
-  if (node->prim == PRIM_INPUT || node->prim == PRIM_SCAN) return node->type;
+  if (node->prim == PRIM_INPUT || is_unfused(node)) return node->type;
   if (planner->plan->target.is_cpu || is_intermediate(state) || may_hold_mask(state)) return dtype_widened(node->type);
   if (passes_on_halves(planner, node)) return node->exact_type;
   return state->follows_gemm && node->prim != PRIM_SCATTER ? narrowed(planner->plan, node->type) : node->type;

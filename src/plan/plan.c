@@ -35,6 +35,7 @@ static void run_phases(Arena *scratch, void *context) {
       LIST_PUSH(scratch, &state_of(planner, request->outputs.items[port])->wanted, place);
   }
   if (request->has_aliases) aliases_place_caches(planner);
+  loops_place_carried(planner);
   fuse_nodes(planner);
   steps_build(planner);
   if (request->has_aliases) aliases_replace_states(planner);
@@ -46,6 +47,7 @@ static void run_phases(Arena *scratch, void *context) {
   }
   plan_find_dependencies(planner->plan, scratch);
   plan_find_lifetimes(planner->plan);
+  loops_extend_lifetimes(planner->plan);
 }
 
 static Plan *create(PlanRequest *request, const Target *target, Precision precision, KernelOptions options) {

@@ -4,7 +4,7 @@
 #define TERCEL_PLAN_PLAN_H
 
 #include "base/progress.h"
-#include "graph/graph.h"
+#include "graph/cell.h"
 #include "plan/kernel_options.h"
 #include "target/target.h"
 
@@ -179,6 +179,7 @@ typedef enum StepKind {
   STEP_ATTENTION, // body axes: batch, head, query, column of V
   STEP_SCAN,
   STEP_SORT,
+  STEP_RECURRENT,
 } StepKind;
 
 // Operands of matmul, conv and attention hold target_operand_type, or the 8-bit types of an integer GEMM. They are
@@ -186,6 +187,8 @@ typedef enum StepKind {
 // multiples of VECTOR_BYTES, and `b` is always K-major unless it is a matmul's and holds halves.
 typedef struct Step {
   StepKind kind;
+  // The innermost loop that repeats it, or NULL. The steps of a loop, with those of its inner loops, are consecutive.
+  const LoopRegion *region;
   LIST(const char *) origins;  // the ONNX nodes fused here, and in the steps bundled with it
   const char *origin;          // the node to name if an index from data is out of range
   bool is_between_gemms;       // its result comes from a GEMM-like step and goes on to another
@@ -206,11 +209,17 @@ typedef struct Step {
     } gemm;
     AttentionDesc attention;
     struct {
-      Buffer *source, *result; // dense [rows, length]
-      Dim rows, length;
+      Buffer *source, *result; // dense [rows, length] and [rows, count]
+      Dim rows, length, count; // only a partial sort has fewer results than elements
       MapOp op;
       SortRule sort;
     } rowwise;
+    struct {
+      Buffer *inputs[CELL_INPUTS], *result; // dense, as graph/cell.h describes them; NULL if unused
+      CellRule rule;
+      Dim steps, batch;
+      int directions, size;
+    } cell;
   };
 } Step;
 

@@ -2,6 +2,7 @@
 //
 //   node_facts.c    finds each node's natural axis order and its position relative to GEMMs and reductions
 //   alias.c         gives outputs the memory of inputs: caches before fusion, and states once there are steps
+//   loops.c         places the carried values of loops; later phases call it for the rest of their work on loops
 //   fuse.c          walks back from the outputs, and stores each node or recomputes it in the groups that request it
 //   steps.c         turns each fusion group into a step
 //   prologue.c      on a GPU, merges the map that produces a GEMV's input into the GEMV
@@ -24,8 +25,9 @@ typedef struct Place {
   Buffer *buffer;
   Dim offset, strides[MAX_RANK];
   AxisOrder layout;
-  bool is_dense;       // covers its whole buffer, without gaps
-  bool is_overwritten; // a later step changes it, so nothing else may read the tensor from here
+  bool is_dense;            // covers its whole buffer, without gaps
+  bool is_overwritten;      // a later step changes it, so nothing else may read the tensor from here
+  const LoopRegion *region; // if a loop overwrites it, so that each trip must fill it again
 } Place;
 
 typedef struct FusionGroup FusionGroup;
@@ -45,6 +47,7 @@ typedef struct ElementRequest {
 struct FusionGroup {
   Node *root;
   Shape root_at;
+  const LoopRegion *region;
   const Place *destination; // NULL for an optional input of attention
   bool computes_root;       // false if it only copies a root that another group stores
   int axis_count;           // in the order of the root's axes, then row axes that a reduction added
@@ -101,6 +104,8 @@ typedef struct NodeState {
   bool is_unrolled;   // of a reduce
   OperandSource operands[3];
   FusionGroup *input_groups[ATTENTION_INPUTS]; // of attention's optional inputs
+  const Place *next_place; // of a carried value: where a trip leaves its next value, unless that is in place
+  Buffer **dense_inputs;   // of a node that is_unfused
 } NodeState;
 
 typedef struct Planner {
@@ -118,6 +123,10 @@ static inline NodeState *state_of(const Planner *planner, const Node *node) {
 }
 static inline bool is_gemm_like(const Node *node) {
   return node->prim == PRIM_MATMUL || node->prim == PRIM_CONV || node->prim == PRIM_ATTENTION;
+}
+// Whether its step has no body, and reads and writes dense buffers of the nodes' own types.
+static inline bool is_unfused(const Node *node) {
+  return node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_RECURRENT;
 }
 static inline bool is_one_to_one(const Node *node) {
   if (node->prim == PRIM_VIEW) return node->view.kind == VIEW_RESHAPE || node->view.kind == VIEW_TRANSPOSE;
@@ -165,6 +174,17 @@ Dim place_index(const Place *place, const Shape *at);
 Buffer *weight_buffer(Planner *planner, Node *recipe);
 const Place *weight_place(Planner *planner, Node *node);
 DType natural_stored_type(const Planner *planner, const NodeState *state);
+
+// loops.c
+void loops_place_carried(Planner *planner);
+void loop_require_initial(Planner *planner, const NodeState *carried);
+void loop_require_next(Planner *planner, Node *loop);
+// Whether a loop that does not change the node requests it. Fusing it there would compute it on each trip.
+bool is_loop_invariant(const NodeState *state);
+// Moves the loop's steps to the end of those built so far, and adds the ones that end a trip.
+void loop_close_region(Planner *planner, const Node *loop);
+// A temporary that is live when a loop starts, and that the loop uses, stays live until the loop ends.
+void loops_extend_lifetimes(Plan *plan);
 
 // packing.c
 Node *pack_panels(Node *matrices, int panel);

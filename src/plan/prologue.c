@@ -21,7 +21,7 @@ static bool makes_one_row(const Step *step) {
 
 static bool can_fuse(const Plan *plan, const Step *matmul, const Step *producer, const int *uses) {
   if (matmul->kind != STEP_MATMUL || matmul->gemm.b.buffer->kind != BUFFER_WEIGHT) return false;
-  if (!dim_is(matmul->gemm.b.row_stride, 1)) return false;
+  if (!dim_is(matmul->gemm.b.row_stride, 1) || producer->region != matmul->region) return false;
   if (!matmul->gemm.b.quant.bits && plan->kernel_options.avoids_gemv) return false;
   const Buffer *row = matmul->gemm.a.buffer;
   const Axis *axes = matmul->body.axes;

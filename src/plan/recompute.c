@@ -38,13 +38,12 @@ static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
   if (cost->needs_step || distinct_elements(node) * SMALL_SOURCE < (double)dim_hint(shape_count(&node->shape))) return;
   cost->seen[cost->seen_count++] = node;
   const NodeState *state = state_of(planner, node);
-  if (state->anchor || state->is_pinned || state->is_weight || node->prim == PRIM_INPUT) {
+  if (state->anchor || state->is_pinned || state->is_weight || state->place) {
     cost->bytes += dtype_size(state->stored_type);
     cost->loads++;
     return;
   }
-  cost->needs_step |=
-      node->prim == PRIM_REDUCE || node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_SCATTER;
+  cost->needs_step |= node->prim == PRIM_REDUCE || is_unfused(node) || node->prim == PRIM_SCATTER;
   cost->operations += operation_cost(node);
   double before = cost->bytes;
   for (int i = 0; i < node->input_count; i++) trace(planner, node->inputs[i], cost);

@@ -26,6 +26,7 @@ void request_input(Planner *planner, const ElementRequest *user, const Node *inp
 FusionGroup *group_over(Planner *planner, Node *root, const Shape *shape) {
   FusionGroup *group = NEW(planner->arena, FusionGroup, 1);
   group->root = root;
+  group->region = root->region;
   for (int axis = 0; axis < shape->rank; axis++) {
     Axis loop = axis_new(planner, shape->dims[axis]);
     shape_push(&group->root_at, axis_at(loop));

@@ -61,14 +61,29 @@ static void build_rowwise(BodyBuilder *builder) {
   const Node *node = builder->group->root;
   Step *step = builder->step;
   step->kind = node->prim == PRIM_SCAN ? STEP_SCAN : STEP_SORT;
-  step->rowwise.source = state_of(builder->planner, node)->operands[0].copy->buffer;
+  step->rowwise.source = state_of(builder->planner, node)->dense_inputs[0];
   step->rowwise.result = builder->group->destination->buffer;
   step->rowwise.rows = shape_product(&node->shape, 0, node->shape.rank - 1);
-  step->rowwise.length = node->shape.dims[node->shape.rank - 1];
+  step->rowwise.length = node_dim(node->inputs[0], -1);
+  step->rowwise.count = node_dim(node, -1);
   if (node->prim == PRIM_SCAN)
     step->rowwise.op = node->reduce.op;
   else
     step->rowwise.sort = node->sort;
+  body_note_origin(builder, node);
+}
+
+static void build_recurrent(BodyBuilder *builder) {
+  const Node *node = builder->group->root;
+  Step *step = builder->step;
+  step->kind = STEP_RECURRENT;
+  for (int i = 0; i < node->input_count; i++) step->cell.inputs[i] = state_of(builder->planner, node)->dense_inputs[i];
+  step->cell.result = builder->group->destination->buffer;
+  step->cell.rule = node->cell;
+  step->cell.steps = node_dim(node->inputs[CELL_GATES], 0);
+  step->cell.batch = node_dim(node, 1);
+  step->cell.directions = (int)node_dim(node, 2).constant;
+  step->cell.size = (int)node_dim(node, 3).constant;
   body_note_origin(builder, node);
 }
 
@@ -105,6 +120,8 @@ static void build_step(BodyBuilder *builder) {
   }
   if (prim == PRIM_SCAN || prim == PRIM_SORT) {
     build_rowwise(builder);
+  } else if (prim == PRIM_RECURRENT) {
+    build_recurrent(builder);
   } else {
     axes_arrange(group, builder->body);
     if (prim == PRIM_SCATTER)
@@ -119,7 +136,12 @@ static void build_step(BodyBuilder *builder) {
 void steps_build(Planner *planner) {
   Plan *plan = planner->plan;
   for (int i = planner->groups.count - 1; i >= 0; i--) {
+    if (planner->groups.items[i]->root->prim == PRIM_LOOP) {
+      loop_close_region(planner, planner->groups.items[i]->root);
+      continue;
+    }
     Step *step = NEW(plan->arena, Step, 1);
+    step->region = planner->groups.items[i]->region;
     BodyBuilder builder = {.planner = planner, .step = step, .body = &step->body, .group = planner->groups.items[i]};
     const NodeState *root = state_of(planner, builder.group->root);
     step->is_between_gemms = root->follows_gemm && root->feeds_gemm;

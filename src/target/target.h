@@ -21,6 +21,7 @@ typedef struct CoopmatShape {
 typedef struct Target {
   char name[16]; // "cpu", "sm_86"
   bool is_cpu;
+  int vector_lanes; // CPU: floats in a SIMD vector
   int weight_panel; // CPU: columns in a packed panel of constant weights
 
   const CardFamily *family; // of a GPU: its cost parameters and peak rates

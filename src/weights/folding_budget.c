@@ -22,7 +22,7 @@ static double work_of(const Node *node) {
   case PRIM_ATTENTION: return count_of(node) + multiply_adds_of(node) / MULTIPLY_ADDS_PER_WORK;
   case PRIM_REDUCE: return count_of(node->inputs[0]);
   case PRIM_SCATTER: return count_of(node) + count_of(node->inputs[1]);
-  case PRIM_SORT: return count_of(node) * WORK_PER_SORTED;
+  case PRIM_SORT: return count_of(node->inputs[0]) * WORK_PER_SORTED;
   default: return node->input_count && node->prim != PRIM_VIEW ? count_of(node) : 0;
   }
 }

@@ -125,7 +125,7 @@ static void evaluate(Arena *scratch, const RecipeTask *task, void *result) {
   if (!worker->cpu_queue) worker->cpu_queue = cpu->ops->queue_create(cpu, NULL);
   Plan *plan = plan_create_recipe(graph_copy_constant(scratch, task->recipe->root), &cpu->target);
   const Program *program = cpu->ops->compile(cpu, plan);
-  Binding binding = {NEW(scratch, int64_t, dim_pool_size_count(plan->dims)),
+  Binding binding = {.sizes = NEW(scratch, int64_t, dim_pool_size_count(plan->dims)),
                      bind_recipe(scratch, worker, plan, result)};
   RecipeEvaluation *evaluation = NEW(scratch, RecipeEvaluation, 1);
   evaluation->ops = cpu->ops;

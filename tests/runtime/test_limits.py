@@ -80,8 +80,8 @@ def doubling_size():
 
 
 def long_recurrence():
-    graph = "g (float[2] x) => (float y) { a = Expand(one, shape)  y = RNN<hidden_size=1>(a, one, one) }"
-    return parse(graph, one=np.ones((1, 1, 1), np.float32), shape=ints(1 << 28, 1, 1))
+    graph = "g (float[2] x) => (float y) { a = Expand(one, shape)  y = RNN<hidden_size=1, clip=1.0>(a, one, one) }"
+    return parse(graph, one=np.ones((1, 1, 1), np.float32), shape=ints(1 << 40, 1, 1))
 
 
 def costly_constant():
@@ -113,7 +113,7 @@ BEYOND = {
     "folding": (costly_constant, "folding"),
     "repeated folding": (constants_that_share_their_work, "folding"),
     "attributes": (many_attributes, "256 attributes"),
-    "unrolling": (long_recurrence, "steps"),
+    "trips": (long_recurrence, "trips"),
 }
 
 
@@ -170,13 +170,14 @@ def test_cost_is_linear(form, backend, tmp_path):
     assert large[1] < 12 * small[1]
 
 
-def test_terminate_ends_an_endless_loop():
+@pytest.mark.parametrize("trips", [1 << 62, (1 << 31) - 2], ids=["on the host", "as a region"])
+def test_terminate_ends_an_endless_loop(trips):
     body = "b (int64 i, bool on, float[2] a) => (bool on, float[2] b) { b = Neg(a) }"
     graph = f"g (int64 n, float[2] x) => (float[2] y) {{ y = Loop<body={body}>(n, go, x) }}"
     session, options = open_model(parse(graph, go=True)), RunOptions()
     threading.Timer(0.2, setattr, (options, "terminate", True)).start()
     with pytest.raises(Cancelled):
-        session.run(None, {"n": np.array(1 << 62), "x": X + 1}, options)
+        session.run(None, {"n": np.array(trips), "x": X + 1}, options)
     assert session.run(None, {"n": np.array(3), "x": X + 1})[0].tolist() == [-1, -1]
 
 

@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.ops.op_dequantize_packed import GGUF_BLOCK_SIZES, GGUF_FORMATS
 
 from tests.support.harness import Case, node
+from tests.support.loop_cases import cells, loops, selections
 from tests.support.one_node import Call, Weight, integers, normal, reference
 
 NAN, INF = np.nan, np.inf
@@ -224,6 +225,7 @@ DRAWS = 400
 CLOSE, RELATIVE = {"rtol": 1e-4, "atol": 1e-5}, {"rtol": 1e-3, "atol": 0}
 TOLERANCES = {
     **dict.fromkeys([experimental, packing, float6, products, top_k, resizes, movement], CLOSE),
+    **dict.fromkeys([cells, loops, selections], CLOSE),
     **dict.fromkeys([gguf, means, extremes], RELATIVE),
     distributions: {"rtol": 0, "atol": 4.5 * 0.5 / math.sqrt(DRAWS)},
 }

@@ -67,7 +67,7 @@ static void run_in_arena(Arena *arena, void *context) {
   for (int i = 0; i < 2; i++) LIST_PUSH(arena, &plan->steps, &trial->copies[i].step);
   const Program *program = ops->compile(device, plan);
   Queue *queue = trial->queue = ops->queue_create(device, NULL);
-  trial->recording = ops->record(queue, program, (Binding){NULL, memory});
+  trial->recording = ops->record(queue, program, (Binding){.buffers = memory});
   ops->upload(queue, memory[INPUT], (const int32_t[COUNT]){2, 3, 5, 7, 11, 13, 17, 19}, 4 * COUNT);
   ops->replay(trial->recording);
   ops->download(queue, trial->output, memory[OUTPUT], sizeof trial->output);

@@ -11,9 +11,12 @@ static double body_points(const Body *body, const int64_t *sizes) {
 }
 
 static double step_flops(const Step *step, const int64_t *sizes) {
+  if (step->kind == STEP_RECURRENT)
+    return 2.0 * (double)dim_evaluate(step->cell.inputs[CELL_GATES]->count, sizes) * step->cell.size;
   if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
     double length = (double)dim_evaluate(step->rowwise.length, sizes);
-    return (double)dim_evaluate(step->rowwise.rows, sizes) * length * (step->kind == STEP_SORT ? log2(length) : 1);
+    return (double)dim_evaluate(step->rowwise.rows, sizes) * length *
+           (step->kind == STEP_SORT ? 1 + log2((double)dim_evaluate(step->rowwise.count, sizes)) : 1);
   }
   const Body *body = &step->body;
   double points = body_points(body, sizes);
@@ -56,7 +59,7 @@ static double body_reach(const Body *body, BufferUse use, const int64_t *sizes) 
 
 // The elements that the step asks of the buffer, with repeats. A gather or a slice asks for only part of it.
 static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) {
-  if (step->kind == STEP_SCAN || step->kind == STEP_SORT) return INFINITY;
+  if (step->kind == STEP_SCAN || step->kind == STEP_SORT || step->kind == STEP_RECURRENT) return INFINITY;
   double reach = body_reach(&step->body, use, sizes);
   if (step->prologue) reach += body_reach(&step->prologue->body, use, sizes);
   if (use.is_written || step->kind == STEP_MAP || step->kind == STEP_SCATTER) return reach;
@@ -110,6 +113,8 @@ Work report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_c
   }
   json_close(json, ']');
   Work work = is_charged ? (Work){flops, bytes} : (Work){0};
+  flops *= region_repeats(steps[0]->region, sizes);
+  bytes *= region_repeats(steps[0]->region, sizes);
   json_integer(json, "flops", (int64_t)fmin(work.flops, 9e18));
   json_integer(json, "bytes", (int64_t)work.bytes);
   return work;

@@ -37,6 +37,18 @@ BoundLaunch *launches_create(Arena *arena, const KernelSet *set) {
   return all;
 }
 
+Schedule launch_schedule_create(Arena *arena, const Plan *plan, const KernelSet *set) {
+  Schedule schedule = {.sizes = NEW(arena, int64_t, dim_pool_size_count(plan->dims))};
+  for (int i = 0; i < set->launches.count; i++)
+    basic_blocks_add(arena, &schedule.blocks, plan->steps.items[set->launches.items[i].step]->region);
+  return schedule;
+}
+
+void launch_schedule_bind(Schedule *schedule, const Plan *plan, Binding binding) {
+  for (int i = 0; i < dim_pool_size_count(plan->dims); i++) schedule->sizes[i] = binding.sizes[i];
+  schedule->progress = binding.progress;
+}
+
 static Memory memory_of(int buffer, Binding binding, const LaunchMemory *own) {
   switch (buffer) {
   case LAUNCH_STATUS: return own->status;

@@ -2,7 +2,7 @@
 #ifndef TERCEL_DEVICE_COMMON_LAUNCH_H
 #define TERCEL_DEVICE_COMMON_LAUNCH_H
 
-#include "device/device.h"
+#include "device/common/schedule.h"
 #include "kernels/kernels.h"
 
 // The memory behind the buffers that the driver provides and the plan does not: LAUNCH_STATUS, LAUNCH_SCRATCH and so
@@ -33,6 +33,9 @@ KernelInfo launch_info(const KernelSet *set, int index, const char *code);
 
 // One for each of set->launches, not yet bound.
 BoundLaunch *launches_create(Arena *arena, const KernelSet *set);
+// The basic blocks of the launches, with room for the sizes that launch_schedule_bind copies.
+Schedule launch_schedule_create(Arena *arena, const Plan *plan, const KernelSet *set);
+void launch_schedule_bind(Schedule *schedule, const Plan *plan, Binding binding);
 // Returns whether anything differs from the last binding. Fails if the grid or a param does not fit.
 bool launch_bind(BoundLaunch *bound, Binding binding, const LaunchMemory *own);
 // Updates the contents of LAUNCH_SIZES, and returns whether they differ. Fails if one does not fit.

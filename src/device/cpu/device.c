@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/os/os.h"
+#include "device/common/schedule.h"
 #include "device/cpu/run.h"
 
 enum { COPY_TASK_BYTES = 1 << 18 };
@@ -27,11 +28,13 @@ struct Program {
   const Plan *plan;
   CpuKernel *kernels;
   KernelInfo *infos;
+  BasicBlocks blocks;
 };
 
 struct Recording {
   Queue *queue;
   const Program *program;
+  Progress progress;
   int size_count;
   char **buffers; // these follow the sizes
   int64_t sizes[];
@@ -104,6 +107,7 @@ static CpuKernel compile_step(Arena *arena, const Simd *simd, const Step *step) 
   case STEP_MATMUL:
   case STEP_CONV: return cpu_compile_gemm(arena, simd, step);
   case STEP_ATTENTION: return cpu_compile_attention(arena, simd, step);
+  case STEP_RECURRENT: return cpu_compile_cell(step);
   case STEP_SCAN:
   case STEP_SORT: return cpu_compile_rowwise(step);
   default: return cpu_compile_map(arena, simd, step);
@@ -112,12 +116,13 @@ static CpuKernel compile_step(Arena *arena, const Simd *simd, const Step *step) 
 
 static Program *cpu_compile(Device *device, Plan *plan) {
   Program *program = NEW(plan->arena, Program, 1);
-  *program =
-      (Program){plan, NEW(plan->arena, CpuKernel, plan->steps.count), NEW(plan->arena, KernelInfo, plan->steps.count)};
+  *program = (Program){
+      plan, NEW(plan->arena, CpuKernel, plan->steps.count), NEW(plan->arena, KernelInfo, plan->steps.count), {0}};
   for (int i = 0; i < plan->steps.count; i++) {
     if (i % STEPS_PER_REPORT == 0) progress_report(plan->progress, "generating", i, plan->steps.count);
     program->kernels[i] = compile_step(plan->arena, ((Cpu *)device)->simd, plan->steps.items[i]);
     program->infos[i] = (KernelInfo){.step = i, .name = program->kernels[i].name};
+    basic_blocks_add(plan->arena, &program->blocks, plan->steps.items[i]->region);
   }
   return program;
 }
@@ -145,6 +150,7 @@ static void reserve_scratch(Queue *queue, const Program *program, const int64_t 
 
 static void cpu_rebind(Recording *recording, Binding binding) {
   reserve_scratch(recording->queue, recording->program, binding.sizes);
+  recording->progress = binding.progress;
   for (int i = 0; i < recording->size_count; i++) recording->sizes[i] = binding.sizes[i];
   for (int i = 0; i < recording->program->plan->buffers.count; i++)
     recording->buffers[i] = address_of(binding.buffers[i]);
@@ -155,9 +161,28 @@ static Recording *cpu_record(Queue *queue, const Program *program, Binding bindi
   int size_count = dim_pool_size_count(program->plan->dims);
   Recording *recording = heap_allocate(sizeof *recording + (size_t)size_count * sizeof(int64_t) +
                                        (size_t)program->plan->buffers.count * sizeof(char *));
-  *recording = (Recording){queue, program, size_count, (char **)(recording->sizes + size_count)};
+  *recording = (Recording){queue, program, {0}, size_count, (char **)(recording->sizes + size_count)};
   cpu_rebind(recording, binding);
   return recording;
+}
+
+typedef struct CpuReplay {
+  const Recording *recording;
+  const CpuRun *run;
+  double *microseconds; // or NULL
+} CpuReplay;
+
+static void run_block(void *context, int block) {
+  const CpuReplay *replay = context;
+  const Program *program = replay->recording->program;
+  Queue *queue = replay->recording->queue;
+  for (int i = program->blocks.items[block].first; i < program->blocks.items[block].end; i++) {
+    const CpuKernel *kernel = &program->kernels[i];
+    int64_t start = replay->microseconds ? os_now_ns() : 0;
+    kernel->run(kernel, replay->run);
+    if (replay->microseconds) replay->microseconds[i] += (double)(os_now_ns() - start) / 1e3;
+    if (!queue->failed && atomic_load(replay->run->bad_index)) queue->failed = kernel->step;
+  }
 }
 
 static void cpu_profile(Recording *recording, double *microseconds) {
@@ -170,13 +195,10 @@ static void cpu_profile(Recording *recording, double *microseconds) {
                 .scratch = queue->scratch,
                 .scratch_bytes = queue->scratch_bytes,
                 .bad_index = &bad_index};
-  for (int i = 0; i < recording->program->plan->steps.count; i++) {
-    const CpuKernel *kernel = &recording->program->kernels[i];
-    int64_t start = microseconds ? os_now_ns() : 0;
-    kernel->run(kernel, &run);
-    if (microseconds) microseconds[i] = (double)(os_now_ns() - start) / 1e3;
-    if (!queue->failed && atomic_load(&bad_index)) queue->failed = kernel->step;
-  }
+  const Program *program = recording->program;
+  for (int i = 0; microseconds && i < program->plan->steps.count; i++) microseconds[i] = 0;
+  Schedule schedule = {program->blocks, recording->sizes, recording->progress};
+  schedule_run(&schedule, run_block, &(CpuReplay){recording, &run, microseconds});
 }
 
 static void cpu_replay(Recording *recording) { cpu_profile(recording, NULL); }
@@ -221,7 +243,7 @@ static void create_cpu(void *context) {
   CpuOpening *opening = context;
   Cpu *cpu = opening->cpu = NEW(opening->arena, Cpu, 1);
   *cpu = (Cpu){.arena = opening->arena, .simd = opening->simd, .pool = pool_create(opening->arena, opening->threads)};
-  Target target = {.name = "cpu", .is_cpu = true, .weight_panel = cpu->simd->panel};
+  Target target = {.name = "cpu", .is_cpu = true, .vector_lanes = cpu->simd->lanes, .weight_panel = cpu->simd->panel};
   cpu->device = (Device){.ops = &CPU_OPS, .provider = "cpu", .target = target};
   int threads = pool_thread_count(cpu->pool);
   snprintf(cpu->device.name, sizeof cpu->device.name, "CPU, %d thread%s", threads, threads == 1 ? "" : "s");

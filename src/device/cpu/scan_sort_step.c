@@ -1,5 +1,5 @@
-// Scan and sort steps on the CPU: a serial scan or a bottom-up merge sort of each row, with the rows divided among
-// threads.
+// Scan and sort steps on the CPU, with the rows divided among threads. A scan is serial. A sort is a bottom-up merge
+// sort, and a partial one sorts only the candidates that beat the last of the best so far.
 #include <math.h>
 #include <string.h>
 
@@ -8,7 +8,7 @@
 typedef struct RowwiseJob {
   const Step *step;
   const CpuRun *run;
-  int64_t rows, length, rows_per_task;
+  int64_t rows, length, count, rows_per_task;
 } RowwiseJob;
 
 static void scan_row(const RowwiseJob *job, const char *source, char *result) {
@@ -58,30 +58,69 @@ static void merge(Entry *to, const Entry *left, const Entry *middle, const Entry
   while (right < end) *to++ = *right++;
 }
 
-static void sort_row(const RowwiseJob *job, const char *source, char *result, Entry *entries) {
-  DType type = job->step->rowwise.source->type;
-  int64_t length = job->length;
-  uint64_t reversal = job->step->rowwise.sort.descending ? UINT64_MAX : 0;
-  for (int64_t i = 0; i < length; i++) entries[i] = (Entry){sort_key(type, scalar_load(type, source, i)) ^ reversal, i};
-  Entry *merged = entries + length;
-  for (int64_t width = 1; width < length; width *= 2) {
-    for (int64_t at = 0; at < length; at += 2 * width)
-      merge(merged + at, entries + at, entries + MIN(at + width, length), entries + MIN(at + 2 * width, length));
-    Entry *vacated = entries;
-    entries = merged;
-    merged = vacated;
+enum { SPARE_CANDIDATES = 8, SKIPPED_AT_ONCE = 64 };
+
+// The sorted entries end up in `*entries`, which may have changed places with `*spare`.
+static void sort_entries(Entry **entries, Entry **spare, int64_t count) {
+  for (int64_t width = 1; width < count; width *= 2) {
+    Entry *from = *entries;
+    for (int64_t at = 0; at < count; at += 2 * width)
+      merge(*spare + at, from + at, from + MIN(at + width, count), from + MIN(at + 2 * width, count));
+    *entries = *spare;
+    *spare = from;
   }
-  for (int64_t i = 0; i < length; i++) memcpy(result + i * 8, &entries[i].position, 8);
 }
 
-static char *row_of(const RowwiseJob *job, const Buffer *buffer, int64_t row) {
-  return job->run->buffers[buffer->id] + row * job->length * dtype_size(buffer->type);
+// Whether one of these float32 elements may come before `last`. Only NaN makes it say so in vain.
+static bool may_beat(const LooseFloat *elements, float last, bool descending) {
+  int are_behind = 1;
+  if (descending)
+    for (int i = 0; i < SKIPPED_AT_ONCE; i++) are_behind &= elements[i] <= last;
+  else
+    for (int i = 0; i < SKIPPED_AT_ONCE; i++) are_behind &= elements[i] >= last;
+  return !are_behind;
+}
+
+static Dim candidate_capacity(const Step *step) {
+  return dim_min(step->rowwise.length, dim_plus(dim_times(step->rowwise.count, 2), SPARE_CANDIDATES));
+}
+
+static void sort_row(const RowwiseJob *job, const char *source, char *result, Entry *entries) {
+  DType type = job->step->rowwise.source->type;
+  bool descending = job->step->rowwise.sort.descending;
+  const LooseFloat *floats = type == DT_F32 ? (const LooseFloat *)source : NULL;
+  int64_t capacity = MIN(job->length, 2 * job->count + SPARE_CANDIDATES), held = 0;
+  uint64_t reversal = descending ? UINT64_MAX : 0;
+  Entry *spare = entries + capacity, last = {.position = -1};
+  for (int64_t first = 0; first < job->length; first += SKIPPED_AT_ONCE) {
+    int64_t end = MIN(first + SKIPPED_AT_ONCE, job->length);
+    if (floats && last.position >= 0 && end - first == SKIPPED_AT_ONCE &&
+        !may_beat(floats + first, floats[last.position], descending))
+      continue;
+    for (int64_t i = first; i < end; i++) {
+      uint64_t key = sort_key(type, floats ? (Scalar){.real = floats[i]} : scalar_load(type, source, i)) ^ reversal;
+      if (last.position >= 0 && key >= last.key) continue;
+      if (held == capacity) {
+        sort_entries(&entries, &spare, held);
+        held = job->count;
+        last = entries[held - 1];
+      }
+      entries[held++] = (Entry){key, i};
+    }
+  }
+  sort_entries(&entries, &spare, held);
+  for (int64_t i = 0; i < job->count; i++) memcpy(result + i * 8, &entries[i].position, 8);
+}
+
+static char *row_of(const RowwiseJob *job, const Buffer *buffer, int64_t length, int64_t row) {
+  return job->run->buffers[buffer->id] + row * length * dtype_size(buffer->type);
 }
 
 static void run_rows(void *context, int64_t task, int worker) {
   const RowwiseJob *job = context;
   for (int64_t row = task * job->rows_per_task; row < MIN(job->rows, (task + 1) * job->rows_per_task); row++) {
-    char *source = row_of(job, job->step->rowwise.source, row), *result = row_of(job, job->step->rowwise.result, row);
+    char *source = row_of(job, job->step->rowwise.source, job->length, row);
+    char *result = row_of(job, job->step->rowwise.result, job->count, row);
     if (job->step->kind == STEP_SORT)
       sort_row(job, source, result, run_scratch(job->run, worker));
     else
@@ -90,8 +129,12 @@ static void run_rows(void *context, int64_t task, int worker) {
 }
 
 static void run_rowwise(const CpuKernel *kernel, const CpuRun *run) {
-  RowwiseJob job = {kernel->step, run, run_size(run, kernel->step->rowwise.rows),
-                    run_size(run, kernel->step->rowwise.length), 0};
+  RowwiseJob job = {kernel->step,
+                    run,
+                    run_size(run, kernel->step->rowwise.rows),
+                    run_size(run, kernel->step->rowwise.length),
+                    run_size(run, kernel->step->rowwise.count),
+                    0};
   job.rows_per_task = ceil_div(TASK_ELEMENTS / 4, job.length);
   pool_run(run->pool, ceil_div(job.rows, job.rows_per_task), run_rows, &job);
 }
@@ -101,5 +144,5 @@ CpuKernel cpu_compile_rowwise(const Step *step) {
   return (CpuKernel){.step = step,
                      .name = sorts ? "sort" : "scan",
                      .run = run_rowwise,
-                     .scratch_items = sorts ? step->rowwise.length : dim_const(0)};
+                     .scratch_items = sorts ? candidate_capacity(step) : dim_const(0)};
 }

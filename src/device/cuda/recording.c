@@ -1,10 +1,15 @@
-// Records a program as a CUDA graph of kernel nodes. When sizes or buffers change, the nodes' parameters are updated in
-// the instantiated graph.
+// Records each basic block of a program as a CUDA graph of kernel nodes; a program without loops is one graph. When
+// sizes or buffers change, the nodes' parameters are updated in the instantiated graphs.
 #include <string.h>
 
 #include "device/cuda/device.h"
 
 enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2 };
+
+typedef struct BlockGraph {
+  CudaGraph graph;
+  CudaExecutable executable; // NULL where kernels are launched singly
+} BlockGraph;
 
 typedef struct CudaRecording {
   CudaDevice *device;
@@ -14,8 +19,8 @@ typedef struct CudaRecording {
   int count; // of launches
   BoundLaunch *launches;
   CudaNode *nodes;
-  CudaGraph graph;
-  CudaExecutable executable;
+  Schedule schedule;
+  BlockGraph *graphs; // by block
   CudaStatus *status;
   OwnBlock scratch, counters, clocks, sizes;
   uint32_t *host_clocks;
@@ -33,8 +38,10 @@ static void tear_down_recording(void *context) {
   CudaRecording *recording = context;
   CudaDevice *device = recording->device;
   if (recording->status) cuda_status_release(recording->queue, recording->status);
-  CUDA_RELEASE(device, cuGraphExecDestroy, recording->executable);
-  CUDA_RELEASE(device, cuGraphDestroy, recording->graph);
+  for (int i = 0; recording->graphs && i < recording->schedule.blocks.count; i++) {
+    CUDA_RELEASE(device, cuGraphExecDestroy, recording->graphs[i].executable);
+    CUDA_RELEASE(device, cuGraphDestroy, recording->graphs[i].graph);
+  }
   device->base.ops->release(&device->base, recording->scratch.memory.block);
   device->base.ops->release(&device->base, recording->counters.memory.block);
   device->base.ops->release(&device->base, recording->clocks.memory.block);
@@ -61,6 +68,7 @@ static void upload_sizes(CudaRecording *recording, const int64_t *sizes) {
 static bool prepare_memory(CudaRecording *recording, Binding binding) {
   const KernelSet *set = recording->program->set;
   OwnBlock *counters = &recording->counters;
+  launch_schedule_bind(&recording->schedule, recording->program->plan, binding);
   upload_sizes(recording, binding.sizes);
   reserve(recording, &recording->scratch, dim_evaluate(set->scratch_bytes, binding.sizes));
   reserve(recording, &recording->clocks, 4 * ((int64_t)recording->count + 1));
@@ -111,17 +119,24 @@ static void check_launch(const CudaRecording *recording, int index, CudaResult r
                NULL);
 }
 
-static void add_node(CudaRecording *recording, int index) {
+static void add_node(CudaRecording *recording, CudaGraph graph, int index, bool is_first) {
   const CudaDevice *device = recording->device;
   CudaNode *node = &recording->nodes[index];
   CudaKernelCall call = prepare_call(recording, index);
-  bool starts_early = index && kernel_of(recording, index)->waits && device->driver.cuGraphAddDependencies;
-  const CudaNode *after = index && !starts_early ? node - 1 : NULL;
-  check_launch(recording, index,
-               CUDA_TRY(device, cuGraphAddKernelNode, node, recording->graph, after, after != NULL, &call));
+  bool starts_early = !is_first && kernel_of(recording, index)->waits && device->driver.cuGraphAddDependencies;
+  const CudaNode *after = !is_first && !starts_early ? node - 1 : NULL;
+  check_launch(recording, index, CUDA_TRY(device, cuGraphAddKernelNode, node, graph, after, after != NULL, &call));
   if (!starts_early) return;
   CudaEdge edge = {.from_port = CUDA_PORT_PROGRAMMATIC, .type = CUDA_EDGE_PROGRAMMATIC};
-  CUDA_CALL(device, cuGraphAddDependencies, recording->graph, node - 1, node, &edge, 1);
+  CUDA_CALL(device, cuGraphAddDependencies, graph, node - 1, node, &edge, 1);
+}
+
+static void record_block(CudaRecording *recording, BasicBlock block, BlockGraph *recorded) {
+  const CudaDevice *device = recording->device;
+  CUDA_CALL(device, cuGraphCreate, &recorded->graph, 0);
+  for (int i = block.first; i < block.end; i++) add_node(recording, recorded->graph, i, i == block.first);
+  CUDA_CALL(device, cuGraphInstantiateWithFlags, &recorded->executable, recorded->graph, 0);
+  CUDA_CALL(device, cuGraphUpload, recorded->executable, recording->queue->stream);
 }
 
 static void allocate_tables(CudaRecording *recording) {
@@ -136,6 +151,8 @@ static void allocate_tables(CudaRecording *recording) {
   recording->addresses = NEW(recording->arena, CudaAddress, arguments);
   recording->arguments = NEW(recording->arena, void *, arguments);
   recording->launches = launches_create(recording->arena, set);
+  recording->schedule = launch_schedule_create(recording->arena, recording->program->plan, set);
+  recording->graphs = NEW(recording->arena, BlockGraph, recording->schedule.blocks.count);
   recording->shared_sizes = NEW(recording->arena, int64_t, set->sizes.count);
   recording->host_clocks = NEW(recording->arena, uint32_t, recording->count);
   recording->nodes = NEW(recording->arena, CudaNode, recording->count);
@@ -163,10 +180,8 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
   prepare_memory(recording, call->binding);
   for (int i = 0; i < recording->count; i++) launch_bind(&recording->launches[i], call->binding, &recording->own);
   if (call->queue->style.launches_singly) return;
-  CUDA_CALL(device, cuGraphCreate, &recording->graph, 0);
-  for (int i = 0; i < recording->count; i++) add_node(recording, i);
-  CUDA_CALL(device, cuGraphInstantiateWithFlags, &recording->executable, recording->graph, 0);
-  CUDA_CALL(device, cuGraphUpload, recording->executable, call->queue->stream);
+  for (int i = 0; i < recording->schedule.blocks.count; i++)
+    record_block(recording, recording->schedule.blocks.items[i], &recording->graphs[i]);
 }
 
 Recording *cuda_record(Queue *queue, const Program *program, Binding binding) {
@@ -179,19 +194,20 @@ void cuda_recording_destroy(Recording *recording) { arena_destroy(((CudaRecordin
 void cuda_rebind(Recording *handle, Binding binding) {
   CudaRecording *recording = (CudaRecording *)handle;
   bool has_moved = prepare_memory(recording, binding);
-  for (int i = 0; i < recording->count; i++) {
+  for (int i = 0, block = 0; i < recording->count; i++) {
     BoundLaunch *launch = &recording->launches[i];
+    block += i == recording->schedule.blocks.items[block].end;
+    CudaExecutable executable = recording->graphs[block].executable;
     if (!(has_moved || launch->follows_sizes) || !launch_bind(launch, binding, &recording->own)) continue;
-    if (!recording->executable) continue;
+    if (!executable) continue;
     CudaKernelCall call = prepare_call(recording, i);
-    check_launch(
-        recording, i,
-        CUDA_TRY(recording->device, cuGraphExecKernelNodeSetParams, recording->executable, recording->nodes[i], &call));
+    check_launch(recording, i,
+                 CUDA_TRY(recording->device, cuGraphExecKernelNodeSetParams, executable, recording->nodes[i], &call));
   }
 }
 
-static void launch_singly(CudaRecording *recording) {
-  for (int i = 0; i < recording->count; i++) {
+static void launch_singly(CudaRecording *recording, BasicBlock block) {
+  for (int i = block.first; i < block.end; i++) {
     CudaKernelCall call = prepare_call(recording, i);
     check_launch(recording, i,
                  CUDA_TRY(recording->device, cuLaunchKernel, call.function, call.grid[0], call.grid[1], call.grid[2],
@@ -199,13 +215,19 @@ static void launch_singly(CudaRecording *recording) {
   }
 }
 
+// The driver blocks a launch while its queue is full, so the host stays near enough to the GPU to heed a cancellation.
+static void launch_block(void *context, int block) {
+  CudaRecording *recording = context;
+  if (recording->graphs[block].executable)
+    CUDA_CALL(recording->device, cuGraphLaunch, recording->graphs[block].executable, recording->queue->stream);
+  else
+    launch_singly(recording, recording->schedule.blocks.items[block]);
+}
+
 void cuda_replay(Recording *handle) {
   CudaRecording *recording = (CudaRecording *)handle;
   cuda_status_watch(recording->queue, recording->status);
-  if (recording->executable)
-    CUDA_CALL(recording->device, cuGraphLaunch, recording->executable, recording->queue->stream);
-  else
-    launch_singly(recording);
+  schedule_run(&recording->schedule, launch_block, recording);
 }
 
 static void read_clocks(const CudaRecording *recording) {
@@ -247,6 +269,23 @@ static double replay_between_events(const CudaProfiler *profiler) {
   return 1000.0 * milliseconds;
 }
 
+// A kernel in a loop leaves the clock of its last trip, so all earlier trips appear in the time of the kernel before
+// the loop. This gives them back to the loop's kernels, in proportion.
+static void share_out_trips(const Schedule *schedule, double *microseconds) {
+  for (int before = schedule->blocks.count - 2; before >= 0; before--) {
+    const BasicBlock *outer = &schedule->blocks.items[before], *last = outer + 1;
+    const LoopRegion *region = last->region;
+    if (region_contains(region, outer->region)) continue;
+    while (last + 1 < schedule->blocks.items + schedule->blocks.count && region_contains(region, last[1].region))
+      last++;
+    double trip = 0, *earlier = &microseconds[outer->end - 1];
+    for (int i = outer->end; i < last->end; i++) trip += microseconds[i];
+    double moved = MIN(*earlier, trip * (double)(dim_evaluate(region->trips, schedule->sizes) - 1));
+    *earlier -= moved;
+    for (int i = outer->end; trip > 0 && i < last->end; i++) microseconds[i] *= 1 + moved / trip;
+  }
+}
+
 // A kernel's time runs from when its inputs were ready to when its outputs were. The last gets what is left of the
 // replay.
 static void profile(Arena *scratch, void *context) {
@@ -267,6 +306,7 @@ static void profile(Arena *scratch, void *context) {
     times[last][round] = MAX(total - (clocks[last] - clocks[0]) / 1000.0, 0);
   }
   for (int i = 0; i <= last; i++) profiler->microseconds[i] = median_of(times[i], rounds);
+  share_out_trips(&recording->schedule, profiler->microseconds);
 }
 
 void cuda_profile(Recording *recording, double *microseconds) {

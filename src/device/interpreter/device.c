@@ -32,7 +32,7 @@ struct Recording {
   Arena *arena;
   Queue *queue;
   const Program *program;
-  int64_t *sizes;
+  Schedule schedule;
   Memory *buffers;
   BoundLaunch *launches;
 };
@@ -43,6 +43,7 @@ typedef struct InterpreterRun {
   double *microseconds; // or NULL
   Region *regions;      // by buffer, with the LAUNCH_* ones before the first
   int launch;
+  uint32_t launches_done; // with each trip of a loop counted
 } InterpreterRun;
 
 static uint8_t *address_of(Memory memory) { return memory.block ? (uint8_t *)memory.block + memory.offset : NULL; }
@@ -118,7 +119,7 @@ static int kernels(const Program *program, const KernelInfo **infos) {
 
 static void rebind(Recording *recording, Binding binding) {
   const Plan *plan = recording->program->plan;
-  for (int i = 0; i < dim_pool_size_count(plan->dims); i++) recording->sizes[i] = binding.sizes[i];
+  launch_schedule_bind(&recording->schedule, plan, binding);
   for (int i = 0; i < plan->buffers.count; i++) recording->buffers[i] = binding.buffers[i];
 }
 
@@ -131,7 +132,7 @@ static void fill_recording(void *context) {
   Recording *recording = context;
   const Plan *plan = recording->program->plan;
   recording->arena = arena_create();
-  recording->sizes = NEW(recording->arena, int64_t, dim_pool_size_count(plan->dims));
+  recording->schedule = launch_schedule_create(recording->arena, plan, recording->program->set);
   recording->buffers = NEW(recording->arena, Memory, plan->buffers.count);
   recording->launches = launches_create(recording->arena, recording->program->set);
 }
@@ -162,18 +163,18 @@ static void create_regions(InterpreterRun *run) {
   run->regions[LAUNCH_CLOCKS] = own_region(run->arena, "the clocks", 4 * ((int64_t)set->launches.count + 1));
   run->regions[LAUNCH_SIZES] = own_region(run->arena, "the sizes", 8 * (int64_t)set->sizes.count);
   run->regions[LAUNCH_SIZES].is_read_only = true;
-  launch_sizes_bind(set, recording->sizes, (int64_t *)run->regions[LAUNCH_SIZES].data);
+  launch_sizes_bind(set, recording->schedule.sizes, (int64_t *)run->regions[LAUNCH_SIZES].data);
   run->regions[LAUNCH_SCRATCH] =
-      own_region(run->arena, "the scratch", dim_evaluate(set->scratch_bytes, recording->sizes));
+      own_region(run->arena, "the scratch", dim_evaluate(set->scratch_bytes, recording->schedule.sizes));
   run->regions[LAUNCH_COUNTERS] =
-      own_region(run->arena, "the counters", dim_evaluate(set->counter_bytes, recording->sizes));
+      own_region(run->arena, "the counters", dim_evaluate(set->counter_bytes, recording->schedule.sizes));
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
     int size = dtype_size(buffer->type);
     run->regions[i] = (Region){
         .name = arena_printf(run->arena, "buffer %d (%s, %s)", i, KINDS[buffer->kind], dtype_name(buffer->type)),
         .data = address_of(recording->buffers[i]),
-        .bytes = dim_evaluate(buffer->count, recording->sizes) * size,
+        .bytes = dim_evaluate(buffer->count, recording->schedule.sizes) * size,
         .is_read_only = buffer->kind == BUFFER_INPUT || buffer->kind == BUFFER_WEIGHT,
         .is_unwritten = buffer->kind == BUFFER_TEMPORARY,
         .cell_shift = MIN(size / 2, 2),
@@ -242,7 +243,7 @@ static TensorView view_of(Region *region, const BoundMap *map) {
   return view;
 }
 
-static void run_launch(void *context) {
+static void run_launch(Arena *scratch, void *context) {
   InterpreterRun *run = context;
   const Recording *recording = run->recording;
   BoundLaunch *bound = &recording->launches[run->launch];
@@ -253,10 +254,10 @@ static void run_launch(void *context) {
                       {counters->data, 0},
                       {run->regions[LAUNCH_CLOCKS].data, 0},
                       {run->regions[LAUNCH_SIZES].data, 0}};
-  launch_bind(bound, (Binding){recording->sizes, recording->buffers}, &own);
-  Region **buffers = NEW(run->arena, Region *, launch->buffers.count);
+  launch_bind(bound, (Binding){.sizes = recording->schedule.sizes, .buffers = recording->buffers}, &own);
+  Region **buffers = NEW(scratch, Region *, launch->buffers.count);
   for (int i = 0; i < launch->buffers.count; i++) buffers[i] = use_region(run, launch->buffers.items[i]);
-  TensorView *views = NEW(run->arena, TensorView, launch->maps.count);
+  TensorView *views = NEW(scratch, TensorView, launch->maps.count);
   for (int i = 0; i < launch->maps.count; i++)
     views[i] = view_of(use_region(run, launch->maps.items[i].buffer), &bound->maps[i]);
   interpret(&(Dispatch){.routine = recording->program->routines[launch->kernel],
@@ -264,23 +265,25 @@ static void run_launch(void *context) {
                         .views = views,
                         .buffers = buffers,
                         .params = bound->params,
-                        .number = (uint32_t)run->launch + 1,
+                        .number = ++run->launches_done,
                         .seed = recording->queue->seed});
   for (int64_t byte = 0; byte < counters->bytes; byte++)
     if (counters->data[byte])
       fail(ERROR_DEVICE, "kernel %s does not leave counter %lld zero", bound->kernel->name, (long long)byte / 4);
 }
 
-static void run_launches(InterpreterRun *run) {
+static void run_block(void *context, int index) {
+  InterpreterRun *run = context;
   const Program *program = run->recording->program;
-  for (run->launch = 0; run->launch < program->set->launches.count; run->launch++) {
+  const BasicBlock *block = &run->recording->schedule.blocks.items[index];
+  for (run->launch = block->first; run->launch < block->end; run->launch++) {
     int step = program->infos[run->launch].step;
     if (!run->launch || step != program->infos[run->launch - 1].step) begin_step(run, step);
     int64_t start = os_now_ns();
     Error error;
-    if (!try_call(run_launch, run, &error))
+    if (!try_with_scratch_arena(run_launch, run, &error))
       fail(error.code, "step %d (%s): %s", step, step_kind_name(program->plan->steps.items[step]->kind), error.message);
-    if (run->microseconds) run->microseconds[run->launch] = (double)(os_now_ns() - start) / 1000;
+    if (run->microseconds) run->microseconds[run->launch] += (double)(os_now_ns() - start) / 1000;
   }
 }
 
@@ -312,7 +315,8 @@ static void run_program(Arena *arena, void *context) {
   for (int i = 0; i < plan->buffers.count; i++)
     if (plan->buffers.items[i]->kind == BUFFER_OUTPUT) track_output(run, plan->buffers.items[i]);
   run->recording->queue->seed++;
-  run_launches(run);
+  for (int i = 0; run->microseconds && i < run->recording->program->set->launches.count; i++) run->microseconds[i] = 0;
+  schedule_run(&run->recording->schedule, run_block, run);
   check_outputs(run);
   read_status(run);
 }

@@ -138,6 +138,7 @@ void vulkan_kernel_barrier(const VulkanDevice *device, Handle commands);
 // Submits the pending copies, and then `commands` unless that is NULL. Returns the timeline value that signals their
 // end.
 uint64_t vulkan_submit(VulkanQueue *queue, Handle commands);
+uint64_t vulkan_submit_all(VulkanQueue *queue, const Handle *commands, int count); // at most BLOCKS_PER_BATCH
 void vulkan_wait_timeline(VulkanQueue *queue, uint64_t time);
 void vulkan_drain(VulkanQueue *queue); // for teardown: submits, waits, and never fails
 

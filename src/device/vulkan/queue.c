@@ -89,17 +89,22 @@ static void check_work(const VulkanDevice *device, VulkanResult result, const ch
 }
 
 uint64_t vulkan_submit(VulkanQueue *queue, Handle commands) {
+  return vulkan_submit_all(queue, &commands, commands != NULL);
+}
+
+uint64_t vulkan_submit_all(VulkanQueue *queue, const Handle *commands, int count) {
   VulkanDevice *device = queue->device;
-  Handle both[] = {queue->copies, commands};
-  if (!both[0] && !both[1]) return queue->submitted;
+  Handle all[1 + BLOCKS_PER_BATCH] = {queue->copies};
+  if (!all[0] && !count) return queue->submitted;
+  memcpy((void *)(all + 1), (const void *)commands, (size_t)count * sizeof(Handle));
   queue->copies = NULL;
-  if (both[0]) vulkan_commands_end(device, both[0]);
+  if (all[0]) vulkan_commands_end(device, all[0]);
   uint64_t time = queue->submitted + 1;
   VulkanTimelineSemaphoreSubmitInfo signal =
       VULKAN_NEW(TimelineSemaphoreSubmitInfo, .signalSemaphoreValueCount = 1, .pSignalSemaphoreValues = &time);
   VulkanSubmitInfo info =
-      VULKAN_NEW(SubmitInfo, .pNext = &signal, .commandBufferCount = both[0] && both[1] ? 2 : 1,
-                 .pCommandBuffers = both + !both[0], .signalSemaphoreCount = 1, .pSignalSemaphores = &queue->timeline);
+      VULKAN_NEW(SubmitInfo, .pNext = &signal, .commandBufferCount = (uint32_t)count + (all[0] != NULL),
+                 .pCommandBuffers = all + !all[0], .signalSemaphoreCount = 1, .pSignalSemaphores = &queue->timeline);
   os_lock(device->queue_lock);
   VulkanResult result = device->driver.vkQueueSubmit(device->queue, 1, &info, NULL);
   os_unlock(device->queue_lock);

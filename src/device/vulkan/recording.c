@@ -1,5 +1,5 @@
-// Records a program as a reusable command buffer. A pipeline barrier is inserted only where a dispatch has a memory
-// hazard with one since the last barrier.
+// Records each basic block of a program as a reusable command buffer. A pipeline barrier is inserted only where a
+// dispatch has a memory hazard with one since the last barrier.
 #include <string.h>
 
 #include "device/vulkan/device.h"
@@ -19,7 +19,8 @@ typedef struct VulkanRecording {
   int count; // of launches
   BoundLaunch *launches;
   bool *follows_barrier;
-  Handle commands;
+  Schedule schedule;
+  Handle *commands; // by block
   uint64_t done_at;
   VulkanStatus *status;
   OwnBlock scratch, counters, sizes, spilled;
@@ -30,13 +31,22 @@ typedef struct VulkanRecording {
   LIST(uint32_t) overflow;  // the arguments of all dispatches that do not fit in push constants
 } VulkanRecording;
 
+static void create_commands(const VulkanRecording *recording, Handle *commands) {
+  for (int i = 0; i < recording->schedule.blocks.count; i++) commands[i] = vulkan_commands_create(recording->queue);
+}
+
+static void free_commands(const VulkanRecording *recording, const Handle *commands) {
+  const VulkanDevice *device = recording->device;
+  for (int i = 0; commands && i < recording->schedule.blocks.count && commands[i]; i++)
+    device->driver.vkFreeCommandBuffers(device->handle, recording->queue->pool, 1, &commands[i]);
+}
+
 static void tear_down_recording(void *context) {
   VulkanRecording *recording = context;
   VulkanDevice *device = recording->device;
   vulkan_drain(recording->queue);
   if (recording->status) recording->status->program = NULL;
-  if (recording->commands)
-    device->driver.vkFreeCommandBuffers(device->handle, recording->queue->pool, 1, &recording->commands);
+  free_commands(recording, recording->commands);
   const OwnBlock *blocks[] = {&recording->scratch, &recording->counters, &recording->sizes, &recording->spilled};
   for (int i = 0; i < COUNT_OF(blocks); i++) vulkan_release(&device->base, blocks[i]->memory.block);
 }
@@ -90,6 +100,7 @@ static bool note_ranges(VulkanRecording *recording, const BoundLaunch *launch, c
 // Returns whether the commands must change.
 static bool bind_launches(VulkanRecording *recording, Binding binding) {
   LaunchMemory own = prepare_memory(recording, binding);
+  launch_schedule_bind(&recording->schedule, recording->program->plan, binding);
   bool has_changed = false;
   recording->ranges.count = 0;
   for (int i = 0; i < recording->count; i++) {
@@ -153,22 +164,31 @@ static int64_t overflow_bytes(const VulkanRecording *recording) {
   return 4 * words;
 }
 
-// With `clocks`, kernels run one at a time, with a timestamp before each and after the last.
-static void record(VulkanRecording *recording, Handle commands, Handle clocks) {
+// With `clocks`, kernels run one at a time, with a timestamp before each and after the last. That of launch i has the
+// number i + `index`.
+static void record_block(VulkanRecording *recording, int index, Handle commands, Handle clocks) {
   const VulkanDevice *device = recording->device;
-  vulkan_wait_timeline(recording->queue, recording->done_at);
-  reserve(recording, &recording->spilled, overflow_bytes(recording));
-  recording->overflow.count = 0;
+  BasicBlock block = recording->schedule.blocks.items[index];
   vulkan_commands_begin(device, commands, VULKAN_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
-  if (clocks) device->driver.vkCmdResetQueryPool(commands, clocks, 0, (uint32_t)recording->count + 1);
-  for (int i = 0; i <= recording->count; i++) {
+  if (clocks)
+    device->driver.vkCmdResetQueryPool(commands, clocks, (uint32_t)(block.first + index),
+                                       (uint32_t)(block.end - block.first + 1));
+  for (int i = block.first; i <= block.end; i++) {
     if (clocks)
-      device->driver.vkCmdWriteTimestamp(commands, VULKAN_PIPELINE_STAGE_COMPUTE_SHADER_BIT, clocks, (uint32_t)i);
-    if (i == recording->count) break;
-    if (recording->follows_barrier[i] || (clocks && i)) vulkan_kernel_barrier(device, commands);
+      device->driver.vkCmdWriteTimestamp(commands, VULKAN_PIPELINE_STAGE_COMPUTE_SHADER_BIT, clocks,
+                                         (uint32_t)(i + index));
+    if (i == block.end) break;
+    if (i > block.first && (recording->follows_barrier[i] || clocks)) vulkan_kernel_barrier(device, commands);
     record_launch(recording, commands, &recording->launches[i]);
   }
   vulkan_commands_end(device, commands);
+}
+
+static void record(VulkanRecording *recording, const Handle *commands, Handle clocks) {
+  vulkan_wait_timeline(recording->queue, recording->done_at);
+  reserve(recording, &recording->spilled, overflow_bytes(recording));
+  recording->overflow.count = 0;
+  for (int i = 0; i < recording->schedule.blocks.count; i++) record_block(recording, i, commands[i], clocks);
   vulkan_upload((Queue *)recording->queue, recording->spilled.memory, recording->overflow.items,
                 4 * (size_t)recording->overflow.count);
 }
@@ -189,12 +209,14 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                                  .arena = arena,
                                  .count = set->launches.count,
                                  .launches = launches_create(arena, set),
+                                 .schedule = launch_schedule_create(arena, call->program->plan, set),
                                  .follows_barrier = NEW(arena, bool, set->launches.count),
                                  .shared_sizes = NEW(arena, int64_t, set->sizes.count),
                                  .buffers = NEW(arena, Memory, call->program->plan->buffers.count)};
   arena_defer(arena, tear_down_recording, recording);
   recording->status = vulkan_status_acquire(call->queue, call->program);
-  recording->commands = vulkan_commands_create(call->queue);
+  recording->commands = NEW(arena, Handle, recording->schedule.blocks.count);
+  create_commands(recording, recording->commands);
   bind_launches(recording, call->binding);
   record(recording, recording->commands, NULL);
 }
@@ -211,9 +233,24 @@ void vulkan_rebind(Recording *handle, Binding binding) {
   if (bind_launches(recording, binding)) record(recording, recording->commands, NULL);
 }
 
-static void run(VulkanRecording *recording, Handle commands) {
+typedef struct VulkanReplay {
+  VulkanRecording *recording;
+  const Handle *commands;
+} VulkanReplay;
+
+static void submit_blocks(void *context, const int *blocks, int count, bool is_first) {
+  const VulkanReplay *replay = context;
+  VulkanRecording *recording = replay->recording;
+  Handle commands[BLOCKS_PER_BATCH];
+  for (int i = 0; i < count; i++) commands[i] = replay->commands[blocks[i]];
+  uint64_t batch_before = recording->done_at;
+  recording->done_at = vulkan_submit_all(recording->queue, commands, count);
+  if (!is_first) vulkan_wait_timeline(recording->queue, batch_before);
+}
+
+static void run(VulkanRecording *recording, const Handle *commands) {
   vulkan_status_watch(recording->queue, recording->status);
-  recording->done_at = vulkan_submit(recording->queue, commands);
+  schedule_run_in_batches(&recording->schedule, submit_blocks, &(VulkanReplay){recording, commands});
 }
 
 void vulkan_replay(Recording *handle) { run((VulkanRecording *)handle, ((VulkanRecording *)handle)->commands); }
@@ -221,14 +258,14 @@ void vulkan_replay(Recording *handle) { run((VulkanRecording *)handle, ((VulkanR
 typedef struct VulkanProfiler {
   VulkanRecording *recording;
   double *microseconds;
-  Handle commands, clocks;
+  Handle *commands, clocks;
 } VulkanProfiler;
 
 static void tear_down_profiler(void *context) {
   const VulkanProfiler *profiler = context;
   const VulkanDevice *device = profiler->recording->device;
   vulkan_drain(profiler->recording->queue);
-  device->driver.vkFreeCommandBuffers(device->handle, profiler->recording->queue->pool, 1, &profiler->commands);
+  free_commands(profiler->recording, profiler->commands);
   VULKAN_DESTROY(device, vkDestroyQueryPool, profiler->clocks);
 }
 
@@ -240,21 +277,27 @@ static void profile(Arena *scratch, void *context) {
   if (!bits) fail(ERROR_DEVICE, "the queue of %s has no timestamps", device->base.name);
   int rounds = run_is_repeatable(recording->program->plan, recording->buffers) ? PROFILE_ROUNDS : 1;
   double(*times)[PROFILE_ROUNDS] = arena_allocate(scratch, count, sizeof *times);
-  uint64_t *ticks = NEW(scratch, uint64_t, count + 1);
-  profiler->commands = vulkan_commands_create(recording->queue);
+  const BasicBlocks *blocks = &recording->schedule.blocks;
+  uint32_t stamps = count + (uint32_t)blocks->count;
+  uint64_t *ticks = NEW(scratch, uint64_t, stamps);
+  profiler->commands = NEW(scratch, Handle, blocks->count);
   arena_defer(scratch, tear_down_profiler, profiler);
+  create_commands(recording, profiler->commands);
   VULKAN_CALL(device, vkCreateQueryPool,
-              &VULKAN_NEW(QueryPoolCreateInfo, .queryType = VULKAN_QUERY_TYPE_TIMESTAMP, .queryCount = count + 1), NULL,
+              &VULKAN_NEW(QueryPoolCreateInfo, .queryType = VULKAN_QUERY_TYPE_TIMESTAMP, .queryCount = stamps), NULL,
               &profiler->clocks);
   record(recording, profiler->commands, profiler->clocks);
   for (int round = 0; round < rounds; round++) {
     run(recording, profiler->commands);
     vulkan_wait_timeline(recording->queue, recording->done_at);
-    VULKAN_CALL(device, vkGetQueryPoolResults, profiler->clocks, 0, count + 1, (count + 1) * sizeof *ticks, ticks,
+    VULKAN_CALL(device, vkGetQueryPoolResults, profiler->clocks, 0, stamps, stamps * sizeof *ticks, ticks,
                 sizeof *ticks, VULKAN_QUERY_RESULT_64_BIT | VULKAN_QUERY_RESULT_WAIT_BIT);
-    for (uint32_t i = 0; i < count; i++)
-      times[i][round] = (double)((ticks[i + 1] - ticks[i]) & UINT64_MAX >> (64 - bits)) *
-                        device->card.properties.limits.timestampPeriod / 1000;
+    // A loop's last trip stands for all.
+    for (int block = 0; block < blocks->count; block++)
+      for (int i = blocks->items[block].first; i < blocks->items[block].end; i++)
+        times[i][round] = (double)((ticks[i + block + 1] - ticks[i + block]) & UINT64_MAX >> (64 - bits)) *
+                          device->card.properties.limits.timestampPeriod / 1000 *
+                          region_repeats(blocks->items[block].region, recording->schedule.sizes);
   }
   for (uint32_t i = 0; i < count; i++) profiler->microseconds[i] = median_of(times[i], rounds);
 }

@@ -65,10 +65,11 @@ static WebgpuUse whole_use(const WebgpuRecording *r, const BoundLaunch *launch, 
   if (id >= 0) {
     const Buffer *buffer = r->program->plan->buffers.items[id];
     use.place = r->places[id];
-    if (use.place.block) use.end = (uint64_t)dim_evaluate(buffer->count, r->sizes) * (uint64_t)dtype_size(buffer->type);
+    if (use.place.block)
+      use.end = (uint64_t)dim_evaluate(buffer->count, r->schedule.sizes) * (uint64_t)dtype_size(buffer->type);
   } else {
     use.place = webgpu_locate(r->gpu, launch->buffers[slot]);
-    use.end = id == LAUNCH_SCRATCH ? (uint64_t)dim_evaluate(r->program->set->scratch_bytes, r->sizes)
+    use.end = id == LAUNCH_SCRATCH ? (uint64_t)dim_evaluate(r->program->set->scratch_bytes, r->schedule.sizes)
                                    : use.place.block->bytes;
   }
   return use;
@@ -151,7 +152,10 @@ void webgpu_dispatches_update(WebgpuRecording *r) {
   int old_count = r->count;
   r->count = r->word_count = 0;
   r->spilled_bytes = 0;
-  for (int i = 0; i < r->program->set->launches.count; i++) add_launch(r, i);
+  for (int block = 0; block < r->schedule.blocks.count; block++) {
+    for (int i = r->schedule.blocks.items[block].first; i < r->schedule.blocks.items[block].end; i++) add_launch(r, i);
+    r->block_starts[block + 1] = r->count;
+  }
   size_t argument_bytes = 4 * (size_t)r->word_count;
   bool has_moved = webgpu_buffer_reserve(r->gpu, &r->arguments, argument_bytes, WEBGPU_UNIFORM | WEBGPU_COPY_TO);
   if (argument_bytes && (has_moved || r->has_new_words))

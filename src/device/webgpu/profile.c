@@ -9,6 +9,9 @@ typedef struct WebgpuProfiler {
   Handle clocks;
   WebgpuBuffer ticks;
   int first, end; // the dispatches at hand
+  uint64_t (*stamps)[2];
+  double (*times)[ROUNDS]; // by launch
+  int round;
 } WebgpuProfiler;
 
 static void tear_down_profiler(void *context) {
@@ -41,14 +44,28 @@ static void encode_batch(void *context, Handle encoder) {
 
 static uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 
-static void add_times(const WebgpuProfiler *p, uint64_t (*ticks)[2], double (*times)[ROUNDS], int round) {
+static void add_times(const WebgpuProfiler *p) {
+  uint64_t(*ticks)[2] = p->stamps;
   const WebgpuRecording *r = p->recording;
   uint64_t empty = UINT64_MAX;
   for (uint32_t i = pass_count(p) - EMPTY_PASSES; i < pass_count(p); i++)
     empty = MIN(empty, excess(ticks[i][1], ticks[i][0]));
   for (int i = 0; i < p->end - p->first; i++)
-    times[r->dispatches.items[p->first + i].launch][round] +=
+    p->times[r->dispatches.items[p->first + i].launch][p->round] +=
         (double)excess(ticks[i][1], ticks[i][0] + empty) * r->gpu->connection.tick_nanoseconds / 1000;
+}
+
+static void time_block(void *context, int block) {
+  WebgpuProfiler *p = context;
+  WebgpuRecording *r = p->recording;
+  for (p->first = r->block_starts[block]; p->first < r->block_starts[block + 1]; p->first = p->end) {
+    p->end = MIN(p->first + MOST_PASSES - EMPTY_PASSES, r->block_starts[block + 1]);
+    webgpu_submit(r->queue, webgpu_encode(r->gpu, encode_batch, p));
+    webgpu_read(r->queue, p->stamps, NULL,
+                (WebgpuSpan){.buffer = p->ticks.handle, .bytes = pass_count(p) * sizeof *p->stamps});
+    webgpu_finish(r->queue);
+    add_times(p);
+  }
 }
 
 static void profile(Arena *scratch, void *context) {
@@ -59,23 +76,14 @@ static void profile(Arena *scratch, void *context) {
     fail(ERROR_DEVICE, "a profile needs the feature timestamp-query, which %s lacks", gpu->connection.name);
   bool repeats = run_is_repeatable(r->program->plan, r->buffers) && !gpu->connection.has_coarse_clock;
   int launches = r->program->set->launches.count, rounds = repeats ? ROUNDS : 1;
-  double(*times)[ROUNDS] = arena_allocate(scratch, (size_t)launches, sizeof *times);
-  uint64_t(*ticks)[2] = arena_allocate(scratch, MOST_PASSES, sizeof *ticks);
+  p->times = arena_allocate(scratch, (size_t)launches, sizeof *p->times);
+  p->stamps = arena_allocate(scratch, MOST_PASSES, sizeof *p->stamps);
   arena_defer(scratch, tear_down_profiler, p);
   webgpu_in_error_scope(gpu, create_clocks, p);
-  webgpu_buffer_reserve(gpu, &p->ticks, MOST_PASSES * sizeof *ticks, WEBGPU_QUERY_RESOLVE | WEBGPU_COPY_FROM);
+  webgpu_buffer_reserve(gpu, &p->ticks, MOST_PASSES * sizeof *p->stamps, WEBGPU_QUERY_RESOLVE | WEBGPU_COPY_FROM);
   webgpu_recording_start(r);
-  for (int round = 0; round < rounds; round++) {
-    for (p->first = 0; p->first < r->count; p->first = p->end) {
-      p->end = MIN(p->first + MOST_PASSES - EMPTY_PASSES, r->count);
-      webgpu_submit(r->queue, webgpu_encode(gpu, encode_batch, p));
-      webgpu_read(r->queue, ticks, NULL,
-                  (WebgpuSpan){.buffer = p->ticks.handle, .bytes = pass_count(p) * sizeof *ticks});
-      webgpu_finish(r->queue);
-      add_times(p, ticks, times, round);
-    }
-  }
-  for (int i = 0; i < launches; i++) p->microseconds[i] = median_of(times[i], rounds);
+  for (; p->round < rounds; p->round++) schedule_run(&r->schedule, time_block, p);
+  for (int i = 0; i < launches; i++) p->microseconds[i] = median_of(p->times[i], rounds);
 }
 
 void webgpu_profile(Recording *handle, double *microseconds) {

@@ -26,7 +26,7 @@ static bool locate_buffers(WebgpuRecording *r) {
   bool has_moved = false;
   r->releases = r->gpu->releases;
   for (int i = 0; i < plan->buffers.count; i++) {
-    bool is_empty = dim_evaluate(plan->buffers.items[i]->count, r->sizes) <= 0;
+    bool is_empty = dim_evaluate(plan->buffers.items[i]->count, r->schedule.sizes) <= 0;
     r->places[i] = is_empty ? (WebgpuPlace){0} : webgpu_locate(r->gpu, r->buffers[i]);
     uint64_t serial = is_empty ? 0 : r->places[i].block->serial;
     has_moved |= serial != r->serials[i];
@@ -40,7 +40,7 @@ void webgpu_rebind(Recording *handle, Binding binding) {
   const Plan *plan = r->program->plan;
   const KernelSet *set = r->program->set;
   Device *device = &r->queue->device->base;
-  for (int i = 0; i < dim_pool_size_count(plan->dims); i++) r->sizes[i] = binding.sizes[i];
+  launch_schedule_bind(&r->schedule, plan, binding);
   memcpy(r->buffers, binding.buffers, (size_t)plan->buffers.count * sizeof(Memory));
   size_t size_bytes = (size_t)set->sizes.count * sizeof(int64_t);
   bool is_new = own_block_reserve(device, &r->size_block, (int64_t)size_bytes);
@@ -72,11 +72,12 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                          .arena = arena,
                          .faults = call->queue->gpu->faults,
                          .launches = launches_create(arena, call->program->set),
-                         .sizes = NEW(arena, int64_t, dim_pool_size_count(plan->dims)),
+                         .schedule = launch_schedule_create(arena, plan, call->program->set),
                          .shared_sizes = NEW(arena, int64_t, call->program->set->sizes.count),
                          .buffers = NEW(arena, Memory, plan->buffers.count),
                          .places = NEW(arena, WebgpuPlace, plan->buffers.count),
                          .serials = NEW(arena, uint64_t, plan->buffers.count)};
+  r->block_starts = NEW(arena, int, r->schedule.blocks.count + 1);
   arena_defer(arena, tear_down_recording, r);
   webgpu_rebind((Recording *)r, call->binding);
 }
@@ -119,18 +120,41 @@ static void encode_all(void *context, Handle encoder) {
   webgpu_dispatches_encode(r, encoder, 0, r->count, NULL);
 }
 
+typedef struct WebgpuBatch {
+  const WebgpuRecording *recording;
+  const int *blocks;
+  int count;
+} WebgpuBatch;
+
+static void encode_blocks(void *context, Handle encoder) {
+  const WebgpuBatch *batch = context;
+  const int *starts = batch->recording->block_starts;
+  for (const int *block = batch->blocks; block < batch->blocks + batch->count; block++)
+    webgpu_dispatches_encode(batch->recording, encoder, starts[*block], starts[*block + 1], NULL);
+}
+
+// A wait is dear in a browser, so a long loop waits only once in many batches.
+static void submit_blocks(void *context, const int *blocks, int count, bool is_first) {
+  enum { BATCHES_PER_WAIT = 16 };
+  WebgpuRecording *r = context;
+  r->batches = is_first ? 1 : r->batches + 1;
+  if (r->batches % BATCHES_PER_WAIT == 0) webgpu_finish(r->queue);
+  Handle commands = r->ahead ? r->ahead : webgpu_encode(r->gpu, encode_blocks, &(WebgpuBatch){r, blocks, count});
+  r->ahead = NULL;
+  webgpu_submit(r->queue, commands);
+}
+
 void webgpu_replay(Recording *handle) {
   WebgpuRecording *r = (WebgpuRecording *)handle;
   webgpu_recording_start(r);
-  Handle commands = r->ahead ? r->ahead : webgpu_encode(r->gpu, encode_all, r);
-  r->ahead = NULL;
-  webgpu_submit(r->queue, commands);
+  schedule_run_in_batches(&r->schedule, submit_blocks, r);
 }
 
 // The next replay's commands are encoded now, while the GPU runs this one.
 void webgpu_recording_encode_ahead(WebgpuRecording *r) {
   bool may_be_stale = r->is_stale || r->releases != r->gpu->releases;
-  if (r->is_steady && !r->ahead && !may_be_stale) r->ahead = webgpu_encode(r->gpu, encode_all, r);
+  if (r->is_steady && !r->ahead && !may_be_stale && r->schedule.blocks.count == 1)
+    r->ahead = webgpu_encode(r->gpu, encode_all, r);
 }
 
 void webgpu_recording_fetch_status(WebgpuRecording *r) {

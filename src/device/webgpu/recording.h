@@ -22,7 +22,9 @@ struct WebgpuRecording {
   WebgpuProgram *program;
   Arena *arena;
   BoundLaunch *launches;
-  int64_t *sizes, *shared_sizes; // as last bound
+  Schedule schedule;
+  int *block_starts;     // the first dispatch of each basic block, and then `count`
+  int64_t *shared_sizes; // as last bound
   Memory *buffers;
   WebgpuPlace *places; // these two by the plan's buffer
   uint64_t *serials;
@@ -42,9 +44,10 @@ struct WebgpuRecording {
   WebgpuArrangement arrangement;
   bool has_new_words, has_new_commands; // since the last upload, and since the last replay
 
-  bool is_stale;  // the dispatches must be updated
-  bool is_steady; // the last two replays had the same commands
-  Handle ahead;   // the next replay's commands, or NULL
+  bool is_stale;    // the dispatches must be updated
+  bool is_steady;   // the last two replays had the same commands
+  Handle ahead;     // the next replay's commands, or NULL; never of a program with loops
+  unsigned batches; // that the last replay has submitted
 };
 
 // Brings the dispatches up to date with the launches and their memory.

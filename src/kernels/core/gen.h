@@ -83,4 +83,6 @@ void generate_combining_scatter(Gen *gen);
 void generate_scan(Gen *gen);
 void generate_sort(Gen *gen);
 
+void generate_recurrent(Gen *gen);
+
 #endif

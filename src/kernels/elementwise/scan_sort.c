@@ -152,7 +152,11 @@ void generate_sort(Gen *gen) {
   Val ahead = count_ahead(gen, &own, k_for(k, k_int(k, 0), length, k_int(k, SORT_UNROLL * step->rowwise.sort.run)));
   k_set(k, rank, k_add(k, k_get(k, rank), ahead));
   k_end(k);
-  Val wide = k_convert(k, KIR_CONVERT, KIR_I64, position), place = k_add(k, row, k_get(k, rank));
-  elements_store(k, DT_I64, gen_element_to_write(gen, step->rowwise.result, place), 1, &wide, 0);
+  Val wide = k_convert(k, KIR_CONVERT, KIR_I64, position), place = k_get(k, rank), is_wanted = 0;
+  if (!dim_same(step->rowwise.count, step->rowwise.length)) {
+    is_wanted = gen_below(gen, place, step->rowwise.count, 0);
+    row = k_mul(k, k_binary(k, KIR_UDIV, index, length), gen_size(gen, step->rowwise.count));
+  }
+  elements_store(k, DT_I64, gen_element_to_write(gen, step->rowwise.result, k_add(k, row, place)), 1, &wide, is_wanted);
   k_end(k);
 }

@@ -13,8 +13,9 @@ typedef struct Lowering {
   Table tensors; // by value
   Table symbols; // Dim, by name and size
   KnownValues known;
-  bool is_ending;    // the failure under way is no error: it ends the segment
-  int awaited_value; // whose contents the next segment needs, or -1
+  const LoopRegion *region; // of the loop body that is being lowered
+  bool is_ending;           // the failure under way is no error: it ends the segment
+  int awaited_value;        // whose contents the next segment needs, or -1
 } Lowering;
 
 Tensor lowering_tensor(Lowering *lowering, int value);

@@ -44,6 +44,7 @@ static const Operator *const FAMILIES[] = {
     diffusion_operators,
     group_query_attention_operators,
     linear_attention_operators,
+    loop_operators,
     expert_operators,
     hybrid_operators,
     block_attention_operators,

@@ -33,7 +33,6 @@ const Operator control_operators[] = {
     {"LabelEncoder", ML_DOMAIN, 2, 4, NULL, 0,
      "X -> Y : ~default_float ~default_int64 ~default_string default_tensor keys_floats keys_int64s "
      "keys_strings keys_tensor values_floats values_int64s values_strings values_tensor"},
-    {"Loop", "", 1, 25, NULL, 0, "M cond v_initial* -> v_final_and_scan_outputs* : body"},
     {"NonMaxSuppression", "", 10, 11, NULL, 0,
      "boxes scores max_output_boxes_per_class iou_threshold score_threshold -> selected_indices : "
      "center_point_box"},
@@ -41,9 +40,6 @@ const Operator control_operators[] = {
     {"OptionalGetElement", "", 15, 28, NULL, 0, "input -> output"},
     {"OptionalHasElement", "", 15, 28, NULL, 0, "input -> output"},
     {"RegexFullMatch", "", 20, 20, NULL, 0, "X -> Y : pattern"},
-    {"Scan", "", 8, 25, NULL, 0,
-     "~inputs* -> outputs* : body num_scan_inputs ~directions@..8 scan_input_axes@9.. "
-     "scan_input_directions@9.. ~scan_output_axes@9.. ~scan_output_directions@9.."},
     {"SequenceAt", "", 11, 11, NULL, 0, "input_sequence position -> tensor"},
     {"SequenceConstruct", "", 11, 11, NULL, 0, "inputs* -> output_sequence"},
     {"SequenceEmpty", "", 11, 11, NULL, 0, "-> output : dtype"},

@@ -1,7 +1,9 @@
 // The layers of language models that carry a state of fixed size in place of a KV cache.
 #include "onnx/ops/linear_attention.h"
 
-enum { MAX_TOKENS = 1 << 15 };
+#include "graph/loop.h"
+#include "onnx/lower/lowering.h"
+
 enum { GATED_DELTA, LINEAR, GATED, DELTA };
 
 static Node *in_wide_heads(Op *op, int index, int64_t heads) { return widened(split_heads(in(op, index), heads)); }
@@ -32,36 +34,31 @@ Recurrence in_recurrence(Op *op, int64_t key_heads, int64_t value_heads, Node *p
   return r;
 }
 
-static Node *token(Node *x, int64_t time) { return g_slice(x, 2, dim_const(time), dim_const(1), 1); }
+static Node *token(const LoopBuilder *loop, Node *x) { return insert_axis(loop_slice(loop, x, 2, false), 2); }
 
 // Summed elementwise, so that the state stays float32 at every precision.
 static Node *read_state(Node *state, Node *row) {
   return g_reduce(MAP_ADD, g_mul(state, swap_last_axes(row)), 1U << 2);
 }
 
-static void advance(Recurrence *r, int64_t time) {
-  Node *k = token(r->k, time), *v = token(r->v, time);
-  if (r->decay) r->state = g_mul(r->state, swap_last_axes(token(r->decay, time)));
-  if (r->rate) v = g_mul(token(r->rate, time), g_sub(v, read_state(r->state, k)));
-  r->state = g_add(r->state, g_mul(swap_last_axes(k), v));
+static Node *next_state(const Recurrence *r, const LoopBuilder *loop, Node *state) {
+  Node *k = token(loop, r->k), *v = token(loop, r->v);
+  if (r->decay) state = g_mul(state, swap_last_axes(token(loop, r->decay)));
+  if (r->rate) v = g_mul(token(loop, r->rate), g_sub(v, read_state(state, k)));
+  return g_add(state, g_mul(swap_last_axes(k), v));
 }
 
-// The recurrence is unrolled. Each list starts with an empty part, which gives the shape when there are no tokens.
 Node *run_recurrence(Op *op, Recurrence *r, Node **states) {
-  int64_t tokens = dim_specialize(node_dim(r->q, 2));
-  if (tokens > MAX_TOKENS)
-    fail(ERROR_UNSUPPORTED, "the sequence has %lld tokens; the limit is %d", (long long)tokens, MAX_TOKENS);
-  Dim heads = node_dim(r->q, 1), none = dim_const(0);
-  Node **reads = NEW(op->arena, Node *, tokens + 1), **steps = NEW(op->arena, Node *, tokens + 1);
-  reads[0] = with_length(shared_by_heads(r->v, heads), 2, none);
-  steps[0] = with_length(insert_axis(r->state, 1), 1, none);
-  for (int64_t time = 0; time < tokens; time++) {
-    advance(r, time);
-    reads[time + 1] = read_state(shared_by_heads(r->state, heads), token(r->q, time));
-    steps[time + 1] = insert_axis(r->state, 1);
-  }
-  if (states) *states = g_concat(steps, (int)tokens + 1, 1);
-  return g_with_number(MAP_MUL, g_concat(reads, (int)tokens + 1, 2), score_scale(r->q, attr_float(op, "scale", 0)));
+  LoopBuilder *loop = loop_begin(op->graph, op->lowering->region, node_dim(r->q, 2));
+  int carried = loop_carry(loop, r->state);
+  Node *state = next_state(r, loop, loop_value(loop, carried));
+  loop_update(loop, carried, state);
+  Node *read = read_state(shared_by_heads(state, node_dim(r->q, 1)), token(loop, r->q));
+  int reads = loop_stack(loop, drop_axes(read, 1U << 2), false), history = states ? loop_stack(loop, state, false) : -1;
+  r->state = loop_result(loop, carried);
+  if (states) *states = g_move_axis(loop_result(loop, history), 0, 1);
+  Node *y = g_move_axis(loop_result(loop, reads), 0, 2);
+  return g_with_number(MAP_MUL, y, score_scale(r->q, attr_float(op, "scale", 0)));
 }
 
 static void lower_linear_attention(Op *op) {

@@ -106,8 +106,7 @@ static void lower_top_k(Op *op) {
   if (dim_is(count, 1))
     indices = first_in_order(x, axis, largest);
   else
-    indices =
-        g_move_axis(g_slice(g_sort(g_move_axis(x, axis, last), largest), last, dim_const(0), count, 1), last, axis);
+    indices = g_move_axis(g_partial_sort(g_move_axis(x, axis, last), (SortRule){largest, 1}, count), last, axis);
   out(op, 0, take_along(x, axis, indices));
   out(op, 1, indices);
 }

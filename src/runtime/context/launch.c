@@ -123,7 +123,7 @@ static void rebind(void *context) {
 
 static void update_recording(Context *context, const Program *program, ShapeInstance *instance) {
   const DeviceOps *ops = context->device->ops;
-  Binding binding = {instance->sizes, instance->buffers};
+  Binding binding = {instance->sizes, instance->buffers, run_progress(context)};
   Error error;
   if (!instance->recording) {
     instance->recording = ops->record(context->queue.handle, program, binding);

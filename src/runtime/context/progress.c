@@ -6,9 +6,9 @@ enum { INTERVAL_NS = 50000000 };
 // The first interval of a run is quiet too, so short runs never call the listener.
 static bool interval_has_passed(Context *context) {
   int64_t now = os_now_ns();
-  bool is_same_run = context->progress.quiet_traversal == context->run.traversal;
+  bool is_same_run = context->progress.quiet_run == context->counters.runs;
   if (is_same_run && now < context->progress.quiet_until_ns) return false;
-  context->progress.quiet_traversal = context->run.traversal;
+  context->progress.quiet_run = context->counters.runs;
   context->progress.quiet_until_ns = now + INTERVAL_NS;
   return is_same_run;
 }

@@ -6,9 +6,9 @@
 
 typedef struct RunProgress {
   atomic_bool is_cancelled;
-  Progress warm_up;                        // the callback of a warm-up in progress
-  Progress listener;                       // the caller's callback for long runs, which is called at intervals
-  int64_t quiet_traversal, quiet_until_ns; // within that traversal, it is not called before this time
+  Progress warm_up;                  // the callback of a warm-up in progress
+  Progress listener;                 // the caller's callback for long runs, which is called at intervals
+  int64_t quiet_run, quiet_until_ns; // within that traversal, it is not called before this time
 } RunProgress;
 
 Progress run_progress(Context *context); // for long work in a run; it also fails once the run is cancelled

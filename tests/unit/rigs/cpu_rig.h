@@ -95,7 +95,7 @@ static inline void *rig_run_plan(Rig *rig, Plan *plan) {
   }
   Program *program = ops->compile(rig->device, plan);
   Queue *queue = ops->queue_create(rig->device, NULL);
-  Recording *recording = ops->record(queue, program, (Binding){NULL, buffers});
+  Recording *recording = ops->record(queue, program, (Binding){.buffers = buffers});
   ops->replay(recording);
   rig->met_bad_index = ops->wait(queue) != NULL;
   ops->recording_destroy(recording);

@@ -38,6 +38,20 @@ typedef struct QuantGemvRow {
   float totals[QUANT_GEMV_K / 16]; // of each part, undivided
 } QuantGemvRow;
 
+// One entry of the batch in a step of a recurrent cell. Only an LSTM has a cell state, `memory`.
+typedef struct CellRow {
+  const LooseFloat *gates, *previous;
+  LooseFloat *hidden, *memory;
+} CellRow;
+
+typedef struct CellArgs {
+  CellKind kind;
+  ptrdiff_t size;
+  const LooseFloat *weights, *bias; // of the direction, as graph/cell.h and target/cell_tiling.h describe them
+  const CellRow *rows;
+  int row_count;
+} CellArgs;
+
 typedef struct Simd {
   const char *name;
   int lanes, panel; // floats in a vector and in a row of a panel
@@ -64,6 +78,7 @@ typedef struct Simd {
   // Writes rows of the weights as a dense panel, up to the end of the last word. `first` starts a word.
   void (*unpack)(float *panel, const QuantPanel *b, int64_t first, int k_size);
   void (*quant_gemv)(float *result, const QuantGemvRow *row, const QuantPanel *b); // adds to a whole panel's results
+  void (*cell_step)(const CellArgs *args, int64_t group);                          // for one vector of units
 } Simd;
 
 // Each gives NULL if this processor lacks the instructions.

@@ -2,6 +2,7 @@
 #ifndef TERCEL_DEVICE_CPU_SIMD_TABLE_H
 #define TERCEL_DEVICE_CPU_SIMD_TABLE_H
 
+#include "device/cpu/simd/cell.h"
 #include "device/cpu/simd/map.h"
 #include "device/cpu/simd/quantized.h"
 
@@ -39,6 +40,7 @@ static const Simd KERNELS = {
     .multiply = multiply,
     .depthwise = depthwise,
     .dots = dots,
+    .cell_step = cell_step,
     .unpack = unpack,
     .quant_gemv = quant_gemv,
 };

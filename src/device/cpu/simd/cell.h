@@ -1,0 +1,90 @@
+// One time step of a fused recurrent cell. The products of all gates for one vector of units stay in registers, where
+// the activations and the update of the state follow.
+#ifndef TERCEL_DEVICE_CPU_SIMD_CELL_H
+#define TERCEL_DEVICE_CPU_SIMD_CELL_H
+
+#include "device/cpu/simd/math.h"
+#include "graph/cell.h"
+
+enum { MAX_GATES = 4, CELL_MICRO_ROWS = LANES == 16 ? 6 : 3 };
+
+VECTOR Floats load_units(const LooseFloat *from, int count) {
+  return count == LANES ? load(from) : load_part(from, count);
+}
+
+VECTOR void store_units(LooseFloat *to, Floats x, int count) {
+  if (count == LANES)
+    store(to, x);
+  else
+    store_part(to, x, count);
+}
+
+static TARGET __attribute__((noinline, flatten)) void finish_cell(const CellArgs *args, const CellRow *row,
+                                                                  ptrdiff_t unit, Floats *sums) {
+  int count = (int)MIN(LANES, args->size - unit);
+  const LooseFloat *gates = row->gates + unit;
+  Floats hidden;
+  for (ptrdiff_t i = 0; i < (args->kind == CELL_GRU ? GRU_CANDIDATE : cell_gate_count(args->kind)); i++)
+    sums[i] += load_units(gates + i * args->size, count);
+  if (args->kind == CELL_LSTM) {
+    Floats memory = sigmoid(sums[LSTM_FORGET]) * load_units(row->memory + unit, count) +
+                    sigmoid(sums[LSTM_INPUT]) * hyperbolic_tangent(sums[LSTM_CANDIDATE]);
+    store_units(row->memory + unit, memory, count);
+    hidden = sigmoid(sums[LSTM_OUTPUT]) * hyperbolic_tangent(memory);
+  } else if (args->kind == CELL_GRU) {
+    Floats recalled = sigmoid(sums[GRU_RESET]) * (sums[GRU_CANDIDATE] + load_units(args->bias + unit, count));
+    Floats candidate = hyperbolic_tangent(load_units(gates + GRU_CANDIDATE * args->size, count) + recalled);
+    hidden = candidate + sigmoid(sums[GRU_UPDATE]) * (load_units(row->previous + unit, count) - candidate);
+  } else {
+    hidden = args->kind == CELL_TANH ? hyperbolic_tangent(sums[0]) : larger(sums[0], splat(0));
+  }
+  store_units(row->hidden + unit, hidden, count);
+}
+
+// With few sums, each is split over `ways` interleaved runs of k, so that no FMA waits for the one before.
+VECTOR_LOOP void cell_micro(const CellArgs *args, const CellRow *row, int rows, int gates, ptrdiff_t group) {
+  enum { MAX_WAYS = 4 };
+  const int ways = gates == 1 && rows <= 2 ? MAX_WAYS : rows == 1 ? 2 : 1;
+  Floats acc[MAX_WAYS][CELL_MICRO_ROWS][MAX_GATES];
+  const LooseFloat *previous[CELL_MICRO_ROWS];
+  UNROLL for (int i = 0; i < rows; i++) {
+    previous[i] = row[i].previous;
+    UNROLL for (int w = 0; w < ways; w++) UNROLL for (int j = 0; j < gates; j++) acc[w][i][j] = splat(0);
+  }
+  ptrdiff_t size = args->size, k = 0;
+  const LooseFloat *weights = args->weights + group * size * gates * LANES;
+  for (; k + ways <= size; k += ways) {
+    UNROLL for (ptrdiff_t w = 0; w < ways; w++) UNROLL for (ptrdiff_t j = 0; j < gates; j++) {
+      Floats line = load(weights + ((k + w) * gates + j) * LANES);
+      UNROLL for (int i = 0; i < rows; i++) acc[w][i][j] = fused(splat(previous[i][k + w]), line, acc[w][i][j]);
+    }
+  }
+  for (; k < size; k++) {
+    UNROLL for (ptrdiff_t j = 0; j < gates; j++) UNROLL for (int i = 0; i < rows; i++) {
+      acc[0][i][j] = fused(splat(previous[i][k]), load(weights + (k * gates + j) * LANES), acc[0][i][j]);
+    }
+  }
+  Floats sums[CELL_MICRO_ROWS][MAX_GATES];
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < gates; j++) {
+    sums[i][j] = acc[0][i][j];
+    UNROLL for (int w = 1; w < ways; w++) sums[i][j] += acc[w][i][j];
+  }
+  for (int i = 0; i < rows; i++) finish_cell(args, row + i, group * LANES, sums[i]);
+}
+
+VECTOR_LOOP void cell_rows(const CellArgs *args, int gates, ptrdiff_t group) {
+  const CellRow *row = args->rows, *end = row + args->row_count;
+  for (; end - row >= CELL_MICRO_ROWS; row += CELL_MICRO_ROWS) cell_micro(args, row, CELL_MICRO_ROWS, gates, group);
+  for (; end - row >= 2; row += 2) cell_micro(args, row, 2, gates, group);
+  if (row < end) cell_micro(args, row, 1, gates, group);
+}
+
+static TARGET void cell_step(const CellArgs *args, int64_t group) {
+  switch (args->kind) {
+  case CELL_LSTM: cell_rows(args, 4, (ptrdiff_t)group); break;
+  case CELL_GRU: cell_rows(args, 3, (ptrdiff_t)group); break;
+  default: cell_rows(args, 1, (ptrdiff_t)group);
+  }
+}
+
+#endif

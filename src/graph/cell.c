@@ -1,0 +1,115 @@
+// Builds the loop of a recurrent layer, and the primitive that stands for one.
+#include "graph/cell.h"
+
+#include "graph/loop.h"
+#include "graph/node.h"
+
+static Node *activate(const Cell *cell, int which, Node *x) {
+  if (cell->activate) return cell->activate(cell->context, which, x);
+  if (cell->kind == CELL_RELU) return g_with_number(MAP_MAX, x, 0);
+  return g_unary(cell->kind == CELL_TANH || which ? MAP_TANH : MAP_SIGMOID, x);
+}
+
+static Node *gates_of(const Cell *cell, Node *x, int first, int count) {
+  Dim size = node_dim(cell->weights, 0);
+  return g_slice(x, x->shape.rank - 1, dim_times(size, first), dim_times(size, count), 1);
+}
+
+static Node *step_gru(const Cell *cell, Node *input, Node *hidden) {
+  Node *product =
+      g_batched_matmul(hidden, gates_of(cell, cell->weights, 0, cell->resets_before_product ? GRU_CANDIDATE : 3));
+  Node *gates[GRU_CANDIDATE], *recalled;
+  for (int i = 0; i < GRU_CANDIDATE; i++)
+    gates[i] = activate(cell, 0, g_add(gates_of(cell, product, i, 1), gates_of(cell, input, i, 1)));
+  if (cell->resets_before_product) {
+    recalled = g_batched_matmul(g_mul(gates[GRU_RESET], hidden), gates_of(cell, cell->weights, GRU_CANDIDATE, 1));
+  } else {
+    recalled = gates_of(cell, product, GRU_CANDIDATE, 1);
+    recalled = g_mul(gates[GRU_RESET], cell->bias ? g_add(recalled, cell->bias) : recalled);
+  }
+  Node *candidate = activate(cell, 1, g_add(gates_of(cell, input, GRU_CANDIDATE, 1), recalled));
+  return g_add(candidate, g_mul(gates[GRU_UPDATE], g_sub(hidden, candidate)));
+}
+
+static Node *lstm_gate(const Cell *cell, Node *gates, int gate, Node *memory) {
+  Node *sum = gates_of(cell, gates, gate, 1);
+  return activate(cell, 0, cell->peepholes ? g_add(sum, g_mul(memory, gates_of(cell, cell->peepholes, gate, 1))) : sum);
+}
+
+// Replaces the hidden state, and an LSTM's cell state, by those after one step.
+static void advance(const Cell *cell, Node *input, Node **state) {
+  if (cell->kind == CELL_GRU) {
+    state[0] = step_gru(cell, input, state[0]);
+    return;
+  }
+  Node *operand = cell->round_operand ? cell->round_operand(state[0]) : state[0];
+  Node *gates = g_add(input, g_batched_matmul(operand, cell->weights));
+  if (cell->kind != CELL_LSTM) {
+    state[0] = activate(cell, 0, gates);
+    return;
+  }
+  Node *admit = lstm_gate(cell, gates, LSTM_INPUT, state[1]);
+  Node *keep = cell->couples_gates ? g_sub(g_number(admit->graph, admit->type, 1), admit)
+                                   : lstm_gate(cell, gates, LSTM_FORGET, state[1]);
+  Node *admitted = g_mul(admit, activate(cell, 1, gates_of(cell, gates, LSTM_CANDIDATE, 1)));
+  state[1] = g_add(g_mul(keep, state[1]), admitted);
+  Node *show = lstm_gate(cell, gates, LSTM_OUTPUT, state[1]);
+  state[0] = g_mul(show, activate(cell, 2, state[1]));
+}
+
+CellResults cell_build_loop(const Cell *cell, const LoopRegion *outer) {
+  Graph *graph = cell->gates->graph;
+  LoopBuilder *loop = loop_begin(graph, outer, node_dim(cell->gates, 0));
+  int count = cell_state_count(cell->kind);
+  Node *state[2] = {0}, *has_ended = g_number(graph, DT_BOOL, 0);
+  for (int i = 0; i < count; i++) state[i] = loop_value(loop, loop_carry(loop, cell->initial[i]));
+  advance(cell, loop_slice(loop, cell->gates, 0, cell->is_reversed), state);
+  if (cell->lengths) {
+    Node *lengths = g_reshape(cell->lengths, SHAPE(node_dim(cell->gates, 1), dim_const(1)));
+    has_ended = g_binary(MAP_LE, lengths, g_cast(loop_position(loop, cell->is_reversed), lengths->type));
+  }
+  for (int i = 0; i < count; i++) loop_update(loop, i, g_select(has_ended, loop_value(loop, i), state[i]));
+  int history = loop_stack(loop, g_select(has_ended, g_number(graph, state[0]->type, 0), state[0]), cell->is_reversed);
+  CellResults results = {.history = loop_result(loop, history)};
+  for (int i = 0; i < count; i++) results.final[i] = loop_result(loop, i);
+  return results;
+}
+
+Node *g_recurrent(CellRule rule, Node *const inputs[CELL_INPUTS]) {
+  Shape shape = inputs[CELL_INITIAL]->shape;
+  shape.dims[0] = dim_add(node_dim(inputs[CELL_GATES], 0), shape.dims[0]);
+  return node_intern(&(Node){.graph = inputs[0]->graph,
+                             .prim = PRIM_RECURRENT,
+                             .type = DT_F32,
+                             .shape = shape,
+                             .input_count = inputs[CELL_LENGTHS] ? CELL_INPUTS : CELL_LENGTHS,
+                             .inputs = (Node **)inputs,
+                             .cell = rule});
+}
+
+static Node *part_of(Node *x, int axis, int position, Shape shape) {
+  return g_reshape(g_slice(x, axis, dim_const(position), dim_const(1), 1), shape);
+}
+
+Node *recurrent_decompose(const Node *node) {
+  Node *const *inputs = node->inputs, *directions[2];
+  CellKind kind = node->cell.kind;
+  int count = (int)node_dim(node, 2).constant, states = cell_state_count(kind);
+  Dim batch = node_dim(node, 1), size = node_dim(node, 3), width = dim_times(size, cell_gate_count(kind));
+  Dim one = dim_const(1);
+  for (int i = 0; i < count; i++) {
+    Cell cell = {.kind = kind,
+                 .is_reversed = cell_is_reversed(node->cell, i),
+                 .gates = g_slice(inputs[CELL_GATES], 2, dim_times(width, i), width, 1),
+                 .weights = part_of(inputs[CELL_WEIGHTS], 0, i, SHAPE(size, width)),
+                 .bias = kind == CELL_GRU ? part_of(inputs[CELL_BIAS], 0, i, SHAPE(size)) : NULL,
+                 .lengths = node->input_count > CELL_LENGTHS ? inputs[CELL_LENGTHS] : NULL};
+    Node *initial = g_slice(inputs[CELL_INITIAL], 2, dim_const(i), one, 1);
+    for (int j = 0; j < states; j++) cell.initial[j] = part_of(initial, 0, j, SHAPE(batch, size));
+    CellResults results = cell_build_loop(&cell, node->region);
+    Node *parts[3] = {g_reshape(results.history, SHAPE(node_dim(cell.gates, 0), batch, one, size))};
+    for (int j = 0; j < states; j++) parts[1 + j] = g_reshape(results.final[j], SHAPE(one, batch, one, size));
+    directions[i] = g_concat(parts, 1 + states, 0);
+  }
+  return g_concat(directions, count, 2);
+}

@@ -1,0 +1,116 @@
+// Builds the nodes of counted loops, and finds the region in which each node varies.
+#include "graph/loop.h"
+
+#include "graph/node.h"
+
+const LoopRegion *find_region(const Node *node) {
+  if (node->prim == PRIM_CARRIED) return node->region;
+  if (node->prim == PRIM_LOOP) return node->inputs[0]->region->outer;
+  if (node->prim == PRIM_RESULT) return node->inputs[0]->region;
+  const LoopRegion *region = NULL;
+  for (int i = 0; i < node->input_count; i++) region = region_deeper(region, node->inputs[i]->region);
+  return region;
+}
+
+static Node *carried_node(const LoopRegion *region, int slot, Node *initial) {
+  return node_intern(&(Node){.graph = initial->graph,
+                             .prim = PRIM_CARRIED,
+                             .type = initial->type,
+                             .shape = initial->shape,
+                             .input_count = 1,
+                             .inputs = &initial,
+                             .region = region,
+                             .slot = slot});
+}
+
+LoopBuilder *loop_begin(Graph *graph, const LoopRegion *outer, Dim trips) {
+  if (!dim_decide_le(trips, dim_const(INT32_MAX)))
+    fail(ERROR_UNSUPPORTED, "a loop has %lld trips; it must have fewer than 2^31", (long long)dim_hint(trips));
+  LoopBuilder *loop = NEW(graph->arena, LoopBuilder, 1);
+  *loop = (LoopBuilder){.trips = trips, .region = outer, .counter = g_number(graph, DT_I32, 0)};
+  loop->is_empty = dim_decide_le(trips, dim_const(0));
+  if (dim_decide_le(trips, dim_const(1))) return loop;
+  LoopRegion region = {outer, trips, outer ? outer->depth + 1 : 1};
+  loop->region = arena_copy(graph->arena, &region, sizeof region);
+  loop->counter = carried_node(loop->region, -1, loop->counter);
+  return loop;
+}
+
+static bool has_region(const LoopBuilder *loop) { return loop->counter->prim == PRIM_CARRIED; }
+
+void loop_shorten(LoopBuilder *loop, Dim trips) {
+  loop->trips = trips;
+  if (has_region(loop)) ((LoopRegion *)loop->region)->trips = trips;
+}
+
+int loop_carry(LoopBuilder *loop, Node *initial) {
+  CHECK(!loop->node);
+  int slot = loop->slots.count;
+  Node *value = has_region(loop) && !node_is_empty(initial) ? carried_node(loop->region, slot, initial) : initial;
+  LIST_PUSH(initial->graph->arena, &loop->slots, (CarriedSlot){value, value});
+  return slot;
+}
+
+void loop_update(LoopBuilder *loop, int slot, Node *next) {
+  CarriedSlot *carried = &loop->slots.items[slot];
+  CHECK(!loop->node && next->type == carried->value->type);
+  if (!loop->is_empty) carried->next = g_reshape(next, carried->value->shape);
+}
+
+Node *loop_position(const LoopBuilder *loop, bool is_reversed) {
+  if (!is_reversed || !has_region(loop)) return loop->counter;
+  return g_sub(g_cast(g_dim(loop->counter->graph, dim_plus(loop->trips, -1)), DT_I32), loop->counter);
+}
+
+Node *loop_slice(const LoopBuilder *loop, Node *x, int axis, bool is_reversed) {
+  require_axis(x, axis);
+  Shape shape = {0}, at = {.rank = x->shape.rank};
+  for (int i = 0; i < at.rank; i++) {
+    if (i == axis) continue;
+    at.dims[i] = graph_axis(x->graph, shape.rank);
+    shape_push(&shape, node_dim(x, i));
+  }
+  if (loop->is_empty) return zeros(x->graph, x->type, shape);
+  Node *indices[MAX_RANK] = {0};
+  indices[axis] = loop_position(loop, is_reversed);
+  return g_gather(x, shape, at, indices);
+}
+
+// A scan output is a carried value into which each trip scatters its slice. The planner does that in place.
+int loop_stack(LoopBuilder *loop, Node *value, bool is_reversed) {
+  Graph *graph = value->graph;
+  Shape shape = SHAPE(loop->is_empty ? dim_const(0) : loop->trips), at = {.rank = 1};
+  for (int i = 0; i < value->shape.rank; i++) {
+    shape_push(&shape, node_dim(value, i));
+    shape_push(&at, graph_axis(graph, i));
+  }
+  int slot = loop_carry(loop, zeros(graph, value->type, shape));
+  Node *indices[MAX_RANK] = {loop_position(loop, is_reversed)};
+  loop_update(loop, slot, has_region(loop) ? g_scatter(loop_value(loop, slot), value, at, indices, MAP_NONE) : value);
+  return slot;
+}
+
+static Node *loop_node(const LoopBuilder *loop) {
+  Graph *graph = loop->counter->graph;
+  NodeList inputs = {0};
+  LIST_PUSH(graph->arena, &inputs, loop->counter);
+  for (const CarriedSlot *slot = loop->slots.items; slot < loop->slots.items + loop->slots.count; slot++) {
+    if (node_is_empty(slot->value)) continue;
+    LIST_PUSH(graph->arena, &inputs, slot->value);
+    LIST_PUSH(graph->arena, &inputs, slot->next);
+  }
+  return node_intern(
+      &(Node){.graph = graph, .prim = PRIM_LOOP, .type = DT_I32, .input_count = inputs.count, .inputs = inputs.items});
+}
+
+Node *loop_result(LoopBuilder *loop, int slot) {
+  Node *value = loop_value(loop, slot);
+  if (!has_region(loop) || node_is_empty(value)) return loop->slots.items[slot].next;
+  if (!loop->node) loop->node = loop_node(loop);
+  return node_intern(&(Node){.graph = value->graph,
+                             .prim = PRIM_RESULT,
+                             .type = value->type,
+                             .shape = value->shape,
+                             .input_count = 2,
+                             .inputs = (Node *[]){loop->node, value}});
+}

@@ -1,0 +1,229 @@
+// Scan, and Loops whose trip count follows from sizes, as regions of the plan. A loop is left to a host step if its
+// body cannot join the segment whole, if a carried value changes its shape, or if its condition comes from data.
+#include <string.h>
+
+#include "graph/loop.h"
+#include "onnx/lower/compose.h"
+#include "onnx/lower/lowering.h"
+
+static const OnnxGraph *body_of(const Op *op, int input_count, int output_count) {
+  const OnnxAttribute *attribute = attr_any(op, "body");
+  REQUIRE(attribute && attribute->graph, "attribute body must be a graph");
+  const OnnxGraph *body = attribute->graph;
+  REQUIRE(body->input_count == input_count, "body must have %d inputs, but has %d", input_count, body->input_count);
+  REQUIRE(body->output_count >= output_count, "body must have %d outputs, but has %d", output_count,
+          body->output_count);
+  return body;
+}
+
+static Node *plain_node(Op *op, Tensor tensor) {
+  if (tensor.type != tensor.node->type) run_on_host(op);
+  return tensor.node;
+}
+
+static Node *body_output(Op *op, const OnnxGraph *body, int index) {
+  return plain_node(op, lowering_tensor(op->lowering, body->outputs[index]));
+}
+
+static const OnnxValue *value_info(const Op *op, int value) {
+  return &op->lowering->request->model->values.items[value];
+}
+
+// Exporters carry sizes and weights through a loop unchanged. The body should see them as the constants that they are.
+static bool is_passed_through(const Op *op, const OnnxGraph *body, int input, int output) {
+  while (output != input) {
+    const OnnxValue *info = value_info(op, output);
+    if (info->graph != body || info->initializer || info->producer < 0) return false;
+    const OnnxNode *producer = &body->nodes[info->producer];
+    if (strcmp(producer->op, "Identity") != 0 || *producer->domain || producer->input_count != 1) return false;
+    output = producer->inputs[0];
+    if (output < 0) return false;
+  }
+  return true;
+}
+
+typedef struct LoopBody {
+  const OnnxGraph *graph;
+  int carried_count;
+  int first_input;  // of the carried values, in both the node and the body
+  int first_output; // of the carried values, in the body
+  LoopBuilder *loop;
+  int *slots; // by the node's output; -1 for a value that is passed through
+} LoopBody;
+
+// The body's other inputs must be defined already.
+static void lower_body(Op *op, LoopBody *body) {
+  const OnnxGraph *graph = body->graph;
+  body->slots = NEW(op->arena, int, graph->output_count);
+  for (int i = 0; i < body->carried_count; i++) {
+    int input = graph->inputs[body->first_input + i];
+    Node *value = plain_node(op, in_tensor(op, body->first_input + i));
+    bool is_invariant = is_passed_through(op, graph, input, graph->outputs[body->first_output + i]);
+    body->slots[i] = is_invariant ? -1 : loop_carry(body->loop, value);
+    lowering_define(op->lowering, input, tensor_of(is_invariant ? value : loop_value(body->loop, body->slots[i])));
+  }
+  const LoopRegion *outer = op->lowering->region;
+  op->lowering->region = body->loop->region;
+  lowering_inline(op->lowering, graph);
+  op->lowering->region = outer;
+  op->graph->origin = op->node->name;
+  for (int i = 0; i < body->carried_count; i++) {
+    if (body->slots[i] < 0) continue;
+    Node *value = loop_value(body->loop, body->slots[i]), *next = body_output(op, graph, body->first_output + i);
+    bool keeps_form = next->type == value->type && next->shape.rank == value->shape.rank;
+    for (int axis = 0; keeps_form && axis < next->shape.rank; axis++)
+      keeps_form = dim_decide_eq(node_dim(next, axis), node_dim(value, axis));
+    if (!keeps_form) run_on_host(op);
+    loop_update(body->loop, body->slots[i], next);
+  }
+}
+
+static int64_t listed(Ints list, const char *name, int index) {
+  REQUIRE(!list.count || index < list.count, "attribute %s is too short", name);
+  return list.count ? list.at[index] : 0;
+}
+
+static void out_results(Op *op, const LoopBody *body, Ints axes, Ints directions) {
+  for (int i = body->carried_count; i < op->node->output_count; i++)
+    if (has_output(op, i))
+      body->slots[i] = loop_stack(body->loop, body_output(op, body->graph, body->first_output + i),
+                                  listed(directions, "scan_output_directions", i - body->carried_count));
+  for (int i = 0; i < op->node->output_count; i++) {
+    if (!has_output(op, i)) continue;
+    Node *result = body->slots[i] < 0 ? in(op, body->first_input + i) : loop_result(body->loop, body->slots[i]);
+    if (i >= body->carried_count) {
+      int64_t axis = listed(axes, "scan_output_axes", i - body->carried_count);
+      result = g_move_axis(result, 0, checked_axis(axis, result->shape.rank));
+    }
+    out(op, i, result);
+  }
+}
+
+static void lower_scan(Op *op) {
+  if (op->opset < 9) run_on_host(op);
+  int inputs = op->node->input_count;
+  int64_t scanned = attr_int(op, "num_scan_inputs", 0);
+  REQUIRE(scanned >= 1 && scanned <= inputs, "num_scan_inputs must be from 1 to %d", inputs);
+  LoopBody body = {.carried_count = inputs - (int)scanned};
+  body.graph = body_of(op, inputs, MAX(body.carried_count, op->node->output_count));
+  Ints axes = attr_ints(op, "scan_input_axes"), directions = attr_ints(op, "scan_input_directions");
+  for (int i = 0; i < scanned; i++) {
+    Node *x = plain_node(op, in_tensor(op, body.carried_count + i));
+    int axis = checked_axis(listed(axes, "scan_input_axes", i), x->shape.rank);
+    if (!i) body.loop = loop_begin(op->graph, op->lowering->region, node_dim(x, axis));
+    REQUIRE(dim_decide_eq(node_dim(x, axis), body.loop->trips), "the scanned inputs %s and %s differ in length",
+            shape_string(op->arena, &in(op, body.carried_count)->shape), shape_string(op->arena, &x->shape));
+    Node *slice = loop_slice(body.loop, x, axis, listed(directions, "scan_input_directions", i));
+    lowering_define(op->lowering, body.graph->inputs[body.carried_count + i], tensor_of(slice));
+  }
+  lower_body(op, &body);
+  out_results(op, &body, attr_ints(op, "scan_output_axes"), attr_ints(op, "scan_output_directions"));
+}
+
+// An integer that is `start + stride * trip`.
+typedef struct Induction {
+  Dim start;
+  int64_t stride;
+} Induction;
+
+static bool is_index_type(const Node *x) { return x->type == DT_I32 || x->type == DT_I64; }
+
+static Node *without_conversions(Node *x) {
+  while (node_is_view(x, VIEW_RESHAPE) || (node_is_map(x, MAP_CAST) && is_index_type(x) && is_index_type(x->inputs[0])))
+    x = x->inputs[0];
+  return x;
+}
+
+// Large numbers are left to the host, so that no induction variable can overflow unnoticed.
+static bool known_integer(Op *op, Node *x, Dim *value) {
+  Dims dims;
+  if (!peek_dims(op, x, &dims) || dims.count != 1) return false;
+  *value = dims.at[0];
+  return dim_decide_le(dim_const(-INT32_MAX / 2), *value) && dim_decide_le(*value, dim_const(INT32_MAX));
+}
+
+static bool find_stride(Op *op, const LoopBuilder *loop, const Node *carried, int64_t *stride) {
+  *stride = 1;
+  if (carried == loop->counter) return true;
+  Node *next = without_conversions(loop->slots.items[carried->slot].next);
+  Dim step;
+  if (!node_is_map(next, MAP_ADD) && !node_is_map(next, MAP_SUB)) return false;
+  int other = node_is_map(next, MAP_SUB) || without_conversions(next->inputs[0]) == carried;
+  if (without_conversions(next->inputs[!other]) != carried || !known_integer(op, next->inputs[other], &step))
+    return false;
+  *stride = node_is_map(next, MAP_SUB) ? -step.constant : step.constant;
+  return dim_is_const(step);
+}
+
+enum { MAX_CONDITION_DEPTH = 6 };
+
+static bool find_induction(Op *op, const LoopBuilder *loop, Node *x, int depth, Induction *found) {
+  x = without_conversions(x);
+  *found = (Induction){0};
+  if (!is_index_type(x) || depth > MAX_CONDITION_DEPTH) return false;
+  if (x->region != loop->region) return known_integer(op, x, &found->start);
+  if (x->prim == PRIM_CARRIED)
+    return known_integer(op, x->inputs[0], &found->start) && find_stride(op, loop, x, &found->stride);
+  Induction a, b;
+  if ((!node_is_map(x, MAP_ADD) && !node_is_map(x, MAP_SUB)) ||
+      !find_induction(op, loop, x->inputs[0], depth + 1, &a) || !find_induction(op, loop, x->inputs[1], depth + 1, &b))
+    return false;
+  int sign = node_is_map(x, MAP_ADD) ? 1 : -1;
+  *found = (Induction){dim_add(a.start, dim_times(b.start, sign)), a.stride + sign * b.stride};
+  return true;
+}
+
+// Lowers `trips` to the number after which the condition first fails. Returns false unless it only compares induction
+// variables, as the while loops of Keras and TensorFlow do.
+static bool limit_by_condition(Op *op, const LoopBuilder *loop, Node *condition, int depth, Dim *trips) {
+  condition = without_conversions(condition);
+  Dim holds;
+  if (condition->type != DT_BOOL || depth > MAX_CONDITION_DEPTH) return false;
+  if (known_integer(op, condition, &holds)) {
+    if (dim_decide_eq(holds, dim_const(0))) *trips = dim_const(1);
+    return true;
+  }
+  if (node_is_map(condition, MAP_AND))
+    return limit_by_condition(op, loop, condition->inputs[0], depth + 1, trips) &&
+           limit_by_condition(op, loop, condition->inputs[1], depth + 1, trips);
+  Induction low, high;
+  if ((!node_is_map(condition, MAP_LT) && !node_is_map(condition, MAP_LE)) ||
+      !find_induction(op, loop, condition->inputs[0], depth, &low) ||
+      !find_induction(op, loop, condition->inputs[1], depth, &high) || low.stride <= high.stride)
+    return false;
+  Dim gap = dim_plus(dim_sub(high.start, low.start), node_is_map(condition, MAP_LE));
+  Dim last = dim_max(dim_ceil_div(gap, dim_const(low.stride - high.stride)), dim_const(0));
+  if (dim_decide_lt(last, *trips)) *trips = dim_plus(last, 1);
+  return true;
+}
+
+static void define_scalar(Op *op, int value, Node *scalar) {
+  const OnnxType *declared = value_info(op, value)->type;
+  lowering_define(op->lowering, value, tensor_of(declared && declared->rank == 1 ? flattened(scalar) : scalar));
+}
+
+static void lower_loop(Op *op) {
+  LoopBody body = {.carried_count = MAX(op->node->input_count - 2, 0), .first_input = 2, .first_output = 1};
+  body.graph = body_of(op, 2 + body.carried_count, 1 + MAX(body.carried_count, op->node->output_count));
+  Dim endless = dim_const(INT32_MAX), trips = has_input(op, 0) ? in_dim(op, 0) : endless;
+  // A body that never runs need not be valid for these inputs.
+  if (!in_int(op, 1, true) || dim_decide_le(trips, dim_const(0))) run_on_host(op);
+  if (dim_decide_le(endless, trips)) trips = endless;
+  body.loop = loop_begin(op->graph, op->lowering->region, trips);
+  define_scalar(op, body.graph->inputs[0], g_cast(body.loop->counter, DT_I64));
+  define_scalar(op, body.graph->inputs[1], g_number(op->graph, DT_BOOL, 1));
+  lower_body(op, &body);
+  bool heeds_condition = (has_input(op, 1) || !has_input(op, 0)) && body.loop->region != op->lowering->region;
+  if (heeds_condition && !limit_by_condition(op, body.loop, body_output(op, body.graph, 0), 0, &trips)) run_on_host(op);
+  if (dim_same(trips, endless)) run_on_host(op);
+  loop_shorten(body.loop, trips);
+  out_results(op, &body, (Ints){0}, (Ints){0});
+}
+
+const Operator loop_operators[] = {
+    {"Loop", "", 1, 25, lower_loop, 0, "M cond v_initial* -> v_final_and_scan_outputs* : body"},
+    {"Scan", "", 8, 25, lower_scan, 0,
+     "~inputs* -> outputs* : body num_scan_inputs ~directions@..8 scan_input_axes@9.. "
+     "scan_input_directions@9.. ~scan_output_axes@9.. ~scan_output_directions@9.."},
+    {0},
+};

@@ -1,0 +1,20 @@
+// How a fused recurrent cell divides its units among threads. The packing of its weights and its kernel both follow it.
+#ifndef TERCEL_TARGET_CELL_TILING_H
+#define TERCEL_TARGET_CELL_TILING_H
+
+#include "target/target.h"
+
+// A CPU's weights are [direction, group, k, gate, unit], where a group is one vector of units.
+// A GPU's are [direction, group, chunk, gate, unit, slice, CELL_CHUNK]: thread (unit, slice) of a group holds, of each
+// chunk of `slices * CELL_CHUNK` values of k, the CELL_CHUNK adjacent ones of its slice.
+typedef struct CellTiling {
+  int groups; // on a GPU, the size of the cluster; 0 if the cell is too large for one
+  int units;  // in each group
+  int slices, chunks;
+} CellTiling;
+
+enum { CELL_CHUNK = 4, CELL_CLUSTER_SLICES = 8 };
+
+CellTiling cell_tiling(const Target *target, int gates, int64_t units);
+
+#endif

@@ -1,0 +1,98 @@
+"""Loops and recurrent layers compile once for all lengths. loop_cases.py has their results on each provider."""
+
+import numpy as np
+import pytest
+
+import tercel
+from tests.support import loop_cases
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.one_node import Call, normal, reference
+from tests.support.text_models import context_report, open_model, parse
+
+
+def check_lengths(model, feed, lengths=(5, 2, 9, 70, 3)):
+    session, peer = open_model(model), reference(model)
+    for inputs in map(feed, lengths):
+        for own, expected in zip(session.run(None, inputs), peer.run(None, inputs), strict=True):
+            np.testing.assert_allclose(own, expected, rtol=1e-4, atol=2e-5)
+    return session
+
+
+def is_one_program(session):
+    plan = context_report(session, "plan")
+    compilations = context_report(session, "counters")["compilations"]
+    return compilations == 1 and len(plan["segments"]) == 1 and not plan["host_steps"]
+
+
+@pytest.mark.parametrize(("model", "feed"), list(loop_cases.loop_models()), ids=lambda _: "")
+def test_loops_compile_once(model, feed):
+    assert is_one_program(check_lengths(model, feed))
+
+
+@pytest.mark.parametrize("attributes", [{}, {"clip": 2.0}], ids=["fused", "loop"])
+@pytest.mark.parametrize("op", loop_cases.GATES)
+def test_layers_compile_once_and_have_no_longest_sequence(op, attributes):
+    call = loop_cases.layer(op, 3, direction="bidirectional", **attributes)
+    call.weights["x2"] *= 0.3  # or the recurrence would be chaotic
+    feed = lambda length: call.feed | {"x0": normal(length, 1, 5)}  # noqa: E731
+    assert is_one_program(check_lengths(call.model(symbolic=True), feed, (5, 2, 40_000)))
+
+
+@pytest.mark.parametrize("attributes", [{}, {"clip": 50.0}], ids=["fused", "loop"])
+def test_no_steps_keep_the_initial_state(attributes):
+    call = loop_cases.layer("LSTM", 3, batch=2, lengths=[0, 0], direction="bidirectional", **attributes)
+    for steps in 0, 4:
+        y, *states = open_model(call.model(True)).run(None, call.feed | {"x0": normal(steps, 2, 5)})
+        np.testing.assert_array_equal(y, np.zeros((steps, 2, 2, 3)))
+        np.testing.assert_array_equal(states, [call.feed["x5"], call.feed["x6"]])
+
+
+def test_threads_do_not_change_a_cell():
+    call = loop_cases.layer("LSTM", 300, batch=2, lengths=[4, 2])
+    model = call.model().SerializeToString()
+    one, three = (tercel.InferenceSession(model, providers=["cpu"], threads=n).run(None, call.feed) for n in (1, 3))
+    np.testing.assert_equal(one, three)
+
+
+def test_linear_attention_compiles_once():
+    def feed(tokens):
+        return {f"x{i}": normal(1, tokens, 8, scale=0.3) for i in range(3)}
+
+    call = Call("LinearAttention", *feed(1).values(), opset=27, q_num_heads=2, kv_num_heads=2, update_rule="linear")
+    model = call.model(symbolic=True)
+    session = open_model(model)
+    for inputs in map(feed, (4, 2, 33)):
+        q, k, v = (x.reshape(-1, 2, 4).swapaxes(0, 1) for x in inputs.values())
+        expected = (np.tril(q @ k.swapaxes(1, 2)) @ v / 2).swapaxes(0, 1).reshape(1, -1, 8)
+        np.testing.assert_allclose(session.run(None, inputs)[0], expected, atol=1e-5)
+    assert is_one_program(session)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "go = Identity(on)  b = Concat<axis=0>(a, x)",
+        "b = Add(a, a)  m = ReduceMax<keepdims=0>(b)  go = Less(m, limit)",
+    ],
+    ids=["a carried value grows", "the condition comes from data"],
+)
+def test_other_loops_are_host_steps(body):
+    loop = f"Loop<body=b (int64 i, bool on, float[] a) => (bool go, float[] b) {{ {body} }}>(trips, start, x)"
+    model = parse(f"g (float[n] x) => (float[] y) {{ y = {loop} }}", trips=6, start=True, limit=np.float32(9))
+    session = check_lengths(model, lambda length: {"x": normal(length)}, (3, 4))
+    assert [step["op"] for step in context_report(session, "plan")["host_steps"]] == ["Loop"]
+
+
+def test_a_bad_index_in_a_loop_names_its_node():
+    body = "b (int64 i, bool on) => (bool on, float e) { [pick] e = Gather(x, i) }"
+    session = open_model(parse(f'g (float[n] x) => (float[] y) {{ y = Loop<body={body}>(trips, "") }}', trips=4))
+    with pytest.raises(tercel.Error, match=r"pick.*out of range"):
+        session.run(None, {"x": normal(3)})
+    assert session.run(None, {"x": np.float32([1, 2, 3, 4])})[0].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("backend", ["cpu", slow("sm_90"), slow("sm_86"), *gpu_backends()])
+def test_large_cells(backend, tmp_path):
+    for index, case in enumerate(loop_cases.large_cells()):
+        case.write(tmp_path / str(index))
+    succeeded(on_backend(backend, "test", tmp_path, "--quiet", "--rtol=1e-4", "--atol=2e-5"))
