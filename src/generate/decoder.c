@@ -8,6 +8,7 @@
 
 #define NOT_A_DECODER "unknown kind of language model: "
 
+enum { MAX_PORTS = 4096, MAX_CACHE_BYTES = 1 << 30 }; // the latter for one token
 enum { GQA_PAST_KEY = 3, GQA_PAST_VALUE, GQA_COSINES = 7, GQA_OUTPUTS = 3 };
 
 static const struct {
@@ -85,7 +86,8 @@ static void add_cache(Arena *arena, Decoder *decoder, const OnnxModel *model, in
   cache.type.sizes[cache.batch_axis] = 1;
   if (cache.kind != CACHE_STATE) cache.type.sizes[cache.length_axis] = 1;
   for (int axis = 0; axis < declared->rank; axis++)
-    if (attention ? declared->rank != 4 || cache.type.sizes[1] < 0 : cache.type.sizes[axis] < 0)
+    if (attention ? declared->rank != 4 || MIN(cache.type.sizes[0], cache.type.sizes[1]) < 0 || cache.batch_axis
+                  : cache.type.sizes[axis] < 0)
       fail(ERROR_UNSUPPORTED,
            NOT_A_DECODER "the cache '%s' must be [batch, heads, tokens, head size], with known heads",
            value_of(model, past)->name);
@@ -251,6 +253,11 @@ static void settle_batching(Arena *arena, Decoder *decoder, const OnnxModel *mod
 Decoder decoder_recognize(Arena *arena, const OnnxModel *model) {
   const OnnxGraph *graph = model->graph;
   Decoder decoder = {.logits = find_named(model, graph->outputs, graph->output_count, "logits"), .can_batch = true};
+  if (graph->input_count > MAX_PORTS || graph->output_count > MAX_PORTS)
+    fail(ERROR_UNSUPPORTED, NOT_A_DECODER "it has more than %d inputs or outputs", MAX_PORTS);
+  if (find_input(model, "inputs_embeds") >= 0)
+    fail(ERROR_UNSUPPORTED, NOT_A_DECODER "it takes 'inputs_embeds' in place of tokens; onnxruntime-genai's builder "
+                                          "keeps the embedding table with the option exclude_embeds=false");
   if (find_input(model, "input_ids") < 0) fail(ERROR_UNSUPPORTED, NOT_A_DECODER "it has no input 'input_ids'");
   if (decoder.logits < 0) fail(ERROR_UNSUPPORTED, NOT_A_DECODER "it has no output 'logits'");
   for (int i = 0; i < graph->input_count; i++) add_input(arena, &decoder, model, graph->inputs[i]);
@@ -264,5 +271,9 @@ Decoder decoder_recognize(Arena *arena, const OnnxModel *model) {
     has_open_size |= decoder.caches.items[i].type.sizes[decoder.caches.items[i].type.rank - 1] < 0;
   settle_batching(arena, &decoder, model);
   if (has_open_size) with_scratch_arena(probe_sizes, &(SizeProbe){&decoder, model});
+  for (const DecoderCache *cache = decoder.caches.items; cache < decoder.caches.items + decoder.caches.count; cache++)
+    if (dtype_bits(cache->type.element) < 8 || tensor_bytes(&cache->type) > MAX_CACHE_BYTES)
+      fail(ERROR_UNSUPPORTED, NOT_A_DECODER "the cache '%s' would be %s", value_of(model, cache->past)->name,
+           tensor_type_text(&cache->type).chars);
   return decoder;
 }

@@ -80,6 +80,14 @@ def test_threads_share_the_batch_and_a_dropped_request_ends(folder):
             assert not thread.is_alive()
 
 
+def test_a_callback_that_fails_ends_only_its_own_request(folder, caplog):
+    model = load(folder, max_batch=2)
+    job = model.submit([1], lambda event: 1 / 0)
+    assert len(list(model.generate([2], 30, ()))) == 30
+    assert job.is_cancelled
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_text_comes_in_whole_characters_and_ends_at_a_stop_string(reciter):
     model = load(reciter)
     assert list(model.chat(HELLO)) == list(SAYING)

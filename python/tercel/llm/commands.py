@@ -13,7 +13,6 @@ from typing import Any
 
 from .._library import Error, InvalidArgument, library
 from .extra import chat_extra
-from .folder import find_model
 from .model import LanguageModel
 
 COMMANDS = ("chat", "serve")
@@ -79,30 +78,56 @@ def _given(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, Any
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
-def _load(arguments: argparse.Namespace) -> LanguageModel:
-    return LanguageModel(find_model(arguments.folder, arguments.file), **_given(arguments, _OPTIONS))
+class _ProgressBar:
+    """Shows on a terminal how far the weights and kernels are, until it is closed before the first output."""
+
+    def __init__(self) -> None:
+        with chat_extra():
+            from tqdm import tqdm
+        form = "{desc} {percentage:3.0f}%|{bar}|"
+        self._bar = tqdm(total=1, bar_format=form, leave=False, delay=0.5, miniters=0, disable=None)
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if total and not self._bar.disable:
+            self._bar.set_description_str(stage, refresh=False)
+            self._bar.update(done / total - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
 
 
-def _answer(model: LanguageModel, messages: list[dict[str, str]], settings: dict[str, Any]) -> None:
+def _load(arguments: argparse.Namespace, bar: _ProgressBar) -> LanguageModel:
+    return LanguageModel(arguments.folder, file=arguments.file, progress=bar, **_given(arguments, _OPTIONS))
+
+
+def _warm_up(model: LanguageModel, bar: _ProgressBar) -> None:
+    """Loads the weights, and fails now if the model cannot run."""
+    list(model.generate([0, 0], max_new_tokens=2, stop_tokens=()))
+    bar.close()
+
+
+def _answer(model: LanguageModel, messages: list[dict[str, str]], settings: dict[str, Any], bar: _ProgressBar) -> None:
     pieces, answer = model.chat(messages, **settings), {"role": "assistant", "content": ""}
     messages.append(answer)
     try:
         for piece in pieces:
+            bar.close()
             answer["content"] += piece
             print(printable(piece), end="", flush=True)
     finally:
         print(flush=True)
 
 
-def _chat(arguments: argparse.Namespace) -> None:
-    model = _load(arguments)
+def _chat(arguments: argparse.Namespace, bar: _ProgressBar) -> None:
+    model = _load(arguments, bar)
     _ = model.tokenizer.chat_template  # a missing file is reported before anything is typed
     settings = _given(arguments, [*_SAMPLING, "seed", "max_new_tokens"])
     start = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if arguments.prompt is not None:
-        return _answer(model, [*start, {"role": "user", "content": arguments.prompt}], settings)
+        return _answer(model, [*start, {"role": "user", "content": arguments.prompt}], settings, bar)
     is_interactive, messages = sys.stdin.isatty(), list(start)
     if is_interactive:
+        _warm_up(model, bar)
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` line editing)
         _note(f"{model.folder.name} on {model.provider}. /clear starts again, Ctrl-C ends an answer, Ctrl-D exits.")
@@ -116,7 +141,7 @@ def _chat(arguments: argparse.Namespace) -> None:
         elif line:
             messages.append({"role": "user", "content": line})
             try:
-                _answer(model, messages, settings)
+                _answer(model, messages, settings, bar)
             except (KeyboardInterrupt, InvalidArgument) as interruption:
                 if not is_interactive:
                     raise
@@ -136,7 +161,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _serve(arguments: argparse.Namespace) -> None:
+def _serve(arguments: argparse.Namespace, bar: _ProgressBar) -> None:
     with chat_extra():
         import uvicorn
     from .server import create_app
@@ -144,9 +169,9 @@ def _serve(arguments: argparse.Namespace) -> None:
     key = os.environ.get("TERCEL_API_KEY") if arguments.api_key is None else arguments.api_key
     if key is not None and not key.strip():
         raise InvalidArgument("the API key is empty")
-    model = _load(arguments)
+    model = _load(arguments, bar)
     app = create_app(model, key and key.strip(), **_given(arguments, ["max_queue", "max_body_bytes"]))
-    list(model.generate([0, 0], max_new_tokens=2, stop_tokens=()))  # it fails now if the model cannot run
+    _warm_up(model, bar)
     with _listen(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]
         if not key and not ipaddress.ip_address(host).is_loopback:
@@ -160,10 +185,12 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 def main(words: Sequence[str]) -> int:
     arguments = _parser().parse_args(words)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in sys.stdin, sys.stdout:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
-        (_chat if arguments.command == "chat" else _serve)(arguments)
+        with contextlib.closing(_ProgressBar()) as bar:
+            (_chat if arguments.command == "chat" else _serve)(arguments, bar)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

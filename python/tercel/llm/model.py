@@ -8,10 +8,10 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._library import Cancelled, Handle, InvalidArgument, Unsupported, encode, library
-from .._options import reporting
+from .._library import PROGRESS, Cancelled, Handle, InvalidArgument, Unsupported, encode, library
+from .._options import Progress, make_options
 from .._providers import Options, Provider, open_on_first_provider
-from .folder import ModelFolder, find_model
+from .folder import find_model
 from .scheduler import CONTEXT_LENGTH, MAX_BATCH, VOCABULARY, Deliver, Event, Job, Scheduler
 
 if TYPE_CHECKING:
@@ -67,20 +67,25 @@ class LanguageModel:
     """A decoder-only language model on a device. Requests from any number of threads share its batch.
 
     `folder` may also be an ONNX file or a name on the hub, and `file` chooses among several models in it. Other
-    keywords are options of the library, such as context_length, max_batch and precision.
+    keywords are options of the library, such as context_length, max_batch and precision. `progress` hears of long
+    work, such as compiling for the first request, on another thread.
     """
 
     def __init__(
         self,
-        folder: str | os.PathLike[str] | ModelFolder,
+        folder: str | os.PathLike[str],
         providers: Sequence[Provider] | None = None,
         *,
         file: str | None = None,
+        progress: Progress | None = None,
         **options: object,
     ) -> None:
-        self.folder = folder if isinstance(folder, ModelFolder) else find_model(folder, file)
+        self.folder = find_model(folder, file)
         options = {"max_context_length": max(0, min(self.folder.max_context_length, _LARGEST_CONTEXT)), **options}
         generator, _ = open_on_first_provider(self._open, options, providers or (), None)
+        if progress:
+            generator.borrowed = PROGRESS(lambda _, stage, done, total: bool(progress(stage.decode(), done, total)))
+            library.tercel_context_set_progress(library.tercel_generator_context(generator), generator.borrowed, None)
         self._scheduler = Scheduler(generator)
         self.provider: str = library.tercel_generator_provider(generator).decode()
         self.context_length: int = library.tercel_generator_count(generator, CONTEXT_LENGTH)
@@ -89,8 +94,8 @@ class LanguageModel:
 
     def _open(self, settings: Options) -> Handle:
         try:
-            with reporting(settings) as options:
-                return Handle("generator", library.tercel_generator_open, encode(str(self.folder.model_file)), options)
+            path = encode(str(self.folder.model_file))
+            return Handle("generator", library.tercel_generator_open, path, make_options(settings))
         except Unsupported as error:
             family = f" of the model family {self.folder.family!r}" if self.folder.family else ""
             error.args = (f"cannot generate with {self.folder.model_file}{family}: {error}",)
@@ -115,6 +120,8 @@ class LanguageModel:
         if unknown := sampling.keys() - _SAMPLING_SETTINGS:
             raise TypeError(f"unknown setting {min(unknown)!r}: sampling takes {', '.join(_SAMPLING_SETTINGS)}")
         settings = self.folder.sampling | {key: value for key, value in sampling.items() if value is not None}
+        if max_new_tokens == 0:
+            raise InvalidArgument("max_new_tokens must be above 0, or None")
         if settings.get("repetition_penalty") == 0:
             raise InvalidArgument("repetition_penalty must be above 0; 1 turns it off")
         is_narrowest = 0 <= settings.get("top_p", 1) < _LEAST_TOP_P  # to the library, 0 turns it off

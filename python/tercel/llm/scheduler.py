@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -42,10 +43,18 @@ class Job:
     ) -> None:
         ids, stops = token_array("the prompt", prompt), token_array("stop_tokens", stop_tokens)
         self.request = Request(ctypes.sizeof(Request), ids, len(ids), stops, len(stops), **settings)
-        self.deliver = deliver
+        self._deliver = deliver
         self.accepted: Future[None] = Future()
         self.accepted.set_running_or_notify_cancel()
         self.is_cancelled = False
+
+    def deliver(self, event: Event | Exception) -> None:
+        """A callback that fails ends its own request, and no other."""
+        try:
+            self._deliver(event)
+        except Exception:
+            self.cancel()
+            logging.getLogger("tercel").exception("the callback of a request failed")
 
     def cancel(self) -> None:
         """Takes no lock, so a destructor may call it."""

@@ -6,6 +6,7 @@ import functools
 import hmac
 import json
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ with chat_extra():
 MAX_QUEUE = 64
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
+CHUNK_SECONDS = 0.01  # a GPU makes tokens faster than Python can send them one by one
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
@@ -81,14 +83,17 @@ class _Answer:
     def __init__(self, model: LanguageModel, body: Body) -> None:
         self._model, self._body = model, body
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue()
+        self._events: deque[tuple[int, Event | Exception]] = deque()
+        self._has_events = asyncio.Event()
         self._choices: list[_Choice] = []
         self._envelope = body.envelope(model.folder.name)
         self._prompt_tokens = 0
 
     def _deliver(self, index: int, event: Event | Exception) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop closes when the server stops
-            self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+        self._events.append((index, event))
+        if not self._has_events.is_set():
+            with contextlib.suppress(RuntimeError):  # the loop closes when the server stops
+                self._loop.call_soon_threadsafe(self._has_events.set)
 
     async def start(self) -> None:
         model, body = self._model, self._body
@@ -106,12 +111,15 @@ class _Answer:
             choice.job.cancel()
 
     async def _progress(self) -> AsyncIterator[set[int]]:
-        """Yields the choices that have changed. Tokens that arrive faster than they can be sent go out together."""
+        """Yields the choices that have changed."""
+        pause = 0.0
         while not all(choice.finish_reason for choice in self._choices):
-            events = [await self._events.get()]
-            events += (self._events.get_nowait() for _ in range(self._events.qsize()))
-            changed = set()
-            for index, event in events:
+            await asyncio.sleep(pause)
+            await self._has_events.wait()
+            self._has_events.clear()
+            changed, pause = set(), CHUNK_SECONDS
+            while self._events:
+                index, event = self._events.popleft()
                 if self._choices[index].finish_reason:
                     continue
                 if isinstance(event, Exception):
