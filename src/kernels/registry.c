@@ -11,7 +11,8 @@ typedef enum RowUse {
   FOR_GEMV = 1, // has no configurations, and is the only kind of row that runs a step's prologue
   FOR_MATMUL = 2,
   FOR_CONV = 4,
-  EXCLUSIVE = 8, // if it accepts a step, later rows do not compete
+  FOR_MERGED_GROUPS = 16, // a convolution with Image.block_channels
+  EXCLUSIVE = 8,          // if it accepts a step, later rows do not compete
 } RowUse;
 
 // clang-format off
@@ -24,7 +25,7 @@ typedef enum RowUse {
   ROW(GEMM_WGMMA,              FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_MMA_SYNC_FP32,      FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_WGMMA_FP32,         FOR_MATMUL | FOR_CONV)  \
-  ROW(CONV_HALO,               FOR_CONV)
+  ROW(CONV_HALO,               FOR_CONV | FOR_MERGED_GROUPS)
 
 #define COOPMAT_GEMMS(ROW)                             \
   ROW(GEMV,                    FOR_GEMV)               \
@@ -90,6 +91,7 @@ static TileConfig choose_gemm(const GemmRow *rows, GemmProblem *problem) {
   gemm_bound_m(problem);
   TileCandidates candidates = {0};
   RowUse use = problem->step->kind == STEP_CONV ? FOR_CONV : FOR_MATMUL;
+  if (use == FOR_CONV && problem->step->gemm.image.block_channels) use = FOR_MERGED_GROUPS;
   for (const GemmRow *row = rows; row->generator; row++) {
     if (!(row->uses & use) || !row->generator->accepts(problem)) continue;
     row->generator->enumerate(problem, &candidates);

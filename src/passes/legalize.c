@@ -1,4 +1,5 @@
 // Brings attention, convs and matmuls into the forms that the target's kernels take.
+#include "graph/narrow_groups.h"
 #include "passes/pass.h"
 
 enum { STEM_K_MULTIPLE = 32 };
@@ -107,6 +108,7 @@ static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
     if (shape_product(&w->shape, 1, 4).constant <= STEM_K_MULTIPLE) return g_decompose(conv);
     if (!dim_is(node_dim(w, 2), 1)) return fold_window_row_into_channels(conv);
   }
+  if (conv_merged_groups(conv, limits->target, operand_type(limits, conv)) > 1) return g_rebuild(conv, conv->inputs);
   int multiple = vector_length(limits, conv);
   Node *padded[] = {pad_group_channels(x, conv->conv.groups, multiple),
                     pad_to_multiple(w, conv->conv.rank + 1, multiple)};

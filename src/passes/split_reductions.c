@@ -3,7 +3,7 @@
 
 enum { LONGEST_UNSPLIT = 32768, ENOUGH_OUTPUTS = 64, SHORTEST_CHUNK = 1024, LONGEST_CHUNK = 4096 };
 // In a strided (column) reduction, as over the pixels of an NHWC tensor, one workgroup computes many outputs at once.
-enum { LONGEST_UNSPLIT_COLUMN = 2048, ENOUGH_COLUMNS = 4096, ENOUGH_PARTIAL_RESULTS = 8192, MAX_TRACED = 64 };
+enum { LONGEST_UNSPLIT_COLUMN = 2048, ENOUGH_COLUMNS = 32768, ENOUGH_PARTIAL_RESULTS = 8192, MAX_TRACED = 64 };
 enum { SHORTEST_COLUMN_CHUNK = 64, LONGEST_COLUMN_CHUNK = 256, LONGEST_ONE_PASS_CHUNK = 1024 };
 
 // A divisor of the length needs no padding.
@@ -149,8 +149,9 @@ static Node *split(void *context, const Node *old, Node *node) {
   bool holds_halves = data->exact_type == DT_F16 || *(const Precision *)context == PRECISION_FP16;
   if (across == axes ? outputs < ENOUGH_COLUMNS : is_group_norm && dim_hint(cut) >= LONGEST_COLUMN_CHUNK) {
     int longest = holds_halves ? LONGEST_ONE_PASS_CHUNK : LONGEST_COLUMN_CHUNK;
-    while (longest > SHORTEST_COLUMN_CHUNK && dim_hint(shape_count(&x->shape)) / longest < ENOUGH_PARTIAL_RESULTS)
-      longest /= 2;
+    int64_t elements = dim_hint(shape_count(&x->shape));
+    while (longest > LONGEST_COLUMN_CHUNK && elements / longest < ENOUGH_COLUMNS) longest /= 2;
+    while (longest > SHORTEST_COLUMN_CHUNK && elements / longest < ENOUGH_PARTIAL_RESULTS) longest /= 2;
     return in_two_stages(old, node, (Chunking){across, chunk_length(cut, longest / 2, longest), holds_halves});
   }
   if (!is_long_row) return node;

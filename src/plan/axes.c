@@ -30,31 +30,36 @@ static bool walks_as_one(Dim index, Axis outer, Axis inner) {
          dim_same(outer_stride, dim_mul(inner_stride, inner.extent));
 }
 
-static bool can_merge(const Body *body, int outer) {
-  if ((body->row_axes >> outer & 1U) != (body->row_axes >> (outer + 1) & 1U)) return false;
+static bool can_merge(const Body *body, int outer, int inner) {
+  if ((body->row_axes >> outer & 1U) != (body->row_axes >> inner & 1U)) return false;
   for (int i = 0; i < body->exprs.count; i++)
-    if (!walks_as_one(body->exprs.items[i]->index, body->axes[outer], body->axes[outer + 1])) return false;
+    if (!walks_as_one(body->exprs.items[i]->index, body->axes[outer], body->axes[inner])) return false;
   for (int i = 0; i < body->stores.count; i++)
-    if (!walks_as_one(body->stores.items[i].index, body->axes[outer], body->axes[outer + 1])) return false;
+    if (!walks_as_one(body->stores.items[i].index, body->axes[outer], body->axes[inner])) return false;
   return true;
 }
 
-static void merge(Planner *planner, Body *body, int outer) {
-  Axis merged = axis_new(planner, dim_mul(body->axes[outer].extent, body->axes[outer + 1].extent));
-  Dim from[] = {body->axes[outer].variable, body->axes[outer + 1].variable}, to[] = {dim_const(0), merged.variable};
+// The merged axis takes the place of the inner one.
+static void merge(Planner *planner, Body *body, int outer, int inner) {
+  Axis merged = axis_new(planner, dim_mul(body->axes[outer].extent, body->axes[inner].extent));
+  Dim from[] = {body->axes[outer].variable, body->axes[inner].variable}, to[] = {dim_const(0), merged.variable};
   for (int i = 0; i < body->exprs.count; i++)
     body->exprs.items[i]->index = dim_substitute(body->exprs.items[i]->index, 2, from, to);
   for (int i = 0; i < body->stores.count; i++)
     body->stores.items[i].index = dim_substitute(body->stores.items[i].index, 2, from, to);
-  body->axes[outer] = merged;
+  body->axes[inner] = merged;
   body->axis_count--;
-  for (int axis = outer + 1; axis < body->axis_count; axis++) body->axes[axis] = body->axes[axis + 1];
+  for (int axis = outer; axis < body->axis_count; axis++) body->axes[axis] = body->axes[axis + 1];
   unsigned kept = (1U << outer) - 1;
   body->row_axes = (body->row_axes & kept) | (body->row_axes >> 1 & ~kept);
 }
 
 void axes_merge(Planner *planner, Body *body) {
   for (int outer = body->axis_count - 2; outer >= 0; outer--)
-    if (can_merge(body, outer)) merge(planner, body, outer);
+    if (can_merge(body, outer, outer + 1)) merge(planner, body, outer, outer + 1);
+  // The columns of a strided row may have several axes, such as the groups and their channels in a norm.
+  bool is_strided = body->row_axes && !(body->row_axes >> (body->axis_count - 1) & 1U);
+  for (int outer = body->axis_count - 3; is_strided && outer >= 0; outer--)
+    if (can_merge(body, outer, body->axis_count - 1)) merge(planner, body, outer, body->axis_count - 1);
   if (!body->axis_count) body->axes[body->axis_count++] = axis_new(planner, dim_const(1));
 }

@@ -10,12 +10,23 @@ static FusionGroup *start_group(Planner *planner, Node *root, const Place *desti
   return group;
 }
 
+// Whether the node is element-wise work on a range of a GEMM's columns, which multi-output fusion moves into that GEMM.
+static bool follows_column_range(const Planner *planner, const Node *node) {
+  enum { LONGEST_CHAIN = 16 };
+  for (int length = 0; length < LONGEST_CHAIN && is_one_to_one(node); length++) node = node->inputs[0];
+  if (planner->plan->target.is_cpu || !node_is_view(node, VIEW_INDEX)) return false;
+  const Node *source = node->inputs[0], *gemm = node_is_map(source, MAP_ADD) ? source->inputs[0] : source;
+  return is_gemm_like(gemm) && source->shape.rank == node->shape.rank &&
+         !dim_same(node_dim(node, -1), node_dim(source, -1));
+}
+
 // Parts that come from GEMMs or pools are written straight into their slices. Other concats are cheaper as one step.
 static bool is_built_by_parts(const Planner *planner, const Node *concat) {
   int from_gemms = 0;
   for (int i = 0; i < concat->input_count; i++) {
     const NodeState *part = state_of(planner, concat->inputs[i]);
-    from_gemms += part->anchor || (part->follows_reduce && !part->is_statistic);
+    from_gemms +=
+        part->anchor || (part->follows_reduce && !part->is_statistic) || follows_column_range(planner, part->node);
   }
   return concat->input_count > MAX_INLINE_PARTS || from_gemms + 1 >= concat->input_count ||
          concatenates_gemms(concat) || concat_has_heavy_parts(planner, concat);

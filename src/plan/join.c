@@ -3,7 +3,14 @@
 // launch and a round trip through memory.
 #include "plan/planner.h"
 
-enum { MAX_EXPRS = 200, MAX_EPILOGUE_EXPRS = 48, LIGHT_EXPRS = 8 };
+enum {
+  MAX_EXPRS = 200,
+  MAX_EPILOGUE_EXPRS = 48,
+  LIGHT_EXPRS = 8,
+  WIDTH = 8,
+  MAX_GEMV_ROWS = 16,
+  MAX_SIBLING_DISTANCE = 8
+};
 
 typedef struct Joiner {
   Planner *planner;
@@ -15,7 +22,7 @@ typedef struct Guest {
   const Body *body;
   Dim from[2 * MAX_RANK], to[2 * MAX_RANK];
   bool is_once_per_row;
-  Expr *crop; // the mask of the host's stores, or NULL
+  Expr *crop; // where the guest has a point, or NULL; its id is -1 until it is in the host's body
 } Guest;
 
 static Dim translated(const Guest *guest, Dim index) {
@@ -88,8 +95,45 @@ static bool invert_load(const Body *host, const Store *store, Dim load, Guest *g
   return true;
 }
 
-static bool find_points(const Body *host, Guest *guest) {
+// The same for a guest that reads a range of a GEMM's columns, such as the epilogue of one of several merged siblings.
+// The host then runs it under a mask.
+static bool invert_column_range(Planner *planner, const Body *host, const Store *store, Dim load, Guest *guest) {
   const Body *body = guest->body;
+  Axis columns = host->axes[host->axis_count - 1];
+  Dim strides[2 * MAX_RANK], start = load, length = dim_const(1), row, unit;
+  if (store->mask || !body_is_unconditional(body) || !dim_is_const(columns.extent) ||
+      !dim_same(point_count(host, ~0U), store->buffer->count))
+    return false;
+  if (!dim_split_linear(store->index, columns.variable, &unit, &row) || !dim_is(unit, 1) ||
+      !dim_proves_multiple(row, columns.extent.constant))
+    return false;
+  unsigned column_axes = 0;
+  for (int axis = 0; axis < body->axis_count; axis++) {
+    if (!dim_split_linear(start, guest->from[axis], &strides[axis], &start)) return false;
+    if (dim_has_index(strides[axis]) || dim_low(strides[axis]) < 1) return false;
+    if (dim_proves_multiple(strides[axis], columns.extent.constant)) continue;
+    column_axes |= 1U << axis;
+    length = dim_mul(length, body->axes[axis].extent);
+  }
+  if (dim_has_index(start) || dim_low(start) < 0 || !dim_proves_le(dim_add(start, length), columns.extent))
+    return false;
+  if (!dim_proves_multiple(start, WIDTH) || !dim_proves_multiple(length, WIDTH) ||
+      !dim_same(dim_mul(point_count(body, ~column_axes), columns.extent), store->buffer->count))
+    return false;
+  Dim column = dim_sub(columns.variable, start);
+  for (int axis = 0; axis < body->axis_count; axis++) {
+    bool is_column = column_axes >> axis & 1U;
+    guest->to[axis] = dim_div(is_column ? column : row, strides[axis]);
+    if (!dim_same(dim_mul(strides[axis], body->axes[axis].extent), is_column ? length : store->buffer->count))
+      guest->to[axis] = dim_mod(guest->to[axis], body->axes[axis].extent);
+  }
+  Expr range = {.id = -1, .kind = EXPR_IN_RANGE, .type = DT_BOOL, .index = column, .limit = length};
+  guest->crop = arena_copy(planner->plan->arena, &range, sizeof range);
+  return true;
+}
+
+static bool find_points(Planner *planner, const Step *step, Guest *guest) {
+  const Body *host = &step->body, *body = guest->body;
   for (int axis = 0; axis < body->axis_count; axis++) guest->from[axis] = body->axes[axis].variable;
   if (body->row_axes) return share_axes(host, guest);
   const Expr *first = NULL; // of a pair of columns, the lower
@@ -98,12 +142,16 @@ static bool find_points(const Body *host, Guest *guest) {
     if (expr->kind != EXPR_LOAD || !store_to(host, expr->buffer)) continue;
     if (!first || (expr->buffer == first->buffer && dim_high(dim_sub(expr->index, first->index)) < 0)) first = expr;
   }
-  return first && invert_load(host, store_to(host, first->buffer), first->index, guest);
+  if (!first) return false;
+  const Store *store = store_to(host, first->buffer);
+  if (invert_load(host, store, first->index, guest)) return true;
+  // A GEMV has few threads in its epilogue, whereas small maps after it can share one launch.
+  return step->kind != STEP_MAP && dim_hint(host->axes[1].extent) > MAX_GEMV_ROWS &&
+         invert_column_range(planner, host, store, first->index, guest);
 }
 
 // Whether the access can be vectorised along the host's last axis.
 static bool suits_vectors(Planner *planner, const Body *host, Dim index) {
-  enum { WIDTH = 8 };
   Axis last = host->axes[host->axis_count - 1];
   Dim stride, rest, element = last.variable;
   // The axis may run over several rows of the tensor, as it does over the phases of a transposed convolution.
@@ -122,12 +170,13 @@ static bool accesses_suit(Planner *planner, const Body *host, const Guest *guest
     if (expr->kind != EXPR_LOAD) continue;
     Dim index = translated(guest, expr->index);
     const Store *store = store_at(host, expr->buffer, index);
+    if (store && store->mask && store->mask != guest->crop) return false;
     if (store ? expr->mask || !dim_same(index, store->index) : !body->row_axes && !suits_vectors(planner, host, index))
       return false;
   }
   for (int i = 0; i < body->stores.count; i++) {
     const Store *store = &body->stores.items[i];
-    if (store_to(host, store->buffer)) return false;
+    if (store_to(host, store->buffer) && !guest->crop) return false; // ranges of columns may fill one concat
     if (!body->row_axes && !suits_vectors(planner, host, translated(guest, store->index))) return false;
   }
   return true;
@@ -199,6 +248,10 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
   const Body *body = guest->body;
   Expr **copies = NEW(joiner->planner->arena, Expr *, body->exprs.count);
   bool must_round = compares(body);
+  if (guest->crop && guest->crop->id < 0) {
+    guest->crop->id = host->exprs.count;
+    LIST_PUSH(arena, &host->exprs, guest->crop);
+  }
   for (int i = 0; i < body->exprs.count; i++) {
     Expr *expr = body->exprs.items[i];
     for (int j = 0; j < COUNT_OF(expr->operands) && expr->operands[j]; j++)
@@ -234,7 +287,7 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
 
 static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
   Guest guest = {.body = &step->body};
-  if (!may_host(host, step) || !find_points(&host->body, &guest) ||
+  if (!may_host(host, step) || !find_points(joiner->planner, host, &guest) ||
       !accesses_suit(joiner->planner, &host->body, &guest))
     return false;
   merge_bodies(joiner, &host->body, &guest);
@@ -252,16 +305,42 @@ static bool try_to_join_gate(Joiner *joiner, Step *host, const Step *step) {
   return true;
 }
 
-// A step can move up to its latest dependency and no further, so that one is the only candidate for a host.
-static void join_each(Planner *planner, bool (*join)(Joiner *, Step *host, const Step *guest)) {
+// Whether two reductions read the same elements, as a sum and a sum of squares do (sibling fusion).
+static bool are_siblings(Planner *planner, const Step *step, const Body *body) {
+  const Body *host = &step->body;
+  Guest guest = {.body = body};
+  if (step->kind != STEP_MAP || !body->row_axes || !find_points(planner, step, &guest)) return false;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *load = body->exprs.items[i];
+    for (int j = 0; load->kind == EXPR_LOAD && load->buffer->kind != BUFFER_WEIGHT && j < host->exprs.count; j++)
+      if (host->exprs.items[j]->buffer == load->buffer &&
+          dim_same(host->exprs.items[j]->index, translated(&guest, load->index)))
+        return true;
+  }
+  return false;
+}
+
+typedef bool (*JoinRule)(Joiner *joiner, Step *host, const Step *guest);
+
+// A step can move up to its latest dependency and no further. Its host is that step, or else a sibling after it.
+static int join_to_host(Joiner *joiner, JoinRule join, const Step *step, int latest, int count) {
+  Step **steps = joiner->planner->plan->steps.items;
+  if (latest >= 0 && join(joiner, steps[latest], step)) return latest;
+  for (int host = MAX(latest + 1, count - MAX_SIBLING_DISTANCE); host < count; host++)
+    if (are_siblings(joiner->planner, steps[host], &step->body) && join(joiner, steps[host], step)) return host;
+  return -1;
+}
+
+static void join_each(Planner *planner, JoinRule join) {
   Plan *plan = planner->plan;
   plan_find_dependencies(plan, planner->arena);
   Joiner joiner = {planner, count_buffer_uses(planner)};
   int *positions = NEW(planner->arena, int, plan->steps.count), kept = 0; // by original index: the new index
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
-    int host = step_is_plain_map(step) ? step_latest_dependency(step, positions) : -1;
-    if (host >= 0 && join(&joiner, plan->steps.items[host], step)) {
+    int host =
+        step_is_plain_map(step) ? join_to_host(&joiner, join, step, step_latest_dependency(step, positions), kept) : -1;
+    if (host >= 0) {
       positions[i] = host;
     } else {
       positions[i] = kept;

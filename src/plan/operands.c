@@ -2,6 +2,7 @@
 // ahead of time, or from a copy in a layout that the kernels accept. Then describes the operands in the step.
 #include "graph/build.h"
 #include "graph/indexed_weights.h"
+#include "graph/narrow_groups.h"
 #include "plan/planner.h"
 
 enum { MAX_ACCESS_AXES = CONV_AXES + 2 };
@@ -24,6 +25,10 @@ static DType operand_type(const Planner *planner, const Node *gemm, int input) {
   if (gemm->prim == PRIM_ATTENTION)
     return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[input]->type);
   return target_operand_type(&planner->plan->target, planner->plan->precision, gemm_input_type(gemm));
+}
+
+static int merged_groups(const Planner *planner, const Node *gemm) {
+  return conv_merged_groups(gemm, &planner->plan->target, operand_type(planner, gemm, 0));
 }
 
 static void access_add_axis(Planner *planner, OperandWalk *access, Dim extent) {
@@ -127,11 +132,14 @@ static bool try_in_place(Planner *planner, const Node *gemm, int input, const Sh
 }
 
 // The operand as [batch..., rows, columns], with the batch axes that it is broadcast along cut to size 1.
-static Node *as_matrices(const Node *gemm, int input) {
+static Node *as_matrices(const Planner *planner, const Node *gemm, int input) {
   Node *node = gemm->inputs[input];
   const Shape *shape = &node->shape;
   if (gemm->prim == PRIM_CONV) {
-    Dim groups = dim_const(gemm->conv.groups);
+    int merged = merged_groups(planner, gemm);
+    if (merged > 1) node = block_diagonal_weights(gemm, merged);
+    shape = &node->shape;
+    Dim groups = dim_const(gemm->conv.groups / merged);
     Shape rows = SHAPE(groups, dim_div(shape->dims[0], groups), shape_product(shape, 1, shape->rank));
     return g_move_axis(g_reshape(node, rows), 2, 1);
   }
@@ -156,7 +164,7 @@ static bool is_cpu_depthwise(const Planner *planner, const Node *gemm) {
 // If the operand is constant, makes it a weight in the layout and type that the kernels read.
 static bool try_as_weight(Planner *planner, const Node *gemm, int input, OperandSource *operand) {
   if (!planner->folds || (gemm->prim == PRIM_CONV && input == 0)) return false;
-  Node *matrices = as_matrices(gemm, input), *packed = matrices;
+  Node *matrices = as_matrices(planner, gemm, input), *packed = matrices;
   if (!matrices->is_constant) return false;
   Matrix quantized;
   if (gemm->prim == PRIM_MATMUL && input == 1 && dtype_is_float(gemm->type) &&
@@ -185,14 +193,14 @@ static bool try_as_indexed(Planner *planner, const Node *gemm, int input, Operan
   return true;
 }
 
-static Shape batch_shape(const Node *gemm) {
-  if (gemm->prim == PRIM_CONV) return SHAPE(dim_const(gemm->conv.groups));
+static Shape batch_shape(const Planner *planner, const Node *gemm) {
+  if (gemm->prim == PRIM_CONV) return SHAPE(dim_const(gemm->conv.groups / merged_groups(planner, gemm)));
   return shape_of(gemm->shape.rank - 2, gemm->shape.dims);
 }
 
 // Gives the body its batch axes, and returns their coordinates. Attention keeps batch and head apart.
 static Shape add_batch_axes(Planner *planner, const Node *gemm, Body *body) {
-  Shape shape = batch_shape(gemm);
+  Shape shape = batch_shape(planner, gemm);
   if (gemm->prim != PRIM_ATTENTION) {
     body->axes[body->axis_count++] = axis_new(planner, shape_count(&shape));
     return shape_unflatten(&shape, axis_at(body->axes[0]));
@@ -269,13 +277,15 @@ static Shape describe_conv(Planner *planner, const NodeState *state, Step *step,
   StridedOperand image = locate(planner, state, 0, group);
   step->kind = STEP_CONV;
   const ConvWindow *window = &conv->conv;
-  int rank = window->rank;
+  int rank = window->rank, merged = merged_groups(planner, conv), groups = window->groups / merged;
+  Dim channels = dim_times(weights[rank + 1], merged);
   step->gemm.image = (Image){image.buffer,
                              image.offset,
                              input[0],
                              image.strides[0],
-                             weights[rank + 1],
-                             window->groups,
+                             channels,
+                             groups,
+                             .block_channels = merged > 1 ? (int)weights[rank + 1].constant : 0,
                              .first_axis = CONV_AXES - rank};
   step->gemm.image.axes[CONV_Z] = (ConvAxis){dim_const(1), dim_const(0), dim_const(1), 1, 1, 1, 0};
   for (int i = 0; i < rank; i++)
@@ -283,11 +293,11 @@ static Shape describe_conv(Planner *planner, const NodeState *state, Step *step,
         (ConvAxis){input[1 + i],      image.strides[1 + i], node_dim(conv, 1 + i), (int)dim_specialize(weights[1 + i]),
                    window->stride[i], window->dilation[i],  window->pad[i]};
   step->gemm.b = matrix_of(planner, state, 1, group);
-  step->gemm.k = shape_product(&conv->inputs[1]->shape, 1, rank + 2);
+  step->gemm.k = dim_times(channels, image_taps(&step->gemm.image));
 
   Body *body = &step->body;
   Shape pixels = shape_of(rank + 1, conv->shape.dims);
-  Dim outputs = dim_div(weights[0], dim_const(conv->conv.groups));
+  Dim outputs = dim_div(weights[0], dim_const(groups));
   body->axes[body->axis_count++] = axis_new(planner, shape_count(&pixels));
   body->axes[body->axis_count++] = axis_new(planner, outputs);
   Shape at = shape_unflatten(&pixels, axis_at(body->axes[1]));

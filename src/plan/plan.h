@@ -141,6 +141,9 @@ typedef struct Image {
   Buffer *buffer;
   Dim offset, batch, batch_stride, channels;
   int groups;
+  // 0, or the channels of each diagonal block of the weights, where a group stands for several of the model's. The
+  // kernel must keep the blocks apart, since a NaN times the zeros between them would spread.
+  int block_channels;
   int first_axis; // CONV_Z only in a 3D convolution on a GPU; otherwise that axis has one pixel and one tap
   ConvAxis axes[CONV_AXES];
 } Image;

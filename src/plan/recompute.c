@@ -35,15 +35,20 @@ static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
   for (int i = 0; i < cost->seen_count; i++)
     if (cost->seen[i] == node) return;
   cost->needs_step |= cost->seen_count == MAX_TRACED;
-  if (cost->needs_step || distinct_elements(node) * SMALL_SOURCE < (double)dim_hint(shape_count(&node->shape))) return;
+  if (cost->seen_count == MAX_TRACED ||
+      distinct_elements(node) * SMALL_SOURCE < (double)dim_hint(shape_count(&node->shape)))
+    return;
   cost->seen[cost->seen_count++] = node;
   const NodeState *state = state_of(planner, node);
-  if (state->anchor || state->is_pinned || state->is_weight || state->place) {
+  bool is_stored = state->anchor || state->is_pinned || state->is_weight || state->place;
+  bool is_pointwise =
+      node->prim == PRIM_MAP || node->prim == PRIM_VIEW || node->prim == PRIM_CONCAT || node->prim == PRIM_GATHER;
+  if (is_stored || (node->input_count && !is_pointwise)) {
+    cost->needs_step |= !is_stored;
     cost->bytes += dtype_size(state->stored_type);
     cost->loads++;
     return;
   }
-  cost->needs_step |= node->prim == PRIM_REDUCE || is_unfused(node) || node->prim == PRIM_SCATTER;
   cost->operations += operation_cost(node);
   double before = cost->bytes;
   for (int i = 0; i < node->input_count; i++) trace(planner, node->inputs[i], cost);

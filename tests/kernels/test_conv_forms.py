@@ -30,6 +30,24 @@ def volume(images, weights, **attributes):
     return between(images, weights[1], [node("Conv", ["c", "w"], ["d"], **attributes)], weights[0], w=sparse(*weights))
 
 
+def siblings(side):
+    """Each has an epilogue of its own, as the gates of a convolutional GRU do."""
+    nodes = [
+        *(node("Conv", ["c", f"w{i}", f"b{i}"], [f"p{i}"], pads=[side // 2] * 4) for i in range(3)),
+        node("Relu", ["p0"], ["first_part"]),
+        node("Mul", ["p1", "c"], ["second_part"]),
+        node("Concat", ["first_part", "second_part", "p2"], ["d"], axis=1),
+    ]
+    constants = {f"w{i}": sparse(outputs, 16, side, side) for i, outputs in enumerate((24, 16, 8))}
+    constants |= {f"b{i}": integers(outputs) for i, outputs in enumerate((24, 16, 8))}
+    return between([(2, 8, 9, 7)], 16, nodes, 48, **constants)
+
+
+def narrow_groups(channels):
+    nodes = [node("Conv", ["c", "w", "b"], ["d"], group=48 // channels, dilations=[1, 2], pads=[1, 2, 1, 2])]
+    return between([(2, 8, 19, 21), (1, 8, 3, 2)], 48, nodes, 48, w=sparse(48, channels, 3, 3), b=integers(48))
+
+
 def dense_block():
     nodes, parts = [], ["c"]
     for i in range(3):
@@ -118,6 +136,10 @@ CASES = {
         ),
         "conv",
     ),
+    "siblings": (siblings(3), "conv"),
+    "pointwise_siblings": (siblings(1), "matmul"),
+    "groups_of_4": (narrow_groups(4), "conv"),
+    "groups_of_8": (narrow_groups(8), "conv"),
     "dense_block": (dense_block(), "conv conv conv"),
     "transposed": (transposed([(2, 8, 7, 9)], (16, 24, 4, 4), strides=[2, 2], **SAME), "conv"),
     "transposed_any_size": (transposed([(1, 8, 50), (2, 8, 3)], (16, 8, 16), strides=[8], pads=[4, 4]), "conv"),
@@ -171,6 +193,17 @@ def test_volumes_reach_each_loader(tmp_path, target, kind, case):
     assert kernels(tmp_path, case, target)[-1]["name"].startswith(kind)
     for backend in (target, *gpu_backends()):
         succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("backend", ["sm_86", *gpu_backends()])
+@pytest.mark.parametrize("channels", [4, 8])
+def test_a_nan_stays_in_its_group(tmp_path, backend, channels):
+    x = integers(1, 32, 6, 20)
+    for channel in range(0, 32, 3):
+        x[0, channel, channel % 6, channel % 20] = np.nan
+    nodes = [node("Conv", ["x", "w"], ["y"], group=32 // channels, **SAME)]
+    product_cases.write(tmp_path, nodes, [{"x": x}], {"w": integers(32, channels, 3, 3)})
+    succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--rtol=0", "--atol=0"))
 
 
 def test_a_pixel_shuffle_stores_whole_vectors(tmp_path):

@@ -19,6 +19,8 @@ typedef struct MapSchedule {
   bool has_strips;             // rather than a transpose
   Space space;                 // of a transpose: its tiles
   Dim groups;
+  // Of sliding windows, or 0: neighbouring threads take a block of so many rows and vectors of channels.
+  int block_rows, block_vectors;
 } MapSchedule;
 
 // The axis along which most loads are adjacent, if that is not the last.
@@ -99,12 +101,39 @@ static bool try_strips(const Gen *gen, MapSchedule *schedule, int axis, int wide
       Space space = space_of(body, ~0U, width);
       if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * MIN_THREADS_PER_SM) continue;
       space_coarsen(&space, axis, LENGTHS[i]);
-      *schedule =
-          (MapSchedule){body, width, 1, axis, LENGTHS[i], true, space, dim_ceil_div(space.size, dim_const(THREADS))};
+      *schedule = (MapSchedule){body,       width, 1,     axis,
+                                LENGTHS[i], true,  space, .groups = dim_ceil_div(space.size, dim_const(THREADS))};
       return true;
     }
   }
   return false;
+}
+
+// Strips in neighbouring rows share most of their taps too. If one group takes them, they come from L1 and not from L2.
+static void schedule_blocks(MapSchedule *schedule) {
+  enum { MAX_ROWS = 8, MAX_BLOCK_BYTES = 320 };
+  const Dim *extents = schedule->space.extents + schedule->space.count - 3;
+  int rows = MAX_ROWS, vector_bytes = schedule->width * dtype_size(schedule->body->stores.items[0].buffer->type);
+  int vectors = MIN(MAX_BLOCK_BYTES / vector_bytes, THREADS / 4);
+  while (!dim_proves_multiple(extents[0], rows)) rows--;
+  while (!dim_proves_multiple(extents[2], vectors)) vectors--;
+  if (rows == 1 || (vectors * vector_bytes < CACHE_LINE_BYTES / 2 && !dim_is(extents[2], vectors))) return;
+  schedule->block_rows = rows;
+  schedule->block_vectors = vectors;
+}
+
+static void locate_in_block(Gen *gen, const MapSchedule *schedule, Val position, Point *point) {
+  KirBuilder *k = gen->k;
+  int last = schedule->body->axis_count - 1, threads = schedule->block_rows * schedule->block_vectors;
+  Space blocks = schedule->space;
+  space_coarsen(&blocks, last - 2, schedule->block_rows);
+  space_coarsen(&blocks, last, schedule->block_vectors);
+  space_locate(gen, &blocks, k_over(k, position, threads), dim_proves_multiple(schedule->space.size, THREADS), point);
+  Val within = k_modulo(k, position, threads);
+  point->at[last - 2] =
+      k_add(k, k_times(k, point->at[last - 2], schedule->block_rows), k_over(k, within, schedule->block_vectors));
+  point->at[last] =
+      k_add(k, k_times(k, point->at[last], schedule->block_vectors), k_modulo(k, within, schedule->block_vectors));
 }
 
 // A thread takes a strip of neighbouring points, which share their parameters and most taps of their windows.
@@ -116,7 +145,9 @@ static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   bool slides = taps >= MIN_TAPS && windows_overlap(body, axis);
   if (!slides && !shares_parameters(schedule, axis)) return;
   while (slides && widest > 2 && taps * widest > MAX_HELD_VALUES) widest /= 2;
-  try_strips(gen, schedule, axis, widest, slides ? MIN(widest, 2) : widest);
+  if (try_strips(gen, schedule, axis, widest, slides ? MIN(widest, 2) : widest) && slides && axis > 0 &&
+      windows_overlap(body, axis - 1))
+    schedule_blocks(schedule);
 }
 
 // One bit for each axis along which the indices from data change.
@@ -182,7 +213,9 @@ static int locate_points(Gen *gen, const MapSchedule *schedule, const Evaluator 
     return schedule->unroll;
   }
   Point origin = {0};
-  if (schedule->has_strips)
+  if (schedule->block_rows)
+    locate_in_block(gen, schedule, k_add(k, k_times(k, group, THREADS), k_thread(k)), &origin);
+  else if (schedule->has_strips)
     space_locate(gen, &schedule->space, k_add(k, k_times(k, group, THREADS), k_thread(k)), THREADS, &origin);
   else
     space_locate(gen, &schedule->space, group, 1, &origin);

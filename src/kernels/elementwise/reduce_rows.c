@@ -8,7 +8,7 @@
 #include "kernels/core/space.h"
 
 enum { MAX_THREADS = 512, MAX_REGISTER_CHUNKS = 8, MAX_UNROLLED_EXPRS = 400, LOOP_UNROLL = 4, MAX_SERIAL_READS = 16 };
-enum { LINE_VECTORS = CACHE_LINE_BYTES / VECTOR_BYTES, LONG_COLUMN = 16 };
+enum { LINE_VECTORS = CACHE_LINE_BYTES / VECTOR_BYTES, LONG_COLUMN = 16, GROUPS_PER_SM = 4 };
 
 typedef struct RowReducer {
   Gen *gen;
@@ -49,6 +49,10 @@ static int *count_passes(Arena *arena, const Body *body, int *most) {
 static void choose_column_threads(RowReducer *rows, int64_t length, int64_t count, int most) {
   int64_t sm_count = rows->gen->target->sm_count, wanted = ceil_div(sm_count * MAX_THREADS, count);
   int interleave = count > sm_count * WARP_SIZE ? WARP_SIZE : count > sm_count * LINE_VECTORS ? LINE_VECTORS : 4;
+  // A group runs for long on long columns, so there must be enough groups to spread evenly.
+  while (length > (int64_t)LONG_COLUMN * LINE_VECTORS && interleave > LINE_VECTORS &&
+         count < sm_count * GROUPS_PER_SM * interleave)
+    interleave /= 2;
   // Past the end of the last axis, the next row is no longer adjacent in memory, whereas the row's next element is.
   int64_t adjacent = rows->outer.count ? dim_hint(rows->outer.extents[rows->outer.count - 1]) : 1;
   while (interleave > 4 && interleave / 2 >= adjacent) interleave /= 2;
@@ -214,8 +218,10 @@ static RowReducer rows_of(Gen *gen, const Body *body, unsigned row_axes, int wid
 static void prepare(RowReducer *rows, Val position, int granule) {
   KirBuilder *k = rows->gen->k;
   int64_t longest = dim_high(rows->row.size);
-  if (longest <= (int64_t)rows->row_threads * MAX_REGISTER_CHUNKS &&
-      ceil_div(longest, rows->row_threads) * rows->body->exprs.count < MAX_UNROLLED_EXPRS)
+  int most_chunks = !rows->reduces_vector && rows->width <= 2 ? 2 * MAX_REGISTER_CHUNKS : MAX_REGISTER_CHUNKS;
+  if (longest <= (int64_t)rows->row_threads * most_chunks &&
+      ceil_div(longest, rows->row_threads) * rows->body->exprs.count <
+          MAX_UNROLLED_EXPRS * most_chunks / MAX_REGISTER_CHUNKS)
     rows->register_chunks = (int)ceil_div(longest, rows->row_threads);
   if (rows->interleave * rows->row_threads > WARP_SIZE)
     rows->partials_byte = k_shared(k, rows->width * rows->threads / WARP_SIZE * rows->interleave * 8, 8);

@@ -37,6 +37,7 @@ typedef struct HaloLoop {
   Val warp, lane;
   TileOrigin tile;
   Accumulators acc;
+  Var second_blocks; // with blocks of 4 channels: the accumulators of the second block in each fragment
   AsyncCopies copies;
   HaloCopies pixels, weights;
 } HaloLoop;
@@ -132,6 +133,26 @@ static void load_fragments(const HaloLoop *l, Val byte, int line, Val *words) {
   for (int i = 0; i < 4; i++) words[i] = round_for_tf32(l->k, l->problem->type, first + i);
 }
 
+static bool has_two_blocks_per_fragment(const HaloLoop *l) {
+  return l->problem->step->gemm.image.block_channels == FRAGMENT_COLUMNS / 2;
+}
+// In A and in the accumulators alike, the upper two lanes of a quad hold channels 4 to 7 of each 8.
+static Val is_in_second_block(const HaloLoop *l) { return k_with(l->k, KIR_NE, k_with(l->k, KIR_AND, l->lane, 2), 0); }
+
+// With block-diagonal weights, each block's MMA gets zeros in place of the other blocks' channels of A.
+static void multiply_blocks(const HaloLoop *l, int m, int n, const Val *a, const Val *b) {
+  KirBuilder *k = l->k;
+  Val zero = k_int(k, 0), own[4] = {zero, zero, zero, zero};
+  Var first = accumulators_fragment(&l->acc, m, n);
+  for (int block = 0; block <= has_two_blocks_per_fragment(l); block++) {
+    for (int word = 2 * n; word < 2 * n + 2; word++)
+      own[word] = has_two_blocks_per_fragment(l)
+                      ? k_select(k, is_in_second_block(l), block ? a[word] : zero, block ? zero : a[word])
+                      : a[word];
+    warp_mma(k, block ? l->second_blocks + (first - l->acc.first) : first, l->problem->type, own, b);
+  }
+}
+
 // Multiplies one column of the filter. From one tap to the next the A fragments move down the patch, so most are
 // reused.
 static void multiply_taps(const HaloLoop *l, Val a_byte, Val b_byte, int tap_x) {
@@ -149,7 +170,10 @@ static void multiply_taps(const HaloLoop *l, Val a_byte, Val b_byte, int tap_x) 
       load_fragments(l, b_byte, first_line + j * FRAGMENT_COLUMNS, &b[2 * j]);
     for (int j = 0; j < l->acc.fragments_n; j++)
       for (int i = 0; i < fragments_m; i++)
-        warp_mma(l->k, accumulators_fragment(&l->acc, i, j), l->problem->type, a[i], &b[2 * j]);
+        if (l->problem->step->gemm.image.block_channels)
+          multiply_blocks(l, i, j, a[i], &b[2 * j]);
+        else
+          warp_mma(l->k, accumulators_fragment(&l->acc, i, j), l->problem->type, a[i], &b[2 * j]);
   }
 }
 
@@ -239,11 +263,21 @@ static void generate(const GemmProblem *problem) {
   l.warp = k_over(k, k_thread(k), WARP_SIZE);
   l.lane = k_modulo(k, k_thread(k), WARP_SIZE);
   l.acc = accumulators_create(problem, config->tile_m / config->warps_m / FRAGMENT_ROWS,
-                              config->tile_n / FRAGMENT_COLUMNS, FRAGMENT_ROWS, config->tile_n % 32 ? 4 : 8);
+                              config->tile_n / FRAGMENT_COLUMNS, FRAGMENT_ROWS,
+                              problem->step->gemm.image.block_channels ? 2
+                              : config->tile_n % 32                    ? 4
+                                                                       : 8);
   accumulators_start(&l.acc, &l.tile, k_int(k, 0), k_int(k, 0));
   find_pixels(&l);
   find_weights(&l);
+  int second_values = has_two_blocks_per_fragment(&l) ? l.acc.fragments_m * l.acc.fragments_n * 4 : 0;
+  if (second_values) l.second_blocks = k_variables(k, KIR_F32, second_values);
+  for (int i = 0; i < second_values; i++) k_set(k, l.second_blocks + i, k_real(k, KIR_F32, 0));
   run_main_loop(&l);
+  for (int i = 0; i < second_values; i++) {
+    Val first = k_get(k, l.acc.first + i), second = k_get(k, l.second_blocks + i);
+    k_set(k, l.acc.first + i, k_select(k, is_in_second_block(&l), second, first));
+  }
   find_rows(&l);
   accumulators_finish(&l.acc, k_int(k, 0), accumulators_chunk_count(&l.acc), NULL);
 }

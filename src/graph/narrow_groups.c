@@ -1,0 +1,32 @@
+// Merges the narrow groups of a convolution.
+#include "graph/narrow_groups.h"
+
+#include "graph/build.h"
+
+// Well within what the halo convolution accepts, and what fits in any shared memory.
+enum { MAX_MERGED_TAPS = 49, MAX_MERGED_REACH = 32 };
+
+int conv_merged_groups(const Node *conv, const Target *target, DType operand) {
+  if (conv->prim != PRIM_CONV || conv->conv.rank < 2 || conv->is_constant || !conv->inputs[1]->is_constant) return 1;
+  if (target->is_portable || !target->has_cp_async || !dtype_is_half(operand)) return 1;
+  const ConvWindow *window = &conv->conv;
+  const Node *w = conv->inputs[1];
+  int64_t channels = node_dim(w, -1).constant, taps = 1;
+  if ((channels != 4 && channels != 8) || node_dim(w, 0).constant != channels * window->groups) return 1;
+  for (int i = window->rank - 2; i < window->rank; i++) {
+    taps *= node_dim(w, 1 + i).constant;
+    if (window->stride[i] > 1 || node_dim(w, 1 + i).constant * window->dilation[i] > MAX_MERGED_REACH) return 1;
+  }
+  int merged = MERGED_GROUP_CHANNELS / (int)channels;
+  return taps > 1 && taps <= MAX_MERGED_TAPS && window->groups % merged == 0 ? merged : 1;
+}
+
+Node *block_diagonal_weights(const Node *conv, int merged) {
+  Node *w = conv->inputs[1];
+  int last = w->shape.rank - 1;
+  Dim channels = node_dim(w, last);
+  Shape shape = w->shape, at = graph_axes(w->graph, w->shape.rank);
+  shape.dims[last] = dim_times(channels, merged);
+  at.dims[last] = dim_sub(at.dims[last], dim_mul(dim_mod(dim_div(at.dims[0], channels), dim_const(merged)), channels));
+  return g_padded_view(w, shape, at, NULL);
+}

@@ -1,0 +1,16 @@
+// Grouped convolutions with narrow groups, which the halo kernel runs several groups at a time.
+#ifndef TERCEL_GRAPH_NARROW_GROUPS_H
+#define TERCEL_GRAPH_NARROW_GROUPS_H
+
+#include "graph/graph.h"
+#include "target/target.h"
+
+enum { MERGED_GROUP_CHANNELS = 16 };
+
+// How many neighbouring groups of a conv run as one group with block-diagonal weights; 1 if they stay apart. Groups of
+// fewer channels than one MMA takes would waste most of each MMA and of each sector of memory.
+int conv_merged_groups(const Node *conv, const Target *target, DType operand);
+// The conv's weights [O, window..., C / groups] as those of the merged groups.
+Node *block_diagonal_weights(const Node *conv, int merged);
+
+#endif
