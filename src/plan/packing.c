@@ -76,15 +76,23 @@ static bool is_small_whole_number(const Node *x) {
   return x->prim == PRIM_LITERAL && fabs(x->literal.real) <= LARGEST_ZERO && x->literal.real == floor(x->literal.real);
 }
 
+// A vector of 2-bit weights spans 64 of K. That is more than a k-tile of tf32, and more blocks of 16 than a GPU's
+// loaders have room for. Cooperative matrices decode only 4 bits as they load.
+static int packed_bits(const Target *target, const Quantization *quant, QuantRange range) {
+  bool takes_2_bits = quant->interleave != 1 && quant->block_size > SHORTEST_BLOCK && !target->workgroup_coopmat[0].m;
+  return range.high - range.low >= 16 ? 8 : range.high - range.low >= 4 || !takes_2_bits ? 4 : 2;
+}
+
 bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed) {
   Dequantized parts;
   Node *source = without_added_rows(matrices);
   if (!dim_is(shape_product(&source->shape, 0, source->shape.rank - 2), 1)) return false;
   if (!dequantized_match(g_reshape(source, SHAPE(node_dim(source, -2), node_dim(source, -1))), &parts)) return false;
   QuantRange range = quant_range(parts.values);
-  Quantization quant = {.bits = range.high - range.low < 16 ? 4 : 8, .block_size = block_length(&parts)};
+  Quantization quant = {.block_size = block_length(&parts)};
   if (!quant.block_size) return false;
   if (target_uses_mma(&planner->plan->target, planner->plan->precision, type)) quant.interleave = 4 / dtype_size(type);
+  quant.bits = packed_bits(&planner->plan->target, &quant, range);
 
   Dim k = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
   quant.block_count = ceil_div(k.constant, quant.block_size);

@@ -18,10 +18,16 @@ static int64_t distance_of_loads(const Body *guest, const Buffer *buffer) {
   return dim_is_const(distance) ? MAX(distance.constant, -distance.constant) : 0;
 }
 
-// Whether B is one dense K-major matrix of weights that no other step reads.
+static bool can_reorder_table(const Step *host, const Buffer *table, const int *uses) {
+  return !table || (uses[table->id] == 1 && dim_proves_multiple(host->body.axes[2].extent, GPU_SCALE_PANEL));
+}
+
+// Whether B is one K-major matrix of weights that no other step reads.
 static bool can_reorder_weights(const Step *host, const int *uses) {
   const Matrix *b = &host->gemm.b;
-  return b->buffer->kind == BUFFER_WEIGHT && !b->quant.bits && uses[b->buffer->id] == 1 && dim_is(b->row_stride, 1) &&
+  if (!can_reorder_table(host, b->quant.scales, uses) || !can_reorder_table(host, b->quant.zero_points, uses))
+    return false;
+  return b->buffer->kind == BUFFER_WEIGHT && uses[b->buffer->id] == 1 && dim_is(b->row_stride, 1) &&
          dim_same(b->buffer->count, dim_mul(host->body.axes[2].extent, b->column_stride));
 }
 
@@ -35,7 +41,7 @@ int64_t column_pair_distance(const Step *host, const Step *guest, const int *use
   if (!dim_split_linear(store->index, body->axes[2].variable, &stride, &rest) || !dim_is(stride, 1)) return 0;
   int64_t distance = store->mask ? 0 : distance_of_loads(&guest->body, store->buffer);
   if (!distance || !dim_proves_multiple(body->axes[2].extent, 2 * distance)) return 0;
-  return (distance == 1 && !host->gemm.b.quant.bits) || can_reorder_weights(host, uses) ? distance : 0;
+  return distance == 1 || can_reorder_weights(host, uses) ? distance : 0;
 }
 
 // Appends the host's expressions and its store, for one column of each pair.
@@ -69,10 +75,25 @@ Step step_with_paired_columns(Planner *planner, const Step *host, int64_t distan
   return step;
 }
 
+// `columns` holds the same number of elements for each column of the GEMM, one column after another.
+static Node *interleaved(const Step *step, Node *columns, int64_t distance) {
+  Dim pairs = step->body.axes[2].extent, length = dim_div(shape_count(&columns->shape), dim_times(pairs, 2));
+  Shape sides = SHAPE(dim_div(pairs, dim_const(distance)), dim_const(2), dim_const(distance), length);
+  return g_move_axis(g_reshape(columns, sides), 1, 2);
+}
+
+static void interleave_table(const Step *step, Buffer *table, int64_t distance) {
+  if (!table) return;
+  Dim blocks = dim_const(step->gemm.b.quant.block_count), panel = dim_const(GPU_SCALE_PANEL);
+  Shape panels = SHAPE(dim_div(table->count, dim_mul(blocks, panel)), blocks, panel);
+  Node *columns = g_move_axis(g_reshape(table->recipe, panels), 2, 1);
+  table->recipe = g_move_axis(g_reshape(interleaved(step, columns, distance), columns->shape), 1, 2);
+}
+
 void interleave_weight_columns(const Step *step, int64_t distance) {
   if (distance == 1) return;
-  Buffer *weights = step->gemm.b.buffer;
-  Shape sides = SHAPE(dim_div(step->body.axes[2].extent, dim_const(distance)), dim_const(2), dim_const(distance),
-                      step->gemm.b.column_stride);
-  weights->recipe = g_move_axis(g_reshape(weights->recipe, sides), 1, 2);
+  const Matrix *b = &step->gemm.b;
+  b->buffer->recipe = interleaved(step, b->buffer->recipe, distance);
+  interleave_table(step, b->quant.scales, distance);
+  interleave_table(step, b->quant.zero_points, distance);
 }

@@ -47,6 +47,7 @@ def test_results_are_exact(cases, name, backend, precision):
 @pytest.mark.parametrize("name", PACKED | INTEGER)
 def test_narrow_operands_reach_the_kernel(cases, name):
     form = "int8" if name in INTEGER else "8bit" if name in ("packed_8", "packed_tensor", "packed_columns") else "4bit"
+    form = "2bit" if name.startswith("packed_2") else form
     (segment,) = plan_of("sm_90", cases / name, "--precision=fp16")["segments"]
     (product,) = (kernel["name"] for kernel in segment["kernels"] if kernel["step"] in ("matmul", "conv"))
     assert form in product
@@ -86,6 +87,11 @@ def test_the_ptx_is_no_newer_than_the_driver(driver, newest, tmp_path):
     assert max(map(float, re.findall(r"\.version (\S+)", code))) <= newest
     assert ".s32.u8.s8" in code
     assert ("wgmma.mma_async" in code) == (newest >= 8.4)
+
+
+def test_a_gate_joins_the_epilogue_of_packed_weights(cases):
+    (segment,) = plan_of("sm_90", cases / "packed_4_gated", "--precision=fp16", "--shape=x=70x256")["segments"]
+    assert segment["kernels"][-1]["step"] == "matmul"
 
 
 def test_activations_are_stored_as_bytes(tmp_path):

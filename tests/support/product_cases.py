@@ -98,6 +98,11 @@ def block_quantized(rows, columns, depth, bits, block, zeros=None, siblings=1):
     return nodes, [{"x": integers(m, depth) * (random.random((m, depth)) < density)} for m in rows], constants
 
 
+def block_quantized_gate(rows, columns, depth):
+    nodes, runs, constants = block_quantized(rows, columns, depth, 4, 32, "packed", siblings=2)
+    return [*nodes[:2], node("Relu", ["p0"], ["gate"]), node("Sub", ["gate", "p1"], ["y"])], runs, constants
+
+
 def block_quantized_layer(rows, columns, depth):
     """With a batch, a bias and a residual."""
     nodes, _, constants = block_quantized([], columns, depth, 4, 32)
@@ -129,6 +134,9 @@ def packed_cases():
         "packed_4_ragged": block_quantized([2, 37], 51, 203, 4, 16, "float"),
         "packed_4_merged": block_quantized([1, 20], 40, 256, 4, 64, siblings=3),
         "packed_4_layer": block_quantized_layer([45], 200, 2304),
+        "packed_2": block_quantized([1, 3, 13, 70], 72, 1536, 2, 32, "packed"),
+        "packed_2_ragged": block_quantized([1, 37], 51, 203, 2, 128),
+        "packed_4_gated": block_quantized_gate([1, 5, 70], 72, 256),
         "packed_8": block_quantized([4, 33], 48, 416, 8, 32, "packed"),
         "packed_tensor": dequantized_linear([1, 40], 35, 300, np.uint8, ()),
         "packed_columns": dequantized_linear([9, 130], 130, 520, np.int8, (130,), axis=0),

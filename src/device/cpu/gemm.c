@@ -126,7 +126,7 @@ static bool multiply_by_dots(const Simd *simd, const GemmA *a, const GemmB *b, c
 }
 
 static void prepare_gemv_row(const Simd *simd, QuantGemvRow *row, const LooseFloat *elements, const GemmB *b) {
-  enum { RUN = 8 };
+  enum { RUN = 16 }; // the most values in a word
   int bits = b->quant.bits, whole = row->k_size / RUN * RUN;
   float factors[RUN];
   for (int i = 0; i < RUN; i++) factors[i] = 1.0F / (float)(1 << quant_shift(bits, i % (32 / bits)) % 16);

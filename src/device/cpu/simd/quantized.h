@@ -33,7 +33,9 @@ VECTOR_LOOP void unpack_bits(float *panel, const QuantPanel *b, int64_t first, i
 
 KERNEL void unpack(float *panel, const QuantPanel *shared, int64_t first, int k_size) {
   QuantPanel b = *shared; // so that stores cannot change it
-  if (b.bits == 4)
+  if (b.bits == 2)
+    unpack_bits(panel, &b, first, k_size, 2);
+  else if (b.bits == 4)
     unpack_bits(panel, &b, first, k_size, 4);
   else
     unpack_bits(panel, &b, first, k_size, 8);
@@ -70,7 +72,9 @@ VECTOR_LOOP void quant_gemv_bits(float *result, const QuantGemvRow *row, const Q
 }
 
 KERNEL void quant_gemv(float *result, const QuantGemvRow *row, const QuantPanel *b) {
-  if (b->bits == 4)
+  if (b->bits == 2)
+    quant_gemv_bits(result, row, b, 2);
+  else if (b->bits == 4)
     quant_gemv_bits(result, row, b, 4);
   else
     quant_gemv_bits(result, row, b, 8);

@@ -144,7 +144,7 @@ void copy_loader_commit(CopyLoader *loader) {
     int per_word = 32 / quant->bits, count = MIN(per_word, problem->vector_length);
     Val words[4];
     if (count < per_word) {
-      Val shift = k_times(k, k_modulo(k, loader->vector, 2), quant_shift(quant->bits, count));
+      Val shift = k_times(k, k_modulo(k, loader->vector, per_word / count), quant_shift(quant->bits, count));
       vector.words = k_binary(k, KIR_USHR, vector.words, shift);
     }
     for (int first = 0; first < problem->vector_length; first += count)
