@@ -143,7 +143,8 @@ QWEN_600M = ChatShape(28, 1024, 3072, 16, 8, 128, 151936, normalizes_heads=True)
 def chat_model(folder: Path, shape: ChatShape, packed: bool, context: int = 4096) -> tuple[Path, int]:
     """A graph as onnxruntime-genai's builder writes it for CUDA, and the bytes of weights that a token reads."""
     b = Builder(Noise(folder, shape.width, shape.width * max(shape.vocabulary, 2 * shape.hidden)), packed)
-    width, size, cache = shape.width, shape.head_size, ["batch", shape.kv_heads, "past", "head_size"]
+    width, size = shape.width, shape.head_size
+    cache: list[int | str] = ["batch", shape.kv_heads, "past", "head_size"]
     ports = [helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["batch", "tokens"])]
     ports.append(helper.make_tensor_value_info("attention_mask", TensorProto.INT64, ["batch", "total"]))
     one = b.constant(np.array([1]))

@@ -30,7 +30,7 @@ typedef struct tercel_generator {
 } Generator;
 
 Generator *generator_open(Arena *arena, const char *path, const tercel_options *options);
-int64_t generator_submit(Generator *generator, const tercel_request *request); // returns its id
+int64_t generator_submit(Generator *generator, const tercel_request *given); // returns its id
 void generator_cancel(Generator *generator, int64_t id);
 void generator_step(Generator *generator); // a failure ends every request
 

@@ -130,10 +130,22 @@ static void add_sampler(StepRewrite *step) {
                       .attributes = &(OnnxAttribute){.name = "digit_bits", .count = 1, .ints = step->digit_bits}});
 }
 
+// A window-sized cache is rewritten for each token, and cannot be cut back to a prefix. At its full length it is
+// updated in place, and attention skips the keys before the window.
+static void keep_whole_cache(const StepRewrite *step, OnnxNode *attention) {
+  const OnnxAttribute *slides = onnx_attribute(attention, "sliding_window_cache");
+  if (!slides) return;
+  OnnxAttribute *attributes =
+      arena_copy(step->arena, attention->attributes, (size_t)attention->attribute_count * sizeof *slides);
+  attributes[slides - attention->attributes] = integer_attribute(step, slides->name, 0);
+  attention->attributes = attributes;
+}
+
 // A cache that the decoder concatenates is updated in place instead. New ports hold it at its full capacity, under the
 // old names, and the decoder sees views of it.
 static void add_cache(StepRewrite *step, const DecoderCache *cache) {
   int past = cache->past, present = cache->present;
+  if (cache->kind == CACHE_SHARED) keep_whole_cache(step, &step->nodes.items[value_of(step, present)->producer]);
   if (cache->kind == CACHE_CONCATENATED) {
     past = add_value(step, value_of(step, cache->past)->name);
     present = add_value(step, value_of(step, cache->present)->name);

@@ -123,6 +123,19 @@ def check(folder, graph, ids, expected, bound):
         assert np.linalg.norm(logits - expected) < bound * np.linalg.norm(expected), provider
 
 
+def check_generator(folder, model):
+    """Concurrent requests get tokens whose logits are the greatest by PyTorch, up to rounding."""
+    import torch
+
+    prompts = [token_ids()[0, -length:].tolist() for length in (21, 1, 9)]
+    for provider in "cpu", *gpu_backends():
+        generator = tercel.LanguageModel(folder, providers=[provider], max_batch=4, prefill_chunk=16)
+        generations = [generator.generate(prompt, 12, stop_tokens=(), temperature=0) for prompt in prompts]
+        for prompt, tokens in zip(prompts, map(list, generations), strict=True):
+            logits = model(torch.tensor([prompt + tokens])).logits.numpy()[0, len(prompt) - 1 : -1]
+            assert (logits.max(axis=1) - logits[range(12), tokens] < 1e-3).all(), provider
+
+
 def token_ids():
     return np.random.default_rng(0).integers(2, COMMON["vocab_size"], (1, sum(STEPS)))
 
@@ -138,6 +151,7 @@ def test_decoding_gives_pytorchs_logits(family, tmp_path, monkeypatch):
     graph = export(model, tmp_path, "fp32", "cpu", "exclude_embeds=false")
     assert FAMILIES[family][2] in {node.op_type for node in graph.node}
     check(tmp_path, graph, ids, model(torch.from_numpy(ids)).logits.numpy(), 1e-4)
+    check_generator(tmp_path, model)
 
 
 def test_experts_prepacked_for_cuda_agree_with_onnx_runtime_on_plain_ones(tmp_path):

@@ -202,6 +202,16 @@ def test_a_failed_step_ends_every_request_and_the_next_works(tmp_path):
         library.tercel_generator_submit(stepper.handle, Request(), None)
 
 
+def test_a_window_sized_cache_is_kept_whole_and_in_place(tmp_path):
+    model, results = tiny.make_model("genai"), []
+    attention = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    for name, value in ("local_window_size", 8), ("sliding_window_cache", 1):
+        attention.attribute.append(onnx.helper.make_attribute(name, value))
+        stepper = Stepper(save(model, tmp_path / f"{name}.onnx"))
+        results.append((stepper.generate(prompt_of(20), 20), stepper.report("plan")["kernel_count"]))
+    assert results[0] == results[1]
+
+
 def test_a_cache_that_drops_tokens_is_refused(tmp_path):
     model = tiny.make_model("optimum")
     output = model.graph.output[1]
