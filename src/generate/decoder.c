@@ -250,6 +250,22 @@ static void settle_batching(Arena *arena, Decoder *decoder, const OnnxModel *mod
   decoder->can_batch &= tolerates_padding(arena, decoder, model);
 }
 
+// The builder chooses LongRoPE's tables by If(Greater(the mask's width, a constant)). Where the mask cannot be wider
+// than the sequence, the chunks of a long prompt could not all select the long tables.
+static void find_short_context(Decoder *decoder, const OnnxModel *model) {
+  const OnnxGraph *graph = model->graph;
+  for (const OnnxNode *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
+    if (strcmp(node->op, "If") != 0 || !node->input_count || node->inputs[0] < 0) continue;
+    int producer = value_of(model, node->inputs[0])->producer;
+    const OnnxNode *test = producer < 0 ? NULL : &graph->nodes[producer];
+    if (!test || strcmp(test->op, "Greater") != 0 || test->input_count != 2 || test->inputs[1] < 0) continue;
+    const OnnxTensor *bound = value_of(model, test->inputs[1])->initializer;
+    if (!bound || bound->type != DT_I64 || bound->data.size != sizeof(int64_t)) continue;
+    int64_t length = scalar_load(DT_I64, bound->data.data, 0).integer;
+    if (length > 1) *(decoder->pads_left ? &decoder->position_limit : &decoder->short_context) = length;
+  }
+}
+
 Decoder decoder_recognize(Arena *arena, const OnnxModel *model) {
   const OnnxGraph *graph = model->graph;
   Decoder decoder = {.logits = find_named(model, graph->outputs, graph->output_count, "logits"), .can_batch = true};
@@ -270,6 +286,7 @@ Decoder decoder_recognize(Arena *arena, const OnnxModel *model) {
   for (int i = 0; i < decoder.caches.count; i++)
     has_open_size |= decoder.caches.items[i].type.sizes[decoder.caches.items[i].type.rank - 1] < 0;
   settle_batching(arena, &decoder, model);
+  find_short_context(&decoder, model);
   if (has_open_size) with_scratch_arena(probe_sizes, &(SizeProbe){&decoder, model});
   for (const DecoderCache *cache = decoder.caches.items; cache < decoder.caches.items + decoder.caches.count; cache++)
     if (dtype_bits(cache->type.element) < 8 || tensor_bytes(&cache->type) > MAX_CACHE_BYTES)

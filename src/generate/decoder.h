@@ -32,7 +32,9 @@ typedef struct Decoder {
   LIST(DecoderCache) caches;
   int logits;
   int64_t vocabulary;
-  int64_t position_limit;      // the rows of its rotary tables; 0 if the file does not tell
+  int64_t position_limit; // the rows of its rotary tables; 0 if the file does not tell
+  // With LongRoPE, a mask wider than this selects other rotary tables, for all of the sequence; otherwise 0.
+  int64_t short_context;
   bool pads_left;              // a KV cache has no spare capacity: the shorter rows of a batch start with padding
   bool has_state;              // a sequence cannot be cut back to a prefix
   bool can_batch;              // sequences of different lengths can share a run

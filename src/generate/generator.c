@@ -68,8 +68,13 @@ void generator_cancel(Generator *generator, int64_t id) {
   if (*place) end_request(generator, place);
 }
 
+static bool is_long(const Generator *generator, int64_t length) {
+  return generator->runner.decoder.short_context && length > generator->runner.decoder.short_context;
+}
+
 // The prompt's last token always runs, since its logits are needed. Recurrent state serves whole or not at all.
 static int64_t reusable_prefix(const Generator *generator, const SequenceSlot *slot, const Request *request) {
+  if (slot->is_long != is_long(generator, request->prompt_length)) return 0;
   int64_t length = 0, most = MIN(slot->cached, request->prompt_length - 1);
   while (length < most && slot->tokens[length] == request->given.prompt[length]) length++;
   return generator->runner.decoder.has_state && length < slot->cached ? 0 : length;
@@ -98,6 +103,7 @@ static void admit_waiting(Generator *generator) {
     request->next = NULL;
     slot->known = request->prompt_length;
     slot->cached = request->reused;
+    slot->is_long = is_long(generator, slot->known);
     memcpy(slot->tokens, request->given.prompt, (size_t)slot->known * sizeof *slot->tokens);
     runner_write_history(&generator->runner, index, slot->tokens, slot->known);
     if (!slot->cached) runner_clear_state(&generator->runner, index);
@@ -109,6 +115,24 @@ static int64_t pending_tokens(const SequenceSlot *slot) {
   return slot->request && slot->known < slot->request->end ? slot->known - slot->cached : 0;
 }
 
+// A sequence that outgrows the short context is prefilled again, as its keys were rotated with the other tables.
+static void restart_outgrown(Generator *generator) {
+  for (int i = 0; i < slot_count(generator); i++) {
+    SequenceSlot *slot = &generator->slots[i];
+    if (!pending_tokens(slot) || slot->is_long || !is_long(generator, slot->known)) continue;
+    slot->is_long = true;
+    slot->cached = 0;
+    runner_clear_state(&generator->runner, i);
+  }
+}
+
+static bool can_share_a_step(const Generator *generator) {
+  bool has_kind[2] = {false, false};
+  for (const SequenceSlot *slot = generator->slots; slot < generator->slots + slot_count(generator); slot++)
+    has_kind[slot->is_long] |= pending_tokens(slot) > 0;
+  return generator->runner.capacity.can_batch && !(has_kind[false] && has_kind[true]);
+}
+
 static bool plan_prefill(Generator *generator, StepBatch *batch) {
   const SequenceSlot *oldest = NULL;
   for (const SequenceSlot *slot = generator->slots; slot < generator->slots + slot_count(generator); slot++)
@@ -116,6 +140,7 @@ static bool plan_prefill(Generator *generator, StepBatch *batch) {
   if (!oldest) return false;
   batch->first_slot = (int)(oldest - generator->slots);
   batch->row_count = 1;
+  batch->is_long = oldest->is_long;
   batch->token_count = MIN(pending_tokens(oldest), generator->prefill_chunk);
   generator->prefilled += batch->token_count;
   return true;
@@ -124,7 +149,8 @@ static bool plan_prefill(Generator *generator, StepBatch *batch) {
 // A batch spans all slots that decode, rounded up to a power of two so that few sizes are compiled.
 static bool plan_decode(Generator *generator, StepBatch *batch) {
   int slots = slot_count(generator), first = slots, last = -1;
-  for (int turn = 1; turn <= slots && (last < 0 || generator->runner.capacity.can_batch); turn++) {
+  bool can_share = can_share_a_step(generator);
+  for (int turn = 1; turn <= slots && (last < 0 || can_share); turn++) {
     int index = (generator->last_decoded + turn) % slots;
     if (pending_tokens(&generator->slots[index]) != 1) continue;
     first = MIN(first, index);
@@ -136,6 +162,7 @@ static bool plan_decode(Generator *generator, StepBatch *batch) {
   batch->row_count = MIN(rows, slots);
   batch->first_slot = MIN(first, slots - batch->row_count);
   batch->token_count = 1;
+  batch->is_long = generator->slots[last].is_long;
   generator->last_decoded = last;
   generator->prefilled = 0;
   return true;
@@ -187,6 +214,7 @@ static void write_rows(Generator *generator, StepBatch *batch) {
 static bool launch_step(Generator *generator) {
   StepBatch *batch = &generator->flights[(generator->oldest_flight + generator->flight_count) % 2];
   admit_waiting(generator);
+  restart_outgrown(generator);
   if (!plan_step(generator, batch)) return false;
   write_rows(generator, batch);
   runner_launch(&generator->runner, batch);

@@ -11,6 +11,7 @@ typedef struct SequenceSlot {
   int32_t *tokens;  // the host's copy of the history, which lacks the tokens in flight
   int64_t known;    // tokens in the device's history once the queued steps have run
   int64_t cached;   // how many of those the caches then hold
+  bool is_long;     // the caches were computed for a sequence longer than the decoder's short context
   int in_flight;    // steps that sample a token for it
 } SequenceSlot;
 

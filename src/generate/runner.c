@@ -6,7 +6,7 @@
 #include "runtime/context/context.h"
 
 // A decoding step sees a multiple of KEY_MULTIPLE keys, so that one recording serves that many tokens unchanged.
-enum { KEY_MULTIPLE = 256, ZERO_BYTES = 1 << 20, FIRST_CLEARED = 1024 };
+enum { KEY_MULTIPLE = 256, ZERO_BYTES = 1 << 20 };
 // A GPU pays for each pass over the vocabulary, and the CPU for each threshold that a pass tries.
 enum { GPU_DIGIT_BITS = 3, CPU_DIGIT_BITS = 2 };
 
@@ -79,7 +79,6 @@ void runner_open(Arena *arena, StepRunner *runner, const char *path, const terce
   int slots = runner->capacity.slots, cache_count = runner->decoder.caches.count;
   runner->caches = NEW(arena, Value *, cache_count);
   runner->views = NEW(arena, Value *, cache_count);
-  runner->defined = NEW(arena, int64_t, slots);
   for (int i = 0; i < cache_count; i++) {
     size_t bytes = capacity_slot_bytes(&runner->capacity, &runner->decoder.caches.items[i]);
     runner->caches[i] = create_matrix(arena, runner, DT_U8, slots, (int64_t)bytes);
@@ -113,22 +112,6 @@ void runner_clear_state(StepRunner *runner, int slot) {
       clear(runner, slot_start(runner->caches[i], slot), (size_t)runner->caches[i]->type.sizes[1]);
 }
 
-// Attention may multiply a hidden key's value by a weight of 0, so no position that it sees may hold a NaN. Clearing
-// them as the sequence grows leaves the rest of the host's pages untouched.
-static void define_positions(StepRunner *runner, int slot, int64_t count) {
-  int64_t start = runner->defined[slot], positions = runner->capacity.positions;
-  if (count <= start) return;
-  runner->defined[slot] = MIN(MAX(2 * count, FIRST_CLEARED), positions);
-  for (int i = 0; i < runner->decoder.caches.count; i++) {
-    const DecoderCache *cache = &runner->decoder.caches.items[i];
-    if (cache->kind != CACHE_SHARED) continue;
-    int64_t heads = cache->type.sizes[1], bytes = (int64_t)tensor_bytes(&cache->type) / MAX(heads, 1);
-    for (int64_t head = 0; head < heads; head++)
-      clear(runner, slot_start(runner->caches[i], slot) + (head * positions + start) * bytes,
-            (size_t)((runner->defined[slot] - start) * bytes));
-  }
-}
-
 static void view_slots(StepRunner *runner, int first, int count) {
   if (first == runner->first_viewed && count == runner->viewed_count) return;
   arena_destroy(runner->view_arena); // the bindings keep the old views
@@ -157,15 +140,14 @@ static void reshape(StepRunner *runner, Value *value, TensorType type) {
 }
 
 // Padding at the start costs a copy of the keys, so only a batch has it.
-static bool has_exact_keys(const StepRunner *runner, const StepBatch *batch) {
-  return batch->token_count > 1 || (runner->decoder.pads_left && batch->row_count == 1);
-}
-
 static int64_t key_count(const StepRunner *runner, const StepBatch *batch) {
   int64_t keys = 0;
   for (int row = 0; row < batch->row_count; row++)
     keys = MAX(keys, batch->rows[row * batch->column_count + STEP_PAST] + batch->token_count);
-  return has_exact_keys(runner, batch) ? keys : MIN(round_up(keys, KEY_MULTIPLE), runner->capacity.context_length);
+  if (batch->token_count == 1 && (batch->row_count > 1 || !runner->decoder.pads_left))
+    keys = MIN(round_up(keys, KEY_MULTIPLE), runner->capacity.context_length);
+  int64_t short_context = runner->decoder.short_context;
+  return batch->is_long ? MAX(keys, short_context + 1) : short_context ? MIN(keys, short_context) : keys;
 }
 
 // The next step would otherwise read a cache that has dropped tokens as if it held them all.
@@ -185,8 +167,6 @@ bool runner_overlaps_steps(const StepRunner *runner) { return runner->session->d
 
 void runner_launch(StepRunner *runner, const StepBatch *batch) {
   int64_t keys = key_count(runner, batch);
-  if (has_exact_keys(runner, batch)) runner->defined[batch->first_slot] = MAX(runner->defined[batch->first_slot], keys);
-  for (int row = 0; row < batch->row_count; row++) define_positions(runner, batch->first_slot + row, keys);
   view_slots(runner, batch->first_slot, batch->row_count);
   for (int i = 0; runner->decoder.growing && i < runner->decoder.caches.count; i++)
     if (runner->views[i]->growth.capacity) value_set_length(runner->views[i], batch->rows[STEP_PAST]);
@@ -202,7 +182,4 @@ void runner_launch(StepRunner *runner, const StepBatch *batch) {
 
 void runner_wait(StepRunner *runner) { run_queue_wait(runner->context); }
 
-void runner_recover(StepRunner *runner) {
-  run_forget(runner->context);
-  for (int slot = 0; slot < runner->capacity.slots; slot++) runner->defined[slot] = 0;
-}
+void runner_recover(StepRunner *runner) { run_forget(runner->context); }

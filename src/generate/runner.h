@@ -8,6 +8,7 @@
 typedef struct StepBatch {
   int first_slot, row_count;
   int64_t token_count;
+  bool is_long; // its sequences are longer than the decoder's short context
   int column_count;
   int32_t *rows;   // row_count by column_count: see StepColumn
   int32_t *tokens; // gets the token sampled in each row
@@ -21,7 +22,6 @@ typedef struct StepRunner {
   int64_t digit_bits;
   Value **caches; // for each of the decoder's, with all slots
   Value *history, *rows, *extent, *tokens, *zeros;
-  int64_t *defined; // by slot: how many positions of its shared caches have ever been written
   // The views of the caches that are bound.
   Arena *view_arena;
   Value **views;

@@ -202,6 +202,20 @@ def test_a_failed_step_ends_every_request_and_the_next_works(tmp_path):
         library.tercel_generator_submit(stepper.handle, Request(), None)
 
 
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_longrope_tables_follow_each_sequences_own_length(provider, tmp_path):
+    stepper = Stepper(tiny.write_folder(tmp_path, "longrope"), provider, max_batch=4, prefill_chunk=16)
+    long = prompt_of(40)
+    for prompt, count in (long, 20), (prompt_of(20), 20), (prompt_of(3), 4):
+        stepper.submit(prompt, count)
+    assert stepper.finish() > 1
+    stepper.generate(long[:20], 3)
+    for number, tokens in stepper.tokens.items():
+        for count, token in enumerate(tokens):
+            logits = tiny.reference_logits("longrope", stepper.prompts[number] + tokens[:count])[-1]
+            assert logits.max() - logits[token] < 1e-4, (number, count)
+
+
 def test_a_window_sized_cache_is_kept_whole_and_in_place(tmp_path):
     model, results = tiny.make_model("genai"), []
     attention = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")

@@ -20,6 +20,8 @@ TEMPLATE = (
 # attention. merged: the same under an If on use_cache_branch. positional: optimum with a causal mask made from
 # position_ids, which padding would mislead.
 KINDS = ("genai", "hybrid", "optimum", "merged", "positional")
+# longrope: genai with other rotary tables for sequences longer than SHORT_CONTEXT.
+FROM_GENAI, SHORT_CONTEXT = ("genai", "hybrid", "longrope"), 24
 
 
 class Graph:
@@ -40,6 +42,15 @@ class Graph:
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return self.constants[-1].name
 
+    def choose(self, condition, if_true, if_false, **settings):
+        """An If between two nodes, whose outputs are named "result"."""
+        result = [helper.make_tensor_value_info("result", TensorProto.FLOAT, None)]
+        first, second = (helper.make_graph([node], "branch", [], result) for node in (if_true, if_false))
+        return self.add("If", condition, then_branch=first, else_branch=second, **settings)
+
+    def identity(self, name):
+        return helper.make_node("Identity", [name], ["result"])
+
     def input(self, name, shape, element=TensorProto.INT64):
         self.inputs.append(helper.make_tensor_value_info(name, element, shape))
         return name
@@ -59,13 +70,26 @@ class Graph:
         return self.add("LayerNormalization", x, self.random.uniform(0.5, 1.5, WIDTH))
 
 
-def grouped_attention(g, layer, q, k, v):
+def rotary_tables(g, total, kind):
+    def tables(base):
+        angles = np.arange(CONTEXT)[:, None] * base ** (-np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
+        return [g.constant(wave(angles)) for wave in (np.cos, np.sin)]
+
+    if kind != "longrope":
+        return tables(1e2)
+    test = g.add("Greater", total, SHORT_CONTEXT)
+    return [
+        g.choose(test, g.identity(long), g.identity(short))
+        for long, short in zip(tables(1e4), tables(1e2), strict=True)
+    ]
+
+
+def grouped_attention(g, layer, q, k, v, kind):
     (past_key, present_key), (past_value, present_value) = g.key_and_value(layer, "kv_cache_dim")
     last = g.add("Sub", g.add("ReduceSum", "attention_mask", [1], keepdims=0), [1])
     total = g.add("Gather", g.add("Shape", "attention_mask"), 1)
     lengths = [g.add("Cast", length, to=TensorProto.INT32) for length in (last, total)]
-    angles = np.arange(CONTEXT)[:, None] * 1e2 ** (-np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
-    inputs = q, k, v, past_key, past_value, *lengths, np.cos(angles), np.sin(angles)
+    inputs = q, k, v, past_key, past_value, *lengths, *rotary_tables(g, total, kind)
     settings = {"num_heads": HEADS, "kv_num_heads": KV_HEADS, "do_rotary": 1, "domain": "com.microsoft"}
     return g.add("GroupQueryAttention", *inputs, outputs=[f"attended_{layer}", present_key, present_value], **settings)
 
@@ -73,10 +97,8 @@ def grouped_attention(g, layer, q, k, v):
 def concatenated(g, past, present, fresh, is_merged):
     if not is_merged:
         return g.add("Concat", past, fresh, axis=2, outputs=[present])
-    result = [helper.make_tensor_value_info("result", TensorProto.FLOAT, None)]
-    later = helper.make_graph([helper.make_node("Concat", [past, fresh], ["result"], axis=2)], "later", [], result)
-    first = helper.make_graph([helper.make_node("Identity", [fresh], ["result"])], "first", [], result)
-    return g.add("If", "use_cache_branch", then_branch=later, else_branch=first, outputs=[present])
+    later = helper.make_node("Concat", [past, fresh], ["result"], axis=2)
+    return g.choose("use_cache_branch", later, g.identity(fresh), outputs=[present])
 
 
 def plain_attention(g, layer, q, k, v, kind):
@@ -105,7 +127,7 @@ def short_convolution(g, x):
 
 def make_model(kind, table=None):
     """With a `table`, the logits are its row for the last token, and the layers only feed the caches."""
-    g, is_plain = Graph(), kind not in ("genai", "hybrid")
+    g, is_plain = Graph(), kind not in FROM_GENAI
     ids = g.input("input_ids", ["batch_size", "sequence_length"])
     g.input("attention_mask", ["batch_size", "total_sequence_length"])
     x = g.add("Gather", g.random.normal(size=(VOCABULARY, WIDTH)), ids)
@@ -120,7 +142,7 @@ def make_model(kind, table=None):
         h = g.norm(x)
         q, k, v = (g.linear(h, WIDTH, heads * HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
         q = g.add("Mul", q, 3.0)  # sharp attention makes the tokens depend on every key
-        h = plain_attention(g, layer, q, k, v, kind) if is_plain else grouped_attention(g, layer, q, k, v)
+        h = (plain_attention if is_plain else grouped_attention)(g, layer, q, k, v, kind)
         x = g.add("Add", x, g.linear(h, HEADS * HEAD_SIZE, WIDTH))
         x = g.add("Add", x, g.linear(g.add("Tanh", g.linear(g.norm(x), WIDTH, WIDTH)), WIDTH, WIDTH))
     if table is None:
@@ -147,7 +169,7 @@ def write_tokenizer(folder):
 
 
 def write_folder(folder, kind="genai", table=None):
-    is_genai = kind in ("genai", "hybrid")
+    is_genai = kind in FROM_GENAI
     file = folder / {"optimum": "onnx/model.onnx", "merged": "decoder_model_merged.onnx"}.get(kind, "model.onnx")
     file.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(make_model(kind, table), file, save_as_external_data=True, location=f"{file.name}.data")
