@@ -83,10 +83,21 @@ static Node *without_unused_rows(Node *v, Node *end) {
   return g_select(g_binary(MAP_LT, row, g_cast(end, DT_I64)), v, g_number(v->graph, v->type, 0));
 }
 
+static Node *operand(const AttentionInputs *inputs, const AttentionRule *rule, AttentionInput which) {
+  Node *x = inputs->at[which];
+  if (!rule->split_parts) return x;
+  Dim columns = dim_div(node_dim(x, 3), dim_const(rule->split_parts));
+  Node *sum = g_number(x->graph, DT_F32, 0);
+  for (int part = rule->split_parts - 1; part >= 0; part--)
+    sum = g_add(sum, g_cast(g_slice(x, 3, dim_times(columns, part), columns, 1), DT_F32));
+  return sum;
+}
+
 AttentionStages attention_in_stages(const AttentionInputs *inputs, const AttentionRule *rule) {
-  Node *v = without_unused_rows(inputs->at[ATTENTION_INPUT_V], inputs->at[ATTENTION_INPUT_KEY_END]);
+  Node *q = operand(inputs, rule, ATTENTION_INPUT_Q), *k = operand(inputs, rule, ATTENTION_INPUT_K);
+  Node *v = without_unused_rows(operand(inputs, rule, ATTENTION_INPUT_V), inputs->at[ATTENTION_INPUT_KEY_END]);
   AttentionStages stages;
-  stages.products = scaled_products(inputs->at[ATTENTION_INPUT_Q], inputs->at[ATTENTION_INPUT_K], rule->scale);
+  stages.products = scaled_products(q, k, rule->scale);
   stages.scored = with_score_ops(rule, stages.products);
   stages.masked = attention_masked(inputs, rule, stages.scored);
   stages.weights = g_cast(probabilities(inputs, rule, stages.masked), v->type);

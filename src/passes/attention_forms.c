@@ -42,16 +42,26 @@ static bool repeats_heads(const Node *x, int64_t group) {
   return false;
 }
 
-// How many heads to pack. Many queries fill their tiles anyway.
-static int64_t packing_factor(const AttentionForm *form) {
+// How many query heads share each KV head.
+static int64_t group_size(const AttentionForm *form) {
   enum { MAX_GROUP = 128 };
   const Node *k = input(form, ATTENTION_INPUT_K), *v = input(form, ATTENTION_INPUT_V);
-  Dim heads = node_dim(k, 1), queries = query_count(form);
-  if (!dim_is_const(heads) || (dim_high(queries) > MAX_PACKED_QUERIES && dim_hint(queries) != 1)) return 1;
-  for (int64_t group = MIN(heads.constant, MAX_GROUP); group > 1; group--)
-    if (heads.constant % group == 0 && repeats_heads(k, group) && repeats_heads(v, group))
-      return dim_decide_le(queries, dim_const(dim_hint(queries) == 1 ? 1 : MAX_PACKED_QUERIES)) ? group : 1;
+  Dim heads = node_dim(k, 1);
+  for (int64_t group = dim_is_const(heads) ? MIN(heads.constant, MAX_GROUP) : 1; group > 1; group--)
+    if (heads.constant % group == 0 && repeats_heads(k, group) && repeats_heads(v, group)) return group;
   return 1;
+}
+
+static Node *kv_heads(Node *x, int64_t group) {
+  return g_slice(x, 1, dim_const(0), dim_div(node_dim(x, 1), dim_const(group)), group);
+}
+
+// How many heads to pack. Many queries fill their tiles anyway.
+static int64_t packing_factor(const AttentionForm *form) {
+  Dim queries = query_count(form);
+  if (dim_high(queries) > MAX_PACKED_QUERIES && dim_hint(queries) != 1) return 1;
+  int64_t group = group_size(form);
+  return group > 1 && dim_decide_le(queries, dim_const(dim_hint(queries) == 1 ? 1 : MAX_PACKED_QUERIES)) ? group : 1;
 }
 
 // Packed rows do not advance by one key each, so a diagonal becomes a start or an end for each query.
@@ -74,7 +84,7 @@ static void pack_heads(AttentionForm *form, int64_t group) {
     if (!x) continue;
     Dim batch = node_dim(x, 0), heads = dim_const(node_dim(x, 1).constant / group), members = dim_const(group);
     if (i == ATTENTION_INPUT_K || i == ATTENTION_INPUT_V) {
-      form->inputs.at[i] = g_slice(x, 1, dim_const(0), heads, group);
+      form->inputs.at[i] = kv_heads(x, group);
       continue;
     }
     Node *by_member = g_reshape(x, SHAPE(batch, heads, members, node_dim(x, 2), node_dim(x, 3)));
@@ -134,6 +144,53 @@ static Node *pad_head(Node *x, int multiple) {
   return g_pad(g_broadcast(x, shape), 3, dim_const(0), dim_const(round_up(size, multiple) - size), NULL);
 }
 
+// ---- Float32 on wgmma, which cannot split operands as it reads them
+
+// The number of bfloat16 parts that give the precision, or 0. Splitting is a pass over Q, K and V, which pays only if
+// each is then used many times.
+static int split_parts(const AttentionForm *form, const Target *target, Precision precision) {
+  enum { MIN_TOKENS = 256, TILE = 64 };
+  const Node *q = input(form, ATTENTION_INPUT_Q), *v = input(form, ATTENTION_INPUT_V);
+  if (!target_has_tma_wgmma(target) || v->type != DT_F32 || v->is_constant || precision > PRECISION_TF32) return 0;
+  if (input(form, ATTENTION_INPUT_KEY_END) && input(form, ATTENTION_INPUT_BIAS)) return 0;
+  if (MAX(dim_hint(node_dim(q, 3)), dim_hint(node_dim(v, 3))) > MAX_HEAD_DIM_SPLIT) return 0;
+  if (MIN(dim_hint(query_count(form)), dim_hint(key_count(form))) < MIN_TOKENS) return 0;
+  if (dim_hint(shape_product(&q->shape, 0, 3)) / TILE < target->sm_count / 2) return 0;
+  return precision == PRECISION_FP32 ? MAX_SPLIT_PARTS : 2;
+}
+
+// Each element works out its own part, so that the whole is one map. The first part is truncated, and so cannot
+// overflow.
+static Node *split_into_parts(Node *x, int count) {
+  Dim columns = node_dim(x, 3);
+  Shape shape = x->shape, at = graph_axes(x->graph, 4);
+  shape.dims[3] = dim_times(columns, count);
+  Node *number = g_iota(x->graph, shape, dim_div(at.dims[3], columns));
+  at.dims[3] = dim_mod(at.dims[3], columns);
+  Node *rest = g_cast(g_view(x, shape, at), DT_F32);
+  Node *part = g_bitcast(g_with_number(MAP_AND, g_bitcast(rest, DT_I32), -0x10000), DT_F32), *chosen = part;
+  for (int i = 1; i < count; i++) {
+    rest = g_sub(rest, part);
+    part = g_cast(g_cast(rest, DT_BF16), DT_F32);
+    chosen = g_select(g_with_number(MAP_EQ, number, i), part, chosen);
+  }
+  return g_cast(chosen, DT_BF16);
+}
+
+static void split_operands(AttentionForm *form, int parts) {
+  int64_t shared = group_size(form);
+  form->rule.split_parts = parts;
+  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V; i++) {
+    Node *x = input(form, i);
+    int64_t group = i == ATTENTION_INPUT_Q ? 1 : shared;
+    Node *split = split_into_parts(pad_head(kv_heads(x, group), i == ATTENTION_INPUT_V ? 8 : HEAD_DIM_MULTIPLE), parts);
+    Shape shape = split->shape, at = graph_axes(x->graph, 4);
+    shape.dims[1] = node_dim(x, 1);
+    at.dims[1] = dim_div(at.dims[1], dim_const(group));
+    form->inputs.at[i] = g_view(split, shape, at);
+  }
+}
+
 // Finding a mask's ranges takes a few launches, once for all the layers that share it.
 static bool bias_ranges_pay(const AttentionForm *form) {
   const Node *bias = input(form, ATTENTION_INPUT_BIAS);
@@ -158,7 +215,9 @@ Node *legalize_attention(Node *node, const Target *target, Precision precision) 
   if (fuses) form = fused;
   if (group > 1) pack_heads(&form, group);
   if (!fuses) return unpack_heads(attention_in_stages(&form.inputs, &form.rule).output, group, &node->shape);
-  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V && !target->is_cpu; i++)
+  int parts = split_parts(&form, target, precision);
+  if (parts) split_operands(&form, parts);
+  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V && !target->is_cpu && !parts; i++)
     form.inputs.at[i] = pad_head(input(&form, i), attention_stored_head_multiple(target, precision, operand));
   Node *y = g_slice(g_attention_of(form.inputs, form.rule), 3, dim_const(0), node_dim(node, 3), 1);
   return g_cast(unpack_heads(y, group, &node->shape), node->type);

@@ -325,7 +325,7 @@ Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step) {
     step->attention.heads = node_dim(node, 1);
     step->attention.queries = node_dim(node, 2);
     step->attention.keys = node_dim(node->inputs[1], 2);
-    step->attention.head_dim = left->dims[3];
+    step->attention.head_dim = dim_div(left->dims[3], dim_const(attention_parts(&node->attention)));
     step->attention.value_dim = node_dim(node, 3);
     step->attention.rule = node->attention;
   }

@@ -7,20 +7,18 @@
 #include "target/target.h"
 
 enum {
-  HEAD_DIM_MULTIPLE = 16, // the K of one MMA; heads are padded to it with zeros
-  MAX_HEAD_DIM = 256,     // mma.sync, and the cooperative matrices of subgroups
-  MAX_HEAD_DIM_WGMMA = 128,
+  HEAD_DIM_MULTIPLE = 16,   // the K of one MMA; heads are padded to it with zeros
+  MAX_HEAD_DIM = 256,       // mma.sync, wgmma and the cooperative matrices of subgroups
+  MAX_HEAD_DIM_SPLIT = 128, // wgmma on the bfloat16 parts of float32
   MAX_HEAD_DIM_COOPMAT_NV2 = 128,
   MAX_HEAD_DIM_FMA = 128,
   FMA_SHARED_BYTES_PER_HEAD_DIM = 256, // bounds what the FMA kernel's smallest tiling needs
 };
 
-// Whether attention multiplies operands of this type by FMA. Full float32 takes three passes of tf32, each at half the
-// rate of float16, and the FMA kernel reaches about half of its peak.
+// Whether attention multiplies operands of this type by FMA.
 static inline bool attention_uses_fma(const Target *target, Precision precision, DType operand) {
   if (target->is_portable || operand != DT_F32) return target_lacks_coopmat(target, operand);
-  const PeakRates *peak = &target->family->peak;
-  return !target->has_bf16 || (precision == PRECISION_FP32 && peak->tensor_tflops / 6 < peak->fma_tflops / 2);
+  return !target->has_bf16 || (precision == PRECISION_FP32 && !target_splits_float32(target, precision));
 }
 
 // The largest head dimension that any kernel of the target takes with operands of this type.

@@ -81,6 +81,22 @@ def capped(inputs):
     return spelt_out(inputs, [*between, node("Add", ["c", "bias"], ["scores"])], scores, {"cap": np.float32(2)})
 
 
+def half_bias(inputs):
+    inputs["bias"] = np.float16(RANDOM.standard_normal(products(inputs).shape[1:]))
+    between = [node("Cast", ["bias"], ["wide"], to=TensorProto.FLOAT), node("Add", ["s", "wide"], ["scores"])]
+    return spelt_out(inputs, between, products(inputs) + inputs["bias"])
+
+
+def gathered_bias(inputs):
+    """Each query has a score for each relative position."""
+    inputs["by_distance"] = np.float32(RANDOM.standard_normal((*inputs["q"].shape[:3], 9)))
+    shape = products(inputs).shape
+    places = np.broadcast_to((np.arange(shape[3]) - np.arange(shape[2])[:, None]).clip(-4, 4) + 4, shape)
+    between = [node("GatherElements", ["by_distance", "places"], ["b"], axis=3), node("Add", ["s", "b"], ["scores"])]
+    scores = products(inputs) + np.take_along_axis(inputs["by_distance"], places, 3)
+    return spelt_out(inputs, between, scores, {"places": places})
+
+
 def clamped_and_shifted(inputs):
     between = [
         node("Clip", ["s", "low", "high"], ["c"]),
@@ -137,6 +153,10 @@ def cases():
         "huge_scores_of_one_head": huge_scores(1, 150),
         "guarded_against_nan": guarded_against_nan(heads(1, 3, 20, 300)),
         "capped": capped(heads(1, 2, 70, 90)),
+        "staged_bias": capped(heads(2, 12, 270, 296, 64)),
+        "staged_half_bias": half_bias(heads(2, 12, 270, 264, 128)),
+        "few_tiles": operator(heads(1, 8, 700, 3000)),
+        "gathered_bias": gathered_bias(heads(1, 2, 40, 48)),
         "clamped_and_shifted": clamped_and_shifted(heads(1, 2, 30, 50)),
         "window": operator(heads(1, 12, 330, 384), left_window_size=37, right_window_size=5),
         "causal_window": operator(heads(1, 2, 256, 256), is_causal=1, left_window_size=70, softcap=3.0),
@@ -146,6 +166,7 @@ def cases():
         "decoding_in_a_window": operator(heads(2, 6, 1, 1024, kv_heads=1), [1000, 30], left_window_size=600),
         "drafted_tokens": operator(heads(2, 6, 5, 700, kv_heads=2), [690, 3], is_causal=1, left_window_size=300),
         "few_queries": operator(heads(1, 4, 6, 40, kv_heads=2), is_causal=1, left_window_size=2),
+        "heads_of_256": operator(heads(1, 45, 130, 130, 256, kv_heads=5), softcap=2.0),
         "heads_of_192": operator(heads(1, 24, 130, 130, 192), is_causal=1),
     }
 
@@ -153,8 +174,8 @@ def cases():
 def float32_cases():
     """Full float32 inputs of any magnitude, and many keys, whose sums must not drift."""
 
-    def scaled(size, queries, keys, depth):
-        inputs = heads(1, 2, queries, keys, depth)
+    def scaled(size, queries, keys, depth, count=2):
+        inputs = heads(1, count, queries, keys, depth, kv_heads=2)
         for name, factor in (("q", size), ("k", 1 / size), ("v", size)):
             inputs[name] = np.float32((RANDOM.standard_normal(inputs[name].shape) + (name == "v")) * factor)
         return operator(inputs)
@@ -164,4 +185,7 @@ def float32_cases():
         "large": scaled(1e30, 40, 100, 64),
         "small": scaled(1e-30, 40, 100, 40),
         "many_keys": scaled(1, 33, 4000, 32),
+        "long": scaled(1, 260, 300, 128, 18),
+        "long_and_large": scaled(1e30, 260, 270, 40, 34),
+        "long_and_small": scaled(1e-30, 260, 1000, 64, 18),
     }

@@ -37,8 +37,18 @@ KirBuilder *attention_begin_tiled(AttentionKernel *a, const char *generator, int
   return k;
 }
 
+bool attention_is_half(const AttentionKernel *a) { return dtype_is_half(a->value.type) && !a->desc->rule.split_parts; }
+
+static bool varies_by_query(const ElementFunction *function) {
+  for (int i = 0; function && i < function->body.exprs.count; i++)
+    if (dim_uses(function->body.exprs.items[i]->index, function->body.axes[ATTENTION_AXIS_QUERY].variable)) return true;
+  return false;
+}
+
 bool attention_is_triangular(const AttentionKernel *a) {
-  return (a->desc->rule.causal && !a->desc->rule.has_window) || attention_keys_depend_on_data(a);
+  const AttentionDesc *desc = a->desc;
+  return (desc->rule.causal && !desc->rule.has_window) || varies_by_query(desc->functions[ATTENTION_INPUT_KEY_END]) ||
+         varies_by_query(desc->functions[ATTENTION_INPUT_BIAS_RANGES]);
 }
 
 Dim attention_tiles_per_head(const AttentionKernel *a) { return dim_ceil_div(a->desc->queries, dim_const(a->block_m)); }

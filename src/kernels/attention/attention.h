@@ -19,7 +19,7 @@
 typedef struct AttentionOperand {
   const Matrix *matrix;
   Dim rows;
-  int columns;
+  int columns; // of each part, if the rule has split_parts
   DType type;
 } AttentionOperand;
 
@@ -70,6 +70,8 @@ AttentionKernel attention_kernel(Gen *gen);
 KirBuilder *attention_begin(AttentionKernel *a, const char *name, int threads, int max_bias_width);
 // The same, with a thread block for each tile along axis 0 of the grid, which becomes the tile in hand.
 KirBuilder *attention_begin_tiled(AttentionKernel *a, const char *generator, int threads, int max_bias_width);
+// Whether P is rounded to a half, so that approximations of that size do no harm.
+bool attention_is_half(const AttentionKernel *a);
 // Whether the last tiles of a head are likely to see more keys than the first.
 bool attention_is_triangular(const AttentionKernel *a);
 Dim attention_tiles_per_head(const AttentionKernel *a);
@@ -108,8 +110,11 @@ typedef struct HeadStrides {
   Dim group_size; // query heads that share one KV head, in grouped-query attention; else 1
 } HeadStrides;
 
-// Returns whether the operand's addresses have that form, as a TMA tensor map needs.
-bool attention_head_strides(const AttentionKernel *a, const AttentionOperand *operand, HeadStrides *strides);
+// Returns whether the matrix's addresses have that form, as a TMA tensor map needs.
+bool attention_head_strides(const AttentionKernel *a, const Matrix *matrix, HeadStrides *strides);
+
+// Whether the bias is nothing but a matrix in memory, with rows that are aligned to VECTOR_BYTES. If so, describes it.
+bool attention_bias_matrix(const AttentionKernel *a, Matrix *matrix);
 
 // ---- key_loop.c
 
@@ -149,6 +154,8 @@ ScoreRow score_row(const AttentionKernel *a, Point query, int count);
 void score_row_preload(const AttentionKernel *a, const ScoreRow *row);
 // Turns an element of Q K' into a score where the bias is zero.
 Val score_without_bias(const AttentionKernel *a, Val product);
+// The same with this bias, which may be a tagged one.
+Val score_with_bias(const AttentionKernel *a, Val product, Val bias);
 // Turns an element of Q K' into a score, without or with the mask. Columns must be taken in order.
 Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product);
 Val score_row_masked(const AttentionKernel *a, ScoreRow *row, int column, Val product);

@@ -254,6 +254,7 @@ static void main_loop(MmaAttention *m) {
   }
   Val rescales[MAX_SCORE_ROWS];
   multiply_qk(m, stage_byte(m, iteration));
+  warp_tile_score(tile, first_key);
   warp_tile_softmax(tile, first_key, rescales);
   if (m->a.value.type == DT_F32) {
     multiply_pv_tf32(m, stage_byte(m, iteration), rescales);
@@ -266,104 +267,31 @@ static void main_loop(MmaAttention *m) {
 
 // ---- Merging KV splits, two of a thread's rows at a time
 
-// The splits' partial results, in shared or global memory, as vectors of four floats. Each thread of a split has one
-// vector for each fragment of O, and after those one of statistics: two maxima and two sums.
-typedef struct Partials {
-  KirAddress address;                        // of this thread's first vector
-  int splits, split_stride, fragment_stride; // strides count vectors
-} Partials;
-
-static KirAddress partial_address(const MmaAttention *m, const Partials *partials, Val split, Val fragment) {
-  KirBuilder *k = m->k;
-  KirAddress address = partials->address;
-  Val offset = k_add(k, k_times(k, split, partials->split_stride), k_times(k, fragment, partials->fragment_stride));
-  address.index = k_add(k, address.index, offset);
-  address.scale = VECTOR_BYTES;
-  return address;
-}
-
-static ValVector load_partial(const MmaAttention *m, const Partials *partials, int split, Val fragment) {
-  KirAddress address = partial_address(m, partials, k_int(m->k, split), fragment);
-  Val words = (address.buffer == KIR_SHARED ? k_load : k_load_coherent)(m->k, address, VECTOR_BYTES, 0);
-  ValVector partial = {{0}};
-  for (int i = 0; i < 4; i++) partial.at[i] = element_unpack(m->k, DT_F32, words, i);
-  return partial;
-}
-
-// The warps_n warps of a query divide the fragments of O among them. The merged result becomes this thread block's
-// split in `onward`, or, where that is NULL, is normalised and stored.
-static void merge(const MmaAttention *m, int first_row, const Partials *from, const Partials *onward) {
-  KirBuilder *k = m->k;
-  int fragments = m->a.value_dim / 8, warps_n = m->config.warps_n;
-  RowStats splits[2][MAX_KV_SPLITS], stats[2];
-  Val rescales[2][MAX_KV_SPLITS], denominators[2] = {0};
-  for (int split = 0; split < from->splits; split++) {
-    ValVector partial = load_partial(m, from, split, k_int(k, fragments));
-    for (int row = 0; row < 2; row++) splits[row][split] = (RowStats){partial.at[row], partial.at[2 + row]};
-  }
-  for (int row = 0; row < 2; row++) stats[row] = softmax_merge(&m->a, splits[row], from->splits, rescales[row]);
-  for (int row = 0; row < 2 && !onward; row++)
-    denominators[row] = warp_tile_denominator(&m->tile, first_row + row, stats[row]);
-  if (onward)
-    elements_store(k, DT_F32, partial_address(m, onward, m->split, k_int(k, fragments)), 4,
-                   (Val[]){stats[0].max, stats[1].max, stats[0].sum, stats[1].sum}, k_with(k, KIR_EQ, m->warp_n, 0));
-
-  for (int first = 0; first < fragments; first += warps_n) {
-    Val fragment = k_plus(k, m->warp_n, first), zero = k_real(k, KIR_F32, 0), outputs[] = {zero, zero, zero, zero};
-    int mark = evaluator_mark(m->tile.epilogue);
-    bool is_partial = first + warps_n > fragments;
-    if (is_partial) k_if(k, k_with(k, KIR_LT, fragment, fragments));
-    for (int split = 0; split < from->splits; split++) {
-      ValVector partial = load_partial(m, from, split, fragment);
-      for (int i = 0; i < 4; i++) outputs[i] = k_fma(k, partial.at[i], rescales[i / PAIR][split], outputs[i]);
-    }
-    if (onward) elements_store(k, DT_F32, partial_address(m, onward, m->split, fragment), 4, outputs, 0);
-    for (int row = 0; row < 2 && !onward; row++)
-      warp_tile_store_pair(&m->tile, first_row + row, fragment, row ? outputs + PAIR : outputs, denominators[row]);
-    if (is_partial) k_end(k);
-    evaluator_forget(m->tile.epilogue, mark);
-  }
-}
-
-static void store_warp_partials(const MmaAttention *m, int first_row, const Partials *to) {
-  KirBuilder *k = m->k;
-  const WarpTile *tile = &m->tile;
-  int fragments = m->a.value_dim / 8;
-  for (int fragment = 0; fragment < fragments; fragment++) {
-    Val values[4];
-    for (int i = 0; i < 4; i++)
-      values[i] = k_get(k, warp_tile_o(tile, first_row + i / PAIR, PAIR * fragment + i % PAIR));
-    elements_store(k, DT_F32, partial_address(m, to, m->warp_n, k_int(k, fragment)), 4, values, 0);
-  }
-  RowStats first = warp_tile_stats(tile, first_row), second = warp_tile_stats(tile, first_row + 1);
-  elements_store(k, DT_F32, partial_address(m, to, m->warp_n, k_int(k, fragments)), 4,
-                 (Val[]){first.max, second.max, first.sum, second.sum}, 0);
-}
-
 // Merges the warps of this thread block, and then, if several are active, the thread blocks of the tile.
 static void merge_and_store(const MmaAttention *m, int first_row) {
   KirBuilder *k = m->k;
   Gen *gen = m->a.gen;
   int kv_splits = m->config.kv_splits, split_threads = m->config.warps_m * WARP_SIZE;
   Val thread = k_add(k, k_times(k, m->warp_m, WARP_SIZE), m->lane); // among the threads of one split
-  Partials of_warps = {{KIR_SHARED, thread, 0, VECTOR_BYTES}, m->config.warps_n, split_threads, m->threads};
+  Partials of_warps = {{KIR_SHARED, thread, 0, VECTOR_BYTES}, m->config.warps_n, split_threads, m->threads, m->warp_n};
   k_do(k, KIR_BARRIER);
-  store_warp_partials(m, first_row, &of_warps);
+  warp_merge_write(&m->tile, first_row, &of_warps);
   k_do(k, KIR_BARRIER);
 
   bool decides_at_run_time = !k_is_const(k, m->active_splits, NULL);
   if (decides_at_run_time) k_if(k, k_with(k, KIR_EQ, m->active_splits, 1));
-  if (decides_at_run_time || kv_splits == 1) merge(m, first_row, &of_warps, NULL);
+  if (decides_at_run_time || kv_splits == 1)
+    warp_merge(&m->tile, first_row, m->warp_n, m->config.warps_n, &of_warps, NULL);
   if (kv_splits == 1) return;
 
   if (decides_at_run_time) k_else(k);
-  int tile_vectors = (m->a.value_dim / 8 + 1) * kv_splits * split_threads;
+  int tile_vectors = partial_vectors(&m->tile) * kv_splits * split_threads;
   gen_reserve_split_reduction(gen, attention_tiles(&m->a), (int64_t)tile_vectors * VECTOR_BYTES);
   KirAddress scratch = gen_launch_word(gen, LAUNCH_SCRATCH, k_add(k, k_times(k, k_group(k, 0), tile_vectors), thread));
-  Partials of_blocks = {scratch, kv_splits, split_threads, kv_splits * split_threads};
-  merge(m, first_row, &of_warps, &of_blocks);
+  Partials of_blocks = {scratch, kv_splits, split_threads, kv_splits * split_threads, m->split};
+  warp_merge(&m->tile, first_row, m->warp_n, m->config.warps_n, &of_warps, &of_blocks);
   k_if(k, gen_arrives_last(gen, k_group(k, 0), kv_splits));
-  merge(m, first_row, &of_blocks, NULL);
+  warp_merge(&m->tile, first_row, m->warp_n, m->config.warps_n, &of_blocks, NULL);
   k_end(k);
   if (decides_at_run_time) k_end(k);
 }

@@ -49,9 +49,9 @@ static Dim group_size_in(Dim offset, Dim head) {
   return group_size;
 }
 
-bool attention_head_strides(const AttentionKernel *a, const AttentionOperand *operand, HeadStrides *strides) {
+bool attention_head_strides(const AttentionKernel *a, const Matrix *matrix, HeadStrides *strides) {
   Dim head = axis_variable(a, ATTENTION_AXIS_HEAD), rest;
-  if (!dim_split_linear(operand->matrix->offset, axis_variable(a, ATTENTION_AXIS_BATCH), &strides->batch_stride, &rest))
+  if (!dim_split_linear(matrix->offset, axis_variable(a, ATTENTION_AXIS_BATCH), &strides->batch_stride, &rest))
     return false;
   strides->group_size = group_size_in(rest, head);
   if (!dim_is(strides->group_size, 1)) {
@@ -65,4 +65,22 @@ bool attention_head_strides(const AttentionKernel *a, const AttentionOperand *op
   if (!dim_split_linear(rest, head, &strides->head_stride, &strides->offset)) return false;
   return !dim_has_index(strides->offset) && !dim_has_index(strides->batch_stride) &&
          dim_low(strides->batch_stride) >= 0 && dim_low(strides->head_stride) >= 0;
+}
+
+bool attention_bias_matrix(const AttentionKernel *a, Matrix *matrix) {
+  const ElementFunction *bias = a->desc->functions[ATTENTION_INPUT_BIAS];
+  if (!bias) return false;
+  const Expr *load = bias->value;
+  if (load->kind == EXPR_MAP && load->op == MAP_CAST && load->type == DT_F32) load = load->operands[0];
+  if (load->kind != EXPR_LOAD || load->mask || (load->buffer->type != DT_F32 && !dtype_is_half(load->buffer->type)))
+    return false;
+  *matrix = (Matrix){.buffer = load->buffer};
+  int vector = VECTOR_BYTES / dtype_size(load->buffer->type);
+  const Axis *axes = bias->body.axes;
+  Dim rest;
+  return dim_split_linear(load->index, axes[ATTENTION_AXIS_KEY].variable, &matrix->column_stride, &rest) &&
+         dim_split_linear(rest, axes[ATTENTION_AXIS_QUERY].variable, &matrix->row_stride, &matrix->offset) &&
+         dim_is(matrix->column_stride, 1) && !dim_has_index(matrix->row_stride) &&
+         dim_proves_le(a->desc->keys, matrix->row_stride) && dim_proves_multiple(matrix->row_stride, vector) &&
+         dim_proves_multiple(matrix->offset, vector);
 }

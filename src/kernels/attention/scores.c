@@ -44,7 +44,7 @@ static double apply_score_ops(const AttentionKernel *a, Val *score) {
     }
     Val operands[] = {factor == 1 ? *score : k_mul(k, *score, k_real(k, KIR_F32, factor)),
                       k_real(k, KIR_F32, op->operand)};
-    *score = element_apply(k, op->op, DT_F32, DT_F32, operands, dtype_is_half(a->value.type));
+    *score = element_apply(k, op->op, DT_F32, DT_F32, operands, attention_is_half(a));
     factor = 1;
   }
   return factor;
@@ -55,20 +55,24 @@ Val score_without_bias(const AttentionKernel *a, Val product) {
   return k_mul(a->k, product, k_real(a->k, KIR_F32, factor));
 }
 
-Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product) {
+Val score_with_bias(const AttentionKernel *a, Val product, Val bias) {
   KirBuilder *k = a->k;
+  Val scale = k_real(k, KIR_F32, apply_score_ops(a, &product));
+  if (k_type(k, bias) == KIR_F32) return k_fma(k, product, scale, bias);
+  // A tagged bias: see BIAS_REPLACES.
+  Val value = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));
+  Val is_added = k_with(k, KIR_EQ, k_with(k, KIR_AND, bias, BIAS_REPLACES), 0);
+  return k_select(k, is_added, k_fma(k, product, scale, value), value);
+}
+
+Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product) {
   if (!attention_has_score_function(a)) return product;
   if (!a->bias) return score_without_bias(a, product);
   if (column % a->bias_width == 0) {
     Point point = bias_point(a, row, column);
     row->bias = evaluator_value(a->bias, &point, a->desc->functions[ATTENTION_INPUT_BIAS]->value);
   }
-  Val scale = k_real(k, KIR_F32, apply_score_ops(a, &product)), bias = row->bias.at[column % a->bias_width];
-  if (k_type(k, bias) == KIR_F32) return k_fma(k, product, scale, bias);
-  // A tagged bias: see BIAS_REPLACES.
-  Val value = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));
-  Val is_added = k_with(k, KIR_EQ, k_with(k, KIR_AND, bias, BIAS_REPLACES), 0);
-  return k_select(k, is_added, k_fma(k, product, scale, value), value);
+  return score_with_bias(a, product, row->bias.at[column % a->bias_width]);
 }
 
 Val score_row_masked(const AttentionKernel *a, ScoreRow *row, int column, Val product) {

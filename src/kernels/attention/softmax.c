@@ -20,9 +20,7 @@ typedef struct Exponent {
 
 // On tensor cores in half precision, the softmax bounds the speed, so one FMA does both steps. The rounding error of
 // max * factor then scales all powers of a row alike, and cancels in the division.
-static bool uses_one_fma(const AttentionKernel *a) {
-  return !a->gen->target->is_portable && dtype_is_half(a->value.type);
-}
+static bool uses_one_fma(const AttentionKernel *a) { return !a->gen->target->is_portable && attention_is_half(a); }
 
 static Exponent exponent_for(const AttentionKernel *a, Val max) {
   KirBuilder *k = a->k;

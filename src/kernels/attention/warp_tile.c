@@ -84,8 +84,9 @@ static void set_scores(const WarpTile *tile, Val first_key, bool is_biased) {
   }
 }
 
-static void apply_score_function(const WarpTile *tile, Val first_key) {
+void warp_tile_score(const WarpTile *tile, Val first_key) {
   KirBuilder *k = tile->a->k;
+  if (!attention_has_score_function(tile->a)) return;
   Val is_biased = attention_any_biased(tile->a, first_key, tile->keys);
   if (is_biased) k_if(k, is_biased);
   set_scores(tile, first_key, true);
@@ -121,7 +122,6 @@ void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales) {
   const AttentionKernel *a = tile->a;
   KirBuilder *k = a->k;
   int columns = tile->keys / QUAD;
-  if (attention_has_score_function(a)) apply_score_function(tile, first_key);
   if (attention_needs_mask(a)) apply_mask(tile, first_key);
   for (int row = 0; row < tile->rows; row++) {
     RowStats stats = {.max = k_get(k, tile->row_max + row)};
@@ -146,12 +146,25 @@ void warp_tile_rescale(const WarpTile *tile, const Val *rescales) {
   }
 }
 
+// The first of the two elements of P in that word of an A operand.
+static Var p_pair(const WarpTile *tile, int m_step, int k_step, int word) {
+  return warp_tile_s(tile, 2 * m_step + word % 2, (2 * k_step + word / 2) * PAIR);
+}
+
 void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words) {
   KirBuilder *k = tile->a->k;
   for (int i = 0; i < 4; i++) {
-    Var pair = warp_tile_s(tile, 2 * m_step + i % 2, (2 * k_step + i / 2) * PAIR);
+    Var pair = p_pair(tile, m_step, k_step, i);
     Val low = k_get(k, pair);
     words[i] = k_pack_halves(k, tile->a->value.type, low, k_get(k, pair + 1));
+  }
+}
+
+void warp_tile_subtract_p(const WarpTile *tile, int m_step, int k_step, const Val *words) {
+  KirBuilder *k = tile->a->k;
+  for (int i = 0; i < 4 * PAIR; i++) {
+    Var p = p_pair(tile, m_step, k_step, i / PAIR) + i % PAIR;
+    k_set(k, p, k_sub(k, k_get(k, p), k_unpack_half(k, tile->a->value.type, words[i / PAIR], i % PAIR)));
   }
 }
 

@@ -36,11 +36,15 @@ Var warp_tile_o(const WarpTile *tile, int row, int column);
 
 // `first_key` is the first of the warp's keys.
 void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
-// Turns Q K' into P in place, and gives each row's factor for warp_tile_rescale.
+// Turns Q K' into scores in place.
+void warp_tile_score(const WarpTile *tile, Val first_key);
+// Masks the scores and turns them into P in place, and gives each row's factor for warp_tile_rescale.
 void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales);
 void warp_tile_rescale(const WarpTile *tile, const Val *rescales);
 // P for the 16 queries and 16 keys with these numbers, as the four words of an A operand.
 void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words);
+// Subtracts those words from P, which leaves what their rounding lost.
+void warp_tile_subtract_p(const WarpTile *tile, int m_step, int k_step, const Val *words);
 
 RowStats warp_tile_stats(const WarpTile *tile, int row); // over the quad
 Val warp_tile_denominator(const WarpTile *tile, int row, RowStats stats);

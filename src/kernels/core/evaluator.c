@@ -149,6 +149,9 @@ static bool may_relax(const Gen *gen, const Body *body) {
   if (is_gemm && gen->step->gemm.b.buffer->type == DT_I8)
     return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type) &&
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
+  if (gen->step->kind == STEP_ATTENTION && !body->stores.count) // a bias, whose P is rounded to a half
+    return dtype_is_half(gen->step->attention.v.buffer->type) && !gen->step->attention.rule.split_parts &&
+           !makes_whole_numbers(body);
   bool has_halves = gen->target->mma_k || gen->target->is_portable;
   bool has_chosen_halves = gen->plan->precision >= PRECISION_FP16 || is_gemm || gen->step->is_between_gemms;
   if (!has_halves || !has_chosen_halves || !body_stores_halves(body)) return false;

@@ -2,11 +2,10 @@
 #ifndef TERCEL_KERNELS_COST_ATTENTION_H
 #define TERCEL_KERNELS_COST_ATTENTION_H
 
-#include "kernels/attention/warp_tile.h"
+#include "kernels/attention/warp_merge.h"
 #include "target/attention_limits.h"
 
 enum {
-  MAX_KV_SPLITS = 16,
   MIN_SPLIT_KV_BLOCKS = 4, // with fewer key blocks than this at run time, the first split takes them all
   MAX_REGISTER_HEAD_DIM = 256,
 };
