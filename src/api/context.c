@@ -27,7 +27,10 @@ void tercel_context_release(tercel_context *context) {
 }
 
 void tercel_context_trim(tercel_context *context) {
-  if (context && !session_is_inherited(context->session)) context_trim(context);
+  if (!context || session_is_inherited(context->session)) return;
+  context_trim(context);
+  dispatch_release_variants(context);
+  variant_cache_trim(context->session->variants);
 }
 
 static void set_input(void *argument) {

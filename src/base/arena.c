@@ -30,7 +30,7 @@ typedef struct Deferred {
 struct Arena {
   ArenaBlock *blocks;
   char *cursor;
-  size_t left, block_bytes;
+  size_t left, block_bytes, total_bytes;
   Deferred *deferred;
 };
 
@@ -68,6 +68,7 @@ static char *add_block(Arena *arena, size_t bytes) {
   ArenaBlock *block = heap_allocate(ARENA_ALIGNMENT + bytes);
   block->next = arena->blocks;
   arena->blocks = block;
+  arena->total_bytes += bytes;
   return (char *)block + ARENA_ALIGNMENT;
 }
 
@@ -94,6 +95,8 @@ void *arena_copy(Arena *arena, const void *source, size_t bytes) {
   void *copy = arena_allocate(arena, bytes, 1);
   return bytes ? memcpy(copy, source, bytes) : copy;
 }
+
+size_t arena_bytes(const Arena *arena) { return arena->total_bytes; }
 
 typedef struct DeferCall {
   Arena *arena;

@@ -17,6 +17,7 @@ Arena *arena_create(void);
 void arena_destroy(Arena *arena);                                // accepts NULL
 void *arena_allocate(Arena *arena, uint64_t count, size_t size); // cleared, 16-byte aligned
 void *arena_copy(Arena *arena, const void *source, size_t bytes);
+size_t arena_bytes(const Arena *arena); // that it has taken from the heap
 // Calls release(resource) when the arena is destroyed, newest first, or at once if this call itself fails.
 void arena_defer(Arena *arena, void (*release)(void *resource), void *resource);
 // Runs `body` with an arena that is destroyed afterwards, also on failure.

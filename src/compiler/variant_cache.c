@@ -7,6 +7,9 @@
 
 enum { MAX_HOT_VARIANTS = 16 }; // at one node; they never evict each other, so results change only once
 
+// The graphs, plans and kernels of the variants beyond the most recently used one of each node.
+enum { MAX_SPARE_BYTES = 256 << 20 };
+
 typedef struct CompileJob {
   VariantCache *cache;
   CacheEntry *entry;
@@ -18,8 +21,9 @@ typedef struct CompileJob {
 
 struct VariantCache {
   Compiler compiler;
-  atomic_uint compilations; // also the clock by which variants age
-  OsMutex *lock;            // guards what is in `arena` and the entries' lists; never held for long
+  atomic_uint compilations;
+  atomic_uint clock; // by which variants age: it ticks at each compilation and trim
+  OsMutex *lock;     // guards what is in `arena` and the entries' lists; never held for long
   Arena *arena;
   Table entries, symbols;
   LIST(CacheEntry *) entry_list;
@@ -68,7 +72,7 @@ VariantCache *variant_cache_create(Arena *arena, Compiler compiler) {
 int64_t variant_cache_compilations(const VariantCache *cache) { return atomic_load(&cache->compilations); }
 
 void variant_cache_touch(const VariantCache *cache, Variant *variant) {
-  unsigned now = atomic_load_explicit(&cache->compilations, memory_order_relaxed);
+  unsigned now = atomic_load_explicit(&cache->clock, memory_order_relaxed);
   if (atomic_load_explicit(&variant->last_use, memory_order_relaxed) != now)
     atomic_store_explicit(&variant->last_use, now, memory_order_relaxed);
 }
@@ -140,29 +144,76 @@ static void name_output_sizes(void *context) {
   }
 }
 
-static Variant *evict_least_recent(VariantList *list) {
+static Variant *remove_variant(VariantList *list, int index) {
+  Variant *variant = list->items[index];
+  memmove(&list->items[index], &list->items[index + 1], (size_t)(--list->count - index) * sizeof(Variant *));
+  return variant;
+}
+
+static unsigned last_use(const VariantList *list, int index) { return atomic_load(&list->items[index]->last_use); }
+
+static int least_recent(const VariantList *list) {
   int oldest = 0;
   for (int i = 1; i < list->count; i++)
-    if (atomic_load(&list->items[i]->last_use) < atomic_load(&list->items[oldest]->last_use)) oldest = i;
-  Variant *variant = list->items[oldest];
-  memmove(&list->items[oldest], &list->items[oldest + 1], (size_t)(--list->count - oldest) * sizeof(Variant *));
-  return variant;
+    if (last_use(list, i) < last_use(list, oldest)) oldest = i;
+  return oldest;
+}
+
+// Removes the least recently used spare variant, if the spare ones take more than `limit` bytes. A variant is spare if
+// another at its node has been used later.
+static Variant *evict_spare(VariantCache *cache, size_t limit) {
+  CacheEntry *owner = NULL;
+  int oldest = 0;
+  size_t bytes = 0;
+  for (int i = 0; i < cache->entry_list.count; i++) {
+    const VariantList *list = &cache->entry_list.items[i]->list;
+    unsigned latest = 0;
+    for (int j = 0; j < list->count; j++) latest = MAX(latest, last_use(list, j));
+    for (int j = 0; j < list->count; j++) {
+      if (last_use(list, j) >= latest) continue;
+      bytes += list->items[j]->bytes;
+      if (owner && last_use(&owner->list, oldest) <= last_use(list, j)) continue;
+      owner = cache->entry_list.items[i];
+      oldest = j;
+    }
+  }
+  if (bytes <= limit) return NULL;
+  atomic_store(&owner->version, ++owner->list.version);
+  return remove_variant(&owner->list, oldest);
+}
+
+static void shrink_to(VariantCache *cache, size_t limit) {
+  for (;;) {
+    os_lock(cache->lock);
+    Variant *evicted = evict_spare(cache, limit);
+    os_unlock(cache->lock);
+    if (!evicted) return;
+    variant_release(evicted);
+  }
+}
+
+void variant_cache_trim(VariantCache *cache) {
+  shrink_to(cache, 0);
+  atomic_fetch_add(&cache->clock, 1);
 }
 
 // A new variant goes last, so that shapes stay with the variant that first served them.
 static void publish(const CompileJob *job, Variant *variant) {
   VariantCache *cache = job->cache;
   VariantList *list = &job->entry->list;
-  if (!variant->is_host_step) atomic_fetch_add(&cache->compilations, 1);
+  atomic_fetch_add(&cache->compilations, !variant->is_host_step);
+  atomic_fetch_add(&cache->clock, !variant->is_host_step);
   variant_cache_touch(cache, variant);
+  variant->bytes = arena_bytes(variant->arena);
   os_lock(cache->lock);
-  Variant *evicted = list->count == MAX_VARIANTS ? evict_least_recent(list) : NULL;
+  Variant *evicted = list->count == MAX_VARIANTS ? remove_variant(list, least_recent(list)) : NULL;
   if (job->is_hot) memmove(&list->items[1], &list->items[0], (size_t)list->count * sizeof(Variant *));
   list->items[job->is_hot ? 0 : list->count] = variant;
-  list->count++;
+  bool has_siblings = list->count++ > 0;
   atomic_store(&job->entry->version, ++list->version);
   os_unlock(cache->lock);
   if (evicted) variant_release(evicted);
+  if (has_siblings) shrink_to(cache, MAX_SPARE_BYTES);
 }
 
 static void log_variant(const CompileJob *job, const Variant *variant, int64_t start_ns) {

@@ -31,6 +31,7 @@ void variant_cache_precompile(VariantCache *cache, CompileInputs *inputs);
 void variant_cache_settle(VariantCache *cache); // waits for the compilation in the background
 // Has every segment compiled anew when it next runs. No run and no compilation may be in progress.
 void variant_cache_retire(VariantCache *cache);
+void variant_cache_trim(VariantCache *cache); // keeps only the most recently used variants of each node
 int64_t variant_cache_compilations(const VariantCache *cache);
 void variant_cache_touch(const VariantCache *cache, Variant *variant); // marks it as recently used
 

@@ -48,8 +48,8 @@ CASES = {
         "matmul map matmul",
     ),
     "depthwise_and_norm": (depthwise_and_norm(), "matmul map map"),
-    "recurrence": (recurrence(), "matmul map map" + " matmul map" * 3),
-    "resized": (resized(), "matmul map matmul"),
+    "recurrence": (recurrence(), "matmul recurrent map"),
+    "resized": (resized(), "matmul recurrent map"),
 }
 
 

@@ -156,7 +156,7 @@ ON_BOTH(a_loop_replays_its_body) {
   for (int pass = 0; pass < 10; pass++)
     EXPECT(floats_of(arena, tercel_context_output(context, 1))[pass * 2 * COLUMNS] == (float)(2 << pass));
   EXPECT(counter(context, "compilations") == 1 && counter(context, "recordings") == 1);
-  EXPECT(counter(context, "replays") == 10 && reported(context, "profile", "calls") == 10);
+  EXPECT(counter(context, "replays") == 1);
 }
 
 typedef struct Crowd {

@@ -113,8 +113,6 @@ Work report_cost(Json *json, Step *const *steps, const int64_t *sizes, bool is_c
   }
   json_close(json, ']');
   Work work = is_charged ? (Work){flops, bytes} : (Work){0};
-  flops *= region_repeats(steps[0]->region, sizes);
-  bytes *= region_repeats(steps[0]->region, sizes);
   json_integer(json, "flops", (int64_t)fmin(work.flops, 9e18));
   json_integer(json, "bytes", (int64_t)work.bytes);
   return work;

@@ -29,7 +29,7 @@ static void write_kernel(RunReport *writer, const BoundVariant *bound, const Ker
   report_notes(json, &writer->explainer, kernel);
   if (writer->topic != TOPIC_PROFILE) return;
   json_decimal(json, "microseconds", bound->microseconds[index]);
-  json_integer(json, "calls", bound->calls);
+  json_integer(json, "calls", bound->calls * (int64_t)region_repeats(step->region, bound->latest->sizes));
   const KernelInfo *all;
   bool is_last = index + 1 == writer->context->device->ops->kernels(bound->variant->program, &all) ||
                  kernel[1].step != kernel->step;
@@ -51,7 +51,7 @@ static void count_weights(RunReport *writer, const Variant *variant) {
   }
 }
 
-static int64_t arena_bytes(const RunReport *writer, const BoundVariant *bound) {
+static int64_t workspace_bytes(const RunReport *writer, const BoundVariant *bound) {
   if (!bound->latest && bound->variant->size_count) return 0;
   MemoryPlan *memory_plan = memory_plan_create(writer->scratch, bound->variant->plan);
   memory_plan_fit(memory_plan, bound->latest ? bound->latest->sizes : NULL);
@@ -67,7 +67,7 @@ static void write_segment(RunReport *writer, const BoundVariant *bound) {
     plan_dump(&dump, variant->plan);
     json_string(json, "plan", text_string(&dump));
   } else {
-    int64_t bytes = arena_bytes(writer, bound);
+    int64_t bytes = workspace_bytes(writer, bound);
     json_string(json, "graph", variant->graph->name ? variant->graph->name : "");
     json_integer(json, "first_node", variant->first_node);
     json_integer(json, "end_node", variant->segment->end_node);

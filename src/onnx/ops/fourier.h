@@ -12,7 +12,9 @@ typedef struct Complex {
   Node *real, *imaginary; // the latter is NULL in a real signal
 } Complex;
 
-// The first `bins` results of transforming the last axis, which has a constant length. Neither direction scales.
-Complex fourier_transform(Complex x, int64_t bins, bool inverse);
+// cos(2 pi part / whole) for each of the int64 `parts`, none of which is negative.
+Node *cosines_of_turns(Node *parts, Dim whole, DType type);
+// The first `bins` results of transforming the last axis. Neither direction scales.
+Complex fourier_transform(Complex x, Dim bins, bool inverse);
 
 #endif

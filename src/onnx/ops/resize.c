@@ -230,6 +230,32 @@ static Resize read_resize(Op *op, const Node *x, bool is_before_opset_11) {
   return resize;
 }
 
+// floor(size * scale) as float32 gives it, in which 10 times 0.7 is 7. Returns false if that must be worked out for
+// each size.
+static bool scale_open_size(Dim size, float scale, Dim *result) {
+  enum { MANTISSA_BITS = 24, LARGEST_DENOMINATOR = 1000, LARGEST_PRODUCT = 1 << 21 };
+  // A scale that stands for a small fraction, and is not too far below it, gives what that fraction gives.
+  for (int down = 1; down <= LARGEST_DENOMINATOR; down++) {
+    double exact = (double)scale * down, up = round(exact);
+    if (exact - up > ldexp(up, -MANTISSA_BITS) || up - exact > ldexp(up, -MANTISSA_BITS - 1)) continue;
+    if (!dim_decide_le(size, dim_const(LARGEST_PRODUCT / (int64_t)up))) break;
+    *result = dim_div(dim_times(size, (int64_t)up), dim_const(down));
+    return true;
+  }
+  // Otherwise rounding adds half a unit in the last place, which is the same between two powers of two.
+  int exponent;
+  int64_t mantissa = (int64_t)ldexp(frexp(scale, &exponent), MANTISSA_BITS), half_ulp = 1;
+  if (exponent < -MANTISSA_BITS || exponent >= MANTISSA_BITS) return false;
+  int64_t unit = (int64_t)1 << (MANTISSA_BITS - exponent);
+  Dim product = dim_times(size, mantissa);
+  if (!dim_decide_le(dim_const(2), size) ||
+      !dim_decide_lt(dim_div(product, dim_const(unit)), dim_const(LARGEST_PRODUCT)))
+    return false;
+  while (dim_decide_le(dim_const(half_ulp << (MANTISSA_BITS + 1)), product)) half_ulp *= 2;
+  *result = dim_div(dim_plus(product, half_ulp), dim_const(unit));
+  return true;
+}
+
 static void set_scale(ResizedAxis *axis, double scale) {
   REQUIRE(scale > 0 && scale <= INT32_MAX, "the scale %g is out of range", scale);
   axis->scale = scale;
@@ -240,7 +266,7 @@ static void set_scale(ResizedAxis *axis, double scale) {
     axis->to = dim_div(dim_mul(axis->from, axis->numerator), axis->denominator);
     return;
   }
-  // In float32, where 10 times 0.7 is 7.
+  if (!dim_is_const(axis->from) && scale_open_size(axis->from, (float)scale, &axis->to)) return;
   float product = (float)dim_specialize(axis->from) * (float)scale;
   REQUIRE(product < 0x1p62f, "the scale %g is out of range", scale);
   axis->to = dim_const((int64_t)product);

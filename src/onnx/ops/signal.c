@@ -13,6 +13,13 @@ static int64_t checked_length(const char *what, int64_t length, int64_t least) {
   return length;
 }
 
+static Dim checked_size(const char *what, Dim size, int64_t least) {
+  checked_length(what, dim_hint(size), least);
+  dim_decide_le(dim_const(least), size);
+  dim_decide_le(size, dim_const(MAX_FOURIER_LENGTH));
+  return size;
+}
+
 static Complex split_complex(Node *x) {
   int last = x->shape.rank - 1;
   int64_t parts = dim_specialize(node_dim(x, last));
@@ -24,18 +31,18 @@ static Complex split_complex(Node *x) {
 
 static Node *join_complex(Complex x) { return stack((Node *[]){x.real, x.imaginary}, 2, x.real->shape.rank); }
 
-static Node *with_constant_length(Node *x, int axis, int64_t length) {
-  x = with_length(x, axis, dim_const(length));
+static Node *with_exact_length(Node *x, int axis, Dim length) {
+  x = with_length(x, axis, length);
   Shape shape = x->shape;
-  shape.dims[axis] = dim_const(length);
+  shape.dims[axis] = length;
   return g_reshape(x, shape);
 }
 
 // How often each bin of a one-sided spectrum stands in the whole one: [length, 1].
-static Node *bin_multiplicities(Graph *graph, DType type, int64_t length) {
-  double *counts = NEW(graph->arena, double, length);
-  for (int64_t bin = 0; 2 * bin <= length; bin++) counts[bin] = bin == 0 || 2 * bin == length ? 1 : 2;
-  return constant_of_reals(graph, type, SHAPE(dim_const(length), dim_const(1)), counts);
+static Node *bin_multiplicities(Graph *graph, DType type, Dim length) {
+  Node *twice = g_with_number(MAP_MUL, positions(graph, length, 0, 2), 2), *end = g_dim(graph, length);
+  Node *has_mirror = g_binary(MAP_AND, g_binary(MAP_LT, number_like(twice, 0), twice), g_binary(MAP_LT, twice, end));
+  return g_add(g_cast(g_binary(MAP_LE, twice, end), type), g_cast(has_mirror, type));
 }
 
 static void lower_dft(Op *op) {
@@ -44,13 +51,14 @@ static void lower_dft(Op *op) {
   REQUIRE(axis < rank - 1, "the last axis holds the real and imaginary parts, and cannot be transformed");
   bool inverse = attr_int(op, "inverse", 0), one_sided = attr_int(op, "onesided", 0), is_to_real = inverse && one_sided;
   Dim implied = is_to_real ? dim_times(dim_plus(node_dim(x, axis), -1), 2) : node_dim(x, axis);
-  int64_t length = checked_length("the length", dim_specialize(has_input(op, 1) ? in_dim(op, 1) : implied), 1);
+  Dim length = checked_size("the length", has_input(op, 1) ? in_dim(op, 1) : implied, 1);
+  Dim bins = one_sided && !inverse ? dim_plus(dim_div(length, dim_const(2)), 1) : length;
 
-  x = with_constant_length(g_move_axis(x, axis, rank - 2), rank - 2, length);
+  x = with_exact_length(g_move_axis(x, axis, rank - 2), rank - 2, length);
   if (is_to_real) x = g_mul(x, bin_multiplicities(op->graph, x->type, length));
-  Complex spectrum = fourier_transform(split_complex(x), one_sided && !inverse ? length / 2 + 1 : length, inverse);
+  Complex spectrum = fourier_transform(split_complex(x), bins, inverse);
   Node *y = is_to_real ? insert_axis(spectrum.real, rank - 1) : join_complex(spectrum);
-  if (inverse) y = g_with_number(MAP_DIV, y, (double)length);
+  if (inverse) y = g_div(y, dim_as(op->graph, length, y->type));
   out(op, 0, g_cast(g_move_axis(y, rank - 2, axis), in(op, 0)->type));
 }
 
@@ -71,13 +79,24 @@ static void lower_stft(Op *op) {
                         SHAPE(axes.dims[0], dim_add(dim_times(axes.dims[1], step), axes.dims[2]), axes.dims[3]));
   if (window) frames = g_mul(frames, g_reshape(window, SHAPE(dim_const(length), dim_const(1))));
   int64_t bins = attr_int(op, "onesided", 1) ? length / 2 + 1 : length;
-  out(op, 0, g_cast(join_complex(fourier_transform(split_complex(frames), bins, false)), in(op, 0)->type));
+  out(op, 0, g_cast(join_complex(fourier_transform(split_complex(frames), dim_const(bins), false)), in(op, 0)->type));
 }
 
 static void out_table(Op *op, Shape shape, const double *values) {
   DType type = attr_type(op, "output_datatype", DT_F32);
   REQUIRE(!dtype_is_narrow(type) && type != DT_STRING, "the output cannot be of type %s", dtype_name(type));
   out(op, 0, constant_of_reals(op->graph, type, shape, values));
+}
+
+// A window whose size is left to the run.
+static Node *open_window(const Op *op, Dim size, const double *a, DType type) {
+  Dim period = attr_int(op, "periodic", 1) ? size : dim_max(dim_plus(size, -1), dim_const(1));
+  Node *places = positions(op->graph, size, 0, 1), *window = g_number(op->graph, type, a[0]);
+  for (int i = 1; i <= 2 && a[i] != 0; i++) {
+    Node *wave = cosines_of_turns(g_with_number(MAP_MUL, places, i), period, type);
+    window = g_add(window, g_with_number(MAP_MUL, wave, i == 1 ? -a[i] : a[i]));
+  }
+  return g_broadcast(window, SHAPE(size));
 }
 
 static void lower_window(Op *op) {
@@ -91,7 +110,13 @@ static void lower_window(Op *op) {
     given[1] = attr_float(op, "beta", 0.46F);
     a = given;
   }
-  int64_t size = checked_length("the size", dim_specialize(in_dim(op, 0)), 0);
+  Dim count = checked_size("the size", in_dim(op, 0), 0);
+  DType type = attr_type(op, "output_datatype", DT_F32);
+  if (!dim_is_const(count) && dtype_is_float(type) && !dtype_is_narrow(type)) {
+    out(op, 0, g_cast(open_window(op, count, a, dtype_widened(type)), type));
+    return;
+  }
+  int64_t size = dim_specialize(count);
   double period = (double)(attr_int(op, "periodic", 1) ? size : size - 1), *values = NEW(op->arena, double, size);
   for (int64_t i = 0; i < size; i++) {
     double angle = i ? FULL_TURN * (double)i / period : 0;

@@ -13,7 +13,7 @@ void context_trim(Context *context) {
 static void destroy_context(void *argument) {
   Context *context = argument;
   context_trim(context);
-  dispatch_destroy(context);
+  dispatch_release_variants(context);
   bindings_release(context);
   run_queue_close(context);
   session_release(context->session);

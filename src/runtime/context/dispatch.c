@@ -12,6 +12,7 @@ static void drop_variants(const Context *context, DispatchEntry *entry) {
     variant_release(bound->variant);
   }
   entry->variant_count = 0;
+  entry->version = 0; // so that its next use copies the list again
 }
 
 void dispatch_trim(Context *context) {
@@ -21,7 +22,7 @@ void dispatch_trim(Context *context) {
   }
 }
 
-void dispatch_destroy(Context *context) {
+void dispatch_release_variants(Context *context) {
   for (int i = 0; i < context->dispatch.entries.count; i++) drop_variants(context, context->dispatch.entries.items[i]);
 }
 

@@ -27,6 +27,6 @@ BoundVariant *dispatch_choose(Context *context, DispatchEntry *entry);
 // Asks for a variant with the present shapes as constants. Returns false if it is worth asking again later.
 bool dispatch_specialize(Context *context, DispatchEntry *entry, const BoundVariant *bound);
 void dispatch_trim(Context *context); // frees the recordings and memory plans
-void dispatch_destroy(Context *context);
+void dispatch_release_variants(Context *context);
 
 #endif
