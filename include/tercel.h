@@ -199,7 +199,7 @@ enum {
 };
 
 /* Later releases may add kinds. An optional that is present is just its tensor or sequence. */
-typedef enum tercel_kind { TERCEL_TENSOR = 0, TERCEL_SEQUENCE = 1, TERCEL_ABSENT = 2 } tercel_kind;
+typedef enum tercel_kind { TERCEL_TENSOR = 0, TERCEL_SEQUENCE = 1, TERCEL_ABSENT = 2, TERCEL_MAP = 3 } tercel_kind;
 
 TERCEL_API const char *tercel_type_name(tercel_type type); /* numpy's: "float32" */
 
@@ -251,8 +251,11 @@ TERCEL_API int tercel_port_rank(const tercel_port *port);                     /*
 TERCEL_API int64_t tercel_port_size(const tercel_port *port, int axis);       /* -1 if left open */
 TERCEL_API const char *tercel_port_symbol(const tercel_port *port, int axis); /* NULL if unnamed */
 TERCEL_API tercel_kind tercel_port_kind(const tercel_port *port); /* a sequence's type and sizes are its items' */
-TERCEL_API int tercel_port_is_optional(const tercel_port *port);  /* such an input is absent unless it is bound */
-TERCEL_API int tercel_port_has_default(const tercel_port *port);  /* an input that is also an initialiser */
+/* The type of the keys of a map, or of the maps in a sequence; otherwise 0. The port's own type is that of the values.
+ */
+TERCEL_API tercel_type tercel_port_key_type(const tercel_port *port);
+TERCEL_API int tercel_port_is_optional(const tercel_port *port); /* such an input is absent unless it is bound */
+TERCEL_API int tercel_port_has_default(const tercel_port *port); /* an input that is also an initialiser */
 
 /* ---- Values: dense row-major tensors, on the host or on a session's device ---- */
 
@@ -296,6 +299,11 @@ TERCEL_API const char *tercel_value_string(const tercel_value *value, size_t ind
 /* Sequences hold tensors of one type, which they share and do not copy. The shape of one is its length. */
 TERCEL_API tercel_error *tercel_value_create_sequence(tercel_type type, size_t count, tercel_value *const *items,
                                                       tercel_value **value);
+/* A map is on the host, and its two items are vectors: the keys, of int64 or strings, and as many values. This copies
+ * both from the host. A map's type is that of its values, and its shape is its length. ZipMap gives a sequence of maps.
+ */
+TERCEL_API tercel_error *tercel_value_create_map(const tercel_value *keys, const tercel_value *values,
+                                                 tercel_value **value);
 TERCEL_API tercel_kind tercel_value_kind(const tercel_value *value);
 TERCEL_API const tercel_value *tercel_value_item(const tercel_value *value, size_t index); /* NULL past the last */
 

@@ -30,6 +30,7 @@ enum { ATTRIBUTE_SPARSE = 22, ATTRIBUTE_SPARSES = 23 };
 
 // ValueInfoProto, TypeProto with its nested messages, and TensorShapeProto.
 enum { INFO_NAME = 1, INFO_TYPE = 2 };
+enum { TYPE_MAP = 5, MAP_KEY_TYPE = 1, MAP_VALUE_TYPE = 2 };
 enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_SPARSE = 8, TYPE_OPTIONAL = 9, TYPE_ELEMENT = 1, TYPE_SHAPE = 2 };
 enum { SHAPE_DIMS = 1, DIM_VALUE = 1, DIM_PARAMETER = 2 };
 

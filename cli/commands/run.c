@@ -104,8 +104,11 @@ static void add_output(Results *results, const char *name, const tercel_value *v
     add_result(results, text_of("%s", name), value);
     return;
   }
-  for (size_t i = 0; tercel_value_item(value, i); i++)
-    add_result(results, text_of("%s.%zu", name, i), tercel_value_item(value, i));
+  for (size_t i = 0; tercel_value_item(value, i); i++) {
+    char *item_name = text_of("%s.%zu", name, i);
+    add_output(results, item_name, tercel_value_item(value, i));
+    free(item_name);
+  }
 }
 
 static void results_release(Results *results) {

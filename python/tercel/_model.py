@@ -6,7 +6,7 @@ from typing import Any
 from ._library import Handle, decode, items, library
 
 Port = dict[str, Any]
-_SEQUENCE = 1  # TERCEL_SEQUENCE
+_KINDS = {0: "tensor", 1: "sequence", 3: "map"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ def _read_port(port: int) -> Port:
     code, rank = library.tercel_port_type(port), library.tercel_port_rank(port)
     return {
         "name": decode(library.tercel_port_name(port)),
-        "kind": "sequence" if library.tercel_port_kind(port) == _SEQUENCE else "tensor",
+        "kind": _KINDS[library.tercel_port_kind(port)],
+        "key_type": library.tercel_type_name(key).decode() if (key := library.tercel_port_key_type(port)) else None,
         "optional": bool(library.tercel_port_is_optional(port)),
         "has_default": bool(library.tercel_port_has_default(port)),
         "type": library.tercel_type_name(code).decode() if code else None,

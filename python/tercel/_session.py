@@ -53,6 +53,7 @@ class NodeArg:
 
 def _describe(port: Mapping[str, Any], sizes: Mapping[str, int]) -> NodeArg:
     text = tensor_type_text(port["type"] or "undefined")
+    text = f"map({port['key_type']},{text})" if port.get("key_type") else text
     text = f"seq({text})" if port["kind"] == "sequence" else text
     shape = [sizes.get(size, size) for size in port["shape"] or []]
     return NodeArg(port["name"], f"optional({text})" if port["optional"] else text, shape)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from ctypes import c_int64, c_size_t, c_void_p, string_at
+from ctypes import c_float, c_int64, c_size_t, c_void_p, string_at
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ _ONNX_TYPE_NAMES = {
 }
 # numpy's own numbers, in this machine's byte order.
 PLAIN_CODES = {np.dtype(letter): _TYPE_CODES[np.dtype(letter).name] for letter in "?bBhHiIqQefd"}
-_SEQUENCE, _ABSENT = 1, 2
+_SEQUENCE, _ABSENT, _MAP = 1, 2, 3
 
 
 def tensor_type_text(name: str) -> str:
@@ -125,6 +125,10 @@ def to_value(data: Any, port: Mapping[str, Any]) -> Handle | None:
     """`port` is as read_inputs gives it, or empty."""
     if data is None:
         return None
+    if port.get("kind") == "map":
+        (entries,) = [data] if isinstance(data, Mapping) else data  # onnxruntime also takes a list of one
+        keys, values = _tensor_value([*entries], port["key_type"]), _tensor_value([*entries.values()], port["type"])
+        return Handle("value", library.tercel_value_create_map, keys, values)
     if port.get("kind") != "sequence":
         return _tensor_value(data, port.get("type"))
     items = [_tensor_value(item, port["type"]) for item in data]
@@ -139,13 +143,26 @@ def _string_at(value: int | Handle, index: int) -> str:
     return string_at(address, size.value).decode(errors="surrogateescape")
 
 
+def _from_maps(maps: list[Any]) -> list[dict[Any, Any]]:
+    """The maps of a sequence are ZipMap's, which share their keys and hold float32."""
+    keys = from_value(library.tercel_value_item(maps[0], 0)).tolist()
+    row = c_float * len(keys)
+    rows = (row.from_address(library.tercel_value_data(library.tercel_value_item(item, 1))) for item in maps)
+    return [dict(zip(keys, values[:], strict=True)) for values in rows]
+
+
 def from_value(value: int | Handle | None) -> Any:
-    """Copies a value from the host or a device: to an array, a list of arrays, or None."""
+    """Copies a value from the host or a device: to an array, a dict, a list of either, or None."""
     if not value or (kind := library.tercel_value_kind(value)) == _ABSENT:
         return None
     shape = library.tercel_value_shape(value)[: library.tercel_value_rank(value)]
     if kind == _SEQUENCE:
-        return [from_value(library.tercel_value_item(value, index)) for index in range(shape[0])]
+        items = [library.tercel_value_item(value, index) for index in range(shape[0])]
+        return _from_maps(items) if items and library.tercel_value_kind(items[0]) == _MAP else [*map(from_value, items)]
+    if kind == _MAP:
+        return dict(
+            zip(*(from_value(library.tercel_value_item(value, index)).tolist() for index in (0, 1)), strict=True)
+        )
     code = library.tercel_value_type(value)
     array = np.empty(shape, numpy_type(TYPE_NAMES[code]))
     if array.dtype.hasobject:

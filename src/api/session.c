@@ -99,3 +99,4 @@ const char *tercel_port_symbol(const tercel_port *port, int axis) {
 }
 
 tercel_kind tercel_port_kind(const tercel_port *port) { return port_kind(port); }
+tercel_type tercel_port_key_type(const tercel_port *port) { return (tercel_type)port->declared.key; }

@@ -152,6 +152,28 @@ tercel_error *tercel_value_create_sequence(tercel_type type, size_t count, terce
   return make_value((ValueArguments){make_sequence, value, .type = type, .data = items, .size = count});
 }
 
+static Value *copy_of_vector(Arena *scratch, const Value *vector) {
+  REQUIRE_ARGUMENT(vector, "a map's keys or values");
+  if (vector->kind != TERCEL_TENSOR || vector->type.rank != 1 || vector->device || vector->growth.capacity)
+    fail(ERROR_ARGUMENT, "a map needs vectors on the host, not %s", value_text(vector).chars);
+  Value *copy = value_create(scratch, NULL, &vector->type, 0);
+  value_copy_elements(copy, 0, vector, 0, vector->count);
+  return copy;
+}
+
+static Value *make_map(Arena *scratch, const ValueArguments *call) {
+  const Value *const *given = call->data;
+  Value *keys = copy_of_vector(scratch, given[0]), *values = copy_of_vector(scratch, given[1]);
+  if ((keys->type.element != DT_I64 && keys->type.element != DT_STRING) || keys->count != values->count)
+    fail(ERROR_ARGUMENT, "a map needs keys of int64 or strings and as many values, not %s and %s",
+         value_text(keys).chars, value_text(values).chars);
+  return value_create_map(scratch, keys, values);
+}
+
+tercel_error *tercel_value_create_map(const tercel_value *keys, const tercel_value *values, tercel_value **value) {
+  return make_value((ValueArguments){make_map, value, .data = (const Value *[]){keys, values}});
+}
+
 typedef struct CopyArguments {
   Value *to;
   const Value *from;
@@ -221,7 +243,7 @@ const char *tercel_value_string(const tercel_value *value, size_t index, size_t 
 }
 
 const tercel_value *tercel_value_item(const tercel_value *value, size_t index) {
-  return value->kind == TERCEL_SEQUENCE && index < (uint64_t)value->count ? value_items(value)[index] : NULL;
+  return value_has_items(value) && index < (uint64_t)value->count ? value_items(value)[index] : NULL;
 }
 
 void tercel_value_release(tercel_value *value) { value_release(value); }

@@ -72,7 +72,8 @@ static void check_shape(const Port *port, const char *subject, const TensorType 
 }
 
 void port_fix_shape(Port *port, const FixedShape *shape) {
-  if (port->declared.is_sequence) fail(ERROR_ARGUMENT, "option shapes: input '%s' is a sequence", port->name);
+  if (port_kind(port) != TERCEL_TENSOR)
+    fail(ERROR_ARGUMENT, "option shapes: input '%s' is a sequence or a map", port->name);
   TensorType given = {port->declared.element, shape->rank, {0}};
   memcpy(given.sizes, shape->sizes, sizeof given.sizes);
   port->required = port->declared;
@@ -84,7 +85,7 @@ void port_fix_shape(Port *port, const FixedShape *shape) {
 
 bool port_is_fixed_tensor(const Port *port) {
   const OnnxType *type = &port->required;
-  if (type->is_sequence || type->is_optional || type->element == DT_NONE || type->rank < 0) return false;
+  if (port_kind(port) != TERCEL_TENSOR || type->is_optional || type->element == DT_NONE || type->rank < 0) return false;
   for (int axis = 0; axis < type->rank; axis++)
     if (type->sizes[axis] < 0) return false;
   return true;
@@ -94,7 +95,7 @@ void port_check_input(const Port *port, const Value *value) {
   const OnnxType *type = &port->required;
   if (value->kind == TERCEL_ABSENT && type->is_optional) return;
   if (value->kind != port_kind(port))
-    fail(ERROR_ARGUMENT, "input '%s' must be a %s, but is %s", port->name, type->is_sequence ? "sequence" : "tensor",
+    fail(ERROR_ARGUMENT, "input '%s' must be a %s, but is %s", port->name, onnx_kind_name(type),
          value_text(value).chars);
   if (type->element != DT_NONE && value->type.element != type->element)
     fail(ERROR_ARGUMENT, "input '%s' must have the type %s, but is %s", port->name, dtype_name(type->element),
@@ -102,4 +103,6 @@ void port_check_input(const Port *port, const Value *value) {
   if (value->kind == TERCEL_TENSOR) check_shape(port, "input", &value->type);
 }
 
-tercel_kind port_kind(const Port *port) { return port->declared.is_sequence ? TERCEL_SEQUENCE : TERCEL_TENSOR; }
+tercel_kind port_kind(const Port *port) {
+  return port->declared.is_sequence ? TERCEL_SEQUENCE : port->declared.key ? TERCEL_MAP : TERCEL_TENSOR;
+}

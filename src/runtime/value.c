@@ -57,6 +57,9 @@ TypeText tensor_type_text(const TensorType *type) {
 TypeText value_text(const Value *value) {
   if (value->kind == TERCEL_TENSOR) return tensor_type_text(&value->type);
   TypeText text = {"an absent optional"};
+  if (value->kind == TERCEL_MAP)
+    snprintf(text.chars, sizeof text.chars, "a map from %s to %s", dtype_name(value_items(value)[0]->type.element),
+             dtype_name(value->type.element));
   if (value->kind == TERCEL_SEQUENCE)
     snprintf(text.chars, sizeof text.chars, "a sequence of %s", dtype_name(value->type.element));
   return text;
@@ -69,7 +72,7 @@ Value *value_retain(Value *value) {
 
 void value_release(Value *value) {
   if (!value || atomic_fetch_sub_explicit(&value->references, 1, memory_order_acq_rel) != 1) return;
-  if (value->kind == TERCEL_SEQUENCE)
+  if (value_has_items(value))
     for (int64_t i = 0; i < value->count; i++) value_release(value_items(value)[i]);
   if ((value->capacity || value->is_adopted) && value->device && !session_is_inherited(value->device))
     value->device->device->ops->release(value->device->device, value->data);
@@ -155,6 +158,16 @@ Value *value_create_sequence(Arena *owner, DType element, int64_t count) {
   value->type = (TensorType){element, 1, {count}};
   value->count = count;
   return value;
+}
+
+Value *value_create_map(Arena *owner, Value *keys, Value *values) {
+  Value *map = value_create_sequence(owner, values->type.element, 2);
+  value_items(map)[0] = value_retain(keys);
+  value_items(map)[1] = value_retain(values);
+  map->kind = TERCEL_MAP;
+  map->type.sizes[0] = keys->count;
+  map->is_private = true;
+  return map;
 }
 
 Value *value_create_absent(Arena *owner) { return create_empty(owner, TERCEL_ABSENT); }

@@ -1,4 +1,4 @@
-// The values that flow through a run, and that callers hold: tensors, sequences and absent optionals.
+// The values that flow through a run, and that callers hold: tensors, sequences, maps and absent optionals.
 #ifndef TERCEL_RUNTIME_VALUE_H
 #define TERCEL_RUNTIME_VALUE_H
 
@@ -50,6 +50,8 @@ TypeText value_text(const Value *value);
 Value *value_create(Arena *owner, Session *device, const TensorType *type, size_t least_capacity);
 Value *value_wrap(Arena *owner, Session *device, const TensorType *type, void *data);
 Value *value_create_sequence(Arena *owner, DType element, int64_t count); // the caller then sets each item
+// Shares two host vectors of one length, which nobody may change afterwards.
+Value *value_create_map(Arena *owner, Value *keys, Value *values);
 Value *value_create_absent(Arena *owner);
 // With `borrow`, the value may use the tensor's own data.
 Value *value_from_onnx(Arena *owner, const OnnxTensor *tensor, bool borrow);
@@ -68,6 +70,9 @@ static inline bool value_is_unshared(const Value *value) {
 }
 
 static inline Memory value_memory(const Value *value) { return (Memory){value->data, 0}; }
+static inline bool value_has_items(const Value *value) {
+  return value->kind == TERCEL_SEQUENCE || value->kind == TERCEL_MAP;
+}
 static inline Value **value_items(const Value *sequence) { return sequence->data; }
 static inline const Bytes *value_strings(const Value *value) { return value->data; }
 void value_set_item(Value *sequence, int64_t index, Value *item); // fails unless it is a tensor of the right type

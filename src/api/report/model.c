@@ -34,7 +34,8 @@ static void write_ports(Json *json, const char *key, const OnnxModel *model, Por
     const OnnxType *type = &port->declared;
     json_open(json, NULL, '{');
     json_string(json, "name", port->name);
-    json_string(json, "kind", type->is_sequence ? "sequence" : "tensor");
+    json_string(json, "kind", onnx_kind_name(type));
+    if (type->key) json_string(json, "key_type", dtype_name(type->key));
     json_boolean(json, "optional", type->is_optional);
     report_tensor_type(json, type);
     int producer = model->values.items[port->value].producer;

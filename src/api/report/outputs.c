@@ -29,7 +29,7 @@ static void add_input(ShapeProbe *probe, const Port *port) {
   const OnnxType *type = &port->required;
   if (type->rank < 0 || !type->element) fail(ERROR_MODEL, "an input has no type or no shape");
   LiveValue *live = probe->live[port->value] = NEW(probe->arena, LiveValue, 1);
-  *live = (LiveValue){.is_tensor = !type->is_sequence, .type = type->element, .rank = type->rank};
+  *live = (LiveValue){.is_tensor = !type->is_sequence && !type->key, .type = type->element, .rank = type->rank};
   for (int axis = 0; axis < type->rank; axis++) {
     live->sizes[axis] = type->sizes[axis] < 0 ? probe->open_size : type->sizes[axis];
     live->symbols[axis] = port->symbols[axis];

@@ -22,6 +22,11 @@ const OnnxType *read_type(Reader *reader, Bytes message) {
   if (type->is_optional) message = element_type(reader, message, TYPE_OPTIONAL);
   type->is_sequence = proto_has(message, TYPE_SEQUENCE);
   if (type->is_sequence) message = element_type(reader, message, TYPE_SEQUENCE);
+  if (proto_has(message, TYPE_MAP)) {
+    Bytes map = proto_message(reader->scratch, message, TYPE_MAP);
+    type->key = proto_integer(map, MAP_KEY_TYPE, DT_NONE) == DT_STRING ? DT_STRING : DT_I64;
+    message = proto_message(reader->scratch, map, MAP_VALUE_TYPE);
+  }
   Bytes tensor = proto_message(reader->scratch, message, proto_has(message, TYPE_SPARSE) ? TYPE_SPARSE : TYPE_TENSOR);
   int64_t element = proto_integer(tensor, TYPE_ELEMENT, DT_NONE);
   type->element = element > DT_NONE && element < DT_COUNT ? (DType)element : DT_NONE;

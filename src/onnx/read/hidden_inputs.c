@@ -1,4 +1,4 @@
-// Gives some nodes a last input that the file does not have, and adds the node that makes it.
+// Adds nodes that the file does not have: those that make a last input for some nodes, and those that finish an output.
 #include <string.h>
 
 #include "onnx/lower/operators.h"
@@ -56,7 +56,31 @@ static void add_draw(Reader *reader, NameScope *scope, OnnxNode *node) {
   append_input(reader, node, *scope->graph->draw);
 }
 
+// The node's output `index` passes through a host step that takes only this attribute of it, if any.
+static void add_finisher(Reader *reader, NameScope *scope, OnnxNode *node, int index, const char *op,
+                         const OnnxAttribute *attribute) {
+  if (index >= node->output_count || node->outputs[index] < 0) return;
+  int *outputs = arena_copy(reader->arena, node->outputs, (size_t)node->output_count * sizeof *outputs);
+  outputs[index] = new_value(reader, scope, arena_printf(reader->arena, "%s/%s", node->name, op));
+  OnnxNode finisher = {.name = node->name,
+                       .op = op,
+                       .domain = INTERNAL_DOMAIN,
+                       .attributes = attribute,
+                       .attribute_count = attribute != NULL};
+  add_unary_node(reader, scope, finisher, outputs[index], node->outputs[index]);
+  node->outputs = outputs;
+}
+
+// Classifiers run on the device, which has no strings, and no iteration for an SVM's probabilities.
+static void finish_classifier(Reader *reader, NameScope *scope, OnnxNode *node) {
+  if (strcmp(node->domain, ML_DOMAIN) != 0 || !strstr(node->op, "Classifier") || !operator_find(node)) return;
+  const OnnxAttribute *labels = onnx_attribute(node, "classlabels_strings"), *slopes = onnx_attribute(node, "prob_a");
+  if (labels && labels->count) add_finisher(reader, scope, node, 0, "ClassLabel", labels);
+  if (slopes && slopes->count) add_finisher(reader, scope, node, 1, "CoupleProbabilities", NULL);
+}
+
 void add_hidden_inputs(Reader *reader, NameScope *scope, OnnxNode *node) {
   add_count(reader, scope, node);
+  finish_classifier(reader, scope, node);
   if (operator_is_random(node) || may_drop_at_random(reader, node)) add_draw(reader, scope, node);
 }

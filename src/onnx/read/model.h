@@ -30,11 +30,16 @@ typedef struct OnnxTensor {
 // What the file declares. Binding for graph inputs; a hint elsewhere.
 typedef struct OnnxType {
   bool is_sequence, is_optional;
-  DType element;                 // DT_NONE if not declared
-  int rank;                      // -1 if not declared
-  int64_t sizes[MAX_RANK];       // -1 where symbolic
+  DType key;               // of a map, or of the maps in a sequence, whose values the rest describes; otherwise DT_NONE
+  DType element;           // DT_NONE if not declared
+  int rank;                // -1 if not declared
+  int64_t sizes[MAX_RANK]; // -1 where symbolic
   const char *symbols[MAX_RANK]; // NULL where unnamed
 } OnnxType;
+
+static inline const char *onnx_kind_name(const OnnxType *type) {
+  return type->is_sequence ? "sequence" : type->key ? "map" : "tensor";
+}
 
 // Values are numbered across the whole model, so a subgraph names an outer value by the same number.
 typedef struct OnnxValue {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 static const HostOperator *const FAMILIES[] = {control_steps,   sequence_steps, string_steps, text_steps,
-                                               selection_steps, stand_in_steps, draw_steps};
+                                               selection_steps, stand_in_steps, draw_steps,   classical_steps};
 
 static const HostOperator *find_step(const OnnxNode *node) {
   for (int i = 0; i < COUNT_OF(FAMILIES); i++)
@@ -55,6 +55,8 @@ Value *host_sequence(const HostCall *call, int index) {
   Value *value = host_input(call, index);
   HOST_REQUIRE(value->kind == TERCEL_SEQUENCE, "input %d must be a sequence, but is %s", index,
                value_text(value).chars);
+  if (value->count && value_items(value)[0]->kind == TERCEL_MAP)
+    fail(ERROR_UNSUPPORTED, "input %d is a sequence of maps", index);
   return value;
 }
 

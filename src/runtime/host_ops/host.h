@@ -23,7 +23,7 @@ typedef struct HostOperator {
 
 // Each list ends with a cleared row.
 extern const HostOperator control_steps[], sequence_steps[], string_steps[], text_steps[], selection_steps[],
-    stand_in_steps[], draw_steps[];
+    stand_in_steps[], draw_steps[], classical_steps[];
 
 void host_step_run(Context *context, const OnnxNode *node, const OnnxGraph *alone);
 void host_run_user_operator(HostCall *host, const UserOperator *user);

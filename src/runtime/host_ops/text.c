@@ -1,9 +1,10 @@
-// Operators that look words up: StringNormalizer, TfIdfVectorizer and LabelEncoder.
+// Operators that look words up: StringNormalizer and TfIdfVectorizer.
 #include <math.h>
 #include <string.h>
 
 #include "runtime/host_ops/host.h"
 #include "runtime/host_ops/letter_case.h"
+#include "runtime/host_ops/lookup.h"
 
 static void run_normalizer(HostCall *call) {
   enum { KEEP_CASE, LOWER_CASE, UPPER_CASE };
@@ -34,32 +35,6 @@ static void run_normalizer(HostCall *call) {
   type.sizes[type.rank - 1] = MAX(kept.count, 1);
   Value *result = host_result(call, 0, type, 1U << (type.rank - 1));
   for (int i = 0; i < kept.count; i++) value_set_string(result, i, kept.items[i]);
-}
-
-// Equal elements give equal bytes, whatever their width. `room` holds those of a number.
-static Bytes element_key(const Value *tensor, int64_t index, Scalar *room) {
-  DType type = tensor->type.element;
-  if (type == DT_STRING) return value_strings(tensor)[index];
-  *room = scalar_load(type, tensor->data, index);
-  if (dtype_is_float(type)) room->real = isnan(room->real) ? NAN : room->real + 0.0; // also joins the two zeros
-  return (Bytes){(const uint8_t *)room, sizeof *room};
-}
-
-static void check_comparable(const Value *input, const Value *keys) {
-  DType given = input->type.element, wanted = keys->type.element;
-  bool is_number = dtype_is_signed(given) || dtype_is_float(given);
-  HOST_REQUIRE((given == wanted && (is_number || given == DT_STRING)) ||
-                   (dtype_is_signed(given) && dtype_is_signed(wanted)),
-               "cannot look %s up among %s", dtype_name(given), dtype_name(wanted));
-}
-
-// The first of the attributes that the node has, or NULL.
-static const Value *any_attribute(const HostCall *call, const char *prefix, const char *const *suffixes) {
-  for (; *suffixes; suffixes++) {
-    const OnnxAttribute *attribute = host_attribute(call, arena_printf(call->scratch, "%s_%s", prefix, *suffixes));
-    if (attribute && attribute->count) return host_attribute_value(call, attribute);
-  }
-  return NULL;
 }
 
 // A node of the tree of n-grams.
@@ -143,46 +118,8 @@ static void run_vectorizer(HostCall *call) {
   }
 }
 
-static const Value *default_label(const HostCall *call, DType type) {
-  const char *kind = type == DT_STRING ? "string" : dtype_is_float(type) ? "float" : "int64";
-  const Value *given = any_attribute(call, "default", (const char *const[]){"tensor", kind, NULL});
-  if (given) {
-    HOST_REQUIRE(given->type.element == type && given->count == 1, "the default must be one %s", dtype_name(type));
-    return given;
-  }
-  Value *label = tensor_zeros(call->scratch, (TensorType){.element = type});
-  if (type == DT_STRING)
-    value_set_string(label, 0, (Bytes){(const uint8_t *)"_Unused", strlen("_Unused")});
-  else
-    scalar_store(type, label->data, 0, dtype_is_float(type) ? (Scalar){.real = -0.0} : (Scalar){.integer = -1});
-  return label;
-}
-
-static void run_label_encoder(HostCall *call) {
-  static const char *const KINDS[] = {"tensor", "int64s", "floats", "strings", NULL};
-  const Value *input = host_tensor(call, 0);
-  const Value *keys = any_attribute(call, "keys", KINDS), *labels = any_attribute(call, "values", KINDS);
-  HOST_REQUIRE(keys && labels && keys->count == labels->count, "there must be keys, and as many values");
-  check_comparable(input, keys);
-  check_comparable(labels, labels);
-  const Value *fallback = default_label(call, labels->type.element);
-  Table positions = {0};
-  Scalar room;
-  for (int64_t i = 0; i < keys->count; i++) {
-    Bytes key = element_key(keys, i, &room);
-    table_put(call->scratch, &positions, key.data, key.size, arena_copy(call->scratch, &i, sizeof i));
-  }
-  Value *result = host_result(call, 0, with_element(input->type, labels->type.element), 0);
-  for (int64_t i = 0; i < input->count; i++) {
-    Bytes key = element_key(input, i, &room);
-    const int64_t *position = table_get(&positions, key.data, key.size);
-    value_copy_elements(result, i, position ? labels : fallback, position ? *position : 0, 1);
-  }
-}
-
 const HostOperator text_steps[] = {
     {"StringNormalizer", "", run_normalizer},
     {"TfIdfVectorizer", "", run_vectorizer},
-    {"LabelEncoder", "ai.onnx.ml", run_label_encoder},
     {0},
 };
