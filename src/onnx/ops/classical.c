@@ -156,6 +156,10 @@ const Operator classical_operators[] = {
     {"FeatureVectorizer", ML_DOMAIN, 1, 1, lower_feature_vectorizer, 0, "X* -> Y : inputdimensions"},
     {"Imputer", ML_DOMAIN, 1, 1, lower_imputer, 0,
      "X -> Y : ~imputed_value_floats ~imputed_value_int64s ~replaced_value_float ~replaced_value_int64"},
+    {"LabelEncoder", ML_DOMAIN, 1, 1, NULL, 0, "X -> Y : classes_strings ~default_int64 ~default_string"},
+    {"LabelEncoder", ML_DOMAIN, 2, 4, NULL, 0,
+     "X -> Y : ~default_float ~default_int64 ~default_string default_tensor keys_floats keys_int64s "
+     "keys_strings keys_tensor values_floats values_int64s values_strings values_tensor"},
     {"LinearClassifier", ML_DOMAIN, 1, 1, lower_linear_classifier, 0,
      "X -> Y Z : classlabels_ints classlabels_strings coefficients intercepts ~multi_class " POST},
     {"LinearRegressor", ML_DOMAIN, 1, 1, lower_linear_regressor, 0, "X -> Y : coefficients intercepts targets " POST},

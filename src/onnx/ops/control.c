@@ -30,9 +30,6 @@ const Operator control_operators[] = {
     {"Draw", INTERNAL_DOMAIN, 1, 1, NULL, 0, "-> draw"},
     {"Dropout", "", 1, 22, lower_dropout, 0, "data ~ratio training_mode -> output mask : ~is_test ~ratio@..11 ~seed"},
     {"If", "", 1, 25, lower_if, 0, "cond -> outputs* : ~else_branch ~then_branch"},
-    {"LabelEncoder", ML_DOMAIN, 2, 4, NULL, 0,
-     "X -> Y : ~default_float ~default_int64 ~default_string default_tensor keys_floats keys_int64s "
-     "keys_strings keys_tensor values_floats values_int64s values_strings values_tensor"},
     {"NonMaxSuppression", "", 10, 11, NULL, 0,
      "boxes scores max_output_boxes_per_class iou_threshold score_threshold -> selected_indices : "
      "center_point_box"},

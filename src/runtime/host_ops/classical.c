@@ -8,10 +8,10 @@
 static const char *const KINDS[] = {"tensor", "int64s", "floats", "strings", NULL};
 static const char *const STRINGS[] = {"strings", NULL}, *const INTEGERS[] = {"int64s", NULL};
 
-static const Value *default_label(const HostCall *call, DType type) {
+static const Value *default_label(const HostCall *call, DType type, bool takes_tensor) {
   const char *kind = type == DT_STRING ? "string" : dtype_is_float(type) ? "float" : "int64";
-  const char *const suffixes[] = {"tensor", kind, NULL};
-  const Value *given = any_attribute(call, "default", suffixes + !strcmp(call->node->op, "CategoryMapper"));
+  const Value *given = takes_tensor ? any_attribute(call, "default", (const char *const[]){"tensor", NULL}) : NULL;
+  if (!given) given = any_attribute(call, "default", (const char *const[]){kind, NULL});
   if (given) {
     HOST_REQUIRE(given->type.element == type && given->count == 1, "the default must be one %s", dtype_name(type));
     return given;
@@ -24,11 +24,11 @@ static const Value *default_label(const HostCall *call, DType type) {
   return label;
 }
 
-static void translate(HostCall *call, const Value *keys, const Value *labels) {
+static void translate(HostCall *call, const Value *keys, const Value *labels, bool takes_tensor) {
   const Value *input = host_tensor(call, 0);
   HOST_REQUIRE(keys && labels && keys->count == labels->count, "there must be keys, and as many values");
   check_comparable(labels, labels);
-  const Value *fallback = default_label(call, labels->type.element);
+  const Value *fallback = default_label(call, labels->type.element, takes_tensor);
   const int64_t *found = look_up(call->scratch, input, keys);
   Value *result = host_result(call, 0, with_element(input->type, labels->type.element), 0);
   for (int64_t i = 0; i < input->count; i++)
@@ -38,12 +38,12 @@ static void translate(HostCall *call, const Value *keys, const Value *labels) {
 // The input's type says which way to go.
 static void translate_either_way(HostCall *call, const Value *strings, const Value *integers) {
   bool has_strings = host_tensor(call, 0)->type.element == DT_STRING;
-  translate(call, has_strings ? strings : integers, has_strings ? integers : strings);
+  translate(call, has_strings ? strings : integers, has_strings ? integers : strings, false);
 }
 
 static void run_label_encoder(HostCall *call) {
   if (call->node->opset > 1) {
-    translate(call, any_attribute(call, "keys", KINDS), any_attribute(call, "values", KINDS));
+    translate(call, any_attribute(call, "keys", KINDS), any_attribute(call, "values", KINDS), true);
     return;
   }
   const Value *classes = any_attribute(call, "classes", STRINGS);
