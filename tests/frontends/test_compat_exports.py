@@ -16,10 +16,10 @@ SIGNAL = X[:, 0] * X[:, 1] + X[:, 2] + 0.3 * random.standard_normal(len(X))
 TARGETS = {"two": (SIGNAL > 0).astype(int), "three": np.digitize(SIGNAL, [-0.7, 0.7]), "real": SIGNAL}
 TARGETS["words"] = np.array(["low", "middle", "high"])[TARGETS["three"]]
 CLASSIFIERS = """linear_model.LogisticRegression linear_model.RidgeClassifier tree.DecisionTreeClassifier
-ensemble.RandomForestClassifier ensemble.GradientBoostingClassifier svm.SVC svm.LinearSVC naive_bayes.GaussianNB
+ensemble.RandomForestClassifier ensemble.GradientBoostingClassifier svm.SVC svm.NuSVC naive_bayes.GaussianNB
 neighbors.KNeighborsClassifier neural_network.MLPClassifier ensemble.AdaBoostClassifier"""
 OTHERS = """linear_model.Ridge ensemble.ExtraTreesRegressor ensemble.GradientBoostingRegressor svm.SVR svm.OneClassSVM
-cluster.KMeans decomposition.PCA preprocessing.KBinsDiscretizer preprocessing.PolynomialFeatures"""
+cluster.KMeans decomposition.PCA svm.LinearSVR preprocessing.PolynomialFeatures"""
 ESTIMATORS = [
     *((f"sklearn.{name}", target) for name in CLASSIFIERS.split() for target in ("two", "words")),
     *((f"sklearn.{name}", "real") for name in OTHERS.split()),

@@ -33,7 +33,19 @@ void lower_linear_classifier(Op *op) {
       has_one_score ? two_class_scores(transform, scores, transform == POST_NONE) : post_transform(transform, scores));
 }
 
-// The kernel function of each row and each support vector: [rows, vectors]. NULL if there are none, as in liblinear.
+// Files list the support vectors class by class, so a float32 sum over them would grow large before it cancels, and
+// lose digits. Taking rows from each eighth of the list in turn keeps the partial sums small.
+static Node *interleaved_rows(Node *matrix) {
+  enum { PARTS = 8 };
+  int64_t count = node_dim(matrix, 0).constant, *order = NEW(matrix->graph->arena, int64_t, count),
+          run = ceil_div(count, PARTS), at = 0;
+  for (int64_t first = 0; first < run; first++)
+    for (int64_t row = first; row < count; row += run) order[at++] = row;
+  return take(matrix, 0, g_constant_copy(matrix->graph, DT_I64, SHAPE(dim_const(count)), order));
+}
+
+// The kernel function of each row and each support vector: [rows, vectors], interleaved. NULL if there are none, as in
+// liblinear.
 static Node *kernel_values(Op *op, int64_t vector_count) {
   enum { LINEAR, POLY, RBF, SIGMOID };
   int kernel = attr_choice(op, "kernel_type");
@@ -41,7 +53,8 @@ static Node *kernel_values(Op *op, int64_t vector_count) {
   REQUIRE(!given.count || given.count == 3, "attribute 'kernel_params' must hold gamma, coef0 and the degree");
   double gamma = given.count ? given.at[0] : 0, offset = given.count ? given.at[1] : 0;
   if (!attr_floats(op, "support_vectors").count && !vector_count) return NULL;
-  Node *x = feature_rows(op, DT_F32), *vectors = attribute_matrix(op, "support_vectors", vector_count, x);
+  Node *x = feature_rows(op, DT_F32),
+       *vectors = interleaved_rows(attribute_matrix(op, "support_vectors", vector_count, x));
   if (kernel == RBF) {
     // Expanding the square would make a GEMM, but would cancel for rows near a vector, which matter most.
     Node *difference = g_sub(insert_axis(x, 1), vectors);
@@ -56,9 +69,11 @@ static Node *kernel_values(Op *op, int64_t vector_count) {
 
 void lower_svm_regressor(Op *op) {
   Node *kernels = kernel_values(op, attr_int(op, "n_supports", 0));
-  Node *scores = kernels ? g_add(g_matmul(kernels, swap_last_axes(attribute_matrix(op, "coefficients", 1, kernels))),
-                                 attr_vector(op, "rho", 0))
-                         : linear_scores(op, 1, "rho");
+  Node *scores =
+      kernels
+          ? g_add(g_matmul(kernels, interleaved_rows(swap_last_axes(attribute_matrix(op, "coefficients", 1, kernels)))),
+                  attr_vector(op, "rho", 0))
+          : linear_scores(op, 1, "rho");
   if (attr_int(op, "one_class", 0))
     scores =
         g_select(g_binary(MAP_LT, number_like(scores, 0), scores), number_like(scores, 1), number_like(scores, -1));
@@ -86,8 +101,8 @@ static Node *vote_by_pairs(Op *op, Node *kernels, Ints per_class, int64_t vector
       gains[pair * classes + j] = -1;
     }
   }
-  Node *scores = g_matmul(
-      kernels, constant_of_reals(op->graph, DT_F32, SHAPE(dim_const(vector_count), dim_const(pairs)), weights));
+  Node *scores = g_matmul(kernels, interleaved_rows(constant_of_reals(
+                                       op->graph, DT_F32, SHAPE(dim_const(vector_count), dim_const(pairs)), weights)));
   scores = g_add(scores, attr_vector(op, "rho", 0));
   // A class's wins less its losses rank the classes as its votes do.
   Node *outcomes =

@@ -90,6 +90,7 @@ const HostOperator stand_in_steps[] = {
     {"Equal", "", measure},
     {"Shape", "", measure},
     {"Size", "", measure},
+    {"ArrayFeatureExtractor", ML_DOMAIN, move},
     {"Compress", "", move},
     {"Concat", "", move},
     {"DepthToSpace", "", move},
