@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from tercel.compat import OVERRIDES
 from tests.support.harness import ROOT
 
 FOLDERS = ["bench", "cli", "cmake", "docs", "examples", "include", "ort", "python", "src", "tests", "tools", "util"]
@@ -74,4 +75,5 @@ def test_the_table_of_environment_variables_is_complete():
     sources = [ROOT / path[1:] for path in tree() if path.endswith((".c", ".h", ".py"))]
     reading = re.compile(r'(?:os_environment|getenv|environ\.get)\("(TERCEL_\w+)"')
     read = {name for source in sources for name in reading.findall(source.read_text())}
+    read |= set(OVERRIDES.values())
     assert read == set(re.findall(r"^\| `(TERCEL_\w+)`", (ROOT / "docs/environment.md").read_text(), re.MULTILINE))
