@@ -56,6 +56,13 @@ static Node *kv_heads(Node *x, int64_t group) {
   return g_slice(x, 1, dim_const(0), dim_div(node_dim(x, 1), dim_const(group)), group);
 }
 
+static Node *repeat_heads(Node *x, int64_t group) {
+  Shape shape = x->shape, at = graph_axes(x->graph, 4);
+  shape.dims[1] = dim_times(shape.dims[1], group);
+  at.dims[1] = dim_div(at.dims[1], dim_const(group));
+  return g_view(x, shape, at);
+}
+
 // How many heads to pack. Many queries fill their tiles anyway.
 static int64_t packing_factor(const AttentionForm *form) {
   Dim queries = query_count(form);
@@ -117,11 +124,21 @@ static bool fma_attention_fills_gpu(const Target *target, const AttentionForm *f
   return dim_hint(key_count(form)) <= FEW_KEYS || heads * ceil_div(queries, SMALLEST_TILE) >= target->sm_count;
 }
 
+// Heads above MAX_HEAD_DIM work out their scores twice. On mma.sync that pays only where the scores would be huge.
+static int max_head_dim(const AttentionForm *form, const Target *target, Precision precision, DType operand) {
+  enum { HUGE_SCORES = 1 << 28 };
+  double scores =
+      (double)dim_hint(shape_product(&input(form, ATTENTION_INPUT_Q)->shape, 0, 3)) * (double)dim_hint(key_count(form));
+  bool fits = !target->is_portable && dtype_is_half(operand) && target->group_shared_bytes >= WIDE_HEAD_SHARED_BYTES;
+  if (fits && (target_has_tma_wgmma(target) || scores >= HUGE_SCORES)) return MAX_WIDE_HEAD_DIM;
+  return attention_max_head_dim(target, precision, operand);
+}
+
 static bool is_fused(const AttentionForm *form, const Target *target, Precision precision, DType operand) {
   bool has_limits = input(form, ATTENTION_INPUT_KEY_START) || input(form, ATTENTION_INPUT_KEY_END);
   if (target->is_cpu) return !has_limits || dim_decide_le(key_count(form), dim_const(MAX_CPU_KEYS));
   for (int i = ATTENTION_INPUT_K; i <= ATTENTION_INPUT_V; i++)
-    if (dim_hint(node_dim(input(form, i), 3)) > attention_max_head_dim(target, precision, operand)) return false;
+    if (dim_hint(node_dim(input(form, i), 3)) > max_head_dim(form, target, precision, operand)) return false;
   // Decomposed attention would work on the whole capacity of a KV cache.
   return has_limits || !attention_uses_fma(target, precision, operand) || fma_attention_fills_gpu(target, form);
 }
@@ -183,11 +200,8 @@ static void split_operands(AttentionForm *form, int parts) {
   for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V; i++) {
     Node *x = input(form, i);
     int64_t group = i == ATTENTION_INPUT_Q ? 1 : shared;
-    Node *split = split_into_parts(pad_head(kv_heads(x, group), i == ATTENTION_INPUT_V ? 8 : HEAD_DIM_MULTIPLE), parts);
-    Shape shape = split->shape, at = graph_axes(x->graph, 4);
-    shape.dims[1] = node_dim(x, 1);
-    at.dims[1] = dim_div(at.dims[1], dim_const(group));
-    form->inputs.at[i] = g_view(split, shape, at);
+    Node *padded = pad_head(kv_heads(x, group), i == ATTENTION_INPUT_V ? 8 : HEAD_DIM_MULTIPLE);
+    form->inputs.at[i] = repeat_heads(split_into_parts(padded, parts), group);
   }
 }
 
@@ -200,6 +214,18 @@ static bool bias_ranges_pay(const AttentionForm *form) {
   unsigned varying = node_varying_axes(bias);
   return varying & 1U << 3 && !(varying & 1U << 1) && dim_hint(key_count(form)) > FEW_KEYS &&
          dim_decide_le(key_count(form), dim_const(MAX_CPU_KEYS));
+}
+
+// The registers hold MAX_HEAD_DIM columns of O, so each half of a wider V becomes a head of its own.
+static Node *attend_in_two_slices(AttentionForm form) {
+  Node *v = pad_head(input(&form, ATTENTION_INPUT_V), 2 * HEAD_DIM_MULTIPLE);
+  Dim batch = node_dim(v, 0), heads = node_dim(v, 1), two = dim_const(2), half = dim_div(node_dim(v, 3), two);
+  for (int i = 0; i < ATTENTION_INPUTS; i++)
+    if (input(&form, i)) form.inputs.at[i] = repeat_heads(input(&form, i), 2);
+  Node *slices = g_move_axis(g_reshape(v, SHAPE(batch, heads, node_dim(v, 2), two, half)), 3, 2);
+  form.inputs.at[ATTENTION_INPUT_V] = g_reshape(slices, SHAPE(batch, dim_times(heads, 2), node_dim(v, 2), half));
+  Node *y = g_reshape(g_attention_of(form.inputs, form.rule), SHAPE(batch, heads, two, query_count(&form), half));
+  return g_reshape(g_move_axis(y, 2, 3), SHAPE(batch, heads, query_count(&form), node_dim(v, 3)));
 }
 
 Node *legalize_attention(Node *node, const Target *target, Precision precision) {
@@ -219,6 +245,8 @@ Node *legalize_attention(Node *node, const Target *target, Precision precision) 
   if (parts) split_operands(&form, parts);
   for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V && !target->is_cpu && !parts; i++)
     form.inputs.at[i] = pad_head(input(&form, i), attention_stored_head_multiple(target, precision, operand));
-  Node *y = g_slice(g_attention_of(form.inputs, form.rule), 3, dim_const(0), node_dim(node, 3), 1);
+  bool is_wide = !target->is_cpu && dim_hint(node_dim(node, 3)) > MAX_HEAD_DIM;
+  Node *y = g_slice(is_wide ? attend_in_two_slices(form) : g_attention_of(form.inputs, form.rule), 3, dim_const(0),
+                    node_dim(node, 3), 1);
   return g_cast(unpack_heads(y, group, &node->shape), node->type);
 }

@@ -7,8 +7,10 @@
 #include "target/target.h"
 
 enum {
-  HEAD_DIM_MULTIPLE = 16,   // the K of one MMA; heads are padded to it with zeros
-  MAX_HEAD_DIM = 256,       // mma.sync, wgmma and the cooperative matrices of subgroups
+  HEAD_DIM_MULTIPLE = 16,  // the K of one MMA; heads are padded to it with zeros
+  MAX_HEAD_DIM = 256,      // mma.sync, wgmma and the cooperative matrices of subgroups
+  MAX_WIDE_HEAD_DIM = 512, // of halves on mma.sync and wgmma, which take V in two slices
+  WIDE_HEAD_SHARED_BYTES = 96 * 1024,
   MAX_HEAD_DIM_SPLIT = 128, // wgmma on the bfloat16 parts of float32
   MAX_HEAD_DIM_COOPMAT_NV2 = 128,
   MAX_HEAD_DIM_FMA = 128,

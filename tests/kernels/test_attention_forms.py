@@ -23,8 +23,13 @@ SETTINGS = [
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("attention")
-    for kind, cases in (("forms", attention_cases.cases()), ("float32", attention_cases.float32_cases())):
-        for name, case in cases.items():
+    groups = {
+        "forms": attention_cases.cases,
+        "wide": attention_cases.wide_cases,
+        "float32": attention_cases.float32_cases,
+    }
+    for kind, make in groups.items():
+        for name, case in make().items():
             case.write(root / kind / name)
     return root
 
@@ -45,6 +50,20 @@ def test_all_are_fused(root, precision):
     for folder in (root / "forms").iterdir():
         steps = [kernel["step"] for kernel in kernels(folder, "sm_90", precision)]
         assert "attention" in steps and "matmul" not in steps, folder.name
+
+
+@pytest.mark.parametrize("rank", [1, *map(slow, (2, 5))])
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+def test_other_tile_configurations(root, backend, rank):
+    flags = "--precision=fp16", f"--option=tile_rank={rank}", "--relative-l2=1e-3"
+    succeeded(on_backend(backend, "test", root / "forms", *flags))
+
+
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+def test_wide_heads(root, backend):
+    succeeded(on_backend(backend, "test", root / "wide", "--precision=fp16", "--relative-l2=1e-3"))
+    for folder in (root / "wide").iterdir():
+        assert "matmul" not in [kernel["step"] for kernel in kernels(folder, "sm_90", "fp16")]
 
 
 @pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])

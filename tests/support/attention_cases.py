@@ -171,6 +171,14 @@ def cases():
     }
 
 
+def wide_cases():
+    """Only half precision is fused."""
+    return {
+        "heads_of_512": operator(heads(1, 17, 260, 140, 512), is_causal=1),
+        "heads_of_328": capped(heads(2, 1, 20, 72, 328)),
+    }
+
+
 def float32_cases():
     """Full float32 inputs of any magnitude, and many keys, whose sums must not drift."""
 

@@ -5,7 +5,7 @@
 #include "rigs/graph_oracle.h"
 
 static const Target cpu = {.name = "cpu", .is_cpu = true, .weight_panel = 16};
-static const Target gpu = {.name = "sm_86", .mma_k = 16, .has_bf16 = true};
+static const Target gpu = {.name = "sm_86", .family = &FAMILY_AMPERE, .mma_k = 16, .has_bf16 = true};
 static const ConvWindow same_3x3 = {2, 1, {1, 1}, {1, 1}, {1, 1}};
 
 // Runs the passes on these outputs, which end with NULL, and checks that each keeps its values.
@@ -101,6 +101,8 @@ static void attention_finds_causal_masks(Arena *arena) {
   Node *rows = g_slice(constant_at(heads.graph, DT_BOOL, SIZES(6, 6), lower), 0, dim_const(1), dim_const(4), 1);
   Node *is_seen = g_slice(rows, 1, dim_const(0), dim_const(4), 1);
   COMPILE(cpu, attend(&heads, g_select(is_seen, heads.scores, number(&heads, -1e4))));
+  EXPECT(!the(heads.graph, PRIM_ATTENTION)->attention.causal); // a score could outweigh so mild a mask
+  COMPILE(cpu, attend(&heads, g_select(is_seen, heads.scores, number(&heads, -FLT_MAX))));
   EXPECT(dim_is(the(heads.graph, PRIM_ATTENTION)->attention.causal_offset, 1));
 }
 
@@ -289,6 +291,7 @@ static void matmuls_and_attention_are_legalised(Arena *arena) {
   Heads heads = make_heads(arena, true);
   COMPILE(gpu, attend(&heads, heads.scores));
   EXPECT(dim_is(node_dim(the(heads.graph, PRIM_ATTENTION), 3), 8));
+  // This target has no shared memory for the FMA kernel.
   compile_all(&gpu, PRECISION_FP32, (Node *[]){attend(&heads, heads.scores), NULL});
   NodeList matmuls = find_all(heads.graph, PRIM_MATMUL);
   EXPECT(matmuls.count == 2);

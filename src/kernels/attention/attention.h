@@ -176,6 +176,10 @@ Val softmax_exp(const AttentionKernel *a, Val score, Val max);
 Val softmax_rescale(const AttentionKernel *a, Val old_max, Val max);
 // Combines `start` with the values, in 1 or 2 dependency chains. Two shorten the latency.
 Val softmax_reduce(KirBuilder *k, KirOp op, Val start, const Val *values, int count, int chains);
+// On tensor cores in half precision, the maximum is raised only when a score exceeds it by far, as in FlashAttention-4.
+// Most key blocks then need no rescaling. The second function returns what stands in for the new maximum.
+bool softmax_is_lazy(const AttentionKernel *a);
+Val softmax_lazy_max(const AttentionKernel *a, Val old_max, Val new_max);
 // One step of the online softmax, given the row's new maximum over all threads that hold it. Replaces the scores with
 // their probabilities, updates `stats`, and returns the factor by which the row's outputs must be rescaled.
 Val softmax_step(const AttentionKernel *a, RowStats *stats, Val new_max, Val *scores, int count, int chains);

@@ -22,9 +22,14 @@ typedef struct Exponent {
 // max * factor then scales all powers of a row alike, and cancels in the division.
 static bool uses_one_fma(const AttentionKernel *a) { return !a->gen->target->is_portable && attention_is_half(a); }
 
+// What turns a score into a power of two.
+static double log2_factor(const AttentionKernel *a) {
+  return attention_has_score_function(a) ? LOG2_E : a->desc->rule.scale * LOG2_E;
+}
+
 static Exponent exponent_for(const AttentionKernel *a, Val max) {
   KirBuilder *k = a->k;
-  double factor = attention_has_score_function(a) ? LOG2_E : a->desc->rule.scale * LOG2_E;
+  double factor = log2_factor(a);
   Exponent e = {k_select(k, k_binary(k, KIR_EQ, max, real(a, -INFINITY)), real(a, 0), max), real(a, factor)};
   if (!uses_one_fma(a)) return e;
   // Beyond 2^26 that error could overflow P. A power of two then serves as the factor, since its products are exact.
@@ -47,6 +52,18 @@ Val softmax_rescale(const AttentionKernel *a, Val old_max, Val max) {
   if (!uses_one_fma(a)) return softmax_exp(a, old_max, max);
   Exponent e = exponent_for(a, max);
   return k_unary(k, KIR_FAST_EXP2, k_sub(k, k_mul(k, old_max, e.factor), k_mul(k, e.max, e.factor)));
+}
+
+bool softmax_is_lazy(const AttentionKernel *a) {
+  return uses_one_fma(a) && dim_high(a->desc->keys) > 2 * (int64_t)a->block_n;
+}
+
+Val softmax_lazy_max(const AttentionKernel *a, Val old_max, Val new_max) {
+  enum { SLACK_BITS = 8 }; // by which P may exceed 1
+  KirBuilder *k = a->k;
+  if (!softmax_is_lazy(a)) return new_max;
+  Val is_near = k_binary(k, KIR_LE, k_sub(k, new_max, old_max), real(a, SLACK_BITS / log2_factor(a)));
+  return k_select(k, is_near, old_max, new_max);
 }
 
 Val softmax_reduce(KirBuilder *k, KirOp op, Val start, const Val *values, int count, int chains) {

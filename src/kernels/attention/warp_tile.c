@@ -129,7 +129,7 @@ void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales) {
     Val scores[MAX_SCORE_COLUMNS] = {0};
     for (int column = 0; column < columns; column++) scores[column] = k_get(k, warp_tile_s(tile, row, column));
     Val new_max = reduce_quad(k, KIR_MAX, softmax_reduce(k, KIR_MAX, stats.max, scores, columns, CHAINS));
-    rescales[row] = softmax_step(a, &stats, new_max, scores, columns, CHAINS);
+    rescales[row] = softmax_step(a, &stats, softmax_lazy_max(a, stats.max, new_max), scores, columns, CHAINS);
     k_set(k, tile->row_max + row, stats.max);
     for (int column = 0; column < columns; column++) k_set(k, warp_tile_s(tile, row, column), scores[column]);
     k_set(k, tile->row_sum + row, stats.sum);
@@ -138,12 +138,15 @@ void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales) {
 
 void warp_tile_rescale(const WarpTile *tile, const Val *rescales) {
   KirBuilder *k = tile->a->k;
+  Val least = softmax_reduce(k, KIR_MIN, rescales[0], rescales + 1, tile->rows - 1, 1);
+  if (softmax_is_lazy(tile->a)) k_if(k, k_binary(k, KIR_NE, least, k_real(k, KIR_F32, 1)));
   for (int row = 0; row < tile->rows; row++) {
     for (int column = 0; column < tile->a->value_dim / QUAD; column++) {
       Var output = warp_tile_o(tile, row, column);
       k_set(k, output, k_mul(k, k_get(k, output), rescales[row]));
     }
   }
+  if (softmax_is_lazy(tile->a)) k_end(k);
 }
 
 // The first of the two elements of P in that word of an A operand.

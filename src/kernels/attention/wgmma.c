@@ -14,9 +14,13 @@
 // Float32 comes as bfloat16 parts (AttentionRule.split_parts), and P is split likewise. Each product then takes a pass
 // for every pair of parts that matters: six for three parts. Tensor cores truncate their sums, so the small pairs go
 // first, and each block's P V is added to O outside them.
+#include <stdlib.h>
+
 #include "kernels/attention/warp_merge.h"
+#include "kernels/cost/choice.h"
 #include "kernels/primitives/mbarrier.h"
 #include "kernels/primitives/split_float.h"
+#include "target/attention_limits.h"
 
 // A panel is 128 bytes of a tile's rows, which are 64 halves: one TMA box, with the 128-byte swizzle.
 enum { BOX_COLUMNS = 64, PANEL_ROW_BYTES = 128, PANEL_ALIGNMENT = 1024 };
@@ -458,31 +462,52 @@ static double estimate_time(const WgmmaAttention *w, int consumers, int kv_split
   return (double)waves * ((double)blocks * block + TILE + (kv_splits > 1 ? MERGE : 0));
 }
 
+typedef struct WgmmaCandidate {
+  int consumers, kv_splits;
+  double microseconds;
+} WgmmaCandidate;
+
+static const char *candidate_key(Arena *arena, const void *context, int rank) {
+  const WgmmaCandidate *candidate = (const WgmmaCandidate *)context + rank;
+  return arena_printf(arena, "wgmma w%d k%d", candidate->consumers, candidate->kv_splits);
+}
+
+static double candidate_cost(const void *context, int rank) {
+  return 1000 * ((const WgmmaCandidate *)context)[rank].microseconds;
+}
+
+// Where tiles see different numbers of keys, many waves even out, and splitting would not help.
+static int consumers_for_uneven_tiles(const AttentionKernel *a, int most) {
+  int64_t sms = a->gen->target->sm_count, queries = dim_hint(a->desc->queries);
+  if (queries <= WGMMA_M || attention_tile_count(a, WGMMA_M) <= sms) return 1;
+  bool is_plentiful = queries >= 1024 && attention_tile_count(a, 3 * WGMMA_M) >= 4 * sms;
+  return is_plentiful && !a->desc->rule.has_window && !a->desc->functions[ATTENTION_INPUT_BIAS] ? most : MIN(most, 2);
+}
+
 // Only narrow heads in half precision have the registers for a third warpgroup.
 static void choose_consumers_and_splits(WgmmaAttention *w, bool reads_bias) {
-  enum { MOST_SPLITS = 4, MOST_SPLIT_WAVES = 4 };
+  enum { MOST_CONSUMERS = 3, MOST_SPLITS = 4, MOST_SPLIT_WAVES = 4 };
   const AttentionKernel *a = &w->a;
-  const AttentionRule *rule = &a->desc->rule;
-  int64_t sms = a->gen->target->sm_count, queries = dim_hint(a->desc->queries);
-  int most = MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS && w->parts == 1 && !reads_bias ? 3 : 2;
-  w->kv_splits = 1;
-  w->consumers = queries <= WGMMA_M || attention_tile_count(a, WGMMA_M) <= sms ? 1 : 2;
-  if (attention_is_triangular(a) || rule->has_window || a->ends_blocks_at_end) {
-    bool is_plentiful = queries >= 1024 && attention_tile_count(a, 3 * WGMMA_M) >= 4 * sms;
-    if (is_plentiful && !rule->has_window && !a->desc->functions[ATTENTION_INPUT_BIAS]) w->consumers = most;
-    return;
-  }
-  double best = 0.97 * estimate_time(w, w->consumers, 1);
-  for (int splits = 1; splits <= MOST_SPLITS; splits++) {
-    for (int consumers = 1; consumers <= most; consumers++) {
+  int most = MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS && w->parts == 1 && !reads_bias ? MOST_CONSUMERS : 2;
+  if (a->head_dim > MAX_HEAD_DIM && w->bias.buffer) most = 1; // for shared memory
+  bool is_uneven = attention_is_triangular(a) || a->desc->rule.has_window || a->ends_blocks_at_end;
+  WgmmaCandidate *ranked = NEW(a->gen->arena, WgmmaCandidate, MOST_CONSUMERS * MOST_SPLITS);
+  int count = 0;
+  for (int consumers = 1; consumers <= most; consumers++) {
+    bool may_split = !is_uneven && attention_tile_count(a, consumers * WGMMA_M) <=
+                                       MOST_SPLIT_WAVES * (int64_t)a->gen->target->sm_count;
+    for (int splits = 1; splits <= (may_split ? MOST_SPLITS : 1); splits++) {
       double time = estimate_time(w, consumers, splits);
-      if (time >= best || (splits > 1 && attention_tile_count(a, consumers * WGMMA_M) > MOST_SPLIT_WAVES * sms))
-        continue;
-      best = 0.97 * time;
-      w->consumers = consumers;
-      w->kv_splits = splits;
+      if (is_uneven) time = estimate_time(w, 2, 1) * (1 + abs(consumers - consumers_for_uneven_tiles(a, most)) / 8.0);
+      int place = count++;
+      for (; place && ranked[place - 1].microseconds > time; place--) ranked[place] = ranked[place - 1];
+      ranked[place] = (WgmmaCandidate){consumers, splits, time};
     }
   }
+  const WgmmaCandidate *chosen =
+      ranked + choose_tile(a->gen, (TileRanking){count, ranked, candidate_key, candidate_cost});
+  w->consumers = chosen->consumers;
+  w->kv_splits = chosen->kv_splits;
 }
 
 static void choose_tiling(WgmmaAttention *w) {
