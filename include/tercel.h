@@ -360,7 +360,8 @@ TERCEL_API void tercel_context_set_progress(tercel_context *context, tercel_prog
 /* Compiles, allocates and records for the shapes in the option `shapes`, by running the model on zeros; other inputs
  * are read as bound. It writes no bound output, and ends the last run's outputs. `options` may be NULL. */
 TERCEL_API tercel_error *tercel_context_warm_up(tercel_context *context, const tercel_options *options);
-/* Ends the last run and its outputs, and frees the memory and recordings that only make later runs faster. */
+/* Ends the last run and its outputs, and frees the memory and recordings that only make later runs faster. The session
+ * also drops the compiled variants that it has not used lately. */
 TERCEL_API void tercel_context_trim(tercel_context *context);
 
 /* An output of the last run: the bound value, or else a value that the context owns until its next run. */

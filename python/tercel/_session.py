@@ -241,8 +241,10 @@ class InferenceSession:
         library.tercel_session_settle(self._handle)
 
     def trim(self) -> None:
-        """Frees the memory that `run` keeps from one call to the next."""
+        """Frees the memory that `run` keeps from one call to the next, and the variants that it has not used lately."""
+        context = self._take_context()
         self._idle.clear()
+        library.tercel_context_trim(context)
 
     def io_binding(self, **options: object) -> IOBinding:
         """Takes the options of a context, such as stream=torch.cuda.current_stream().cuda_stream."""

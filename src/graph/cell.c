@@ -16,12 +16,12 @@ static Node *gates_of(const Cell *cell, Node *x, int first, int count) {
 }
 
 static Node *step_gru(const Cell *cell, Node *input, Node *hidden) {
-  Node *product =
-      g_batched_matmul(hidden, gates_of(cell, cell->weights, 0, cell->resets_before_product ? GRU_CANDIDATE : 3));
+  bool resets_first = cell->kind == CELL_GRU_RESET_FIRST;
+  Node *product = g_batched_matmul(hidden, gates_of(cell, cell->weights, 0, resets_first ? GRU_CANDIDATE : 3));
   Node *gates[GRU_CANDIDATE], *recalled;
   for (int i = 0; i < GRU_CANDIDATE; i++)
     gates[i] = activate(cell, 0, g_add(gates_of(cell, product, i, 1), gates_of(cell, input, i, 1)));
-  if (cell->resets_before_product) {
+  if (resets_first) {
     recalled = g_batched_matmul(g_mul(gates[GRU_RESET], hidden), gates_of(cell, cell->weights, GRU_CANDIDATE, 1));
   } else {
     recalled = gates_of(cell, product, GRU_CANDIDATE, 1);
@@ -38,7 +38,7 @@ static Node *lstm_gate(const Cell *cell, Node *gates, int gate, Node *memory) {
 
 // Replaces the hidden state, and an LSTM's cell state, by those after one step.
 static void advance(const Cell *cell, Node *input, Node **state) {
-  if (cell->kind == CELL_GRU) {
+  if (cell->kind == CELL_GRU || cell->kind == CELL_GRU_RESET_FIRST) {
     state[0] = step_gru(cell, input, state[0]);
     return;
   }

@@ -14,12 +14,12 @@ enum {
   CELL_GATES,   // [T, B, D * G * H]: what the step's input and the biases add to the gates
   CELL_WEIGHTS, // [D, H, G * H]; the pass legalize_cells packs them for the target
   CELL_INITIAL, // [S, B, D, H]: the hidden state, and an LSTM's cell state
-  CELL_BIAS,    // of a GRU, [D, H]: added to the candidate's product before the reset gate applies; otherwise unused
+  CELL_BIAS, // of a CELL_GRU, [D, H]: added to the candidate's product before the reset gate applies; otherwise unused
   CELL_LENGTHS, // int32 [B], or left out: steps from there on keep the state and give zeros
   CELL_INPUTS,
 };
 
-static inline int cell_gate_count(CellKind kind) { return kind == CELL_LSTM ? 4 : kind == CELL_GRU ? 3 : 1; }
+static inline int cell_gate_count(CellKind kind) { return kind == CELL_LSTM ? 4 : kind >= CELL_GRU ? 3 : 1; }
 static inline int cell_state_count(CellKind kind) { return kind == CELL_LSTM ? 2 : 1; }
 static inline bool cell_is_reversed(CellRule rule, int direction) { return direction == 1 || rule.is_reversed; }
 
@@ -33,7 +33,7 @@ typedef struct Cell {
   Node *bias;       // [H], or NULL; as CELL_BIAS
   Node *lengths;    // [B], or NULL
   Node *peepholes;  // [3 * H], or NULL
-  bool couples_gates, resets_before_product;
+  bool couples_gates;
   // Applies activation 0, 1 or 2, which ONNX calls f, g and h. NULL gives the kind's usual ones.
   Node *(*activate)(const void *context, int which, Node *x);
   const void *context;

@@ -63,8 +63,8 @@ typedef struct SortRule {
   int run; // a power of two: each row consists of runs of this length that are sorted already
 } SortRule;
 
-// RNNs with either activation, a GRU that resets after its product, and an LSTM.
-typedef enum CellKind { CELL_TANH, CELL_RELU, CELL_GRU, CELL_LSTM } CellKind;
+// RNNs with either activation, GRUs that apply their reset gate after their product or first, and an LSTM.
+typedef enum CellKind { CELL_TANH, CELL_RELU, CELL_GRU, CELL_GRU_RESET_FIRST, CELL_LSTM } CellKind;
 
 typedef struct CellRule {
   CellKind kind;

@@ -18,6 +18,7 @@ void turn_outer_products_into_maps(Graph *graph);
 void merge_sibling_matmuls(Graph *graph, const Target *target);
 void index_gathered_weights(Graph *graph, const Target *target);
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize);
+void hoist_sliced_matmuls(Graph *graph);
 void legalize_cells(Graph *graph, const Target *target, bool optimize);
 void split_long_reductions(Graph *graph, Precision precision);
 void split_long_sorts(Graph *graph);

@@ -6,6 +6,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   if (target->lacks_float64) avoid_float64(graph);
   if (optimize) {
     recognize_attention(graph);
+    hoist_sliced_matmuls(graph);
     fold_conv_padding(graph);
   }
   use_integer_gemms(graph, target);

@@ -29,6 +29,16 @@ def test_loops_compile_once(model, feed):
     assert is_one_program(check_lengths(model, feed))
 
 
+def test_the_gemm_of_a_loops_inputs_is_hoisted():
+    model, feed = list(loop_cases.loop_models())[2]
+    session = open_model(model)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", feed(7)["x"])
+    session.run_with_iobinding(binding)
+    kernels = binding.report("profile")["segments"][0]["kernels"]
+    assert [kernel["calls"] for kernel in kernels if kernel["step"] == "matmul"] == [1, 7]
+
+
 @pytest.mark.parametrize("attributes", [{}, {"clip": 2.0}], ids=["fused", "loop"])
 @pytest.mark.parametrize("op", loop_cases.GATES)
 def test_layers_compile_once_and_have_no_longest_sequence(op, attributes):

@@ -104,9 +104,9 @@ def test_trim_drops_the_variants_not_used_lately():
     session = open_model(parse("g (float[n,m] x) => (float[] y) { y = Det(x) }"))
     for size in 2, 3, 4, 2, 3:
         session.run(None, {"x": normal(size, size)})
-    session.io_binding().trim()
+    session.trim()
     session.run(None, {"x": normal(3, 3)})
-    session.io_binding().trim()
+    session.trim()
     for size, expected in (3, 3), (2, 4), (4, 5):
         session.run(None, {"x": normal(size, size)})
         assert compilations(session) == expected

@@ -41,7 +41,7 @@ def cells():
         layer("GRU", 130, steps=3, **after),
         layer("RNN", 17, batch=2, direction="reverse"),
         layer("RNN", 150, batch=2, activations=["Relu", "Relu"], **both),
-        layer("GRU", 9, batch=3, lengths=[2, 4, 1], **both),
+        layer("GRU", 19, batch=15, lengths=[2, 4, 1] * 5, **both),
         layer("GRU", 6, activations=["HardSigmoid", "Softsign"], clip=0.8, **after),
         layer("LSTM", 7, batch=2, extra=[normal(2, 21)], input_forget=1, **both),
     ]:
@@ -80,8 +80,10 @@ WHILE = """g (float[T,1,4] x) => (int32 end, int32 same, float[1,4] y, float[T,1
   n = Shape<end=1>(x)  wide = Squeeze(n)  bound = Cast<to=6>(wide)  go = Less(zero, bound)  blank = Sub(x, x)
   end, same, y, all = Loop<body=b (int64 i, bool c, int32 t, int32 last, float[1,4] h, float[T,1,4] held)
       => (bool more, int32 later, int32 kept, float[1,4] next, float[T,1,4] filled) {
-    kept = Identity(last)  row = Gather(x, t)  m = MatMul(h, w)  s = Add(m, row)  next = Tanh(s)
-    later = Add(t, stride)  inside = Less(later, last)  early = Less(i, huge)  more = And(inside, early)
+    kept = Identity(last)  row = Gather(x, t)  m = MatMul(h, w)  p = MatMul(row, w)  s = Add(m, p)
+    next = Tanh(s)
+    later = Add(t, stride)  a = Cast<to=1>(later)  z = Cast<to=1>(last)  inside = Less(a, z)
+    early = Less(i, huge)  more = And(inside, early)
     place = Cast<to=7>(t)  at = Reshape(place, square)  slab = Unsqueeze(next, first)
     filled = ScatterND(held, at, slab)
   }>(endless, go, zero, bound, start, blank) }"""

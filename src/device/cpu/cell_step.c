@@ -41,13 +41,13 @@ static const LooseFloat *hidden_after(const CellJob *job, int64_t time, int64_t 
 }
 
 static void run_chain(void *context, int64_t task, int worker) {
-  (void)worker;
   const CellJob *job = context;
   const Simd *simd = job->run->simd;
   int64_t part = task % job->parts, chain = task / job->parts, direction = chain % job->directions;
   int64_t first_entry = chain / job->directions * CHAIN_ROWS, gates = cell_gate_count(job->rule.kind);
   int64_t first_group = job->groups * part / job->parts, end_group = job->groups * (part + 1) / job->parts;
   bool is_reversed = cell_is_reversed(job->rule, (int)direction);
+  int passes = job->rule.kind == CELL_GRU_RESET_FIRST ? 2 : 1;
   CellRow rows[CHAIN_ROWS];
   CellArgs args = {.kind = job->rule.kind,
                    .size = (ptrdiff_t)job->size,
@@ -59,17 +59,23 @@ static void run_chain(void *context, int64_t task, int worker) {
     args.row_count = 0;
     for (int64_t entry = first_entry; entry < MIN(first_entry + CHAIN_ROWS, job->batch); entry++) {
       int64_t offset = state_offset(job, time, entry, direction);
+      LooseFloat *memory = job->rule.kind == CELL_LSTM
+                               ? job->result + state_offset(job, job->steps + 1, entry, direction)
+                           : passes > 1 ? (LooseFloat *)run_scratch(job->run, worker) + args.row_count * job->size
+                                        : NULL;
       if (time < length_of(job, entry))
-        rows[args.row_count++] = (CellRow){
-            job->inputs[CELL_GATES] + offset * gates,
-            hidden_after(job, time + (is_reversed ? 1 : -1), entry, direction), job->result + offset,
-            job->rule.kind == CELL_LSTM ? job->result + state_offset(job, job->steps + 1, entry, direction) : NULL};
+        rows[args.row_count++] =
+            (CellRow){job->inputs[CELL_GATES] + offset * gates,
+                      hidden_after(job, time + (is_reversed ? 1 : -1), entry, direction), job->result + offset, memory};
       else if (!part)
         memset(job->result + offset, 0, (size_t)job->size * sizeof(float));
     }
     // Every other step walks the weights backwards, and so starts with those that the cache still holds.
-    for (int64_t i = first_group; i < end_group; i++)
-      simd->cell_step(&args, step % 2 ? end_group - 1 - (i - first_group) : i);
+    for (int pass = 0; pass < passes; pass++) {
+      args.is_second_pass = pass;
+      for (int64_t i = first_group; i < end_group; i++)
+        simd->cell_step(&args, step % 2 ? end_group - 1 - (i - first_group) : i);
+    }
   }
 }
 
@@ -92,6 +98,7 @@ static void run_cell(const CpuKernel *kernel, const CpuRun *run) {
     memcpy(job.result + (job.steps + 1) * plane, job.inputs[CELL_INITIAL] + plane, (size_t)plane * sizeof(float));
   int64_t fmas = MIN(job.batch, CHAIN_ROWS) * cell_gate_count(job.rule.kind) * job.size * job.size;
   job.parts = MAX(MIN(MIN(pool_thread_count(run->pool) / chains, fmas / TASK_FMAS), job.groups), 1);
+  if (job.rule.kind == CELL_GRU_RESET_FIRST) job.parts = 1;
   for (; job.first_step < job.steps; job.first_step = job.end) {
     job.end = job.parts > 1 ? job.first_step + 1 : job.steps;
     pool_run(run->pool, chains * job.parts, run_chain, &job);
@@ -105,4 +112,7 @@ static void run_cell(const CpuKernel *kernel, const CpuRun *run) {
   }
 }
 
-CpuKernel cpu_compile_cell(const Step *step) { return (CpuKernel){.step = step, .name = "recurrent", .run = run_cell}; }
+CpuKernel cpu_compile_cell(const Step *step) {
+  size_t scratch_bytes = (size_t)round_up(step->cell.size, 16) * CHAIN_ROWS * sizeof(float);
+  return (CpuKernel){.step = step, .name = "recurrent", .run = run_cell, .scratch_bytes = scratch_bytes};
+}

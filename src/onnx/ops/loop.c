@@ -1,5 +1,6 @@
 // Scan, and Loops whose trip count follows from sizes, as regions of the plan. A loop is left to a host step if its
 // body cannot join the segment whole, if a carried value changes its shape, or if its condition comes from data.
+#include <math.h>
 #include <string.h>
 
 #include "graph/loop.h"
@@ -155,7 +156,7 @@ static bool find_stride(Op *op, const LoopBuilder *loop, const Node *carried, in
   return dim_is_const(step);
 }
 
-enum { MAX_CONDITION_DEPTH = 6 };
+enum { MAX_CONDITION_DEPTH = 6, EXACT_IN_FLOAT32 = 1 << 24 };
 
 static bool find_induction(Op *op, const LoopBuilder *loop, Node *x, int depth, Induction *found) {
   x = without_conversions(x);
@@ -170,6 +171,26 @@ static bool find_induction(Op *op, const LoopBuilder *loop, Node *x, int depth, 
     return false;
   int sign = node_is_map(x, MAP_ADD) ? 1 : -1;
   *found = (Induction){dim_add(a.start, dim_times(b.start, sign)), a.stride + sign * b.stride};
+  return true;
+}
+
+// TensorFlow's exporter compares integers as float32, which is exact while they are small.
+static bool find_compared(Op *op, const LoopBuilder *loop, Node *x, int depth, Induction *found) {
+  x = without_conversions(x);
+  if (x->type != DT_F32) return find_induction(op, loop, x, depth, found);
+  *found = (Induction){0};
+  if (x->prim == PRIM_LITERAL && fabs(x->literal.real) <= EXACT_IN_FLOAT32 && x->literal.real == floor(x->literal.real))
+    found->start = dim_const((int64_t)x->literal.real);
+  else if (!node_is_map(x, MAP_CAST) || !find_induction(op, loop, x->inputs[0], depth, found))
+    return false;
+  return true;
+}
+
+static bool stays_exact(Induction x, Dim trips) {
+  Dim ends[] = {x.start, dim_add(x.start, dim_times(trips, x.stride))};
+  for (int i = 0; i < COUNT_OF(ends); i++)
+    if (!dim_decide_le(dim_const(-EXACT_IN_FLOAT32), ends[i]) || !dim_decide_le(ends[i], dim_const(EXACT_IN_FLOAT32)))
+      return false;
   return true;
 }
 
@@ -188,13 +209,13 @@ static bool limit_by_condition(Op *op, const LoopBuilder *loop, Node *condition,
            limit_by_condition(op, loop, condition->inputs[1], depth + 1, trips);
   Induction low, high;
   if ((!node_is_map(condition, MAP_LT) && !node_is_map(condition, MAP_LE)) ||
-      !find_induction(op, loop, condition->inputs[0], depth, &low) ||
-      !find_induction(op, loop, condition->inputs[1], depth, &high) || low.stride <= high.stride)
+      !find_compared(op, loop, condition->inputs[0], depth, &low) ||
+      !find_compared(op, loop, condition->inputs[1], depth, &high) || low.stride <= high.stride)
     return false;
   Dim gap = dim_plus(dim_sub(high.start, low.start), node_is_map(condition, MAP_LE));
   Dim last = dim_max(dim_ceil_div(gap, dim_const(low.stride - high.stride)), dim_const(0));
   if (dim_decide_lt(last, *trips)) *trips = dim_plus(last, 1);
-  return true;
+  return condition->inputs[0]->type != DT_F32 || (stays_exact(low, *trips) && stays_exact(high, *trips));
 }
 
 static void define_scalar(Op *op, int value, Node *scalar) {

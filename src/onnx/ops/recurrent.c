@@ -121,7 +121,7 @@ static Node *initial_state(const Layer *layer, int index, int direction, Dim siz
 // The biases join the GEMM of the inputs, but for the one that a GRU's reset gate scales.
 static Node *input_bias(Cell *cell, Node *biases) {
   Node *first = equal_part(biases, 0, 0, 2), *second = equal_part(biases, 0, 1, 2);
-  if (cell->kind == CELL_GRU && !cell->resets_before_product) {
+  if (cell->kind == CELL_GRU) {
     cell->bias = equal_part(second, 0, GRU_CANDIDATE, 3);
     Dim size = node_dim(cell->bias, 0);
     second = g_pad(with_length(second, 0, dim_times(size, GRU_CANDIDATE)), 0, dim_const(0), size, NULL);
@@ -133,12 +133,12 @@ static Cell prepare_cell(Layer *layer, int direction, bool is_reversed) {
   Op *op = layer->op;
   CellActivations activations = {&layer->activations[(ptrdiff_t)direction * layer->type->activation_count],
                                  layer->clip};
-  Cell cell = {.kind = layer->type->kind,
+  Cell cell = {.kind = op->variant == GRU && !attr_int(op, "linear_before_reset", 0) ? CELL_GRU_RESET_FIRST
+                                                                                     : layer->type->kind,
                .is_reversed = is_reversed,
                .weights = weights_of(layer, IN_R, direction),
                .peepholes = has_input(op, IN_PEEPHOLES) ? pick(in_ranked(op, IN_PEEPHOLES, 2), 0, direction) : NULL,
                .couples_gates = attr_int(op, "input_forget", 0),
-               .resets_before_product = op->variant == GRU && !attr_int(op, "linear_before_reset", 0),
                .activate = apply_activation,
                .context = arena_copy(op->arena, &activations, sizeof activations),
                .round_operand = op->variant == QUANTIZED_LSTM ? rounded_to_bytes : NULL};
@@ -168,11 +168,11 @@ static Cell prepare_cell(Layer *layer, int direction, bool is_reversed) {
 static bool can_fuse(const Layer *layer, const Cell *cell, CellKind *kind) {
   const CellType *type = layer->type;
   bool is_relu = type->kind == CELL_TANH && !strcmp(layer->activations[0].name, "Relu");
-  *kind = is_relu ? CELL_RELU : type->kind;
+  *kind = is_relu ? CELL_RELU : cell->kind;
   for (int i = 0; i < layer->direction_count * type->activation_count; i++)
     if (strcmp(layer->activations[i].name, is_relu ? "Relu" : type->activations[i % type->activation_count]) != 0)
       return false;
-  if (cell->peepholes || cell->couples_gates || cell->resets_before_product || cell->round_operand) return false;
+  if (cell->peepholes || cell->couples_gates || cell->round_operand) return false;
   return layer->clip == INFINITY && dtype_widened(layer->x->type) == DT_F32 &&
          (!cell->lengths || cell->lengths->type == DT_I32) && dim_decide_le(dim_const(2), node_dim(layer->x, 0)) &&
          dim_decide_le(dim_const(1), shape_count(&cell->initial[0]->shape));

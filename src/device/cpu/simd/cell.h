@@ -24,17 +24,24 @@ static TARGET __attribute__((noinline, flatten)) void finish_cell(const CellArgs
   int count = (int)MIN(LANES, args->size - unit);
   const LooseFloat *gates = row->gates + unit;
   Floats hidden;
-  for (ptrdiff_t i = 0; i < (args->kind == CELL_GRU ? GRU_CANDIDATE : cell_gate_count(args->kind)); i++)
+  bool is_gru = cell_gate_count(args->kind) == 3;
+  for (ptrdiff_t i = 0; !args->is_second_pass && i < (is_gru ? GRU_CANDIDATE : cell_gate_count(args->kind)); i++)
     sums[i] += load_units(gates + i * args->size, count);
   if (args->kind == CELL_LSTM) {
     Floats memory = sigmoid(sums[LSTM_FORGET]) * load_units(row->memory + unit, count) +
                     sigmoid(sums[LSTM_INPUT]) * hyperbolic_tangent(sums[LSTM_CANDIDATE]);
     store_units(row->memory + unit, memory, count);
     hidden = sigmoid(sums[LSTM_OUTPUT]) * hyperbolic_tangent(memory);
-  } else if (args->kind == CELL_GRU) {
-    Floats recalled = sigmoid(sums[GRU_RESET]) * (sums[GRU_CANDIDATE] + load_units(args->bias + unit, count));
+  } else if (args->kind == CELL_GRU || args->is_second_pass) {
+    Floats recalled = args->is_second_pass
+                          ? sums[0]
+                          : sigmoid(sums[GRU_RESET]) * (sums[GRU_CANDIDATE] + load_units(args->bias + unit, count));
+    Floats keep = args->is_second_pass ? load_units(row->hidden + unit, count) : sigmoid(sums[GRU_UPDATE]);
     Floats candidate = hyperbolic_tangent(load_units(gates + GRU_CANDIDATE * args->size, count) + recalled);
-    hidden = candidate + sigmoid(sums[GRU_UPDATE]) * (load_units(row->previous + unit, count) - candidate);
+    hidden = candidate + keep * (load_units(row->previous + unit, count) - candidate);
+  } else if (is_gru) {
+    store_units(row->memory + unit, sigmoid(sums[GRU_RESET]) * load_units(row->previous + unit, count), count);
+    hidden = sigmoid(sums[GRU_UPDATE]);
   } else {
     hidden = args->kind == CELL_TANH ? hyperbolic_tangent(sums[0]) : larger(sums[0], splat(0));
   }
@@ -48,20 +55,21 @@ VECTOR_LOOP void cell_micro(const CellArgs *args, const CellRow *row, int rows, 
   Floats acc[MAX_WAYS][CELL_MICRO_ROWS][MAX_GATES];
   const LooseFloat *previous[CELL_MICRO_ROWS];
   UNROLL for (int i = 0; i < rows; i++) {
-    previous[i] = row[i].previous;
+    previous[i] = args->is_second_pass ? row[i].memory : row[i].previous;
     UNROLL for (int w = 0; w < ways; w++) UNROLL for (int j = 0; j < gates; j++) acc[w][i][j] = splat(0);
   }
-  ptrdiff_t size = args->size, k = 0;
-  const LooseFloat *weights = args->weights + group * size * gates * LANES;
+  ptrdiff_t size = args->size, pitch = gates > 2 ? gates : cell_gate_count(args->kind), k = 0;
+  const LooseFloat *weights =
+      args->weights + (group * size * pitch + (args->is_second_pass ? GRU_CANDIDATE : 0)) * LANES;
   for (; k + ways <= size; k += ways) {
     UNROLL for (ptrdiff_t w = 0; w < ways; w++) UNROLL for (ptrdiff_t j = 0; j < gates; j++) {
-      Floats line = load(weights + ((k + w) * gates + j) * LANES);
+      Floats line = load(weights + ((k + w) * pitch + j) * LANES);
       UNROLL for (int i = 0; i < rows; i++) acc[w][i][j] = fused(splat(previous[i][k + w]), line, acc[w][i][j]);
     }
   }
   for (; k < size; k++) {
     UNROLL for (ptrdiff_t j = 0; j < gates; j++) UNROLL for (int i = 0; i < rows; i++) {
-      acc[0][i][j] = fused(splat(previous[i][k]), load(weights + (k * gates + j) * LANES), acc[0][i][j]);
+      acc[0][i][j] = fused(splat(previous[i][k]), load(weights + (k * pitch + j) * LANES), acc[0][i][j]);
     }
   }
   Floats sums[CELL_MICRO_ROWS][MAX_GATES];
@@ -74,17 +82,23 @@ VECTOR_LOOP void cell_micro(const CellArgs *args, const CellRow *row, int rows, 
 
 VECTOR_LOOP void cell_rows(const CellArgs *args, int gates, ptrdiff_t group) {
   const CellRow *row = args->rows, *end = row + args->row_count;
-  for (; end - row >= CELL_MICRO_ROWS; row += CELL_MICRO_ROWS) cell_micro(args, row, CELL_MICRO_ROWS, gates, group);
+  // Two rows cannot hide the loads of the weights, so eight go as twice four where the registers allow.
+  for (; end - row >= CELL_MICRO_ROWS && (CELL_MICRO_ROWS < 4 || end - row != 8); row += CELL_MICRO_ROWS)
+    cell_micro(args, row, CELL_MICRO_ROWS, gates, group);
+  for (; CELL_MICRO_ROWS > 4 && end - row >= 4; row += 4) cell_micro(args, row, MIN(4, CELL_MICRO_ROWS), gates, group);
   for (; end - row >= 2; row += 2) cell_micro(args, row, 2, gates, group);
   if (row < end) cell_micro(args, row, 1, gates, group);
 }
 
 static TARGET void cell_step(const CellArgs *args, int64_t group) {
-  switch (args->kind) {
-  case CELL_LSTM: cell_rows(args, 4, (ptrdiff_t)group); break;
-  case CELL_GRU: cell_rows(args, 3, (ptrdiff_t)group); break;
-  default: cell_rows(args, 1, (ptrdiff_t)group);
-  }
+  if (args->kind == CELL_LSTM)
+    cell_rows(args, 4, (ptrdiff_t)group);
+  else if (args->kind == CELL_GRU)
+    cell_rows(args, 3, (ptrdiff_t)group);
+  else if (args->kind == CELL_GRU_RESET_FIRST && !args->is_second_pass)
+    cell_rows(args, 2, (ptrdiff_t)group);
+  else
+    cell_rows(args, 1, (ptrdiff_t)group);
 }
 
 #endif

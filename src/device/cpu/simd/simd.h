@@ -38,7 +38,8 @@ typedef struct QuantGemvRow {
   float totals[QUANT_GEMV_K / 16]; // of each part, undivided
 } QuantGemvRow;
 
-// One entry of the batch in a step of a recurrent cell. Only an LSTM has a cell state, `memory`.
+// One entry of the batch in a step of a recurrent cell. `memory` is an LSTM's cell state. A GRU that resets first takes
+// two passes: the first leaves the update gate in `hidden`, and in `memory` the reset state that the second multiplies.
 typedef struct CellRow {
   const LooseFloat *gates, *previous;
   LooseFloat *hidden, *memory;
@@ -46,6 +47,7 @@ typedef struct CellRow {
 
 typedef struct CellArgs {
   CellKind kind;
+  bool is_second_pass;
   ptrdiff_t size;
   const LooseFloat *weights, *bias; // of the direction, as graph/cell.h and target/cell_tiling.h describe them
   const CellRow *rows;
