@@ -88,7 +88,8 @@ static bool can_overwrite(const Plan *plan, const Buffer *input, const Buffer *o
     const Step *step = plan->steps.items[i];
     bool reads = step_accesses(step, input, false), writes = step_accesses(step, output, true);
     if (reads && (is_overwritten || (writes && !replaces_pointwise(step, input)))) return false;
-    if (writes && !step->body.stores.count) return false;
+    // A loop's next trip may read the input again.
+    if (writes && (step->region || !step->body.stores.count)) return false;
     is_overwritten |= writes;
   }
   return true;

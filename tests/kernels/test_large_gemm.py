@@ -24,10 +24,11 @@ STREAMED = {
 # Several rounds with a ragged last tile, rings that wrap around, and an input that is too large for shared memory.
 PERSISTENT = {
     "dense": lambda: linear(1, 4300, 1216, residual=True),
-    "dense_deep": lambda: linear(5, 40, 9024),
+    "dense_deep": lambda: linear(5, 40, 9000),
     "packed": lambda: block_quantized([1], 9010, 1270, 4, 16, "packed"),
     "packed_8": lambda: block_quantized([1, 12], 70, 1152, 8, 128, "packed"),
     "packed_long_blocks": lambda: block_quantized([1], 2200, 768, 4, 256),
+    "packed_ragged": lambda: block_quantized([1, 2], 2200, 576, 4, 32),
     "packed_deep": lambda: block_quantized([1, 3], 20, 20224, 4, 32),
 }
 

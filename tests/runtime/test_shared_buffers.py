@@ -76,6 +76,13 @@ GROUPED = """(float[2,t,32] q, float[2,t,16] k, float[2,t,16] v, float[2,1,n,16]
     y, next_a, next_b = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1 %s>(q, k, v, a, b, last, total)
 }"""
 
+RECURRENT = """(float[1,16,t] x, float[16,1,4] w, float[1,16,3] c, float[1,2,8,8] s, float[1,t,2] beta)
+    => (float[] y, float[] next_c, float[] next_s) {
+    h, next_c = com.microsoft.CausalConvWithState<activation="silu">(x, w, "", c)
+    q = Transpose<perm=[0,2,1]>(h)
+    y, next_s = com.microsoft.LinearAttention<q_num_heads=2, kv_num_heads=2, update_rule="delta">(q, q, q, s, "", beta)
+}"""
+
 
 def check_all(provider, **options):
     def check(text, states, feeds):
@@ -89,6 +96,9 @@ def check_all(provider, **options):
 
     for body in STATE_BODIES:
         check(STATES % body, {"a": normal(3, 40), "b": normal(3, 40)}, [{"x": normal(3, 1)} for _ in range(3)])
+
+    feeds = [{"x": normal(1, 16, t), "w": normal(16, 1, 4) / 4, "beta": normal(1, t, 2) / 4} for t in (5, 1, 1)]
+    check(RECURRENT, {"c": normal(1, 16, 3), "s": normal(1, 2, 8, 8)}, feeds)
 
     weights = {"w": normal(16, 48) / 4, "bias": normal(48)}
     feeds = [weights | {"x": normal(1, t, 16), "held": np.array(held, np.int32)} for t, held in ((3, 0), (1, 3))]

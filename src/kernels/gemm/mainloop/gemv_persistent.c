@@ -90,12 +90,22 @@ static PersistentGemv arrange(Gemv g) {
 
 static Dim column_bytes(const Matrix *b) { return dim_times(b->column_stride, dtype_size(b->buffer->type)); }
 
+// One box holds all the k-tiles of an iteration, unless a column ends within a k-tile. Then each takes a box of its
+// own, so that TMA knows where to stop.
+static bool has_whole_k_tiles(const Gemv *g) { return dim_proves_multiple(column_bytes(g->b), K_TILE_BYTES); }
+static int k_tile_elements(const Gemv *g) { return K_TILE_BYTES / dtype_size(g->b->buffer->type); }
+
 static void declare_maps(PersistentGemv *p) {
   const Gemv *g = &p->gemv;
-  int size = dtype_size(g->b->buffer->type), columns = gemv_tile_columns(g);
-  KirTensorMap code = {.rank = 3, .box = {K_TILE_BYTES / size, columns, p->k_tiles}, .swizzle_bytes = K_TILE_BYTES};
-  LaunchMap launch = {.sizes = {dim_const(code.box[0]), g->problem->n, dim_const(ceil_div(g->steps, 2))},
-                      .stride_bytes = {[1] = column_bytes(g->b), dim_const(K_TILE_BYTES)}};
+  int columns = gemv_tile_columns(g);
+  KirTensorMap code = {.rank = 2, .box = {k_tile_elements(g), columns}, .swizzle_bytes = K_TILE_BYTES};
+  LaunchMap launch = {.sizes = {g->b->column_stride, g->problem->n}, .stride_bytes = {[1] = column_bytes(g->b)}};
+  if (has_whole_k_tiles(g)) {
+    code.box[code.rank++] = p->k_tiles;
+    launch.sizes[0] = dim_const(k_tile_elements(g));
+    launch.sizes[2] = dim_const(g->steps / 2);
+    launch.stride_bytes[2] = dim_const(K_TILE_BYTES);
+  }
   p->maps[0] = gen_tensor_map(g->gen, g->b->buffer, g->b->offset, code, launch);
   for (int table = 0; table < gemv_table_count(g); table++)
     p->maps[1 + table] =
@@ -120,9 +130,12 @@ static void fill_slot(const PersistentGemv *p, Val position) {
   Val barrier = mbarrier_of(&p->full, position);
   k_if(k, k_with(k, KIR_LT, tile, p->tiles));
   mbarrier_expect_tx(&p->full, position, weight_bytes(p) + gemv_table_count(g) * p->boxes * p->box_bytes);
-  k_tma_load(k, (TmaLoad){p->maps[0], slot, barrier,
-                          .coordinates = {k_int(k, 0), k_times(k, tile, gemv_tile_columns(g)),
-                                          k_times(k, iteration, p->k_tiles)}});
+  for (int i = 0; i < (has_whole_k_tiles(g) ? 1 : p->k_tiles); i++) {
+    Val k_tile = k_plus(k, k_times(k, iteration, p->k_tiles), i), column = k_times(k, tile, gemv_tile_columns(g));
+    Val along = has_whole_k_tiles(g) ? k_int(k, 0) : k_times(k, k_tile, k_tile_elements(g));
+    Val to = k_plus(k, slot, (int64_t)i * gemv_tile_columns(g) * K_TILE_BYTES);
+    k_tma_load(k, (TmaLoad){p->maps[0], to, barrier, .coordinates = {along, column, k_tile}});
+  }
   for (int i = 0; i < gemv_table_count(g) * p->boxes; i++) {
     int table = i / p->boxes, box = i % p->boxes;
     Val block = k_plus(k, k_over(k, k_times(k, iteration, gemv_iteration_k(g)), g->quant->block_size),
@@ -226,18 +239,13 @@ static void stage_input(Gemv *g) {
   k_do(k, KIR_BARRIER);
 }
 
-// The tensor map sees a column as whole k-tiles.
 static bool accepts(const GemmProblem *problem) {
   const Target *target = problem->gen->target;
-  const Matrix *b = &problem->step->gemm.b;
-  if (!target->has_dependent_launch || !target->has_tma || !target->has_mbarriers || gemm_is_indexed(problem))
-    return false;
+  if (!target->has_dependent_launch || !target->has_tma || !target->has_mbarriers) return false;
+  if (gemm_is_indexed(problem) || !dim_is(problem->batch, 1) || !dim_is_const(problem->n)) return false;
   int limit = problem->step->prologue ? 1 : gemv_row_limit(problem);
-  if (!limit || !dim_is(problem->batch, 1) || !dim_is_const(problem->n) ||
-      !dim_proves_multiple(column_bytes(b), K_TILE_BYTES))
-    return false;
   if (gemm_streams_weights(problem)) limit = MIN(limit, FRAGMENT_COLUMNS);
-  return dim_decide_le(problem->m, dim_const(limit));
+  return limit && dim_decide_le(problem->m, dim_const(limit));
 }
 
 static void generate(const GemmProblem *problem) {
