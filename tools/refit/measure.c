@@ -66,7 +66,7 @@ static Binding bind_shared_memory(Measurer *measurer, const Plan *plan) {
     }
     for (int i = 0; i < placed.count; i++) placed.items[i]->block = blocks[b]->block;
   }
-  return (Binding){NULL, buffers};
+  return (Binding){.buffers = buffers};
 }
 
 static void time_programs(Arena *scratch, void *context) {

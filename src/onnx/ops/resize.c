@@ -244,7 +244,7 @@ static bool scale_open_size(Dim size, float scale, Dim *result) {
   }
   // Otherwise rounding adds half a unit in the last place, which is the same between two powers of two.
   int exponent;
-  int64_t mantissa = (int64_t)ldexp(frexp(scale, &exponent), MANTISSA_BITS), half_ulp = 1;
+  int64_t mantissa = (int64_t)ldexp(frexpf(scale, &exponent), MANTISSA_BITS), half_ulp = 1;
   if (exponent < -MANTISSA_BITS || exponent >= MANTISSA_BITS) return false;
   int64_t unit = (int64_t)1 << (MANTISSA_BITS - exponent);
   Dim product = dim_times(size, mantissa);
