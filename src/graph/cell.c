@@ -11,7 +11,7 @@ static Node *activate(const Cell *cell, int which, Node *x) {
 }
 
 static Node *gates_of(const Cell *cell, Node *x, int first, int count) {
-  Dim size = node_dim(cell->weights, 0);
+  Dim size = node_dim(cell->weights, -2);
   return g_slice(x, x->shape.rank - 1, dim_times(size, first), dim_times(size, count), 1);
 }
 
@@ -65,8 +65,10 @@ CellResults cell_build_loop(const Cell *cell, const LoopRegion *outer) {
   for (int i = 0; i < count; i++) state[i] = loop_value(loop, loop_carry(loop, cell->initial[i]));
   advance(cell, loop_slice(loop, cell->gates, 0, cell->is_reversed), state);
   if (cell->lengths) {
-    Node *lengths = g_reshape(cell->lengths, SHAPE(node_dim(cell->gates, 1), dim_const(1)));
-    has_ended = g_binary(MAP_LE, lengths, g_cast(loop_position(loop, cell->is_reversed), lengths->type));
+    Node *lengths = g_reshape(cell->lengths, SHAPE(node_dim(cell->gates, -2), dim_const(1)));
+    Node *time =
+        cell->times ? loop_slice(loop, cell->times, 0, cell->is_reversed) : loop_position(loop, cell->is_reversed);
+    has_ended = g_binary(MAP_LE, lengths, g_cast(time, lengths->type));
   }
   for (int i = 0; i < count; i++) loop_update(loop, i, g_select(has_ended, loop_value(loop, i), state[i]));
   int history = loop_stack(loop, g_select(has_ended, g_number(graph, state[0]->type, 0), state[0]), cell->is_reversed);
@@ -87,29 +89,29 @@ Node *g_recurrent(CellRule rule, Node *const inputs[CELL_INPUTS]) {
                              .cell = rule});
 }
 
-static Node *part_of(Node *x, int axis, int position, Shape shape) {
-  return g_reshape(g_slice(x, axis, dim_const(position), dim_const(1), 1), shape);
-}
-
+// Both directions share one loop, and so each of its launches. It sees the second with its time reversed.
 Node *recurrent_decompose(const Node *node) {
-  Node *const *inputs = node->inputs, *directions[2];
-  CellKind kind = node->cell.kind;
-  int count = (int)node_dim(node, 2).constant, states = cell_state_count(kind);
-  Dim batch = node_dim(node, 1), size = node_dim(node, 3), width = dim_times(size, cell_gate_count(kind));
-  Dim one = dim_const(1);
-  for (int i = 0; i < count; i++) {
-    Cell cell = {.kind = kind,
-                 .is_reversed = cell_is_reversed(node->cell, i),
-                 .gates = g_slice(inputs[CELL_GATES], 2, dim_times(width, i), width, 1),
-                 .weights = part_of(inputs[CELL_WEIGHTS], 0, i, SHAPE(size, width)),
-                 .bias = kind == CELL_GRU ? part_of(inputs[CELL_BIAS], 0, i, SHAPE(size)) : NULL,
-                 .lengths = node->input_count > CELL_LENGTHS ? inputs[CELL_LENGTHS] : NULL};
-    Node *initial = g_slice(inputs[CELL_INITIAL], 2, dim_const(i), one, 1);
-    for (int j = 0; j < states; j++) cell.initial[j] = part_of(initial, 0, j, SHAPE(batch, size));
-    CellResults results = cell_build_loop(&cell, node->region);
-    Node *parts[3] = {g_reshape(results.history, SHAPE(node_dim(cell.gates, 0), batch, one, size))};
-    for (int j = 0; j < states; j++) parts[1 + j] = g_reshape(results.final[j], SHAPE(one, batch, one, size));
-    directions[i] = g_concat(parts, 1 + states, 0);
-  }
-  return g_concat(directions, count, 2);
+  Graph *graph = node->graph;
+  Node *const *inputs = node->inputs;
+  Dim steps = node_dim(inputs[CELL_GATES], 0), batch = node_dim(node, 1), count = node_dim(node, 2);
+  Dim size = node_dim(node, 3), width = node_dim(inputs[CELL_WEIGHTS], 2), one = dim_const(1);
+  Dim position = graph_axis(graph, 0), direction = graph_axis(graph, 1);
+  Dim time = dim_add(position, dim_mul(direction, dim_sub(dim_plus(steps, -1), dim_times(position, 2))));
+  Shape at = SHAPE(time, graph_axis(graph, 2), dim_add(dim_mul(direction, width), graph_axis(graph, 3)));
+  Cell cell = {.kind = node->cell.kind,
+               .is_reversed = node->cell.is_reversed,
+               .gates = g_view(inputs[CELL_GATES], SHAPE(steps, count, batch, width), at),
+               .weights = inputs[CELL_WEIGHTS],
+               .bias = node->cell.kind == CELL_GRU ? g_reshape(inputs[CELL_BIAS], SHAPE(count, one, size)) : NULL,
+               .lengths = node->input_count > CELL_LENGTHS ? inputs[CELL_LENGTHS] : NULL,
+               .times = g_iota(graph, SHAPE(steps, count, one, one), time)};
+  Node *initial = g_move_axis(inputs[CELL_INITIAL], 2, 1);
+  int states = cell_state_count(cell.kind);
+  for (int i = 0; i < states; i++)
+    cell.initial[i] = g_reshape(g_slice(initial, 0, dim_const(i), one, 1), SHAPE(count, batch, size));
+  CellResults results = cell_build_loop(&cell, node->region);
+  at = SHAPE(time, direction, graph_axis(graph, 2), graph_axis(graph, 3));
+  Node *parts[3] = {g_view(results.history, results.history->shape, at)};
+  for (int i = 0; i < states; i++) parts[1 + i] = g_reshape(results.final[i], SHAPE(one, count, batch, size));
+  return g_move_axis(g_concat(parts, 1 + states, 0), 1, 2);
 }

@@ -23,7 +23,8 @@ static inline int cell_gate_count(CellKind kind) { return kind == CELL_LSTM ? 4 
 static inline int cell_state_count(CellKind kind) { return kind == CELL_LSTM ? 2 : 1; }
 static inline bool cell_is_reversed(CellRule rule, int direction) { return direction == 1 || rule.is_reversed; }
 
-// One direction of a layer, in any of the forms that ONNX has.
+// One direction of a layer, in any of the forms that ONNX has. An axis before B and before the weights' H makes it a
+// batch of directions.
 typedef struct Cell {
   CellKind kind;
   bool is_reversed;
@@ -32,6 +33,7 @@ typedef struct Cell {
   Node *initial[2]; // [B, H]
   Node *bias;       // [H], or NULL; as CELL_BIAS
   Node *lengths;    // [B], or NULL
+  Node *times;      // [T, ...]: the step that each position is, to compare with `lengths`; NULL if it is the position
   Node *peepholes;  // [3 * H], or NULL
   bool couples_gates;
   // Applies activation 0, 1 or 2, which ONNX calls f, g and h. NULL gives the kind's usual ones.

@@ -54,7 +54,8 @@ def large_cells():
         layer("LSTM", 256, steps=3, batch=9, direction="bidirectional"),
         layer("GRU", 210, steps=3, batch=61, lengths=[3, 2] * 30 + [1], linear_before_reset=1),
         layer("LSTM", 500, steps=3),
-        layer("LSTM", 600, steps=3, batch=2),
+        layer("LSTM", 600, steps=3, batch=2, lengths=[3, 2], direction="bidirectional"),
+        layer("GRU", 700, steps=3, direction="reverse", linear_before_reset=1),
     ]:
         yield case_of(call.model(), call.feed)
 
