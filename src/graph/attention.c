@@ -14,6 +14,11 @@ AttentionInputs attention_inputs(const Node *node, Node *const *inputs) {
   return sorted;
 }
 
+Dim attention_key_count(const AttentionInputs *inputs) {
+  const Node *rows = inputs->at[ATTENTION_INPUT_KEY_ROWS];
+  return rows ? node_dim(rows, 3) : node_dim(inputs->at[ATTENTION_INPUT_K], 2);
+}
+
 static Node *scaled_products(Node *q, Node *k, double scale) {
   // Unscaled scores could overflow float16 where they are stored.
   bool scale_first = q->type == DT_F16 && fabs(scale) < 1;
@@ -85,6 +90,13 @@ static Node *without_unused_rows(Node *v, Node *end) {
 
 static Node *operand(const AttentionInputs *inputs, const AttentionRule *rule, AttentionInput which) {
   Node *x = inputs->at[which];
+  Node *rows = which == ATTENTION_INPUT_Q ? NULL : inputs->at[ATTENTION_INPUT_KEY_ROWS];
+  if (rows) {
+    Shape shape = x->shape;
+    shape.dims[2] = attention_key_count(inputs);
+    rows = g_move_axis(g_narrow(rows, ~(1U << QUERY_AXIS)), KEY_AXIS, 2);
+    x = g_gather(x, shape, graph_axes(x->graph, 4), (Node *[4]){[2] = rows});
+  }
   if (!rule->split_parts) return x;
   Dim columns = dim_div(node_dim(x, 3), dim_const(rule->split_parts));
   Node *sum = g_number(x->graph, DT_F32, 0);

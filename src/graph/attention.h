@@ -26,6 +26,9 @@ typedef enum AttentionInput {
   ATTENTION_INPUT_KEY_END,
   ATTENTION_INPUT_SINK,        // n = 1: a score that joins the softmax and has no value
   ATTENTION_INPUT_BIAS_RANGES, // int32, with n = BIAS_RANGE_COLUMNS: facts about the bias, which change no result
+  // A block table, for a paged KV cache: int32, with n = keys, and the same for all queries. K and V then have any
+  // number of rows, and this gives the row of each key.
+  ATTENTION_INPUT_KEY_ROWS,
   ATTENTION_INPUTS,
 } AttentionInput;
 
@@ -72,6 +75,9 @@ typedef struct AttentionInputs {
 
 // Sorts out a node's inputs, or their replacements.
 AttentionInputs attention_inputs(const struct Node *node, struct Node *const *inputs);
+
+// The number of keys, which is that of K's rows unless there is a block table.
+Dim attention_key_count(const AttentionInputs *inputs);
 
 // The same values from two matmuls and a softmax. The scores are float32 or wider.
 typedef struct AttentionStages {

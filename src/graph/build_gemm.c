@@ -112,9 +112,9 @@ static Node *optional_attention_input(AttentionInput which, Node *x, const Node 
   shape.dims[3] = dim_const(which == ATTENTION_INPUT_BIAS_RANGES ? BIAS_RANGE_COLUMNS : 1);
   if (which == ATTENTION_INPUT_KEY_START || which == ATTENTION_INPUT_KEY_END) x = as_key_limit(x, keys);
   if (which == ATTENTION_INPUT_SINK) x = g_cast(x, dtype_widened(q->type));
-  if (which != ATTENTION_INPUT_BIAS) return g_broadcast(x, shape);
-  shape.dims[3] = keys;
+  if (which == ATTENTION_INPUT_BIAS || which == ATTENTION_INPUT_KEY_ROWS) shape.dims[3] = keys;
   x = g_broadcast(x, shape);
+  if (which != ATTENTION_INPUT_BIAS) return x;
   if (node_is_number(x, 0)) return NULL;
   return x->type == DT_F64 || q->type == DT_F64 ? g_cast(x, q->type) : x;
 }
@@ -142,6 +142,7 @@ Node *g_attention_of(AttentionInputs inputs, AttentionRule rule) {
   }
   Node *given[ATTENTION_INPUTS] = {q, g_broadcast(k, with_matrix(batch, keys, node_dim(q, 3)))};
   given[ATTENTION_INPUT_V] = g_broadcast(v, with_matrix(batch, keys, width));
+  keys = inputs.at[ATTENTION_INPUT_KEY_ROWS] ? attention_key_count(&inputs) : keys;
   int count = ATTENTION_INPUT_BIAS;
   rule.given_inputs = (1U << count) - 1;
   for (int i = count; i < ATTENTION_INPUTS; i++) {

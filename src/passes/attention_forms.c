@@ -17,7 +17,7 @@ typedef struct AttentionForm {
 
 static Node *input(const AttentionForm *form, AttentionInput which) { return form->inputs.at[which]; }
 static Dim query_count(const AttentionForm *form) { return node_dim(input(form, ATTENTION_INPUT_Q), 2); }
-static Dim key_count(const AttentionForm *form) { return node_dim(input(form, ATTENTION_INPUT_K), 2); }
+static Dim key_count(const AttentionForm *form) { return attention_key_count(&form->inputs); }
 
 // ---- Packing the query heads that share a KV head into the rows of one, so that K and V are read once
 
@@ -111,6 +111,58 @@ static bool limits_vary_by_head(const AttentionForm *form) {
   for (int i = ATTENTION_INPUT_KEY_START; i <= ATTENTION_INPUT_KEY_END; i++)
     if (input(form, i) && node_varying_axes(input(form, i)) & 1U << 1) return true;
   return false;
+}
+
+// ---- Paged KV caches, which a model writes as a gather of pages from a pool
+
+// Whether the gather takes whole rows of its source, and `column` is the coordinate along them.
+static bool gathers_rows(const Node *gather, const Shape *at, Dim column) {
+  int last = gather->shape.rank - 1, source_last = gather->inputs[0]->shape.rank - 1;
+  Dim axis = graph_axis(gather->graph, last);
+  bool is_so = last >= 0 && dim_same(at->dims[last], column) && !gather->indexed.operand[source_last] &&
+               dim_same(gather->indexed.at.dims[source_last], axis);
+  for (int i = 0; i < last; i++) is_so &= !dim_uses(at->dims[i], column);
+  for (int i = 0; i < source_last; i++)
+    is_so &= gather->indexed.operand[i] || !dim_uses(gather->indexed.at.dims[i], axis);
+  for (int i = 1; i < gather->input_count; i++) is_so = is_so && !(node_varying_axes(gather->inputs[i]) >> last);
+  return is_so;
+}
+
+// If x is made of such rows, sets `pool` to their source, and returns the number of the row that each element is from.
+static Node *pool_rows(Node *x, Shape at, Dim column, Node **pool) {
+  if (x->input_count < 1 || x->input_count > MAX_RANK + 1 || shape_is_too_complex(&at)) return NULL;
+  Node *inputs[MAX_RANK + 1] = {0};
+  for (int i = 1; i < x->input_count; i++) inputs[i] = x->inputs[i];
+  if (x->prim == PRIM_VIEW && x->view.kind != VIEW_PAD) {
+    inputs[0] = pool_rows(x->inputs[0], view_source_at(x, &at), column, pool);
+  } else if (x->prim == PRIM_GATHER && gathers_rows(x, &at, column)) {
+    *pool = x->inputs[0];
+    Shape rows = shape_of((*pool)->shape.rank - 1, (*pool)->shape.dims), axes = graph_axes(x->graph, rows.rank);
+    inputs[0] = g_iota(x->graph, (*pool)->shape, shape_flatten(&rows, &axes));
+  }
+  return inputs[0] ? g_rebuild(x, inputs) : NULL;
+}
+
+// Reads the pools through a block table, if that needs no copy of them. Many queries repay a copy of the pages instead.
+static void read_pages_in_place(AttentionForm *form, DType operand, int multiple) {
+  Node *pools[2] = {0}, *rows[2];
+  for (int i = 0; i < 2; i++) {
+    Node *x = input(form, ATTENTION_INPUT_K + i);
+    Shape at = x->shape;
+    for (int axis = 0; axis < at.rank; axis++) at.dims[axis] = dim_index(x->graph->dims, at.dims[axis]);
+    rows[i] = pool_rows(x, at, at.dims[3], &pools[i]);
+    if (!rows[i] || x->type != operand || (pools[i]->prim != PRIM_INPUT && pools[i]->prim != PRIM_SCATTER)) return;
+    Dim columns = node_dim(x, 3);
+    if (!dim_same(node_dim(pools[i], -1), columns) || !dim_is_const(columns) || columns.constant % multiple) return;
+  }
+  if (rows[0] != rows[1]) return;
+  for (int i = 0; i < 2; i++) {
+    Shape shape = input(form, ATTENTION_INPUT_K + i)->shape;
+    shape.dims[2] = shape_product(&pools[i]->shape, 0, pools[i]->shape.rank - 1);
+    form->inputs.at[ATTENTION_INPUT_K + i] =
+        g_broadcast(g_reshape(pools[i], SHAPE(shape.dims[2], shape.dims[3])), shape);
+  }
+  form->inputs.at[ATTENTION_INPUT_KEY_ROWS] = g_move_axis(g_cast(g_narrow(rows[0], 7), DT_I32), 2, 3);
 }
 
 // ---- The choice
@@ -242,10 +294,13 @@ Node *legalize_attention(Node *node, const Target *target, Precision precision) 
   if (group > 1) pack_heads(&form, group);
   if (!fuses) return unpack_heads(attention_in_stages(&form.inputs, &form.rule).output, group, &node->shape);
   int parts = split_parts(&form, target, precision);
+  int multiple = attention_stored_head_multiple(target, precision, operand);
   if (parts) split_operands(&form, parts);
-  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V && !target->is_cpu && !parts; i++)
-    form.inputs.at[i] = pad_head(input(&form, i), attention_stored_head_multiple(target, precision, operand));
   bool is_wide = !target->is_cpu && dim_hint(node_dim(node, 3)) > MAX_HEAD_DIM;
+  if (!target->is_cpu && !is_wide && dim_hint(node_dim(node, 2)) <= MAX_PACKED_QUERIES && !parts)
+    read_pages_in_place(&form, operand, multiple);
+  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V && !target->is_cpu && !parts; i++)
+    form.inputs.at[i] = pad_head(input(&form, i), multiple);
   Node *y = g_slice(is_wide ? attend_in_two_slices(form) : g_attention_of(form.inputs, form.rule), 3, dim_const(0),
                     node_dim(node, 3), 1);
   return g_cast(unpack_heads(y, group, &node->shape), node->type);

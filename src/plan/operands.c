@@ -324,7 +324,8 @@ Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step) {
     step->attention.batch = node_dim(node, 0);
     step->attention.heads = node_dim(node, 1);
     step->attention.queries = node_dim(node, 2);
-    step->attention.keys = node_dim(node->inputs[1], 2);
+    AttentionInputs inputs = attention_inputs(node, node->inputs);
+    step->attention.keys = attention_key_count(&inputs);
     step->attention.head_dim = dim_div(left->dims[3], dim_const(attention_parts(&node->attention)));
     step->attention.value_dim = node_dim(node, 3);
     step->attention.rule = node->attention;

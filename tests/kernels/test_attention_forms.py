@@ -76,3 +76,11 @@ def test_each_product_has_its_own_type(tmp_path, backend):
     case = attention_cases.half_scores_for_float32_values(attention_cases.heads(1, 2, 50, 70))
     assert case.outputs["y"].dtype == np.float32
     succeeded(on_backend(backend, "test", case.write(tmp_path), "--relative-l2=1e-6"))
+
+
+@pytest.mark.parametrize("backend", ["sm_86", "khr_32", "plain_32", *gpu_backends()])
+def test_pages_are_read_in_place(tmp_path, backend):
+    case = attention_cases.paged(attention_cases.heads(2, 8, 1, 512, 64, kv_heads=2), [500, 70], 16, np.float16)
+    succeeded(on_backend(backend, "test", case.write(tmp_path), "--relative-l2=1e-3"))
+    plan = json.loads(succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", "--json")))["plan"]
+    assert plan["arena_bytes"] < case.inputs["k_pool"].nbytes // 2

@@ -139,6 +139,23 @@ def operator(inputs, lengths=None, **attributes):
     return Case([node("Attention", names, ["y"], **attributes)], inputs, {"y": y}, opset=25)
 
 
+def paged(inputs, lengths, page, dtype=np.float32):
+    """The cache lies in shuffled pages of a pool, [pages, tokens, heads, size], which the model gathers."""
+    case = operator({name: dtype(x) for name, x in inputs.items()}, lengths, is_causal=1)
+    batch, count, keys, depth = inputs["k"].shape
+    table = RANDOM.permutation(batch * keys // page).reshape(batch, -1)
+    for name in "kv":
+        pool = case.inputs[f"{name}_pool"] = np.zeros((table.size + 3, page, count, depth), dtype)
+        pool[table] = case.inputs.pop(name).swapaxes(1, 2).reshape(batch, -1, page, count, depth)
+        case.nodes[:0] = [
+            node("Gather", [f"{name}_pool", "table"], [f"{name}_pages"]),
+            node("Reshape", [f"{name}_pages", "by_tokens"], [f"{name}_tokens"]),
+            node("Transpose", [f"{name}_tokens"], [name], perm=[0, 2, 1, 3]),
+        ]
+    case.inputs["table"], case.constants = np.int32(table), {"by_tokens": np.int64([batch, keys, count, depth])}
+    return case
+
+
 def cases():
     distance = np.arange(330) - np.arange(330)[:, None]
     documents = np.arange(330) // 140
@@ -165,6 +182,8 @@ def cases():
         "decoding": operator(heads(4, 8, 1, 2048, 64, kv_heads=2), [2048, 1301, 7, 0], is_causal=1),
         "decoding_in_a_window": operator(heads(2, 6, 1, 1024, kv_heads=1), [1000, 30], left_window_size=600),
         "drafted_tokens": operator(heads(2, 6, 5, 700, kv_heads=2), [690, 3], is_causal=1, left_window_size=300),
+        "paged": paged(heads(3, 4, 1, 1024, 32, kv_heads=2), [1000, 17, 0], 16),
+        "paged_drafts": paged(heads(2, 2, 3, 96), [96, 50], 24),
         "few_queries": operator(heads(1, 4, 6, 40, kv_heads=2), is_causal=1, left_window_size=2),
         "heads_of_256": operator(heads(1, 45, 130, 130, 256, kv_heads=5), softcap=2.0),
         "heads_of_192": operator(heads(1, 24, 130, 130, 192), is_causal=1),

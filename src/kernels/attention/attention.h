@@ -86,13 +86,14 @@ Point attention_row_point(const AttentionKernel *a, Val row);
 
 // An operand's matrix for the head in hand.
 typedef struct HeadMatrix {
-  Gen *gen;
+  const AttentionKernel *a;
   const Matrix *matrix;
   Val start;
 } HeadMatrix;
 
 HeadMatrix attention_head_matrix(const AttentionKernel *a, const AttentionOperand *operand);
-// The caller keeps `row` in range, or masks the access.
+// The caller keeps `row` in range, or masks the access. A row of K or V is looked up in the block table, if there is
+// one.
 KirAddress head_matrix_element(const HeadMatrix *head, Val row, Val column);
 // How many of the operand's rows may be used.
 Val attention_row_count(const AttentionKernel *a, const AttentionOperand *operand);

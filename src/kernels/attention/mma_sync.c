@@ -83,7 +83,9 @@ static void prefetch_cache(const MmaAttention *m, const AttentionOperand *operan
   KirBuilder *k = m->k;
   if (!a->gen->target->has_dependent_launch || !a->gen->plan->sizes_change_each_run) return;
   if (buffer_base(operand->matrix->buffer)->kind != BUFFER_INPUT || dim_hint(a->desc->queries) > MMA_M) return;
-  if (a->desc->rule.has_window || a->desc->functions[ATTENTION_INPUT_KEY_START]) return;
+  if (a->desc->rule.has_window || a->desc->functions[ATTENTION_INPUT_KEY_START] ||
+      a->desc->functions[ATTENTION_INPUT_KEY_ROWS])
+    return;
   HeadMatrix head = attention_head_matrix(a, operand);
   int per_line = CACHE_LINE_BYTES / dtype_size(operand->type), lines = (int)ceil_div(operand->columns, per_line);
   for (int stage = 0; stage < m->config.stages; stage++) {

@@ -10,13 +10,22 @@ Val attention_head_offset(const AttentionKernel *a, Dim offset) {
 }
 
 HeadMatrix attention_head_matrix(const AttentionKernel *a, const AttentionOperand *operand) {
-  return (HeadMatrix){a->gen, operand->matrix, attention_head_offset(a, operand->matrix->offset)};
+  return (HeadMatrix){a, operand->matrix, attention_head_offset(a, operand->matrix->offset)};
+}
+
+static Val evaluate(const AttentionKernel *a, const ElementFunction *function, Val query, Val column) {
+  Point point = {.at = {a->batch, a->head, query, column}};
+  return evaluator_value(evaluator_create(a->gen, &function->body, 1), &point, function->value).at[0];
 }
 
 KirAddress head_matrix_element(const HeadMatrix *head, Val row, Val column) {
-  KirBuilder *k = head->gen->k;
-  Val row_start = k_add(k, head->start, k_mul(k, row, gen_size(head->gen, head->matrix->row_stride)));
-  return gen_element(head->gen, head->matrix->buffer, k_add(k, row_start, column));
+  const AttentionKernel *a = head->a;
+  KirBuilder *k = a->k;
+  const ElementFunction *table = a->desc->functions[ATTENTION_INPUT_KEY_ROWS];
+  if (table && head->matrix != a->query.matrix)
+    row = evaluate(a, table, k_int(k, 0), attention_clamp_row(a, &a->key, row));
+  Val row_start = k_add(k, head->start, k_mul(k, row, gen_size(a->gen, head->matrix->row_stride)));
+  return gen_element(a->gen, head->matrix->buffer, k_add(k, row_start, column));
 }
 
 Val attention_row_count(const AttentionKernel *a, const AttentionOperand *operand) {
@@ -32,9 +41,7 @@ Val attention_clamp_row(const AttentionKernel *a, const AttentionOperand *operan
 
 Val attention_input_at(const AttentionKernel *a, AttentionInput input, Val query, int column) {
   const ElementFunction *function = a->desc->functions[input];
-  if (!function) return 0;
-  Point point = {.at = {a->batch, a->head, attention_clamp_row(a, &a->query, query), k_int(a->k, column)}};
-  return evaluator_value(evaluator_create(a->gen, &function->body, 1), &point, function->value).at[0];
+  return function ? evaluate(a, function, attention_clamp_row(a, &a->query, query), k_int(a->k, column)) : 0;
 }
 
 // Query heads that share a KV head show in the offset as a division of the head's number.

@@ -64,7 +64,7 @@ typedef struct WorkTile {
 
 // Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries.
 static bool accepts(const AttentionKernel *a) {
-  if (!target_has_tma_wgmma(a->gen->target)) return false;
+  if (!target_has_tma_wgmma(a->gen->target) || a->desc->functions[ATTENTION_INPUT_KEY_ROWS]) return false;
   if (a->desc->rule.split_parts) return true;
   const ElementFunction *const *functions = a->desc->functions;
   // Blocks that end at a key from data would leave the vectors of a bias unaligned.
