@@ -4,7 +4,7 @@
 
 #include "passes/pass.h"
 
-enum { LONGEST_UNSPLIT = 1024, FIRST_RUN = 128, RUNS_MERGED = 32, SHORTEST_CHUNK = 4 };
+enum { LONGEST_UNSPLIT = 1024, FIRST_RUN = 128, RUNS_MERGED = 32, SHORTEST_CHUNK = 4, FEW_ELEMENTS = 1 << 16 };
 
 // A stable sort leaves padding of this value at the end.
 static Node *last_in_order(const Node *x, bool descending) {
@@ -69,7 +69,11 @@ static Node *select_by_chunks(Node *values, SortRule rule, Dim count, int chunk)
 static Node *first_positions(Node *values, SortRule rule, Dim count) {
   Dim length = node_dim(values, 1);
   if (dim_decide_le(length, dim_const(LONGEST_UNSPLIT))) return g_partial_sort(values, rule, count);
-  if (dim_decide_lt(length, dim_times(count, SHORTEST_CHUNK * SHORTEST_CHUNK))) return merge_sort(values, rule, count);
+  // A selection takes more launches than a merge of one level, which only many elements repay.
+  bool is_brief = dim_hint(shape_count(&values->shape)) <= FEW_ELEMENTS &&
+                  dim_decide_le(length, dim_const(2 * RUNS_MERGED * FIRST_RUN));
+  if (is_brief || dim_decide_lt(length, dim_times(count, SHORTEST_CHUNK * SHORTEST_CHUNK)))
+    return merge_sort(values, rule, count);
   // About the root of length / count, which makes both selections equally long.
   int chunk = SHORTEST_CHUNK;
   while ((int64_t)4 * chunk * chunk * dim_hint(count) <= dim_hint(length) && chunk < LONGEST_UNSPLIT) chunk *= 2;

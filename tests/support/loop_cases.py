@@ -117,11 +117,12 @@ def loops():
 def selections():
     """Long rows with many ties. NumPy's stable sort, in which NaN is the largest value, gives the order."""
     special = np.float32([np.nan, np.inf, -np.inf, 0, 1])
-    mostly_nan = np.where(np.arange(2100) % 500 == 499, np.inf, np.nan).astype(np.float32)[None]
+    mostly_nan = np.where(np.arange(8300) % 2000 == 1999, np.inf, np.nan).astype(np.float32)[None]
     for x, k in [
-        (normal(2, 5003), 7),
-        (integers(np.int32, 2, 3000, below=900), 40),
-        (special[integers(np.int64, 1, 2050, below=5)], 200),
+        (normal(2, 9001), 7),
+        (integers(np.int32, 1, 8500, below=900), 40),
+        (special[integers(np.int64, 1, 8200, below=5)], 300),
+        (normal(1, 2050), 9),
         (mostly_nan, 6),
         (np.arange(300, dtype=np.float32)[None], 3),
     ]:
