@@ -1,4 +1,4 @@
-"""Qwen3 with seeded weights, exported in float16 by onnxruntime-genai's builder for CUDA, against PyTorch."""
+"""Decoders with seeded weights, exported in float16 by onnxruntime-genai's builder for CUDA, against PyTorch."""
 
 import json
 
@@ -19,7 +19,6 @@ STEPS = (37, 1, 1, 5, 1)  # the number of new tokens in each run
 
 
 def seeded_qwen3(shape):
-    import torch
     import transformers
 
     layers, hidden, intermediate, heads, key_heads, head_size, vocabulary = SHAPES[shape]
@@ -36,8 +35,14 @@ def seeded_qwen3(shape):
         bos_token_id=0,
         eos_token_id=1,
     )
+    return seeded(transformers.Qwen3ForCausalLM, config)
+
+
+def seeded(kind, config):
+    import torch
+
     torch.manual_seed(0)
-    model = transformers.Qwen3ForCausalLM(config).eval().requires_grad_(False)
+    model = kind(config).eval().requires_grad_(False)
     for weight in model.parameters():
         fresh = weight.uniform_(0.5, 1.5) if weight.ndim == 1 else weight.normal_(0, weight.shape[1] ** -0.5)
         weight.copy_(fresh.half())
@@ -132,3 +137,44 @@ def test_attention_is_fused(qwen3, shape):
             segments = json.loads(report)["plan"]["segments"]
             steps = [kernel["step"] for segment in segments for kernel in segment["kernels"]]
             assert steps.count("attention") >= qwen3.layers, steps
+
+
+WINDOW = 8
+FAMILIES = {
+    "Llama": {},
+    "Phi3": {"original_max_position_embeddings": 256},
+    # Soft-capping, and a layer whose cache is the size of its window.
+    "Gemma2": {"head_dim": 32, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_caches_in_place_give_pytorchs_logits(family, tmp_path):
+    import torch
+    import transformers
+
+    sizes = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 256}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 96}
+    tokens = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
+    config = getattr(transformers, f"{family}Config")(
+        **sizes, **tokens, **FAMILIES[family], attn_implementation="eager"
+    )
+    model = seeded(getattr(transformers, f"{family}ForCausalLM"), config)
+    graph, ids = export(model, tmp_path), torch.randint(2, 96, (1, 14))
+    expected = model(ids).logits.numpy()
+    sliding = {name for node in graph.node if "sliding_window_cache" in str(node.attribute) for name in node.input}
+    assert bool(sliding) == (family == "Gemma2")
+    for provider in ["cpu", *gpu_backends()]:
+        session = tercel.InferenceSession(tmp_path / "model.onnx", providers=[provider])
+        binding = session.io_binding()
+        binding.bind_output("logits")
+        for port in graph.input[2:]:
+            cache = session.to_device(np.zeros((1, 2, WINDOW if port.name in sliding else 32, 32), np.float16))
+            binding.bind_ortvalue_input(port.name, cache)
+            binding.bind_ortvalue_output(port.name.replace("past_key_values", "present"), cache)
+        for start, end in (0, 12), (12, 13), (13, 14):
+            binding.bind_cpu_input("input_ids", ids[:, start:end].numpy())
+            binding.bind_cpu_input("attention_mask", np.int64([np.arange(32) < end]))
+            session.run_with_iobinding(binding)
+            wanted = expected[:, start:end]
+            assert np.linalg.norm(binding.copy_outputs_to_cpu()[0] - wanted) < BOUND * np.linalg.norm(wanted)
