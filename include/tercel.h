@@ -264,6 +264,9 @@ typedef struct tercel_value tercel_value;
 /* With `device` NULL the tensor is on the host. Its contents are undefined. */
 TERCEL_API tercel_error *tercel_value_create(tercel_session *device, tercel_type type, int rank, const int64_t *shape,
                                              tercel_value **value);
+/* A host tensor that the session's GPU can copy to and from without staging: on CUDA, page-locked memory. */
+TERCEL_API tercel_error *tercel_value_create_pinned(tercel_session *session, tercel_type type, int rank,
+                                                    const int64_t *shape, tercel_value **value);
 /* Uses the caller's memory, which must outlive the value and every run that uses it. On CUDA `data` is a device pointer
  * of the primary context, on Vulkan a buffer device address, and on WebGPU a WGPUBuffer. */
 TERCEL_API tercel_error *tercel_value_wrap(tercel_session *device, tercel_type type, int rank, const int64_t *shape,

@@ -212,6 +212,10 @@ class InferenceSession:
         """A tensor on the session's device, with undefined contents."""
         return OrtValue(create_value(self._handle, dtype, shape))
 
+    def pinned_empty(self, shape: Sequence[int], dtype: DTypeLike | int) -> OrtValue:
+        """A host tensor that CUDA copies without staging. Its `numpy()` is a view, which `run` takes as fast."""
+        return OrtValue(create_value(self._handle, dtype, shape, pinned=True), shares_array=True)
+
     def to_device(self, data: Any) -> OrtValue:
         array = np.asarray(data)
         tensor = self.empty(array.shape, array.dtype)

@@ -76,9 +76,12 @@ def wrap_memory(
     return Handle("value", library.tercel_value_wrap, device, code, len(shape), sizes, address, borrowed=owner)
 
 
-def create_value(device: Handle | None, element_type: DTypeLike | int, shape: Sequence[int]) -> Handle:
+def create_value(
+    device: Handle | None, element_type: DTypeLike | int, shape: Sequence[int], *, pinned: bool = False
+) -> Handle:
     code, sizes = _type_code(element_type), _sizes(tuple(shape))
-    return Handle("value", library.tercel_value_create, device, code, len(shape), sizes)
+    create = library.tercel_value_create_pinned if pinned else library.tercel_value_create
+    return Handle("value", create, device, code, len(shape), sizes)
 
 
 def _string_value(array: Array) -> Handle:

@@ -40,6 +40,17 @@ tercel_error *tercel_value_create(tercel_session *device, tercel_type type, int 
   return make_value((ValueArguments){make_tensor, value, device, type, rank, shape, .data = NULL});
 }
 
+static Value *make_pinned(Arena *scratch, const ValueArguments *call) {
+  REQUIRE_ARGUMENT(call->device, "the session");
+  TensorType type = tensor_type((DType)call->type, call->rank, call->shape);
+  return value_create_pinned(scratch, call->device, &type);
+}
+
+tercel_error *tercel_value_create_pinned(tercel_session *session, tercel_type type, int rank, const int64_t *shape,
+                                         tercel_value **value) {
+  return make_value((ValueArguments){make_pinned, value, session, type, rank, shape, .data = NULL});
+}
+
 static Value *make_wrapper(Arena *scratch, const ValueArguments *call) {
   TensorType type = tensor_type((DType)call->type, call->rank, call->shape);
   if (type.element == DT_STRING) fail(ERROR_ARGUMENT, "strings cannot be wrapped: create the tensor and set each");

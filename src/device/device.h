@@ -62,6 +62,9 @@ typedef struct DeviceOps {
   void (*recording_destroy)(Recording *recording);
 
   // These may be NULL.
+  // Page-locked host memory, which uploads and downloads need not stage.
+  void *(*allocate_pinned)(Device *device, size_t bytes);
+  void (*release_pinned)(Device *device, void *memory);
   void (*synchronize)(Device *device, void *stream); // waits for anyone's work on that stream, or on all if it is NULL
   void (*queue_set_style)(Queue *queue, QueueStyle style); // before its first use
   // Ends a batch of work, and waits for the batch that the last call ended, with its downloads. A device that has this

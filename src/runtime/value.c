@@ -77,6 +77,9 @@ void value_release(Value *value) {
   if ((value->capacity || value->is_adopted) && value->device && !session_is_inherited(value->device))
     value->device->device->ops->release(value->device->device, value->data);
   if (value->capacity && !value->device) heap_free(value->data);
+  if (value->pinned_by && !session_is_inherited(value->pinned_by))
+    value->pinned_by->device->ops->release_pinned(value->pinned_by->device, value->data);
+  session_release(value->pinned_by);
   arena_destroy(value->text);
   value_release(value->storage);
   session_release(value->device);
@@ -135,6 +138,15 @@ Value *value_wrap(Arena *owner, Session *device, const TensorType *type, void *d
   value->data = data;
   if (device && !session_is_on_host(device)) value->device = session_retain(device);
   if (value->device && type->element == DT_STRING) fail(ERROR_ARGUMENT, "strings cannot be on a device");
+  return value;
+}
+
+Value *value_create_pinned(Arena *owner, Session *session, const TensorType *type) {
+  Device *device = session->device;
+  if (!device->ops->allocate_pinned || type->element == DT_STRING) return value_create(owner, NULL, type, 0);
+  Value *value = value_wrap(owner, NULL, type, NULL);
+  value->data = device->ops->allocate_pinned(device, MAX(value->bytes, LEAST_BYTES));
+  value->pinned_by = session_retain(session);
   return value;
 }
 

@@ -26,6 +26,7 @@ struct tercel_value {
   size_t bytes;
   size_t capacity;     // of the memory that it owns; 0 if that is borrowed
   Session *device;     // NULL in host memory, which the CPU provider uses too
+  Session *pinned_by;  // the session whose device has page-locked this host memory, or NULL
   Arena *text;         // holds the strings' characters
   AppendLayout growth; // a growing tensor's `bytes` span its whole capacity
   Value *storage;      // that of a growing tensor
@@ -48,6 +49,8 @@ TypeText value_text(const Value *value);
 
 // Each of these returns a value that lives until `owner` is destroyed, or for longer if it is retained.
 Value *value_create(Arena *owner, Session *device, const TensorType *type, size_t least_capacity);
+Value *value_create_pinned(Arena *owner, Session *session,
+                           const TensorType *type); // on the host; page-locked if it can be
 Value *value_wrap(Arena *owner, Session *device, const TensorType *type, void *data);
 Value *value_create_sequence(Arena *owner, DType element, int64_t count); // the caller then sets each item
 // Shares two host vectors of one length, which nobody may change afterwards.

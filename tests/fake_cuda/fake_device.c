@@ -285,6 +285,13 @@ CudaResult cuMemHostGetDevicePointer_v2(CudaAddress *address, void *memory, unsi
   return 0;
 }
 
+CudaResult cuPointerGetAttributes(unsigned count, CudaEnum *attributes, void **results, CudaAddress address) {
+  ENTER(FALLIBLE);
+  NEED(count == 1 && *attributes == CUDA_POINTER_MEMORY_TYPE);
+  *(CudaEnum *)*results = fake_holds(PINNED_MEMORY, fake_pointer(address), 1) ? CUDA_MEMORY_PINNED : 0;
+  return 0;
+}
+
 CudaResult cuMemFreeHost(void *memory) {
   ENTER(TEARDOWN);
   return free_memory(fake_holds(MAPPED_MEMORY, memory, 1) ? MAPPED_MEMORY : PINNED_MEMORY, memory, __func__);

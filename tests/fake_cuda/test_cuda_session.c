@@ -194,7 +194,41 @@ static void a_token_copies_no_cache_and_patches_no_node(Arena *arena) {
   expect_good_order(fake);
 }
 
-UNIT_MAIN(TEST(no_thread_disturbs_a_graph_capture), TEST(options_choose_how_to_launch_and_wait),
-          TEST(keep_warm_works_until_the_session_ends), TEST(a_token_copies_no_cache_and_patches_no_node),
-          TEST(a_context_survives_the_failure_of_any_call), TEST(a_steady_run_is_one_launch_on_the_callers_stream),
-          TEST(threads_and_the_background_leave_nothing_behind), TEST(a_copy_waits_for_the_callers_stream))
+// Returns the driver calls that pass 4 MiB from one host tensor through the device to another.
+static long calls_to_pass_on(Arena *arena, const FakeCuda *fake, bool is_pinned) {
+  enum { ROWS = 1 << 18, LAST = ROWS * COLUMNS - 1 };
+  tercel_session *session = open_on_cuda(arena, "specialize off");
+  tercel_value *values[2];
+  for (int i = 0; i < COUNT_OF(values); i++) {
+    const int64_t shape[] = {ROWS, COLUMNS};
+    succeed(is_pinned ? tercel_value_create_pinned(session, TERCEL_FLOAT32, 2, shape, &values[i])
+                      : tercel_value_create(NULL, TERCEL_FLOAT32, 2, shape, &values[i]));
+    memset(tercel_value_data(values[i]), 0, tercel_value_bytes(values[i]));
+  }
+  tercel_value *on_device = new_ramp(arena, session, ROWS, 0);
+  ((float *)tercel_value_data(values[0]))[LAST] = 7;
+  long before = fake->calls;
+  succeed(tercel_value_copy(on_device, values[0]));
+  succeed(tercel_value_copy(values[1], on_device));
+  long calls = fake->calls - before;
+  EXPECT(((float *)tercel_value_data(values[1]))[LAST] == 7);
+  for (int i = 0; i < COUNT_OF(values); i++) tercel_value_release(values[i]);
+  return calls;
+}
+
+static void compare_pinned_with_pageable(Arena *arena, void *fake) {
+  EXPECT(2 * calls_to_pass_on(arena, fake, true) < calls_to_pass_on(arena, fake, false));
+}
+
+static void pinned_values_are_not_staged(Arena *arena) {
+  (void)arena;
+  FakeCuda *fake = fake_cuda_reset();
+  with_scratch_arena(compare_pinned_with_pageable, fake);
+  expect_good_order(fake);
+}
+
+UNIT_MAIN(TEST(pinned_values_are_not_staged), TEST(no_thread_disturbs_a_graph_capture),
+          TEST(options_choose_how_to_launch_and_wait), TEST(keep_warm_works_until_the_session_ends),
+          TEST(a_token_copies_no_cache_and_patches_no_node), TEST(a_context_survives_the_failure_of_any_call),
+          TEST(a_steady_run_is_one_launch_on_the_callers_stream), TEST(threads_and_the_background_leave_nothing_behind),
+          TEST(a_copy_waits_for_the_callers_stream))

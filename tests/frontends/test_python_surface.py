@@ -329,3 +329,10 @@ def test_onnx_backend():
     for inputs in (x, [x], {"x": x}):
         np.testing.assert_array_equal(tercel.backend.run_model(identity(x).model(), inputs), [x])
     np.testing.assert_array_equal(tercel.backend.run_node(node("Sub", ["a", "b"], ["c"]), [3 * x, x]), [3 * x - x])
+
+
+def test_a_pinned_value_is_a_host_array():
+    session = tercel.InferenceSession(DIGITS)
+    image = session.pinned_empty(IMAGE.shape, IMAGE.dtype).numpy()
+    image[:] = IMAGE
+    np.testing.assert_array_equal(session.run(None, {"image": image}), session.run(None, {"image": IMAGE}))

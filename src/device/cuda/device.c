@@ -46,6 +46,14 @@ static void release(Device *device, void *block) {
   CUDA_RELEASE((CudaDevice *)device, cuMemFree, cuda_address((Memory){block, 0}));
 }
 
+static void *allocate_pinned(Device *device, size_t bytes) {
+  void *memory = NULL;
+  CUDA_CALL((CudaDevice *)device, cuMemHostAlloc, &memory, bytes, 0);
+  return memory;
+}
+
+static void release_pinned(Device *device, void *memory) { CUDA_RELEASE((CudaDevice *)device, cuMemFreeHost, memory); }
+
 static void synchronize(Device *base, void *stream) {
   const CudaDevice *device = (CudaDevice *)base;
   if (stream)
@@ -58,6 +66,8 @@ static const DeviceOps CUDA_OPS = {
     .close = close_device,
     .allocate = allocate,
     .release = release,
+    .allocate_pinned = allocate_pinned,
+    .release_pinned = release_pinned,
     .queue_create = cuda_queue_create,
     .queue_destroy = cuda_queue_destroy,
     .upload = cuda_upload,

@@ -46,6 +46,8 @@ typedef struct CudaTensorMap {
   X(CUDA_MINOR, 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)                                                      \
   X(CUDA_UNIT_SHARED_BYTES, 81, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)                              \
   X(CUDA_GROUP_SHARED_BYTES, 97, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)                                \
+  X(CUDA_POINTER_MEMORY_TYPE, 2, CU_POINTER_ATTRIBUTE_MEMORY_TYPE)                                                     \
+  X(CUDA_MEMORY_PINNED, 1, CU_MEMORYTYPE_HOST)                                                                         \
   X(CUDA_HOST_MAPPED, 2, CU_MEMHOSTALLOC_DEVICEMAP)                                                                    \
   X(CUDA_STREAM_NON_BLOCKING, 1, CU_STREAM_NON_BLOCKING)                                                               \
   X(CUDA_CAPTURE_RELAXED, 2, CU_STREAM_CAPTURE_MODE_RELAXED)                                                           \
@@ -102,6 +104,7 @@ typedef enum CudaNeed {
   X(cuMemHostAlloc, , CUDA_REQUIRED, void **, size_t, unsigned)                                                        \
   X(cuMemHostGetDevicePointer, _v2, CUDA_REQUIRED, CudaAddress *, void *, unsigned)                                    \
   X(cuMemFreeHost, , CUDA_REQUIRED, void *)                                                                            \
+  X(cuPointerGetAttributes, , CUDA_REQUIRED, unsigned, CudaEnum *, void **, CudaAddress)                               \
   X(cuMemcpyHtoDAsync, _v2, CUDA_REQUIRED, CudaAddress, const void *, size_t, CudaStream)                              \
   X(cuMemcpyDtoHAsync, _v2, CUDA_REQUIRED, void *, CudaAddress, size_t, CudaStream)                                    \
   X(cuMemcpyDtoDAsync, _v2, CUDA_REQUIRED, CudaAddress, CudaAddress, size_t, CudaStream)                               \

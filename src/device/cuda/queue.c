@@ -6,6 +6,7 @@
 enum {
   STAGE_BYTES = 4 << 20,
   UPLOAD_CHUNK_BYTES = 256 << 10, // DMA transfers one chunk while the host stages the next
+  LEAST_DIRECT_BYTES = 256 << 10, // less is staged sooner than a direct upload can be waited for
   PIECE_ALIGNMENT = 256,
   STATUS_BYTES = 16,
   STATUSES_A_PAGE = 256,
@@ -81,8 +82,29 @@ static char *take_piece(CudaQueue *queue, size_t *bytes) {
   return piece;
 }
 
+// Whether DMA can reach the host memory itself, whoever has page-locked it.
+static bool is_direct(const CudaQueue *queue, const void *host, size_t bytes) {
+  if (bytes < LEAST_DIRECT_BYTES) return false;
+  const char *ends[] = {host, (const char *)host + bytes - 1};
+  for (int i = 0; i < COUNT_OF(ends); i++) {
+    CudaEnum attribute = CUDA_POINTER_MEMORY_TYPE, type = 0;
+    if (CUDA_TRY(queue->device, cuPointerGetAttributes, 1, &attribute, (void *[]){&type}, (uintptr_t)ends[i]) ||
+        type != CUDA_MEMORY_PINNED)
+      return false;
+  }
+  return true;
+}
+
+static void synchronize(void *context);
+
 void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
   CudaQueue *queue = (CudaQueue *)handle;
+  // The source is the caller's again on return. Waiting for that on a caller's stream would also wait for their work.
+  if (queue->owns_stream && is_direct(queue, from, bytes)) {
+    CUDA_CALL(queue->device, cuMemcpyHtoDAsync, cuda_address(to), from, bytes, queue->stream);
+    synchronize(queue);
+    return;
+  }
   for (size_t done = 0, size; done < bytes; done += size) {
     size = MIN(bytes - done, UPLOAD_CHUNK_BYTES);
     char *piece = take_piece(queue, &size);
@@ -93,6 +115,10 @@ void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
 
 void cuda_download(Queue *handle, void *to, Memory from, size_t bytes) {
   CudaQueue *queue = (CudaQueue *)handle;
+  if (is_direct(queue, to, bytes)) {
+    CUDA_CALL(queue->device, cuMemcpyDtoHAsync, to, cuda_address(from), bytes, queue->stream);
+    return;
+  }
   for (size_t done = 0, size; done < bytes; done += size) {
     size = bytes - done;
     char *piece = take_piece(queue, &size);
