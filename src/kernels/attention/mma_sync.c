@@ -13,6 +13,7 @@
 #include "kernels/attention/warp_tile.h"
 #include "kernels/cost/attention.h"
 #include "kernels/primitives/fragments.h"
+#include "kernels/primitives/split_float.h"
 
 enum { MMA_M = 16, MMA_K = 16, MMA_N = 8, TF32_MMA_K = 8, MMA_K_BYTES = 32, PV_FRAGMENTS = 2, MAX_HELD_COPIES = 16 };
 
@@ -105,17 +106,18 @@ typedef struct Fragment {
   Val high[4], low[4];
 } Fragment;
 
-// Rounding A keeps the dropped product of the two low parts unbiased, so B may be truncated, which is cheaper.
+// Every warp splits all of K and V, so B is only truncated, as the MMA does by itself. Rounding A keeps the dropped
+// product of the two low parts unbiased.
 static Fragment fragment_of(const MmaAttention *m, const AttentionOperand *operand, const Val *words, int count,
-                            bool is_a) {
+                            SplitSide side) {
   KirBuilder *k = m->k;
   Fragment fragment = {0};
-  bool splits = attention_splits(&m->a, operand);
   for (int i = 0; i < count; i++) {
-    fragment.high[i] = splits && !is_a ? words[i] : round_for_tf32(k, operand->type, words[i]);
-    if (!splits) continue;
-    Val high = k_convert(k, KIR_BITCAST, KIR_F32, k_with(k, KIR_AND, fragment.high[i], -0x2000));
-    fragment.low[i] = k_sub(k, k_convert(k, KIR_BITCAST, KIR_F32, words[i]), high);
+    SplitFloat parts = {.high = round_for_tf32(k, operand->type, words[i])};
+    if (attention_splits(&m->a, operand))
+      parts = side == SPLIT_A ? split_float(k, SPLIT_3XTF32, side, words[i]) : split_float_truncated(k, words[i]);
+    fragment.high[i] = parts.high;
+    fragment.low[i] = parts.correction;
   }
   return fragment;
 }
@@ -160,11 +162,11 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
     Fragment queries[MAX_SCORE_ROWS / 2];
     for (int i = 0; i < tile->rows / 2; i++) {
       Val q = m->config.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
-      queries[i] = fragment_of(m, key, (Val[]){q, q + 1, q + 2, q + 3}, 4, true);
+      queries[i] = fragment_of(m, key, (Val[]){q, q + 1, q + 2, q + 3}, 4, SPLIT_A);
     }
     for (int pair = 0; pair < tile->keys / 16; pair++) {
       Val b = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(key) + k_step * MMA_K_BYTES), false);
-      Fragment keys = fragment_of(m, key, (Val[]){b, b + 1, b + 2, b + 3}, 4, false);
+      Fragment keys = fragment_of(m, key, (Val[]){b, b + 1, b + 2, b + 3}, 4, SPLIT_B);
       for (int mma = 0; mma < tile->rows; mma++) {
         int m_step = mma / 2, half = mma % 2;
         Var sums = warp_tile_s(tile, 2 * m_step, (2 * pair + half) * PAIR);
@@ -172,10 +174,7 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
       }
     }
   }
-  for (int i = 0; i < scores && attention_splits(&m->a, key); i++) {
-    Val sum = k_get(k, tile->s + i);
-    k_set(k, tile->s + i, k_add(k, sum, k_get(k, small + i)));
-  }
+  if (attention_splits(&m->a, key)) split_add_partial(k, tile->s, small, scores);
 }
 
 // P for 16 queries and 8 keys. The MMA's k = q and q + 4 stand for the keys 2q and 2q + 1 that lane q of a quad holds.
@@ -185,7 +184,7 @@ static Fragment tf32_p_fragment(const MmaAttention *m, int m_step, int k_step) {
     Val p = k_get(m->k, warp_tile_s(&m->tile, 2 * m_step + i % 2, k_step * PAIR + i / 2));
     words[i] = k_convert(m->k, KIR_BITCAST, KIR_I32, p);
   }
-  return fragment_of(m, &m->a.value, words, 4, true);
+  return fragment_of(m, &m->a.value, words, 4, SPLIT_A);
 }
 
 // V for those 8 keys and 8 columns. ldmatrix cannot transpose words, but the padded pitch spreads them over the banks.
@@ -198,7 +197,7 @@ static Fragment tf32_v_fragment(const MmaAttention *m, Val stage, int k_step, in
     int offset = v_offset(m) + (k_step * TF32_MMA_K + i) * pitch + fragment * MMA_N * 4;
     words[i] = k_load(k, k_shared_at(k_plus(k, byte, offset)), 4, 0);
   }
-  return fragment_of(m, &m->a.value, words, PAIR, false);
+  return fragment_of(m, &m->a.value, words, PAIR, SPLIT_B);
 }
 
 // O = O * rescale + P V in float32. Each block is summed from zero and added outside the tensor cores, where the sum is

@@ -1,0 +1,163 @@
+// The TMA pipelines of attention on wgmma, its persistent tile scheduler, and its producer.
+#include "kernels/attention/wgmma.h"
+
+// ---- TMA pipelines
+
+// Stages take tiles of rows x columns from a matrix of `all_rows`, whose rows hold `parts` runs of `all_columns`.
+typedef struct TileSource {
+  const Matrix *matrix;
+  Dim all_rows, all_columns;
+  int rows, columns, parts;
+} TileSource;
+
+static TileSource operand_source(const WgmmaAttention *w, const AttentionOperand *operand, int rows) {
+  return (TileSource){operand->matrix, operand->rows, dim_const(operand->columns), rows, operand->columns, w->parts};
+}
+
+// All that does not depend on the number of stages.
+static TmaPipeline pipeline_layout(const TileSource *source) {
+  int box_columns = PANEL_ROW_BYTES / dtype_size(source->matrix->buffer->type);
+  return (TmaPipeline){.rows = source->rows,
+                       .columns = source->columns,
+                       .panels = (int)ceil_div(source->columns, box_columns),
+                       .parts = source->parts,
+                       .box_columns = box_columns};
+}
+
+// The tensor map's axes are column, row, KV head and batch. TMA fills what lies outside it with zeros.
+static void pipeline_create(const WgmmaAttention *w, TmaPipeline *pipeline, const TileSource *source, int stages) {
+  const AttentionDesc *desc = w->a.desc;
+  HeadStrides strides;
+  CHECK(attention_head_strides(&w->a, source->matrix, &strides));
+  pipeline->stages = stages;
+  pipeline->group_size = strides.group_size;
+  pipeline->varies_by_head = !dim_is(strides.head_stride, 0);
+  pipeline->varies_by_batch = !dim_is(strides.batch_stride, 0);
+  int size = dtype_size(source->matrix->buffer->type);
+  Dim row_bytes = dim_times(source->matrix->row_stride, size), one = dim_const(1);
+  LaunchMap launch = {.sizes = {dim_times(source->all_columns, source->parts), source->all_rows,
+                                pipeline->varies_by_head ? dim_ceil_div(desc->heads, strides.group_size) : one,
+                                pipeline->varies_by_batch ? desc->batch : one},
+                      .stride_bytes = {[1] = row_bytes,
+                                       pipeline->varies_by_head ? dim_times(strides.head_stride, size) : row_bytes,
+                                       pipeline->varies_by_batch ? dim_times(strides.batch_stride, size) : row_bytes}};
+  KirTensorMap code = {.rank = 4, .box = {pipeline->box_columns, source->rows, 1, 1}, .swizzle_bytes = PANEL_ROW_BYTES};
+  pipeline->map = gen_tensor_map(w->a.gen, source->matrix->buffer, strides.offset, code, launch);
+  pipeline->first_byte = k_shared(w->k, stages * stage_bytes(pipeline), PANEL_ALIGNMENT);
+}
+
+void wgmma_attention_create_pipelines(WgmmaAttention *w) {
+  const AttentionKernel *a = &w->a;
+  const Target *target = a->gen->target;
+  KirBuilder *k = w->k;
+  TmaPipeline *pipelines[] = {&w->q, &w->keys, &w->values, &w->biases};
+  TileSource sources[] = {operand_source(w, &a->query, a->block_m),
+                          operand_source(w, &a->key, a->block_n),
+                          operand_source(w, &a->value, a->block_n),
+                          {&w->bias, a->desc->queries, a->desc->keys, a->block_m, a->block_n, 1}};
+  int count = COUNT_OF(pipelines) - !w->bias.buffer, block_bytes = 0;
+  for (int i = 0; i < count; i++) *pipelines[i] = pipeline_layout(&sources[i]);
+  for (int i = 1; i < count; i++) block_bytes += stage_bytes(pipelines[i]);
+  int room = target->group_shared_bytes - MBARRIER_RESERVE_BYTES, q_bytes = stage_bytes(&w->q);
+  int q_stages = 2 * (q_bytes + block_bytes) <= room ? 2 : 1;
+  int most = dim_hint(attention_tiles(a)) * w->kv_splits <= target->sm_count ? 2 : MAX_STAGES;
+  int stages = MIN((room - q_stages * q_bytes) / block_bytes, most);
+  for (int i = 0; i < count; i++) pipeline_create(w, pipelines[i], &sources[i], i ? stages : q_stages);
+
+  k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)w->consumers * WARPGROUP_THREADS));
+  for (int i = 0; i < count; i++) {
+    TmaPipeline *pipeline = pipelines[i];
+    k_tma_prefetch(k, pipeline->map);
+    pipeline->full = mbarrier_ring_declare(k, pipeline->stages);
+    pipeline->empty = mbarrier_ring_declare(k, pipeline->stages);
+    mbarrier_ring_init(&pipeline->full, 1);
+    mbarrier_ring_init(&pipeline->empty, w->consumers * WARPGROUP_THREADS / WARP_SIZE);
+  }
+  k_do(k, KIR_ASYNC_FENCE);
+  k_end(k);
+  k_do(k, KIR_BARRIER);
+}
+
+// Waits until the consumers have released the stage, and starts to load rows of the head in hand into it.
+static void pipeline_load(const WgmmaAttention *w, const TmaPipeline *pipeline, Val first_row, Val first_column,
+                          Val load) {
+  KirBuilder *k = w->k;
+  Val head = k_int(k, 0), batch = pipeline->varies_by_batch ? w->a.batch : k_int(k, 0);
+  if (pipeline->varies_by_head) head = k_binary(k, KIR_UDIV, w->a.head, gen_size(w->a.gen, pipeline->group_size));
+  mbarrier_wait_previous(&pipeline->empty, load);
+  mbarrier_expect_tx(&pipeline->full, load, stage_bytes(pipeline));
+  for (int panel = 0; panel < pipeline->parts * pipeline->panels; panel++) {
+    Val to = k_plus(k, stage_byte(k, pipeline, load), (int64_t)panel * pipeline->rows * PANEL_ROW_BYTES);
+    int offset = panel / pipeline->panels * pipeline->columns + panel % pipeline->panels * pipeline->box_columns;
+    Val column = k_plus(k, first_column, offset);
+    k_tma_load(k, (TmaLoad){.map = pipeline->map,
+                            .tile = to,
+                            .barrier = mbarrier_of(&pipeline->full, load),
+                            .coordinates = {column, first_row, head, batch}});
+  }
+}
+
+// ---- The persistent tile scheduler, which the producer and the consumers each run
+
+// Opens a loop and a branch over the thread block's tiles, up to wgmma_attention_end_tiles, and sets the tile in hand.
+// A head's tiles are numbered last, first, last but one, and so on, so that under a causal mask all pairs hold equal
+// work.
+WorkTile wgmma_attention_begin_tiles(WgmmaAttention *w) {
+  AttentionKernel *a = &w->a;
+  KirBuilder *k = w->k;
+  Gen *gen = a->gen;
+  int in_a_row = w->tiles_in_a_row;
+  Dim tiles = dim_times(attention_tiles(a), w->kv_splits), tiles_per_head = attention_tiles_per_head(a);
+  Dim iterations = dim_times(dim_ceil_div(tiles, dim_times(w->thread_blocks, in_a_row)), in_a_row);
+  k_set(k, w->kv_loads, k_int(k, 0));
+  Val iteration = k_for(k, k_int(k, 0), gen_size(gen, iterations), k_int(k, 1));
+  Val run = k_add(k, k_mul(k, k_over(k, iteration, in_a_row), gen_size(gen, w->thread_blocks)), k_group(k, 0));
+  Val number = k_add(k, k_times(k, run, in_a_row), k_modulo(k, iteration, in_a_row)), at[3];
+  k_if(k, gen_below(gen, number, tiles, 0));
+  WorkTile work = {
+      .q_load = iteration, .number = k_over(k, number, w->kv_splits), .split = k_modulo(k, number, w->kv_splits)};
+  gen_unflatten(gen, work.number, 3, (Dim[]){a->desc->batch, a->desc->heads, tiles_per_head}, at);
+  Val early = k_over(k, at[2], 2), late = k_sub(k, gen_size(gen, dim_plus(tiles_per_head, -1)), early);
+  a->batch = at[0];
+  a->head = at[1];
+  a->first_query = k_times(k, k_select(k, k_with(k, KIR_EQ, k_modulo(k, at[2], 2), 0), late, early), a->block_m);
+  attention_find_keys(a);
+  work.blocks = k_over(k, k_plus(k, a->key_blocks, w->kv_splits - 1), w->kv_splits);
+  a->first_key = attention_block_start(a, k_mul(k, work.split, work.blocks));
+  return work;
+}
+
+void wgmma_attention_end_tiles(const WgmmaAttention *w, const WorkTile *work, Val first_load) {
+  k_set(w->k, w->kv_loads, k_add(w->k, first_load, work->blocks));
+  k_end(w->k);
+  k_end(w->k);
+}
+
+// Loads what the scores of a key block need.
+static void load_keys(const WgmmaAttention *w, Val block, Val first_load) {
+  Val first_key = attention_block_start(&w->a, block), load = k_add(w->k, first_load, block);
+  pipeline_load(w, &w->keys, first_key, k_int(w->k, 0), load);
+  if (w->bias.buffer) pipeline_load(w, &w->biases, w->a.first_query, first_key, load);
+}
+
+static void load_values(const WgmmaAttention *w, Val block, Val first_load) {
+  pipeline_load(w, &w->values, attention_block_start(&w->a, block), k_int(w->k, 0), k_add(w->k, first_load, block));
+}
+
+// K and V are loaded in the order in which the consumers need them. Unless those are serial, K runs one block ahead.
+void wgmma_attention_produce(WgmmaAttention *w) {
+  KirBuilder *k = w->k;
+  k_do(k, KIR_LAUNCH_WAIT);
+  WorkTile work = wgmma_attention_begin_tiles(w);
+  Val first_load = k_get(k, w->kv_loads);
+  load_keys(w, k_int(k, 0), first_load);
+  pipeline_load(w, &w->q, w->a.first_query, k_int(k, 0), work.q_load);
+  Val block = k_for(k, k_int(k, 0), work.blocks, k_int(k, 1)), next = k_plus(k, block, 1);
+  if (w->is_serial) load_values(w, block, first_load);
+  k_if(k, k_binary(k, KIR_LT, next, work.blocks));
+  load_keys(w, next, first_load);
+  k_end(k);
+  if (!w->is_serial) load_values(w, block, first_load);
+  k_end(k);
+  wgmma_attention_end_tiles(w, &work, first_load);
+}
