@@ -49,7 +49,7 @@ CASES = {
     ),
     "depthwise_and_norm": (depthwise_and_norm(), "matmul map map"),
     "recurrence": (recurrence(), "matmul recurrent map"),
-    "resized": (resized(), "matmul recurrent map"),
+    "resized": (resized(), "matmul map matmul"),
 }
 
 
