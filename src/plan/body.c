@@ -133,6 +133,7 @@ static Expr *pull_reduce(BodyBuilder *builder, Node *node, const Shape *at, Expr
     Shape element_at = reduce_window_at(node, at, dim_const(i));
     Expr *element = body_pull(builder, node->inputs[0], &element_at, mask);
     total = total ? apply(builder, node->reduce.op, node->type, total, element, NULL) : element;
+    if (i) total->sums_window = node->reduce.op == MAP_ADD;
   }
   return total;
 }

@@ -61,6 +61,7 @@ typedef struct Expr {
   Scalar literal;
   Dim index, limit;
   Buffer *buffer;
+  bool sums_window; // of an addition: it adds a term of an unrolled sum, so a product in it may stay unrounded (FMA)
   bool is_in_range; // of a bind: its value is proved to lie in [0, limit), so it needs no check
 } Expr;
 

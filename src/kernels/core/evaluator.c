@@ -212,10 +212,22 @@ static const IndexScope *scope_for(Evaluator *e, Dim index, int element) {
 }
 
 // The cross element is folded into the constant, so that neighbouring windows get the same Val for an index they share.
-static Val index_at(Evaluator *e, Dim index, int element) {
+static Dim at_cross_element(const Evaluator *e, Dim index) {
   Dim cross_element = dim_const(e->point->cross_element);
-  if (e->cross_axis >= 0) index = dim_substitute(index, 1, &e->cross_element, &cross_element);
+  return e->cross_axis >= 0 ? dim_substitute(index, 1, &e->cross_element, &cross_element) : index;
+}
+
+static Val index_at(Evaluator *e, Dim index, int element) {
+  index = at_cross_element(e, index);
   return gen_dim(e->gen, scope_for(e, index, element), index);
+}
+
+// Within a strip most taps are provably in range. Only without their masks are they equal to the loads of neighbours.
+static Val in_range(Evaluator *e, const Expr *expr, int element) {
+  Dim index = at_cross_element(e, e->facts[expr->id].index.index);
+  if (e->cross_axis >= 0 && dim_low(index) >= 0 && dim_proves_le(dim_plus(index, 1), expr->limit))
+    return k_integer(e->gen->k, KIR_BOOL, true);
+  return k_binary(e->gen->k, KIR_ULT, index_at(e, index, element), gen_size(e->gen, expr->limit));
 }
 
 static Val inside_mask(const Evaluator *e, unsigned axes) {
@@ -227,6 +239,8 @@ static Val inside_mask(const Evaluator *e, unsigned axes) {
 
 static Val access_mask(Evaluator *e, const Expr *expr, int element) {
   Val own = expr->mask ? value_of(e, expr->mask, element) : 0;
+  int64_t holds = 0;
+  if (own && k_is_const(e->gen->k, own, &holds) && holds) own = 0;
   return k_both(e->gen->k, inside_mask(e, e->facts[expr->id].dependence.axes), own);
 }
 
@@ -323,7 +337,8 @@ static Val relaxed_pair(Evaluator *e, const Expr *expr, int element) {
 }
 
 static Val map(Evaluator *e, const Expr *expr, int element) {
-  Val fused = e->relaxed && register_type(expr->type) == KIR_F32 ? relaxed_pair(e, expr, element) : 0;
+  Val fused =
+      (e->relaxed || expr->sums_window) && register_type(expr->type) == KIR_F32 ? relaxed_pair(e, expr, element) : 0;
   if (fused) return fused;
   Val operands[3] = {0};
   int arity = map_op_arity(expr->op);
@@ -336,10 +351,7 @@ static Val compute(Evaluator *e, const Expr *expr, int element) {
   switch (expr->kind) {
   case EXPR_LITERAL: return element_literal(e->gen->k, expr->type, expr->literal);
   case EXPR_INDEX: return gen_wide_dim(e->gen, scope_for(e, facts->index.index, element), facts->index.index);
-  case EXPR_IN_RANGE: {
-    Val index = index_at(e, facts->index.index, element);
-    return k_binary(e->gen->k, KIR_ULT, index, gen_size(e->gen, expr->limit));
-  }
+  case EXPR_IN_RANGE: return in_range(e, expr, element);
   case EXPR_LOAD: return load(e, expr, element);
   case EXPR_MAP: return map(e, expr, element);
   case EXPR_REDUCE: CHECK(facts->is_reduced); return facts->reduced.at[element];
