@@ -133,9 +133,17 @@ Node *find_bias_ranges(const AttentionInputs *inputs, const AttentionRule *rule)
   Node *zeros = g_reduce(MAP_ADD, g_cast(g_with_number(MAP_EQ, values, 0), DT_I32), 1U << 3);
   // In a row without a zero, nothing is known to outweigh the hidden keys.
   Node *has_zero = g_binary(MAP_LT, none, zeros), *is_solid = g_binary(MAP_EQ, zeros, g_sub(end, start));
+  // One word holds all that is known of a row, so that the three reductions share a kernel.
+  Node *weighted_start = g_cast(g_select(has_zero, start, none), DT_I64),
+       *weighted_end = g_cast(g_select(has_zero, end, keys), DT_I64);
+  Node *word = g_binary(MAP_OR, g_with_number(MAP_SHL, weighted_start, 32), g_with_number(MAP_SHL, weighted_end, 1));
+  word = g_binary(MAP_OR, word, g_cast(is_solid, DT_I64));
+  start = g_cast(g_with_number(MAP_SHR, word, 32), DT_I32);
+  end = g_with_number(MAP_SHR, g_cast(word, DT_I32), 1);
+  is_solid = g_cast(g_with_number(MAP_AND, word, 1), DT_BOOL);
   Node *columns[BIAS_RANGE_COLUMNS];
-  columns[BIAS_WEIGHTED_START] = over_query_runs(MAP_MIN, g_select(has_zero, start, none), queries);
-  columns[BIAS_WEIGHTED_END] = over_query_runs(MAP_MAX, g_select(has_zero, end, keys), queries);
+  columns[BIAS_WEIGHTED_START] = over_query_runs(MAP_MIN, start, queries);
+  columns[BIAS_WEIGHTED_END] = over_query_runs(MAP_MAX, end, queries);
   columns[BIAS_ZERO_START] = over_query_runs(MAP_MAX, g_select(is_solid, start, keys), queries);
   columns[BIAS_ZERO_END] = over_query_runs(MAP_MIN, g_select(is_solid, end, none), queries);
   return g_concat(columns, BIAS_RANGE_COLUMNS, 3);
