@@ -5,7 +5,8 @@ enum {
   MAX_DEPTH = 160,
   MAX_GROUP_SIZE = 1500,
   ALWAYS_UNROLLED = 4,
-  MAX_UNROLLED = 64,
+  MAX_UNROLLED = 81, // a strip of 9x9 windows is the largest that fits in a GPU thread's registers
+  FEW_UNROLLED = 32,
   // Recomputing this many element operations costs less than an extra step.
   GPU_SPARE_WORK = 1 << 20,
   CPU_SPARE_WORK = 1 << 14,
@@ -76,7 +77,7 @@ bool is_small_window(const Planner *planner, const Node *reduce) {
   Dim count = shape_count(&window);
   if (!dim_is_const(count) || count.constant > MAX_UNROLLED) return false;
   // With few outputs, a GPU must also parallelise over the window.
-  bool is_wide = planner->plan->target.is_cpu || count.constant <= MAX_UNROLLED / 2 || element_count(reduce) >= 1 << 15;
+  bool is_wide = planner->plan->target.is_cpu || count.constant <= FEW_UNROLLED || element_count(reduce) >= 1 << 15;
   return count.constant <= ALWAYS_UNROLLED || (is_wide && !reduces_fastest_axis(planner, reduce));
 }
 

@@ -47,6 +47,10 @@ CASES = {
         depthwise((1, 8, 28, 28), 360, 3, node("Conv", ["d", "w2"], ["y"]), w2=normal(8, 360, 1, 1)),
         "matmul map matmul",
     ),
+    "large_depthwise": (
+        depthwise((1, 8, 16, 16), 128, 9, node("Conv", ["d", "w2"], ["y"]), w2=normal(8, 128, 1, 1)),
+        "matmul map matmul",
+    ),
     "depthwise_and_norm": (depthwise_and_norm(), "matmul map map"),
     "recurrence": (recurrence(), "matmul recurrent map"),
     "resized": (resized(), "matmul map matmul"),
