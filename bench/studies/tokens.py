@@ -9,6 +9,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -83,8 +84,12 @@ def time_batch(model: tercel.LanguageModel, settings: Namespace) -> dict[str, fl
     return {"tokens_per_s": settings.batch * settings.tokens / statistics.median(seconds[1:])}
 
 
+def _options(settings: Namespace) -> dict[str, Any]:
+    return dict(option.split("=", 1) for option in settings.option)
+
+
 def _tercel_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    options = dict(option.split("=", 1) for option in settings.option)
+    options = _options(settings)
     model = tercel.LanguageModel(
         folder, [settings.provider], context_length=settings.context, max_batch=settings.batch, **options
     )
@@ -107,6 +112,8 @@ def _genai_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, dict[s
     config.clear_providers()
     if settings.provider != "cpu":
         config.append_provider("cuda")
+    if threads := _options(settings).get("threads"):
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": int(threads)}}}}))
     model = genai.Model(config)
     parameters = genai.GeneratorParams(model)
     parameters.set_search_options(max_length=settings.context, min_length=settings.context, do_sample=False)
