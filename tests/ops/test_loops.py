@@ -7,6 +7,7 @@ import tercel
 from tests.support import loop_cases
 from tests.support.harness import gpu_backends, on_backend, slow, succeeded
 from tests.support.one_node import Call, normal, reference
+from tests.support.random_graphs import write_case
 from tests.support.text_models import context_report, open_model, parse
 
 
@@ -106,3 +107,11 @@ def test_large_cells(backend, tmp_path):
     for index, case in enumerate(loop_cases.large_cells()):
         case.write(tmp_path / str(index))
     succeeded(on_backend(backend, "test", tmp_path, "--quiet", "--rtol=1e-4", "--atol=2e-5"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_90", *gpu_backends()])
+def test_random_graphs_as_bodies(backend, tmp_path):
+    for seed in range(20):
+        write_case(tmp_path / str(seed), seed)
+        loop_cases.wrap_in_loop(tmp_path / str(seed), lambda index, seed=seed: (index + seed) % 3)
+    succeeded(on_backend(backend, "test", tmp_path, "--quiet", "--option=specialize=off"))

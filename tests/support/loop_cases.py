@@ -3,9 +3,10 @@
 import itertools
 
 import numpy as np
-from onnx import numpy_helper
+import onnx
+from onnx import helper, numpy_helper
 
-from tests.support.harness import Case
+from tests.support.harness import Case, node
 from tests.support.one_node import Call, Weight, integers, normal, reference
 from tests.support.text_models import parse
 
@@ -132,3 +133,32 @@ def selections():
             call = Call("TopK", x, Weight(np.int64([k])), outputs=2, largest=largest)
             results = {"y0": np.take_along_axis(x, order, 1), "y1": order}
             yield Case([call.node], call.feed, results, call.weights, shapes={"x0": [None, None]})
+
+
+def wrap_in_loop(case, carries):
+    """Makes a written case the body of a Loop of three trips, which must each give its outputs.
+
+    The inputs for whose index `carries` holds are carried, though unchanged. What follows from the others is invariant.
+    """
+    model = onnx.load(case / "model.onnx")
+    graph, untyped = model.graph, helper.make_empty_tensor_value_info
+    carried = [port for index, port in enumerate(graph.input) if carries(index)]
+    nodes = list(graph.node)
+    for name in (port.name for port in carried):
+        nodes += [node("Shape", [name], [f"{name}.shape"]), node("Expand", [name, f"{name}.shape"], [f"{name}.next"])]
+    inputs = ["trip", "goes_on", *(port.name for port in carried)]
+    outputs = ["goes_on", *(f"{port.name}.next" for port in carried), *(port.name for port in graph.output)]
+    body = helper.make_graph(nodes, "body", list(map(untyped, inputs)), list(map(untyped, outputs)))
+    for port in carried:
+        port.name += ".first"
+    for port in graph.output:
+        port.name += ".all"
+        port.type.tensor_type.ClearField("shape")
+    results = [f"{port.name}.last" for port in carried] + [port.name for port in graph.output]
+    del graph.node[:], graph.value_info[:]
+    graph.node.append(node("Loop", ["trips", "", *(port.name for port in carried)], results, body=body))
+    graph.initializer.append(numpy_helper.from_array(np.array(3), "trips"))
+    onnx.save(model, case / "model.onnx")
+    for path in case.glob("*/*put_*.pb"):
+        tensor = numpy_helper.to_array(onnx.load_tensor(path))
+        onnx.save_tensor(numpy_helper.from_array(np.stack([tensor] * 3) if "output" in path.name else tensor), path)
