@@ -1,5 +1,6 @@
 // Runs a fused node: ONNX Runtime's tensors are bound in place, and each concurrent run takes a context of its own.
 #include "provider.h"
+#include "runners.h"
 
 typedef struct Compute {
   OrtNodeComputeInfo base;
@@ -7,12 +8,11 @@ typedef struct Compute {
   tercel_session *session;
   const ExecutionProvider *provider;
   size_t input_count, output_count;
-  atomic_bool lock;
-  struct Runner *idle;
+  Pool runners;
 } Compute;
 
 typedef struct Runner {
-  struct Runner *next;
+  PoolItem item;
   const Compute *compute;
   tercel_context *context;
   Task *task;
@@ -22,9 +22,8 @@ typedef struct Runner {
 } Runner;
 
 static bool wraps(const tercel_value *value, const TensorView *tensor) {
-  return value && tercel_value_data(value) == tensor->data && tercel_value_type(value) == (tercel_type)tensor->type &&
-         (size_t)tercel_value_rank(value) == tensor->rank &&
-         (!tensor->rank || !memcmp(tercel_value_shape(value), tensor->shape, tensor->rank * sizeof *tensor->shape));
+  return value_has_form(value, (tercel_type)tensor->type, tensor->rank, tensor->shape) &&
+         tercel_value_data(value) == tensor->data;
 }
 
 static tercel_value *copy_strings(Task *task, const OrtValue *source, const TensorView *tensor) {
@@ -124,10 +123,7 @@ static void runner_release(Runner *runner) {
 }
 
 static Runner *take_runner(Task *task, Compute *compute, const OrtKernelContext *call) {
-  spin_lock(&compute->lock);
-  Runner *runner = compute->idle;
-  if (runner) compute->idle = runner->next;
-  spin_unlock(&compute->lock);
+  Runner *runner = pool_take(&compute->runners);
   if (runner) return runner;
   size_t count = compute->input_count + compute->output_count;
   runner = task_allocate(task, 1, sizeof *runner + count * sizeof *runner->values);
@@ -152,10 +148,7 @@ static OrtStatus *ORT_API_CALL compute_once(OrtNodeComputeInfo *base, void *stat
     runner_release(runner);
     return task_finish(&task);
   }
-  spin_lock(&compute->lock);
-  runner->next = compute->idle;
-  compute->idle = runner;
-  spin_unlock(&compute->lock);
+  pool_give(&compute->runners, &runner->item);
   return task_finish(&task);
 }
 
@@ -209,17 +202,14 @@ OrtNodeComputeInfo *compute_create(Task *task, const ExecutionProvider *provider
                        provider,
                        inputs,
                        outputs,
-                       .idle = NULL};
+                       .runners.idle = NULL};
   return &compute->base;
 }
 
 void compute_release(OrtNodeComputeInfo *base) {
   Compute *compute = (Compute *)base;
   if (!compute) return;
-  for (Runner *runner = compute->idle, *next; runner; runner = next) {
-    next = runner->next;
-    runner_release(runner);
-  }
+  for (Runner *runner; (runner = pool_take(&compute->runners));) runner_release(runner);
   tercel_session_release(compute->session);
   free(compute);
 }

@@ -1,43 +1,8 @@
 // Reads the provider's options: Tercel's own, and those of the TensorRT RTX provider.
+#include "option_names.h"
 #include "provider.h"
 
 #define PREFIX "ep.tercelexecutionprovider."
-
-typedef enum Use { USE_RENAMED, USE_IN_PLUGIN, USE_NONE } Use;
-
-typedef struct Rule {
-  const char *key;
-  Use use;
-  const char *detail; // Tercel's key, or why the option has no effect
-} Rule;
-
-static const Rule RULES[] = {
-    {"provider", USE_IN_PLUGIN, NULL},
-    {"device", USE_IN_PLUGIN, NULL},
-    {"device_id", USE_IN_PLUGIN, NULL},
-    {"stream", USE_IN_PLUGIN, NULL},
-    {"has_user_compute_stream", USE_IN_PLUGIN, NULL},
-    {"user_compute_stream", USE_IN_PLUGIN, NULL},
-    {"nv_profile_opt_shapes", USE_IN_PLUGIN, NULL},
-    {"shapes", USE_IN_PLUGIN, NULL},
-    {"nv_op_types_to_exclude", USE_IN_PLUGIN, NULL},
-    {"nv_runtime_cache_path", USE_RENAMED, "cache"},
-    {"enable_cuda_graph", USE_NONE, "runs are always replayed, and that does not show in their results"},
-    {"nv_max_workspace_size", USE_NONE, "kernels take no workspace beyond the plan's memory"},
-    {"nv_profile_min_shapes", USE_NONE, "every shape runs without a profile"},
-    {"nv_profile_max_shapes", USE_NONE, "every shape runs without a profile"},
-    {"nv_dump_subgraphs", USE_NONE, "ep.context_enable writes each part as an engine"},
-    {"nv_detailed_build_log", USE_NONE, "the log at level INFO lists the nodes that are left out"},
-    {"nv_enable_profiling", USE_NONE, "`tercel profile` times each kernel"},
-    {"nv_profiling_output_file", USE_NONE, "`tercel profile` times each kernel"},
-    {"nv_weight_streaming_budget", USE_NONE, "weights stay on the device; option memory_budget caps them"},
-};
-
-static Rule rule_for(const char *key) {
-  for (size_t i = 0; i < sizeof RULES / sizeof *RULES; i++)
-    if (!strcmp(key, RULES[i].key)) return RULES[i];
-  return (Rule){key, USE_RENAMED, key};
-}
 
 const char *config_text(const ExecutionProvider *provider, const char *key) {
   const char *value = provider->api->GetKeyValue(provider->config, key);
@@ -59,11 +24,10 @@ static tercel_options *read_options(Task *task, const ExecutionProvider *provide
   task->api->GetKeyValuePairs(provider->config, &keys, &values, &count);
   for (size_t i = 0; i < count; i++) {
     if (strncmp(keys[i], PREFIX, strlen(PREFIX)) != 0) continue;
-    Rule rule = rule_for(keys[i] + strlen(PREFIX));
-    if (rule.use == USE_RENAMED) (void)TERCEL_CALL(task, tercel_options_set(options, rule.detail, values[i]));
-    if (rule.use == USE_NONE && logs)
+    const char *key = keys[i] + strlen(PREFIX), *reason = option_apply(task, options, key, values[i]);
+    if (reason && logs)
       task_log(task, provider->logger, ORT_LOGGING_LEVEL_INFO,
-               task_text(task, "option %s has no effect: %s", rule.key, rule.detail));
+               task_text(task, "option %s has no effect: %s", key, reason));
   }
   return options;
 }
