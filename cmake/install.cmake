@@ -7,6 +7,16 @@ if(SKBUILD)
   # A wheel holds no links, so the library keeps its plain name there.
   set_target_properties(tercel_cli ${plugin} PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS tercel tercel_cli tercel_python ${plugin} LIBRARY DESTINATION tercel RUNTIME DESTINATION tercel)
+  install(FILES include/tercel.h DESTINATION tercel/include)
+  if(plugin AND WIN32)
+    install(FILES $<TARGET_FILE:tercel_compat> $<TARGET_FILE:tercel> DESTINATION tercel/standin/capi)
+  elseif(plugin)
+    # Programs ask for the stand-in by either name, so each is a copy.
+    set_target_properties(tercel_compat PROPERTIES INSTALL_RPATH "$ORIGIN/../.." BUILD_WITH_INSTALL_RPATH ON)
+    foreach(name libonnxruntime${CMAKE_SHARED_LIBRARY_SUFFIX} libonnxruntime${CMAKE_SHARED_LIBRARY_SUFFIX}.1)
+      install(PROGRAMS $<TARGET_FILE:tercel_compat> DESTINATION tercel/standin/capi RENAME ${name})
+    endforeach()
+  endif()
   return()
 endif()
 
@@ -16,6 +26,11 @@ set_target_properties(tercel_cli ${plugin} PROPERTIES INSTALL_RPATH "$ORIGIN;$OR
 install(TARGETS tercel EXPORT tercel INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS tercel_cli ${plugin} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES include/tercel.h TYPE INCLUDE)
+if(plugin)
+  # The stand-in for ONNX Runtime's library stays off the loader's search path.
+  set_target_properties(tercel_compat PROPERTIES INSTALL_RPATH "$ORIGIN/../..")
+  install(TARGETS tercel_compat DESTINATION ${CMAKE_INSTALL_LIBDIR}/standin/capi)
+endif()
 
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tercel)

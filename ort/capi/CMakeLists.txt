@@ -1,4 +1,5 @@
 # The stand-in for ONNX Runtime's library. It has a folder of its own, so that only programs sent there load it.
+# onnxruntime-genai looks for it in a folder named capi.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_custom_command(OUTPUT functions.h
                    COMMAND ${CMAKE_COMMAND} -DHEADERS=${ONNXRUNTIME_INCLUDE} -P ${CMAKE_CURRENT_SOURCE_DIR}/functions.cmake
@@ -9,8 +10,8 @@ target_include_directories(tercel_compat PRIVATE .. ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(tercel_compat SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE})
 target_link_libraries(tercel_compat PRIVATE tercel tercel_util Threads::Threads)
 set_target_properties(tercel_compat PROPERTIES OUTPUT_NAME onnxruntime SOVERSION 1
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/compat
-                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/compat)
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin/capi
+                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin/capi)
 add_dependencies(products tercel_compat)
 
 if(WIN32)

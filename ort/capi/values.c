@@ -68,14 +68,14 @@ OrtValue *value_create_tensor(Task *task, OrtAllocator *allocator, tercel_type t
   return value;
 }
 
-API(CreateTensorAsValue, OrtAllocator *allocator, const int64_t *shape, size_t rank, ONNXTensorElementDataType type,
+API(CreateTensorAsOrtValue, OrtAllocator *allocator, const int64_t *shape, size_t rank, ONNXTensorElementDataType type,
     OrtValue **out) {
   Task task = NEW_TASK;
   *out = value_create_tensor(&task, allocator, (tercel_type)type, rank, shape);
   return task_finish(&task);
 }
 
-API(CreateTensorWithDataAsValue, const OrtMemoryInfo *memory, void *data, size_t size, const int64_t *shape,
+API(CreateTensorWithDataAsOrtValue, const OrtMemoryInfo *memory, void *data, size_t size, const int64_t *shape,
     size_t rank, ONNXTensorElementDataType type, OrtValue **out) {
   Task task = NEW_TASK;
   size_t needed = tensor_bytes(&task, (tercel_type)type, rank, shape);
@@ -85,9 +85,9 @@ API(CreateTensorWithDataAsValue, const OrtMemoryInfo *memory, void *data, size_t
   return task_finish(&task);
 }
 
-API(CreateTensorWithDataAndDeleterAsValue, OrtAllocator *deleter, void *data, size_t size, const int64_t *shape,
+API(CreateTensorWithDataAndDeleterAsOrtValue, OrtAllocator *deleter, void *data, size_t size, const int64_t *shape,
     size_t rank, ONNXTensorElementDataType type, OrtValue **out) {
-  OrtStatus *status = ort_CreateTensorWithDataAsValue(deleter->Info(deleter), data, size, shape, rank, type, out);
+  OrtStatus *status = ort_CreateTensorWithDataAsOrtValue(deleter->Info(deleter), data, size, shape, rank, type, out);
   if (*out) (*out)->allocator = deleter;
   return status;
 }

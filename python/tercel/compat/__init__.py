@@ -3,11 +3,21 @@
 import os
 import sys
 
+from .._library import LIBRARY_PATH, Error
 from .._options import make_options
 from ._session import OVERRIDES, InferenceSession
 from ._site import sitecustomize
 
-__all__ = ["install"]
+__all__ = ["get_library_dir", "install"]
+STANDIN_FOLDER = LIBRARY_PATH.with_name("standin")
+
+
+def get_library_dir() -> str:
+    """The folder of the stand-in for ONNX Runtime's C library, for LD_LIBRARY_PATH."""
+    folder = STANDIN_FOLDER / "capi"
+    if not any(folder.glob("*onnxruntime.*")):
+        raise Error(f"{folder} is empty: Tercel was built without ONNX Runtime's headers, which `make plugin` fetches")
+    return str(folder)
 
 
 def install(provider: str | None = None, precision: str | None = None) -> None:

@@ -50,6 +50,8 @@ class StandInFinder:
         if any(other.startswith(f"{name}.") for other in sources):
             spec.submodule_search_locations = [os.path.join(real or FOLDER, *name.split(".")[1:])]
             spec.origin, spec.has_location = os.path.join(spec.submodule_search_locations[0], "__init__.py"), True
+            if name == "onnxruntime":  # onnxruntime-genai loads the C library from under the spec's first folder
+                spec.submodule_search_locations.insert(0, str(importlib.import_module("tercel.compat").STANDIN_FOLDER))
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -61,6 +63,7 @@ class StandInFinder:
             public = {name: value for name, value in names if name[0] != "_" or name in ("__version__", "__getattr__")}
             vars(module).update(public)
         if module.__name__ == "onnxruntime":
+            module.__path__ = list(module.__path__)[1:]
             for name in ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection"):
                 importlib.import_module(f"onnxruntime.capi.{name}")
 
