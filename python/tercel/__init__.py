@@ -2,6 +2,7 @@
 
 from . import ep
 from ._binding import IOBinding
+from ._include import get_include
 from ._library import Cancelled, Error, FileError, InvalidArgument, InvalidModel, Unsupported, library
 from ._log import set_logger
 from ._model import ModelMetadata
@@ -48,6 +49,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "get_devices",
+    "get_include",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",

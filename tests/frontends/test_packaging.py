@@ -91,6 +91,12 @@ def check_installed(python, command, folder, **settings):
     if (BUILD / "libtercel_ep.so").exists():
         program = "import ctypes, tercel; ctypes.CDLL(tercel.ep.get_library_path()).CreateEpFactories"
         succeeded(run(python, "-c", program, **place))
+        standin = succeeded(run(python, "-c", "import tercel.compat as c; print(c.get_library_dir())", **place)).strip()
+        for name in "libonnxruntime.so", "libonnxruntime.so.1":
+            succeeded(run(python, "-c", f"import ctypes; ctypes.CDLL('{standin}/{name}').OrtGetApiBase", **place))
+    include = succeeded(run(python, "-c", "import tercel; print(tercel.get_include())", **place)).strip()
+    assert include.startswith(str(folder))
+    assert os.path.isfile(f"{include}/tercel.h")
 
 
 def test_the_wheel_installs(tmp_path):
