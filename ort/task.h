@@ -8,6 +8,11 @@
 #include "tercel.h"
 
 #define PROVIDER_NAME "TercelExecutionProvider"
+#if defined(__MINGW32__) && !defined(__clang__)
+#define PRINTF_STYLE gnu_printf // GCC's plain name stands for Microsoft's formats there
+#else
+#define PRINTF_STYLE printf
+#endif
 
 typedef struct Task {
   const OrtApi *api;
@@ -25,14 +30,15 @@ static inline bool task_take_status(Task *task, OrtStatus *status) {
 }
 
 bool task_take_error(Task *task, tercel_error *error);
-void task_fail(Task *task, OrtErrorCode code, const char *format, ...) __attribute__((format(printf, 3, 4)));
+void task_fail(Task *task, OrtErrorCode code, const char *format, ...) __attribute__((format(PRINTF_STYLE, 3, 4)));
 bool task_clear_failure(Task *task); // forgets a failure, and says whether there was one
 OrtStatus *task_finish(Task *task);  // frees the scratch memory
 
 // These give zeroed memory, or NULL if the task has failed.
 void *task_allocate(Task *task, size_t count, size_t size); // for the caller to free
 void *task_scratch(Task *task, size_t count, size_t size);
-char *task_text(Task *task, const char *format, ...) __attribute__((format(printf, 2, 3))); // scratch; "" on failure
+char *task_text(Task *task, const char *format, ...)
+    __attribute__((format(PRINTF_STYLE, 2, 3))); // scratch; "" on failure
 
 void task_log(Task *task, const OrtLogger *logger, OrtLoggingLevel level, const char *message);
 

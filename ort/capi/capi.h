@@ -16,7 +16,11 @@ FUNCTIONS_OrtApi(DECLARE, OMIT, OMIT, OMIT)
 #define API(name, ...) OrtStatus *ort_##name(__VA_ARGS__)
 #define NO_EFFECT(name) _Static_assert(sizeof(SLOT_TYPE(OrtApi, name)), #name)
 
+#ifdef _WIN32
+#define EXPORTED // by exports.def
+#else
 #define EXPORTED __attribute__((visibility("default")))
+#endif
 #define NEW_TASK                                                                                                       \
   { .api = api_table() }
     const OrtApi *api_table(void);

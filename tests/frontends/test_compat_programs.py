@@ -1,13 +1,17 @@
 """Published programs, unchanged, give the same results under tercel.compat as on onnxruntime."""
 
+import json
 import os
 import sys
 import textwrap
+import wave
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.support.harness import ROOT, run, succeeded
+from tests.support.harness import BUILD, ROOT, run, succeeded
 
 pytestmark = pytest.mark.full
 
@@ -58,3 +62,35 @@ def test_same_results(name, tmp_path):
     expected = np.load(theirs)
     assert expected.std() > 1e-3
     assert np.linalg.norm(np.load(ours) - expected) <= bound * np.linalg.norm(expected)
+
+
+def test_sherpa_onnx_speaks_on_the_standin_library(tmp_path):
+    """Its binary was linked against a later release than the stand-in's headers."""
+    from huggingface_hub import hf_hub_download
+
+    programs, name = ROOT / ".tools/programs", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    voice, config = (Path(hf_hub_download("rhasspy/piper-voices", name + end)) for end in ("", ".json"))
+    config, model = json.loads(config.read_text()), onnx.load(voice)
+    facts = {"model_type": "vits", "comment": "piper", "language": "English", "voice": config["espeak"]["voice"]}
+    facts |= {"has_espeak": "1", "n_speakers": "1", "sample_rate": str(config["audio"]["sample_rate"])}
+    onnx.helper.set_model_props(model, facts)
+    onnx.save(model, tmp_path / "voice.onnx")
+    tokens = [f"{phoneme} {ids[0]}\n" for phoneme, ids in config["phoneme_id_map"].items() if len(phoneme) == 1]
+    (tmp_path / "tokens.txt").write_text("".join(tokens))
+    (tmp_path / "lexicon.txt").write_text("hello h \u0259 l o \u028a\nthere \u00f0 \u025b \u0279\n")
+
+    def speak(library, *words, **variables):
+        files = "--vits-model=voice.onnx", "--vits-tokens=tokens.txt", "--vits-lexicon=lexicon.txt"
+        quiet = "--vits-noise-scale=0", "--vits-noise-scale-w=0", "--output-filename=speech.wav"
+        place = {"cwd": tmp_path, "env": os.environ | {"LD_LIBRARY_PATH": str(library), **variables}}
+        done = run(programs / "bin/sherpa-onnx-offline-tts", *files, *quiet, *words, "Hello there.", **place)
+        if done.returncode:
+            return done.stderr
+        with wave.open(str(tmp_path / "speech.wav")) as speech:
+            return np.frombuffer(speech.readframes(speech.getnframes()), np.int16).astype(float)
+
+    expected, standin = speak(programs / "sherpa_onnx/lib"), BUILD / "standin/capi"
+    assert np.std(expected) > 100
+    assert "Tercel" in speak(standin, TERCEL_PROVIDER="nothing")
+    for actual in speak(standin), speak(standin, "--provider=cuda", TERCEL_PROVIDER="cpu"):
+        assert np.linalg.norm(actual - expected) <= 1e-3 * np.linalg.norm(expected)

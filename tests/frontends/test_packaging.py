@@ -99,6 +99,18 @@ def check_installed(python, command, folder, **settings):
     assert os.path.isfile(f"{include}/tercel.h")
 
 
+def check_frozen(environment):
+    """A PyInstaller application, made in this virtual environment, runs a model through the Python stand-in."""
+    (environment / "app.py").write_text(
+        "import sys, numpy, tercel.compat; tercel.compat.install(); import onnxruntime as ort;"
+        "print(ort.InferenceSession(sys.argv[1]).run(None, {'image': numpy.ones((1, 1, 8, 8), 'f4')})[0].sum())"
+    )
+    place = {"cwd": environment, "env": {**os.environ, "PYTHONPATH": "", "TERCEL_LIBRARY": ""}}
+    succeeded(run(environment / "bin/pip", "install", "pyinstaller==6.22.3", **place))
+    succeeded(run(environment / "bin/pyinstaller", "app.py", timeout=600, **place))
+    assert float(succeeded(run(environment / "dist/app/app", DIGITS, **place))) == pytest.approx(1, abs=1e-5)
+
+
 def test_the_wheel_installs(tmp_path):
     """Unoptimised, which is quicker to build. The next test builds it as users do."""
     pip, site = (sys.executable, "-m", "pip"), tmp_path / "site"
@@ -115,3 +127,4 @@ def test_a_git_url_installs_into_a_clean_environment(tmp_path):
     succeeded(run(sys.executable, "-m", "venv", tmp_path))
     succeeded(run(tmp_path / "bin/pip", "install", f"git+{ROOT.as_uri()}", timeout=1200))
     check_installed(tmp_path / "bin/python", tmp_path / "bin/tercel", tmp_path)
+    check_frozen(tmp_path)

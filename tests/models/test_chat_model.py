@@ -74,6 +74,14 @@ def greedy():
     return folder, prompt, json.loads(genai.with_genai("-c", IN_GENAI, folder, prompt))
 
 
+def test_onnxruntime_genai_runs_on_the_standin_library(greedy, tmp_path):
+    folder, prompt, expected = greedy
+    (script := tmp_path / "program.py").write_text(f"{IN_GENAI}print(open('/proc/self/maps').read())")
+    tokens, maps = genai.with_genai("-m", "tercel.compat", script, folder, prompt).split("\n", 1)
+    assert json.loads(tokens) == expected
+    assert maps.count("/standin/capi/libonnxruntime.so") == maps.count("/libonnxruntime.so") > 0
+
+
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_float32_gives_the_greedy_tokens_of_onnxruntime_genai(provider, greedy):
     folder, prompt, expected = greedy

@@ -15,7 +15,8 @@ def with_genai(*words):
     """Runs Python with the package on its path."""
     if not BUILDER.exists():
         pytest.skip("the builder is missing: run `make .tools/genai`")
-    return succeeded(run(sys.executable, *words, env=os.environ | {"PYTHONPATH": str(PACKAGES), "HF_HUB_OFFLINE": "1"}))
+    path = os.pathsep.join([str(PACKAGES), str(ROOT / "python")])
+    return succeeded(run(sys.executable, *words, env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}))
 
 
 def build(source, folder, precision, provider, *extra):

@@ -6,5 +6,4 @@ from pathlib import Path
 import tercel.compat
 
 binaries = [(str(path), "tercel") for path in Path(tercel.__file__).parent.glob("libtercel*")]
-hiddenimports = ["tercel.backend"]
-hiddenimports += [module.name for module in pkgutil.iter_modules(tercel.compat.__path__, "tercel.compat.")]
+hiddenimports = [module.name for module in pkgutil.iter_modules(tercel.compat.__path__, "tercel.compat.")]
