@@ -8,6 +8,7 @@ add_library(tercel_compat SHARED ${sources} functions.h ../devices.c ../graph.c 
                                  ../task.c)
 target_include_directories(tercel_compat PRIVATE .. ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(tercel_compat SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE})
+target_compile_options(tercel_compat PRIVATE -Wmissing-prototypes) # finds a function whose name is not in the header
 target_link_libraries(tercel_compat PRIVATE tercel tercel_util Threads::Threads)
 set_target_properties(tercel_compat PROPERTIES OUTPUT_NAME onnxruntime SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin/capi

@@ -16,7 +16,8 @@ API(CreateMemoryInfo, const char *name, OrtAllocatorType allocator, int id, OrtM
     task_fail(&task, ORT_INVALID_ARGUMENT, "memory named %s is not supported: use Cpu, Cuda or CudaPinned", name);
   if (known == CUDA && (id < 0 || id >= MAX_DEVICES))
     task_fail(&task, ORT_INVALID_ARGUMENT, "there is no CUDA device %d", id);
-  if ((*out = task_allocate(&task, 1, sizeof **out))) **out = (OrtMemoryInfo){known, allocator, id, use};
+  *out = task_allocate(&task, 1, sizeof **out);
+  if (*out) **out = (OrtMemoryInfo){known, allocator, id, use};
   return task_finish(&task);
 }
 
@@ -116,7 +117,8 @@ void *allocator_take(Task *task, OrtAllocator *allocator, size_t size) {
 
 OrtStatus *allocator_give_text(OrtAllocator *allocator, const char *text, char **out) {
   Task task = NEW_TASK;
-  if ((*out = allocator_take(&task, allocator, strlen(text) + 1))) memcpy(*out, text, strlen(text) + 1);
+  *out = allocator_take(&task, allocator, strlen(text) + 1);
+  if (*out) memcpy(*out, text, strlen(text) + 1);
   return task_finish(&task);
 }
 

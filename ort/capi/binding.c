@@ -62,7 +62,8 @@ static OrtStatus *bind_port(OrtIoBinding *binding, Bound *bound, const char *nam
   size_t index = 0;
   while (index < bound->count && strcmp(bound->names[index], name) != 0) index++;
   if (index == bound->count) {
-    if (!(bound->names[index] = text_copy(&task, name))) return task_finish(&task);
+    bound->names[index] = text_copy(&task, name);
+    if (task.status) return task_finish(&task);
     bound->values[bound->count++] = NULL;
   }
   OrtValue *former = bound->values[index];
@@ -103,8 +104,11 @@ API(GetBoundOutputNames, const OrtIoBinding *binding, OrtAllocator *allocator, c
   *lengths = allocator_take(&task, allocator, outputs->count * sizeof **lengths);
   *count = text && *lengths ? outputs->count : 0;
   if (text && !*lengths) allocator->Free(allocator, text), *buffer = NULL;
-  for (size_t i = 0; i < *count; text += (*lengths)[i++])
-    memcpy(text, outputs->names[i], (*lengths)[i] = strlen(outputs->names[i]));
+  for (size_t i = 0; i < *count; i++) {
+    (*lengths)[i] = strlen(outputs->names[i]);
+    memcpy(text, outputs->names[i], (*lengths)[i]);
+    text += (*lengths)[i];
+  }
   return task_finish(&task);
 }
 

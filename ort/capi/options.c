@@ -7,7 +7,8 @@
 
 API(CreateSessionOptions, OrtSessionOptions **out) {
   Task task = NEW_TASK;
-  if ((*out = task_allocate(&task, 1, sizeof **out))) (*out)->log.level = -1;
+  *out = task_allocate(&task, 1, sizeof **out);
+  if (*out) (*out)->log.level = -1;
   return task_finish(&task);
 }
 
@@ -102,7 +103,8 @@ API(GetSessionConfigEntry, const OrtSessionOptions *options, const char *key, ch
 
 API(GetSessionOptionsConfigEntries, const OrtSessionOptions *options, OrtKeyValuePairs **out) {
   Task task = NEW_TASK;
-  if ((*out = task_allocate(&task, 1, sizeof **out))) pairs_add_all(&task, *out, &options->config);
+  *out = task_allocate(&task, 1, sizeof **out);
+  if (*out) pairs_add_all(&task, *out, &options->config);
   if (task.status) ort_ReleaseKeyValuePairs(*out), *out = NULL;
   return task_finish(&task);
 }

@@ -46,7 +46,15 @@ static OrtStatus *append_device(OrtSessionOptions *options, const char *name, in
   return task_finish(&task);
 }
 
-EXPORTED OrtStatus *OrtSessionOptionsAppendExecutionProvider_CPU(OrtSessionOptions *options, int uses_arena) {
+// No device is listed to choose among, so a policy that prefers speed takes Tercel's own first choice.
+API(SessionOptionsSetEpSelectionPolicy, OrtSessionOptions *options, OrtExecutionProviderDevicePolicy policy) {
+  bool wants_gpu = policy == OrtExecutionProviderDevicePolicy_PREFER_GPU ||
+                   policy == OrtExecutionProviderDevicePolicy_MAX_PERFORMANCE;
+  return wants_gpu ? ort_SessionOptionsAppendExecutionProvider(options, "Tercel", NULL, NULL, 0) : NULL;
+}
+
+EXPORTED OrtStatus *OrtSessionOptionsAppendExecutionProvider_CPU(OrtSessionOptions *options, int uses_arena);
+OrtStatus *OrtSessionOptionsAppendExecutionProvider_CPU(OrtSessionOptions *options, int uses_arena) {
   (void)uses_arena; // the CPU ends every list, wherever it is appended
   (void)options;
   return NULL;

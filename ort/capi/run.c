@@ -186,7 +186,8 @@ API(Run, OrtSession *session, const OrtRunOptions *options, const char *const *i
 
 API(CreateRunOptions, OrtRunOptions **out) {
   Task task = NEW_TASK;
-  if ((*out = task_allocate(&task, 1, sizeof **out))) (*out)->severity = -1;
+  *out = task_allocate(&task, 1, sizeof **out);
+  if (*out) (*out)->severity = -1;
   return task_finish(&task);
 }
 

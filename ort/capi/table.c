@@ -47,7 +47,7 @@ const OrtEpApi *ort_GetEpApi(void) { return &TABLE_OrtEpApi.known; }
 const char *ort_GetBuildInfoString(void) { return "ORT Build Info: Tercel " TERCEL_VERSION; }
 
 static const OrtApi *table_for(uint32_t version) { return version && version <= NEWEST_VERSION ? api_table() : NULL; }
-static const char *release_name(void) { return "1.31.0"; }
+static const char *release_name(void) { return "1.31.1"; }
 
 EXPORTED const OrtApiBase *OrtGetApiBase(void) {
   static const OrtApiBase BASE = {table_for, release_name};

@@ -179,6 +179,10 @@ int main(int, char **words) try {
     cuda.Update({{"cudnn_conv_algo_search", "HEURISTIC"}, {words[3], words[4]}});
     options.AppendExecutionProvider("QNN").AppendExecutionProvider_CUDA_V2(*cuda);
   }
+  if (part == "policy") {
+    env.UpdateEnvWithCustomLogLevel(ORT_LOGGING_LEVEL_INFO);
+    options.SetEpSelectionPolicy(OrtExecutionProviderDevicePolicy_PREFER_GPU);
+  }
   if (part == "profile") options.EnableProfiling(words[3]);
   std::ifstream file(words[2], std::ios::binary);
   std::string bytes(std::istreambuf_iterator<char>(file), {});

@@ -94,6 +94,10 @@ def test_the_precision_on_cuda(tour, key, value, override, precision, tmp_path):
     assert loading(model, cache, f"--precision={'fp32' if precision == 'tf32' else 'tf32'}")["kernels"]["made"] > 0
 
 
+def test_a_policy_can_prefer_the_gpu(tour):
+    assert "opened cuda device" in tour("policy", env=using(FOLDER, FAKE_DRIVER)).stderr
+
+
 def test_tensors_in_cuda_memory(tour):
     assert succeeded(tour("device", env=using(FOLDER, FAKE_DRIVER))).split() == ["Cuda", "4"]
 
