@@ -1,9 +1,28 @@
-// Rewrites the matmuls that suit a GPU's tiles badly: large batches of tiny ones become reductions, and small ones with
-// a very long K get a two-pass split-K.
+// Rewrites the matmuls that suit a GPU's tiles badly: large batches of tiny ones become reductions or maps, and small
+// ones with a very long K get a two-pass split-K.
 #include "graph/dequantized.h"
 #include "passes/pass.h"
 
 enum { TINY_RESULT = 16, MUCH_WORK = 1 << 15, TILE = 32, ENOUGH_TILES = 64, LONGEST_UNSPLIT_K = 1 << 15, CHUNK = 1024 };
+
+static bool is_far_smaller_than_a_tile(const Node *node) {
+  enum { MAX_RESULT = 256, MAX_K = 32, MAX_PRODUCTS = 4096 };
+  Dim k = node_dim(node->inputs[0], -1), result = dim_mul(node_dim(node, -2), node_dim(node, -1));
+  if ((node->type != DT_F32 && !dtype_is_half(node->type)) || !dim_is_const(k) || k.constant > MAX_K) return false;
+  return dim_proves_le(result, dim_const(MIN(MAX_RESULT, MAX_PRODUCTS / k.constant)));
+}
+
+// One element-wise kernel, in which a thread computes adjacent columns of one row.
+static Node *sum_outer_products(const Node *node) {
+  int last = node->shape.rank - 1;
+  Node *a = g_cast(node->inputs[0], DT_F32), *b = g_cast(node->inputs[1], DT_F32), *sum = NULL;
+  for (int64_t k = 0; k < node_dim(a, last).constant; k++) {
+    Node *term =
+        g_mul(g_slice(a, last, dim_const(k), dim_const(1), 1), g_slice(b, last - 1, dim_const(k), dim_const(1), 1));
+    sum = sum ? g_add(sum, term) : term;
+  }
+  return g_cast(sum, node->type);
+}
 
 // The chunks of K become a batch axis, over which the partial results are then summed.
 static Node *split_k(const Node *node) {
@@ -22,6 +41,7 @@ static Node *rewrite_matmul(void *context, const Node *old, Node *node) {
   int64_t batch = dim_hint(shape_product(&node->shape, 0, node->shape.rank - 2));
   int64_t k = dim_hint(node_dim(node->inputs[0], -1));
   if (batch * k > MUCH_WORK && dim_proves_le(dim_mul(m, n), dim_const(TINY_RESULT))) return g_decompose(node);
+  if (batch * k > MUCH_WORK && is_far_smaller_than_a_tile(node)) return sum_outer_products(node);
   int64_t tiles = batch * ceil_div(dim_hint(m), TILE) * ceil_div(dim_hint(n), TILE);
   return k > LONGEST_UNSPLIT_K && tiles < ENOUGH_TILES ? split_k(node) : node;
 }

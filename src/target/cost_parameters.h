@@ -27,8 +27,7 @@ typedef struct GemmCosts {
   double fma_lone_warp_stall;   // the slowdown of a warp scheduler that has one warp
   double split_mma_element_ns;  // float32 in split passes: for each pass of mma.sync and each element of the tile
   double split_register_row_ns; // for each row of a k-tile that a warp of that loop splits
-  double split_cycle_ns;        // one cycle of a wgmma of a split pass
-  double split_shared_row_ns;   // for each row that its loop moves to or from shared memory
+  double split_k_tile_ns;       // the latency of an iteration of its wgmma loop
   double split_b_column_ns;     // for each column of B that the spare warps split
   double split_block_ns;        // what a warpgroup spends on a block of 64 rows beside its wgmma
   double split_start_ns;        // before the first stage is split

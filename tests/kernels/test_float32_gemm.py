@@ -82,7 +82,14 @@ def test_infinities_and_nan_go_where_float32_puts_them(depth, generator, backend
     np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e-5)
 
 
+def tall_with_low_parts():
+    """B stays in shared memory for all tiles. Were it split a second time, its low parts would be lost."""
+    nodes, runs, constants = product_cases.linear(56000, 32, 64)
+    return nodes, runs, constants | {"w": constants["w"] * 4097}
+
+
 TILINGS = {
+    r"wgmma_fp32_128x32.*persistent": tall_with_low_parts,
     r"wgmma_fp32_64x\d+_w1_s\d+_split": lambda: product_cases.linear(70, 72, 1000, residual=True),
     r"wgmma_fp32_128x128.*persistent": lambda: product_cases.linear(2100, 1000, 72),
     r"wgmma_fp32_256x.*persistent": lambda: product_cases.linear(8600, 192, 40),

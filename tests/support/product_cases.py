@@ -286,6 +286,7 @@ def exact_cases():
         "gated_interleaved": gated([33], 25, 40, "interleaved"),
         "gated_and_shown": gated([20], 32, 600, shown=True),
         "gated_conv": gated_conv(),
+        "matmul_tiny_batched": matmul(((4, 1100, 6, 9), (1, 1100, 9, 8))),
         "matmul_by_heads": matmul_by_heads([2, 3], 3),
         "matmul_shared_by_heads": matmul_by_heads([2], 3, shared=True),
         "matmul": matmul(((130, 264), (264, 136))),

@@ -53,15 +53,13 @@ static GemmSchedule schedule_of(const GemmProblem *problem, const TileConfig *t)
   return s;
 }
 
-// Of one k-tile of float32. The tensor cores, shared memory, the warps that split B and each consumer can all bound it.
+// Of one k-tile of float32. The consumers hide little of each other's work, and the warps that split B may bound it.
 static double split_wgmma_time(const GemmSchedule *s) {
   const TileConfig *t = s->config;
   const GemmCosts *c = s->costs;
-  double blocks = (double)t->tile_m / WGMMA_M, passes = split_passes(gemm_split_scheme(s->problem));
-  double block = c->split_cycle_ns * passes * 2 * t->tile_n;
-  double shared = c->split_shared_row_ns * (2 * t->tile_m + (4 + passes * blocks) * t->tile_n);
-  double consumer = blocks / t->warps_m * (block + c->split_block_ns);
-  return MAX(MAX(blocks * block, shared), MAX(consumer, c->split_b_column_ns * t->tile_n) / s->resident);
+  double block = c->wgmma_cycle_ns * split_passes(gemm_split_scheme(s->problem)) * 2 * t->tile_n + c->split_block_ns;
+  double splitting = t->wgmma.keeps_b ? 0 : c->split_b_column_ns * t->tile_n;
+  return MAX(block * t->tile_m / WGMMA_M + c->split_k_tile_ns / s->resident, splitting);
 }
 
 // Of one k-tile.
@@ -99,6 +97,7 @@ static double load_time(const GemmSchedule *s) {
   if (s->is_wgmma && dim_hint(contiguous_k) % problem->tile_k) a_rows *= c->tma_zero_fill_factor;
   double b_bytes = (t->mma_sync.quant_b_bytes ? t->mma_sync.quant_b_bytes : t->tile_n * K_TILE_BYTES) *
                    (t->wgmma.multicasts_b ? c->multicast_factor : 1);
+  if (t->wgmma.keeps_b) b_bytes *= MIN(1, t->stages / (s->k_tiles * s->groups_per_sm));
   double prefetched_k_tiles =
       s->target->has_dependent_launch ? c->pdl_prefetch_share * MIN(t->stages, s->k_tiles) / s->groups_per_sm : 0;
   double rate = MIN(s->is_wgmma ? c->tma_bytes_per_ns : c->l2_bytes_per_ns,

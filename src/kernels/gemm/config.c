@@ -4,6 +4,7 @@
 #include "kernels/primitives/mbarrier.h"
 
 enum { MAX_CLUSTER = 8, MAX_PARTIAL_SUMS = 1 << 15, MAX_STAGES = 16, MULTICAST_K_TILES = 12, BARRIER_ROOM = 512 };
+enum { KEPT_B_STAGES = 4 };
 
 int config_threads(const TileConfig *config) {
   return config->warps_m * config->warps_n *
@@ -41,6 +42,15 @@ static bool is_worth_multicast(const GemmProblem *problem, const TileConfig *con
          dim_proves_multiple(dim_ceil_div(problem->m, dim_const(config->tile_m)), 2);
 }
 
+// A stage must always get the same k-tile, so the stages become a multiple of the k-tiles. Enough of them must remain.
+static bool can_keep_b(const GemmProblem *problem, const TileConfig *config) {
+  const Matrix *b = &problem->step->gemm.b;
+  Dim k_tiles = gemm_k_tiles(problem, config);
+  if (!config->wgmma.is_persistent || dim_has_index(b->offset) || b->index.indices || !dim_is_const(k_tiles))
+    return false;
+  return dim_high(problem->n) <= config->tile_n && config->stages - config->stages % k_tiles.constant >= KEPT_B_STAGES;
+}
+
 void candidates_add_pipelined(const GemmProblem *problem, TileCandidates *candidates, TileConfig config,
                               int occupancy) {
   const Target *target = problem->gen->target;
@@ -58,6 +68,8 @@ void candidates_add_pipelined(const GemmProblem *problem, TileCandidates *candid
   int fewest = MIN(config.stages, config_uses_wgmma(&config) ? 3 : target->is_portable ? 1 : 2);
   while (config.stages >= fewest && config_shared_bytes(&config) > room) config.stages--;
   if (config.stages < fewest) return;
+  config.wgmma.keeps_b = can_keep_b(problem, &config);
+  if (config.wgmma.keeps_b) config.stages -= config.stages % (int)k_tiles.constant;
 
   // A higher occupancy often leaves the stages as they were, and then adds nothing new.
   double nanoseconds = config.generator->cost(problem, &config);
@@ -68,7 +80,7 @@ void candidates_add_pipelined(const GemmProblem *problem, TileCandidates *candid
       return;
   }
   candidates_add(problem, candidates, config);
-  config.wgmma.multicasts_b = occupancy == 1 && is_worth_multicast(problem, &config);
+  config.wgmma.multicasts_b = occupancy == 1 && !config.wgmma.keeps_b && is_worth_multicast(problem, &config);
   if (config.wgmma.multicasts_b) candidates_add(problem, candidates, config);
 }
 

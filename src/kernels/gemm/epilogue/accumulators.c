@@ -68,6 +68,13 @@ static void exchange(KirBuilder *k, Val *low, Val *high, int bit) {
   *high = k_select(k, is_upper, *high, received);
 }
 
+bool accumulators_can_transpose_quads(const GemmProblem *problem) {
+  const TileConfig *config = &problem->config;
+  if (gemm_quant_bits(problem) || config->tile_n / config->warps_n % (4 * MAX_VECTOR_WIDTH)) return false;
+  return (problem->b_is_n_major || body_stores_halves(&problem->step->body)) &&
+         body_vector_width(&problem->step->body, MAX_VECTOR_WIDTH) == MAX_VECTOR_WIDTH;
+}
+
 void accumulators_transpose_quads(const Accumulators *acc) {
   KirBuilder *k = acc->problem->gen->k;
   for (int bit = 1; bit < 4; bit *= 2) {

@@ -334,8 +334,7 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
                                   {32, 64, 1, 2, 4},   {32, 32, 2, 2, 1},   {32, 32, 1, 1, 4},   {16, 64, 1, 4, 1},
                                   {64, 16, 4, 1, 1},   {16, 32, 1, 2, 1}};
   // These fill the last wave where powers of two do not. Only the loop on plain tensor cores takes them.
-  static const int ODD_SHAPES[][5] = {
-      {96, 256, 2, 4, 1}, {96, 128, 2, 2, 1}, {128, 96, 2, 2, 1}, {96, 96, 2, 2, 1}, {96, 64, 2, 2, 1}};
+  static const int ODD_SHAPES[][5] = {{96, 128, 2, 2, 1}, {128, 96, 2, 2, 1}};
   int count = COUNT_OF(SHAPES) + (can_prefetch_fragments(problem) ? COUNT_OF(ODD_SHAPES) : 0);
   const Target *target = problem->gen->target;
   for (int i = 0; i < count; i++) {

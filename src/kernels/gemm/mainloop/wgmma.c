@@ -80,7 +80,15 @@ static void produce(const WgmmaPipeline *p) {
   k_tile = k_for(k, k_select(k, k_with(k, KIR_EQ, tile_index, 0), k_int(k, early), k_int(k, 0)), k_tiles, k_int(k, 1));
   Val iteration = k_add(k, k_mul(k, tile_index, k_tiles), k_tile);
   if (p->wraps) mbarrier_wait_previous(&p->empty, iteration);
-  start_stage(p, &tile, k_tile, iteration);
+  if (p->config->wgmma.keeps_b) {
+    k_if(k, k_with(k, KIR_LT, iteration, p->config->stages));
+    start_stage(p, &tile, k_tile, iteration);
+    k_else(k);
+    mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes);
+    k_end(k);
+  } else {
+    start_stage(p, &tile, k_tile, iteration);
+  }
   tma_loader_issue_a(&p->tma, &tile, pipeline_global_k_tile(p, k_tile), pipeline_stage(p, iteration),
                      mbarrier_of(&p->full, iteration));
   k_end(k);
@@ -214,7 +222,7 @@ static void declare_resources(WgmmaPipeline *p) {
   int accumulators = config->tile_m * config->tile_n / p->consumers / WARPGROUP_THREADS;
   bool has_few_registers = p->quant ? wgmma_quant_fits_twice(config)
                                     : accumulators < (p->consumers == 1 ? MANY_ACCUMULATORS : MANY_ACCUMULATORS / 2);
-  if (config_splits_float32(config) || (!p->quant && p->consumers == 3)) has_few_registers = p->consumers == 1;
+  if (config_splits_float32(config)) has_few_registers = p->consumers == 1;
   kernel->groups_per_sm = two_fit && has_few_registers ? 2 : 1;
 
   Dim ctas = dim_times(gemm_tile_count(p->problem), config->split_k);
@@ -257,8 +265,7 @@ void wgmma_generate(const GemmProblem *problem) {
   declare_resources(&p);
   p.tma = tma_loader_create(problem);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
-  p.transposes_quads =
-      problem->b_is_n_major && body_vector_width(&problem->step->body, MAX_VECTOR_WIDTH) == MAX_VECTOR_WIDTH;
+  p.transposes_quads = p.tma.run == 2 && accumulators_can_transpose_quads(problem);
   p.acc =
       accumulators_create(problem, (p.quant ? columns : rows) / WGMMA_M, (p.quant ? rows : columns) / FRAGMENT_COLUMNS,
                           WGMMA_M, p.transposes_quads ? MAX_VECTOR_WIDTH : p.tma.run);
@@ -286,18 +293,14 @@ static TileConfig config_of(int tile_m, int tile_n, int warpgroups_m, int warpgr
 }
 
 static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
-  static const int TILE_N[] = {16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
+  static const int TILE_N[] = {16, 32, 48, 64, 96, 128, 160, 192, 256};
   for (int i = 0; i < COUNT_OF(TILE_N); i++) {
     int n = TILE_N[i];
     candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 1));
     candidates_add_split_k(problem, candidates, config_of(2 * WGMMA_M, n, 2, 1));
-    if (n % 64 == 0 || n == 32 || n == 96) candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 2));
-    // Taller tiles fill the last wave where those do not, and read less for each product.
-    TileConfig tall[] = {config_of(3 * WGMMA_M, n, 3, 1), config_of(4 * WGMMA_M, n, 2, 1)};
-    for (int j = 0; j < 2 * COUNT_OF(tall) && n >= 96 && n <= (j < 2 ? 192 : 160); j++) {
-      tall[j / 2].wgmma.is_persistent = j % 2;
-      if (j < 3 || n > 128) candidates_add_pipelined(problem, candidates, tall[j / 2], 1);
-    }
+    if ((n % 32 == 0 && n < 2 * WGMMA_M) || n % WGMMA_M == 0)
+      candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 2));
+    if (n == 96 || n == 128) candidates_add_pipelined(problem, candidates, config_of(4 * WGMMA_M, n, 2, 1), 1);
     // A persistent consumer takes one or two blocks of 64 rows, with up to 128 accumulators in each thread.
     for (int blocks = 1; blocks <= 2 && blocks * n <= 256 && n >= 64; blocks++) {
       TileConfig cooperative = config_of(2 * blocks * WGMMA_M, n, 2, 1),

@@ -46,9 +46,11 @@ void wgmma_fp32_split_b(const WgmmaPipeline *p) {
   Val iteration = k_for(k, k_int(k, 0), pipeline_iterations(p), k_int(k, 1));
   mbarrier_wait(&p->full, iteration);
   int vectors = (int)ceil_div((int64_t)p->config->tile_n * K_TILE_VECTORS, SPLITTERS);
+  if (p->config->wgmma.keeps_b) k_if(k, k_with(k, KIR_LT, iteration, p->config->stages));
   for (int first = 0; first < vectors; first += SPLIT_BATCH)
     split_vectors(p, b_tile_of(p, iteration), own_byte, first, MIN(SPLIT_BATCH, vectors - first));
   k_do(k, KIR_ASYNC_FENCE);
+  if (p->config->wgmma.keeps_b) k_end(k);
   k_do(k, KIR_SUBGROUP_BARRIER);
   mbarrier_release(&p->b_is_split, iteration, 0);
   k_end(k);

@@ -1,4 +1,4 @@
-"""Gates run in their GEMM's epilogue, and strided batches reach TMA. test_gemm_and_attention.py checks the results."""
+"""The kernels that gates, strided batches and tiny matrices get. test_gemm_and_attention.py checks their results."""
 
 import pytest
 
@@ -24,5 +24,9 @@ def test_no_kernel_follows_a_gated_gemm(name, target, tmp_path):
 
 @pytest.mark.parametrize("name", ["matmul_by_heads", "matmul_shared_by_heads"])
 def test_batches_of_heads_are_read_in_place_by_tma(name, tmp_path):
-    (kernel,) = kernels_of(name, tmp_path, "--target=sm_90", "--shape=a=2x70x3x64")
+    (kernel,) = kernels_of(name, tmp_path, "--target=sm_90", "--precision=tf32", "--shape=a=2x70x3x64")
     assert "wgmma" in kernel
+
+
+def test_a_large_batch_of_tiny_matrices_takes_no_tiles(tmp_path):
+    assert kernels_of("matmul_tiny_batched", tmp_path, "--target=sm_90") == ["map"]
