@@ -96,7 +96,7 @@ enum { QUANT_VECTOR_BITS = 128, GPU_SCALE_PANEL = 16 };
 // `bits` bits. The matrix's elements are then int32 words, each holding the q of adjacent k, and its column_stride
 // counts the words of a column. A column is padded to a multiple of QUANT_VECTOR_BITS.
 typedef struct Quantization {
-  int bits; // 4 or 8; 0 in a dense matrix
+  int bits; // 2, 4 or 8; 0 in a dense matrix
   // The k that share a scale and a zero point: a multiple of 16, and a power of two unless one block spans all of K.
   int64_t block_size, block_count;
   // [block_count, N] of the operand type, in panels of the matrix's own width on the CPU, or GPU_SCALE_PANEL columns.
