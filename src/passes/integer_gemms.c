@@ -3,8 +3,8 @@
 //
 //   sum (a - za) (b - zb) = sum a b - zb sum a - za sum (b - zb)
 //
-// On a target without integer tensor cores, int32 GEMMs run in float32, over chunks of K so short that every sum is
-// exact.
+// Tensor cores and the CPU have kernels for those. Elsewhere, int32 GEMMs run in float32, over chunks of K so short
+// that every sum is exact.
 #include <math.h>
 
 #include "graph/dequantized.h"
@@ -60,10 +60,11 @@ static bool match_operand(const Node *gemm, int input, QuantOperand *operand) {
   return operand->largest && is_single_along(operand->zero_point, axes) && is_single_along(operand->scale, axes);
 }
 
-static void make_signed(QuantOperand *operand) {
-  if (operand->values->type == DT_I8) return;
-  operand->values = g_cast(g_with_number(MAP_XOR, operand->values, SIGN_BIT), DT_I8);
-  operand->zero_point = g_with_number(MAP_SUB, operand->zero_point, SIGN_BIT);
+// Moves the values and their zero point into the range of `type`, which is int8 or uint8.
+static void shift_to(QuantOperand *operand, DType type) {
+  if (operand->values->type == type) return;
+  operand->values = g_cast(g_with_number(MAP_XOR, g_cast(operand->values, DT_U8), SIGN_BIT), type);
+  operand->zero_point = g_with_number(type == DT_I8 ? MAP_SUB : MAP_ADD, operand->zero_point, SIGN_BIT);
 }
 
 // From one value for each column of `b` to the result's axes.
@@ -103,8 +104,9 @@ static Node *window_totals(const Node *conv) {
   return g_view(totals, conv->shape, at);
 }
 
-static Node *multiply_quantized(const Node *gemm, QuantOperand a, QuantOperand b) {
-  make_signed(&b);
+static Node *multiply_quantized(const Target *target, const Node *gemm, QuantOperand a, QuantOperand b) {
+  if (target->is_cpu) shift_to(&a, DT_U8);
+  shift_to(&b, DT_I8);
   bool is_conv = gemm->prim == PRIM_CONV;
   ConvWindow window = is_conv ? gemm->conv : (ConvWindow){0};
   Node *left = is_conv ? pad_with_zero_point(gemm, &a, &window) : a.values;
@@ -160,8 +162,8 @@ static Node *multiply_in_chunks(Node *gemm, QuantOperand a, QuantOperand b) {
   return sums;
 }
 
-static bool suits_tensor_cores(const Target *target, const Node *gemm) {
-  if (!target->mma_k || gemm->is_constant) return false;
+static bool suits_integer_kernels(const Target *target, const Node *gemm) {
+  if ((!target->mma_k && !target->is_cpu) || gemm->is_constant) return false;
   if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return false;
   const Node *b = gemm->inputs[1];
   Dim k = gemm->prim == PRIM_CONV ? shape_product(&b->shape, 1, b->shape.rank) : node_dim(b, -2);
@@ -173,7 +175,7 @@ static Node *rewrite_gemm(void *target, const Node *old, Node *node) {
   QuantOperand a, b;
   if ((node->prim != PRIM_MATMUL && node->prim != PRIM_CONV) || dtype_is_byte(node->inputs[0]->type)) return node;
   if (!match_operand(node, 0, &a) || !match_operand(node, 1, &b)) return node;
-  if (suits_tensor_cores(target, node)) return multiply_quantized(node, a, b);
+  if (suits_integer_kernels(target, node)) return multiply_quantized(target, node, a, b);
   return node->type == DT_I32 ? multiply_in_chunks(node, a, b) : node;
 }
 
@@ -206,7 +208,14 @@ static Node *move_zero_to_origin(GraphUses *uses, const Node *old, Node *node) {
   return g_cast(g_cast(bounded, values->type == DT_I8 ? DT_U8 : DT_I8), node->type);
 }
 
+// The CPU's kernels take only uint8 activations, so those stay as they are.
+static Node *move_signed_zero_to_origin(GraphUses *uses, const Node *old, Node *node) {
+  bool is_signed = is_with_literal(node, MAP_SUB) && node_is_number(node->inputs[1], -SIGN_BIT);
+  return is_signed ? move_zero_to_origin(uses, old, node) : node;
+}
+
 void use_integer_gemms(Graph *graph, const Target *target) {
   if (target->mma_k) rewrite_with_uses(graph, move_zero_to_origin, NULL);
+  if (target->is_cpu) rewrite_with_uses(graph, move_signed_zero_to_origin, NULL);
   graph_rewrite(graph, rewrite_gemm, (void *)target);
 }

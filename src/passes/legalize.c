@@ -1,6 +1,7 @@
 // Brings attention, convs and matmuls into the forms that the target's kernels take.
 #include "graph/narrow_groups.h"
 #include "passes/pass.h"
+#include "target/byte_dot.h"
 
 enum { STEM_K_MULTIPLE = 32 };
 
@@ -11,12 +12,16 @@ typedef struct Legalization {
 } Legalization;
 
 static DType operand_type(const Legalization *limits, const Node *node) {
-  // Constants are worked out on the CPU.
-  if (is_integer_gemm(node)) return limits->target->mma_k && !node->is_constant ? DT_I8 : DT_NONE;
+  if (is_integer_gemm(node)) {
+    bool has_kernel = limits->target->is_cpu ? node->inputs[0]->type == DT_U8 : limits->target->mma_k > 0;
+    // Constants are worked out on the CPU, whatever the target.
+    return has_kernel && !node->is_constant ? DT_I8 : DT_NONE;
+  }
   return target_operand_type(limits->target, limits->precision, gemm_input_type(node));
 }
 
 static int vector_length(const Legalization *limits, const Node *node) {
+  if (limits->target->is_cpu) return is_integer_gemm(node) ? DOT_BYTES : 1;
   return VECTOR_BYTES / dtype_size(operand_type(limits, node));
 }
 
@@ -101,6 +106,13 @@ static Node *fold_window_row_into_channels(const Node *conv) {
   return g_conv(x, w, window, &conv->shape.dims[1]);
 }
 
+static Node *pad_conv_channels(const Legalization *limits, const Node *conv) {
+  int multiple = vector_length(limits, conv);
+  Node *padded[] = {pad_group_channels(conv->inputs[0], conv->conv.groups, multiple),
+                    pad_to_multiple(conv->inputs[1], conv->conv.rank + 1, multiple)};
+  return g_rebuild(conv, padded);
+}
+
 static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
   Node *x = conv->inputs[0], *w = conv->inputs[1];
   if (conv_is_depthwise(conv)) return g_decompose(conv);
@@ -109,10 +121,7 @@ static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
     if (!dim_is(node_dim(w, 2), 1)) return fold_window_row_into_channels(conv);
   }
   if (conv_merged_groups(conv, limits->target, operand_type(limits, conv)) > 1) return g_rebuild(conv, conv->inputs);
-  int multiple = vector_length(limits, conv);
-  Node *padded[] = {pad_group_channels(x, conv->conv.groups, multiple),
-                    pad_to_multiple(w, conv->conv.rank + 1, multiple)};
-  return g_rebuild(conv, padded);
+  return pad_conv_channels(limits, conv);
 }
 
 static Node *legalize_conv(void *context, const Node *old, Node *node) {
@@ -123,7 +132,11 @@ static Node *legalize_conv(void *context, const Node *old, Node *node) {
   // With so few channels, the input needs a padded copy in any case, and the planes fill its vectors better than zeros.
   if (node->conv.rank == 3 && (limits->target->is_cpu || node_dim(node->inputs[1], -1).constant <= MAX_STEM_CHANNELS))
     node = flatten_to_2d(node);
-  return g_reshape(limits->target->is_cpu ? node : fit_conv_to_gpu(limits, node), old->shape);
+  if (!limits->target->is_cpu)
+    node = fit_conv_to_gpu(limits, node);
+  else if (is_integer_gemm(node))
+    node = pad_conv_channels(limits, node);
+  return g_reshape(node, old->shape);
 }
 
 static Node *legalize_matmul(void *context, const Node *old, Node *node) {
@@ -131,7 +144,7 @@ static Node *legalize_matmul(void *context, const Node *old, Node *node) {
   const Legalization *limits = context;
   if (node->prim != PRIM_MATMUL) return node;
   if (!operand_type(limits, node)) return g_decompose(node);
-  if (limits->target->is_cpu) return node;
+  if (limits->target->is_cpu && !is_integer_gemm(node)) return node;
   int rank = node->shape.rank, multiple = vector_length(limits, node);
   return g_batched_matmul(pad_to_multiple(node->inputs[0], rank - 1, multiple),
                           pad_to_multiple(node->inputs[1], rank - 2, multiple));

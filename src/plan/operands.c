@@ -4,6 +4,7 @@
 #include "graph/indexed_weights.h"
 #include "graph/narrow_groups.h"
 #include "plan/planner.h"
+#include "target/byte_dot.h"
 
 enum { MAX_ACCESS_AXES = CONV_AXES + 2 };
 
@@ -102,10 +103,12 @@ static bool runs_along(StridedOperand *strided, const OperandWalk *access, int a
 static bool read_strided(const Planner *planner, const Node *gemm, const OperandWalk *access, Dim index,
                          StridedOperand *strided) {
   bool is_cpu = planner->plan->target.is_cpu;
-  int vector_length = is_cpu ? 1 : VECTOR_BYTES / dtype_size(operand_type(planner, gemm, 0));
+  int cpu_length = is_integer_gemm(gemm) ? DOT_BYTES : 1;
+  int vector_length = is_cpu ? cpu_length : VECTOR_BYTES / dtype_size(operand_type(planner, gemm, 0));
   if (!split_strides(index, access, strided)) return false;
   if (access->is_right && runs_along(strided, access, 0, vector_length)) return true;
-  bool can_transpose = is_cpu || (gemm->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, gemm, 1)));
+  bool can_transpose = (is_cpu && !is_integer_gemm(gemm)) ||
+                       (gemm->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, gemm, 1)));
   can_transpose &= !planner->plan->target.is_portable || planner->plan->target.subgroup_coopmat.m;
   if (access->is_right && !can_transpose) return false;
   return runs_along(strided, access, access->axis_count - 1, vector_length);
@@ -161,6 +164,14 @@ static bool is_cpu_depthwise(const Planner *planner, const Node *gemm) {
          dim_is(gemm->inputs[1]->shape.dims[3], 1);
 }
 
+// Panels whose elements are words of DOT_BYTES adjacent k.
+static Node *pack_byte_panels(Node *matrices, int panel) {
+  Dim batch = shape_product(&matrices->shape, 0, matrices->shape.rank - 2), columns = node_dim(matrices, -1);
+  Dim words = dim_div(node_dim(matrices, -2), dim_const(DOT_BYTES));
+  Node *interleaved = g_move_axis(g_reshape(matrices, SHAPE(batch, words, dim_const(DOT_BYTES), columns)), 2, 3);
+  return pack_panels(g_reshape(interleaved, SHAPE(batch, words, dim_times(columns, DOT_BYTES))), panel * DOT_BYTES);
+}
+
 // If the operand is constant, makes it a weight in the layout and type that the kernels read.
 static bool try_as_weight(Planner *planner, const Node *gemm, int input, OperandSource *operand) {
   if (!planner->folds || (gemm->prim == PRIM_CONV && input == 0)) return false;
@@ -175,6 +186,8 @@ static bool try_as_weight(Planner *planner, const Node *gemm, int input, Operand
   int panel = planner->plan->target.weight_panel, last = matrices->shape.rank - 1;
   if (is_cpu_depthwise(planner, gemm))
     packed = g_move_axis(matrices, 0, last);
+  else if (is_right_operand(gemm, input) && panel && is_integer_gemm(gemm))
+    packed = pack_byte_panels(matrices, panel);
   else if (is_right_operand(gemm, input))
     packed = panel ? pack_panels(matrices, panel) : g_move_axis(matrices, last, last - 1);
   *operand =
@@ -230,7 +243,7 @@ void operands_choose(Planner *planner, NodeState *gemm) {
         try_in_place(planner, node, input, &batch))
       continue;
     AxisOrder layout = axis_order_row_major();
-    if (node->prim == PRIM_MATMUL && input == 1 && !planner->plan->target.is_cpu) {
+    if (node->prim == PRIM_MATMUL && input == 1 && (!planner->plan->target.is_cpu || is_integer_gemm(node))) {
       int last = node->shape.rank - 1;
       layout.axes[last - 1] = last;
       layout.axes[last] = last - 1;

@@ -224,12 +224,13 @@ static const DeviceOps CPU_OPS = {
 };
 
 static const Simd *choose_simd(void) {
-  const Simd *best_first[] = {simd_avx512(), simd_avx2(), simd_portable()};
+  const Simd *best_first[] = {simd_avx512_vnni(), simd_avx512(), simd_avx_vnni(), simd_avx2(), simd_portable()};
   const char *wanted = os_environment("TERCEL_CPU_ISA");
   for (int i = 0; i < COUNT_OF(best_first); i++)
     if (best_first[i] && (!wanted || !*wanted || strcmp(wanted, best_first[i]->name) == 0)) return best_first[i];
-  fail(ERROR_DEVICE, "TERCEL_CPU_ISA is '%s', but this processor offers only %s%sportable", wanted,
-       best_first[0] ? "avx512, " : "", best_first[1] ? "avx2, " : "");
+  fail(ERROR_DEVICE, "TERCEL_CPU_ISA is '%s', but this processor offers only %s%s%s%sportable", wanted,
+       best_first[0] ? "avx512vnni, " : "", best_first[1] ? "avx512, " : "", best_first[2] ? "avxvnni, " : "",
+       best_first[3] ? "avx2, " : "");
 }
 
 typedef struct CpuOpening {

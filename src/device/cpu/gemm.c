@@ -9,7 +9,8 @@ static const float ZEROS[BLOCK_K];
 
 const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,
                                Dim offset) {
-  return (const LooseFloat *)run->buffers[buffer->id] + index_at_point(run, body, point, offset);
+  int64_t size = dtype_is_byte(buffer->type) ? 1 : (int64_t)sizeof(float);
+  return (const LooseFloat *)(run->buffers[buffer->id] + index_at_point(run, body, point, offset) * size);
 }
 
 static const LooseFloat *copy_edge(float *edge, const GemmA *a, const LooseFloat *line, int64_t x) {
@@ -159,7 +160,7 @@ static void multiply_quant_row(const Simd *simd, QuantGemvRow *row, const LooseF
 static int even_share(int64_t total, int64_t most) { return (int)ceil_div(total, ceil_div(total, most)); }
 
 void multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block) {
-  if (block->is_skinny && multiply_by_dots(simd, a, b, block)) return;
+  if (block->is_skinny && block->types == GEMM_F32 && multiply_by_dots(simd, a, b, block)) return;
   if (block->is_skinny && b->quant.bits) {
     for (int i = 0; i < block->rows; i++)
       multiply_quant_row(simd, &workspace->row, a->data + (block->first_row + i) * a->stride, b, block,
@@ -180,7 +181,7 @@ void multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
         args.columns = MIN(simd->panel, block->columns - column);
         args.c = block->result + column;
         choose_panel(simd, workspace, b, block, tap * a->k_size + channel, block->first_column + column, &args);
-        simd->multiply(&args);
+        simd->multiply[block->types](&args);
       }
       args.accumulate = true;
     }

@@ -3,6 +3,9 @@
 //
 // The rows of A are reached through a table of pointers, one for each row and window tap. This is XNNPACK's indirect
 // convolution, which needs no im2col copy; a matmul is the case of one tap.
+//
+// An integer GEMM takes the same path, with a word of DOT_BYTES adjacent k in the place of each float. All sizes and
+// strides here count such 32-bit elements.
 #ifndef TERCEL_DEVICE_CPU_GEMM_H
 #define TERCEL_DEVICE_CPU_GEMM_H
 
@@ -42,6 +45,7 @@ typedef struct GemmBlock {
   ptrdiff_t stride;
   bool accumulate;
   bool is_skinny; // of the whole GEMM, so that the summation order does not depend on the blocking
+  GemmTypes types;
 } GemmBlock;
 
 // Whether it is so close to a GEMV that packing an operand would not pay.

@@ -1,6 +1,7 @@
 // Matmul and conv steps. A task computes one block and runs the epilogue on it while it is in the cache.
 #include "device/cpu/evaluator.h"
 #include "device/cpu/gemm.h"
+#include "target/byte_dot.h"
 
 enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, TASK_FMAS = 1 << 18, WIDEST_TAP = 64 };
 
@@ -21,6 +22,13 @@ typedef struct GemmJob {
   int64_t row_blocks, column_blocks, tasks;
   void (*compute)(const struct GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block);
 } GemmJob;
+
+static GemmTypes gemm_types(const Step *step) { return step->gemm.b.buffer->type == DT_I8 ? GEMM_U8_I8 : GEMM_F32; }
+
+// A length or stride of an operand, in the 32-bit elements that the microkernels read.
+static int64_t in_words(const CpuRun *run, const Step *step, Dim elements) {
+  return run_size(run, elements) / (gemm_types(step) == GEMM_U8_I8 ? DOT_BYTES : 1);
+}
 
 static GemmA rows_at(const GemmJob *job, const int64_t *point) {
   const Step *step = job->kernel->step;
@@ -89,7 +97,8 @@ static void run_block(void *context, int64_t task, int worker) {
                      .first_column =
                          (rows_first ? place / job->row_blocks : place % job->column_blocks) * job->block_columns,
                      .result = scratch->result,
-                     .is_skinny = gemm_is_skinny(job->rows, job->columns)};
+                     .is_skinny = gemm_is_skinny(job->rows, job->columns),
+                     .types = gemm_types(job->kernel->step)};
   block.rows = (int)MIN(job->block_rows, job->rows - block.first_row);
   block.columns = (int)MIN(job->block_columns, job->columns - block.first_column);
   block.stride = (ptrdiff_t)round_up(block.columns, job->run->simd->lanes);
@@ -136,8 +145,8 @@ static ConvGeometry window_of(const CpuRun *run, const Step *step) {
   const ConvAxis *y = &image->axes[CONV_Y], *x = &image->axes[CONV_X];
   return (ConvGeometry){.image_size = {run_size(run, y->size), run_size(run, x->size)},
                         .output_size = {run_size(run, y->outputs), run_size(run, x->outputs)},
-                        .image_stride = run_size(run, image->batch_stride),
-                        .pixel_stride = {run_size(run, y->pitch), run_size(run, x->pitch)},
+                        .image_stride = in_words(run, step, image->batch_stride),
+                        .pixel_stride = {in_words(run, step, y->pitch), in_words(run, step, x->pitch)},
                         .size = {y->taps, x->taps},
                         .stride = {y->stride, x->stride},
                         .dilation = {y->dilation, x->dilation},
@@ -170,7 +179,7 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   const TileProgram *program = kernel->body;
   bool is_depthwise = program->x_axis < program->y_axis;
   GemmJob job = {.kernel = kernel, .run = run, .compute = is_depthwise ? compute_depthwise : compute_dense};
-  int64_t batch = 1, k_size = run_size(run, step->gemm.k);
+  int64_t batch = 1, k_size = in_words(run, step, step->gemm.k);
   for (int axis = 0; axis < step->body.axis_count; axis++) {
     job.extents[axis] = run_size(run, step->body.axes[axis].extent);
     if (axis != program->x_axis && axis != program->y_axis) batch *= job.extents[axis];
@@ -178,14 +187,14 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   job.rows = job.extents[program->y_axis];
   job.columns = job.extents[program->x_axis];
   const Matrix *b = &step->gemm.b;
-  job.b = (GemmB){NULL, run_size(run, b->row_stride), run_size(run, b->column_stride), k_size, .panel = b->panel};
+  job.b = (GemmB){NULL, run_size(run, b->row_stride), in_words(run, step, b->column_stride), k_size, .panel = b->panel};
   if (b->quant.bits) locate_quantized(&job.b, run, b);
   if (step->kind == STEP_CONV) {
     job.window = window_of(run, step);
-    job.a = (GemmA){.k_size = run_size(run, step->gemm.image.channels), .window = &job.window};
+    job.a = (GemmA){.k_size = in_words(run, step, step->gemm.image.channels), .window = &job.window};
     if (step->gemm.image.groups == 1) widen_taps(&job.window, &job.a);
   } else {
-    job.a = (GemmA){.stride = run_size(run, step->gemm.a.row_stride), .k_size = k_size};
+    job.a = (GemmA){.stride = in_words(run, step, step->gemm.a.row_stride), .k_size = k_size};
   }
   choose_blocks(&job, batch);
   pool_run(run->pool, job.tasks, run_block, &job);
@@ -204,9 +213,10 @@ CpuKernel cpu_compile_gemm(Arena *arena, const Simd *simd, const Step *step) {
   int last = step->body.axis_count - 1;
   const TileProgram *program =
       tile_program_compile(arena, simd, &step->body, is_depthwise ? 0 : last, last - 1, false, NULL);
+  const char *types = gemm_types(step) == GEMM_U8_I8 ? "_int8" : "";
   const char *kind = is_depthwise ? "depthwise" : step->kind == STEP_CONV ? "conv" : "matmul";
   return (CpuKernel){.step = step,
-                     .name = arena_printf(arena, "%s_%s", kind, simd->name),
+                     .name = arena_printf(arena, "%s%s_%s", kind, types, simd->name),
                      .body = program,
                      .run = run_gemm,
                      .scratch_bytes = sizeof(GemmScratch) + evaluator_scratch_bytes(program)};

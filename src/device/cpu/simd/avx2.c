@@ -1,7 +1,8 @@
-// The vector kernels for AVX2 with FMA.
+// The vector kernels for AVX2 with FMA, with and without AVX-VNNI.
 #include "device/cpu/simd/simd.h"
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 
 #define SIMD_NAME "avx2"
@@ -24,9 +25,37 @@ VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
   *second = _mm256_permute2f128_ps(low, high, 0x31);
 }
 
+VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b) {
+  return (Ints)((Bits)sums + (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
+
 const Simd *simd_avx2(void) {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &KERNELS : NULL;
 }
 #else
 const Simd *simd_avx2(void) { return NULL; }
+#endif
+
+// Compilers know AVX-VNNI from GCC 11 and Clang 12 on.
+#if defined(__x86_64__) && defined(bit_AVXVNNI)
+#define VNNI_TARGET __attribute__((target("avx2,fma,avxvnni")))
+
+static inline VNNI_TARGET Ints add_bytes_vnni(Ints sums, Ints a, Ints b, int pass) {
+  (void)pass;
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+}
+
+static VNNI_TARGET __attribute__((flatten)) void multiply_bytes_vnni(const MicrokernelArgs *args) {
+  multiply_panel(args, (ByteDot){add_bytes_vnni, 1});
+}
+
+static const Simd VNNI_KERNELS = KERNEL_TABLE("avxvnni", multiply_bytes_vnni);
+
+// Clang's __builtin_cpu_supports learnt this feature only much later.
+const Simd *simd_avx_vnni(void) {
+  unsigned eax, ebx, ecx, edx;
+  return simd_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1U ? &VNNI_KERNELS : NULL;
+}
+#else
+const Simd *simd_avx_vnni(void) { return NULL; }
 #endif

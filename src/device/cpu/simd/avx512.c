@@ -1,4 +1,4 @@
-// The vector kernels for AVX-512.
+// The vector kernels for AVX-512, with and without VNNI.
 #include "device/cpu/simd/simd.h"
 
 #ifdef __x86_64__
@@ -26,11 +26,33 @@ VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
   *second = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
 }
 
+VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b) {
+  return (Ints)((Bits)sums + (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+}
+
+#define VNNI_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512vnni")))
+
+static inline VNNI_TARGET Ints add_bytes_vnni(Ints sums, Ints a, Ints b, int pass) {
+  (void)pass;
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+
+static VNNI_TARGET __attribute__((flatten)) void multiply_bytes_vnni(const MicrokernelArgs *args) {
+  multiply_panel(args, (ByteDot){add_bytes_vnni, 1});
+}
+
+static const Simd VNNI_KERNELS = KERNEL_TABLE("avx512vnni", multiply_bytes_vnni);
+
 const Simd *simd_avx512(void) {
   bool present = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   return present ? &KERNELS : NULL;
 }
+
+const Simd *simd_avx512_vnni(void) {
+  return simd_avx512() && __builtin_cpu_supports("avx512vnni") ? &VNNI_KERNELS : NULL;
+}
 #else
+const Simd *simd_avx512_vnni(void) { return NULL; }
 const Simd *simd_avx512(void) { return NULL; }
 #endif

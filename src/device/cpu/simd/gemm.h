@@ -37,33 +37,100 @@ VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows
   }
 }
 
-VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors) {
+// Adds to each lane of `sums` the products of the four uint8 in that lane of `a` with the four int8 in that of `b`. An
+// instruction set without such an instruction takes several passes, which each add some of the products.
+typedef struct ByteDot {
+  Ints (*add)(Ints sums, Ints a, Ints b, int pass);
+  int passes;
+} ByteDot;
+
+typedef int16_t SignedPairs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
+typedef int32_t LooseWord __attribute__((aligned(1), may_alias));
+
+// Adds to each lane the two products of its int16 halves. Each product fits int16. The including file defines it.
+VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b);
+
+// Widens the even bytes in one pass and the odd ones in the other. x86's pmaddubsw would be faster, but it saturates.
+VECTOR Ints add_widened_bytes(Ints sums, Ints a, Ints b, int pass) {
+  UnsignedPairs left = pass ? (UnsignedPairs)a >> 8 : (UnsignedPairs)a & 0xff;
+  SignedPairs right = (SignedPairs)(pass ? (UnsignedPairs)b : (UnsignedPairs)b << 8) >> 8;
+  return add_pair_products(sums, (SignedPairs)left, right);
+}
+
+// multiply_micro for words of bytes. Each pass runs over all of K, so that it needs no more registers than a single
+// one.
+VECTOR_LOOP void multiply_micro_bytes(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch,
+                                      ByteDot dot) {
+  ptrdiff_t k_size = args->k_size, b_stride = args->b_stride, c_stride = args->c_stride;
+  float *c = args->c + first * c_stride;
+  Ints acc[MICRO_ROWS][PANEL_VECTORS];
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (ptrdiff_t j = 0; j < vectors; j++) {
+    acc[i][j] = args->accumulate ? (Ints)load(c + i * c_stride + j * LANES) : (Ints){0};
+  }
+  UNROLL for (int pass = 0; pass < dot.passes; pass++) {
+    for (ptrdiff_t tap = 0; tap < args->taps; tap++) {
+      const LooseWord *a[MICRO_ROWS];
+      const LooseFloat *b = args->b + tap * k_size * b_stride;
+      UNROLL for (int i = 0; i < rows; i++) a[i] = (const LooseWord *)args->a[tap * args->rows + first + i];
+      for (ptrdiff_t k = 0; k < k_size; k++) {
+        Ints line[PANEL_VECTORS];
+        UNROLL for (ptrdiff_t j = 0; j < vectors; j++) line[j] = (Ints)load(b + k * b_stride + j * LANES);
+        if (!pass) {
+          __builtin_prefetch((const void *)prefetch, 0, 2); // NOLINT(performance-no-int-to-ptr)
+          prefetch += CACHE_LINE;
+        }
+        UNROLL for (int i = 0; i < rows; i++) {
+          Ints factor = (Ints){0} + a[i][k];
+          UNROLL for (int j = 0; j < vectors; j++) acc[i][j] = dot.add(acc[i][j], factor, line[j], pass);
+        }
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (ptrdiff_t j = 0; j < vectors; j++) {
+    store(c + i * c_stride + j * LANES, (Floats)acc[i][j]);
+  }
+}
+
+// A `dot` without passes stands for float32 operands.
+VECTOR_LOOP void multiply_tile(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch,
+                               ByteDot dot) {
+  if (dot.passes)
+    multiply_micro_bytes(args, first, rows, vectors, prefetch, dot);
+  else
+    multiply_micro(args, first, rows, vectors, prefetch);
+}
+
+VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, ByteDot dot) {
   // Each group of rows fetches one line of the next panel for each k, until all of it is prefetched.
   size_t lines = (size_t)args->taps * (size_t)args->k_size, fetched = 0;
   for (int first = 0; first < args->rows; first += MICRO_ROWS, fetched += lines * CACHE_LINE) {
     bool fetches = args->prefetch && fetched < lines * PANEL * sizeof(float);
     uintptr_t prefetch = fetches ? args->prefetch + fetched : (uintptr_t)args->b;
     switch (args->rows - first) {
-    case 1: multiply_micro(args, first, 1, vectors, prefetch); break;
-    case 2: multiply_micro(args, first, 2, vectors, prefetch); break;
-    case 3: multiply_micro(args, first, 3, vectors, prefetch); break;
-    case 4: multiply_micro(args, first, 4, vectors, prefetch); break;
-    case 5: multiply_micro(args, first, 5, vectors, prefetch); break;
-    default: multiply_micro(args, first, MICRO_ROWS, vectors, prefetch);
+    case 1: multiply_tile(args, first, 1, vectors, prefetch, dot); break;
+    case 2: multiply_tile(args, first, 2, vectors, prefetch, dot); break;
+    case 3: multiply_tile(args, first, 3, vectors, prefetch, dot); break;
+    case 4: multiply_tile(args, first, 4, vectors, prefetch, dot); break;
+    case 5: multiply_tile(args, first, 5, vectors, prefetch, dot); break;
+    default: multiply_tile(args, first, MICRO_ROWS, vectors, prefetch, dot);
     }
   }
 }
 
-KERNEL void multiply(const MicrokernelArgs *args) {
+VECTOR_LOOP void multiply_panel(const MicrokernelArgs *args, ByteDot dot) {
   switch ((args->columns + LANES - 1) / LANES) {
-  case 1: multiply_rows(args, 1); break;
+  case 1: multiply_rows(args, 1, dot); break;
 #if PANEL_VECTORS == 4
-  case 2: multiply_rows(args, 2); break;
-  case 3: multiply_rows(args, 3); break;
+  case 2: multiply_rows(args, 2, dot); break;
+  case 3: multiply_rows(args, 3, dot); break;
 #endif
-  default: multiply_rows(args, PANEL_VECTORS);
+  default: multiply_rows(args, PANEL_VECTORS, dot);
   }
 }
+
+KERNEL void multiply_floats(const MicrokernelArgs *args) { multiply_panel(args, (ByteDot){0}); }
+KERNEL void multiply_bytes(const MicrokernelArgs *args) { multiply_panel(args, (ByteDot){add_widened_bytes, 2}); }
 
 VECTOR_LOOP void depthwise_micro(const MicrokernelArgs *args, int first, int rows, int column, int count) {
   Floats acc[DEPTHWISE_ROWS];

@@ -10,6 +10,10 @@
 #include <wasm_simd128.h>
 #endif
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #define SIMD_NAME "portable"
 #define TARGET
 #define LANES 4
@@ -31,6 +35,19 @@ VECTOR Floats fused(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
   return a * b + c;
+#endif
+}
+
+VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b) {
+#if defined(__aarch64__)
+  return (Ints)vpadalq_s16((int32x4_t)sums, (int16x8_t)(a * b));
+#elif defined(__wasm_simd128__)
+  return (Ints)((Bits)sums + (Bits)wasm_i32x4_dot_i16x8((v128_t)a, (v128_t)b));
+#elif defined(__SSE2__)
+  return (Ints)((Bits)sums + (Bits)_mm_madd_epi16((__m128i)a, (__m128i)b));
+#else
+  Bits products = (Bits)(a * b);
+  return (Ints)((Bits)sums + (Bits)(((Ints)(products << 16) >> 16) + ((Ints)products >> 16)));
 #endif
 }
 

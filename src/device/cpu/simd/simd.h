@@ -54,6 +54,10 @@ typedef struct CellArgs {
   int row_count;
 } CellArgs;
 
+// The operand types of a GEMM. In GEMM_U8_I8 each 32-bit element of a and b is a word of DOT_BYTES adjacent k, and c
+// holds int32 sums, which are exact and wrap around rather than saturate.
+typedef enum GemmTypes { GEMM_F32, GEMM_U8_I8, GEMM_TYPES_COUNT } GemmTypes;
+
 typedef struct Simd {
   const char *name;
   int lanes, panel; // floats in a vector and in a row of a panel
@@ -71,7 +75,7 @@ typedef struct Simd {
   // Fills a tile of 32-bit elements from one whose columns are `pitch` bytes apart and whose rows are adjacent.
   void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch);
 
-  void (*multiply)(const MicrokernelArgs *args);
+  void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args);
   // c[row, column] = sum over taps of a[tap, row][column] * b[tap, column]; only c needs room for whole vectors.
   void (*depthwise)(const MicrokernelArgs *args);
   // result[i] = the dot product of `vector` with row i of `matrix`
@@ -84,7 +88,9 @@ typedef struct Simd {
 } Simd;
 
 // Each gives NULL if this processor lacks the instructions.
+const Simd *simd_avx512_vnni(void);
 const Simd *simd_avx512(void);
+const Simd *simd_avx_vnni(void);
 const Simd *simd_avx2(void);
 const Simd *simd_portable(void);
 

@@ -6,43 +6,46 @@
 #include "device/cpu/simd/map.h"
 #include "device/cpu/simd/quantized.h"
 
-static const Simd KERNELS = {
-    .name = SIMD_NAME,
-    .lanes = LANES,
-    .panel = PANEL,
-    // clang-format off
-    .floats = {
-        [MAP_NEG] = float_neg, [MAP_ABS] = float_abs, [MAP_FLOOR] = float_floor, [MAP_CEIL] = float_ceil,
-        [MAP_ROUND] = float_round, [MAP_SQRT] = float_sqrt, [MAP_EXP] = float_exp, [MAP_LOG] = float_log,
-        [MAP_TANH] = float_tanh, [MAP_ERF] = float_erf, [MAP_SIGMOID] = float_sigmoid, [MAP_ADD] = float_add,
-        [MAP_SUB] = float_sub, [MAP_MUL] = float_mul, [MAP_DIV] = float_div, [MAP_MIN] = float_min,
-        [MAP_MAX] = float_max, [MAP_EQ] = float_eq, [MAP_LT] = float_lt, [MAP_LE] = float_le,
-        [MAP_SELECT] = any_select},
-    .integers = {
-        [MAP_NEG] = integer_neg, [MAP_NOT] = integer_not, [MAP_ADD] = integer_add, [MAP_SUB] = integer_sub,
-        [MAP_MUL] = integer_mul, [MAP_MIN] = integer_min, [MAP_MAX] = integer_max, [MAP_AND] = integer_and,
-        [MAP_OR] = integer_or, [MAP_XOR] = integer_xor, [MAP_SHL] = integer_shl, [MAP_SHR] = integer_shr,
-        [MAP_EQ] = integer_eq, [MAP_LT] = integer_lt, [MAP_LE] = integer_le, [MAP_SELECT] = any_select},
-    .widen = {
-        [DT_BOOL] = widen_bool, [DT_U8] = widen_u8, [DT_I8] = widen_i8, [DT_U16] = widen_u16, [DT_I16] = widen_i16,
-        [DT_F16] = widen_f16, [DT_BF16] = widen_bf16},
-    .narrow = {
-        [DT_BOOL] = narrow_8, [DT_U8] = narrow_8, [DT_I8] = narrow_8, [DT_U16] = narrow_16, [DT_I16] = narrow_16,
-        [DT_F16] = narrow_f16, [DT_BF16] = narrow_bf16},
-    // clang-format on
-    .float_to_integer = float_to_integer,
-    .integer_to_float = integer_to_float,
-    .sum = row_sum,
-    .maximum = row_maximum,
-    .peak = row_peak,
-    .exponentiate = row_exponentiate,
-    .transpose = transpose,
-    .multiply = multiply,
-    .depthwise = depthwise,
-    .dots = dots,
-    .cell_step = cell_step,
-    .unpack = unpack,
-    .quant_gemv = quant_gemv,
-};
+// An extension with byte dot products has a table of its own, which differs only in the integer microkernel.
+// clang-format off
+#define KERNEL_TABLE(table_name, byte_kernel) { \
+    .name = (table_name), \
+    .lanes = LANES, \
+    .panel = PANEL, \
+    .floats = { \
+        [MAP_NEG] = float_neg, [MAP_ABS] = float_abs, [MAP_FLOOR] = float_floor, [MAP_CEIL] = float_ceil, \
+        [MAP_ROUND] = float_round, [MAP_SQRT] = float_sqrt, [MAP_EXP] = float_exp, [MAP_LOG] = float_log, \
+        [MAP_TANH] = float_tanh, [MAP_ERF] = float_erf, [MAP_SIGMOID] = float_sigmoid, [MAP_ADD] = float_add, \
+        [MAP_SUB] = float_sub, [MAP_MUL] = float_mul, [MAP_DIV] = float_div, [MAP_MIN] = float_min, \
+        [MAP_MAX] = float_max, [MAP_EQ] = float_eq, [MAP_LT] = float_lt, [MAP_LE] = float_le, \
+        [MAP_SELECT] = any_select}, \
+    .integers = { \
+        [MAP_NEG] = integer_neg, [MAP_NOT] = integer_not, [MAP_ADD] = integer_add, [MAP_SUB] = integer_sub, \
+        [MAP_MUL] = integer_mul, [MAP_MIN] = integer_min, [MAP_MAX] = integer_max, [MAP_AND] = integer_and, \
+        [MAP_OR] = integer_or, [MAP_XOR] = integer_xor, [MAP_SHL] = integer_shl, [MAP_SHR] = integer_shr, \
+        [MAP_EQ] = integer_eq, [MAP_LT] = integer_lt, [MAP_LE] = integer_le, [MAP_SELECT] = any_select}, \
+    .widen = { \
+        [DT_BOOL] = widen_bool, [DT_U8] = widen_u8, [DT_I8] = widen_i8, [DT_U16] = widen_u16, [DT_I16] = widen_i16, \
+        [DT_F16] = widen_f16, [DT_BF16] = widen_bf16}, \
+    .narrow = { \
+        [DT_BOOL] = narrow_8, [DT_U8] = narrow_8, [DT_I8] = narrow_8, [DT_U16] = narrow_16, [DT_I16] = narrow_16, \
+        [DT_F16] = narrow_f16, [DT_BF16] = narrow_bf16}, \
+    .float_to_integer = float_to_integer, \
+    .integer_to_float = integer_to_float, \
+    .sum = row_sum, \
+    .maximum = row_maximum, \
+    .peak = row_peak, \
+    .exponentiate = row_exponentiate, \
+    .transpose = transpose, \
+    .multiply = {[GEMM_F32] = multiply_floats, [GEMM_U8_I8] = (byte_kernel)}, \
+    .depthwise = depthwise, \
+    .dots = dots, \
+    .cell_step = cell_step, \
+    .unpack = unpack, \
+    .quant_gemv = quant_gemv, \
+}
+// clang-format on
+
+static const Simd KERNELS = KERNEL_TABLE(SIMD_NAME, multiply_bytes);
 
 #endif

@@ -1,0 +1,78 @@
+"""Every integer microkernel of the CPU gives exact sums, in each form that its operands can take."""
+
+import itertools
+import platform
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from tests.support.harness import INAPPLICABLE, save, succeeded, tercel, tercel_json, write_data_set
+from tests.support.integer_gemm import exact_sums
+from tests.support.one_node import Call, Weight, integers
+
+FEATURES = {"avx512vnni": "avx512_vnni", "avx512": "avx512bw", "avxvnni": "avx_vnni", "avx2": "avx2", "portable": None}
+TYPES = list(itertools.product([np.uint8, np.int8], repeat=2))
+MATMULS = [
+    ((1, 5), (5, 3)),
+    ((2, 2051), (2051, 17)),
+    ((151, 36), (36, 300)),
+    ((2, 9, 22), (2, 22, 40)),
+    ((3, 11, 64), (64, 64)),
+    ((4, 12), (2, 12, 1)),
+]
+CONVS = [
+    ((2, 3, 13, 14), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+    ((1, 132, 5, 6), (70, 132, 3, 3), {"pads": [1, 0, 1, 2]}),
+    ((1, 10, 9, 8), (6, 5, 3, 2), {"group": 2, "dilations": [2, 1], "pads": [1, 1, 1, 1]}),
+    ((1, 4, 6, 6), (8, 2, 3, 3), {"group": 2}),
+    ((2, 9, 7, 7), (5, 9, 1, 1), {"strides": [2, 2]}),
+    ((2, 6, 19), (7, 6, 3), {"pads": [2, 1]}),
+    ((1, 3, 4, 5, 6), (4, 3, 2, 3, 3), {"pads": [1] * 6}),
+]
+
+
+def calls():
+    for index, (shapes, constant) in enumerate(itertools.product([*MATMULS, *CONVS], [True, False])):
+        for a_type, b_type in TYPES[index // 2 % 2], TYPES[3 - index // 2 % 2]:
+            a, b = integers(a_type, *shapes[0]), integers(b_type, *shapes[1])
+            a_zero, b_zero = integers(a_type), integers(b_type)
+            operands = a, Weight(b) if constant else b, Weight(a_zero), Weight(b_zero)
+            if len(shapes) == 2:
+                yield Call("MatMulInteger", *operands), exact_sums(a, b, a_zero, b_zero)
+            else:
+                conv = ReferenceEvaluator(helper.make_node("Conv", ["x", "w"], ["y"], **shapes[2]))
+                (sums,) = conv.run(None, {"x": np.float64(a) - a_zero, "w": np.float64(b) - b_zero})
+                yield Call("ConvInteger", *operands, **shapes[2]), sums
+    # Two of these products overflow int16, and their sums are beyond float32.
+    a, b = np.full((7, 4099), 255, np.uint8), np.tile(np.int8([-128, 127]), (4099, 9))
+    yield Call("MatMulInteger", a, Weight(b)), exact_sums(a, b)
+    yield Call("MatMulInteger", Weight(a), b), exact_sums(a, b)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    made = []
+    for index, (call, sums) in enumerate(calls()):
+        made.append(tmp_path_factory.mktemp(call.op))
+        model = call.model(symbolic=index % 3 == 0 and call.op == "MatMulInteger")
+        model.graph.output[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(np.int32))
+        save(model, made[-1] / "model.onnx")
+        write_data_set(made[-1], call.feed.values(), [np.int32(sums)])
+    return made
+
+
+@pytest.mark.parametrize("isa", FEATURES)
+def test_sums_are_exact(folders, isa, monkeypatch):
+    if FEATURES[isa] and (
+        platform.system() != "Linux" or FEATURES[isa] not in Path("/proc/cpuinfo").read_text().split()
+    ):
+        pytest.skip(f"{INAPPLICABLE}: it needs {isa}")
+    monkeypatch.setenv("TERCEL_CPU_ISA", isa)
+    report = succeeded(tercel("test", *folders, "--provider=cpu", "--option=threads=2", "--rtol=0", "--atol=0"))
+    assert report.endswith(f"{len(folders)} passed, 0 failed\n")
+    for folder in folders[1], folders[-3], folders[-1]:
+        (segment,) = tercel_json("inspect", folder / "model.onnx", "--provider=cpu")["plan"]["segments"]
+        assert any(kernel["name"].endswith(f"_int8_{isa}") for kernel in segment["kernels"])
