@@ -22,8 +22,10 @@ static void visit_read(Buffer *buffer, AccessVisitor visit, void *context) {
 static void visit_body(const Body *body, AccessVisitor visit, void *context) {
   for (int i = 0; i < body->exprs.count; i++)
     if (body->exprs.items[i]->kind == EXPR_LOAD) visit_read(body->exprs.items[i]->buffer, visit, context);
-  for (const Store *store = body->stores.items; store < body->stores.items + body->stores.count; store++)
+  for (int i = 0; i < body->stores.count; i++) {
+    const Store *store = &body->stores.items[i];
     visit(context, (BufferAccess){store->buffer, store->overwrites ? ACCESS_OVERWRITE : ACCESS_FILL});
+  }
 }
 
 // Visits every load, store and operand of the step. A new kind of step or operand is declared here and nowhere else.

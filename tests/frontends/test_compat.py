@@ -175,6 +175,6 @@ def test_the_offline_tools_are_the_real_ones(tmp_path):
             (result,) = ort.InferenceSession(path).run(None, FEED)
             print(op in (node.op_type for node in onnx.load(path).graph.node), result.shape)
         print(has_native_module())
-        from onnxruntime.quantization import matmul_nbits_quantizer
+        from onnxruntime.quantization import matmul_bnb4_quantizer
         print(has_native_module(), ort.capi.onnxruntime_pybind11_state.InferenceSession is ort.InferenceSession)"""
     assert printed(tmp_path, program) == ["True (2, 10)", "True (2, 10)", "False", "True True"]

@@ -98,7 +98,10 @@ def port(name, array, shape=None):
 def make_model(nodes, inputs, outputs, constants=None, opset=21):
     initializers = [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()]
     graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    opsets = {member.domain: 1 for member in nodes} | {"": opset}
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(*pair) for pair in opsets.items()], ir_version=10
+    )
 
 
 def save(model, path, **settings):
