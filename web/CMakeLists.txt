@@ -14,12 +14,15 @@ execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config LLVM_ROOT OUTPUT_VARIA
 string(REPLACE <CMAKE_C_COMPILER> "\"${llvm}/clang\" ${emcc_flags}" CMAKE_C_COMPILE_OBJECT "${CMAKE_C_COMPILE_OBJECT}")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
-set(left_out device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
+set(left_out device/dry/.* device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
              device/webgpu/native emit/ptx/.* emit/spirv/.* engine/disk_cache)
 foreach(pattern ${left_out})
   list(FILTER sources EXCLUDE REGEX "/src/${pattern}[.]c$")
 endforeach()
-file(GLOB_RECURSE hot_sources ${root}/src/device/cpu/*.c ${root}/src/base/checksum.c ${root}/src/base/dtype.c)
+# Only the CPU's inner loops are compiled for speed. All else is compiled for size.
+set(cpu ${root}/src/device/cpu)
+file(GLOB hot_sources ${cpu}/simd/*.c ${cpu}/access.c ${cpu}/evaluator.c ${cpu}/gemm.c ${cpu}/operation.c
+     ${root}/src/base/checksum.c ${root}/src/base/dtype.c)
 set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O2)
 
 # The module exports the calls that the scripts name.
@@ -38,7 +41,7 @@ add_executable(tercel ${sources} ${root}/util/proto_writer.c absent.c bridge.c)
 set_target_properties(tercel PROPERTIES SUFFIX .wasm)
 target_include_directories(tercel PRIVATE ${root}/include ${root}/src ${root}/util)
 target_compile_definitions(tercel PRIVATE TERCEL_BUILDING TERCEL_WEBGPU_ONLY)
-target_compile_options(tercel PRIVATE -Oz -msimd128 -ffp-contract=off -fvisibility=hidden -Wall -Wextra -Wshadow
+target_compile_options(tercel PRIVATE -Oz -flto -msimd128 -ffp-contract=off -fvisibility=hidden -Wall -Wextra -Wshadow
                                       $<$<BOOL:${TERCEL_WERROR}>:-Werror>)
 # With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which is done below.
 target_link_options(tercel PRIVATE -O1 -g2 --no-entry -sEXPORTED_FUNCTIONS=${exports} -sSUPPORT_LONGJMP=0
@@ -52,7 +55,10 @@ target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})
 
 # Asyncify makes a function resumable if it may lead to a wait, which it assumes of every call through a pointer. These
 # have such calls and never wait. Naming them frees their callers too.
-set(never_waiting v*printf,qsort,pool_run,graph_rewrite,cpu_*,evaluator_*,generate_*,registry_*,candidates_*,kir_*,draft_*)
+set(never_waiting v*printf printf_core __fwritex __uflow qsort sorted_positions pool_run graph_rewrite list_unsupported
+                  join_each visit_step cpu_* run_tile run_chain multiply_block evaluator_* generate_* registry_*
+                  candidates_* kir_* gen_arrives_last cell_build_loop halves_of load_stage walk_row)
+list(JOIN never_waiting "," never_waiting)
 execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config BINARYEN_ROOT OUTPUT_VARIABLE binaryen
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 set(features simd bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue)
@@ -60,7 +66,7 @@ list(TRANSFORM features PREPEND --enable-)
 add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel VERBATIM
                    COMMAND ${binaryen}/bin/wasm-opt $<TARGET_FILE:tercel> -o package/src/tercel.wasm ${features}
                            --asyncify --pass-arg=asyncify-imports@core.catch,webgpu.takeReply
-                           --pass-arg=asyncify-removelist@${never_waiting} -Os --strip-debug --strip-producers)
+                           --pass-arg=asyncify-removelist@${never_waiting} -Oz --strip-debug --strip-producers)
 add_custom_target(module ALL DEPENDS package/src/tercel.wasm)
 
 configure_file(package.json.in package/package.json @ONLY)

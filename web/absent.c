@@ -1,5 +1,6 @@
 // Stands in for the parts of src/ that the WebAssembly build leaves out.
 #include "device/cuda/provider.h"
+#include "device/dry/provider.h"
 #include "device/vulkan/provider.h"
 #include "engine/disk_cache.h"
 
@@ -7,6 +8,7 @@ static _Noreturn void absent(const char *what) { fail(ERROR_DEVICE, "the build f
 
 Device *cuda_open(DeviceRequest request) { (void)request, absent("CUDA"); }
 Device *vulkan_open(DeviceRequest request) { (void)request, absent("Vulkan"); }
+Device *dry_open(DeviceRequest request) { (void)request, absent("provider dry"); }
 int cuda_device_count(void) { return 0; }
 int vulkan_device_count(void) { return 0; }
 

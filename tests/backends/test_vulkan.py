@@ -116,11 +116,11 @@ def test_the_gpu_runner_tells_failures_and_refuses_software(tmp_path):
     for name, result in (("right", -1), ("wrong", 1), ("zeroth", -1)):
         Case([node("Neg", ["x"], ["y"])], {"x": np.float32([1])}, {"y": np.float32([result])}).write(tmp_path / name)
     words = "-m", "tests.gpu.on_gpus", tmp_path, "--providers=vulkan", "--suites=extra"
-    done = on_lavapipe(*words, "--software", program=sys.executable, PYTHONPATH=f"{ROOT}:{ROOT}/python")
+    done = on_lavapipe(*words, "--software", program=sys.executable, PYTHONPATH=str(ROOT))
     assert done.returncode == 1
     assert re.findall(r"^FAIL vulkan \S+ (\w+): y", done.stdout, re.M) == ["wrong"]
     assert re.search(r"^vulkan \S+ +2 +1 *$", done.stdout, re.M)
-    done = on_lavapipe(*words, program=sys.executable, PYTHONPATH=f"{ROOT}:{ROOT}/python")
+    done = on_lavapipe(*words, program=sys.executable, PYTHONPATH=str(ROOT))
     assert done.returncode == 1
     assert "vulkan: FAIL, no GPU" in done.stdout
 
