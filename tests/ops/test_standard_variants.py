@@ -59,6 +59,13 @@ def warps():
         yield Call("RoiAlign", normal(2, 3, 11, 12), regions, np.int64([0, 1, 1, 0]), spatial_scale=0.5, **settings)
     window = {"strides": [2, 3], "dilations": [2, 1], "pads": [1, 0, 2, 1]}
     yield Call("Col2Im", normal(2, 18, 12), np.int64([7, 8]), np.int64([2, 3]), **window)
+    # Blocks that tile the image, overlap unevenly and leave gaps.
+    for block, stride in (4, 4), (5, 2), (2, 3):
+        places = ((12 + 1 - block) // stride + 1) * ((16 + 3 - block) // stride + 1)
+        inputs = normal(2, 3 * block * block, places), np.int64([12, 16]), np.int64([block, block])
+        yield Call("Col2Im", *inputs, strides=[stride, stride], pads=[1, 2, 0, 1])
+    for pool in "MaxPool", "AveragePool":
+        yield Call(pool, normal(1, 70, 9, 33), kernel_shape=[5, 5], pads=[2, 1, 2, 2])
 
 
 def algebra():

@@ -123,21 +123,39 @@ static TileOperand fold(const Instruction *reduce, TileOperand value, Extent ext
 static TileOperand fold_across(const Simd *simd, const Instruction *reduce, TileOperand value, Extent extent,
                                CpuTile *work) {
   MapOp op = reduce->map.operation.op;
-  if (reduce->map.operation.type != DT_F32 || !value.wide || (op != MAP_ADD && op != MAP_MAX))
+  if (reduce->map.operation.type != DT_F32 || !value.wide || (op != MAP_ADD && op != MAP_MAX && op != MAP_MIN))
     return fold(reduce, value, extent, true, *work);
+  float (*extreme)(const LooseFloat *, int) = op == MAP_MAX ? simd->maximum : simd->minimum;
   for (int row = 0; row < extent.rows; row++) {
     const LooseFloat *elements = (const LooseFloat *)(value.data + row * value.pitch);
-    ((float *)work->data)[row] = (op == MAP_ADD ? simd->sum : simd->maximum)(elements, extent.columns);
+    ((float *)work->data)[row] = (op == MAP_ADD ? simd->sum : extreme)(elements, extent.columns);
   }
   work->pitch = sizeof(float);
   return (TileOperand){work->data, work->pitch, false};
 }
 
-// Float sums are carried from tile to tile in double precision, in the second half of their register.
-static void accumulate(const Instruction *reduce, CpuTile total, TileOperand part, bool first) {
-  bool is_sum = reduce->map.operation.type == DT_F32 && reduce->map.operation.op == MAP_ADD;
+// Whether a reduction has so few terms that float32 can add them one after another.
+static bool has_few_terms(const Body *body) {
+  enum { FEW_TERMS = 64 };
+  int64_t terms = 1;
+  for (int axis = 0; axis < body->axis_count && terms <= FEW_TERMS; axis++) {
+    Dim extent = body->axes[axis].extent;
+    if (body->row_axes >> axis & 1U)
+      terms *= dim_is_const(extent) ? MIN(extent.constant, FEW_TERMS + 1) : FEW_TERMS + 1;
+  }
+  return terms <= FEW_TERMS;
+}
+
+// Long float sums are carried from tile to tile in double precision, in the second half of their register.
+static void accumulate(const Body *body, const Instruction *reduce, CpuTile total, TileOperand part, bool first) {
+  bool is_sum = reduce->map.operation.type == DT_F32 && reduce->map.operation.op == MAP_ADD && !has_few_terms(body);
   if (!is_sum && !first) {
     operation_apply(&reduce->map.operation, &total, (TileOperand[]){value_of_tile(total), part});
+    return;
+  }
+  if (!is_sum && part.wide) {
+    for (int row = 0; row < total.rows; row++)
+      memcpy(total.data + row * total.pitch, part.data + row * part.pitch, (size_t)total.pitch);
     return;
   }
   double *sums = (double *)total.data + TILE_ELEMENTS;
@@ -168,7 +186,7 @@ static TileOperand reduce(const TileEvaluator *evaluator, const Instruction *ins
     extent.rows = 1;
   }
   CpuTile total = dense_tile(result_register, extent, instruction->size);
-  accumulate(instruction, total, part, evaluator->starts_rows);
+  accumulate(program->body, instruction, total, part, evaluator->starts_rows);
   return value_of_tile(total);
 }
 

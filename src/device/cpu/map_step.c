@@ -1,7 +1,7 @@
 // Map, reduction and scatter steps on the CPU: cuts a body's iteration space into tiles and divides them among threads.
 #include "device/cpu/evaluator.h"
 
-enum { SHORT_AXIS = 8, SQUARE_COLUMNS = 64 };
+enum { SHORT_AXIS = 8, SQUARE_COLUMNS = 64, SMALL_TILE = TILE_ELEMENTS / 8, WORTHWHILE_GROWTH = 4 };
 
 typedef struct TileLoop {
   const TileProgram *program;
@@ -142,9 +142,30 @@ static TileAxes choose_axes(const Body *body, bool ordered) {
   return (TileAxes){inner, next_long != none ? next_long : innermost_axis(body, others, 2), false};
 }
 
+static int64_t likely_extent(const Body *body, int axis) {
+  return axis < body->axis_count ? MIN(dim_hint(body->axes[axis].extent), TILE_ELEMENTS) : 1;
+}
+
+// A tile that lies along a short window, as of a pool, has too few elements to pay for interpreting its instructions.
+// It then lies across the results instead, and the window is walked one tap at a time.
+static TileAxes avoid_small_tiles(const Body *body, TileAxes axes) {
+  int64_t elements = likely_extent(body, axes.x_axis) * likely_extent(body, axes.y_axis);
+  bool is_in_window = body->row_axes & (1U << axes.x_axis | 1U << axes.y_axis);
+  int none = body->axis_count, x_axis = innermost_axis(body, ~body->row_axes, SHORT_AXIS), y_axis = none;
+  if (!is_in_window || x_axis == none || (x_axis != axes.x_axis && elements >= SMALL_TILE)) return axes;
+  for (int axis = 0; axis < none; axis++) {
+    bool is_reduced = body->row_axes >> axis & 1U;
+    // A size that changes from run to run may be far larger than it is now.
+    if (is_reduced && !dim_is_const(body->axes[axis].extent)) return axes;
+    if (!is_reduced && axis != x_axis && likely_extent(body, axis) > likely_extent(body, y_axis)) y_axis = axis;
+  }
+  int64_t across = MIN(likely_extent(body, x_axis) * likely_extent(body, y_axis), TILE_ELEMENTS);
+  return across >= WORTHWHILE_GROWTH * elements ? (TileAxes){x_axis, y_axis, false} : axes;
+}
+
 CpuKernel cpu_compile_map(Arena *arena, const Simd *simd, const Step *step) {
   bool ordered = step->kind == STEP_SCATTER;
-  TileAxes axes = choose_axes(&step->body, ordered);
+  TileAxes axes = avoid_small_tiles(&step->body, choose_axes(&step->body, ordered));
   const TileProgram *program = tile_program_compile(arena, simd, &step->body, axes.x_axis, axes.y_axis, ordered, NULL);
   const char *name = ordered ? "scatter" : step->body.row_axes ? "rows" : "map";
   return (CpuKernel){.step = step,

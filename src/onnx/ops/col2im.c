@@ -17,21 +17,31 @@ static void lower_col2im(Op *op) {
   }
   SlidingWindow window = window_over(op, &image, g_literal(graph, DT_F32, filter, (Scalar){0}));
 
-  Shape terms = image, taps = shape_of_ints(window.rank, window.size);
-  shape_push(&terms, tap_count);
+  // Without dilation, only every stride-th tap along an axis can land on a given pixel, so only those are visited.
+  Shape terms = image, taps = shape_of_ints(window.rank, window.size), visited = taps;
+  for (int i = 0; i < window.rank; i++)
+    if (window.dilation[i] == 1) visited.dims[i] = dim_ceil_div(taps.dims[i], dim_const(window.stride[i]));
+  shape_push(&terms, shape_count(&visited));
   shape_push(&source, tap_count);
   Shape at = SHAPE(graph_axis(graph, 0), graph_axis(graph, 1), graph_axis(graph, image.rank));
-  Shape tap = shape_unflatten(&taps, at.dims[2]);
-  Dim off_stride = dim_const(0);
+  Shape tap = shape_unflatten(&visited, at.dims[2]);
+  Dim miss = dim_const(0); // positive where the tap adds nothing to the pixel
   for (int i = 0; i < window.rank; i++) {
-    Dim corner =
-        dim_sub(dim_add(graph_axis(graph, 2 + i), window.before[i]), dim_times(tap.dims[i], window.dilation[i]));
+    Dim pixel = dim_add(graph_axis(graph, 2 + i), window.before[i]), stride = dim_const(window.stride[i]);
     shape_push(&source, window.output[i]);
-    shape_push(&at, dim_div(corner, dim_const(window.stride[i])));
-    off_stride = dim_add(off_stride, dim_mod(corner, dim_const(window.stride[i])));
+    if (window.dilation[i] == 1) {
+      shape_push(&at, dim_sub(dim_div(pixel, stride), tap.dims[i]));
+      tap.dims[i] = dim_add(dim_mod(pixel, stride), dim_mul(tap.dims[i], stride));
+      miss = dim_add(miss, dim_div(tap.dims[i], taps.dims[i]));
+    } else {
+      Dim corner = dim_sub(pixel, dim_times(tap.dims[i], window.dilation[i]));
+      shape_push(&at, dim_div(corner, stride));
+      miss = dim_add(miss, dim_mod(corner, stride));
+    }
   }
+  at.dims[2] = shape_flatten(&taps, &tap);
   Node *values = g_padded_view(g_reshape(columns, source), terms, at, NULL), *zero = number_like(values, 0);
-  values = g_select(g_with_number(MAP_EQ, g_iota(graph, terms, off_stride), 0), values, zero);
+  values = g_select(g_with_number(MAP_EQ, g_iota(graph, terms, miss), 0), values, zero);
   out(op, 0, g_reshape(g_reduce(MAP_ADD, values, 1U << image.rank), image));
 }
 

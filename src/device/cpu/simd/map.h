@@ -143,6 +143,7 @@ VECTOR_LOOP float fold_row(const LooseFloat *x, int count, float identity, Float
 
 KERNEL float row_sum(const LooseFloat *x, int count) { return fold_row(x, count, 0, plus); }
 KERNEL float row_maximum(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, larger); }
+KERNEL float row_minimum(const LooseFloat *x, int count) { return fold_row(x, count, INFINITY, smaller); }
 
 KERNEL float row_peak(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, if_greater); }
 

@@ -69,6 +69,7 @@ typedef struct Simd {
 
   float (*sum)(const LooseFloat *x, int count);
   float (*maximum)(const LooseFloat *x, int count);
+  float (*minimum)(const LooseFloat *x, int count);
   float (*peak)(const LooseFloat *x, int count); // the maximum, or anything if there is a NaN
   // x = exp(x - shift), with zeros to the end of the last vector. Returns the sum.
   float (*exponentiate)(float *x, int count, float shift);

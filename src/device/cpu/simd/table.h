@@ -34,6 +34,7 @@
     .integer_to_float = integer_to_float, \
     .sum = row_sum, \
     .maximum = row_maximum, \
+    .minimum = row_minimum, \
     .peak = row_peak, \
     .exponentiate = row_exponentiate, \
     .transpose = transpose, \
