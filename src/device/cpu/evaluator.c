@@ -165,8 +165,10 @@ static void accumulate(const Body *body, const Instruction *reduce, CpuTile tota
       if (is_sum) {
         sums[at] = (first ? 0 : sums[at]) + *(const LooseFloat *)element;
         ((float *)total.data)[at] = (float)sums[at];
+      } else if (reduce->size == 4) {
+        memcpy(total.data + (ptrdiff_t)at * 4, element, 4);
       } else {
-        memcpy(total.data + (ptrdiff_t)at * reduce->size, element, (size_t)reduce->size);
+        memcpy(total.data + (ptrdiff_t)at * 8, element, 8);
       }
     }
   }
