@@ -10,7 +10,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from tests.support.harness import INAPPLICABLE, save, succeeded, tercel, tercel_json, write_data_set
-from tests.support.integer_gemm import exact_sums
+from tests.support.integer_gemm import exact_sums, quantize
 from tests.support.one_node import Call, Weight, integers
 
 FEATURES = {"avx512vnni": "avx512_vnni", "avx512": "avx512bw", "avxvnni": "avx_vnni", "avx2": "avx2", "portable": None}
@@ -64,15 +64,29 @@ def folders(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("isa", FEATURES)
-def test_sums_are_exact(folders, isa, monkeypatch):
+@pytest.fixture(params=FEATURES)
+def isa(request, monkeypatch):
+    isa = request.param
     if FEATURES[isa] and (
         platform.system() != "Linux" or FEATURES[isa] not in Path("/proc/cpuinfo").read_text().split()
     ):
         pytest.skip(f"{INAPPLICABLE}: it needs {isa}")
     monkeypatch.setenv("TERCEL_CPU_ISA", isa)
+    return isa
+
+
+def test_sums_are_exact(folders, isa):
     report = succeeded(tercel("test", *folders, "--provider=cpu", "--option=threads=2", "--rtol=0", "--atol=0"))
     assert report.endswith(f"{len(folders)} passed, 0 failed\n")
     for folder in folders[1], folders[-3], folders[-1]:
         (segment,) = tercel_json("inspect", folder / "model.onnx", "--provider=cpu")["plan"]["segments"]
         assert any(kernel["name"].endswith(f"_int8_{isa}") for kernel in segment["kernels"])
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(131), np.int8(0), np.int8(-7)], ids=repr)
+@pytest.mark.parametrize("scales", [[1], [0.5, 0.3, 3]], ids=len)
+def test_quantising_rounds_ties_to_even_and_saturates(isa, scales, zero, tmp_path):
+    x = np.float32([[*np.arange(-400, 400, 0.25), 1e30, -1e30, np.inf, -np.inf, 2**23 + 1]] * len(scales))
+    scales, zeros = np.float32(scales), np.full(len(scales), zero)
+    call = Call("QuantizeLinear", x, Weight(scales), Weight(zeros), axis=0, atol=0)
+    call.check(tmp_path, "cpu", False, expected=[quantize(x, scales[:, None], zero)])

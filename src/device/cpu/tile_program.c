@@ -143,12 +143,45 @@ static bool may_overflow(MapOp op, DType type) {
   return grows && !dtype_is_float(type);
 }
 
+static bool is_float_map(const Expr *expr, MapOp op) {
+  return expr->kind == EXPR_MAP && expr->op == op && expr->type == DT_F32;
+}
+
+static bool is_bounded_by(const Expr *expr, MapOp op, double bound) {
+  return is_float_map(expr, op) && expr->operands[1]->kind == EXPR_LITERAL && expr->operands[1]->literal.real == bound;
+}
+
+// Emits the chain that quantises to bytes (divide, round, add, clamp, cast) as one instruction with the same results.
+// Returns NO_OPERAND if the cast does not end such a chain.
+static int compile_quantize(TileCompiler *compiler, const Expr *cast) {
+  int low = cast->type == DT_I8 ? INT8_MIN : 0;
+  const Expr *capped = cast->operands[0];
+  if (!dtype_is_byte(cast->type) || !is_bounded_by(capped, MAP_MIN, low + UINT8_MAX) ||
+      !is_bounded_by(capped->operands[0], MAP_MAX, low))
+    return NO_OPERAND;
+  const Expr *level = capped->operands[0]->operands[0];
+  const Expr *rounded = is_float_map(level, MAP_ADD) ? level->operands[0] : level;
+  if (!is_float_map(rounded, MAP_ROUND)) return NO_OPERAND;
+  const Expr *scaled = rounded->operands[0];
+  bool divides = is_float_map(scaled, MAP_DIV);
+  int operands[3] = {compiler->values[(divides ? scaled->operands[0] : scaled)->id]};
+  operands[1] =
+      divides ? compiler->values[scaled->operands[1]->id] : emit_literal(compiler, DT_F32, (Scalar){.real = 1});
+  operands[2] =
+      rounded != level ? compiler->values[level->operands[1]->id] : emit_literal(compiler, DT_F32, (Scalar){0});
+  MapKernel kernel = low ? compiler->simd->quantize_i8 : compiler->simd->quantize_u8;
+  return emit_kernel(compiler, (Operation){.kernel = kernel}, 4, 3, operands);
+}
+
 static int compile_map(TileCompiler *compiler, const Expr *expr) {
   int arity = map_op_arity(expr->op), operands[3] = {0};
   CHECK(arity >= 1 && arity <= COUNT_OF(operands));
   for (int i = 0; i < arity; i++) operands[i] = compiler->values[expr->operands[i]->id];
   DType from = expr->operands[arity - 1]->type;
-  if (expr->op == MAP_CAST) return compile_cast(compiler, operands[0], from, expr->type);
+  if (expr->op == MAP_CAST) {
+    int fused = compile_quantize(compiler, expr);
+    return fused != NO_OPERAND ? fused : compile_cast(compiler, operands[0], from, expr->type);
+  }
   if (expr->op == MAP_BITCAST) return widen(compiler, narrow(compiler, operands[0], from), expr->type);
   if (expr->op == MAP_NOT && from == DT_BOOL) return negate_truth(compiler, operands[0]);
   int value = emit_operation(compiler, expr->op, expr->type, from, operands);

@@ -36,7 +36,7 @@ VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, i
   for (int i = 0; i < arity; i++) wide |= (unsigned)operands[i].wide << i;
   if (arity == 1 || wide == all)
     map_rows(*result, operands, arity, all, function);
-  else if (arity == 2 && wide == 1)
+  else if (wide == 1)
     map_rows(*result, operands, arity, 1, function);
   else
     map_rows(*result, operands, arity, wide, function);
@@ -90,6 +90,15 @@ LANE_KERNEL(integer_eq, 2, Ints, (x[0] == x[1]) & 1)
 LANE_KERNEL(integer_lt, 2, Ints, (x[0] < x[1]) & 1)
 LANE_KERNEL(integer_le, 2, Ints, (x[0] <= x[1]) & 1)
 LANE_KERNEL(integer_to_float, 1, Ints, __builtin_convertvector(x[0], Floats))
+
+VECTOR Ints quantized(const Floats *operands, float low) {
+  Floats level = nearest_integer(operands[0] / operands[1]) + operands[2];
+  Floats clamped = if_less(if_greater(level, splat(low)), splat(low + UINT8_MAX));
+  return __builtin_convertvector(clamped, Ints) & ~is_nan(level);
+}
+
+LANE_KERNEL(quantize_u8, 3, Floats, quantized(x, 0))
+LANE_KERNEL(quantize_i8, 3, Floats, quantized(x, INT8_MIN))
 
 // Converts a row a vector at a time. `expression` turns x, a vector of From, into one of To.
 #define RESIZE_KERNEL(name, From, To, expression)                                                                      \

@@ -66,6 +66,8 @@ typedef struct Simd {
   MapKernel floats[MAP_OP_COUNT], integers[MAP_OP_COUNT]; // float32 and int32
   MapKernel widen[DT_COUNT], narrow[DT_COUNT];            // between a type and its held_type
   MapKernel float_to_integer, integer_to_float;
+  // Of x, scale and zero point: round(x / scale) + zero point, clamped to the type's range, as int32. NaN gives 0.
+  MapKernel quantize_u8, quantize_i8;
 
   float (*sum)(const LooseFloat *x, int count);
   float (*maximum)(const LooseFloat *x, int count);

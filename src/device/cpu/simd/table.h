@@ -32,6 +32,8 @@
         [DT_F16] = narrow_f16, [DT_BF16] = narrow_bf16}, \
     .float_to_integer = float_to_integer, \
     .integer_to_float = integer_to_float, \
+    .quantize_u8 = quantize_u8, \
+    .quantize_i8 = quantize_i8, \
     .sum = row_sum, \
     .maximum = row_maximum, \
     .minimum = row_minimum, \
