@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from tests.support import product_cases
 from tests.support.harness import BUILD, ROOT, run, succeeded
 from tests.support.product_cases import attention, block_quantized, conv, linear, matmul
@@ -31,6 +33,7 @@ def network(build):
 
 def cases():
     """The cases of the kernels' tests, and shapes large enough for the kernels that those do not reach."""
+    product_cases.random = np.random.default_rng(0)  # other tests in this process may have drawn from it
     large = {
         "large_linear": linear(4096, 1280, 768, residual=True),
         "large_matmul": matmul(((2200, 776), (776, 1000))),
