@@ -201,7 +201,9 @@ def reciting(text):
 def reference_logits(kind, tokens):
     """ONNX Runtime's, for every position in one run."""
     model = make_model(kind)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # its idle threads spin
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     known = {"input_ids": [tokens], "attention_mask": [[1] * len(tokens)], "position_ids": [range(len(tokens))]}
     known |= {"use_cache_branch": [False], "past.0.conv": np.zeros((1, WIDTH, 2), np.float32)}
     empty = np.zeros((1, KV_HEADS, 0, HEAD_SIZE), np.float32)

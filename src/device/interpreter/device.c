@@ -86,6 +86,9 @@ static void download(Queue *queue, void *to, Memory from, size_t bytes) {
 
 static void copy(Queue *queue, Memory to, Memory from, size_t bytes) { upload(queue, to, address_of(from), bytes); }
 
+// Work is done at once here. Having this call makes a generator schedule its steps as it does on CUDA.
+static void wait_for_previous(Queue *queue) { (void)queue; }
+
 static const Step *wait_for_queue(Queue *queue) {
   const Step *step = queue->bad_step;
   queue->bad_step = NULL;
@@ -337,6 +340,7 @@ static const DeviceOps OPS = {
     .download = download,
     .copy = copy,
     .wait = wait_for_queue,
+    .wait_for_previous = wait_for_previous,
     .compile = compile,
     .kernels = kernels,
     .record = record,
