@@ -37,6 +37,7 @@ typedef struct GemmCosts {
   // The epilogue, and the reductions before it.
   double epilogue_op_ns;             // for each operation on each element of a thread
   double epilogue_store_ops;         // converting and storing an element, counted in such operations
+  double epilogue_odd_store_ops;     // the same where N is odd, so that elements are stored one by one
   double sliced_k_ns;                // adding the warps' partial tiles in shared memory
   double sliced_k_element_ns;        // and for each element of each of them
   double cluster_split_k_ns;         // split-K through a cluster's distributed shared memory

@@ -14,7 +14,7 @@ TILINGS = {
     "multicast": lambda: linear(1000, 1280, 768, residual=True),
     "multicast_persistent": lambda: matmul(((2200, 776), (776, 1000))),
     "multicast_pingpong": lambda: linear(2300, 1024, 768),
-    "pingpong": lambda: linear(90000, 72, 24, residual=True),  # B stays in the stages, and quads are transposed
+    "pingpong": lambda: linear(90000, 72, 64, residual=True),  # B stays in the stages, and quads are transposed
     "4bit_persistent": lambda: block_quantized([70], 9000, 272, 4, 32),
     "4bit_split3": lambda: block_quantized([48], 130, 1400, 4, 64, "packed"),
 }

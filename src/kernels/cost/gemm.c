@@ -119,7 +119,8 @@ static double epilogue_time(const GemmSchedule *s) {
   // The groups of a cluster share out the epilogue; otherwise the last to arrive runs all of it.
   double area = (double)t->tile_m * t->tile_n, elements = area / (s->is_wgmma ? t->split_k : 1);
   elements /= gemm_columns_per_point(s->problem->step);
-  double time = c->epilogue_op_ns * elements * (s->problem->step->body.exprs.count + c->epilogue_store_ops) /
+  double store_ops = dim_hint(s->problem->n) % 2 ? c->epilogue_odd_store_ops : c->epilogue_store_ops;
+  double time = c->epilogue_op_ns * elements * (s->problem->step->body.exprs.count + store_ops) /
                 MIN(s->threads, 2 * WARPGROUP_THREADS);
   if (t->warps_k > 1) time += c->sliced_k_ns + c->sliced_k_element_ns * area * t->warps_k;
   if (t->split_k == 1) return time;

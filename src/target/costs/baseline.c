@@ -28,6 +28,7 @@ const CostParameters BASELINE_COSTS = {
     .gemm.load_issue_byte_ns = 0.21,
     .gemm.epilogue_op_ns = 0.533,
     .gemm.epilogue_store_ops = 4.25,
+    .gemm.epilogue_odd_store_ops = 40,
     .gemm.sliced_k_ns = 45,
     .gemm.sliced_k_element_ns = 0.022,
     .gemm.cluster_split_k_ns = 61,

@@ -307,7 +307,8 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
                  ping_pong = config_of(blocks * WGMMA_M, n, 1, 1);
       cooperative.wgmma.is_persistent = ping_pong.wgmma.is_persistent = ping_pong.wgmma.is_ping_pong = true;
       candidates_add_pipelined(problem, candidates, cooperative, 1);
-      candidates_add_pipelined(problem, candidates, ping_pong, 1);
+      // Where K fills less than a k-tile, TMA bounds the kernel, and ping-pong was slower than the cost model expects.
+      if (dim_hint(problem->k) >= problem->tile_k) candidates_add_pipelined(problem, candidates, ping_pong, 1);
     }
   }
 }
