@@ -6,6 +6,7 @@
 enum {
   MAX_PACKED_QUERIES = 16,
   FEW_KEYS = 256,
+  MANY_SMS = 12,
   FEW_SCORES = 1 << 20,
   MAX_CPU_KEYS = 1 << 24, // the CPU evaluates key positions as float32
 };
@@ -176,13 +177,16 @@ static bool fma_attention_fills_gpu(const Target *target, const AttentionForm *f
   return dim_hint(key_count(form)) <= FEW_KEYS || heads * ceil_div(queries, SMALLEST_TILE) >= target->sm_count;
 }
 
-// Heads above MAX_HEAD_DIM work out their scores twice. On mma.sync that pays only where the scores would be huge.
+// Heads above MAX_HEAD_DIM work out their scores twice. That pays only where keys are skipped, or where the scores
+// would take too much memory.
 static int max_head_dim(const AttentionForm *form, const Target *target, Precision precision, DType operand) {
   enum { HUGE_SCORES = 1 << 28 };
   double scores =
       (double)dim_hint(shape_product(&input(form, ATTENTION_INPUT_Q)->shape, 0, 3)) * (double)dim_hint(key_count(form));
   bool fits = !target->is_portable && dtype_is_half(operand) && target->group_shared_bytes >= WIDE_HEAD_SHARED_BYTES;
-  if (fits && (target_has_tma_wgmma(target) || scores >= HUGE_SCORES)) return MAX_WIDE_HEAD_DIM;
+  bool skips_keys = input(form, ATTENTION_INPUT_KEY_END) || form->rule.has_window ||
+                    (form->rule.causal && target_has_tma_wgmma(target));
+  if (fits && (skips_keys || scores >= HUGE_SCORES)) return MAX_WIDE_HEAD_DIM;
   return attention_max_head_dim(target, precision, operand);
 }
 
@@ -218,7 +222,7 @@ static Node *pad_head(Node *x, int multiple) {
 // The number of bfloat16 parts that give the precision, or 0. Splitting is a pass over Q, K and V, which pays only if
 // each is then used many times.
 static int split_parts(const AttentionForm *form, const Target *target, Precision precision) {
-  enum { MIN_TOKENS = 256, TILE = 64 };
+  enum { MIN_TOKENS = 384, TILE = 64 };
   const Node *q = input(form, ATTENTION_INPUT_Q), *v = input(form, ATTENTION_INPUT_V);
   if (!target_has_tma_wgmma(target) || v->type != DT_F32 || v->is_constant || precision > PRECISION_TF32) return 0;
   if (input(form, ATTENTION_INPUT_KEY_END) && input(form, ATTENTION_INPUT_BIAS)) return 0;
@@ -291,6 +295,9 @@ Node *legalize_attention(Node *node, const Target *target, Precision precision) 
   DType operand = target_operand_type(target, precision, input(&fused, ATTENTION_INPUT_V)->type);
   bool fuses = is_fused(&fused, target, precision, operand);
   if (fuses) form = fused;
+  // Where every query head can have many SMs, packing would only leave fewer thread blocks.
+  if (fuses && !target->is_portable && dim_hint(shape_product(&node->shape, 0, 2)) * MANY_SMS <= target->sm_count)
+    group = 1;
   if (group > 1) pack_heads(&form, group);
   if (!fuses) return unpack_heads(attention_in_stages(&form.inputs, &form.rule).output, group, &node->shape);
   int parts = split_parts(&form, target, precision);

@@ -157,25 +157,25 @@ def paged(inputs, lengths, page, dtype=np.float32):
 
 
 def cases():
-    distance = np.arange(330) - np.arange(330)[:, None]
-    documents = np.arange(330) // 140
+    distance = np.arange(390) - np.arange(390)[:, None]
+    documents = np.arange(390) // 140
     return {
-        "window_and_padding": masked(heads(2, 6, 330, 330), abs(distance) <= 20, [330, 200]),
-        "causal_and_left_padding": masked(heads(2, 6, 330, 330), distance <= 0, [330, 100], left_padded=True),
-        "documents": masked(heads(1, 10, 330, 330), documents == documents[:, None], [300], replaces=True),
-        "mask_with_holes": masked(heads(1, 10, 330, 330), (distance <= 0) & (distance % 3 == 0), [330]),
+        "window_and_padding": masked(heads(2, 6, 390, 390), abs(distance) <= 20, [390, 200]),
+        "causal_and_left_padding": masked(heads(2, 6, 390, 390), distance <= 0, [390, 100], left_padded=True),
+        "documents": masked(heads(1, 10, 390, 390), documents == documents[:, None], [300], replaces=True),
+        "mask_with_holes": masked(heads(1, 10, 390, 390), (distance <= 0) & (distance % 3 == 0), [390]),
         "padding": masked(heads(3, 16, 40, 600), np.ones((1, 600), bool), [600, 70, 0]),
         "mild_causal_mask": mild_causal_mask(150),
         "huge_scores": huge_scores(24, 150),
         "huge_scores_of_one_head": huge_scores(1, 150),
         "guarded_against_nan": guarded_against_nan(heads(1, 3, 20, 300)),
         "capped": capped(heads(1, 2, 70, 90)),
-        "staged_bias": capped(heads(2, 12, 270, 296, 64)),
+        "staged_bias": capped(heads(2, 10, 390, 392, 16)),
         "staged_half_bias": half_bias(heads(2, 12, 270, 264, 128)),
         "few_tiles": operator(heads(1, 8, 700, 3000)),
         "gathered_bias": gathered_bias(heads(1, 2, 40, 48)),
         "clamped_and_shifted": clamped_and_shifted(heads(1, 2, 30, 50)),
-        "window": operator(heads(1, 12, 330, 384), left_window_size=37, right_window_size=5),
+        "window": operator(heads(1, 12, 390, 384), left_window_size=37, right_window_size=5),
         "causal_window": operator(heads(1, 2, 256, 256), is_causal=1, left_window_size=70, softcap=3.0),
         "prompts": operator(heads(3, 8, 150, 512, kv_heads=2), [301, 150, 17], is_causal=1),
         "prompts_in_a_window": operator(heads(2, 12, 130, 512), [500, 131], is_causal=1, left_window_size=150),
@@ -184,7 +184,7 @@ def cases():
         "drafted_tokens": operator(heads(2, 6, 5, 700, kv_heads=2), [690, 3], is_causal=1, left_window_size=300),
         "paged": paged(heads(3, 4, 1, 1024, 32, kv_heads=2), [1000, 17, 0], 16),
         "paged_drafts": paged(heads(2, 2, 3, 96), [96, 50], 24),
-        "few_queries": operator(heads(1, 4, 6, 40, kv_heads=2), is_causal=1, left_window_size=2),
+        "few_queries": operator(heads(3, 4, 6, 40, kv_heads=2), is_causal=1, left_window_size=2),
         "heads_of_256": operator(heads(1, 45, 130, 130, 256, kv_heads=5), softcap=2.0),
         "heads_of_192": operator(heads(1, 24, 130, 130, 192), is_causal=1),
     }
@@ -194,7 +194,7 @@ def wide_cases():
     """Only half precision is fused."""
     return {
         "heads_of_512": operator(heads(1, 17, 260, 140, 512), is_causal=1),
-        "heads_of_328": capped(heads(2, 1, 20, 72, 328)),
+        "heads_of_328": operator(heads(2, 1, 20, 72, 328), [72, 30], softcap=2.0),
     }
 
 
@@ -212,7 +212,7 @@ def float32_cases():
         "large": scaled(1e30, 40, 100, 64),
         "small": scaled(1e-30, 40, 100, 40),
         "many_keys": scaled(1, 33, 4000, 32),
-        "long": scaled(1, 260, 300, 128, 18),
-        "long_and_large": scaled(1e30, 260, 270, 40, 34),
-        "long_and_small": scaled(1e-30, 260, 1000, 64, 18),
+        "long": scaled(1, 390, 400, 128, 12),
+        "long_and_large": scaled(1e30, 390, 390, 40, 22),
+        "long_and_small": scaled(1e-30, 390, 800, 64, 12),
     }

@@ -41,6 +41,7 @@ typedef struct AttentionKernel {
   // The last block ends exactly at the tile's last key, and the first may start below key 0. That suits loads which
   // cannot stop at ATTENTION_INPUT_KEY_END, but give zeros outside the matrix.
   bool ends_blocks_at_end;
+  bool may_be_lazy; // see softmax_is_lazy
 
   // attention_begin sets these.
   KirBuilder *k;

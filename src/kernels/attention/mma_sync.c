@@ -77,28 +77,6 @@ static void copy_key_block(MmaAttention *m, Val iteration) {
   copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)));
 }
 
-// When decoding, the weights that stream past have evicted the KV cache from L2. Its addresses are known before the
-// previous kernel ends, so each split then prefetches its first key blocks.
-static void prefetch_cache(const MmaAttention *m, const AttentionOperand *operand) {
-  const AttentionKernel *a = &m->a;
-  KirBuilder *k = m->k;
-  if (!a->gen->target->has_dependent_launch || !a->gen->plan->sizes_change_each_run) return;
-  if (buffer_base(operand->matrix->buffer)->kind != BUFFER_INPUT || dim_hint(a->desc->queries) > MMA_M) return;
-  if (a->desc->rule.has_window || a->desc->functions[ATTENTION_INPUT_KEY_START] ||
-      a->desc->functions[ATTENTION_INPUT_KEY_ROWS])
-    return;
-  HeadMatrix head = attention_head_matrix(a, operand);
-  int per_line = CACHE_LINE_BYTES / dtype_size(operand->type), lines = (int)ceil_div(operand->columns, per_line);
-  for (int stage = 0; stage < m->config.stages; stage++) {
-    Val first = k_times(k, k_plus(k, k_group(k, 1), (int64_t)stage * m->config.kv_splits), a->block_n);
-    for (int done = 0; done < a->block_n * lines; done += m->threads) {
-      Val item = k_plus(k, k_thread(k), done), row = k_add(k, first, k_over(k, item, lines));
-      KirAddress line = head_matrix_element(&head, row, k_times(k, k_modulo(k, item, lines), per_line));
-      k_prefetch(k, line, gen_below(a->gen, row, operand->rows, 0));
-    }
-  }
-}
-
 // ---- The two products. Each ldmatrix.x4 reads 16 rows of 32 bytes, and a lane addresses 16 bytes of one row.
 
 // The registers of a fragment. Where the product is split, `low` has what tf32 loses of `high`.
@@ -350,6 +328,7 @@ static void begin_kernel(MmaAttention *m) {
   a->block_m = t->warps_m * t->thread_rows * 8;
   a->block_n = t->warps_n * t->warp_keys;
   a->may_pass_last_key |= t->kv_splits > 1 && dim_low(a->desc->keys) < (int64_t)t->kv_splits * a->block_n;
+  a->may_be_lazy = t->stages > 1 && a->value_dim >= 8 * t->warp_keys; // where rescaling outweighs its branch
   m->threads = warps * WARP_SIZE;
   const char *name = arena_printf(a->gen->arena, "attention_mma_%dx%d_w%d", a->block_m, a->block_n, warps);
   m->k = attention_begin(a, name, m->threads, PAIR);
@@ -373,8 +352,6 @@ static void generate(const AttentionKernel *kernel) {
   begin_kernel(&m);
   KirBuilder *k = m.k;
   find_tile(&m.a);
-  prefetch_cache(&m, &m.a.key);
-  prefetch_cache(&m, &m.a.value);
   bool awaits_first = attention_keys_depend_on_data(&m.a);
   if (awaits_first) gen_await_inputs(gen);
   attention_find_keys(&m.a);

@@ -54,9 +54,7 @@ Val softmax_rescale(const AttentionKernel *a, Val old_max, Val max) {
   return k_unary(k, KIR_FAST_EXP2, k_sub(k, k_mul(k, old_max, e.factor), k_mul(k, e.max, e.factor)));
 }
 
-bool softmax_is_lazy(const AttentionKernel *a) {
-  return uses_one_fma(a) && dim_high(a->desc->keys) > 2 * (int64_t)a->block_n;
-}
+bool softmax_is_lazy(const AttentionKernel *a) { return uses_one_fma(a) && a->may_be_lazy; }
 
 Val softmax_lazy_max(const AttentionKernel *a, Val old_max, Val new_max) {
   enum { SLACK_BITS = 8 }; // by which P may exceed 1

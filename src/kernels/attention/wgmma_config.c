@@ -28,7 +28,7 @@ static int choose_block_n(const AttentionKernel *a, int most) {
 // tiles, which fill the last wave less well.
 static double estimate_time(const WgmmaAttention *w, int consumers, int kv_splits) {
   static const double SOFTMAX_BOUND[] = {[1] = 0.85, [2] = 1.25, [3] = 1.5}; // for 128 keys
-  static const double PRODUCTS = 0.41, LONE_SOFTMAX = 0.45, TILE = 1, MERGE = 2.2;
+  static const double PRODUCTS = 0.41, LONE_SOFTMAX = 0.45, TILE = 1, MERGE = 4.3;
   const AttentionKernel *a = &w->a;
   int passes = wgmma_attention_passes(w);
   double products = PRODUCTS * passes * consumers * (a->head_dim + a->value_dim) / 128;
@@ -100,6 +100,7 @@ void wgmma_attention_configure(WgmmaAttention *w) {
   a->ends_blocks_at_end = desc->functions[ATTENTION_INPUT_KEY_END];
   choose_consumers_and_splits(w, reads_bias);
   a->block_m = w->consumers * WGMMA_M;
+  a->may_be_lazy = typical_size(desc->keys) > 4 * (int64_t)a->block_n;
   a->may_pass_last_key |= w->kv_splits > 1;
   Dim tiles = dim_times(attention_tiles(a), w->kv_splits);
   w->tiles_in_a_row = attention_is_triangular(a) && dim_hint(tiles) > sms ? 2 : 1;
