@@ -4,8 +4,8 @@
 // This is a fusion like any other: the step's kernel must run the prologue, and every target family has one that does.
 #include "plan/planner.h"
 
-// The largest K, and the count of weights beyond which repeating the prologue costs more than a launch. Cards with
-// dependent launch have a persistent GEMV, which runs it only once on each SM.
+// The largest K, and the count of weights beyond which repeating the prologue costs more than a launch. A persistent
+// GEMV runs it only once on each SM, and so takes more.
 enum { MAX_K = 8192, MAX_WEIGHTS = 1 << 24 };
 
 // Whether the step is a map, or a reduction along its last axis, that one workgroup can run as a single row.
@@ -29,7 +29,8 @@ static bool can_fuse(const Plan *plan, const Step *matmul, const Step *producer,
   if (row->kind != BUFFER_TEMPORARY || uses[row->id] != 2 || !dtype_is_float(row->type)) return false;
   if (!dim_is_const(k) || k.constant > MAX_K || dim_hint(row->count) != k.constant) return false;
   if (dim_hint(axes[0].extent) != 1 || dim_hint(axes[1].extent) != 1) return false;
-  if (!plan->target.has_dependent_launch && dim_hint(axes[2].extent) > MAX_WEIGHTS / k.constant) return false;
+  int64_t most = MAX(MAX_WEIGHTS, target_persistent_gemv_weights(&plan->target, matmul->gemm.b.quant.bits));
+  if (dim_hint(axes[2].extent) > most / k.constant) return false;
   return producer->body.stores.count && producer->body.stores.items[0].buffer == row && makes_one_row(producer) &&
          dim_decide_eq(row->count, k) && dim_decide_eq(axes[1].extent, dim_const(1));
 }

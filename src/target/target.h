@@ -95,7 +95,14 @@ static inline bool target_has_tma_wgmma(const Target *target) {
   return target->has_wgmma && target->has_tma && target->has_mbarriers && target->has_clusters;
 }
 
-// Whether those kernels take an A operand of this type. PTX has uint8 by int8 from version 8.4 on.
+// The most weights for which the persistent GEMV is the fastest kernel, or 0 where it cannot run. Beyond that, what it
+// saves at its start is less than it loses to the wgmma kernels, which stream and dequantise faster.
+static inline int64_t target_persistent_gemv_weights(const Target *target, bool are_quantized) {
+  bool can_run = target->has_dependent_launch && target->has_tma && target->has_mbarriers;
+  return !can_run ? 0 : are_quantized ? 1 << 24 : 1 << 25;
+}
+
+// Whether the wgmma kernels take an A operand of this type. PTX has uint8 by int8 from version 8.4 on.
 static inline bool target_has_wgmma_for(const Target *target, DType type) {
   return target_has_tma_wgmma(target) && (type != DT_U8 || target->ptx_version >= 84);
 }

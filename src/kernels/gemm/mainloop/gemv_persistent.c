@@ -240,12 +240,14 @@ static void stage_input(Gemv *g) {
 }
 
 static bool accepts(const GemmProblem *problem) {
-  const Target *target = problem->gen->target;
-  if (!target->has_dependent_launch || !target->has_tma || !target->has_mbarriers) return false;
   if (gemm_is_indexed(problem) || !dim_is(problem->batch, 1) || !dim_is_const(problem->n)) return false;
-  int limit = problem->step->prologue ? 1 : gemv_row_limit(problem);
-  if (gemm_streams_weights(problem)) limit = MIN(limit, FRAGMENT_COLUMNS);
-  return limit && dim_decide_le(problem->m, dim_const(limit));
+  bool has_prologue = problem->step->prologue, is_quantized = gemm_quant_bits(problem);
+  int limit = has_prologue ? 1 : gemv_row_limit(problem);
+  int64_t most = target_persistent_gemv_weights(problem->gen->target, is_quantized);
+  if (!limit || problem->n.constant > most / problem->k.constant) return false;
+  // With several rows, quantised weights are faster in the other kernels.
+  if (is_quantized && !has_prologue && dim_hint(problem->m) > 1) return false;
+  return dim_decide_le(problem->m, dim_const(is_quantized ? 1 : limit));
 }
 
 static void generate(const GemmProblem *problem) {
