@@ -60,6 +60,7 @@ lint: test-configure $(VENV)/lint.stamp fetch-vulkan fetch-webgpu
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python tools/check_layout.py
+	cmake --build $(BUILD) --target tercel_compat_table
 	find cli examples ort python src tests tools util web -name '*.c' ! -name $(WINDOWS_ONLY) | xargs -P $(JOBS) -n 8 $(BIN)/clang-tidy -p $(BUILD) --quiet \
 	  $(addprefix --extra-arg=-I$(CURDIR)/,. cli include src util .tools/vulkan/include .tools/webgpu/include)
 

@@ -4,8 +4,10 @@ file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_custom_command(OUTPUT functions.h
                    COMMAND ${CMAKE_COMMAND} -DHEADERS=${ONNXRUNTIME_INCLUDE} -P ${CMAKE_CURRENT_SOURCE_DIR}/functions.cmake
                    DEPENDS functions.cmake ${sources} ${ONNXRUNTIME_INCLUDE}/onnxruntime_c_api.h)
-add_library(tercel_compat SHARED ${sources} functions.h ../devices.c ../graph.c ../memory.c ../option_names.c ../paths.c
+add_custom_target(tercel_compat_table DEPENDS functions.h) # the linter needs it too
+add_library(tercel_compat SHARED ${sources} ../devices.c ../graph.c ../memory.c ../option_names.c ../paths.c
                                  ../task.c)
+add_dependencies(tercel_compat tercel_compat_table)
 target_include_directories(tercel_compat PRIVATE .. ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(tercel_compat SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE})
 target_compile_options(tercel_compat PRIVATE -Wmissing-prototypes) # finds a function whose name is not in the header

@@ -1,4 +1,6 @@
 // Brings attention into a form that the target's fused kernels take and run well, or decomposes it.
+#include <math.h>
+
 #include "passes/attention_masks.h"
 #include "passes/pass.h"
 #include "target/attention_limits.h"
@@ -233,18 +235,23 @@ static int split_parts(const AttentionForm *form, const Target *target, Precisio
 }
 
 // Each element works out its own part, so that the whole is one map. The first part is truncated, and so cannot
-// overflow.
+// overflow. An infinity or NaN goes in the last part, behind a first of its sign: the last meets only the other
+// operand's first, so the product is the one that float32 gives.
 static Node *split_into_parts(Node *x, int count) {
   Dim columns = node_dim(x, 3);
   Shape shape = x->shape, at = graph_axes(x->graph, 4);
   shape.dims[3] = dim_times(columns, count);
   Node *number = g_iota(x->graph, shape, dim_div(at.dims[3], columns));
   at.dims[3] = dim_mod(at.dims[3], columns);
-  Node *rest = g_cast(g_view(x, shape, at), DT_F32);
+  Node *value = g_cast(g_view(x, shape, at), DT_F32),
+       *is_finite = g_with_number(MAP_LT, g_unary(MAP_ABS, value), INFINITY);
+  Node *sign = g_select(g_with_number(MAP_LT, value, 0), g_number(x->graph, DT_F32, -1), g_number(x->graph, DT_F32, 1));
+  Node *rest = g_select(is_finite, value, sign);
   Node *part = g_bitcast(g_with_number(MAP_AND, g_bitcast(rest, DT_I32), -0x10000), DT_F32), *chosen = part;
   for (int i = 1; i < count; i++) {
     rest = g_sub(rest, part);
     part = g_cast(g_cast(rest, DT_BF16), DT_F32);
+    if (i == count - 1) part = g_select(is_finite, part, value);
     chosen = g_select(g_with_number(MAP_EQ, number, i), part, chosen);
   }
   return g_cast(chosen, DT_BF16);

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import tercel as api
-from tests.support.harness import gpu_backends, make_model, node, port, run, save, succeeded
+from tests.support.harness import ROOT, gpu_backends, make_model, node, port, run, save, succeeded
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses to write a file that is in use")
 providers = pytest.mark.parametrize("provider", ["cpu", *gpu_backends()])
@@ -161,7 +161,8 @@ def test_a_model_may_have_more_files_than_a_process_has_descriptors(tmp_path):
         "import resource, sys, numpy, tercel; resource.setrlimit(resource.RLIMIT_NOFILE, (320, 320));"
         "print(tercel.InferenceSession(sys.argv[1], provider='cpu').run(None, {'i': numpy.array(-1)})[0])"
     )
-    assert succeeded(run(sys.executable, "-c", script, tmp_path / "model.onnx")).strip() == "400.0"
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    assert succeeded(run(sys.executable, "-c", script, tmp_path / "model.onnx", env=environment)).strip() == "400.0"
 
 
 def test_opening_beside_a_writer_gives_one_model_or_an_error(tmp_path):

@@ -207,6 +207,15 @@ def float32_cases():
             inputs[name] = np.float32((RANDOM.standard_normal(inputs[name].shape) + (name == "v")) * factor)
         return operator(inputs)
 
+    def infinite(queries, count):
+        """One key scores minus infinity with every query, and two columns of V hold an infinity."""
+        inputs = heads(1, count, queries, queries, 64, kv_heads=2)
+        inputs["q"][..., 3] = np.abs(inputs["q"][..., 3]) + 0.1
+        inputs["k"][..., 7, 3], inputs["v"][..., 9, 0], inputs["v"][..., 20, 5] = -np.inf, np.inf, -np.inf
+        case = operator(inputs)
+        assert np.isposinf(case.outputs["y"][..., 0]).all() and np.isfinite(case.outputs["y"][..., 6:]).all()
+        return case
+
     return {
         "ordinary": scaled(1, 64, 200, 128),
         "large": scaled(1e30, 40, 100, 64),
@@ -215,4 +224,6 @@ def float32_cases():
         "long": scaled(1, 390, 400, 128, 12),
         "long_and_large": scaled(1e30, 390, 390, 40, 22),
         "long_and_small": scaled(1e-30, 390, 800, 64, 12),
+        "infinite": infinite(40, 2),
+        "long_and_infinite": infinite(390, 12),
     }

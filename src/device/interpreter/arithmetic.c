@@ -50,7 +50,7 @@ VECTORIZED static bool on_floats(KirOp op, Register *restrict to, const Register
   case KIR_DIV: ON_LANES(f32, a->f32[i] / b->f32[i]);
   case KIR_FMA: ON_LANES(f32, fmaf(a->f32[i], b->f32[i], c->f32[i]));
   case KIR_NEG: ON_LANES(f32, -a->f32[i]);
-  case KIR_CLAMP_ABS: ON_LANES(f32, copysignf(fabsf(a->f32[i]) < b->f32[i] ? a->f32[i] : b->f32[i], a->f32[i]));
+  case KIR_CLAMP_ABS: ON_LANES(f32, copysignf(fminf(fabsf(a->f32[i]), b->f32[i]), a->f32[i]));
   case KIR_ABS: ON_LANES(f32, fabsf(a->f32[i]));
   case KIR_EQ: ON_LANES(u32, WHETHER(a->f32[i] == b->f32[i]));
   case KIR_NE: ON_LANES(u32, WHETHER(a->f32[i] != b->f32[i]));

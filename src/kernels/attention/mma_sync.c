@@ -84,16 +84,13 @@ typedef struct Fragment {
   Val high[4], low[4];
 } Fragment;
 
-// Every warp splits all of K and V, so B is only truncated, as the MMA does by itself. Rounding A keeps the dropped
-// product of the two low parts unbiased.
 static Fragment fragment_of(const MmaAttention *m, const AttentionOperand *operand, const Val *words, int count,
                             SplitSide side) {
   KirBuilder *k = m->k;
   Fragment fragment = {0};
   for (int i = 0; i < count; i++) {
     SplitFloat parts = {.high = round_for_tf32(k, operand->type, words[i])};
-    if (attention_splits(&m->a, operand))
-      parts = side == SPLIT_A ? split_float(k, SPLIT_3XTF32, side, words[i]) : split_float_truncated(k, words[i]);
+    if (attention_splits(&m->a, operand)) parts = split_float(k, SPLIT_3XTF32, side, words[i]);
     fragment.high[i] = parts.high;
     fragment.low[i] = parts.correction;
   }

@@ -29,11 +29,6 @@ SplitFloat split_float(KirBuilder *k, SplitScheme scheme, SplitSide side, Val va
   return (SplitFloat){word, k_pack_halves(k, DT_BF16, side == SPLIT_A ? low : high, side == SPLIT_A ? high : low)};
 }
 
-SplitFloat split_float_truncated(KirBuilder *k, Val word) {
-  Val high = as_type(k, KIR_F32, k_with(k, KIR_AND, word, TF32_BITS));
-  return (SplitFloat){word, as_type(k, KIR_I32, k_sub(k, as_type(k, KIR_F32, word), high))};
-}
-
 void warp_mma_split(KirBuilder *k, Var accumulators, SplitScheme scheme, const SplitFloat *a, const SplitFloat *b) {
   Val a_high[] = {a[0].high, a[1].high, a[2].high, a[3].high}, b_high[] = {b[0].high, b[1].high};
   Val a_correction[] = {a[0].correction, a[1].correction, a[2].correction, a[3].correction};

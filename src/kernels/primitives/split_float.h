@@ -36,8 +36,6 @@ typedef struct SplitFloat {
 
 // `value` is a KIR_F32, or a word that holds one. Infinities and NaN give the products that they give in float32.
 SplitFloat split_float(KirBuilder *k, SplitScheme scheme, SplitSide side, Val value);
-// For SPLIT_3XTF32 in a third of the instructions, on one side only. An infinity becomes NaN.
-SplitFloat split_float_truncated(KirBuilder *k, Val word);
 
 // As warp_mma for tf32 fragments, four registers of A and two of B. The sum is rounded to the nearest.
 void warp_mma_split(KirBuilder *k, Var accumulators, SplitScheme scheme, const SplitFloat *a, const SplitFloat *b);
