@@ -89,8 +89,9 @@ static VectorIndex analyse_index(const Evaluator *e, Dim index) {
     if (dim_uses(index, e->binds.items[i]->index))
       depend(&result.dependence, e->facts[e->binds.items[i]->id].dependence);
   if (!result.dependence.on_element) result.run = aligned_run(result.index, e->element, e->width);
+  // A strip may have any length, but a vector load takes a power of two.
   if (e->cross_axis >= 0 && !result.dependence.on_data && result.run == 1)
-    result.cross_run = aligned_run(result.index, e->cross_element, e->cross_width);
+    result.cross_run = aligned_run(result.index, e->cross_element, e->cross_width & -e->cross_width);
   for (int axis = 0; axis < e->body->axis_count; axis++)
     if (dim_uses(index, e->body->axes[axis].variable)) result.dependence.axes |= 1U << axis;
   result.dependence.on_element |= dim_uses(result.index, e->element);
