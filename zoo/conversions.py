@@ -20,6 +20,7 @@ def fused(model: ModelProto) -> ModelProto:
     from onnxruntime.transformers.optimizer import optimize_model
 
     optimized = optimize_model(model, "bert", num_heads=12, hidden_size=384, opt_level=0).model
+    optimized.opset_import.append(helper.make_opsetid(MICROSOFT, 1))  # as the optimiser does when it saves
     return _require(optimized, "Attention", "SkipLayerNormalization", "BiasGelu")
 
 

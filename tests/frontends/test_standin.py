@@ -87,11 +87,19 @@ def test_an_override_serves_every_request_or_fails(tour):
 def test_the_precision_on_cuda(tour, key, value, override, precision, tmp_path):
     """The kernels that the program has left in the cache are those of that precision, and of no other."""
     onnx.save(onnx.parser.parse_model(SQUARE), model := tmp_path / "square.onnx")
-    environment = using(FOLDER, FAKE_DRIVER, TERCEL_PRECISION=override, TERCEL_CACHE_DIR=str(tmp_path / "cache"))
-    assert succeeded(tour("cuda", key, value, env=environment, model=model)).startswith("CUDAExecutionProvider")
-    cache = f"--cache={tmp_path / 'cache'}"
-    assert loading(model, cache, f"--precision={precision}")["kernels"]["made"] == 0
-    assert loading(model, cache, f"--precision={'fp32' if precision == 'tf32' else 'tf32'}")["kernels"]["made"] > 0
+    # Some float32 kernels reach the cache only through the driver's assembler.
+    environment = using(
+        FOLDER,
+        FAKE_DRIVER,
+        FAKE_DRIVER / "assembler",
+        TERCEL_CUDA_ASSEMBLER="on",
+        TERCEL_CACHE_DIR=str(tmp_path / "cache"),
+    )
+    done = tour("cuda", key, value, env=environment | {"TERCEL_PRECISION": override}, model=model)
+    assert succeeded(done).startswith("CUDAExecutionProvider")
+    assert loading(model, f"--precision={precision}", env=environment)["kernels"]["made"] == 0
+    other = "fp32" if precision == "tf32" else "tf32"
+    assert loading(model, f"--precision={other}", env=environment)["kernels"]["made"] > 0
 
 
 def test_a_policy_can_prefer_the_gpu(tour):
