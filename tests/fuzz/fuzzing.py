@@ -105,8 +105,9 @@ def fuzz(built, target, folder, *flags, timeout=600):
     """What is found is left in the folder, and the corpus grows there from one call to the next."""
     corpus = write_seeds(target, folder)
     limits = ["-timeout=60", "-malloc_limit_mb=1000000000", f"-max_len={2 * LARGEST_SEED}"]
-    command = [built / f"tests/fuzz/fuzz_{target}", *limits, *flags, corpus]
-    return run(*command, cwd=folder, env=ENVIRONMENT, timeout=timeout)
+    # libFuzzer limits peak memory, which a process inherits. So a small parent starts it, not this one.
+    command = ["timeout", str(timeout or 0), built / f"tests/fuzz/fuzz_{target}", *limits, *flags, corpus]
+    return run(*command, cwd=folder, env=ENVIRONMENT, timeout=None)
 
 
 def main():

@@ -56,7 +56,12 @@ def steps_of(folder, case):
 
 
 def test_a_vocabulary_is_sorted_in_three_stages(tmp_path):
-    assert steps_of(tmp_path, product_cases.top_k([(1, 151936)], 50)).count("sort") == 3
+    assert steps_of(tmp_path, product_cases.top_k([(1, 151936)], 151936)).count("sort") == 3
+
+
+def test_the_best_of_a_vocabulary_are_selected_by_chunks(tmp_path):
+    """Short sorts of the chunks' best and of the chosen chunks take the place of the three long ones."""
+    assert steps_of(tmp_path, product_cases.top_k([(1, 151936)], 50)).count("sort") == 5
 
 
 def test_a_long_arg_max_is_one_split_reduction(tmp_path):
