@@ -79,6 +79,6 @@ Target webgpu_choose_target(WebgpuConnection *connection, WebgpuOptions requeste
                   .lacks_high_product = true,
                   .lacks_fences = true,
                   .is_software = connection->kind == WEBGPU_SOFTWARE,
-                  .divides_roughly = connection->kind != WEBGPU_SOFTWARE,
+                  .divides_roughly = true, // software adapters too: SwiftShader multiplies by a constant's reciprocal
                   .max_groups = (int)capabilities->groups};
 }

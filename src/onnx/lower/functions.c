@@ -34,7 +34,8 @@ Node *exp_minus_one(Node *x) {
   Node *sum = number_like(x, 1);
   for (int k = term_count(x) + 1; k >= 2; k--) sum = plus(g_mul(sum, times(x, 1.0 / k)), 1);
   Node *near_zero = g_mul(x, sum), *far = plus(g_unary(MAP_EXP, x), -1);
-  return g_select(below(g_unary(MAP_ABS, x), 0.25), near_zero, far);
+  // NaN takes the series, since WGSL's exp need not keep it.
+  return g_select(g_binary(MAP_LT, number_like(x, 0.25), g_unary(MAP_ABS, x)), far, near_zero);
 }
 
 Node *tangent(Node *x) {
