@@ -2,7 +2,7 @@
 # Installs Debian's packages for the cross-platform, browser and fuzz tests. It needs root unless they are all there.
 set -eu
 packages="wine wine64 qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross clang libclang-rt-dev lld chromium
-          locales pkg-config time"
+          espeak-ng locales pkg-config time"
 export DEBIAN_FRONTEND=noninteractive
 
 dpkg --status $packages >/dev/null 2>&1 && exit 0

@@ -134,6 +134,10 @@ def test_a_name_cannot_forge_a_line():
     assert len(str(refusal.value).splitlines()) == 2
 
 
+def test_onnx_runtimes_own_domain_needs_no_import():
+    agree(with_imports(graph("y = com.microsoft.Gelu(x)"), ("", 22)), X)
+
+
 def test_a_domain_must_be_imported():
     model = with_imports(graph("y = Softmax(x)"), ("com.microsoft", 1))
     with pytest.raises(tercel.Unsupported, match=r"Softmax, domain ai\.onnx: the model does not import this domain"):

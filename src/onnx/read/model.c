@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "onnx/lower/operators.h"
 #include "onnx/read/dataflow.h"
 #include "onnx/read/formats.h"
 #include "onnx/read/learned.h"
@@ -143,7 +144,8 @@ static void read_node(Reader *reader, NameScope *scope, Bytes message) {
                    .input_count = inputs.count,
                    .output_count = outputs.count};
   node.is_unchecked = reader->tensors.file.is_unchecked;
-  int implied = reader->model->ir_version < 3 || node.is_unchecked; // before IR 3, files had no imports
+  // Before IR 3, files had no imports. ONNX Runtime's optimiser may omit that of its own domain, which has one version.
+  int implied = reader->model->ir_version < 3 || node.is_unchecked || !strcmp(node.domain, MICROSOFT_DOMAIN);
   node.opset = find_opset(&scope->opsets, node.domain, find_opset(&reader->opsets, node.domain, implied));
   node.outputs = resolve_all(reader, scope, outputs, node.name);
   if (!*node.name && outputs.count && node.outputs[0] >= 0) node.name = value_at(reader, node.outputs[0])->name;
