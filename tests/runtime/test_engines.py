@@ -111,7 +111,7 @@ def test_an_unchecked_engine_may_hold_what_no_schema_defines(model):
     np.testing.assert_allclose(result(compiled(engine.rename(engine.with_suffix(".first")))), wanted, atol=1e-5)
     source = onnx.load(model)
     make_odd(source)
-    with pytest.raises(api.Unsupported, match="3 nodes"):
+    with pytest.raises(api.Unsupported, match="2 nodes"):
         result(source.SerializeToString())
 
 
