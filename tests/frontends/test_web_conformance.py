@@ -6,25 +6,18 @@ import zlib
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto
 
 from tests.support.conformance import CASES, DATA, KNOWN_FAILURES
 from tests.support.harness import slow
 from tests.support.pitfalls import PITFALLS
 from tests.support.web_harness import provider_at, read_data_sets, run_cases
 
-# fmt: off
-TYPES = {getattr(TensorProto, name) for name in (
-    "FLOAT", "FLOAT16", "DOUBLE", "BOOL", "STRING", "INT4", "INT8", "INT16", "INT32", "INT64",
-    "UINT4", "UINT8", "UINT16", "UINT32", "UINT64",
-)}
-# fmt: on
 SHARES = {"node": 4, "webgpu": 16}
 
 
-def has_only_plain_tensors(case):
+def has_only_tensors(case):
     graph = onnx.load(case / "model.onnx").graph
-    return all(port.type.tensor_type.elem_type in TYPES for port in (*graph.input, *graph.output))
+    return all(port.type.HasField("tensor_type") for port in (*graph.input, *graph.output))
 
 
 def mismatch(case, result):
@@ -34,7 +27,9 @@ def mismatch(case, result):
     try:
         for outputs, expected in zip(result, read_data_sets(case, "output"), strict=True):
             for got, wanted in zip(outputs, expected, strict=True):
-                if wanted.dtype.kind == "f":
+                assert got.dtype == wanted.dtype, f"{got.dtype} is not {wanted.dtype}"
+                if "float" in wanted.dtype.name:
+                    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
                     np.testing.assert_allclose(
                         got, wanted, stated.get("rtol", 1e-3), stated.get("atol", 1e-7), strict=True
                     )
@@ -62,7 +57,7 @@ def test_cases(site, call, place, share):
     names = [
         name for name in CASES if zlib.crc32(name.encode()) % SHARES[place] == share and name not in KNOWN_FAILURES
     ]
-    cases = [DATA / name for name in names if has_only_plain_tensors(DATA / name)]
+    cases = [DATA / name for name in names if has_only_tensors(DATA / name)]
     assert count_passes(call, site, place, cases) > 0.8 * len(names)
 
 

@@ -6,6 +6,7 @@ type GpuAdapter = Global<'GPUAdapter', unknown>;
 type GpuDevice = Global<'GPUDevice', unknown>;
 type Float16Data = Uint16Array | Global<'Float16Array', never>;
 type Numeric = Exclude<Tensor.Type, 'string'>;
+type Packed = 'bfloat16' | `float${4 | 6 | 8}_${string}` | `${'int' | 'uint'}${2 | 4}`;
 type FileSource = string | URL | Blob | Uint8Array | ArrayBufferLike;
 
 export declare namespace Tensor {
@@ -24,9 +25,20 @@ export declare namespace Tensor {
     uint64: BigUint64Array;
     bool: Uint8Array;
     string: string[];
-    /** Two elements to a byte, the first in the low bits. */
+    /** This and the types below hold the elements' bits. Narrow ones share bytes, the first in the low bits. */
+    bfloat16: Uint16Array;
+    float8_e4m3fn: Uint8Array;
+    float8_e4m3fnuz: Uint8Array;
+    float8_e5m2: Uint8Array;
+    float8_e5m2fnuz: Uint8Array;
+    float8_e8m0fnu: Uint8Array;
+    float6_e2m3fn: Uint8Array;
+    float6_e3m2fn: Uint8Array;
+    float4_e2m1fn: Uint8Array;
     int4: Uint8Array;
     uint4: Uint8Array;
+    int2: Uint8Array;
+    uint2: Uint8Array;
   }
   type Type = keyof DataTypeMap;
   type DataType = DataTypeMap[Type];
@@ -62,13 +74,13 @@ type Elements<T extends Tensor.Type> = T extends 'string'
     ? readonly boolean[] | readonly number[]
     : T extends 'int64' | 'uint64'
       ? readonly bigint[] | readonly number[]
-      : T extends 'int4'
+      : T extends 'int4' | 'int2'
         ? Int8Array
-        : T extends 'uint4'
+        : T extends Packed
           ? never
           : readonly number[] | (T extends 'uint8' ? Uint8ClampedArray : never);
 
-type Inferred = Exclude<Numeric, 'float16' | 'bool' | 'int4' | 'uint4'>;
+type Inferred = Exclude<Numeric, 'float16' | 'bool' | Packed>;
 type TypeOf<Data> = { [T in Inferred]: Data extends Tensor.DataTypeMap[T] ? T : never }[Inferred];
 
 export interface TensorConstructor {

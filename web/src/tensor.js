@@ -2,25 +2,45 @@
 
 const Float16 = globalThis.Float16Array ?? Uint16Array;
 
-/** By name: ONNX's number for the type, its array, and the bits of an element. */
+const NUMBERS = [
+  ['float32', 1, Float32Array],
+  ['uint8', 2, Uint8Array],
+  ['int8', 3, Int8Array],
+  ['uint16', 4, Uint16Array],
+  ['int16', 5, Int16Array],
+  ['int32', 6, Int32Array],
+  ['int64', 7, BigInt64Array],
+  ['string', 8, Array],
+  ['bool', 9, Uint8Array],
+  ['float16', 10, Float16],
+  ['float64', 11, Float64Array],
+  ['uint32', 12, Uint32Array],
+  ['uint64', 13, BigUint64Array],
+];
+
+// JavaScript has no array of these, so their data is their bits, packed as in an ONNX file.
+const PACKED = [
+  ['bfloat16', 16, Uint16Array, 16],
+  ['float8_e4m3fn', 17, Uint8Array, 8],
+  ['float8_e4m3fnuz', 18, Uint8Array, 8],
+  ['float8_e5m2', 19, Uint8Array, 8],
+  ['float8_e5m2fnuz', 20, Uint8Array, 8],
+  ['uint4', 21, Uint8Array, 4],
+  ['int4', 22, Uint8Array, 4],
+  ['float4_e2m1fn', 23, Uint8Array, 4],
+  ['float8_e8m0fnu', 24, Uint8Array, 8],
+  ['uint2', 25, Uint8Array, 2],
+  ['int2', 26, Uint8Array, 2],
+  ['float6_e2m3fn', 27, Uint8Array, 6],
+  ['float6_e3m2fn', 28, Uint8Array, 6],
+];
+
+/** By name: ONNX's number for the type, its array, the bits of an element, and whether the array holds only bits. */
 export const TYPES = new Map(
-  [
-    ['float32', 1, Float32Array],
-    ['uint8', 2, Uint8Array],
-    ['int8', 3, Int8Array],
-    ['uint16', 4, Uint16Array],
-    ['int16', 5, Int16Array],
-    ['int32', 6, Int32Array],
-    ['int64', 7, BigInt64Array],
-    ['string', 8, Array],
-    ['bool', 9, Uint8Array],
-    ['float16', 10, Float16],
-    ['float64', 11, Float64Array],
-    ['uint32', 12, Uint32Array],
-    ['uint64', 13, BigUint64Array],
-    ['uint4', 21, Uint8Array, 4],
-    ['int4', 22, Uint8Array, 4],
-  ].map(([name, code, array, bits = 8 * array.BYTES_PER_ELEMENT]) => [name, { name, code, array, bits }]),
+  [...NUMBERS, ...PACKED].map(([name, code, array, packedBits]) => {
+    const isPacked = Boolean(packedBits) || (name === 'float16' && array === Uint16Array);
+    return [name, { name, code, array, bits: packedBits ?? 8 * array.BYTES_PER_ELEMENT, isPacked }];
+  }),
 );
 
 const ON_GPU = Symbol();
@@ -42,13 +62,12 @@ function inferType(data) {
   return type.name;
 }
 
-function convertArray({ name, array, bits }, data) {
+function convertArray({ name, array, isPacked }, data) {
   if (name === 'string') {
     if (data.some((text) => typeof text !== 'string')) throw new TypeError('a string tensor can only hold strings');
     return data;
   }
-  if (bits === 4 || (name === 'float16' && array === Uint16Array))
-    throw new TypeError(`a ${name} tensor needs its bits in a ${array.name}, not an array of numbers`);
+  if (isPacked) throw new TypeError(`a ${name} tensor needs its bits in a ${array.name}, not an array of numbers`);
   return array.from(data, name.endsWith('int64') ? BigInt : name === 'bool' ? Boolean : Number);
 }
 
@@ -56,7 +75,7 @@ function convert(type, data) {
   if (Array.isArray(data)) return convertArray(type, data);
   const tag = tagOf(data);
   if (tag === type.array.name) return data;
-  if (tag === { float16: 'Uint16Array', uint8: 'Uint8ClampedArray', int4: 'Int8Array' }[type.name])
+  if (tag === { float16: 'Uint16Array', uint8: 'Uint8ClampedArray', int4: 'Int8Array', int2: 'Int8Array' }[type.name])
     return new type.array(data.buffer, data.byteOffset, data.length);
   throw new TypeError(`the data of a ${type.name} tensor must be ${type.array.name}, not ${tag}`);
 }
@@ -79,11 +98,11 @@ export class Tensor {
     const described = typeNamed(type);
     if (place === ON_GPU) [this.gpuBufferData, this.#gpu] = [data.buffer, data];
     else this.cpuData = convert(described, data);
-    const perItem = described.bits === 4 ? 2 : 1;
+    const [elementBits, itemBits] = described.bits < 8 ? [described.bits, 8] : [1, 1];
     this.type = type;
-    this.dims = checkDims(dims ?? [this.cpuData?.length * perItem]);
+    this.dims = checkDims(dims ?? [Math.floor((this.cpuData?.length * itemBits) / elementBits)]);
     this.size = countOf(this.dims);
-    if (this.cpuData && this.cpuData.length !== Math.ceil(this.size / perItem))
+    if (this.cpuData && this.cpuData.length !== Math.ceil((this.size * elementBits) / itemBits))
       throw new RangeError(`dims [${this.dims}] make ${this.size} elements, but the data has ${this.cpuData.length}`);
   }
 

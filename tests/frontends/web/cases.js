@@ -4,6 +4,7 @@ import { InferenceSession, Tensor } from 'tercel-web';
 const ARRAYS = {
   float32: Float32Array,
   float16: Uint16Array,
+  bfloat16: Uint16Array,
   float64: Float64Array,
   int8: Int8Array,
   int16: Int16Array,
