@@ -24,7 +24,7 @@ static const Command COMMANDS[] = {
     {"compile", "MODEL", COMPILE, 1, 1, command_compile, "Writes an engine, which every command takes as a MODEL."},
     {"inspect", "MODEL", INSPECT, 1, 1, command_inspect,
      "Shows inputs, outputs, plan, memory and what is unsupported."},
-    {"devices", "", DEVICES, 0, 0, command_devices, "Lists the devices, and says why a provider has none."},
+    {"devices", "", DEVICES, 0, 0, command_devices, "Lists the devices, says why a provider has none, or checks one."},
 };
 
 // Tokenisers, chat templates and HTTP come from Python's libraries, so these commands are in the Python package.
@@ -80,6 +80,8 @@ static Failure check_operands(const Command *command, const Arguments *arguments
   if (arguments->op) return operands.count ? text_of("--op takes the place of a model") : NULL;
   if (arguments->sizes.count || arguments->types.count || arguments->providers.count)
     return text_of("--size, --types and --providers need --op");
+  if (command->bit == DEVICES && !arguments->check && (arguments->provider || arguments->target))
+    return text_of("--provider and --target need --check");
   if (operands.count < command->least_operands) return text_of("%s needs %s", command->name, command->operands);
   if (operands.count <= command->most_operands) return NULL;
   return text_of("unexpected argument '%s'", operands.items[command->most_operands]);

@@ -17,6 +17,14 @@ static BenchOperand constant(const char *name, Shape shape, double scale) {
   return (BenchOperand){name, shape, true, .scale = scale};
 }
 
+static BenchOperand integers(BenchOperand operand, tercel_type type, int64_t least, int64_t most) {
+  operand.integer = type, operand.least = least, operand.most = most;
+  return operand;
+}
+static Attribute number(const char *name, int count, int64_t value) {
+  return (Attribute){.name = name, .count = count, .number = value};
+}
+
 static void count_gemm_flops(Problem *problem, double terms) {
   problem->terms = terms;
   problem->flops = 2 * terms * shape_elements(problem->result);
@@ -49,6 +57,29 @@ static double linear_at(const Problem *problem, int64_t index) {
   return matmul_at(problem, index) + (problem->has_bias ? at(problem, 2, index % problem->sizes[1]) : 0);
 }
 
+// Weights of 4 bits in blocks of 32.
+static void describe_matmul_4_bits(Problem *problem) {
+  int64_t n = problem->sizes[1], k = problem->sizes[2], blocks = (k + 31) / 32;
+  describe_matmul(problem);
+  problem->op = "MatMulNBits";
+  problem->domain = "com.microsoft";
+  problem->operands[1] = integers(constant("w", (Shape){3, {n, blocks, 16}}, 0), TERCEL_UINT8, 0, UINT8_MAX);
+  problem->operands[2] = constant("scales", (Shape){2, {n, blocks}}, 0.5 / sqrt((double)k));
+  problem->attributes[0] = number("K", 0, k);
+  problem->attributes[1] = number("N", 0, n);
+  problem->attributes[2] = number("bits", 0, 4);
+  problem->attributes[3] = number("block_size", 0, 32);
+}
+
+static void describe_matmul_integer(Problem *problem) {
+  describe_matmul(problem);
+  problem->op = "MatMulInteger";
+  problem->operands[0] = integers(problem->operands[0], TERCEL_UINT8, 0, UINT8_MAX);
+  problem->operands[1] = integers(problem->operands[1], TERCEL_INT8, INT8_MIN, INT8_MAX);
+  problem->operands[1].is_constant = true;
+  problem->result_integer = TERCEL_INT32;
+}
+
 static int64_t conv_stride(const Problem *problem) { return problem->sizes[6] ? problem->sizes[6] : 1; }
 
 static void describe_conv(Problem *problem) {
@@ -59,8 +90,8 @@ static void describe_conv(Problem *problem) {
   problem->operands[0] = input("x", (Shape){4, {sizes[0], sizes[1], sizes[2], sizes[3]}}, 1);
   problem->operands[1] = constant("w", (Shape){4, {filters, sizes[1], window, window}}, 3 / sqrt(terms));
   if (problem->has_bias) problem->operands[2] = constant("bias", (Shape){1, {filters}}, 1);
-  problem->attributes[0] = (Attribute){"pads", 4, window / 2};
-  problem->attributes[1] = (Attribute){"strides", 2, stride};
+  problem->attributes[0] = number("pads", 4, window / 2);
+  problem->attributes[1] = number("strides", 2, stride);
   problem->result = (Shape){4, {sizes[0], filters, (sizes[2] + margin) / stride + 1, (sizes[3] + margin) / stride + 1}};
   count_gemm_flops(problem, terms);
 }
@@ -80,6 +111,29 @@ static double conv_at(const Problem *problem, int64_t index) {
   return sum;
 }
 
+static void describe_depthwise_conv(Problem *problem) {
+  const int64_t *sizes = problem->sizes, channels = sizes[1], window = sizes[4], growth = window / 2 * 2 - window + 1;
+  problem->op = "Conv";
+  problem->operands[0] = input("x", (Shape){4, {sizes[0], channels, sizes[2], sizes[3]}}, 1);
+  problem->operands[1] = constant("w", (Shape){4, {channels, 1, window, window}}, 3 / (double)window);
+  if (problem->has_bias) problem->operands[2] = constant("bias", (Shape){1, {channels}}, 1);
+  problem->attributes[0] = number("pads", 4, window / 2);
+  problem->attributes[1] = number("group", 0, channels);
+  problem->result = (Shape){4, {sizes[0], channels, sizes[2] + growth, sizes[3] + growth}};
+  count_gemm_flops(problem, (double)window * (double)window);
+}
+
+static void describe_lstm(Problem *problem) {
+  int64_t steps = problem->sizes[0], batch = problem->sizes[1], width = problem->sizes[2];
+  problem->op = "LSTM";
+  problem->operands[0] = input("x", (Shape){3, {steps, batch, width}}, 1);
+  problem->operands[1] = constant("w", (Shape){3, {1, 4 * width, width}}, 3 / sqrt((double)width));
+  problem->operands[2] = constant("r", problem->operands[1].shape, 1 / sqrt((double)width));
+  problem->attributes[0] = number("hidden_size", 0, width);
+  problem->result = (Shape){4, {steps, 1, batch, width}};
+  count_gemm_flops(problem, 8 * (double)width);
+}
+
 static void describe_attention(Problem *problem) {
   const int64_t *sizes = problem->sizes;
   problem->op = "Attention";
@@ -87,7 +141,7 @@ static void describe_attention(Problem *problem) {
   problem->operands[0] = input("q", problem->result, 4); // so that the softmax is far from uniform
   problem->operands[1] = input("k", problem->result, 1);
   problem->operands[2] = input("v", problem->result, 1);
-  problem->attributes[0] = (Attribute){"is_causal", 0, problem->is_causal};
+  problem->attributes[0] = number("is_causal", 0, problem->is_causal);
   count_gemm_flops(problem, (double)sizes[2] * (problem->is_causal ? 1 : 2));
   problem->terms = (double)sizes[2] * (double)sizes[3];
 }
@@ -105,6 +159,14 @@ static double attention_at(const Problem *problem, int64_t index) {
   return sum / total;
 }
 
+// One query for each head, as when a language model generates a token.
+static void describe_decode_attention(Problem *problem) {
+  describe_attention(problem);
+  problem->result.sizes[2] = problem->operands[0].shape.sizes[2] = 1;
+  problem->attributes[0].number = false;
+  count_gemm_flops(problem, 2 * (double)problem->sizes[2]);
+}
+
 static void describe_on_rows(Problem *problem, const char *op) {
   problem->op = op;
   problem->result = (Shape){2, {problem->sizes[0], problem->sizes[1]}};
@@ -115,7 +177,8 @@ static void describe_on_rows(Problem *problem, const char *op) {
 static void describe_gather(Problem *problem) {
   describe_on_rows(problem, "Gather");
   problem->result.sizes[0] = problem->sizes[2];
-  problem->operands[1] = (BenchOperand){"rows", {1, {problem->sizes[2]}}, .limit = problem->sizes[0]};
+  problem->operands[1] =
+      integers(input("rows", (Shape){1, {problem->sizes[2]}}, 0), TERCEL_INT64, 0, problem->sizes[0] - 1);
   problem->terms = 1;
   problem->read_elements = shape_elements(problem->result);
 }
@@ -123,6 +186,27 @@ static void describe_gather(Problem *problem) {
 static double gather_at(const Problem *problem, int64_t index) {
   int64_t width = problem->sizes[1];
   return at(problem, 0, (int64_t)at(problem, 1, index / width) * width + index % width);
+}
+
+// Adds every element into a row that is drawn at random, so that some collide.
+static void describe_scatter_add(Problem *problem) {
+  describe_on_rows(problem, "ScatterElements");
+  problem->operands[1] = integers(input("rows", problem->result, 0), TERCEL_INT64, 0, problem->sizes[0] - 1);
+  problem->operands[2] = input("updates", problem->result, 1);
+  problem->attributes[0] = (Attribute){.name = "reduction", .text = "add"};
+}
+
+static void describe_cumulative_sum(Problem *problem) {
+  describe_on_rows(problem, "CumSum");
+  problem->operands[1] = integers(constant("axis", (Shape){0}, 0), TERCEL_INT64, 1, 1);
+}
+
+static void describe_top_k(Problem *problem) {
+  int64_t k = problem->sizes[2];
+  describe_on_rows(problem, "TopK");
+  problem->operands[1] = integers(constant("k", (Shape){1, {1}}, 0), TERCEL_INT64, k, k);
+  problem->second_output = "indices";
+  problem->result.sizes[1] = k;
 }
 
 static void describe_transpose(Problem *problem) {
@@ -162,9 +246,17 @@ static double layer_norm_at(const Problem *problem, int64_t index) {
 static const BenchOperator OPERATORS[] = {
     {"Linear", "MxNxK", "128x3072x768", 3, 3, describe_linear, linear_at},
     {"MatMul", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul, matmul_at},
+    {"MatMulNBits", "MxNxK", "1x4096x4096", 3, 3, describe_matmul_4_bits, NULL},
+    {"MatMulInteger", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul_integer, NULL},
     {"Conv", "BATCHxCHANNELSxHEIGHTxWIDTHxFILTERSxWINDOW[xSTRIDE]", "1x64x56x56x64x3", 6, 7, describe_conv, conv_at},
+    {"DepthwiseConv", "BATCHxCHANNELSxHEIGHTxWIDTHxWINDOW", "1x96x56x56x7", 5, 5, describe_depthwise_conv, NULL},
+    {"LSTM", "STEPSxBATCHxWIDTH", "400x1x256", 3, 3, describe_lstm, NULL},
     {"Attention", "BATCHxHEADSxTOKENSxDEPTH", "1x12x512x64", 4, 4, describe_attention, attention_at},
+    {"DecodeAttention", "BATCHxHEADSxTOKENSxDEPTH", "1x32x2048x64", 4, 4, describe_decode_attention, NULL},
     {"Gather", "ROWSxWIDTHxTAKEN", "4x65536x1", 3, 3, describe_gather, gather_at},
+    {"ScatterAdd", "ROWSxWIDTH", "1024x1024", 2, 2, describe_scatter_add, NULL},
+    {"CumSum", "ROWSxWIDTH", "4096x4096", 2, 2, describe_cumulative_sum, NULL},
+    {"TopK", "ROWSxWIDTHxK", "16x65536x100", 3, 3, describe_top_k, NULL},
     {"Transpose", "ROWSxWIDTH", "4096x4096", 2, 2, describe_transpose, transpose_at},
     {"Softmax", "ROWSxWIDTH", "4096x4096", 2, 2, describe_softmax, softmax_at},
     {"LayerNormalization", "ROWSxWIDTH", "4096x4096", 2, 2, describe_layer_norm, layer_norm_at},

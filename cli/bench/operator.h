@@ -10,8 +10,9 @@ typedef struct BenchOperand {
   const char *name;
   Shape shape;
   bool is_constant;
-  double scale;  // floats are uniform within this of 0
-  int64_t limit; // if not 0, it holds indices below this instead
+  double scale;        // floats are uniform within this of 0
+  tercel_type integer; // if not 0, it holds integers of this type instead
+  int64_t least, most; // of those integers
   tercel_value *value;
 } BenchOperand;
 
@@ -19,6 +20,7 @@ typedef struct Attribute {
   const char *name;
   int count; // 0 for a single number; otherwise the number is repeated as a list
   int64_t number;
+  const char *text; // if not NULL, it takes the number's place
 } Attribute;
 
 // One operator at one size.
@@ -26,20 +28,22 @@ typedef struct Problem {
   int64_t sizes[MAX_SIZES];
   bool has_bias, is_causal;
   // BenchOperator.describe fills in these.
-  const char *op;
+  const char *op, *domain;             // `domain` is NULL for ONNX's own
+  const char *second_output;           // if the operator must have one; it is no output of the model
   BenchOperand operands[MAX_OPERANDS]; // up to the first without a name
-  Attribute attributes[2];             // likewise
+  Attribute attributes[4];             // likewise
   Shape result;
-  double terms;         // that the reference adds up for one element
-  double flops;         // of its GEMMs; 0 if it has none
-  double read_elements; // 0 if it reads its operands whole
+  tercel_type result_integer; // 0 for a float result
+  double terms;               // that the reference adds up for one element
+  double flops;               // of its GEMMs; 0 if it has none
+  double read_elements;       // 0 if it reads its operands whole
 } Problem;
 
 typedef struct BenchOperator {
   const char *name, *form, *example; // the last two are of --size
   int least_sizes, most_sizes;       // those left out are 0
   void (*describe)(Problem *problem);
-  double (*reference)(const Problem *problem, int64_t index);
+  double (*reference)(const Problem *problem, int64_t index); // NULL if the CPU provider is the only judge
 } BenchOperator;
 
 // operator.c

@@ -33,11 +33,13 @@ static void put_initializer(ProtoWriter *writer, const BenchOperand *operand) {
 }
 
 static void put_attribute(ProtoWriter *writer, Attribute attribute) {
-  int field = attribute.count ? ATTRIBUTE_INTS : ATTRIBUTE_INT, count = attribute.count ? attribute.count : 1;
+  int field = attribute.text ? ATTRIBUTE_STRING : attribute.count ? ATTRIBUTE_INTS : ATTRIBUTE_INT;
   size_t start = proto_begin(writer, NODE_ATTRIBUTES);
   proto_put_string(writer, ATTRIBUTE_NAME, attribute.name);
   proto_put_integer(writer, ATTRIBUTE_KIND, ATTRIBUTE_KIND_OF(field));
-  for (int i = 0; i < count; i++) proto_put_integer(writer, field, attribute.number);
+  if (attribute.text) proto_put_string(writer, field, attribute.text);
+  if (field == ATTRIBUTE_INT) proto_put_integer(writer, field, attribute.number);
+  for (int i = 0; i < attribute.count; i++) proto_put_integer(writer, field, attribute.number);
   proto_end(writer, start);
 }
 
@@ -48,7 +50,9 @@ static void put_graph(ProtoWriter *writer, const Problem *problem, tercel_type t
   for (const BenchOperand *operand = problem->operands; operand < end; operand++)
     proto_put_string(writer, NODE_INPUTS, operand->name);
   proto_put_string(writer, NODE_OUTPUTS, "y");
+  if (problem->second_output) proto_put_string(writer, NODE_OUTPUTS, problem->second_output);
   proto_put_string(writer, NODE_OP, problem->op);
+  if (problem->domain) proto_put_string(writer, NODE_DOMAIN, problem->domain);
   for (size_t i = 0; i < COUNT_OF(problem->attributes) && problem->attributes[i].name; i++)
     put_attribute(writer, problem->attributes[i]);
   proto_end(writer, node);
@@ -58,16 +62,22 @@ static void put_graph(ProtoWriter *writer, const Problem *problem, tercel_type t
     else
       put_port(writer, GRAPH_INPUTS, operand->name, tercel_value_type(operand->value), operand->shape);
   }
-  put_port(writer, GRAPH_OUTPUTS, "y", type, problem->result);
+  put_port(writer, GRAPH_OUTPUTS, "y", problem->result_integer ? problem->result_integer : type, problem->result);
   proto_end(writer, graph);
+}
+
+static void put_opset(ProtoWriter *writer, const char *domain, int version) {
+  size_t opset = proto_begin(writer, MODEL_OPSETS);
+  proto_put_string(writer, OPSET_DOMAIN, domain);
+  proto_put_integer(writer, OPSET_VERSION, version);
+  proto_end(writer, opset);
 }
 
 Failure problem_model(const Problem *problem, tercel_type type, uint8_t **model, size_t *size) {
   ProtoWriter writer = {0};
   proto_put_integer(&writer, MODEL_IR_VERSION, IR_VERSION);
-  size_t opset = proto_begin(&writer, MODEL_OPSETS);
-  proto_put_integer(&writer, OPSET_VERSION, OPSET);
-  proto_end(&writer, opset);
+  put_opset(&writer, "", OPSET);
+  if (problem->domain) put_opset(&writer, problem->domain, 1);
   put_graph(&writer, problem, type);
   *model = writer.data;
   *size = writer.size;

@@ -13,5 +13,6 @@ Failure command_profile(const Arguments *arguments);
 Failure command_compile(const Arguments *arguments);
 Failure command_inspect(const Arguments *arguments);
 Failure command_devices(const Arguments *arguments);
+Failure command_devices_check(const Arguments *arguments); // follows the list, with --check
 
 #endif

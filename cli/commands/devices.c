@@ -44,10 +44,11 @@ static void print_providers(const Json *report) {
 }
 
 Failure command_devices(const Arguments *arguments) {
+  if (arguments->check && arguments->json) return command_devices_check(arguments);
   Report report = {0};
   Failure failure = report_of_devices(&report);
   if (!failure && arguments->json) puts(report.text);
   if (!failure && !arguments->json) print_providers(&report.json);
   report_release(&report);
-  return failure;
+  return failure || !arguments->check ? failure : command_devices_check(arguments);
 }
