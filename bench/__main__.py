@@ -10,7 +10,7 @@ from bench.compare import Comparison, obtain
 from bench.flags import add_session_flags, list_of
 from bench.report import chart, table
 from bench.rows import GROUPS, ROWS
-from bench.studies import agreement, quantized, startup
+from bench.studies import agreement, quantized, startup, streaming
 from bench.subject import NATIVE
 from bench.workers import PEERS, TORCH_PEERS, installed_peers
 from zoo import export, seeding
@@ -105,6 +105,16 @@ def _add_quantized_flags(parser: argparse.ArgumentParser) -> None:
     add("--runs", type=int, default=30, help="timed runs")
 
 
+def _add_streaming_flags(parser: argparse.ArgumentParser) -> None:
+    _add_tercel_flags(parser, "fp16")
+    add = parser.add_argument
+    add("--rows", type=list_of(streaming.TOKENS), default="token,prefill", help="one token, or a prompt of 512")
+    add("--decoder", choices=quantized.SIZES, default="7b", help="the sizes of the decoder's layers")
+    add("--layers", type=int, default=8, help="of the decoder")
+    add("--rate", type=float, default=25, help="GB/s from the host, where the provider is not cuda and cannot say")
+    add("--runs", type=int, default=10, help="timed runs")
+
+
 def _add_startup_flags(parser: argparse.ArgumentParser) -> None:
     add_session_flags(parser)
     _add_stripped_flag(parser)
@@ -132,6 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_tokens_flags(command("tokens", "time language models beside onnxruntime-genai"))
     _add_latency_flags(command("latency", "measure how steady latency and memory are"))
     _add_quantized_flags(command("quantized", "check and time 4-bit and 8-bit models beside float16"))
+    _add_streaming_flags(command("streaming", "check and time a model of twice its memory budget"))
     _add_startup_flags(command("startup", "time the first result from ONNX, the kernel cache and engines"))
     report = commands.add_parser("report", help="print the results of `run` as Markdown, and draw them")
     report.add_argument("results", type=Path, nargs="+", help="JSON files; a later one replaces the rows that it has")
@@ -165,6 +176,8 @@ def main() -> int:
         return 0 if agreement.run(settings) else 1
     if settings.command == "quantized":
         return 0 if quantized.run(settings) else 1
+    if settings.command == "streaming":
+        return 0 if streaming.run(settings) else 1
     if settings.command == "startup":
         return 0 if startup.run(settings) else 1
     if settings.command == "report":

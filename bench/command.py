@@ -11,6 +11,7 @@ import numpy as np
 from bench.cases import Case
 from bench.subject import NATIVE, judge
 from bench.timing import Result
+from zoo.models import Array
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,16 @@ class Tercel:
             raise RuntimeError(done.stderr.strip() or f"tercel ended with status {done.returncode}")
         return done.stdout
 
+    def outputs(self, case: Case, target: str, precision: str, *flags: str) -> dict[str, Array]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._call("run", case, target, precision, f"--output-dir={folder}", *flags)
+            return {path.stem: np.load(path) for path in Path(folder).glob("*.npy")}
+
     def check(self, case: Case, target: str, precision: str, partial: bool) -> Result:
         try:
-            with tempfile.TemporaryDirectory() as folder, np.load(case.expected) as expected:
-                self._call("run", case, target, precision, f"--output-dir={folder}")
-                return judge({name: np.load(f"{folder}/{name}.npy") for name in expected}, expected, precision, partial)
+            outputs = self.outputs(case, target, precision)
+            with np.load(case.expected) as expected:
+                return judge({name: outputs[name] for name in expected}, expected, precision, partial)
         except RuntimeError as failure:
             return {"failure": str(failure)}
 

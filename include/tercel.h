@@ -145,7 +145,10 @@ TERCEL_API void tercel_devices_release(tercel_devices *devices);
  *              cache vouches for them. on: always, which runs its machine code. off: never. See docs/engines.md.
  *   cache      the folder for compiled kernels, or off; default TERCEL_CACHE_DIR, or else in the user's cache folder
  *   cache_limit    the cache's size, in bytes or with K, M or G; default 256M
- *   memory_budget  refuses a model, or a run, whose prepared weights and temporaries need more of the device's memory
+ *   memory_budget  the most of the device's memory for prepared weights and temporaries; default: what is free. On CUDA
+ *              and Vulkan the other weights stream from the host. Elsewhere the model, or the run, is refused.
+ *   weight_budget  the most weights that stay on such a device, in bytes or as a share such as 50%; default:
+ *              all that fit. 100% forbids streaming, so a model that does not fit is refused.
  *
  * Sessions take the options above, and contexts those below. The first three also set a session's defaults for them.
  *

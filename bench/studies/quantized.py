@@ -40,12 +40,9 @@ class Prepared:
     bound: float = 0
 
 
-def copy_bandwidth(provider: str) -> float:
-    """Bytes read and written a microsecond by the driver's own copy, or on the CPU by numpy's."""
-    if provider == "cpu":
-        array = np.ones((2, COPY_BYTES // 16), np.uint8)
-        return array.nbytes / Contender([lambda: np.copyto(array[0], array[1])]).microseconds(0.3)
-    driver, context, start = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+def cuda_caller() -> Callable[..., None]:
+    """Calls the driver's functions by name, in the first card's context."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
 
     def call(name: str, *arguments: object) -> None:
         if status := getattr(driver, name)(*arguments):
@@ -54,6 +51,15 @@ def copy_bandwidth(provider: str) -> float:
     call("cuInit", 0)
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
     call("cuCtxPushCurrent_v2", context)
+    return call
+
+
+def copy_bandwidth(provider: str) -> float:
+    """Bytes read and written a microsecond by the driver's own copy, or on the CPU by numpy's."""
+    if provider == "cpu":
+        array = np.ones((2, COPY_BYTES // 16), np.uint8)
+        return array.nbytes / Contender([lambda: np.copyto(array[0], array[1])]).microseconds(0.3)
+    call, start = cuda_caller(), ctypes.c_uint64()
     call("cuMemAlloc_v2", ctypes.byref(start), ctypes.c_size_t(2 * COPY_BYTES))
     call("cuMemsetD8_v2", start, 1, ctypes.c_size_t(2 * COPY_BYTES))
     copy: Call = partial(

@@ -26,9 +26,10 @@ void timing_print_json(const Timing *timing, const Workload *workload) {
   printf(", \"compilations\": %.0f, \"spikes\": {", timing->compilations);
   for (int cause = NO_SPIKE + 1; cause < CAUSE_COUNT; cause++)
     printf("%s\"%s\": %zu", cause > NO_SPIKE + 1 ? ", " : "", CAUSES[cause].name, timing->spikes[cause]);
-  printf("}, \"runs_per_second\": %.3f, \"kernels\": %.0f, \"weight_bytes\": %.0f, \"arena_bytes\": %.0f}\n",
+  printf("}, \"runs_per_second\": %.3f, \"kernels\": %.0f, \"weight_bytes\": %.0f, "
+         "\"streamed_bytes\": %.0f, \"arena_bytes\": %.0f}\n",
          (double)timing->count / timing->elapsed_seconds, json_number(plan, "kernel_count"),
-         json_number(plan, "weight_bytes"), json_number(plan, "arena_bytes"));
+         json_number(plan, "weight_bytes"), json_number(plan, "streamed_bytes"), json_number(plan, "arena_bytes"));
 }
 
 // The rows grow geometrically, so that one slow run does not squeeze the rest into a single row.
@@ -65,6 +66,9 @@ char *timing_text(const Timing *timing, const Workload *workload) {
   }
   append(&text, "load %.1f ms, first run %.1f ms, %.0f kernels\n", workload->load_seconds * 1e3,
          timing->first_run_seconds * 1e3, json_number(plan, "kernel_count"));
+  if (json_number(plan, "streamed_bytes"))
+    append(&text, "%.1f of %.1f MB of weights stream from the host\n", json_number(plan, "streamed_bytes") / 1e6,
+           json_number(plan, "weight_bytes") / 1e6);
   append(&text, "%zu runs with tensors on the %s, %.1f a second\n", timing->count, workload->arguments->io,
          (double)timing->count / timing->elapsed_seconds);
   for (size_t i = 0; i < PERCENTILE_COUNT; i++)

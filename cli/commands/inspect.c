@@ -72,7 +72,13 @@ static void print_plan(const Json *plan) {
   }
   printf("%.0f kernels\nmemory: ", json_number(plan, "kernel_count"));
   print_bytes(json_number(plan, "weight_bytes"));
-  printf(" of weights, and ");
+  printf(" of weights, ");
+  if (json_number(plan, "streamed_bytes")) {
+    printf("of which ");
+    print_bytes(json_number(plan, "streamed_bytes"));
+    printf(" stream from the host, ");
+  }
+  printf("and ");
   print_bytes(json_number(plan, "arena_bytes"));
   printf(" of temporaries for each context\n");
 }

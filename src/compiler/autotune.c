@@ -5,6 +5,7 @@
 
 #include <tercel.h>
 
+#include "base/log.h"
 #include "base/os/os.h"
 #include "base/table.h"
 #include "compiler/trial.h"
@@ -20,7 +21,8 @@ typedef struct Tuner {
   Device *device;
   Plan *plan;
   int32_t milliseconds;
-  const Memory *weights;
+  const PlanWeights *weights;
+  const WeightLayout *layout;
   Arena *arena; // of the search
   TrialQueue trials;
   Binding binding;
@@ -30,12 +32,6 @@ static bool has_tunable_steps(const Plan *plan) {
   for (int i = 0; i < plan->steps.count; i++)
     if (step_has_tiles(plan->steps.items[i])) return true;
   return false;
-}
-
-static int64_t *hinted_sizes(Arena *arena, const Plan *plan) {
-  int64_t *sizes = NEW(arena, int64_t, dim_pool_size_count(plan->dims));
-  for (int i = 0; i < dim_pool_size_count(plan->dims); i++) sizes[i] = dim_pool_hint(plan->dims, i);
-  return sizes;
 }
 
 // ---- The stored result ----
@@ -50,7 +46,7 @@ static Digest record_key(Arena *scratch, const Device *device, const Plan *plan)
               plan->kernel_options.avoids_gemv, (int)plan->kernel_options.size_block);
   plan_dump(&text, plan);
   size_t size_bytes = (size_t)dim_pool_size_count(plan->dims) * sizeof(int64_t);
-  return digest_add(device_cache_key(device, text.chars, text.length), hinted_sizes(scratch, plan), size_bytes);
+  return digest_add(device_cache_key(device, text.chars, text.length), plan_hinted_sizes(scratch, plan), size_bytes);
 }
 
 // NULL unless the bytes hold exactly one key for each step.
@@ -106,8 +102,9 @@ bool tuning_recall(Device *device, Plan *plan, int milliseconds) {
 
 static Binding bind_own_memory(const Tuner *tuner) {
   const Plan *plan = tuner->plan;
-  const int64_t *sizes = hinted_sizes(tuner->arena, plan);
-  Memory *buffers = arena_copy(tuner->arena, tuner->weights, (size_t)plan->buffers.count * sizeof(Memory));
+  const int64_t *sizes = plan_hinted_sizes(tuner->arena, plan);
+  Memory *buffers = NEW(tuner->arena, Memory, plan->buffers.count);
+  weight_layout_bind(tuner->layout, (Memory){0}, buffers);
   MemoryPlan *memory_plan = memory_plan_create(tuner->arena, plan);
   memory_plan_fit_tightly(memory_plan, sizes);
   memory_plan_bind(memory_plan, trial_allocate(tuner->trials, memory_plan->bytes, TRIAL_UNDEFINED), buffers);
@@ -261,6 +258,11 @@ static void search(Arena *scratch, void *context) {
   tuner->arena = scratch;
   arena_defer(scratch, resume_collecting, tuner->device->binaries);
   binary_cache_pause_collecting(tuner->device->binaries, true);
+  tuner->layout = weight_layout_create(scratch, tuner->weights);
+  if (tuner->layout->has_host_weights) {
+    log_message(TERCEL_LOG_WARNING, "a model whose weights stream is not tuned");
+    return;
+  }
   tuner->trials = trial_queue_create(scratch, tuner->device);
   tuner->binding = bind_own_memory(tuner);
   Trial untuned = run_trial(tuner, NULL);
@@ -276,8 +278,8 @@ static void search(Arena *scratch, void *context) {
   if (is_faster(tuner, &tuned, &untuned)) plan->tile_keys = keys;
 }
 
-void tuning_search(Device *device, Plan *plan, const Memory *weights, int milliseconds) {
+void tuning_search(Device *device, Plan *plan, const PlanWeights *weights, int milliseconds) {
   Tuner tuner = {device, plan, milliseconds, .weights = weights};
   with_scratch_arena(search, &tuner);
-  with_scratch_arena(store_record, &tuner);
+  if (plan->tile_keys) with_scratch_arena(store_record, &tuner);
 }

@@ -3,12 +3,12 @@
 #ifndef TERCEL_COMPILER_AUTOTUNE_H
 #define TERCEL_COMPILER_AUTOTUNE_H
 
-#include "device/device.h"
+#include "weights/streaming.h"
 
 // Sets plan->tile_keys from the engine or, if there is time for tuning, from the cache. Returns whether a search is
 // needed instead: a cached result of a shorter search does not count. A plan with a tile_rank is never tuned.
 bool tuning_recall(Device *device, Plan *plan, int milliseconds);
 // Sets plan->tile_keys by a search, and stores them. It runs the plan on memory of its own, with these weights.
-void tuning_search(Device *device, Plan *plan, const Memory *weights, int milliseconds);
+void tuning_search(Device *device, Plan *plan, const PlanWeights *weights, int milliseconds);
 
 #endif

@@ -127,7 +127,8 @@ static void prepare_for_device(Compilation *compilation) {
   int milliseconds = compiler->tune_ms;
   compilation->awaits_tuning =
       (milliseconds || compiler->has_engine) && tuning_recall(compiler->device, plan, milliseconds);
-  compilation->variant->weights = weights_acquire(compiler->weights, plan, compile_program, compilation);
+  compilation->variant->weights =
+      weights_acquire(compiler->weights, plan, compilation->inputs->is_optional, compile_program, compilation);
   if (!compilation->awaits_tuning) return;
   tuning_search(compiler->device, plan, compilation->variant->weights, milliseconds);
   compilation->awaits_tuning = false;

@@ -36,6 +36,7 @@ typedef struct CompileInputs {
   bool with_symbols; // sizes that the model leaves open stay symbolic
   Progress progress;
   bool grows;           // some input is bound to the same memory as an output
+  bool is_optional;     // another variant serves these inputs, so this one is not worth streaming weights for
   bool lacked_contents; // set if lowering failed because there was no `read`
 } CompileInputs;
 
@@ -77,8 +78,8 @@ typedef struct Variant {
   bool reads_contents; // whether it fits a run depends on more than types and shapes
   int size_count;
   const Plan *plan;
-  const Program *program;                  // NULL if the plan has no step
-  const Memory *weights;                   // for each of the plan's buffers
+  const Program *program; // NULL if the plan has no step
+  const PlanWeights *weights;
   int *input_buffers, *output_buffers;     // by port
   const char *(*output_symbols)[MAX_RANK]; // by port, as in LiveValue
 } Variant;

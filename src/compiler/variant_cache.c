@@ -310,7 +310,7 @@ static void launch_background(void *context) {
   Arena *arena = cache->background_arena = arena_create();
   CompileJob *job = NEW(arena, CompileJob, 1);
   *job = (CompileJob){.cache = cache, .entry = request->entry, .inputs = NEW(arena, CompileInputs, 1), .is_hot = true};
-  job->inputs->arena = arena;
+  *job->inputs = (CompileInputs){.arena = arena, .is_optional = true};
   request->capture(job->inputs, request->context);
   if (!cache->compiler.device->is_adopted) cache->background_thread = os_thread_start(arena, work_in_background, job);
   if (!cache->background_thread) work_in_background(job);

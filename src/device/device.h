@@ -15,10 +15,19 @@ typedef struct Queue Queue;         // work in order: a stream
 typedef struct Program Program;     // a plan's compiled kernels; immutable and shared
 typedef struct Recording Recording; // a program bound to sizes and memory
 
+// Places between launches at which a replay calls back, with all earlier launches enqueued and no later one.
+typedef struct Pauses {
+  int count;
+  const int *steps; // before these, in ascending order; each starts a launch, or a loop that lies in no other
+  void (*call)(void *context, int pause);
+  void *context;
+} Pauses;
+
 typedef struct Binding {
   const int64_t *sizes;  // for dim_evaluate
   const Memory *buffers; // one for each of plan->buffers
   Progress progress;     // a replay tells it of each trip of a loop, and fails if it cancels
+  const Pauses *pauses;  // or NULL; only for a device that streams, and the same for all of a recording's life
 } Binding;
 
 typedef struct KernelInfo {
@@ -35,6 +44,22 @@ typedef struct QueueStyle {
   WaitStyle wait;
   bool launches_singly; // a replay launches the kernels one by one
 } QueueStyle;
+
+// Page-locked memory of the host, which kernels can read at `block`.
+typedef struct HostBlock {
+  void *block;
+  char *mapped; // NULL if the device holds no data
+} HostBlock;
+
+// What a device needs to stream weights.
+typedef struct StreamingOps {
+  HostBlock (*allocate_host)(Device *device, size_t bytes);
+  void (*release_host)(Device *device, void *block);
+  Queue *(*copy_queue_create)(Device *device); // its copies run beside the kernels of other queues
+  void (*fetch)(Queue *queue, Memory to, Memory from, size_t bytes); // from a host block, without waiting
+  void (*follow)(Queue *queue, Queue *leader); // its later work waits for all that the leader has been given so far
+  int64_t (*free_bytes)(Device *device);       // may be NULL; negative if unknown; never fails
+} StreamingOps;
 
 typedef struct DeviceOps {
   void (*close)(Device *device);
@@ -62,6 +87,7 @@ typedef struct DeviceOps {
   void (*recording_destroy)(Recording *recording);
 
   // These may be NULL.
+  const StreamingOps *streaming;
   // Page-locked host memory, which uploads and downloads need not stage.
   void *(*allocate_pinned)(Device *device, size_t bytes);
   void (*release_pinned)(Device *device, void *memory);

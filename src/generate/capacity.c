@@ -2,6 +2,7 @@
 #include "generate/capacity.h"
 
 enum { USUAL_CONTEXT = 4096, POSITION_MULTIPLE = 64, SLOT_ALIGNMENT = 256, MAX_CACHE_ELEMENTS = 1 << 30 };
+enum { SHARES_FOR_CACHES = 8 }; // where weights stream, the caches get one such share of the memory
 // The memory that caches are planned for where the provider does not tell its size. The host's pages are taken only as
 // tokens fill them.
 #define ASSUMED_HOST_ROOM (INT64_C(16) << 30)
@@ -41,13 +42,16 @@ static long long mebibytes(double bytes) { return (long long)(bytes / (1 << 20) 
 
 // The bytes that are left for caches, of which a sequence of `tokens` must fit.
 static int64_t room_for_caches(const Session *session, CacheCost cost, int64_t tokens) {
-  int64_t memory = session->device->memory_bytes, budget = (int64_t)session->settings.memory_budget;
+  int64_t memory = session->device->memory_bytes, budget = (int64_t)session->settings.budgets.memory_budget;
   bool is_budgeted = budget && (!memory || budget < memory);
   if (is_budgeted) memory = budget;
   if (!memory) return session_is_on_host(session) ? ASSUMED_HOST_ROOM : ASSUMED_GPU_ROOM;
   int64_t weights = weight_bytes(session);
   double cache = (double)cost.per_token * (double)tokens + (double)cost.per_sequence;
-  if ((double)weights + cache > (double)memory)
+  bool is_too_large = (double)weights + cache > (double)memory;
+  if (is_too_large && weights_may_stream(session->device, session->settings.budgets) && cache < (double)memory)
+    return MAX((int64_t)cache, memory / SHARES_FOR_CACHES);
+  if (is_too_large)
     fail(ERROR_MEMORY,
          "the model is too large: it needs %lld MiB for its weights and %lld MiB for a context of %lld tokens, but %s "
          "%s %lld MiB. Take a file with fewer bits a weight, or a smaller context_length.",

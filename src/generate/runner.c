@@ -82,6 +82,8 @@ void runner_open(Arena *arena, StepRunner *runner, const char *path, const terce
   for (int i = 0; i < cache_count; i++) {
     size_t bytes = capacity_slot_bytes(&runner->capacity, &runner->decoder.caches.items[i]);
     runner->caches[i] = create_matrix(arena, runner, DT_U8, slots, (int64_t)bytes);
+    if (weights_may_stream(runner->session->device, runner->session->settings.budgets))
+      residency_set_aside(weight_store_residency(runner->session->weights), arena, runner->caches[i]->bytes);
   }
   runner->history = create_matrix(arena, runner, DT_I32, slots, runner_spare_position(runner) + 1);
   runner->rows = create_matrix(arena, runner, DT_I32, slots, STEP_COLUMNS);

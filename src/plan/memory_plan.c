@@ -27,6 +27,12 @@ static _Noreturn void fail_too_large(void) {
   fail(ERROR_MEMORY, "out of memory: at these sizes the model's tensors exceed the address space");
 }
 
+int64_t *plan_hinted_sizes(Arena *arena, const Plan *plan) {
+  int64_t *sizes = NEW(arena, int64_t, dim_pool_size_count(plan->dims));
+  for (int i = 0; i < dim_pool_size_count(plan->dims); i++) sizes[i] = dim_pool_hint(plan->dims, i);
+  return sizes;
+}
+
 size_t buffer_bytes(const Buffer *buffer, const int64_t *sizes) {
   int64_t count = MAX(dim_evaluate(buffer->count, sizes), 0);
   size_t size = (size_t)dtype_size(buffer->type);

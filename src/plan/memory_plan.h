@@ -19,6 +19,7 @@ typedef struct MemoryPlan {
   struct ByteRange *free_list;  // preallocated, so that fitting allocates nothing
 } MemoryPlan;
 
+int64_t *plan_hinted_sizes(Arena *arena, const Plan *plan);      // those that it was compiled for
 size_t buffer_bytes(const Buffer *buffer, const int64_t *sizes); // fails if they exceed the address space
 
 MemoryPlan *memory_plan_create(Arena *arena, const Plan *plan);

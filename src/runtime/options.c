@@ -168,6 +168,17 @@ static uint64_t parse_bytes(const OptionAssignment *set) {
   return number << shift;
 }
 
+static void set_weight_budget(WeightLimits *limits, const OptionAssignment *set) {
+  const char *cursor = set->value;
+  uint64_t percent = 100;
+  bool is_share = strchr(set->value, '%');
+  if (is_share && (!parse_digits(&cursor, 100, &percent) || strcmp(after_blanks(cursor), "%") != 0))
+    fail(ERROR_ARGUMENT, "option weight_budget must be a number of bytes, or from 0%% to 100%%, not '%s'", set->value);
+  limits->weight_budget = is_share ? 0 : parse_bytes(set);
+  limits->forbids_streaming = is_share && percent == 100;
+  limits->streamed_percent = 100 - (int)percent;
+}
+
 static bool assign_for_contexts(const OptionAssignment *set) {
   tercel_options *options = set->options;
   if (!strcmp(set->key, "replay"))
@@ -235,7 +246,9 @@ static bool assign_loading(const OptionAssignment *set) {
   else if (!strcmp(key, "cache_limit"))
     options->cache_limit = parse_bytes(set);
   else if (!strcmp(key, "memory_budget"))
-    options->settings.memory_budget = parse_bytes(set);
+    options->settings.budgets.memory_budget = parse_bytes(set);
+  else if (!strcmp(key, "weight_budget"))
+    set_weight_budget(&options->settings.budgets, set);
   else if (!strcmp(key, "weights"))
     options->weights_path = arena_printf(options->arena, "%s", set->value);
   else if (!strcmp(key, "data_folder"))
@@ -291,7 +304,7 @@ void options_set(tercel_options *options, const char *key, const char *value) {
     fail(ERROR_ARGUMENT,
          "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
          "limits, vulkan, webgpu, nodes, tune, tile_rank, gemv, size_block, keep_warm, weights, cache, cache_limit, "
-         "memory_budget, weightless, "
+         "memory_budget, weight_budget, weightless, "
          "partial_weights, data_folder, device_parts, context_length, max_context_length, max_batch, prefill_chunk, "
          "replay, wait, memory_limit, outputs and stream",
          key);

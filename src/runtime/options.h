@@ -32,7 +32,7 @@ typedef struct Settings {
   Specialize specialize;
   bool unfused;
   KernelOptions kernels;
-  uint64_t memory_budget; // 0 for none
+  WeightLimits budgets;
   char target[16], limits[160];
   ExternalDevice vulkan, webgpu;
 } Settings;

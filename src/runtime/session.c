@@ -170,7 +170,7 @@ void session_prepare(Session *session, const tercel_options *options) {
   int64_t start = os_now_ns();
   const Settings *settings = &session->settings;
   session->weights =
-      weight_store_create(session->arena, session->model, session->device, settings->threads, settings->memory_budget);
+      weight_store_create(session->arena, session->model, session->device, settings->threads, settings->budgets);
   Compiler compiler = {.model = session->model,
                        .device = session->device,
                        .weights = session->weights,

@@ -139,8 +139,12 @@ static void evaluate(Arena *scratch, const RecipeTask *task, void *result) {
 static void upload(void *context, size_t offset, Bytes bytes) {
   const RecipeTask *task = context;
   Device *device = task->batch->preparer->device;
+  if (task->recipe->home.mapped) {
+    memcpy(task->recipe->home.mapped + offset, bytes.data, bytes.size);
+    return;
+  }
   if (!task->worker->queue) task->worker->queue = device->ops->queue_create(device, NULL);
-  Memory to = task->recipe->memory;
+  Memory to = task->recipe->home.memory;
   to.offset += offset;
   device->ops->upload(task->worker->queue, to, bytes.data, bytes.size);
 }
@@ -186,7 +190,7 @@ static void fill(Arena *scratch, void *context) {
   const Recipe *recipe = task->recipe;
   WeightPreparer *preparer = task->batch->preparer;
   if (preparer->device->target.is_cpu) {
-    evaluate(scratch, task, (char *)recipe->memory.block + recipe->memory.offset);
+    evaluate(scratch, task, (char *)recipe->home.memory.block + recipe->home.memory.offset);
     atomic_fetch_add(&preparer->made, 1);
   } else if (recipe->root->prim == PRIM_CONSTANT) {
     lazy_file_visit(recipe->root->file, (Bytes){recipe->root->data, recipe->bytes}, upload, task);

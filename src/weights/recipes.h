@@ -5,7 +5,7 @@
 
 #include <stdatomic.h>
 
-#include "device/device.h"
+#include "weights/residency.h"
 
 // The data of an initialiser.
 typedef struct WeightSource {
@@ -19,7 +19,7 @@ typedef struct Recipe {
   Node *root; // in a graph of its own
   NodeList leaves;
   size_t bytes;
-  Memory memory;
+  WeightHome home; // of the result, while it is prepared
 } Recipe;
 
 typedef struct WeightPreparer {

@@ -5,23 +5,15 @@
 
 #include "plan/memory_plan.h"
 #include "weights/folding_budget.h"
+#include "weights/phases.h"
 #include "weights/recipes.h"
-
-enum { WEIGHT_ALIGNMENT = 256 };
-
-// One allocation for the weights that a plan was the first to need.
-typedef struct WeightBlock {
-  void *block;
-  size_t bytes;
-  int users;
-} WeightBlock;
 
 typedef struct Weight {
   WeightStore *store;
   int users;
   Arena *arena; // of the recipe; NULL while no variant uses it
   Recipe recipe;
-  WeightBlock *allocation;
+  WeightPlace place;
 } Weight;
 
 struct WeightStore {
@@ -30,10 +22,9 @@ struct WeightStore {
   Table weights; // by WeightKey
   LIST(Weight *) list;
   LIST(WeightSource *) changed;
-  uint64_t budget; // 0 for none
-  bool has_files;  // some initialiser may not have been read
-  OsMutex *lock;   // guards `bytes` and the counts of users, since any thread may release a variant
-  uint64_t bytes;
+  Residency *residency;
+  bool has_files; // some initialiser may not have been read
+  OsMutex *lock;  // guards the counts of users, since any thread may release a variant
 };
 
 typedef struct WeightKey {
@@ -50,11 +41,11 @@ static void add_source(WeightStore *store, const OnnxTensor *tensor) {
 }
 
 WeightStore *weight_store_create(Arena *arena, const OnnxModel *model, Device *device, int threads,
-                                 uint64_t memory_budget) {
+                                 WeightLimits limits) {
   WeightStore *store = NEW(arena, WeightStore, 1);
   store->preparer.device = device;
   store->preparer.threads = threads;
-  store->budget = memory_budget;
+  store->residency = residency_create(arena, device, limits);
   store->lock = os_mutex_create(arena);
   arena_defer(arena, destroy_store, store);
   store->arena = arena_create();
@@ -70,18 +61,16 @@ CacheCounts weight_store_counts(const WeightStore *store) {
                        .made = atomic_load(&store->preparer.made)};
 }
 
+Residency *weight_store_residency(const WeightStore *store) { return store->residency; }
+
 static void release_weight(void *context) {
   Weight *weight = context;
   WeightStore *store = weight->store;
   os_lock(store->lock);
   Weight unused = --weight->users ? (Weight){0} : *weight;
   if (!weight->users) *weight = (Weight){.store = store};
-  WeightBlock *allocation = unused.allocation && !--unused.allocation->users ? unused.allocation : NULL;
-  if (allocation) store->bytes -= allocation->bytes;
   os_unlock(store->lock);
-  Device *device = store->preparer.device;
-  if (allocation && allocation->block) device->ops->release(device, allocation->block);
-  heap_free(allocation);
+  residency_remove(unused.place);
   arena_destroy(unused.arena);
 }
 
@@ -107,110 +96,79 @@ static Weight *find_weight(WeightStore *store, const Buffer *buffer) {
 
 typedef struct WeightAcquisition {
   WeightStore *store;
-  const Plan *plan;
+  PlanWeights *weights;
+  bool must_fit;
   void (*meanwhile)(void *context);
   void *context;
-  Memory *memories;
   LIST(Weight *) fresh;
-  uint64_t fresh_bytes;
+  bool *is_fresh; // by buffer
   FoldingBudget budget;
 } WeightAcquisition;
 
-// Returns 0 for a plan with symbolic sizes: each context checks the temporaries once it knows the sizes.
-static uint64_t fixed_temporaries(Arena *scratch, const Plan *plan) {
-  if (dim_pool_size_count(plan->dims)) return 0;
+// With symbolic sizes, each context checks the temporaries once it knows the sizes. Where weights can stream, those of
+// the first run are counted already, so that little has to be evicted then.
+static uint64_t expected_temporaries(Arena *scratch, const Plan *plan, const Device *device) {
+  if (dim_pool_size_count(plan->dims) && !device->ops->streaming) return 0;
   MemoryPlan *memory_plan = memory_plan_create(scratch, plan);
-  memory_plan_fit(memory_plan, NULL);
+  memory_plan_fit(memory_plan, plan_hinted_sizes(scratch, plan));
   return memory_plan->bytes;
 }
 
-static uint64_t weight_store_bytes(WeightStore *store) {
-  os_lock(store->lock);
-  uint64_t bytes = store->bytes;
-  os_unlock(store->lock);
-  return bytes;
-}
-
-bool weights_leave_room(WeightStore *store, uint64_t temporaries) {
-  return !store->budget || weight_store_bytes(store) + temporaries <= store->budget;
-}
-
-void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes) {
-  const Device *device = store->preparer.device;
-  uint64_t limit = store->budget, capacity = (uint64_t)device->memory_bytes;
-  const char *holder = device->name;
-  if (!capacity || capacity > SIZE_MAX / 2) { // offsets into a GPU's memory are size_t too
-    capacity = SIZE_MAX / 2;
-    holder = "the address space";
-  }
-  bool is_limited = limit && limit < capacity;
-  if (!is_limited) limit = capacity;
-  unsigned long long weights = weight_store_bytes(store) + more_weights, temporaries = temporary_bytes;
-  if (weights + temporaries <= limit) return;
-  fail(ERROR_MEMORY,
-       "out of memory: the model needs %llu bytes (%llu of weights and %llu of temporaries), but %s %s %llu",
-       weights + temporaries, weights, temporaries, is_limited ? "option memory_budget" : holder,
-       is_limited ? "allows" : "has", (unsigned long long)limit);
-}
-
-static void allocate_block(const WeightAcquisition *acquisition) {
-  WeightStore *store = acquisition->store;
-  Device *device = store->preparer.device;
-  WeightBlock *allocation = heap_allocate(sizeof *allocation);
-  *allocation = (WeightBlock){NULL, (size_t)acquisition->fresh_bytes, acquisition->fresh.count};
-  for (int i = 0; i < acquisition->fresh.count; i++) acquisition->fresh.items[i]->allocation = allocation;
-  os_lock(store->lock);
-  store->bytes += allocation->bytes;
-  os_unlock(store->lock);
-  allocation->block = device->ops->allocate(device, MAX(allocation->bytes, 1));
-  for (int i = 0; i < acquisition->fresh.count; i++)
-    acquisition->fresh.items[i]->recipe.memory.block = allocation->block;
-}
-
-static Weight *claim(Arena *scratch, WeightAcquisition *acquisition, const Buffer *buffer) {
+static WeightPlace *claim(Arena *scratch, WeightAcquisition *acquisition, const Buffer *buffer) {
   Weight *weight = find_weight(acquisition->store, buffer);
-  if (hold(acquisition->plan->arena, weight)) return weight;
+  if (hold(acquisition->weights->plan->arena, weight)) return &weight->place;
   folding_budget_charge(&acquisition->budget, buffer->recipe);
   weight->arena = arena_create();
   weight->recipe = recipe_create(weight->arena, buffer->recipe, buffer_bytes(buffer, NULL));
-  weight->recipe.memory.offset = (size_t)acquisition->fresh_bytes;
-  acquisition->fresh_bytes += (uint64_t)round_up((int64_t)weight->recipe.bytes, WEIGHT_ALIGNMENT);
+  acquisition->is_fresh[buffer->id] = true;
   LIST_PUSH(scratch, &acquisition->fresh, weight);
-  return weight;
+  return &weight->place;
+}
+
+// Points the recipe at the weight's present home.
+static const Recipe *aimed_recipe(Arena *holder, Weight *weight) {
+  weight->recipe.home = residency_hold(holder, &weight->place);
+  return &weight->recipe;
 }
 
 static void acquire(Arena *scratch, void *context) {
   WeightAcquisition *acquisition = context;
-  const Plan *plan = acquisition->plan;
+  const Plan *plan = acquisition->weights->plan;
+  WeightPlace **places = acquisition->weights->places;
   WeightPreparer *preparer = &acquisition->store->preparer;
   acquisition->budget.arena = scratch;
-  Weight **weights = NEW(scratch, Weight *, plan->buffers.count);
+  acquisition->is_fresh = NEW(scratch, bool, plan->buffers.count);
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
     if (buffer->kind != BUFFER_WEIGHT) continue;
     if (preparer->device->target.is_cpu && buffer->recipe->prim == PRIM_CONSTANT)
-      acquisition->memories[i].block = (void *)buffer->recipe->data;
+      places[i] =
+          arena_copy(plan->arena, &(WeightPlace){.memory.block = (void *)buffer->recipe->data}, sizeof **places);
     else
-      weights[i] = claim(scratch, acquisition, buffer);
+      places[i] = claim(scratch, acquisition, buffer);
   }
-  weights_require_room(acquisition->store, acquisition->fresh_bytes, fixed_temporaries(scratch, plan));
+  residency_add(acquisition->weights, acquisition->is_fresh, expected_temporaries(scratch, plan, preparer->device),
+                acquisition->must_fit);
   for (int i = 0; i < plan->buffers.count; i++) {
-    const Node *in_place = acquisition->memories[i].block ? plan->buffers.items[i]->recipe : NULL;
+    const Node *in_place = places[i] && !places[i]->block ? plan->buffers.items[i]->recipe : NULL;
     if (in_place) lazy_file_keep(in_place->file, (Bytes){in_place->data, constant_bytes(in_place)});
   }
-  if (acquisition->fresh.count) allocate_block(acquisition);
   RecipeList recipes = {0};
-  for (int i = 0; i < acquisition->fresh.count; i++) LIST_PUSH(scratch, &recipes, &acquisition->fresh.items[i]->recipe);
+  for (int i = 0; i < acquisition->fresh.count; i++)
+    LIST_PUSH(scratch, &recipes, aimed_recipe(scratch, acquisition->fresh.items[i]));
   recipes_prepare(preparer, recipes, plan->progress, acquisition->meanwhile, acquisition->context);
-  for (int i = 0; i < plan->buffers.count; i++)
-    if (weights[i]) acquisition->memories[i] = weights[i]->recipe.memory;
+  for (int i = 0; i < acquisition->fresh.count; i++) residency_publish(&acquisition->fresh.items[i]->place);
 }
 
-const Memory *weights_acquire(WeightStore *store, const Plan *plan, void (*meanwhile)(void *context), void *context) {
-  WeightAcquisition acquisition = {.store = store, .plan = plan, .meanwhile = meanwhile, .context = context};
-  acquisition.memories = NEW(plan->arena, Memory, plan->buffers.count);
+const PlanWeights *weights_acquire(WeightStore *store, const Plan *plan, bool must_fit,
+                                   void (*meanwhile)(void *context), void *context) {
+  PlanWeights *weights = NEW(plan->arena, PlanWeights, 1);
+  *weights = (PlanWeights){store->residency, plan, NEW(plan->arena, WeightPlace *, plan->buffers.count),
+                           weights_read_sparsely(plan->arena, plan)};
+  WeightAcquisition acquisition = {
+      .store = store, .weights = weights, .must_fit = must_fit, .meanwhile = meanwhile, .context = context};
   with_scratch_arena(acquire, &acquisition);
-  return acquisition.memories;
+  return weights;
 }
 
 void weights_note_inspections(WeightStore *store, const Graph *graph) {
@@ -246,7 +204,7 @@ bool weights_overwrite(WeightStore *store, const OnnxTensor *tensor, const void 
 static RecipeList hold_those_in_use(Arena *owner, const WeightStore *store) {
   RecipeList recipes = {0};
   for (int i = 0; i < store->list.count; i++)
-    if (hold(owner, store->list.items[i])) LIST_PUSH(owner, &recipes, &store->list.items[i]->recipe);
+    if (hold(owner, store->list.items[i])) LIST_PUSH(owner, &recipes, aimed_recipe(owner, store->list.items[i]));
   return recipes;
 }
 
@@ -298,15 +256,17 @@ void weights_write(WeightStore *store, Queue *queue, EngineWriter *writer) {
   const DeviceOps *ops = store->preparer.device->ops;
   uint8_t *block = NEW(writer->arena, uint8_t, CHECKSUM_BLOCK_BYTES);
   for (int i = 0; i < store->list.count; i++) {
-    const Recipe *recipe = &store->list.items[i]->recipe;
-    if (!recipe->root || recipe->root->prim == PRIM_CONSTANT) continue;
+    Weight *weight = store->list.items[i];
+    if (!weight->recipe.root || weight->recipe.root->prim == PRIM_CONSTANT) continue;
+    WeightHome home = aimed_recipe(writer->arena, weight)->home;
+    const Recipe *recipe = &weight->recipe;
     progress_report(writer->progress, "writing", i, store->list.count);
     writer_begin(writer, SECTION_PACKED_WEIGHT, recipe_key(&store->preparer, recipe), DT_NONE);
     for (size_t at = 0; at < recipe->bytes; at += CHECKSUM_BLOCK_BYTES) {
       size_t size = MIN(recipe->bytes - at, CHECKSUM_BLOCK_BYTES);
-      ops->download(queue, block, (Memory){recipe->memory.block, recipe->memory.offset + at}, size);
+      if (!home.mapped) ops->download(queue, block, (Memory){home.memory.block, home.memory.offset + at}, size);
       ops->wait(queue);
-      writer_append(writer, (Bytes){block, size});
+      writer_append(writer, (Bytes){home.mapped ? (uint8_t *)home.mapped + at : block, size});
     }
   }
 }

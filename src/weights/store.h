@@ -5,24 +5,22 @@
 #include "device/device.h"
 #include "engine/binary_cache.h"
 #include "engine/writer.h"
+#include "weights/residency.h"
 
 typedef struct WeightStore WeightStore;
 
-// It lives in the arena, and must outlive the plans that use it. `threads` 0 takes every processor. `memory_budget`
-// bounds the bytes of weights and temporaries together, unless it is 0.
+// It lives in the arena, and must outlive the plans that use it. `threads` 0 takes every processor.
 WeightStore *weight_store_create(Arena *arena, const OnnxModel *model, Device *device, int threads,
-                                 uint64_t memory_budget);
+                                 WeightLimits limits);
 CacheCounts weight_store_counts(const WeightStore *store);
-
-bool weights_leave_room(WeightStore *store, uint64_t temporaries); // within the budget
-// Fails, saying what is needed, unless the device and the budget hold this much besides the prepared weights.
-void weights_require_room(WeightStore *store, uint64_t more_weights, uint64_t temporary_bytes);
+Residency *weight_store_residency(const WeightStore *store);
 
 // One thread at a time may make the calls below.
 
-// Returns the memory of each of the plan's weights, by buffer, valid until the plan's arena is destroyed. Other threads
-// prepare it while `meanwhile` runs. Fails, saying what the plan needs, if that exceeds the device or the limit.
-const Memory *weights_acquire(WeightStore *store, const Plan *plan, void (*meanwhile)(void *context), void *context);
+// Returns the plan's weights, valid until its arena is destroyed. Other threads prepare them while `meanwhile` runs.
+// Fails, saying what the plan needs, if it cannot run within the limits, or if it `must_fit` and would stream.
+const PlanWeights *weights_acquire(WeightStore *store, const Plan *plan, bool must_fit,
+                                   void (*meanwhile)(void *context), void *context);
 void weights_note_inspections(WeightStore *store, const Graph *graph);
 bool weights_were_inspected(const WeightStore *store, const OnnxTensor *tensor); // so kernels may hold its values
 

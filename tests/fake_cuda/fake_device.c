@@ -51,6 +51,8 @@ __attribute__((constructor)) static void read_environment(void) {
   if (architecture) fake.architecture = atoi(architecture);
   const char *version = getenv("FAKE_CUDA_VERSION");
   if (version) fake.version = atoi(version);
+  const char *foreign_bytes = getenv("FAKE_CUDA_FOREIGN_BYTES");
+  if (foreign_bytes) fake.foreign_bytes = strtoul(foreign_bytes, NULL, 10);
 }
 
 static long *count_of(const char *symbol) {
@@ -176,6 +178,7 @@ CudaResult cuDeviceGetAttribute(int *value, CudaEnum attribute, int card) {
   int shared_kilobytes = fake.architecture == 90 ? 227 : fake.architecture == 80 ? 163 : 99;
   switch (attribute) {
   case CUDA_UNITS: *value = 100; break;
+  case CUDA_IS_INTEGRATED: *value = fake.is_integrated; break;
   case CUDA_MEMORY_KILOHERTZ: *value = 2500000; break;
   case CUDA_MEMORY_BUS_BITS: *value = 4096; break;
   case CUDA_CACHE_BYTES: *value = 32 << 20; break;
@@ -267,6 +270,16 @@ CudaResult cuMemAlloc_v2(CudaAddress *address, size_t bytes) {
   return 0;
 }
 
+CudaResult cuMemGetInfo_v2(size_t *vacant, size_t *total) {
+  ENTER(TEARDOWN);
+  size_t taken = fake.foreign_bytes;
+  for (const Object *object = objects; object; object = object->next)
+    taken += object->kind == DEVICE_MEMORY ? object->bytes : 0;
+  *total = 1 << 30;
+  *vacant = taken < *total ? *total - taken : 0;
+  return 0;
+}
+
 CudaResult cuMemFree_v2(CudaAddress address) {
   ENTER(TEARDOWN);
   return free_memory(DEVICE_MEMORY, fake_pointer(address), __func__);
@@ -311,7 +324,8 @@ static CudaResult enqueue(CudaStream stream, Kind to_kind, Kind from_kind, Copy 
 
 CudaResult cuMemcpyHtoDAsync_v2(CudaAddress to, const void *from, size_t bytes, CudaStream stream) {
   ENTER(FALLIBLE);
-  return enqueue(stream, DEVICE_MEMORY, PINNED_MEMORY, (Copy){fake_pointer(to), from, bytes, NULL});
+  Kind kind = fake_holds(MAPPED_MEMORY, from, 1) ? MAPPED_MEMORY : PINNED_MEMORY;
+  return enqueue(stream, DEVICE_MEMORY, kind, (Copy){fake_pointer(to), from, bytes, NULL});
 }
 
 CudaResult cuMemcpyDtoHAsync_v2(void *to, CudaAddress from, size_t bytes, CudaStream stream) {
@@ -377,6 +391,14 @@ CudaResult cuEventRecord(CudaEvent event, CudaStream stream) {
 CudaResult cuEventSynchronize(CudaEvent event) {
   ENTER(FALLIBLE);
   NEED(fake_holds(EVENT, event, 1) && event->stream);
+  run_copies(event->stream, event->enqueued);
+  return 0;
+}
+
+// The awaited work is done at once, which is soon enough for all that follows.
+CudaResult cuStreamWaitEvent(CudaStream stream, CudaEvent event, unsigned flags) {
+  ENTER(FALLIBLE);
+  NEED(fake_holds(STREAM, stream, 1) && fake_holds(EVENT, event, 1) && event->stream && !flags);
   run_copies(event->stream, event->enqueued);
   return 0;
 }

@@ -147,7 +147,8 @@ def test_data_beyond_4_gb_is_reached(tmp_path):
 
 @pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
 def test_a_model_beyond_the_device_is_refused(tmp_path):
-    assert_refused(on_stand_in("inspect", hollow_model(tmp_path, [1 << 29] * 3)), 3 << 29, f"has {1 << 30}")
+    done = on_stand_in("inspect", hollow_model(tmp_path, [1 << 29] * 3), "--option=weight_budget=100%")
+    assert_refused(done, 3 << 29, f"has {1 << 30}")
 
 
 @pytest.mark.parametrize("megabytes", [256, pytest.param(2304, marks=pytest.mark.full)])

@@ -129,7 +129,8 @@ static Plan *search(Arena *arena, Mock *mock, int milliseconds) {
   Plan *plan = make_plan(arena);
   mock->device.ops = &OPS;
   EXPECT(tuning_recall(&mock->device, plan, milliseconds) == (milliseconds > 0));
-  tuning_search(&mock->device, plan, NEW(arena, Memory, plan->buffers.count), milliseconds);
+  PlanWeights weights = {.plan = plan, .places = NEW(arena, WeightPlace *, plan->buffers.count)};
+  tuning_search(&mock->device, plan, &weights, milliseconds);
   EXPECT(mock->loans == 0);
   return plan;
 }

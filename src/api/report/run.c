@@ -8,7 +8,7 @@ typedef struct RunReport {
   RunTopic topic;
   Table weights_seen;
   Explainer explainer; // of the segment being written
-  int64_t kernel_count, weight_bytes, arena_bytes;
+  int64_t kernel_count, weight_bytes, streamed_bytes, arena_bytes;
   double microseconds;
 } RunReport;
 
@@ -44,10 +44,13 @@ static void write_kernel(RunReport *writer, const BoundVariant *bound, const Ker
 static void count_weights(RunReport *writer, const Variant *variant) {
   for (int i = 0; i < variant->plan->buffers.count; i++) {
     const Buffer *buffer = variant->plan->buffers.items[i];
-    uint64_t address[] = {(uintptr_t)variant->weights[i].block, variant->weights[i].offset};
-    if (buffer->kind != BUFFER_WEIGHT || table_get(&writer->weights_seen, address, sizeof address)) continue;
+    if (buffer->kind != BUFFER_WEIGHT) continue;
+    WeightHome home = residency_hold(writer->scratch, variant->weights->places[i]);
+    uint64_t address[] = {(uintptr_t)home.memory.block, home.memory.offset};
+    if (table_get(&writer->weights_seen, address, sizeof address)) continue;
     table_put(writer->scratch, &writer->weights_seen, address, sizeof address, writer);
     writer->weight_bytes += (int64_t)buffer_bytes(buffer, NULL);
+    writer->streamed_bytes += home.is_on_host ? (int64_t)buffer_bytes(buffer, NULL) : 0;
   }
 }
 
@@ -55,7 +58,7 @@ static int64_t workspace_bytes(const RunReport *writer, const BoundVariant *boun
   if (!bound->latest && bound->variant->size_count) return 0;
   MemoryPlan *memory_plan = memory_plan_create(writer->scratch, bound->variant->plan);
   memory_plan_fit(memory_plan, bound->latest ? bound->latest->sizes : NULL);
-  return (int64_t)memory_plan->bytes;
+  return (int64_t)(memory_plan->bytes + bound->weights.window_bytes);
 }
 
 static void write_segment(RunReport *writer, const BoundVariant *bound) {
@@ -129,6 +132,7 @@ void report_run(Json *json, Context *context, RunTopic topic) {
   json_string(json, "precision", precision_name(session->settings.precision));
   json_integer(json, "kernel_count", writer.kernel_count);
   json_integer(json, "weight_bytes", writer.weight_bytes);
+  json_integer(json, "streamed_bytes", writer.streamed_bytes);
   json_integer(json, "arena_bytes", writer.arena_bytes);
   if (topic == TOPIC_PROFILE) json_decimal(json, "microseconds", writer.microseconds);
 }

@@ -37,10 +37,17 @@ BoundLaunch *launches_create(Arena *arena, const KernelSet *set) {
   return all;
 }
 
-Schedule launch_schedule_create(Arena *arena, const Plan *plan, const KernelSet *set) {
-  Schedule schedule = {.sizes = NEW(arena, int64_t, dim_pool_size_count(plan->dims))};
-  for (int i = 0; i < set->launches.count; i++)
-    basic_blocks_add(arena, &schedule.blocks, plan->steps.items[set->launches.items[i].step]->region);
+Schedule launch_schedule_create(Arena *arena, const Plan *plan, const KernelSet *set, const Pauses *pauses) {
+  Schedule schedule = {.sizes = NEW(arena, int64_t, dim_pool_size_count(plan->dims)), .pauses = pauses};
+  for (int i = 0, pause = 0; i < set->launches.count; i++) {
+    int step = set->launches.items[i].step, first_pause = pause;
+    const LoopRegion *region = plan->steps.items[step]->region;
+    while (pauses && pause < pauses->count && pauses->steps[pause] <= step) pause++;
+    if (pause == first_pause)
+      basic_blocks_add(arena, &schedule.blocks, region);
+    else
+      LIST_PUSH(arena, &schedule.blocks, (BasicBlock){i, i + 1, region, first_pause, pause});
+  }
   return schedule;
 }
 

@@ -34,7 +34,7 @@ KernelInfo launch_info(const KernelSet *set, int index, const char *code);
 // One for each of set->launches, not yet bound.
 BoundLaunch *launches_create(Arena *arena, const KernelSet *set);
 // The basic blocks of the launches, with room for the sizes that launch_schedule_bind copies.
-Schedule launch_schedule_create(Arena *arena, const Plan *plan, const KernelSet *set);
+Schedule launch_schedule_create(Arena *arena, const Plan *plan, const KernelSet *set, const Pauses *pauses);
 void launch_schedule_bind(Schedule *schedule, const Plan *plan, Binding binding);
 // Returns whether anything differs from the last binding. Fails if the grid or a param does not fit.
 bool launch_bind(BoundLaunch *bound, Binding binding, const LaunchMemory *own);

@@ -4,7 +4,7 @@
 void basic_blocks_add(Arena *arena, BasicBlocks *blocks, const LoopRegion *region) {
   int index = blocks->count ? blocks->items[blocks->count - 1].end : 0;
   if (!index || blocks->items[blocks->count - 1].region != region)
-    LIST_PUSH(arena, blocks, (BasicBlock){index, index, region});
+    LIST_PUSH(arena, blocks, (BasicBlock){.first = index, .end = index, .region = region});
   blocks->items[blocks->count - 1].end++;
 }
 
@@ -12,12 +12,20 @@ typedef struct ScheduleWalk {
   const Schedule *schedule;
   void (*run)(void *context, int block);
   void *context;
+  void (*flush)(void *context); // enqueues what `run` has held back; may be NULL
 } ScheduleWalk;
+
+static void pause_before(const ScheduleWalk *walk, const BasicBlock *block) {
+  const Pauses *pauses = walk->schedule->pauses;
+  if (block->first_pause < block->end_pause && walk->flush) walk->flush(walk->context);
+  for (int i = block->first_pause; i < block->end_pause; i++) pauses->call(pauses->context, i);
+}
 
 // Runs one trip of the region that starts at `block`, and returns the block after it.
 static int run_trip(const ScheduleWalk *walk, const LoopRegion *region, int block) {
   const BasicBlocks *blocks = &walk->schedule->blocks;
   while (block < blocks->count && region_contains(region, blocks->items[block].region)) {
+    if (!region) pause_before(walk, &blocks->items[block]);
     const LoopRegion *inner = blocks->items[block].region;
     if (inner == region) {
       walk->run(walk->context, block++);
@@ -35,7 +43,7 @@ static int run_trip(const ScheduleWalk *walk, const LoopRegion *region, int bloc
 }
 
 void schedule_run(const Schedule *schedule, void (*run)(void *context, int block), void *context) {
-  run_trip(&(ScheduleWalk){schedule, run, context}, NULL, 0);
+  run_trip(&(ScheduleWalk){schedule, run, context, NULL}, NULL, 0);
 }
 
 typedef struct BlockBatch {
@@ -51,6 +59,13 @@ static void run_batch(BlockBatch *batch) {
   batch->count = 0;
 }
 
+// The device is not to wait after a pause, since the host must stay ahead of the copies that pauses enqueue.
+static void flush_batch(void *context) {
+  BlockBatch *batch = context;
+  if (batch->count) run_batch(batch);
+  batch->is_first = true;
+}
+
 static void add_to_batch(void *context, int block) {
   BlockBatch *batch = context;
   if (batch->count == BLOCKS_PER_BATCH) run_batch(batch);
@@ -60,6 +75,6 @@ static void add_to_batch(void *context, int block) {
 void schedule_run_in_batches(const Schedule *schedule,
                              void (*run)(void *context, const int *blocks, int count, bool is_first), void *context) {
   BlockBatch batch = {.run = run, .context = context, .is_first = true};
-  schedule_run(schedule, add_to_batch, &batch);
+  run_trip(&(ScheduleWalk){schedule, add_to_batch, &batch, flush_batch}, NULL, 0);
   run_batch(&batch);
 }

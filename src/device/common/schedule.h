@@ -11,6 +11,7 @@
 typedef struct BasicBlock {
   int first, end;
   const LoopRegion *region;
+  int first_pause, end_pause; // those that come before it
 } BasicBlock;
 
 typedef LIST(BasicBlock) BasicBlocks;
@@ -22,6 +23,7 @@ typedef struct Schedule {
   BasicBlocks blocks;
   int64_t *sizes;    // for the trip counts
   Progress progress; // is told of each trip, and may cancel the run
+  const Pauses *pauses;
 } Schedule;
 
 // Calls `run` with the index of each block, as often as it runs.

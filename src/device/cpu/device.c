@@ -197,7 +197,7 @@ static void cpu_profile(Recording *recording, double *microseconds) {
                 .bad_index = &bad_index};
   const Program *program = recording->program;
   for (int i = 0; microseconds && i < program->plan->steps.count; i++) microseconds[i] = 0;
-  Schedule schedule = {program->blocks, recording->sizes, recording->progress};
+  Schedule schedule = {program->blocks, recording->sizes, recording->progress, NULL};
   schedule_run(&schedule, run_block, &(CpuReplay){recording, &run, microseconds});
 }
 

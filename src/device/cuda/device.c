@@ -63,6 +63,7 @@ static void synchronize(Device *base, void *stream) {
 }
 
 static const DeviceOps CUDA_OPS = {
+    .streaming = &CUDA_STREAMING,
     .close = close_device,
     .allocate = allocate,
     .release = release,
@@ -137,6 +138,7 @@ static void describe(CudaDevice *device, const char *forced_target) {
   base->memory_bytes = (int64_t)bytes;
   snprintf(base->driver, sizeof base->driver, "CUDA %d.%d", driver->version / 1000, driver->version % 1000 / 10);
   device->architecture = 10 * attribute(device, CUDA_MAJOR) + attribute(device, CUDA_MINOR);
+  device->is_integrated = attribute(device, CUDA_IS_INTEGRATED);
   base->target = choose_target(device, forced_target);
   base->target.ptx_version = newest_ptx_version(driver->version);
   base->peak = peak_rates(device);

@@ -15,7 +15,8 @@ typedef struct CudaDevice {
   Arena *arena;
   CudaDriver driver;
   int card, threads;
-  int architecture; // the card's own, whatever the target
+  int architecture;   // the card's own, whatever the target
+  bool is_integrated; // it shares the host's memory
   CudaContext context;
   OsMutex *lock;         // guards the list and its counts of users
   LoadedKernel *kernels; // those that some program uses
@@ -94,6 +95,7 @@ typedef struct CudaQueue {
   bool owns_stream;
   QueueStyle style;
   CudaEvent wake_event; // wakes a thread that sleeps until the stream is done
+  CudaEvent lead_event; // marks the work that another stream is to wait for
   CudaStaging stages[2];
   int stage;
   LIST(void *) status_pages;
@@ -108,6 +110,8 @@ void cuda_download(Queue *handle, void *to, Memory from, size_t bytes);
 void cuda_copy(Queue *handle, Memory to, Memory from, size_t bytes);
 const Step *cuda_wait(Queue *handle);
 void cuda_wait_for_previous(Queue *handle);
+
+extern const StreamingOps CUDA_STREAMING;
 
 CudaStatus *cuda_status_acquire(CudaQueue *queue, const CudaProgram *program);
 void cuda_status_watch(CudaQueue *queue, CudaStatus *status);   // the next wait reads it

@@ -38,6 +38,7 @@ typedef struct CudaTensorMap {
   X(CUDA_NO_DEVICE, 100, CUDA_ERROR_NO_DEVICE)                                                                         \
   X(CUDA_NOT_READY, 600, CUDA_ERROR_NOT_READY)                                                                         \
   X(CUDA_UNITS, 16, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)                                                          \
+  X(CUDA_IS_INTEGRATED, 18, CU_DEVICE_ATTRIBUTE_INTEGRATED)                                                            \
   X(CUDA_MEMORY_KILOHERTZ, 36, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)                                                  \
   X(CUDA_MEMORY_BUS_BITS, 37, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)                                             \
   X(CUDA_CACHE_BYTES, 38, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)                                                           \
@@ -99,6 +100,7 @@ typedef enum CudaNeed {
   X(cuCtxPopCurrent, _v2, CUDA_REQUIRED, CudaContext *)                                                                \
   X(cuCtxSynchronize, , CUDA_REQUIRED, void)                                                                           \
   X(cuThreadExchangeStreamCaptureMode, , CUDA_REQUIRED, CudaEnum *)                                                    \
+  X(cuMemGetInfo, _v2, CUDA_REQUIRED, size_t *, size_t *)                                                              \
   X(cuMemAlloc, _v2, CUDA_REQUIRED, CudaAddress *, size_t)                                                             \
   X(cuMemFree, _v2, CUDA_REQUIRED, CudaAddress)                                                                        \
   X(cuMemHostAlloc, , CUDA_REQUIRED, void **, size_t, unsigned)                                                        \
@@ -112,6 +114,7 @@ typedef enum CudaNeed {
   X(cuStreamCreate, , CUDA_REQUIRED, CudaStream *, unsigned)                                                           \
   X(cuStreamSynchronize, , CUDA_REQUIRED, CudaStream)                                                                  \
   X(cuStreamQuery, , CUDA_REQUIRED, CudaStream)                                                                        \
+  X(cuStreamWaitEvent, , CUDA_REQUIRED, CudaStream, CudaEvent, unsigned)                                               \
   X(cuStreamDestroy, _v2, CUDA_REQUIRED, CudaStream)                                                                   \
   X(cuEventCreate, , CUDA_REQUIRED, CudaEvent *, unsigned)                                                             \
   X(cuEventRecord, , CUDA_REQUIRED, CudaEvent, CudaStream)                                                             \

@@ -22,6 +22,7 @@ static void tear_down_queue(void *context) {
   }
   for (int i = 0; i < queue->status_pages.count; i++) CUDA_RELEASE(device, cuMemFreeHost, queue->status_pages.items[i]);
   CUDA_RELEASE(device, cuEventDestroy, queue->wake_event);
+  CUDA_RELEASE(device, cuEventDestroy, queue->lead_event);
   if (queue->owns_stream) CUDA_RELEASE(device, cuStreamDestroy, queue->stream);
 }
 

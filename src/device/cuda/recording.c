@@ -139,7 +139,7 @@ static void record_block(CudaRecording *recording, BasicBlock block, BlockGraph 
   CUDA_CALL(device, cuGraphUpload, recorded->executable, recording->queue->stream);
 }
 
-static void allocate_tables(CudaRecording *recording) {
+static void allocate_tables(CudaRecording *recording, const Pauses *pauses) {
   const KernelSet *set = recording->program->set;
   int maps = 0, arguments = 0;
   for (int i = 0; i < set->kernels.count; i++) {
@@ -151,7 +151,7 @@ static void allocate_tables(CudaRecording *recording) {
   recording->addresses = NEW(recording->arena, CudaAddress, arguments);
   recording->arguments = NEW(recording->arena, void *, arguments);
   recording->launches = launches_create(recording->arena, set);
-  recording->schedule = launch_schedule_create(recording->arena, recording->program->plan, set);
+  recording->schedule = launch_schedule_create(recording->arena, recording->program->plan, set, pauses);
   recording->graphs = NEW(recording->arena, BlockGraph, recording->schedule.blocks.count);
   recording->shared_sizes = NEW(recording->arena, int64_t, set->sizes.count);
   recording->host_clocks = NEW(recording->arena, uint32_t, recording->count);
@@ -175,7 +175,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                                .arena = arena,
                                .count = call->program->set->launches.count};
   arena_defer(arena, tear_down_recording, recording);
-  allocate_tables(recording);
+  allocate_tables(recording, call->binding.pauses);
   recording->status = cuda_status_acquire(call->queue, call->program);
   prepare_memory(recording, call->binding);
   for (int i = 0; i < recording->count; i++) launch_bind(&recording->launches[i], call->binding, &recording->own);

@@ -65,7 +65,14 @@ static void replay(Recording *recording) { (void)recording, refuse_run(); }
 static void profile(Recording *recording, double *microseconds) { (void)recording, (void)microseconds, refuse_run(); }
 static void recording_destroy(Recording *recording) { heap_free(recording); }
 
+static HostBlock allocate_host(Device *device, size_t bytes) { return (HostBlock){allocate(device, bytes), NULL}; }
+static Queue *copy_queue_create(Device *device) { return queue_create(device, NULL); }
+static void follow(Queue *queue, Queue *leader) { (void)queue, (void)leader; }
+
+static const StreamingOps STREAMING = {allocate_host, release, copy_queue_create, copy, follow, NULL};
+
 static const DeviceOps OPS = {
+    .streaming = &STREAMING,
     .close = close_device,
     .allocate = allocate,
     .release = release,

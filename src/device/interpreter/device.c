@@ -135,14 +135,15 @@ static void fill_recording(void *context) {
   Recording *recording = context;
   const Plan *plan = recording->program->plan;
   recording->arena = arena_create();
-  recording->schedule = launch_schedule_create(recording->arena, plan, recording->program->set);
+  recording->schedule =
+      launch_schedule_create(recording->arena, plan, recording->program->set, recording->schedule.pauses);
   recording->buffers = NEW(recording->arena, Memory, plan->buffers.count);
   recording->launches = launches_create(recording->arena, recording->program->set);
 }
 
 static Recording *record(Queue *queue, const Program *program, Binding binding) {
   Recording *recording = heap_allocate(sizeof *recording);
-  *recording = (Recording){.queue = queue, .program = program};
+  *recording = (Recording){.queue = queue, .program = program, .schedule.pauses = binding.pauses};
   Error error;
   if (!try_call(fill_recording, recording, &error)) {
     recording_destroy(recording);
@@ -330,7 +331,20 @@ static void profile(Recording *recording, double *microseconds) {
 
 static void replay(Recording *recording) { profile(recording, NULL); }
 
+static HostBlock allocate_host(Device *device, size_t bytes) {
+  void *block = allocate(device, bytes);
+  return (HostBlock){block, block};
+}
+
+static Queue *copy_queue_create(Device *device) { return queue_create(device, NULL); }
+
+// A copy is done at once, which is the earliest that a GPU could do it, so one that comes too soon spoils the result.
+static void follow(Queue *queue, Queue *leader) { (void)queue, (void)leader; }
+
+static const StreamingOps STREAMING = {allocate_host, release, copy_queue_create, copy, follow, NULL};
+
 static const DeviceOps OPS = {
+    .streaming = &STREAMING,
     .close = close_device,
     .allocate = allocate,
     .release = release,

@@ -115,6 +115,7 @@ void vulkan_card_read(Arena *arena, const VulkanDriver *driver, Handle handle, V
       has_extension(extensions, VULKAN_KHR_MATRICES) && driver->vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR;
   bool has_nv2 = has_extension(extensions, VULKAN_NV2_MATRICES) &&
                  driver->vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV;
+  card->has_memory_budget = has_extension(extensions, "VK_EXT_memory_budget");
   vulkan_features_link(&card->features, has_1_3, has_khr, has_nv2);
   driver->vkGetPhysicalDeviceFeatures2(handle, &card->features.v10);
   require(card, card->features.v12.bufferDeviceAddress, "bufferDeviceAddress");

@@ -36,6 +36,7 @@ typedef struct VulkanCard {
   VulkanPhysicalDeviceMemoryProperties memory;
   LIST(VulkanQueueFamilyProperties) families;
   LIST(CoopmatProperties) matrices;
+  bool has_memory_budget;
 } VulkanCard;
 
 #define VULKAN_KHR_MATRICES "VK_KHR_cooperative_matrix"

@@ -10,6 +10,7 @@ static void report_device(const Device *device, Json *json) {
 }
 
 static const DeviceOps VULKAN_OPS = {
+    .streaming = &VULKAN_STREAMING,
     .close = close_device,
     .allocate = vulkan_allocate,
     .release = vulkan_release,
@@ -73,9 +74,10 @@ static void create_handle(VulkanDevice *device) {
   VulkanFeatures features;
   choose_features(device, &features);
   device->family = choose_family(&device->card);
-  float priority = 1;
-  VulkanDeviceQueueCreateInfo queue = VULKAN_NEW(DeviceQueueCreateInfo, .queueFamilyIndex = device->family,
-                                                 .queueCount = 1, .pQueuePriorities = &priority);
+  float priorities[] = {1, 1};
+  VulkanDeviceQueueCreateInfo queue = VULKAN_NEW(
+      DeviceQueueCreateInfo, .queueFamilyIndex = device->family,
+      .queueCount = MIN(device->card.families.items[device->family].queueCount, 2), .pQueuePriorities = priorities);
   VulkanDeviceCreateInfo info =
       VULKAN_NEW(DeviceCreateInfo, .pNext = &features.v10, .queueCreateInfoCount = 1, .pQueueCreateInfos = &queue,
                  .enabledExtensionCount = (target->subgroup_coopmat.m > 0) + (target->workgroup_coopmat[0].m > 0),
@@ -83,6 +85,7 @@ static void create_handle(VulkanDevice *device) {
   vulkan_check(device->driver.vkCreateDevice(device->card.handle, &info, NULL, &device->handle), "vkCreateDevice");
   arena_defer(device->arena, destroy_handle, device);
   device->driver.vkGetDeviceQueue(device->handle, device->family, 0, &device->queue);
+  if (queue.queueCount > 1) device->driver.vkGetDeviceQueue(device->handle, device->family, 1, &device->copy_queue);
 }
 
 static void adopt_handle(VulkanDevice *device, ExternalDevice given) {

@@ -19,6 +19,7 @@ typedef struct VulkanDevice {
   int threads;
   uint32_t family;
   Handle handle, queue, layout;
+  Handle copy_queue; // a second one of the family, for streamed weights; NULL if there is none
   OsMutex *queue_lock, *memory_lock;
   VulkanSlab *slabs;
   VulkanShared *shared;
@@ -52,6 +53,7 @@ typedef struct VulkanBuffer {
 void vulkan_buffer_create(const VulkanDevice *device, uint64_t bytes, bool on_host, VulkanBuffer *buffer);
 void vulkan_buffer_destroy(const VulkanDevice *device, VulkanBuffer *buffer);
 void *vulkan_allocate(Device *base, size_t bytes);
+HostBlock vulkan_allocate_host(Device *base, size_t bytes);
 void vulkan_release(Device *base, void *block);
 void vulkan_release_slabs(VulkanDevice *device);
 
@@ -109,7 +111,9 @@ typedef struct VulkanStatus {
 typedef struct VulkanQueue {
   VulkanDevice *device;
   Arena *arena;
-  Handle pool, timeline;
+  Handle handle, pool, timeline;
+  Handle awaited; // another queue's timeline, for which the next submission waits; or NULL
+  uint64_t awaited_time;
   uint64_t submitted, finished; // values of the timeline semaphore
   Handle copies;                // the command buffer in which copies are being recorded, or NULL
   bool copies_wrote;            // to the device, since their last barrier
@@ -146,6 +150,8 @@ VulkanStatus *vulkan_status_acquire(VulkanQueue *queue, const VulkanProgram *pro
 void vulkan_status_watch(VulkanQueue *queue, VulkanStatus *status); // the next wait reads it
 
 void vulkan_copy_kernel_run(VulkanQueue *queue, uint64_t to, uint64_t from, size_t bytes); // records into the copies
+
+extern const StreamingOps VULKAN_STREAMING;
 
 // ---- Recordings ----
 

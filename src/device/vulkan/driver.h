@@ -73,7 +73,8 @@ VULKAN_STRUCT(DeviceQueueCreateInfo, 2, uint32_t flags, queueFamilyIndex, queueC
 VULKAN_STRUCT(DeviceCreateInfo, 3, uint32_t flags, queueCreateInfoCount;
               const VulkanDeviceQueueCreateInfo *pQueueCreateInfos; void *unused[2]; uint32_t enabledExtensionCount;
               const char *const *ppEnabledExtensionNames; const void *pEnabledFeatures);
-VULKAN_STRUCT(SubmitInfo, 4, void *unused[3]; uint32_t commandBufferCount; const Handle *pCommandBuffers;
+VULKAN_STRUCT(SubmitInfo, 4, uint32_t waitSemaphoreCount; const Handle *pWaitSemaphores;
+              const uint32_t *pWaitDstStageMask; uint32_t commandBufferCount; const Handle *pCommandBuffers;
               uint32_t signalSemaphoreCount; const Handle *pSignalSemaphores);
 VULKAN_STRUCT(MemoryAllocateInfo, 5, uint64_t allocationSize; uint32_t memoryTypeIndex);
 VULKAN_STRUCT(SemaphoreCreateInfo, 9, uint32_t flags);
@@ -92,7 +93,8 @@ VULKAN_STRUCT(CommandBufferBeginInfo, 42, uint32_t flags; void *unused);
 VULKAN_STRUCT(MemoryBarrier, 46, uint32_t srcAccessMask, dstAccessMask);
 VULKAN_STRUCT(MemoryAllocateFlagsInfo, 1000060000, uint32_t flags, deviceMask);
 VULKAN_STRUCT(SemaphoreTypeCreateInfo, 1000207002, uint32_t semaphoreType; uint64_t initialValue);
-VULKAN_STRUCT(TimelineSemaphoreSubmitInfo, 1000207003, void *unused[2]; uint32_t signalSemaphoreValueCount;
+VULKAN_STRUCT(TimelineSemaphoreSubmitInfo, 1000207003, uint32_t waitSemaphoreValueCount;
+              const uint64_t *pWaitSemaphoreValues; uint32_t signalSemaphoreValueCount;
               const uint64_t *pSignalSemaphoreValues);
 VULKAN_STRUCT(SemaphoreWaitInfo, 1000207004, uint32_t flags, semaphoreCount; const Handle *pSemaphores;
               const uint64_t *pValues);
@@ -111,6 +113,8 @@ VULKAN_STRUCT(PhysicalDeviceCooperativeMatrix2FeaturesNV, 1000593000, uint32_t c
               cooperativeMatrixPerElementOperations, cooperativeMatrixTensorAddressing, cooperativeMatrixBlockLoads);
 
 VULKAN_STRUCT(PhysicalDeviceProperties2, 1000059001, VulkanPhysicalDeviceProperties properties);
+VULKAN_STRUCT(PhysicalDeviceMemoryProperties2, 1000059006, VulkanPhysicalDeviceMemoryProperties memoryProperties);
+VULKAN_STRUCT(PhysicalDeviceMemoryBudgetPropertiesEXT, 1000237000, uint64_t heapBudget[16], heapUsage[16]);
 VULKAN_STRUCT(PhysicalDeviceSubgroupProperties, 1000094000, uint32_t subgroupSize, supportedStages,
               supportedOperations, unused);
 VULKAN_STRUCT(PhysicalDeviceShaderSMBuiltinsPropertiesNV, 1000154001, uint32_t shaderSMCount, shaderWarpsPerSM);
@@ -136,6 +140,7 @@ VULKAN_STRUCT(CooperativeMatrixFlexibleDimensionsPropertiesNV, 1000593001, uint3
   X(vkGetPhysicalDeviceProperties2, void, Handle, VulkanPhysicalDeviceProperties2 *)                                   \
   X(vkGetPhysicalDeviceFeatures2, void, Handle, VulkanPhysicalDeviceFeatures2 *)                                       \
   X(vkGetPhysicalDeviceMemoryProperties, void, Handle, VulkanPhysicalDeviceMemoryProperties *)                         \
+  X(vkGetPhysicalDeviceMemoryProperties2, void, Handle, VulkanPhysicalDeviceMemoryProperties2 *)                       \
   X(vkGetPhysicalDeviceQueueFamilyProperties, void, Handle, uint32_t *, VulkanQueueFamilyProperties *)                 \
   X(vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR, VulkanResult, Handle, uint32_t *,                               \
     VulkanCooperativeMatrixPropertiesKHR *)                                                                            \

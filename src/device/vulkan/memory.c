@@ -80,6 +80,7 @@ static void *carve(VulkanSlab *slab, Suballocation *suballocation) {
 typedef struct NewSlab {
   const VulkanDevice *device;
   uint64_t bytes;
+  bool on_host;
   VulkanSlab *slab;
 } NewSlab;
 
@@ -87,43 +88,63 @@ static void create_slab(void *context) {
   NewSlab *wanted = context;
   wanted->slab = heap_allocate(sizeof(VulkanSlab));
   *wanted->slab = (VulkanSlab){0};
-  vulkan_buffer_create(wanted->device, wanted->bytes, false, &wanted->slab->buffer);
+  vulkan_buffer_create(wanted->device, wanted->bytes, wanted->on_host, &wanted->slab->buffer);
 }
 
 static _Noreturn void fail_for_memory(const Device *device, size_t bytes) {
   fail(ERROR_MEMORY, "out of GPU memory: cannot allocate %zu bytes on %s", bytes, device->name);
 }
 
-void *vulkan_allocate(Device *base, size_t bytes) {
-  VulkanDevice *device = (VulkanDevice *)base;
-  if (bytes > (uint64_t)base->memory_bytes - ALIGNMENT) fail_for_memory(base, bytes);
+static Suballocation *suballocation_create(size_t bytes) {
   Suballocation *suballocation = heap_allocate(sizeof *suballocation);
   suballocation->bytes = (uint64_t)round_up((int64_t)MAX(bytes, 1), ALIGNMENT);
-  void *block = NULL;
-  uint64_t held = 0;
-  os_lock(device->memory_lock);
-  for (VulkanSlab *slab = device->slabs; slab && !block; slab = slab->next) {
-    block = carve(slab, suballocation);
-    held += slab->buffer.bytes;
-  }
-  os_unlock(device->memory_lock);
-  if (block) return block;
+  return suballocation;
+}
 
-  NewSlab wanted = {device, MAX(suballocation->bytes + ALIGNMENT, MIN(MAX(held, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES)),
-                    NULL};
+static HostBlock carve_from_new_slab(VulkanDevice *device, NewSlab wanted, Suballocation *suballocation, size_t bytes) {
   Error error;
   if (!try_call(create_slab, &wanted, &error)) {
     destroy_slab(device, wanted.slab);
     heap_free(suballocation);
-    if (error.code == ERROR_MEMORY) fail_for_memory(base, bytes);
+    if (error.code == ERROR_MEMORY && wanted.on_host)
+      fail(ERROR_MEMORY, "out of memory: the host has no %zu more bytes for the weights that do not fit %s", bytes,
+           device->base.name);
+    if (error.code == ERROR_MEMORY) fail_for_memory(&device->base, bytes);
     rethrow(&error);
   }
-  block = carve(wanted.slab, suballocation);
+  HostBlock block = {carve(wanted.slab, suballocation), NULL};
+  if (wanted.on_host) block.mapped = wanted.slab->buffer.mapped + suballocation->offset;
   os_lock(device->memory_lock);
   wanted.slab->next = device->slabs;
   device->slabs = wanted.slab;
   os_unlock(device->memory_lock);
   return block;
+}
+
+void *vulkan_allocate(Device *base, size_t bytes) {
+  VulkanDevice *device = (VulkanDevice *)base;
+  if (bytes > (uint64_t)base->memory_bytes - ALIGNMENT) fail_for_memory(base, bytes);
+  Suballocation *suballocation = suballocation_create(bytes);
+  void *block = NULL;
+  uint64_t held = 0;
+  os_lock(device->memory_lock);
+  for (VulkanSlab *slab = device->slabs; slab && !block; slab = slab->next) {
+    if (slab->buffer.mapped) continue;
+    block = carve(slab, suballocation);
+    held += slab->buffer.bytes;
+  }
+  os_unlock(device->memory_lock);
+  if (block) return block;
+  uint64_t slab_bytes = MAX(suballocation->bytes + ALIGNMENT, MIN(MAX(held, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES));
+  return carve_from_new_slab(device, (NewSlab){device, slab_bytes, false, NULL}, suballocation, bytes).block;
+}
+
+// Such blocks are few and large, so each has a slab of its own.
+HostBlock vulkan_allocate_host(Device *base, size_t bytes) {
+  VulkanDevice *device = (VulkanDevice *)base;
+  Suballocation *suballocation = suballocation_create(bytes);
+  return carve_from_new_slab(device, (NewSlab){device, suballocation->bytes + ALIGNMENT, true, NULL}, suballocation,
+                             bytes);
 }
 
 static VulkanSlab **find_slab(VulkanDevice *device, uint64_t address) {
@@ -142,7 +163,7 @@ void vulkan_release(Device *base, void *block) {
   while ((*link)->offset != address - vulkan_address(slab->buffer.start)) link = &(*link)->next;
   Suballocation *suballocation = *link;
   *link = suballocation->next;
-  bool is_spare = !slab->suballocations && slab->buffer.bytes > FIRST_SLAB_BYTES;
+  bool is_spare = !slab->suballocations && (slab->buffer.bytes > FIRST_SLAB_BYTES || slab->buffer.mapped);
   if (is_spare) *slab_link = slab->next;
   os_unlock(device->memory_lock);
   heap_free(suballocation);

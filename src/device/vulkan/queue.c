@@ -31,7 +31,7 @@ static void tear_down_queue(void *context) {
 static void set_up_queue(Arena *arena, void *object, void *context) {
   VulkanQueue *queue = object;
   VulkanDevice *device = context;
-  *queue = (VulkanQueue){.device = device, .arena = arena};
+  *queue = (VulkanQueue){.device = device, .arena = arena, .handle = device->queue};
   arena_defer(arena, tear_down_queue, queue);
   VULKAN_CALL(device, vkCreateCommandPool,
               &VULKAN_NEW(CommandPoolCreateInfo, .flags = VULKAN_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
@@ -100,15 +100,19 @@ uint64_t vulkan_submit_all(VulkanQueue *queue, const Handle *commands, int count
   queue->copies = NULL;
   if (all[0]) vulkan_commands_end(device, all[0]);
   uint64_t time = queue->submitted + 1;
-  VulkanTimelineSemaphoreSubmitInfo signal =
-      VULKAN_NEW(TimelineSemaphoreSubmitInfo, .signalSemaphoreValueCount = 1, .pSignalSemaphoreValues = &time);
+  uint32_t waits = queue->awaited != NULL, stages = DEVICE_STAGES;
+  VulkanTimelineSemaphoreSubmitInfo signal = VULKAN_NEW(
+      TimelineSemaphoreSubmitInfo, .waitSemaphoreValueCount = waits, .pWaitSemaphoreValues = &queue->awaited_time,
+      .signalSemaphoreValueCount = 1, .pSignalSemaphoreValues = &time);
   VulkanSubmitInfo info =
-      VULKAN_NEW(SubmitInfo, .pNext = &signal, .commandBufferCount = (uint32_t)count + (all[0] != NULL),
+      VULKAN_NEW(SubmitInfo, .pNext = &signal, .waitSemaphoreCount = waits, .pWaitSemaphores = &queue->awaited,
+                 .pWaitDstStageMask = &stages, .commandBufferCount = (uint32_t)count + (all[0] != NULL),
                  .pCommandBuffers = all + !all[0], .signalSemaphoreCount = 1, .pSignalSemaphores = &queue->timeline);
   os_lock(device->queue_lock);
-  VulkanResult result = device->driver.vkQueueSubmit(device->queue, 1, &info, NULL);
+  VulkanResult result = device->driver.vkQueueSubmit(queue->handle, 1, &info, NULL);
   os_unlock(device->queue_lock);
   check_work(device, result, "vkQueueSubmit");
+  queue->awaited = NULL;
   return queue->submitted = time;
 }
 

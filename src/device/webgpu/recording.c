@@ -72,7 +72,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                          .arena = arena,
                          .faults = call->queue->gpu->faults,
                          .launches = launches_create(arena, call->program->set),
-                         .schedule = launch_schedule_create(arena, plan, call->program->set),
+                         .schedule = launch_schedule_create(arena, plan, call->program->set, NULL),
                          .shared_sizes = NEW(arena, int64_t, call->program->set->sizes.count),
                          .buffers = NEW(arena, Memory, plan->buffers.count),
                          .places = NEW(arena, WebgpuPlace, plan->buffers.count),

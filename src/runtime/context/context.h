@@ -29,16 +29,17 @@ struct tercel_context {
   bool outputs_on_device;
   Value *absent; // the value of every optional that is not given
 
-  RunState run;           // run.c
-  ReplayTrace trace;      // trace.c
-  RunQueue queue;         // queue.c
-  RunProgress progress;   // progress.c
-  Bindings bindings;      // bindings.c
-  ValueSlots slots;       // slots.c
-  RunOutputs outputs;     // outputs.c
-  GrowthState growth;     // growth.c
-  DispatchTable dispatch; // dispatch.c, and launch.c for each bound variant
-  ContextMemory memory;   // memory.c
+  RunState run;             // run.c
+  ReplayTrace trace;        // trace.c
+  RunQueue queue;           // queue.c
+  RunProgress progress;     // progress.c
+  Bindings bindings;        // bindings.c
+  ValueSlots slots;         // slots.c
+  RunOutputs outputs;       // outputs.c
+  GrowthState growth;       // growth.c
+  DispatchTable dispatch;   // dispatch.c, and launch.c for each bound variant
+  ContextMemory memory;     // memory.c
+  unsigned weights_version; // weights.c
   RunCounters counters;
 };
 

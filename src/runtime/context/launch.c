@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "runtime/context/context.h"
-#include "weights/store.h"
 
 enum { RUNS_OF_A_HOT_SHAPE = 16 };
 
@@ -11,9 +10,19 @@ static int kernel_count(const Context *context, const Variant *variant) {
   return variant->program ? context->device->ops->kernels(variant->program, &kernels) : 0;
 }
 
+void bound_variant_unbind(const Context *context, BoundVariant *bound) {
+  for (int i = 0; i < bound->instance_count; i++) {
+    ShapeInstance *instance = &bound->instances[i];
+    if (instance->recording) context->device->ops->recording_destroy(instance->recording);
+    instance->recording = NULL;
+    instance->workspace_version = 0;
+  }
+  arena_destroy(bound->weights.arena);
+  bound->weights = (BoundWeights){0};
+}
+
 void bound_variant_clear(const Context *context, BoundVariant *bound) {
-  for (int i = 0; i < bound->instance_count; i++)
-    if (bound->instances[i].recording) context->device->ops->recording_destroy(bound->instances[i].recording);
+  bound_variant_unbind(context, bound);
   arena_destroy(bound->arena);
   *bound = (BoundVariant){.variant = bound->variant};
 }
@@ -39,8 +48,7 @@ static ShapeInstance *spare_instance(BoundVariant *bound) {
   if (bound->instance_count < MAX_INSTANCES) {
     ShapeInstance *instance = &bound->instances[bound->instance_count];
     instance->sizes = NEW(bound->arena, int64_t, variant->size_count);
-    instance->buffers =
-        arena_copy(bound->arena, variant->weights, (size_t)variant->plan->buffers.count * sizeof(Memory));
+    instance->buffers = NEW(bound->arena, Memory, variant->plan->buffers.count);
     bound->instance_count++;
     return instance;
   }
@@ -64,16 +72,18 @@ static ShapeInstance *find_instance(const Context *context, BoundVariant *bound)
 }
 
 // An instance keeps its offsets when the layout changes for other sizes: they still serve its own.
-static void place_temporaries(Context *context, const BoundVariant *bound, ShapeInstance *instance) {
+static void place_temporaries(Context *context, BoundVariant *bound, ShapeInstance *instance) {
+  context_follow_evictions(context);
   if (instance->workspace_version == context->memory.version) return;
   instance->is_bound = false;
   memory_plan_fit(bound->memory_plan, instance->sizes);
-  if (bound->memory_plan->bytes > context->memory.workspace_bytes &&
-      (!weights_leave_room(context->session->weights, bound->memory_plan->bytes) ||
-       !memory_may_take(context, bound->memory_plan->bytes - context->memory.workspace_bytes)))
+  size_t bytes = bound->memory_plan->bytes + (size_t)bound->weights.window_bytes,
+         held = context->memory.workspace_bytes;
+  if (bytes > held &&
+      (!residency_has_room(bound->variant->weights->residency, bytes, held) || !memory_may_take(context, bytes - held)))
     memory_plan_fit_tightly(bound->memory_plan, instance->sizes);
-  if (bound->memory_plan->bytes > context->memory.workspace_bytes)
-    memory_grow_workspace(context, bound->memory_plan->bytes);
+  bound_weights_make_room(context, bound);
+  bound_weights_bind(context, &bound->weights, instance->buffers);
   memory_plan_bind(bound->memory_plan, context->memory.workspace, instance->buffers);
   instance->workspace_version = context->memory.version;
 }
@@ -121,12 +131,13 @@ static void rebind(void *context) {
   rebinding->ops->rebind(rebinding->recording, rebinding->binding);
 }
 
-static void update_recording(Context *context, const Program *program, ShapeInstance *instance) {
+static void update_recording(Context *context, const BoundVariant *bound, ShapeInstance *instance) {
   const DeviceOps *ops = context->device->ops;
-  Binding binding = {instance->sizes, instance->buffers, run_progress(context)};
+  Binding binding = {instance->sizes, instance->buffers, run_progress(context),
+                     bound->weights.stream ? &bound->weights.stream->pauses : NULL};
   Error error;
   if (!instance->recording) {
-    instance->recording = ops->record(context->queue.handle, program, binding);
+    instance->recording = ops->record(context->queue.handle, bound->variant->program, binding);
     context->counters.recordings++;
   } else if (try_call(rebind, &(RebindCall){ops, instance->recording, binding}, &error)) {
     context->counters.rebinds++;
@@ -154,7 +165,7 @@ void launch_segment(Context *context, DispatchEntry *entry, BoundVariant *bound)
   bind_inputs(context, variant, instance);
   bind_outputs(context, variant, instance);
   if (!variant->program) return;
-  if (!instance->is_bound) update_recording(context, variant->program, instance);
+  if (!instance->is_bound) update_recording(context, bound, instance);
   trace_add_launch(context, entry->shared, entry->version, instance);
   run_queue_launch(context, instance->recording, context->run.is_profiling ? bound->sample : NULL);
   if (context->run.is_profiling) add_kernel_times(context, bound);

@@ -4,7 +4,7 @@
 
 #include "compiler/variant_cache.h"
 #include "plan/memory_plan.h"
-#include "runtime/session.h"
+#include "runtime/context/weights.h"
 
 enum { MAX_INSTANCES = 8 }; // of one variant; after that the least recently used is rebound
 
@@ -23,6 +23,7 @@ typedef struct BoundVariant {
   Variant *variant;
   Arena *arena; // NULL until it first runs
   MemoryPlan *memory_plan;
+  BoundWeights weights;
   int instance_count;
   ShapeInstance *instances, *latest;
   int64_t clock;                 // counts launches, for `last_use`
@@ -35,6 +36,8 @@ struct DispatchEntry;
 // Binds the variant to the slots' values and to the sizes that dispatch_choose left, and enqueues it.
 void launch_segment(Context *context, struct DispatchEntry *entry, BoundVariant *bound);
 void bound_variant_count_call(const Context *context, BoundVariant *bound);
+void bound_variant_unbind(const Context *context,
+                          BoundVariant *bound); // frees its recordings and lets go of its weights
 void bound_variant_clear(const Context *context, BoundVariant *bound); // frees all but the variant
 
 // Returns true for the run that makes the shape hot.

@@ -1,6 +1,5 @@
 // Allocates a context's workspace and reusable tensors, within its limit.
 #include "runtime/context/context.h"
-#include "weights/store.h"
 
 size_t memory_held_bytes(const Context *context) { return context->memory.workspace_bytes + slots_held_bytes(context); }
 
@@ -37,7 +36,6 @@ void memory_grow_workspace(Context *context, size_t bytes) {
   run_queue_wait(context);
   memory_reset_workspace(context);
   memory_require_room(context, bytes);
-  weights_require_room(context->session->weights, 0, bytes);
   context->memory.workspace = device->ops->allocate(device, bytes);
   context->memory.workspace_bytes = bytes;
   context->counters.allocations++;

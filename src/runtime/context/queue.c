@@ -11,7 +11,15 @@ void run_queue_open(Context *context, void *stream) {
   if (ops->queue_set_style) ops->queue_set_style(queue->handle, style);
 }
 
+Queue *run_queue_for_weights(Context *context) {
+  RunQueue *queue = &context->queue;
+  if (!queue->for_weights)
+    queue->for_weights = context->device->ops->streaming->copy_queue_create(context->session->device);
+  return queue->for_weights;
+}
+
 void run_queue_close(Context *context) {
+  if (context->queue.for_weights) context->device->ops->queue_destroy(context->queue.for_weights);
   if (context->queue.handle) context->device->ops->queue_destroy(context->queue.handle);
 }
 
@@ -53,5 +61,6 @@ void run_queue_wait(Context *context) {
   if (!context->queue.is_busy) return;
   context->queue.is_busy = false;
   const Step *faulty = context->device->ops->wait(context->queue.handle);
+  if (context->queue.for_weights) context->device->ops->wait(context->queue.for_weights); // a run may stop midway
   if (faulty) fail(ERROR_ARGUMENT, "node '%s': an index is out of range", faulty->origin ? faulty->origin : "?");
 }

@@ -6,11 +6,13 @@
 
 typedef struct RunQueue {
   Queue *handle;
-  bool is_busy;    // it may hold work
-  bool is_callers; // it is the caller's stream, for which a run waits even if it adds no work
+  Queue *for_weights; // copies streamed weights; NULL until some stream
+  bool is_busy;       // it may hold work
+  bool is_callers;    // it is the caller's stream, for which a run waits even if it adds no work
 } RunQueue;
 
 void run_queue_open(Context *context, void *stream); // `stream` is the caller's, or NULL
+Queue *run_queue_for_weights(Context *context);
 void run_queue_close(Context *context);
 void run_queue_enqueue(Context *context, const Transfer *transfer); // without adding it to the trace
 // Copies a tensor, and adds that to the trace. The data has arrived only after run_queue_wait.

@@ -33,7 +33,7 @@ static bool is_current(const ReplayTrace *trace) {
 
 bool trace_replay(Context *context) {
   const ReplayTrace *trace = &context->trace;
-  if (!is_current(trace)) return false;
+  if (!is_current(trace) || !context_weights_are_current(context)) return false;
   int next = 0;
   while (next < trace->transfers_before_launch) run_queue_enqueue(context, &trace->transfers.items[next++]);
   run_queue_launch(context, trace->instance->recording, NULL);
