@@ -17,12 +17,14 @@ typedef struct PyMethodDef PyMethodDef;
   X(void *, PyCapsule_GetPointer, PyObject *, const char *) \
   X(PyObject *, PyCMethod_New, PyMethodDef *, PyObject *, PyObject *, PyTypeObject *) \
   X(PyObject *, PyDict_GetItem, PyObject *, PyObject *) \
+  X(PyObject *, PyDict_New, void) \
   X(int, PyDict_Next, PyObject *, intptr_t *, PyObject **, PyObject **) \
   X(int, PyDict_SetItem, PyObject *, PyObject *, PyObject *) \
   X(void, PyErr_Clear, void) \
   X(PyObject *, PyErr_NoMemory, void) \
   X(void, PyEval_RestoreThread, PyThreadState *) \
   X(PyThreadState *, PyEval_SaveThread, void) \
+  X(PyObject *, PyFloat_FromDouble, double) \
   X(PyObject *, PyList_GetItem, PyObject *, intptr_t) \
   X(PyObject *, PyList_New, intptr_t) \
   X(int, PyList_SetItem, PyObject *, intptr_t, PyObject *) \
@@ -36,7 +38,8 @@ typedef struct PyMethodDef PyMethodDef;
   X(PyObject *, PyObject_Type, PyObject *) \
   X(PyObject *, PyTuple_New, intptr_t) \
   X(int, PyTuple_SetItem, PyObject *, intptr_t, PyObject *) \
-  X(const char *, PyUnicode_AsUTF8AndSize, PyObject *, intptr_t *)
+  X(const char *, PyUnicode_AsUTF8AndSize, PyObject *, intptr_t *) \
+  X(PyObject *, PyUnicode_DecodeUTF8, const char *, intptr_t, const char *)
 // clang-format on
 
 // PyMethodDef, with the flag METH_FASTCALL.

@@ -17,12 +17,13 @@ enum { MOST_COPIED_ELEMENTS = 8192 }; // a larger output is written straight int
 // clang-format off
 #define TERCEL_FUNCTIONS(X) \
   X(context_output) X(context_run) X(context_set_allocator) X(context_set_input) X(error_release) X(value_bytes) \
-  X(value_data) X(value_kind) X(value_rank) X(value_release) X(value_shape) X(value_type) X(value_wrap)
+  X(value_create) X(value_data) X(value_item) X(value_kind) X(value_rank) X(value_release) X(value_set_string) \
+  X(value_shape) X(value_string) X(value_type) X(value_wrap)
 
 // _native.py says what these are.
 #define OBJECTS(X) \
   X(none) X(array_class) X(copy_array) X(empty_array) X(dtype_attribute) X(view_attribute) X(codes) X(dtypes) \
-  X(from_value) X(raise_error)
+  X(from_value) X(raise_error) X(object_dtype) X(dense_objects)
 // clang-format on
 
 #define DECLARE_PYTHON(Result, name, ...) Result (*name)(__VA_ARGS__);
@@ -89,20 +90,106 @@ static PyObject *create_array(const Package *package, PyObject *dtype, int rank,
   return array;
 }
 
+static bool read_dense_shape(const ArrayView *view, int64_t shape[ARRAY_MAX_RANK]) {
+  if (!view || !(view->flags & ARRAY_IS_ROW_MAJOR) || !(view->flags & ARRAY_IS_ALIGNED) || view->rank > ARRAY_MAX_RANK)
+    return false;
+  for (int axis = 0; axis < view->rank; axis++) shape[axis] = view->shape[axis];
+  return true;
+}
+
+static size_t element_count(int rank, const int64_t *shape) {
+  size_t count = 1;
+  for (int axis = 0; axis < rank; axis++) count *= (size_t)shape[axis];
+  return count;
+}
+
 // NULL if the array is not dense, or if the library refuses it.
 static tercel_value *wrap_array(const Package *package, PyObject *array, tercel_type type) {
   PyObject *capsule;
   const ArrayView *view = view_of(package, array, &capsule);
   tercel_value *value = NULL;
-  if (view && view->flags & ARRAY_IS_ROW_MAJOR && view->flags & ARRAY_IS_ALIGNED && view->rank <= ARRAY_MAX_RANK) {
-    int64_t shape[ARRAY_MAX_RANK];
-    for (int axis = 0; axis < view->rank; axis++) shape[axis] = view->shape[axis];
+  int64_t shape[ARRAY_MAX_RANK];
+  if (read_dense_shape(view, shape))
     package->error_release(package->value_wrap(NULL, type, view->rank, shape, view->data, &value));
-  }
   if (!view) python.PyErr_Clear();
   python.Py_DecRef(capsule);
   return value;
 }
+
+// ---- Strings and maps ----
+
+// NULL unless it is an array of str.
+static tercel_value *copy_strings_in(const Package *package, PyObject *object) {
+  PyObject *array = python.PyObject_CallFunctionObjArgs(package->dense_objects, object, NULL), *capsule = NULL;
+  const ArrayView *view = array && array != package->none ? view_of(package, array, &capsule) : NULL;
+  tercel_value *value = NULL;
+  int64_t shape[ARRAY_MAX_RANK];
+  if (read_dense_shape(view, shape))
+    package->error_release(package->value_create(NULL, TERCEL_STRING, view->rank, shape, &value));
+  for (size_t i = 0, count = value ? element_count(view->rank, shape) : 0; value && i < count; i++) {
+    intptr_t size;
+    const char *text = python.PyUnicode_AsUTF8AndSize(((PyObject **)view->data)[i], &size);
+    tercel_error *error = text ? package->value_set_string(value, i, text, (size_t)size) : NULL;
+    if (!text || error) package->value_release(value), value = NULL;
+    package->error_release(error);
+  }
+  python.Py_DecRef(capsule);
+  python.Py_DecRef(array);
+  return value;
+}
+
+static PyObject *string_at(const Package *package, const tercel_value *value, size_t index) {
+  size_t size;
+  const char *text = package->value_string(value, index, &size);
+  return python.PyUnicode_DecodeUTF8(text, (intptr_t)size, "surrogateescape");
+}
+
+static bool copy_strings_out(const Package *package, PyObject **items, const tercel_value *value) {
+  for (size_t i = 0, count = element_count(package->value_rank(value), package->value_shape(value)); i < count; i++) {
+    PyObject *text = string_at(package, value, i);
+    if (!text) return false;
+    python.Py_DecRef(items[i]);
+    items[i] = text;
+  }
+  return true;
+}
+
+static PyObject *list_keys(const Package *package, const tercel_value *keys) {
+  intptr_t count = (intptr_t)package->value_shape(keys)[0];
+  const int64_t *numbers = package->value_type(keys) == TERCEL_STRING ? NULL : package->value_data(keys);
+  PyObject *list = python.PyList_New(count);
+  for (intptr_t i = 0; list && i < count; i++) {
+    PyObject *key = numbers ? python.PyLong_FromLongLong(numbers[i]) : string_at(package, keys, (size_t)i);
+    if (!key || python.PyList_SetItem(list, i, key)) python.Py_DecRef(list), list = NULL;
+  }
+  return list;
+}
+
+static PyObject *zip_dict(PyObject *keys, const float *numbers) {
+  PyObject *dict = python.PyDict_New();
+  for (intptr_t i = 0, count = python.PyList_Size(keys); dict && i < count; i++) {
+    PyObject *number = python.PyFloat_FromDouble(numbers[i]);
+    if (!number || python.PyDict_SetItem(dict, python.PyList_GetItem(keys, i), number))
+      python.Py_DecRef(dict), dict = NULL;
+    python.Py_DecRef(number);
+  }
+  return dict;
+}
+
+// The maps of a sequence are ZipMap's, which share their keys and hold float32.
+static PyObject *copy_maps_out(const Package *package, const tercel_value *maps) {
+  intptr_t count = (intptr_t)package->value_shape(maps)[0];
+  PyObject *keys = list_keys(package, package->value_item(package->value_item(maps, 0), 0));
+  PyObject *list = keys ? python.PyList_New(count) : NULL;
+  for (intptr_t i = 0; list && i < count; i++) {
+    PyObject *dict = zip_dict(keys, package->value_data(package->value_item(package->value_item(maps, (size_t)i), 1)));
+    if (!dict || python.PyList_SetItem(list, i, dict)) python.Py_DecRef(list), list = NULL;
+  }
+  python.Py_DecRef(keys);
+  return list;
+}
+
+// ---- Any value ----
 
 static PyObject *call_with_address(PyObject *function, const void *address) {
   PyObject *number = python.PyLong_FromVoidPtr((void *)address);
@@ -112,15 +199,20 @@ static PyObject *call_with_address(PyObject *function, const void *address) {
 }
 
 static PyObject *copy_value(const Package *package, const tercel_value *value) {
-  PyObject *dtype = plain_dtype_of(package, package->value_type(value));
-  if (!dtype || package->value_kind(value) != TERCEL_TENSOR) return call_with_address(package->from_value, value);
+  tercel_kind kind = package->value_kind(value);
+  const tercel_value *first = kind == TERCEL_SEQUENCE ? package->value_item(value, 0) : NULL;
+  if (first && package->value_kind(first) == TERCEL_MAP) return copy_maps_out(package, value);
+  bool has_strings = package->value_type(value) == TERCEL_STRING;
+  PyObject *dtype = has_strings ? package->object_dtype : plain_dtype_of(package, package->value_type(value));
+  if (!dtype || kind != TERCEL_TENSOR) return call_with_address(package->from_value, value);
   PyObject *array = create_array(package, dtype, package->value_rank(value), package->value_shape(value));
-  if (!array || !package->value_bytes(value)) return array;
+  if (!array || (!has_strings && !package->value_bytes(value))) return array;
   PyObject *capsule;
   const ArrayView *view = view_of(package, array, &capsule);
-  if (view) memcpy(view->data, package->value_data(value), package->value_bytes(value));
+  if (view && !has_strings) memcpy(view->data, package->value_data(value), package->value_bytes(value));
+  bool is_copied = view && (!has_strings || copy_strings_out(package, view->data, value));
   python.Py_DecRef(capsule);
-  if (view) return array;
+  if (is_copied) return array;
   python.Py_DecRef(array);
   return NULL;
 }
@@ -140,9 +232,8 @@ static bool set_input(const Run *run, PyObject *name, tercel_value *value) {
 static bool bind_input(const Run *run, PyObject *feed, PyObject *name, PyObject *array) {
   const Package *package = run->package;
   tercel_type type = plain_type_of(package, array);
-  if (!type) return false;
-  tercel_value *value = wrap_array(package, array, type);
-  if (!value) {
+  tercel_value *value = type ? wrap_array(package, array, type) : copy_strings_in(package, array);
+  if (type && !value) {
     PyObject *copy = python.PyObject_CallFunctionObjArgs(package->copy_array, array, NULL);
     if (copy && !python.PyDict_SetItem(feed, name, copy)) value = wrap_array(package, copy, type);
     python.Py_DecRef(copy);

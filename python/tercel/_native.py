@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 
 from ._library import LIBRARY_PATH, find_built, library, raise_error
-from ._values import PLAIN_CODES, from_value
+from ._values import PLAIN_CODES, Array, from_value
 
 # Takes a context's address, a feed that it may change, and the outputs' indices. It returns None, and has not run, if
-# an input is not a plain array or cannot be bound.
+# an input is not an array of plain numbers or of str, or cannot be bound.
 RunOnArrays = Callable[[int | None, dict[str, Any], list[int]], list[Any] | None]
+
+
+def _dense_objects(data: object) -> Array | None:
+    return data.astype(object, "C", copy=False) if type(data) is np.ndarray and data.dtype.kind in "OU" else None
+
 
 _OBJECTS = {
     "none": None,
@@ -25,6 +30,8 @@ _OBJECTS = {
     "dtypes": {code: np.dtype(dtype.name) for dtype, code in PLAIN_CODES.items()},
     "from_value": from_value,
     "raise_error": raise_error,
+    "object_dtype": np.dtype(object),
+    "dense_objects": _dense_objects,
 }
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from ctypes import c_float, c_int64, c_size_t, c_void_p, string_at
+from ctypes import c_int64, c_size_t, c_void_p, string_at
 from typing import Any
 
 import numpy as np
@@ -146,22 +146,13 @@ def _string_at(value: int | Handle, index: int) -> str:
     return string_at(address, size.value).decode(errors="surrogateescape")
 
 
-def _from_maps(maps: list[Any]) -> list[dict[Any, Any]]:
-    """The maps of a sequence are ZipMap's, which share their keys and hold float32."""
-    keys = from_value(library.tercel_value_item(maps[0], 0)).tolist()
-    row = c_float * len(keys)
-    rows = (row.from_address(library.tercel_value_data(library.tercel_value_item(item, 1))) for item in maps)
-    return [dict(zip(keys, values[:], strict=True)) for values in rows]
-
-
 def from_value(value: int | Handle | None) -> Any:
     """Copies a value from the host or a device: to an array, a dict, a list of either, or None."""
     if not value or (kind := library.tercel_value_kind(value)) == _ABSENT:
         return None
     shape = library.tercel_value_shape(value)[: library.tercel_value_rank(value)]
     if kind == _SEQUENCE:
-        items = [library.tercel_value_item(value, index) for index in range(shape[0])]
-        return _from_maps(items) if items and library.tercel_value_kind(items[0]) == _MAP else [*map(from_value, items)]
+        return [from_value(library.tercel_value_item(value, index)) for index in range(shape[0])]
     if kind == _MAP:
         return dict(
             zip(*(from_value(library.tercel_value_item(value, index)).tolist() for index in (0, 1)), strict=True)

@@ -286,16 +286,32 @@ static bool takes(const State *state, int32_t code) {
   return state->is_negated;
 }
 
-bool regex_matches(Regex *regex, Bytes text) {
+// The length of the longest match at the start of the text, or -1.
+static ptrdiff_t longest_match(Regex *regex, int32_t before, Bytes text) {
+  ptrdiff_t longest = -1;
   int depth = 0;
   regex->stack[depth++] = 0;
-  for (int32_t before = END, code; depth; before = code) {
-    code = text.size ? utf8_take(&text) : END;
+  for (Bytes rest = text; depth;) {
+    ptrdiff_t length = (ptrdiff_t)(text.size - rest.size);
+    int32_t code = rest.size ? utf8_take(&rest) : END;
     int count = spread(regex, depth, before, code);
-    if (code == END) return regex->visits[regex->states.count] == regex->clock;
+    if (regex->visits[regex->states.count] == regex->clock) longest = length;
     depth = 0;
-    for (int i = 0; i < count; i++)
+    for (int i = 0; code != END && i < count; i++)
       if (takes(&regex->states.items[regex->waiting[i]], code)) regex->stack[depth++] = regex->waiting[i] + 1;
+    before = code;
   }
-  return false;
+  return longest;
+}
+
+bool regex_matches(Regex *regex, Bytes text) { return longest_match(regex, END, text) == (ptrdiff_t)text.size; }
+
+bool regex_search(Regex *regex, Bytes text, size_t *start, size_t *end) {
+  for (Bytes rest = {text.data + *start, text.size - *start};; utf8_take(&rest)) {
+    // The last byte of a longer character is no word character either.
+    ptrdiff_t length = longest_match(regex, rest.size < text.size ? rest.data[-1] : END, rest);
+    *start = text.size - rest.size;
+    *end = *start + (size_t)MAX(length, 0);
+    if (length >= 0 || !rest.size) return length >= 0;
+  }
 }

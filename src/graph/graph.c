@@ -1,6 +1,7 @@
 // Creates, walks and rewrites graphs.
 #include <stdlib.h>
 
+#include "graph/forest/forest.h"
 #include "graph/node.h"
 
 Graph *graph_create(Arena *arena) {
@@ -122,6 +123,7 @@ Node *g_rebuild(const Node *node, Node *const *inputs) {
   case PRIM_REDUCE: return g_reduce(node->reduce.op, inputs[0], node->reduce.axes);
   case PRIM_SCAN: return g_scan(node->reduce.op, inputs[0]);
   case PRIM_SORT: return g_partial_sort(inputs[0], node->sort, node_dim(node, -1));
+  case PRIM_FOREST: return g_forest(inputs[0], node->forest);
   case PRIM_MATMUL: return g_batched_matmul(inputs[0], inputs[1]);
   case PRIM_CONV: return g_conv(inputs[0], inputs[1], node->conv, &node->shape.dims[1]);
   case PRIM_ATTENTION: return g_attention_of(attention_inputs(node, inputs), node->attention);

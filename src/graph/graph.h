@@ -31,6 +31,7 @@ typedef enum Prim {
   PRIM_CONV,      // (x[N, space..., C], w[O, window..., C / groups]) -> [N, space..., O]
   PRIM_ATTENTION, // (q[B, H, S, D], k[B, H, T, D], v[B, H, T, E][, see AttentionInput]) -> [B, H, S, E]
   PRIM_RECURRENT, // a whole RNN, GRU or LSTM layer but for the GEMM of its inputs; see cell.h
+  PRIM_FOREST,    // (x[rows, features]) -> [rows, targets]: an ensemble of decision trees; see forest/forest.h
   PRIM_CARRIED,   // (initial): a loop's carried value at the start of a trip, or its counter
   PRIM_LOOP,      // (counter, then each carried value and its value at the end of a trip); has no value of its own
   PRIM_RESULT,    // (loop, carried): the carried value after the last trip
@@ -112,6 +113,7 @@ struct Node {
     int concat_axis;
     SortRule sort;
     CellRule cell;
+    const struct Forest *forest;
     ConvWindow conv;
     AttentionRule attention;
     struct {

@@ -54,6 +54,7 @@ static void describe(NodeKey *description, const Node *node) {
   case PRIM_LOOP:
   case PRIM_RESULT: break;
   case PRIM_RECURRENT: add_word(description, 2 * node->cell.kind + node->cell.is_reversed); break;
+  case PRIM_FOREST: add_word(description, (uintptr_t)node->forest); break;
   case PRIM_CARRIED:
     add_word(description, (uintptr_t)node->region);
     add_word(description, (uint64_t)node->slot);

@@ -133,5 +133,6 @@ void registry_generate(Gen *gen) {
   case STEP_RECURRENT: generate_recurrent(gen); break;
   case STEP_SCAN: generate_scan(gen); break;
   case STEP_SORT: generate_sort(gen); break;
+  case STEP_FOREST: CHECK(!"a forest is decomposed for a GPU");
   }
 }

@@ -1,7 +1,14 @@
 // The order of the passes.
+#include "graph/forest/forest.h"
 #include "passes/pass.h"
 
+static Node *decompose_forest(void *context, const Node *old, Node *node) {
+  (void)context, (void)old;
+  return node->prim == PRIM_FOREST ? forest_decompose(node->inputs[0], node->forest) : node;
+}
+
 void passes_run(Graph *graph, const Target *target, Precision precision, bool optimize) {
+  if (!target->is_cpu || !optimize) graph_rewrite(graph, decompose_forest, NULL);
   legalize_cells(graph, target, optimize);
   if (target->lacks_float64) avoid_float64(graph);
   if (optimize) {

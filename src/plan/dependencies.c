@@ -46,7 +46,7 @@ static void visit_step(const Step *step, AccessVisitor visit, void *context) {
   } else if (step->kind == STEP_RECURRENT) {
     for (int i = 0; i < CELL_INPUTS; i++) visit_read(step->cell.inputs[i], visit, context);
     visit(context, (BufferAccess){step->cell.result, ACCESS_FILL});
-  } else if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
+  } else if (step_is_rowwise(step)) {
     visit_read(step->rowwise.source, visit, context);
     visit(context, (BufferAccess){step->rowwise.result, ACCESS_FILL});
   }

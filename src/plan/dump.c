@@ -2,7 +2,8 @@
 #include "plan/plan.h"
 
 const char *step_kind_name(StepKind kind) {
-  static const char *const names[] = {"map", "scatter", "matmul", "conv", "attention", "scan", "sort", "recurrent"};
+  static const char *const names[] = {"map",  "scatter", "matmul",    "conv",  "attention",
+                                      "scan", "sort",    "recurrent", "forest"};
   return names[kind];
 }
 
@@ -73,8 +74,7 @@ static void print_step(Text *text, const Step *step) {
     print_labelled(text, "steps ", step->cell.steps);
     text_printf(text, " b%d to b%d", step->cell.inputs[CELL_GATES]->id, step->cell.result->id);
   }
-  if (step->kind == STEP_SCAN || step->kind == STEP_SORT)
-    text_printf(text, " b%d to b%d", step->rowwise.source->id, step->rowwise.result->id);
+  if (step_is_rowwise(step)) text_printf(text, " b%d to b%d", step->rowwise.source->id, step->rowwise.result->id);
   text_printf(text, "\n");
   if (step->prologue) print_body(text, &step->prologue->body);
   if (step->kind == STEP_MATMUL) print_matrix(text, "a", &step->gemm.a);

@@ -184,6 +184,7 @@ typedef enum StepKind {
   STEP_SCAN,
   STEP_SORT,
   STEP_RECURRENT,
+  STEP_FOREST, // only on the CPU
 } StepKind;
 
 // Operands of matmul, conv and attention hold target_operand_type, or the 8-bit types of an integer GEMM. They are
@@ -214,7 +215,8 @@ typedef struct Step {
     AttentionDesc attention;
     struct {
       Buffer *source, *result; // dense [rows, length] and [rows, count]
-      Dim rows, length, count; // only a partial sort has fewer results than elements
+      Dim rows, length, count; // a partial sort and a forest have fewer results than elements
+      const struct Forest *forest;
       MapOp op;
       SortRule sort;
     } rowwise;
@@ -252,6 +254,9 @@ const char *step_kind_name(StepKind kind);
 // Whether the step is of a kind whose kernels have tile configurations.
 static inline bool step_has_tiles(const Step *step) {
   return step->kind == STEP_MATMUL || step->kind == STEP_CONV || step->kind == STEP_ATTENTION;
+}
+static inline bool step_is_rowwise(const Step *step) {
+  return step->kind == STEP_SCAN || step->kind == STEP_SORT || step->kind == STEP_FOREST;
 }
 static inline int gemm_columns_per_point(const Step *step) { return step->gemm.pairs_columns ? 2 : 1; }
 bool body_stores_halves(const Body *body); // whether every store is to float16 or bfloat16

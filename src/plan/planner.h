@@ -126,7 +126,8 @@ static inline bool is_gemm_like(const Node *node) {
 }
 // Whether its step has no body, and reads and writes dense buffers of the nodes' own types.
 static inline bool is_unfused(const Node *node) {
-  return node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_RECURRENT;
+  return node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_RECURRENT ||
+         node->prim == PRIM_FOREST;
 }
 static inline bool is_one_to_one(const Node *node) {
   if (node->prim == PRIM_VIEW) return node->view.kind == VIEW_RESHAPE || node->view.kind == VIEW_TRANSPOSE;

@@ -60,7 +60,7 @@ static void build_gemm_like(BodyBuilder *builder) {
 static void build_rowwise(BodyBuilder *builder) {
   const Node *node = builder->group->root;
   Step *step = builder->step;
-  step->kind = node->prim == PRIM_SCAN ? STEP_SCAN : STEP_SORT;
+  step->kind = node->prim == PRIM_SCAN ? STEP_SCAN : node->prim == PRIM_SORT ? STEP_SORT : STEP_FOREST;
   step->rowwise.source = state_of(builder->planner, node)->dense_inputs[0];
   step->rowwise.result = builder->group->destination->buffer;
   step->rowwise.rows = shape_product(&node->shape, 0, node->shape.rank - 1);
@@ -68,8 +68,10 @@ static void build_rowwise(BodyBuilder *builder) {
   step->rowwise.count = node_dim(node, -1);
   if (node->prim == PRIM_SCAN)
     step->rowwise.op = node->reduce.op;
-  else
+  else if (node->prim == PRIM_SORT)
     step->rowwise.sort = node->sort;
+  else
+    step->rowwise.forest = node->forest;
   body_note_origin(builder, node);
 }
 
@@ -118,7 +120,7 @@ static void build_step(BodyBuilder *builder) {
     build_gemm_like(builder);
     return;
   }
-  if (prim == PRIM_SCAN || prim == PRIM_SORT) {
+  if (prim == PRIM_SCAN || prim == PRIM_SORT || prim == PRIM_FOREST) {
     build_rowwise(builder);
   } else if (prim == PRIM_RECURRENT) {
     build_recurrent(builder);

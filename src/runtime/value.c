@@ -182,6 +182,29 @@ Value *value_create_map(Arena *owner, Value *keys, Value *values) {
   return map;
 }
 
+Value *value_create_maps(Arena *owner, Value *keys, const Value *table) {
+  TensorType type = {table->type.element, 1, {keys->count}};
+  Value *maps = value_create_sequence(owner, type.element, table->count / keys->count);
+  size_t row_bytes = tensor_bytes(&type);
+  for (int64_t row = 0; row < maps->count; row++) {
+    // A batch has thousands of rows, so each value shares a block with its data.
+    Value *map = value_items(maps)[row] = heap_allocate(sizeof *map + 2 * sizeof(Value *));
+    *map = (Value){.references = 1, .kind = TERCEL_MAP, .type = type, .data = map + 1, .is_private = true};
+    Value *values = heap_allocate(sizeof *values + row_bytes);
+    *values = (Value){.references = 1,
+                      .kind = TERCEL_TENSOR,
+                      .type = type,
+                      .count = keys->count,
+                      .data = values + 1,
+                      .bytes = row_bytes};
+    memcpy(values->data, (const char *)table->data + (size_t)row * row_bytes, row_bytes);
+    value_items(map)[0] = value_retain(keys);
+    value_items(map)[1] = values;
+    map->count = 2;
+  }
+  return maps;
+}
+
 Value *value_create_absent(Arena *owner) { return create_empty(owner, TERCEL_ABSENT); }
 
 Value *value_from_onnx(Arena *owner, const OnnxTensor *tensor, bool borrow) {

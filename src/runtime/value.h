@@ -55,6 +55,7 @@ Value *value_wrap(Arena *owner, Session *device, const TensorType *type, void *d
 Value *value_create_sequence(Arena *owner, DType element, int64_t count); // the caller then sets each item
 // Shares two host vectors of one length, which nobody may change afterwards.
 Value *value_create_map(Arena *owner, Value *keys, Value *values);
+Value *value_create_maps(Arena *owner, Value *keys, const Value *table); // a sequence, of each row of numbers
 Value *value_create_absent(Arena *owner);
 // With `borrow`, the value may use the tensor's own data.
 Value *value_from_onnx(Arena *owner, const OnnxTensor *tensor, bool borrow);

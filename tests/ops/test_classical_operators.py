@@ -90,6 +90,12 @@ def cases():
             X,
             machine | {"kernel_type": "RBF", "kernel_params": [0.2, 0.0, 0.0], "one_class": one_class},
         )
+    # Vectors far from the origin, and then from each other too, with rows beside them and at infinity.
+    for spread in 1, 300:
+        vectors = (X[:5] * spread + 1000).astype(np.float32)
+        rows = np.concatenate([vectors + X[5:10] / 4, np.float32([[np.inf, 0, -np.inf, 0]])])
+        radial = {"support_vectors": vectors.ravel().tolist(), "kernel_type": "RBF", "kernel_params": [0.5, 0.0, 0.0]}
+        yield "SVMRegressor", rows, machine | radial
     yield "Imputer", WITH_NAN, {"imputed_value_floats": floats(4), "replaced_value_float": float("nan")}
     yield "Imputer", X.astype(np.int64), {"imputed_value_int64s": [2**40 + 1], "replaced_value_int64": -1}
     yield "FeatureVectorizer", X, {"inputdimensions": [6]}
@@ -144,6 +150,7 @@ def test_zip_map_gives_a_dict_for_each_row(labels):
     ("op", "x", "attributes"),
     [
         ("DictVectorizer", {"b": 2.5, "?": 1.0, "c": -1.0}, {"string_vocabulary": ["c", "a", "b"]}),
+        ("DictVectorizer", {"b": 2.5, "c": -1.0}, {"string_vocabulary": ["b", "a", "b"]}),
         ("DictVectorizer", {4: 2.5}, {"int64_vocabulary": [9, 4]}),
         ("CastMap", {5: 2.5, 1: -1.5}, {"cast_to": "TO_INT64"}),
         ("CastMap", {5: 2.5, 1: -1.5}, {"map_form": "SPARSE", "max_map": 7}),
@@ -165,3 +172,57 @@ def test_a_tree_with_a_cycle_or_a_missing_node_is_refused():
         attributes["nodes_truenodeids"][1] = target
         with pytest.raises(tercel.InvalidModel, match=words):
             tercel.InferenceSession(one_node("TreeEnsembleRegressor", port("x", X), attributes).SerializeToString())
+
+
+def test_a_feature_that_the_input_lacks_is_refused():
+    attributes = trees("target", 1, 1) | {"n_targets": 1}
+    attributes["nodes_featureids"][0] = 4
+    with pytest.raises(tercel.InvalidModel, match="feature 4"):
+        tercel.InferenceSession(one_node("TreeEnsembleRegressor", port("x", X), attributes).SerializeToString())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_walk_of_trees_agrees_with_its_decomposition_for_any_rows_and_threads(dtype):
+    attributes = trees("target", 3, 2) | {"n_targets": 3}
+    attributes["nodes_modes"][:2] = "BRANCH_EQ", "BRANCH_NEQ"
+    x = random.choice([*X[:3, 0], np.nan, np.inf, -np.inf, 0.1], (9000, 4)).astype(dtype)
+    given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), ["rows", 4])
+    model = one_node("TreeEnsembleRegressor", given, attributes).SerializeToString()
+    ways = {"fuse": False}, {"threads": 1}, {"threads": 3}
+    plain, *fused = (tercel.InferenceSession(model, providers=["cpu"], **options) for options in ways)
+    whole = fused[0].run(None, {"x": x})[0]
+    np.testing.assert_allclose(whole, plain.run(None, {"x": x})[0], atol=1e-5)
+    for session in fused:
+        for rows in 0, 1, 13, len(x):
+            np.testing.assert_array_equal(session.run(None, {"x": x[:rows]})[0], whole[:rows])
+
+
+def test_a_step_that_failed_runs_again():
+    x = np.array(["b", "?"], object)
+    model = one_node("OneHotEncoder", port("x", x), {"cats_strings": ["a", "b"], "zeros": 0})
+    session = tercel.InferenceSession(model.SerializeToString(), providers=["cpu"])
+    for _ in range(2):
+        with pytest.raises(tercel.InvalidArgument, match="element 1"):
+            session.run(None, {"x": x})
+        assert session.run(None, {"x": np.array(["b", "a"])})[0].tolist() == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("mark", [0, 1])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"tokenexp": "[a-zA-Z0-9_]+"},
+        {"tokenexp": r"\b\w\w+\b"},
+        {"tokenexp": "a|ab|é*", "mincharnum": 2},
+        {"separators": [""]},
+        {"separators": [" +", "[,.]", "n"], "mincharnum": 2},
+        {"separators": ["x*"]},
+    ],
+)
+def test_tokenizer(rule, mark):
+    for texts in [["An abé éé, tan x2.", ""], ["  a", "no_end "]], ["", ""], []:
+        x = np.array(texts, object)
+        model = one_node("Tokenizer", port("x", x), {"mark": mark, "mincharnum": 1, "pad_value": "#"} | rule, version=1)
+        model.graph.node[0].domain = model.opset_import[0].domain = "com.microsoft"
+        (theirs,), (ours,) = both(model, x)
+        np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -13,7 +13,7 @@ static double body_points(const Body *body, const int64_t *sizes) {
 static double step_flops(const Step *step, const int64_t *sizes) {
   if (step->kind == STEP_RECURRENT)
     return 2.0 * (double)dim_evaluate(step->cell.inputs[CELL_GATES]->count, sizes) * step->cell.size;
-  if (step->kind == STEP_SCAN || step->kind == STEP_SORT) {
+  if (step_is_rowwise(step)) {
     double length = (double)dim_evaluate(step->rowwise.length, sizes);
     return (double)dim_evaluate(step->rowwise.rows, sizes) * length *
            (step->kind == STEP_SORT ? 1 + log2((double)dim_evaluate(step->rowwise.count, sizes)) : 1);
@@ -59,7 +59,7 @@ static double body_reach(const Body *body, BufferUse use, const int64_t *sizes) 
 
 // The elements that the step asks of the buffer, with repeats. A gather or a slice asks for only part of it.
 static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) {
-  if (step->kind == STEP_SCAN || step->kind == STEP_SORT || step->kind == STEP_RECURRENT) return INFINITY;
+  if (step_is_rowwise(step) || step->kind == STEP_RECURRENT) return INFINITY;
   double reach = body_reach(&step->body, use, sizes);
   if (step->prologue) reach += body_reach(&step->prologue->body, use, sizes);
   if (use.is_written || step->kind == STEP_MAP || step->kind == STEP_SCATTER) return reach;

@@ -108,6 +108,7 @@ static CpuKernel compile_step(Arena *arena, const Simd *simd, const Step *step) 
   case STEP_CONV: return cpu_compile_gemm(arena, simd, step);
   case STEP_ATTENTION: return cpu_compile_attention(arena, simd, step);
   case STEP_RECURRENT: return cpu_compile_cell(step);
+  case STEP_FOREST: return cpu_compile_forest(step);
   case STEP_SCAN:
   case STEP_SORT: return cpu_compile_rowwise(step);
   default: return cpu_compile_map(arena, simd, step);

@@ -38,6 +38,7 @@ CpuKernel cpu_compile_map(Arena *arena, const Simd *simd, const Step *step); // 
 CpuKernel cpu_compile_gemm(Arena *arena, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_cell(const Step *step);
+CpuKernel cpu_compile_forest(const Step *step);
 CpuKernel cpu_compile_rowwise(const Step *step);
 
 // Below this many simple operations, handing work to another thread costs more than it saves.

@@ -171,6 +171,7 @@ Account *account_open(Arena *arena, const Operator *row, const OnnxNode *node) {
 
 bool account_has_input(const Account *account, int index) {
   const OnnxNode *node = account->node;
+  if (index < node->input_count && account->has_read_input[index]) return true;
   bool is_hidden = node->has_hidden_input && index == node->input_count - 1;
   if (account->row && !is_hidden && !find_port(account->row, node, INPUTS, index).name)
     fail(ERROR_INTERNAL, "input %d is read, but the operator's signature lacks it", index);
@@ -184,9 +185,11 @@ int account_read_input(Account *account, int index) {
 }
 
 bool account_has_attribute(const Account *account, const char *name) {
+  const OnnxAttribute *attribute = onnx_attribute(account->node, name);
+  if (attribute && account->has_read_attribute[attribute - account->node->attributes]) return true;
   if (account->row && !find_attribute(account->row, account->node, name).name)
     fail(ERROR_INTERNAL, "attribute '%s' is read, but the operator's signature lacks it", name);
-  return onnx_attribute(account->node, name);
+  return attribute;
 }
 
 const OnnxAttribute *account_read_attribute(Account *account, const char *name) {

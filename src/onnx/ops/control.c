@@ -46,6 +46,7 @@ const Operator control_operators[] = {
     {"SequenceMap", "", 17, 17, NULL, 0, "input_sequence ~additional_inputs* -> out_sequence* : body"},
     {"SplitToSequence", "", 11, 24, NULL, 0, "input split -> output_sequence : axis ~keepdims"},
     {"StringConcat", "", 20, 20, NULL, 0, "X Y -> Z"},
+    {"Tokenizer", MICROSOFT_DOMAIN, 1, 1, NULL, 0, "X -> Y : mark mincharnum pad_value separators tokenexp"},
     {"StringNormalizer", "", 10, 10, NULL, 0,
      "X -> Y : case_change_action=NONE|LOWER|UPPER is_case_sensitive locale stopwords"},
     {"StringSplit", "", 20, 20, NULL, 0, "X -> Y Z : delimiter maxsplit"},

@@ -1,4 +1,6 @@
 // The linear models and support vector machines of ai.onnx.ml, as GEMMs.
+#include <math.h>
+
 #include "onnx/ops/classical.h"
 
 // The attribute as [rows, features], where `x` is [any, features].
@@ -44,6 +46,36 @@ static Node *interleaved_rows(Node *matrix) {
   return take(matrix, 0, g_constant_copy(matrix->graph, DT_I64, SHAPE(dim_const(count)), order));
 }
 
+static Node *squared_lengths(Node *x) {
+  unsigned last = 1U << (x->shape.rank - 1);
+  return g_reduce(MAP_ADD, g_mul(x, x), last);
+}
+
+// exp(-gamma |x - v|^2). Expanding the square makes it a GEMM, whose terms cancel for rows near a vector, which matter
+// most. So it is expanded around the vectors' mean, and only if the terms of the exponent then stay small.
+static Node *radial_kernel(const Op *op, Node *x, Node *vectors, double gamma) {
+  const double largest_term = 16, farthest_row = 1e15;
+  Reals values = attr_floats(op, "support_vectors");
+  int count = (int)node_dim(vectors, 0).constant, features = values.count / count;
+  double *mean = NEW(op->arena, double, features);
+  for (int i = 0; i < values.count; i++) mean[i % features] += values.at[i] / count;
+  bool expands = gamma > 1 / farthest_row;
+  for (int row = 0; row < count; row++) {
+    double length = 0;
+    for (int i = 0; i < features; i++) length += pow(values.at[row * features + i] - mean[i], 2);
+    expands &= gamma * length <= largest_term;
+  }
+  if (!expands) {
+    Node *distances = drop_axes(squared_lengths(g_sub(insert_axis(x, 1), vectors)), 1U << 2);
+    return g_unary(MAP_EXP, g_with_number(MAP_MUL, distances, -gamma));
+  }
+  Node *centre = table_of(op->graph, DT_F32, features, mean);
+  x = clamp(g_sub(x, centre), -farthest_row, farthest_row), vectors = g_sub(vectors, centre);
+  Node *dots = g_matmul(x, swap_last_axes(g_with_number(MAP_MUL, vectors, 2 * gamma)));
+  dots = g_add(dots, g_with_number(MAP_MUL, flattened(squared_lengths(vectors)), -gamma));
+  return g_unary(MAP_EXP, g_add(dots, g_with_number(MAP_MUL, squared_lengths(x), -gamma)));
+}
+
 // The kernel function of each row and each support vector: [rows, vectors], interleaved. NULL if there are none, as in
 // liblinear.
 static Node *kernel_values(Op *op, int64_t vector_count) {
@@ -55,15 +87,9 @@ static Node *kernel_values(Op *op, int64_t vector_count) {
   if (!attr_floats(op, "support_vectors").count && !vector_count) return NULL;
   Node *x = feature_rows(op, DT_F32),
        *vectors = interleaved_rows(attribute_matrix(op, "support_vectors", vector_count, x));
-  if (kernel == RBF) {
-    // Expanding the square would make a GEMM, but would cancel for rows near a vector, which matter most.
-    Node *difference = g_sub(insert_axis(x, 1), vectors);
-    Node *distance = drop_axes(g_reduce(MAP_ADD, g_mul(difference, difference), 1U << 2), 1U << 2);
-    return g_unary(MAP_EXP, g_with_number(MAP_MUL, distance, -gamma));
-  }
-  Node *dots = g_matmul(x, swap_last_axes(vectors));
-  if (kernel == LINEAR) return dots;
-  dots = g_with_number(MAP_ADD, g_with_number(MAP_MUL, dots, gamma), offset);
+  if (kernel == RBF) return radial_kernel(op, x, vectors, gamma);
+  if (kernel == LINEAR) return g_matmul(x, swap_last_axes(vectors));
+  Node *dots = g_with_number(MAP_ADD, g_matmul(x, swap_last_axes(g_with_number(MAP_MUL, vectors, gamma))), offset);
   return kernel == SIGMOID ? g_unary(MAP_TANH, dots) : g_with_number(MAP_POW, dots, given.count ? given.at[2] : 0);
 }
 

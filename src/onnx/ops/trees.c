@@ -1,14 +1,13 @@
-// The tree ensembles of ai.onnx.ml. Every row walks every tree at once, a level at a time, by gathers from tables.
+// Reads the tree ensembles of ai.onnx.ml, in their two forms, into the primitive of graph/forest/forest.h.
 #include <math.h>
 #include <string.h>
 
 #include "base/table.h"
+#include "graph/forest/forest.h"
 #include "onnx/ops/classical.h"
 
 typedef enum Test { TEST_LE, TEST_LT, TEST_GE, TEST_GT, TEST_EQ, TEST_NE, TEST_MEMBER, TEST_COUNT } Test;
 typedef enum Aggregate { AGGREGATE_MEAN, AGGREGATE_SUM, AGGREGATE_MIN, AGGREGATE_MAX, AGGREGATE_COUNT } Aggregate;
-// How a feature relates to a split. A place in a tree has a successor for each.
-typedef enum Relation { BELOW, EQUAL, ABOVE, MISSING, RELATION_COUNT } Relation;
 
 // Each adds a weight to a target when a row reaches a leaf.
 typedef struct Votes {
@@ -17,13 +16,19 @@ typedef struct Votes {
   const double *targets, *weights;
 } Votes;
 
-// Places are the inner nodes, then the leaves, which lead to themselves, then one for each further member of a set.
-typedef struct Forest {
-  int node_count, leaf_count;
-  LIST(double) features, splits, successors;
+typedef struct Branch {
+  Test test;
+  double feature, split, yes, no; // the last two are places, as graph/forest/forest.h numbers them
+  bool missing_passes;
+} Branch;
+
+// An ensemble as the attributes give it, in an arena that lasts only while it is read.
+typedef struct Ensemble {
+  int leaf_count;
+  LIST(Branch) branches;
   Reals roots;
   Votes votes;
-} Forest;
+} Ensemble;
 
 // Each is a whole number below `end`, unless that is 0.
 static const double *column_of(const Op *op, const char *name, int count, double end) {
@@ -34,84 +39,54 @@ static const double *column_of(const Op *op, const char *name, int count, double
   return values.at;
 }
 
-static const double *branches_of(const Op *op, const Forest *forest, const char *ids_name, const char *leaves_name) {
-  const double *ids = column_of(op, ids_name, forest->node_count, INT32_MAX);
-  const double *is_leaf = column_of(op, leaves_name, forest->node_count, 2);
-  double *places = NEW(op->arena, double, forest->node_count);
-  for (int i = 0; i < forest->node_count; i++) {
-    REQUIRE(ids[i] < (is_leaf[i] ? forest->leaf_count : forest->node_count), "attribute '%s' cannot hold %g", ids_name,
-            ids[i]);
-    places[i] = ids[i] + (is_leaf[i] ? forest->node_count : 0);
+static const double *successors_of(const Op *op, int count, int leaf_count, const char *ids_name,
+                                   const char *leaves_name) {
+  const double *ids = column_of(op, ids_name, count, INT32_MAX), *is_leaf = column_of(op, leaves_name, count, 2);
+  double *places = NEW(op->arena, double, count);
+  for (int i = 0; i < count; i++) {
+    REQUIRE(ids[i] < (is_leaf[i] ? leaf_count : count), "attribute '%s' cannot hold %g", ids_name, ids[i]);
+    places[i] = is_leaf[i] ? ~(int)ids[i] : ids[i];
   }
   return places;
 }
 
-static void add_place(Arena *arena, Forest *forest, double feature, double split, const double *successors) {
-  LIST_PUSH(arena, &forest->features, feature);
-  LIST_PUSH(arena, &forest->splits, split);
-  for (int i = 0; i < RELATION_COUNT; i++) LIST_PUSH(arena, &forest->successors, successors[i]);
-}
-
-// Turns each test of membership into a chain of tests of equality. NaN ends each set.
-static void chain_members(const Op *op, Forest *forest, const double *tests) {
+// Leads each test of membership into a chain of tests of equality. NaN ends each set.
+static void chain_members(const Op *op, Ensemble *ensemble) {
   Reals members = attr_numbers(op, "membership_values");
-  for (int node = 0, next = 0; node < forest->node_count; node++) {
-    if (tests[node] != TEST_MEMBER) continue;
-    double *own = &forest->successors.items[(ptrdiff_t)node * RELATION_COUNT], yes = own[EQUAL], rest = own[BELOW];
+  for (int node = 0, next = 0, count = ensemble->branches.count; node < count; node++) {
+    Branch own = ensemble->branches.items[node];
+    if (own.test != TEST_MEMBER) continue;
+    double rest = own.no;
     for (; next < members.count && !isnan(members.at[next]); next++) {
-      add_place(op->arena, forest, forest->features.items[node], members.at[next], (double[]){rest, yes, rest, rest});
-      rest = forest->features.count - 1;
+      LIST_PUSH(op->arena, &ensemble->branches, (Branch){TEST_EQ, own.feature, members.at[next], own.yes, rest, false});
+      rest = ensemble->branches.count - 1;
     }
     next++;
-    for (int i = BELOW; i <= ABOVE; i++) forest->successors.items[node * RELATION_COUNT + i] = rest;
+    ensemble->branches.items[node] =
+        (Branch){TEST_MEMBER, own.feature, 0, rest, own.missing_passes ? own.yes : own.no, false};
   }
 }
 
-typedef struct Branch {
-  Test test;
-  double feature, split, yes, no;
-  bool missing_passes;
-} Branch;
-
-static void add_branch(Arena *arena, Forest *forest, Branch branch) {
-  static const bool PASSES[TEST_COUNT][MISSING] = {{1, 1, 0}, {1, 0, 0}, {0, 1, 1}, {0, 0, 1},
-                                                   {0, 1, 0}, {1, 0, 1}, {0, 1, 0}};
-  double successors[RELATION_COUNT];
-  for (int r = BELOW; r <= ABOVE; r++) successors[r] = PASSES[branch.test][r] ? branch.yes : branch.no;
-  successors[MISSING] = branch.test == TEST_NE || branch.missing_passes ? branch.yes : branch.no;
-  add_place(arena, forest, branch.feature, branch.split, successors);
-}
-
-static void add_leaves(Arena *arena, Forest *forest) {
-  for (int i = 0; i < forest->leaf_count; i++) {
-    double self = forest->node_count + i;
-    add_place(arena, forest, 0, 0, (double[]){self, self, self, self});
-  }
-}
-
-static Forest read_forest(const Op *op, int64_t targets) {
-  Forest forest = {.node_count = attr_numbers(op, "nodes_modes").count,
-                   .leaf_count = attr_numbers(op, "leaf_weights").count};
-  int count = forest.node_count;
+static Ensemble read_ensemble(const Op *op, int64_t targets) {
+  int count = attr_numbers(op, "nodes_modes").count, leaves = attr_numbers(op, "leaf_weights").count;
+  Ensemble ensemble = {.leaf_count = leaves};
   const double *tests = column_of(op, "nodes_modes", count, TEST_COUNT),
                *splits = column_of(op, "nodes_splits", count, 0);
-  const double *features = column_of(op, "nodes_featureids", count, INT32_MAX);
-  const double *yes = branches_of(op, &forest, "nodes_truenodeids", "nodes_trueleafs");
-  const double *no = branches_of(op, &forest, "nodes_falsenodeids", "nodes_falseleafs");
+  const double *features = column_of(op, "nodes_featureids", count, MAX_FEATURES);
+  const double *yes = successors_of(op, count, leaves, "nodes_truenodeids", "nodes_trueleafs");
+  const double *no = successors_of(op, count, leaves, "nodes_falsenodeids", "nodes_falseleafs");
   Ints missing_passes = attr_ints(op, "nodes_missing_value_tracks_true");
   for (int i = 0; i < count; i++)
-    add_branch(op->arena, &forest,
-               (Branch){(Test)tests[i], features[i], splits[i], yes[i], no[i],
-                        i < missing_passes.count && missing_passes.at[i]});
-  add_leaves(op->arena, &forest);
-  chain_members(op, &forest, tests);
-  forest.roots = attr_floats(op, "tree_roots");
-  REQUIRE(forest.roots.count && forest.roots.count <= count, "attribute 'tree_roots' does not fit the nodes");
-  column_of(op, "tree_roots", forest.roots.count, count);
-  int leaves = forest.leaf_count;
-  forest.votes = (Votes){leaves, NULL, column_of(op, "leaf_targetids", leaves, (double)targets),
-                         attr_numbers(op, "leaf_weights").at};
-  return forest;
+    LIST_PUSH(op->arena, &ensemble.branches,
+              (Branch){(Test)tests[i], features[i], splits[i], yes[i], no[i],
+                       i < missing_passes.count && missing_passes.at[i]});
+  chain_members(op, &ensemble);
+  ensemble.roots = attr_floats(op, "tree_roots");
+  REQUIRE(ensemble.roots.count && ensemble.roots.count <= count, "attribute 'tree_roots' does not fit the nodes");
+  column_of(op, "tree_roots", ensemble.roots.count, count);
+  ensemble.votes = (Votes){leaves, NULL, column_of(op, "leaf_targetids", leaves, (double)targets),
+                           attr_numbers(op, "leaf_weights").at};
+  return ensemble;
 }
 
 // Opset 3 may hold a list of floats as a tensor, to give it more precision.
@@ -134,152 +109,154 @@ static double place_of(const Table *places, double tree, double node) {
 }
 
 // `prefix` is "class" or "target".
-static Votes read_listed_votes(const Op *op, const Forest *forest, const Table *places, const char *prefix,
-                               int64_t targets) {
+static Votes read_listed_votes(const Op *op, const Table *places, const char *prefix, int64_t targets) {
   Reals weights = precise_numbers(op, arena_printf(op->arena, "%s_weights", prefix));
   int count = weights.count;
   const double *trees = column_of(op, arena_printf(op->arena, "%s_treeids", prefix), count, 0);
   const double *nodes = column_of(op, arena_printf(op->arena, "%s_nodeids", prefix), count, 0);
   double *leaves = NEW(op->arena, double, count);
-  for (int i = 0; i < count; i++) leaves[i] = place_of(places, trees[i], nodes[i]) - forest->node_count;
+  for (int i = 0; i < count; i++) leaves[i] = ~(int)place_of(places, trees[i], nodes[i]);
   return (Votes){count, leaves, column_of(op, arena_printf(op->arena, "%s_ids", prefix), count, (double)targets),
                  weights.at};
 }
 
 // TreeEnsembleClassifier and TreeEnsembleRegressor list branches and leaves together, by tree and node number.
-static Forest read_listed_forest(const Op *op, const char *prefix, int64_t targets) {
+static Ensemble read_listed_ensemble(const Op *op, const char *prefix, int64_t targets) {
   const OnnxAttribute *modes = attr_any(op, "nodes_modes");
   REQUIRE(modes && modes->strings, "attribute 'nodes_modes' must hold strings");
-  int count = modes->count, branches = 0, leaves = 0;
+  int count = modes->count, branches = 0;
   const double *trees = column_of(op, "nodes_treeids", count, 0), *nodes = column_of(op, "nodes_nodeids", count, 0);
   const double *yes = column_of(op, "nodes_truenodeids", count, 0), *no = column_of(op, "nodes_falsenodeids", count, 0);
   const double *features = column_of(op, "nodes_featureids", count, 0);
   Reals splits = precise_numbers(op, "nodes_values"), missing = attr_floats(op, "nodes_missing_value_tracks_true");
   REQUIRE(splits.count == count, "attribute 'nodes_values' must have %d elements, but has %d", count, splits.count);
-  Forest forest = {0};
-  bool *is_leaf = NEW(op->arena, bool, count);
-  for (int i = 0; i < count; i++)
-    forest.leaf_count += is_leaf[i] = !strcmp((const char *)modes->strings[i].data, "LEAF");
-  forest.node_count = count - forest.leaf_count;
+  Ensemble ensemble = {0};
   Table places = {0}, seen_trees = {0};
   LIST(double) roots = {0};
   double *own = NEW(op->arena, double, count);
   for (int i = 0; i < count; i++) {
-    own[i] = is_leaf[i] ? forest.node_count + leaves++ : branches++;
+    own[i] = !strcmp((const char *)modes->strings[i].data, "LEAF") ? ~ensemble.leaf_count++ : branches++;
     table_put(op->arena, &places, (double[]){trees[i], nodes[i]}, 2 * sizeof(double), &own[i]);
-    if (table_get(&seen_trees, &trees[i], sizeof(double))) continue;
+    if ((i && trees[i] == trees[i - 1]) || table_get(&seen_trees, &trees[i], sizeof(double))) continue;
     table_put(op->arena, &seen_trees, &trees[i], sizeof(double), &own[i]);
     LIST_PUSH(op->arena, &roots, own[i]);
   }
   for (int i = 0; i < count; i++) {
-    if (is_leaf[i]) continue;
-    REQUIRE(features[i] >= 0 && features[i] < INT32_MAX, "attribute 'nodes_featureids' cannot hold %g", features[i]);
-    add_branch(op->arena, &forest,
-               (Branch){test_named((const char *)modes->strings[i].data), features[i], splits.at[i],
-                        place_of(&places, trees[i], yes[i]), place_of(&places, trees[i], no[i]),
-                        i < missing.count && missing.at[i]});
+    if (own[i] < 0) continue;
+    REQUIRE(features[i] >= 0 && features[i] < MAX_FEATURES, "attribute 'nodes_featureids' cannot hold %g", features[i]);
+    LIST_PUSH(op->arena, &ensemble.branches,
+              (Branch){test_named((const char *)modes->strings[i].data), features[i], splits.at[i],
+                       place_of(&places, trees[i], yes[i]), place_of(&places, trees[i], no[i]),
+                       i < missing.count && missing.at[i]});
   }
-  add_leaves(op->arena, &forest);
-  forest.roots = (Reals){roots.count, roots.items};
-  forest.votes = read_listed_votes(op, &forest, &places, prefix, targets);
-  return forest;
+  ensemble.roots = (Reals){roots.count, roots.items};
+  ensemble.votes = read_listed_votes(op, &places, prefix, targets);
+  return ensemble;
 }
 
-// The most steps from a root to a leaf, found level by level.
-static int forest_depth(Arena *arena, const Forest *forest) {
-  Reals roots = forest->roots;
-  int count = forest->features.count, *level = NEW(arena, int, count), *next = NEW(arena, int, count);
-  int *reached_at = NEW(arena, int, count), width = MIN(roots.count, count), depth = 0;
-  for (int i = 0; i < width; i++) level[i] = (int)roots.at[i];
-  for (; width; depth++) {
-    REQUIRE(depth < count, "a tree has a cycle");
-    int next_width = 0;
-    for (int i = 0; i < width * RELATION_COUNT; i++) {
-      int place = (int)forest->successors.items[level[i / RELATION_COUNT] * RELATION_COUNT + i % RELATION_COUNT];
-      bool is_leaf = place >= forest->node_count && place < forest->node_count + forest->leaf_count;
-      if (is_leaf || reached_at[place] > depth) continue;
-      reached_at[place] = depth + 1;
-      next[next_width++] = place;
+static void pack_places(Arena *arena, Forest *forest, const Ensemble *ensemble, DType type) {
+  enum { BELOW = 1 << RELATION_BELOW, EQUAL = 1 << RELATION_EQUAL, ABOVE = 1 << RELATION_ABOVE };
+  enum { MISSING = 1 << RELATION_MISSING };
+  // A test of membership only parts the missing values from those that go on to its chain.
+  static const uint32_t PASSES[TEST_COUNT] = {
+      BELOW | EQUAL, BELOW, ABOVE | EQUAL, ABOVE, EQUAL, BELOW | ABOVE | MISSING, BELOW | EQUAL | ABOVE};
+  int leaves = forest->leaf_count;
+  ForestPlace *places = NEW(arena, ForestPlace, (int64_t)leaves + forest->branch_count) + leaves;
+  double *wide_splits = type == DT_F64 ? NEW(arena, double, (int64_t)leaves + forest->branch_count) + leaves : NULL;
+  for (int i = -leaves; i < 0; i++) places[i].next[0] = places[i].next[1] = i;
+  for (int i = 0; i < forest->branch_count; i++) {
+    const Branch *branch = &ensemble->branches.items[i];
+    uint32_t passes = PASSES[branch->test] | (branch->missing_passes ? MISSING : 0);
+    places[i] = (ForestPlace){(float)branch->split,
+                              (uint32_t)branch->feature << RELATION_COUNT | passes,
+                              {(int32_t)branch->no, (int32_t)branch->yes}};
+    if (wide_splits) wide_splits[i] = branch->split;
+  }
+  forest->places = places;
+  forest->wide_splits = wide_splits;
+}
+
+// Sorts the votes by leaf. A sum leaves out the zeros, of which a random forest has one for most classes.
+static void pack_votes(Arena *arena, Forest *forest, const Votes *given) {
+  int *ends = NEW(arena, int, forest->leaf_count + 2);
+  Vote *votes = NULL;
+  for (int pass = 0; pass < 2; pass++) {
+    for (int i = 0; i < given->count; i++) {
+      int leaf = given->leaves ? (int)given->leaves[i] : i;
+      if (leaf < 0 || (forest->combine == MAP_ADD && given->weights[i] == 0)) continue;
+      if (votes)
+        votes[ends[leaf + 1]++] = (Vote){given->weights[i], (int)given->targets[i]};
+      else
+        ends[leaf + 2]++;
     }
-    for (width = 0; width < next_width; width++) level[width] = next[width];
+    if (votes) break;
+    for (int leaf = 0; leaf < forest->leaf_count; leaf++) ends[leaf + 2] += ends[leaf + 1];
+    votes = NEW(arena, Vote, ends[forest->leaf_count + 1]);
   }
-  return depth;
+  forest->votes = votes;
+  forest->first_vote = ends;
 }
 
-// Walks all trees for all rows at once, and returns the leaves reached: [rows, trees].
-static Node *find_leaves(const Op *op, const Forest *forest, Node *x) {
-  Graph *graph = op->graph;
-  Reals roots = forest->roots;
-  Node *places = table_of(graph, DT_I32, roots.count, roots.at);
-  places = g_broadcast(places, SHAPE(node_dim(x, 0), dim_const(roots.count)));
-  Node *features = table_of(graph, DT_I32, forest->features.count, forest->features.items);
-  Node *splits = table_of(graph, x->type, forest->splits.count, forest->splits.items);
-  Node *successors = table_of(graph, DT_I32, forest->successors.count, forest->successors.items);
-  for (int steps = forest_depth(op->arena, forest); steps; steps--) {
-    Node *value = take_along(x, 1, take(features, 0, places)), *split = take(splits, 0, places);
-    Node *relation = g_cast(g_binary(MAP_LE, split, value), DT_I32), *missing = number_like(places, MISSING);
-    relation = g_add(relation, g_cast(g_binary(MAP_LT, split, value), DT_I32));
-    relation = g_select(is_nan(value), missing, relation);
-    places = take(successors, 0, g_add(g_with_number(MAP_MUL, places, RELATION_COUNT), relation));
-  }
-  return g_with_number(MAP_SUB, places, forest->node_count);
-}
+typedef struct ForestReading {
+  const Op *op;
+  const char *prefix; // "class" or "target" in the listed form, and otherwise NULL
+  int64_t targets;
+  Aggregate aggregate;
+  DType type;
+  // The results:
+  Forest *forest;
+  int sole_target; // the one that all votes go to, or -1
+  bool has_negative_weight;
+} ForestReading;
 
-static const MapOp COMBINE[AGGREGATE_COUNT] = {MAP_ADD, MAP_ADD, MAP_MIN, MAP_MAX};
-
-static double combined(MapOp op, double a, double b) {
-  return op == MAP_ADD ? a + b : op == MAP_MIN ? fmin(a, b) : fmax(a, b);
-}
-
-// What each tree gives each target: [rows, targets, trees]. A boosted tree has one vote in a leaf, and a random forest
-// one for every class, so only the second gets a dense table.
-static Node *votes_of(const Op *op, const Forest *forest, Node *leaves, int64_t targets, MapOp combine, Node *nothing) {
-  const Votes *votes = &forest->votes;
-  double *ids = NEW(op->arena, double, forest->leaf_count);
-  for (int leaf = 0; leaf < forest->leaf_count; leaf++) ids[leaf] = -1;
-  bool is_dense = false;
+static void read_forest(Arena *scratch, void *context) {
+  static const MapOp COMBINE[AGGREGATE_COUNT] = {MAP_ADD, MAP_ADD, MAP_MIN, MAP_MAX};
+  ForestReading *reading = context;
+  Op op = *reading->op;
+  op.arena = scratch;
+  Ensemble ensemble = reading->prefix ? read_listed_ensemble(&op, reading->prefix, reading->targets)
+                                      : read_ensemble(&op, reading->targets);
+  Arena *arena = op.graph->arena;
+  int32_t *roots = NEW(arena, int32_t, ensemble.roots.count);
+  for (int i = 0; i < ensemble.roots.count; i++) roots[i] = (int32_t)ensemble.roots.at[i];
+  Forest *forest = reading->forest = NEW(arena, Forest, 1);
+  *forest = (Forest){.branch_count = ensemble.branches.count,
+                     .leaf_count = ensemble.leaf_count,
+                     .tree_count = ensemble.roots.count,
+                     .target_count = (int)reading->targets,
+                     .roots = roots,
+                     .combine = COMBINE[reading->aggregate]};
+  REQUIRE(forest->tree_count, "there are no trees");
+  pack_places(arena, forest, &ensemble, reading->type);
+  pack_votes(arena, forest, &ensemble.votes);
+  forest->depth = forest_find_depth(scratch, forest);
+  const Votes *votes = &ensemble.votes;
+  reading->sole_target = votes->count ? (int)votes->targets[0] : -1;
   for (int i = 0; i < votes->count; i++) {
-    int leaf = votes->leaves ? (int)votes->leaves[i] : i;
-    if (leaf < 0) continue;
-    is_dense |= ids[leaf] >= 0 && ids[leaf] != votes->targets[i];
-    ids[leaf] = votes->targets[i];
+    if (votes->targets[i] != votes->targets[0]) reading->sole_target = -1;
+    reading->has_negative_weight |= !(votes->weights[i] >= 0);
   }
-  int64_t width = is_dense ? targets : 1;
-  REQUIRE(width <= INT32_MAX / MAX(forest->leaf_count, 1), "%d leaves of %lld targets are too many", forest->leaf_count,
-          (long long)targets);
-  int count = (int)width * forest->leaf_count;
-  double *weights = NEW(op->arena, double, count);
-  for (int i = 0; i < count; i++) weights[i] = map_op_identity(combine, DT_F64).real;
-  for (int i = 0; i < votes->count; i++) {
-    int leaf = votes->leaves ? (int)votes->leaves[i] : i;
-    if (leaf < 0) continue;
-    double *weight = &weights[leaf * width + (is_dense ? (int)votes->targets[i] : 0)];
-    *weight = combined(combine, *weight, votes->weights[i]);
-  }
-  Node *table = table_of(op->graph, nothing->type, count, weights);
-  if (is_dense)
-    return g_move_axis(take(g_reshape(table, SHAPE(dim_const(forest->leaf_count), dim_const(width))), 0, leaves), 2, 1);
-  leaves = insert_axis(leaves, 1);
-  Node *target = take(table_of(op->graph, DT_I64, forest->leaf_count, ids), 0, leaves);
-  return g_select(g_binary(MAP_EQ, target, positions(op->graph, dim_const(targets), 1, 3)), take(table, 0, leaves),
-                  nothing);
 }
 
-static Node *forest_scores(const Op *op, const Forest *forest, Node *x, int64_t targets, Aggregate aggregate) {
-  REQUIRE(targets > 0 && targets < INT32_MAX, "there cannot be %lld targets", (long long)targets);
-  MapOp combine = COMBINE[aggregate];
-  Node *nothing = g_literal(op->graph, x->type, (Shape){0}, map_op_identity(combine, x->type));
-  Node *votes = votes_of(op, forest, find_leaves(op, forest, x), targets, combine, nothing);
-  Node *scores = drop_axes(g_reduce(combine, votes, 1U << 2), 1U << 2);
-  if (aggregate == AGGREGATE_MEAN) scores = g_with_number(MAP_DIV, scores, forest->roots.count);
+// A target without a vote scores 0.
+static Node *forest_scores(ForestReading *reading, Node *x) {
+  REQUIRE(reading->targets > 0 && reading->targets < INT32_MAX, "there cannot be %lld targets",
+          (long long)reading->targets);
+  reading->type = x->type;
+  with_scratch_arena(read_forest, reading);
+  const Forest *forest = reading->forest;
+  Node *scores = g_forest(x, forest);
+  if (reading->aggregate == AGGREGATE_MEAN) return g_with_number(MAP_DIV, scores, forest->tree_count);
+  if (reading->aggregate == AGGREGATE_SUM) return scores;
+  Node *nothing = g_literal(x->graph, x->type, (Shape){0}, map_op_identity(forest->combine, x->type));
   return g_select(g_binary(MAP_EQ, scores, nothing), number_like(x, 0), scores);
 }
 
 void lower_tree_ensemble(Op *op) {
-  int64_t targets = attr_required_int(op, "n_targets");
-  Aggregate aggregate = (Aggregate)attr_int(op, "aggregate_function", AGGREGATE_SUM);
-  Forest forest = read_forest(op, targets);
-  Node *scores = forest_scores(op, &forest, widened(in_ranked(op, 0, 2)), targets, aggregate);
+  ForestReading reading = {.op = op,
+                           .targets = attr_required_int(op, "n_targets"),
+                           .aggregate = (Aggregate)attr_int(op, "aggregate_function", AGGREGATE_SUM)};
+  Node *scores = forest_scores(&reading, widened(in_ranked(op, 0, 2)));
   out(op, 0, g_cast(post_transform((PostTransform)attr_int(op, "post_transform", POST_NONE), scores), in(op, 0)->type));
 }
 
@@ -292,10 +269,11 @@ static Node *plus_base_values(const Op *op, Node *scores) {
 
 void lower_tree_regressor(Op *op) {
   static const Aggregate BY_CHOICE[] = {AGGREGATE_SUM, AGGREGATE_MEAN, AGGREGATE_MIN, AGGREGATE_MAX};
-  int64_t targets = attr_int(op, "n_targets", 1);
-  Forest forest = read_listed_forest(op, "target", targets);
-  Node *scores =
-      forest_scores(op, &forest, listed_forest_input(op), targets, BY_CHOICE[attr_choice(op, "aggregate_function")]);
+  ForestReading reading = {.op = op,
+                           .prefix = "target",
+                           .targets = attr_int(op, "n_targets", 1),
+                           .aggregate = BY_CHOICE[attr_choice(op, "aggregate_function")]};
+  Node *scores = forest_scores(&reading, listed_forest_input(op));
   out(op, 0,
       g_cast(post_transform((PostTransform)attr_choice(op, "post_transform"), plus_base_values(op, scores)), DT_F32));
 }
@@ -305,14 +283,11 @@ void lower_tree_regressor(Op *op) {
 void lower_tree_classifier(Op *op) {
   int classes = class_count(op, "classlabels_int64s");
   PostTransform transform = (PostTransform)attr_choice(op, "post_transform");
-  Forest forest = read_listed_forest(op, "class", classes);
-  bool has_one_score = classes == 2 && forest.votes.count, is_probability = transform == POST_NONE;
-  for (int i = 0; i < forest.votes.count; i++) {
-    has_one_score &= forest.votes.targets[i] == forest.votes.targets[0];
-    is_probability &= forest.votes.weights[i] >= 0;
-  }
-  Node *scores = plus_base_values(op, forest_scores(op, &forest, listed_forest_input(op), classes, AGGREGATE_SUM));
-  if (has_one_score) scores = g_slice(scores, 1, dim_const((int64_t)forest.votes.targets[0]), dim_const(1), 1);
+  ForestReading reading = {.op = op, .prefix = "class", .targets = classes, .aggregate = AGGREGATE_SUM};
+  Node *scores = plus_base_values(op, forest_scores(&reading, listed_forest_input(op)));
+  bool has_one_score = classes == 2 && reading.sole_target >= 0;
+  bool is_probability = transform == POST_NONE && !reading.has_negative_weight;
+  if (has_one_score) scores = g_slice(scores, 1, dim_const(reading.sole_target), dim_const(1), 1);
   Node *chosen = has_one_score ? g_binary(MAP_LT, number_like(scores, is_probability ? 0.5 : 0), scores)
                                : arg_extreme(MAP_MAX, scores, 1, false);
   out_labels(op, "classlabels_int64s", chosen);

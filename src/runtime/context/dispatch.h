@@ -9,7 +9,8 @@ typedef struct DispatchEntry {
   const OnnxGraph *graph;
   int node;
   CacheEntry *shared;
-  unsigned version; // of the shared entry when its variants were copied
+  unsigned version;      // of the shared entry when its variants were copied
+  struct HostMemo *memo; // of a host step, which alone changes it
   int variant_count;
   BoundVariant variants[MAX_VARIANTS];
 } DispatchEntry;

@@ -63,7 +63,8 @@ static void collect_output(Context *context, int port) {
   }
   if (is_in_place) result = bound;
   if (result->kind != TERCEL_TENSOR) trace_invalidate(context);
-  if (result->kind == TERCEL_SEQUENCE) {
+  bool holds_maps = result->kind == TERCEL_SEQUENCE && result->count && value_items(result)[0]->kind == TERCEL_MAP;
+  if (result->kind == TERCEL_SEQUENCE && !holds_maps) { // maps are on the host, and nobody can change them
     with_scratch_arena(deliver_sequence, &(SequenceDelivery){context, result, &context->outputs.values[port]});
     return;
   }

@@ -11,7 +11,7 @@ static int run_step(Context *context, const OnnxGraph *graph, int node) {
   const Variant *variant = bound->variant;
   if (context->run.steps++ || variant->is_host_step) trace_invalidate(context);
   if (variant->is_host_step) {
-    host_step_run(context, &graph->nodes[node], &entry->shared->alone);
+    host_step_run(context, &graph->nodes[node], &entry->shared->alone, &entry->memo);
     return node + 1;
   }
   launch_segment(context, entry, bound);

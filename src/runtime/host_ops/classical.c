@@ -24,38 +24,55 @@ static const Value *default_label(const HostCall *call, DType type, bool takes_t
   return label;
 }
 
-static void translate(HostCall *call, const Value *keys, const Value *labels, bool takes_tensor) {
-  const Value *input = host_tensor(call, 0);
+typedef struct Translation {
+  KeyIndex index;
+  const Value *labels, *fallback;
+} Translation;
+
+static Translation make_translation(const HostCall *call, const Value *keys, const Value *labels, bool takes_tensor) {
   HOST_REQUIRE(keys && labels && keys->count == labels->count, "there must be keys, and as many values");
   check_comparable(labels, labels);
-  const Value *fallback = default_label(call, labels->type.element, takes_tensor);
-  const int64_t *found = look_up(call->scratch, input, keys);
+  return (Translation){index_keys(call->scratch, keys), labels,
+                       default_label(call, labels->type.element, takes_tensor)};
+}
+
+// Takes one translation for numbers and one for strings.
+static void translate(HostCall *call, const Translation *both) {
+  const Value *input = host_tensor(call, 0);
+  const Translation *translation = &both[input->type.element == DT_STRING];
+  const Value *labels = translation->labels;
+  const int64_t *found = look_up(call->scratch, input, &translation->index);
   Value *result = host_result(call, 0, with_element(input->type, labels->type.element), 0);
   for (int64_t i = 0; i < input->count; i++)
-    value_copy_elements(result, i, found[i] < 0 ? fallback : labels, MAX(found[i], 0), 1);
+    value_copy_elements(result, i, found[i] < 0 ? translation->fallback : labels, MAX(found[i], 0), 1);
 }
 
-// The input's type says which way to go.
-static void translate_either_way(HostCall *call, const Value *strings, const Value *integers) {
-  bool has_strings = host_tensor(call, 0)->type.element == DT_STRING;
-  translate(call, has_strings ? strings : integers, has_strings ? integers : strings, false);
+static void *translation_either_way(const HostCall *call, const Value *strings, const Value *integers) {
+  Translation both[] = {make_translation(call, integers, strings, false),
+                        make_translation(call, strings, integers, false)};
+  return arena_copy(call->scratch, both, sizeof both);
 }
 
-static void run_label_encoder(HostCall *call) {
+static void *read_label_encoder(const HostCall *call) {
   if (call->node->opset > 1) {
-    translate(call, any_attribute(call, "keys", KINDS), any_attribute(call, "values", KINDS), true);
-    return;
+    Translation *both = NEW(call->scratch, Translation, 2);
+    both[0] = both[1] =
+        make_translation(call, any_attribute(call, "keys", KINDS), any_attribute(call, "values", KINDS), true);
+    return both;
   }
   const Value *classes = any_attribute(call, "classes", STRINGS);
   HOST_REQUIRE(classes, "attribute classes_strings is needed");
   Value *positions = tensor_zeros(call->scratch, with_element(classes->type, DT_I64));
   for (int64_t i = 0; i < positions->count; i++) ((int64_t *)positions->data)[i] = i;
-  translate_either_way(call, classes, positions);
+  return translation_either_way(call, classes, positions);
 }
 
-static void run_category_mapper(HostCall *call) {
-  translate_either_way(call, any_attribute(call, "cats", STRINGS), any_attribute(call, "cats", INTEGERS));
+static void *read_category_mapper(const HostCall *call) {
+  return translation_either_way(call, any_attribute(call, "cats", STRINGS), any_attribute(call, "cats", INTEGERS));
 }
+
+static void run_label_encoder(HostCall *call) { translate(call, host_prepared(call, read_label_encoder)); }
+static void run_category_mapper(HostCall *call) { translate(call, host_prepared(call, read_category_mapper)); }
 
 // The list of strings, or else that of integers.
 static const Value *either_list(const HostCall *call, const char *strings_name, const char *integers_name) {
@@ -70,28 +87,41 @@ static void store_cast(Value *to, int64_t to_index, const Value *from, int64_t f
                map_op_apply(MAP_CAST, to->type.element, from->type.element, &number));
 }
 
+typedef struct Categories {
+  KeyIndex index;
+  bool allows_unknown;
+} Categories;
+
+static void *read_categories(const HostCall *call) {
+  Categories categories = {index_keys(call->scratch, either_list(call, "cats_strings", "cats_int64s")),
+                           host_attribute_int(call, "zeros", 1)};
+  return arena_copy(call->scratch, &categories, sizeof categories);
+}
+
 static void run_one_hot_encoder(HostCall *call) {
-  const Value *input = host_tensor(call, 0), *categories = either_list(call, "cats_strings", "cats_int64s");
+  const Categories *known = host_prepared(call, read_categories);
+  const Value *input = host_tensor(call, 0), *categories = known->index.keys;
   if (dtype_is_float(input->type.element)) {
     Value *whole = tensor_zeros(call->scratch, with_element(input->type, DT_I64));
     for (int64_t i = 0; i < input->count; i++) store_cast(whole, i, input, i);
     input = whole;
   }
-  bool allows_unknown = host_attribute_int(call, "zeros", 1);
-  const int64_t *found = look_up(call->scratch, input, categories);
+  const int64_t *found = look_up(call->scratch, input, &known->index);
   Value *result =
       host_result(call, 0, type_with_axis(with_element(input->type, DT_F32), input->type.rank, categories->count), 0);
   memset(result->data, 0, result->bytes);
   for (int64_t i = 0; i < input->count; i++) {
     if (found[i] >= 0)
       ((float *)result->data)[i * categories->count + found[i]] = 1;
-    else if (!allows_unknown)
+    else if (!known->allows_unknown)
       fail(ERROR_ARGUMENT, "element %lld is not one of the categories", (long long)i);
   }
 }
 
+static void *read_class_labels(const HostCall *call) { return (void *)any_attribute(call, "classlabels", STRINGS); }
+
 static void run_class_label(HostCall *call) {
-  const Value *classes = host_typed(call, 0, DT_I64), *labels = any_attribute(call, "classlabels", STRINGS);
+  const Value *classes = host_typed(call, 0, DT_I64), *labels = host_prepared(call, read_class_labels);
   HOST_REQUIRE(labels && labels->type.element == DT_STRING, "attribute classlabels_strings must hold strings");
   Value *result = host_result(call, 0, with_element(classes->type, DT_STRING), 0);
   for (int64_t i = 0; i < classes->count; i++) {
@@ -148,22 +178,20 @@ static void run_couple_probabilities(HostCall *call) {
   }
 }
 
-static Value *copy_of(Arena *arena, const Value *vector) { return tensor_slice(arena, vector, 0, 0, vector->count); }
+// A copy, since the maps may outlive the model.
+static void *read_zip_keys(const HostCall *call) {
+  const Value *keys = either_list(call, "classlabels_strings", "classlabels_int64s");
+  return tensor_slice(call->scratch, keys, 0, 0, keys->count);
+}
 
 static void run_zip_map(HostCall *call) {
   const Value *scores = host_typed(call, 0, DT_F32);
-  Value *keys = copy_of(call->scratch, either_list(call, "classlabels_strings", "classlabels_int64s"));
+  Value *keys = (Value *)host_prepared(call, read_zip_keys);
   int rank = scores->type.rank;
   HOST_REQUIRE((rank == 1 || rank == 2) && scores->type.sizes[rank - 1] == keys->count,
                "%s does not have a column for each of the %lld labels", value_text(scores).chars,
                (long long)keys->count);
-  Value *maps = value_create_sequence(call->scratch, DT_F32, scores->count / keys->count);
-  for (int64_t row = 0; row < maps->count; row++) {
-    Value *values = tensor_zeros(call->scratch, with_element(keys->type, DT_F32));
-    value_copy_elements(values, 0, scores, row * keys->count, keys->count);
-    value_items(maps)[row] = value_retain(value_create_map(call->scratch, keys, values));
-  }
-  host_set(call, 0, maps);
+  host_set(call, 0, value_create_maps(call->scratch, keys, scores));
 }
 
 static Value **map_items(const HostCall *call) {
@@ -172,13 +200,25 @@ static Value **map_items(const HostCall *call) {
   return value_items(map);
 }
 
+static void *read_vocabulary(const HostCall *call) {
+  KeyIndex index = index_keys(call->scratch, either_list(call, "string_vocabulary", "int64_vocabulary"));
+  return arena_copy(call->scratch, &index, sizeof index);
+}
+
 static void run_dict_vectorizer(HostCall *call) {
   Value **map = map_items(call);
-  const Value *vocabulary = either_list(call, "string_vocabulary", "int64_vocabulary");
-  const int64_t *found = look_up(call->scratch, vocabulary, map[0]);
-  Value *result = tensor_zeros(call->scratch, (TensorType){map[1]->type.element, 2, {1, vocabulary->count}});
-  for (int64_t i = 0; i < vocabulary->count; i++)
-    if (found[i] >= 0) value_copy_elements(result, i, map[1], found[i], 1);
+  const KeyIndex *vocabulary = host_prepared(call, read_vocabulary);
+  Value *result = tensor_zeros(call->scratch, (TensorType){map[1]->type.element, 2, {1, vocabulary->keys->count}});
+  if (vocabulary->positions.count == (size_t)vocabulary->keys->count) {
+    const int64_t *columns = look_up(call->scratch, map[0], vocabulary);
+    for (int64_t i = 0; i < map[0]->count; i++)
+      if (columns[i] >= 0) value_copy_elements(result, columns[i], map[1], i, 1);
+  } else { // a word that is listed twice fills both columns
+    KeyIndex given = index_keys(call->scratch, map[0]);
+    const int64_t *found = look_up(call->scratch, vocabulary->keys, &given);
+    for (int64_t i = 0; i < result->count; i++)
+      if (found[i] >= 0) value_copy_elements(result, i, map[1], found[i], 1);
+  }
   host_set(call, 0, result);
 }
 

@@ -3,8 +3,9 @@
 
 #include <string.h>
 
-static const HostOperator *const FAMILIES[] = {control_steps,   sequence_steps, string_steps, text_steps,
-                                               selection_steps, stand_in_steps, draw_steps,   classical_steps};
+static const HostOperator *const FAMILIES[] = {control_steps, sequence_steps,  string_steps,
+                                               text_steps,    selection_steps, stand_in_steps,
+                                               draw_steps,    classical_steps, tokenizer_steps};
 
 static const HostOperator *find_step(const OnnxNode *node) {
   for (int i = 0; i < COUNT_OF(FAMILIES); i++)
@@ -22,27 +23,57 @@ static _Noreturn void refuse_inputs(const HostCall *call) {
   fail(ERROR_UNSUPPORTED, "this form of the operator is not supported");
 }
 
-static void run_step(Arena *scratch, void *context) {
-  HostCall *call = context;
-  call->scratch = scratch;
-  const HostOperator *row = find_step(call->node);
-  const UserOperator *user = session_user_operator(call->context->session, call->node);
+typedef struct HostMemo {
+  const HostOperator *row;
+  const UserOperator *user;
+  Account *account;
+  bool is_accounted_for;
+  Arena *arena; // of `prepared`
+  void *prepared;
+} HostMemo;
+
+static void release_memo(void *memo) { arena_destroy(((HostMemo *)memo)->arena); }
+
+static HostMemo *create_memo(const Context *context, const OnnxNode *node) {
+  HostMemo *memo = NEW(context->arena, HostMemo, 1);
+  memo->row = find_step(node);
+  memo->user = session_user_operator(context->session, node);
   // An operator that also has a lowering answers to its signature there.
-  const Operator *declared = operator_find(call->node);
-  call->account = account_open(scratch, declared && !declared->lower ? declared : NULL, call->node);
-  if (row)
-    row->run(call);
-  else if (user)
-    host_run_user_operator(call, user);
-  else
-    refuse_inputs(call);
-  account_close(call->account);
+  const Operator *declared = operator_find(node);
+  memo->account = account_open(context->arena, declared && !declared->lower ? declared : NULL, node);
+  arena_defer(context->arena, release_memo, memo);
+  return memo;
 }
 
-void host_step_run(Context *context, const OnnxNode *node, const OnnxGraph *alone) {
+static void run_step(Arena *scratch, void *context) {
+  HostCall *call = context;
+  HostMemo *memo = call->memo;
+  call->scratch = scratch;
+  if (memo->row)
+    memo->row->run(call);
+  else if (memo->user)
+    host_run_user_operator(call, memo->user);
+  else
+    refuse_inputs(call);
+  if (!memo->is_accounted_for) account_close(call->account);
+  memo->is_accounted_for = true;
+}
+
+void host_step_run(Context *context, const OnnxNode *node, const OnnxGraph *alone, HostMemo **memo) {
+  if (!*memo) *memo = create_memo(context, node);
   Error error;
-  if (!try_with_scratch_arena(run_step, &(HostCall){context, node, alone, NULL, NULL}, &error))
+  if (!try_with_scratch_arena(run_step, &(HostCall){context, node, alone, NULL, (*memo)->account, *memo}, &error))
     fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
+}
+
+const void *host_prepared(const HostCall *call, void *(*prepare)(const HostCall *call)) {
+  HostMemo *memo = call->memo;
+  if (memo->prepared) return memo->prepared;
+  HostCall lasting = *call;
+  lasting.scratch = arena_create();
+  arena_destroy(memo->arena); // left by a failure
+  memo->arena = lasting.scratch;
+  return memo->prepared = prepare(&lasting);
 }
 
 bool host_has_input(const HostCall *call, int index) { return account_has_input(call->account, index); }

@@ -14,6 +14,7 @@ typedef struct HostCall {
   const OnnxGraph *alone; // a graph of just this node
   Arena *scratch;
   Account *account;
+  struct HostMemo *memo;
 } HostCall;
 
 typedef struct HostOperator {
@@ -23,9 +24,10 @@ typedef struct HostOperator {
 
 // Each list ends with a cleared row.
 extern const HostOperator control_steps[], sequence_steps[], string_steps[], text_steps[], selection_steps[],
-    stand_in_steps[], draw_steps[], classical_steps[];
+    stand_in_steps[], draw_steps[], classical_steps[], tokenizer_steps[];
 
-void host_step_run(Context *context, const OnnxNode *node, const OnnxGraph *alone);
+// `*memo` is NULL at first, and then holds what the context's later runs of the node need not work out again.
+void host_step_run(Context *context, const OnnxNode *node, const OnnxGraph *alone, struct HostMemo **memo);
 void host_run_user_operator(HostCall *host, const UserOperator *user);
 
 #define HOST_REQUIRE(condition, ...) ((condition) ? (void)0 : fail(ERROR_MODEL, __VA_ARGS__))
@@ -49,6 +51,8 @@ const OnnxAttribute *host_strings(const HostCall *call, const char *name);
 int64_t host_attribute_int(const HostCall *call, const char *name, int64_t fallback);
 Bytes host_attribute_string(const HostCall *call, const char *name, const char *fallback);
 Value *host_attribute_value(const HostCall *call, const OnnxAttribute *attribute); // NULL for a graph or a type
+// What `prepare` makes of the attributes. It is called once in a context, with a scratch arena that lasts as long.
+const void *host_prepared(const HostCall *call, void *(*prepare)(const HostCall *call));
 
 void host_set(const HostCall *call, int index, Value *value); // ignores an output that is left out
 // An output in host memory, to be filled. `open_axes` has a bit for each size that depends on data.

@@ -26,18 +26,25 @@ const Value *any_attribute(const HostCall *call, const char *prefix, const char 
   return NULL;
 }
 
-const int64_t *look_up(Arena *arena, const Value *input, const Value *keys) {
-  check_comparable(input, keys);
-  Table positions = {0};
-  Scalar room;
+KeyIndex index_keys(Arena *arena, const Value *keys) {
+  check_comparable(keys, keys);
+  KeyIndex index = {.keys = keys};
+  int64_t *positions = NEW(arena, int64_t, keys->count);
   for (int64_t i = 0; i < keys->count; i++) {
-    Bytes key = element_key(keys, i, &room);
-    table_put(arena, &positions, key.data, key.size, arena_copy(arena, &i, sizeof i));
+    Scalar room;
+    Bytes key = element_key(keys, positions[i] = i, &room);
+    table_put(arena, &index.positions, key.data, key.size, &positions[i]);
   }
+  return index;
+}
+
+const int64_t *look_up(Arena *arena, const Value *input, const KeyIndex *index) {
+  check_comparable(input, index->keys);
   int64_t *found = NEW(arena, int64_t, input->count);
   for (int64_t i = 0; i < input->count; i++) {
+    Scalar room;
     Bytes key = element_key(input, i, &room);
-    const int64_t *position = table_get(&positions, key.data, key.size);
+    const int64_t *position = table_get(&index->positions, key.data, key.size);
     found[i] = position ? *position : -1;
   }
   return found;

@@ -1,4 +1,4 @@
-// The operators that move or compare elements, on strings. Each distinct string gets a number, and the operator's
+// The operators that move or compare elements, on strings. Each string gets a number, and the operator's
 // ordinary lowering runs on those, so that it is written only once.
 #include <string.h>
 
@@ -7,12 +7,17 @@
 // Number 0 is the empty string, which is what padding gives.
 typedef struct Dictionary {
   Arena *arena;
+  bool compares; // so equal strings must get equal numbers
   Table numbers;
   LIST(Bytes) words;
 } Dictionary;
 
 static int32_t number_of(Dictionary *dictionary, Bytes word) {
   if (!word.size) return 0;
+  if (!dictionary->compares) {
+    LIST_PUSH(dictionary->arena, &dictionary->words, word);
+    return dictionary->words.count - 1;
+  }
   int32_t *number = table_get(&dictionary->numbers, word.data, word.size);
   if (!number) {
     number = arena_copy(dictionary->arena, &(int32_t){dictionary->words.count}, sizeof *number);
@@ -62,7 +67,7 @@ static ValueSlot *substitute_inputs(const HostCall *call, Dictionary *dictionary
 static void run_on_numbers(const HostCall *call, bool gives_strings) {
   Context *context = call->context;
   const OnnxNode *node = call->node;
-  Dictionary dictionary = {.arena = call->scratch};
+  Dictionary dictionary = {.arena = call->scratch, .compares = !gives_strings};
   LIST_PUSH(call->scratch, &dictionary.words, (Bytes){0});
   int live_count = context->slots.live.count;
   const ValueSlot *originals = substitute_inputs(call, &dictionary);
