@@ -88,6 +88,9 @@ TERCEL_API void tercel_set_logger(tercel_logger log, void *user);
 
 /* The providers of this build, in the order in which auto tries them. NULL past the last. */
 TERCEL_API const char *tercel_provider_name(size_t index);
+/* Tercel's name for what the option `provider` takes, such as cuda for TensorrtExecutionProvider. NULL if it is none.
+ */
+TERCEL_API const char *tercel_provider_named(const char *name);
 
 typedef struct tercel_device {
   const char *provider; /* this and `index` are the values for the options provider and device */
@@ -165,6 +168,9 @@ typedef struct tercel_options tercel_options;
 TERCEL_API tercel_error *tercel_options_create(tercel_options **options);
 /* Fails on an unknown key or a bad value. */
 TERCEL_API tercel_error *tercel_options_set(tercel_options *options, const char *key, const char *value);
+/* Turns an option of ONNX Runtime's CUDA or TensorRT providers into Tercel's, and leaves any other as it is. Where two
+ * give the same key, the one with the higher result counts. 0 means that it has no effect; `*value` then says why. */
+TERCEL_API int tercel_option_translate(const char **key, const char **value);
 /* External data at this location, or a model of this path, is read from a copy of these bytes, which must last as long
  * as the options. */
 TERCEL_API tercel_error *tercel_options_add_file(tercel_options *options, const char *location, const void *bytes,
@@ -230,6 +236,13 @@ TERCEL_API const tercel_port *tercel_session_input(const tercel_session *session
 TERCEL_API const tercel_port *tercel_session_output(const tercel_session *session, size_t index);
 /* Every input that the model declares, with those that have a default and that a run may leave unbound. */
 TERCEL_API const tercel_port *tercel_session_declared_input(const tercel_session *session, size_t index);
+
+/* The outputs, with the types and shapes that the model leaves out inferred as far as they do not depend on data. The
+ * list must not outlive the session. */
+typedef struct tercel_ports tercel_ports;
+TERCEL_API tercel_error *tercel_session_infer_outputs(const tercel_session *session, tercel_ports **outputs);
+TERCEL_API const tercel_port *tercel_ports_item(const tercel_ports *ports, size_t index); /* NULL past the last */
+TERCEL_API void tercel_ports_release(tercel_ports *ports);
 
 /* Later releases may add fields. */
 typedef enum tercel_model_field {

@@ -18,18 +18,22 @@ bool options_exclude(const ExecutionProvider *provider, const char *op) {
   return false;
 }
 
-static tercel_options *read_options(Task *task, const ExecutionProvider *provider, tercel_options *options, bool logs) {
-  const char *const *keys, *const *values;
-  size_t count = 0;
-  task->api->GetKeyValuePairs(provider->config, &keys, &values, &count);
-  for (size_t i = 0; i < count; i++) {
-    if (strncmp(keys[i], PREFIX, strlen(PREFIX)) != 0) continue;
-    const char *key = keys[i] + strlen(PREFIX), *reason = option_apply(task, options, key, values[i]);
-    if (reason && logs)
+static ProviderOptions own_options(const ExecutionProvider *provider) {
+  ProviderOptions own = {.prefix = PREFIX};
+  provider->api->GetKeyValuePairs(provider->config, &own.keys, &own.values, &own.count);
+  return own;
+}
+
+static void log_those_without_effect(Task *task, const ExecutionProvider *provider) {
+  ProviderOptions own = own_options(provider);
+  for (size_t i = 0; i < own.count; i++) {
+    if (strncmp(own.keys[i], PREFIX, strlen(PREFIX)) != 0) continue;
+    const char *key = own.keys[i] + strlen(PREFIX), *reason = own.values[i];
+    bool is_read_here = !strcmp(key, "nv_op_types_to_exclude") || !strcmp(key, "nv_profile_opt_shapes");
+    if (!is_read_here && !tercel_option_translate(&key, &reason))
       task_log(task, provider->logger, ORT_LOGGING_LEVEL_INFO,
                task_text(task, "option %s has no effect: %s", key, reason));
   }
-  return options;
 }
 
 // ONNX Runtime has placed the session's tensors by the chosen device, so an option cannot move it.
@@ -44,7 +48,10 @@ void options_check(Task *task, const ExecutionProvider *provider) {
   require_choice(task, provider, "provider", provider->device->provider);
   require_choice(task, provider, "device", provider->device->index);
   require_choice(task, provider, "device_id", provider->device->index);
-  tercel_options_release(read_options(task, provider, device_options(task, provider->device), true));
+  log_those_without_effect(task, provider);
+  tercel_options *options = device_options(task, provider->device);
+  options_apply(task, options, own_options(provider));
+  tercel_options_release(options);
 }
 
 // Keeps the entries of "ids:1x128,mask:1x128" that are about the part's own inputs.
@@ -82,7 +89,7 @@ tercel_options *options_for_session(Task *task, const ExecutionProvider *provide
   tercel_options *options = device_options(task, provider->device);
   if (*expected_shapes(task, provider, fused))
     (void)TERCEL_CALL(task, tercel_options_set(options, "specialize", "eager"));
-  read_options(task, provider, options, false);
+  options_apply(task, options, own_options(provider));
   set_shapes(task, options, config_text(provider, PREFIX "shapes"), fused);
   return options;
 }
@@ -93,8 +100,7 @@ void options_add_hints(Task *task, const ExecutionProvider *provider, const OrtN
 }
 
 static const char *stream_text(const ExecutionProvider *provider) {
-  const char *stream = config_text(provider, PREFIX "user_compute_stream");
-  return *stream ? stream : config_text(provider, PREFIX "stream");
+  return option_value(own_options(provider), "stream");
 }
 
 void *options_stream(const ExecutionProvider *provider) {

@@ -140,7 +140,8 @@ typedef struct Instance {
   long process;
   tercel_session *session;
   tercel_options *context_options;
-  size_t input_count, output_count; // the inputs include those with a default
+  size_t input_count, output_count;         // the inputs include those with a default
+  _Atomic(tercel_ports *) inferred_outputs; // NULL until a program asks for an output's type
   bool is_on_cuda;
   Pool runners;
 } Instance;

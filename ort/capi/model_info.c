@@ -56,7 +56,18 @@ API(SessionGetOutputName, const OrtSession *session, size_t index, OrtAllocator 
   return port_name(session, tercel_session_output, index, allocator, out);
 }
 API(SessionGetOutputTypeInfo, const OrtSession *session, size_t index, OrtTypeInfo **out) {
-  return port_type(session, tercel_session_output, index, out);
+  Task task = NEW_TASK;
+  Instance *instance =
+      find_port(&task, session, tercel_session_output, index) ? session_instance(&task, session) : NULL;
+  tercel_ports *made = NULL;
+  if (instance && !instance->inferred_outputs &&
+      TERCEL_CALL(&task, tercel_session_infer_outputs(instance->session, &made)) &&
+      !atomic_compare_exchange_strong(&instance->inferred_outputs, &(tercel_ports *){NULL}, made))
+    tercel_ports_release(made); // another thread was first
+  *out = instance && !task.status
+             ? type_of_port(&task, tercel_ports_item(instance->inferred_outputs, index), &session->options->sizes)
+             : NULL;
+  return task_finish(&task);
 }
 
 API(SessionGetOverridableInitializerCount, const OrtSession *session, size_t *out) {

@@ -1,12 +1,9 @@
 // Chooses a session's provider by ONNX Runtime's rules, unless TERCEL_PROVIDER or TERCEL_PRECISION overrides them.
 #include <ctype.h>
 #include <stdio.h>
-#include <strings.h>
 
 #include "capi.h"
 #include "option_names.h"
-
-static const char SUFFIX[] = "ExecutionProvider";
 
 // Without the spaces around it; "" if it is not set.
 static const char * override(Task *task, const char *variable) {
@@ -14,18 +11,6 @@ static const char * override(Task *task, const char *variable) {
   size_t length = text ? strlen(text += strspn(text, " \t")) : 0;
   while (length && isspace((unsigned char)text[length - 1])) length--;
   return length ? task_text(task, "%.*s", (int)length, text) : "";
-}
-
-// Tercel's name for one of ONNX Runtime's providers, in either of its spellings; NULL if there is none.
-static const char *provider_for(const char *name) {
-  static const char *const OTHERS[][2] = {{"Tensorrt", "cuda"}, {"NvTensorRTRTX", "cuda"}, {"Tercel", "auto"}};
-  const char *suffix = strstr(name, SUFFIX), *known;
-  size_t length = suffix ? (size_t)(suffix - name) : strlen(name);
-  for (size_t i = 0; (known = tercel_provider_name(i)); i++)
-    if (strlen(known) == length && !strncasecmp(name, known, length)) return known;
-  for (size_t i = 0; i < sizeof OTHERS / sizeof *OTHERS; i++)
-    if (strlen(OTHERS[i][0]) == length && !strncasecmp(name, OTHERS[i][0], length)) return OTHERS[i][1];
-  return NULL;
 }
 
 static void set_if_given(Task *task, tercel_options *options, const char *key, const char *value) {
@@ -44,14 +29,11 @@ static void apply_session_options(Task *task, tercel_options *settings, const Or
 
 static void apply_provider_options(Task *task, tercel_options *settings, tercel_options *for_contexts,
                                    const OrtKeyValuePairs *own) {
-  // TF32 goes first, so that it never replaces a narrower precision.
-  option_apply(task, settings, "use_tf32", pairs_text(own, "use_tf32"));
-  for (size_t i = 0; i < own->count; i++)
-    if (strcmp(own->keys[i], "use_tf32") != 0) option_apply(task, settings, own->keys[i], own->values[i]);
-  set_if_given(task, settings, "device", pairs_text(own, "device_id"));
-  set_if_given(task, settings, "device", pairs_text(own, "device"));
-  set_if_given(task, settings, "shapes", pairs_text(own, "shapes"));
-  const char *stream = pairs_text(own, "user_compute_stream");
+  ProviderOptions given = {(const char *const *)own->keys, (const char *const *)own->values, own->count, ""};
+  options_apply(task, settings, given);
+  set_if_given(task, settings, "device", option_value(given, "device"));
+  set_if_given(task, settings, "shapes", option_value(given, "shapes"));
+  const char *stream = option_value(given, "stream");
   if (strtoull(stream, NULL, 0) || option_is_on(pairs_text(own, "has_user_compute_stream")))
     set_if_given(task, for_contexts, "stream", stream);
 }
@@ -92,11 +74,11 @@ static tercel_session *try_provider(Task *task, const OrtSessionOptions *options
 
 tercel_session *providers_open(Task *task, const OrtSessionOptions *options, const ModelSource *model,
                                tercel_options **context_options) {
-  const char *forced = override(task, "TERCEL_PROVIDER"), *meant = provider_for(forced);
+  const char *forced = override(task, "TERCEL_PROVIDER"), *meant = tercel_provider_named(forced);
   Attempt last = {*forced ? forced : "cpu", NULL, true};
   for (size_t i = 0; i < options->provider_count; i++) {
     const ProviderRequest *request = &options->providers[i];
-    const char *provider = provider_for(request->name);
+    const char *provider = tercel_provider_named(request->name);
     if (*forced) {
       // A device number or a stream has a meaning only on the provider that it was given for.
       if (!last.request && provider && meant && !strcmp(provider, meant)) last.request = request;
@@ -133,7 +115,7 @@ API(GetAvailableProviders, char ***out, int *count) {
   *out = task_allocate(&task, 1, sizeof NAMES);
   *count = 0;
   for (size_t i = 0; *out && i < sizeof NAMES / sizeof *NAMES; i++) {
-    const char *provider = provider_for(NAMES[i]);
+    const char *provider = tercel_provider_named(NAMES[i]);
     if ((!i && is_forced) || (provider && has_device(devices, provider))) (*out)[(*count)++] = NAMES[i];
   }
   tercel_devices_release(devices);

@@ -14,6 +14,7 @@ static OrtSession *sessions;
 static void instance_release(Instance *instance) {
   if (!instance) return;
   if (instance->process == getpid()) run_release_runners(instance);
+  tercel_ports_release(instance->inferred_outputs);
   tercel_options_release(instance->context_options);
   tercel_session_release(instance->session);
   free(instance);

@@ -41,7 +41,7 @@ class Cancelled(Error):
 
 _PACKAGE = Path(__file__).resolve().parent
 _EXCEPTIONS = {1: InvalidArgument, 2: FileError, 3: InvalidModel, 4: Unsupported, 8: Cancelled}
-_KINDS = ("error", "options", "session", "value", "context", "report", "devices", "generator")
+_KINDS = ("ports", "error", "options", "session", "value", "context", "report", "devices", "generator")
 _OUT, _SIZES = POINTER(c_void_p), POINTER(c_int64)
 
 PROGRESS = ctypes.CFUNCTYPE(c_int, c_void_p, c_char_p, c_int64, c_int64)
@@ -110,6 +110,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "generator_submit": [c_void_p, POINTER(Request), POINTER(c_int64)],
     "generator_step": [c_void_p],
     "devices_list": [_OUT],
+    "session_infer_outputs": [c_void_p, _OUT],
     "report_devices": [_OUT],
     "write_file": [c_char_p, c_size_t, POINTER(c_char_p), POINTER(c_size_t)],
     "report_context": [c_void_p, c_char_p, _OUT],
@@ -121,6 +122,9 @@ _INFALLIBLE: dict[str, list[Any]] = {  # the result comes first
     "error_message": [c_char_p, c_void_p],
     "set_logger": [None, c_void_p, c_void_p],
     "provider_name": [c_char_p, c_size_t],
+    "provider_named": [c_char_p, c_char_p],
+    "option_translate": [c_int, POINTER(c_char_p), POINTER(c_char_p)],
+    "ports_item": [c_void_p, c_void_p, c_size_t],
     "devices_item": [POINTER(Device), c_void_p, c_size_t],
     "type_name": [c_char_p, c_int32],
     "session_provider": [c_char_p, c_void_p],

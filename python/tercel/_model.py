@@ -58,3 +58,8 @@ def read_inputs(session: Handle) -> list[Port]:
 
 def read_outputs(session: Handle) -> list[Port]:
     return [_read_port(port) for port in items(library.tercel_session_output, session)]
+
+
+def infer_outputs(session: Handle) -> list[Port]:
+    ports = Handle("ports", library.tercel_session_infer_outputs, session, borrowed=session)
+    return [_read_port(port) for port in items(library.tercel_ports_item, ports)]

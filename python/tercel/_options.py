@@ -1,56 +1,32 @@
 """Turns keyword arguments into the library's options, and writes engines."""
 
 import os
-import re
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from ctypes import c_char_p
 from typing import Any
 
-from ._library import PROGRESS, Handle, encode, library
+import numpy as np
+
+from ._library import PROGRESS, Handle, decode, encode, library
 from ._values import to_value
 
 Progress = Callable[[str, int, int], bool | None]  # takes the stage, done and total; true cancels
 
-# Options of onnxruntime's GPU providers.
-_ALIASES = {
-    "device_id": "device",
-    "user_compute_stream": "stream",
-    "gpu_mem_limit": "memory_limit",
-    "nv_runtime_cache_path": "cache",
-}
-_PRECISION_SWITCHES = {"use_tf32": "tf32", "trt_bf16_enable": "bf16", "trt_fp16_enable": "fp16"}
-_DEFAULTS = {
-    "gpu_mem_limit": str(2**64 - 1),
-    **{f"gpu_external_{call}": "0" for call in ("alloc", "free", "empty_cache")},
-    **{
-        f"trt_{switch}": "0"
-        for switch in ("int8_enable", "int8_use_native_calibration_table", "dla_enable", "dla_core")
-    },
-}
-_WITHOUT_EFFECT = re.compile(
-    r"arena_extend_strategy|cudnn_\w+|do_copy_in_default_stream|enable_cuda_graph|has_user_compute_stream|prefer_nhwc"
-    r"|enable_(cpu_mem_arena|skip_layer_norm_strict_mode)|fuse_conv_bias|sdpa_kernel|tunable_op_\w+|use_arena"
-    r"|use_ep_level_unified_stream|nv_(enable_profiling|profiling_output_file|weight_streaming_budget)"
-    r"|(nv|trt)_(max_workspace_size|profile_(min|opt|max)_shapes|detailed_build_log|dump_subgraphs)"
-    r"|trt_((engine|timing)_cache_\w+|builder_optimization_level|build_heuristics_enable|context_memory_sharing_enable"
-    r"|cuda_graph_enable|force_(sequential_engine_build|timing_cache)|layer_norm_fp32_fallback|auxiliary_streams"
-    r"|max_partition_iterations|min_subgraph_size|sparsity_enable|tactic_sources)"
-)
-
-
-def _is_default(key: str, value: object) -> bool:
-    return value is None or str(value).lower().replace("false", "0") == _DEFAULTS.get(key)
-
 
 def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
-    switched = [name for key, name in _PRECISION_SWITCHES.items() if str(settings.get(key)).lower() in ("1", "true")]
-    return ({"precision": switched[-1]} if switched else {}) | {
-        _ALIASES.get(key, key): value
-        for key, value in settings.items()
-        if key not in _PRECISION_SWITCHES and not _WITHOUT_EFFECT.fullmatch(key) and not _is_default(key, value)
-    }
+    """Turns the options of onnxruntime's GPU providers into Tercel's."""
+    ranked = []
+    for key, value in settings.items():
+        is_plain = isinstance(value, str | bool | int | float | np.generic)
+        given = encode(str(value) if isinstance(value, bool) else _text_of(value)) if is_plain else b"?"
+        own_key, own_value = c_char_p(encode(key)), c_char_p(given)
+        if value is not None and (rank := library.tercel_option_translate(own_key, own_value)):
+            assert own_key.value is not None and own_value.value is not None
+            ranked.append((rank, decode(own_key.value), value if own_value.value == given else decode(own_value.value)))
+    return {key: value for _, key, value in sorted(ranked, key=lambda item: item[0])}
 
 
 def _text_of(value: object) -> str:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ._library import Error, Handle, InvalidArgument, encode, items, library, report
+from ._library import Error, Handle, InvalidArgument, decode, encode, items, library, report
 from ._options import reporting, translate
 
 Options = Mapping[str, object]
@@ -40,9 +40,10 @@ def long_name(provider: str) -> str:
     return _SPELLINGS.get(provider, provider.title()) + _SUFFIX
 
 
-def _short_name(provider: str) -> str:
-    stem = provider.lower().removesuffix(_SUFFIX.lower())
-    return "auto" if stem == "tercel" else stem if _is_known(stem) else provider
+def own_name(provider: str) -> str | None:
+    """Tercel's name for a provider, or None if it has none of that kind."""
+    name = library.tercel_provider_named(encode(provider.strip()))
+    return decode(name) if name else None
 
 
 def _open(model: str | bytes, settings: Options) -> Handle:
@@ -58,20 +59,12 @@ def device_holder(provider: str, device: int) -> Handle | None:
     return None if provider == "cpu" else _open(_EMPTY_MODEL, {"provider": provider, "device": device})
 
 
-def _is_known(provider: str) -> bool:
-    try:
-        library.tercel_options_set(Handle("options", library.tercel_options_create), b"provider", encode(provider))
-    except Error:
-        return False
-    return True
-
-
 def _why_missing(settings: Options) -> str | None:
     """Why the provider has no such device, whatever its other options are; None if it has."""
     try:
         _open(_EMPTY_MODEL, {key: settings.get(key) for key in ("provider", "device")})
     except Error as error:
-        return str(error) if error.code == _DEVICE_ERROR or not _is_known(str(settings["provider"])) else None
+        return str(error) if error.code == _DEVICE_ERROR or not own_name(str(settings["provider"])) else None
     return None
 
 
@@ -96,7 +89,7 @@ def open_on_first_provider(
     for index, provider in enumerate(providers):
         name, own = (provider, {}) if isinstance(provider, str) else provider
         listed = provider_options[index] if provider_options else {}
-        settings = translate({"provider": _short_name(name), **common, **own, **listed})
+        settings = translate({"provider": own_name(name) or name, **common, **own, **listed})
         try:
             return open_with(settings), settings
         except Error as error:

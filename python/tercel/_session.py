@@ -18,8 +18,8 @@ from numpy.typing import DTypeLike
 
 from ._binding import IOBinding
 from ._context import Context, Shapes
-from ._library import Handle, InvalidArgument, Unsupported, encode, keywords, library, report
-from ._model import ModelMetadata, read_inputs, read_metadata, read_outputs
+from ._library import Handle, InvalidArgument, Unsupported, encode, keywords, library
+from ._model import ModelMetadata, infer_outputs, read_inputs, read_metadata, read_outputs
 from ._options import Progress
 from ._ort_value import OrtValue
 from ._profiler import Profiler
@@ -132,11 +132,8 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         """A type or shape that the file leaves out is inferred."""
-        if not self._has_inferred and any(None in (port["type"], port["shape"]) for port in self._outputs):
-            inferred = report(library.tercel_report_context, self._new_context(), b"outputs")["outputs"]
-            for port, found in zip(self._outputs, inferred, strict=True):
-                port.update({key: value for key, value in found.items() if port[key] is None})
-            self._has_inferred = True
+        if not self._has_inferred:
+            self._outputs, self._has_inferred = infer_outputs(self._handle), True
         return [_describe(port, self._sess_options._sizes) for port in self._outputs]
 
     def get_providers(self) -> list[str]:

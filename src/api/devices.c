@@ -21,6 +21,8 @@ const char *tercel_provider_name(size_t index) {
   return provider->name;
 }
 
+const char *tercel_provider_named(const char *name) { return name ? provider_own_name(name) : NULL; }
+
 static void add_device(void *context, const Device *device, int index) {
   tercel_devices *devices = context;
   Arena *arena = devices->arena;

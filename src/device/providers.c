@@ -1,6 +1,9 @@
 // The list of providers: the one file that differs between the library and the checked build.
 #include "device/providers.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #include "base/log.h"
 #include "device/cpu/device.h"
 #include "device/cuda/provider.h"
@@ -23,22 +26,30 @@ const Provider PROVIDERS[] = {
 // It has no device to list, and `auto` never takes it.
 static const Provider DRY = {"dry", dry_open, NULL, AUTO_LAST_RESORT};
 
-static const struct {
-  const char *alias, *name;
-} ALIASES[] = {
-    {"cpuexecutionprovider", "cpu"},       {"cudaexecutionprovider", "cuda"},
-    {"tensorrtexecutionprovider", "cuda"}, {"nvtensorrtrtxexecutionprovider", "cuda"},
-    {"webgpuexecutionprovider", "webgpu"},
-};
+// ONNX Runtime's names may end in ExecutionProvider.
+static bool is_name(const char *name, const char *stem) {
+  char start[32];
+  size_t length = strlen(stem);
+  snprintf(start, sizeof start, "%.*s", (int)length, name);
+  return same_word(start, stem) && (!name[length] || same_word(name + length, "executionprovider"));
+}
+
+const char *provider_own_name(const char *name) {
+  static const char *const ALIASES[][2] = {
+      {"auto", "auto"}, {"tercel", "auto"}, {"tensorrt", "cuda"}, {"nvtensorrtrtx", "cuda"}};
+  for (int i = 0; i < COUNT_OF(ALIASES); i++)
+    if (is_name(name, ALIASES[i][0])) return ALIASES[i][1];
+  for (const Provider *provider = PROVIDERS; provider->name; provider++)
+    if (is_name(name, provider->name)) return provider->name;
+  return same_word(name, DRY.name) ? DRY.name : NULL;
+}
 
 const Provider *provider_named(const char *name) {
-  if (same_word(name, "auto")) return NULL;
-  if (same_word(name, DRY.name)) return &DRY;
-  for (int i = 0; i < COUNT_OF(ALIASES); i++)
-    if (same_word(name, ALIASES[i].alias)) name = ALIASES[i].name;
+  const char *own = provider_own_name(name);
+  if (!own) fail(ERROR_ARGUMENT, "unknown provider '%s': the providers are auto, cpu, cuda, vulkan and webgpu", name);
   for (const Provider *provider = PROVIDERS; provider->name; provider++)
-    if (same_word(name, provider->name)) return provider;
-  fail(ERROR_ARGUMENT, "unknown provider '%s': the providers are auto, cpu, cuda, vulkan and webgpu", name);
+    if (!strcmp(own, provider->name)) return provider;
+  return own == DRY.name ? &DRY : NULL;
 }
 
 typedef struct Attempt {

@@ -23,6 +23,7 @@ typedef struct Provider {
 extern const Provider PROVIDERS[];
 
 const Provider *provider_named(const char *name); // NULL for "auto"; fails on an unknown name
+const char *provider_own_name(const char *name);  // NULL if there is no such provider
 // Opens a device of this provider, or with NULL the first that `auto` accepts.
 Device *provider_open(const Provider *provider, DeviceRequest request);
 

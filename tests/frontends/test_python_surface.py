@@ -114,6 +114,16 @@ def test_options_of_gpu_providers_are_translated():
     assert [*session.get_provider_options().values()] == [{"device": "0", "precision": "fp16"}]
 
 
+def test_the_narrowest_precision_wins_in_any_order_and_tercels_own_key_over_all():
+    def settings(**options):
+        return tercel.InferenceSession(DIGITS, providers=[("cpu", options)]).get_provider_options()[
+            "CPUExecutionProvider"
+        ]
+
+    assert settings(trt_fp16_enable="True", use_tf32=1, nv_weight_streaming_budget=-1) == {"precision": "fp16"}
+    assert settings(precision="fp32", trt_fp16_enable=True, nv_weight_streaming_budget="0") == {"precision": "fp32"}
+
+
 def test_options_may_be_numbers_of_numpy_and_paths(tmp_path):
     session = tercel.InferenceSession(DIGITS, providers=["cpu"], threads=np.int64(1), cache=tmp_path)
     assert [*session.get_provider_options().values()] == [{"threads": "1", "cache": str(tmp_path)}]

@@ -20,7 +20,7 @@ MODEL = """
 <ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3], producer_name: "tests", model_version: 7,
  metadata_props: ["rate": "16000"]>
 tour (float[n, 2] x, string[2] words, float gain)
-  => (float[n, 2] y, string[2] same_words, seq(float[1, 2]) rows, seq(map(string, float)) maps) <float gain = {3}> {
+  => (float[] y, string[2] same_words, seq(float[1, 2]) rows, seq(map(string, float)) maps) <float gain = {3}> {
   y = Mul(x, gain)
   same_words = Identity(words)
   rows = SplitToSequence(y)

@@ -19,7 +19,6 @@ from ._optimizer import write_optimized_model
 
 OVERRIDES = {"provider": "TERCEL_PROVIDER", "precision": "TERCEL_PRECISION"}
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_DEFAULT_TO_TF32 = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 _sessions: "weakref.WeakSet[InferenceSession]" = weakref.WeakSet()
 
 
@@ -45,9 +44,9 @@ def _candidates(asked: list[tuple[str, Options]]) -> list[Provider]:
     precision = {"precision": _override("precision")} if _override("precision") else {}
     if provider := _override("provider"):
         # A device number or a stream has a meaning only on the provider that it was given for.
-        meant = [own for name, own in asked if name.lower() == _providers.long_name(provider.lower()).lower()]
+        meant = [own for name, own in asked if _providers.own_name(name) == _providers.own_name(provider)]
         return [(provider, {**(meant[0] if meant else {}), **precision})]
-    tried = [(name, {"use_tf32": "1", **own} if name in _DEFAULT_TO_TF32 else own) for name, own in asked]
+    tried = [(name, {"use_tf32": "1", **own} if _providers.own_name(name) == "cuda" else own) for name, own in asked]
     return [(name, {**own, **precision}) for name, own in [*tried, (CPU, {})]]
 
 

@@ -1,4 +1,7 @@
-// The report of the types and shapes that lowering finds for a model's outputs, with no run.
+// The types and shapes that lowering finds for a model's outputs, with no run: as ports, and as a report.
+#include <string.h>
+
+#include "api/api.h"
 #include "api/report/report.h"
 #include "onnx/lower/segment.h"
 
@@ -102,4 +105,52 @@ void report_outputs(Json *json, const Session *session) {
     json_close(json, '}');
   }
   json_close(json, ']');
+}
+
+struct tercel_ports {
+  Arena *arena;
+  const Session *session;
+  Port *items;
+};
+
+static void complete_ports(Arena *scratch, void *context) {
+  const tercel_ports *ports = context;
+  const OnnxType *large = NULL, *small = NULL;
+  for (int i = 0; i < ports->session->outputs.count; i++) {
+    OnnxType *type = &ports->items[i].required;
+    if ((type->element && type->rank >= 0) || type->is_sequence || type->key) continue;
+    if (!large)
+      large = try_size(scratch, ports->session, LARGE_SIZE), small = try_size(scratch, ports->session, SMALL_SIZE);
+    OnnxType found = common_type(&large[i], &small[i]);
+    if (!type->element) type->element = found.element;
+    if (type->rank < 0) {
+      type->rank = found.rank;
+      memcpy(type->sizes, found.sizes, sizeof found.sizes);
+      memcpy(type->symbols, found.symbols, sizeof found.symbols);
+    }
+    ports->items[i].declared = *type;
+  }
+}
+
+static void infer_outputs(Arena *arena, void *context, void *result) {
+  const Session *session = context;
+  REQUIRE_ARGUMENT(session, "the session");
+  tercel_ports *ports = NEW(arena, tercel_ports, 1);
+  *ports = (tercel_ports){arena, session,
+                          arena_copy(arena, session->outputs.items, (size_t)session->outputs.count * sizeof(Port))};
+  with_scratch_arena(complete_ports, ports);
+  *(tercel_ports **)result = ports;
+}
+
+tercel_error *tercel_session_infer_outputs(const tercel_session *session, tercel_ports **outputs) {
+  if (outputs) *outputs = NULL;
+  return api_create(infer_outputs, (void *)session, (void *)outputs);
+}
+
+const tercel_port *tercel_ports_item(const tercel_ports *ports, size_t index) {
+  return index < (size_t)ports->session->outputs.count ? &ports->items[index] : NULL;
+}
+
+void tercel_ports_release(tercel_ports *ports) {
+  if (ports) arena_destroy(ports->arena);
 }
