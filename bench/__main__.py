@@ -10,7 +10,7 @@ from bench.compare import Comparison, obtain
 from bench.flags import add_session_flags, list_of
 from bench.report import chart, table
 from bench.rows import GROUPS, ROWS
-from bench.studies import agreement, quantized, startup, streaming
+from bench.studies import agreement, cpu, quantized, startup, streaming
 from bench.subject import NATIVE
 from bench.workers import PEERS, TORCH_PEERS, installed_peers
 from zoo import export, seeding
@@ -126,6 +126,17 @@ def _add_startup_flags(parser: argparse.ArgumentParser) -> None:
     add("--torch-compile", action="store_true", help="time torch.compile too")
 
 
+def _add_cpu_flags(parser: argparse.ArgumentParser) -> None:
+    _add_stripped_flag(parser)
+    add = parser.add_argument
+    add("--rows", type=list_of(), default="*", help=f"with wildcards, of {', '.join(cpu.ROWS)}")
+    add("--threads", type=int, nargs="+", default=[1, 2], help="the numbers of threads to time")
+    add("--seconds", type=float, default=2, help="of each timing, for both runtimes together")
+    add("--no-memory", action="store_true", help="leave out the peak memory, which needs Linux")
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="an option of the library")
+    add("--json", type=Path, metavar="FILE", help="write the figures there")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description="Checks and times Tercel beside its peers.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -144,6 +155,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_quantized_flags(command("quantized", "check and time 4-bit and 8-bit models beside float16"))
     _add_streaming_flags(command("streaming", "check and time a model of twice its memory budget"))
     _add_startup_flags(command("startup", "time the first result from ONNX, the kernel cache and engines"))
+    _add_cpu_flags(command("cpu", "time whole models on the CPU beside ONNX Runtime, and compare their peak memory"))
     report = commands.add_parser("report", help="print the results of `run` as Markdown, and draw them")
     report.add_argument("results", type=Path, nargs="+", help="JSON files; a later one replaces the rows that it has")
     report.add_argument("--svg", type=Path, metavar="FILE", help="write a chart of the models' rows there")
@@ -199,6 +211,9 @@ def main() -> int:
         from bench.studies import tokens
 
         tokens.run(settings)
+        return 0
+    if settings.command == "cpu":
+        cpu.run(settings)
         return 0
     if settings.command == "latency":
         from bench.studies import latency

@@ -21,6 +21,18 @@ def _durations(call: Call, seconds: float, most: int) -> list[float]:
     return times
 
 
+def least_seconds(calls: list[Call], seconds: float, clock: Callable[[], float], rounds: int = 2) -> list[float]:
+    """The shortest time of each call. They take turns, twice each so that the second finds its data in the caches."""
+    least, deadline = [float("inf")] * len(calls), clock() + seconds
+    while (rounds := rounds - 1) >= 0 or clock() < deadline:
+        for i, call in enumerate(calls):
+            for _ in range(2):
+                start = clock()
+                call()
+                least[i] = min(least[i], clock() - start)
+    return least
+
+
 @dataclass
 class Contender:
     """One way to run a row. Each of `calls` does the whole work and waits for it; the fastest counts."""

@@ -1,0 +1,1 @@
+"""Times every operator family beside ONNX Runtime, to find the ones that fall off their fast paths."""

@@ -1,0 +1,151 @@
+"""Runs each case of the table in each setting and at two sizes, checks it against ONNX Runtime, and ranks the times."""
+
+import json
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatch
+from functools import cache, partial
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import tercel
+from bench.cases import Arrays
+from bench.operators.table import Case, cases, normal
+from bench.peers.ort import bound
+from bench.tercel_contender import settled
+from bench.timing import Call, Result, least_seconds
+from zoo.models import Array
+from zoo.reference import relative_l2
+
+FACTORS = (1, 10)
+SLOW = 2  # times ONNX Runtime's time
+THIN = 8  # the channels outside the two convolutions, which are few so that the operator between them counts
+OPSETS = '<ir_version: 10, opset_import: ["": {}, "com.microsoft": 1]>'
+
+
+def _model(case: Case, nodes: str, inputs: Arrays, constants: Arrays) -> bytes:
+    opset = 23 if case.name in ("Attention", "RMSNormalization") else 21
+    model = onnx.parser.parse_model(f"{OPSETS.format(opset)} case () => () {{ {nodes} }}")
+    for name, array in inputs.items():
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
+    model.graph.output.append(onnx.ValueInfoProto(name=model.graph.node[-1].output[0] if nodes != case.nodes else "y"))
+    for name, value in {**case.constants, **constants}.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return bytes(model.SerializeToString())
+
+
+def _peer(model: bytes, provider: str) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    providers = ["CPUExecutionProvider"] if provider == "cpu" else [("CUDAExecutionProvider", {"use_tf32": 0})]
+    return onnxruntime.InferenceSession(model, options, providers)
+
+
+def _settings(case: Case, factor: int) -> Iterator[tuple[str, bytes, Arrays]]:
+    """An operator on images also runs between transposes from and to channels-last, and between two convolutions."""
+    inputs = {name: np.ascontiguousarray(array) for name, array in case.inputs(factor).items()}
+    alone = _model(case, case.nodes, inputs, {})
+    yield "alone", alone, inputs
+    image = inputs.pop("x", np.zeros(()))
+    if image.ndim != 4 or image.dtype != np.float32 or case.name.startswith(("MatMul", "Einsum", "Transpose")):
+        return
+    y = _peer(alone, "cpu").run(None, {"x": image, **inputs})[0]
+    if y.ndim != 4:
+        return
+    last = {"pixels": np.ascontiguousarray(image.transpose(0, 2, 3, 1)), **inputs}
+    nodes = f"x = Transpose<perm=[0,3,1,2]>(pixels) {case.nodes} out = Transpose<perm=[0,2,3,1]>(y)"
+    yield "nhwc", _model(case, nodes, last, {}), last
+    if y.dtype == np.float32:
+        thin = {"thin": normal(len(image), THIN, *image.shape[2:]), **inputs}
+        weights = {"before": normal(image.shape[1], THIN, 1, 1), "after": normal(THIN, y.shape[1], 1, 1)}
+        yield "convs", _model(case, f"x = Conv(thin, before) {case.nodes} out = Conv(y, after)", thin, weights), thin
+
+
+def _error(actual: Array, expected: Array) -> float:
+    return relative_l2(actual, expected) if actual.shape == expected.shape else np.inf
+
+
+def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
+    """On the CPU a call is `run`, timed by the processor's clock. On a GPU the tensors stay on the device."""
+    options = dict(option.split("=", 1) for option in settings.option)
+    own = tercel.InferenceSession(model, providers=[settings.provider], **{"threads": 1, **options})
+    peer = _peer(model, settings.provider)
+    error = _error(own.run(None, inputs)[0], peer.run(None, inputs)[0])
+    calls: list[Call] = [partial(own.run, None, inputs), partial(peer.run, None, inputs)]
+    clock: Callable[[], float] = time.thread_time
+    if settings.provider != "cpu":
+        binding = bound(peer, "CUDAExecutionProvider", inputs)
+        calls = [settled(own, inputs, settings.provider)[1], partial(peer.run_with_iobinding, binding)]
+        clock = time.perf_counter
+    ours, theirs = least_seconds(calls, settings.seconds, clock)
+    return {"us": ours * 1e6, "peer_us": theirs * 1e6, "error": error}
+
+
+@cache
+def _table() -> dict[str, Case]:
+    return {case.name: case for case in cases()}
+
+
+def _sweep(settings: Namespace, name: str) -> list[Result]:
+    case, rows = _table()[name], dict[str, Result]()
+    try:
+        for factor in FACTORS[: 1 if settings.usual_only else None]:
+            for setting, model, inputs in _settings(case, factor):
+                row = rows.setdefault(setting, {"name": name, "setting": setting, "sizes": []})
+                row["sizes"].append(_measure(settings, model, inputs))
+                if not row["sizes"][-1]["error"] <= case.bound:
+                    row["failure"] = f"differs by {row['sizes'][-1]['error']:.2g}"
+    except Exception as cause:  # ONNX Runtime's errors have no common base
+        return [{"name": name, "setting": "", "sizes": [], "failure": str(cause)[:200]}]
+    return list(rows.values())
+
+
+def _ratio(row: Result) -> float:
+    return float(max((size["us"] / size["peer_us"] for size in row["sizes"]), default=np.inf))
+
+
+def _outgrows(row: Result) -> bool:
+    """Leaving a cache costs something too, so the time must also grow faster than ONNX Runtime's."""
+    first, last = row["sizes"][0], row["sizes"][-1]
+    return bool(last["us"] / first["us"] > SLOW * max(FACTORS[-1], last["peer_us"] / first["peer_us"]))
+
+
+def _line(row: Result) -> str:
+    cells = (f"{s['us']:10.0f}{s['peer_us']:10.0f}{s['us'] / s['peer_us']:7.2f}" for s in row["sizes"])
+    note = row.get("failure") or ("grows faster than its work" if _outgrows(row) else "")
+    return f"{row['name']:32}{row['setting']:7}{''.join(cells)}  {note}".rstrip()
+
+
+def run(settings: Namespace) -> bool:
+    if settings.provider != "cpu":
+        onnxruntime.preload_dlls()
+    names = [name for name in _table() if any(fnmatch(name, pattern) for pattern in settings.rows)]
+    rows: list[Result] = []
+    deadline = time.monotonic() + settings.timeout
+    with ProcessPoolExecutor(settings.jobs) as pool:
+        for done, found in enumerate(pool.map(partial(_sweep, settings), names), 1):
+            rows += found
+            if time.monotonic() > deadline:
+                print(f"stopped after {done} of {len(names)} cases")
+                pool.shutdown(cancel_futures=True)
+                break
+    rows.sort(key=lambda row: ("failure" in row, _ratio(row)), reverse=True)
+    print(f"{'case':39}{'us':>10}{'peer us':>10}{'ratio':>7}{'10x: us':>10}{'peer us':>10}{'ratio':>7}")
+    print(*map(_line, rows), sep="\n")
+    timed = [row for row in rows if row["sizes"]]
+    mean = np.exp(np.mean([np.log(size["us"] / size["peer_us"]) for row in timed for size in row["sizes"]]))
+    slow, outgrowing = sum(_ratio(row) > SLOW for row in timed), sum(map(_outgrows, timed))
+    print(
+        f"{len(timed)} rows take {mean:.2f} of ONNX Runtime {onnxruntime.__version__}'s time in the geometric mean; "
+        f"{slow} are above {SLOW}x and {outgrowing} outgrow their work"
+    )
+    if settings.json:
+        settings.json.write_text(json.dumps({"rows": rows}))
+    return bool(rows) and not any("failure" in row for row in rows)

@@ -1,0 +1,156 @@
+"""Whole models on the CPU beside ONNX Runtime: the time of a run on each number of threads, and the peak memory."""
+
+import json
+import logging
+import multiprocessing
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.timing import Result, least_seconds
+from zoo.models import MODELS, Array, Model, Sizes, make_inputs
+
+Arrays = dict[str, Array]
+KOKORO = Model("kokoro_int8", (), (), (), ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"))
+SPIN_SECONDS = 0.05  # by then the workers of either runtime have gone to sleep
+
+
+@dataclass(frozen=True)
+class Row:
+    model: Model
+    inputs: Callable[[], Arrays]
+    is_float: bool = True
+    needs_quantizer: bool = False
+
+
+def _row(name: str, sizes: Sizes, is_float: bool = True, needs_quantizer: bool = False) -> Row:
+    return Row(MODELS[name], partial(make_inputs, MODELS[name].inputs, sizes), is_float, needs_quantizer)
+
+
+def _phonemes(count: int) -> Array:
+    return np.random.default_rng(0).integers(14, 39, (1, count))
+
+
+def _piper_inputs() -> Arrays:
+    return {"input": _phonemes(61), "input_lengths": np.array([61]), "scales": np.array([0, 1, 0], np.float32)}
+
+
+def _kokoro_inputs() -> Arrays:
+    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+    return {"input_ids": _phonemes(12), "style": style, "speed": np.ones(1, np.float32)}
+
+
+_ONE, _SENTENCE = {"batch": 1}, {"batch": 1, "length": 128}
+ROWS = {
+    "minilm-int8": _row("minilm_int8", _SENTENCE, is_float=False),
+    "resnet50-qdq": _row("resnet50", _ONE, is_float=False, needs_quantizer=True),
+    "mobilenetv2-qdq": _row("mobilenetv2", _ONE, is_float=False, needs_quantizer=True),
+    "kokoro-int8": Row(KOKORO, _kokoro_inputs, is_float=False),
+    "piper": Row(MODELS["piper"], _piper_inputs),
+    **{name: _row(name, _SENTENCE) for name in ("minilm", "bert")},
+    **{name: _row(name, _ONE) for name in ("resnet18", "resnet50", "mobilenetv2", "convnext", "vit")},
+    "detector": _row("detector", {"batch": 1, "height": 320, "width": 320}),
+    "vae": _row("vae", {"batch": 1, "height": 128, "width": 128}),
+    "whisper_encoder": _row("whisper_encoder", {}),
+    "sam_decoder": _row("sam_decoder", {}),
+}
+
+
+def _obtain(settings: Namespace, row: Row) -> Path:
+    from zoo import export, seeding
+
+    if settings.stripped:
+        stripped = settings.stripped / f"{row.model.folder(settings.exporter)}.npz"
+        path = seeding.fill(stripped, settings.models / "filled")
+    elif row.model is KOKORO and KOKORO.published:  # ONNX Runtime is no reference for it, so it is not in the zoo
+        path = Path(export.download(*KOKORO.published))
+    else:
+        path = export.make(row.model, settings.exporter, settings.models)
+    quantized = path.with_name("qdq.onnx")
+    if row.needs_quantizer and not quantized.exists():
+        from onnxruntime import quantization
+
+        logging.disable(logging.WARNING)
+        reader = Namespace(get_next=partial(next, iter([row.inputs()]), None))
+        unsigned = quantization.QuantType.QUInt8  # with which ONNX Runtime is fastest on x86
+        quantization.quantize_static(path, quantized, reader, per_channel=True, activation_type=unsigned)
+    return quantized if row.needs_quantizer else path
+
+
+def _open(is_peer: bool, path: Path, threads: int, options: list[str]) -> Any:
+    if not is_peer:
+        import tercel
+
+        given: dict[str, Any] = dict(option.split("=", 1) for option in options)
+        return tercel.InferenceSession(path, providers=["cpu"], threads=threads, **given)
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 4
+    return onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+
+
+def _status_megabytes(key: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
+
+
+def _peak_megabytes(is_peer: bool, path: Path, inputs: Arrays, options: list[str]) -> float:
+    """What opening the model and two runs add to the resident memory of a process that has the runtime loaded."""
+    __import__("onnxruntime" if is_peer else "tercel")
+    before = _status_megabytes("VmRSS")
+    session = _open(is_peer, path, 1, options)
+    for _ in range(2):
+        session.run(None, inputs)
+    return _status_megabytes("VmHWM") - before
+
+
+def _times(settings: Namespace, path: Path, inputs: Arrays, threads: int) -> Result:
+    """One thread is timed by the processor's clock, which other work disturbs less."""
+    calls = [partial(_open(is_peer, path, threads, settings.option).run, None, inputs) for is_peer in (False, True)]
+    own, peer = (call()[0].astype(np.float64) for call in calls)
+    error = np.linalg.norm(own - peer) / np.linalg.norm(peer) if own.shape == peer.shape else np.inf
+    if threads == 1:
+        seconds = least_seconds(list(calls), settings.seconds, time.thread_time, rounds=1)
+    else:
+        seconds = []
+        for call in calls:
+            time.sleep(SPIN_SECONDS)
+            seconds += least_seconds([call], settings.seconds / 2, time.perf_counter, rounds=1)
+    return {"ms": seconds[0] * 1e3, "peer_ms": seconds[1] * 1e3, "error": float(error)}
+
+
+def run(settings: Namespace) -> None:
+    results: dict[str, Result] = {}
+    heads = "".join(f"{f'{threads} thread ms':>14}{'peer':>9}{'speed-up':>9}" for threads in settings.threads)
+    print(f"{'row':18}{heads}{'difference':>12}{'' if settings.no_memory else '  peak MB     peer'}")
+    for name, row in ROWS.items():
+        if not any(fnmatch(name, pattern) for pattern in settings.rows):
+            continue
+        path, inputs = _obtain(settings, row), row.inputs()
+        times = [_times(settings, path, inputs, threads) for threads in settings.threads]
+        results[name] = {"threads": dict(zip(settings.threads, times, strict=True))}
+        line = "".join(f"{t['ms']:14.1f}{t['peer_ms']:9.1f}{t['peer_ms'] / t['ms']:9.2f}" for t in times)
+        line += f"{times[0]['error']:12.1e}"
+        if not settings.no_memory:
+            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+                peaks = [pool.apply(_peak_megabytes, (peer, path, inputs, settings.option)) for peer in (False, True)]
+            results[name] |= {"peak_mb": peaks[0], "peer_peak_mb": peaks[1]}
+            line += "".join(f"{peak:9.0f}" for peak in peaks)
+        print(f"{name:18}{line}", flush=True)
+    for threads in settings.threads:
+        times = [result["threads"][threads] for name, result in results.items() if ROWS[name].is_float]
+        if gains := [t["peer_ms"] / t["ms"] for t in times]:
+            mean = np.exp(np.mean(np.log(gains)))
+            print(
+                f"float32 on {threads}: {mean:.2f} times as fast in the geometric mean, and {min(gains):.2f} at least"
+            )
+    if settings.json:
+        settings.json.write_text(json.dumps({"rows": results}))
