@@ -3,49 +3,48 @@
 
 #include <string.h>
 
-enum { SHORTEST_RUN = 8, NARROWEST_TRANSPOSE = 3 };
+enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, BYTE_SQUARE = 8 };
 
-// A tile on its way from a buffer to a register, or back.
+// A tile, or a box of it, on its way from a buffer to a register or back.
 typedef struct TileTransfer {
   char *buffer, *tile;
   ptrdiff_t pitch, size;
   bool wide, storing;
   Extent extent;
-  const Index *index;
-  const TileOperand *mask;
+  Index index;
+  ptrdiff_t table_pitch; // of index.by_element
 } TileTransfer;
 
 ALWAYS_INLINE void move_bytes(bool storing, char *in_buffer, char *in_tile, ptrdiff_t bytes) {
   memcpy(storing ? in_buffer : in_tile, storing ? in_tile : in_buffer, (size_t)bytes);
 }
 
+ALWAYS_INLINE void move_line(bool storing, char *in_buffer, ptrdiff_t buffer_step, const int64_t *shifts, char *in_tile,
+                             ptrdiff_t tile_step, int count, ptrdiff_t size) {
+  _Pragma("GCC unroll 4") for (int i = 0; i < count; i++, in_buffer += buffer_step, in_tile += tile_step)
+      move_bytes(storing, in_buffer + (shifts ? shifts[i] * size : 0), in_tile, size);
+}
+
 ALWAYS_INLINE void move_elements_of_size(TileTransfer move, ptrdiff_t size, bool storing) {
-  Index index = *move.index;
-  ptrdiff_t step = move.wide ? size : 0;
-  if (!storing && !move.mask && index_is_linear(&index) && index.row_stride == 1) {
+  Index index = move.index;
+  ptrdiff_t step = move.wide ? size : 0, across = (ptrdiff_t)index.column_stride * size;
+  if (!storing && index_is_linear(&index) && index.row_stride == 1 && move.extent.rows >= BYTE_SQUARE) {
     // Going down the columns reads the buffer in order.
-    for (int i = 0; i < move.extent.columns; i++) {
-      const char *from = move.buffer + (index.base + index.column_stride * i) * size;
-      for (int row = 0; row < move.extent.rows; row++)
-        memcpy(move.tile + row * move.pitch + i * size, from + row * size, (size_t)size);
-    }
+    for (int i = 0; i < move.extent.columns; i++)
+      move_line(false, move.buffer + index.base * size + across * i, size, NULL, move.tile + i * size, move.pitch,
+                move.extent.rows, size);
     return;
   }
   for (int row = 0; row < move.extent.rows; row++) {
-    int64_t at = index_row_start(&index, row);
-    char *in_tile = move.tile + row * move.pitch;
-    if (!move.mask && !index.by_column && !index.by_element) {
-      for (int i = 0; i < move.extent.columns; i++, at += index.column_stride, in_tile += step)
-        move_bytes(storing, move.buffer + at * size, in_tile, size);
-      continue;
-    }
-    for (int i = 0; i < move.extent.columns; i++, at += index.column_stride, in_tile += step) {
-      int64_t shift = index.by_column ? index.by_column[i] : 0;
-      if (index.by_element) shift += index.by_element[row * move.extent.columns + i];
-      if (!storing && move.mask && !mask_at(*move.mask, row, i))
-        memset(in_tile, 0, (size_t)size);
-      else
-        move_bytes(storing, move.buffer + (at + shift) * size, in_tile, size);
+    char *in_buffer = move.buffer + index_row_start(&index, row) * size, *in_tile = move.tile + row * move.pitch;
+    const int64_t *shifts = index.by_element ? index.by_element + row * move.table_pitch : index.by_column;
+    if (!shifts) {
+      move_line(storing, in_buffer, across, NULL, in_tile, step, move.extent.columns, size);
+    } else if (!index.by_element || !index.by_column) {
+      move_line(storing, in_buffer, across, shifts, in_tile, step, move.extent.columns, size);
+    } else {
+      for (int i = 0; i < move.extent.columns; i++)
+        move_bytes(storing, in_buffer + across * i + (shifts[i] + index.by_column[i]) * size, in_tile + step * i, size);
     }
   }
 }
@@ -66,90 +65,212 @@ static int64_t column_offset(const Index *index, int column) {
   return index->column_stride * column + (index->by_column ? index->by_column[column] : 0);
 }
 
-// Where the columns that are adjacent to `first`, and masked as it is, end.
+static TileTransfer part_of(const TileTransfer *whole, TileBox box) {
+  TileTransfer part = *whole;
+  Index *index = &part.index;
+  part.extent = (Extent){box.end_row - box.first_row, box.end_column - box.first_column};
+  part.tile += box.first_row * part.pitch + (part.wide ? box.first_column * part.size : 0);
+  index->base += index->row_stride * box.first_row + index->column_stride * box.first_column;
+  if (index->by_row) index->by_row += box.first_row;
+  if (index->by_column) index->by_column += box.first_column;
+  if (index->by_element) index->by_element += box.first_row * part.table_pitch + box.first_column;
+  return part;
+}
+
+// Where the columns that are adjacent to `first` end.
 static int run_end(const TileTransfer *move, int first) {
-  const Index *index = move->index;
-  bool masks_columns = move->mask && move->mask->wide;
-  if (!index->by_column && !masks_columns) return index->column_stride == 1 ? move->extent.columns : first + 1;
+  const int64_t *shifts = move->index.by_column;
   int end = first + 1;
-  while (end < move->extent.columns && column_offset(index, end) == column_offset(index, end - 1) + 1 &&
-         (!masks_columns || mask_at(*move->mask, 0, end) == mask_at(*move->mask, 0, first)))
-    end++;
+  while (end < move->extent.columns && shifts[end] - shifts[end - 1] + move->index.column_stride == 1) end++;
   return end;
 }
 
 static bool has_long_runs(const TileTransfer *move) {
-  if (!move->wide || move->index->by_element || (move->mask && value_varies(*move->mask) == VARIES_BOTH)) return false;
+  if (!move->wide || !move->index.by_column || move->index.by_element || move->extent.rows < SHORTEST_RUN) return false;
   int allowed = move->extent.columns / SHORTEST_RUN;
   for (int first = 0; first < move->extent.columns; first = run_end(move, first))
     if (allowed-- == 0) return false;
   return true;
 }
 
-static void move_runs(const TileTransfer *move) {
-  for (int first = 0, end; first < move->extent.columns; first = end) {
-    end = run_end(move, first);
-    int64_t offset = column_offset(move->index, first);
-    ptrdiff_t bytes = (end - first) * move->size;
-    for (int row = 0; row < move->extent.rows; row++) {
-      char *in_tile = move->tile + row * move->pitch + first * move->size;
-      if (move->mask && !mask_at(*move->mask, row, first))
-        memset(in_tile, 0, (size_t)bytes);
-      else
-        move_bytes(move->storing, move->buffer + (index_row_start(move->index, row) + offset) * move->size, in_tile,
-                   bytes);
+// The columns are adjacent in the buffer. A value that is not wide has 32 bits.
+static void move_rows(const Simd *simd, const TileTransfer *move) {
+  ptrdiff_t bytes = move->extent.columns * move->size;
+  int rows_at_once = move->index.by_row || bytes % 4 ? 1 : move->extent.rows;
+  for (int row = 0; row < move->extent.rows; row += rows_at_once) {
+    CpuTile in_tile = {move->tile + row * move->pitch, move->pitch, rows_at_once, (int)(bytes / 4)};
+    CpuTile in_buffer = {move->buffer + index_row_start(&move->index, row) * move->size,
+                         (ptrdiff_t)move->index.row_stride * move->size, rows_at_once, in_tile.columns};
+    const CpuTile *from = move->storing ? &in_tile : &in_buffer;
+    if (rows_at_once == 1 && move->wide)
+      move_bytes(move->storing, in_buffer.data, in_tile.data, bytes);
+    else
+      simd->copy(move->storing ? &in_buffer : &in_tile, &(TileOperand){from->data, from->pitch, move->wide});
+  }
+}
+
+// Swaps halves, quarters and eighths of eight 64-bit rows across the diagonal.
+static void transpose_byte_square(char *to, ptrdiff_t to_pitch, const char *from, ptrdiff_t pitch) {
+  static const uint64_t MASKS[] = {0x00ff00ff00ff00ff, 0x0000ffff0000ffff, 0x00000000ffffffff};
+  uint64_t lines[BYTE_SQUARE];
+  _Pragma("GCC unroll 8") for (int i = 0; i < BYTE_SQUARE; i++) memcpy(&lines[i], from + i * pitch, sizeof *lines);
+  _Pragma("GCC unroll 8") for (int round = 0; round < COUNT_OF(MASKS); round++) {
+    _Pragma("GCC unroll 8") for (int i = 0; i < BYTE_SQUARE; i++) {
+      if (i >> round & 1) continue;
+      uint64_t change = (lines[i] >> (8 << round) ^ lines[i + (1 << round)]) & MASKS[round];
+      lines[i] ^= change << (8 << round);
+      lines[i + (1 << round)] ^= change;
+    }
+  }
+  _Pragma("GCC unroll 8") for (int i = 0; i < BYTE_SQUARE; i++) memcpy(to + i * to_pitch, &lines[i], sizeof *lines);
+}
+
+static void transpose_bytes(const CpuTile *result, const char *source, ptrdiff_t pitch) {
+  for (ptrdiff_t left = 0; left < result->columns; left += BYTE_SQUARE) {
+    for (ptrdiff_t top = 0; top < result->rows; top += BYTE_SQUARE) {
+      ptrdiff_t row = MIN(top, result->rows - BYTE_SQUARE), column = MIN(left, result->columns - BYTE_SQUARE);
+      transpose_byte_square(result->data + row * result->pitch + column, result->pitch, source + column * pitch + row,
+                            pitch);
     }
   }
 }
 
 static bool is_transposition(const TileTransfer *move) {
-  return move->size == 4 && !move->mask && move->wide && move->pitch && index_is_linear(move->index) &&
-         move->index->row_stride == 1 && MIN(move->extent.rows, move->extent.columns) >= NARROWEST_TRANSPOSE;
+  int shortest = MIN(move->extent.rows, move->extent.columns);
+  bool fits = move->size == 4 ? shortest >= NARROWEST_TRANSPOSE : move->size == 1 && shortest >= BYTE_SQUARE;
+  return fits && move->wide && move->pitch && index_is_linear(&move->index) && move->index.row_stride == 1;
 }
 
 static void transpose(const Simd *simd, const TileTransfer *move) {
-  char *in_buffer = move->buffer + move->index->base * 4;
-  ptrdiff_t buffer_pitch = (ptrdiff_t)move->index->column_stride * 4;
+  char *in_buffer = move->buffer + move->index.base * move->size;
+  ptrdiff_t buffer_pitch = (ptrdiff_t)move->index.column_stride * move->size;
+  void (*kernel)(const CpuTile *, const char *, ptrdiff_t) = move->size == 4 ? simd->transpose : transpose_bytes;
   if (move->storing)
-    simd->transpose(&(CpuTile){in_buffer, buffer_pitch, move->extent.columns, move->extent.rows}, move->tile,
-                    move->pitch);
+    kernel(&(CpuTile){in_buffer, buffer_pitch, move->extent.columns, move->extent.rows}, move->tile, move->pitch);
   else
-    simd->transpose(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns}, in_buffer,
-                    buffer_pitch);
+    kernel(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns}, in_buffer, buffer_pitch);
+}
+
+static bool has_adjacent_columns(const Index *index) {
+  return !index->by_column && !index->by_element && index->column_stride == 1;
 }
 
 static void move_tile(const Simd *simd, const TileTransfer *move) {
-  if (has_long_runs(move))
-    move_runs(move);
-  else if (is_transposition(move))
+  const Index *index = &move->index;
+  if (has_long_runs(move)) {
+    for (int first = 0, end; first < move->extent.columns; first = end) {
+      end = run_end(move, first);
+      TileTransfer run = part_of(move, (TileBox){0, move->extent.rows, first, end});
+      run.index = (Index){index->base + column_offset(index, first), 1, index->row_stride, NULL, index->by_row, NULL};
+      move_tile(simd, &run);
+    }
+  } else if (has_adjacent_columns(index) && move->extent.columns >= SHORTEST_RUN && (move->wide || move->size == 4)) {
+    move_rows(simd, move);
+  } else if (is_transposition(move)) {
     transpose(simd, move);
-  else
+  } else if (!move->storing && move->size == 4 && index_is_linear(index) && index->column_stride == 2 &&
+             move->extent.columns >= simd->lanes) {
+    simd->take_alternate(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns},
+                         move->buffer + index->base * 4, (ptrdiff_t)index->row_stride * 4);
+  } else {
     (move->storing ? scatter_elements : gather_elements)(move);
+  }
 }
 
-TileOperand access_load(const TileAccess *access, const TileOperand *mask, char *result_register) {
-  static const int64_t ZERO = 0;
-  if (mask && !value_varies(*mask)) {
-    if (!mask_at(*mask, 0, 0)) return (TileOperand){(const char *)&ZERO, 0, false};
-    mask = NULL;
+static void fill_box(const Simd *simd, CpuTile tile, TileBox box, const char *value, int size) {
+  if (box_is_empty(box)) return;
+  TileTransfer whole = {
+      tile.data, (char *)value, 0, size, false, true, .index = {.column_stride = 1, .row_stride = tile.pitch / size}};
+  TileTransfer part = part_of(&whole, box);
+  if (part.extent.columns < part.extent.rows && part.extent.columns < SHORTEST_RUN) {
+    part.extent = (Extent){part.extent.columns, part.extent.rows};
+    part.index = (Index){.base = part.index.base, .column_stride = part.index.row_stride, .row_stride = 1};
   }
+  move_tile(simd, &part);
+}
+
+static void gather_masked(const TileTransfer *move, TileOperand mask, const char *fill) {
+  const Index *index = &move->index;
+  for (int row = 0; row < move->extent.rows; row++) {
+    int64_t start = index_row_start(index, row);
+    for (int i = 0; i < move->extent.columns; i++) {
+      int64_t shift =
+          column_offset(index, i) + (index->by_element ? index->by_element[row * move->table_pitch + i] : 0);
+      const char *from = mask_at(mask, row, i) ? move->buffer + (start + shift) * move->size : fill;
+      char *to = move->tile + row * move->pitch + i * move->size;
+      if (move->size == 4)
+        memcpy(to, from, 4);
+      else
+        memcpy(to, from, (size_t)move->size);
+    }
+  }
+}
+
+// A mask that varies in one direction cuts the box into strips, which are either loaded or filled.
+static void load_strips(const Simd *simd, const TileTransfer *whole, TileBox box, const TileBounds *bounds) {
+  TileOperand mask = *bounds->mask;
+  CpuTile tile = {whole->tile, whole->pitch, whole->extent.rows, whole->extent.columns};
+  int *first = mask.wide ? &box.first_column : &box.first_row, *end = mask.wide ? &box.end_column : &box.end_row;
+  for (int last = *end; *first < last; *first = *end) {
+    bool is_set = mask_at(mask, *first, *first);
+    for (*end = *first + 1; *end < last && mask_at(mask, *end, *end) == is_set;) ++*end;
+    TileTransfer strip = part_of(whole, box);
+    if (is_set)
+      move_tile(simd, &strip);
+    else
+      fill_box(simd, tile, box, bounds->fill, (int)whole->size);
+  }
+}
+
+unsigned access_load_varies(const TileAccess *access, const TileBounds *bounds) {
+  TileBox box = bounds->inside;
+  return index_varies(access->index) | (bounds->mask ? value_varies(*bounds->mask) : 0) |
+         (box.end_row - box.first_row < access->extent.rows ? VARIES_DOWN : 0) |
+         (box.end_column - box.first_column < access->extent.columns ? VARIES_ACROSS : 0);
+}
+
+static bool is_uniform(const TileOperand *mask, bool value) {
+  return !mask ? value : !value_varies(*mask) && mask_at(*mask, 0, 0) == value;
+}
+
+TileOperand access_load(const TileAccess *access, const TileBounds *bounds, CpuTile tile) {
+  TileBox box = bounds->inside;
+  if (box_is_empty(box) || is_uniform(bounds->mask, false)) return (TileOperand){bounds->fill, 0, false};
   const Index *index = access->index;
   int size = dtype_size(access->type);
+  box.end_row = MIN(box.end_row, tile.rows), box.end_column = MIN(box.end_column, tile.columns);
+  bool is_whole = box.end_row - box.first_row == tile.rows && box.end_column - box.first_column == tile.columns;
+  bool is_unmasked = is_uniform(bounds->mask, true);
   bool adjacent =
       index->column_stride == 1 || (index->column_stride == 0 && (index->row_stride == 0 || index->row_stride == 1));
-  if (!mask && index_is_linear(index) && adjacent)
+  if (is_whole && is_unmasked && index_is_linear(index) && adjacent)
     return (TileOperand){access->buffer + index->base * size, (ptrdiff_t)index->row_stride * size,
                          index->column_stride != 0};
-  Extent extent = extent_where(access->extent, index_varies(index) | (mask ? value_varies(*mask) : 0));
-  CpuTile tile = dense_tile(result_register, extent, size);
-  move_tile(access->simd,
-            &(TileTransfer){access->buffer, result_register, tile.pitch, size, true, false, extent, index, mask});
+  TileTransfer whole = {
+      access->buffer,        tile.data, tile.pitch, size, true, false, {tile.rows, tile.columns}, *index,
+      access->extent.columns};
+  TileTransfer part = part_of(&whole, box);
+  if (is_unmasked) {
+    move_tile(access->simd, &part);
+  } else if (value_varies(*bounds->mask) != VARIES_BOTH) {
+    load_strips(access->simd, &whole, box, bounds);
+  } else {
+    TileOperand mask = *bounds->mask;
+    mask.data += box.first_row * mask.pitch + (ptrdiff_t)box.first_column * 4;
+    gather_masked(&part, mask, bounds->fill);
+  }
+  TileBox borders[] = {{0, box.first_row, 0, tile.columns},
+                       {box.end_row, tile.rows, 0, tile.columns},
+                       {box.first_row, box.end_row, 0, box.first_column},
+                       {box.first_row, box.end_row, box.end_column, tile.columns}};
+  for (int i = 0; !is_whole && i < COUNT_OF(borders); i++) fill_box(access->simd, tile, borders[i], bounds->fill, size);
   return value_of_tile(tile);
 }
 
 static TileTransfer store_move(const TileAccess *access, TileOperand value, Extent extent) {
-  return (TileTransfer){access->buffer, (char *)value.data, value.pitch, dtype_size(access->type), value.wide, true,
-                        extent,         access->index,      NULL};
+  return (TileTransfer){
+      access->buffer, (char *)value.data, value.pitch,           dtype_size(access->type), value.wide, true,
+      extent,         *access->index,     access->extent.columns};
 }
 
 void access_store(const TileAccess *access, TileOperand value) {
@@ -159,26 +280,49 @@ void access_store(const TileAccess *access, TileOperand value) {
   if (!is_in_place) move_tile(access->simd, &move);
 }
 
-void access_scatter(const TileAccess *access, TileOperand value, MapOp combine) {
-  TileTransfer move = store_move(access, value, access->extent);
-  if (combine == MAP_NONE) {
-    bool rows_are_runs = !access->index->by_column && has_long_runs(&move);
-    (rows_are_runs ? move_runs : scatter_elements)(&move);
-    return;
-  }
+static float combine_floats(MapOp op, float a, float b) {
+  if (op == MAP_ADD || op == MAP_MUL) return op == MAP_ADD ? a + b : a * b;
+  float chosen = op == MAP_MAX ? (a > b ? a : b) : (a < b ? a : b);
+  return a != a ? a : chosen; // NOLINT(misc-redundant-expression)
+}
+
+static void combine_elements(const TileAccess *access, TileOperand value, const Operation *combine) {
   DType type = access->type;
-  int64_t *positions = (int64_t *)access->spare;
+  int64_t *positions = (int64_t *)access->spare, size = dtype_size(type);
   index_spell_out(access->index, access->extent, positions);
   for (int row = 0; row < access->extent.rows; row++) {
-    const char *updates = value.data + row * value.pitch;
     for (int column = 0; column < access->extent.columns; column++, positions++) {
-      int at = value.wide ? column : 0;
-      if (type == DT_F32 && combine == MAP_ADD) {
-        ((LooseFloat *)access->buffer)[*positions] += ((const LooseFloat *)updates)[at];
-        continue;
+      char *target = access->buffer + *positions * size;
+      const char *update = value.data + row * value.pitch + (value.wide ? column * size : 0);
+      if (type == DT_F32) {
+        *(LooseFloat *)target = combine_floats(combine->op, *(LooseFloat *)target, *(const LooseFloat *)update);
+      } else if (held_type(type) == type) {
+        operation_apply(combine, &(CpuTile){target, 0, 1, 1}, (TileOperand[]){{.data = target}, {.data = update}});
+      } else {
+        Scalar pair[] = {scalar_load(type, target, 0), scalar_load(type, update, 0)};
+        scalar_store(type, target, 0, map_op_apply(combine->op, type, type, pair));
       }
-      Scalar pair[] = {scalar_load(type, access->buffer, *positions), scalar_load(type, updates, at)};
-      scalar_store(type, access->buffer, *positions, map_op_apply(combine, type, type, pair));
     }
+  }
+}
+
+void access_scatter(const TileAccess *access, TileOperand value, MapOp combine) {
+  TileTransfer move = store_move(access, value, access->extent);
+  bool has_rows = has_adjacent_columns(access->index) && access->extent.columns >= SHORTEST_RUN;
+  if (combine == MAP_NONE) {
+    if (has_rows && value.wide)
+      move_rows(access->simd, &move);
+    else
+      scatter_elements(&move);
+    return;
+  }
+  Operation operation = operation_choose(access->simd, combine, access->type, access->type);
+  if (!has_rows || held_type(access->type) != access->type) {
+    combine_elements(access, value, &operation);
+    return;
+  }
+  for (int row = 0; row < access->extent.rows; row++, value.data += value.pitch) {
+    CpuTile target = {access->buffer + index_row_start(access->index, row) * move.size, 0, 1, access->extent.columns};
+    operation_apply(&operation, &target, (TileOperand[]){value_of_tile(target), value});
   }
 }

@@ -10,6 +10,9 @@
 
 enum { BLOCK_QUERIES = 24 * MICRO_ROWS, BLOCK_KEYS = 256, BLOCK_VALUES = 512 };
 
+// The outputs are tiled alike, since the columns of V share the axis of the keys.
+static const Tiling SCORE_TILING = {.x_axis = ATTENTION_AXIS_KEY, .y_axis = ATTENTION_AXIS_QUERY};
+
 typedef struct KeySpan {
   int64_t start, end;
 } KeySpan;
@@ -252,7 +255,7 @@ static const TileProgram *compile_input(Arena *arena, const Simd *simd, Attentio
     for (int i = 0; i <= cast.id; i++)
       LIST_PUSH(arena, &body->exprs, i < cast.id ? function->body.exprs.items[i] : value);
   }
-  return tile_program_compile(arena, simd, body, ATTENTION_AXIS_KEY, ATTENTION_AXIS_QUERY, false, value);
+  return tile_program_compile(arena, simd, body, SCORE_TILING, false, value);
 }
 
 CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step) {
@@ -260,7 +263,7 @@ CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step
   CHECK(step->body.axis_count == ATTENTION_AXES);
   CHECK(!desc->k.panel && !desc->v.panel);
   CpuKernel kernel = {.step = step, .name = arena_printf(arena, "attention_%s", simd->name), .run = run_attention};
-  kernel.body = tile_program_compile(arena, simd, &step->body, ATTENTION_AXIS_VALUE, ATTENTION_AXIS_QUERY, false, NULL);
+  kernel.body = tile_program_compile(arena, simd, &step->body, SCORE_TILING, false, NULL);
   size_t bytes = evaluator_scratch_bytes(kernel.body);
   for (int i = 0; i < ATTENTION_INPUTS; i++) {
     if (!desc->functions[i]) continue;

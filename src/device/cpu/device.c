@@ -102,16 +102,16 @@ static const Step *cpu_wait(Queue *queue) {
   return failed;
 }
 
-static CpuKernel compile_step(Arena *arena, const Simd *simd, const Step *step) {
+static CpuKernel compile_step(const Plan *plan, const Simd *simd, const Step *step) {
   switch (step->kind) {
   case STEP_MATMUL:
-  case STEP_CONV: return cpu_compile_gemm(arena, simd, step);
-  case STEP_ATTENTION: return cpu_compile_attention(arena, simd, step);
+  case STEP_CONV: return cpu_compile_gemm(plan, simd, step);
+  case STEP_ATTENTION: return cpu_compile_attention(plan->arena, simd, step);
   case STEP_RECURRENT: return cpu_compile_cell(step);
   case STEP_FOREST: return cpu_compile_forest(step);
   case STEP_SCAN:
   case STEP_SORT: return cpu_compile_rowwise(step);
-  default: return cpu_compile_map(arena, simd, step);
+  default: return cpu_compile_map(plan, simd, step);
   }
 }
 
@@ -121,7 +121,7 @@ static Program *cpu_compile(Device *device, Plan *plan) {
       plan, NEW(plan->arena, CpuKernel, plan->steps.count), NEW(plan->arena, KernelInfo, plan->steps.count), {0}};
   for (int i = 0; i < plan->steps.count; i++) {
     if (i % STEPS_PER_REPORT == 0) progress_report(plan->progress, "generating", i, plan->steps.count);
-    program->kernels[i] = compile_step(plan->arena, ((Cpu *)device)->simd, plan->steps.items[i]);
+    program->kernels[i] = compile_step(plan, ((Cpu *)device)->simd, plan->steps.items[i]);
     program->infos[i] = (KernelInfo){.step = i, .name = program->kernels[i].name};
     basic_blocks_add(plan->arena, &program->blocks, plan->steps.items[i]->region);
   }

@@ -25,25 +25,32 @@ static const TileOperand *value_operand(const TileEvaluator *evaluator, const In
   return place < instruction->operand_count ? &evaluator->slots[instruction->operands[place]].value : NULL;
 }
 
+static int operand_size(const TileEvaluator *evaluator, const Instruction *instruction, int place) {
+  return evaluator->program->instructions.items[instruction->operands[place]].size;
+}
+
 static Index axis_index(const TileEvaluator *evaluator, int axis) {
   return (Index){.base = evaluator->point[axis],
-                 .column_stride = axis == evaluator->program->x_axis && evaluator->extent.columns > 1,
-                 .row_stride = axis == evaluator->program->y_axis && evaluator->extent.rows > 1};
+                 .column_stride = axis == evaluator->program->tiling.x_axis && evaluator->extent.columns > 1,
+                 .row_stride = axis == evaluator->program->tiling.y_axis && evaluator->extent.rows > 1};
 }
 
 static Index bind(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
   bool bad = false;
-  Index index =
-      index_from_data(evaluator->slots[instruction->operands[0]].value, index_operand(evaluator, instruction, 1),
-                      value_operand(evaluator, instruction, 2), evaluator->extent, result_register, &bad);
+  Index index = index_from_data(evaluator->slots[instruction->operands[0]].value,
+                                operand_size(evaluator, instruction, 0), index_operand(evaluator, instruction, 1),
+                                value_operand(evaluator, instruction, 2), evaluator->extent, result_register, &bad);
   if (bad) atomic_store(evaluator->run->bad_index, true);
   return index;
 }
 
-static TileOperand index_as_value(const Index *index, Extent extent, char *result_register) {
+static TileOperand index_as_value(const Index *index, Extent extent, int size, char *result_register) {
   extent = extent_where(extent, index_varies(index));
-  index_spell_out(index, extent, (int64_t *)result_register);
-  return value_of_tile(dense_tile(result_register, extent, 8));
+  if (size == 4)
+    index_spell_out_low(index, extent, (uint32_t *)result_register);
+  else
+    index_spell_out(index, extent, (int64_t *)result_register);
+  return value_of_tile(dense_tile(result_register, extent, size));
 }
 
 static TileAccess access_of(const TileEvaluator *evaluator, const Instruction *instruction) {
@@ -63,20 +70,34 @@ static void store(const TileEvaluator *evaluator, const Instruction *instruction
 }
 
 // The memory that a result is about to be stored to, if its layout allows that; otherwise the register.
-static CpuTile destination(const TileEvaluator *evaluator, const Instruction *map, unsigned varies,
+static CpuTile destination(const TileEvaluator *evaluator, const Instruction *instruction, unsigned varies,
                            char *result_register) {
-  CpuTile tile = dense_tile(result_register, extent_where(evaluator->extent, varies), map->size);
-  if (map->map.store == NO_OPERAND || !evaluator->storing) return tile;
-  const Index *index = &evaluator->slots[map->map.store_index].index;
+  CpuTile tile = dense_tile(result_register, extent_where(evaluator->extent, varies), instruction->size);
+  if (!instruction->store || evaluator->storing == instruction->is_parked) return tile;
+  const Instruction *store = &evaluator->program->instructions.items[instruction->store];
+  const Index *index = index_operand(evaluator, store, 0);
   if (!index_is_linear(index) || index->column_stride != 1 || index_varies(index) != varies) return tile;
-  const Buffer *buffer = evaluator->program->instructions.items[map->map.store].memory.buffer;
-  tile.data = evaluator->run->buffers[buffer->id] + index->base * map->size;
-  tile.pitch = (ptrdiff_t)index->row_stride * map->size;
+  tile.data = evaluator->run->buffers[store->memory.buffer->id] + index->base * store->size;
+  if (tile.rows > 1) tile.pitch = (ptrdiff_t)index->row_stride * store->size;
   return tile;
 }
 
+static TileBox whole_box(Extent extent) { return (TileBox){0, extent.rows, 0, extent.columns}; }
+
+static TileOperand load(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
+  TileAccess access = access_of(evaluator, instruction);
+  int mask = 1 + 2 * instruction->memory.bound_count;
+  TileBounds bounds = {whole_box(evaluator->extent), value_operand(evaluator, instruction, mask),
+                       instruction->memory.fill};
+  for (int i = 1; i < mask; i += 2)
+    index_clip(index_operand(evaluator, instruction, i), index_operand(evaluator, instruction, i + 1)->base,
+               &bounds.inside);
+  return access_load(&access, &bounds,
+                     destination(evaluator, instruction, access_load_varies(&access, &bounds), result_register));
+}
+
 static TileOperand map(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
-  TileOperand operands[3];
+  TileOperand operands[MAX_MAP_OPERANDS];
   unsigned varies = 0;
   for (int i = 0; i < instruction->operand_count; i++) {
     operands[i] = evaluator->slots[instruction->operands[i]].value;
@@ -87,7 +108,7 @@ static TileOperand map(const TileEvaluator *evaluator, const Instruction *instru
   // Rows that follow one another without a gap make one long row.
   bool gapless = tile.rows > 1 && tile.pitch == (ptrdiff_t)tile.columns * instruction->size;
   for (int i = 0; gapless && i < instruction->operand_count; i++) {
-    ptrdiff_t size = evaluator->program->instructions.items[instruction->operands[i]].size;
+    ptrdiff_t size = operand_size(evaluator, instruction, i);
     unsigned own = value_varies(operands[i]);
     gapless = !own || (own == varies && operands[i].pitch == tile.columns * size);
   }
@@ -97,6 +118,17 @@ static TileOperand map(const TileEvaluator *evaluator, const Instruction *instru
   }
   operation_apply(&instruction->map.operation, &tile, operands);
   return result;
+}
+
+static TileOperand parked_map(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
+  TileAccess access = access_of(evaluator, &evaluator->program->instructions.items[instruction->store]);
+  if (evaluator->storing) {
+    CpuTile tile = destination(evaluator, instruction, index_varies(access.index), result_register);
+    return access_load(&access, &(TileBounds){.inside = whole_box(access.extent)}, tile);
+  }
+  TileOperand value = map(evaluator, instruction, result_register);
+  access_store(&access, value);
+  return value;
 }
 
 static TileOperand shifted(TileOperand value, int rows, int columns, int size) {
@@ -147,8 +179,14 @@ static bool has_few_terms(const Body *body) {
 }
 
 // Long float sums are carried from tile to tile in double precision, in the second half of their register.
-static void accumulate(const Body *body, const Instruction *reduce, CpuTile total, TileOperand part, bool first) {
-  bool is_sum = reduce->map.operation.type == DT_F32 && reduce->map.operation.op == MAP_ADD && !has_few_terms(body);
+static void accumulate(const TileEvaluator *evaluator, const Instruction *reduce, CpuTile total, TileOperand part) {
+  bool first = evaluator->starts_rows;
+  bool is_sum = reduce->map.operation.type == DT_F32 && reduce->map.operation.op == MAP_ADD &&
+                evaluator->takes_passes && !has_few_terms(evaluator->program->body);
+  if (total.columns == 1 && total.rows > 1 && part.pitch == total.pitch) {
+    total = (CpuTile){total.data, total.rows * total.pitch, 1, total.rows};
+    part = (TileOperand){part.data, 0, true};
+  }
   if (!is_sum && !first) {
     operation_apply(&reduce->map.operation, &total, (TileOperand[]){value_of_tile(total), part});
     return;
@@ -159,11 +197,18 @@ static void accumulate(const Body *body, const Instruction *reduce, CpuTile tota
     return;
   }
   double *sums = (double *)total.data + TILE_ELEMENTS;
+  if (is_sum && first) memset(sums, 0, (size_t)total.rows * (size_t)total.columns * sizeof *sums);
   for (int row = 0, at = 0; row < total.rows; row++) {
+    if (is_sum && part.wide) {
+      evaluator->run->simd->carry(sums + at, (float *)total.data + at,
+                                  (const LooseFloat *)(part.data + row * part.pitch), total.columns);
+      at += total.columns;
+      continue;
+    }
     for (int column = 0; column < total.columns; column++, at++) {
       const char *element = shifted(part, row, column, reduce->size).data;
       if (is_sum) {
-        sums[at] = (first ? 0 : sums[at]) + *(const LooseFloat *)element;
+        sums[at] += *(const LooseFloat *)element;
         ((float *)total.data)[at] = (float)sums[at];
       } else if (reduce->size == 4) {
         memcpy(total.data + (ptrdiff_t)at * 4, element, 4);
@@ -179,16 +224,16 @@ static TileOperand reduce(const TileEvaluator *evaluator, const Instruction *ins
   TileOperand part = evaluator->slots[instruction->operands[0]].value;
   Extent extent = evaluator->extent;
   CpuTile work = dense_tile(evaluator->registers, extent, instruction->size);
-  if (program->body->row_axes >> program->x_axis & 1U) {
+  if (program->body->row_axes >> program->tiling.x_axis & 1U) {
     part = fold_across(evaluator->run->simd, instruction, part, extent, &work);
     extent.columns = 1;
   }
-  if (program->body->row_axes >> program->y_axis & 1U) {
+  if (program->body->row_axes >> program->tiling.y_axis & 1U) {
     part = fold(instruction, part, extent, false, work);
     extent.rows = 1;
   }
   CpuTile total = dense_tile(result_register, extent, instruction->size);
-  accumulate(program->body, instruction, total, part, evaluator->starts_rows);
+  accumulate(evaluator, instruction, total, part);
   return value_of_tile(total);
 }
 
@@ -213,18 +258,19 @@ static void execute(const TileEvaluator *evaluator, const Instruction *instructi
     break;
   case OP_BIND: slot->index = bind(evaluator, instruction, result_register); break;
   case OP_LITERAL: slot->value = (TileOperand){instruction->literal, 0, false}; break;
-  case OP_INDEX: slot->value = index_as_value(index_operand(evaluator, instruction, 0), extent, result_register); break;
+  case OP_INDEX:
+    slot->value = index_as_value(index_operand(evaluator, instruction, 0), extent, instruction->size, result_register);
+    break;
   case OP_IN_RANGE:
     slot->value = index_in_range(index_operand(evaluator, instruction, 0), index_operand(evaluator, instruction, 1),
                                  extent, result_register, spare);
     break;
-  case OP_LOAD: {
-    TileAccess access = access_of(evaluator, instruction);
-    slot->value = access_load(&access, value_operand(evaluator, instruction, 1), result_register);
-    break;
-  }
+  case OP_LOAD: slot->value = load(evaluator, instruction, result_register); break;
   case OP_ACCUMULATOR: slot->value = value_of_tile(evaluator->result); break;
-  case OP_MAP: slot->value = map(evaluator, instruction, result_register); break;
+  case OP_MAP:
+    slot->value =
+        (instruction->is_parked && evaluator->takes_passes ? parked_map : map)(evaluator, instruction, result_register);
+    break;
   case OP_REDUCE: slot->value = reduce(evaluator, instruction, result_register); break;
   case OP_STORE: store(evaluator, instruction); break;
   case OP_SUM_TO_ACCUMULATOR: {
@@ -242,7 +288,7 @@ void evaluator_run(TileEvaluator *evaluator, const Pass *pass) {
 }
 
 void evaluator_finish(TileEvaluator *evaluator, CpuTile result) {
-  int64_t *row = &evaluator->point[evaluator->program->y_axis], first_row = *row;
+  int64_t *row = &evaluator->point[evaluator->program->tiling.y_axis], first_row = *row;
   int rows_at_once = TILE_ELEMENTS / result.columns;
   for (int done = 0; done < result.rows; done += rows_at_once) {
     evaluator->extent = (Extent){MIN(rows_at_once, result.rows - done), result.columns};

@@ -18,9 +18,10 @@ typedef struct TileEvaluator {
   InstructionResult *slots; // what each instruction gave
   int64_t point[MAX_AXES];  // the first element of the tile
   Extent extent;
-  bool starts_rows; // no earlier tile of this pass has added to the reductions
-  bool storing;     // this pass has the stores
-  CpuTile result;   // a GEMM's accumulators
+  bool takes_passes; // the rows exceed a tile
+  bool starts_rows;  // no earlier tile of this pass has added to the reductions
+  bool storing;      // this pass has the stores
+  CpuTile result;    // a GEMM's accumulators
 } TileEvaluator;
 
 size_t evaluator_scratch_bytes(const TileProgram *program); // a multiple of 64

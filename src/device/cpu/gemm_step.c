@@ -103,12 +103,12 @@ static void run_block(void *context, int64_t task, int worker) {
   block.columns = (int)MIN(job->block_columns, job->columns - block.first_column);
   block.stride = (ptrdiff_t)round_up(block.columns, job->run->simd->lanes);
   for (int axis = program->body->axis_count - 1; axis >= 0; axis--) {
-    if (axis == program->x_axis || axis == program->y_axis) continue;
+    if (axis == program->tiling.x_axis || axis == program->tiling.y_axis) continue;
     evaluator.point[axis] = batch % job->extents[axis];
     batch /= job->extents[axis];
   }
-  evaluator.point[program->y_axis] = block.first_row;
-  evaluator.point[program->x_axis] = block.first_column;
+  evaluator.point[program->tiling.y_axis] = block.first_row;
+  evaluator.point[program->tiling.x_axis] = block.first_column;
   job->compute(job, &scratch->workspace, evaluator.point, &block);
   evaluator_finish(&evaluator, tile_of_floats(block.result, block.stride, block.rows, block.columns));
 }
@@ -177,15 +177,15 @@ static void locate_quantized(GemmB *columns, const CpuRun *run, const Matrix *b)
 static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   const Step *step = kernel->step;
   const TileProgram *program = kernel->body;
-  bool is_depthwise = program->x_axis < program->y_axis;
+  bool is_depthwise = program->tiling.x_axis < program->tiling.y_axis;
   GemmJob job = {.kernel = kernel, .run = run, .compute = is_depthwise ? compute_depthwise : compute_dense};
   int64_t batch = 1, k_size = in_words(run, step, step->gemm.k);
   for (int axis = 0; axis < step->body.axis_count; axis++) {
     job.extents[axis] = run_size(run, step->body.axes[axis].extent);
-    if (axis != program->x_axis && axis != program->y_axis) batch *= job.extents[axis];
+    if (axis != program->tiling.x_axis && axis != program->tiling.y_axis) batch *= job.extents[axis];
   }
-  job.rows = job.extents[program->y_axis];
-  job.columns = job.extents[program->x_axis];
+  job.rows = job.extents[program->tiling.y_axis];
+  job.columns = job.extents[program->tiling.x_axis];
   const Matrix *b = &step->gemm.b;
   job.b = (GemmB){NULL, run_size(run, b->row_stride), in_words(run, step, b->column_stride), k_size, .panel = b->panel};
   if (b->quant.bits) locate_quantized(&job.b, run, b);
@@ -207,12 +207,13 @@ static bool suits_depthwise(const Step *step) {
          dim_split_linear(step->gemm.b.offset, step->body.axes[0].variable, &stride, &rest);
 }
 
-CpuKernel cpu_compile_gemm(Arena *arena, const Simd *simd, const Step *step) {
+CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step) {
+  Arena *arena = plan->arena;
   CHECK(step->gemm.b.panel == 0 || step->gemm.b.panel == simd->panel);
   bool is_depthwise = suits_depthwise(step);
   int last = step->body.axis_count - 1;
-  const TileProgram *program =
-      tile_program_compile(arena, simd, &step->body, is_depthwise ? 0 : last, last - 1, false, NULL);
+  const TileProgram *program = tile_program_compile(
+      arena, simd, &step->body, (Tiling){.x_axis = is_depthwise ? 0 : last, .y_axis = last - 1}, false, NULL);
   const char *types = gemm_types(step) == GEMM_U8_I8 ? "_int8" : "";
   const char *kind = is_depthwise ? "depthwise" : step->kind == STEP_CONV ? "conv" : "matmul";
   return (CpuKernel){.step = step,

@@ -27,14 +27,40 @@ static int64_t *add_table(Index *index, unsigned varies, Extent extent, char *re
   return &index->base;
 }
 
+// `base` may be NULL, for zeros.
+static void add_multiple(int64_t *sum, const int64_t *base, const int64_t *term, int64_t factor, int count) {
+  if (base)
+    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) sum[i] = base[i] + factor * term[i];
+  else
+    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) sum[i] = factor * term[i];
+}
+
+static void spell_line(int64_t *elements, int64_t start, int64_t stride, const int64_t *shifts, int count) {
+  if (shifts)
+    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++, start += stride) elements[i] = start + shifts[i];
+  else
+    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++, start += stride) elements[i] = start;
+}
+
 void index_spell_out(const Index *index, Extent extent, int64_t *elements) {
   Index from = *index;
   for (int row = 0; row < extent.rows; row++, elements += extent.columns) {
     int64_t start = index_row_start(&from, row);
-    for (int i = 0; i < extent.columns; i++) elements[i] = start + from.column_stride * i;
-    for (int i = 0; from.by_column && i < extent.columns; i++) elements[i] += from.by_column[i];
-    for (int i = 0; from.by_element && i < extent.columns; i++)
-      elements[i] += from.by_element[row * extent.columns + i];
+    spell_line(elements, start, from.column_stride, from.by_column, extent.columns);
+    if (from.by_element)
+      add_multiple(elements, elements, from.by_element + (ptrdiff_t)row * extent.columns, 1, extent.columns);
+  }
+}
+
+void index_spell_out_low(const Index *index, Extent extent, uint32_t *elements) {
+  enum { BLOCK = 16 }; // a fixed length, which compilers vectorise
+  uint32_t steps[BLOCK], stride = (uint32_t)index->column_stride;
+  for (uint32_t i = 0; i < BLOCK; i++) steps[i] = i * stride;
+  for (int row = 0; row < extent.rows; row++) {
+    // The register has room for what the last block writes too much.
+    uint32_t start = (uint32_t)index_row_start(index, row), *to = elements + (ptrdiff_t)row * extent.columns;
+    for (int left = extent.columns; left > 0; left -= BLOCK, to += BLOCK, start += BLOCK * stride)
+      _Pragma("GCC unroll 16") for (int i = 0; i < BLOCK; i++) to[i] = start + steps[i];
   }
 }
 
@@ -49,8 +75,7 @@ void index_add(Index *sum, const Index *term, int64_t factor, Extent extent, cha
     if (!tables[varies]) continue;
     Extent part = extent_where(extent, varies);
     int64_t *total = add_table(sum, varies, extent, result_register);
-    for (int i = 0; i < part.rows * part.columns; i++)
-      total[i] = (present[varies] ? total[i] : 0) + factor * tables[varies][i];
+    add_multiple(total, present[varies], tables[varies], factor, part.rows * part.columns);
   }
 }
 
@@ -82,6 +107,18 @@ static bool combine_linear(Opcode code, const Index *a, const Index *b, Extent e
   return lead.high <= 0 || lead.low >= 0;
 }
 
+// Neighbours mostly have the same quotient, so few of them need a division.
+static void divide_all(int64_t *elements, int count, int64_t divisor) {
+  int64_t quotient = 0, low = 0;
+  for (int i = 0; i < count; i++) {
+    if ((uint64_t)elements[i] - (uint64_t)low >= (uint64_t)divisor) {
+      quotient = floor_divide(elements[i], divisor);
+      low = quotient * divisor;
+    }
+    elements[i] = quotient;
+  }
+}
+
 Index index_combine(Opcode code, const Index *a, const Index *b, Extent extent, char *result_register, char *spare) {
   unsigned varies_a = index_varies(a), varies_b = index_varies(b);
   Index result = {0}, linear;
@@ -93,6 +130,10 @@ Index index_combine(Opcode code, const Index *a, const Index *b, Extent extent, 
   Extent part = extent_where(extent, varies_a | varies_b);
   int64_t *elements = add_table(&result, varies_a | varies_b, extent, result_register), *others = (int64_t *)spare;
   index_spell_out(a, part, elements);
+  if (code == OP_QUOTIENT && !varies_b && b->base > 0) {
+    divide_all(elements, part.rows * part.columns, b->base);
+    return result;
+  }
   index_spell_out(b, extent_where(part, varies_b ? VARIES_BOTH : 0), others);
   for (int i = 0; i < part.rows * part.columns; i++) elements[i] = combine(code, elements[i], others[varies_b ? i : 0]);
   return result;
@@ -104,6 +145,13 @@ TileOperand index_in_range(const Index *index, const Index *limit, Extent extent
     IndexRange range = linear_range(index->base, index->column_stride, index->row_stride, extent);
     *inside = range.low >= 0 && range.high < limit->base;
     if (*inside || range.high < 0 || range.low >= limit->base) return (TileOperand){result_register, 0, false};
+    if (!index->row_stride) {
+      TileBox box = {0, 1, 0, extent.columns};
+      index_clip(index, limit->base, &box);
+      memset(inside, 0, (size_t)extent.columns * sizeof *inside);
+      _Pragma("GCC unroll 8") for (int i = box.first_column; i < box.end_column; i++) inside[i] = 1;
+      return (TileOperand){result_register, 0, true};
+    }
   }
   Extent part = extent_where(extent, index_varies(index) | index_varies(limit));
   int count = part.rows * part.columns, found = 0;
@@ -117,20 +165,52 @@ TileOperand index_in_range(const Index *index, const Index *limit, Extent extent
   return value_of_tile(dense_tile(result_register, extent_where(part, found % count ? VARIES_BOTH : 0), 4));
 }
 
-Index index_from_data(TileOperand positions, const Index *limit, const TileOperand *mask, Extent extent,
+void index_clip(const Index *index, int64_t limit, TileBox *box) {
+  int64_t stride = index->column_stride + index->row_stride, base = index->base;
+  int *first = index->row_stride ? &box->first_row : &box->first_column;
+  int *end = index->row_stride ? &box->end_row : &box->end_column;
+  if (stride < 0) stride = -stride, base = limit - 1 - base;
+  if (!stride && (base < 0 || base >= limit)) *end = 0;
+  if (!stride) return;
+  if (base < 0) *first = (int)MIN(MAX(*first, ceil_div(-base, stride)), *end);
+  if (base + stride * (*end - 1) >= limit) *end = (int)MAX(floor_divide(limit - 1 - base, stride) + 1, 0);
+}
+
+ALWAYS_INLINE int64_t position_at(const char *positions, ptrdiff_t column, int size) {
+  int64_t position;
+  if (size == 4) return ((const LooseWord *)positions)[column];
+  memcpy(&position, positions + column * 8, 8);
+  return position;
+}
+
+// The usual case, in which all positions count from the start and lie in range.
+ALWAYS_INLINE bool copy_plain_positions(int64_t *elements, const char *positions, int count, int size, int64_t limit) {
+  uint64_t largest = 0;
+  _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) {
+    elements[i] = position_at(positions, i, size);
+    largest = MAX(largest, (uint64_t)elements[i]);
+  }
+  return largest < (uint64_t)limit;
+}
+
+Index index_from_data(TileOperand positions, int size, const Index *limit, const TileOperand *mask, Extent extent,
                       char *result_register, bool *bad) {
   unsigned varies = value_varies(positions) | (mask ? value_varies(*mask) : 0);
   Extent part = extent_where(extent, varies);
   Index result = {0};
   int64_t *elements = add_table(&result, varies, extent, result_register);
-  for (int row = 0; row < part.rows; row++) {
-    for (ptrdiff_t column = 0; column < part.columns; column++) {
-      int64_t position;
-      memcpy(&position, positions.data + row * positions.pitch + (positions.wide ? column * 8 : 0), 8);
+  if (!mask && part.columns == 1 && positions.pitch == size) part = (Extent){1, part.rows}, positions.wide = true;
+  for (int row = 0; row < part.rows; row++, elements += part.columns) {
+    const char *line = positions.data + row * positions.pitch;
+    if (positions.wide && (size == 4 ? copy_plain_positions(elements, line, part.columns, 4, limit->base)
+                                     : copy_plain_positions(elements, line, part.columns, 8, limit->base)))
+      continue;
+    for (int column = 0; column < part.columns; column++) {
+      int64_t position = position_at(line, positions.wide ? column : 0, size);
       if (position < 0) position += limit->base;
       bool inside = position >= 0 && position < limit->base;
-      if (!inside && (!mask || mask_at(*mask, row, (int)column))) *bad = true;
-      *elements++ = inside ? position : 0;
+      if (!inside && (!mask || mask_at(*mask, row, column))) *bad = true;
+      elements[column] = inside ? position : 0;
     }
   }
   return result;

@@ -4,12 +4,17 @@
 
 #include "device/cpu/tile_program.h"
 
-// The directions in which something varies over a tile.
-enum { VARIES_ACROSS = 1, VARIES_DOWN = 2, VARIES_BOTH = 3 };
-
 typedef struct Extent {
   int rows, columns;
 } Extent;
+
+typedef struct TileBox {
+  int first_row, end_row, first_column, end_column;
+} TileBox;
+
+static inline bool box_is_empty(TileBox box) {
+  return box.first_row >= box.end_row || box.first_column >= box.end_column;
+}
 
 // base + column_stride * column + row_stride * row + by_column[column] + by_row[row] + by_element[row, column]
 typedef struct Index {
@@ -49,11 +54,14 @@ static inline bool mask_at(TileOperand mask, int row, int column) {
 
 // `result_register` is the register for the result and `spare` one to work in. Neither holds an operand.
 void index_spell_out(const Index *index, Extent extent, int64_t *elements);
+void index_spell_out_low(const Index *index, Extent extent, uint32_t *elements); // of a linear index: the low words
 void index_add(Index *sum, const Index *term, int64_t factor, Extent extent, char *result_register);
 Index index_combine(Opcode code, const Index *a, const Index *b, Extent extent, char *result_register, char *spare);
 TileOperand index_in_range(const Index *index, const Index *limit, Extent extent, char *result_register, char *spare);
-// `mask` may be NULL. Sets *bad if a position that counts is out of range.
-Index index_from_data(TileOperand positions, const Index *limit, const TileOperand *mask, Extent extent,
+// Shrinks the box to where 0 <= index < limit. The index is linear, and varies in one direction at most.
+void index_clip(const Index *index, int64_t limit, TileBox *box);
+// The positions have 4 or 8 bytes. `mask` may be NULL. Sets *bad if a position that counts is out of range.
+Index index_from_data(TileOperand positions, int size, const Index *limit, const TileOperand *mask, Extent extent,
                       char *result_register, bool *bad);
 
 // The value of a Dim at one point of a body's space.

@@ -1,4 +1,4 @@
-// Plain loops for 64-bit types and library functions, and the choice among all element-wise kernels.
+// Loops over the C library's functions, and the choice among all element-wise kernels.
 #include "device/cpu/operation.h"
 
 #include <math.h>
@@ -23,81 +23,45 @@ static const char *element(TileOperand value, int row, size_t column, size_t siz
   return value.data + row * value.pitch + (value.wide ? column * size : 0);
 }
 
-SCALAR_KERNEL(float_sin, 1, float, float, sinf(a))
-SCALAR_KERNEL(float_cos, 1, float, float, cosf(a))
-SCALAR_KERNEL(float_pow, 2, float, float, powf(a, b))
-SCALAR_KERNEL(double_add, 2, double, double, a + b)
-SCALAR_KERNEL(double_sub, 2, double, double, a - b)
-SCALAR_KERNEL(double_mul, 2, double, double, (a * b))
-SCALAR_KERNEL(double_div, 2, double, double, a / b)
-SCALAR_KERNEL(long_add, 2, uint64_t, uint64_t, a + b)
-SCALAR_KERNEL(long_sub, 2, uint64_t, uint64_t, a - b)
-SCALAR_KERNEL(long_mul, 2, uint64_t, uint64_t, (a * b))
-SCALAR_KERNEL(long_min, 2, int64_t, int64_t, a < b ? a : b)
-SCALAR_KERNEL(long_max, 2, int64_t, int64_t, a > b ? a : b)
-SCALAR_KERNEL(long_eq, 2, int64_t, int32_t, a == b)
-SCALAR_KERNEL(long_lt, 2, int64_t, int32_t, a < b)
-SCALAR_KERNEL(long_le, 2, int64_t, int32_t, a <= b)
-SCALAR_KERNEL(long_and, 2, uint64_t, uint64_t, (a & b))
-SCALAR_KERNEL(long_or, 2, uint64_t, uint64_t, a | b)
-SCALAR_KERNEL(long_xor, 2, uint64_t, uint64_t, a ^ b)
-SCALAR_KERNEL(long_shl, 2, uint64_t, uint64_t, b < 64 ? a << b : 0)
-SCALAR_KERNEL(unsigned_shr, 2, uint32_t, uint32_t, b < 32 ? a >> b : 0)
-SCALAR_KERNEL(unsigned_to_float, 1, uint32_t, float, a)
-SCALAR_KERNEL(same_bits, 1, uint32_t, uint32_t, a)
-SCALAR_KERNEL(long_to_float, 1, int64_t, float, a)
-SCALAR_KERNEL(long_to_integer, 1, uint64_t, uint32_t, a)
-SCALAR_KERNEL(integer_to_long, 1, int32_t, int64_t, a)
-SCALAR_KERNEL(float_to_double, 1, float, double, a)
-SCALAR_KERNEL(double_to_float, 1, double, float, a)
-
-static void long_select(const CpuTile *result, const TileOperand *operands) {
-  for (int row = 0; row < result->rows; row++) {
-    for (size_t column = 0; column < (size_t)result->columns; column++) {
-      int32_t condition;
-      memcpy(&condition, element(operands[0], row, column, sizeof condition), sizeof condition);
-      memcpy(result->data + row * result->pitch + column * 8, element(operands[condition ? 1 : 2], row, column, 8), 8);
-    }
-  }
+// The quotient of two floats is rounded in float64 too finely to pass a whole number below 2^24, and the rest is exact.
+static float float_remainder(float a, float b) {
+  double quotient = (double)a / b;
+  if (!(fabs(quotient) < 0x1p24) || isinf(b)) return fmodf(a, b);
+  return copysignf((float)(a - (double)(int32_t)quotient * b), a);
 }
 
-static const MapKernel FLOATS[MAP_OP_COUNT] = {[MAP_SIN] = float_sin, [MAP_COS] = float_cos, [MAP_POW] = float_pow};
-static const MapKernel DOUBLES[MAP_OP_COUNT] = {[MAP_ADD] = double_add,
-                                                [MAP_SUB] = double_sub,
-                                                [MAP_MUL] = double_mul,
-                                                [MAP_DIV] = double_div,
-                                                [MAP_SELECT] = long_select};
-static const MapKernel LONGS[MAP_OP_COUNT] = {
-    [MAP_ADD] = long_add, [MAP_SUB] = long_sub, [MAP_MUL] = long_mul, [MAP_MIN] = long_min,       [MAP_MAX] = long_max,
-    [MAP_EQ] = long_eq,   [MAP_LT] = long_lt,   [MAP_LE] = long_le,   [MAP_SELECT] = long_select, [MAP_AND] = long_and,
-    [MAP_OR] = long_or,   [MAP_XOR] = long_xor, [MAP_SHL] = long_shl};
+SCALAR_KERNEL(float_pow, 2, float, float, powf(a, b))
+SCALAR_KERNEL(float_rem, 2, float, float, float_remainder(a, b))
+SCALAR_KERNEL(double_floor, 1, double, double, floor(a))
+SCALAR_KERNEL(double_ceil, 1, double, double, ceil(a))
+SCALAR_KERNEL(double_round, 1, double, double, nearbyint(a))
+SCALAR_KERNEL(double_sqrt, 1, double, double, sqrt(a))
+SCALAR_KERNEL(double_exp, 1, double, double, exp(a))
+SCALAR_KERNEL(double_log, 1, double, double, log(a))
+SCALAR_KERNEL(double_sin, 1, double, double, sin(a))
+SCALAR_KERNEL(double_cos, 1, double, double, cos(a))
+SCALAR_KERNEL(double_tanh, 1, double, double, tanh(a))
+SCALAR_KERNEL(double_erf, 1, double, double, erf(a))
+SCALAR_KERNEL(double_sigmoid, 1, double, double, 1 / (1 + exp(-a)))
+SCALAR_KERNEL(double_pow, 2, double, double, pow(a, b))
 
-// Hashes, as in random operators, are made of these. Most give the same bits as they do on int32.
-static MapKernel unsigned_kernel(const Simd *simd, MapOp op) {
-  switch (op) {
-  case MAP_ADD:
-  case MAP_SUB:
-  case MAP_MUL:
-  case MAP_AND:
-  case MAP_OR:
-  case MAP_XOR: return simd->integers[op];
-  case MAP_SHR: return unsigned_shr;
-  default: return NULL;
-  }
+static const MapKernel FLOATS[MAP_OP_COUNT] = {[MAP_POW] = float_pow, [MAP_REM] = float_rem};
+static const MapKernel DOUBLES[MAP_OP_COUNT] = {
+    [MAP_FLOOR] = double_floor, [MAP_CEIL] = double_ceil, [MAP_ROUND] = double_round,     [MAP_SQRT] = double_sqrt,
+    [MAP_EXP] = double_exp,     [MAP_LOG] = double_log,   [MAP_SIN] = double_sin,         [MAP_COS] = double_cos,
+    [MAP_TANH] = double_tanh,   [MAP_ERF] = double_erf,   [MAP_SIGMOID] = double_sigmoid, [MAP_POW] = double_pow};
+
+// Most operations give the same bits on unsigned integers as on signed ones.
+static bool ignores_sign(MapOp op) {
+  return op == MAP_NEG || op == MAP_NOT || (op >= MAP_ADD && op <= MAP_MUL) || (op >= MAP_AND && op <= MAP_SHL) ||
+         op == MAP_EQ || op == MAP_SELECT;
 }
 
 static MapKernel cast_kernel(const Simd *simd, DType type, DType from) {
-  DType to = held_type(type);
   if (dtype_is_half(type)) return NULL; // by way of float32 it would round twice
-  if (from == DT_F32 && to == DT_I32) return simd->float_to_integer;
-  if (from == DT_F32 && to == DT_F64) return float_to_double;
-  if (from == DT_F64 && to == DT_F32) return double_to_float;
-  if (from == DT_I32 && to == DT_F32) return simd->integer_to_float;
-  if (from == DT_U32 && to == DT_F32) return unsigned_to_float;
-  if (from == DT_I32 && to == DT_I64) return integer_to_long;
-  if (from == DT_I64 && to == DT_F32) return long_to_float;
-  if (from == DT_I64 && to == DT_I32) return long_to_integer;
-  return NULL;
+  const CastKernel *cast = simd->casts;
+  while (cast->kernel && (cast->from != from || cast->to != held_type(type))) cast++;
+  return cast->kernel;
 }
 
 Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand_type) {
@@ -107,19 +71,15 @@ Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand
     operation.kernel = cast_kernel(simd, type, held);
     return operation;
   }
-  if (op == MAP_BITCAST && dtype_size(type) == 4) {
-    operation.kernel = same_bits;
-    return operation;
-  }
-  if (held == DT_U32) operation.kernel = unsigned_kernel(simd, op);
   if (held == DT_F32) {
     operation.type = dtype_is_half(type) ? DT_F32 : type;
     operation.operand_type = DT_F32;
     operation.kernel = simd->floats[op] ? simd->floats[op] : FLOATS[op];
   }
-  if (held == DT_I32) operation.kernel = simd->integers[op];
-  if (held == DT_F64) operation.kernel = DOUBLES[op];
-  if (held == DT_I64) operation.kernel = LONGS[op];
+  if (held == DT_F64) operation.kernel = simd->doubles[op] ? simd->doubles[op] : DOUBLES[op];
+  if (held == DT_I32 || (held == DT_U32 && ignores_sign(op))) operation.kernel = simd->integers[op];
+  if (held == DT_U32 && op == MAP_SHR) operation.kernel = simd->unsigned_shr;
+  if (held == DT_I64 || (held == DT_U64 && ignores_sign(op))) operation.kernel = simd->longs[op];
   return operation;
 }
 

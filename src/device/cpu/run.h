@@ -34,8 +34,8 @@ struct CpuKernel {
 
 enum { SCRATCH_ITEM_BYTES = 32 };
 
-CpuKernel cpu_compile_map(Arena *arena, const Simd *simd, const Step *step); // scatters too
-CpuKernel cpu_compile_gemm(Arena *arena, const Simd *simd, const Step *step);
+CpuKernel cpu_compile_map(const Plan *plan, const Simd *simd, const Step *step); // scatters too
+CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_cell(const Step *step);
 CpuKernel cpu_compile_forest(const Step *step);

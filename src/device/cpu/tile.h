@@ -10,6 +10,7 @@
 
 // Weights in a mapped file and the caller's tensors may lie at any address.
 typedef float LooseFloat __attribute__((aligned(1), may_alias));
+typedef int32_t LooseWord __attribute__((aligned(1), may_alias));
 
 // Elements to be written. Columns are adjacent.
 typedef struct CpuTile {
@@ -32,6 +33,8 @@ static inline TileOperand value_of_tile(CpuTile tile) {
 static inline CpuTile tile_of_floats(float *data, ptrdiff_t stride, int rows, int columns) {
   return (CpuTile){(char *)data, stride * (ptrdiff_t)sizeof(float), rows, columns};
 }
+
+enum { MAX_MAP_OPERANDS = 4 };
 
 // An element-wise operation. The result may lie exactly where an operand of its size does.
 typedef void (*MapKernel)(const CpuTile *result, const TileOperand *operands);

@@ -1,4 +1,4 @@
-// Compiles a body into instructions, gives them registers and sorts them into passes.
+// Compiles a body into instructions.
 #include "device/cpu/tile_program.h"
 
 #include <string.h>
@@ -15,12 +15,26 @@ static Instruction *instruction_at(const TileCompiler *compiler, int number) {
   return &compiler->program->instructions.items[number];
 }
 
+static unsigned directions_of(const TileCompiler *compiler, unsigned axes) {
+  Tiling tiling = compiler->program->tiling;
+  axes &= (1U << compiler->program->body->axis_count) - 1;
+  return (axes >> tiling.x_axis & 1U ? VARIES_ACROSS : 0) | (axes >> tiling.y_axis & 1U ? VARIES_DOWN : 0);
+}
+
 static int emit(TileCompiler *compiler, Instruction instruction, int count, const int *operands) {
   if (count > 0 && operands[count - 1] == NO_OPERAND) count--;
   instruction.operand_count = count;
   instruction.operands = arena_copy(compiler->arena, operands, (size_t)count * sizeof *operands);
-  for (int i = 0; i < count; i++)
-    instruction.level = MAX(instruction.level, instruction_at(compiler, operands[i])->level);
+  int varying = 0;
+  for (int i = 0; i < count; i++) {
+    const Instruction *operand = instruction_at(compiler, operands[i]);
+    instruction.level = MAX(instruction.level, operand->level);
+    instruction.varies |= operand->varies;
+    instruction.is_tabled |= operand->is_tabled;
+    varying += operand->varies != 0;
+  }
+  if (instruction.code == OP_REDUCE) instruction.varies = directions_of(compiler, ~compiler->program->body->row_axes);
+  if (instruction.code != OP_SUM) instruction.is_tabled |= varying > (instruction.code == OP_PRODUCT);
   instruction.level += instruction.code == OP_REDUCE;
   LIST_PUSH(compiler->arena, &compiler->program->instructions, instruction);
   return compiler->program->instructions.count - 1;
@@ -90,7 +104,7 @@ static int emit_literal(TileCompiler *compiler, DType type, Scalar value) {
 }
 
 static int emit_kernel(TileCompiler *compiler, Operation operation, int size, int count, const int *operands) {
-  Instruction map = {.code = OP_MAP, .size = size, .map = {operation, DT_NONE, NO_OPERAND, NO_OPERAND}};
+  Instruction map = {.code = OP_MAP, .size = size, .map = {operation, DT_NONE}};
   return emit(compiler, map, count, operands);
 }
 
@@ -125,7 +139,12 @@ static int negate_truth(TileCompiler *compiler, int truth) {
 }
 
 static int change_held_type(TileCompiler *compiler, int value, DType from, DType to) {
-  return held_type(from) == held_type(to) ? value : emit_operation(compiler, MAP_CAST, to, from, &value);
+  if (held_type(from) == held_type(to)) return value;
+  const Instruction *source = instruction_at(compiler, value);
+  bool is_position = source->code == OP_INDEX && source->size == 8 && !source->is_tabled;
+  if (is_position && (held_type(to) == DT_I32 || to == DT_U32))
+    return emit(compiler, (Instruction){.code = OP_INDEX, .size = 4}, 1, source->operands);
+  return emit_operation(compiler, MAP_CAST, to, from, &value);
 }
 
 static int compile_cast(TileCompiler *compiler, int value, DType from, DType to) {
@@ -133,6 +152,7 @@ static int compile_cast(TileCompiler *compiler, int value, DType from, DType to)
     value = change_held_type(compiler, value, from, DT_F32);
     from = DT_F32;
   }
+  if (from == DT_BOOL && !dtype_is_half(to)) return change_held_type(compiler, value, from, to);
   if (to != DT_BOOL) return confine(compiler, change_held_type(compiler, value, from, to), to);
   int zero = emit_literal(compiler, from, (Scalar){0});
   return negate_truth(compiler, emit_operation(compiler, MAP_EQ, DT_BOOL, from, (int[]){value, zero}));
@@ -170,7 +190,42 @@ static int compile_quantize(TileCompiler *compiler, const Expr *cast) {
   operands[2] =
       rounded != level ? compiler->values[level->operands[1]->id] : emit_literal(compiler, DT_F32, (Scalar){0});
   MapKernel kernel = low ? compiler->simd->quantize_i8 : compiler->simd->quantize_u8;
-  return emit_kernel(compiler, (Operation){.kernel = kernel}, 4, 3, operands);
+  return widen(compiler, emit_kernel(compiler, (Operation){.kernel = kernel}, 1, 3, operands), cast->type);
+}
+
+enum { MAX_BOUNDS = 8 };
+
+// Sorts the terms of a conjunction into the load's bounds, which cost nothing for each element, and its mask.
+static void add_conditions(TileCompiler *compiler, const Expr *condition, Instruction *load, int *operands, int *mask) {
+  if (condition->kind == EXPR_MAP && condition->op == MAP_AND) {
+    for (int i = 0; i < 2; i++) add_conditions(compiler, condition->operands[i], load, operands, mask);
+    return;
+  }
+  int value = compiler->values[condition->id];
+  const Instruction *test = instruction_at(compiler, value);
+  if (test->code == OP_IN_RANGE && load->memory.bound_count < MAX_BOUNDS && test->varies != VARIES_BOTH &&
+      !instruction_at(compiler, test->operands[0])->is_tabled && !instruction_at(compiler, test->operands[1])->varies)
+    memcpy(&operands[1 + 2 * load->memory.bound_count++], test->operands, 2 * sizeof *operands);
+  else
+    *mask = *mask == NO_OPERAND ? value : emit_operation(compiler, MAP_AND, DT_BOOL, DT_BOOL, (int[]){*mask, value});
+}
+
+static int compile_load(TileCompiler *compiler, const Expr *expr, Scalar fill) {
+  DType type = expr->buffer->type;
+  Instruction load = {.code = OP_LOAD, .size = dtype_size(type), .memory = {.buffer = expr->buffer}};
+  scalar_store(type, load.memory.fill, 0, fill);
+  int operands[2 * MAX_BOUNDS + 2] = {compile_dim(compiler, expr->index)}, mask = NO_OPERAND;
+  if (expr->mask) add_conditions(compiler, expr->mask, &load, operands, &mask);
+  operands[1 + 2 * load.memory.bound_count] = mask;
+  int raw = emit(compiler, load, 2 + 2 * load.memory.bound_count, operands);
+  return change_held_type(compiler, widen(compiler, raw, type), type, expr->type);
+}
+
+// Whether it chooses between a load and a number by the load's own mask, as padding does.
+static bool pads_load(const Expr *select) {
+  const Expr *load = select->operands[1];
+  return load->kind == EXPR_LOAD && load->mask == select->operands[0] && select->operands[2]->kind == EXPR_LITERAL &&
+         load->type == load->buffer->type && !dtype_is_half(load->type);
 }
 
 static int compile_map(TileCompiler *compiler, const Expr *expr) {
@@ -182,6 +237,8 @@ static int compile_map(TileCompiler *compiler, const Expr *expr) {
     int fused = compile_quantize(compiler, expr);
     return fused != NO_OPERAND ? fused : compile_cast(compiler, operands[0], from, expr->type);
   }
+  if (expr->op == MAP_SELECT && pads_load(expr))
+    return compile_load(compiler, expr->operands[1], expr->operands[2]->literal);
   if (expr->op == MAP_BITCAST) return widen(compiler, narrow(compiler, operands[0], from), expr->type);
   if (expr->op == MAP_NOT && from == DT_BOOL) return negate_truth(compiler, operands[0]);
   int value = emit_operation(compiler, expr->op, expr->type, from, operands);
@@ -199,16 +256,10 @@ static int mask_of(const TileCompiler *compiler, const Expr *expr) {
   return expr->mask ? compiler->values[expr->mask->id] : NO_OPERAND;
 }
 
-static int compile_load(TileCompiler *compiler, const Expr *expr) {
-  DType type = expr->buffer->type;
-  Instruction load = {.code = OP_LOAD, .size = dtype_size(type), .memory = {expr->buffer, MAP_NONE}};
-  int raw = emit(compiler, load, 2, (int[]){compile_dim(compiler, expr->index), mask_of(compiler, expr)});
-  return change_held_type(compiler, widen(compiler, raw, type), type, expr->type);
-}
-
 static int compile_bind(TileCompiler *compiler, const Expr *expr) {
   const Expr *source = expr->operands[0];
-  int value = change_held_type(compiler, compiler->values[source->id], source->type, DT_I64);
+  int value = compiler->values[source->id];
+  if (held_type(source->type) != DT_I32) value = change_held_type(compiler, value, source->type, DT_I64);
   int operands[] = {value, compile_dim(compiler, expr->limit), mask_of(compiler, expr)};
   int number = emit(compiler, (Instruction){.code = OP_BIND}, 3, operands);
   const DimAtom *variable = dim_as_atom(expr->index);
@@ -224,10 +275,13 @@ static int compile_expr(TileCompiler *compiler, const Expr *expr) {
     int index = compile_dim(compiler, expr->index), limit = compile_dim(compiler, expr->limit);
     return emit(compiler, (Instruction){.code = OP_IN_RANGE, .size = 4}, 2, (int[]){index, limit});
   }
-  case EXPR_LOAD: return compile_load(compiler, expr);
+  case EXPR_LOAD: return compile_load(compiler, expr, (Scalar){0});
   case EXPR_MAP: return compile_map(compiler, expr);
   case EXPR_REDUCE: return compile_reduce(compiler, expr);
-  case EXPR_ACCUMULATOR: return emit(compiler, (Instruction){.code = OP_ACCUMULATOR, .size = 4}, 0, NULL);
+  case EXPR_ACCUMULATOR:
+    return emit(compiler,
+                (Instruction){.code = OP_ACCUMULATOR, .size = expr->type == DT_F64 ? 8 : 4, .varies = VARIES_BOTH}, 0,
+                NULL);
   default: return compile_bind(compiler, expr);
   }
 }
@@ -258,13 +312,12 @@ static void compile_store(TileCompiler *compiler, const Store *store) {
   int index = compile_dim(compiler, store->index);
   int held = change_held_type(compiler, compiler->values[store->value->id], store->value->type, type);
   int raw = narrow(compiler, held, type);
-  Instruction write = {.code = OP_STORE, .size = dtype_size(type), .memory = {store->buffer, store->combine}};
+  Instruction write = {
+      .code = OP_STORE, .size = dtype_size(type), .memory = {.buffer = store->buffer, .combine = store->combine}};
   int number = emit(compiler, write, 2, (int[]){index, raw});
   Instruction *source = instruction_at(compiler, raw);
-  if (source->code != OP_MAP || index > raw || compiler->program->ordered) return;
-  if (body_reads(compiler->program->body, store->buffer)) return;
-  source->map.store_index = index;
-  source->map.store = number;
+  if (index < raw && !compiler->program->ordered && !body_reads(compiler->program->body, store->buffer))
+    source->store = number;
 }
 
 // Indices of stores come first where they can, so that an operation knows where its result is going.
@@ -272,7 +325,8 @@ static void compile_body(TileCompiler *compiler, const Body *body) {
   for (int axis = 0; axis < body->axis_count; axis++) {
     const DimAtom *variable = dim_as_atom(body->axes[axis].variable);
     if (!variable) continue;
-    remember(compiler, 0, variable, emit(compiler, (Instruction){.code = OP_AXIS, .axis = axis}, 0, NULL));
+    Instruction position = {.code = OP_AXIS, .varies = directions_of(compiler, 1U << axis), .axis = axis};
+    remember(compiler, 0, variable, emit(compiler, position, 0, NULL));
   }
   for (int i = 0; i < body->stores.count && !compiler->program->ordered; i++)
     compile_dim(compiler, body->stores.items[i].index);
@@ -280,72 +334,14 @@ static void compile_body(TileCompiler *compiler, const Body *body) {
   for (int i = 0; i < body->stores.count; i++) compile_store(compiler, &body->stores.items[i]);
 }
 
-static bool has_effect(const Instruction *instruction) {
-  return instruction->code == OP_STORE || instruction->code == OP_SUM_TO_ACCUMULATOR || instruction->code == OP_BIND;
-}
-
-enum { EVERY_LEVEL = -1, LAST_LEVEL = -2 };
-
-// The instructions that the reductions of one level need, or that the effects need.
-static Pass select_pass(Arena *arena, const TileProgram *program, int level) {
-  int count = program->instructions.count;
-  bool *needed = NEW(arena, bool, count);
-  for (int i = count - 1; i >= 0; i--) {
-    const Instruction *instruction = &program->instructions.items[i];
-    if (instruction->code == OP_REDUCE && level != EVERY_LEVEL) needed[i] = instruction->level == level;
-    if (level < 0 && has_effect(instruction)) needed[i] = true;
-    for (int j = 0; needed[i] && j < instruction->operand_count; j++) needed[instruction->operands[j]] = true;
-  }
-  Pass pass = {0};
-  for (int i = 0; i < count; i++)
-    if (needed[i]) LIST_PUSH(arena, &pass, i);
-  return pass;
-}
-
-static bool needs_register(Opcode code) {
-  return code != OP_AXIS && code != OP_SIZE && code != OP_LITERAL && code != OP_ACCUMULATOR && code < OP_STORE;
-}
-
-// Every pass is a subsequence of the whole, so one assignment serves all. Reductions outlast passes and share nothing.
-static void assign_registers(Arena *arena, TileProgram *program) {
-  Instruction *all = program->instructions.items;
-  int *last_use = NEW(arena, int, program->instructions.count);
-  for (int i = 0; i < program->whole.count; i++) {
-    int user = program->whole.items[i];
-    for (int j = 0; j < all[user].operand_count; j++) last_use[all[user].operands[j]] = user;
-  }
-  LIST(int) vacant = {0};
-  program->register_count = 1;
-  for (int i = 0; i < program->whole.count; i++) {
-    int user = program->whole.items[i];
-    if (needs_register(all[user].code))
-      all[user].result_register =
-          vacant.count && all[user].code != OP_REDUCE ? vacant.items[--vacant.count] : program->register_count++;
-    for (int j = 0; j < all[user].operand_count; j++) {
-      int used = all[user].operands[j];
-      if (last_use[used] != user || !all[used].result_register || all[used].code == OP_REDUCE) continue;
-      last_use[used] = 0;
-      LIST_PUSH(arena, &vacant, all[used].result_register);
-    }
-  }
-}
-
-const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, int x_axis, int y_axis,
-                                        bool ordered, const Expr *bias) {
+const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, Tiling tiling, bool ordered,
+                                        const Expr *bias) {
   TileProgram *program = NEW(arena, TileProgram, 1);
-  *program = (TileProgram){.body = body, .x_axis = x_axis, .y_axis = y_axis, .ordered = ordered};
+  *program = (TileProgram){.body = body, .tiling = tiling, .ordered = ordered};
   TileCompiler compiler = {
       .arena = arena, .simd = simd, .program = program, .values = NEW(arena, int, body->exprs.count)};
   compile_body(&compiler, body);
   if (bias) compile_bias(&compiler, bias);
-  program->whole = select_pass(arena, program, EVERY_LEVEL);
-  assign_registers(arena, program);
-  int levels = 0;
-  for (int i = 0; i < program->whole.count; i++)
-    levels = MAX(levels, instruction_at(&compiler, program->whole.items[i])->level);
-  for (int level = 1; level <= levels + 1; level++) {
-    Pass pass = levels ? select_pass(arena, program, level > levels ? LAST_LEVEL : level) : program->whole;
-    LIST_PUSH(arena, &program->passes, pass);
-  }
+  tile_program_schedule(arena, simd, program);
   return program;
 }

@@ -14,6 +14,14 @@ enum {
   NO_OPERAND = -1,
 };
 
+// The directions in which something varies over a tile.
+enum { VARIES_ACROSS = 1, VARIES_DOWN = 2, VARIES_BOTH = 3 };
+
+typedef struct Tiling {
+  int x_axis, y_axis; // `y_axis` is body->axis_count where a tile has only one row
+  int columns;        // of a map step's tiles
+} Tiling;
+
 typedef enum Opcode {
   // These give an Index.
   OP_AXIS,
@@ -23,12 +31,12 @@ typedef enum Opcode {
   OP_QUOTIENT,
   OP_MINIMUM,
   OP_MAXIMUM,
-  OP_BIND, // (int64 value, limit[, mask])
+  OP_BIND, // (int32 or int64 value, limit[, mask])
   // These give a TileOperand.
   OP_LITERAL,
-  OP_INDEX,    // (index)
+  OP_INDEX,    // (index): int64, or its low word
   OP_IN_RANGE, // (index, limit)
-  OP_LOAD,     // (index[, mask]): elements as the buffer holds them
+  OP_LOAD,     // (index, pairs of an index and its limit...[, mask]): elements as the buffer holds them
   OP_ACCUMULATOR,
   OP_MAP,
   OP_REDUCE,
@@ -48,6 +56,12 @@ typedef struct Instruction {
   int result_register; // where its result goes
   int size;            // bytes in an element of the value that it gives or stores
   int level;           // how many reductions must run, one after another, before it is known
+  unsigned varies;     // the directions in which it may vary
+  bool is_tabled;      // of an index: it may need a table
+  // A store whose memory may take the result at once, or 0.
+  int store;
+  // An earlier pass leaves it in the memory of that store, so that the last one need not compute it again.
+  bool is_parked;
   union {
     int axis;
     Dim dim;
@@ -57,12 +71,13 @@ typedef struct Instruction {
     char literal[sizeof(Scalar)];
     struct {
       Operation operation;
-      DType widened;          // the narrow type that it widens, if it does
-      int store_index, store; // a store whose memory may take the result at once, or NO_OPERAND
+      DType widened; // the narrow type that it widens, if it does
     } map;
     struct {
       const Buffer *buffer;
       MapOp combine;
+      int bound_count;           // of a load: its pairs, each of which is linear and varies in one direction at most
+      char fill[sizeof(Scalar)]; // what a load gives outside its bounds and its mask
     } memory;
   };
 } Instruction;
@@ -71,8 +86,8 @@ typedef LIST(int) Pass; // instructions, in order
 
 struct TileProgram {
   const Body *body;
-  int x_axis, y_axis; // `y_axis` is body->axis_count where a tile has only one row
-  bool ordered;       // stores must happen in loop order
+  Tiling tiling;
+  bool ordered; // stores must happen in loop order
   LIST(Instruction) instructions;
   int register_count; // register 0 is spare: any instruction may overwrite it
   // `whole` serves where a tile holds whole rows. Elsewhere pass i completes the reductions of level i + 1, and the
@@ -81,8 +96,11 @@ struct TileProgram {
   LIST(Pass) passes;
 };
 
+// Chains the kernels, gives the instructions their registers and sorts them into passes.
+void tile_program_schedule(Arena *arena, const Simd *simd, TileProgram *program);
+
 // With `bias`, the program applies that expression to the result in place, as attention does to its scores.
-const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, int x_axis, int y_axis,
-                                        bool ordered, const Expr *bias);
+const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, Tiling tiling, bool ordered,
+                                        const Expr *bias);
 
 #endif

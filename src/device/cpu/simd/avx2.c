@@ -6,9 +6,23 @@
 #include <immintrin.h>
 
 #define SIMD_NAME "avx2"
-#define TARGET __attribute__((target("avx2,fma")))
+#define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define PANEL_VECTORS 2
+#define BLEND(mask, a, b) _mm256_blendv_ps(b, a, (__m256)(mask))
+#define ANY_LANE(mask) _mm256_movemask_ps((__m256)(mask))
+#define NEAREST_INTEGER(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+#define LOAD_BYTES(from) _mm256_cvtepu8_epi32(_mm_loadl_epi64(from))
+#define LOAD_SHORTS(from) _mm256_cvtepu16_epi32(_mm_loadu_si128(from))
+#define LOW_BYTES(x) low_bytes((__m256i)(x))
+#define F16_FROM_FLOATS(x) _mm256_cvtepu16_epi32(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
+#define FLOATS_FROM_F16(x) _mm256_cvtph_ps((__m128i)(x))
+
+static inline TARGET long long low_bytes(__m256i x) {
+  __m256i words = _mm256_shuffle_epi8(x, _mm256_set1_epi32(0x0c080400));
+  return _mm_unpacklo_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1))[0];
+}
+
 #include "device/cpu/simd/table.h"
 
 VECTOR Floats splat(float x) { return _mm256_set1_ps(x); }
@@ -17,7 +31,16 @@ VECTOR Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 VECTOR Floats if_greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 VECTOR Floats if_less(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 VECTOR Floats load_part(const void *from, int count) { return _mm256_maskload_ps(from, (__m256i)first_lanes(count)); }
-VECTOR void store_part(void *to, Floats x, int count) { _mm256_maskstore_ps(to, (__m256i)first_lanes(count), x); }
+
+// A masked store takes a dozen cycles on AMD's processors.
+VECTOR void store_part(void *to, Floats x, int count) {
+  char *at = to;
+  __m128 rest = _mm256_castps256_ps128(x);
+  if (count & 8) store(at, x);
+  if (count & 4) memcpy(at, &rest, 16), at += 16, rest = _mm256_extractf128_ps(x, 1);
+  if (count & 2) memcpy(at, &rest, 8), at += 8, rest = _mm_movehl_ps(rest, rest);
+  if (count & 1) memcpy(at, &rest, 4);
+}
 
 VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
   Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
@@ -30,7 +53,9 @@ VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b) {
 }
 
 const Simd *simd_avx2(void) {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &KERNELS : NULL;
+  unsigned eax, ebx, ecx, edx;
+  bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c ? &KERNELS : NULL;
 }
 #else
 const Simd *simd_avx2(void) { return NULL; }
@@ -38,7 +63,7 @@ const Simd *simd_avx2(void) { return NULL; }
 
 // Compilers know AVX-VNNI from GCC 11 and Clang 12 on.
 #if defined(__x86_64__) && defined(bit_AVXVNNI)
-#define VNNI_TARGET __attribute__((target("avx2,fma,avxvnni")))
+#define VNNI_TARGET __attribute__((target("avx2,fma,f16c,avxvnni")))
 
 static inline VNNI_TARGET Ints add_bytes_vnni(Ints sums, Ints a, Ints b, int pass) {
   (void)pass;

@@ -9,6 +9,13 @@
 #define LANES 16
 #define PANEL_VECTORS 4
 #define TIMES_POWER_OF_TWO _mm512_scalef_ps
+#define ANY_LANE(mask) _mm512_movepi32_mask((__m512i)(mask))
+#define NEAREST_INTEGER(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+#define LOAD_BYTES(from) _mm512_cvtepu8_epi32(_mm_loadu_si128(from))
+#define LOAD_SHORTS(from) _mm512_cvtepu16_epi32(_mm256_loadu_si256(from))
+#define LOW_BYTES(x) _mm512_cvtepi32_epi8((__m512i)(x))
+#define F16_FROM_FLOATS(x) _mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
+#define FLOATS_FROM_F16(x) _mm512_cvtph_ps((__m256i)(x))
 #include "device/cpu/simd/table.h"
 
 VECTOR __mmask16 lane_mask(int count) { return (__mmask16)((1U << count) - 1); }

@@ -3,7 +3,7 @@
 #ifndef TERCEL_DEVICE_CPU_SIMD_CELL_H
 #define TERCEL_DEVICE_CPU_SIMD_CELL_H
 
-#include "device/cpu/simd/math.h"
+#include "device/cpu/simd/map.h"
 #include "graph/cell.h"
 
 enum { MAX_GATES = 4, CELL_MICRO_ROWS = LANES == 16 ? 6 : 3 };
@@ -50,7 +50,6 @@ static TARGET __attribute__((noinline, flatten)) void finish_cell(const CellArgs
 
 // With few sums, each is split over `ways` interleaved runs of k, so that no FMA waits for the one before.
 VECTOR_LOOP void cell_micro(const CellArgs *args, const CellRow *row, int rows, int gates, ptrdiff_t group) {
-  enum { MAX_WAYS = 4 };
   const int ways = gates * rows <= 2 ? MAX_WAYS : gates * rows <= 6 ? 2 : 1;
   Floats acc[MAX_WAYS][CELL_MICRO_ROWS][MAX_GATES];
   const LooseFloat *previous[CELL_MICRO_ROWS];

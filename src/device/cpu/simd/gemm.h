@@ -46,7 +46,6 @@ typedef struct ByteDot {
 
 typedef int16_t SignedPairs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
-typedef int32_t LooseWord __attribute__((aligned(1), may_alias));
 
 // Adds to each lane the two products of its int16 halves. Each product fits int16. The including file defines it.
 VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b);

@@ -1,56 +1,129 @@
-// Element-wise kernels, row reductions and transposition on 32-bit lanes.
+// Element-wise kernels on 32-bit lanes.
 #ifndef TERCEL_DEVICE_CPU_SIMD_MAP_H
 #define TERCEL_DEVICE_CPU_SIMD_MAP_H
 
 #include "device/cpu/simd/math.h"
 
-typedef Floats (*LaneFunction)(const Floats *operands);
+typedef struct LaneFunction {
+  Floats (*apply)(const Floats *operands);
+  int arity;
+  int first_size, result_size; // bytes in an element; the other operands have 4
+  int ways;                    // vectors at a time, so that long chains of dependent instructions overlap
+} LaneFunction;
 
-// Bit i of `wide` stands for operands[i].wide. It is a constant in the common cases, which leaves no test in the loop.
-VECTOR_LOOP void map_rows(CpuTile result, const TileOperand *operands, int arity, unsigned wide,
-                          LaneFunction function) {
-  TileOperand in[3];
-  UNROLL for (int i = 0; i < arity; i++) in[i] = operands[i];
-  ptrdiff_t whole = (ptrdiff_t)(result.columns / LANES) * (ptrdiff_t)sizeof(Floats);
-  int rest = result.columns % LANES;
-  for (int row = 0; row < result.rows; row++) {
-    char *to = result.data + row * result.pitch;
-    const char *from[3];
-    Floats lanes[3];
-    UNROLL for (int i = 0; i < arity; i++) {
-      from[i] = in[i].data + row * in[i].pitch;
-      lanes[i] = splat(*(const LooseFloat *)from[i]);
+enum { MAX_WAYS = 4, ANY_WIDTHS = 0 };
+
+VECTOR_LOOP int operand_size(LaneFunction function, int operand) { return operand ? 4 : function.first_size; }
+
+VECTOR_LOOP Floats splat_sized(const char *from, int size) {
+  uint32_t bits = 0;
+  memcpy(&bits, from, (size_t)size);
+  return (Floats)((Bits){0} + bits);
+}
+
+VECTOR_LOOP void map_short_rows(CpuTile result, const TileOperand *operands, LaneFunction function) {
+  for (int row = 0; row < result.rows; row++, result.data += result.pitch) {
+    Floats lanes[MAX_MAP_OPERANDS], part = {0};
+    UNROLL for (int i = 0; i < function.arity; i++) {
+      const char *from = operands[i].data + row * operands[i].pitch;
+      int size = operand_size(function, i);
+      if (!operands[i].wide)
+        lanes[i] = splat_sized(from, size);
+      else if (size == 4)
+        lanes[i] = load_part(from, result.columns);
+      else
+        lanes[i] = load_sized(memcpy(&part, from, (size_t)size * (size_t)result.columns), size);
     }
-    for (ptrdiff_t at = 0; at < whole; at += sizeof(Floats)) {
-      UNROLL for (int i = 0; i < arity; i++) lanes[i] = wide >> i & 1U ? load(from[i] + at) : lanes[i];
-      store(to + at, function(lanes));
+    if (function.result_size == 4) {
+      store_part(result.data, function.apply(lanes), result.columns);
+    } else {
+      store_sized(&part, function.apply(lanes), function.result_size);
+      memcpy(result.data, &part, (size_t)function.result_size * (size_t)result.columns);
     }
-    if (!rest) continue;
-    UNROLL for (int i = 0; i < arity; i++) lanes[i] = wide >> i & 1U ? load_part(from[i] + whole, rest) : lanes[i];
-    store_part(to + whole, function(lanes), rest);
   }
 }
 
-VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, int arity, LaneFunction function) {
-  unsigned wide = 0, all = (1U << arity) - 1;
-  for (int i = 0; i < arity; i++) wide |= (unsigned)operands[i].wide << i;
-  if (arity == 1 || wide == all)
-    map_rows(*result, operands, arity, all, function);
-  else if (wide == 1)
-    map_rows(*result, operands, arity, 1, function);
-  else
-    map_rows(*result, operands, arity, wide, function);
+// One row of each operand. One that is not wide is read from a vector of its own, with every offset masked to 0.
+typedef struct RowOperands {
+  const char *from[MAX_MAP_OPERANDS];
+  ptrdiff_t masks[MAX_MAP_OPERANDS];
+  Floats same[MAX_MAP_OPERANDS];
+} RowOperands;
+
+VECTOR_LOOP Floats map_vector(const RowOperands *row, ptrdiff_t at, unsigned wide, LaneFunction function) {
+  Floats lanes[MAX_MAP_OPERANDS];
+  UNROLL for (int i = 0; i < function.arity; i++) {
+    int size = operand_size(function, i);
+    if (wide == ANY_WIDTHS)
+      lanes[i] = load_sized(row->from[i] + (at * size & row->masks[i]), size);
+    else
+      lanes[i] = wide >> i & 1U ? load_sized(row->from[i] + at * size, size) : row->same[i];
+  }
+  return function.apply(lanes);
 }
 
-#define LANE_KERNEL(name, arity, Lanes, expression)                                                                    \
+// Bit i of `wide` stands for operands[i].wide. The last vector of a row overlaps the one before it, and is computed
+// first because the result may replace an operand.
+VECTOR_LOOP void map_rows(CpuTile result, const TileOperand *operands, unsigned wide, LaneFunction function) {
+  TileOperand in[MAX_MAP_OPERANDS];
+  Floats spread[MAX_MAP_OPERANDS];
+  UNROLL for (int i = 0; i < function.arity; i++) in[i] = operands[i];
+  ptrdiff_t last = result.columns - LANES, size = function.result_size;
+  for (; result.rows > 0; result.rows--, result.data += result.pitch) {
+    RowOperands row;
+    UNROLL for (int i = 0; i < function.arity; i++) {
+      row.from[i] = in[i].data;
+      row.masks[i] = in[i].wide ? -1 : 0;
+      row.same[i] = splat_sized(in[i].data, operand_size(function, i));
+      in[i].data += in[i].pitch;
+      if (wide != ANY_WIDTHS || in[i].wide) continue;
+      store_sized(&spread[i], row.same[i], operand_size(function, i));
+      row.from[i] = (const char *)&spread[i];
+    }
+    Floats end = map_vector(&row, last, wide, function), ways[MAX_WAYS];
+    ptrdiff_t at = 0;
+    for (; function.ways > 1 && at + (ptrdiff_t)(function.ways - 1) * LANES < last;
+         at += (ptrdiff_t)function.ways * LANES) {
+      UNROLL for (ptrdiff_t i = 0; i < function.ways; i++) ways[i] = map_vector(&row, at + i * LANES, wide, function);
+      UNROLL for (ptrdiff_t i = 0; i < function.ways; i++)
+          store_sized(result.data + (at + i * LANES) * size, ways[i], (int)size);
+    }
+    for (; at < last; at += LANES)
+      store_sized(result.data + at * size, map_vector(&row, at, wide, function), (int)size);
+    store_sized(result.data + last * size, end, (int)size);
+  }
+}
+
+VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, LaneFunction function) {
+  unsigned wide = 0, all = (1U << function.arity) - 1;
+  for (int i = 0; i < function.arity; i++) wide |= (unsigned)operands[i].wide << i;
+  if (result->columns < LANES)
+    map_short_rows(*result, operands, function);
+  else if (function.arity == 1 || wide == all)
+    map_rows(*result, operands, all, function);
+  else if (wide == 1)
+    map_rows(*result, operands, 1, function);
+  else
+    map_rows(*result, operands, ANY_WIDTHS, function);
+}
+
+// `expression` is in terms of x[], which holds the operands as vectors of the type `Lanes`.
+#define SIZED_KERNEL(name, arity, first_size, result_size, ways, Lanes, expression)                                    \
   VECTOR Floats name##_lanes(const Floats *operands) {                                                                 \
-    Lanes x[3];                                                                                                        \
+    Lanes x[MAX_MAP_OPERANDS];                                                                                         \
     UNROLL for (int i = 0; i < (arity); i++) x[i] = (Lanes)operands[i];                                                \
     return (Floats)(expression);                                                                                       \
   }                                                                                                                    \
   KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
-    map_lanes(result, operands, arity, name##_lanes);                                                                  \
+    map_lanes(result, operands, (LaneFunction){name##_lanes, arity, first_size, result_size, ways});                   \
   }
+
+#define LANE_KERNEL(name, arity, Lanes, expression) SIZED_KERNEL(name, arity, 4, 4, 1, Lanes, expression)
+#define LONG_KERNEL(name, expression) SIZED_KERNEL(name, 1, 4, 4, MAX_WAYS, Floats, expression)
+#define RESIZE_KERNEL(name, from, to, expression) SIZED_KERNEL(name, 1, from, to, 1, Bits, expression)
+
+VECTOR Floats real(Ints x) { return __builtin_convertvector(x, Floats); }
+VECTOR Ints signed_byte(Bits x) { return (Ints)(x << 24) >> 24; }
 
 LANE_KERNEL(float_neg, 1, Floats, -x[0])
 LANE_KERNEL(float_abs, 1, Floats, magnitude(x[0]))
@@ -58,11 +131,13 @@ LANE_KERNEL(float_floor, 1, Floats, integer_below(x[0]))
 LANE_KERNEL(float_ceil, 1, Floats, -integer_below(-x[0]))
 LANE_KERNEL(float_round, 1, Floats, nearest_integer(x[0]))
 LANE_KERNEL(float_sqrt, 1, Floats, square_root(x[0]))
-LANE_KERNEL(float_exp, 1, Floats, exponential(x[0]))
-LANE_KERNEL(float_log, 1, Floats, logarithm(x[0]))
-LANE_KERNEL(float_tanh, 1, Floats, hyperbolic_tangent(x[0]))
-LANE_KERNEL(float_erf, 1, Floats, error_function(x[0]))
-LANE_KERNEL(float_sigmoid, 1, Floats, sigmoid(x[0]))
+LONG_KERNEL(float_exp, exponential(x[0]))
+LONG_KERNEL(float_log, logarithm(x[0]))
+LONG_KERNEL(float_tanh, hyperbolic_tangent(x[0]))
+LONG_KERNEL(float_erf, error_function(x[0]))
+LONG_KERNEL(float_sigmoid, sigmoid(x[0]))
+LANE_KERNEL(float_sin, 1, Floats, sine_or_cosine(x[0], false))
+LANE_KERNEL(float_cos, 1, Floats, sine_or_cosine(x[0], true))
 LANE_KERNEL(float_add, 2, Floats, x[0] + x[1])
 LANE_KERNEL(float_sub, 2, Floats, x[0] - x[1])
 LANE_KERNEL(float_mul, 2, Floats, x[0] * x[1])
@@ -89,115 +164,37 @@ LANE_KERNEL(integer_max, 2, Ints, choose(x[0] > x[1], (Floats)x[0], (Floats)x[1]
 LANE_KERNEL(integer_eq, 2, Ints, (x[0] == x[1]) & 1)
 LANE_KERNEL(integer_lt, 2, Ints, (x[0] < x[1]) & 1)
 LANE_KERNEL(integer_le, 2, Ints, (x[0] <= x[1]) & 1)
-LANE_KERNEL(integer_to_float, 1, Ints, __builtin_convertvector(x[0], Floats))
+LANE_KERNEL(integer_to_float, 1, Ints, real(x[0]))
 
-VECTOR Ints quantized(const Floats *operands, float low) {
+LANE_KERNEL(integer_abs, 1, Bits, (x[0] ^ (Bits)((Ints)x[0] >> 31)) + (x[0] >> 31))
+LANE_KERNEL(unsigned_shr, 2, Bits, (x[0] >> (x[1] & 31U)) & (Bits)(x[1] < 32U))
+LANE_KERNEL(unsigned_to_float, 1, Bits, real((Ints)(x[0] >> 16)) * 0x1p16F + real((Ints)(x[0] & 0xffffU)))
+LANE_KERNEL(second_operand, 2, Bits, x[1])
+
+// Unlike a kernel of one operand, it can spread a value over a row.
+static void copy_words(const CpuTile *result, const TileOperand *operands) {
+  second_operand(result, (TileOperand[]){*operands, *operands});
+}
+
+VECTOR_LOOP Ints quantized(const Floats *operands, float low) {
   Floats level = nearest_integer(operands[0] / operands[1]) + operands[2];
-  Floats clamped = if_less(if_greater(level, splat(low)), splat(low + UINT8_MAX));
-  return __builtin_convertvector(clamped, Ints) & ~is_nan(level);
+  Ints clamped = __builtin_convertvector(if_less(if_greater(level, splat(low)), splat(low + UINT8_MAX)), Ints);
+  return low == 0 ? clamped : clamped & ~is_nan(level);
 }
 
-LANE_KERNEL(quantize_u8, 3, Floats, quantized(x, 0))
-LANE_KERNEL(quantize_i8, 3, Floats, quantized(x, INT8_MIN))
+SIZED_KERNEL(quantize_u8, 3, 4, 1, 1, Floats, quantized(x, 0))
+SIZED_KERNEL(quantize_i8, 3, 4, 1, 1, Floats, quantized(x, INT8_MIN))
 
-// Converts a row a vector at a time. `expression` turns x, a vector of From, into one of To.
-#define RESIZE_KERNEL(name, From, To, expression)                                                                      \
-  VECTOR void name##_lanes(char *to, const char *from, size_t count) {                                                 \
-    From x = {0};                                                                                                      \
-    memcpy(&x, from, sizeof x / LANES * count);                                                                        \
-    To converted = (To)(expression);                                                                                   \
-    memcpy(to, &converted, sizeof converted / LANES * count);                                                          \
-  }                                                                                                                    \
-  KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
-    for (int row = 0; row < result->rows; row++) {                                                                     \
-      char *to = result->data + row * result->pitch;                                                                   \
-      const char *from = operands->data + row * operands->pitch;                                                       \
-      size_t left = (size_t)result->columns;                                                                           \
-      for (; left >= LANES; left -= LANES, to += sizeof(To), from += sizeof(From)) name##_lanes(to, from, LANES);      \
-      if (left) name##_lanes(to, from, left);                                                                          \
-    }                                                                                                                  \
-  }
-
-typedef uint8_t Octets __attribute__((vector_size(LANES)));
-typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
-#define SHORTS(x) __builtin_convertvector(x, Shorts)
-#define BITS(x) __builtin_convertvector(x, Bits)
-
-// Compilers make scalar code of a conversion that more than doubles the width.
-RESIZE_KERNEL(widen_bool, Octets, Ints, (BITS(SHORTS(x)) != 0) & 1)
-RESIZE_KERNEL(widen_u8, Octets, Bits, BITS(SHORTS(x)))
-RESIZE_KERNEL(widen_i8, Octets, Ints, (Ints)(BITS(SHORTS(x)) << 24) >> 24)
-RESIZE_KERNEL(widen_u16, Shorts, Bits, BITS(x))
-RESIZE_KERNEL(widen_i16, Shorts, Ints, (Ints)(BITS(x) << 16) >> 16)
-RESIZE_KERNEL(widen_f16, Shorts, Floats, floats_from_f16(BITS(x)))
-RESIZE_KERNEL(widen_bf16, Shorts, Bits, BITS(x) << 16)
-RESIZE_KERNEL(narrow_8, Bits, Octets, __builtin_convertvector(SHORTS(x), Octets))
-RESIZE_KERNEL(narrow_16, Bits, Shorts, SHORTS(x))
-RESIZE_KERNEL(narrow_f16, Floats, Shorts, SHORTS(f16_from_floats(x)))
-RESIZE_KERNEL(narrow_bf16, Floats, Shorts, SHORTS(bf16_from_floats(x)))
-
-VECTOR_LOOP float fold_row(const LooseFloat *x, int count, float identity, Floats (*combine)(Floats, Floats)) {
-  Floats even = splat(identity), odd = even;
-  int at = 0;
-  for (; at + 2 * LANES <= count; at += 2 * LANES) {
-    even = combine(even, load(x + at));
-    odd = combine(odd, load(x + at + LANES));
-  }
-  for (; at < count; at += LANES) {
-    int part = MIN(LANES, count - at);
-    even = combine(even, choose(first_lanes(part), load_part(x + at, part), splat(identity)));
-  }
-  return fold_lanes(combine(even, odd), combine);
-}
-
-KERNEL float row_sum(const LooseFloat *x, int count) { return fold_row(x, count, 0, plus); }
-KERNEL float row_maximum(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, larger); }
-KERNEL float row_minimum(const LooseFloat *x, int count) { return fold_row(x, count, INFINITY, smaller); }
-
-KERNEL float row_peak(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, if_greater); }
-
-KERNEL float row_exponentiate(float *x, int count, float shift) {
-  Floats sum = splat(0);
-  for (int at = 0; at < count; at += LANES) {
-    Floats weights = exponential(load(x + at) - shift);
-    if (count - at < LANES) weights = (Floats)(first_lanes(count - at) & (Ints)weights);
-    store(x + at, weights);
-    sum += weights;
-  }
-  return fold_lanes(sum, plus);
-}
-
-VECTOR_LOOP void transpose_square(CpuTile to, const char *from, ptrdiff_t pitch, bool whole) {
-  Floats lines[LANES], mixed[LANES];
-  UNROLL for (int i = 0; i < LANES; i++) {
-    const char *line = from + (whole || i < to.columns ? i : 0) * pitch;
-    lines[i] = whole ? load(line) : load_part(line, to.rows);
-  }
-  UNROLL for (int round = 1; round < LANES; round *= 2) {
-    UNROLL for (ptrdiff_t i = 0; i < LANES / 2; i++)
-        interleave(lines[i], lines[i + LANES / 2], &mixed[2 * i], &mixed[2 * i + 1]);
-    UNROLL for (int i = 0; i < LANES; i++) lines[i] = mixed[i];
-  }
-  UNROLL for (int i = 0; i < LANES; i++) {
-    if (whole)
-      store(to.data + i * to.pitch, lines[i]);
-    else if (i < to.rows)
-      store_part(to.data + i * to.pitch, lines[i], to.columns);
-  }
-}
-
-KERNEL void transpose(const CpuTile *result, const char *source, ptrdiff_t pitch) {
-  for (ptrdiff_t column = 0; column < result->columns; column += LANES) {
-    for (ptrdiff_t row = 0; row < result->rows; row += LANES) {
-      CpuTile square = {result->data + row * result->pitch + column * 4, result->pitch,
-                        (int)MIN(LANES, result->rows - row), (int)MIN(LANES, result->columns - column)};
-      const char *from = source + column * pitch + row * 4;
-      if (square.rows == LANES && square.columns == LANES)
-        transpose_square(square, from, pitch, true);
-      else
-        transpose_square(square, from, pitch, false);
-    }
-  }
-}
+RESIZE_KERNEL(widen_bool, 1, 4, (x[0] != 0) & 1)
+RESIZE_KERNEL(widen_u8, 1, 4, x[0])
+RESIZE_KERNEL(widen_i8, 1, 4, signed_byte(x[0]))
+RESIZE_KERNEL(widen_u16, 2, 4, x[0])
+RESIZE_KERNEL(widen_i16, 2, 4, (Ints)(x[0] << 16) >> 16)
+RESIZE_KERNEL(widen_f16, 2, 4, floats_from_f16(x[0]))
+RESIZE_KERNEL(widen_bf16, 2, 4, x[0] << 16)
+RESIZE_KERNEL(narrow_8, 4, 1, x[0])
+RESIZE_KERNEL(narrow_16, 4, 2, x[0])
+RESIZE_KERNEL(narrow_f16, 4, 2, f16_from_floats((Floats)x[0]))
+RESIZE_KERNEL(narrow_bf16, 4, 2, bf16_from_floats((Floats)x[0]))
 
 #endif

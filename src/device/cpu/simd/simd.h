@@ -58,16 +58,31 @@ typedef struct CellArgs {
 // holds int32 sums, which are exact and wrap around rather than saturate.
 typedef enum GemmTypes { GEMM_F32, GEMM_U8_I8, GEMM_TYPES_COUNT } GemmTypes;
 
+typedef struct CastKernel {
+  DType from, to;
+  MapKernel kernel;
+} CastKernel;
+
+// `both` gives what `second` does with the result of `first` as its first operand, or as either one if it commutes. It
+// takes the operands of `first`, and then the other ones of `second`.
+typedef struct KernelChain {
+  MapKernel first, second, both;
+  bool commutes;
+} KernelChain;
+
 typedef struct Simd {
   const char *name;
   int lanes, panel; // floats in a vector and in a row of a panel
 
   // Any of these may be NULL. Comparisons give 32-bit zeros and ones.
-  MapKernel floats[MAP_OP_COUNT], integers[MAP_OP_COUNT]; // float32 and int32
-  MapKernel widen[DT_COUNT], narrow[DT_COUNT];            // between a type and its held_type
-  MapKernel float_to_integer, integer_to_float;
-  // Of x, scale and zero point: round(x / scale) + zero point, clamped to the type's range, as int32. NaN gives 0.
+  MapKernel floats[MAP_OP_COUNT], doubles[MAP_OP_COUNT], integers[MAP_OP_COUNT], longs[MAP_OP_COUNT];
+  MapKernel unsigned_shr;
+  MapKernel widen[DT_COUNT], narrow[DT_COUNT]; // between a type and its held_type
+  const CastKernel *casts;                     // between held types; the last row is empty
+  // Of x, scale and zero point: round(x / scale) + zero point, clamped to the type's range, as bytes. NaN gives 0.
   MapKernel quantize_u8, quantize_i8;
+  MapKernel copy;            // of 32-bit elements
+  const KernelChain *chains; // the last row is empty
 
   float (*sum)(const LooseFloat *x, int count);
   float (*maximum)(const LooseFloat *x, int count);
@@ -75,6 +90,9 @@ typedef struct Simd {
   float (*peak)(const LooseFloat *x, int count); // the maximum, or anything if there is a NaN
   // x = exp(x - shift), with zeros to the end of the last vector. Returns the sum.
   float (*exponentiate)(float *x, int count, float shift);
+  void (*carry)(double *sums, float *totals, const LooseFloat *terms, int count); // totals = sums += terms
+  // Fills a tile of 32-bit elements, at least a vector wide, with every second element of rows `pitch` bytes apart.
+  void (*take_alternate)(const CpuTile *result, const char *source, ptrdiff_t pitch);
   // Fills a tile of 32-bit elements from one whose columns are `pitch` bytes apart and whose rows are adjacent.
   void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch);
 

@@ -3,8 +3,20 @@
 #define TERCEL_DEVICE_CPU_SIMD_TABLE_H
 
 #include "device/cpu/simd/cell.h"
-#include "device/cpu/simd/map.h"
+#include "device/cpu/simd/chains.h"
+#include "device/cpu/simd/move.h"
 #include "device/cpu/simd/quantized.h"
+#include "device/cpu/simd/rows.h"
+#include "device/cpu/simd/wide.h"
+
+static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32, DT_I64, float_to_long},
+                                   {DT_F32, DT_F64, float_to_double},   {DT_F64, DT_F32, double_to_float},
+                                   {DT_F64, DT_I64, double_to_long},    {DT_I32, DT_F32, integer_to_float},
+                                   {DT_I32, DT_F64, integer_to_double}, {DT_I32, DT_I64, integer_to_long},
+                                   {DT_I32, DT_U32, copy_words},        {DT_U32, DT_I32, copy_words},
+                                   {DT_U32, DT_F32, unsigned_to_float}, {DT_I64, DT_F32, long_to_float},
+                                   {DT_I64, DT_F64, long_to_double},    {DT_I64, DT_I32, long_to_integer},
+                                   {DT_I64, DT_U32, long_to_integer},   {0}};
 
 // An extension with byte dot products has a table of its own, which differs only in the integer microkernel.
 // clang-format off
@@ -18,8 +30,18 @@
         [MAP_TANH] = float_tanh, [MAP_ERF] = float_erf, [MAP_SIGMOID] = float_sigmoid, [MAP_ADD] = float_add, \
         [MAP_SUB] = float_sub, [MAP_MUL] = float_mul, [MAP_DIV] = float_div, [MAP_MIN] = float_min, \
         [MAP_MAX] = float_max, [MAP_EQ] = float_eq, [MAP_LT] = float_lt, [MAP_LE] = float_le, \
-        [MAP_SELECT] = any_select}, \
+        [MAP_SIN] = float_sin, [MAP_COS] = float_cos, [MAP_SELECT] = any_select}, \
+    .doubles = { \
+        [MAP_NEG] = double_neg, [MAP_ABS] = double_abs, [MAP_ADD] = double_add, [MAP_SUB] = double_sub, \
+        [MAP_MUL] = double_mul, [MAP_DIV] = double_div, [MAP_MIN] = double_min, [MAP_MAX] = double_max, \
+        [MAP_EQ] = double_eq, [MAP_LT] = double_lt, [MAP_LE] = double_le, [MAP_SELECT] = long_select}, \
+    .longs = { \
+        [MAP_NEG] = long_neg, [MAP_NOT] = long_not, [MAP_ABS] = long_abs, [MAP_ADD] = long_add, [MAP_SUB] = long_sub, \
+        [MAP_MUL] = long_mul, [MAP_DIV] = long_div, [MAP_REM] = long_rem, [MAP_MIN] = long_min, [MAP_MAX] = long_max, \
+        [MAP_AND] = long_and, [MAP_OR] = long_or, [MAP_XOR] = long_xor, [MAP_SHL] = long_shl, [MAP_SHR] = long_shr, \
+        [MAP_EQ] = long_eq, [MAP_LT] = long_lt, [MAP_LE] = long_le, [MAP_SELECT] = long_select}, \
     .integers = { \
+        [MAP_ABS] = integer_abs, [MAP_DIV] = integer_div, [MAP_REM] = integer_rem, \
         [MAP_NEG] = integer_neg, [MAP_NOT] = integer_not, [MAP_ADD] = integer_add, [MAP_SUB] = integer_sub, \
         [MAP_MUL] = integer_mul, [MAP_MIN] = integer_min, [MAP_MAX] = integer_max, [MAP_AND] = integer_and, \
         [MAP_OR] = integer_or, [MAP_XOR] = integer_xor, [MAP_SHL] = integer_shl, [MAP_SHR] = integer_shr, \
@@ -30,8 +52,12 @@
     .narrow = { \
         [DT_BOOL] = narrow_8, [DT_U8] = narrow_8, [DT_I8] = narrow_8, [DT_U16] = narrow_16, [DT_I16] = narrow_16, \
         [DT_F16] = narrow_f16, [DT_BF16] = narrow_bf16}, \
-    .float_to_integer = float_to_integer, \
-    .integer_to_float = integer_to_float, \
+    .unsigned_shr = unsigned_shr, \
+    .casts = CASTS, \
+    .copy = copy_words, \
+    .chains = CHAINS, \
+    .carry = row_carry, \
+    .take_alternate = take_alternate, \
     .quantize_u8 = quantize_u8, \
     .quantize_i8 = quantize_i8, \
     .sum = row_sum, \

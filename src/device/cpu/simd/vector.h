@@ -1,5 +1,6 @@
 // Vector types, and the operations that the compiler's vector extension gives on every instruction set.
-// The including file defines LANES and TARGET first, and the functions declared here afterwards.
+// The including file defines LANES and TARGET first, and the functions declared here afterwards. It may also define
+// the macros that this folder tests with #ifdef, each of which stands for an instruction that replaces a longer way.
 #ifndef TERCEL_DEVICE_CPU_SIMD_VECTOR_H
 #define TERCEL_DEVICE_CPU_SIMD_VECTOR_H
 
@@ -7,6 +8,11 @@
 
 #include "base/arena.h"
 #include "device/cpu/simd/simd.h"
+
+// Without this, GCC leaves the unrolled chains of the vector functions one after another on x86, and they stall.
+#if __GNUC__ >= 12 && !defined(__clang__) && defined(__x86_64__)
+#pragma GCC optimize("schedule-insns", "sched-pressure", "fp-contract=off")
+#endif
 
 #define VECTOR static inline TARGET
 #define VECTOR_LOOP ALWAYS_INLINE TARGET
@@ -16,6 +22,8 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint8_t Octets __attribute__((vector_size(LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef float LooseFloats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
 VECTOR Floats splat(float x);
@@ -30,7 +38,55 @@ VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second);
 
 VECTOR Floats load(const void *from) { return *(const LooseFloats *)from; }
 VECTOR void store(void *to, Floats x) { *(LooseFloats *)to = x; }
-VECTOR Floats choose(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
+
+// Each lane of the mask is all ones or all zeros.
+VECTOR Floats choose(Ints mask, Floats a, Floats b) {
+#ifdef BLEND
+  return BLEND(mask, a, b);
+#else
+  return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+#endif
+}
+
+VECTOR bool any_lane(Ints mask) {
+#ifdef ANY_LANE
+  return ANY_LANE(mask);
+#else
+  int32_t any = 0;
+  UNROLL for (int i = 0; i < LANES; i++) any |= mask[i];
+  return any;
+#endif
+}
+
+// A vector of elements of 1, 2 or 4 bytes, each in the low bits of its lane.
+VECTOR_LOOP Floats load_sized(const void *from, int size) {
+  if (size == 4) return load(from);
+#ifdef LOAD_BYTES
+  return (Floats)(size == 1 ? LOAD_BYTES(from) : LOAD_SHORTS(from));
+#else
+  Octets bytes;
+  Shorts shorts;
+  memcpy(size == 1 ? (void *)&bytes : &shorts, from, (size_t)size * LANES);
+  // Compilers make scalar code of a conversion that more than doubles the width.
+  if (size == 1) shorts = __builtin_convertvector(bytes, Shorts);
+  return (Floats) __builtin_convertvector(shorts, Bits);
+#endif
+}
+
+VECTOR_LOOP void store_sized(void *to, Floats x, int size) {
+  if (size == 4) {
+    store(to, x);
+    return;
+  }
+  Shorts shorts = __builtin_convertvector((Bits)x, Shorts);
+#ifdef LOW_BYTES
+  Octets bytes = (Octets)LOW_BYTES(x);
+#else
+  Octets bytes = __builtin_convertvector(shorts, Octets);
+#endif
+  memcpy(to, size == 1 ? (void *)&bytes : &shorts, (size_t)size * LANES);
+}
+
 VECTOR Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffffU); }
 VECTOR Floats with_sign_of(Floats sign, Floats x) { return (Floats)(((Bits)sign & 0x80000000U) | (Bits)magnitude(x)); }
 VECTOR Ints is_nan(Floats x) { return x != x; } // NOLINT(misc-redundant-expression)

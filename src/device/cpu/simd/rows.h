@@ -1,0 +1,44 @@
+// Reductions of one row of floats, and the exponentials of a softmax.
+#ifndef TERCEL_DEVICE_CPU_SIMD_ROWS_H
+#define TERCEL_DEVICE_CPU_SIMD_ROWS_H
+
+#include "device/cpu/simd/math.h"
+
+VECTOR_LOOP float fold_row(const LooseFloat *x, int count, float identity, Floats (*combine)(Floats, Floats)) {
+  Floats ways[4] = {splat(identity), splat(identity), splat(identity), splat(identity)};
+  int at = 0;
+  for (; at + 4 * LANES <= count; at += 4 * LANES) {
+    UNROLL for (ptrdiff_t i = 0; i < 4; i++) ways[i] = combine(ways[i], load(x + at + i * LANES));
+  }
+  Floats total = at ? combine(combine(ways[0], ways[1]), combine(ways[2], ways[3])) : ways[0];
+  for (; at + LANES <= count; at += LANES) total = combine(total, load(x + at));
+  if (at < count)
+    total = combine(total, choose(first_lanes(count - at), load_part(x + at, count - at), splat(identity)));
+  return fold_lanes(total, combine);
+}
+
+KERNEL float row_sum(const LooseFloat *x, int count) { return fold_row(x, count, 0, plus); }
+KERNEL float row_maximum(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, larger); }
+KERNEL float row_minimum(const LooseFloat *x, int count) { return fold_row(x, count, INFINITY, smaller); }
+
+KERNEL float row_peak(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, if_greater); }
+
+KERNEL float row_exponentiate(float *x, int count, float shift) {
+  Floats sum = splat(0);
+  for (int at = 0; at < count; at += LANES) {
+    Floats weights = vanishing_exponential(load(x + at) - shift);
+    if (count - at < LANES) weights = (Floats)(first_lanes(count - at) & (Ints)weights);
+    store(x + at, weights);
+    sum += weights;
+  }
+  return fold_lanes(sum, plus);
+}
+
+KERNEL void row_carry(double *restrict sums, float *restrict totals, const LooseFloat *restrict terms, int count) {
+  int at = 0;
+  for (; at + LANES <= count; at += LANES)
+    for (int i = 0; i < LANES; i++) totals[at + i] = (float)(sums[at + i] += terms[at + i]);
+  for (; at < count; at++) totals[at] = (float)(sums[at] += terms[at]);
+}
+
+#endif
