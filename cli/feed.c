@@ -11,7 +11,7 @@
 
 void feed_add(Feed *feed, const char *name, tercel_value *value) {
   feed->entries = reallocate(feed->entries, feed->count + 1, sizeof *feed->entries);
-  feed->entries[feed->count++] = (FeedEntry){text_of("%s", name), value};
+  feed->entries[feed->count++] = (FeedEntry){text_of("%s", name), value, NULL};
 }
 
 bool feed_has(const Feed *feed, const char *name) {
@@ -170,9 +170,22 @@ Failure feed_make_up(Feed *feed, const tercel_port *port, Shape shape) {
   return NULL;
 }
 
+Failure feed_move_to_device(FeedEntry *entry, tercel_session *session) {
+  tercel_value *host = entry->value, *device = NULL;
+  TRY(about(entry->name, checked(tercel_value_create(session, tercel_value_type(host), tercel_value_rank(host),
+                                                     tercel_value_shape(host), &device))));
+  entry->value = device;
+  Failure failure = checked(tercel_value_copy(device, host));
+  tercel_value_release(host);
+  return failure;
+}
+
 Failure feed_bind(const Feed *feed, tercel_context *context) {
-  for (size_t i = 0; i < feed->count; i++)
-    TRY(checked(tercel_context_set_input(context, feed->entries[i].name, feed->entries[i].value)));
+  for (size_t i = 0; i < feed->count; i++) {
+    const FeedEntry *entry = &feed->entries[i];
+    TRY(checked(tercel_context_set_input(context, entry->name, entry->value)));
+    if (entry->output) TRY(checked(tercel_context_set_output(context, entry->output, entry->value)));
+  }
   return NULL;
 }
 

@@ -7,6 +7,7 @@
 typedef struct FeedEntry {
   char *name;
   tercel_value *value;
+  const char *output; // or NULL: the output that updates it in place
 } FeedEntry;
 
 typedef struct Feed {
@@ -20,6 +21,7 @@ void feed_add(Feed *feed, const char *name, tercel_value *value); // takes the v
 bool feed_has(const Feed *feed, const char *name);
 Failure feed_load(Feed *feed, const tercel_session *session, const char *flag); // "NAME=FILE" or "FILE"
 Failure feed_make_up(Feed *feed, const tercel_port *port, Shape shape);
+Failure feed_move_to_device(FeedEntry *entry, tercel_session *session);
 Failure feed_bind(const Feed *feed, tercel_context *context);
 void feed_release(Feed *feed);
 

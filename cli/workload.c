@@ -86,6 +86,22 @@ static Failure learn_hints(Workload *workload, const Json *inputs) {
   return failure;
 }
 
+// The output that is bound to the same tensor as this input of a language model, as a generator would bind it; or NULL.
+// Threads would write one cache at once.
+static const char *present_of(const Workload *workload, const char *past) {
+  const char *present = json_text(json_get(json_get(&workload->model.json, "decoder"), "shared_caches"), past);
+  return *present && workload->arguments->threads <= 1 ? present : NULL;
+}
+
+static Failure share_caches(Workload *workload) {
+  for (size_t i = 0; i < workload->feed.count; i++) {
+    FeedEntry *entry = &workload->feed.entries[i];
+    entry->output = present_of(workload, entry->name);
+    if (entry->output) TRY(feed_move_to_device(entry, workload->session));
+  }
+  return NULL;
+}
+
 // A language model's sizes depend on each other, so the library proposes those of one token after a short prompt.
 static void learn_decoder_shapes(Workload *workload, const Json *inputs) {
   const Json *shapes = json_get(json_get(&workload->model.json, "decoder"), "shapes");
@@ -95,6 +111,7 @@ static void learn_decoder_shapes(Workload *workload, const Json *inputs) {
     JSON_EACH (size, json_get(shapes, name)) {
       shape.sizes[shape.rank++] = (int64_t)size->number;
     }
+    if (present_of(workload, name)) shape.sizes[2]++; // room for the new token
     if (shape.rank) sizes_learn(&workload->sizes, inputs, name, shape);
   }
   const Json *mask = json_get(shapes, "attention_mask");
@@ -108,8 +125,8 @@ Failure workload_generate_inputs(Workload *workload) {
   const Json *inputs = json_get(&workload->model.json, "inputs");
   const Feed *feed = &workload->feed;
   if (!feed->count && !workload->arguments->shapes.count) TRY(learn_hints(workload, inputs));
-  if (!feed->count && !workload->sizes.count && !workload->arguments->ranges.count)
-    learn_decoder_shapes(workload, inputs);
+  bool takes_typical_step = !feed->count && !workload->sizes.count && !workload->arguments->ranges.count;
+  if (takes_typical_step) learn_decoder_shapes(workload, inputs);
   for (size_t i = 0; i < feed->count; i++)
     sizes_learn(&workload->sizes, inputs, feed->entries[i].name, value_shape(feed->entries[i].value));
   char *guesses = NULL;
@@ -120,6 +137,7 @@ Failure workload_generate_inputs(Workload *workload) {
   if (guesses) fputs("tercel: open sizes are taken as 1; --shape sets them:", stderr);
   if (guesses) print_lines(stderr, guesses);
   free(guesses);
+  if (!failure && takes_typical_step) failure = share_caches(workload);
   return failure ? failure : feed_bind(feed, workload->context);
 }
 

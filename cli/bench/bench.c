@@ -32,16 +32,8 @@ static bool is_on_device(const Workload *workload) { return strcmp(workload->arg
 static bool is_random(const Workload *workload) { return workload->arguments->ranges.count; }
 
 static Failure place_inputs(const Workload *workload, Feed *feed) {
-  for (size_t i = 0; is_on_device(workload) && i < feed->count; i++) {
-    FeedEntry *entry = &feed->entries[i];
-    tercel_value *host = entry->value, *device = NULL;
-    TRY(about(entry->name, checked(tercel_value_create(workload->session, tercel_value_type(host),
-                                                       tercel_value_rank(host), tercel_value_shape(host), &device))));
-    entry->value = device;
-    Failure failure = checked(tercel_value_copy(device, host));
-    tercel_value_release(host);
-    TRY(failure);
-  }
+  for (size_t i = 0; is_on_device(workload) && i < feed->count; i++)
+    TRY(feed_move_to_device(&feed->entries[i], workload->session));
   return NULL;
 }
 

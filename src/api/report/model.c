@@ -131,6 +131,11 @@ static void write_decoder(Arena *scratch, void *context) {
   for (const DecoderCache *cache = decoder.caches.items; cache < decoder.caches.items + decoder.caches.count; cache++)
     write_shape(report, cache->past, decoder_cache_type(cache, past));
   json_close(json, '}');
+  json_open(json, "shared_caches", '{');
+  const OnnxValue *values = report->model->values.items;
+  for (const DecoderCache *cache = decoder.caches.items; cache < decoder.caches.items + decoder.caches.count; cache++)
+    if (cache->kind == CACHE_SHARED) json_string(json, values[cache->past].name, values[cache->present].name);
+  json_close(json, '}');
   json_close(json, '}');
 }
 

@@ -1,5 +1,6 @@
 // A device that plans and generates kernels for a named target, so that they can be inspected on any machine. It has no
 // memory, and a run fails when it reaches its first kernel or copy to the host, so it can never give a wrong result.
+#include <stdatomic.h>
 #include <stdio.h>
 
 #include "device/common/launch.h"
@@ -14,12 +15,21 @@ struct Program {
 
 static _Noreturn void refuse_run(void) { fail(ERROR_DEVICE, "provider dry only compiles, and cannot run a model"); }
 
-// Blocks, queues and recordings only need to be distinct.
+// Queues and recordings only need to be distinct.
 static void *new_handle(void) { return heap_allocate(1); }
 
 static void close_device(Device *device) { heap_free(device); }
-static void *allocate(Device *device, size_t bytes) { return (void)device, (void)bytes, new_handle(); }
-static void release(Device *device, void *block) { (void)device, heap_free(block); }
+
+// Blocks are never touched, but must not overlap, or a cache that is bound in place would be planned with a copy.
+static void *allocate(Device *device, size_t bytes) {
+  enum { ALIGNMENT = 256 };
+  static atomic_size_t used;
+  (void)device;
+  uintptr_t address = ALIGNMENT + atomic_fetch_add(&used, (bytes / ALIGNMENT + 1) * ALIGNMENT);
+  return (void *)address; // NOLINT(performance-no-int-to-ptr)
+}
+
+static void release(Device *device, void *block) { (void)device, (void)block; }
 static Queue *queue_create(Device *device, void *stream) { return (void)device, (void)stream, new_handle(); }
 static void queue_destroy(Queue *queue) { heap_free(queue); }
 static const Step *wait_for_queue(Queue *queue) { return (void)queue, NULL; }
