@@ -34,6 +34,7 @@ typedef struct CompileInputs {
   void (*look_up)(struct CompileInputs *inputs, int value); // adds the value if it exists; NULL if `known` is complete
   void *context;
   bool with_symbols; // sizes that the model leaves open stay symbolic
+  bool keeps_sizes;  // the others stay constant, even if earlier variants had them otherwise
   Progress progress;
   bool grows;           // some input is bound to the same memory as an output
   bool is_optional;     // another variant serves these inputs, so this one is not worth streaming weights for

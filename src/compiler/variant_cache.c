@@ -275,7 +275,8 @@ static void generalize_from_all(void *context) {
 
 bool variant_cache_compile(VariantCache *cache, CacheEntry *entry, unsigned version, CompileInputs *inputs) {
   CompileJob job = {.cache = cache, .entry = entry, .version = version, .inputs = inputs};
-  if (cache->compiler.specialize != SPECIALIZE_EAGER) with_lock(cache->lock, generalize_from_all, &job);
+  if (cache->compiler.specialize != SPECIALIZE_EAGER && !inputs->keeps_sizes)
+    with_lock(cache->lock, generalize_from_all, &job);
   Error error;
   if (!try_job(&job, &error)) rethrow(&error);
   return job.is_done;

@@ -7,6 +7,10 @@
 enum { PREFILL_CHUNK = 512, CUDA_PREFILL_CHUNK = 2048 };
 // A shorter common prefix is not worth a gap in the batch.
 enum { WORTHWHILE_PREFIX = 16 };
+// Short prompts share a step of 16 or 4 rows. Every other size would be one more variant to compile.
+enum { LARGE_GROUP = 16, SMALL_GROUP = 4, SHORT_PROMPT = 256 };
+// A pass over the weights takes at least as long as the products of so many tokens.
+enum { GPU_PASS_TOKENS = 64, CPU_PASS_TOKENS = 4 };
 
 static int slot_count(const Generator *generator) { return generator->runner.capacity.slots; }
 
@@ -133,6 +137,46 @@ static bool can_share_a_step(const Generator *generator) {
   return generator->runner.capacity.can_batch && !(has_kind[false] && has_kind[true]);
 }
 
+static bool is_group(const StepBatch *batch) { return batch->row_count > 1 && batch->token_count > 1; }
+
+// The tokens that the step adds to the slot's caches. The rows of a group are padded at their ends, so none of them
+// samples: each leaves its last token to a decoding step.
+static int64_t tokens_taken(const SequenceSlot *slot, const StepBatch *batch) {
+  int64_t pending = pending_tokens(slot);
+  if (is_group(batch)) return MIN(MAX(pending - 1, 0), batch->token_count);
+  return batch->row_count == 1 || pending == 1 ? batch->token_count : 0;
+}
+
+// Widens the prefill of a short prompt to the slots around it, if the passes that this saves are worth the padding.
+static bool widen_prefill(const Generator *generator, StepBatch *batch, int rows) {
+  const StepRunner *runner = &generator->runner;
+  const Decoder *decoder = &runner->decoder;
+  if (!runner->capacity.can_batch || decoder->pads_left || decoder->has_state || decoder->short_context) return false;
+  int64_t most = MIN(SHORT_PROMPT, generator->prefill_chunk / rows), gain = 0;
+  if (rows > slot_count(generator) || pending_tokens(&generator->slots[batch->first_slot]) - 1 > most) return false;
+  StepBatch group = *batch;
+  group.first_slot = MIN(batch->first_slot, slot_count(generator) - rows);
+  group.row_count = rows;
+  group.token_count = 0;
+  const SequenceSlot *slots = generator->slots + group.first_slot;
+  int pass = session_is_on_host(runner->session) ? CPU_PASS_TOKENS : GPU_PASS_TOKENS;
+  for (int i = 0; i < rows; i++) {
+    int64_t tokens = pending_tokens(&slots[i]) - 1;
+    if (tokens < 1 || tokens > most) continue;
+    group.token_count = MAX(group.token_count, tokens);
+    gain += pass;
+  }
+  for (int i = 0; i < rows; i++) {
+    if (pending_tokens(&slots[i]) && slots[i].cached + group.token_count > runner->capacity.context_length)
+      return false;
+    gain -= group.token_count - tokens_taken(&slots[i], &group);
+  }
+  // The group takes a pass of its own, and so may the last tokens.
+  if (!is_group(&group) || gain <= 2 * pass) return false;
+  *batch = group;
+  return true;
+}
+
 static bool plan_prefill(Generator *generator, StepBatch *batch) {
   const SequenceSlot *oldest = NULL;
   for (const SequenceSlot *slot = generator->slots; slot < generator->slots + slot_count(generator); slot++)
@@ -142,7 +186,8 @@ static bool plan_prefill(Generator *generator, StepBatch *batch) {
   batch->row_count = 1;
   batch->is_long = oldest->is_long;
   batch->token_count = MIN(pending_tokens(oldest), generator->prefill_chunk);
-  generator->prefilled += batch->token_count;
+  if (!widen_prefill(generator, batch, LARGE_GROUP)) widen_prefill(generator, batch, SMALL_GROUP);
+  generator->prefilled += batch->row_count * batch->token_count;
   return true;
 }
 
@@ -176,12 +221,8 @@ static bool plan_step(Generator *generator, StepBatch *batch) {
          plan_decode(generator, batch);
 }
 
-static bool takes_part(const SequenceSlot *slot, const StepBatch *batch) {
-  return batch->row_count == 1 || pending_tokens(slot) == 1;
-}
-
 static bool samples(const SequenceSlot *slot, const StepBatch *batch) {
-  return pending_tokens(slot) == batch->token_count;
+  return !is_group(batch) && pending_tokens(slot) == batch->token_count;
 }
 
 // A row that only fills the batch writes behind what its slot holds. One that nobody uses gives up what would make it
@@ -204,7 +245,7 @@ static void write_rows(Generator *generator, StepBatch *batch) {
     row[STEP_TARGET] = is_sampled ? (int32_t)slot->known : runner_spare_position(&generator->runner);
     if (batch->column_count == STEP_COLUMNS)
       request_write_sampling(is_sampled ? slot->request : NULL, slot->known, row);
-    if (takes_part(slot, batch)) slot->cached += batch->token_count;
+    slot->cached += tokens_taken(slot, batch);
     slot->known += is_sampled;
     slot->in_flight += is_sampled;
   }

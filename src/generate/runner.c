@@ -36,6 +36,7 @@ static const char *name_of(const StepRunner *runner, int value) {
 
 // Only lengths are symbolic, so each batch size gets kernels of its own.
 static void choose_symbols(StepRunner *runner) {
+  runner->session->has_few_shapes = true;
   Ports *inputs = &runner->session->inputs;
   const Port *extent = ports_find(inputs, "input", STEP_EXTENT);
   for (Port *port = inputs->items; port < inputs->items + inputs->count; port++)

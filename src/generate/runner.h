@@ -4,7 +4,7 @@
 
 #include "generate/capacity.h"
 
-// One run of the step model, on adjacent slots. Several rows take one token each.
+// One run of the step model, on adjacent slots.
 typedef struct StepBatch {
   int first_slot, row_count;
   int64_t token_count;

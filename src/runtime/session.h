@@ -21,6 +21,7 @@ struct tercel_session {
   atomic_uint replacements;               // counts the calls that have replaced weights
   int64_t read_ns, device_ns, compile_ns; // what opening took
   Ports inputs, outputs;
+  bool has_few_shapes; // each value of an input's size that has no symbol is worth a variant
   LIST(const Port *) needed_inputs;
   LIST(UserOperator) operators;
   Device *device;

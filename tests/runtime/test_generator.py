@@ -98,6 +98,24 @@ def check_batches(folder, kind, provider, **options):
     stepper.assert_greedy(kind)
 
 
+def check_groups(folder, provider, **options):
+    """Short prompts share a step with each other, with a row that decodes and with a prompt that goes on afterwards."""
+    stepper = Stepper(tiny.write_folder(folder / "groups"), provider, max_batch=16, prefill_chunk=256, **options)
+    stepper.submit(prompt_of(9), 12)
+    stepper.step(2)
+    before = stepper.report("counters")["runs"]
+    for seed, length in enumerate([12, 11, 12, 10, 40, 12, 12, 9, 11, 12, 12, 2, 12, 11]):
+        stepper.submit(prompt_of(length, seed), 1 + seed % 3)
+    while not stepper.tokens[2]:
+        stepper.step()
+    assert stepper.report("counters")["runs"] - before <= 4
+    stepper.finish()
+    for number in 2, 3, 4, 5:  # each finds a prefix of its own length
+        stepper.submit((stepper.prompts[number] + prompt_of(20))[:20], 3)
+    stepper.finish()
+    stepper.assert_greedy("genai")
+
+
 def expected_shares(temperature=1, top_k=0, top_p=1, min_p=0):
     """By sorting, in the order of transformers' processors. Ties stay."""
     weights = np.exp(LOGITS / temperature)
@@ -133,6 +151,8 @@ def check_sampling(folder, provider, draws, **options):
 def check_all(folder, provider, kinds=tiny.KINDS, draws=100, **options):
     for kind in kinds:
         check_batches(folder, kind, provider, **options)
+    if "genai" in kinds:
+        check_groups(folder, provider, **options)
     check_sampling(folder, provider, draws, **options)
 
 
@@ -140,6 +160,11 @@ def check_all(folder, provider, kinds=tiny.KINDS, draws=100, **options):
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_batches_give_each_request_its_own_tokens(kind, provider, tmp_path):
     check_batches(tmp_path, kind, provider)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_short_prompts_are_prefilled_together(provider, tmp_path):
+    check_groups(tmp_path, provider)
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

@@ -142,6 +142,8 @@ static void describe_segment_start(CompileInputs *inputs, const CompileRequest *
   inputs->first_node = request->entry->node;
   for (int i = 0; i < ports->count; i++)
     inputs->grows |= slot_growth(request->context, ports->items[i].value).into != 0;
+  const Session *session = request->context->session;
+  inputs->keeps_sizes = session->has_few_shapes && inputs->graph == session->model->graph && !inputs->first_node;
   inputs->with_symbols = with_symbols || (inputs->grows && !request->bound);
 }
 
