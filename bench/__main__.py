@@ -46,6 +46,10 @@ def _add_tokens_flags(parser: argparse.ArgumentParser) -> None:
     add("--context", type=int, default=4096, help="the capacity of the cache")
     add("--batch", type=int, default=16, help="concurrent requests")
     add("--rounds", type=int, default=3, help="timed generations")
+    add("--runtimes", type=list_of(("tercel", "genai")), default="tercel,genai", help="which to time")
+    add("--no-peer-graph", action="store_true", help="run onnxruntime-genai without CUDA graphs, which is its default")
+    add("--greedy", action="store_true", help="leave out the row for sampling")
+    add("--profile", action="store_true", help="list the kernels of a token, with their times")
     add("--json", type=Path, metavar="FILE", help="write the figures there")
 
 

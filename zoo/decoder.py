@@ -40,16 +40,18 @@ class Noise:
         random, count = np.random.default_rng(0), largest + MOST_WEIGHTS * SPACING
         spread = math.sqrt(3 / width)
         # Repeating a stretch of prime length is quick, and still gives every row other numbers.
-        weights = np.resize(random.uniform(-spread, spread, 1_000_003).astype(np.float16), count)
-        scales = np.resize(random.uniform(-spread / 4, spread / 4, 100_003).astype(np.float16), count // BLOCK)
-        levels = np.resize(random.integers(0, 256, 1_000_003, np.uint8), count // 2)
+        parts = {
+            "weights": (random.uniform(-spread, spread, 1_000_003).astype(np.float16), count),
+            "scales": (random.uniform(-spread / 4, spread / 4, 100_003).astype(np.float16), count // BLOCK),
+            "levels": (random.integers(0, 256, 1_000_003, np.uint8), count // 2),
+        }
         self.folder, self.starts = folder, {}
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / NOISE_FILE, "wb") as file:
-            for part, array in (("weights", weights), ("levels", levels), ("scales", scales)):
+            for part, (stretch, length) in parts.items():
                 self.starts[part] = file.tell()
-                file.write(array.data)
-                file.write(array[: MOST_WEIGHTS * SPACING].data)
+                for done in range(0, total := length + MOST_WEIGHTS * SPACING, stretch.size):
+                    file.write(stretch[: total - done].data)
                 file.write(bytes(-file.tell() % SPACING))
 
 

@@ -7,6 +7,7 @@ import statistics
 import threading
 import time
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,14 @@ from typing import Any
 import numpy as np
 
 import tercel
+from bench.studies.quantized import copy_bandwidth
+from tercel._library import library, report
 from tercel.llm.scheduler import Event
 from zoo import decoder
 
 Generate = Callable[[list[int], int], Iterator[int]]
+Figures = dict[str, float]
+WEIGHT_BYTES_FILE = "weight_bytes.txt"  # those that a token reads
 SEEDED = {
     "llama-1b": (decoder.LLAMA_1B, False),
     "qwen-600m-q4": (decoder.QWEN_600M, True),
@@ -29,9 +34,9 @@ _PROMPT_NUMBERS = itertools.count()
 
 def seeded_folder(models: Path, name: str, context: int) -> Path:
     folder, (shape, packed) = models / f"{name}-{context}", SEEDED[name]
-    if (folder / "genai_config.json").exists():
+    if (folder / WEIGHT_BYTES_FILE).exists():
         return folder
-    path, _ = decoder.chat_model(folder, shape, packed, context)
+    path, weight_bytes = decoder.chat_model(folder, shape, packed, context)
     sizes = {"head_size": shape.head_size, "hidden_size": shape.width, "num_hidden_layers": shape.layers}
     sizes |= {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
     tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "vocab_size": shape.vocabulary}
@@ -39,6 +44,7 @@ def seeded_folder(models: Path, name: str, context: int) -> Path:
     (folder / "genai_config.json").write_text(
         json.dumps({"model": model, "search": {"past_present_share_buffer": True}})
     )
+    (folder / WEIGHT_BYTES_FILE).write_text(str(weight_bytes))
     return folder
 
 
@@ -48,7 +54,7 @@ def fresh_prompt(length: int) -> list[int]:
     return [3 + number % 250, *np.random.default_rng(number).integers(3, 256, length - 1).tolist()]
 
 
-def time_one_request(generate: Generate, prompt_length: int, settings: Namespace) -> dict[str, float]:
+def time_one_request(generate: Generate, prompt_length: int, settings: Namespace) -> Figures:
     """Medians over the rounds, after one to warm up. Prefill lasts until the first token has been read back."""
     prefill, token = [], []
     for _ in range(settings.rounds + 1):
@@ -61,7 +67,7 @@ def time_one_request(generate: Generate, prompt_length: int, settings: Namespace
     return {"prefill_ms": statistics.median(prefill[1:]) * 1e3, "token_ms": seconds * 1e3, "tokens_per_s": 1 / seconds}
 
 
-def time_batch(model: tercel.LanguageModel, settings: Namespace) -> dict[str, float]:
+def time_batch(model: tercel.LanguageModel, settings: Namespace) -> Figures:
     """From the first request to the last token, so with every prefill."""
     finished, failures, seconds = threading.Semaphore(0), [], []
 
@@ -84,11 +90,22 @@ def time_batch(model: tercel.LanguageModel, settings: Namespace) -> dict[str, fl
     return {"tokens_per_s": settings.batch * settings.tokens / statistics.median(seconds[1:])}
 
 
+def print_last_step(model: tercel.LanguageModel) -> None:
+    """Runs the generator's last step again, and adds up the times of kernels that have one name and size."""
+    context = library.tercel_generator_context(model._scheduler.generator)
+    times = defaultdict(list)
+    for segment in report(library.tercel_report_context, context, b"profile")["segments"]:
+        for kernel in segment["kernels"]:
+            times[kernel["name"], round(kernel["bytes"] / 1e6, 1)].append(kernel["microseconds"])
+    for (name, megabytes), each in times.items():
+        print(f"    {sum(each):8.1f} us = {len(each):3} x {statistics.mean(each):7.2f}  {megabytes:7} MB  {name}")
+
+
 def _options(settings: Namespace) -> dict[str, Any]:
     return dict(option.split("=", 1) for option in settings.option)
 
 
-def _tercel_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, dict[str, float]]]:
+def _tercel_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, Figures]]:
     options = _options(settings)
     model = tercel.LanguageModel(
         folder, [settings.provider], context_length=settings.context, max_batch=settings.batch, **options
@@ -97,21 +114,29 @@ def _tercel_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, dict[
     def generating(**sampling: float) -> Generate:
         return lambda prompt, count: model.generate(prompt, count, (), repetition_penalty=1, **sampling)
 
+    def profile() -> None:
+        if settings.profile:
+            print_last_step(model)
+
     for length in settings.prompts:
         yield f"tercel, prompt of {length}", time_one_request(generating(temperature=0), length, settings)
-    sampled = generating(temperature=0.8, top_k=50, top_p=0.9)
-    yield "tercel, top-k and top-p", time_one_request(sampled, settings.prompts[0], settings)
+        profile()
+    if not settings.greedy:
+        sampled = generating(temperature=0.8, top_k=50, top_p=0.9)
+        yield "tercel, top-k and top-p", time_one_request(sampled, settings.prompts[0], settings)
     if settings.batch > 1:
         yield f"tercel, {model.max_batch} at once", time_batch(model, settings)
+        profile()
 
 
-def _genai_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, dict[str, float]]]:
+def _genai_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, Figures]]:
     import onnxruntime_genai as genai
 
     config = genai.Config(str(folder))
     config.clear_providers()
     if settings.provider != "cpu":
         config.append_provider("cuda")
+        config.set_provider_option("cuda", "enable_cuda_graph", str(int(not settings.no_peer_graph)))
     if threads := _options(settings).get("threads"):
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": int(threads)}}}}))
     model = genai.Model(config)
@@ -130,15 +155,37 @@ def _genai_rows(folder: Path, settings: Namespace) -> Iterator[tuple[str, dict[s
         yield f"genai, prompt of {length}", time_one_request(generate, length, settings)
 
 
+def _ratios(row: str, figures: Figures, earlier: dict[str, Figures]) -> Figures:
+    """Compares a row of the peer with Tercel's, and any other with the first."""
+    if ours := row.startswith("genai") and earlier.get(row.replace("genai", "tercel")):
+        return {f"tercel_{key}_gain": figures[f"{key}_ms"] / ours[f"{key}_ms"] for key in ("prefill", "token")}
+    return {"of_first": figures["tokens_per_s"] / next(iter(earlier.values()), figures)["tokens_per_s"]}
+
+
 def run(settings: Namespace) -> None:
-    results: dict[str, dict[str, dict[str, float]]] = {}
+    results: dict[str, dict[str, Figures]] = defaultdict(dict)
+    bandwidth = copy_bandwidth("cuda") if settings.provider == "cuda" else 0
+    if bandwidth:
+        print(f"copy: {bandwidth / 1000:.0f} GB/s")
     for name in settings.names:
         folder = seeded_folder(settings.models, name, settings.context) if name in SEEDED else Path(name)
         has_peer = importlib.util.find_spec("onnxruntime_genai") and (folder / "genai_config.json").exists()
         for row, figures in itertools.chain(
-            _tercel_rows(folder, settings), _genai_rows(folder, settings) if has_peer else ()
+            _tercel_rows(folder, settings) if "tercel" in settings.runtimes else (),
+            _genai_rows(folder, settings) if "genai" in settings.runtimes and has_peer else (),
         ):
-            results.setdefault(name, {})[row] = figures
+            figures |= _ratios(row, figures, results[name])
+            if bandwidth and name in SEEDED and "token_ms" in figures:
+                figures["of_copy"] = (
+                    int((folder / WEIGHT_BYTES_FILE).read_text()) / figures["token_ms"] / bandwidth / 1e3
+                )
+            results[name][row] = figures
             print(f"{folder.name:20} {row:24}", *(f"{key} {value:.4g}" for key, value in figures.items()), flush=True)
             if settings.json:
                 settings.json.write_text(json.dumps(results, indent=1) + "\n")
+    gains = [
+        row["tercel_token_gain"] for rows in results.values() for row in rows.values() if "tercel_token_gain" in row
+    ]
+    if gains:
+        mean = statistics.geometric_mean(gains)
+        print(f"tokens a second over genai's: {mean:.2f}x in the geometric mean, {min(gains):.2f}x at least")
