@@ -43,6 +43,13 @@ def _whole_number(text: str) -> int:
     return int(text)
 
 
+def _option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or key in ("folder", "providers", "file", "progress"):
+        raise argparse.ArgumentTypeError(f"must be KEY=VALUE with an option of the library, not {text!r}")
+    return key, value
+
+
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("folder", metavar="FOLDER", help="a model's folder, its ONNX file, or its name on the hub")
@@ -53,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--threads", metavar="N", help="CPU threads")
     shared.add_argument("--context-length", metavar="N", help="the most tokens of a conversation")
     shared.add_argument("--memory-budget", metavar="BYTES", help="the most of the device's memory to plan for")
+    shared.add_argument(
+        "--option", metavar="KEY=VALUE", type=_option, action="append", default=[], help="any option of the library"
+    )
     parser = argparse.ArgumentParser(prog="tercel")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -97,7 +107,8 @@ class _ProgressBar:
 
 
 def _load(arguments: argparse.Namespace, bar: _ProgressBar) -> LanguageModel:
-    return LanguageModel(arguments.folder, file=arguments.file, progress=bar, **_given(arguments, _OPTIONS))
+    options = _given(arguments, _OPTIONS) | dict(arguments.option)
+    return LanguageModel(arguments.folder, file=arguments.file, progress=bar, **options)
 
 
 def _warm_up(model: LanguageModel, bar: _ProgressBar) -> None:
