@@ -303,7 +303,9 @@ Node *legalize_attention(Node *node, const Target *target, Precision precision) 
   bool fuses = is_fused(&fused, target, precision, operand);
   if (fuses) form = fused;
   // Where every query head can have many SMs, packing would only leave fewer thread blocks.
-  if (fuses && !target->is_portable && dim_hint(shape_product(&node->shape, 0, 2)) * MANY_SMS <= target->sm_count)
+  bool decodes = node->graph->appendable.count && attention_can_decode(target, operand, dim_hint(node_dim(node, 3)));
+  if (fuses && !decodes && !target->is_portable &&
+      dim_hint(shape_product(&node->shape, 0, 2)) * MANY_SMS <= target->sm_count)
     group = 1;
   if (group > 1) pack_heads(&form, group);
   if (!fuses) return unpack_heads(attention_in_stages(&form.inputs, &form.rule).output, group, &node->shape);

@@ -38,9 +38,13 @@ static void visit_step(const Step *step, AccessVisitor visit, void *context) {
     visit_read(step->gemm.b.quant.scales, visit, context);
     visit_read(step->gemm.b.quant.zero_points, visit, context);
   } else if (step->kind == STEP_ATTENTION) {
-    visit_read(step->attention.q.buffer, visit, context);
-    visit_read(step->attention.k.buffer, visit, context);
-    visit_read(step->attention.v.buffer, visit, context);
+    for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V; i++) {
+      if (step->attention.prologues[i]) visit_body(&step->attention.prologues[i]->body, visit, context);
+      if (step->attention.computed[i])
+        visit_body(&step->attention.computed[i]->body, visit, context);
+      else
+        visit_read(attention_matrix(&step->attention, i)->buffer, visit, context);
+    }
     for (int i = 0; i < ATTENTION_INPUTS; i++)
       if (step->attention.functions[i]) visit_body(&step->attention.functions[i]->body, visit, context);
   } else if (step->kind == STEP_RECURRENT) {

@@ -80,6 +80,10 @@ static void print_step(Text *text, const Step *step) {
   if (step->kind == STEP_MATMUL) print_matrix(text, "a", &step->gemm.a);
   if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) print_matrix(text, "b", &step->gemm.b);
   if (step->kind == STEP_ATTENTION) {
+    for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V; i++) {
+      if (step->attention.prologues[i]) print_body(text, &step->attention.prologues[i]->body);
+      if (step->attention.computed[i]) print_body(text, &step->attention.computed[i]->body);
+    }
     print_matrix(text, "q", &step->attention.q);
     print_matrix(text, "k", &step->attention.k);
     print_matrix(text, "v", &step->attention.v);

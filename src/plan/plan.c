@@ -43,6 +43,7 @@ static void run_phases(Arena *scratch, void *context) {
     if (!planner->plan->target.is_portable) steps_join_gates(planner);
     steps_attach_prologues(planner);
     steps_join(planner);
+    steps_attach_attention_prologues(planner);
     steps_bundle(planner);
   }
   plan_find_dependencies(planner->plan, scratch);

@@ -173,7 +173,18 @@ typedef struct AttentionDesc {
   Matrix q, k, v;
   AttentionRule rule;
   const ElementFunction *functions[ATTENTION_INPUTS]; // of the optional inputs that the step has; NULL for the others
+  bool decodes; // a few queries meet a KV cache, on a target that has a kernel for just that
+  // Only if it decodes, or NULL: the map that fills Q, and the scatters that put a new row in each head of K and V.
+  // No other step writes what they do.
+  const struct Step *prologues[ATTENTION_INPUT_V + 1];
+  // Only if it decodes, or NULL: the elements of K and V, over batch, head, key and column, where the kernel computes
+  // them as it loads. The matrix's buffer then only tells their type.
+  const ElementFunction *computed[ATTENTION_INPUT_V + 1];
 } AttentionDesc;
+
+static inline const Matrix *attention_matrix(const AttentionDesc *desc, int operand) {
+  return operand == ATTENTION_INPUT_Q ? &desc->q : operand == ATTENTION_INPUT_K ? &desc->k : &desc->v;
+}
 
 typedef enum StepKind {
   STEP_MAP,       // the body alone

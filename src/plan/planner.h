@@ -7,6 +7,7 @@
 //   steps.c         turns each fusion group into a step
 //   prologue.c      on a GPU, merges the map that produces a GEMV's input into the GEMV
 //   join.c          on a GPU, merges maps into the steps whose results they read (multi-output fusion)
+//   attention_prologues.c  on a GPU, merges the steps that make a token's Q, K and V into decoding attention
 //   bundle.c        on a GPU, lets small independent steps share a launch (horizontal fusion)
 //   dependencies.c  finds the steps' accesses and dependency edges, and the lifetimes of buffers
 #ifndef TERCEL_PLAN_PLANNER_H
@@ -237,6 +238,9 @@ void axes_merge(Planner *planner, Body *body);
 
 // steps.c
 void steps_build(Planner *planner);
+
+// attention_prologues.c
+void steps_attach_attention_prologues(Planner *planner);
 
 // bundle.c
 void steps_bundle(Planner *planner);

@@ -14,6 +14,7 @@ enum {
   MAX_HEAD_DIM_SPLIT = 128, // wgmma on the bfloat16 parts of float32
   MAX_HEAD_DIM_COOPMAT_NV2 = 128,
   MAX_HEAD_DIM_FMA = 128,
+  MAX_DECODING_QUERIES = 16,           // the rows of one MMA
   FMA_SHARED_BYTES_PER_HEAD_DIM = 256, // bounds what the FMA kernel's smallest tiling needs
 };
 
@@ -28,6 +29,12 @@ static inline int attention_max_head_dim(const Target *target, Precision precisi
   if (!attention_uses_fma(target, precision, operand)) return MAX_HEAD_DIM;
   int by_shared_memory = target->group_shared_bytes / FMA_SHARED_BYTES_PER_HEAD_DIM;
   return MIN(MAX_HEAD_DIM_FMA, by_shared_memory / HEAD_DIM_MULTIPLE * HEAD_DIM_MULTIPLE);
+}
+
+// Whether the kernel for a few queries on a KV cache takes heads of this type and size.
+static inline bool attention_can_decode(const Target *target, DType operand, int64_t columns) {
+  return !target->is_portable && target->has_cp_async && dtype_is_half(operand) && columns % HEAD_DIM_MULTIPLE == 0 &&
+         columns <= MAX_HEAD_DIM;
 }
 
 // What heads must be padded to in memory. mma.sync and wgmma pad from 8 elements to HEAD_DIM_MULTIPLE as they load.

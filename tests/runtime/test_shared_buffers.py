@@ -165,7 +165,7 @@ def check_in_interpreter(folder, target):
     check_all("interpreter", target=target)
     steps = steps_of(check_chat_model(folder, "interpreter", target=target))
     if target == "sm_90a":  # the last layer, and the logits
-        assert steps[-7:] == ["matmul", "map", "attention", "matmul", "matmul", "matmul", "matmul"]
+        assert steps[-6:] == ["matmul", "attention", "matmul", "matmul", "matmul", "matmul"]
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "best_32"])

@@ -62,6 +62,10 @@ static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) 
   if (step_is_rowwise(step) || step->kind == STEP_RECURRENT) return INFINITY;
   double reach = body_reach(&step->body, use, sizes);
   if (step->prologue) reach += body_reach(&step->prologue->body, use, sizes);
+  for (int i = 0; step->kind == STEP_ATTENTION && i <= ATTENTION_INPUT_V; i++) {
+    if (step->attention.prologues[i]) reach += body_reach(&step->attention.prologues[i]->body, use, sizes);
+    if (step->attention.computed[i]) reach += body_reach(&step->attention.computed[i]->body, use, sizes);
+  }
   if (use.is_written || step->kind == STEP_MAP || step->kind == STEP_SCATTER) return reach;
   if (step->kind == STEP_MATMUL && step->gemm.b.index.indices) {
     const Matrix *b = &step->gemm.b;

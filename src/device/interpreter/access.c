@@ -14,7 +14,10 @@ static void resolve(const Warp *warp, const KirInstruction *in, int bytes, Addre
   int buffer = in->attributes.access.buffer;
   at->lanes = warp->now.active & (has_operand(in, 1) ? lanes_where(operand(warp, in, 1)) : UINT32_MAX);
   at->region = buffer == KIR_SHARED ? NULL : warp->machine->dispatch->buffers[buffer];
-  if (at->region && at->lanes)
+  // What earlier runs left in a cache is complete, so it may be fetched early unless an earlier launch writes it.
+  bool is_settled = at->region && at->region->writes && in->op == KIR_COPY_ASYNC &&
+                    (!at->region->last_launch || at->region->last_launch == warp->machine->dispatch->number);
+  if (at->region && at->lanes && !is_settled)
     global_require_launch_wait(warp, warp->routine->kernel->buffers.items[buffer].is_constant);
   const Register *index = operand(warp, in, 0);
   EACH_LANE_IN(lane, at->lanes) {

@@ -1,10 +1,10 @@
-// Chooses the KV splits of the portable generators, and merges them. split_kv.h describes the scheme.
+// Chooses the KV splits of the portable generators, and merges partial rows. split_kv.h describes the scheme.
 #include "kernels/attention/split_kv.h"
 
 #include "target/attention_limits.h"
 
 enum { MAX_SPLITS = 16, MIN_SPLIT_KEYS = 256, MAX_MERGED_VECTORS = 48, WORKGROUPS_PER_SM = 3 };
-enum { MAX_DECODING_QUERIES = 16, TYPICAL_CACHE_KEYS = 2048 };
+enum { TYPICAL_CACHE_KEYS = 2048 };
 
 bool attention_is_decoding(const AttentionKernel *a) {
   return a->gen->plan->sizes_change_each_run && dim_hint(a->desc->queries) <= MAX_DECODING_QUERIES &&
@@ -23,14 +23,16 @@ static int choose_splits(const SplitKv *split) {
   return keys > LONG_KEYS ? (int)MAX(most, 1) : 1;
 }
 
-static int row_floats(const SplitKv *split) { return split->a->value_dim + FLOAT4; }
+static int row_floats(const SplitKv *split) { return split_kv_row_floats(split->a); }
 
-SplitKv split_kv_create(const AttentionKernel *a) {
+SplitKv split_kv_create(const AttentionKernel *a) { return split_kv_with_splits(a, 0); }
+
+SplitKv split_kv_with_splits(const AttentionKernel *a, int splits) {
   KirBuilder *k = a->k;
   SplitKv split = {.a = a, .row_threads = kir_kernel(k)->threads / a->block_m};
   split.row = k_over(k, k_thread(k), split.row_threads);
   split.row_lane = k_modulo(k, k_thread(k), split.row_threads);
-  split.splits = choose_splits(&split);
+  split.splits = splits ? splits : choose_splits(&split);
   split.query = attention_row_point(a, split.row);
   if (split.splits == 1) return split;
   a->gen->launch.grid[1] = dim_const(split.splits);
@@ -91,24 +93,29 @@ void split_kv_write_partial(const SplitKv *split, const PartialRow *row) {
   elements_store(k, DT_F32, to, 2, (Val[]){row->stats.max, row->stats.sum}, k_with(k, KIR_EQ, split->row_lane, 0));
 }
 
-static PartialRow merged_row(const SplitKv *split) {
+static Val load_partial(KirBuilder *k, KirAddress row, int further, Val column, int bytes, Val mask) {
+  row.index = k_plus(k, k_add(k, row.index, k_times(k, column, 4 / row.scale)), further / row.scale);
+  return (row.buffer == KIR_SHARED ? k_load : k_load_coherent)(k, row, bytes, mask);
+}
+
+// Partial rows that start at `first` and are `stride` bytes apart.
+static PartialRow merged_row(const SplitKv *split, KirAddress first, int count, int stride) {
   const AttentionKernel *a = split->a;
   KirBuilder *k = a->k;
   int vectors = split_kv_output_vectors(split);
   RowStats stats[MAX_SPLITS];
-  Val loaded[MAX_MERGED_VECTORS], rescales[MAX_SPLITS];
-  for (int s = 0; s < split->splits; s++) {
-    Val words = k_load_coherent(k, scratch_address(split, k_int(k, s), split->row, k_int(k, a->value_dim)), 8, 0);
+  Val *loaded = NEW(a->gen->arena, Val, count * vectors), rescales[MAX_SPLITS];
+  for (int s = 0; s < count; s++) {
+    Val words = load_partial(k, first, s * stride, k_int(k, a->value_dim), 8, 0);
     stats[s] = (RowStats){element_unpack(k, DT_F32, words, 0), element_unpack(k, DT_F32, words, 1)};
   }
-  for (int i = 0; i < split->splits * vectors; i++) {
-    KirAddress from = scratch_address(split, k_int(k, i / vectors), split->row, vector_column(split, i % vectors));
-    loaded[i] = k_load_coherent(k, from, VECTOR_BYTES, split_kv_has_output(split, i % vectors));
-  }
-  PartialRow row = {.stats = softmax_merge(a, stats, split->splits, rescales)};
+  for (int i = 0; i < count * vectors; i++)
+    loaded[i] = load_partial(k, first, i / vectors * stride, vector_column(split, i % vectors), VECTOR_BYTES,
+                             split_kv_has_output(split, i % vectors));
+  PartialRow row = {.stats = softmax_merge(a, stats, count, rescales)};
   for (int i = 0; i < vectors * FLOAT4; i++) {
     row.outputs[i] = k_real(k, KIR_F32, 0);
-    for (int s = 0; s < split->splits; s++) {
+    for (int s = 0; s < count; s++) {
       Val output = element_unpack(k, DT_F32, loaded[s * vectors + i / FLOAT4], i % FLOAT4);
       row.outputs[i] = k_fma(k, output, rescales[s], row.outputs[i]);
     }
@@ -116,10 +123,15 @@ static PartialRow merged_row(const SplitKv *split) {
   return row;
 }
 
+PartialRow split_kv_merge_shared(const SplitKv *split, Val byte, int count, int stride) {
+  return merged_row(split, k_shared_at(byte), count, stride);
+}
+
 void split_kv_merge(const SplitKv *split) {
   KirBuilder *k = split->a->k;
   k_if(k, gen_arrives_last(split->a->gen, k_group(k, 0), split->splits));
-  PartialRow row = merged_row(split);
+  KirAddress first = scratch_address(split, k_int(k, 0), split->row, k_int(k, 0));
+  PartialRow row = merged_row(split, first, split->splits, split->a->block_m * row_floats(split) * 4);
   split_kv_store_row(split, &row);
   k_end(k);
 }

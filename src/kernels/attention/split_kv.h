@@ -1,6 +1,6 @@
-// Split-KV (Flash-Decoding) for the portable generators. Where the tiles are too few to fill the GPU, several
-// workgroups take every n-th key block of a tile. Each writes its unnormalised outputs and its statistics to scratch
-// memory, and the last to arrive merges them in a fixed order:
+// Split-KV (Flash-Decoding) for the portable generators and for decoding. Where the tiles are too few to fill the GPU,
+// several workgroups take every n-th key block of a tile. Each writes its unnormalised outputs and its statistics to
+// scratch memory, and the last to arrive merges them in a fixed order:
 //
 //   scratch[tile][split][row] = | O: value_dim floats | max | sum | 2 unused |
 //
@@ -31,6 +31,8 @@ typedef struct PartialRow {
 bool attention_is_decoding(const AttentionKernel *a);
 // Follows attention_begin_tiled. Chooses the number of splits, and lays them along axis 1 of the grid.
 SplitKv split_kv_create(const AttentionKernel *a);
+SplitKv split_kv_with_splits(const AttentionKernel *a, int splits); // the same with a number of the caller's
+static inline int split_kv_row_floats(const AttentionKernel *a) { return a->value_dim + FLOAT4; }
 Val split_kv_index(const SplitKv *split); // this workgroup's split
 
 // A thread's i-th vector in a row of any length; how many it has in a row of O; and the mask for those.
@@ -43,6 +45,8 @@ void split_kv_store_row(const SplitKv *split, const PartialRow *row);
 // Where this workgroup writes a float of its partial result.
 KirAddress split_kv_address(const SplitKv *split, Val row, Val column);
 void split_kv_write_partial(const SplitKv *split, const PartialRow *row);
+// Merges `count` partial rows in shared memory, which start at `byte` and are `stride` bytes apart.
+PartialRow split_kv_merge_shared(const SplitKv *split, Val byte, int count, int stride);
 // Every workgroup calls this after writing. The last to arrive merges the splits and stores the tile.
 void split_kv_merge(const SplitKv *split);
 
