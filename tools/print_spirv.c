@@ -1,5 +1,5 @@
 // Writes the SPIR-V modules that a model of fixed sizes gets on one of the interpreter's imagined devices, so
-// that they can be validated where no such device is. Usage: print-spirv MODEL PREFIX TARGET
+// that they can be validated where no such device is. Usage: print-spirv MODEL PREFIX TARGET [PRECISION]
 #include <stdio.h>
 
 #include "emit/spirv/spirv.h"
@@ -11,7 +11,7 @@ static const char *prefix;
 static void write_modules(Plan *plan, const KernelSet *set) {
   for (int i = 0; i < set->kernels.count; i++) {
     const KirKernel *kernel = kir_legalize(plan->arena, set->kernels.items[i], &plan->target);
-    SpirvWords code = spirv_print(plan->arena, kernel, &plan->target, (SpirvOptions){64, 7, 1});
+    SpirvWords code = spirv_print(plan->arena, kernel, &plan->target, (SpirvOptions){64, 7, 1, 1, false});
     const char *path = arena_printf(plan->arena, "%s%d-%s.spv", prefix, i, kernel->name);
     FILE *file = fopen(path, "wb");
     if (!file || (fwrite(code.items, 4, (size_t)code.count, file) != (size_t)code.count) | fclose(file))
@@ -21,10 +21,10 @@ static void write_modules(Plan *plan, const KernelSet *set) {
 }
 
 int main(int count, char **words) {
-  if (count != 4) {
-    fputs("usage: print-spirv MODEL PREFIX TARGET\n", stderr);
+  if (count != 4 && count != 5) {
+    fputs("usage: print-spirv MODEL PREFIX TARGET [PRECISION]\n", stderr);
     return 2;
   }
   prefix = words[2];
-  return !imagine(words[1], NULL, words[3], "fp16", write_modules);
+  return !imagine(words[1], NULL, words[3], count == 5 ? words[4] : "fp16", write_modules);
 }

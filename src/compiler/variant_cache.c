@@ -247,8 +247,16 @@ static void compile_and_publish(void *context) {
 
 static bool try_job(CompileJob *job, Error *error) {
   os_lock(job->cache->compile_lock);
-  bool succeeded = try_call(compile_and_publish, job, error);
-  arena_destroy(job->arena);
+  // A device whose driver refuses a kernel may lower its target, for which the job is then done again.
+  const Target *target = &job->cache->compiler.device->target;
+  bool succeeded;
+  int losses;
+  do {
+    losses = target->losses;
+    succeeded = try_call(compile_and_publish, job, error);
+    arena_destroy(job->arena);
+    job->arena = NULL;
+  } while (!succeeded && target->losses != losses);
   os_unlock(job->cache->compile_lock);
   return succeeded;
 }

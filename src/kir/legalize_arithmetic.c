@@ -122,6 +122,18 @@ static Val high_product_by_halves(KirBuilder *k, Val a, Val b) {
   return k_add(k, k_add(k, k_mul(k, a_high, b_high), k_with(k, KIR_USHR, middle, 32)), k_with(k, KIR_USHR, other, 32));
 }
 
+static Val permute_bytes(KirBuilder *k, const Val *words, int selector) {
+  Val result = k_int(k, 0);
+  for (int i = 0; i < 4; i++) {
+    int from = selector >> 4 * i & 7,
+        bytes = i % 2 == 0 && from % 2 == 0 && (selector >> (4 * i + 4) & 7) == from + 1 ? 2 : 1;
+    Val field = k_with(k, KIR_AND, k_with(k, KIR_USHR, words[from / 4], (int64_t)from % 4 * 8), (1 << 8 * bytes) - 1);
+    result = either(k, result, k_with(k, KIR_SHL, field, (int64_t)8 * i));
+    i += bytes - 1;
+  }
+  return result;
+}
+
 Val legalize_arithmetic(const KirRewrite *rewrite) {
   KirBuilder *k = rewrite->k;
   const KirInstruction *instruction = rewrite->instruction;
@@ -143,6 +155,7 @@ Val legalize_arithmetic(const KirRewrite *rewrite) {
   case KIR_CONVERT:
   case KIR_UCONVERT: return kir_is_integer(type) && kir_is_float(k_type(k, x[0])) ? saturate(k, op, type, x[0]) : 0;
   case KIR_AND_OR: return either(k, k_binary(k, KIR_AND, x[0], x[1]), x[2]);
+  case KIR_PERMUTE_BYTES: return permute_bytes(k, x, instruction->attributes.selector);
   case KIR_PACK_HALVES: return pack_halves(rewrite);
   case KIR_UNPACK_HALF:
     return instruction->attributes.packed.type == DT_BF16 ? widen_bf16(k, x[0], instruction->attributes.packed.half)

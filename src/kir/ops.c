@@ -80,7 +80,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_PACK_HALVES] = {"pack_halves", PURE, "ff", 'i', 0},
     [KIR_UNPACK_HALF] = {"unpack_half", PURE, "w", 'f', 0},
     [KIR_PACK_BYTES] = {"pack_bytes", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "ffw", 'i', 0},
-    [KIR_FMA_HALVES] = {"fma_halves", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "www", 'i', 0},
+    [KIR_FMA_HALVES] = {"fma_halves", KIR_PURE, KIR_NEEDS_HALF_ARITHMETIC, "www", 'i', 0},
     [KIR_AND_OR] = {"and_or", PURE, "www", 'i', 0},
     [KIR_PERMUTE_BYTES] = {"permute_bytes", PURE, "ww", 'i', 0},
     [KIR_JOIN_WORDS] = {"join_words", PURE, "ww", 'l', 0},
@@ -147,6 +147,7 @@ char kir_operand_rule(KirOp op, int operand) {
 bool kir_target_has(const Target *target, KirCapability capability) {
   switch (capability) {
   case KIR_NEEDS_TENSOR_CORES: return target->mma_k > 0;
+  case KIR_NEEDS_HALF_ARITHMETIC: return target->mma_k > 0 || target->subgroup_coopmat.m > 0;
   case KIR_NEEDS_CP_ASYNC: return target->has_cp_async;
   case KIR_NEEDS_DEPENDENT_LAUNCH: return target->has_dependent_launch;
   case KIR_NEEDS_MBARRIERS: return target->has_mbarriers;

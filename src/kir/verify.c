@@ -206,7 +206,7 @@ static void check_coopmat_multiply(const Verifier *v) {
           "an accumulator, an A and a B");
   require(v, a.rows == c.rows && b.columns == c.columns && a.columns == b.rows, "matrices whose shapes agree");
   CoopmatShape granule =
-      c.spans_group ? v->target->workgroup_coopmat[v->kernel->threads > 128] : v->target->subgroup_coopmat;
+      c.spans_group ? v->target->workgroup_coopmat[v->kernel->threads > 128] : target_coopmat(v->target, a.type);
   require(v, granule.m && a.rows % granule.m == 0 && b.columns % granule.n == 0 && b.rows % granule.k == 0,
           "a shape that the target has");
 }

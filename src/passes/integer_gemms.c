@@ -106,6 +106,7 @@ static Node *window_totals(const Node *conv) {
 
 static Node *multiply_quantized(const Target *target, const Node *gemm, QuantOperand a, QuantOperand b) {
   if (target->is_cpu) shift_to(&a, DT_U8);
+  if (target->is_portable) shift_to(&a, DT_I8); // most drivers multiply only matrices of one type
   shift_to(&b, DT_I8);
   bool is_conv = gemm->prim == PRIM_CONV;
   ConvWindow window = is_conv ? gemm->conv : (ConvWindow){0};
@@ -163,7 +164,7 @@ static Node *multiply_in_chunks(Node *gemm, QuantOperand a, QuantOperand b) {
 }
 
 static bool suits_integer_kernels(const Target *target, const Node *gemm) {
-  if ((!target->mma_k && !target->is_cpu) || gemm->is_constant) return false;
+  if ((!target->mma_k && !target->int8_coopmat.m && !target->is_cpu) || gemm->is_constant) return false;
   if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return false;
   const Node *b = gemm->inputs[1];
   Dim k = gemm->prim == PRIM_CONV ? shape_product(&b->shape, 1, b->shape.rank) : node_dim(b, -2);

@@ -13,7 +13,9 @@ typedef struct Legalization {
 
 static DType operand_type(const Legalization *limits, const Node *node) {
   if (is_integer_gemm(node)) {
-    bool has_kernel = limits->target->is_cpu ? node->inputs[0]->type == DT_U8 : limits->target->mma_k > 0;
+    bool has_kernel = limits->target->is_cpu
+                          ? node->inputs[0]->type == DT_U8
+                          : limits->target->mma_k > 0 || target_coopmat(limits->target, node->inputs[0]->type).m;
     // Constants are worked out on the CPU, whatever the target.
     return has_kernel && !node->is_constant ? DT_I8 : DT_NONE;
   }

@@ -36,6 +36,8 @@ Target target_named(const char *name) {
     Target target = portable_target(name, (int)strtol(strchr(name, '_') + 1, NULL, 10));
     if (*name == 'p') return target;
     target.subgroup_coopmat = (CoopmatShape){target.subgroup_size < 32 ? 8 : 16, MIN(target.subgroup_size, 16), 16};
+    target.bf16_coopmat = target.subgroup_coopmat;
+    target.int8_coopmat = (CoopmatShape){target.subgroup_coopmat.m, target.subgroup_coopmat.n, 32};
     if (*name == 'k') return target;
     target.workgroup_coopmat[0] = (CoopmatShape){32, 16, 16};
     target.workgroup_coopmat[1] = (CoopmatShape){32, 32, 16};

@@ -11,7 +11,7 @@ enum { VECTOR_BYTES = 16 };
 // The narrowest form that float32 work may take.
 typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
 
-// The M, N and K of a cooperative-matrix multiply of float16 operands into float32 accumulators. Zeros mean none.
+// The M, N and K of a cooperative-matrix multiply into 32-bit accumulators. Zeros mean none.
 typedef struct CoopmatShape {
   int m, n, k;
 } CoopmatShape;
@@ -51,15 +51,17 @@ typedef struct Target {
   // subgroup_size of 1 means that it has no subgroup operations.
   bool is_portable;
   bool lacks_int64, lacks_float64;
-  bool lacks_float16;                // there is no conversion that rounds to the nearest
-  bool lacks_narrow_storage;         // memory is read and written in 32-bit words
-  bool lacks_high_product;           // KIR_UMULHI is slow, so the driver is left to divide by constants
-  bool lacks_fences;                 // the groups of a launch cannot see each other's writes
-  bool is_software;                  // a CPU imitates the GPU
-  bool divides_roughly;              // float32 quotients and roots may be a few ulp off
-  int max_groups;                    // along axis 0 of one dispatch; 0 for any number
-  CoopmatShape subgroup_coopmat;     // VK_KHR_cooperative_matrix
+  bool lacks_float16;            // there is no conversion that rounds to the nearest
+  bool lacks_narrow_storage;     // memory is read and written in 32-bit words
+  bool lacks_high_product;       // KIR_UMULHI is slow, so the driver is left to divide by constants
+  bool lacks_fences;             // the groups of a launch cannot see each other's writes
+  bool is_software;              // a CPU imitates the GPU
+  bool divides_roughly;          // float32 quotients and roots may be a few ulp off
+  int max_groups;                // along axis 0 of one dispatch; 0 for any number
+  CoopmatShape subgroup_coopmat; // VK_KHR_cooperative_matrix, of float16; without it there are no others
+  CoopmatShape bf16_coopmat, int8_coopmat, e4m3_coopmat, e5m2_coopmat;
   CoopmatShape workgroup_coopmat[2]; // VK_NV_cooperative_matrix2: the granularity for groups of 128 and 256 threads
+  int losses;                        // how often it has given up features that failed
   bool forces_workgroup_coopmat;     // use those even where subgroup matrices are expected to be faster
 } Target;
 
@@ -67,13 +69,25 @@ typedef struct Target {
 // report theirs, so portable targets assume the same.
 #define TYPICAL_REGISTER_FILE .sm_registers = 65536, .max_thread_registers = 255, .reserved_shared_bytes = 1024
 
+// The cooperative matrices of subgroup scope whose two operands have this type.
+static inline CoopmatShape target_coopmat(const Target *target, DType operand) {
+  switch (operand) {
+  case DT_F16: return target->subgroup_coopmat;
+  case DT_BF16: return target->bf16_coopmat;
+  case DT_I8: return target->int8_coopmat;
+  case DT_F8E4M3FN: return target->e4m3_coopmat;
+  case DT_F8E5M2: return target->e5m2_coopmat;
+  default: return (CoopmatShape){0};
+  }
+}
+
 // The type in which matmul, conv and attention read operands of this type. DT_NONE where they must be decomposed.
 static inline DType target_operand_type(const Target *target, Precision precision, DType type) {
   if (type != DT_F32 && !dtype_is_half(type)) return DT_NONE;
   if (type == DT_F32 && precision == PRECISION_FP16) type = DT_F16;
   if (type == DT_F32 && precision == PRECISION_BF16) type = DT_BF16;
   bool is_supported = type == DT_F16 ? target->mma_k > 0 || target->is_portable : target->has_bf16;
-  return is_supported ? type : DT_F32;
+  return is_supported || target_coopmat(target, type).m ? type : DT_F32;
 }
 
 // Whether GEMMs of this operand type run on mma.sync or wgmma.
@@ -109,7 +123,7 @@ static inline bool target_has_wgmma_for(const Target *target, DType type) {
 
 // Whether a portable target has no cooperative matrices for operands of this type, and so uses FMA.
 static inline bool target_lacks_coopmat(const Target *target, DType operand) {
-  return target->is_portable && (operand != DT_F16 || !target->subgroup_coopmat.m);
+  return target->is_portable && !target_coopmat(target, operand).m;
 }
 
 #endif

@@ -15,6 +15,7 @@ from tests.support.conformance import CASES, DATA, KNOWN_FAILURES, with_exact_re
 from tests.support.harness import BUILD, DIGITS, ROOT, Case, assert_refused, node, run, slow, succeeded
 from tests.support.lavapipe import (
     ATTENTION,
+    MANIFEST,
     PRODUCTS,
     SMALL_DEVICE,
     TOOLS,
@@ -104,6 +105,24 @@ def test_an_application_brings_its_device_and_sessions_share_theirs(tier, tmp_pa
 @pytest.mark.parametrize("check", ["one_instance", "lent_device"])
 def test_what_sessions_share(check):
     assert succeeded(on_lavapipe(check, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")
+
+
+@pytest.mark.parametrize("check", ["tiers_give_way", "integrated_heaps", "short_submissions"])
+def test_traits_of_other_drivers(check):
+    assert succeeded(on_lavapipe(check, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")
+
+
+def test_a_portability_driver_is_found(tmp_path):
+    manifest = json.loads(MANIFEST.read_text())
+    manifest["file_format_version"] = "1.0.1"
+    manifest["ICD"] |= {"is_portability_driver": True, "library_path": str(TOOLS / "lib/libvulkan_lvp.so")}
+    (tmp_path / "icd.json").write_text(json.dumps(manifest))
+    passes(DATA / "node/test_add", VK_DRIVER_FILES=str(tmp_path / "icd.json"))
+
+
+def test_vulkan_1_2_has_subgroups_and_matrices(tmp_path):
+    cases = DATA / "node/test_softmax_axis_2", write_case("linear_ragged", tmp_path)
+    passes(*cases, "--target=khr", "--precision=fp16", MESA_VK_VERSION_OVERRIDE="1.2")
 
 
 @pytest.mark.parametrize("check", ["many_in_turn('vulkan', 3)", "after_a_fork('vulkan')"])
@@ -198,19 +217,33 @@ def test_models(name, data_sets, tier, precision, tmp_path):
     passes(tmp_path, f"--target={tier}", f"--precision={precision}", f"--relative-l2={ERROR_BOUNDS[precision]}")
 
 
-@pytest.mark.parametrize(("tier", "rank"), [("khr", 0), ("nv2", 0), ("nv2", -1)])
+VALIDATED = {
+    "fp16": ["linear_ragged", "matmul", "conv_strided", "packed", "attention_padded", "attention_causal"],
+    "bf16": ["linear_ragged", "packed", "attention_padded"],
+    "fp32": ["int8_linear", "int8_conv"],
+}
+
+
 @pytest.mark.parametrize(
-    "name", ["linear_ragged", "matmul", "conv_strided", "packed", "attention_padded", "attention_causal"]
+    ("target", "rank", "precision"),
+    [
+        *((f"khr_{size}", 0, precision) for size in (8, 16, 32, 64) for precision in VALIDATED),
+        *((f"plain_{size}", 0, "fp16") for size in (8, 16, 32, 64)),
+        ("nv2_32", 0, "fp16"),
+        ("nv2_32", -1, "fp16"),
+    ],
 )
-def test_modules_for_a_real_gpu_are_valid(name, tier, rank, tmp_path, monkeypatch):
+def test_modules_for_a_real_gpu_are_valid(target, rank, precision, tmp_path, monkeypatch):
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
-    cases = PRODUCTS | ATTENTION | {"packed": product_cases.block_quantized([70], 72, 256, 4, 32, "packed")}
-    product_cases.write(tmp_path, *cases[name])
-    model = tmp_path / "model.onnx"
-    modules = succeeded(run(BUILD / "print-spirv", model, f"{tmp_path}/", f"{tier}_32")).split()
-    assert any(f"_{tier}_" in os.path.basename(module) for module in modules)
-    for module in modules:
-        succeeded(run(TOOLS / "bin/spirv-val", "--target-env", "vulkan1.3", module))
+    cases = PRODUCTS | ATTENTION | product_cases.integer_cases()
+    cases["packed"] = product_cases.block_quantized([70], 72, 256, 4, 32, "packed")
+    for name in VALIDATED[precision]:
+        product_cases.write(tmp_path / name, *cases[name])
+        model = tmp_path / name / "model.onnx"
+        modules = succeeded(run(BUILD / "print-spirv", model, f"{model.parent}/", target, precision)).split()
+        assert target.startswith("plain") or any(f"_{target[:3]}_" in os.path.basename(module) for module in modules)
+        for module in modules:
+            succeeded(run(TOOLS / "bin/spirv-val", "--target-env", "vulkan1.3", module))
 
 
 def test_spirv_codes_match_the_real_headers():

@@ -242,6 +242,18 @@ def test_more_groups_than_a_dispatch_has(tmp_path):
     passes(single("CumSum", [data, np.int64(1)], data.cumsum(1, np.int32)).write(tmp_path))
 
 
+def test_a_long_run_is_cut_into_submissions():
+    assert succeeded(on_wgpu("short_submissions", program=BUILD / "sweep-webgpu")).endswith("1 passed, 0 failed\n")
+
+
+def test_subgroups_pass_their_check():
+    done = on_wgpu(
+        "test", DATA / "node/test_softmax_axis_2", "--provider=webgpu", "--option=limits=known=0", "--verbose"
+    )
+    assert succeeded(done).endswith(" 0 failed\n")
+    assert "without subgroups" not in done.stderr
+
+
 def test_what_no_bindings_can_hold_is_refused(tmp_path):
     table, places = noise(300, 200), np.array([1])
     lookup = node("Gather", ["table", "places"], ["y"], "culprit")

@@ -6,6 +6,7 @@ from tests.support import product_cases
 from tests.support.conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results
 from tests.support.harness import on_backend, slow, succeeded
 from tests.support.pitfalls import PITFALLS
+from zoo.reference import ERROR_BOUNDS
 
 PLAIN = [f"plain_{size}" for size in (1, 8, 16, 32, 64)]
 COOPERATIVE = [*(f"khr_{size}" for size in (8, 16, 32, 64)), "nv2_32", "best_32"]
@@ -28,6 +29,14 @@ def test_products_and_attention(products, target):
     precision, bound = ("fp32", 1e-5) if target in PLAIN else ("fp16", 3e-3)
     succeeded(on_backend(target, "test", products / "exact", f"--precision={precision}", "--relative-l2=0"))
     succeeded(on_backend(target, "test", products / "close", f"--precision={precision}", f"--relative-l2={bound}"))
+
+
+@pytest.mark.parametrize("target", [slow("khr_8"), "khr_32", slow("khr_64"), slow("nv2_32")])
+def test_bfloat16_matrices(products, target):
+    cases = [products / "exact" / name for name in ("linear_ragged", "matmul", "conv_strided", "packed_4")]
+    succeeded(on_backend(target, "test", *cases, "--precision=bf16", "--relative-l2=0"))
+    cases = [products / "close" / name for name in ("attention_padded", "attention_causal")]
+    succeeded(on_backend(target, "test", *cases, "--precision=bf16", f"--relative-l2={ERROR_BOUNDS['bf16']}"))
 
 
 @pytest.mark.parametrize("rank", [-1, *map(slow, (-3, 1, 2, 5, 13, 34))])

@@ -8,6 +8,7 @@ from tests.support import product_cases
 from tests.support.harness import BUILD, ROOT, run, succeeded
 
 TOOLS = ROOT / ".tools/vulkan"
+MANIFEST = next((TOOLS / "share/vulkan/icd.d").glob("lvp_icd*.json"), TOOLS)
 SMALL_DEVICE = "int64=0,float16=0,narrow=0,subgroups=0,threads=256,shared=16384,groups=7,arguments=32"
 PRODUCTS = product_cases.exact_cases() | product_cases.packed_cases()
 ATTENTION = product_cases.close_cases()
@@ -15,12 +16,12 @@ needs_lavapipe = pytest.mark.skipif(not (TOOLS / "bin/spirv-val").exists(), reas
 
 
 def on_lavapipe(*words, program=BUILD / "tercel", **variables):
-    variables |= {
+    variables = {
         "LD_LIBRARY_PATH": str(TOOLS / "lib"),
-        "VK_DRIVER_FILES": str(next((TOOLS / "share/vulkan/icd.d").glob("lvp_icd*.json"))),
+        "VK_DRIVER_FILES": str(MANIFEST),
         "VK_LAYER_PATH": str(TOOLS / "share/vulkan/explicit_layer.d"),
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
-    }
+    } | variables
     done = run(program, *words, env=os.environ | variables, timeout=1800)
     assert "Validation" not in done.stdout + done.stderr, (done.stdout + done.stderr)[:4000]
     return done

@@ -27,6 +27,8 @@ export class WebGpu {
   #mapped = new Map(); // by a buffer's handle: the copies of its ranges
   #pending = [];
   #finished = [];
+  #scopes = [];
+  #newModules = []; // in the open scope
   #loss;
 
   /** Without a device, the C code calls none of the imports. */
@@ -75,6 +77,32 @@ export class WebGpu {
       finish(SUCCESS, ERROR_TYPES[kind], error?.message);
     };
     this.#pending.push(promise.then(succeed, (error) => finish(FAILURE, ERROR_TYPES.none, error.message)));
+  }
+
+  // A pipeline that the platform's own compiler refuses raises an error of a third kind, which wgpu-native lacks.
+  #pushScope(filter) {
+    if (filter === 'validation') this.device.pushErrorScope('internal');
+    this.device.pushErrorScope(filter);
+    this.#scopes.push(filter);
+  }
+
+  async #popScope() {
+    const caught = this.device.popErrorScope();
+    if (this.#scopes.pop() !== 'validation') return caught;
+    const modules = this.#newModules.splice(0);
+    const [invalid, internal] = await Promise.all([caught, this.device.popErrorScope()]);
+    const error = internal ?? invalid;
+    if (!error) return error;
+    const messages = (await Promise.all(modules.map((module) => module.getCompilationInfo())))
+      .flatMap((info) => info.messages)
+      .filter(({ type, message }) => type === 'error' && !error.message.includes(message));
+    const lines = messages.map(({ lineNum, message }) => `line ${lineNum}: ${message}`);
+    return { message: [...lines, error.message].join('; ') };
+  }
+
+  #createModule(code) {
+    this.#newModules.push(this.device.createShaderModule({ code }));
+    return this.#newModules.at(-1);
   }
 
   #takeReply(address) {
@@ -138,8 +166,8 @@ export class WebGpu {
       takeReply: (address) => this.#takeReply(address),
       addRef: (handle) => void this.#counts[handle]++,
       release: (handle) => this.#release(handle),
-      pushErrorScope: (_, filter) => device.pushErrorScope(FILTERS[filter]),
-      popErrorScope: (reply) => this.#expect(device.popErrorScope(), reply),
+      pushErrorScope: (_, filter) => this.#pushScope(FILTERS[filter]),
+      popErrorScope: (reply) => this.#expect(this.#popScope(), reply),
 
       createBuffer: (size, usage) => add(device.createBuffer({ size: Number(size), usage })),
       bufferSize: (buffer) => BigInt(of[buffer].size),
@@ -150,7 +178,7 @@ export class WebGpu {
       unmap: (buffer) => this.#unmap(buffer),
       destroy: (buffer) => of[buffer].destroy(),
 
-      createShaderModule: (code, size) => add(device.createShaderModule({ code: core.text(code, size) })),
+      createShaderModule: (code, size) => add(this.#createModule(core.text(code, size))),
       createPipeline: (module, entry, size) => {
         const compute = { module: of[module], entryPoint: core.text(entry, size) || undefined };
         return add(device.createComputePipeline({ layout: 'auto', compute }));

@@ -8,7 +8,7 @@ enum { LONGEST_LINE_BYTES = 1024 };
 
 typedef struct HeldMatrix {
   KirCoopmat form;
-  float *at; // NULL in the other warps
+  float *at; // NULL in the other warps; int32 accumulators keep their bits there
   int count;
 } HeldMatrix;
 
@@ -36,14 +36,16 @@ static HeldMatrix source_of(const Warp *warp, const KirInstruction *in, int i) {
 }
 
 static void set_element(HeldMatrix matrix, int place, float value) {
+  CHECK(matrix.form.type == DT_F16 || matrix.form.type == DT_F32 || value == 0);
   matrix.at[place] = matrix.form.type == DT_F16 ? f16_to_float(f16_from_float(value)) : value;
 }
 
 static float from_bytes(DType type, const uint8_t *bytes) {
   uint16_t half;
   float single;
-  memcpy(type == DT_F16 ? (void *)&half : &single, bytes, (size_t)dtype_size(type));
-  return type == DT_F16 ? f16_to_float(half) : single;
+  if (type == DT_I8) return (int8_t)*bytes;
+  memcpy(dtype_is_half(type) ? (void *)&half : &single, bytes, (size_t)dtype_size(type));
+  return type == DT_F16 ? f16_to_float(half) : type == DT_BF16 ? bf16_to_float(half) : single;
 }
 
 static void to_bytes(DType type, float single, uint8_t *bytes) {
@@ -88,6 +90,17 @@ VECTORIZED static void multiply(HeldMatrix accumulators, HeldMatrix a, HeldMatri
     for (ptrdiff_t k = 0; k < depth; k++)
       for (ptrdiff_t column = 0; column < columns; column++)
         accumulators.at[row * columns + column] += a.at[row * depth + k] * b.at[k * columns + column];
+}
+
+static void multiply_integers(HeldMatrix accumulators, HeldMatrix a, HeldMatrix b) {
+  ptrdiff_t columns = accumulators.form.columns, depth = a.form.columns;
+  for (ptrdiff_t i = 0; i < accumulators.count; i++) {
+    uint32_t sum;
+    memcpy(&sum, &accumulators.at[i], sizeof sum);
+    for (ptrdiff_t k = 0; k < depth; k++)
+      sum += (uint32_t)(int32_t)(a.at[i / columns * depth + k] * b.at[k * columns + i % columns]);
+    memcpy(&accumulators.at[i], &sum, sizeof sum);
+  }
 }
 
 static void reduce(HeldMatrix to, HeldMatrix from, KirOp op) {
@@ -196,7 +209,9 @@ static void update(Warp *warp, const KirInstruction *in, HeldMatrix matrix) {
   case KIR_COOPMAT_STORE: move_shared(warp, in, matrix); return;
   case KIR_COOPMAT_LOAD_SLICE:
   case KIR_COOPMAT_STORE_SLICE: move_slice(warp, in, matrix); return;
-  case KIR_COOPMAT_MULTIPLY: multiply(matrix, source_of(warp, in, 0), source_of(warp, in, 1)); return;
+  case KIR_COOPMAT_MULTIPLY:
+    (matrix.form.type == DT_I32 ? multiply_integers : multiply)(matrix, source_of(warp, in, 0), source_of(warp, in, 1));
+    return;
   case KIR_COOPMAT_REDUCE: reduce(matrix, source_of(warp, in, 0), in->attributes.coopmat.reduction); return;
   default: break;
   }

@@ -2,46 +2,56 @@
 #include "device/vulkan/card.h"
 
 #include <stdio.h>
-#include <string.h>
 
 #include "device/common/fork_guard.h"
 
-typedef struct Extensions {
-  uint32_t count;
-  VulkanExtensionProperties *all;
-} Extensions;
+const char *const VULKAN_EXTENSION_NAMES[] = {
+    "VK_EXT_subgroup_size_control", "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2", "VK_KHR_shader_bfloat16",
+    "VK_EXT_shader_float8",         "VK_KHR_portability_subset", "VK_NV_shader_sm_builtins", "VK_EXT_memory_budget"};
 
-static Extensions read_extensions(Arena *arena, const VulkanDriver *driver, Handle card) {
-  Extensions list = {0};
-  vulkan_check(driver->vkEnumerateDeviceExtensionProperties(card, NULL, &list.count, NULL), "listing extensions");
+static unsigned read_extensions(Arena *arena, const VulkanDriver *driver, const VulkanCard *card) {
+  VulkanExtensions list = {0};
+  Handle handle = card->handle;
+  vulkan_check(driver->vkEnumerateDeviceExtensionProperties(handle, NULL, &list.count, NULL), "listing extensions");
   list.all = NEW(arena, VulkanExtensionProperties, list.count);
-  vulkan_check(driver->vkEnumerateDeviceExtensionProperties(card, NULL, &list.count, list.all), "listing extensions");
-  return list;
+  vulkan_check(driver->vkEnumerateDeviceExtensionProperties(handle, NULL, &list.count, list.all), "listing extensions");
+  unsigned set = vulkan_has_1_3(card) ? HAS_SIZE_CONTROL : 0;
+  for (int i = 0; i < VULKAN_EXTENSION_COUNT; i++)
+    if (vulkan_has_extension(list, VULKAN_EXTENSION_NAMES[i])) set |= 1U << i;
+  if (!driver->vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR) set &= ~(unsigned)HAS_KHR;
+  if (!driver->vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV) set &= ~(unsigned)HAS_NV2;
+  return set;
 }
 
-static bool has_extension(Extensions list, const char *name) {
-  for (uint32_t i = 0; i < list.count; i++)
-    if (!strcmp(list.all[i].extensionName, name)) return true;
-  return false;
+// Clears a structure, and puts it at the front of the chain if it is wanted.
+#define LINK(chain, member, Name, is_wanted)                                                                           \
+  ((member) = VULKAN_NEW(Name, .pNext = (chain)), (chain) = (is_wanted) ? (void *)&(member) : (chain))
+
+void vulkan_features_link(VulkanFeatures *f, unsigned extensions) {
+  void *chain = NULL;
+  LINK(chain, f->float8, PhysicalDeviceShaderFloat8FeaturesEXT, extensions & HAS_FLOAT8);
+  LINK(chain, f->bf16, PhysicalDeviceShaderBfloat16FeaturesKHR, extensions & HAS_BFLOAT16);
+  LINK(chain, f->nv2, PhysicalDeviceCooperativeMatrix2FeaturesNV, extensions & HAS_NV2);
+  LINK(chain, f->khr, PhysicalDeviceCooperativeMatrixFeaturesKHR, extensions & HAS_KHR);
+  LINK(chain, f->sizes, PhysicalDeviceSubgroupSizeControlFeatures, extensions & HAS_SIZE_CONTROL);
+  LINK(chain, f->v12, PhysicalDeviceVulkan12Features, true);
+  LINK(chain, f->v11, PhysicalDeviceVulkan11Features, true);
+  f->v10 = VULKAN_NEW(PhysicalDeviceFeatures2, .pNext = chain);
 }
 
-void vulkan_features_link(VulkanFeatures *f, bool has_1_3, bool has_khr, bool has_nv2) {
-  *f = (VulkanFeatures){VULKAN_NEW(PhysicalDeviceFeatures2, .pNext = &f->v11),
-                        VULKAN_NEW(PhysicalDeviceVulkan11Features, .pNext = &f->v12),
-                        VULKAN_NEW(PhysicalDeviceVulkan12Features, .pNext = has_1_3 ? &f->v13 : NULL),
-                        VULKAN_NEW(PhysicalDeviceVulkan13Features, .pNext = has_khr ? &f->khr : NULL),
-                        VULKAN_NEW(PhysicalDeviceCooperativeMatrixFeaturesKHR, .pNext = has_nv2 ? &f->nv2 : NULL),
-                        VULKAN_NEW(PhysicalDeviceCooperativeMatrix2FeaturesNV, .pNext = NULL)};
-}
-
-static void read_properties(const VulkanDriver *driver, VulkanCard *card, bool has_1_3, bool reports_sm_count) {
-  card->units = VULKAN_NEW(PhysicalDeviceShaderSMBuiltinsPropertiesNV, .pNext = NULL);
-  void *next = reports_sm_count ? &card->units : NULL;
-  card->subgroup_sizes = VULKAN_NEW(PhysicalDeviceSubgroupSizeControlProperties, .pNext = next);
-  card->subgroups = VULKAN_NEW(PhysicalDeviceSubgroupProperties, .pNext = has_1_3 ? &card->subgroup_sizes : next);
-  card->floats = VULKAN_NEW(PhysicalDeviceFloatControlsProperties, .pNext = &card->subgroups);
-  card->driver = VULKAN_NEW(PhysicalDeviceDriverProperties, .pNext = &card->floats);
-  driver->vkGetPhysicalDeviceProperties2(card->handle, &VULKAN_NEW(PhysicalDeviceProperties2, .pNext = &card->driver));
+static void read_properties(const VulkanDriver *driver, VulkanCard *card) {
+  void *chain = NULL;
+  LINK(chain, card->units, PhysicalDeviceShaderSMBuiltinsPropertiesNV, card->extensions & HAS_SM_BUILTINS);
+  LINK(chain, card->nv2, PhysicalDeviceCooperativeMatrix2PropertiesNV, card->extensions & HAS_NV2);
+  LINK(chain, card->subgroup_sizes, PhysicalDeviceSubgroupSizeControlProperties, card->extensions & HAS_SIZE_CONTROL);
+  LINK(chain, card->dot_products, PhysicalDeviceShaderIntegerDotProductProperties, vulkan_has_1_3(card));
+  LINK(chain, card->buffers, PhysicalDeviceMaintenance4Properties, vulkan_has_1_3(card));
+  LINK(chain, card->allocations, PhysicalDeviceMaintenance3Properties, true);
+  LINK(chain, card->subgroups, PhysicalDeviceSubgroupProperties, true);
+  LINK(chain, card->floats, PhysicalDeviceFloatControlsProperties, true);
+  LINK(chain, card->driver, PhysicalDeviceDriverProperties, true);
+  card->buffers.maxBufferSize = UINT64_MAX;
+  driver->vkGetPhysicalDeviceProperties2(card->handle, &VULKAN_NEW(PhysicalDeviceProperties2, .pNext = chain));
   driver->vkGetPhysicalDeviceMemoryProperties(card->handle, &card->memory);
 }
 
@@ -109,18 +119,12 @@ void vulkan_card_read(Arena *arena, const VulkanDriver *driver, Handle handle, V
   driver->vkGetPhysicalDeviceProperties(handle, &card->properties);
   fork_guard_note_vendor(card->properties.vendorID); // the application's own device is never listed
   require(card, card->properties.apiVersion >= VULKAN_API_VERSION_1_2, "Vulkan 1.2");
-  Extensions extensions = read_extensions(arena, driver, handle);
-  bool has_1_3 = card->properties.apiVersion >= VULKAN_API_VERSION_1_3;
-  bool has_khr =
-      has_extension(extensions, VULKAN_KHR_MATRICES) && driver->vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR;
-  bool has_nv2 = has_extension(extensions, VULKAN_NV2_MATRICES) &&
-                 driver->vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV;
-  card->has_memory_budget = has_extension(extensions, "VK_EXT_memory_budget");
-  vulkan_features_link(&card->features, has_1_3, has_khr, has_nv2);
+  card->extensions = read_extensions(arena, driver, card);
+  vulkan_features_link(&card->features, card->extensions);
   driver->vkGetPhysicalDeviceFeatures2(handle, &card->features.v10);
   require(card, card->features.v12.bufferDeviceAddress, "bufferDeviceAddress");
   require(card, card->features.v12.vulkanMemoryModel, "vulkanMemoryModel");
-  read_properties(driver, card, has_1_3, has_extension(extensions, "VK_NV_shader_sm_builtins"));
+  read_properties(driver, card);
   if (card->features.khr.cooperativeMatrix) read_fixed_matrices(arena, driver, card);
   if (card->features.nv2.cooperativeMatrixFlexibleDimensions) read_flexible_matrices(arena, driver, card);
 
@@ -176,7 +180,11 @@ void vulkan_card_report(const VulkanCard *card, Json *json) {
 void vulkan_card_describe(const VulkanCard *card, Device *device) {
   snprintf(device->name, sizeof device->name, "%.127s", card->properties.deviceName);
   snprintf(device->driver, sizeof device->driver, "%.20s %.42s", card->driver.driverName, card->driver.driverInfo);
-  for (uint32_t i = 0; i < card->memory.memoryHeapCount; i++)
-    if (card->memory.memoryHeaps[i].flags & VULKAN_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-      device->memory_bytes = MAX(device->memory_bytes, (int64_t)card->memory.memoryHeaps[i].size);
+  for (uint32_t i = 0; i < card->memory.memoryHeapCount; i++) {
+    VulkanMemoryHeap heap = card->memory.memoryHeaps[i];
+    if (vulkan_is_integrated(card))
+      device->memory_bytes += (int64_t)heap.size;
+    else if (heap.flags & VULKAN_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+      device->memory_bytes = MAX(device->memory_bytes, (int64_t)heap.size);
+  }
 }

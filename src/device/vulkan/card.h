@@ -7,13 +7,30 @@
 #include "device/vulkan/driver.h"
 #include "emit/spirv/spirv.h"
 
+// The extensions that Tercel uses, by their bits in a set.
+typedef enum VulkanExtension {
+  HAS_SIZE_CONTROL = 1, // part of Vulkan 1.3
+  HAS_KHR = 2,
+  HAS_NV2 = 4,
+  HAS_BFLOAT16 = 8,
+  HAS_FLOAT8 = 16,
+  HAS_PORTABILITY_SUBSET = 32,
+  HAS_SM_BUILTINS = 64,
+  HAS_MEMORY_BUDGET = 128,
+} VulkanExtension;
+
+enum { VULKAN_EXTENSION_COUNT = 8 };
+extern const char *const VULKAN_EXTENSION_NAMES[VULKAN_EXTENSION_COUNT];
+
 typedef struct VulkanFeatures {
   VulkanPhysicalDeviceFeatures2 v10;
   VulkanPhysicalDeviceVulkan11Features v11;
   VulkanPhysicalDeviceVulkan12Features v12;
-  VulkanPhysicalDeviceVulkan13Features v13;
+  VulkanPhysicalDeviceSubgroupSizeControlFeatures sizes;
   VulkanPhysicalDeviceCooperativeMatrixFeaturesKHR khr;
   VulkanPhysicalDeviceCooperativeMatrix2FeaturesNV nv2;
+  VulkanPhysicalDeviceShaderBfloat16FeaturesKHR bf16;
+  VulkanPhysicalDeviceShaderFloat8FeaturesEXT float8;
 } VulkanFeatures;
 
 // A cooperative matrix multiply-add that the device lists.
@@ -26,6 +43,7 @@ typedef struct CoopmatProperties {
 
 typedef struct VulkanCard {
   Handle handle;
+  unsigned extensions; // VulkanExtension
   VulkanFeatures features;
   VulkanPhysicalDeviceProperties properties;
   VulkanPhysicalDeviceDriverProperties driver;
@@ -33,19 +51,28 @@ typedef struct VulkanCard {
   VulkanPhysicalDeviceSubgroupSizeControlProperties subgroup_sizes;
   VulkanPhysicalDeviceFloatControlsProperties floats;
   VulkanPhysicalDeviceShaderSMBuiltinsPropertiesNV units;
+  VulkanPhysicalDeviceMaintenance3Properties allocations;
+  VulkanPhysicalDeviceMaintenance4Properties buffers;
+  VulkanPhysicalDeviceShaderIntegerDotProductProperties dot_products;
+  VulkanPhysicalDeviceCooperativeMatrix2PropertiesNV nv2;
   VulkanPhysicalDeviceMemoryProperties memory;
   LIST(VulkanQueueFamilyProperties) families;
   LIST(CoopmatProperties) matrices;
-  bool has_memory_budget;
 } VulkanCard;
 
-#define VULKAN_KHR_MATRICES "VK_KHR_cooperative_matrix"
-#define VULKAN_NV2_MATRICES "VK_NV_cooperative_matrix2"
+static inline bool vulkan_has_1_3(const VulkanCard *card) {
+  return card->properties.apiVersion >= VULKAN_API_VERSION_1_3;
+}
+
+// Whether all of its heaps are the host's memory, of which the firmware may call only a small part local.
+static inline bool vulkan_is_integrated(const VulkanCard *card) {
+  return card->properties.deviceType == VULKAN_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+}
 
 // Fails, saying what is missing, if Tercel cannot use it.
 void vulkan_card_read(Arena *arena, const VulkanDriver *driver, Handle handle, VulkanCard *card);
-// Clears the features and links them, those of Vulkan 1.3 and the extensions only if they are wanted.
-void vulkan_features_link(VulkanFeatures *features, bool has_1_3, bool has_khr, bool has_nv2);
+// Clears the features and links those of the core and of these extensions.
+void vulkan_features_link(VulkanFeatures *features, unsigned extensions);
 void vulkan_card_describe(const VulkanCard *card, Device *device); // sets its name, driver and memory size
 void vulkan_card_report(const VulkanCard *card, Json *json);       // its cooperative matrices
 
@@ -53,10 +80,15 @@ typedef struct VulkanChoices {
   Target target;
   SpirvOptions spirv;
   bool fixes_subgroup_size; // each pipeline must ask for it
+  bool is_tier_forced;      // it may not give way
+  bool is_driver_known;     // its cooperative matrices need no check
+  double submission_work;   // the most in one submission
 } VulkanChoices;
 
 // Applies the request's tier and limits.
 VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request);
 void vulkan_check_request(DeviceRequest request);
+// Takes matrices of this form from the target, with those that depend on them, and logs the reason.
+void vulkan_give_up_matrices(Target *target, KirCoopmat form, const char *reason);
 
 #endif

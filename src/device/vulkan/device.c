@@ -48,19 +48,35 @@ static uint32_t choose_family(const VulkanCard *card) {
   return (uint32_t)chosen;
 }
 
-// Only what the target uses, so that the validation layers notice a kernel that oversteps it.
-static void choose_features(const VulkanDevice *device, VulkanFeatures *on) {
+static unsigned choose_extensions(const VulkanDevice *device) {
   const Target *target = &device->base.target;
-  bool has_khr = target->subgroup_coopmat.m, has_nv2 = target->workgroup_coopmat[0].m;
-  vulkan_features_link(on, device->card.properties.apiVersion >= VULKAN_API_VERSION_1_3, has_khr, has_nv2);
+  unsigned set = device->card.extensions & HAS_PORTABILITY_SUBSET; // it must be enabled where it is offered
+  if (target->subgroup_size > 1) set |= HAS_SIZE_CONTROL;
+  if (target->subgroup_coopmat.m) set |= HAS_KHR;
+  if (target->workgroup_coopmat[0].m) set |= HAS_NV2;
+  if (target->bf16_coopmat.m) set |= HAS_BFLOAT16;
+  if (target->e4m3_coopmat.m || target->e5m2_coopmat.m) set |= HAS_FLOAT8;
+  return set;
+}
+
+// Only what the target uses, so that the validation layers notice a kernel that oversteps it.
+static void choose_features(const VulkanDevice *device, unsigned extensions, VulkanFeatures *on) {
+  const Target *target = &device->base.target;
+  vulkan_features_link(on, extensions);
   on->v10.features.shaderInt64 = !target->lacks_int64;
   on->v10.features.shaderFloat64 = !target->lacks_float64;
   on->v11.storageBuffer16BitAccess = on->v12.storageBuffer8BitAccess = !target->lacks_narrow_storage;
   on->v12.shaderFloat16 = !target->lacks_float16;
+  on->v12.shaderInt8 = target->int8_coopmat.m > 0;
   on->v12.timelineSemaphore = on->v12.bufferDeviceAddress = on->v12.vulkanMemoryModel = true;
-  on->v13.subgroupSizeControl = device->choices.fixes_subgroup_size;
-  on->khr.cooperativeMatrix = has_khr;
+  on->sizes.subgroupSizeControl = device->choices.fixes_subgroup_size;
+  on->sizes.computeFullSubgroups = device->choices.spirv.lacks_1_6;
+  on->khr.cooperativeMatrix = true;
+  on->bf16.shaderBFloat16Type = on->bf16.shaderBFloat16CooperativeMatrix = true;
+  on->float8.shaderFloat8 = on->float8.shaderFloat8CooperativeMatrix = true;
+  void *after_nv2 = on->nv2.pNext;
   on->nv2 = device->card.features.nv2;
+  on->nv2.pNext = after_nv2;
 }
 
 static void destroy_handle(void *context) {
@@ -69,10 +85,14 @@ static void destroy_handle(void *context) {
 }
 
 static void create_handle(VulkanDevice *device) {
-  static const char *const EXTENSIONS[] = {VULKAN_KHR_MATRICES, VULKAN_NV2_MATRICES};
-  const Target *target = &device->base.target;
+  unsigned extensions = choose_extensions(device);
   VulkanFeatures features;
-  choose_features(device, &features);
+  choose_features(device, extensions, &features);
+  if (vulkan_has_1_3(&device->card)) extensions &= ~(unsigned)HAS_SIZE_CONTROL;
+  const char *names[VULKAN_EXTENSION_COUNT];
+  uint32_t count = 0;
+  for (int i = 0; i < VULKAN_EXTENSION_COUNT; i++)
+    if (extensions >> i & 1) names[count++] = VULKAN_EXTENSION_NAMES[i];
   device->family = choose_family(&device->card);
   float priorities[] = {1, 1};
   VulkanDeviceQueueCreateInfo queue = VULKAN_NEW(
@@ -80,8 +100,7 @@ static void create_handle(VulkanDevice *device) {
       .queueCount = MIN(device->card.families.items[device->family].queueCount, 2), .pQueuePriorities = priorities);
   VulkanDeviceCreateInfo info =
       VULKAN_NEW(DeviceCreateInfo, .pNext = &features.v10, .queueCreateInfoCount = 1, .pQueueCreateInfos = &queue,
-                 .enabledExtensionCount = (target->subgroup_coopmat.m > 0) + (target->workgroup_coopmat[0].m > 0),
-                 .ppEnabledExtensionNames = EXTENSIONS);
+                 .enabledExtensionCount = count, .ppEnabledExtensionNames = names);
   vulkan_check(device->driver.vkCreateDevice(device->card.handle, &info, NULL, &device->handle), "vkCreateDevice");
   arena_defer(device->arena, destroy_handle, device);
   device->driver.vkGetDeviceQueue(device->handle, device->family, 0, &device->queue);
@@ -133,6 +152,7 @@ static void set_up_shared(Arena *arena, void *object, void *context) {
   VULKAN_CALL(device, vkCreatePipelineLayout,
               &VULKAN_NEW(PipelineLayoutCreateInfo, .pushConstantRangeCount = 1, .pPushConstantRanges = &range), NULL,
               &device->layout);
+  if (!device->choices.is_driver_known && !device->choices.is_tier_forced) vulkan_check_matrices(device);
 }
 
 static void tear_down(void *context) {

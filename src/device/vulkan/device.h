@@ -80,6 +80,8 @@ typedef struct VulkanProgram {
 } VulkanProgram;
 
 VulkanPipeline vulkan_pipeline_create(const VulkanDevice *device, const KirKernel *kernel);
+// Multiplies once with each kind of cooperative matrices, and takes those that fail from the target.
+void vulkan_check_matrices(VulkanDevice *device);
 Program *vulkan_compile(Device *device, Plan *plan);
 int vulkan_kernels(const Program *handle, const KernelInfo **kernels);
 

@@ -38,6 +38,24 @@ static void destroy_instance(void *context) {
   ((void (*)(Handle, void *))instance->find(instance->handle, "vkDestroyInstance"))(instance->handle, NULL);
 }
 
+// The loader hides drivers that do not conform, such as MoltenVK, from an instance without this extension.
+static const char *const PORTABILITY = "VK_KHR_portability_enumeration";
+
+static bool offers_portability(Arena *arena, FindFunction find) {
+  typedef VulkanResult (*List)(const char *, uint32_t *, VulkanExtensionProperties *);
+  List list = (List)find(NULL, "vkEnumerateInstanceExtensionProperties");
+  uint32_t count = 0;
+  if (!list || list(NULL, &count, NULL) < 0) return false;
+  VulkanExtensionProperties *all = NEW(arena, VulkanExtensionProperties, count);
+  return list(NULL, &count, all) >= 0 && vulkan_has_extension((VulkanExtensions){count, all}, PORTABILITY);
+}
+
+bool vulkan_has_extension(VulkanExtensions list, const char *name) {
+  for (uint32_t i = 0; i < list.count; i++)
+    if (!strcmp(list.all[i].extensionName, name)) return true;
+  return false;
+}
+
 static void *create_instance(Arena *arena, void *find) {
   LoaderInstance *instance = NEW(arena, LoaderInstance, 1);
   instance->find = *(FindFunction *)find;
@@ -46,8 +64,11 @@ static void *create_instance(Arena *arena, void *find) {
   if (!create) fail(ERROR_DEVICE, "%s lacks vkCreateInstance", LOADER);
   VulkanApplicationInfo application =
       VULKAN_NEW(ApplicationInfo, .pEngineName = "Tercel", .apiVersion = VULKAN_API_VERSION_1_3);
-  vulkan_check(create(&VULKAN_NEW(InstanceCreateInfo, .pApplicationInfo = &application), NULL, &instance->handle),
-               "vkCreateInstance");
+  VulkanInstanceCreateInfo info =
+      VULKAN_NEW(InstanceCreateInfo, .pApplicationInfo = &application, .ppEnabledExtensionNames = &PORTABILITY,
+                 .enabledExtensionCount = offers_portability(arena, instance->find));
+  if (info.enabledExtensionCount) info.flags = VULKAN_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
+  vulkan_check(create(&info, NULL, &instance->handle), "vkCreateInstance");
   arena_defer(arena, destroy_instance, instance);
   return instance->handle;
 }

@@ -15,7 +15,11 @@ enum {
   VULKAN_API_VERSION_1_2 = 0x402000, VULKAN_API_VERSION_1_3 = 0x403000,
   VULKAN_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU = 1, VULKAN_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU = 2,
   VULKAN_PHYSICAL_DEVICE_TYPE_CPU = 4, VULKAN_QUEUE_GRAPHICS_BIT = 1, VULKAN_QUEUE_COMPUTE_BIT = 2,
-  VULKAN_SHADER_STAGE_COMPUTE_BIT = 0x20,
+  VULKAN_SHADER_STAGE_COMPUTE_BIT = 0x20, VULKAN_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR = 1,
+  VULKAN_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2,
+  VULKAN_DRIVER_ID_AMD_PROPRIETARY = 1, VULKAN_DRIVER_ID_AMD_OPEN_SOURCE = 2, VULKAN_DRIVER_ID_NVIDIA_PROPRIETARY = 4,
+  VULKAN_DRIVER_ID_INTEL_PROPRIETARY_WINDOWS = 5, VULKAN_DRIVER_ID_INTEL_OPEN_SOURCE_MESA = 6,
+  VULKAN_DRIVER_ID_MESA_LLVMPIPE = 13,
   VULKAN_SUBGROUP_FEATURE_SHUFFLE_BIT = 0x10, VULKAN_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL = 1,
   VULKAN_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE = 2, VULKAN_SCOPE_WORKGROUP_KHR = 2, VULKAN_SCOPE_SUBGROUP_KHR = 3,
   VULKAN_COMPONENT_TYPE_FLOAT16_KHR = 0, VULKAN_COMPONENT_TYPE_FLOAT32_KHR = 1,
@@ -68,7 +72,8 @@ typedef struct VulkanBufferCopy { uint64_t srcOffset, dstOffset, size; } VulkanB
 
 VULKAN_STRUCT(ApplicationInfo, 0, const char *unused0; uint32_t unused1; const char *pEngineName;
               uint32_t engineVersion, apiVersion);
-VULKAN_STRUCT(InstanceCreateInfo, 1, uint32_t flags; const VulkanApplicationInfo *pApplicationInfo; void *unused[4]);
+VULKAN_STRUCT(InstanceCreateInfo, 1, uint32_t flags; const VulkanApplicationInfo *pApplicationInfo; void *unused[2];
+              uint32_t enabledExtensionCount; const char *const *ppEnabledExtensionNames);
 VULKAN_STRUCT(DeviceQueueCreateInfo, 2, uint32_t flags, queueFamilyIndex, queueCount; const float *pQueuePriorities);
 VULKAN_STRUCT(DeviceCreateInfo, 3, uint32_t flags, queueCreateInfoCount;
               const VulkanDeviceQueueCreateInfo *pQueueCreateInfos; void *unused[2]; uint32_t enabledExtensionCount;
@@ -104,9 +109,13 @@ VULKAN_STRUCT(BufferDeviceAddressInfo, 1000244001, Handle buffer);
 VULKAN_STRUCT(PhysicalDeviceFeatures2, 1000059000, VulkanPhysicalDeviceFeatures features);
 VULKAN_STRUCT(PhysicalDeviceVulkan11Features, 49, uint32_t storageBuffer16BitAccess, unused[11]);
 VULKAN_STRUCT(PhysicalDeviceVulkan12Features, 51, uint32_t unused0[2], storageBuffer8BitAccess, unused1[4],
-              shaderFloat16, unused2[29], timelineSemaphore, bufferDeviceAddress, unused3[2], vulkanMemoryModel,
+              shaderFloat16, shaderInt8, unused2[28], timelineSemaphore, bufferDeviceAddress, unused3[2], vulkanMemoryModel,
               unused4[5]);
-VULKAN_STRUCT(PhysicalDeviceVulkan13Features, 53, uint32_t unused0[7], subgroupSizeControl, unused1[7]);
+VULKAN_STRUCT(PhysicalDeviceSubgroupSizeControlFeatures, 1000225002, uint32_t subgroupSizeControl,
+              computeFullSubgroups);
+VULKAN_STRUCT(PhysicalDeviceShaderBfloat16FeaturesKHR, 1000141000, uint32_t shaderBFloat16Type, unused,
+              shaderBFloat16CooperativeMatrix);
+VULKAN_STRUCT(PhysicalDeviceShaderFloat8FeaturesEXT, 1000567000, uint32_t shaderFloat8, shaderFloat8CooperativeMatrix);
 VULKAN_STRUCT(PhysicalDeviceCooperativeMatrixFeaturesKHR, 1000506000, uint32_t cooperativeMatrix, unused);
 VULKAN_STRUCT(PhysicalDeviceCooperativeMatrix2FeaturesNV, 1000593000, uint32_t cooperativeMatrixWorkgroupScope,
               cooperativeMatrixFlexibleDimensions, cooperativeMatrixReductions, cooperativeMatrixConversions,
@@ -123,7 +132,15 @@ VULKAN_STRUCT(PhysicalDeviceDriverProperties, 1000196000, uint32_t driverID; cha
 VULKAN_STRUCT(PhysicalDeviceFloatControlsProperties, 1000197000, uint32_t denormBehaviorIndependence,
               roundingModeIndependence, shaderSignedZeroInfNanPreserveFloat16, shaderSignedZeroInfNanPreserveFloat32,
               shaderSignedZeroInfNanPreserveFloat64, shaderDenormPreserveFloat16, shaderDenormPreserveFloat32,
-              shaderDenormPreserveFloat64, unused0[3], shaderRoundingModeRTEFloat16, unused1[5]);
+              shaderDenormPreserveFloat64, unused0[3], shaderRoundingModeRTEFloat16, shaderRoundingModeRTEFloat32,
+              shaderRoundingModeRTEFloat64, unused1[3]);
+VULKAN_STRUCT(PhysicalDeviceMaintenance3Properties, 1000168000, uint32_t unused; uint64_t maxMemoryAllocationSize);
+VULKAN_STRUCT(PhysicalDeviceMaintenance4Properties, 1000413001, uint64_t maxBufferSize);
+VULKAN_STRUCT(PhysicalDeviceShaderIntegerDotProductProperties, 1000280001, uint32_t unused0[5],
+              integerDotProduct4x8BitPackedMixedSignednessAccelerated, unused1[24]);
+VULKAN_STRUCT(PhysicalDeviceCooperativeMatrix2PropertiesNV, 1000593002,
+              uint32_t cooperativeMatrixWorkgroupScopeMaxWorkgroupSize, cooperativeMatrixFlexibleDimensionsMaxDimension,
+              cooperativeMatrixWorkgroupScopeReservedSharedMemory);
 VULKAN_STRUCT(PhysicalDeviceSubgroupSizeControlProperties, 1000225000, uint32_t minSubgroupSize, maxSubgroupSize,
               maxComputeWorkgroupSubgroups, requiredSubgroupSizeStages);
 VULKAN_STRUCT(CooperativeMatrixPropertiesKHR, 1000506001, uint32_t MSize, NSize, KSize, AType, BType, CType,
@@ -196,6 +213,12 @@ typedef struct VulkanDriver {
   VULKAN_FUNCTIONS(VULKAN_DECLARE_FUNCTION)
 } VulkanDriver;
 
+typedef struct VulkanExtensions {
+  uint32_t count;
+  VulkanExtensionProperties *all;
+} VulkanExtensions;
+
+bool vulkan_has_extension(VulkanExtensions list, const char *name);
 // Opens the Vulkan loader and resolves its functions. If `instance` is NULL, it uses Tercel's process-wide instance.
 void vulkan_driver_open(VulkanDriver *driver, Handle instance);
 // Real GPUs come first. Fails if there is no device.

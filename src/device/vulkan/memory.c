@@ -14,19 +14,37 @@ struct VulkanSlab {
   VulkanSlab *next;
 };
 
-static int find_memory_type(const VulkanCard *card, uint32_t allowed, uint32_t wanted) {
-  for (uint32_t type = 0; type < card->memory.memoryTypeCount; type++)
-    if (allowed >> type & 1 && (card->memory.memoryTypes[type].propertyFlags & wanted) == wanted) return (int)type;
-  return -1;
-}
+enum {
+  LOCAL = VULKAN_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
+  MAPPABLE = VULKAN_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VULKAN_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+  CACHED = VULKAN_MEMORY_PROPERTY_HOST_CACHED_BIT, // the flags above it need features
+};
 
-static uint32_t choose_memory_type(const VulkanCard *card, uint32_t allowed, bool on_host) {
-  uint32_t needed = on_host ? VULKAN_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VULKAN_MEMORY_PROPERTY_HOST_COHERENT_BIT : 0;
-  uint32_t liked = on_host ? VULKAN_MEMORY_PROPERTY_HOST_CACHED_BIT : VULKAN_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-  int type = find_memory_type(card, allowed, needed | liked);
-  if (type < 0) type = find_memory_type(card, allowed, needed);
-  if (type < 0) fail(ERROR_DEVICE, "Vulkan device %s has no memory for buffers", card->properties.deviceName);
-  return (uint32_t)type;
+// Tries each heap that suits, the better ones first. A discrete GPU would crawl with tensors in the host's memory.
+static Handle allocate_memory(const VulkanDevice *device, VulkanMemoryRequirements needs, bool on_host) {
+  const VulkanPhysicalDeviceMemoryProperties *memory = &device->card.memory;
+  bool is_discrete = device->card.properties.deviceType == VULKAN_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  const uint32_t wishes[] = {on_host ? MAPPABLE | CACHED : LOCAL, on_host ? MAPPABLE : is_discrete ? LOCAL : 0};
+  VulkanMemoryAllocateFlagsInfo flags =
+      VULKAN_NEW(MemoryAllocateFlagsInfo, .flags = VULKAN_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT);
+  VulkanMemoryAllocateInfo info = VULKAN_NEW(MemoryAllocateInfo, .pNext = &flags, .allocationSize = needs.size);
+  VulkanResult result = VULKAN_ERROR_OUT_OF_DEVICE_MEMORY;
+  Handle handle = NULL;
+  uint32_t tried_heaps = 0;
+  for (int i = 0; i < COUNT_OF(wishes); i++) {
+    for (uint32_t n = 0; n < memory->memoryTypeCount && result == VULKAN_ERROR_OUT_OF_DEVICE_MEMORY; n++) {
+      VulkanMemoryType type = memory->memoryTypes[n];
+      if (!(needs.memoryTypeBits >> n & 1) || (type.propertyFlags & wishes[i]) != wishes[i] ||
+          type.propertyFlags >= 2 * CACHED || tried_heaps >> type.heapIndex & 1 ||
+          needs.size > memory->memoryHeaps[type.heapIndex].size)
+        continue;
+      tried_heaps |= 1U << type.heapIndex;
+      info.memoryTypeIndex = n;
+      result = device->driver.vkAllocateMemory(device->handle, &info, NULL, &handle);
+    }
+  }
+  vulkan_check(result, "vkAllocateMemory");
+  return handle;
 }
 
 void vulkan_buffer_create(const VulkanDevice *device, uint64_t bytes, bool on_host, VulkanBuffer *buffer) {
@@ -37,12 +55,7 @@ void vulkan_buffer_create(const VulkanDevice *device, uint64_t bytes, bool on_ho
               &buffer->handle);
   VulkanMemoryRequirements needs;
   device->driver.vkGetBufferMemoryRequirements(device->handle, buffer->handle, &needs);
-  VulkanMemoryAllocateFlagsInfo flags =
-      VULKAN_NEW(MemoryAllocateFlagsInfo, .flags = VULKAN_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT);
-  uint32_t type = choose_memory_type(&device->card, needs.memoryTypeBits, on_host);
-  VULKAN_CALL(device, vkAllocateMemory,
-              &VULKAN_NEW(MemoryAllocateInfo, .pNext = &flags, .allocationSize = needs.size, .memoryTypeIndex = type),
-              NULL, &buffer->memory);
+  buffer->memory = allocate_memory(device, needs, on_host);
   VULKAN_CALL(device, vkBindBufferMemory, buffer->handle, buffer->memory, 0);
   void *mapped = NULL;
   if (on_host) VULKAN_CALL(device, vkMapMemory, buffer->memory, 0, bytes, 0, &mapped);
@@ -91,8 +104,12 @@ static void create_slab(void *context) {
   vulkan_buffer_create(wanted->device, wanted->bytes, wanted->on_host, &wanted->slab->buffer);
 }
 
-static _Noreturn void fail_for_memory(const Device *device, size_t bytes) {
-  fail(ERROR_MEMORY, "out of GPU memory: cannot allocate %zu bytes on %s", bytes, device->name);
+static _Noreturn void fail_for_memory(const VulkanDevice *device, size_t bytes) {
+  unsigned long long most = MIN(device->card.allocations.maxMemoryAllocationSize, device->card.buffers.maxBufferSize);
+  if (bytes > most - ALIGNMENT && bytes < (uint64_t)device->base.memory_bytes)
+    fail(ERROR_MEMORY, "out of GPU memory: cannot allocate %zu bytes at once on %s, whose driver allows %llu", bytes,
+         device->base.name, most);
+  fail(ERROR_MEMORY, "out of GPU memory: cannot allocate %zu bytes on %s", bytes, device->base.name);
 }
 
 static Suballocation *suballocation_create(size_t bytes) {
@@ -109,7 +126,7 @@ static HostBlock carve_from_new_slab(VulkanDevice *device, NewSlab wanted, Subal
     if (error.code == ERROR_MEMORY && wanted.on_host)
       fail(ERROR_MEMORY, "out of memory: the host has no %zu more bytes for the weights that do not fit %s", bytes,
            device->base.name);
-    if (error.code == ERROR_MEMORY) fail_for_memory(&device->base, bytes);
+    if (error.code == ERROR_MEMORY) fail_for_memory(device, bytes);
     rethrow(&error);
   }
   HostBlock block = {carve(wanted.slab, suballocation), NULL};
@@ -123,7 +140,9 @@ static HostBlock carve_from_new_slab(VulkanDevice *device, NewSlab wanted, Subal
 
 void *vulkan_allocate(Device *base, size_t bytes) {
   VulkanDevice *device = (VulkanDevice *)base;
-  if (bytes > (uint64_t)base->memory_bytes - ALIGNMENT) fail_for_memory(base, bytes);
+  // Some drivers give more than their maxMemoryAllocationSize, so that is worth a try.
+  if (bytes > MIN((uint64_t)base->memory_bytes, device->card.buffers.maxBufferSize) - 2 * (uint64_t)ALIGNMENT)
+    fail_for_memory(device, bytes);
   Suballocation *suballocation = suballocation_create(bytes);
   void *block = NULL;
   uint64_t held = 0;

@@ -30,6 +30,9 @@ static void compile(Arena *scratch, PipelineBuild *build, SpirvWords code) {
   VulkanPipelineShaderStageCreateInfo stage =
       VULKAN_NEW(PipelineShaderStageCreateInfo, .pNext = device->choices.fixes_subgroup_size ? &size : NULL,
                  .stage = VULKAN_SHADER_STAGE_COMPUTE_BIT, .module = build->module, .pName = "main");
+  uint32_t lanes = size.requiredSubgroupSize;
+  if (device->choices.spirv.lacks_1_6 && lanes > 1 && (uint32_t)build->kernel->threads % lanes == 0)
+    stage.flags = VULKAN_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   VulkanComputePipelineCreateInfo info =
       VULKAN_NEW(ComputePipelineCreateInfo, .stage = stage, .layout = device->layout);
   vulkan_check(
@@ -72,10 +75,43 @@ VulkanPipeline vulkan_pipeline_create(const VulkanDevice *device, const KirKerne
   return build.pipeline;
 }
 
+typedef struct ProgramBuild {
+  VulkanProgram *program;
+  _Atomic(const KirKernel *) refused; // a kernel with cooperative matrices that the driver cannot compile
+} ProgramBuild;
+
+static void try_pipeline(void *build) { with_scratch_arena(create_pipeline, build); }
+
 static void build_kernel(void *context, int64_t index, int worker) {
-  VulkanProgram *program = context;
+  ProgramBuild *all = context;
+  VulkanProgram *program = all->program;
   if (!worker) progress_report(program->plan->progress, "kernels", index, program->set->kernels.count);
-  program->pipelines[index] = vulkan_pipeline_create(program->device, program->set->kernels.items[index]);
+  PipelineBuild build = {.device = program->device, .kernel = program->set->kernels.items[index]};
+  Error error;
+  if (!try_call(try_pipeline, &build, &error)) {
+    if (error.code == ERROR_DEVICE && build.kernel->matrices.count) all->refused = build.kernel;
+    rethrow(&error);
+  }
+  program->pipelines[index] = build.pipeline;
+}
+
+static void build_kernels(void *context) {
+  const VulkanProgram *program = ((ProgramBuild *)context)->program;
+  task_group_run(program->device->threads, program->set->kernels.count, build_kernel, context);
+}
+
+// Where the target loses matrices, the compiler plans again for what is left.
+static void build_or_give_way(VulkanProgram *program) {
+  ProgramBuild build = {program, NULL};
+  Error error;
+  if (try_call(build_kernels, &build, &error)) return;
+  const KirKernel *refused = build.refused;
+  for (int i = 0; refused && !program->device->choices.is_tier_forced && i < refused->matrices.count; i++) {
+    if (refused->matrices.items[i].use != KIR_COOPMAT_A) continue;
+    vulkan_give_up_matrices(&program->device->base.target, refused->matrices.items[i], error.message);
+    break;
+  }
+  rethrow(&error);
 }
 
 static void release_program(void *context) {
@@ -90,7 +126,7 @@ Program *vulkan_compile(Device *device, Plan *plan) {
   *program = (VulkanProgram){(VulkanDevice *)device, plan, set, NEW(plan->arena, VulkanPipeline, set->kernels.count),
                              NEW(plan->arena, KernelInfo, set->launches.count)};
   arena_defer(plan->arena, release_program, program);
-  task_group_run(program->device->threads, set->kernels.count, build_kernel, program);
+  build_or_give_way(program);
   for (int i = 0; i < set->launches.count; i++) program->infos[i] = launch_info(set, i, NULL);
   return (Program *)program;
 }

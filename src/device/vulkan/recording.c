@@ -1,7 +1,8 @@
-// Records each basic block of a program as a reusable command buffer. A pipeline barrier is inserted only where a
-// dispatch has a memory hazard with one since the last barrier.
+// Records each basic block of a program as reusable command buffers: one, unless it would run for too long. A pipeline
+// barrier is inserted only where a dispatch has a memory hazard with one since the last barrier.
 #include <string.h>
 
+#include "device/common/watchdog.h"
 #include "device/vulkan/device.h"
 
 enum { PROFILE_ROUNDS = 9, MOST_OPEN_RANGES = 512 };
@@ -11,6 +12,18 @@ typedef struct AccessRange {
   bool is_written;
 } AccessRange;
 
+typedef struct Piece {
+  Handle commands;
+  double work;
+} Piece;
+
+typedef struct CommandList {
+  Arena *arena;
+  LIST(Piece) pieces; // those past `count` are spare
+  int count;
+  int *block_starts; // the first piece of each basic block, and then `count`
+} CommandList;
+
 typedef struct VulkanRecording {
   VulkanDevice *device;
   VulkanQueue *queue;
@@ -18,9 +31,10 @@ typedef struct VulkanRecording {
   Arena *arena;
   int count; // of launches
   BoundLaunch *launches;
+  LaunchShare *shares;
   bool *follows_barrier;
   Schedule schedule;
-  Handle *commands; // by block
+  CommandList commands;
   uint64_t done_at;
   VulkanStatus *status;
   OwnBlock scratch, counters, sizes, spilled;
@@ -31,14 +45,14 @@ typedef struct VulkanRecording {
   LIST(uint32_t) overflow;  // the arguments of all dispatches that do not fit in push constants
 } VulkanRecording;
 
-static void create_commands(const VulkanRecording *recording, Handle *commands) {
-  for (int i = 0; i < recording->schedule.blocks.count; i++) commands[i] = vulkan_commands_create(recording->queue);
+static CommandList command_list(Arena *arena, const VulkanRecording *recording) {
+  return (CommandList){arena, .block_starts = NEW(arena, int, recording->schedule.blocks.count + 1)};
 }
 
-static void free_commands(const VulkanRecording *recording, const Handle *commands) {
+static void free_commands(const VulkanRecording *recording, const CommandList *list) {
   const VulkanDevice *device = recording->device;
-  for (int i = 0; commands && i < recording->schedule.blocks.count && commands[i]; i++)
-    device->driver.vkFreeCommandBuffers(device->handle, recording->queue->pool, 1, &commands[i]);
+  for (int i = 0; i < list->pieces.count; i++)
+    device->driver.vkFreeCommandBuffers(device->handle, recording->queue->pool, 1, &list->pieces.items[i].commands);
 }
 
 static void tear_down_recording(void *context) {
@@ -46,7 +60,7 @@ static void tear_down_recording(void *context) {
   VulkanDevice *device = recording->device;
   vulkan_drain(recording->queue);
   if (recording->status) recording->status->program = NULL;
-  free_commands(recording, recording->commands);
+  free_commands(recording, &recording->commands);
   const OwnBlock *blocks[] = {&recording->scratch, &recording->counters, &recording->sizes, &recording->spilled};
   for (int i = 0; i < COUNT_OF(blocks); i++) vulkan_release(&device->base, blocks[i]->memory.block);
 }
@@ -126,7 +140,7 @@ static void push_arguments(VulkanRecording *recording, Handle commands, const Bo
   for (int i = 0; i < kernel->buffers.count; i++) add_argument(recording, vulkan_address(launch->buffers[i]), true);
   for (int i = 0; i < kernel->params.count; i++)
     add_argument(recording, (uint64_t)launch->params[i], kernel->params.items[i] == KIR_I64);
-  if (device->base.target.max_groups) add_argument(recording, (uint64_t)first_group, false);
+  add_argument(recording, (uint64_t)first_group, false);
   CHECK(recording->words.count == pipeline->words);
   if (pipeline->pushed < pipeline->words) {
     uint64_t rest = vulkan_address(recording->spilled.memory) + 4 * (uint64_t)recording->overflow.count;
@@ -140,55 +154,76 @@ static void push_arguments(VulkanRecording *recording, Handle commands, const Bo
                                       4 * (uint32_t)recording->words.count, recording->words.items);
 }
 
-static int64_t most_groups(const VulkanDevice *device) {
-  return device->base.target.max_groups ? device->base.target.max_groups : INT32_MAX;
+static Piece *begin_piece(const VulkanRecording *recording, CommandList *list) {
+  if (list->count == list->pieces.count)
+    LIST_PUSH(list->arena, &list->pieces, (Piece){vulkan_commands_create(recording->queue), 0});
+  Piece *piece = &list->pieces.items[list->count++];
+  piece->work = 0;
+  vulkan_commands_begin(recording->device, piece->commands, VULKAN_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
+  return piece;
 }
 
-static void record_launch(VulkanRecording *recording, Handle commands, const BoundLaunch *launch) {
+// Returns the piece in which the launch ends.
+static Piece *record_launch(VulkanRecording *recording, CommandList *list, Piece *piece, int index) {
   const VulkanDevice *device = recording->device;
-  device->driver.vkCmdBindPipeline(commands, VULKAN_PIPELINE_BIND_POINT_COMPUTE,
-                                   recording->program->pipelines[launch->launch->kernel].handle);
-  for (int64_t first = 0; first < launch->grid[0]; first += most_groups(device)) {
-    push_arguments(recording, commands, launch, first);
-    device->driver.vkCmdDispatch(commands, (uint32_t)MIN(launch->grid[0] - first, most_groups(device)),
-                                 (uint32_t)launch->grid[1], (uint32_t)launch->grid[2]);
+  const BoundLaunch *launch = &recording->launches[index];
+  LaunchShare share = recording->shares[index];
+  for (int64_t first = 0; first < launch->grid[0]; first += share.most_groups) {
+    int64_t groups = MIN(launch->grid[0] - first, share.most_groups);
+    double filled = piece->work;
+    if (submission_overflows(&filled, (double)groups * share.group_work, device->choices.submission_work)) {
+      vulkan_commands_end(device, piece->commands);
+      piece = begin_piece(recording, list);
+    }
+    piece->work = filled;
+    device->driver.vkCmdBindPipeline(piece->commands, VULKAN_PIPELINE_BIND_POINT_COMPUTE,
+                                     recording->program->pipelines[launch->launch->kernel].handle);
+    push_arguments(recording, piece->commands, launch, first);
+    device->driver.vkCmdDispatch(piece->commands, (uint32_t)groups, (uint32_t)launch->grid[1],
+                                 (uint32_t)launch->grid[2]);
   }
+  return piece;
 }
 
-static int64_t overflow_bytes(const VulkanRecording *recording) {
+// Returns the bytes of the arguments that do not fit in push constants.
+static int64_t share_out_launches(VulkanRecording *recording) {
   int64_t words = 0;
-  for (const BoundLaunch *launch = recording->launches; launch < recording->launches + recording->count; launch++) {
+  for (int i = 0; i < recording->count; i++) {
+    const BoundLaunch *launch = &recording->launches[i];
     const VulkanPipeline *pipeline = &recording->program->pipelines[launch->launch->kernel];
-    words += (pipeline->words - pipeline->pushed) * ceil_div(launch->grid[0], most_groups(recording->device));
+    recording->shares[i] = launch_share(launch, recording->program->plan, recording->schedule.sizes,
+                                        recording->device->choices.submission_work);
+    words += (pipeline->words - pipeline->pushed) * ceil_div(launch->grid[0], recording->shares[i].most_groups);
   }
   return 4 * words;
 }
 
 // With `clocks`, kernels run one at a time, with a timestamp before each and after the last. That of launch i has the
 // number i + `index`.
-static void record_block(VulkanRecording *recording, int index, Handle commands, Handle clocks) {
+static void record_block(VulkanRecording *recording, int index, CommandList *list, Handle clocks) {
   const VulkanDevice *device = recording->device;
   BasicBlock block = recording->schedule.blocks.items[index];
-  vulkan_commands_begin(device, commands, VULKAN_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
+  Piece *piece = begin_piece(recording, list);
   if (clocks)
-    device->driver.vkCmdResetQueryPool(commands, clocks, (uint32_t)(block.first + index),
+    device->driver.vkCmdResetQueryPool(piece->commands, clocks, (uint32_t)(block.first + index),
                                        (uint32_t)(block.end - block.first + 1));
   for (int i = block.first; i <= block.end; i++) {
     if (clocks)
-      device->driver.vkCmdWriteTimestamp(commands, VULKAN_PIPELINE_STAGE_COMPUTE_SHADER_BIT, clocks,
+      device->driver.vkCmdWriteTimestamp(piece->commands, VULKAN_PIPELINE_STAGE_COMPUTE_SHADER_BIT, clocks,
                                          (uint32_t)(i + index));
     if (i == block.end) break;
-    if (i > block.first && (recording->follows_barrier[i] || clocks)) vulkan_kernel_barrier(device, commands);
-    record_launch(recording, commands, &recording->launches[i]);
+    if (i > block.first && (recording->follows_barrier[i] || clocks)) vulkan_kernel_barrier(device, piece->commands);
+    piece = record_launch(recording, list, piece, i);
   }
-  vulkan_commands_end(device, commands);
+  vulkan_commands_end(device, piece->commands);
+  list->block_starts[index + 1] = list->count;
 }
 
-static void record(VulkanRecording *recording, const Handle *commands, Handle clocks) {
+static void record(VulkanRecording *recording, CommandList *list, Handle clocks) {
   vulkan_wait_timeline(recording->queue, recording->done_at);
-  reserve(recording, &recording->spilled, overflow_bytes(recording));
-  recording->overflow.count = 0;
-  for (int i = 0; i < recording->schedule.blocks.count; i++) record_block(recording, i, commands[i], clocks);
+  reserve(recording, &recording->spilled, share_out_launches(recording));
+  recording->overflow.count = list->count = 0;
+  for (int i = 0; i < recording->schedule.blocks.count; i++) record_block(recording, i, list, clocks);
   vulkan_upload((Queue *)recording->queue, recording->spilled.memory, recording->overflow.items,
                 4 * (size_t)recording->overflow.count);
 }
@@ -203,23 +238,22 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
   const VulkanRecordArgs *call = context;
   const KernelSet *set = call->program->set;
   VulkanRecording *recording = object;
-  *recording =
-      (VulkanRecording){.device = call->queue->device,
-                        .queue = call->queue,
-                        .program = call->program,
-                        .arena = arena,
-                        .count = set->launches.count,
-                        .launches = launches_create(arena, set),
-                        .schedule = launch_schedule_create(arena, call->program->plan, set, call->binding.pauses),
-                        .follows_barrier = NEW(arena, bool, set->launches.count),
-                        .shared_sizes = NEW(arena, int64_t, set->sizes.count),
-                        .buffers = NEW(arena, Memory, call->program->plan->buffers.count)};
+  *recording = (VulkanRecording){.device = call->queue->device,
+                                 .queue = call->queue,
+                                 .program = call->program,
+                                 .arena = arena,
+                                 .count = set->launches.count,
+                                 .launches = launches_create(arena, set),
+                                 .schedule = launch_schedule_create(arena, call->program->plan, set, call->binding.pauses),
+                                 .shares = NEW(arena, LaunchShare, set->launches.count),
+                                 .follows_barrier = NEW(arena, bool, set->launches.count),
+                                 .shared_sizes = NEW(arena, int64_t, set->sizes.count),
+                                 .buffers = NEW(arena, Memory, call->program->plan->buffers.count)};
   arena_defer(arena, tear_down_recording, recording);
   recording->status = vulkan_status_acquire(call->queue, call->program);
-  recording->commands = NEW(arena, Handle, recording->schedule.blocks.count);
-  create_commands(recording, recording->commands);
+  recording->commands = command_list(arena, recording);
   bind_launches(recording, call->binding);
-  record(recording, recording->commands, NULL);
+  record(recording, &recording->commands, NULL);
 }
 
 Recording *vulkan_record(Queue *queue, const Program *program, Binding binding) {
@@ -231,42 +265,55 @@ void vulkan_recording_destroy(Recording *recording) { arena_destroy(((VulkanReco
 
 void vulkan_rebind(Recording *handle, Binding binding) {
   VulkanRecording *recording = (VulkanRecording *)handle;
-  if (bind_launches(recording, binding)) record(recording, recording->commands, NULL);
+  if (bind_launches(recording, binding)) record(recording, &recording->commands, NULL);
 }
 
 typedef struct VulkanReplay {
   VulkanRecording *recording;
-  const Handle *commands;
+  const CommandList *list;
 } VulkanReplay;
 
 static void submit_blocks(void *context, const int *blocks, int count, bool is_first) {
-  const VulkanReplay *replay = context;
-  VulkanRecording *recording = replay->recording;
-  Handle commands[BLOCKS_PER_BATCH];
-  for (int i = 0; i < count; i++) commands[i] = replay->commands[blocks[i]];
+  VulkanRecording *recording = ((VulkanReplay *)context)->recording;
+  const CommandList *list = ((VulkanReplay *)context)->list;
   uint64_t batch_before = recording->done_at;
-  recording->done_at = vulkan_submit_all(recording->queue, commands, count);
+  Handle commands[BLOCKS_PER_BATCH];
+  int held = 0;
+  double work = 0;
+  for (const int *block = blocks; block < blocks + count; block++) {
+    for (int i = list->block_starts[*block]; i < list->block_starts[*block + 1]; i++) {
+      const Piece *piece = &list->pieces.items[i];
+      if (submission_overflows(&work, piece->work, recording->device->choices.submission_work) ||
+          held == BLOCKS_PER_BATCH) {
+        recording->done_at = vulkan_submit_all(recording->queue, commands, held);
+        held = 0;
+      }
+      commands[held++] = piece->commands;
+    }
+  }
+  recording->done_at = vulkan_submit_all(recording->queue, commands, held);
   if (!is_first) vulkan_wait_timeline(recording->queue, batch_before);
 }
 
-static void run(VulkanRecording *recording, const Handle *commands) {
+static void run(VulkanRecording *recording, const CommandList *list) {
   vulkan_status_watch(recording->queue, recording->status);
-  schedule_run_in_batches(&recording->schedule, submit_blocks, &(VulkanReplay){recording, commands});
+  schedule_run_in_batches(&recording->schedule, submit_blocks, &(VulkanReplay){recording, list});
 }
 
-void vulkan_replay(Recording *handle) { run((VulkanRecording *)handle, ((VulkanRecording *)handle)->commands); }
+void vulkan_replay(Recording *handle) { run((VulkanRecording *)handle, &((VulkanRecording *)handle)->commands); }
 
 typedef struct VulkanProfiler {
   VulkanRecording *recording;
   double *microseconds;
-  Handle *commands, clocks;
+  CommandList commands;
+  Handle clocks;
 } VulkanProfiler;
 
 static void tear_down_profiler(void *context) {
   const VulkanProfiler *profiler = context;
   const VulkanDevice *device = profiler->recording->device;
   vulkan_drain(profiler->recording->queue);
-  free_commands(profiler->recording, profiler->commands);
+  free_commands(profiler->recording, &profiler->commands);
   VULKAN_DESTROY(device, vkDestroyQueryPool, profiler->clocks);
 }
 
@@ -281,15 +328,14 @@ static void profile(Arena *scratch, void *context) {
   const BasicBlocks *blocks = &recording->schedule.blocks;
   uint32_t stamps = count + (uint32_t)blocks->count;
   uint64_t *ticks = NEW(scratch, uint64_t, stamps);
-  profiler->commands = NEW(scratch, Handle, blocks->count);
+  profiler->commands = command_list(scratch, recording);
   arena_defer(scratch, tear_down_profiler, profiler);
-  create_commands(recording, profiler->commands);
   VULKAN_CALL(device, vkCreateQueryPool,
               &VULKAN_NEW(QueryPoolCreateInfo, .queryType = VULKAN_QUERY_TYPE_TIMESTAMP, .queryCount = stamps), NULL,
               &profiler->clocks);
-  record(recording, profiler->commands, profiler->clocks);
+  record(recording, &profiler->commands, profiler->clocks);
   for (int round = 0; round < rounds; round++) {
-    run(recording, profiler->commands);
+    run(recording, &profiler->commands);
     vulkan_wait_timeline(recording->queue, recording->done_at);
     VULKAN_CALL(device, vkGetQueryPoolResults, profiler->clocks, 0, stamps, stamps * sizeof *ticks, ticks,
                 sizeof *ticks, VULKAN_QUERY_RESULT_64_BIT | VULKAN_QUERY_RESULT_WAIT_BIT);
@@ -304,5 +350,5 @@ static void profile(Arena *scratch, void *context) {
 }
 
 void vulkan_profile(Recording *recording, double *microseconds) {
-  with_scratch_arena(profile, &(VulkanProfiler){(VulkanRecording *)recording, microseconds, NULL, NULL});
+  with_scratch_arena(profile, &(VulkanProfiler){(VulkanRecording *)recording, microseconds, {0}, NULL});
 }

@@ -67,12 +67,8 @@ static void encode_move(void *context, Handle encoder) {
   if (move->needs_kernel) {
     driver->wgpuCommandEncoderCopyBufferToBuffer(encoder, to.buffer, to.offset, copy_kernel->result.handle, 0,
                                                  to.bytes);
-    Handle pass = driver->wgpuCommandEncoderBeginComputePass(encoder, &(WebgpuComputePassDescriptor){0});
-    driver->wgpuComputePassEncoderSetPipeline(pass, copy_kernel->pipeline.handle);
-    driver->wgpuComputePassEncoderSetBindGroup(pass, 0, copy_kernel->group, 0, NULL);
-    driver->wgpuComputePassEncoderDispatchWorkgroups(pass, (uint32_t)ceil_div((int64_t)move->to.bytes, THREADS), 1, 1);
-    driver->wgpuComputePassEncoderEnd(pass);
-    driver->wgpuComputePassEncoderRelease(pass);
+    webgpu_encode_pass(move->queue->gpu, encoder, &copy_kernel->pipeline, copy_kernel->group,
+                       (uint32_t)ceil_div((int64_t)move->to.bytes, THREADS));
   }
   Handle moved = move->needs_kernel ? copy_kernel->result.handle : copy_kernel->source.handle;
   driver->wgpuCommandEncoderCopyBufferToBuffer(encoder, moved, 0, to.buffer, to.offset, to.bytes);

@@ -1,6 +1,7 @@
 // Opens a WebGPU device, or adopts the application's.
 #include "device/webgpu/device.h"
 
+#include "device/common/watchdog.h"
 #include "device/webgpu/provider.h"
 
 static void close_device(Device *device) { arena_destroy(((WebgpuDevice *)device)->arena); }
@@ -43,6 +44,9 @@ static void set_up_gpu(Arena *arena, void *object, void *context) {
   gpu->target = webgpu_choose_target(&gpu->connection, requested);
   gpu->scope_lock = sharing_mutex(arena, gpu->connection.device);
   gpu->memory_lock = os_mutex_create(arena);
+  gpu->submission_work = submission_work(requested.submission, gpu->connection.kind != WEBGPU_DISCRETE);
+  if (gpu->target.subgroup_size > 1 && !(gpu->target.is_software && requested.trusts_software))
+    webgpu_check_subgroups(gpu);
 }
 
 static void leave_gpu(void *gpu) { sharing_leave(gpu); }

@@ -37,7 +37,8 @@ typedef struct WebgpuGpu {
   WebgpuConnection connection; // its capabilities are capped by the option `limits`
   const WebgpuDriver *driver;
   Target target;
-  OsMutex *scope_lock; // error scopes are the device's, not a thread's
+  double submission_work; // the most in one submission
+  OsMutex *scope_lock;    // error scopes are the device's, not a thread's
   atomic_int open_scopes;
   WebgpuFault fault;
   atomic_uint faults; // reported so far
@@ -61,11 +62,14 @@ typedef struct WebgpuDevice {
 
 typedef struct WebgpuOptions {
   WebgpuCapabilities capabilities;
-  int units; // 0 if not given
+  int units, submission; // 0 if not given
+  bool trusts_software;  // its subgroups need no check
 } WebgpuOptions;
 
 WebgpuOptions webgpu_read_request(DeviceRequest request); // fails on a mistyped option
 Target webgpu_choose_target(WebgpuConnection *connection, WebgpuOptions requested);
+// Takes subgroups from the target if consecutive threads are not their lanes, which WebGPU does not promise.
+void webgpu_check_subgroups(WebgpuGpu *gpu);
 
 // ---- Errors ----
 
@@ -202,6 +206,9 @@ typedef void (*WebgpuEncode)(void *context, Handle encoder);
 Handle webgpu_encode(WebgpuGpu *gpu, WebgpuEncode encode, void *context); // returns a valid command buffer
 void webgpu_submit(WebgpuQueue *queue, Handle commands);                  // and releases it
 void webgpu_flush_downloads(WebgpuQueue *queue);                          // before anything else is submitted
+// A compute pass of one dispatch.
+void webgpu_encode_pass(const WebgpuGpu *gpu, Handle encoder, const WebgpuPipeline *pipeline, Handle group,
+                        uint32_t groups);
 // Fills up the last word with zeros.
 void webgpu_write(WebgpuQueue *queue, Handle buffer, uint64_t offset, const void *from, size_t bytes);
 void webgpu_read(WebgpuQueue *queue, void *to, WebgpuBlock *block, WebgpuSpan from); // the block may be NULL

@@ -1,4 +1,5 @@
 // Splits launches into dispatches that the device's limits allow, keeps their bind groups, and encodes them.
+#include "device/common/watchdog.h"
 #include "device/webgpu/recording.h"
 #include "kir/reach.h"
 
@@ -61,7 +62,8 @@ static void add_dispatch(WebgpuRecording *r, int number, int64_t first, int64_t 
 
 static WebgpuUse whole_use(const WebgpuRecording *r, const BoundLaunch *launch, int slot) {
   int id = launch->launch->buffers.items[slot];
-  WebgpuUse use = {.slot = slot, .is_written = launch->kernel->buffers.items[slot].is_written};
+  WebgpuUse use = {
+      .slot = slot, .is_written = launch->kernel->buffers.items[slot].is_written, .stays_apart = id == LAUNCH_SIZES};
   if (id >= 0) {
     const Buffer *buffer = r->program->plan->buffers.items[id];
     use.place = r->places[id];
@@ -109,11 +111,13 @@ static bool arrange(Groups groups) {
 static void add_launch(WebgpuRecording *r, int number) {
   const BoundLaunch *launch = &r->launches[number];
   const WebgpuCapabilities *capabilities = &r->gpu->connection.capabilities;
-  int64_t most = capabilities->groups;
+  LaunchShare share = launch_share(launch, r->program->plan, r->schedule.sizes, r->gpu->submission_work);
+  int64_t most = share.most_groups;
   for (int64_t first = 0; first < launch->grid[0];) {
     int64_t end = MIN(first + most, launch->grid[0]);
     if (arrange((Groups){r, launch, first, end})) {
       add_dispatch(r, number, first, end);
+      r->dispatches.items[r->count - 1].work = (double)(end - first) * share.group_work;
       first = end;
       continue;
     }
@@ -171,6 +175,12 @@ void webgpu_dispatches_update(WebgpuRecording *r) {
   r->has_new_commands |= lacks_groups || r->count != old_count;
   if (r->has_new_commands) WEBGPU_RELEASE(r->gpu, CommandBuffer, r->ahead);
   if (lacks_groups) webgpu_in_error_scope(r->gpu, create_groups, r);
+}
+
+int webgpu_dispatches_fitting(const WebgpuRecording *r, int first, int end, double *filled) {
+  for (double next = *filled; first < end; first++, *filled = next)
+    if (submission_overflows(&next, r->dispatches.items[first].work, r->gpu->submission_work)) break;
+  return first;
 }
 
 static void encode_spills(const WebgpuRecording *r, Handle encoder, const WebgpuDispatch *dispatch, bool back) {

@@ -60,6 +60,7 @@ static void time_block(void *context, int block) {
   WebgpuRecording *r = p->recording;
   for (p->first = r->block_starts[block]; p->first < r->block_starts[block + 1]; p->first = p->end) {
     p->end = MIN(p->first + MOST_PASSES - EMPTY_PASSES, r->block_starts[block + 1]);
+    p->end = webgpu_dispatches_fitting(r, p->first, p->end, &(double){0});
     webgpu_submit(r->queue, webgpu_encode(r->gpu, encode_batch, p));
     webgpu_read(r->queue, p->stamps, NULL,
                 (WebgpuSpan){.buffer = p->ticks.handle, .bytes = pass_count(p) * sizeof *p->stamps});

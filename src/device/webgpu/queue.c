@@ -70,6 +70,17 @@ Handle webgpu_encode(WebgpuGpu *gpu, WebgpuEncode encode, void *context) {
   rethrow(&error);
 }
 
+void webgpu_encode_pass(const WebgpuGpu *gpu, Handle encoder, const WebgpuPipeline *pipeline, Handle group,
+                        uint32_t groups) {
+  const WebgpuDriver *driver = gpu->driver;
+  Handle pass = driver->wgpuCommandEncoderBeginComputePass(encoder, &(WebgpuComputePassDescriptor){0});
+  driver->wgpuComputePassEncoderSetPipeline(pass, pipeline->handle);
+  driver->wgpuComputePassEncoderSetBindGroup(pass, 0, group, 0, NULL);
+  driver->wgpuComputePassEncoderDispatchWorkgroups(pass, groups, 1, 1);
+  driver->wgpuComputePassEncoderEnd(pass);
+  driver->wgpuComputePassEncoderRelease(pass);
+}
+
 typedef struct Submission {
   WebgpuQueue *queue;
   Handle commands;

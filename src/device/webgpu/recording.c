@@ -122,15 +122,21 @@ static void encode_all(void *context, Handle encoder) {
 
 typedef struct WebgpuBatch {
   const WebgpuRecording *recording;
-  const int *blocks;
-  int count;
+  const int *block, *end; // those that are left
+  int next;               // dispatch of the first of them
 } WebgpuBatch;
 
+// Takes as much from the batch as one submission may hold.
 static void encode_blocks(void *context, Handle encoder) {
-  const WebgpuBatch *batch = context;
-  const int *starts = batch->recording->block_starts;
-  for (const int *block = batch->blocks; block < batch->blocks + batch->count; block++)
-    webgpu_dispatches_encode(batch->recording, encoder, starts[*block], starts[*block + 1], NULL);
+  WebgpuBatch *batch = context;
+  const WebgpuRecording *r = batch->recording;
+  for (double filled = 0; batch->block < batch->end;) {
+    int first = batch->next, end = r->block_starts[*batch->block + 1];
+    batch->next = webgpu_dispatches_fitting(r, first, end, &filled);
+    webgpu_dispatches_encode(r, encoder, first, batch->next, NULL);
+    if (batch->next < end) return;
+    if (++batch->block < batch->end) batch->next = r->block_starts[*batch->block];
+  }
 }
 
 // A wait is dear in a browser, so a long loop waits only once in many batches.
@@ -139,9 +145,12 @@ static void submit_blocks(void *context, const int *blocks, int count, bool is_f
   WebgpuRecording *r = context;
   r->batches = is_first ? 1 : r->batches + 1;
   if (r->batches % BATCHES_PER_WAIT == 0) webgpu_finish(r->queue);
-  Handle commands = r->ahead ? r->ahead : webgpu_encode(r->gpu, encode_blocks, &(WebgpuBatch){r, blocks, count});
+  Handle ahead = r->ahead;
   r->ahead = NULL;
-  webgpu_submit(r->queue, commands);
+  if (ahead) webgpu_submit(r->queue, ahead);
+  for (WebgpuBatch batch = {r, blocks, blocks + count, count ? r->block_starts[*blocks] : 0};
+       !ahead && batch.block < batch.end;)
+    webgpu_submit(r->queue, webgpu_encode(r->gpu, encode_blocks, &batch));
 }
 
 void webgpu_replay(Recording *handle) {
@@ -153,7 +162,8 @@ void webgpu_replay(Recording *handle) {
 // The next replay's commands are encoded now, while the GPU runs this one.
 void webgpu_recording_encode_ahead(WebgpuRecording *r) {
   bool may_be_stale = r->is_stale || r->releases != r->gpu->releases;
-  if (r->is_steady && !r->ahead && !may_be_stale && r->schedule.blocks.count == 1)
+  if (r->is_steady && !r->ahead && !may_be_stale && r->schedule.blocks.count == 1 &&
+      webgpu_dispatches_fitting(r, 0, r->count, &(double){0}) == r->count)
     r->ahead = webgpu_encode(r->gpu, encode_all, r);
 }
 

@@ -9,6 +9,7 @@
 typedef struct WebgpuDispatch {
   int launch;
   uint32_t grid[3];
+  double work;
   const WebgpuPipeline *pipeline;
   LIST(WebgpuSpan) bindings;
   LIST(WebgpuSpill) spills;
@@ -54,6 +55,8 @@ struct WebgpuRecording {
 void webgpu_dispatches_update(WebgpuRecording *recording);
 // With `clocks`, a pass of its own around each of these dispatches writes two timestamps.
 void webgpu_dispatches_encode(const WebgpuRecording *recording, Handle encoder, int first, int end, Handle clocks);
+// Where a submission that starts at dispatch `first` must end, at `end` or before. `filled` is its work so far.
+int webgpu_dispatches_fitting(const WebgpuRecording *recording, int first, int end, double *filled);
 // Makes ready for a replay, which the caller then submits.
 void webgpu_recording_start(WebgpuRecording *recording);
 

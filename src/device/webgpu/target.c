@@ -1,4 +1,5 @@
 // Turns what a WebGPU device offers, and what the user allows it, into a target.
+#include "device/common/watchdog.h"
 #include "device/webgpu/device.h"
 
 enum {
@@ -8,7 +9,19 @@ enum {
   TYPICAL_SM_SHARED_BYTES = 64 << 10
 };
 
-typedef enum WebgpuLimit { FLOAT16, SUBGROUPS, THREADS, SHARED, GROUPS, BINDINGS, BINDING, BUFFER, UNITS } WebgpuLimit;
+typedef enum WebgpuLimit {
+  FLOAT16,
+  SUBGROUPS,
+  THREADS,
+  SHARED,
+  GROUPS,
+  BINDINGS,
+  BINDING,
+  BUFFER,
+  UNITS,
+  SUBMISSION,
+  KNOWN
+} WebgpuLimit;
 
 static const LimitRule LIMITS[] = {{"float16", 0, 1},
                                    {"subgroups", 0, 1},
@@ -18,8 +31,10 @@ static const LimitRule LIMITS[] = {{"float16", 0, 1},
                                    {"bindings", 4, WEBGPU_MOST_BINDINGS},
                                    {"binding", 1 << 12, INT32_MAX},
                                    {"buffer", 1 << 16, INT32_MAX},
-                                   {"units", 1, 1024}};
-static const int DEFAULTS[COUNT_OF(LIMITS)] = {0, 0, 256, 16 << 10, 65535, 8, 128 << 20, 256 << 20, 0};
+                                   {"units", 1, 1024},
+                                   SUBMISSION_LIMIT,
+                                   {"known", 0, 1}};
+static const int DEFAULTS[COUNT_OF(LIMITS)] = {0, 0, 256, 16 << 10, 65535, 8, 128 << 20, 256 << 20, 0, 0, 1};
 static const char DEFAULT[] = "default";
 
 WebgpuOptions webgpu_read_request(DeviceRequest request) {
@@ -33,11 +48,13 @@ WebgpuOptions webgpu_read_request(DeviceRequest request) {
   int limits[COUNT_OF(LIMITS)];
   // WGSL lets shader-f16 round to either neighbour, so it is used only on request.
   for (int i = 0; i < COUNT_OF(LIMITS); i++)
-    limits[i] = is_default || i == UNITS || i == FLOAT16 ? DEFAULTS[i] : LIMITS[i].most;
+    limits[i] = is_default || i >= UNITS || i == FLOAT16 ? DEFAULTS[i] : LIMITS[i].most;
   limits_parse(is_default ? text + length + (text[length] == ',') : text, LIMITS, COUNT_OF(LIMITS), limits);
   return (WebgpuOptions){{limits[FLOAT16], limits[SUBGROUPS], limits[THREADS], limits[SHARED], limits[GROUPS],
                           limits[BINDINGS], limits[BINDING], limits[BUFFER]},
-                         limits[UNITS]};
+                         limits[UNITS],
+                         limits[SUBMISSION],
+                         limits[KNOWN]};
 }
 
 static int64_t aligned_minimum(int64_t a, int64_t b) { return MIN(a, b) / WEBGPU_ALIGNMENT * WEBGPU_ALIGNMENT; }

@@ -12,7 +12,7 @@ typedef struct Part {
 
 typedef struct BindingWindow {
   WebgpuSpan span;
-  bool is_open, is_written, is_writable, is_joined;
+  bool is_open, is_written, is_writable, is_joined, stays_apart;
   int binding; // -1 until a part needs it
 } BindingWindow;
 
@@ -28,7 +28,7 @@ static uint64_t end_of(WebgpuSpan span) { return span.offset + span.bytes; }
 
 // Windows have whole blocks of the alignment, so that they last while a tensor grows a little.
 static void add_part(Arranger *a, const WebgpuUse *use, uint64_t first, WebgpuSpan span) {
-  BindingWindow window = {span, true, use->is_written, .binding = -1};
+  BindingWindow window = {span, true, use->is_written, .stays_apart = use->stays_apart, .binding = -1};
   window.span.offset -= span.offset % WEBGPU_ALIGNMENT;
   window.span.bytes = MIN((uint64_t)round_up((int64_t)end_of(span), WEBGPU_ALIGNMENT), span.room) - window.span.offset;
   LIST_PUSH(a->arena, &a->result->parts, (Part){use->slot, a->count++, first, span});
@@ -123,7 +123,8 @@ static bool spill_smallest(Arranger *a) {
   for (;;) {
     int smallest = -1;
     for (int i = 0; i < a->count; i++)
-      if (a->windows[i].is_open && (smallest < 0 || a->windows[i].span.bytes < a->windows[smallest].span.bytes))
+      if (a->windows[i].is_open && !a->windows[i].stays_apart &&
+          (smallest < 0 || a->windows[i].span.bytes < a->windows[smallest].span.bytes))
         smallest = i;
     if (smallest < 0 || (a->windows[smallest].span.bytes && a->open <= a->capabilities->bindings)) return true;
     if (!spill(a, smallest)) return false;

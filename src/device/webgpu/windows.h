@@ -9,6 +9,7 @@
 typedef struct WebgpuUse {
   int slot;
   bool is_written;
+  bool stays_apart;  // it is never spilled: WGSL lets only read-only memory bound a loop that holds a barrier
   WebgpuPlace place; // of the whole tensor; without a block if the range is empty
   uint64_t first, end;
 } WebgpuUse;

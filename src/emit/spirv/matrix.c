@@ -9,7 +9,24 @@ static int source(const SpirvPrinter *p, int i) { return p->instruction->attribu
 static KirCoopmat form_of(const SpirvPrinter *p, int matrix) { return p->kernel->matrices.items[matrix]; }
 
 static Id element_type(SpirvPrinter *p, int matrix) {
-  return form_of(p, matrix).type == DT_F16 ? spirv_half_type(p) : spirv_type(p, KIR_F32);
+  DType type = form_of(p, matrix).type;
+  switch (type) {
+  case DT_F16: return spirv_half_type(p);
+  case DT_F32: return spirv_type(p, KIR_F32);
+  case DT_BF16:
+    spirv_need(p, CAPABILITY_BFLOAT16_TYPE_KHR);
+    spirv_need(p, CAPABILITY_BFLOAT16_COOPERATIVE_MATRIX_KHR);
+    return spirv_declare(p, OP_TYPE_FLOAT, 0, WORDS(16, FP_ENCODING_BFLOAT16_KHR));
+  case DT_I8:
+  case DT_I32:
+    if (type == DT_I8) spirv_need(p, CAPABILITY_INT8);
+    return spirv_declare(p, OP_TYPE_INT, 0, WORDS((uint32_t)dtype_bits(type), true));
+  default:
+    spirv_need(p, CAPABILITY_FLOAT8_EXT);
+    spirv_need(p, CAPABILITY_FLOAT8_COOPERATIVE_MATRIX_EXT);
+    return spirv_declare(p, OP_TYPE_FLOAT, 0,
+                         WORDS(8, type == DT_F8E5M2 ? FP_ENCODING_FLOAT8_E5M2_EXT : FP_ENCODING_FLOAT8_E4M3_EXT));
+  }
 }
 
 static Id type_of(SpirvPrinter *p, int matrix) {
@@ -191,17 +208,32 @@ static void begin_each(SpirvPrinter *p) {
   for (int i = 0; i < captured.count; i++) function->values[captured.items[i]] = parameter++;
 }
 
+static void fill(SpirvPrinter *p) {
+  Id value = spirv_operand(p, 0);
+  if (form_of(p, subject(p)).type == DT_I32)
+    value = spirv_value(p, OP_CONVERT_F_TO_S, element_type(p, subject(p)), WORDS(value));
+  set(p, subject(p), OP_COMPOSITE_CONSTRUCT, WORDS(value));
+}
+
 static void combine(SpirvPrinter *p) {
+  enum {
+    ALL_SIGNED = COOPERATIVE_MATRIX_OPERANDS_MATRIX_A_SIGNED_COMPONENTS_KHR |
+                 COOPERATIVE_MATRIX_OPERANDS_MATRIX_B_SIGNED_COMPONENTS_KHR |
+                 COOPERATIVE_MATRIX_OPERANDS_MATRIX_C_SIGNED_COMPONENTS_KHR |
+                 COOPERATIVE_MATRIX_OPERANDS_MATRIX_RESULT_SIGNED_COMPONENTS_KHR
+  };
   Id own = get(p, subject(p)), other = get(p, source(p, 0));
   if (p->instruction->op == KIR_COOPMAT_SCALE)
     set(p, subject(p), OP_F_MUL, WORDS(own, other));
+  else if (form_of(p, subject(p)).type == DT_I32)
+    set(p, subject(p), OP_COOPERATIVE_MATRIX_MUL_ADD_KHR, WORDS(other, get(p, source(p, 1)), own, ALL_SIGNED));
   else
     set(p, subject(p), OP_COOPERATIVE_MATRIX_MUL_ADD_KHR, WORDS(other, get(p, source(p, 1)), own));
 }
 
 void spirv_print_coopmat(SpirvPrinter *p) {
   switch (p->instruction->op) {
-  case KIR_COOPMAT_FILL: set(p, subject(p), OP_COMPOSITE_CONSTRUCT, WORDS(spirv_operand(p, 0))); break;
+  case KIR_COOPMAT_FILL: fill(p); break;
   case KIR_COOPMAT_LOAD:
   case KIR_COOPMAT_STORE: access_shared(p); break;
   case KIR_COOPMAT_MULTIPLY:

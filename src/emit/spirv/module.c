@@ -185,7 +185,7 @@ static SpirvWords execution_modes(SpirvPrinter *p) {
         {p->options.keeps_specials & bits / 16, CAPABILITY_SIGNED_ZERO_INF_NAN_PRESERVE,
          EXECUTION_MODE_SIGNED_ZERO_INF_NAN_PRESERVE},
         {p->options.keeps_subnormals & bits / 16, CAPABILITY_DENORM_PRESERVE, EXECUTION_MODE_DENORM_PRESERVE},
-        {bits == 16 && !p->target->lacks_float16, CAPABILITY_ROUNDING_MODE_RTE, EXECUTION_MODE_ROUNDING_MODE_RTE}};
+        {p->options.rounds_to_nearest & bits / 16, CAPABILITY_ROUNDING_MODE_RTE, EXECUTION_MODE_ROUNDING_MODE_RTE}};
     for (int i = 0; i < COUNT_OF(controls); i++) {
       if (!controls[i].is_wanted) continue;
       spirv_need(p, controls[i].capability);
@@ -201,11 +201,15 @@ SpirvWords spirv_assemble(SpirvPrinter *p) {
     const char *name;
   } EXTENSIONS[] = {{CAPABILITY_COOPERATIVE_MATRIX_KHR, "SPV_KHR_cooperative_matrix"},
                     {CAPABILITY_COOPERATIVE_MATRIX_TENSOR_ADDRESSING_NV, "SPV_NV_cooperative_matrix2"},
+                    {CAPABILITY_BFLOAT16_TYPE_KHR, "SPV_KHR_bfloat16"},
+                    {CAPABILITY_FLOAT8_EXT, "SPV_EXT_float8"},
                     {CAPABILITY_TENSOR_ADDRESSING_NV, "SPV_NV_tensor_addressing"}};
   SpirvWords module = {0}, none = {0}, modes = execution_modes(p);
   bool needs_full_subgroups = needs(p, CAPABILITY_COOPERATIVE_MATRIX_KHR) ||
                               needs(p, CAPABILITY_GROUP_NON_UNIFORM); // which version 1.6 promises
-  extend(p, &module, WORDS(MAGIC_NUMBER, needs_full_subgroups ? VERSION_1_6 : VERSION_1_5, 0, p->last_id + 1, 0));
+  extend(p, &module,
+         WORDS(MAGIC_NUMBER, needs_full_subgroups && !p->options.lacks_1_6 ? VERSION_1_6 : VERSION_1_5, 0,
+               p->last_id + 1, 0));
   for (int i = 0; i < p->capabilities.count; i++) spirv_append(p, &module, OP_CAPABILITY, 1, &p->capabilities.items[i]);
   for (int i = 0; i < COUNT_OF(EXTENSIONS); i++)
     if (needs(p, EXTENSIONS[i].capability)) append_named(p, &module, OP_EXTENSION, 0, NULL, EXTENSIONS[i].name, none);

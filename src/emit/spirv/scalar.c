@@ -77,6 +77,13 @@ static Id unpack_halves(SpirvPrinter *p) {
   return spirv_value(p, OP_F_CONVERT, singles, WORDS(halves));
 }
 
+static Id fma_halves(SpirvPrinter *p) {
+  CHECK(p->instruction->attributes.packed.type == DT_F16);
+  Id halves = pair_type(p, spirv_half_type(p)), words[5] = {p->glsl, GLSL_FMA};
+  for (int i = 0; i < 3; i++) words[2 + i] = spirv_value(p, OP_BITCAST, halves, WORDS(spirv_operand(p, i)));
+  return keep_exact(p, spirv_value(p, OP_EXT_INST, halves, COUNT_OF(words), words));
+}
+
 static Id whole_product(SpirvPrinter *p, Id type) {
   return spirv_value(p, OP_U_MUL_EXTENDED, spirv_declare(p, OP_TYPE_STRUCT, 0, WORDS(type, type)),
                      WORDS(spirv_operand(p, 0), spirv_operand(p, 1)));
@@ -108,6 +115,7 @@ Id spirv_print_scalar(SpirvPrinter *p) {
                        WORDS(spirv_constant(p, KIR_F32, kir_real_bits(KIR_F32, 1)), spirv_operand(p, 0)));
   case KIR_JOIN_WORDS: return spirv_value(p, OP_BITCAST, type, WORDS(operand_pair(p, KIR_I32)));
   case KIR_PACK_HALVES: return spirv_value(p, OP_BITCAST, type, WORDS(pack_halves(p)));
+  case KIR_FMA_HALVES: return spirv_value(p, OP_BITCAST, type, WORDS(fma_halves(p)));
   case KIR_UNPACK_HALF:
     return spirv_value(p, OP_COMPOSITE_EXTRACT, type, WORDS(unpack_halves(p), instruction->attributes.packed.half));
   default: return print_by_table(p, type);

@@ -8,8 +8,9 @@ typedef LIST(uint32_t) SpirvWords;
 
 typedef struct SpirvOptions {
   int push_words; // the room for push constants
-  // The float widths for which the device supports each execution mode: 1 for 16 bits, 2 for 32, 4 for 64.
-  unsigned keeps_specials, keeps_subnormals;
+  // The float widths that get each execution mode: 1 for 16 bits, 2 for 32, 4 for 64.
+  unsigned keeps_specials, keeps_subnormals, rounds_to_nearest;
+  bool lacks_1_6; // as on Vulkan 1.2, where the pipeline asks for full subgroups instead
 } SpirvOptions;
 
 // Arguments are words without padding: two for each buffer, then one or two for each param.

@@ -37,7 +37,7 @@ typedef struct KhrAttention {
 
 // Padding keeps rows off each other's banks: one vector for halves, and two for floats.
 static SmemMatrix smem_matrix(int first, int columns, DType type) {
-  return (SmemMatrix){first, columns * dtype_size(type) / VECTOR_BYTES + (type == DT_F16 ? 1 : 2)};
+  return (SmemMatrix){first, columns * dtype_size(type) / VECTOR_BYTES + (dtype_is_half(type) ? 1 : 2)};
 }
 
 static int smem_end(SmemMatrix matrix, int rows) { return matrix.first + rows * matrix.pitch; }
@@ -45,11 +45,11 @@ static int smem_end(SmemMatrix matrix, int rows) { return matrix.first + rows * 
 static void lay_out_smem(KhrAttention *c) {
   const AttentionKernel *a = &c->a;
   int m = a->block_m, n = a->block_n;
-  c->smem.v = smem_matrix(0, a->value_dim, DT_F16);
-  c->smem.k = smem_matrix(smem_end(c->smem.v, n), a->head_dim, DT_F16);
-  c->smem.p = smem_matrix(c->smem.k.first, n, DT_F16);
+  c->smem.v = smem_matrix(0, a->value_dim, a->query.type);
+  c->smem.k = smem_matrix(smem_end(c->smem.v, n), a->head_dim, a->query.type);
+  c->smem.p = smem_matrix(c->smem.k.first, n, a->query.type);
   c->smem.rescales = smem_matrix(smem_end(c->smem.p, m), c->mma.n, DT_F32);
-  c->smem.q = smem_matrix(MAX(smem_end(c->smem.k, n), smem_end(c->smem.rescales, m)), a->head_dim, DT_F16);
+  c->smem.q = smem_matrix(MAX(smem_end(c->smem.k, n), smem_end(c->smem.rescales, m)), a->head_dim, a->query.type);
   c->smem.s = smem_matrix(c->smem.q.first, n, DT_F32);
   c->smem.o = smem_matrix(0, a->value_dim, DT_F32);
   c->smem.end = MAX(MAX(smem_end(c->smem.q, m), smem_end(c->smem.s, m)), smem_end(c->smem.o, m));
@@ -214,7 +214,7 @@ static void store_p_and_rescale(const KhrAttention *c, const Val *p, int count, 
   Val p_row = k_times(k, smem_vector(c, c->smem.p, split->row, k_int(k, 0)), 2); // in units of four halves
   for (int i = 0; i < count; i += FLOAT4) {
     KirAddress to = {KIR_SHARED, k_add(k, p_row, split_kv_vector(split, i / FLOAT4)), 2 * FLOAT4, 0};
-    elements_store(k, DT_F16, to, FLOAT4, p + i, 0);
+    elements_store(k, c->a.query.type, to, FLOAT4, p + i, 0);
   }
   for (int i = 0; i * split->row_threads < c->mma.n / FLOAT4; i++) {
     Val vector = split_kv_vector(split, i);
@@ -314,8 +314,8 @@ static void declare_registers(KhrAttention *c) {
   const AttentionKernel *a = &c->a;
   KirBuilder *k = a->k;
   CoopmatShape mma = c->mma;
-  KirCoopmat a_operand = {DT_F16, mma.m, mma.k, KIR_COOPMAT_A, false};
-  KirCoopmat b_operand = {DT_F16, mma.k, mma.n, KIR_COOPMAT_B, false};
+  KirCoopmat a_operand = {a->query.type, mma.m, mma.k, KIR_COOPMAT_A, false};
+  KirCoopmat b_operand = {a->query.type, mma.k, mma.n, KIR_COOPMAT_B, false};
   KirCoopmat accumulator = {DT_F32, mma.m, mma.n, KIR_COOPMAT_ACCUMULATOR, false};
   c->q = coopmat_declare(a->gen, a_operand, a->head_dim / mma.k);
   c->p = coopmat_declare(a->gen, a_operand, a->block_n / mma.k);
@@ -332,7 +332,7 @@ static void declare_registers(KhrAttention *c) {
 
 static void generate(const AttentionKernel *kernel) {
   Gen *gen = kernel->gen;
-  KhrAttention c = {.a = *kernel, .mma = gen->target->subgroup_coopmat};
+  KhrAttention c = {.a = *kernel, .mma = target_coopmat(gen->target, kernel->query.type)};
   choose_tiling(&c);
   KirBuilder *k = attention_begin_tiled(&c.a, "khr", c.threads, FLOAT4);
   c.split = split_kv_create(&c.a);

@@ -28,7 +28,7 @@ static bool fills_gpu(const AttentionKernel *a) {
 
 static bool accepts(const AttentionKernel *a) {
   CoopmatShape mma = a->gen->target->workgroup_coopmat[0];
-  if (a->desc->functions[ATTENTION_INPUT_KEY_ROWS]) return false;
+  if (a->query.type != DT_F16 || a->desc->functions[ATTENTION_INPUT_KEY_ROWS]) return false;
   return mma.m && dim_hint(a->desc->queries) > mma.m / 2 && a->head_dim % mma.k == 0 && a->value_dim % mma.n == 0 &&
          MAX(a->head_dim, a->value_dim) <= MAX_HEAD_DIM_COOPMAT_NV2 &&
          (a->gen->target->forces_workgroup_coopmat || fills_gpu(a));

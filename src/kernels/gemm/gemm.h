@@ -48,7 +48,7 @@ static inline DType gemm_accumulator_type(const GemmProblem *problem) {
 }
 // Whether the operands go to cooperative matrices.
 static inline bool gemm_uses_coopmat(const GemmProblem *problem) {
-  return problem->type == DT_F16 && problem->gen->target->subgroup_coopmat.m;
+  return target_coopmat(problem->gen->target, problem->type).m;
 }
 static inline SplitScheme gemm_split_scheme(const GemmProblem *problem) {
   return split_scheme_for(dim_hint(problem->k));

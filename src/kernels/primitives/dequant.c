@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "kernels/core/element.h"
+#include "kir/ops.h"
 
 enum { F16_FRACTION = 10, BF16_FRACTION = 7, FLOAT_FRACTION = 23, FLOAT_BIAS = 127, BOTH_HALVES = 0x10001 };
 
@@ -47,8 +48,9 @@ static Val doubled_half(KirBuilder *k, Val word, int position) {
 
 // A bfloat16 has only 7 bits of fraction, so it takes only narrow values, at its lowest bits, and small zero points.
 static bool dequantizes_in_pairs(const Target *target, const Quantization *quant) {
-  if (quant->scales->type == DT_F16) return target->mma_k > 0;
-  return quant->scales->type == DT_BF16 && quant->bits < BF16_FRACTION && abs(quant->zero_point) <= 1 << BF16_FRACTION;
+  if (quant->scales->type == DT_F16) return kir_target_has(target, KIR_NEEDS_HALF_ARITHMETIC);
+  return quant->scales->type == DT_BF16 && target->has_bf16 && quant->bits < BF16_FRACTION &&
+         abs(quant->zero_point) <= 1 << BF16_FRACTION;
 }
 
 static Val dequantize_pair(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int pair) {

@@ -1,7 +1,9 @@
-// Fails each call to a real Vulkan driver in turn, or loses the device there, and counts the objects that it has made.
+// Stands between Tercel and a real Vulkan driver. It fails each call in turn, or loses the device there, and counts the
+// objects that have been made. It also imitates traits of other drivers.
 #include "../../unit/rigs/sweep_rig.h"
 #include "device/vulkan/device.h"
 #include "device/vulkan/provider.h"
+#include "emit/spirv/codes.h"
 
 // Every argument is an integer or a pointer, so one signature passes them all on.
 typedef uint64_t Word;
@@ -36,8 +38,61 @@ static bool meets_loss(const char *name, Word object) {
   return victim.is_lost = true;
 }
 
+// Traits of other drivers, laid over the real one.
+static struct Imitation {
+  uint32_t driver_id;
+  bool has_small_local_heap; // and is integrated
+  bool ties_float_modes;     // and cannot round float32 to the nearest
+  bool drops_dispatches;
+  int refusals;                        // of the next pipelines
+  bool refuses_matrices, has_matrices; // the latter is of the last shader module
+  int submissions, dispatches;
+} imitation;
+
+enum { SMALL_HEAP_BYTES = 1 << 20 };
+
+static void *at(Word word) { return (void *)(uintptr_t)word; } // NOLINT(performance-no-int-to-ptr)
+
+static bool has_matrices(const VulkanShaderModuleCreateInfo *module) {
+  for (size_t i = 0; i < module->codeSize / 4; i++)
+    if (module->pCode[i] == (7U << 16 | OP_TYPE_COOPERATIVE_MATRIX_KHR)) return true;
+  return false;
+}
+
+static void alter_answer(const char *name, const Word *w) {
+  if (!strcmp(name, "vkGetPhysicalDeviceProperties") && imitation.has_small_local_heap)
+    ((VulkanPhysicalDeviceProperties *)at(w[1]))->deviceType = VULKAN_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  if (!strcmp(name, "vkGetPhysicalDeviceMemoryProperties") && imitation.has_small_local_heap) {
+    VulkanPhysicalDeviceMemoryProperties *memory = at(w[1]);
+    memory->memoryTypeCount = memory->memoryHeapCount = 2;
+    memory->memoryHeaps[0].flags = 0;
+    memory->memoryTypes[0].propertyFlags &= ~(uint32_t)VULKAN_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+    memory->memoryHeaps[1] = (VulkanMemoryHeap){SMALL_HEAP_BYTES, VULKAN_MEMORY_HEAP_DEVICE_LOCAL_BIT};
+    memory->memoryTypes[1] = (VulkanMemoryType){VULKAN_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 1};
+  }
+  if (!strcmp(name, "vkGetBufferMemoryRequirements") && imitation.has_small_local_heap)
+    ((VulkanMemoryRequirements *)at(w[2]))->memoryTypeBits = 3;
+  if (strcmp(name, "vkGetPhysicalDeviceProperties2") != 0) return;
+  for (VulkanPhysicalDeviceProperties2 *link = at(w[1]); link; link = link->pNext) {
+    if (link->sType == VulkanTypeOfPhysicalDeviceDriverProperties && imitation.driver_id)
+      ((VulkanPhysicalDeviceDriverProperties *)link)->driverID = imitation.driver_id;
+    if (link->sType != VulkanTypeOfPhysicalDeviceFloatControlsProperties || !imitation.ties_float_modes) continue;
+    VulkanPhysicalDeviceFloatControlsProperties *floats = (void *)link;
+    floats->roundingModeIndependence = VULKAN_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
+    floats->shaderRoundingModeRTEFloat32 = false;
+  }
+}
+
 static Word pass_on(const Relay *relay, const Word w[10]) {
   const char *name = relay->name;
+  imitation.submissions += !strcmp(name, "vkQueueSubmit");
+  imitation.dispatches += !strcmp(name, "vkCmdDispatch");
+  if (!strcmp(name, "vkCmdDispatch") && imitation.drops_dispatches) return 0;
+  if (!strcmp(name, "vkCreateShaderModule") && imitation.refuses_matrices)
+    imitation.has_matrices = has_matrices(at(w[1]));
+  if (!strcmp(name, "vkCreateComputePipelines") &&
+      (imitation.has_matrices || (imitation.refusals && imitation.refusals--)))
+    return (Word)VULKAN_ERROR_INITIALIZATION_FAILED;
   if (meets_loss(name, w[0]))
     return w[0] == victim.device && victim.timeouts-- > 0 ? VULKAN_TIMEOUT : (Word)VULKAN_ERROR_DEVICE_LOST;
   bool is_spared = countdown < 1 && !strcmp(name, "vkWaitSemaphores"); // a wait is repeated until it succeeds
@@ -49,6 +104,7 @@ static Word pass_on(const Relay *relay, const Word w[10]) {
   live_blocks -= (starts_with(name, "vkDestroy") || !strcmp(name, "vkFreeMemory")) && w[!is_parent];
   instances += !strcmp(name, "vkCreateInstance");
   Word result = relay->real(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9]);
+  alter_answer(name, w);
   return fails ? (Word)VULKAN_ERROR_OUT_OF_HOST_MEMORY : result;
 }
 
@@ -141,4 +197,71 @@ static void lent_device(Arena *arena) {
   EXPECT(other->queue_lock == open_device(arena, settings)->queue_lock);
 }
 
-UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(driver_calls), TEST(device_loss), TEST(allocations))
+static char warning[512];
+
+static void note_warning(void *user, tercel_log_level level, const char *message) {
+  (void)user;
+  if (level == TERCEL_LOG_WARNING) snprintf(warning, sizeof warning, "%s", message);
+}
+
+typedef struct TierTrial {
+  struct Imitation imitation;
+  const char *settings, *tier, *warning;
+} TierTrial;
+
+static void try_tier(Arena *arena, void *context) {
+  const TierTrial *trial = context;
+  imitation = trial->imitation;
+  *warning = 0;
+  const char *settings = arena_printf(arena, "precision fp16 threads 1 cache off %s", trial->settings);
+  tercel_session *session = open_graph(rotating_graph(arena, "n 4"), "vulkan", settings);
+  imitation.drops_dispatches = false;
+  run_ramp(arena, new_context(arena, session), 40, 1);
+  EXPECT(!strcmp(session->device->target.name, trial->tier));
+  EXPECT(trial->warning ? strstr(warning, trial->warning) != NULL : !*warning);
+  imitation = (struct Imitation){0};
+}
+
+static void try_forced_tier(void *context) { with_scratch_arena(try_tier, context); }
+
+static void tiers_give_way(Arena *arena) {
+  (void)arena;
+  enum { RADV = 3 };
+  TierTrial trials[] = {
+      {{.driver_id = RADV}, "", "khr", NULL},
+      {{.driver_id = RADV, .drops_dispatches = true}, "", "plain", "wrong product"},
+      {{.driver_id = RADV, .refusals = 1}, "", "plain", "compiling kernel matrix_check"},
+      {{.refuses_matrices = true}, "", "plain", "compiling kernel matmul_khr"},
+      {{.driver_id = VULKAN_DRIVER_ID_AMD_PROPRIETARY}, "", "plain", NULL},
+      {{.driver_id = VULKAN_DRIVER_ID_INTEL_OPEN_SOURCE_MESA}, "", "plain", NULL},
+      {{.driver_id = VULKAN_DRIVER_ID_INTEL_OPEN_SOURCE_MESA}, "target khr", "khr", NULL},
+      {{.ties_float_modes = true}, "", "plain", NULL},
+  };
+  tercel_set_logger(note_warning, NULL);
+  for (int i = 0; i < COUNT_OF(trials); i++) with_scratch_arena(try_tier, &trials[i]);
+  EXPECT(fails_with(try_forced_tier, &(TierTrial){{.refuses_matrices = true}, "target khr", "", NULL},
+                    "compiling kernel"));
+}
+
+static void integrated_heaps(Arena *arena) {
+  imitation.has_small_local_heap = true;
+  tercel_session *session = open_graph(rotating_graph(arena, "n 4"), "vulkan", "");
+  run_ramp(arena, new_context(arena, session), SMALL_HEAP_BYTES / 8, 1);
+}
+
+// Each of the two products has over 3 million operations.
+static void short_submissions(Arena *arena) {
+  int counts[2][2];
+  for (int is_cut = 0; is_cut < 2; is_cut++) {
+    const char *settings = is_cut ? "specialize off limits submission=1" : "specialize off";
+    tercel_context *context = new_context(arena, open_graph(rotating_graph(arena, "n 4"), "vulkan", settings));
+    imitation = (struct Imitation){0};
+    run_ramp(arena, context, 100000, 1);
+    counts[is_cut][0] = imitation.submissions;
+    counts[is_cut][1] = imitation.dispatches;
+  }
+  EXPECT(counts[1][0] >= counts[0][0] + 6 && counts[1][1] >= counts[0][1] + 4);
+}
+
+UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(driver_calls), TEST(device_loss), TEST(allocations),
+          TEST(tiers_give_way), TEST(integrated_heaps), TEST(short_submissions))

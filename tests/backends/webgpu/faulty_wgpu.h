@@ -122,7 +122,10 @@ static void write_buffer(Handle queue, Handle buffer, uint64_t offset, const voi
 }
 
 // wgpu-native aborts if the device is lost just before this, so the loss comes just after.
+static int submissions;
+
 static void submit(Handle queue, size_t count, const Handle *commands) {
+  submissions++;
   if (victim.is_doomed || !fails_in_scope()) real.wgpuQueueSubmit(queue, count, commands);
   meet_loss();
 }

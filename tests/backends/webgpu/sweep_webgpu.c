@@ -137,5 +137,21 @@ static void lent_device(Arena *arena) {
   EXPECT(other->scope_lock == open_gpu(arena, settings)->scope_lock);
 }
 
-UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(calls_of_opening), TEST(calls_of_runs), TEST(calls_of_copies),
-          TEST(calls_of_profiles), TEST(calls_of_products), TEST(mallocs), TEST(allocations), TEST(device_loss))
+// Each of the two products has over 3 million operations. The later runs may have been encoded ahead.
+static void short_submissions(Arena *arena) {
+  int counts[2];
+  for (int is_cut = 0; is_cut < 2; is_cut++) {
+    const char *settings = is_cut ? "specialize off limits submission=1" : "specialize off";
+    tercel_context *context = new_context(arena, open_graph(rotating_graph(arena, "n 4"), "webgpu", settings));
+    for (int run = 0; run < 4; run++) {
+      submissions = 0;
+      run_ramp(arena, context, 100000, 1);
+    }
+    counts[is_cut] = submissions;
+  }
+  EXPECT(counts[1] >= counts[0] + 6);
+}
+
+UNIT_MAIN(TEST(short_submissions), TEST(one_instance), TEST(lent_device), TEST(calls_of_opening), TEST(calls_of_runs),
+          TEST(calls_of_copies), TEST(calls_of_profiles), TEST(calls_of_products), TEST(mallocs), TEST(allocations),
+          TEST(device_loss))

@@ -229,7 +229,7 @@ static void reduce_split_k(const KhrLoop *l, Val own_split, ValVector *totals) {
   for (int pass = 0; pass < pass_count(l); pass++) {
     KirAddress to = gen_launch_word(l->gen, LAUNCH_SCRATCH, k_add(k, own, k_times(k, chunk_number(l, pass), l->chunk)));
     for (int i = 0; i < l->chunk; i += 4, to.displacement += VECTOR_BYTES)
-      elements_store(k, DT_F32, to, 4, &totals[pass].at[i], has_chunk(l, pass));
+      elements_store(k, gemm_accumulator_type(l->problem), to, 4, &totals[pass].at[i], has_chunk(l, pass));
   }
   k_if(k, gen_arrives_last(l->gen, k_group(k, 0), (int)split_k));
   for (int pass = 0; pass < pass_count(l); pass++) {
@@ -256,13 +256,16 @@ static void declare(KhrLoop *l) {
   CoopmatShape shape = l->shape;
   l->matrices_m = config->tile_m / config->warps_m / shape.m;
   l->matrices_n = config->tile_n / config->warps_n / shape.n;
-  l->acc = coopmat_declare(
-      l->gen, (KirCoopmat){DT_F32, shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, config->coopmat.workgroup_warps},
-      l->matrices_m * l->matrices_n);
-  l->a = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.m, shape.k, KIR_COOPMAT_A, config->coopmat.workgroup_warps},
-                         l->matrices_m);
-  l->b = coopmat_declare(l->gen, (KirCoopmat){DT_F16, shape.k, shape.n, KIR_COOPMAT_B, config->coopmat.workgroup_warps},
-                         l->matrices_n);
+  l->acc = coopmat_declare(l->gen,
+                           (KirCoopmat){gemm_accumulator_type(l->problem), shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR,
+                                        config->coopmat.workgroup_warps},
+                           l->matrices_m * l->matrices_n);
+  l->a = coopmat_declare(
+      l->gen, (KirCoopmat){l->problem->type, shape.m, shape.k, KIR_COOPMAT_A, config->coopmat.workgroup_warps},
+      l->matrices_m);
+  l->b = coopmat_declare(
+      l->gen, (KirCoopmat){l->problem->type, shape.k, shape.n, KIR_COOPMAT_B, config->coopmat.workgroup_warps},
+      l->matrices_n);
   for (int i = 0; i < l->matrices_m * l->matrices_n; i++) coopmat_fill(l->k, l->acc + i, 0);
   int bytes = coopmat_khr_shared_bytes(config);
   l->strip = l->matrices_m;
@@ -277,7 +280,7 @@ static void declare(KhrLoop *l) {
 void coopmat_khr_generate(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   Gen *gen = problem->gen;
-  KhrLoop l = {problem, config, gen, .shape = gen->target->subgroup_coopmat,
+  KhrLoop l = {problem, config, gen, .shape = target_coopmat(gen->target, problem->type),
                .threads = coopmat_khr_threads(problem, config)};
   if (config->coopmat.workgroup_warps) l.shape = (CoopmatShape){config->tile_m, config->tile_n, problem->tile_k};
   KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);

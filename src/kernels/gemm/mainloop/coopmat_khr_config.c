@@ -9,7 +9,7 @@ extern const GemmGenerator GEMM_COOPMAT_KHR, GEMM_COOPMAT_NV2_STAGED;
 
 static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   const Target *target = problem->gen->target;
-  CoopmatShape shape = target->subgroup_coopmat;
+  CoopmatShape shape = target_coopmat(target, problem->type);
   int threads = coopmat_khr_threads(problem, t), row_step = threads / K_TILE_VECTORS;
   int64_t k_tiles = dim_hint(gemm_k_tiles(problem, t)),
           k_tiles_per_split = round_up(ceil_div(k_tiles, t->split_k), t->stages);
@@ -75,12 +75,12 @@ static void enumerate_workgroup_scope(const GemmProblem *problem, TileCandidates
   }
 }
 
-static bool accepts_subgroup_scope(const GemmProblem *problem) {
-  return gemm_uses_coopmat(problem) && !problem->gen->target->forces_workgroup_coopmat;
+static bool accepts_workgroup_scope(const GemmProblem *problem) {
+  return problem->type == DT_F16 && problem->gen->target->forces_workgroup_coopmat;
 }
 
-static bool accepts_workgroup_scope(const GemmProblem *problem) {
-  return gemm_uses_coopmat(problem) && problem->gen->target->forces_workgroup_coopmat;
+static bool accepts_subgroup_scope(const GemmProblem *problem) {
+  return gemm_uses_coopmat(problem) && !accepts_workgroup_scope(problem);
 }
 
 const GemmGenerator GEMM_COOPMAT_KHR = {.name = "khr",

@@ -38,7 +38,7 @@ static bool is_flat(const Step *step) {
 
 static bool accepts(const GemmProblem *problem) {
   int bits = gemm_quant_bits(problem);
-  return gemm_uses_coopmat(problem) && is_flat(problem->step) && !gemm_is_indexed(problem) &&
+  return problem->type == DT_F16 && is_flat(problem->step) && !gemm_is_indexed(problem) &&
          (!bits || bits * KIR_DECODED_ELEMENTS == 32);
 }
 
