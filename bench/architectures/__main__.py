@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     make = command("make", "export development models")
     check = command("check", "compare development models with ONNX Runtime on the CPU")
     rank = command("rank", "profile development models, and rank the time lost by kind of kernel")
+    vulkan = command("vulkan", "time development models on Vulkan, beside CUDA's kernels for sm_86")
     add = run.add_argument
     add("--columns", type=list_of(headline.COLUMNS), default=",".join(headline.COLUMNS), help="what to measure")
     add("--limit", type=float, default=3600, help="seconds, after which what is unfinished is marked as missing")
@@ -41,13 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     rank.add_argument("--kernels", type=int, default=0, help="list so many of each model's worst kernels")
     for sub in (run, make):
         sub.add_argument("--layers", type=int, default=0, help="cut stacks of equal blocks to so many; 0 keeps all")
-    for sub in (run, rank):
+    for sub in (run, rank, vulkan):
         sub.add_argument("--seconds", type=float, default=0.08, help="of each timing, warm-up included")
-    for sub in (run, check, rank):
+    for sub in (run, check, rank, vulkan):
         add_session_flags(sub)
-    for sub in (check, rank):
+    for sub in (check, rank, vulkan):
         sub.add_argument("--target", type=list_of(), default=NATIVE, help="cards to compile for, such as native,sm_86")
-    for sub in (make, check, rank):
+    for sub in (make, check, rank, vulkan):
         sub.add_argument("--files", type=list_of(files.TYPES), default="f32,f16", help="which of each model's files")
         sub.add_argument("--stripped", type=Path, metavar="DIR", help="a folder of the models without their weights")
     printer = commands.add_parser("report", help="print the results of `run` as Markdown")
@@ -98,11 +99,15 @@ def main() -> int:
         results = headline.run(settings, rows)
         print(report.text(results, table.aligned))
         return int(report.failed(results))
-    from bench.architectures import rank
+    from bench.architectures import rank, vulkan
 
     if not (cases := rank.cases(settings, rows)):
         parser.error(f"{settings.models} holds none of these models: `make` them, or give --stripped")
-    return 0 if (rank.check if settings.command == "check" else rank.rank)(settings, cases) else 1
+    return (
+        0
+        if {"check": rank.check, "rank": rank.rank, "vulkan": vulkan.compare}[settings.command](settings, cases)
+        else 1
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@
 
 const char *const VULKAN_EXTENSION_NAMES[] = {
     "VK_EXT_subgroup_size_control", "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2", "VK_KHR_shader_bfloat16",
-    "VK_EXT_shader_float8",         "VK_KHR_portability_subset", "VK_NV_shader_sm_builtins", "VK_EXT_memory_budget"};
+    "VK_EXT_shader_float8",         "VK_KHR_portability_subset", "VK_NV_shader_sm_builtins",  "VK_EXT_memory_budget"};
 
 static unsigned read_extensions(Arena *arena, const VulkanDriver *driver, const VulkanCard *card) {
   VulkanExtensions list = {0};

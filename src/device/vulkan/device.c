@@ -50,7 +50,8 @@ static uint32_t choose_family(const VulkanCard *card) {
 
 static unsigned choose_extensions(const VulkanDevice *device) {
   const Target *target = &device->base.target;
-  unsigned set = device->card.extensions & HAS_PORTABILITY_SUBSET; // it must be enabled where it is offered
+  // The portability subset must be enabled where it is offered.
+  unsigned set = device->card.extensions & (HAS_PORTABILITY_SUBSET | HAS_MEMORY_BUDGET);
   if (target->subgroup_size > 1) set |= HAS_SIZE_CONTROL;
   if (target->subgroup_coopmat.m) set |= HAS_KHR;
   if (target->workgroup_coopmat[0].m) set |= HAS_NV2;

@@ -238,17 +238,18 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
   const VulkanRecordArgs *call = context;
   const KernelSet *set = call->program->set;
   VulkanRecording *recording = object;
-  *recording = (VulkanRecording){.device = call->queue->device,
-                                 .queue = call->queue,
-                                 .program = call->program,
-                                 .arena = arena,
-                                 .count = set->launches.count,
-                                 .launches = launches_create(arena, set),
-                                 .schedule = launch_schedule_create(arena, call->program->plan, set, call->binding.pauses),
-                                 .shares = NEW(arena, LaunchShare, set->launches.count),
-                                 .follows_barrier = NEW(arena, bool, set->launches.count),
-                                 .shared_sizes = NEW(arena, int64_t, set->sizes.count),
-                                 .buffers = NEW(arena, Memory, call->program->plan->buffers.count)};
+  *recording =
+      (VulkanRecording){.device = call->queue->device,
+                        .queue = call->queue,
+                        .program = call->program,
+                        .arena = arena,
+                        .count = set->launches.count,
+                        .launches = launches_create(arena, set),
+                        .schedule = launch_schedule_create(arena, call->program->plan, set, call->binding.pauses),
+                        .shares = NEW(arena, LaunchShare, set->launches.count),
+                        .follows_barrier = NEW(arena, bool, set->launches.count),
+                        .shared_sizes = NEW(arena, int64_t, set->sizes.count),
+                        .buffers = NEW(arena, Memory, call->program->plan->buffers.count)};
   arena_defer(arena, tear_down_recording, recording);
   recording->status = vulkan_status_acquire(call->queue, call->program);
   recording->commands = command_list(arena, recording);

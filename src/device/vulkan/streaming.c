@@ -19,7 +19,8 @@ static void follow(Queue *handle, Queue *leading) {
 // An integrated GPU would gain nothing by streaming.
 static int64_t free_bytes(Device *base) {
   const VulkanDevice *device = (VulkanDevice *)base;
-  if (!(device->card.extensions & HAS_MEMORY_BUDGET) || device->card.properties.deviceType != VULKAN_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU)
+  if (!(device->card.extensions & HAS_MEMORY_BUDGET) ||
+      device->card.properties.deviceType != VULKAN_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU)
     return -1;
   VulkanPhysicalDeviceMemoryBudgetPropertiesEXT heaps = VULKAN_NEW(PhysicalDeviceMemoryBudgetPropertiesEXT, );
   device->driver.vkGetPhysicalDeviceMemoryProperties2(device->card.handle,
