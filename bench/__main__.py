@@ -10,7 +10,7 @@ from bench.compare import Comparison, obtain
 from bench.flags import add_session_flags, list_of
 from bench.report import chart, table
 from bench.rows import GROUPS, ROWS
-from bench.studies import agreement, cpu, quantized, startup, streaming
+from bench.studies import agreement, cpu, float8, quantized, startup, streaming
 from bench.subject import NATIVE
 from bench.workers import PEERS, TORCH_PEERS, installed_peers
 from zoo import export, seeding
@@ -109,6 +109,18 @@ def _add_quantized_flags(parser: argparse.ArgumentParser) -> None:
     add("--runs", type=int, default=30, help="timed runs")
 
 
+def _add_float8_flags(parser: argparse.ArgumentParser) -> None:
+    _add_tercel_flags(parser, "fp16")
+    add = parser.add_argument
+    add("--rows", type=list_of(("gemm", "decoder")), default="gemm,decoder", help="the first needs PyTorch")
+    add("--size", type=int, default=4096, help="M, N and K of the GEMM")
+    add("--decoder", choices=quantized.SIZES, default="7b", help="the sizes of the decoder's layers")
+    add("--layers", type=int, default=2, help="of the decoder")
+    add("--tokens", type=int, default=2048, help="of its prompt")
+    add("--runs", type=int, default=200, help="timed runs of the GEMM, and four times those of the decoder")
+    add("--keep", type=Path, metavar="FOLDER", help="leave the models there")
+
+
 def _add_streaming_flags(parser: argparse.ArgumentParser) -> None:
     _add_tercel_flags(parser, "fp16")
     add = parser.add_argument
@@ -157,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_tokens_flags(command("tokens", "time language models beside onnxruntime-genai"))
     _add_latency_flags(command("latency", "measure how steady latency and memory are"))
     _add_quantized_flags(command("quantized", "check and time 4-bit and 8-bit models beside float16"))
+    _add_float8_flags(command("float8", "time float8 beside cuBLASLt and float16"))
     _add_streaming_flags(command("streaming", "check and time a model of twice its memory budget"))
     _add_startup_flags(command("startup", "time the first result from ONNX, the kernel cache and engines"))
     _add_cpu_flags(command("cpu", "time whole models on the CPU beside ONNX Runtime, and compare their peak memory"))
@@ -192,6 +205,8 @@ def main() -> int:
         return 0 if agreement.run(settings) else 1
     if settings.command == "quantized":
         return 0 if quantized.run(settings) else 1
+    if settings.command == "float8":
+        return 0 if float8.run(settings) else 1
     if settings.command == "streaming":
         return 0 if streaming.run(settings) else 1
     if settings.command == "startup":

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "narrow_float.h"
+
 static const struct {
   const char *name;
   int bits;
@@ -75,6 +77,32 @@ uint16_t bf16_from_float(float value) {
   uint32_t bits = (FloatBits){value}.bits;
   if (isnan(value)) return (uint16_t)(bits >> 16 | 0x40U);
   return (uint16_t)((bits + 0x7fffU + (bits >> 16 & 1U)) >> 16);
+}
+
+float code_to_float(DType type, int code) {
+  if (type == DT_F8E8M0) return code == UINT8_MAX ? NAN : ldexpf(1, code - 127);
+  NarrowFloat format = narrow_float_format((int)type);
+  int magnitude = code & (format.sign - 1), exponent = magnitude >> format.mantissa;
+  int steps = exponent ? magnitude - ((exponent - 1) << format.mantissa) : magnitude;
+  float value = (float)steps *
+                (FloatBits){.bits = (uint32_t)(127 + exponent + !exponent - format.bias - format.mantissa) << 23}.value;
+  if (magnitude > format.largest_code) value = magnitude == format.infinity_code ? INFINITY : NAN;
+  return code & format.sign ? -value : value;
+}
+
+uint8_t float8_from_float(DType type, float value) {
+  if (isnan(value)) return INT8_MAX;
+  NarrowFloat format = narrow_float_format((int)type);
+  uint32_t dropped = 23U - (uint32_t)format.mantissa, smallest_normal = (128U - (uint32_t)format.bias) << 23;
+  FloatBits magnitude = {fabsf(value)}, base = {.bits = smallest_normal + (dropped << 23)};
+  // Floats near `base` have the spacing of the subnormals, so the addition does their rounding.
+  uint32_t code = (FloatBits){magnitude.value + base.value}.bits - base.bits;
+  if (magnitude.bits >= smallest_normal) {
+    uint32_t rounded = magnitude.bits + (1U << (dropped - 1)) - 1 + (magnitude.bits >> dropped & 1U);
+    code = (rounded - smallest_normal + (1U << 23)) >> dropped;
+  }
+  if (code > (uint32_t)format.largest_code) code = (uint32_t)format.largest_code;
+  return (uint8_t)(code | ((FloatBits){value}.bits >> 24 & 0x80U));
 }
 
 void halves_from_floats(DType type, uint16_t *halves, const void *floats, size_t count) {

@@ -21,7 +21,7 @@ typedef enum DType {
   DT_U32 = 12,
   DT_U64 = 13,
   DT_BF16 = 16,
-  // No graph holds the types below. Lowering carries the narrow ones as their DT_U8 bytes.
+  // Of the types below, a graph holds only those of dtype_is_coded. Lowering carries the narrow ones as DT_U8 bytes.
   DT_STRING = 8,
   DT_COMPLEX64 = 14,
   DT_COMPLEX128 = 15,
@@ -45,6 +45,10 @@ int dtype_bits(DType type);         // 0 for strings and unknown values
 static inline int dtype_size(DType type) { return dtype_bits(type) / 8; }
 static inline bool dtype_is_half(DType type) { return type == DT_F16 || type == DT_BF16; }
 static inline bool dtype_is_byte(DType type) { return type == DT_I8 || type == DT_U8; }
+static inline bool dtype_is_float8(DType type) { return type == DT_F8E4M3FN || type == DT_F8E5M2; }
+// Floats that are held as their codes, as if they were uint8. A graph can move and bitcast them, and cast them to
+// float32. Float8 can also be cast from float32, and multiplied by a GEMM.
+static inline bool dtype_is_coded(DType type) { return dtype_is_float8(type) || type == DT_F8E8M0; }
 static inline bool dtype_is_float(DType type) { return type == DT_F32 || type == DT_F64 || dtype_is_half(type); }
 static inline bool dtype_is_signed(DType type) {
   return type == DT_I8 || type == DT_I16 || type == DT_I32 || type == DT_I64;
@@ -55,6 +59,8 @@ float f16_to_float(uint16_t bits);
 uint16_t f16_from_float(float value);
 float bf16_to_float(uint16_t bits);
 uint16_t bf16_from_float(float value);
+float code_to_float(DType type, int code);          // of a float of 8 bits or fewer
+uint8_t float8_from_float(DType type, float value); // saturates, and gives 0x7f for every NaN
 void halves_from_floats(DType type, uint16_t *halves, const void *floats, size_t count); // `floats` may be unaligned
 
 // One element of any graph type: floats in `real`; integers and booleans in `integer`, extended as their type says.

@@ -19,7 +19,7 @@ static Dim plainer(Dim a, Dim b) { return dim_is_const(b) ? b : a; }
 static DType product_type(const char *what, const Node *a, const Node *b) {
   if (is_integer_pair(a, b)) return DT_I32;
   require_same_type(what, a, b);
-  return a->type;
+  return dtype_is_float8(a->type) ? DT_F32 : a->type;
 }
 
 Node *g_batched_matmul(Node *a, Node *b) {

@@ -85,6 +85,8 @@ static Node *simplify(MapOp op, DType type, Node *const *operands) {
   if (op == MAP_SELECT && x->prim == PRIM_LITERAL) return operands[x->literal.integer ? 1 : 2];
   if (op == MAP_SELECT && operands[1] == operands[2]) return operands[1];
   if ((op == MAP_NOT || op == MAP_NEG) && node_is_map(x, op)) return x->inputs[0];
+  if (op == MAP_BITCAST && node_is_map(x, op) && (dtype_is_coded(type) || dtype_is_coded(x->type)))
+    return g_bitcast(x->inputs[0], type);
   if (op == MAP_CAST && node_is_map(x, op) && x->inputs[0]->type == DT_BOOL) return g_cast(x->inputs[0], type);
   return NULL;
 }
@@ -148,7 +150,11 @@ Node *g_select(Node *condition, Node *if_true, Node *if_false) {
   return build_map(MAP_SELECT, if_true->type, (Node *[3]){condition, if_true, if_false});
 }
 
-Node *g_cast(Node *x, DType type) { return x->type == type ? x : build_map(MAP_CAST, type, (Node *[3]){x}); }
+Node *g_cast(Node *x, DType type) {
+  if (x->type == type) return x;
+  if ((dtype_is_coded(x->type) && type != DT_F32) || dtype_is_coded(type)) x = g_cast(x, DT_F32);
+  return build_map(MAP_CAST, type, (Node *[3]){x});
+}
 
 Node *g_bitcast(Node *x, DType type) {
   if (dtype_bits(type) != dtype_bits(x->type))

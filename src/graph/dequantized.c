@@ -24,7 +24,9 @@ static bool match_concat(MatchBudget *budget, const Node *concat, Dequantized *p
   Node **values = NEW(concat->graph->arena, Node *, 3 * (size_t)count);
   Node **zero_points = values + count, **scales = zero_points + count;
   for (int i = 0; i < count; i++) {
-    if (!match(budget, concat->inputs[i], parts) || (i && parts->values->type != values[0]->type)) return false;
+    DType format = parts->format;
+    if (!match(budget, concat->inputs[i], parts)) return false;
+    if (i && (parts->values->type != values[0]->type || parts->format != format)) return false;
     values[i] = parts->values;
     zero_points[i] = parts->zero_point;
     scales[i] = parts->scale;
@@ -40,7 +42,7 @@ static bool match_map(MatchBudget *budget, const Node *map, Dequantized *parts) 
   bool is_float = dtype_is_float(map->type);
   if (map->op == MAP_CAST) return (is_float || !dtype_is_float(inputs[0]->type)) && match(budget, inputs[0], parts);
   if (map->op == MAP_SUB) {
-    if (!match(budget, inputs[0], parts) || !node_is_number(parts->scale, 1)) return false;
+    if (!match(budget, inputs[0], parts) || !node_is_number(parts->scale, 1) || parts->format) return false;
     parts->zero_point = g_add(parts->zero_point, g_cast(inputs[1], DT_F32));
     return true;
   }
@@ -63,9 +65,27 @@ static bool match_inputs(MatchBudget *budget, const Node *node, Dequantized *par
   return true;
 }
 
+// With its sign and its other three bits moved to their places in a float8_e4m3fn, a float4 is 64 times that.
+Node *float4_values(Node *codes) {
+  Node *sign = g_with_number(MAP_SHL, g_with_number(MAP_AND, codes, 8), 4);
+  Node *spread = g_binary(MAP_OR, sign, g_with_number(MAP_SHL, g_with_number(MAP_AND, codes, 7), 2));
+  return g_with_number(MAP_MUL, g_cast(g_bitcast(spread, DT_F8E4M3FN), DT_F32), 64);
+}
+
+// The codes of which the node is float4_values, or NULL.
+static Node *float4_codes(Node *node) {
+  static const MapOp PATH[] = {MAP_MUL, MAP_CAST, MAP_BITCAST, MAP_OR, MAP_SHL, MAP_AND};
+  Node *codes = node;
+  for (int i = 0; i < COUNT_OF(PATH); i++, codes = codes->inputs[0])
+    if (!node_is_map(codes, PATH[i])) return NULL;
+  return codes->type == DT_U8 && float4_values(codes) == node ? codes : NULL;
+}
+
 static bool match(MatchBudget *budget, Node *node, Dequantized *parts) {
-  if (dtype_is_byte(node->type)) {
-    parts->values = node;
+  Node *codes = float4_codes(node);
+  if (codes || dtype_is_byte(node->type) || dtype_is_coded(node->type)) {
+    parts->values = codes ? codes : node;
+    parts->format = codes ? DT_F4E2M1 : dtype_is_coded(node->type) ? node->type : DT_NONE;
     parts->zero_point = g_literal(node->graph, DT_F32, node->shape, (Scalar){.real = 0});
     parts->scale = g_literal(node->graph, DT_F32, node->shape, (Scalar){.real = 1});
     return true;
@@ -78,7 +98,10 @@ static bool match(MatchBudget *budget, Node *node, Dequantized *parts) {
   return matches;
 }
 
-bool dequantized_match(Node *node, Dequantized *parts) { return match(&(MatchBudget){0}, node, parts); }
+bool dequantized_match(Node *node, Dequantized *parts) {
+  *parts = (Dequantized){0};
+  return match(&(MatchBudget){0}, node, parts);
+}
 
 static QuantRange range_within(const Node *node, int depth);
 

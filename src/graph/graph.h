@@ -152,10 +152,14 @@ static inline bool node_is_number(const Node *node, int value) {
 static inline bool conv_is_depthwise(const Node *conv) {
   return conv->conv.groups > 1 && dim_is(node_dim(conv->inputs[1], -1), 1);
 }
-// A matmul or conv of int8 or uint8 by int8 gives int32. In any other, operands and result share a type.
+// A matmul or conv of int8 or uint8 by int8 gives int32, and one of float8 gives float32. In any other, operands and
+// result share a type.
 static inline bool is_integer_pair(const Node *a, const Node *b) { return dtype_is_byte(a->type) && b->type == DT_I8; }
 static inline bool is_integer_gemm(const Node *node) {
   return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && is_integer_pair(node->inputs[0], node->inputs[1]);
+}
+static inline bool is_float8_gemm(const Node *node) {
+  return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && dtype_is_float8(node->inputs[0]->type);
 }
 // Whether the half type holds every value of the node. Unlike exact_type, it also looks at a literal's value.
 bool node_fits_half(const Node *node, DType half);

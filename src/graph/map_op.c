@@ -47,6 +47,8 @@ static int64_t truncate_real(DType type, double value) {
 }
 
 static Scalar cast(DType to, DType from, Scalar value) {
+  if (dtype_is_coded(from)) return real(code_to_float(from, (int)value.integer));
+  if (dtype_is_coded(to)) return integer(float8_from_float(to, (float)value.real));
   if (!dtype_is_float(to)) {
     if (!dtype_is_float(from)) return value;
     return integer(to == DT_BOOL ? value.real != 0 : truncate_real(to, value.real));

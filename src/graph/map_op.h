@@ -7,7 +7,7 @@
 typedef enum MapOp {
   MAP_NONE,
   // Floats become integers toward zero, saturating at the 32 or 64-bit range and then wrapping; NaN becomes 0.
-  // That range is signed, except for uint32 and uint64.
+  // That range is signed, except for uint32 and uint64. Float32 becomes float8 as in float8_from_float.
   MAP_CAST,
   MAP_BITCAST, // between types of one size
   MAP_NEG,

@@ -5,7 +5,7 @@
 #include "kernels/registry.h"
 
 #include "kernels/attention/attention.h"
-#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/loader/tma.h"
 
 typedef enum RowUse {
   FOR_GEMV = 1, // has no configurations, and is the only kind of row that runs a step's prologue
@@ -92,7 +92,11 @@ static TileConfig choose_gemm(const GemmRow *rows, GemmProblem *problem) {
   TileCandidates candidates = {0};
   RowUse use = problem->step->kind == STEP_CONV ? FOR_CONV : FOR_MATMUL;
   if (use == FOR_CONV && problem->step->gemm.image.block_channels) use = FOR_MERGED_GROUPS;
+  // Hopper's mma.sync takes float8, but only by widening it to float16.
+  bool needs_wgmma =
+      dtype_is_float8(problem->type) && problem->gen->target->has_wgmma && tma_can_load_operands(problem);
   for (const GemmRow *row = rows; row->generator; row++) {
+    if (needs_wgmma && !row->generator->uses_wgmma) continue;
     if (!(row->uses & use) || !row->generator->accepts(problem)) continue;
     row->generator->enumerate(problem, &candidates);
     if (row->uses & EXCLUSIVE) break;

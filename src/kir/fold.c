@@ -168,6 +168,7 @@ static uint64_t fma_half(int64_t type, const uint64_t *operands, int shift) {
 }
 
 static uint64_t narrow_byte(int64_t type, uint64_t bits) {
+  if (dtype_is_float8((DType)type)) return float8_from_float((DType)type, single_of(bits));
   double low = type == DT_I8 ? INT8_MIN : 0, value = nearbyintf(single_of(bits));
   return isnan(value) ? 0 : (uint8_t)(int)fmin(fmax(value, low), low + UINT8_MAX);
 }

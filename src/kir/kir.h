@@ -77,7 +77,7 @@ typedef enum KirOp {
   KIR_PACK_HALVES, // (low, high: KIR_F32) [packed] -> a word
   KIR_UNPACK_HALF, // (word) [packed] -> KIR_F32
   // (low, high: KIR_F32, word) [packed] -> the word moved up by two bytes, which the floats fill: rounded to
-  // the nearest and saturated, NaN as 0. Needs tensor cores.
+  // the nearest and saturated, NaN as 0 in an integer and 0x7f in a float8. Needs tensor cores for that type.
   KIR_PACK_BYTES,
   KIR_FMA_HALVES,    // (a, b, c: words of two halves) [packed] -> a word; needs tensor cores
   KIR_AND_OR,        // (a, b, c: words) -> a & b | c

@@ -17,6 +17,9 @@
 static const FragmentLayout C_8X8 = {2, 1, QUADS(2), {{0, 1}}};
 static const FragmentLayout C_16X8 = {4, 1, QUADS(2), {{0, 1}, {8, 0}}};
 
+#define E4M3 DT_F8E4M3FN
+#define E5M2 DT_F8E5M2
+
 // clang-format off
 static const MmaInstruction TABLE[] = {
   // kind     m   n  k   A        B        C       needs             A layout          B layout         C layout max_n PTX
@@ -33,6 +36,10 @@ static const MmaInstruction TABLE[] = {
   {MMA_WGMMA, 64, 8, 8,  DT_F32,  DT_F32,  DT_F32, MMA_NEEDS_WGMMA,  OPERAND_16X32(1), NULL,            &C_16X8, 256, 0},
   {MMA_WGMMA, 64, 8, 32, DT_I8,   DT_I8,   DT_I32, MMA_NEEDS_WGMMA,  OPERAND_16X32(4), NULL,            &C_16X8, 256, 0},
   {MMA_WGMMA, 64, 8, 32, DT_U8,   DT_I8,   DT_I32, MMA_NEEDS_WGMMA,  OPERAND_16X32(4), NULL,            &C_16X8, 256, 84},
+  {MMA_SYNC,  16, 8, 32, E4M3,    E4M3,    DT_F32, MMA_NEEDS_FLOAT8, OPERAND_16X32(4), OPERAND_8X32(4), &C_16X8, 8,   84},
+  {MMA_SYNC,  16, 8, 32, E5M2,    E5M2,    DT_F32, MMA_NEEDS_FLOAT8, OPERAND_16X32(4), OPERAND_8X32(4), &C_16X8, 8,   84},
+  {MMA_WGMMA, 64, 8, 32, E4M3,    E4M3,    DT_F32, MMA_NEEDS_WGMMA,  OPERAND_16X32(4), NULL,            &C_16X8, 256, 0},
+  {MMA_WGMMA, 64, 8, 32, E5M2,    E5M2,    DT_F32, MMA_NEEDS_WGMMA,  OPERAND_16X32(4), NULL,            &C_16X8, 256, 0},
 };
 // clang-format on
 
@@ -48,6 +55,7 @@ bool mma_is_available(const Target *target, const MmaInstruction *mma) {
   switch (mma->needs) {
   case MMA_NEEDS_TURING: return target->mma_k > 0;
   case MMA_NEEDS_AMPERE: return target->mma_k >= 16 && target->has_bf16;
+  case MMA_NEEDS_FLOAT8: return target->has_float8;
   default: return target->has_wgmma;
   }
 }

@@ -31,6 +31,7 @@ typedef enum MmaKind {
 typedef enum MmaFeature {
   MMA_NEEDS_TURING, // any tensor cores with ldmatrix
   MMA_NEEDS_AMPERE, // 32 bytes of K, bfloat16 and tf32
+  MMA_NEEDS_FLOAT8,
   MMA_NEEDS_WGMMA,
 } MmaFeature;
 

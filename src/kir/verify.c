@@ -239,7 +239,12 @@ static void check_attributes(const Verifier *v) {
     require(v, dtype_is_half(attributes->packed.type) && in_range(instruction->attributes.packed.half, 0, 1),
             "a half type");
     break;
-  case KIR_PACK_BYTES: require(v, dtype_is_byte(attributes->packed.type), "an 8-bit type"); break;
+  case KIR_PACK_BYTES:
+    require(v,
+            dtype_is_byte(attributes->packed.type) ||
+                (dtype_is_float8(attributes->packed.type) && target_has_float8(v->target)),
+            "an 8-bit type that the target has");
+    break;
   case KIR_PERMUTE_BYTES: require(v, !(attributes->selector & ~0x7777), "four choices among 8 bytes"); break;
   case KIR_GET: check_variables(v, attributes->variable, 1, instruction->type); break;
   case KIR_SET: check_variables(v, attributes->variable, 1, operand_type(v, 0)); break;

@@ -19,6 +19,7 @@ static DType operand_type(const Legalization *limits, const Node *node) {
     // Constants are worked out on the CPU, whatever the target.
     return has_kernel && !node->is_constant ? DT_I8 : DT_NONE;
   }
+  if (is_float8_gemm(node)) return node->inputs[0]->type;
   return target_operand_type(limits->target, limits->precision, gemm_input_type(node));
 }
 

@@ -1,6 +1,8 @@
 // Helpers shared by the graph passes.
 #include "passes/pass.h"
 
+#include "graph/dequantized.h"
+
 typedef struct RewriteWithUses {
   Graph *graph;
   Node *(*rule)(GraphUses *uses, const Node *old, Node *rebuilt);
@@ -80,3 +82,23 @@ bool can_change_weights(const PassTarget *pass, const Node *gemm) {
   DType operand = target_operand_type(pass->target, pass->precision, gemm_input_type(gemm));
   return operand != DT_F16 && !(operand == DT_BF16 && gemm_input_type(gemm) == DT_BF16);
 }
+
+Node *compacted(Node *x) {
+  unsigned varying = 0;
+  for (int axis = 0; axis < x->shape.rank; axis++)
+    varying |= (unsigned)!node_is_blockwise(x, axis, node_dim(x, axis)) << axis;
+  return g_narrow(x, varying);
+}
+
+bool is_single_along(const Node *x, unsigned axes) {
+  for (int axis = 0; axis < x->shape.rank; axis++)
+    if (axes >> axis & 1U && !dim_is(node_dim(x, axis), 1)) return false;
+  return true;
+}
+
+unsigned summed_axes(const Node *gemm, int input) {
+  int rank = gemm->shape.rank;
+  return gemm->prim == PRIM_CONV ? (1U << rank) - 1 - (unsigned)input : 1U << (rank - 1 - input);
+}
+
+Node *by_column(const Node *gemm, Node *x) { return gemm->prim == PRIM_CONV ? g_reshape(x, SHAPE(node_dim(x, 0))) : x; }

@@ -8,6 +8,7 @@
 void recognize_attention(Graph *graph);
 Node *legalize_attention(Node *node, const Target *target, Precision precision);
 void use_integer_gemms(Graph *graph, const Target *target);
+void use_float8_gemms(Graph *graph, const Target *target, Precision precision);
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
 void fold_conv_padding(Graph *graph);
 void rewrite_upsampling_convs(Graph *graph, const Target *target, Precision precision);
@@ -63,7 +64,11 @@ bool can_change_weights(const PassTarget *pass, const Node *gemm);
 Node *constant_along(Node *node, int axis);
 // The elements of a small constant made by maps and views, in the arena; or NULL. Its sources count as inspected.
 const Scalar *constant_elements(Arena *arena, const Node *node);
-Dim axes_length(const Node *x, unsigned axes); // the product of their sizes
+Node *compacted(Node *x); // with size 1 along each axis on which it provably does not vary
+bool is_single_along(const Node *x, unsigned axes);
+unsigned summed_axes(const Node *gemm, int input); // those of an operand that make up K
+Node *by_column(const Node *gemm, Node *x);        // from one value for each column of `b` to the result's axes
+Dim axes_length(const Node *x, unsigned axes);     // the product of their sizes
 // Pads the axis with `fill` to whole chunks, and splits it into two axes: [chunks, chunk].
 Node *in_chunks(Node *x, int axis, int chunk, Node *fill);
 

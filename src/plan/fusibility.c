@@ -163,7 +163,8 @@ static bool dequantizes(const Node *node) {
     if (node->inputs[1]->prim != PRIM_LITERAL) return false;
     node = node->inputs[0];
   }
-  return node_is_map(node, MAP_CAST) && dtype_is_byte(node->inputs[0]->type) && dtype_is_float(node->type);
+  if (!node_is_map(node, MAP_CAST) || !dtype_is_float(node->type)) return false;
+  return dtype_is_byte(node->inputs[0]->type) || dtype_is_float8(node->inputs[0]->type);
 }
 
 static bool makes_index_too_complex(const Node *node, const Shape *at) {

@@ -22,7 +22,7 @@ typedef struct StridedOperand {
 } StridedOperand;
 
 static DType operand_type(const Planner *planner, const Node *gemm, int input) {
-  if (is_integer_gemm(gemm)) return gemm->inputs[input]->type;
+  if (is_integer_gemm(gemm) || is_float8_gemm(gemm)) return gemm->inputs[input]->type;
   if (gemm->prim == PRIM_ATTENTION)
     return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[input]->type);
   return target_operand_type(&planner->plan->target, planner->plan->precision, gemm_input_type(gemm));
@@ -61,12 +61,18 @@ static OperandWalk access_of(Planner *planner, const Node *gemm, int input, cons
   return access;
 }
 
+static bool reads_bytes_as_float8(const Node *node) {
+  return node_is_map(node, MAP_BITCAST) && dtype_is_float8(node->type) && node->inputs[0]->type == DT_U8;
+}
+
 // The node whose memory holds the operand: the one behind its views, and behind casts up from the operand's type.
 static Node *look_through_views(const Planner *planner, const Node *gemm, int input, Shape *at) {
   Node *node = gemm->inputs[input];
   for (; !state_of(planner, node)->is_weight && !shape_is_too_complex(at); node = node->inputs[0]) {
     if (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD)
       *at = view_source_at(node, at);
+    else if (reads_bytes_as_float8(node))
+      continue;
     else if (!node_widens_half(node) || node->inputs[0]->type != operand_type(planner, gemm, input) ||
              state_of(planner, node)->anchor)
       break;
@@ -119,7 +125,7 @@ static bool try_in_place(Planner *planner, const Node *gemm, int input, const Sh
   OperandWalk access = access_of(planner, gemm, input, batch);
   Node *base = look_through_views(planner, gemm, input, &access.at);
   NodeState *state = state_of(planner, base);
-  DType type = operand_type(planner, gemm, input);
+  DType type = is_float8_gemm(gemm) ? base->type : operand_type(planner, gemm, input);
   if (base->prim == PRIM_VIEW || base->prim == PRIM_LITERAL || base->prim == PRIM_IOTA || state->is_weight)
     return false;
   bool has_fixed_type = state->is_pinned || state->place || is_unfused(base);
@@ -178,7 +184,7 @@ static bool try_as_weight(Planner *planner, const Node *gemm, int input, Operand
   Node *matrices = as_matrices(planner, gemm, input), *packed = matrices;
   if (!matrices->is_constant) return false;
   Matrix quantized;
-  if (gemm->prim == PRIM_MATMUL && input == 1 && dtype_is_float(gemm->type) &&
+  if (gemm->prim == PRIM_MATMUL && input == 1 && dtype_is_float(matrices->type) &&
       pack_quantized(planner, matrices, operand_type(planner, gemm, input), &quantized)) {
     operand->packed = arena_copy(planner->arena, &quantized, sizeof quantized);
     return true;
@@ -197,7 +203,7 @@ static bool try_as_weight(Planner *planner, const Node *gemm, int input, Operand
 
 // If data selects the operand from a constant table, makes the table a weight and has the indices stored.
 static bool try_as_indexed(Planner *planner, const Node *gemm, int input, OperandSource *operand) {
-  if (!planner->folds || gemm->prim != PRIM_MATMUL || input != 1 || !dtype_is_float(gemm->type)) return false;
+  if (!planner->folds || gemm->prim != PRIM_MATMUL || input != 1 || !dtype_is_float(operand->node->type)) return false;
   Node *indices = indexed_weights_indices(operand->node);
   if (!indices) return false;
   Matrix packed = pack_indexed(planner, operand->node->inputs[0], operand_type(planner, gemm, input));
@@ -322,6 +328,7 @@ Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step) {
   const Node *node = gemm->node;
   Body *body = &step->body;
   Shape at = add_batch_axes(planner, node, body);
+  if (is_float8_gemm(node)) step->gemm.format = node->inputs[0]->type;
   if (node->prim == PRIM_CONV) return describe_conv(planner, gemm, step, &at);
   const Shape *left = &node->inputs[0]->shape;
   if (node->prim == PRIM_MATMUL) {

@@ -51,6 +51,7 @@ static Node *words_of(Node *values, const Quantization *quant, int low, Dim k) {
     for (int i = 0; i < values->input_count; i++) parts[i] = words_of(values->inputs[i], quant, low, k);
     return g_concat(parts, values->input_count, 0);
   }
+  if (dtype_is_float8(values->type)) values = g_bitcast(values, DT_U8);
   int bits = quant->bits, per_word = 32 / bits, chunk = quant->interleave ? quant->interleave : per_word;
   Dim word = graph_axis(graph, 1), vector = dim_div(word, dim_const(VECTOR_WORDS));
   Dim first = dim_add(dim_times(word, chunk), dim_times(vector, (int64_t)VECTOR_WORDS * (per_word - chunk)));
@@ -83,20 +84,29 @@ static int packed_bits(const Target *target, const Quantization *quant, QuantRan
   return range.high - range.low >= 16 ? 8 : range.high - range.low >= 4 || !takes_2_bits ? 4 : 2;
 }
 
+// Twice a float4 is a small integer, which the CPU's kernels take.
+static Dequantized float4_as_integers(Dequantized parts) {
+  Node *values = g_cast(g_with_number(MAP_MUL, float4_values(parts.values), 2), DT_I8);
+  return (Dequantized){values, parts.zero_point, g_with_number(MAP_MUL, parts.scale, 0.5), DT_NONE};
+}
+
 bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed) {
   Dequantized parts;
   Node *source = without_added_rows(matrices);
   if (!dim_is(shape_product(&source->shape, 0, source->shape.rank - 2), 1)) return false;
   if (!dequantized_match(g_reshape(source, SHAPE(node_dim(source, -2), node_dim(source, -1))), &parts)) return false;
-  QuantRange range = quant_range(parts.values);
-  Quantization quant = {.block_size = block_length(&parts)};
+  if (planner->plan->target.is_cpu && parts.format == DT_F4E2M1) parts = float4_as_integers(parts);
+  if (parts.format == DT_F8E8M0 || (parts.format && planner->plan->target.is_cpu)) return false;
+  QuantRange range = parts.format ? (QuantRange){0, (1 << dtype_bits(parts.format)) - 1} : quant_range(parts.values);
+  Quantization quant = {.format = parts.format, .block_size = block_length(&parts)};
   if (!quant.block_size) return false;
   if (target_uses_mma(&planner->plan->target, planner->plan->precision, type)) quant.interleave = 4 / dtype_size(type);
   quant.bits = packed_bits(&planner->plan->target, &quant, range);
 
   Dim k = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
   quant.block_count = ceil_div(k.constant, quant.block_size);
-  quant.scales = block_table(planner, parts.scale, &quant, type);
+  quant.scales =
+      block_table(planner, g_with_number(MAP_MUL, parts.scale, quant_scale_factor(quant.format, type)), &quant, type);
   Node *zero_point = g_with_number(MAP_SUB, parts.zero_point, range.low);
   if (is_small_whole_number(zero_point))
     quant.zero_point = (int)zero_point->literal.real;

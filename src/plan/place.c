@@ -105,13 +105,21 @@ const Place *weight_place(Planner *planner, Node *node) {
                   axis_order_row_major());
 }
 
+// Sums of float8 values are far too large for float16 until they are scaled.
+static bool sums_float8(const Node *gemm) {
+  const Node *node = gemm->inputs[0];
+  while (!dtype_is_float8(node->type) && (node->prim == PRIM_VIEW || node_is_map(node, MAP_CAST)))
+    node = node->inputs[0];
+  return gemm->prim != PRIM_ATTENTION && dtype_is_float8(node->type);
+}
+
 // Whether it is a partial result that a fused kernel would hold in float32: a statistic, a GEMM that is only summed, a
 // power (which soon overflows float16), or a computed per-channel scale.
 static bool is_intermediate(const NodeState *state) {
   const Node *node = state->node;
   bool is_square = node_is_map(node, MAP_MUL) && node->inputs[0] == node->inputs[1];
   bool is_power = is_square || node_is_map(node, MAP_EXP) || node_is_map(node, MAP_POW);
-  return state->is_statistic || is_power || (is_gemm_like(node) && !state->has_non_sum_use) ||
+  return state->is_statistic || is_power || (is_gemm_like(node) && (!state->has_non_sum_use || sums_float8(node))) ||
          (state->is_broadcast_vector && node->prim == PRIM_MAP && !state->follows_gemm);
 }
 

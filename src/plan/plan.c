@@ -2,8 +2,10 @@
 #include "plan/planner.h"
 
 bool body_stores_halves(const Body *body) {
-  for (int i = 0; i < body->stores.count; i++)
-    if (!dtype_is_half(body->stores.items[i].buffer->type)) return false;
+  for (int i = 0; i < body->stores.count; i++) {
+    DType type = body->stores.items[i].buffer->type;
+    if (!dtype_is_half(type) && !dtype_is_float8(type)) return false;
+  }
   return true;
 }
 

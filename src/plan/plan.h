@@ -97,6 +97,9 @@ enum { QUANT_VECTOR_BITS = 128, GPU_SCALE_PANEL = 16 };
 // counts the words of a column. A column is padded to a multiple of QUANT_VECTOR_BITS.
 typedef struct Quantization {
   int bits; // 2, 4 or 8; 0 in a dense matrix
+  // On a GPU, or DT_NONE: the narrow float of which q is a code. There is then no zero point, and the scales are stored
+  // multiplied by quant_scale_factor.
+  DType format;
   // The k that share a scale and a zero point: a multiple of 16, and a power of two unless one block spans all of K.
   int64_t block_size, block_count;
   // [block_count, N] of the operand type, in panels of the matrix's own width on the CPU, or GPU_SCALE_PANEL columns.
@@ -106,6 +109,11 @@ typedef struct Quantization {
   // 32 bits in the operand type). Each word then holds exactly what one lane needs of an MMA fragment, as in Marlin.
   int interleave;
 } Quantization;
+
+// Scales of float8 weights are so small that float16 would otherwise hold them as subnormals.
+static inline int quant_scale_factor(DType format, DType scale_type) {
+  return dtype_is_float8(format) && scale_type == DT_F16 ? 256 : 1;
+}
 
 // The bit position of a word's value number `row`. Neighbours lie 16 bits apart, so one mask extracts a pair of halves.
 static inline int quant_shift(int bits, int row) { return row % 2 * 16 + row / 2 * bits; }
@@ -222,6 +230,7 @@ typedef struct Step {
       Image image;
       // The body's last axis counts pairs of adjacent columns, and an EXPR_ACCUMULATOR's index says which it takes.
       bool pairs_columns;
+      DType format; // or DT_NONE: the float8 that both operands hold, in buffers that may be of uint8
     } gemm;
     AttentionDesc attention;
     struct {
@@ -270,7 +279,7 @@ static inline bool step_is_rowwise(const Step *step) {
   return step->kind == STEP_SCAN || step->kind == STEP_SORT || step->kind == STEP_FOREST;
 }
 static inline int gemm_columns_per_point(const Step *step) { return step->gemm.pairs_columns ? 2 : 1; }
-bool body_stores_halves(const Body *body); // whether every store is to float16 or bfloat16
+bool body_stores_halves(const Body *body); // whether every store is to floats of 16 bits or fewer
 void plan_dump(Text *text, const Plan *plan);
 
 #endif

@@ -53,6 +53,7 @@ static Target target_of(const CardFamily *family, const NvidiaCard *card) {
                                     : 0,
       .has_bf16 = architecture >= 80,
       .has_cp_async = architecture >= 80,
+      .has_float8 = architecture >= 89,
       .has_dependent_launch = architecture >= HOPPER,
       // Later cards have the first three too, but only the wgmma kernels use them.
       .has_mbarriers = architecture == HOPPER,

@@ -41,6 +41,7 @@ typedef struct Target {
   int mma_k;                 // K of the float16 mma.sync: 8 or 16, and 0 without tensor cores
   bool has_bf16;             // conversions and mma.sync; tf32 mma.sync comes with it
   bool has_cp_async;         // asynchronous copies from global to shared memory
+  bool has_float8;           // conversions and mma.sync
   bool has_dependent_launch; // programmatic dependent launch (PDL)
   bool has_mbarriers;        // with transaction counts; warp-specialised kernels synchronise through them
   bool has_tma;              // tensor maps, bulk tensor copies and the async proxy
@@ -88,6 +89,14 @@ static inline DType target_operand_type(const Target *target, Precision precisio
   if (type == DT_F32 && precision == PRECISION_BF16) type = DT_BF16;
   bool is_supported = type == DT_F16 ? target->mma_k > 0 || target->is_portable : target->has_bf16;
   return is_supported || target_coopmat(target, type).m ? type : DT_F32;
+}
+
+// Whether kernels convert to float8 by an instruction, and multiply it by mma.sync, which PTX has from version 8.4 on.
+static inline bool target_has_float8(const Target *target) { return target->has_float8 && target->ptx_version >= 84; }
+
+// Whether it has GEMM kernels for two operands of this float8 type.
+static inline bool target_multiplies_float8(const Target *target, DType type) {
+  return dtype_is_float8(type) && target_has_float8(target);
 }
 
 // Whether GEMMs of this operand type run on mma.sync or wgmma.

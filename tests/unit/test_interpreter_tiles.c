@@ -112,6 +112,7 @@ static int element_of(DType type, int tile, int row, int column) {
 }
 
 static void put_element(DType type, uint8_t *data, int index, int value) {
+  if (dtype_is_float8(type)) value = float8_from_float(type, (float)value);
   scalar_store(type, data, index, dtype_is_float(type) ? (Scalar){.real = value} : (Scalar){.integer = value});
 }
 
@@ -153,7 +154,8 @@ static void the_table_agrees_with_the_interpreter(Arena *arena) {
   for (int index = 0; index < mma_count(); index++) {
     const MmaInstruction *mma = mma_at(index);
     if (mma->kind != MMA_SYNC) continue;
-    Rig *rig = rig_create(arena, "sm_86", 32, 1, 1024, 512);
+    Rig *rig = rig_create(arena, "sm_120", 32, 1, 1024, 512);
+    k_do(rig->k, KIR_LAUNCH_WAIT);
     Val a = load_fragment(rig, mma->a, mma->a_type, 0), b = load_fragment(rig, mma->b, mma->b_type, 1);
     Var accumulators = zeroed_accumulators(rig->k, mma->a_type, 4);
     k_mma(rig->k, index, accumulators, (Val[]){a, a + 1, a + 2, a + 3}, (Val[]){b, b + 1});

@@ -148,7 +148,8 @@ static void sample_matrices(Sampler *s) {
   }
   keep(s, kir_emit(s->k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(fragment, fragment + 1, fragment + 2),
                    ATTRIBUTES(.packed.type = DT_F16)));
-  for (DType type = DT_U8; type <= DT_I8; type++) {
+  for (DType type = DT_U8; type < DT_COUNT; type++) {
+    if (!dtype_is_byte(type) && !(dtype_is_float8(type) && s->target->has_float8)) continue;
     Val x = unknown(s, KIR_F32);
     keep(s, kir_emit(s->k, KIR_PACK_BYTES, KIR_I32, 1, OPERANDS(x, x, fragment), ATTRIBUTES(.packed.type = type)));
   }
@@ -277,7 +278,7 @@ static void sample_target(Arena *arena, const char *name) {
   sample_functions(&s);
   sample_memory(&s);
   if (target.has_wgmma) {
-    const DType types[] = {DT_F16, DT_BF16, DT_F32, DT_I8, DT_U8};
+    const DType types[] = {DT_F16, DT_BF16, DT_F32, DT_I8, DT_U8, DT_F8E4M3FN, DT_F8E5M2};
     for (int i = 0; i < 2 * COUNT_OF(types); i++) sample_pipeline(&s, types[i / 2], i % 2);
     sample_exchange(&s);
   }

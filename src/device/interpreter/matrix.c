@@ -48,7 +48,7 @@ void execute_ldmatrix(Warp *warp, const KirInstruction *in) {
   }
 }
 
-static int elements_per_word(DType type) { return type == DT_F32 ? 1 : dtype_is_byte(type) ? 4 : 2; }
+static int elements_per_word(DType type) { return 32 / dtype_bits(type); }
 
 // A tf32 operand keeps the top ten bits of its fraction.
 static inline void decode(const Routine *routine, DType type, uint32_t word, float *to, int stride) {
@@ -61,6 +61,9 @@ static inline void decode(const Routine *routine, DType type, uint32_t word, flo
   } else if (dtype_is_byte(type)) {
     for (int i = 0; i < 4; i++, word >>= 8, to += stride)
       *to = type == DT_I8 ? (float)(int8_t)word : (float)(uint8_t)word;
+  } else if (type != DT_F32) {
+    for (int bits = dtype_bits(type), i = 0; i < 32; i += bits, to += stride)
+      *to = code_to_float(type, (int)(word >> i & ((1U << bits) - 1)));
   } else {
     word &= ~0x1fffU;
     memcpy(to, &word, sizeof word);

@@ -18,18 +18,19 @@ static const char *const PATTERNS[KIR_OP_COUNT] = {
     [KIR_CLUSTER_WAIT] = "barrier.cluster.wait.acquire",
 };
 
-static const char *element_name(DType type) {
+const char *ptx_element_name(DType type) {
   static const char *const NAMES[DT_COUNT] = {
-      [DT_F16] = "f16", [DT_BF16] = "bf16", [DT_F32] = "f32", [DT_I8] = "s8", [DT_U8] = "u8", [DT_I32] = "s32"};
+      [DT_F16] = "f16", [DT_BF16] = "bf16", [DT_F32] = "f32",       [DT_I8] = "s8",
+      [DT_U8] = "u8",   [DT_I32] = "s32",   [DT_F8E4M3FN] = "e4m3", [DT_F8E5M2] = "e5m2"};
   return NAMES[type];
 }
 
-static const char *operand_name(DType type) { return type == DT_F32 ? "tf32" : element_name(type); }
+static const char *operand_name(DType type) { return type == DT_F32 ? "tf32" : ptx_element_name(type); }
 
 // The types of the accumulator, A and B, as both kinds of instruction spell them.
 static const char *mma_types(PtxPrinter *p, const MmaInstruction *mma) {
-  p->mma_ptx_version = MAX(p->mma_ptx_version, mma->ptx_version);
-  return arena_printf(p->arena, "%s.%s.%s", element_name(mma->accumulator_type), operand_name(mma->a_type),
+  p->least_version = MAX(p->least_version, mma->ptx_version);
+  return arena_printf(p->arena, "%s.%s.%s", ptx_element_name(mma->accumulator_type), operand_name(mma->a_type),
                       operand_name(mma->b_type));
 }
 
@@ -53,7 +54,7 @@ static void print_mma(PtxPrinter *p) {
   const MmaInstruction *mma = mma_of(p->instruction);
   const char *accumulators = mma_accumulators(p, mma);
   ptx_emit(p, "mma.sync.aligned.$?.row.col.$?.$? $?, $?, $?, $?", mma_shape(p, mma), mma_types(p, mma),
-           element_name(mma->accumulator_type), accumulators, ptx_operands(p, 0, mma->a->registers),
+           ptx_element_name(mma->accumulator_type), accumulators, ptx_operands(p, 0, mma->a->registers),
            ptx_operands(p, mma->a->registers, mma->b->registers), accumulators);
 }
 

@@ -30,7 +30,7 @@ typedef struct PtxPrinter {
   LIST(PtxBlock) blocks;
   int label_count;
   bool uses[KIR_OP_COUNT];
-  int mma_ptx_version; // the latest that an MMA instruction has asked for
+  int least_version; // of PTX: the latest that an instruction has asked for
   bool has_unfenced_mbarrier;
 } PtxPrinter;
 
@@ -58,6 +58,8 @@ int64_t ptx_split(const PtxPrinter *p, int operand, int step, Val *rest);
 const char *ptx_shared_address(PtxPrinter *p, int operand); // "[%r1+16]"
 
 // Each prints the current instruction and returns true if it belongs to that file, and otherwise returns false.
+const char *ptx_element_name(DType type); // as instructions spell it
+
 bool ptx_print_scalar(PtxPrinter *p);
 bool ptx_print_memory(PtxPrinter *p);
 bool ptx_print_cooperative(PtxPrinter *p);

@@ -209,7 +209,7 @@ static void print_signature(Text *text, const KirKernel *kernel) {
 
 static void print_header(Text *text, const PtxPrinter *p) {
   const KirKernel *kernel = p->kernel;
-  int version = MAX(ptx_version(p->target->architecture), p->mma_ptx_version);
+  int version = MAX(ptx_version(p->target->architecture), p->least_version);
   text_printf(text, ".version %d.%d\n.target sm_%d%s\n.address_size 64\n\n", version / 10, version % 10,
               p->target->architecture, p->target->has_wgmma ? "a" : "");
   if (kernel->shared_bytes) text_printf(text, ".extern .shared .align 1024 .b8 shared_block[];\n\n");

@@ -103,6 +103,19 @@ static const char *unpack_pattern(const KirAttributes *attributes) {
   return attributes->packed.half ? "and.b32 $r, $0, 0xffff0000" : "shl.b32 $r, $0, 16";
 }
 
+static void print_pack_bytes(PtxPrinter *p) {
+  enum { FLOAT8_PTX_VERSION = 81 };
+  DType type = p->instruction->attributes.packed.type;
+  if (!dtype_is_float8(type)) {
+    ptx_emit(p, "cvt.rni.s32.f32 %t0, $0; cvt.rni.s32.f32 %t1, $1; cvt.pack.sat.$?.s32.b32 $r, %t1, %t0, $2",
+             ptx_element_name(type));
+    return;
+  }
+  p->least_version = MAX(p->least_version, FLOAT8_PTX_VERSION);
+  ptx_emit(p, "cvt.rn.satfinite.$?x2.f32 %h0, $1, $0; cvt.u16.u32 %h1, $2; mov.b32 $r, {%h0, %h1}",
+           ptx_element_name(type));
+}
+
 bool ptx_print_scalar(PtxPrinter *p) {
   static const char *const AXES[] = {"x", "y", "z"};
   const KirInstruction *instruction = p->instruction;
@@ -123,10 +136,7 @@ bool ptx_print_scalar(PtxPrinter *p) {
   case KIR_CONVERT:
   case KIR_UCONVERT: print_conversion(p); break;
   case KIR_PACK_HALVES: print_pack(p); break;
-  case KIR_PACK_BYTES:
-    ptx_emit(p, "cvt.rni.s32.f32 %t0, $0; cvt.rni.s32.f32 %t1, $1; cvt.pack.sat.$?.s32.b32 $r, %t1, %t0, $2",
-             attributes->packed.type == DT_I8 ? "s8" : "u8");
-    break;
+  case KIR_PACK_BYTES: print_pack_bytes(p); break;
   case KIR_FMA_HALVES:
     ptx_emit(p, "fma.rn.$?x2 $r, $0, $1, $2", attributes->packed.type == DT_F16 ? "f16" : "bf16");
     break;

@@ -1,5 +1,5 @@
 // Elements of the graph's types in registers: how they are loaded, stored and operated on.
-// Halves are held as KIR_F32, and narrow integers as KIR_I32, extended as their type says.
+// Halves are held as KIR_F32, and narrow integers as KIR_I32, extended as their type says. Float8 is held as its code.
 #ifndef TERCEL_KERNELS_CORE_ELEMENT_H
 #define TERCEL_KERNELS_CORE_ELEMENT_H
 
@@ -20,6 +20,9 @@ Val element_load(KirBuilder *k, DType type, KirAddress address, Val mask);
 void elements_store(KirBuilder *k, DType type, KirAddress address, int count, const Val *values, Val mask);
 // The type in which a register's value passes through shared memory unchanged.
 DType register_dtype(DType type);
+
+Val code_decode(KirBuilder *k, DType type, Val code); // of a float of 8 bits or fewer
+Val float8_encode(KirBuilder *k, DType type, Val x);
 
 // With `relaxed`, float32 results may use fast approximations that are only as accurate as a half needs.
 Val element_apply(KirBuilder *k, MapOp op, DType type, DType operand_type, const Val *operands, bool relaxed);

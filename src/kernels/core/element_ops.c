@@ -10,6 +10,8 @@ static Val wrap(KirBuilder *k, DType type, Val value) {
 }
 
 static Val cast(KirBuilder *k, DType to, DType from, Val x) {
+  if (dtype_is_coded(from)) return code_decode(k, from, x);
+  if (dtype_is_coded(to)) return float8_encode(k, to, x);
   KirType type = register_type(to);
   if (from == DT_BOOL) {
     Val one = dtype_is_float(to) ? k_real(k, type, 1) : k_integer(k, type, 1);

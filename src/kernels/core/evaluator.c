@@ -135,11 +135,22 @@ static bool body_has(const Body *body, MapOp op) {
 static bool makes_whole_numbers(const Body *body) {
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
-    bool truncates = expr->op == MAP_CAST && !dtype_is_float(expr->type) && dtype_is_float(expr->operands[0]->type);
+    bool truncates = expr->op == MAP_CAST && !dtype_is_float(expr->type) && !dtype_is_float8(expr->type) &&
+                     dtype_is_float(expr->operands[0]->type);
     bool wraps = expr->op == MAP_REM && dtype_is_float(expr->type);
     if (truncates || wraps || expr->op == MAP_FLOOR || expr->op == MAP_CEIL || expr->op == MAP_ROUND) return true;
   }
   return false;
+}
+
+// Whether it quantises to float8 in a model that has no halves of its own, where a tiny error would change a code.
+static bool rounds_float32_to_float8(const Body *body) {
+  bool has_float8 = false, has_halves = false;
+  for (int i = 0; i < body->exprs.count; i++) {
+    has_float8 |= dtype_is_float8(body->exprs.items[i]->type);
+    has_halves |= dtype_is_half(body->exprs.items[i]->type);
+  }
+  return has_float8 && !has_halves;
 }
 
 // Fast approximate maths is allowed if the result is rounded to a half and either the user or a GEMM has already chosen
@@ -155,6 +166,7 @@ static bool may_relax(const Gen *gen, const Body *body) {
            !makes_whole_numbers(body);
   bool has_halves = gen->target->mma_k || gen->target->is_portable;
   bool has_chosen_halves = gen->plan->precision >= PRECISION_FP16 || is_gemm || gen->step->is_between_gemms;
+  if (gen->plan->precision < PRECISION_FP16 && rounds_float32_to_float8(body)) return false;
   if (!has_halves || !has_chosen_halves || !body_stores_halves(body)) return false;
   return body->stores.count > 0 && !makes_whole_numbers(body);
 }
@@ -409,10 +421,13 @@ static Val has_valid_binds(const Evaluator *e, Dim index, int element) {
 void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val mask) {
   Requantization rule;
   bool saturates = e->gen->target->mma_k && requantization_match(store->value, &rule);
+  const Expr *value = store->value;
+  bool packs_float8 = target_has_float8(e->gen->target) && is_map(value, MAP_CAST) && dtype_is_float8(value->type);
+  if (packs_float8) value = value->operands[0];
   ValVector values = {{0}};
   move_to(e, point);
   for (int element = 0; element < e->width; element++)
-    values.at[element] = saturates ? unclamped_quantized(e, &rule, element, false) : value_of(e, store->value, element);
+    values.at[element] = saturates ? unclamped_quantized(e, &rule, element, false) : value_of(e, value, element);
   VectorIndex at = analyse_index(e, store->index);
   DType type = store->buffer->type;
   int run = MIN(at.run, VECTOR_BYTES / dtype_size(type));
@@ -424,7 +439,8 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
     KirAddress address = gen_element_to_write(e->gen, store->buffer, index);
     Val is_stored = k_both(e->gen->k, mask, has_valid_binds(e, at.index, element));
     if (store->mask) is_stored = k_both(e->gen->k, is_stored, value_of(e, store->mask, element));
-    (saturates ? store_saturated : elements_store)(e->gen->k, type, address, run, &values.at[element], is_stored);
+    (saturates || packs_float8 ? store_saturated : elements_store)(e->gen->k, type, address, run, &values.at[element],
+                                                                   is_stored);
   }
 }
 

@@ -24,6 +24,7 @@ GemmProblem gemm_problem_create(Gen *gen) {
   const Buffer *left = step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer;
   Dim n = dim_times(axes[2].extent, gemm_columns_per_point(step));
   GemmProblem problem = {gen, step, axes[0].extent, axes[1].extent, n, step->gemm.k, .type = left->type};
+  if (step->gemm.format) problem.type = step->gemm.format;
   problem.vector_length = VECTOR_BYTES / dtype_size(problem.type);
   problem.tile_k = K_TILE_BYTES / dtype_size(problem.type);
   problem.uses_mma = target_uses_mma(gen->target, gen->plan->precision, problem.type);
@@ -146,6 +147,7 @@ KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
   if (config->conv_halo.k_steps) text_printf(&name, "_k%d", config->conv_halo.k_steps);
   if (config->warps_k > 1) text_printf(&name, "_slicedk%d", config->warps_k);
   if (dtype_is_byte(problem->type)) text_printf(&name, "_int8");
+  if (dtype_is_float8(problem->type)) text_printf(&name, "_float8");
   if (config->split_k > 1) text_printf(&name, "_split%d", config->split_k);
   if (config->wgmma.multicasts_b) text_printf(&name, "_multicast");
   if (config->wgmma.is_persistent) text_printf(&name, config->wgmma.is_ping_pong ? "_pingpong" : "_persistent");

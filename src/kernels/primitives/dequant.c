@@ -8,8 +8,16 @@
 
 #include "kernels/core/element.h"
 #include "kir/ops.h"
+#include "narrow_float.h"
 
-enum { F16_FRACTION = 10, BF16_FRACTION = 7, FLOAT_FRACTION = 23, FLOAT_BIAS = 127, BOTH_HALVES = 0x10001 };
+enum {
+  F16_BIAS = 15,
+  F16_FRACTION = 10,
+  BF16_FRACTION = 7,
+  FLOAT_FRACTION = 23,
+  FLOAT_BIAS = 127,
+  BOTH_HALVES = 0x10001
+};
 
 Val block_scale_index(KirBuilder *k, const Quantization *quant, Val column, Val k_index) {
   Val index = k_times(k, k_over(k, column, GPU_SCALE_PANEL), quant->block_count * GPU_SCALE_PANEL);
@@ -53,8 +61,27 @@ static bool dequantizes_in_pairs(const Target *target, const Quantization *quant
          abs(quant->zero_point) <= 1 << BF16_FRACTION;
 }
 
+// Two narrow floats as float16, divided by quant_scale_factor. With their bits moved to a half's places, only the bias
+// of the exponent differs.
+static Val decode_pair(KirBuilder *k, DType format, Val word, int pair) {
+  enum { SIGN = 0x8000, TOP_EXPONENT_BIT = 0x4000, LOWEST_E4M3_BIT = 0x80 };
+  int bits = dtype_bits(format), place = F16_FRACTION - narrow_float_format((int)format).mantissa;
+  Val top = k_with(k, KIR_SHL, word, 16 - bits - quant_shift(bits, 2 * pair));
+  Val magnitude = k_with(k, KIR_AND, k_with(k, KIR_USHR, top, 16 - bits - place),
+                         (int64_t)(((1 << (bits - 1)) - 1) << place) * BOTH_HALVES);
+  if (format == DT_F8E4M3FN) // only the code of NaN carries into that bit, and it stays NaN
+    magnitude = and_or(k, k_plus(k, magnitude, (int64_t)LOWEST_E4M3_BIT * BOTH_HALVES),
+                       (int64_t)TOP_EXPONENT_BIT * BOTH_HALVES, magnitude);
+  Val halves = and_or(k, top, (int32_t)(SIGN * (uint32_t)BOTH_HALVES), magnitude);
+  double factor = ldexp(1, F16_BIAS - narrow_float_format((int)format).bias) / quant_scale_factor(format, DT_F16);
+  return factor == 1 ? halves : fma_halves(k, DT_F16, halves, halves_of(k, DT_F16, factor), halves_of(k, DT_F16, -0.0));
+}
+
 static Val dequantize_pair(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int pair) {
   DType type = quant->scales->type;
+  if (quant->format)
+    return fma_halves(k, type, decode_pair(k, quant->format, word, pair), doubled_half(k, scale.scales, scale.position),
+                      halves_of(k, type, -0.0));
   int shift = quant_shift(quant->bits, 2 * pair), place = type == DT_F16 ? shift % 8 : 0;
   int64_t fields = (int64_t)(((1 << quant->bits) - 1) << place) * BOTH_HALVES;
   double base = ldexp(1, (type == DT_F16 ? F16_FRACTION : BF16_FRACTION) - place);
@@ -68,6 +95,12 @@ static Val dequantize_pair(KirBuilder *k, const Quantization *quant, Val word, B
 static Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int position) {
   DType type = quant->scales->type;
   int shift = quant_shift(quant->bits, position), place = shift % 16, exponent = FLOAT_FRACTION - place;
+  if (quant->format) {
+    Val code = k_with(k, KIR_AND, k_with(k, KIR_USHR, word, shift), (1 << quant->bits) - 1);
+    Val factor = k_real(k, KIR_F32, 1.0 / quant_scale_factor(quant->format, type));
+    factor = k_mul(k, element_unpack(k, type, scale.scales, scale.position), factor);
+    return k_mul(k, code_decode(k, quant->format, code), factor);
+  }
   Val biased = and_or(k, k_with(k, KIR_USHR, word, shift - place), ((1 << quant->bits) - 1) << place,
                       k_int(k, (FLOAT_BIAS + exponent) << FLOAT_FRACTION));
   Val quantized =
@@ -78,7 +111,8 @@ static Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, 
 
 Val dequantize_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number) {
   DType type = quant->scales->type;
-  if (dequantizes_in_pairs(kir_target(k), quant)) return dequantize_pair(k, quant, word, scale, number);
+  if (dequantizes_in_pairs(kir_target(k), quant) && (!quant->format || type == DT_F16))
+    return dequantize_pair(k, quant, word, scale, number);
   if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, dequantize_float(k, quant, word, scale, number));
   return k_pack_halves(k, type, dequantize_float(k, quant, word, scale, 2 * number),
                        dequantize_float(k, quant, word, scale, 2 * number + 1));

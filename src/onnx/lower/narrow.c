@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "graph/dequantized.h"
 #include "narrow_float.h"
 #include "onnx/lower/compose.h"
 
@@ -37,8 +38,23 @@ Node *regroup_bits(Node *fields, int from, int to, Dim count) {
   return g_binary(MAP_AND, result, g_literal(graph, type, (Shape){0}, (Scalar){.integer = INT64_MAX >> (63 - to)}));
 }
 
+// The codes that tensor_from_codes has packed into this tensor, or NULL. Quantised activations thus skip the packing.
+static Node *codes_before_packing(Tensor tensor) {
+  enum { MOST_STEPS = 8 };
+  Node *node = tensor.node;
+  for (int i = 0; i < MOST_STEPS && node->input_count; i++) {
+    node = node->inputs[0];
+    if (node->type == DT_U8 && node->prim == PRIM_MAP &&
+        dim_same(shape_count(&node->shape), shape_count(&tensor.shape)))
+      return tensor_from_codes(node, tensor.type).node == tensor.node ? g_reshape(node, tensor.shape) : NULL;
+  }
+  return NULL;
+}
+
 Node *tensor_codes(Tensor tensor) {
   if (!dtype_is_packed(tensor.type)) return tensor.node;
+  Node *known = tensor.type == DT_F4E2M1 ? codes_before_packing(tensor) : NULL;
+  if (known) return known;
   Graph *graph = tensor.node->graph;
   int bits = dtype_bits(tensor.type);
   if (8 % bits)
@@ -67,16 +83,12 @@ static Node *decode_float(Node *codes, NarrowFloat format) {
   return format.nan_code == format.sign ? replaced(value, equals(codes, format.sign), NAN) : value;
 }
 
-static Node *decode_exponent(Node *codes) {
-  Node *value = g_bitcast(g_with_number(MAP_SHL, codes, F32_MANTISSA), DT_F32);
-  return replaced(replaced(value, equals(codes, 0), ldexp(1, -F32_BIAS)), equals(codes, 255), NAN);
-}
-
 Node *tensor_decode(Tensor tensor) {
   Node *codes = tensor_codes(tensor);
   NarrowFloat format = narrow_float_format(tensor.type);
+  if (dtype_is_coded(tensor.type)) return g_cast(g_bitcast(codes, tensor.type), DT_F32);
+  if (tensor.type == DT_F4E2M1) return float4_values(codes);
   if (dtype_is_narrow(tensor.type) && format.sign) return decode_float(g_cast(codes, DT_I32), format);
-  if (tensor.type == DT_F8E8M0) return decode_exponent(g_cast(codes, DT_I32));
   if (tensor.type != DT_I4 && tensor.type != DT_I2) return codes;
   int sign = 1 << (dtype_bits(tensor.type) - 1);
   return g_with_number(MAP_SUB, g_cast(g_with_number(MAP_XOR, codes, sign), DT_I8), sign);
@@ -122,6 +134,7 @@ Tensor tensor_encode_exponent(Node *values, ExponentRounding rounding, bool satu
 Tensor tensor_encode(Node *values, DType type, bool saturate) {
   if (!dtype_is_narrow(type)) return tensor_of(g_cast(values, type));
   if (type == DT_F8E8M0) return tensor_encode_exponent(values, ROUND_UP, saturate);
+  if (dtype_is_float8(type) && saturate) return tensor_from_codes(g_bitcast(g_cast(values, type), DT_U8), type);
   NarrowFloat format = narrow_float_format(type);
   Node *codes = format.sign ? encode_float(g_cast(values, DT_F32), format, saturate)
                             : g_with_number(MAP_AND, g_cast(values, DT_I32), (1 << dtype_bits(type)) - 1);

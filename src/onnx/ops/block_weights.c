@@ -96,11 +96,6 @@ static void lower_mat_mul_bnb4(Op *op) {
   out(op, 0, g_matmul(a, attr_int(op, "transB", 1) ? swap_last_axes(weights) : weights));
 }
 
-// Twice a float4 value is a small integer, so these weights stay quantised in memory, as 8-bit ones.
-Node *dequantize_float4(Node *values, Node *scales) {
-  return dequantize(g_cast(g_with_number(MAP_MUL, values, 2), DT_I8), g_with_number(MAP_MUL, scales, 0.5), NULL);
-}
-
 // Scales of shape [N, blocks], repeated for each of the weights [N, K].
 static Node *scales_of_blocks(Op *op, Node *scales, const Node *weights, int64_t default_block) {
   REQUIRE(weights->shape.rank == 2 && scales->shape.rank == 2, "the weights and their scales must have rank 2");
@@ -122,7 +117,7 @@ static void lower_mat_mul_float8(Op *op) {
 static void lower_mat_mul_float4(Op *op) {
   Node *a = in(op, 0), *values = unpack_weights(in(op, 1), DT_F4E2M1);
   Node *scales = g_mul(unpack_weights(in(op, 2), DT_F8E4M3FN), g_reshape(in(op, 3), (Shape){0}));
-  Node *weights = dequantize_float4(values, scales_of_blocks(op, scales, values, 16));
+  Node *weights = dequantize(values, scales_of_blocks(op, scales, values, 16), NULL);
   out(op, 0, plus_optional(g_matmul(a, swap_last_axes(g_cast(weights, a->type))), in_optional(op, 5)));
 }
 

@@ -189,9 +189,9 @@ static Node *dequantize_experts(Op *op, int projection, int format, const Packed
       codes = g_reshape(from_prepacked(codes, columns, dtype_bits(packed->type), true), shape);
     return dequantize(codes, scales, zero_points);
   }
-  if (format == FP8) return dequantize(codes, scales, NULL);
-  if (is_k_first || format == MXFP4) codes = swap_last_axes(g_reshape(codes, SHAPE(shape.dims[0], k, n)));
-  return dequantize_float4(codes, scales);
+  if (format != FP8 && (is_k_first || format == MXFP4))
+    codes = swap_last_axes(g_reshape(codes, SHAPE(shape.dims[0], k, n)));
+  return dequantize(codes, scales, NULL);
 }
 
 // Exports for CUDA leave `weights_prepacked` out just as those for the CPU do, so only their shapes tell them apart.

@@ -71,8 +71,14 @@ void out_quantized(Op *op, Node *real, int scale, DType type) {
 
 // A scale or zero point for the whole tensor, for each position along an axis or for each block along it.
 static Node *in_spread_parameter(Op *op, int index, const Shape *shape) {
+  enum { ZERO_POINT = 2 };
   if (!has_input(op, index)) return NULL;
-  Node *parameter = scalar_if_single(g_cast(literal_if_uniform(tensor_decode(in_tensor(op, index))), DT_F32));
+  Tensor given = in_tensor(op, index);
+  if (index == ZERO_POINT) given.node = literal_if_uniform(given.node);
+  Node *parameter = scalar_if_single(g_cast(tensor_decode(given), DT_F32));
+  // Packed elements are unpacked by their position, so no literal comes of a literal.
+  if (dtype_is_packed(given.type) && node_is_number(given.node, 0))
+    parameter = g_literal(op->graph, DT_F32, parameter->shape, (Scalar){0});
   if (!parameter->shape.rank) return parameter;
   int axis = checked_axis(attr_int(op, "axis", 1), shape->rank);
   int64_t block = attr_int(op, "block_size", 0);

@@ -14,7 +14,6 @@ DType unsigned_weight_type(int64_t bits);
 Node *unpack_weights(Node *bytes, DType type); // the elements of this type that the bytes hold, along the last axis
 Node *middle_level(Graph *graph, DType type);  // the default zero point
 Node *from_prepacked(Node *codes, Shape shape, int bits, bool is_interleaved);
-Node *dequantize_float4(Node *values, Node *scales); // both are float32
 
 typedef struct Quantized {
   Node *value, *scale, *zero_point;

@@ -48,10 +48,12 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32,
         [MAP_EQ] = integer_eq, [MAP_LT] = integer_lt, [MAP_LE] = integer_le, [MAP_SELECT] = any_select}, \
     .widen = { \
         [DT_BOOL] = widen_bool, [DT_U8] = widen_u8, [DT_I8] = widen_i8, [DT_U16] = widen_u16, [DT_I16] = widen_i16, \
-        [DT_F16] = widen_f16, [DT_BF16] = widen_bf16}, \
+        [DT_F16] = widen_f16, [DT_BF16] = widen_bf16, \
+        [DT_F8E4M3FN] = widen_u8, [DT_F8E5M2] = widen_u8, [DT_F8E8M0] = widen_u8}, \
     .narrow = { \
         [DT_BOOL] = narrow_8, [DT_U8] = narrow_8, [DT_I8] = narrow_8, [DT_U16] = narrow_16, [DT_I16] = narrow_16, \
-        [DT_F16] = narrow_f16, [DT_BF16] = narrow_bf16}, \
+        [DT_F16] = narrow_f16, [DT_BF16] = narrow_bf16, \
+        [DT_F8E4M3FN] = narrow_8, [DT_F8E5M2] = narrow_8, [DT_F8E8M0] = narrow_8}, \
     .unsigned_shr = unsigned_shr, \
     .casts = CASTS, \
     .copy = copy_words, \

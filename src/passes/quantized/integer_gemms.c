@@ -18,19 +18,6 @@ typedef struct QuantOperand {
   int largest; // a bound on |value - zero point|
 } QuantOperand;
 
-static Node *compacted(Node *x) {
-  unsigned varying = 0;
-  for (int axis = 0; axis < x->shape.rank; axis++)
-    varying |= (unsigned)!node_is_blockwise(x, axis, node_dim(x, axis)) << axis;
-  return g_narrow(x, varying);
-}
-
-static bool is_single_along(const Node *x, unsigned axes) {
-  for (int axis = 0; axis < x->shape.rank; axis++)
-    if (axes >> axis & 1U && !dim_is(node_dim(x, axis), 1)) return false;
-  return true;
-}
-
 // A bound on |value - zero point|, or 0 unless the zero point provably fits the values' type.
 static int largest_offset(const Dequantized *parts) {
   QuantRange range = quant_range(parts->values);
@@ -45,15 +32,9 @@ static int largest_offset(const Dequantized *parts) {
   return is_quantized ? UINT8_MAX : 0;
 }
 
-// The axes that make up K, along which the zero point and scale must be constant.
-static unsigned summed_axes(const Node *gemm, int input) {
-  int rank = gemm->shape.rank;
-  return gemm->prim == PRIM_CONV ? (1U << rank) - 1 - (unsigned)input : 1U << (rank - 1 - input);
-}
-
 static bool match_operand(const Node *gemm, int input, QuantOperand *operand) {
   Dequantized parts;
-  if (!dequantized_match(gemm->inputs[input], &parts)) return false;
+  if (!dequantized_match(gemm->inputs[input], &parts) || parts.format) return false;
   *operand = (QuantOperand){parts.values, g_cast(compacted(parts.zero_point), DT_I32), compacted(parts.scale),
                             largest_offset(&parts)};
   unsigned axes = summed_axes(gemm, input);
@@ -65,11 +46,6 @@ static void shift_to(QuantOperand *operand, DType type) {
   if (operand->values->type == type) return;
   operand->values = g_cast(g_with_number(MAP_XOR, g_cast(operand->values, DT_U8), SIGN_BIT), type);
   operand->zero_point = g_with_number(type == DT_I8 ? MAP_SUB : MAP_ADD, operand->zero_point, SIGN_BIT);
-}
-
-// From one value for each column of `b` to the result's axes.
-static Node *by_column(const Node *gemm, Node *x) {
-  return gemm->prim == PRIM_CONV ? g_reshape(x, SHAPE(node_dim(x, 0))) : x;
 }
 
 // Kernels pad with zeros, so an image with another zero point is padded beforehand.

@@ -1,0 +1,116 @@
+"""Float8 and float4 stay narrow in memory, reach the tensor cores that take them, and give exact results."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.support import narrow_float_cases
+from tests.support.harness import Case, gpu_backends, node, on_backend, slow, succeeded
+from tests.support.narrow_float_cases import E4M3, E5M2, E8M0, OPSET
+
+PAIRS, WEIGHTS = narrow_float_cases.pair_cases(), narrow_float_cases.weight_cases()
+BLOCKS = narrow_float_cases.block_cases()
+SETTINGS = [
+    ("cpu", "fp32"),
+    ("sm_75", "fp16"),
+    ("sm_89", "fp16"),
+    ("sm_90", "fp16"),
+    ("sm_120", "fp16"),
+    slow("sm_50", "fp32"),
+    slow("sm_90", "fp32"),
+    slow("sm_86", "tf32"),
+    slow("khr_32", "fp16"),
+    slow("nv2_32", "fp16"),
+    *((backend, precision) for backend in gpu_backends() for precision in ("fp32", "fp16")),
+]
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    root = tmp_path_factory.mktemp("narrow")
+    for name, case in (PAIRS | WEIGHTS | BLOCKS).items():
+        case.write(root / name)
+    return root
+
+
+def plan_of(backend, folder, precision="fp16"):
+    words = "inspect", folder / "model.onnx", "--json", f"--precision={precision}"
+    return json.loads(succeeded(on_backend(backend, *words)))["plan"]
+
+
+def products_of(*arguments):
+    (segment,) = plan_of(*arguments)["segments"]
+    return [kernel["name"] for kernel in segment["kernels"] if kernel["step"] in ("matmul", "conv")]
+
+
+@pytest.mark.parametrize(("backend", "precision"), SETTINGS)
+@pytest.mark.parametrize("names", [PAIRS, WEIGHTS, BLOCKS], ids=["pairs", "weights", "blocks"])
+def test_results_are_exact(cases, names, backend, precision):
+    folders = [cases / name for name in names]
+    succeeded(on_backend(backend, "test", *folders, f"--precision={precision}", "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize(("backend", "instruction"), [("sm_89", "_mma_"), ("sm_90", "_wgmma_")])
+def test_pairs_run_on_tensor_cores(cases, backend, instruction):
+    for name in PAIRS:
+        products = products_of(backend, cases / name)
+        assert products
+        assert all("float8" in product and (instruction in product or name == "conv") for product in products), name
+
+
+def test_float32_keeps_its_sums(cases):
+    """Float8 tensor cores keep too few bits of them. A float16 model has no such claim."""
+    assert "8bit" in products_of("sm_90", cases / "linear", "fp32")[0]
+    assert "float8" in products_of("sm_90", cases / "linear_half", "fp32")[0]
+
+
+def test_an_input_of_float8_is_read_in_place(tmp_path):
+    case = narrow_float_cases.linear(70, 128, 64)
+    case.nodes, case.inputs = case.nodes[1:], {"a_codes": (4 * case.inputs["x"]).astype(E4M3)}
+    succeeded(on_backend("sm_90", "test", case.write(tmp_path), "--precision=fp16", "--rtol=0", "--atol=0"))
+    assert plan_of("sm_90", tmp_path)["arena_bytes"] == 0
+
+
+def test_an_epilogue_quantises(cases):
+    plan = plan_of("sm_90", cases / "linear_requantized_half")
+    assert [kernel["step"] for kernel in plan["segments"][0]["kernels"]] == ["map", "matmul", "matmul"]
+    assert plan["arena_bytes"] < 1.1 * 70 * (128 + 64)
+
+
+@pytest.mark.parametrize("backend", ["sm_86", "plain_32"])
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [("linear", 8), ("e4m3_by_64", 8), ("e5m2_by_1", 8), ("e2m1_by_64", 4), ("mxfp8", 8), ("nvfp4", 4)],
+)
+def test_weights_stay_narrow(cases, name, bits, backend):
+    count = (PAIRS | WEIGHTS | BLOCKS)[name].constants["w_codes"].size
+    assert bits <= plan_of(backend, cases / name)["weight_bytes"] * 8 / count < bits + 1.5
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_86", "sm_89", "plain_32", *gpu_backends()])
+def test_casts_of_every_code_and_of_what_lies_between(backend, tmp_path):
+    nodes, inputs, outputs = [], {}, {}
+    for name, element, code in (("e4m3", E4M3, 17), ("e5m2", E5M2, 19), ("e8m0", E8M0, 24)):
+        inputs[name] = np.arange(256, dtype=np.uint8).view(element)
+        outputs[f"{name}_values"] = values = inputs[name].astype(np.float32)
+        nodes.append(node("Cast", [name], [f"{name}_values"], to=1))
+        if element == E8M0:
+            continue
+        steps = np.unique(values[np.isfinite(values)])
+        ties = (steps[1:] + steps[:-1]) / 2
+        far = np.float32([np.inf, -np.inf, np.nan, 1e30, -1e-30, steps[-1] * 1.2])
+        inputs[f"{name}_x"] = x = np.concatenate(
+            [steps, ties, ties * np.float32(1.000001), ties / np.float32(1.000001), far]
+        )
+        outputs[f"{name}_y"] = np.clip(x, steps[0], steps[-1]).astype(element).astype(np.float32)
+        nodes += [node("Cast", [f"{name}_x"], [f"{name}_q"], to=code), node("Cast", [f"{name}_q"], [f"{name}_y"], to=1)]
+    folder = Case(nodes, inputs, outputs, opset=OPSET).write(tmp_path)
+    succeeded(on_backend(backend, "test", folder, "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("backend", ["sm_75", "sm_90", *gpu_backends()])
+def test_a_packed_weight_that_is_nan_stays_nan(backend, tmp_path):
+    case = narrow_float_cases.every_code(E4M3, 1)
+    case.constants["w_codes"][5, 7] = case.outputs["y"][:, 7] = np.nan
+    succeeded(on_backend(backend, "test", case.write(tmp_path), "--precision=fp16", "--rtol=0", "--atol=0"))
