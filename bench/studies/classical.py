@@ -7,6 +7,7 @@ tools/requirements/programs.txt.
 import argparse
 import functools
 import importlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import onnxruntime
 import tercel
 
 FEATURES = 30
+DISTINCT_ROWS = 2000  # a processor would learn the paths that a few repeated rows take through the trees
 WORDS = np.array([f"word{number}" for number in range(300)], object)
 # The estimator, its number of classes (0 for a regressor) and its settings.
 ESTIMATORS: dict[str, tuple[str, int, dict[str, Any]]] = {
@@ -83,6 +85,10 @@ def agrees(ours: Any, theirs: Any) -> bool:
     return bool(np.allclose(ours, theirs, 1e-3, 1e-4) if theirs.dtype.kind == "f" else np.array_equal(ours, theirs))
 
 
+def run_next(session: Any, feeds: Iterator[dict[str, Any]]) -> None:
+    session.run(None, next(feeds))
+
+
 def fastest(seconds: float, *calls: Callable[[], object]) -> list[float]:
     """In microseconds. The calls take turns in short rounds, so that they meet the same noise."""
     best, repeats, end = [math.inf] * len(calls), 1, time.perf_counter() + seconds
@@ -119,11 +125,10 @@ def main() -> None:
         theirs = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         line = f"{path.stem:18}"
         for rows in settings.batches:
-            feed = {"X": make_input(path.stem, rows, 1)}
-            same = all(map(agrees, ours.run(None, feed), theirs.run(None, feed)))
-            own, other = fastest(
-                settings.seconds, *(functools.partial(each.run, None, feed) for each in (ours, theirs))
-            )
+            feeds = [{"X": make_input(path.stem, rows, seed + 1)} for seed in range(math.ceil(DISTINCT_ROWS / rows))]
+            same = all(map(agrees, ours.run(None, feeds[0]), theirs.run(None, feeds[0])))
+            calls = (functools.partial(run_next, each, itertools.cycle(feeds)) for each in (ours, theirs))
+            own, other = fastest(settings.seconds, *calls)
             line += f"{own:10.1f} /{other:9.1f}{'' if same else ' DIFFERS'}"
         print(line, flush=True)
 
