@@ -12,7 +12,7 @@ PYTEST = TERCEL_BUILD=$(BUILD) PATH="$$(echo $(CUDA_PACKAGE))/bin:$$PATH" $(BIN)
 WINDOWS_ONLY := plugin_host.c
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all web plugin demo test test-full test-tools test-configure test-build bench lint format install clean
+.PHONY: all web plugin demo test test-full test-tools test-configure test-build bench lint format install release clean
 
 all:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -48,7 +48,7 @@ test-tools: $(VENV)/test.stamp .tools/oldest $(addprefix fetch-,onnxruntime ming
 test: test-build test-tools
 	@$(PYTEST)
 
-test-full: test-build test-tools $(VENV)/full.stamp .tools/genai .tools/programs
+test-full: test-build test-tools $(VENV)/full.stamp $(VENV)/release.stamp fetch-manylinux $(addprefix .tools/,genai programs optimum)
 	@$(PYTEST) --full
 
 bench: all $(VENV)/full.stamp
@@ -71,13 +71,16 @@ format: $(VENV)/lint.stamp
 install: all
 	cmake --install $(BUILD)
 
+release: $(VENV)/release.stamp $(addprefix fetch-,onnxruntime manylinux mingw emscripten)
+	$(BIN)/python tools/release.py dist
+
 clean:
 	rm -rf $(BUILD)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-.tools/oldest .tools/genai .tools/programs: .tools/%: tools/requirements/%.txt | $(BIN)/pip
+.tools/oldest .tools/genai .tools/programs .tools/optimum: .tools/%: tools/requirements/%.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --upgrade --no-deps --target $@ --requirement $<
 	@touch $@
 

@@ -11,6 +11,8 @@ import rattler
 
 PACKAGES = {
     "emscripten": ["emscripten=4.0.9", "typescript=5.9.3", "esbuild=0.28.0"],
+    # What it links needs no C library newer than glibc 2.28.
+    "manylinux": ["gcc_impl_linux-64=14.3.0", "sysroot_linux-64=2.28", "zlib=1.3.1"],
     "mingw": ["gcc_impl_win-64=15.2.0"],
     # ONNX Runtime's wheels lack its headers. The plugin is built against the oldest release that it serves.
     "onnxruntime": ["onnxruntime-cpp ==1.24.2 *cpu*"],

@@ -112,7 +112,7 @@ def check_frozen(environment):
 
 
 def test_the_wheel_installs(tmp_path):
-    """Unoptimised, which is quicker to build. The next test builds it as users do."""
+    """Unoptimised, which is quicker to build. The next tests build it as users do."""
     pip, site = (sys.executable, "-m", "pip"), tmp_path / "site"
     flags = "--no-build-isolation", "--no-deps", "--config-settings=cmake.build-type=None"
     succeeded(run(*pip, "wheel", *flags, "--wheel-dir", tmp_path, ROOT, timeout=900))
@@ -126,5 +126,18 @@ def test_the_wheel_installs(tmp_path):
 def test_a_git_url_installs_into_a_clean_environment(tmp_path):
     succeeded(run(sys.executable, "-m", "venv", tmp_path))
     succeeded(run(tmp_path / "bin/pip", "install", f"git+{ROOT.as_uri()}", timeout=1200))
+    check_installed(tmp_path / "bin/python", tmp_path / "bin/tercel", tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not (ROOT / ".tools/manylinux").exists(), reason="`make fetch-manylinux` got no compiler")
+def test_the_wheel_of_a_release_installs_into_a_clean_environment_and_freezes(tmp_path):
+    succeeded(run(sys.executable, ROOT / "tools/release.py", tmp_path / "release", "--parts=wheel", timeout=1200))
+    (wheel,) = tmp_path.glob("release/tercel-*-cp310-abi3-manylinux_2_28_x86_64.whl")
+    succeeded(run(sys.executable, "-m", "venv", tmp_path))
+    succeeded(run(tmp_path / "bin/pip", "install", wheel, env=os.environ | {"PYTHONPATH": ""}))
+    binaries = list(tmp_path.glob("lib/*/site-packages/tercel/**/*.so*"))
+    paths = re.findall(r"Library r(?:un)?path: \[(.*)\]", succeeded(run("readelf", "--dynamic", *binaries)))
+    assert set(paths) == {"$ORIGIN", "$ORIGIN/../.."}
     check_installed(tmp_path / "bin/python", tmp_path / "bin/tercel", tmp_path)
     check_frozen(tmp_path)
