@@ -26,6 +26,9 @@ if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   check_c_compiler_flag(-Wa,-muse-unaligned-vector-move HAS_UNALIGNED_MOVES)
   add_compile_options("$<$<BOOL:${HAS_UNALIGNED_MOVES}>:-Wa$<COMMA>-muse-unaligned-vector-move>")
 endif()
+# Packing the fields of its small structures into vectors makes the interpreter wait for the kernels' stores.
+set_source_files_properties(src/device/cpu/evaluator.c src/device/cpu/access.c src/device/cpu/map_step.c
+                            PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 if(TERCEL_SANITIZE)
   add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -gline-tables-only)
   add_link_options(-fsanitize=address,undefined)

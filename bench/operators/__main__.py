@@ -18,7 +18,7 @@ def main() -> int:
     add("--rows", type=list_of(), default="*", help="the cases, with wildcards")
     add("--usual-only", action="store_true", help="leave out the tenfold sizes")
     add("--seconds", type=float, default=0.03, help="of each timing, for both runtimes together")
-    add("--jobs", type=int, default=1, help="cases at a time")
+    add("--jobs", type=int, default=1, help="cases at a time; on a GPU they take turns to be timed")
     add("--timeout", type=float, default=600, help="seconds after which it reports what it has")
     settings = parser.parse_args()
     sys.path.insert(0, str(Path(__file__).parents[2] / "python"))  # the checkout's package, with the checkout's library

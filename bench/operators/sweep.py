@@ -1,10 +1,12 @@
 """Runs each case of the table in each setting and at two sizes, checks it against ONNX Runtime, and ranks the times."""
 
 import json
+import multiprocessing
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatch
 from functools import cache, partial
 
@@ -27,6 +29,11 @@ FACTORS = (1, 10)
 SLOW = 2  # times ONNX Runtime's time
 THIN = 8  # the channels outside the two convolutions, which are few so that the operator between them counts
 OPSETS = '<ir_version: 10, opset_import: ["": {}, "com.microsoft": 1]>'
+_turns: list[AbstractContextManager[object]] = [nullcontext()]  # the last is held while a case is timed
+
+
+def _take_turns(lock: AbstractContextManager[object]) -> None:
+    _turns.append(lock)
 
 
 def _model(case: Case, nodes: str, inputs: Arrays, constants: Arrays) -> bytes:
@@ -84,7 +91,8 @@ def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
         binding = bound(peer, "CUDAExecutionProvider", inputs)
         calls = [settled(own, inputs, settings.provider)[1], partial(peer.run_with_iobinding, binding)]
         clock = time.perf_counter
-    ours, theirs = least_seconds(calls, settings.seconds, clock)
+    with _turns[-1]:
+        ours, theirs = least_seconds(calls, settings.seconds, clock)
     return {"us": ours * 1e6, "peer_us": theirs * 1e6, "error": error}
 
 
@@ -129,7 +137,8 @@ def run(settings: Namespace) -> bool:
     names = [name for name in _table() if any(fnmatch(name, pattern) for pattern in settings.rows)]
     rows: list[Result] = []
     deadline = time.monotonic() + settings.timeout
-    with ProcessPoolExecutor(settings.jobs) as pool:
+    lock = nullcontext() if settings.provider == "cpu" else multiprocessing.Lock()
+    with ProcessPoolExecutor(settings.jobs, initializer=_take_turns, initargs=(lock,)) as pool:
         for done, found in enumerate(pool.map(partial(_sweep, settings), names), 1):
             rows += found
             if time.monotonic() > deadline:

@@ -60,7 +60,8 @@ static Node *decompose_conv(const Node *conv) {
 
 Node *g_decompose(const Node *node) {
   if (node->prim == PRIM_MATMUL) return decompose_contract(node);
-  if (node->prim == PRIM_CONV) return conv_is_depthwise(node) ? decompose_depthwise(node) : decompose_conv(node);
+  if (node->prim == PRIM_CONV)
+    return conv_is_depthwise(node) || conv_is_plain_filter(node) ? decompose_depthwise(node) : decompose_conv(node);
   if (node->prim == PRIM_RECURRENT) return recurrent_decompose(node);
   CHECK(node->prim == PRIM_ATTENTION);
   AttentionInputs inputs = attention_inputs(node, node->inputs);

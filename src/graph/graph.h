@@ -152,6 +152,10 @@ static inline bool node_is_number(const Node *node, int value) {
 static inline bool conv_is_depthwise(const Node *conv) {
   return conv->conv.groups > 1 && dim_is(node_dim(conv->inputs[1], -1), 1);
 }
+// Whether it has one input channel and one output channel.
+static inline bool conv_is_plain_filter(const Node *conv) {
+  return dim_is(node_dim(conv->inputs[0], -1), 1) && dim_is(node_dim(conv, -1), 1);
+}
 // A matmul or conv of int8 or uint8 by int8 gives int32, and one of float8 gives float32. In any other, operands and
 // result share a type.
 static inline bool is_integer_pair(const Node *a, const Node *b) { return dtype_is_byte(a->type) && b->type == DT_I8; }

@@ -131,6 +131,7 @@ static Node *legalize_conv(void *context, const Node *old, Node *node) {
   const Legalization *limits = context;
   if (node->prim != PRIM_CONV) return node;
   if (!operand_type(limits, node) || (node->conv.rank > 2 && conv_is_depthwise(node))) return g_decompose(node);
+  if (limits->target->is_cpu && conv_is_plain_filter(node)) return g_decompose(node);
   if (node->conv.rank == 1) node = widen_to_2d(node);
   // With so few channels, the input needs a padded copy in any case, and the planes fill its vectors better than zeros.
   if (node->conv.rank == 3 && (limits->target->is_cpu || node_dim(node->inputs[1], -1).constant <= MAX_STEM_CHANNELS))

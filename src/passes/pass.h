@@ -22,8 +22,10 @@ void legalize(Graph *graph, const Target *target, Precision precision, bool opti
 void hoist_sliced_matmuls(Graph *graph);
 void legalize_cells(Graph *graph, const Target *target, bool optimize);
 void split_long_reductions(Graph *graph, Precision precision);
+void split_grouped_reductions(Graph *graph);
 void split_long_sorts(Graph *graph);
 void split_long_scans(Graph *graph);
+void unroll_strided_scans(Graph *graph);
 void sort_crowded_scatters(Graph *graph);
 void reshape_extreme_matmuls(Graph *graph);
 void avoid_float64(Graph *graph);

@@ -34,6 +34,10 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     split_long_sorts(graph);
     split_long_scans(graph);
   }
+  if (optimize && target->is_cpu) {
+    split_grouped_reductions(graph);
+    unroll_strided_scans(graph);
+  }
   legalize(graph, target, precision, optimize);
   if (optimize && !target->is_cpu) split_long_reductions(graph, precision);
 }

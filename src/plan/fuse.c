@@ -22,6 +22,12 @@ static bool follows_column_range(const Planner *planner, const Node *node) {
 
 // Parts that come from GEMMs or pools are written straight into their slices. Other concats are cheaper as one step.
 static bool is_built_by_parts(const Planner *planner, const Node *concat) {
+  enum { CPU_LEAST_RUN = 16, CPU_LEAST_ELEMENTS = 4096 };
+  // A step costs a CPU little, and a masked load of every part much.
+  int64_t count = dim_hint(shape_count(&concat->shape)), length = dim_hint(node_dim(concat, concat->concat_axis));
+  int64_t run = state_of(planner, concat)->strides[concat->concat_axis] * length;
+  if (planner->plan->target.is_cpu && run / concat->input_count >= CPU_LEAST_RUN && count >= CPU_LEAST_ELEMENTS)
+    return true;
   int from_gemms = 0;
   for (int i = 0; i < concat->input_count; i++) {
     const NodeState *part = state_of(planner, concat->inputs[i]);
@@ -115,6 +121,23 @@ static const Place *adoptable_place(Planner *planner, const NodeState *state) {
   return NULL;
 }
 
+// On the CPU, the parts of a concat go straight to the one place that wants the concat transposed.
+static bool passes_place_on(Planner *planner, const NodeState *state) {
+  const Node *view = state->node;
+  if (!planner->plan->target.is_cpu || !node_is_view(view, VIEW_TRANSPOSE) || view->is_constant ||
+      view->inputs[0]->prim != PRIM_CONCAT || state->wanted.count != 1 || state->requests.count || state->is_pinned ||
+      state->wanted.items[0]->is_overwritten || view->region)
+    return false;
+  const Place *wanted = state->wanted.items[0];
+  Place place = *wanted;
+  for (int axis = 0; axis < view->shape.rank; axis++) {
+    place.strides[view->view.order[axis]] = wanted->strides[axis];
+    place.layout.axes[axis] = view->view.order[wanted->layout.axes[axis]];
+  }
+  place_require(planner, view->inputs[0], place);
+  return true;
+}
+
 static void decide(Planner *planner, NodeState *state) {
   Node *node = state->node;
   if (node->prim == PRIM_LOOP) loop_require_next(planner, node);
@@ -123,6 +146,7 @@ static void decide(Planner *planner, NodeState *state) {
   if (state->place && node->prim == PRIM_CONCAT) want_parts(planner, state);
   if (state->place && node->prim == PRIM_SCATTER) start_scatter(planner, state);
   if (!state->requests.count && !state->wanted.count && !state->is_pinned) return;
+  if (passes_place_on(planner, state)) return;
   state->is_pinned |= needs_own_buffer(node);
   state->is_unrolled = node->prim == PRIM_REDUCE && is_small_window(planner, node);
   const Place *own = adoptable_place(planner, state);

@@ -72,10 +72,21 @@ static bool reduces_fastest_axis(const Planner *planner, const Node *reduce) {
   return true;
 }
 
+// Whether neighbouring results read neighbouring elements, or every second one, as in a pool over planes.
+static bool slides_along_memory(const Planner *planner, const Node *reduce) {
+  const Node *taps = node_is_map(reduce->inputs[0], MAP_MUL) ? reduce->inputs[0]->inputs[0] : reduce->inputs[0];
+  for (int axis = 0; taps->prim == PRIM_VIEW && !is_one_to_one(taps) && axis < reduce->shape.rank; axis++) {
+    int64_t stride = state_of(planner, taps)->strides[axis];
+    if (!(reduce->reduce.axes >> axis & 1U) && (stride == 1 || stride == 2)) return true;
+  }
+  return false;
+}
+
 bool is_small_window(const Planner *planner, const Node *reduce) {
   Shape window = reduce_window(reduce);
   Dim count = shape_count(&window);
   if (!dim_is_const(count) || count.constant > MAX_UNROLLED) return false;
+  if (planner->plan->target.is_cpu && slides_along_memory(planner, reduce)) return true;
   // With few outputs, a GPU must also parallelise over the window.
   bool is_wide = planner->plan->target.is_cpu || count.constant <= FEW_UNROLLED || element_count(reduce) >= 1 << 15;
   return count.constant <= ALWAYS_UNROLLED || (is_wide && !reduces_fastest_axis(planner, reduce));
@@ -102,7 +113,9 @@ static bool fuse_reduce(Planner *planner, NodeState *state) {
   if (state->is_unrolled) {
     int64_t count = shape_count(&window).constant;
     // A row stays in registers, where there is no room for the windows of all its elements.
-    if (request->group->row_axes && count > ALWAYS_UNROLLED && !planner->plan->target.is_cpu) return false;
+    // On the CPU, a window that slides along memory is quickest over long runs of it.
+    bool avoids_rows = !planner->plan->target.is_cpu || slides_along_memory(planner, state->node);
+    if (request->group->row_axes && count > ALWAYS_UNROLLED && avoids_rows) return false;
     return state->requests.count * count <= MAX_REQUESTS && is_cheap_to_repeat(planner, state, (double)count);
   }
   unsigned row = unused_axes(request);
@@ -187,6 +200,20 @@ bool concatenates_gemms(const Node *concat) {
   return true;
 }
 
+// Whether gathers take whole rows from a transposed table so often that a copy with adjacent elements pays.
+static bool is_worth_transposing(const NodeState *state) {
+  enum { SHORTEST_ROW = 16, FEWEST_READS = 3 };
+  const Node *node = state->node;
+  int last = node->shape.rank - 1;
+  if (!state->is_gathered || !node_is_view(node, VIEW_TRANSPOSE) || state->strides[last] <= 1) return false;
+  const ElementRequest *request = state->requests.items[0];
+  bool takes_rows = false;
+  for (int i = 0; i < request->group->axis_count; i++)
+    takes_rows |= dim_same(request->at.dims[last], request->group->axes[i].variable);
+  return takes_rows && dim_hint(node_dim(node, last)) >= SHORTEST_ROW &&
+         requested_work(state) >= FEWEST_READS * element_count(node);
+}
+
 bool try_to_fuse(Planner *planner, NodeState *state) {
   const Node *node = state->node;
   bool has_one_group = true;
@@ -196,9 +223,16 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
     if (node->prim != PRIM_VIEW && request->group->size > MAX_GROUP_SIZE) return false;
     has_one_group &= request->group == state->requests.items[0]->group;
   }
+  bool is_cpu = planner->plan->target.is_cpu;
+  if (is_cpu && is_worth_transposing(state)) {
+    state->layout = axis_order_row_major();
+    return false;
+  }
   if (node->prim == PRIM_VIEW) return true;
   if (!planner->fuses || state->requests.count > MAX_REQUESTS) return false;
-  if (state->sourceless_cost >= 0 || (!planner->plan->target.is_cpu && dequantizes(node))) return true;
+  if (state->sourceless_cost >= 0 ||
+      (dequantizes(node) && (!is_cpu || requested_work(state) <= 2 * element_count(node))))
+    return true;
   if (is_loop_invariant(state)) return false;
   if (!has_one_group) return node->prim == PRIM_MAP && recomputing_is_cheaper(planner, state, requested_work(state));
   if (is_gathered_bias(planner, state)) return false;

@@ -1,4 +1,4 @@
-// Prices recomputing a node in each group that requests it against storing it once (rematerialisation), on a GPU.
+// Prices recomputing a node in each group that requests it against storing it once (rematerialisation).
 // Costs are counted in element operations.
 #include "plan/fuse.h"
 
@@ -80,9 +80,11 @@ static int requesting_groups(const NodeState *state) {
 }
 
 bool recomputing_is_cheaper(const Planner *planner, const NodeState *state, double requested) {
-  if (planner->plan->target.is_cpu || state->anchor) return false;
+  if (state->anchor) return false;
   const Node *node = state->node;
   int own_bytes = dtype_size(state->stored_type), groups = requesting_groups(state);
+  // A CPU has no time to spare for operations, so only a group's single pass over the node can pay.
+  if (planner->plan->target.is_cpu && requested > groups * (double)dim_hint(shape_count(&node->shape))) return false;
   if (node_is_map(node, MAP_NEG) || (node_is_map(node, MAP_CAST) && !operation_cost(node)))
     return !state->follows_reduce && dtype_size(state_of(planner, node->inputs[0])->stored_type) <= own_bytes;
   // Attention evaluates its bias in the key loop, where an operation costs far more.

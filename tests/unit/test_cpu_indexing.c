@@ -82,6 +82,31 @@ static void check_reductions(Rig *rig) {
       expect_reductions(rig, TYPES[i / COUNT_OF(BOXES)], BOXES[i % COUNT_OF(BOXES)], axes);
 }
 
+// Windows of 3 by 4 taps over planes with a border, whose widths leave a part of a vector or exceed a tile.
+static void check_windows(Rig *rig) {
+  static const int64_t WIDTHS_OF_PLANES[] = {5, 19, 70, 2300};
+  for (int i = 0; i < 4 * COUNT_OF(WIDTHS_OF_PLANES); i++) {
+    int64_t width = WIDTHS_OF_PLANES[i / 4], step = 1 + i % 2, columns = width / step, rows = width > 100 ? 2 : 35;
+    MapOp op = i / 2 % 2 ? MAP_MAX : MAP_ADD;
+    Node *x = rig_floats(rig, SIZES(rows, width));
+    scalar_store(DT_F32, (void *)rig_data(rig, x), width + 3, (Scalar){.real = NAN});
+    Shape axes = graph_axes(rig->graph, 4);
+    Shape at = SHAPE(dim_plus(dim_add(axes.dims[0], axes.dims[2]), -1),
+                     dim_plus(dim_add(dim_times(axes.dims[1], step), axes.dims[3]), -2));
+    Node *taps =
+        g_padded_view(x, SIZES(rows, columns, 3, 4), at, g_number(rig->graph, DT_F32, op == MAP_MAX ? -INFINITY : 0));
+    const void *found = rig_evaluate(rig, g_reduce(op, taps, 12)), *elements = rig_evaluate(rig, taps);
+    for (int64_t place = 0; place < rows * columns; place++) {
+      Scalar pair[] = {map_op_identity(op, DT_F32), {0}};
+      for (int tap = 0; tap < 12; tap++) {
+        pair[1] = scalar_load(DT_F32, elements, place * 12 + tap);
+        pair[0] = map_op_apply(op, DT_F32, DT_F32, pair);
+      }
+      expect_near(rig, float_at(found, place), pair[0].real, 0, place);
+    }
+  }
+}
+
 static void check_long_sum(Rig *rig) {
   enum { COUNT = 1 << 22 };
   Node *x = rig_tensor(rig, DT_F32, SIZES(1), 1, false);
@@ -146,9 +171,10 @@ static void check_lines(Rig *rig) {
 
 static void views_read_the_right_elements(Arena *arena) { on_every_instruction_set(arena, check_views); }
 static void reductions_over_any_axes(Arena *arena) { on_every_instruction_set(arena, check_reductions); }
+static void windows_with_borders(Arena *arena) { on_every_instruction_set(arena, check_windows); }
 static void long_sums_stay_accurate(Arena *arena) { on_every_instruction_set(arena, check_long_sum); }
 static void gathers_and_scatters(Arena *arena) { on_every_instruction_set(arena, check_indexed); }
 static void scans_and_stable_sorts(Arena *arena) { on_every_instruction_set(arena, check_lines); }
 
-UNIT_MAIN(TEST(views_read_the_right_elements), TEST(reductions_over_any_axes), TEST(long_sums_stay_accurate),
-          TEST(gathers_and_scatters), TEST(scans_and_stable_sorts))
+UNIT_MAIN(TEST(views_read_the_right_elements), TEST(reductions_over_any_axes), TEST(windows_with_borders),
+          TEST(long_sums_stay_accurate), TEST(gathers_and_scatters), TEST(scans_and_stable_sorts))

@@ -31,7 +31,9 @@ static void check_convs(Rig *rig) {
   } CASES[] = {
       {2, 15, 13, 3, 20, 7, 1, 2, 1, 3}, {1, 5, 6, 270, 67, 3, 1, 1, 1, 1},   {1, 9, 9, 70, 16, 3, 1, 1, 2, 2},
       {2, 7, 5, 12, 15, 3, 3, 1, 1, 0},  {2, 13, 14, 37, 37, 3, 37, 1, 1, 1}, {1, 6, 7, 300, 300, 5, 300, 2, 1, 2},
-      {1, 8, 8, 5, 15, 3, 5, 1, 2, 1},   {1, 11, 10, 4, 8, 9, 4, 1, 1, 4},    {1, 9, 7, 8, 9, 1, 1, 2, 1, 1}};
+      {1, 8, 8, 5, 15, 3, 5, 1, 2, 1},   {1, 11, 10, 4, 8, 9, 4, 1, 1, 4},    {1, 9, 7, 8, 9, 1, 1, 2, 1, 1},
+      {1, 9, 20, 21, 3, 3, 1, 1, 1, 1},  {1, 9, 40, 1, 1, 5, 1, 2, 1, 2},     {1, 12, 17, 20, 20, 11, 20, 1, 1, 5},
+      {1, 9, 31, 20, 20, 4, 20, 3, 1, 2}};
   for (int i = 0; i < 2 * COUNT_OF(CASES); i++) {
     int n = i / 2, size = CASES[n].window, stride = CASES[n].stride, dilation = CASES[n].dilation, pad = CASES[n].pad;
     Node *x = rig_floats(rig, SIZES(CASES[n].batch, CASES[n].height, CASES[n].width, CASES[n].channels));
@@ -41,6 +43,35 @@ static void check_convs(Rig *rig) {
     Shape output = SIZES((CASES[n].height + margin) / stride + 1, (CASES[n].width + margin) / stride + 1);
     ConvWindow window = {2, CASES[n].groups, {stride, stride}, {dilation, dilation}, {pad, pad}};
     expect_as_decomposed(rig, g_conv(x, w, window, output.dims), 0);
+  }
+}
+
+// Halves of small whole numbers are exact too, so Winograd's convolution must give the very same sums.
+static void check_paired_convs(Rig *rig) {
+  static const struct {
+    int batch, size[2], channels, outputs, window[2], groups, stride, dilation, pad;
+  } CASES[] = {{3, {7, 9}, 40, 48, {3, 3}, 1, 1, 1, 1},   {1, {23, 21}, 24, 40, {3, 3}, 1, 1, 1, 0},
+               {1, {1, 431}, 36, 70, {1, 7}, 1, 1, 5, 4}, {1, {1, 90}, 150, 140, {1, 5}, 1, 1, 1, 0},
+               {1, {13, 15}, 64, 96, {5, 4}, 2, 1, 1, 2}, {1, {20, 19}, 20, 128, {5, 5}, 1, 2, 1, 2},
+               {1, {14, 13}, 32, 64, {3, 3}, 1, 1, 2, 2}, {1, {4, 215}, 32, 32, {2, 3}, 1, 1, 1, 1}};
+  for (int i = 0; i < COUNT_OF(CASES); i++) {
+    const int *size = CASES[i].size, *taps = CASES[i].window;
+    int stride = CASES[i].stride, dilation = CASES[i].dilation, pads[] = {size[0] > 1 ? CASES[i].pad : 0, CASES[i].pad};
+    Node *x = rig_floats(rig, SIZES(CASES[i].batch, size[0], size[1], CASES[i].channels));
+    Node *w = rig_tensor(rig, DT_F32, SIZES(CASES[i].outputs, taps[0], taps[1], CASES[i].channels / CASES[i].groups), 1,
+                         true);
+    Dim output[2];
+    for (int axis = 0; axis < 2; axis++)
+      output[axis] = dim_const((size[axis] + 2 * pads[axis] - dilation * (taps[axis] - 1) - 1) / stride + 1);
+    Node *conv = g_conv(
+        x, w, (ConvWindow){2, CASES[i].groups, {stride, stride}, {dilation, dilation}, {pads[0], pads[1]}}, output);
+    expect_as_decomposed(rig, conv, 0);
+    if (i > 2) continue;
+    scalar_store(DT_F32, (void *)rig_data(rig, x), 1000, (Scalar){.real = INFINITY});
+    scalar_store(DT_F32, (void *)rig_data(rig, x), 5000, (Scalar){.real = NAN});
+    const void *found = rig_evaluate(rig, conv), *wanted = rig_evaluate(rig, g_decompose(conv));
+    for (int64_t at = 0; at < element_count(conv->shape); at++)
+      expect_near(rig, float_at(found, at), float_at(wanted, at), 0, at);
   }
 }
 
@@ -77,7 +108,9 @@ static void check_thread_counts(Rig *rig) {
 
 static void matmuls_are_exact(Arena *arena) { on_every_instruction_set(arena, check_matmuls); }
 static void convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_convs); }
+static void paired_convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_paired_convs); }
 static void attention_matches_softmax(Arena *arena) { on_every_instruction_set(arena, check_attention); }
 static void threads_change_no_bit(Arena *arena) { on_every_instruction_set(arena, check_thread_counts); }
 
-UNIT_MAIN(TEST(matmuls_are_exact), TEST(convs_are_exact), TEST(attention_matches_softmax), TEST(threads_change_no_bit))
+UNIT_MAIN(TEST(matmuls_are_exact), TEST(convs_are_exact), TEST(paired_convs_are_exact), TEST(attention_matches_softmax),
+          TEST(threads_change_no_bit))

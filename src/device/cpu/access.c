@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, BYTE_SQUARE = 8 };
+enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, LONG_COLUMN = 8 };
 
 // A tile, or a box of it, on its way from a buffer to a register or back.
 typedef struct TileTransfer {
@@ -28,11 +28,16 @@ ALWAYS_INLINE void move_line(bool storing, char *in_buffer, ptrdiff_t buffer_ste
 ALWAYS_INLINE void move_elements_of_size(TileTransfer move, ptrdiff_t size, bool storing) {
   Index index = move.index;
   ptrdiff_t step = move.wide ? size : 0, across = (ptrdiff_t)index.column_stride * size;
-  if (!storing && index_is_linear(&index) && index.row_stride == 1 && move.extent.rows >= BYTE_SQUARE) {
+  if (!storing && index_is_linear(&index) && index.row_stride == 1 && move.extent.rows >= LONG_COLUMN) {
     // Going down the columns reads the buffer in order.
     for (int i = 0; i < move.extent.columns; i++)
       move_line(false, move.buffer + index.base * size + across * i, size, NULL, move.tile + i * size, move.pitch,
                 move.extent.rows, size);
+    return;
+  }
+  if (move.extent.columns == 1 && !index.by_element) {
+    move_line(storing, move.buffer + (index.base + (index.by_column ? *index.by_column : 0)) * size,
+              (ptrdiff_t)index.row_stride * size, index.by_row, move.tile, move.pitch, move.extent.rows, size);
     return;
   }
   for (int row = 0; row < move.extent.rows; row++) {
@@ -109,46 +114,29 @@ static void move_rows(const Simd *simd, const TileTransfer *move) {
   }
 }
 
-// Swaps halves, quarters and eighths of eight 64-bit rows across the diagonal.
-static void transpose_byte_square(char *to, ptrdiff_t to_pitch, const char *from, ptrdiff_t pitch) {
-  static const uint64_t MASKS[] = {0x00ff00ff00ff00ff, 0x0000ffff0000ffff, 0x00000000ffffffff};
-  uint64_t lines[BYTE_SQUARE];
-  _Pragma("GCC unroll 8") for (int i = 0; i < BYTE_SQUARE; i++) memcpy(&lines[i], from + i * pitch, sizeof *lines);
-  _Pragma("GCC unroll 8") for (int round = 0; round < COUNT_OF(MASKS); round++) {
-    _Pragma("GCC unroll 8") for (int i = 0; i < BYTE_SQUARE; i++) {
-      if (i >> round & 1) continue;
-      uint64_t change = (lines[i] >> (8 << round) ^ lines[i + (1 << round)]) & MASKS[round];
-      lines[i] ^= change << (8 << round);
-      lines[i + (1 << round)] ^= change;
-    }
-  }
-  _Pragma("GCC unroll 8") for (int i = 0; i < BYTE_SQUARE; i++) memcpy(to + i * to_pitch, &lines[i], sizeof *lines);
-}
-
-static void transpose_bytes(const CpuTile *result, const char *source, ptrdiff_t pitch) {
-  for (ptrdiff_t left = 0; left < result->columns; left += BYTE_SQUARE) {
-    for (ptrdiff_t top = 0; top < result->rows; top += BYTE_SQUARE) {
-      ptrdiff_t row = MIN(top, result->rows - BYTE_SQUARE), column = MIN(left, result->columns - BYTE_SQUARE);
-      transpose_byte_square(result->data + row * result->pitch + column, result->pitch, source + column * pitch + row,
-                            pitch);
-    }
-  }
-}
-
-static bool is_transposition(const TileTransfer *move) {
+static bool is_transposition(const Simd *simd, const TileTransfer *move) {
   int shortest = MIN(move->extent.rows, move->extent.columns);
-  bool fits = move->size == 4 ? shortest >= NARROWEST_TRANSPOSE : move->size == 1 && shortest >= BYTE_SQUARE;
+  bool fits =
+      move->size == 4 ? shortest >= MIN(NARROWEST_TRANSPOSE, simd->lanes) : move->size == 1 && shortest >= simd->lanes;
   return fits && move->wide && move->pitch && index_is_linear(&move->index) && move->index.row_stride == 1;
 }
 
 static void transpose(const Simd *simd, const TileTransfer *move) {
   char *in_buffer = move->buffer + move->index.base * move->size;
   ptrdiff_t buffer_pitch = (ptrdiff_t)move->index.column_stride * move->size;
-  void (*kernel)(const CpuTile *, const char *, ptrdiff_t) = move->size == 4 ? simd->transpose : transpose_bytes;
+  void (*kernel)(const CpuTile *, const char *, ptrdiff_t) = move->size == 4 ? simd->transpose : simd->transpose_bytes;
   if (move->storing)
     kernel(&(CpuTile){in_buffer, buffer_pitch, move->extent.columns, move->extent.rows}, move->tile, move->pitch);
   else
     kernel(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns}, in_buffer, buffer_pitch);
+}
+
+// Whether it stores a few planes as the channels of pixels.
+static bool is_interleaving(const Simd *simd, const TileTransfer *move) {
+  const Index *index = &move->index;
+  return move->storing && move->wide && (move->size == 4 || move->size == 1) && index_is_linear(index) &&
+         index->row_stride == 1 && index->column_stride == move->extent.rows && move->extent.rows > 1 &&
+         move->extent.rows <= MOST_PLANES && move->extent.columns >= simd->lanes;
 }
 
 static bool has_adjacent_columns(const Index *index) {
@@ -166,7 +154,11 @@ static void move_tile(const Simd *simd, const TileTransfer *move) {
     }
   } else if (has_adjacent_columns(index) && move->extent.columns >= SHORTEST_RUN && (move->wide || move->size == 4)) {
     move_rows(simd, move);
-  } else if (is_transposition(move)) {
+  } else if (is_interleaving(simd, move)) {
+    simd->interleave_planes(move->buffer + index->base * move->size,
+                            &(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns},
+                            (int)move->size);
+  } else if (is_transposition(simd, move)) {
     transpose(simd, move);
   } else if (!move->storing && move->size == 4 && index_is_linear(index) && index->column_stride == 2 &&
              move->extent.columns >= simd->lanes) {
@@ -241,11 +233,7 @@ TileOperand access_load(const TileAccess *access, const TileBounds *bounds, CpuT
   box.end_row = MIN(box.end_row, tile.rows), box.end_column = MIN(box.end_column, tile.columns);
   bool is_whole = box.end_row - box.first_row == tile.rows && box.end_column - box.first_column == tile.columns;
   bool is_unmasked = is_uniform(bounds->mask, true);
-  bool adjacent =
-      index->column_stride == 1 || (index->column_stride == 0 && (index->row_stride == 0 || index->row_stride == 1));
-  if (is_whole && is_unmasked && index_is_linear(index) && adjacent)
-    return (TileOperand){access->buffer + index->base * size, (ptrdiff_t)index->row_stride * size,
-                         index->column_stride != 0};
+  if (is_whole && is_unmasked && index_is_adjacent(index)) return access_in_place(access, size);
   TileTransfer whole = {
       access->buffer,        tile.data, tile.pitch, size, true, false, {tile.rows, tile.columns}, *index,
       access->extent.columns};
@@ -275,9 +263,7 @@ static TileTransfer store_move(const TileAccess *access, TileOperand value, Exte
 
 void access_store(const TileAccess *access, TileOperand value) {
   TileTransfer move = store_move(access, value, extent_where(access->extent, index_varies(access->index)));
-  bool is_in_place = index_is_linear(access->index) && value.data == access->buffer + access->index->base * move.size &&
-                     value.pitch == access->index->row_stride * move.size && value.wide == access->index->column_stride;
-  if (!is_in_place) move_tile(access->simd, &move);
+  move_tile(access->simd, &move);
 }
 
 static float combine_floats(MapOp op, float a, float b) {

@@ -20,6 +20,20 @@ typedef struct TileBounds {
   const char *fill;
 } TileBounds;
 
+// The elements of an adjacent index, where they lie.
+static inline TileOperand access_in_place(const TileAccess *access, int size) {
+  const Index *index = access->index;
+  return (TileOperand){access->buffer + index->base * size, (ptrdiff_t)index->row_stride * size,
+                       index->column_stride != 0};
+}
+
+// Whether the value lies just where a store would put it.
+static inline bool access_holds(const TileAccess *access, const TileOperand *value, int size) {
+  TileOperand there = access_in_place(access, size);
+  return index_is_linear(access->index) && value->data == there.data && value->pitch == there.pitch &&
+         value->wide == access->index->column_stride;
+}
+
 unsigned access_load_varies(const TileAccess *access, const TileBounds *bounds);
 // Adjacent elements are used where they lie. Others are gathered into the tile, which varies as the load does.
 TileOperand access_load(const TileAccess *access, const TileBounds *bounds, CpuTile tile);

@@ -1,6 +1,7 @@
 // Interprets the instructions of a tile program.
 #include "device/cpu/evaluator.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "device/cpu/access.h"
@@ -29,10 +30,25 @@ static int operand_size(const TileEvaluator *evaluator, const Instruction *instr
   return evaluator->program->instructions.items[instruction->operands[place]].size;
 }
 
-static Index axis_index(const TileEvaluator *evaluator, int axis) {
-  return (Index){.base = evaluator->point[axis],
-                 .column_stride = axis == evaluator->program->tiling.x_axis && evaluator->extent.columns > 1,
-                 .row_stride = axis == evaluator->program->tiling.y_axis && evaluator->extent.rows > 1};
+static void set_linear(Index *index, int64_t base, int64_t column_stride, int64_t row_stride) {
+  index->base = base;
+  index->column_stride = column_stride;
+  index->row_stride = row_stride;
+  index->by_column = index->by_row = index->by_element = NULL;
+}
+
+static void sum(const TileEvaluator *evaluator, const Instruction *instruction, Index *total, char *result_register) {
+  int64_t base = instruction->sum.constant, column_stride = 0, row_stride = 0;
+  for (int i = 0; !instruction->is_tabled && i < instruction->operand_count; i++) {
+    const Index *term = index_operand(evaluator, instruction, i);
+    base += instruction->sum.factors[i] * term->base;
+    column_stride += instruction->sum.factors[i] * term->column_stride;
+    row_stride += instruction->sum.factors[i] * term->row_stride;
+  }
+  set_linear(total, base, column_stride, row_stride);
+  for (int i = 0; instruction->is_tabled && i < instruction->operand_count; i++)
+    index_add(total, index_operand(evaluator, instruction, i), instruction->sum.factors[i], evaluator->extent,
+              result_register);
 }
 
 static Index bind(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
@@ -62,16 +78,17 @@ static TileAccess access_of(const TileEvaluator *evaluator, const Instruction *i
 
 static void store(const TileEvaluator *evaluator, const Instruction *instruction) {
   TileAccess access = access_of(evaluator, instruction);
-  TileOperand value = evaluator->slots[instruction->operands[1]].value;
-  if (!evaluator->program->ordered)
-    access_store(&access, value);
-  else if (!atomic_load(evaluator->run->bad_index)) // the target may be the caller's cache
-    access_scatter(&access, value, instruction->memory.combine);
+  const TileOperand *value = value_operand(evaluator, instruction, 1);
+  if (!evaluator->program->ordered) {
+    if (!access_holds(&access, value, instruction->size)) access_store(&access, *value);
+  } else if (!atomic_load(evaluator->run->bad_index)) { // the target may be the caller's cache
+    access_scatter(&access, *value, instruction->memory.combine);
+  }
 }
 
 // The memory that a result is about to be stored to, if its layout allows that; otherwise the register.
-static CpuTile destination(const TileEvaluator *evaluator, const Instruction *instruction, unsigned varies,
-                           char *result_register) {
+ALWAYS_INLINE CpuTile destination(const TileEvaluator *evaluator, const Instruction *instruction, unsigned varies,
+                                  char *result_register) {
   CpuTile tile = dense_tile(result_register, extent_where(evaluator->extent, varies), instruction->size);
   if (!instruction->store || evaluator->storing == instruction->is_parked) return tile;
   const Instruction *store = &evaluator->program->instructions.items[instruction->store];
@@ -84,27 +101,84 @@ static CpuTile destination(const TileEvaluator *evaluator, const Instruction *in
 
 static TileBox whole_box(Extent extent) { return (TileBox){0, extent.rows, 0, extent.columns}; }
 
-static TileOperand load(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
+static void find_inside(const TileEvaluator *evaluator, const Instruction *load, TileBox *box) {
+  *box = whole_box(evaluator->extent);
+  for (int i = 1; i < 1 + 2 * load->memory.bound_count; i += 2)
+    index_clip(index_operand(evaluator, load, i), index_operand(evaluator, load, i + 1)->base, box);
+}
+
+ALWAYS_INLINE TileOperand load(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
   TileAccess access = access_of(evaluator, instruction);
-  int mask = 1 + 2 * instruction->memory.bound_count;
-  TileBounds bounds = {whole_box(evaluator->extent), value_operand(evaluator, instruction, mask),
-                       instruction->memory.fill};
-  for (int i = 1; i < mask; i += 2)
-    index_clip(index_operand(evaluator, instruction, i), index_operand(evaluator, instruction, i + 1)->base,
-               &bounds.inside);
+  if (instruction->operand_count == 1 && index_is_adjacent(access.index))
+    return access_in_place(&access, instruction->size);
+  const TileOperand *mask = value_operand(evaluator, instruction, 1 + 2 * instruction->memory.bound_count);
+  TileBounds bounds = {.mask = mask, .fill = instruction->memory.fill};
+  find_inside(evaluator, instruction, &bounds.inside);
   return access_load(&access, &bounds,
                      destination(evaluator, instruction, access_load_varies(&access, &bounds), result_register));
 }
 
-static TileOperand map(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
+static void tap(const TileEvaluator *evaluator, const Instruction *instruction, WindowTap *own) {
+  const Index *index = index_operand(evaluator, instruction, 0);
+  const TileOperand *weight = value_operand(evaluator, instruction, 1 + 2 * instruction->memory.bound_count);
+  own->base = index->base;
+  own->row_stride = index->row_stride;
+  own->weight = weight ? *(const LooseFloat *)weight->data : 1;
+  find_inside(evaluator, instruction, &own->inside);
+}
+
+// Whether `at` lies in [first, end). Lowers `limit` to where that changes.
+static bool lies_in(int at, int first, int end, int *limit) {
+  if (at < end) *limit = MIN(*limit, at < first ? first : end);
+  return at >= first && at < end;
+}
+
+// The borders of the taps cut the tile into boxes, in each of which the same taps lie inside the image.
+static TileOperand window(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
+  const Instruction *first = &evaluator->program->instructions.items[instruction->operands[0]];
+  const LooseFloat *buffer = (const LooseFloat *)evaluator->run->buffers[first->memory.buffer->id];
+  unsigned varies = instruction->varies & ((evaluator->extent.rows > 1 ? VARIES_DOWN : 0) |
+                                           (evaluator->extent.columns > 1 ? VARIES_ACROSS : 0));
+  CpuTile tile = destination(evaluator, instruction, varies, result_register);
+  WindowArgs args;
+  args.is_sum = instruction->map.operation.op == MAP_ADD;
+  args.step = first->memory.step;
+  args.stride = (ptrdiff_t)evaluator->slots[instruction->operands[0]].tap.row_stride;
+  for (TileBox box = {0}; box.first_row < tile.rows; box.first_row = box.end_row) {
+    box.end_row = tile.rows;
+    for (box.first_column = 0; box.first_column < tile.columns; box.first_column = box.end_column) {
+      box.end_column = tile.columns;
+      args.initial = args.is_sum ? -0.0F : -INFINITY;
+      args.count = 0;
+      for (int i = 0; i < instruction->operand_count; i++) {
+        const WindowTap *own = &evaluator->slots[instruction->operands[i]].tap;
+        if (lies_in(box.first_row, own->inside.first_row, own->inside.end_row, &box.end_row) &&
+            lies_in(box.first_column, own->inside.first_column, own->inside.end_column, &box.end_column)) {
+          args.taps[args.count] =
+              buffer + (own->base + box.first_row * args.stride + (int64_t)box.first_column * args.step);
+          args.weights[args.count++] = own->weight;
+        } else if (args.is_sum) {
+          args.initial += 0 * own->weight;
+        }
+      }
+      CpuTile part = {tile.data + box.first_row * tile.pitch + (ptrdiff_t)box.first_column * 4, tile.pitch,
+                      box.end_row - box.first_row, box.end_column - box.first_column};
+      evaluator->run->simd->fold_taps(&part, &args);
+    }
+  }
+  return value_of_tile(tile);
+}
+
+static void map(const TileEvaluator *evaluator, const Instruction *instruction, TileOperand *result,
+                char *result_register) {
   TileOperand operands[MAX_MAP_OPERANDS];
   unsigned varies = 0;
   for (int i = 0; i < instruction->operand_count; i++) {
-    operands[i] = evaluator->slots[instruction->operands[i]].value;
+    set_operand(&operands[i], evaluator->slots[instruction->operands[i]].value);
     varies |= value_varies(operands[i]);
   }
   CpuTile tile = destination(evaluator, instruction, varies, result_register);
-  TileOperand result = value_of_tile(tile);
+  set_operand(result, value_of_tile(tile));
   // Rows that follow one another without a gap make one long row.
   bool gapless = tile.rows > 1 && tile.pitch == (ptrdiff_t)tile.columns * instruction->size;
   for (int i = 0; gapless && i < instruction->operand_count; i++) {
@@ -117,7 +191,6 @@ static TileOperand map(const TileEvaluator *evaluator, const Instruction *instru
     for (int i = 0; i < instruction->operand_count; i++) operands[i].wide = operands[i].pitch != 0;
   }
   operation_apply(&instruction->map.operation, &tile, operands);
-  return result;
 }
 
 static TileOperand parked_map(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
@@ -126,8 +199,9 @@ static TileOperand parked_map(const TileEvaluator *evaluator, const Instruction 
     CpuTile tile = destination(evaluator, instruction, index_varies(access.index), result_register);
     return access_load(&access, &(TileBounds){.inside = whole_box(access.extent)}, tile);
   }
-  TileOperand value = map(evaluator, instruction, result_register);
-  access_store(&access, value);
+  TileOperand value;
+  map(evaluator, instruction, &value, result_register);
+  if (!access_holds(&access, &value, instruction->size)) access_store(&access, value);
   return value;
 }
 
@@ -157,11 +231,7 @@ static TileOperand fold_across(const Simd *simd, const Instruction *reduce, Tile
   MapOp op = reduce->map.operation.op;
   if (reduce->map.operation.type != DT_F32 || !value.wide || (op != MAP_ADD && op != MAP_MAX && op != MAP_MIN))
     return fold(reduce, value, extent, true, *work);
-  float (*extreme)(const LooseFloat *, int) = op == MAP_MAX ? simd->maximum : simd->minimum;
-  for (int row = 0; row < extent.rows; row++) {
-    const LooseFloat *elements = (const LooseFloat *)(value.data + row * value.pitch);
-    ((float *)work->data)[row] = (op == MAP_ADD ? simd->sum : extreme)(elements, extent.columns);
-  }
+  simd->fold_rows((float *)work->data, &(CpuTile){(char *)value.data, value.pitch, extent.rows, extent.columns}, op);
   work->pitch = sizeof(float);
   return (TileOperand){work->data, work->pitch, false};
 }
@@ -237,41 +307,44 @@ static TileOperand reduce(const TileEvaluator *evaluator, const Instruction *ins
   return value_of_tile(total);
 }
 
-static void execute(const TileEvaluator *evaluator, const Instruction *instruction, InstructionResult *slot) {
+ALWAYS_INLINE void execute(const TileEvaluator *evaluator, const Instruction *instruction, InstructionResult *slot) {
   char *spare = evaluator->registers, *result_register = spare + (size_t)instruction->result_register * REGISTER_BYTES;
-  Extent extent = evaluator->extent;
+  const Extent *extent = &evaluator->extent;
   switch (instruction->code) {
-  case OP_AXIS: slot->index = axis_index(evaluator, instruction->axis); break;
-  case OP_SIZE: slot->index = (Index){.base = run_size(evaluator->run, instruction->dim)}; break;
-  case OP_SUM:
-    slot->index = (Index){.base = instruction->sum.constant};
-    for (int i = 0; i < instruction->operand_count; i++)
-      index_add(&slot->index, index_operand(evaluator, instruction, i), instruction->sum.factors[i], extent,
-                result_register);
+  case OP_AXIS:
+    set_linear(&slot->index, evaluator->point[instruction->axis],
+               instruction->varies == VARIES_ACROSS && extent->columns > 1,
+               instruction->varies == VARIES_DOWN && extent->rows > 1);
     break;
+  case OP_SIZE: set_linear(&slot->index, run_size(evaluator->run, instruction->dim), 0, 0); break;
+  case OP_SUM: sum(evaluator, instruction, &slot->index, result_register); break;
   case OP_PRODUCT:
   case OP_QUOTIENT:
   case OP_MINIMUM:
   case OP_MAXIMUM:
     slot->index = index_combine(instruction->code, index_operand(evaluator, instruction, 0),
-                                index_operand(evaluator, instruction, 1), extent, result_register, spare);
+                                index_operand(evaluator, instruction, 1), *extent, result_register, spare);
     break;
   case OP_BIND: slot->index = bind(evaluator, instruction, result_register); break;
-  case OP_LITERAL: slot->value = (TileOperand){instruction->literal, 0, false}; break;
+  case OP_LITERAL: set_operand(&slot->value, (TileOperand){instruction->literal, 0, false}); break;
   case OP_INDEX:
-    slot->value = index_as_value(index_operand(evaluator, instruction, 0), extent, instruction->size, result_register);
+    slot->value = index_as_value(index_operand(evaluator, instruction, 0), *extent, instruction->size, result_register);
     break;
   case OP_IN_RANGE:
     slot->value = index_in_range(index_operand(evaluator, instruction, 0), index_operand(evaluator, instruction, 1),
-                                 extent, result_register, spare);
+                                 *extent, result_register, spare);
     break;
-  case OP_LOAD: slot->value = load(evaluator, instruction, result_register); break;
-  case OP_ACCUMULATOR: slot->value = value_of_tile(evaluator->result); break;
+  case OP_LOAD: set_operand(&slot->value, load(evaluator, instruction, result_register)); break;
+  case OP_TAP: tap(evaluator, instruction, &slot->tap); break;
+  case OP_WINDOW: set_operand(&slot->value, window(evaluator, instruction, result_register)); break;
+  case OP_ACCUMULATOR: set_operand(&slot->value, value_of_tile(evaluator->result)); break;
   case OP_MAP:
-    slot->value =
-        (instruction->is_parked && evaluator->takes_passes ? parked_map : map)(evaluator, instruction, result_register);
+    if (instruction->is_parked && evaluator->takes_passes)
+      set_operand(&slot->value, parked_map(evaluator, instruction, result_register));
+    else
+      map(evaluator, instruction, &slot->value, result_register);
     break;
-  case OP_REDUCE: slot->value = reduce(evaluator, instruction, result_register); break;
+  case OP_REDUCE: set_operand(&slot->value, reduce(evaluator, instruction, result_register)); break;
   case OP_STORE: store(evaluator, instruction); break;
   case OP_SUM_TO_ACCUMULATOR: {
     TileOperand operands[] = {*value_operand(evaluator, instruction, 0), *value_operand(evaluator, instruction, 1)};
@@ -281,21 +354,30 @@ static void execute(const TileEvaluator *evaluator, const Instruction *instructi
   }
 }
 
-void evaluator_run(TileEvaluator *evaluator, const Pass *pass) {
+void evaluator_run(TileEvaluator *evaluator, const Pass *pass, unsigned moved) {
   const Instruction *instructions = evaluator->program->instructions.items;
-  for (int i = 0; i < pass->count; i++)
-    execute(evaluator, &instructions[pass->items[i]], &evaluator->slots[pass->items[i]]);
+  for (int i = 0; i < pass->count; i++) {
+    const Instruction *instruction = &instructions[pass->items[i]];
+    if (instruction->axes & moved || instruction->code == OP_REDUCE)
+      execute(evaluator, instruction, &evaluator->slots[pass->items[i]]);
+  }
 }
 
 void evaluator_finish(TileEvaluator *evaluator, CpuTile result) {
-  int64_t *row = &evaluator->point[evaluator->program->tiling.y_axis], first_row = *row;
-  int rows_at_once = TILE_ELEMENTS / result.columns;
-  for (int done = 0; done < result.rows; done += rows_at_once) {
-    evaluator->extent = (Extent){MIN(rows_at_once, result.rows - done), result.columns};
-    evaluator->result =
-        (CpuTile){result.data + done * result.pitch, result.pitch, evaluator->extent.rows, result.columns};
-    *row = first_row + done;
-    evaluator_run(evaluator, &evaluator->program->whole);
+  Tiling tiling = evaluator->program->tiling;
+  int64_t *point = evaluator->point, first_row = point[tiling.y_axis], first_column = point[tiling.x_axis];
+  int width = tiling.columns ? MIN(tiling.columns, result.columns) : result.columns, height = TILE_ELEMENTS / width;
+  for (int column = 0; column < result.columns; column += width) {
+    for (int row = 0; row < result.rows; row += height) {
+      evaluator->result.data = result.data + row * result.pitch + (ptrdiff_t)column * 4;
+      evaluator->result.pitch = result.pitch;
+      evaluator->extent.rows = evaluator->result.rows = MIN(height, result.rows - row);
+      evaluator->extent.columns = evaluator->result.columns = MIN(width, result.columns - column);
+      point[tiling.y_axis] = first_row + row;
+      point[tiling.x_axis] = first_column + column;
+      evaluator_run(evaluator, &evaluator->program->whole, row ? 1U << tiling.y_axis : FIRST_TILE);
+    }
   }
-  *row = first_row;
+  point[tiling.y_axis] = first_row;
+  point[tiling.x_axis] = first_column;
 }

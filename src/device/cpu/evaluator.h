@@ -6,7 +6,15 @@
 
 enum { MAX_AXES = 2 * MAX_RANK + 1 };
 
+// A load that its window carries out.
+typedef struct WindowTap {
+  int64_t base, row_stride;
+  TileBox inside;
+  float weight;
+} WindowTap;
+
 typedef union InstructionResult {
+  WindowTap tap;
   Index index;
   TileOperand value;
 } InstructionResult;
@@ -26,7 +34,8 @@ typedef struct TileEvaluator {
 
 size_t evaluator_scratch_bytes(const TileProgram *program); // a multiple of 64
 TileEvaluator evaluator_start(const TileProgram *program, const CpuRun *run, void *scratch);
-void evaluator_run(TileEvaluator *evaluator, const Pass *pass);
+// `moved` has the axes along which the tile lies elsewhere than the last one of the same pass, or FIRST_TILE.
+void evaluator_run(TileEvaluator *evaluator, const Pass *pass, unsigned moved);
 // Runs the whole program over a block of results, at most TILE_ELEMENTS wide, that starts at evaluator->point.
 void evaluator_finish(TileEvaluator *evaluator, CpuTile result);
 

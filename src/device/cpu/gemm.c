@@ -5,7 +5,7 @@
 
 #include "device/cpu/index.h"
 
-static const float ZEROS[BLOCK_K];
+const float GEMM_ZEROS[BLOCK_K] = {0};
 
 const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,
                                Dim offset) {
@@ -40,7 +40,7 @@ static void point_at_tap(const LooseFloat **pointers, float *edges, const GemmA 
         pointers[i] = copy_edge(edges, a, data + start, x);
         edges += a->k_size;
       } else {
-        pointers[i] = ZEROS;
+        pointers[i] = GEMM_ZEROS;
       }
     }
     pointers += count;
@@ -49,8 +49,9 @@ static void point_at_tap(const LooseFloat **pointers, float *edges, const GemmA 
   }
 }
 
-void point_at_rows(Workspace *workspace, const GemmA *a, const GemmBlock *block, int first_tap, int taps,
-                   int64_t channel) {
+// Points workspace->pointers, as [taps, rows], at one channel of each row of the block.
+static void point_at_rows(Workspace *workspace, const GemmA *a, const GemmBlock *block, int first_tap, int taps,
+                          int64_t channel) {
   if (a->window) {
     for (ptrdiff_t i = 0; i < taps; i++)
       point_at_tap(workspace->pointers + i * block->rows, workspace->edges + i * block->rows * MIN(a->k_size, BLOCK_K),
@@ -116,6 +117,21 @@ static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b,
   args->b = workspace->panel;
 }
 
+// A few columns would leave most lanes idle.
+static void multiply_panel(const Simd *simd, GemmTypes types, const MicrokernelArgs *given) {
+  enum { MOST_COLUMNS = 4 };
+  if (types != GEMM_F32 || given->columns > MIN(MOST_COLUMNS, simd->lanes / 4) || given->k_size < simd->lanes) {
+    simd->multiply[types](given);
+    return;
+  }
+  MicrokernelArgs args = *given;
+  float columns[MOST_COLUMNS * BLOCK_K], *to = columns;
+  for (ptrdiff_t column = 0; column < args.columns; column++)
+    for (ptrdiff_t k = 0; k < (ptrdiff_t)args.taps * args.k_size; k++) *to++ = args.b[k * args.b_stride + column];
+  args.b = columns;
+  simd->multiply_narrow(&args);
+}
+
 static bool multiply_by_dots(const Simd *simd, const GemmA *a, const GemmB *b, const GemmBlock *block) {
   if (a->window || b->panel || b->row_stride != 1 || block->accumulate) return false;
   const LooseFloat *rows = a->data + block->first_row * a->stride;
@@ -159,14 +175,22 @@ static void multiply_quant_row(const Simd *simd, QuantGemvRow *row, const LooseF
 
 static int even_share(int64_t total, int64_t most) { return (int)ceil_div(total, ceil_div(total, most)); }
 
-void multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block) {
-  if (block->is_skinny && block->types == GEMM_F32 && multiply_by_dots(simd, a, b, block)) return;
+static PlainEpilogue from_column(PlainEpilogue epilogue, int column) {
+  epilogue.to += column;
+  epilogue.bias += column;
+  if (epilogue.residual) epilogue.residual += column;
+  return epilogue;
+}
+
+bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block) {
+  if (block->is_skinny && block->types == GEMM_F32 && multiply_by_dots(simd, a, b, block)) return false;
   if (block->is_skinny && b->quant.bits) {
     for (int i = 0; i < block->rows; i++)
       multiply_quant_row(simd, &workspace->row, a->data + (block->first_row + i) * a->stride, b, block,
                          block->result + i * block->stride);
-    return;
+    return false;
   }
+  bool finishes = block->epilogue.to && block->columns % simd->lanes == 0;
   int taps = a->window ? a->window->size[0] * a->window->size[1] : 1;
   int k_step = b->quant.bits ? BLOCK_K : even_share(a->k_size, BLOCK_K);
   int tap_step = even_share(taps, MIN(BLOCK_TAPS, MAX(BLOCK_K / a->k_size, 1)));
@@ -176,14 +200,17 @@ void multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
     for (int64_t channel = 0; channel < a->k_size; channel += k_step) {
       args.taps = MIN(tap_step, taps - tap);
       args.k_size = (int)MIN(k_step, a->k_size - channel);
+      bool is_last = tap + args.taps == taps && channel + args.k_size == a->k_size;
       point_at_rows(workspace, a, block, tap, args.taps, channel);
       for (int column = 0; column < block->columns; column += simd->panel) {
         args.columns = MIN(simd->panel, block->columns - column);
         args.c = block->result + column;
         choose_panel(simd, workspace, b, block, tap * a->k_size + channel, block->first_column + column, &args);
-        simd->multiply[block->types](&args);
+        if (is_last && finishes) args.epilogue = from_column(block->epilogue, column);
+        multiply_panel(simd, block->types, &args);
       }
       args.accumulate = true;
     }
   }
+  return finishes;
 }

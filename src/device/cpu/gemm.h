@@ -9,7 +9,7 @@
 #ifndef TERCEL_DEVICE_CPU_GEMM_H
 #define TERCEL_DEVICE_CPU_GEMM_H
 
-#include "device/cpu/run.h"
+#include "device/cpu/tile_program.h"
 
 enum { BLOCK_ROWS = 24 * MICRO_ROWS, BLOCK_COLUMNS = 256, BLOCK_K = 256, BLOCK_TAPS = 64 };
 
@@ -46,6 +46,7 @@ typedef struct GemmBlock {
   bool accumulate;
   bool is_skinny; // of the whole GEMM, so that the summation order does not depend on the blocking
   GemmTypes types;
+  PlainEpilogue epilogue; // from the block's first element
 } GemmBlock;
 
 // Whether it is so close to a GEMV that packing an operand would not pay.
@@ -63,10 +64,50 @@ typedef struct Workspace {
 const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,
                                Dim offset);
 
-// Points workspace->pointers, as [taps, rows], at one channel of each row of the block. What lies outside the image
-// reads as at least BLOCK_K zeros.
-void point_at_rows(Workspace *workspace, const GemmA *a, const GemmBlock *block, int first_tap, int taps,
-                   int64_t channel);
-void multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
+extern const float GEMM_ZEROS[BLOCK_K]; // what a pixel outside the image reads as
+
+// Returns whether it has applied the block's epilogue. Otherwise the result is in the block.
+bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
+
+// epilogue.c
+typedef struct Epilogue Epilogue;
+// May narrow the tiling's columns.
+const Epilogue *epilogue_analyze(Arena *arena, const Body *body, Tiling *tiling);
+// Sets the epilogue of the block that starts at the point, if it is plain.
+void epilogue_locate(const CpuKernel *kernel, const CpuRun *run, const int64_t *point, GemmBlock *block);
+
+// depthwise.c
+enum { MAX_DEPTHWISE_TAPS = 1024, MAX_DEPTHWISE_LINES = 512 };
+// The columns are channels, and both operands start at the block's first. Returns as multiply_block does.
+bool depthwise_multiply(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
+
+// winograd.c
+// A task has at most this many pairs of outputs (or squares of four), and pairs times columns.
+enum { WINOGRAD_PAIRS = 100, WINOGRAD_RESULTS = 128 * WINOGRAD_PAIRS, WINOGRAD_K = 128 };
+
+// Output pixels, as ranges of (image, y, x).
+typedef struct PixelBox {
+  int64_t first[3], count[3];
+} PixelBox;
+
+// The row of the GEMM at which a line of the box starts.
+static inline int64_t box_line_start(const ConvGeometry *window, const PixelBox *box, int64_t line) {
+  int64_t image = box->first[0] + line / box->count[1], y = box->first[1] + line % box->count[1];
+  return (image * window->output_size[0] + y) * window->output_size[1] + box->first[2];
+}
+
+typedef struct WinogradScratch {
+  float outputs[WINOGRAD_SUMS * WINOGRAD_RESULTS], sums[WINOGRAD_SUMS * WINOGRAD_RESULTS];
+  float pixels[WINOGRAD_SUMS * WINOGRAD_PAIRS * (WINOGRAD_K + WIDEST_PANEL)];
+  float weights[WINOGRAD_SUMS * (WINOGRAD_K + 1) * WIDEST_PANEL];
+  const LooseFloat *pointers[WINOGRAD_SUMS * WINOGRAD_PAIRS];
+} WinogradScratch;
+
+bool winograd_pays(const Simd *simd, const GemmA *a, int64_t images, int64_t columns);
+// Sets the size of the boxes that cut the output evenly, with about `most_pairs` at most. Returns their pairs.
+int winograd_box(const ConvGeometry *window, int64_t images, int most_pairs, int64_t *box);
+// B has panels of float32. The block's rows are the pixels of the box, in order.
+void winograd_multiply(const Simd *simd, Workspace *workspace, WinogradScratch *scratch, const GemmA *a, const GemmB *b,
+                       const PixelBox *box, const GemmBlock *block);
 
 #endif

@@ -1,4 +1,6 @@
 // Matmul and conv steps. A task computes one block and runs the epilogue on it while it is in the cache.
+#include <string.h>
+
 #include "device/cpu/evaluator.h"
 #include "device/cpu/gemm.h"
 #include "target/byte_dot.h"
@@ -20,7 +22,8 @@ typedef struct GemmJob {
   GemmB b;
   int block_rows, block_columns;
   int64_t row_blocks, column_blocks, tasks;
-  void (*compute)(const struct GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block);
+  int64_t pixels[3], box[3]; // of Winograd's convolution: the images, lines and columns in all, and in a task
+  bool (*compute)(const struct GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block);
 } GemmJob;
 
 static GemmTypes gemm_types(const Step *step) { return step->gemm.b.buffer->type == DT_I8 ? GEMM_U8_I8 : GEMM_F32; }
@@ -54,35 +57,38 @@ static GemmB columns_at(const GemmJob *job, const int64_t *point) {
   return b;
 }
 
-static void compute_dense(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
+static bool compute_dense(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
   GemmA a = rows_at(job, point);
   GemmB b = columns_at(job, point);
-  multiply_block(job->run->simd, workspace, &a, &b, block);
+  return multiply_block(job->run->simd, workspace, &a, &b, block);
 }
 
 // Here the columns are groups of one input channel each.
-static void compute_depthwise(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
-  const Simd *simd = job->run->simd;
+static bool compute_depthwise(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
   GemmA a = rows_at(job, point);
   GemmB b = columns_at(job, point);
   int64_t group_stride = columns_at(job, (int64_t[]){point[0] + 1, 0, 0}).data - b.data;
-  MicrokernelArgs args = {.a = workspace->pointers,
-                          .b = b.data + point[2] * b.column_stride,
-                          .c = block->result,
-                          .b_stride = (ptrdiff_t)b.row_stride,
-                          .c_stride = block->stride,
-                          .rows = block->rows,
-                          .columns = block->columns,
-                          .taps = (int)b.k_size};
-  if (group_stride != 1) {
-    for (ptrdiff_t tap = 0; tap < args.taps; tap++)
-      for (int group = 0; group < block->columns; group++)
-        workspace->panel[tap * BLOCK_COLUMNS + group] = args.b[tap * b.row_stride + group * group_stride];
-    args.b = workspace->panel;
-    args.b_stride = BLOCK_COLUMNS;
+  b.data += point[2] * b.column_stride;
+  b.column_stride = group_stride;
+  return depthwise_multiply(job->run->simd, workspace, &a, &b, block);
+}
+
+// Sets the point of a task, but for its row, and the block's columns. Returns the number of its block of rows.
+static int64_t start_task(const GemmJob *job, int64_t task, int64_t *point, GemmBlock *block) {
+  const TileProgram *program = job->kernel->body;
+  // Consecutive tasks share their part of the larger operand.
+  int64_t blocks = job->row_blocks * job->column_blocks, place = task % blocks, batch = task / blocks;
+  bool rows_first = job->columns > job->rows;
+  block->first_column = (rows_first ? place / job->row_blocks : place % job->column_blocks) * job->block_columns;
+  block->columns = (int)MIN(job->block_columns, job->columns - block->first_column);
+  block->stride = (ptrdiff_t)round_up(block->columns, job->run->simd->lanes);
+  for (int axis = program->body->axis_count - 1; axis >= 0; axis--) {
+    if (axis == program->tiling.x_axis || axis == program->tiling.y_axis) continue;
+    point[axis] = batch % job->extents[axis];
+    batch /= job->extents[axis];
   }
-  point_at_rows(workspace, &a, block, 0, args.taps, 0);
-  simd->depthwise(&args);
+  point[program->tiling.x_axis] = block->first_column;
+  return rows_first ? place % job->row_blocks : place / job->column_blocks;
 }
 
 static void run_block(void *context, int64_t task, int worker) {
@@ -90,27 +96,64 @@ static void run_block(void *context, int64_t task, int worker) {
   const TileProgram *program = job->kernel->body;
   GemmScratch *scratch = run_scratch(job->run, worker);
   TileEvaluator evaluator = evaluator_start(program, job->run, scratch + 1);
-  // Consecutive tasks share their part of the larger operand.
-  int64_t blocks = job->row_blocks * job->column_blocks, place = task % blocks, batch = task / blocks;
-  bool rows_first = job->columns > job->rows;
-  GemmBlock block = {.first_row = (rows_first ? place % job->row_blocks : place / job->column_blocks) * job->block_rows,
-                     .first_column =
-                         (rows_first ? place / job->row_blocks : place % job->column_blocks) * job->block_columns,
-                     .result = scratch->result,
+  GemmBlock block = {.result = scratch->result,
                      .is_skinny = gemm_is_skinny(job->rows, job->columns),
                      .types = gemm_types(job->kernel->step)};
+  block.first_row = start_task(job, task, evaluator.point, &block) * job->block_rows;
   block.rows = (int)MIN(job->block_rows, job->rows - block.first_row);
-  block.columns = (int)MIN(job->block_columns, job->columns - block.first_column);
-  block.stride = (ptrdiff_t)round_up(block.columns, job->run->simd->lanes);
-  for (int axis = program->body->axis_count - 1; axis >= 0; axis--) {
-    if (axis == program->tiling.x_axis || axis == program->tiling.y_axis) continue;
-    evaluator.point[axis] = batch % job->extents[axis];
-    batch /= job->extents[axis];
-  }
   evaluator.point[program->tiling.y_axis] = block.first_row;
-  evaluator.point[program->tiling.x_axis] = block.first_column;
-  job->compute(job, &scratch->workspace, evaluator.point, &block);
+  epilogue_locate(job->kernel, job->run, evaluator.point, &block);
+  if (job->compute(job, &scratch->workspace, evaluator.point, &block)) return;
   evaluator_finish(&evaluator, tile_of_floats(block.result, block.stride, block.rows, block.columns));
+}
+
+static void run_box(void *context, int64_t task, int worker) {
+  const GemmJob *job = context;
+  const TileProgram *program = job->kernel->body;
+  GemmScratch *scratch = run_scratch(job->run, worker);
+  TileEvaluator evaluator = evaluator_start(program, job->run, scratch + 1);
+  WinogradScratch *winograd = (WinogradScratch *)(evaluator.registers + evaluator_scratch_bytes(program));
+  GemmBlock block = {.result = winograd->outputs, .rows = 1};
+  int64_t rest = start_task(job, task, evaluator.point, &block);
+  PixelBox box;
+  for (int axis = 2; axis >= 0; axis--) {
+    int64_t boxes = ceil_div(job->pixels[axis], job->box[axis]);
+    box.first[axis] = rest % boxes * job->box[axis];
+    box.count[axis] = MIN(job->box[axis], job->pixels[axis] - box.first[axis]);
+    block.rows *= (int)box.count[axis];
+    rest /= boxes;
+  }
+  GemmA a = rows_at(job, evaluator.point);
+  GemmB b = columns_at(job, evaluator.point);
+  int rows = box.count[2] == job->pixels[2] ? block.rows : (int)box.count[2]; // that follow one another
+  winograd_multiply(job->run->simd, &scratch->workspace, winograd, &a, &b, &box, &block);
+  for (int line = 0; line * rows < block.rows; line++) {
+    evaluator.point[program->tiling.y_axis] = box_line_start(a.window, &box, line);
+    evaluator_finish(&evaluator,
+                     tile_of_floats(block.result + line * rows * block.stride, block.stride, rows, block.columns));
+  }
+}
+
+// Each cut repeats a transform, so the boxes are only as small as it takes to load all threads evenly.
+static void choose_boxes(GemmJob *job, int64_t batch) {
+  enum { FEWEST_PAIRS = 32, ENOUGH_TASKS = 4 };
+  int threads = pool_thread_count(job->run->pool);
+  for (int most_pairs = WINOGRAD_PAIRS, most_columns = BLOCK_COLUMNS;;) {
+    int pairs = winograd_box(&job->window, job->pixels[0], most_pairs, job->box);
+    while (most_columns * pairs > WINOGRAD_RESULTS) most_columns /= 2;
+    job->block_columns = (int)round_up(ceil_div(job->columns, ceil_div(job->columns, most_columns)), WIDEST_PANEL);
+    job->column_blocks = ceil_div(job->columns, job->block_columns);
+    job->row_blocks = 1;
+    for (int axis = 0; axis < 3; axis++) job->row_blocks *= ceil_div(job->pixels[axis], job->box[axis]);
+    job->tasks = batch * job->row_blocks * job->column_blocks;
+    if (job->tasks % threads == 0 || job->tasks >= (int64_t)ENOUGH_TASKS * threads) return;
+    if (most_columns > WIDEST_PANEL)
+      most_columns /= 2;
+    else if (most_pairs / 2 >= FEWEST_PAIRS)
+      most_pairs /= 2;
+    else
+      return;
+  }
 }
 
 static void cut_blocks(GemmJob *job, int64_t batch, int64_t most_rows, int64_t most_columns) {
@@ -174,6 +217,10 @@ static void locate_quantized(GemmB *columns, const CpuRun *run, const Matrix *b)
                                 quant->block_size};
 }
 
+static bool may_take_winograd(const Step *step) {
+  return step->kind == STEP_CONV && step->gemm.b.panel && gemm_types(step) == GEMM_F32;
+}
+
 static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   const Step *step = kernel->step;
   const TileProgram *program = kernel->body;
@@ -192,6 +239,13 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   if (step->kind == STEP_CONV) {
     job.window = window_of(run, step);
     job.a = (GemmA){.k_size = in_words(run, step, step->gemm.image.channels), .window = &job.window};
+    job.pixels[0] = run_size(run, step->gemm.image.batch);
+    memcpy(job.pixels + 1, job.window.output_size, sizeof job.window.output_size);
+    if (may_take_winograd(step) && winograd_pays(run->simd, &job.a, job.pixels[0], job.columns)) {
+      choose_boxes(&job, batch);
+      pool_run(run->pool, job.tasks, run_box, &job);
+      return;
+    }
     if (step->gemm.image.groups == 1) widen_taps(&job.window, &job.a);
   } else {
     job.a = (GemmA){.stride = in_words(run, step, step->gemm.a.row_stride), .k_size = k_size};
@@ -203,22 +257,28 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
 static bool suits_depthwise(const Step *step) {
   if (step->kind != STEP_CONV || step->gemm.image.groups == 1 || step->gemm.b.panel) return false;
   Dim stride, rest;
-  return dim_is(step->gemm.image.channels, 1) && image_taps(&step->gemm.image) <= BLOCK_TAPS &&
+  return dim_is(step->gemm.image.channels, 1) && image_taps(&step->gemm.image) <= MAX_DEPTHWISE_TAPS &&
+         step->gemm.image.axes[CONV_Y].taps <= MAX_DEPTHWISE_LINES &&
          dim_split_linear(step->gemm.b.offset, step->body.axes[0].variable, &stride, &rest);
 }
 
 CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step) {
   Arena *arena = plan->arena;
   CHECK(step->gemm.b.panel == 0 || step->gemm.b.panel == simd->panel);
+  const Body *body = &step->body;
   bool is_depthwise = suits_depthwise(step);
-  int last = step->body.axis_count - 1;
-  const TileProgram *program = tile_program_compile(
-      arena, simd, &step->body, (Tiling){.x_axis = is_depthwise ? 0 : last, .y_axis = last - 1}, false, NULL);
+  int last = body->axis_count - 1;
+  Tiling tiling = {.x_axis = is_depthwise ? 0 : last, .y_axis = last - 1};
+  const Epilogue *epilogue = epilogue_analyze(arena, body, &tiling);
+  const TileProgram *program = tile_program_compile(arena, simd, body, tiling, false, NULL);
   const char *types = gemm_types(step) == GEMM_U8_I8 ? "_int8" : "";
   const char *kind = is_depthwise ? "depthwise" : step->kind == STEP_CONV ? "conv" : "matmul";
-  return (CpuKernel){.step = step,
-                     .name = arena_printf(arena, "%s%s_%s", kind, types, simd->name),
-                     .body = program,
-                     .run = run_gemm,
-                     .scratch_bytes = sizeof(GemmScratch) + evaluator_scratch_bytes(program)};
+  CpuKernel kernel = {.step = step,
+                      .name = arena_printf(arena, "%s%s_%s", kind, types, simd->name),
+                      .body = program,
+                      .epilogue = epilogue,
+                      .run = run_gemm,
+                      .scratch_bytes = sizeof(GemmScratch) + evaluator_scratch_bytes(program)};
+  if (may_take_winograd(step)) kernel.scratch_bytes += sizeof(WinogradScratch);
+  return kernel;
 }

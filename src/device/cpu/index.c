@@ -31,6 +31,8 @@ static int64_t *add_table(Index *index, unsigned varies, Extent extent, char *re
 static void add_multiple(int64_t *sum, const int64_t *base, const int64_t *term, int64_t factor, int count) {
   if (base)
     _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) sum[i] = base[i] + factor * term[i];
+  else if (factor == 1)
+    memcpy(sum, term, (size_t)count * sizeof *sum);
   else
     _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) sum[i] = factor * term[i];
 }
@@ -44,6 +46,10 @@ static void spell_line(int64_t *elements, int64_t start, int64_t stride, const i
 
 void index_spell_out(const Index *index, Extent extent, int64_t *elements) {
   Index from = *index;
+  if (extent.columns == 1 && !from.by_column && !from.by_element) {
+    spell_line(elements, from.base, from.row_stride, from.by_row, extent.rows);
+    return;
+  }
   for (int row = 0; row < extent.rows; row++, elements += extent.columns) {
     int64_t start = index_row_start(&from, row);
     spell_line(elements, start, from.column_stride, from.by_column, extent.columns);
@@ -185,12 +191,23 @@ ALWAYS_INLINE int64_t position_at(const char *positions, ptrdiff_t column, int s
 
 // The usual case, in which all positions count from the start and lie in range.
 ALWAYS_INLINE bool copy_plain_positions(int64_t *elements, const char *positions, int count, int size, int64_t limit) {
-  uint64_t largest = 0;
+  uint64_t signs = 0;
   _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) {
     elements[i] = position_at(positions, i, size);
-    largest = MAX(largest, (uint64_t)elements[i]);
+    signs |= (uint64_t)elements[i] | ((uint64_t)limit - 1 - (uint64_t)elements[i]);
   }
-  return largest < (uint64_t)limit;
+  return !(signs >> 63);
+}
+
+// Positions at even distances, as a resize by a whole factor has them, need no table.
+static void drop_even_table(int64_t **table, int count, int64_t *base, int64_t *stride) {
+  const int64_t *positions = *table;
+  if (!positions || count < 2 || positions[1] <= positions[0]) return;
+  for (int i = 2; i < count; i++)
+    if (positions[i] - positions[i - 1] != positions[1] - positions[0]) return;
+  *base = positions[0];
+  *stride = positions[1] - positions[0];
+  *table = NULL;
 }
 
 Index index_from_data(TileOperand positions, int size, const Index *limit, const TileOperand *mask, Extent extent,
@@ -213,6 +230,8 @@ Index index_from_data(TileOperand positions, int size, const Index *limit, const
       elements[column] = inside ? position : 0;
     }
   }
+  drop_even_table(&result.by_row, extent.rows, &result.base, &result.row_stride);
+  drop_even_table(&result.by_column, extent.columns, &result.base, &result.column_stride);
   return result;
 }
 

@@ -26,6 +26,12 @@ static inline bool index_is_linear(const Index *index) {
   return !index->by_column && !index->by_row && !index->by_element;
 }
 
+// Whether it finds the elements of a row side by side, or only one for each row and those side by side.
+static inline bool index_is_adjacent(const Index *index) {
+  return index_is_linear(index) && (index->column_stride == 1 ||
+                                    (index->column_stride == 0 && (index->row_stride == 0 || index->row_stride == 1)));
+}
+
 static inline unsigned index_varies(const Index *index) {
   if (index->by_element) return VARIES_BOTH;
   return (index->column_stride || index->by_column ? VARIES_ACROSS : 0) |

@@ -2,6 +2,8 @@
 #include "device/cpu/evaluator.h"
 #include "device/cpu/tiling.h"
 
+enum { TASKS_PER_THREAD = 8 };
+
 typedef struct TileLoop {
   const TileProgram *program;
   const CpuRun *run;
@@ -12,22 +14,25 @@ typedef struct TileLoop {
   int64_t items, items_per_task;
 } TileLoop;
 
-// Moves to the next tile along `axes`. After the last it returns false, back at the first.
-static bool advance(const TileLoop *loop, int64_t *point, unsigned axes) {
+// Moves to the next tile along `axes`, and returns those on which it moved. After the last it is back at the first,
+// and returns none.
+static unsigned advance(const TileLoop *loop, int64_t *point, unsigned axes) {
+  unsigned moved = 0;
   for (int axis = loop->program->body->axis_count - 1; axis >= 0; axis--) {
-    if (!(axes >> axis & 1U)) continue;
+    if (!(axes >> axis & 1U) || loop->steps[axis] >= loop->extents[axis]) continue;
+    moved |= 1U << axis;
     point[axis] += loop->steps[axis];
-    if (point[axis] < loop->extents[axis]) return true;
+    if (point[axis] < loop->extents[axis]) return moved;
     point[axis] = 0;
   }
-  return false;
+  return 0;
 }
 
-static void run_tile(const TileLoop *loop, TileEvaluator *evaluator, const Pass *pass) {
+static void run_tile(const TileLoop *loop, TileEvaluator *evaluator, const Pass *pass, unsigned moved) {
   int x_axis = loop->program->tiling.x_axis, y_axis = loop->program->tiling.y_axis;
   evaluator->extent.rows = (int)MIN(loop->steps[y_axis], loop->extents[y_axis] - evaluator->point[y_axis]);
   evaluator->extent.columns = (int)MIN(loop->steps[x_axis], loop->extents[x_axis] - evaluator->point[x_axis]);
-  evaluator_run(evaluator, pass);
+  evaluator_run(evaluator, pass, moved);
 }
 
 static bool stores_once_per_row(const Body *body) {
@@ -42,10 +47,10 @@ static void run_passes(const TileLoop *loop, TileEvaluator *evaluator) {
     evaluator->storing = i == program->passes.count - 1;
     evaluator->starts_rows = true;
     unsigned axes = evaluator->storing && stores_once_per_row(program->body) ? 0 : loop->row_axes;
-    do {
-      run_tile(loop, evaluator, &program->passes.items[i]);
+    for (unsigned moved = FIRST_TILE; moved; moved = advance(loop, evaluator->point, axes)) {
+      run_tile(loop, evaluator, &program->passes.items[i], moved);
       evaluator->starts_rows = false;
-    } while (advance(loop, evaluator->point, axes));
+    }
   }
 }
 
@@ -60,12 +65,13 @@ static void run_items(void *context, int64_t task, int worker) {
     evaluator.point[axis] = rest % tiles * loop->steps[axis];
     rest /= tiles;
   }
+  unsigned moved = FIRST_TILE;
   for (int64_t left = MIN(loop->items_per_task, loop->items - first); left > 0; left--) {
     if (loop->rows_fit)
-      run_tile(loop, &evaluator, &loop->program->whole);
+      run_tile(loop, &evaluator, &loop->program->whole, moved);
     else
       run_passes(loop, &evaluator);
-    advance(loop, evaluator.point, loop->other_axes);
+    moved = advance(loop, evaluator.point, loop->other_axes);
   }
 }
 
@@ -88,15 +94,18 @@ static void run_tiles(const CpuKernel *kernel, const CpuRun *run) {
   for (int axis = 0; axis < body->axis_count; axis++)
     *(body->row_axes >> axis & 1U ? &row_tiles : &loop.items) *= ceil_div(loop.extents[axis], loop.steps[axis]);
   loop.rows_fit = row_tiles == 1;
-  loop.items_per_task = program->ordered ? loop.items : ceil_div(TASK_ELEMENTS, row_tiles * rows * columns);
+  int threads = pool_thread_count(run->pool);
+  loop.items_per_task = program->ordered || threads == 1 ? loop.items
+                                                         : MAX(ceil_div(TASK_ELEMENTS, row_tiles * rows * columns),
+                                                               loop.items / threads / TASKS_PER_THREAD);
   pool_run(run->pool, ceil_div(loop.items, loop.items_per_task), run_items, &loop);
 }
 
 CpuKernel cpu_compile_map(const Plan *plan, const Simd *simd, const Step *step) {
   bool ordered = step->kind == STEP_SCATTER;
-  const Body *body = ordered ? &step->body : split_divided_axes(plan->arena, plan->dims, &step->body);
+  const Body *body = &step->body;
   int last = body->axis_count - 1;
-  Tiling tiling = ordered ? (Tiling){last, last ? last - 1 : 1, TILE_ELEMENTS} : choose_tiling(simd, body);
+  Tiling tiling = ordered ? (Tiling){last, last ? last - 1 : 1, TILE_ELEMENTS} : choose_tiling(plan, simd, &body);
   const TileProgram *program = tile_program_compile(plan->arena, simd, body, tiling, ordered, NULL);
   return (CpuKernel){.step = step,
                      .name = ordered          ? "scatter"

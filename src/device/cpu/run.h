@@ -30,6 +30,7 @@ struct CpuKernel {
   // A worker needs `scratch_bytes`, and `scratch_items` times 32 bytes more.
   size_t scratch_bytes;
   Dim scratch_items;
+  const struct Epilogue *epilogue; // of a GEMM
 };
 
 enum { SCRATCH_ITEM_BYTES = 32 };

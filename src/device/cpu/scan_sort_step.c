@@ -11,6 +11,16 @@ typedef struct RowwiseJob {
   int64_t rows, length, count, rows_per_task;
 } RowwiseJob;
 
+ALWAYS_INLINE void sum_integers(char *result, const char *source, int64_t length, size_t size) {
+  uint64_t sum = 0;
+  for (; length > 0; length--, source += size, result += size) {
+    uint64_t term = 0;
+    memcpy(&term, source, size);
+    sum += term;
+    memcpy(result, &sum, size);
+  }
+}
+
 static void scan_row(const RowwiseJob *job, const char *source, char *result) {
   DType from = job->step->rowwise.source->type, to = job->step->rowwise.result->type;
   MapOp op = job->step->rowwise.op;
@@ -20,6 +30,13 @@ static void scan_row(const RowwiseJob *job, const char *source, char *result) {
       sum += ((const LooseFloat *)source)[i];
       ((LooseFloat *)result)[i] = (float)sum;
     }
+    return;
+  }
+  if (from == to && op == MAP_ADD && !dtype_is_float(from) && dtype_size(from) >= 4) {
+    if (dtype_size(from) == 4)
+      sum_integers(result, source, job->length, 4);
+    else
+      sum_integers(result, source, job->length, 8);
     return;
   }
   DType type = dtype_is_float(from) ? DT_F64 : from;
@@ -85,6 +102,14 @@ static Dim candidate_capacity(const Step *step) {
   return dim_min(step->rowwise.length, dim_plus(dim_times(step->rowwise.count, 2), SPARE_CANDIDATES));
 }
 
+enum { FEW_RESULTS = 16 };
+
+// A few results stay in order all along, so that the one to beat is always known.
+static void insert_entry(Entry *entries, int64_t held, Entry entry) {
+  for (; held > 0 && entry.key < entries[held - 1].key; held--) entries[held] = entries[held - 1];
+  entries[held] = entry;
+}
+
 static void sort_row(const RowwiseJob *job, const char *source, char *result, Entry *entries) {
   DType type = job->step->rowwise.source->type;
   bool descending = job->step->rowwise.sort.descending;
@@ -98,8 +123,17 @@ static void sort_row(const RowwiseJob *job, const char *source, char *result, En
         !may_beat(floats + first, floats[last.position], descending))
       continue;
     for (int64_t i = first; i < end; i++) {
+      if (floats && last.position >= 0 &&
+          (descending ? floats[i] <= floats[last.position] : floats[i] >= floats[last.position]))
+        continue;
       uint64_t key = sort_key(type, floats ? (Scalar){.real = floats[i]} : scalar_load(type, source, i)) ^ reversal;
       if (last.position >= 0 && key >= last.key) continue;
+      if (job->count <= FEW_RESULTS) {
+        insert_entry(entries, MIN(held, job->count - 1), (Entry){key, i});
+        held = MIN(held + 1, job->count);
+        if (held == job->count) last = entries[held - 1];
+        continue;
+      }
       if (held == capacity) {
         sort_entries(&entries, &spare, held);
         held = job->count;
@@ -108,7 +142,7 @@ static void sort_row(const RowwiseJob *job, const char *source, char *result, En
       entries[held++] = (Entry){key, i};
     }
   }
-  sort_entries(&entries, &spare, held);
+  if (job->count > FEW_RESULTS) sort_entries(&entries, &spare, held);
   for (int64_t i = 0; i < job->count; i++) memcpy(result + i * 8, &entries[i].position, 8);
 }
 

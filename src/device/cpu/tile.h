@@ -30,6 +30,13 @@ static inline TileOperand value_of_tile(CpuTile tile) {
   return (TileOperand){tile.data, tile.rows > 1 ? tile.pitch : 0, tile.columns > 1};
 }
 
+// A plain assignment would load several fields at once, which stalls until the stores that wrote them have retired.
+static inline void set_operand(TileOperand *to, TileOperand from) {
+  to->data = from.data;
+  to->pitch = from.pitch;
+  to->wide = from.wide;
+}
+
 static inline CpuTile tile_of_floats(float *data, ptrdiff_t stride, int rows, int columns) {
   return (CpuTile){(char *)data, stride * (ptrdiff_t)sizeof(float), rows, columns};
 }

@@ -30,9 +30,13 @@ static int emit(TileCompiler *compiler, Instruction instruction, int count, cons
     const Instruction *operand = instruction_at(compiler, operands[i]);
     instruction.level = MAX(instruction.level, operand->level);
     instruction.varies |= operand->varies;
+    instruction.axes |= operand->axes;
     instruction.is_tabled |= operand->is_tabled;
     varying += operand->varies != 0;
   }
+  instruction.axes |= FIRST_TILE;
+  if (instruction.code == OP_REDUCE) instruction.axes = ~compiler->program->body->row_axes;
+  if (instruction.code == OP_ACCUMULATOR || instruction.code >= OP_STORE) instruction.axes = ~0U;
   if (instruction.code == OP_REDUCE) instruction.varies = directions_of(compiler, ~compiler->program->body->row_axes);
   if (instruction.code != OP_SUM) instruction.is_tabled |= varying > (instruction.code == OP_PRODUCT);
   instruction.level += instruction.code == OP_REDUCE;
@@ -212,7 +216,11 @@ static void add_conditions(TileCompiler *compiler, const Expr *condition, Instru
 
 static int compile_load(TileCompiler *compiler, const Expr *expr, Scalar fill) {
   DType type = expr->buffer->type;
-  Instruction load = {.code = OP_LOAD, .size = dtype_size(type), .memory = {.buffer = expr->buffer}};
+  Instruction load = {.code = OP_LOAD, .size = dtype_size(type), .memory = {.buffer = expr->buffer, .source = expr}};
+  Dim step, rest, column = compiler->program->body->axes[compiler->program->tiling.x_axis].variable;
+  if (dim_as_atom(column) && dim_split_linear(expr->index, column, &step, &rest) &&
+      (dim_is(step, 1) || dim_is(step, 2)))
+    load.memory.step = (int)step.constant;
   scalar_store(type, load.memory.fill, 0, fill);
   int operands[2 * MAX_BOUNDS + 2] = {compile_dim(compiler, expr->index)}, mask = NO_OPERAND;
   if (expr->mask) add_conditions(compiler, expr->mask, &load, operands, &mask);
@@ -221,11 +229,22 @@ static int compile_load(TileCompiler *compiler, const Expr *expr, Scalar fill) {
   return change_held_type(compiler, widen(compiler, raw, type), type, expr->type);
 }
 
-// Whether it chooses between a load and a number by the load's own mask, as padding does.
+// Whether each term of the conjunction `part` is one of `whole`, which may be NULL.
+static bool implies(const Expr *whole, const Expr *part) {
+  if (!whole || whole == part) return whole;
+  if (part->kind == EXPR_MAP && part->op == MAP_AND)
+    return implies(whole, part->operands[0]) && implies(whole, part->operands[1]);
+  return whole->kind == EXPR_MAP && whole->op == MAP_AND &&
+         (implies(whole->operands[0], part) || implies(whole->operands[1], part));
+}
+
+// Whether it only puts a number where a load's mask is false, as padding does.
 static bool pads_load(const Expr *select) {
-  const Expr *load = select->operands[1];
-  return load->kind == EXPR_LOAD && load->mask == select->operands[0] && select->operands[2]->kind == EXPR_LITERAL &&
-         load->type == load->buffer->type && !dtype_is_half(load->type);
+  const Expr *load = select->operands[1], *fill = select->operands[2];
+  if (load->kind != EXPR_LOAD || fill->kind != EXPR_LITERAL || !implies(load->mask, select->operands[0])) return false;
+  bool has_same_mask =
+      implies(select->operands[0], load->mask) && load->type == load->buffer->type && !dtype_is_half(load->type);
+  return has_same_mask || !fill->literal.integer;
 }
 
 static int compile_map(TileCompiler *compiler, const Expr *expr) {
@@ -325,7 +344,8 @@ static void compile_body(TileCompiler *compiler, const Body *body) {
   for (int axis = 0; axis < body->axis_count; axis++) {
     const DimAtom *variable = dim_as_atom(body->axes[axis].variable);
     if (!variable) continue;
-    Instruction position = {.code = OP_AXIS, .varies = directions_of(compiler, 1U << axis), .axis = axis};
+    Instruction position = {
+        .code = OP_AXIS, .varies = directions_of(compiler, 1U << axis), .axes = 1U << axis, .axis = axis};
     remember(compiler, 0, variable, emit(compiler, position, 0, NULL));
   }
   for (int i = 0; i < body->stores.count && !compiler->program->ordered; i++)

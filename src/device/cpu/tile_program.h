@@ -8,7 +8,7 @@
 #include "device/cpu/run.h"
 
 enum {
-  TILE_ELEMENTS = 2048,
+  TILE_ELEMENTS = 3072,
   // Room for all tables of an index. The excess keeps registers from sharing cache sets.
   REGISTER_BYTES = 2 * TILE_ELEMENTS * 8 + 13 * 64,
   NO_OPERAND = -1,
@@ -17,9 +17,12 @@ enum {
 // The directions in which something varies over a tile.
 enum { VARIES_ACROSS = 1, VARIES_DOWN = 2, VARIES_BOTH = 3 };
 
+// Joins the axes of every instruction, so that even one without any runs for the first tile.
+#define FIRST_TILE (1U << 31)
+
 typedef struct Tiling {
   int x_axis, y_axis; // `y_axis` is body->axis_count where a tile has only one row
-  int columns;        // of a map step's tiles
+  int columns;        // of a map step's tiles; of an epilogue's, the most or 0
 } Tiling;
 
 typedef enum Opcode {
@@ -32,6 +35,8 @@ typedef enum Opcode {
   OP_MINIMUM,
   OP_MAXIMUM,
   OP_BIND, // (int32 or int64 value, limit[, mask])
+  // This gives a WindowTap.
+  OP_TAP, // (the operands of a load without a mask[, weight])
   // These give a TileOperand.
   OP_LITERAL,
   OP_INDEX,    // (index): int64, or its low word
@@ -39,6 +44,7 @@ typedef enum Opcode {
   OP_LOAD,     // (index, pairs of an index and its limit...[, mask]): elements as the buffer holds them
   OP_ACCUMULATOR,
   OP_MAP,
+  OP_WINDOW, // (taps...): their sum or maximum
   OP_REDUCE,
   // These give nothing.
   OP_STORE,              // (index, value)
@@ -57,6 +63,7 @@ typedef struct Instruction {
   int size;            // bytes in an element of the value that it gives or stores
   int level;           // how many reductions must run, one after another, before it is known
   unsigned varies;     // the directions in which it may vary
+  unsigned axes;       // on which it depends: it runs again only once the tile has moved along one of them
   bool is_tabled;      // of an index: it may need a table
   // A store whose memory may take the result at once, or 0.
   int store;
@@ -76,6 +83,8 @@ typedef struct Instruction {
     struct {
       const Buffer *buffer;
       MapOp combine;
+      const Expr *source;        // of a load
+      int step;                  // of a load: how its index grows from column to column, if by 1 or 2
       int bound_count;           // of a load: its pairs, each of which is linear and varies in one direction at most
       char fill[sizeof(Scalar)]; // what a load gives outside its bounds and its mask
     } memory;
@@ -89,7 +98,8 @@ struct TileProgram {
   Tiling tiling;
   bool ordered; // stores must happen in loop order
   LIST(Instruction) instructions;
-  int register_count; // register 0 is spare: any instruction may overwrite it
+  unsigned moving_axes; // those that may have more than one point
+  int register_count;   // register 0 is spare: any instruction may overwrite it
   // `whole` serves where a tile holds whole rows. Elsewhere pass i completes the reductions of level i + 1, and the
   // last pass stores.
   Pass whole;

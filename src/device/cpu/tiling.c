@@ -7,7 +7,8 @@
 
 enum { BODY_AXES = 2 * MAX_RANK, LINE_BYTES = 64, LIKELY_OPEN_SIZE = 16 };
 
-static const double INSTRUCTION = 30, ROW = 4, SHORT_ROW = 10, DISTANT_ROW = 14, ROW_FOLD = 25, DISTANT_ELEMENT = 2;
+static const double CLEARLY_LESS = 0.92;
+static const double INSTRUCTION = 25, ROW = 4, SHORT_ROW = 10, DISTANT_ROW = 14, ROW_FOLD = 25, DISTANT_ELEMENT = 2;
 
 // How an index moves along each axis.
 typedef struct IndexShape {
@@ -24,6 +25,7 @@ typedef struct TileWork {
   double cycles; // for each vector or element
   int size;      // of an access: the bytes in an element
   const IndexShape *index;
+  bool is_store;
 } TileWork;
 
 typedef struct TileModel {
@@ -35,6 +37,7 @@ typedef struct TileModel {
   int64_t extents[BODY_AXES + 1];
   bool revisits_rows; // it stores each element of a row that it has reduced
   Tiling best;
+  double least; // its cycles
 } TileModel;
 
 static void add_work(TileModel *model, TileWork work) { LIST_PUSH(model->arena, &model->work, work); }
@@ -88,16 +91,16 @@ static const IndexShape *index_shape(TileModel *model, Dim dim) {
   return shape;
 }
 
-static unsigned add_access(TileModel *model, const Buffer *buffer, Dim index) {
+static unsigned add_access(TileModel *model, const Buffer *buffer, Dim index, bool is_store) {
   const IndexShape *shape = index_shape(model, index);
-  add_work(model, (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape});
+  add_work(model, (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, is_store});
   return shape->axes;
 }
 
 // `axes` are those of its operands and its mask. Returns its own.
 static unsigned add_expr(TileModel *model, const Expr *expr, unsigned axes) {
   switch (expr->kind) {
-  case EXPR_LOAD: return axes | add_access(model, expr->buffer, expr->index);
+  case EXPR_LOAD: return axes | add_access(model, expr->buffer, expr->index, false);
   case EXPR_REDUCE:
     add_work(model, (TileWork){WORK_REDUCE, axes | model->body->row_axes, .cycles = 1.5});
     return axes & ~model->body->row_axes;
@@ -119,11 +122,16 @@ static unsigned add_expr(TileModel *model, const Expr *expr, unsigned axes) {
 
 static void describe_body(TileModel *model) {
   const Body *body = model->body;
+  bool gathers = false;
+  for (int i = 0; i < body->exprs.count; i++) gathers |= body->exprs.items[i]->kind == EXPR_BIND;
   for (int axis = 0; axis <= body->axis_count; axis++) {
     Dim extent = axis < body->axis_count ? body->axes[axis].extent : dim_const(1);
     // An open size may be far larger than it is now. The first one is most likely a batch, which often stays 1.
     bool is_batch = axis == 0 && body->axis_count > 1 && !(body->row_axes & 1U);
-    model->extents[axis] = MAX(dim_hint(extent), dim_is_const(extent) ? 1 : is_batch ? 2 : LIKELY_OPEN_SIZE);
+    bool is_window = gathers && body->row_axes >> axis & 1U; // whose size comes from data, and stays small
+    model->extents[axis] = MAX(dim_hint(extent), dim_is_const(extent)    ? 1
+                                                 : is_batch || is_window ? 2
+                                                                         : LIKELY_OPEN_SIZE);
     if (axis < body->axis_count && dim_as_atom(body->axes[axis].variable))
       note_atom(model, dim_as_atom(body->axes[axis].variable), 1U << axis);
   }
@@ -136,7 +144,7 @@ static void describe_body(TileModel *model) {
   }
   for (int i = 0; i < body->stores.count; i++)
     model->revisits_rows |=
-        add_access(model, body->stores.items[i].buffer, body->stores.items[i].index) & body->row_axes;
+        add_access(model, body->stores.items[i].buffer, body->stores.items[i].index, true) & body->row_axes;
 }
 
 typedef struct TileSize {
@@ -162,7 +170,11 @@ static double access_cycles(const TileModel *model, const TileWork *access, Tili
     return size.rows * row + elements * (is_by_element ? 2.5 : across == 1 ? 0.8 : 1.5);
   }
   if (across == 1) return size.rows * row + elements / model->lanes;
-  if (across == 2 && access->size == 4 && size.columns >= model->lanes) return size.rows * row + elements * 0.4;
+  if (access->is_store && down == 1 && (double)across == size.rows && across <= MOST_PLANES && !index->tabled[y] &&
+      size.columns >= model->lanes && (access->size == 4 || access->size == 1))
+    return elements * 0.25;
+  if (across == 2 && !access->is_store && access->size == 4 && size.columns >= model->lanes)
+    return size.rows * row + elements * 0.4;
   if (down == 1 && !index->tabled[y] && MIN(size.rows, size.columns) >= model->lanes)
     return elements * (access->size == 4 || access->size == 1 ? 0.6 : 1.2) +
            (is_near_across ? 0 : size.columns * DISTANT_ROW);
@@ -177,23 +189,41 @@ static double reduce_cycles(const TileModel *model, const TileWork *reduce, Tili
   return row_axes >> tiling.y_axis & 1U ? cycles + INSTRUCTION * log2(size.rows) + size.columns / 2 : cycles;
 }
 
+// How often an instruction runs: once for each tile, but for the innermost loops on which it does not depend.
+static double repetitions(const TileModel *model, const double *tiles, unsigned axes) {
+  unsigned row_axes = model->body->row_axes;
+  double all = 1, count = 1;
+  bool has_passes = false;
+  for (int axis = 0; axis < model->body->axis_count; axis++) has_passes |= row_axes >> axis & 1U && tiles[axis] > 1;
+  for (unsigned is_row = 0; is_row < 2; is_row++) {
+    if (has_passes) count = all;
+    for (int axis = 0; axis < model->body->axis_count; axis++) {
+      if ((row_axes >> axis & 1U) != is_row) continue;
+      all *= tiles[axis];
+      if (axes >> axis & 1U && tiles[axis] > 1) count = all;
+    }
+  }
+  return count;
+}
+
 static double tiling_cycles(const TileModel *model, Tiling tiling) {
   int64_t columns = tile_columns(tiling, model->extents[tiling.x_axis], model->extents[tiling.y_axis]);
   int64_t rows = MIN(model->extents[tiling.y_axis], TILE_ELEMENTS / columns);
-  double cycles = 0;
-  for (const TileWork *work = model->work.items; work < model->work.items + model->work.count; work++) {
-    TileSize size = {work->axes >> tiling.y_axis & 1U ? (double)rows : 1,
-                     work->axes >> tiling.x_axis & 1U ? (double)columns : 1};
-    cycles += INSTRUCTION + (work->kind == WORK_VECTOR   ? vector_cycles(model, size, work->cycles)
-                             : work->kind == WORK_SCALAR ? size.rows * size.columns * work->cycles
-                             : work->kind == WORK_ACCESS ? access_cycles(model, work, tiling, size)
-                                                         : reduce_cycles(model, work, tiling, size));
-  }
+  double cycles = 0, tiles[BODY_AXES];
   bool rows_fit = true;
   for (int axis = 0; axis < model->body->axis_count; axis++) {
     int64_t step = axis == tiling.x_axis ? columns : axis == tiling.y_axis ? rows : 1;
-    cycles *= (double)model->extents[axis] / (double)step;
+    tiles[axis] = (double)model->extents[axis] / (double)step;
     rows_fit &= !(model->body->row_axes >> axis & 1U) || step == model->extents[axis];
+  }
+  for (const TileWork *work = model->work.items; work < model->work.items + model->work.count; work++) {
+    TileSize size = {work->axes >> tiling.y_axis & 1U ? (double)rows : 1,
+                     work->axes >> tiling.x_axis & 1U ? (double)columns : 1};
+    double own = work->kind == WORK_VECTOR   ? vector_cycles(model, size, work->cycles)
+                 : work->kind == WORK_SCALAR ? size.rows * size.columns * work->cycles
+                 : work->kind == WORK_ACCESS ? access_cycles(model, work, tiling, size)
+                                             : reduce_cycles(model, work, tiling, size);
+    cycles += (INSTRUCTION + own) * repetitions(model, tiles, work->axes);
   }
   return model->revisits_rows && !rows_fit ? cycles * 1.7 : cycles;
 }
@@ -204,23 +234,16 @@ static void try_all_tilings(Arena *scratch, void *context) {
   model->arena = scratch;
   describe_body(model);
   int count = model->body->axis_count;
-  double least = INFINITY;
   // Inner axes come first, and a later choice must be clearly better: the loops then walk the result in order.
   for (int x = count - 1; x >= 0; x--) {
-    for (int y = count - 1; y >= 0; y--) {
+    for (int y = MAX(count - 1, 1); y >= 0; y--) {
       for (int i = 0; i < COUNT_OF(WIDTHS) && x != y; i++) {
         Tiling tiling = {x, y, WIDTHS[i]};
         double cycles = tiling_cycles(model, tiling);
-        if (cycles < 0.92 * least) least = cycles, model->best = tiling;
+        if (cycles < CLEARLY_LESS * model->least) model->least = cycles, model->best = tiling;
       }
     }
   }
-}
-
-Tiling choose_tiling(const Simd *simd, const Body *body) {
-  TileModel model = {.body = body, .lanes = simd->lanes, .best = {0, 1, TILE_ELEMENTS}};
-  if (body->axis_count > 1) with_scratch_arena(try_all_tilings, &model);
-  return model.best;
 }
 
 typedef struct AxisSplit {
@@ -255,34 +278,73 @@ static bool find_any_split(const Body *body, AxisSplit *split) {
   return false;
 }
 
-static const Body *with_split_axis(Arena *arena, DimPool *dims, const Body *old, AxisSplit split) {
-  Body *body = arena_copy(arena, old, sizeof *old);
-  Dim periods = dim_div(old->axes[split.axis].extent, split.factor), from = old->axes[split.axis].variable;
-  for (int axis = body->axis_count++; axis > split.axis; axis--) body->axes[axis] = body->axes[axis - 1];
-  Axis outer = body->axes[split.axis] = (Axis){dim_index(dims, periods), periods};
-  Axis inner = body->axes[split.axis + 1] = (Axis){dim_index(dims, split.factor), split.factor};
-  body->row_axes = (old->row_axes & ((2U << split.axis) - 1)) | (old->row_axes >> split.axis << (split.axis + 1));
-  Dim to = dim_add(dim_mul(outer.variable, split.factor), inner.variable);
+// Gives a copy of a body expressions and stores of its own, with variables replaced.
+static void substitute(Arena *arena, Body *body, int count, const Dim *from, const Dim *to) {
+  Expr *const *old = body->exprs.items;
   body->exprs.items = NEW(arena, Expr *, body->exprs.count);
   for (int i = 0; i < body->exprs.count; i++) {
-    Expr *expr = body->exprs.items[i] = arena_copy(arena, old->exprs.items[i], sizeof(Expr));
-    expr->index = dim_substitute(expr->index, 1, &from, &to);
+    Expr *expr = body->exprs.items[i] = arena_copy(arena, old[i], sizeof(Expr));
+    expr->index = dim_substitute(expr->index, count, from, to);
     for (int j = 0; j < COUNT_OF(expr->operands); j++)
       if (expr->operands[j]) expr->operands[j] = body->exprs.items[expr->operands[j]->id];
     if (expr->mask) expr->mask = body->exprs.items[expr->mask->id];
   }
-  body->stores.items = arena_copy(arena, old->stores.items, (size_t)old->stores.count * sizeof(Store));
+  body->stores.items = arena_copy(arena, body->stores.items, (size_t)body->stores.count * sizeof(Store));
   for (Store *store = body->stores.items; store < body->stores.items + body->stores.count; store++) {
-    store->index = dim_substitute(store->index, 1, &from, &to);
+    store->index = dim_substitute(store->index, count, from, to);
     store->value = body->exprs.items[store->value->id];
   }
+}
+
+static const Body *with_split_axis(const Plan *plan, const Body *old, AxisSplit split) {
+  Body *body = arena_copy(plan->arena, old, sizeof *old);
+  Dim periods = dim_div(old->axes[split.axis].extent, split.factor), from = old->axes[split.axis].variable;
+  for (int axis = body->axis_count++; axis > split.axis; axis--) body->axes[axis] = body->axes[axis - 1];
+  Axis outer = body->axes[split.axis] = (Axis){dim_index(plan->dims, periods), periods};
+  Axis inner = body->axes[split.axis + 1] = (Axis){dim_index(plan->dims, split.factor), split.factor};
+  body->row_axes = (old->row_axes & ((2U << split.axis) - 1)) | (old->row_axes >> split.axis << (split.axis + 1));
+  Dim to = dim_add(dim_mul(outer.variable, split.factor), inner.variable);
+  substitute(plan->arena, body, 1, &from, &to);
   return body;
 }
 
-const Body *split_divided_axes(Arena *arena, DimPool *dims, const Body *body) {
+// Splits each axis in two whose indices divide it by a factor of its extent, as those of Tile, DepthToSpace and
+// transposed convolutions do. The indices are then linear.
+static const Body *with_divided_axes_split(const Plan *plan, const Body *body) {
   enum { MOST_SPLITS = 4 };
   AxisSplit split;
   for (int i = 0; i < MOST_SPLITS && body->axis_count < BODY_AXES && find_any_split(body, &split); i++)
-    body = with_split_axis(arena, dims, body, split);
+    body = with_split_axis(plan, body, split);
   return body;
+}
+
+// Joins a last axis that would fill a vector badly to the nearest one of its kind, as a group's channels to the groups.
+static const Body *with_short_axis_joined(const Plan *plan, const Body *old, int lanes) {
+  int last = old->axis_count - 1, place = last - 1;
+  while (place >= 0 && old->row_axes >> place & 1U) place--;
+  Axis inner = old->axes[last];
+  if (place < 0 || old->row_axes >> last & 1U || !dim_is_const(inner.extent) || inner.extent.constant >= lanes)
+    return old;
+  Body *body = arena_copy(plan->arena, old, sizeof *old);
+  Dim extent = dim_mul(old->axes[place].extent, inner.extent), joined = dim_index(plan->dims, extent);
+  body->axes[last] = (Axis){joined, extent};
+  body->axis_count--;
+  for (int axis = place; axis < last; axis++) body->axes[axis] = body->axes[axis + 1];
+  unsigned kept = (1U << place) - 1;
+  body->row_axes = (old->row_axes & kept) | (old->row_axes >> 1 & ~kept);
+  Dim from[] = {old->axes[place].variable, inner.variable};
+  substitute(plan->arena, body, 2, from, (Dim[]){dim_div(joined, inner.extent), dim_mod(joined, inner.extent)});
+  return body;
+}
+
+Tiling choose_tiling(const Plan *plan, const Simd *simd, const Body **body) {
+  const Body *forms[] = {*body, with_divided_axes_split(plan, *body), with_short_axis_joined(plan, *body, simd->lanes)};
+  TileModel best = {.best = {0, 1, TILE_ELEMENTS}, .least = INFINITY};
+  for (int i = 0; i < COUNT_OF(forms); i++) {
+    if (i && forms[i] == forms[0]) continue;
+    TileModel model = {.body = forms[i], .lanes = simd->lanes, .least = best.least};
+    with_scratch_arena(try_all_tilings, &model);
+    if (model.least < best.least) best = model, *body = forms[i];
+  }
+  return best.best;
 }

@@ -4,11 +4,8 @@
 
 #include "device/cpu/tile_program.h"
 
-// The same loop nest, with each axis split in two whose indices divide it by a factor of its extent, as those of Tile,
-// DepthToSpace and transposed convolutions do. The indices are then linear.
-const Body *split_divided_axes(Arena *arena, DimPool *dims, const Body *body);
-
-Tiling choose_tiling(const Simd *simd, const Body *body);
+// May replace the body by the same loop nest with axes split or joined, in the plan's arena.
+Tiling choose_tiling(const Plan *plan, const Simd *simd, const Body **body);
 
 // A tile is as wide as the tiling says, or wider if it lacks the rows to be full.
 static inline int64_t tile_columns(Tiling tiling, int64_t width, int64_t height) {

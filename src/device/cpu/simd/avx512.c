@@ -9,6 +9,7 @@
 #define LANES 16
 #define PANEL_VECTORS 4
 #define TIMES_POWER_OF_TWO _mm512_scalef_ps
+#define UNLESS_NAN(op, a, b) _mm512_mask_##op##_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b)
 #define ANY_LANE(mask) _mm512_movepi32_mask((__m512i)(mask))
 #define NEAREST_INTEGER(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
 #define LOAD_BYTES(from) _mm512_cvtepu8_epi32(_mm_loadu_si128(from))

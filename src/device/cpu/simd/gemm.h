@@ -1,10 +1,10 @@
-// The GEMM, depthwise and GEMV microkernels. The including file defines PANEL_VECTORS, which is 2 or 4.
+// The GEMM and GEMV microkernels. The including file defines PANEL_VECTORS, which is 2 or 4.
 #ifndef TERCEL_DEVICE_CPU_SIMD_GEMM_H
 #define TERCEL_DEVICE_CPU_SIMD_GEMM_H
 
 #include "device/cpu/simd/vector.h"
 
-enum { PANEL = PANEL_VECTORS * LANES, CACHE_LINE = 64, DOTS_AT_ONCE = 4, DEPTHWISE_ROWS = 4 };
+enum { PANEL = PANEL_VECTORS * LANES, CACHE_LINE = 64, DOTS_AT_ONCE = 4 };
 
 // With constant `rows` and `vectors`, all accumulators stay in registers.
 VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch) {
@@ -18,7 +18,8 @@ VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows
     for (ptrdiff_t k = 0; k < k_size; k++, prefetch += CACHE_LINE) {
       Floats line[PANEL_VECTORS];
       UNROLL for (ptrdiff_t j = 0; j < vectors; j++) line[j] = load(b + k * b_stride + j * LANES);
-      __builtin_prefetch((const void *)prefetch, 0, 2); // NOLINT(performance-no-int-to-ptr): it may be past the end
+      // A narrow panel has no loads to spare. The address may be past the end.
+      if (2 * vectors > PANEL_VECTORS) __builtin_prefetch((const void *)prefetch, 0, 2);
       UNROLL for (int i = 0; i < rows; i++) {
         Floats factor = splat(a[i][k]);
         UNROLL for (int j = 0; j < vectors; j++) acc[i][j] = fused(factor, line[j], acc[i][j]);
@@ -32,8 +33,24 @@ VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows
       acc[i][j] += load(c + i * c_stride + j * LANES);
     }
   }
+  const PlainEpilogue *epilogue = &args->epilogue;
+  LooseFloat *to = c;
+  if (epilogue->to) {
+    c_stride = epilogue->to_stride;
+    to = epilogue->to + first * c_stride;
+    UNROLL for (ptrdiff_t j = 0; j < vectors; j++) UNROLL for (int i = 0; i < rows; i++) {
+      acc[i][j] += load(epilogue->bias + j * LANES);
+    }
+    if (epilogue->residual) {
+      UNROLL for (int i = 0; i < rows; i++) UNROLL for (ptrdiff_t j = 0; j < vectors; j++) {
+        acc[i][j] += load(epilogue->residual + (first + i) * epilogue->residual_stride + j * LANES);
+      }
+    }
+    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++) acc[i][j] =
+        clamped(acc[i][j], epilogue);
+  }
   UNROLL for (int i = 0; i < rows; i++) UNROLL for (ptrdiff_t j = 0; j < vectors; j++) {
-    store(c + i * c_stride + j * LANES, acc[i][j]);
+    store(to + i * c_stride + j * LANES, acc[i][j]);
   }
 }
 
@@ -131,33 +148,6 @@ VECTOR_LOOP void multiply_panel(const MicrokernelArgs *args, ByteDot dot) {
 KERNEL void multiply_floats(const MicrokernelArgs *args) { multiply_panel(args, (ByteDot){0}); }
 KERNEL void multiply_bytes(const MicrokernelArgs *args) { multiply_panel(args, (ByteDot){add_widened_bytes, 2}); }
 
-VECTOR_LOOP void depthwise_micro(const MicrokernelArgs *args, int first, int rows, int column, int count) {
-  Floats acc[DEPTHWISE_ROWS];
-  UNROLL for (int i = 0; i < rows; i++) acc[i] = splat(0);
-  for (ptrdiff_t tap = 0; tap < args->taps; tap++) {
-    const LooseFloat *line = args->b + tap * args->b_stride + column;
-    Floats weights = count == LANES ? load(line) : load_part(line, count);
-    UNROLL for (int i = 0; i < rows; i++) {
-      const LooseFloat *pixel = args->a[tap * args->rows + first + i] + column;
-      acc[i] = fused(count == LANES ? load(pixel) : load_part(pixel, count), weights, acc[i]);
-    }
-  }
-  UNROLL for (int i = 0; i < rows; i++) store(args->c + (first + i) * args->c_stride + column, acc[i]);
-}
-
-VECTOR_LOOP void depthwise_rows(const MicrokernelArgs *args, int first, int rows) {
-  int column = 0;
-  for (; column + LANES <= args->columns; column += LANES) depthwise_micro(args, first, rows, column, LANES);
-  if (column < args->columns) depthwise_micro(args, first, rows, column, args->columns - column);
-}
-
-KERNEL void depthwise(const MicrokernelArgs *shared) {
-  MicrokernelArgs args = *shared; // so that stores cannot change it
-  int first = 0;
-  for (; first + DEPTHWISE_ROWS <= args.rows; first += DEPTHWISE_ROWS) depthwise_rows(&args, first, DEPTHWISE_ROWS);
-  for (; first < args.rows; first++) depthwise_rows(&args, first, 1);
-}
-
 VECTOR_LOOP void dots_micro(float *result, const LooseFloat *vector, const LooseFloat *matrix, ptrdiff_t stride,
                             int count, int64_t k_size) {
   Floats acc[DOTS_AT_ONCE];
@@ -176,6 +166,35 @@ KERNEL void dots(float *result, const LooseFloat *vector, const LooseFloat *matr
   for (; i + DOTS_AT_ONCE <= count; i += DOTS_AT_ONCE)
     dots_micro(result + i, vector, matrix + i * stride, stride, DOTS_AT_ONCE, k_size);
   for (; i < count; i++) dots_micro(result + i, vector, matrix + i * stride, stride, 1, k_size);
+}
+
+// The lanes run along k here, and b is [columns, taps * k_size].
+KERNEL void multiply_narrow(const MicrokernelArgs *shared) {
+  MicrokernelArgs args = *shared; // so that stores cannot change it
+  ptrdiff_t whole = (ptrdiff_t)args.k_size / LANES * LANES;
+  for (ptrdiff_t first = 0; first < args.rows; first += MICRO_ROWS) {
+    const LooseFloat *b = args.b;
+    for (ptrdiff_t column = 0; column < args.columns; column++) {
+      Floats acc[MICRO_ROWS];
+      UNROLL for (int i = 0; i < MICRO_ROWS; i++) acc[i] = splat(0);
+      for (ptrdiff_t tap = 0; tap < args.taps; tap++, b += args.k_size) {
+        const LooseFloat *a[MICRO_ROWS];
+        UNROLL for (int i = 0; i < MICRO_ROWS; i++) a[i] = args.a[tap * args.rows + MIN(first + i, args.rows - 1)];
+        for (ptrdiff_t k = 0; k < whole; k += LANES) {
+          UNROLL for (int i = 0; i < MICRO_ROWS; i++) acc[i] = fused(load(a[i] + k), load(b + k), acc[i]);
+        }
+        if (whole == args.k_size) continue;
+        int rest = args.k_size % LANES;
+        UNROLL for (int i = 0; i < MICRO_ROWS; i++) acc[i] =
+            fused(load_part(a[i] + whole, rest), load_part(b + whole, rest), acc[i]);
+      }
+      UNROLL for (int i = 0; i < MICRO_ROWS; i++) {
+        if (first + i >= args.rows) break;
+        float *c = args.c + (first + i) * args.c_stride + column;
+        *c = fold_lanes(acc[i], plus) + (args.accumulate ? *c : 0);
+      }
+    }
+  }
 }
 
 #endif

@@ -67,7 +67,7 @@ VECTOR_LOOP Floats map_vector(const RowOperands *row, ptrdiff_t at, unsigned wid
 VECTOR_LOOP void map_rows(CpuTile result, const TileOperand *operands, unsigned wide, LaneFunction function) {
   TileOperand in[MAX_MAP_OPERANDS];
   Floats spread[MAX_MAP_OPERANDS];
-  UNROLL for (int i = 0; i < function.arity; i++) in[i] = operands[i];
+  UNROLL for (int i = 0; i < function.arity; i++) set_operand(&in[i], operands[i]);
   ptrdiff_t last = result.columns - LANES, size = function.result_size;
   for (; result.rows > 0; result.rows--, result.data += result.pitch) {
     RowOperands row;
@@ -173,13 +173,15 @@ LANE_KERNEL(second_operand, 2, Bits, x[1])
 
 // Unlike a kernel of one operand, it can spread a value over a row.
 static void copy_words(const CpuTile *result, const TileOperand *operands) {
-  second_operand(result, (TileOperand[]){*operands, *operands});
+  TileOperand both[2];
+  for (int i = 0; i < 2; i++) set_operand(&both[i], *operands);
+  second_operand(result, both);
 }
 
 VECTOR_LOOP Ints quantized(const Floats *operands, float low) {
   Floats level = nearest_integer(operands[0] / operands[1]) + operands[2];
-  Ints clamped = __builtin_convertvector(if_less(if_greater(level, splat(low)), splat(low + UINT8_MAX)), Ints);
-  return low == 0 ? clamped : clamped & ~is_nan(level);
+  Ints bounded = __builtin_convertvector(if_less(if_greater(level, splat(low)), splat(low + UINT8_MAX)), Ints);
+  return low == 0 ? bounded : bounded & ~is_nan(level);
 }
 
 SIZED_KERNEL(quantize_u8, 3, 4, 1, 1, Floats, quantized(x, 0))

@@ -18,8 +18,20 @@ VECTOR_LOOP float fold_row(const LooseFloat *x, int count, float identity, Float
 }
 
 KERNEL float row_sum(const LooseFloat *x, int count) { return fold_row(x, count, 0, plus); }
-KERNEL float row_maximum(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, larger); }
-KERNEL float row_minimum(const LooseFloat *x, int count) { return fold_row(x, count, INFINITY, smaller); }
+
+VECTOR_LOOP void fold_each_row(float *results, CpuTile rows, float identity, Floats (*combine)(Floats, Floats)) {
+  for (int row = 0; row < rows.rows; row++)
+    results[row] = fold_row((const LooseFloat *)(rows.data + row * rows.pitch), rows.columns, identity, combine);
+}
+
+KERNEL void fold_rows(float *results, const CpuTile *rows, MapOp op) {
+  if (op == MAP_ADD)
+    fold_each_row(results, *rows, 0, plus);
+  else if (op == MAP_MAX)
+    fold_each_row(results, *rows, -INFINITY, larger);
+  else
+    fold_each_row(results, *rows, INFINITY, smaller);
+}
 
 KERNEL float row_peak(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, if_greater); }
 

@@ -7,6 +7,14 @@
 
 enum { MICRO_ROWS = 6, WIDEST_PANEL = 64 };
 
+// The commonest epilogue, which kernels apply in registers: to = clamp(result + bias + residual). NaN passes the clamp.
+typedef struct PlainEpilogue {
+  LooseFloat *to;                    // NULL if there is none
+  const LooseFloat *bias, *residual; // the latter may be NULL
+  ptrdiff_t to_stride, residual_stride;
+  float low, high;
+} PlainEpilogue;
+
 // c = a b, or c += a b, for the columns of one panel of b. The rows of `a` are reached through pointers, one
 // for each tap of a window. Both b and c have room for whole vectors.
 typedef struct MicrokernelArgs {
@@ -16,8 +24,67 @@ typedef struct MicrokernelArgs {
   ptrdiff_t b_stride, c_stride;
   int rows, columns, taps, k_size;
   bool accumulate;
-  uintptr_t prefetch; // the address of the panel to fetch into the cache meanwhile, or 0
+  uintptr_t prefetch;     // the address of the panel to fetch into the cache meanwhile, or 0
+  PlainEpilogue epilogue; // only for floats, in whole vectors
 } MicrokernelArgs;
+
+enum { DEPTHWISE_PIXELS = 7 };
+
+// result[output, channel] = sum of pixels[line, output * step + tap][channel] * weights[line, tap, channel]
+typedef struct DepthwiseArgs {
+  const LooseFloat *const *pixels; // a line has enough for a multiple of DEPTHWISE_PIXELS outputs
+  const LooseFloat *weights;
+  float *result; // its rows have room for whole vectors
+  ptrdiff_t line_length, weight_stride, result_stride;
+  int outputs, channels, lines, taps, step; // the step is 1 or 2
+  PlainEpilogue epilogue;                   // without a residual, and only for at least a vector of channels
+} DepthwiseArgs;
+
+// The next three describe the transforms along x of one piece of a window, which device/cpu/winograd.c explains.
+enum { WINOGRAD_SUMS = 4 };
+
+// Pixel i of a pair is lines[0] + sign * lines[1] at x = first + outputs[pair] * stride + i * step.
+typedef struct WinogradPixels {
+  const LooseFloat *lines[2], *zeros; // the latter stands for a pixel outside a line
+  uint64_t widths[2];
+  const int *outputs;
+  int64_t first, stride, step, pixel_stride;
+  float sign;
+  int pairs, taps, channels;
+  float *to[WINOGRAD_SUMS]; // [pairs, channels], with room for whole vectors
+  ptrdiff_t to_stride;
+} WinogradPixels;
+
+// A tap's weights are the sum over `lines` panels of [channels, panel], each times its factor.
+typedef struct WinogradWeights {
+  const LooseFloat *first;
+  ptrdiff_t tap_stride, line_stride;
+  float factors[3];
+  int lines, taps, channels, vectors;
+  float *to[WINOGRAD_SUMS]; // [channels, vectors]
+} WinogradWeights;
+
+// A pair's two results go to the pixels outputs[pair] and, if it is below the width, outputs[pair] + spacing.
+typedef struct WinogradSums {
+  const float *sums; // [WINOGRAD_SUMS, pairs, stride]
+  ptrdiff_t sum_stride, stride;
+  float *lines[2]; // [width, stride]; each may be NULL
+  const int *outputs;
+  int pairs, spacing, width;
+  float sign; // of what is added to the second line
+  bool accumulate;
+} WinogradSums;
+
+enum { MOST_PLANES = 4, MAX_WINDOW_TAPS = 128 };
+
+// An element is the sum of each tap's element times its weight, or their maximum. Both start from `initial`.
+typedef struct WindowArgs {
+  const LooseFloat *taps[MAX_WINDOW_TAPS];
+  float weights[MAX_WINDOW_TAPS], initial;
+  ptrdiff_t stride; // between rows
+  int count, step;  // the step between columns is 1 or 2
+  bool is_sum;
+} WindowArgs;
 
 // One panel of a Quantization.
 typedef struct QuantPanel {
@@ -85,8 +152,8 @@ typedef struct Simd {
   const KernelChain *chains; // the last row is empty
 
   float (*sum)(const LooseFloat *x, int count);
-  float (*maximum)(const LooseFloat *x, int count);
-  float (*minimum)(const LooseFloat *x, int count);
+  // The sum, maximum or minimum of each row.
+  void (*fold_rows)(float *results, const CpuTile *rows, MapOp op);
   float (*peak)(const LooseFloat *x, int count); // the maximum, or anything if there is a NaN
   // x = exp(x - shift), with zeros to the end of the last vector. Returns the sum.
   float (*exponentiate)(float *x, int count, float shift);
@@ -95,10 +162,17 @@ typedef struct Simd {
   void (*take_alternate)(const CpuTile *result, const char *source, ptrdiff_t pitch);
   // Fills a tile of 32-bit elements from one whose columns are `pitch` bytes apart and whose rows are adjacent.
   void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch);
+  void (*transpose_bytes)(const CpuTile *result, const char *source, ptrdiff_t pitch); // at least a vector each way
+  // Writes a tile's columns one after another. It has 2 to MOST_PLANES rows of at least a vector, and `size` is 1 or 4.
+  void (*interleave_planes)(char *to, const CpuTile *planes, int size);
 
   void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args);
-  // c[row, column] = sum over taps of a[tap, row][column] * b[tap, column]; only c needs room for whole vectors.
-  void (*depthwise)(const MicrokernelArgs *args);
+  void (*multiply_narrow)(const MicrokernelArgs *args); // of floats, for a few columns of b that lie one after another
+  void (*depthwise)(const DepthwiseArgs *args);
+  void (*winograd_pixels)(const WinogradPixels *args);
+  void (*winograd_weights)(const WinogradWeights *args);
+  void (*winograd_sums)(const WinogradSums *args);
+  void (*fold_taps)(const CpuTile *result, const WindowArgs *args);
   // result[i] = the dot product of `vector` with row i of `matrix`
   void (*dots)(float *result, const LooseFloat *vector, const LooseFloat *matrix, ptrdiff_t stride, int count,
                int64_t k_size);

@@ -4,10 +4,12 @@
 
 #include "device/cpu/simd/cell.h"
 #include "device/cpu/simd/chains.h"
-#include "device/cpu/simd/move.h"
+#include "device/cpu/simd/depthwise.h"
 #include "device/cpu/simd/quantized.h"
 #include "device/cpu/simd/rows.h"
 #include "device/cpu/simd/wide.h"
+#include "device/cpu/simd/window.h"
+#include "device/cpu/simd/winograd.h"
 
 static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32, DT_I64, float_to_long},
                                    {DT_F32, DT_F64, float_to_double},   {DT_F64, DT_F32, double_to_float},
@@ -63,13 +65,19 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32,
     .quantize_u8 = quantize_u8, \
     .quantize_i8 = quantize_i8, \
     .sum = row_sum, \
-    .maximum = row_maximum, \
-    .minimum = row_minimum, \
+    .fold_rows = fold_rows, \
     .peak = row_peak, \
     .exponentiate = row_exponentiate, \
     .transpose = transpose, \
+    .transpose_bytes = transpose_bytes, \
+    .interleave_planes = interleave_planes, \
     .multiply = {[GEMM_F32] = multiply_floats, [GEMM_U8_I8] = (byte_kernel)}, \
     .depthwise = depthwise, \
+    .winograd_pixels = transform_pixels, \
+    .winograd_weights = transform_weights, \
+    .winograd_sums = transform_sums, \
+    .fold_taps = fold_taps, \
+    .multiply_narrow = multiply_narrow, \
     .dots = dots, \
     .cell_step = cell_step, \
     .unpack = unpack, \

@@ -39,6 +39,10 @@ VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second);
 VECTOR Floats load(const void *from) { return *(const LooseFloats *)from; }
 VECTOR void store(void *to, Floats x) { *(LooseFloats *)to = x; }
 
+VECTOR_LOOP Floats load_some(const void *from, int count) {
+  return count == LANES ? load(from) : load_part(from, count);
+}
+
 // Each lane of the mask is all ones or all zeros.
 VECTOR Floats choose(Ints mask, Floats a, Floats b) {
 #ifdef BLEND
@@ -90,14 +94,29 @@ VECTOR_LOOP void store_sized(void *to, Floats x, int size) {
 VECTOR Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffffU); }
 VECTOR Floats with_sign_of(Floats sign, Floats x) { return (Floats)(((Bits)sign & 0x80000000U) | (Bits)magnitude(x)); }
 VECTOR Ints is_nan(Floats x) { return x != x; } // NOLINT(misc-redundant-expression)
+#ifdef UNLESS_NAN
+VECTOR Floats larger(Floats a, Floats b) { return UNLESS_NAN(max, a, b); }
+VECTOR Floats smaller(Floats a, Floats b) { return UNLESS_NAN(min, a, b); }
+#else
 VECTOR Floats larger(Floats a, Floats b) { return choose(is_nan(a), a, if_greater(a, b)); }
 VECTOR Floats smaller(Floats a, Floats b) { return choose(is_nan(a), a, if_less(a, b)); }
+#endif
+VECTOR Floats clamped(Floats x, const PlainEpilogue *bounds) {
+  return if_less(splat(bounds->high), if_greater(splat(bounds->low), x));
+}
 VECTOR Floats plus(Floats a, Floats b) { return a + b; }
 
-VECTOR Ints first_lanes(int count) {
-  static const int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (Ints)load(NUMBERS) < count;
+VECTOR_LOOP Ints lane_numbers(void) {
+#if LANES == 16
+  return (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif LANES == 8
+  return (Ints){0, 1, 2, 3, 4, 5, 6, 7};
+#else
+  return (Ints){0, 1, 2, 3};
+#endif
 }
+
+VECTOR Ints first_lanes(int count) { return lane_numbers() < count; }
 
 VECTOR_LOOP float fold_lanes(Floats x, Floats (*combine)(Floats, Floats)) {
   UNROLL for (int count = LANES; count > 1; count /= 2) {

@@ -1,0 +1,69 @@
+// Depthwise convolution, one line of outputs at a time, through a table of pointers to the pixels that the line reads.
+#include "device/cpu/gemm.h"
+
+// Fills `count` pointers to pixels that lie `step` apart in line y of the image.
+static void point_along_line(const LooseFloat **pointers, int64_t count, const ConvGeometry *window,
+                             const LooseFloat *image, int64_t y, int64_t x, int64_t step) {
+  uint64_t width = y >= 0 && y < window->image_size[0] ? (uint64_t)window->image_size[1] : 0;
+  const LooseFloat *line = width ? image + y * window->pixel_stride[0] : NULL;
+  int64_t stride = window->pixel_stride[1];
+  for (int64_t i = 0; i < count; i++, x += step) pointers[i] = (uint64_t)x < width ? line + x * stride : GEMM_ZEROS;
+}
+
+// Where the windows of neighbours do not slide by one or two taps, each tap gets a line of the table to itself.
+static void convolve_channels(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmBlock *block,
+                              DepthwiseArgs args) {
+  const ConvGeometry *window = a->window;
+  bool slides = window->dilation[1] == 1 && window->stride[1] <= 2;
+  args.step = slides ? window->stride[1] : 1;
+  args.taps = slides ? window->size[1] : 1;
+  int per_line = window->size[1] / args.taps;
+  args.lines = window->size[0] * per_line;
+  int64_t most = ((COUNT_OF(workspace->pointers) / args.lines - args.taps) / args.step + 1) / DEPTHWISE_PIXELS;
+  int64_t line = block->first_row / window->output_size[1], x = block->first_row % window->output_size[1];
+  int64_t image = line / window->output_size[0], y = line % window->output_size[0];
+  for (int left = block->rows; left > 0; left -= args.outputs, args.result += args.outputs * args.result_stride) {
+    args.outputs = (int)MIN(MIN(left, window->output_size[1] - x), most * DEPTHWISE_PIXELS);
+    args.line_length = (ptrdiff_t)(round_up(args.outputs, DEPTHWISE_PIXELS) - 1) * args.step + args.taps;
+    const LooseFloat **pointers = workspace->pointers;
+    for (int64_t i = 0; i < window->size[0]; i++) {
+      for (int64_t j = 0; j < per_line; j++, pointers += args.line_length)
+        point_along_line(pointers, args.line_length, window, a->data + image * window->image_stride,
+                         y * window->stride[0] - window->pad[0] + i * window->dilation[0],
+                         x * window->stride[1] - window->pad[1] + j * window->dilation[1],
+                         slides ? 1 : window->stride[1]);
+    }
+    simd->depthwise(&args);
+    if (args.epilogue.to) args.epilogue.to += args.outputs * args.epilogue.to_stride;
+    x += args.outputs;
+    if (x < window->output_size[1]) continue;
+    x = 0;
+    if (++y == window->output_size[0]) y = 0, image++;
+  }
+}
+
+bool depthwise_multiply(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
+                        const GemmBlock *block) {
+  DepthwiseArgs args = {.pixels = workspace->pointers,
+                        .weights = b->data,
+                        .weight_stride = (ptrdiff_t)b->row_stride,
+                        .result = block->result,
+                        .result_stride = block->stride,
+                        .channels = block->columns};
+  if (b->column_stride == 1) {
+    if (block->columns >= simd->lanes && !block->epilogue.residual) args.epilogue = block->epilogue;
+    convolve_channels(simd, workspace, a, block, args);
+    return args.epilogue.to;
+  }
+  args.weights = workspace->panel;
+  args.weight_stride = (ptrdiff_t)(COUNT_OF(workspace->panel) / b->k_size / simd->lanes) * simd->lanes;
+  for (ptrdiff_t first = 0; first < block->columns; first += args.weight_stride) {
+    args.channels = (int)MIN(args.weight_stride, block->columns - first);
+    args.result = block->result + first;
+    for (ptrdiff_t tap = 0; tap < b->k_size; tap++)
+      for (ptrdiff_t i = 0; i < args.channels; i++)
+        workspace->panel[tap * args.weight_stride + i] = b->data[tap * b->row_stride + (first + i) * b->column_stride];
+    convolve_channels(simd, workspace, &(GemmA){.data = a->data + first, .window = a->window}, block, args);
+  }
+  return false;
+}

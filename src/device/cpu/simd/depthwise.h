@@ -1,0 +1,72 @@
+// The microkernel of depthwise convolution. Channels fill the lanes, and neighbouring outputs share their loads.
+#ifndef TERCEL_DEVICE_CPU_SIMD_DEPTHWISE_H
+#define TERCEL_DEVICE_CPU_SIMD_DEPTHWISE_H
+
+#include "device/cpu/simd/vector.h"
+
+typedef struct DepthwiseTile {
+  ptrdiff_t channel;
+  int channels, step;
+} DepthwiseTile;
+
+VECTOR_LOOP void add_adjacent_taps(Floats *sums, const LooseFloat *const *pixels, const LooseFloat *weights,
+                                   ptrdiff_t weight_stride, int taps, DepthwiseTile tile) {
+  Floats factors[3];
+  UNROLL for (int i = 0; i < taps; i++) factors[i] = load_some(weights + i * weight_stride, tile.channels);
+  UNROLL for (int x = 0; x < (DEPTHWISE_PIXELS - 1) * tile.step + taps; x++) {
+    if (x % tile.step >= taps) continue;
+    Floats pixel = load_some(pixels[x] + tile.channel, tile.channels);
+    UNROLL for (int tap = 0; tap < taps; tap++) {
+      int output = (x - tap) / tile.step;
+      if (x >= tap && (x - tap) % tile.step == 0 && output < DEPTHWISE_PIXELS)
+        sums[output] = fused(pixel, factors[tap], sums[output]);
+    }
+  }
+}
+
+VECTOR_LOOP void depthwise_tile(const DepthwiseArgs *args, ptrdiff_t first, DepthwiseTile tile) {
+  Floats sums[DEPTHWISE_PIXELS];
+  UNROLL for (int i = 0; i < DEPTHWISE_PIXELS; i++) sums[i] = splat(0);
+  ptrdiff_t stride = args->weight_stride;
+  const LooseFloat *weights = args->weights + tile.channel;
+  for (ptrdiff_t line = 0; line < args->lines; line++) {
+    const LooseFloat *const *pixels = args->pixels + line * args->line_length + first * tile.step;
+    int left = args->taps;
+    for (; left >= 3; left -= 3, pixels += 3, weights += 3 * stride)
+      add_adjacent_taps(sums, pixels, weights, stride, 3, tile);
+    if (left == 2) add_adjacent_taps(sums, pixels, weights, stride, 2, tile);
+    if (left == 1) add_adjacent_taps(sums, pixels, weights, stride, 1, tile);
+    weights += left * stride;
+  }
+  const PlainEpilogue *epilogue = &args->epilogue;
+  ptrdiff_t to_stride = epilogue->to ? epilogue->to_stride : args->result_stride;
+  LooseFloat *to = (epilogue->to ? epilogue->to : args->result) + first * to_stride + tile.channel;
+  if (tile.channels == LANES && epilogue->to) {
+    UNROLL for (int i = 0; i < DEPTHWISE_PIXELS; i++) sums[i] =
+        clamped(sums[i] + load(epilogue->bias + tile.channel), epilogue);
+  }
+  UNROLL for (int i = 0; i < DEPTHWISE_PIXELS; i++) {
+    if (first + i < args->outputs) store(to + i * to_stride, sums[i]);
+  }
+}
+
+VECTOR_LOOP void depthwise_line(DepthwiseArgs args, int step) {
+  for (ptrdiff_t first = 0; first < args.outputs; first += DEPTHWISE_PIXELS) {
+    if (args.channels < LANES) {
+      depthwise_tile(&args, first, (DepthwiseTile){0, args.channels % LANES, step});
+      continue;
+    }
+    // The last vector overlaps the one before it.
+    for (ptrdiff_t channel = 0; channel < args.channels; channel += LANES)
+      depthwise_tile(&args, first, (DepthwiseTile){MIN(channel, args.channels - LANES), LANES, step});
+  }
+}
+
+KERNEL void depthwise(const DepthwiseArgs *args) {
+  if (args->step == 1)
+    depthwise_line(*args, 1);
+  else
+    depthwise_line(*args, 2);
+}
+
+#endif
