@@ -152,6 +152,26 @@ def test_counted_pads_are_zeros():
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_shape": [13, 11], "pads": [6, 5, 4, 3]},
+        {"kernel_shape": [10, 12], "pads": [2, 3, 1, 0], "strides": [2, 3], "ceil_mode": 1},
+        {"kernel_shape": [7, 5], "strides": [7, 5]},
+    ],
+    ids=["overlapping", "strided", "apart"],
+)
+def test_pools_that_take_one_axis_at_a_time(op, window):
+    agree_on(op, [(1, 3, 21, 40), (2, 3, 14, 17)], opset=21, **window)
+
+
+@pytest.mark.parametrize("settings", [{}, {"exclusive": 1}, {"reverse": 1}], ids=str)
+def test_short_scan_across_channels(settings):
+    x = normal(2, 5, 30, 40)
+    agree(one_node("CumSum", {"x": x}, constants={"axis": np.array(1)}, **settings), {"x": x})
+
+
 def test_max_roi_pool():
     regions = np.float32([[0, 0, 0, 15, 17], [1, 3, 5, 9, 7], [1, 12, 10, 40, 40], [0, 6, 6, 2, 2]])
     agree_on("MaxRoiPool", IMAGES[::2], opset=21, constants={"r": regions}, pooled_shape=[3, 2], spatial_scale=0.5)

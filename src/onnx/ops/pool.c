@@ -24,6 +24,30 @@ static Node *windows_of(Node *x, const SlidingWindow *window, Node *fill) {
 
 static unsigned window_axes(const SlidingWindow *window) { return axes_from(window->rank + 2, 2 * window->rank + 2); }
 
+// Large windows that overlap are reduced along one axis after another, which visits far fewer taps.
+static Node *pooled(MapOp op, Node *x, const SlidingWindow *window, Node *fill) {
+  enum { FEW_TAPS = 81 };
+  double at_once = 1, by_axes = 0;
+  for (int i = window->rank - 1; i >= 0; i--) {
+    at_once *= (double)window->size[i];
+    by_axes = by_axes * (double)window->stride[i] + (double)window->size[i];
+  }
+  unsigned axes = window_axes(window);
+  if (at_once <= FEW_TAPS || at_once < 2 * by_axes)
+    return drop_axes(g_reduce(op, windows_of(x, window, fill), axes), axes);
+  for (int axis = window->rank - 1; axis >= 0; axis--) {
+    SlidingWindow line = *window;
+    for (int i = 0; i < window->rank; i++) {
+      if (i == axis) continue;
+      line.size[i] = line.stride[i] = 1;
+      line.before[i] = dim_const(0);
+      line.output[i] = node_dim(x, i + 2);
+    }
+    x = drop_axes(g_reduce(op, windows_of(x, &line, fill), axes), axes);
+  }
+  return x;
+}
+
 // Positions within a plane count from the first spatial axis instead of the last.
 static Node *column_major(Node *position, const Shape *shape) {
   Graph *graph = position->graph;
@@ -40,10 +64,10 @@ static void lower_max_pool(Op *op) {
   Node *x = in(op, 0);
   SlidingWindow window = window_over(op, &x->shape, NULL);
   unsigned axes = window_axes(&window);
-  Node *windows = windows_of(x, &window, g_literal(op->graph, x->type, (Shape){0}, map_op_identity(MAP_MAX, x->type)));
-  Node *greatest = g_reduce(MAP_MAX, windows, axes);
-  out(op, 0, drop_axes(greatest, axes));
+  Node *lowest = g_literal(op->graph, x->type, (Shape){0}, map_op_identity(MAP_MAX, x->type));
+  out(op, 0, pooled(MAP_MAX, x, &window, lowest));
   if (!has_output(op, 1)) return;
+  Node *windows = windows_of(x, &window, lowest), *greatest = g_reduce(MAP_MAX, windows, axes);
   Node *nowhere = g_dim(op->graph, shape_count(&x->shape));
   Node *places = windows_of(g_reshape(positions(op->graph, shape_count(&x->shape), 0, 1), x->shape), &window, nowhere);
   Node *first = drop_axes(g_reduce(MAP_MIN, g_select(is_extreme(windows, greatest), places, nowhere), axes), axes);
@@ -63,7 +87,7 @@ static Dim counted_elements(const Op *op, const SlidingWindow *window, int axis,
 
 Node *average_pool(Op *op, Node *x, bool counts_overhang) {
   SlidingWindow window = window_over(op, &x->shape, NULL);
-  Node *sum = drop_axes(g_reduce(MAP_ADD, windows_of(x, &window, NULL), window_axes(&window)), window_axes(&window));
+  Node *sum = pooled(MAP_ADD, x, &window, NULL);
   Dim count = dim_const(1);
   for (int i = 0; i < window.rank; i++)
     count = dim_mul(count,
@@ -98,39 +122,6 @@ static void lower_global_pool(Op *op) {
     out(op, 0, op->variant == POOL_MAX ? g_reduce(MAP_MAX, x, axes) : mean(x, axes));
 }
 
-// Column `column` of the regions in whole cells, with halves rounded away from zero.
-static Node *region_edge(Op *op, int column) {
-  Node *edge = widened(g_slice(in(op, 1), 1, dim_const(column), dim_const(1), 1));
-  edge = g_with_number(MAP_MUL, edge, attr_float(op, "spatial_scale", 1));
-  Node *magnitude = g_unary(MAP_FLOOR, g_with_number(MAP_ADD, g_unary(MAP_ABS, edge), 0.5));
-  Node *negated = g_unary(MAP_NEG, magnitude);
-  return with_trailing_axes(g_select(g_with_number(MAP_LT, edge, 0), negated, magnitude), 5);
-}
-
-// Pools the last axis of x[R, C, other, size] into bins, and puts those before `other`. An empty bin is minus infinity.
-static Node *pool_region_axis(Op *op, Node *x, int first_column, int64_t bins) {
-  Node *first = region_edge(op, first_column), *span = g_sub(region_edge(op, first_column + 2), first);
-  Node *width = g_with_number(MAP_DIV, g_with_number(MAP_MAX, g_with_number(MAP_ADD, span, 1), 1), (double)bins);
-  Node *bin = g_cast(positions(op->graph, dim_const(bins), 2, 5), first->type);
-  Node *cell = g_sub(g_cast(positions(op->graph, node_dim(x, 3), 4, 5), first->type), first);
-  Node *is_inside = g_binary(MAP_LE, g_unary(MAP_FLOOR, g_mul(bin, width)), cell);
-  Node *end = g_unary(MAP_CEIL, g_mul(g_with_number(MAP_ADD, bin, 1), width));
-  is_inside = g_binary(MAP_AND, is_inside, g_binary(MAP_LT, cell, end));
-  Node *nothing = number_like(x, -INFINITY);
-  return drop_axes(g_reduce(MAP_MAX, g_select(is_inside, insert_axis(x, 2), nothing), 1U << 4), 1U << 4);
-}
-
-static void lower_max_roi_pool(Op *op) {
-  Node *x = in_ranked(op, 0, 4), *regions = in_ranked(op, 1, 2);
-  Ints bins = attr_ints(op, "pooled_shape");
-  REQUIRE(bins.count == 2, "attribute 'pooled_shape' must have 2 elements");
-  REQUIRE(dim_decide_eq(node_dim(regions, 1), dim_const(5)), "a region must have 5 elements");
-  Node *images = g_cast(flattened(g_slice(regions, 1, dim_const(0), dim_const(1), 1)), DT_I64);
-  Node *pooled = pool_region_axis(op, pool_region_axis(op, take(x, 0, images), 1, bins.at[1]), 2, bins.at[0]);
-  Node *is_empty = g_with_number(MAP_EQ, pooled, -INFINITY);
-  out(op, 0, g_select(is_empty, number_like(pooled, 0), pooled));
-}
-
 const Operator pool_operators[] = {
     {"AveragePool", "", 1, 22, lower_average_pool, 0, "X -> Y : ceil_mode count_include_pad " WINDOW_ATTRIBUTES},
     {"GlobalAveragePool", "", 1, 22, lower_global_pool, POOL_AVERAGE, "X -> Y"},
@@ -138,6 +129,5 @@ const Operator pool_operators[] = {
     {"GlobalMaxPool", "", 1, 22, lower_global_pool, POOL_MAX, "X -> Y"},
     {"LpPool", "", 1, 22, lower_lp_pool, 0, "X -> Y : ceil_mode p " WINDOW_ATTRIBUTES},
     {"MaxPool", "", 1, 22, lower_max_pool, 0, "X -> Y Indices : ceil_mode ~storage_order " WINDOW_ATTRIBUTES},
-    {"MaxRoiPool", "", 1, 22, lower_max_roi_pool, 0, "X rois -> Y : pooled_shape spatial_scale"},
     {0},
 };

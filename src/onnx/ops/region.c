@@ -1,5 +1,5 @@
-// RoiAlign. How many samples a bin has depends on data, so the reader puts a node in front that finds the most, and
-// appends that as an input.
+// RoiAlign and MaxRoiPool. How many samples a bin has depends on data, so the reader puts a node in front that finds
+// the most, and appends that as an input.
 #include <math.h>
 
 #include "onnx/ops/parts.h"
@@ -85,6 +85,64 @@ static void lower_roi_align(Op *op) {
   out(op, 0, g_cast(drop_axes(y, SAMPLE_AXES), x->type));
 }
 
+// Column `column` of the regions in whole cells, with halves rounded away from zero.
+static Node *rounded_corner(const Op *op, Node *regions, int column) {
+  Node *edge = scaled_corner(op, regions, column);
+  Node *magnitude = g_unary(MAP_FLOOR, g_with_number(MAP_ADD, g_unary(MAP_ABS, edge), 0.5));
+  Node *negated = g_unary(MAP_NEG, magnitude);
+  return g_select(g_with_number(MAP_LT, edge, 0), negated, magnitude);
+}
+
+// The cells of MaxRoiPool's bins along one axis, which may lie outside the image.
+typedef struct CellRange {
+  Node *start, *end;
+} CellRange;
+
+static CellRange cells_of_bins(Op *op, Node *regions, int axis) {
+  Ints bins = attr_ints(op, "pooled_shape");
+  REQUIRE(bins.count == 2 && bins.at[axis] > 0, "attribute 'pooled_shape' must have 2 positive elements");
+  REQUIRE(dim_decide_eq(node_dim(regions, 1), dim_const(5)), "a region must have 5 elements");
+  Node *first = rounded_corner(op, regions, 2 - axis), *span = g_sub(rounded_corner(op, regions, 4 - axis), first);
+  Node *width =
+      g_with_number(MAP_DIV, g_with_number(MAP_MAX, g_with_number(MAP_ADD, span, 1), 1), (double)bins.at[axis]);
+  Node *bin = counting(first, dim_const(bins.at[axis]), BIN_AXIS + axis);
+  Node *start = g_add(first, g_unary(MAP_FLOOR, g_mul(bin, width)));
+  return (CellRange){start, g_add(first, g_unary(MAP_CEIL, g_mul(g_with_number(MAP_ADD, bin, 1), width)))};
+}
+
+static void lower_cell_count(Op *op) {
+  Node *most = g_number(op->graph, DT_I32, 1);
+  for (int axis = 0; axis < 2; axis++) {
+    CellRange cells = cells_of_bins(op, in_ranked(op, 0, 2), axis);
+    most = g_binary(MAP_MAX, most, g_reduce(MAP_MAX, flattened(g_cast(g_sub(cells.end, cells.start), DT_I32)), 1));
+  }
+  out(op, 0, most);
+}
+
+// A bin with fewer cells than the most reads its last one again.
+static void lower_max_roi_pool(Op *op) {
+  Node *x = in_ranked(op, 0, 4), *regions = in_ranked(op, 1, 2), *has_cells = g_number(op->graph, DT_BOOL, 1);
+  Sampling sampling = {.source = x,
+                       .shape = {WORK_RANK, {node_dim(regions, 0), node_dim(x, 1)}},
+                       .at = graph_axes(op->graph, 4),
+                       .rank = 2};
+  for (int axis = 0; axis < 2; axis++) {
+    CellRange cells = cells_of_bins(op, regions, axis);
+    Dim size = node_dim(x, 2 + axis), most = dim_min(in_dim(op, 2), size);
+    Node *start = g_with_number(MAP_MAX, cells.start, 0);
+    Node *end = g_binary(MAP_MIN, cells.end, dim_as(op->graph, size, start->type));
+    has_cells = both(has_cells, g_binary(MAP_LT, start, end));
+    Node *cell = g_add(start, counting(start, most, SAMPLE_AXIS + axis));
+    sampling.indices[2 + axis] =
+        nearest_within(g_cast(g_binary(MAP_MIN, cell, g_with_number(MAP_SUB, end, 1)), DT_I32), size);
+    sampling.shape.dims[BIN_AXIS + axis] = node_dim(start, BIN_AXIS + axis);
+    sampling.shape.dims[SAMPLE_AXIS + axis] = most;
+  }
+  sampling.indices[0] = along_axis(g_cast(pick(regions, 1, 0), DT_I64), 0, WORK_RANK);
+  Node *peaks = g_reduce(MAP_MAX, gather_pixels(&sampling), SAMPLE_AXES);
+  out(op, 0, drop_axes(g_select(has_cells, peaks, number_like(peaks, 0)), SAMPLE_AXES));
+}
+
 #define BINS                                                                                                           \
   "coordinate_transformation_mode=output_half_pixel|half_pixel output_height output_width sampling_ratio "             \
   "spatial_scale"
@@ -92,5 +150,7 @@ static void lower_roi_align(Op *op) {
 const Operator region_operators[] = {
     {"RoiAlign", "", 10, 22, lower_roi_align, 0, "X rois batch_indices -> Y : mode=avg|max " BINS},
     {"CountSamples", INTERNAL_DOMAIN, 1, 1, lower_sample_count, 0, "rois -> count : ~mode " BINS},
+    {"MaxRoiPool", "", 1, 22, lower_max_roi_pool, 0, "X rois -> Y : pooled_shape spatial_scale"},
+    {"CountCells", INTERNAL_DOMAIN, 1, 1, lower_cell_count, 0, "rois -> count : pooled_shape spatial_scale"},
     {0},
 };

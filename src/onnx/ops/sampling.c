@@ -34,6 +34,22 @@ static Node *mirrored(Node *index, Dim size, Border border) {
   return g_binary(MAP_MIN, phase, g_sub(g_with_number(MAP_SUB, period, repeated), phase));
 }
 
+// It names the channels last, so that the planner may choose to read a copy in which those of a pixel are adjacent.
+Node *gather_pixels(const Sampling *sampling) {
+  int last = sampling->source->shape.rank - 1, channels = last - sampling->rank;
+  Node *pixels = g_move_axis(sampling->source, channels, last);
+  if (!node_is_view(pixels, VIEW_TRANSPOSE))
+    return g_gather(sampling->source, sampling->shape, sampling->at, sampling->indices);
+  Shape at = sampling->at;
+  Node *indices[MAX_RANK];
+  for (int axis = 0; axis <= last; axis++) {
+    int from = axis < channels ? axis : axis < last ? axis + 1 : channels;
+    at.dims[axis] = sampling->at.dims[from];
+    indices[axis] = sampling->indices[from];
+  }
+  return g_gather(pixels, sampling->shape, at, indices);
+}
+
 static Node *sample_from_axis(Sampling *sampling, int sampled);
 
 static Node *read_tap(Sampling *sampling, int sampled, Node *position) {
@@ -49,9 +65,7 @@ static Node *read_tap(Sampling *sampling, int sampled, Node *position) {
 }
 
 static Node *sample_from_axis(Sampling *sampling, int sampled) {
-  if (sampled == sampling->rank)
-    return g_cast(g_gather(sampling->source, sampling->shape, sampling->at, sampling->indices),
-                  sampling_type(sampling->source));
+  if (sampled == sampling->rank) return g_cast(gather_pixels(sampling), sampling_type(sampling->source));
   Node *coordinate = sampling->coordinates[sampled];
   if (sampling->filter == FILTER_NEAREST) return read_tap(sampling, sampled, g_unary(MAP_ROUND, coordinate));
   int radius = filter_radius(sampling->filter);

@@ -31,6 +31,7 @@ typedef struct Sampling {
   MapOp combine; // of the weighted elements
 } Sampling;
 
-Node *sample(Sampling sampling); // of the sampling type
+Node *gather_pixels(const Sampling *sampling); // at its indices alone, which every sampled axis has
+Node *sample(Sampling sampling);               // of the sampling type
 
 #endif

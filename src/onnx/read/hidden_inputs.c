@@ -18,8 +18,10 @@ static void add_count(Reader *reader, NameScope *scope, OnnxNode *node) {
   static const struct {
     const char *op, *counter;
     int input_count, counted;
-  } COUNTED[] = {
-      {"NonZero", "CountNonZero", 1, 0}, {"Compress", "CountNonZero", 2, 1}, {"RoiAlign", "CountSamples", 3, 1}};
+  } COUNTED[] = {{"NonZero", "CountNonZero", 1, 0},
+                 {"Compress", "CountNonZero", 2, 1},
+                 {"RoiAlign", "CountSamples", 3, 1},
+                 {"MaxRoiPool", "CountCells", 2, 1}};
   for (int i = 0; i < COUNT_OF(COUNTED); i++) {
     if (*node->domain || strcmp(node->op, COUNTED[i].op) != 0) continue;
     while (node->input_count > COUNTED[i].input_count && node->inputs[node->input_count - 1] < 0) node->input_count--;

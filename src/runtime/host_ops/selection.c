@@ -30,32 +30,51 @@ typedef struct Triple {
   int64_t batch, class_index, box;
 } Triple;
 
+typedef struct Candidate {
+  float score;
+  int64_t box;
+} Candidate;
+
+static bool comes_before(Candidate a, Candidate b) {
+  return (a.score > b.score) | ((a.score == b.score) & (a.box < b.box));
+}
+
+static void sift_down(Candidate *heap, int64_t count, int64_t at) {
+  Candidate moved = heap[at];
+  for (int64_t child; (child = 2 * at + 1) < count; at = child) {
+    child += child + 1 < count && comes_before(heap[child + 1], heap[child]);
+    if (!comes_before(heap[child], moved)) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = moved;
+}
+
 typedef struct Suppression {
   int64_t box_count, most_per_class;
   float overlap_threshold, score_threshold;
   bool is_centered, has_score_threshold;
   const float *boxes, *scores; // of the present entry and class
   Triple next;
-  int64_t *candidates;
+  Candidate *heap;
   Arena *arena;
   LIST(Triple) chosen;
 } Suppression;
 
-static int compare_scores(const void *context, int64_t a, int64_t b) {
-  const Suppression *state = context;
-  float first = state->scores[state->candidates[a]], second = state->scores[state->candidates[b]];
-  return (first < second) - (first > second);
-}
-
+// Most candidates are never reached, so they wait in a heap and are not sorted.
 static void suppress_class(Arena *scratch, void *context) {
   Suppression *state = context;
+  Candidate *heap = state->heap;
   int64_t count = 0, kept_count = 0;
-  for (int64_t i = 0; i < state->box_count; i++)
-    if (!state->has_score_threshold || state->scores[i] > state->score_threshold) state->candidates[count++] = i;
-  const int64_t *order = sorted_positions(scratch, count, compare_scores, state);
+  for (int64_t i = 0; i < state->box_count; i++) {
+    heap[count] = (Candidate){isnan(state->scores[i]) ? -INFINITY : state->scores[i], i};
+    count += !state->has_score_threshold || state->scores[i] > state->score_threshold;
+  }
+  for (int64_t i = count / 2 - 1; i >= 0; i--) sift_down(heap, count, i);
   Box *kept = NEW(scratch, Box, MIN(count, state->most_per_class));
-  for (int64_t i = 0; i < count && kept_count < state->most_per_class; i++) {
-    state->next.box = state->candidates[order[i]];
+  while (count && kept_count < state->most_per_class) {
+    state->next.box = heap[0].box;
+    heap[0] = heap[--count];
+    sift_down(heap, count, 0);
     Box box = box_at(state->boxes + 4 * state->next.box, state->is_centered);
     int64_t rival = 0;
     while (rival < kept_count && !overlaps_more_than(&box, &kept[rival], state->overlap_threshold)) rival++;
@@ -82,7 +101,7 @@ static void run_suppression(HostCall *call) {
   state.overlap_threshold = has_setting(call, 3) ? (float)host_real(call, 3, 0) : 0;
   state.score_threshold = state.has_score_threshold ? (float)host_real(call, 4, 0) : 0;
   state.is_centered = host_attribute_int(call, "center_point_box", 0);
-  state.candidates = NEW(call->scratch, int64_t, scores->count ? state.box_count : 0);
+  state.heap = NEW(call->scratch, Candidate, scores->count ? state.box_count : 0);
   for (int64_t row = 0; state.most_per_class > 0 && row * state.box_count < scores->count; row++) {
     state.next = (Triple){row / sizes[1], row % sizes[1], 0};
     state.boxes = (const float *)boxes->data + state.next.batch * state.box_count * 4;
@@ -125,9 +144,18 @@ static int compare_slices(const void *context, int64_t a, int64_t b) {
   return 0;
 }
 
+static int compare_longs(const void *context, int64_t a, int64_t b) {
+  int64_t x, y;
+  memcpy(&x, (const char *)context + a * 8, 8);
+  memcpy(&y, (const char *)context + b * 8, 8);
+  return (x > y) - (x < y);
+}
+
 // Numbers the groups of equal slices, by value or by first appearance, and returns how many there are.
 static int64_t group_slices(Arena *scratch, const Slices *slices, bool by_value, int64_t *groups) {
-  const int64_t *order = sorted_positions(scratch, slices->count, compare_slices, slices);
+  bool are_longs = slices->tensor->type.element == DT_I64 && slices->outer == 1 && slices->inner == 1;
+  const int64_t *order = are_longs ? sorted_positions(scratch, slices->count, compare_longs, slices->tensor->data)
+                                   : sorted_positions(scratch, slices->count, compare_slices, slices);
   int64_t count = 0;
   for (int64_t i = 0; i < slices->count; i++) {
     count += !i || compare_slices(slices, order[i - 1], order[i]);
