@@ -131,6 +131,24 @@ def test_results_are_onnxruntimes(backend, tmp_path):
     succeeded(on_backend(backend, "test", tmp_path, "--rtol=1e-4", "--atol=2e-5", "--quiet"))
 
 
+@pytest.mark.parametrize("backend", ["cpu", "sm_86", *gpu_backends()])
+@pytest.mark.parametrize(("classes", "count"), [(2, 100), (3, 50), (3, 300)])
+def test_a_tie_in_a_random_forest_goes_to_the_first_class(backend, classes, count, tmp_path):
+    """Tree i votes for the first class if feature i is 0, and otherwise for the last."""
+    x = random.permuted(np.tile(np.arange(count, dtype=np.float32) % 2, (64, 1)), axis=1)
+    attributes = {"nodes_treeids": np.arange(count).repeat(3), "nodes_featureids": np.arange(count).repeat(3)}
+    stump = {"nodeids": [0, 1, 2], "truenodeids": [1, 0, 0], "falsenodeids": [2, 0, 0], "values": [0.5] * 3}
+    stump["modes"] = ["BRANCH_LEQ", "LEAF", "LEAF"]
+    votes = {"nodeids": [1, 2], "ids": [0, 2 * (classes > 2)], "weights": [(classes > 2) / count, 1 / count]}
+    attributes |= {f"nodes_{name}": column * count for name, column in stump.items()}
+    attributes |= {f"class_{name}": column * count for name, column in votes.items()}
+    attributes |= {"class_treeids": np.arange(count).repeat(2), "classlabels_int64s": range(classes)}
+    save(one_node("TreeEnsembleClassifier", port("x", x), attributes), tmp_path / "model.onnx")
+    shares = np.tile(np.float32([0.5, *[0] * (classes - 2), 0.5]), (len(x), 1))
+    write_data_set(tmp_path, [x], [np.zeros(len(x), np.int64), shares])
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=1e-6", "--quiet"))
+
+
 def test_the_first_label_encoder_goes_both_ways():
     for x in (np.array(["b", "?"], object), np.array([1, 5])):
         attributes = {"classes_strings": ["a", "b"], "default_int64": -4, "default_string": "none"}

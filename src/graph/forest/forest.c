@@ -115,7 +115,16 @@ static Node *votes_of(Node *leaves, const Forest *forest, DType type) {
                   look_up(leaves, type, count, 0, weights), g_literal(graph, type, (Shape){0}, nothing));
 }
 
+// A float sum depends on which trees gave the votes, and would break the ties that a random forest often has. One in
+// fixed point does not. A share is at most 1, and one bit is spare.
+static Node *sum_shares(Node *votes) {
+  const double one = 1 << 30;
+  Node *sums = g_reduce(MAP_ADD, g_cast(g_with_number(MAP_MUL, votes, one), DT_I32), 1U << 2);
+  return g_with_number(MAP_MUL, g_cast(sums, votes->type), 1 / one);
+}
+
 Node *forest_decompose(Node *x, const Forest *forest) {
-  Node *scores = g_reduce(forest->combine, votes_of(find_leaves(x, forest), forest, x->type), 1U << 2);
+  Node *votes = votes_of(find_leaves(x, forest), forest, x->type);
+  Node *scores = forest->sums_shares ? sum_shares(votes) : g_reduce(forest->combine, votes, 1U << 2);
   return g_reshape(scores, SHAPE(node_dim(x, 0), dim_const(forest->target_count)));
 }

@@ -35,6 +35,7 @@ typedef struct Forest {
   const Vote *votes;
   const int *first_vote; // for each leaf, and then the number of votes
   MapOp combine;         // MAP_ADD, MAP_MIN or MAP_MAX
+  bool sums_shares;      // the scores are probabilities, so equal votes must tie and tiny ones do not matter
 } Forest;
 
 // From x[rows, features] to [rows, targets], in float32 or float64: the combined votes of the leaves that each row

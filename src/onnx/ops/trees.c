@@ -203,11 +203,23 @@ typedef struct ForestReading {
   int64_t targets;
   Aggregate aggregate;
   DType type;
+  bool may_give_shares;
   // The results:
   Forest *forest;
   int sole_target; // the one that all votes go to, or -1
   bool has_negative_weight;
 } ForestReading;
+
+// Whether each tree has an equal share of a probability to give, as in a random forest.
+static bool gives_shares(const Forest *forest) {
+  const double most = 1.001 / forest->tree_count;
+  for (int leaf = 0; leaf < forest->leaf_count; leaf++) {
+    double share = 0;
+    for (int i = forest->first_vote[leaf]; i < forest->first_vote[leaf + 1]; i++) share += forest->votes[i].weight;
+    if (share > most) return false;
+  }
+  return forest->tree_count > 2;
+}
 
 static void read_forest(Arena *scratch, void *context) {
   static const MapOp COMBINE[AGGREGATE_COUNT] = {MAP_ADD, MAP_ADD, MAP_MIN, MAP_MAX};
@@ -236,6 +248,7 @@ static void read_forest(Arena *scratch, void *context) {
     if (votes->targets[i] != votes->targets[0]) reading->sole_target = -1;
     reading->has_negative_weight |= !(votes->weights[i] >= 0);
   }
+  forest->sums_shares = reading->may_give_shares && !reading->has_negative_weight && gives_shares(forest);
 }
 
 // A target without a vote scores 0.
@@ -284,6 +297,7 @@ void lower_tree_classifier(Op *op) {
   int classes = class_count(op, "classlabels_int64s");
   PostTransform transform = (PostTransform)attr_choice(op, "post_transform");
   ForestReading reading = {.op = op, .prefix = "class", .targets = classes, .aggregate = AGGREGATE_SUM};
+  reading.may_give_shares = transform == POST_NONE && in(op, 0)->type != DT_F64;
   Node *scores = plus_base_values(op, forest_scores(&reading, listed_forest_input(op)));
   bool has_one_score = classes == 2 && reading.sole_target >= 0;
   bool is_probability = transform == POST_NONE && !reading.has_negative_weight;
