@@ -125,6 +125,7 @@ TERCEL_API void tercel_devices_release(tercel_devices *devices);
  *              "VkInstance,VkPhysicalDevice,VkDevice,VkQueue,queue family". docs/vulkan.md has the rules.
  *   webgpu     the application's own WGPUDevice as a decimal number. docs/webgpu.md has the rules.
  *   threads    CPU threads; default 0, which takes every processor
+ *   seed       a 32-bit number for random operators that have no seed of their own; by default they follow the clock
  *   shapes     fixes the sizes of inputs that the model leaves open: "ids:1x128,mask:1x128"
  *   specialize when kernels are compiled for exact sizes that the model leaves open. lazy (default): in the background,
  *              once a shape has run often; its results may then change once in their last bits. eager: at the first

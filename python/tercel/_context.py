@@ -38,7 +38,8 @@ class Context(Handle):
             results = run_on_arrays(self._as_parameter_.value, {**feed}, indices)
             if results is not None:
                 return results
-        values = {name: any_to_value(data, ports.get(name, {})) for name, data in feed.items()}
+        given = {name: data for name, data in feed.items() if data is not None or name in ports}
+        values = {name: any_to_value(data, ports.get(name, {})) for name, data in given.items()}
         try:
             for name, value in values.items():
                 library.tercel_context_set_input(self._as_parameter_, encode(name), value)

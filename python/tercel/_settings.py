@@ -35,7 +35,17 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-@dataclass
+class OrtExecutionProviderDevicePolicy(IntEnum):
+    DEFAULT = 0
+    PREFER_CPU = 1
+    PREFER_NPU = 2
+    PREFER_GPU = 3
+    MAX_PERFORMANCE = 4
+    MAX_EFFICIENCY = 5
+    MIN_OVERALL_POWER = 6
+
+
+@dataclass(eq=False)
 class SessionOptions:
     """Of the attributes, the first three and `use_deterministic_compute` have an effect."""
 
@@ -58,7 +68,7 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _providers: list[Provider] = field(default_factory=list, init=False, repr=False)
-    _weights: dict[str, Array] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _weights: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
     _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
@@ -76,6 +86,10 @@ class SessionOptions:
 
     def add_provider(self, name: str, options: Mapping[str, object]) -> None:
         self._providers.append((name, options))
+
+    def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
+        wants_gpu = policy in (policy.PREFER_GPU, policy.MAX_PERFORMANCE)
+        self.add_provider("auto" if wants_gpu else "CPUExecutionProvider", {})
 
     def has_providers(self) -> bool:
         return bool(self._providers)
@@ -99,7 +113,7 @@ class SessionOptions:
 
     def _library_options(self) -> dict[str, object]:
         """Weights and files have keys of their own, so that those given as keywords add to them."""
-        options = {"threads": self.intra_op_num_threads, "_initializers": self._weights, "_files": self._files}
+        options = {"threads": max(self.intra_op_num_threads, 0), "_initializers": self._weights, "_files": self._files}
         options["data_folder"] = self._entries.get("session.model_external_initializers_file_folder_path")
         if self.use_deterministic_compute:
             options["specialize"] = "off"  # kernels for exact sizes may sum in another order
@@ -115,7 +129,7 @@ class SessionOptions:
         return twin
 
 
-@dataclass
+@dataclass(eq=False)
 class RunOptions:
     """While `terminate` is set, runs that are given these options end or do not start. Any thread may set it."""
 
@@ -125,7 +139,7 @@ class RunOptions:
     log_verbosity_level: int = 0
     only_execute_path_to_fetches: bool = False
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
-    _running: list[Handle] = field(default_factory=list, init=False, repr=False, compare=False)
+    _running: list[Handle] = field(default_factory=list, init=False, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

@@ -286,6 +286,8 @@ void options_set(tercel_options *options, const char *key, const char *value) {
     set_vulkan_handles(settings, set->value);
   else if (!strcmp(key, "webgpu"))
     set_webgpu_device(settings, set);
+  else if (!strcmp(key, "seed"))
+    settings->seed = (int64_t)parse_number(set, UINT32_MAX), settings->has_seed = true;
   else if (!strcmp(key, "threads"))
     settings->threads = (int)parse_number(set, MAX_THREADS);
   else if (!strcmp(key, "shapes"))
@@ -303,7 +305,8 @@ void options_set(tercel_options *options, const char *key, const char *value) {
   else if (!assign_for_contexts(set) && !assign_for_generators(set) && !assign_for_kernels(set))
     fail(ERROR_ARGUMENT,
          "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
-         "limits, vulkan, webgpu, nodes, tune, tile_rank, gemv, size_block, keep_warm, weights, cache, cache_limit, "
+         "seed, limits, vulkan, webgpu, nodes, tune, tile_rank, gemv, size_block, keep_warm, weights, cache, "
+         "cache_limit, "
          "memory_budget, weight_budget, weightless, "
          "partial_weights, data_folder, device_parts, context_length, max_context_length, max_batch, prefill_chunk, "
          "replay, wait, memory_limit, outputs and stream",

@@ -28,6 +28,8 @@ typedef struct Settings {
   int device, threads;
   int nodes;   // 0 for all
   int tune_ms; // 0 for no tuning
+  bool has_seed;
+  int64_t seed;
   Precision precision;
   Specialize specialize;
   bool unfused;

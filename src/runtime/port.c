@@ -100,7 +100,8 @@ void port_check_input(const Port *port, const Value *value) {
   if (type->element != DT_NONE && value->type.element != type->element)
     fail(ERROR_ARGUMENT, "input '%s' must have the type %s, but is %s", port->name, dtype_name(type->element),
          value_text(value).chars);
-  if (value->kind == TERCEL_TENSOR) check_shape(port, "input", &value->type);
+  // As in ONNX Runtime, an input without axes takes any shape: programs pass [1], and files write [] for "unknown".
+  if (value->kind == TERCEL_TENSOR && type->rank) check_shape(port, "input", &value->type);
 }
 
 tercel_kind port_kind(const Port *port) {

@@ -33,7 +33,7 @@ LACKING_METHODS = {
         get_output_memory_infos get_provider_graph_assignment_info get_tuning_results release_captured_graph
         run_with_ortvaluevector set_ep_dynamic_options set_tuning_results""",
     "SessionOptions": """add_provider_for_devices clear_ep_context_data_read_func set_ep_context_data_read_func
-        set_load_cancellation_flag set_provider_selection_policy set_provider_selection_policy_delegate""",
+        set_load_cancellation_flag set_provider_selection_policy_delegate""",
     "RunOptions": "add_active_adapter",
     "IOBinding": "get_outputs_as_ortvaluevector",
     "OrtValue": "as_sparse_tensor ort_value_from_sparse_tensor",
@@ -96,12 +96,55 @@ def test_public_names_are_those_of_onnxruntime(tmp_path):
         assert theirs - NOT_ITS_INTERFACE - {"transformers"} - set(names) == set(LACKING_METHODS.get(owner, "").split())
 
 
+LOOSE_CALLS = """
+    CPU = ["CPUExecutionProvider"]
+    threads, policy = ort.SessionOptions(), ort.SessionOptions()
+    threads.intra_op_num_threads = -1
+    policy.set_provider_selection_policy(ort.OrtExecutionProviderDevicePolicy.PREFER_CPU)
+    for keywords in (
+        {"provider": CPU, "sess_opts": threads, "device": "cpu"},
+        {"providers": [(*CPU, {"unknown": 1})], "sess_options": threads},
+        *({"providers": CPU, "provider_options": listed} for listed in ([], [None], [{}, {}])),
+        {"providers": [None]},
+        {"sess_options": policy},
+    ):
+        session = ort.InferenceSession(MODEL, **keywords)
+        print("=", session._providers, session._provider_options, session.run(None, FEED | {"no": None})[0].argmax())
+    print("=", session._inputs_meta[0].name, session._outputs_meta[0].name, session._model_meta.graph_name)
+    print("=", session._sess.run(["probabilities"], FEED, None)[0].shape, hasattr(session, "nothing"))
+    print("=", len({threads, policy, ort.RunOptions(), *session.get_inputs()}))
+
+    import onnx
+    text = '<ir_version: 10, opset_import: ["": 21]> g () => (float[9] y) { y = RandomNormal <shape = [9]> () }'
+    def draw(seed):
+        ort.set_seed(seed)
+        return ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString()).run(None, {})[0].tobytes()
+    print("=", draw(5) == draw(5) != draw(-5))"""
+
+
+def test_calls_that_onnxruntime_tolerates_do_the_same(tmp_path):
+    ours = printed(tmp_path, LOOSE_CALLS)
+    theirs = succeeded(run(sys.executable, tmp_path / "program.py")).splitlines()
+    assert len(ours) == 11
+    assert ours == [line for line in theirs if line.startswith("=")]
+
+
+def test_with_a_gpu_it_is_the_gpu_build_too(tmp_path):
+    """ultralytics would otherwise install that, and kokoro-onnx would stay on the CPU."""
+    program = """
+        import importlib.metadata
+        print(*(found.name for found in importlib.metadata.distributions(name="onnxruntime_gpu")))"""
+    assert printed(tmp_path, program, **FAKE_CUDA)[0].startswith("onnxruntime-gpu")
+    assert printed(tmp_path, program, "--provider=cpu")[0].startswith("onnxruntime-gpu")
+
+
 def test_scripts_and_modules_get_their_arguments(tmp_path):
     (tmp_path / "sibling.py").write_text("")
     (tmp_path / "show.py").write_text("import sys, sibling; print(__name__, *sys.argv[1:]); sys.exit(3)")
+    (tmp_path / "show.py").chmod(0o755)
     paths = os.pathsep.join([str(ROOT / "python"), str(tmp_path)])
-    for start in ([tmp_path / "show.py"], ["-m", "show"]):
-        done = compat("--precision=fp16", *start, "--provider", "-m", "x", PYTHONPATH=paths)
+    for start in ([tmp_path / "show.py"], ["show.py"], ["-m", "show"]):
+        done = compat("--precision=fp16", *start, "--provider", "-m", "x", PYTHONPATH=paths, PATH=str(tmp_path))
         assert (done.returncode, done.stdout) == (3, "__main__ --provider -m x\n")
     assert_refused(compat("--provider=cdua", tmp_path / "show.py"), "cdua", status=2)
     assert_refused(compat(tmp_path / "absent.py"), "absent.py", status=2)

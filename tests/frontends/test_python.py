@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -172,6 +173,13 @@ def test_any_layout(session, array):
 )
 def test_any_type(array):
     np.testing.assert_array_equal(open_model(identity(array).model()).run(None, {"x": array})[0], array, strict=True)
+
+
+def test_an_input_without_axes_takes_any_shape():
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float x) => (float y) { y = Neg(x) }'
+    session = tercel.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), providers=["cpu"])
+    for x in np.float32(1), np.float32([2]), np.float32([[3, 4]]), np.float32(5):
+        np.testing.assert_array_equal(session.run(None, {"x": np.asarray(x)})[0], -x, strict=True)
 
 
 def test_sequences():

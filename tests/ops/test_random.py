@@ -15,8 +15,8 @@ SLACK = 5 / math.sqrt(COUNT)
 BLANK = np.zeros(COUNT, np.float32)
 
 
-def runs(call, count=1):
-    session = tercel.InferenceSession(call.model().SerializeToString(), providers=["cpu"])
+def runs(call, count=1, **options):
+    session = tercel.InferenceSession(call.model().SerializeToString(), providers=["cpu"], **options)
     return [session.run(None, call.feed)[0] for _ in range(count)]
 
 
@@ -81,3 +81,10 @@ def test_dropout_in_training_scales_what_it_keeps():
     (y,) = runs(Call("Dropout", BLANK + 1, np.float32(0.75), np.bool_(True), seed=1))
     assert set(y) == {0, 4}
     assert (y == 0).mean() == pytest.approx(0.75, abs=SLACK / 2)
+
+
+def test_the_option_seeds_nodes_that_have_no_seed():
+    call = next(calls())
+    first, again, other = (runs(call, 3, seed=seed) for seed in (0, 0, 2**32 - 1))
+    np.testing.assert_array_equal(first, again)
+    assert len({result.tobytes() for result in first + other}) == 6

@@ -3,6 +3,7 @@
 import argparse
 import os
 import runpy
+import shutil
 import sys
 
 from .._library import Error
@@ -14,13 +15,15 @@ def main() -> None:
     parser.add_argument("--provider", help="run every model here, whatever the program asks for: auto, cuda, vulkan...")
     parser.add_argument("--precision", help="fp32, tf32, fp16 or bf16, whatever the program asks for")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a script, which may be on the PATH, and its arguments"
+    )
     settings = parser.parse_args()
     words = [*(settings.module or []), *settings.script]
     if not words:
         parser.error("name a script, or a module with -m")
     if not settings.module and not os.path.exists(words[0]):
-        parser.error(f"there is no script {words[0]!r}")
+        words[0] = shutil.which(words[0]) or parser.error(f"there is no script {words[0]!r}")
     try:
         install(settings.provider, settings.precision)
     except Error as error:

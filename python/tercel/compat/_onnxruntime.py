@@ -14,6 +14,7 @@ from .._session import NodeArg as NodeArg
 from .._settings import ExecutionMode as ExecutionMode
 from .._settings import ExecutionOrder as ExecutionOrder
 from .._settings import GraphOptimizationLevel as GraphOptimizationLevel
+from .._settings import OrtExecutionProviderDevicePolicy as OrtExecutionProviderDevicePolicy
 from .._settings import RunOptions as RunOptions
 from .._settings import SessionOptions as SessionOptions
 from .._settings import disable_telemetry_events as disable_telemetry_events
@@ -25,6 +26,7 @@ from ._package_info import package_name as package_name
 from ._session import CUDA
 from ._session import InferenceSession as InferenceSession
 from ._session import get_available_providers as get_available_providers
+from ._session import set_seed as set_seed
 
 version = __version__
 cuda_version = ""
@@ -67,6 +69,11 @@ def get_device() -> str:
     return "GPU" if CUDA in get_available_providers() else "CPU"
 
 
+def get_ep_devices() -> list[object]:
+    """Programs look here for the devices of plugins, and the stand-in has none."""
+    return []
+
+
 def get_version_string() -> str:
     return __version__
 
@@ -107,8 +114,8 @@ class _Lacking(type):
 
 _LACKING_CLASSES = """AdapterFormat LoraAdapter ModelCompiler OrtCompileApiFlags OrtDevice OrtDeviceMemoryType
 OrtDeviceVendorId OrtEpAssignedNode OrtEpAssignedSubgraph OrtEpContextData OrtEpContextDataBuffer OrtEpDevice
-OrtExecutionProviderDevicePolicy OrtExternalInitializerInfo OrtHardwareDevice OrtHardwareDeviceType
+OrtExternalInitializerInfo OrtHardwareDevice OrtHardwareDeviceType
 OrtMemoryInfoDeviceType OrtSparseFormat OrtSyncStream SparseTensor"""
-_LACKING_FUNCTIONS = "get_ep_devices register_execution_provider_library set_seed unregister_execution_provider_library"
+_LACKING_FUNCTIONS = "register_execution_provider_library unregister_execution_provider_library"
 globals().update({name: _Lacking(name, (), {}) for name in _LACKING_CLASSES.split()})
 globals().update({name: _refusal(name) for name in _LACKING_FUNCTIONS.split()})

@@ -5,13 +5,12 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import _providers, _session
 from .._binding import IOBinding
 from .._context import Context
-from .._library import InvalidArgument
 from .._model import ModelMetadata
 from .._providers import Options, Provider
 from .._settings import SessionOptions
@@ -20,6 +19,16 @@ from ._optimizer import write_optimized_model
 OVERRIDES = {"provider": "TERCEL_PROVIDER", "precision": "TERCEL_PRECISION"}
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _sessions: "weakref.WeakSet[InferenceSession]" = weakref.WeakSet()
+_defaults: dict[str, object] = {}
+# Programs such as InsightFace read these private attributes.
+_PRIVATE: "dict[str, Callable[[InferenceSession], object]]" = {
+    "_providers": lambda session: session.get_providers(),
+    "_provider_options": lambda session: session.get_provider_options(),
+    "_inputs_meta": lambda session: session.get_inputs(),
+    "_outputs_meta": lambda session: session.get_outputs(),
+    "_model_meta": lambda session: session.get_modelmeta(),
+    "_sess": lambda session: session,
+}
 
 
 def _override(key: str) -> str:
@@ -32,11 +41,18 @@ def get_available_providers() -> list[str]:
     return [*available, *([CUDA] if _override("provider") and CUDA not in available else []), CPU]
 
 
-def _with_options(providers: Sequence[Provider], listed: Sequence[Options] | None) -> list[tuple[str, Options]]:
-    if listed is not None and len(listed) != len(providers):
-        raise InvalidArgument("providers and provider_options must be equally long")
-    pairs = [(provider, {}) if isinstance(provider, str) else provider for provider in providers]
-    return [(name, {**own, **(listed[index] if listed else {})}) for index, (name, own) in enumerate(pairs)]
+def set_seed(seed: int) -> None:
+    """Holds for the sessions that are opened afterwards."""
+    _defaults["seed"] = seed % 2**32
+
+
+def _with_options(providers: Iterable[Provider], listed: Sequence[Options] | None) -> list[tuple[str, Options]]:
+    """onnxruntime goes on whether or not the lists match, and its CPU provider ignores its options."""
+    pairs = [(provider, {}) if isinstance(provider, str) else provider for provider in providers if provider]
+    more = dict(enumerate(listed or ()))
+    return [
+        (name, {} if name == CPU else {**own, **(more.get(index) or {})}) for index, (name, own) in enumerate(pairs)
+    ]
 
 
 def _candidates(asked: list[tuple[str, Options]]) -> list[Provider]:
@@ -57,15 +73,21 @@ class InferenceSession(_session.InferenceSession):
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Options] | None = None,
-        **options: Any,
+        **keywords: Any,
     ) -> None:
+        """onnxruntime ignores keywords that it does not know, and many programs misspell one."""
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None
         self._model_bytes = None if is_path else path_or_bytes
         self._reopening: threading.Lock | None = None  # set while the session is one that a fork has left behind
-        sess_options = write_optimized_model(path_or_bytes, sess_options, options.get("disabled_optimizers"))
-        super().__init__(path_or_bytes, sess_options, providers, provider_options, **options)
+        sess_options = write_optimized_model(path_or_bytes, sess_options, keywords.get("disabled_optimizers"))
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **_defaults)
         _sessions.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _PRIVATE:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return _PRIVATE[name](self)
 
     def get_providers(self) -> list[str]:
         """Under an override it repeats the request, since programs choose by it where to put their tensors."""

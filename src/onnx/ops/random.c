@@ -1,7 +1,7 @@
 // Random operators. Each number is a keyed hash of its position, so all can be made at once, on any device.
 //
-// The key comes from the node's last input, the draw: how many draws the session has made, and a reading of the clock.
-// A node with a seed ignores the clock, so a new session repeats its numbers.
+// The key comes from the node's last input, the draw: how many draws the session has made, and the option seed or
+// a reading of the clock. A node with a seed ignores both, so a new session repeats its numbers.
 #include "onnx/ops/random.h"
 
 #include "onnx/lower/narrow.h"

@@ -5,7 +5,8 @@
 static void run_draw(HostCall *call) {
   int64_t *draw = host_result(call, 0, (TensorType){.element = DT_I64, .rank = 1, .sizes = {2}}, 0)->data;
   draw[0] = atomic_fetch_add_explicit(&call->context->session->draws, 1, memory_order_relaxed);
-  draw[1] = os_now_ns();
+  const Settings *settings = &call->context->session->settings;
+  draw[1] = settings->has_seed ? settings->seed : os_now_ns();
 }
 
 const HostOperator draw_steps[] = {

@@ -36,6 +36,10 @@ def real_folder() -> str | None:
     return os.path.dirname(spec.origin) if spec and spec.origin else None
 
 
+def _has_gpu() -> bool:
+    return bool(importlib.util.find_spec("tercel") and importlib.import_module("onnxruntime").get_device() == "GPU")
+
+
 class StandInFinder:
     """Serves the modules that run models. The real package's offline tools are found through `__path__` as usual."""
 
@@ -68,17 +72,19 @@ class StandInFinder:
                 importlib.import_module(f"onnxruntime.capi.{name}")
 
     def find_distributions(self, context: Any) -> Iterator[Any]:
-        """Programs ask importlib.metadata whether onnxruntime is installed, and some would install it."""
+        """Programs ask importlib.metadata which build of onnxruntime is installed, and some would install it."""
         from importlib import metadata
+
+        name = (context.name or "").lower().replace("_", "-")
 
         class StandIn(metadata.Distribution):
             def read_text(self, filename: str) -> str | None:
-                return f"Name: onnxruntime\nVersion: {VERSION}\n" if filename == "METADATA" else None
+                return f"Name: {name}\nVersion: {VERSION}\n" if filename == "METADATA" else None
 
             def locate_file(self, path: Any) -> Any:
                 return os.path.join(FOLDER, path)
 
-        if context.name == "onnxruntime":
+        if name == "onnxruntime" or (name == "onnxruntime-gpu" and _has_gpu()):
             yield StandIn()
 
 
