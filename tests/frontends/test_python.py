@@ -96,7 +96,7 @@ def test_on_the_stand_in_driver_a_run_on_new_arrays_only_copies_and_replays():
         import ctypes, sys, numpy as np, tercel
         from tercel._library import library, report
         class Fake(ctypes.Structure):
-            _fields_ = [("card", ctypes.c_int * 3), ("failing_call", ctypes.c_long), ("faults", ctypes.c_int * 2),
+            _fields_ = [("card", ctypes.c_int * 3), ("failing_call", ctypes.c_long), ("faults", ctypes.c_long * 3),
                         ("calls", ctypes.c_long)]
         reset = ctypes.CDLL("libcuda.so.1").fake_cuda_reset
         reset.restype = ctypes.POINTER(Fake)
