@@ -27,7 +27,7 @@ set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O2)
 
 # The module exports the calls that the scripts name.
 file(GLOB scripts CONFIGURE_DEPENDS src/*.js)
-set(exports _malloc _free)
+set(exports _malloc _free __emscripten_stack_restore)
 foreach(script ${scripts})
   file(READ ${script} text)
   string(REGEX MATCHALL "tercel_[a-z_]+" names "${text}")
@@ -41,12 +41,12 @@ add_executable(tercel ${sources} ${root}/util/proto_writer.c absent.c bridge.c)
 set_target_properties(tercel PROPERTIES SUFFIX .wasm)
 target_include_directories(tercel PRIVATE ${root}/include ${root}/src ${root}/util)
 target_compile_definitions(tercel PRIVATE TERCEL_BUILDING TERCEL_WEBGPU_ONLY)
-target_compile_options(tercel PRIVATE -Oz -flto -msimd128 -ffp-contract=off -fvisibility=hidden -Wall -Wextra -Wshadow
-                                      $<$<BOOL:${TERCEL_WERROR}>:-Werror>)
+target_compile_options(tercel PRIVATE -Oz -flto -msimd128 -matomics -ffp-contract=off -fvisibility=hidden
+                                      -Wall -Wextra -Wshadow $<$<BOOL:${TERCEL_WERROR}>:-Werror>)
 # With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which is done below.
 target_link_options(tercel PRIVATE -O1 -g2 --no-entry -sEXPORTED_FUNCTIONS=${exports} -sSUPPORT_LONGJMP=0
                     -sALLOW_MEMORY_GROWTH -sMAXIMUM_MEMORY=4GB -sINITIAL_HEAP=1MB -sSTACK_SIZE=2MB -Wl,--stack-first
-                    -Wno-version-check)
+                    -Wl,--import-memory -Wno-version-check)
 # Emscripten's package comes with the C library that has assertions. Building the other would take minutes.
 set(libraries c-debug dlmalloc compiler_rt standalonewasm-nocatch-memgrow-pure)
 list(TRANSFORM libraries PREPEND lib OUTPUT_VARIABLE library_names)
@@ -57,24 +57,43 @@ target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})
 # have such calls and never wait. Naming them frees their callers too.
 set(never_waiting v*printf printf_core __fwritex __uflow qsort sorted_positions pool_run graph_rewrite list_unsupported
                   join_each visit_step cpu_* run_tile run_chain multiply_block evaluator_* generate_* registry_*
-                  candidates_* kir_* gen_arrives_last cell_build_loop halves_of load_stage walk_row)
+                  candidates_* kir_* gen_arrives_last cell_build_loop halves_of load_stage walk_row
+                  attempt_lowering segment_lower try_node lower_* lowering_* in in_tensor in_contents in_sharing out_* known_*
+                  read_input read_contents lazy_file_* constant_* rewrite_* map_joined_rows move_tile move_rows
+                  read_model read_graph read_nodes read_tensor read_file read_sparse_tensor decoder_recognize write_decoder
+                  locate multiply_stage load_partial enumerate print indexed_coordinates lower_dequantize_packed generate generate.*)
 list(JOIN never_waiting "," never_waiting)
 execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config BINARYEN_ROOT OUTPUT_VARIABLE binaryen
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
-set(features simd bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue)
+set(features simd threads bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue)
 list(TRANSFORM features PREPEND --enable-)
 add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel VERBATIM
                    COMMAND ${binaryen}/bin/wasm-opt $<TARGET_FILE:tercel> -o package/src/tercel.wasm ${features}
                            --asyncify --pass-arg=asyncify-imports@core.catch,webgpu.takeReply
-                           --pass-arg=asyncify-removelist@${never_waiting} -Oz --strip-debug --strip-producers)
+                           --pass-arg=asyncify-removelist@${never_waiting} --low-memory-unused --zero-filled-memory
+                           -Oz -Oz --strip-debug --strip-producers)
 add_custom_target(module ALL DEPENDS package/src/tercel.wasm)
 
 configure_file(package.json.in package/package.json @ONLY)
 configure_file(README.md package/README.md COPYONLY)
-file(GLOB shipped CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} src/* demo/*)
-list(REMOVE_ITEM shipped src/env.js)
-configure_file(src/env.js package/src/env.js @ONLY)
+file(GLOB shipped CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} src/*.d.ts demo/*)
 foreach(file ${shipped})
   configure_file(${file} package/${file} COPYONLY)
+endforeach()
+
+# The scripts become one, where esbuild is at hand: it comes with the Emscripten that `make web` fetches.
+find_program(ESBUILD esbuild)
+if(ESBUILD)
+  set(staged ${PROJECT_BINARY_DIR}/scripts)
+  add_custom_command(OUTPUT package/src/index.js DEPENDS ${scripts} VERBATIM
+                     COMMAND ${ESBUILD} ${staged}/index.js --bundle --minify --keep-names --format=esm --target=es2022
+                             --sourcemap --log-level=warning --outfile=package/src/index.js)
+  add_custom_target(scripts ALL DEPENDS package/src/index.js)
+else()
+  set(staged ${PROJECT_BINARY_DIR}/package/src)
+endif()
+foreach(script ${scripts})
+  get_filename_component(name ${script} NAME)
+  configure_file(${script} ${staged}/${name} @ONLY)
 endforeach()
 configure_file(${root}/examples/digits.onnx package/demo/digits.onnx COPYONLY)

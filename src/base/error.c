@@ -38,6 +38,10 @@ __attribute__((noinline)) bool try_call(void (*body)(void *context), void *conte
   return succeeded;
 }
 
+__attribute__((noinline)) void fail_check(const char *function, int line) {
+  fail(ERROR_INTERNAL, "internal error in %s, at line %d", function, line);
+}
+
 void rethrow(const Error *error) {
   *innermost = *error;
   web_throw();

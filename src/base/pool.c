@@ -99,7 +99,7 @@ static void start_workers(Arena *arena, Pool *pool, int threads) {
   while (pool->thread_count < threads) {
     PoolWorker *worker = &pool->workers[pool->thread_count];
     *worker = (PoolWorker){.pool = pool, .number = pool->thread_count};
-    worker->thread = os_thread_start(arena, work, worker);
+    worker->thread = os_worker_start(arena, work, worker);
     if (!worker->thread) return;
     pool->thread_count++;
   }

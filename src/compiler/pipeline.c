@@ -30,7 +30,17 @@ typedef struct Compilation {
   Table described;
   Plan *plan;
   bool awaits_tuning;
+  Table fetched; // the values that can be read without a wait
+  int unfetched; // the one at which lowering stopped, or -1
 } Compilation;
+
+// Code that may wait for the GPU grows by a third in a browser, where it must save its stack. Lowering is the largest
+// part of the library, so there it stops in place of waiting, and starts again once the value has been fetched.
+#ifdef __wasm__
+static const bool LOWERING_MAY_WAIT = false;
+#else
+static const bool LOWERING_MAY_WAIT = true;
+#endif
 
 static bool describe(void *context, int value, LiveValue *live) {
   Compilation *compilation = context;
@@ -48,12 +58,37 @@ static bool describe(void *context, int value, LiveValue *live) {
 }
 
 static const void *read_contents(void *context, int value) {
-  CompileInputs *inputs = ((Compilation *)context)->inputs;
+  Compilation *compilation = context;
+  CompileInputs *inputs = compilation->inputs;
   const KnownValue *known = compile_inputs_find(inputs, value);
   if (known && known->contents) return known->contents;
-  if (inputs->read) return inputs->read(inputs->context, value);
-  inputs->lacked_contents = true;
+  bool may_read = LOWERING_MAY_WAIT || compilation->compiler->device->target.is_cpu ||
+                  table_get(&compilation->fetched, &value, sizeof value);
+  if (inputs->read && may_read) return inputs->read(inputs->context, value);
+  if (inputs->read) compilation->unfetched = value;
+  inputs->lacked_contents = !inputs->read;
   fail(ERROR_INTERNAL, "the contents of a value are known only in a run");
+}
+
+static void attempt_lowering(void *context) {
+  Compilation *compilation = context;
+  SegmentRequest request = {.model = compilation->compiler->model,
+                            .source = compilation->inputs->graph,
+                            .first_node = compilation->inputs->first_node,
+                            .context = compilation,
+                            .describe = describe,
+                            .read = read_contents};
+  compilation->unfetched = -1;
+  compilation->variant->segment = segment_lower(compilation->variant->arena, &request);
+}
+
+static void fetch_and_lower(Compilation *compilation) {
+  CompileInputs *inputs = compilation->inputs;
+  for (Error error; !try_call(attempt_lowering, compilation, &error);) {
+    if (compilation->unfetched < 0) rethrow(&error);
+    inputs->read(inputs->context, compilation->unfetched);
+    table_put(inputs->arena, &compilation->fetched, &compilation->unfetched, sizeof(int), compilation);
+  }
 }
 
 static void survey_inputs(Variant *variant) {
@@ -150,15 +185,9 @@ static void find_buffers(Variant *variant) {
 Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *inputs) {
   Variant *variant = NEW(arena, Variant, 1);
   *variant = (Variant){.references = 1, .arena = arena, .graph = inputs->graph, .first_node = inputs->first_node};
-  Compilation compilation = {compiler, inputs, variant, {0}, NULL, false};
-  SegmentRequest request = {.model = compiler->model,
-                            .source = inputs->graph,
-                            .first_node = inputs->first_node,
-                            .context = &compilation,
-                            .describe = describe,
-                            .read = read_contents};
+  Compilation compilation = {.compiler = compiler, .inputs = inputs, .variant = variant};
   progress_report(inputs->progress, "planning", 0, 3);
-  variant->segment = segment_lower(arena, &request);
+  fetch_and_lower(&compilation);
   variant->is_host_step = variant->segment->end_node == variant->first_node;
   if (variant->is_host_step) return variant;
 

@@ -29,10 +29,10 @@ def mismatch(case, result):
             for got, wanted in zip(outputs, expected, strict=True):
                 assert got.dtype == wanted.dtype, f"{got.dtype} is not {wanted.dtype}"
                 if "float" in wanted.dtype.name:
+                    # ONNX's own runner has this tolerance for bfloat16, and so has `tercel test`.
+                    relative = max(stated.get("rtol", 1e-3), 2**-6 * (wanted.dtype.name == "bfloat16"))
                     got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-                    np.testing.assert_allclose(
-                        got, wanted, stated.get("rtol", 1e-3), stated.get("atol", 1e-7), strict=True
-                    )
+                    np.testing.assert_allclose(got, wanted, relative, stated.get("atol", 1e-7), strict=True)
                 else:
                     np.testing.assert_array_equal(got, wanted, strict=True)
     except AssertionError as error:

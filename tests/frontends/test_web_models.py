@@ -40,6 +40,11 @@ def test_agrees_with_onnxruntime(call, site, place, name):
     assert_agrees(call, site, make_case(name), place, error_bound(MODELS[name], "fp32"))
 
 
+@pytest.mark.parametrize("place", ["threads"])
+def test_on_two_threads(call, site, place):
+    assert_agrees(call, site, make_case("minilm"), "wasm", error_bound(MODELS["minilm"], "fp32"), intraOpNumThreads=2)
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_sam_decoder(call, site, place, written_sam):
     assert_agrees(call, site, written_sam, place, error_bound(SAM, "fp32"))

@@ -33,6 +33,18 @@ def test_webgpu(call, setting, check):
     call("gpu_checks.js", check, setting)
 
 
+@pytest.mark.parametrize("check", checks_in("thread_checks.js"))
+@pytest.mark.parametrize("place", ["node", "threads"])
+def test_threads(call, setting, check):
+    call("thread_checks.js", check, setting)
+
+
+@pytest.mark.parametrize("place", ["wasm"])
+@pytest.mark.parametrize(("path", "count"), [("", 1), ("?isolated", 3), ("?isolated&strict", 1)])
+def test_a_page_has_the_threads_that_it_allows(chromium, setting, path, count):
+    assert chromium.call("helpers.js", "threadsGiven", setting, path) == count
+
+
 def test_node_reads_paths(site, small_models):
     script = """import ort from 'tercel-web';
     process.chdir(process.argv[1]);

@@ -44,6 +44,16 @@ def pack():
 
 
 class QuietHandler(SimpleHTTPRequestHandler):
+    def end_headers(self):
+        """A page with the query `isolated` is cross-origin isolated, and one with `strict` may not have workers."""
+        query = self.path.partition("?")[2].split("&")
+        if "isolated" in query:
+            self.send_header("Cross-Origin-Opener-Policy", "same-origin")
+        if "strict" in query:
+            self.send_header("Content-Security-Policy", "worker-src 'none'")
+        self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
+        super().end_headers()
+
     def log_message(self, *_):
         pass
 
@@ -94,8 +104,8 @@ class Browser:
             yield page
             assert not complaints
 
-    def call(self, script, name, argument=None):
-        with self.page() as page:
+    def call(self, script, name, argument=None, path=""):
+        with self.page(path) as page:
             return json.loads(
                 page.evaluate(
                     f"async (words) => JSON.stringify(await ({CALL})(JSON.parse(words)) ?? null)",
@@ -130,12 +140,15 @@ def chromium(site):
 
 @pytest.fixture
 def call(request, site, place):
-    """Calls a function of a script where the test's parameter `place` says: node, or wasm or webgpu in Chromium."""
+    """Calls a function of a script where the test's parameter `place` says: node, or wasm, threads or webgpu in
+    Chromium."""
+    if place == "threads":
+        return functools.partial(request.getfixturevalue("chromium").call, path="?isolated")
     return site.in_node if place == "node" else request.getfixturevalue("chromium").call
 
 
 def provider_at(place):
-    return "wasm" if place == "node" else place
+    return "wasm" if place in ("node", "threads") else place
 
 
 def encode(array):

@@ -5,6 +5,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from tests.support.harness import make_model, node, save, succeeded, tercel
+from tests.support.text_models import parse
 
 FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
 info = helper.make_tensor_value_info
@@ -85,10 +86,29 @@ def reverse(name):
     return x_to_y([node("Gather", ["x", "order"], ["y"])], element, constants={"order": np.array([2, 1, 0])})
 
 
+def appending():
+    graph = "(float[2, N] past, float[2, M] x) => (float[2, L] present) { present = Concat<axis = 1>(past, x) }"
+    return parse(f"appending {graph}")
+
+
+def reshaping():
+    """Its lowering must read two inputs."""
+    graph = "(float[N] x, int64[2] shape, int64[2] repeats) => (float[A, B] y)"
+    return parse(f"reshaping {graph} {{ rows = Reshape(x, shape)  y = Tile(rows, repeats) }}")
+
+
+def products():
+    """Enough work for several threads."""
+    weights = np.random.default_rng(0).normal(0, 0.06, (256, 256)).astype(np.float32)
+    graph = "(float[N, 256] x) => (float[N, 256] y) { a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, w)  y = Softmax(c) }"
+    return parse(f"products {graph}", w=weights)
+
+
 def write_all(folder):
     integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     models = {
         **{make.__name__: make() for make in (affine, loop, distinct, nested, long, far_offset)},
+        **{make.__name__: make() for make in (appending, reshaping, products)},
         **{f"reverse_{name}": reverse(name) for name in ("float32", "float16", "bool", "string", *integers)},
         "markup": affine(MARKUP),
         "gather": x_to_y([node("Gather", ["x", "at"], ["y"], "pick")], others=[info("at", INT64, [1])]),

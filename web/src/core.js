@@ -5,6 +5,7 @@
 // `call` enters the same function again once the promise has settled. One call may be in progress at a time.
 import { env } from './env.js';
 import { readBytes } from './files.js';
+import { Threads } from './threads.js';
 
 const UNWINDING = 1;
 const REWINDING = 2;
@@ -28,13 +29,20 @@ function wasmSource() {
   return chosen ?? new URL('./tercel.wasm', import.meta.url);
 }
 
-let compiled;
+const MEMORY_IMPORT = '\x03env\x06memory\x02'; // then a byte of flags, and the least and the most pages
+const [SHARED, MOST_PAGES] = [2, 65536];
+const compiled = new Map();
 
-async function compile() {
+// One file serves with and without threads. Only the flag that says that its memory is shared differs.
+async function compile(shared) {
   try {
-    return await WebAssembly.compile(await readBytes(wasmSource(), 'tercel.wasm'));
+    const bytes = new Uint8Array(await readBytes(wasmSource(), 'tercel.wasm'));
+    const flags = String.fromCharCode(...bytes.subarray(0, 8192)).indexOf(MEMORY_IMPORT) + MEMORY_IMPORT.length;
+    if (shared) bytes[flags] |= SHARED;
+    const initial = bytes[flags + 1] < 128 ? bytes[flags + 1] : bytes[flags + 1] - 128 + 128 * bytes[flags + 2];
+    return { module: await WebAssembly.compile(bytes), limits: { initial, maximum: MOST_PAGES, shared } };
   } catch (cause) {
-    compiled = undefined;
+    compiled.delete(shared);
     const advice = 'It needs WebAssembly with SIMD, and env.wasm.wasmPaths says where the file is';
     throw new Error(`Tercel cannot start: ${cause.message}. ${advice}`, { cause });
   }
@@ -47,6 +55,9 @@ export class Core {
   files;
   /** Is called before a suspended call goes on. */
   onResume;
+  threadCount;
+  #memory;
+  #threads;
   #heap = new Uint8Array();
   #view;
   #functions = [];
@@ -55,24 +66,37 @@ export class Core {
   #awaited;
   #breakage;
 
-  /** `imports` takes the core, and returns its other imports. */
-  static async create(imports) {
+  /** `imports` takes the core, and returns its other imports. Where no worker can start, there is one thread. */
+  static async create(imports, threadCount) {
     const core = new Core();
-    const module = await (compiled ??= compile());
+    const shared = threadCount > 1;
+    if (!compiled.has(shared)) compiled.set(shared, compile(shared));
+    const { module, limits } = await compiled.get(shared);
     try {
+      core.#memory = new WebAssembly.Memory(limits);
+      if (shared) core.#threads = await Threads.start(core, module, core.#memory, threadCount - 1);
       core.c = (await WebAssembly.instantiate(module, { ...core.#imports(), ...imports(core) })).exports;
     } catch (cause) {
+      core.stopThreads();
+      if (shared) return Core.create(imports, 1);
       const reason = cause instanceof RangeError ? 'release other sessions first' : 'tercel.wasm is of another release';
       throw new Error(`cannot make a session: ${reason}. ${cause.message}`, { cause });
     }
     core.c._initialize();
     core.#savedFrames = core.allocate(SAVED_FRAMES_BYTES);
-    core.#result = core.allocate(8);
+    core.#result = core.allocate(16);
+    core.threadCount = threadCount;
+    await core.#threads?.serve((bytes) => core.allocate(bytes));
     return core;
+  }
+
+  stopThreads() {
+    this.#threads?.stop();
   }
 
   #imports() {
     return {
+      env: { memory: this.#memory },
       core: {
         catch: (body, context) => {
           try {
@@ -91,14 +115,16 @@ export class Core {
         fileSize: (path) => this.files?.get(this.text(path))?.length ?? -1,
         readFile: (path, to) => this.heap.set(this.files.get(this.text(path)), to >>> 0),
         now: () => performance.now(),
+        sleep() {},
+        ready() {},
       },
     };
   }
 
   // Views end when the memory grows, so none may be kept across a call.
   get heap() {
-    if (!this.#heap.length) {
-      this.#heap = new Uint8Array(this.c.memory.buffer);
+    if (!this.#heap.length || (this.#threads && this.#heap.buffer !== this.#memory.buffer)) {
+      this.#heap = new Uint8Array(this.#memory.buffer);
       this.#view = new DataView(this.#heap.buffer);
     }
     return this.#heap;
@@ -121,7 +147,7 @@ export class Core {
   }
 
   text(address, size = this.heap.indexOf(0, address >>> 0) - (address >>> 0)) {
-    return decoder.decode(this.bytes(address, size));
+    return decoder.decode(this.bytes(address, size).slice()); // it refuses shared memory
   }
 
   /** Cuts the text to fit, with its NUL. */
@@ -222,8 +248,8 @@ export class Core {
   }
 
   makeNow(entry, ...args) {
-    this.callNow(entry, ...args, this.#result + 4); // the call in progress has the first word
-    return this.word(this.#result + 4);
+    this.callNow(entry, ...args, this.#result + 8); // the call in progress has the first place
+    return this.word(this.#result + 8);
   }
 
   async report(entry, ...args) {

@@ -110,10 +110,10 @@ export declare const Tensor: TensorConstructor;
 
 export declare namespace InferenceSession {
   type OnnxValueMapType = { readonly [name: string]: Tensor };
-  type FeedsType = OnnxValueMapType;
+  type FeedsType = { readonly [name: string]: Tensor | Cache };
   type ReturnType = OnnxValueMapType;
   /** The names of the outputs to return, or for each the tensor to fill, or null. */
-  type FetchesType = readonly string[] | { readonly [name: string]: Tensor | null };
+  type FetchesType = readonly string[] | { readonly [name: string]: Tensor | Cache | null };
   type OutputLocation = 'cpu' | 'gpu-buffer';
 
   interface WebGpuExecutionProviderOption {
@@ -135,6 +135,8 @@ export declare namespace InferenceSession {
     externalData?: readonly (string | { readonly path: string; readonly data: FileSource })[];
     /** For all outputs or by name. A session on wasm ignores it. */
     preferredOutputLocation?: OutputLocation | { readonly [name: string]: OutputLocation };
+    /** On wasm, in place of env.wasm.numThreads. */
+    intraOpNumThreads?: number;
     /** As if startProfiling were called. */
     enableProfiling?: boolean;
     /** `tercel` holds options of the C interface, such as `precision`. */
@@ -146,7 +148,6 @@ export declare namespace InferenceSession {
     enableCpuMemArena?: boolean;
     enableMemPattern?: boolean;
     enableGraphCapture?: boolean;
-    intraOpNumThreads?: number;
     interOpNumThreads?: number;
     logId?: string;
     logSeverityLevel?: number;
@@ -193,9 +194,24 @@ export declare namespace InferenceSession {
   }
 }
 
+/** A tensor in a session's own memory. A run that has it as an input and as an output updates it in place. */
+export interface Cache {
+  readonly type: Tensor.Type;
+  /** Along a growing axis, the present length. */
+  readonly dims: readonly number[];
+  /** Empties a growing cache, drops its end, or takes in more of what it was created with. No element moves. */
+  setLength(length: number): Promise<void>;
+  /** A copy of all of it, which along a growing axis is its whole capacity. */
+  read(): Promise<Tensor>;
+  /** Releasing the session does this too. */
+  dispose(): Promise<void>;
+}
+
 export interface InferenceSession {
   /** The one that was chosen. */
   readonly provider: 'webgpu' | 'wasm';
+  /** Those that it got, with the caller's. */
+  readonly numThreads: number;
   readonly inputNames: readonly string[];
   readonly outputNames: readonly string[];
   readonly inputMetadata: readonly InferenceSession.ValueMetadata[];
@@ -207,6 +223,8 @@ export interface InferenceSession {
     fetches: InferenceSession.FetchesType,
     options?: InferenceSession.RunOptions,
   ): Promise<InferenceSession.ReturnType>;
+  /** Copies the tensor. With `growsAlong`, its size on that axis is the capacity, and the length starts at 0. */
+  createCache(contents: Tensor, options?: { growsAlong?: number }): Promise<Cache>;
   /** Later runs time each kernel, which makes them slower. */
   startProfiling(): void;
   /** Returns a profile for each run that has ended since profiling began. */
@@ -228,6 +246,54 @@ export interface InferenceSessionFactory {
 
 export declare const InferenceSession: InferenceSessionFactory;
 
+export declare namespace LanguageModel {
+  interface Options
+    extends Pick<InferenceSession.SessionOptions, 'executionProviders' | 'externalData' | 'intraOpNumThreads' | 'extra'> {
+    /** The most tokens of a prompt and its answer. The default is 2,048, or what the model supports if that is less. */
+    contextLength?: number;
+    /** How many requests run at once. The default is 1, and others wait. */
+    maxBatch?: number;
+  }
+
+  /** Without any, the answer is greedy and fills the context. */
+  interface Settings {
+    maxNewTokens?: number;
+    stopTokens?: ArrayLike<number | bigint>;
+    repetitionPenalty?: number;
+    temperature?: number;
+    topK?: number;
+    topP?: number;
+    minP?: number;
+    /** The default is random. */
+    seed?: number | bigint;
+    /** Ends the answer, without an error. */
+    signal?: { readonly aborted: boolean };
+  }
+
+  /** The new tokens, without the stop token. The request lasts as long as the loop over it. */
+  interface Generation extends AsyncIterable<number> {
+    readonly finishReason?: 'stop' | 'length' | 'cancelled';
+    /** Of the prompt, which a cache already held. */
+    readonly reusedTokens: number;
+  }
+}
+
+export interface LanguageModel {
+  readonly provider: 'webgpu' | 'wasm';
+  readonly numThreads: number;
+  readonly contextLength: number;
+  readonly maxBatch: number;
+  readonly vocabularySize: number;
+  generate(prompt: ArrayLike<number | bigint>, settings?: LanguageModel.Settings): LanguageModel.Generation;
+  /** Answers that are under way then fail. */
+  release(): Promise<void>;
+}
+
+export declare const LanguageModel: {
+  /** Opens a decoder's ONNX file, as onnxruntime-genai's builder or Optimum exports it. */
+  create(model: FileSource, options?: LanguageModel.Options): Promise<LanguageModel>;
+};
+
 export interface Env {
   /** Both are this package's version. */
   readonly versions: { readonly common: string; readonly web: string };
@@ -238,9 +304,10 @@ export interface Env {
     /** The folder of tercel.wasm, with its last slash, or the file's own URL. */
     wasmPaths?: string | { wasm?: string | URL };
     wasmBinary?: ArrayBufferLike | Uint8Array;
+    /** Of each later session on wasm. A page has more than one only if it is cross-origin isolated. */
+    numThreads?: number;
 
     // These are accepted and have no effect.
-    numThreads?: number;
     simd?: boolean;
     proxy?: boolean;
   };
@@ -261,5 +328,10 @@ export interface Env {
 
 export declare const env: Env;
 
-declare const all: { env: Env; InferenceSession: InferenceSessionFactory; Tensor: TensorConstructor };
+declare const all: {
+  env: Env;
+  InferenceSession: InferenceSessionFactory;
+  LanguageModel: typeof LanguageModel;
+  Tensor: TensorConstructor;
+};
 export default all;

@@ -1,7 +1,6 @@
 // Opens a model on the first of the caller's providers that can take it.
 import { CoreError } from './core.js';
 import { env, isUnchosenSoftware } from './env.js';
-import { Runner } from './runner.js';
 
 // The errors that another provider may not meet: unsupported, device and memory.
 const PROVIDERS_FAULTS = [4, 5, 6];
@@ -21,14 +20,15 @@ function listProviders(option) {
   return option.map((provider) => (typeof provider === 'string' ? { name: provider } : provider));
 }
 
-export async function openRunner(files, options) {
+/** `Kind` is a subclass of Instance. */
+export async function openOnFirstProvider(Kind, files, options) {
   const failures = [];
   for (const provider of listProviders(options.executionProviders)) {
     let hasDevice = false;
     try {
       const device = await deviceFor(provider);
       hasDevice = true;
-      return { provider: device ? 'webgpu' : 'wasm', runner: await Runner.open(files, device, options) };
+      return await new Kind().open(files, device, options);
     } catch (error) {
       if (hasDevice && !(error instanceof CoreError && PROVIDERS_FAULTS.includes(error.code))) throw error;
       if (!provider.isDefault) failures.push(`${provider.name}: ${error.message}`);

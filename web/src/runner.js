@@ -1,65 +1,30 @@
 // A model that is open on one provider: the C library's session and context, and the runs on them.
-import { Core } from './core.js';
+import { Cache } from './cache.js';
+import { Instance } from './instance.js';
 import { checkShape, fixedShapes, readOverrides, readPorts } from './ports.js';
 import { TYPES } from './tensor.js';
 import { copyToValue, createGpuTensor, createValue, readDims, readValue, typeWithCode, wrapBuffer } from './values.js';
-import { WebGpu } from './webgpu.js';
 
 const KIND_SEQUENCE = 1;
 const KIND_ABSENT = 2;
 
-export class Runner {
+export class Runner extends Instance {
   inputs;
   outputs;
-  #core;
-  #webgpu;
+  caches = new Set();
   #session = 0;
   #context = 0;
   #hasOverrides;
   #run; // the one in progress
-  #queue = Promise.resolve();
 
-  /** `device` is a GPUDevice, or undefined for the CPU. */
-  static async open(files, device, options) {
-    const runner = new Runner();
-    runner.#core = await Core.create((core) => {
-      runner.#webgpu = new WebGpu(core, device);
-      return { webgpu: runner.#webgpu.imports, runner: { placeOutput: runner.#placeOutput.bind(runner) } };
-    });
-    try {
-      await runner.#open(files, options);
-    } catch (error) {
-      await runner.release();
-      throw error;
-    }
-    return runner;
-  }
-
-  async #withOptions(settings, entry, subject) {
-    const core = this.#core;
-    const options = core.makeNow(core.c.tercel_options_create);
-    for (const [key, value] of Object.entries(settings))
-      core.callNow(core.c.tercel_options_set, options, key, `${value}`);
-    const made = await core.make(entry, subject, options);
-    core.callNow(core.c.tercel_options_release, options);
-    return made;
-  }
-
-  async #open(files, { freeDimensionOverrides, extra }) {
-    const core = this.#core;
+  async load(files, { freeDimensionOverrides, extra }) {
+    const { core } = this;
     const { c } = core;
     const overrides = readOverrides(freeDimensionOverrides);
-    core.files = files;
-    const settings = {
-      specialize: 'off', // with no thread for it, a later run would stall to compile
-      ...(overrides.size && { shapes: await fixedShapes(core, files.model, overrides) }),
-      ...extra?.tercel,
-      ...(this.#webgpu.device ? { provider: 'webgpu', webgpu: this.#webgpu.deviceHandle } : { provider: 'cpu' }),
-    };
-    this.#session = await this.#withOptions(settings, c.tercel_session_open, files.model);
-    core.files = undefined;
+    const shapes = overrides.size && { shapes: await fixedShapes(core, files.model, overrides) };
+    this.#session = await this.openModel(c.tercel_session_open, { ...shapes, ...extra?.tercel });
     // Outputs that nobody fetches then stay on the GPU.
-    this.#context = await this.#withOptions({ outputs: 'device' }, c.tercel_context_create, this.#session);
+    this.#context = await this.withOptions({ outputs: 'device' }, c.tercel_context_create, this.#session);
     await core.call(c.tercel_web_place_outputs, this.#context);
     core.onResume = () => this.#heedTermination();
     this.#hasOverrides = overrides.size > 0;
@@ -67,23 +32,27 @@ export class Runner {
     this.outputs = readPorts(core, c.tercel_session_output, this.#session, overrides);
   }
 
-  #inTurn(work) {
-    const done = this.#queue.then(work);
-    this.#queue = done.then(
-      () => {},
-      () => {},
-    );
-    return done;
+  release() {
+    return Promise.all([...[...this.caches].map((cache) => cache.dispose()), super.release()]).then(() => {});
+  }
+
+  async unload() {
+    await this.core.call(this.core.c.tercel_context_release, this.#context);
+    await this.core.call(this.core.c.tercel_session_release, this.#session);
+  }
+
+  createCache(tensor, axis) {
+    return Cache.create(this, this.#session, tensor, axis);
   }
 
   #heedTermination() {
-    this.#core.c.tercel_context_set_cancelled(this.#context, this.#run?.options.terminate ? 1 : 0);
+    this.core.c.tercel_context_set_cancelled(this.#context, this.#run?.options.terminate ? 1 : 0);
   }
 
   #wrap(tensor) {
-    if (!this.#webgpu.device) throw new Error('it is in a GPUBuffer, but the session runs on wasm');
-    if (!tensor.size) return createValue(this.#core, tensor); // its buffer may be empty too, and cannot then be bound
-    return wrapBuffer(this.#core, this.#session, this.#webgpu, tensor);
+    if (!this.webgpu.device) throw new Error('it is in a GPUBuffer, but the session runs on wasm');
+    if (!tensor.size) return createValue(this.core, tensor); // its buffer may be empty too, and cannot then be bound
+    return wrapBuffer(this.core, this.#session, this.webgpu, tensor);
   }
 
   // Data on the host is copied at once, so that the caller may reuse it while the run waits for its turn.
@@ -91,30 +60,40 @@ export class Runner {
     for (const [name, tensor] of feeds) {
       if (this.#hasOverrides) checkShape(this.inputs.find((port) => port.name === name) ?? {}, tensor.dims);
       try {
-        const value = tensor.location === 'gpu-buffer' ? this.#wrap(tensor) : copyToValue(this.#core, tensor);
-        run.values.push(value);
-        run.inputs.push([name, value]);
+        if (!(tensor instanceof Cache))
+          run.values.push(tensor.location === 'gpu-buffer' ? this.#wrap(tensor) : copyToValue(this.core, tensor));
+        const value = tensor instanceof Cache ? Cache.valueIn(tensor, this) : run.values.at(-1);
+        run.bindings.push([this.core.c.tercel_context_set_input, name, value]);
+        run.inputs.set(tensor, value);
       } catch (cause) {
         throw new Error(`input '${name}': ${cause.message}`, { cause });
       }
     }
   }
 
+  // An output is updated in place only if it is bound, to the very value that the input has.
+  #takeOutputs(run) {
+    for (const [index, { tensor }] of run.fetches) {
+      const value = tensor instanceof Cache ? Cache.valueIn(tensor, this) : run.inputs.get(tensor);
+      if (value) run.bindings.push([this.core.c.tercel_context_set_output, this.outputs[index].name, value]);
+    }
+  }
+
   #place(fetch, type, dims) {
     if (!fetch.tensor && fetch.location === 'gpu-buffer' && type !== 'string')
-      fetch.tensor = fetch.made = createGpuTensor(this.#webgpu.device, type, dims);
+      fetch.tensor = fetch.made = createGpuTensor(this.webgpu.device, type, dims);
     if (fetch.tensor?.location === 'gpu-buffer') return this.#wrap(fetch.tensor);
-    return createValue(this.#core, fetch.tensor ?? { type, dims });
+    return createValue(this.core, fetch.tensor ?? { type, dims });
   }
 
   // The context's allocator. Nothing may be thrown through the C code, so an error waits for the end of the run.
-  #placeOutput(_user, index, code, rank, shape) {
+  placeOutput(_user, index, code, rank, shape) {
     const run = this.#run;
     const fetch = run.fetches.get(index);
     const type = typeWithCode(code);
     if (!fetch || !type) return 0;
     try {
-      run.values.push(this.#place(fetch, type, readDims(this.#core, shape, rank)));
+      run.values.push(this.#place(fetch, type, readDims(this.core, shape, rank)));
       return run.values.at(-1);
     } catch (cause) {
       run.error ??= new Error(`output '${this.outputs[index].name}': ${cause.message}`, { cause });
@@ -123,7 +102,7 @@ export class Runner {
   }
 
   #collect(fetches) {
-    const core = this.#core;
+    const { core } = this;
     const { c } = core;
     const results = [];
     for (const [index, { tensor }] of fetches) {
@@ -136,21 +115,21 @@ export class Runner {
         const what = kind === KIND_SEQUENCE ? 'a sequence' : core.text(c.tercel_type_name(code));
         throw new Error(`output '${name}' is ${what}, but tensors here are of ${[...TYPES.keys()].join(', ')}`);
       }
-      results.push([name, tensor?.location === 'gpu-buffer' ? tensor : readValue(core, value, tensor)]);
+      results.push([name, tensor && tensor.location !== 'cpu' ? tensor : readValue(core, value, tensor)]);
     }
     return Object.fromEntries(results);
   }
 
   async #execute(run) {
-    const core = this.#core;
+    const { core } = this;
     const { c } = core;
     const bound = [];
     this.#run = run;
     try {
       if (run.error) throw run.error;
-      for (const [name, value] of run.inputs) {
-        await core.call(c.tercel_context_set_input, this.#context, name, value);
-        bound.push(name);
+      for (const [bind, name, value] of run.bindings) {
+        await core.call(bind, this.#context, name, value);
+        bound.push([bind, name]);
       }
       this.#heedTermination();
       if (run.profiles) run.profiles.push(await core.report(c.tercel_report_context, this.#context, 'profile'));
@@ -162,7 +141,7 @@ export class Runner {
       throw error;
     } finally {
       this.#run = undefined;
-      for (const name of bound) await core.call(c.tercel_context_set_input, this.#context, name, 0);
+      for (const [bind, name] of bound) await core.call(bind, this.#context, name, 0);
       for (const value of run.values) await core.call(c.tercel_value_release, value);
     }
   }
@@ -172,21 +151,13 @@ export class Runner {
    * array that gets the run's profile, or undefined.
    */
   run(feeds, fetches, options, profiles) {
-    const run = { fetches, options, profiles, inputs: [], values: [] };
+    const run = { fetches, options, profiles, bindings: [], values: [], inputs: new Map() };
     try {
       this.#takeInputs(run, feeds);
+      this.#takeOutputs(run);
     } catch (error) {
       run.error = error;
     }
-    return this.#inTurn(() => this.#execute(run));
-  }
-
-  release() {
-    const core = this.#core;
-    return this.#inTurn(async () => {
-      if (core.isBroken) return; // the collector frees it all
-      await core.call(core.c.tercel_context_release, this.#context);
-      await core.call(core.c.tercel_session_release, this.#session);
-    });
+    return this.inTurn(() => this.#execute(run));
   }
 }

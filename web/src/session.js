@@ -1,20 +1,23 @@
 // The public session: checks what the caller gives, in each of onnxruntime-web's forms.
+import { Cache } from './cache.js';
 import { Files, isBuffer } from './files.js';
-import { openRunner } from './providers.js';
+import { openOnFirstProvider } from './providers.js';
+import { Runner } from './runner.js';
 import { Tensor } from './tensor.js';
 
 const LOCATIONS = ['cpu', 'gpu-buffer'];
 const CREATING = Symbol();
 
 const isRecord = (value) => typeof value === 'object' && value !== null && !Array.isArray(value);
+const isValue = (value) => value instanceof Tensor || value instanceof Cache;
 
-function requireRecord(value, what) {
-  if (!isRecord(value) || value instanceof Tensor) throw new TypeError(`${what} must be an object`);
+export function requireRecord(value, what) {
+  if (!isRecord(value) || isValue(value)) throw new TypeError(`${what} must be an object`);
   return value;
 }
 
 function requireTensor(value, what) {
-  if (!(value instanceof Tensor)) throw new TypeError(`${what} must be a Tensor`);
+  if (!isValue(value)) throw new TypeError(`${what} must be a Tensor`);
   if (value.location === 'none') throw new Error(`${what} is disposed`);
   return value;
 }
@@ -33,10 +36,11 @@ export class InferenceSession {
     if (isBuffer(model) && typeof rest[0] === 'number')
       model = new Uint8Array(model, ...rest.splice(0, typeof rest[1] === 'number' ? 2 : 1));
     const options = requireRecord(rest[0] ?? rest[1] ?? {}, 'the options');
-    const { provider, runner } = await openRunner(await Files.read(model, options.externalData), options);
+    const runner = await openOnFirstProvider(Runner, await Files.read(model, options.externalData), options);
     const session = new InferenceSession(CREATING);
     session.#runner = runner;
-    session.provider = provider;
+    session.provider = runner.provider;
+    session.numThreads = runner.core.threadCount;
     session.inputMetadata = runner.inputs;
     session.outputMetadata = runner.outputs;
     session.inputNames = Object.freeze(runner.inputs.map(({ name }) => name));
@@ -84,13 +88,18 @@ export class InferenceSession {
 
   async run(feeds, fetches, options) {
     if (this.#released) throw new Error('the session is released');
-    const isFetch = (value) => value === null || value instanceof Tensor;
+    const isFetch = (value) => value === null || isValue(value);
     if (!options && isRecord(fetches) && !Object.values(fetches).some(isFetch))
       [fetches, options] = [undefined, fetches];
     const inputs = Object.entries(requireRecord(feeds, 'feeds'));
     for (const [name, tensor] of inputs) requireTensor(tensor, `input '${name}'`);
     options = requireRecord(options ?? {}, 'the options');
     return this.#runner.run(inputs, this.#readFetches(fetches), options, this.#profiles);
+  }
+
+  async createCache(tensor, options = {}) {
+    if (this.#released) throw new Error('the session is released');
+    return this.#runner.createCache(tensor, requireRecord(options, 'the options').growsAlong);
   }
 
   startProfiling() {

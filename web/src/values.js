@@ -8,7 +8,7 @@ export const typeWithCode = (code) => [...TYPES.values()].find((type) => type.co
 export const readDims = (core, address, rank) =>
   Array.from({ length: rank }, (_, axis) => Number(core.view.getBigInt64((address >>> 0) + 8 * axis, true)));
 
-const describe = ({ type, dims }) => [TYPES.get(type).code, dims.length, BigInt64Array.from(dims, BigInt)];
+export const describe = ({ type, dims }) => [TYPES.get(type).code, dims.length, BigInt64Array.from(dims, BigInt)];
 
 /** An empty value on the host, with the tensor's type and shape. */
 export const createValue = (core, tensor) => core.makeNow(core.c.tercel_value_create, 0, ...describe(tensor));

@@ -49,5 +49,11 @@ void os_wake_all(OsCondition *condition);
 typedef struct OsThread OsThread;
 OsThread *os_thread_start(Arena *arena, void (*body)(void *context), void *context);
 void os_thread_join(OsThread *thread);
+// The same for a body that allocates nothing, and needs locks only to wait for a condition. A browser has no others.
+#ifdef __wasm__
+OsThread *os_worker_start(Arena *arena, void (*body)(void *context), void *context);
+#else
+#define os_worker_start os_thread_start
+#endif
 
 #endif

@@ -81,6 +81,49 @@ export async function hostSteps(setting) {
   same((await session.run({ x: floats([7, 5, 6, -1]) })).y.data, [6, 7, 8]);
 }
 
+export async function shapesFromData(setting) {
+  const session = await open(setting, 'reshaping.onnx');
+  const longs = (...values) => session.createCache(new Tensor('int64', values, [2]));
+  const { y } = await session.run({ x: floats([1, 2], [2]), shape: await longs(2, 1), repeats: await longs(1, 2) });
+  same([y.dims, y.data], [[2, 2], [1, 1, 2, 2]]);
+  await session.release();
+}
+
+export async function stateInPlace(setting) {
+  const session = await open(setting, 'affine.onnx');
+  const { x } = row(0, 1, 2);
+  const state = await session.createCache(x);
+  const runs = [1, 2, 3].map(() => session.run({ x: state }, { y: state, total: null }));
+  same([(await state.read()).data, state.dims], [[7, 15, 23], [1, 3]]);
+  same((await Promise.all(runs)).map(({ y, total }) => [y === state, total.data[0]]), [[true, 9], [true, 21], [true, 45]]);
+  await session.run({ x }, { y: x });
+  same(x.data, [1, 3, 5]);
+  const other = await open(setting, 'affine.onnx');
+  await refused(() => other.run({ x: state }), "input 'x'", 'another session');
+  await refused(() => state.setLength(1), 'grow');
+  await refused(() => session.createCache([1]), 'Tensor');
+  await refused(() => session.createCache(x, { growsAlong: 2 }), 'axis');
+  await Promise.all([session.release(), other.release()]);
+  await refused(() => state.read(), 'disposed');
+}
+
+export async function cacheGrowsInPlace(setting) {
+  const session = await open(setting, 'appending.onnx');
+  const cache = await session.createCache(floats(new Float32Array(8).fill(-1), [2, 4]), { growsAlong: 1 });
+  const append = (...values) => session.run({ past: cache, x: floats(values, [2, values.length / 2]) }, { present: cache });
+  same(cache.dims, [2, 0]);
+  await append(1, 2, 5, 6);
+  await append(3, 7);
+  same([cache.dims, (await cache.read()).data], [[2, 3], [1, 2, 3, -1, 5, 6, 7, -1]]);
+  await refused(() => append(0, 0, 0, 0), 'capacity');
+  await cache.setLength(1);
+  await append(8, 9);
+  same([cache.dims, (await cache.read()).data], [[2, 2], [1, 8, 3, -1, 5, 9, 7, -1]]);
+  await cache.dispose();
+  await refused(() => append(0, 0), 'disposed');
+  await session.release();
+}
+
 export async function failuresLeaveTheSessionUsable(setting) {
   const session = await open(setting, 'gather.onnx');
   const x = floats([5, 6, 7]);

@@ -23,3 +23,10 @@ export const open = ({ models, provider }, name, options) =>
 export const floats = (values, dims) => new Tensor('float32', values, dims);
 export const scalar = (value) => floats([value], []);
 export const row = (...values) => ({ x: floats(values, [1, 3]) });
+
+export async function threadsGiven(setting) {
+  const session = await open(setting, 'affine.onnx', { intraOpNumThreads: 3 });
+  same((await session.run(row(1, 2, 3))).y.data, [3, 5, 7]);
+  await session.release();
+  return session.numThreads;
+}

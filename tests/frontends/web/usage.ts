@@ -32,7 +32,13 @@ const bytes: number = y.location === 'gpu-buffer' ? y.gpuBuffer.size : 0;
 const [port] = session.inputMetadata;
 const shape: readonly (number | string)[] = port.isTensor ? port.shape : [];
 const time: number = session.endProfiling()[0].segments[0].kernels[0].microseconds;
+const cache: ort.Cache = await session.createCache(image, { growsAlong: 0 });
+await session.run({ past: cache }, { present: cache });
 await session.release();
+
+const model: ort.LanguageModel = await ort.LanguageModel.create('model.onnx', { contextLength: 512 });
+const answer = model.generate(ids, { maxNewTokens: 4, stopTokens: [2], signal: new AbortController().signal });
+for await (const token of answer) token.toFixed();
 
 // @ts-expect-error
 new Tensor('float32', new Int32Array(1));

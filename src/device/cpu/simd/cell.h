@@ -50,7 +50,7 @@ static TARGET __attribute__((noinline, flatten)) void finish_cell(const CellArgs
 
 // With few sums, each is split over `ways` interleaved runs of k, so that no FMA waits for the one before.
 VECTOR_LOOP void cell_micro(const CellArgs *args, const CellRow *row, int rows, int gates, ptrdiff_t group) {
-  const int ways = gates * rows <= 2 ? MAX_WAYS : gates * rows <= 6 ? 2 : 1;
+  const int ways = gates * rows <= 2 ? MAX_WAYS : gates * rows <= 6 ? MIN(2, MAX_WAYS) : 1;
   Floats acc[MAX_WAYS][CELL_MICRO_ROWS][MAX_GATES];
   const LooseFloat *previous[CELL_MICRO_ROWS];
   UNROLL for (int i = 0; i < rows; i++) {

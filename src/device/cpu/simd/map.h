@@ -11,7 +11,11 @@ typedef struct LaneFunction {
   int ways;                    // vectors at a time, so that long chains of dependent instructions overlap
 } LaneFunction;
 
+#ifdef SMALL_CODE
+enum { MAX_WAYS = 1, ANY_WIDTHS = 0 };
+#else
 enum { MAX_WAYS = 4, ANY_WIDTHS = 0 };
+#endif
 
 VECTOR_LOOP int operand_size(LaneFunction function, int operand) { return operand ? 4 : function.first_size; }
 
@@ -94,7 +98,46 @@ VECTOR_LOOP void map_rows(CpuTile result, const TileOperand *operands, unsigned 
   }
 }
 
-VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, LaneFunction function) {
+#ifdef SMALL_CODE
+VECTOR void copy_element(char *to, const char *from, int size) {
+  size == 4 ? memcpy(to, from, 4) : size == 2 ? memcpy(to, from, 2) : memcpy(to, from, 1);
+}
+
+// Joins rows that are shorter than a vector into long ones, so that the kernel needs no code of its own for them.
+static __attribute__((noinline)) void map_joined_rows(const CpuTile *result, const TileOperand *operands,
+                                                      MapKernel kernel, int arity, int first_size, int result_size) {
+  enum { JOINED_ROWS = 32 };
+  char joined[MAX_MAP_OPERANDS + 1][JOINED_ROWS * sizeof(Floats)] = {0};
+  for (int first = 0; first < result->rows; first += JOINED_ROWS) {
+    int rows = MIN(JOINED_ROWS, result->rows - first);
+    TileOperand in[MAX_MAP_OPERANDS];
+    for (int i = 0; i < arity; i++) {
+      int size = i ? 4 : first_size;
+      char *to = joined[i];
+      in[i] = (TileOperand){.data = to, .wide = true};
+      for (int row = first; row < first + rows; row++)
+        for (int column = 0; column < result->columns; column++, to += size)
+          copy_element(to, operands[i].data + row * operands[i].pitch + (operands[i].wide ? column * size : 0), size);
+    }
+    char *from = joined[arity];
+    kernel(&(CpuTile){.data = from, .rows = 1, .columns = MAX(rows * result->columns, LANES)}, in);
+    for (int row = first; row < first + rows; row++)
+      for (int column = 0; column < result->columns; column++, from += result_size)
+        copy_element(result->data + row * result->pitch + column * result_size, from, result_size);
+  }
+}
+
+VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, MapKernel kernel,
+                           LaneFunction function) {
+  if (result->columns < LANES)
+    map_joined_rows(result, operands, kernel, function.arity, function.first_size, function.result_size);
+  else
+    map_rows(*result, operands, function.arity == 1 ? 1 : ANY_WIDTHS, function);
+}
+#else
+VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, MapKernel kernel,
+                           LaneFunction function) {
+  (void)kernel;
   unsigned wide = 0, all = (1U << function.arity) - 1;
   for (int i = 0; i < function.arity; i++) wide |= (unsigned)operands[i].wide << i;
   if (result->columns < LANES)
@@ -106,6 +149,7 @@ VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, L
   else
     map_rows(*result, operands, ANY_WIDTHS, function);
 }
+#endif
 
 // `expression` is in terms of x[], which holds the operands as vectors of the type `Lanes`.
 #define SIZED_KERNEL(name, arity, first_size, result_size, ways, Lanes, expression)                                    \
@@ -115,7 +159,7 @@ VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, L
     return (Floats)(expression);                                                                                       \
   }                                                                                                                    \
   KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
-    map_lanes(result, operands, (LaneFunction){name##_lanes, arity, first_size, result_size, ways});                   \
+    map_lanes(result, operands, name, (LaneFunction){name##_lanes, arity, first_size, result_size, ways});             \
   }
 
 #define LANE_KERNEL(name, arity, Lanes, expression) SIZED_KERNEL(name, arity, 4, 4, 1, Lanes, expression)

@@ -1,13 +1,10 @@
-// The vector kernels on four lanes, which the compiler maps to SSE2, NEON, WebAssembly's SIMD or plain arithmetic.
+// The vector kernels on four lanes, which the compiler maps to SSE2, NEON or plain arithmetic.
+#ifndef __wasm__
 #ifdef __aarch64__
 #include <arm_neon.h>
 #define PANEL_VECTORS 4
 #else
 #define PANEL_VECTORS 2
-#endif
-
-#ifdef __wasm_simd128__
-#include <wasm_simd128.h>
 #endif
 
 #ifdef __SSE2__
@@ -20,15 +17,9 @@
 #include "device/cpu/simd/table.h"
 
 VECTOR Floats splat(float x) { return (Floats){x, x, x, x}; }
-#ifdef __wasm_simd128__
-VECTOR Floats if_greater(Floats a, Floats b) { return (Floats)wasm_f32x4_pmax((v128_t)b, (v128_t)a); }
-VECTOR Floats if_less(Floats a, Floats b) { return (Floats)wasm_f32x4_pmin((v128_t)b, (v128_t)a); }
-VECTOR Floats square_root(Floats x) { return (Floats)wasm_f32x4_sqrt((v128_t)x); }
-#else
 VECTOR Floats if_greater(Floats a, Floats b) { return choose(a > b, a, b); }
 VECTOR Floats if_less(Floats a, Floats b) { return choose(a < b, a, b); }
 VECTOR Floats square_root(Floats x) { return (Floats){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
-#endif
 
 VECTOR Floats fused(Floats a, Floats b, Floats c) {
 #ifdef __aarch64__
@@ -41,8 +32,6 @@ VECTOR Floats fused(Floats a, Floats b, Floats c) {
 VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b) {
 #if defined(__aarch64__)
   return (Ints)vpadalq_s16((int32x4_t)sums, (int16x8_t)(a * b));
-#elif defined(__wasm_simd128__)
-  return (Ints)((Bits)sums + (Bits)wasm_i32x4_dot_i16x8((v128_t)a, (v128_t)b));
 #elif defined(__SSE2__)
   return (Ints)((Bits)sums + (Bits)_mm_madd_epi16((__m128i)a, (__m128i)b));
 #else
@@ -68,3 +57,4 @@ VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
 }
 
 const Simd *simd_portable(void) { return &KERNELS; }
+#endif

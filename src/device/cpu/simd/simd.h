@@ -5,7 +5,12 @@
 #include "device/cpu/tile.h"
 #include "plan/plan.h"
 
-enum { MICRO_ROWS = 6, WIDEST_PANEL = 64 };
+#ifdef __wasm__
+enum { MICRO_ROWS = 4 }; // without FMA, more rows need more registers than a browser has on x86
+#else
+enum { MICRO_ROWS = 6 };
+#endif
+enum { WIDEST_PANEL = 64 };
 
 // The commonest epilogue, which kernels apply in registers: to = clamp(result + bias + residual). NaN passes the clamp.
 typedef struct PlainEpilogue {

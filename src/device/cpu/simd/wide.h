@@ -5,7 +5,9 @@
 
 #include "device/cpu/simd/map.h"
 
-#ifdef __clang__
+#ifdef SMALL_CODE
+#define INDEPENDENT _Pragma("clang loop unroll(disable) vectorize(disable)") // it would hold only two elements
+#elif defined(__clang__)
 #define INDEPENDENT
 #else
 #define INDEPENDENT _Pragma("GCC ivdep")
