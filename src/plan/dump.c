@@ -107,6 +107,7 @@ void plan_dump(Text *text, const Plan *plan) {
       text_printf(text, " times ");
     }
     text_printf(text, "step %d: %s", i, step_kind_name(plan->steps.items[i]->kind));
+    if (plan->steps.items[i]->lane) text_printf(text, " in lane %d", plan->steps.items[i]->lane);
     print_step(text, plan->steps.items[i]);
   }
 }

@@ -51,6 +51,9 @@ static void run_phases(Arena *scratch, void *context) {
   plan_find_dependencies(planner->plan, scratch);
   plan_find_lifetimes(planner->plan);
   loops_extend_lifetimes(planner->plan);
+  const Target *target = &planner->plan->target;
+  if (planner->fuses && !target->is_cpu && !target->is_portable && !request->has_aliases)
+    plan_deal_to_lanes(planner->plan, scratch);
 }
 
 static Plan *create(PlanRequest *request, const Target *target, Precision precision, KernelOptions options) {

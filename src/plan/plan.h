@@ -206,6 +206,8 @@ typedef enum StepKind {
   STEP_FOREST, // only on the CPU
 } StepKind;
 
+enum { MAX_LANES = 4 };
+
 // Operands of matmul, conv and attention hold target_operand_type, or the 8-bit types of an integer GEMM. They are
 // row-major, except that a GEMM's `b` may be K-major. On a GPU the start and length of each contiguous row are
 // multiples of VECTOR_BYTES, and `b` is always K-major unless it is a matmul's and holds halves.
@@ -222,6 +224,9 @@ typedef struct Step {
   // The indices of the earlier steps that must finish first. They order the buffers' contents only: temporaries whose
   // lifetimes do not overlap may also share memory.
   LIST(int) dependencies;
+  // In a plan with side lanes: the lane that runs it, and for each lane the first step of a launch that must finish
+  // before it starts, or -1. These waits order all memory, and imply the dependencies.
+  int lane, waits[MAX_LANES];
   Body body; // of a matmul, conv or attention: the epilogue
   union {
     struct {
@@ -258,6 +263,7 @@ typedef struct Plan {
   bool advances_state;        // an output replaces its alias, so a second run has other inputs
   LIST(Buffer *) buffers;     // every input and output has one, even if no step uses it
   LIST(Step *) steps;
+  int side_lanes; // beside lane 0. A device may overlap the lanes, or run the steps in order
   KernelOptions kernel_options;
   // By step, the key of the tile configuration that tuning found, or "" for the cost model's choice. NULL if untuned.
   const char *const *tile_keys;

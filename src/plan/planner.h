@@ -10,6 +10,7 @@
 //   attention_prologues.c  on a GPU, merges the steps that make a token's Q, K and V into decoding attention
 //   bundle.c        on a GPU, lets small independent steps share a launch (horizontal fusion)
 //   dependencies.c  finds the steps' accesses and dependency edges, and the lifetimes of buffers
+//   lanes.c         on CUDA, lets independent branches run side by side
 #ifndef TERCEL_PLAN_PLANNER_H
 #define TERCEL_PLAN_PLANNER_H
 
@@ -175,6 +176,8 @@ bool place_matches(const Place *place, const Shape *shape, DType type, AxisOrder
 Dim place_index(const Place *place, const Shape *at);
 Buffer *weight_buffer(Planner *planner, Node *recipe);
 const Place *weight_place(Planner *planner, Node *node);
+// For a matrix that attention adds to its scores: the keys are adjacent, and each row starts at a whole vector.
+const Place *bias_place(Planner *planner, const NodeState *state, int key_axis);
 DType natural_stored_type(const Planner *planner, const NodeState *state);
 
 // loops.c
@@ -259,6 +262,9 @@ int64_t column_pair_distance(const Step *host, const Step *guest, const int *use
 // The same step with an epilogue over pairs. It is right once its weights have been interleaved.
 Step step_with_paired_columns(Planner *planner, const Step *host, int64_t distance);
 void interleave_weight_columns(const Step *step, int64_t distance);
+
+// lanes.c
+void plan_deal_to_lanes(Plan *plan, Arena *scratch); // once dependencies and lifetimes are final
 
 // prologue.c
 void steps_attach_prologues(Planner *planner);

@@ -20,7 +20,6 @@ struct CUgraphNode_st {
   CudaFunction function;
   int buffer_count;
   void *buffers[MAX_BUFFERS];
-  bool has_edge;
 };
 
 struct CUgraph_st {
@@ -158,8 +157,7 @@ CudaResult cuGraphAddKernelNode_v2(CudaNode *node, CudaGraph graph, const CudaNo
   ENTER(FALLIBLE);
   NEED(fake_holds(GRAPH, graph, 1) && graph->count < MAX_NODES);
   *node = &graph->nodes[graph->count++];
-  NEED(!count || (count == 1 && *after + 1 == *node));
-  (*node)->has_edge = count;
+  for (size_t i = 0; i < count; i++) NEED(after[i] >= graph->nodes && after[i] < *node);
   fake.plain_edges += (int)count;
   return read_call(*node, call);
 }
@@ -168,9 +166,8 @@ CudaResult cuGraphAddDependencies_v2(CudaGraph graph, const CudaNode *from, cons
                                      size_t count) {
   ENTER(FALLIBLE);
   static const CudaEdge programmatic = {.from_port = CUDA_PORT_PROGRAMMATIC, .type = CUDA_EDGE_PROGRAMMATIC};
-  NEED(fake_holds(GRAPH, graph, 1) && count == 1 && *from + 1 == *to && !(*to)->has_edge);
+  NEED(fake_holds(GRAPH, graph, 1) && count == 1 && *from >= graph->nodes && *from < *to);
   NEED(!memcmp(edge, &programmatic, sizeof *edge) && strstr((*to)->function->ptx, "griddepcontrol.wait"));
-  (*to)->has_edge = true;
   fake.programmatic_edges++;
   return 0;
 }
@@ -178,7 +175,6 @@ CudaResult cuGraphAddDependencies_v2(CudaGraph graph, const CudaNode *from, cons
 CudaResult cuGraphInstantiateWithFlags(CudaExecutable *executable, CudaGraph graph, unsigned long long flags) {
   ENTER(FALLIBLE);
   NEED(fake_holds(GRAPH, graph, 1) && !flags);
-  for (int i = 1; i < graph->count; i++) NEED(graph->nodes[i].has_edge);
   *executable = fake_create(EXECUTABLE, sizeof **executable);
   (*executable)->source = graph;
   (*executable)->graph = *graph;

@@ -74,5 +74,52 @@ static void appending_writes_only_the_new_part(Arena *arena) {
   EXPECT(step->accesses.items[1].buffer == buffers[2] && step->accesses.items[1].mode == ACCESS_FILL);
 }
 
-UNIT_MAIN(TEST(hazards_become_edges), TEST(an_alias_is_overwritten_after_its_input_is_read),
-          TEST(edges_grow_linearly_with_a_recurrence), TEST(appending_writes_only_the_new_part))
+enum { LANE_STEPS = 60 };
+
+// Each step fills a buffer of its own from one or two of the `reach` results before it.
+static Plan *plan_with_lanes(Arena *arena, unsigned seed, unsigned reach) {
+  Plan *plan = arena_copy(arena, &(Plan){.arena = arena, .target.family = &FAMILY_HOPPER}, sizeof(Plan));
+  for (int i = 0; i < LANE_STEPS; i++) {
+    Buffer *result = add_buffer(plan, NULL);
+    seed = seed * 1664525 + 1013904223;
+    *result = (Buffer){i, BUFFER_TEMPORARY, DT_F32, dim_const(seed >> 28 ? 100 : 1 << 23), .first_step = -1};
+    Step *step = add_step(plan, result, ACCESS_FILL);
+    step->body.axes[step->body.axis_count++].extent = result->count;
+    for (int j = 0; i && j < 1 + (seed >> 26 & 3 ? 0 : 1); j++) {
+      int source = MAX(i - 1 - (int)((seed >> (8 + 8 * j)) % reach), 0);
+      Expr load = {.kind = EXPR_LOAD, .buffer = plan->buffers.items[source]};
+      LIST_PUSH(arena, &step->body.exprs, arena_copy(arena, &load, sizeof load));
+    }
+  }
+  plan_find_dependencies(plan, arena);
+  plan_find_lifetimes(plan);
+  plan_deal_to_lanes(plan, arena);
+  return plan;
+}
+
+static bool may_share_memory(const Step *earlier, const Step *later) {
+  for (int i = 0; i < earlier->accesses.count; i++)
+    for (int j = 0; j < later->accesses.count; j++)
+      if (earlier->accesses.items[i].buffer->last_step < later->accesses.items[j].buffer->first_step) return true;
+  return earlier->lane == later->lane; // their scratch memory
+}
+
+static void lanes_overlap_only_steps_that_share_nothing(Arena *arena) {
+  EXPECT(!plan_with_lanes(arena, 0, 1)->side_lanes);
+  for (unsigned seed = 0; seed < 100; seed++) {
+    const Plan *plan = plan_with_lanes(arena, seed, 2 + seed % 9);
+    EXPECT(plan->side_lanes > 0);
+    uint64_t follows[LANE_STEPS] = {0};
+    for (int i = 0; i < LANE_STEPS; i++) {
+      const Step *step = plan->steps.items[i];
+      for (int lane = 0; lane < MAX_LANES; lane++)
+        if (step->waits[lane] >= 0) follows[i] |= follows[step->waits[lane]] | 1ULL << step->waits[lane];
+      for (int j = 0; j < step->dependencies.count; j++) EXPECT(follows[i] >> step->dependencies.items[j] & 1);
+      for (int j = 0; j < i; j++) EXPECT(follows[i] >> j & 1 || !may_share_memory(plan->steps.items[j], step));
+    }
+  }
+}
+
+UNIT_MAIN(TEST(lanes_overlap_only_steps_that_share_nothing), TEST(hazards_become_edges),
+          TEST(an_alias_is_overwritten_after_its_input_is_read), TEST(edges_grow_linearly_with_a_recurrence),
+          TEST(appending_writes_only_the_new_part))

@@ -4,7 +4,7 @@
 
 #include "device/cuda/device.h"
 
-enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2 };
+enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2, LANE_ALIGNMENT = 256 };
 
 typedef struct BlockGraph {
   CudaGraph graph;
@@ -19,6 +19,8 @@ typedef struct CudaRecording {
   int count; // of launches
   BoundLaunch *launches;
   CudaNode *nodes;
+  int *step_launches; // by step: the launch that starts with it
+  bool has_lanes;
   Schedule schedule;
   BlockGraph *graphs; // by block
   CudaStatus *status;
@@ -26,7 +28,7 @@ typedef struct CudaRecording {
   uint32_t *host_clocks;
   // These hold the values of the last binding.
   Memory *buffers;
-  LaunchMemory own;
+  LaunchMemory own[MAX_LANES];
   int64_t *shared_sizes;
   // The arguments of one launch at a time; the driver copies them.
   CudaTensorMap *maps;
@@ -34,14 +36,19 @@ typedef struct CudaRecording {
   void **arguments;
 } CudaRecording;
 
+static void destroy_graphs(void *context) {
+  const CudaRecording *recording = context;
+  for (int i = 0; recording->graphs && i < recording->schedule.blocks.count; i++) {
+    CUDA_RELEASE(recording->device, cuGraphExecDestroy, recording->graphs[i].executable);
+    CUDA_RELEASE(recording->device, cuGraphDestroy, recording->graphs[i].graph);
+  }
+}
+
 static void tear_down_recording(void *context) {
   CudaRecording *recording = context;
   CudaDevice *device = recording->device;
   if (recording->status) cuda_status_release(recording->queue, recording->status);
-  for (int i = 0; recording->graphs && i < recording->schedule.blocks.count; i++) {
-    CUDA_RELEASE(device, cuGraphExecDestroy, recording->graphs[i].executable);
-    CUDA_RELEASE(device, cuGraphDestroy, recording->graphs[i].graph);
-  }
+  destroy_graphs(recording);
   device->base.ops->release(&device->base, recording->scratch.memory.block);
   device->base.ops->release(&device->base, recording->counters.memory.block);
   device->base.ops->release(&device->base, recording->clocks.memory.block);
@@ -64,24 +71,43 @@ static void upload_sizes(CudaRecording *recording, const int64_t *sizes) {
     cuda_upload((Queue *)recording->queue, recording->sizes.memory, recording->shared_sizes, bytes);
 }
 
+// Each lane has its own part of the scratch memory and of the counters.
+static Memory part_for_lane(const CudaRecording *recording, const OwnBlock *own, int lane) {
+  size_t part = own->bytes / (size_t)(recording->program->plan->side_lanes + 1) / LANE_ALIGNMENT * LANE_ALIGNMENT;
+  return (Memory){own->memory.block, own->memory.offset + (size_t)lane * part};
+}
+
 // Returns whether any address differs from the last binding.
 static bool prepare_memory(CudaRecording *recording, Binding binding) {
   const KernelSet *set = recording->program->set;
   OwnBlock *counters = &recording->counters;
+  int lanes = recording->program->plan->side_lanes + 1;
   launch_schedule_bind(&recording->schedule, recording->program->plan, binding);
   upload_sizes(recording, binding.sizes);
-  reserve(recording, &recording->scratch, dim_evaluate(set->scratch_bytes, binding.sizes));
+  reserve(recording, &recording->scratch,
+          lanes * round_up(dim_evaluate(set->scratch_bytes, binding.sizes), LANE_ALIGNMENT));
   reserve(recording, &recording->clocks, 4 * ((int64_t)recording->count + 1));
-  if (reserve(recording, counters, dim_evaluate(set->counter_bytes, binding.sizes)))
+  if (reserve(recording, counters, lanes * round_up(dim_evaluate(set->counter_bytes, binding.sizes), LANE_ALIGNMENT)))
     CUDA_CALL(recording->device, cuMemsetD8Async, cuda_address(counters->memory), 0, counters->bytes,
               recording->queue->stream);
-  LaunchMemory own = {recording->status->memory, recording->scratch.memory, counters->memory, recording->clocks.memory,
-                      recording->sizes.memory};
+  LaunchMemory own[MAX_LANES] = {0};
+  for (int lane = 0; lane < lanes; lane++)
+    own[lane] =
+        (LaunchMemory){recording->status->memory, part_for_lane(recording, &recording->scratch, lane),
+                       part_for_lane(recording, counters, lane), recording->clocks.memory, recording->sizes.memory};
   size_t bytes = (size_t)recording->program->plan->buffers.count * sizeof(Memory);
-  if (!memcmp(&own, &recording->own, sizeof own) && !memcmp(recording->buffers, binding.buffers, bytes)) return false;
-  recording->own = own;
+  if (!memcmp(own, recording->own, sizeof own) && !memcmp(recording->buffers, binding.buffers, bytes)) return false;
+  memcpy(recording->own, own, sizeof own);
   memcpy(recording->buffers, binding.buffers, bytes);
   return true;
+}
+
+static const Step *step_of(const CudaRecording *recording, int launch) {
+  return recording->program->plan->steps.items[recording->launches[launch].launch->step];
+}
+
+static bool bind_launch(CudaRecording *recording, int launch, Binding binding) {
+  return launch_bind(&recording->launches[launch], binding, &recording->own[step_of(recording, launch)->lane]);
 }
 
 static const CudaKernel *kernel_of(const CudaRecording *recording, int launch) {
@@ -119,24 +145,42 @@ static void check_launch(const CudaRecording *recording, int index, CudaResult r
                NULL);
 }
 
-static void add_node(CudaRecording *recording, CudaGraph graph, int index, bool is_first) {
+// A node follows the launch before it, or those that its step names if there are lanes. It may start early only
+// behind one of its own lane. `first` starts its block.
+static void add_node(CudaRecording *recording, CudaGraph graph, int index, int first) {
   const CudaDevice *device = recording->device;
-  CudaNode *node = &recording->nodes[index];
+  const Step *step = step_of(recording, index);
+  bool starts_early = kernel_of(recording, index)->waits && device->driver.cuGraphAddDependencies;
+  CudaNode *node = &recording->nodes[index], finished[MAX_LANES], *overlapped = NULL;
+  size_t finished_count = 0;
+  for (int lane = 0; lane < (recording->has_lanes ? MAX_LANES : 1); lane++) {
+    int earlier = index - 1;
+    if (recording->has_lanes) earlier = step->waits[lane] < 0 ? -1 : recording->step_launches[step->waits[lane]];
+    if (earlier < first) continue;
+    if (starts_early && (!recording->has_lanes || lane == step->lane))
+      overlapped = &recording->nodes[earlier];
+    else
+      finished[finished_count++] = recording->nodes[earlier];
+  }
   CudaKernelCall call = prepare_call(recording, index);
-  bool starts_early = !is_first && kernel_of(recording, index)->waits && device->driver.cuGraphAddDependencies;
-  const CudaNode *after = !is_first && !starts_early ? node - 1 : NULL;
-  check_launch(recording, index, CUDA_TRY(device, cuGraphAddKernelNode, node, graph, after, after != NULL, &call));
-  if (!starts_early) return;
+  check_launch(
+      recording, index,
+      CUDA_TRY(device, cuGraphAddKernelNode, node, graph, finished_count ? finished : NULL, finished_count, &call));
   CudaEdge edge = {.from_port = CUDA_PORT_PROGRAMMATIC, .type = CUDA_EDGE_PROGRAMMATIC};
-  CUDA_CALL(device, cuGraphAddDependencies, graph, node - 1, node, &edge, 1);
+  if (overlapped) CUDA_CALL(device, cuGraphAddDependencies, graph, overlapped, node, &edge, 1);
 }
 
 static void record_block(CudaRecording *recording, BasicBlock block, BlockGraph *recorded) {
   const CudaDevice *device = recording->device;
   CUDA_CALL(device, cuGraphCreate, &recorded->graph, 0);
-  for (int i = block.first; i < block.end; i++) add_node(recording, recorded->graph, i, i == block.first);
+  for (int i = block.first; i < block.end; i++) add_node(recording, recorded->graph, i, block.first);
   CUDA_CALL(device, cuGraphInstantiateWithFlags, &recorded->executable, recorded->graph, 0);
   CUDA_CALL(device, cuGraphUpload, recorded->executable, recording->queue->stream);
+}
+
+static void record_blocks(CudaRecording *recording) {
+  for (int i = 0; i < recording->schedule.blocks.count; i++)
+    record_block(recording, recording->schedule.blocks.items[i], &recording->graphs[i]);
 }
 
 static void allocate_tables(CudaRecording *recording, const Pauses *pauses) {
@@ -156,6 +200,8 @@ static void allocate_tables(CudaRecording *recording, const Pauses *pauses) {
   recording->shared_sizes = NEW(recording->arena, int64_t, set->sizes.count);
   recording->host_clocks = NEW(recording->arena, uint32_t, recording->count);
   recording->nodes = NEW(recording->arena, CudaNode, recording->count);
+  recording->step_launches = NEW(recording->arena, int, recording->program->plan->steps.count);
+  for (int i = 0; i < recording->count; i++) recording->step_launches[set->launches.items[i].step] = i;
   recording->buffers = NEW(recording->arena, Memory, recording->program->plan->buffers.count);
 }
 
@@ -178,10 +224,9 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
   allocate_tables(recording, call->binding.pauses);
   recording->status = cuda_status_acquire(call->queue, call->program);
   prepare_memory(recording, call->binding);
-  for (int i = 0; i < recording->count; i++) launch_bind(&recording->launches[i], call->binding, &recording->own);
-  if (call->queue->style.launches_singly) return;
-  for (int i = 0; i < recording->schedule.blocks.count; i++)
-    record_block(recording, recording->schedule.blocks.items[i], &recording->graphs[i]);
+  for (int i = 0; i < recording->count; i++) bind_launch(recording, i, call->binding);
+  recording->has_lanes = call->program->plan->side_lanes > 0;
+  if (!call->queue->style.launches_singly) record_blocks(recording);
 }
 
 Recording *cuda_record(Queue *queue, const Program *program, Binding binding) {
@@ -198,7 +243,7 @@ void cuda_rebind(Recording *handle, Binding binding) {
     BoundLaunch *launch = &recording->launches[i];
     block += i == recording->schedule.blocks.items[block].end;
     CudaExecutable executable = recording->graphs[block].executable;
-    if (!(has_moved || launch->follows_sizes) || !launch_bind(launch, binding, &recording->own)) continue;
+    if (!(has_moved || launch->follows_sizes) || !bind_launch(recording, i, binding)) continue;
     if (!executable) continue;
     CudaKernelCall call = prepare_call(recording, i);
     check_launch(recording, i,
@@ -240,7 +285,13 @@ static void read_clocks(const CudaRecording *recording) {
 double cuda_kernel_span(Recording *handle) {
   const CudaRecording *recording = (CudaRecording *)handle;
   read_clocks(recording);
-  return (recording->host_clocks[recording->count - 1] - recording->host_clocks[0]) / 1000.0;
+  int32_t earliest = 0, latest = 0;
+  for (int i = 1; i < recording->count; i++) {
+    int32_t start = (int32_t)(recording->host_clocks[i] - recording->host_clocks[0]);
+    earliest = MIN(earliest, start);
+    latest = MAX(latest, start);
+  }
+  return ((double)latest - earliest) / 1000;
 }
 
 typedef struct CudaProfiler {
@@ -286,11 +337,23 @@ static void share_out_trips(const Schedule *schedule, double *microseconds) {
   }
 }
 
+// Kernels that overlap have no times of their own, so a profile replays the same launches as a chain.
+static CudaRecording *as_chain(Arena *scratch, CudaRecording *recording) {
+  if (!recording->has_lanes || recording->queue->style.launches_singly) return recording;
+  CudaRecording *chain = arena_copy(scratch, recording, sizeof *recording);
+  chain->has_lanes = false;
+  chain->nodes = NEW(scratch, CudaNode, chain->count);
+  chain->graphs = NEW(scratch, BlockGraph, chain->schedule.blocks.count);
+  arena_defer(scratch, destroy_graphs, chain);
+  record_blocks(chain);
+  return chain;
+}
+
 // A kernel's time runs from when its inputs were ready to when its outputs were. The last gets what is left of the
 // replay.
 static void profile(Arena *scratch, void *context) {
   CudaProfiler *profiler = context;
-  CudaRecording *recording = profiler->recording;
+  CudaRecording *recording = profiler->recording = as_chain(scratch, profiler->recording);
   int rounds = run_is_repeatable(recording->program->plan, recording->buffers) ? PROFILE_ROUNDS : 1,
       last = recording->count - 1;
   double(*times)[PROFILE_ROUNDS] = arena_allocate(scratch, (size_t)recording->count, sizeof *times);
