@@ -2,10 +2,11 @@
 #include "base/pool.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "base/os/os.h"
 
-enum { MAX_THREADS = 1024, SPIN_NS = 200000, SPINS_PER_YIELD = 64, CACHE_LINE = 64 };
+enum { MAX_THREADS = 1024, SPIN_NS = 200000, SPINS_PER_YIELD = 64, CACHE_LINE = 64, COPY_TASK_BYTES = 1 << 18 };
 
 // Each worker starts on a share of its own, so that like jobs find their data in the same core's cache.
 typedef union TaskRange {
@@ -138,4 +139,21 @@ void pool_run(Pool *pool, int64_t task_count, void (*task)(void *context, int64_
   atomic_fetch_add(&pool->epoch, 1);
   for (unsigned spins = 1; atomic_load(&pool->joined); spins++) relax(spins);
   atomic_store(&pool->taken, false);
+}
+
+typedef struct SharedCopy {
+  char *to;
+  const char *from;
+  size_t bytes;
+} SharedCopy;
+
+static void copy_piece(void *context, int64_t index, int worker) {
+  (void)worker;
+  const SharedCopy *copy = context;
+  size_t start = (size_t)index * COPY_TASK_BYTES;
+  memcpy(copy->to + start, copy->from + start, MIN(COPY_TASK_BYTES, copy->bytes - start));
+}
+
+void pool_copy(Pool *pool, void *to, const void *from, size_t bytes) {
+  pool_run(pool, ceil_div((int64_t)bytes, COPY_TASK_BYTES), copy_piece, &(SharedCopy){to, from, bytes});
 }

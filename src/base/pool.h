@@ -15,5 +15,7 @@ int pool_thread_count(const Pool *pool);
 // `worker` is below pool_thread_count, and no two tasks of one call run at once with the same `worker`.
 // Any thread may call this: while the pool serves one caller, the others work alone.
 void pool_run(Pool *pool, int64_t task_count, void (*task)(void *context, int64_t index, int worker), void *context);
+// memcpy, in pieces.
+void pool_copy(Pool *pool, void *to, const void *from, size_t bytes);
 
 #endif

@@ -194,9 +194,9 @@ static void a_token_copies_no_cache_and_patches_no_node(Arena *arena) {
   expect_good_order(fake);
 }
 
-// Returns the driver calls that pass 4 MiB from one host tensor through the device to another.
+// Returns the driver calls that pass 16 MiB from one host tensor through the device to another.
 static long calls_to_pass_on(Arena *arena, const FakeCuda *fake, bool is_pinned) {
-  enum { ROWS = 1 << 18, LAST = ROWS * COLUMNS - 1 };
+  enum { ROWS = 1 << 20, LAST = ROWS * COLUMNS - 1 };
   tercel_session *session = open_on_cuda(arena, "specialize off");
   tercel_value *values[2];
   for (int i = 0; i < COUNT_OF(values); i++) {

@@ -8,8 +8,6 @@
 #include "device/common/schedule.h"
 #include "device/cpu/run.h"
 
-enum { COPY_TASK_BYTES = 1 << 18 };
-
 typedef struct Cpu {
   Device device;
   Arena *arena;
@@ -66,34 +64,20 @@ static void cpu_queue_destroy(Queue *queue) {
 
 static char *address_of(Memory memory) { return memory.block ? (char *)memory.block + memory.offset : NULL; }
 
-typedef struct CpuCopy {
-  char *to;
-  const char *from;
-  size_t bytes;
-} CpuCopy;
-
-static void copy_piece(void *context, int64_t index, int worker) {
-  (void)worker;
-  const CpuCopy *copy = context;
-  size_t start = (size_t)index * COPY_TASK_BYTES;
-  memcpy(copy->to + start, copy->from + start, MIN(COPY_TASK_BYTES, copy->bytes - start));
-}
-
-static void copy_bytes(const Queue *queue, CpuCopy copy) {
-  if (copy.to != copy.from)
-    pool_run(queue->cpu->pool, ceil_div((int64_t)copy.bytes, COPY_TASK_BYTES), copy_piece, &copy);
+static void copy_bytes(const Queue *queue, void *to, const void *from, size_t bytes) {
+  if (to != from) pool_copy(queue->cpu->pool, to, from, bytes);
 }
 
 static void cpu_upload(Queue *queue, Memory to, const void *from, size_t bytes) {
-  copy_bytes(queue, (CpuCopy){address_of(to), from, bytes});
+  copy_bytes(queue, address_of(to), from, bytes);
 }
 
 static void cpu_download(Queue *queue, void *to, Memory from, size_t bytes) {
-  copy_bytes(queue, (CpuCopy){to, address_of(from), bytes});
+  copy_bytes(queue, to, address_of(from), bytes);
 }
 
 static void cpu_copy(Queue *queue, Memory to, Memory from, size_t bytes) {
-  copy_bytes(queue, (CpuCopy){address_of(to), address_of(from), bytes});
+  copy_bytes(queue, address_of(to), address_of(from), bytes);
 }
 
 static const Step *cpu_wait(Queue *queue) {

@@ -4,6 +4,7 @@
 #define TERCEL_DEVICE_CUDA_DEVICE_H
 
 #include "base/os/os.h"
+#include "base/pool.h"
 #include "device/common/launch.h"
 #include "device/common/support.h"
 #include "device/cuda/driver.h"
@@ -98,6 +99,7 @@ typedef struct CudaQueue {
   CudaEvent lead_event; // marks the work that another stream is to wait for
   CudaStaging stages[2];
   int stage;
+  Pool *copiers; // made for the first large copy
   LIST(void *) status_pages;
   CudaStatus *pending, *free_statuses; // the latest first
 } CudaQueue;

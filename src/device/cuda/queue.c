@@ -7,6 +7,8 @@ enum {
   STAGE_BYTES = 4 << 20,
   UPLOAD_CHUNK_BYTES = 256 << 10, // DMA transfers one chunk while the host stages the next
   LEAST_DIRECT_BYTES = 256 << 10, // less is staged sooner than a direct upload can be waited for
+  SHARED_COPY_BYTES = 1 << 20,    // one thread copies several times more slowly than DMA
+  MAX_COPIERS = 4,
   PIECE_ALIGNMENT = 256,
   STATUS_BYTES = 16,
   STATUSES_A_PAGE = 256,
@@ -48,10 +50,24 @@ void cuda_queue_set_style(Queue *handle, QueueStyle style) {
   queue->style = style;
 }
 
-static void empty_stage(CudaStaging *stage, bool deliver) {
+// This may fail, so it comes before the copy is enqueued.
+static void prepare_copiers(CudaQueue *queue, size_t bytes) {
+  if (queue->copiers || bytes < SHARED_COPY_BYTES) return;
+  int threads = queue->device->threads > 0 ? queue->device->threads : os_processor_count();
+  queue->copiers = pool_create(queue->arena, MIN(threads, MAX_COPIERS));
+}
+
+static void copy_on_host(const CudaQueue *queue, void *to, const void *from, size_t bytes) {
+  if (bytes < SHARED_COPY_BYTES)
+    memcpy(to, from, bytes);
+  else
+    pool_copy(queue->copiers, to, from, bytes);
+}
+
+static void empty_stage(const CudaQueue *queue, CudaStaging *stage, bool deliver) {
   for (int i = 0; deliver && i < stage->downloads.count; i++) {
     const CudaDownload *download = &stage->downloads.items[i];
-    memcpy(download->to, download->staged, download->bytes);
+    copy_on_host(queue, download->to, download->staged, download->bytes);
   }
   stage->downloads.count = 0;
   stage->used = 0;
@@ -62,7 +78,7 @@ static void switch_stage(CudaQueue *queue) {
   if (!full->is_done) CUDA_CALL(queue->device, cuEventCreate, &full->is_done, CUDA_EVENT_UNTIMED);
   CUDA_CALL(queue->device, cuEventRecord, full->is_done, queue->stream);
   if (next->used) CUDA_CALL(queue->device, cuEventSynchronize, next->is_done);
-  empty_stage(next, true);
+  empty_stage(queue, next, true);
   queue->stage = !queue->stage;
 }
 
@@ -106,10 +122,11 @@ void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
     synchronize(queue);
     return;
   }
+  prepare_copiers(queue, bytes);
   for (size_t done = 0, size; done < bytes; done += size) {
-    size = MIN(bytes - done, UPLOAD_CHUNK_BYTES);
+    size = bytes - done < SHARED_COPY_BYTES ? MIN(bytes - done, UPLOAD_CHUNK_BYTES) : SHARED_COPY_BYTES;
     char *piece = take_piece(queue, &size);
-    memcpy(piece, (const char *)from + done, size);
+    copy_on_host(queue, piece, (const char *)from + done, size);
     CUDA_CALL(queue->device, cuMemcpyHtoDAsync, cuda_address(to) + done, piece, size, queue->stream);
   }
 }
@@ -120,6 +137,7 @@ void cuda_download(Queue *handle, void *to, Memory from, size_t bytes) {
     CUDA_CALL(queue->device, cuMemcpyDtoHAsync, to, cuda_address(from), bytes, queue->stream);
     return;
   }
+  prepare_copiers(queue, bytes);
   for (size_t done = 0, size; done < bytes; done += size) {
     size = bytes - done;
     char *piece = take_piece(queue, &size);
@@ -175,8 +193,8 @@ const Step *cuda_wait(Queue *handle) {
   CudaQueue *queue = (CudaQueue *)handle;
   Error error;
   bool succeeded = try_call(synchronize, queue, &error);
-  empty_stage(&queue->stages[!queue->stage], succeeded);
-  empty_stage(&queue->stages[queue->stage], succeeded);
+  empty_stage(queue, &queue->stages[!queue->stage], succeeded);
+  empty_stage(queue, &queue->stages[queue->stage], succeeded);
   if (!succeeded) rethrow(&error);
   return collect_statuses(queue);
 }
