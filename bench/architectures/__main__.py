@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from bench.architectures import headline, report
+from bench.architectures import headline, new_shapes, report
 from bench.flags import add_session_flags, list_of
 from bench.report import table
 from bench.subject import NATIVE
@@ -30,21 +30,24 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     run = command("run", "export, check and time Tercel and the peers", "set-aside", "zoo-timed")
+    shapes = command("shapes", "time session.run with a new shape on every call", "dbnet,crnn,mpnet", "zoo-shapes")
     make = command("make", "export development models")
     check = command("check", "compare development models with ONNX Runtime on the CPU")
     rank = command("rank", "profile development models, and rank the time lost by kind of kernel")
     vulkan = command("vulkan", "time development models on Vulkan, beside CUDA's kernels for sm_86")
     add = run.add_argument
     add("--columns", type=list_of(headline.COLUMNS), default=",".join(headline.COLUMNS), help="what to measure")
-    add("--limit", type=float, default=3600, help="seconds, after which what is unfinished is marked as missing")
-    add("--at-once", type=int, default=0, help="jobs at a time; 0 is one for each processor")
+    shapes.add_argument("--calls", type=int, default=20, help="shapes to time, after as many others")
+    for add in (run.add_argument, shapes.add_argument):
+        add("--limit", type=float, default=3600, help="seconds, after which what is unfinished is marked as missing")
+        add("--at-once", type=int, default=0, help="jobs at a time; 0 is one for each processor")
     make.add_argument("--exporter", choices=EXPORTERS, help="in place of each row's own")
     rank.add_argument("--kernels", type=int, default=0, help="list so many of each model's worst kernels")
     for sub in (run, make):
         sub.add_argument("--layers", type=int, default=0, help="cut stacks of equal blocks to so many; 0 keeps all")
     for sub in (run, rank, vulkan):
         sub.add_argument("--seconds", type=float, default=0.08, help="of each timing, warm-up included")
-    for sub in (run, check, rank, vulkan):
+    for sub in (run, shapes, check, rank, vulkan):
         add_session_flags(sub)
     for sub in (check, rank, vulkan):
         sub.add_argument("--target", type=list_of(), default=NATIVE, help="cards to compile for, such as native,sm_86")
@@ -89,7 +92,7 @@ def main() -> int:
         return 0
     sys.path.insert(0, str(ROOT / "python"))  # the checkout's package, which loads the checkout's library
     try:
-        rows = select(settings.rows, for_development=settings.command != "run")
+        rows = select(settings.rows, for_development=settings.command not in ("run", "shapes"))
     except ValueError as error:
         parser.error(str(error))
     if settings.command == "make":
@@ -99,6 +102,8 @@ def main() -> int:
         results = headline.run(settings, rows)
         print(report.text(results, table.aligned))
         return int(report.failed(results))
+    if settings.command == "shapes":
+        return 0 if new_shapes.run(settings, rows) else 1
     from bench.architectures import rank, vulkan
 
     if not (cases := rank.cases(settings, rows)):

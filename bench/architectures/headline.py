@@ -65,7 +65,8 @@ def _jobs(trials: list[Trial], columns: list[str]) -> list[Job]:
     return jobs
 
 
-def run(settings: Namespace, rows: list[Architecture]) -> Result:
+def run_jobs(settings: Namespace, rows: list[Architecture], list_jobs: Callable[[], list[Job]]) -> Result:
+    """Returns the results by row and column. `list_jobs` is called once the environment is set."""
     start, results = time.monotonic(), {row.name: Result() for row in rows}
     report = {"settings": vars(settings), "rows": results}
 
@@ -82,7 +83,13 @@ def run(settings: Namespace, rows: list[Architecture]) -> Result:
 
     os.environ.update(ENVIRONMENT | dict(os.environ))
     settings.models.mkdir(parents=True, exist_ok=True)
-    _import_once(rows, settings.columns)
-    jobs = _jobs([Trial(settings, row) for row in rows], settings.columns)
-    Schedule(jobs, settings.at_once or len(os.sched_getaffinity(0)), start + settings.limit, record).run()
+    Schedule(list_jobs(), settings.at_once or len(os.sched_getaffinity(0)), start + settings.limit, record).run()
     return results
+
+
+def run(settings: Namespace, rows: list[Architecture]) -> Result:
+    def list_jobs() -> list[Job]:
+        _import_once(rows, settings.columns)
+        return _jobs([Trial(settings, row) for row in rows], settings.columns)
+
+    return run_jobs(settings, rows, list_jobs)

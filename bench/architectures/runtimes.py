@@ -18,14 +18,14 @@ from bench.tercel_contender import settled, shapes_of
 from bench.timing import Call, Result
 
 
-def _open(settings: Namespace, model: Path, **options: str) -> tercel.InferenceSession:
+def open_session(settings: Namespace, model: Path, **options: str) -> tercel.InferenceSession:
     given = dict(option.split("=", 1) for option in settings.option)
     return tercel.InferenceSession(model, providers=[(settings.provider, options | given)])
 
 
 def ready(settings: Namespace, model: Path, inputs: Arrays, **options: str) -> tuple[tercel.IOBinding, Call]:
     """With default settings but for the shapes, so the file's types decide the precision."""
-    return settled(_open(settings, model, shapes=shapes_of(inputs), **options), inputs, settings.provider)
+    return settled(open_session(settings, model, shapes=shapes_of(inputs), **options), inputs, settings.provider)
 
 
 def in_tercel(trial: Trial, link: Link, column: str, file: str, **options: str) -> None:
@@ -40,7 +40,7 @@ def first_result(trial: Trial, link: Link, column: str, file: str) -> None:
     inputs = trial.inputs(file)
     with link.turn():
         start = time.perf_counter()
-        session = _open(trial.settings, trial.model(file), cache="off")
+        session = open_session(trial.settings, trial.model(file), cache="off")
         outputs = session.run(None, inputs)
         seconds = time.perf_counter() - start
     link.report(column, {"seconds": seconds, "error": trial.error(outputs)})

@@ -164,3 +164,10 @@ def test_a_small_architecture_is_timed_and_ranked(tmp_path):
     assert "geometric mean" in succeeded(command("report", tmp_path / "rows.json"))
     assert "shufflenet_v2-f16 native: error" in succeeded(command("check", *flags))
     assert "mean loss" in succeeded(command("rank", *flags, "--kernels=3"))
+
+
+@pytest.mark.full
+def test_new_shapes_are_timed_and_compared(tmp_path):
+    table = succeeded(command("shapes", "--rows=dbnet", "--provider=cpu", "--calls=2", f"--models={tmp_path}"))
+    name, *_, gain, difference = table.splitlines()[-1].split()
+    assert name == "dbnet" and gain.endswith("x") and float(difference) < 1e-4
