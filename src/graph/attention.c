@@ -116,3 +116,18 @@ AttentionStages attention_in_stages(const AttentionInputs *inputs, const Attenti
   stages.output = g_batched_matmul(stages.weights, v);
   return stages;
 }
+
+static DType gathered_within(const Node *node, int steps) {
+  if (!dtype_is_float(node->type)) return DT_NONE;
+  if (node->prim == PRIM_GATHER) return node->type;
+  for (int i = 0; steps && (node->prim == PRIM_MAP || node->prim == PRIM_VIEW) && i < node->input_count; i++) {
+    DType below = gathered_within(node->inputs[i], steps - 1);
+    if (below) return node->type == DT_F32 ? below : node->type;
+  }
+  return DT_NONE;
+}
+
+DType gathered_type(const Node *bias) {
+  enum { MAX_STEPS_FROM_GATHER = 10 };
+  return gathered_within(bias, MAX_STEPS_FROM_GATHER);
+}

@@ -88,4 +88,8 @@ AttentionStages attention_in_stages(const AttentionInputs *inputs, const Attenti
 // What the bias and the mask make of these scores.
 struct Node *attention_masked(const AttentionInputs *inputs, const AttentionRule *rule, struct Node *scores);
 
+// If a bias's floats come from a gather through a few maps and views, the type that they have before any widening to
+// float32. Otherwise DT_NONE.
+DType gathered_type(const struct Node *bias);
+
 #endif

@@ -89,14 +89,27 @@ static bool rule_covers(const AttentionRule *rule, const Node *is_masked) {
 static Node *tag_replacements(Node *bias, const ScoreMask *masks, int count, const Shape *shape,
                               const AttentionRule *rule) {
   Node *replaced = g_number(bias->graph, DT_BOOL, 0);
+  int wheres = 0;
   for (int i = count - 1; i >= 0; i--) {
     if (!masks[i].condition) continue;
     Node *condition = reshape_mask(masks[i].condition, shape);
     Node *is_masked = masks[i].masks_if ? condition : g_unary(MAP_NOT, condition);
     if (!rule_covers(rule, is_masked)) replaced = g_binary(MAP_OR, replaced, is_masked);
+    wheres++;
   }
   if (node_is_number(replaced, 0)) return bias;
-  return g_binary(MAP_OR, g_with_number(MAP_AND, g_bitcast(bias, DT_I32), ~BIAS_REPLACES), g_cast(replaced, DT_I32));
+  // A gathered bias is stored with the Where applied. The lowest value there then stands for the condition, which
+  // kernels need not read too.
+  const ScoreMask *last = &masks[count - 1];
+  DType gathered = gathered_type(bias);
+  if (gathered && gathered == bias->exact_type && wheres == 1 && last->condition &&
+      last->values->literal.real * last->factor <= dominating_bias(gathered)) {
+    Node *stored = g_cast(bias, gathered);
+    replaced = g_with_number(MAP_EQ, stored, last->values->literal.real * last->factor);
+    bias = g_cast(stored, DT_F32);
+  }
+  Node *bits = g_bitcast(bias, DT_I32);
+  return g_select(replaced, g_with_number(MAP_OR, bits, BIAS_REPLACES), g_with_number(MAP_AND, bits, ~BIAS_REPLACES));
 }
 
 Node *masks_to_bias(const Node *product, const ScoreMask *masks, int count, const Shape *shape, AttentionRule *rule) {

@@ -138,6 +138,24 @@ static bool passes_place_on(Planner *planner, const NodeState *state) {
   return true;
 }
 
+// If the node is read only by attention's bias, along the queries and the keys, returns its axis for the keys. Else -1.
+static int bias_key_axis(const Planner *planner, const NodeState *state) {
+  if (planner->plan->target.is_cpu || state->is_pinned || state->wanted.count) return -1;
+  for (int i = 0; i < state->requests.count; i++)
+    if (state->requests.items[i]->group->destination) return -1;
+  const ElementRequest *request = state->requests.items[0];
+  const Dim *root_at = request->group->root_at.dims;
+  int key_axis = -1, query_axis = -1;
+  for (int axis = 0; axis < request->at.rank && !dim_is_const(root_at[ATTENTION_AXIS_KEY]); axis++) {
+    if (dim_is_const(request->at.dims[axis])) continue;
+    if (dim_same(request->at.dims[axis], root_at[ATTENTION_AXIS_KEY])) key_axis = axis;
+    if (dim_same(request->at.dims[axis], root_at[ATTENTION_AXIS_QUERY])) query_axis = axis;
+  }
+  return query_axis < 0 || dim_hint(node_dim(state->node, key_axis < 0 ? 0 : key_axis)) <= BIAS_RANGE_COLUMNS
+             ? -1
+             : key_axis;
+}
+
 static void decide(Planner *planner, NodeState *state) {
   Node *node = state->node;
   if (node->prim == PRIM_LOOP) loop_require_next(planner, node);
@@ -154,12 +172,15 @@ static void decide(Planner *planner, NodeState *state) {
     if (state->wanted.items[i] != own)
       add_request(planner, root_request(start_group(planner, node, state->wanted.items[i])));
 
-  if (state->is_weight) state->place = weight_place(planner, node);
+  int key_axis = bias_key_axis(planner, state);
+  if (state->is_weight)
+    state->place = key_axis < 0 ? weight_place(planner, node) : bias_place(planner, state, key_axis);
   if (state->place || !node->input_count) return;
   if (!own && !state->is_pinned && try_to_fuse(planner, state)) {
     for (int i = 0; i < state->requests.count; i++) request_inputs(planner, state->requests.items[i], state);
     return;
   }
+  if (!own && key_axis >= 0 && node->prim != PRIM_CONCAT) own = bias_place(planner, state, key_axis);
   state->place = own ? own : place_temporary(planner, state->stored_type, &node->shape, state->layout);
   compute_into_place(planner, state);
 }

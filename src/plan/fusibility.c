@@ -139,22 +139,11 @@ static bool fuse_into_epilogue(const NodeState *state) {
   return true;
 }
 
-// If the node's floats come from a gather, the type that they have before any widening to float32. Otherwise DT_NONE.
-static DType gathered_type(const Node *node, int depth) {
-  if (node->prim == PRIM_GATHER) return node->type;
-  for (int i = 0; depth && (node->prim == PRIM_MAP || node->prim == PRIM_VIEW) && i < node->input_count; i++) {
-    DType below = dtype_is_float(node->inputs[i]->type) ? gathered_type(node->inputs[i], depth - 1) : DT_NONE;
-    if (below) return node->type == DT_F32 ? below : node->type;
-  }
-  return DT_NONE;
-}
-
 // Attention has too few warps to hide the latency of gathers in its bias, so a pass of its own stores that bias, while
 // it is still in the type of the gathered values.
 static bool is_gathered_bias(const Planner *planner, const NodeState *state) {
-  enum { MAX_STEPS_FROM_GATHER = 8 };
   if (planner->plan->target.is_cpu || state->requests.items[0]->group->destination) return false;
-  return dtype_is_float(state->node->type) && gathered_type(state->node, MAX_STEPS_FROM_GATHER) == state->node->type;
+  return gathered_type(state->node) == state->node->type;
 }
 
 static bool fuse_map(const Planner *planner, const NodeState *state) {

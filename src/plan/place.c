@@ -105,6 +105,24 @@ const Place *weight_place(Planner *planner, Node *node) {
                   axis_order_row_major());
 }
 
+const Place *bias_place(Planner *planner, const NodeState *state, int key_axis) {
+  Node *node = state->node;
+  DType type = state->is_weight ? weight_type(planner, node) : state->stored_type;
+  AxisOrder layout = axis_order_row_major();
+  int last = node->shape.rank - 1;
+  for (int axis = key_axis; axis <= last; axis++) layout.axes[axis] = axis == last ? key_axis : axis + 1;
+  Shape allocated = node->shape;
+  Dim keys = allocated.dims[key_axis];
+  allocated.dims[key_axis] = dim_round_up(keys, VECTOR_BYTES / dtype_size(type));
+  Dim spare = dim_sub(allocated.dims[key_axis], keys);
+  Buffer *buffer = state->is_weight ? weight_buffer(planner, g_pad(g_move_axis(g_cast(node, type), key_axis, last),
+                                                                   last, dim_const(0), spare, NULL))
+                                    : buffer_add(planner, BUFFER_TEMPORARY, type, &allocated);
+  Place *place = place_in(planner, buffer, &allocated, layout);
+  place->is_dense = dim_is(spare, 0);
+  return place;
+}
+
 // Sums of float8 values are far too large for float16 until they are scaled.
 static bool sums_float8(const Node *gemm) {
   const Node *node = gemm->inputs[0];

@@ -97,6 +97,44 @@ def gathered_bias(inputs):
     return spelt_out(inputs, between, scores, {"places": places})
 
 
+def disentangled(inputs, lengths, dtype=np.float32):
+    """Queries and keys each have a score for each relative position. A Where then hides padding, whole rows too."""
+    inputs = {name: dtype(x) for name, x in inputs.items()}
+    shape, reach = products(inputs).shape, 20
+    distance = np.arange(shape[3]) - np.arange(shape[2])[:, None]
+    places = np.broadcast_to((distance // 2).clip(-reach, reach - 1), shape)
+    for name in ("of_query", "of_key"):
+        inputs[name] = dtype(RANDOM.integers(-64, 64, (*shape[:3], 2 * reach)) / 32)
+    tokens = np.arange(shape[3]) < np.array(lengths)[:, None]
+    inputs["seen"] = tokens[:, None, None] & tokens[:, None, :, None]
+    between = [
+        node("GatherElements", ["of_query", "places"], ["a"], axis=3),
+        node("GatherElements", ["of_key", "places"], ["bt"], axis=3),
+        node("Transpose", ["bt"], ["b"], perm=[0, 1, 3, 2]),
+        node("Add", ["a", "b"], ["bias"]),
+        node("Add", ["s", "bias"], ["biased"]),
+        node("Where", ["seen", "biased", "lowest"], ["scores"]),
+    ]
+    a, b = (np.take_along_axis(inputs[name], places, 3) for name in ("of_query", "of_key"))
+    scores = np.where(inputs["seen"], products(inputs) + a + b.swapaxes(2, 3), LOWEST)
+    return spelt_out(inputs, between, scores, {"places": places, "lowest": np.finfo(dtype).min})
+
+
+def gated_table(inputs, lengths):
+    """The bias is computed from a constant table, a gate for each query and a padding mask."""
+    batch, count, queries, keys = products(inputs).shape
+    table = np.float32(RANDOM.standard_normal((count, queries, keys)))
+    inputs["gate"] = np.float32(RANDOM.standard_normal((batch, count, queries, 1)))
+    inputs["seen"] = (np.arange(keys) < np.array(lengths)[:, None])[:, None, None]
+    between = [
+        node("Mul", ["gate", "table"], ["bias"]),
+        node("Add", ["s", "bias"], ["biased"]),
+        node("Where", ["seen", "biased", "lowest"], ["scores"]),
+    ]
+    scores = np.where(inputs["seen"], products(inputs) + inputs["gate"] * table, LOWEST)
+    return spelt_out(inputs, between, scores, {"table": table, "lowest": LOWEST})
+
+
 def clamped_and_shifted(inputs):
     between = [
         node("Clip", ["s", "low", "high"], ["c"]),
@@ -174,6 +212,9 @@ def cases():
         "staged_half_bias": half_bias(heads(2, 12, 270, 264, 128)),
         "few_tiles": operator(heads(1, 8, 700, 3000)),
         "gathered_bias": gathered_bias(heads(1, 2, 40, 48)),
+        "disentangled": disentangled(heads(2, 12, 132, 132), [132, 45]),
+        "disentangled_and_odd": disentangled(heads(1, 5, 37, 37), [30]),
+        "gated_table": gated_table(heads(3, 12, 70, 197), [197, 100, 0]),
         "clamped_and_shifted": clamped_and_shifted(heads(1, 2, 30, 50)),
         "window": operator(heads(1, 12, 390, 384), left_window_size=37, right_window_size=5),
         "causal_window": operator(heads(1, 2, 256, 256), is_causal=1, left_window_size=70, softcap=3.0),
@@ -191,8 +232,9 @@ def cases():
 
 
 def wide_cases():
-    """Only half precision is fused."""
+    """In half precision, without which wide heads are not fused."""
     return {
+        "disentangled": disentangled(heads(2, 12, 132, 132), [132, 45], np.float16),
         "heads_of_512": operator(heads(1, 17, 260, 140, 512), is_causal=1),
         "heads_of_328": operator(heads(2, 1, 20, 72, 328), [72, 30], softcap=2.0),
     }

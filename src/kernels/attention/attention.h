@@ -41,7 +41,8 @@ typedef struct AttentionKernel {
   // The last block ends exactly at the tile's last key, and the first may start below key 0. That suits loads which
   // cannot stop at ATTENTION_INPUT_KEY_END, but give zeros outside the matrix.
   bool ends_blocks_at_end;
-  bool may_be_lazy; // see softmax_is_lazy
+  bool may_be_lazy;        // see softmax_is_lazy
+  const Expr *staged_bias; // or NULL: a load in the bias, which the generator serves from shared memory
 
   // attention_begin sets these.
   KirBuilder *k;
@@ -115,8 +116,8 @@ typedef struct HeadStrides {
 // Returns whether the matrix's addresses have that form, as a TMA tensor map needs.
 bool attention_head_strides(const AttentionKernel *a, const Matrix *matrix, HeadStrides *strides);
 
-// Whether the bias is nothing but a matrix in memory, with rows that are aligned to VECTOR_BYTES. If so, describes it.
-bool attention_bias_matrix(const AttentionKernel *a, Matrix *matrix);
+// Finds the largest matrix that the bias reads whose rows are aligned to VECTOR_BYTES. Returns its load, or NULL.
+const Expr *attention_bias_matrix(const AttentionKernel *a, Matrix *matrix);
 
 // ---- key_loop.c
 
@@ -147,8 +148,10 @@ typedef struct ScoreRow {
   KeyRange limits; // for score_row_masked
   int count;
   Val *keys;
-  Val *key_vectors; // each key over bias_width; the keys of a vector are consecutive columns
-  ValVector bias;   // of the vector that was evaluated last
+  Val *key_vectors;  // each key over bias_width; the keys of a vector are consecutive columns
+  const Val *staged; // by column, if there is a staged_bias: its values
+  // Of the vector that was evaluated last: the bias, and where it replaces the score, if that is known apart.
+  ValVector bias, replaces;
 } ScoreRow;
 
 ScoreRow score_row(const AttentionKernel *a, Point query, int count);
@@ -156,8 +159,6 @@ ScoreRow score_row(const AttentionKernel *a, Point query, int count);
 void score_row_preload(const AttentionKernel *a, const ScoreRow *row);
 // Turns an element of Q K' into a score where the bias is zero.
 Val score_without_bias(const AttentionKernel *a, Val product);
-// The same with this bias, which may be a tagged one.
-Val score_with_bias(const AttentionKernel *a, Val product, Val bias);
 // Turns an element of Q K' into a score, without or with the mask. Columns must be taken in order.
 Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product);
 Val score_row_masked(const AttentionKernel *a, ScoreRow *row, int column, Val product);

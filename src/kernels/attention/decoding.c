@@ -259,7 +259,7 @@ static void main_loop(DecodingAttention *d) {
   warp_tile_preload_bias(&d->tile, first_key);
   await_copies(d, d->stages - 1);
   multiply_qk(d, first_key, stage);
-  warp_tile_score(&d->tile, first_key);
+  warp_tile_score(&d->tile, first_key, NULL);
   warp_tile_softmax(&d->tile, first_key, rescales);
   warp_tile_rescale(&d->tile, rescales);
   multiply_pv(d, first_key, stage);

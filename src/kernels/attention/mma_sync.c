@@ -250,7 +250,7 @@ static void main_loop(MmaAttention *m) {
   }
   Val rescales[MAX_SCORE_ROWS];
   multiply_qk(m, stage_byte(m, iteration));
-  warp_tile_score(tile, first_key);
+  warp_tile_score(tile, first_key, NULL);
   warp_tile_softmax(tile, first_key, rescales);
   if (m->a.value.type == DT_F32) {
     multiply_pv_tf32(m, stage_byte(m, iteration), rescales);

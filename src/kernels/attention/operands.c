@@ -74,20 +74,29 @@ bool attention_head_strides(const AttentionKernel *a, const Matrix *matrix, Head
          dim_low(strides->batch_stride) >= 0 && dim_low(strides->head_stride) >= 0;
 }
 
-bool attention_bias_matrix(const AttentionKernel *a, Matrix *matrix) {
-  const ElementFunction *bias = a->desc->functions[ATTENTION_INPUT_BIAS];
-  if (!bias) return false;
-  const Expr *load = bias->value;
-  if (load->kind == EXPR_MAP && load->op == MAP_CAST && load->type == DT_F32) load = load->operands[0];
-  if (load->kind != EXPR_LOAD || load->mask || (load->buffer->type != DT_F32 && !dtype_is_half(load->buffer->type)))
+static bool reads_aligned_matrix(const AttentionKernel *a, const Axis *axes, const Expr *load, Matrix *matrix) {
+  if (load->kind != EXPR_LOAD || load->mask || !dtype_is_float(load->buffer->type) || load->buffer->type == DT_F64)
     return false;
   *matrix = (Matrix){.buffer = load->buffer};
   int vector = VECTOR_BYTES / dtype_size(load->buffer->type);
-  const Axis *axes = bias->body.axes;
   Dim rest;
   return dim_split_linear(load->index, axes[ATTENTION_AXIS_KEY].variable, &matrix->column_stride, &rest) &&
          dim_split_linear(rest, axes[ATTENTION_AXIS_QUERY].variable, &matrix->row_stride, &matrix->offset) &&
          dim_is(matrix->column_stride, 1) && !dim_has_index(matrix->row_stride) &&
-         dim_proves_le(a->desc->keys, matrix->row_stride) && dim_proves_multiple(matrix->row_stride, vector) &&
-         dim_proves_multiple(matrix->offset, vector);
+         dim_proves_multiple(matrix->row_stride, vector) && dim_proves_multiple(matrix->offset, vector) &&
+         attention_head_strides(a, matrix, &(HeadStrides){0}) && dim_decide_le(a->desc->keys, matrix->row_stride);
+}
+
+const Expr *attention_bias_matrix(const AttentionKernel *a, Matrix *matrix) {
+  const Body *body = &a->desc->functions[ATTENTION_INPUT_BIAS]->body;
+  const Expr *largest = NULL;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *load = body->exprs.items[i];
+    Matrix read;
+    if (!reads_aligned_matrix(a, body->axes, load, &read)) continue;
+    if (largest && dim_hint(load->buffer->count) <= dim_hint(largest->buffer->count)) continue;
+    largest = load;
+    *matrix = read;
+  }
+  return largest;
 }

@@ -21,6 +21,8 @@ static Point bias_point(const AttentionKernel *a, const ScoreRow *row, int colum
   point.at[ATTENTION_AXIS_KEY] = row->key_vectors[column];
   point.inside[ATTENTION_AXIS_KEY] =
       gen_below(a->gen, row->key_vectors[column], vectors, a->may_pass_last_key ? 0 : a->block_n / a->bias_width);
+  point.given = a->staged_bias;
+  for (int i = 0; row->staged && i < a->bias_width; i++) point.result.at[i] = row->staged[column + i];
   return point;
 }
 
@@ -55,24 +57,37 @@ Val score_without_bias(const AttentionKernel *a, Val product) {
   return k_mul(a->k, product, k_real(a->k, KIR_F32, factor));
 }
 
-Val score_with_bias(const AttentionKernel *a, Val product, Val bias) {
+static Val score_with_bias(const AttentionKernel *a, Val product, Val bias, Val replaces) {
   KirBuilder *k = a->k;
   Val scale = k_real(k, KIR_F32, apply_score_ops(a, &product));
-  if (k_type(k, bias) == KIR_F32) return k_fma(k, product, scale, bias);
-  // A tagged bias: see BIAS_REPLACES.
-  Val value = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));
-  Val is_added = k_with(k, KIR_EQ, k_with(k, KIR_AND, bias, BIAS_REPLACES), 0);
-  return k_select(k, is_added, k_fma(k, product, scale, value), value);
+  if (k_type(k, bias) != KIR_F32) { // a tagged one: see BIAS_REPLACES
+    replaces = k_with(k, KIR_NE, k_with(k, KIR_AND, bias, BIAS_REPLACES), 0);
+    bias = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));
+  }
+  Val sum = k_fma(k, product, scale, bias);
+  return replaces ? k_select(k, replaces, bias, sum) : sum;
+}
+
+// If the bias is tagged in this kernel, and not in memory, returns the float that it is made of.
+static const Expr *untagged(const Expr *bias) {
+  if (bias->op != MAP_SELECT || bias->operands[1]->op != MAP_OR || bias->operands[2]->op != MAP_AND) return NULL;
+  const Expr *bits = bias->operands[1]->operands[0];
+  return bits == bias->operands[2]->operands[0] && bits->op == MAP_BITCAST ? bits->operands[0] : NULL;
+}
+
+static void evaluate_bias(const AttentionKernel *a, ScoreRow *row, int column) {
+  Point point = bias_point(a, row, column);
+  const Expr *bias = a->desc->functions[ATTENTION_INPUT_BIAS]->value, *plain = untagged(bias);
+  row->bias = evaluator_value(a->bias, &point, plain ? plain : bias);
+  if (plain) row->replaces = evaluator_value(a->bias, &point, bias->operands[0]);
 }
 
 Val score_row_unmasked(const AttentionKernel *a, ScoreRow *row, int column, Val product) {
   if (!attention_has_score_function(a)) return product;
   if (!a->bias) return score_without_bias(a, product);
-  if (column % a->bias_width == 0) {
-    Point point = bias_point(a, row, column);
-    row->bias = evaluator_value(a->bias, &point, a->desc->functions[ATTENTION_INPUT_BIAS]->value);
-  }
-  return score_with_bias(a, product, row->bias.at[column % a->bias_width]);
+  int element = column % a->bias_width;
+  if (!element) evaluate_bias(a, row, column);
+  return score_with_bias(a, product, row->bias.at[element], row->replaces.at[element]);
 }
 
 Val score_row_masked(const AttentionKernel *a, ScoreRow *row, int column, Val product) {

@@ -71,10 +71,11 @@ void warp_tile_preload_bias(const WarpTile *tile, Val first_key) {
   }
 }
 
-static void set_scores(const WarpTile *tile, Val first_key, bool is_biased) {
+static void set_scores(const WarpTile *tile, Val first_key, bool is_biased, const Val *staged) {
   KirBuilder *k = tile->a->k;
   for (int row = 0; row < tile->rows; row++) {
     ScoreRow scores = thread_scores(tile, first_key, row);
+    if (staged) scores.staged = staged + (ptrdiff_t)row * scores.count;
     for (int column = 0; column < scores.count; column++) {
       Var score = warp_tile_s(tile, row, column);
       Val product = k_get(k, score);
@@ -84,15 +85,15 @@ static void set_scores(const WarpTile *tile, Val first_key, bool is_biased) {
   }
 }
 
-void warp_tile_score(const WarpTile *tile, Val first_key) {
+void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged) {
   KirBuilder *k = tile->a->k;
   if (!attention_has_score_function(tile->a)) return;
   Val is_biased = attention_any_biased(tile->a, first_key, tile->keys);
   if (is_biased) k_if(k, is_biased);
-  set_scores(tile, first_key, true);
+  set_scores(tile, first_key, true, staged);
   if (!is_biased) return;
   k_else(k);
-  set_scores(tile, first_key, false);
+  set_scores(tile, first_key, false, NULL);
   k_end(k);
 }
 
@@ -190,14 +191,49 @@ void warp_tile_store_pair(const WarpTile *tile, int row, Val fragment, const Val
   attention_store(a, tile->epilogue, point, pair, PAIR, denominator);
 }
 
+// The lanes of a quad exchange four fragments of a row, so that each stores one of them whole. They travel as halves.
+static void store_four_fragments(const WarpTile *tile, Evaluator *epilogue, int row, int first, Val denominator) {
+  const AttentionKernel *a = tile->a;
+  KirBuilder *k = a->k;
+  const Store *store = &a->gen->step->body.stores.items[0];
+  Val words[QUAD];
+  for (int i = 0; i < QUAD; i++) {
+    Val pair[PAIR];
+    for (int j = 0; j < PAIR; j++)
+      pair[j] = softmax_normalize(a, k_get(k, warp_tile_o(tile, row, (first + i) * PAIR + j)), denominator);
+    words[i] = k_pack_halves(k, store->buffer->type, pair[0], pair[1]);
+  }
+  for (int bit = 1; bit < QUAD; bit *= 2)
+    for (int i = 0; i < QUAD; i++)
+      if (!(i & bit)) {
+        Val *low = &words[i], *high = &words[i + bit];
+        Val is_upper = k_with(k, KIR_NE, k_with(k, KIR_AND, k_thread(k), bit), 0);
+        Val received = k_shuffle_xor(k, k_select(k, is_upper, *low, *high), bit);
+        *low = k_select(k, is_upper, received, *low);
+        *high = k_select(k, is_upper, *high, received);
+      }
+  Point point = row_point(tile, row);
+  point.at[ATTENTION_AXIS_VALUE] = k_plus(k, tile->quad_lane, first);
+  for (int i = 0; i < QUAD * PAIR; i++)
+    point.result.at[i] = k_unpack_half(k, store->buffer->type, words[i / PAIR], i % PAIR);
+  evaluator_store(epilogue, &point, store, 0);
+}
+
 void warp_tile_store(const WarpTile *tile) {
   KirBuilder *k = tile->a->k;
+  const Body *body = &tile->a->gen->step->body;
+  int fragments = tile->a->value.columns / 8;
+  bool only_stores_halves = body->exprs.count == 1 && body->stores.count == 1 && body_stores_halves(body);
+  Evaluator *wide = only_stores_halves ? evaluator_create(tile->a->gen, body, QUAD * PAIR) : NULL;
   for (int row = 0; row < tile->rows; row++) {
     Val denominator = warp_tile_denominator(tile, row, warp_tile_stats(tile, row));
-    for (int column = 0; column < tile->a->value.columns / QUAD; column += PAIR) {
+    int fragment = 0;
+    for (; wide && fragment + QUAD <= fragments; fragment += QUAD)
+      store_four_fragments(tile, wide, row, fragment, denominator);
+    for (; fragment < fragments; fragment++) {
       Val pair[PAIR];
-      for (int i = 0; i < PAIR; i++) pair[i] = k_get(k, warp_tile_o(tile, row, column + i));
-      warp_tile_store_pair(tile, row, k_int(k, column / PAIR), pair, denominator);
+      for (int i = 0; i < PAIR; i++) pair[i] = k_get(k, warp_tile_o(tile, row, fragment * PAIR + i));
+      warp_tile_store_pair(tile, row, k_int(k, fragment), pair, denominator);
     }
   }
 }

@@ -36,8 +36,8 @@ Var warp_tile_o(const WarpTile *tile, int row, int column);
 
 // `first_key` is the first of the warp's keys.
 void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
-// Turns Q K' into scores in place.
-void warp_tile_score(const WarpTile *tile, Val first_key);
+// Turns Q K' into scores in place. `staged` has the thread's values of a staged_bias, row after row.
+void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged);
 // Masks the scores and turns them into P in place, and gives each row's factor for warp_tile_rescale.
 void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales);
 void warp_tile_rescale(const WarpTile *tile, const Val *rescales);

@@ -117,9 +117,9 @@ static void pack_p(const WgmmaAttention *w) {
   }
 }
 
-// Turns Q K' into scores with the bias in shared memory. The swizzle permutes the 16-byte vectors of a panel's row by
+// Reads the thread's part of the bias in shared memory. The swizzle permutes the 16-byte vectors of a panel's row by
 // the low three bits of the row's number, which a thread's two rows share.
-static void score_with_staged_bias(const WgmmaAttention *w, Val load) {
+static void read_staged_bias(const WgmmaAttention *w, Val load, Val *values) {
   KirBuilder *k = w->k;
   const WarpTile *tile = &w->tile;
   DType type = w->bias.buffer->type;
@@ -134,10 +134,8 @@ static void score_with_staged_bias(const WgmmaAttention *w, Val load) {
     int offset = (byte / PANEL_ROW_BYTES * w->biases.rows + row * 8) * PANEL_ROW_BYTES;
     Val at = k_plus(k, k_add(k, row_byte, k_with(k, KIR_XOR, own, byte % PANEL_ROW_BYTES)), offset);
     Val words = elements_load(k, type, k_shared_at(at), PAIR, 0);
-    for (int element = 0; element < PAIR; element++) {
-      Var score = warp_tile_s(tile, row, fragment * PAIR + element);
-      k_set(k, score, score_with_bias(&w->a, k_get(k, score), element_unpack(k, type, words, element)));
-    }
+    for (int element = 0; element < PAIR; element++)
+      values[row * w->a.block_n / QUAD + fragment * PAIR + element] = element_unpack(k, type, words, element);
   }
   k_do(k, KIR_SUBGROUP_BARRIER);
   mbarrier_release(&w->biases.empty, load, 0);
@@ -147,9 +145,9 @@ static void score_with_staged_bias(const WgmmaAttention *w, Val load) {
 static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val block, Val load, bool is_first) {
   const AttentionKernel *a = &w->a;
   KirBuilder *k = w->k;
-  Val first_key = attention_block_start(a, block), rescales[MAX_SCORE_ROWS];
+  Val first_key = attention_block_start(a, block), rescales[MAX_SCORE_ROWS], staged[2 * MAX_SCORE_COLUMNS];
   int mark = a->bias ? evaluator_mark(a->bias) : 0;
-  if (!w->bias.buffer) warp_tile_preload_bias(&w->tile, first_key);
+  warp_tile_preload_bias(&w->tile, first_key);
   if (is_first) mbarrier_wait(&w->q.full, work->q_load);
   bool overlaps = !is_first && !w->is_serial;
   if (!is_first && w->is_serial) {
@@ -163,10 +161,8 @@ static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val blo
   ping_pong_signal(w);
   k_wgmma_wait(k, overlaps);
   mbarrier_release(&w->keys.empty, load, 0);
-  if (w->bias.buffer)
-    score_with_staged_bias(w, load);
-  else
-    warp_tile_score(&w->tile, first_key);
+  if (a->staged_bias) read_staged_bias(w, load, staged);
+  warp_tile_score(&w->tile, first_key, a->staged_bias ? staged : NULL);
   warp_tile_softmax(&w->tile, first_key, rescales);
   if (overlaps) {
     k_do(k, KIR_SCHEDULE_FENCE); // keeps the softmax ahead of the wait, where it overlaps P V

@@ -92,9 +92,7 @@ void wgmma_attention_configure(WgmmaAttention *w) {
   const AttentionDesc *desc = a->desc;
   int64_t sms = a->gen->target->sm_count;
   bool reads_bias = desc->functions[ATTENTION_INPUT_BIAS] && !desc->functions[ATTENTION_INPUT_BIAS_RANGES];
-  HeadStrides strides;
-  if (!reads_bias || !attention_bias_matrix(a, &w->bias) || !attention_head_strides(a, &w->bias, &strides))
-    w->bias.buffer = NULL;
+  if (reads_bias) a->staged_bias = attention_bias_matrix(a, &w->bias);
   w->is_serial = w->parts == MAX_SPLIT_PARTS && a->value_dim > BOX_COLUMNS;
   a->block_n = choose_block_n(a, max_block_n(w, reads_bias));
   a->ends_blocks_at_end = desc->functions[ATTENTION_INPUT_KEY_END];

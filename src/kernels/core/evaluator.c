@@ -20,6 +20,7 @@ typedef struct VectorIndex {
 typedef struct ExprFacts {
   VectorIndex index;
   Dependence dependence;
+  int picks_from; // of a load: see vector_to_pick_from
   bool is_reduced;
   ValVector reduced;
   ValVector is_valid; // of a bind, at the current point
@@ -55,7 +56,7 @@ int body_vector_width(const Body *body, int limit) {
   return limit;
 }
 
-int body_natural_width(const Body *body) {
+static int full_width(const Body *body) {
   int narrowest = 8;
   for (int i = 0; i < body->stores.count; i++)
     narrowest = MIN(narrowest, dtype_size(body->stores.items[i].buffer->type));
@@ -64,8 +65,11 @@ int body_natural_width(const Body *body) {
     if (expr->kind == EXPR_LOAD && dim_uses(expr->index, last_axis(body).variable))
       narrowest = MIN(narrowest, dtype_size(expr->buffer->type));
   }
-  return body_vector_width(body, MIN(VECTOR_BYTES / narrowest, MAX_VECTOR_WIDTH));
+  return MIN(VECTOR_BYTES / narrowest, MAX_VECTOR_WIDTH);
 }
+
+int body_natural_width(const Body *body) { return body_vector_width(body, full_width(body)); }
+int body_narrowing(const Body *body) { return full_width(body) / body_natural_width(body); }
 
 static void depend(Dependence *into, Dependence more) {
   *into = (Dependence){into->axes | more.axes, into->on_element || more.on_element, into->on_data || more.on_data,
@@ -98,6 +102,25 @@ static VectorIndex analyse_index(const Evaluator *e, Dim index) {
   return result;
 }
 
+static Dim at_element(const Evaluator *e, Dim index, int element) {
+  return dim_substitute(index, 1, &e->element, &(Dim){.constant = element});
+}
+
+// Elements that are not adjacent may still lie at fixed places in two or three aligned vectors, as they do in swapped
+// pairs, a reversal or a stride of 2. Returns the length of those vectors, or 0.
+static int vector_to_pick_from(const Evaluator *e, const Expr *load) {
+  const VectorIndex *at = &e->facts[load->id].index;
+  int length = MIN(e->width, VECTOR_BYTES / dtype_size(load->buffer->type));
+  if (length < 4 || at->run > 1 || e->cross_axis >= 0 || at->dependence.on_data || !at->dependence.on_element) return 0;
+  if (load->buffer->alias || !dim_proves_multiple(load->buffer->count, length)) return 0;
+  Dim first = at_element(e, at->index, 0);
+  for (int element = 1; element < e->width; element++) {
+    Dim distance = dim_sub(at_element(e, at->index, element), first);
+    if (!dim_is_const(distance) || MAX(distance.constant, -distance.constant) >= 2 * e->width) return 0;
+  }
+  return dim_proves_multiple(dim_plus(first, -first.constant), length) ? length : 0;
+}
+
 static void analyse(Evaluator *e, const Expr *expr) {
   ExprFacts *facts = &e->facts[expr->id];
   if (expr->kind != EXPR_BIND) facts->index = analyse_index(e, expr->index);
@@ -113,6 +136,7 @@ static void analyse(Evaluator *e, const Expr *expr) {
     if (e->cross_axis >= 0 && e->facts[expr->mask->id].dependence.axes >> e->cross_axis & 1U)
       facts->index.cross_run = 1;
   }
+  if (expr->kind == EXPR_LOAD) facts->picks_from = vector_to_pick_from(e, expr);
   if (expr->kind == EXPR_ACCUMULATOR) facts->dependence = (Dependence){~0U, true, true, true};
   if (expr->kind == EXPR_LOAD && expr->buffer->kind != BUFFER_WEIGHT) facts->dependence.on_data = true;
   if (expr->kind == EXPR_REDUCE) {
@@ -277,7 +301,19 @@ static Val load(Evaluator *e, const Expr *expr, int element) {
     run = MIN(at->cross_run, VECTOR_BYTES / dtype_size(type));
     position = e->point->cross_element % run;
   }
-  Val index = index_at(e, dim_plus(at->index, at->cross_run > 1 ? -position : 0), first);
+  Dim start = dim_plus(at->index, at->cross_run > 1 ? -position : 0);
+  // Elements can share a vector only if they share its mask.
+  bool has_own_mask = expr->mask && e->facts[expr->mask->id].dependence.on_element;
+  int64_t holds = true;
+  if (has_own_mask && k_is_const(e->gen->k, value_of(e, expr->mask, element), &holds)) has_own_mask = false;
+  if (!holds) return element_literal(e->gen->k, type, (Scalar){0});
+  if (e->facts[expr->id].picks_from && !has_own_mask) {
+    run = e->facts[expr->id].picks_from;
+    start = at_element(e, at->index, element);
+    position = (int)(start.constant & (run - 1));
+    start = dim_plus(start, -position);
+  }
+  Val index = index_at(e, start, first);
   const Loaded *known = find_loaded(e, (Loaded){expr->buffer, run, index, mask, 0});
   Val words =
       known ? known->words : elements_load(e->gen->k, type, gen_element(e->gen, expr->buffer, index), run, mask);
@@ -365,7 +401,7 @@ static Val compute(Evaluator *e, const Expr *expr, int element) {
   case EXPR_LITERAL: return element_literal(e->gen->k, expr->type, expr->literal);
   case EXPR_INDEX: return gen_wide_dim(e->gen, scope_for(e, facts->index.index, element), facts->index.index);
   case EXPR_IN_RANGE: return in_range(e, expr, element);
-  case EXPR_LOAD: return load(e, expr, element);
+  case EXPR_LOAD: return expr == e->point->given ? e->point->result.at[element] : load(e, expr, element);
   case EXPR_MAP: return map(e, expr, element);
   case EXPR_REDUCE: CHECK(facts->is_reduced); return facts->reduced.at[element];
   case EXPR_ACCUMULATOR: return (dim_is(expr->index, 1) ? e->point->partner : e->point->result).at[element];

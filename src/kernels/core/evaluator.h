@@ -17,6 +17,7 @@ typedef struct Point {
   Val inside[2 * MAX_RANK]; // masks: whether that coordinate is in range
   ValVector result;         // for EXPR_ACCUMULATOR
   ValVector partner;        // the same where its index is 1
+  const Expr *given;        // or NULL: a load whose values the caller has put in `result`
   int cross_element;        // the element along the cross axis, where `at` counts vectors too
 } Point;
 
@@ -28,6 +29,9 @@ typedef enum Preload { PRELOAD_WEIGHTS, PRELOAD_ALL } Preload;
 int body_vector_width(const Body *body, int limit);
 // The width at which the narrowest buffer that the body accesses is read or written in 16-byte vectors.
 int body_natural_width(const Body *body);
+// By what factor an odd or open last axis has lowered that width. A thread then takes more points, which keeps as many
+// bytes in flight.
+int body_narrowing(const Body *body);
 
 Evaluator *evaluator_create(Gen *gen, const Body *body, int width);
 // For transposes and sliding windows, a thread also takes `cross_width` adjacent points along a second axis. Points

@@ -1,15 +1,25 @@
 // Element-wise kernels, in which every point is independent: fused maps, copies, small windows and scatters.
 //
-// A thread takes its points in one of three ways:
+// A thread takes its points in one of four ways:
 //   - plain: a few 16-byte vectors, with neighbouring threads on neighbouring vectors;
 //   - transposing: a small block that it transposes in registers, where the body reads across its last axis;
 //   - in strips: adjacent points that share loads, such as sliding windows (pooling, depthwise convolution) or the
-//     pixels of a norm.
+//     pixels of a norm;
+//   - in patches: a vector in each of a few planes, where indices from data pick across the rows.
 #include "kernels/core/space.h"
 
-enum { THREADS = 128, MAX_UNROLL = 4, HEAVY_BODY = 24, TILE_WIDTH = 4, TILE_HEIGHT = THREADS / TILE_WIDTH };
+enum {
+  THREADS = 128,
+  FULL_UNROLL = 4,
+  MAX_UNROLL = 16,
+  HEAVY_BODY = 24,
+  TILE_WIDTH = 4,
+  TILE_HEIGHT = THREADS / TILE_WIDTH
+};
 // A window has at least so many taps, and a thread keeps at most so many taps or weights in registers.
 enum { MIN_TAPS = 9, MAX_HELD_VALUES = 100, MIN_THREADS_PER_SM = 256, MANY_READS = 1 << 24 };
+// Of a patch: the vectors along the last axis in a warp and in a group, and the most planes that share its indices.
+enum { PATCH_LANES = 4, PATCH_VECTORS = 8, PATCH_DEPTH = 4 };
 
 // How the points of one step are assigned to threads and groups.
 typedef struct MapSchedule {
@@ -19,8 +29,10 @@ typedef struct MapSchedule {
   bool has_strips;             // rather than a transpose
   Space space;                 // of a transpose: its tiles
   Dim groups;
+  int tile_width; // of a transpose, in threads
   // Of sliding windows, or 0: neighbouring threads take a block of so many rows and vectors of channels.
   int block_rows, block_vectors;
+  bool has_patches; // a group takes a patch of the last two axes
 } MapSchedule;
 
 // The axis along which most loads are adjacent, if that is not the last.
@@ -48,8 +60,13 @@ static void schedule_transpose(MapSchedule *schedule, int element_bytes) {
   schedule->cross_width = MIN(VECTOR_BYTES / element_bytes, MAX_VECTOR_WIDTH);
   while (!dim_proves_multiple(body->axes[schedule->cross_axis].extent, schedule->cross_width))
     schedule->cross_width /= 2;
-  space_coarsen(&schedule->space, body->axis_count - 1, TILE_WIDTH);
-  space_coarsen(&schedule->space, schedule->cross_axis, (int64_t)TILE_HEIGHT * schedule->cross_width);
+  int64_t widest = MIN(TILE_WIDTH * body_narrowing(body), WARP_SIZE / 2);
+  schedule->tile_width = TILE_WIDTH;
+  while (schedule->tile_width * 2 <= MIN(widest, dim_hint(schedule->space.extents[schedule->space.count - 1])))
+    schedule->tile_width *= 2;
+  space_coarsen(&schedule->space, body->axis_count - 1, schedule->tile_width);
+  space_coarsen(&schedule->space, schedule->cross_axis,
+                (int64_t)THREADS / schedule->tile_width * schedule->cross_width);
   schedule->groups = schedule->space.size;
 }
 
@@ -163,6 +180,63 @@ static unsigned gathered_axes(Arena *arena, const Body *body) {
   return gathered;
 }
 
+// Whether a load picks by data from a row that changes along the last axis, as a transposed GatherElements does.
+static bool gathers_across_rows(const Body *body) {
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *bind = body->exprs.items[i];
+    for (int j = i + 1; bind->kind == EXPR_BIND && j < body->exprs.count; j++) {
+      const Expr *load = body->exprs.items[j];
+      Dim picked, along, rest;
+      if (load->kind == EXPR_LOAD && dim_split_linear(load->index, bind->index, &picked, &rest) && dim_is(picked, 1) &&
+          dim_split_linear(rest, body->axes[body->axis_count - 1].variable, &along, &rest) &&
+          dim_hint(along) >= TILE_HEIGHT)
+        return true;
+    }
+  }
+  return false;
+}
+
+// Indices from data, such as relative positions, mostly change little from a point to its neighbours. A warp that takes
+// a small patch thus touches few cache lines, whichever way the rows lie.
+static void schedule_patches(MapSchedule *schedule, unsigned gathered) {
+  const Body *body = schedule->body;
+  int last = body->axis_count - 1, width = body_vector_width(body, MAX_VECTOR_WIDTH);
+  *schedule = (MapSchedule){body,
+                            width,
+                            1,
+                            .cross_axis = -1,
+                            .cross_width = 1,
+                            .has_strips = true,
+                            .space = space_of(body, ~0U, width),
+                            .has_patches = true};
+  for (int axis = last - 2; axis >= 0 && schedule->cross_axis < 0; axis--) {
+    int length = PATCH_DEPTH;
+    while (!dim_proves_multiple(body->axes[axis].extent, length)) length--;
+    if (length == 1 || gathered >> axis & 1U) continue;
+    schedule->cross_axis = axis;
+    schedule->cross_width = length;
+    space_coarsen(&schedule->space, axis, length);
+  }
+  space_coarsen(&schedule->space, last, PATCH_VECTORS);
+  space_coarsen(&schedule->space, last - 1, THREADS / PATCH_VECTORS);
+  schedule->groups = schedule->space.size;
+}
+
+static void locate_in_patch(Gen *gen, const MapSchedule *schedule, const Evaluator *evaluator, Val group,
+                            Point *point) {
+  KirBuilder *k = gen->k;
+  int last = schedule->body->axis_count - 1, sides[] = {PATCH_VECTORS, THREADS / PATCH_VECTORS};
+  int lanes[] = {PATCH_LANES, WARP_SIZE / PATCH_LANES}, warps_across = PATCH_VECTORS / PATCH_LANES;
+  Val lane = k_modulo(k, k_thread(k), WARP_SIZE), warp = k_over(k, k_thread(k), WARP_SIZE);
+  space_locate(gen, &schedule->space, group, 1, point);
+  for (int i = 0; i < 2; i++) {
+    Val (*part)(KirBuilder *, Val, int64_t) = i ? k_over : k_modulo;
+    Val within = k_add(k, k_times(k, part(k, warp, warps_across), lanes[i]), part(k, lane, PATCH_LANES));
+    point->at[last - i] = k_add(k, k_times(k, point->at[last - i], sides[i]), within);
+    point->inside[last - i] = gen_below(gen, point->at[last - i], evaluator_extent(evaluator, last - i), sides[i]);
+  }
+}
+
 // Resampling with channels first, where every element along the last axis has addresses of its own. Neighbouring
 // threads take neighbouring pairs, so that their loads fall in few cache lines, and a thread works out the addresses
 // once for several channels.
@@ -170,6 +244,10 @@ static void schedule_sampling(const Gen *gen, MapSchedule *schedule) {
   const Body *body = schedule->body;
   unsigned gathered = gathered_axes(gen->arena, body);
   if (!(gathered >> (body->axis_count - 1) & 1U)) return;
+  if (body->axis_count > 1 && gathered >> (body->axis_count - 2) & 1U && gathers_across_rows(body)) {
+    schedule_patches(schedule, gathered);
+    return;
+  }
   schedule->width = MIN(schedule->width, 2);
   for (int axis = body->axis_count - 2; axis >= 0; axis--)
     if (!(gathered >> axis & 1U) && try_strips(gen, schedule, axis, schedule->width, 1)) return;
@@ -195,7 +273,9 @@ static MapSchedule schedule_map(const Gen *gen, const Step *step) {
     schedule_transpose(&schedule, element_bytes);
     return schedule;
   }
-  while (schedule.unroll < MAX_UNROLL && schedule.unroll * body->exprs.count < HEAVY_BODY &&
+  int narrowing = body_narrowing(body);
+  while (schedule.unroll < MIN(FULL_UNROLL * narrowing, MAX_UNROLL) &&
+         schedule.unroll * body->exprs.count < HEAVY_BODY * narrowing &&
          dim_hint(schedule.space.size) > resident_threads * schedule.unroll * 2)
     schedule.unroll *= 2;
   schedule.groups = dim_ceil_div(schedule.space.size, dim_const((int64_t)THREADS * schedule.unroll));
@@ -205,7 +285,7 @@ static MapSchedule schedule_map(const Gen *gen, const Step *step) {
 // Returns the number of this thread's points.
 static int locate_points(Gen *gen, const MapSchedule *schedule, const Evaluator *evaluator, Val group, Point *points) {
   KirBuilder *k = gen->k;
-  if (schedule->cross_axis < 0) {
+  if (schedule->cross_axis < 0 && !schedule->has_patches) {
     int64_t span = (int64_t)THREADS * schedule->unroll;
     Val first = k_add(k, k_times(k, group, span), k_thread(k));
     for (int i = 0; i < schedule->unroll; i++)
@@ -213,17 +293,20 @@ static int locate_points(Gen *gen, const MapSchedule *schedule, const Evaluator 
     return schedule->unroll;
   }
   Point origin = {0};
-  if (schedule->block_rows)
+  if (schedule->has_patches)
+    locate_in_patch(gen, schedule, evaluator, group, &origin);
+  else if (schedule->block_rows)
     locate_in_block(gen, schedule, k_add(k, k_times(k, group, THREADS), k_thread(k)), &origin);
   else if (schedule->has_strips)
     space_locate(gen, &schedule->space, k_add(k, k_times(k, group, THREADS), k_thread(k)), THREADS, &origin);
   else
     space_locate(gen, &schedule->space, group, 1, &origin);
-  int axes[] = {schedule->body->axis_count - 1, schedule->cross_axis}, sides[] = {TILE_WIDTH, TILE_HEIGHT};
-  for (int i = 0; i < 2 && !schedule->has_strips; i++) {
-    Val within = i ? k_over(k, k_thread(k), TILE_WIDTH) : k_modulo(k, k_thread(k), TILE_WIDTH);
-    origin.at[axes[i]] = k_add(k, k_times(k, origin.at[axes[i]], sides[i]), within);
-    origin.inside[axes[i]] = gen_below(gen, origin.at[axes[i]], evaluator_extent(evaluator, axes[i]), sides[i]);
+  int axes[] = {schedule->body->axis_count - 1, schedule->cross_axis}, width = schedule->tile_width;
+  for (int i = 0; i < 2 && width; i++) {
+    int side = i ? THREADS / width : width;
+    Val within = i ? k_over(k, k_thread(k), width) : k_modulo(k, k_thread(k), width);
+    origin.at[axes[i]] = k_add(k, k_times(k, origin.at[axes[i]], side), within);
+    origin.inside[axes[i]] = gen_below(gen, origin.at[axes[i]], evaluator_extent(evaluator, axes[i]), side);
   }
   for (; origin.cross_element < schedule->cross_width; origin.cross_element++) points[origin.cross_element] = origin;
   return schedule->cross_width;
@@ -233,7 +316,7 @@ static void emit_map(Gen *gen, const MapSchedule *schedule, Val group) {
   const Body *body = schedule->body;
   Evaluator *evaluator =
       evaluator_create_crossed(gen, body, schedule->width, schedule->cross_axis, schedule->cross_width);
-  Point points[MAX_VECTOR_WIDTH] = {0};
+  Point points[MAX_UNROLL] = {0};
   int count = locate_points(gen, schedule, evaluator, group, points);
   bool all_resident =
       dim_hint(schedule->groups) * THREADS <= (int64_t)gen->target->sm_count * gen->target->sm_threads / 2;
@@ -268,7 +351,7 @@ void generate_map(Gen *gen) {
     if (has_rows) {
       bundled_rows_emit(gen, &step->body, group);
     } else {
-      kir_kernel(k)->wants_cache |= rereads_much(&schedule);
+      kir_kernel(k)->wants_cache |= rereads_much(&schedule) || schedule.has_patches;
       emit_map(gen, &schedule, group);
     }
     if (i + 1 < count) k_else(k);

@@ -8,7 +8,7 @@
 #include "kernels/core/space.h"
 
 enum { MAX_THREADS = 512, MAX_REGISTER_CHUNKS = 8, MAX_UNROLLED_EXPRS = 400, LOOP_UNROLL = 4, MAX_SERIAL_READS = 16 };
-enum { LINE_VECTORS = CACHE_LINE_BYTES / VECTOR_BYTES, LONG_COLUMN = 16, GROUPS_PER_SM = 4 };
+enum { LINE_VECTORS = CACHE_LINE_BYTES / VECTOR_BYTES, LONG_COLUMN = 16, GROUPS_PER_SM = 4, MAX_NARROWING = 4 };
 
 typedef struct RowReducer {
   Gen *gen;
@@ -18,6 +18,7 @@ typedef struct RowReducer {
   int width, interleave, row_threads, threads;
   int register_chunks; // vectors that a thread keeps in registers; 0 if the row is walked in a loop
   bool reduces_vector;
+  int narrowing;           // a thread takes so many times more vectors of a row, because they are narrow
   int *passes, pass_count; // see count_passes
   int partials_byte;       // where warps exchange their partial results in shared memory
   Val thread_in_row;
@@ -75,8 +76,9 @@ static void choose_threads(RowReducer *rows) {
   if (rows->reduces_vector) {
     rows->interleave = 1;
     // One warp needs no barrier, which is worth a few vectors per thread.
-    rows->row_threads =
-        length <= 4 * WARP_SIZE ? power_of_two_above(length, WARP_SIZE) : power_of_two_above(ceil_div(length, 4), most);
+    int64_t each = 4 * (int64_t)(count * length >= 4 * enough_threads ? rows->narrowing : 1);
+    rows->row_threads = length <= each * WARP_SIZE ? power_of_two_above(ceil_div(length, each / 4), WARP_SIZE)
+                                                   : power_of_two_above(ceil_div(length, each), most);
   } else {
     choose_column_threads(rows, length, count, most);
   }
@@ -84,9 +86,11 @@ static void choose_threads(RowReducer *rows) {
   rows->threads = MAX(rows->interleave * rows->row_threads, fills_device ? 4 * WARP_SIZE : WARP_SIZE);
 }
 
+static int loop_unroll(const RowReducer *rows) { return LOOP_UNROLL * rows->narrowing; }
+
 static Point chunk_point(const RowReducer *rows, Val first, int chunk) {
   Point point = rows->start;
-  int64_t granule = rows->register_chunks ? 0 : (int64_t)rows->row_threads * LOOP_UNROLL;
+  int64_t granule = rows->register_chunks ? 0 : (int64_t)rows->row_threads * loop_unroll(rows);
   if (rows->register_chunks && dim_low(rows->row.size) >= (int64_t)(chunk + 1) * rows->row_threads) granule = 1;
   space_locate(rows->gen, &rows->row, k_plus(rows->gen->k, first, (int64_t)chunk * rows->row_threads), granule, &point);
   return point;
@@ -96,10 +100,12 @@ static Point chunk_point(const RowReducer *rows, Val first, int chunk) {
 static void walk_row(RowReducer *rows, void (*visit)(RowReducer *rows, const Point *point, const void *context),
                      const void *context) {
   KirBuilder *k = rows->gen->k;
-  int mark = evaluator_mark(rows->evaluator), chunks = rows->register_chunks ? rows->register_chunks : LOOP_UNROLL;
+  int mark = evaluator_mark(rows->evaluator),
+      chunks = rows->register_chunks ? rows->register_chunks : loop_unroll(rows);
   Val first = rows->thread_in_row;
   if (!rows->register_chunks)
-    first = k_for(k, first, gen_size(rows->gen, rows->row.size), k_int(k, (int64_t)rows->row_threads * LOOP_UNROLL));
+    first =
+        k_for(k, first, gen_size(rows->gen, rows->row.size), k_int(k, (int64_t)rows->row_threads * loop_unroll(rows)));
   for (int pass = 0; pass < 2; pass++) {
     for (int chunk = 0; chunk < chunks; chunk++) {
       Point point = chunk_point(rows, first, chunk);
@@ -208,6 +214,7 @@ static void store_point(RowReducer *rows, const Point *point, const void *store)
 static RowReducer rows_of(Gen *gen, const Body *body, unsigned row_axes, int width) {
   RowReducer rows = {.gen = gen, .body = body, .width = width};
   rows.reduces_vector = row_axes >> (body->axis_count - 1) & 1U;
+  rows.narrowing = rows.reduces_vector ? MIN(body_narrowing(body), MAX_NARROWING) : 1;
   rows.passes = count_passes(gen->arena, body, &rows.pass_count);
   rows.outer = space_of(body, ~row_axes, rows.width);
   rows.row = space_of(body, row_axes, rows.width);
@@ -218,7 +225,8 @@ static RowReducer rows_of(Gen *gen, const Body *body, unsigned row_axes, int wid
 static void prepare(RowReducer *rows, Val position, int granule) {
   KirBuilder *k = rows->gen->k;
   int64_t longest = dim_high(rows->row.size);
-  int most_chunks = !rows->reduces_vector && rows->width <= 2 ? 2 * MAX_REGISTER_CHUNKS : MAX_REGISTER_CHUNKS;
+  int most_chunks =
+      !rows->reduces_vector && rows->width <= 2 ? 2 * MAX_REGISTER_CHUNKS : MAX_REGISTER_CHUNKS * rows->narrowing;
   if (longest <= (int64_t)rows->row_threads * most_chunks &&
       ceil_div(longest, rows->row_threads) * rows->body->exprs.count <
           MAX_UNROLLED_EXPRS * most_chunks / MAX_REGISTER_CHUNKS)
