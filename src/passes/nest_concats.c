@@ -1,5 +1,10 @@
-// Makes a concat that extends an earlier one, as in a dense block, hold that one as its first part. The planner then
+// Simplifies concats of data that is there already.
+//
+// A concat that extends an earlier one, as in a dense block, comes to hold that one as its first part. The planner then
 // stores the shorter concat in a slice of the longer, so each part is written once.
+//
+// A concat that swaps two pieces of a tensor, as a roll does, becomes a view. Its reader then needs one load and no
+// masks.
 #include <string.h>
 
 #include "passes/pass.h"
@@ -34,3 +39,22 @@ static Node *nest(GraphUses *uses, const Node *old, Node *rebuilt) {
 }
 
 void nest_concats(Graph *graph) { rewrite_with_uses(graph, nest, NULL); }
+
+static Node *view_rotation(void *context, const Node *old, Node *concat) {
+  (void)context, (void)old;
+  if (concat->prim != PRIM_CONCAT || concat->input_count != 2 || concat->is_constant) return concat;
+  Node *tail = concat->inputs[0], *head = concat->inputs[1];
+  if (!node_is_view(tail, VIEW_INDEX) || !node_is_view(head, VIEW_INDEX) || tail->inputs[0] != head->inputs[0])
+    return concat;
+  Graph *graph = concat->graph;
+  int axis = concat->concat_axis;
+  Dim position = graph_axis(graph, axis), length = node_dim(concat, axis), shift = node_dim(head, axis);
+  Shape at = graph_axes(graph, concat->shape.rank);
+  at.dims[axis] = dim_add(position, shift);
+  Shape after_head = view_source_at(head, &at);
+  if (!dim_is_const(length) || !shape_same(&after_head, &tail->view.at)) return concat;
+  at.dims[axis] = dim_mod(at.dims[axis], length);
+  return g_view(head->inputs[0], concat->shape, view_source_at(head, &at));
+}
+
+void view_rotations(Graph *graph) { graph_rewrite(graph, view_rotation, NULL); }

@@ -14,6 +14,7 @@ void fold_conv_padding(Graph *graph);
 void rewrite_upsampling_convs(Graph *graph, const Target *target, Precision precision);
 void pad_odd_channels(Graph *graph, const Target *target, Precision precision);
 void nest_concats(Graph *graph);
+void view_rotations(Graph *graph);
 void turn_patch_convs_into_matmuls(Graph *graph);
 void turn_outer_products_into_maps(Graph *graph);
 void merge_sibling_matmuls(Graph *graph, const Target *target);

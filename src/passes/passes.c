@@ -29,6 +29,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   }
   if (optimize && !target->is_cpu) {
     use_float8_gemms(graph, target, precision);
+    view_rotations(graph);
     pad_odd_channels(graph, target, precision);
     sort_crowded_scatters(graph);
     split_long_sorts(graph);

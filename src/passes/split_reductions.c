@@ -6,6 +6,7 @@ enum { LONGEST_UNSPLIT = 32768, ENOUGH_OUTPUTS = 64, SHORTEST_CHUNK = 1024, LONG
 // In a strided (column) reduction, as over the pixels of an NHWC tensor, one workgroup computes many outputs at once.
 enum { LONGEST_UNSPLIT_COLUMN = 2048, ENOUGH_COLUMNS = 32768, ENOUGH_PARTIAL_RESULTS = 8192, MAX_TRACED = 64 };
 enum { SHORTEST_COLUMN_CHUNK = 64, LONGEST_COLUMN_CHUNK = 256, LONGEST_ONE_PASS_CHUNK = 1024 };
+enum { LONGEST_HELD_GROUP = 16384 };
 
 // A divisor of the length needs no padding.
 static int chunk_length(Dim length, int shortest, int longest) {
@@ -145,6 +146,10 @@ static Node *split(void *context, const Node *old, Node *node) {
   bool is_long_row = outputs < ENOUGH_OUTPUTS && length > LONGEST_UNSPLIT;
   bool is_group_norm = fastest != last_long_axis(x);
   Dim cut = axes_length(x, across);
+  // One kernel does all of a small group norm, if its channels fill whole vectors and sectors.
+  if (is_group_norm && across != axes && length <= LONGEST_HELD_GROUP && dim_hint(node_dim(x, fastest)) >= 16 &&
+      dim_proves_multiple(node_dim(x, fastest), 8))
+    return node;
   // A mean and its variance must agree on their chunks.
   const Node *deviation = squared_deviation(node), *data = deviation ? deviation->inputs[0] : x;
   bool holds_halves = data->exact_type == DT_F16 || *(const Precision *)context == PRECISION_FP16;

@@ -7,6 +7,10 @@ enum {
   MAX_EXPRS = 200,
   MAX_EPILOGUE_EXPRS = 48,
   LIGHT_EXPRS = 8,
+  MAX_HELD_ROW = 16384,
+  FEW_POINTS = 1 << 20,
+  LEAST_RUN = 16, // of adjacent elements in a row. Shorter runs store parts of memory sectors, which is slow
+  MAX_EXPRS_BEFORE_ROWS = 24, // a long row computes them again in each pass
   WIDTH = 8,
   MAX_GEMV_ROWS = 16,
   MAX_SIBLING_DISTANCE = 8
@@ -132,6 +136,41 @@ static bool invert_column_range(Planner *planner, const Body *host, const Store 
   return true;
 }
 
+// Whether the load reads each element of its buffer at exactly one point.
+static bool is_dense_walk(const Body *body, const Expr *load) {
+  Dim strides[2 * MAX_RANK], rest = load->index, covered = dim_const(1);
+  for (int axis = 0; axis < body->axis_count; axis++)
+    if (!dim_split_linear(rest, body->axes[axis].variable, &strides[axis], &rest)) return false;
+  for (unsigned left = (1U << body->axis_count) - 1; left;) {
+    int axis = body->axis_count - 1;
+    while (axis >= 0 && !(left >> axis & 1U && dim_same(strides[axis], covered))) axis--;
+    if (axis < 0) return false;
+    covered = dim_mul(covered, body->axes[axis].extent);
+    left &= ~(1U << axis);
+  }
+  return dim_is(rest, 0) && dim_same(covered, load->buffer->count);
+}
+
+// The same for a guest that applies the host's statistics to the data behind them, as a group norm does. Short rows are
+// still in the host's registers.
+static bool invert_shared_load(const Body *host, Guest *guest) {
+  const Body *body = guest->body;
+  int last = host->axis_count - 1;
+  if (!(host->row_axes >> last & 1U) || dim_hint(point_count(host, host->row_axes)) > MAX_HELD_ROW) return false;
+  if (dim_hint(host->axes[last].extent) < LEAST_RUN && dim_hint(point_count(host, ~0U)) > FEW_POINTS) return false;
+  for (int i = 0; i < host->exprs.count; i++) {
+    const Expr *own = host->exprs.items[i];
+    if (own->kind != EXPR_LOAD || own->mask || !is_dense_walk(host, own)) continue;
+    for (int j = 0; j < body->exprs.count; j++) {
+      const Expr *load = body->exprs.items[j];
+      if (load->kind == EXPR_LOAD && load->buffer == own->buffer && !load->mask)
+        return invert_load(host, &(Store){.buffer = own->buffer, .index = own->index}, load->index, guest) &&
+               dim_same(translated(guest, load->index), own->index);
+    }
+  }
+  return false;
+}
+
 static bool find_points(Planner *planner, const Step *step, Guest *guest) {
   const Body *host = &step->body, *body = guest->body;
   for (int axis = 0; axis < body->axis_count; axis++) guest->from[axis] = body->axes[axis].variable;
@@ -145,6 +184,7 @@ static bool find_points(Planner *planner, const Step *step, Guest *guest) {
   if (!first) return false;
   const Store *store = store_to(host, first->buffer);
   if (invert_load(host, store, first->index, guest)) return true;
+  if (store->once_per_row) return invert_shared_load(host, guest);
   // A GEMV has few threads in its epilogue, whereas small maps after it can share one launch.
   return step->kind != STEP_MAP && dim_hint(host->axes[1].extent) > MAX_GEMV_ROWS &&
          invert_column_range(planner, host, store, first->index, guest);
@@ -189,7 +229,9 @@ static bool may_host(const Step *host, const Step *guest) {
   int exprs = host->body.exprs.count + guest->body.exprs.count;
   // Only a kernel that stores nothing but halves uses fast math.
   bool host_has_halves = body_stores_halves(&host->body);
-  if (host_has_halves != body_stores_halves(&guest->body) &&
+  bool stores_statistics = host->body.stores.count && host->body.stores.items[0].once_per_row &&
+                           !host_has_halves; // which the guest may be the last to read
+  if (!stores_statistics && host_has_halves != body_stores_halves(&guest->body) &&
       (host_has_halves ? host : guest)->body.exprs.count > LIGHT_EXPRS)
     return false;
   if (host->kind == STEP_MAP) return exprs <= MAX_EXPRS;
@@ -285,8 +327,46 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
   drop_unread_stores(joiner, host);
 }
 
+// Whether the guest's reductions walk the axes of a plain map that stores their input, as those of a norm do after a
+// residual sum. If so, rewrites the map on the guest's axes.
+static bool take_row_axes(Joiner *joiner, Step *host, const Body *rows) {
+  Body *body = &host->body;
+  if (host->kind != STEP_MAP || body->row_axes || body->exprs.count > MAX_EXPRS_BEFORE_ROWS) return false;
+  const Axis *last = &rows->axes[rows->axis_count - 1];
+  if (!(rows->row_axes >> (rows->axis_count - 1) & 1U)) return false;
+  const Expr *load = NULL;
+  for (int i = 0; i < rows->exprs.count; i++) {
+    const Expr *expr = rows->exprs.items[i];
+    if (expr->kind != EXPR_LOAD || !store_to(body, expr->buffer)) continue;
+    if (expr->mask || (load && (expr->buffer != load->buffer || !dim_same(expr->index, load->index)))) return false;
+    load = expr;
+  }
+  for (int i = 0; i < body->stores.count; i++)
+    if (body->stores.items[i].mask || store_to(rows, body->stores.items[i].buffer)) return false;
+  if (!load || !dim_uses(load->index, last->variable) || !is_dense_walk(rows, load)) return false;
+  Guest map = {.body = body};
+  for (int axis = 0; axis < body->axis_count; axis++) map.from[axis] = body->axes[axis].variable;
+  Dim stored = store_to(body, load->buffer)->index;
+  if (!invert_load(rows, &(Store){.buffer = load->buffer, .index = load->index}, stored, &map) ||
+      !dim_same(translated(&map, stored), load->index))
+    return false;
+  for (int i = 0; i < body->exprs.count; i++)
+    if (body->exprs.items[i]->kind == EXPR_LOAD &&
+        !suits_vectors(joiner->planner, rows, translated(&map, body->exprs.items[i]->index)))
+      return false;
+  for (int i = 0; i < body->exprs.count; i++)
+    body->exprs.items[i]->index = translated(&map, body->exprs.items[i]->index);
+  for (int i = 0; i < body->stores.count; i++)
+    body->stores.items[i].index = translated(&map, body->stores.items[i].index);
+  body->axis_count = rows->axis_count;
+  body->row_axes = rows->row_axes;
+  for (int axis = 0; axis < rows->axis_count; axis++) body->axes[axis] = rows->axes[axis];
+  return true;
+}
+
 static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
   Guest guest = {.body = &step->body};
+  if (step->body.row_axes && may_host(host, step)) take_row_axes(joiner, host, &step->body);
   if (!may_host(host, step) || !find_points(joiner->planner, host, &guest) ||
       !accesses_suit(joiner->planner, &host->body, &guest))
     return false;

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import product_cases
 from tests.support.harness import gpu_backends, on_backend, slow, succeeded
-from tests.support.product_cases import after_conv, node, normal
+from tests.support.product_cases import after_conv, group_norm, node, normal
 
 
 def split_and_rejoined():
@@ -40,6 +40,54 @@ def resized():
     return after_conv([(1, 8, 5, 7)], 16, *nodes, scales=np.float32([1, 1, 2, 2]), w2=normal(8, 16, 1, 1))
 
 
+def piece(source, name, start, end, axis, step=1):
+    """A Slice with the nodes of its constants."""
+    bounds = {f"{name}_{i}": value for i, value in enumerate((start, end, axis, step))}
+    constants = [node("Constant", [], [key], value_ints=[value]) for key, value in bounds.items()]
+    return [*constants, node("Slice", [source, *bounds], [name])]
+
+
+def roll(source, name, axis, shift):
+    pieces = piece(source, name + "_tail", shift, 1000, axis) + piece(source, name + "_head", 0, shift, axis)
+    return [*pieces, node("Concat", [name + "_tail", name + "_head"], [name], axis=axis)]
+
+
+def rolled_sum_and_norm():
+    """As after attention in shifted windows. The sum is stored too, for the next residual."""
+    nodes = [
+        node("Transpose", ["c"], ["t"], perm=[0, 2, 3, 1]),
+        *roll("t", "down", 1, 3),
+        *roll("down", "across", 2, 2),
+        node("Add", ["t", "across"], ["sum"]),
+        node("LayerNormalization", ["sum", "gain"], ["norm"]),
+        node("MatMul", ["norm", "w2"], ["product"]),
+        node("Add", ["product", "sum"], ["y"]),
+    ]
+    return after_conv([(2, 8, 9, 7)], 24, *nodes, gain=normal(24), w2=normal(24, 24) / 5)
+
+
+def rotary(step):
+    """Column i turns with column i + 16, or for a step of 2 with its neighbour."""
+    starts, ends = ((0, 16), (16, 32)) if step == 1 else ((0, 1), (32, 32))
+    nodes = [
+        node("Transpose", ["c"], ["t"], perm=[0, 2, 3, 1]),
+        *piece("t", "first", starts[0], ends[0], 3, step),
+        *piece("t", "second", starts[1], ends[1], 3, step),
+        node("Neg", ["second"], ["negated"]),
+    ]
+    if step == 1:
+        nodes += [node("Concat", ["negated", "first"], ["turned"], axis=3)]
+    else:
+        nodes += [node("Unsqueeze", [name, "last"], [name + "_column"]) for name in ("negated", "first")]
+        nodes += [
+            node("Concat", ["negated_column", "first_column"], ["pairs"], axis=4),
+            node("Shape", ["t"], ["shape"]),
+        ]
+        nodes += [node("Reshape", ["pairs", "shape"], ["turned"])]
+    nodes += [node("Mul", ["t", "cos"], ["a"]), node("Mul", ["turned", "sin"], ["b"]), node("Add", ["a", "b"], ["y"])]
+    return after_conv([(2, 8, 9, 7)], 32, *nodes, cos=normal(7, 32), sin=normal(7, 32), last=np.int64([4]))
+
+
 # Each case, and the steps that it takes after the map that makes its input narrow and channels-last.
 CASES = {
     "split_and_rejoined": (split_and_rejoined(), "matmul conv matmul"),
@@ -54,6 +102,10 @@ CASES = {
     "depthwise_and_norm": (depthwise_and_norm(), "matmul map map"),
     "recurrence": (recurrence(), "matmul recurrent map"),
     "resized": (resized(), "matmul map matmul"),
+    "rolled_sum_and_norm": (rolled_sum_and_norm(), "matmul map matmul"),
+    "small_group_norm": (group_norm([(2, 8, 12, 12)], 64, 4), "matmul map map"),
+    "rotary_halves": (rotary(1), "matmul map"),
+    "rotary_pairs": (rotary(2), "matmul map"),
 }
 
 
