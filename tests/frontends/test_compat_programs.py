@@ -51,3 +51,9 @@ def test_sherpa_onnx_speaks_on_the_standin_library(tmp_path):
     assert "Tercel" in speak(standin, TERCEL_PROVIDER="nothing")
     for actual in speak(standin), speak(standin, "--provider=cuda", TERCEL_PROVIDER="cpu"):
         assert np.linalg.norm(actual - expected) <= 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", programs.NATIVE)
+def test_native_code_runs_its_models_on_the_standin_library(name, tmp_path):
+    done = programs.start(name, tmp_path, "-m", "tercel.compat", TERCEL_PROVIDER="nothing")
+    assert "Tercel: unknown provider 'nothing'" in done.stderr

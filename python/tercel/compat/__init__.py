@@ -1,5 +1,6 @@
 """Runs programs that were written for onnxruntime, unchanged: `import onnxruntime` gives Tercel."""
 
+import ctypes
 import os
 import sys
 
@@ -34,3 +35,5 @@ def install(provider: str | None = None, precision: str | None = None) -> None:
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([sitecustomize.FOLDER, *paths]))
     sitecustomize.add_finder()
+    if (library := STANDIN_FOLDER / "capi/libonnxruntime.so.1").exists():
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)  # so it serves extension modules that link to the real one

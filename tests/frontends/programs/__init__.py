@@ -15,18 +15,23 @@ from tests.support.harness import MODELS, ROOT, run, succeeded
 FOLDER = Path(__file__).parent
 NO_TELEMETRY = {"ANONYMIZED_TELEMETRY": "False", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 NAMES = sorted(path.stem.removeprefix("with_") for path in FOLDER.glob("with_*.py"))
+NATIVE = ["embed_anything", "sherpa_onnx"]  # these call the C library, where their sessions are not timed
 
 
-def compare(name, scratch, *flags):
-    """The relative L2 error, its bound, and each runtime's times. Whatever is exported, is exported on the stand-in."""
+def start(name, scratch, *way, rounds=0, **variables):
     packages = ["optimum", "programs"] if name.startswith("optimum") else ["programs"]
     paths = [ROOT / "python", *(ROOT / ".tools" / folder for folder in packages)]
     (models := MODELS / "programs").mkdir(parents=True, exist_ok=True)
-    environment = os.environ | NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    environment = os.environ | NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables
+    words = FOLDER / f"with_{name}.py", models, scratch / "report.json", rounds
+    return run(sys.executable, *way, *words, env=environment, cwd=scratch, timeout=900)
+
+
+def compare(name, scratch, rounds=0):
+    """The relative L2 error, its bound, and each runtime's times. Whatever is exported, is exported on the stand-in."""
     reports = []
     for way in ("-m", "tercel.compat"), ():
-        words = FOLDER / f"with_{name}.py", models, scratch / "report.json", *flags
-        succeeded(run(sys.executable, *way, *words, env=environment, cwd=scratch, timeout=900))
+        succeeded(start(name, scratch, *way, rounds=rounds))
         reports.append(json.loads((scratch / "report.json").read_text()))
         assert ("Tercel" in reports[-1]["build"]) == bool(way)
     actual, expected = (np.array(report["result"]) for report in reports)

@@ -4,11 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.frontends.programs import NAMES, compare
+from tests.frontends.programs import NAMES, NATIVE, compare
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", default=NAMES)
-parser.add_argument("--rounds", default="3", help="after the first")
+parser.add_argument("names", nargs="*", default=[name for name in NAMES if name not in NATIVE])
+parser.add_argument("--rounds", type=int, default=3, help="after the first")
 settings = parser.parse_args()
 print("processor ms inside sessions of one thread, Tercel / onnxruntime")
 for name in settings.names:

@@ -1,4 +1,4 @@
-"""What the programs share. Each takes a folder for models, the report's path, and perhaps a number of rounds."""
+"""What the programs share. Each takes a folder for models, the report's path, and a number of timed rounds."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-MODELS, REPORT, ROUNDS = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 0
+MODELS, REPORT, ROUNDS = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
 SENTENCES = ["A falcon hunts.", "The compiler fuses attention into one kernel, whatever its length."] * 4
 spent = [0.0]
 

@@ -53,9 +53,9 @@ class StandInFinder:
         spec = ModuleSpec(name, self, loader_state=sources[name])  # type: ignore[arg-type]
         if any(other.startswith(f"{name}.") for other in sources):
             spec.submodule_search_locations = [os.path.join(real or FOLDER, *name.split(".")[1:])]
-            spec.origin, spec.has_location = os.path.join(spec.submodule_search_locations[0], "__init__.py"), True
-            if name == "onnxruntime":  # onnxruntime-genai loads the C library from under the spec's first folder
+            if name == "onnxruntime":  # programs load the C library from beside `__file__`, or under the first folder
                 spec.submodule_search_locations.insert(0, str(importlib.import_module("tercel.compat").STANDIN_FOLDER))
+            spec.origin, spec.has_location = os.path.join(spec.submodule_search_locations[0], "__init__.py"), True
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
