@@ -72,6 +72,11 @@ static int next_open_axis(const OnnxType *type, int from) {
   return from;
 }
 
+static int64_t integer_attribute(const OnnxNode *node, const char *name) {
+  const OnnxAttribute *attribute = onnx_attribute(node, name);
+  return attribute && attribute->ints && attribute->count == 1 ? attribute->ints[0] : 0;
+}
+
 // The head size of a shared cache may stay open, as -1.
 static void add_cache(Arena *arena, Decoder *decoder, const OnnxModel *model, int past, int present) {
   const OnnxType *declared = value_of(model, past)->type;
@@ -92,6 +97,8 @@ static void add_cache(Arena *arena, Decoder *decoder, const OnnxModel *model, in
            NOT_A_DECODER "the cache '%s' must be [batch, heads, tokens, head size], with known heads",
            value_of(model, past)->name);
   if (attention) note_position_limit(decoder, model, attention);
+  if (attention && integer_attribute(attention, "sliding_window_cache"))
+    cache.window = integer_attribute(attention, "local_window_size");
   decoder->has_state |= cache.kind == CACHE_STATE;
   decoder->pads_left |= cache.kind == CACHE_CONCATENATED || cache.kind == CACHE_GROWING;
   decoder->can_batch &= has_open_batch;

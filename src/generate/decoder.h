@@ -20,6 +20,7 @@ typedef struct DecoderCache {
   TensorType type;   // for one sequence of one token
   int batch_axis;
   int length_axis; // of a KV cache
+  int64_t window;  // of a cache that holds only recent tokens, which must be at least that long; otherwise 0
 } DecoderCache;
 
 typedef struct DecoderInput {

@@ -251,6 +251,15 @@ def test_a_window_sized_cache_is_kept_whole_and_in_place(tmp_path):
     assert results[0] == results[1]
 
 
+def test_bench_gives_a_window_sized_cache_its_window(tmp_path):
+    model = tiny.make_model("genai")
+    for node in model.graph.node:
+        if node.op_type == "GroupQueryAttention":
+            for name, value in ("local_window_size", 200), ("sliding_window_cache", 1):
+                node.attribute.append(onnx.helper.make_attribute(name, value))
+    assert "3 runs" in succeeded(run(BUILD / "tercel", "bench", save(model, tmp_path / "model.onnx"), "--runs=3"))
+
+
 def test_a_cache_that_drops_tokens_is_refused(tmp_path):
     model = tiny.make_model("optimum")
     output = model.graph.output[1]

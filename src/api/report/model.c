@@ -129,7 +129,7 @@ static void write_decoder(Arena *scratch, void *context) {
   for (const DecoderInput *input = decoder.inputs.items; input < decoder.inputs.items + decoder.inputs.count; input++)
     write_shape(report, input->value, decoder_input_type(report->model, *input, past, 1));
   for (const DecoderCache *cache = decoder.caches.items; cache < decoder.caches.items + decoder.caches.count; cache++)
-    write_shape(report, cache->past, decoder_cache_type(cache, past));
+    write_shape(report, cache->past, decoder_cache_type(cache, MAX(past, cache->window)));
   json_close(json, '}');
   json_open(json, "shared_caches", '{');
   const OnnxValue *values = report->model->values.items;
