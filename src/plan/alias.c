@@ -4,7 +4,8 @@
 // fusion, and its steps write only what changes, so their cost does not depend on its capacity.
 //
 // A state, such as that of linear attention, is replaced whole. It is planned as any output is, and afterwards takes
-// the input's memory if the input is dead by then. Otherwise a last step copies it there.
+// the input's memory if the input is dead by then. Otherwise a last step copies it there. A cache whose old value has
+// other readers goes this way too, and loses the copy that precedes its scatters.
 #include "plan/planner.h"
 
 // Fixes the node's place before fusion: row-major in `buffer`, with the pitch that its capacity implies.
@@ -82,10 +83,31 @@ static bool replaces_pointwise(const Step *step, const Buffer *input) {
   return true;
 }
 
-static bool can_overwrite(const Plan *plan, const Buffer *input, const Buffer *output) {
+// The step that does nothing but copy elements of the input to the same places of the output, or NULL.
+static const Step *find_copy(const Plan *plan, const Buffer *input, const Buffer *output) {
+  for (int i = 0; i < plan->steps.count; i++) {
+    const Step *step = plan->steps.items[i];
+    if (!step_accesses(step, output, true)) continue;
+    if (step->region || step->body.exprs.count != 1 || !replaces_pointwise(step, input)) return NULL;
+    const Expr *value = step->body.stores.items[0].value;
+    return value->kind == EXPR_LOAD && value->buffer == input ? step : NULL;
+  }
+  return NULL;
+}
+
+static void remove_step(Plan *plan, const Step *step) {
+  int kept = 0;
+  for (int i = 0; i < plan->steps.count; i++)
+    if (plan->steps.items[i] != step) plan->steps.items[kept++] = plan->steps.items[i];
+  plan->steps.count = kept;
+}
+
+// `copy` may be NULL, and is taken to be gone.
+static bool can_overwrite(const Plan *plan, const Buffer *input, const Buffer *output, const Step *copy) {
   bool is_overwritten = false;
   for (int i = 0; i < plan->steps.count; i++) {
     const Step *step = plan->steps.items[i];
+    if (step == copy) continue;
     bool reads = step_accesses(step, input, false), writes = step_accesses(step, output, true);
     if (reads && (is_overwritten || (writes && !replaces_pointwise(step, input)))) return false;
     // A loop's next trip may read the input again.
@@ -138,10 +160,13 @@ void aliases_replace_states(Planner *planner) {
     if (pair.output < 0 || pair.layout.capacity) continue;
     Buffer *input = port_buffer(plan, BUFFER_INPUT, pair.port), *output = port_buffer(plan, BUFFER_OUTPUT, pair.output);
     if (output->alias || !have_same_shape(input, output)) continue;
-    if (can_overwrite(plan, input, output))
+    const Step *copy = find_copy(plan, input, output);
+    if (can_overwrite(plan, input, output, copy)) {
+      remove_step(plan, copy);
       overwrite_in_place(plan, input, output);
-    else
+    } else {
       output = copy_at_end(planner, output);
+    }
     output->alias = input;
     plan->advances_state = true;
   }

@@ -210,6 +210,16 @@ def test_a_token_is_one_replay_and_prefill_has_one_row_of_logits(provider, tmp_p
     assert changes == {"runs": 50, "replays": 50}
 
 
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_step_does_not_copy_the_history(provider, tmp_path):
+    folder, sizes = tiny.write_folder(tmp_path), []
+    for max_batch in 1, 64:
+        stepper = Stepper(folder, provider, max_batch=max_batch)
+        stepper.generate(prompt_of(3), 2)
+        sizes.append(sum(kernel["bytes"] for kernel in stepper.report("profile")["segments"][0]["kernels"]))
+    assert sizes[1] < sizes[0] + 1024
+
+
 def test_a_failed_step_ends_every_request_and_the_next_works(tmp_path):
     stepper = Stepper(tiny.write_folder(tmp_path), max_batch=2)
     for length in 5, 6, 7:

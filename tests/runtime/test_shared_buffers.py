@@ -94,6 +94,8 @@ def check_all(provider, **options):
     twice = "d = TensorScatter(c, x, at) y = Neg(x) next_c = TensorScatter(d, y)"
     assert steps_of(check(SCATTER % twice, cache, feeds)) == ["scatter"] * 2
 
+    check(SCATTER % "y = ReduceMax(c) u = Mul(x, y) next_c = TensorScatter(c, u, at)", cache, feeds)
+
     for body in STATE_BODIES:
         check(STATES % body, {"a": normal(3, 40), "b": normal(3, 40)}, [{"x": normal(3, 1)} for _ in range(3)])
 
