@@ -58,6 +58,7 @@ typedef struct RecipeBatch {
   void *context;
   Device *cpu;
   size_t largest;
+  uint64_t working_budget;
   RecipeWorker workers[MAX_WORKERS];
 } RecipeBatch;
 
@@ -231,6 +232,13 @@ static void rank_load(uint64_t heaviest[MAX_WORKERS], uint64_t bytes) {
   }
 }
 
+static uint64_t working_bytes(const Recipe *recipe) {
+  if (recipe->root->prim == PRIM_CONSTANT) return 0;
+  uint64_t bytes = recipe->bytes;
+  for (int i = 0; i < recipe->leaves.count; i++) bytes += constant_bytes(recipe->leaves.items[i]);
+  return bytes;
+}
+
 // Opens the CPU, and returns the number of workers. Where tensors are too large for many, the CPU's own threads share
 // each.
 static int divide_work(RecipeBatch *batch) {
@@ -240,15 +248,13 @@ static int divide_work(RecipeBatch *batch) {
     const Recipe *recipe = batch->recipes.items[i];
     total += recipe->bytes;
     if (recipe->root->prim == PRIM_CONSTANT) continue;
-    uint64_t working = 0;
-    for (int k = 0; k < recipe->leaves.count; k++) working += constant_bytes(recipe->leaves.items[k]);
-    rank_load(heaviest, working + recipe->bytes);
+    rank_load(heaviest, working_bytes(recipe));
     batch->largest = MAX(batch->largest, recipe->bytes);
   }
   int threads = preparer->threads ? preparer->threads : os_processor_count();
   int wanted = MIN((int)MIN(total / BYTES_PER_WORKER + 1, MAX_WORKERS), threads);
   int workers = 1;
-  for (uint64_t load = heaviest[0]; workers < wanted && load + heaviest[workers] <= WORKING_BYTES; workers++)
+  for (uint64_t load = heaviest[0]; workers < wanted && load + heaviest[workers] <= batch->working_budget; workers++)
     load += heaviest[workers];
   bool is_on_host = preparer->device->target.is_cpu;
   batch->cpu =
@@ -270,7 +276,6 @@ static void keep_shared_leaves(Arena *scratch, RecipeList recipes) {
 static void prepare(Arena *scratch, void *context) {
   RecipeBatch *batch = context;
   arena_defer(scratch, destroy_workers, batch);
-  keep_shared_leaves(scratch, batch->recipes);
   int workers = batch->recipes.count ? divide_work(batch) : 1;
   TaskGroup *group = task_group_start(scratch, workers, batch->recipes.count, run_task, batch);
   if (batch->meanwhile) batch->meanwhile(batch->context);
@@ -280,9 +285,32 @@ static void prepare(Arena *scratch, void *context) {
   progress_report(batch->progress, "weights", batch->recipes.count, batch->recipes.count);
 }
 
+// An outsized tensor, such as a language model's head, goes first and alone. The others then share the memory that it
+// has taken, and so get several workers.
+static void prepare_all(Arena *scratch, void *context) {
+  RecipeBatch *batch = context;
+  RecipeList recipes = batch->recipes, others = {0};
+  keep_shared_leaves(scratch, recipes);
+  const Recipe *outsized = NULL;
+  batch->working_budget = WORKING_BYTES;
+  for (int i = 0; i < recipes.count; i++) {
+    if (working_bytes(recipes.items[i]) <= batch->working_budget) continue;
+    outsized = recipes.items[i];
+    batch->working_budget = working_bytes(outsized);
+  }
+  for (int i = 0; i < recipes.count; i++)
+    if (recipes.items[i] != outsized) LIST_PUSH(scratch, &others, recipes.items[i]);
+  if (outsized) {
+    progress_report(batch->progress, "weights", 0, others.count);
+    with_scratch_arena(prepare, &(RecipeBatch){batch->preparer, .recipes = {.items = &outsized, .count = 1}});
+  }
+  batch->recipes = others;
+  with_scratch_arena(prepare, batch);
+}
+
 void recipes_prepare(WeightPreparer *preparer, RecipeList recipes, Progress progress, void (*meanwhile)(void *context),
                      void *context) {
   RecipeBatch batch = {
       .preparer = preparer, .recipes = recipes, .progress = progress, .meanwhile = meanwhile, .context = context};
-  with_scratch_arena(prepare, &batch);
+  with_scratch_arena(prepare_all, &batch);
 }

@@ -117,14 +117,16 @@ static void move_rows(const Simd *simd, const TileTransfer *move) {
 static bool is_transposition(const Simd *simd, const TileTransfer *move) {
   int shortest = MIN(move->extent.rows, move->extent.columns);
   bool fits =
-      move->size == 4 ? shortest >= MIN(NARROWEST_TRANSPOSE, simd->lanes) : move->size == 1 && shortest >= simd->lanes;
+      move->size == 4 ? shortest >= MIN(NARROWEST_TRANSPOSE, simd->lanes) : move->size < 4 && shortest >= simd->lanes;
   return fits && move->wide && move->pitch && index_is_linear(&move->index) && move->index.row_stride == 1;
 }
 
 static void transpose(const Simd *simd, const TileTransfer *move) {
   char *in_buffer = move->buffer + move->index.base * move->size;
   ptrdiff_t buffer_pitch = (ptrdiff_t)move->index.column_stride * move->size;
-  void (*kernel)(const CpuTile *, const char *, ptrdiff_t) = move->size == 4 ? simd->transpose : simd->transpose_bytes;
+  void (*kernel)(const CpuTile *, const char *, ptrdiff_t) = move->size == 4   ? simd->transpose
+                                                             : move->size == 2 ? simd->transpose_halves
+                                                                               : simd->transpose_bytes;
   if (move->storing)
     kernel(&(CpuTile){in_buffer, buffer_pitch, move->extent.columns, move->extent.rows}, move->tile, move->pitch);
   else

@@ -176,8 +176,7 @@ static double access_cycles(const TileModel *model, const TileWork *access, Tili
   if (across == 2 && !access->is_store && access->size == 4 && size.columns >= model->lanes)
     return size.rows * row + elements * 0.4;
   if (down == 1 && !index->tabled[y] && MIN(size.rows, size.columns) >= model->lanes)
-    return elements * (access->size == 4 || access->size == 1 ? 0.6 : 1.2) +
-           (is_near_across ? 0 : size.columns * DISTANT_ROW);
+    return elements * (access->size <= 4 ? 0.6 : 1.2) + (is_near_across ? 0 : size.columns * DISTANT_ROW);
   double distant = is_near_across ? 0 : is_near_down ? size.columns * DISTANT_ROW : elements * DISTANT_ELEMENT;
   return size.rows * row + elements * 1.2 + distant;
 }

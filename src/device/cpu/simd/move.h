@@ -93,7 +93,7 @@ VECTOR_LOOP void transpose_sized(CpuTile result, const char *source, ptrdiff_t p
       CpuTile square = {result.data + row * result.pitch + column * size, result.pitch,
                         (int)MIN(LANES, result.rows - row), (int)MIN(LANES, result.columns - column)};
       const char *from = source + column * pitch + row * size;
-      if (size == 1 || (square.rows == LANES && square.columns == LANES))
+      if (size < 4 || (square.rows == LANES && square.columns == LANES))
         transpose_square(square, from, pitch, true, size);
       else
         transpose_square(square, from, pitch, false, size);
@@ -103,6 +103,10 @@ VECTOR_LOOP void transpose_sized(CpuTile result, const char *source, ptrdiff_t p
 
 KERNEL void transpose(const CpuTile *result, const char *source, ptrdiff_t pitch) {
   transpose_sized(*result, source, pitch, 4);
+}
+
+KERNEL void transpose_halves(const CpuTile *result, const char *source, ptrdiff_t pitch) {
+  transpose_sized(*result, source, pitch, 2);
 }
 
 KERNEL void transpose_bytes(const CpuTile *result, const char *source, ptrdiff_t pitch) {

@@ -167,7 +167,8 @@ typedef struct Simd {
   void (*take_alternate)(const CpuTile *result, const char *source, ptrdiff_t pitch);
   // Fills a tile of 32-bit elements from one whose columns are `pitch` bytes apart and whose rows are adjacent.
   void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch);
-  void (*transpose_bytes)(const CpuTile *result, const char *source, ptrdiff_t pitch); // at least a vector each way
+  void (*transpose_halves)(const CpuTile *result, const char *source, ptrdiff_t pitch); // at least a vector each way
+  void (*transpose_bytes)(const CpuTile *result, const char *source, ptrdiff_t pitch);  // the same
   // Writes a tile's columns one after another. It has 2 to MOST_PLANES rows of at least a vector, and `size` is 1 or 4.
   void (*interleave_planes)(char *to, const CpuTile *planes, int size);
 

@@ -69,6 +69,7 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32,
     .peak = row_peak, \
     .exponentiate = row_exponentiate, \
     .transpose = transpose, \
+    .transpose_halves = transpose_halves, \
     .transpose_bytes = transpose_bytes, \
     .interleave_planes = interleave_planes, \
     .multiply = {[GEMM_F32] = multiply_floats, [GEMM_U8_I8] = (byte_kernel)}, \
