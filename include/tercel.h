@@ -117,7 +117,7 @@ TERCEL_API void tercel_devices_release(tercel_devices *devices);
  *   provider   auto (default), cpu, cuda, vulkan or webgpu, in any letter case, or ONNX Runtime's name for one. A
  *              provider asked for by name is used, or the call fails. dry compiles for `target`, and runs nothing.
  *   device     the provider's device number; default 0
- *   precision  fp32 (default), tf32, fp16 or bf16: the narrowest form that float32 work may take
+ *   precision  fp32 (default), tf32, fp16, bf16 or fp16acc: the narrowest form that float32 work may take
  *   target     compile as for this card, such as sm_86; on Vulkan, in this tier: plain, khr or nv2
  *   limits     does without features and lowers limits, as docs/vulkan.md and docs/webgpu.md list:
  *              "subgroups=0,threads=256"; on WebGPU also "default"

@@ -243,7 +243,7 @@ def write_record(source: Path, family: str, parameters: Floats, origin: str) -> 
     text, declaration = table.read_text(), f"extern const CostParameters {symbol};\n"
     if declaration not in text:
         text = text.replace("extern const", f"{declaration}extern const", 1)
-    table.write_text(re.sub(rf'("{family}",\s+)&\w+', rf"\1&{symbol}", text))
+    table.write_text(re.sub(rf'("{family}",\s+)&?\w+', rf"\1&{symbol}", text))
     return path
 
 

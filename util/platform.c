@@ -33,6 +33,18 @@ void *os_open_library(const char *name, char *reason, size_t reason_size) {
   return library;
 }
 
+void *os_open_library_beside(const char *loaded, const char *name) {
+  wchar_t path[1024];
+  if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, loaded, -1, path, ARRAYSIZE(path))) return NULL;
+  HMODULE neighbour = GetModuleHandleW(path);
+  DWORD length = neighbour ? GetModuleFileNameW(neighbour, path, ARRAYSIZE(path)) : 0;
+  if (length >= ARRAYSIZE(path)) return NULL;
+  while (length && path[length - 1] != L'\\') length--;
+  int room = (int)(ARRAYSIZE(path) - length);
+  if (!length || !MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, name, -1, path + length, room)) return NULL;
+  return LoadLibraryExW(path, NULL, LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR | LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+}
+
 OsFunction os_find_function(void *library, const char *name) { return (OsFunction)GetProcAddress(library, name); }
 
 int64_t os_now_ns(void) {

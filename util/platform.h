@@ -13,6 +13,8 @@ typedef void (*OsFunction)(void);
 OsFunction os_find_function(void *library, const char *name); // NULL if the library lacks it
 
 #ifdef _WIN32
+// Opens a library from the folder of one that is loaded, or returns NULL. Both names are UTF-8.
+void *os_open_library_beside(const char *loaded, const char *name);
 // Writes the system's message for a result of GetLastError, as UTF-8.
 void os_describe_error(unsigned long code, char *reason, size_t size);
 #endif

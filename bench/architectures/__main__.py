@@ -35,6 +35,12 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", "compare development models with ONNX Runtime on the CPU")
     rank = command("rank", "profile development models, and rank the time lost by kind of kernel")
     vulkan = command("vulkan", "time development models on Vulkan, beside CUDA's kernels for sm_86")
+    spills = command("spills", "assemble the kernels of development models, and list those that spill registers")
+    add = spills.add_argument
+    add("--target", type=list_of(), default="sm_75,sm_86,sm_89,sm_100,sm_120,sm_121", help="cards to compile for")
+    add("--tercel", type=Path, default=ROOT / "build/tercel", help="the command")
+    add("--at-once", type=int, default=0, help="jobs at a time; 0 is one for each processor")
+    add("--keep", type=Path, metavar="FOLDER", help="write the kernels that spill there")
     add = run.add_argument
     add("--columns", type=list_of(headline.COLUMNS), default=",".join(headline.COLUMNS), help="what to measure")
     shapes.add_argument("--calls", type=int, default=20, help="shapes to time, after as many others")
@@ -51,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         add_session_flags(sub)
     for sub in (check, rank, vulkan):
         sub.add_argument("--target", type=list_of(), default=NATIVE, help="cards to compile for, such as native,sm_86")
-    for sub in (make, check, rank, vulkan):
+    for sub in (make, check, rank, vulkan, spills):
         sub.add_argument("--files", type=list_of(files.TYPES), default="f32,f16", help="which of each model's files")
         sub.add_argument("--stripped", type=Path, metavar="DIR", help="a folder of the models without their weights")
     printer = commands.add_parser("report", help="print the results of `run` as Markdown")
@@ -104,15 +110,12 @@ def main() -> int:
         return int(report.failed(results))
     if settings.command == "shapes":
         return 0 if new_shapes.run(settings, rows) else 1
-    from bench.architectures import rank, vulkan
+    from bench.architectures import rank, spills, vulkan
 
     if not (cases := rank.cases(settings, rows)):
         parser.error(f"{settings.models} holds none of these models: `make` them, or give --stripped")
-    return (
-        0
-        if {"check": rank.check, "rank": rank.rank, "vulkan": vulkan.compare}[settings.command](settings, cases)
-        else 1
-    )
+    commands = {"check": rank.check, "rank": rank.rank, "vulkan": vulkan.compare, "spills": spills.check}
+    return int(not commands[settings.command](settings, cases))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,11 @@ class Float8Builder(Builder):
     """Puts a quantise and a dequantise before both operands of each linear layer, as a quantiser does."""
 
     def _rounded(self, x: str, scale: float) -> str:
-        rule = self.constant(np.array(scale, np.float16)), self.constant(np.zeros((), FLOAT8))
+        # Further initialisers would move the weights along the noise, away from those of the float16 twin.
+        rule = [
+            self.add("Constant", value=numpy_helper.from_array(np.array(*of)))
+            for of in ((scale, np.float16), (0, FLOAT8))
+        ]
         return self.add("DequantizeLinear", self.add("QuantizeLinear", x, *rule), *rule)
 
     def linear(self, x: str, depth: int, columns: int) -> str:
@@ -105,7 +109,7 @@ def time_decoder(settings: Namespace, tercel: Tercel, folder: Path) -> bool:
         print(f"{name:28}{times[name]:11.1f}{result['kernels']:9}", flush=True)
     distance = relative_l2(logits8, logits16)
     print(f"float8 is {times['float16'] / times['float8']:.2f} times as fast; its logits differ by {distance:.1e}")
-    return bool(np.isfinite(distance))
+    return distance < 0.2
 
 
 def run(settings: Namespace) -> bool:

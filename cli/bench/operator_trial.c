@@ -14,8 +14,11 @@
 enum { MAX_ELEMENTS = 1 << 28, FEWEST_RUNS = 5, MOST_RUNS = 20000, FEWEST_SAMPLES = 64, MOST_SAMPLES = 4096 };
 static const double WARMUP_SECONDS = 0.05, TIMED_SECONDS = 0.3, BRIEF_SECONDS = 0.01, REFERENCE_TERMS = 2e7;
 
-static const Precision PRECISIONS[] = {
-    {"fp32", TERCEL_FLOAT32}, {"tf32", TERCEL_FLOAT32}, {"fp16", TERCEL_FLOAT16}, {"bf16", TERCEL_BFLOAT16}};
+static const Precision PRECISIONS[] = {{"fp32", TERCEL_FLOAT32},
+                                       {"tf32", TERCEL_FLOAT32},
+                                       {"fp16", TERCEL_FLOAT16},
+                                       {"bf16", TERCEL_BFLOAT16},
+                                       {"fp16acc", TERCEL_FLOAT16}};
 
 // The model, opened on one provider.
 typedef struct Runner {

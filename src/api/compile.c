@@ -12,7 +12,7 @@ typedef struct CompileArguments {
 } CompileArguments;
 
 static DType narrow_type(Precision precision) {
-  return precision == PRECISION_FP16 ? DT_F16 : precision == PRECISION_BF16 ? DT_BF16 : DT_NONE;
+  return precision_is_fp16(precision) ? DT_F16 : precision == PRECISION_BF16 ? DT_BF16 : DT_NONE;
 }
 
 static EngineWriter *write_portable_part(Arena *arena, const CompileArguments *request, const Session *session) {

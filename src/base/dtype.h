@@ -49,6 +49,8 @@ static inline bool dtype_is_float8(DType type) { return type == DT_F8E4M3FN || t
 // Floats that are held as their codes, as if they were uint8. A graph can move and bitcast them, and cast them to
 // float32. Float8 can also be cast from float32, and multiplied by a GEMM.
 static inline bool dtype_is_coded(DType type) { return dtype_is_float8(type) || type == DT_F8E8M0; }
+// The elements that share a scale of this type in the block-scaled formats: MXFP8 and MXFP4, or NVFP4.
+static inline int scale_block_length(DType scale) { return scale == DT_F8E8M0 ? 32 : 16; }
 static inline bool dtype_is_float(DType type) { return type == DT_F32 || type == DT_F64 || dtype_is_half(type); }
 static inline bool dtype_is_signed(DType type) {
   return type == DT_I8 || type == DT_I16 || type == DT_I32 || type == DT_I64;

@@ -52,6 +52,7 @@ Node *g_softmax(Node *x, int axis);
 
 Node *g_batched_matmul(Node *a, Node *b);
 Node *g_matmul(Node *a, Node *b); // as in numpy; an unbatched `b` turns the batch of `a` into rows
+Node *g_block_scaled_matmul(Node *a, Node *b, BlockScaling blocks); // it has no decomposition
 Node *g_conv(Node *x, Node *w, ConvWindow window, const Dim *output_sizes);
 // From the phases of an upsampling conv, y[N, steps..., groups, phases..., O], to [N, steps * phases..., groups * O].
 Node *g_interleave_phases(Node *y, int rank);

@@ -36,6 +36,13 @@ Node *g_batched_matmul(Node *a, Node *b) {
       .graph = graph, .prim = PRIM_MATMUL, .type = type, .shape = shape, .input_count = 2, .inputs = (Node *[]){a, b}});
 }
 
+Node *g_block_scaled_matmul(Node *a, Node *b, BlockScaling blocks) {
+  Node draft = *g_batched_matmul(a, b);
+  CHECK(draft.prim == PRIM_MATMUL);
+  draft.blocks = blocks;
+  return node_intern(&draft);
+}
+
 Node *g_matmul(Node *a, Node *b) {
   require_product(a->shape.rank && b->shape.rank, a, b);
   bool has_rows = a->shape.rank > 1, has_columns = b->shape.rank > 1;

@@ -124,7 +124,7 @@ Node *g_rebuild(const Node *node, Node *const *inputs) {
   case PRIM_SCAN: return g_scan(node->reduce.op, inputs[0]);
   case PRIM_SORT: return g_partial_sort(inputs[0], node->sort, node_dim(node, -1));
   case PRIM_FOREST: return g_forest(inputs[0], node->forest);
-  case PRIM_MATMUL: return g_batched_matmul(inputs[0], inputs[1]);
+  case PRIM_MATMUL: return node->blocks.scale ? with_inputs(node, inputs) : g_batched_matmul(inputs[0], inputs[1]);
   case PRIM_CONV: return g_conv(inputs[0], inputs[1], node->conv, &node->shape.dims[1]);
   case PRIM_ATTENTION: return g_attention_of(attention_inputs(node, inputs), node->attention);
   default: return node->input_count ? with_inputs(node, inputs) : (Node *)node;

@@ -79,6 +79,13 @@ typedef enum ViewKind {
   VIEW_PAD,       // as VIEW_INDEX, but gives the scalar `fill` where `at` leaves the source
 } ViewKind;
 
+// Of a block-scaled matmul, and all zero in any other. Each row of `a` and column of `b` holds the codes of its
+// elements, two to a byte in the case of float4, and then its scales. Both operands are typed as float8.
+typedef struct BlockScaling {
+  DType element, scale;
+  int scale_bytes; // of a row or column, with padding
+} BlockScaling;
+
 enum { MAX_CONV_RANK = 3 };
 
 typedef struct ConvWindow {
@@ -115,6 +122,7 @@ struct Node {
     CellRule cell;
     const struct Forest *forest;
     ConvWindow conv;
+    BlockScaling blocks;
     AttentionRule attention;
     struct {
       ViewKind kind;

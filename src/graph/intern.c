@@ -51,6 +51,8 @@ static void describe(NodeKey *description, const Node *node) {
   case PRIM_CONCAT: add_word(description, (uint64_t)node->concat_axis); break;
   case PRIM_SORT: add_word(description, 2 * (int64_t)node->sort.run + node->sort.descending); break;
   case PRIM_MATMUL:
+    add_ints(description, (int[]){node->blocks.element, node->blocks.scale, node->blocks.scale_bytes}, 3);
+    break;
   case PRIM_LOOP:
   case PRIM_RESULT: break;
   case PRIM_RECURRENT: add_word(description, 2 * node->cell.kind + node->cell.is_reversed); break;

@@ -23,6 +23,7 @@ typedef enum RowUse {
   ROW(GEMM_MMA_SYNC,           FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_WGMMA,              FOR_MATMUL | FOR_CONV)  \
+  ROW(GEMM_TMA_SYNC,           FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_MMA_SYNC_FP32,      FOR_MATMUL | FOR_CONV)  \
   ROW(GEMM_WGMMA_FP32,         FOR_MATMUL | FOR_CONV)  \
   ROW(CONV_HALO,               FOR_CONV | FOR_MERGED_GROUPS)
@@ -92,11 +93,11 @@ static TileConfig choose_gemm(const GemmRow *rows, GemmProblem *problem) {
   TileCandidates candidates = {0};
   RowUse use = problem->step->kind == STEP_CONV ? FOR_CONV : FOR_MATMUL;
   if (use == FOR_CONV && problem->step->gemm.image.block_channels) use = FOR_MERGED_GROUPS;
-  // Hopper's mma.sync takes float8, but only by widening it to float16.
-  bool needs_wgmma =
-      dtype_is_float8(problem->type) && problem->gen->target->has_wgmma && tma_can_load_operands(problem);
+  // Hopper's mma.sync takes float8, but only by widening it to float16. Only TMA loads the scales of blocks.
+  bool needs_tma =
+      problem->step->gemm.blocks.scale || (dtype_is_float8(problem->type) && tma_can_load_operands(problem));
   for (const GemmRow *row = rows; row->generator; row++) {
-    if (needs_wgmma && !row->generator->uses_wgmma) continue;
+    if (needs_tma && !row->generator->uses_wgmma) continue;
     if (!(row->uses & use) || !row->generator->accepts(problem)) continue;
     row->generator->enumerate(problem, &candidates);
     if (row->uses & EXCLUSIVE) break;

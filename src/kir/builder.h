@@ -94,6 +94,7 @@ Val k_shuffle(KirBuilder *k, Val value, Val lane);
 Val k_ldmatrix(KirBuilder *k, Val shared_byte, int count, bool is_transposed); // returns the first of `count` words
 // One mma.sync of the table in kir/mma.h, which says how many registers each fragment has.
 void k_mma(KirBuilder *k, int index, Var accumulators, const Val *a, const Val *b);
+void k_scaled_mma(KirBuilder *k, int index, Var accumulators, const Val *a, const Val *b, Val a_scales, Val b_scales);
 
 // One wgmma: accumulators[64, n] += A[64, K] * B[K, n], where K is 32 bytes of elements.
 typedef struct Wgmma {

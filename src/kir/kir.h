@@ -113,7 +113,7 @@ typedef enum KirOp {
 
   // ldmatrix and mma.sync. kir/mma.h has the shapes, types and fragment layouts.
   KIR_LDMATRIX, // (shared byte) [ldmatrix] -> a word for each matrix
-  KIR_MMA,      // (A registers..., B registers...) [mma]
+  KIR_MMA,      // (A registers..., B registers..., then if it is block-scaled a word of scales for each) [mma]
 
   // Programmatic dependent launch. Before the wait, a kernel may touch only shared memory and constant buffers.
   KIR_LAUNCH_WAIT,    // until earlier kernels have finished

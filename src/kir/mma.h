@@ -32,6 +32,7 @@ typedef enum MmaFeature {
   MMA_NEEDS_TURING, // any tensor cores with ldmatrix
   MMA_NEEDS_AMPERE, // 32 bytes of K, bfloat16 and tf32
   MMA_NEEDS_FLOAT8,
+  MMA_NEEDS_BLOCK_SCALES,
   MMA_NEEDS_WGMMA,
 } MmaFeature;
 
@@ -43,6 +44,9 @@ typedef struct MmaInstruction {
   const FragmentLayout *a, *b, *accumulator; // of one warp; a wgmma has no `b`
   int max_n;
   int ptx_version; // that introduced it, where that is later than its feature: 84 for PTX 8.4
+  // Of a block-scaled instruction, or DT_NONE. The scales of a row of A or a column of B lie in the low bytes of a
+  // word. Lanes 4 g and 4 g + 1 supply those of rows g and g + 8, and lane 4 g those of column g.
+  DType scale_type;
 } MmaInstruction;
 
 int mma_count(void);
@@ -51,6 +55,8 @@ bool mma_is_available(const Target *target, const MmaInstruction *mma);
 // The index of the deepest instruction of this kind for A's type that the target has, or -1. Without a target, all are
 // considered.
 int mma_find(const Target *target, MmaKind kind, DType a_type);
+// The same for an mma.sync that sums in float16 or takes scales, which mma_find passes over.
+int mma_find_form(const Target *target, DType a_type, DType accumulator_type, DType scale_type);
 // Whether the instruction can be issued with this N.
 bool mma_takes_n(const MmaInstruction *mma, int n);
 // The first of the elements that a lane holds in a register.
@@ -58,6 +64,10 @@ MmaOffset fragment_offset(const FragmentLayout *layout, int lane, int register_i
 
 static inline const MmaInstruction *mma_of(const KirInstruction *instruction) {
   return mma_at(instruction->attributes.mma.index);
+}
+static inline int mma_scale_count(const MmaInstruction *mma) { return mma->k / scale_block_length(mma->scale_type); }
+static inline KirType mma_register_type(const MmaInstruction *mma) { // of its accumulators
+  return mma->accumulator_type == DT_F32 ? KIR_F32 : KIR_I32;
 }
 static inline int mma_accumulator_count(const MmaInstruction *mma, int n) {
   return mma->accumulator->registers * n / mma->n;

@@ -117,7 +117,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_WGMMA] = {"wgmma", WARPGROUP, "bi*", '-', 0},
     [KIR_WGMMA_COMMIT] = {"wgmma_commit", WARPGROUP, "", '-', 0},
     [KIR_WGMMA_WAIT] = {"wgmma_wait", WARPGROUP, "", '-', 0},
-    [KIR_SET_REGISTERS] = {"set_registers", WARPGROUP, "", '-', 0},
+    [KIR_SET_REGISTERS] = {"set_registers", KIR_EFFECT, KIR_NEEDS_SPECIFIC_TARGET, "", '-', 0},
     [KIR_CLUSTER_ARRIVE] = {"cluster_arrive", CLUSTER, "", '-', 0},
     [KIR_CLUSTER_WAIT] = {"cluster_wait", CLUSTER, "", '-', 0},
     [KIR_STORE_ASYNC] = {"store_async", CLUSTER, "iii*", '-', 0},
@@ -152,6 +152,7 @@ bool kir_target_has(const Target *target, KirCapability capability) {
   case KIR_NEEDS_DEPENDENT_LAUNCH: return target->has_dependent_launch;
   case KIR_NEEDS_MBARRIERS: return target->has_mbarriers;
   case KIR_NEEDS_TMA: return target->has_tma;
+  case KIR_NEEDS_SPECIFIC_TARGET: return target->is_specific;
   case KIR_NEEDS_WGMMA: return target->has_wgmma;
   case KIR_NEEDS_CLUSTERS: return target->has_clusters;
   case KIR_NEEDS_SUBGROUP_COOPMAT: return target->subgroup_coopmat.m > 0;

@@ -10,12 +10,18 @@ Val k_ldmatrix(KirBuilder *k, Val shared_byte, int count, bool is_transposed) {
 enum { MAX_FRAGMENT_REGISTERS = 1 << MMA_REGISTER_BITS };
 
 void k_mma(KirBuilder *k, int index, Var accumulators, const Val *a, const Val *b) {
+  k_scaled_mma(k, index, accumulators, a, b, 0, 0);
+}
+
+void k_scaled_mma(KirBuilder *k, int index, Var accumulators, const Val *a, const Val *b, Val a_scales, Val b_scales) {
   const MmaInstruction *mma = mma_at(index);
   CHECK(mma->kind == MMA_SYNC);
-  Val operands[2 * MAX_FRAGMENT_REGISTERS];
+  Val operands[2 * MAX_FRAGMENT_REGISTERS + 2];
   int count = 0;
   for (int i = 0; i < mma->a->registers; i++) operands[count++] = a[i];
   for (int i = 0; i < mma->b->registers; i++) operands[count++] = b[i];
+  if (a_scales) operands[count++] = a_scales;
+  if (b_scales) operands[count++] = b_scales;
   k_effect(k, KIR_MMA, count, operands, ATTRIBUTES(.mma = {.index = index, .accumulators = accumulators, .n = mma->n}));
 }
 

@@ -134,13 +134,14 @@ static const MmaInstruction *check_mma_row(const Verifier *v, MmaKind kind) {
   require(v, mma->kind == kind && mma_is_available(v->target, mma), "an MMA instruction that the target has");
   require(v, mma_takes_n(mma, attributes->mma.n), "an N that the instruction takes");
   check_variables(v, attributes->mma.accumulators, mma_accumulator_count(mma, attributes->mma.n),
-                  kir_accumulator_type(mma->a_type));
+                  mma_register_type(mma));
   return mma;
 }
 
 static void check_mma(const Verifier *v) {
   const MmaInstruction *mma = check_mma_row(v, MMA_SYNC);
-  require(v, v->instruction->operand_count == mma->a->registers + mma->b->registers, "whole A and B fragments");
+  require(v, v->instruction->operand_count == mma->a->registers + mma->b->registers + (mma->scale_type ? 2 : 0),
+          "whole A and B fragments");
 }
 
 static void check_wgmma(const Verifier *v) {

@@ -9,6 +9,7 @@ void recognize_attention(Graph *graph);
 Node *legalize_attention(Node *node, const Target *target, Precision precision);
 void use_integer_gemms(Graph *graph, const Target *target);
 void use_float8_gemms(Graph *graph, const Target *target, Precision precision);
+void use_block_scaled_matmuls(Graph *graph, Precision precision);
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
 void fold_conv_padding(Graph *graph);
 void rewrite_upsampling_convs(Graph *graph, const Target *target, Precision precision);
@@ -53,6 +54,10 @@ static inline bool is_rearrangement(const Node *node) {
 }
 static inline bool has_constant_weights(const Node *node) {
   return (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) && !node->is_constant && node->inputs[1]->is_constant;
+}
+// Tensor cores may keep only about 14 bits of a sum of float8 products, which is too few where float32 is asked for.
+static inline bool may_sum_narrowly(Precision precision, const Node *gemm) {
+  return precision != PRECISION_FP32 || gemm->type != DT_F32;
 }
 int follow_axis(const Node *view, int axis); // where an axis of its source ends up; -1 if it is split or joined
 

@@ -40,5 +40,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     unroll_strided_scans(graph);
   }
   legalize(graph, target, precision, optimize);
+  // No earlier pass knows that the rows of a block-scaled operand end in scales.
+  if (optimize && target->has_block_scales) use_block_scaled_matmuls(graph, precision);
   if (optimize && !target->is_cpu) split_long_reductions(graph, precision);
 }

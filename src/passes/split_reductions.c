@@ -152,7 +152,7 @@ static Node *split(void *context, const Node *old, Node *node) {
     return node;
   // A mean and its variance must agree on their chunks.
   const Node *deviation = squared_deviation(node), *data = deviation ? deviation->inputs[0] : x;
-  bool holds_halves = data->exact_type == DT_F16 || *(const Precision *)context == PRECISION_FP16;
+  bool holds_halves = data->exact_type == DT_F16 || precision_is_fp16(*(const Precision *)context);
   if (across == axes ? outputs < ENOUGH_COLUMNS : is_group_norm && dim_hint(cut) >= LONGEST_COLUMN_CHUNK) {
     int longest = holds_halves ? LONGEST_ONE_PASS_CHUNK : LONGEST_COLUMN_CHUNK;
     int64_t elements = dim_hint(shape_count(&x->shape));

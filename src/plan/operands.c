@@ -335,7 +335,8 @@ Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step) {
     step->kind = STEP_MATMUL;
     step->gemm.a = matrix_of(planner, gemm, 0, &at);
     step->gemm.b = matrix_of(planner, gemm, 1, &at);
-    step->gemm.k = left->dims[left->rank - 1];
+    step->gemm.blocks = node->blocks;
+    step->gemm.k = dim_plus(left->dims[left->rank - 1], -node->blocks.scale_bytes);
   } else {
     step->kind = STEP_ATTENTION;
     step->attention.q = matrix_of(planner, gemm, 0, &at);

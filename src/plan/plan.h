@@ -235,7 +235,8 @@ typedef struct Step {
       Image image;
       // The body's last axis counts pairs of adjacent columns, and an EXPR_ACCUMULATOR's index says which it takes.
       bool pairs_columns;
-      DType format; // or DT_NONE: the float8 that both operands hold, in buffers that may be of uint8
+      DType format;        // or DT_NONE: the float8 that both operands hold, in buffers that may be of uint8
+      BlockScaling blocks; // `k` then counts the bytes before the scales
     } gemm;
     AttentionDesc attention;
     struct {

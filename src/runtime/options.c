@@ -6,7 +6,7 @@
 
 enum { MAX_THREADS = 1024, MAX_SECONDS = 86400, LEGACY_DEFAULT_STREAM = 1 };
 
-static const char *const PRECISIONS[] = {"fp32", "tf32", "fp16", "bf16", NULL};
+static const char *const PRECISIONS[] = {"fp32", "tf32", "fp16", "bf16", "fp16acc", NULL};
 static const char *const SPECIALIZATIONS[] = {"lazy", "eager", "off", NULL};
 static const char *const WAITS[] = {"auto", "spin", "sleep", NULL};
 static const char *const PLACES[] = {"host", "device", NULL};

@@ -2,15 +2,68 @@
 // points its record at them.
 #include "target/family.h"
 
-#include <stddef.h>
+#include <string.h>
+
+#include "base/spin_lock.h"
 
 extern const CostParameters BASELINE_COSTS;
 
-const CardFamily FAMILY_TURING = {"turing", &BASELINE_COSTS, {"T4", 40, 320, 65, 8.1}};
-const CardFamily FAMILY_AMPERE_SERVER = {"ampere_server", &BASELINE_COSTS, {"A100 80GB SXM", 108, 2039, 312, 19.5}};
-const CardFamily FAMILY_AMPERE = {"ampere", &BASELINE_COSTS, {"RTX 3080", 68, 760, 59.5, 29.8}};
-const CardFamily FAMILY_ADA = {"ada", &BASELINE_COSTS, {"RTX 4080", 76, 717, 97.5, 48.7}};
-const CardFamily FAMILY_HOPPER = {"hopper", &BASELINE_COSTS, {"H100 SXM", 132, 3350, 989, 67}};
-const CardFamily FAMILY_BLACKWELL_SERVER = {"blackwell_server", &BASELINE_COSTS, {"B200", 148, 8000, 2250, 75}};
-const CardFamily FAMILY_BLACKWELL = {"blackwell", &BASELINE_COSTS, {"RTX 5080", 84, 960, 112.6, 56.3}};
-const CardFamily FAMILY_PORTABLE = {"portable", &BASELINE_COSTS, {NULL, 0, 0, 0, 0}};
+const CardFamily FAMILY_TURING = {"turing", NULL, {"T4", 40, 320, 65, 8.1}, 1.59, true};
+const CardFamily FAMILY_AMPERE_SERVER = {"ampere_server", NULL, {"A100 80GB SXM", 108, 2039, 312, 19.5}, 1.41, false};
+const CardFamily FAMILY_AMPERE = {"ampere", NULL, {"RTX 3080", 68, 760, 59.5, 29.8}, 1.71, true};
+const CardFamily FAMILY_ADA = {"ada", NULL, {"RTX 4080", 76, 717, 97.5, 48.7}, 2.51, true};
+const CardFamily FAMILY_HOPPER = {"hopper", &BASELINE_COSTS, {"H100 SXM", 132, 3350, 989, 67}, 1.98, false};
+const CardFamily FAMILY_BLACKWELL_SERVER = {"blackwell_server", NULL, {"B200", 148, 8000, 2250, 75}, 1.98, false};
+const CardFamily FAMILY_BLACKWELL = {"blackwell", NULL, {"RTX 5080", 84, 960, 112.6, 56.3}, 2.62, true};
+const CardFamily FAMILY_PORTABLE = {"portable", &BASELINE_COSTS, {NULL, 0, 0, 0, 0}, 0, false};
+
+static const CardFamily *const FAMILIES[] = {&FAMILY_TURING,    &FAMILY_AMPERE_SERVER, &FAMILY_AMPERE,
+                                             &FAMILY_ADA,       &FAMILY_HOPPER,        &FAMILY_BLACKWELL_SERVER,
+                                             &FAMILY_BLACKWELL, &FAMILY_PORTABLE};
+
+const CardFamily *family_named(const char *name) {
+  for (int i = 0; i < COUNT_OF(FAMILIES); i++)
+    if (!strcmp(name, FAMILIES[i]->name)) return FAMILIES[i];
+  return NULL;
+}
+
+static void scale(double *const *parameters, double factor) {
+  for (; *parameters; parameters++) **parameters *= factor;
+}
+
+#define SCALE(factor, ...) scale((double *const[]){__VA_ARGS__, NULL}, factor)
+
+// Times on the tensor cores and on FMA follow an SM's peak rates, and the SM's other work follows its clock. Latencies
+// and the costs of launching stay as they are.
+static CostParameters scaled_costs(const CardFamily *family) {
+  const PeakRates *own = &family->peak, *fitted = &FAMILY_HOPPER.peak;
+  double sms = (double)own->sm_count / fitted->sm_count, cycle = FAMILY_HOPPER.gigahertz / family->gigahertz;
+  // mma.sync reaches about half of Hopper's published rate, and cannot do more in a cycle on any later card.
+  double tensor = MAX(fitted->tensor_tflops / 2 / own->tensor_tflops * sms, cycle);
+  CostParameters c = *FAMILY_HOPPER.costs;
+  SCALE(tensor, &c.gemm.mma_element_ns, &c.gemm.split_mma_element_ns, &c.conv_halo.mma_ns, &c.attention.mma_ns);
+  SCALE(fitted->fma_tflops / own->fma_tflops * sms, &c.gemm.fma_element_ns);
+  SCALE(cycle, &c.gemm.mma_shared_row_ns, &c.gemm.fma_shared_row_ns, &c.gemm.split_register_row_ns,
+        &c.gemm.dequant_column_ns, &c.gemm.barrier_ns, &c.gemm.load_issue_byte_ns, &c.gemm.epilogue_op_ns,
+        &c.gemm.sliced_k_element_ns, &c.conv_halo.fragment_load_ns, &c.conv_halo.load_byte_ns,
+        &c.conv_halo.narrow_load_byte_ns, &c.attention.softmax_key_ns, &c.attention.softmax_row_ns,
+        &c.attention.copy_ns, &c.attention.shared_read_ns, &c.attention.barrier_ns);
+  SCALE(1 / cycle, &c.gemm.tma_bytes_per_ns, &c.gemm.l2_bytes_per_ns);
+  return c;
+}
+
+const CostParameters *family_costs(const CardFamily *family) {
+  static CostParameters derived[COUNT_OF(FAMILIES)];
+  static atomic_bool is_derived[COUNT_OF(FAMILIES)];
+  static SpinLock lock;
+  if (family->costs) return family->costs;
+  int i = 0;
+  while (i < COUNT_OF(FAMILIES) - 1 && FAMILIES[i] != family) i++;
+  if (!is_derived[i]) {
+    spin_lock(&lock);
+    if (!is_derived[i]) derived[i] = scaled_costs(family);
+    is_derived[i] = true;
+    spin_unlock(&lock);
+  }
+  return &derived[i];
+}

@@ -2,6 +2,8 @@
 #ifndef TERCEL_TARGET_FAMILY_H
 #define TERCEL_TARGET_FAMILY_H
 
+#include <stdbool.h>
+
 #include "target/cost_parameters.h"
 
 // The peak rates that a vendor publishes for one card, for rooflines. The rates of an SM carry over to other cards of
@@ -16,9 +18,15 @@ typedef struct PeakRates {
 
 typedef struct CardFamily {
   const char *name;
-  const CostParameters *costs;
+  const CostParameters *costs; // NULL unless they have been fitted to the family
   PeakRates peak;
+  double gigahertz;       // the typical card's boost clock
+  bool doubles_half_sums; // its tensor cores are twice as fast where they sum in float16, as on a GeForce
 } CardFamily;
+
+// The family's fitted parameters, or else Hopper's, scaled by the two families' published rates.
+const CostParameters *family_costs(const CardFamily *family);
+const CardFamily *family_named(const char *name); // or NULL
 
 extern const CardFamily FAMILY_TURING; // also stands in for older cards
 extern const CardFamily FAMILY_AMPERE_SERVER, FAMILY_AMPERE, FAMILY_ADA, FAMILY_HOPPER;

@@ -17,4 +17,11 @@ Target nvidia_target_named(const char *name);
 // fails if the card cannot run its kernels.
 Target nvidia_target_of_card(const NvidiaCard *card, const char *forced);
 
+// The sets of instructions that a card can do without. Each builds on the tensor cores, and the last on all others.
+typedef enum NvidiaTier { TIER_FMA, TIER_TENSOR_CORES, TIER_TMA, TIER_FLOAT8, TIER_BLOCK_SCALES } NvidiaTier;
+
+const char *nvidia_tier_name(NvidiaTier tier);
+bool nvidia_has_tier(const Target *target, NvidiaTier tier);
+void nvidia_give_up(Target *target, NvidiaTier tier); // and those that build on it
+
 #endif

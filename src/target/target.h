@@ -8,8 +8,12 @@
 // The widest load or store of a GPU thread. Device tensors and the rows of GEMM operands are aligned to it.
 enum { VECTOR_BYTES = 16 };
 
-// The narrowest form that float32 work may take.
-typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 } Precision;
+// The narrowest form that float32 work may take. The last is fp16 that also lets a GEMM keep its sums in float16.
+typedef enum Precision { PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16, PRECISION_FP16_ACC } Precision;
+
+static inline bool precision_is_fp16(Precision precision) {
+  return precision == PRECISION_FP16 || precision == PRECISION_FP16_ACC;
+}
 
 // The M, N and K of a cooperative-matrix multiply into 32-bit accumulators. Zeros mean none.
 typedef struct CoopmatShape {
@@ -24,7 +28,8 @@ typedef struct Target {
   int vector_lanes; // CPU: floats in a SIMD vector
   int weight_panel; // CPU: columns in a packed panel of constant weights
 
-  const CardFamily *family; // of a GPU: its cost parameters and peak rates
+  const CardFamily *family;      // of a GPU: its cost parameters and peak rates
+  const CardFamily *host_family; // or NULL: that of the card on which this target is forced, whose costs then apply
 
   // Resources, which bound tile sizes and occupancy.
   int subgroup_size, max_threads; // threads in a subgroup, and the most in a group
@@ -42,11 +47,13 @@ typedef struct Target {
   bool has_bf16;             // conversions and mma.sync; tf32 mma.sync comes with it
   bool has_cp_async;         // asynchronous copies from global to shared memory
   bool has_float8;           // conversions and mma.sync
+  bool has_block_scales;     // mma.sync on MXFP8, MXFP4 and NVFP4
   bool has_dependent_launch; // programmatic dependent launch (PDL)
   bool has_mbarriers;        // with transaction counts; warp-specialised kernels synchronise through them
   bool has_tma;              // tensor maps, bulk tensor copies and the async proxy
   bool has_clusters;         // thread block clusters and distributed shared memory
-  bool has_wgmma;            // with setmaxnreg; both need the architecture-specific PTX target, sm_90a
+  bool has_wgmma;            // Hopper's alone
+  bool is_specific;          // its PTX target is such as sm_90a, which has setmaxnreg and runs on no other architecture
 
   // Vulkan and WebGPU, on any vendor's GPU. The kernels of a portable target pass through kir_legalize, and a
   // subgroup_size of 1 means that it has no subgroup operations.
@@ -82,10 +89,14 @@ static inline CoopmatShape target_coopmat(const Target *target, DType operand) {
   }
 }
 
+static inline const CostParameters *target_costs(const Target *target) {
+  return family_costs(target->host_family ? target->host_family : target->family);
+}
+
 // The type in which matmul, conv and attention read operands of this type. DT_NONE where they must be decomposed.
 static inline DType target_operand_type(const Target *target, Precision precision, DType type) {
   if (type != DT_F32 && !dtype_is_half(type)) return DT_NONE;
-  if (type == DT_F32 && precision == PRECISION_FP16) type = DT_F16;
+  if (type == DT_F32 && precision_is_fp16(precision)) type = DT_F16;
   if (type == DT_F32 && precision == PRECISION_BF16) type = DT_BF16;
   bool is_supported = type == DT_F16 ? target->mma_k > 0 || target->is_portable : target->has_bf16;
   return is_supported || target_coopmat(target, type).m ? type : DT_F32;
@@ -112,10 +123,14 @@ static inline bool target_splits_float32(const Target *target, Precision precisi
          target->family->peak.tensor_tflops > 8 * target->family->peak.fma_tflops;
 }
 
-// Whether the target has all that the wgmma kernels use: TMA feeds them through mbarriers, and they form clusters for
-// multicast and split-K.
+// Whether the target has all that warp-specialised GEMMs use: TMA feeds them through mbarriers, they move registers
+// between warps, and they form clusters for split-K.
+static inline bool target_has_tma_pipeline(const Target *target) {
+  return target->has_tma && target->has_mbarriers && target->has_clusters && target->is_specific;
+}
+
 static inline bool target_has_tma_wgmma(const Target *target) {
-  return target->has_wgmma && target->has_tma && target->has_mbarriers && target->has_clusters;
+  return target->has_wgmma && target_has_tma_pipeline(target);
 }
 
 // The most weights for which the persistent GEMV is the fastest kernel, or 0 where it cannot run. Beyond that, what it

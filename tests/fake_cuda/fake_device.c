@@ -49,6 +49,7 @@ static struct {
 __attribute__((constructor)) static void read_environment(void) {
   const char *architecture = getenv("FAKE_CUDA_ARCHITECTURE");
   if (architecture) fake.architecture = atoi(architecture);
+  fake.rejected_text = getenv("FAKE_CUDA_REJECTS");
   const char *version = getenv("FAKE_CUDA_VERSION");
   if (version) fake.version = atoi(version);
   const char *foreign_bytes = getenv("FAKE_CUDA_FOREIGN_BYTES");

@@ -32,6 +32,10 @@ struct CUgraphExec_st {
   struct CUgraph_st graph;
 };
 
+static bool rejects(const char *ptx) {
+  return fake.rejects_ptx || (fake.rejected_text && strstr(ptx, fake.rejected_text));
+}
+
 CudaResult cuLinkCreate_v2(unsigned count, CudaEnum *options, void **values, CudaLinker *linker) {
   ENTER(FALLIBLE);
   NEED(!count || (options && values));
@@ -45,7 +49,7 @@ CudaResult cuLinkAddData_v2(CudaLinker linker, CudaEnum type, void *data, size_t
   NEED(fake_holds(LINKER, linker, 1) && !linker->ptx && type == CUDA_INPUT_PTX && size == strlen(data) + 1);
   NEED(name && (!count || (options && values)));
   NEED(!strstr(data, "setmaxnreg"));
-  if (fake.rejects_ptx) return INVALID_PTX;
+  if (rejects(data)) return INVALID_PTX;
   linker->ptx = memcpy(fake_create(LINKER, size), data, size);
   return 0;
 }
@@ -73,8 +77,8 @@ static long number_after(const char *text, const char *words) {
 CudaResult cuModuleLoadDataEx(CudaModule *module, const void *image, unsigned count, CudaEnum *options, void **values) {
   ENTER(FALLIBLE);
   NEED(!count || (count == 2 && options[0] == CUDA_ERROR_LOG && options[1] == CUDA_ERROR_LOG_BYTES));
-  if (fake.rejects_ptx && count) snprintf(values[0], (uintptr_t)values[1], "line 1: the stand-in rejects this");
-  if (fake.rejects_ptx) return INVALID_PTX;
+  if (rejects(image) && count) snprintf(values[0], (uintptr_t)values[1], "line 1: the stand-in rejects this");
+  if (rejects(image)) return INVALID_PTX;
   NEED(strstr(image, ".version ") && number_after(image, ".target sm_") <= fake.architecture);
   size_t size = strlen(image) + 1;
   CudaFunction function = fake_create(MODULE, sizeof *function + size);

@@ -186,7 +186,7 @@ def test_nothing_is_copied(tmp_path, name):
     ("target", "kind", "case"),
     [
         ("sm_90", "conv_wgmma", conv([(2, 128, 5, 6, 7)], (64, 128, 3, 3, 3), strides=[2, 1, 1], pads=[1] * 6)),
-        ("sm_86", "conv_halo", conv([(2, 24, 9, 30, 31)], (16, 24, 3, 3, 3), dilations=[2, 1, 1], pads=[2, 1, 1] * 2)),
+        ("sm_80", "conv_halo", conv([(2, 24, 9, 30, 31)], (16, 24, 3, 3, 3), dilations=[2, 1, 1], pads=[2, 1, 1] * 2)),
     ],
 )
 def test_volumes_reach_each_loader(tmp_path, target, kind, case):

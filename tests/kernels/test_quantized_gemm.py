@@ -73,7 +73,9 @@ def test_kernels_assemble(cases, name, card, tmp_path):
     assert segment["kernels"]
     for kernel in segment["kernels"]:
         (tmp_path / "kernel.ptx").write_text(kernel["code"])
-        succeeded(run("ptxas", f"--gpu-name={card.replace('90', '90a')}", "kernel.ptx", cwd=tmp_path))
+        succeeded(
+            run("ptxas", f"--gpu-name={card.replace('90', '90a').replace('120', '120a')}", "kernel.ptx", cwd=tmp_path)
+        )
 
 
 @pytest.mark.parametrize(("driver", "newest"), [(12010, 8.1), (12030, 8.3), (12040, 8.4)])

@@ -51,7 +51,7 @@ def test_kernels_assemble(case, card, precision, ptxas, tmp_path):
     assert max(kernel["shared_bytes"] for kernel in plans) <= SHARED_KIB[card] * 1024
     for code in {kernel["code"] for kernel in texts}:
         (tmp_path / "kernel.ptx").write_text(code)
-        architecture = "sm_90a" if card == "sm_90" else card
+        architecture = f"{card}a" if card in ("sm_90", "sm_120") else card
         assembled = run(ptxas, "--verbose", f"--gpu-name={architecture}", "kernel.ptx", cwd=tmp_path)
         succeeded(assembled)
         assert all(int(size) <= SHARED_KIB[card] * 1024 for size in re.findall(r"(\d+) bytes smem", assembled.stderr))

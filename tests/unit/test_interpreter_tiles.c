@@ -112,6 +112,12 @@ static int element_of(DType type, int tile, int row, int column) {
 }
 
 static void put_element(DType type, uint8_t *data, int index, int value) {
+  if (type == DT_F4E2M1) {
+    static const uint8_t CODES[] = {0, 2, 4, 5, 6};
+    data[index / 2] = (uint8_t)((data[index / 2] & 15 * (index % 2)) | (CODES[MAX(value, -value)] | 8 * (value < 0))
+                                                                           << index % 2 * 4);
+    return;
+  }
   if (dtype_is_float8(type)) value = float8_from_float(type, (float)value);
   scalar_store(type, data, index, dtype_is_float(type) ? (Scalar){.real = value} : (Scalar){.integer = value});
 }
@@ -153,12 +159,13 @@ static void expect_product(Rig *rig, const MmaInstruction *mma, Var accumulators
 static void the_table_agrees_with_the_interpreter(Arena *arena) {
   for (int index = 0; index < mma_count(); index++) {
     const MmaInstruction *mma = mma_at(index);
-    if (mma->kind != MMA_SYNC) continue;
+    if (mma->kind != MMA_SYNC || mma->accumulator_type == DT_F16) continue; // test_cards.py has sums of halves
     Rig *rig = rig_create(arena, "sm_120", 32, 1, 1024, 512);
     k_do(rig->k, KIR_LAUNCH_WAIT);
     Val a = load_fragment(rig, mma->a, mma->a_type, 0), b = load_fragment(rig, mma->b, mma->b_type, 1);
     Var accumulators = zeroed_accumulators(rig->k, mma->a_type, 4);
-    k_mma(rig->k, index, accumulators, (Val[]){a, a + 1, a + 2, a + 3}, (Val[]){b, b + 1});
+    Val ones = mma->scale_type ? k_int(rig->k, mma->scale_type == DT_F8E8M0 ? 0x7f7f7f7f : 0x38383838) : 0;
+    k_scaled_mma(rig->k, index, accumulators, (Val[]){a, a + 1, a + 2, a + 3}, (Val[]){b, b + 1}, ones, ones);
     expect_product(rig, mma, accumulators, 1);
   }
 }

@@ -60,7 +60,7 @@ static void assemble(Sampler *s) {
   EXPECT(file && fputs(text_string(&ptx), file) >= 0 && !fclose(file));
   int status =
       system(arena_printf(s->arena, "\"%s\" -arch=sm_%d%s %s -o test_ptx.cubin >test_ptx.log 2>&1", assembler(),
-                          MAX(s->target->architecture, 75), s->target->has_wgmma ? "a" : "", path));
+                          MAX(s->target->architecture, 75), s->target->is_specific ? "a" : "", path));
   Bytes log = read_whole_file(s->arena, "test_ptx.log");
   if (status || log.size) fail(ERROR_INTERNAL, "%s: %.*s", path, (int)log.size, (const char *)log.data);
   if (!os_environment("TERCEL_KEEP_PTX")) remove(path);
@@ -132,11 +132,12 @@ static void sample_accesses(Sampler *s, int buffer, Val mask) {
 }
 
 static void sample_mma(Sampler *s, Val fragment, int index) {
-  KirType type = kir_accumulator_type(mma_at(index)->a_type);
+  KirType type = mma_register_type(mma_at(index));
   Var accumulators = k_variables(s->k, type, 4);
   for (int i = 0; i < 4; i++) k_set(s->k, accumulators + i, k_integer(s->k, type, 0));
   Val words[] = {fragment, fragment + 1, fragment + 2, fragment + 3};
-  k_mma(s->k, index, accumulators, words, words);
+  Val scales = mma_at(index)->scale_type ? fragment : 0;
+  k_scaled_mma(s->k, index, accumulators, words, words, scales, scales);
   keep(s, k_get(s->k, accumulators));
 }
 
@@ -178,9 +179,10 @@ static void sample_memory(Sampler *s) {
   assemble(s);
 }
 
-enum { STAGE_BYTES = 32768, STAGES = 4, BARRIERS = STAGES * STAGE_BYTES, COLUMNS = 128 };
+enum { STAGE_BYTES = 32768, STAGES = 3, BARRIERS = STAGES * STAGE_BYTES, COLUMNS = 128 };
 
 static void sample_producer(Sampler *s, Val steps) {
+  int both = s->target->has_wgmma ? 3 : 0; // only Hopper's kernels multicast
   KirBuilder *k = s->k;
   k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, ATTRIBUTES(.registers = {.count = 40, .raises = false}));
   k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
@@ -188,16 +190,17 @@ static void sample_producer(Sampler *s, Val steps) {
   Val full = k_plus(k, k_times(k, stage, 8), BARRIERS), tile = k_times(k, stage, STAGE_BYTES);
   k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(full, k_int(k, STAGE_BYTES), 0), NO_ATTRIBUTES);
   k_tma_load(k, (TmaLoad){.map = 0, .tile = tile, .barrier = full, .coordinates = {step, group}});
-  k_tma_load(
-      k,
-      (TmaLoad){
-          .map = 0, .tile = k_plus(k, tile, 8192), .barrier = full, .coordinates = {step, group}, .multicast_mask = 3});
+  k_tma_load(k, (TmaLoad){.map = 0,
+                          .tile = k_plus(k, tile, 8192),
+                          .barrier = full,
+                          .coordinates = {step, group},
+                          .multicast_mask = both});
   k_tma_load(k, (TmaLoad){.map = 1,
                           .tile = k_plus(k, tile, 16384),
                           .barrier = full,
                           .coordinates = {step, group, group, group},
                           .im2col_offsets = {stage, stage},
-                          .multicast_mask = 3});
+                          .multicast_mask = both});
   k_end(k);
   k_end(k);
 }
@@ -254,7 +257,7 @@ static void sample_pipeline(Sampler *s, DType type, bool a_in_registers) {
   k_if(k, k_with(k, KIR_LT, k_thread(k), 128));
   sample_producer(s, steps);
   k_else(k);
-  sample_consumer(s, steps, type, a_in_registers);
+  if (type) sample_consumer(s, steps, type, a_in_registers);
   k_end(k);
   assemble(s);
 }
@@ -280,8 +283,9 @@ static void sample_target(Arena *arena, const char *name) {
   if (target.has_wgmma) {
     const DType types[] = {DT_F16, DT_BF16, DT_F32, DT_I8, DT_U8, DT_F8E4M3FN, DT_F8E5M2};
     for (int i = 0; i < 2 * COUNT_OF(types); i++) sample_pipeline(&s, types[i / 2], i % 2);
-    sample_exchange(&s);
   }
+  if (target.has_tma && !target.has_wgmma) sample_pipeline(&s, DT_NONE, false);
+  if (target.has_clusters) sample_exchange(&s);
   for (KirOp op = 0; op < KIR_OP_COUNT; op++)
     if (s.is_printed[op] != kir_target_has(&target, kir_op_info(op)->capability))
       fail(ERROR_INTERNAL, "no sample of %s for %s", kir_op_info(op)->name, name);

@@ -6,7 +6,7 @@ static void options_are_checked(Arena *arena) {
   static const char *const CASES[][3] = {
       {"colour", "red", "unknown option 'colour'"},
       {"provider", "tpu", "unknown provider 'tpu'"},
-      {"precision", "fp8", "fp32, tf32, fp16 or bf16, not 'fp8'"},
+      {"precision", "fp8", "fp32, tf32, fp16, bf16 or fp16acc, not 'fp8'"},
       {"threads", "-1", "whole number"},
       {"device", "99999999999999999999", "whole number"},
       {"shapes", "x:1x", "'x:1x'"},

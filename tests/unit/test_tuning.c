@@ -167,7 +167,7 @@ static void tuned_kernels_outlast_a_refit(Arena *arena) {
   Plan *tuned = search(arena, &(Mock){0}, 0), *untuned = make_plan(arena);
   const char *tuned_names = kernel_names(tuned), *untuned_names = kernel_names(untuned);
   EXPECT(strcmp(tuned_names, untuned_names) != 0);
-  CostParameters costs = *tuned->target.family->costs;
+  CostParameters costs = *target_costs(&tuned->target);
   costs.gemm.group_start_ns = 1e6; // large tiles now win
   CardFamily refitted = {.costs = &costs};
   tuned->target.family = untuned->target.family = &refitted;

@@ -28,7 +28,8 @@ static Lines read_lines(Arena *arena) {
   return lines;
 }
 
-// A target is written as the name of the nearest one in the tables, and the resources in which cards differ.
+// A target is written as the name of the nearest one in the tables, the resources in which cards differ, and the family
+// of the card on which it was forced, if it was.
 static void print_header(const char *card, const Target *target) {
   const char *tier = target->forces_workgroup_coopmat ? "nv2"
                      : target->workgroup_coopmat[0].m ? "best"
@@ -39,7 +40,9 @@ static void print_header(const char *card, const Target *target) {
     printf("%s_%d", tier, target->subgroup_size);
   else
     printf("%s", target->name);
-  printf(" %d %d %d %d\n", target->sm_count, target->sm_shared_bytes, target->group_shared_bytes, target->max_threads);
+  printf(" %d %d %d %d", target->sm_count, target->sm_shared_bytes, target->group_shared_bytes, target->max_threads);
+  if (target->host_family) printf(" %s", target->host_family->name);
+  printf("\n");
 }
 
 static Target parse_target(char *line) {
@@ -51,6 +54,7 @@ static Target parse_target(char *line) {
     *resources[i] = (int)strtol(at, &at, 10);
     if (*resources[i] <= 0) fail(ERROR_ARGUMENT, "target %s must be followed by four positive numbers", line);
   }
+  target.host_family = family_named(at + strspn(at, " "));
   return target;
 }
 
@@ -107,9 +111,10 @@ static Prediction *find_candidates(Arena *arena, const Target *target, Lines sam
 static void predict(Arena *arena, char *target_line) {
   Target target = parse_target(target_line);
   CardFamily family = *target.family;
-  CostParameters costs = *family.costs;
+  CostParameters costs = *target_costs(&target);
   family.costs = &costs;
   target.family = &family;
+  target.host_family = NULL;
   Lines samples = read_lines(arena);
   const Prediction *predictions = find_candidates(arena, &target, samples);
   printf("%s %zu\n", family.name, sizeof costs);

@@ -29,6 +29,10 @@ static bool find_assembler(Assembler *assembler, int driver_version) {
   if (setting && !strcmp(setting, "off")) return false;
   char reason[512];
   void *library = os_open_library(LIBRARY_NAME, reason, sizeof reason);
+#ifdef _WIN32
+  // It lies in the driver's own folder in the driver store, which is not searched.
+  if (!library) library = os_open_library_beside("nvcuda64.dll", LIBRARY_NAME);
+#endif
   unsigned major = 0, minor = 0;
   return library && FIND(get_version, "GetVersion", unsigned *, unsigned *) &&
          FIND(create, "Create", void **, size_t, const char *) &&
@@ -48,7 +52,7 @@ Bytes cuda_assemble(Arena *arena, const CudaDevice *device, const Text *ptx) {
   if (!find_assembler(assembler, device->driver.version)) return (Bytes){0};
   arena_defer(arena, destroy, assembler);
   const char *card =
-      arena_printf(arena, "--gpu-name=sm_%d%s", device->architecture, device->base.target.has_wgmma ? "a" : "");
+      arena_printf(arena, "--gpu-name=sm_%d%s", device->architecture, device->base.target.is_specific ? "a" : "");
   size_t size = 0;
   if (assembler->create(&assembler->handle, ptx->length, ptx->chars) ||
       assembler->compile(assembler->handle, 1, &card) || assembler->get_size(assembler->handle, &size))

@@ -139,6 +139,7 @@ static void describe(CudaDevice *device, const char *forced_target) {
   snprintf(base->driver, sizeof base->driver, "CUDA %d.%d", driver->version / 1000, driver->version % 1000 / 10);
   device->architecture = 10 * attribute(device, CUDA_MAJOR) + attribute(device, CUDA_MINOR);
   device->is_integrated = attribute(device, CUDA_IS_INTEGRATED);
+  device->is_target_forced = forced_target;
   base->target = choose_target(device, forced_target);
   base->target.ptx_version = newest_ptx_version(driver->version);
   base->peak = peak_rates(device);

@@ -8,6 +8,7 @@
 #include "device/common/launch.h"
 #include "device/common/support.h"
 #include "device/cuda/driver.h"
+#include "target/nvidia.h"
 
 typedef struct LoadedKernel LoadedKernel;
 
@@ -18,6 +19,8 @@ typedef struct CudaDevice {
   int card, threads;
   int architecture;   // the card's own, whatever the target
   bool is_integrated; // it shares the host's memory
+  bool is_target_forced;
+  _Atomic unsigned checked_tiers; // a bit for each NvidiaTier
   CudaContext context;
   OsMutex *lock;         // guards the list and its counts of users
   LoadedKernel *kernels; // those that some program uses
@@ -61,6 +64,10 @@ typedef struct CudaProgram {
 Bytes cuda_assemble(Arena *arena, const CudaDevice *device, const Text *ptx);
 
 Program *cuda_compile(Device *device, Plan *plan);
+Program *cuda_compile_unchecked(Device *device, Plan *plan);
+// These may lower the device's target. The second then fails.
+void cuda_kernel_was_refused(CudaDevice *device, const KirKernel *kernel, const char *reason);
+void cuda_check_tiers(CudaDevice *device, const KernelSet *set);
 int cuda_kernels(const Program *handle, const KernelInfo **kernels);
 
 // ---- Queues ----

@@ -36,6 +36,8 @@ typedef struct CudaTensorMap {
 #define CUDA_CONSTANTS(X)                                                                                              \
   X(CUDA_OUT_OF_MEMORY, 2, CUDA_ERROR_OUT_OF_MEMORY)                                                                   \
   X(CUDA_NO_DEVICE, 100, CUDA_ERROR_NO_DEVICE)                                                                         \
+  X(CUDA_INVALID_PTX, 218, CUDA_ERROR_INVALID_PTX)                                                                     \
+  X(CUDA_UNSUPPORTED_PTX, 222, CUDA_ERROR_UNSUPPORTED_PTX_VERSION)                                                     \
   X(CUDA_NOT_READY, 600, CUDA_ERROR_NOT_READY)                                                                         \
   X(CUDA_UNITS, 16, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)                                                          \
   X(CUDA_IS_INTEGRATED, 18, CU_DEVICE_ATTRIBUTE_INTEGRATED)                                                            \

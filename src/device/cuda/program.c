@@ -76,14 +76,17 @@ static bool load_binary(LoadedKernel *loaded, Bytes binary) {
   return binary.data && !CUDA_TRY(loaded->device, cuModuleLoadDataEx, &loaded->module, binary.data, 0, NULL, NULL);
 }
 
-static void load_from_ptx(LoadedKernel *loaded, const char *name) {
-  const CudaDevice *device = loaded->device;
+static void load_from_ptx(LoadedKernel *loaded, const KirKernel *kernel) {
+  CudaDevice *device = loaded->device;
   char log[LOG_BYTES] = "";
   CudaEnum options[] = {CUDA_ERROR_LOG, CUDA_ERROR_LOG_BYTES};
   void *values[] = {log, cuda_pointer(sizeof log - 1)};
   CudaResult result =
       CUDA_TRY(device, cuModuleLoadDataEx, &loaded->module, loaded->ptx.chars, COUNT_OF(options), options, values);
-  cuda_check(&device->driver, result, arena_printf(loaded->arena, "compiling kernel %s", name), log);
+  if (result == CUDA_INVALID_PTX || result == CUDA_UNSUPPORTED_PTX)
+    cuda_kernel_was_refused(device, kernel,
+                            arena_printf(loaded->arena, "the driver refuses kernel %s: %s", kernel->name, log));
+  cuda_check(&device->driver, result, arena_printf(loaded->arena, "compiling kernel %s", kernel->name), log);
 }
 
 // Tries the binary cache, the PTX compiler library, the linker and the module loader, in that order. The last returns
@@ -102,7 +105,7 @@ static void load_module(Arena *scratch, void *context) {
   if (!binary.data) {
     log_message(TERCEL_LOG_INFO, "kernel %s is compiled by the driver's module loader, so its binary is not cached",
                 loading->kernel->name);
-    load_from_ptx(loaded, loading->kernel->name);
+    load_from_ptx(loaded, loading->kernel);
   }
   binary_cache_put(device->binaries, SECTION_KERNEL, key, binary);
 }
@@ -134,6 +137,7 @@ static LoadedKernel *share_identical(CudaDevice *device, const LoadedKernel *wan
 typedef struct KernelRequest {
   CudaDevice *device;
   const KirKernel *kernel;
+  const Target *target;
   LoadedKernel *identical;
 } KernelRequest;
 
@@ -144,14 +148,14 @@ static void print_and_load(Arena *arena, void *object, void *context) {
   *loaded = (LoadedKernel){.device = request->device, .arena = arena, .ptx = {.arena = arena}, .users = 1};
   // The limit on shared memory belongs to the loaded function, so it must be part of what tells kernels apart.
   text_printf(&loaded->ptx, "// %d bytes of shared memory\n", kernel->shared_bytes);
-  ptx_print(&loaded->ptx, kernel, &loaded->device->base.target);
+  ptx_print(&loaded->ptx, kernel, request->target);
   loaded->hash = hash_bytes(0, loaded->ptx.chars, loaded->ptx.length);
   request->identical = share_identical(loaded->device, loaded);
   if (!request->identical) load(loaded, kernel);
 }
 
-static LoadedKernel *acquire(CudaDevice *device, const KirKernel *kernel) {
-  KernelRequest request = {device, kernel, NULL};
+static LoadedKernel *acquire(CudaDevice *device, const KirKernel *kernel, const Target *target) {
+  KernelRequest request = {device, kernel, target, NULL};
   LoadedKernel *loaded = object_create(sizeof *loaded, print_and_load, &request);
   if (request.identical) {
     arena_destroy(loaded->arena);
@@ -186,12 +190,11 @@ static void build_kernel(void *context, int64_t index, int worker) {
   const CudaProgram *program = context;
   if (!worker) progress_report(program->plan->progress, "kernels", index, program->set->kernels.count);
   const KirKernel *kernel = program->set->kernels.items[index];
-  LoadedKernel *loaded = acquire(program->device, kernel);
+  LoadedKernel *loaded = acquire(program->device, kernel, &program->plan->target);
   program->kernels[index] = (CudaKernel){loaded, loaded->function, uses(kernel, is_launch_wait)};
 }
 
-Program *cuda_compile(Device *device, Plan *plan) {
-  const KernelSet *set = kernels_generate(plan);
+static Program *compile_kernels(Device *device, Plan *plan, const KernelSet *set) {
   CudaProgram *program = NEW(plan->arena, CudaProgram, 1);
   *program = (CudaProgram){(CudaDevice *)device, plan, set, NEW(plan->arena, CudaKernel, set->kernels.count),
                            NEW(plan->arena, KernelInfo, set->launches.count)};
@@ -200,6 +203,16 @@ Program *cuda_compile(Device *device, Plan *plan) {
   for (int i = 0; i < set->launches.count; i++)
     program->infos[i] = launch_info(set, i, program->kernels[set->launches.items[i].kernel].loaded->ptx.chars);
   return (Program *)program;
+}
+
+Program *cuda_compile_unchecked(Device *device, Plan *plan) {
+  return compile_kernels(device, plan, kernels_generate(plan));
+}
+
+Program *cuda_compile(Device *device, Plan *plan) {
+  const KernelSet *set = kernels_generate(plan);
+  cuda_check_tiers((CudaDevice *)device, set);
+  return compile_kernels(device, plan, set);
 }
 
 int cuda_kernels(const Program *handle, const KernelInfo **kernels) {

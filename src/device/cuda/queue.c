@@ -168,20 +168,28 @@ static const Step *collect_statuses(CudaQueue *queue) {
   return faulty;
 }
 
-static void spin(const CudaQueue *queue) {
+// Returns whether the work has ended by the deadline.
+static bool spin(const CudaQueue *queue, int64_t deadline_ns) {
   const CudaDevice *device = queue->device;
   CudaResult result = CUDA_NOT_READY;
   cuda_enter(device);
-  while (result == CUDA_NOT_READY) result = device->driver.cuStreamQuery(queue->stream);
-  cuda_check(&device->driver, cuda_leave(device, result), "cuStreamQuery", NULL);
+  while (result == CUDA_NOT_READY && os_now_ns() < deadline_ns) result = device->driver.cuStreamQuery(queue->stream);
+  bool has_ended = result != CUDA_NOT_READY;
+  cuda_check(&device->driver, cuda_leave(device, has_ended ? result : 0), "cuStreamQuery", NULL);
+  return has_ended;
 }
 
 // The primary context's own flags for waiting belong to the whole process, so they are left alone.
 static void synchronize(void *context) {
+  enum { SPIN_NANOSECONDS = 20000000 };
   const CudaQueue *queue = context;
   switch (queue->style.wait) {
-  case WAIT_AUTO: CUDA_CALL(queue->device, cuStreamSynchronize, queue->stream); break;
-  case WAIT_SPIN: spin(queue); break;
+  case WAIT_AUTO:
+    // On an integrated card the driver's own wait may sleep, and then wakes late.
+    if (queue->device->is_integrated && spin(queue, os_now_ns() + SPIN_NANOSECONDS)) break;
+    CUDA_CALL(queue->device, cuStreamSynchronize, queue->stream);
+    break;
+  case WAIT_SPIN: spin(queue, INT64_MAX); break;
   case WAIT_SLEEP:
     CUDA_CALL(queue->device, cuEventRecord, queue->wake_event, queue->stream);
     CUDA_CALL(queue->device, cuEventSynchronize, queue->wake_event);

@@ -6,6 +6,7 @@
 #include "device/common/launch.h"
 #include "device/dry/provider.h"
 #include "device/webgpu/device.h"
+#include "emit/ptx/ptx.h"
 #include "target/named.h"
 
 struct Program {
@@ -44,6 +45,14 @@ static void download(Queue *queue, void *to, Memory from, size_t bytes) {
 
 static void copy(Queue *queue, Memory to, Memory from, size_t bytes) { (void)queue, (void)to, (void)from, (void)bytes; }
 
+// What the other targets' printers write depends on the device.
+static void print_code(Text *text, const KirKernel *kernel, const Target *target) {
+#ifndef TERCEL_WEBGPU_ONLY
+  if (!target->is_portable) ptx_print(text, kernel, target);
+#endif
+  if (target->is_portable) kir_dump(text, kernel);
+}
+
 static Program *compile(Device *device, Plan *plan) {
   (void)device;
   const KernelSet *set = kernels_generate(plan);
@@ -54,7 +63,7 @@ static Program *compile(Device *device, Plan *plan) {
     int kernel = set->launches.items[i].kernel;
     if (!dumps[kernel].arena) {
       dumps[kernel].arena = plan->arena;
-      kir_dump(&dumps[kernel], set->kernels.items[kernel]);
+      print_code(&dumps[kernel], set->kernels.items[kernel], &plan->target);
     }
     program->infos[i] = launch_info(set, i, text_string(&dumps[kernel]));
   }

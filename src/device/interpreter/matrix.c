@@ -11,7 +11,7 @@ enum {
   TILE_ROWS = 16,
   TILE_COLUMNS = 8,
   HALF_DEPTH = 16,
-  MAX_DEPTH = 32,
+  MAX_DEPTH = 64,
   MAX_COLUMNS = 256,
   ROW_BYTES = 128,
   ATOM_BYTES = 1024
@@ -113,12 +113,37 @@ void touch_variable(Warp *warp, Var variable) {
   state->touched_after = warp->now.wgmma_fences;
 }
 
+// With selectors of 0, lanes 4 g and 4 g + 1 hold the scales of A's rows g and g + 8, and lane 4 g those of B's column
+// g. Byte i belongs to block i. The sign bit of a scale is ignored.
+static void apply_scales(const MmaInstruction *mma, const uint32_t *of_a, const uint32_t *of_b, ATile *a, BTile *b) {
+  bool is_exponent = mma->scale_type == DT_F8E8M0;
+  uint32_t mask = is_exponent ? 0xff : 0x7f;
+  for (int k = 0; k < mma->k; k++) {
+    int shift = 8 * (k / (is_exponent ? 32 : 16));
+    for (int row = 0; row < TILE_ROWS; row++)
+      a->at[row][k] *= code_to_float(mma->scale_type, (int)(of_a[row % 8 * 4 + row / 8] >> shift & mask));
+    for (int column = 0; column < TILE_COLUMNS; column++)
+      b->at[k][column] *= code_to_float(mma->scale_type, (int)(of_b[4 * column] >> shift & mask));
+  }
+}
+
+// Each of the two registers holds two adjacent columns of a row, and is rounded once.
+static void multiply_into_halves(const ATile *a, const BTile *b, const MmaInstruction *mma, Register *accumulators) {
+  Register sums[4];
+  for (int i = 0; i < 4; i++) EACH_LANE(lane)
+  sums[i].f32[lane] = f16_to_float((uint16_t)(accumulators[i / 2].u32[lane] >> i % 2 * 16));
+  multiply(a, b, mma, sums);
+  for (int i = 0; i < 2; i++) EACH_LANE(lane)
+  accumulators[i].u32[lane] =
+      f16_from_float(sums[2 * i].f32[lane]) | (uint32_t)f16_from_float(sums[2 * i + 1].f32[lane]) << 16;
+}
+
 void execute_mma(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
   Var first = in->attributes.mma.accumulators;
   DType type = mma_of(in)->b_type;
   const MmaInstruction *mma = mma_of(in);
-  int b_words = mma->k * dtype_size(type) / 16, a_words = b_words * mma->m / 8;
+  int b_words = mma->k * dtype_bits(type) / 128, a_words = b_words * mma->m / 8;
   ATile a = {0};
   BTile b = {0};
   decode_a(warp, in, 0, a_words, &a);
@@ -129,8 +154,11 @@ void execute_mma(Warp *warp, const KirInstruction *in) {
       decode(warp->routine, type, fragment[lane], to, TILE_COLUMNS);
     }
   }
-  for (int i = 0; i < mma->m / 4; i++) touch_variable(warp, first + i);
-  multiply(&a, &b, mma, &warp->variables[first]);
+  if (mma->scale_type)
+    apply_scales(mma, operand(warp, in, a_words + b_words)->u32, operand(warp, in, a_words + b_words + 1)->u32, &a, &b);
+  bool sums_halves = mma->accumulator_type == DT_F16;
+  for (int i = 0; i < mma->m / (sums_halves ? 8 : 4); i++) touch_variable(warp, first + i);
+  (sums_halves ? multiply_into_halves : multiply)(&a, &b, mma, &warp->variables[first]);
 }
 
 static int32_t uniform_operand(const Warp *warps, const KirInstruction *in, int i) {

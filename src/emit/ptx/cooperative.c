@@ -20,8 +20,8 @@ static const char *const PATTERNS[KIR_OP_COUNT] = {
 
 const char *ptx_element_name(DType type) {
   static const char *const NAMES[DT_COUNT] = {
-      [DT_F16] = "f16", [DT_BF16] = "bf16", [DT_F32] = "f32",       [DT_I8] = "s8",
-      [DT_U8] = "u8",   [DT_I32] = "s32",   [DT_F8E4M3FN] = "e4m3", [DT_F8E5M2] = "e5m2"};
+      [DT_F16] = "f16", [DT_BF16] = "bf16",     [DT_F32] = "f32",     [DT_I8] = "s8",       [DT_U8] = "u8",
+      [DT_I32] = "s32", [DT_F8E4M3FN] = "e4m3", [DT_F8E5M2] = "e5m2", [DT_F4E2M1] = "e2m1", [DT_F8E8M0] = "e8m0"};
   return NAMES[type];
 }
 
@@ -53,9 +53,19 @@ static void print_named_barrier(PtxPrinter *p) {
 static void print_mma(PtxPrinter *p) {
   const MmaInstruction *mma = mma_of(p->instruction);
   const char *accumulators = mma_accumulators(p, mma);
-  ptx_emit(p, "mma.sync.aligned.$?.row.col.$?.$? $?, $?, $?, $?", mma_shape(p, mma), mma_types(p, mma),
-           ptx_element_name(mma->accumulator_type), accumulators, ptx_operands(p, 0, mma->a->registers),
-           ptx_operands(p, mma->a->registers, mma->b->registers), accumulators);
+  const char *form = "", *scale_type = "", *scales = "";
+  int words = mma->a->registers + mma->b->registers;
+  if (mma->scale_type) {
+    const char *kind = mma->a_type != DT_F4E2M1 ? "mxf8f6f4" : mma->scale_type == DT_F8E8M0 ? "mxf4" : "mxf4nvf4";
+    form = arena_printf(p->arena, ".kind::%s.block_scale.scale_vec::%dX", kind, mma_scale_count(mma));
+    scale_type = arena_printf(p->arena, ".u%s", ptx_element_name(mma->scale_type));
+    // The zeros select the first bytes of each word, and the first lanes of each quad.
+    scales =
+        arena_printf(p->arena, ", %s, {0, 0}, %s, {0, 0}", ptx_operands(p, words, 1), ptx_operands(p, words + 1, 1));
+  }
+  ptx_emit(p, "mma.sync.aligned.$?.row.col$?.$?.$?$? $?, $?, $?, $?$?", mma_shape(p, mma), form, mma_types(p, mma),
+           ptx_element_name(mma->accumulator_type), scale_type, accumulators, ptx_operands(p, 0, mma->a->registers),
+           ptx_operands(p, mma->a->registers, mma->b->registers), accumulators, scales);
 }
 
 // A wgmma matrix descriptor. Its low word holds the tile's address and the leading offset, and its high word the stride

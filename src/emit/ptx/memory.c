@@ -126,6 +126,7 @@ static void print_mbarrier_wait(PtxPrinter *p) {
 }
 
 static void print_tma_load(PtxPrinter *p) {
+  enum { OWN_DESTINATION = 100 }; // from here on PTX has .shared::cta, without which an RTX 50 calls a routine
   const KirInstruction *instruction = p->instruction;
   const KirTensorMap *map = &p->kernel->maps.items[instruction->attributes.tma.map];
   const char *tile = ptx_shared_address(p, 0), *barrier = ptx_shared_address(p, 1);
@@ -136,11 +137,11 @@ static void print_tma_load(PtxPrinter *p) {
     ptx_emit(p, axes == 2 ? "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7"
                           : "cvt.u16.u32 %h0, $7; cvt.u16.u32 %h1, $8; cvt.u16.u32 %h2, $9");
   ptx_emit(p,
-           "cp.async.bulk.tensor.$?d.shared::cluster.global$?.mbarrier::complete_tx::bytes$? $?, [%map#{tma.map}, $?], "
+           "cp.async.bulk.tensor.$?d.shared::$?.global$?.mbarrier::complete_tx::bytes$? $?, [%map#{tma.map}, $?], "
            "$?$?$?",
-           ptx_number(p, map->rank), map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "", tile,
-           ptx_operands(p, 2, map->rank), barrier, OFFSETS[axes],
-           multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "");
+           ptx_number(p, map->rank), multicast || p->target->architecture < OWN_DESTINATION ? "cluster" : "cta",
+           map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "", tile, ptx_operands(p, 2, map->rank),
+           barrier, OFFSETS[axes], multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "");
 }
 
 bool ptx_print_memory(PtxPrinter *p) {

@@ -211,7 +211,7 @@ static void print_header(Text *text, const PtxPrinter *p) {
   const KirKernel *kernel = p->kernel;
   int version = MAX(ptx_version(p->target->architecture), p->least_version);
   text_printf(text, ".version %d.%d\n.target sm_%d%s\n.address_size 64\n\n", version / 10, version % 10,
-              p->target->architecture, p->target->has_wgmma ? "a" : "");
+              p->target->architecture, p->target->is_specific ? "a" : "");
   if (kernel->shared_bytes) text_printf(text, ".extern .shared .align 1024 .b8 shared_block[];\n\n");
   print_signature(text, kernel);
   text_printf(text, ".reqntid %d, 1, 1\n", kernel->threads);

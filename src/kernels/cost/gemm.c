@@ -30,6 +30,7 @@ static double occupancy(const GemmSchedule *s) {
   if (s->is_wgmma && config_splits_float32(t) && t->warps_m == 1)
     return occupancy_of(s->target, config_shared_bytes(t), s->target->sm_registers / 2.0);
   if (s->is_wgmma && config_splits_float32(t)) return 1;
+  if (t->generator->multiplies_by_warps && t->tile_m * t->tile_n > WGMMA_M * WGMMA_M) return 1;
   if (t->wgmma.is_persistent || (s->is_wgmma && s->threads > WARPGROUP_THREADS && accumulators > 64)) return 1;
   // A wgmma kernel has a producer warp too.
   double registers = s->is_wgmma ? (accumulators + WGMMA_OTHER_REGISTERS) * (s->threads + WARP_SIZE)
@@ -66,6 +67,14 @@ static double split_wgmma_time(const GemmSchedule *s) {
 static double multiply_time(const GemmSchedule *s) {
   const TileConfig *t = s->config;
   const GemmCosts *c = s->costs;
+  double mma_element_ns = c->mma_element_ns / (1 + gemm_sums_halves(s->problem));
+  if (t->generator->multiplies_by_warps) {
+    // Every warp of a warpgroup reads all of that warpgroup's B.
+    double read_rows = t->tile_m * t->warps_n + t->tile_n * t->warps_m * WARP_SCHEDULERS;
+    double stalls = c->tma_sync_stall_ns * WARPGROUP_THREADS / (s->threads * s->resident);
+    return stalls +
+           MAX(mma_element_ns * t->tile_m * t->tile_n, c->mma_shared_row_ns * (read_rows + t->tile_m + t->tile_n));
+  }
   if (s->is_wgmma && config_splits_float32(t)) return split_wgmma_time(s);
   if (s->is_wgmma) {
     // A wgmma is bound either by the tensor cores or by reading its operands from shared memory.
@@ -76,7 +85,7 @@ static double multiply_time(const GemmSchedule *s) {
   double elements = MAX(1, WARP_SCHEDULERS * WARP_SIZE / s->threads) * t->tile_m * t->tile_n;
   double shared_rows = t->tile_m * t->warps_n + t->tile_n * t->warps_m + t->tile_m + t->tile_n;
   double stalls = 1 + c->fma_lone_warp_stall * WARP_SCHEDULERS * WARP_SIZE / (s->threads * s->resident);
-  double time = s->problem->uses_mma ? MAX(c->mma_element_ns * elements, c->mma_shared_row_ns * shared_rows)
+  double time = s->problem->uses_mma ? MAX(mma_element_ns * elements, c->mma_shared_row_ns * shared_rows)
                                      : stalls * (c->fma_element_ns * elements + c->fma_shared_row_ns * shared_rows);
   if (config_splits_float32(t))
     time = stalls * (c->split_mma_element_ns * split_passes(gemm_split_scheme(s->problem)) * elements +

@@ -14,7 +14,7 @@
 
 enum { WARP_SCHEDULERS = 4 }; // of an SM
 
-static inline const CostParameters *cost_parameters(const Gen *gen) { return gen->target->family->costs; }
+static inline const CostParameters *cost_parameters(const Gen *gen) { return target_costs(gen->target); }
 
 // The time of three kinds of work that overlap, though never fully: a smooth maximum.
 static inline double overlapped(double a, double b, double c) { return cbrt(a * a * a + b * b * b + c * c * c); }

@@ -12,6 +12,8 @@ int config_threads(const TileConfig *config) {
 }
 
 int config_stage_bytes(const TileConfig *config) {
+  if (config->wgmma.has_scales)
+    return (int)round_up(config_first_scale_byte(config) + (config->tile_m + config->tile_n) * VECTOR_BYTES, 1024);
   if (config->wgmma_quant.weight_stages) return config->wgmma_quant.k_tiles_per_stage * config->tile_m * K_TILE_BYTES;
   if (config_uses_wgmma(config) && config_splits_float32(config))
     return (config->tile_m + 2 * config->tile_n) * K_TILE_BYTES;
@@ -35,7 +37,8 @@ int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config) 
 // must be neighbours along M, so the count of tiles along M must be even.
 static bool is_worth_multicast(const GemmProblem *problem, const TileConfig *config) {
   int sms = problem->gen->target->sm_count;
-  if (!config_uses_wgmma(config) || config->split_k > 1 || sms % 2) return false;
+  if (!config_uses_wgmma(config) || config->generator->multiplies_by_warps || config->split_k > 1 || sms % 2)
+    return false;
   if (config->tile_m < 2 * WGMMA_M || config->tile_n % (2 * PANEL_COLUMNS)) return false;
   return dim_hint(gemm_k_tiles(problem, config)) >= MULTICAST_K_TILES * config->tile_n / (2 * PANEL_COLUMNS) &&
          config_tile_count(problem, config) > sms / 2 &&
@@ -65,7 +68,7 @@ void candidates_add_pipelined(const GemmProblem *problem, TileCandidates *candid
                  target->sm_shared_bytes / occupancy - (target->has_cp_async ? target->reserved_shared_bytes : 0));
   int64_t most = config_uses_wgmma(&config) ? MAX_STAGES : target->has_cp_async ? MAX_STAGES / 2 : 2;
   config.stages = (int)(config.wgmma.is_persistent ? most : MIN(most, dim_high(k_tiles)));
-  int fewest = MIN(config.stages, config_uses_wgmma(&config) ? 3 : target->is_portable ? 1 : 2);
+  int fewest = MIN(config.stages, config_uses_wgmma(&config) && target->has_wgmma ? 3 : target->is_portable ? 1 : 2);
   while (config.stages >= fewest && config_shared_bytes(&config) > room) config.stages--;
   if (config.stages < fewest) return;
   config.wgmma.keeps_b = can_keep_b(problem, &config);

@@ -46,6 +46,16 @@ static inline int gemm_quant_bits(const GemmProblem *problem) { return problem->
 static inline DType gemm_accumulator_type(const GemmProblem *problem) {
   return dtype_is_byte(problem->type) ? DT_I32 : DT_F32;
 }
+// Whether the main loops on mma.sync sum in float16.
+static inline bool gemm_sums_halves(const GemmProblem *problem) {
+  return problem->gen->plan->precision == PRECISION_FP16_ACC && problem->type == DT_F16 && problem->uses_mma &&
+         problem->gen->target->family->doubles_half_sums;
+}
+// Of a block-scaled matmul: the scales of one row of a k-tile.
+static inline int gemm_k_tile_scales(const GemmProblem *problem) {
+  const BlockScaling *blocks = &problem->step->gemm.blocks;
+  return K_TILE_BYTES * 8 / dtype_bits(blocks->element) / scale_block_length(blocks->scale);
+}
 // Whether the operands go to cooperative matrices.
 static inline bool gemm_uses_coopmat(const GemmProblem *problem) {
   return target_coopmat(problem->gen->target, problem->type).m;
@@ -67,9 +77,10 @@ typedef struct TileCandidate {
 typedef LIST(TileCandidate) TileCandidates; // fastest first
 
 struct GemmGenerator {
-  const char *name;    // in the names of kernels, and in tile_config_key
-  bool uses_wgmma;     // it is warp-specialised and loads by TMA; warps_m and warps_n count warpgroups
-  bool splits_float32; // see primitives/split_float.h
+  const char *name;         // in the names of kernels, and in tile_config_key
+  bool uses_wgmma;          // it is warp-specialised and loads by TMA; warps_m and warps_n count warpgroups
+  bool multiplies_by_warps; // it has the wgmma pipeline, but multiplies by mma.sync
+  bool splits_float32;      // see primitives/split_float.h
   // Whether it can compute the problem on this target. It may leave guards on sizes.
   bool (*accepts)(const GemmProblem *problem);
   // Calls candidates_add for each configuration that fits. A GEMV has neither configurations nor a cost.
@@ -81,6 +92,9 @@ struct GemmGenerator {
 };
 
 static inline bool config_uses_wgmma(const TileConfig *config) { return config->generator->uses_wgmma; }
+static inline int config_first_scale_byte(const TileConfig *config) {
+  return (config->tile_m + config->tile_n) * K_TILE_BYTES;
+}
 static inline bool config_splits_float32(const TileConfig *config) { return config->generator->splits_float32; }
 // The count of output tiles at typical_m and the hints of the other sizes.
 int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config);

@@ -147,7 +147,11 @@ KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
   if (config->conv_halo.k_steps) text_printf(&name, "_k%d", config->conv_halo.k_steps);
   if (config->warps_k > 1) text_printf(&name, "_slicedk%d", config->warps_k);
   if (dtype_is_byte(problem->type)) text_printf(&name, "_int8");
-  if (dtype_is_float8(problem->type)) text_printf(&name, "_float8");
+  const BlockScaling *blocks = &problem->step->gemm.blocks;
+  if (blocks->scale)
+    text_printf(&name, "_%sfp%d", blocks->scale == DT_F8E8M0 ? "mx" : "nv", dtype_bits(blocks->element));
+  if (dtype_is_float8(problem->type) && !blocks->scale) text_printf(&name, "_float8");
+  if (gemm_sums_halves(problem) && !config->conv_halo.k_steps) text_printf(&name, "_fp16acc");
   if (config->split_k > 1) text_printf(&name, "_split%d", config->split_k);
   if (config->wgmma.multicasts_b) text_printf(&name, "_multicast");
   if (config->wgmma.is_persistent) text_printf(&name, config->wgmma.is_ping_pong ? "_pingpong" : "_persistent");

@@ -52,13 +52,28 @@ static int register_at(const FragmentLayout *layout, int row, int column) {
   fail(ERROR_INTERNAL, "internal error: no register of the fragment starts at (%d, %d)", row, column);
 }
 
-void warp_mma(KirBuilder *k, Var accumulators, DType type, const Val *a, const Val *b) {
-  int index = mma_find(kir_target(k), MMA_SYNC, type);
-  const MmaInstruction *full = full_mma(type), *own = mma_at(index);
+static void multiply_in_pieces(KirBuilder *k, Var accumulators, DType type, DType sum_type, const Val *a,
+                               const Val *b) {
+  int index = mma_find_form(kir_target(k), type, sum_type, DT_NONE);
+  const MmaInstruction *full = mma_at(mma_find_form(NULL, type, sum_type, DT_NONE)), *own = mma_at(index);
   for (int depth = 0; depth < full->k; depth += own->k)
     for (int row = 0; row < full->m; row += own->m)
       k_mma(k, index, accumulators + register_at(full->accumulator, row, 0), a + register_at(full->a, row, depth),
             b + register_at(full->b, 0, depth));
+}
+
+void warp_mma(KirBuilder *k, Var accumulators, DType type, const Val *a, const Val *b) {
+  enum { E8M0_ONE = 127 };
+  // An RTX 50 runs float8 at its full rate only through the block-scaled instruction.
+  int scaled = mma_find_form(kir_target(k), type, DT_F32, DT_F8E8M0);
+  if (scaled >= 0)
+    k_scaled_mma(k, scaled, accumulators, a, b, k_int(k, E8M0_ONE), k_int(k, E8M0_ONE));
+  else
+    multiply_in_pieces(k, accumulators, type, full_mma(type)->accumulator_type, a, b);
+}
+
+void warp_mma_into_halves(KirBuilder *k, Var accumulators, const Val *a, const Val *b) {
+  multiply_in_pieces(k, accumulators, DT_F16, DT_F16, a, b);
 }
 
 // The sum of the weights of the bits that are set in `lane`. A run of bits whose weights double is one bit field.

@@ -42,6 +42,8 @@ static inline Val round_for_tf32(KirBuilder *k, DType type, Val word) {
 // Adds a 16x8 product over 32 bytes of K to four accumulators. `a` holds four registers and `b` two. On Turing this
 // takes several smaller instructions.
 void warp_mma(KirBuilder *k, Var accumulators, DType type, const Val *a, const Val *b);
+// The same for float16, where the four sums are halves in two accumulators.
+void warp_mma_into_halves(KirBuilder *k, Var accumulators, const Val *a, const Val *b);
 
 // A lane holds the columns 2 * pair and 2 * pair + 1 of `row` in its first two accumulators, and the same columns of
 // `row + 8` in the other two. Each warp of a wgmma has this layout too, for every 8 columns.

@@ -9,11 +9,6 @@ static bool match_operand(const Node *gemm, int input, Dequantized *parts) {
   return is_single_along(parts->scale, summed_axes(gemm, input));
 }
 
-// Tensor cores keep only about 14 bits of a sum of float8 products, which is too few where float32 is asked for.
-static bool may_sum_narrowly(const PassTarget *pass, const Node *gemm) {
-  return pass->precision != PRECISION_FP32 || gemm->type != DT_F32;
-}
-
 static Node *rewrite_gemm(void *context, const Node *old, Node *node) {
   (void)old;
   const PassTarget *pass = context;
@@ -22,8 +17,11 @@ static Node *rewrite_gemm(void *context, const Node *old, Node *node) {
   if (node->prim == PRIM_CONV && conv_is_depthwise(node)) return node;
   if (!match_operand(node, 0, &a) || !match_operand(node, 1, &b)) return node;
   Node *operands[] = {a.values, b.values};
-  if (a.format != b.format || !target_multiplies_float8(pass->target, a.format) || !may_sum_narrowly(pass, node))
+  if (a.format != b.format || !target_multiplies_float8(pass->target, a.format) ||
+      !may_sum_narrowly(pass->precision, node)) {
+    if (pass->precision == PRECISION_FP16_ACC) return node; // sums in float16 must be of scaled values
     for (int i = 0; i < 2; i++) operands[i] = g_cast(g_cast(operands[i], DT_F16), DT_F32);
+  }
   return g_cast(g_mul(g_rebuild(node, operands), g_mul(a.scale, by_column(node, b.scale))), node->type);
 }
 

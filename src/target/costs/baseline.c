@@ -1,5 +1,6 @@
-// The parameters of every card family that has no fit of its own. They were fitted by least squares to kernel times on
-// Hopper cards, most of them inside the models of the benchmark suite. Those timings were not kept.
+// The parameters of Hopper and of portable targets, from which family.c derives those of other cards. They were fitted
+// by least squares to kernel times on Hopper cards, most of them inside the models of the benchmark suite. Those
+// timings were not kept.
 #include "target/cost_parameters.h"
 
 const CostParameters BASELINE_COSTS = {
@@ -14,6 +15,7 @@ const CostParameters BASELINE_COSTS = {
     .gemm.wgmma_floor_ns = 30,
     .gemm.mma_element_ns = 0.038,
     .gemm.mma_shared_row_ns = 0.33,
+    .gemm.tma_sync_stall_ns = 80,
     .gemm.fma_element_ns = 0.16,
     .gemm.fma_shared_row_ns = 1.0,
     .gemm.fma_lone_warp_stall = 0.3,

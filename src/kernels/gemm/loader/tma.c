@@ -27,10 +27,13 @@ static bool image_fits(const Step *step) {
 }
 
 bool tma_can_load_operands(const GemmProblem *problem) {
+  return target_has_wgmma_for(problem->gen->target, problem->type) && (problem->uses_mma || problem->may_split) &&
+         tma_fits_operands(problem);
+}
+
+bool tma_fits_operands(const GemmProblem *problem) {
   const Step *step = problem->step;
   BatchAxes axes;
-  if (!target_has_wgmma_for(problem->gen->target, problem->type) || !(problem->uses_mma || problem->may_split))
-    return false;
   if (!batch_axes_find(problem, &step->gemm.b, &axes)) return false;
   return step->kind == STEP_CONV ? image_fits(step) : batch_axes_find(problem, &step->gemm.a, &axes);
 }
@@ -91,6 +94,21 @@ static int permuting_map(const GemmProblem *problem, int run) {
   return gen_tensor_map(problem->gen, b->buffer, b->offset, code, launch);
 }
 
+// A block-scaled operand has its scales after the K of each line.
+static int scale_map(const GemmProblem *problem, const Matrix *matrix, Dim lines, Dim line_stride, int box_lines) {
+  KirTensorMap code = {.rank = 2, .box = {VECTOR_BYTES, box_lines}};
+  LaunchMap launch = {.sizes = {dim_const(problem->step->gemm.blocks.scale_bytes), lines},
+                      .stride_bytes = {[1] = line_stride}};
+  return gen_tensor_map(problem->gen, matrix->buffer, dim_add(matrix->offset, problem->k), code, launch);
+}
+
+// Loads the vector of scales that holds those of the k-tile.
+static void load_scales(const TmaLoader *tma, int map, Val line, Val k_tile, Val to, Val barrier) {
+  KirBuilder *k = tma->problem->gen->k;
+  Val first = k_times(k, k_over(k, k_tile, VECTOR_BYTES / gemm_k_tile_scales(tma->problem)), VECTOR_BYTES);
+  k_tma_load(k, (TmaLoad){.map = map, .tile = to, .barrier = barrier, .coordinates = {first, line}});
+}
+
 TmaLoader tma_loader_create(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   const Matrix *a = &problem->step->gemm.a, *b = &problem->step->gemm.b;
@@ -115,6 +133,12 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
     tma.b = matrix_map(problem, b, problem->n, problem->k, b->row_stride, problem->tile_k);
   else
     tma.b = matrix_map(problem, b, problem->k, gemm_b_columns(problem), b->column_stride, loaded_columns(config));
+  if (config->wgmma.has_scales) {
+    tma.a_scales = scale_map(problem, a, problem->m, a->row_stride, rows);
+    tma.b_scales = scale_map(problem, b, problem->n, b->column_stride, config->tile_n);
+    tma.a_bytes += rows * VECTOR_BYTES;
+    tma.b_bytes += config->tile_n * VECTOR_BYTES;
+  }
   return tma;
 }
 
@@ -156,6 +180,9 @@ void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   KirBuilder *k = problem->gen->k;
   if (step->kind != STEP_CONV) {
     load_box(tma, tma->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, tile);
+    if (problem->config.wgmma.has_scales)
+      load_scales(tma, tma->a_scales, tile->row, k_tile, k_plus(k, to, config_first_scale_byte(&problem->config)),
+                  barrier);
     return;
   }
   TmaLoad load = {.map = tma->a, .tile = to, .barrier = barrier};
@@ -185,6 +212,10 @@ void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   Val own = k_times(k, k_modulo(k, k_group(k, 0), 2), problem->config.tile_n - loaded_columns(&problem->config));
   Val first = k_add(k, gemm_b_column(k, tile, tile->column), own);
   to = k_add(k, to, k_times(k, own, K_TILE_BYTES));
+  if (problem->config.wgmma.has_scales) {
+    int further = problem->config.tile_n * K_TILE_BYTES + problem->config.tile_m * VECTOR_BYTES;
+    load_scales(tma, tma->b_scales, first, k_tile, k_plus(k, to, further), barrier);
+  }
   if (tma->run > 2) {
     Val block = k_over(k, first, (int64_t)4 * tma->run);
     k_tma_load(k, (TmaLoad){.map = tma->b,

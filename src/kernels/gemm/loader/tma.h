@@ -7,13 +7,15 @@
 
 typedef struct TmaLoader {
   const GemmProblem *problem;
-  int a, b;             // tensor maps; a quantised B has its own in QuantTmaLoader
-  int a_bytes, b_bytes; // that one k-tile brings
-  int run;              // the order that the map gives to the columns of B: see permuted_column
+  int a, b;               // tensor maps; a quantised B has its own in QuantTmaLoader
+  int a_bytes, b_bytes;   // that one k-tile brings
+  int run;                // the order that the map gives to the columns of B: see permuted_column
+  int a_scales, b_scales; // the maps of a block-scaled matmul
 } TmaLoader;
 
 // Whether the target has wgmma for the type, and tensor maps can describe both operands. It may leave guards.
 bool tma_can_load_operands(const GemmProblem *problem);
+bool tma_fits_operands(const GemmProblem *problem); // whether tensor maps can describe them, on any target
 TmaLoader tma_loader_create(const GemmProblem *problem);
 // Each loads one k-tile to the shared byte `to`, and counts its bytes on the mbarrier.
 void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier);

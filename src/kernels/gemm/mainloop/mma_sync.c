@@ -10,6 +10,7 @@
 #include "kernels/cost/gemm.h"
 #include "kernels/gemm/loader/copy.h"
 #include "kernels/gemm/loader/copy_quant.h"
+#include "kernels/gemm/mainloop/warp_product.h"
 
 enum { STEP_BYTES = 32, ROLLED_FMA_ACCUMULATORS = 32 };
 enum { LONG_LOOP_K_TILES = 8 }; // a shorter loop gains less from prefetched fragments than their registers cost
@@ -22,6 +23,7 @@ typedef struct MmaSyncLoop {
   Val first_chunk;
   int own_chunks; // the chunks of accumulators that this thread finishes
   Accumulators acc;
+  WarpProduct product;
   CopyLoader loader;
 } MmaSyncLoop;
 
@@ -32,22 +34,6 @@ static void take_words(const MmaSyncLoop *s, Val first, Val *words) {
 
 static Val b_tile_of(const MmaSyncLoop *s, Val stage) {
   return k_plus(s->k, stage, (int64_t)s->problem->config.tile_m * K_TILE_BYTES);
-}
-
-// Loads two B fragments that are adjacent along N.
-static Val load_b_pair(const MmaSyncLoop *s, Val tile, Val step, int pair) {
-  KirBuilder *k = s->k;
-  LdmatrixLane at = ldmatrix_lane(k, s->problem->b_is_n_major ? LDMATRIX_B_PAIR_TRANSPOSED : LDMATRIX_B_PAIR,
-                                  s->problem->type, s->lane);
-  if (!s->problem->b_is_n_major) {
-    Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
-    byte = k_add(k, byte, k_times(k, s->column, K_TILE_BYTES));
-    return ldmatrix_x4(k, k_plus(k, k_add(k, tile, byte), (int64_t)pair * 16 * K_TILE_BYTES), false);
-  }
-  Val vector = k_plus(k, k_add(k, k_over(k, s->column, 8), at.vector), (int64_t)2 * pair);
-  Val byte = swizzled_byte(k, at.row, k_modulo(k, vector, K_TILE_VECTORS));
-  byte = k_add(k, byte, k_times(k, k_over(k, vector, K_TILE_VECTORS), (int64_t)PANEL_COLUMNS * K_TILE_BYTES));
-  return ldmatrix_x4(k, k_add(k, k_add(k, tile, byte), k_times(k, step, (int64_t)16 * K_TILE_BYTES)), true);
 }
 
 // The MMA steps that each warp takes in a k-tile.
@@ -63,33 +49,30 @@ static Val *load_fragments(const MmaSyncLoop *s, Val stage, int own_step, QuantK
   KirBuilder *k = s->k;
   Val *a = NEW(s->problem->gen->arena, Val, fragment_words(s)), *b = &a[4 * s->acc.fragments_m];
   Val step = k_plus(k, s->warp_k, (int64_t)own_step * s->problem->config.warps_k);
-  LdmatrixLane at = ldmatrix_lane(k, LDMATRIX_A, s->problem->type, s->lane);
-  Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
-  byte = k_add(k, stage, k_add(k, byte, k_times(k, s->row, K_TILE_BYTES)));
   for (int i = 0; i < s->acc.fragments_m; i++)
-    take_words(s, ldmatrix_x4(k, k_plus(k, byte, (int64_t)i * FRAGMENT_ROWS * K_TILE_BYTES), false), &a[4 * i]);
+    take_words(s, warp_product_load_a(&s->product, stage, step, i), &a[4 * i]);
   if (quant) quant_k_tile_dequantize(quant, step, b);
   for (int j = 0; !quant && j < s->acc.fragments_n; j += 2)
-    take_words(s, load_b_pair(s, b_tile_of(s, stage), step, j / 2), &b[2 * j]);
+    take_words(s, warp_product_load_b_pair(&s->product, b_tile_of(s, stage), step, j / 2), &b[2 * j]);
   return a;
 }
 
-static void multiply_fragment(const MmaSyncLoop *s, Var accumulators, const Val *a, const Val *b) {
+static void multiply_fragment(const MmaSyncLoop *s, int m, int n, const Val *a, const Val *b) {
   if (s->problem->uses_mma) {
-    warp_mma(s->k, accumulators, s->problem->type, a, b);
+    warp_product_add(&s->product, m, n, a, b);
     return;
   }
   SplitScheme scheme = gemm_split_scheme(s->problem);
   SplitFloat left[4], right[2]; // the builder splits each word only once
   for (int word = 0; word < 4; word++) left[word] = split_float(s->k, scheme, SPLIT_A, a[word]);
   for (int word = 0; word < 2; word++) right[word] = split_float(s->k, scheme, SPLIT_B, b[word]);
-  warp_mma_split(s->k, accumulators, scheme, left, right);
+  warp_mma_split(s->k, accumulators_fragment(&s->acc, m, n), scheme, left, right);
 }
 
 static void multiply_fragments(const MmaSyncLoop *s, const Val *words) {
   for (int j = 0; j < s->acc.fragments_n; j++)
     for (int i = 0; i < s->acc.fragments_m; i++)
-      multiply_fragment(s, accumulators_fragment(&s->acc, i, j), &words[4 * i], &words[4 * s->acc.fragments_m + 2 * j]);
+      multiply_fragment(s, i, j, &words[4 * i], &words[4 * s->acc.fragments_m + 2 * j]);
 }
 
 static void multiply_with_mma(const MmaSyncLoop *s, Val stage) {
@@ -313,7 +296,9 @@ static void generate(const GemmProblem *problem) {
   s.first_chunk = k_times(k, s.warp_k, s.own_chunks);
   accumulators_start(&s.acc, &tile, s.row, s.column);
   s.loader = copy_loader_create(problem, &tile, s.threads, run, STAGE_SWIZZLED);
+  s.product = warp_product_start(&s.acc, s.row, s.column);
   run_main_loop(&s, &tile, split);
+  warp_product_finish(&s.product);
   finish(&s, split);
 }
 

@@ -189,6 +189,8 @@ static void consume(WgmmaPipeline *p, Val consumer) {
   gen_report_clock(p->problem->gen);
   if (p->quant)
     wgmma_quant_multiply_tile(p, tile_index, column);
+  else if (config->generator->multiplies_by_warps)
+    tma_sync_multiply_tile(p, tile_index);
   else
     (config_splits_float32(config) ? wgmma_fp32_multiply_tile : multiply_tile)(p, tile_index);
   if (p->transposes_quads) accumulators_transpose_quads(&p->acc);
@@ -222,6 +224,7 @@ static void declare_resources(WgmmaPipeline *p) {
   int accumulators = config->tile_m * config->tile_n / p->consumers / WARPGROUP_THREADS;
   bool has_few_registers = p->quant ? wgmma_quant_fits_twice(config)
                                     : accumulators < (p->consumers == 1 ? MANY_ACCUMULATORS : MANY_ACCUMULATORS / 2);
+  if (config->generator->multiplies_by_warps) has_few_registers = accumulators * p->consumers <= MANY_ACCUMULATORS / 4;
   if (config_splits_float32(config)) has_few_registers = p->consumers == 1;
   kernel->groups_per_sm = two_fit && has_few_registers ? 2 : 1;
 

@@ -54,6 +54,9 @@ static inline bool wgmma_quant_fits_twice(const TileConfig *config) {
   return config->tile_n <= 2 * WGMMA_M && config->tile_m * config->tile_n <= 32 * WARPGROUP_THREADS;
 }
 
+// The consumer's main loop on mma.sync.
+void tma_sync_multiply_tile(const WgmmaPipeline *p, Val tile_index);
+
 // The splitting warps and the consumer's main loop for float32.
 void wgmma_fp32_split_b(const WgmmaPipeline *p);
 void wgmma_fp32_multiply_tile(const WgmmaPipeline *p, Val tile_index);
