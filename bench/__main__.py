@@ -19,6 +19,7 @@ from zoo.reference import ERROR_BOUNDS
 
 ROOT = Path(__file__).parent.parent
 LATENCY_PARTS = ("tails", "paced", "background", "idle", "shapes", "threads", "memory", "exhaustion")
+CONTROL_PARTS = ("lstm", "sweep", "loops", "detectors", "lengths", "cpu")
 
 
 def _add_stripped_flag(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +61,15 @@ def _add_latency_flags(parser: argparse.ArgumentParser) -> None:
     add("--parts", type=list_of(LATENCY_PARTS), default=",".join(LATENCY_PARTS), help="which to run")
     add("--scale", type=float, default=1, help="multiplies every count, and the time spent idle")
     add("--timeout", type=float, default=120, help="seconds for each part")
+
+
+def _add_control_flags(parser: argparse.ArgumentParser) -> None:
+    add_session_flags(parser)
+    add = parser.add_argument
+    add("--parts", type=list_of(CONTROL_PARTS), default=",".join(CONTROL_PARTS), help="which to run")
+    add("--seconds", type=float, default=0.2, help="of each timing, warm-up included")
+    add("--lengths", type=int, default=1000, help="new lengths for each model")
+    add("--export", action="store_true", help="only export the detectors, which takes longer than timing them")
 
 
 def _add_tercel_flags(parser: argparse.ArgumentParser, precisions: str) -> None:
@@ -168,6 +178,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_generate_flags(command("generate", "check and time greedy generation with a cache that grows in place"))
     _add_tokens_flags(command("tokens", "time language models beside onnxruntime-genai"))
     _add_latency_flags(command("latency", "measure how steady latency and memory are"))
+    _add_control_flags(command("control", "time recurrent layers, loops and detectors beside cuDNN and ONNX Runtime"))
     _add_quantized_flags(command("quantized", "check and time 4-bit and 8-bit models beside float16"))
     _add_float8_flags(command("float8", "time float8 beside cuBLASLt and float16"))
     _add_streaming_flags(command("streaming", "check and time a model of twice its memory budget"))
@@ -238,6 +249,10 @@ def main() -> int:
         from bench.studies import latency
 
         return 0 if latency.run(settings) else 1
+    if settings.command == "control":
+        from bench.studies import control
+
+        return 0 if control.run(settings) else 1
     if settings.command == "fill":
         with ThreadPoolExecutor() as pool:
             print(*pool.map(lambda file: seeding.fill_case(file, settings.models / "filled"), settings.files), sep="\n")

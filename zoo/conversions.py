@@ -42,12 +42,12 @@ def in_4_bits(model: ModelProto) -> ModelProto:
     return _require(quantizer.model.model, "MatMulNBits")
 
 
-def with_suppression(model: ModelProto) -> ModelProto:
+def with_suppression(model: ModelProto, most: int = 5, least: float = 0.85) -> ModelProto:
     """Adds the corners and the score of each box that survives non-maximum suppression, and which it is."""
     constants = {
-        "most": np.array([5]),
+        "most": np.array([most]),
         "overlap": np.array([0.45], np.float32),
-        "least": np.array([0.85], np.float32),
+        "least": np.array([least], np.float32),
         "image_and_box": np.array([0, 2]),
     }
     model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())

@@ -27,8 +27,10 @@ class Finding:
     figures: dict[str, float]
     is_met: bool | None = None  # None where there is no target
 
-    def rounded(self) -> dict[str, float]:
-        return {key: round(value, 1) for key, value in self.figures.items()}
+    def show(self, seconds: float) -> None:
+        verdict = {None: "", True: "ok", False: "MISSED"}[self.is_met]
+        figures = (f"{key} {value:.{6 if abs(value) >= 1000 else 3}g}" for key, value in self.figures.items())
+        print(f"[{seconds:5.1f} s] {verdict:6} {self.name:36} {', '.join(figures)}", flush=True)
 
 
 def open_session(settings: Namespace, model: Path | bytes, **options: object) -> tercel.InferenceSession:
@@ -91,13 +93,16 @@ def threads_beside_torch(settings: Namespace, path: Path, runs: int) -> Finding:
     return Finding(f"minilm, {THREADS} threads x {runs} runs", dict(figures), not wrong and not wrong_products)
 
 
+def resident_megabytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def _megabytes() -> Array:
     """Resident on the host, and in use on the whole GPU."""
     import torch
 
     free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return np.array([resident / 2**20, (total - free) / 2**20])
+    return np.array([resident_megabytes(), (total - free) / 2**20])
 
 
 def _growth(name: str, repeat: Callable[[int], None], count: int) -> Finding:

@@ -11,28 +11,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper
 
 import tercel
 from bench.compare import obtain
 from bench.studies import endurance
 from bench.studies.endurance import Finding, open_session
+from zoo import control_flow
 from zoo.models import MODELS, Array, Sizes, make_inputs
 
 Call = Callable[[], None]
 SIZES = {"batch": 1, "length": 128}
 TIMED = ("resnet50", "bert")
 WARMUP_SECONDS, HERTZ, KEEP_WARM_MS, UNSEEN_SHAPE_US, STALL_US = 0.2, 30, 5, 300, 15
-
-
-def _empty_model() -> bytes:
-    """One kernel on one number: what is left is the machine's own floor."""
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
-    model: bytes = helper.make_model(
-        helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "empty", [x], [y]),
-        opset_imports=[helper.make_opsetid("", 17)],
-    ).SerializeToString()
-    return model
 
 
 def _bind(session: tercel.InferenceSession, binding: tercel.IOBinding, inputs: dict[str, Array], io: str) -> Call:
@@ -95,7 +85,7 @@ class Latency:
             self.paths: dict[str, Path] = dict(zip(wanted, paths, strict=True))
         with ThreadPoolExecutor() as pool:
             self.sessions = dict(zip(names, pool.map(self._open_fixed, names), strict=True))
-        self.sessions["empty"] = open_session(settings, _empty_model())
+        self.sessions["empty"] = open_session(settings, control_flow.empty())
 
     def _count(self, full: int) -> int:
         return max(round(full * float(self.settings.scale)), 3)
@@ -141,7 +131,7 @@ class Latency:
         """Any session with keep_warm warms the card for the others."""
         seconds = 10 * self.settings.scale
         for period in (0, KEEP_WARM_MS):
-            warmer = open_session(self.settings, _empty_model(), keep_warm=period)
+            warmer = open_session(self.settings, control_flow.empty(), keep_warm=period)
             call = self._call("resnet50", "device")
             usual, before = float(np.median(_times(call, self._count(100)))), time.process_time()
             time.sleep(seconds)
@@ -194,9 +184,7 @@ def run(settings: Namespace) -> bool:
         faulthandler.dump_traceback_later(settings.timeout, exit=True)
         for finding in _findings(latency, part):
             findings.append(finding)
-            verdict = {None: "", True: "ok", False: "MISSED"}[finding.is_met]
-            figures = ", ".join(f"{key} {value:.6g}" for key, value in finding.rounded().items())
-            print(f"[{time.monotonic() - started:5.1f} s] {verdict:6} {finding.name:36} {figures}", flush=True)
+            finding.show(time.monotonic() - started)
         faulthandler.cancel_dump_traceback_later()
         if settings.json:
             settings.json.write_text(json.dumps([vars(finding) for finding in findings], indent=1) + "\n")
