@@ -15,9 +15,12 @@ static void add_device(Task *task, EpDevice *device, const tercel_device *listed
                  GetEpApi()->CreateHardwareDevice(type, device->has_cuda_pointers ? NVIDIA_VENDOR : 0, (uint32_t)index,
                                                   device->has_cuda_pointers ? "NVIDIA" : "", NULL, &device->hardware));
   // The name and the vendor are those of ONNX Runtime's CUDA provider, so programs written for it find this memory.
-  if (device->has_cuda_pointers)
-    (void)ORT_CALL(task, CreateMemoryInfo_V2("Cuda", OrtMemoryInfoDeviceType_GPU, NVIDIA_VENDOR, index,
-                                             OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator, &device->memory_info));
+  if (!device->has_cuda_pointers) return;
+  (void)ORT_CALL(task, CreateMemoryInfo_V2("Cuda", OrtMemoryInfoDeviceType_GPU, NVIDIA_VENDOR, index,
+                                           OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator, &device->memory_info));
+  (void)ORT_CALL(task,
+                 CreateMemoryInfo_V2("CudaPinned", OrtMemoryInfoDeviceType_GPU, NVIDIA_VENDOR, index,
+                                     OrtDeviceMemoryType_HOST_ACCESSIBLE, 0, OrtDeviceAllocator, &device->pinned_info));
 }
 
 void devices_find(Task *task, EpDevices *devices) {
@@ -33,6 +36,7 @@ void devices_release(const OrtApi *api, EpDevices *devices) {
   for (EpDevice *device = devices->items; device < devices->items + devices->count; device++) {
     tercel_session_release(device->tensor_session);
     if (device->memory_info) api->ReleaseMemoryInfo(device->memory_info);
+    if (device->pinned_info) api->ReleaseMemoryInfo(device->pinned_info);
     if (device->hardware) api->GetEpApi()->ReleaseHardwareDevice(device->hardware);
   }
 }
@@ -45,8 +49,12 @@ bool memory_is_on_host(const OrtApi *api, const OrtMemoryDevice *memory) {
 }
 
 EpDevice *devices_with_memory(const OrtApi *api, EpDevices *devices, const OrtMemoryDevice *memory) {
+  return memory_is_on_host(api, memory) ? NULL : devices_owning(api, devices, memory);
+}
+
+EpDevice *devices_owning(const OrtApi *api, EpDevices *devices, const OrtMemoryDevice *memory) {
   const OrtEpApi *ep = api->GetEpApi();
-  if (memory_is_on_host(api, memory) || ep->MemoryDevice_GetDeviceType(memory) != OrtMemoryInfoDeviceType_GPU ||
+  if (ep->MemoryDevice_GetDeviceType(memory) != OrtMemoryInfoDeviceType_GPU ||
       ep->MemoryDevice_GetVendorId(memory) != NVIDIA_VENDOR)
     return NULL;
   for (EpDevice *device = devices->items; device < devices->items + devices->count; device++)

@@ -42,6 +42,7 @@ static OrtEpDevice *offer_device(Task *task, Factory *factory, const EpDevice *d
   api->AddKeyValuePair(metadata, "name", device->name);
   (void)ORT_CALL(task, GetEpApi()->CreateEpDevice(&factory->base, device->hardware, metadata, NULL, &offer));
   if (device->memory_info) (void)ORT_CALL(task, GetEpApi()->EpDevice_AddAllocatorInfo(offer, device->memory_info));
+  if (device->pinned_info) (void)ORT_CALL(task, GetEpApi()->EpDevice_AddAllocatorInfo(offer, device->pinned_info));
   api->ReleaseKeyValuePairs(metadata);
   return offer;
 }
@@ -102,8 +103,8 @@ static OrtStatus *ORT_API_CALL create_allocator(OrtEpFactory *base, const OrtMem
   Factory *factory = (Factory *)base;
   Task task = {.api = factory->api};
   const OrtMemoryDevice *memory = info ? task.api->GetEpApi()->MemoryInfo_GetMemoryDevice(info) : NULL;
-  EpDevice *device = memory ? devices_with_memory(task.api, &factory->devices, memory) : NULL;
-  *allocator = device ? allocator_create(&task, device) : NULL;
+  EpDevice *device = memory ? devices_owning(task.api, &factory->devices, memory) : NULL;
+  *allocator = device ? allocator_create(&task, device, memory_is_on_host(task.api, memory)) : NULL;
   return task_finish(&task);
 }
 

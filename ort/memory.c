@@ -1,4 +1,4 @@
-// The device allocator and the transfers. Tercel's runs and transfers wait for their work, so they need no stream
+// The allocators and the transfers. Tercel's runs and transfers wait for their work, so they need no stream
 // ordering. But when Tercel is listed first these also serve ONNX Runtime's CUDA provider, whose kernels may still be
 // queued when their tensors are freed or copied. The plugin has no streams of its own, so any stream belongs to another
 // provider.
@@ -22,6 +22,7 @@ typedef struct Allocator {
   OrtAllocator base;
   const OrtApi *api;
   EpDevice *device;
+  bool is_pinned;
   atomic_bool lock, is_sharing;
   CachedBlock *blocks;
   uint64_t requests;
@@ -76,8 +77,8 @@ static CachedBlock *add_block(Allocator *allocator, size_t size) {
   Task task = {.api = allocator->api};
   tercel_session *tensor_session = device_tensor_session(&task, allocator->device);
   CachedBlock *block = task_allocate(&task, 1, sizeof *block);
-  (void)TERCEL_CALL(&task,
-                    tercel_value_create(tensor_session, TERCEL_UINT8, 1, &(int64_t){(int64_t)size}, &block->value));
+  (void)TERCEL_CALL(&task, (allocator->is_pinned ? tercel_value_create_pinned : tercel_value_create)(
+                               tensor_session, TERCEL_UINT8, 1, &(int64_t){(int64_t)size}, &block->value));
   if (task_clear_failure(&task)) {
     free(block);
     return NULL;
@@ -124,16 +125,18 @@ static void ORT_API_CALL take_back(OrtAllocator *base, void *address) {
 }
 
 static const OrtMemoryInfo *ORT_API_CALL describe(const OrtAllocator *base) {
-  return ((const Allocator *)base)->device->memory_info;
+  const Allocator *allocator = (const Allocator *)base;
+  return allocator->is_pinned ? allocator->device->pinned_info : allocator->device->memory_info;
 }
 
-OrtAllocator *allocator_create(Task *task, EpDevice *device) {
+OrtAllocator *allocator_create(Task *task, EpDevice *device, bool is_pinned) {
   Allocator *allocator = task_allocate(task, 1, sizeof *allocator);
   if (!allocator) return NULL;
   allocator->base = (OrtAllocator){
       ORT_API_VERSION, allocate, take_back, describe, .Reserve = allocate, .AllocOnStream = allocate_on_stream};
   allocator->api = task->api;
   allocator->device = device;
+  allocator->is_pinned = is_pinned;
   return &allocator->base;
 }
 

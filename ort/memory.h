@@ -4,7 +4,7 @@
 
 #include "devices.h"
 
-OrtAllocator *allocator_create(Task *task, EpDevice *device);
+OrtAllocator *allocator_create(Task *task, EpDevice *device, bool is_pinned); // on the host, and page-locked
 void allocator_release(OrtAllocator *base);
 
 // The session that a transfer serves. It is zero for the transfer that serves tensors outside sessions.

@@ -81,8 +81,8 @@ static OrtAllocator host = {ORT_API_VERSION, host_allocate, host_free, host_desc
 
 typedef struct CudaMemory {
   EpDevice device;
-  OrtMemoryInfo info;
-  OrtAllocator *allocator;
+  OrtMemoryInfo info, pinned_info;
+  OrtAllocator *allocator, *pinned_allocator;
 } CudaMemory;
 
 static CudaMemory *cuda_memory(Task *task, int id) {
@@ -95,7 +95,10 @@ static CudaMemory *cuda_memory(Task *task, int id) {
     memory->device.memory_info = &memory->info;
     snprintf(memory->device.provider, sizeof memory->device.provider, "cuda");
     snprintf(memory->device.index, sizeof memory->device.index, "%d", id);
-    memory->allocator = allocator_create(task, &memory->device);
+    memory->pinned_info = (OrtMemoryInfo){PINNED, OrtDeviceAllocator, id, OrtMemTypeCPUOutput};
+    memory->device.pinned_info = &memory->pinned_info;
+    if (!memory->pinned_allocator) memory->pinned_allocator = allocator_create(task, &memory->device, true);
+    memory->allocator = allocator_create(task, &memory->device, false);
   }
   spin_unlock(&lock);
   return memory;
@@ -105,7 +108,17 @@ tercel_session *memory_owner(Task *task, const OrtMemoryInfo *info) {
   return memory_is_cuda(info) ? device_tensor_session(task, &cuda_memory(task, info->id)->device) : NULL;
 }
 
+// Without that card, ordinary host memory serves as well.
+static OrtAllocator *pinned_allocator(int id) {
+  if (id < 0 || id >= MAX_DEVICES) return &host;
+  Task task = NEW_TASK;
+  CudaMemory *memory = cuda_memory(&task, id);
+  device_tensor_session(&task, &memory->device);
+  return task_clear_failure(&task) ? &host : memory->pinned_allocator;
+}
+
 OrtAllocator *allocator_for(Task *task, const OrtMemoryInfo *info) {
+  if (info && info->name == PINNED) return pinned_allocator(info->id);
   return !memory_is_cuda(info) ? &host : memory_owner(task, info) ? cuda_memory(task, info->id)->allocator : NULL;
 }
 

@@ -156,14 +156,16 @@ static void on_device(const char *model) {
   std::vector<Ort::Value> inputs = feed(2, 1), there, back;
   int64_t shape[] = {2, 2};
   there.push_back(Ort::Value::CreateTensor<float>(allocator, shape, 2));
-  back.push_back(Ort::Value::CreateTensor<float>(host, shape, 2));
+  Ort::Allocator pinned(session, Ort::MemoryInfo("CudaPinned", OrtDeviceAllocator, 0, OrtMemTypeCPUOutput));
+  back.push_back(Ort::Value::CreateTensor<float>(pinned, shape, 2));
   Ort::IoBinding binding(session);
   binding.BindInput("words", inputs[1]), inputs.pop_back();
   Ort::ThrowOnError(env.CopyTensors(inputs, there, nullptr));
   binding.BindInput("x", there[0]), binding.BindOutput("y", memory);
   session.Run({}, binding);
   Ort::ThrowOnError(env.CopyTensors(there, back, nullptr));
-  say(binding.GetOutputValues()[0].GetTensorMemoryInfo().GetAllocatorName(), back[0].At<float>({1, 1}));
+  say(binding.GetOutputValues()[0].GetTensorMemoryInfo().GetAllocatorName(), back[0].At<float>({1, 1}),
+      back[0].GetTensorMemoryInfo().GetAllocatorName());
 }
 
 int main(int, char **words) try {

@@ -258,6 +258,19 @@ def test_alone_the_plugin_never_waits_for_the_whole_device(release):
     assert on_the_stand_in_driver(program, DIGITS, release=release).stdout.split() == ["0", "True"]
 
 
+def test_page_locked_tensors_are_not_staged():
+    program = """if True:
+        import ctypes, numpy, onnxruntime as ort
+        from zoo import plugin
+        info = plugin.devices()["cuda"].memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE)
+        calls, shape = ctypes.CDLL("libcuda.so.1").fake_cuda_calls, [1 << 20]
+        there = ort.OrtValue.ortvalue_from_shape_and_type(shape, numpy.float32, "gpu", 0, 0x10DE)
+        pinned = ort.OrtValue.ortvalue_from_shape_and_type(shape, numpy.float32, memory_info=info)
+        ort.copy_tensors([pinned], [there])
+        print(info.name, calls(b"cuMemcpyHtoDAsync_v2"))"""
+    assert on_the_stand_in_driver(program).stdout.split() == ["CudaPinned", "1"]
+
+
 BESIDE_A_QUEUEING_PROVIDER = """
 import ctypes, sys, numpy, onnx.parser, onnxruntime as ort
 from concurrent.futures import ThreadPoolExecutor

@@ -107,7 +107,7 @@ def test_a_policy_can_prefer_the_gpu(tour):
 
 
 def test_tensors_in_cuda_memory(tour):
-    assert succeeded(tour("device", env=using(FOLDER, FAKE_DRIVER))).split() == ["Cuda", "4"]
+    assert succeeded(tour("device", env=using(FOLDER, FAKE_DRIVER))).split() == ["Cuda", "4", "CudaPinned"]
 
 
 def listed(form):
