@@ -65,7 +65,7 @@ static void lower_first_segment(void *context) {
   ShapeProbe *probe = context;
   const Session *session = probe->session;
   for (int i = 0; i < session->needed_inputs.count; i++) add_input(probe, session->needed_inputs.items[i]);
-  SegmentRequest request = {session->model, session->model->graph, 0, probe, describe, refuse_contents};
+  SegmentRequest request = {session->model, session->model->graph, 0, probe, describe, refuse_contents, NULL};
   const Segment *segment = segment_lower(probe->arena, &request);
   for (int i = 0; i < segment->outputs.count; i++)
     for (int k = 0; k < session->outputs.count; k++)

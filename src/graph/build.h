@@ -48,6 +48,9 @@ Node *g_scan(MapOp op, Node *x);
 Node *g_partial_sort(Node *x, SortRule rule, Dim count); // only the first `count` positions of each row
 static inline Node *g_sort_runs(Node *x, SortRule rule) { return g_partial_sort(x, rule, node_dim(x, -1)); }
 static inline Node *g_sort(Node *x, bool descending) { return g_sort_runs(x, (SortRule){descending, 1}); }
+Scalar sort_last_value(DType type, bool descending); // a stable sort leaves padding of this value at the end
+Node *g_suppress(SuppressRule rule, Node *const inputs[SUPPRESS_INPUTS], Dim most);
+Node *g_box_pool(MapOp op, Node *images, Node *boxes, Dim height, Dim width);
 Node *g_softmax(Node *x, int axis);
 
 Node *g_batched_matmul(Node *a, Node *b);

@@ -38,7 +38,7 @@ Node *g_concat(Node *const *parts, int count, int axis) {
   for (int i = 0; i < count; i++) {
     require_joinable(first, parts[i], axis);
     shape.dims[axis] = parts[i]->shape.dims[axis];
-    if (dim_decide_eq(shape.dims[axis], dim_const(0))) continue;
+    if (dim_decide_eq_or(shape.dims[axis], dim_const(0), false)) continue;
     total = dim_add(total, shape.dims[axis]);
     Node *part = g_broadcast(parts[i], shape);
     Node *whole = kept.count ? rejoined(kept.items[kept.count - 1], part, axis) : NULL;
@@ -68,8 +68,8 @@ static bool index_as_coordinate(const Node *index, Dim size, Dim *coordinate) {
   if (is_literal && value.constant < 0) value = dim_add(value, size);
   *coordinate = value;
   Dim lowest, highest;
-  return find_extremes(index->graph, value, &index->shape, &lowest, &highest) && dim_decide_le(dim_const(0), lowest) &&
-         dim_decide_lt(highest, size);
+  return find_extremes(index->graph, value, &index->shape, &lowest, &highest) &&
+         dim_decide_le_or(dim_const(0), lowest, false) && !dim_decide_le_or(size, highest, true);
 }
 
 // Gives a gather or scatter, whose first input is set, its coordinates and its index inputs of the given shape.

@@ -1,4 +1,6 @@
-// Builds reductions, scans, sorts and softmax.
+// Builds reductions, scans, sorts, softmax, and the primitives of detectors.
+#include <math.h>
+
 #include "graph/node.h"
 
 static bool can_reduce(MapOp op) { return op == MAP_ADD || op == MAP_MUL || op == MAP_MIN || op == MAP_MAX; }
@@ -54,6 +56,32 @@ Node *g_partial_sort(Node *x, SortRule rule, Dim count) {
                              .input_count = 1,
                              .inputs = &x,
                              .sort = rule});
+}
+
+Scalar sort_last_value(DType type, bool descending) {
+  return dtype_is_float(type) && !descending ? (Scalar){.real = NAN}
+                                             : map_op_identity(descending ? MAP_MAX : MAP_MIN, type);
+}
+
+Node *g_suppress(SuppressRule rule, Node *const inputs[SUPPRESS_INPUTS], Dim most) {
+  const Node *scores = inputs[SUPPRESS_SCORES];
+  return node_intern(&(Node){.graph = scores->graph,
+                             .prim = PRIM_SUPPRESS,
+                             .type = DT_I32,
+                             .shape = SHAPE(node_dim(scores, 0), node_dim(scores, 1), dim_plus(most, 1)),
+                             .input_count = SUPPRESS_INPUTS,
+                             .inputs = (Node **)inputs,
+                             .suppress = rule});
+}
+
+Node *g_box_pool(MapOp op, Node *images, Node *boxes, Dim height, Dim width) {
+  return node_intern(&(Node){.graph = images->graph,
+                             .prim = PRIM_BOX_POOL,
+                             .type = DT_F32,
+                             .shape = SHAPE(node_dim(boxes, 0), height, width, node_dim(images, 3)),
+                             .input_count = 2,
+                             .inputs = (Node *[]){images, boxes},
+                             .op = op});
 }
 
 Node *g_softmax(Node *x, int axis) {

@@ -32,27 +32,35 @@ typedef enum Prim {
   PRIM_ATTENTION, // (q[B, H, S, D], k[B, H, T, D], v[B, H, T, E][, see AttentionInput]) -> [B, H, S, E]
   PRIM_RECURRENT, // a whole RNN, GRU or LSTM layer but for the GEMM of its inputs; see cell.h
   PRIM_FOREST,    // (x[rows, features]) -> [rows, targets]: an ensemble of decision trees; see forest/forest.h
+  PRIM_SUPPRESS,  // non-maximum suppression; see SuppressRule
+  PRIM_BOX_POOL,  // (images[N, H, W, C], boxes[R, BOX_FIELDS]) -> [R, bins, bins, C] in float32; `op` joins samples
   PRIM_CARRIED,   // (initial): a loop's carried value at the start of a trip, or its counter
   PRIM_LOOP,      // (counter, then each carried value and its value at the end of a trip); has no value of its own
   PRIM_RESULT,    // (loop, carried): the carried value after the last trip
 } Prim;
 
-// The body of a counted loop; see loop.h. NULL stands for what lies outside all loops.
+// The body of a loop, or a branch of an If; see loop.h. NULL stands for what lies outside all loops.
 typedef struct LoopRegion {
   const struct LoopRegion *outer;
   Dim trips; // at least 1
   int depth;
+  // Its first carried value is a condition, which must hold before each trip. `trips` is then only the most that it
+  // takes, and ENDLESS_TRIPS sets no limit.
+  bool is_conditional;
 } LoopRegion;
+
+enum { ENDLESS_TRIPS = INT32_MAX };
 
 // Whether `inner` is the region or is nested in it.
 static inline bool region_contains(const LoopRegion *region, const LoopRegion *inner) {
   while (inner && inner != region) inner = inner->outer;
   return inner == region;
 }
-// How often a run repeats the region's steps.
+// How often a run repeats the region's steps. A conditional region counts once.
 static inline double region_repeats(const LoopRegion *region, const int64_t *sizes) {
   double repeats = 1;
-  for (; region; region = region->outer) repeats *= (double)dim_evaluate(region->trips, sizes);
+  for (; region; region = region->outer)
+    if (!region->is_conditional) repeats *= (double)dim_evaluate(region->trips, sizes);
   return repeats;
 }
 static inline const LoopRegion *region_deeper(const LoopRegion *a, const LoopRegion *b) {
@@ -63,6 +71,26 @@ typedef struct SortRule {
   bool descending;
   int run; // a power of two: each row consists of runs of this length that are sorted already
 } SortRule;
+
+// The inputs of a PRIM_SUPPRESS. Its value is int32 [B, C, 1 + most]: for each class the number of boxes that stay, and
+// then their positions, best first. What follows those is undefined.
+enum {
+  SUPPRESS_BOXES,      // float32 [B, N, 4]
+  SUPPRESS_SCORES,     // float32 [B, C, N]
+  SUPPRESS_THRESHOLDS, // float32 [2]: of the intersection over union, and of the score
+  SUPPRESS_LENGTH,     // int32: how many of the N boxes take part
+  SUPPRESS_INPUTS,
+};
+
+typedef struct SuppressRule {
+  bool is_centered; // a box is its centre and its sides, and not two corners
+  bool filters;     // by the score's threshold
+} SuppressRule;
+
+// The fields of a PRIM_BOX_POOL's boxes. All but the last come in pairs, for y and x. Each bin is a grid of bilinear
+// samples, of which those more than a pixel outside the image are zero. A box without samples gives zeros.
+enum { BOX_START = 0, BOX_BIN_SIZE = 2, BOX_SAMPLES = 4, BOX_IMAGE = 6, BOX_FIELDS };
+enum { BOX_DENSE_SAMPLES = 16 }; // more samples than this along a bin's side must lie half a pixel to a pixel apart
 
 // RNNs with either activation, GRUs that apply their reset gate after their product or first, and an LSTM.
 typedef enum CellKind { CELL_TANH, CELL_RELU, CELL_GRU, CELL_GRU_RESET_FIRST, CELL_LSTM } CellKind;
@@ -112,13 +140,14 @@ struct Node {
   const LoopRegion *region; // the innermost loop from whose carried values it is computed
   union {
     int input_index;
-    int slot; // of a PRIM_CARRIED; -1 for the counter
+    int slot; // of a PRIM_CARRIED; negative for the counter and the condition
     const void *data;
     Scalar literal;
     Dim iota; // in terms of graph_axis
     MapOp op;
     int concat_axis;
     SortRule sort;
+    SuppressRule suppress;
     CellRule cell;
     const struct Forest *forest;
     ConvWindow conv;
@@ -156,6 +185,10 @@ static inline bool node_is_view(const Node *node, ViewKind kind) {
 static inline bool node_is_number(const Node *node, int value) {
   if (node->prim != PRIM_LITERAL) return false;
   return dtype_is_float(node->type) ? node->literal.real == value : node->literal.integer == value;
+}
+// These exist only on CUDA, and their kernels' work follows the data.
+static inline bool is_for_detectors(const Node *node) {
+  return node->prim == PRIM_SUPPRESS || node->prim == PRIM_BOX_POOL;
 }
 static inline bool conv_is_depthwise(const Node *conv) {
   return conv->conv.groups > 1 && dim_is(node_dim(conv->inputs[1], -1), 1);

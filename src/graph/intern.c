@@ -57,6 +57,8 @@ static void describe(NodeKey *description, const Node *node) {
   case PRIM_RESULT: break;
   case PRIM_RECURRENT: add_word(description, 2 * node->cell.kind + node->cell.is_reversed); break;
   case PRIM_FOREST: add_word(description, (uintptr_t)node->forest); break;
+  case PRIM_BOX_POOL: add_word(description, node->op); break;
+  case PRIM_SUPPRESS: add_word(description, 2 * node->suppress.is_centered + node->suppress.filters); break;
   case PRIM_CARRIED:
     add_word(description, (uintptr_t)node->region);
     add_word(description, (uint64_t)node->slot);
@@ -116,8 +118,9 @@ static uint64_t hash_dim(const Graph *graph, Dim dim, bool *is_constant) {
 }
 
 static void take_fingerprint(Node *node, const NodeKey *description) {
-  // Constant folding runs no loops.
-  bool is_constant = node->prim != PRIM_INPUT && node->prim != PRIM_CARRIED && node->prim != PRIM_RECURRENT;
+  // Constant folding runs no loops, and no primitive that the CPU lacks.
+  bool is_constant =
+      node->prim != PRIM_INPUT && node->prim != PRIM_CARRIED && node->prim != PRIM_RECURRENT && !is_for_detectors(node);
   uint64_t hash = 1;
   for (int i = 0; i < node->input_count; i++) {
     is_constant &= node->inputs[i]->is_constant;

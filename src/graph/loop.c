@@ -1,4 +1,4 @@
-// Builds the nodes of counted loops, and finds the region in which each node varies.
+// Builds the nodes of loops, and finds the region in which each node varies.
 #include "graph/loop.h"
 
 #include "graph/node.h"
@@ -23,22 +23,43 @@ static Node *carried_node(const LoopRegion *region, int slot, Node *initial) {
                              .slot = slot});
 }
 
+enum { COUNTER_SLOT = -1, CONDITION_SLOT = -2 };
+
+static void open_region(LoopBuilder *loop) {
+  LoopRegion region = {loop->region, loop->trips, loop->region ? loop->region->depth + 1 : 1, false};
+  loop->region = arena_copy(loop->counter->graph->arena, &region, sizeof region);
+  loop->counter = carried_node(loop->region, COUNTER_SLOT, loop->counter);
+}
+
 LoopBuilder *loop_begin(Graph *graph, const LoopRegion *outer, Dim trips) {
+  if (dim_has_data(trips)) fail(ERROR_UNSUPPORTED, "a counted loop's trips depend on data");
   if (!dim_decide_le(trips, dim_const(INT32_MAX)))
     fail(ERROR_UNSUPPORTED, "a loop has %lld trips; it must have fewer than 2^31", (long long)dim_hint(trips));
   LoopBuilder *loop = NEW(graph->arena, LoopBuilder, 1);
   *loop = (LoopBuilder){.trips = trips, .region = outer, .counter = g_number(graph, DT_I32, 0)};
   loop->is_empty = dim_decide_le(trips, dim_const(0));
-  if (dim_decide_le(trips, dim_const(1))) return loop;
-  LoopRegion region = {outer, trips, outer ? outer->depth + 1 : 1};
-  loop->region = arena_copy(graph->arena, &region, sizeof region);
-  loop->counter = carried_node(loop->region, -1, loop->counter);
+  if (!dim_decide_le(trips, dim_const(1))) open_region(loop);
+  return loop;
+}
+
+void loop_set_condition(LoopBuilder *loop, Node *first, Node *next) {
+  ((LoopRegion *)loop->region)->is_conditional = true;
+  first = g_reshape(g_cast(first, DT_BOOL), (Shape){0});
+  loop->condition =
+      (CarriedSlot){carried_node(loop->region, CONDITION_SLOT, first), g_reshape(g_cast(next, DT_BOOL), (Shape){0})};
+}
+
+LoopBuilder *loop_begin_branch(const LoopRegion *outer, Node *condition) {
+  LoopBuilder *loop = loop_begin(condition->graph, outer, dim_const(1));
+  open_region(loop);
+  loop_set_condition(loop, condition, g_number(condition->graph, DT_BOOL, 0));
   return loop;
 }
 
 static bool has_region(const LoopBuilder *loop) { return loop->counter->prim == PRIM_CARRIED; }
 
 void loop_shorten(LoopBuilder *loop, Dim trips) {
+  if (dim_has_data(trips)) fail(ERROR_UNSUPPORTED, "a counted loop's trips depend on data");
   loop->trips = trips;
   if (has_region(loop)) ((LoopRegion *)loop->region)->trips = trips;
 }
@@ -90,22 +111,23 @@ int loop_stack(LoopBuilder *loop, Node *value, bool is_reversed) {
   return slot;
 }
 
+static void list_slot(NodeList *inputs, const CarriedSlot *slot) {
+  if (!slot->value || node_is_empty(slot->value)) return;
+  LIST_PUSH(slot->value->graph->arena, inputs, slot->value);
+  LIST_PUSH(slot->value->graph->arena, inputs, slot->next);
+}
+
 static Node *loop_node(const LoopBuilder *loop) {
   Graph *graph = loop->counter->graph;
   NodeList inputs = {0};
   LIST_PUSH(graph->arena, &inputs, loop->counter);
-  for (const CarriedSlot *slot = loop->slots.items; slot < loop->slots.items + loop->slots.count; slot++) {
-    if (node_is_empty(slot->value)) continue;
-    LIST_PUSH(graph->arena, &inputs, slot->value);
-    LIST_PUSH(graph->arena, &inputs, slot->next);
-  }
+  list_slot(&inputs, &loop->condition);
+  for (int i = 0; i < loop->slots.count; i++) list_slot(&inputs, &loop->slots.items[i]);
   return node_intern(
       &(Node){.graph = graph, .prim = PRIM_LOOP, .type = DT_I32, .input_count = inputs.count, .inputs = inputs.items});
 }
 
-Node *loop_result(LoopBuilder *loop, int slot) {
-  Node *value = loop_value(loop, slot);
-  if (!has_region(loop) || node_is_empty(value)) return loop->slots.items[slot].next;
+static Node *final_value(LoopBuilder *loop, Node *value) {
   if (!loop->node) loop->node = loop_node(loop);
   return node_intern(&(Node){.graph = value->graph,
                              .prim = PRIM_RESULT,
@@ -113,4 +135,18 @@ Node *loop_result(LoopBuilder *loop, int slot) {
                              .shape = value->shape,
                              .input_count = 2,
                              .inputs = (Node *[]){loop->node, value}});
+}
+
+Node *loop_result(LoopBuilder *loop, int slot) {
+  Node *value = loop_value(loop, slot);
+  return has_region(loop) && !node_is_empty(value) ? final_value(loop, value) : loop->slots.items[slot].next;
+}
+
+Node *loop_trips_taken(LoopBuilder *loop) { return final_value(loop, loop->counter); }
+
+Node *loop_node_resized(const Node *node, Node *const *inputs, Shape shape) {
+  Node draft = *node;
+  draft.inputs = (Node **)inputs;
+  draft.shape = shape;
+  return node_intern(&draft);
 }

@@ -1,4 +1,4 @@
-// Builds counted loops. A loop's body lies in the same graph as the rest: it consists of the nodes that depend on a
+// Builds loops. A loop's body lies in the same graph as the rest: it consists of the nodes that depend on a
 // carried value. Passes therefore need not know of loops, and whatever is loop-invariant is hoisted by construction.
 #ifndef TERCEL_GRAPH_LOOP_H
 #define TERCEL_GRAPH_LOOP_H
@@ -16,6 +16,7 @@ typedef struct LoopBuilder {
   bool is_empty;
   const LoopRegion *region; // of the body; the enclosing one if the loop needs none
   Node *counter;            // int32, rank 0: the number of the trip
+  CarriedSlot condition;    // of a conditional region
   LIST(CarriedSlot) slots;
   Node *node; // the PRIM_LOOP, once a result has been taken
 } LoopBuilder;
@@ -24,6 +25,10 @@ typedef struct LoopBuilder {
 LoopBuilder *loop_begin(Graph *graph, const LoopRegion *outer, Dim trips);
 // Lowers the trip count, once the body shows where it ends. Only before any use of a position.
 void loop_shorten(LoopBuilder *loop, Dim trips);
+// Makes a loop that has a region take a trip only while a condition holds: `first`, and then each trip's `next`.
+void loop_set_condition(LoopBuilder *loop, Node *first, Node *next);
+// A loop of one trip, which is taken only if the condition holds.
+LoopBuilder *loop_begin_branch(const LoopRegion *outer, Node *condition);
 // Adds a carried value, and returns its slot. It keeps its value unless loop_update says otherwise.
 int loop_carry(LoopBuilder *loop, Node *initial);
 static inline Node *loop_value(const LoopBuilder *loop, int slot) { return loop->slots.items[slot].value; }
@@ -36,5 +41,8 @@ Node *loop_slice(const LoopBuilder *loop, Node *x, int axis, bool is_reversed);
 int loop_stack(LoopBuilder *loop, Node *value, bool is_reversed);
 // The slot's value after the last trip. The first call ends the body.
 Node *loop_result(LoopBuilder *loop, int slot);
+Node *loop_trips_taken(LoopBuilder *loop); // int32; it ends the body too
+// A PRIM_CARRIED, PRIM_LOOP or PRIM_RESULT on other inputs, which give it another shape.
+Node *loop_node_resized(const Node *node, Node *const *inputs, Shape shape);
 
 #endif

@@ -4,6 +4,7 @@
 bool is_empty_shape(const Graph *graph, const Shape *shape) {
   bool is_empty = false;
   for (int i = 0; i < shape->rank; i++) {
+    if (dim_has_data(shape->dims[i]) && dim_decide_le(dim_const(0), shape->dims[i])) continue;
     if (dim_hint(shape->dims[i]) > 0 && dim_decide_le(dim_const(1), shape->dims[i])) continue;
     if (!dim_decide_eq(shape->dims[i], dim_const(0)))
       fail(ERROR_MODEL, "the shape %s has a negative size", shape_string(graph->arena, shape));

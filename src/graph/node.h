@@ -10,7 +10,7 @@ Node *node_intern(const Node *draft);
 DType find_exact_type(const Node *node);
 const LoopRegion *find_region(const Node *node);
 
-// Fails if a size is negative or the count overflows.
+// Fails if a size is negative or the count overflows. A size from data never counts as empty.
 bool is_empty_shape(const Graph *graph, const Shape *shape);
 static inline bool node_is_empty(const Node *node) { return is_empty_shape(node->graph, &node->shape); }
 static inline Node *zeros(Graph *graph, DType type, Shape shape) { return g_literal(graph, type, shape, (Scalar){0}); }

@@ -137,6 +137,9 @@ void registry_generate(Gen *gen) {
   case STEP_ATTENTION: generate_attention(gen); break;
   case STEP_RECURRENT: generate_recurrent(gen); break;
   case STEP_SCAN: generate_scan(gen); break;
+  case STEP_DETECTOR:
+    (gen->step->detector.node->prim == PRIM_SUPPRESS ? generate_suppress : generate_box_pool)(gen);
+    break;
   case STEP_SORT: generate_sort(gen); break;
   case STEP_FOREST: CHECK(!"a forest is decomposed for a GPU");
   }

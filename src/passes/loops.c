@@ -72,7 +72,7 @@ static int sliced_axis(const Node *gather) {
 
 static Node *hoist_matmul(void *context, const Node *old, Node *node) {
   (void)context, (void)old;
-  if (node->prim != PRIM_MATMUL || !node->region || node->shape.rank != 2) return node;
+  if (node->prim != PRIM_MATMUL || !node->region || node->region->is_conditional || node->shape.rank != 2) return node;
   Node *slice = node->inputs[0], *weights = node->inputs[1];
   while (node_is_view(slice, VIEW_RESHAPE)) slice = slice->inputs[0];
   if (slice->prim != PRIM_GATHER || slice->inputs[0]->region == node->region || weights->region == node->region)

@@ -6,11 +6,8 @@
 
 enum { LONGEST_UNSPLIT = 1024, FIRST_RUN = 128, RUNS_MERGED = 32, SHORTEST_CHUNK = 4, FEW_ELEMENTS = 1 << 16 };
 
-// A stable sort leaves padding of this value at the end.
 static Node *last_in_order(const Node *x, bool descending) {
-  Scalar value = map_op_identity(descending ? MAP_MAX : MAP_MIN, x->type);
-  if (dtype_is_float(x->type) && !descending) value.real = NAN;
-  return g_literal(x->graph, x->type, (Shape){0}, value);
+  return g_literal(x->graph, x->type, (Shape){0}, sort_last_value(x->type, descending));
 }
 
 static Node *picked(Node *rows, Node *order) {

@@ -50,6 +50,9 @@ static void visit_step(const Step *step, AccessVisitor visit, void *context) {
   } else if (step->kind == STEP_RECURRENT) {
     for (int i = 0; i < CELL_INPUTS; i++) visit_read(step->cell.inputs[i], visit, context);
     visit(context, (BufferAccess){step->cell.result, ACCESS_FILL});
+  } else if (step->kind == STEP_DETECTOR) {
+    for (int i = 0; i < step->detector.node->input_count; i++) visit_read(step->detector.inputs[i], visit, context);
+    visit(context, (BufferAccess){step->detector.result, ACCESS_FILL});
   } else if (step_is_rowwise(step)) {
     visit_read(step->rowwise.source, visit, context);
     visit(context, (BufferAccess){step->rowwise.result, ACCESS_FILL});

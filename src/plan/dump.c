@@ -2,8 +2,8 @@
 #include "plan/plan.h"
 
 const char *step_kind_name(StepKind kind) {
-  static const char *const names[] = {"map",  "scatter", "matmul",    "conv",  "attention",
-                                      "scan", "sort",    "recurrent", "forest"};
+  static const char *const names[] = {"map",  "scatter", "matmul",    "conv",   "attention",
+                                      "scan", "sort",    "recurrent", "forest", "detector"};
   return names[kind];
 }
 

@@ -1,4 +1,4 @@
-// Plans counted loops. Each carried value has one buffer, which holds the initial value before the loop and the result
+// Plans loops. Each carried value has one buffer, which holds the initial value before the loop and the result
 // after it. The body's steps are planned like any others and then gathered into one run of the step list. That ends
 // with the steps that overwrite the carried values and advance the counter.
 #include "plan/fuse.h"
@@ -106,6 +106,21 @@ void loop_close_region(Planner *planner, const Node *loop) {
     if (source) add_update(planner, loop, loop->inputs[i], source);
   }
   add_update(planner, loop, counter, state_of(planner, counter)->place);
+  LoopControl control = {counter->region, state_of(planner, counter)->place->buffer, NULL};
+  if (counter->region->is_conditional) control.condition = state_of(planner, loop->inputs[1])->place->buffer;
+  LIST_PUSH(plan->arena, &plan->loops, control);
+}
+
+const LoopControl *plan_loop_control(const Plan *plan, const LoopRegion *region) {
+  const LoopControl *control = plan->loops.items;
+  while (control->region != region) control++;
+  return control;
+}
+
+bool plan_has_conditions(const Plan *plan) {
+  for (int i = 0; i < plan->loops.count; i++)
+    if (plan->loops.items[i].condition) return true;
+  return false;
 }
 
 static void extend_to_end_of_region(Plan *plan, const LoopRegion *region, int first) {

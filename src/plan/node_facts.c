@@ -88,6 +88,8 @@ static void find_region_ends(const Planner *planner, Node *const *outputs, int o
     bool extends_region = is_one_to_one(user) || state_of(planner, user)->is_crop;
     for (int i = 0; i < user->input_count; i++) {
       NodeState *input = state_of(planner, user->inputs[i]);
+      input->feeds_suppression |=
+          user->prim == PRIM_SUPPRESS || (!is_gemm_like(user) && state_of(planner, user)->feeds_suppression);
       input->feeds_gemm |= is_gemm_like(user) || state_of(planner, user)->feeds_gemm;
       note_use(input, state_of(planner, user), i);
       input->region_end =

@@ -164,5 +164,7 @@ DType natural_stored_type(const Planner *planner, const NodeState *state) {
   if (node->prim == PRIM_INPUT || is_unfused(node)) return node->type;
   if (planner->plan->target.is_cpu || is_intermediate(state) || may_hold_mask(state)) return dtype_widened(node->type);
   if (passes_on_halves(planner, node)) return node->exact_type;
-  return state->follows_gemm && node->prim != PRIM_SCATTER ? narrowed(planner->plan, node->type) : node->type;
+  return state->follows_gemm && !state->feeds_suppression && node->prim != PRIM_SCATTER
+             ? narrowed(planner->plan, node->type)
+             : node->type;
 }

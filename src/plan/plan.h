@@ -203,7 +203,8 @@ typedef enum StepKind {
   STEP_SCAN,
   STEP_SORT,
   STEP_RECURRENT,
-  STEP_FOREST, // only on the CPU
+  STEP_FOREST,   // only on the CPU
+  STEP_DETECTOR, // a primitive that is_for_detectors
 } StepKind;
 
 enum { MAX_LANES = 4 };
@@ -252,8 +253,19 @@ typedef struct Step {
       Dim steps, batch;
       int directions, size;
     } cell;
+    struct {
+      const Node *node;
+      Buffer *inputs[SUPPRESS_INPUTS], *result; // dense, as the node has them
+    } detector;
   };
 } Step;
+
+// What decides whether a region takes another trip. Both hold their values from before its first step to its last.
+typedef struct LoopControl {
+  const LoopRegion *region;
+  const Buffer *counter;   // int32: the trips so far
+  const Buffer *condition; // bool, or NULL
+} LoopControl;
 
 typedef struct Plan {
   Arena *arena;
@@ -265,6 +277,7 @@ typedef struct Plan {
   LIST(Buffer *) buffers;     // every input and output has one, even if no step uses it
   LIST(Step *) steps;
   int side_lanes; // beside lane 0. A device may overlap the lanes, or run the steps in order
+  LIST(LoopControl) loops;
   KernelOptions kernel_options;
   // By step, the key of the tile configuration that tuning found, or "" for the cost model's choice. NULL if untuned.
   const char *const *tile_keys;
@@ -276,6 +289,9 @@ Plan *plan_create(Graph *graph, const Target *target, Precision precision, bool 
 // A CPU plan whose output 0 is the constant node. Its weights' recipes are all PRIM_CONSTANT. It adds nodes and
 // dimensions to the node's graph, so only the thread that compiles may call it.
 Plan *plan_create_recipe(Node *recipe, const Target *cpu);
+
+const LoopControl *plan_loop_control(const Plan *plan, const LoopRegion *region);
+bool plan_has_conditions(const Plan *plan);
 
 const char *step_kind_name(StepKind kind);
 // Whether the step is of a kind whose kernels have tile configurations.

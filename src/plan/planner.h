@@ -87,6 +87,7 @@ typedef struct NodeState {
   bool is_statistic;         // the same, but for a depthwise conv or a max pool
   bool follows_gemm;         // anywhere downstream of a GEMM-like node
   bool feeds_gemm;           // anywhere upstream of one
+  bool feeds_suppression;    // with no GEMM-like node between; boxes may be shifted far apart by class there
   bool feeds_softmax;        // reaches a maximum or attention's bias through masks, scales and plain views alone
   bool has_non_sum_use;      // something other than a sum reads it, views aside
   bool is_gathered;          // the table of a gather, views aside
@@ -129,7 +130,7 @@ static inline bool is_gemm_like(const Node *node) {
 // Whether its step has no body, and reads and writes dense buffers of the nodes' own types.
 static inline bool is_unfused(const Node *node) {
   return node->prim == PRIM_SCAN || node->prim == PRIM_SORT || node->prim == PRIM_RECURRENT ||
-         node->prim == PRIM_FOREST;
+         node->prim == PRIM_FOREST || is_for_detectors(node);
 }
 static inline bool is_one_to_one(const Node *node) {
   if (node->prim == PRIM_VIEW) return node->view.kind == VIEW_RESHAPE || node->view.kind == VIEW_TRANSPOSE;

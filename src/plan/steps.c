@@ -89,6 +89,18 @@ static void build_recurrent(BodyBuilder *builder) {
   body_note_origin(builder, node);
 }
 
+static void build_detector(BodyBuilder *builder) {
+  const Node *node = builder->group->root;
+  Step *step = builder->step;
+  step->kind = STEP_DETECTOR;
+  step->detector.node = node;
+  step->origin = node->origin;
+  for (int i = 0; i < node->input_count; i++)
+    step->detector.inputs[i] = state_of(builder->planner, node)->dense_inputs[i];
+  step->detector.result = builder->group->destination->buffer;
+  body_note_origin(builder, node);
+}
+
 static void build_scatter(BodyBuilder *builder) {
   const FusionGroup *group = builder->group;
   builder->step->kind = STEP_SCATTER;
@@ -124,6 +136,8 @@ static void build_step(BodyBuilder *builder) {
     build_rowwise(builder);
   } else if (prim == PRIM_RECURRENT) {
     build_recurrent(builder);
+  } else if (is_for_detectors(group->root)) {
+    build_detector(builder);
   } else {
     axes_arrange(group, builder->body);
     if (prim == PRIM_SCATTER)

@@ -149,8 +149,17 @@ static int64_t bound(Dim dim, bool high) {
 int64_t dim_low(Dim dim) { return bound(dim, false); }
 int64_t dim_high(Dim dim) { return bound(dim, true); }
 
+// Only sizes from data stay in minima and maxima at length; for the others a guard makes the choice.
+static const DimAtom *data_extremum(Dim dim, DimAtomKind kind) {
+  const DimAtom *atom = dim_as_atom(dim);
+  return atom && atom->kind == kind && atom->has_data && atom->nested < 16 ? atom : NULL;
+}
+
 bool dim_proves_le(Dim a, Dim b) {
   if (a.sum == b.sum) return a.constant <= b.constant;
+  const DimAtom *least = data_extremum(a, ATOM_MIN), *most = data_extremum(b, ATOM_MAX);
+  if (least && (dim_proves_le(least->a, b) || dim_proves_le(least->b, b))) return true;
+  if (most && (dim_proves_le(a, most->a) || dim_proves_le(a, most->b))) return true;
   Interval x = dim_interval(a), y = dim_interval(b);
   if (x.high <= y.low) return true;
   return !has_huge_numbers(a) && !has_huge_numbers(b) && dim_low(dim_sub(b, a)) >= 0;

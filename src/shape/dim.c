@@ -88,6 +88,19 @@ Dim dim_size(DimPool *pool, const char *name, int64_t hint, int64_t low, int64_t
   return dim_of_atom(atom);
 }
 
+Dim dim_data_size(DimPool *pool, const char *name, Dim bound) {
+  Dim size = dim_size(pool, name, dim_hint(bound), 0, MIN(dim_high(bound), INT32_MAX));
+  pool->sizes.items[pool->sizes.count - 1]->has_data = true;
+  return size;
+}
+
+bool dim_has_data(Dim dim) {
+  for (int i = 0; dim.sum && i < dim.sum->count; i++)
+    for (int j = 0; j < dim.sum->terms[i].product->count; j++)
+      if (dim.sum->terms[i].product->atoms[j]->has_data) return true;
+  return false;
+}
+
 Dim dim_index(DimPool *pool, Dim extent) {
   int64_t high = MAX(dim_interval(extent).high, 1) - 1;
   return dim_of_atom(new_atom(pool, (DimAtom){.kind = ATOM_INDEX, .has_index = true, .a = extent, .high = high}));
@@ -123,6 +136,7 @@ Dim dim_operation(DimAtomKind kind, Dim a, Dim b) {
     atom =
         new_atom(pool, (DimAtom){.kind = kind, .nested = nested, .a = a, .b = b, .low = range.low, .high = range.high});
     atom->has_index = dim_has_index(a) || dim_has_index(b);
+    atom->has_data = dim_has_data(a) || dim_has_data(b);
     atom->hint = operation_value(kind, dim_hint(a), dim_hint(b));
     table_put(pool->arena, &pool->atoms, key, sizeof key, atom);
   }

@@ -3,6 +3,7 @@
 // A size is a symbol whose value is known only when a run is bound. It carries a hint: the value seen at compile time.
 // Where dim_decide_* cannot prove an answer, they take it from the hints and record a guard in the pool, as PyTorch's
 // symbolic shapes do. A compiled variant serves all sizes that pass its guards.
+// A size from data has no value until its kernels have run, so a decision that would need a guard on it fails.
 // An index is a loop variable in [0, extent). A remainder has no atom: x % n is x - n * (x / n).
 #ifndef TERCEL_SHAPE_DIM_H
 #define TERCEL_SHAPE_DIM_H
@@ -24,7 +25,7 @@ typedef struct DimAtom {
   int id;     // unique in the pool
   int slot;   // of a size: its index among the values that dim_evaluate takes
   int nested; // how many atoms its operands have when written out
-  bool has_index;
+  bool has_index, has_data;
   Dim a, b; // the operands; of an index, `a` is the extent
   int64_t low, high, hint;
   const char *name;
@@ -56,7 +57,8 @@ bool dim_pool_guards_hold(const DimPool *pool, const int64_t *sizes);
 
 static inline Dim dim_const(int64_t value) { return (Dim){value, NULL}; }
 Dim dim_size(DimPool *pool, const char *name, int64_t hint, int64_t low, int64_t high); // takes the next slot
-Dim dim_index(DimPool *pool, Dim extent);                                               // a new variable each time
+Dim dim_data_size(DimPool *pool, const char *name, Dim bound); // in [0, bound]; takes the next slot too
+Dim dim_index(DimPool *pool, Dim extent);                      // a new variable each time
 Dim dim_placeholder(DimPool *pool, int number); // an index of unknown extent, the same one for each number
 Dim dim_of_atom(const DimAtom *atom);
 Dim dim_of_term(DimTerm term);
@@ -81,6 +83,7 @@ static inline bool dim_is_const(Dim dim) { return !dim.sum; }
 static inline bool dim_is(Dim dim, int64_t value) { return !dim.sum && dim.constant == value; }
 static inline bool dim_same(Dim a, Dim b) { return a.sum == b.sum && a.constant == b.constant; }
 static inline bool dim_has_index(Dim dim) { return dim.sum && dim.sum->has_index; }
+bool dim_has_data(Dim dim);
 const DimAtom *dim_as_atom(Dim dim); // NULL unless the whole is one atom
 int64_t dim_low(Dim dim);
 int64_t dim_high(Dim dim);
@@ -94,6 +97,12 @@ bool dim_split_linear(Dim dim, Dim variable, Dim *stride, Dim *rest);
 bool dim_decide_eq(Dim a, Dim b);
 bool dim_decide_le(Dim a, Dim b);
 static inline bool dim_decide_lt(Dim a, Dim b) { return !dim_decide_le(b, a); }
+// The same, but these answer `otherwise` where the answer depends on a size from data.
+bool dim_decide_eq_or(Dim a, Dim b, bool otherwise);
+bool dim_decide_le_or(Dim a, Dim b, bool otherwise);
+// One of the two, chosen under a guard, or the minimum or maximum itself where they have sizes from data.
+Dim dim_decide_min(Dim a, Dim b);
+Dim dim_decide_max(Dim a, Dim b);
 int64_t dim_specialize(Dim dim);
 
 int64_t dim_hint(Dim dim);                           // no guard: for costs and messages only

@@ -28,8 +28,10 @@ int64_t dim_evaluate(Dim dim, const int64_t *sizes) {
 int64_t dim_hint(Dim dim) { return dim_evaluate(dim, NULL); }
 
 bool dim_pool_guards_hold(const DimPool *pool, const int64_t *sizes) {
-  for (int i = 0; i < pool->sizes.count; i++)
-    if (sizes[i] < pool->sizes.items[i]->low || sizes[i] > pool->sizes.items[i]->high) return false;
+  for (int i = 0; i < pool->sizes.count; i++) {
+    const DimAtom *size = pool->sizes.items[i];
+    if (!size->has_data && (sizes[i] < size->low || sizes[i] > size->high)) return false;
+  }
   for (int i = 0; i < pool->guards.count; i++) {
     Guard guard = pool->guards.items[i];
     int64_t value = dim_evaluate(guard.dim, sizes);
@@ -59,6 +61,7 @@ static bool narrow_range(GuardKind kind, Dim dim) {
 
 static void add_guard(GuardKind kind, Dim dim) {
   CHECK(!dim_has_index(dim));
+  if (dim_has_data(dim)) fail(ERROR_UNSUPPORTED, "a decision depends on a size from data");
   DimPool *pool = pool_of(dim);
   int64_t key[] = {kind, dim.constant, (intptr_t)dim.sum};
   if (narrow_range(kind, dim) || table_get(&pool->guarded, key, sizeof key)) return;
@@ -83,6 +86,23 @@ bool dim_decide_le(Dim a, Dim b) {
   Dim smaller = holds ? a : dim_plus(b, 1), larger = holds ? b : a;
   if (!dim_proves_le(smaller, larger)) add_guard(GUARD_NONNEGATIVE, dim_sub(larger, smaller));
   return holds;
+}
+
+bool dim_decide_eq_or(Dim a, Dim b, bool otherwise) {
+  if (a.sum == b.sum || (!dim_has_data(a) && !dim_has_data(b))) return dim_decide_eq(a, b);
+  return otherwise && !dim_proves_le(dim_plus(a, 1), b) && !dim_proves_le(dim_plus(b, 1), a);
+}
+
+bool dim_decide_le_or(Dim a, Dim b, bool otherwise) {
+  if (!dim_has_data(a) && !dim_has_data(b)) return dim_decide_le(a, b);
+  return otherwise ? !dim_proves_le(dim_plus(b, 1), a) : dim_proves_le(a, b);
+}
+
+Dim dim_decide_min(Dim a, Dim b) {
+  return dim_has_data(a) || dim_has_data(b) ? dim_min(a, b) : dim_decide_le(a, b) ? a : b;
+}
+Dim dim_decide_max(Dim a, Dim b) {
+  return dim_has_data(a) || dim_has_data(b) ? dim_max(a, b) : dim_decide_le(b, a) ? a : b;
 }
 
 int64_t dim_specialize(Dim dim) {

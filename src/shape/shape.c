@@ -54,6 +54,12 @@ bool shape_is_too_complex(const Shape *coordinates) {
   return false;
 }
 
+bool shape_has_data(const Shape *shape) {
+  for (int axis = 0; axis < shape->rank; axis++)
+    if (dim_has_data(shape->dims[axis])) return true;
+  return false;
+}
+
 bool shape_same(const Shape *a, const Shape *b) {
   for (int axis = 0; axis < MIN(a->rank, b->rank); axis++)
     if (!dim_same(a->dims[axis], b->dims[axis])) return false;

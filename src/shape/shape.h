@@ -20,6 +20,7 @@ Dim shape_product(const Shape *shape, int first, int end);
 static inline Dim shape_count(const Shape *shape) { return shape_product(shape, 0, shape->rank); }
 // Whether coordinates have gone through so many uncancelled reshapes that they are too complex or may overflow 32 bits.
 bool shape_is_too_complex(const Shape *coordinates);
+bool shape_has_data(const Shape *shape);
 bool shape_same(const Shape *a, const Shape *b);
 const char *shape_string(Arena *arena, const Shape *shape); // "[batch=2,128]"
 

@@ -20,6 +20,9 @@ typedef struct FakeCuda {
   const char *failed_function;
   int live_objects, programmatic_edges, plain_edges;
   char misuse[256]; // the first
+
+  bool loops_forever;          // a WHILE node keeps its stream busy until the host cancels it
+  const unsigned *cancel_word; // of such a node that is running
 } FakeCuda;
 
 FAKE_EXPORT FakeCuda *fake_cuda_reset(void); // to one Hopper card; keeps the count of live objects

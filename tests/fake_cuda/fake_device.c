@@ -331,7 +331,8 @@ CudaResult cuMemcpyHtoDAsync_v2(CudaAddress to, const void *from, size_t bytes, 
 
 CudaResult cuMemcpyDtoHAsync_v2(void *to, CudaAddress from, size_t bytes, CudaStream stream) {
   ENTER(FALLIBLE);
-  return enqueue(stream, PINNED_MEMORY, DEVICE_MEMORY, (Copy){to, fake_pointer(from), bytes, NULL});
+  return enqueue(stream, fake_holds(MAPPED_MEMORY, to, bytes) ? MAPPED_MEMORY : PINNED_MEMORY, DEVICE_MEMORY,
+                 (Copy){to, fake_pointer(from), bytes, NULL});
 }
 
 CudaResult cuMemcpyDtoDAsync_v2(CudaAddress to, CudaAddress from, size_t bytes, CudaStream stream) {
@@ -357,6 +358,8 @@ CudaResult cuStreamSynchronize(CudaStream stream) {
   ENTER(FALLIBLE);
   if ((uintptr_t)stream == 1) return 0; // the legacy default stream, which takes no work here
   NEED(fake_holds(STREAM, stream, 1));
+  NEED(!fake.cancel_word || *fake.cancel_word);
+  fake.cancel_word = NULL;
   run_copies(stream, stream->enqueued);
   return 0;
 }
@@ -365,6 +368,7 @@ CudaResult cuStreamSynchronize(CudaStream stream) {
 CudaResult cuStreamQuery(CudaStream stream) {
   ENTER(FALLIBLE);
   NEED(fake_holds(STREAM, stream, 1));
+  if (fake.cancel_word && !*fake.cancel_word) return CUDA_NOT_READY;
   if (stream->done == stream->enqueued) return 0;
   run_copies(stream, stream->done + 1);
   return CUDA_NOT_READY;

@@ -18,6 +18,8 @@ struct CUfunc_st {
 
 struct CUgraphNode_st {
   CudaFunction function;
+  CudaGraph body; // of a conditional node, which has no function
+  bool repeats;
   int buffer_count;
   void *buffers[MAX_BUFFERS];
 };
@@ -129,7 +131,22 @@ static CudaResult read_call(CudaNode node, const CudaKernelCall *call) {
   return 0;
 }
 
+static CudaResult launch(CudaNode node);
+
+// A body runs once. That of a loop ends with the test, whose last buffer is the status.
+static CudaResult launch_body(CudaNode node) {
+  CudaGraph body = node->body;
+  NEED(body->count);
+  for (int i = 0; i < body->count; i++)
+    if (launch(&body->nodes[i])) return INVALID_VALUE;
+  CudaNode test = &body->nodes[body->count - 1];
+  NEED(!node->repeats || (test->function && strstr(test->function->ptx, "cudaGraphSetConditional")));
+  if (node->repeats && fake.loops_forever) fake.cancel_word = (uint32_t *)test->buffers[test->buffer_count - 1] + 1;
+  return 0;
+}
+
 static CudaResult launch(CudaNode node) {
+  if (node->body) return launch_body(node);
   NEED(fake_holds(MODULE, node->function, 1));
   for (int i = 0; i < node->buffer_count; i++) {
     void *buffer = node->buffers[i];
@@ -144,7 +161,7 @@ CudaResult cuLaunchKernel(CudaFunction function, unsigned x, unsigned y, unsigne
                           unsigned depth, unsigned shared_bytes, CudaStream stream, void **arguments, void **extra) {
   ENTER(FALLIBLE);
   NEED(fake_holds(STREAM, stream, 1));
-  struct CUgraphNode_st node;
+  struct CUgraphNode_st node = {0};
   CudaKernelCall call = {function, {x, y, z}, {width, height, depth}, shared_bytes, arguments, extra, NULL, NULL};
   return read_call(&node, &call) ? INVALID_VALUE : launch(&node);
 }
@@ -176,6 +193,35 @@ CudaResult cuGraphAddDependencies_v2(CudaGraph graph, const CudaNode *from, cons
   return 0;
 }
 
+CudaResult cuGraphConditionalHandleCreate(uint64_t *handle, CudaGraph graph, CudaContext context, unsigned value,
+                                          unsigned flags) {
+  ENTER(FALLIBLE);
+  NEED(fake_holds(GRAPH, graph, 1) && context && !value && !flags);
+  *handle = (uintptr_t)graph;
+  return 0;
+}
+
+CudaResult cuGraphAddNode_v2(CudaNode *node, CudaGraph graph, const CudaNode *after, const CudaEdge *edges,
+                             size_t count, CudaConditionalNode *settings) {
+  ENTER(FALLIBLE);
+  NEED(fake_holds(GRAPH, graph, 1) && graph->count < MAX_NODES && !edges && settings->handle == (uintptr_t)graph);
+  NEED(settings->node_type == CUDA_NODE_CONDITIONAL && settings->body_count == 1);
+  NEED(count == 1 && *after + 1 == &graph->nodes[graph->count]);
+  *node = &graph->nodes[graph->count++];
+  (*node)->body = fake_create(GRAPH, sizeof *graph);
+  (*node)->repeats = settings->type == CUDA_CONDITION_WHILE;
+  settings->bodies = &(*node)->body;
+  return 0;
+}
+
+static bool lies_in_a_body(CudaGraph graph, CudaNode node) {
+  for (int i = 0; i < graph->count; i++) {
+    CudaGraph body = graph->nodes[i].body;
+    if (body && ((uintptr_t)node - (uintptr_t)body < sizeof *body || lies_in_a_body(body, node))) return true;
+  }
+  return false;
+}
+
 CudaResult cuGraphInstantiateWithFlags(CudaExecutable *executable, CudaGraph graph, unsigned long long flags) {
   ENTER(FALLIBLE);
   NEED(fake_holds(GRAPH, graph, 1) && !flags);
@@ -188,6 +234,7 @@ CudaResult cuGraphInstantiateWithFlags(CudaExecutable *executable, CudaGraph gra
 CudaResult cuGraphExecKernelNodeSetParams_v2(CudaExecutable executable, CudaNode node, const CudaKernelCall *call) {
   ENTER(FALLIBLE);
   NEED(fake_holds(EXECUTABLE, executable, 1) && fake_holds(GRAPH, executable->source, 1));
+  if (lies_in_a_body(executable->source, node)) return read_call(node, call);
   ptrdiff_t index = node - executable->source->nodes;
   NEED(index >= 0 && index < executable->graph.count && node->function == call->function);
   return read_call(&executable->graph.nodes[index], call);
@@ -212,9 +259,16 @@ CudaResult cuGraphExecDestroy(CudaExecutable executable) {
   return fake_destroy(EXECUTABLE, executable, __func__);
 }
 
+static CudaResult destroy_graph(CudaGraph graph) {
+  NEED(fake_holds(GRAPH, graph, 1));
+  for (int i = 0; i < graph->count; i++)
+    if (graph->nodes[i].body) destroy_graph(graph->nodes[i].body);
+  return fake_destroy(GRAPH, graph, __func__);
+}
+
 CudaResult cuGraphDestroy(CudaGraph graph) {
   ENTER(TEARDOWN);
-  return fake_destroy(GRAPH, graph, __func__);
+  return destroy_graph(graph);
 }
 
 typedef struct MapRequest {

@@ -25,10 +25,17 @@ static void structures_agree(Arena *arena) {
   EXPECT(sizeof(CudaEdge) == sizeof(CUgraphEdgeData));
   SAME_PLACE(CudaEdge, from_port, CUgraphEdgeData, from_port);
   SAME_PLACE(CudaEdge, type, CUgraphEdgeData, type);
+  EXPECT(sizeof(CudaConditionalNode) == sizeof(CUgraphNodeParams));
+  SAME_PLACE(CudaConditionalNode, handle, CUgraphNodeParams, conditional.handle);
+  SAME_PLACE(CudaConditionalNode, type, CUgraphNodeParams, conditional.type);
+  SAME_PLACE(CudaConditionalNode, body_count, CUgraphNodeParams, conditional.size);
+  SAME_PLACE(CudaConditionalNode, bodies, CUgraphNodeParams, conditional.phGraph_out);
+  SAME_PLACE(CudaConditionalNode, context, CUgraphNodeParams, conditional.ctx);
   EXPECT(sizeof(CudaTensorMap) == sizeof(CUtensorMap));
 }
 
 #define CudaKernelCall CUDA_KERNEL_NODE_PARAMS
+#define CudaConditionalNode CUgraphNodeParams
 #define CudaEdge CUgraphEdgeData
 #define CudaTensorMap CUtensorMap
 

@@ -227,7 +227,86 @@ static void pinned_values_are_not_staged(Arena *arena) {
   expect_good_order(fake);
 }
 
-UNIT_MAIN(TEST(pinned_values_are_not_staged), TEST(no_thread_disturbs_a_graph_capture),
+// Doubles x for as long as its largest element is a number, and at most once for each element.
+static tercel_context *open_a_while_loop(Arena *arena, const char *settings) {
+  Message body = new_message(arena), attribute = new_message(arena), graph = new_message(arena);
+  add_input(&body, "trip", TERCEL_INT64, "");
+  add_input(&body, "on", TERCEL_BOOL, "");
+  add_input(&body, "old", TERCEL_FLOAT32, NULL);
+  add_node(&body, "Add", "old old", "new");
+  add_node(&body, "ReduceMax", "new", "most");
+  add_node(&body, "Equal", "most most", "more");
+  add_output(&body, "more", TERCEL_BOOL);
+  add_output(&body, "new", TERCEL_FLOAT32);
+  put_text(&attribute, 1, "body");
+  put_message(&attribute, 6, body);
+  Message loop = new_node(arena, "Loop", "count true x", "y");
+  put_message(&loop, 5, attribute);
+  add_input(&graph, "x", TERCEL_FLOAT32, "n 4");
+  add_node(&graph, "Size", "x", "count");
+  add_node(&graph, "Equal", "count count", "true");
+  put_message(&graph, 1, loop);
+  add_output(&graph, "y", TERCEL_FLOAT32);
+  add_output(&graph, "x", TERCEL_FLOAT32);
+  return new_context(arena, open_graph(graph, "cuda", settings));
+}
+
+static void run_a_while_loop(Arena *arena, void *unused) {
+  (void)unused;
+  tercel_context *context = open_a_while_loop(arena, "specialize off");
+  for (int rows = 2; rows < 14; rows++) succeed(try_rows(arena, context, rows));
+}
+
+static void loop_in_arena(void *unused) { with_scratch_arena(run_a_while_loop, unused); }
+
+static void a_while_loop_is_one_launch_and_leaks_nothing_if_a_call_fails(Arena *arena) {
+  (void)arena;
+  for (long call = 1;; call++) {
+    FakeCuda *fake = fake_cuda_reset();
+    fake->failing_call = call;
+    Error error;
+    bool has_run = try_call(loop_in_arena, NULL, &error);
+    expect_good_order(fake);
+    if (fake->calls >= call) continue;
+    EXPECT(has_run && fake_cuda_calls("cuGraphLaunch") == 12 && fake_cuda_calls("cuGraphAddNode_v2"));
+    return;
+  }
+}
+
+static void the_host_tests_conditions_for_an_older_driver(Arena *arena) {
+  (void)arena;
+  FakeCuda *fake = fake_cuda_reset();
+  fake->version = 12020;
+  loop_in_arena(NULL);
+  EXPECT(!fake_cuda_calls("cuGraphAddNode_v2") && fake_cuda_calls("cuGraphLaunch") >= 24);
+  expect_good_order(fake);
+}
+
+static int cancel_a_loop(void *unused, const char *stage, int64_t done, int64_t total) {
+  (void)unused, (void)done, (void)total;
+  return !strcmp(stage, "loop");
+}
+
+static void cancel_an_endless_loop(Arena *arena, void *argument) {
+  FakeCuda *fake = argument;
+  tercel_context *context = open_a_while_loop(arena, "wait sleep");
+  tercel_context_set_progress(context, cancel_a_loop, NULL);
+  fake->loops_forever = true;
+  EXPECT(refused(try_rows(arena, context, 3), TERCEL_ERROR_CANCELLED, "cancelled") && !fake->cancel_word);
+  fake->loops_forever = false;
+  succeed(try_rows(arena, context, 3));
+}
+
+static void cancelling_reaches_a_loop_on_the_device(Arena *arena) {
+  (void)arena;
+  FakeCuda *fake = fake_cuda_reset();
+  with_scratch_arena(cancel_an_endless_loop, fake);
+  expect_good_order(fake);
+}
+
+UNIT_MAIN(TEST(a_while_loop_is_one_launch_and_leaks_nothing_if_a_call_fails),
+          TEST(the_host_tests_conditions_for_an_older_driver), TEST(cancelling_reaches_a_loop_on_the_device),
+          TEST(pinned_values_are_not_staged), TEST(no_thread_disturbs_a_graph_capture),
           TEST(options_choose_how_to_launch_and_wait), TEST(keep_warm_works_until_the_session_ends),
           TEST(a_token_copies_no_cache_and_patches_no_node), TEST(a_context_survives_the_failure_of_any_call),
           TEST(a_steady_run_is_one_launch_on_the_callers_stream), TEST(threads_and_the_background_leave_nothing_behind),

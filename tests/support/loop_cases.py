@@ -162,3 +162,16 @@ def wrap_in_loop(case, carries):
     for path in case.glob("*/*put_*.pb"):
         tensor = numpy_helper.to_array(onnx.load_tensor(path))
         onnx.save_tensor(numpy_helper.from_array(np.stack([tensor] * 3) if "output" in path.name else tensor), path)
+
+
+def start_loop_by_data(case):
+    """Gives the Loop of `wrap_in_loop` a first condition that holds, but that a kernel must compute."""
+    model = onnx.load(case / "model.onnx")
+    graph, gate = model.graph, np.ones(100, np.float32)
+    graph.node[0].input[1] = "starts"
+    graph.node.insert(0, node("Cast", ["gate.sum"], ["starts"], to=onnx.TensorProto.BOOL))
+    graph.node.insert(0, node("ReduceSum", ["gate"], ["gate.sum"], keepdims=0))
+    for data in case.glob("test_data_set_*"):
+        onnx.save_tensor(numpy_helper.from_array(gate), data / f"input_{len(graph.input)}.pb")
+    graph.input.append(helper.make_tensor_value_info("gate", onnx.TensorProto.FLOAT, gate.shape))
+    onnx.save(model, case / "model.onnx")

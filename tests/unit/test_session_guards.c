@@ -7,14 +7,15 @@
 
 #include "rigs/session_rig.h"
 
-// Loops for as many passes as `n` says, and does nothing in them.
-static Message idle_loop(Arena *arena) {
+// Loops for as many passes as `n` says, and negates `n` in each. A loop that changed nothing could be left out.
+static Message negating_loop(Arena *arena) {
   Message body = new_message(arena), attribute = new_message(arena), graph = new_message(arena);
   add_input(&body, "pass", TERCEL_INT64, "");
   add_input(&body, "on", TERCEL_BOOL, "");
   add_input(&body, "kept", TERCEL_INT64, "");
+  add_node(&body, "Neg", "kept", "negated");
   add_output(&body, "on", TERCEL_BOOL);
-  add_output(&body, "kept", TERCEL_INT64);
+  add_output(&body, "negated", TERCEL_INT64);
   put_text(&attribute, 1, "body");
   put_message(&attribute, 6, body);
   Message loop = new_node(arena, "Loop", "n true n", "y");
@@ -32,7 +33,7 @@ static void cancel_soon(void *context) {
 }
 
 ON_BOTH(another_thread_ends_an_endless_loop) {
-  tercel_context *context = new_context(arena, open_graph(idle_loop(arena), provider, ""));
+  tercel_context *context = new_context(arena, open_graph(negating_loop(arena), provider, ""));
   succeed(tercel_context_set_input(context, "n", new_index(arena, INT64_MAX)));
   OsThread *thread = os_thread_start(arena, cancel_soon, context);
   EXPECT(thread);
@@ -42,7 +43,7 @@ ON_BOTH(another_thread_ends_an_endless_loop) {
   tercel_context_set_cancelled(context, 0);
   succeed(tercel_context_set_input(context, "n", new_index(arena, 3)));
   succeed(tercel_context_run(context));
-  EXPECT(*(const int64_t *)tercel_value_data(tercel_context_output(context, 0)) == 3);
+  EXPECT(*(const int64_t *)tercel_value_data(tercel_context_output(context, 0)) == -3);
 }
 
 static int cancel_at_second_report(void *count, const char *stage, int64_t done, int64_t total) {
@@ -50,7 +51,7 @@ static int cancel_at_second_report(void *count, const char *stage, int64_t done,
 }
 
 ON_BOTH(a_progress_function_hears_a_long_loop_and_ends_it) {
-  tercel_context *context = new_context(arena, open_graph(idle_loop(arena), provider, ""));
+  tercel_context *context = new_context(arena, open_graph(negating_loop(arena), provider, ""));
   int count = 0;
   tercel_context_set_progress(context, cancel_at_second_report, &count);
   succeed(tercel_context_set_input(context, "n", new_index(arena, INT64_MAX)));

@@ -31,7 +31,7 @@ static double body_reach(const Body *body, BufferUse use, const int64_t *sizes) 
 
 // The elements that the step asks of the buffer, with repeats. A gather or a slice asks for only part of it.
 static double step_reach(const Step *step, BufferUse use, const int64_t *sizes) {
-  if (step_is_rowwise(step) || step->kind == STEP_RECURRENT) return INFINITY;
+  if (!step->body.axis_count) return INFINITY;
   double reach = body_reach(&step->body, use, sizes);
   if (step->prologue) reach += body_reach(&step->prologue->body, use, sizes);
   for (int i = 0; step->kind == STEP_ATTENTION && i <= ATTENTION_INPUT_V; i++) {

@@ -13,7 +13,21 @@ typedef struct ScheduleWalk {
   void (*run)(void *context, int block);
   void *context;
   void (*flush)(void *context); // enqueues what `run` has held back; may be NULL
+  bool (*holds)(void *context, const LoopRegion *region);
 } ScheduleWalk;
+
+int64_t schedule_most_trips(const Schedule *schedule, const LoopRegion *region) {
+  return region->is_conditional && dim_is(region->trips, ENDLESS_TRIPS) ? INT64_MAX
+                                                                        : dim_evaluate(region->trips, schedule->sizes);
+}
+
+const LoopRegion *schedule_inner_region(const Schedule *schedule, const LoopRegion *outer, int block, int *end) {
+  const LoopRegion *inner = schedule->blocks.items[block].region;
+  while (inner->outer != outer) inner = inner->outer;
+  while (block < schedule->blocks.count && region_contains(inner, schedule->blocks.items[block].region)) block++;
+  *end = block;
+  return inner;
+}
 
 static void pause_before(const ScheduleWalk *walk, const BasicBlock *block) {
   const Pauses *pauses = walk->schedule->pauses;
@@ -21,29 +35,32 @@ static void pause_before(const ScheduleWalk *walk, const BasicBlock *block) {
   for (int i = block->first_pause; i < block->end_pause; i++) pauses->call(pauses->context, i);
 }
 
-// Runs one trip of the region that starts at `block`, and returns the block after it.
-static int run_trip(const ScheduleWalk *walk, const LoopRegion *region, int block) {
+// Runs one trip of the region that starts at `block`.
+static void run_trip(const ScheduleWalk *walk, const LoopRegion *region, int block) {
   const BasicBlocks *blocks = &walk->schedule->blocks;
   while (block < blocks->count && region_contains(region, blocks->items[block].region)) {
     if (!region) pause_before(walk, &blocks->items[block]);
-    const LoopRegion *inner = blocks->items[block].region;
-    if (inner == region) {
+    if (blocks->items[block].region == region) {
       walk->run(walk->context, block++);
       continue;
     }
-    while (inner->outer != region) inner = inner->outer;
     int first = block;
-    int64_t trips = dim_evaluate(inner->trips, walk->schedule->sizes);
-    do {
+    const LoopRegion *inner = schedule_inner_region(walk->schedule, region, first, &block);
+    int64_t trips = schedule_most_trips(walk->schedule, inner);
+    while (trips-- > 0 && (!inner->is_conditional || walk->holds(walk->context, inner))) {
       progress_report(walk->schedule->progress, "loop", 0, 0);
-      block = run_trip(walk, inner, first);
-    } while (--trips > 0);
+      run_trip(walk, inner, first);
+    }
   }
-  return block;
+}
+
+void schedule_run_testing(const Schedule *schedule, void (*run)(void *context, int block),
+                          bool (*holds)(void *context, const LoopRegion *region), void *context) {
+  run_trip(&(ScheduleWalk){schedule, run, context, NULL, holds}, NULL, 0);
 }
 
 void schedule_run(const Schedule *schedule, void (*run)(void *context, int block), void *context) {
-  run_trip(&(ScheduleWalk){schedule, run, context, NULL}, NULL, 0);
+  schedule_run_testing(schedule, run, NULL, context);
 }
 
 typedef struct BlockBatch {
@@ -75,6 +92,6 @@ static void add_to_batch(void *context, int block) {
 void schedule_run_in_batches(const Schedule *schedule,
                              void (*run)(void *context, const int *blocks, int count, bool is_first), void *context) {
   BlockBatch batch = {.run = run, .context = context, .is_first = true};
-  run_trip(&(ScheduleWalk){schedule, add_to_batch, &batch, flush_batch}, NULL, 0);
+  run_trip(&(ScheduleWalk){schedule, add_to_batch, &batch, flush_batch, NULL}, NULL, 0);
   run_batch(&batch);
 }

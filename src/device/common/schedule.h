@@ -26,8 +26,14 @@ typedef struct Schedule {
   const Pauses *pauses;
 } Schedule;
 
-// Calls `run` with the index of each block, as often as it runs.
+// Calls `run` with the index of each block, as often as it runs. The schedule must have no conditional region.
 void schedule_run(const Schedule *schedule, void (*run)(void *context, int block), void *context);
+// The same for any schedule. `holds` gives a region's condition, once the blocks so far have run.
+void schedule_run_testing(const Schedule *schedule, void (*run)(void *context, int block),
+                          bool (*holds)(void *context, const LoopRegion *region), void *context);
+int64_t schedule_most_trips(const Schedule *schedule, const LoopRegion *region); // INT64_MAX for an endless loop
+// The region directly inside `outer` that holds the block, and the block after that region's last.
+const LoopRegion *schedule_inner_region(const Schedule *schedule, const LoopRegion *outer, int block, int *end);
 
 enum { BLOCKS_PER_BATCH = 64 };
 

@@ -56,8 +56,9 @@ typedef struct CudaProgram {
   CudaDevice *device;
   const Plan *plan;
   const KernelSet *set;
-  CudaKernel *kernels; // parallel to set->kernels
-  KernelInfo *infos;   // parallel to set->launches
+  CudaKernel *kernels;  // parallel to set->kernels
+  KernelInfo *infos;    // parallel to set->launches
+  CudaKernel loop_test; // of conditions.c; its function is NULL unless the program is to have conditional nodes
 } CudaProgram;
 
 // Makes a binary with the driver's PTX compiler. Its data is NULL if there is no such library, or if that fails.
@@ -75,7 +76,7 @@ int cuda_kernels(const Program *handle, const KernelInfo **kernels);
 // A recording's status word, which a kernel sets when it meets an index out of range. It lies in mapped pinned memory,
 // so the host reads it without a copy.
 typedef struct CudaStatus {
-  volatile uint32_t *word;
+  volatile uint32_t *word; // conditions.c uses the next two
   Memory memory;
   const CudaProgram *program;
   bool is_pending;         // its recording has been replayed since the last wait

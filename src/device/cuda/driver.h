@@ -28,6 +28,15 @@ typedef struct CudaEdge {
   unsigned char from_port, to_port, type, reserved[5];
 } CudaEdge;
 
+typedef struct CudaConditionalNode {
+  CudaEnum node_type, reserved[3];
+  uint64_t handle;
+  CudaEnum type, body_count;
+  CudaGraph *bodies; // the driver sets it
+  CudaContext context;
+  long long unused[26];
+} CudaConditionalNode;
+
 typedef struct CudaTensorMap {
   uint64_t opaque[16]; // aligned to 64 bytes
 } CudaTensorMap;
@@ -63,6 +72,9 @@ typedef struct CudaTensorMap {
   X(CUDA_FUNCTION_CARVEOUT, 9, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)                                     \
   X(CUDA_PORT_PROGRAMMATIC, 1, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)                                                 \
   X(CUDA_EDGE_PROGRAMMATIC, 1, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)                                                  \
+  X(CUDA_NODE_CONDITIONAL, 13, CU_GRAPH_NODE_TYPE_CONDITIONAL)                                                         \
+  X(CUDA_CONDITION_IF, 0, CU_GRAPH_COND_TYPE_IF)                                                                       \
+  X(CUDA_CONDITION_WHILE, 1, CU_GRAPH_COND_TYPE_WHILE)                                                                 \
   X(CUDA_MAP_8_BITS, 0, CU_TENSOR_MAP_DATA_TYPE_UINT8)                                                                 \
   X(CUDA_MAP_16_BITS, 1, CU_TENSOR_MAP_DATA_TYPE_UINT16)                                                               \
   X(CUDA_MAP_32_BITS, 2, CU_TENSOR_MAP_DATA_TYPE_UINT32)                                                               \
@@ -138,6 +150,9 @@ typedef enum CudaNeed {
   X(cuGraphAddKernelNode, _v2, CUDA_OR_OLDER, CudaNode *, CudaGraph, const CudaNode *, size_t, const CudaKernelCall *) \
   X(cuGraphAddDependencies, _v2, CUDA_OPTIONAL, CudaGraph, const CudaNode *, const CudaNode *, const CudaEdge *,       \
     size_t)                                                                                                            \
+  X(cuGraphConditionalHandleCreate, , CUDA_OPTIONAL, uint64_t *, CudaGraph, CudaContext, unsigned, unsigned)           \
+  X(cuGraphAddNode, _v2, CUDA_OPTIONAL, CudaNode *, CudaGraph, const CudaNode *, const CudaEdge *, size_t,             \
+    CudaConditionalNode *)                                                                                             \
   X(cuGraphInstantiateWithFlags, , CUDA_REQUIRED, CudaExecutable *, CudaGraph, unsigned long long)                     \
   X(cuGraphExecKernelNodeSetParams, _v2, CUDA_OR_OLDER, CudaExecutable, CudaNode, const CudaKernelCall *)              \
   X(cuGraphUpload, , CUDA_REQUIRED, CudaExecutable, CudaStream)                                                        \

@@ -3,12 +3,14 @@
 
 #include "base/log.h"
 #include "base/task_group.h"
-#include "device/cuda/device.h"
+#include "device/cuda/conditions.h"
 #include "emit/ptx/ptx.h"
 #include "engine/binary_cache.h"
 #include "kir/ops.h"
 
 enum { LOG_BYTES = 4096 };
+
+static const KirKernel LOOP_TEST = {.name = LOOP_TEST_NAME, .threads = 1};
 
 struct LoadedKernel {
   CudaDevice *device;
@@ -148,7 +150,10 @@ static void print_and_load(Arena *arena, void *object, void *context) {
   *loaded = (LoadedKernel){.device = request->device, .arena = arena, .ptx = {.arena = arena}, .users = 1};
   // The limit on shared memory belongs to the loaded function, so it must be part of what tells kernels apart.
   text_printf(&loaded->ptx, "// %d bytes of shared memory\n", kernel->shared_bytes);
-  ptx_print(&loaded->ptx, kernel, request->target);
+  if (kernel == &LOOP_TEST)
+    cuda_print_loop_test(&loaded->ptx, request->target);
+  else
+    ptx_print(&loaded->ptx, kernel, request->target);
   loaded->hash = hash_bytes(0, loaded->ptx.chars, loaded->ptx.length);
   request->identical = share_identical(loaded->device, loaded);
   if (!request->identical) load(loaded, kernel);
@@ -182,6 +187,7 @@ static void release(CudaDevice *device, LoadedKernel *loaded) {
 
 static void release_program(void *context) {
   const CudaProgram *program = context;
+  if (program->loop_test.loaded) release(program->device, program->loop_test.loaded);
   for (int i = 0; i < program->set->kernels.count; i++)
     if (program->kernels[i].loaded) release(program->device, program->kernels[i].loaded);
 }
@@ -196,10 +202,17 @@ static void build_kernel(void *context, int64_t index, int worker) {
 
 static Program *compile_kernels(Device *device, Plan *plan, const KernelSet *set) {
   CudaProgram *program = NEW(plan->arena, CudaProgram, 1);
-  *program = (CudaProgram){(CudaDevice *)device, plan, set, NEW(plan->arena, CudaKernel, set->kernels.count),
-                           NEW(plan->arena, KernelInfo, set->launches.count)};
+  *program = (CudaProgram){.device = (CudaDevice *)device,
+                           .plan = plan,
+                           .set = set,
+                           .kernels = NEW(plan->arena, CudaKernel, set->kernels.count),
+                           .infos = NEW(plan->arena, KernelInfo, set->launches.count)};
   arena_defer(plan->arena, release_program, program);
   task_group_run(program->device->threads, set->kernels.count, build_kernel, program);
+  if (cuda_wants_conditions(program->device, plan)) {
+    LoadedKernel *loaded = acquire(program->device, &LOOP_TEST, &plan->target);
+    program->loop_test = (CudaKernel){loaded, loaded->function, false};
+  }
   for (int i = 0; i < set->launches.count; i++)
     program->infos[i] = launch_info(set, i, program->kernels[set->launches.items[i].kernel].loaded->ptx.chars);
   return (Program *)program;

@@ -1,8 +1,9 @@
-// Records each basic block of a program as a CUDA graph of kernel nodes; a program without loops is one graph. When
-// sizes or buffers change, the nodes' parameters are updated in the instantiated graphs.
+// Records each basic block of a program as a CUDA graph of kernel nodes. A program without loops is one graph, and so
+// is one with conditional nodes. When sizes or buffers change, the nodes' parameters are updated in the instantiated
+// graphs.
 #include <string.h>
 
-#include "device/cuda/device.h"
+#include "device/cuda/conditions.h"
 
 enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2, LANE_ALIGNMENT = 256 };
 
@@ -23,6 +24,8 @@ typedef struct CudaRecording {
   bool has_lanes;
   Schedule schedule;
   BlockGraph *graphs; // by block
+  CudaConditions conditions;
+  bool is_one_graph; // with conditional nodes; it is the first of `graphs`
   CudaStatus *status;
   OwnBlock scratch, counters, clocks, sizes;
   uint32_t *host_clocks;
@@ -146,13 +149,14 @@ static void check_launch(const CudaRecording *recording, int index, CudaResult r
 }
 
 // A node follows the launch before it, or those that its step names if there are lanes. It may start early only
-// behind one of its own lane. `first` starts its block.
-static void add_node(CudaRecording *recording, CudaGraph graph, int index, int first) {
+// behind one of its own lane. `first` starts its block, which follows `after` unless that is NULL.
+static void add_node(CudaRecording *recording, CudaGraph graph, int index, int first, CudaNode after) {
   const CudaDevice *device = recording->device;
   const Step *step = step_of(recording, index);
   bool starts_early = kernel_of(recording, index)->waits && device->driver.cuGraphAddDependencies;
   CudaNode *node = &recording->nodes[index], finished[MAX_LANES], *overlapped = NULL;
   size_t finished_count = 0;
+  if (index == first && after) finished[finished_count++] = after;
   for (int lane = 0; lane < (recording->has_lanes ? MAX_LANES : 1); lane++) {
     int earlier = index - 1;
     if (recording->has_lanes) earlier = step->waits[lane] < 0 ? -1 : recording->step_launches[step->waits[lane]];
@@ -170,17 +174,32 @@ static void add_node(CudaRecording *recording, CudaGraph graph, int index, int f
   if (overlapped) CUDA_CALL(device, cuGraphAddDependencies, graph, overlapped, node, &edge, 1);
 }
 
-static void record_block(CudaRecording *recording, BasicBlock block, BlockGraph *recorded) {
+static CudaNode add_block(void *context, CudaGraph graph, CudaNode after, int index) {
+  CudaRecording *recording = context;
+  BasicBlock block = recording->schedule.blocks.items[index];
+  for (int i = block.first; i < block.end; i++) add_node(recording, graph, i, block.first, after);
+  return recording->nodes[block.end - 1];
+}
+
+static void record_graph(CudaRecording *recording, int block) {
   const CudaDevice *device = recording->device;
+  BlockGraph *recorded = &recording->graphs[block];
   CUDA_CALL(device, cuGraphCreate, &recorded->graph, 0);
-  for (int i = block.first; i < block.end; i++) add_node(recording, recorded->graph, i, block.first);
+  if (recording->is_one_graph)
+    cuda_conditions_record(&recording->conditions, recorded->graph);
+  else
+    add_block(recording, recorded->graph, NULL, block);
   CUDA_CALL(device, cuGraphInstantiateWithFlags, &recorded->executable, recorded->graph, 0);
   CUDA_CALL(device, cuGraphUpload, recorded->executable, recording->queue->stream);
 }
 
-static void record_blocks(CudaRecording *recording) {
-  for (int i = 0; i < recording->schedule.blocks.count; i++)
-    record_block(recording, recording->schedule.blocks.items[i], &recording->graphs[i]);
+// The host must step in between the phases of weights that stream.
+static void record_graphs(CudaRecording *recording) {
+  const BasicBlocks *blocks = &recording->schedule.blocks;
+  recording->is_one_graph = recording->program->loop_test.function;
+  for (int i = 0; i < blocks->count; i++)
+    recording->is_one_graph &= blocks->items[i].first_pause == blocks->items[i].end_pause;
+  for (int i = 0; i < (recording->is_one_graph ? 1 : blocks->count); i++) record_graph(recording, i);
 }
 
 static void allocate_tables(CudaRecording *recording, const Pauses *pauses) {
@@ -226,7 +245,15 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
   prepare_memory(recording, call->binding);
   for (int i = 0; i < recording->count; i++) bind_launch(recording, i, call->binding);
   recording->has_lanes = call->program->plan->side_lanes > 0;
-  if (!call->queue->style.launches_singly) record_blocks(recording);
+  recording->conditions = (CudaConditions){.arena = arena,
+                                           .queue = call->queue,
+                                           .program = call->program,
+                                           .schedule = &recording->schedule,
+                                           .buffers = recording->buffers,
+                                           .status = recording->status,
+                                           .add_block = add_block,
+                                           .context = recording};
+  if (!call->queue->style.launches_singly) record_graphs(recording);
 }
 
 Recording *cuda_record(Queue *queue, const Program *program, Binding binding) {
@@ -242,13 +269,14 @@ void cuda_rebind(Recording *handle, Binding binding) {
   for (int i = 0, block = 0; i < recording->count; i++) {
     BoundLaunch *launch = &recording->launches[i];
     block += i == recording->schedule.blocks.items[block].end;
-    CudaExecutable executable = recording->graphs[block].executable;
+    CudaExecutable executable = recording->graphs[recording->is_one_graph ? 0 : block].executable;
     if (!(has_moved || launch->follows_sizes) || !bind_launch(recording, i, binding)) continue;
     if (!executable) continue;
     CudaKernelCall call = prepare_call(recording, i);
     check_launch(recording, i,
                  CUDA_TRY(recording->device, cuGraphExecKernelNodeSetParams, executable, recording->nodes[i], &call));
   }
+  if (recording->is_one_graph) cuda_conditions_rebind(&recording->conditions, recording->graphs[0].executable);
 }
 
 static void launch_singly(CudaRecording *recording, BasicBlock block) {
@@ -269,10 +297,17 @@ static void launch_block(void *context, int block) {
     launch_singly(recording, recording->schedule.blocks.items[block]);
 }
 
+static bool condition_holds(void *context, const LoopRegion *region) {
+  return cuda_condition_holds(&((CudaRecording *)context)->conditions, region);
+}
+
 void cuda_replay(Recording *handle) {
   CudaRecording *recording = (CudaRecording *)handle;
   cuda_status_watch(recording->queue, recording->status);
-  schedule_run(&recording->schedule, launch_block, recording);
+  if (recording->is_one_graph)
+    cuda_conditions_launch(&recording->conditions, recording->graphs[0].executable);
+  else
+    schedule_run_testing(&recording->schedule, launch_block, condition_holds, recording);
 }
 
 static void read_clocks(const CudaRecording *recording) {
@@ -280,6 +315,10 @@ static void read_clocks(const CudaRecording *recording) {
   cuda_download(queue, recording->host_clocks, (Memory){recording->clocks.memory.block, sizeof(uint32_t)},
                 (size_t)recording->count * sizeof(uint32_t));
   cuda_wait(queue);
+  // A kernel of a branch that was not taken has left no clock, or an old one. It counts as taking no time.
+  uint32_t *clocks = recording->host_clocks;
+  for (int i = 1; plan_has_conditions(recording->program->plan) && i < recording->count; i++)
+    if (clocks[i] - clocks[i - 1] > clocks[recording->count - 1] - clocks[i - 1]) clocks[i] = clocks[i - 1];
 }
 
 double cuda_kernel_span(Recording *handle) {
@@ -345,7 +384,7 @@ static CudaRecording *as_chain(Arena *scratch, CudaRecording *recording) {
   chain->nodes = NEW(scratch, CudaNode, chain->count);
   chain->graphs = NEW(scratch, BlockGraph, chain->schedule.blocks.count);
   arena_defer(scratch, destroy_graphs, chain);
-  record_blocks(chain);
+  record_graphs(chain);
   return chain;
 }
 

@@ -291,6 +291,11 @@ static void run_block(void *context, int index) {
   }
 }
 
+static bool condition_holds(void *context, const LoopRegion *region) {
+  InterpreterRun *run = context;
+  return *use_region(run, plan_loop_control(run->recording->program->plan, region)->condition->id)->data;
+}
+
 static void check_outputs(const InterpreterRun *run) {
   const Plan *plan = run->recording->program->plan;
   for (int i = 0; i < plan->buffers.count; i++) {
@@ -320,7 +325,7 @@ static void run_program(Arena *arena, void *context) {
     if (plan->buffers.items[i]->kind == BUFFER_OUTPUT) track_output(run, plan->buffers.items[i]);
   run->recording->queue->seed++;
   for (int i = 0; run->microseconds && i < run->recording->program->set->launches.count; i++) run->microseconds[i] = 0;
-  schedule_run(&run->recording->schedule, run_block, run);
+  schedule_run_testing(&run->recording->schedule, run_block, condition_holds, run);
   check_outputs(run);
   read_status(run);
 }

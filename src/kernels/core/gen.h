@@ -84,5 +84,7 @@ void generate_scan(Gen *gen);
 void generate_sort(Gen *gen);
 
 void generate_recurrent(Gen *gen);
+void generate_suppress(Gen *gen);
+void generate_box_pool(Gen *gen);
 
 #endif

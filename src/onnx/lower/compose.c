@@ -50,6 +50,11 @@ unsigned axis_set(Ints axes, int rank) {
   return set;
 }
 
+Node *clamped_index(Node *index, Dim size) {
+  return g_binary(MAP_MAX, g_binary(MAP_MIN, index, dim_as(index->graph, dim_plus(size, -1), index->type)),
+                  number_like(index, 0));
+}
+
 Node *take(Node *x, int axis, Node *indices) {
   Shape shape = shape_spliced(&x->shape, axis, axis + 1, indices->shape), at = {.rank = x->shape.rank};
   for (int i = 0; i < at.rank; i++)

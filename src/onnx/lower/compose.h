@@ -19,16 +19,17 @@ unsigned axis_set(Ints axes, int rank); // one bit an axis; negative ones count 
 Shape shape_spliced(const Shape *shape, int first, int end, Shape middle); // with `middle` in place of those axes
 void require_indices_within(const Node *x, int axis, const Node *indices); // along every other axis
 
-Node *dim_as(Graph *graph, Dim value, DType type);                // rank 0
-Node *positions(Graph *graph, Dim count, int axis, int rank);     // int64 0, 1, ... along `axis`; other sizes are 1
-Node *along_axis(Node *vector, int axis, int rank);               // reshaped so that it broadcasts along `axis`
-Node *insert_axis(Node *x, int axis);                             // of size 1
-Node *drop_axes(Node *x, unsigned axes);                          // of size 1
-Node *with_trailing_axes(Node *x, int rank);                      // of size 1, up to that rank
-Node *flattened(Node *x);                                         // to rank 1
-Node *take(Node *x, int axis, Node *indices);                     // as Gather
-Node *take_along(Node *x, int axis, Node *indices);               // as GatherElements
-Node *is_extreme(Node *x, Node *extreme);                         // equal to it, or NaN
+Node *dim_as(Graph *graph, Dim value, DType type);            // rank 0
+Node *positions(Graph *graph, Dim count, int axis, int rank); // int64 0, 1, ... along `axis`; other sizes are 1
+Node *along_axis(Node *vector, int axis, int rank);           // reshaped so that it broadcasts along `axis`
+Node *insert_axis(Node *x, int axis);                         // of size 1
+Node *drop_axes(Node *x, unsigned axes);                      // of size 1
+Node *with_trailing_axes(Node *x, int rank);                  // of size 1, up to that rank
+Node *flattened(Node *x);                                     // to rank 1
+Node *clamped_index(Node *index, Dim size);         // within [0, size), in a way that spares a gather its check
+Node *take(Node *x, int axis, Node *indices);       // as Gather
+Node *take_along(Node *x, int axis, Node *indices); // as GatherElements
+Node *is_extreme(Node *x, Node *extreme);           // equal to it, or NaN
 Node *arg_extreme(MapOp op, Node *x, int axis, bool prefer_last); // the axis stays, with size 1
 
 Node *mean(Node *x, unsigned axes);                 // of integers: exact, and cut toward zero

@@ -47,6 +47,8 @@ static bool is_small(const Node *node) {
 }
 
 static bool has_rule(const Node *node) {
+  for (int i = 0; i < node->input_count; i++)
+    if (shape_has_data(&node->inputs[i]->shape)) return false;
   switch (node->prim) {
   case PRIM_MAP:
   case PRIM_VIEW:

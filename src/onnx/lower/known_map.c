@@ -27,7 +27,7 @@ Dim known_dim(Known element, DType type) {
 }
 
 static bool lies_within(Dim dim, int64_t low, int64_t high) {
-  return dim_decide_le(dim_const(low), dim) && dim_decide_le(dim, dim_const(high));
+  return dim_decide_le_or(dim_const(low), dim, false) && dim_decide_le_or(dim, dim_const(high), false);
 }
 
 // Brings the element into the form size / divisor, even if it is a plain number.
@@ -58,9 +58,11 @@ static bool set_ratio(Known *result, DType type, Dim size, int64_t divisor) {
   return true;
 }
 
-static bool set_truth(Known *result, bool truth) {
-  *result = (Known){.number.integer = truth};
-  return true;
+// False if the answer depends on a size from data.
+static bool compare(bool (*decide)(Dim a, Dim b, bool otherwise), Dim a, Dim b, bool negates, Known *result) {
+  bool truth = decide(a, b, false);
+  *result = (Known){.number.integer = truth != negates};
+  return truth == decide(a, b, true);
 }
 
 static Dim toward_zero(Dim a, Dim positive) {
@@ -71,7 +73,7 @@ static bool apply_unary(MapOp op, DType type, Known x, Known *result) {
   Dim divisor = dim_const(x.divisor);
   switch (op) {
   case MAP_CAST:
-    if (type == DT_BOOL) return set_truth(result, !dim_decide_eq(x.size, dim_const(0)));
+    if (type == DT_BOOL) return compare(dim_decide_eq_or, x.size, dim_const(0), true, result);
     if (dtype_is_float(type) || x.divisor == 1) return set_ratio(result, type, x.size, x.divisor);
     return set_ratio(result, type, toward_zero(x.size, divisor), 1);
   case MAP_NEG: return set_ratio(result, type, dim_times(x.size, -1), x.divisor);
@@ -86,7 +88,7 @@ static bool apply_unary(MapOp op, DType type, Known x, Known *result) {
 static bool apply_division(MapOp op, DType type, Dim a, Dim b, Known *result) {
   if (dtype_is_float(type))
     return op == MAP_DIV && dim_is_const(b) && b.constant > 0 && set_ratio(result, type, a, b.constant);
-  if (!dim_decide_le(dim_const(1), b)) return false;
+  if (!dim_decide_le_or(dim_const(1), b, false)) return false;
   Dim quotient = toward_zero(a, b);
   return set_ratio(result, type, op == MAP_DIV ? quotient : dim_sub(a, dim_mul(quotient, b)), 1);
 }
@@ -106,11 +108,11 @@ static bool apply_binary(MapOp op, DType type, Known x, Known y, Narrowing allow
   }
   if (allowed == NARROW_NOTHING) return false;
   switch (op) {
-  case MAP_MIN: return set_ratio(result, type, dim_decide_le(a, b) ? a : b, divisor);
-  case MAP_MAX: return set_ratio(result, type, dim_decide_le(b, a) ? a : b, divisor);
-  case MAP_EQ: return set_truth(result, dim_decide_eq(a, b));
-  case MAP_LT: return set_truth(result, dim_decide_lt(a, b));
-  case MAP_LE: return set_truth(result, dim_decide_le(a, b));
+  case MAP_MIN: return set_ratio(result, type, dim_decide_min(a, b), divisor);
+  case MAP_MAX: return set_ratio(result, type, dim_decide_max(a, b), divisor);
+  case MAP_EQ: return compare(dim_decide_eq_or, a, b, false, result);
+  case MAP_LT: return compare(dim_decide_le_or, b, a, true, result);
+  case MAP_LE: return compare(dim_decide_le_or, a, b, false, result);
   default: return false;
   }
 }
@@ -131,7 +133,8 @@ bool known_map(MapOp op, DType type, DType operand_type, const Known *operands, 
   int arity = map_op_arity(op);
   if (!is_number(operands[0]) || !is_number(operands[arity - 1])) {
     if (apply_to_sizes(op, type, operand_type, operands, allowed, result)) return true;
-    if (allowed != NARROW_BY_FIXING) return false;
+    if (allowed != NARROW_BY_FIXING || dim_has_data(operands[0].size) || dim_has_data(operands[arity - 1].size))
+      return false;
   }
   Scalar numbers[2];
   for (int i = 0; i < arity; i++) numbers[i] = known_number(operands[i], operand_type);

@@ -82,6 +82,29 @@ Dim in_dim(Op *op, int index) {
   return dims.at[0];
 }
 
+bool may_size_by_data(const Op *op) {
+  const Target *target = op->lowering->request->target;
+  return target && !target->is_cpu && !op->lowering->region;
+}
+
+Dim data_size(Op *op, Node *count, Dim bound) {
+  return padding_add_size(&op->lowering->padding, count, bound, arena_printf(op->arena, "%s/count", op->node->name));
+}
+
+bool has_device_control(const Op *op) {
+  const Target *target = op->lowering->request->target;
+  return target && !target->is_cpu && !target->is_portable;
+}
+
+bool is_from_data(Op *op, int index) {
+  int count;
+  return !known_force(&op->lowering->known, in(op, index), &count);
+}
+
+Dim in_count(Op *op, int index, Dim bound) {
+  return may_size_by_data(op) && is_from_data(op, index) ? data_size(op, in(op, index), bound) : in_dim(op, index);
+}
+
 int64_t in_int(Op *op, int index, int64_t fallback) {
   return has_input(op, index) ? dim_specialize(in_dim(op, index)) : fallback;
 }

@@ -62,6 +62,13 @@ Shape in_shape(Op *op, int index); // fails on a negative size
 Dim in_dim(Op *op, int index);
 int64_t in_int(Op *op, int index, int64_t fallback);
 double in_real(Op *op, int index, double fallback);
+// Sizes that come from data. On a GPU they stay on the device, and the tensors that have them are padded to the bound.
+// A later node that must know one ends the segment.
+bool may_size_by_data(const Op *op);
+bool has_device_control(const Op *op);         // conditional regions and the primitives for detectors
+bool is_from_data(Op *op, int index);          // whether reading that input's contents would end the segment
+Dim data_size(Op *op, Node *count, Dim bound); // of a one-element integer; only if may_size_by_data
+Dim in_count(Op *op, int index, Dim bound);    // a size from data where that may be, and otherwise as in_dim
 // The contents of a small tensor if they follow from constants and sizes alone. Reads nothing and ends no segment.
 bool peek_dims(Op *op, Node *node, Dims *dims);
 

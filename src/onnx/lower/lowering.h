@@ -4,6 +4,7 @@
 
 #include "onnx/lower/known.h"
 #include "onnx/lower/lower.h"
+#include "onnx/lower/padding.h"
 #include "onnx/lower/segment.h"
 
 typedef struct Lowering {
@@ -13,6 +14,7 @@ typedef struct Lowering {
   Table tensors; // by value
   Table symbols; // Dim, by name and size
   KnownValues known;
+  Padding padding;
   const LoopRegion *region; // of the loop body that is being lowered
   bool is_ending;           // the failure under way is no error: it ends the segment
   int awaited_value;        // whose contents the next segment needs, or -1
@@ -20,8 +22,11 @@ typedef struct Lowering {
 
 Tensor lowering_tensor(Lowering *lowering, int value);
 void lowering_define(Lowering *lowering, int value, Tensor tensor);
+void lowering_redefine(Lowering *lowering, int value, Tensor tensor); // of a value that has a tensor
 // Lowers all nodes of a subgraph into the segment, or ends the segment.
 void lowering_inline(Lowering *lowering, const OnnxGraph *graph);
+// Calls a lowering that keeps input `index` on the device. If that fails, the segment ends to read the input back.
+void lowering_attempt(Op *op, int index, void (*lower)(Op *op));
 // Ends the segment before the node of the source graph that is being lowered.
 _Noreturn void lowering_end(Lowering *lowering, int awaited_value);
 Tensor tensor_of_initializer(Graph *graph, const OnnxTensor *initializer);

@@ -45,6 +45,8 @@ static const Operator *const FAMILIES[] = {
     group_query_attention_operators,
     linear_attention_operators,
     loop_operators,
+    suppression_operators,
+    branch_operators,
     expert_operators,
     hybrid_operators,
     block_attention_operators,

@@ -29,8 +29,8 @@ extern const Operator elementwise_operators[], activation_operators[], cast_oper
     qlinear_operators[], quantize_operators[], random_operators[], recurrent_operators[], region_operators[],
     resize_operators[], signal_operators[], training_operators[], col2im_operators[], warp_operators[],
     experimental_operators[], generation_operators[], gguf_operators[], packing_operators[], diffusion_operators[],
-    group_query_attention_operators[], linear_attention_operators[], loop_operators[], expert_operators[],
-    hybrid_operators[], block_attention_operators[];
+    group_query_attention_operators[], linear_attention_operators[], loop_operators[], suppression_operators[],
+    branch_operators[], expert_operators[], hybrid_operators[], block_attention_operators[];
 
 const Operator *operator_find(const OnnxNode *node); // NULL if there is no row
 int operator_newest_opset(const char *domain);       // that Tercel knows; 0 for a domain without operators

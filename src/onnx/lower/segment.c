@@ -1,10 +1,13 @@
 // Lowers a graph's nodes in order until one cannot be lowered yet, and describes the segment's inputs and outputs.
 #include <string.h>
 
+#include "base/log.h"
 #include "onnx/lower/lowering.h"
 #include "onnx/lower/narrow.h"
 
 enum { MAX_SYMBOLIC_ELEMENTS = 16 };
+// In operations on elements. A GPU does about this much in the time that ending a segment costs.
+#define MOST_PADDED_WORK 0x1p26
 
 static const OnnxValue *value_info(const Lowering *lowering, int value) {
   return &lowering->request->model->values.items[value];
@@ -18,6 +21,10 @@ void lowering_define(Lowering *lowering, int value, Tensor tensor) {
   if (find_tensor(lowering, value)) return;
   table_put(lowering->arena, &lowering->tensors, &value, sizeof value,
             arena_copy(lowering->arena, &tensor, sizeof tensor));
+}
+
+void lowering_redefine(Lowering *lowering, int value, Tensor tensor) {
+  *(Tensor *)find_tensor(lowering, value) = tensor;
 }
 
 _Noreturn void lowering_end(Lowering *lowering, int awaited_value) {
@@ -178,21 +185,55 @@ typedef struct NodeAttempt {
 } NodeAttempt;
 
 static void attempt_node(void *context) {
-  NodeAttempt *attempt = context;
-  lower_node(attempt->lowering, attempt->node);
+  const NodeAttempt *attempt = context;
+  Lowering *lowering = attempt->lowering;
+  Padding *padding = &lowering->padding;
+  int earlier_sizes = padding->sizes.count;
+  double earlier_work = padding->work;
+  lower_node(lowering, attempt->node);
+  for (int i = 0; padding->sizes.count && i < attempt->node->output_count; i++) {
+    const Tensor *tensor = attempt->node->outputs[i] < 0 ? NULL : find_tensor(lowering, attempt->node->outputs[i]);
+    if (tensor) padding_apply(padding, tensor->node);
+  }
+  if (padding->sizes.count == earlier_sizes && padding->work > MAX(earlier_work, MOST_PADDED_WORK))
+    fail(ERROR_UNSUPPORTED, "the padding would take too much work");
+}
+
+// Whether the failure may come of a size from data. If it is the model's fault, it comes again once the size is known.
+static bool may_need_counts(const Lowering *lowering, const Error *error) {
+  return lowering->padding.sizes.count && error->code != ERROR_MEMORY && error->code != ERROR_CANCELLED;
 }
 
 // False if the segment ends before the node.
 static bool try_node(Lowering *lowering, const OnnxNode *node) {
   Error error;
   if (try_call(attempt_node, &(NodeAttempt){lowering, node}, &error)) return true;
-  if (!lowering->is_ending) fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
+  if (lowering->is_ending) return false;
+  if (!may_need_counts(lowering, &error)) fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
+  log_message(TERCEL_LOG_INFO, "counts are read back before node '%s' (%s): %s", node->name, node->op, error.message);
   return false;
 }
 
 void lowering_inline(Lowering *lowering, const OnnxGraph *graph) {
   for (int n = 0; n < graph->node_count; n++)
     if (!try_node(lowering, &graph->nodes[n])) lowering_end(lowering, -1);
+}
+
+typedef struct OpAttempt {
+  Op *op;
+  void (*lower)(Op *op);
+} OpAttempt;
+
+static void attempt_op(void *context) {
+  const OpAttempt *attempt = context;
+  attempt->lower(attempt->op);
+}
+
+void lowering_attempt(Op *op, int index, void (*lower)(Op *op)) {
+  Error error;
+  if (try_call(attempt_op, &(OpAttempt){op, lower}, &error)) return;
+  if (error.code == ERROR_MEMORY || error.code == ERROR_CANCELLED) rethrow(&error);
+  lowering_end(op->lowering, op->node->inputs[index]);
 }
 
 // A later segment can rematerialise a repeatable value, but could not then read back what a kernel computes for it.
@@ -212,10 +253,38 @@ static void collect_outputs(Lowering *lowering) {
       int value = node->outputs[i];
       if (value < 0 || !is_segment_output(lowering, value)) continue;
       const Tensor *tensor = find_tensor(lowering, value);
-      LIST_PUSH(lowering->arena, &segment->graph->outputs, tensor->node);
-      LIST_PUSH(lowering->arena, &segment->outputs, (SegmentOutput){value, tensor->type, tensor->shape});
+      Node *stored = (shape_has_data(&tensor->shape) ? padding_pack : padding_apply)(&lowering->padding, tensor->node);
+      LIST_PUSH(lowering->arena, &segment->graph->outputs, stored);
+      LIST_PUSH(
+          lowering->arena, &segment->outputs,
+          (SegmentOutput){value, tensor->type, tensor->shape, padding_bounds(&lowering->padding, &tensor->shape)});
     }
   }
+}
+
+static bool is_size_of_output(const Segment *segment, Dim size) {
+  for (const SegmentOutput *output = segment->outputs.items; output < segment->outputs.items + segment->outputs.count;
+       output++)
+    for (int axis = 0; axis < output->shape.rank; axis++)
+      if (dim_uses(output->shape.dims[axis], size)) return true;
+  return false;
+}
+
+static void collect_counts(Lowering *lowering) {
+  Segment *segment = lowering->segment;
+  NodeList counts = {0};
+  for (int i = 0; i < lowering->padding.sizes.count; i++) {
+    const DataSize *size = &lowering->padding.sizes.items[i];
+    if (!is_size_of_output(segment, size->size)) continue;
+    LIST_PUSH(lowering->arena, &segment->counted_slots, dim_as_atom(size->size)->slot);
+    LIST_PUSH(lowering->arena, &counts, g_reshape(size->count, SHAPE(dim_const(1))));
+  }
+  if (counts.count) LIST_PUSH(lowering->arena, &segment->graph->outputs, g_concat(counts.items, counts.count, 0));
+}
+
+static void close_segment(void *lowering) {
+  collect_outputs(lowering);
+  collect_counts(lowering);
 }
 
 // Removes the graph inputs that no kernel reads, because only their sizes or their compile-time contents were needed.
@@ -241,6 +310,7 @@ Segment *segment_lower(Arena *arena, const SegmentRequest *request) {
   segment->graph = graph_create(arena);
   Lowering lowering = {.arena = arena, .request = request, .segment = segment, .awaited_value = -1};
   lowering.known = (KnownValues){.arena = arena, .context = &lowering, .read_input = read_input};
+  lowering.padding.graph = segment->graph;
   const OnnxGraph *source = request->source;
   int end = request->first_node;
   while (end < source->node_count && try_node(&lowering, &source->nodes[end])) end++;
@@ -249,7 +319,14 @@ Segment *segment_lower(Arena *arena, const SegmentRequest *request) {
          source->nodes[end].name, source->nodes[end].op, value_info(&lowering, lowering.awaited_value)->name);
   segment->end_node = end;
   segment->graph->origin = NULL;
-  collect_outputs(&lowering);
+  segment->awaited_value = lowering.awaited_value;
+  Error error;
+  if (!try_call(close_segment, &lowering, &error)) {
+    if (!may_need_counts(&lowering, &error)) rethrow(&error);
+    SegmentRequest reading_back = *request;
+    reading_back.target = NULL;
+    return segment_lower(arena, &reading_back);
+  }
   close_unread_ports(arena, segment);
   return segment;
 }

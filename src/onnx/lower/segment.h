@@ -2,12 +2,14 @@
 //
 // Most models are one segment. A segment ends before a node that must run on the host, or whose lowering needs the
 // contents of a tensor that the segment itself computes from data (the condition of an If, a shape from NonZero). The
-// next segment gets that tensor as an input, reads it back, and is guarded on what it saw.
+// next segment gets that tensor as an input, reads it back, and is guarded on what it saw. On a GPU a count from data
+// ends no segment until a node must know it, or until the work on padding would cost more than reading it back.
 #ifndef TERCEL_ONNX_LOWER_SEGMENT_H
 #define TERCEL_ONNX_LOWER_SEGMENT_H
 
 #include "graph/graph.h"
 #include "onnx/read/model.h"
+#include "target/target.h"
 
 // Whether an input of the model is bound to the same tensor as an output, and whether that is a growing one.
 typedef enum Sharing { NOT_SHARED, SHARED_DENSE, SHARED_GROWING } Sharing;
@@ -32,6 +34,7 @@ typedef struct SegmentRequest {
   bool (*describe)(void *context, int value, LiveValue *live);
   // The contents on the host, valid until lowering ends.
   const void *(*read)(void *context, int value);
+  const Target *target; // or NULL; says what may stay on the device
 } SegmentRequest;
 
 // A tensor that the segment uses, in any way. The variant fits a run in which each has this type and rank, the
@@ -50,6 +53,9 @@ typedef struct SegmentOutput {
   int value;
   DType type; // as ONNX has it; the node holds the bytes of the types that graphs lack
   Shape shape;
+  // Differs from the shape only where that has sizes from data. The node is then a vector of this many elements, and
+  // the dense tensor lies at its start.
+  Shape bounds;
 } SegmentOutput;
 
 typedef struct Segment {
@@ -57,6 +63,10 @@ typedef struct Segment {
   int end_node; // equal to first_node if that node must run on the host
   LIST(SegmentInput) inputs;
   LIST(SegmentOutput) outputs;
+  // The slots of the sizes from data that the outputs have. If there are any, the graph's last output is an extra one:
+  // their values as int64.
+  LIST(int) counted_slots;
+  int awaited_value; // whose contents the next segment needs, or -1
 } Segment;
 
 // Failures name the node and its operator.

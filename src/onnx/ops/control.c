@@ -1,19 +1,6 @@
-// Control flow, and the operators that have no parallel form and run as host steps.
+// Dropout, and the operators that have no parallel form and run as host steps.
 #include "onnx/lower/compose.h"
-#include "onnx/lower/lowering.h"
 #include "onnx/ops/random.h"
-
-// The branch that the condition picks joins the segment. If it cannot do so whole, the If is a host step.
-static void lower_if(Op *op) {
-  const char *name = in_int(op, 0, 0) ? "then_branch" : "else_branch";
-  const OnnxAttribute *attribute = attr_any(op, name);
-  REQUIRE(attribute && attribute->graph, "attribute '%s' is missing", name);
-  const OnnxGraph *branch = attribute->graph;
-  REQUIRE(branch->output_count == op->node->output_count, "the %s has %d outputs, but the node has %d", name,
-          branch->output_count, op->node->output_count);
-  lowering_inline(op->lowering, branch);
-  for (int i = 0; i < branch->output_count; i++) out_tensor(op, i, lowering_tensor(op->lowering, branch->outputs[i]));
-}
 
 static void lower_dropout(Op *op) {
   Node *x = in(op, 0);
@@ -29,10 +16,6 @@ const Operator control_operators[] = {
     {"ConcatFromSequence", "", 11, 11, NULL, 0, "input_sequence -> concat_result : axis new_axis"},
     {"Draw", INTERNAL_DOMAIN, 1, 1, NULL, 0, "-> draw"},
     {"Dropout", "", 1, 22, lower_dropout, 0, "data ~ratio training_mode -> output mask : ~is_test ~ratio@..11 ~seed"},
-    {"If", "", 1, 25, lower_if, 0, "cond -> outputs* : ~else_branch ~then_branch"},
-    {"NonMaxSuppression", "", 10, 11, NULL, 0,
-     "boxes scores max_output_boxes_per_class iou_threshold score_threshold -> selected_indices : "
-     "center_point_box"},
     {"Optional", "", 15, 28, NULL, 0, "input -> output : ~type"},
     {"OptionalGetElement", "", 15, 28, NULL, 0, "input -> output"},
     {"OptionalHasElement", "", 15, 28, NULL, 0, "input -> output"},

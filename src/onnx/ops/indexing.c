@@ -139,7 +139,7 @@ static Node *non_zero_positions(Node *x, Dim count) {
 // The reader adds the count as the last input of NonZero and Compress.
 static void lower_non_zero(Op *op) {
   Node *x = in(op, 0), *rows[MAX_RANK + 1];
-  Dim count = in_dim(op, 1);
+  Dim count = in_count(op, 1, shape_count(&x->shape));
   Node *rest = insert_axis(non_zero_positions(x, count), 0);
   rows[0] = g_literal(op->graph, DT_I64, SHAPE(dim_const(0), count), (Scalar){0});
   for (int axis = x->shape.rank - 1; axis >= 0; axis--) {
@@ -152,7 +152,7 @@ static void lower_non_zero(Op *op) {
 
 static void lower_compress(Op *op) {
   Node *x = has_attribute(op, "axis") ? in(op, 0) : flattened(in(op, 0));
-  out(op, 0, take(x, axis_of(op, x), non_zero_positions(in(op, 1), in_dim(op, 2))));
+  out(op, 0, take(x, axis_of(op, x), non_zero_positions(in(op, 1), in_count(op, 2, shape_count(&in(op, 1)->shape)))));
 }
 
 const Operator indexing_operators[] = {

@@ -1,11 +1,10 @@
-// Scan, and Loops whose trip count follows from sizes, as regions of the plan. A loop is left to a host step if its
-// body cannot join the segment whole, if a carried value changes its shape, or if its condition comes from data.
+// Scan and Loop, as regions of the plan. A loop is left to a host step if its body cannot join the segment whole, if a
+// carried value changes its shape, or if its condition comes from data and the device has no conditional regions.
 #include <math.h>
 #include <string.h>
 
-#include "graph/loop.h"
 #include "onnx/lower/compose.h"
-#include "onnx/lower/lowering.h"
+#include "onnx/ops/branch.h"
 
 static const OnnxGraph *body_of(const Op *op, int input_count, int output_count) {
   const OnnxAttribute *attribute = attr_any(op, "body");
@@ -15,11 +14,6 @@ static const OnnxGraph *body_of(const Op *op, int input_count, int output_count)
   REQUIRE(body->output_count >= output_count, "body must have %d outputs, but has %d", output_count,
           body->output_count);
   return body;
-}
-
-static Node *plain_node(Op *op, Tensor tensor) {
-  if (tensor.type != tensor.node->type) run_on_host(op);
-  return tensor.node;
 }
 
 static Node *body_output(Op *op, const OnnxGraph *body, int index) {
@@ -46,8 +40,9 @@ static bool is_passed_through(const Op *op, const OnnxGraph *body, int input, in
 typedef struct LoopBody {
   const OnnxGraph *graph;
   int carried_count;
-  int first_input;  // of the carried values, in both the node and the body
-  int first_output; // of the carried values, in the body
+  int first_input;     // of the carried values, in both the node and the body
+  int first_output;    // of the carried values, in the body
+  bool may_be_skipped; // the first condition comes from data
   LoopBuilder *loop;
   int *slots; // by the node's output; -1 for a value that is passed through
 } LoopBody;
@@ -59,22 +54,16 @@ static void lower_body(Op *op, LoopBody *body) {
   for (int i = 0; i < body->carried_count; i++) {
     int input = graph->inputs[body->first_input + i];
     Node *value = plain_node(op, in_tensor(op, body->first_input + i));
-    bool is_invariant = is_passed_through(op, graph, input, graph->outputs[body->first_output + i]);
+    bool is_invariant = is_passed_through(op, graph, input, graph->outputs[body->first_output + i]) &&
+                        (!body->may_be_skipped || is_fixed(op, value));
     body->slots[i] = is_invariant ? -1 : loop_carry(body->loop, value);
     lowering_define(op->lowering, input, tensor_of(is_invariant ? value : loop_value(body->loop, body->slots[i])));
   }
-  const LoopRegion *outer = op->lowering->region;
-  op->lowering->region = body->loop->region;
-  lowering_inline(op->lowering, graph);
-  op->lowering->region = outer;
-  op->graph->origin = op->node->name;
+  inline_body(op, graph, body->loop, body->may_be_skipped);
   for (int i = 0; i < body->carried_count; i++) {
     if (body->slots[i] < 0) continue;
     Node *value = loop_value(body->loop, body->slots[i]), *next = body_output(op, graph, body->first_output + i);
-    bool keeps_form = next->type == value->type && next->shape.rank == value->shape.rank;
-    for (int axis = 0; keeps_form && axis < next->shape.rank; axis++)
-      keeps_form = dim_decide_eq(node_dim(next, axis), node_dim(value, axis));
-    if (!keeps_form) run_on_host(op);
+    if (!have_same_form(next, value)) run_on_host(op);
     loop_update(body->loop, body->slots[i], next);
   }
 }
@@ -84,17 +73,34 @@ static int64_t listed(Ints list, const char *name, int index) {
   return list.count ? list.at[index] : 0;
 }
 
+// The scan outputs of a loop that data ends have room for the most trips, and are cut to a size from data.
+static Node *cut_to_trips_taken(Op *op, LoopBuilder *loop, Node *stacked) {
+  if (!loop->condition.value) return stacked;
+  return g_slice(stacked, 0, dim_const(0), data_size(op, loop_trips_taken(loop), loop->trips), 1);
+}
+
+static void require_room_to_stack(Op *op, const LoopBuilder *loop, const Node *value) {
+  enum { MOST_STACKED_ELEMENTS = 1 << 22 };
+  if (!loop->condition.value) return;
+  if (!may_size_by_data(op) || !dim_decide_le(loop->trips, dim_const(MOST_STACKED_ELEMENTS)) ||
+      !dim_decide_le(dim_mul(loop->trips, shape_count(&value->shape)), dim_const(MOST_STACKED_ELEMENTS)))
+    run_on_host(op);
+}
+
 static void out_results(Op *op, const LoopBody *body, Ints axes, Ints directions) {
-  for (int i = body->carried_count; i < op->node->output_count; i++)
-    if (has_output(op, i))
-      body->slots[i] = loop_stack(body->loop, body_output(op, body->graph, body->first_output + i),
-                                  listed(directions, "scan_output_directions", i - body->carried_count));
+  for (int i = body->carried_count; i < op->node->output_count; i++) {
+    if (!has_output(op, i)) continue;
+    Node *value = body_output(op, body->graph, body->first_output + i);
+    require_room_to_stack(op, body->loop, value);
+    body->slots[i] =
+        loop_stack(body->loop, value, listed(directions, "scan_output_directions", i - body->carried_count));
+  }
   for (int i = 0; i < op->node->output_count; i++) {
     if (!has_output(op, i)) continue;
     Node *result = body->slots[i] < 0 ? in(op, body->first_input + i) : loop_result(body->loop, body->slots[i]);
     if (i >= body->carried_count) {
       int64_t axis = listed(axes, "scan_output_axes", i - body->carried_count);
-      result = g_move_axis(result, 0, checked_axis(axis, result->shape.rank));
+      result = g_move_axis(cut_to_trips_taken(op, body->loop, result), 0, checked_axis(axis, result->shape.rank));
     }
     out(op, i, result);
   }
@@ -223,22 +229,40 @@ static void define_scalar(Op *op, int value, Node *scalar) {
   lowering_define(op->lowering, value, tensor_of(declared && declared->rank == 1 ? flattened(scalar) : scalar));
 }
 
-static void lower_loop(Op *op) {
-  LoopBody body = {.carried_count = MAX(op->node->input_count - 2, 0), .first_input = 2, .first_output = 1};
+static void lower_loop_from(Op *op, Node *first_condition) {
+  LoopBody body = {.carried_count = MAX(op->node->input_count - 2, 0),
+                   .first_input = 2,
+                   .first_output = 1,
+                   .may_be_skipped = first_condition};
   body.graph = body_of(op, 2 + body.carried_count, 1 + MAX(body.carried_count, op->node->output_count));
-  Dim endless = dim_const(INT32_MAX), trips = has_input(op, 0) ? in_dim(op, 0) : endless;
+  Dim endless = dim_const(ENDLESS_TRIPS), trips = has_input(op, 0) ? in_dim(op, 0) : endless;
   // A body that never runs need not be valid for these inputs.
-  if (!in_int(op, 1, true) || dim_decide_le(trips, dim_const(0))) run_on_host(op);
+  if ((!first_condition && !in_int(op, 1, true)) || dim_decide_le(trips, dim_const(first_condition != NULL)))
+    run_on_host(op);
   if (dim_decide_le(endless, trips)) trips = endless;
   body.loop = loop_begin(op->graph, op->lowering->region, trips);
+  Node *holds = g_number(op->graph, DT_BOOL, 1);
   define_scalar(op, body.graph->inputs[0], g_cast(body.loop->counter, DT_I64));
-  define_scalar(op, body.graph->inputs[1], g_number(op->graph, DT_BOOL, 1));
+  define_scalar(op, body.graph->inputs[1], holds);
   lower_body(op, &body);
   bool heeds_condition = (has_input(op, 1) || !has_input(op, 0)) && body.loop->region != op->lowering->region;
-  if (heeds_condition && !limit_by_condition(op, body.loop, body_output(op, body.graph, 0), 0, &trips)) run_on_host(op);
-  if (dim_same(trips, endless)) run_on_host(op);
-  loop_shorten(body.loop, trips);
+  Node *next_condition = heeds_condition ? body_output(op, body.graph, 0) : holds;
+  if (!first_condition && limit_by_condition(op, body.loop, next_condition, 0, &trips) && !dim_same(trips, endless))
+    loop_shorten(body.loop, trips);
+  else if (has_device_control(op) && dim_is(shape_count(&next_condition->shape), 1))
+    loop_set_condition(body.loop, first_condition ? first_condition : holds, next_condition);
+  else
+    run_on_host(op);
   out_results(op, &body, (Ints){0}, (Ints){0});
+}
+
+static void lower_skippable_loop(Op *op) { lower_loop_from(op, in(op, 1)); }
+
+static void lower_loop(Op *op) {
+  if (has_input(op, 1) && has_device_control(op) && is_from_data(op, 1))
+    lowering_attempt(op, 1, lower_skippable_loop);
+  else
+    lower_loop_from(op, NULL);
 }
 
 const Operator loop_operators[] = {

@@ -52,8 +52,7 @@ static void lower_split(Op *op) {
 // Guards a choice between the two rather than keep a minimum, which would hide that later sizes are equal.
 static Dim at_most(Dim value, Dim limit) {
   if (dim_proves_le(value, limit)) return value;
-  if (dim_is_const(value)) return dim_decide_le(limit, value) ? limit : value;
-  return dim_decide_le(value, limit) ? value : limit;
+  return dim_is_const(value) ? dim_decide_min(limit, value) : dim_decide_min(value, limit);
 }
 
 static Dim slice_bound(Dim bound, Dim size, int64_t low, Dim high) {
@@ -61,6 +60,7 @@ static Dim slice_bound(Dim bound, Dim size, int64_t low, Dim high) {
   if (dim_is_const(bound) && bound.constant >= far) return high;
   if (dim_is_const(bound) && bound.constant <= -far) return dim_const(low);
   if (!dim_decide_le(dim_const(0), bound)) bound = dim_add(bound, size);
+  if (dim_has_data(bound)) return dim_min(dim_max(bound, dim_const(low)), high);
   return dim_decide_le(dim_const(low), bound) ? at_most(bound, high) : dim_const(low);
 }
 
@@ -68,12 +68,14 @@ static Node *slice_axis(Node *x, int axis, Dim start, Dim end, int64_t step) {
   REQUIRE(step, "a step cannot be 0");
   step = MIN(MAX(step, -INT32_MAX), INT32_MAX);
   Dim size = node_dim(x, axis), high = step > 0 ? size : dim_plus(size, -1);
-  if (dim_decide_eq(size, dim_const(0))) return x;
+  if (dim_decide_eq_or(size, dim_const(0), false)) return x;
   start = slice_bound(start, size, 0, high);
   end = slice_bound(end, size, step > 0 ? 0 : -1, high);
   Dim distance = step > 0 ? dim_sub(end, start) : dim_sub(start, end);
-  Dim count =
-      dim_decide_le(dim_const(1), distance) ? dim_ceil_div(distance, dim_const(step > 0 ? step : -step)) : dim_const(0);
+  if (dim_has_data(distance)) distance = dim_max(distance, dim_const(0));
+  Dim count = dim_decide_le_or(dim_const(1), distance, true)
+                  ? dim_ceil_div(distance, dim_const(step > 0 ? step : -step))
+                  : dim_const(0);
   return g_slice(x, axis, start, count, step);
 }
 

@@ -1,5 +1,5 @@
 // RoiAlign and MaxRoiPool. How many samples a bin has depends on data, so the reader puts a node in front that finds
-// the most, and appends that as an input.
+// the most, and appends that as an input. RoiAlign on CUDA does without it: a primitive there loops over the samples.
 #include <math.h>
 
 #include "onnx/ops/parts.h"
@@ -10,7 +10,7 @@ enum { BIN_AXIS = 2, SAMPLE_AXIS = 4, WORK_RANK = 6, SAMPLE_AXES = 3 << SAMPLE_A
 
 // The bins along one axis of the image.
 typedef struct Bins {
-  Node *start, *size, *sample_count;
+  Node *corner, *start, *size, *sample_count;
 } Bins;
 
 static Node *counting(const Node *like, Dim count, int axis) {
@@ -36,7 +36,7 @@ static Bins aligned_bins(const Op *op, Node *regions, int axis) {
   Node *start = g_with_number(MAP_SUB, scaled_corner(op, regions, 1 - axis), shift);
   Node *extent = g_sub(g_with_number(MAP_SUB, scaled_corner(op, regions, 3 - axis), shift), start);
   if (!is_centered) extent = g_with_number(MAP_MAX, extent, 1);
-  Bins bins = {.size = g_with_number(MAP_DIV, extent, (double)bin_count(op, axis).constant)};
+  Bins bins = {.corner = start, .size = g_with_number(MAP_DIV, extent, (double)bin_count(op, axis).constant)};
   bins.start = g_add(start, g_mul(counting(start, bin_count(op, axis), BIN_AXIS + axis), bins.size));
   bins.sample_count = ratio > 0 ? number_like(start, ratio) : g_unary(MAP_CEIL, bins.size);
   return bins;
@@ -53,9 +53,36 @@ static void lower_sample_count(Op *op) {
 
 static Node *both(Node *a, Node *b) { return g_binary(MAP_AND, a, b); }
 
+static Node *pooled_boxes(Op *op, Node *x, Node *regions, bool takes_max) {
+  Node *fields[BOX_FIELDS];
+  for (int axis = 0; axis < 2; axis++) {
+    Bins bins = aligned_bins(op, regions, axis);
+    fields[BOX_START + axis] = bins.corner;
+    fields[BOX_BIN_SIZE + axis] = bins.size;
+    fields[BOX_SAMPLES + axis] = bins.sample_count;
+  }
+  fields[BOX_IMAGE] = g_cast(in(op, 2), DT_F32);
+  for (int i = 0; i < BOX_FIELDS; i++) fields[i] = g_broadcast(flattened(fields[i]), SHAPE(node_dim(regions, 0)));
+  Node *y = g_box_pool(takes_max ? MAP_MAX : MAP_ADD, g_move_axis(x, 1, 3), stack(fields, BOX_FIELDS, 1),
+                       bin_count(op, 0), bin_count(op, 1));
+  return g_cast(g_move_axis(y, 3, 1), x->type);
+}
+
+static bool has_elements(const Node *x) {
+  for (int axis = 0; axis < x->shape.rank; axis++)
+    if (!dim_decide_le_or(dim_const(1), node_dim(x, axis), true)) return false;
+  return true;
+}
+
 static void lower_roi_align(Op *op) {
   Node *x = in_ranked(op, 0, 4), *regions = g_cast(in_ranked(op, 1, 2), sampling_type(x));
   bool takes_max = attr_choice(op, "mode");
+  if (has_device_control(op) && dtype_is_float(x->type) && regions->type == DT_F32 && has_elements(x) &&
+      has_elements(regions) && attr_int(op, "sampling_ratio", 0) <= BOX_DENSE_SAMPLES) {
+    in(op, 3);
+    out(op, 0, pooled_boxes(op, x, regions, takes_max));
+    return;
+  }
   Dim most = in_dim(op, 3);
   Sampling sampling = {.source = x,
                        .shape =

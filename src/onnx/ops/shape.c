@@ -39,7 +39,7 @@ static void lower_reshape(Op *op) {
       REQUIRE(inferred < 0, "the shape has more than one -1");
       inferred = axis;
       size = dim_const(1);
-    } else if (!attr_int(op, "allowzero", 0) && dim_decide_eq(size, dim_const(0))) {
+    } else if (!attr_int(op, "allowzero", 0) && dim_decide_eq_or(size, dim_const(0), false)) {
       REQUIRE(axis < x.shape.rank, "the shape copies axis %d, which %s lacks", axis, shape_string(op->arena, &x.shape));
       size = x.shape.dims[axis];
     }
@@ -47,7 +47,7 @@ static void lower_reshape(Op *op) {
   }
   if (inferred >= 0) {
     Dim others = shape_count(&shape);
-    REQUIRE(dim_decide_le(dim_const(1), others), "a size of -1 cannot be worked out beside %s",
+    REQUIRE(dim_decide_le_or(dim_const(1), others, true), "a size of -1 cannot be worked out beside %s",
             shape_string(op->arena, &shape));
     shape.dims[inferred] = dim_div(shape_count(&x.shape), others);
   }
@@ -97,7 +97,7 @@ static void lower_constant_of_shape(Op *op) {
   out_tensor(op, 0, tensor_from_codes(g_broadcast(code, in_shape(op, 0)), fill.type));
 }
 
-static Dim at_least_zero(Dim count) { return dim_decide_le(dim_const(0), count) ? count : dim_const(0); }
+static Dim at_least_zero(Dim count) { return dim_decide_max(count, dim_const(0)); }
 
 static Node *integer_range(Op *op) {
   Dim start = in_dim(op, 0), distance = dim_sub(in_dim(op, 1), start);

@@ -4,6 +4,7 @@
 #include "runtime/context/context.h"
 
 enum { RUNS_OF_A_HOT_SHAPE = 16 };
+enum { MOST_PREFETCHED_BYTES = 256 << 10 }; // more takes longer to copy than a second wait does
 
 static int kernel_count(const Context *context, const Variant *variant) {
   const KernelInfo *kernels;
@@ -104,19 +105,53 @@ static void bind_inputs(Context *context, const Variant *variant, ShapeInstance 
   }
 }
 
+static TensorType output_type(DType element, const Shape *shape, const int64_t *sizes) {
+  TensorType type = {element, shape->rank, {0}};
+  for (int axis = 0; axis < type.rank; axis++) {
+    type.sizes[axis] = dim_evaluate(shape->dims[axis], sizes);
+    CHECK(type.sizes[axis] >= 0);
+  }
+  return type;
+}
+
+static Value *counts_of(Context *context, const Segment *segment, bool on_device) {
+  return slot_counts(context, segment->outputs.items[0].value, on_device, segment->counted_slots.count);
+}
+
 static void bind_outputs(Context *context, const Variant *variant, ShapeInstance *instance) {
   for (int i = 0; i < variant->segment->outputs.count; i++) {
     const SegmentOutput *output = &variant->segment->outputs.items[i];
-    TensorType type = {output->type, output->shape.rank, {0}};
-    for (int axis = 0; axis < type.rank; axis++) {
-      type.sizes[axis] = dim_evaluate(output->shape.dims[axis], instance->sizes);
-      CHECK(type.sizes[axis] >= 0);
-    }
+    TensorType type = output_type(output->type, &output->bounds, instance->sizes);
     bool extends = variant->plan->buffers.items[variant->output_buffers[i]]->alias;
-    Value *tensor = (extends ? growth_extend : outputs_destination)(context, output->value, &type);
+    Value *tensor = shape_has_data(&output->shape)
+                        ? NULL
+                        : (extends ? growth_extend : outputs_destination)(context, output->value, &type);
     if (!tensor) tensor = slot_result(context, output->value, true, &type);
     slot_set(context, output->value, tensor, variant->output_symbols[i]);
     bind_buffer(instance, variant->output_buffers[i], tensor);
+  }
+  if (variant->segment->counted_slots.count)
+    bind_buffer(instance, variant->output_buffers[variant->segment->outputs.count],
+                counts_of(context, variant->segment, true));
+}
+
+// Gives the outputs their sizes from data. What the host is about to read comes back with the counts, in one wait.
+static void read_counts(Context *context, const Segment *segment) {
+  const SegmentOutput *outputs = segment->outputs.items, *end = outputs + segment->outputs.count;
+  trace_invalidate(context);
+  Value *counts = counts_of(context, segment, false);
+  run_queue_copy(context, counts, counts_of(context, segment, true));
+  for (const SegmentOutput *output = outputs; output < end; output++)
+    if (context->slots.items[output->value].value->bytes <= MOST_PREFETCHED_BYTES &&
+        (output->value == segment->awaited_value || outputs_go_to_host(context, output->value)))
+      slot_prefetch(context, output->value);
+  run_queue_wait(context);
+  for (int i = 0; i < segment->counted_slots.count; i++)
+    context->dispatch.sizes[segment->counted_slots.items[i]] = ((const int64_t *)counts->data)[i];
+  for (const SegmentOutput *output = outputs; output < end; output++) {
+    if (!shape_has_data(&output->shape)) continue;
+    TensorType type = output_type(output->type, &output->shape, context->dispatch.sizes);
+    slot_shrink(context, output->value, &type);
   }
 }
 
@@ -169,4 +204,5 @@ void launch_segment(Context *context, DispatchEntry *entry, BoundVariant *bound)
   trace_add_launch(context, entry->shared, entry->version, instance);
   run_queue_launch(context, instance->recording, context->run.is_profiling ? bound->sample : NULL);
   if (context->run.is_profiling) add_kernel_times(context, bound);
+  if (variant->segment->counted_slots.count) read_counts(context, variant->segment);
 }

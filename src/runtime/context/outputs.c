@@ -23,6 +23,13 @@ Value *outputs_destination(Context *context, int value, const TensorType *type) 
   return bound;
 }
 
+bool outputs_go_to_host(const Context *context, int value) {
+  const ValueSlot *slot = &context->slots.items[value];
+  if (!slot->output || !slot->value->device || slot->value->growth.capacity) return false;
+  const Value *bound = context->bindings.outputs[slot->output - 1];
+  return bound ? !bound->device : !context->outputs_on_device;
+}
+
 typedef struct SequenceDelivery {
   Context *context;
   Value *sequence, **place;
@@ -61,7 +68,10 @@ static void collect_output(Context *context, int port) {
     bindings_check_output(context, port, result);
     growth_note_output(context, port, result);
   }
-  if (is_in_place) result = bound;
+  if (is_in_place)
+    result = bound;
+  else if (slot->value && slot->is_fetched && result->device && (bound ? !bound->device : !context->outputs_on_device))
+    result = slot->fetched;
   if (result->kind != TERCEL_TENSOR) trace_invalidate(context);
   bool holds_maps = result->kind == TERCEL_SEQUENCE && result->count && value_items(result)[0]->kind == TERCEL_MAP;
   if (result->kind == TERCEL_SEQUENCE && !holds_maps) { // maps are on the host, and nobody can change them

@@ -15,6 +15,7 @@ void outputs_create(Context *context);
 void outputs_set_encoded(Context *context, bool are_encoded);
 // Returns the bound tensor in which a segment may compute this value of the model directly, or NULL.
 Value *outputs_destination(Context *context, int value, const TensorType *type);
+bool outputs_go_to_host(const Context *context, int value); // whether it is an output that the host gets a copy of
 void outputs_deliver(Context *context); // at the end of a traversal; the data has arrived after run_queue_wait
 void outputs_set_ready(Context *context, bool are_ready);
 const Value *outputs_get(const Context *context, size_t port); // NULL unless there is such an output and it is ready

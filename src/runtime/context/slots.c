@@ -2,7 +2,10 @@
 #include "runtime/context/context.h"
 
 #define KEPT_TENSORS(slot)                                                                                             \
-  { &(slot)->results[0], &(slot)->results[1], &(slot)->staged, &(slot)->fetched, &(slot)->packed }
+  {                                                                                                                    \
+    &(slot)->results[0], &(slot)->results[1], &(slot)->staged, &(slot)->fetched, &(slot)->packed, &(slot)->counts[0],  \
+        &(slot)->counts[1]                                                                                             \
+  }
 
 void slots_create(Context *context) {
   const Session *session = context->session;
@@ -92,6 +95,24 @@ Value *slot_value(Context *context, int number) {
   return slot->initializer;
 }
 
+void slot_prefetch(Context *context, int number) {
+  ValueSlot *slot = &context->slots.items[number];
+  const Value *value = slot_value(context, number);
+  run_queue_copy(context, memory_reuse_tensor(context, &slot->fetched, false, &value->type), value);
+  slot->is_fetched = true;
+}
+
+void slot_shrink(Context *context, int number, const TensorType *type) {
+  ValueSlot *slot = &context->slots.items[number];
+  value_retype(slot->value, type);
+  if (slot->is_fetched) value_retype(slot->fetched, type);
+}
+
+Value *slot_counts(Context *context, int number, bool on_device, int count) {
+  Value **kept = &context->slots.items[number].counts[!on_device];
+  return memory_reuse_tensor(context, kept, on_device, &(TensorType){DT_I64, 1, {count}});
+}
+
 Value *slot_on_host(Context *context, int number) {
   ValueSlot *slot = &context->slots.items[number];
   Value *value = slot_value(context, number);
@@ -102,9 +123,8 @@ Value *slot_on_host(Context *context, int number) {
     return value;
   }
   if (!slot->is_fetched) {
-    run_queue_copy(context, memory_reuse_tensor(context, &slot->fetched, false, &value->type), value);
+    slot_prefetch(context, number);
     run_queue_wait(context);
-    slot->is_fetched = true;
   }
   return slot->fetched;
 }

@@ -11,6 +11,7 @@ typedef struct ValueSlot {
   Value *results[2];                     // a loop's body writes one while it reads the other
   Value *staged, *fetched;               // copies of the value on the device and on the host
   Value *packed;                         // a dense copy of a growing value
+  Value *counts[2];                      // of the segment whose first output it is: on the device and on the host
   bool is_staged, is_fetched, is_packed; // those copies are current
   Value *initializer;
   unsigned replacements; // the session's count of weight replacements when `initializer` was made
@@ -32,6 +33,10 @@ Value *slot_value(Context *context, int number);   // dense, wherever it is; or 
 Value *slot_on_host(Context *context, int number); // a tensor's data is then ready to be read
 Value *slot_on_device(Context *context, int number);
 Value *slot_result(Context *context, int number, bool on_device, const TensorType *type); // memory to compute it in
+// Starts to copy a device tensor to the host. The caller must wait for the queue before anything reads the slot.
+void slot_prefetch(Context *context, int number);
+void slot_shrink(Context *context, int number, const TensorType *type);      // to the elements at the start of a result
+Value *slot_counts(Context *context, int number, bool on_device, int count); // memory for a segment's sizes from data
 
 bool context_can_use_in_place(const Context *context, const Value *tensor); // kernels can read and write it
 // The same value with all of it in host memory. `owner` holds it, so nothing reuses its memory.
