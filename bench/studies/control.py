@@ -122,7 +122,8 @@ class Control:
         def prepare(op: str, size: int, batch: int) -> tuple[Array, Call, Call, float]:
             model, x = control_flow.recurrent(op, size), noise(STEPS, batch, size)
             (checked, exact_call), (_, call) = (
-                self._bound(self._open(model, specialize="eager", precision=kind), x, "device") for kind in ("fp32", "tf32")
+                self._bound(self._open(model, specialize="eager", precision=kind), x, "device")
+                for kind in ("fp32", "tf32")
             )
             expected = Reference(model, threads=1).run({"x": x[:, -1:].copy()})["y"]
             return x, exact_call, call, relative_l2(checked.copy_outputs_to_cpu()[0][:, -1:], expected)

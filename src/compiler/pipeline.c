@@ -77,7 +77,8 @@ static void attempt_lowering(void *context) {
                             .first_node = compilation->inputs->first_node,
                             .context = compilation,
                             .describe = describe,
-                            .read = read_contents, .target = &compilation->compiler->device->target};
+                            .read = read_contents,
+                            .target = &compilation->compiler->device->target};
   compilation->unfetched = -1;
   compilation->variant->segment = segment_lower(compilation->variant->arena, &request);
 }

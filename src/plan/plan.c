@@ -52,7 +52,8 @@ static void run_phases(Arena *scratch, void *context) {
   plan_find_lifetimes(planner->plan);
   loops_extend_lifetimes(planner->plan);
   const Target *target = &planner->plan->target;
-  if (planner->fuses && !target->is_cpu && !target->is_portable && !request->has_aliases && !plan_has_conditions(planner->plan))
+  if (planner->fuses && !target->is_cpu && !target->is_portable && !request->has_aliases &&
+      !plan_has_conditions(planner->plan))
     plan_deal_to_lanes(planner->plan, scratch);
 }
 

@@ -43,6 +43,7 @@ WHOLE = {
         "else_branch=d () => (v) { v = Cos(x) }>",
         "e = Abs(x)",
     ),
+    "nothing or some": f"{SIGN}  y = {branch('is_up', 't = Constant<value=float[0,80]{}>()', 'e = Neg(x)')}",
     "while": "y = " + loop("endless, go, x", GROW),
     "at most": "y = " + loop("five, go, x", GROW),
     "as many as rows": "n = Shape<end=1>(x)  m = Squeeze(n)  y = " + loop("m, go, x", GROW),
@@ -65,6 +66,8 @@ WHOLE = {
 # The host decides these.
 PARTED = {
     "other shapes": f"{SIGN}  y = {branch('is_up', 't = Concat<axis=0>(x, x)', 'e = Neg(x)')}",
+    "nothing or a bad index": f"{SIGN}  at = Where(is_up, far, first)  y = "
+    + branch("is_up", "t = Constant<value=float[0]{}>()", "e = Gather(x, at)"),
     "a host step in a branch": f"{SIGN}  u = Sin(x)  v = "
     + branch("is_up", "s = SequenceConstruct(u)  t = SequenceAt(s, first)", "e = Neg(u)")
     + "  y = Add(u, v)",

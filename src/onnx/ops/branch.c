@@ -2,6 +2,8 @@
 // conditional region where the device has those, and otherwise ends the segment.
 #include "onnx/ops/branch.h"
 
+#include <string.h>
+
 #include "onnx/lower/compose.h"
 
 // A GPU copies about this much in the time that ending a segment costs.
@@ -91,8 +93,63 @@ static Node **conditional_outputs(Op *op, const OnnxGraph *branch, Node *is_take
   return outputs;
 }
 
+static Node **inlined_outputs(Op *op, const OnnxGraph *branch) {
+  lowering_inline(op->lowering, branch);
+  op->graph->origin = op->node->name;
+  Node **outputs = NEW(op->arena, Node *, branch->output_count);
+  for (int i = 0; i < branch->output_count; i++)
+    outputs[i] = plain_node(op, lowering_tensor(op->lowering, branch->outputs[i]));
+  return outputs;
+}
+
+static bool gives_only_empty_constants(Op *op, const OnnxGraph *branch) {
+  if (branch->capture_count) return false;
+  Node **outputs = inlined_outputs(op, branch);
+  for (int i = 0; i < branch->output_count; i++)
+    if (!dim_is(shape_count(&outputs[i]->shape), 0)) return false;
+  return true;
+}
+
+// Whether a node of the branch may report a bad index, or never end. Suppression makes its own indices.
+static bool may_fail(const OnnxGraph *branch, const Node *node) {
+  if (node->prim != PRIM_GATHER)
+    return node->prim == PRIM_SCATTER || node->prim == PRIM_BOX_POOL || node->prim == PRIM_LOOP;
+  for (int n = 0; n < branch->node_count; n++)
+    if (branch->nodes[n].name == node->origin) return strcmp(branch->nodes[n].op, "NonMaxSuppression") != 0;
+  return true;
+}
+
+// Detectors skip their suppression when no box is left, and give empty tensors instead. The branch that does the work
+// then always runs, and its outputs are cut to nothing where it is not taken.
+static void lower_unless_empty(Op *op, const OnnxGraph *branch, Node *is_taken, const OnnxGraph *empty_branch) {
+  int first_id = op->graph->node_count;
+  Node **outputs = inlined_outputs(op, branch), **empty = inlined_outputs(op, empty_branch);
+  NodeList nodes = graph_reachable(op->arena, outputs, branch->output_count);
+  for (int i = 0; i < nodes.count; i++)
+    if (nodes.items[i]->id >= first_id && may_fail(branch, nodes.items[i])) run_on_host(op);
+  for (int i = 0; i < branch->output_count; i++) {
+    for (int axis = 0; axis < MIN(outputs[i]->shape.rank, empty[i]->shape.rank); axis++) {
+      if (!dim_is(node_dim(empty[i], axis), 0)) continue;
+      Dim size = node_dim(outputs[i], axis);
+      Node *count = g_select(is_taken, dim_as(op->graph, size, DT_I64), g_number(op->graph, DT_I64, 0));
+      Dim kept = data_size(op, count, size);
+      outputs[i] = g_slice(outputs[i], axis, dim_const(0), kept, 1);
+      Shape shape = empty[i]->shape;
+      shape.dims[axis] = kept;
+      empty[i] = g_literal(op->graph, empty[i]->type, shape, (Scalar){0});
+    }
+    if (!have_same_form(outputs[i], empty[i])) run_on_host(op);
+  }
+  for (int i = 0; i < branch->output_count; i++) out(op, i, outputs[i]);
+}
+
 static void lower_both_branches(Op *op) {
   Node *holds = g_reshape(g_cast(in(op, 0), DT_BOOL), (Shape){0});
+  for (int side = 0; side < 2 && may_size_by_data(op); side++) {
+    if (!gives_only_empty_constants(op, branch_of(op, !side))) continue;
+    lower_unless_empty(op, branch_of(op, side), side ? holds : logical_not(holds), branch_of(op, !side));
+    return;
+  }
   Node **chosen = conditional_outputs(op, branch_of(op, true), holds);
   Node **other = conditional_outputs(op, branch_of(op, false), logical_not(holds));
   for (int i = 0; i < op->node->output_count; i++)
