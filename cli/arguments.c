@@ -151,6 +151,7 @@ Failure arguments_parse(CommandBit command, char **words, Arguments *arguments) 
   TRY(checked(tercel_options_create(&arguments->reference)));
   TRY(checked(tercel_options_set(arguments->reference, "provider", "cpu")));
   TRY(checked(tercel_options_set(arguments->reference, "precision", "fp32")));
+  TRY(checked(tercel_options_set(arguments->reference, "int8_activations", "off")));
   for (bool flags_ended = false; *words; words++) {
     if (flags_ended || **words != '-')
       add_word(&arguments->operands, *words);

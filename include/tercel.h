@@ -138,6 +138,8 @@ TERCEL_API void tercel_devices_release(tercel_devices *devices);
  *   tile_rank  takes the tile configuration of this rank in the cost model in every GPU kernel, in place of tuning, to
  *              test kernels. Default 0, the best; -1 is the worst.
  *   gemv       on (default), or off, which gives dense weights a tiled GEMM kernel however few the rows are
+ *   int8_activations on (default) or off: whether the CPU quantises the activations of 4-bit weights where the model's
+ *              accuracy_level allows it
  *   size_block auto (default), on or off: whether GPU kernels read open sizes from memory, as docs/latency.md explains
  *   keep_warm  milliseconds: whenever this long passes without a run, a thread gives the GPU a little work, so that it
  *              does not fall idle. Default 0, which is off. Release such a session before the process exits. It is

@@ -39,3 +39,21 @@ DType gemm_input_type(const Node *gemm) {
   bool is_exact = gemm->prim != PRIM_ATTENTION && dtype_is_half(half) && node_fits_half(gemm->inputs[1], half);
   return is_exact ? half : gemm->inputs[0]->type;
 }
+
+// Weights that are quantised or gathered have kernels of their own.
+static bool has_plain_weights(const Node *gemm) {
+  const Node *node = gemm->inputs[1];
+  while (node->prim == PRIM_VIEW || (node->is_constant && node->input_count && dtype_is_float(node->type)))
+    node = node->inputs[0];
+  return node->prim != PRIM_GATHER && dtype_is_float(node->type) && dtype_size(node->type) > 1;
+}
+
+DType gemm_operand_type(const Node *gemm, const Target *target, Precision precision) {
+  DType type = gemm_input_type(gemm);
+  if (target->is_cpu && type == DT_F64 && gemm->prim == PRIM_MATMUL) return type;
+  bool wants_bf16 = type == DT_BF16 || (type == DT_F32 && precision == PRECISION_BF16);
+  if (target->has_bf16_dot && wants_bf16 && !gemm->is_constant && has_plain_weights(gemm) &&
+      (gemm->prim == PRIM_MATMUL || !conv_is_depthwise(gemm)))
+    return DT_BF16;
+  return target_operand_type(target, precision, type);
+}

@@ -10,6 +10,7 @@
 #include "graph/attention.h"
 #include "graph/map_op.h"
 #include "shape/shape.h"
+#include "target/target.h"
 
 typedef struct Graph Graph;
 typedef struct Node Node;
@@ -213,6 +214,8 @@ bool node_copies_input(const Node *node, int input);
 // The narrowest type in which a matmul, conv or attention can multiply without loss. A float32 GEMM on operands that
 // are exact in half needs only half products, as it sums them in float32.
 DType gemm_input_type(const Node *gemm);
+// The type in which the target's kernels read a matmul or conv of floats. DT_NONE where it must be decomposed.
+DType gemm_operand_type(const Node *gemm, const Target *target, Precision precision);
 static inline bool node_widens_half(const Node *node) {
   return node_is_map(node, MAP_CAST) && node->type == DT_F32 && dtype_is_half(node->inputs[0]->type);
 }
@@ -243,6 +246,7 @@ struct Graph {
   int node_count;
   const char *origin; // given to new nodes
   Table interned;
+  NodeList coarse_weights;      // quantised constants whose products the model allows to take 8-bit activations
   LIST(const void *) inspected; // the data of constants whose contents may have shaped the graph
 };
 

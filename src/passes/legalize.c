@@ -1,7 +1,7 @@
 // Brings attention, convs and matmuls into the forms that the target's kernels take.
 #include "graph/narrow_groups.h"
 #include "passes/pass.h"
-#include "target/byte_dot.h"
+#include "target/word_dot.h"
 
 enum { STEM_K_MULTIPLE = 32 };
 
@@ -20,11 +20,11 @@ static DType operand_type(const Legalization *limits, const Node *node) {
     return has_kernel && !node->is_constant ? DT_I8 : DT_NONE;
   }
   if (is_float8_gemm(node)) return node->inputs[0]->type;
-  return target_operand_type(limits->target, limits->precision, gemm_input_type(node));
+  return gemm_operand_type(node, limits->target, limits->precision);
 }
 
 static int vector_length(const Legalization *limits, const Node *node) {
-  if (limits->target->is_cpu) return is_integer_gemm(node) ? DOT_BYTES : 1;
+  if (limits->target->is_cpu) return word_length(operand_type(limits, node));
   return VECTOR_BYTES / dtype_size(operand_type(limits, node));
 }
 
@@ -138,7 +138,7 @@ static Node *legalize_conv(void *context, const Node *old, Node *node) {
     node = flatten_to_2d(node);
   if (!limits->target->is_cpu)
     node = fit_conv_to_gpu(limits, node);
-  else if (is_integer_gemm(node))
+  else if (vector_length(limits, node) > 1)
     node = pad_conv_channels(limits, node);
   return g_reshape(node, old->shape);
 }
@@ -148,7 +148,7 @@ static Node *legalize_matmul(void *context, const Node *old, Node *node) {
   const Legalization *limits = context;
   if (node->prim != PRIM_MATMUL) return node;
   if (!operand_type(limits, node)) return g_decompose(node);
-  if (limits->target->is_cpu && !is_integer_gemm(node)) return node;
+  if (limits->target->is_cpu && vector_length(limits, node) == 1) return node;
   int rank = node->shape.rank, multiple = vector_length(limits, node);
   return g_batched_matmul(pad_to_multiple(node->inputs[0], rank - 1, multiple),
                           pad_to_multiple(node->inputs[1], rank - 2, multiple));

@@ -79,7 +79,7 @@ int follow_axis(const Node *view, int axis) {
 // range. Only float32 weights that become bfloat16 lose nothing more than they would unchanged.
 bool can_change_weights(const PassTarget *pass, const Node *gemm) {
   if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return true;
-  DType operand = target_operand_type(pass->target, pass->precision, gemm_input_type(gemm));
+  DType operand = gemm_operand_type(gemm, pass->target, pass->precision);
   return operand != DT_F16 && !(operand == DT_BF16 && gemm_input_type(gemm) == DT_BF16);
 }
 

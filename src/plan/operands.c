@@ -4,7 +4,7 @@
 #include "graph/indexed_weights.h"
 #include "graph/narrow_groups.h"
 #include "plan/planner.h"
-#include "target/byte_dot.h"
+#include "target/word_dot.h"
 
 enum { MAX_ACCESS_AXES = CONV_AXES + 2 };
 
@@ -25,7 +25,7 @@ static DType operand_type(const Planner *planner, const Node *gemm, int input) {
   if (is_integer_gemm(gemm) || is_float8_gemm(gemm)) return gemm->inputs[input]->type;
   if (gemm->prim == PRIM_ATTENTION)
     return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[input]->type);
-  return target_operand_type(&planner->plan->target, planner->plan->precision, gemm_input_type(gemm));
+  return gemm_operand_type(gemm, &planner->plan->target, planner->plan->precision);
 }
 
 static int merged_groups(const Planner *planner, const Node *gemm) {
@@ -109,12 +109,12 @@ static bool runs_along(StridedOperand *strided, const OperandWalk *access, int a
 static bool read_strided(const Planner *planner, const Node *gemm, const OperandWalk *access, Dim index,
                          StridedOperand *strided) {
   bool is_cpu = planner->plan->target.is_cpu;
-  int cpu_length = is_integer_gemm(gemm) ? DOT_BYTES : 1;
+  int cpu_length = word_length(operand_type(planner, gemm, 0));
   int vector_length = is_cpu ? cpu_length : VECTOR_BYTES / dtype_size(operand_type(planner, gemm, 0));
   if (!split_strides(index, access, strided)) return false;
   if (access->is_right && runs_along(strided, access, 0, vector_length)) return true;
-  bool can_transpose = (is_cpu && !is_integer_gemm(gemm)) ||
-                       (gemm->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, gemm, 1)));
+  bool can_transpose =
+      is_cpu ? cpu_length == 1 : gemm->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, gemm, 1));
   can_transpose &= !planner->plan->target.is_portable || planner->plan->target.subgroup_coopmat.m;
   if (access->is_right && !can_transpose) return false;
   return runs_along(strided, access, access->axis_count - 1, vector_length);
@@ -170,32 +170,27 @@ static bool is_cpu_depthwise(const Planner *planner, const Node *gemm) {
          dim_is(gemm->inputs[1]->shape.dims[3], 1);
 }
 
-// Panels whose elements are words of DOT_BYTES adjacent k.
-static Node *pack_byte_panels(Node *matrices, int panel) {
-  Dim batch = shape_product(&matrices->shape, 0, matrices->shape.rank - 2), columns = node_dim(matrices, -1);
-  Dim words = dim_div(node_dim(matrices, -2), dim_const(DOT_BYTES));
-  Node *interleaved = g_move_axis(g_reshape(matrices, SHAPE(batch, words, dim_const(DOT_BYTES), columns)), 2, 3);
-  return pack_panels(g_reshape(interleaved, SHAPE(batch, words, dim_times(columns, DOT_BYTES))), panel * DOT_BYTES);
-}
-
 // If the operand is constant, makes it a weight in the layout and type that the kernels read.
 static bool try_as_weight(Planner *planner, const Node *gemm, int input, OperandSource *operand) {
   if (!planner->folds || (gemm->prim == PRIM_CONV && input == 0)) return false;
   Node *matrices = as_matrices(planner, gemm, input), *packed = matrices;
   if (!matrices->is_constant) return false;
   Matrix quantized;
-  if (gemm->prim == PRIM_MATMUL && input == 1 && dtype_is_float(matrices->type) &&
+  if (gemm->prim == PRIM_MATMUL && input == 1 && dtype_is_float(matrices->type) && matrices->type != DT_F64 &&
       pack_quantized(planner, matrices, operand_type(planner, gemm, input), &quantized)) {
     operand->packed = arena_copy(planner->arena, &quantized, sizeof quantized);
     return true;
   }
   int panel = planner->plan->target.weight_panel, last = matrices->shape.rank - 1;
+  if (is_right_operand(gemm, input) && panel && !is_cpu_depthwise(planner, gemm)) {
+    *operand =
+        (OperandSource){matrices, .weight = pack_for_cpu(planner, gemm, matrices, operand_type(planner, gemm, input))};
+    return true;
+  }
   if (is_cpu_depthwise(planner, gemm))
     packed = g_move_axis(matrices, 0, last);
-  else if (is_right_operand(gemm, input) && panel && is_integer_gemm(gemm))
-    packed = pack_byte_panels(matrices, panel);
   else if (is_right_operand(gemm, input))
-    packed = panel ? pack_panels(matrices, panel) : g_move_axis(matrices, last, last - 1);
+    packed = g_move_axis(matrices, last, last - 1);
   *operand =
       (OperandSource){matrices, .weight = weight_buffer(planner, g_cast(packed, operand_type(planner, gemm, input)))};
   return true;
@@ -203,7 +198,9 @@ static bool try_as_weight(Planner *planner, const Node *gemm, int input, Operand
 
 // If data selects the operand from a constant table, makes the table a weight and has the indices stored.
 static bool try_as_indexed(Planner *planner, const Node *gemm, int input, OperandSource *operand) {
-  if (!planner->folds || gemm->prim != PRIM_MATMUL || input != 1 || !dtype_is_float(operand->node->type)) return false;
+  if (!planner->folds || gemm->prim != PRIM_MATMUL || input != 1 || !dtype_is_float(operand->node->type) ||
+      operand->node->type == DT_F64)
+    return false;
   Node *indices = indexed_weights_indices(operand->node);
   if (!indices) return false;
   Matrix packed = pack_indexed(planner, operand->node->inputs[0], operand_type(planner, gemm, input));
@@ -249,7 +246,8 @@ void operands_choose(Planner *planner, NodeState *gemm) {
         try_in_place(planner, node, input, &batch))
       continue;
     AxisOrder layout = axis_order_row_major();
-    if (node->prim == PRIM_MATMUL && input == 1 && (!planner->plan->target.is_cpu || is_integer_gemm(node))) {
+    if (node->prim == PRIM_MATMUL && input == 1 &&
+        (!planner->plan->target.is_cpu || word_length(operand_type(planner, node, input)) > 1)) {
       int last = node->shape.rank - 1;
       layout.axes[last - 1] = last;
       layout.axes[last] = last - 1;

@@ -5,6 +5,7 @@
 #include "graph/build.h"
 #include "graph/dequantized.h"
 #include "plan/planner.h"
+#include "target/word_dot.h"
 
 enum { LONGEST_BLOCK = 256, SHORTEST_BLOCK = 16, LARGEST_ZERO = 512, VECTOR_WORDS = QUANT_VECTOR_BITS / 32 };
 
@@ -18,6 +19,30 @@ Node *pack_panels(Node *matrices, int panel) {
   Shape split = SHAPE(shape_product(&matrices->shape, 0, columns - 1), matrices->shape.dims[columns - 1],
                       dim_div(padded, dim_const(panel)), dim_const(panel));
   return g_move_axis(g_reshape(padded_to(matrices, columns, padded), split), 2, 1);
+}
+
+// Whether the constant only rearranges halves. One that is computed from them has more bits than they hold.
+static bool copies_halves(const Node *node, DType half) {
+  if (node->prim == PRIM_LITERAL) return node_is_number(node, 0);
+  if (node->prim == PRIM_CONSTANT || (node_is_map(node, MAP_CAST) && node->type == half)) return node->type == half;
+  bool copies = node->prim == PRIM_VIEW || node->prim == PRIM_CONCAT || node_is_map(node, MAP_CAST);
+  for (int i = 0; copies && i < node->input_count; i++) copies = copies_halves(node->inputs[i], half);
+  return copies;
+}
+
+// The elements of the panels are words of adjacent k. A matmul's halves stay halves, and are widened as they are used.
+Buffer *pack_for_cpu(Planner *planner, const Node *gemm, Node *matrices, DType type) {
+  int length = word_length(type);
+  if (type == DT_F32 && gemm->prim == PRIM_MATMUL && dtype_is_half(matrices->exact_type) &&
+      copies_halves(matrices, matrices->exact_type))
+    type = matrices->exact_type;
+  if (length > 1) {
+    Dim batch = shape_product(&matrices->shape, 0, matrices->shape.rank - 2), columns = node_dim(matrices, -1);
+    Dim words = dim_div(node_dim(matrices, -2), dim_const(length));
+    Node *interleaved = g_move_axis(g_reshape(matrices, SHAPE(batch, words, dim_const(length), columns)), 2, 3);
+    matrices = g_reshape(interleaved, SHAPE(batch, words, dim_times(columns, length)));
+  }
+  return weight_buffer(planner, g_cast(pack_panels(matrices, planner->plan->target.weight_panel * length), type));
 }
 
 // Strips the padding along K. The other operand is zero there, so those rows may hold any finite weights.
@@ -90,6 +115,17 @@ static Dequantized float4_as_integers(Dequantized parts) {
   return (Dequantized){values, parts.zero_point, g_with_number(MAP_MUL, parts.scale, 0.5), DT_NONE};
 }
 
+static bool are_coarse(Planner *planner, Node *values) {
+  const NodeList *coarse = &planner->graph->coarse_weights;
+  NodeList nodes = coarse->count ? graph_reachable(planner->arena, &values, 1) : (NodeList){0};
+  for (int i = 0; i < nodes.count; i++) {
+    int found = 0;
+    while (found < coarse->count && coarse->items[found] != nodes.items[i]) found++;
+    if (nodes.items[i]->prim == PRIM_CONSTANT && found == coarse->count) return false;
+  }
+  return coarse->count;
+}
+
 bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed) {
   Dequantized parts;
   Node *source = without_added_rows(matrices);
@@ -102,6 +138,8 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   if (!quant.block_size) return false;
   if (target_uses_mma(&planner->plan->target, planner->plan->precision, type)) quant.interleave = 4 / dtype_size(type);
   quant.bits = packed_bits(&planner->plan->target, &quant, range);
+  quant.takes_bytes = planner->plan->target.is_cpu && !planner->plan->kernel_options.keeps_activations &&
+                      quant.bits == 4 && are_coarse(planner, parts.values);
 
   Dim k = dim_round_up(node_dim(matrices, -2), QUANT_VECTOR_BITS / quant.bits);
   quant.block_count = ceil_div(k.constant, quant.block_size);

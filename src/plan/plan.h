@@ -108,6 +108,7 @@ typedef struct Quantization {
   // For tensor cores, else 0: k is dealt to the four words of a vector in turn, this many at a time (as many as fill
   // 32 bits in the operand type). Each word then holds exactly what one lane needs of an MMA fragment, as in Marlin.
   int interleave;
+  bool takes_bytes; // on the CPU: the other operand may be quantised to int8, with a scale for each block
 } Quantization;
 
 // Scales of float8 weights are so small that float16 would otherwise hold them as subnormals.
@@ -131,7 +132,7 @@ typedef struct Matrix {
   Buffer *buffer;
   Dim offset, row_stride, column_stride;
   // CPU weights only; 0 otherwise. Element (k, n) is at offset + n / panel * panel * K + k * panel + n % panel, and the
-  // last panel is filled up with zeros.
+  // last panel is filled up with zeros. A matmul of float32 may have panels of halves.
   int panel;
   Quantization quant; // only of a matmul's `b`
   MatrixIndex index;  // the same
@@ -209,7 +210,7 @@ typedef enum StepKind {
 
 enum { MAX_LANES = 4 };
 
-// Operands of matmul, conv and attention hold target_operand_type, or the 8-bit types of an integer GEMM. They are
+// Operands of matmul, conv and attention hold gemm_operand_type, or the 8-bit types of an integer GEMM. They are
 // row-major, except that a GEMM's `b` may be K-major. On a GPU the start and length of each contiguous row are
 // multiples of VECTOR_BYTES, and `b` is always K-major unless it is a matmul's and holds halves.
 typedef struct Step {

@@ -228,6 +228,8 @@ static bool assign_for_kernels(const OptionAssignment *set) {
     kernels->tile_rank = parse_rank(set);
   else if (!strcmp(set->key, "gemv"))
     kernels->avoids_gemv = is_off(set);
+  else if (!strcmp(set->key, "int8_activations"))
+    kernels->keeps_activations = is_off(set);
   else if (!strcmp(set->key, "size_block"))
     kernels->size_block = same_word(set->value, "auto") ? SIZE_BLOCK_AUTO
                           : is_off(set)                 ? SIZE_BLOCK_OFF
@@ -306,7 +308,7 @@ void options_set(tercel_options *options, const char *key, const char *value) {
     fail(ERROR_ARGUMENT,
          "unknown option '%s': the options are provider, device, precision, target, threads, shapes, specialize, fuse, "
          "seed, limits, vulkan, webgpu, nodes, tune, tile_rank, gemv, size_block, keep_warm, weights, cache, "
-         "cache_limit, "
+         "cache_limit, int8_activations, "
          "memory_budget, weight_budget, weightless, "
          "partial_weights, data_folder, device_parts, context_length, max_context_length, max_batch, prefill_chunk, "
          "replay, wait, memory_limit, outputs and stream",

@@ -11,9 +11,17 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.support.harness import INAPPLICABLE, save, succeeded, tercel, tercel_json, write_data_set
 from tests.support.integer_gemm import exact_sums, quantize
-from tests.support.one_node import Call, Weight, integers
+from tests.support.one_node import Call, Weight, integers, microsoft, normal, positive
 
-FEATURES = {"avx512vnni": "avx512_vnni", "avx512": "avx512bw", "avxvnni": "avx_vnni", "avx2": "avx2", "portable": None}
+FEATURES = {
+    "amx": "amx_int8",
+    "avx512bf16": "avx512_bf16",
+    "avx512vnni": "avx512_vnni",
+    "avx512": "avx512bw",
+    "avxvnni": "avx_vnni",
+    "avx2": "avx2",
+    "portable": None,
+}
 TYPES = list(itertools.product([np.uint8, np.int8], repeat=2))
 MATMULS = [
     ((1, 5), (5, 3)),
@@ -90,3 +98,32 @@ def test_quantising_rounds_ties_to_even_and_saturates(isa, scales, zero, tmp_pat
     scales, zeros = np.float32(scales), np.full(len(scales), zero)
     call = Call("QuantizeLinear", x, Weight(scales), Weight(zeros), axis=0, atol=0)
     call.check(tmp_path, "cpu", False, expected=[quantize(x, scales[:, None], zero)])
+
+
+@pytest.mark.parametrize(("rows", "k", "block"), [(1, 4400, 32), (7, 200, 16), (150, 1100, 128), (5, 700, 256)])
+@pytest.mark.parametrize(("level", "option"), [(0, "on"), (4, "on"), (4, "off")])
+def test_accuracy_level_4_quantises_each_block_of_activations(isa, level, option, rows, k, block, tmp_path):
+    columns, blocks = 70, -(-k // block)
+    codes, scales = integers(np.uint8, columns, blocks, block // 2), positive(columns, blocks, scale=0.01)
+    zeros, x = integers(np.uint8, columns, blocks, below=16).astype(np.float32), normal(rows, k)
+    weights = (np.stack([codes & 15, codes >> 4], -1).reshape(columns, blocks, block) - zeros[..., None]) * scales[
+        ..., None
+    ]
+    parts = np.pad(x, [(0, 0), (0, blocks * block - k)]).reshape(rows, blocks, block)
+    if level and option == "on" and isa in ("amx", "avx512bf16", "avx512vnni", "avxvnni"):
+        peaks = np.abs(parts).max(2, keepdims=True)
+        parts = np.rint(parts * (np.float32(127) / peaks)) * (peaks / np.float32(127))
+    operands = x, Weight(codes), Weight(scales), Weight(zeros)
+    call = microsoft("MatMulNBits", *operands, K=k, N=columns, bits=4, block_size=block, accuracy_level=level)
+    expected = np.float32(np.einsum("mbk,nbk->mn", np.float64(parts), weights))
+    call.check(tmp_path, "cpu", False, f"--option=int8_activations={option}", expected=[expected])
+
+
+@pytest.mark.parametrize(("image", "kernel", "window"), CONVS)
+def test_bfloat16_products_are_summed_in_float32(isa, image, kernel, window, tmp_path):
+    x, w = (np.float32(integers(np.int8, *shape)) for shape in (image, kernel))  # which bfloat16 holds exactly
+    Call("Conv", x, Weight(w), atol=0, **window).check(tmp_path, "cpu", False, "--precision=bf16", "--rtol=0")
+    (segment,) = tercel_json("inspect", tmp_path / "model.onnx", "--provider=cpu", "--precision=bf16")["plan"][
+        "segments"
+    ]
+    assert any("_bf16_" in kernel["name"] for kernel in segment["kernels"]) == (isa in ("amx", "avx512bf16"))

@@ -75,6 +75,27 @@ static void check_paired_convs(Rig *rig) {
   }
 }
 
+static void expect_same_sums(Rig *rig, Node *product) {
+  DType type = product->type == DT_F64 ? DT_F64 : DT_F32;
+  const void *found = rig_evaluate(rig, g_cast(product, type)),
+             *wanted = rig_evaluate(rig, g_cast(g_decompose(product), type));
+  for (int64_t i = 0; i < element_count(product->shape); i++)
+    expect_near(rig, scalar_load(type, found, i).real, scalar_load(type, wanted, i).real, 0, i);
+}
+
+// Each row of the table of microkernels, with weights and with a B from data. Negative numbers wrap around in uint8.
+static void check_operand_types(Rig *rig) {
+  static const DType TYPES[][2] = {{DT_U8, DT_I8}, {DT_BF16, DT_BF16}, {DT_F16, DT_F16}, {DT_F64, DT_F64}};
+  static const int64_t CASES[][3] = {{1, 1100, 70}, {37, 72, 17}, {150, 8, 33}, {7, 600, 140}};
+  for (int i = 0; i < COUNT_OF(TYPES) * COUNT_OF(CASES); i++) {
+    const DType *types = TYPES[i / COUNT_OF(CASES)];
+    const int64_t *sizes = CASES[i % COUNT_OF(CASES)];
+    Node *a = rig_tensor(rig, types[0], SIZES(sizes[0], sizes[1]), 1, false);
+    for (int is_constant = 0; is_constant < 2; is_constant++)
+      expect_same_sums(rig, g_batched_matmul(a, rig_tensor(rig, types[1], SIZES(sizes[1], sizes[2]), 1, is_constant)));
+  }
+}
+
 static void check_attention(Rig *rig) {
   static const int64_t CASES[][5] = {
       {1, 300, 24, 40, 299}, {100, 270, 8, 16, 170}, {7, 5, 33, 520, -2}, {9, 2, 4, 3, 0}};
@@ -109,8 +130,9 @@ static void check_thread_counts(Rig *rig) {
 static void matmuls_are_exact(Arena *arena) { on_every_instruction_set(arena, check_matmuls); }
 static void convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_convs); }
 static void paired_convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_paired_convs); }
+static void operand_types_are_exact(Arena *arena) { on_every_extension(arena, check_operand_types); }
 static void attention_matches_softmax(Arena *arena) { on_every_instruction_set(arena, check_attention); }
 static void threads_change_no_bit(Arena *arena) { on_every_instruction_set(arena, check_thread_counts); }
 
-UNIT_MAIN(TEST(matmuls_are_exact), TEST(convs_are_exact), TEST(paired_convs_are_exact), TEST(attention_matches_softmax),
-          TEST(threads_change_no_bit))
+UNIT_MAIN(TEST(matmuls_are_exact), TEST(convs_are_exact), TEST(paired_convs_are_exact), TEST(operand_types_are_exact),
+          TEST(attention_matches_softmax), TEST(threads_change_no_bit))

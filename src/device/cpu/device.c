@@ -208,14 +208,38 @@ static const DeviceOps CPU_OPS = {
     .recording_destroy = cpu_recording_destroy,
 };
 
+const Simd *cpu_instruction_set(int rank) {
+  static const Simd *(*const BEST_FIRST[])(void) = {
+#if defined(__aarch64__) && defined(__linux__)
+    simd_i8mm,
+    simd_dotprod,
+#endif
+
+    simd_avx512_bf16,
+    simd_avx512_vnni,
+    simd_avx512,
+    simd_amx,
+    simd_avx_vnni,
+    simd_avx2,
+    simd_portable
+  };
+  for (int i = 0; i < COUNT_OF(BEST_FIRST); i++) {
+    const Simd *simd = BEST_FIRST[i]();
+    if (simd && rank-- == 0) return simd;
+  }
+  return NULL;
+}
+
 static const Simd *choose_simd(void) {
-  const Simd *best_first[] = {simd_avx512_vnni(), simd_avx512(), simd_avx_vnni(), simd_avx2(), simd_portable()};
   const char *wanted = os_environment("TERCEL_CPU_ISA");
-  for (int i = 0; i < COUNT_OF(best_first); i++)
-    if (best_first[i] && (!wanted || !*wanted || strcmp(wanted, best_first[i]->name) == 0)) return best_first[i];
-  fail(ERROR_DEVICE, "TERCEL_CPU_ISA is '%s', but this processor offers only %s%s%s%sportable", wanted,
-       best_first[0] ? "avx512vnni, " : "", best_first[1] ? "avx512, " : "", best_first[2] ? "avxvnni, " : "",
-       best_first[3] ? "avx2, " : "");
+  char offered[128] = "";
+  for (int i = 0; cpu_instruction_set(i); i++) {
+    const Simd *simd = cpu_instruction_set(i);
+    if (!wanted || !*wanted || strcmp(wanted, simd->name) == 0) return simd;
+    size_t used = strlen(offered);
+    snprintf(offered + used, sizeof offered - used, "%s%s", i ? ", " : "", simd->name);
+  }
+  fail(ERROR_DEVICE, "TERCEL_CPU_ISA is '%s', but this processor offers only %s", wanted, offered);
 }
 
 typedef struct CpuOpening {
@@ -229,7 +253,11 @@ static void create_cpu(void *context) {
   CpuOpening *opening = context;
   Cpu *cpu = opening->cpu = NEW(opening->arena, Cpu, 1);
   *cpu = (Cpu){.arena = opening->arena, .simd = opening->simd, .pool = pool_create(opening->arena, opening->threads)};
-  Target target = {.name = "cpu", .is_cpu = true, .vector_lanes = cpu->simd->lanes, .weight_panel = cpu->simd->panel};
+  Target target = {.name = "cpu",
+                   .is_cpu = true,
+                   .vector_lanes = cpu->simd->lanes,
+                   .weight_panel = cpu->simd->panel,
+                   .has_bf16_dot = cpu->simd->multiply[GEMM_BF16]};
   cpu->device = (Device){.ops = &CPU_OPS, .provider = "cpu", .target = target};
   int threads = pool_thread_count(cpu->pool);
   snprintf(cpu->device.name, sizeof cpu->device.name, "CPU, %d thread%s", threads, threads == 1 ? "" : "s");

@@ -79,6 +79,8 @@ const Epilogue *epilogue_analyze(Arena *arena, const Body *body, Tiling *tiling)
     const Expr *expr = body->exprs.items[i];
     if (expr->kind == EXPR_LOAD) fit_tiling(body, tiling, expr->buffer, expr->index);
   }
+  for (int i = 0; i < body->exprs.count; i++) // narrower tiles are cut only from results of 32 bits
+    if (body->exprs.items[i]->kind == EXPR_ACCUMULATOR && body->exprs.items[i]->type == DT_F64) tiling->columns = 0;
   find_plain_form(epilogue, body, *tiling);
   return epilogue;
 }

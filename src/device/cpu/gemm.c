@@ -9,13 +9,15 @@ const float GEMM_ZEROS[BLOCK_K] = {0};
 
 const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,
                                Dim offset) {
-  int64_t size = dtype_is_byte(buffer->type) ? 1 : (int64_t)sizeof(float);
-  return (const LooseFloat *)(run->buffers[buffer->id] + index_at_point(run, body, point, offset) * size);
+  return (const LooseFloat *)(run->buffers[buffer->id] +
+                              index_at_point(run, body, point, offset) * dtype_size(buffer->type));
 }
 
 static const LooseFloat *copy_edge(float *edge, const GemmA *a, const LooseFloat *line, int64_t x) {
   int64_t channels = a->window->pixel_stride[1], first = x * channels, end = a->window->image_size[1] * channels;
-  for (int64_t i = 0; i < a->k_size; i++) edge[i] = first + i >= 0 && first + i < end ? line[first + i] : 0;
+  int64_t from = MAX(first, 0), to = MIN(first + a->k_size, end);
+  memset(edge, 0, (size_t)a->k_size * sizeof *edge);
+  if (from < to) memcpy(edge + (from - first), line + from, (size_t)(to - from) * sizeof *edge);
   return edge;
 }
 
@@ -79,14 +81,6 @@ static void pack_panel(const Simd *simd, float *panel, const LooseFloat *from, c
   }
 }
 
-QuantPanel quant_panel(const GemmB *b, int64_t column) {
-  QuantPanel panel = b->quant;
-  panel.words += column * b->column_stride;
-  panel.scales += column * b->blocks;
-  if (panel.zero_points) panel.zero_points += column * b->blocks;
-  return panel;
-}
-
 // Sets the microkernel's panel of B, which starts at row k.
 static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b, const GemmBlock *block, int64_t k,
                          int64_t column, MicrokernelArgs *args) {
@@ -95,6 +89,13 @@ static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b,
   if (b->quant.bits) {
     QuantPanel panel = quant_panel(b, column);
     simd->unpack(workspace->panel, &panel, k, k_size);
+    args->b = workspace->panel;
+    return;
+  }
+  if (b->half) {
+    const char *halves = (const char *)b->data + (column * b->k_size + k * b->panel) * 2;
+    simd->widen[b->half](&(CpuTile){(char *)workspace->panel, 0, 1, k_size * b->panel},
+                         &(TileOperand){halves, 0, true});
     args->b = workspace->panel;
     return;
   }
@@ -108,7 +109,7 @@ static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b,
     return;
   }
   args->b = b->data + k * b->row_stride + column * b->column_stride;
-  bool is_compact = b->row_stride <= simd->panel || block->rows <= MICRO_ROWS;
+  bool is_compact = block->types == GEMM_F32 && (b->row_stride <= simd->panel || block->rows <= MICRO_ROWS);
   if (b->column_stride == 1 && args->columns % simd->lanes == 0 && is_compact) {
     args->b_stride = (ptrdiff_t)b->row_stride;
     return;
@@ -142,37 +143,6 @@ static bool multiply_by_dots(const Simd *simd, const GemmA *a, const GemmB *b, c
   return true;
 }
 
-static void prepare_gemv_row(const Simd *simd, QuantGemvRow *row, const LooseFloat *elements, const GemmB *b) {
-  enum { RUN = 16 }; // the most values in a word
-  int bits = b->quant.bits, whole = row->k_size / RUN * RUN;
-  float factors[RUN];
-  for (int i = 0; i < RUN; i++) factors[i] = 1.0F / (float)(1 << quant_shift(bits, i % (32 / bits)) % 16);
-  for (int k = 0; k < whole; k += RUN)
-    for (int i = 0; i < RUN; i++) row->elements[k + i] = elements[k + i] * factors[i];
-  for (int k = whole; k < round_up(row->k_size, RUN); k++)
-    row->elements[k] = k < row->k_size ? elements[k] * factors[k - whole] : 0;
-  row->part_k = (int)MIN(b->quant.block, row->k_size);
-  row->parts = 0;
-  for (int k = 0; k < row->k_size; k += row->part_k)
-    row->totals[row->parts++] = simd->sum(elements + k, MIN(row->part_k, row->k_size - k));
-}
-
-static void multiply_quant_row(const Simd *simd, QuantGemvRow *row, const LooseFloat *elements, const GemmB *b,
-                               const GemmBlock *block, float *result) {
-  float totals[BLOCK_COLUMNS] = {0};
-  // Short sums keep whole numbers exact, although the zero points are subtracted separately.
-  int step = b->quant.block > BLOCK_K ? BLOCK_K : QUANT_GEMV_K;
-  for (row->first = 0; row->first < b->k_size; row->first += step) {
-    row->k_size = (int)MIN(step, b->k_size - row->first);
-    prepare_gemv_row(simd, row, elements + row->first, b);
-    for (int column = 0; column < block->columns; column += simd->panel) {
-      QuantPanel panel = quant_panel(b, block->first_column + column);
-      simd->quant_gemv(totals + column, row, &panel);
-    }
-  }
-  memcpy(result, totals, (size_t)block->stride * sizeof *result);
-}
-
 static int even_share(int64_t total, int64_t most) { return (int)ceil_div(total, ceil_div(total, most)); }
 
 static PlainEpilogue from_column(PlainEpilogue epilogue, int column) {
@@ -182,17 +152,59 @@ static PlainEpilogue from_column(PlainEpilogue epilogue, int column) {
   return epilogue;
 }
 
+static void multiply_doubles(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
+                             const GemmBlock *block) {
+  int width = simd->panel / 2;
+  MicrokernelArgs args = {
+      .a = workspace->pointers, .b = workspace->panel, .c_stride = block->stride, .rows = block->rows};
+  for (int64_t k = 0; k < a->k_size; k += BLOCK_K, args.accumulate = true) {
+    args.k_size = (int)MIN(BLOCK_K, a->k_size - k);
+    for (int i = 0; i < block->rows; i++)
+      workspace->pointers[i] = a->data + 2 * ((block->first_row + i) * a->stride + k);
+    for (int done = 0; done < block->columns; done += width) {
+      int64_t column = block->first_column + done, within = b->panel ? column % b->panel : column;
+      int count = MIN(width, block->columns - done);
+      const LooseFloat *from =
+          b->data + 2 * ((column - within) * b->k_size + k * b->row_stride + within * b->column_stride);
+      if (count < width) memset(workspace->panel, 0, (size_t)args.k_size * (size_t)simd->panel * sizeof(float));
+      for (ptrdiff_t row = 0; row < args.k_size; row++, from += 2 * b->row_stride) {
+        float *to = workspace->panel + row * simd->panel;
+        if (b->column_stride == 1) memcpy(to, from, (size_t)count * sizeof(double));
+        for (ptrdiff_t i = 0; b->column_stride != 1 && i < count; i++)
+          memcpy(to + 2 * i, from + 2 * i * b->column_stride, sizeof(double));
+      }
+      args.c = block->result + (ptrdiff_t)2 * done;
+      args.columns = 2 * count;
+      simd->multiply[GEMM_F64](&args);
+    }
+  }
+}
+
+// Copies the rows of all taps into the one tap that tile registers take.
+static void pack_rows(const Simd *simd, Workspace *workspace, MicrokernelArgs *args) {
+  int length = args->taps * args->k_size;
+  ptrdiff_t stride = (ptrdiff_t)round_up(length, TILE_SIDE);
+  if (length < stride) memset(workspace->rows, 0, (size_t)(args->rows * stride) * sizeof(float));
+  for (ptrdiff_t tap = 0; tap < args->taps; tap++)
+    simd->gather_rows(workspace->rows + tap * args->k_size, stride, args->a + tap * args->rows, args->rows,
+                      args->k_size);
+  workspace->pointers[0] = workspace->rows;
+  args->taps = 1;
+  args->k_size = length;
+}
+
 bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block) {
   if (block->is_skinny && block->types == GEMM_F32 && multiply_by_dots(simd, a, b, block)) return false;
-  if (block->is_skinny && b->quant.bits) {
-    for (int i = 0; i < block->rows; i++)
-      multiply_quant_row(simd, &workspace->row, a->data + (block->first_row + i) * a->stride, b, block,
-                         block->result + i * block->stride);
+  if (b->quant.bits && multiply_quantized(simd, workspace, a, b, block)) return false;
+  if (block->types == GEMM_F64) {
+    multiply_doubles(simd, workspace, a, b, block);
     return false;
   }
-  bool finishes = block->epilogue.to && block->columns % simd->lanes == 0;
+  bool takes_tiles = simd->gather_rows && block->types != GEMM_F32;
+  bool finishes = block->types == GEMM_F32 && block->epilogue.to && block->columns % simd->lanes == 0;
   int taps = a->window ? a->window->size[0] * a->window->size[1] : 1;
-  int k_step = b->quant.bits ? BLOCK_K : even_share(a->k_size, BLOCK_K);
+  int k_step = b->quant.bits ? BLOCK_K : even_share(a->k_size, b->half && block->is_skinny ? BLOCK_K / 4 : BLOCK_K);
+  if (takes_tiles) k_step = (int)round_up(k_step, TILE_SIDE);
   int tap_step = even_share(taps, MIN(BLOCK_TAPS, MAX(BLOCK_K / a->k_size, 1)));
   MicrokernelArgs args = {
       .a = workspace->pointers, .c_stride = block->stride, .rows = block->rows, .accumulate = block->accumulate};
@@ -202,6 +214,7 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
       args.k_size = (int)MIN(k_step, a->k_size - channel);
       bool is_last = tap + args.taps == taps && channel + args.k_size == a->k_size;
       point_at_rows(workspace, a, block, tap, args.taps, channel);
+      if (takes_tiles) pack_rows(simd, workspace, &args);
       for (int column = 0; column < block->columns; column += simd->panel) {
         args.columns = MIN(simd->panel, block->columns - column);
         args.c = block->result + column;

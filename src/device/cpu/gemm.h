@@ -4,14 +4,16 @@
 // The rows of A are reached through a table of pointers, one for each row and window tap. This is XNNPACK's indirect
 // convolution, which needs no im2col copy; a matmul is the case of one tap.
 //
-// An integer GEMM takes the same path, with a word of DOT_BYTES adjacent k in the place of each float. All sizes and
-// strides here count such 32-bit elements.
+// A GEMM of bytes or bfloat16 takes the same path, with a word of adjacent k in the place of each float. Its sizes and
+// strides here count such words.
 #ifndef TERCEL_DEVICE_CPU_GEMM_H
 #define TERCEL_DEVICE_CPU_GEMM_H
 
 #include "device/cpu/tile_program.h"
 
 enum { BLOCK_ROWS = 24 * MICRO_ROWS, BLOCK_COLUMNS = 256, BLOCK_K = 256, BLOCK_TAPS = 64 };
+
+_Static_assert(BLOCK_ROWS % TILE_SIDE == 0, "a block has room for whole tiles");
 
 // The geometry of a convolution. Pairs are (y, x).
 typedef struct ConvGeometry {
@@ -32,11 +34,11 @@ typedef struct GemmB {
   const LooseFloat *data;
   int64_t row_stride, column_stride, k_size;
   int panel;        // as in Matrix
+  DType half;       // of panels that must be widened, or DT_NONE
+  bool takes_bytes; // as in Quantization
   QuantPanel quant; // the first panel, unless its bits are 0
   int64_t blocks;
 } GemmB;
-
-QuantPanel quant_panel(const GemmB *b, int64_t column); // the one that starts at this column
 
 typedef struct GemmBlock {
   int64_t first_row, first_column; // the latter is a multiple of the panel where B has panels
@@ -59,6 +61,7 @@ typedef struct Workspace {
   };
   const LooseFloat *pointers[BLOCK_TAPS * BLOCK_ROWS];
   float edges[BLOCK_K * BLOCK_ROWS]; // taps that lie partly outside the image
+  float rows[BLOCK_K * BLOCK_ROWS];  // of A, for tile registers or as ByteRows
 } Workspace;
 
 const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,
@@ -68,6 +71,11 @@ extern const float GEMM_ZEROS[BLOCK_K]; // what a pixel outside the image reads 
 
 // Returns whether it has applied the block's epilogue. Otherwise the result is in the block.
 bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
+
+// quantized_gemm.c
+QuantPanel quant_panel(const GemmB *b, int64_t column); // the one that starts at this column
+// Returns false if it is better to unpack the weights.
+bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
 
 // epilogue.c
 typedef struct Epilogue Epilogue;

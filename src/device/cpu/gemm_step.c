@@ -3,9 +3,9 @@
 
 #include "device/cpu/evaluator.h"
 #include "device/cpu/gemm.h"
-#include "target/byte_dot.h"
+#include "target/word_dot.h"
 
-enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, TASK_FMAS = 1 << 18, WIDEST_TAP = 64 };
+enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, TASK_FMAS = 1 << 18, FEW_CHANNELS = 22 };
 
 typedef struct GemmScratch {
   float result[BLOCK_ROWS * BLOCK_COLUMNS];
@@ -26,12 +26,22 @@ typedef struct GemmJob {
   bool (*compute)(const struct GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block);
 } GemmJob;
 
-static GemmTypes gemm_types(const Step *step) { return step->gemm.b.buffer->type == DT_I8 ? GEMM_U8_I8 : GEMM_F32; }
-
-// A length or stride of an operand, in the 32-bit elements that the microkernels read.
-static int64_t in_words(const CpuRun *run, const Step *step, Dim elements) {
-  return run_size(run, elements) / (gemm_types(step) == GEMM_U8_I8 ? DOT_BYTES : 1);
+static DType operand_type(const Step *step) {
+  return (step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer)->type;
 }
+
+static GemmTypes gemm_types(const Step *step) {
+  DType type = operand_type(step);
+  return type == DT_F32 ? GEMM_F32 : type == DT_F64 ? GEMM_F64 : type == DT_BF16 ? GEMM_BF16 : GEMM_U8_I8;
+}
+
+// A length or stride of an operand, in the elements or words that the microkernels read.
+static int64_t in_words(const CpuRun *run, const Step *step, Dim elements) {
+  return run_size(run, elements) / word_length(operand_type(step));
+}
+
+// Results of float64 take the room of two floats.
+static int result_width(const Step *step) { return gemm_types(step) == GEMM_F64 ? 2 : 1; }
 
 static GemmA rows_at(const GemmJob *job, const int64_t *point) {
   const Step *step = job->kernel->step;
@@ -81,7 +91,7 @@ static int64_t start_task(const GemmJob *job, int64_t task, int64_t *point, Gemm
   bool rows_first = job->columns > job->rows;
   block->first_column = (rows_first ? place / job->row_blocks : place % job->column_blocks) * job->block_columns;
   block->columns = (int)MIN(job->block_columns, job->columns - block->first_column);
-  block->stride = (ptrdiff_t)round_up(block->columns, job->run->simd->lanes);
+  block->stride = (ptrdiff_t)round_up((int64_t)block->columns * result_width(job->kernel->step), job->run->simd->lanes);
   for (int axis = program->body->axis_count - 1; axis >= 0; axis--) {
     if (axis == program->tiling.x_axis || axis == program->tiling.y_axis) continue;
     point[axis] = batch % job->extents[axis];
@@ -157,7 +167,8 @@ static void choose_boxes(GemmJob *job, int64_t batch) {
 }
 
 static void cut_blocks(GemmJob *job, int64_t batch, int64_t most_rows, int64_t most_columns) {
-  job->block_rows = (int)round_up(ceil_div(job->rows, ceil_div(job->rows, most_rows)), MICRO_ROWS);
+  int multiple = job->run->simd->gather_rows && gemm_types(job->kernel->step) != GEMM_F32 ? TILE_SIDE : MICRO_ROWS;
+  job->block_rows = (int)round_up(ceil_div(job->rows, ceil_div(job->rows, most_rows)), multiple);
   job->block_columns = (int)round_up(ceil_div(job->columns, ceil_div(job->columns, most_columns)), WIDEST_PANEL);
   job->row_blocks = ceil_div(job->rows, job->block_rows);
   job->column_blocks = ceil_div(job->columns, job->block_columns);
@@ -170,7 +181,7 @@ static void choose_blocks(GemmJob *job, int64_t batch) {
   // Fewer than MICRO_ROWS rows take about as long as that many, since reading B dominates.
   double fmas = (double)batch * (double)MAX(job->rows, MICRO_ROWS) * (double)job->columns * (double)job->b.k_size;
   double wanted = threads > 1 ? MIN((double)threads * TASKS_PER_THREAD, fmas / TASK_FMAS) : 1;
-  int64_t most_rows = BLOCK_ROWS, most_columns = BLOCK_COLUMNS;
+  int64_t most_rows = BLOCK_ROWS, most_columns = BLOCK_COLUMNS / result_width(job->kernel->step);
   for (;;) {
     cut_blocks(job, batch, most_rows, most_columns);
     if ((double)job->tasks >= wanted) return;
@@ -197,17 +208,19 @@ static ConvGeometry window_of(const CpuRun *run, const Step *step) {
                         .span = 1};
 }
 
-// With few channels, a whole row of the window makes a better tap than each of its pixels.
+// With few channels, a row of the window or a part of it makes a better tap than each of its pixels.
 static void widen_taps(ConvGeometry *window, GemmA *a) {
-  if (window->dilation[1] != 1 || window->pixel_stride[1] != a->k_size || a->k_size * window->size[1] > WIDEST_TAP)
-    return;
-  window->span = window->size[1];
-  window->size[1] = 1;
-  a->k_size *= window->span;
+  if (window->dilation[1] != 1 || window->pixel_stride[1] != a->k_size || a->k_size >= FEW_CHANNELS) return;
+  int span = (int)MIN(window->size[1], BLOCK_K / a->k_size);
+  while (window->size[1] % span) span--;
+  window->span = window->dilation[1] = span;
+  window->size[1] /= span;
+  a->k_size *= span;
 }
 
 static void locate_quantized(GemmB *columns, const CpuRun *run, const Matrix *b) {
   const Quantization *quant = &b->quant;
+  columns->takes_bytes = quant->takes_bytes;
   columns->blocks = quant->block_count;
   columns->quant = (QuantPanel){(const void *)run->buffers[b->buffer->id],
                                 (const void *)run->buffers[quant->scales->id],
@@ -235,6 +248,7 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   job.columns = job.extents[program->tiling.x_axis];
   const Matrix *b = &step->gemm.b;
   job.b = (GemmB){NULL, run_size(run, b->row_stride), in_words(run, step, b->column_stride), k_size, .panel = b->panel};
+  if (gemm_types(step) == GEMM_F32 && dtype_is_half(b->buffer->type)) job.b.half = b->buffer->type;
   if (b->quant.bits) locate_quantized(&job.b, run, b);
   if (step->kind == STEP_CONV) {
     job.window = window_of(run, step);
@@ -271,7 +285,8 @@ CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step)
   Tiling tiling = {.x_axis = is_depthwise ? 0 : last, .y_axis = last - 1};
   const Epilogue *epilogue = epilogue_analyze(arena, body, &tiling);
   const TileProgram *program = tile_program_compile(arena, simd, body, tiling, false, NULL);
-  const char *types = gemm_types(step) == GEMM_U8_I8 ? "_int8" : "";
+  static const char *const TAGS[] = {"", "_int8", "_bf16", "_f64"};
+  const char *types = step->gemm.b.quant.takes_bytes && simd->multiply_nibbles ? "_int4" : TAGS[gemm_types(step)];
   const char *kind = is_depthwise ? "depthwise" : step->kind == STEP_CONV ? "conv" : "matmul";
   CpuKernel kernel = {.step = step,
                       .name = arena_printf(arena, "%s%s_%s", kind, types, simd->name),

@@ -59,6 +59,9 @@ static void lower_mat_mul_n_bits(Op *op) {
   Dim block = positive_attribute(op, "block_size"), blocks = dim_ceil_div(k, block);
   Shape per_block = SHAPE(columns, blocks), padded = SHAPE(columns, dim_mul(blocks, block));
   Node *codes = unpack_weights(in(op, 1), type), *scales = g_reshape(in(op, 2), per_block);
+  enum { INT8_ACCURACY = 4 };
+  if (attr_int(op, "accuracy_level", 0) == INT8_ACCURACY)
+    LIST_PUSH(op->graph->arena, &op->graph->coarse_weights, in(op, 1));
   int64_t layout = attr_int(op, "weight_prepacked", 0);
   if (layout) codes = from_prepacked(codes, padded, dtype_bits(type), layout == 1);
   Node *zero_points = g_broadcast(block_zero_points(op, type, per_block), per_block), *weights;

@@ -29,14 +29,21 @@ static inline Device *rig_open_device(const Rig *rig, int threads) {
   return device;
 }
 
+static inline void on_instruction_set(Arena *arena, const Simd *simd, void (*body)(Rig *rig)) {
+  Rig rig = {.arena = arena, .simd = simd, .graph = graph_create(arena), .seed = 1};
+  rig.device = rig_open_device(&rig, 3);
+  body(&rig);
+}
+
 static inline void on_every_instruction_set(Arena *arena, void (*body)(Rig *rig)) {
   const Simd *sets[] = {simd_avx512(), simd_avx2(), simd_portable()};
-  for (int i = 0; i < COUNT_OF(sets); i++) {
-    if (!sets[i]) continue;
-    Rig rig = {.arena = arena, .simd = sets[i], .graph = graph_create(arena), .seed = 1};
-    rig.device = rig_open_device(&rig, 3);
-    body(&rig);
-  }
+  for (int i = 0; i < COUNT_OF(sets); i++)
+    if (sets[i]) on_instruction_set(arena, sets[i], body);
+}
+
+// Those too that differ from another only in their microkernels.
+static inline void on_every_extension(Arena *arena, void (*body)(Rig *rig)) {
+  for (int i = 0; cpu_instruction_set(i); i++) on_instruction_set(arena, cpu_instruction_set(i), body);
 }
 
 static inline uint32_t rig_random(Rig *rig) {

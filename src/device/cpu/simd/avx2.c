@@ -9,6 +9,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define PANEL_VECTORS 2
+#define FUSED_DOUBLES _mm256_fmadd_pd
 #define BLEND(mask, a, b) _mm256_blendv_ps(b, a, (__m256)(mask))
 #define ANY_LANE(mask) _mm256_movemask_ps((__m256)(mask))
 #define NEAREST_INTEGER(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
@@ -71,10 +72,17 @@ static inline VNNI_TARGET Ints add_bytes_vnni(Ints sums, Ints a, Ints b, int pas
 }
 
 static VNNI_TARGET __attribute__((flatten)) void multiply_bytes_vnni(const MicrokernelArgs *args) {
-  multiply_panel(args, (ByteDot){add_bytes_vnni, 1});
+  multiply_panel(args, (WordDot){add_bytes_vnni, 1});
 }
 
-static const Simd VNNI_KERNELS = KERNEL_TABLE("avxvnni", multiply_bytes_vnni);
+static VNNI_TARGET __attribute__((flatten)) void multiply_nibbles_vnni(float *c, ptrdiff_t c_stride, int columns,
+                                                                       const ByteRows *a, const QuantPanel *b) {
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, 1});
+}
+
+static const Simd VNNI_KERNELS =
+    KERNEL_TABLE("avxvnni", .multiply[GEMM_U8_I8] = multiply_bytes_vnni, .quantize_rows = quantize_rows,
+                 .multiply_nibbles = multiply_nibbles_vnni);
 
 // Clang's __builtin_cpu_supports learnt this feature only much later.
 const Simd *simd_avx_vnni(void) {

@@ -1,4 +1,4 @@
-// The vector kernels for AVX-512, with and without VNNI.
+// The vector kernels for AVX-512, and for its extensions VNNI, BF16 and AMX.
 #include "device/cpu/simd/simd.h"
 
 #ifdef __x86_64__
@@ -8,6 +8,7 @@
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
 #define LANES 16
 #define PANEL_VECTORS 4
+#define FUSED_DOUBLES _mm512_fmadd_pd
 #define TIMES_POWER_OF_TWO _mm512_scalef_ps
 #define UNLESS_NAN(op, a, b) _mm512_mask_##op##_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b)
 #define ANY_LANE(mask) _mm512_movepi32_mask((__m512i)(mask))
@@ -46,10 +47,18 @@ static inline VNNI_TARGET Ints add_bytes_vnni(Ints sums, Ints a, Ints b, int pas
 }
 
 static VNNI_TARGET __attribute__((flatten)) void multiply_bytes_vnni(const MicrokernelArgs *args) {
-  multiply_panel(args, (ByteDot){add_bytes_vnni, 1});
+  multiply_panel(args, (WordDot){add_bytes_vnni, 1});
 }
 
-static const Simd VNNI_KERNELS = KERNEL_TABLE("avx512vnni", multiply_bytes_vnni);
+static VNNI_TARGET __attribute__((flatten)) void multiply_nibbles_vnni(float *c, ptrdiff_t c_stride, int columns,
+                                                                       const ByteRows *a, const QuantPanel *b) {
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, 1});
+}
+
+#define NIBBLE_KERNELS .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibbles_vnni
+
+static const Simd VNNI_KERNELS =
+    KERNEL_TABLE("avx512vnni", .multiply[GEMM_U8_I8] = multiply_bytes_vnni, NIBBLE_KERNELS);
 
 const Simd *simd_avx512(void) {
   bool present = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -63,4 +72,39 @@ const Simd *simd_avx512_vnni(void) {
 #else
 const Simd *simd_avx512_vnni(void) { return NULL; }
 const Simd *simd_avx512(void) { return NULL; }
+#endif
+
+// Compilers know both of these from GCC 11 and Clang 12 on.
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12) && !defined(_MSC_VER)
+#define BF16_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,avx512bf16")))
+
+static inline BF16_TARGET Ints add_bf16_pairs(Ints sums, Ints a, Ints b, int pass) {
+  (void)pass;
+  return (Ints)_mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b);
+}
+
+static BF16_TARGET __attribute__((flatten)) void multiply_bf16(const MicrokernelArgs *args) {
+  multiply_panel(args, (WordDot){add_bf16_pairs, 1});
+}
+
+const Simd *simd_avx512_bf16(void) {
+  static const Simd BF16_KERNELS = KERNEL_TABLE("avx512bf16", .multiply[GEMM_U8_I8] = multiply_bytes_vnni,
+                                                .multiply[GEMM_BF16] = multiply_bf16, NIBBLE_KERNELS);
+  return simd_avx512_vnni() && __builtin_cpu_supports("avx512bf16") ? &BF16_KERNELS : NULL;
+}
+#else
+const Simd *simd_avx512_bf16(void) { return NULL; }
+#endif
+
+#if defined(BF16_TARGET) && defined(__linux__)
+#include "device/cpu/simd/amx.h"
+
+const Simd *simd_amx(void) {
+  static const Simd AMX_KERNELS =
+      KERNEL_TABLE("amx", .multiply[GEMM_U8_I8] = multiply_byte_tiles, .multiply[GEMM_BF16] = multiply_bf16_tiles,
+                   .gather_rows = gather_rows, NIBBLE_KERNELS);
+  return simd_avx512_vnni() && may_use_amx() ? &AMX_KERNELS : NULL;
+}
+#else
+const Simd *simd_amx(void) { return NULL; }
 #endif

@@ -54,12 +54,12 @@ VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows
   }
 }
 
-// Adds to each lane of `sums` the products of the four uint8 in that lane of `a` with the four int8 in that of `b`. An
-// instruction set without such an instruction takes several passes, which each add some of the products.
-typedef struct ByteDot {
+// Adds to each lane of `sums` the products of the four uint8 in that lane of `a` with the four int8 in that of `b`, or
+// those of two bfloat16. An instruction set without such an instruction takes passes, which each add some of them.
+typedef struct WordDot {
   Ints (*add)(Ints sums, Ints a, Ints b, int pass);
   int passes;
-} ByteDot;
+} WordDot;
 
 typedef int16_t SignedPairs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
@@ -74,10 +74,10 @@ VECTOR Ints add_widened_bytes(Ints sums, Ints a, Ints b, int pass) {
   return add_pair_products(sums, (SignedPairs)left, right);
 }
 
-// multiply_micro for words of bytes. Each pass runs over all of K, so that it needs no more registers than a single
+// multiply_micro for words. Each pass runs over all of K, so that it needs no more registers than a single
 // one.
-VECTOR_LOOP void multiply_micro_bytes(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch,
-                                      ByteDot dot) {
+VECTOR_LOOP void multiply_micro_words(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch,
+                                      WordDot dot) {
   ptrdiff_t k_size = args->k_size, b_stride = args->b_stride, c_stride = args->c_stride;
   float *c = args->c + first * c_stride;
   Ints acc[MICRO_ROWS][PANEL_VECTORS];
@@ -110,14 +110,14 @@ VECTOR_LOOP void multiply_micro_bytes(const MicrokernelArgs *args, int first, in
 
 // A `dot` without passes stands for float32 operands.
 VECTOR_LOOP void multiply_tile(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch,
-                               ByteDot dot) {
+                               WordDot dot) {
   if (dot.passes)
-    multiply_micro_bytes(args, first, rows, vectors, prefetch, dot);
+    multiply_micro_words(args, first, rows, vectors, prefetch, dot);
   else
     multiply_micro(args, first, rows, vectors, prefetch);
 }
 
-VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, ByteDot dot) {
+VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, WordDot dot) {
   // Each group of rows fetches one line of the next panel for each k, until all of it is prefetched.
   size_t lines = (size_t)args->taps * (size_t)args->k_size, fetched = 0;
   for (int first = 0; first < args->rows; first += MICRO_ROWS, fetched += lines * CACHE_LINE) {
@@ -136,7 +136,7 @@ VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, ByteDot
   }
 }
 
-VECTOR_LOOP void multiply_panel(const MicrokernelArgs *args, ByteDot dot) {
+VECTOR_LOOP void multiply_panel(const MicrokernelArgs *args, WordDot dot) {
   switch ((args->columns + LANES - 1) / LANES) {
   case 1: multiply_rows(args, 1, dot); break;
 #if PANEL_VECTORS == 4
@@ -147,8 +147,42 @@ VECTOR_LOOP void multiply_panel(const MicrokernelArgs *args, ByteDot dot) {
   }
 }
 
-KERNEL void multiply_floats(const MicrokernelArgs *args) { multiply_panel(args, (ByteDot){0}); }
-KERNEL void multiply_bytes(const MicrokernelArgs *args) { multiply_panel(args, (ByteDot){add_widened_bytes, 2}); }
+KERNEL void multiply_floats(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){0}); }
+KERNEL void multiply_bytes(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_widened_bytes, 2}); }
+
+typedef double Doubles __attribute__((vector_size(4 * LANES)));
+
+VECTOR Doubles fused_doubles(Doubles a, Doubles b, Doubles c) {
+#ifdef FUSED_DOUBLES
+  return FUSED_DOUBLES(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// It has only the full size of tile, and drops the results that it does not need.
+KERNEL void multiply_doubles(const MicrokernelArgs *shared) {
+  typedef double LooseDouble __attribute__((aligned(1), may_alias));
+  MicrokernelArgs args = *shared; // so that stores cannot change it
+  for (ptrdiff_t first = 0; first < args.rows; first += MICRO_ROWS) {
+    Doubles acc[MICRO_ROWS][PANEL_VECTORS];
+    const LooseDouble *a[MICRO_ROWS];
+    UNROLL for (int i = 0; i < MICRO_ROWS; i++) {
+      a[i] = (const LooseDouble *)args.a[MIN(first + i, args.rows - 1)];
+      UNROLL for (int j = 0; j < PANEL_VECTORS; j++) acc[i][j] = (Doubles){0};
+    }
+    for (ptrdiff_t k = 0; k < args.k_size; k++) {
+      UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+        acc[i][j] = fused_doubles(a[i][k] - (Doubles){0}, (Doubles)load(args.b + k * PANEL + j * LANES), acc[i][j]);
+      }
+    }
+    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+      if (first + i >= args.rows || j * LANES >= args.columns) continue;
+      float *c = args.c + (first + i) * args.c_stride + j * LANES;
+      store(c, (Floats)(args.accumulate ? acc[i][j] + (Doubles)load(c) : acc[i][j]));
+    }
+  }
+}
 
 VECTOR_LOOP void dots_micro(float *result, const LooseFloat *vector, const LooseFloat *matrix, ptrdiff_t stride,
                             int count, int64_t k_size) {

@@ -3,12 +3,17 @@
 #ifdef __aarch64__
 #include <arm_neon.h>
 #define PANEL_VECTORS 4
+#define FUSED_DOUBLES(a, b, c) (Doubles) vfmaq_f64((float64x2_t)(c), (float64x2_t)(a), (float64x2_t)(b))
 #else
 #define PANEL_VECTORS 2
 #endif
 
 #ifdef __SSE2__
 #include <emmintrin.h>
+#endif
+
+#ifdef __x86_64__
+#define SMALL_CODE // few processors lack AVX2
 #endif
 
 #define SIMD_NAME "portable"
@@ -57,4 +62,52 @@ VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
 }
 
 const Simd *simd_portable(void) { return &KERNELS; }
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+// Written as assembly, these need no function to be compiled for a newer architecture.
+#define ARM_DOT(name, extension, instruction)                                                                          \
+  VECTOR Ints name(Ints sums, Ints a, Ints b, int pass) {                                                              \
+    (void)pass;                                                                                                        \
+    __asm__(".arch armv8.2-a+" extension "\n" instruction : "+w"(sums) : "w"(a), "w"(b));                              \
+    return sums;                                                                                                       \
+  }
+
+ARM_DOT(add_signed_bytes, "dotprod", "sdot %0.4s, %1.16b, %2.16b")
+ARM_DOT(add_mixed_bytes, "i8mm", "usdot %0.4s, %1.16b, %2.16b")
+ARM_DOT(add_bf16_pairs, "bf16", "bfdot %0.4s, %1.8h, %2.8h")
+
+VECTOR Ints add_centered_bytes(Ints sums, Ints a, Ints b, int pass) {
+  return add_signed_bytes(sums, (Ints)((Bits)a ^ 0x80808080U), b, pass);
+}
+
+// sdot takes a - 128, so 128 times the sum of each column of b is still missing.
+KERNEL void multiply_bytes_dotprod(const MicrokernelArgs *args) {
+  multiply_panel(args, (WordDot){add_centered_bytes, 1});
+  for (ptrdiff_t column = 0; column < args->columns; column += LANES) {
+    Ints sums = {0};
+    for (ptrdiff_t k = 0; k < (ptrdiff_t)args->taps * args->k_size; k++)
+      sums = add_signed_bytes(sums, (Ints){0} + 0x01010101, (Ints)load(args->b + k * args->b_stride + column), 0);
+    for (float *c = args->c + column; c < args->c + args->rows * args->c_stride; c += args->c_stride)
+      store(c, (Floats)((Bits)load(c) + ((Bits)sums << 7)));
+  }
+}
+
+KERNEL void multiply_bytes_i8mm(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_mixed_bytes, 1}); }
+KERNEL void multiply_bf16(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_bf16_pairs, 1}); }
+
+const Simd *simd_dotprod(void) {
+  enum { DOT_PRODUCT = 1 << 20 };
+  static const Simd DOT_KERNELS = KERNEL_TABLE("dotprod", .multiply[GEMM_U8_I8] = multiply_bytes_dotprod);
+  return getauxval(AT_HWCAP) & DOT_PRODUCT ? &DOT_KERNELS : NULL;
+}
+
+const Simd *simd_i8mm(void) {
+  enum { I8MM_AND_BF16 = 3 << 13 };
+  static const Simd MIXED_KERNELS =
+      KERNEL_TABLE("i8mm", .multiply[GEMM_U8_I8] = multiply_bytes_i8mm, .multiply[GEMM_BF16] = multiply_bf16);
+  return (getauxval(AT_HWCAP2) & I8MM_AND_BF16) == I8MM_AND_BF16 ? &MIXED_KERNELS : NULL;
+}
+#endif
 #endif

@@ -3,6 +3,8 @@
 #define TERCEL_DEVICE_CPU_SIMD_QUANTIZED_H
 
 #include "device/cpu/simd/gemm.h"
+#include "device/cpu/simd/math.h"
+#include "device/cpu/simd/move.h"
 
 enum { WORDS_AHEAD = 8 };
 
@@ -79,5 +81,76 @@ KERNEL void quant_gemv(float *result, const QuantGemvRow *row, const QuantPanel 
   else
     quant_gemv_bits(result, row, b, 8);
 }
+
+#if LANES >= 8
+// The low nibbles of a word's bytes hold its k 0, 4, 1 and 5, and the high ones 2, 6, 3 and 7.
+VECTOR Floats in_nibble_order(Floats x) {
+  Ints lane = lane_numbers();
+  return shuffled(x, x, (lane & ~7) | (lane & 1) << 2 | (lane >> 1 & 3));
+}
+
+KERNEL __attribute__((unused)) void quantize_rows(const ByteRows *to, const LooseFloat *a, ptrdiff_t stride) {
+  int8_t *values = to->values;
+  for (int row = 0, at = 0; row < to->rows; row++, a += stride) {
+    for (int first = 0; first < to->k_size; first += to->part_k, values += to->part_k, at++) {
+      int count = MIN(to->part_k, to->k_size - first);
+      Floats peaks = splat(0), sums = splat(0);
+      for (int k = 0; k < count; k += LANES)
+        peaks = larger(peaks, magnitude(load_some(a + first + k, MIN(LANES, count - k))));
+      float peak = fold_lanes(peaks, larger), factor = peak > 0x1p-120F ? INT8_MAX / peak : 0;
+      for (int k = 0; k < count; k += LANES) {
+        Floats levels = nearest_integer(load_some(a + first + k, MIN(LANES, count - k)) * factor);
+        store_sized(values + k, (Floats) __builtin_convertvector(in_nibble_order(levels), Ints), 1);
+        sums += levels;
+      }
+      to->scales[at] = peak / INT8_MAX;
+      to->totals[at] = to->scales[at] * fold_lanes(sums, plus);
+    }
+  }
+}
+
+enum { NIBBLE_ROWS = 4 };
+
+// The weights are the unsigned operand here.
+VECTOR_LOOP void multiply_nibble_rows(float *c, ptrdiff_t c_stride, int columns, ByteRows a, QuantPanel b, int first,
+                                      int rows, WordDot dot) {
+  const uint32_t *line = b.words + a.first / 8 * PANEL;
+  ptrdiff_t row_words = (ptrdiff_t)a.parts * a.part_k / 4;
+  const LooseWord *values = (const LooseWord *)a.values + first * row_words;
+  for (int64_t part = 0, block = a.first / b.block, offset = a.first % b.block; part < a.parts; part++) {
+    Ints acc[NIBBLE_ROWS][PANEL_VECTORS];
+    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < PANEL_VECTORS; j++) acc[i][j] = (Ints){0};
+    for (int64_t left = MIN(a.part_k, a.k_size - part * a.part_k); left > 0; left -= 8, line += PANEL, values += 2) {
+      UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+        if (rows == 1) __builtin_prefetch(line + (ptrdiff_t)WORDS_AHEAD * PANEL + j * LANES);
+        Ints words = (Ints)load(line + j * LANES);
+        UNROLL for (int half = 0; half < 2; half++) UNROLL for (int i = 0; i < rows; i++) {
+          acc[i][j] = dot.add(acc[i][j], words >> 4 * half & 0x0f0f0f0f, (Ints){0} + values[i * row_words + half], 0);
+        }
+      }
+    }
+    UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+      if (j * LANES >= columns) break;
+      Floats scale = load(b.scales + block * PANEL + j * LANES), zero = block_zero_points(&b, block, j);
+      UNROLL for (int i = 0; i < rows; i++) {
+        ptrdiff_t at = (ptrdiff_t)(first + i) * a.parts + part;
+        Floats sums = fused(__builtin_convertvector(acc[i][j], Floats), splat(a.scales[at]), zero * -a.totals[at]);
+        float *to = c + (first + i) * c_stride + j * LANES;
+        store(to, fused(sums, scale, load(to)));
+      }
+    }
+    offset += a.part_k;
+    if (offset == b.block) block++, offset = 0;
+  }
+}
+
+VECTOR_LOOP void multiply_nibbles(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b,
+                                  WordDot dot) {
+  int first = 0;
+  for (; first + NIBBLE_ROWS <= a->rows; first += NIBBLE_ROWS)
+    multiply_nibble_rows(c, c_stride, columns, *a, *b, first, NIBBLE_ROWS, dot);
+  for (; first < a->rows; first++) multiply_nibble_rows(c, c_stride, columns, *a, *b, first, 1, dot);
+}
+#endif
 
 #endif

@@ -126,9 +126,22 @@ typedef struct CellArgs {
   int row_count;
 } CellArgs;
 
-// The operand types of a GEMM. In GEMM_U8_I8 each 32-bit element of a and b is a word of DOT_BYTES adjacent k, and c
-// holds int32 sums, which are exact and wrap around rather than saturate.
-typedef enum GemmTypes { GEMM_F32, GEMM_U8_I8, GEMM_TYPES_COUNT } GemmTypes;
+// The operand types of a GEMM. In GEMM_U8_I8 and GEMM_BF16 each 32-bit element of a and b is a word of adjacent k. The
+// first gives int32 sums, which are exact and wrap around rather than saturate, and the second float32. In GEMM_F64 an
+// element takes the place of two floats, and b is a dense panel.
+typedef enum GemmTypes { GEMM_F32, GEMM_U8_I8, GEMM_BF16, GEMM_F64, GEMM_TYPES_COUNT } GemmTypes;
+
+// Microkernels on tile registers take one tap, whose rows follow one another from a[0] and are filled up with zeros to
+// a multiple of this. Both a and c have room for a multiple of as many rows, and b is a dense panel.
+enum { TILE_SIDE = 16 };
+
+// Rows of A as int8, for 4-bit weights. Each part of a row has a scale, and the values lie as a word's weights do.
+typedef struct ByteRows {
+  int8_t *values;         // [rows, parts, part_k]
+  float *scales, *totals; // [rows, parts]; a total is the sum of the scaled values
+  int64_t first;          // in K
+  int rows, k_size, parts, part_k;
+} ByteRows;
 
 typedef struct CastKernel {
   DType from, to;
@@ -172,7 +185,9 @@ typedef struct Simd {
   // Writes a tile's columns one after another. It has 2 to MOST_PLANES rows of at least a vector, and `size` is 1 or 4.
   void (*interleave_planes)(char *to, const CpuTile *planes, int size);
 
-  void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args);
+  void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args); // that for bfloat16 may be NULL
+  // NULL unless the microkernels for words use tile registers. Copies `length` words of each row.
+  void (*gather_rows)(float *to, ptrdiff_t stride, const LooseFloat *const *rows, int count, int length);
   void (*multiply_narrow)(const MicrokernelArgs *args); // of floats, for a few columns of b that lie one after another
   void (*depthwise)(const DepthwiseArgs *args);
   void (*winograd_pixels)(const WinogradPixels *args);
@@ -185,14 +200,21 @@ typedef struct Simd {
   // Writes rows of the weights as a dense panel, up to the end of the last word. `first` starts a word.
   void (*unpack)(float *panel, const QuantPanel *b, int64_t first, int k_size);
   void (*quant_gemv)(float *result, const QuantGemvRow *row, const QuantPanel *b); // adds to a whole panel's results
-  void (*cell_step)(const CellArgs *args, int64_t group);                          // for one vector of units
+  // These two are NULL without dot products of bytes. The second adds one panel's products to c.
+  void (*quantize_rows)(const ByteRows *to, const LooseFloat *a, ptrdiff_t stride);
+  void (*multiply_nibbles)(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b);
+  void (*cell_step)(const CellArgs *args, int64_t group); // for one vector of units
 } Simd;
 
 // Each gives NULL if this processor lacks the instructions.
+const Simd *simd_amx(void);
+const Simd *simd_avx512_bf16(void);
 const Simd *simd_avx512_vnni(void);
 const Simd *simd_avx512(void);
 const Simd *simd_avx_vnni(void);
 const Simd *simd_avx2(void);
+const Simd *simd_i8mm(void); // these two exist only on Linux for AArch64
+const Simd *simd_dotprod(void);
 const Simd *simd_portable(void);
 
 #endif

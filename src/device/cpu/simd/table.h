@@ -20,9 +20,9 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32,
                                    {DT_I64, DT_F64, long_to_double},    {DT_I64, DT_I32, long_to_integer},
                                    {DT_I64, DT_U32, long_to_integer},   {0}};
 
-// An extension with byte dot products has a table of its own, which differs only in the integer microkernel.
+// An extension with dot products has a table of its own, which differs only in the fields that are given last.
 // clang-format off
-#define KERNEL_TABLE(table_name, byte_kernel) { \
+#define KERNEL_TABLE(table_name, ...) { \
     .name = (table_name), \
     .lanes = LANES, \
     .panel = PANEL, \
@@ -72,7 +72,8 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32,
     .transpose_halves = transpose_halves, \
     .transpose_bytes = transpose_bytes, \
     .interleave_planes = interleave_planes, \
-    .multiply = {[GEMM_F32] = multiply_floats, [GEMM_U8_I8] = (byte_kernel)}, \
+    .multiply[GEMM_F32] = multiply_floats, \
+    .multiply[GEMM_F64] = multiply_doubles, \
     .depthwise = depthwise, \
     .winograd_pixels = transform_pixels, \
     .winograd_weights = transform_weights, \
@@ -83,9 +84,10 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32,
     .cell_step = cell_step, \
     .unpack = unpack, \
     .quant_gemv = quant_gemv, \
+    __VA_ARGS__ \
 }
 // clang-format on
 
-static const Simd KERNELS = KERNEL_TABLE(SIMD_NAME, multiply_bytes);
+static const Simd KERNELS = KERNEL_TABLE(SIMD_NAME, .multiply[GEMM_U8_I8] = multiply_bytes);
 
 #endif

@@ -5,7 +5,7 @@
 
 #include "device/cpu/simd/map.h"
 
-#ifdef SMALL_CODE
+#if defined(SMALL_CODE) && defined(__clang__)
 #define INDEPENDENT _Pragma("clang loop unroll(disable) vectorize(disable)") // it would hold only two elements
 #elif defined(__clang__)
 #define INDEPENDENT
