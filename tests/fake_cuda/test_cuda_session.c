@@ -227,8 +227,8 @@ static void pinned_values_are_not_staged(Arena *arena) {
   expect_good_order(fake);
 }
 
-// Doubles x for as long as its largest element is a number, and at most once for each element.
-static tercel_context *open_a_while_loop(Arena *arena, const char *settings) {
+// Doubles x once for each of its elements, while `condition` holds: "on", or "more" if its largest is to be a number.
+static tercel_context *open_a_loop(Arena *arena, const char *condition, const char *settings) {
   Message body = new_message(arena), attribute = new_message(arena), graph = new_message(arena);
   add_input(&body, "trip", TERCEL_INT64, "");
   add_input(&body, "on", TERCEL_BOOL, "");
@@ -236,7 +236,7 @@ static tercel_context *open_a_while_loop(Arena *arena, const char *settings) {
   add_node(&body, "Add", "old old", "new");
   add_node(&body, "ReduceMax", "new", "most");
   add_node(&body, "Equal", "most most", "more");
-  add_output(&body, "more", TERCEL_BOOL);
+  add_output(&body, condition, TERCEL_BOOL);
   add_output(&body, "new", TERCEL_FLOAT32);
   put_text(&attribute, 1, "body");
   put_message(&attribute, 6, body);
@@ -253,7 +253,7 @@ static tercel_context *open_a_while_loop(Arena *arena, const char *settings) {
 
 static void run_a_while_loop(Arena *arena, void *unused) {
   (void)unused;
-  tercel_context *context = open_a_while_loop(arena, "specialize off");
+  tercel_context *context = open_a_loop(arena, "more", "specialize off");
   for (int rows = 2; rows < 14; rows++) succeed(try_rows(arena, context, rows));
 }
 
@@ -282,6 +282,19 @@ static void the_host_tests_conditions_for_an_older_driver(Arena *arena) {
   expect_good_order(fake);
 }
 
+static void run_100_trips(Arena *arena, void *unused) {
+  (void)unused;
+  succeed(try_rows(arena, open_a_loop(arena, "on", "specialize eager"), 25));
+}
+
+static void constant_trips_share_launches(Arena *arena) {
+  (void)arena;
+  FakeCuda *fake = fake_cuda_reset();
+  with_scratch_arena(run_100_trips, NULL);
+  EXPECT(fake_cuda_calls("cuGraphLaunch") < 30);
+  expect_good_order(fake);
+}
+
 static int cancel_a_loop(void *unused, const char *stage, int64_t done, int64_t total) {
   (void)unused, (void)done, (void)total;
   return !strcmp(stage, "loop");
@@ -289,7 +302,7 @@ static int cancel_a_loop(void *unused, const char *stage, int64_t done, int64_t 
 
 static void cancel_an_endless_loop(Arena *arena, void *argument) {
   FakeCuda *fake = argument;
-  tercel_context *context = open_a_while_loop(arena, "wait sleep");
+  tercel_context *context = open_a_loop(arena, "more", "wait sleep");
   tercel_context_set_progress(context, cancel_a_loop, NULL);
   fake->loops_forever = true;
   EXPECT(refused(try_rows(arena, context, 3), TERCEL_ERROR_CANCELLED, "cancelled") && !fake->cancel_word);
@@ -304,7 +317,7 @@ static void cancelling_reaches_a_loop_on_the_device(Arena *arena) {
   expect_good_order(fake);
 }
 
-UNIT_MAIN(TEST(a_while_loop_is_one_launch_and_leaks_nothing_if_a_call_fails),
+UNIT_MAIN(TEST(constant_trips_share_launches), TEST(a_while_loop_is_one_launch_and_leaks_nothing_if_a_call_fails),
           TEST(the_host_tests_conditions_for_an_older_driver), TEST(cancelling_reaches_a_loop_on_the_device),
           TEST(pinned_values_are_not_staged), TEST(no_thread_disturbs_a_graph_capture),
           TEST(options_choose_how_to_launch_and_wait), TEST(keep_warm_works_until_the_session_ends),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tercel
-from tests.support import loop_cases
+from tests.support import count_cases, loop_cases
 from tests.support.harness import gpu_backends, on_backend, slow, succeeded
 from tests.support.one_node import Call, normal, reference
 from tests.support.random_graphs import write_case
@@ -115,3 +115,14 @@ def test_random_graphs_as_bodies(backend, tmp_path):
         write_case(tmp_path / str(seed), seed)
         loop_cases.wrap_in_loop(tmp_path / str(seed), lambda index, seed=seed: (index + seed) % 3)
     succeeded(on_backend(backend, "test", tmp_path, "--quiet", "--option=specialize=off"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", *gpu_backends()])
+@pytest.mark.parametrize("trips", [2, 64, 101])
+def test_constant_trips_all_run(backend, trips, tmp_path):
+    """CUDA replays several trips of the inner loop as one graph, and the rest singly."""
+    inner = 'Loop<body=b (int64 j, bool d, p) => (bool d, q) { k = Cast<to=1>(j)  q = Add(p, k) }>(trips, "", a)'
+    outer = f'Loop<body=b (int64 i, bool c, a) => (bool c, next) {{ next = {inner} }}>(three, "", x)'
+    model = parse(f"g (float[n] x) => (float[n] y) {{ y = {outer} }}", trips=trips, three=3)
+    count_cases.write(tmp_path, model, [{"x": np.arange(n, dtype=np.float32)} for n in (5, 3000, 70)])
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0"))

@@ -5,12 +5,22 @@
 
 #include "device/cuda/conditions.h"
 
-enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2, LANE_ALIGNMENT = 256 };
+enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2, LANE_ALIGNMENT = 256, MOST_UNROLLED_NODES = 64 };
 
 typedef struct BlockGraph {
   CudaGraph graph;
-  CudaExecutable executable; // NULL where kernels are launched singly
+  CudaExecutable executable;      // NULL where kernels are launched singly
+  struct UnrolledGraph *unrolled; // or NULL
 } BlockGraph;
+
+// Several trips of a short loop as one graph, within which each kernel may start while the one before it ends.
+typedef struct UnrolledGraph {
+  CudaGraph graph;
+  CudaExecutable executable;
+  CudaNode *nodes; // by trip, and then by launch of the block
+  int trips;
+  int64_t next_trip; // of the whole loop, during a replay
+} UnrolledGraph;
 
 typedef struct CudaRecording {
   CudaDevice *device;
@@ -44,6 +54,10 @@ static void destroy_graphs(void *context) {
   for (int i = 0; recording->graphs && i < recording->schedule.blocks.count; i++) {
     CUDA_RELEASE(recording->device, cuGraphExecDestroy, recording->graphs[i].executable);
     CUDA_RELEASE(recording->device, cuGraphDestroy, recording->graphs[i].graph);
+    const UnrolledGraph *unrolled = recording->graphs[i].unrolled;
+    if (!unrolled) continue;
+    CUDA_RELEASE(recording->device, cuGraphExecDestroy, unrolled->executable);
+    CUDA_RELEASE(recording->device, cuGraphDestroy, unrolled->graph);
   }
 }
 
@@ -148,13 +162,29 @@ static void check_launch(const CudaRecording *recording, int index, CudaResult r
                NULL);
 }
 
+static bool may_start_early(const CudaRecording *recording, int launch) {
+  return kernel_of(recording, launch)->waits && recording->device->driver.cuGraphAddDependencies;
+}
+
+// The kernel starts when the `finished` nodes have ended, and when `overlapped`, which may be NULL, lets it.
+static CudaNode add_kernel(CudaRecording *recording, CudaGraph graph, int index, const CudaNode *finished, size_t count,
+                           const CudaNode *overlapped) {
+  const CudaDevice *device = recording->device;
+  CudaKernelCall call = prepare_call(recording, index);
+  CudaNode node = NULL;
+  check_launch(recording, index,
+               CUDA_TRY(device, cuGraphAddKernelNode, &node, graph, count ? finished : NULL, count, &call));
+  CudaEdge edge = {.from_port = CUDA_PORT_PROGRAMMATIC, .type = CUDA_EDGE_PROGRAMMATIC};
+  if (overlapped) CUDA_CALL(device, cuGraphAddDependencies, graph, overlapped, &node, &edge, 1);
+  return node;
+}
+
 // A node follows the launch before it, or those that its step names if there are lanes. It may start early only
 // behind one of its own lane. `first` starts its block, which follows `after` unless that is NULL.
 static void add_node(CudaRecording *recording, CudaGraph graph, int index, int first, CudaNode after) {
-  const CudaDevice *device = recording->device;
   const Step *step = step_of(recording, index);
-  bool starts_early = kernel_of(recording, index)->waits && device->driver.cuGraphAddDependencies;
-  CudaNode *node = &recording->nodes[index], finished[MAX_LANES], *overlapped = NULL;
+  bool starts_early = may_start_early(recording, index);
+  CudaNode finished[MAX_LANES], *overlapped = NULL;
   size_t finished_count = 0;
   if (index == first && after) finished[finished_count++] = after;
   for (int lane = 0; lane < (recording->has_lanes ? MAX_LANES : 1); lane++) {
@@ -166,12 +196,7 @@ static void add_node(CudaRecording *recording, CudaGraph graph, int index, int f
     else
       finished[finished_count++] = recording->nodes[earlier];
   }
-  CudaKernelCall call = prepare_call(recording, index);
-  check_launch(
-      recording, index,
-      CUDA_TRY(device, cuGraphAddKernelNode, node, graph, finished_count ? finished : NULL, finished_count, &call));
-  CudaEdge edge = {.from_port = CUDA_PORT_PROGRAMMATIC, .type = CUDA_EDGE_PROGRAMMATIC};
-  if (overlapped) CUDA_CALL(device, cuGraphAddDependencies, graph, overlapped, node, &edge, 1);
+  recording->nodes[index] = add_kernel(recording, graph, index, finished, finished_count, overlapped);
 }
 
 static CudaNode add_block(void *context, CudaGraph graph, CudaNode after, int index) {
@@ -179,6 +204,34 @@ static CudaNode add_block(void *context, CudaGraph graph, CudaNode after, int in
   BasicBlock block = recording->schedule.blocks.items[index];
   for (int i = block.first; i < block.end; i++) add_node(recording, graph, i, block.first, after);
   return recording->nodes[block.end - 1];
+}
+
+static void instantiate(const CudaRecording *recording, CudaGraph graph, CudaExecutable *executable) {
+  CUDA_CALL(recording->device, cuGraphInstantiateWithFlags, executable, graph, 0);
+  CUDA_CALL(recording->device, cuGraphUpload, *executable, recording->queue->stream);
+}
+
+// Only a loop of one block with a constant trip count is unrolled, since a new length would have to patch every copy.
+static void record_unrolled(CudaRecording *recording, int index) {
+  const BasicBlock *block = &recording->schedule.blocks.items[index];
+  const LoopRegion *region = block->region;
+  if (!region || region->is_conditional || !dim_is_const(region->trips)) return;
+  if ((index && region_contains(region, block[-1].region)) ||
+      (index + 1 < recording->schedule.blocks.count && region_contains(region, block[1].region)))
+    return;
+  int length = block->end - block->first, trips = (int)MIN(MOST_UNROLLED_NODES / length, region->trips.constant);
+  if (trips < 2) return;
+  UnrolledGraph *unrolled = recording->graphs[index].unrolled = NEW(recording->arena, UnrolledGraph, 1);
+  *unrolled = (UnrolledGraph){.nodes = NEW(recording->arena, CudaNode, trips * length), .trips = trips};
+  CUDA_CALL(recording->device, cuGraphCreate, &unrolled->graph, 0);
+  for (int i = 0; i < trips * length; i++) {
+    int launch = block->first + i % length;
+    const CudaNode *before = i ? &unrolled->nodes[i - 1] : NULL;
+    bool overlaps = may_start_early(recording, launch);
+    unrolled->nodes[i] =
+        add_kernel(recording, unrolled->graph, launch, before, before && !overlaps, overlaps ? before : NULL);
+  }
+  instantiate(recording, unrolled->graph, &unrolled->executable);
 }
 
 static void record_graph(CudaRecording *recording, int block) {
@@ -189,8 +242,8 @@ static void record_graph(CudaRecording *recording, int block) {
     cuda_conditions_record(&recording->conditions, recorded->graph);
   else
     add_block(recording, recorded->graph, NULL, block);
-  CUDA_CALL(device, cuGraphInstantiateWithFlags, &recorded->executable, recorded->graph, 0);
-  CUDA_CALL(device, cuGraphUpload, recorded->executable, recording->queue->stream);
+  instantiate(recording, recorded->graph, &recorded->executable);
+  if (!recording->is_one_graph) record_unrolled(recording, block);
 }
 
 // The host must step in between the phases of weights that stream.
@@ -275,6 +328,11 @@ void cuda_rebind(Recording *handle, Binding binding) {
     CudaKernelCall call = prepare_call(recording, i);
     check_launch(recording, i,
                  CUDA_TRY(recording->device, cuGraphExecKernelNodeSetParams, executable, recording->nodes[i], &call));
+    const UnrolledGraph *unrolled = recording->graphs[block].unrolled;
+    BasicBlock body = recording->schedule.blocks.items[block];
+    for (int trip = 0; unrolled && trip < unrolled->trips; trip++)
+      CUDA_CALL(recording->device, cuGraphExecKernelNodeSetParams, unrolled->executable,
+                unrolled->nodes[trip * (body.end - body.first) + i - body.first], &call);
   }
   if (recording->is_one_graph) cuda_conditions_rebind(&recording->conditions, recording->graphs[0].executable);
 }
@@ -291,6 +349,16 @@ static void launch_singly(CudaRecording *recording, BasicBlock block) {
 // The driver blocks a launch while its queue is full, so the host stays near enough to the GPU to heed a cancellation.
 static void launch_block(void *context, int block) {
   CudaRecording *recording = context;
+  UnrolledGraph *unrolled = recording->graphs[block].unrolled;
+  if (unrolled) {
+    int64_t trips = recording->schedule.blocks.items[block].region->trips.constant, trip = unrolled->next_trip;
+    unrolled->next_trip = (trip + 1) % trips;
+    if (trip < trips - trips % unrolled->trips) {
+      if (trip % unrolled->trips == 0)
+        CUDA_CALL(recording->device, cuGraphLaunch, unrolled->executable, recording->queue->stream);
+      return;
+    }
+  }
   if (recording->graphs[block].executable)
     CUDA_CALL(recording->device, cuGraphLaunch, recording->graphs[block].executable, recording->queue->stream);
   else
@@ -304,6 +372,8 @@ static bool condition_holds(void *context, const LoopRegion *region) {
 void cuda_replay(Recording *handle) {
   CudaRecording *recording = (CudaRecording *)handle;
   cuda_status_watch(recording->queue, recording->status);
+  for (int i = 0; i < recording->schedule.blocks.count; i++) // the last replay may have been cancelled midway
+    if (recording->graphs[i].unrolled) recording->graphs[i].unrolled->next_trip = 0;
   if (recording->is_one_graph)
     cuda_conditions_launch(&recording->conditions, recording->graphs[0].executable);
   else
@@ -381,6 +451,7 @@ static CudaRecording *as_chain(Arena *scratch, CudaRecording *recording) {
   if (!recording->has_lanes || recording->queue->style.launches_singly) return recording;
   CudaRecording *chain = arena_copy(scratch, recording, sizeof *recording);
   chain->has_lanes = false;
+  chain->arena = scratch;
   chain->nodes = NEW(scratch, CudaNode, chain->count);
   chain->graphs = NEW(scratch, BlockGraph, chain->schedule.blocks.count);
   arena_defer(scratch, destroy_graphs, chain);
