@@ -28,7 +28,7 @@ Floats = NDArray[np.float64]
 ROOT = Path(__file__).resolve().parent.parent
 WORKLOAD_COUNT = 2000  # more than any run has time for; each prefix is a fair sample
 CLOSING_SECONDS = 2.0  # in which the probe times the kernels that it has compiled by its deadline
-FLOP_RANGE = {"f16": (2e7, 4e10), "f32": (2e7, 3e9)}  # from launch-bound to about 100 us on a large card
+FLOP_RANGE = {"f16": (2e7, 4e10), "f32": (2e7, 2e10)}  # from launch-bound to about 100 us on a large card
 MAX_TENSOR_ELEMENTS = 24 << 20
 PRIOR_WEIGHT = 0.1  # changing a parameter by a factor of e costs as much as one sample that is 10% off
 OUTLIER_ERROR = 0.05  # relative errors beyond this count linearly, not squared
@@ -42,8 +42,8 @@ def draw_workload(rng: random.Random) -> tuple[str, float, int]:
     def size(low: int, high: int, multiple: int) -> int:
         return max(round(low * (high / low) ** rng.random() / multiple), 1) * multiple
 
-    kind = rng.choices(["gemm", "conv", "attention", "gemm4"], [9, 7, 3, 2])[0]
-    dtype = "f32" if kind in ("gemm", "conv") and rng.random() < 0.12 else "f16"
+    kind = rng.choices(["gemm", "conv", "attention", "gemm4", "grouped"], [9, 7, 3, 2, 2])[0]
+    dtype = "f32" if kind in ("gemm", "conv", "grouped") and rng.random() < 0.25 else "f16"
     epilogue = rng.randrange(4)
     if kind == "attention":
         heads, queries, head_dim = (
@@ -61,6 +61,12 @@ def draw_workload(rng: random.Random) -> tuple[str, float, int]:
         pixels, weights = batch * side * side, filters * channels * window * window
         line = f"conv {dtype} {batch} {side} {channels} {filters} {window} {stride} {epilogue % 3}"
         return line, 2 * pixels * weights / stride**2, max(pixels * max(channels, filters), weights)
+    if kind == "grouped":
+        batch, side, channels = rng.choice([1, 1, 8, 32]), size(7, 96, 1), size(32, 1024, 32)
+        width, window = rng.choice([(1, 7), (1, 7), (1, 9), (1, 13), (1, 31), (2, 3), (4, 3), (8, 3)])
+        stride, elements = rng.choice([1, 2]) if width == 1 else 2, batch * side * side * channels
+        line = f"grouped {dtype} {batch} {side} {channels} {channels} {window} {stride} {epilogue % 3}"
+        return f"{line} {channels // width}", 2 * elements * width * (window / stride) ** 2, elements
     if kind == "gemm4":
         m, n, k = size(16, 1024, 1), size(512, 12288, 128), size(512, 12288, 128)
     else:

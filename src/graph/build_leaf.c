@@ -36,6 +36,11 @@ const void *constant_inspect(const Node *constant) {
   return constant->data;
 }
 
+void constant_visit(const Node *constant, BlockVisitor visit, void *context) {
+  LIST_PUSH(constant->graph->arena, &constant->graph->inspected, constant->data);
+  lazy_file_visit(constant->file, (Bytes){constant->data, constant_bytes(constant)}, visit, context);
+}
+
 Node *g_literal(Graph *graph, DType type, Shape shape, Scalar value) {
   value = is_empty_shape(graph, &shape) ? (Scalar){0} : scalar_fit(type, value);
   return node_intern(&(Node){.graph = graph, .prim = PRIM_LITERAL, .type = type, .shape = shape, .literal = value});

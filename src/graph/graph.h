@@ -264,6 +264,7 @@ static inline size_t constant_bytes(const Node *constant) {
 }
 // The data of a PRIM_CONSTANT. The compiler must read it through this, so that replacing a weight compiles anew.
 const void *constant_inspect(const Node *constant);
+void constant_visit(const Node *constant, BlockVisitor visit, void *context); // likewise, but keeps nothing in memory
 // The same constant computation in a new graph, which may outlive the node's.
 Node *graph_copy_constant(Arena *arena, Node *root);
 

@@ -1,10 +1,11 @@
-// Merges the narrow groups of a convolution.
+// Merges the narrow groups of a convolution, or leaves them to the direct kernel.
 #include "graph/narrow_groups.h"
 
 #include "graph/build.h"
 
 // Well within what the halo convolution accepts, and what fits in any shared memory.
 enum { MAX_MERGED_TAPS = 49, MAX_MERGED_REACH = 32 };
+enum { MAX_COLOURS = 4, MAX_COLOUR_DEPTH = 32 }; // the channels of an image, and their product with the taps
 
 int conv_merged_groups(const Node *conv, const Target *target, DType operand) {
   if (conv->prim != PRIM_CONV || conv->conv.rank < 2 || conv->is_constant || !conv->inputs[1]->is_constant) return 1;
@@ -19,6 +20,16 @@ int conv_merged_groups(const Node *conv, const Target *target, DType operand) {
   }
   int merged = MERGED_GROUP_CHANNELS / (int)channels;
   return taps > 1 && taps <= MAX_MERGED_TAPS && window->groups % merged == 0 ? merged : 1;
+}
+
+bool conv_is_direct(const Node *conv, const Target *target, DType operand) {
+  if (conv->prim != PRIM_CONV || target->is_cpu || !dtype_is_float(operand) || is_float8_gemm(conv)) return false;
+  const Node *w = conv->inputs[1];
+  int64_t channels = node_dim(w, -1).constant, depth = shape_product(&w->shape, 1, w->shape.rank).constant;
+  if (conv_is_depthwise(conv)) return true;
+  // An image that must be narrowed is copied anyway, and that copy can unfold its windows for tensor cores.
+  if (conv->conv.groups == 1) return channels <= MAX_COLOURS && depth <= MAX_COLOUR_DEPTH && operand == conv->type;
+  return channels < MERGED_GROUP_CHANNELS && conv_merged_groups(conv, target, operand) == 1;
 }
 
 Node *block_diagonal_weights(const Node *conv, int merged) {

@@ -10,6 +10,8 @@ enum { MERGED_GROUP_CHANNELS = 16 };
 // How many neighbouring groups of a conv run as one group with block-diagonal weights; 1 if they stay apart. Groups of
 // fewer channels than one MMA takes would waste most of each MMA and of each sector of memory.
 int conv_merged_groups(const Node *conv, const Target *target, DType operand);
+// Whether a GPU runs the conv directly on FMA, because each output reads too few channels for a GEMM.
+bool conv_is_direct(const Node *conv, const Target *target, DType operand);
 // The conv's weights [O, window..., C / groups] as those of the merged groups.
 Node *block_diagonal_weights(const Node *conv, int merged);
 

@@ -11,33 +11,40 @@ typedef enum RowUse {
   FOR_GEMV = 1, // has no configurations, and is the only kind of row that runs a step's prologue
   FOR_MATMUL = 2,
   FOR_CONV = 4,
-  FOR_MERGED_GROUPS = 16, // a convolution with Image.block_channels
-  EXCLUSIVE = 8,          // if it accepts a step, later rows do not compete
+  FOR_MERGED_GROUPS = 8,  // a convolution with Image.block_channels
+  FOR_DIRECT = 16,        // one with Image.is_direct
+  FOR_SPLIT_WEIGHTS = 32, // a matmul or convolution with Matrix.split_exponent
+  EXCLUSIVE = 64,         // if it accepts a step, later rows do not compete
 } RowUse;
 
 // clang-format off
-#define NVIDIA_GEMMS(ROW)                              \
-  ROW(GEMV_PERSISTENT,         FOR_GEMV)               \
-  ROW(GEMV,                    FOR_GEMV)               \
-  ROW(GEMM_WGMMA_QUANT,        FOR_MATMUL | EXCLUSIVE) \
-  ROW(GEMM_MMA_SYNC,           FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_WGMMA,              FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_TMA_SYNC,           FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_MMA_SYNC_FP32,      FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_WGMMA_FP32,         FOR_MATMUL | FOR_CONV)  \
+#define NVIDIA_GEMMS(ROW)                                                 \
+  ROW(GEMV_PERSISTENT,         FOR_GEMV)                                  \
+  ROW(GEMV,                    FOR_GEMV)                                  \
+  ROW(GEMM_WGMMA_QUANT,        FOR_MATMUL | EXCLUSIVE)                    \
+  ROW(GEMM_MMA_SYNC,           FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_WGMMA,              FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_TMA_SYNC,           FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_MMA_SYNC_FP32,      FOR_MATMUL | FOR_CONV | FOR_SPLIT_WEIGHTS) \
+  ROW(GEMM_WGMMA_FP32,         FOR_MATMUL | FOR_CONV | FOR_SPLIT_WEIGHTS) \
+  ROW(CONV_DIRECT,             FOR_DIRECT)                                \
+  ROW(CONV_WGMMA_HALO_FP32,    FOR_SPLIT_WEIGHTS)                         \
+  ROW(CONV_WGMMA_HALO,         FOR_CONV)                                  \
   ROW(CONV_HALO,               FOR_CONV | FOR_MERGED_GROUPS)
 
-#define COOPMAT_GEMMS(ROW)                             \
-  ROW(GEMV,                    FOR_GEMV)               \
-  ROW(GEMM_COOPMAT_NV2,        FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_COOPMAT_KHR,        FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_COOPMAT_NV2_STAGED, FOR_MATMUL | FOR_CONV)  \
-  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)
+#define COOPMAT_GEMMS(ROW)                                                \
+  ROW(GEMV,                    FOR_GEMV)                                  \
+  ROW(GEMM_COOPMAT_NV2,        FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_COOPMAT_KHR,        FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_COOPMAT_NV2_STAGED, FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)                     \
+  ROW(CONV_DIRECT,             FOR_DIRECT)
 
-#define PORTABLE_GEMMS(ROW)                            \
-  ROW(GEMV,                    FOR_GEMV)               \
-  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)
+#define PORTABLE_GEMMS(ROW)                                               \
+  ROW(GEMV,                    FOR_GEMV)                                  \
+  ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)                     \
+  ROW(CONV_DIRECT,             FOR_DIRECT)
 
 #define NVIDIA_ATTENTIONS(ROW)   ROW(ATTENTION_DECODING) ROW(ATTENTION_FMA) ROW(ATTENTION_WGMMA) ROW(ATTENTION_MMA_SYNC)
 #define COOPMAT_ATTENTIONS(ROW)  ROW(ATTENTION_FMA) ROW(ATTENTION_COOPMAT_NV2) ROW(ATTENTION_COOPMAT_KHR)
@@ -84,15 +91,20 @@ static const TargetFamily *family_of(const Target *target) {
 }
 #endif
 
+static RowUse use_of(const Step *step) {
+  if (step->gemm.b.split_exponent) return FOR_SPLIT_WEIGHTS;
+  if (step->kind != STEP_CONV) return FOR_MATMUL;
+  return step->gemm.image.is_direct ? FOR_DIRECT : step->gemm.image.block_channels ? FOR_MERGED_GROUPS : FOR_CONV;
+}
+
 static TileConfig choose_gemm(const GemmRow *rows, GemmProblem *problem) {
-  for (const GemmRow *row = rows; row->generator; row++)
+  RowUse use = use_of(problem->step);
+  for (const GemmRow *row = rows; row->generator && use == FOR_MATMUL; row++)
     if (row->uses & FOR_GEMV && row->generator->accepts(problem)) return (TileConfig){.generator = row->generator};
   CHECK(!problem->step->prologue);
 
   gemm_bound_m(problem);
   TileCandidates candidates = {0};
-  RowUse use = problem->step->kind == STEP_CONV ? FOR_CONV : FOR_MATMUL;
-  if (use == FOR_CONV && problem->step->gemm.image.block_channels) use = FOR_MERGED_GROUPS;
   // Hopper's mma.sync takes float8, but only by widening it to float16. Only TMA loads the scales of blocks.
   bool needs_tma =
       problem->step->gemm.blocks.scale || (dtype_is_float8(problem->type) && tma_can_load_operands(problem));

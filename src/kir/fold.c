@@ -167,6 +167,12 @@ static uint64_t fma_half(int64_t type, const uint64_t *operands, int shift) {
   return narrow_half(type, single_bits((float)ldexp(nearbyint(ldexp(sum, -spacing)), spacing))) << shift;
 }
 
+static uint64_t finite_half(uint64_t bits) {
+  enum { MAGNITUDE = 0x7fff, INFINITE = 0x7c00 };
+  uint64_t half = narrow_half(DT_F16, bits);
+  return half - ((half & MAGNITUDE) == INFINITE);
+}
+
 static uint64_t narrow_byte(int64_t type, uint64_t bits) {
   if (dtype_is_float8((DType)type)) return float8_from_float((DType)type, single_of(bits));
   double low = type == DT_I8 ? INT8_MIN : 0, value = nearbyintf(single_of(bits));
@@ -189,6 +195,7 @@ static uint64_t fold(const KirInstruction *instruction, KirType from, const uint
   case KIR_BITCAST: return operands[0];
   case KIR_PACK_HALVES:
     return narrow_half(attributes->packed.type, operands[0]) | narrow_half(attributes->packed.type, operands[1]) << 16;
+  case KIR_PACK_FINITE: return finite_half(operands[0]) | finite_half(operands[1]) << 16;
   case KIR_UNPACK_HALF: {
     uint16_t half = (uint16_t)(operands[0] >> 16 * attributes->packed.half);
     return single_bits(attributes->packed.type == DT_F16 ? f16_to_float(half) : bf16_to_float(half));

@@ -10,6 +10,8 @@ enum { MAX_CHAIN = 16 };
 static const double WIDEST_SCALE = 0x1p40;
 // Adding and then subtracting a large constant is a way to round, so shifts that cancel by this factor are not folded.
 static const double CANCELLATION = 0x1p10;
+// Scales that lie further apart might leave weights too uneven to be split into halves.
+static const double EVEN_SCALES = 0x1p6;
 
 // gemm * scale + shift
 typedef struct Affine {
@@ -44,7 +46,7 @@ static bool absorb_map(Affine *affine, const Node *map, const Node *carried, int
 typedef struct Proof {
   const Affine *stages; // after each map of the chain
   int count;
-  bool holds;
+  bool must_be_even, holds;
 } Proof;
 
 // The magnitude in one channel. A vector of one element serves them all.
@@ -61,11 +63,15 @@ static void prove(Arena *scratch, void *context) {
     if (!scales || !shifts) return;
     bool is_addition = earlier && (stage->scale == stage[-1].scale || node_is_map(stage->scale, MAP_NEG));
     int64_t channels = MAX(shape_count(&stage->scale->shape).constant, shape_count(&stage->shift->shape).constant);
+    double least = INFINITY, most = 0;
     for (int64_t i = 0; i < channels; i++) {
       double scale = magnitude(stage->scale, scales, i), shift = magnitude(stage->shift, shifts, i);
       if (!isfinite(shift) || !(scale <= WIDEST_SCALE) || (scale != 0 && scale < 1 / WIDEST_SCALE)) return;
       if (is_addition && magnitude(stage[-1].shift, earlier, i) > CANCELLATION * fmax(scale, shift)) return;
+      least = fmin(least, scale);
+      most = fmax(most, scale);
     }
+    if (proof->must_be_even && most > EVEN_SCALES * least) return;
     earlier = shifts;
   }
   proof->holds = true;
@@ -82,7 +88,10 @@ static Node *fold_chain(const GraphUses *uses, const Node *gemm, const Node *con
   Graph *graph = gemm->graph;
   Affine affine = {g_number(graph, gemm->type, 1), g_number(graph, gemm->type, 0)};
   Affine stages[MAX_CHAIN];
-  Proof proof = {.stages = stages};
+  const PassTarget *pass = uses->context;
+  Proof proof = {.stages = stages,
+                 .must_be_even =
+                     gemm_input_type(gemm) == DT_F32 && target_splits_float32(pass->target, pass->precision)};
   int axis = gemm->shape.rank - 1;
   for (int i = length - 1; i >= 0; i--) {
     if (chain[i]->prim == PRIM_VIEW)
@@ -96,7 +105,7 @@ static Node *fold_chain(const GraphUses *uses, const Node *gemm, const Node *con
   // A second copy of the weights is too much to pay for one factor, or for weights that others need as they are.
   bool is_worth_a_copy = affine.scale->prim != PRIM_LITERAL && user_count(uses, gemm->inputs[1]) == 1;
   bool is_scaled = !node_is_number(affine.scale, 1);
-  if (is_scaled && !(is_worth_a_copy && can_change_weights(uses->context, gemm))) return NULL;
+  if (is_scaled && !(is_worth_a_copy && can_change_weights(pass, gemm))) return NULL;
   // A lone bias is only moved, so its values need not be read.
   if (is_scaled || proof.count > 1) {
     with_scratch_arena(prove, &proof);

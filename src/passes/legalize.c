@@ -3,7 +3,7 @@
 #include "passes/pass.h"
 #include "target/word_dot.h"
 
-enum { STEM_K_MULTIPLE = 32 };
+enum { STEM_K_MULTIPLE = 32, MAX_MAPPED_TAPS = 25 };
 
 typedef struct Legalization {
   const Target *target;
@@ -118,7 +118,6 @@ static Node *pad_conv_channels(const Legalization *limits, const Node *conv) {
 
 static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
   Node *x = conv->inputs[0], *w = conv->inputs[1];
-  if (conv_is_depthwise(conv)) return g_decompose(conv);
   if (conv->conv.groups == 1 && node_dim(x, -1).constant <= MAX_STEM_CHANNELS) {
     if (shape_product(&w->shape, 1, 4).constant <= STEM_K_MULTIPLE) return g_decompose(conv);
     if (!dim_is(node_dim(w, 2), 1)) return fold_window_row_into_channels(conv);
@@ -127,12 +126,21 @@ static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
   return pad_conv_channels(limits, conv);
 }
 
+// A small window becomes a map, which fuses with more of its neighbours than the direct kernel does.
+static bool is_mapped_depthwise(const Legalization *limits, const Node *conv) {
+  if (!conv_is_depthwise(conv)) return false;
+  if (limits->target->is_cpu) return conv->conv.rank > 2;
+  int64_t taps = shape_product(&conv->inputs[1]->shape, 1, conv->conv.rank + 1).constant;
+  return taps <= MAX_MAPPED_TAPS || !conv_is_direct(conv, limits->target, operand_type(limits, conv));
+}
+
 static Node *legalize_conv(void *context, const Node *old, Node *node) {
   const Legalization *limits = context;
   if (node->prim != PRIM_CONV) return node;
-  if (!operand_type(limits, node) || (node->conv.rank > 2 && conv_is_depthwise(node))) return g_decompose(node);
+  if (!operand_type(limits, node) || is_mapped_depthwise(limits, node)) return g_decompose(node);
   if (limits->target->is_cpu && conv_is_plain_filter(node)) return g_decompose(node);
   if (node->conv.rank == 1) node = widen_to_2d(node);
+  if (conv_is_direct(node, limits->target, operand_type(limits, node))) return g_reshape(node, old->shape);
   // With so few channels, the input needs a padded copy in any case, and the planes fill its vectors better than zeros.
   if (node->conv.rank == 3 && (limits->target->is_cpu || node_dim(node->inputs[1], -1).constant <= MAX_STEM_CHANNELS))
     node = flatten_to_2d(node);

@@ -55,6 +55,7 @@ static void print_matrix(Text *text, const char *name, const Matrix *matrix) {
   print_labelled(text, "at ", matrix->offset);
   print_labelled(text, "strides ", matrix->row_stride);
   print_labelled(text, "", matrix->column_stride);
+  if (matrix->split_exponent) text_printf(text, " split into halves");
   if (matrix->quant.bits)
     text_printf(text, " %d bits in blocks of %lld", matrix->quant.bits, (long long)matrix->quant.block_size);
   text_printf(text, "\n");

@@ -21,7 +21,14 @@ typedef struct StridedOperand {
   Dim offset, strides[MAX_ACCESS_AXES];
 } StridedOperand;
 
+static bool is_direct(const Planner *planner, const Node *gemm) {
+  const Plan *plan = planner->plan;
+  return conv_is_direct(gemm, &plan->target,
+                        target_operand_type(&plan->target, plan->precision, gemm_input_type(gemm)));
+}
+
 static DType operand_type(const Planner *planner, const Node *gemm, int input) {
+  if (input == 1 && is_direct(planner, gemm)) return DT_F32;
   if (is_integer_gemm(gemm) || is_float8_gemm(gemm)) return gemm->inputs[input]->type;
   if (gemm->prim == PRIM_ATTENTION)
     return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[input]->type);
@@ -29,6 +36,7 @@ static DType operand_type(const Planner *planner, const Node *gemm, int input) {
 }
 
 static int merged_groups(const Planner *planner, const Node *gemm) {
+  if (is_direct(planner, gemm)) return gemm->conv.groups;
   return conv_merged_groups(gemm, &planner->plan->target, operand_type(planner, gemm, 0));
 }
 
@@ -41,7 +49,7 @@ static void access_add_axis(Planner *planner, OperandWalk *access, Dim extent) {
 static OperandWalk conv_weight_access(Planner *planner, const Node *conv, Dim group) {
   const Shape *shape = &conv->inputs[1]->shape;
   Shape window = shape_of(shape->rank - 1, shape->dims + 1);
-  Dim outputs = dim_div(shape->dims[0], dim_const(conv->conv.groups));
+  Dim outputs = dim_div(shape->dims[0], dim_const(is_direct(planner, conv) ? 1 : conv->conv.groups));
   OperandWalk access = {.axis_count = 2, .is_right = true};
   access.axes[0] = axis_new(planner, shape_count(&window));
   access.axes[1] = axis_new(planner, outputs);
@@ -112,6 +120,10 @@ static bool read_strided(const Planner *planner, const Node *gemm, const Operand
   int cpu_length = word_length(operand_type(planner, gemm, 0));
   int vector_length = is_cpu ? cpu_length : VECTOR_BYTES / dtype_size(operand_type(planner, gemm, 0));
   if (!split_strides(index, access, strided)) return false;
+  // The direct kernel narrows its loads to suit the strides. It needs adjacent channels only to coalesce those of
+  // groups.
+  if (is_direct(planner, gemm))
+    return access->is_right || gemm->conv.groups == 1 || runs_along(strided, access, access->axis_count - 1, 1);
   if (access->is_right && runs_along(strided, access, 0, vector_length)) return true;
   bool can_transpose =
       is_cpu ? cpu_length == 1 : gemm->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, gemm, 1));
@@ -146,7 +158,7 @@ static Node *as_matrices(const Planner *planner, const Node *gemm, int input) {
   const Shape *shape = &node->shape;
   if (gemm->prim == PRIM_CONV) {
     int merged = merged_groups(planner, gemm);
-    if (merged > 1) node = block_diagonal_weights(gemm, merged);
+    if (merged > 1 && !is_direct(planner, gemm)) node = block_diagonal_weights(gemm, merged);
     shape = &node->shape;
     Dim groups = dim_const(gemm->conv.groups / merged);
     Shape rows = SHAPE(groups, dim_div(shape->dims[0], groups), shape_product(shape, 1, shape->rank));
@@ -189,10 +201,13 @@ static bool try_as_weight(Planner *planner, const Node *gemm, int input, Operand
   }
   if (is_cpu_depthwise(planner, gemm))
     packed = g_move_axis(matrices, 0, last);
-  else if (is_right_operand(gemm, input))
+  else if (is_right_operand(gemm, input) && !is_direct(planner, gemm))
     packed = g_move_axis(matrices, last, last - 1);
-  *operand =
-      (OperandSource){matrices, .weight = weight_buffer(planner, g_cast(packed, operand_type(planner, gemm, input)))};
+  DType type = operand_type(planner, gemm, input);
+  bool may_split = is_right_operand(gemm, input) && type == DT_F32 && !is_direct(planner, gemm);
+  int exponent = may_split ? split_exponent_for(planner, gemm, matrices) : 0;
+  Buffer *weight = exponent ? pack_split(planner, packed, exponent) : weight_buffer(planner, g_cast(packed, type));
+  *operand = (OperandSource){matrices, .weight = weight, .split_exponent = exponent};
   return true;
 }
 
@@ -281,7 +296,8 @@ static Matrix matrix_of(Planner *planner, const NodeState *gemm, int input, cons
   Dim size = dim_div(operand->weight->count, shape_count(&matrices));
   Matrix matrix = {operand->weight, dim_mul(shape_flatten(&matrices, batch), size), shape->dims[shape->rank - 1],
                    dim_const(1), .panel = 0};
-  if (!is_right_operand(gemm->node, input)) return matrix;
+  if (!is_right_operand(gemm->node, input) || is_direct(planner, gemm->node)) return matrix;
+  matrix.split_exponent = operand->split_exponent;
   matrix.panel = planner->plan->target.weight_panel;
   matrix.row_stride = dim_const(matrix.panel ? matrix.panel : 1);
   if (!matrix.panel) matrix.column_stride = shape->dims[shape->rank - 2];
@@ -296,21 +312,24 @@ static Shape describe_conv(Planner *planner, const NodeState *state, Step *step,
   const ConvWindow *window = &conv->conv;
   int rank = window->rank, merged = merged_groups(planner, conv), groups = window->groups / merged;
   Dim channels = dim_times(weights[rank + 1], merged);
-  step->gemm.image = (Image){image.buffer,
-                             image.offset,
-                             input[0],
-                             image.strides[0],
-                             channels,
-                             groups,
-                             .block_channels = merged > 1 ? (int)weights[rank + 1].constant : 0,
-                             .first_axis = CONV_AXES - rank};
+  step->gemm.image =
+      (Image){image.buffer,
+              image.offset,
+              input[0],
+              image.strides[0],
+              channels,
+              groups,
+              .is_direct = is_direct(planner, conv),
+              .channel_pitch = image.strides[1 + rank],
+              .block_channels = merged > 1 && !is_direct(planner, conv) ? (int)weights[rank + 1].constant : 0,
+              .first_axis = CONV_AXES - rank};
   step->gemm.image.axes[CONV_Z] = (ConvAxis){dim_const(1), dim_const(0), dim_const(1), 1, 1, 1, 0};
   for (int i = 0; i < rank; i++)
     step->gemm.image.axes[CONV_AXES - rank + i] =
         (ConvAxis){input[1 + i],      image.strides[1 + i], node_dim(conv, 1 + i), (int)dim_specialize(weights[1 + i]),
                    window->stride[i], window->dilation[i],  window->pad[i]};
   step->gemm.b = matrix_of(planner, state, 1, group);
-  step->gemm.k = dim_times(channels, image_taps(&step->gemm.image));
+  step->gemm.k = dim_times(is_direct(planner, conv) ? weights[rank + 1] : channels, image_taps(&step->gemm.image));
 
   Body *body = &step->body;
   Shape pixels = shape_of(rank + 1, conv->shape.dims);

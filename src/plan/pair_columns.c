@@ -34,7 +34,7 @@ static bool can_reorder_weights(const Step *host, const int *uses) {
 int64_t column_pair_distance(const Step *host, const Step *guest, const int *uses) {
   const Body *body = &host->body;
   if ((host->kind != STEP_MATMUL && host->kind != STEP_CONV) || host->gemm.pairs_columns) return 0;
-  if (!body_is_unconditional(body)) return 0;
+  if (!body_is_unconditional(body) || host->gemm.image.is_direct) return 0;
   if (body->stores.count != 1 || guest->body.row_axes || !dim_is(body->axes[0].extent, 1)) return 0;
   const Store *store = &body->stores.items[0];
   Dim stride, rest;

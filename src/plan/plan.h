@@ -127,6 +127,8 @@ typedef struct MatrixIndex {
   int64_t columns; // N, rounded up to whole panels
 } MatrixIndex;
 
+enum { SPLIT_BLOCK = 16, SPLIT_TOP_EXPONENT = 14 };
+
 // A batch of matrices. The offset is in terms of the batch axes.
 typedef struct Matrix {
   Buffer *buffer;
@@ -136,6 +138,10 @@ typedef struct Matrix {
   int panel;
   Quantization quant; // only of a matmul's `b`
   MatrixIndex index;  // the same
+  // 0, or the biased exponent that bounds float32 weights which are split for float16 tensor cores. They are scaled so
+  // that this exponent becomes SPLIT_TOP_EXPONENT. Each SPLIT_BLOCK of k holds its high parts and then its low parts,
+  // and word t of each four holds k = t and k = t + 4, which is how a thread receives a float32 A.
+  int split_exponent;
 } Matrix;
 
 // One spatial axis of a convolution's input, and the window that slides along it.
@@ -154,6 +160,10 @@ typedef struct Image {
   // 0, or the channels of each diagonal block of the weights, where a group stands for several of the model's. The
   // kernel must keep the blocks apart, since a NaN times the zeros between them would spread.
   int block_channels;
+  // On a GPU, where conv_is_direct: the model's groups are described as one, and each output reads only the K / taps
+  // channels of its own. The weights are float32 with any strides, and the channels lie `channel_pitch` apart.
+  bool is_direct;
+  Dim channel_pitch;
   int first_axis; // CONV_Z only in a 3D convolution on a GPU; otherwise that axis has one pixel and one tap
   ConvAxis axes[CONV_AXES];
 } Image;

@@ -67,9 +67,10 @@ struct FusionGroup {
 // views.
 typedef struct OperandSource {
   Node *node;
-  const Place *copy; // a copy in a layout that the kernels accept
-  Buffer *weight;    // dense weights
-  Matrix *packed;    // quantised or indexed weights
+  const Place *copy;  // a copy in a layout that the kernels accept
+  Buffer *weight;     // dense weights
+  Matrix *packed;     // quantised or indexed weights
+  int split_exponent; // of `weight`, as in Matrix
 } OperandSource;
 
 typedef struct OperandUse {
@@ -200,6 +201,11 @@ Buffer *pack_for_cpu(Planner *planner, const Node *gemm, Node *matrices, DType t
 bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed);
 // Packs the constant table [count, K, N] as MatrixIndex describes. The caller supplies the indices.
 Matrix pack_indexed(Planner *planner, Node *table, DType type);
+
+// split/packing.c
+// The Matrix.split_exponent of a GEMM's float32 weights, which is 0 unless splitting them is both safe and faster.
+int split_exponent_for(const Planner *planner, const Node *gemm, const Node *weights);
+Buffer *pack_split(Planner *planner, Node *columns, int exponent); // from [..., N, K]
 
 // operands.c
 void operands_choose(Planner *planner, NodeState *gemm);

@@ -25,16 +25,24 @@ typedef struct GemmCosts {
   double tma_sync_stall_ns; // mma.sync fed by TMA: the latency in a k-tile, which other warpgroups hide
   double fma_element_ns;    // as mma_element_ns and mma_shared_row_ns, without tensor cores
   double fma_shared_row_ns;
-  double fma_lone_warp_stall;   // the slowdown of a warp scheduler that has one warp
-  double split_mma_element_ns;  // float32 in split passes: for each pass of mma.sync and each element of the tile
-  double split_register_row_ns; // for each row of a k-tile that a warp of that loop splits
-  double split_k_tile_ns;       // the latency of an iteration of its wgmma loop
-  double split_b_column_ns;     // for each column of B that the spare warps split
-  double split_block_ns;        // what a warpgroup spends on a block of 64 rows beside its wgmma
-  double split_start_ns;        // before the first stage is split
-  double dequant_column_ns;     // for each column of quantised B that a warp converts
-  double barrier_ns;            // of an iteration of the mma.sync or FMA loop
-  double load_issue_byte_ns;    // for each byte that a thread of that loop copies
+  double fma_lone_warp_stall;    // the slowdown of a warp scheduler that has one warp
+  double split_mma_element_ns;   // float32 in split passes: for each pass of mma.sync and each element of the tile
+  double split_register_row_ns;  // for each row of a k-tile that a warp of that loop splits
+  double split_k_tile_ns;        // the latency of an iteration of its wgmma loop
+  double split_b_column_ns;      // for each column of B that the spare warps split
+  double split_block_ns;         // what a warpgroup spends on a block of 64 rows beside its wgmma
+  double split_start_ns;         // before the first stage is split
+  double halves_block_ns;        // with split weights on wgmma: splitting 64 rows of a k-tile in registers
+  double halves_tap_ns;          // what they cost for each tap of a halo, which is split already
+  double halves_pixel_ns;        // for each pixel of a halo that the spare warps split
+  double halves_column_ns;       // multiplying and adding a column of those rows
+  double halves_fewest_columns;  // fewer take as long
+  double halves_latency_ns;      // that the resident warpgroups share
+  double halves_mma_element_ns;  // the same on mma.sync: for each element of the tile
+  double halves_register_row_ns; // and for each row that a warp splits
+  double dequant_column_ns;      // for each column of quantised B that a warp converts
+  double barrier_ns;             // of an iteration of the mma.sync or FMA loop
+  double load_issue_byte_ns;     // for each byte that a thread of that loop copies
   // The epilogue, and the reductions before it.
   double epilogue_op_ns;             // for each operation on each element of a thread
   double epilogue_store_ops;         // converting and storing an element, counted in such operations
@@ -84,6 +92,21 @@ typedef struct ConvHaloCosts {
   double launch_ns;           // once for the kernel
   double pdl_crowding;        // as in GemmCosts
 } ConvHaloCosts;
+
+// Direct convolution on FMA (kernels/cost/conv_direct.c). Times are for one warp on each scheduler.
+typedef struct ConvDirectCosts {
+  double fma_ns;           // issuing a product, or a conversion from half
+  double pixel_ns;         // issuing the load of a pixel, with its mask
+  double weight_ns;        // and of a weight
+  double thread_ns;        // finding the thread's block
+  double epilogue_op_ns;   // for each operation on each element of a thread
+  double load_byte_ns;     // through L1, for each byte that a thread loads
+  double piece_latency_ns; // waiting for the first loads of a piece of the window
+  double load_latency_ns;  // and for each further load
+  double stall_share;      // of the issuing time, for which a warp that is alone waits on its own results
+  double code_ns;          // fetching the kernel's code, for each product in it
+  double load_code_ns;     // and for each load
+} ConvDirectCosts;
 
 // GEMM on cooperative matrices that are loaded from shared memory (kernels/cost/coopmat.c).
 typedef struct CoopmatKhrCosts {
@@ -138,6 +161,7 @@ typedef struct CostParameters {
   GemmCosts gemm;
   WgmmaQuantCosts wgmma_quant;
   ConvHaloCosts conv_halo;
+  ConvDirectCosts conv_direct;
   CoopmatKhrCosts coopmat_khr;
   CoopmatNv2Costs coopmat_nv2;
   AttentionCosts attention;

@@ -82,6 +82,69 @@ def test_infinities_and_nan_go_where_float32_puts_them(depth, generator, backend
     np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e-5)
 
 
+def assert_as_accurate(result, a, b):
+    exact, scale = a.astype(np.float64) @ b, abs(a).astype(np.float64) @ abs(b)
+    own, plain = ((y - exact) / scale for y in (result, multiply_plainly(a, b)))
+    assert np.linalg.norm(own) < 4 * np.linalg.norm(plain)
+    assert abs(own).max() < max(4 * abs(plain).max(), 2**-20)  # the latter bounds a sum of one term
+
+
+def one_hot(rows, columns):
+    return np.eye(columns)[random.integers(0, columns, rows)] * random.standard_normal((rows, 1))
+
+
+def normal(rows, columns):
+    return random.standard_normal((rows, columns))
+
+
+# The input, the weights, and whether those are even enough to be split into halves.
+EXTREMES = {
+    "positive": (lambda: abs(normal(64, 272)), lambda: abs(normal(272, 48)), True),
+    "uneven_rows": (lambda: normal(64, 80) * powers_of_ten(33, 64, 1), lambda: normal(80, 48), True),
+    "uneven_elements": (lambda: normal(64, 256) * powers_of_ten(20, 64, 256), lambda: normal(256, 48), True),
+    "subnormal_input": (lambda: normal(64, 32) * 1e-41, lambda: normal(32, 48) * 1e7, True),
+    "subnormal_result": (lambda: normal(64, 32) * 1e-20, lambda: normal(32, 48) * 1e-20, True),
+    "largest_input": (lambda: random.uniform(-3.4e38, 3.4e38, (64, 64)), lambda: normal(64, 48) / 64, True),
+    "one_hot_input": (lambda: one_hot(64, 256), lambda: normal(256, 48), True),
+    "one_hot_weights": (lambda: normal(64, 256) * powers_of_ten(20, 64, 256), lambda: one_hot(48, 256).T, False),
+    "ignored_channel": (
+        lambda: normal(64, 64) * np.r_[1e30, np.ones(63)],
+        lambda: normal(64, 48) * np.c_[:64].clip(0, 1),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize("name", EXTREMES)
+def test_extreme_operands_keep_their_accuracy(name, generator, backend, tmp_path):
+    *makers, is_even = EXTREMES[name]
+    a, b = (make().astype(np.float32) for make in makers)
+    assert_as_accurate(multiply(backend, f"l_{generator}", tmp_path, a, b), a, b)
+    assert ("halves" in kernel_name("sm_90", tmp_path)) == is_even
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+def test_split_weights_keep_infinities_and_nan(generator, backend, tmp_path):
+    a, b = product_cases.normal(64, 80), product_cases.normal(80, 48)
+    b[::2] = b[::2].astype(np.float16)  # without a low part
+    b[0, 0] = 0
+    for i, special in enumerate([np.inf, -np.inf, np.nan] * 5):
+        a[i, 5 * i] = special
+    a[0, 1], a[1, 70] = np.inf, np.inf
+    with np.errstate(invalid="ignore"):
+        result, plain = multiply(backend, f"l_{generator}.*halves", tmp_path, a, b), multiply_plainly(a, b)
+    np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e-5)
+
+
+def with_even_weights(case):
+    """They have no zeros, and need their low parts."""
+    nodes, runs, constants = case
+    return nodes, runs, constants | {"w": np.where(constants["w"] == 0, 2049, constants["w"] * 4097).astype(np.float32)}
+
+
 def tall_with_low_parts():
     """B stays in shared memory for all tiles. Were it split a second time, its low parts would be lost."""
     nodes, runs, constants = product_cases.linear(56000, 32, 64)
@@ -96,6 +159,20 @@ TILINGS = {
     r"wgmma_fp32.*multicast": lambda: product_cases.linear(1200, 1024, 392),
     r"conv_wgmma_fp32": lambda: product_cases.conv([(2, 44, 13, 17)], (24, 44, 3, 3), pads=[1, 0, 2, 1]),
     r"conv_mma_fp32": lambda: product_cases.conv([(2, 48, 9, 9)], (36, 16, 3, 3), group=3, pads=[1, 1, 1, 1]),
+    r"wgmma_fp32.*halves.*persistent": lambda: with_even_weights(product_cases.linear(2100, 1000, 48)),
+    r"wgmma_fp32.*halves_split": lambda: with_even_weights(product_cases.linear(70, 72, 1008, residual=True)),
+    r"l_mma_fp32.*slicedk2_halves": lambda: with_even_weights(product_cases.linear(70, 72, 208)),
+    r"conv_wgmma_fp32.*halves": lambda: with_even_weights(
+        product_cases.conv([(2, 48, 13, 17)], (24, 48, 3, 3), pads=[1, 0, 2, 1])
+    ),
+    r"conv_mma_fp32.*halves": lambda: with_even_weights(
+        product_cases.conv([(2, 96, 9, 9)], (36, 32, 3, 3), group=3, pads=[1, 1, 1, 1])
+    ),
+    r"wgmma_fp32_128x256.*halves": lambda: with_even_weights(product_cases.linear(1100, 500, 80)),
+    r"halo_fp32_256x32": lambda: with_even_weights(
+        product_cases.conv([(2, 48, 131, 130)], (24, 48, 3, 2), dilations=[2, 3], pads=[4, 0, 0, 2])
+    ),
+    r"halo_fp32_128x": lambda: with_even_weights(product_cases.conv([(1, 32, 30, 37)], (168, 32, 5, 3), pads=[1] * 4)),
     r"matmul_wgmma_fp32": lambda: product_cases.matmul(((3, 2, 33, 12), (3, 2, 12, 40))),
 }
 

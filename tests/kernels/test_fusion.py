@@ -97,9 +97,9 @@ CASES = {
     ),
     "large_depthwise": (
         depthwise((1, 8, 16, 16), 128, 9, node("Conv", ["d", "w2"], ["y"]), w2=normal(8, 128, 1, 1)),
-        "matmul map matmul",
+        "matmul conv matmul",
     ),
-    "depthwise_and_norm": (depthwise_and_norm(), "matmul map map"),
+    "depthwise_and_norm": (depthwise_and_norm(), "matmul conv map"),
     "recurrence": (recurrence(), "matmul recurrent map"),
     "resized": (resized(), "matmul map matmul"),
     "rolled_sum_and_norm": (rolled_sum_and_norm(), "matmul map matmul"),

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import product_cases
-from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded, tercel
 from tests.support.product_cases import conv
 
 CASES = {
@@ -33,3 +33,27 @@ def test_the_patch_loop_is_chosen(tmp_path, name):
     shape = "x".join(map(str, CASES[name][1][0]["x"].shape))
     flags = ["--precision=fp16", f"--shape=x={shape}"]
     assert "conv_halo" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", *flags))
+
+
+WGMMA_CASES = {
+    "ragged": conv([(2, 64, 75, 61)], (61, 64, 3, 3), pads=[1, 1, 1, 1]),
+    "leftover_channels": conv([(1, 88, 131, 130)], (32, 88, 3, 2), dilations=[2, 3], pads=[4, 0, 0, 2]),
+    "streamed_weights": conv([(1, 256, 96, 104)], (64, 256, 3, 3), pads=[1, 1, 1, 1]),
+    "volume": conv([(2, 64, 7, 32, 40)], (48, 64, 2, 3, 3), strides=[2, 1, 1], pads=[1, 1, 1, 0, 1, 1]),
+    "any_size": conv([(1, 64, 120, 120), (3, 64, 5, 17)], (64, 64, 3, 3), pads=[1, 1, 1, 1]),
+}
+WGMMA_SETTINGS = [
+    ("ragged", "sm_90", "fp16"),
+    *(slow(name, "sm_90", "bf16") for name in WGMMA_CASES),
+    slow("leftover_channels", "sm_90", "tf32"),
+    *((name, gpu, "fp16") for name in WGMMA_CASES for gpu in gpu_backends()),
+]
+
+
+@pytest.mark.parametrize(("name", "backend", "precision"), WGMMA_SETTINGS)
+def test_the_patch_loop_on_wgmma_is_chosen_and_exact(tmp_path, name, backend, precision):
+    product_cases.write(tmp_path, *WGMMA_CASES[name])
+    shape = "x".join(map(str, WGMMA_CASES[name][1][0]["x"].shape))
+    flags = [f"--precision={precision}", f"--shape=x={shape}"]
+    assert "conv_wgmma_halo" in succeeded(tercel("inspect", tmp_path / "model.onnx", "--target=sm_90", *flags))
+    succeeded(on_backend(backend, "test", tmp_path, flags[0], "--rtol=0", "--atol=0"))

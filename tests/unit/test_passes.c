@@ -279,7 +279,9 @@ static void convs_are_legalised(Arena *arena) {
   COMPILE(gpu, strided_conv(graph, 2, 3, 3, 3));
   EXPECT(!count(graph, PRIM_CONV) && !count(graph, PRIM_MATMUL));
   COMPILE(gpu, strided_conv(graph, 2, 10, 2, 3));
-  EXPECT(dim_is(node_dim(the(graph, PRIM_CONV)->inputs[0], 3), 16));
+  EXPECT(dim_is(node_dim(the(graph, PRIM_CONV)->inputs[0], 3), 10)); // the direct kernel needs no padding
+  COMPILE(gpu, strided_conv(graph, 2, 42, 2, 3));
+  EXPECT(dim_is(node_dim(the(graph, PRIM_CONV)->inputs[0], 3), 48));
   COMPILE(gpu, strided_conv(graph, 2, 3, 1, 3));
   EXPECT(dim_is(node_dim(the(graph, PRIM_MATMUL)->inputs[0], 1), 32));
   COMPILE(gpu, strided_conv(graph, 2, 3, 1, 7));

@@ -149,6 +149,8 @@ static void sample_matrices(Sampler *s) {
   }
   keep(s, kir_emit(s->k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(fragment, fragment + 1, fragment + 2),
                    ATTRIBUTES(.packed.type = DT_F16)));
+  Val pair = unknown(s, KIR_F32);
+  if (s->target->has_bf16) keep(s, kir_emit(s->k, KIR_PACK_FINITE, KIR_I32, 1, OPERANDS(pair, pair), NO_ATTRIBUTES));
   for (DType type = DT_U8; type < DT_COUNT; type++) {
     if (!dtype_is_byte(type) && !(dtype_is_float8(type) && s->target->has_float8)) continue;
     Val x = unknown(s, KIR_F32);

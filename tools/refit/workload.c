@@ -7,7 +7,7 @@
 #include "graph/build.h"
 #include "passes/passes.h"
 
-enum { MAX_NUMBERS = 7, MAX_NUMBER = 1 << 20, QUANT_BLOCK = 128, FLUSH_ROW = 4096 };
+enum { MAX_NUMBERS = 8, MAX_NUMBER = 1 << 20, QUANT_BLOCK = 128, FLUSH_ROW = 4096 };
 enum { EPILOGUE_RELU = 1, EPILOGUE_RESIDUAL, EPILOGUE_GELU };
 
 // A candidate is ruled out if its predicted time exceeds the best one's by this factor and by this many nanoseconds.
@@ -19,10 +19,11 @@ typedef struct Operation {
   Dim numbers[MAX_NUMBERS];
 } Operation;
 
-// Planning reads no weight's elements, so the pages of this memory are never touched.
+// Planning reads only float32 weights, for their spread. The pages of the others are never touched.
 static Node *weight(const Operation *op, DType type, Shape shape) {
   void *data = heap_allocate((size_t)shape_count(&shape).constant * (size_t)dtype_size(type));
   arena_defer(op->graph->arena, heap_free, data);
+  for (int64_t i = 0; type == DT_F32 && i < shape_count(&shape).constant; i++) ((float *)data)[i] = 1;
   return g_named_constant(op->graph, type, shape, data, (uint64_t)op->graph->node_count + 1);
 }
 
@@ -53,15 +54,18 @@ static Node *build_gemm4(const Operation *op) {
   return linear(op, g_reshape(g_cast(b, op->type), SHAPE(n, k)));
 }
 
-static Node *build_conv(const Operation *op) {
+static Node *grouped_conv(const Operation *op, int groups) {
   Dim side = op->numbers[1], channels = op->numbers[2], size = op->numbers[4];
   int stride = (int)MAX(op->numbers[5].constant, 1), pad = (int)size.constant / 2;
   Dim output = dim_ceil_div(side, dim_const(stride));
-  ConvWindow window = {.rank = 2, .groups = 1, .stride = {stride, stride}, .dilation = {1, 1}, .pad = {pad, pad}};
+  ConvWindow window = {.rank = 2, .groups = groups, .stride = {stride, stride}, .dilation = {1, 1}, .pad = {pad, pad}};
   Node *x = g_input(op->graph, op->type, SHAPE(op->numbers[0], side, side, channels));
-  Node *w = weight(op, op->type, SHAPE(op->numbers[3], size, size, channels));
+  Node *w = weight(op, op->type, SHAPE(op->numbers[3], size, size, dim_div(channels, dim_const(groups))));
   return with_epilogue(op, g_conv(x, w, window, (Dim[]){output, output}), op->numbers[6]);
 }
+
+static Node *build_conv(const Operation *op) { return grouped_conv(op, 1); }
+static Node *build_grouped(const Operation *op) { return grouped_conv(op, (int)MAX(op->numbers[7].constant, 1)); }
 
 static Node *build_attention(const Operation *op) {
   Dim queries = op->numbers[1], keys = op->numbers[2];
@@ -79,8 +83,11 @@ typedef struct OperationKind {
   Node *(*build)(const Operation *op);
 } OperationKind;
 
-static const OperationKind KINDS[] = {
-    {"gemm ", 4, build_gemm}, {"gemm4 ", 4, build_gemm4}, {"conv ", 7, build_conv}, {"attention ", 5, build_attention}};
+static const OperationKind KINDS[] = {{"gemm ", 4, build_gemm},
+                                      {"gemm4 ", 4, build_gemm4},
+                                      {"conv ", 7, build_conv},
+                                      {"grouped ", 8, build_grouped},
+                                      {"attention ", 5, build_attention}};
 
 static const OperationKind *parse(const char *line, Operation *op) {
   for (const OperationKind *kind = KINDS; kind < KINDS + COUNT_OF(KINDS); kind++) {

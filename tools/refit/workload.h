@@ -3,6 +3,7 @@
 //   gemm TYPE M N K EPILOGUE
 //   gemm4 TYPE M N K EPILOGUE       with 4-bit weights in blocks of 128
 //   conv TYPE BATCH SIDE CHANNELS FILTERS WINDOW STRIDE EPILOGUE
+//   grouped TYPE BATCH SIDE CHANNELS FILTERS WINDOW STRIDE EPILOGUE GROUPS
 //   attention TYPE HEADS QUERIES KEYS HEAD_DIM IS_CAUSAL
 //
 // TYPE is f16 or f32. The epilogue adds a bias, and then 0: nothing, 1: applies ReLU, 2: adds a residual, 3: applies

@@ -101,6 +101,7 @@ static const char *why_without_tensor_cores(const Explainer *explainer, const St
   const Target *target = &explainer->plan->target;
   DType type = step_operand_type(step);
   if (strstr(kernel->name, "gemv")) return NULL; // It is bound by memory, which tensor cores would not change.
+  if (step->gemm.image.is_direct) return NULL;   // It sums over too few channels to fill an MMA.
   if (!target->mma_k && !target->subgroup_coopmat.m) return "no tensor cores: the target has none that Tercel can use";
   if (type == DT_F32)
     return "no tensor cores: its operands are float32; a narrower precision or a float16 file would take them";

@@ -98,6 +98,16 @@ static void print_pack(PtxPrinter *p) {
   }
 }
 
+// satfinite needs PTX 8.1, which only the drivers of Hopper and later are sure to take.
+static void print_finite_pack(PtxPrinter *p) {
+  if (p->target->architecture >= 90) {
+    ptx_emit(p, "cvt.rn.satfinite.f16x2.f32 $r, $1, $0");
+    return;
+  }
+  ptx_emit(p, "cvt.rn.f16x2.f32 $r, $1, $0; mov.b32 %t0, 0x7bff7bff; min.NaN.f16x2 $r, $r, %t0");
+  ptx_emit(p, "mov.b32 %t0, 0xfbfffbff; max.NaN.f16x2 $r, $r, %t0");
+}
+
 static const char *unpack_pattern(const KirAttributes *attributes) {
   if (attributes->packed.type == DT_F16) return "mov.b32 {%h0, %h1}, $0; cvt.f32.f16 $r, %h#{packed.half}";
   return attributes->packed.half ? "and.b32 $r, $0, 0xffff0000" : "shl.b32 $r, $0, 16";
@@ -136,6 +146,7 @@ bool ptx_print_scalar(PtxPrinter *p) {
   case KIR_CONVERT:
   case KIR_UCONVERT: print_conversion(p); break;
   case KIR_PACK_HALVES: print_pack(p); break;
+  case KIR_PACK_FINITE: print_finite_pack(p); break;
   case KIR_PACK_BYTES: print_pack_bytes(p); break;
   case KIR_FMA_HALVES:
     ptx_emit(p, "fma.rn.$?x2 $r, $0, $1, $2", attributes->packed.type == DT_F16 ? "f16" : "bf16");

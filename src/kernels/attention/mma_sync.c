@@ -90,7 +90,7 @@ static Fragment fragment_of(const MmaAttention *m, const AttentionOperand *opera
   Fragment fragment = {0};
   for (int i = 0; i < count; i++) {
     SplitFloat parts = {.high = round_for_tf32(k, operand->type, words[i])};
-    if (attention_splits(&m->a, operand)) parts = split_float(k, SPLIT_3XTF32, side, words[i]);
+    if (attention_splits(&m->a, operand)) parts = split_float(k, side, words[i]);
     fragment.high[i] = parts.high;
     fragment.low[i] = parts.correction;
   }

@@ -82,8 +82,8 @@ static Val param_of(Gen *gen, KirType type, Dim dim) {
   return param;
 }
 
-// A param rather than a constant, so that equal steps share a kernel.
-Val gen_launch_number(Gen *gen) { return param_of(gen, KIR_I32, dim_const(gen->set->launches.count + 1)); }
+Val gen_param(Gen *gen, int value) { return param_of(gen, KIR_I32, dim_const(value)); }
+Val gen_launch_number(Gen *gen) { return gen_param(gen, gen->set->launches.count + 1); }
 
 const IndexScope *scope_with(Gen *gen, const IndexScope *outer, Dim variable, Val value) {
   IndexScope scope = {outer, dim_as_atom(variable), value};

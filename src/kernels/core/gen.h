@@ -41,6 +41,7 @@ KirAddress gen_element(Gen *gen, const Buffer *buffer, Val index); // for readin
 KirAddress gen_element_to_write(Gen *gen, const Buffer *buffer, Val index);
 KirAddress gen_launch_word(Gen *gen, int launch_memory, Val index); // in LAUNCH_STATUS, LAUNCH_SCRATCH...
 int gen_tensor_map(Gen *gen, const Buffer *buffer, Dim offset, KirTensorMap code_part, LaunchMap launch_part);
+Val gen_param(Gen *gen, int value); // in place of a constant, so that steps which differ only in it share a kernel
 Val gen_launch_number(Gen *gen);
 
 // The size to tune a kernel for. An open size is assumed to grow beyond a small first value.

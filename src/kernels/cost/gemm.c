@@ -58,9 +58,24 @@ static GemmSchedule schedule_of(const GemmProblem *problem, const TileConfig *t)
 static double split_wgmma_time(const GemmSchedule *s) {
   const TileConfig *t = s->config;
   const GemmCosts *c = s->costs;
-  double block = c->wgmma_cycle_ns * split_passes(gemm_split_scheme(s->problem)) * 2 * t->tile_n + c->split_block_ns;
+  if (!t->wgmma.splits_b) {
+    double taps = t->wgmma_halo.width ? s->problem->step->gemm.image.axes[CONV_Y].taps : 1;
+    double block = c->halves_column_ns * MAX(t->tile_n, c->halves_fewest_columns) +
+                   (t->wgmma_halo.width ? c->halves_tap_ns : c->halves_block_ns);
+    block += c->halves_latency_ns / (t->warps_m * s->resident);
+    double splitting = c->halves_pixel_ns * t->wgmma_halo.patch_rows * t->wgmma_halo.width;
+    return overlapped(taps * block * t->tile_m / WGMMA_M, splitting, 0);
+  }
+  double block = c->wgmma_cycle_ns * 6 * t->tile_n + c->split_block_ns;
   double splitting = t->wgmma.keeps_b ? 0 : c->split_b_column_ns * t->tile_n;
   return MAX(block * t->tile_m / WGMMA_M + c->split_k_tile_ns / s->resident, splitting);
+}
+
+// What a k-tile of the halo convolution multiplies on average, counted in k-tiles of a GEMM.
+static double halo_work(const GemmSchedule *s) {
+  const Image *image = &s->problem->step->gemm.image;
+  int64_t bytes = round_up(image->channels.constant * dtype_size(s->problem->type), WGMMA_K_BYTES);
+  return (double)(image_taps(image) * bytes) / K_TILE_BYTES / s->k_tiles;
 }
 
 // Of one k-tile.
@@ -79,6 +94,7 @@ static double multiply_time(const GemmSchedule *s) {
   if (s->is_wgmma) {
     // A wgmma is bound either by the tensor cores or by reading its operands from shared memory.
     double cycles = MAX(t->tile_n / 2.0, 16 * t->warps_n + t->tile_n / 4.0);
+    if (t->wgmma_halo.width) cycles *= halo_work(s);
     return MAX(c->wgmma_cycle_ns * t->tile_m / 16 * cycles, c->wgmma_floor_ns);
   }
   // A group with fewer warps than the SM has schedulers leaves some of them idle.
@@ -87,8 +103,11 @@ static double multiply_time(const GemmSchedule *s) {
   double stalls = 1 + c->fma_lone_warp_stall * WARP_SCHEDULERS * WARP_SIZE / (s->threads * s->resident);
   double time = s->problem->uses_mma ? MAX(mma_element_ns * elements, c->mma_shared_row_ns * shared_rows)
                                      : stalls * (c->fma_element_ns * elements + c->fma_shared_row_ns * shared_rows);
-  if (config_splits_float32(t))
-    time = stalls * (c->split_mma_element_ns * split_passes(gemm_split_scheme(s->problem)) * elements +
+  if (gemm_has_split_weights(s->problem))
+    time = stalls * (c->halves_mma_element_ns * elements + c->halves_register_row_ns * t->tile_m * t->warps_n *
+                                                               MAX(1, WARP_SCHEDULERS * WARP_SIZE / s->threads));
+  else if (config_splits_float32(t))
+    time = stalls * (c->split_mma_element_ns * 3 * elements +
                      c->split_register_row_ns * (t->tile_m * t->warps_n + t->tile_n * t->warps_m));
   if (t->mma_sync.quant_b_bytes) time += c->dequant_column_ns * t->tile_n * t->warps_m;
   double issuing = c->load_issue_byte_ns * (t->tile_m + t->tile_n) * K_TILE_BYTES / s->threads;
@@ -103,10 +122,15 @@ static double load_time(const GemmSchedule *s) {
   bool is_conv = problem->step->kind == STEP_CONV;
   double a_rows = (double)MIN(t->tile_m, round_up(problem->typical_m, 8)) * (is_conv ? c->im2col_factor : 1);
   Dim contiguous_k = is_conv ? problem->step->gemm.image.channels : problem->k;
-  if (s->is_wgmma && dim_hint(contiguous_k) % problem->tile_k) a_rows *= c->tma_zero_fill_factor;
+  if (t->wgmma_halo.width) a_rows = t->wgmma_halo.patch_rows * t->wgmma_halo.width;
+  if (s->is_wgmma &&
+      (t->wgmma_halo.width ? dim_hint(contiguous_k) < problem->tile_k : dim_hint(contiguous_k) % problem->tile_k))
+    a_rows *= c->tma_zero_fill_factor;
   double b_bytes = (t->mma_sync.quant_b_bytes ? t->mma_sync.quant_b_bytes : t->tile_n * K_TILE_BYTES) *
                    (t->wgmma.multicasts_b ? c->multicast_factor : 1);
-  if (t->wgmma.keeps_b) b_bytes *= MIN(1, t->stages / (s->k_tiles * s->groups_per_sm));
+  if (t->wgmma_halo.width) b_bytes *= problem->step->gemm.image.axes[CONV_Y].taps;
+  if (t->wgmma.keeps_b)
+    b_bytes *= MIN(1, (t->wgmma_halo.width ? s->k_tiles : t->stages) / (s->k_tiles * s->groups_per_sm));
   double prefetched_k_tiles =
       s->target->has_dependent_launch ? c->pdl_prefetch_share * MIN(t->stages, s->k_tiles) / s->groups_per_sm : 0;
   double rate = MIN(s->is_wgmma ? c->tma_bytes_per_ns : c->l2_bytes_per_ns,

@@ -1,4 +1,5 @@
 // Tile configurations: their resource use, the pipeline depths and split-K factors that fit, and the choice among them.
+#include "kernels/core/element.h"
 #include "kernels/cost/choice.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/primitives/mbarrier.h"
@@ -15,22 +16,30 @@ int config_stage_bytes(const TileConfig *config) {
   if (config->wgmma.has_scales)
     return (int)round_up(config_first_scale_byte(config) + (config->tile_m + config->tile_n) * VECTOR_BYTES, 1024);
   if (config->wgmma_quant.weight_stages) return config->wgmma_quant.k_tiles_per_stage * config->tile_m * K_TILE_BYTES;
-  if (config_uses_wgmma(config) && config_splits_float32(config))
-    return (config->tile_m + 2 * config->tile_n) * K_TILE_BYTES;
+  if (config->wgmma_halo.width) return config->wgmma_halo.patch_rows * config->wgmma_halo.width * K_TILE_BYTES;
+  if (config->wgmma.splits_b) return (config->tile_m + 2 * config->tile_n) * K_TILE_BYTES;
   return config->tile_m * K_TILE_BYTES +
          (config->mma_sync.quant_b_bytes ? config->mma_sync.quant_b_bytes : config->tile_n * K_TILE_BYTES);
 }
 
+int config_unit_bytes(const TileConfig *config) {
+  return config_splits_float32(config) ? config->stages * config->wgmma_halo.patch_rows * config->wgmma_halo.width * 4
+                                       : 0;
+}
+
 int config_shared_bytes(const TileConfig *config) {
-  int bytes = config->stages * config_stage_bytes(config);
+  int bytes =
+      config->stages * config_stage_bytes(config) + config->wgmma_halo.weight_tiles * config->tile_n * K_TILE_BYTES;
   if (!config_uses_wgmma(config))
     return MAX(bytes, config->warps_k > 1 ? config->warps_k * config->tile_m * config->tile_n * 4 : 0);
-  return bytes + BARRIER_ROOM + (config->split_k > 1 ? config->tile_m * config->tile_n * 4 : 0);
+  return bytes + config_unit_bytes(config) + BARRIER_ROOM +
+         (config->split_k > 1 ? config->tile_m * config->tile_n * 4 : 0);
 }
 
 int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config) {
-  return dim_hint(problem->batch) * ceil_div(problem->typical_m, config->tile_m) *
-         ceil_div(dim_hint(problem->n), config->tile_n);
+  int64_t along_m =
+      config->wgmma_halo.width ? dim_hint(gemm_tiles_m(problem, config)) : ceil_div(problem->typical_m, config->tile_m);
+  return dim_hint(problem->batch) * along_m * ceil_div(dim_hint(problem->n), config->tile_n);
 }
 
 // Multicast relieves L2 where every SM reads it for a long time; wide tiles need that less. The two CTAs of a cluster
@@ -39,8 +48,10 @@ static bool is_worth_multicast(const GemmProblem *problem, const TileConfig *con
   int sms = problem->gen->target->sm_count;
   if (!config_uses_wgmma(config) || config->generator->multiplies_by_warps || config->split_k > 1 || sms % 2)
     return false;
-  if (config->tile_m < 2 * WGMMA_M || config->tile_n % (2 * PANEL_COLUMNS)) return false;
-  return dim_hint(gemm_k_tiles(problem, config)) >= MULTICAST_K_TILES * config->tile_n / (2 * PANEL_COLUMNS) &&
+  // Each half must be whole panels, or whole blocks of permuted columns.
+  int block = problem->b_is_n_major ? PANEL_COLUMNS : config_splits_float32(config) ? 16 : 4 * MAX_VECTOR_WIDTH;
+  if (config->tile_m < 2 * WGMMA_M || config->tile_n < PANEL_COLUMNS || config->tile_n % (2 * block)) return false;
+  return dim_hint(gemm_k_tiles(problem, config)) >= MULTICAST_K_TILES * MAX(config->tile_n / (2 * PANEL_COLUMNS), 1) &&
          config_tile_count(problem, config) > sms / 2 &&
          dim_proves_multiple(dim_ceil_div(problem->m, dim_const(config->tile_m)), 2);
 }
@@ -140,9 +151,12 @@ void candidates_add(const GemmProblem *problem, TileCandidates *candidates, Tile
 }
 
 const char *tile_config_key(Arena *arena, const TileConfig *c) {
+  if (c->conv_direct.rows)
+    return arena_printf(arena, "%s %dx%dx%d r%d d%d", c->generator->name, c->conv_direct.rows,
+                        c->tile_m / c->conv_direct.rows, c->tile_n, c->conv_direct.piece_rows, c->conv_direct.depth);
   return arena_printf(arena, "%s %dx%d w%dx%dx%d s%d k%d p%d%d%d q%d,%d,%d c%d h%d", c->generator->name, c->tile_m,
                       c->tile_n, c->warps_m, c->warps_n, c->warps_k, c->stages, c->split_k, c->wgmma.is_persistent,
                       c->wgmma.is_ping_pong, c->wgmma.multicasts_b, c->wgmma_quant.k_tiles_per_stage,
                       c->wgmma_quant.weight_stages, c->wgmma_quant.occupancy, c->coopmat.workgroup_warps,
-                      c->conv_halo.k_steps);
+                      c->conv_halo.k_steps + c->wgmma_halo.width);
 }

@@ -23,6 +23,7 @@ typedef struct TileConfig {
     bool has_scales;    // each stage ends with the scales of a block-scaled matmul
     bool keeps_b;       // all of a workgroup's tiles have the same B, which stays in the stages once it is loaded
     bool multicasts_b;  // a cluster of two workgroups along M, each of which loads half of B for both
+    bool splits_b;      // float32 in tf32 passes: each stage has a third tile, for the low parts of B
   } wgmma;
   struct {
     int k_tiles_per_stage; // of A, which has the stages to itself
@@ -35,11 +36,22 @@ typedef struct TileConfig {
   struct {
     int k_steps; // the MMA steps, each 32 bytes of channels, that a stage holds for each filter tap
   } conv_halo;
+  struct {
+    int width;        // of the tile, which is a rectangle of the image
+    int patch_rows;   // that a stage holds: those of the tile and its halo
+    int weight_tiles; // the k-tiles of B, each for one tap, that lie after the stages
+  } wgmma_halo;
+  struct {
+    int rows;       // of the block of tile_m pixels by tile_n channels, which here is one thread's
+    int depth;      // the input channels that it loads at once
+    int piece_rows; // of the window, whose code is unrolled
+  } conv_direct;
 } TileConfig;
 
 // The threads that hold the accumulators of one tile, on NVIDIA's instructions.
 int config_threads(const TileConfig *config);
 int config_stage_bytes(const TileConfig *config);
+int config_unit_bytes(const TileConfig *config); // of a float32 halo: a float for each pixel of each stage
 int config_shared_bytes(const TileConfig *config);
 // Text that tells the configuration from every other, and stays the same when a cost model changes. Tuning stores it.
 const char *tile_config_key(Arena *arena, const TileConfig *config);

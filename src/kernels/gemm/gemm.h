@@ -60,12 +60,14 @@ static inline int gemm_k_tile_scales(const GemmProblem *problem) {
 static inline bool gemm_uses_coopmat(const GemmProblem *problem) {
   return target_coopmat(problem->gen->target, problem->type).m;
 }
-static inline SplitScheme gemm_split_scheme(const GemmProblem *problem) {
-  return split_scheme_for(dim_hint(problem->k));
-}
+static inline bool gemm_has_split_weights(const GemmProblem *problem) { return problem->step->gemm.b.split_exponent; }
 // Whether B is weights so large that, for a small M, TMA reads them faster than the GEMV does.
 bool gemm_streams_weights(const GemmProblem *problem);
 Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config); // for the whole of K
+
+// Where tiles are rectangles of the image: their counts over the images and along each axis.
+Shape gemm_rectangles(const GemmProblem *problem, const TileConfig *config);
+Dim gemm_tiles_m(const GemmProblem *problem, const TileConfig *config);
 
 // ---- Generators ----
 

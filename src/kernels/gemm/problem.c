@@ -52,14 +52,28 @@ Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config) {
   const Step *step = problem->step;
   Dim k_tile = dim_const(problem->tile_k);
   if (!config_uses_wgmma(config) || step->kind != STEP_CONV) return dim_ceil_div(problem->k, k_tile);
-  return dim_times(dim_ceil_div(step->gemm.image.channels, k_tile), image_taps(&step->gemm.image));
+  int taps_at_once = config->wgmma_halo.width ? step->gemm.image.axes[CONV_Y].taps : 1;
+  return dim_times(dim_ceil_div(step->gemm.image.channels, k_tile), image_taps(&step->gemm.image) / taps_at_once);
 }
 
-static Dim tiles_m(const GemmProblem *problem) { return dim_ceil_div(problem->m, dim_const(problem->config.tile_m)); }
+Shape gemm_rectangles(const GemmProblem *problem, const TileConfig *config) {
+  const Image *image = &problem->step->gemm.image;
+  int width = config->wgmma_halo.width;
+  return SHAPE(image->batch, image->axes[CONV_Z].outputs,
+               dim_ceil_div(image->axes[CONV_Y].outputs, dim_const(config->tile_m / width)),
+               dim_ceil_div(image->axes[CONV_X].outputs, dim_const(width)));
+}
+
+Dim gemm_tiles_m(const GemmProblem *problem, const TileConfig *config) {
+  if (!config->wgmma_halo.width) return dim_ceil_div(problem->m, dim_const(config->tile_m));
+  Shape counts = gemm_rectangles(problem, config);
+  return shape_count(&counts);
+}
+
 static Dim tiles_n(const GemmProblem *problem) { return dim_ceil_div(problem->n, dim_const(problem->config.tile_n)); }
 
 Dim gemm_tile_count(const GemmProblem *problem) {
-  return dim_mul(problem->batch, dim_mul(tiles_m(problem), tiles_n(problem)));
+  return dim_mul(problem->batch, dim_mul(gemm_tiles_m(problem, &problem->config), tiles_n(problem)));
 }
 
 TileOrigin gemm_tile_at(const GemmProblem *problem, Val batch, Val row, Val column) {
@@ -76,7 +90,7 @@ TileOrigin gemm_tile_at(const GemmProblem *problem, Val batch, Val row, Val colu
 // flight share both operands in L2.
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
   KirBuilder *k = problem->gen->k;
-  Dim count_m = tiles_m(problem);
+  Dim count_m = gemm_tiles_m(problem, &problem->config);
   int band = MAX_BAND / 2;
   if (dim_is_const(count_m) && count_m.constant <= MAX_BAND) band = (int)count_m.constant;
   while (!dim_proves_multiple(count_m, band)) band /= 2;
@@ -145,7 +159,9 @@ KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
               config->stages);
   if (problem->step->gemm.b.quant.bits) text_printf(&name, "_%dbit", problem->step->gemm.b.quant.bits);
   if (config->conv_halo.k_steps) text_printf(&name, "_k%d", config->conv_halo.k_steps);
+  if (config->wgmma_halo.width) text_printf(&name, "_x%d", config->wgmma_halo.width);
   if (config->warps_k > 1) text_printf(&name, "_slicedk%d", config->warps_k);
+  if (gemm_has_split_weights(problem)) text_printf(&name, "_halves");
   if (dtype_is_byte(problem->type)) text_printf(&name, "_int8");
   const BlockScaling *blocks = &problem->step->gemm.blocks;
   if (blocks->scale)

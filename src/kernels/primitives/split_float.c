@@ -5,8 +5,9 @@
 
 #include "kernels/primitives/fragments.h"
 
-enum { TF32_BITS = ~0x1fff };
-static const double LARGEST_BF16 = 0x1.fep127;
+enum { TF32_BITS = ~0x1fff, MANTISSA_BITS = 23, EXPONENT_BITS = 0xff << MANTISSA_BITS, BIAS = 127 };
+enum { LEAST_POWER = -149 }; // of two, in float32
+static const double LARGEST_TF32 = 0x1.ffcp127;
 
 static Val as_type(KirBuilder *k, KirType type, Val value) {
   return k_type(k, value) == type ? value : k_convert(k, KIR_BITCAST, type, value);
@@ -14,35 +15,17 @@ static Val as_type(KirBuilder *k, KirType type, Val value) {
 
 // The high part is always finite, so an infinity or NaN lies in the low part alone. It then meets only the other
 // operand's high part, which has that operand's sign, and is zero only if the operand is.
-SplitFloat split_float(KirBuilder *k, SplitScheme scheme, SplitSide side, Val value) {
+SplitFloat split_float(KirBuilder *k, SplitSide side, Val value) {
   Val x = as_type(k, KIR_F32, value);
-  Val limit = k_real(k, KIR_F32, LARGEST_BF16);
+  Val limit = k_real(k, KIR_F32, LARGEST_TF32);
   // B's high part meets A's low part in an MMA of its own. Beside an infinity, that product must not overflow.
-  if (scheme == SPLIT_3XTF32 && side == SPLIT_B) {
+  if (side == SPLIT_B) {
     Val is_finite = k_binary(k, KIR_LT, k_unary(k, KIR_ABS, x), k_real(k, KIR_F32, INFINITY));
     limit = k_select(k, is_finite, limit, k_real(k, KIR_F32, 1));
   }
   Val finite = as_type(k, KIR_I32, k_binary(k, KIR_CLAMP_ABS, x, limit));
-  Val word = k_with(k, KIR_AND, round_for_tf32(k, DT_F32, finite), TF32_BITS), high = as_type(k, KIR_F32, word);
-  Val low = k_sub(k, x, high);
-  if (scheme == SPLIT_3XTF32) return (SplitFloat){word, as_type(k, KIR_I32, low)};
-  return (SplitFloat){word, k_pack_halves(k, DT_BF16, side == SPLIT_A ? low : high, side == SPLIT_A ? high : low)};
-}
-
-void warp_mma_split(KirBuilder *k, Var accumulators, SplitScheme scheme, const SplitFloat *a, const SplitFloat *b) {
-  Val a_high[] = {a[0].high, a[1].high, a[2].high, a[3].high}, b_high[] = {b[0].high, b[1].high};
-  Val a_correction[] = {a[0].correction, a[1].correction, a[2].correction, a[3].correction};
-  Val b_correction[] = {b[0].correction, b[1].correction};
-  Var partial = k_variables(k, KIR_F32, 4);
-  for (int i = 0; i < 4; i++) k_set(k, partial + i, k_real(k, KIR_F32, 0));
-  if (scheme == SPLIT_3XTF32) {
-    warp_mma(k, partial, DT_F32, a_correction, b_high);
-    warp_mma(k, partial, DT_F32, a_high, b_correction);
-  } else {
-    warp_mma(k, partial, DT_BF16, a_correction, b_correction);
-  }
-  warp_mma(k, partial, DT_F32, a_high, b_high);
-  split_add_partial(k, accumulators, partial, 4);
+  Val word = k_with(k, KIR_AND, round_for_tf32(k, DT_F32, finite), TF32_BITS);
+  return (SplitFloat){word, as_type(k, KIR_I32, k_sub(k, x, as_type(k, KIR_F32, word)))};
 }
 
 void split_add_partial(KirBuilder *k, Var totals, Var partial, int count) {
@@ -50,4 +33,68 @@ void split_add_partial(KirBuilder *k, Var totals, Var partial, int count) {
     Val total = k_get(k, totals + i);
     k_set(k, totals + i, k_add(k, total, k_get(k, partial + i)));
   }
+}
+
+static Val power_of_two(KirBuilder *k, Val biased) {
+  return as_type(k, KIR_F32, k_with(k, KIR_SHL, biased, MANTISSA_BITS));
+}
+
+ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, int lanes, Val exponent) {
+  // A smaller row is scaled as if it had this size, so that float32 holds both its scale and its unit.
+  Val for_unit = k_sub(k, k_int(k, LEAST_POWER + 2 * SPLIT_TOP_EXPONENT + 2 * BIAS), exponent);
+  Val least = power_of_two(k, k_with(k, KIR_MAX, for_unit, SPLIT_TOP_EXPONENT));
+  Val weight_unit = power_of_two(k, k_plus(k, exponent, -2 * SPLIT_TOP_EXPONENT));
+  Val largest[2] = {least};
+  for (int i = 0; i < count; i++) {
+    Val size = k_unary(k, KIR_ABS, as_type(k, KIR_F32, words[i * step]));
+    largest[i % 2] = largest[i % 2] ? k_binary(k, KIR_MAX, largest[i % 2], size) : size;
+  }
+  Val top = k_binary(k, KIR_MAX, largest[0], largest[1]);
+  for (int lane = 1; lane < lanes; lane *= 2) top = k_binary(k, KIR_MAX, top, k_shuffle_xor(k, top, lane));
+  // An infinity gets a scale like any other exponent, and an infinite unit. All the row's results are then not finite.
+  Val power = k_with(k, KIR_AND, as_type(k, KIR_I32, top), EXPONENT_BITS);
+  Val inverse = k_sub(k, k_int(k, (int32_t)((2U * BIAS + SPLIT_TOP_EXPONENT) << MANTISSA_BITS)), power);
+  return (ScaledRow){as_type(k, KIR_F32, inverse), k_mul(k, as_type(k, KIR_F32, power), weight_unit)};
+}
+
+// As in split_float, an infinity lies in the low part alone.
+SplitFloat split_into_halves(KirBuilder *k, Val scale, Val first, Val second) {
+  Val x[] = {k_mul(k, as_type(k, KIR_F32, first), scale), k_mul(k, as_type(k, KIR_F32, second), scale)}, low[2];
+  Val high = kir_emit(k, KIR_PACK_FINITE, KIR_I32, 1, OPERANDS(x[0], x[1]), NO_ATTRIBUTES);
+  for (int i = 0; i < 2; i++) low[i] = k_sub(k, x[i], k_unpack_half(k, DT_F16, high, i));
+  return (SplitFloat){high, k_pack_halves(k, DT_F16, low[0], low[1])};
+}
+
+SplitFragments split_fragments(KirBuilder *k, const Val *words, int count, Val exponent) {
+  SplitFragments fragments;
+  ScaledRow rows[2];
+  for (int row = 0; row < 2; row++) {
+    rows[row] = split_scale_row(k, words + row, count / 2, 2, 4, exponent);
+    fragments.units[row] = rows[row].unit;
+  }
+  for (int i = 0; i < count / 2; i++)
+    fragments.words[i] =
+        split_into_halves(k, rows[i % 2].scale, words[i / 2 * 4 + i % 2], words[i / 2 * 4 + i % 2 + 2]);
+  return fragments;
+}
+
+void split_add_scaled_partial(KirBuilder *k, Var totals, Var partial, int count, const Val units[2]) {
+  for (int i = 0; i < count; i++) {
+    Val total = k_get(k, totals + i);
+    k_set(k, totals + i, k_fma(k, k_get(k, partial + i), units[i / 2 % 2], total));
+  }
+}
+
+Var warp_mma_split(KirBuilder *k, DType type, int steps, const SplitFloat *a, const SplitFloat *b) {
+  Var partial = k_variables(k, KIR_F32, 4);
+  for (int i = 0; i < 4; i++) k_set(k, partial + i, k_real(k, KIR_F32, 0));
+  for (int pass = 0; pass < 3; pass++) {
+    for (int step = 0; step < steps; step++) {
+      Val left[4], right[2];
+      for (int i = 0; i < 4; i++) left[i] = pass == 0 ? a[4 * step + i].correction : a[4 * step + i].high;
+      for (int i = 0; i < 2; i++) right[i] = pass == 1 ? b[2 * step + i].correction : b[2 * step + i].high;
+      warp_mma(k, partial, type, left, right);
+    }
+  }
+  return partial;
 }

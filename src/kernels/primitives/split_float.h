@@ -1,10 +1,10 @@
 // float32 products on tensor cores, which multiply at most 11 bits of each operand (Ootomo and Yokota, arXiv
-// 2203.03341). Each operand is split into a tf32 high part and the remainder, and
+// 2203.03341). Each operand is split into a high part and the remainder, and
 //
-//     a * b  =  high(a) * high(b)  +  low(a) * high(b) + high(a) * low(b)
+//     a * b  =  low(a) * high(b) + high(a) * low(b)  +  high(a) * high(b)
 //
-// but for a term of 2^-22. All parts have float32's exponent range, so nothing is scaled. A word is split on its own
-// and its parts keep its place, so tiles and fragments keep the layout that they have for tf32.
+// but for a term of 2^-22. The parts are tf32, which has float32's range, or else float16, which is twice as fast but
+// needs scales. Only weights that were split ahead of time (Matrix.split_exponent) take float16.
 //
 // Tensor cores truncate their sums. The corrections therefore go in first, and a partial sum must be added to its total
 // outside the tensor core after a few steps.
@@ -13,33 +13,45 @@
 
 #include "kernels/core/gen.h"
 
-typedef enum SplitScheme {
-  SPLIT_3XTF32, // the correction is the low part, and each of the three terms is a tf32 MMA
-  // The correction holds both parts as bfloat16, in opposite orders for A and B. One bfloat16 MMA then gives both
-  // correction terms, and a product takes two thirds of the time. Its error is about 2^-21 of each product.
-  SPLIT_TF32_BF16,
-} SplitScheme;
-
-// float32's own rounding errors grow with the length of a sum. From this length on, they hide those of bfloat16.
-enum { SPLIT_BF16_MIN_K = 256 };
-
-static inline SplitScheme split_scheme_for(int64_t k) { return k < SPLIT_BF16_MIN_K ? SPLIT_3XTF32 : SPLIT_TF32_BF16; }
-static inline int split_passes(SplitScheme scheme) { return scheme == SPLIT_3XTF32 ? 3 : 2; }
-// The type in which an MMA reads the corrections.
-static inline DType split_correction_type(SplitScheme scheme) { return scheme == SPLIT_3XTF32 ? DT_F32 : DT_BF16; }
-
-typedef enum SplitSide { SPLIT_A, SPLIT_B } SplitSide;
-
 typedef struct SplitFloat {
   Val high, correction; // words
 } SplitFloat;
 
-// `value` is a KIR_F32, or a word that holds one. Infinities and NaN give the products that they give in float32.
-SplitFloat split_float(KirBuilder *k, SplitScheme scheme, SplitSide side, Val value);
+// ---- Parts in tf32. They keep the word's place, so tiles and fragments keep their layout. ----
 
-// As warp_mma for tf32 fragments, four registers of A and two of B. The sum is rounded to the nearest.
-void warp_mma_split(KirBuilder *k, Var accumulators, SplitScheme scheme, const SplitFloat *a, const SplitFloat *b);
+typedef enum SplitSide { SPLIT_A, SPLIT_B } SplitSide;
+
+// `value` is a KIR_F32, or a word that holds one. Infinities and NaN give the products that they give in float32.
+SplitFloat split_float(KirBuilder *k, SplitSide side, Val value);
 // Adds the accumulators of a few MMAs to their totals.
 void split_add_partial(KirBuilder *k, Var totals, Var partial, int count);
+
+// ---- Parts in float16 ----
+
+enum { MAX_SPLIT_WORDS = 16 }; // of A, that a thread holds of 16 rows of a k-tile
+
+// Each row's few elements get a power of two of their own, which brings the largest to the top of float16's range.
+typedef struct ScaledRow {
+  Val scale;
+  Val unit; // what 1 in the row's partial sums stands for, with the weights' scale
+} ScaledRow;
+
+// So many neighbouring lanes hold the row, each in `count` words that lie `step` apart. `exponent` holds the weights'
+// Matrix.split_exponent.
+ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, int lanes, Val exponent);
+SplitFloat split_into_halves(KirBuilder *k, Val scale, Val first, Val second); // each word holds the parts of both
+
+typedef struct SplitFragments {
+  SplitFloat words[MAX_SPLIT_WORDS / 2];
+  Val units[2]; // of the thread's two rows
+} SplitFragments;
+
+// Turns pairs of tf32 fragments of A into float16 fragments, in the order of k that split weights have.
+SplitFragments split_fragments(KirBuilder *k, const Val *words, int count, Val exponent);
+// Adds whole accumulator fragments to their totals.
+void split_add_scaled_partial(KirBuilder *k, Var totals, Var partial, int count, const Val units[2]);
+
+// The three passes over some steps of mma.sync, each with four words of A and two of B. Returns the partial sums.
+Var warp_mma_split(KirBuilder *k, DType type, int steps, const SplitFloat *a, const SplitFloat *b);
 
 #endif

@@ -2,6 +2,7 @@
 #include "kernels/gemm/loader/tma.h"
 #include "kernels/gemm/epilogue/accumulators.h"
 #include "kernels/gemm/loader/batch_axes.h"
+#include "kernels/primitives/mbarrier.h"
 
 enum { MAX_2D_CORNER = 127, MAX_3D_CORNER = 15, MAX_TRAVERSAL_STRIDE = 8, BOTH_CTAS = 3 };
 
@@ -9,13 +10,21 @@ static bool is_batched(const GemmProblem *problem, const Matrix *matrix) {
   return dim_uses(matrix->offset, problem->step->body.axes[0].variable);
 }
 
+int tma_tile_channels(const GemmProblem *problem) {
+  int64_t channels = problem->step->gemm.image.channels.constant;
+  int step = gemm_has_split_weights(problem) ? SPLIT_BLOCK : WGMMA_K_BYTES / dtype_size(problem->type);
+  return (int)round_up(ceil_div(channels, ceil_div(channels, problem->tile_k)), step);
+}
+
 // How far the last window's corner lies beyond the last pixel.
 static Dim upper_corner(const ConvAxis *axis) {
   return dim_sub(dim_plus(dim_times(dim_plus(axis->outputs, -1), axis->stride), 1 - axis->pad), axis->size);
 }
 
-static bool image_fits(const Step *step) {
-  const Image *image = &step->gemm.image;
+// A box may run on into the next group's channels, but no wgmma may read those.
+static bool image_fits(const GemmProblem *problem) {
+  const Image *image = &problem->step->gemm.image;
+  if (!dim_is_const(image->channels)) return false;
   int most = image->first_axis == CONV_Z ? MAX_3D_CORNER : MAX_2D_CORNER;
   for (const ConvAxis *axis = image->axes + image->first_axis; axis < image->axes + CONV_AXES; axis++) {
     if (axis->stride > MAX_TRAVERSAL_STRIDE || axis->pad > most || axis->pad < 0) return false;
@@ -23,7 +32,7 @@ static bool image_fits(const Step *step) {
     Dim origin = upper_corner(axis);
     if (!dim_decide_le(origin, dim_const(most)) || !dim_decide_le(dim_const(-most), origin)) return false;
   }
-  return image->groups == 1 && dim_is_const(image->channels);
+  return image->groups == 1 || image->channels.constant % tma_tile_channels(problem) == 0;
 }
 
 bool tma_can_load_operands(const GemmProblem *problem) {
@@ -35,7 +44,7 @@ bool tma_fits_operands(const GemmProblem *problem) {
   const Step *step = problem->step;
   BatchAxes axes;
   if (!batch_axes_find(problem, &step->gemm.b, &axes)) return false;
-  return step->kind == STEP_CONV ? image_fits(step) : batch_axes_find(problem, &step->gemm.a, &axes);
+  return step->kind == STEP_CONV ? image_fits(problem) : batch_axes_find(problem, &step->gemm.a, &axes);
 }
 
 static int matrix_map(const GemmProblem *problem, const Matrix *matrix, Dim adjacent, Dim lines, Dim line_stride,
@@ -60,11 +69,17 @@ static int image_map(const GemmProblem *problem, int pixels) {
   int sides = CONV_AXES - image->first_axis;
   KirTensorMap code = {
       .rank = sides + 2, .box = {problem->tile_k, pixels}, .swizzle_bytes = K_TILE_BYTES, .is_im2col = true};
-  LaunchMap launch = {.sizes = {image->channels}};
+  const TileConfig *config = &problem->config;
+  if (config->wgmma_halo.width)
+    code = (KirTensorMap){.rank = code.rank,
+                          .box = {problem->tile_k, config->wgmma_halo.width, config->wgmma_halo.patch_rows, 1, 1},
+                          .swizzle_bytes = K_TILE_BYTES};
+  LaunchMap launch = {.sizes = {dim_times(image->channels, image->groups)}};
   for (int side = 0; side < sides; side++) {
     const ConvAxis *axis = &image->axes[CONV_X - side];
     launch.sizes[1 + side] = axis->size;
     launch.stride_bytes[1 + side] = dim_times(axis->pitch, size);
+    if (!code.is_im2col) continue;
     launch.lower_corner[side] = dim_const(-axis->pad);
     launch.upper_corner[side] = upper_corner(axis);
     launch.traversal_stride[side] = axis->stride;
@@ -80,8 +95,7 @@ static int loaded_columns(const TileConfig *config) {
 
 // Reads the columns of B in the order of permuted_column, with an axis each for pair, lane of the quad, fragment and
 // block.
-static int permuting_map(const GemmProblem *problem, int run) {
-  const Matrix *b = &problem->step->gemm.b;
+static int permuting_map(const GemmProblem *problem, const Matrix *b, int run) {
   Dim column = dim_times(b->column_stride, dtype_size(problem->type));
   int block = 4 * run;
   KirTensorMap code = {.rank = 5,
@@ -109,6 +123,13 @@ static void load_scales(const TmaLoader *tma, int map, Val line, Val k_tile, Val
   k_tma_load(k, (TmaLoad){.map = map, .tile = to, .barrier = barrier, .coordinates = {first, line}});
 }
 
+static int b_map(const GemmProblem *problem, const Matrix *b, int run) {
+  if (run > 2) return permuting_map(problem, b, run);
+  if (problem->b_is_n_major) return matrix_map(problem, b, problem->n, problem->k, b->row_stride, problem->tile_k);
+  return matrix_map(problem, b, problem->k, gemm_b_columns(problem), b->column_stride,
+                    loaded_columns(&problem->config));
+}
+
 TmaLoader tma_loader_create(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   const Matrix *a = &problem->step->gemm.a, *b = &problem->step->gemm.b;
@@ -117,6 +138,7 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
   if (problem->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
   TmaLoader tma = {problem, .a_bytes = rows * K_TILE_BYTES, .b_bytes = config->tile_n * K_TILE_BYTES,
                    .run = MAX_VECTOR_WIDTH};
+  if (config->wgmma_halo.width) tma.a_bytes = config_stage_bytes(config);
   // A longer run of float32 would take two stores, each of which writes half of every sector.
   if (config_splits_float32(config)) tma.run = VECTOR_BYTES / dtype_size(DT_F32);
   if (problem->b_is_n_major || is_batched(problem, b)) tma.run = 2;
@@ -127,12 +149,8 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
                                            : matrix_map(problem, a, problem->k, problem->m, a->row_stride, rows);
   if (gemm_quant_bits(problem))
     tma.run = 2;
-  else if (tma.run > 2)
-    tma.b = permuting_map(problem, tma.run);
-  else if (problem->b_is_n_major)
-    tma.b = matrix_map(problem, b, problem->n, problem->k, b->row_stride, problem->tile_k);
   else
-    tma.b = matrix_map(problem, b, problem->k, gemm_b_columns(problem), b->column_stride, loaded_columns(config));
+    tma.b = b_map(problem, b, tma.run);
   if (config->wgmma.has_scales) {
     tma.a_scales = scale_map(problem, a, problem->m, a->row_stride, rows);
     tma.b_scales = scale_map(problem, b, problem->n, b->column_stride, config->tile_n);
@@ -142,8 +160,12 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
   return tma;
 }
 
-// Splits a convolution's k-tile into the number of its tap and its first channel. The k-tiles that split-K adds past
-// the last get channels past the last, which read as 0.
+static int tile_channels(const GemmProblem *problem) {
+  return problem->config.wgmma_halo.width ? problem->tile_k : tma_tile_channels(problem);
+}
+
+// Splits a convolution's k-tile into the number of its tap and its first channel in the group. The k-tiles that split-K
+// adds past the last get channels past those of all groups, which read as 0.
 static void locate_in_window(const GemmProblem *problem, Val k_tile, Val *tap, Val *channel) {
   KirBuilder *k = problem->gen->k;
   const Image *image = &problem->step->gemm.image;
@@ -152,8 +174,8 @@ static void locate_in_window(const GemmProblem *problem, Val k_tile, Val *tap, V
   gen_unflatten(problem->gen, k_tile, 2, extents, at);
   Val is_real = gen_below(problem->gen, k_tile, gemm_k_tiles(problem, &problem->config), problem->config.split_k);
   *tap = is_real ? k_select(k, is_real, at[0], k_int(k, 0)) : at[0];
-  *channel =
-      k_times(k, is_real ? k_select(k, is_real, at[1], gen_size(problem->gen, extents[1])) : at[1], problem->tile_k);
+  *channel = k_times(k, at[1], tile_channels(problem));
+  if (is_real) *channel = k_select(k, is_real, *channel, k_int(k, image->channels.constant * image->groups));
 }
 
 static int multicast_mask(const TmaLoader *tma, int map) {
@@ -174,6 +196,11 @@ static void load_box(const TmaLoader *tma, int map, Val to, Val barrier, Val alo
   k_tma_load(problem->gen->k, load);
 }
 
+Val tma_group_channel(const GemmProblem *problem, const TileOrigin *tile) {
+  const Image *image = &problem->step->gemm.image;
+  return k_times(problem->gen->k, tile->batch, image->groups > 1 ? image->channels.constant : 0);
+}
+
 void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier) {
   const GemmProblem *problem = tma->problem;
   const Step *step = problem->step;
@@ -189,6 +216,7 @@ void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   ImagePosition corner = gemm_window_corner(problem, tile->row);
   Val number;
   locate_in_window(problem, k_tile, &number, &load.coordinates[0]);
+  load.coordinates[0] = k_add(k, load.coordinates[0], tma_group_channel(problem, tile));
   ImagePosition tap = gemm_window_tap(problem, number, dim_const(1));
   int sides = CONV_AXES - step->gemm.image.first_axis;
   for (int side = 0; side < sides; side++) {

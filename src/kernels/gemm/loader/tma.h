@@ -16,6 +16,10 @@ typedef struct TmaLoader {
 // Whether the target has wgmma for the type, and tensor maps can describe both operands. It may leave guards.
 bool tma_can_load_operands(const GemmProblem *problem);
 bool tma_fits_operands(const GemmProblem *problem); // whether tensor maps can describe them, on any target
+// A convolution's channels are shared out evenly among the k-tiles of a tap, in whole wgmma steps: so many to each.
+int tma_tile_channels(const GemmProblem *problem);
+// The first input channel of the tile's group.
+Val tma_group_channel(const GemmProblem *problem, const TileOrigin *tile);
 TmaLoader tma_loader_create(const GemmProblem *problem);
 // Each loads one k-tile to the shared byte `to`, and counts its bytes on the mbarrier.
 void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier);

@@ -36,10 +36,13 @@ static Val b_tile_of(const MmaSyncLoop *s, Val stage) {
   return k_plus(s->k, stage, (int64_t)s->problem->config.tile_m * K_TILE_BYTES);
 }
 
+// The high and the low parts of split weights make two steps, which one warp must take.
+static int adjacent_steps(const MmaSyncLoop *s) { return gemm_has_split_weights(s->problem) ? 2 : 1; }
+
 // The MMA steps that each warp takes in a k-tile.
 static int step_count(const MmaSyncLoop *s) {
   int64_t bytes = MIN(dim_high(s->problem->k), s->problem->tile_k) * dtype_size(s->problem->type);
-  return (int)ceil_div(bytes, (int64_t)STEP_BYTES * s->problem->config.warps_k);
+  return adjacent_steps(s) * (int)ceil_div(bytes, (int64_t)STEP_BYTES * adjacent_steps(s) * s->problem->config.warps_k);
 }
 
 static int fragment_words(const MmaSyncLoop *s) { return 4 * s->acc.fragments_m + 2 * s->acc.fragments_n; }
@@ -48,7 +51,8 @@ static int fragment_words(const MmaSyncLoop *s) { return 4 * s->acc.fragments_m 
 static Val *load_fragments(const MmaSyncLoop *s, Val stage, int own_step, QuantKTile *quant) {
   KirBuilder *k = s->k;
   Val *a = NEW(s->problem->gen->arena, Val, fragment_words(s)), *b = &a[4 * s->acc.fragments_m];
-  Val step = k_plus(k, s->warp_k, (int64_t)own_step * s->problem->config.warps_k);
+  int adjacent = adjacent_steps(s), first = own_step - own_step % adjacent;
+  Val step = k_plus(k, k_times(k, s->warp_k, adjacent), (int64_t)first * s->problem->config.warps_k + own_step - first);
   for (int i = 0; i < s->acc.fragments_m; i++)
     take_words(s, warp_product_load_a(&s->product, stage, step, i), &a[4 * i]);
   if (quant) quant_k_tile_dequantize(quant, step, b);
@@ -62,17 +66,38 @@ static void multiply_fragment(const MmaSyncLoop *s, int m, int n, const Val *a, 
     warp_product_add(&s->product, m, n, a, b);
     return;
   }
-  SplitScheme scheme = gemm_split_scheme(s->problem);
   SplitFloat left[4], right[2]; // the builder splits each word only once
-  for (int word = 0; word < 4; word++) left[word] = split_float(s->k, scheme, SPLIT_A, a[word]);
-  for (int word = 0; word < 2; word++) right[word] = split_float(s->k, scheme, SPLIT_B, b[word]);
-  warp_mma_split(s->k, accumulators_fragment(&s->acc, m, n), scheme, left, right);
+  for (int word = 0; word < 4; word++) left[word] = split_float(s->k, SPLIT_A, a[word]);
+  for (int word = 0; word < 2; word++) right[word] = split_float(s->k, SPLIT_B, b[word]);
+  split_add_partial(s->k, accumulators_fragment(&s->acc, m, n), warp_mma_split(s->k, DT_F32, 1, left, right), 4);
 }
 
 static void multiply_fragments(const MmaSyncLoop *s, const Val *words) {
   for (int j = 0; j < s->acc.fragments_n; j++)
     for (int i = 0; i < s->acc.fragments_m; i++)
       multiply_fragment(s, i, j, &words[4 * i], &words[4 * s->acc.fragments_m + 2 * j]);
+}
+
+static void multiply_with_split_weights(const MmaSyncLoop *s, Val stage) {
+  KirBuilder *k = s->k;
+  int steps = step_count(s);
+  Val exponent = gen_param(s->problem->gen, s->problem->step->gemm.b.split_exponent);
+  const Val *loaded[MAX_SPLIT_WORDS / 4];
+  for (int step = 0; step < steps; step++) loaded[step] = load_fragments(s, stage, step, NULL);
+  for (int i = 0; i < s->acc.fragments_m; i++) {
+    Val words[MAX_SPLIT_WORDS];
+    SplitFloat b[MAX_SPLIT_WORDS / 4];
+    for (int word = 0; word < 4 * steps; word++) words[word] = loaded[word / 4][4 * i + word % 4];
+    SplitFragments a = split_fragments(k, words, 4 * steps, exponent);
+    for (int j = 0; j < s->acc.fragments_n; j++) {
+      for (int word = 0; word < steps; word++) {
+        int at = 4 * s->acc.fragments_m + 2 * j + word % 2;
+        b[word] = (SplitFloat){loaded[word - word % 2][at], loaded[word - word % 2 + 1][at]};
+      }
+      Var partial = warp_mma_split(k, DT_F16, steps / 2, a.words, b);
+      split_add_scaled_partial(k, accumulators_fragment(&s->acc, i, j), partial, 4, a.units);
+    }
+  }
 }
 
 static void multiply_with_mma(const MmaSyncLoop *s, Val stage) {
@@ -109,7 +134,7 @@ static void multiply_k_tile(const MmaSyncLoop *s, Val stage) {
   int bytes = (int)MIN(dim_high(problem->k), problem->tile_k) * dtype_size(problem->type);
   int warps_k = problem->config.warps_k, vectors = (int)ceil_div(bytes / VECTOR_BYTES, warps_k);
   if (problem->uses_mma || config_splits_float32(&problem->config)) {
-    multiply_with_mma(s, stage);
+    (gemm_has_split_weights(problem) ? multiply_with_split_weights : multiply_with_mma)(s, stage);
     return;
   }
   bool is_rolled = s->acc.fragments_m * s->acc.fragments_n * 4 >= ROLLED_FMA_ACCUMULATORS && vectors > 2;
@@ -327,6 +352,7 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
     TileConfig config = {generator, shape[0], shape[1], shape[2], shape[3], shape[4], .split_k = 1};
     if (problem->step->gemm.b.quant.interleave)
       config.mma_sync.quant_b_bytes = quant_k_tile_bytes(problem, config.tile_n);
+    if (gemm_has_split_weights(problem)) config.warps_k = MIN(config.warps_k, problem->tile_k / SPLIT_BLOCK);
     if (config_threads(&config) > target->max_threads) continue;
     // FMA operands, split operands and copies through registers, need the registers that more accumulators would take.
     int accumulators = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * WARP_SIZE);

@@ -13,7 +13,8 @@
 #include "kernels/cost/gemm.h"
 
 enum { MANY_ACCUMULATORS = 128, REGISTERS_FOR_TWO = 232, REGISTERS_FOR_THREE = 160 };
-enum { SPLIT_REGISTERS_FOR_ONE = 200, SPLIT_REGISTERS_FOR_TWO = 224 }; // these leave 56 to the warps that split B
+// These leave 56 to the warps that split B.
+enum { SPLIT_REGISTERS_FOR_ONE = 200, SPLIT_REGISTERS_FOR_TWO = 224, SPLIT_REGISTERS_FOR_THREE = 152 };
 
 static int tile_bytes(const TileConfig *config) { return config->tile_m * config->tile_n * 4; }
 
@@ -31,7 +32,7 @@ static void init_barriers(const WgmmaPipeline *p) {
     mbarrier_ring_init(&p->quant->full, 1);
     mbarrier_ring_init(&p->quant->empty, p->consumers * WARPGROUP_THREADS / WARP_SIZE);
   }
-  if (config_splits_float32(p->config)) mbarrier_ring_init(&p->b_is_split, SPARE_WARPS);
+  if (config_splits_in_stages(p->config)) mbarrier_ring_init(&p->is_split, SPARE_WARPS);
   if (p->config->wgmma.is_ping_pong) mbarrier_ring_init(&p->mma_turn, WARPGROUP_THREADS / WARP_SIZE);
   if (p->config->split_k > 1) {
     mbarrier_ring_init(&p->partials_ready, 1);
@@ -45,14 +46,23 @@ static void init_barriers(const WgmmaPipeline *p) {
   k_do(k, KIR_CLUSTER_WAIT);
 }
 
-// Announces the bytes of both operands and loads B. The caller loads A.
 static void start_stage(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration) {
-  KirBuilder *k = p->k;
   Val barrier = mbarrier_of(&p->full, iteration);
   mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes + p->tma.b_bytes);
-  Val to = k_plus(k, pipeline_stage(p, iteration), (int64_t)p->config->tile_m * K_TILE_BYTES);
-  tma_loader_issue_b(&p->tma, tile, pipeline_global_k_tile(p, k_tile), to, barrier);
+  tma_loader_issue_b(&p->tma, tile, pipeline_global_k_tile(p, k_tile), pipeline_b_tile(p, iteration), barrier);
 }
+
+static void load_a(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration) {
+  tma_loader_issue_a(&p->tma, tile, pipeline_global_k_tile(p, k_tile), pipeline_stage(p, iteration),
+                     mbarrier_of(&p->full, iteration));
+}
+
+static void multiply_stage(const WgmmaPipeline *p, Val k_tile, Val iteration, int steps) {
+  (void)k_tile;
+  pipeline_multiply(p, pipeline_stage(p, iteration), pipeline_b_tile(p, iteration), steps);
+}
+
+static const WgmmaStages GEMM_STAGES = {start_stage, load_a, multiply_stage};
 
 // The k-tiles of weights that are loaded before the wait for the previous kernel.
 static int early_k_tiles(const WgmmaPipeline *p) {
@@ -65,14 +75,10 @@ static void produce(const WgmmaPipeline *p) {
   int early = early_k_tiles(p);
   TileOrigin tile = gemm_tile_origin(p->problem, p->first_tile);
   Val k_tile = k_for(k, k_int(k, 0), k_int(k, early), k_int(k, 1));
-  start_stage(p, &tile, k_tile, k_tile);
+  p->stages->start(p, &tile, k_tile, k_tile);
   k_end(k);
   k_do(k, KIR_LAUNCH_WAIT);
-  for (int i = 0; i < early; i++) {
-    Val iteration = k_int(k, i);
-    tma_loader_issue_a(&p->tma, &tile, pipeline_global_k_tile(p, k_int(k, i)), pipeline_stage(p, iteration),
-                       mbarrier_of(&p->full, iteration));
-  }
+  for (int i = 0; i < early; i++) p->stages->load_a(p, &tile, k_int(k, i), k_int(k, i));
 
   if (!p->wraps && dim_is(p->k_tiles, early)) return;
 
@@ -81,56 +87,47 @@ static void produce(const WgmmaPipeline *p) {
   Val iteration = k_add(k, k_mul(k, tile_index, k_tiles), k_tile);
   if (p->wraps) mbarrier_wait_previous(&p->empty, iteration);
   if (p->config->wgmma.keeps_b) {
-    k_if(k, k_with(k, KIR_LT, iteration, p->config->stages));
-    start_stage(p, &tile, k_tile, iteration);
+    k_if(k, k_with(k, KIR_LT, iteration, p->config->wgmma_halo.width ? p->k_tiles.constant : p->config->stages));
+    p->stages->start(p, &tile, k_tile, iteration);
     k_else(k);
     mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes);
     k_end(k);
   } else {
-    start_stage(p, &tile, k_tile, iteration);
+    p->stages->start(p, &tile, k_tile, iteration);
   }
-  tma_loader_issue_a(&p->tma, &tile, pipeline_global_k_tile(p, k_tile), pipeline_stage(p, iteration),
-                     mbarrier_of(&p->full, iteration));
+  p->stages->load_a(p, &tile, k_tile, iteration);
   k_end(k);
   if (p->config->wgmma.is_persistent) k_end(k);
   pipeline_await_peer(p);
 }
 
-static void multiply_k_tile(const WgmmaPipeline *p, Val stage) {
-  KirBuilder *k = p->k;
-  const GemmProblem *problem = p->problem;
-  Val a = k_add(k, stage, k_times(k, p->first_row, K_TILE_BYTES));
-  Val b = k_add(k, stage, k_times(k, k_plus(k, p->first_column, p->config->tile_m), K_TILE_BYTES));
-  k_do(k, KIR_WGMMA_FENCE);
-  for (int step = 0; step < pipeline_k_steps(p); step++) {
-    Val b_step = k_plus(k, b, (int64_t)step * (problem->b_is_n_major ? 16 * K_TILE_BYTES : WGMMA_K_BYTES));
-    for (int block = 0; block < p->acc.fragments_m; block++) {
-      Val a_step = k_plus(k, a, block * WGMMA_M * K_TILE_BYTES + step * WGMMA_K_BYTES);
-      k_wgmma(k, (Wgmma){.accumulators = accumulators_fragment(&p->acc, block, 0),
-                         .type = problem->type,
-                         .n = p->config->tile_n / p->config->warps_n,
-                         .a_tile = a_step,
-                         .b_tile = b_step,
-                         .b_is_transposed = problem->b_is_n_major,
-                         .b_leading_bytes = problem->tile_k * K_TILE_BYTES});
-    }
-  }
-  k_do(k, KIR_WGMMA_COMMIT);
-}
-
 // One wgmma group stays in flight, so each iteration releases the stage of the one before it.
-static void multiply_tile(const WgmmaPipeline *p, Val tile_index) {
+static void multiply_k_tiles(const WgmmaPipeline *p, Val first_iteration, Val first, Val end, int steps) {
   KirBuilder *k = p->k;
-  Val k_tiles = gen_size(p->problem->gen, p->k_tiles), first_iteration = k_mul(k, tile_index, k_tiles);
-  if (p->config->wgmma.is_ping_pong) mbarrier_wait_previous(&p->mma_turn, k_plus(k, tile_index, 1));
-  Val k_tile = k_for(k, k_int(k, 0), k_tiles, k_int(k, 1)), iteration = k_add(k, first_iteration, k_tile);
+  Val k_tile = k_for(k, first, end, k_int(k, 1)), iteration = k_add(k, first_iteration, k_tile);
   mbarrier_wait(&p->full, iteration);
-  multiply_k_tile(p, pipeline_stage(p, iteration));
+  k_do(k, KIR_WGMMA_FENCE);
+  p->stages->multiply(p, k_tile, iteration, steps);
+  k_do(k, KIR_WGMMA_COMMIT);
   if (p->wraps) {
     k_wgmma_wait(k, 1);
     mbarrier_release(&p->empty, k_plus(k, iteration, -1), k_with(k, KIR_NE, k_tile, 0));
   }
   k_end(k);
+}
+
+static void multiply_tile(const WgmmaPipeline *p, Val tile_index) {
+  KirBuilder *k = p->k;
+  const GemmProblem *problem = p->problem;
+  Val k_tiles = gen_size(problem->gen, p->k_tiles), first_iteration = k_mul(k, tile_index, k_tiles), whole = k_tiles;
+  if (p->config->wgmma.is_ping_pong) mbarrier_wait_previous(&p->mma_turn, k_plus(k, tile_index, 1));
+  // The last k-tiles of a halo convolution hold the channels that are left over, and may need fewer steps.
+  int64_t channels = p->config->wgmma_halo.width ? problem->step->gemm.image.channels.constant : 0;
+  int last_steps = (int)ceil_div(channels % problem->tile_k * dtype_size(problem->type), WGMMA_K_BYTES);
+  if (last_steps && last_steps < pipeline_k_steps(p))
+    whole = k_int(k, p->k_tiles.constant - p->k_tiles.constant / ceil_div(channels, problem->tile_k));
+  multiply_k_tiles(p, first_iteration, k_int(k, 0), whole, pipeline_k_steps(p));
+  if (whole != k_tiles) multiply_k_tiles(p, first_iteration, whole, k_tiles, last_steps);
   if (p->config->wgmma.is_ping_pong) mbarrier_release(&p->mma_turn, tile_index, 0);
   pipeline_drain(p, k_add(k, first_iteration, k_tiles));
 }
@@ -165,6 +162,7 @@ static void consume(WgmmaPipeline *p, Val consumer) {
   const TileConfig *config = p->config;
   int own_chunks = accumulators_chunk_count(&p->acc) / config->split_k;
   Val first_chunk = k_times(k, p->split, own_chunks);
+  p->consumer = consumer;
   p->first_row = k_times(k, consumer, config->warps_m > 1 ? config->tile_m / config->warps_m : 0);
   p->first_column = k_times(k, consumer, config->warps_n > 1 ? config->tile_n / config->warps_n : 0);
   Val warp_row = pipeline_warp_row(p);
@@ -172,12 +170,14 @@ static void consume(WgmmaPipeline *p, Val consumer) {
     gen_await_inputs(p->problem->gen);
     gen_report_clock(p->problem->gen);
   }
-  bool preloads = !config_splits_float32(config) || wgmma_fp32_sums(config) <= 2 * MAX_SPLIT_SUMS / 3;
+  bool preloads =
+      !config_splits_float32(config) || (wgmma_fp32_sums(config) <= 2 * MAX_SPLIT_SUMS / 3 && p->consumers < 3);
   TileOrigin tile;
   Val tile_index = pipeline_begin_tiles(p, config->wgmma.is_ping_pong ? consumer : k_int(k, 0),
                                         config->wgmma.is_ping_pong ? 2 : 1, &tile);
   Val column = p->quant ? k_add(k, p->first_column, warp_row) : p->first_column;
   accumulators_start(&p->acc, &tile, p->quant ? p->first_row : k_add(k, p->first_row, warp_row), column);
+  if (config->wgmma_halo.width) p->acc.rows = wgmma_halo_rows(p, &tile, k_add(k, p->first_row, warp_row));
   if (!config->wgmma.is_persistent) {
     if (dim_is_const(p->k_tiles) && p->k_tiles.constant < STAGGERED_K_TILES)
       gemm_prefetch_weights(p->problem, &tile, k_plus(k, p->first_k_tile, early_k_tiles(p)),
@@ -191,6 +191,8 @@ static void consume(WgmmaPipeline *p, Val consumer) {
     wgmma_quant_multiply_tile(p, tile_index, column);
   else if (config->generator->multiplies_by_warps)
     tma_sync_multiply_tile(p, tile_index);
+  else if (gemm_has_split_weights(p->problem))
+    wgmma_halves_multiply_tile(p, tile_index);
   else
     (config_splits_float32(config) ? wgmma_fp32_multiply_tile : multiply_tile)(p, tile_index);
   if (p->transposes_quads) accumulators_transpose_quads(&p->acc);
@@ -205,16 +207,17 @@ static void declare_resources(WgmmaPipeline *p) {
   KirBuilder *k = p->k;
   const TileConfig *config = p->config;
   Gen *gen = p->problem->gen;
-  k_shared(k, config->stages * p->stage_bytes, 1024);
+  k_shared(k, config->stages * p->stage_bytes + config->wgmma_halo.weight_tiles * config->tile_n * K_TILE_BYTES, 1024);
   if (p->quant) *p->quant = quant_tma_loader_create(p->problem);
   if (config->split_k > 1) p->partials_byte = k_shared(k, tile_bytes(config), VECTOR_BYTES);
+  if (config_unit_bytes(config)) p->units_byte = k_shared(k, config_unit_bytes(config), VECTOR_BYTES);
   p->full = mbarrier_ring_declare(k, config->stages);
   p->empty = mbarrier_ring_declare(k, config->stages);
   if (p->quant) {
     p->quant->full = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
     p->quant->empty = mbarrier_ring_declare(k, config->wgmma_quant.weight_stages);
   }
-  if (config_splits_float32(config)) p->b_is_split = mbarrier_ring_declare(k, config->stages);
+  if (config_splits_float32(config)) p->is_split = mbarrier_ring_declare(k, config->stages);
   p->mma_turn = mbarrier_ring_declare(k, 2);
   p->partials_ready = mbarrier_ring_declare(k, 1);
   KirKernel *kernel = kir_kernel(k);
@@ -226,7 +229,7 @@ static void declare_resources(WgmmaPipeline *p) {
                                     : accumulators < (p->consumers == 1 ? MANY_ACCUMULATORS : MANY_ACCUMULATORS / 2);
   if (config->generator->multiplies_by_warps) has_few_registers = accumulators * p->consumers <= MANY_ACCUMULATORS / 4;
   if (config_splits_float32(config)) has_few_registers = p->consumers == 1;
-  kernel->groups_per_sm = two_fit && has_few_registers ? 2 : 1;
+  kernel->groups_per_sm = two_fit && has_few_registers && p->consumers < 3 ? 2 : 1;
 
   Dim ctas = dim_times(gemm_tile_count(p->problem), config->split_k);
   if (config->wgmma.is_persistent) ctas = dim_min(ctas, dim_const(gen->target->sm_count));
@@ -241,8 +244,9 @@ static void declare_resources(WgmmaPipeline *p) {
 static int consumer_registers(const WgmmaPipeline *p) {
   int accumulators = p->config->tile_m * p->config->tile_n / config_threads(p->config);
   if (config_splits_float32(p->config)) {
+    if (p->consumers == 3) return config_splits_in_stages(p->config) ? SPLIT_REGISTERS_FOR_THREE : REGISTERS_FOR_THREE;
     if (wgmma_fp32_sums(p->config) <= FEW_SPLIT_SUMS * p->consumers) return 0;
-    return p->consumers == 2                     ? SPLIT_REGISTERS_FOR_TWO
+    return p->consumers == 2 ? (config_splits_in_stages(p->config) ? SPLIT_REGISTERS_FOR_TWO : REGISTERS_FOR_TWO)
            : kir_kernel(p->k)->groups_per_sm > 1 ? SPLIT_REGISTERS_FOR_ONE
                                                  : 0;
   }
@@ -253,7 +257,8 @@ static int consumer_registers(const WgmmaPipeline *p) {
 void wgmma_generate(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   WgmmaPipeline p = {problem, config, .consumers = config->wgmma.is_ping_pong ? 2 : config->warps_m * config->warps_n,
-                     .stage_bytes = config_stage_bytes(config)};
+                     .stage_bytes = config_stage_bytes(config),
+                     .stages = config->wgmma_halo.width ? &WGMMA_HALO_STAGES : &GEMM_STAGES};
   p.k_tiles = dim_ceil_div(gemm_k_tiles(problem, &problem->config), dim_const(config->split_k));
   p.wraps = config->wgmma.is_persistent || config->wgmma.multicasts_b || dim_high(p.k_tiles) > config->stages;
   QuantTmaLoader quant;
@@ -277,7 +282,7 @@ void wgmma_generate(const GemmProblem *problem) {
   int registers = consumer_registers(&p);
   Val warpgroup = roles_begin_producer(k, p.consumers, registers);
   (p.quant ? wgmma_quant_produce : produce)(&p);
-  if (splits) wgmma_fp32_split_b(&p);
+  if (config_splits_in_stages(config)) wgmma_fp32_split_stages(&p);
   roles_begin_consumers(k, registers);
   consume(&p, warpgroup);
   k_end(k);
@@ -296,7 +301,7 @@ static TileConfig config_of(int tile_m, int tile_n, int warpgroups_m, int warpgr
 }
 
 static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
-  static const int TILE_N[] = {16, 32, 48, 64, 96, 128, 160, 192, 256};
+  static const int TILE_N[] = {16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
   for (int i = 0; i < COUNT_OF(TILE_N); i++) {
     int n = TILE_N[i];
     candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 1));
@@ -304,8 +309,13 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
     if ((n % 32 == 0 && n < 2 * WGMMA_M) || n % WGMMA_M == 0)
       candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 2));
     if (n == 96 || n == 128) candidates_add_pipelined(problem, candidates, config_of(4 * WGMMA_M, n, 2, 1), 1);
-    // A persistent consumer takes one or two blocks of 64 rows, with up to 128 accumulators in each thread.
-    for (int blocks = 1; blocks <= 2 && blocks * n <= 256 && n >= 64; blocks++) {
+    for (int persists = 0; persists < 2 && n >= 96 && n <= 192; persists++) {
+      TileConfig three = config_of(3 * WGMMA_M, n, 3, 1);
+      three.wgmma.is_persistent = persists;
+      candidates_add_pipelined(problem, candidates, three, 1);
+    }
+    // A persistent consumer takes one or two blocks of 64 rows, with up to 160 accumulators in each thread.
+    for (int blocks = 1; blocks <= 2 && blocks * n <= 320 && n >= 64; blocks++) {
       TileConfig cooperative = config_of(2 * blocks * WGMMA_M, n, 2, 1),
                  ping_pong = config_of(blocks * WGMMA_M, n, 1, 1);
       cooperative.wgmma.is_persistent = ping_pong.wgmma.is_persistent = ping_pong.wgmma.is_ping_pong = true;

@@ -1,4 +1,4 @@
-// The pipeline of Hopper's warp-specialised main loops, which wgmma.c, wgmma_quant.c and wgmma_fp32.c share. Iteration
+// The pipeline of Hopper's warp-specialised main loops, which all the wgmma files here share. Iteration
 // i of a CTA, counted over all its tiles, uses stage i % stages.
 #ifndef TERCEL_KERNELS_GEMM_MAINLOOP_WGMMA_H
 #define TERCEL_KERNELS_GEMM_MAINLOOP_WGMMA_H
@@ -9,7 +9,17 @@
 
 enum { STAGGERED_K_TILES = 64 }; // from this K on, CTAs of a small M start at different k-tiles
 
-typedef struct WgmmaPipeline {
+typedef struct WgmmaPipeline WgmmaPipeline;
+
+// How a k-tile of dense operands gets into the stage of an iteration, and from there into the accumulators.
+typedef struct WgmmaStages {
+  // The first announces the bytes of both operands and loads B.
+  void (*start)(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration);
+  void (*load_a)(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration);
+  void (*multiply)(const WgmmaPipeline *p, Val k_tile, Val iteration, int steps);
+} WgmmaStages;
+
+struct WgmmaPipeline {
   const GemmProblem *problem;
   const TileConfig *config;
   KirBuilder *k;
@@ -21,18 +31,22 @@ typedef struct WgmmaPipeline {
   MbarrierRing mma_turn;       // of ping-pong: passes the tensor cores from one consumer to the other
   MbarrierRing partials_ready; // of split-K: counts the bytes that arrive at partials_byte in shared memory
   int partials_byte;
-  MbarrierRing b_is_split; // of float32: counts the warps that have split their share of a stage's B
-  Dim k_tiles;             // that this CTA walks for each tile; weight tiles if B is quantised
-  bool wraps;              // stages are used more than once
-  bool transposes_quads;   // see accumulators_transpose_quads
+  MbarrierRing is_split; // of float32: counts the warps that have split their share of a stage
+  int units_byte;        // of a float32 halo: the ScaledRow.unit of each stage's pixels
+  Dim k_tiles;           // that this CTA walks for each tile; weight tiles if B is quantised
+  bool wraps;            // stages are used more than once
+  bool transposes_quads; // see accumulators_transpose_quads
   Val first_tile, tile_step;
+  Val consumer;
   Val split, first_k_tile;     // this CTA's share of K
   Val first_row, first_column; // of the warpgroup in the tile
-} WgmmaPipeline;
+  const WgmmaStages *stages;
+};
 
-Val pipeline_stage(const WgmmaPipeline *p, Val iteration); // its shared byte
-Val pipeline_iterations(const WgmmaPipeline *p);           // of this CTA, over all its tiles
-Val pipeline_warp_row(const WgmmaPipeline *p);             // in a block of 64 rows
+Val pipeline_stage(const WgmmaPipeline *p, Val iteration);  // its shared byte
+Val pipeline_b_tile(const WgmmaPipeline *p, Val iteration); // in that stage, after A
+Val pipeline_iterations(const WgmmaPipeline *p);            // of this CTA, over all its tiles
+Val pipeline_warp_row(const WgmmaPipeline *p);              // in a block of 64 rows
 int pipeline_k_steps(const WgmmaPipeline *p); // the wgmma along a k-tile, which are fewer where K is shorter than one
 // Sets `tile`, and returns its index among this CTA's. If the CTA is persistent, this opens a loop that the caller
 // closes.
@@ -41,10 +55,17 @@ Val pipeline_begin_tiles(const WgmmaPipeline *p, Val first, int step, TileOrigin
 Val pipeline_global_k_tile(const WgmmaPipeline *p, Val k_tile);
 // Waits for a consumer's last wgmma of a tile, and releases the stage of iteration `end` - 1.
 void pipeline_drain(const WgmmaPipeline *p, Val end);
+// Issues the warpgroup's wgmma for the first steps of the k-tiles of A and B that start at these shared bytes.
+void pipeline_multiply(const WgmmaPipeline *p, Val a_tile, Val b_tile, int steps);
 // With multicast, a CTA must not exit until its peer has released every stage.
 void pipeline_await_peer(const WgmmaPipeline *p);
 
 void wgmma_generate(const GemmProblem *problem);
+
+// For tiles that are rectangles of an image. `warp_row` places the warp in the tile.
+extern const WgmmaStages WGMMA_HALO_STAGES;
+Val wgmma_halo_weights(const WgmmaPipeline *p, Val k_tile, Val iteration); // the shared byte of the first tap's B
+const AccumulatorRow *wgmma_halo_rows(const WgmmaPipeline *p, const TileOrigin *tile, Val warp_row);
 
 // The producers and the consumer's main loop where B is quantised. `column` places the warp in the tile.
 void wgmma_quant_produce(const WgmmaPipeline *p);
@@ -57,13 +78,25 @@ static inline bool wgmma_quant_fits_twice(const TileConfig *config) {
 // The consumer's main loop on mma.sync.
 void tma_sync_multiply_tile(const WgmmaPipeline *p, Val tile_index);
 
-// The splitting warps and the consumer's main loop for float32.
-void wgmma_fp32_split_b(const WgmmaPipeline *p);
+// The splitting warps and the consumer's main loops for float32.
+enum { SPLITTERS = SPARE_WARPS * WARP_SIZE };
+static inline bool config_splits_in_stages(const TileConfig *config) {
+  return config->wgmma.splits_b || (config->wgmma_halo.width && config_splits_float32(config));
+}
+void wgmma_fp32_split_stages(const WgmmaPipeline *p);
+// Loads a block of 64 rows as tf32 fragments.
+void wgmma_fp32_load_block(const WgmmaPipeline *p, Val iteration, int block, Val *words);
 void wgmma_fp32_multiply_tile(const WgmmaPipeline *p, Val tile_index);
+void wgmma_halves_split_patch(const WgmmaPipeline *p, Val thread, Val iteration);
+void wgmma_halves_multiply_tile(const WgmmaPipeline *p, Val tile_index);
 // The registers of a thread's totals and partial sums: the most that fit, and the most that need no setmaxnreg.
-enum { MAX_SPLIT_SUMS = 144, FEW_SPLIT_SUMS = 32 };
+enum { MAX_SPLIT_SUMS = 144, MAX_HALVES_SUMS = 192, FEW_SPLIT_SUMS = 32, MAX_PARTIAL_COLUMNS = 160 };
+// A wider tile takes its partial sums in two pieces, one after the other.
+static inline int wgmma_fp32_partial_columns(const TileConfig *config) {
+  return config->tile_n / (config->tile_n > MAX_PARTIAL_COLUMNS ? 2 : 1);
+}
 static inline int wgmma_fp32_sums(const TileConfig *config) {
-  return (config->tile_m / config->warps_m / WGMMA_M + 1) * config->tile_n / 2;
+  return (config->tile_m / config->warps_m / WGMMA_M * config->tile_n + wgmma_fp32_partial_columns(config)) / 2;
 }
 
 #endif

@@ -7,6 +7,10 @@ Val pipeline_stage(const WgmmaPipeline *p, Val iteration) {
   return k_times(p->k, k_modulo(p->k, iteration, p->config->stages), p->stage_bytes);
 }
 
+Val pipeline_b_tile(const WgmmaPipeline *p, Val iteration) {
+  return k_plus(p->k, pipeline_stage(p, iteration), (int64_t)p->config->tile_m * K_TILE_BYTES);
+}
+
 static Val tile_count(const WgmmaPipeline *p) {
   KirBuilder *k = p->k;
   if (!p->config->wgmma.is_persistent) return k_int(k, 1);
@@ -25,6 +29,8 @@ Val pipeline_warp_row(const WgmmaPipeline *p) {
 
 int pipeline_k_steps(const WgmmaPipeline *p) {
   const GemmProblem *problem = p->problem;
+  if (problem->step->kind == STEP_CONV && !p->config->wgmma_halo.width)
+    return tma_tile_channels(problem) * dtype_size(problem->type) / WGMMA_K_BYTES;
   Dim extent = problem->step->kind == STEP_CONV ? problem->step->gemm.image.channels : problem->k;
   return (int)ceil_div(MIN(dim_high(extent), problem->tile_k) * dtype_size(problem->type), WGMMA_K_BYTES);
 }
@@ -57,4 +63,24 @@ void pipeline_drain(const WgmmaPipeline *p, Val end) {
   k_wgmma_wait(p->k, 0);
   if (p->config->wgmma.is_persistent || p->config->wgmma.multicasts_b)
     mbarrier_release(&p->empty, k_plus(p->k, end, -1), 0);
+}
+
+void pipeline_multiply(const WgmmaPipeline *p, Val a_tile, Val b_tile, int steps) {
+  KirBuilder *k = p->k;
+  const GemmProblem *problem = p->problem;
+  Val a = k_add(k, a_tile, k_times(k, p->first_row, K_TILE_BYTES));
+  Val b = k_add(k, b_tile, k_times(k, p->first_column, K_TILE_BYTES));
+  for (int step = 0; step < steps; step++) {
+    Val b_step = k_plus(k, b, (int64_t)step * (problem->b_is_n_major ? 16 * K_TILE_BYTES : WGMMA_K_BYTES));
+    for (int block = 0; block < p->acc.fragments_m; block++) {
+      Val a_step = k_plus(k, a, block * WGMMA_M * K_TILE_BYTES + step * WGMMA_K_BYTES);
+      k_wgmma(k, (Wgmma){.accumulators = accumulators_fragment(&p->acc, block, 0),
+                         .type = problem->type,
+                         .n = p->config->tile_n / p->config->warps_n,
+                         .a_tile = a_step,
+                         .b_tile = b_step,
+                         .b_is_transposed = problem->b_is_n_major,
+                         .b_leading_bytes = problem->tile_k * K_TILE_BYTES});
+    }
+  }
 }

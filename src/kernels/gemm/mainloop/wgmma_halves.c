@@ -1,0 +1,116 @@
+// The warp-specialised main loop for float32 with split weights, in three passes of float16. The consumers of a GEMM
+// split A in their registers. Several taps read the patch of a halo convolution, so the spare warps split that once,
+// in shared memory.
+//
+// Each instruction beside the wgmma adds to the time, even where it could overlap with them. So a warpgroup simply
+// splits, multiplies and adds in turn, and wide tiles spread the cost of a split over more columns.
+#include "kernels/gemm/mainloop/wgmma.h"
+#include "kernels/primitives/fragments.h"
+
+enum { MAX_UNROLLED_TAPS = 3 };
+
+static Val exponent_of(const WgmmaPipeline *p) {
+  return gen_param(p->problem->gen, p->problem->step->gemm.b.split_exponent);
+}
+
+static KirAddress unit_of(const WgmmaPipeline *p, Val iteration, Val pixel) {
+  Val first = k_times(p->k, k_modulo(p->k, iteration, p->config->stages), p->stage_bytes / K_TILE_BYTES);
+  return k_shared_at(k_plus(p->k, k_times(p->k, k_add(p->k, first, pixel), 4), p->units_byte));
+}
+
+// Gives a halo's patch the layout of split weights, once for all the taps that read it. Two threads share each pixel.
+void wgmma_halves_split_patch(const WgmmaPipeline *p, Val thread, Val iteration) {
+  KirBuilder *k = p->k;
+  int pixels = p->stage_bytes / K_TILE_BYTES, in_warp = WARP_SIZE / 2;
+  Val lane = k_modulo(k, thread, WARP_SIZE), side = k_modulo(k, lane, 2), bytes[4], words[SPLIT_BLOCK],
+      parts[2][SPLIT_BLOCK / 2];
+  Val first = k_for(k, k_times(k, k_over(k, thread, WARP_SIZE), in_warp), k_int(k, pixels), k_int(k, SPLITTERS / 2));
+  Val pixel = k_add(k, first, k_over(k, lane, 2)), exists = pixels % in_warp ? k_with(k, KIR_LT, pixel, pixels) : 0;
+  for (int i = 0; i < 4; i++) {
+    bytes[i] = k_add(k, k_add(k, pipeline_stage(p, iteration), k_times(k, first, K_TILE_BYTES)),
+                     swizzled_byte(k, k_over(k, lane, 2), k_plus(k, k_times(k, side, 4), i)));
+    Val vector = k_load(k, k_shared_at(bytes[i]), VECTOR_BYTES, exists);
+    for (int word = 0; word < 4; word++) words[4 * i + word] = vector + word;
+  }
+  ScaledRow row = split_scale_row(k, words, SPLIT_BLOCK, 1, 2, exponent_of(p));
+  for (int i = 0; i < SPLIT_BLOCK / 2; i++) {
+    SplitFloat pair = split_into_halves(k, row.scale, words[i / 4 * 8 + i % 4], words[i / 4 * 8 + i % 4 + 4]);
+    parts[0][i] = pair.high;
+    parts[1][i] = pair.correction;
+  }
+  for (int i = 0; i < 4; i++) k_store(k, k_shared_at(bytes[i]), VECTOR_BYTES, &parts[i / 2][i % 2 * 4], exists);
+  k_store(k, unit_of(p, iteration, pixel), 4, &row.unit, k_both(k, exists, k_with(k, KIR_EQ, side, 0)));
+  k_end(k);
+}
+
+// The three passes on a block of rows and one k-tile of split weights, whose sums are then added to the totals. A lies
+// in `fragments`, or else in the layout of split weights at `a_tile`.
+static void multiply_block(const WgmmaPipeline *p, Var partial, int block, const SplitFragments *fragments, Val a_tile,
+                           Val b_tile) {
+  KirBuilder *k = p->k;
+  int columns = wgmma_fp32_partial_columns(p->config), steps = pipeline_k_steps(p) / 2;
+  for (int first = 0; first < p->config->tile_n; first += columns) {
+    k_do(k, KIR_WGMMA_FENCE);
+    for (int i = 0; i < 3 * steps; i++) {
+      int pass = i / steps, step = i % steps;
+      Val a[4];
+      for (int word = 0; !a_tile && word < 4; word++)
+        a[word] = pass == 0 ? fragments->words[4 * step + word].correction : fragments->words[4 * step + word].high;
+      k_wgmma(k, (Wgmma){.accumulators = partial,
+                         .type = DT_F16,
+                         .n = columns,
+                         .a_registers = a_tile ? NULL : a,
+                         .a_tile = a_tile ? k_plus(k, a_tile, (int64_t)(2 * step + (pass == 0)) * WGMMA_K_BYTES) : 0,
+                         .b_tile = k_plus(k, b_tile, first * K_TILE_BYTES + (2 * step + (pass == 1)) * WGMMA_K_BYTES),
+                         .overwrites = !i});
+    }
+    k_do(k, KIR_WGMMA_COMMIT);
+    k_wgmma_wait(k, 0);
+    split_add_scaled_partial(k, accumulators_fragment(&p->acc, block, first / FRAGMENT_COLUMNS), partial, columns / 2,
+                             fragments->units);
+  }
+}
+
+static void multiply_patch(const WgmmaPipeline *p, Var partial, Val k_tile, Val iteration) {
+  KirBuilder *k = p->k;
+  const ConvAxis *down = &p->problem->step->gemm.image.axes[CONV_Y];
+  Val own_row = k_add(k, pipeline_warp_row(p), accumulator_lane(k, DT_F32, k_modulo(k, k_thread(k), WARP_SIZE)).row);
+  mbarrier_wait(&p->is_split, iteration);
+  Val y = down->taps > MAX_UNROLLED_TAPS ? k_for(k, k_int(k, 0), k_int(k, down->taps), k_int(k, 1)) : 0;
+  for (int i = 0; i < (y ? 1 : down->taps); i++) {
+    Val tap = y ? y : k_int(k, i);
+    Val b_tile =
+        k_add(k, wgmma_halo_weights(p, k_tile, iteration), k_times(k, tap, (int64_t)p->config->tile_n * K_TILE_BYTES));
+    Val top = k_add(k, p->first_row, k_times(k, tap, (int64_t)down->dilation * p->config->wgmma_halo.width));
+    for (int block = 0; block < p->acc.fragments_m; block++) {
+      Val first = k_plus(k, top, (int64_t)block * WGMMA_M);
+      SplitFragments rows;
+      for (int row = 0; row < 2; row++) {
+        KirAddress unit = unit_of(p, iteration, k_plus(k, k_add(k, first, own_row), (int64_t)8 * row));
+        rows.units[row] = element_load(k, DT_F32, unit, 0);
+      }
+      multiply_block(p, partial, block, &rows, k_add(k, pipeline_stage(p, iteration), k_times(k, first, K_TILE_BYTES)),
+                     b_tile);
+    }
+  }
+  if (y) k_end(k);
+}
+
+void wgmma_halves_multiply_tile(const WgmmaPipeline *p, Val tile_index) {
+  KirBuilder *k = p->k;
+  Var partial = k_variables(k, KIR_F32, wgmma_fp32_partial_columns(p->config) / 2);
+  Val k_tiles = gen_size(p->problem->gen, p->k_tiles), k_tile = k_for(k, k_int(k, 0), k_tiles, k_int(k, 1));
+  Val iteration = k_add(k, k_mul(k, tile_index, k_tiles), k_tile), words[MAX_SPLIT_WORDS];
+  mbarrier_wait(&p->full, iteration);
+  if (p->config->wgmma_halo.width) multiply_patch(p, partial, k_tile, iteration);
+  for (int block = 0; !p->config->wgmma_halo.width && block < p->acc.fragments_m; block++) {
+    wgmma_fp32_load_block(p, iteration, block, words);
+    SplitFragments fragments = split_fragments(k, words, 4 * pipeline_k_steps(p), exponent_of(p));
+    multiply_block(p, partial, block, &fragments, 0, pipeline_b_tile(p, iteration));
+  }
+  if (p->wraps) {
+    k_do(k, KIR_SUBGROUP_BARRIER);
+    mbarrier_release(&p->empty, iteration, 0);
+  }
+  k_end(k);
+}

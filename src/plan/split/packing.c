@@ -1,0 +1,50 @@
+// Decides which float32 weights are split into halves ahead of time, and builds their recipes.
+#include <math.h>
+
+#include "graph/build.h"
+#include "plan/planner.h"
+#include "plan/split/weight_spread.h"
+
+enum { EXPONENT_BIAS = 127, FEWEST_SPLIT_ROWS = 64 };
+// Two halves hold a value to within 2^-39 of the largest. At this spread, that is still 2^-26 of a typical weight.
+enum { MAX_SPLIT_SPREAD = 13 };
+// With fewer rows, a GEMV would read another copy of the weights. Only a model of up to this size may risk holding
+// both.
+static const int64_t MOST_BYTES_HELD_TWICE = (int64_t)4 << 30;
+
+static bool has_rows_for_split(const Planner *planner, const Node *gemm) {
+  if (gemm->prim == PRIM_CONV) return true;
+  Dim rows = node_dim(gemm, -2);
+  if (dim_low(rows) >= FEWEST_SPLIT_ROWS || dim_hint(rows) < FEWEST_SPLIT_ROWS)
+    return dim_low(rows) >= FEWEST_SPLIT_ROWS;
+  int64_t bytes = 0;
+  for (int i = 0; i < planner->nodes.count; i++)
+    if (planner->nodes.items[i]->prim == PRIM_CONSTANT) bytes += (int64_t)constant_bytes(planner->nodes.items[i]);
+  return bytes <= MOST_BYTES_HELD_TWICE && dim_decide_le(dim_const(FEWEST_SPLIT_ROWS), rows);
+}
+
+int split_exponent_for(const Planner *planner, const Node *gemm, const Node *weights) {
+  if (!target_splits_float32(&planner->plan->target, planner->plan->precision)) return 0;
+  Dim run = node_dim(gemm->inputs[1], gemm->prim == PRIM_CONV ? -1 : -2);
+  WeightSpread spread;
+  if (!dim_proves_multiple(run, SPLIT_BLOCK) || !has_rows_for_split(planner, gemm) ||
+      !weight_spread_of(weights, &spread))
+    return 0;
+  // The kernels take 2^(largest - 2 * SPLIT_TOP_EXPONENT) for a normal number of at most 1.
+  int unit = spread.largest - 2 * SPLIT_TOP_EXPONENT;
+  bool fits = unit <= 0 && unit > -EXPONENT_BIAS && spread.largest - spread.typical <= MAX_SPLIT_SPREAD;
+  return fits ? spread.largest + EXPONENT_BIAS : 0;
+}
+
+Buffer *pack_split(Planner *planner, Node *columns, int exponent) {
+  Dim count = shape_count(&columns->shape), blocks = dim_div(count, dim_const(SPLIT_BLOCK));
+  Node *quads = g_reshape(columns, SHAPE(blocks, dim_const(2), dim_const(2), dim_const(SPLIT_BLOCK / 4)));
+  Node *x = g_reshape(g_move_axis(quads, 2, 3), SHAPE(blocks, dim_const(SPLIT_BLOCK)));
+  x = g_with_number(MAP_MUL, x, ldexp(1, SPLIT_TOP_EXPONENT + EXPONENT_BIAS - exponent));
+  Node *high = g_cast(x, DT_F16), *parts[] = {high, g_cast(g_sub(x, g_cast(high, DT_F32)), DT_F16)};
+  // Loaders move these bytes as if they were the float32 weights.
+  Buffer *buffer = weight_buffer(planner, g_concat(parts, 2, 1));
+  buffer->type = DT_F32;
+  buffer->count = count;
+  return buffer;
+}
