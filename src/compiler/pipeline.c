@@ -197,10 +197,12 @@ Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *
   Graph *graph = variant->segment->graph;
   note_shared_inputs(&compilation);
   progress_report(inputs->progress, "planning", 1, 3);
-  passes_run(graph, &device->target, compiler->precision, compiler->fuses);
+  Precision precision =
+      compiler->precision == PRECISION_TF32 && graph->avoids_tf32 ? PRECISION_FP32 : compiler->precision;
+  passes_run(graph, &device->target, precision, compiler->fuses);
   progress_report(inputs->progress, "planning", 2, 3);
   KernelOptions options = kernel_options_with_environment(compiler->kernels);
-  Plan *plan = plan_create(graph, &device->target, compiler->precision, compiler->fuses, options);
+  Plan *plan = plan_create(graph, &device->target, precision, compiler->fuses, options);
   variant->plan = compilation.plan = plan;
   plan->progress = inputs->progress;
   if (plan->sizes_change_each_run) guard_against_single_tokens(variant->segment, inputs);

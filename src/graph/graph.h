@@ -248,6 +248,7 @@ struct Graph {
   Table interned;
   NodeList coarse_weights;      // quantised constants whose products the model allows to take 8-bit activations
   LIST(const void *) inspected; // the data of constants whose contents may have shaped the graph
+  bool avoids_tf32;
 };
 
 Graph *graph_create(Arena *arena);

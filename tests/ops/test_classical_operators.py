@@ -124,11 +124,12 @@ def both(model, x):
 
 @pytest.mark.parametrize("backend", ["cpu", "sm_86", *gpu_backends()])
 def test_results_are_onnxruntimes(backend, tmp_path):
+    """Even in tf32, which the stand-ins take for a program that names CUDA."""
     for number, (op, x, attributes) in enumerate(cases()):
         model, folder = one_node(op, port("x", x), attributes), tmp_path / f"{number}_{op}"
         save(model, folder / "model.onnx")
         write_data_set(folder, [x], onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x}))
-    succeeded(on_backend(backend, "test", tmp_path, "--rtol=1e-4", "--atol=2e-5", "--quiet"))
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=1e-4", "--atol=2e-5", "--quiet", "--precision=tf32"))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sm_86", *gpu_backends()])

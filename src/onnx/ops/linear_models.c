@@ -3,8 +3,10 @@
 
 #include "onnx/ops/classical.h"
 
-// The attribute as [rows, features], where `x` is [any, features].
+// The attribute as [rows, features], where `x` is [any, features]. These models come from float64 fits of raw
+// features, and ONNX Runtime keeps them in float32 even where a program's CUDA provider means TF32.
 static Node *attribute_matrix(const Op *op, const char *name, int64_t rows, const Node *x) {
+  op->graph->avoids_tf32 = true;
   Reals values = attr_floats(op, name);
   REQUIRE(rows > 0 && values.count && values.count % rows == 0, "attribute '%s' does not have %lld equal rows", name,
           (long long)rows);
