@@ -20,8 +20,8 @@ def split_and_rejoined():
     return after_conv([(1, 8, 9, 7)], 32, *nodes, w2=normal(16, 16, 3, 3), w3=normal(8, 48, 1, 1))
 
 
-def depthwise(image, channels, side, *nodes, **constants):
-    conv = node("Conv", ["c", "taps"], ["d"], group=channels, pads=[side // 2] * 4)
+def depthwise(image, channels, side, *nodes, dilation=1, **constants):
+    conv = node("Conv", ["c", "taps"], ["d"], group=channels, pads=[side // 2 * dilation] * 4, dilations=[dilation] * 2)
     return after_conv([image], channels, conv, *nodes, taps=normal(channels, 1, side, side), **constants)
 
 
@@ -93,6 +93,14 @@ CASES = {
     "split_and_rejoined": (split_and_rejoined(), "matmul conv matmul"),
     "depthwise_strips": (
         depthwise((1, 8, 28, 28), 360, 3, node("Conv", ["d", "w2"], ["y"]), w2=normal(8, 360, 1, 1)),
+        "matmul map matmul",
+    ),
+    "odd_depthwise": (
+        depthwise((1, 8, 27, 29), 360, 3, node("Conv", ["d", "w2"], ["y"]), w2=normal(8, 360, 1, 1)),
+        "matmul map matmul",
+    ),
+    "dilated_depthwise": (
+        depthwise((1, 8, 23, 35), 360, 3, node("Conv", ["d", "w2"], ["y"]), dilation=3, w2=normal(8, 360, 1, 1)),
         "matmul map matmul",
     ),
     "large_depthwise": (

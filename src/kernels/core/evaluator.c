@@ -39,7 +39,7 @@ struct Evaluator {
   bool relaxed;
   Dim vector, element;
   int cross_axis, cross_width; // -1 and 1 without one
-  Dim cross_vector, cross_element;
+  Dim cross_vector, cross_element, cross_coordinate;
   ExprFacts *facts;
   LIST(const Expr *) binds;
   LIST(Loaded) loaded;
@@ -85,8 +85,7 @@ static int aligned_run(Dim index, Dim element, int width) {
 
 static VectorIndex analyse_index(const Evaluator *e, Dim index) {
   Dim variables[] = {last_axis(e->body).variable, e->body->axes[MAX(e->cross_axis, 0)].variable};
-  Dim split[] = {dim_add(dim_times(e->vector, e->width), e->element),
-                 dim_add(dim_times(e->cross_vector, e->cross_width), e->cross_element)};
+  Dim split[] = {dim_add(dim_times(e->vector, e->width), e->element), e->cross_coordinate};
   VectorIndex result = {
       .index = dim_substitute(index, e->cross_axis < 0 ? 1 : 2, variables, split), .run = 1, .cross_run = 1};
   for (int i = 0; i < e->binds.count; i++)
@@ -200,6 +199,10 @@ Evaluator *evaluator_create(Gen *gen, const Body *body, int width) {
 }
 
 Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int cross_axis, int cross_width) {
+  return evaluator_create_strided(gen, body, width, cross_axis, cross_width, 0);
+}
+
+Evaluator *evaluator_create_strided(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step) {
   Evaluator *e = NEW(gen->arena, Evaluator, 1);
   *e = (Evaluator){.gen = gen,
                    .body = body,
@@ -208,8 +211,11 @@ Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int c
                    .cross_axis = cross_axis,
                    .cross_width = cross_width};
   if (cross_axis >= 0) {
-    e->cross_vector = dim_index(gen->plan->dims, evaluator_extent(e, cross_axis));
+    Dim starts = dim_plus(body->axes[cross_axis].extent, (int64_t)step * (1 - cross_width));
+    e->cross_vector = dim_index(gen->plan->dims, step ? starts : evaluator_extent(e, cross_axis));
     e->cross_element = dim_index(gen->plan->dims, dim_const(cross_width));
+    e->cross_coordinate =
+        dim_add(dim_times(e->cross_vector, step ? 1 : cross_width), dim_times(e->cross_element, MAX(step, 1)));
   }
   e->vector = dim_index(gen->plan->dims, evaluator_extent(e, body->axis_count - 1));
   e->element = dim_index(gen->plan->dims, dim_const(width));

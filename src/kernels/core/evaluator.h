@@ -37,6 +37,8 @@ Evaluator *evaluator_create(Gen *gen, const Body *body, int width);
 // For transposes and sliding windows, a thread also takes `cross_width` adjacent points along a second axis. Points
 // that differ only in `cross_element` then share their loads.
 Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int cross_axis, int cross_width);
+// The same where those points are `step` apart and may start anywhere. `at` then holds the first one's coordinate.
+Evaluator *evaluator_create_strided(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step);
 Dim evaluator_extent(const Evaluator *evaluator, int axis); // of Point.at
 ValVector evaluator_value(Evaluator *evaluator, const Point *point, const Expr *expr);
 void evaluator_set_reduced(Evaluator *evaluator, const Expr *reduce, ValVector value);

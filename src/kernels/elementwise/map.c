@@ -17,6 +17,7 @@ enum {
   TILE_HEIGHT = THREADS / TILE_WIDTH
 };
 // A window has at least so many taps, and a thread keeps at most so many taps or weights in registers.
+enum { MIN_SHARED_TAPS = 5, MAX_DILATION = 8, SHORT_STRIP = 4, LONG_STRIP = 8, MAX_LONG_STRIP_TAPS = 30 };
 enum { MIN_TAPS = 9, MAX_HELD_VALUES = 100, MIN_THREADS_PER_SM = 256, MANY_READS = 1 << 24 };
 // Of a patch: the vectors along the last axis in a warp and in a group, and the most planes that share its indices.
 enum { PATCH_LANES = 4, PATCH_VECTORS = 8, PATCH_DEPTH = 4 };
@@ -32,6 +33,7 @@ typedef struct MapSchedule {
   int tile_width; // of a transpose, in threads
   // Of sliding windows, or 0: neighbouring threads take a block of so many rows and vectors of channels.
   int block_rows, block_vectors;
+  int strip_step;   // between the points of strips that are dilated or do not divide their axis; otherwise 0
   bool has_patches; // a group takes a patch of the last two axes
 } MapSchedule;
 
@@ -79,18 +81,31 @@ static int count_loads(const Body *body, bool of_weights) {
   return count;
 }
 
-// Whether moving one point along the axis makes one load read what another did.
-static bool windows_overlap(const Body *body, int axis) {
-  Dim variable = body->axes[axis].variable, next = dim_plus(variable, 1);
-  for (int i = 0; i < body->exprs.count; i++) {
-    const Expr *first = body->exprs.items[i];
-    if (first->kind != EXPR_LOAD || !dim_uses(first->index, variable)) continue;
-    Dim moved = dim_substitute(first->index, 1, &variable, &next);
-    for (int j = i + 1; j < body->exprs.count; j++)
-      if (body->exprs.items[j]->buffer == first->buffer && dim_same(body->exprs.items[j]->index, moved)) return true;
-    return false;
-  }
+// Whether another load reads what this one would, so many points further along the axis.
+static bool is_shared_tap(const Body *body, const Expr *load, int axis, int step) {
+  Dim variable = body->axes[axis].variable, next = dim_plus(variable, step);
+  Dim moved = dim_substitute(load->index, 1, &variable, &next);
+  for (int i = load->id + 1; i < body->exprs.count; i++)
+    if (body->exprs.items[i]->buffer == load->buffer && dim_same(body->exprs.items[i]->index, moved)) return true;
   return false;
+}
+
+typedef struct WindowOverlap {
+  int step;        // between points whose windows share taps, which is the dilation; 0 if none do
+  int shared_taps; // by two such points
+} WindowOverlap;
+
+static WindowOverlap window_overlap(const Body *body, int axis) {
+  WindowOverlap overlap = {0};
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *load = body->exprs.items[i];
+    if (load->kind != EXPR_LOAD || !dim_uses(load->index, body->axes[axis].variable)) continue;
+    for (int step = 1; !overlap.step && step <= MAX_DILATION; step++)
+      if (is_shared_tap(body, load, axis, step)) overlap.step = step;
+    if (!overlap.step) break;
+    overlap.shared_taps += is_shared_tap(body, load, axis, overlap.step);
+  }
+  return overlap;
 }
 
 // Whether neighbours along the axis share several loads, as the pixels of a norm do the parameters of their channels.
@@ -126,6 +141,45 @@ static bool try_strips(const Gen *gen, MapSchedule *schedule, int axis, int wide
   return false;
 }
 
+// The length up to `longest` that costs least, where a strip's halo costs as much as two points.
+static int best_strip_length(Dim extent, int step, int longest) {
+  int best = 0;
+  int64_t least = INT64_MAX;
+  for (int length = SHORT_STRIP; length <= longest; length++) {
+    // An open axis gets a guard, which only far smaller sizes may fail.
+    if (dim_hint(extent) < (int64_t)length * step * (dim_is_const(extent) ? 1 : 8)) break;
+    int64_t cost = ceil_div(dim_hint(extent), (int64_t)length * step) * (length + 2);
+    if (cost < least) best = length;
+    least = MIN(least, cost);
+  }
+  return best;
+}
+
+// Strips of points that are `step` apart. They interleave in spans, and the last span moves back to end with the axis.
+static bool try_loose_strips(const Gen *gen, MapSchedule *schedule, int axis, int step, int width, int longest) {
+  const Body *body = schedule->body;
+  Space space = space_of(body, ~0U, width);
+  int64_t fills_card = dim_hint(space.size) / ((int64_t)gen->target->sm_count * MIN_THREADS_PER_SM);
+  int length = best_strip_length(body->axes[axis].extent, step, (int)MIN(longest, fills_card));
+  if (!length || !dim_decide_le(dim_const((int64_t)length * step), body->axes[axis].extent)) return false;
+  space_coarsen(&space, axis, (int64_t)length * step);
+  space.extents[axis] = dim_times(space.extents[axis], step);
+  space.size = dim_times(space.size, step);
+  Dim groups = dim_ceil_div(space.size, dim_const(THREADS));
+  *schedule = (MapSchedule){body, width, 1, axis, length, true, space, groups, .strip_step = step};
+  return true;
+}
+
+// Turns a strip's number into its first coordinate, and returns the first that it has to store.
+static Val place_loose_strip(Gen *gen, const MapSchedule *schedule, Point *origin) {
+  KirBuilder *k = gen->k;
+  int axis = schedule->cross_axis, step = schedule->strip_step, span = step * schedule->cross_width;
+  Val start = k_times(k, k_over(k, origin->at[axis], step), span);
+  Val last_start = gen_size(gen, dim_plus(schedule->body->axes[axis].extent, -span));
+  origin->at[axis] = k_add(k, k_binary(k, KIR_MIN, start, last_start), k_modulo(k, origin->at[axis], step));
+  return start;
+}
+
 // Strips in neighbouring rows share most of their taps too. If one group takes them, they come from L1 and not from L2.
 static void schedule_blocks(MapSchedule *schedule) {
   enum { MAX_ROWS = 8, MAX_BLOCK_BYTES = 320 };
@@ -153,18 +207,34 @@ static void locate_in_block(Gen *gen, const MapSchedule *schedule, Val position,
       k_add(k, k_times(k, point->at[last], schedule->block_vectors), k_modulo(k, within, schedule->block_vectors));
 }
 
+// Long strips pay where there are threads to spare and the windows have stride 1, so that a point adds few taps.
+static bool try_sliding_strips(const Gen *gen, MapSchedule *schedule, int axis, int taps, WindowOverlap overlap) {
+  int widest = schedule->width, new_taps = taps - overlap.shared_taps;
+  while (widest > 2 && taps * widest > MAX_HELD_VALUES) widest /= 2;
+  int64_t enough_threads = (int64_t)gen->target->sm_count * MIN_THREADS_PER_SM;
+  bool is_plentiful = dim_hint(space_of(schedule->body, ~0U, widest).size) >= 2 * enough_threads * LONG_STRIP;
+  if (is_plentiful && new_taps * new_taps <= 2 * taps && taps <= MAX_LONG_STRIP_TAPS &&
+      try_loose_strips(gen, schedule, axis, overlap.step, widest, LONG_STRIP))
+    return true;
+  Dim extent = schedule->body->axes[axis].extent;
+  bool divides = dim_proves_multiple(extent, 4) || dim_proves_multiple(extent, 5) || dim_proves_multiple(extent, 7);
+  for (int width = widest; (overlap.step > 1 || !divides) && width >= MIN(widest, 2); width /= 2)
+    if (try_loose_strips(gen, schedule, axis, overlap.step, width, SHORT_STRIP + 1)) return true;
+  return overlap.step == 1 && try_strips(gen, schedule, axis, widest, MIN(widest, 2));
+}
+
 // A thread takes a strip of neighbouring points, which share their parameters and most taps of their windows.
 static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   const Body *body = schedule->body;
-  int axis = body->axis_count - 2;
-  int taps = count_loads(body, false), widest = schedule->width;
+  int axis = body->axis_count - 2, taps = count_loads(body, false);
   if (axis < 0) return;
-  bool slides = taps >= MIN_TAPS && windows_overlap(body, axis);
-  if (!slides && !shares_parameters(schedule, axis)) return;
-  while (slides && widest > 2 && taps * widest > MAX_HELD_VALUES) widest /= 2;
-  if (try_strips(gen, schedule, axis, widest, slides ? MIN(widest, 2) : widest) && slides && axis > 0 &&
-      windows_overlap(body, axis - 1))
+  WindowOverlap overlap = taps >= MIN_SHARED_TAPS ? window_overlap(body, axis) : (WindowOverlap){0};
+  if (!overlap.step) {
+    if (shares_parameters(schedule, axis)) try_strips(gen, schedule, axis, schedule->width, schedule->width);
+  } else if (try_sliding_strips(gen, schedule, axis, taps, overlap) && axis > 0 &&
+             window_overlap(body, axis - 1).step) {
     schedule_blocks(schedule);
+  }
 }
 
 // One bit for each axis along which the indices from data change.
@@ -314,17 +384,24 @@ static int locate_points(Gen *gen, const MapSchedule *schedule, const Evaluator 
 
 static void emit_map(Gen *gen, const MapSchedule *schedule, Val group) {
   const Body *body = schedule->body;
-  Evaluator *evaluator =
-      evaluator_create_crossed(gen, body, schedule->width, schedule->cross_axis, schedule->cross_width);
+  Evaluator *evaluator = evaluator_create_strided(gen, body, schedule->width, schedule->cross_axis,
+                                                  schedule->cross_width, schedule->strip_step);
   Point points[MAX_UNROLL] = {0};
   int count = locate_points(gen, schedule, evaluator, group, points);
+  Val is_new[MAX_UNROLL] = {0};
+  for (int i = 0; i < count && schedule->strip_step; i++) {
+    Val first_new = place_loose_strip(gen, schedule, &points[i]);
+    is_new[i] = k_binary(gen->k, KIR_LE, first_new,
+                         k_plus(gen->k, points[i].at[schedule->cross_axis], (int64_t)i * schedule->strip_step));
+  }
   bool all_resident =
       dim_hint(schedule->groups) * THREADS <= (int64_t)gen->target->sm_count * gen->target->sm_threads / 2;
   for (int i = 0; i < count && all_resident; i++) evaluator_preload(evaluator, &points[i], PRELOAD_WEIGHTS);
   gen_await_inputs(gen);
   for (int i = 0; i < count && count > 1; i++) evaluator_preload(evaluator, &points[i], PRELOAD_ALL);
   for (int i = 0; i < count; i++)
-    for (int s = 0; s < body->stores.count; s++) evaluator_store(evaluator, &points[i], &body->stores.items[s], 0);
+    for (int s = 0; s < body->stores.count; s++)
+      evaluator_store(evaluator, &points[i], &body->stores.items[s], is_new[i]);
 }
 
 static bool rereads_much(const MapSchedule *schedule) {
