@@ -3,6 +3,7 @@
 #include "plan/fuse.h"
 
 enum { MEMORY_BYTE = 8, CACHED_BYTE = 2, SLOW_OPERATION = 8, MAX_TRACED = 32, SMALL_SOURCE = 4 };
+enum { LARGE_BIAS = 1 << 22, MAX_BIAS_OPERATIONS = 8 };
 enum { LAUNCH = 1 << 25, MASKED_LOAD = 4, UNTRACED_OPERATIONS = 100 };
 
 // What computing one element takes, from tensors that are stored in any case.
@@ -87,11 +88,15 @@ bool recomputing_is_cheaper(const Planner *planner, const NodeState *state, doub
   if (planner->plan->target.is_cpu && requested > groups * (double)dim_hint(shape_count(&node->shape))) return false;
   if (node_is_map(node, MAP_NEG) || (node_is_map(node, MAP_CAST) && !operation_cost(node)))
     return !state->follows_reduce && dtype_size(state_of(planner, node->inputs[0])->stored_type) <= own_bytes;
-  // Attention evaluates its bias in the key loop, where an operation costs far more.
-  for (int i = 0; i < state->requests.count; i++)
-    if (!state->requests.items[i]->group->destination) return false;
+  // Attention evaluates its bias in the key loop, where an operation costs far more. That pays only for a large bias
+  // that is spread out of small tensors, such as a table and a padding mask.
+  int by_attention = 0;
+  for (int i = 0; i < state->requests.count; i++) by_attention += !state->requests.items[i]->group->destination;
   ElementCost cost = {0};
   trace(planner, node, &cost);
+  if (by_attention)
+    return by_attention == state->requests.count && !cost.bytes && cost.operations <= MAX_BIAS_OPERATIONS &&
+           distinct_elements(node) >= LARGE_BIAS;
   // Multi-output fusion often stores a result that several groups share without a launch or a read of its own.
   if (cost.needs_step || (groups > 1 && (cost.bytes > own_bytes || cost.operations > 1))) return false;
   double count = (double)dim_hint(shape_count(&node->shape)), from_memory = MIN(requested, count * groups);

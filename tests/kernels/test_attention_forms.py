@@ -78,6 +78,14 @@ def test_each_product_has_its_own_type(tmp_path, backend):
     succeeded(on_backend(backend, "test", case.write(tmp_path), "--relative-l2=1e-6"))
 
 
+@pytest.mark.parametrize("backend", ["sm_90", slow("sm_86"), *gpu_backends()])
+def test_a_bias_spread_from_small_tensors_is_not_stored(tmp_path, backend):
+    case = attention_cases.layers_sharing_a_bias(attention_cases.heads(16, 4, 256, 256))
+    succeeded(on_backend(backend, "test", case.write(tmp_path), "--precision=fp16", "--relative-l2=1e-3"))
+    plan = json.loads(succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", "--precision=fp16", "--json")))
+    assert plan["plan"]["arena_bytes"] < 16 * 4 * 256 * 256
+
+
 @pytest.mark.parametrize("backend", ["sm_86", "khr_32", "plain_32", *gpu_backends()])
 def test_pages_are_read_in_place(tmp_path, backend):
     case = attention_cases.paged(attention_cases.heads(2, 8, 1, 512, 64, kv_heads=2), [500, 70], 16, np.float16)

@@ -135,6 +135,18 @@ def gated_table(inputs, lengths):
     return spelt_out(inputs, between, scores, {"table": table, "lowest": LOWEST})
 
 
+def layers_sharing_a_bias(inputs):
+    """Two layers add the same sum of a table and a padding mask, which is far larger than either."""
+    batch, count, queries, keys = products(inputs).shape
+    table = np.float32(RANDOM.standard_normal((count, queries, keys)))
+    inputs["mask"] = np.float32(np.arange(keys) >= RANDOM.integers(1, keys, (batch, 1, 1, 1))) * -1e4
+    nodes, y = [node("Add", ["table", "mask"], ["bias"])], inputs["q"]
+    for query, result in ("qx", "xy"):
+        nodes += [node("Attention", [query, "k", "v", "bias"], [result])]
+        y = attended(products(inputs | {"q": y}) + table + inputs["mask"], inputs["v"])
+    return Case(nodes, inputs, {"y": y}, {"table": table}, opset=23)
+
+
 def clamped_and_shifted(inputs):
     between = [
         node("Clip", ["s", "low", "high"], ["c"]),
@@ -210,6 +222,7 @@ def cases():
         "capped": capped(heads(1, 2, 70, 90)),
         "staged_bias": capped(heads(2, 10, 390, 392, 16)),
         "staged_half_bias": half_bias(heads(2, 12, 270, 264, 128)),
+        "one_wave": operator(heads(1, 12, 390, 1300)),
         "few_tiles": operator(heads(1, 8, 700, 3000)),
         "gathered_bias": gathered_bias(heads(1, 2, 40, 48)),
         "disentangled": disentangled(heads(2, 12, 132, 132), [132, 45]),
@@ -235,6 +248,7 @@ def wide_cases():
     """In half precision, without which wide heads are not fused."""
     return {
         "disentangled": disentangled(heads(2, 12, 132, 132), [132, 45], np.float16),
+        "short_last_wave": operator(heads(1, 137, 190, 1100)),
         "heads_of_512": operator(heads(1, 17, 260, 140, 512), is_causal=1),
         "heads_of_328": operator(heads(2, 1, 20, 72, 328), [72, 30], softcap=2.0),
     }

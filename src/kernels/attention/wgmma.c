@@ -9,7 +9,8 @@
 //   warpgroup 0   | QK(j) PV(j-1) | softmax(j)    | QK(j+1) PV(j) | softmax(j+1)  |
 //   warpgroup 1   | softmax(j-1)  | QK(j) PV(j-1) | softmax(j)    | QK(j+1) PV(j) |
 //
-// Where the tiles would fill the last wave badly, several thread blocks split the keys of each tile.
+// Where the tiles would fill the last wave badly, several thread blocks split the keys of each tile in it. Where
+// all tiles make only one wave, the warpgroups of a thread block may do so instead, and merge in shared memory.
 //
 // Float32 comes as bfloat16 parts (AttentionRule.split_parts), and P is split likewise. Each product then takes a pass
 // for every pair of parts that matters: six for three parts. Tensor cores truncate their sums, so the small pairs go
@@ -20,12 +21,14 @@
 
 // Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries.
 static bool accepts(const AttentionKernel *a) {
+  enum { MANY_KEYS = 384 };
   if (!target_has_tma_wgmma(a->gen->target) || a->desc->functions[ATTENTION_INPUT_KEY_ROWS]) return false;
   if (a->desc->rule.split_parts) return true;
   const ElementFunction *const *functions = a->desc->functions;
   // Blocks that end at a key from data would leave the vectors of a bias unaligned.
   if (a->value.type == DT_F32 || (functions[ATTENTION_INPUT_KEY_END] && functions[ATTENTION_INPUT_BIAS])) return false;
-  if (attention_tile_count(a, WGMMA_M) < a->gen->target->sm_count / 2) return false;
+  int sms_per_tile = dim_hint(a->desc->keys) >= MANY_KEYS ? 3 : 2;
+  if (attention_tile_count(a, WGMMA_M) < a->gen->target->sm_count / sms_per_tile) return false;
   if (dim_hint(a->desc->queries) <= WGMMA_M / 2) return false;
   HeadStrides strides;
   return attention_head_strides(a, &a->desc->q, &strides) && attention_head_strides(a, &a->desc->k, &strides) &&
@@ -58,7 +61,7 @@ static int first_pass(const WgmmaAttention *w) { return COUNT_OF(PART_PAIRS) - w
 // S = Q K', with both operands in shared memory.
 static void issue_qk(const WgmmaAttention *w, const WorkTile *work, Val load) {
   KirBuilder *k = w->k;
-  Val warpgroup_offset = k_times(k, w->consumer, (int64_t)WGMMA_M * PANEL_ROW_BYTES);
+  Val warpgroup_offset = k_times(k, w->consumer, w->key_shares > 1 ? 0 : WGMMA_M * PANEL_ROW_BYTES);
   Val queries = k_add(k, stage_byte(k, &w->q, work->q_load), warpgroup_offset), keys = stage_byte(k, &w->keys, load);
   k_do(k, KIR_WGMMA_FENCE);
   for (int pass = first_pass(w); pass < COUNT_OF(PART_PAIRS); pass++) {
@@ -146,18 +149,19 @@ static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val blo
   const AttentionKernel *a = &w->a;
   KirBuilder *k = w->k;
   Val first_key = attention_block_start(a, block), rescales[MAX_SCORE_ROWS], staged[2 * MAX_SCORE_COLUMNS];
+  Val previous = k_plus(k, load, -w->key_shares);
   int mark = a->bias ? evaluator_mark(a->bias) : 0;
   warp_tile_preload_bias(&w->tile, first_key);
   if (is_first) mbarrier_wait(&w->q.full, work->q_load);
   bool overlaps = !is_first && !w->is_serial;
   if (!is_first && w->is_serial) {
-    issue_pv(w, k_plus(k, load, -1));
-    finish_pv(w, k_plus(k, load, -1));
+    issue_pv(w, previous);
+    finish_pv(w, previous);
   }
   mbarrier_wait(&w->keys.full, load);
   ping_pong_wait(w);
   issue_qk(w, work, load);
-  if (overlaps) issue_pv(w, k_plus(k, load, -1));
+  if (overlaps) issue_pv(w, previous);
   ping_pong_signal(w);
   k_wgmma_wait(k, overlaps);
   mbarrier_release(&w->keys.empty, load, 0);
@@ -166,21 +170,49 @@ static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val blo
   warp_tile_softmax(&w->tile, first_key, rescales);
   if (overlaps) {
     k_do(k, KIR_SCHEDULE_FENCE); // keeps the softmax ahead of the wait, where it overlaps P V
-    finish_pv(w, k_plus(k, load, -1));
+    finish_pv(w, previous);
   }
   if (!is_first) warp_tile_rescale(&w->tile, rescales);
   pack_p(w);
   if (a->bias) evaluator_forget(a->bias, mark);
 }
 
-static void store_tile(const WgmmaAttention *w, const WorkTile *work) {
+static void merge_key_shares(const WgmmaAttention *w) {
+  enum { MERGE_BARRIER = 4 }; // the first after those of the ping-pong
+  KirBuilder *k = w->k;
+  int threads = w->key_shares * WARPGROUP_THREADS;
+  KirAddress first = {KIR_SHARED, k_modulo(k, k_thread(k), WARPGROUP_THREADS), VECTOR_BYTES, w->partials_byte};
+  Partials partials = {first, w->key_shares, WARPGROUP_THREADS, threads, w->consumer};
+  warp_merge_write(&w->tile, 0, &partials);
+  k_named_barrier_sync(k, k_int(k, MERGE_BARRIER), threads);
+  warp_merge(&w->tile, 0, w->consumer, w->key_shares, &partials, NULL);
+  k_named_barrier_sync(k, k_int(k, MERGE_BARRIER), threads);
+}
+
+static void merge_kv_splits(const WgmmaAttention *w, const WorkTile *work) {
   KirBuilder *k = w->k;
   int warps = w->a.block_m / WARP_ROWS;
   Val slot = k_add(k, k_times(k, work->number, warps), k_over(k, k_thread(k), WARP_SIZE));
-  if (w->kv_splits == 1)
+  Dim tiles = dim_min(attention_tiles(&w->a), dim_const(w->a.gen->target->sm_count));
+  warp_merge_across_blocks(&w->tile, dim_times(tiles, warps), slot, work->split, w->kv_splits);
+}
+
+static void store_tile(const WgmmaAttention *w, const WorkTile *work) {
+  if (w->key_shares > 1) {
+    merge_key_shares(w);
+  } else if (w->kv_splits == 1) {
     warp_tile_store(&w->tile);
-  else
-    warp_merge_across_blocks(&w->tile, dim_times(attention_tiles(&w->a), warps), slot, work->split, w->kv_splits);
+  } else if (dim_is(w->whole_tiles, 0)) {
+    merge_kv_splits(w, work);
+  } else {
+    int mark = evaluator_mark(w->tile.epilogue);
+    k_if(w->k, work->is_split);
+    merge_kv_splits(w, work);
+    k_else(w->k);
+    evaluator_forget(w->tile.epilogue, mark);
+    warp_tile_store(&w->tile);
+    k_end(w->k);
+  }
 }
 
 // The last warpgroup starts the ping-pong, and the first takes the signal that is left over at the end.
@@ -194,11 +226,16 @@ static void consumer(WgmmaAttention *w) {
   gen_report_clock(a->gen);
 
   WorkTile work = wgmma_attention_begin_tiles(w);
-  Val first_load = k_get(k, w->kv_loads), last_load = k_plus(k, k_add(k, first_load, work.blocks), -1);
-  warp_tile_start(&w->tile, k_add(k, a->first_query, k_times(k, k_over(k, k_thread(k), WARP_SIZE), WARP_ROWS)));
-  consume_block(w, &work, k_int(k, 0), first_load, true);
-  if (dim_high(a->desc->keys) > a->block_n) {
-    Val block = k_for(k, k_int(k, 1), work.blocks, k_int(k, 1));
+  Val first_load = k_get(k, w->kv_loads), warp = k_over(k, k_thread(k), WARP_SIZE), first_block = k_int(k, 0);
+  if (w->key_shares > 1) {
+    first_block = w->consumer;
+    warp = k_modulo(k, warp, WARPGROUP_THREADS / WARP_SIZE);
+  }
+  Val last_load = k_plus(k, k_add(k, k_add(k, first_load, first_block), work.blocks), -w->key_shares);
+  warp_tile_start(&w->tile, k_add(k, a->first_query, k_times(k, warp, WARP_ROWS)));
+  consume_block(w, &work, first_block, k_add(k, first_load, first_block), true);
+  if (dim_high(a->desc->keys) > (int64_t)w->key_shares * a->block_n) {
+    Val block = k_for(k, k_plus(k, first_block, w->key_shares), work.blocks, k_int(k, w->key_shares));
     consume_block(w, &work, block, k_add(k, first_load, block), false);
     k_end(k);
   }
@@ -222,7 +259,9 @@ static void generate(const AttentionKernel *kernel) {
   int registers = CONSUMER_REGISTERS[w.consumers];
   const char *name =
       arena_printf(gen->arena, "attention_wgmma%s_%dx%d%s", w.parts > 1 ? "_fp32" : "", w.a.block_m, w.a.block_n,
-                   w.kv_splits > 1 ? arena_printf(gen->arena, "_split%d", w.kv_splits) : "");
+                   w.kv_splits > 1    ? arena_printf(gen->arena, "_split%d", w.kv_splits)
+                   : w.key_shares > 1 ? arena_printf(gen->arena, "_shares%d", w.key_shares)
+                                      : "");
   KirBuilder *k = w.k =
       attention_begin(&w.a, name, w.consumers * WARPGROUP_THREADS + (registers ? WARPGROUP_THREADS : WARP_SIZE), PAIR);
   gen_grid(gen, w.thread_blocks, dim_const(1), dim_const(1));

@@ -25,13 +25,16 @@ typedef struct WgmmaAttention {
   KirBuilder *k;
   WarpTile tile;
   int consumers;  // warpgroups
+  int key_shares; // 1, or all the warpgroups if they have the same queries and take the key blocks in turn
   int parts;      // of each operand
   bool is_serial; // P V ends before Q K' starts, since the registers cannot hold both
   TmaPipeline q, keys, values, biases;
   Matrix bias; // has no buffer unless the bias goes through its pipeline
   Dim thread_blocks;
-  int kv_splits;      // each is a turn of the persistent loop
+  int kv_splits; // of the tiles past `whole_tiles`; each is a turn of the persistent loop
+  Dim whole_tiles;
   int tiles_in_a_row; // neighbouring tiles that go to one thread block
+  int partials_byte;  // where warpgroups that share the keys merge their results
   Var kv_loads;       // of K, and equally of V, in earlier tiles
   Var p;              // packed into A operands, part after part
   Var pv;             // where P V goes: O itself, or one block's sums
@@ -40,9 +43,9 @@ typedef struct WgmmaAttention {
 
 // The tile that the persistent loop has come to.
 typedef struct WorkTile {
-  Val q_load; // the loop's counter
-  Val blocks; // of keys
-  Val number, split;
+  Val q_load;                  // the loop's counter
+  Val blocks;                  // of keys
+  Val is_split, number, split; // the number counts among the tiles that are split
 } WorkTile;
 
 static inline int part_bytes(const TmaPipeline *pipeline) {
@@ -56,6 +59,15 @@ static inline Val stage_byte(KirBuilder *k, const TmaPipeline *pipeline, Val loa
 
 // One for each pair of parts whose product matters.
 static inline int wgmma_attention_passes(const WgmmaAttention *w) { return w->parts * (w->parts + 1) / 2; }
+
+static inline int wgmma_attention_partials_bytes(const WgmmaAttention *w) {
+  return w->key_shares > 1 ? w->key_shares * WARPGROUP_THREADS * partial_vectors(&w->tile) * VECTOR_BYTES : 0;
+}
+
+// The turns of all persistent loops together.
+static inline Dim wgmma_attention_turns(const WgmmaAttention *w) {
+  return dim_add(w->whole_tiles, dim_times(dim_sub(attention_tiles(&w->a), w->whole_tiles), w->kv_splits));
+}
 
 // wgmma_config.c
 void wgmma_attention_configure(WgmmaAttention *w);

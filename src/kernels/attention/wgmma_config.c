@@ -14,9 +14,9 @@ static int max_block_n(const WgmmaAttention *w, bool reads_bias) {
 }
 
 // The block that wastes least on the keys past the last, where each block also costs as much as a few more keys.
-static int choose_block_n(const AttentionKernel *a, int most) {
+static int choose_block_n(const AttentionKernel *a, int most, int key_shares) {
   enum { BLOCK_OVERHEAD_KEYS = 32 };
-  int64_t keys = typical_size(a->desc->keys);
+  int64_t keys = ceil_div(typical_size(a->desc->keys), key_shares);
   int best = most;
   if (attention_is_triangular(a) && keys > most) return best;
   for (int n = most - MMA_K; n >= most / 2; n -= MMA_K)
@@ -24,29 +24,33 @@ static int choose_block_n(const AttentionKernel *a, int most) {
   return best;
 }
 
+typedef struct WgmmaCandidate {
+  int consumers, kv_splits, key_shares, block_n;
+  double microseconds;
+} WgmmaCandidate;
+
 // Microseconds on an H200, for tiles that all see every key. More warpgroups hide more of the softmax, but make fewer
 // tiles, which fill the last wave less well.
-static double estimate_time(const WgmmaAttention *w, int consumers, int kv_splits) {
+static double estimate_time(const WgmmaAttention *w, WgmmaCandidate c) {
+  int consumers = c.consumers, kv_splits = c.kv_splits;
   static const double SOFTMAX_BOUND[] = {[1] = 0.85, [2] = 1.25, [3] = 1.5}; // for 128 keys
-  static const double PRODUCTS = 0.41, LONE_SOFTMAX = 0.45, TILE = 1, MERGE = 4.3;
+  static const double PRODUCTS = 0.41, LONE_SOFTMAX = 0.45, TILE = 1, MERGE = 4.3, SHARED_MERGE = 1.7;
   const AttentionKernel *a = &w->a;
   int passes = wgmma_attention_passes(w);
   double products = PRODUCTS * passes * consumers * (a->head_dim + a->value_dim) / 128;
   double block =
-      MAX(SOFTMAX_BOUND[consumers], products + (consumers == 1 ? LONE_SOFTMAX * w->parts : 0)) * a->block_n / 128;
-  int64_t blocks = ceil_div(ceil_div(typical_size(a->desc->keys), a->block_n), kv_splits);
-  int64_t waves = ceil_div(attention_tile_count(a, consumers * WGMMA_M) * kv_splits, a->gen->target->sm_count);
-  return (double)waves * ((double)blocks * block + TILE + (kv_splits > 1 ? MERGE : 0));
+      MAX(SOFTMAX_BOUND[consumers], products + (consumers == 1 ? LONE_SOFTMAX * w->parts : 0)) * c.block_n / 128;
+  int64_t blocks = ceil_div(ceil_div(typical_size(a->desc->keys), c.block_n), c.key_shares);
+  int64_t tiles = attention_tile_count(a, consumers / c.key_shares * WGMMA_M), sms = a->gen->target->sm_count;
+  int64_t whole_waves = tiles / sms, split_waves = ceil_div(tiles % sms * kv_splits, sms);
+  double around = TILE + (c.key_shares > 1 ? SHARED_MERGE : 0);
+  return (double)whole_waves * ((double)blocks * block + around) +
+         (double)split_waves * ((double)ceil_div(blocks, kv_splits) * block + around + (kv_splits > 1 ? MERGE : 0));
 }
-
-typedef struct WgmmaCandidate {
-  int consumers, kv_splits;
-  double microseconds;
-} WgmmaCandidate;
 
 static const char *candidate_key(Arena *arena, const void *context, int rank) {
   const WgmmaCandidate *candidate = (const WgmmaCandidate *)context + rank;
-  return arena_printf(arena, "wgmma w%d k%d", candidate->consumers, candidate->kv_splits);
+  return arena_printf(arena, "wgmma w%d k%d s%d", candidate->consumers, candidate->kv_splits, candidate->key_shares);
 }
 
 static double candidate_cost(const void *context, int rank) {
@@ -61,30 +65,42 @@ static int consumers_for_uneven_tiles(const AttentionKernel *a, int most) {
   return is_plentiful && !a->desc->rule.has_window && !a->desc->functions[ATTENTION_INPUT_BIAS] ? most : MIN(most, 2);
 }
 
-// Only narrow heads in half precision have the registers for a third warpgroup.
+static void insert_candidate(WgmmaCandidate *ranked, int place, WgmmaCandidate candidate) {
+  for (; place && ranked[place - 1].microseconds > candidate.microseconds; place--) ranked[place] = ranked[place - 1];
+  ranked[place] = candidate;
+}
+
+// Only narrow heads in half precision have the registers for a third warpgroup, and the shared memory for key shares.
 static void choose_consumers_and_splits(WgmmaAttention *w, bool reads_bias) {
-  enum { MOST_CONSUMERS = 3, MOST_SPLITS = 4, MOST_SPLIT_WAVES = 4 };
-  const AttentionKernel *a = &w->a;
+  enum { MOST_CONSUMERS = 3, MOST_SPLITS = 4 };
+  AttentionKernel *a = &w->a;
   int most = MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS && w->parts == 1 && !reads_bias ? MOST_CONSUMERS : 2;
   if (a->head_dim > MAX_HEAD_DIM && w->bias.buffer) most = 1; // for shared memory
   bool is_uneven = attention_is_triangular(a) || a->desc->rule.has_window || a->ends_blocks_at_end;
-  WgmmaCandidate *ranked = NEW(a->gen->arena, WgmmaCandidate, MOST_CONSUMERS * MOST_SPLITS);
-  int count = 0;
+  Dim smallest_tiles =
+      dim_mul(dim_mul(a->desc->batch, a->desc->heads), dim_ceil_div(a->desc->queries, dim_const(WGMMA_M)));
+  bool is_one_wave = dim_high(smallest_tiles) <= a->gen->target->sm_count;
+  WgmmaCandidate *ranked = NEW(a->gen->arena, WgmmaCandidate, MOST_CONSUMERS * (MOST_SPLITS + 1));
+  int count = 0, widest = max_block_n(w, reads_bias);
   for (int consumers = 1; consumers <= most; consumers++) {
-    bool may_split = !is_uneven && attention_tile_count(a, consumers * WGMMA_M) <=
-                                       MOST_SPLIT_WAVES * (int64_t)a->gen->target->sm_count;
-    for (int splits = 1; splits <= (may_split ? MOST_SPLITS : 1); splits++) {
-      double time = estimate_time(w, consumers, splits);
-      if (is_uneven) time = estimate_time(w, 2, 1) * (1 + abs(consumers - consumers_for_uneven_tiles(a, most)) / 8.0);
-      int place = count++;
-      for (; place && ranked[place - 1].microseconds > time; place--) ranked[place] = ranked[place - 1];
-      ranked[place] = (WgmmaCandidate){consumers, splits, time};
+    for (int splits = 1; splits <= (is_uneven ? 1 : MOST_SPLITS); splits++) {
+      WgmmaCandidate candidate = {consumers, splits, 1, choose_block_n(a, widest, 1), 0};
+      candidate.microseconds =
+          estimate_time(w, is_uneven ? (WgmmaCandidate){2, 1, 1, candidate.block_n, 0} : candidate);
+      if (is_uneven) candidate.microseconds *= 1 + abs(consumers - consumers_for_uneven_tiles(a, most)) / 8.0;
+      insert_candidate(ranked, count++, candidate);
     }
+    if (is_uneven || consumers == 1 || most < MOST_CONSUMERS || !is_one_wave) continue;
+    WgmmaCandidate sharing = {consumers, 1, consumers, choose_block_n(a, widest, consumers), 0};
+    sharing.microseconds = estimate_time(w, sharing);
+    insert_candidate(ranked, count++, sharing);
   }
   const WgmmaCandidate *chosen =
       ranked + choose_tile(a->gen, (TileRanking){count, ranked, candidate_key, candidate_cost});
   w->consumers = chosen->consumers;
   w->kv_splits = chosen->kv_splits;
+  w->key_shares = chosen->key_shares;
+  a->block_n = chosen->block_n;
 }
 
 void wgmma_attention_configure(WgmmaAttention *w) {
@@ -94,13 +110,13 @@ void wgmma_attention_configure(WgmmaAttention *w) {
   bool reads_bias = desc->functions[ATTENTION_INPUT_BIAS] && !desc->functions[ATTENTION_INPUT_BIAS_RANGES];
   if (reads_bias) a->staged_bias = attention_bias_matrix(a, &w->bias);
   w->is_serial = w->parts == MAX_SPLIT_PARTS && a->value_dim > BOX_COLUMNS;
-  a->block_n = choose_block_n(a, max_block_n(w, reads_bias));
   a->ends_blocks_at_end = desc->functions[ATTENTION_INPUT_KEY_END];
   choose_consumers_and_splits(w, reads_bias);
-  a->block_m = w->consumers * WGMMA_M;
-  a->may_be_lazy = typical_size(desc->keys) > 4 * (int64_t)a->block_n;
-  a->may_pass_last_key |= w->kv_splits > 1;
-  Dim tiles = dim_times(attention_tiles(a), w->kv_splits);
+  a->block_m = w->consumers / w->key_shares * WGMMA_M;
+  a->may_be_lazy = typical_size(desc->keys) > 4 * (int64_t)a->block_n * w->key_shares;
+  a->may_pass_last_key |= w->kv_splits > 1 || w->key_shares > 1;
+  w->whole_tiles = w->kv_splits > 1 ? dim_times(dim_div(attention_tiles(a), dim_const(sms)), sms) : attention_tiles(a);
+  Dim tiles = wgmma_attention_turns(w);
   w->tiles_in_a_row = attention_is_triangular(a) && dim_hint(tiles) > sms ? 2 : 1;
   w->thread_blocks = dim_min(dim_ceil_div(tiles, dim_const(w->tiles_in_a_row)), dim_const(sms));
 }

@@ -58,11 +58,18 @@ void wgmma_attention_create_pipelines(WgmmaAttention *w) {
   int count = COUNT_OF(pipelines) - !w->bias.buffer, block_bytes = 0;
   for (int i = 0; i < count; i++) *pipelines[i] = pipeline_layout(&sources[i]);
   for (int i = 1; i < count; i++) block_bytes += stage_bytes(pipelines[i]);
-  int room = target->group_shared_bytes - MBARRIER_RESERVE_BYTES, q_bytes = stage_bytes(&w->q);
+  int room = target->group_shared_bytes - MBARRIER_RESERVE_BYTES - wgmma_attention_partials_bytes(w),
+      q_bytes = stage_bytes(&w->q);
   int q_stages = 2 * (q_bytes + block_bytes) <= room ? 2 : 1;
   int most = dim_hint(attention_tiles(a)) * w->kv_splits <= target->sm_count ? 2 : MAX_STAGES;
   int stages = MIN((room - q_stages * q_bytes) / block_bytes, most);
-  for (int i = 0; i < count; i++) pipeline_create(w, pipelines[i], &sources[i], i ? stages : q_stages);
+  int ring_stages[] = {q_stages, stages, stages, stages}, shares = w->key_shares;
+  if (shares > 1) { // each stage then belongs to one warpgroup, which holds V for longer than K
+    ring_stages[1] = q_stages * q_bytes + 2 * shares * block_bytes <= room ? 2 * shares : shares;
+    ring_stages[2] = 2 * shares;
+  }
+  for (int i = 0; i < count; i++) pipeline_create(w, pipelines[i], &sources[i], ring_stages[i]);
+  if (shares > 1) w->partials_byte = k_shared(k, wgmma_attention_partials_bytes(w), VECTOR_BYTES);
 
   k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)w->consumers * WARPGROUP_THREADS));
   for (int i = 0; i < count; i++) {
@@ -71,7 +78,7 @@ void wgmma_attention_create_pipelines(WgmmaAttention *w) {
     pipeline->full = mbarrier_ring_declare(k, pipeline->stages);
     pipeline->empty = mbarrier_ring_declare(k, pipeline->stages);
     mbarrier_ring_init(&pipeline->full, 1);
-    mbarrier_ring_init(&pipeline->empty, w->consumers * WARPGROUP_THREADS / WARP_SIZE);
+    mbarrier_ring_init(&pipeline->empty, w->consumers / (i ? shares : 1) * WARPGROUP_THREADS / WARP_SIZE);
   }
   k_do(k, KIR_ASYNC_FENCE);
   k_end(k);
@@ -107,22 +114,31 @@ WorkTile wgmma_attention_begin_tiles(WgmmaAttention *w) {
   KirBuilder *k = w->k;
   Gen *gen = a->gen;
   int in_a_row = w->tiles_in_a_row;
-  Dim tiles = dim_times(attention_tiles(a), w->kv_splits), tiles_per_head = attention_tiles_per_head(a);
+  Dim tiles = wgmma_attention_turns(w), tiles_per_head = attention_tiles_per_head(a);
   Dim iterations = dim_times(dim_ceil_div(tiles, dim_times(w->thread_blocks, in_a_row)), in_a_row);
   k_set(k, w->kv_loads, k_int(k, 0));
   Val iteration = k_for(k, k_int(k, 0), gen_size(gen, iterations), k_int(k, 1));
   Val run = k_add(k, k_mul(k, k_over(k, iteration, in_a_row), gen_size(gen, w->thread_blocks)), k_group(k, 0));
   Val number = k_add(k, k_times(k, run, in_a_row), k_modulo(k, iteration, in_a_row)), at[3];
   k_if(k, gen_below(gen, number, tiles, 0));
-  WorkTile work = {
-      .q_load = iteration, .number = k_over(k, number, w->kv_splits), .split = k_modulo(k, number, w->kv_splits)};
-  gen_unflatten(gen, work.number, 3, (Dim[]){a->desc->batch, a->desc->heads, tiles_per_head}, at);
+  WorkTile work = {.q_load = iteration};
+  if (w->kv_splits > 1) {
+    Val whole = gen_size(gen, w->whole_tiles), turn = k_with(k, KIR_MAX, k_sub(k, number, whole), 0);
+    work.is_split = k_binary(k, KIR_LE, whole, number);
+    work.number = k_over(k, turn, w->kv_splits);
+    work.split = k_modulo(k, turn, w->kv_splits);
+    number = k_select(k, work.is_split, k_add(k, whole, work.number), number);
+  }
+  gen_unflatten(gen, number, 3, (Dim[]){a->desc->batch, a->desc->heads, tiles_per_head}, at);
   Val early = k_over(k, at[2], 2), late = k_sub(k, gen_size(gen, dim_plus(tiles_per_head, -1)), early);
   a->batch = at[0];
   a->head = at[1];
   a->first_query = k_times(k, k_select(k, k_with(k, KIR_EQ, k_modulo(k, at[2], 2), 0), late, early), a->block_m);
   attention_find_keys(a);
-  work.blocks = k_over(k, k_plus(k, a->key_blocks, w->kv_splits - 1), w->kv_splits);
+  work.blocks = k_times(k, k_over(k, k_plus(k, a->key_blocks, w->key_shares - 1), w->key_shares), w->key_shares);
+  if (w->kv_splits == 1) return work;
+  work.blocks =
+      k_select(k, work.is_split, k_over(k, k_plus(k, work.blocks, w->kv_splits - 1), w->kv_splits), work.blocks);
   a->first_key = attention_block_start(a, k_mul(k, work.split, work.blocks));
   return work;
 }
@@ -144,7 +160,8 @@ static void load_values(const WgmmaAttention *w, Val block, Val first_load) {
   pipeline_load(w, &w->values, attention_block_start(&w->a, block), k_int(w->k, 0), k_add(w->k, first_load, block));
 }
 
-// K and V are loaded in the order in which the consumers need them. Unless those are serial, K runs one block ahead.
+// K and V are loaded in the order in which the consumers need them. Unless those are serial, K runs one block ahead
+// for each share.
 void wgmma_attention_produce(WgmmaAttention *w) {
   KirBuilder *k = w->k;
   k_do(k, KIR_LAUNCH_WAIT);
@@ -152,7 +169,8 @@ void wgmma_attention_produce(WgmmaAttention *w) {
   Val first_load = k_get(k, w->kv_loads);
   load_keys(w, k_int(k, 0), first_load);
   pipeline_load(w, &w->q, w->a.first_query, k_int(k, 0), work.q_load);
-  Val block = k_for(k, k_int(k, 0), work.blocks, k_int(k, 1)), next = k_plus(k, block, 1);
+  for (int share = 1; share < w->key_shares; share++) load_keys(w, k_int(k, share), first_load);
+  Val block = k_for(k, k_int(k, 0), work.blocks, k_int(k, 1)), next = k_plus(k, block, w->key_shares);
   if (w->is_serial) load_values(w, block, first_load);
   k_if(k, k_binary(k, KIR_LT, next, work.blocks));
   load_keys(w, next, first_load);
