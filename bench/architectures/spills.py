@@ -25,6 +25,12 @@ def spilled_bytes(code: str) -> int:
     return max(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
 
 
+def finally_spilled_bytes(code: str) -> int:
+    """The provider assembles a kernel that spills again, for one group on each SM."""
+    unbounded = re.sub(r"^(\.reqntid .*\n)(\.minnctapersm .*\n)?", r"\1.minnctapersm 1\n", code, flags=re.MULTILINE)
+    return spilled_bytes(code) and spilled_bytes(unbounded)
+
+
 def kernels_of(settings: Namespace, case: Case, target: str) -> dict[str, str]:
     """The name of each kernel, by its code."""
     words = [settings.tercel, "inspect", case[2], f"--input={case[2].with_name('inputs.npz')}", "--code", "--json"]
@@ -42,7 +48,7 @@ def check(settings: Namespace, chosen: list[Case]) -> bool:
             for case, job in zip(chosen, jobs, strict=True):
                 for code, name in job.result().items():
                     users[code].append(f"{name} of {case[2].parent.name}")
-            spills = {code: size for code, size in zip(users, pool.map(spilled_bytes, users), strict=True) if size}
+            spills = {code: size for code, size in zip(users, pool.map(finally_spilled_bytes, users), strict=True) if size}
             print(f"{target}: {len(users)} kernels of {len(chosen)} files assemble, and {len(spills)} spill")
             for code in sorted(spills, key=lambda code: -spills[code]):
                 print(f"{spills[code]:8} bytes: {users[code][0]}", flush=True)

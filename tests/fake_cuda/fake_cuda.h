@@ -12,6 +12,7 @@ typedef struct FakeCuda {
   long failing_call; // this one, counted from 1 among those that create or do something, fails
   bool rejects_ptx, is_integrated;
   const char *rejected_text;   // or NULL: PTX that holds it is rejected too
+  bool spills;                 // every kernel does, unless it is assembled for one group on each SM
   unsigned long foreign_bytes; // of the card's 1 GiB, which other programs hold
   bool is_capturing;           // the application captures a graph in the global mode
   unsigned status;             // each launch stores this in the mapped host memory among its arguments

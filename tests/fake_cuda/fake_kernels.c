@@ -105,6 +105,13 @@ CudaResult cuModuleUnload(CudaModule module) {
   return fake_destroy(MODULE, module, __func__);
 }
 
+CudaResult cuFuncGetAttribute(int *value, CudaEnum attribute, CudaFunction function) {
+  ENTER(FALLIBLE);
+  NEED(fake_holds(MODULE, function, 1) && attribute == CUDA_FUNCTION_LOCAL_BYTES);
+  *value = fake.spills && !strstr(function->ptx, ".minnctapersm 1\n") ? 8 : 0;
+  return 0;
+}
+
 CudaResult cuFuncSetAttribute(CudaFunction function, CudaEnum attribute, int value) {
   ENTER(FALLIBLE);
   NEED(fake_holds(MODULE, function, 1));

@@ -68,6 +68,7 @@ typedef struct CudaTensorMap {
   X(CUDA_INPUT_PTX, 1, CU_JIT_INPUT_PTX)                                                                               \
   X(CUDA_ERROR_LOG, 5, CU_JIT_ERROR_LOG_BUFFER)                                                                        \
   X(CUDA_ERROR_LOG_BYTES, 6, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)                                                       \
+  X(CUDA_FUNCTION_LOCAL_BYTES, 3, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)                                                  \
   X(CUDA_FUNCTION_SHARED_BYTES, 8, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)                                    \
   X(CUDA_FUNCTION_CARVEOUT, 9, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)                                     \
   X(CUDA_PORT_PROGRAMMATIC, 1, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)                                                 \
@@ -143,6 +144,7 @@ typedef enum CudaNeed {
   X(cuModuleLoadDataEx, , CUDA_REQUIRED, CudaModule *, const void *, unsigned, CudaEnum *, void **)                    \
   X(cuModuleGetFunction, , CUDA_REQUIRED, CudaFunction *, CudaModule, const char *)                                    \
   X(cuModuleUnload, , CUDA_REQUIRED, CudaModule)                                                                       \
+  X(cuFuncGetAttribute, , CUDA_REQUIRED, int *, CudaEnum, CudaFunction)                                                \
   X(cuFuncSetAttribute, , CUDA_REQUIRED, CudaFunction, CudaEnum, int)                                                  \
   X(cuLaunchKernel, , CUDA_REQUIRED, CudaFunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,         \
     unsigned, CudaStream, void **, void **)                                                                            \

@@ -52,6 +52,7 @@ static void unload(void *context) {
 typedef struct Loading {
   LoadedKernel *loaded;
   const KirKernel *kernel;
+  const Text *ptx;
   CudaLinker linker;
 } Loading;
 
@@ -63,7 +64,7 @@ static void end_linking(void *context) {
 // The driver's linker can compile on many threads at once, whereas its module loader serialises them.
 static Bytes link_binary(Arena *scratch, Loading *loading) {
   const CudaDevice *device = loading->loaded->device;
-  const Text *ptx = &loading->loaded->ptx;
+  const Text *ptx = loading->ptx;
   void *binary = NULL;
   size_t size = 0;
   arena_defer(scratch, end_linking, loading);
@@ -78,13 +79,15 @@ static bool load_binary(LoadedKernel *loaded, Bytes binary) {
   return binary.data && !CUDA_TRY(loaded->device, cuModuleLoadDataEx, &loaded->module, binary.data, 0, NULL, NULL);
 }
 
-static void load_from_ptx(LoadedKernel *loaded, const KirKernel *kernel) {
+static void load_from_ptx(const Loading *loading) {
+  LoadedKernel *loaded = loading->loaded;
+  const KirKernel *kernel = loading->kernel;
   CudaDevice *device = loaded->device;
   char log[LOG_BYTES] = "";
   CudaEnum options[] = {CUDA_ERROR_LOG, CUDA_ERROR_LOG_BYTES};
   void *values[] = {log, cuda_pointer(sizeof log - 1)};
   CudaResult result =
-      CUDA_TRY(device, cuModuleLoadDataEx, &loaded->module, loaded->ptx.chars, COUNT_OF(options), options, values);
+      CUDA_TRY(device, cuModuleLoadDataEx, &loaded->module, loading->ptx->chars, COUNT_OF(options), options, values);
   if (result == CUDA_INVALID_PTX || result == CUDA_UNSUPPORTED_PTX)
     cuda_kernel_was_refused(device, kernel,
                             arena_printf(loaded->arena, "the driver refuses kernel %s: %s", kernel->name, log));
@@ -97,9 +100,9 @@ static void load_module(Arena *scratch, void *context) {
   Loading *loading = context;
   LoadedKernel *loaded = loading->loaded;
   const Device *device = &loaded->device->base;
-  Digest key = device_cache_key(device, loaded->ptx.chars, loaded->ptx.length);
+  Digest key = device_cache_key(device, loading->ptx->chars, loading->ptx->length);
   if (load_binary(loaded, binary_cache_get(device->binaries, scratch, SECTION_KERNEL, key))) return;
-  Bytes binary = cuda_assemble(scratch, loaded->device, &loaded->ptx);
+  Bytes binary = cuda_assemble(scratch, loaded->device, loading->ptx);
   if (!load_binary(loaded, binary)) {
     binary = may_link(loading->kernel) ? link_binary(scratch, loading) : (Bytes){0};
     if (!load_binary(loaded, binary)) binary = (Bytes){0};
@@ -107,17 +110,37 @@ static void load_module(Arena *scratch, void *context) {
   if (!binary.data) {
     log_message(TERCEL_LOG_INFO, "kernel %s is compiled by the driver's module loader, so its binary is not cached",
                 loading->kernel->name);
-    load_from_ptx(loaded, loading->kernel);
+    load_from_ptx(loading);
   }
   binary_cache_put(device->binaries, SECTION_KERNEL, key, binary);
 }
 
-static void load(LoadedKernel *loaded, const KirKernel *kernel) {
+static void load_function(LoadedKernel *loaded, const KirKernel *kernel, const Text *ptx) {
+  with_scratch_arena(load_module, &(Loading){loaded, kernel, ptx, NULL});
+  CUDA_CALL(loaded->device, cuModuleGetFunction, &loaded->function, loaded->module, kernel->name);
+}
+
+// The assembler spills registers to reach an occupancy, whether the generator's or one of its own choice. That has been
+// seen to pay only on Hopper. Elsewhere a kernel that spills is assembled again for one group on each SM.
+static void reload_if_it_spills(LoadedKernel *loaded, const KirKernel *kernel, const Target *target) {
+  if (target->has_wgmma || kernel->groups_per_sm == 1) return;
+  int local_bytes = 0;
+  CUDA_CALL(loaded->device, cuFuncGetAttribute, &local_bytes, CUDA_FUNCTION_LOCAL_BYTES, loaded->function);
+  if (!local_bytes) return;
+  KirKernel unbounded = *kernel;
+  unbounded.groups_per_sm = 1;
+  Text ptx = {.arena = loaded->arena};
+  ptx_print(&ptx, &unbounded, target);
+  unload(loaded);
+  loaded->module = NULL;
+  load_function(loaded, kernel, &ptx);
+}
+
+static void load(LoadedKernel *loaded, const KirKernel *kernel, const Target *target) {
   const CudaDevice *device = loaded->device;
   arena_defer(loaded->arena, unload, loaded);
-  Loading loading = {loaded, kernel, NULL};
-  with_scratch_arena(load_module, &loading);
-  CUDA_CALL(device, cuModuleGetFunction, &loaded->function, loaded->module, kernel->name);
+  load_function(loaded, kernel, &loaded->ptx);
+  reload_if_it_spills(loaded, kernel, target);
   if (kernel->shared_bytes)
     CUDA_CALL(device, cuFuncSetAttribute, loaded->function, CUDA_FUNCTION_SHARED_BYTES, kernel->shared_bytes);
   // With PDL, two kernels can be resident on an SM together only if they have the same shared memory carveout.
@@ -156,7 +179,7 @@ static void print_and_load(Arena *arena, void *object, void *context) {
     ptx_print(&loaded->ptx, kernel, request->target);
   loaded->hash = hash_bytes(0, loaded->ptx.chars, loaded->ptx.length);
   request->identical = share_identical(loaded->device, loaded);
-  if (!request->identical) load(loaded, kernel);
+  if (!request->identical) load(loaded, kernel, request->target);
 }
 
 static LoadedKernel *acquire(CudaDevice *device, const KirKernel *kernel, const Target *target) {
