@@ -44,7 +44,7 @@ static const Flag FLAGS[] = {
      "time and check one operator instead of a model, such as Linear or Conv"},
     {"size", "MxNxK,...", BENCH, COMMA_LIST, FIELD(sizes), 0, 0, "the operator's sizes"},
     {"types", "P,...", BENCH, COMMA_LIST, FIELD(types), 0, 0,
-     "its types: fp32, tf32, fp16 or bf16 (default: --precision)"},
+     "its types: fp32, tf32, fp16, bf16 or fp16acc (default: --precision)"},
     {"providers", "P,...", BENCH, COMMA_LIST, FIELD(providers), 0, 0, "its providers (default: --provider)"},
     {"no-bias", NULL, BENCH, SWITCH, FIELD(no_bias), 0, 0, "leave out its bias"},
     {"causal", NULL, BENCH, SWITCH, FIELD(causal), 0, 0, "make its attention causal"},

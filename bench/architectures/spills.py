@@ -48,7 +48,9 @@ def check(settings: Namespace, chosen: list[Case]) -> bool:
             for case, job in zip(chosen, jobs, strict=True):
                 for code, name in job.result().items():
                     users[code].append(f"{name} of {case[2].parent.name}")
-            spills = {code: size for code, size in zip(users, pool.map(finally_spilled_bytes, users), strict=True) if size}
+            spills = {
+                code: size for code, size in zip(users, pool.map(finally_spilled_bytes, users), strict=True) if size
+            }
             print(f"{target}: {len(users)} kernels of {len(chosen)} files assemble, and {len(spills)} spill")
             for code in sorted(spills, key=lambda code: -spills[code]):
                 print(f"{spills[code]:8} bytes: {users[code][0]}", flush=True)

@@ -71,6 +71,19 @@ static void describe_matmul_4_bits(Problem *problem) {
   problem->attributes[3] = number("block_size", 0, 32);
 }
 
+// The weights and scales are small whole numbers, which float8 and float32 hold.
+static void describe_matmul_float8(Problem *problem) {
+  enum { FLOAT8_E4M3 = 17 };
+  int64_t n = problem->sizes[1], k = problem->sizes[2];
+  describe_matmul(problem);
+  problem->op = "MatMulBlockQuantizedFp8Weight";
+  problem->domain = "com.microsoft";
+  problem->operands[1] = integers(constant("w", (Shape){2, {n, k}}, 0), (tercel_type)FLOAT8_E4M3, -8, 8);
+  problem->operands[2] = integers(constant("w_scales", (Shape){2, {n, 1}}, 0), TERCEL_FLOAT32, 1, 2);
+  problem->operands[3] = integers(constant("x_scale", (Shape){1, {1}}, 0), TERCEL_FLOAT32, 1, 1);
+  problem->attributes[0] = number("block_size", 0, k);
+}
+
 static void describe_matmul_integer(Problem *problem) {
   describe_matmul(problem);
   problem->op = "MatMulInteger";
@@ -247,6 +260,7 @@ static const BenchOperator OPERATORS[] = {
     {"Linear", "MxNxK", "128x3072x768", 3, 3, describe_linear, linear_at},
     {"MatMul", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul, matmul_at},
     {"MatMulNBits", "MxNxK", "1x4096x4096", 3, 3, describe_matmul_4_bits, NULL},
+    {"MatMulFloat8", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul_float8, NULL},
     {"MatMulInteger", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul_integer, NULL},
     {"Conv", "BATCHxCHANNELSxHEIGHTxWIDTHxFILTERSxWINDOW[xSTRIDE]", "1x64x56x56x64x3", 6, 7, describe_conv, conv_at},
     {"DepthwiseConv", "BATCHxCHANNELSxHEIGHTxWIDTHxWINDOW", "1x96x56x56x7", 5, 5, describe_depthwise_conv, NULL},

@@ -4,7 +4,7 @@
 
 #include "formats/element.h"
 
-enum { MAX_OPERANDS = 3, MAX_SIZES = 7 };
+enum { MAX_OPERANDS = 4, MAX_SIZES = 7 };
 
 typedef struct BenchOperand {
   const char *name;

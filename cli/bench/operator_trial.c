@@ -38,7 +38,7 @@ typedef struct Row {
 Failure precision_named(const char *name, const Precision **found) {
   for (*found = PRECISIONS; *found < PRECISIONS + COUNT_OF(PRECISIONS); ++*found)
     if (strcmp(name, (*found)->name) == 0) return NULL;
-  return text_of("--types takes fp32, tf32, fp16 or bf16, not '%s'", name);
+  return text_of("--types takes fp32, tf32, fp16, bf16 or fp16acc, not '%s'", name);
 }
 
 Failure operator_trial_describe(OperatorTrial *trial) {

@@ -17,7 +17,7 @@ typedef enum Purpose {
 
 typedef struct Case {
   const char *op, *size;
-  const char *precisions[4];
+  const char *precisions[5];
   Purpose purpose;
 } Case;
 
@@ -25,10 +25,11 @@ typedef struct Case {
 static const Case CASES[] = {
     {"Linear", "1x4096x1024", {"fp32", "fp16"}, CHECK},
     {"Linear", "37x75x51", {"fp32", "fp16"}, CHECK},
-    {"Linear", "520x1032x392", {"fp32", "tf32", "fp16", "bf16"}, CHECK},
+    {"Linear", "520x1032x392", {"fp32", "tf32", "fp16", "bf16", "fp16acc"}, CHECK},
     {"MatMul", "136x136x2056", {"fp16"}, CHECK},
     {"MatMulNBits", "1x4096x1024", {"fp16"}, CHECK},
     {"MatMulNBits", "136x1024x512", {"fp16"}, CHECK},
+    {"MatMulFloat8", "264x528x272", {"fp16"}, CHECK},
     {"MatMulInteger", "264x528x272", {"fp32"}, CHECK},
     {"Conv", "2x64x30x30x72x3", {"fp32", "fp16"}, CHECK},
     {"Conv", "1x3x113x113x32x7x2", {"fp16"}, CHECK},

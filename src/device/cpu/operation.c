@@ -57,30 +57,21 @@ static bool ignores_sign(MapOp op) {
          op == MAP_EQ || op == MAP_SELECT;
 }
 
+// A code is held as an integer, but is not cast as one.
+static DType cast_type(DType type) { return dtype_is_coded(type) ? type : held_type(type); }
+
 static MapKernel cast_kernel(const Simd *simd, DType type, DType from) {
   if (dtype_is_half(type)) return NULL; // by way of float32 it would round twice
   const CastKernel *cast = simd->casts;
-  while (cast->kernel && (cast->from != from || cast->to != held_type(type))) cast++;
+  while (cast->kernel && (cast->from != cast_type(from) || cast->to != cast_type(type))) cast++;
   return cast->kernel;
 }
-
-SCALAR_KERNEL(e4m3_to_float, 1, int32_t, float, code_to_float(DT_F8E4M3FN, a))
-SCALAR_KERNEL(e5m2_to_float, 1, int32_t, float, code_to_float(DT_F8E5M2, a))
-SCALAR_KERNEL(e8m0_to_float, 1, int32_t, float, code_to_float(DT_F8E8M0, a))
-SCALAR_KERNEL(float_to_e4m3, 1, float, int32_t, float8_from_float(DT_F8E4M3FN, a))
-SCALAR_KERNEL(float_to_e5m2, 1, float, int32_t, float8_from_float(DT_F8E5M2, a))
-
-static const MapKernel DECODERS[DT_COUNT] = {
-    [DT_F8E4M3FN] = e4m3_to_float, [DT_F8E5M2] = e5m2_to_float, [DT_F8E8M0] = e8m0_to_float};
-static const MapKernel ENCODERS[DT_COUNT] = {[DT_F8E4M3FN] = float_to_e4m3, [DT_F8E5M2] = float_to_e5m2};
 
 Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand_type) {
   Operation operation = {op, type, operand_type, NULL};
   DType held = held_type(operand_type);
   if (op == MAP_CAST) {
-    operation.kernel = dtype_is_coded(operand_type) ? DECODERS[operand_type]
-                       : dtype_is_coded(type)       ? ENCODERS[type]
-                                                    : cast_kernel(simd, type, held);
+    operation.kernel = cast_kernel(simd, type, operand_type);
     return operation;
   }
   if (held == DT_F32) {

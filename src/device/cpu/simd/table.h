@@ -5,20 +5,21 @@
 #include "device/cpu/simd/cell.h"
 #include "device/cpu/simd/chains.h"
 #include "device/cpu/simd/depthwise.h"
+#include "device/cpu/simd/float8.h"
 #include "device/cpu/simd/quantized.h"
 #include "device/cpu/simd/rows.h"
 #include "device/cpu/simd/wide.h"
 #include "device/cpu/simd/window.h"
 #include "device/cpu/simd/winograd.h"
 
-static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},  {DT_F32, DT_I64, float_to_long},
-                                   {DT_F32, DT_F64, float_to_double},   {DT_F64, DT_F32, double_to_float},
-                                   {DT_F64, DT_I64, double_to_long},    {DT_I32, DT_F32, integer_to_float},
-                                   {DT_I32, DT_F64, integer_to_double}, {DT_I32, DT_I64, integer_to_long},
-                                   {DT_I32, DT_U32, copy_words},        {DT_U32, DT_I32, copy_words},
-                                   {DT_U32, DT_F32, unsigned_to_float}, {DT_I64, DT_F32, long_to_float},
-                                   {DT_I64, DT_F64, long_to_double},    {DT_I64, DT_I32, long_to_integer},
-                                   {DT_I64, DT_U32, long_to_integer},   {0}};
+static const CastKernel CASTS[] = {
+    {DT_F32, DT_I32, float_to_integer},   {DT_F32, DT_I64, float_to_long},     {DT_F32, DT_F64, float_to_double},
+    {DT_F64, DT_F32, double_to_float},    {DT_F64, DT_I64, double_to_long},    {DT_I32, DT_F32, integer_to_float},
+    {DT_I32, DT_F64, integer_to_double},  {DT_I32, DT_I64, integer_to_long},   {DT_I32, DT_U32, copy_words},
+    {DT_U32, DT_I32, copy_words},         {DT_U32, DT_F32, unsigned_to_float}, {DT_I64, DT_F32, long_to_float},
+    {DT_I64, DT_F64, long_to_double},     {DT_I64, DT_I32, long_to_integer},   {DT_I64, DT_U32, long_to_integer},
+    {DT_F8E4M3FN, DT_F32, e4m3_to_float}, {DT_F8E5M2, DT_F32, e5m2_to_float},  {DT_F8E8M0, DT_F32, e8m0_to_float},
+    {DT_F32, DT_F8E4M3FN, float_to_e4m3}, {DT_F32, DT_F8E5M2, float_to_e5m2},  {0}};
 
 // An extension with dot products has a table of its own, which differs only in the fields that are given last.
 // clang-format off
