@@ -65,8 +65,6 @@ static const char INTRODUCTION[] =
     "| QMoE | without `weights_prepacked`, the shapes tell CUTLASS's layout from the plain one; if all matrices are "
     "square, they are plain. `normalize_routing_weights` holds as in MoE, though ONNX Runtime on the CPU always "
     "normalises |\n"
-    "| QMoE, MatMulBlockQuantizedFp4Weight, MatMulBlockQuantizedFp8Weight | float4 weights are held in 8 bits, and "
-    "float8 weights are expanded when the model loads |\n"
     "| PagedAttention | attention reads a copy of the blocks in the table, so its cost follows the table's width |\n"
     "| PagedAttention, GatedDeltaNet | a ragged batch of more than 16 tokens reads its lengths back from the device |\n"
     "| SparseAttention | the blocks that a layout leaves out are masked |\n"

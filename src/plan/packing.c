@@ -132,7 +132,7 @@ bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed
   if (!dim_is(shape_product(&source->shape, 0, source->shape.rank - 2), 1)) return false;
   if (!dequantized_match(g_reshape(source, SHAPE(node_dim(source, -2), node_dim(source, -1))), &parts)) return false;
   if (planner->plan->target.is_cpu && parts.format == DT_F4E2M1) parts = float4_as_integers(parts);
-  if (parts.format == DT_F8E8M0 || (parts.format && planner->plan->target.is_cpu)) return false;
+  if (parts.format == DT_F8E8M0) return false;
   QuantRange range = parts.format ? (QuantRange){0, (1 << dtype_bits(parts.format)) - 1} : quant_range(parts.values);
   Quantization quant = {.format = parts.format, .block_size = block_length(&parts)};
   if (!quant.block_size) return false;

@@ -97,8 +97,8 @@ enum { QUANT_VECTOR_BITS = 128, GPU_SCALE_PANEL = 16 };
 // counts the words of a column. A column is padded to a multiple of QUANT_VECTOR_BITS.
 typedef struct Quantization {
   int bits; // 2, 4 or 8; 0 in a dense matrix
-  // On a GPU, or DT_NONE: the narrow float of which q is a code. There is then no zero point, and the scales are stored
-  // multiplied by quant_scale_factor.
+  // DT_NONE, or the narrow float of which q is a code (never float4 on the CPU). There is then no zero point, and the
+  // scales are stored multiplied by quant_scale_factor.
   DType format;
   // The k that share a scale and a zero point: a multiple of 16, and a power of two unless one block spans all of K.
   int64_t block_size, block_count;

@@ -102,6 +102,8 @@ def run_check(row, name, deadline):
 def product_rows(provider, target):
     """Each comes with the folder of its cases."""
     settings = [("fp32", []), ("fp16", [])]
+    if target == "sm_90":
+        settings += [(f"fp16 {other}", [f"--target={other}"]) for other in ("sm_89", "sm_120_on_90")]
     if provider == "vulkan":
         tiers = ["plain", *target.split("+")] if target != "plain" else []
         settings += [(f"fp16 {tier}", [f"--target={tier}"]) for tier in tiers if tier != target]
@@ -111,6 +113,7 @@ def product_rows(provider, target):
         for kind, bound in (("exact", 0), ("close", 1e-5 if precision == "fp32" else 3e-3)):
             words = [*flags, f"--precision={precision}", f"--relative-l2={bound}"]
             yield Row(provider, f"{kind} {name}", words), kind
+    yield Row(provider, "float8 and float4", ["--precision=fp16", "--relative-l2=0"]), "narrow"
     exact = ["--precision=tf32" if provider == "cuda" else "--precision=fp16", "--relative-l2=0"]
     yield Row(provider, "exact, last tilings", exact, {"TERCEL_TILING_RANK": "-1"}), "exact"
 
@@ -153,6 +156,7 @@ def run_suites(settings, targets, scratch, pool):
         cases += with_exact_results(scratch / "rounded")
         submit_everywhere("onnx", cases, SMALL_CASES_PER_PROCESS)
     if "products" in settings.suites:
+        succeeded(run(sys.executable, "-m", "tests.support.narrow_float_cases", scratch / "narrow", cwd=ROOT))
         succeeded(writing.result())
         for provider, target in targets.items():
             for row, kind in product_rows(provider, target):

@@ -88,6 +88,12 @@ def test_weights_stay_narrow(cases, name, bits, backend):
     assert bits <= plan_of(backend, cases / name)["weight_bytes"] * 8 / count < bits + 1.5
 
 
+@pytest.mark.parametrize("name", ["linear", "e5m2_by_1", "e2m1_by_64"])
+def test_weights_take_a_byte_on_the_cpu(cases, name):
+    count = (PAIRS | WEIGHTS)[name].constants["w_codes"].size
+    assert 1 <= plan_of("cpu", cases / name)["weight_bytes"] / count < 1.3
+
+
 @pytest.mark.parametrize("backend", ["cpu", "sm_86", "sm_89", "plain_32", *gpu_backends()])
 def test_casts_of_every_code_and_of_what_lies_between(backend, tmp_path):
     nodes, inputs, outputs = [], {}, {}
@@ -109,7 +115,7 @@ def test_casts_of_every_code_and_of_what_lies_between(backend, tmp_path):
     succeeded(on_backend(backend, "test", folder, "--rtol=0", "--atol=0"))
 
 
-@pytest.mark.parametrize("backend", ["sm_75", "sm_90", *gpu_backends()])
+@pytest.mark.parametrize("backend", ["cpu", "sm_75", "sm_90", *gpu_backends()])
 def test_a_packed_weight_that_is_nan_stays_nan(backend, tmp_path):
     case = narrow_float_cases.every_code(E4M3, 1)
     case.constants["w_codes"][5, 7] = case.outputs["y"][:, 7] = np.nan

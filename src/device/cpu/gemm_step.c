@@ -227,7 +227,8 @@ static void locate_quantized(GemmB *columns, const CpuRun *run, const Matrix *b)
                                 quant->zero_points ? (const void *)run->buffers[quant->zero_points->id] : NULL,
                                 (float)quant->zero_point,
                                 quant->bits,
-                                quant->block_size};
+                                quant->block_size,
+                                quant->format};
 }
 
 static bool may_take_winograd(const Step *step) {

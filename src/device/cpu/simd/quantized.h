@@ -2,6 +2,7 @@
 #ifndef TERCEL_DEVICE_CPU_SIMD_QUANTIZED_H
 #define TERCEL_DEVICE_CPU_SIMD_QUANTIZED_H
 
+#include "device/cpu/simd/float8.h"
 #include "device/cpu/simd/gemm.h"
 #include "device/cpu/simd/math.h"
 #include "device/cpu/simd/move.h"
@@ -12,11 +13,12 @@ VECTOR Floats block_zero_points(const QuantPanel *b, int64_t block, ptrdiff_t ve
   return b->zero_points ? load(b->zero_points + block * PANEL + vector * LANES) : splat(b->zero);
 }
 
-VECTOR_LOOP Floats values_at(Bits words, int bits, int shift, int kept_shift) {
+VECTOR_LOOP Floats values_at(Bits words, int bits, DType format, int shift, int kept_shift) {
+  if (format) return floats_from_float8((Ints)(words >> shift), format) * (float)(1 << kept_shift);
   return __builtin_convertvector((Ints)(words >> (shift - kept_shift) & ((1U << bits) - 1) << kept_shift), Floats);
 }
 
-VECTOR_LOOP void unpack_bits(float *panel, const QuantPanel *b, int64_t first, int k_size, int bits) {
+VECTOR_LOOP void unpack_bits(float *panel, const QuantPanel *b, int64_t first, int k_size, int bits, DType format) {
   int per_word = 32 / bits;
   for (int64_t k = first, end = first + k_size; k < end;) {
     int64_t block = k / b->block;
@@ -26,7 +28,7 @@ VECTOR_LOOP void unpack_bits(float *panel, const QuantPanel *b, int64_t first, i
         Bits words = (Bits)load(b->words + k / per_word * PANEL + j * LANES);
         UNROLL for (int i = 0; i < per_word; i++) {
           store(panel + (k - first + i) * PANEL + j * LANES,
-                (values_at(words, bits, quant_shift(bits, i), 0) - zero) * scale);
+                (values_at(words, bits, format, quant_shift(bits, i), 0) - zero) * scale);
         }
       }
     }
@@ -35,16 +37,20 @@ VECTOR_LOOP void unpack_bits(float *panel, const QuantPanel *b, int64_t first, i
 
 KERNEL void unpack(float *panel, const QuantPanel *shared, int64_t first, int k_size) {
   QuantPanel b = *shared; // so that stores cannot change it
-  if (b.bits == 2)
-    unpack_bits(panel, &b, first, k_size, 2);
+  if (b.format == DT_F8E4M3FN)
+    unpack_bits(panel, &b, first, k_size, 8, DT_F8E4M3FN);
+  else if (b.format)
+    unpack_bits(panel, &b, first, k_size, 8, DT_F8E5M2);
+  else if (b.bits == 2)
+    unpack_bits(panel, &b, first, k_size, 2, DT_NONE);
   else if (b.bits == 4)
-    unpack_bits(panel, &b, first, k_size, 4);
+    unpack_bits(panel, &b, first, k_size, 4, DT_NONE);
   else
-    unpack_bits(panel, &b, first, k_size, 8);
+    unpack_bits(panel, &b, first, k_size, 8, DT_NONE);
 }
 
 // Values are masked but not shifted down, and the row's elements are prescaled to match: see prepare_gemv_row.
-VECTOR_LOOP void quant_gemv_bits(float *result, const QuantGemvRow *row, const QuantPanel *b, int bits) {
+VECTOR_LOOP void quant_gemv_bits(float *result, const QuantGemvRow *row, const QuantPanel *b, int bits, DType format) {
   int per_word = 32 / bits;
   const float *x = row->elements;
   const uint32_t *line = b->words + row->first / per_word * PANEL;
@@ -62,7 +68,7 @@ VECTOR_LOOP void quant_gemv_bits(float *result, const QuantGemvRow *row, const Q
         Bits words = (Bits)load(line + j * LANES);
         UNROLL for (int i = 0; i < per_word; i++) {
           int shift = quant_shift(bits, i);
-          acc[i % 2][j] = fused(values_at(words, bits, shift, shift % 16), splat(x[i]), acc[i % 2][j]);
+          acc[i % 2][j] = fused(values_at(words, bits, format, shift, shift % 16), splat(x[i]), acc[i % 2][j]);
         }
       }
     }
@@ -74,12 +80,16 @@ VECTOR_LOOP void quant_gemv_bits(float *result, const QuantGemvRow *row, const Q
 }
 
 KERNEL void quant_gemv(float *result, const QuantGemvRow *row, const QuantPanel *b) {
-  if (b->bits == 2)
-    quant_gemv_bits(result, row, b, 2);
+  if (b->format == DT_F8E4M3FN)
+    quant_gemv_bits(result, row, b, 8, DT_F8E4M3FN);
+  else if (b->format)
+    quant_gemv_bits(result, row, b, 8, DT_F8E5M2);
+  else if (b->bits == 2)
+    quant_gemv_bits(result, row, b, 2, DT_NONE);
   else if (b->bits == 4)
-    quant_gemv_bits(result, row, b, 4);
+    quant_gemv_bits(result, row, b, 4, DT_NONE);
   else
-    quant_gemv_bits(result, row, b, 8);
+    quant_gemv_bits(result, row, b, 8, DT_NONE);
 }
 
 #if LANES >= 8

@@ -98,6 +98,7 @@ typedef struct QuantPanel {
   float zero;
   int bits;
   int64_t block;
+  DType format; // float8 or DT_NONE
 } QuantPanel;
 
 enum { QUANT_GEMV_K = 4096 };
