@@ -41,6 +41,22 @@ def test_suppression(backend, settings, tmp_path):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
+    "uses",
+    [
+        "g = Gather<axis=1>(kept, two)  s = Squeeze(g, one)  y = Slice(s, zero, five)",
+        "a = Slice(kept, zero, two)  b = Slice(kept, zero, five, zero, one)  y = Concat<axis=0>(a, b)",
+        "a = Slice(kept, zero, two)  y = Concat<axis=0>(a, kept)",
+        "y = Slice(kept, zero, two, one)",
+        "y = Slice(kept, zero, minus)",
+    ],
+)
+def test_suppression_stops_only_at_rows_that_nothing_reads(backend, uses, tmp_path):
+    folder = count_cases.write_suppression(tmp_path, 1, 2, 70, 2**63 - 1, -1, uses=uses)
+    assert segments_compiled(backend, folder) == (1, 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
     ("channels", "attributes"),
     [
         (8, {}),

@@ -70,12 +70,15 @@ def write_selection(folder, nodes):
     return write(folder, model, [*feeds, feeds[0] | {"x": normal(70, 4)}])
 
 
-def write_suppression(folder, batch, classes, count, most, least, centered=0, overlap=0.3):
-    """The scores have many ties, and the corners come in either order."""
+def write_suppression(folder, batch, classes, count, most, least, centered=0, overlap=0.3, uses=None):
+    """The scores have many ties, and the corners come in either order. `uses` are nodes that make y from `kept`."""
     settings = {"most": [most], "overlap": np.float32([overlap]), "least": np.float32([least or 0])}
     inputs = "boxes, scores, most, overlap" + ", least" * (least is not None)
     ports = "(float[B,N,4] boxes, float[B,C,N] scores) => (int64[K,3] y, float[K] z)"
     nodes = f"y = NonMaxSuppression<center_point_box={centered}>({inputs})  z = GatherND(scores, y)"
+    if uses:
+        ports, nodes = ports.split("=>")[0] + "=> (y)", f"kept = NonMaxSuppression({inputs})  {uses}"
+        settings |= NUMBERS
     feeds = []
     for length, shift in (count, 0), (count - 3, 0), (count - 3, -50):
         places, sides = normal(batch, length, 2, scale=2), normal(batch, length, 2) + normal(batch, 1, 1)

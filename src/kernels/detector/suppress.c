@@ -124,15 +124,19 @@ static Rectangle with_area(KirBuilder *k, Rectangle box) {
   return box;
 }
 
-static Rectangle load_box(const Suppressor *s, Val box, Val mask) {
+static Val load_box(const Suppressor *s, Val box, Val mask) {
   KirBuilder *k = s->k;
   Val entry = k_binary(k, KIR_UDIV, s->row, gen_size(s->gen, s->classes));
   Val index = k_times(k, k_add(k, k_mul(k, entry, s->boxes), box), 4);
-  Val words = k_load(k, gen_element(s->gen, s->inputs[SUPPRESS_BOXES], index), BOX_BYTES, mask);
+  return k_load(k, gen_element(s->gen, s->inputs[SUPPRESS_BOXES], index), BOX_BYTES, mask);
+}
+
+static Rectangle rectangle_of(const Suppressor *s, const Val *words) {
+  KirBuilder *k = s->k;
   bool is_centered = s->rule.is_centered;
   Rectangle corners = {0};
   for (int axis = 0; axis < 2; axis++) {
-    Val first = as_float(k, words + axis), second = as_float(k, words + axis + 2);
+    Val first = as_float(k, words[axis]), second = as_float(k, words[axis + 2]);
     Val half = k_mul(k, second, k_real(k, KIR_F32, 0.5));
     corners.low[axis] = is_centered ? k_sub(k, first, half) : k_binary(k, KIR_MIN, first, second);
     corners.high[axis] = is_centered ? k_add(k, first, half) : k_binary(k, KIR_MAX, first, second);
@@ -245,15 +249,29 @@ static void settle_candidates(const Suppressor *s, const Rectangle *own, Val box
   k_store(k, shared_word(s, k_int(k, KEPT_WORD)), 4, &total, k_with(k, KIR_EQ, s->lane, 0));
 }
 
+static Val load_position(const Suppressor *s, Val list, Val count, Val first) {
+  Val position = k_add(s->k, first, s->lane);
+  return k_load(s->k, key_at(s, list, position), 4, below(s->k, position, count));
+}
+
+// A candidate takes two dependent loads, so its position is fetched two rounds ahead and its corners one.
 static void choose(const Suppressor *s, Val list, Val count) {
   KirBuilder *k = s->k;
   Var total = k_variables(k, KIR_I32, 1);
   k_set(k, total, k_int(k, 0));
+  Var positions = k_variables(k, KIR_I32, 2), corners = k_variables(k, KIR_I32, 4);
+  Val position = load_position(s, list, count, k_int(k, 0));
+  k_set(k, positions, position);
+  k_set(k, positions + 1, load_position(s, list, count, k_int(k, WARP_SIZE)));
+  Val loaded = load_box(s, k_unary(k, KIR_NOT, position), below(k, s->lane, count)), words[4];
+  for (int i = 0; i < 4; i++) k_set(k, corners + i, loaded + i);
   Val first = k_for(k, k_int(k, 0), count, k_int(k, WARP_SIZE)), kept = k_get(k, total);
   k_if(k, below(k, kept, s->most));
-  Val position = k_add(k, first, s->lane), exists = below(k, position, count);
-  Val box = k_unary(k, KIR_NOT, k_load(k, key_at(s, list, position), 4, exists));
-  Rectangle own = load_box(s, box, exists);
+  Val box = k_unary(k, KIR_NOT, k_get(k, positions)), next = k_get(k, positions + 1);
+  for (int i = 0; i < 4; i++) words[i] = k_get(k, corners + i);
+  loaded = load_box(s, k_unary(k, KIR_NOT, next), below(k, k_plus(k, k_add(k, first, s->lane), WARP_SIZE), count));
+  position = load_position(s, list, count, k_plus(k, first, 2 * WARP_SIZE));
+  Rectangle own = rectangle_of(s, words);
   test_candidates(s, &own, kept);
   k_do(k, KIR_BARRIER);
   k_if(k, k_with(k, KIR_LT, k_thread(k), WARP_SIZE));
@@ -261,6 +279,9 @@ static void choose(const Suppressor *s, Val list, Val count) {
   k_end(k);
   k_do(k, KIR_BARRIER);
   k_set(k, total, k_load(k, shared_word(s, k_int(k, KEPT_WORD)), 4, 0));
+  k_set(k, positions, next);
+  k_set(k, positions + 1, position);
+  for (int i = 0; i < 4; i++) k_set(k, corners + i, loaded + i);
   k_end(k);
   k_end(k);
   store_result(s, k_int(k, 0), k_get(k, total), k_with(k, KIR_EQ, k_thread(k), 0));

@@ -1,4 +1,7 @@
 // NonMaxSuppression on a GPU. One primitive chooses the boxes of each class, and the rest joins their lists.
+#include <string.h>
+
+#include "onnx/lower/lowering.h"
 #include "onnx/ops/parts.h"
 
 // An empty tensor counts as a setting that is left out.
@@ -38,6 +41,72 @@ static Node *join_lists(Op *op, Node *chosen) {
   return g_cast(stack((Node *[]){g_div(list, classes), g_binary(MAP_REM, list, classes), box}, 3, 1), DT_I64);
 }
 
+#define ALL_ROWS INT64_MAX
+
+// The only element of a later node's constant input, `absent` if it is left out, and otherwise -1.
+static int64_t constant_input(Op *op, const OnnxNode *node, int index, int64_t absent) {
+  if (index >= node->input_count || node->inputs[index] < 0) return absent;
+  const OnnxTensor *initializer = op->lowering->request->model->values.items[node->inputs[index]].initializer;
+  Dims dims;
+  if (!initializer || (initializer->type != DT_I64 && initializer->type != DT_I32) ||
+      !peek_dims(op, lowering_tensor(op->lowering, node->inputs[index]).node, &dims))
+    return -1;
+  return dims.count == 1 && dim_is_const(dims.at[0]) ? dims.at[0].constant : -1;
+}
+
+static int64_t rows_read(Op *op, int value, int depth);
+
+static int64_t rows_read_by(Op *op, const OnnxNode *node, int depth) {
+  if (*node->domain || node->output_count != 1 || node->outputs[0] < 0) return ALL_ROWS;
+  if (!strcmp(node->op, "Slice")) {
+    int64_t end = constant_input(op, node, 2, -1);
+    bool takes_first =
+        !constant_input(op, node, 1, -1) && !constant_input(op, node, 3, 0) && constant_input(op, node, 4, 1) == 1;
+    return takes_first && end > 0 ? end : ALL_ROWS;
+  }
+  const OnnxAttribute *axis = onnx_attribute(node, !strcmp(node->op, "Gather") ? "axis" : "axes");
+  int64_t along = axis && axis->ints && axis->count == 1 ? axis->ints[0]
+                  : !strcmp(node->op, "Squeeze")         ? constant_input(op, node, 1, -1)
+                                                         : -1;
+  bool keeps_rows = !strcmp(node->op, "Identity") || !strcmp(node->op, "Cast") ||
+                    (along == 1 && (!strcmp(node->op, "Gather") || !strcmp(node->op, "Squeeze")));
+  return keeps_rows ? rows_read(op, node->outputs[0], depth + 1) : ALL_ROWS;
+}
+
+static int64_t rows_read_of_output(Op *op, const OnnxGraph *graph, int index, int depth) {
+  const OnnxGraph *outer = op->lowering->request->source;
+  for (const OnnxNode *node = outer->nodes; node < outer->nodes + outer->node_count; node++)
+    for (int i = 0; i < node->attribute_count; i++)
+      if (node->attributes[i].graph == graph && !strcmp(node->op, "If") && index < node->output_count &&
+          node->outputs[index] >= 0)
+        return rows_read(op, node->outputs[index], depth + 1);
+  return ALL_ROWS;
+}
+
+// How many leading rows of the value the model reads. PyTorch's exports set no limit on the boxes that stay, and then
+// slice off the best.
+static int64_t rows_read(Op *op, int value, int depth) {
+  enum { MAX_DEPTH = 8 };
+  if (depth > MAX_DEPTH) return ALL_ROWS;
+  const OnnxValue *info = &op->lowering->request->model->values.items[value];
+  const OnnxGraph *graph = info->graph;
+  int64_t most = 1;
+  for (int i = 0; i < graph->output_count; i++) {
+    int64_t rows = graph->outputs[i] == value ? rows_read_of_output(op, graph, i, depth) : 0;
+    most = MAX(most, rows);
+  }
+  for (int n = info->producer + 1; most < ALL_ROWS && n < graph->node_count && n <= info->last_use; n++) {
+    const OnnxNode *node = &graph->nodes[n];
+    for (int i = 0; i < node->attribute_count; i++)
+      if (node->attributes[i].graph) return ALL_ROWS;
+    for (int i = 0; i < node->input_count; i++) {
+      int64_t rows = node->inputs[i] != value ? 0 : i ? ALL_ROWS : rows_read_by(op, node, depth);
+      most = MAX(most, rows);
+    }
+  }
+  return most;
+}
+
 // The host step also takes the nodes that are at fault, and says why.
 static void lower_suppression(Op *op) {
   if (!may_size_by_data(op) || !has_device_control(op)) run_on_host(op);
@@ -47,6 +116,8 @@ static void lower_suppression(Op *op) {
       !dim_decide_eq(node_dim(boxes, 1), node_dim(scores, 2)))
     run_on_host(op);
   Dim length = node_dim(scores, 2), most = has_setting(op, 2) ? in_dims(op, 2).at[0] : dim_const(0);
+  int64_t wanted = has_output(op, 0) ? rows_read(op, op->node->outputs[0], 0) : ALL_ROWS;
+  if (wanted < INT32_MAX) most = dim_min(most, dim_const(wanted));
   SuppressRule rule = {attr_int(op, "center_point_box", 0), has_setting(op, 4)};
   Node *inputs[SUPPRESS_INPUTS] = {[SUPPRESS_BOXES] = boxes,
                                    [SUPPRESS_SCORES] = scores,
