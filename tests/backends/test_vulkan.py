@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import product_cases
+from tests.support import count_cases, product_cases
 from tests.support.bad_indices import assert_all_reported, write_bad_indices
 from tests.support.conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results
 from tests.support.harness import BUILD, DIGITS, ROOT, Case, assert_refused, node, run, slow, succeeded
@@ -272,3 +272,10 @@ def test_declarations_match_the_real_headers(tmp_path):
     lines = ["#include <vulkan/vulkan_core.h>", '#include "device/vulkan/driver.h"']
     (tmp_path / "facts.c").write_text("\n".join(lines + [f'_Static_assert({fact}, "{fact}");' for fact in facts]))
     succeeded(run("cc", "-fsyntax-only", f"-I{ROOT}/src", f"-I{ROOT}/util", f"-I{TOOLS}/include", tmp_path / "facts.c"))
+
+
+@pytest.mark.parametrize("limits", ["", SMALL_DEVICE], ids=["whole", "small"])
+def test_counts_from_data(limits, tmp_path):
+    for name in "masked_update", "joined", "best", "twice":
+        count_cases.write_selection(tmp_path / name, count_cases.WHOLE[name])
+    passes(tmp_path, "--rtol=1e-4", "--atol=1e-5", f"--option=limits={limits}")
