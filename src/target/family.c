@@ -43,12 +43,13 @@ static CostParameters scaled_costs(const CardFamily *family) {
   CostParameters c = *FAMILY_HOPPER.costs;
   SCALE(tensor, &c.gemm.mma_element_ns, &c.gemm.split_mma_element_ns, &c.gemm.halves_mma_element_ns,
         &c.conv_halo.mma_ns, &c.attention.mma_ns);
-  SCALE(fitted->fma_tflops / own->fma_tflops * sms, &c.gemm.fma_element_ns);
+  SCALE(fitted->fma_tflops / own->fma_tflops * sms, &c.gemm.fma_element_ns, &c.conv_direct.fma_ns);
   SCALE(cycle, &c.gemm.mma_shared_row_ns, &c.gemm.fma_shared_row_ns, &c.gemm.split_register_row_ns,
         &c.gemm.halves_register_row_ns, &c.gemm.dequant_column_ns, &c.gemm.barrier_ns, &c.gemm.load_issue_byte_ns,
-        &c.gemm.epilogue_op_ns, &c.gemm.sliced_k_element_ns, &c.conv_halo.fragment_load_ns, &c.conv_halo.load_byte_ns,
-        &c.conv_halo.narrow_load_byte_ns, &c.attention.softmax_key_ns, &c.attention.softmax_row_ns,
-        &c.attention.copy_ns, &c.attention.shared_read_ns, &c.attention.barrier_ns);
+        &c.gemm.epilogue_op_ns, &c.gemm.sliced_k_element_ns, &c.conv_direct.pixel_ns, &c.conv_direct.weight_ns,
+        &c.conv_direct.epilogue_op_ns, &c.conv_direct.load_byte_ns, &c.conv_halo.fragment_load_ns,
+        &c.conv_halo.load_byte_ns, &c.conv_halo.narrow_load_byte_ns, &c.attention.softmax_key_ns,
+        &c.attention.softmax_row_ns, &c.attention.copy_ns, &c.attention.shared_read_ns, &c.attention.barrier_ns);
   SCALE(1 / cycle, &c.gemm.tma_bytes_per_ns, &c.gemm.l2_bytes_per_ns);
   return c;
 }

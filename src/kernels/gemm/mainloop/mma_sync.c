@@ -13,6 +13,7 @@
 #include "kernels/gemm/mainloop/warp_product.h"
 
 enum { STEP_BYTES = 32, ROLLED_FMA_ACCUMULATORS = 32 };
+enum { LOADED_SUMS = 128 };     // the partial sums that a thread has registers for
 enum { LONG_LOOP_K_TILES = 8 }; // a shorter loop gains less from prefetched fragments than their registers cost
 
 typedef struct MmaSyncLoop {
@@ -259,6 +260,26 @@ static ValVector *add_partials(const MmaSyncLoop *s, KirAddress address, int str
   return totals;
 }
 
+// The same in a loop, where they are too many to be loaded at once. ptxas would issue every load before the epilogue's
+// first store, and spill what they bring.
+static ValVector *add_many_partials(const MmaSyncLoop *s, KirAddress address, int stride, int partials,
+                                    int partial_bytes) {
+  KirBuilder *k = s->k;
+  int chunk = s->acc.chunk, values = s->own_chunks * chunk, together = MAX(LOADED_SUMS / values, 1);
+  if (partials <= together) return add_partials(s, address, stride, partials, partial_bytes);
+  while (partials % together) together--;
+  Var sums = k_variables(k, kir_accumulator_type(s->problem->type), values);
+  for (int i = 0; i < values; i++)
+    k_set(k, sums + i, element_literal(k, gemm_accumulator_type(s->problem), (Scalar){0}));
+  Val first = k_for(k, k_int(k, 0), k_int(k, partials), k_int(k, together));
+  address.index = k_add(k, address.index, k_times(k, first, partial_bytes / address.scale));
+  ValVector *totals = add_partials(s, address, stride, together, partial_bytes);
+  for (int i = 0; i < values; i++) k_set(k, sums + i, k_add(k, k_get(k, sums + i), totals[i / chunk].at[i % chunk]));
+  k_end(k);
+  for (int i = 0; i < values; i++) totals[i / chunk].at[i % chunk] = k_get(k, sums + i);
+  return totals;
+}
+
 // Every slice of warps stores its accumulators in shared memory, and then adds up its share of the chunks.
 static const ValVector *reduce_sliced_k(const MmaSyncLoop *s, const ValVector *own) {
   KirBuilder *k = s->k;
@@ -286,7 +307,7 @@ static const ValVector *reduce_split_k(const MmaSyncLoop *s, const ValVector *ow
   store_partials(s, gen_launch_word(gen, LAUNCH_SCRATCH, k_add(k, start, k_times(k, split, partial_words))), stride,
                  s->own_chunks, own);
   k_if(k, gen_arrives_last(gen, k_group(k, 0), config->split_k));
-  return add_partials(s, gen_launch_word(gen, LAUNCH_SCRATCH, start), stride, config->split_k, partial_words * 4);
+  return add_many_partials(s, gen_launch_word(gen, LAUNCH_SCRATCH, start), stride, config->split_k, partial_words * 4);
 }
 
 static void finish(const MmaSyncLoop *s, Val split) {
