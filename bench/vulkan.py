@@ -39,7 +39,9 @@ def _time(operands: list[Array], expected: Array, tier: str, precision: str) -> 
     import tercel
 
     x, weights, bias = operands
-    session = tercel.InferenceSession(_linear(len(x), weights, bias), providers=[("vulkan", {"target": tier})])
+    session = tercel.InferenceSession(
+        _linear(len(x), weights, bias), providers=[("vulkan", {"target": tier, "limits": "choice=0"})]
+    )
     binding = session.io_binding(outputs="device")
     binding.bind_ortvalue_input("x", session.to_device(x))
     binding.bind_output("y", "vulkan")

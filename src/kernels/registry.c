@@ -37,7 +37,7 @@ typedef enum RowUse {
   ROW(GEMV,                    FOR_GEMV)                                  \
   ROW(GEMM_COOPMAT_NV2,        FOR_MATMUL | FOR_CONV)                     \
   ROW(GEMM_COOPMAT_KHR,        FOR_MATMUL | FOR_CONV)                     \
-  ROW(GEMM_COOPMAT_NV2_STAGED, FOR_MATMUL | FOR_CONV)                     \
+  ROW(CONV_COOPMAT_HALO,       FOR_CONV)                                  \
   ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)                     \
   ROW(CONV_DIRECT,             FOR_DIRECT)
 

@@ -253,7 +253,7 @@ typedef union KirAttributes {
     int sources[KIR_MAX_SOURCES], source_count;
     int stride; // between rows (or columns) in shared memory, in 16-byte vectors
     bool is_column_major;
-    KirOp reduction; // KIR_ADD or KIR_MAX
+    KirOp reduction; // KIR_ADD, KIR_MAX, or KIR_SELECT for any one of elements that are all the same
   } coopmat;
 } KirAttributes;
 

@@ -42,7 +42,7 @@ static void run_phases(Arena *scratch, void *context) {
   steps_build(planner);
   if (request->has_aliases) aliases_replace_states(planner);
   if (planner->fuses && !planner->plan->target.is_cpu) {
-    if (!planner->plan->target.is_portable) steps_join_gates(planner);
+    steps_join_gates(planner);
     steps_attach_prologues(planner);
     steps_join(planner);
     steps_attach_attention_prologues(planner);

@@ -125,7 +125,6 @@ typedef struct CoopmatKhrCosts {
   // The rest.
   double split_k_ns;              // split-K through global memory
   double split_k_elements_per_ns; // of the partial tiles
-  double workgroup_scope_factor;  // the time with workgroup-scope matrices, relative to subgroup scope
 } CoopmatKhrCosts;
 
 // GEMM on workgroup-scope matrices that the driver loads and pipelines (kernels/cost/coopmat.c).

@@ -30,7 +30,7 @@ Target target_named(const char *name) {
                                          "khr_16",  "khr_32",  "khr_64",   "nv2_32",   "best_32"};
   if (!strcmp(name, "plain")) name = "plain_32";
   if (!strcmp(name, "khr")) name = "khr_32";
-  if (!strcmp(name, "nv2")) name = "nv2_32";
+  if (!strcmp(name, "nv2")) name = "best_32";
   for (int i = 0; i < COUNT_OF(PORTABLE); i++) {
     if (strcmp(name, PORTABLE[i]) != 0) continue;
     Target target = portable_target(name, (int)strtol(strchr(name, '_') + 1, NULL, 10));
@@ -38,6 +38,7 @@ Target target_named(const char *name) {
     target.subgroup_coopmat = (CoopmatShape){target.subgroup_size < 32 ? 8 : 16, MIN(target.subgroup_size, 16), 16};
     target.bf16_coopmat = target.subgroup_coopmat;
     target.int8_coopmat = (CoopmatShape){target.subgroup_coopmat.m, target.subgroup_coopmat.n, 32};
+    target.e4m3_coopmat = target.e5m2_coopmat = target.int8_coopmat;
     if (*name == 'k') return target;
     target.workgroup_coopmat[0] = (CoopmatShape){32, 16, 16};
     target.workgroup_coopmat[1] = (CoopmatShape){32, 32, 16};

@@ -108,7 +108,7 @@ static inline bool target_has_float8(const Target *target) { return target->has_
 
 // Whether it has GEMM kernels for two operands of this float8 type.
 static inline bool target_multiplies_float8(const Target *target, DType type) {
-  return dtype_is_float8(type) && target_has_float8(target);
+  return dtype_is_float8(type) && (target_has_float8(target) || target_coopmat(target, type).m);
 }
 
 // Whether GEMMs of this operand type run on mma.sync or wgmma.

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import count_cases, product_cases
+from tests.support import count_cases, narrow_float_cases, product_cases
 from tests.support.bad_indices import assert_all_reported, write_bad_indices
 from tests.support.conformance import CASES, DATA, KNOWN_FAILURES, with_exact_results
 from tests.support.harness import BUILD, DIGITS, ROOT, Case, assert_refused, node, run, slow, succeeded
@@ -218,7 +218,16 @@ def test_models(name, data_sets, tier, precision, tmp_path):
 
 
 VALIDATED = {
-    "fp16": ["linear_ragged", "matmul", "conv_strided", "packed", "attention_padded", "attention_causal"],
+    "fp16": [
+        "linear_ragged",
+        "matmul",
+        "conv_strided",
+        "packed",
+        "attention_padded",
+        "attention_causal",
+        "halo",
+        "e4m3",
+    ],
     "bf16": ["linear_ragged", "packed", "attention_padded"],
     "fp32": ["int8_linear", "int8_conv"],
 }
@@ -237,11 +246,15 @@ def test_modules_for_a_real_gpu_are_valid(target, rank, precision, tmp_path, mon
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
     cases = PRODUCTS | ATTENTION | product_cases.integer_cases()
     cases["packed"] = product_cases.block_quantized([70], 72, 256, 4, 32, "packed")
+    cases["halo"] = product_cases.conv([(2, 40, 75, 61)], (21, 40, 3, 3), pads=[1, 1, 1, 1])
     for name in VALIDATED[precision]:
-        product_cases.write(tmp_path / name, *cases[name])
+        if name == "e4m3":
+            narrow_float_cases.linear(70, 128, 64).write(tmp_path / name)
+        else:
+            product_cases.write(tmp_path / name, *cases[name])
         model = tmp_path / name / "model.onnx"
         modules = succeeded(run(BUILD / "print-spirv", model, f"{model.parent}/", target, precision)).split()
-        assert target.startswith("plain") or any(f"_{target[:3]}_" in os.path.basename(module) for module in modules)
+        assert target.startswith("plain") or any(re.search("_(khr|nv2)_", os.path.basename(path)) for path in modules)
         for module in modules:
             succeeded(run(TOOLS / "bin/spirv-val", "--target-env", "vulkan1.3", module))
 

@@ -18,7 +18,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.support import operator_cases
 from tests.support.conformance import (
     CASES,
     DATA,
@@ -37,6 +36,7 @@ from tests.support.pitfalls import PITFALLS
 
 SUITES = ("sessions", "extra", "pitfalls", "onnx", "products")
 SMALL_CASES_PER_PROCESS, PRODUCTS_PER_PROCESS = 128, 24
+TIERS = ("plain", "khr", "nv2")
 OUTCOMES = ("passed", "refused", "failed", "late")
 SPOILS_THE_PROCESS = re.compile(r"CUDA: |device is lost")
 
@@ -105,8 +105,8 @@ def product_rows(provider, target):
     if target == "sm_90":
         settings += [(f"fp16 {other}", [f"--target={other}"]) for other in ("sm_89", "sm_120_on_90")]
     if provider == "vulkan":
-        tiers = ["plain", *target.split("+")] if target != "plain" else []
-        settings += [(f"fp16 {tier}", [f"--target={tier}"]) for tier in tiers if tier != target]
+        settings += [(f"fp16 {tier}", [f"--target={tier}"]) for tier in TIERS[: TIERS.index(target)]]
+        settings += [("fp16 without choice", ["--option=limits=choice=0"])] * (target == "nv2")
         settings.append(("fp16 small device", [f"--option=limits={SMALL_DEVICE}"]))
     for name, flags in settings:
         precision = name.split()[0]
@@ -146,6 +146,8 @@ def run_suites(settings, targets, scratch, pool):
     for folder in settings.folders if "extra" in settings.suites else []:
         submit_everywhere(folder.name, cases_in(folder), PRODUCTS_PER_PROCESS)
     if "pitfalls" in settings.suites:
+        from tests.support import operator_cases  # it needs a newer onnx than the other suites
+
         cases = [make().write(scratch / "pitfalls" / name) for name, make in PITFALLS.items()]
         submit_everywhere("pitfalls", cases, PRODUCTS_PER_PROCESS)
         for kind in operator_cases.KINDS:

@@ -14,7 +14,7 @@ def kernels_of(name, folder, *flags):
     return [kernel["name"] for kernel in segment["kernels"]]
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "khr", "plain"])
 @pytest.mark.parametrize("name", ["gated", "gated_siblings", "gated_one_row", "gated_interleaved", "gated_conv"])
 def test_no_kernel_follows_a_gated_gemm(name, target, tmp_path):
     shape = ["--shape=x=70x136"] if name == "gated_siblings" else []

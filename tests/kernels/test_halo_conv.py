@@ -14,6 +14,8 @@ CASES = {
 }
 SETTINGS = [
     ("sm_86", "fp16"),
+    ("khr_32", "fp16"),
+    slow("khr_64", "bf16"),
     slow("sm_90", "tf32"),
     slow("sm_90", "bf16"),
     *((gpu, precision) for gpu in gpu_backends() for precision in ("fp16", "tf32")),
@@ -27,12 +29,13 @@ def test_results_are_exact(tmp_path, name, backend, precision):
     succeeded(on_backend(backend, "test", tmp_path, f"--precision={precision}", "--rtol=0", "--atol=0"))
 
 
+@pytest.mark.parametrize(("backend", "kernel"), [("sm_86", "conv_halo"), ("khr_32", "conv_khr_halo")])
 @pytest.mark.parametrize("name", CASES)
-def test_the_patch_loop_is_chosen(tmp_path, name):
+def test_the_patch_loop_is_chosen(tmp_path, name, backend, kernel):
     product_cases.write(tmp_path, *CASES[name])
     shape = "x".join(map(str, CASES[name][1][0]["x"].shape))
     flags = ["--precision=fp16", f"--shape=x={shape}"]
-    assert "conv_halo" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", *flags))
+    assert kernel in succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", *flags))
 
 
 WGMMA_CASES = {

@@ -20,7 +20,8 @@ SETTINGS = [
     slow("sm_50", "fp32"),
     slow("sm_90", "fp32"),
     slow("sm_86", "tf32"),
-    slow("khr_32", "fp16"),
+    ("khr_32", "fp16"),
+    slow("khr_8", "fp16"),
     slow("nv2_32", "fp16"),
     *((backend, precision) for backend in gpu_backends() for precision in ("fp32", "fp16")),
 ]
@@ -51,7 +52,7 @@ def test_results_are_exact(cases, names, backend, precision):
     succeeded(on_backend(backend, "test", *folders, f"--precision={precision}", "--rtol=0", "--atol=0"))
 
 
-@pytest.mark.parametrize(("backend", "instruction"), [("sm_89", "_mma_"), ("sm_90", "_wgmma_")])
+@pytest.mark.parametrize(("backend", "instruction"), [("sm_89", "_mma_"), ("sm_90", "_wgmma_"), ("khr_32", "_khr_")])
 def test_pairs_run_on_tensor_cores(cases, backend, instruction):
     for name in PAIRS:
         products = products_of(backend, cases / name)

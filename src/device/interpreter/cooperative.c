@@ -44,6 +44,7 @@ static float from_bytes(DType type, const uint8_t *bytes) {
   uint16_t half;
   float single;
   if (type == DT_I8) return (int8_t)*bytes;
+  if (dtype_is_float8(type)) return code_to_float(type, *bytes);
   memcpy(dtype_is_half(type) ? (void *)&half : &single, bytes, (size_t)dtype_size(type));
   return type == DT_F16 ? f16_to_float(half) : type == DT_BF16 ? bf16_to_float(half) : single;
 }
@@ -107,7 +108,8 @@ static void reduce(HeldMatrix to, HeldMatrix from, KirOp op) {
   for (int row = 0; row < to.form.rows; row++) {
     const float *line = from.at + (ptrdiff_t)row * from.form.columns;
     float total = line[0];
-    for (int i = 1; i < from.form.columns; i++) total = op == KIR_ADD ? total + line[i] : fmaxf(total, line[i]);
+    for (int i = 1; i < from.form.columns; i++)
+      total = op == KIR_ADD ? total + line[i] : op == KIR_MAX ? fmaxf(total, line[i]) : total == line[i] ? total : NAN;
     for (int i = 0; i < to.form.columns; i++) set_element(to, row * to.form.columns + i, total);
   }
 }

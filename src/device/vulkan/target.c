@@ -31,6 +31,7 @@ typedef enum VulkanLimit {
   FLOAT8,
   SUBGROUPS,
   KNOWN,
+  CHOICE,
   THREADS,
   SHARED,
   GROUPS,
@@ -49,6 +50,7 @@ static const LimitRule LIMITS[] = {{"int64", 0, 1},
                                    {"float8", 0, 1},
                                    {"subgroups", 0, 1},
                                    {"known", 0, 1},
+                                   {"choice", 0, 1},
                                    {"threads", 128, MAX_THREADS},
                                    {"shared", 16 << 10, 1 << 20},
                                    {"groups", 1, INT32_MAX},
@@ -139,10 +141,7 @@ static Tier tier_of(const Target *target) {
   return target->workgroup_coopmat[0].m ? TIER_NV2 : target->subgroup_coopmat.m ? TIER_KHR : TIER_PLAIN;
 }
 
-static void name_target(Target *target) {
-  bool has_both = tier_of(target) == TIER_NV2 && !target->forces_workgroup_coopmat;
-  snprintf(target->name, sizeof target->name, "%s", has_both ? "khr+nv2" : TIERS[tier_of(target)]);
-}
+static void name_target(Target *target) { snprintf(target->name, sizeof target->name, "%s", TIERS[tier_of(target)]); }
 
 static void choose_other_operands(const VulkanCard *card, const int *limits, Target *target) {
   const VulkanFeatures *has = &card->features;
@@ -165,7 +164,7 @@ static void choose_coopmat_tier(const VulkanCard *card, Tier wanted, const int *
   if (wanted != TIER_BEST && tier_of(target) != wanted)
     fail(ERROR_DEVICE, "target %s needs cooperative matrices that %s lacks, or that the limits rule out", TIERS[wanted],
          card->properties.deviceName);
-  target->forces_workgroup_coopmat = wanted == TIER_NV2;
+  target->forces_workgroup_coopmat = target->workgroup_coopmat[0].m && !limits[CHOICE];
   name_target(target);
 }
 
@@ -174,6 +173,7 @@ void vulkan_give_up_matrices(Target *target, KirCoopmat form, const char *reason
   bool loses_all = form.type == DT_F16 && !form.spans_group;
   if (loses_all) target->subgroup_coopmat = none;
   if (loses_all || form.spans_group) target->workgroup_coopmat[0] = target->workgroup_coopmat[1] = none;
+  target->forces_workgroup_coopmat &= target->workgroup_coopmat[0].m > 0;
   if (loses_all || form.type == DT_BF16) target->bf16_coopmat = none;
   if (loses_all || form.type == DT_I8) target->int8_coopmat = none;
   if (loses_all || form.type == DT_F8E4M3FN) target->e4m3_coopmat = none;

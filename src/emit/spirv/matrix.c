@@ -158,9 +158,11 @@ static void convert(SpirvPrinter *p) {
 
 static void reduce(SpirvPrinter *p) {
   Id single = spirv_type(p, KIR_F32), function = spirv_function_begin(p, single, WORDS(single, single))->id;
-  Id result = p->instruction->attributes.coopmat.reduction == KIR_ADD
-                  ? spirv_value(p, OP_F_ADD, single, WORDS(function + 1, function + 2))
-                  : spirv_value(p, OP_EXT_INST, single, WORDS(p->glsl, GLSL_N_MAX, function + 1, function + 2));
+  KirOp op = p->instruction->attributes.coopmat.reduction;
+  Id result = function + 1;
+  if (op == KIR_ADD) result = spirv_value(p, OP_F_ADD, single, WORDS(function + 1, function + 2));
+  if (op == KIR_MAX)
+    result = spirv_value(p, OP_EXT_INST, single, WORDS(p->glsl, GLSL_N_MAX, function + 1, function + 2));
   spirv_do(p, OP_RETURN_VALUE, WORDS(result));
   spirv_function_end(p);
   spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_REDUCTIONS_NV);
@@ -212,6 +214,7 @@ static void fill(SpirvPrinter *p) {
   Id value = spirv_operand(p, 0);
   if (form_of(p, subject(p)).type == DT_I32)
     value = spirv_value(p, OP_CONVERT_F_TO_S, element_type(p, subject(p)), WORDS(value));
+  if (form_of(p, subject(p)).type == DT_F16) value = spirv_value(p, OP_F_CONVERT, spirv_half_type(p), WORDS(value));
   set(p, subject(p), OP_COMPOSITE_CONSTRUCT, WORDS(value));
 }
 

@@ -1,6 +1,6 @@
 // The cost model of the halo convolution. Each tile of channels takes the smooth maximum of its multiplication time,
 // its load time and its exposed load latency.
-#include "kernels/gemm/mainloop/conv_halo.h"
+#include "kernels/gemm/loader/halo.h"
 
 #include "kernels/cost/gemm.h"
 #include "kernels/cost/model.h"

@@ -19,22 +19,19 @@ static double epilogue_loads(const Body *body) {
   return loads;
 }
 
-static double khr_occupancy(const GemmProblem *problem, const TileConfig *config, double thread_registers) {
+static double khr_occupancy(const GemmProblem *problem, const TileConfig *config, double thread_registers, int bytes) {
   const Target *target = problem->gen->target;
   double registers = MIN(thread_registers, target->max_thread_registers) * coopmat_khr_threads(problem, config);
-  double by_memory = (double)target->sm_shared_bytes / coopmat_khr_shared_bytes(config);
+  double by_memory = (double)target->sm_shared_bytes / bytes;
   return MAX(1, floor(MIN(target->sm_registers / registers, by_memory)));
 }
 
 static double khr_k_tile_time(const GemmProblem *problem, const TileConfig *config, double resident_subgroups) {
   const CoopmatKhrCosts *c = &cost_parameters(problem->gen)->coopmat_khr;
-  // The driver lays out matrices of workgroup scope; the model takes its grid of subgroups to be two high.
-  int warps_m = config->coopmat.workgroup_warps ? 2 : config->warps_m;
-  int warps_n = config->coopmat.workgroup_warps ? config->coopmat.workgroup_warps / 2 : config->warps_n;
   double multiply =
       config->tile_m * config->tile_n * problem->tile_k / c->fma_per_ns * MAX(1, WARP_SCHEDULERS / resident_subgroups);
-  double shared =
-      (config->tile_m * (warps_n + 1) + config->tile_n * (warps_m + 1)) * K_TILE_BYTES / c->shared_bytes_per_ns;
+  double shared = (config->tile_m * (config->warps_n + 1) + config->tile_n * (config->warps_m + 1)) * K_TILE_BYTES /
+                  c->shared_bytes_per_ns;
   return overlapped(multiply, shared, (config->tile_m + config->tile_n) * K_TILE_BYTES / c->l2_bytes_per_ns);
 }
 
@@ -50,7 +47,7 @@ double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config) {
       config->stages * (config->tile_m + config->tile_n) * K_TILE_VECTORS / threads;  // of a thread, in an iteration
   double lookahead = (double)coopmat_khr_lookahead(problem, config) / config->stages; // in iterations
   double registers = area * config->warps_k / threads + 4 * loads * MIN(lookahead, iterations) + OTHER_REGISTERS;
-  double occupancy = khr_occupancy(problem, config, registers);
+  double occupancy = khr_occupancy(problem, config, registers, coopmat_khr_shared_bytes(config));
   double resident_subgroups = MIN(groups_per_sm, occupancy) * threads / problem->gen->target->subgroup_size;
 
   double work = iterations * config->stages * khr_k_tile_time(problem, config, resident_subgroups) +
@@ -60,8 +57,34 @@ double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config) {
       iterations * (c->load_issue_ns * loads + c->barrier_ns) + ceil(iterations / lookahead) * c->load_latency_ns +
       c->epilogue_op_ns * area * (body->exprs.count + c->epilogue_exchange_ops * config->warps_k) / threads;
   double split_k = config->split_k > 1 ? c->split_k_ns + config->split_k * area / c->split_k_elements_per_ns : 0;
-  return (groups_per_sm * work + ceil(groups_per_sm / occupancy) * waiting + split_k) *
-         (config->coopmat.workgroup_warps ? c->workgroup_scope_factor : 1);
+  return groups_per_sm * work + ceil(groups_per_sm / occupancy) * waiting + split_k;
+}
+
+// The same for the halo loop, with the same parameters. An iteration takes every tap of a few channels, and pays
+// for whole cache lines.
+double coopmat_halo_cost(const GemmProblem *problem, const TileConfig *config) {
+  const CoopmatKhrCosts *c = &cost_parameters(problem->gen)->coopmat_khr;
+  const Body *body = &problem->step->body;
+  const ConvAxis *axes = problem->step->gemm.image.axes;
+  Halo halo = halo_of(problem, config);
+  double tiles = (double)dim_hint(problem->batch);
+  for (int i = 0; i < COUNT_OF(halo.tiles); i++) tiles *= (double)dim_hint(halo.tiles[i]);
+  double groups_per_sm = ceil(tiles / problem->gen->target->sm_count), iterations = (double)halo.channel_tiles.constant;
+  double threads = coopmat_khr_threads(problem, config), area = config->tile_m * config->tile_n;
+  double line_bytes = halo.vectors * VECTOR_BYTES, copied = halo.height * halo.width + halo.taps * config->tile_n;
+  double loads = copied * halo.vectors / threads;
+  double occupancy = khr_occupancy(problem, config, area / threads + 4 * loads + OTHER_REGISTERS, halo.stage_bytes);
+  double fresh_rows = MIN(config->tile_m, config->warps_m * axes[CONV_Y].dilation * FRAGMENT_ROWS); // in a further tap
+  double read = axes[CONV_X].taps * (config->tile_m + (axes[CONV_Y].taps - 1) * fresh_rows) +
+                halo.taps * config->tile_n * config->warps_m;
+  double multiply = area * halo.taps * halo.vectors * problem->vector_length / c->fma_per_ns;
+  double work =
+      iterations * overlapped(multiply, (read + copied) * line_bytes / c->shared_bytes_per_ns,
+                              copied * K_TILE_BYTES / c->l2_bytes_per_ns) +
+      area * (body->exprs.count / c->epilogue_ops_per_ns + (1 + epilogue_loads(body)) / c->epilogue_accesses_per_ns);
+  double waiting = iterations * (c->load_issue_ns * loads + c->barrier_ns + c->load_latency_ns) +
+                   c->epilogue_op_ns * area * (body->exprs.count + c->epilogue_exchange_ops) / threads;
+  return groups_per_sm * work + ceil(groups_per_sm / occupancy) * waiting;
 }
 
 double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *config) {

@@ -9,6 +9,7 @@ double wgmma_quant_cost(const GemmProblem *problem, const TileConfig *config);
 double conv_halo_cost(const GemmProblem *problem, const TileConfig *config);
 double conv_direct_cost(const GemmProblem *problem, const TileConfig *config);
 double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config);
+double coopmat_halo_cost(const GemmProblem *problem, const TileConfig *config);
 double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *config);
 
 #endif

@@ -96,7 +96,6 @@ const CostParameters BASELINE_COSTS = {
     .coopmat_khr.epilogue_exchange_ops = 3,
     .coopmat_khr.split_k_ns = 1180,
     .coopmat_khr.split_k_elements_per_ns = 9,
-    .coopmat_khr.workgroup_scope_factor = 1.04,
     .coopmat_nv2.fma_per_ns = 1700,
     .coopmat_nv2.load_elements_per_ns = 82,
     .coopmat_nv2.dequant_factor = 1.2,

@@ -1,6 +1,5 @@
-// GEMM on cooperative matrices that are loaded from shared memory: with subgroup scope (VK_KHR_cooperative_matrix), or
-// one set with workgroup scope (VK_NV_cooperative_matrix2). There is no cp.async, so the loader prefetches in
-// registers:
+// GEMM on the subgroup matrices of VK_KHR_cooperative_matrix, which are loaded from shared memory, as k-tiles or as a
+// convolution's patch with its halo. There is no cp.async, so the loaders prefetch in registers:
 //
 //     global --> registers (iteration t + 1)
 //                registers --> shared (iteration t) --matrix load--> A, B --multiply--> accumulators
@@ -23,14 +22,14 @@ typedef struct KhrLoop {
   TileOrigin tile;
   Val warp_k, row, column; // the subgroup's place, counting subgroups
   CopyLoader loader;
+  HaloLoader *halo; // in its place, or NULL
   // The epilogue takes the tile in strips, each with `strip` rows of matrices from every subgroup.
   Epilogue epilogue;
   int strip, chunk; // a chunk is the adjacent columns that a thread finishes together
 } KhrLoop;
 
 int coopmat_khr_threads(const GemmProblem *problem, const TileConfig *config) {
-  return MAX(config->warps_m * config->warps_n * config->warps_k, config->coopmat.workgroup_warps) *
-         problem->gen->target->subgroup_size;
+  return config->warps_m * config->warps_n * config->warps_k * problem->gen->target->subgroup_size;
 }
 
 static int k_tile_bytes(const TileConfig *config) { return (config->tile_m + config->tile_n) * PADDED_K_TILE_BYTES; }
@@ -38,8 +37,7 @@ static int accumulator_pitch(const TileConfig *config) { return config->tile_n /
 
 int coopmat_khr_shared_bytes(const TileConfig *config) {
   int whole = config->warps_k * config->tile_m * accumulator_pitch(config) * VECTOR_BYTES;
-  return MAX(config->stages * k_tile_bytes(config),
-             config->warps_k > 1 || config->split_k > 1 || config->coopmat.workgroup_warps ? whole : 0);
+  return MAX(config->stages * k_tile_bytes(config), config->warps_k > 1 || config->split_k > 1 ? whole : 0);
 }
 
 static Dim iteration_count(const GemmProblem *problem, const TileConfig *config) {
@@ -82,7 +80,13 @@ static void load_b(const KhrLoop *l, int matrix, Val first_vector, Val k_index, 
   coopmat_move(k, KIR_COOPMAT_LOAD, matrix, k_add(k, vector, first_vector), PITCH, !l->problem->b_is_n_major);
 }
 
-static void multiply_step(const KhrLoop *l, Val step, int steps_per_k_tile) {
+static void release_stages(const KhrLoop *l, CopyLoader *next) {
+  k_do(l->k, KIR_BARRIER);
+  if (next) copy_loader_commit(next);
+}
+
+// The last step of an iteration has `next`. Its products overlap with storing that.
+static void multiply_step(const KhrLoop *l, Val step, int steps_per_k_tile, CopyLoader *next) {
   KirBuilder *k = l->k;
   Val k_tile = k_times(k, k_over(k, step, steps_per_k_tile), k_tile_bytes(l->config) / VECTOR_BYTES);
   Val k_index =
@@ -94,22 +98,31 @@ static void multiply_step(const KhrLoop *l, Val step, int steps_per_k_tile) {
                  PITCH, false);
   for (int j = 0; j < l->matrices_n; j++) {
     load_b(l, l->b + j, k_plus(k, k_tile, (int64_t)l->config->tile_m * PITCH), k_index, j);
-    for (int i = 0; i < l->matrices_m; i++) coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
+    for (int i = 0; !next && i < l->matrices_m; i++)
+      coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
   }
+  if (!next) return;
+  release_stages(l, next);
+  for (int j = 0; j < l->matrices_n; j++)
+    for (int i = 0; i < l->matrices_m; i++) coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
 }
 
-static void multiply_iteration(const KhrLoop *l) {
+static void multiply_iteration(const KhrLoop *l, CopyLoader *next) {
   KirBuilder *k = l->k;
+  k_do(k, KIR_BARRIER);
   int64_t k_index = MIN(dim_high(l->problem->k), l->problem->tile_k);
   int steps_per_k_tile = (int)ceil_div(k_index, (int64_t)l->shape.k * l->config->warps_k),
       steps = l->config->stages * steps_per_k_tile;
   // A software driver expands each multiplication into hundreds of instructions, so there the loop stays rolled.
   if (l->gen->target->is_software) {
-    multiply_step(l, k_for(k, k_int(k, 0), k_int(k, steps), k_int(k, 1)), steps_per_k_tile);
+    multiply_step(l, k_for(k, k_int(k, 0), k_int(k, steps), k_int(k, 1)), steps_per_k_tile, NULL);
     k_end(k);
+    release_stages(l, next);
     return;
   }
-  for (int step = 0; step < steps; step++) multiply_step(l, k_int(k, step), steps_per_k_tile);
+  for (int step = 0; step < steps; step++)
+    multiply_step(l, k_int(k, step), steps_per_k_tile, step == steps - 1 ? next : NULL);
+  if (!next) release_stages(l, NULL);
 }
 
 static int strip_rows(const KhrLoop *l) { return l->config->warps_m * l->strip * l->shape.m; }
@@ -130,9 +143,12 @@ static Point locate(const KhrLoop *l, int strip, int pass, int element) {
   if (l->strip < l->matrices_m)
     line = k_add(k, k_times(k, k_over(k, line, band), (int64_t)l->matrices_m * l->shape.m), k_modulo(k, line, band));
   Point point = {.at = {l->tile.batch, k_plus(k, k_add(k, l->tile.row, line), (int64_t)strip * band)}};
+  Val row = point.at[1], has_row = l->halo ? 0 : epilogue_row_mask(&l->epilogue, row);
+  if (l->halo)
+    point.at[1] = halo_output_row(l->halo, k_over(k, row, FRAGMENT_ROWS), k_modulo(k, row, FRAGMENT_ROWS), &has_row);
   along = k_plus(k, k_times(k, along, l->chunk / l->epilogue.width), element / l->epilogue.width);
   point.at[2] = k_add(k, k_over(k, l->tile.column, l->epilogue.width), along);
-  point.inside[1] = k_both(k, has_chunk(l, pass), epilogue_row_mask(&l->epilogue, point.at[1]));
+  point.inside[1] = k_both(k, has_chunk(l, pass), has_row);
   point.inside[2] = epilogue_column_mask(&l->epilogue, point.at[2]);
   return point;
 }
@@ -155,9 +171,7 @@ static void run_unrolled(const KhrLoop *l, Val first, int iterations, int ahead)
     copy_loader_commit(&loads[iteration]);
     if (iteration + ahead < iterations)
       loads[iteration + ahead] = load_iteration(l, k_plus(l->k, first, iteration + ahead));
-    k_do(l->k, KIR_BARRIER);
-    multiply_iteration(l);
-    k_do(l->k, KIR_BARRIER);
+    multiply_iteration(l, NULL);
   }
 }
 
@@ -174,14 +188,60 @@ static void run_main_loop(const KhrLoop *l, Val split) {
   copy_loader_commit(&loads);
   Val next = k_for(k, k_int(k, 1), count, k_int(k, 1));
   loads = load_iteration(l, k_add(k, first, next));
-  k_do(k, KIR_BARRIER);
-  multiply_iteration(l);
-  k_do(k, KIR_BARRIER);
-  copy_loader_commit(&loads);
+  multiply_iteration(l, &loads);
   k_end(k);
-  k_do(k, KIR_BARRIER);
-  multiply_iteration(l);
-  k_do(k, KIR_BARRIER);
+  multiply_iteration(l, NULL);
+}
+
+// Multiplies one column of the filter by a step of the channels. From one tap to the next the A matrices move down the
+// patch, so most are reused.
+static void multiply_taps(const KhrLoop *l, int step, int tap_x) {
+  KirBuilder *k = l->k;
+  const Halo *halo = &l->halo->halo;
+  const ConvAxis *axes = l->problem->step->gemm.image.axes;
+  int pitch = halo->is_flat ? FRAGMENT_ROWS : halo->width, vector = step * HALO_STEP_BYTES / VECTOR_BYTES;
+  Val origin = k_times(k, l->row, (int64_t)l->matrices_m * pitch * halo->pitch);
+  for (int tap_y = 0, loaded = 0; tap_y < axes[CONV_Y].taps; tap_y++) {
+    int first = tap_y * axes[CONV_Y].dilation;
+    for (loaded = MAX(loaded, first); loaded < first + l->matrices_m; loaded++) {
+      int line = loaded * pitch + tap_x * axes[CONV_X].dilation;
+      coopmat_move(k, KIR_COOPMAT_LOAD, l->a + loaded % l->matrices_m, k_plus(k, origin, line * halo->pitch + vector),
+                   halo->pitch, false);
+    }
+    for (int j = 0; j < l->matrices_n; j++) {
+      int line = (tap_y * axes[CONV_X].taps + tap_x) * l->config->tile_n + j * l->shape.n;
+      coopmat_move(k, KIR_COOPMAT_LOAD, l->b + j,
+                   k_int(k, halo->weights_byte / VECTOR_BYTES + line * halo->pitch + vector), halo->pitch, true);
+      for (int i = 0; i < l->matrices_m; i++)
+        coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + (first + i) % l->matrices_m, l->b + j);
+    }
+  }
+}
+
+static void multiply_patch(const KhrLoop *l) {
+  k_do(l->k, KIR_BARRIER);
+  for (int step = 0; step < l->config->conv_halo.k_steps; step++)
+    for (int tap_x = 0; tap_x < l->problem->step->gemm.image.axes[CONV_X].taps; tap_x++) multiply_taps(l, step, tap_x);
+  k_do(l->k, KIR_BARRIER);
+}
+
+static void load_patch(HaloLoader *loader, Val channel_tile) {
+  halo_copy(loader, &loader->pixels, channel_tile);
+  halo_copy(loader, &loader->weights, channel_tile);
+}
+
+static void run_halo_loop(const KhrLoop *l) {
+  KirBuilder *k = l->k;
+  int64_t count = l->halo->halo.channel_tiles.constant;
+  load_patch(l->halo, k_int(k, 0));
+  async_copies_commit(&l->halo->copies);
+  if (count > 1) {
+    load_patch(l->halo, k_for(k, k_int(k, 1), k_int(k, count), k_int(k, 1)));
+    multiply_patch(l);
+    async_copies_commit(&l->halo->copies);
+    k_end(k);
+  }
+  multiply_patch(l);
 }
 
 // Shared memory then holds [slice, row of the strip, column].
@@ -251,23 +311,18 @@ static void finish_strip(const KhrLoop *l, int strip, Val split) {
   if (l->config->split_k > 1) k_end(l->k);
 }
 
-static void declare(KhrLoop *l) {
+// `bytes` is the shared memory of the main loop.
+static void declare(KhrLoop *l, int bytes) {
   const TileConfig *config = l->config;
   CoopmatShape shape = l->shape;
   l->matrices_m = config->tile_m / config->warps_m / shape.m;
   l->matrices_n = config->tile_n / config->warps_n / shape.n;
-  l->acc = coopmat_declare(l->gen,
-                           (KirCoopmat){gemm_accumulator_type(l->problem), shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR,
-                                        config->coopmat.workgroup_warps},
-                           l->matrices_m * l->matrices_n);
-  l->a = coopmat_declare(
-      l->gen, (KirCoopmat){l->problem->type, shape.m, shape.k, KIR_COOPMAT_A, config->coopmat.workgroup_warps},
-      l->matrices_m);
-  l->b = coopmat_declare(
-      l->gen, (KirCoopmat){l->problem->type, shape.k, shape.n, KIR_COOPMAT_B, config->coopmat.workgroup_warps},
-      l->matrices_n);
+  l->acc = coopmat_declare(
+      l->gen, (KirCoopmat){gemm_accumulator_type(l->problem), shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, false},
+      l->matrices_m * l->matrices_n);
+  l->a = coopmat_declare(l->gen, (KirCoopmat){l->problem->type, shape.m, shape.k, KIR_COOPMAT_A, false}, l->matrices_m);
+  l->b = coopmat_declare(l->gen, (KirCoopmat){l->problem->type, shape.k, shape.n, KIR_COOPMAT_B, false}, l->matrices_n);
   for (int i = 0; i < l->matrices_m * l->matrices_n; i++) coopmat_fill(l->k, l->acc + i, 0);
-  int bytes = coopmat_khr_shared_bytes(config);
   l->strip = l->matrices_m;
   while (l->strip > 1 && (l->matrices_m % l->strip ||
                           config->warps_k * strip_rows(l) * accumulator_pitch(config) * VECTOR_BYTES > bytes))
@@ -282,11 +337,10 @@ void coopmat_khr_generate(const GemmProblem *problem) {
   Gen *gen = problem->gen;
   KhrLoop l = {problem, config, gen, .shape = target_coopmat(gen->target, problem->type),
                .threads = coopmat_khr_threads(problem, config)};
-  if (config->coopmat.workgroup_warps) l.shape = (CoopmatShape){config->tile_m, config->tile_n, problem->tile_k};
   KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);
   gen_grid(gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
-  declare(&l);
-  Val subgroup = config->coopmat.workgroup_warps ? k_int(k, 0) : k_over(k, k_thread(k), gen->target->subgroup_size);
+  declare(&l, coopmat_khr_shared_bytes(config));
+  Val subgroup = k_over(k, k_thread(k), gen->target->subgroup_size);
   Val split = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
   l.warp_k = k_over(k, subgroup, (int64_t)config->warps_m * config->warps_n);
   l.row = k_modulo(k, k_over(k, subgroup, config->warps_n), config->warps_m);
@@ -297,4 +351,20 @@ void coopmat_khr_generate(const GemmProblem *problem) {
   gen_await_inputs(gen);
   run_main_loop(&l, split);
   for (int strip = 0; strip < l.matrices_m / l.strip; strip++) finish_strip(&l, strip, split);
+}
+
+void coopmat_halo_generate(const GemmProblem *problem) {
+  Gen *gen = problem->gen;
+  KhrLoop l = {problem, &problem->config, gen, .shape = target_coopmat(gen->target, problem->type),
+               .threads = coopmat_khr_threads(problem, &problem->config)};
+  KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);
+  HaloLoader loader = halo_loader_create(problem, l.threads, 2);
+  l.halo = &loader;
+  l.tile = loader.tile;
+  declare(&l, loader.halo.stage_bytes);
+  l.warp_k = l.column = k_int(k, 0);
+  l.row = k_over(k, k_thread(k), gen->target->subgroup_size);
+  gen_await_inputs(gen);
+  run_halo_loop(&l);
+  for (int strip = 0; strip < l.matrices_m / l.strip; strip++) finish_strip(&l, strip, 0);
 }

@@ -3,9 +3,9 @@
 #include "kernels/gemm/mainloop/coopmat.h"
 
 enum { MAX_SPLIT = 8, MAX_ITERATION_LOADS = 12, MAX_THREAD_ACCUMULATORS = 128, MAX_K_TILES = 4 };
-enum { DRIVER_SHARED_BYTES = 8 << 10 }; // what the driver keeps for matrices of workgroup scope
+enum { MAX_HALO_FILTERS = 192 };
 
-extern const GemmGenerator GEMM_COOPMAT_KHR, GEMM_COOPMAT_NV2_STAGED;
+extern const GemmGenerator GEMM_COOPMAT_KHR, CONV_COOPMAT_HALO;
 
 static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   const Target *target = problem->gen->target;
@@ -14,9 +14,7 @@ static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   int64_t k_tiles = dim_hint(gemm_k_tiles(problem, t)),
           k_tiles_per_split = round_up(ceil_div(k_tiles, t->split_k), t->stages);
   int loads = t->stages * (t->tile_m + t->tile_n) / row_step, narrowness = MAX(WARP_SIZE / target->subgroup_size, 1);
-  int room = target->group_shared_bytes - (t->coopmat.workgroup_warps ? DRIVER_SHARED_BYTES : 0);
-  if (threads > target->max_threads || coopmat_khr_shared_bytes(t) > room) return false;
-  if (t->coopmat.workgroup_warps && problem->b_is_n_major && t->tile_n > PANEL_COLUMNS) return false;
+  if (threads > target->max_threads || coopmat_khr_shared_bytes(t) > target->group_shared_bytes) return false;
   if (t->tile_m % row_step || t->tile_n % row_step || MAX(t->tile_m, t->tile_n) > MAX_THREAD_ROWS * row_step)
     return false;
   if (t->tile_m / t->warps_m % shape.m || t->tile_n / t->warps_n % shape.n) return false;
@@ -44,7 +42,7 @@ static void consider_splits(const GemmProblem *problem, TileCandidates *candidat
   }
 }
 
-static void enumerate_subgroup_scope(const GemmProblem *problem, TileCandidates *candidates) {
+static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
   // tile_m, tile_n, warps_m, warps_n, warps_k. Multiples of 48 let more problems fill the card in one wave.
   static const int SHAPES[][5] = {
       {192, 128, 4, 2, 1}, {144, 192, 3, 4, 1}, {128, 128, 2, 4, 1}, {128, 128, 2, 2, 1}, {128, 64, 4, 2, 1},
@@ -55,6 +53,7 @@ static void enumerate_subgroup_scope(const GemmProblem *problem, TileCandidates 
       {32, 128, 1, 4, 2},  {32, 96, 2, 2, 2},   {32, 64, 1, 2, 4},   {32, 64, 1, 2, 2},   {32, 64, 1, 2, 1},
       {32, 48, 2, 1, 2},   {32, 48, 1, 1, 4},   {32, 32, 2, 2, 2},   {32, 32, 2, 2, 1},   {32, 32, 2, 1, 4},
       {32, 32, 1, 1, 4},   {32, 16, 1, 1, 4},   {16, 64, 1, 2, 1},   {16, 32, 1, 1, 4},   {16, 16, 1, 1, 4}};
+  if (candidates->count && problem->gen->target->forces_workgroup_coopmat) return;
   for (int i = 0; i < COUNT_OF(SHAPES); i++) {
     const int *shape = SHAPES[i];
     consider_splits(problem, candidates,
@@ -62,34 +61,44 @@ static void enumerate_subgroup_scope(const GemmProblem *problem, TileCandidates 
   }
 }
 
-static void enumerate_workgroup_scope(const GemmProblem *problem, TileCandidates *candidates) {
-  // tile_m, tile_n, subgroups.
-  static const int SHAPES[][3] = {{128, 64, 8}, {128, 64, 4}, {64, 128, 8}, {64, 64, 8},
-                                  {64, 64, 4},  {64, 32, 4},  {32, 64, 4},  {32, 32, 4}};
-  // Quantised weights are left to the driver's decoding, where that has offered to take them.
-  if (candidates->count && gemm_quant_bits(problem)) return;
+// Its matrices are a fragment high and a step deep. With many filters, the wider tiles of the implicit GEMM win.
+static bool accepts_halo(const GemmProblem *problem) {
+  CoopmatShape shape = target_coopmat(problem->gen->target, problem->type);
+  return dtype_is_half(problem->type) && shape.m == FRAGMENT_ROWS && shape.k * 2 == HALO_STEP_BYTES &&
+         !gemm_quant_bits(problem) && dim_hint(problem->n) <= MAX_HALO_FILTERS && halo_suits(problem);
+}
+
+static bool halo_fits(const GemmProblem *problem, const TileConfig *t) {
+  enum { MAX_LOADS = 16, MAX_REGISTERS = 176 }; // of a thread: vectors in flight, and those with its accumulators
+  const Target *target = problem->gen->target;
+  Halo halo = halo_of(problem, t);
+  int threads = coopmat_khr_threads(problem, t);
+  int loads = (halo.height * halo.width + halo.taps * t->tile_n) * halo.vectors / threads;
+  int strip_bytes = t->warps_m * FRAGMENT_ROWS * (t->tile_n + 8) * 4; // the least that the epilogue takes
+  if (threads > target->max_threads || MAX(halo.stage_bytes, strip_bytes) > target->group_shared_bytes) return false;
+  if (ceil_div(problem->step->gemm.image.channels.constant, 2 * (int64_t)problem->vector_length) % t->conv_halo.k_steps)
+    return false;
+  return loads <= MAX_LOADS && t->tile_m * t->tile_n / threads + 4 * loads <= MAX_REGISTERS;
+}
+
+static void enumerate_halo(const GemmProblem *problem, TileCandidates *candidates) {
+  enum { MAX_COLUMNS = 64, MAX_STEPS = 4 };
+  static const int SHAPES[][2] = {{64, 4}, {128, 4}, {128, 8}, {256, 4}, {256, 8}, {512, 8}}; // tile_m, warps_m
   for (int i = 0; i < COUNT_OF(SHAPES); i++) {
-    TileConfig config = {&GEMM_COOPMAT_NV2_STAGED, SHAPES[i][0], SHAPES[i][1], 1, 1, 1, .split_k = 1};
-    config.coopmat.workgroup_warps = SHAPES[i][2];
-    if (has_workgroup_scope(problem, SHAPES[i][2])) consider_splits(problem, candidates, config);
+    TileConfig t = {&CONV_COOPMAT_HALO, SHAPES[i][0], 16, SHAPES[i][1], 1, 1, .stages = 1, .split_k = 1};
+    for (; t.tile_n <= MIN(round_up(dim_hint(problem->n), 16), MAX_COLUMNS); t.tile_n += 16)
+      for (t.conv_halo.k_steps = 1; t.conv_halo.k_steps <= MAX_STEPS; t.conv_halo.k_steps *= 2)
+        if (halo_fits(problem, &t)) candidates_add(problem, candidates, t);
   }
 }
 
-static bool accepts_workgroup_scope(const GemmProblem *problem) {
-  return problem->type == DT_F16 && problem->gen->target->forces_workgroup_coopmat;
-}
-
-static bool accepts_subgroup_scope(const GemmProblem *problem) {
-  return gemm_uses_coopmat(problem) && !accepts_workgroup_scope(problem);
-}
-
 const GemmGenerator GEMM_COOPMAT_KHR = {.name = "khr",
-                                        .accepts = accepts_subgroup_scope,
-                                        .enumerate = enumerate_subgroup_scope,
+                                        .accepts = gemm_uses_coopmat,
+                                        .enumerate = enumerate,
                                         .cost = coopmat_khr_cost,
                                         .generate = coopmat_khr_generate};
-const GemmGenerator GEMM_COOPMAT_NV2_STAGED = {.name = "nv2",
-                                               .accepts = accepts_workgroup_scope,
-                                               .enumerate = enumerate_workgroup_scope,
-                                               .cost = coopmat_khr_cost,
-                                               .generate = coopmat_khr_generate};
+const GemmGenerator CONV_COOPMAT_HALO = {.name = "khr_halo",
+                                         .accepts = accepts_halo,
+                                         .enumerate = enumerate_halo,
+                                         .cost = coopmat_halo_cost,
+                                         .generate = coopmat_halo_generate};
