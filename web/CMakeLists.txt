@@ -23,7 +23,7 @@ endforeach()
 set(cpu ${root}/src/device/cpu)
 file(GLOB hot_sources ${cpu}/simd/*.c ${cpu}/access.c ${cpu}/evaluator.c ${cpu}/gemm.c ${cpu}/operation.c
      ${root}/src/base/checksum.c ${root}/src/base/dtype.c)
-set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS "-O2;-fno-unroll-loops")
 
 # The module exports the calls that the scripts name.
 file(GLOB scripts CONFIGURE_DEPENDS src/*.js)
@@ -43,7 +43,7 @@ target_include_directories(tercel PRIVATE ${root}/include ${root}/src ${root}/ut
 target_compile_definitions(tercel PRIVATE TERCEL_BUILDING TERCEL_WEBGPU_ONLY)
 target_compile_options(tercel PRIVATE -Oz -flto -msimd128 -matomics -ffp-contract=off -fvisibility=hidden
                                       -Wall -Wextra -Wshadow $<$<BOOL:${TERCEL_WERROR}>:-Werror>)
-# With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which is done below.
+# With the stack first in memory, its overflow is a trap. A higher -O would run wasm-opt, which tools/finish.mjs does.
 target_link_options(tercel PRIVATE -O1 -g2 --no-entry -sEXPORTED_FUNCTIONS=${exports} -sSUPPORT_LONGJMP=0
                     -sALLOW_MEMORY_GROWTH -sMAXIMUM_MEMORY=4GB -sINITIAL_HEAP=1MB -sSTACK_SIZE=2MB -Wl,--stack-first
                     -Wl,--import-memory -Wno-version-check)
@@ -53,25 +53,12 @@ list(TRANSFORM libraries PREPEND lib OUTPUT_VARIABLE library_names)
 add_custom_command(TARGET tercel PRE_LINK COMMAND ${EMSCRIPTEN_ROOT_PATH}/embuilder build ${library_names})
 target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})
 
-# Asyncify makes a function resumable if it may lead to a wait, which it assumes of every call through a pointer. These
-# have such calls and never wait. Naming them frees their callers too.
-set(never_waiting v*printf printf_core __fwritex __uflow qsort sorted_positions pool_run graph_rewrite list_unsupported
-                  join_each visit_step cpu_* run_tile run_chain multiply_block evaluator_* generate_* registry_*
-                  candidates_* kir_* gen_arrives_last cell_build_loop halves_of load_stage walk_row
-                  attempt_lowering segment_lower try_node lower_* lowering_* in in_tensor in_contents in_sharing out_* known_*
-                  read_input read_contents lazy_file_* constant_* rewrite_* map_joined_rows move_tile move_rows
-                  read_model read_graph read_nodes read_tensor read_file read_sparse_tensor decoder_recognize write_decoder
-                  locate multiply_stage load_partial enumerate print indexed_coordinates lower_dequantize_packed generate generate.*)
-list(JOIN never_waiting "," never_waiting)
 execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config BINARYEN_ROOT OUTPUT_VARIABLE binaryen
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
-set(features simd threads bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue)
-list(TRANSFORM features PREPEND --enable-)
-add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel VERBATIM
-                   COMMAND ${binaryen}/bin/wasm-opt $<TARGET_FILE:tercel> -o package/src/tercel.wasm ${features}
-                           --asyncify --pass-arg=asyncify-imports@core.catch,webgpu.takeReply
-                           --pass-arg=asyncify-removelist@${never_waiting} --low-memory-unused --zero-filled-memory
-                           -Oz -Oz --strip-debug --strip-producers)
+set(tools ${CMAKE_CURRENT_SOURCE_DIR}/tools)
+add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel ${tools}/finish.mjs ${tools}/order.mjs VERBATIM
+                   COMMAND ${CMAKE_CROSSCOMPILING_EMULATOR} ${tools}/finish.mjs ${binaryen}/bin/wasm-opt
+                           $<TARGET_FILE:tercel> package/src/tercel.wasm)
 add_custom_target(module ALL DEPENDS package/src/tercel.wasm)
 
 configure_file(package.json.in package/package.json @ONLY)
