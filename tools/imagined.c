@@ -11,6 +11,9 @@
 
 static KernelVisitor visitor;
 static DeviceOps ops;
+static const Target *given_target;
+
+void imagine_target(const Target *target) { given_target = target; }
 
 static Program *visit_kernels(Device *device, Plan *plan) {
   (void)device;
@@ -20,6 +23,7 @@ static Program *visit_kernels(Device *device, Plan *plan) {
 
 static Device *open_imagined(DeviceRequest request) {
   Device *device = dry_open(request);
+  if (given_target) device->target = *given_target;
   ops = *device->ops;
   ops.compile = visit_kernels;
   device->ops = &ops;

@@ -8,6 +8,8 @@
 
 typedef void (*KernelVisitor)(Plan *plan, const KernelSet *set);
 
+// Later devices have this target, in place of the one that is named.
+void imagine_target(const Target *target);
 // Opening with these options then calls `visit` with the kernels of the model's first segment, and is cancelled.
 void imagine_device(tercel_options *options, KernelVisitor visit);
 // Opens a file in that way. A model with open sizes needs `shapes`, and keeps them symbolic; for others it may be NULL.
