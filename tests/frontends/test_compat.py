@@ -211,7 +211,6 @@ def test_the_offline_tools_are_the_real_ones(tmp_path):
         os.chdir(os.path.dirname(__file__))
         options = ort.SessionOptions()
         options.optimized_model_filepath = "optimized.onnx"
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         ort.InferenceSession(MODEL, options)
         quantize_dynamic(MODEL, "int8.onnx")
         for path, op in (("optimized.onnx", "FusedConv"), ("int8.onnx", "ConvInteger")):

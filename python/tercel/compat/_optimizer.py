@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 
 from .._library import Error
-from .._settings import SessionOptions
+from .._settings import GraphOptimizationLevel, SessionOptions
 from ._site import sitecustomize
 
 # It runs in a process of its own, so that the real native module stays out of this one.
@@ -29,7 +29,8 @@ def write_optimized_model(
     """Returns the options without that request, if it has been served."""
     if not options or not options.optimized_model_filepath or not (folder := sitecustomize.real_folder()):
         return options
-    level = int(options.graph_optimization_level)
+    # The higher levels write the blocked layouts of onnxruntime's own CPU kernels, which nothing else can run.
+    level = min(int(options.graph_optimization_level), GraphOptimizationLevel.ORT_ENABLE_EXTENDED.value)
     request = (
         os.fspath(model),
         os.fspath(options.optimized_model_filepath),
