@@ -210,6 +210,18 @@ static void a_kernel_that_spills_is_assembled_again(Arena *arena) {
   EXPECT(modules[0] && modules[1] == 2 * modules[0]);
 }
 
+static void an_integrated_card_is_polled_before_the_driver_may_sleep(Arena *arena) {
+  for (int is_integrated = 0; is_integrated < 2; is_integrated++) {
+    Client client = new_client(arena);
+    client.fake->is_integrated = is_integrated;
+    open_and_run(&client);
+    long polls = fake_cuda_calls("cuStreamQuery");
+    run(&client);
+    EXPECT((fake_cuda_calls("cuStreamQuery") > polls) == is_integrated);
+    close_session(&client);
+  }
+}
+
 static void the_linker_can_be_turned_off(Arena *arena) {
   for (int is_on = 0; is_on < 2; is_on++) {
     EXPECT(!setenv("TERCEL_CUDA_LINKER", is_on ? "on" : "off", 1));
@@ -327,6 +339,6 @@ UNIT_MAIN(TEST(copies_of_any_size_arrive_whole), TEST(targets_follow_the_card_an
           TEST(records_once_and_then_only_replays), TEST(rebinding_patches_only_the_changed_nodes),
           TEST(many_sizes_reuse_recordings_and_modules), TEST(kernels_start_early_only_where_they_wait_by_themselves),
           TEST(a_bad_index_names_its_node_once), TEST(a_rejected_kernel_shows_the_drivers_log),
-          TEST(a_kernel_that_spills_is_assembled_again), TEST(the_linker_can_be_turned_off),
-          TEST(every_failed_call_gives_an_error_and_leaks_nothing),
+          TEST(a_kernel_that_spills_is_assembled_again), TEST(an_integrated_card_is_polled_before_the_driver_may_sleep),
+          TEST(the_linker_can_be_turned_off), TEST(every_failed_call_gives_an_error_and_leaks_nothing),
           TEST(without_a_usable_card_auto_takes_the_cpu_and_cuda_says_why))
