@@ -48,9 +48,13 @@ static CostParameters scaled_costs(const CardFamily *family) {
         &c.gemm.halves_register_row_ns, &c.gemm.dequant_column_ns, &c.gemm.barrier_ns, &c.gemm.load_issue_byte_ns,
         &c.gemm.epilogue_op_ns, &c.gemm.sliced_k_element_ns, &c.conv_direct.pixel_ns, &c.conv_direct.weight_ns,
         &c.conv_direct.epilogue_op_ns, &c.conv_direct.load_byte_ns, &c.conv_halo.fragment_load_ns,
-        &c.conv_halo.load_byte_ns, &c.conv_halo.narrow_load_byte_ns, &c.attention.softmax_key_ns,
-        &c.attention.softmax_row_ns, &c.attention.copy_ns, &c.attention.shared_read_ns, &c.attention.barrier_ns);
-  SCALE(1 / cycle, &c.gemm.tma_bytes_per_ns, &c.gemm.l2_bytes_per_ns);
+        &c.attention.softmax_key_ns, &c.attention.softmax_row_ns, &c.attention.copy_ns, &c.attention.shared_read_ns,
+        &c.attention.barrier_ns);
+  SCALE(1 / cycle, &c.gemm.tma_bytes_per_ns);
+  // No rate is published for L2, so it is taken to follow the memory's, as far as the clock allows.
+  double loading = MAX(fitted->memory_gb_per_s / own->memory_gb_per_s * sms, cycle);
+  SCALE(1 / loading, &c.gemm.l2_bytes_per_ns);
+  SCALE(loading, &c.conv_halo.load_byte_ns, &c.conv_halo.narrow_load_byte_ns);
   return c;
 }
 
