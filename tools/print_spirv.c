@@ -1,5 +1,5 @@
-// Writes the SPIR-V modules that a model of fixed sizes gets on one of the interpreter's imagined devices, so
-// that they can be validated where no such device is. Usage: print-spirv MODEL PREFIX TARGET [PRECISION]
+// Writes the SPIR-V modules that a model gets on one of the interpreter's imagined devices, so
+// that they can be validated where no such device is. Usage: print-spirv MODEL PREFIX TARGET [PRECISION [SHAPES]]
 #include <stdio.h>
 
 #include "emit/spirv/spirv.h"
@@ -21,10 +21,10 @@ static void write_modules(Plan *plan, const KernelSet *set) {
 }
 
 int main(int count, char **words) {
-  if (count != 4 && count != 5) {
-    fputs("usage: print-spirv MODEL PREFIX TARGET [PRECISION]\n", stderr);
+  if (count < 4 || count > 6) {
+    fputs("usage: print-spirv MODEL PREFIX TARGET [PRECISION [SHAPES]]\n", stderr);
     return 2;
   }
   prefix = words[2];
-  return !imagine(words[1], NULL, words[3], count == 5 ? words[4] : "fp16", write_modules);
+  return !imagine(words[1], count > 5 ? words[5] : NULL, words[3], count > 4 ? words[4] : "fp16", write_modules);
 }
