@@ -15,15 +15,17 @@ string(REPLACE <CMAKE_C_COMPILER> "\"${llvm}/clang\" ${emcc_flags}" CMAKE_C_COMP
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
 set(left_out device/dry/.* device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
-             device/webgpu/native emit/ptx/.* emit/spirv/.* engine/disk_cache)
+             device/webgpu/native emit/ptx/.* emit/spirv/.* engine/disk_cache kir/verify plan/lanes plan/split/.*
+             plan/attention_prologues passes/quantized/block_scaled kernels/gemm/loader/copy_quant)
 foreach(pattern ${left_out})
   list(FILTER sources EXCLUDE REGEX "/src/${pattern}[.]c$")
 endforeach()
 # Only the CPU's inner loops are compiled for speed. All else is compiled for size.
 set(cpu ${root}/src/device/cpu)
-file(GLOB hot_sources ${cpu}/simd/*.c ${cpu}/access.c ${cpu}/evaluator.c ${cpu}/gemm.c ${cpu}/operation.c
-     ${root}/src/base/checksum.c ${root}/src/base/dtype.c)
+file(GLOB hot_sources ${cpu}/simd/*.c ${root}/src/base/checksum.c)
+file(GLOB warm_sources ${cpu}/access.c ${cpu}/evaluator.c ${cpu}/gemm.c ${cpu}/operation.c ${root}/src/base/dtype.c)
 set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS "-O2;-fno-unroll-loops")
+set_source_files_properties(${warm_sources} PROPERTIES COMPILE_OPTIONS "-Os;-fno-unroll-loops")
 
 # The module exports the calls that the scripts name.
 file(GLOB scripts CONFIGURE_DEPENDS src/*.js)
@@ -73,7 +75,7 @@ find_program(ESBUILD esbuild)
 if(ESBUILD)
   set(staged ${PROJECT_BINARY_DIR}/scripts)
   add_custom_command(OUTPUT package/src/index.js DEPENDS ${scripts} VERBATIM
-                     COMMAND ${ESBUILD} ${staged}/index.js --bundle --minify --keep-names --format=esm --target=es2022
+                     COMMAND ${ESBUILD} ${staged}/index.js --bundle --minify --format=esm --target=es2022
                              --sourcemap --log-level=warning --outfile=package/src/index.js)
   add_custom_target(scripts ALL DEPENDS package/src/index.js)
 else()

@@ -1,8 +1,14 @@
 // Stands in for the parts of src/ that the WebAssembly build leaves out.
+#include <stdlib.h>
+
+#include "base/os/web.h"
 #include "device/cuda/provider.h"
 #include "device/dry/provider.h"
 #include "device/vulkan/provider.h"
 #include "engine/disk_cache.h"
+#include "kernels/gemm/loader/copy_quant.h"
+#include "passes/pass.h"
+#include "plan/planner.h"
 
 static _Noreturn void absent(const char *what) { fail(ERROR_DEVICE, "the build for browsers has no %s", what); }
 
@@ -24,3 +30,45 @@ Bytes disk_cache_get(DiskCache *cache, Arena *arena, Digest key) {
 }
 
 void disk_cache_put(DiskCache *cache, Digest key, Bytes bytes) { (void)cache, (void)key, (void)bytes; }
+
+// Only CUDA gets anything from these.
+void plan_deal_to_lanes(Plan *plan, Arena *scratch) { (void)plan, (void)scratch; }
+void steps_attach_attention_prologues(Planner *planner) { (void)planner; }
+void use_block_scaled_matmuls(Graph *graph, Precision precision) { (void)graph, (void)precision; }
+
+int split_exponent_for(const Planner *planner, const Node *gemm, const Node *weights) {
+  (void)planner, (void)gemm, (void)weights;
+  return 0;
+}
+
+Buffer *pack_split(Planner *planner, Node *columns, int exponent) {
+  (void)planner, (void)columns, (void)exponent, absent("CUDA");
+}
+
+int quant_k_tile_bytes(const GemmProblem *problem, int columns) { (void)problem, (void)columns, absent("CUDA"); }
+
+void quant_k_tile_copy(const GemmProblem *problem, AsyncCopies *copies, const TileOrigin *tile, int run, Val k_tile,
+                       bool may_overrun, Val to) {
+  (void)problem, (void)copies, (void)tile, (void)run, (void)k_tile, (void)may_overrun, (void)to, absent("CUDA");
+}
+
+void quant_k_tile_dequantize(QuantKTile *k_tile, Val step, Val *operands) {
+  (void)k_tile, (void)step, (void)operands, absent("CUDA");
+}
+
+// A browser validates each shader by itself.
+void kir_verify(const KirKernel *kernel, const Target *target) { (void)kernel, (void)target; }
+
+#ifdef __wasm__
+// The C library's own conversion would bring 128-bit floats with it. `length` gets that of the number's text.
+WEB_IMPORT(os, parseReal) double web_parse_real(const char *text, size_t *length);
+
+double strtod(const char *text, char **end) {
+  size_t length;
+  double value = web_parse_real(text, &length);
+  if (end) *end = (char *)text + length;
+  return value;
+}
+
+float strtof(const char *text, char **end) { return (float)strtod(text, end); }
+#endif

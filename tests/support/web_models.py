@@ -97,6 +97,10 @@ def reshaping():
     return parse(f"reshaping {graph} {{ rows = Reshape(x, shape)  y = Tile(rows, repeats) }}")
 
 
+def parsing():
+    return parse("parsing (string[N] x) => (double[N] y) { y = Cast<to = 11>(x) }")
+
+
 def products():
     """Enough work for several threads."""
     weights = np.random.default_rng(0).normal(0, 0.06, (256, 256)).astype(np.float32)
@@ -108,7 +112,7 @@ def write_all(folder):
     integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     models = {
         **{make.__name__: make() for make in (affine, loop, distinct, nested, long, far_offset)},
-        **{make.__name__: make() for make in (appending, reshaping, products)},
+        **{make.__name__: make() for make in (appending, reshaping, parsing, products)},
         **{f"reverse_{name}": reverse(name) for name in ("float32", "float16", "bool", "string", *integers)},
         "markup": affine(MARKUP),
         "gather": x_to_y([node("Gather", ["x", "at"], ["y"], "pick")], others=[info("at", INT64, [1])]),

@@ -23,6 +23,15 @@ export class CoreError extends Error {
   }
 }
 
+const REAL = /^[ \t-\r]*([-+]?)(?:0x(?=\.?[\da-f])([\da-f]*)\.?([\da-f]*)(?:p([-+]?\d+))?|((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)|(inf(?:inity)?)|nan(?:\(\w*\))?)/i;
+
+/** As C's strtod does. Gives the number and the length of its text. */
+function parseReal(text) {
+  const [all = '', sign, whole, part, power = 0, decimal, infinity] = REAL.exec(text) ?? [];
+  const size = whole === undefined ? Number(infinity ? Infinity : decimal) : parseInt(whole + part, 16) * 2 ** (power - 4 * part.length);
+  return [all ? (sign === '-' ? -size : size) : 0, all.length];
+}
+
 function wasmSource() {
   const { wasmBinary, wasmPaths } = env.wasm;
   const chosen = wasmBinary ?? (typeof wasmPaths === 'string' ? `${wasmPaths}tercel.wasm` : wasmPaths?.wasm);
@@ -115,6 +124,11 @@ export class Core {
         fileSize: (path) => this.files?.get(this.text(path))?.length ?? -1,
         readFile: (path, to) => this.heap.set(this.files.get(this.text(path)), to >>> 0),
         now: () => performance.now(),
+        parseReal: (text, length) => {
+          const [value, used] = parseReal(this.text(text));
+          this.setWords(length, [used]);
+          return value;
+        },
         sleep() {},
         ready() {},
       },

@@ -36,7 +36,7 @@ function neverWaitingNames() {
 const list = `${linked}.never-waiting`;
 writeFileSync(list, neverWaitingNames().join());
 const waits = ['--pass-arg=asyncify-imports@core.catch,webgpu.takeReply', `--pass-arg=asyncify-removelist@@${list}`];
-const small = ['--low-memory-unused', '--zero-filled-memory', '-Oz', '--strip-debug', '--strip-producers'];
-optimize(linked, finished, '--asyncify', ...waits, ...small, '--reorder-functions');
+const small = ['--low-memory-unused', '--zero-filled-memory', '--traps-never-happen', '-Oz', '--strip-debug', '--strip-producers'];
+optimize(linked, finished, '--asyncify', ...waits, ...small, '--gufa', '--flatten', '--rereloop', '-Oz', '--reorder-functions');
 writeFileSync(finished, nameByLikeness(readFileSync(finished)));
 optimize(finished, finished, '--reorder-functions-by-name', ...small);

@@ -1,9 +1,9 @@
 // gzip looks only 32 KB back, so a module shrinks when functions that are alike lie together.
 
 const CODE_SECTION = 10;
-const RUN = 6; // bytes: functions are alike if they share runs of this length
-const MOST_OWNERS = 100; // a run that more functions have is always at hand
-const MEMORY = 12000; // bytes after which a run is mostly out of reach
+const RUN = 5; // bytes: functions are alike if they share runs of this length
+const MOST_OWNERS = 500; // a run that more functions have is always at hand
+const MEMORY = 24000; // bytes after which a run is mostly out of reach
 const SHORT_INDICES = 128; // the first functions are called by one byte, and stay where they are
 
 /** Finds such an order greedily, and appends names that sort in it, for wasm-opt's --reorder-functions-by-name. */
@@ -34,7 +34,7 @@ export function nameByLikeness(bytes) {
   });
 
   const imported = WebAssembly.Module.imports(new WebAssembly.Module(bytes)).filter(({ kind }) => kind === 'function').length;
-  const density = ({ score, runs }) => score / (runs.size + 30);
+  const density = ({ score, runs }) => score / (runs.size + 300);
   const left = new Set(functions);
   const lastSeen = new Map();
   for (let rank = 0, position = 0; left.size; rank++) {

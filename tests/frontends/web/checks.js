@@ -89,6 +89,15 @@ export async function shapesFromData(setting) {
   await session.release();
 }
 
+export async function numbersFromText({ models }) {
+  const session = await open({ models, provider: 'wasm' }, 'parsing.onnx');
+  const parse = async (...texts) => Array.from((await session.run({ x: new Tensor(texts) })).y.data, String);
+  same(await parse(' 1.5', '-.25e+2', '7.', '0X1.8p-1', '1e-400'), ['1.5', '-25', '7', '0.75', '0']);
+  same(await parse('+INF', '-infinity', 'NaN', '1e999'), ['Infinity', '-Infinity', 'NaN', 'Infinity']);
+  for (const text of ['', '.', '1e', '0x', '1,5', 'infinit']) await refused(() => parse(text), 'not a number');
+  await session.release();
+}
+
 export async function stateInPlace(setting) {
   const session = await open(setting, 'affine.onnx');
   const { x } = row(0, 1, 2);
