@@ -5,7 +5,6 @@ import multiprocessing
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatch
 from functools import cache, partial
@@ -138,12 +137,13 @@ def run(settings: Namespace) -> bool:
     rows: list[Result] = []
     deadline = time.monotonic() + settings.timeout
     lock = nullcontext() if settings.provider == "cpu" else multiprocessing.Lock()
-    with ProcessPoolExecutor(settings.jobs, initializer=_take_turns, initargs=(lock,)) as pool:
-        for done, found in enumerate(pool.map(partial(_sweep, settings), names), 1):
-            rows += found
-            if time.monotonic() > deadline:
+    with multiprocessing.Pool(settings.jobs, _take_turns, (lock,)) as pool:
+        results = pool.imap_unordered(partial(_sweep, settings), names)
+        for done in range(len(names)):
+            try:
+                rows += results.next(max(deadline - time.monotonic(), 0))
+            except multiprocessing.TimeoutError:
                 print(f"stopped after {done} of {len(names)} cases")
-                pool.shutdown(cancel_futures=True)
                 break
     rows.sort(key=lambda row: ("failure" in row, _ratio(row)), reverse=True)
     print(f"{'case':39}{'us':>10}{'peer us':>10}{'ratio':>7}{'10x: us':>10}{'peer us':>10}{'ratio':>7}")

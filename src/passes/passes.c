@@ -19,7 +19,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   use_integer_gemms(graph, target);
   if (optimize) {
     fold_channel_scales(graph, target, precision);
-    if (!target->is_cpu) rewrite_upsampling_convs(graph, target, precision);
+    rewrite_upsampling_convs(graph, target, precision);
     nest_concats(graph);
     turn_patch_convs_into_matmuls(graph);
     turn_outer_products_into_maps(graph);

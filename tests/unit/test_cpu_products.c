@@ -86,7 +86,7 @@ static void expect_same_sums(Rig *rig, Node *product) {
 // Each row of the table of microkernels, with weights and with a B from data. Negative numbers wrap around in uint8.
 static void check_operand_types(Rig *rig) {
   static const DType TYPES[][2] = {{DT_U8, DT_I8}, {DT_BF16, DT_BF16}, {DT_F16, DT_F16}, {DT_F64, DT_F64}};
-  static const int64_t CASES[][3] = {{1, 1100, 70}, {37, 72, 17}, {150, 8, 33}, {7, 600, 140}};
+  static const int64_t CASES[][3] = {{1, 1100, 70}, {3, 300, 20}, {37, 72, 17}, {150, 8, 33}, {7, 600, 140}};
   for (int i = 0; i < COUNT_OF(TYPES) * COUNT_OF(CASES); i++) {
     const DType *types = TYPES[i / COUNT_OF(CASES)];
     const int64_t *sizes = CASES[i % COUNT_OF(CASES)];

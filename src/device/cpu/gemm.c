@@ -92,20 +92,16 @@ static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b,
     args->b = workspace->panel;
     return;
   }
-  if (b->half) {
-    const char *halves = (const char *)b->data + (column * b->k_size + k * b->panel) * 2;
-    simd->widen[b->half](&(CpuTile){(char *)workspace->panel, 0, 1, k_size * b->panel},
-                         &(TileOperand){halves, 0, true});
-    args->b = workspace->panel;
-    return;
-  }
   if (b->panel) {
     int64_t here = column * b->k_size + k * b->panel, next = here + b->panel * b->k_size;
     if (column + b->panel >= block->first_column + block->columns)
       next = k + k_size < b->k_size ? block->first_column * b->k_size + (k + k_size) * b->panel
                                     : here + (int64_t)k_size * b->panel;
-    args->b = b->data + here;
-    args->prefetch = (uintptr_t)b->data + (uintptr_t)next * sizeof(float);
+    ptrdiff_t size = b->half ? 2 : 4;
+    const char *from = (const char *)b->data + here * size;
+    if (b->half) simd->widen[b->half](&(CpuTile){(char *)workspace->panel, 0, 1, k_size * b->panel}, &(TileOperand){from, 0, true});
+    args->b = b->half ? workspace->panel : (const LooseFloat *)from;
+    args->prefetch = (uintptr_t)b->data + (uintptr_t)(next * size);
     return;
   }
   args->b = b->data + k * b->row_stride + column * b->column_stride;
@@ -195,7 +191,7 @@ static void pack_rows(const Simd *simd, Workspace *workspace, MicrokernelArgs *a
 
 bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block) {
   if (block->is_skinny && block->types == GEMM_F32 && multiply_by_dots(simd, a, b, block)) return false;
-  if (b->quant.bits && multiply_quantized(simd, workspace, a, b, block)) return false;
+  if ((b->quant.bits || b->half) && multiply_quantized(simd, workspace, a, b, block)) return false;
   if (block->types == GEMM_F64) {
     multiply_doubles(simd, workspace, a, b, block);
     return false;
@@ -203,7 +199,7 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
   bool takes_tiles = simd->gather_rows && block->types != GEMM_F32;
   bool finishes = block->types == GEMM_F32 && block->epilogue.to && block->columns % simd->lanes == 0;
   int taps = a->window ? a->window->size[0] * a->window->size[1] : 1;
-  int k_step = b->quant.bits ? BLOCK_K : even_share(a->k_size, b->half && block->is_skinny ? BLOCK_K / 4 : BLOCK_K);
+  int k_step = b->quant.bits ? BLOCK_K : even_share(a->k_size, BLOCK_K);
   if (takes_tiles) k_step = (int)round_up(k_step, TILE_SIDE);
   int tap_step = even_share(taps, MIN(BLOCK_TAPS, MAX(BLOCK_K / a->k_size, 1)));
   MicrokernelArgs args = {

@@ -11,7 +11,7 @@
 
 #include "device/cpu/tile_program.h"
 
-enum { BLOCK_ROWS = 24 * MICRO_ROWS, BLOCK_COLUMNS = 256, BLOCK_K = 256, BLOCK_TAPS = 64 };
+enum { BLOCK_ROWS = 24 * MICRO_ROWS, BLOCK_COLUMNS = 256, BLOCK_K = 256, BLOCK_TAPS = 64, SKINNY = 3 };
 
 _Static_assert(BLOCK_ROWS % TILE_SIDE == 0, "a block has room for whole tiles");
 
@@ -52,7 +52,7 @@ typedef struct GemmBlock {
 } GemmBlock;
 
 // Whether it is so close to a GEMV that packing an operand would not pay.
-static inline bool gemm_is_skinny(int64_t rows, int64_t columns) { return MIN(rows, columns) <= 3; }
+static inline bool gemm_is_skinny(int64_t rows, int64_t columns) { return MIN(rows, columns) <= SKINNY; }
 
 typedef struct Workspace {
   union {
@@ -74,7 +74,7 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
 
 // quantized_gemm.c
 QuantPanel quant_panel(const GemmB *b, int64_t column); // the one that starts at this column
-// Returns false if it is better to unpack the weights.
+// Returns false if it is better to unpack or widen the weights.
 bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
 
 // epilogue.c

@@ -1,4 +1,4 @@
-// Multiplies by quantised weights without unpacking them: as a GEMV in float32, or with activations in int8.
+// Multiplies by quantised weights or halves without unpacking them: as a GEMV in float32, or with activations in int8.
 #include <string.h>
 
 #include "device/cpu/gemm.h"
@@ -65,8 +65,26 @@ static void multiply_as_bytes(const Simd *simd, Workspace *workspace, const Gemm
   }
 }
 
+// The rows take turns on a part of a panel that stays in the cache.
+static void multiply_halves(const Simd *simd, const GemmA *a, const GemmB *b, const GemmBlock *block) {
+  for (int column = 0; column < block->columns; column += simd->panel) {
+    float totals[SKINNY][WIDEST_PANEL] = {0};
+    const char *panel = (const char *)b->data + (block->first_column + column) * b->k_size * 2;
+    for (int64_t k = 0; k < b->k_size; k += BLOCK_K)
+      for (int i = 0; i < block->rows; i++)
+        simd->half_gemv(totals[i], a->data + i * a->stride + k, panel + k * simd->panel * 2, MIN(BLOCK_K, b->k_size - k), b->half);
+    for (int i = 0; i < block->rows; i++)
+      memcpy(block->result + i * block->stride + column, totals[i], (size_t)MIN(simd->panel, block->stride - column) * sizeof(float));
+  }
+}
+
 bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
                         const GemmBlock *block) {
+  if (b->half) {
+    bool is_gemv = block->first_row == 0 && block->rows <= SKINNY;
+    if (is_gemv) multiply_halves(simd, a, b, block);
+    return is_gemv;
+  }
   if (b->takes_bytes && simd->multiply_nibbles) {
     multiply_as_bytes(simd, workspace, a, b, block);
     return true;

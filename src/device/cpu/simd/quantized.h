@@ -1,4 +1,4 @@
-// The microkernels for quantised weights. A vector holds one word of each of its columns.
+// The microkernels for quantised weights and halves. A vector holds one word of each of its columns.
 #ifndef TERCEL_DEVICE_CPU_SIMD_QUANTIZED_H
 #define TERCEL_DEVICE_CPU_SIMD_QUANTIZED_H
 
@@ -90,6 +90,27 @@ KERNEL void quant_gemv(float *result, const QuantGemvRow *row, const QuantPanel 
     quant_gemv_bits(result, row, b, 4, DT_NONE);
   else
     quant_gemv_bits(result, row, b, 8, DT_NONE);
+}
+
+VECTOR_LOOP void half_gemv_of(float *result, const LooseFloat *row, const char *halves, int64_t k_size, bool is_bf16) {
+  enum { BYTES_AHEAD = 2048 };
+  Floats acc[PANEL_VECTORS];
+  UNROLL for (int j = 0; j < PANEL_VECTORS; j++) acc[j] = splat(0);
+  for (int64_t k = 0; k < k_size; k++, halves += (ptrdiff_t)2 * PANEL) {
+    UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+      if (j * 2 * LANES % CACHE_LINE == 0) __builtin_prefetch(halves + BYTES_AHEAD + j * 2 * LANES);
+      Bits bits = (Bits)load_sized(halves + j * 2 * LANES, 2);
+      acc[j] = fused(splat(row[k]), is_bf16 ? (Floats)(bits << 16) : floats_from_f16(bits), acc[j]);
+    }
+  }
+  UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) store(result + j * LANES, load(result + j * LANES) + acc[j]);
+}
+
+KERNEL void half_gemv(float *result, const LooseFloat *row, const char *halves, int64_t k_size, DType type) {
+  if (type == DT_BF16)
+    half_gemv_of(result, row, halves, k_size, true);
+  else
+    half_gemv_of(result, row, halves, k_size, false);
 }
 
 #if LANES >= 8

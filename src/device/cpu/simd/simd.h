@@ -201,6 +201,7 @@ typedef struct Simd {
   // Writes rows of the weights as a dense panel, up to the end of the last word. `first` starts a word.
   void (*unpack)(float *panel, const QuantPanel *b, int64_t first, int k_size);
   void (*quant_gemv)(float *result, const QuantGemvRow *row, const QuantPanel *b); // adds to a whole panel's results
+  void (*half_gemv)(float *result, const LooseFloat *row, const char *halves, int64_t k_size, DType type); // the same
   // These two are NULL without dot products of bytes. The second adds one panel's products to c.
   void (*quantize_rows)(const ByteRows *to, const LooseFloat *a, ptrdiff_t stride);
   void (*multiply_nibbles)(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b);

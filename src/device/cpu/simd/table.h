@@ -84,6 +84,7 @@ static const CastKernel CASTS[] = {
     .dots = dots, \
     .cell_step = cell_step, \
     .unpack = unpack, \
+    .half_gemv = half_gemv, \
     .quant_gemv = quant_gemv, \
     __VA_ARGS__ \
 }
