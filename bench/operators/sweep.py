@@ -83,7 +83,8 @@ def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
     options = dict(option.split("=", 1) for option in settings.option)
     own = tercel.InferenceSession(model, providers=[settings.provider], **{"threads": 1, **options})
     peer = _peer(model, settings.provider)
-    error = _error(own.run(None, inputs)[0], peer.run(None, inputs)[0])
+    result = own.run(None, inputs)[0]
+    error = _error(result, peer.run(None, inputs)[0])
     calls: list[Call] = [partial(own.run, None, inputs), partial(peer.run, None, inputs)]
     clock: Callable[[], float] = time.thread_time
     if settings.provider != "cpu":
@@ -92,7 +93,9 @@ def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
         clock = time.perf_counter
     with _turns[-1]:
         ours, theirs = least_seconds(calls, settings.seconds, clock)
-    return {"us": ours * 1e6, "peer_us": theirs * 1e6, "error": error}
+    source = np.ones((result.nbytes + sum(array.nbytes for array in inputs.values())) // 2, np.uint8)
+    (copy,) = least_seconds([partial(np.add, source, source, np.empty_like(source))], 0, time.thread_time)
+    return {"us": ours * 1e6, "peer_us": theirs * 1e6, "pass_us": copy * 1e6, "error": error}
 
 
 @cache
@@ -119,9 +122,10 @@ def _ratio(row: Result) -> float:
 
 
 def _outgrows(row: Result) -> bool:
-    """Leaving a cache costs something too, so the time must also grow faster than ONNX Runtime's."""
+    """Leaving a cache costs something too, so the time must also outgrow the peer's and a plain pass's over as much."""
     first, last = row["sizes"][0], row["sizes"][-1]
-    return bool(last["us"] / first["us"] > SLOW * max(FACTORS[-1], last["peer_us"] / first["peer_us"]))
+    own, *others = (last[key] / first[key] for key in ("us", "peer_us", "pass_us"))
+    return bool(own > SLOW * max(FACTORS[-1], *others))
 
 
 def _line(row: Result) -> str:

@@ -98,19 +98,34 @@ static bool has_long_runs(const TileTransfer *move) {
   return true;
 }
 
+// How many rows from this one on follow each other without a gap, in the buffer and in the tile.
+static int gapless_rows(const TileTransfer *move, int row) {
+  int64_t length = move->extent.columns;
+  if (!move->wide || move->pitch != length * move->size) return 1;
+  if (!move->index.by_row) return move->index.row_stride == length ? move->extent.rows - row : 1;
+  int end = row + 1;
+  while (end < move->extent.rows &&
+         index_row_start(&move->index, end) == index_row_start(&move->index, end - 1) + length)
+    end++;
+  return end - row;
+}
+
 // The columns are adjacent in the buffer. A value that is not wide has 32 bits.
 static void move_rows(const Simd *simd, const TileTransfer *move) {
   ptrdiff_t bytes = move->extent.columns * move->size;
-  int rows_at_once = move->index.by_row || bytes % 4 ? 1 : move->extent.rows;
-  for (int row = 0; row < move->extent.rows; row += rows_at_once) {
-    CpuTile in_tile = {move->tile + row * move->pitch, move->pitch, rows_at_once, (int)(bytes / 4)};
-    CpuTile in_buffer = {move->buffer + index_row_start(&move->index, row) * move->size,
-                         (ptrdiff_t)move->index.row_stride * move->size, rows_at_once, in_tile.columns};
-    const CpuTile *from = move->storing ? &in_tile : &in_buffer;
-    if (rows_at_once == 1 && move->wide)
-      move_bytes(move->storing, in_buffer.data, in_tile.data, bytes);
-    else
-      simd->copy(move->storing ? &in_buffer : &in_tile, &(TileOperand){from->data, from->pitch, move->wide});
+  for (int row = 0, count; row < move->extent.rows; row += count) {
+    char *in_buffer = move->buffer + index_row_start(&move->index, row) * move->size,
+         *in_tile = move->tile + row * move->pitch;
+    count = gapless_rows(move, row);
+    if (move->wide && (count > 1 || move->index.by_row || bytes % 4)) {
+      move_bytes(move->storing, in_buffer, in_tile, count * bytes);
+      continue;
+    }
+    count = move->index.by_row ? 1 : move->extent.rows;
+    CpuTile sides[] = {{in_tile, move->pitch, count, (int)(bytes / 4)},
+                       {in_buffer, (ptrdiff_t)move->index.row_stride * move->size, count, (int)(bytes / 4)}};
+    const CpuTile *from = &sides[!move->storing];
+    simd->copy(&sides[move->storing], &(TileOperand){from->data, from->pitch, move->wide});
   }
 }
 

@@ -215,7 +215,8 @@ const Simd *cpu_instruction_set(int rank) {
     simd_dotprod,
 #endif
 
-    simd_amx, simd_avx512_bf16,
+    simd_amx,
+    simd_avx512_bf16,
     simd_avx512_vnni,
     simd_avx512,
     simd_avx_vnni,

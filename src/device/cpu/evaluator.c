@@ -133,6 +133,49 @@ static bool lies_in(int at, int first, int end, int *limit) {
   return at >= first && at < end;
 }
 
+// Many taps along a short line would cut it into single columns, so they read a copy that has its padding instead.
+// Returns false if the taps are not of that kind.
+static bool fold_padded_line(const TileEvaluator *evaluator, const Instruction *window, const CpuTile *tile,
+                             WindowArgs *args) {
+  enum { FEWEST_CLIPPED = 4, COLUMNS_FOR_A_CLIPPED = 16 };
+  const WindowTap *first = &evaluator->slots[window->operands[0]].tap,
+                  *last = &evaluator->slots[window->operands[window->operand_count - 1]].tap;
+  int64_t step = args->step, span = last->base - first->base + (tile->columns - 1) * step + 1;
+  int clipped = first->inside.first_column + tile->columns - last->inside.end_column;
+  if (clipped < FEWEST_CLIPPED || tile->columns > clipped * COLUMNS_FOR_A_CLIPPED ||
+      span > REGISTER_BYTES / 4 / tile->rows)
+    return false;
+  int64_t start = span, end = 0; // of the elements that exist
+  for (int pass = 0; pass < 2; pass++) {
+    for (int i = 0; i < window->operand_count; i++) {
+      const WindowTap *own = &evaluator->slots[window->operands[i]].tap;
+      TileBox box = own->inside;
+      int64_t shift = own->base - first->base, low = shift + box.first_column * step,
+              high = shift + (box.end_column - 1) * step;
+      if (shift < 0 || own->base > last->base || box_is_empty(box) || box.first_row || box.end_row < tile->rows)
+        return false;
+      if (pass && ((box.first_column && low - step >= start) || (box.end_column < tile->columns && high + step < end)))
+        return false;
+      start = MIN(start, low), end = MAX(end, high + 1);
+      args->taps[i] = (const LooseFloat *)evaluator->registers + shift;
+      args->weights[i] = own->weight;
+    }
+  }
+  TileAccess access = access_of(evaluator, &evaluator->program->instructions.items[window->operands[0]]);
+  access.index = &(Index){.base = first->base, .column_stride = 1, .row_stride = first->row_stride};
+  access.extent = (Extent){tile->rows, (int)span};
+  float fill = args->is_sum ? 0 : -INFINITY;
+  TileOperand copy =
+      access_load(&access, &(TileBounds){{0, tile->rows, (int)start, (int)end}, NULL, (const char *)&fill},
+                  dense_tile(evaluator->registers, access.extent, sizeof fill));
+  if (copy.data != evaluator->registers) return false;
+  args->initial = args->is_sum ? -0.0F : fill;
+  args->stride = (ptrdiff_t)span;
+  args->count = window->operand_count;
+  evaluator->run->simd->fold_taps(tile, args);
+  return true;
+}
+
 // The borders of the taps cut the tile into boxes, in each of which the same taps lie inside the image.
 static TileOperand window(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
   const Instruction *first = &evaluator->program->instructions.items[instruction->operands[0]];
@@ -143,6 +186,7 @@ static TileOperand window(const TileEvaluator *evaluator, const Instruction *ins
   WindowArgs args;
   args.is_sum = instruction->map.operation.op == MAP_ADD;
   args.step = first->memory.step;
+  if (fold_padded_line(evaluator, instruction, &tile, &args)) return value_of_tile(tile);
   args.stride = (ptrdiff_t)evaluator->slots[instruction->operands[0]].tap.row_stride;
   for (TileBox box = {0}; box.first_row < tile.rows; box.first_row = box.end_row) {
     box.end_row = tile.rows;

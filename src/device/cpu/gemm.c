@@ -99,7 +99,9 @@ static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b,
                                     : here + (int64_t)k_size * b->panel;
     ptrdiff_t size = b->half ? 2 : 4;
     const char *from = (const char *)b->data + here * size;
-    if (b->half) simd->widen[b->half](&(CpuTile){(char *)workspace->panel, 0, 1, k_size * b->panel}, &(TileOperand){from, 0, true});
+    if (b->half)
+      simd->widen[b->half](&(CpuTile){(char *)workspace->panel, 0, 1, k_size * b->panel},
+                           &(TileOperand){from, 0, true});
     args->b = b->half ? workspace->panel : (const LooseFloat *)from;
     args->prefetch = (uintptr_t)b->data + (uintptr_t)(next * size);
     return;

@@ -72,9 +72,11 @@ static void multiply_halves(const Simd *simd, const GemmA *a, const GemmB *b, co
     const char *panel = (const char *)b->data + (block->first_column + column) * b->k_size * 2;
     for (int64_t k = 0; k < b->k_size; k += BLOCK_K)
       for (int i = 0; i < block->rows; i++)
-        simd->half_gemv(totals[i], a->data + i * a->stride + k, panel + k * simd->panel * 2, MIN(BLOCK_K, b->k_size - k), b->half);
+        simd->half_gemv(totals[i], a->data + i * a->stride + k, panel + k * simd->panel * 2,
+                        MIN(BLOCK_K, b->k_size - k), b->half);
     for (int i = 0; i < block->rows; i++)
-      memcpy(block->result + i * block->stride + column, totals[i], (size_t)MIN(simd->panel, block->stride - column) * sizeof(float));
+      memcpy(block->result + i * block->stride + column, totals[i],
+             (size_t)MIN(simd->panel, block->stride - column) * sizeof(float));
   }
 }
 

@@ -4,11 +4,13 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { BODY_AXES = 2 * MAX_RANK, LINE_BYTES = 64, LIKELY_OPEN_SIZE = 16 };
 
 static const double CLEARLY_LESS = 0.92;
-static const double INSTRUCTION = 25, ROW = 4, SHORT_ROW = 10, DISTANT_ROW = 14, ROW_FOLD = 25, DISTANT_ELEMENT = 2;
+static const double INSTRUCTION = 25, ROW = 4, SHORT_ROW = 10, DISTANT_ROW = 14, ROW_FOLD = 25, DISTANT_ELEMENT = 2,
+                    BORDER = 150;
 
 // How an index moves along each axis.
 typedef struct IndexShape {
@@ -17,7 +19,7 @@ typedef struct IndexShape {
   unsigned axes;
 } IndexShape;
 
-typedef enum WorkKind { WORK_VECTOR, WORK_SCALAR, WORK_ACCESS, WORK_REDUCE } WorkKind;
+typedef enum WorkKind { WORK_VECTOR, WORK_SCALAR, WORK_ACCESS, WORK_REDUCE, WORK_BORDER } WorkKind;
 
 typedef struct TileWork {
   WorkKind kind;
@@ -26,6 +28,8 @@ typedef struct TileWork {
   int size;      // of an access: the bytes in an element
   const IndexShape *index;
   bool is_store;
+  const Buffer *buffer;
+  bool is_cached; // an earlier tap of its window has read the same lines
 } TileWork;
 
 typedef struct TileModel {
@@ -93,7 +97,11 @@ static const IndexShape *index_shape(TileModel *model, Dim dim) {
 
 static unsigned add_access(TileModel *model, const Buffer *buffer, Dim index, bool is_store) {
   const IndexShape *shape = index_shape(model, index);
-  add_work(model, (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, is_store});
+  bool is_cached = false;
+  for (const TileWork *work = model->work.items; work < model->work.items + model->work.count; work++)
+    is_cached |= work->buffer == buffer && !memcmp(work->index, shape, offsetof(IndexShape, tabled));
+  add_work(model,
+           (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, is_store, buffer, is_cached});
   return shape->axes;
 }
 
@@ -108,6 +116,7 @@ static unsigned add_expr(TileModel *model, const Expr *expr, unsigned axes) {
   case EXPR_IN_RANGE:
   case EXPR_BIND:
     if (expr->kind != EXPR_BIND) axes = index_shape(model, expr->index)->axes;
+    if (expr->kind == EXPR_IN_RANGE) add_work(model, (TileWork){WORK_BORDER, axes, .cycles = BORDER});
     if (expr->kind == EXPR_BIND && dim_as_atom(expr->index)) note_atom(model, dim_as_atom(expr->index), axes);
     add_work(model, (TileWork){WORK_SCALAR, axes, .cycles = expr->kind == EXPR_BIND ? 2 : 0.4});
     return axes;
@@ -164,7 +173,9 @@ static double access_cycles(const TileModel *model, const TileWork *access, Tili
   int64_t across = index->strides[x], down = index->strides[y];
   bool is_near_across = across && llabs(across) * access->size < LINE_BYTES;
   bool is_near_down = down && llabs(down) * access->size < LINE_BYTES;
-  double row = size.rows > 1 && !is_near_down && (double)llabs(down) > 2 * size.columns ? DISTANT_ROW : ROW;
+  double row = size.rows > 1 && !access->is_cached && !is_near_down && (double)llabs(down) > 2 * size.columns
+                   ? DISTANT_ROW
+                   : ROW;
   if (index->tabled[x]) {
     bool is_by_element = index->tabled[x] >> y & 1U && size.rows > 1;
     return size.rows * row + elements * (is_by_element ? 2.5 : across == 1 ? 0.8 : 1.5);
@@ -218,6 +229,11 @@ static double tiling_cycles(const TileModel *model, Tiling tiling) {
   for (const TileWork *work = model->work.items; work < model->work.items + model->work.count; work++) {
     TileSize size = {work->axes >> tiling.y_axis & 1U ? (double)rows : 1,
                      work->axes >> tiling.x_axis & 1U ? (double)columns : 1};
+    if (work->kind == WORK_BORDER) { // it cuts the tiles at one end of its axis
+      int axis = size.rows > 1 ? tiling.y_axis : tiling.x_axis;
+      if (size.rows * size.columns > 1) cycles += work->cycles * repetitions(model, tiles, ~0U) / tiles[axis];
+      continue;
+    }
     double own = work->kind == WORK_VECTOR   ? vector_cycles(model, size, work->cycles)
                  : work->kind == WORK_SCALAR ? size.rows * size.columns * work->cycles
                  : work->kind == WORK_ACCESS ? access_cycles(model, work, tiling, size)
@@ -317,18 +333,18 @@ static const Body *with_divided_axes_split(const Plan *plan, const Body *body) {
   return body;
 }
 
-// Joins a last axis that would fill a vector badly to the nearest one of its kind, as a group's channels to the groups.
-static const Body *with_short_axis_joined(const Plan *plan, const Body *old, int lanes) {
-  int last = old->axis_count - 1, place = last - 1;
+// Joins a short axis to the one before it, as a group's channels to the groups, or gives NULL. Neither is reduced.
+static const Body *with_short_axis_joined(const Plan *plan, const Body *old, int axis, int lanes) {
+  int place = axis - 1;
   while (place >= 0 && old->row_axes >> place & 1U) place--;
-  Axis inner = old->axes[last];
-  if (place < 0 || old->row_axes >> last & 1U || !dim_is_const(inner.extent) || inner.extent.constant >= lanes)
-    return old;
+  Axis inner = old->axes[axis];
+  if (place < 0 || old->row_axes >> axis & 1U || !dim_is_const(inner.extent) || inner.extent.constant >= lanes)
+    return NULL;
   Body *body = arena_copy(plan->arena, old, sizeof *old);
   Dim extent = dim_mul(old->axes[place].extent, inner.extent), joined = dim_index(plan->dims, extent);
-  body->axes[last] = (Axis){joined, extent};
+  body->axes[axis] = (Axis){joined, extent};
   body->axis_count--;
-  for (int axis = place; axis < last; axis++) body->axes[axis] = body->axes[axis + 1];
+  for (int i = place; i < body->axis_count; i++) body->axes[i] = body->axes[i + 1];
   unsigned kept = (1U << place) - 1;
   body->row_axes = (old->row_axes & kept) | (old->row_axes >> 1 & ~kept);
   Dim from[] = {old->axes[place].variable, inner.variable};
@@ -336,14 +352,21 @@ static const Body *with_short_axis_joined(const Plan *plan, const Body *old, int
   return body;
 }
 
+static void try_form(const Simd *simd, const Body *body, TileModel *best) {
+  if (!body) return;
+  TileModel model = {.body = body, .lanes = simd->lanes, .least = best->least};
+  with_scratch_arena(try_all_tilings, &model);
+  if (model.least < best->least) *best = model;
+}
+
 Tiling choose_tiling(const Plan *plan, const Simd *simd, const Body **body) {
-  const Body *forms[] = {*body, with_divided_axes_split(plan, *body), with_short_axis_joined(plan, *body, simd->lanes)};
-  TileModel best = {.best = {0, 1, TILE_ELEMENTS}, .least = INFINITY};
-  for (int i = 0; i < COUNT_OF(forms); i++) {
-    if (i && forms[i] == forms[0]) continue;
-    TileModel model = {.body = forms[i], .lanes = simd->lanes, .least = best.least};
-    with_scratch_arena(try_all_tilings, &model);
-    if (model.least < best.least) best = model, *body = forms[i];
-  }
+  enum { WORTH_JOINING = 1 << 14 }; // cycles
+  const Body *given = *body, *split = with_divided_axes_split(plan, given);
+  TileModel best = {.body = given, .best = {0, 1, TILE_ELEMENTS}, .least = INFINITY};
+  try_form(simd, given, &best);
+  try_form(simd, split == given ? NULL : split, &best);
+  for (int axis = given->axis_count - 1; axis > 0 && best.least > WORTH_JOINING; axis--)
+    try_form(simd, with_short_axis_joined(plan, given, axis, simd->lanes), &best);
+  *body = best.body;
   return best.best;
 }
