@@ -149,9 +149,10 @@ Node *p_norm(Node *x, unsigned axes, double order) {
 }
 
 Node *log_sum_exp_of_shifted(Node *x, unsigned axes) {
-  Node *wide = widened(x), *is_greatest = g_with_number(MAP_EQ, wide, 0), *zero = number_like(wide, 0);
-  Node *others = g_reduce(MAP_ADD, g_select(is_greatest, zero, g_unary(MAP_EXP, wide)), axes);
-  Node *ties = g_with_number(MAP_SUB, g_reduce(MAP_ADD, g_cast(is_greatest, wide->type), axes), 1);
+  Node *wide = widened(x), *is_greatest = g_with_number(MAP_EQ, wide, 0), *terms = g_unary(MAP_EXP, wide);
+  Node *others = g_reduce(MAP_ADD, g_select(is_greatest, number_like(wide, 0), terms), axes);
+  // Each of the greatest adds 1 to the plain sum.
+  Node *ties = g_with_number(MAP_SUB, g_unary(MAP_ROUND, g_sub(g_reduce(MAP_ADD, terms, axes), others)), 1);
   return g_cast(log_one_plus(g_add(others, ties)), x->type);
 }
 

@@ -5,7 +5,8 @@ enum { SOFTMAX, LOG_SOFTMAX, HARDMAX };
 
 static Node *hardmax(Node *x, int axis) {
   Node *winner = arg_extreme(MAP_MAX, x, axis, false);
-  return g_cast(g_binary(MAP_EQ, positions(x->graph, node_dim(x, axis), axis, x->shape.rank), winner), x->type);
+  Node *places = g_cast(positions(x->graph, node_dim(x, axis), axis, x->shape.rank), DT_I32);
+  return g_cast(g_binary(MAP_EQ, places, g_cast(winner, DT_I32)), x->type);
 }
 
 // Before opset 13, all axes from `axis` on count as one.

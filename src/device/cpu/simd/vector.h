@@ -70,7 +70,7 @@ VECTOR_LOOP Floats load_sized(const void *from, int size) {
 #else
   Octets bytes;
   Shorts shorts;
-  memcpy(size == 1 ? (void *)&bytes : &shorts, from, (size_t)size * LANES);
+  size == 1 ? memcpy(&bytes, from, sizeof bytes) : memcpy(&shorts, from, sizeof shorts);
   // Compilers make scalar code of a conversion that more than doubles the width.
   if (size == 1) shorts = __builtin_convertvector(bytes, Shorts);
   return (Floats) __builtin_convertvector(shorts, Bits);
@@ -88,7 +88,7 @@ VECTOR_LOOP void store_sized(void *to, Floats x, int size) {
 #else
   Octets bytes = __builtin_convertvector(shorts, Octets);
 #endif
-  memcpy(to, size == 1 ? (void *)&bytes : &shorts, (size_t)size * LANES);
+  size == 1 ? memcpy(to, &bytes, sizeof bytes) : memcpy(to, &shorts, sizeof shorts);
 }
 
 VECTOR Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffffU); }
