@@ -98,3 +98,17 @@ def test_the_benchmark_of_python_calls():
     printed = succeeded(run(sys.executable, "-m", "bench.drop_in", *flags, cwd=ROOT, env=environment))
     assert printed.count("onnxruntime takes") == 4
     assert "through the plugin" in printed and " passed" in printed
+
+
+def test_the_sweep_checks_and_times_an_operator_in_every_setting(tmp_path):
+    flags = [
+        "--provider=cpu",
+        "--rows=MaxPool-2x2,MaxRoiPool",
+        "--usual-only",
+        "--seconds=0",
+        f"--json={tmp_path}/rows",
+    ]
+    succeeded(run(sys.executable, "-m", "bench.operators", *flags, cwd=ROOT))
+    rows = json.loads((tmp_path / "rows").read_text())["rows"]
+    assert sorted(row["setting"] for row in rows) == ["alone", "alone", "convs", "convs", "nhwc", "nhwc"]
+    assert all(size["us"] > 0 and size["error"] < 1e-5 for row in rows for size in row["sizes"])

@@ -82,19 +82,21 @@ static void check_reductions(Rig *rig) {
       expect_reductions(rig, TYPES[i / COUNT_OF(BOXES)], BOXES[i % COUNT_OF(BOXES)], axes);
 }
 
-// Windows of 3 by 4 and of 1 by 12 taps over planes with a border, whose widths leave a part of a vector or exceed a tile.
+// Windows of 3 by 4 and of 1 by 12 taps over planes with a border, whose widths leave a part of a vector or exceed a
+// tile.
 static void check_windows(Rig *rig) {
   static const int64_t WIDTHS_OF_PLANES[] = {5, 19, 70, 2300};
   for (int i = 0; i < 8 * COUNT_OF(WIDTHS_OF_PLANES); i++) {
-    int64_t width = WIDTHS_OF_PLANES[i / 8], height = i / 4 % 2 ? 1 : 3, step = 1 + i % 2, columns = width / step, rows = width > 100 ? 2 : 35;
+    int64_t width = WIDTHS_OF_PLANES[i / 8], height = i / 4 % 2 ? 1 : 3, step = 1 + i % 2, columns = width / step,
+            rows = width > 100 ? 2 : 35;
     MapOp op = i / 2 % 2 ? MAP_MAX : MAP_ADD;
     Node *x = rig_floats(rig, SIZES(rows, width));
     scalar_store(DT_F32, (void *)rig_data(rig, x), width + 3, (Scalar){.real = NAN});
     Shape axes = graph_axes(rig->graph, 4);
     Shape at = SHAPE(dim_plus(dim_add(axes.dims[0], axes.dims[2]), -height / 2),
                      dim_plus(dim_add(dim_times(axes.dims[1], step), axes.dims[3]), -6 / height));
-    Node *taps =
-        g_padded_view(x, SIZES(rows, columns, height, 12 / height), at, g_number(rig->graph, DT_F32, op == MAP_MAX ? -INFINITY : 0));
+    Node *taps = g_padded_view(x, SIZES(rows, columns, height, 12 / height), at,
+                               g_number(rig->graph, DT_F32, op == MAP_MAX ? -INFINITY : 0));
     const void *found = rig_evaluate(rig, g_reduce(op, taps, 12)), *elements = rig_evaluate(rig, taps);
     for (int64_t place = 0; place < rows * columns; place++) {
       Scalar pair[] = {map_op_identity(op, DT_F32), {0}};

@@ -70,7 +70,7 @@ const Simd *simd_portable(void) { return &KERNELS; }
 #define ARM_DOT(name, extension, instruction)                                                                          \
   VECTOR Ints name(Ints sums, Ints a, Ints b, int pass) {                                                              \
     (void)pass;                                                                                                        \
-    __asm__(".arch armv8.2-a\n.arch_extension " extension "\n" instruction : "+w"(sums) : "w"(a), "w"(b));                              \
+    __asm__(".arch armv8.2-a\n.arch_extension " extension "\n" instruction : "+w"(sums) : "w"(a), "w"(b));             \
     return sums;                                                                                                       \
   }
 
