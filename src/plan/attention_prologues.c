@@ -84,8 +84,8 @@ static Body over_heads(Planner *planner, const Step *attention, Dim rows, Dim co
   return body;
 }
 
-// Whether the step's points, taken in order, are `rows` rows of each head's matrix in turn. A scatter's one row is
-// chosen by an index from data.
+// Whether the step's points, taken in order, are `rows` rows of each head's matrix in turn. The one new row of a
+// cache is its last, or a scatter chooses it by an index from data.
 static bool fills_heads(Planner *planner, const Step *step, const Step *attention, const Matrix *matrix, Dim rows,
                         Dim columns) {
   const Body *body = &step->body;
@@ -97,6 +97,7 @@ static bool fills_heads(Planner *planner, const Step *step, const Step *attentio
   Dim row = axis_at(heads.axes[2]), column = axis_at(heads.axes[3]);
   Dim index = at_position(body, body->stores.items[0].index, position);
   Dim row_start = dim_sub(dim_sub(index, matrix->offset), column);
+  if (matrix != &attention->attention.q) row = dim_plus(attention->attention.keys, -1);
   if (step->kind == STEP_MAP) return dim_same(row_start, dim_mul(row, matrix->row_stride));
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *bind = body->exprs.items[i];
@@ -178,7 +179,7 @@ static bool try_to_attach(Planner *planner, const Step *step, Step *attention, i
     desc->computed[operand] = as_function(planner, step, attention, operand);
     return desc->computed[operand];
   }
-  if (is_query ? !is_private : step->kind != STEP_SCATTER || !matrix->buffer->alias) return false;
+  if (is_query ? !is_private : !matrix->buffer->alias) return false;
   Dim rows = is_query ? desc->queries : dim_const(1);
   if (fills_heads(planner, step, attention, matrix, rows, operand_columns(desc, operand)))
     desc->prologues[operand] = step;

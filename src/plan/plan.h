@@ -193,7 +193,7 @@ typedef struct AttentionDesc {
   AttentionRule rule;
   const ElementFunction *functions[ATTENTION_INPUTS]; // of the optional inputs that the step has; NULL for the others
   bool decodes; // a few queries meet a KV cache, on a target that has a kernel for just that
-  // Only if it decodes, or NULL: the map that fills Q, and the scatters that put a new row in each head of K and V.
+  // Only if it decodes, or NULL: the map that fills Q, and the steps that put a new row in each head of K and V.
   // No other step writes what they do.
   const struct Step *prologues[ATTENTION_INPUT_V + 1];
   // Only if it decodes, or NULL: the elements of K and V, over batch, head, key and column, where the kernel computes

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.runtime.test_shared_buffers import RANDOM, check_steps, normal, steps_of
-from tests.support.harness import BUILD, ROOT, gpu_backends, run, slow, succeeded
+from tests.support.harness import BUILD, ROOT, gpu_backends, needs_gpu, run, slow, succeeded
 
 HALF = np.float16
 MODEL = """(float16[{batch},1,{width}] qkv, {element}[{cache}] a, {element}[{cache}] b,
@@ -87,11 +87,11 @@ def check_layer(name, provider, **options):
         assert binding.report("plan")["arena_bytes"] < caches["a"].nbytes / 2
 
 
-@pytest.mark.parametrize("provider", gpu_backends())
+@needs_gpu(gpu_backends())
 @pytest.mark.parametrize("target", ["", "sm_86"])
-def test_on_a_card(provider, target):
+def test_on_a_card(target):
     for name in LAYERS:
-        check_layer(name, provider, **({"target": target} if target else {}))
+        check_layer(name, "cuda", **({"target": target} if target else {}))
 
 
 @pytest.mark.parametrize(
