@@ -52,7 +52,14 @@ static int piece_count(const Gemv *g) {
   return g->uses_mma && g->rows == 1 ? g->vector_k / g->problem->vector_length : 1;
 }
 
+// Whether the row is multiplied by the 4-bit levels themselves, and each block's sum then by its scale.
+static bool scales_sums(const Gemv *g) {
+  return piece_count(g) > 1 && g->problem->type == DT_F16 && g->quant->bits == 4 && !g->quant->format &&
+         g->quant->interleave && g->quant->block_size >= g->vector_k;
+}
+
 static int accumulator_count(const Gemv *g) {
+  if (scales_sums(g)) return 4;
   if (piece_count(g) > 1) return 4 * piece_count(g);
   return g->uses_mma ? 4 * (int)ceil_div(g->rows, FRAGMENT_COLUMNS) : 2 * g->rows;
 }
@@ -215,6 +222,48 @@ static void multiply_pieces(const Gemv *g, const GemvStep *step, Val iteration, 
   }
 }
 
+// A level that is masked out of its word is a subnormal half, which tensor cores take as it is. That needs a third of
+// the instructions of dequantising. A lane's vector is one block, and must not be added to those of the other lanes in
+// its quad. So B is zero but in columns 2q and 2q + 1 of lane q's rows, which are the columns of that lane's sums. The
+// two hold the pieces of the row that meet the low and the high levels of a byte.
+static void multiply_levels(const Gemv *g, const GemvStep *step, Val iteration, int stage) {
+  enum { LOW, HIGH, ROW, SUMS, LOW_LEVELS = 0x000F000F, ONES = 0x3C003C00 };
+  KirBuilder *k = g->k;
+  int length = g->problem->vector_length;
+  Var sums = k_variables(k, KIR_F32, 4 * SUMS);
+  for (int i = 0; i < 4 * SUMS; i++) k_set(k, sums + i, k_real(k, KIR_F32, 0));
+  Val is_own = k_binary(k, KIR_EQ, k_over(k, g->column_pair, 2), g->quad_lane), one = k_int(k, ONES);
+  for (int byte = 0; byte < 2; byte++) {
+    Val piece = k_plus(k, k_modulo(k, g->column_pair, 2), 2 * byte);
+    Val k_index = k_add(k, k_index_of(g, iteration, stage), k_times(k, piece, length));
+    Val x = load_row(g, k_int(k, 0), k_index, k_both(k, is_own, within_k(g, iteration, stage, k_index)));
+    for (int half = LOW; half <= HIGH; half++) {
+      Val levels[2][GEMV_VECTOR_WORDS];
+      for (int i = 0; i < 2 * GEMV_VECTOR_WORDS; i++)
+        levels[i % 2][i / 2] =
+            k_with(k, KIR_AND, k_with(k, KIR_USHR, step->words[i % 2][i / 2], 8 * byte), LOW_LEVELS << 4 * half);
+      add_products(g, sums + 4 * half, levels[0], levels[1], x);
+    }
+    add_products(g, sums + 4 * ROW, (Val[]){one, one, one, one}, (Val[]){one, one, one, one}, x);
+  }
+  Val row_sum = k_get(k, sums + 4 * ROW);
+  row_sum = k_add(k, row_sum, k_get(k, sums + 4 * ROW + 1));
+  for (int side = 0; side < 2; side++) {
+    Val zero_point = g->quant->zero_points ? k_unpack_half(k, DT_F16, step->words[3][0], side)
+                                           : k_real(k, KIR_F32, g->quant->zero_point);
+    Val sum = k_mul(k, k_unary(k, KIR_NEG, zero_point), row_sum);
+    sum = k_fma(k, k_get(k, sums + 4 * LOW + 2 * side), k_real(k, KIR_F32, 0x1p24), sum);
+    sum = k_fma(k, k_get(k, sums + 4 * HIGH + 2 * side + 1), k_real(k, KIR_F32, 0x1p20), sum);
+    Val total = k_get(k, g->acc + 2 * side);
+    k_set(k, g->acc + 2 * side, k_fma(k, sum, k_unpack_half(k, DT_F16, step->words[2][0], side), total));
+  }
+}
+
+static Val quad_sum(KirBuilder *k, Val value) {
+  for (int lanes = 1; lanes < GEMV_QUAD; lanes *= 2) value = k_add(k, value, k_shuffle_xor(k, value, lanes));
+  return value;
+}
+
 // Leaves the sum of the pieces where a single row's result belongs.
 static void add_pieces(const Gemv *g) {
   KirBuilder *k = g->k;
@@ -231,7 +280,7 @@ static void add_pieces(const Gemv *g) {
 
 void gemv_multiply(const Gemv *g, const GemvStep *step, Val iteration, int stage) {
   if (piece_count(g) > 1) {
-    multiply_pieces(g, step, iteration, stage);
+    (scales_sums(g) ? multiply_levels : multiply_pieces)(g, step, iteration, stage);
     return;
   }
   for (int first = 0; first < g->vector_k; first += g->problem->vector_length) {
@@ -258,13 +307,12 @@ static void share_pair(const Gemv *g, Val start, Val row, const Val *pair, Val m
 
 static void share_accumulators(const Gemv *g, Val start) {
   KirBuilder *k = g->k;
-  if (piece_count(g) > 1) add_pieces(g);
+  if (piece_count(g) > 1 && !scales_sums(g)) add_pieces(g);
   for (int i = 0; i < (g->uses_mma ? MIN(g->rows, 2 * (int)ceil_div(g->rows, FRAGMENT_COLUMNS)) : g->rows); i++) {
     Val pair[2];
     for (int side = 0; side < 2; side++) {
       pair[side] = k_get(k, g->acc + (g->uses_mma ? i / 2 * 4 + i % 2 + 2 * side : 2 * i + side));
-      for (int lanes = 1; lanes < GEMV_QUAD && !g->uses_mma; lanes *= 2)
-        pair[side] = k_add(k, pair[side], k_shuffle_xor(k, pair[side], lanes));
+      if (!g->uses_mma || scales_sums(g)) pair[side] = quad_sum(k, pair[side]);
     }
     Val row = g->uses_mma ? k_plus(k, k_times(k, g->quad_lane, 2), i / 2 * FRAGMENT_COLUMNS + i % 2) : k_int(k, i);
     Val is_stored = g->uses_mma ? k_with(k, KIR_LT, row, g->rows) : k_with(k, KIR_EQ, g->quad_lane, 0);
