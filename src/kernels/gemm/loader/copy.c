@@ -161,7 +161,8 @@ void copy_loader_issue_b(CopyLoader *loader, Val k_tile, Val stage) {
   const Matrix *b = &problem->step->gemm.b;
   if (b->quant.interleave) {
     Val to = k_plus(k, stage, (int64_t)problem->config.tile_m * K_TILE_BYTES);
-    quant_k_tile_copy(problem, &loader->copies, &loader->tile, loader->run, k_tile, loader->may_overrun, to);
+    quant_k_tile_copy(problem, &loader->copies, &loader->tile, loader->run, k_tile,
+                      loader->may_overrun || loader->is_wanted, to);
     return;
   }
   if (loader->dequantizes) {

@@ -48,7 +48,8 @@ static int step_count(const MmaSyncLoop *s) {
 
 static int fragment_words(const MmaSyncLoop *s) { return 4 * s->acc.fragments_m + 2 * s->acc.fragments_n; }
 
-// The words of one step: four for each fragment of A, and then two for each of B. `quant` is NULL for a dense B.
+// The words of one step: four for each fragment of A, and then two for each of B. `quant` keeps what the
+// steps of a k-tile share of a quantised B, and starts cleared.
 static Val *load_fragments(const MmaSyncLoop *s, Val stage, int own_step, QuantKTile *quant) {
   KirBuilder *k = s->k;
   Val *a = NEW(s->problem->gen->arena, Val, fragment_words(s)), *b = &a[4 * s->acc.fragments_m];
@@ -56,8 +57,11 @@ static Val *load_fragments(const MmaSyncLoop *s, Val stage, int own_step, QuantK
   Val step = k_plus(k, k_times(k, s->warp_k, adjacent), (int64_t)first * s->problem->config.warps_k + own_step - first);
   for (int i = 0; i < s->acc.fragments_m; i++)
     take_words(s, warp_product_load_a(&s->product, stage, step, i), &a[4 * i]);
-  if (quant) quant_k_tile_dequantize(quant, step, b);
-  for (int j = 0; !quant && j < s->acc.fragments_n; j += 2)
+  bool is_quantized = s->problem->step->gemm.b.quant.interleave;
+  if (is_quantized && quant->start != b_tile_of(s, stage))
+    *quant = (QuantKTile){&s->acc, b_tile_of(s, stage), .column = s->column};
+  if (is_quantized) quant_k_tile_dequantize(quant, step, b);
+  for (int j = 0; !is_quantized && j < s->acc.fragments_n; j += 2)
     take_words(s, warp_product_load_b_pair(&s->product, b_tile_of(s, stage), step, j / 2), &b[2 * j]);
   return a;
 }
@@ -102,9 +106,8 @@ static void multiply_with_split_weights(const MmaSyncLoop *s, Val stage) {
 }
 
 static void multiply_with_mma(const MmaSyncLoop *s, Val stage) {
-  QuantKTile quant = {&s->acc, b_tile_of(s, stage), .column = s->column};
-  for (int step = 0; step < step_count(s); step++)
-    multiply_fragments(s, load_fragments(s, stage, step, s->problem->step->gemm.b.quant.interleave ? &quant : NULL));
+  QuantKTile quant = {0};
+  for (int step = 0; step < step_count(s); step++) multiply_fragments(s, load_fragments(s, stage, step, &quant));
 }
 
 // One 16-byte vector of K. The accumulators keep the layout of mma, so that both share the reductions and the epilogue.
@@ -179,18 +182,19 @@ static void loop_with_prefetched_fragments(MmaSyncLoop *s, Val first, Val count)
   int stages = s->problem->config.stages, words = fragment_words(s);
   Var carried = k_variables(k, KIR_I32, words);
   async_copies_wait(&s->loader.copies, stages - 1);
-  Val *current = load_fragments(s, stage_of(s, k_int(k, 0)), 0, NULL);
+  Val *current = load_fragments(s, stage_of(s, k_int(k, 0)), 0, &(QuantKTile){0});
+  QuantKTile quant = {0};
   for (int i = 0; i < words; i++) k_set(k, carried + i, current[i]);
 
   Val k_tile = k_for(k, k_int(k, 0), count, k_int(k, 1)), refill = k_plus(k, k_tile, stages);
   for (int i = 0; i < words; i++) current[i] = k_get(k, carried + i);
   for (int step = 1; step < step_count(s); step++) {
-    Val *next = load_fragments(s, stage_of(s, k_tile), step, NULL);
+    Val *next = load_fragments(s, stage_of(s, k_tile), step, &quant);
     multiply_fragments(s, current);
     current = next;
   }
   async_copies_wait(&s->loader.copies, stages - 2);
-  Val *next = load_fragments(s, stage_of(s, k_plus(k, k_tile, 1)), 0, NULL);
+  Val *next = load_fragments(s, stage_of(s, k_plus(k, k_tile, 1)), 0, &(QuantKTile){0});
   // With a mask in place of a branch, ptxas can spread the copies among the MMAs.
   s->loader.is_wanted = k_binary(k, KIR_LT, refill, count);
   copy_k_tile(s, first, refill, stage_of(s, k_tile));
@@ -201,7 +205,7 @@ static void loop_with_prefetched_fragments(MmaSyncLoop *s, Val first, Val count)
 }
 
 static bool can_prefetch_fragments(const GemmProblem *problem) {
-  return problem->uses_mma && problem->gen->target->has_cp_async && !gemm_quant_bits(problem);
+  return problem->uses_mma && problem->gen->target->has_cp_async;
 }
 
 static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
@@ -367,9 +371,13 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
   // These fill the last wave where powers of two do not. Only the loop on plain tensor cores takes them.
   static const int ODD_SHAPES[][5] = {{96, 128, 2, 2, 1}, {128, 96, 2, 2, 1}};
   int count = COUNT_OF(SHAPES) + (can_prefetch_fragments(problem) ? COUNT_OF(ODD_SHAPES) : 0);
+  // Each warp dequantises its own columns, so tall warps repeat less of that.
+  static const int TALL_SHAPES[][5] = {{128, 128, 1, 4, 1}, {128, 256, 1, 8, 1}};
+  _Static_assert(sizeof TALL_SHAPES == sizeof ODD_SHAPES, "one list stands in for the other");
+  const int(*more)[5] = gemm_quant_bits(problem) ? TALL_SHAPES : ODD_SHAPES;
   const Target *target = problem->gen->target;
   for (int i = 0; i < count; i++) {
-    const int *shape = i < COUNT_OF(SHAPES) ? SHAPES[i] : ODD_SHAPES[i - COUNT_OF(SHAPES)];
+    const int *shape = i < COUNT_OF(SHAPES) ? SHAPES[i] : more[i - COUNT_OF(SHAPES)];
     TileConfig config = {generator, shape[0], shape[1], shape[2], shape[3], shape[4], .split_k = 1};
     if (problem->step->gemm.b.quant.interleave)
       config.mma_sync.quant_b_bytes = quant_k_tile_bytes(problem, config.tile_n);
