@@ -32,7 +32,7 @@ static const KirField *const FIELDS[KIR_OP_COUNT] = {
     [KIR_MMA] = LIST_OF(FIELD(mma.index), FIELD(mma.accumulators), FIELD(mma.n)),
     [KIR_MBARRIER_INIT] = LIST_OF(FIELD(arrivals)),
     [KIR_TMA_PREFETCH] = LIST_OF(FIELD(tma.map)),
-    [KIR_TMA_LOAD] = LIST_OF(FIELD(tma.map), FIELD(tma.multicast_mask)),
+    [KIR_TMA_LOAD] = LIST_OF(FIELD(tma.map), FIELD(tma.multicast_mask), FIELD(tma.evicts_first)),
     [KIR_WGMMA] = LIST_OF(FIELD(mma.index), FIELD(mma.accumulators), FIELD(mma.n), FIELD(mma.b_is_transposed),
                           FIELD(mma.b_leading_bytes)),
     [KIR_WGMMA_WAIT] = LIST_OF(FIELD(pending)),

@@ -119,6 +119,7 @@ typedef struct TmaLoad {
   Val coordinates[KIR_MAX_MAP_RANK];       // innermost first; those beyond the map's rank are ignored
   Val im2col_offsets[KIR_MAX_IM2COL_AXES]; // x, y and z within the window, for an im2col map
   int multicast_mask;                      // the ranks of the cluster that receive it, or 0 for this group alone
+  bool evicts_first;                       // L2 gives up these lines before others
 } TmaLoad;
 
 void k_tma_load(KirBuilder *k, TmaLoad load);

@@ -243,6 +243,7 @@ typedef union KirAttributes {
   struct {
     int map;            // in KirKernel.maps
     int multicast_mask; // a bit for each rank of the cluster that receives the tile, or 0 for this group alone
+    bool evicts_first;  // a hint to L2
   } tma;
   struct {
     int count;

@@ -52,8 +52,9 @@ void k_tma_load(KirBuilder *k, TmaLoad load) {
   int count = 2;
   for (int axis = 0; axis < map->rank; axis++) operands[count++] = load.coordinates[axis];
   for (int axis = 0; axis < kir_im2col_axes(map); axis++) operands[count++] = load.im2col_offsets[axis];
-  k_effect(k, KIR_TMA_LOAD, count, operands,
-           ATTRIBUTES(.tma = {.map = load.map, .multicast_mask = load.multicast_mask}));
+  k_effect(
+      k, KIR_TMA_LOAD, count, operands,
+      ATTRIBUTES(.tma = {.map = load.map, .multicast_mask = load.multicast_mask, .evicts_first = load.evicts_first}));
 }
 
 void k_tma_prefetch(KirBuilder *k, int map) { k_effect(k, KIR_TMA_PREFETCH, NO_OPERANDS, ATTRIBUTES(.tma.map = map)); }

@@ -125,23 +125,28 @@ static void print_mbarrier_wait(PtxPrinter *p) {
            p->uses[KIR_STORE_ASYNC] ? ".acquire.cluster" : "", address, again);
 }
 
+#define EVICT_FIRST_POLICY "0x12F0000000000000" // the L2 cache policy that marks every line evict-first
+
 static void print_tma_load(PtxPrinter *p) {
   enum { OWN_DESTINATION = 100 }; // from here on PTX has .shared::cta, without which an RTX 50 calls a routine
   const KirInstruction *instruction = p->instruction;
   const KirTensorMap *map = &p->kernel->maps.items[instruction->attributes.tma.map];
   const char *tile = ptx_shared_address(p, 0), *barrier = ptx_shared_address(p, 1);
   int64_t multicast = instruction->attributes.tma.multicast_mask;
+  bool evicts_first = instruction->attributes.tma.evicts_first;
   static const char *const OFFSETS[] = {"", [2] = ", {%h0, %h1}", ", {%h0, %h1, %h2}"};
   int axes = kir_im2col_axes(map);
   if (axes)
     ptx_emit(p, axes == 2 ? "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7"
                           : "cvt.u16.u32 %h0, $7; cvt.u16.u32 %h1, $8; cvt.u16.u32 %h2, $9");
   ptx_emit(p,
-           "cp.async.bulk.tensor.$?d.shared::$?.global$?.mbarrier::complete_tx::bytes$? $?, [%map#{tma.map}, $?], "
-           "$?$?$?",
+           "cp.async.bulk.tensor.$?d.shared::$?.global$?.mbarrier::complete_tx::bytes$?$? $?, "
+           "[%map#{tma.map}, $?], $?$?$?$?",
            ptx_number(p, map->rank), multicast || p->target->architecture < OWN_DESTINATION ? "cluster" : "cta",
-           map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "", tile, ptx_operands(p, 2, map->rank),
-           barrier, OFFSETS[axes], multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "");
+           map->is_im2col ? ".im2col" : "", multicast ? ".multicast::cluster" : "",
+           evicts_first ? ".L2::cache_hint" : "", tile, ptx_operands(p, 2, map->rank), barrier, OFFSETS[axes],
+           multicast ? arena_printf(p->arena, ", %d", (int)multicast) : "",
+           evicts_first ? ", " EVICT_FIRST_POLICY : "");
 }
 
 bool ptx_print_memory(PtxPrinter *p) {

@@ -15,6 +15,7 @@
 
 enum { MAX_RING_BYTES = 74 << 10, MAX_STAGED_BYTES = 33 << 10, SLOT_ALIGNMENT = 1024, MIN_DEPTH = 2 };
 enum { MAX_BOX = 256, BOX_BLOCKS = MAX_BOX / GPU_SCALE_PANEL, SM_THREADS = 1024 };
+enum { L2_SHARES = 6 }; // a kernel may prefetch one
 
 typedef struct PersistentGemv {
   Gemv gemv;
@@ -24,6 +25,7 @@ typedef struct PersistentGemv {
   int depth, slot_bytes, ring_byte;
   int maps[3]; // of the weights, scales and zero points
   MbarrierRing full;
+  bool evicts_first; // weights that have been used make room in L2 for those that are prefetched
 } PersistentGemv;
 
 static int ring_budget(const Gemv *g) { return MIN(MAX_RING_BYTES, g->gen->target->sm_shared_bytes / 3); }
@@ -134,20 +136,34 @@ static void fill_slot(const PersistentGemv *p, Val position) {
     Val k_tile = k_plus(k, k_times(k, iteration, p->k_tiles), i), column = k_times(k, tile, gemv_tile_columns(g));
     Val along = has_whole_k_tiles(g) ? k_int(k, 0) : k_times(k, k_tile, k_tile_elements(g));
     Val to = k_plus(k, slot, (int64_t)i * gemv_tile_columns(g) * K_TILE_BYTES);
-    k_tma_load(k, (TmaLoad){p->maps[0], to, barrier, .coordinates = {along, column, k_tile}});
+    k_tma_load(
+        k, (TmaLoad){p->maps[0], to, barrier, .evicts_first = p->evicts_first, .coordinates = {along, column, k_tile}});
   }
   for (int i = 0; i < gemv_table_count(g) * p->boxes; i++) {
     int table = i / p->boxes, box = i % p->boxes;
     Val block = k_plus(k, k_over(k, k_times(k, iteration, gemv_iteration_k(g)), g->quant->block_size),
                        (int64_t)box * p->box_blocks);
     k_tma_load(k, (TmaLoad){p->maps[1 + table], k_plus(k, slot, box_byte(p, table, box)), barrier,
+                            .evicts_first = p->evicts_first,
                             .coordinates = {k_times(k, block, GPU_SCALE_PANEL), k_times(k, tile, g->warps_n)}});
   }
   k_end(k);
 }
 
+// Whether the plan's weights are too large to stay in L2 from one run to the next. A loop may reuse its own.
+static bool weights_exceed_l2(const Gen *gen) {
+  int64_t bytes = 0;
+  for (int i = 0; i < gen->plan->steps.count; i++) {
+    const Step *step = gen->plan->steps.items[i];
+    if (step->kind == STEP_MATMUL && step->region == gen->step->region && step->gemm.b.buffer->kind == BUFFER_WEIGHT)
+      bytes += dim_hint(step->gemm.b.buffer->count) * dtype_size(step->gemm.b.buffer->type);
+  }
+  return bytes > gen->target->l2_bytes;
+}
+
 static void start_ring(PersistentGemv *p) {
   KirBuilder *k = p->gemv.k;
+  p->evicts_first = weights_exceed_l2(p->gemv.gen);
   p->ring_byte = k_shared(k, p->depth * p->slot_bytes, SLOT_ALIGNMENT);
   p->full = mbarrier_ring_declare(k, p->depth);
   declare_maps(p);
@@ -157,6 +173,33 @@ static void start_ring(PersistentGemv *p) {
   for (int position = 0; position < p->depth; position++) fill_slot(p, k_int(k, position));
   k_end(k);
   k_do(k, KIR_BARRIER);
+}
+
+// Whether the kernel starts while attention runs, which leaves memory idle.
+static bool follows_attention(const Gen *gen) {
+  for (int i = MAX(gen->launch.step - 2, 0); i < gen->launch.step; i++)
+    if (gen->plan->steps.items[i]->kind == STEP_ATTENTION) return true;
+  return false;
+}
+
+// Fetches into L2 the weights of the iterations that follow those in the ring. That pays where memory would be idle,
+// and where it covers all the rest, so that a brief kernel never waits for DRAM.
+static void prefetch_weights(const PersistentGemv *p) {
+  const Gemv *g = &p->gemv;
+  KirBuilder *k = g->k;
+  int64_t rest = p->rounds * g->iterations - p->depth;
+  int64_t positions = MIN(rest, g->gen->target->l2_bytes / L2_SHARES / p->groups / p->slot_bytes);
+  if (!p->evicts_first || !positions || (positions < rest && !follows_attention(g->gen))) return;
+  int64_t lines = weight_bytes(p) / K_TILE_BYTES;
+  Val line = k_for(k, k_thread(k), k_int(k, positions * lines), k_int(k, gemv_threads(g)));
+  Val position = k_plus(k, k_over(k, line, lines), p->depth);
+  Val tile = k_add(k, k_group(k, 0), k_times(k, k_over(k, position, g->iterations), p->groups));
+  Val column = k_add(k, k_times(k, tile, gemv_tile_columns(g)), k_over(k, k_modulo(k, line, lines), p->k_tiles));
+  Val k_tile = k_add(k, k_times(k, k_modulo(k, position, g->iterations), p->k_tiles), k_modulo(k, line, p->k_tiles));
+  Val k_index = k_times(k, k_tile, (int64_t)K_TILE_VECTORS * g->vector_k);
+  k_prefetch(k, gemv_weights_at(g, column, k_index),
+             k_both(k, gen_below(g->gen, column, g->problem->n, 0), gen_below(g->gen, k_index, g->problem->k, 0)));
+  k_end(k);
 }
 
 static void choose_vectors(Gemv *g) {
@@ -267,6 +310,7 @@ static void generate(const GemmProblem *problem) {
   Epilogue epilogue = epilogue_create(problem, 1);
   if (p.rounds == 1) gemv_preload(g, &epilogue, PRELOAD_WEIGHTS);
   struct RowReducer *prologue = problem->step->prologue ? prologue_prepare(g->gen) : NULL;
+  prefetch_weights(&p);
   gen_await_inputs(g->gen);
   if (p.rounds == 1) gemv_preload(g, &epilogue, PRELOAD_ALL);
   if (prologue)
