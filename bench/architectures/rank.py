@@ -73,11 +73,28 @@ def _lost(kernel: Result) -> float:
     return float(kernel["lost_microseconds" if "lost_microseconds" in kernel else "microseconds"])
 
 
-def _kernel_lines(profile: Result, count: int) -> Iterator[list[str]]:
-    """Kernels that do the same work are added up."""
+def _by_work(profile: Result) -> dict[tuple[str, int, int], list[Result]]:
     groups = defaultdict(list)
     for kernel in _kernels(profile):
         groups[kernel["name"], kernel["flops"], kernel["bytes"]].append(kernel)
+    return groups
+
+
+def below_half_of_roofline(profiles: Result) -> list[list[str]]:
+    """Counts the kernels that take over 2% of a model's time, with their equals, and last at least 5 us."""
+    counts: dict[str, list[bool]] = defaultdict(list)
+    for profile in profiles.values():
+        for group in _by_work(profile).values():
+            time, calls = (sum(kernel[key] for kernel in group) for key in ("microseconds", "calls"))
+            if time > 0.02 * profile["microseconds"] and time >= 5 * calls:
+                counts[kind_of(group[0])].append(2 * sum(map(_lost, group)) > time)
+    lines = [[kind, str(len(slow)), str(sum(slow))] for kind, slow in sorted(counts.items())]
+    return [["kind of kernel", "large kernels", "below half of roofline"], *lines]
+
+
+def _kernel_lines(profile: Result, count: int) -> Iterator[list[str]]:
+    """Kernels that do the same work are added up."""
+    groups = _by_work(profile)
     yield ["kernel", "count", "us", "lost us", "TFLOP/s", "GB/s", "writes", "last node"]
     for (name, flops, size), group in sorted(groups.items(), key=lambda item: -sum(map(_lost, item[1])))[:count]:
         time, calls = sum(kernel["microseconds"] for kernel in group), sum(kernel["calls"] for kernel in group)
@@ -129,5 +146,5 @@ def rank(settings: Namespace, chosen: list[Case]) -> bool:
                 print(aligned(list(_kernel_lines(profile, settings.kernels))), flush=True)
             if settings.json:
                 settings.json.write_text(json.dumps(profiles))
-    print(aligned(ranking(profiles)))
+    print(aligned(ranking(profiles)), aligned(below_half_of_roofline(profiles)), sep="\n\n")
     return is_whole

@@ -143,6 +143,16 @@ def test_each_model_weighs_the_same_in_the_ranking():
     assert rank.ranking(profiles)[1:] == [["conv_mma", "20.0%", "2", "b 40%, c 20%"], ["rows", "3.3%", "1", "a 10%"]]
 
 
+def test_only_large_kernels_count_against_the_roofline():
+    def kernel(size, microseconds, lost):
+        times = {"microseconds": microseconds, "lost_microseconds": lost}
+        return {"name": "map", "flops": 0, "bytes": size, "calls": 1} | times
+
+    kernels = [kernel(1, 15, 8)] * 2 + [kernel(2, 4, 4)] * 9 + [kernel(3, 19, 19), kernel(4, 500, 200)]
+    profiles = {"a": {"microseconds": 1000, "segments": [{"kernels": kernels}]}}
+    assert rank.below_half_of_roofline(profiles)[1:] == [["map", "2", "1"]]
+
+
 @pytest.mark.full
 def test_every_architecture_can_be_constructed():
     import torch
