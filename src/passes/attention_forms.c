@@ -241,7 +241,8 @@ static Node *split_into_parts(Node *x, int count) {
   Dim columns = node_dim(x, 3);
   Shape shape = x->shape, at = graph_axes(x->graph, 4);
   shape.dims[3] = dim_times(columns, count);
-  Node *number = g_iota(x->graph, shape, dim_div(at.dims[3], columns));
+  Shape part_at = SHAPE(dim_div(at.dims[3], columns));
+  Node *numbers = g_iota(x->graph, SHAPE(dim_const(count)), graph_axis(x->graph, 0));
   at.dims[3] = dim_mod(at.dims[3], columns);
   Node *value = g_cast(g_view(x, shape, at), DT_F32),
        *is_finite = g_with_number(MAP_LT, g_unary(MAP_ABS, value), INFINITY);
@@ -252,7 +253,7 @@ static Node *split_into_parts(Node *x, int count) {
     rest = g_sub(rest, part);
     part = g_cast(g_cast(rest, DT_BF16), DT_F32);
     if (i == count - 1) part = g_select(is_finite, part, value);
-    chosen = g_select(g_with_number(MAP_EQ, number, i), part, chosen);
+    chosen = g_select(g_view(g_with_number(MAP_EQ, numbers, i), shape, part_at), part, chosen);
   }
   return g_cast(chosen, DT_BF16);
 }

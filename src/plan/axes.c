@@ -1,4 +1,5 @@
-// Orders the loop axes of a map or scatter, and coalesces neighbouring axes that every access walks as one.
+// Orders the loop axes of a map or scatter, and coalesces neighbouring axes that every access walks as one. A last axis
+// that repeats its data is split instead.
 #include "plan/planner.h"
 
 Axis axis_new(Planner *planner, Dim extent) { return (Axis){dim_index(planner->graph->dims, extent), extent}; }
@@ -62,4 +63,39 @@ void axes_merge(Planner *planner, Body *body) {
   for (int outer = body->axis_count - 3; is_strided && outer >= 0; outer--)
     if (can_merge(body, outer, body->axis_count - 1)) merge(planner, body, outer, body->axis_count - 1);
   if (!body->axis_count) body->axes[body->axis_count++] = axis_new(planner, dim_const(1));
+}
+
+static Dim with_last_axis(const Body *body, Dim index, Dim position) {
+  return dim_substitute(index, 1, &body->axes[body->axis_count - 1].variable, &position);
+}
+
+// Whether the body reads data along its last axis, and the same in each of its repeats.
+static bool repeats_data(const Body *body, Dim position, Dim repeat) {
+  bool reads_along = false;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *load = body->exprs.items[i];
+    if (load->kind != EXPR_LOAD || load->buffer->kind == BUFFER_WEIGHT) continue;
+    if (dim_uses(with_last_axis(body, load->index, position), repeat)) return false;
+    reads_along |= dim_uses(load->index, body->axes[body->axis_count - 1].variable);
+  }
+  return reads_along;
+}
+
+void axes_split_repeats(Planner *planner, Body *body) {
+  enum { SHORTEST_RUN = 8 };
+  Dim extent = body->axes[body->axis_count - 1].extent;
+  if (body->row_axes || !dim_is_const(extent) || body->axis_count == COUNT_OF(body->axes)) return;
+  for (int64_t count = MAX_REPEATS; count > 1; count--) {
+    if (!extent.constant || extent.constant % (count * SHORTEST_RUN)) continue;
+    Axis repeat = axis_new(planner, dim_const(count)), run = axis_new(planner, dim_const(extent.constant / count));
+    Dim position = dim_add(dim_mul(repeat.variable, run.extent), run.variable);
+    if (!repeats_data(body, position, repeat.variable)) continue;
+    for (int i = 0; i < body->exprs.count; i++)
+      body->exprs.items[i]->index = with_last_axis(body, body->exprs.items[i]->index, position);
+    for (int i = 0; i < body->stores.count; i++)
+      body->stores.items[i].index = with_last_axis(body, body->stores.items[i].index, position);
+    body->axes[body->axis_count - 1] = repeat;
+    body->axes[body->axis_count++] = run;
+    return;
+  }
 }

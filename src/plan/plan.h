@@ -219,6 +219,7 @@ typedef enum StepKind {
 } StepKind;
 
 enum { MAX_LANES = 4 };
+enum { MAX_REPEATS = 4 }; // of the same data along a map's axis, for one thread to take them all
 
 // Operands of matmul, conv and attention hold gemm_operand_type, or the 8-bit types of an integer GEMM. They are
 // row-major, except that a GEMM's `b` may be K-major. On a GPU the start and length of each contiguous row are

@@ -247,6 +247,9 @@ Axis axis_new(Planner *planner, Dim extent);
 static inline Dim axis_at(Axis axis) { return dim_is(axis.extent, 1) ? dim_const(0) : axis.variable; }
 void axes_arrange(const FusionGroup *group, Body *body);
 void axes_merge(Planner *planner, Body *body);
+// If the last axis runs over the same data a few times, the repeats become an axis, so that one thread can take them
+// all.
+void axes_split_repeats(Planner *planner, Body *body);
 
 // steps.c
 void steps_build(Planner *planner);

@@ -147,6 +147,8 @@ static void build_step(BodyBuilder *builder) {
     drop_unused_rows(builder->body);
   }
   axes_merge(builder->planner, builder->body);
+  if (builder->step->kind == STEP_MAP && !builder->planner->plan->target.is_cpu)
+    axes_split_repeats(builder->planner, builder->body);
 }
 
 void steps_build(Planner *planner) {

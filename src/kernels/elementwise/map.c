@@ -123,6 +123,16 @@ static bool shares_parameters(const MapSchedule *schedule, int axis) {
          dim_hint(last->extent) >= (int64_t)TILE_WIDTH * schedule->width && find_cross_axis(body, &(int){0}) < 0;
 }
 
+// Whether the few points along the axis are all computed from the same data.
+static bool repeats_data(const Body *body, int axis) {
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    bool reads_data = expr->kind == EXPR_LOAD && expr->buffer->kind != BUFFER_WEIGHT;
+    if (expr->kind == EXPR_BIND || (reads_data && dim_uses(expr->index, body->axes[axis].variable))) return false;
+  }
+  return dim_high(body->axes[axis].extent) <= MAX_REPEATS && find_cross_axis(body, &(int){0}) < 0;
+}
+
 // Takes the first length of strip that divides the axis and leaves enough threads, at a vector width in this range.
 static bool try_strips(const Gen *gen, MapSchedule *schedule, int axis, int widest, int narrowest) {
   static const int LENGTHS[] = {4, 7, 5, 3, 2};
@@ -230,7 +240,8 @@ static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   if (axis < 0) return;
   WindowOverlap overlap = taps >= MIN_SHARED_TAPS ? window_overlap(body, axis) : (WindowOverlap){0};
   if (!overlap.step) {
-    if (shares_parameters(schedule, axis)) try_strips(gen, schedule, axis, schedule->width, schedule->width);
+    if (shares_parameters(schedule, axis) || repeats_data(body, axis))
+      try_strips(gen, schedule, axis, schedule->width, schedule->width);
   } else if (try_sliding_strips(gen, schedule, axis, taps, overlap) && axis > 0 &&
              window_overlap(body, axis - 1).step) {
     schedule_blocks(schedule);

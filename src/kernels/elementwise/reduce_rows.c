@@ -68,6 +68,14 @@ static void choose_column_threads(RowReducer *rows, int64_t length, int64_t coun
   rows->row_threads = power_of_two_above(MIN(ceil_div(length, 2), wanted), most / rows->interleave);
 }
 
+// Many short rows take few threads each, which then have more loads in flight and fewer shuffles to make.
+static int threads_for_short_rows(const RowReducer *rows, int64_t length) {
+  int64_t vectors = dim_hint(rows->outer.size) * length, each = 1;
+  int64_t enough = (int64_t)rows->gen->target->sm_count * MAX_THREADS;
+  while (each < 2 * (int64_t)rows->narrowing && vectors >= 2 * each * enough) each *= 2;
+  return power_of_two_above(MAX(ceil_div(length, each), MIN(length, 2)), WARP_SIZE);
+}
+
 static void choose_threads(RowReducer *rows) {
   const Target *target = rows->gen->target;
   int64_t length = typical_size(rows->row.size), count = dim_hint(rows->outer.size);
@@ -77,7 +85,7 @@ static void choose_threads(RowReducer *rows) {
     rows->interleave = 1;
     // One warp needs no barrier, which is worth a few vectors per thread.
     int64_t each = 4 * (int64_t)(count * length >= 4 * enough_threads ? rows->narrowing : 1);
-    rows->row_threads = length <= each * WARP_SIZE ? power_of_two_above(ceil_div(length, each / 4), WARP_SIZE)
+    rows->row_threads = length <= each * WARP_SIZE ? threads_for_short_rows(rows, length)
                                                    : power_of_two_above(ceil_div(length, each), most);
   } else {
     choose_column_threads(rows, length, count, most);
@@ -298,7 +306,7 @@ void generate_rows(Gen *gen) {
 static RowReducer bundled_rows(Gen *gen, const Body *body) {
   RowReducer rows = rows_of(gen, body, body->row_axes, body_natural_width(body));
   rows.interleave = 1;
-  rows.row_threads = power_of_two_above(dim_high(rows.row.size), WARP_SIZE);
+  rows.row_threads = threads_for_short_rows(&rows, dim_high(rows.row.size));
   rows.threads = kir_kernel(gen->k)->threads;
   return rows;
 }
