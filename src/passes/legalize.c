@@ -3,7 +3,7 @@
 #include "passes/pass.h"
 #include "target/word_dot.h"
 
-enum { STEM_K_MULTIPLE = 32, MAX_MAPPED_TAPS = 25 };
+enum { STEM_K_MULTIPLE = 32, MAX_MAPPED_TAPS = 25, MAX_MAPPED_OUTPUTS = 3 << 19 };
 
 typedef struct Legalization {
   const Target *target;
@@ -126,12 +126,14 @@ static Node *fit_conv_to_gpu(const Legalization *limits, const Node *conv) {
   return pad_conv_channels(limits, conv);
 }
 
-// A small window becomes a map, which fuses with more of its neighbours than the direct kernel does.
+// A small window becomes a map, which fuses with more of its neighbours than the direct kernel does. On a
+// large image, that kernel saves more by loading each pixel less often.
 static bool is_mapped_depthwise(const Legalization *limits, const Node *conv) {
   if (!conv_is_depthwise(conv)) return false;
   if (limits->target->is_cpu) return conv->conv.rank > 2;
   int64_t taps = shape_product(&conv->inputs[1]->shape, 1, conv->conv.rank + 1).constant;
-  return taps <= MAX_MAPPED_TAPS || !conv_is_direct(conv, limits->target, operand_type(limits, conv));
+  bool is_large = !limits->target->is_portable && dim_hint(shape_count(&conv->shape)) > MAX_MAPPED_OUTPUTS;
+  return (taps <= MAX_MAPPED_TAPS && !is_large) || !conv_is_direct(conv, limits->target, operand_type(limits, conv));
 }
 
 static Node *legalize_conv(void *context, const Node *old, Node *node) {

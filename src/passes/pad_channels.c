@@ -93,17 +93,28 @@ static Node *pad_weights(const Node *gemm, bool along_k, Dim size) {
   return g_pad(w, axis, dim_const(0), dim_sub(size, node_dim(w, axis)), NULL);
 }
 
+// TMA takes up to half as long again for rows that straddle sectors, and somewhat longer for those that straddle lines.
+// Split weights need whole blocks.
+static int64_t padded_columns(const PassTarget *pass, DType type, int64_t columns) {
+  enum { SECTOR_BYTES = 32, LINE_BYTES = 128, SPLIT_BYTES = 64, LINE_WASTE = 12, SECTOR_WASTE = 3 };
+  int size = dtype_size(type);
+  int64_t vectors = round_up(columns, VECTOR_BYTES / size), lines = round_up(columns, LINE_BYTES / size);
+  bool splits = type == DT_F32 && target_splits_float32(pass->target, pass->precision);
+  if (!target_has_tma_wgmma(pass->target)) return vectors;
+  if (lines - columns <= columns / LINE_WASTE) return lines;
+  int64_t sectors = round_up(columns, (splits ? SPLIT_BYTES : SECTOR_BYTES) / size);
+  return sectors - vectors <= vectors / SECTOR_WASTE ? sectors : vectors;
+}
+
 static Padded pad_result(const GraphUses *uses, const Node *old, const Node *gemm) {
   const PassTarget *pass = &((const ChannelPadding *)uses->context)->pass;
   DType type = target_operand_type(pass->target, pass->precision, gemm_input_type(gemm));
   Dim columns = node_dim(old, -1);
-  int axis = old->shape.rank - 1, multiple = type ? VECTOR_BYTES / dtype_size(type) : 1;
-  if (!dim_is_const(columns) || columns.constant % multiple == 0 || columns.constant == 1 ||
-      !reaches_gemm(uses, old, axis, false, &(int){0}))
-    return (Padded){0};
-  return (Padded){
-      g_rebuild(gemm, (Node *[]){gemm->inputs[0], pad_weights(gemm, false, dim_round_up(columns, multiple))}),
-      .axis = axis};
+  int axis = old->shape.rank - 1;
+  if (!type || !dim_is_const(columns) || columns.constant == 1) return (Padded){0};
+  Dim padded = dim_const(padded_columns(pass, type, columns.constant));
+  if (dim_same(padded, columns) || !reaches_gemm(uses, old, axis, false, &(int){0})) return (Padded){0};
+  return (Padded){g_rebuild(gemm, (Node *[]){gemm->inputs[0], pad_weights(gemm, false, padded)}), .axis = axis};
 }
 
 static Padded carry_padding(const GraphUses *uses, const Node *old, Padded from) {

@@ -63,8 +63,12 @@ static double split_wgmma_time(const GemmSchedule *s) {
     double block = c->halves_column_ns * MAX(t->tile_n, c->halves_fewest_columns) +
                    (t->wgmma_halo.width ? c->halves_tap_ns : c->halves_block_ns);
     block += c->halves_latency_ns / (t->warps_m * s->resident);
-    double splitting = c->halves_pixel_ns * t->wgmma_halo.patch_rows * t->wgmma_halo.width;
-    return overlapped(taps * block * t->tile_m / WGMMA_M, splitting, 0);
+    double splitting = c->halves_pixel_ns * (double)round_up((int64_t)t->wgmma_halo.patch_rows * t->wgmma_halo.width,
+                                                             SPARE_WARPS * WARP_SIZE / 2);
+    double multiplying = taps * block * t->tile_m / WGMMA_M;
+    // A halo's stage is loaded, split and multiplied before it is free again.
+    return overlapped(multiplying, splitting,
+                      splitting ? (c->load_latency_ns + splitting + multiplying) / t->stages : 0);
   }
   double block = c->wgmma_cycle_ns * 6 * t->tile_n + c->split_block_ns;
   double splitting = t->wgmma.keeps_b ? 0 : c->split_b_column_ns * t->tile_n;

@@ -27,7 +27,9 @@ static inline double occupancy_of(const Target *target, int shared_bytes, double
 
 // The SMs that clusters of this size can use. A cluster must lie within one GPC, so large ones leave some SMs idle.
 static inline double sms_for_clusters(const Target *target, int cluster_size, double usable_share) {
-  return cluster_size > 2 ? target->sm_count * MIN(usable_share, 1) : target->sm_count;
+  if (cluster_size <= 2) return target->sm_count;
+  // The share is that of clusters of 4. Other sizes divide the GPCs worse, and one cluster fewer fits.
+  return target->sm_count * MIN(usable_share, 1) - (cluster_size == 4 ? 0 : cluster_size);
 }
 
 #endif

@@ -5,7 +5,7 @@
 #include "plan/planner.h"
 #include "plan/split/weight_spread.h"
 
-enum { EXPONENT_BIAS = 127, FEWEST_SPLIT_ROWS = 64 };
+enum { EXPONENT_BIAS = 127, FEWEST_SPLIT_ROWS = 32 };
 // Two halves hold a value to within 2^-39 of the largest. At this spread, that is still 2^-26 of a typical weight.
 enum { MAX_SPLIT_SPREAD = 13 };
 // With fewer rows, a GEMV would read another copy of the weights. Only a model of up to this size may risk holding

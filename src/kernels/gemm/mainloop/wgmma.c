@@ -244,6 +244,7 @@ static void declare_resources(WgmmaPipeline *p) {
 static int consumer_registers(const WgmmaPipeline *p) {
   int accumulators = p->config->tile_m * p->config->tile_n / config_threads(p->config);
   if (config_splits_float32(p->config)) {
+    if (wgmma_halves_has_spare_registers(p->config)) return 0;
     if (p->consumers == 3) return config_splits_in_stages(p->config) ? SPLIT_REGISTERS_FOR_THREE : REGISTERS_FOR_THREE;
     if (wgmma_fp32_sums(p->config) <= FEW_SPLIT_SUMS * p->consumers) return 0;
     return p->consumers == 2 ? (config_splits_in_stages(p->config) ? SPLIT_REGISTERS_FOR_TWO : REGISTERS_FOR_TWO)

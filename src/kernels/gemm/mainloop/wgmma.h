@@ -98,5 +98,9 @@ static inline int wgmma_fp32_partial_columns(const TileConfig *config) {
 static inline int wgmma_fp32_sums(const TileConfig *config) {
   return (config->tile_m / config->warps_m / WGMMA_M * config->tile_n + wgmma_fp32_partial_columns(config)) / 2;
 }
+// Whether the consumers of a halo need no registers from the spare warps, which can then split faster.
+static inline bool wgmma_halves_has_spare_registers(const TileConfig *config) {
+  return config->wgmma_halo.width && wgmma_fp32_sums(config) <= 2 * WGMMA_M;
+}
 
 #endif

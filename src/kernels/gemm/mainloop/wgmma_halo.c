@@ -1,4 +1,4 @@
-// Direct convolution on wgmma, for stride 1 and few output channels, where an implicit GEMM waits for its pixels. A
+// Direct convolution on wgmma, for stride 1. An implicit GEMM would fetch each pixel once for each tap. A
 // tile is a rectangle of the image. A stage holds the patch that one column of the filter reads, as one TMA box:
 //
 //     +--------------+    The patch is as wide as the tile, and that width is whole groups of 8 pixels. The A of each
@@ -122,8 +122,7 @@ static bool accepts(const GemmProblem *problem) {
   const ConvAxis *axes = problem->step->gemm.image.axes;
   if (problem->step->kind != STEP_CONV || axes[CONV_Y].taps == 1 || axes[CONV_Y].stride > 1 || axes[CONV_X].stride > 1)
     return false;
-  return (gemm_has_split_weights(problem) || (problem->uses_mma && dim_high(problem->n) <= MAX_COLUMNS)) &&
-         tma_can_load_operands(problem);
+  return (gemm_has_split_weights(problem) || problem->uses_mma) && tma_can_load_operands(problem);
 }
 
 static void consider(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
@@ -144,21 +143,31 @@ static void consider(const GemmProblem *problem, TileCandidates *candidates, Til
   }
 }
 
-static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
-  int columns = (int)round_up(dim_high(problem->n), 16);
-  for (int blocks = 1; blocks <= 4 && blocks * columns <= 256; blocks *= 2) {
-    for (int warpgroups = 1; warpgroups <= 2; warpgroups++) {
-      TileConfig config = {&CONV_WGMMA_HALO,
+static void consider_shapes(const GemmGenerator *generator, const GemmProblem *problem, TileCandidates *candidates,
+                            int columns) {
+  // One warpgroup stands for two that take tiles in turn. With float32, each would leave the tensor cores idle.
+  for (int warpgroups = 1 + generator->splits_float32; warpgroups <= 2; warpgroups++) {
+    for (int blocks = 1; blocks <= (generator->splits_float32 ? 2 : 4) && blocks * columns <= 256; blocks *= 2) {
+      TileConfig config = {generator,
                            warpgroups * blocks * WGMMA_M,
                            columns,
                            warpgroups,
                            1,
                            .split_k = 1,
                            .wgmma = {.is_persistent = true, .is_ping_pong = warpgroups == 1}};
+      if (generator->splits_float32 && wgmma_fp32_sums(&config) > MAX_HALVES_SUMS) continue;
       for (config.wgmma_halo.width = 8; config.wgmma_halo.width <= 16; config.wgmma_halo.width *= 2)
         consider(problem, candidates, config);
     }
   }
+}
+
+// The columns are shared evenly among as few tiles as hold them, or among twice as many.
+static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
+  const GemmGenerator *generator = problem->uses_mma ? &CONV_WGMMA_HALO : &CONV_WGMMA_HALO_FP32;
+  int64_t columns = dim_high(problem->n), fewest = ceil_div(columns, MAX_COLUMNS);
+  for (int64_t tiles = fewest; tiles <= (columns > WGMMA_M ? 2 : 1) * fewest; tiles += fewest)
+    consider_shapes(generator, problem, candidates, (int)round_up(ceil_div(columns, tiles), tiles > 1 ? 32 : 16));
 }
 
 const GemmGenerator CONV_WGMMA_HALO = {.name = "wgmma_halo",
@@ -168,29 +177,10 @@ const GemmGenerator CONV_WGMMA_HALO = {.name = "wgmma_halo",
                                        .cost = multistage_cost,
                                        .generate = wgmma_generate};
 
-static void enumerate_fp32(const GemmProblem *problem, TileCandidates *candidates) {
-  int columns = (int)round_up(dim_high(problem->n), 16), fewest = (int)ceil_div(columns, MAX_COLUMNS);
-  for (int tiles = fewest; tiles <= 2 * fewest && (tiles == 1 || columns > WGMMA_M); tiles += fewest) {
-    for (int shape = 0; shape < 4; shape++) {
-      int warpgroups = 2 + shape % 2, blocks = 1 + shape / 2;
-      TileConfig config = {&CONV_WGMMA_HALO_FP32,
-                           warpgroups * blocks * WGMMA_M,
-                           (int)round_up(ceil_div(columns, tiles), 16),
-                           warpgroups,
-                           1,
-                           .split_k = 1,
-                           .wgmma.is_persistent = true};
-      if (wgmma_fp32_sums(&config) > MAX_HALVES_SUMS / (warpgroups - 1)) continue;
-      for (config.wgmma_halo.width = 8; config.wgmma_halo.width <= 16; config.wgmma_halo.width *= 2)
-        consider(problem, candidates, config);
-    }
-  }
-}
-
 const GemmGenerator CONV_WGMMA_HALO_FP32 = {.name = "wgmma_halo_fp32",
                                             .uses_wgmma = true,
                                             .splits_float32 = true,
                                             .accepts = accepts,
-                                            .enumerate = enumerate_fp32,
+                                            .enumerate = enumerate,
                                             .cost = multistage_cost,
                                             .generate = wgmma_generate};

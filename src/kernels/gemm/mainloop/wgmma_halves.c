@@ -7,7 +7,7 @@
 #include "kernels/gemm/mainloop/wgmma.h"
 #include "kernels/primitives/fragments.h"
 
-enum { MAX_UNROLLED_TAPS = 3 };
+enum { MAX_UNROLLED_TAPS = 3, PIXELS_AT_ONCE = SPLITTERS / 2, MAX_RUNS = 3 };
 
 static Val exponent_of(const WgmmaPipeline *p) {
   return gen_param(p->problem->gen, p->problem->step->gemm.b.split_exponent);
@@ -18,29 +18,57 @@ static KirAddress unit_of(const WgmmaPipeline *p, Val iteration, Val pixel) {
   return k_shared_at(k_plus(p->k, k_times(p->k, k_add(p->k, first, pixel), 4), p->units_byte));
 }
 
-// Gives a halo's patch the layout of split weights, once for all the taps that read it. Two threads share each pixel.
+// Half of a pixel's channels, which one thread splits.
+typedef struct PatchRun {
+  Val pixel, exists, bytes[4], words[SPLIT_BLOCK];
+} PatchRun;
+
+static PatchRun load_run(const WgmmaPipeline *p, Val thread, Val iteration, Val first_pixel, int pixels) {
+  KirBuilder *k = p->k;
+  Val own = k_over(k, thread, 2), start = k_add(k, pipeline_stage(p, iteration), k_times(k, first_pixel, K_TILE_BYTES));
+  PatchRun run = {k_add(k, first_pixel, own), .exists = pixels < PIXELS_AT_ONCE ? k_with(k, KIR_LT, own, pixels) : 0};
+  for (int i = 0; i < 4; i++) {
+    run.bytes[i] = k_add(k, start, swizzled_byte(k, own, k_plus(k, k_times(k, k_modulo(k, thread, 2), 4), i)));
+    Val vector = k_load(k, k_shared_at(run.bytes[i]), VECTOR_BYTES, run.exists);
+    for (int word = 0; word < 4; word++) run.words[4 * i + word] = vector + word;
+  }
+  return run;
+}
+
+// A warp is alone on its scheduler, so it keeps busy only with several runs at once.
+static void split_runs(const WgmmaPipeline *p, Val thread, Val iteration, Val first_pixel, int pixels) {
+  KirBuilder *k = p->k;
+  int count = (int)ceil_div(pixels, PIXELS_AT_ONCE);
+  PatchRun runs[MAX_RUNS];
+  ScaledRow rows[MAX_RUNS];
+  for (int i = 0; i < count; i++)
+    runs[i] = load_run(p, thread, iteration, k_plus(k, first_pixel, (int64_t)i * PIXELS_AT_ONCE),
+                       pixels - i * PIXELS_AT_ONCE);
+  for (int i = 0; i < count; i++) rows[i] = split_scale_row(k, runs[i].words, SPLIT_BLOCK, 1, 2, exponent_of(p));
+  for (int r = 0; r < count; r++) {
+    const PatchRun *run = &runs[r];
+    Val parts[2][SPLIT_BLOCK / 2], is_first = k_with(k, KIR_EQ, k_modulo(k, thread, 2), 0);
+    for (int i = 0; i < SPLIT_BLOCK / 2; i++) {
+      SplitFloat pair =
+          split_into_halves(k, rows[r].scale, run->words[i / 4 * 8 + i % 4], run->words[i / 4 * 8 + i % 4 + 4]);
+      parts[0][i] = pair.high;
+      parts[1][i] = pair.correction;
+    }
+    for (int i = 0; i < 4; i++)
+      k_store(k, k_shared_at(run->bytes[i]), VECTOR_BYTES, &parts[i / 2][i % 2 * 4], run->exists);
+    k_store(k, unit_of(p, iteration, run->pixel), 4, &rows[r].unit, k_both(k, run->exists, is_first));
+  }
+}
+
+// Gives a halo's patch the layout of split weights, once for all the taps that read it.
 void wgmma_halves_split_patch(const WgmmaPipeline *p, Val thread, Val iteration) {
   KirBuilder *k = p->k;
-  int pixels = p->stage_bytes / K_TILE_BYTES, in_warp = WARP_SIZE / 2;
-  Val lane = k_modulo(k, thread, WARP_SIZE), side = k_modulo(k, lane, 2), bytes[4], words[SPLIT_BLOCK],
-      parts[2][SPLIT_BLOCK / 2];
-  Val first = k_for(k, k_times(k, k_over(k, thread, WARP_SIZE), in_warp), k_int(k, pixels), k_int(k, SPLITTERS / 2));
-  Val pixel = k_add(k, first, k_over(k, lane, 2)), exists = pixels % in_warp ? k_with(k, KIR_LT, pixel, pixels) : 0;
-  for (int i = 0; i < 4; i++) {
-    bytes[i] = k_add(k, k_add(k, pipeline_stage(p, iteration), k_times(k, first, K_TILE_BYTES)),
-                     swizzled_byte(k, k_over(k, lane, 2), k_plus(k, k_times(k, side, 4), i)));
-    Val vector = k_load(k, k_shared_at(bytes[i]), VECTOR_BYTES, exists);
-    for (int word = 0; word < 4; word++) words[4 * i + word] = vector + word;
-  }
-  ScaledRow row = split_scale_row(k, words, SPLIT_BLOCK, 1, 2, exponent_of(p));
-  for (int i = 0; i < SPLIT_BLOCK / 2; i++) {
-    SplitFloat pair = split_into_halves(k, row.scale, words[i / 4 * 8 + i % 4], words[i / 4 * 8 + i % 4 + 4]);
-    parts[0][i] = pair.high;
-    parts[1][i] = pair.correction;
-  }
-  for (int i = 0; i < 4; i++) k_store(k, k_shared_at(bytes[i]), VECTOR_BYTES, &parts[i / 2][i % 2 * 4], exists);
-  k_store(k, unit_of(p, iteration, pixel), 4, &row.unit, k_both(k, exists, k_with(k, KIR_EQ, side, 0)));
+  int pixels = p->stage_bytes / K_TILE_BYTES;
+  int batch = PIXELS_AT_ONCE * (wgmma_halves_has_spare_registers(p->config) ? MAX_RUNS : 1),
+      whole = pixels - pixels % batch;
+  split_runs(p, thread, iteration, k_for(k, k_int(k, 0), k_int(k, whole), k_int(k, batch)), batch);
   k_end(k);
+  split_runs(p, thread, iteration, k_int(k, whole), pixels - whole);
 }
 
 // The three passes on a block of rows and one k-tile of split weights, whose sums are then added to the totals. A lies
