@@ -24,7 +24,7 @@ from zoo.reference import ERROR_BOUNDS, Reference, relative_l2
 
 Feed = dict[str, Array]
 SIZES, BATCHES, STEPS = (64, 128, 256, 512, 1024), (1, 8, 64), 100
-DETECTORS = {"yolo": 640, "yolo_filtered": 640, "faster_rcnn": 800}  # with the side of their pictures
+DETECTORS = {"faster_rcnn": 800, "yolo": 640, "yolo_filtered": 640}  # with the side of their pictures
 LSTM_US, READY_US, NEW_LENGTH_US, SPEEDUP, CPU_RATIO, FLAT_MEGABYTES = 800, 1e6, 100, 2, 1.1, 50
 
 

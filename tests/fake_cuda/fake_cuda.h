@@ -28,6 +28,7 @@ typedef struct FakeCuda {
 
 FAKE_EXPORT FakeCuda *fake_cuda_reset(void); // to one Hopper card; keeps the count of live objects
 FAKE_EXPORT long fake_cuda_calls(const char *symbol);
+FAKE_EXPORT int fake_cuda_all_calls(void);         // `calls`, for tests in other languages
 FAKE_EXPORT int fake_cuda_context_depth(void);     // of this thread
 FAKE_EXPORT unsigned fake_cuda_capture_mode(void); // of this thread
 

@@ -78,6 +78,7 @@ long fake_cuda_calls(const char *symbol) {
   return calls;
 }
 
+int fake_cuda_all_calls(void) { return (int)fake.calls; }
 int fake_cuda_context_depth(void) { return context_depth; }
 unsigned fake_cuda_capture_mode(void) { return capture_mode; }
 

@@ -39,7 +39,7 @@ def test_any_target_is_planned_whatever_the_machine(tmp_path, target, kernel):
 
 
 def test_a_plan_without_a_device_stops_where_it_needs_data(tmp_path):
-    text = "g (float[8] x) => (float[1,N] y) { n = NonZero(x)  s = Shape(n)  r = ConstantOfShape(s)  y = Exp(r) }"
+    text = "g (float[8] x) => (int64[] y) { n = NonZero(x)  y = Squeeze(n) }"
     assert "depends on data" in succeeded(tercel("inspect", saved(tmp_path, text), "--target=sm_86", "--provider=dry"))
 
 

@@ -95,17 +95,13 @@ def test_on_the_stand_in_driver_a_run_on_new_arrays_only_copies_and_replays():
     program = """if True:
         import ctypes, sys, numpy as np, tercel
         from tercel._library import library, report
-        class Fake(ctypes.Structure):
-            _fields_ = [("card", ctypes.c_int * 3), ("failing_call", ctypes.c_long), ("faults", ctypes.c_long * 3),
-                        ("calls", ctypes.c_long)]
-        reset = ctypes.CDLL("libcuda.so.1").fake_cuda_reset
-        reset.restype = ctypes.POINTER(Fake)
-        fake, session = reset().contents, tercel.InferenceSession(sys.argv[1], providers=["cuda"], specialize="off")
+        calls = ctypes.CDLL("libcuda.so.1").fake_cuda_all_calls
+        session = tercel.InferenceSession(sys.argv[1], providers=["cuda"], specialize="off")
         binding = session.io_binding()
 
         def cost(call, context):
             def counts():
-                return {"calls": fake.calls, **report(library.tercel_report_context, context, b"counters")}
+                return {"calls": calls(), **report(library.tercel_report_context, context, b"counters")}
             before, _, after = counts(), call(), counts()
             return {key: after[key] - before[key] for key in after if after[key] != before[key]}
 
