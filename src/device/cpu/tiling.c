@@ -98,8 +98,10 @@ static const IndexShape *index_shape(TileModel *model, Dim dim) {
 static unsigned add_access(TileModel *model, const Buffer *buffer, Dim index, bool is_store) {
   const IndexShape *shape = index_shape(model, index);
   bool is_cached = false;
-  for (const TileWork *work = model->work.items; work < model->work.items + model->work.count; work++)
+  for (int i = 0; i < model->work.count; i++) {
+    const TileWork *work = &model->work.items[i];
     is_cached |= work->buffer == buffer && !memcmp(work->index, shape, offsetof(IndexShape, tabled));
+  }
   add_work(model,
            (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, is_store, buffer, is_cached});
   return shape->axes;
