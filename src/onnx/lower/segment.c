@@ -263,10 +263,9 @@ static void collect_outputs(Lowering *lowering) {
 }
 
 static bool is_size_of_output(const Segment *segment, Dim size) {
-  for (const SegmentOutput *output = segment->outputs.items; output < segment->outputs.items + segment->outputs.count;
-       output++)
-    for (int axis = 0; axis < output->shape.rank; axis++)
-      if (dim_uses(output->shape.dims[axis], size)) return true;
+  for (int i = 0; i < segment->outputs.count; i++)
+    for (int axis = 0; axis < segment->outputs.items[i].shape.rank; axis++)
+      if (dim_uses(segment->outputs.items[i].shape.dims[axis], size)) return true;
   return false;
 }
 
