@@ -110,5 +110,5 @@ def run(settings: Namespace, rows: list[Architecture]) -> bool:
     results = headline.run_jobs(settings, rows, lambda: jobs)
     lines = [_line(trial, results[trial.row.name]) for trial in trials]
     headings = ["model", "new shapes, mean us", "median", "ORT, repeated shape", "median", "gain", "difference"]
-    print(aligned([headings, *(line for line, _ in lines)]))
+    print(aligned([headings, *(line for line, _ in lines)]), end="")
     return all(is_right for _, is_right in lines)
