@@ -38,8 +38,8 @@ __attribute__((noinline)) bool try_call(void (*body)(void *context), void *conte
   return succeeded;
 }
 
-__attribute__((noinline)) void fail_check(const char *function, int line) {
-  fail(ERROR_INTERNAL, "internal error in %s, at line %d", function, line);
+__attribute__((noinline)) void fail_check(const char *file, int line) {
+  fail(ERROR_INTERNAL, "internal error in %s, at line %d", file, line);
 }
 
 void rethrow(const Error *error) {

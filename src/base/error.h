@@ -40,8 +40,8 @@ _Noreturn void rethrow(const Error *error);
 
 // States an invariant of Tercel's own. Bad input deserves a message instead.
 #ifdef __wasm__ // the conditions' text would be a hundredth of the download
-#define CHECK(condition) ((condition) ? (void)0 : fail_check(__func__, __LINE__))
-_Noreturn void fail_check(const char *function, int line);
+#define CHECK(condition) ((condition) ? (void)0 : fail_check(__FILE_NAME__, __LINE__))
+_Noreturn void fail_check(const char *file, int line);
 #else
 #define CHECK(condition)                                                                                               \
   ((condition) ? (void)0 : fail(ERROR_INTERNAL, "internal error in %s: expected %s", __func__, #condition))
