@@ -94,11 +94,13 @@ FAKE_LOADER = r"""
 static pid_t owner;
 static int create(void *info, void *allocator, void **instance) { return *instance = &owner, 0; }
 static int list(void *instance, uint32_t *count, void **cards) { return *count = 1, cards && (*cards = &owner), 0; }
+static int no_extensions(void *layer, uint32_t *count, void *extensions) { return *count = 0, 0; }
 static void describe(void *card, uint32_t *properties) { memset(properties, 0, 64), properties[2] = VENDOR; }
 void *vkGetInstanceProcAddr(void *instance, const char *name) {
   if (!owner) owner = getpid();
   if (VENDOR == 0x10DE && owner != getpid()) abort();
   if (!strcmp(name, "vkCreateInstance")) return create;
+  if (!strcmp(name, "vkEnumerateInstanceExtensionProperties")) return no_extensions;
   if (!strcmp(name, "vkEnumeratePhysicalDevices")) return list;
   return strcmp(name, "vkGetPhysicalDeviceProperties") ? (void *)abort : describe;
 }
