@@ -257,10 +257,12 @@ TrialResult operator_trial_run(const OperatorTrial *trial) {
   return (TrialResult){has_passed, has_passed ? gflops_of(&row) : 0};
 }
 
-Failure operator_trial_plan(const OperatorTrial *trial, Report *plan) {
+Failure operator_trial_plan(const OperatorTrial *trial, Report *plan, tercel_session **session) {
   Row row = {.trial = *trial};
   Failure failure = open_on_device(&row);
   if (!failure) failure = report_of_context(row.tested.context, "plan", plan);
+  *session = row.tested.session;
+  row.tested.session = NULL;
   row_release(&row);
   return failure;
 }

@@ -32,6 +32,7 @@ Failure precision_named(const char *name, const Precision **found);
 Failure operator_trial_describe(OperatorTrial *trial);
 void operator_trial_print_heading(const OperatorTrial *trial);
 TrialResult operator_trial_run(const OperatorTrial *trial);
-Failure operator_trial_plan(const OperatorTrial *trial, Report *plan); // compiles it, and prints nothing
+// Compiles it, and prints nothing. The caller releases `*session`, after a failure too.
+Failure operator_trial_plan(const OperatorTrial *trial, Report *plan, tercel_session **session);
 
 #endif

@@ -79,12 +79,12 @@ static Failure run_case(const Arguments *arguments, bool is_cpu, const Case *ite
 }
 
 // Only a session knows which device the options resolve to.
-static Failure find_device(const Arguments *arguments, Report *plan) {
+static Failure find_device(const Arguments *arguments, Report *plan, tercel_session **session) {
   OperatorTrial trial = {.arguments = arguments, .size = "1x1"};
   TRY(operator_named("Transpose", &trial.kind));
   TRY(precision_named("fp32", &trial.precision));
   TRY(operator_trial_describe(&trial));
-  return operator_trial_plan(&trial, plan);
+  return operator_trial_plan(&trial, plan, session);
 }
 
 static Failure check_device(const Arguments *arguments, const Json *plan) {
@@ -112,8 +112,10 @@ static void print_warning(void *unused, tercel_log_level level, const char *mess
 Failure command_devices_check(const Arguments *arguments) {
   if (!arguments->json && !arguments->verbose) tercel_set_logger(print_warning, NULL);
   Report plan = {0};
-  Failure failure = find_device(arguments, &plan);
+  tercel_session *session = NULL; // while it is open, the driver need not start the device anew for each row
+  Failure failure = find_device(arguments, &plan, &session);
   if (!failure) failure = check_device(arguments, &plan.json);
   report_release(&plan);
+  tercel_session_release(session);
   return failure;
 }

@@ -22,7 +22,7 @@ typedef struct GemmCosts {
   double wgmma_floor_ns;    // the least that a k-tile takes
   double mma_element_ns;    // mma.sync, for each element of the tile
   double mma_shared_row_ns; // for each row of a k-tile that is written to or read from shared memory
-  double tma_sync_stall_ns; // mma.sync fed by TMA: the latency in a k-tile, which other warpgroups hide
+  double tma_sync_stall_ns; // mma.sync fed by TMA: the latency in a k-tile, which other groups hide
   double fma_element_ns;    // as mma_element_ns and mma_shared_row_ns, without tensor cores
   double fma_shared_row_ns;
   double fma_lone_warp_stall;    // the slowdown of a warp scheduler that has one warp

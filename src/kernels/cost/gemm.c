@@ -90,7 +90,7 @@ static double multiply_time(const GemmSchedule *s) {
   if (t->generator->multiplies_by_warps) {
     // Every warp of a warpgroup reads all of that warpgroup's B.
     double read_rows = t->tile_m * t->warps_n + t->tile_n * t->warps_m * WARP_SCHEDULERS;
-    double stalls = c->tma_sync_stall_ns * WARPGROUP_THREADS / (s->threads * s->resident);
+    double stalls = c->tma_sync_stall_ns / s->resident;
     return stalls +
            MAX(mma_element_ns * t->tile_m * t->tile_n, c->mma_shared_row_ns * (read_rows + t->tile_m + t->tile_n));
   }
