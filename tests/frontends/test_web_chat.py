@@ -115,9 +115,10 @@ def test_names_what_a_folder_lacks(chromium, site, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("provider", "words"), [("wasm", 20), ("webgpu", 3)])
-def test_smollm2_answers_as_it_does_natively(chromium, site, provider, words):
-    folder = exported("int4")
+@pytest.mark.parametrize(("provider", "precision", "words"), [("wasm", "fp32", 25), ("webgpu", "int4", 3)])
+def test_smollm2_answers_as_it_does_natively(chromium, site, provider, precision, words):
+    """The CPU rounds the activations of the 4-bit file to int8, so with that one, last bits soon change a word."""
+    folder = exported(precision)
     expected = "".join(tercel.LanguageModel(folder, ["cpu"], context_length=256).chat(QUESTION, max_new_tokens=40))
     start = " ".join(expected.split(" ")[:words])
     with chat(chromium, site, folder, provider) as page:
