@@ -50,7 +50,7 @@ target_link_options(tercel PRIVATE -O1 -g2 --no-entry -sEXPORTED_FUNCTIONS=${exp
                     -sALLOW_MEMORY_GROWTH -sMAXIMUM_MEMORY=4GB -sINITIAL_HEAP=1MB -sSTACK_SIZE=2MB -Wl,--stack-first
                     -Wl,--import-memory -Wno-version-check)
 # Emscripten's package comes with the C library that has assertions. Building the other would take minutes.
-set(libraries c-debug dlmalloc compiler_rt standalonewasm-nocatch-memgrow-pure)
+set(libraries c-debug emmalloc compiler_rt standalonewasm-nocatch-memgrow-pure)
 list(TRANSFORM libraries PREPEND lib OUTPUT_VARIABLE library_names)
 add_custom_command(TARGET tercel PRE_LINK COMMAND ${EMSCRIPTEN_ROOT_PATH}/embuilder build ${library_names})
 target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})

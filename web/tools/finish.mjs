@@ -39,4 +39,4 @@ const waits = ['--pass-arg=asyncify-imports@core.catch,webgpu.takeReply', `--pas
 const small = ['--low-memory-unused', '--zero-filled-memory', '--traps-never-happen', '-Oz', '--strip-debug', '--strip-producers'];
 optimize(linked, finished, '--asyncify', ...waits, ...small, '--gufa', '--flatten', '--rereloop', '-Oz', '--reorder-functions');
 writeFileSync(finished, nameByLikeness(readFileSync(finished)));
-optimize(finished, finished, '--reorder-functions-by-name', ...small);
+optimize(finished, finished, '--reorder-functions-by-name', ...small, '--flatten', '--rereloop', '-Oz');
