@@ -8,6 +8,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.harness import BUILD, INAPPLICABLE  # noqa: E402
+from tests.support.one_node import RANDOM  # noqa: E402
 
 pytest_plugins = ["tests.support.web_harness"]
 
@@ -25,6 +26,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def pytest_runtest_setup():
+    """A test's random inputs must not depend on which tests ran before it."""
+    RANDOM.bit_generator.state = type(RANDOM.bit_generator)(0).state
 
 
 def fail_if_skipped(report, config):

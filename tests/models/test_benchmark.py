@@ -71,7 +71,8 @@ def test_quantized_rows(tmp_path):
     succeeded(run(sys.executable, "-m", "bench", "quantized", *flags, f"--json={tmp_path / 'rows.json'}", cwd=ROOT))
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert rows["token-q4"]["relative_l2"] < 1e-2
-    assert rows["token-q4"]["weight_bytes"] < rows["token-fp16"]["weight_bytes"] / 3
+    embedding = 512 * 128 * 2  # in float16 in both files
+    assert rows["token-q4"]["weight_bytes"] - embedding < (rows["token-fp16"]["weight_bytes"] - embedding) / 3
     assert rows["linear-q4-1"]["weight_bytes"] > 8 * 128 * 512 / 2, "equal weights were shared"
 
 
