@@ -122,6 +122,7 @@ def test_smollm2_answers_as_it_does_natively(chromium, site, provider, precision
     expected = "".join(tercel.LanguageModel(folder, ["cpu"], context_length=256).chat(QUESTION, max_new_tokens=40))
     start = " ".join(expected.split(" ")[:words])
     with chat(chromium, site, folder, provider) as page:
+        assert not page.text_content("#error")
         ask(page, QUESTION[0]["content"])
         is_long = "(length) => document.querySelector('.assistant').textContent.length >= length"
         page.wait_for_function(is_long, arg=len(start), timeout=600_000)

@@ -10,11 +10,11 @@ class Folder {
     Object.assign(this, { base, cache, onProgress });
   }
 
-  /** Gives a Blob, or undefined if there is no such file. */
+  /** Gives bytes, or undefined if there is no such file. A private window has no room for a Blob of a large one. */
   async read(file) {
     const url = new URL(file, this.base);
     const cached = await this.cache?.match(url);
-    if (cached) return cached.blob();
+    if (cached) return new Uint8Array(await cached.arrayBuffer());
     const response = await fetch(url).catch((cause) => {
       throw new Error(`cannot download ${url}: ${cause.message}`, { cause });
     });
@@ -22,17 +22,24 @@ class Folder {
     if (!response.ok) throw new Error(`cannot download ${url}: the server answers ${response.status}`);
     const total = response.headers.has('Content-Encoding') ? 0 : Number(response.headers.get('Content-Length'));
     const chunks = [];
-    for (let reader = response.body.getReader(), loaded = 0, chunk; (chunk = (await reader.read()).value); ) {
+    let loaded = 0;
+    for (let reader = response.body.getReader(), chunk; (chunk = (await reader.read()).value); ) {
       chunks.push(chunk);
       this.onProgress({ file, loaded: (loaded += chunk.length), total });
     }
-    const blob = new Blob(chunks);
-    await this.cache?.put(url, new Response(blob)).catch(() => {}); // with no room, it is downloaded again next time
-    return blob;
+    const bytes = new Uint8Array(loaded);
+    for (let chunk; (chunk = chunks.pop()); ) bytes.set(chunk, (loaded -= chunk.length));
+    await this.cache?.put(url, new Response(bytes)).catch(() => {}); // with no room, it is downloaded again next time
+    return bytes;
+  }
+
+  async text(file) {
+    const bytes = await this.read(file);
+    return bytes && new TextDecoder().decode(bytes);
   }
 
   async json(file) {
-    const text = await (await this.read(file))?.text();
+    const text = await this.text(file);
     try {
       return text && JSON.parse(text);
     } catch (cause) {
@@ -83,7 +90,7 @@ export async function readFolder({ folder: name, file, page }, onProgress) {
   const generation = genai?.search ?? (await folder.json('generation_config.json')) ?? {};
   const [tokenizer, settings = {}] = [await folder.json('tokenizer.json'), await folder.json('tokenizer_config.json')];
   if (!tokenizer) throw new Error(`${base} has no tokenizer.json`);
-  const template = (await (await folder.read('chat_template.jinja'))?.text()) ?? settings.chat_template;
+  const template = (await folder.text('chat_template.jinja')) ?? settings.chat_template;
   if (typeof template !== 'string') throw new Error(`${base} has no chat template`);
   const chosen = file || config.decoder?.filename;
   return {
