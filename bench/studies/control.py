@@ -255,5 +255,6 @@ def run(settings: Namespace) -> bool:
         findings.append(finding)
         finding.show(time.monotonic() - started)
         if settings.json:
-            settings.json.write_text(json.dumps([vars(finding) for finding in findings], indent=1) + "\n")
+            text = json.dumps([vars(finding) for finding in findings], indent=1, default=lambda number: number.item())
+            settings.json.write_text(text + "\n")
     return all(finding.is_met is not False for finding in findings)
