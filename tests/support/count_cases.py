@@ -26,6 +26,7 @@ WHOLE = {
     "gram": f"{ROWS}  t = Transpose(rows)  y = MatMul(t, rows)",
     "pairs": f"{ROWS}  t = Transpose(rows)  y = MatMul(rows, t)",
     "flattened": f"{ROWS}  t = Transpose(rows)  y = Reshape(t, minus)",
+    "regrouped": f"{ROWS}  n = Shape<end=1>(rows)  s = Concat<axis=0>(n, two, two)  y = Reshape(rows, s)",
     "joined": f"{ROWS}  other = Not(mask)  rest = Compress<axis=0>(x, other)  y = Concat<axis=0>(rest, x, rows)",
     "reversed": f"{ROWS}  y = Slice(rows, minus, none, zero, minus)",
     "sliced": f"{ROWS}  y = Slice(rows, one, five, zero, two)",
@@ -38,6 +39,7 @@ WHOLE = {
 }
 # These need the count on the host.
 PARTED = {
+    "reshaped by a count of 0": f"{ROWS}  n = Shape<end=1>(rows)  s = Concat<axis=0>(minus, n)  y = Reshape(rows, s)",
     "squeezed": f"{ROWS}  y = Squeeze(rows)",
     "branched": f"{ROWS}  s = Size(rows)  is_empty = Equal(s, axis)  y = If(is_empty)"
     "<then_branch=a () => (float[] t) { t = Neg(x) }, else_branch=b () => (float[] e) { e = Abs(rows) }>",

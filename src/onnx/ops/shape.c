@@ -28,6 +28,18 @@ static void out_reshaped(Op *op, Tensor x, Shape shape) {
   out_tensor(op, 0, (Tensor){dtype_is_packed(x.type) ? x.node : codes, x.type, shape});
 }
 
+// Whether a wanted size is 0, and so copies the input's. For a size from data that matters only if the copy is not 0
+// too, and another size could keep the result empty. The count is then read back.
+static bool copies_axis(const Dims *wanted, const Shape *from, int axis) {
+  Dim size = wanted->at[axis];
+  if (!dim_has_data(size)) return dim_decide_eq(size, dim_const(0));
+  if (axis >= from->rank || dim_same(dim_mul(dim_div(from->dims[axis], size), size), from->dims[axis])) return false;
+  for (int other = 0; other < wanted->count; other++)
+    if (other != axis && dim_decide_le_or(wanted->at[other], dim_const(0), true))
+      return dim_decide_eq(size, dim_const(0));
+  return false;
+}
+
 static void lower_reshape(Op *op) {
   Tensor x = in_tensor(op, 0);
   Dims wanted = dims_setting(op, 1, "shape");
@@ -39,7 +51,7 @@ static void lower_reshape(Op *op) {
       REQUIRE(inferred < 0, "the shape has more than one -1");
       inferred = axis;
       size = dim_const(1);
-    } else if (!attr_int(op, "allowzero", 0) && dim_decide_eq_or(size, dim_const(0), false)) {
+    } else if (!attr_int(op, "allowzero", 0) && copies_axis(&wanted, &x.shape, axis)) {
       REQUIRE(axis < x.shape.rank, "the shape copies axis %d, which %s lacks", axis, shape_string(op->arena, &x.shape));
       size = x.shape.dims[axis];
     }
