@@ -68,6 +68,13 @@ PARTED = {
     "other shapes": f"{SIGN}  y = {branch('is_up', 't = Concat<axis=0>(x, x)', 'e = Neg(x)')}",
     "nothing or a bad index": f"{SIGN}  at = Where(is_up, far, first)  y = "
     + branch("is_up", "t = Constant<value=float[0]{}>()", "e = Gather(x, at)"),
+    "a bad constant index in the branch not taken": f"{SIGN}  never = Less(total, total)  y = "
+    + branch("never", "t = Gather(w, far)", "e = Gather(x, first)"),
+    "a count as an index if it is small": "up = Greater(x, none)  at = NonZero(up)  n = Size(at)  few = Less(n, many)  "
+    + f"y = {branch('few', 't = Gather(w, n)', 'e = Gather(x, first)')}",
+    "a size as an index in a loop that never runs": f"{SIGN}  never = Less(total, total)  n = Size(x)  v = "
+    + loop("five, never, x", "row = Gather(w, n)  next = Add(h, row)")
+    + "  y = Neg(v)",
     "a host step in a branch": f"{SIGN}  u = Sin(x)  v = "
     + branch("is_up", "s = SequenceConstruct(u)  t = SequenceAt(s, first)", "e = Neg(u)")
     + "  y = Add(u, v)",

@@ -36,6 +36,28 @@ static void inline_subgraph(void *context) {
   lowering_inline(subgraph->lowering, subgraph->graph);
 }
 
+// Whether a node of the branch may report a bad index, or never end. Suppression makes its own indices.
+static bool may_fail(const OnnxGraph *branch, const Node *node) {
+  if (node->prim != PRIM_GATHER)
+    return node->prim == PRIM_SCATTER || node->prim == PRIM_BOX_POOL || node->prim == PRIM_LOOP;
+  for (int n = 0; n < branch->node_count; n++)
+    if (branch->nodes[n].name == node->origin) return strcmp(branch->nodes[n].op, "NonMaxSuppression") != 0;
+  return true;
+}
+
+// Leaves the choice to the host if a node that the branch added from `first_id` on may fail where the branch is not
+// taken. Only those in `skipped`, which may be NULL, do not run then.
+static void require_harmless(Op *op, const OnnxGraph *branch, int first_id, const LoopRegion *skipped) {
+  Node **outputs = NEW(op->arena, Node *, branch->output_count);
+  for (int i = 0; i < branch->output_count; i++) outputs[i] = lowering_tensor(op->lowering, branch->outputs[i]).node;
+  NodeList nodes = graph_reachable(op->arena, outputs, branch->output_count);
+  for (int i = 0; i < nodes.count; i++) {
+    const Node *node = nodes.items[i];
+    bool always_runs = !skipped || !region_contains(skipped, node->region);
+    if (node->id >= first_id && always_runs && may_fail(branch, node)) run_on_host(op);
+  }
+}
+
 void inline_body(Op *op, const OnnxGraph *graph, LoopBuilder *loop, bool may_be_skipped) {
   Lowering *lowering = op->lowering;
   int count = may_be_skipped ? graph->capture_count : 0;
@@ -56,6 +78,7 @@ void inline_body(Op *op, const OnnxGraph *graph, LoopBuilder *loop, bool may_be_
     lowering_redefine(lowering, graph->captures[i], inside);
   }
   const LoopRegion *outer = lowering->region;
+  int first_id = op->graph->node_count;
   lowering->region = loop->region;
   Error error; // the segment may end here, and its outputs must then be the tensors outside
   bool is_whole = try_call(inline_subgraph, &(Subgraph){lowering, graph}, &error);
@@ -63,6 +86,8 @@ void inline_body(Op *op, const OnnxGraph *graph, LoopBuilder *loop, bool may_be_
   op->graph->origin = op->node->name;
   for (int i = 0; i < count; i++) lowering_redefine(lowering, graph->captures[i], outside[i]);
   if (!is_whole) rethrow(&error);
+  // What follows from constants and sizes alone stays outside the region.
+  if (may_be_skipped) require_harmless(op, graph, first_id, loop->region);
 }
 
 static const OnnxGraph *branch_of(Op *op, bool holds) {
@@ -110,23 +135,12 @@ static bool gives_only_empty_constants(Op *op, const OnnxGraph *branch) {
   return true;
 }
 
-// Whether a node of the branch may report a bad index, or never end. Suppression makes its own indices.
-static bool may_fail(const OnnxGraph *branch, const Node *node) {
-  if (node->prim != PRIM_GATHER)
-    return node->prim == PRIM_SCATTER || node->prim == PRIM_BOX_POOL || node->prim == PRIM_LOOP;
-  for (int n = 0; n < branch->node_count; n++)
-    if (branch->nodes[n].name == node->origin) return strcmp(branch->nodes[n].op, "NonMaxSuppression") != 0;
-  return true;
-}
-
 // Detectors skip their suppression when no box is left, and give empty tensors instead. The branch that does the work
 // then always runs, and its outputs are cut to nothing where it is not taken.
 static void lower_unless_empty(Op *op, const OnnxGraph *branch, Node *is_taken, const OnnxGraph *empty_branch) {
   int first_id = op->graph->node_count;
   Node **outputs = inlined_outputs(op, branch), **empty = inlined_outputs(op, empty_branch);
-  NodeList nodes = graph_reachable(op->arena, outputs, branch->output_count);
-  for (int i = 0; i < nodes.count; i++)
-    if (nodes.items[i]->id >= first_id && may_fail(branch, nodes.items[i])) run_on_host(op);
+  require_harmless(op, branch, first_id, NULL);
   for (int i = 0; i < branch->output_count; i++) {
     for (int axis = 0; axis < MIN(outputs[i]->shape.rank, empty[i]->shape.rank); axis++) {
       if (!dim_is(node_dim(empty[i], axis), 0)) continue;
