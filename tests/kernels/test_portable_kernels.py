@@ -53,6 +53,12 @@ def test_the_cases_reach_tensor_loads(products, name, rank, shape, monkeypatch):
     assert "nv2_tensors" in succeeded(on_backend("nv2_32", "inspect", model, "--precision=fp16", f"--shape=x={shape}"))
 
 
+def test_pitfalls_on_integer_matrices(tmp_path):
+    cases = [make().write(tmp_path / name) for name, make in PITFALLS.items() if "integer_product" in name]
+    assert "int8" in succeeded(on_backend("khr_32", "inspect", cases[0] / "model.onnx")).partition("plan for")[2]
+    succeeded(on_backend("khr_32", "test", *cases))
+
+
 @pytest.mark.parametrize("target", sampled(PLAIN))
 def test_node_cases_and_pitfalls(target, tmp_path, pytestconfig):
     """Without --full, each of ONNX's cases runs on one of the quick targets."""

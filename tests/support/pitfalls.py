@@ -421,3 +421,20 @@ def ties_after_an_integer_product_go_to_even(half_scale):
     nodes = [node("QLinearMatMul", ["x", "one", "zero", "w", "one", "zero", "scale", "zero"], ["y"])]
     expected = np.round(levels / 2).astype(np.int8)
     return Case(nodes, {"x": levels}, {"y": expected}, constants | {"scale": np.float32(2 * half_scale)})
+
+
+@pitfall(("Round", 14), ("Floor", 41), ("Ceil", 7), ("Identity", 41))
+def whole_quotients_after_an_integer_product_are_exact(rounding, divisor):
+    levels = np.arange(-128, 128, dtype=np.int8).reshape(8, 32)
+    factor = divisor // 2 if rounding == "Round" else divisor
+    nodes = [
+        node("MatMulInteger", ["x", "w"], ["sums"]),
+        node("Cast", ["sums"], ["real"], to=TensorProto.FLOAT),
+        node("Div", ["real", "divisor"], ["quotient"]),
+        node(rounding, ["quotient"], ["whole"]),
+        node("Clip", ["whole", "low", "high"], ["clipped"]),
+        node("Cast", ["clipped"], ["y"], to=TensorProto.INT8),
+    ]
+    scalars = {"divisor": np.float32(divisor), "low": np.float32(-100), "high": np.float32(100)}
+    expected = np.round(levels * float(factor) / divisor).clip(-100, 100).astype(np.int8)
+    return Case(nodes, {"x": levels}, {"y": expected}, scalars | {"w": np.int8(np.eye(32) * factor)})

@@ -155,9 +155,10 @@ static bool body_has(const Body *body, MapOp op) {
 }
 
 // Whether the body truncates or rounds floats to whole numbers, where a tiny error would change the result by one.
-static bool makes_whole_numbers(const Body *body) {
+static bool makes_whole_numbers(const Body *body, bool may_requantize) {
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
+    if (may_requantize && (expr->op == MAP_ROUND || requantization_match(expr, &(Requantization){0}))) continue;
     bool truncates = expr->op == MAP_CAST && !dtype_is_float(expr->type) && !dtype_is_float8(expr->type) &&
                      dtype_is_float(expr->operands[0]->type);
     bool wraps = expr->op == MAP_REM && dtype_is_float(expr->type);
@@ -183,15 +184,16 @@ static bool may_relax(const Gen *gen, const Body *body) {
   bool is_gemm = gen->step->kind == STEP_MATMUL || gen->step->kind == STEP_CONV;
   if (is_gemm && gen->step->gemm.b.buffer->type == DT_I8)
     return body->stores.count == 1 && dtype_is_byte(body->stores.items[0].buffer->type) &&
+           !makes_whole_numbers(body, true) &&
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
   if (gen->step->kind == STEP_ATTENTION && !body->stores.count) // a bias, whose P is rounded to a half
     return dtype_is_half(gen->step->attention.v.buffer->type) && !gen->step->attention.rule.split_parts &&
-           !makes_whole_numbers(body);
+           !makes_whole_numbers(body, false);
   bool has_halves = gen->target->mma_k || gen->target->is_portable;
   bool has_chosen_halves = gen->plan->precision >= PRECISION_FP16 || is_gemm || gen->step->is_between_gemms;
   if (gen->plan->precision < PRECISION_FP16 && rounds_float32_to_float8(body)) return false;
   if (!has_halves || !has_chosen_halves || !body_stores_halves(body)) return false;
-  return body->stores.count > 0 && !makes_whole_numbers(body);
+  return body->stores.count > 0 && !makes_whole_numbers(body, false);
 }
 
 Evaluator *evaluator_create(Gen *gen, const Body *body, int width) {
@@ -352,20 +354,20 @@ static Val bind(Evaluator *e, const Expr *expr, int element) {
 
 static bool is_map(const Expr *expr, MapOp op) { return expr->kind == EXPR_MAP && expr->op == op; }
 
-// The quantised value before it is clamped. With a zero point of 0 it may be left unrounded. The division is never the
-// approximate one, which would round a tie the wrong way.
+// A value that is about to be rounded. Its division is never the approximate one, which would round a tie the wrong
+// way.
+static Val before_rounding(Evaluator *e, const Expr *source, int element) {
+  if (!e->relaxed || !is_map(source, MAP_DIV) || source->type != DT_F32) return value_of(e, source, element);
+  const Expr *scale = source->operands[1];
+  Val x = value_of(e, source->operands[0], element);
+  return scale->kind == EXPR_LITERAL ? quotient_by_scale(e->gen->k, x, scale->literal.real)
+                                     : k_binary(e->gen->k, KIR_DIV, x, value_of(e, scale, element));
+}
+
+// The quantised value before it is clamped. With a zero point of 0 it may be left unrounded.
 static Val unclamped_quantized(Evaluator *e, const Requantization *rule, int element, bool must_round) {
   KirBuilder *k = e->gen->k;
-  const Expr *source = rule->source;
-  Val quantized;
-  if (e->relaxed && is_map(source, MAP_DIV)) {
-    const Expr *scale = source->operands[1];
-    Val x = value_of(e, source->operands[0], element);
-    quantized = scale->kind == EXPR_LITERAL ? quotient_by_scale(k, x, scale->literal.real)
-                                            : k_binary(k, KIR_DIV, x, value_of(e, scale, element));
-  } else {
-    quantized = value_of(e, source, element);
-  }
+  Val quantized = before_rounding(e, rule->source, element);
   return rule->zero || must_round ? requantize_unclamped(k, rule, quantized) : quantized;
 }
 
@@ -377,6 +379,7 @@ static Val relaxed_pair(Evaluator *e, const Expr *expr, int element) {
     Val quantized = k_binary(k, KIR_MAX, unclamped_quantized(e, &rule, element, true), k_real(k, KIR_F32, rule.low));
     return k_binary(k, KIR_MIN, quantized, k_real(k, KIR_F32, rule.high));
   }
+  if (expr->op == MAP_ROUND) return k_unary(k, KIR_ROUND, before_rounding(e, expr->operands[0], element));
   if (expr->op == MAP_DIV && is_map(expr->operands[1], MAP_SQRT)) {
     Val dividend = value_of(e, expr->operands[0], element);
     return k_mul(k, dividend, k_unary(k, KIR_FAST_RSQRT, value_of(e, expr->operands[1]->operands[0], element)));

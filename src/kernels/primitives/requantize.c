@@ -34,7 +34,9 @@ Val quotient_by_scale(KirBuilder *k, Val x, double scale) {
   float high = (float)(1 / scale);
   if (fabsf(high) > fabs(1 / scale)) high = nextafterf(high, 0);
   float low = (float)(1 / scale - high);
-  if (!isnormal(high) || !isnormal(low)) return k_binary(k, KIR_DIV, x, k_real(k, KIR_F32, scale));
+  // A portable target's FMA may round the product.
+  if (kir_target(k)->is_portable || !isnormal(high) || !isnormal(low))
+    return k_binary(k, KIR_DIV, x, k_real(k, KIR_F32, scale));
   Val rest = k_mul(k, x, k_real(k, KIR_F32, low));
   return k_fma(k, x, k_real(k, KIR_F32, high), rest);
 }

@@ -11,7 +11,7 @@ typedef struct Requantization {
 } Requantization;
 
 bool requantization_match(const Expr *expr, Requantization *found);
-// x / scale in two instructions. It is exact wherever the quotient is a float, so ties stay ties.
+// x / scale, in two instructions on CUDA. It is exact wherever the quotient is a float, so ties stay ties.
 Val quotient_by_scale(KirBuilder *k, Val x, double scale);
 // round(x) + zero. It is exact wherever it lies within the range.
 Val requantize_unclamped(KirBuilder *k, const Requantization *rule, Val x);
