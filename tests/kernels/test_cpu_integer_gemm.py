@@ -119,6 +119,17 @@ def test_accuracy_level_4_quantises_each_block_of_activations(isa, level, option
     call.check(tmp_path, "cpu", False, f"--option=int8_activations={option}", expected=[expected])
 
 
+@pytest.mark.parametrize(("rows", "level"), [(3, 0), (9, 4)])
+def test_quantised_weights_keep_infinities(isa, rows, level, tmp_path):
+    codes, x = integers(np.uint8, 70, 2, 16), np.ones((rows, 64), np.float32)
+    x[0, 5], x[2, 40] = np.inf, -np.inf
+    weights = np.stack([codes & 15, codes >> 4], -1).reshape(70, 64) - np.float32(8)
+    operands = x, Weight(codes), Weight(np.ones((70, 2), np.float32))
+    call = microsoft("MatMulNBits", *operands, K=64, N=70, bits=4, block_size=32, accuracy_level=level)
+    with np.errstate(invalid="ignore"):
+        call.check(tmp_path, "cpu", False, expected=[(x[:, None] * weights).sum(2)])
+
+
 @pytest.mark.parametrize(("image", "kernel", "window"), CONVS)
 def test_bfloat16_products_are_summed_in_float32(isa, image, kernel, window, tmp_path):
     x, w = (np.float32(integers(np.int8, *shape)) for shape in (image, kernel))  # which bfloat16 holds exactly

@@ -1,4 +1,5 @@
 // Multiplies by quantised weights or halves without unpacking them: as a GEMV in float32, or with activations in int8.
+#include <math.h>
 #include <string.h>
 
 #include "device/cpu/gemm.h"
@@ -80,6 +81,16 @@ static void multiply_halves(const Simd *simd, const GemmA *a, const GemmB *b, co
   }
 }
 
+// Zero points and scales that are applied to whole sums turn an infinity into NaN, so such rows take unpacked weights.
+static void mend_rows(const Simd *simd, Workspace *workspace, const GemmA *a, GemmB b, GemmBlock row) {
+  int left = row.rows;
+  row.rows = 1;
+  row.is_skinny = b.takes_bytes = false;
+  row.epilogue.to = NULL;
+  for (; left; left--, row.first_row++, row.result += row.stride)
+    if (!isfinite(simd->sum(row.result, row.columns))) multiply_block(simd, workspace, a, &b, &row);
+}
+
 bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
                         const GemmBlock *block) {
   if (b->half) {
@@ -89,10 +100,12 @@ bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, 
   }
   if (b->takes_bytes && simd->multiply_nibbles) {
     multiply_as_bytes(simd, workspace, a, b, block);
-    return true;
+  } else {
+    if (!block->is_skinny) return false;
+    for (int i = 0; i < block->rows; i++)
+      multiply_quant_row(simd, &workspace->row, a->data + (block->first_row + i) * a->stride, b, block,
+                         block->result + i * block->stride);
   }
-  for (int i = 0; block->is_skinny && i < block->rows; i++)
-    multiply_quant_row(simd, &workspace->row, a->data + (block->first_row + i) * a->stride, b, block,
-                       block->result + i * block->stride);
-  return block->is_skinny;
+  mend_rows(simd, workspace, a, *b, *block);
+  return true;
 }
