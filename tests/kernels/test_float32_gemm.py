@@ -82,6 +82,17 @@ def test_infinities_and_nan_go_where_float32_puts_them(depth, generator, backend
     np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+def test_an_infinity_beside_large_numbers_stays_infinite(generator, backend, tmp_path):
+    a, b = (product_cases.normal(*shape) * np.float32(1e6) for shape in ((64, 40), (40, 48)))
+    a[3, 5], b[7, 9] = np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        result, plain = multiply(backend, f"l_{generator}", tmp_path, a, b), multiply_plainly(a, b)
+    assert np.isinf(plain).sum() > 100
+    np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e7)
+
+
 def assert_as_accurate(result, a, b):
     exact, scale = a.astype(np.float64) @ b, abs(a).astype(np.float64) @ abs(b)
     own, plain = ((y - exact) / scale for y in (result, multiply_plainly(a, b)))

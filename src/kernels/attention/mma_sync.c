@@ -84,13 +84,12 @@ typedef struct Fragment {
   Val high[4], low[4];
 } Fragment;
 
-static Fragment fragment_of(const MmaAttention *m, const AttentionOperand *operand, const Val *words, int count,
-                            SplitSide side) {
+static Fragment fragment_of(const MmaAttention *m, const AttentionOperand *operand, const Val *words, int count) {
   KirBuilder *k = m->k;
   Fragment fragment = {0};
   for (int i = 0; i < count; i++) {
     SplitFloat parts = {.high = round_for_tf32(k, operand->type, words[i])};
-    if (attention_splits(&m->a, operand)) parts = split_float(k, side, words[i]);
+    if (attention_splits(&m->a, operand)) parts = split_float(k, words[i]);
     fragment.high[i] = parts.high;
     fragment.low[i] = parts.correction;
   }
@@ -137,11 +136,11 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
     Fragment queries[MAX_SCORE_ROWS / 2];
     for (int i = 0; i < tile->rows / 2; i++) {
       Val q = m->config.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
-      queries[i] = fragment_of(m, key, (Val[]){q, q + 1, q + 2, q + 3}, 4, SPLIT_A);
+      queries[i] = fragment_of(m, key, (Val[]){q, q + 1, q + 2, q + 3}, 4);
     }
     for (int pair = 0; pair < tile->keys / 16; pair++) {
       Val b = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(key) + k_step * MMA_K_BYTES), false);
-      Fragment keys = fragment_of(m, key, (Val[]){b, b + 1, b + 2, b + 3}, 4, SPLIT_B);
+      Fragment keys = fragment_of(m, key, (Val[]){b, b + 1, b + 2, b + 3}, 4);
       for (int mma = 0; mma < tile->rows; mma++) {
         int m_step = mma / 2, half = mma % 2;
         Var sums = warp_tile_s(tile, 2 * m_step, (2 * pair + half) * PAIR);
@@ -159,7 +158,7 @@ static Fragment tf32_p_fragment(const MmaAttention *m, int m_step, int k_step) {
     Val p = k_get(m->k, warp_tile_s(&m->tile, 2 * m_step + i % 2, k_step * PAIR + i / 2));
     words[i] = k_convert(m->k, KIR_BITCAST, KIR_I32, p);
   }
-  return fragment_of(m, &m->a.value, words, 4, SPLIT_A);
+  return fragment_of(m, &m->a.value, words, 4);
 }
 
 // V for those 8 keys and 8 columns. ldmatrix cannot transpose words, but the padded pitch spreads them over the banks.
@@ -172,7 +171,7 @@ static Fragment tf32_v_fragment(const MmaAttention *m, Val stage, int k_step, in
     int offset = v_offset(m) + (k_step * TF32_MMA_K + i) * pitch + fragment * MMA_N * 4;
     words[i] = k_load(k, k_shared_at(k_plus(k, byte, offset)), 4, 0);
   }
-  return fragment_of(m, &m->a.value, words, PAIR, SPLIT_B);
+  return fragment_of(m, &m->a.value, words, PAIR);
 }
 
 // O = O * rescale + P V in float32. Each block is summed from zero and added outside the tensor cores, where the sum is

@@ -15,14 +15,11 @@ static Val as_type(KirBuilder *k, KirType type, Val value) {
 
 // The high part is always finite, so an infinity or NaN lies in the low part alone. It then meets only the other
 // operand's high part, which has that operand's sign, and is zero only if the operand is.
-SplitFloat split_float(KirBuilder *k, SplitSide side, Val value) {
+SplitFloat split_float(KirBuilder *k, Val value) {
   Val x = as_type(k, KIR_F32, value);
-  Val limit = k_real(k, KIR_F32, LARGEST_TF32);
-  // B's high part meets A's low part in an MMA of its own. Beside an infinity, that product must not overflow.
-  if (side == SPLIT_B) {
-    Val is_finite = k_binary(k, KIR_LT, k_unary(k, KIR_ABS, x), k_real(k, KIR_F32, INFINITY));
-    limit = k_select(k, is_finite, limit, k_real(k, KIR_F32, 1));
-  }
+  // The high part meets the other operand's low part too. Beside an infinity, that product must not overflow.
+  Val is_finite = k_binary(k, KIR_LT, k_unary(k, KIR_ABS, x), k_real(k, KIR_F32, INFINITY));
+  Val limit = k_select(k, is_finite, k_real(k, KIR_F32, LARGEST_TF32), k_real(k, KIR_F32, 1));
   Val finite = as_type(k, KIR_I32, k_binary(k, KIR_CLAMP_ABS, x, limit));
   Val word = k_with(k, KIR_AND, round_for_tf32(k, DT_F32, finite), TF32_BITS);
   return (SplitFloat){word, as_type(k, KIR_I32, k_sub(k, x, as_type(k, KIR_F32, word)))};

@@ -19,10 +19,8 @@ typedef struct SplitFloat {
 
 // ---- Parts in tf32. They keep the word's place, so tiles and fragments keep their layout. ----
 
-typedef enum SplitSide { SPLIT_A, SPLIT_B } SplitSide;
-
 // `value` is a KIR_F32, or a word that holds one. Infinities and NaN give the products that they give in float32.
-SplitFloat split_float(KirBuilder *k, SplitSide side, Val value);
+SplitFloat split_float(KirBuilder *k, Val value);
 // Adds the accumulators of a few MMAs to their totals.
 void split_add_partial(KirBuilder *k, Var totals, Var partial, int count);
 

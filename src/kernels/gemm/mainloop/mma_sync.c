@@ -72,8 +72,8 @@ static void multiply_fragment(const MmaSyncLoop *s, int m, int n, const Val *a, 
     return;
   }
   SplitFloat left[4], right[2]; // the builder splits each word only once
-  for (int word = 0; word < 4; word++) left[word] = split_float(s->k, SPLIT_A, a[word]);
-  for (int word = 0; word < 2; word++) right[word] = split_float(s->k, SPLIT_B, b[word]);
+  for (int word = 0; word < 4; word++) left[word] = split_float(s->k, a[word]);
+  for (int word = 0; word < 2; word++) right[word] = split_float(s->k, b[word]);
   split_add_partial(s->k, accumulators_fragment(&s->acc, m, n), warp_mma_split(s->k, DT_F32, 1, left, right), 4);
 }
 

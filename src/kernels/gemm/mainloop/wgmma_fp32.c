@@ -27,7 +27,7 @@ static void split_vectors(const WgmmaPipeline *p, Val b_tile, Val own_byte, int 
   for (int i = 0; i < count; i++) {
     Val high[4], corrections[4];
     for (int word = 0; word < 4; word++) {
-      SplitFloat parts = split_float(k, SPLIT_B, words[i] + word);
+      SplitFloat parts = split_float(k, words[i] + word);
       high[word] = parts.high;
       corrections[word] = parts.correction;
     }
@@ -81,7 +81,7 @@ void wgmma_fp32_load_block(const WgmmaPipeline *p, Val iteration, int block, Val
 
 static void split_block(const SplitConsumer *c, const Val *words) {
   for (int i = 0; i < c->words; i++) {
-    SplitFloat parts = split_float(c->p->k, SPLIT_A, words[i]);
+    SplitFloat parts = split_float(c->p->k, words[i]);
     k_set(c->p->k, c->corrections + i, parts.correction);
     k_set(c->p->k, c->next_high + i, parts.high);
   }
