@@ -25,6 +25,8 @@ if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   include(CheckCCompilerFlag)
   check_c_compiler_flag(-Wa,-muse-unaligned-vector-move HAS_UNALIGNED_MOVES)
   add_compile_options("$<$<BOOL:${HAS_UNALIGNED_MOVES}>:-Wa$<COMMA>-muse-unaligned-vector-move>")
+  # It also warns of the vector ABI when it clones a static function that it then inlines.
+  add_compile_options(-Wno-psabi)
 endif()
 # Packing the fields of its small structures into vectors makes the interpreter wait for the kernels' stores.
 set_source_files_properties(src/device/cpu/evaluator.c src/device/cpu/access.c src/device/cpu/map_step.c

@@ -1,5 +1,6 @@
 """A test that lacks a tool is counted in the closing line, and fails under --no-skips."""
 
+import os
 import sys
 
 import pytest
@@ -28,5 +29,5 @@ def test_the_closing_line(flags, status, line, tmp_path):
     (tmp_path / "test_some.py").write_text(SUITE)
     (tmp_path / "test_none.py").write_text("import pytest; pytest.importorskip('no_such_package')")
     words = ["-m", "pytest", "-p", "tests.conftest", "--continue-on-collection-errors", *flags, tmp_path]
-    done = run(sys.executable, *words, cwd=ROOT)
+    done = run(sys.executable, *words, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT / "python")})
     assert (done.returncode, done.stdout.splitlines()[-1]) == (status, line)

@@ -48,7 +48,16 @@ def test_a_fit_lowers_the_held_out_regret_and_is_stored(tmp_path, target, family
     assert "1 samples have no time or are not candidates" in result.stdout
     assert f'{{"{family}", &{family.upper()}_COSTS' in (source / "family.c").read_text()
     written = source / "costs" / f"{family}.c", source / "family.c"
-    succeeded(run("cc", "-fsyntax-only", "-Wall", "-Werror", *(f"-I{path}" for path in (tmp_path, ROOT / "src", ROOT / "util")), *written))
+    succeeded(
+        run(
+            "cc",
+            "-fsyntax-only",
+            "-Wall",
+            "-Werror",
+            *(f"-I{path}" for path in (tmp_path, ROOT / "src", ROOT / "util")),
+            *written,
+        )
+    )
 
 
 def test_measuring_writes_samples_that_the_fit_can_read(tmp_path):

@@ -78,7 +78,9 @@ PARTED = {
     "a host step in a branch": f"{SIGN}  u = Sin(x)  v = "
     + branch("is_up", "s = SequenceConstruct(u)  t = SequenceAt(s, first)", "e = Neg(u)")
     + "  y = Add(u, v)",
-    "an endless scan output": "last, y = " + loop("endless, go, x", f"{GROW}  shown = Sin(next)", "shown"),
+    "an endless scan output": "last, v = "
+    + loop("endless, go, x", f"{GROW}  shown = Sin(next)", "shown")
+    + "  y = Neg(v)",
 }
 NUMBERS = {"none": np.float32(0), "limit": np.float32(60), "factor": np.float32(1.5), "go": True}
 NUMBERS |= {"first": 0, "far": 999, "five": 5, "many": 40, "endless": 2**63 - 1}
