@@ -338,6 +338,12 @@ def long_sum_of_squared_distances_is_infinite():
     return Case(nodes, {"x": data}, {"y": np.float32([[np.inf]])}, {"centre": np.float32(1)})
 
 
+@pitfall(("Max",), ("Min",))
+def a_constant_nan_leaves_the_input_unread(op):
+    expected = np.full(3, np.nan, np.float32)
+    return Case([node(op, ["x", "nan"], ["y"])], {"x": noise(3)}, {"y": expected}, {"nan": np.float32(np.nan)})
+
+
 @pitfall((3, 2, 1), (2, 3, 1), (3, 1, 2), (4, 2, 1), (4, 4, 2), (5, 2, 3))
 def nan_reaches_only_its_taps_in_a_transposed_convolution(side, stride, dilation):
     row, taps = noise(5), noise(side)

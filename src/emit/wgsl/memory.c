@@ -48,6 +48,12 @@ void wgsl_survey_memory(WgslPrinter *p) {
   for (const WgslRange *range = ranges; range < end; range++)
     p->bindings[range->binding] = array_for(widths[range->binding], arena_printf(p->arena, "m%d", range->binding),
                                             range->is_writable, range->is_padded);
+  // Legalising can fold a buffer's last load away, and an automatic layout omits a binding that is never named.
+  for (WgslArray *array = p->bindings; array < p->bindings + p->binding_count; array++) {
+    if (array->unit) continue;
+    array->unit = WORD;
+    text_printf(&p->body, "_ = %s[0];\n", array->name);
+  }
 }
 
 static const char *element_type(const WgslArray *array) {
@@ -57,7 +63,6 @@ static const char *element_type(const WgslArray *array) {
 void wgsl_declare_memory(const WgslPrinter *p, Text *text) {
   for (int i = 0; i < p->binding_count; i++) {
     const WgslArray *array = &p->bindings[i];
-    CHECK(array->unit);
     text_printf(text, "@group(0) @binding(%d) var<storage, %s> %s: array<%s>;\n", i,
                 array->is_writable ? "read_write" : "read", array->name, element_type(array));
   }
