@@ -196,6 +196,7 @@ Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *
 
   Graph *graph = variant->segment->graph;
   note_shared_inputs(&compilation);
+  if (compiler->specialize == SPECIALIZE_LAZY && !inputs->grows) dim_pool_take_preferences(graph->dims);
   progress_report(inputs->progress, "planning", 1, 3);
   Precision precision =
       compiler->precision == PRECISION_TF32 && graph->avoids_tf32 ? PRECISION_FP32 : compiler->precision;

@@ -5,7 +5,8 @@
 
 #include "base/log.h"
 
-enum { MAX_HOT_VARIANTS = 16 }; // at one node; they never evict each other, so results change only once
+// Of each kind at one node. They never evict each other, so results do not change back.
+enum { MAX_BACKGROUND_VARIANTS = 16 };
 
 // The graphs, plans and kernels of the variants beyond the most recently used one of each node.
 enum { MAX_SPARE_BYTES = 256 << 20 };
@@ -15,7 +16,7 @@ typedef struct CompileJob {
   CacheEntry *entry;
   unsigned version;
   CompileInputs *inputs;
-  bool is_hot, is_done;
+  bool is_in_background, is_done;
   Arena *arena; // the variant's, until that is published
 } CompileJob;
 
@@ -197,7 +198,9 @@ void variant_cache_trim(VariantCache *cache) {
   atomic_fetch_add(&cache->clock, 1);
 }
 
-// A new variant goes last, so that shapes stay with the variant that first served them.
+static bool is_for_hot_shape(const CompileJob *job) { return job->is_in_background && !job->inputs->with_symbols; }
+
+// Any other new variant goes last, so that shapes stay with the variant that first served them.
 static void publish(const CompileJob *job, Variant *variant) {
   VariantCache *cache = job->cache;
   VariantList *list = &job->entry->list;
@@ -207,8 +210,8 @@ static void publish(const CompileJob *job, Variant *variant) {
   variant->bytes = arena_bytes(variant->arena);
   os_lock(cache->lock);
   Variant *evicted = list->count == MAX_VARIANTS ? remove_variant(list, least_recent(list)) : NULL;
-  if (job->is_hot) memmove(&list->items[1], &list->items[0], (size_t)list->count * sizeof(Variant *));
-  list->items[job->is_hot ? 0 : list->count] = variant;
+  if (is_for_hot_shape(job)) memmove(&list->items[1], &list->items[0], (size_t)list->count * sizeof(Variant *));
+  list->items[is_for_hot_shape(job) ? 0 : list->count] = variant;
   bool has_siblings = list->count++ > 0;
   atomic_store(&job->entry->version, ++list->version);
   os_unlock(cache->lock);
@@ -225,18 +228,20 @@ static void log_variant(const CompileJob *job, const Variant *variant, int64_t s
   log_message(TERCEL_LOG_INFO, "compiled %d nodes from '%s' (%s) into %d steps for %s shapes in %.1f ms%s",
               variant->segment->end_node - variant->first_node, first->name, first->op, variant->plan->steps.count,
               variant->is_specialized ? "fixed" : "symbolic", (double)(os_now_ns() - start_ns) * 1e-6,
-              job->is_hot ? ", because the shape runs often" : "");
+              is_for_hot_shape(job)   ? ", because the shape runs often"
+              : job->is_in_background ? ", because other kernels suit them better"
+                                      : "");
 }
 
 static void compile_and_publish(void *context) {
   CompileJob *job = context;
   VariantCache *cache = job->cache;
-  if (atomic_load(&job->entry->version) != job->version && !job->is_hot) return;
+  if (atomic_load(&job->entry->version) != job->version && !job->is_in_background) return;
   if (atomic_load(&cache->is_closing)) return;
   int64_t start_ns = os_now_ns();
   job->arena = arena_create();
   Variant *variant = variant_compile(job->arena, &cache->compiler, job->inputs);
-  if (job->is_hot && variant->is_host_step) return;
+  if (job->is_in_background && variant->is_host_step) return;
   with_lock(cache->lock, name_output_sizes, &(OutputNaming){cache, variant});
   job->arena = NULL;
   job->is_done = true;
@@ -308,6 +313,7 @@ static void work_in_background(void *context) {
 typedef struct BackgroundRequest {
   VariantCache *cache;
   CacheEntry *entry;
+  bool with_symbols;
   void (*capture)(CompileInputs *inputs, void *context);
   void *context;
 } BackgroundRequest;
@@ -318,23 +324,25 @@ static void launch_background(void *context) {
   end_background(cache);
   Arena *arena = cache->background_arena = arena_create();
   CompileJob *job = NEW(arena, CompileJob, 1);
-  *job = (CompileJob){.cache = cache, .entry = request->entry, .inputs = NEW(arena, CompileInputs, 1), .is_hot = true};
-  *job->inputs = (CompileInputs){.arena = arena, .is_optional = true};
+  *job = (CompileJob){
+      .cache = cache, .entry = request->entry, .inputs = NEW(arena, CompileInputs, 1), .is_in_background = true};
+  *job->inputs = (CompileInputs){.arena = arena, .with_symbols = request->with_symbols, .is_optional = true};
   request->capture(job->inputs, request->context);
+  if (request->with_symbols && !job->inputs->keeps_sizes) with_lock(cache->lock, generalize_from_all, job);
   if (!cache->compiler.device->is_adopted) cache->background_thread = os_thread_start(arena, work_in_background, job);
   if (!cache->background_thread) work_in_background(job);
 }
 
-bool variant_cache_specialize(VariantCache *cache, CacheEntry *entry, unsigned version,
+bool variant_cache_specialize(VariantCache *cache, CacheEntry *entry, unsigned version, bool with_symbols,
                               void (*capture)(CompileInputs *inputs, void *context), void *context) {
   int idle = 0;
   if (!atomic_compare_exchange_strong(&cache->background_holders, &idle, 2)) return false;
   bool is_current = atomic_load(&entry->version) == version; // or another context has just had this shape compiled
-  bool is_wanted = is_current && entry->hot_variants < MAX_HOT_VARIANTS;
-  entry->hot_variants += is_wanted;
+  bool is_wanted = is_current && entry->background_variants[with_symbols] < MAX_BACKGROUND_VARIANTS;
+  entry->background_variants[with_symbols] += is_wanted;
   Error error;
-  bool succeeded =
-      !is_wanted || try_call(launch_background, &(BackgroundRequest){cache, entry, capture, context}, &error);
+  bool succeeded = !is_wanted || try_call(launch_background,
+                                          &(BackgroundRequest){cache, entry, with_symbols, capture, context}, &error);
   atomic_fetch_sub(&cache->background_holders, is_wanted && succeeded ? 1 : 2);
   if (!succeeded) rethrow(&error);
   return is_current;
@@ -355,7 +363,7 @@ static void retire_variants(void *context) {
     atomic_store(&entry->version, ++entry->list.version);
     for (; entry->list.count; entry->list.count--)
       LIST_PUSH(cache->arena, &cache->retired, entry->list.items[entry->list.count - 1]);
-    entry->hot_variants = 0;
+    memset(entry->background_variants, 0, sizeof entry->background_variants);
   }
 }
 

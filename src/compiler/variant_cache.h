@@ -18,7 +18,7 @@ typedef struct VariantList {
 typedef struct CacheEntry {
   atomic_uint version; // that of the list, to be read without the lock
   VariantList list;
-  int hot_variants;
+  int background_variants[2]; // those asked for with fixed sizes, and with symbolic ones
   // A copy of the node, in a graph of its own and so with an entry of its own. A host operator on strings runs this
   // graph on numbers that stand for them.
   OnnxNode twin;
@@ -40,9 +40,9 @@ CacheEntry *variant_cache_entry(VariantCache *cache, const OnnxNode *node);
 void variant_cache_copy_list(VariantCache *cache, const CacheEntry *entry, VariantList *copy);
 // Adds a variant for these inputs. Returns false, doing nothing, if the list is no longer at the version given.
 bool variant_cache_compile(VariantCache *cache, CacheEntry *entry, unsigned version, CompileInputs *inputs);
-// Starts to compile a variant for a hot shape on another thread; it will be tried before the others. `capture` fills
-// the inputs in. Returns false if it is worth asking again: the cache is busy, or the list has changed.
-bool variant_cache_specialize(VariantCache *cache, CacheEntry *entry, unsigned version,
+// Starts to compile a faster variant on another thread. One with fixed sizes will be tried before the others. `capture`
+// fills the inputs in. Returns false if it is worth asking again: the cache is busy, or the list has changed.
+bool variant_cache_specialize(VariantCache *cache, CacheEntry *entry, unsigned version, bool with_symbols,
                               void (*capture)(CompileInputs *inputs, void *context), void *context);
 
 #endif

@@ -54,6 +54,9 @@ int dim_pool_size_count(const DimPool *pool);
 int64_t dim_pool_hint(const DimPool *pool, int slot);
 // The sizes must lie in their ranges too. Reads the pool only, so any thread may call it.
 bool dim_pool_guards_hold(const DimPool *pool, const int64_t *sizes);
+// A preference is a condition on which only speed depends. A pool records none until it is told to.
+void dim_pool_take_preferences(DimPool *pool);
+bool dim_pool_preferences_hold(const DimPool *pool, const int64_t *sizes);
 
 static inline Dim dim_const(int64_t value) { return (Dim){value, NULL}; }
 Dim dim_size(DimPool *pool, const char *name, int64_t hint, int64_t low, int64_t high); // takes the next slot
@@ -104,6 +107,9 @@ bool dim_decide_le_or(Dim a, Dim b, bool otherwise);
 Dim dim_decide_min(Dim a, Dim b);
 Dim dim_decide_max(Dim a, Dim b);
 int64_t dim_specialize(Dim dim);
+// For a choice that is right at any size. Both record a preference. If the pool takes none, only the second guards.
+bool dim_expect_le(Dim a, Dim b);
+bool dim_prefer_le(Dim a, Dim b);
 
 int64_t dim_hint(Dim dim);                           // no guard: for costs and messages only
 int64_t dim_evaluate(Dim dim, const int64_t *sizes); // saturates; any thread may call it

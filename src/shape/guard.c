@@ -40,6 +40,14 @@ bool dim_pool_guards_hold(const DimPool *pool, const int64_t *sizes) {
   return true;
 }
 
+void dim_pool_take_preferences(DimPool *pool) { pool->takes_preferences = true; }
+
+bool dim_pool_preferences_hold(const DimPool *pool, const int64_t *sizes) {
+  for (int i = 0; i < pool->preferences.count; i++)
+    if (dim_evaluate(pool->preferences.items[i], sizes) < 0) return false;
+  return true;
+}
+
 // A guard on one size narrows its range instead, so that later proofs can use it.
 static bool narrow_range(GuardKind kind, Dim dim) {
   DimTerm term = dim.sum->terms[0];
@@ -86,6 +94,22 @@ bool dim_decide_le(Dim a, Dim b) {
   Dim smaller = holds ? a : dim_plus(b, 1), larger = holds ? b : a;
   if (!dim_proves_le(smaller, larger)) add_guard(GUARD_NONNEGATIVE, dim_sub(larger, smaller));
   return holds;
+}
+
+bool dim_expect_le(Dim a, Dim b) {
+  bool holds = dim_hint(a) <= dim_hint(b);
+  Dim margin = holds ? dim_sub(b, a) : dim_sub(a, dim_plus(b, 1));
+  if (dim_low(margin) >= 0 || dim_has_data(margin) || !pool_of(margin)->takes_preferences) return holds;
+  DimPool *pool = pool_of(margin);
+  for (int i = 0; i < pool->preferences.count; i++)
+    if (dim_same(pool->preferences.items[i], margin)) return holds;
+  LIST_PUSH(pool->arena, &pool->preferences, margin);
+  return holds;
+}
+
+bool dim_prefer_le(Dim a, Dim b) {
+  bool may_prefer = a.sum != b.sum && pool_of(a.sum ? a : b)->takes_preferences;
+  return may_prefer ? dim_expect_le(a, b) : dim_decide_le(a, b);
 }
 
 bool dim_decide_eq_or(Dim a, Dim b, bool otherwise) {

@@ -21,6 +21,8 @@ struct DimPool {
   LIST(DimAtom *) sizes;
   LIST(Dim) placeholders;
   LIST(Guard) guards;
+  bool takes_preferences;
+  LIST(Dim) preferences; // each should not be negative
 };
 
 typedef struct Interval {

@@ -191,8 +191,11 @@ void gen_report_clock(Gen *gen) {
 }
 
 void gen_reserve_split_reduction(Gen *gen, Dim tiles, int64_t tile_bytes) {
-  // This guard bounds the scratch memory. Far more tiles would not be worth splitting, and compile another variant.
-  dim_decide_le(tiles, dim_const(MAX(4 * dim_hint(tiles), gen->target->sm_count)));
+  enum { MOST_SCRATCH_BYTES = 128 << 20 };
+  // Far more tiles would not be worth splitting, and they must not take scratch memory without bound.
+  int64_t most = MAX(4 * dim_hint(tiles), gen->target->sm_count);
+  dim_prefer_le(tiles, dim_const(most));
+  dim_decide_le(tiles, dim_const(MAX(most, MOST_SCRATCH_BYTES / MAX(tile_bytes, 1))));
   gen->set->scratch_bytes = dim_max(gen->set->scratch_bytes, dim_times(tiles, tile_bytes));
   gen->set->counter_bytes = dim_max(gen->set->counter_bytes, dim_times(tiles, 4));
 }

@@ -57,7 +57,7 @@ static int choose_rows(const Gen *gen, CellTiling tiling) {
   int sms = tiling.groups > 1 ? gen->target->sm_count * 7 / 8 : gen->target->sm_count;
   int64_t chains = MAX(sms / (tiling.groups * gen->step->cell.directions), 1);
   int rows = 1;
-  while (rows < tiling.slices && !dim_decide_le(gen->step->cell.batch, dim_const(chains * rows))) rows *= 2;
+  while (rows < tiling.slices && !dim_prefer_le(gen->step->cell.batch, dim_const(chains * rows))) rows *= 2;
   return rows;
 }
 

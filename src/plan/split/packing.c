@@ -15,12 +15,13 @@ static const int64_t MOST_BYTES_HELD_TWICE = (int64_t)4 << 30;
 static bool has_rows_for_split(const Planner *planner, const Node *gemm) {
   if (gemm->prim == PRIM_CONV) return true;
   Dim rows = node_dim(gemm, -2);
-  if (dim_low(rows) >= FEWEST_SPLIT_ROWS || dim_hint(rows) < FEWEST_SPLIT_ROWS)
+  if (dim_low(rows) >= FEWEST_SPLIT_ROWS || dim_high(rows) < FEWEST_SPLIT_ROWS)
     return dim_low(rows) >= FEWEST_SPLIT_ROWS;
   int64_t bytes = 0;
   for (int i = 0; i < planner->nodes.count; i++)
     if (planner->nodes.items[i]->prim == PRIM_CONSTANT) bytes += (int64_t)constant_bytes(planner->nodes.items[i]);
-  return bytes <= MOST_BYTES_HELD_TWICE && dim_decide_le(dim_const(FEWEST_SPLIT_ROWS), rows);
+  Dim fewest = dim_const(FEWEST_SPLIT_ROWS);
+  return bytes <= MOST_BYTES_HELD_TWICE && dim_expect_le(fewest, rows) && dim_prefer_le(fewest, rows);
 }
 
 int split_exponent_for(const Planner *planner, const Node *gemm, const Node *weights) {

@@ -52,6 +52,14 @@ static void refresh(Context *context, DispatchEntry *entry) {
   entry->version = list.version;
 }
 
+bool dispatch_is_stale(const Context *context) {
+  for (int i = 0; i < context->dispatch.entries.count; i++) {
+    const DispatchEntry *entry = context->dispatch.entries.items[i];
+    if (entry->version != atomic_load(&entry->shared->version)) return true;
+  }
+  return false;
+}
+
 DispatchEntry *dispatch_entry(Context *context, const OnnxGraph *graph, int node) {
   const OnnxNode *key = &graph->nodes[node];
   DispatchEntry *entry = table_get(&context->dispatch.by_node, &key, sizeof(void *));
@@ -171,26 +179,9 @@ static void compile_now(Arena *scratch, void *argument) {
       variant_cache_compile(session->variants, request->entry->shared, request->entry->version, &inputs);
 }
 
-BoundVariant *dispatch_choose(Context *context, DispatchEntry *entry) {
-  unsigned asked_at = 0;
-  for (CompileRequest request = {context, entry, NULL, false};; refresh(context, entry)) {
-    for (BoundVariant *bound = entry->variants; bound < entry->variants + entry->variant_count; bound++) {
-      if (!variant_fits(context, bound->variant)) continue;
-      variant_cache_touch(context->session->variants, bound->variant);
-      return bound;
-    }
-    if (request.has_compiled && entry->version == asked_at + 1) // in a later list it may have been evicted already
-      fail(ERROR_INTERNAL, "internal error: the segment at node '%s' does not fit the values that it was compiled for",
-           entry->graph->nodes[entry->node].name);
-    run_queue_wait(context); // so that a bad index of an earlier segment is not blamed on this one
-    asked_at = entry->version;
-    with_scratch_arena(compile_now, &request);
-  }
-}
-
-static void capture_constants(CompileInputs *inputs, void *argument) {
+static void capture_inputs(CompileInputs *inputs, void *argument) {
   const CompileRequest *request = argument;
-  describe_segment_start(inputs, request, false);
+  describe_segment_start(inputs, request, inputs->with_symbols);
   for (int i = 0; i < request->context->slots.live.count; i++)
     describe_slot(inputs, request->context->slots.live.items[i]);
   const Segment *segment = request->bound->variant->segment;
@@ -202,7 +193,44 @@ static void capture_constants(CompileInputs *inputs, void *argument) {
   }
 }
 
+static bool compile_in_background(Context *context, DispatchEntry *entry, const BoundVariant *bound,
+                                  bool with_symbols) {
+  return variant_cache_specialize(context->session->variants, entry->shared, entry->version, with_symbols,
+                                  capture_inputs, &(CompileRequest){context, entry, bound, false});
+}
+
 bool dispatch_specialize(Context *context, DispatchEntry *entry, const BoundVariant *bound) {
-  return variant_cache_specialize(context->session->variants, entry->shared, entry->version, capture_constants,
-                                  &(CompileRequest){context, entry, bound, false});
+  return compile_in_background(context, entry, bound, false);
+}
+
+// A variant whose preferences fail is right but may be slow, so it serves only until a better one has been compiled.
+static BoundVariant *find_variant(Context *context, DispatchEntry *entry) {
+  BoundVariant *unsuited = NULL;
+  for (BoundVariant *bound = entry->variants; bound < entry->variants + entry->variant_count; bound++) {
+    const Variant *variant = bound->variant;
+    if (!variant_fits(context, variant)) continue;
+    if (variant->is_host_step || dim_pool_preferences_hold(variant->plan->dims, context->dispatch.sizes)) return bound;
+    if (!unsuited) unsuited = bound;
+  }
+  if (!unsuited) return NULL;
+  compile_in_background(context, entry, unsuited, true);
+  variant_fits(context, unsuited->variant); // for its sizes
+  return unsuited;
+}
+
+BoundVariant *dispatch_choose(Context *context, DispatchEntry *entry) {
+  unsigned asked_at = 0;
+  for (CompileRequest request = {context, entry, NULL, false};; refresh(context, entry)) {
+    BoundVariant *bound = find_variant(context, entry);
+    if (bound) {
+      variant_cache_touch(context->session->variants, bound->variant);
+      return bound;
+    }
+    if (request.has_compiled && entry->version == asked_at + 1) // in a later list it may have been evicted already
+      fail(ERROR_INTERNAL, "internal error: the segment at node '%s' does not fit the values that it was compiled for",
+           entry->graph->nodes[entry->node].name);
+    run_queue_wait(context); // so that a bad index of an earlier segment is not blamed on this one
+    asked_at = entry->version;
+    with_scratch_arena(compile_now, &request);
+  }
 }

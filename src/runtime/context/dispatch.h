@@ -23,11 +23,12 @@ typedef struct DispatchTable {
 } DispatchTable;
 
 DispatchEntry *dispatch_entry(Context *context, const OnnxGraph *graph, int node); // brought up to date
-// Returns the first variant whose guards hold, compiling one now if there is none.
+// Returns the first variant whose guards hold, and if possible its preferences, compiling one now if there is none.
 BoundVariant *dispatch_choose(Context *context, DispatchEntry *entry);
 // Asks for a variant with the present shapes as constants. Returns false if it is worth asking again later.
 bool dispatch_specialize(Context *context, DispatchEntry *entry, const BoundVariant *bound);
-void dispatch_trim(Context *context); // frees the recordings and memory plans
+bool dispatch_is_stale(const Context *context); // whether variants have been published since it last looked
+void dispatch_trim(Context *context);           // frees the recordings and memory plans
 void dispatch_release_variants(Context *context);
 
 #endif

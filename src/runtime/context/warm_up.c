@@ -53,5 +53,8 @@ void context_warm_up(Arena *scratch, Context *context, const tercel_options *opt
   run_progress_set_warm_up(context, progress);
   progress_report(progress, "warm-up", 0, 1);
   run_advance(context, RUN_WHOLE);
+  // The run may have asked for a variant that suits these shapes better, which needs its memory and recording too.
+  variant_cache_settle(context->session->variants);
+  if (dispatch_is_stale(context)) run_advance(context, RUN_WHOLE);
   progress_report(progress, "warm-up", 1, 1);
 }

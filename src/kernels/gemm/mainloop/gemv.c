@@ -61,7 +61,9 @@ static void run_main_loop(const Gemv *g, const GemvStage *stages) {
 static bool accepts(const GemmProblem *problem) {
   if (problem->step->prologue) return true; // M is 1
   int limit = gemv_row_limit(problem);
-  return limit && !gemm_streams_weights(problem) && dim_decide_le(problem->m, dim_const(limit));
+  // The tiled kernels are right for any number of rows.
+  return limit && !gemm_streams_weights(problem) && dim_prefer_le(problem->m, dim_const(limit)) &&
+         dim_decide_le(problem->m, dim_const(limit));
 }
 
 static void divide_k(Gemv *g, int64_t workgroups) {

@@ -1,0 +1,60 @@
+"""A shape that other GPU kernels would suit better runs at once, while those are compiled in the background."""
+
+import logging
+import sys
+from logging.handlers import BufferingHandler
+
+import numpy as np
+import pytest
+
+import tercel
+from tests.support.harness import BUILD, ROOT, gpu_backends, run, succeeded
+from tests.support.one_node import reference
+from tests.support.text_models import context_report, normal, parse
+
+LSTM = "g (float[2,n,8] x) => (float[] y) { y = LSTM<hidden_size=8>(x, w, r) }"
+PRODUCT = "g (float[n,64] x) => (float[] y) { y = MatMul(x, w) }"
+# Each is first compiled for the first shape.
+MODELS = {
+    "rows of a recurrent cell": (parse(LSTM, w=normal(1, 32, 8) / 4, r=normal(1, 32, 8) / 8), (2, 3, 8), (2, 140, 8)),
+    "few rows after many": (parse(PRODUCT, w=normal(64, 32)), (80, 64), (3, 64)),
+}
+
+
+def check(name, provider):
+    model, first, second = MODELS[name]
+    log, logger = BufferingHandler(100), logging.Logger("tercel")
+    logger.addHandler(log)
+    tercel.set_logger(logger)
+
+    def open_session(specialize):
+        options = {"target": "sm_90", "specialize": specialize}
+        return tercel.InferenceSession(model.SerializeToString(), providers=[(provider, options)])
+
+    for specialize, in_background in ("lazy", [False, True]), ("off", [False, False]):
+        session = open_session(specialize)
+        log.flush()
+        for shape in first, second, second, first:
+            feed = {"x": normal(*shape)}
+            np.testing.assert_allclose(session.run(None, feed)[0], reference(model).run(None, feed)[0], atol=2e-5)
+            session.settle()
+        messages = [record.getMessage() for record in log.buffer if record.getMessage().startswith("compiled")]
+        assert ["suit them better" in message for message in messages] == in_background, messages
+
+    session = open_session("lazy")
+    for shape in first, second:
+        session.warm_up({"x": shape})
+    warm = context_report(session, "counters")
+    session.run(None, {"x": normal(*second)})
+    assert all(context_report(session, "counters")[key] == warm[key] for key in ("compilations", "recordings"))
+
+
+@pytest.mark.parametrize("provider", ["interpreter", *gpu_backends()])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_run_does_not_wait_for_better_kernels(name, provider, monkeypatch):
+    if provider == "interpreter":
+        monkeypatch.setenv("TERCEL_LIBRARY", str(BUILD / "libtercel-checked.so"))
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'python'}:{ROOT}", prepend=":")
+    succeeded(
+        run(sys.executable, "-c", f"from tests.runtime.test_preferences import check; check({name!r}, {provider!r})")
+    )
