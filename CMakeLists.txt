@@ -31,6 +31,10 @@ endif()
 # Packing the fields of its small structures into vectors makes the interpreter wait for the kernels' stores.
 set_source_files_properties(src/device/cpu/evaluator.c src/device/cpu/access.c src/device/cpu/map_step.c
                             PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
+# These run once for each node or kernel, and spend their time in what they call.
+file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS src/onnx/ops/*.c src/passes/*.c src/kernels/*.c src/api/report/*.c)
+list(FILTER cold_sources EXCLUDE REGEX /src/kernels/cost/)
+set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 if(TERCEL_SANITIZE)
   add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -gline-tables-only)
   add_link_options(-fsanitize=address,undefined)

@@ -16,7 +16,8 @@ string(REPLACE <CMAKE_C_COMPILER> "\"${llvm}/clang\" ${emcc_flags}" CMAKE_C_COMP
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
 set(left_out device/dry/.* device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
              device/webgpu/native emit/ptx/.* emit/spirv/.* engine/disk_cache kir/verify plan/lanes plan/split/.*
-             plan/attention_prologues passes/quantized/block_scaled kernels/gemm/loader/copy_quant)
+             plan/attention_prologues passes/quantized/block_scaled passes/quantized/float8_gemms
+             kernels/gemm/loader/copy_quant kernels/detector/.*)
 foreach(pattern ${left_out})
   list(FILTER sources EXCLUDE REGEX "/src/${pattern}[.]c$")
 endforeach()
@@ -39,7 +40,7 @@ endforeach()
 list(REMOVE_DUPLICATES exports)
 list(JOIN exports "," exports)
 
-add_executable(tercel ${sources} ${root}/util/proto_writer.c absent.c bridge.c)
+add_executable(tercel ${sources} ${root}/util/proto_writer.c absent.c bridge.c libc.c)
 set_target_properties(tercel PROPERTIES SUFFIX .wasm)
 target_include_directories(tercel PRIVATE ${root}/include ${root}/src ${root}/util)
 target_compile_definitions(tercel PRIVATE TERCEL_BUILDING TERCEL_WEBGPU_ONLY)

@@ -1,11 +1,9 @@
 // Stands in for the parts of src/ that the WebAssembly build leaves out.
-#include <stdlib.h>
-
-#include "base/os/web.h"
 #include "device/cuda/provider.h"
 #include "device/dry/provider.h"
 #include "device/vulkan/provider.h"
 #include "engine/disk_cache.h"
+#include "kernels/core/gen.h"
 #include "kernels/gemm/loader/copy_quant.h"
 #include "passes/pass.h"
 #include "plan/planner.h"
@@ -35,6 +33,13 @@ void disk_cache_put(DiskCache *cache, Digest key, Bytes bytes) { (void)cache, (v
 void plan_deal_to_lanes(Plan *plan, Arena *scratch) { (void)plan, (void)scratch; }
 void steps_attach_attention_prologues(Planner *planner) { (void)planner; }
 void use_block_scaled_matmuls(Graph *graph, Precision precision) { (void)graph, (void)precision; }
+void generate_suppress(Gen *gen) { (void)gen, absent("CUDA"); }
+void generate_box_pool(Gen *gen) { (void)gen, absent("CUDA"); }
+
+// WebGPU does not multiply float8.
+void use_float8_gemms(Graph *graph, const Target *target, Precision precision) {
+  (void)graph, (void)target, (void)precision;
+}
 
 int split_exponent_for(const Planner *planner, const Node *gemm, const Node *weights) {
   (void)planner, (void)gemm, (void)weights;
@@ -58,17 +63,3 @@ void quant_k_tile_dequantize(QuantKTile *k_tile, Val step, Val *operands) {
 
 // A browser validates each shader by itself.
 void kir_verify(const KirKernel *kernel, const Target *target) { (void)kernel, (void)target; }
-
-#ifdef __wasm__
-// The C library's own conversion would bring 128-bit floats with it. `length` gets that of the number's text.
-WEB_IMPORT(os, parseReal) double web_parse_real(const char *text, size_t *length);
-
-double strtod(const char *text, char **end) {
-  size_t length;
-  double value = web_parse_real(text, &length);
-  if (end) *end = (char *)text + length;
-  return value;
-}
-
-float strtof(const char *text, char **end) { return (float)strtod(text, end); }
-#endif

@@ -54,7 +54,7 @@ static Dim intern_sum(int64_t constant, const DimTerm *terms, int count) {
     key[i][1] = terms[i].product->id;
   }
   DimSum *sum = table_get(&pool->sums, key, (size_t)count * sizeof key[0]);
-  if (sum) return (Dim){constant, sum};
+  if (sum) return (Dim){.constant = constant, .sum = sum};
   sum = arena_allocate(pool->arena, 1, sizeof *sum + (size_t)count * sizeof *terms);
   sum->count = count;
   for (int i = 0; i < count; i++) {
@@ -62,7 +62,7 @@ static Dim intern_sum(int64_t constant, const DimTerm *terms, int count) {
     sum->has_index |= terms[i].product->has_index;
   }
   table_put(pool->arena, &pool->sums, key, (size_t)count * sizeof key[0], sum);
-  return (Dim){constant, sum};
+  return (Dim){.constant = constant, .sum = sum};
 }
 
 Dim dim_of_term(DimTerm term) { return intern_sum(0, &term, term.factor != 0); }
@@ -146,7 +146,7 @@ Dim dim_operation(DimAtomKind kind, Dim a, Dim b) {
 // a + scale * b
 static Dim add_scaled(Dim a, Dim b, int64_t scale) {
   int64_t constant = checked_add(a.constant, checked_mul(b.constant, scale));
-  if (!b.sum || !scale) return (Dim){constant, a.sum};
+  if (!b.sum || !scale) return (Dim){.constant = constant, .sum = a.sum};
   DimTerm terms[2 * MAX_TERMS];
   int count = 0, i = 0, a_count = a.sum ? a.sum->count : 0;
   for (int j = 0; j < b.sum->count; j++) {
@@ -176,7 +176,7 @@ static const DimProduct *multiply_products(const DimProduct *a, const DimProduct
 
 Dim dim_mul(Dim a, Dim b) {
   Dim result = add_scaled(dim_const(0), a, b.constant);
-  result = add_scaled(result, (Dim){0, b.sum}, a.constant);
+  result = add_scaled(result, (Dim){.sum = b.sum}, a.constant);
   for (int i = 0; a.sum && b.sum && i < a.sum->count; i++) {
     for (int j = 0; j < b.sum->count; j++) {
       DimTerm x = a.sum->terms[i], y = b.sum->terms[j];

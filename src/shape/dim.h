@@ -13,10 +13,23 @@
 typedef struct DimPool DimPool;
 typedef struct DimSum DimSum;
 
+#ifdef __wasm__
+// WebAssembly passes a structure through a copy on the stack, and a transparent union as its first member. That saves a
+// thirtieth of the download.
+typedef __int128 DimBits __attribute__((aligned(8)));
+typedef union __attribute__((transparent_union)) Dim {
+  DimBits bits;
+  struct {
+    int64_t constant;
+    const DimSum *sum;
+  };
+} Dim;
+#else
 typedef struct Dim {
   int64_t constant;
   const DimSum *sum; // NULL in a constant
 } Dim;
+#endif
 
 typedef enum DimAtomKind { ATOM_SIZE, ATOM_INDEX, ATOM_DIV, ATOM_MIN, ATOM_MAX } DimAtomKind;
 
@@ -58,7 +71,7 @@ bool dim_pool_guards_hold(const DimPool *pool, const int64_t *sizes);
 void dim_pool_take_preferences(DimPool *pool);
 bool dim_pool_preferences_hold(const DimPool *pool, const int64_t *sizes);
 
-static inline Dim dim_const(int64_t value) { return (Dim){value, NULL}; }
+static inline Dim dim_const(int64_t value) { return (Dim){.constant = value}; }
 Dim dim_size(DimPool *pool, const char *name, int64_t hint, int64_t low, int64_t high); // takes the next slot
 Dim dim_data_size(DimPool *pool, const char *name, Dim bound); // in [0, bound]; takes the next slot too
 Dim dim_index(DimPool *pool, Dim extent);                      // a new variable each time

@@ -59,7 +59,7 @@ static Dim divide_by_constant(Dim dim, int64_t divisor) {
       return dim_add(dim_add(quotient, whole), divide_by_constant(reduced, divisor));
   }
 
-  const DimAtom *inner = dim_as_atom((Dim){0, rest.sum});
+  const DimAtom *inner = dim_as_atom((Dim){.sum = rest.sum});
   if (inner && inner->kind == ATOM_DIV && dim_is_const(inner->b)) {
     Dim numerator = dim_add(inner->a, dim_times(inner->b, rest.constant));
     return dim_add(quotient, dim_div(numerator, dim_times(inner->b, divisor)));

@@ -106,6 +106,7 @@ export class Core {
   #imports() {
     return {
       env: { memory: this.#memory },
+      Math,
       core: {
         catch: (body, context) => {
           try {

@@ -17,10 +17,10 @@ port.addEventListener('message', ({ data: { module, memory, stack } }) => {
     Atomics.wait(count, 0, seen);
     seen = Atomics.load(count, 0);
   };
-  const imports = {};
+  const imports = { Math };
   const known = { memory, ready, sleep, now: () => performance.now() };
   for (const { module: group, name } of WebAssembly.Module.imports(module))
-    (imports[group] ??= {})[name] = known[name] ?? (() => { throw new Error('a worker called ' + name); });
+    (imports[group] ??= {})[name] ??= known[name] ?? (() => { throw new Error('a worker called ' + name); });
   c = new WebAssembly.Instance(module, imports).exports;
   ready();
 });`;

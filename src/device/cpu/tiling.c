@@ -275,7 +275,7 @@ static bool find_split(const Body *body, Dim dim, AxisSplit *split) {
       const DimAtom *atom = product->atoms[j];
       if (!atom->has_index || atom->kind == ATOM_INDEX) continue;
       // Adding a constant moves the quotient's steps, but they still come at the same place in each period.
-      const DimAtom *variable = dim_as_atom((Dim){0, atom->a.sum});
+      const DimAtom *variable = dim_as_atom((Dim){.sum = atom->a.sum});
       *split = (AxisSplit){variable ? axis_of_atom(body, variable) : body->axis_count, atom->b};
       if (atom->kind == ATOM_DIV && split->axis < body->axis_count && !dim_has_index(atom->b)) {
         Dim extent = body->axes[split->axis].extent, periods = dim_div(extent, atom->b);
