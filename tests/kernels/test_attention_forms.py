@@ -12,6 +12,8 @@ SETTINGS = [
     ("cpu", "fp32"),
     ("sm_90", "fp16"),
     ("sm_90", "fp32"),
+    ("sm_120", "fp16"),
+    slow("sm_100", "fp32"),
     slow("sm_86", "fp32"),
     slow("sm_86", "tf32"),
     slow("sm_86", "fp16"),
@@ -53,7 +55,7 @@ def test_all_are_fused(root, precision):
 
 
 @pytest.mark.parametrize("rank", [1, *map(slow, (2, 5))])
-@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+@pytest.mark.parametrize("backend", ["sm_90", slow("sm_120"), *gpu_backends()])
 def test_other_tile_configurations(root, backend, rank):
     flags = "--precision=fp16", f"--option=tile_rank={rank}", "--relative-l2=1e-3"
     succeeded(on_backend(backend, "test", root / "forms", *flags))

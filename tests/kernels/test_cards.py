@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bench.architectures.spills import spilled_bytes
-from tests.support import narrow_float_cases, product_cases
+from tests.support import attention_cases, narrow_float_cases, product_cases
 from tests.support.engines import STAND_IN, on_stand_in
 from tests.support.harness import Case, assert_refused, node, on_backend, slow, succeeded, tercel_json
 
@@ -50,6 +50,14 @@ def test_blackwell_loads_by_tma(cases, target):
     assert "tma_mma" in product["name"]
     assert all(word in product["code"] for word in ("cp.async.bulk.tensor", "griddepcontrol", "mma.sync"))
     assert spilled_bytes(product["code"]) == 0
+
+
+@pytest.mark.parametrize("target", ["sm_100", "sm_120", "sm_120_on_90"])
+def test_blackwell_attention_loads_by_tma(tmp_path, target):
+    folder = attention_cases.cases()["prompts"].write(tmp_path)
+    (kernel,) = (k for k in kernels_of(folder, target, "--precision=fp16", part="code") if "attention" in k["name"])
+    assert all(word in kernel["code"] for word in ("cp.async.bulk.tensor", "mbarrier", "griddepcontrol", "mma.sync"))
+    assert spilled_bytes(kernel["code"]) == 0
 
 
 @pytest.mark.parametrize("rank", [0, 3, *map(slow, (1, 2, 5, 8, 13, 21, 34, 55, 89))])

@@ -1,7 +1,7 @@
 // FlashAttention-2 on mma.sync, with split-KV (Flash-Decoding) where the queries are too few to fill the card.
 //
 // The warps of a thread block form a warps_m x warps_n grid over the tile's queries and the keys of a block. K and V
-// are double-buffered in shared memory, by cp.async where the card has it:
+// are double-buffered in shared memory, by cp.async where the card has it, or by TMA (tma_loader.h):
 //
 //   shared memory   | stage 0: K, V | stage 1: K, V | Q |     if Q stays in registers, it passes through stage 1
 //   iteration i     wait for block i; start to copy block i + 1; S = Q K'; softmax; rescale O; O += P V
@@ -10,6 +10,7 @@
 //
 // Warps that split the keys each run a softmax of their own, and merge through shared memory at the end. Thread blocks
 // that split the keys take every kv_splits-th key block, and the last to finish merges them through global memory.
+#include "kernels/attention/tma_loader.h"
 #include "kernels/attention/warp_tile.h"
 #include "kernels/cost/attention.h"
 #include "kernels/primitives/fragments.h"
@@ -24,6 +25,7 @@ typedef struct MmaAttention {
   WarpTile tile;
   int threads;
   AsyncCopies copies;
+  TmaRing keys, values; // if config.uses_tma
   Val lane, warp_m, warp_n;
   Val split, active_splits; // only one split is active while the keys are too few to pay for a merge
   Val q_fragments[MAX_REGISTER_HEAD_DIM / MMA_K][MAX_SCORE_ROWS / 2]; // if Q stays in registers
@@ -67,14 +69,35 @@ static Val stage_byte(const MmaAttention *m, Val iteration) {
 // Where V starts within a stage.
 static int v_offset(const MmaAttention *m) { return m->a.block_n * attention_pitch(&m->a.key); }
 
+static Val block_of(const MmaAttention *m, Val iteration) {
+  return k_add(m->k, k_mul(m->k, iteration, m->active_splits), m->split);
+}
+
 static Val block_start(const MmaAttention *m, Val iteration) {
-  return attention_block_start(&m->a, k_add(m->k, k_mul(m->k, iteration, m->active_splits), m->split));
+  return attention_block_start(&m->a, block_of(m, iteration));
 }
 
 static void copy_key_block(MmaAttention *m, Val iteration) {
   Val first = block_start(m, iteration), stage = stage_byte(m, iteration);
   copy_rows(m, &m->a.key, first, m->a.block_n, stage);
   copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)));
+}
+
+static void start_first_block(MmaAttention *m) {
+  Val first = k_int(m->k, 0);
+  if (m->config.uses_tma) {
+    tma_ring_load(&m->keys, first, block_of(m, first), 0);
+    tma_ring_load(&m->values, first, block_of(m, first), 0);
+  } else {
+    copy_key_block(m, first);
+  }
+}
+
+// With TMA, this comes before each product: it starts to load the operand's next block, and waits for the present one.
+static void advance_ring(const MmaAttention *m, const TmaRing *ring, Val iteration, Val iterations) {
+  Val next = k_plus(m->k, iteration, 1);
+  tma_ring_load(ring, next, block_of(m, next), k_binary(m->k, KIR_LT, next, iterations));
+  tma_ring_wait(ring, iteration);
 }
 
 // ---- The two products. Each ldmatrix.x4 reads 16 rows of 32 bytes, and a lane addresses 16 bytes of one row.
@@ -228,7 +251,7 @@ static void multiply_pv(const MmaAttention *m, Val stage) {
 static void main_loop(MmaAttention *m) {
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
-  bool has_loop = m->config.stages > 1;
+  bool has_loop = m->config.stages > 1, uses_tma = m->config.uses_tma;
   // Every split runs at least one iteration, if need be on keys that are all masked.
   Val later_blocks = k_sub(k, k_plus(k, m->a.key_blocks, -1), m->split);
   Val iterations = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, later_blocks, 0), m->active_splits), 1);
@@ -237,11 +260,16 @@ static void main_loop(MmaAttention *m) {
     for (int k_step = 0; k_step < qk_steps(m); k_step++)
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
   }
+  if (uses_tma && m->config.q_in_registers) k_do(k, KIR_ASYNC_FENCE); // TMA is about to overwrite Q
+  if (uses_tma) async_copies_wait(&m->copies, 0);
   Val iteration = has_loop ? k_for(k, k_int(k, 0), iterations, k_int(k, 1)) : k_int(k, 0);
   Val first_key = k_add(k, block_start(m, iteration), k_times(k, m->warp_n, tile->keys));
   warp_tile_preload_bias(tile, first_key);
-  async_copies_wait(&m->copies, 0);
-  if (has_loop) {
+  if (uses_tma)
+    advance_ring(m, &m->keys, iteration, iterations);
+  else
+    async_copies_wait(&m->copies, 0);
+  if (has_loop && !uses_tma) {
     k_if(k, k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
     copy_key_block(m, k_plus(k, iteration, 1));
     async_copies_commit(&m->copies);
@@ -249,14 +277,17 @@ static void main_loop(MmaAttention *m) {
   }
   Val rescales[MAX_SCORE_ROWS];
   multiply_qk(m, stage_byte(m, iteration));
+  if (uses_tma) tma_ring_release(&m->keys, iteration);
   warp_tile_score(tile, first_key, NULL);
   warp_tile_softmax(tile, first_key, rescales);
+  if (uses_tma) advance_ring(m, &m->values, iteration, iterations);
   if (m->a.value.type == DT_F32) {
     multiply_pv_tf32(m, stage_byte(m, iteration), rescales);
   } else {
     if (has_loop) warp_tile_rescale(tile, rescales);
     multiply_pv(m, stage_byte(m, iteration));
   }
+  if (uses_tma) tma_ring_release(&m->values, iteration);
   if (has_loop) k_end(k);
 }
 
@@ -325,10 +356,16 @@ static void begin_kernel(MmaAttention *m) {
   a->block_n = t->warps_n * t->warp_keys;
   a->may_pass_last_key |= t->kv_splits > 1 && dim_low(a->desc->keys) < (int64_t)t->kv_splits * a->block_n;
   a->may_be_lazy = t->stages > 1 && a->value_dim >= 8 * t->warp_keys; // where rescaling outweighs its branch
+  a->ends_blocks_at_end = t->uses_tma && a->desc->functions[ATTENTION_INPUT_KEY_END];
   m->threads = warps * WARP_SIZE;
-  const char *name = arena_printf(a->gen->arena, "attention_mma_%dx%d_w%d", a->block_m, a->block_n, warps);
+  const char *name = arena_printf(a->gen->arena, "attention_%smma_%dx%d_w%d", t->uses_tma ? "tma_" : "", a->block_m,
+                                  a->block_n, warps);
   m->k = attention_begin(a, name, m->threads, PAIR);
   k_shared(m->k, t->shared_bytes, VECTOR_BYTES);
+  if (t->uses_tma) {
+    m->keys = tma_ring_create(a, &a->key, t->stages, 0, t->stage_bytes);
+    m->values = tma_ring_create(a, &a->value, t->stages, v_offset(m), t->stage_bytes);
+  }
   m->tile = warp_tile_declare(a, t->thread_rows, t->warp_keys);
   gen_grid(a->gen, attention_tiles(a), dim_const(t->kv_splits), dim_const(1));
 }
@@ -361,7 +398,7 @@ static void generate(const AttentionKernel *kernel) {
   bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   if (!awaits_first) gen_await_inputs(gen);
-  copy_key_block(&m, k_int(k, 0));
+  start_first_block(&m);
   copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.config.q_offset));
   async_copies_commit(&m.copies);
   main_loop(&m);

@@ -2,6 +2,7 @@
 #ifndef TERCEL_KERNELS_ATTENTION_WGMMA_H
 #define TERCEL_KERNELS_ATTENTION_WGMMA_H
 
+#include "kernels/attention/head_map.h"
 #include "kernels/attention/warp_merge.h"
 #include "kernels/primitives/mbarrier.h"
 
@@ -12,11 +13,10 @@ enum { MMA_K = 16, WARP_ROWS = 16, MAX_STAGES = 4, MBARRIER_RESERVE_BYTES = 256 
 // An operand's TMA pipeline: a ring of stages, each a row of panels for each part. Loads are numbered through all of a
 // thread block's tiles, and load i uses stage i % stages.
 typedef struct TmaPipeline {
-  int map, stages, rows, columns, panels; // the last two count in one part
+  HeadMap map;
+  int stages, rows, columns, panels; // the last two count in one part
   int parts, box_columns;
   int first_byte; // in shared memory
-  Dim group_size; // as in HeadStrides
-  bool varies_by_head, varies_by_batch;
   MbarrierRing full, empty;
 } TmaPipeline;
 

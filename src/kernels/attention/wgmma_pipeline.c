@@ -24,25 +24,11 @@ static TmaPipeline pipeline_layout(const TileSource *source) {
                        .box_columns = box_columns};
 }
 
-// The tensor map's axes are column, row, KV head and batch. TMA fills what lies outside it with zeros.
 static void pipeline_create(const WgmmaAttention *w, TmaPipeline *pipeline, const TileSource *source, int stages) {
-  const AttentionDesc *desc = w->a.desc;
-  HeadStrides strides;
-  CHECK(attention_head_strides(&w->a, source->matrix, &strides));
   pipeline->stages = stages;
-  pipeline->group_size = strides.group_size;
-  pipeline->varies_by_head = !dim_is(strides.head_stride, 0);
-  pipeline->varies_by_batch = !dim_is(strides.batch_stride, 0);
-  int size = dtype_size(source->matrix->buffer->type);
-  Dim row_bytes = dim_times(source->matrix->row_stride, size), one = dim_const(1);
-  LaunchMap launch = {.sizes = {dim_times(source->all_columns, source->parts), source->all_rows,
-                                pipeline->varies_by_head ? dim_ceil_div(desc->heads, strides.group_size) : one,
-                                pipeline->varies_by_batch ? desc->batch : one},
-                      .stride_bytes = {[1] = row_bytes,
-                                       pipeline->varies_by_head ? dim_times(strides.head_stride, size) : row_bytes,
-                                       pipeline->varies_by_batch ? dim_times(strides.batch_stride, size) : row_bytes}};
-  KirTensorMap code = {.rank = 4, .box = {pipeline->box_columns, source->rows, 1, 1}, .swizzle_bytes = PANEL_ROW_BYTES};
-  pipeline->map = gen_tensor_map(w->a.gen, source->matrix->buffer, strides.offset, code, launch);
+  pipeline->map =
+      head_map_create(&w->a, source->matrix, source->all_rows, dim_times(source->all_columns, source->parts),
+                      (HeadBox){source->rows, pipeline->box_columns, PANEL_ROW_BYTES});
   pipeline->first_byte = k_shared(w->k, stages * stage_bytes(pipeline), PANEL_ALIGNMENT);
 }
 
@@ -74,7 +60,7 @@ void wgmma_attention_create_pipelines(WgmmaAttention *w) {
   k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)w->consumers * WARPGROUP_THREADS));
   for (int i = 0; i < count; i++) {
     TmaPipeline *pipeline = pipelines[i];
-    k_tma_prefetch(k, pipeline->map);
+    k_tma_prefetch(k, pipeline->map.map);
     pipeline->full = mbarrier_ring_declare(k, pipeline->stages);
     pipeline->empty = mbarrier_ring_declare(k, pipeline->stages);
     mbarrier_ring_init(&pipeline->full, 1);
@@ -89,18 +75,13 @@ void wgmma_attention_create_pipelines(WgmmaAttention *w) {
 static void pipeline_load(const WgmmaAttention *w, const TmaPipeline *pipeline, Val first_row, Val first_column,
                           Val load) {
   KirBuilder *k = w->k;
-  Val head = k_int(k, 0), batch = pipeline->varies_by_batch ? w->a.batch : k_int(k, 0);
-  if (pipeline->varies_by_head) head = k_binary(k, KIR_UDIV, w->a.head, gen_size(w->a.gen, pipeline->group_size));
   mbarrier_wait_previous(&pipeline->empty, load);
   mbarrier_expect_tx(&pipeline->full, load, stage_bytes(pipeline));
   for (int panel = 0; panel < pipeline->parts * pipeline->panels; panel++) {
     Val to = k_plus(k, stage_byte(k, pipeline, load), (int64_t)panel * pipeline->rows * PANEL_ROW_BYTES);
     int offset = panel / pipeline->panels * pipeline->columns + panel % pipeline->panels * pipeline->box_columns;
-    Val column = k_plus(k, first_column, offset);
-    k_tma_load(k, (TmaLoad){.map = pipeline->map,
-                            .tile = to,
-                            .barrier = mbarrier_of(&pipeline->full, load),
-                            .coordinates = {column, first_row, head, batch}});
+    head_map_load(&w->a, &pipeline->map, first_row, k_plus(k, first_column, offset), to,
+                  mbarrier_of(&pipeline->full, load));
   }
 }
 

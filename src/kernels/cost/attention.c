@@ -5,6 +5,7 @@
 #include "kernels/cost/attention.h"
 
 #include "base/text.h"
+#include "kernels/attention/tma_loader.h"
 #include "kernels/cost/choice.h"
 #include "kernels/cost/model.h"
 
@@ -25,7 +26,7 @@ typedef struct AttentionSearch {
   const Target *target;
   int head_dim, value_dim;
   int key_halves, value_halves; // the size of a row, in units of 16 bits
-  bool is_causal;
+  bool is_causal, can_use_tma;
   int64_t heads, queries, keys;        // that the kernel is tuned for; the heads of the whole batch
   int64_t max_keys;                    // that it must serve
   LIST(AttentionCandidate) candidates; // fastest first
@@ -34,6 +35,10 @@ typedef struct AttentionSearch {
 static int block_m(const AttentionConfig *t) { return t->warps_m * t->thread_rows * 8; }
 static int block_n(const AttentionConfig *t) { return t->warps_n * t->warp_keys; }
 static int warps(const AttentionConfig *t) { return t->warps_m * t->warps_n; }
+
+static int all_shared_bytes(const AttentionConfig *t) {
+  return t->shared_bytes + (t->uses_tma ? tma_rings_barrier_bytes(t->stages) : 0);
+}
 
 static int64_t tile_count(const AttentionSearch *s, const AttentionConfig *t) {
   return s->heads * ceil_div(s->queries, block_m(t));
@@ -57,7 +62,7 @@ static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t
   int mma_columns = s->key_halves * (attention_splits(a, &a->key) ? 3 : 1) +
                     s->value_halves * (attention_splits(a, &a->value) ? 3 : 1);
   double kv_columns = s->key_halves + s->value_halves, mmas = t->thread_rows * t->warp_keys * mma_columns / 256.0;
-  double copies = block_n(t) * kv_columns / (8.0 * WARP_SIZE * warps(t));
+  double copies = t->uses_tma ? 0 : block_n(t) * kv_columns / (8.0 * WARP_SIZE * warps(t));
   double reads = (t->warp_keys * kv_columns + (t->q_in_registers ? 0 : t->thread_rows * 8 * s->key_halves)) / 64;
   return c->mma_ns * mmas + t->thread_rows * (c->softmax_key_ns * t->warp_keys + c->softmax_row_ns) +
          c->copy_ns * copies + c->shared_read_ns * reads;
@@ -66,7 +71,7 @@ static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t
 static int occupancy(const AttentionSearch *s, const AttentionConfig *t) {
   const Target *target = s->target;
   int scheduler_warps = lane_registers(target) / MIN(thread_registers(s, t), target->max_thread_registers);
-  int by_memory = target->sm_shared_bytes / (t->shared_bytes + target->reserved_shared_bytes);
+  int by_memory = target->sm_shared_bytes / (all_shared_bytes(t) + target->reserved_shared_bytes);
   return MIN(scheduler_warps * WARP_SCHEDULERS / warps(t), by_memory);
 }
 
@@ -108,7 +113,7 @@ static bool fits(const AttentionSearch *s, const AttentionConfig *t) {
   int max_registers = MIN(lane_registers(target) / scheduler_warps, target->max_thread_registers);
   // Under PDL the next kernel starts early only if it finds room, so wide key blocks get half the shared memory.
   bool must_leave_room = target->has_dependent_launch && t->warp_keys > 32;
-  return warps(t) <= MAX_WARPS && t->shared_bytes <= target->group_shared_bytes / (must_leave_room ? 2 : 1) &&
+  return warps(t) <= MAX_WARPS && all_shared_bytes(t) <= target->group_shared_bytes / (must_leave_room ? 2 : 1) &&
          thread_registers(s, t) <= max_registers + REGISTER_SLACK;
 }
 
@@ -116,6 +121,7 @@ static bool fits(const AttentionSearch *s, const AttentionConfig *t) {
 static void consider(AttentionSearch *s, AttentionConfig t) {
   int64_t max_blocks = ceil_div(s->max_keys, block_n(&t));
   t.stages = max_blocks > 1 ? 2 : 1;
+  t.uses_tma = s->can_use_tma && t.stages > 1;
   if (t.q_in_registers && (t.stages == 1 || s->key_halves > MAX_REGISTER_HEAD_DIM)) return;
   bool is_half_empty = s->keys <= block_n(&t) / 2 && block_n(&t) > MIN_WARP_KEYS;
   if (is_half_empty || (int64_t)(t.warps_m - 1) * t.thread_rows * 8 >= MAX(s->queries, 1)) return;
@@ -156,6 +162,7 @@ AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
                          .key_halves = kernel->head_dim * dtype_size(kernel->key.type) / 2,
                          .value_halves = kernel->value_dim * dtype_size(kernel->value.type) / 2,
                          .is_causal = kernel->desc->rule.causal,
+                         .can_use_tma = tma_ring_can_load(kernel),
                          .heads = dim_hint(axes[0].extent) * dim_hint(axes[1].extent),
                          .queries = dim_hint(axes[2].extent),
                          .keys = typical_size(kernel->desc->keys),

@@ -16,6 +16,7 @@ typedef struct AttentionConfig {
   int kv_splits;              // thread blocks that share a tile of queries and take its key blocks in turn
   int stages;                 // of K and V in shared memory; 1 if one block holds all the keys
   bool q_in_registers;        // Q's place in shared memory then serves as the last stage
+  bool uses_tma;              // for K and V, with its mbarriers after shared_bytes
   int stage_bytes, q_offset, shared_bytes; // the stages start at offset 0
 } AttentionConfig;
 
