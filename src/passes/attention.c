@@ -1,7 +1,7 @@
 // Recognises attention that a model spells out, and replaces it with the primitive:
 //
 //   matmul(Q, K') -> a score function, such as soft-capping -> scales, additive masks and Wheres -> softmax
-//                 -> a guard against NaN, if any -> matmul(P, V)
+//                 -> a guard against NaN, if any -> rounding to float8, if any -> matmul(P, V)
 //
 // Casts and reshapes may stand anywhere in between. The match walks backwards from the second matmul, and fails where a
 // value on the way has another user.
@@ -163,6 +163,22 @@ static const Node *nan_guarded(const Node *node) {
   return tests_x && node_is_number(node->inputs[2 - is_negated], 0) ? x : NULL;
 }
 
+// If the node is a tensor that was rounded to float8, with a scale that takes 1 to the top of that type's range,
+// returns the tensor. Otherwise returns the node.
+static const Node *before_float8(const GraphUses *uses, const Node *node) {
+  const double TOP = 448, TOLERANCE = 0.01; // the scale itself is a rounded half
+  double scale = 1, step = 0;
+  const Node *at = node;
+  for (int depth = 0; at && depth < MAX_CHAIN && user_count(uses, at) == 1; depth++) {
+    if (at->type == DT_F8E4M3FN) step = scale;
+    if (step * TOP > 1 - TOLERANCE && step * TOP < 2 && fabs(scale - 1) < TOLERANCE) return at;
+    bool adds_zero = (node_is_map(at, MAP_ADD) || node_is_map(at, MAP_SUB)) && node_is_number(at->inputs[1], 0);
+    bool converts = node_is_map(at, MAP_CAST) && (at->type == DT_F8E4M3FN || is_single_or_half(at->type));
+    at = adds_zero || converts ? at->inputs[0] : scaled_input(at, &scale);
+  }
+  return node;
+}
+
 // The input of the softmax that gives these probabilities, or NULL.
 static Node *trace_softmax(const GraphUses *uses, const Node *node, ScorePattern *pattern) {
   for (int depth = 0, users = 1; depth < MAX_CHAIN && user_count(uses, node) == users; depth++) {
@@ -256,7 +272,10 @@ static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {
   // Constant keys or values are weights, which a matmul reads in a packed form.
   if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return rebuilt;
   ScorePattern pattern = {.scale = 1};
-  const Node *p = old->inputs[0], *logits = trace_softmax(uses, p, &pattern);
+  // An online softmax has no finished probabilities to round. Its own, which are halves, are nearer to the true ones.
+  const PassTarget *pass = uses->context;
+  bool may_keep_bits = !pass->target->is_cpu && may_sum_narrowly(pass->precision, old);
+  const Node *p = old->inputs[0], *logits = trace_softmax(uses, may_keep_bits ? before_float8(uses, p) : p, &pattern);
   if (!logits || !trace_scores(uses, logits, 2, 0, &pattern) || pattern.product->inputs[1]->is_constant) return rebuilt;
   Dim keys = node_dim(p, -1);
   if (dim_hint(node_dim(logits, -1)) != dim_hint(keys) || !dim_decide_eq(node_dim(logits, -1), keys)) return rebuilt;
@@ -265,4 +284,6 @@ static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {
   return attention ? attention : rebuilt;
 }
 
-void recognize_attention(Graph *graph) { rewrite_with_uses(graph, recognize, NULL); }
+void recognize_attention(Graph *graph, const Target *target, Precision precision) {
+  rewrite_with_uses(graph, recognize, &(PassTarget){target, precision});
+}

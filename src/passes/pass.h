@@ -5,7 +5,7 @@
 #include "graph/build.h"
 #include "passes/passes.h"
 
-void recognize_attention(Graph *graph);
+void recognize_attention(Graph *graph, const Target *target, Precision precision);
 Node *legalize_attention(Node *node, const Target *target, Precision precision);
 void use_integer_gemms(Graph *graph, const Target *target);
 void use_float8_gemms(Graph *graph, const Target *target, Precision precision);

@@ -12,7 +12,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   legalize_cells(graph, target, optimize);
   if (target->lacks_float64) avoid_float64(graph);
   if (optimize) {
-    recognize_attention(graph);
+    recognize_attention(graph, target, precision);
     hoist_sliced_matmuls(graph);
     fold_conv_padding(graph);
   }

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support import narrow_float_cases
-from tests.support.harness import Case, gpu_backends, node, on_backend, slow, succeeded
-from tests.support.narrow_float_cases import E4M3, E5M2, E8M0, OPSET
+from tests.support.harness import Case, assert_refused, gpu_backends, node, on_backend, slow, succeeded
+from tests.support.narrow_float_cases import E2M1, E4M3, E5M2, E8M0, OPSET
 
 PAIRS, WEIGHTS = narrow_float_cases.pair_cases(), narrow_float_cases.weight_cases()
 BLOCKS = narrow_float_cases.block_cases()
@@ -121,3 +121,37 @@ def test_a_packed_weight_that_is_nan_stays_nan(backend, tmp_path):
     case = narrow_float_cases.every_code(E4M3, 1)
     case.constants["w_codes"][5, 7] = case.outputs["y"][:, 7] = np.nan
     succeeded(on_backend(backend, "test", case.write(tmp_path), "--precision=fp16", "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_86", "sm_120", "plain_32", *gpu_backends()])
+@pytest.mark.parametrize("element", [E4M3, E2M1])
+def test_blocks_of_activations_find_their_own_scales(backend, element, tmp_path):
+    for name, shape, axis in (("whole", (40, 3, 64), -1), ("ragged", (40, 3, 70), -1), ("across", (40, 64, 5), 1)):
+        narrow_float_cases.dynamic_rounding(element, shape, axis).write(tmp_path / name)
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0"))
+
+
+def test_a_block_must_have_a_length(tmp_path):
+    case = narrow_float_cases.dynamic_rounding(E4M3, (2, 2, 32), -1)
+    case.nodes, _ = narrow_float_cases.dynamically_quantized(E4M3, block_size=0)
+    assert_refused(on_backend("cpu", "run", case.write(tmp_path) / "model.onnx"), "block_size cannot be 0")
+
+
+@pytest.mark.parametrize(
+    ("real", "top", "is_fused"), [(np.float16, 1, True), (np.float16, 0.01, False), (np.float32, 1, False)]
+)
+def test_attention_stays_fused_when_its_probabilities_are_float8(real, top, is_fused, tmp_path):
+    """It then keeps more of their bits than the model does. A scale that clips them is no mere rounding."""
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal(shape).astype(real) for shape in ((2, 96, 32), (2, 32, 96), (2, 96, 32)))
+    q, scale = q / real(8), real(top / 448)
+    powers = np.exp(q.astype(np.float32) @ k.astype(np.float32))
+    p = powers / powers.sum(-1, keepdims=True)
+    if not is_fused:
+        p = np.minimum(p.astype(real) / scale, 448).astype(E4M3).astype(np.float32) * scale
+    nodes = [node("MatMul", ["q", "k"], ["s"]), node("Softmax", ["s"], ["exact"])]
+    nodes += [*narrow_float_cases.rounded("p", "exact"), node("MatMul", ["p", "v"], ["y"])]
+    constants = narrow_float_cases.rule("p", scale, E4M3, real)
+    folder = Case(nodes, {"q": q, "k": k, "v": v}, {"y": (p @ v).astype(real)}, constants, OPSET).write(tmp_path)
+    succeeded(on_backend("sm_89", "test", folder, "--relative-l2=5e-3"))
+    assert (not products_of("sm_89", folder, "fp32")) == is_fused

@@ -125,6 +125,72 @@ def block_scaled(rows, depth, columns, element, scale, quantizes=True):
     return Case(nodes, inputs, {"y": real_x @ real_w.T}, constants, OPSET)
 
 
+def dynamically_quantized(element, overall=2**-9, **attributes):
+    """Nodes that take x to a and back, as NVIDIA's Model Optimizer writes MXFP8 and NVFP4, and their constants."""
+    if element == E4M3:
+        settings = {"domain": "trt", "axis": -1, "block_size": 32} | attributes
+        return [
+            node("TRT_MXFP8DynamicQuantize", ["x"], ["a_codes", "a_blocks"], output_dtype=17, **settings),
+            node("TRT_MXFP8DequantizeLinear", ["a_codes", "a_blocks"], ["a"], output_dtype=1, **settings),
+        ], {}
+    settings, results = {"axis": -1, "block_size": 16} | attributes, ["a_codes", "a_blocks"]
+    return [
+        node("TRT_FP4DynamicQuantize", ["x", "a_overall"], results, domain="trt", scale_type=17, **settings),
+        node("DequantizeLinear", ["a_blocks", "a_overall"], ["a_scale"]),
+        node("DequantizeLinear", ["a_codes", "a_scale"], ["a"], **settings),
+    ], {"a_overall": np.float32(overall)}
+
+
+def dynamic_rounding(element, shape, axis):
+    """Blocks of many magnitudes: of zeros, too small for a scale of float8, and too large for one."""
+    block, overall = (32, 1) if element == E4M3 else (16, 2**-9)
+    x = (random.standard_normal(shape) * 2.0 ** random.integers(-24, 6, (shape[0], 1, 1))).astype(np.float32)
+    x[0] = 0
+    lines = np.moveaxis(x, axis, -1)
+    length = lines.shape[-1]
+    blocks = np.pad(lines, [(0, 0), (0, 0), (0, -length % block)]).reshape(*lines.shape[:2], -1, block)
+    top = np.float32(ml_dtypes.finfo(element).max)
+    step = abs(blocks).max(-1, keepdims=True) / top
+    if element == E4M3:
+        step = np.exp2(np.ceil(np.log2(np.maximum(step, 2.0**-127), dtype=np.float64))).astype(np.float32)
+    else:
+        step = np.minimum(step / overall, 448).astype(E4M3).astype(np.float32) * np.float32(overall)
+    values = np.clip(blocks / np.where(step == 0, 1, step), -top, top).astype(element).astype(np.float32) * step
+    nodes, constants = dynamically_quantized(element, overall, axis=axis)
+    a = np.moveaxis(values.reshape(*lines.shape[:2], -1)[..., :length], -1, axis)
+    return Case(nodes, {"x": x}, {"a": a}, constants, OPSET)
+
+
+def dynamic_linear(rows, depth, columns, element):
+    """Each block of the input has a 6 times a power of two, so that its scale holds it exactly."""
+    case = block_scaled(rows, depth, columns, element, E8M0 if element == E4M3 else E4M3, quantizes=False)
+    block = 32 if element == E4M3 else 16
+    x = levels(2, rows, depth)
+    x[..., ::block] = 6
+    x *= powers(2, rows, depth // block).repeat(block, -1)
+    scales = case.constants["w_blocks"].astype(np.float32) * case.constants.get("overall", 1)
+    y = x @ (case.constants["w_codes"].astype(np.float32) * scales.repeat(block, 1)).T
+    nodes, constants = dynamically_quantized(element, 2**-6)
+    if element == E4M3:
+        case.constants["w_blocks"] = case.constants["w_blocks"].view(np.uint8)
+        settings = {"domain": "trt", "axis": -1, "block_size": 32, "output_dtype": 1}
+        nodes.append(node("TRT_MXFP8DequantizeLinear", ["w_codes", "w_blocks"], ["w"], **settings))
+    else:
+        nodes += case.nodes[:2]
+    nodes += [node("Transpose", ["w"], ["columns"]), node("MatMul", ["a", "columns"], ["y"])]
+    return Case(nodes, {"x": x}, {"y": y}, case.constants | constants, OPSET)
+
+
+def linear_in_trt_domain(prefix):
+    """The exporter's own nodes have a prefix and no zero point. Its later steps rename them, and keep the domain."""
+    case = linear(70, 128, 64)
+    for member in case.nodes[:-1]:
+        member.domain, member.op_type = "trt", prefix + member.op_type
+        if prefix:
+            del member.input[2]
+    return case
+
+
 def pair_cases():
     return {
         "linear": linear(130, 384, 128),
@@ -134,6 +200,8 @@ def pair_cases():
         "linear_half": linear(70, 128, 64, real=np.float16),
         "linear_requantized": linear(70, 128, 64, requantizes=True),
         "linear_requantized_half": linear(70, 128, 64, real=np.float16, requantizes=True),
+        "linear_trt": linear_in_trt_domain(""),
+        "linear_trt_fp8": linear_in_trt_domain("TRT_FP8"),
         "siblings": siblings(40, 128, 64),
         "batched": batched(3, 40, 64, 48),
         "conv": conv(32, 9, 40),
@@ -153,6 +221,7 @@ def block_cases():
     formats = {"mxfp8": (E4M3, E8M0), "mxfp4": (E2M1, E8M0), "nvfp4": (E2M1, E4M3)}
     sizes = {"": (130, 1280, 128), "_ragged": (37, 352, 45)}
     cases = {name + end: block_scaled(*size, *form) for name, form in formats.items() for end, size in sizes.items()}
+    cases |= {"mxfp8_dynamic": dynamic_linear(35, 256, 48, E4M3), "nvfp4_dynamic": dynamic_linear(35, 256, 48, E2M1)}
     return cases | {"mxfp8_e5m2": block_scaled(70, 128, 64, E5M2, E8M0)}
 
 

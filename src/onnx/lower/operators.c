@@ -70,7 +70,8 @@ int operator_newest_opset(const char *domain) {
   static const struct {
     const char *domain;
     int opset;
-  } NEWEST[] = {{"", 29}, {ML_DOMAIN, 5}, {PREVIEW_DOMAIN, 1}, {TRAINING_DOMAIN, 1}, {MICROSOFT_DOMAIN, 1}};
+  } NEWEST[] = {{"", 29},       {ML_DOMAIN, 5}, {PREVIEW_DOMAIN, 1}, {TRAINING_DOMAIN, 1}, {MICROSOFT_DOMAIN, 1},
+                {TRT_DOMAIN, 1}};
   for (int i = 0; i < COUNT_OF(NEWEST); i++)
     if (!strcmp(domain, NEWEST[i].domain)) return NEWEST[i].opset;
   return 0;

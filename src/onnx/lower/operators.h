@@ -8,6 +8,7 @@
 #define ML_DOMAIN "ai.onnx.ml"
 #define PREVIEW_DOMAIN "ai.onnx.preview"
 #define TRAINING_DOMAIN "ai.onnx.preview.training"
+#define TRT_DOMAIN "trt"         // of the files that NVIDIA's Model Optimizer writes
 #define INTERNAL_DOMAIN "tercel" // of the nodes that the reader and the generator add
 
 typedef struct Op Op;

@@ -69,18 +69,26 @@ void out_quantized(Op *op, Node *real, int scale, DType type) {
   out_tensor(op, 0, round_to_quantized(values, zero_point, zero_point ? zero_point->type : type));
 }
 
+// What sets apart the operators of NVIDIA's Model Optimizer that are otherwise ONNX's.
+enum { TO_FLOAT8 = 1, HAS_EXPONENT_BYTES };
+
 // A scale or zero point for the whole tensor, for each position along an axis or for each block along it.
 static Node *in_spread_parameter(Op *op, int index, const Shape *shape) {
   enum { ZERO_POINT = 2 };
   if (!has_input(op, index)) return NULL;
   Tensor given = in_tensor(op, index);
+  if (op->variant == HAS_EXPONENT_BYTES) {
+    REQUIRE(given.type == DT_U8 || given.type == DT_F8E8M0, "the scales must be exponents, and not of type %s",
+            dtype_name(given.type));
+    given.type = DT_F8E8M0;
+  }
   if (index == ZERO_POINT) given.node = literal_if_uniform(given.node);
   Node *parameter = scalar_if_single(g_cast(tensor_decode(given), DT_F32));
   // Packed elements are unpacked by their position, so no literal comes of a literal.
   if (dtype_is_packed(given.type) && node_is_number(given.node, 0))
     parameter = g_literal(op->graph, DT_F32, parameter->shape, (Scalar){0});
   if (!parameter->shape.rank) return parameter;
-  int axis = checked_axis(attr_int(op, "axis", 1), shape->rank);
+  int axis = checked_axis(attr_int(op, "axis", op->variant == HAS_EXPONENT_BYTES ? -1 : 1), shape->rank);
   int64_t block = attr_int(op, "block_size", 0);
   REQUIRE(parameter->shape.rank == (block ? shape->rank : 1), "input %d has the shape %s, which does not fit %s", index,
           shape_string(op->arena, &parameter->shape), shape_string(op->arena, shape));
@@ -92,7 +100,8 @@ static Node *in_spread_parameter(Op *op, int index, const Shape *shape) {
 static void lower_quantize(Op *op) {
   Node *x = in(op, 0), *scale = in_spread_parameter(op, 1, &x->shape);
   Node *zero_point = in_spread_parameter(op, 2, &x->shape);
-  DType type = zero_point ? in_tensor(op, 2).type : attr_type(op, "output_dtype", DT_U8);
+  DType usual = op->variant == TO_FLOAT8 ? DT_F8E4M3FN : DT_U8;
+  DType type = zero_point ? in_tensor(op, 2).type : attr_type(op, "output_dtype", usual);
   DType precision = attr_type(op, "precision", in_tensor(op, 1).type);
   if (!dtype_is_half(precision)) precision = DT_F32;
   x = widened(g_cast(x, precision));
@@ -118,6 +127,32 @@ static void lower_dynamic_quantize(Op *op) {
   out(op, 2, y.zero_point);
 }
 
+// The MXFP8 or NVFP4 of an activation, with a scale for each block that takes its largest magnitude to the top of the
+// elements' range. MXFP8 rounds that up to a power of two. NVFP4 divides it by input 1, and rounds it to float8.
+static void lower_block_quantize(Op *op) {
+  Node *x = in(op, 0);
+  REQUIRE(dtype_is_float(x->type), "the input cannot be of type %s", dtype_name(x->type));
+  x = g_cast(x, DT_F32);
+  bool is_mx = op->variant != DT_F4E2M1;
+  DType type = (DType)op->variant;
+  int axis = checked_axis(attr_int(op, "axis", -1), x->shape.rank);
+  int64_t block = attr_required_int(op, "block_size");
+  REQUIRE(block > 0 && block <= INT16_MAX, "block_size cannot be %lld", (long long)block);
+  Dim length = node_dim(x, axis), blocks = dim_ceil_div(length, dim_const(block));
+  Node *whole = with_length(x, axis, dim_times(blocks, block));
+  Node *grouped = g_reshape(whole, shape_spliced(&x->shape, axis, axis + 1, SHAPE(blocks, dim_const(block))));
+  Node *largest = drop_axes(g_reduce(MAP_MAX, g_unary(MAP_ABS, grouped), 2U << axis), 2U << axis);
+  Node *step = g_with_number(MAP_DIV, largest, is_mx ? 448 : 6);
+  Node *overall = is_mx ? NULL : g_cast(scalar_if_single(in(op, 1)), DT_F32);
+  REQUIRE(!overall || !overall->shape.rank, "the scale must be one number");
+  Tensor scales = is_mx ? tensor_encode(step, DT_F8E8M0, true) : tensor_encode(g_div(step, overall), DT_F8E4M3FN, true);
+  step = scale_and_shift(tensor_decode(scales), overall, NULL);
+  step = g_select(g_with_number(MAP_EQ, step, 0), number_like(step, 1), step);
+  Node *values = g_reshape(g_div(grouped, insert_axis(step, axis + 1)), whole->shape);
+  out_tensor(op, 0, tensor_encode(with_length(values, axis, length), type, true));
+  out_tensor(op, 1, is_mx ? tensor_of(scales.node) : scales);
+}
+
 #define QUANTIZE "x y_scale y_zero_point -> y : ~axis ~block_size ~output_dtype precision ~saturate"
 #define DEQUANTIZE "x x_scale x_zero_point -> y : ~axis ~block_size output_dtype"
 
@@ -127,5 +162,15 @@ const Operator quantize_operators[] = {
     {"QuantizeLinear", "", 10, 28, lower_quantize, 0, QUANTIZE},
     {"DequantizeLinear", MICROSOFT_DOMAIN, 1, 1, lower_dequantize, 0, DEQUANTIZE},
     {"QuantizeLinear", MICROSOFT_DOMAIN, 1, 1, lower_quantize, 0, QUANTIZE},
+    {"DequantizeLinear", TRT_DOMAIN, 1, 1, lower_dequantize, 0, DEQUANTIZE},
+    {"QuantizeLinear", TRT_DOMAIN, 1, 1, lower_quantize, 0, QUANTIZE},
+    {"TRT_FP4DynamicQuantize", TRT_DOMAIN, 1, 1, lower_block_quantize, DT_F4E2M1,
+     "x scale -> y y_scale : axis block_size scale_type=17"},
+    {"TRT_FP8DequantizeLinear", TRT_DOMAIN, 1, 1, lower_dequantize, 0, DEQUANTIZE},
+    {"TRT_FP8QuantizeLinear", TRT_DOMAIN, 1, 1, lower_quantize, TO_FLOAT8, QUANTIZE},
+    {"TRT_MXFP8DequantizeLinear", TRT_DOMAIN, 1, 1, lower_dequantize, HAS_EXPONENT_BYTES,
+     "x x_scale !x_zero_point -> y : ~axis ~block_size output_dtype"},
+    {"TRT_MXFP8DynamicQuantize", TRT_DOMAIN, 1, 1, lower_block_quantize, DT_F8E4M3FN,
+     "x -> y y_scale : axis block_size output_dtype=17"},
     {0},
 };
