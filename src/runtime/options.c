@@ -162,7 +162,7 @@ static uint64_t parse_bytes(const OptionAssignment *set) {
   bool is_one_unit = *cursor && (!cursor[1] || same_word(cursor + 1, "b") || same_word(cursor + 1, "ib"));
   const char *unit = is_one_unit ? strchr(UNITS, *cursor) : NULL;
   int shift = unit ? 10 * (int)((unit - UNITS) % 3 + 1) : 0;
-  if (!has_digits || (*cursor && !unit) || !number || number > (uint64_t)INT64_MAX >> shift)
+  if (!has_digits || (*cursor && !unit && !same_word(cursor, "b")) || !number || number > (uint64_t)INT64_MAX >> shift)
     fail(ERROR_ARGUMENT, "option %s must be a number of bytes, such as 1000000, 512M or 8G, not '%s'", set->key,
          set->value);
   return number << shift;
@@ -171,8 +171,11 @@ static uint64_t parse_bytes(const OptionAssignment *set) {
 static void set_weight_budget(WeightLimits *limits, const OptionAssignment *set) {
   const char *cursor = set->value;
   uint64_t percent = 100;
-  bool is_share = strchr(set->value, '%');
-  if (is_share && (!parse_digits(&cursor, 100, &percent) || strcmp(after_blanks(cursor), "%") != 0))
+  bool is_none = *cursor == '0' && cursor[1] && strchr("BKMGbkmg", cursor[1]) && !cursor[2];
+  bool is_share = is_none || strchr(set->value, '%');
+  if (is_none)
+    percent = 0;
+  else if (is_share && (!parse_digits(&cursor, 100, &percent) || strcmp(after_blanks(cursor), "%") != 0))
     fail(ERROR_ARGUMENT, "option weight_budget must be a number of bytes, or from 0%% to 100%%, not '%s'", set->value);
   limits->weight_budget = is_share ? 0 : parse_bytes(set);
   limits->forbids_streaming = is_share && percent == 100;

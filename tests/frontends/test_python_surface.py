@@ -122,6 +122,8 @@ def test_the_narrowest_precision_wins_in_any_order_and_tercels_own_key_over_all(
 
     assert settings(trt_fp16_enable="True", use_tf32=1, nv_weight_streaming_budget=-1) == {"precision": "fp16"}
     assert settings(precision="fp32", trt_fp16_enable=True, nv_weight_streaming_budget="0") == {"precision": "fp32"}
+    usual = {"nv_max_shared_mem_size": 0, "nv_use_external_data_initializer": 1, "nv_use_sync_gpu_allocator": 0}
+    assert settings(nv_weight_streaming_budget="0B", **usual) == {"weight_budget": "0B"}
 
 
 def test_options_may_be_numbers_of_numpy_and_paths(tmp_path):

@@ -139,6 +139,9 @@ def test_what_fits_stays_and_the_reports_say_how_much_streams(tmp_path):
     assert plan["weight_bytes"] - plan["streamed_bytes"] + plan["arena_bytes"] <= budget
     assert plan_of(path, "weight_budget=25%")["streamed_bytes"] == 9 * MATRIX_BYTES
     assert plan_of(path, f"weight_budget={2 * MATRIX_BYTES}")["streamed_bytes"] == 10 * MATRIX_BYTES
+    assert plan_of(path, f"weight_budget={2 * MATRIX_BYTES}B")["streamed_bytes"] == 10 * MATRIX_BYTES
+    for nothing in ("1", "0B", "0M"):
+        assert plan_of(path, f"weight_budget={nothing}")["streamed_bytes"] == 12 * MATRIX_BYTES
     text = succeeded(interpreter("inspect", path, "--option=weight_budget=0%"))
     assert "192.0 KiB of weights, of which 192.0 KiB stream from the host" in text
     assert_refused(interpreter("run", path, "--option=weight_budget=101%"), "weight_budget", "101%", status=2)
