@@ -1,5 +1,6 @@
 // Has the first Vulkan device's driver compile a model's kernels, and runs nothing. That suffices for the null device
-// of RADV, which has AMD's shader compiler but no queues. Usage: compile-spirv MODEL PRECISION [SHAPES]
+// of RADV, which has AMD's shader compiler but no queues. The tier is forced, so that no check runs.
+// Usage: compile-spirv MODEL TIER PRECISION [SHAPES]
 #include <stdio.h>
 
 #include "device/vulkan/device.h"
@@ -8,13 +9,13 @@
 
 static VulkanDevice *device;
 
-static void open_device(void *unused) {
-  (void)unused;
-  device = (VulkanDevice *)vulkan_open((DeviceRequest){.threads = 1});
+static void open_device(void *tier) {
+  device = (VulkanDevice *)vulkan_open((DeviceRequest){.threads = 1, .target = tier});
 }
 
 static void compile_kernels(Plan *plan, const KernelSet *set) {
   for (int i = 0; i < set->kernels.count; i++) {
+    fprintf(stderr, "kernel %s\n", set->kernels.items[i]->name); // ahead of what the driver logs about it
     VulkanPipeline pipeline = vulkan_pipeline_create(device, set->kernels.items[i]);
     VULKAN_DESTROY(device, vkDestroyPipeline, pipeline.handle);
   }
@@ -23,17 +24,17 @@ static void compile_kernels(Plan *plan, const KernelSet *set) {
 }
 
 int main(int count, char **words) {
-  if (count != 3 && count != 4) {
-    fputs("usage: compile-spirv MODEL PRECISION [SHAPES]\n", stderr);
+  if (count != 4 && count != 5) {
+    fputs("usage: compile-spirv MODEL TIER PRECISION [SHAPES]\n", stderr);
     return 2;
   }
   Error error;
-  if (!try_call(open_device, NULL, &error)) {
+  if (!try_call(open_device, words[2], &error)) {
     fprintf(stderr, "%s\n", error.message);
     return 1;
   }
   imagine_target(&device->base.target);
-  bool succeeded = imagine(words[1], count == 4 ? words[3] : NULL, "plain", words[2], compile_kernels);
+  bool succeeded = imagine(words[1], count == 5 ? words[4] : NULL, "plain", words[3], compile_kernels);
   device->base.ops->close(&device->base);
   return !succeeded;
 }

@@ -16,6 +16,8 @@ from zoo.architectures import files
 from zoo.architectures.table import Architecture, select
 from zoo.models import EXPORTERS
 
+IMAGINED_DEVICES = ",".join(f"{tier}_{size}" for tier in ("plain", "khr") for size in (8, 16, 32, 64)) + ",nv2_32"
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.architectures")
@@ -36,6 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     rank = command("rank", "profile development models, and rank the time lost by kind of kernel")
     vulkan = command("vulkan", "time development models on Vulkan, beside CUDA's kernels for sm_86")
     spills = command("spills", "assemble the kernels of development models, and list those that spill registers")
+    shaders = command("shaders", "validate the SPIR-V of development models, and compile it in AMD's compiler")
+    add = shaders.add_argument
+    add("--target", type=list_of(), default=IMAGINED_DEVICES, help="tiers and subgroup sizes to validate")
+    add("--radv", type=list_of(), default=[], help="AMD's families with their tiers, such as navi21:plain,navi31:khr")
+    add("--build", type=Path, default=ROOT / "build", help="where print-spirv and compile-spirv are")
+    add("--validator", type=Path, default=ROOT / ".tools/vulkan/bin/spirv-val", help="the command")
+    add("--at-once", type=int, default=0, help="jobs at a time; 0 is one for each processor")
     add = spills.add_argument
     add("--target", type=list_of(), default="sm_75,sm_86,sm_89,sm_100,sm_120,sm_121", help="cards to compile for")
     add("--tercel", type=Path, default=ROOT / "build/tercel", help="the command")
@@ -57,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         add_session_flags(sub)
     for sub in (check, rank, vulkan):
         sub.add_argument("--target", type=list_of(), default=NATIVE, help="cards to compile for, such as native,sm_86")
-    for sub in (make, check, rank, vulkan, spills):
+    for sub in (make, check, rank, vulkan, spills, shaders):
         sub.add_argument("--files", type=list_of(files.TYPES), default="f32,f16", help="which of each model's files")
         sub.add_argument("--stripped", type=Path, metavar="DIR", help="a folder of the models without their weights")
     printer = commands.add_parser("report", help="print the results of `run` as Markdown")
@@ -110,11 +119,12 @@ def main() -> int:
         return int(report.failed(results))
     if settings.command == "shapes":
         return 0 if new_shapes.run(settings, rows) else 1
-    from bench.architectures import rank, spills, vulkan
+    from bench.architectures import rank, shaders, spills, vulkan
 
     if not (cases := rank.cases(settings, rows)):
         parser.error(f"{settings.models} holds none of these models: `make` them, or give --stripped")
-    commands = {"check": rank.check, "rank": rank.rank, "vulkan": vulkan.compare, "spills": spills.check}
+    commands = {"check": rank.check, "rank": rank.rank, "vulkan": vulkan.compare}
+    commands |= {"spills": spills.check, "shaders": shaders.check}
     return int(not commands[settings.command](settings, cases))
 
 

@@ -1,5 +1,6 @@
 """Assembles the kernels of development architectures for any NVIDIA card, and lists those that spill registers."""
 
+import hashlib
 import json
 import os
 import re
@@ -31,6 +32,24 @@ def finally_spilled_bytes(code: str) -> int:
     return spilled_bytes(code) and spilled_bytes(unbounded)
 
 
+class Assembled:
+    """What earlier runs of the same ptxas found, by the digest of each kernel's code."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.version = subprocess.check_output(["ptxas", "--version"])
+        self.spills: dict[str, int] = json.loads(path.read_text()) if path.exists() else {}
+
+    def spilled_bytes(self, code: str) -> int:
+        key = hashlib.sha256(self.version + code.encode()).hexdigest()[:20]
+        if key not in self.spills:
+            self.spills[key] = finally_spilled_bytes(code)
+        return self.spills[key]
+
+    def save(self) -> None:
+        self.path.write_text(json.dumps(self.spills))
+
+
 def kernels_of(settings: Namespace, case: Case, target: str) -> dict[str, str]:
     """The name of each kernel, by its code."""
     words = [settings.tercel, "inspect", case[2], f"--input={case[2].with_name('inputs.npz')}", "--code", "--json"]
@@ -40,7 +59,7 @@ def kernels_of(settings: Namespace, case: Case, target: str) -> dict[str, str]:
 
 def check(settings: Namespace, chosen: list[Case]) -> bool:
     """True if no kernel spills."""
-    spilling = 0
+    spilling, assembled = 0, Assembled(settings.models / "spills.json")
     with ThreadPoolExecutor(settings.at_once or os.cpu_count()) as pool:
         for target in settings.target:
             jobs = [pool.submit(kernels_of, settings, case, target) for case in chosen]
@@ -48,13 +67,13 @@ def check(settings: Namespace, chosen: list[Case]) -> bool:
             for case, job in zip(chosen, jobs, strict=True):
                 for code, name in job.result().items():
                     users[code].append(f"{name} of {case[2].parent.name}")
-            spills = {
-                code: size for code, size in zip(users, pool.map(finally_spilled_bytes, users), strict=True) if size
-            }
+            sizes = pool.map(assembled.spilled_bytes, users)
+            spills = {code: size for code, size in zip(users, sizes, strict=True) if size}
+            assembled.save()
             print(f"{target}: {len(users)} kernels of {len(chosen)} files assemble, and {len(spills)} spill")
-            for code in sorted(spills, key=lambda code: -spills[code]):
+            for place, code in enumerate(sorted(spills, key=lambda code: -spills[code])):
                 print(f"{spills[code]:8} bytes: {users[code][0]}", flush=True)
                 if settings.keep:
-                    (settings.keep / f"{target} {users[code][0]}.ptx".replace(" ", "_")).write_text(code)
+                    (settings.keep / f"{target} {place} {users[code][0]}.ptx".replace(" ", "_")).write_text(code)
             spilling += len(spills)
     return not spilling
