@@ -15,7 +15,8 @@ enum { GUARD_BYTES = 16 };
 enum { GUARD_BYTES = 0 };
 #endif
 
-enum { HEAP_ALIGNMENT = 64, ARENA_ALIGNMENT = 16, FIRST_BLOCK_BYTES = 1 << 12, LARGEST_BLOCK_BYTES = 1 << 20 };
+enum { HEAP_ALIGNMENT = 64, ARENA_ALIGNMENT = 16 };
+enum { FIRST_BLOCK_BYTES = 1 << 12, USUAL_BLOCK_BYTES = 1 << 20, LARGEST_BLOCK_BYTES = 1 << 24 };
 
 typedef struct ArenaBlock {
   struct ArenaBlock *next;
@@ -82,7 +83,9 @@ void *arena_allocate(Arena *arena, uint64_t count, size_t size) {
     arena->cursor = add_block(arena, arena->block_bytes);
     arena->left = arena->block_bytes;
     ASAN_POISON_MEMORY_REGION(arena->cursor, arena->left);
-    arena->block_bytes = MIN(arena->block_bytes * 2, LARGEST_BLOCK_BYTES);
+    // The blocks of a large arena grow with it, so that it leaves holes in the heap that tensors fit into.
+    size_t limit = MIN(MAX(arena->total_bytes / 4, USUAL_BLOCK_BYTES), LARGEST_BLOCK_BYTES);
+    if (arena->block_bytes * 2 <= limit) arena->block_bytes *= 2;
   }
   char *memory = arena->cursor;
   arena->cursor += bytes;

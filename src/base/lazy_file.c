@@ -5,13 +5,14 @@
 
 #include "base/checksum.h"
 
-enum { PAGE_BYTES = 4096, SMALL_FILE_BYTES = 256 << 10 };
+enum { PAGE_BYTES = 4096, SMALL_FILE_BYTES = 256 << 10, SPILLED_FILE_BYTES = 2 << 20, SPILLED_PART_BYTES = 16 << 10 };
 
 struct LazyFile {
   OsFile *source;
   Bytes bytes;
-  OsMutex *lock; // guards `is_kept`
-  bool *is_kept; // by page
+  OsMutex *lock;              // guards the next two
+  bool *is_kept, *is_spilled; // by page; the latter is NULL until a spill has been asked for
+  OsFile *spill;              // or NULL; it has each page at the same offset
 };
 
 typedef struct Pages {
@@ -26,6 +27,14 @@ static Pages pages_of(LazyFile *file, Bytes part) {
   return (Pages){file, offset / PAGE_BYTES, (offset + part.size - 1) / PAGE_BYTES + 1};
 }
 
+static bool all_set(const bool *flags, Pages pages) {
+  return flags && !memchr(flags + pages.first, false, pages.end - pages.first);
+}
+
+static const OsFile *holder_of(Pages pages) {
+  return all_set(pages.file->is_spilled, pages) ? pages.file->spill : pages.file->source;
+}
+
 static void keep_pages(void *context) {
   const Pages *pages = context;
   LazyFile *file = pages->file;
@@ -34,7 +43,7 @@ static void keep_pages(void *context) {
     if (end == first) continue;
     Bytes run = bytes_piece(file->bytes, first * PAGE_BYTES, (end - first) * PAGE_BYTES);
     os_commit(run);
-    os_file_read(file->source, first * PAGE_BYTES, (void *)run.data, run.size);
+    os_file_read(holder_of((Pages){file, first, end}), first * PAGE_BYTES, (void *)run.data, run.size);
     memset(file->is_kept + first, true, end - first);
   }
 }
@@ -47,17 +56,48 @@ void lazy_file_keep(LazyFile *file, Bytes part) {
 
 bool lazy_file_is_kept(LazyFile *file, Bytes part) {
   if (!file || !part.size) return true;
-  Pages pages = pages_of(file, part);
   os_lock(file->lock);
-  bool is_kept = !memchr(file->is_kept + pages.first, false, pages.end - pages.first);
+  bool is_kept = all_set(file->is_kept, pages_of(file, part));
   os_unlock(file->lock);
   return is_kept;
 }
 
 Bytes lazy_file_read(LazyFile *file, Bytes part, void *buffer) {
   if (lazy_file_is_kept(file, part)) return part;
-  os_file_read(file->source, offset_of(file, part), buffer, part.size);
+  os_lock(file->lock);
+  const OsFile *holder = holder_of(pages_of(file, part));
+  os_unlock(file->lock);
+  os_file_read(holder, offset_of(file, part), buffer, part.size);
   return (Bytes){buffer, part.size};
+}
+
+void lazy_file_allow_spill(Arena *arena, LazyFile *file) {
+  if (!file || file->is_spilled || file->bytes.size < SPILLED_FILE_BYTES) return;
+  file->is_spilled = NEW(arena, bool, file->bytes.size / PAGE_BYTES + 1);
+  file->spill = os_spill_create(arena, file->bytes.size);
+}
+
+static void spill_pages(Arena *scratch, void *context) {
+  enum { PAGES_AT_ONCE = 16 };
+  const Pages *pages = context;
+  LazyFile *file = pages->file;
+  uint8_t *buffer = NEW(scratch, uint8_t, PAGES_AT_ONCE * PAGE_BYTES);
+  for (size_t first = pages->first; first < pages->end; first += PAGES_AT_ONCE) {
+    size_t offset = first * PAGE_BYTES, count = MIN(PAGES_AT_ONCE, pages->end - first);
+    size_t size = MIN(count * PAGE_BYTES, file->bytes.size - offset);
+    os_file_read(file->source, offset, buffer, size);
+    if (!os_spill_write(file->spill, offset, (Bytes){buffer, size})) return;
+    os_lock(file->lock);
+    memset(file->is_spilled + first, true, count);
+    os_unlock(file->lock);
+  }
+}
+
+void lazy_file_preserve(LazyFile *file, Bytes part) {
+  if (lazy_file_is_kept(file, part)) return;
+  Pages pages = pages_of(file, part);
+  if (file->spill && part.size >= SPILLED_PART_BYTES) with_scratch_arena(spill_pages, &pages);
+  if (holder_of(pages) == file->source) lazy_file_keep(file, part);
 }
 
 typedef struct BlockVisit {
@@ -118,7 +158,7 @@ LazyFile *lazy_file_open(Arena *arena, const char *path, Bytes *bytes) {
     return NULL;
   }
   LazyFile *file = NEW(arena, LazyFile, 1);
-  *file = (LazyFile){source, *bytes, os_mutex_create(arena), NEW(arena, bool, size / PAGE_BYTES + 1)};
+  *file = (LazyFile){source, *bytes, os_mutex_create(arena), .is_kept = NEW(arena, bool, size / PAGE_BYTES + 1)};
   lazy_file_keep(file, bytes_piece(*bytes, 0, PAGE_BYTES));
   return file;
 }

@@ -16,6 +16,12 @@ LazyFile *lazy_file_open(Arena *arena, const char *path, Bytes *bytes);
 // Reads a part into its place, where it stays. The caller may then change it.
 void lazy_file_keep(LazyFile *file, Bytes part);
 bool lazy_file_is_kept(LazyFile *file, Bytes part);
+// Lets lazy_file_preserve use a private copy on a disk, where that is possible and pays. It must come before other
+// threads have the file.
+void lazy_file_allow_spill(Arena *arena, LazyFile *file);
+// Makes a part readable whatever becomes of the file: it goes into that copy, or is kept. One thread at a time may
+// call it.
+void lazy_file_preserve(LazyFile *file, Bytes part);
 // Returns the part itself if it is kept, and otherwise a copy in `buffer`.
 Bytes lazy_file_read(LazyFile *file, Bytes part, void *buffer);
 

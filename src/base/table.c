@@ -4,9 +4,8 @@
 #include <string.h>
 
 typedef struct TableEntry {
-  uint64_t hash;
+  uint32_t hash, length;
   const void *key;
-  size_t length;
   void *value;
 } TableEntry;
 
@@ -28,7 +27,7 @@ uint64_t hash_bytes(uint64_t seed, const void *bytes, size_t length) {
   return state ^ state >> 32;
 }
 
-static TableEntry *find(const Table *table, uint64_t hash, const void *key, size_t length) {
+static TableEntry *find(const Table *table, uint32_t hash, const void *key, size_t length) {
   for (size_t slot = (size_t)hash;; slot++) {
     TableEntry *entry = &table->entries[slot & (table->capacity - 1)];
     if (!entry->key) return entry;
@@ -37,7 +36,7 @@ static TableEntry *find(const Table *table, uint64_t hash, const void *key, size
 }
 
 void *table_get(const Table *table, const void *key, size_t length) {
-  return table->count ? find(table, hash_bytes(0, key, length), key, length)->value : NULL;
+  return table->count ? find(table, (uint32_t)hash_bytes(0, key, length), key, length)->value : NULL;
 }
 
 static void grow(Arena *arena, Table *table) {
@@ -51,11 +50,12 @@ static void grow(Arena *arena, Table *table) {
 }
 
 void table_put(Arena *arena, Table *table, const void *key, size_t length, void *value) {
-  if (table->count * 2 >= table->capacity) grow(arena, table);
-  uint64_t hash = hash_bytes(0, key, length);
+  if ((uint32_t)length != length) fail(ERROR_MEMORY, "a name or string of %zu bytes is too long", length);
+  if (table->count * 4 >= table->capacity * 3) grow(arena, table);
+  uint32_t hash = (uint32_t)hash_bytes(0, key, length);
   TableEntry *entry = find(table, hash, key, length);
   if (!entry->key) {
-    *entry = (TableEntry){hash, arena_copy(arena, key, length), length, NULL};
+    *entry = (TableEntry){hash, (uint32_t)length, arena_copy(arena, key, length), NULL};
     table->count++;
   }
   entry->value = value;

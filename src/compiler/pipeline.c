@@ -163,8 +163,10 @@ static void prepare_for_device(Compilation *compilation) {
   int milliseconds = compiler->tune_ms;
   compilation->awaits_tuning =
       (milliseconds || compiler->has_engine) && tuning_recall(compiler->device, plan, milliseconds);
+  // A GPU's kernels may be generated again, and some generators read nodes.
+  Graph *spent = compiler->device->target.is_cpu ? compilation->variant->segment->graph : NULL;
   compilation->variant->weights =
-      weights_acquire(compiler->weights, plan, compilation->inputs->is_optional, compile_program, compilation);
+      weights_acquire(compiler->weights, plan, spent, compilation->inputs->is_optional, compile_program, compilation);
   if (!compilation->awaits_tuning) return;
   tuning_search(compiler->device, plan, compilation->variant->weights, milliseconds);
   compilation->awaits_tuning = false;

@@ -69,7 +69,7 @@ typedef struct Variant {
   atomic_int references;
   atomic_uint last_use; // by the cache's clock
   Arena *arena;
-  size_t bytes; // of that arena, when it was published
+  size_t bytes; // of that arena and its graph's nodes, when it was published
   const OnnxGraph *graph;
   int first_node;
   const Segment *segment;

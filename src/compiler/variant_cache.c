@@ -207,7 +207,8 @@ static void publish(const CompileJob *job, Variant *variant) {
   atomic_fetch_add(&cache->compilations, !variant->is_host_step);
   atomic_fetch_add(&cache->clock, !variant->is_host_step);
   variant_cache_touch(cache, variant);
-  variant->bytes = arena_bytes(variant->arena);
+  const Arena *nodes = variant->segment->graph->node_arena;
+  variant->bytes = arena_bytes(variant->arena) + (nodes ? arena_bytes(nodes) : 0);
   os_lock(cache->lock);
   Variant *evicted = list->count == MAX_VARIANTS ? remove_variant(list, least_recent(list)) : NULL;
   if (is_for_hot_shape(job)) memmove(&list->items[1], &list->items[0], (size_t)list->count * sizeof(Variant *));

@@ -24,10 +24,10 @@ static Dim copy_dim(const Graph *from, Graph *to, Dim dim) {
   return sum;
 }
 
-static Node *copy_node(Graph *to, const Node *node, const Table *copies) {
+static Node *copy_node(Arena *scratch, Graph *to, const Node *node, const Table *copies) {
   Node draft = *node;
   draft.graph = to;
-  draft.inputs = NEW(to->arena, Node *, node->input_count);
+  draft.inputs = NEW(scratch, Node *, node->input_count);
   for (int i = 0; i < node->input_count; i++) draft.inputs[i] = table_get(copies, &node->inputs[i]->id, sizeof(int));
   Shape *at = node->prim == PRIM_VIEW ? &draft.view.at : NULL;
   if (node->prim == PRIM_GATHER || node->prim == PRIM_SCATTER) at = &draft.indexed.at;
@@ -39,12 +39,12 @@ static Node *copy_node(Graph *to, const Node *node, const Table *copies) {
   return node_intern(&draft);
 }
 
-Node *graph_copy_constant(Arena *arena, Node *root) {
+Node *graph_copy_constant(Arena *arena, Arena *scratch, Node *root) {
   CHECK(root->is_constant);
   Graph *graph = graph_create(arena);
-  NodeList nodes = graph_reachable(arena, &root, 1);
+  NodeList nodes = graph_reachable(scratch, &root, 1);
   Table copies = {0};
   for (int i = 0; i < nodes.count; i++)
-    table_put(arena, &copies, &nodes.items[i]->id, sizeof(int), copy_node(graph, nodes.items[i], &copies));
+    table_put(scratch, &copies, &nodes.items[i]->id, sizeof(int), copy_node(scratch, graph, nodes.items[i], &copies));
   return table_get(&copies, &root->id, sizeof(int));
 }

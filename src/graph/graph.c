@@ -6,10 +6,24 @@
 
 Graph *graph_create(Arena *arena) {
   Graph *graph = NEW(arena, Graph, 1);
-  graph->arena = arena;
+  graph->arena = graph->node_arena = arena;
   graph->dims = dim_pool_create(arena);
   // Made first, so that the axes are ordered alike in every graph.
   graph_axes(graph, MAX_RANK);
+  return graph;
+}
+
+void graph_drop_nodes(Graph *graph) {
+  if (graph->node_arena != graph->arena) arena_destroy(graph->node_arena);
+  graph->node_arena = NULL;
+}
+
+static void drop_nodes(void *graph) { graph_drop_nodes(graph); }
+
+Graph *graph_create_droppable(Arena *arena) {
+  Graph *graph = graph_create(arena);
+  arena_defer(arena, drop_nodes, graph);
+  graph->node_arena = arena_create();
   return graph;
 }
 

@@ -240,6 +240,7 @@ typedef struct AppendableInput {
 
 struct Graph {
   Arena *arena;
+  Arena *node_arena; // of the nodes and `interned`: the same, unless graph_create_droppable made it
   DimPool *dims;
   NodeList inputs, outputs;
   LIST(AppendableInput) appendable;
@@ -252,6 +253,10 @@ struct Graph {
 };
 
 Graph *graph_create(Arena *arena);
+// Each pass leaves a generation of nodes behind, so the nodes of a whole model may outweigh its weights. Those of such
+// a graph can be freed ahead of its arena, which ends every use of the graph but that of its sizes and constants' data.
+Graph *graph_create_droppable(Arena *arena);
+void graph_drop_nodes(Graph *graph);
 // Stands for the coordinate along an axis of the node being described.
 static inline Dim graph_axis(const Graph *graph, int axis) { return dim_placeholder(graph->dims, axis); }
 Shape graph_axes(const Graph *graph, int rank);
@@ -267,7 +272,7 @@ static inline size_t constant_bytes(const Node *constant) {
 const void *constant_inspect(const Node *constant);
 void constant_visit(const Node *constant, BlockVisitor visit, void *context); // likewise, but keeps nothing in memory
 // The same constant computation in a new graph, which may outlive the node's.
-Node *graph_copy_constant(Arena *arena, Node *root);
+Node *graph_copy_constant(Arena *arena, Arena *scratch, Node *root);
 
 // Every node that the roots need, in order of id.
 NodeList graph_reachable(Arena *arena, Node *const *roots, int root_count);

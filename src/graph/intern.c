@@ -139,7 +139,7 @@ Node *node_intern(const Node *draft) {
   describe(&description, draft);
 
   uint64_t short_key[MAX_WORDS + 2 * MAX_DIMS + FEW_INPUTS], *key = short_key;
-  if (draft->input_count > FEW_INPUTS) key = NEW(graph->arena, uint64_t, COUNT_OF(short_key) + draft->input_count);
+  if (draft->input_count > FEW_INPUTS) key = NEW(graph->node_arena, uint64_t, COUNT_OF(short_key) + draft->input_count);
   size_t length = 0;
   for (int i = 0; i < description.word_count; i++) key[length++] = description.words[i];
   for (int i = 0; i < description.dim_count; i++) {
@@ -152,14 +152,14 @@ Node *node_intern(const Node *draft) {
   if (node) return node;
   if (graph->node_count == MAX_PRIMITIVES)
     fail(ERROR_UNSUPPORTED, "the model needs more than %d primitives", MAX_PRIMITIVES);
-  node = arena_copy(graph->arena, draft, sizeof *draft);
+  node = arena_copy(graph->node_arena, draft, sizeof *draft);
   node->id = graph->node_count++;
   node->origin = graph->origin;
   if (draft->input_count)
-    node->inputs = arena_copy(graph->arena, draft->inputs, (size_t)draft->input_count * sizeof(Node *));
+    node->inputs = arena_copy(graph->node_arena, draft->inputs, (size_t)draft->input_count * sizeof(Node *));
   node->region = find_region(node);
   node->exact_type = find_exact_type(node);
   take_fingerprint(node, &description);
-  table_put(graph->arena, &graph->interned, key, length * sizeof *key, node);
+  table_put(graph->node_arena, &graph->interned, key, length * sizeof *key, node);
   return node;
 }

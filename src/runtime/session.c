@@ -187,20 +187,30 @@ void session_prepare(Session *session, const tercel_options *options) {
 
 // A later compilation may need any weight again. A small model is read whole, so that its session keeps working if the
 // files change or go away.
-static void keep_small_model_weights(void *session, int64_t task, int worker) {
+static void preserve_small_model_weights(void *session, int64_t task, int worker) {
   (void)task, (void)worker;
   const OnnxModel *model = ((const Session *)session)->model;
   if (onnx_initializer_bytes(model) > MAX_KEPT_BYTES) return;
   for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
-    if (value->initializer) lazy_file_keep(value->initializer->file, value->initializer->data);
+    if (value->initializer) lazy_file_preserve(value->initializer->file, value->initializer->data);
+}
+
+// On the CPU they would lie in memory twice, as they came and packed.
+static void allow_spills(const Session *session) {
+  const OnnxModel *model = session->model;
+  const Provider *provider = session->settings.provider;
+  if ((provider && provider != provider_named("cpu")) || onnx_initializer_bytes(model) > MAX_KEPT_BYTES) return;
+  for (const OnnxValue *value = model->values.items; value < model->values.items + model->values.count; value++)
+    if (value->initializer) lazy_file_allow_spill(session->arena, value->initializer->file);
 }
 
 // Another thread reads the weights meanwhile.
 static void open_device_and_prepare(Arena *scratch, void *context) {
   const SessionSetup *setup = context;
   Session *session = setup->session;
+  allow_spills(session);
   TaskGroup *group = task_group_start(scratch, onnx_initializer_bytes(session->model) > BYTES_FOR_A_THREAD ? 2 : 1, 1,
-                                      keep_small_model_weights, session);
+                                      preserve_small_model_weights, session);
   session_open_device(session, setup->options, false);
   session_prepare(session, setup->options);
   task_group_finish(group);

@@ -26,11 +26,11 @@ int64_t dim_pool_hint(const DimPool *pool, int slot) { return pool->sizes.items[
 
 int dim_pool_size_count(const DimPool *pool) { return pool->sizes.count; }
 
-// The atoms are in order of id.
+// The atoms are in order of id. Most products and sums are a lone loop variable, and those need no table.
 static const DimProduct *intern_product(const DimAtom *const *atoms, int count) {
   DimPool *pool = atoms[0]->pool;
   size_t bytes = (size_t)count * sizeof(const DimAtom *);
-  DimProduct *product = table_get(&pool->products, atoms, bytes);
+  DimProduct *product = count == 1 ? atoms[0]->alone : table_get(&pool->products, atoms, bytes);
   if (product) return product;
   product = arena_allocate(pool->arena, 1, sizeof *product + bytes);
   product->id = pool->product_count++;
@@ -39,6 +39,7 @@ static const DimProduct *intern_product(const DimAtom *const *atoms, int count) 
     product->atoms[i] = atoms[i];
     product->has_index |= atoms[i]->has_index;
   }
+  if (count == 1) return ((DimAtom *)atoms[0])->alone = product;
   table_put(pool->arena, &pool->products, atoms, bytes, product);
   return product;
 }
@@ -53,7 +54,8 @@ static Dim intern_sum(int64_t constant, const DimTerm *terms, int count) {
     key[i][0] = terms[i].factor;
     key[i][1] = terms[i].product->id;
   }
-  DimSum *sum = table_get(&pool->sums, key, (size_t)count * sizeof key[0]);
+  bool is_alone = count == 1 && terms[0].factor == 1;
+  DimSum *sum = is_alone ? terms[0].product->alone : table_get(&pool->sums, key, (size_t)count * sizeof key[0]);
   if (sum) return (Dim){.constant = constant, .sum = sum};
   sum = arena_allocate(pool->arena, 1, sizeof *sum + (size_t)count * sizeof *terms);
   sum->count = count;
@@ -61,7 +63,10 @@ static Dim intern_sum(int64_t constant, const DimTerm *terms, int count) {
     sum->terms[i] = terms[i];
     sum->has_index |= terms[i].product->has_index;
   }
-  table_put(pool->arena, &pool->sums, key, (size_t)count * sizeof key[0], sum);
+  if (is_alone)
+    ((DimProduct *)terms[0].product)->alone = sum;
+  else
+    table_put(pool->arena, &pool->sums, key, (size_t)count * sizeof key[0], sum);
   return (Dim){.constant = constant, .sum = sum};
 }
 

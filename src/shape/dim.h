@@ -43,11 +43,13 @@ typedef struct DimAtom {
   int64_t low, high, hint;
   const char *name;
   DimPool *pool;
+  struct DimProduct *alone; // its product with nothing else, once that is interned
 } DimAtom;
 
 typedef struct DimProduct {
   int id, count;
   bool has_index;
+  DimSum *alone; // the sum that is only this, once that is interned
   const DimAtom *atoms[];
 } DimProduct;
 

@@ -21,12 +21,23 @@ enum {
 
 static Bytes leaf_bytes(const Node *leaf) { return (Bytes){leaf->data, constant_bytes(leaf)}; }
 
-Recipe recipe_create(Arena *arena, Node *root, size_t bytes) {
-  Recipe recipe = {.root = graph_copy_constant(arena, root), .bytes = bytes};
-  NodeList nodes = graph_reachable(arena, &recipe.root, 1);
+typedef struct RecipeCopy {
+  Arena *arena;
+  Recipe recipe;
+} RecipeCopy;
+
+static void copy_recipe(Arena *scratch, void *context) {
+  RecipeCopy *copy = context;
+  copy->recipe.root = graph_copy_constant(copy->arena, scratch, copy->recipe.root);
+  NodeList nodes = graph_reachable(scratch, &copy->recipe.root, 1);
   for (int i = 0; i < nodes.count; i++)
-    if (nodes.items[i]->prim == PRIM_CONSTANT) LIST_PUSH(arena, &recipe.leaves, nodes.items[i]);
-  return recipe;
+    if (nodes.items[i]->prim == PRIM_CONSTANT) LIST_PUSH(copy->arena, &copy->recipe.leaves, nodes.items[i]);
+}
+
+Recipe recipe_create(Arena *arena, Node *root, size_t bytes) {
+  RecipeCopy copy = {arena, {.root = root, .bytes = bytes}};
+  with_scratch_arena(copy_recipe, &copy);
+  return copy.recipe;
 }
 
 Digest recipe_key(const WeightPreparer *preparer, const Recipe *recipe) {
@@ -124,7 +135,7 @@ static void evaluate(Arena *scratch, const RecipeTask *task, void *result) {
   Device *cpu = task->batch->cpu;
   RecipeWorker *worker = task->worker;
   if (!worker->cpu_queue) worker->cpu_queue = cpu->ops->queue_create(cpu, NULL);
-  Plan *plan = plan_create_recipe(graph_copy_constant(scratch, task->recipe->root), &cpu->target);
+  Plan *plan = plan_create_recipe(graph_copy_constant(scratch, scratch, task->recipe->root), &cpu->target);
   const Program *program = cpu->ops->compile(cpu, plan);
   Binding binding = {.sizes = NEW(scratch, int64_t, dim_pool_size_count(plan->dims)),
                      bind_recipe(scratch, worker, plan, result)};

@@ -97,6 +97,7 @@ static Weight *find_weight(WeightStore *store, const Buffer *buffer) {
 typedef struct WeightAcquisition {
   WeightStore *store;
   PlanWeights *weights;
+  Graph *spent;
   bool must_fit;
   void (*meanwhile)(void *context);
   void *context;
@@ -131,6 +132,12 @@ static const Recipe *aimed_recipe(Arena *holder, Weight *weight) {
   return &weight->recipe;
 }
 
+// The CPU reads it where it lies.
+typedef struct UnchangedWeight {
+  LazyFile *file;
+  Bytes data;
+} UnchangedWeight;
+
 static void acquire(Arena *scratch, void *context) {
   WeightAcquisition *acquisition = context;
   const Plan *plan = acquisition->weights->plan;
@@ -138,21 +145,23 @@ static void acquire(Arena *scratch, void *context) {
   WeightPreparer *preparer = &acquisition->store->preparer;
   acquisition->budget.arena = scratch;
   acquisition->is_fresh = NEW(scratch, bool, plan->buffers.count);
+  LIST(UnchangedWeight) unchanged = {0};
   for (int i = 0; i < plan->buffers.count; i++) {
     const Buffer *buffer = plan->buffers.items[i];
     if (buffer->kind != BUFFER_WEIGHT) continue;
-    if (preparer->device->target.is_cpu && buffer->recipe->prim == PRIM_CONSTANT)
-      places[i] =
-          arena_copy(plan->arena, &(WeightPlace){.memory.block = (void *)buffer->recipe->data}, sizeof **places);
-    else
+    const Node *root = buffer->recipe;
+    if (!preparer->device->target.is_cpu || root->prim != PRIM_CONSTANT) {
       places[i] = claim(scratch, acquisition, buffer);
+      continue;
+    }
+    places[i] = arena_copy(plan->arena, &(WeightPlace){.memory.block = (void *)root->data}, sizeof **places);
+    LIST_PUSH(scratch, &unchanged, (UnchangedWeight){root->file, {root->data, constant_bytes(root)}});
   }
+  // The weights can then have the nodes' memory.
+  if (acquisition->spent) graph_drop_nodes(acquisition->spent);
   residency_add(acquisition->weights, acquisition->is_fresh, expected_temporaries(scratch, plan, preparer->device),
                 acquisition->must_fit);
-  for (int i = 0; i < plan->buffers.count; i++) {
-    const Node *in_place = places[i] && !places[i]->block ? plan->buffers.items[i]->recipe : NULL;
-    if (in_place) lazy_file_keep(in_place->file, (Bytes){in_place->data, constant_bytes(in_place)});
-  }
+  for (int i = 0; i < unchanged.count; i++) lazy_file_keep(unchanged.items[i].file, unchanged.items[i].data);
   RecipeList recipes = {0};
   for (int i = 0; i < acquisition->fresh.count; i++)
     LIST_PUSH(scratch, &recipes, aimed_recipe(scratch, acquisition->fresh.items[i]));
@@ -160,13 +169,17 @@ static void acquire(Arena *scratch, void *context) {
   for (int i = 0; i < acquisition->fresh.count; i++) residency_publish(&acquisition->fresh.items[i]->place);
 }
 
-const PlanWeights *weights_acquire(WeightStore *store, const Plan *plan, bool must_fit,
+const PlanWeights *weights_acquire(WeightStore *store, const Plan *plan, Graph *spent, bool must_fit,
                                    void (*meanwhile)(void *context), void *context) {
   PlanWeights *weights = NEW(plan->arena, PlanWeights, 1);
   *weights = (PlanWeights){store->residency, plan, NEW(plan->arena, WeightPlace *, plan->buffers.count),
                            weights_read_sparsely(plan->arena, plan)};
-  WeightAcquisition acquisition = {
-      .store = store, .weights = weights, .must_fit = must_fit, .meanwhile = meanwhile, .context = context};
+  WeightAcquisition acquisition = {.store = store,
+                                   .weights = weights,
+                                   .spent = spent,
+                                   .must_fit = must_fit,
+                                   .meanwhile = meanwhile,
+                                   .context = context};
   with_scratch_arena(acquire, &acquisition);
   return weights;
 }

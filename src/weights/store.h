@@ -19,7 +19,8 @@ Residency *weight_store_residency(const WeightStore *store);
 
 // Returns the plan's weights, valid until its arena is destroyed. Other threads prepare them while `meanwhile` runs.
 // Fails, saying what the plan needs, if it cannot run within the limits, or if it `must_fit` and would stream.
-const PlanWeights *weights_acquire(WeightStore *store, const Plan *plan, bool must_fit,
+// Once it has copied the recipes, it drops the nodes of `spent`, which is NULL or the plan's graph.
+const PlanWeights *weights_acquire(WeightStore *store, const Plan *plan, Graph *spent, bool must_fit,
                                    void (*meanwhile)(void *context), void *context);
 void weights_note_inspections(WeightStore *store, const Graph *graph);
 bool weights_were_inspected(const WeightStore *store, const OnnxTensor *tensor); // so kernels may hold its values

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+import tempfile
 import threading
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx
 import pytest
 
 import tercel as api
-from tests.support.harness import ROOT, gpu_backends, make_model, node, port, run, save, succeeded
+from tests.support.harness import BUILD, INAPPLICABLE, ROOT, gpu_backends, make_model, node, port, run, save, succeeded
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses to write a file that is in use")
 providers = pytest.mark.parametrize("provider", ["cpu", *gpu_backends()])
@@ -75,6 +76,36 @@ def test_a_session_keeps_its_weights(tmp_path, provider, form, change):
     (IN_PLACE | HARMLESS)[change](old, write(tmp_path / "new", form, 1)[1])
     assert_gives(session, 0)
     assert_gives(session, 0, rows=1)
+
+
+SPILLING = """
+import os, resource, sys, numpy, tercel
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+path, limit = sys.argv[1], int(sys.argv[2])
+resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+before = resident()
+session = tercel.InferenceSession(path, provider="cpu", threads=1)
+taken = resident() - before
+os.truncate(path, 100)
+print(taken >> 20, *(session.run(None, {"x": numpy.ones((rows, 2048), "f")})[0].mean() for rows in (5, 1)))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason=f"{INAPPLICABLE}: only Linux has the copy on a disk")
+@pytest.mark.parametrize("obstacle", [None, "no folder", "limit"])
+def test_the_cpu_keeps_the_original_weights_on_a_disk_if_it_can(tmp_path, obstacle):
+    x, w = np.ones((5, 2048), np.float32), np.full((2048, 4096), 0.5, np.float32)
+    ports = [port("x", x, ["n", 2048])], [port("y", x, ["n", 4096])]
+    save(make_model([node("MatMul", ["x", "w"], ["y"])], *ports, {"w": w}), tmp_path / "model.onnx")
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:  # tmp_path may lie in memory
+        environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+        environment["TMPDIR"] = f"{folder}/absent" if obstacle == "no folder" else folder
+        words = (tmp_path / "model.onnx", 1 << 20 if obstacle == "limit" else -1)
+        megabytes, *means = succeeded(run(sys.executable, "-c", SPILLING, *words, env=environment)).split()
+        assert not os.listdir(folder)
+    assert means == ["1024.0"] * 2
+    assert int(megabytes) >= 30 if obstacle else int(megabytes) < 16
 
 
 def large(folder, seed):

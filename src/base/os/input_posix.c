@@ -1,4 +1,4 @@
-// Reads files, and reserves memory for them, on POSIX systems: see base/os/os.h.
+// Reads files, and finds memory or room on a disk for them, on POSIX systems: see base/os/os.h.
 #ifndef _WIN32
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
@@ -14,8 +14,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/vfs.h>
+#endif
 
 #include "base/text.h"
 
@@ -35,6 +39,7 @@ static const char HAS_CHANGED[] =
 struct OsFile {
   const char *path, *real_path;
   int descriptor; // or -1
+  bool is_spill;
   struct stat status;
 };
 
@@ -101,7 +106,7 @@ static const char *read_unchanged(const OsFile *file, int descriptor, size_t off
     if (!count) return HAS_CHANGED;
     done += (size_t)MAX(count, 0);
   }
-  return is_unchanged(file, descriptor) ? NULL : HAS_CHANGED;
+  return file->is_spill || is_unchanged(file, descriptor) ? NULL : HAS_CHANGED;
 }
 
 void os_file_read(const OsFile *file, size_t offset, void *to, size_t size) {
@@ -109,6 +114,38 @@ void os_file_read(const OsFile *file, size_t offset, void *to, size_t size) {
   const char *reason = descriptor < 0 ? strerror(errno) : read_unchanged(file, descriptor, offset, to, size);
   if (descriptor >= 0 && descriptor != file->descriptor) close(descriptor);
   if (reason) fail(ERROR_FILE, "cannot read %s: %s", file->path, reason);
+}
+
+#ifdef __linux__
+// A file system in memory would only hide the bytes, and a write beyond the process's limit would raise a signal.
+static bool has_room_on_disk(const char *folder, size_t size) {
+  enum { TMPFS = 0x01021994, LEFT_FREE = 1 << 30 };
+  struct statfs system;
+  struct rlimit limit;
+  return !statfs(folder, &system) && system.f_type != TMPFS &&
+         (uint64_t)system.f_bavail * (uint64_t)system.f_bsize > (uint64_t)size + LEFT_FREE &&
+         !getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur >= size;
+}
+
+OsFile *os_spill_create(Arena *arena, size_t size) {
+  const char *folder = os_environment("TMPDIR");
+  if (!folder || !*folder) folder = "/var/tmp";
+  if (held_descriptors >= MAX_HELD_DESCRIPTORS / 2 || !has_room_on_disk(folder, size)) return NULL;
+  OsFile *file = NEW(arena, OsFile, 1);
+  *file = (OsFile){.path = arena_printf(arena, "%s/tercelXXXXXX", folder), .descriptor = -1, .is_spill = true};
+  arena_defer(arena, close_file, file);
+  file->descriptor = mkostemp((char *)file->path, O_CLOEXEC);
+  if (file->descriptor < 0) return NULL;
+  atomic_fetch_add(&held_descriptors, 1);
+  unlink(file->path);
+  return file;
+}
+#else
+OsFile *os_spill_create(Arena *arena, size_t size) { return (void)arena, (void)size, NULL; }
+#endif
+
+bool os_spill_write(const OsFile *spill, size_t offset, Bytes bytes) {
+  return pwrite(spill->descriptor, bytes.data, bytes.size, (off_t)offset) == (ssize_t)bytes.size;
 }
 
 static void unmap(void *resource) {

@@ -22,6 +22,9 @@ OsFile *os_file_open(Arena *arena, const char *path, size_t *size);
 void os_file_read(const OsFile *file, size_t offset, void *to, size_t size);
 bool os_file_is_trusted(const OsFile *file); // it belongs to this user or to the administrator
 void os_file_close(OsFile *file);
+// A file without a name on a disk, for up to `size` bytes that would otherwise take memory. NULL if there can be none.
+OsFile *os_spill_create(Arena *arena, size_t size);
+bool os_spill_write(const OsFile *spill, size_t offset, Bytes bytes);
 
 // Addresses that take no memory, and may not be touched, until they are committed. NULL on a system without pages.
 void *os_reserve(Arena *arena, size_t size);

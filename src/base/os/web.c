@@ -35,6 +35,11 @@ void os_file_read(const OsFile *file, size_t offset, void *to, size_t size) {
   web_read_file(file->path, to);
 }
 
+OsFile *os_spill_create(Arena *arena, size_t size) { return (void)arena, (void)size, NULL; }
+bool os_spill_write(const OsFile *spill, size_t offset, Bytes bytes) {
+  return (void)spill, (void)offset, (void)bytes, false;
+}
+
 bool os_file_is_trusted(const OsFile *file) { return file != NULL; }
 void os_file_close(OsFile *file) { (void)file; }
 void os_commit(Bytes reserved) { (void)reserved; }

@@ -72,6 +72,11 @@ void os_file_read(const OsFile *file, size_t offset, void *to, size_t size) {
   }
 }
 
+OsFile *os_spill_create(Arena *arena, size_t size) { return (void)arena, (void)size, NULL; }
+bool os_spill_write(const OsFile *spill, size_t offset, Bytes bytes) {
+  return (void)spill, (void)offset, (void)bytes, false;
+}
+
 // Who may write to a folder is up to its access list, which under a user's profile admits no other user.
 bool os_file_is_trusted(const OsFile *file) { return file != NULL; }
 

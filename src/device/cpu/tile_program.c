@@ -354,14 +354,58 @@ static void compile_body(TileCompiler *compiler, const Body *body) {
   for (int i = 0; i < body->stores.count; i++) compile_store(compiler, &body->stores.items[i]);
 }
 
+static void *copy_items(Arena *arena, const void *items, int count, size_t size) {
+  return arena_copy(arena, items, (size_t)count * size);
+}
+
+static void renumber(Arena *arena, int **items, int count, const int *numbers) {
+  *items = copy_items(arena, *items, count, sizeof **items);
+  for (int i = 0; i < count; i++) (*items)[i] = numbers[(*items)[i]];
+}
+
+// Moves the instructions that are used out of the compiler's memory. A model may have thousands of programs.
+static void keep_program(const TileCompiler *compiler, Arena *arena) {
+  TileProgram *program = compiler->program;
+  Instruction *kept = NEW(arena, Instruction, program->whole.count);
+  int *numbers = NEW(compiler->arena, int, program->instructions.count);
+  for (int i = 0; i < program->whole.count; i++) numbers[program->whole.items[i]] = i;
+  for (int i = 0; i < program->whole.count; i++) {
+    Instruction *own = &kept[i];
+    *own = *instruction_at(compiler, program->whole.items[i]);
+    own->store = numbers[own->store];
+    renumber(arena, &own->operands, own->operand_count, numbers);
+    if (own->code == OP_SUM)
+      own->sum.factors = copy_items(arena, own->sum.factors, own->operand_count, sizeof(int64_t));
+  }
+  program->instructions.items = kept;
+  program->instructions.count = program->whole.count;
+  renumber(arena, &program->whole.items, program->whole.count, numbers);
+  program->passes.items = copy_items(arena, program->passes.items, program->passes.count, sizeof(Pass));
+  for (Pass *pass = program->passes.items; pass < program->passes.items + program->passes.count; pass++)
+    renumber(arena, &pass->items, pass->count, numbers);
+}
+
+typedef struct TileRequest {
+  Arena *arena;
+  TileCompiler compiler;
+  const Expr *bias;
+} TileRequest;
+
+static void compile_program(Arena *scratch, void *context) {
+  TileRequest *request = context;
+  TileCompiler *compiler = &request->compiler;
+  compiler->arena = scratch;
+  compiler->values = NEW(scratch, int, compiler->program->body->exprs.count);
+  compile_body(compiler, compiler->program->body);
+  if (request->bias) compile_bias(compiler, request->bias);
+  tile_program_schedule(scratch, compiler->simd, compiler->program);
+  keep_program(compiler, request->arena);
+}
+
 const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, Tiling tiling, bool ordered,
                                         const Expr *bias) {
   TileProgram *program = NEW(arena, TileProgram, 1);
   *program = (TileProgram){.body = body, .tiling = tiling, .ordered = ordered};
-  TileCompiler compiler = {
-      .arena = arena, .simd = simd, .program = program, .values = NEW(arena, int, body->exprs.count)};
-  compile_body(&compiler, body);
-  if (bias) compile_bias(&compiler, bias);
-  tile_program_schedule(arena, simd, program);
+  with_scratch_arena(compile_program, &(TileRequest){arena, {.simd = simd, .program = program}, bias});
   return program;
 }

@@ -289,7 +289,7 @@ static void close_segment(void *lowering) {
 // Removes the graph inputs that no kernel reads, because only their sizes or their compile-time contents were needed.
 static void close_unread_ports(Arena *arena, Segment *segment) {
   Graph *graph = segment->graph;
-  NodeList needed = graph_reachable(arena, graph->outputs.items, graph->outputs.count), ports = {0};
+  NodeList needed = graph_reachable(graph->node_arena, graph->outputs.items, graph->outputs.count), ports = {0};
   bool *is_read = NEW(arena, bool, graph->inputs.count);
   for (int i = 0; i < needed.count; i++)
     if (needed.items[i]->prim == PRIM_INPUT) is_read[needed.items[i]->input_index] = true;
@@ -306,7 +306,7 @@ static void close_unread_ports(Arena *arena, Segment *segment) {
 
 Segment *segment_lower(Arena *arena, const SegmentRequest *request) {
   Segment *segment = NEW(arena, Segment, 1);
-  segment->graph = graph_create(arena);
+  segment->graph = graph_create_droppable(arena);
   Lowering lowering = {.arena = arena, .request = request, .segment = segment, .awaited_value = -1};
   lowering.known = (KnownValues){.arena = arena, .context = &lowering, .read_input = read_input};
   lowering.padding.graph = segment->graph;

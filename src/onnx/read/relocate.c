@@ -9,7 +9,7 @@
 
 typedef enum Message { MODEL, MAIN_GRAPH, GRAPH, FUNCTION, NODE, ATTRIBUTE, SPARSE, TENSOR, WEIGHT } Message;
 
-enum { MAX_DEPTH = 256, LONGEST_FIELD_HEADER = 20, LEAST_UNREAD_BYTES = 256 << 10 };
+enum { MAX_DEPTH = 256, LONGEST_FIELD_HEADER = 20, LEAST_UNREAD_BYTES = 16 << 10 };
 // A sparse initialiser and a sparse attribute both become a dense tensor in this field.
 enum { DENSE_TENSOR = GRAPH_INITIALIZERS };
 _Static_assert((int)DENSE_TENSOR == (int)ATTRIBUTE_TENSOR, "a graph and an attribute use the same field");
