@@ -17,7 +17,8 @@ from onnx import helper, numpy_helper
 
 import tercel
 from bench.cases import Arrays
-from bench.operators.table import Case, cases, normal
+from bench.operators import table, unusual
+from bench.operators.table import Case, normal
 from bench.peers.ort import bound
 from bench.tercel_contender import settled
 from bench.timing import Call, Result, least_seconds
@@ -100,7 +101,7 @@ def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
 
 @cache
 def _table() -> dict[str, Case]:
-    return {case.name: case for case in cases()}
+    return {case.name: case for case in (*table.cases(), *unusual.cases())}
 
 
 def _sweep(settings: Namespace, name: str) -> list[Result]:
