@@ -64,6 +64,11 @@ def test_on_each_device(name, provider, release):
     check(getattr(plugin_checks, name), provider, release=release)
 
 
+def test_nvidias_budget_decides_whether_weights_stream():
+    assert check(plugin_checks.streamed_weights, "interpreter", "0B") == "ran\n"
+    assert "memory_budget" in check(plugin_checks.streamed_weights, "interpreter", "100%")
+
+
 @pytest.mark.parametrize(
     ("provider", "release", "every"),
     [

@@ -102,6 +102,17 @@ def test_the_precision_on_cuda(tour, key, value, override, precision, tmp_path):
     assert loading(model, f"--precision={other}", env=environment)["kernels"]["made"] > 0
 
 
+def test_weights_stream_under_nvidias_budget(tour, tmp_path):
+    weighted = SQUARE.replace("256}>", "256}, float[2] w = {3, 4}>").replace("Tile(x,", "Tile(scaled,")
+    weighted = weighted.replace("  tiled =", "  scaled = Mul(x, w)\n  tiled =")
+    onnx.save(onnx.parser.parse_model(weighted), model := tmp_path / "weighted.onnx")
+    environment = using(FOLDER, FAKE_DRIVER, TERCEL_CUDA_ASSEMBLER="off", TERCEL_CACHE_DIR="off")
+    for budget, streams in (("0", False), ("0B", True)):
+        done = tour("cuda", "nv_weight_streaming_budget", budget, env=environment, model=model)
+        succeeded(done)
+        assert ("stay in the host's memory" in done.stderr) == streams, done.stderr
+
+
 def test_a_policy_can_prefer_the_gpu(tour):
     assert "opened cuda device" in tour("policy", env=using(FOLDER, FAKE_DRIVER)).stderr
 

@@ -32,6 +32,16 @@ def bound_tensors(provider):
     plugin.bound_digits_run(provider)
 
 
+def streamed_weights(provider, budget):
+    """The weights take 40 KB, and do not fit beside the temporaries."""
+    try:
+        session = plugin.open_session(DIGITS, provider, memory_budget="48K", nv_weight_streaming_budget=budget)
+        check_digits(digit_images(1), session.run(None, {"image": digit_images(1)})[0])
+    except Exception as error:
+        return error
+    return "ran"
+
+
 def context_model(provider):
     with tempfile.TemporaryDirectory() as folder:
         for embedded in (0, 1):
