@@ -2,6 +2,7 @@
 #include "generate/runner.h"
 
 #include "device/common/support.h"
+#include "generate/paged_decoder.h"
 #include "generate/step_model.h"
 #include "runtime/context/context.h"
 
@@ -12,6 +13,7 @@ enum { GPU_DIGIT_BITS = 3, CPU_DIGIT_BITS = 2 };
 
 static void rewrite_model(Session *session, void *context) {
   StepRunner *runner = context;
+  paged_decoder_unpage(session->arena, session->editable_model);
   runner->decoder = decoder_recognize(session->arena, session->model);
   step_model_rewrite(session->arena, session->editable_model, &runner->decoder, &runner->digit_bits);
   session->hints.count = 0;

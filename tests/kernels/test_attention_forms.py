@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import attention_cases
-from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.harness import Case, gpu_backends, node, on_backend, slow, succeeded
 
 SETTINGS = [
     ("cpu", "fp32"),
@@ -94,3 +94,15 @@ def test_pages_are_read_in_place(tmp_path, backend):
     succeeded(on_backend(backend, "test", case.write(tmp_path), "--relative-l2=1e-3"))
     plan = json.loads(succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", "--json")))["plan"]
     assert plan["arena_bytes"] < case.inputs["k_pool"].nbytes // 2
+
+
+def test_the_paged_operator_reads_its_blocks_in_place(tmp_path):
+    """All the blocks of the pool are in the table."""
+    heads, pool = np.zeros((2, 128), np.float16), np.zeros((64, 16, 2, 64), np.float16)
+    inputs = {"q": heads, "k": heads, "v": heads, "k_pool": pool, "v_pool": pool, "bounds": np.int32([0, 1, 2])}
+    inputs |= {"past": np.int32([500, 70]), "table": np.arange(64, dtype=np.int32).reshape(2, 32)}
+    outputs = {"y": heads, "new_k_pool": pool, "new_v_pool": pool}
+    call = node("PagedAttention", [*inputs], [*outputs], domain="com.microsoft", num_heads=2, kv_num_heads=2)
+    model = Case([call], inputs, outputs).write(tmp_path) / "model.onnx"
+    plan = json.loads(succeeded(on_backend("sm_86", "inspect", model, "--json")))["plan"]
+    assert plan["arena_bytes"] < pool.nbytes // 2

@@ -123,7 +123,7 @@ def check(folder, graph, ids, expected, bound):
         assert np.linalg.norm(logits - expected) < bound * np.linalg.norm(expected), provider
 
 
-def check_generator(folder, model):
+def check_generator(folder, model, rounding=1e-3):
     """Concurrent requests get tokens whose logits are the greatest by PyTorch, up to rounding."""
     import torch
 
@@ -133,7 +133,7 @@ def check_generator(folder, model):
         generations = [generator.generate(prompt, 12, stop_tokens=(), temperature=0) for prompt in prompts]
         for prompt, tokens in zip(prompts, map(list, generations), strict=True):
             logits = model(torch.tensor([prompt + tokens])).logits.numpy()[0, len(prompt) - 1 : -1]
-            assert (logits.max(axis=1) - logits[range(12), tokens] < 1e-3).all(), provider
+            assert (logits.max(axis=1) - logits[range(12), tokens] < rounding).all(), provider
 
 
 def token_ids():
@@ -152,6 +152,13 @@ def test_decoding_gives_pytorchs_logits(family, tmp_path, monkeypatch):
     assert FAMILIES[family][2] in {node.op_type for node in graph.node}
     check(tmp_path, graph, ids, model(torch.from_numpy(ids)).logits.numpy(), 1e-4)
     check_generator(tmp_path, model)
+
+
+@pytest.mark.parametrize(("family", "prunes"), [("llama", "false"), ("phi3", "true"), ("qwen3.5", "false")])
+def test_an_export_for_paged_attention_generates_too(family, prunes, tmp_path):
+    model, options = seeded(family), ("exclude_embeds=false", "use_paged_attention=true", f"prune_lm_head={prunes}")
+    assert "PagedAttention" in {node.op_type for node in export(model, tmp_path, "fp16", "cuda", *options).node}
+    check_generator(tmp_path, model, 2e-2)
 
 
 def test_experts_prepacked_for_cuda_agree_with_onnx_runtime_on_plain_ones(tmp_path):

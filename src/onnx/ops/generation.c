@@ -124,12 +124,41 @@ static void lower_append_to_cache(Op *op) {
   out(op, 1, cache);
 }
 
-// Of [batch, tokens, width]. Any other rank has no axis of tokens.
-static Node *last_position(Node *x) {
+// From [batch * tokens, ...] to [batch, tokens, ...].
+static Node *by_sequences(Node *x, Dim batch) {
+  REQUIRE(x->shape.rank > 0 && x->shape.rank < MAX_RANK, "a tensor of rank %d has no rows of tokens", x->shape.rank);
+  return g_reshape(x, shape_spliced(&x->shape, 0, 1, SHAPE(batch, dim_div(node_dim(x, 0), batch))));
+}
+
+// Of [batch, tokens, width], or of the same with its first two axes joined.
+static Node *last_position(Op *op, Node *x) {
+  if (x->shape.rank == 2) x = by_sequences(x, node_dim(in_ranked(op, ROWS, 2), 0));
   return x->shape.rank == 3 ? g_slice(x, 1, dim_plus(node_dim(x, 1), -1), dim_const(1), 1) : x;
 }
 
-static void lower_last_position(Op *op) { out(op, 0, last_position(in(op, 0))); }
+static void lower_last_position(Op *op) { out(op, 0, last_position(op, in(op, 0))); }
+
+static void lower_split_sequences(Op *op) { out(op, 0, by_sequences(in(op, 0), node_dim(in_ranked(op, 1, 2), 0))); }
+
+static void lower_join_sequences(Op *op) {
+  Node *x = in(op, 0);
+  int axis = checked_axis(attr_required_int(op, "axis"), x->shape.rank - 1);
+  Shape joined = SHAPE(shape_product(&x->shape, axis, axis + 2));
+  out(op, 0, g_reshape(x, shape_spliced(&x->shape, axis, axis + 2, joined)));
+}
+
+// What attention, and a decoder whose sequences lie end to end, must know of the ids [batch, tokens] and their mask.
+static void lower_sequence_lengths(Op *op) {
+  Node *ids = in_ranked(op, 0, 2), *mask = in_ranked(op, 1, 2);
+  Dim batch = node_dim(ids, 0), tokens = node_dim(ids, 1), start = dim_mul(graph_axis(op->graph, 0), tokens);
+  Node *lengths = drop_axes(g_reduce(MAP_ADD, mask, 1U << 1), 1U << 1);
+  Node *results[] = {[LENGTHS_LAST_KEYS] = g_with_number(MAP_SUB, lengths, 1),
+                     [LENGTHS_TOTAL] = g_dim(op->graph, node_dim(mask, 1)),
+                     [LENGTHS_BOUNDS] = g_iota(op->graph, SHAPE(dim_plus(batch, 1)), start),
+                     [LENGTHS_PAST] = g_sub(lengths, dim_as(op->graph, tokens, lengths->type)),
+                     [LENGTHS_LAST_ROWS] = g_iota(op->graph, SHAPE(batch), dim_add(start, dim_plus(tokens, -1)))};
+  for (int i = 0; i < COUNT_OF(results); i++) out(op, i, g_cast(results[i], DT_I32));
+}
 
 // A token that occurs several times is given the same value each time.
 static Node *penalize_repetition(Op *op, Node *logits) {
@@ -194,7 +223,7 @@ static Node *sampling_scores(Op *op, Node *logits) {
 }
 
 static void lower_sample_token(Op *op) {
-  Node *logits = last_position(in(op, LOGITS)), *rows = in_ranked(op, ROWS, 2);
+  Node *logits = last_position(op, in(op, LOGITS)), *rows = in_ranked(op, ROWS, 2);
   REQUIRE(logits->shape.rank == 2 || logits->shape.rank == 3, "the logits must have rank 2 or 3");
   logits = g_cast(g_reshape(logits, SHAPE(node_dim(rows, 0), node_dim(logits, -1))), DT_F32);
   bool is_greedy = dim_decide_eq(node_dim(rows, 1), dim_const(GREEDY_STEP_COLUMNS));
@@ -208,10 +237,14 @@ static void lower_sample_token(Op *op) {
 const Operator generation_operators[] = {
     {"AppendToCache", INTERNAL_DOMAIN, 1, 1, lower_append_to_cache, 0,
      "~history rows extent cache new_part -> present new_cache : axis"},
-    {"LastPosition", INTERNAL_DOMAIN, 1, 1, lower_last_position, 0, "X -> Y"},
+    {"JoinSequences", INTERNAL_DOMAIN, 1, 1, lower_join_sequences, 0, "X -> Y : axis"},
+    {"LastPosition", INTERNAL_DOMAIN, 1, 1, lower_last_position, 0, "X ~rows -> Y"},
     {"PastOfCache", INTERNAL_DOMAIN, 1, 1, lower_past_of_cache, 0, "~history rows extent cache -> past : axis"},
     {"SampleToken", INTERNAL_DOMAIN, 1, 1, lower_sample_token, 0,
      "history rows ~extent logits -> tokens new_history : ~digit_bits"},
+    {"SequenceLengths", INTERNAL_DOMAIN, 1, 1, lower_sequence_lengths, 0,
+     "ids mask -> last_keys total bounds past last_rows"},
+    {"SplitSequences", INTERNAL_DOMAIN, 1, 1, lower_split_sequences, 0, "X ids -> Y"},
     {"StepInput", INTERNAL_DOMAIN, 1, 1, lower_step_input, 0,
      "~history rows extent ~growing_cache -> Y : ~axis ~pads_left ~rank role to"},
     {0},

@@ -33,4 +33,14 @@ typedef enum StepInputRole {
   STEP_LOGITS_TO_KEEP,
 } StepInputRole;
 
+// The outputs of a SequenceLengths node, which are int32.
+enum {
+  LENGTHS_LAST_KEYS, // [batch]: the position of each sequence's last token
+  LENGTHS_TOTAL,     // the width of the mask
+  LENGTHS_BOUNDS,    // [batch + 1]: where each sequence's new tokens start, if they lie end to end
+  LENGTHS_PAST,      // [batch]
+  LENGTHS_LAST_ROWS, // [batch]: where each one's last token then is
+  LENGTHS_COUNT,
+};
+
 #endif
