@@ -180,7 +180,12 @@ void gemm_prefetch_weights(const GemmProblem *problem, const TileOrigin *tile, V
   KirBuilder *k = gen->k;
   const Matrix *b = &problem->step->gemm.b;
   if (k_tiles <= 0 || b->buffer->kind != BUFFER_WEIGHT || problem->b_is_n_major || b->quant.bits) return;
-  Val line = k_for(k, k_thread(k), k_int(k, (int64_t)k_tiles * problem->config.tile_n), k_int(k, threads));
+  // The tiles along M have the same weights, so each takes a share of the lines.
+  int64_t sharers = MIN(ceil_div(problem->typical_m, problem->config.tile_m), gen->target->sm_count);
+  int64_t lines = (int64_t)k_tiles * problem->config.tile_n, share = ceil_div(lines, sharers);
+  Val first = k_times(k, k_modulo(k, k_over(k, tile->row, problem->config.tile_m), sharers), share);
+  Val end = k_with(k, KIR_MIN, k_plus(k, first, share), lines);
+  Val line = k_for(k, k_add(k, first, k_thread(k)), end, k_int(k, threads));
   Val column = k_add(k, tile->column, k_over(k, line, k_tiles));
   Val k_index = k_times(k, k_add(k, first_k_tile, k_modulo(k, line, k_tiles)), problem->tile_k);
   Val inside = gen_below(gen, column, problem->n, problem->config.tile_n);
