@@ -1,5 +1,6 @@
 """Assembles the kernels of development architectures for any NVIDIA card, and lists those that spill registers."""
 
+import functools
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import re
 import subprocess
 import tempfile
 from argparse import Namespace
-from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -50,11 +51,27 @@ class Assembled:
         self.path.write_text(json.dumps(self.spills))
 
 
-def kernels_of(settings: Namespace, case: Case, target: str) -> dict[str, str]:
-    """The name of each kernel, by its code."""
-    words = [settings.tercel, "inspect", case[2], f"--input={case[2].with_name('inputs.npz')}", "--code", "--json"]
-    report = json.loads(subprocess.check_output([*words, "--provider=dry", f"--target={target}", "--cache=off"]))
+def _fnv(code: str) -> str:
+    return f"{functools.reduce(lambda state, byte: (state ^ byte) * 0x01000193 % 2**32, code.encode(), 0x811C9DC5):08x}"
+
+
+def kernels_of(tercel: Path, target: str, spilling: Iterable[str], model: Path, *flags: str) -> dict[str, str]:
+    """The name of each kernel by its code, on a card whose assembler finds that those given spill."""
+    flags += "--code", "--json", "--provider=dry", f"--target={target}", "--cache=off"
+    variables = os.environ | {"TERCEL_DRY_SPILLS": ",".join(map(_fnv, spilling))}
+    report = json.loads(subprocess.check_output([tercel, "inspect", model, *flags], env=variables))
     return {kernel["code"]: kernel["name"] for part in report["code"]["segments"] for kernel in part["kernels"]}
+
+
+def _settled_kernels(settings: Namespace, assembled: Assembled, target: str, case: Case) -> tuple[dict[str, str], int]:
+    """The kernels that the provider ends with, and how many it has tried and given up."""
+    spilling: set[str] = set()
+    while True:
+        inputs = f"--input={case[2].with_name('inputs.npz')}"
+        kernels = kernels_of(settings.tercel, target, spilling, case[2], inputs)
+        if not (found := {code for code in kernels if assembled.spilled_bytes(code)} - spilling):
+            return kernels, len(spilling - set(kernels))
+        spilling |= found
 
 
 def check(settings: Namespace, chosen: list[Case]) -> bool:
@@ -62,18 +79,19 @@ def check(settings: Namespace, chosen: list[Case]) -> bool:
     spilling, assembled = 0, Assembled(settings.models / "spills.json")
     with ThreadPoolExecutor(settings.at_once or os.cpu_count()) as pool:
         for target in settings.target:
-            jobs = [pool.submit(kernels_of, settings, case, target) for case in chosen]
-            users = defaultdict(list)
-            for case, job in zip(chosen, jobs, strict=True):
-                for code, name in job.result().items():
-                    users[code].append(f"{name} of {case[2].parent.name}")
-            sizes = pool.map(assembled.spilled_bytes, users)
-            spills = {code: size for code, size in zip(users, sizes, strict=True) if size}
+            results = list(pool.map(functools.partial(_settled_kernels, settings, assembled, target), chosen))
             assembled.save()
-            print(f"{target}: {len(users)} kernels of {len(chosen)} files assemble, and {len(spills)} spill")
+            users = {
+                code: f"{name} of {case[2].parent.name}"
+                for case, (kernels, _) in zip(chosen, results, strict=True)
+                for code, name in kernels.items()
+            }
+            spills = {code: size for code in users if (size := assembled.spilled_bytes(code))}
+            summary = f"{len(users)} kernels of {len(chosen)} files assemble, and {len(spills)} spill"
+            print(f"{target}: {summary}, after {sum(count for _, count in results)} gave way", flush=True)
             for place, code in enumerate(sorted(spills, key=lambda code: -spills[code])):
-                print(f"{spills[code]:8} bytes: {users[code][0]}", flush=True)
+                print(f"{spills[code]:8} bytes: {users[code]}", flush=True)
                 if settings.keep:
-                    (settings.keep / f"{target} {place} {users[code][0]}.ptx".replace(" ", "_")).write_text(code)
+                    (settings.keep / f"{target} {place} {users[code]}.ptx".replace(" ", "_")).write_text(code)
             spilling += len(spills)
     return not spilling

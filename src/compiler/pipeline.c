@@ -1,4 +1,5 @@
 // The compiler's pipeline for one segment: lower, rewrite, plan, compile, prepare the weights.
+#include "base/log.h"
 #include "compiler/variant.h"
 
 #include <string.h>
@@ -149,11 +150,32 @@ static void guard_against_single_tokens(const Segment *segment, CompileInputs *i
   }
 }
 
+// No estimate of registers holds for every kernel: the assembler has spilled with 32 accumulators in a thread. So its
+// own verdict counts, and a step whose kernel spills takes its next one. If all of those spill, it returns to the
+// first.
+static Program *compile_without_spills(Device *device, Plan *plan) {
+  enum { MOST_FALLBACKS = 6 };
+  int *spills = NEW(plan->arena, int, plan->steps.count);
+  plan->spills = spills;
+  for (int attempt = 0;; attempt++) {
+    Program *program = device->ops->compile(device, plan);
+    const KernelInfo *kernels;
+    bool is_settled = true;
+    for (int i = 0, count = device->ops->kernels(program, &kernels); i < count; i++) {
+      if (!kernels[i].should_give_way || spills[kernels[i].step] != attempt) continue;
+      log_message(TERCEL_LOG_INFO, "kernel %s spills registers, and gives way to another", kernels[i].name);
+      spills[kernels[i].step] = attempt < MOST_FALLBACKS ? attempt + 1 : 0;
+      is_settled = false;
+    }
+    if (is_settled) return program;
+  }
+}
+
 static void compile_program(void *context) {
   const Compilation *compilation = context;
   Device *device = compilation->compiler->device;
   if (compilation->plan->steps.count && !compilation->awaits_tuning)
-    compilation->variant->program = device->ops->compile(device, compilation->plan);
+    compilation->variant->program = compile_without_spills(device, compilation->plan);
 }
 
 // The program is compiled while the weights are prepared, unless tuning needs them first.

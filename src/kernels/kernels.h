@@ -30,6 +30,7 @@ typedef struct Launch {
   int step;
   int kernel; // in KernelSet.kernels; launches with the same code share one
   Dim grid[3];
+  bool has_fallback; // the step gets another kernel if Plan.spills counts this one
   LIST(LaunchMap) maps;
   LIST(int) buffers;
   LIST(Dim) params;

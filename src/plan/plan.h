@@ -293,6 +293,7 @@ typedef struct Plan {
   KernelOptions kernel_options;
   // By step, the key of the tile configuration that tuning found, or "" for the cost model's choice. NULL if untuned.
   const char *const *tile_keys;
+  const int *spills; // or NULL: for each step, how many of its best kernels have been found to spill registers
   Progress progress; // of compiling it
 } Plan;
 

@@ -108,7 +108,9 @@ CudaResult cuModuleUnload(CudaModule module) {
 CudaResult cuFuncGetAttribute(int *value, CudaEnum attribute, CudaFunction function) {
   ENTER(FALLIBLE);
   NEED(fake_holds(MODULE, function, 1) && attribute == CUDA_FUNCTION_LOCAL_BYTES);
-  *value = fake.spills && !strstr(function->ptx, ".minnctapersm 1\n") ? 8 : 0;
+  const char *word = getenv("FAKE_CUDA_SPILLS"); // a kernel whose PTX has it spills, however it is assembled
+  *value =
+      (word && strstr(function->ptx, word)) || (fake.spills && !strstr(function->ptx, ".minnctapersm 1\n")) ? 8 : 0;
   return 0;
 }
 

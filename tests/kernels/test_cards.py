@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 
+from bench.architectures import spills
 from bench.architectures.spills import spilled_bytes
 from tests.support import attention_cases, narrow_float_cases, product_cases
 from tests.support.engines import STAND_IN, on_stand_in
-from tests.support.harness import Case, assert_refused, node, on_backend, slow, succeeded, tercel_json
+from tests.support.harness import BUILD, Case, assert_refused, node, on_backend, slow, succeeded, tercel_json
 
 PRODUCTS = {
     "linear": product_cases.linear(200, 136, 456, residual=True),
@@ -148,3 +149,24 @@ def test_a_tier_that_fails_its_check_gives_way(cases, name, architecture, kernel
     assert kernel in last_kernel(done)
     assert "a check gives a wrong product" in done.stderr
     assert "wgmma" in last_kernel(planned_on_stand_in(cases / name, "90"))
+
+
+@needs_stand_in
+def test_a_kernel_that_spills_gives_way_to_the_next_that_does_not(cases):
+    def chosen(architecture, spilling, *flags):
+        variables = {"FAKE_CUDA_SPILLS": spilling, "TERCEL_CUDA_CHECK": "off"}
+        return last_kernel(planned_on_stand_in(cases / "large", architecture, *flags, **variables))
+
+    best, second, on_hopper = chosen("86", "none"), chosen("86", "none", "--option=tile_rank=1"), chosen("90", "none")
+    assert chosen("86", best) == second != best
+    assert chosen("86", "matmul") == best  # none is any better
+    assert chosen("86", second, "--option=tile_rank=1") == second
+    assert chosen("90", on_hopper) == on_hopper
+
+
+def test_a_map_that_spills_takes_fewer_values(tmp_path):
+    x = np.zeros((64, 1024), np.float32)
+    model = Case([node("Sin", ["x"], ["y"])], {"x": x}, {"y": x}).write(tmp_path) / "model.onnx"
+    (first,) = spills.kernels_of(BUILD / "tercel", "sm_86", [], model)
+    (second,) = spills.kernels_of(BUILD / "tercel", "sm_86", [first], model)
+    assert ".v4." in first and ".v2." in second and ".v4." not in second

@@ -135,7 +135,7 @@ bool launch_sizes_bind(const KernelSet *set, const int64_t *sizes, int64_t *shar
 KernelInfo launch_info(const KernelSet *set, int index, const char *code) {
   const Launch *launch = &set->launches.items[index];
   const KirKernel *kernel = set->kernels.items[launch->kernel];
-  KernelInfo info = {launch->step, kernel->name, code, kernel->shared_bytes, false};
+  KernelInfo info = {launch->step, kernel->name, code, kernel->shared_bytes, false, false};
   for (int i = 0; i < kernel->code.count && !info.uses_tensor_cores; i++) {
     KirOp op = kernel->code.items[i].op;
     info.uses_tensor_cores = op == KIR_MMA || op == KIR_WGMMA || op == KIR_COOPMAT_MULTIPLY;

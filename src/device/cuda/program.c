@@ -19,6 +19,7 @@ struct LoadedKernel {
   uint64_t hash;
   CudaModule module;
   CudaFunction function;
+  bool spills; // and should not
   int users;
   LoadedKernel *next;
 };
@@ -120,13 +121,19 @@ static void load_function(LoadedKernel *loaded, const KirKernel *kernel, const T
   CUDA_CALL(loaded->device, cuModuleGetFunction, &loaded->function, loaded->module, kernel->name);
 }
 
-// The assembler spills registers to reach an occupancy, whether the generator's or one of its own choice. That has been
-// seen to pay only on Hopper. Elsewhere a kernel that spills is assembled again for one group on each SM.
-static void reload_if_it_spills(LoadedKernel *loaded, const KirKernel *kernel, const Target *target) {
-  if (target->has_wgmma || kernel->groups_per_sm == 1) return;
+// Spilling has been seen to pay only on Hopper.
+static bool spills_to_its_cost(const LoadedKernel *loaded, const Target *target) {
   int local_bytes = 0;
-  CUDA_CALL(loaded->device, cuFuncGetAttribute, &local_bytes, CUDA_FUNCTION_LOCAL_BYTES, loaded->function);
-  if (!local_bytes) return;
+  if (!target->has_wgmma)
+    CUDA_CALL(loaded->device, cuFuncGetAttribute, &local_bytes, CUDA_FUNCTION_LOCAL_BYTES, loaded->function);
+  return local_bytes > 0;
+}
+
+// The assembler spills registers to reach an occupancy, whether the generator's or one of its own choice. Such a kernel
+// is assembled again for one group on each SM.
+static void reload_if_it_spills(LoadedKernel *loaded, const KirKernel *kernel, const Target *target) {
+  loaded->spills = spills_to_its_cost(loaded, target);
+  if (!loaded->spills || kernel->groups_per_sm == 1) return;
   KirKernel unbounded = *kernel;
   unbounded.groups_per_sm = 1;
   Text ptx = {.arena = loaded->arena};
@@ -134,6 +141,7 @@ static void reload_if_it_spills(LoadedKernel *loaded, const KirKernel *kernel, c
   unload(loaded);
   loaded->module = NULL;
   load_function(loaded, kernel, &ptx);
+  loaded->spills = spills_to_its_cost(loaded, target);
 }
 
 static void load(LoadedKernel *loaded, const KirKernel *kernel, const Target *target) {
@@ -236,8 +244,11 @@ static Program *compile_kernels(Device *device, Plan *plan, const KernelSet *set
     LoadedKernel *loaded = acquire(program->device, &LOOP_TEST, &plan->target);
     program->loop_test = (CudaKernel){loaded, loaded->function, false};
   }
-  for (int i = 0; i < set->launches.count; i++)
-    program->infos[i] = launch_info(set, i, program->kernels[set->launches.items[i].kernel].loaded->ptx.chars);
+  for (int i = 0; i < set->launches.count; i++) {
+    const LoadedKernel *loaded = program->kernels[set->launches.items[i].kernel].loaded;
+    program->infos[i] = launch_info(set, i, loaded->ptx.chars);
+    program->infos[i].should_give_way = loaded->spills && set->launches.items[i].has_fallback;
+  }
   return (Program *)program;
 }
 

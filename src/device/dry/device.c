@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
+#include "base/os/os.h"
 #include "device/common/launch.h"
 #include "device/dry/provider.h"
 #include "device/webgpu/device.h"
@@ -53,6 +54,17 @@ static void print_code(Text *text, const KirKernel *kernel, const Target *target
   if (target->is_portable) kir_dump(text, kernel);
 }
 
+// There is no assembler here. A tool that runs one names the kernels that spill by the FNV-1a hashes of their code.
+static bool is_said_to_spill(const char *code) {
+  const char *listed = os_environment("TERCEL_DRY_SPILLS");
+  if (!listed) return false;
+  uint32_t hash = 0x811c9dc5U;
+  for (; *code; code++) hash = (hash ^ (uint8_t)*code) * 0x01000193U;
+  char digits[9];
+  (void)snprintf(digits, sizeof digits, "%08x", (unsigned)hash);
+  return strstr(listed, digits);
+}
+
 static Program *compile(Device *device, Plan *plan) {
   (void)device;
   const KernelSet *set = kernels_generate(plan);
@@ -66,6 +78,7 @@ static Program *compile(Device *device, Plan *plan) {
       print_code(&dumps[kernel], set->kernels.items[kernel], &plan->target);
     }
     program->infos[i] = launch_info(set, i, text_string(&dumps[kernel]));
+    program->infos[i].should_give_way = set->launches.items[i].has_fallback && is_said_to_spill(program->infos[i].code);
   }
   return program;
 }

@@ -34,6 +34,8 @@ typedef struct IndexScope {
   Val value;
 } IndexScope;
 
+static inline int gen_spills(const Gen *gen) { return gen->plan->spills ? gen->plan->spills[gen->launch.step] : 0; }
+
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads);
 static inline int gen_limit_threads(const Gen *gen, int wanted) { return MIN(wanted, gen->target->max_threads); }
 void gen_grid(Gen *gen, Dim x, Dim y, Dim z);

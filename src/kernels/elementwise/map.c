@@ -339,8 +339,11 @@ static MapSchedule schedule_map(const Gen *gen, const Step *step) {
   int64_t resident_threads = (int64_t)gen->target->sm_count * gen->target->sm_threads;
   MapSchedule schedule = {body, body_natural_width(body), .unroll = 1, .cross_axis = -1, .cross_width = 1};
   while (schedule.width > 2 && count_loads(body, true) * schedule.width > MAX_HELD_VALUES) schedule.width /= 2;
-  if (step->kind == STEP_MAP) schedule_strips(gen, &schedule);
-  if (step->kind == STEP_MAP && !schedule.has_strips) schedule_sampling(gen, &schedule);
+  // After a spill a thread takes half as much, and after a second one it takes no strip either.
+  schedule.width = MAX(schedule.width >> gen_spills(gen), 1);
+  bool may_take_strips = step->kind == STEP_MAP && gen_spills(gen) < 2;
+  if (may_take_strips) schedule_strips(gen, &schedule);
+  if (may_take_strips && !schedule.has_strips) schedule_sampling(gen, &schedule);
   if (schedule.has_strips) return schedule;
   // A heavy body over few points finishes sooner on more threads.
   while (body->exprs.count > HEAVY_BODY && schedule.width > 2 &&
@@ -427,6 +430,7 @@ void generate_map(Gen *gen) {
   Step *const *steps = gen->plan->steps.items + gen->launch.step;
   int count = 1 + gen->step->bundled_steps;
   KirBuilder *k = gen_begin(gen, count > 1 ? "maps" : gen->step->kind == STEP_SCATTER ? "scatter" : "map", THREADS);
+  gen->launch.has_fallback = true;
   Dim groups = dim_const(0);
   for (int i = 0; i < count; i++) {
     const Step *step = i ? steps[i] : gen->step;
