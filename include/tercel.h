@@ -290,6 +290,10 @@ TERCEL_API tercel_error *tercel_value_create_pinned(tercel_session *session, ter
  * of the primary context, on Vulkan a buffer device address, and on WebGPU a WGPUBuffer. */
 TERCEL_API tercel_error *tercel_value_wrap(tercel_session *device, tercel_type type, int rank, const int64_t *shape,
                                            void *data, tercel_value **value);
+/* A host tensor in the caller's memory, which on CUDA is page-locked until the value is released. Locking is slow, so
+ * wrap a buffer once and keep the value. It should share no page with other memory that CUDA copies. */
+TERCEL_API tercel_error *tercel_value_wrap_pinned(tercel_session *session, tercel_type type, int rank,
+                                                  const int64_t *shape, void *data, tercel_value **value);
 /* A tensor that grows along `axis` inside `storage`, whose size there is its capacity. Its length along that axis
  * starts at 0, and its data and bytes are the storage's. Bound as an output, it takes that output's length when the run
  * ends. Bound also as the input that the output appends to, as a key/value cache is, only the new part is written. */

@@ -50,6 +50,7 @@ typedef struct Run {
   PyThreadState *thread; // while the GIL is released
   size_t output_count;   // up to the last that is wanted
   Output *outputs;
+  PyObject *make_output;
 } Run;
 
 // ---- Arrays ----
@@ -78,14 +79,14 @@ static PyObject *plain_dtype_of(const Package *package, tercel_type type) {
   return dtype;
 }
 
-static PyObject *create_array(const Package *package, PyObject *dtype, int rank, const int64_t *shape) {
+static PyObject *create_array(PyObject *make, PyObject *dtype, int rank, const int64_t *shape) {
   PyObject *sizes = python.PyTuple_New(rank);
   bool is_filled = sizes != NULL;
   for (int axis = 0; is_filled && axis < rank; axis++) {
     PyObject *size = python.PyLong_FromLongLong(shape[axis]);
     is_filled = size && !python.PyTuple_SetItem(sizes, axis, size);
   }
-  PyObject *array = is_filled ? python.PyObject_CallFunctionObjArgs(package->empty_array, sizes, dtype, NULL) : NULL;
+  PyObject *array = is_filled ? python.PyObject_CallFunctionObjArgs(make, sizes, dtype, NULL) : NULL;
   python.Py_DecRef(sizes);
   return array;
 }
@@ -205,7 +206,7 @@ static PyObject *copy_value(const Package *package, const tercel_value *value) {
   bool has_strings = package->value_type(value) == TERCEL_STRING;
   PyObject *dtype = has_strings ? package->object_dtype : plain_dtype_of(package, package->value_type(value));
   if (!dtype || kind != TERCEL_TENSOR) return call_with_address(package->from_value, value);
-  PyObject *array = create_array(package, dtype, package->value_rank(value), package->value_shape(value));
+  PyObject *array = create_array(package->empty_array, dtype, package->value_rank(value), package->value_shape(value));
   if (!array || (!has_strings && !package->value_bytes(value))) return array;
   PyObject *capsule;
   const ArrayView *view = view_of(package, array, &capsule);
@@ -276,10 +277,11 @@ static void clear_output(const Package *package, Output *output) {
 }
 
 // If this fails, the output stays unbound and is copied after the run.
-static void prepare_output(const Package *package, Output *output, tercel_type type, int rank, const int64_t *shape) {
+static void prepare_output(const Run *run, Output *output, tercel_type type, int rank, const int64_t *shape) {
+  const Package *package = run->package;
   clear_output(package, output);
   PyObject *dtype = plain_dtype_of(package, type);
-  output->array = dtype ? create_array(package, dtype, rank, shape) : NULL;
+  output->array = dtype ? create_array(run->make_output, dtype, rank, shape) : NULL;
   output->value = output->array ? wrap_array(package, output->array, type) : NULL;
   python.PyErr_Clear();
 }
@@ -292,7 +294,7 @@ static void expect_output(const Run *run, size_t index) {
   if (!last || package->value_kind(last) != TERCEL_TENSOR) return;
   int rank = package->value_rank(last);
   const int64_t *shape = package->value_shape(last);
-  if (is_large(rank, shape)) prepare_output(package, &run->outputs[index], package->value_type(last), rank, shape);
+  if (is_large(rank, shape)) prepare_output(run, &run->outputs[index], package->value_type(last), rank, shape);
 }
 
 static bool fits(const Package *package, const tercel_value *value, tercel_type type, int rank, const int64_t *shape) {
@@ -306,7 +308,7 @@ static tercel_value *place_output(void *user, size_t index, tercel_type type, in
   Output *output = &run->outputs[index];
   if (fits(run->package, output->value, type, rank, shape)) return output->value;
   python.PyEval_RestoreThread(run->thread);
-  prepare_output(run->package, output, type, rank, shape);
+  prepare_output(run, output, type, rank, shape);
   run->thread = python.PyEval_SaveThread();
   return output->value;
 }
@@ -362,7 +364,9 @@ static PyObject *run_bound(Run *run, PyObject *indices) {
 
 static PyObject *run_on_arrays(PyObject *self, PyObject *const *arguments, intptr_t count) {
   (void)count;
-  Run run = {.package = python.PyLong_AsVoidPtr(self), .context = python.PyLong_AsVoidPtr(arguments[0])};
+  Run run = {.package = python.PyLong_AsVoidPtr(self),
+             .context = python.PyLong_AsVoidPtr(arguments[0]),
+             .make_output = arguments[3]};
   PyObject *feed = arguments[1], *indices = arguments[2];
   if (!bind_inputs(&run, feed)) {
     python.Py_IncRef(run.package->none);

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ._library import Handle, InvalidArgument, encode, interrupt_check, library
-from ._native import run_on_arrays
+from ._native import MakeArray, run_on_arrays
 from ._options import Progress, make_options, reporting
 from ._ort_value import any_to_value
 from ._profiler import Profiler
@@ -15,9 +17,9 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 class Context(Handle):
-    def __init__(self, session: Handle, options: Options) -> None:
+    def __init__(self, session: Handle, options: Options, make_output: MakeArray = np.empty) -> None:
         super().__init__("context", library.tercel_context_create, session, make_options(options))
-        self._interrupt_check = interrupt_check()
+        self._interrupt_check, self.make_output = interrupt_check(), make_output
         library.tercel_context_set_progress(self, self._interrupt_check, None)
 
     def output(self, index: int) -> Any:
@@ -35,7 +37,7 @@ class Context(Handle):
     ) -> list[Any]:
         """Binds the feed for this run alone, and returns new arrays."""
         if run_on_arrays and not profiler:
-            results = run_on_arrays(self._as_parameter_.value, {**feed}, indices)
+            results = run_on_arrays(self._as_parameter_.value, {**feed}, indices, self.make_output)
             if results is not None:
                 return results
         given = {name: data for name, data in feed.items() if data is not None or name in ports}
@@ -50,7 +52,7 @@ class Context(Handle):
 
     def _run_bound(self, indices: list[int], profiler: Profiler | None) -> list[Any]:
         if run_on_arrays and not profiler:
-            return run_on_arrays(self._as_parameter_.value, {}, indices) or []
+            return run_on_arrays(self._as_parameter_.value, {}, indices, self.make_output) or []
         (profiler.run if profiler else library.tercel_context_run)(self)
         results = [self.output(index) for index in indices]
         if profiler:

@@ -91,6 +91,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "session_open": [c_char_p, c_void_p, _OUT],
     "session_open_memory": [c_char_p, c_size_t, c_void_p, _OUT],
     "value_wrap": [c_void_p, c_int32, c_int, _SIZES, c_void_p, _OUT],
+    "value_wrap_pinned": [c_void_p, c_int32, c_int, _SIZES, c_void_p, _OUT],
     "value_create": [c_void_p, c_int32, c_int, _SIZES, _OUT],
     "value_create_pinned": [c_void_p, c_int32, c_int, _SIZES, _OUT],
     "value_create_growing": [c_void_p, c_int, _OUT],

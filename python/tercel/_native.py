@@ -10,9 +10,10 @@ import numpy as np
 from ._library import LIBRARY_PATH, find_built, library, raise_error
 from ._values import PLAIN_CODES, Array, from_value
 
-# Takes a context's address, a feed that it may change, and the outputs' indices. It returns None, and has not run, if
-# an input is not an array of plain numbers or of str, or cannot be bound.
-RunOnArrays = Callable[[int | None, dict[str, Any], list[int]], list[Any] | None]
+MakeArray = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+# Takes a context's address, a feed that it may change, the outputs' indices, and what makes the large ones. It returns
+# None, and has not run, if an input is not an array of plain numbers or of str, or cannot be bound.
+RunOnArrays = Callable[[int | None, dict[str, Any], list[int], MakeArray], list[Any] | None]
 
 
 def _dense_objects(data: object) -> Array | None:

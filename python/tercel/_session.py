@@ -22,13 +22,14 @@ from ._library import Handle, InvalidArgument, Unsupported, encode, keywords, li
 from ._model import ModelMetadata, infer_outputs, read_inputs, read_metadata, read_outputs
 from ._options import Progress
 from ._ort_value import OrtValue
+from ._pinned import PinnedOutputs
 from ._profiler import Profiler
 from ._providers import Options, Provider, long_name, open_session
 from ._settings import RunOptions, SessionOptions, Watch
 from ._values import create_value, tensor_type_text, to_value
 
 _IGNORED_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")  # onnxruntime's
-_OF_THIS_PROCESS = ("_handle", "_idle", "_profiler")
+_OF_THIS_PROCESS = ("_handle", "_idle", "_pinned", "_profiler")
 _UNWATCHED = contextlib.nullcontext()
 _open_sessions: weakref.WeakSet[Handle] = weakref.WeakSet()
 if sys.platform != "win32":
@@ -238,13 +239,16 @@ class InferenceSession:
             self._idle.append(context)
 
     def settle(self) -> None:
-        """Waits until nothing is compiled in the background."""
+        """Waits until nothing is compiled or page-locked in the background."""
         library.tercel_session_settle(self._handle)
+        if self._pinned:
+            self._pinned.settle()
 
     def trim(self) -> None:
         """Frees the memory that `run` keeps from one call to the next, and the variants that it has not used lately."""
         context = self._take_context()
         self._idle.clear()
+        self._pinned = self._new_pinned()
         library.tercel_context_trim(context)
 
     def io_binding(self, **options: object) -> IOBinding:
@@ -274,7 +278,8 @@ class InferenceSession:
         _open_sessions.add(self._handle)
         self._settings = {key: value for key, value in settings.items() if _is_text(value)}
         self._request: tuple[Sequence[Provider], Sequence[Options] | None] = listed, provider_options
-        self._idle = deque([self._new_context()])
+        self._pinned = self._new_pinned()
+        self._idle: deque[Context] = deque([self._new_context()])
 
     def _provider(self) -> str:
         return str(library.tercel_session_provider(self._handle).decode())
@@ -285,8 +290,11 @@ class InferenceSession:
     def _context_options(self) -> Options:
         return {key: value for key, value in self._settings.items() if key == "stream"}
 
+    def _new_pinned(self) -> PinnedOutputs | None:
+        return PinnedOutputs(self._handle) if self._provider() == "cuda" else None
+
     def _new_context(self) -> Context:
-        return Context(self._handle, self._context_options())
+        return Context(self._handle, self._context_options(), self._pinned.empty if self._pinned else np.empty)
 
     def _take_context(self) -> Context:
         try:

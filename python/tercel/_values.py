@@ -70,10 +70,17 @@ def _sizes(shape: tuple[int, ...]) -> object:
 
 
 def wrap_memory(
-    device: Handle | None, element_type: DTypeLike | int, shape: Sequence[int], address: int, owner: object = None
+    device: Handle | None,
+    element_type: DTypeLike | int,
+    shape: Sequence[int],
+    address: int,
+    owner: object = None,
+    *,
+    pinned: bool = False,
 ) -> Handle:
     code, sizes = _type_code(element_type), _sizes(tuple(shape))
-    return Handle("value", library.tercel_value_wrap, device, code, len(shape), sizes, address, borrowed=owner)
+    wrap = library.tercel_value_wrap_pinned if pinned else library.tercel_value_wrap
+    return Handle("value", wrap, device, code, len(shape), sizes, address, borrowed=owner)
 
 
 def create_value(

@@ -69,6 +69,20 @@ tercel_error *tercel_value_wrap(tercel_session *device, tercel_type type, int ra
   return make_value((ValueArguments){make_wrapper, value, device, type, rank, shape, .data = data});
 }
 
+static Value *make_pinned_wrapper(Arena *scratch, const ValueArguments *call) {
+  REQUIRE_ARGUMENT(call->device, "the session");
+  ValueArguments on_host = *call;
+  on_host.device = NULL;
+  Value *value = make_wrapper(scratch, &on_host);
+  value_pin(value, call->device);
+  return value;
+}
+
+tercel_error *tercel_value_wrap_pinned(tercel_session *session, tercel_type type, int rank, const int64_t *shape,
+                                       void *data, tercel_value **value) {
+  return make_value((ValueArguments){make_pinned_wrapper, value, session, type, rank, shape, .data = data});
+}
+
 static Value *make_growing(Arena *scratch, const ValueArguments *call) {
   Value *storage = call->storage;
   int axis = call->axis;

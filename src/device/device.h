@@ -92,6 +92,8 @@ typedef struct DeviceOps {
   // Page-locked host memory, which uploads and downloads need not stage.
   void *(*allocate_pinned)(Device *device, size_t bytes);
   void (*release_pinned)(Device *device, void *memory);
+  void (*pin)(Device *device, void *memory, size_t bytes); // the same for memory that exists already
+  void (*unpin)(Device *device, void *memory);
   void (*synchronize)(Device *device, void *stream); // waits for anyone's work on that stream, or on all if it is NULL
   void (*queue_set_style)(Queue *queue, QueueStyle style); // before its first use
   // Ends a batch of work, and waits for the batch that the last call ended, with its downloads. A device that has this

@@ -77,8 +77,8 @@ void value_release(Value *value) {
   if ((value->capacity || value->is_adopted) && value->device && !session_is_inherited(value->device))
     value->device->device->ops->release(value->device->device, value->data);
   if (value->capacity && !value->device) heap_free(value->data);
-  if (value->pinned_by && !session_is_inherited(value->pinned_by))
-    value->pinned_by->device->ops->release_pinned(value->pinned_by->device, value->data);
+  Device *pinner = value->pinned_by && !session_is_inherited(value->pinned_by) ? value->pinned_by->device : NULL;
+  if (pinner) (value->is_adopted ? pinner->ops->unpin : pinner->ops->release_pinned)(pinner, value->data);
   session_release(value->pinned_by);
   arena_destroy(value->text);
   value_release(value->storage);
@@ -148,6 +148,15 @@ Value *value_create_pinned(Arena *owner, Session *session, const TensorType *typ
   value->data = device->ops->allocate_pinned(device, MAX(value->bytes, LEAST_BYTES));
   value->pinned_by = session_retain(session);
   return value;
+}
+
+void value_pin(Value *value, Session *session) {
+  Device *device = session->device;
+  if (!device->ops->pin || !value->bytes) return;
+  session_require_own(session);
+  device->ops->pin(device, value->data, value->bytes);
+  value->pinned_by = session_retain(session);
+  value->is_adopted = true;
 }
 
 Value *value_create(Arena *owner, Session *device, const TensorType *type, size_t least_capacity) {

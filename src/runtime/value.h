@@ -30,7 +30,7 @@ struct tercel_value {
   Arena *text;         // holds the strings' characters
   AppendLayout growth; // a growing tensor's `bytes` span its whole capacity
   Value *storage;      // that of a growing tensor
-  bool is_adopted;     // `data` is a block that stands for the caller's handle
+  bool is_adopted;     // `data` is a block that stands for the caller's handle, or the caller's pinned memory
   bool is_private;     // made by a run, so no caller writes to it
 };
 
@@ -46,6 +46,8 @@ typedef struct TypeText {
 
 TypeText tensor_type_text(const TensorType *type); // "float32[2,3]"
 TypeText value_text(const Value *value);
+
+void value_pin(Value *value, Session *session); // page-locks the caller's host memory, if the device can
 
 // Each of these returns a value that lives until `owner` is destroyed, or for longer if it is retained.
 Value *value_create(Arena *owner, Session *device, const TensorType *type, size_t least_capacity);

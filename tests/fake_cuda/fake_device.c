@@ -13,6 +13,7 @@ typedef struct Object {
   char *start;
   size_t bytes;
   struct Object *next;
+  bool is_borrowed; // registered memory
 } Object;
 
 typedef struct Copy {
@@ -103,14 +104,18 @@ void fake_leave(const CudaResult *entry) {
   pthread_mutex_unlock(&lock);
 }
 
-void *fake_create(Kind kind, size_t bytes) {
+static void add_object(Kind kind, void *start, size_t bytes, bool is_borrowed) {
   Object *object = malloc(sizeof *object);
-  char *start = aligned_alloc(ALIGNMENT, (bytes / ALIGNMENT + 1) * ALIGNMENT);
   if (!object || !start) abort();
-  *object = (Object){kind, memset(start, 0, bytes), bytes, objects};
+  *object = (Object){kind, start, bytes, objects, is_borrowed};
   objects = object;
   fake.live_objects++;
-  return start;
+}
+
+void *fake_create(Kind kind, size_t bytes) {
+  char *start = aligned_alloc(ALIGNMENT, (bytes / ALIGNMENT + 1) * ALIGNMENT);
+  add_object(kind, start, bytes, false);
+  return memset(start, 0, bytes);
 }
 
 CudaResult fake_destroy(Kind kind, void *start, const char *function) {
@@ -119,7 +124,7 @@ CudaResult fake_destroy(Kind kind, void *start, const char *function) {
   Object *object = *link;
   if (!object) return fake_misuse(function, "a live object");
   *link = object->next;
-  free(object->start);
+  if (!object->is_borrowed) free(object->start);
   free(object);
   fake.live_objects--;
   return 0;
@@ -291,6 +296,18 @@ CudaResult cuMemHostAlloc(void **memory, size_t bytes, unsigned flags) {
   ENTER(FALLIBLE);
   *memory = fake_create(flags & CUDA_HOST_MAPPED ? MAPPED_MEMORY : PINNED_MEMORY, bytes);
   return 0;
+}
+
+CudaResult cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) {
+  ENTER(FALLIBLE);
+  NEED(bytes && !flags && !fake_holds(PINNED_MEMORY, memory, 1));
+  add_object(PINNED_MEMORY, memory, bytes, true);
+  return 0;
+}
+
+CudaResult cuMemHostUnregister(void *memory) {
+  ENTER(TEARDOWN);
+  return free_memory(PINNED_MEMORY, memory, __func__);
 }
 
 CudaResult cuMemHostGetDevicePointer_v2(CudaAddress *address, void *memory, unsigned flags) {

@@ -175,6 +175,18 @@ CudaResult cuLaunchKernel(CudaFunction function, unsigned x, unsigned y, unsigne
   return read_call(&node, &call) ? INVALID_VALUE : launch(&node);
 }
 
+CudaResult cuLaunchCooperativeKernel(CudaFunction function, unsigned x, unsigned y, unsigned z, unsigned width,
+                                     unsigned height, unsigned depth, unsigned shared_bytes, CudaStream stream,
+                                     void **arguments) {
+  return cuLaunchKernel(function, x, y, z, width, height, depth, shared_bytes, stream, arguments, NULL);
+}
+
+CudaResult cuGraphKernelNodeSetAttribute(CudaNode node, CudaEnum attribute, const CudaNodeAttribute *value) {
+  ENTER(FALLIBLE);
+  NEED(node && attribute == CUDA_NODE_IS_COOPERATIVE && value->is_cooperative == 1);
+  return 0;
+}
+
 CudaResult cuGraphCreate(CudaGraph *graph, unsigned flags) {
   ENTER(FALLIBLE);
   NEED(!flags);

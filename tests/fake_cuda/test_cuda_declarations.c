@@ -31,11 +31,13 @@ static void structures_agree(Arena *arena) {
   SAME_PLACE(CudaConditionalNode, body_count, CUgraphNodeParams, conditional.size);
   SAME_PLACE(CudaConditionalNode, bodies, CUgraphNodeParams, conditional.phGraph_out);
   SAME_PLACE(CudaConditionalNode, context, CUgraphNodeParams, conditional.ctx);
+  EXPECT(sizeof(CudaNodeAttribute) == sizeof(CUkernelNodeAttrValue));
   EXPECT(sizeof(CudaTensorMap) == sizeof(CUtensorMap));
 }
 
 #define CudaKernelCall CUDA_KERNEL_NODE_PARAMS
 #define CudaConditionalNode CUgraphNodeParams
+#define CudaNodeAttribute CUkernelNodeAttrValue
 #define CudaEdge CUgraphEdgeData
 #define CudaTensorMap CUtensorMap
 

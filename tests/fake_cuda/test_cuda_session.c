@@ -197,12 +197,14 @@ static void a_token_copies_no_cache_and_patches_no_node(Arena *arena) {
 // Returns the driver calls that pass 16 MiB from one host tensor through the device to another.
 static long calls_to_pass_on(Arena *arena, const FakeCuda *fake, bool is_pinned) {
   enum { ROWS = 1 << 20, LAST = ROWS * COLUMNS - 1 };
+  float *own = NEW(arena, float, LAST + 1);
   tercel_session *session = open_on_cuda(arena, "specialize off");
   tercel_value *values[2];
   for (int i = 0; i < COUNT_OF(values); i++) {
     const int64_t shape[] = {ROWS, COLUMNS};
-    succeed(is_pinned ? tercel_value_create_pinned(session, TERCEL_FLOAT32, 2, shape, &values[i])
-                      : tercel_value_create(NULL, TERCEL_FLOAT32, 2, shape, &values[i]));
+    succeed(!is_pinned ? tercel_value_create(NULL, TERCEL_FLOAT32, 2, shape, &values[i])
+            : i        ? tercel_value_wrap_pinned(session, TERCEL_FLOAT32, 2, shape, own, &values[i])
+                       : tercel_value_create_pinned(session, TERCEL_FLOAT32, 2, shape, &values[i]));
     memset(tercel_value_data(values[i]), 0, tercel_value_bytes(values[i]));
   }
   tercel_value *on_device = new_ramp(arena, session, ROWS, 0);

@@ -15,6 +15,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import tercel
+from tests.support.engines import STAND_IN
 from tests.support.harness import (
     BUILD,
     DIGITS,
@@ -256,3 +257,9 @@ def test_metadata_is_as_onnxruntime_gives_it():
     helper.set_model_props(model, {"": "no key", "empty": "", "bird": "\U0001f985"})
     ours, theirs = (ort.InferenceSession(model.SerializeToString()).get_modelmeta() for ort in (tercel, onnxruntime))
     assert vars(ours) == {key: getattr(theirs, key) for key in vars(ours)}
+
+
+@pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
+def test_large_outputs_are_page_locked_on_cuda():
+    check = "from tests.support import device_sessions; device_sessions.large_outputs('cuda', computes=False)"
+    succeeded(run(sys.executable, "-c", check, env=os.environ | {"LD_LIBRARY_PATH": str(STAND_IN)}, cwd=ROOT))

@@ -31,6 +31,25 @@ def many_in_turn(provider, count=100):
         check_product(open_product(provider), 1 + turn % 3)
 
 
+def large_outputs(provider, computes=True):
+    """On CUDA they lie in page-locked blocks, each of which is used again once the last view of it is gone."""
+    session, kept, addresses = open_product(provider), [], []
+    for turn in range(16):
+        x = np.full((20_000 + turn, 8), turn, np.float32)
+        (y,) = session.run(None, {"x": x})
+        if computes:
+            np.testing.assert_array_equal(y, x @ WEIGHT)
+        addresses += [] if y.flags.owndata else [y.ctypes.data]
+        if turn % 4 == 3:
+            y[:] = -turn
+            kept.append((y[5:9].T, -turn))
+        session.settle()
+    assert len(addresses) > len(set(addresses)) > 3 if provider == "cuda" else not addresses
+    in_a_child(kept[-1][0].fill, 7)
+    del session, y
+    assert all((view == value).all() for view, value in kept)
+
+
 def serve_or_refuse(provider):
     """In a forked child the provider works, or it names the fork as the cause and `auto` takes another."""
     try:

@@ -1,6 +1,7 @@
 """Runs the built commands, and writes small models and cases."""
 
 import fcntl
+import functools
 import json
 import os
 import shutil
@@ -75,6 +76,7 @@ def on_backend(backend, *words):
     return tercel(*words, f"--provider={backend}", "--option=threads=2")
 
 
+@functools.cache
 def gpu_backends():
     """["cuda"] on a machine with a GPU."""
     built = (BUILD / "tercel").exists()

@@ -54,6 +54,12 @@ static void *allocate_pinned(Device *device, size_t bytes) {
 
 static void release_pinned(Device *device, void *memory) { CUDA_RELEASE((CudaDevice *)device, cuMemFreeHost, memory); }
 
+static void pin(Device *device, void *memory, size_t bytes) {
+  CUDA_CALL((CudaDevice *)device, cuMemHostRegister, memory, bytes, 0);
+}
+
+static void unpin(Device *device, void *memory) { CUDA_RELEASE((CudaDevice *)device, cuMemHostUnregister, memory); }
+
 static void synchronize(Device *base, void *stream) {
   const CudaDevice *device = (CudaDevice *)base;
   if (stream)
@@ -69,6 +75,8 @@ static const DeviceOps CUDA_OPS = {
     .release = release,
     .allocate_pinned = allocate_pinned,
     .release_pinned = release_pinned,
+    .pin = pin,
+    .unpin = unpin,
     .queue_create = cuda_queue_create,
     .queue_destroy = cuda_queue_destroy,
     .upload = cuda_upload,

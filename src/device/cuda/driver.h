@@ -37,6 +37,11 @@ typedef struct CudaConditionalNode {
   long long unused[26];
 } CudaConditionalNode;
 
+typedef union CudaNodeAttribute {
+  int is_cooperative;
+  uint64_t unused[8];
+} CudaNodeAttribute;
+
 typedef struct CudaTensorMap {
   uint64_t opaque[16]; // aligned to 64 bytes
 } CudaTensorMap;
@@ -68,6 +73,7 @@ typedef struct CudaTensorMap {
   X(CUDA_INPUT_PTX, 1, CU_JIT_INPUT_PTX)                                                                               \
   X(CUDA_ERROR_LOG, 5, CU_JIT_ERROR_LOG_BUFFER)                                                                        \
   X(CUDA_ERROR_LOG_BYTES, 6, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)                                                       \
+  X(CUDA_NODE_IS_COOPERATIVE, 2, CU_KERNEL_NODE_ATTRIBUTE_COOPERATIVE)                                                 \
   X(CUDA_FUNCTION_LOCAL_BYTES, 3, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)                                                  \
   X(CUDA_FUNCTION_SHARED_BYTES, 8, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)                                    \
   X(CUDA_FUNCTION_CARVEOUT, 9, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)                                     \
@@ -121,6 +127,8 @@ typedef enum CudaNeed {
   X(cuMemHostAlloc, , CUDA_REQUIRED, void **, size_t, unsigned)                                                        \
   X(cuMemHostGetDevicePointer, _v2, CUDA_REQUIRED, CudaAddress *, void *, unsigned)                                    \
   X(cuMemFreeHost, , CUDA_REQUIRED, void *)                                                                            \
+  X(cuMemHostRegister, _v2, CUDA_REQUIRED, void *, size_t, unsigned)                                                   \
+  X(cuMemHostUnregister, , CUDA_REQUIRED, void *)                                                                      \
   X(cuPointerGetAttributes, , CUDA_REQUIRED, unsigned, CudaEnum *, void **, CudaAddress)                               \
   X(cuMemcpyHtoDAsync, _v2, CUDA_REQUIRED, CudaAddress, const void *, size_t, CudaStream)                              \
   X(cuMemcpyDtoHAsync, _v2, CUDA_REQUIRED, void *, CudaAddress, size_t, CudaStream)                                    \
@@ -148,6 +156,9 @@ typedef enum CudaNeed {
   X(cuFuncSetAttribute, , CUDA_REQUIRED, CudaFunction, CudaEnum, int)                                                  \
   X(cuLaunchKernel, , CUDA_REQUIRED, CudaFunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,         \
     unsigned, CudaStream, void **, void **)                                                                            \
+  X(cuLaunchCooperativeKernel, , CUDA_REQUIRED, CudaFunction, unsigned, unsigned, unsigned, unsigned, unsigned,        \
+    unsigned, unsigned, CudaStream, void **)                                                                           \
+  X(cuGraphKernelNodeSetAttribute, , CUDA_REQUIRED, CudaNode, CudaEnum, const CudaNodeAttribute *)                     \
   X(cuGraphCreate, , CUDA_REQUIRED, CudaGraph *, unsigned)                                                             \
   X(cuGraphAddKernelNode, _v2, CUDA_OR_OLDER, CudaNode *, CudaGraph, const CudaNode *, size_t, const CudaKernelCall *) \
   X(cuGraphAddDependencies, _v2, CUDA_OPTIONAL, CudaGraph, const CudaNode *, const CudaNode *, const CudaEdge *,       \
