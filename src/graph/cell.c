@@ -17,7 +17,8 @@ static Node *gates_of(const Cell *cell, Node *x, int first, int count) {
 
 static Node *step_gru(const Cell *cell, Node *input, Node *hidden) {
   bool resets_first = cell->kind == CELL_GRU_RESET_FIRST;
-  Node *product = g_batched_matmul(hidden, gates_of(cell, cell->weights, 0, resets_first ? GRU_CANDIDATE : 3));
+  Node *product =
+      g_batched_matmul(hidden, resets_first ? gates_of(cell, cell->weights, 0, GRU_CANDIDATE) : cell->weights);
   Node *gates[GRU_CANDIDATE], *recalled;
   for (int i = 0; i < GRU_CANDIDATE; i++)
     gates[i] = activate(cell, 0, g_add(gates_of(cell, product, i, 1), gates_of(cell, input, i, 1)));
@@ -94,7 +95,7 @@ Node *recurrent_decompose(const Node *node) {
   Graph *graph = node->graph;
   Node *const *inputs = node->inputs;
   Dim steps = node_dim(inputs[CELL_GATES], 0), batch = node_dim(node, 1), count = node_dim(node, 2);
-  Dim size = node_dim(node, 3), width = node_dim(inputs[CELL_WEIGHTS], 2), one = dim_const(1);
+  Dim size = node_dim(node, 3), width = dim_times(size, cell_gate_count(node->cell.kind)), one = dim_const(1);
   Dim position = graph_axis(graph, 0), direction = graph_axis(graph, 1);
   Dim time = dim_add(position, dim_mul(direction, dim_sub(dim_plus(steps, -1), dim_times(position, 2))));
   Shape at = SHAPE(time, graph_axis(graph, 2), dim_add(dim_mul(direction, width), graph_axis(graph, 3)));

@@ -12,7 +12,7 @@ enum { GRU_UPDATE, GRU_RESET, GRU_CANDIDATE };
 // float32. Its value is [T + S, B, D, H]: the hidden state of each step, and then the S final states.
 enum {
   CELL_GATES,   // [T, B, D * G * H]: what the step's input and the biases add to the gates
-  CELL_WEIGHTS, // [D, H, G * H]; the pass legalize_cells packs them for the target
+  CELL_WEIGHTS, // [D, H, G * H]; the pass legalize_cells packs them for the target, or pads a GRU's columns
   CELL_INITIAL, // [S, B, D, H]: the hidden state, and an LSTM's cell state
   CELL_BIAS, // of a CELL_GRU, [D, H]: added to the candidate's product before the reset gate applies; otherwise unused
   CELL_LENGTHS, // int32 [B], or left out: steps from there on keep the state and give zeros

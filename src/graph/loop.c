@@ -83,6 +83,26 @@ Node *loop_position(const LoopBuilder *loop, bool is_reversed) {
   return g_sub(g_cast(g_dim(loop->counter->graph, dim_plus(loop->trips, -1)), DT_I32), loop->counter);
 }
 
+static bool is_counter(const Node *node) { return node->prim == PRIM_CARRIED && node->slot == COUNTER_SLOT; }
+
+static const Node *without_views_and_widening(const Node *node) {
+  while (node->prim == PRIM_VIEW ? node->view.kind != VIEW_PAD
+                                 : node_is_map(node, MAP_CAST) && (node->type == DT_I64 || node->type == DT_I32) &&
+                                       !dtype_is_float(node->inputs[0]->type))
+    node = node->inputs[0];
+  return node;
+}
+
+const LoopRegion *loop_of_position(const Node *index) {
+  index = without_views_and_widening(index);
+  if (!node_is_map(index, MAP_SUB)) return is_counter(index) ? index->region : NULL;
+  const Node *last = without_views_and_widening(index->inputs[0]),
+             *counter = without_views_and_widening(index->inputs[1]);
+  if (!is_counter(counter) || (last->prim != PRIM_IOTA && last->prim != PRIM_LITERAL)) return NULL;
+  Dim value = last->prim == PRIM_IOTA ? last->iota : dim_const(last->literal.integer);
+  return dim_same(dim_plus(value, 1), counter->region->trips) ? counter->region : NULL;
+}
+
 Node *loop_slice(const LoopBuilder *loop, Node *x, int axis, bool is_reversed) {
   require_axis(x, axis);
   Shape shape = {0}, at = {.rank = x->shape.rank};

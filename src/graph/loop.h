@@ -35,6 +35,8 @@ static inline Node *loop_value(const LoopBuilder *loop, int slot) { return loop-
 void loop_update(LoopBuilder *loop, int slot, Node *next); // of the same type and shape
 // The trip's position along a sequence, which it walks from either end.
 Node *loop_position(const LoopBuilder *loop, bool is_reversed);
+// The region whose position the index is, forwards or reversed, or NULL.
+const LoopRegion *loop_of_position(const Node *index);
 // The slice of `x` at that position of `axis`, without the axis.
 Node *loop_slice(const LoopBuilder *loop, Node *x, int axis, bool is_reversed);
 // Adds a scan output: a slot whose result holds each trip's `value` at its position of a new first axis.

@@ -140,6 +140,11 @@ typedef enum KirOp {
   // The bytes are counted at that group's mbarrier.
   KIR_STORE_ASYNC,
 
+  // Messages between the groups of a team. Each is a word and a tag in 8 bytes of global memory, which arrive together
+  // and so need no fence. They order no other access.
+  KIR_SEND,    // (index, mask, word, tag) [access]
+  KIR_RECEIVE, // (tag, indices...) [access] -> the words of two adjacent messages at each index, once all have the tag
+
   // SPV_KHR_cooperative_matrix. The matrices are opaque variables, named by their index in KirKernel.matrices.
   KIR_COOPMAT_FILL,     // (value) [coopmat]
   KIR_COOPMAT_LOAD,     // (the index of a 16-byte vector of shared memory) [coopmat]
@@ -300,6 +305,7 @@ static inline int kir_im2col_axes(const KirTensorMap *map) { return map->is_im2c
 typedef struct KirKernel {
   const char *name;          // letters, digits and underscores
   int threads, cluster_size; // 0 or 1 without clusters
+  int team_size;             // 0, or the groups in each run along axis 0 that may wait for one another's messages
   int groups_per_sm;         // the occupancy to compile for, which caps registers; 0 for none
   bool wants_cache;          // it rereads much memory, so L1 should be preferred to shared memory
   int shared_bytes;          // one block, aligned to 1024 bytes

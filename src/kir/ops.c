@@ -22,6 +22,7 @@ enum {
 #define TMA KIR_EFFECT, KIR_NEEDS_TMA
 #define WARPGROUP KIR_EFFECT, KIR_NEEDS_WGMMA
 #define CLUSTER KIR_EFFECT, KIR_NEEDS_CLUSTERS
+#define TEAM KIR_EFFECT, KIR_NEEDS_TEAMS
 #define COOPERATIVE KIR_EFFECT, KIR_NEEDS_SUBGROUP_COOPMAT
 #define GROUP_WIDE KIR_EFFECT, KIR_NEEDS_WORKGROUP_COOPMAT
 
@@ -122,6 +123,8 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_CLUSTER_ARRIVE] = {"cluster_arrive", CLUSTER, "", '-', 0},
     [KIR_CLUSTER_WAIT] = {"cluster_wait", CLUSTER, "", '-', 0},
     [KIR_STORE_ASYNC] = {"store_async", CLUSTER, "iii*", '-', 0},
+    [KIR_SEND] = {"send", TEAM, "imwi", '-', 0},
+    [KIR_RECEIVE] = {"receive", TEAM, "ii*", 'i', 0},
     [KIR_COOPMAT_FILL] = {"coopmat_fill", COOPERATIVE, "f", '-', 0},
     [KIR_COOPMAT_LOAD] = {"coopmat_load", COOPERATIVE, "i", '-', 0},
     [KIR_COOPMAT_STORE] = {"coopmat_store", COOPERATIVE, "i", '-', 0},
@@ -157,6 +160,7 @@ bool kir_target_has(const Target *target, KirCapability capability) {
   case KIR_NEEDS_SPECIFIC_TARGET: return target->is_specific;
   case KIR_NEEDS_WGMMA: return target->has_wgmma;
   case KIR_NEEDS_CLUSTERS: return target->has_clusters;
+  case KIR_NEEDS_TEAMS: return target_has_teams(target);
   case KIR_NEEDS_SUBGROUP_COOPMAT: return target->subgroup_coopmat.m > 0;
   case KIR_NEEDS_WORKGROUP_COOPMAT: return target->workgroup_coopmat[0].m > 0;
   default: return true;

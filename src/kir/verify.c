@@ -64,6 +64,7 @@ static void check_declarations(const Verifier *v) {
   require(v, in_range(kernel->shared_bytes, 0, v->target->group_shared_bytes), "shared memory within the target's");
   require(v, in_range(kernel->cluster_size, 0, v->target->has_clusters ? MAX_CLUSTER_SIZE : 1),
           "a cluster size that the target has");
+  require(v, !kernel->team_size || kernel->cluster_size <= 1, "no clusters in a team");
   for (int i = 0; i < kernel->maps.count; i++) check_map(v, &kernel->maps.items[i]);
   for (int i = 0; i < kernel->buffers.count; i++)
     require(v, !kernel->buffers.items[i].is_written || !kernel->buffers.items[i].is_constant,
@@ -105,6 +106,7 @@ static void check_types(const Verifier *v) {
   require(v, fits_rule(info, info->result, instruction->type, &generic), "a result of the operation's type");
   int results = instruction->op == KIR_LOAD                   ? (int)MAX(1, instruction->attributes.access.bytes / 4)
                 : instruction->op == KIR_LDMATRIX             ? instruction->attributes.ldmatrix.count
+                : instruction->op == KIR_RECEIVE              ? 2 * (instruction->operand_count - 1)
                 : instruction->op == KIR_COOPMAT_DECODE_SLICE ? 4
                 : instruction->op == KIR_COOPMAT_EACH         ? 2 + instruction->attributes.coopmat.source_count
                                                               : info->result != '-';
@@ -178,6 +180,11 @@ static void check_memory(const Verifier *v) {
     check_address(v, 4, true, true);
     require(v, in_range(access->atomic, KIR_ATOMIC_ADD, v->target->is_portable ? KIR_ATOMIC_OR : KIR_ATOMIC_ADD),
             "a known atomic operation");
+    break;
+  case KIR_SEND:
+  case KIR_RECEIVE:
+    check_address(v, 8, true, false);
+    require(v, v->kernel->team_size, "a team");
     break;
   case KIR_PREFETCH: check_address(v, 1, false, false); break;
   case KIR_COPY_ASYNC:

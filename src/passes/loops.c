@@ -7,6 +7,7 @@
 enum { SOFTWARE_ITERATIONS = 65535 };
 // Threads cannot share the steps of a fused GRU that resets first, so a larger one is faster as a loop.
 enum { LARGEST_RESET_FIRST = 256 };
+enum { LARGEST_PADDED_GRU = 1024 };
 
 typedef struct CellLegalization {
   const Target *target;
@@ -31,20 +32,35 @@ static Node *packed_weights(const Node *node, CellTiling tiling, bool is_cpu) {
   return g_transpose(g_reshape(weights, shape_of_ints(COUNT_OF(sizes), sizes)), (int[]){0, 5, 1, 4, 6, 2, 3});
 }
 
+static Node *with_weights(const Node *node, Node *weights) {
+  Node *inputs[CELL_INPUTS] = {0};
+  for (int i = 0; i < node->input_count; i++) inputs[i] = node->inputs[i];
+  inputs[CELL_WEIGHTS] = weights;
+  return g_recurrent(node->cell, inputs);
+}
+
+// An epilogue takes columns in fours, so on a GPU a GRU gets a fourth gate of zeros while that costs less than a
+// launch.
+static Node *as_loop(Node *node, const Target *target) {
+  int size = (int)MIN(node_dim(node, 3).constant, LARGEST_PADDED_GRU + 1);
+  bool pads = node->cell.kind == CELL_GRU && !target->is_cpu && size <= LARGEST_PADDED_GRU && size % 8 == 0 &&
+              node->inputs[CELL_WEIGHTS]->is_constant;
+  return g_decompose(pads ? with_weights(node, padded(node->inputs[CELL_WEIGHTS], 2, 4 * size)) : node);
+}
+
 static Node *legalize_cell(void *context, const Node *old, Node *node) {
   const CellLegalization *limits = context;
   const Target *target = limits->target;
   if (old->prim != PRIM_RECURRENT) return node;
-  CellTiling tiling = cell_tiling(target, cell_gate_count(node->cell.kind), node_dim(node, 3).constant);
-  if (!limits->optimize || !tiling.groups) return g_decompose(node);
+  CellTiling tiling = cell_tiling(target, (CellSizes){cell_gate_count(node->cell.kind), (int)node_dim(node, 2).constant,
+                                                      node_dim(node, 3).constant, node_dim(node, 1)});
+  if (!limits->optimize) return g_decompose(node);
+  if (!tiling.groups) return as_loop(node, target);
   if (node->cell.kind == CELL_GRU_RESET_FIRST && (!target->is_cpu || node_dim(node, 3).constant > LARGEST_RESET_FIRST))
     return g_decompose(node);
   if (target->is_software && !dim_decide_le(node_dim(node, 0), dim_const(SOFTWARE_ITERATIONS / (tiling.chunks + 2))))
     return g_decompose(node);
-  Node *inputs[CELL_INPUTS] = {0};
-  for (int i = 0; i < node->input_count; i++) inputs[i] = node->inputs[i];
-  inputs[CELL_WEIGHTS] = packed_weights(node, tiling, target->is_cpu);
-  return g_recurrent(node->cell, inputs);
+  return with_weights(node, packed_weights(node, tiling, target->is_cpu));
 }
 
 // Packs the weights of each fused cell for the target, or turns the cell into a loop if it has no kernel there.

@@ -1,4 +1,5 @@
 // Proves the range of an index from the way it is computed, so that a gather whose index is clamped needs no check.
+#include "graph/loop.h"
 #include "plan/planner.h"
 
 enum { MAX_DEPTH = 8 };
@@ -30,5 +31,7 @@ static bool is_bounded(const Node *node, Dim bound, bool is_upper, int depth) {
 }
 
 bool index_is_within(const Node *index, Dim size) {
+  const LoopRegion *region = loop_of_position(index);
+  if (region) return dim_proves_le(region->trips, size);
   return is_bounded(index, dim_const(0), false, 0) && is_bounded(index, dim_plus(size, -1), true, 0);
 }

@@ -33,7 +33,7 @@ static Dim translated(const Guest *guest, Dim index) {
   return dim_substitute(index, guest->body->axis_count, guest->from, guest->to);
 }
 
-static Dim point_count(const Body *body, unsigned axes) {
+Dim body_point_count(const Body *body, unsigned axes) {
   Dim count = dim_const(1);
   for (int axis = 0; axis < body->axis_count; axis++)
     if (axes >> axis & 1U) count = dim_mul(count, body->axes[axis].extent);
@@ -46,7 +46,7 @@ static const Store *store_to(const Body *body, const Buffer *buffer) {
   return NULL;
 }
 
-// A host that pairs columns stores twice to one buffer. Without a store at this index, it is the first.
+// A host that pairs columns stores several times to one buffer. Without a store at this index, it is the first.
 static const Store *store_at(const Body *body, const Buffer *buffer, Dim index) {
   for (int i = 0; i < body->stores.count; i++)
     if (body->stores.items[i].buffer == buffer && dim_same(body->stores.items[i].index, index))
@@ -64,7 +64,8 @@ static bool share_axes(const Body *host, Guest *guest) {
   return true;
 }
 
-bool body_is_unconditional(const Body *body) {
+// Whether it has no masks, and no indices from data.
+static bool body_is_unconditional(const Body *body) {
   for (int i = 0; i < body->exprs.count; i++)
     if (body->exprs.items[i]->mask || body->exprs.items[i]->kind == EXPR_BIND) return false;
   return true;
@@ -75,8 +76,8 @@ bool body_is_unconditional(const Body *body) {
 static bool invert_load(const Body *host, const Store *store, Dim load, Guest *guest) {
   const Body *body = guest->body;
   Dim strides[2 * MAX_RANK], start = load;
-  Dim stored = store->mask ? store->kept_points : point_count(host, store->once_per_row ? ~host->row_axes : ~0U);
-  if (!dim_same(point_count(body, ~0U), stored)) return false;
+  Dim stored = store->mask ? store->kept_points : body_point_count(host, store->once_per_row ? ~host->row_axes : ~0U);
+  if (!dim_same(body_point_count(body, ~0U), stored)) return false;
   for (int axis = 0; axis < body->axis_count; axis++) {
     if (!dim_split_linear(start, guest->from[axis], &strides[axis], &start)) return false;
     if (dim_has_index(strides[axis]) || (dim_low(strides[axis]) < 1 && !dim_is(body->axes[axis].extent, 1)))
@@ -106,7 +107,7 @@ static bool invert_column_range(Planner *planner, const Body *host, const Store 
   Axis columns = host->axes[host->axis_count - 1];
   Dim strides[2 * MAX_RANK], start = load, length = dim_const(1), row, unit;
   if (store->mask || !body_is_unconditional(body) || !dim_is_const(columns.extent) ||
-      !dim_same(point_count(host, ~0U), store->buffer->count))
+      !dim_same(body_point_count(host, ~0U), store->buffer->count))
     return false;
   if (!dim_split_linear(store->index, columns.variable, &unit, &row) || !dim_is(unit, 1) ||
       !dim_proves_multiple(row, columns.extent.constant))
@@ -122,7 +123,7 @@ static bool invert_column_range(Planner *planner, const Body *host, const Store 
   if (dim_has_index(start) || dim_low(start) < 0 || !dim_proves_le(dim_add(start, length), columns.extent))
     return false;
   if (!dim_proves_multiple(start, WIDTH) || !dim_proves_multiple(length, WIDTH) ||
-      !dim_same(dim_mul(point_count(body, ~column_axes), columns.extent), store->buffer->count))
+      !dim_same(dim_mul(body_point_count(body, ~column_axes), columns.extent), store->buffer->count))
     return false;
   Dim column = dim_sub(columns.variable, start);
   for (int axis = 0; axis < body->axis_count; axis++) {
@@ -156,8 +157,8 @@ static bool is_dense_walk(const Body *body, const Expr *load) {
 static bool invert_shared_load(const Body *host, Guest *guest) {
   const Body *body = guest->body;
   int last = host->axis_count - 1;
-  if (!(host->row_axes >> last & 1U) || dim_hint(point_count(host, host->row_axes)) > MAX_HELD_ROW) return false;
-  if (dim_hint(host->axes[last].extent) < LEAST_RUN && dim_hint(point_count(host, ~0U)) > FEW_POINTS) return false;
+  if (!(host->row_axes >> last & 1U) || dim_hint(body_point_count(host, host->row_axes)) > MAX_HELD_ROW) return false;
+  if (dim_hint(host->axes[last].extent) < LEAST_RUN && dim_hint(body_point_count(host, ~0U)) > FEW_POINTS) return false;
   for (int i = 0; i < host->exprs.count; i++) {
     const Expr *own = host->exprs.items[i];
     if (own->kind != EXPR_LOAD || own->mask || !is_dense_walk(host, own)) continue;
@@ -171,6 +172,8 @@ static bool invert_shared_load(const Body *host, Guest *guest) {
   return false;
 }
 
+static bool step_pairs_columns(const Step *step) { return step->kind != STEP_MAP && step->gemm.paired_columns; }
+
 static bool find_points(Planner *planner, const Step *step, Guest *guest) {
   const Body *host = &step->body, *body = guest->body;
   for (int axis = 0; axis < body->axis_count; axis++) guest->from[axis] = body->axes[axis].variable;
@@ -183,7 +186,10 @@ static bool find_points(Planner *planner, const Step *step, Guest *guest) {
   }
   if (!first) return false;
   const Store *store = store_to(host, first->buffer);
-  if (invert_load(host, store, first->index, guest)) return true;
+  for (const Store *other = store; other < host->stores.items + host->stores.count; other++)
+    if (other->buffer == store->buffer && (other == store || step_pairs_columns(step)) &&
+        invert_load(host, other, first->index, guest))
+      return true;
   if (store->once_per_row) return invert_shared_load(host, guest);
   // A GEMV has few threads in its epilogue, whereas small maps after it can share one launch.
   return step->kind != STEP_MAP && dim_hint(host->axes[1].extent) > MAX_GEMV_ROWS &&
@@ -222,16 +228,37 @@ static bool accesses_suit(Planner *planner, const Body *host, const Guest *guest
   return true;
 }
 
+// Whether the step stores a trip's slice of a loop's scan output. Like a map, it then writes each element once.
+static bool stacks_slice(const Step *step) {
+  if (step->kind != STEP_SCATTER || !step->region || step->origin || step->body.row_axes) return false;
+  const Store *store = step->body.stores.items;
+  for (int axis = 0; axis < step->body.axis_count; axis++)
+    if (!dim_uses(store->index, step->body.axes[axis].variable)) return false;
+  return store->combine == MAP_NONE && store->buffer->kind == BUFFER_TEMPORARY && body_is_uniform(&step->body);
+}
+
+// A host's accesses are those from before it took any guest.
+static bool touches(const Step *host, const Buffer *buffer) {
+  for (int i = 0; i < host->accesses.count; i++)
+    if (host->accesses.items[i].buffer == buffer) return true;
+  for (int i = 0; i < host->body.exprs.count; i++)
+    if (host->body.exprs.items[i]->buffer == buffer) return true;
+  return store_to(&host->body, buffer);
+}
+
 static bool may_host(const Step *host, const Step *guest) {
   if (host->region != guest->region) return false;
   // Within one step, nothing orders an overwrite against the reads of other threads.
-  if (step_overwrites(host) || step_overwrites(guest)) return false;
+  if (step_overwrites(host) ||
+      (stacks_slice(guest) ? touches(host, guest->body.stores.items[0].buffer) : step_overwrites(guest)))
+    return false;
   int exprs = host->body.exprs.count + guest->body.exprs.count;
   // Only a kernel that stores nothing but halves uses fast math.
   bool host_has_halves = body_stores_halves(&host->body);
   bool stores_statistics = host->body.stores.count && host->body.stores.items[0].once_per_row &&
-                           !host_has_halves; // which the guest may be the last to read
-  if (!stores_statistics && host_has_halves != body_stores_halves(&guest->body) &&
+                           !host_has_halves;                                // which the guest may be the last to read
+  bool is_cell = step_pairs_columns(host) && host->gemm.paired_columns > 2; // whose gates are never stored
+  if (!stores_statistics && !is_cell && host_has_halves != body_stores_halves(&guest->body) &&
       (host_has_halves ? host : guest)->body.exprs.count > LIGHT_EXPRS)
     return false;
   if (host->kind == STEP_MAP) return exprs <= MAX_EXPRS;
@@ -251,10 +278,12 @@ static Expr *equal_load(const Body *body, const Expr *load) {
 
 // A temporary that nothing reads any more need not be stored.
 static void drop_unread_stores(const Joiner *joiner, Body *body) {
-  int kept = 0;
+  int kept = 0, *own = NEW(joiner->planner->arena, int, body->stores.count);
+  for (int i = 0; i < body->stores.count; i++)
+    for (int j = 0; j < body->stores.count; j++) own[i] += body->stores.items[j].buffer == body->stores.items[i].buffer;
   for (int i = 0; i < body->stores.count; i++) {
     Buffer *buffer = body->stores.items[i].buffer;
-    if (buffer->kind != BUFFER_TEMPORARY || joiner->uses[buffer->id] > 1)
+    if (buffer->kind != BUFFER_TEMPORARY || joiner->uses[buffer->id] > own[i])
       body->stores.items[kept++] = body->stores.items[i];
     else
       buffer->count = dim_const(1);
@@ -321,7 +350,7 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
     store.value = copies[store.value->id];
     store.once_per_row |= guest->is_once_per_row;
     store.mask = guest->crop;
-    store.kept_points = point_count(body, ~0U);
+    store.kept_points = body_point_count(body, ~0U);
     LIST_PUSH(arena, &host->stores, store);
   }
   drop_unread_stores(joiner, host);
@@ -376,12 +405,17 @@ static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
 }
 
 static bool try_to_join_gate(Joiner *joiner, Step *host, const Step *step) {
-  int64_t distance = column_pair_distance(host, step, joiner->uses);
-  if (!distance) return false;
-  Step paired = step_with_paired_columns(joiner->planner, host, distance);
-  if (!try_to_join(joiner, &paired, step)) return false;
+  ColumnPairing pairing = step->kind == STEP_MAP ? column_pairing(host, step, joiner->uses) : (ColumnPairing){0};
+  if (!pairing.count) return false;
+  Step paired = step_with_paired_columns(joiner->planner, host, pairing);
+  int *uses = &joiner->uses[host->body.stores.items[0].buffer->id];
+  *uses += pairing.count - 1;
+  if (!try_to_join(joiner, &paired, step)) {
+    *uses -= pairing.count - 1;
+    return false;
+  }
   *host = paired;
-  interleave_weight_columns(host, distance);
+  interleave_weight_columns(host, pairing.distance);
   return true;
 }
 
@@ -418,8 +452,9 @@ static void join_each(Planner *planner, JoinRule join) {
   int *positions = NEW(planner->arena, int, plan->steps.count), kept = 0; // by original index: the new index
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
-    int host =
-        step_is_plain_map(step) ? join_to_host(&joiner, join, step, step_latest_dependency(step, positions), kept) : -1;
+    int host = step_is_plain_map(step) || stacks_slice(step)
+                   ? join_to_host(&joiner, join, step, step_latest_dependency(step, positions), kept)
+                   : -1;
     if (host >= 0) {
       positions[i] = host;
     } else {

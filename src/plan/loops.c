@@ -39,13 +39,21 @@ void loop_require_initial(Planner *planner, const NodeState *carried) {
   place_require(planner, carried->node->inputs[0], start);
 }
 
+// The constant that each trip adds to an integer, such as the position in one of Keras's loops, or 0.
+static int64_t increment_of(const Node *carried, const Node *next) {
+  if (!node_is_map(next, MAP_ADD) || dtype_is_float(next->type)) return 0;
+  const Node *other = next->inputs[next->inputs[0] == carried];
+  return next->inputs[next->inputs[0] != carried] == carried && other->prim == PRIM_LITERAL ? other->literal.integer
+                                                                                            : 0;
+}
+
 // All next values are stored before any carried value changes, so even one that is another carried value is copied.
 void loop_require_next(Planner *planner, Node *loop) {
   LIST_PUSH(planner->arena, &planner->groups, group_over(planner, loop, &loop->shape));
   for (int i = 1; i < loop->input_count; i += 2) {
     NodeState *carried = state_of(planner, loop->inputs[i]), *next = state_of(planner, loop->inputs[i + 1]);
     const Node *node = next->node;
-    if (next->place == carried->place) continue;
+    if (next->place == carried->place || increment_of(carried->node, node)) continue;
     if (node->prim == PRIM_CARRIED) {
       carried->next_place = place_temporary(planner, node->type, &node->shape, carried->layout);
       LIST_PUSH(planner->arena, &next->wanted, carried->next_place);
@@ -67,8 +75,9 @@ static Expr *add_expr(Plan *plan, Body *body, Expr expr) {
   return body->exprs.items[expr.id];
 }
 
-// Appends a step that overwrites the carried value with `source`, to which the counter's step adds 1.
-static void add_update(Planner *planner, const Node *loop, const Node *carried, const Place *source) {
+// Appends a step that overwrites the carried value with `source` plus the increment.
+static void add_update(Planner *planner, const Node *loop, const Node *carried, const Place *source,
+                       int64_t increment) {
   Plan *plan = planner->plan;
   Step *step = NEW(plan->arena, Step, 1);
   Body *body = &step->body;
@@ -77,10 +86,11 @@ static void add_update(Planner *planner, const Node *loop, const Node *carried, 
   Axis axis = body->axes[body->axis_count++] = axis_new(planner, shape_count(&carried->shape));
   Expr load = {.kind = EXPR_LOAD, .type = carried->type, .index = axis.variable, .buffer = source->buffer};
   Expr *value = add_expr(plan, body, load);
-  if (carried == loop->inputs[0]) {
-    Expr *one = add_expr(plan, body, (Expr){.kind = EXPR_LITERAL, .type = carried->type, .literal.integer = 1});
+  if (increment) {
+    Expr *more =
+        add_expr(plan, body, (Expr){.kind = EXPR_LITERAL, .type = carried->type, .literal.integer = increment});
     value =
-        add_expr(plan, body, (Expr){.kind = EXPR_MAP, .type = carried->type, .op = MAP_ADD, .operands = {value, one}});
+        add_expr(plan, body, (Expr){.kind = EXPR_MAP, .type = carried->type, .op = MAP_ADD, .operands = {value, more}});
   }
   Buffer *buffer = state_of(planner, carried)->place->buffer;
   LIST_PUSH(plan->arena, &body->stores,
@@ -88,13 +98,46 @@ static void add_update(Planner *planner, const Node *loop, const Node *carried, 
   LIST_PUSH(plan->arena, &plan->steps, step);
 }
 
+// If the step only converts a carried value, as for a GEMM of halves, returns where a trip leaves the next one.
+static Buffer *next_of_converted(const Planner *planner, const Node *loop, const Step *step) {
+  const Body *body = &step->body;
+  if (planner->plan->target.is_cpu || step->kind != STEP_MAP || step->region != loop->inputs[0]->region ||
+      body->exprs.count != 1)
+    return NULL;
+  const Buffer *from = body->exprs.items[0]->buffer, *to = body->stores.items[0].buffer;
+  for (int i = 1; i < loop->input_count; i += 2) {
+    const NodeState *carried = state_of(planner, loop->inputs[i]);
+    if (carried->place->buffer == from && carried->next_place && to->type != from->type)
+      return carried->next_place->buffer;
+  }
+  return NULL;
+}
+
+// The conversion runs once before the loop, and then shares a launch with the updates. Returns that second step.
+static Step *rotate_conversion(Plan *plan, Step *step, Buffer *next) {
+  Step *update = NEW(plan->arena, Step, 1);
+  *update = *step;
+  update->origins = (Step){0}.origins;
+  update->body.exprs = (Body){0}.exprs;
+  update->body.stores = (Body){0}.stores;
+  Store store = step->body.stores.items[0];
+  store.value = add_expr(plan, &update->body, *store.value);
+  store.value->buffer = next;
+  store.overwrites = true;
+  LIST_PUSH(plan->arena, &update->body.stores, store);
+  step->region = step->region->outer;
+  return update;
+}
+
 void loop_close_region(Planner *planner, const Node *loop) {
   Plan *plan = planner->plan;
   const Node *counter = loop->inputs[0];
-  LIST(Step *) body = {0};
+  LIST(Step *) body = {0}, conversions = {0};
   int kept = 0;
   for (int i = 0; i < plan->steps.count; i++) {
     Step *step = plan->steps.items[i];
+    Buffer *next = next_of_converted(planner, loop, step);
+    if (next) LIST_PUSH(planner->arena, &conversions, rotate_conversion(plan, step, next));
     if (region_contains(counter->region, step->region))
       LIST_PUSH(planner->arena, &body, step);
     else
@@ -102,10 +145,13 @@ void loop_close_region(Planner *planner, const Node *loop) {
   }
   for (int i = 0; i < body.count; i++) plan->steps.items[kept++] = body.items[i];
   for (int i = 1; i < loop->input_count; i += 2) {
-    const Place *source = state_of(planner, loop->inputs[i])->next_place;
-    if (source) add_update(planner, loop, loop->inputs[i], source);
+    const NodeState *carried = state_of(planner, loop->inputs[i]);
+    int64_t increment = increment_of(carried->node, loop->inputs[i + 1]);
+    if (increment || carried->next_place)
+      add_update(planner, loop, carried->node, increment ? carried->place : carried->next_place, increment);
   }
-  add_update(planner, loop, counter, state_of(planner, counter)->place);
+  for (int i = 0; i < conversions.count; i++) LIST_PUSH(plan->arena, &plan->steps, conversions.items[i]);
+  add_update(planner, loop, counter, state_of(planner, counter)->place, 1);
   LoopControl control = {counter->region, state_of(planner, counter)->place->buffer, NULL};
   if (counter->region->is_conditional) control.condition = state_of(planner, loop->inputs[1])->place->buffer;
   LIST_PUSH(plan->arena, &plan->loops, control);

@@ -246,8 +246,9 @@ typedef struct Step {
       Matrix a, b; // [M, K] and [K, N]; a conv has no `a`, and its k runs over (taps along each axis, channel)
       Dim k;
       Image image;
-      // The body's last axis counts pairs of adjacent columns, and an EXPR_ACCUMULATOR's index says which it takes.
-      bool pairs_columns;
+      // 0, or 2 or 4 if the body's last axis counts runs of so many adjacent columns. An EXPR_ACCUMULATOR's index then
+      // says which it takes.
+      int paired_columns;
       DType format;        // or DT_NONE: the float8 that both operands hold, in buffers that may be of uint8
       BlockScaling blocks; // `k` then counts the bytes before the scales
     } gemm;
@@ -314,7 +315,7 @@ static inline bool step_has_tiles(const Step *step) {
 static inline bool step_is_rowwise(const Step *step) {
   return step->kind == STEP_SCAN || step->kind == STEP_SORT || step->kind == STEP_FOREST;
 }
-static inline int gemm_columns_per_point(const Step *step) { return step->gemm.pairs_columns ? 2 : 1; }
+static inline int gemm_columns_per_point(const Step *step) { return MAX(step->gemm.paired_columns, 1); }
 bool body_stores_halves(const Body *body); // whether every store is to floats of 16 bits or fewer
 void plan_dump(Text *text, const Plan *plan);
 

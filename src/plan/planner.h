@@ -262,17 +262,22 @@ void steps_bundle(Planner *planner);
 void step_add_origins(Plan *plan, Step *step, const Step *other);
 
 // join.c
-bool body_is_unconditional(const Body *body); // it has no masks, and no indices from data
+Dim body_point_count(const Body *body, unsigned axes);
 void steps_join(Planner *planner);
 // Joins only the maps that combine pairs of a GEMM's columns. It changes the weights' layout, so it must come before
 // any fusion that depends on M: the variants of a model then share their weights.
 void steps_join_gates(Planner *planner);
 
 // pair_columns.c
-// How far apart the two columns of the host's result lie that the guest reads, or 0 if they cannot be paired.
-int64_t column_pair_distance(const Step *host, const Step *guest, const int *uses);
-// The same step with an epilogue over pairs. It is right once its weights have been interleaved.
-Step step_with_paired_columns(Planner *planner, const Step *host, int64_t distance);
+typedef struct ColumnPairing {
+  int count;        // of the columns of the host's result that make one point of the guest; 0 if they cannot be paired
+  int64_t distance; // from each to the next
+} ColumnPairing;
+
+ColumnPairing column_pairing(const Step *host, const Step *guest, const int *uses);
+bool body_is_uniform(const Body *body); // it has no masks, and each index from data is one number for all its points
+// The same step with an epilogue over those sets. It is right once its weights have been interleaved.
+Step step_with_paired_columns(Planner *planner, const Step *host, ColumnPairing pairing);
 void interleave_weight_columns(const Step *step, int64_t distance);
 
 // lanes.c

@@ -130,6 +130,10 @@ static inline bool target_has_tma_pipeline(const Target *target) {
   return target->has_tma && target->has_mbarriers && target->has_clusters && target->is_specific;
 }
 
+// Whether a launch can ask that all its groups run at once, so that they may wait for one another. That is CUDA's
+// cooperative launch. Before Volta, lanes that wait could starve the rest of their warp.
+static inline bool target_has_teams(const Target *target) { return target->architecture >= 70; }
+
 static inline bool target_has_tma_wgmma(const Target *target) {
   return target->has_wgmma && target_has_tma_pipeline(target);
 }

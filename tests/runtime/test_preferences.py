@@ -13,10 +13,12 @@ from tests.support.one_node import reference
 from tests.support.text_models import context_report, normal, parse
 
 LSTM = "g (float[2,n,8] x) => (float[] y) { y = LSTM<hidden_size=8>(x, w, r) }"
+WIDE_RNN = "g (float[3,n,8] x) => (float[] y) { y = RNN<hidden_size=900>(x, w, r) }"
 PRODUCT = "g (float[n,64] x) => (float[] y) { y = MatMul(x, w) }"
 # Each is first compiled for the first shape.
 MODELS = {
     "rows of a recurrent cell": (parse(LSTM, w=normal(1, 32, 8) / 4, r=normal(1, 32, 8) / 8), (2, 3, 8), (2, 140, 8)),
+    "rounds of a team": (parse(WIDE_RNN, w=normal(1, 900, 8) / 4, r=normal(1, 900, 900) / 30), (3, 2, 8), (3, 11, 8)),
     "few rows after many": (parse(PRODUCT, w=normal(64, 32)), (80, 64), (3, 64)),
 }
 

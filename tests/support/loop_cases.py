@@ -50,15 +50,27 @@ def cells():
 
 
 def large_cells():
-    """Several rows for each cluster, weights beyond the registers and shared memory, and a cell beyond a cluster."""
+    """Several rows for each cluster or team, weights beyond the registers and shared memory, and loops over GEMMs."""
     for call in [
         layer("LSTM", 256, steps=3, batch=9, direction="bidirectional"),
         layer("GRU", 210, steps=3, batch=61, lengths=[3, 2] * 30 + [1], linear_before_reset=1),
         layer("LSTM", 500, steps=3),
         layer("LSTM", 600, steps=3, batch=2, lengths=[3, 2], direction="bidirectional"),
         layer("GRU", 700, steps=3, direction="reverse", linear_before_reset=1),
+        layer("RNN", 523, steps=5, batch=3),
+        layer("LSTM", 520, steps=2, batch=70, lengths=[2, 1] * 35, direction="bidirectional"),
+        layer("GRU", 600, steps=2, batch=70, direction="reverse", linear_before_reset=1),
     ]:
         yield case_of(call.model(), call.feed)
+
+
+def cells_in_epilogues():
+    """Small layers that are loops, with one row, a few, and enough for tiles."""
+    for batch in 1, 5, 70:
+        yield layer("LSTM", 40, batch=batch, clip=3.0)
+        yield layer(
+            "LSTM", 64, batch=batch, direction="reverse", lengths=np.resize([4, 2, 1], batch).tolist(), clip=9.0
+        )
 
 
 SCAN = """g (float[T,3] x, float[3,T] r, float[3] a, float[3] b) => (float[3] p, float[3] q, float[3,T] y, float[T] z) {

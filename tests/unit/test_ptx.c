@@ -276,6 +276,17 @@ static void sample_exchange(Sampler *s) {
   assemble(s);
 }
 
+static void sample_messages(Sampler *s) {
+  KirBuilder *k = begin(s, "messages", 128);
+  kir_kernel(k)->team_size = 4;
+  Val tag = unknown(s, KIR_I32), thread = k_thread(k);
+  KirAddress mailbox = {2, thread, 16, 256};
+  k_effect(k, KIR_SEND, OPERANDS(thread, k_with(k, KIR_LT, thread, 5), thread, tag), ACCESS_AT(mailbox, .bytes = 8));
+  Val words = kir_emit(k, KIR_RECEIVE, KIR_I32, 4, OPERANDS(tag, thread, tag), ACCESS_AT(mailbox, .bytes = 8));
+  for (int i = 0; i < 4; i++) keep(s, words + i);
+  assemble(s);
+}
+
 static void sample_target(Arena *arena, const char *name) {
   Target target = nvidia_target_named(name);
   Sampler s = {.arena = arena, .target = &target};
@@ -288,6 +299,7 @@ static void sample_target(Arena *arena, const char *name) {
   }
   if (target.has_tma && !target.has_wgmma) sample_pipeline(&s, DT_NONE, false);
   if (target.has_clusters) sample_exchange(&s);
+  if (target_has_teams(&target)) sample_messages(&s);
   for (KirOp op = 0; op < KIR_OP_COUNT; op++)
     if (s.is_printed[op] != kir_target_has(&target, kir_op_info(op)->capability))
       fail(ERROR_INTERNAL, "no sample of %s for %s", kir_op_info(op)->name, name);

@@ -162,8 +162,14 @@ static void check_launch(const CudaRecording *recording, int index, CudaResult r
                NULL);
 }
 
+// Such a kernel is launched cooperatively: it starts only when all its groups can run at once.
+static bool has_teams(const CudaRecording *recording, int launch) {
+  return recording->launches[launch].kernel->team_size;
+}
+
 static bool may_start_early(const CudaRecording *recording, int launch) {
-  return kernel_of(recording, launch)->waits && recording->device->driver.cuGraphAddDependencies;
+  return kernel_of(recording, launch)->waits && recording->device->driver.cuGraphAddDependencies &&
+         !has_teams(recording, launch);
 }
 
 // The kernel starts when the `finished` nodes have ended, and when `overlapped`, which may be NULL, lets it.
@@ -174,6 +180,8 @@ static CudaNode add_kernel(CudaRecording *recording, CudaGraph graph, int index,
   CudaNode node = NULL;
   check_launch(recording, index,
                CUDA_TRY(device, cuGraphAddKernelNode, &node, graph, count ? finished : NULL, count, &call));
+  if (has_teams(recording, index))
+    CUDA_CALL(device, cuGraphKernelNodeSetAttribute, node, CUDA_NODE_IS_COOPERATIVE, &(CudaNodeAttribute){1});
   CudaEdge edge = {.from_port = CUDA_PORT_PROGRAMMATIC, .type = CUDA_EDGE_PROGRAMMATIC};
   if (overlapped) CUDA_CALL(device, cuGraphAddDependencies, graph, overlapped, &node, &edge, 1);
   return node;
@@ -340,9 +348,13 @@ void cuda_rebind(Recording *handle, Binding binding) {
 static void launch_singly(CudaRecording *recording, BasicBlock block) {
   for (int i = block.first; i < block.end; i++) {
     CudaKernelCall call = prepare_call(recording, i);
+#define CALL                                                                                                           \
+  call.function, call.grid[0], call.grid[1], call.grid[2], call.group[0], 1, 1, call.shared_bytes,                     \
+      recording->queue->stream, call.arguments
     check_launch(recording, i,
-                 CUDA_TRY(recording->device, cuLaunchKernel, call.function, call.grid[0], call.grid[1], call.grid[2],
-                          call.group[0], 1, 1, call.shared_bytes, recording->queue->stream, call.arguments, NULL));
+                 has_teams(recording, i) ? CUDA_TRY(recording->device, cuLaunchCooperativeKernel, CALL)
+                                         : CUDA_TRY(recording->device, cuLaunchKernel, CALL, NULL));
+#undef CALL
   }
 }
 

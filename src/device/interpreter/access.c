@@ -136,3 +136,31 @@ void execute_store_async(Warp *warp, const KirInstruction *in) {
     shared_write(warp, lane, group, byte, words, bytes, stamp);
   }
 }
+
+void execute_send(Warp *warp, const KirInstruction *in) {
+  uint32_t message[2];
+  Addresses at;
+  resolve(warp, in, sizeof message, &at);
+  EACH_LANE_IN(lane, at.lanes) {
+    gather_words(warp, in, 2, lane, message);
+    global_write(warp, lane, at.region, at.bytes[lane], message, sizeof message, GLOBAL_ATOMIC);
+  }
+}
+
+// A message that is overwritten before it is received shows as a deadlock.
+bool execute_receive(Warp *warp, const KirInstruction *in) {
+  const KirAccess *access = &in->attributes.access;
+  const Region *region = warp->machine->dispatch->buffers[access->buffer];
+  global_require_launch_wait(warp, false);
+  for (int i = 0; i < in->result_count; i += 2) {
+    EACH_LANE_IN(lane, warp->now.active) {
+      int64_t byte = (int64_t)operand(warp, in, 1 + i / 2)->i32[lane] * access->scale + access->displacement;
+      uint32_t messages[2][2], tag = operand(warp, in, 0)->u32[lane];
+      if (byte & 15) fault(warp, lane, "misaligned: two messages at byte %lld of %s", (long long)byte, region->name);
+      global_read(warp, lane, region, byte, messages, sizeof messages, GLOBAL_COHERENT);
+      if (messages[0][1] != tag || messages[1][1] != tag) return false;
+      for (int j = 0; j < 2; j++) result(warp, in, i + j)->u32[lane] = messages[j][0];
+    }
+  }
+  return true;
+}

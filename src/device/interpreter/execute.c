@@ -177,6 +177,8 @@ static bool execute(Warp *warp, const KirInstruction *in) {
   case KIR_CLUSTER_ARRIVE: execute_cluster_arrive(warp, in); break;
   case KIR_CLUSTER_WAIT: return execute_cluster_wait(warp);
   case KIR_STORE_ASYNC: execute_store_async(warp, in); break;
+  case KIR_SEND: execute_send(warp, in); break;
+  case KIR_RECEIVE: return execute_receive(warp, in);
   case KIR_PREFETCH:
   case KIR_TMA_PREFETCH:
   case KIR_SCHEDULE_FENCE:

@@ -1,7 +1,8 @@
 // The state of the simulated GPU, shared by the files of the interpreter.
 //
-// One cluster runs at a time, and each of its warps runs until it blocks. An asynchronous operation moves its data at
-// once, but nobody may touch the result before the matching wait, so a missing wait is a fault under every schedule.
+// One cluster or team runs at a time, and each of its warps runs until it blocks. An asynchronous operation moves its
+// data at once, but nobody may touch the result before the matching wait, so a missing wait is a fault under every
+// schedule.
 //
 // A subgroup narrower than 32 is a warp with fewer lanes, and a wider one is several warps.
 //
@@ -234,6 +235,8 @@ void execute_atomic(Warp *warp, const KirInstruction *in);
 void execute_copy(Warp *warp, const KirInstruction *in);
 void execute_copy_wait(Warp *warp, const KirInstruction *in);
 void execute_store_async(Warp *warp, const KirInstruction *in);
+void execute_send(Warp *warp, const KirInstruction *in);
+bool execute_receive(Warp *warp, const KirInstruction *in); // returns whether every message has come
 
 // sync.c. Those that return bool say whether the warp may go on; if not, they are called again.
 void warp_converge(Warp *warp);

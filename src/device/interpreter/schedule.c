@@ -10,6 +10,8 @@ static void require(const KirKernel *kernel, bool condition, const char *problem
     fail(ERROR_DEVICE, "kernel %s cannot be launched: %s (%lld)", kernel->name, problem, (long long)value);
 }
 
+static int groups_together(const KirKernel *kernel) { return MAX(MAX(kernel->cluster_size, kernel->team_size), 1); }
+
 // The verifier has checked the threads and the shared memory.
 static void check_launch(const Dispatch *dispatch) {
   const KirKernel *kernel = dispatch->routine->kernel;
@@ -18,7 +20,9 @@ static void check_launch(const Dispatch *dispatch) {
   for (int axis = 0; axis < 3; axis++)
     require(kernel, grid[axis] >= 1 && grid[axis] <= (axis ? MAX_GRID_YZ : INT32_MAX), "the grid is out of range",
             grid[axis]);
-  require(kernel, grid[0] % MAX(kernel->cluster_size, 1) == 0, "the grid is no multiple of the cluster", grid[0]);
+  require(kernel, grid[0] % groups_together(kernel) == 0, "the grid is no multiple of the cluster", grid[0]);
+  require(kernel, !kernel->team_size || grid[0] * grid[1] * grid[2] <= dispatch->routine->target->sm_count,
+          "its teams have more groups than there are SMs", grid[0]);
   require(kernel, grid[0] * grid[1] * grid[2] <= INT32_MAX / round_up(kernel->threads, LANES),
           "too many groups to interpret", grid[0] * grid[1] * grid[2]);
   for (int i = 0; i < kernel->buffers.count; i++) {
@@ -65,7 +69,7 @@ static void create_group(Machine *machine, int rank) {
 
 static void create_cluster(Machine *machine, int64_t group_count) {
   const Routine *routine = machine->routine;
-  machine->cluster_size = MAX(routine->kernel->cluster_size, 1);
+  machine->cluster_size = groups_together(routine->kernel);
   machine->group_warps = (int)ceil_div(routine->kernel->threads, routine->width);
   machine->warp_count = machine->cluster_size * machine->group_warps;
   machine->clock_size = PLANE_COUNT * machine->warp_count;

@@ -125,6 +125,34 @@ static void print_mbarrier_wait(PtxPrinter *p) {
            p->uses[KIR_STORE_ASYNC] ? ".acquire.cluster" : "", address, again);
 }
 
+// All loads are in flight together, and all are repeated if one finds an old tag. Only an element of 64 bits is sure to
+// be read in one piece.
+static void print_receive(PtxPrinter *p) {
+  const KirInstruction *instruction = p->instruction;
+  const KirAccess *access = &instruction->attributes.access;
+  int count = instruction->operand_count - 1;
+  const char **starts = NEW(p->arena, const char *, count), *again = ptx_new_label(p);
+  for (int i = 0; i < count; i++)
+    starts[i] = address_register(p, access->buffer, instruction->operands[1 + i], access->scale);
+  text_printf(&p->body, "%s:\n  {\n  .reg .b64 message<%d>;\n", again, 2 * count);
+  for (int i = 0; i < 2 * count; i += 2)
+    ptx_emit(p, "ld.relaxed.gpu.global.v2.b64 {message$?, message$?}, $?", ptx_number(p, i), ptx_number(p, i + 1),
+             displace(p, starts[i / 2], access->displacement));
+  for (int i = 0; i < 2 * count; i++)
+    ptx_emit(p,
+             i ? "mov.b64 {$?, %t0}, message$?; setp.ne.or.b32 %q, %t0, $0, %q"
+               : "mov.b64 {$?, %t0}, message$?; setp.ne.b32 %q, %t0, $0",
+             ptx_register(p, instruction->result + i), ptx_number(p, i));
+  text_printf(&p->body, "  }\n  @%%q bra %s;\n", again);
+}
+
+static void print_send(PtxPrinter *p) {
+  const char *address = own_address(p);
+  text_printf(&p->body, "  {\n  .reg .b64 message;\n");
+  ptx_emit(p, "mov.b64 message, {$2, $3}; ?st.relaxed.gpu.global.b64 $?, message", address);
+  text_printf(&p->body, "  }\n");
+}
+
 #define EVICT_FIRST_POLICY "0x12F0000000000000" // the L2 cache policy that marks every line evict-first
 
 static void print_tma_load(PtxPrinter *p) {
@@ -173,6 +201,8 @@ bool ptx_print_memory(PtxPrinter *p) {
   case KIR_MBARRIER_WAIT: print_mbarrier_wait(p); break;
   case KIR_TMA_LOAD: print_tma_load(p); break;
   case KIR_STORE_ASYNC: print_store_async(p); break;
+  case KIR_SEND: print_send(p); break;
+  case KIR_RECEIVE: print_receive(p); break;
   default: return false;
   }
   return true;

@@ -413,7 +413,8 @@ static Val compute(Evaluator *e, const Expr *expr, int element) {
   case EXPR_LOAD: return expr == e->point->given ? e->point->result.at[element] : load(e, expr, element);
   case EXPR_MAP: return map(e, expr, element);
   case EXPR_REDUCE: CHECK(facts->is_reduced); return facts->reduced.at[element];
-  case EXPR_ACCUMULATOR: return (dim_is(expr->index, 1) ? e->point->partner : e->point->result).at[element];
+  case EXPR_ACCUMULATOR:
+    return (expr->index.constant ? e->point->partners[expr->index.constant - 1] : e->point->result).at[element];
   default: return bind(e, expr, element);
   }
 }

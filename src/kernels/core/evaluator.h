@@ -16,7 +16,7 @@ typedef struct Point {
   Val at[2 * MAX_RANK];     // along the last axis it counts vectors
   Val inside[2 * MAX_RANK]; // masks: whether that coordinate is in range
   ValVector result;         // for EXPR_ACCUMULATOR
-  ValVector partner;        // the same where its index is 1
+  ValVector partners[3];    // the same where its index is 1, 2 or 3
   const Expr *given;        // or NULL: a load whose values the caller has put in `result`
   int cross_element;        // the element along the cross axis, where `at` counts vectors too
 } Point;

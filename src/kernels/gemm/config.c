@@ -65,11 +65,19 @@ static bool can_keep_b(const GemmProblem *problem, const TileConfig *config) {
   return dim_high(problem->n) <= config->tile_n && config->stages - config->stages % k_tiles.constant >= KEPT_B_STAGES;
 }
 
+// Whether each thread can finish runs of four adjacent columns, whichever way B is loaded.
+static bool holds_four_columns(const TileConfig *config) {
+  int runs = config->tile_m * config->tile_n / (config->warps_m * config->warps_n) / WARPGROUP_THREADS / 4;
+  return config->tile_n / config->warps_n % (4 * MAX_VECTOR_WIDTH) == 0 &&
+         (!config_uses_wgmma(config) || runs % config->split_k == 0);
+}
+
 void candidates_add_pipelined(const GemmProblem *problem, TileCandidates *candidates, TileConfig config,
                               int occupancy) {
   const Target *target = problem->gen->target;
   if (problem->b_is_n_major && config.tile_n / (config_uses_wgmma(&config) ? config.warps_n : 1) % PANEL_COLUMNS)
     return;
+  if (gemm_columns_per_point(problem->step) > 2 && !holds_four_columns(&config)) return;
   Dim all_k_tiles = gemm_k_tiles(problem, &config), k_tiles = dim_ceil_div(all_k_tiles, dim_const(config.split_k));
   if (config.split_k > 1 && (dim_hint(k_tiles) * (config.split_k - 1) >= dim_hint(all_k_tiles) ||
                              config_tile_count(problem, &config) > target->sm_count))

@@ -1,13 +1,14 @@
 // The persistent kernel of a recurrent layer: one launch runs all time steps of both directions.
 //
-// A cluster (without clusters, one group) takes one direction of a few rows of the batch, and its groups divide the
+// A group, a cluster or a team takes one direction of a few rows of the batch, and its groups divide the
 // units. A unit's `slices` threads divide K. Each keeps its weights for all gates in registers, then in shared memory,
 // and reads what fits in neither from L2 on every step. A step is
 //
 //   multiply   by the last hidden state, of which every group has a whole copy in shared memory
 //   reduce     over the slices by shuffles, which also deal the rows out to them
 //   update     the state of the thread's own row and unit, which stays in registers
-//   exchange   the new hidden state into every group's other copy, with st.async and an mbarrier in a cluster
+//   exchange   the new hidden state into every group's other copy, with st.async and an mbarrier in a cluster,
+//              and as tagged messages through L2 in a team, which needs no clusters and may span the GPU
 //
 // Two copies suffice: no group can finish a step before all have sent it their part of the step before, and by then
 // they have read the copy that it overwrites.
@@ -19,11 +20,12 @@
 
 enum {
   MAX_GATES = 4,
-  MAX_ROWS = CELL_CLUSTER_SLICES,
   SPARE_REGISTERS = 56, // of a thread, beside its weights and sums
   MAX_HELD_WEIGHTS = 144,
   PORTABLE_HELD_WEIGHTS = 64,
   STREAM_UNROLL = 2,
+  MESSAGE_BYTES = 8,
+  PAIRS_IN_FLIGHT = 8,
 };
 
 typedef struct CellKernel {
@@ -36,6 +38,8 @@ typedef struct CellKernel {
   int row_bytes;                        // of a row of the hidden state, padded with zeros
   int states, weights;                  // shared bytes
   MbarrierRing arrivals;                // of a step's hidden state, in a cluster
+  Val chain;                            // the number of the cluster or team
+  Val earlier_steps;                    // that a team has taken on other rows
   Val direction, rank, slice, unit;     // the unit counts from the start of the cell
   Val first_entry, row;                 // of the batch; the thread updates first_entry + row
   Val is_real;                          // its row and unit exist
@@ -52,14 +56,7 @@ static Val load_input(const CellKernel *c, int input, Val index, Val mask) {
   return element_load(c->k, buffer->type, gen_element(c->gen, buffer, index), mask);
 }
 
-// More rows for each cluster only if the GPU could not otherwise run all clusters at once. Not every SM can join one.
-static int choose_rows(const Gen *gen, CellTiling tiling) {
-  int sms = tiling.groups > 1 ? gen->target->sm_count * 7 / 8 : gen->target->sm_count;
-  int64_t chains = MAX(sms / (tiling.groups * gen->step->cell.directions), 1);
-  int rows = 1;
-  while (rows < tiling.slices && !dim_prefer_le(gen->step->cell.batch, dim_const(chains * rows))) rows *= 2;
-  return rows;
-}
+static bool has_cluster(const CellKernel *c) { return c->tiling.groups > 1 && !c->tiling.is_team; }
 
 static void allocate_storage(CellKernel *c) {
   const Target *target = c->gen->target;
@@ -71,7 +68,7 @@ static void allocate_storage(CellKernel *c) {
   c->register_chunks = MIN(tiling.chunks, MAX(held, 0) / chunk_words);
   c->row_bytes = 4 * MAX(tiling.chunks * tiling.slices * CELL_CHUNK, tiling.groups * tiling.units);
   c->states = k_shared(c->k, 2 * c->rows * c->row_bytes, VECTOR_BYTES);
-  if (tiling.groups > 1) c->arrivals = mbarrier_ring_declare(c->k, 2);
+  if (has_cluster(c)) c->arrivals = mbarrier_ring_declare(c->k, 2);
   // Portable targets emulate some shuffles in shared memory of their own.
   int room = target->is_portable
                  ? 0
@@ -84,17 +81,22 @@ static void locate_thread(CellKernel *c) {
   KirBuilder *k = c->k;
   CellTiling tiling = c->tiling;
   int directions = c->step->cell.directions, size = c->step->cell.size;
-  Val chain = k_over(k, k_group(k, 0), tiling.groups);
+  c->chain = k_over(k, k_group(k, 0), tiling.groups);
   c->rank = k_modulo(k, k_group(k, 0), tiling.groups);
-  c->direction = k_modulo(k, chain, directions);
-  c->first_entry = k_times(k, k_over(k, chain, directions), c->rows);
+  c->direction = k_modulo(k, c->chain, directions);
   c->slice = k_modulo(k, k_thread(k), tiling.slices);
   c->unit = k_add(k, k_times(k, c->rank, tiling.units), k_over(k, k_thread(k), tiling.slices));
   c->row = k_over(k, c->slice, tiling.slices / c->rows);
+  c->plane = gen_size(c->gen, dim_times(c->step->cell.batch, (int64_t)directions * size));
+}
+
+static void locate_rows(CellKernel *c, Val block) {
+  KirBuilder *k = c->k;
+  int directions = c->step->cell.directions, size = c->step->cell.size;
+  c->first_entry = k_times(k, block, c->rows);
   Val entry = k_add(k, c->first_entry, c->row);
   c->is_real = k_both(k, k_with(k, KIR_LT, c->unit, size), gen_below(c->gen, entry, c->step->cell.batch, c->rows));
   c->state_index = k_add(k, k_times(k, k_add(k, k_times(k, entry, directions), c->direction), size), c->unit);
-  c->plane = gen_size(c->gen, dim_times(c->step->cell.batch, (int64_t)directions * size));
 }
 
 static Val load_weights(const CellKernel *c, Val chunk, int gate) {
@@ -124,7 +126,7 @@ static void hold_weights(CellKernel *c) {
 }
 
 static void synchronize(const CellKernel *c) {
-  if (c->tiling.groups == 1) {
+  if (!has_cluster(c)) {
     k_do(c->k, KIR_BARRIER);
     return;
   }
@@ -282,12 +284,76 @@ static void send_to_cluster(const CellKernel *c, Val row_byte, Val barrier, Val 
   }
 }
 
+// A team's mailbox holds a message for each element of both copies. It lies among the counters, which are zero between
+// launches, behind one counter for each team. A step's tag is its number from 1.
+static int copy_messages(const CellKernel *c) { return c->rows * c->tiling.groups * c->tiling.units; }
+static int mailbox_start(const CellKernel *c) {
+  return (int)round_up(4 * (int64_t)c->gen->target->sm_count, CACHE_LINE_BYTES);
+}
+
+static KirAddress mailbox(const CellKernel *c, Val copy, Val message) {
+  KirBuilder *k = c->k;
+  Val index = k_add(k, k_times(k, k_add(k, k_times(k, c->chain, 2), copy), copy_messages(c)), message);
+  return (KirAddress){gen_launch_word(c->gen, LAUNCH_COUNTERS, 0).buffer, index, MESSAGE_BYTES, mailbox_start(c)};
+}
+
+static void send_to_team(const CellKernel *c, Val step, Val hidden) {
+  KirBuilder *k = c->k;
+  Val message = k_add(k, k_times(k, c->row, copy_messages(c) / c->rows), c->unit);
+  KirAddress to = mailbox(c, k_modulo(k, step, 2), message);
+  Val mask = c->rows < c->tiling.slices ? is_first_copy(c) : 0;
+  k_effect(k, KIR_SEND, OPERANDS(to.index, mask, as_word(k, hidden), k_plus(k, step, 1)),
+           ACCESS_AT(to, .bytes = MESSAGE_BYTES));
+}
+
+// Copies the step's messages to `state`. A thread without a pair of its own waits for the last.
+static void receive_from_team(const CellKernel *c, Val step, Val state) {
+  KirBuilder *k = c->k;
+  int pairs = copy_messages(c) / 2, row_pairs = pairs / c->rows;
+  if (pairs < c->threads) k_if(k, k_with(k, KIR_LT, k_thread(k), pairs));
+  for (int first = 0; first < pairs; first += PAIRS_IN_FLIGHT * c->threads) {
+    int count = (int)MIN(ceil_div(pairs - first, c->threads), PAIRS_IN_FLIGHT);
+    Val operands[1 + PAIRS_IN_FLIGHT] = {k_plus(k, step, 1)};
+    KirAddress from = {0};
+    for (int i = 0, start = first; i < count; i++, start += c->threads) {
+      Val pair = k_plus(k, k_thread(k), start);
+      if (start && start + c->threads > pairs) pair = k_with(k, KIR_MIN, pair, pairs - 1);
+      from = mailbox(c, k_modulo(k, step, 2), k_times(k, pair, 2));
+      operands[1 + i] = from.index;
+    }
+    Val words =
+        kir_emit(k, KIR_RECEIVE, KIR_I32, 2 * count, 1 + count, operands, ACCESS_AT(from, .bytes = MESSAGE_BYTES));
+    for (int i = 0, start = first; i < count; i++, start += c->threads, words += 2) {
+      Val pair = k_plus(k, k_thread(k), start);
+      Val padding = k_times(k, k_over(k, pair, row_pairs), c->row_bytes - 8 * row_pairs);
+      k_store(k, k_shared_at(k_add(k, state, k_add(k, k_times(k, pair, 8), padding))), 8, (Val[]){words, words + 1},
+              start && start + c->threads > pairs ? k_with(k, KIR_LT, pair, pairs) : 0);
+    }
+  }
+  if (pairs < c->threads) k_end(k);
+}
+
+// The last group of the team to finish does this, since by then nobody waits for a message.
+static void clear_mailbox(const CellKernel *c, Dim chains) {
+  KirBuilder *k = c->k;
+  KernelSet *set = c->gen->set;
+  int messages = 2 * copy_messages(c);
+  set->counter_bytes =
+      dim_max(set->counter_bytes, dim_plus(dim_times(chains, (int64_t)messages * MESSAGE_BYTES), mailbox_start(c)));
+  k_if(k, gen_arrives_last(c->gen, c->chain, c->tiling.groups));
+  Val zero = k_int(k, 0),
+      message = k_for(k, k_times(k, k_thread(k), 2), k_int(k, messages), k_int(k, 2 * (int64_t)c->threads));
+  k_store(k, mailbox(c, zero, message), VECTOR_BYTES, (Val[]){zero, zero, zero, zero}, 0);
+  k_end(k);
+  k_end(k);
+}
+
 static void run_step(const CellKernel *c, Val step, Val bias, Val length) {
   KirBuilder *k = c->k;
-  bool is_lstm = c->step->cell.rule.kind == CELL_LSTM, has_cluster = c->tiling.groups > 1;
+  bool is_lstm = c->step->cell.rule.kind == CELL_LSTM;
   Val copy = k_modulo(k, step, 2), time = time_of(c, step), zero = k_real(k, KIR_F32, 0);
-  Val inputs[MAX_GATES], sums[MAX_ROWS * MAX_GATES];
-  if (has_cluster) {
+  Val inputs[MAX_GATES], sums[CELL_MAX_ROWS * MAX_GATES];
+  if (has_cluster(c)) {
     k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
     mbarrier_expect_tx(&c->arrivals, step, 4 * c->rows * c->tiling.groups * c->tiling.units);
     k_end(k);
@@ -304,12 +370,16 @@ static void run_step(const CellKernel *c, Val step, Val bias, Val length) {
   if (is_lstm) k_set(k, c->memory, k_select(k, is_live, memory, old_memory));
 
   Val row_byte = k_add(k, state_byte(c, k_with(k, KIR_XOR, copy, 1)), k_times(k, c->row, c->row_bytes));
-  if (has_cluster)
+  if (has_cluster(c))
     send_to_cluster(c, row_byte, mbarrier_of(&c->arrivals, step), hidden);
+  else if (c->tiling.is_team)
+    send_to_team(c, k_add(k, c->earlier_steps, step), hidden);
   else
     elements_store(k, DT_F32, k_shared_at(k_add(k, row_byte, k_times(k, c->unit, 4))), 1, &hidden, is_first_copy(c));
   store_result(c, time, length ? k_select(k, is_live, hidden, zero) : hidden);
-  if (has_cluster)
+  if (c->tiling.is_team)
+    receive_from_team(c, k_add(k, c->earlier_steps, step), state_byte(c, k_with(k, KIR_XOR, copy, 1)));
+  if (has_cluster(c))
     mbarrier_wait(&c->arrivals, step);
   else
     k_do(k, KIR_BARRIER);
@@ -323,17 +393,46 @@ static void create_barriers(const CellKernel *c) {
   k_end(k);
 }
 
+static void run_rows(CellKernel *c, Val block) {
+  KirBuilder *k = c->k;
+  const Step *step = c->step;
+  Val bias = 0, length = 0, steps = gen_size(c->gen, step->cell.steps);
+  locate_rows(c, block);
+  if (step->cell.rule.kind == CELL_GRU)
+    bias = load_input(c, CELL_BIAS, k_add(k, k_times(k, c->direction, step->cell.size), c->unit), c->is_real);
+  if (step->cell.inputs[CELL_LENGTHS])
+    length = load_input(c, CELL_LENGTHS, k_add(k, c->first_entry, c->row), c->is_real);
+  load_initial_state(c);
+  fetch_gates(c, k_int(k, 0));
+  synchronize(c);
+  run_step(c, k_for(k, k_int(k, 0), steps, k_int(k, 1)), bias, length);
+  k_end(k);
+  for (int i = 0; i < cell_state_count(step->cell.rule.kind); i++)
+    store_result(c, k_plus(k, steps, i), k_get(k, c->hidden + i));
+}
+
+// All teams must run at once, so a batch beyond the one that they were chosen for takes several rounds.
+static void run_rounds(CellKernel *c, Val first_block, Dim blocks, int at_once) {
+  KirBuilder *k = c->k;
+  Val block = k_for(k, first_block, gen_size(c->gen, blocks), k_int(k, at_once));
+  c->earlier_steps = k_mul(k, k_over(k, block, at_once), gen_size(c->gen, c->step->cell.steps));
+  run_rows(c, block);
+  k_end(k);
+}
+
 void generate_recurrent(Gen *gen) {
   const Step *step = gen->step;
   CellKind kind = step->cell.rule.kind;
   CellKernel c = {.gen = gen, .step = step, .gates = cell_gate_count(kind)};
-  c.tiling = cell_tiling(gen->target, c.gates, step->cell.size);
+  c.tiling = cell_tiling(gen->target, (CellSizes){c.gates, step->cell.directions, step->cell.size, step->cell.batch});
   c.threads = c.tiling.units * c.tiling.slices;
-  c.rows = choose_rows(gen, c.tiling);
+  c.rows = c.tiling.rows;
   KirBuilder *k = c.k = gen_begin(gen, arena_printf(gen->arena, "recurrent_%dx%d", c.tiling.groups, c.rows), c.threads);
-  kir_kernel(k)->cluster_size = c.tiling.groups;
+  *(c.tiling.is_team ? &kir_kernel(k)->team_size : &kir_kernel(k)->cluster_size) = c.tiling.groups;
   kir_kernel(k)->groups_per_sm = 1;
-  Dim chains = dim_times(dim_ceil_div(step->cell.batch, dim_const(c.rows)), step->cell.directions);
+  int at_once = gen->target->sm_count / (c.tiling.groups * step->cell.directions);
+  Dim blocks = dim_ceil_div(step->cell.batch, dim_const(c.rows));
+  Dim chains = dim_times(c.tiling.is_team ? dim_min(blocks, dim_const(at_once)) : blocks, step->cell.directions);
   gen_grid(gen, dim_times(chains, c.tiling.groups), dim_const(1), dim_const(1));
   c.sums = k_variables(k, KIR_F32, c.rows * c.gates);
   c.next_gates = k_variables(k, KIR_F32, c.gates);
@@ -341,22 +440,19 @@ void generate_recurrent(Gen *gen) {
   c.memory = c.hidden + 1;
   allocate_storage(&c);
   locate_thread(&c);
-  if (c.tiling.groups > 1) create_barriers(&c);
+  if (has_cluster(&c)) create_barriers(&c);
   bool has_constant_weights = step->cell.inputs[CELL_WEIGHTS]->kind == BUFFER_WEIGHT;
   if (has_constant_weights) hold_weights(&c);
   gen_await_inputs(gen);
   if (!has_constant_weights) hold_weights(&c);
 
-  Val bias = 0, length = 0, steps = gen_size(gen, step->cell.steps);
-  if (kind == CELL_GRU)
-    bias = load_input(&c, CELL_BIAS, k_add(k, k_times(k, c.direction, step->cell.size), c.unit), c.is_real);
-  if (step->cell.inputs[CELL_LENGTHS]) length = load_input(&c, CELL_LENGTHS, k_add(k, c.first_entry, c.row), c.is_real);
-  load_initial_state(&c);
-  fetch_gates(&c, k_int(k, 0));
-  synchronize(&c);
-  run_step(&c, k_for(k, k_int(k, 0), steps, k_int(k, 1)), bias, length);
-  k_end(k);
-  for (int i = 0; i < cell_state_count(kind); i++) store_result(&c, k_plus(k, steps, i), k_get(k, c.hidden + i));
+  Val block = k_over(k, c.chain, step->cell.directions);
+  if (c.tiling.is_team) {
+    run_rounds(&c, block, blocks, at_once);
+    clear_mailbox(&c, chains);
+  } else {
+    run_rows(&c, block);
+  }
   // No group may exit while its stores to others are in flight.
-  if (c.tiling.groups > 1) synchronize(&c);
+  if (has_cluster(&c)) synchronize(&c);
 }

@@ -28,7 +28,7 @@ Accumulators accumulators_create(const GemmProblem *problem, int fragments_m, in
   // With split-K in a cluster, each CTA finishes an equal number of chunks.
   while (config_uses_wgmma(&problem->config) && accumulators_chunk_count(&acc) % problem->config.split_k)
     acc.chunk /= 2;
-  CHECK(acc.chunk >= 2);
+  CHECK(MIN(acc.chunk, run) >= MAX(gemm_columns_per_point(problem->step), 2));
   acc.epilogue = epilogue_create(problem, MIN(acc.chunk, run));
   acc.first = k_variables(gen->k, kir_accumulator_type(problem->type), fragments_m * fragments_n * 4);
   return acc;
@@ -71,6 +71,7 @@ static void exchange(KirBuilder *k, Val *low, Val *high, int bit) {
 bool accumulators_can_transpose_quads(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   if (gemm_quant_bits(problem) || config->tile_n / config->warps_n % (4 * MAX_VECTOR_WIDTH)) return false;
+  if (gemm_columns_per_point(problem->step) > 2) return true;
   return (problem->b_is_n_major || body_stores_halves(&problem->step->body)) &&
          body_vector_width(&problem->step->body, MAX_VECTOR_WIDTH) == MAX_VECTOR_WIDTH;
 }

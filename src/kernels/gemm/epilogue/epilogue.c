@@ -25,7 +25,8 @@ void epilogue_preload(const Epilogue *epilogue, const Point *point, Preload whic
 void epilogue_run(const Epilogue *epilogue, Point point, const Val *values) {
   const Body *body = &epilogue->problem->step->body;
   int columns = gemm_columns_per_point(epilogue->problem->step);
-  for (int i = 0; i < epilogue->width; i++) (i % columns ? &point.partner : &point.result)->at[i / columns] = values[i];
+  for (int i = 0; i < epilogue->width; i++)
+    (i % columns ? &point.partners[i % columns - 1] : &point.result)->at[i / columns] = values[i];
   for (int i = 0; i < body->stores.count; i++) evaluator_store(epilogue->evaluator, &point, &body->stores.items[i], 0);
 }
 

@@ -14,7 +14,7 @@ typedef struct Epilogue {
 } Epilogue;
 
 // Takes the widest vectors, up to `max_width`, that provably divide N. A vector holds whole pairs of columns, if the
-// step has those, so it may then be 2 wide where 1 was asked for.
+// step has those, so it may then be 2 or 4 wide where 1 was asked for.
 Epilogue epilogue_create(const GemmProblem *problem, int max_width);
 // The masks for Point.inside. Each is no value where whole tiles cover that axis.
 Val epilogue_row_mask(const Epilogue *epilogue, Val row);
