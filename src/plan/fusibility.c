@@ -203,6 +203,30 @@ static bool is_worth_transposing(const NodeState *state) {
          requested_work(state) >= FEWEST_READS * element_count(node);
 }
 
+static bool comes_from_input(const Node *index, int depth) {
+  bool is_traced = depth && (index->prim == PRIM_MAP || index->prim == PRIM_VIEW) && !dtype_is_float(index->type);
+  for (int i = 0; is_traced && i < index->input_count; i++)
+    if (index->inputs[i]->type != DT_BOOL && comes_from_input(index->inputs[i], depth - 1)) return true;
+  return index->prim == PRIM_INPUT;
+}
+
+// Whether the gather takes the caller's indices, and another one picks among its elements. Fused, it would check only
+// the indices that data happens to pick.
+static bool could_hide_bad_index(const NodeState *state) {
+  enum { LONGEST_CHAIN = 6 };
+  const Node *gather = state->node;
+  bool is_picked = false, may_be_bad = false;
+  for (int i = 0; i < state->requests.count; i++)
+    for (const ElementRequest *at = state->requests.items[i]; at->parent; at = at->parent)
+      is_picked |= at->parent->node->prim == PRIM_GATHER && at->parent->node->inputs[0] == at->node;
+  for (int axis = 0; is_picked && axis < gather->indexed.at.rank; axis++) {
+    const Node *index = gather->inputs[gather->indexed.operand[axis]];
+    may_be_bad |= gather->indexed.operand[axis] && comes_from_input(index, LONGEST_CHAIN) &&
+                  !index_is_within(index, node_dim(gather->inputs[0], axis));
+  }
+  return may_be_bad;
+}
+
 bool try_to_fuse(Planner *planner, NodeState *state) {
   const Node *node = state->node;
   bool has_one_group = true;
@@ -227,7 +251,7 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
   if (is_gathered_bias(planner, state)) return false;
   switch (node->prim) {
   case PRIM_MAP: return fuse_map(planner, state);
-  case PRIM_GATHER: return is_cheap_to_repeat(planner, state, 2);
+  case PRIM_GATHER: return !could_hide_bad_index(state) && is_cheap_to_repeat(planner, state, 2);
   case PRIM_CONCAT:
     // Reading interleaved parts takes a masked load of each, whereas GEMMs write into their slices for free.
     if (concatenates_gemms(node) && !dim_as_atom(state->requests.items[0]->at.dims[node->concat_axis])) return false;

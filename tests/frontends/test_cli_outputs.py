@@ -138,7 +138,8 @@ def save_named(path, op="Neg"):
     x, y = f"x{NAME}", f"y{NAME}"
     nodes = [
         node(op, [x], ["a"], name=NAME),
-        node("SequenceConstruct", ["a"], ["list"], name=f"host{NAME}"),
+        node("SequenceConstruct", ["a", "a"], ["pair"], name=f"host{NAME}"),
+        node("SequenceErase", ["pair"], ["list"]),
         node("ConcatFromSequence", ["list"], [y], axis=0),
         node("Identity", ["text"], ["said"]),
     ]

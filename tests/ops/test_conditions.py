@@ -76,7 +76,7 @@ PARTED = {
     + loop("five, never, x", "row = Gather(w, n)  next = Add(h, row)")
     + "  y = Neg(v)",
     "a host step in a branch": f"{SIGN}  u = Sin(x)  v = "
-    + branch("is_up", "s = SequenceConstruct(u)  t = SequenceAt(s, first)", "e = Neg(u)")
+    + branch("is_up", "s = Optional(u)  t = OptionalGetElement(s)", "e = Neg(u)")
     + "  y = Add(u, v)",
     "an endless scan output": "last, v = "
     + loop("endless, go, x", f"{GROW}  shown = Sin(next)", "shown")

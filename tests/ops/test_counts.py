@@ -9,7 +9,7 @@ import pytest
 from tests.support import count_cases
 from tests.support.conformance import DATA, KNOWN_FAILURES
 from tests.support.count_cases import segments_compiled
-from tests.support.harness import gpu_backends, on_backend, save, slow, succeeded, write_data_set
+from tests.support.harness import gpu_backends, on_backend, save, slow, succeeded, tercel, write_data_set
 from tests.support.one_node import normal
 from tests.support.random_graphs import write_case
 from tests.support.text_models import parse
@@ -78,6 +78,64 @@ def test_an_index_into_the_padding_is_reported(backend, use, tmp_path):
     done = on_backend(backend, "test", tmp_path)
     assert done.returncode == 1
     assert "culprit" in done.stdout and "an index is out of range" in done.stdout
+
+
+@pytest.mark.parametrize("backend", ["cpu", *BACKENDS])
+def test_scores_of_nan_rank_last(backend, tmp_path):
+    succeeded(on_backend(backend, "test", count_cases.write_unranked_suppression(tmp_path)))
+
+
+def assert_blames_culprit(done):
+    assert done.returncode == 1 and "culprit" in done.stdout
+
+
+@pytest.mark.parametrize("backend", ["cpu", *BACKENDS])
+@pytest.mark.parametrize("name", count_cases.NEED_ROWS)
+def test_a_node_that_needs_rows_fails_without_them(backend, name, tmp_path):
+    nodes = f"{count_cases.ROWS}  {count_cases.NEED_ROWS[name]}"
+    model = parse(f"g (float[N,4] x, float least) => (y) {{ {nodes} }}", 19, **count_cases.NUMBERS)
+    x, least = normal(11, 4), np.asarray(0.9, np.float32)
+    segments = segments_compiled(backend, count_cases.write(tmp_path, model, [{"x": x, "least": least}]))
+    assert backend == "cpu" or segments == (1, 0)
+    write_data_set(tmp_path, [x, np.asarray(100, np.float32)], [x], 1)
+    assert_blames_culprit(on_backend(backend, "test", tmp_path))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_branch_that_is_not_taken_needs_no_rows(backend, tmp_path):
+    pad = 'p = Concat<axis=0>(one, zero, one, zero)  e = Pad<mode="edge">(rows, p)  t = ReduceSum(e, zero)'
+    nodes = f"{count_cases.ROWS}  n = Size(rows)  some = Less(axis, n)  y = If(some)"
+    nodes += f"<then_branch=a () => (t) {{ {pad} }}, else_branch=b () => (f) {{ f = ReduceSum(x, zero) }}>"
+    succeeded(on_backend(backend, "test", count_cases.write_selection(tmp_path, nodes), "--atol=1e-5"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", *BACKENDS])
+@pytest.mark.parametrize("pick", ["Compress<axis=0>(all, mask)", "Gather(all, first)"])
+def test_a_bad_index_is_reported_although_data_picks_other_rows(backend, pick, tmp_path):
+    ports = "float[4,2] x, int64[2] at, bool[2] mask, int64[1] first"
+    save(parse(f"g ({ports}) => (y) {{ [culprit] all = Gather(x, at)  y = {pick} }}"), tmp_path / "model.onnx")
+    x = normal(4, 2)
+    write_data_set(tmp_path, [x, [1, 99], [True, False], [0]], [x[1:2]])
+    assert_blames_culprit(on_backend(backend, "test", tmp_path))
+
+
+@pytest.mark.parametrize(("kept", "segments"), [(800, 1), (800_000, 2)], ids=["capped", "not capped"])
+def test_work_on_a_capped_count_stays_in_the_segment(kept, segments, tmp_path):
+    nodes = "all = Compress<axis=0>(x, mask)  rows = Slice(all, zero, kept)  t = Transpose(rows)  y = MatMul(rows, t)"
+    model = parse(f"g (float[N,900] x, bool[N] mask) => (y) {{ {nodes} }}", zero=[0], kept=[kept])
+    save(model, tmp_path / "model.onnx")
+    np.savez(tmp_path / "inputs.npz", x=normal(900, 900), mask=np.arange(900) < 3)
+    done = tercel(
+        "inspect",
+        tmp_path / "model.onnx",
+        "--input",
+        tmp_path / "inputs.npz",
+        "--provider=dry",
+        "--target=sm_90",
+        "--verbose",
+    )
+    succeeded(done)
+    assert done.stderr.count("counts are read back") == segments - 1
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

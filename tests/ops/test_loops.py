@@ -5,10 +5,11 @@ import pytest
 
 import tercel
 from tests.support import count_cases, loop_cases
-from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded, tercel_json
 from tests.support.one_node import Call, normal, reference
 from tests.support.random_graphs import write_case
 from tests.support.text_models import context_report, open_model, parse
+from zoo import control_flow
 
 
 def check_lengths(model, feed, lengths=(5, 2, 9, 70, 3)):
@@ -82,7 +83,7 @@ def test_linear_attention_compiles_once():
 @pytest.mark.parametrize(
     "body",
     [
-        "go = Identity(on)  b = Concat<axis=0>(a, x)",
+        "go = Identity(on)  b = Concat<axis=0>(a, a)",
         "b = Add(a, a)  m = ReduceMax<keepdims=0>(b)  go = Less(m, limit)",
     ],
     ids=["a carried value grows", "the condition comes from data"],
@@ -126,3 +127,26 @@ def test_constant_trips_all_run(backend, trips, tmp_path):
     model = parse(f"g (float[n] x) => (float[n] y) {{ y = {outer} }}", trips=trips, three=3)
     count_cases.write(tmp_path, model, [{"x": np.arange(n, dtype=np.float32)} for n in (5, 3000, 70)])
     succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("backend", ["sm_90", "sm_86", "khr_32", slow("sm_120"), slow("plain_32"), *gpu_backends()])
+def test_cells_in_epilogues(backend, precision, tmp_path):
+    for index, call in enumerate(loop_cases.cells_in_epilogues()):
+        loop_cases.case_of(call.model(), call.feed).write(tmp_path / str(index))
+    bound = 1e-5 if precision == "fp32" else 3e-3
+    succeeded(on_backend(backend, "test", tmp_path, "--quiet", f"--precision={precision}", f"--relative-l2={bound}"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("target", ["sm_90", "sm_86"])
+@pytest.mark.parametrize("op", ["LSTM", "GRU", "Keras"])
+def test_a_trip_of_a_large_cell_is_a_gemm_and_the_updates(op, target, precision, tmp_path):
+    model = control_flow.keras_lstm(128) if op == "Keras" else control_flow.recurrent(op, 640, directions=2)
+    (tmp_path / "model.onnx").write_bytes(model)
+    flags = "--provider=dry", f"--target={target}", f"--precision={precision}"
+    shape = "--shape=x=9x300x128" if op == "Keras" else "--shape=x=9x300x640"
+    kernels = tercel_json("inspect", tmp_path / "model.onnx", shape, *flags)["plan"]["segments"][0]["kernels"]
+    steps = [kernel["step"] for kernel in kernels]
+    hoisted = steps.index("matmul")
+    assert steps[hoisted:] == ["matmul", "matmul", "map", "map"]  # the last makes the output

@@ -374,7 +374,8 @@ def test_binaries_come_from_the_ptx_library_or_else_the_linker(model, target, fa
 def test_segments_behind_a_host_step_have_parts_too(model):
     case = layers()
     case.nodes[2:3] = [
-        node("SequenceConstruct", ["b"], ["list"]),
+        node("SequenceConstruct", ["b", "b"], ["pair"]),
+        node("SequenceErase", ["pair"], ["list"]),
         node("ConcatFromSequence", ["list"], ["joined"], axis=0),
         node("Relu", ["joined"], ["c"]),
     ]

@@ -13,6 +13,7 @@ from tests.support.text_models import parse
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "minus": [-1], "far": [2**63 - 1], "five": [5], "none": [-(2**63)]}
 ROWS = "first = ReduceMax<keepdims=0>(x, one)  mask = Greater(first, least)  rows = Compress<axis=0>(x, mask)"
 PLACES = "mask = Greater(x, least)  at = NonZero(mask)  pairs = Transpose(at)"
+NUMBERED = "at = NonZero(mask)  column = Transpose(at)  both = Shape(rows)  spread = Expand(column, both)"
 
 # Each makes y from float[N,4] x, and runs as one segment whatever passes the threshold.
 WHOLE = {
@@ -35,6 +36,12 @@ WHOLE = {
     "padded": f"{ROWS}  top = Slice(rows, zero, five)  n = Shape<end=1>(top)  more = Sub(five, n)  "
     "pads = Concat<axis=0>(zero, zero, more, zero)  y = Pad(top, pads)",
     "numbered": f"{ROWS}  s = Size(rows)  y = Range(axis, s, step)",
+    "rows put back": f"{ROWS}  {NUMBERED}  e = Exp(rows)  once = ScatterElements(x, spread, e)  "
+    "t = Transpose(once)  u = Transpose(spread)  v = Transpose(rows)  w = ScatterElements<axis=1>(t, u, v)  "
+    "y = Concat<axis=0>(t, w)",
+    "rows put back into a selection": f"{ROWS}  low = Less(first, top)  keep = Or(low, mask)  "
+    "more = Compress<axis=0>(x, keep)  n = Shape<end=1>(rows)  m = Squeeze(n)  r = Range(axis, m, unit)  "
+    "c = Unsqueeze(r, one)  y = ScatterND(more, c, rows)",
     "twice": f"{ROWS}  low = Less(rows, top)  y = NonZero(low)",
 }
 # These need the count on the host.
@@ -43,6 +50,16 @@ PARTED = {
     "squeezed": f"{ROWS}  y = Squeeze(rows)",
     "branched": f"{ROWS}  s = Size(rows)  is_empty = Equal(s, axis)  y = If(is_empty)"
     "<then_branch=a () => (float[] t) { t = Neg(x) }, else_branch=b () => (float[] e) { e = Abs(rows) }>",
+}
+# These are valid only while some row passes.
+NEED_ROWS = {
+    "edge": 'p = Concat<axis=0>(one, zero, one, zero)  [culprit] y = Pad<mode="edge">(rows, p)',
+    "edge, then a fixed shape": 'p = Concat<axis=0>(one, zero, one, zero)  [culprit] e = Pad<mode="edge">(rows, p)  '
+    "y = ReduceSum(e)",
+    "inferred size": "n = Shape<end=1>(rows)  s = Concat<axis=0>(n, minus)  [culprit] y = Reshape(rows, s)",
+    "copy of no axis": "n = Shape<end=1>(rows)  s = Concat<axis=0>(two, two, n)  [culprit] y = Reshape(rows, s)",
+    "copy of a full axis": "n = Shape<end=1>(rows)  four = Add(two, two)  s = Concat<axis=0>(four, n)  "
+    "[culprit] y = Reshape(rows, s)",
 }
 
 
@@ -63,13 +80,23 @@ def segments_compiled(backend, folder):
 
 def write_selection(folder, nodes):
     """The thresholds let some rows pass, then none, one and all."""
-    model = parse(f"g (float[N,4] x, float least) => (y) {{ {nodes} }}", 18, axis=0, step=3, **NUMBERS)
+    model = parse(f"g (float[N,4] x, float least) => (y) {{ {nodes} }}", 18, axis=0, step=3, unit=1, **NUMBERS)
     if "top =" not in nodes:
         model.graph.initializer.append(numpy_helper.from_array(np.float32(0.5), "top"))
     x = normal(11, 4)
     thresholds = [0.9, 100, np.sort(x, None)[-2], -100]
     feeds = [{"x": x, "least": np.asarray(least, np.float32)} for least in thresholds]
     return write(folder, model, [*feeds, feeds[0] | {"x": normal(70, 4)}])
+
+
+def write_unranked_suppression(folder):
+    """A score of NaN, of either sign, ranks as minus infinity. No boxes overlap."""
+    nodes = "kept = NonMaxSuppression(boxes, scores, far)  y = Gather<axis=1>(kept, two)"
+    save(parse(f"g (float[1,N,4] boxes, float[1,1,N] scores) => (y) {{ {nodes} }}", **NUMBERS), folder / "model.onnx")
+    scores = np.float32([[[np.nan, -3, -np.inf, -np.nan, np.inf, 0, np.nan]]])
+    boxes = np.float32(2 * np.arange(7)[None, :, None] + [0, 0, 1, 1])
+    write_data_set(folder, [boxes, scores], [np.c_[[4, 5, 1, 0, 2, 3, 6]]])
+    return folder
 
 
 def write_suppression(folder, batch, classes, count, most, least, centered=0, overlap=0.3, uses=None):

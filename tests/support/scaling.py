@@ -60,8 +60,9 @@ def deep_views(count):
 def deep_host_steps(count):
     def detour(x, y, _):
         return [
-            node("SequenceConstruct", [x], [f"{y}s"]),
-            node("SequenceAt", [f"{y}s", "first"], [f"{y}a"]),
+            node("SequenceConstruct", [x, x], [f"{y}s"]),
+            node("SequenceErase", [f"{y}s"], [f"{y}e"]),
+            node("SequenceAt", [f"{y}e", "first"], [f"{y}a"]),
             node("Abs", [f"{y}a"], [y]),
         ]
 

@@ -9,7 +9,8 @@ static Message looping_graph(Arena *arena) {
   add_input(&body, "pass", TERCEL_INT64, "");
   add_input(&body, "on", TERCEL_BOOL, "");
   add_input(&body, "old", TERCEL_FLOAT32, NULL);
-  add_node(&body, "SequenceConstruct", "twice x", "both");
+  add_node(&body, "SequenceConstruct", "twice x x", "three");
+  add_node(&body, "SequenceErase", "three", "both");
   add_node(&body, "SequenceAt", "both pass", "chosen");
   add_node(&body, "Add", "chosen twice", "new");
   add_output(&body, "on", TERCEL_BOOL);

@@ -6,6 +6,8 @@
 //             earlier ones of the 32, and one warp then settles the 32 in their order
 //
 // The work follows the number of boxes that pass, and not the size of the tensors.
+#include <math.h>
+
 #include "kernels/core/element.h"
 #include "kernels/core/gen.h"
 
@@ -71,7 +73,8 @@ static Val filter(const Suppressor *s) {
     scores[i] = load_input(s, SUPPRESS_SCORES, k_add(k, k_mul(k, s->row, s->boxes), box), below(k, box, length));
   }
   for (int i = 0; i < UNROLL; i++) {
-    Val box = k_plus(k, first, i * THREADS), bits = as_word(k, scores[i]);
+    Val box = k_plus(k, first, i * THREADS);
+    Val bits = as_word(k, k_binary(k, KIR_MAX, scores[i], k_real(k, KIR_F32, -INFINITY))); // NaN ranks as that does
     k_if(k, k_both(k, below(k, box, length), s->rule.filters ? below(k, least, scores[i]) : 0));
     Val order = k_select(k, k_with(k, KIR_LT, bits, 0), k_sub(k, k_int(k, INT32_MIN), bits), bits);
     Val place = k_atomic(k, KIR_ATOMIC_ADD, passed, k_int(k, 1), 0);

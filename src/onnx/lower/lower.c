@@ -87,8 +87,13 @@ bool may_size_by_data(const Op *op) {
   return target && !target->is_cpu && !op->lowering->region;
 }
 
-Dim data_size(Op *op, Node *count, Dim bound) {
-  return padding_add_size(&op->lowering->padding, count, bound, arena_printf(op->arena, "%s/count", op->node->name));
+Dim capped_data_size(Op *op, Node *count, Dim bound, bool is_cap) {
+  return padding_add_size(&op->lowering->padding, count, bound, is_cap,
+                          arena_printf(op->arena, "%s/count", op->node->name));
+}
+
+void require_some(Op *op, Dim count, Dim needed, const char *problem) {
+  padding_require_some(&op->lowering->padding, count, needed, problem);
 }
 
 bool has_device_control(const Op *op) {
@@ -182,6 +187,14 @@ void out_tensor(Op *op, int index, Tensor tensor) {
   if (!has_output(op, index)) return;
   tensor.node = known_fold(&op->lowering->known, tensor.node);
   lowering_define(op->lowering, op->node->outputs[index], tensor);
+}
+
+void out_value(Op *op, int index, int value) {
+  const Sequence *sequence = lowering_sequence(op->lowering, value);
+  if (!sequence)
+    out_tensor(op, index, lowering_tensor(op->lowering, value));
+  else if (has_output(op, index))
+    lowering_define_sequence(op->lowering, op->node->outputs[index], sequence);
 }
 
 void out(Op *op, int index, Node *node) {

@@ -65,10 +65,14 @@ double in_real(Op *op, int index, double fallback);
 // Sizes that come from data. On a GPU they stay on the device, and the tensors that have them are padded to the bound.
 // A later node that must know one ends the segment.
 bool may_size_by_data(const Op *op);
-bool has_device_control(const Op *op);         // conditional regions and the primitives for detectors
-bool is_from_data(Op *op, int index);          // whether reading that input's contents would end the segment
-Dim data_size(Op *op, Node *count, Dim bound); // of a one-element integer; only if may_size_by_data
-Dim in_count(Op *op, int index, Dim bound);    // a size from data where that may be, and otherwise as in_dim
+bool has_device_control(const Op *op); // conditional regions and the primitives for detectors
+bool is_from_data(Op *op, int index);  // whether reading that input's contents would end the segment
+// Of a one-element integer; only if may_size_by_data. `is_cap` says that the model cuts the count off at the bound.
+Dim capped_data_size(Op *op, Node *count, Dim bound, bool is_cap);
+static inline Dim data_size(Op *op, Node *count, Dim bound) { return capped_data_size(op, count, bound, false); }
+// Has a run fail if `count` is a size from data that turns out to be 0, unless `needed` is 0 too.
+void require_some(Op *op, Dim count, Dim needed, const char *problem);
+Dim in_count(Op *op, int index, Dim bound); // a size from data where that may be, and otherwise as in_dim
 // The contents of a small tensor if they follow from constants and sizes alone. Reads nothing and ends no segment.
 bool peek_dims(Op *op, Node *node, Dims *dims);
 
@@ -90,7 +94,8 @@ Ints ints_setting(Op *op, int index, const char *attribute);
 Dims dims_setting(Op *op, int index, const char *attribute);
 
 bool has_output(const Op *op, int index);
-void out(Op *op, int index, Node *node); // ignores an output that is left out
+void out(Op *op, int index, Node *node);      // ignores an output that is left out
+void out_value(Op *op, int index, int value); // passes on a tensor or a sequence as it is
 void out_tensor(Op *op, int index, Tensor tensor);
 
 // Fails as a fault of the model.

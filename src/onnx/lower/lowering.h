@@ -7,12 +7,15 @@
 #include "onnx/lower/padding.h"
 #include "onnx/lower/segment.h"
 
+typedef struct Sequence Sequence; // of onnx/ops/sequence.h
+
 typedef struct Lowering {
   Arena *arena;
   const SegmentRequest *request;
   Segment *segment;
-  Table tensors; // by value
-  Table symbols; // Dim, by name and size
+  Table tensors;   // by value
+  Table sequences; // by value: those that exist only while lowering
+  Table symbols;   // Dim, by name and size
   KnownValues known;
   Padding padding;
   const LoopRegion *region; // of the loop body that is being lowered
@@ -22,7 +25,9 @@ typedef struct Lowering {
 
 Tensor lowering_tensor(Lowering *lowering, int value);
 void lowering_define(Lowering *lowering, int value, Tensor tensor);
-void lowering_redefine(Lowering *lowering, int value, Tensor tensor); // of a value that has a tensor
+void lowering_redefine(Lowering *lowering, int value, Tensor tensor);   // of a value that has a tensor
+const Sequence *lowering_sequence(const Lowering *lowering, int value); // or NULL
+void lowering_define_sequence(Lowering *lowering, int value, const Sequence *sequence);
 // Lowers all nodes of a subgraph into the segment, or ends the segment.
 void lowering_inline(Lowering *lowering, const OnnxGraph *graph);
 // Calls a lowering that keeps input `index` on the device. If that fails, the segment ends to read the input back.

@@ -20,6 +20,7 @@ static const Operator *const FAMILIES[] = {
     gemm_operators,
     pool_operators,
     control_operators,
+    sequence_operators,
     algebra_operators,
     attention_operators,
     block_weight_operators,

@@ -25,13 +25,13 @@ typedef struct Operator {
 // Each list ends with a cleared row. A new family is named here and in operators.c.
 extern const Operator elementwise_operators[], activation_operators[], cast_operators[], shape_operators[],
     movement_operators[], indexing_operators[], reduction_operators[], normalization_operators[], gemm_operators[],
-    pool_operators[], control_operators[], algebra_operators[], attention_operators[], block_weight_operators[],
-    classical_operators[], fused_attention_operators[], fused_operators[], integer_gemm_operators[],
-    qlinear_operators[], quantize_operators[], random_operators[], recurrent_operators[], region_operators[],
-    resize_operators[], signal_operators[], training_operators[], col2im_operators[], warp_operators[],
-    experimental_operators[], generation_operators[], gguf_operators[], packing_operators[], diffusion_operators[],
-    group_query_attention_operators[], linear_attention_operators[], loop_operators[], suppression_operators[],
-    branch_operators[], expert_operators[], hybrid_operators[], block_attention_operators[];
+    pool_operators[], control_operators[], sequence_operators[], algebra_operators[], attention_operators[],
+    block_weight_operators[], classical_operators[], fused_attention_operators[], fused_operators[],
+    integer_gemm_operators[], qlinear_operators[], quantize_operators[], random_operators[], recurrent_operators[],
+    region_operators[], resize_operators[], signal_operators[], training_operators[], col2im_operators[],
+    warp_operators[], experimental_operators[], generation_operators[], gguf_operators[], packing_operators[],
+    diffusion_operators[], group_query_attention_operators[], linear_attention_operators[], loop_operators[],
+    suppression_operators[], branch_operators[], expert_operators[], hybrid_operators[], block_attention_operators[];
 
 const Operator *operator_find(const OnnxNode *node); // NULL if there is no row
 int operator_newest_opset(const char *domain);       // that Tercel knows; 0 for a domain without operators

@@ -4,7 +4,9 @@
 #include "graph/loop.h"
 #include "onnx/lower/compose.h"
 
-enum { MOST_ELEMENTS = 1 << 24, MULTIPLY_ADDS_PER_WORK = 8, WORK_PER_SORTED = 16 };
+enum { MOST_ELEMENTS = 1 << 24, WORK_PER_SORTED = 16 };
+// The multiply-adds that count as one operation. Few rows leave a GEMM far from its peak, but a cap is seldom far off.
+enum { MULTIPLY_ADDS_PER_WORK = 8, CAPPED_MULTIPLY_ADDS_PER_WORK = 64 };
 
 static _Noreturn void refuse(void) { fail(ERROR_UNSUPPORTED, "it has no padded form, or too large a one"); }
 
@@ -47,11 +49,44 @@ Shape padding_bounds(const Padding *padding, const Shape *shape) {
   return bounds;
 }
 
-Dim padding_add_size(Padding *padding, Node *count, Dim bound, const char *name) {
+// The hint of a size from data is its bound.
+static bool cuts_off(Dim limit, Dim count) { return !dim_has_data(limit) && dim_hint(limit) < dim_hint(count); }
+
+static bool is_capped(const Padding *padding, Dim dim) {
+  for (int i = 0; dim.sum && i < dim.sum->count; i++) {
+    for (int j = 0; j < dim.sum->terms[i].product->count; j++) {
+      const DimAtom *atom = dim.sum->terms[i].product->atoms[j];
+      if (!atom->has_data || (atom->kind == ATOM_MIN && (cuts_off(atom->a, atom->b) || cuts_off(atom->b, atom->a))))
+        continue;
+      if (atom->kind == ATOM_SIZE ? !size_of_atom(padding, atom)->is_capped
+                                  : !is_capped(padding, atom->a) || !is_capped(padding, atom->b))
+        return false;
+    }
+  }
+  return true;
+}
+
+// Whether `needed` is sure to be 0 where `count` is.
+static bool vanishes_with(Dim needed, Dim count) {
+  if (dim_proves_le(needed, count) || dim_same(dim_mul(dim_div(needed, count), count), needed)) return true;
+  return dim_as_atom(count) && dim_is(dim_substitute(needed, 1, &count, &(Dim){0}), 0);
+}
+
+void padding_require_some(Padding *padding, Dim count, Dim needed, const char *problem) {
+  if (!dim_has_data(count) || dim_low(count) > 0 || vanishes_with(needed, count)) return;
+  Graph *graph = padding->graph;
+  CountRule rule = {dim_sub(count, dim_min(needed, dim_const(1))),
+                    arena_printf(graph->arena, "node '%s': %s", graph->origin, problem)};
+  LIST_PUSH(graph->arena, &padding->rules, rule);
+}
+
+Dim padding_add_size(Padding *padding, Node *count, Dim bound, bool is_cap, const char *name) {
   for (int i = 0; i < padding->sizes.count; i++)
     if (padding->sizes.items[i].source == count) return padding->sizes.items[i].size;
   if (!padding->sizes.count) padding->first_id = padding->graph->node_count;
-  DataSize size = {.bound = bound_of(padding, bound, true), .source = count};
+  DataSize size = {.bound = bound_of(padding, bound, true),
+                   .source = count,
+                   .is_capped = is_cap || (dim_has_data(bound) && is_capped(padding, bound))};
   size.count = g_cast(g_reshape(padding_apply(padding, count), (Shape){0}), DT_I64);
   size.size = dim_data_size(padding->graph->dims, name, size.bound);
   LIST_PUSH(padding->graph->arena, &padding->sizes, size);
@@ -142,6 +177,14 @@ static Node *read_at(const Padding *padding, Node *source, const Shape *bounds, 
   return g_gather(source, *bounds, place.at, place.indices);
 }
 
+// A view that has elements, such as a Pad by the edge, cannot take them from an empty axis.
+static void require_source(Padding *padding, const Node *view, Dim size) {
+  if (!dim_has_data(size)) return;
+  for (int axis = 0; axis < view->shape.rank; axis++)
+    if (vanishes_with(node_dim(view, axis), size)) return;
+  padding_require_some(padding, size, shape_count(&view->shape), "cannot take elements from an empty tensor");
+}
+
 static Node *pad_view(Padding *padding, const Node *view, Node *const *inputs, const Shape *bounds) {
   Graph *graph = padding->graph;
   if (view->view.kind == VIEW_TRANSPOSE) return g_transpose(inputs[0], view->view.order);
@@ -150,6 +193,8 @@ static Node *pad_view(Padding *padding, const Node *view, Node *const *inputs, c
     Shape padded_at = shape_remap(bounds, &axes, &inputs[0]->shape);
     if (shape_same(&at, &padded_at)) return g_reshape(inputs[0], *bounds);
   }
+  for (int axis = 0; view->view.kind == VIEW_INDEX && axis < at.rank; axis++)
+    require_source(padding, view, node_dim(view->inputs[0], axis));
   Node *read = read_at(padding, inputs[0], bounds, at), *is_inside = NULL;
   for (int axis = 0; view->view.kind == VIEW_PAD && axis < at.rank; axis++) {
     Dim size = node_dim(view->inputs[0], axis);
@@ -210,12 +255,46 @@ static Coordinates indexed_coordinates(const Padding *padding, const Node *node,
   return place;
 }
 
+// Whether the scatter replaces whole slices along the axis, each of several elements.
+static bool replaces_slices(const Node *scatter, int axis) {
+  const Node *updates = scatter->inputs[1];
+  if (scatter->indexed.combine != MAP_NONE || scatter->input_count != 3 || updates->shape.rank != scatter->shape.rank ||
+      node_varying_axes(scatter->inputs[2]) != 1U << axis ||
+      dim_same(shape_count(&updates->shape), node_dim(updates, axis)))
+    return false;
+  for (int i = 0; i < scatter->shape.rank; i++) {
+    Dim size = node_dim(scatter, i), at = dim_is(size, 1) ? dim_const(0) : graph_axis(scatter->graph, i);
+    if (i != axis && (!dim_same(node_dim(updates, i), size) || !dim_same(scatter->indexed.at.dims[i], at)))
+      return false;
+  }
+  return true;
+}
+
+// Scatters only the numbers of the slices, and then gathers by them. That fuses with what follows, so several scatters
+// into one tensor, as from the levels of a feature pyramid, pass over it once and never over their padding.
+static Node *scatter_as_gather(Padding *padding, const Node *scatter, int axis) {
+  Graph *graph = padding->graph;
+  Node *updates = scatter->inputs[1], *indices[MAX_RANK] = {0};
+  Shape axes = graph_axes(graph, updates->shape.rank);
+  indices[axis] = g_narrow(scatter->inputs[2], 1U << axis);
+  Shape column = indices[axis]->shape;
+  Node *numbers = g_cast(g_iota(graph, column, axes.dims[axis]), DT_I32);
+  column.dims[axis] = node_dim(scatter, axis);
+  Node *none = g_broadcast(number_like(numbers, -1), column);
+  Node *source = padding_apply(padding, g_scatter(none, numbers, axes, indices, MAP_NONE));
+  Node *target = padding_apply(padding, scatter->inputs[0]);
+  updates = padding_apply(padding, updates);
+  indices[axis] = clamped_index(source, node_dim(updates, axis));
+  return g_select(g_with_number(MAP_LT, source, 0), target, g_gather(updates, target->shape, axes, indices));
+}
+
 // The padding of the updates goes to an extra slice of the target, which is then cut off.
 static Node *pad_scatter(Padding *padding, const Node *scatter, Node *const *inputs) {
   const Shape *shape = &scatter->inputs[1]->shape;
   Node *is_true = true_elements(padding, shape, ~0U), *target = inputs[0];
   int axis = 0;
   while (axis + 1 < target->shape.rank && !scatter->indexed.operand[axis]) axis++;
+  if (is_true && replaces_slices(scatter, axis)) return scatter_as_gather(padding, scatter, axis);
   Coordinates place = indexed_coordinates(padding, scatter, inputs, shape, is_true ? axis : -1);
   if (!is_true) return g_scatter(target, inputs[1], place.at, place.indices, scatter->indexed.combine);
   Node **index = &place.indices[axis];
@@ -291,13 +370,12 @@ static Node *rebuild(Padding *padding, const Node *node, Node *const *inputs, co
   }
 }
 
-static double work_of(const Node *node) {
+static double work_of(const Node *node, int multiply_adds) {
   double count = (double)dim_hint(shape_count(&node->shape));
   switch (node->prim) {
-  case PRIM_MATMUL: return count * (double)dim_hint(node_dim(node->inputs[0], -1)) / MULTIPLY_ADDS_PER_WORK;
+  case PRIM_MATMUL: return count * (double)dim_hint(node_dim(node->inputs[0], -1)) / multiply_adds;
   case PRIM_CONV:
-    return count * (double)dim_hint(shape_product(&node->inputs[1]->shape, 1, node->shape.rank)) /
-           MULTIPLY_ADDS_PER_WORK;
+    return count * (double)dim_hint(shape_product(&node->inputs[1]->shape, 1, node->shape.rank)) / multiply_adds;
   case PRIM_SORT: return (double)dim_hint(shape_count(&node->inputs[0]->shape)) * WORK_PER_SORTED;
   default: return node->input_count && node->prim != PRIM_VIEW ? count : 0;
   }
@@ -309,7 +387,10 @@ static Node *pad_node(Padding *padding, Node *node, Node *const *inputs, bool ha
   if (!shape_has_data(&node->shape)) return resized(rebuild(padding, node, inputs, &bounds), bounds);
   if (!dim_decide_le(shape_count(&bounds), dim_const(MOST_ELEMENTS))) refuse();
   Node *padded = rebuild(padding, node, inputs, &bounds);
-  padding->work += work_of(padded) * (node->region ? (double)MIN(dim_hint(node->region->trips), 16) : 1);
+  bool has_cap = is_capped(padding, shape_count(&node->shape));
+  *(has_cap ? &padding->capped_work : &padding->work) +=
+      work_of(padded, has_cap ? CAPPED_MULTIPLY_ADDS_PER_WORK : MULTIPLY_ADDS_PER_WORK) *
+      (node->region ? (double)MIN(dim_hint(node->region->trips), 16) : 1);
   return resized(padded, bounds);
 }
 

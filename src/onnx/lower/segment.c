@@ -8,6 +8,8 @@
 enum { MAX_SYMBOLIC_ELEMENTS = 16 };
 // In operations on elements. A GPU does about this much in the time that ending a segment costs.
 #define MOST_PADDED_WORK 0x1p26
+// Little of the work on capped sizes is in vain. This is enough for the second stage of a detector.
+#define MOST_CAPPED_WORK 0x1p29
 
 static const OnnxValue *value_info(const Lowering *lowering, int value) {
   return &lowering->request->model->values.items[value];
@@ -25,6 +27,14 @@ void lowering_define(Lowering *lowering, int value, Tensor tensor) {
 
 void lowering_redefine(Lowering *lowering, int value, Tensor tensor) {
   *(Tensor *)find_tensor(lowering, value) = tensor;
+}
+
+const Sequence *lowering_sequence(const Lowering *lowering, int value) {
+  return table_get(&lowering->sequences, &value, sizeof value);
+}
+
+void lowering_define_sequence(Lowering *lowering, int value, const Sequence *sequence) {
+  table_put(lowering->arena, &lowering->sequences, &value, sizeof value, (void *)sequence);
 }
 
 _Noreturn void lowering_end(Lowering *lowering, int awaited_value) {
@@ -148,6 +158,7 @@ static void rematerialize(Lowering *lowering, int value) {
 
 Tensor lowering_tensor(Lowering *lowering, int value) {
   if (find_tensor(lowering, value)) return *find_tensor(lowering, value);
+  if (lowering_sequence(lowering, value)) lowering_end(lowering, -1);
   const OnnxValue *info = value_info(lowering, value);
   LiveValue live;
   if (describe(lowering, value, &live)) {
@@ -167,7 +178,8 @@ static void lower_node(Lowering *lowering, const OnnxNode *node) {
   const Operator *row = operator_find(node);
   if (!row || !row->lower) lowering_end(lowering, -1);
   for (int i = 0; i < node->input_count; i++)
-    if (node->inputs[i] >= 0) lowering_tensor(lowering, node->inputs[i]);
+    if (node->inputs[i] >= 0 && !lowering_sequence(lowering, node->inputs[i]))
+      lowering_tensor(lowering, node->inputs[i]);
   Graph *graph = lowering->segment->graph;
   graph->origin = node->name;
   Account *account = account_open(lowering->arena, row, node);
@@ -175,7 +187,7 @@ static void lower_node(Lowering *lowering, const OnnxNode *node) {
   account_close(account);
   for (int i = 0; i < node->output_count; i++)
     if (node->outputs[i] >= 0 && !find_tensor(lowering, node->outputs[i]) &&
-        value_info(lowering, node->outputs[i])->last_use >= 0)
+        !lowering_sequence(lowering, node->outputs[i]) && value_info(lowering, node->outputs[i])->last_use >= 0)
       fail(ERROR_UNSUPPORTED, "output %d is not supported", i);
 }
 
@@ -189,13 +201,14 @@ static void attempt_node(void *context) {
   Lowering *lowering = attempt->lowering;
   Padding *padding = &lowering->padding;
   int earlier_sizes = padding->sizes.count;
-  double earlier_work = padding->work;
+  double earlier_work = padding->work, earlier_capped_work = padding->capped_work;
   lower_node(lowering, attempt->node);
   for (int i = 0; padding->sizes.count && i < attempt->node->output_count; i++) {
     const Tensor *tensor = attempt->node->outputs[i] < 0 ? NULL : find_tensor(lowering, attempt->node->outputs[i]);
     if (tensor) padding_apply(padding, tensor->node);
   }
-  if (padding->sizes.count == earlier_sizes && padding->work > MAX(earlier_work, MOST_PADDED_WORK))
+  if (padding->sizes.count == earlier_sizes && (padding->work > MAX(earlier_work, MOST_PADDED_WORK) ||
+                                                padding->capped_work > MAX(earlier_capped_work, MOST_CAPPED_WORK)))
     fail(ERROR_UNSUPPORTED, "the padding would take too much work");
 }
 
@@ -207,7 +220,9 @@ static bool may_need_counts(const Lowering *lowering, const Error *error) {
 // False if the segment ends before the node.
 static bool try_node(Lowering *lowering, const OnnxNode *node) {
   Error error;
+  int earlier_rules = lowering->padding.rules.count;
   if (try_call(attempt_node, &(NodeAttempt){lowering, node}, &error)) return true;
+  lowering->padding.rules.count = earlier_rules;
   if (lowering->is_ending) return false;
   if (!may_need_counts(lowering, &error)) fail(error.code, "node '%s' (%s): %s", node->name, node->op, error.message);
   log_message(TERCEL_LOG_INFO, "counts are read back before node '%s' (%s): %s", node->name, node->op, error.message);
@@ -262,7 +277,9 @@ static void collect_outputs(Lowering *lowering) {
   }
 }
 
-static bool is_size_of_output(const Segment *segment, Dim size) {
+static bool must_come_back(const Segment *segment, Dim size) {
+  for (int i = 0; i < segment->rules.count; i++)
+    if (dim_uses(segment->rules.items[i].slack, size)) return true;
   for (int i = 0; i < segment->outputs.count; i++)
     for (int axis = 0; axis < segment->outputs.items[i].shape.rank; axis++)
       if (dim_uses(segment->outputs.items[i].shape.dims[axis], size)) return true;
@@ -272,9 +289,10 @@ static bool is_size_of_output(const Segment *segment, Dim size) {
 static void collect_counts(Lowering *lowering) {
   Segment *segment = lowering->segment;
   NodeList counts = {0};
+  if (segment->outputs.count) segment->rules = lowering->padding.rules;
   for (int i = 0; i < lowering->padding.sizes.count; i++) {
     const DataSize *size = &lowering->padding.sizes.items[i];
-    if (!is_size_of_output(segment, size->size)) continue;
+    if (!must_come_back(segment, size->size)) continue;
     LIST_PUSH(lowering->arena, &segment->counted_slots, dim_as_atom(size->size)->slot);
     LIST_PUSH(lowering->arena, &counts, g_reshape(size->count, SHAPE(dim_const(1))));
   }
@@ -304,19 +322,44 @@ static void close_unread_ports(Arena *arena, Segment *segment) {
   graph->inputs = ports;
 }
 
-Segment *segment_lower(Arena *arena, const SegmentRequest *request) {
+// The first node that makes a sequence which the segment cannot hand on, or else `end`.
+static int before_needed_sequences(const Lowering *lowering, int end) {
+  for (int n = end - 1; lowering->sequences.count && n >= lowering->request->first_node; n--) {
+    const OnnxNode *node = &lowering->request->source->nodes[n];
+    for (int i = 0; i < node->output_count; i++)
+      if (lowering_sequence(lowering, node->outputs[i]) && value_info(lowering, node->outputs[i])->last_use >= end)
+        end = n;
+  }
+  return end;
+}
+
+// Lowers nodes up to `limit` at most, and sets the segment's end. Returns where it had better end, which is earlier if
+// a stage on a capped size has proved too large, or if a sequence outlives it.
+static int lower_nodes(Lowering *lowering, int limit) {
+  const Padding *padding = &lowering->padding;
+  int end = lowering->request->first_node, cheap_end = end;
+  double earlier_stages = 0;
+  for (int sizes = 0; end < limit && try_node(lowering, &lowering->request->source->nodes[end]); end++) {
+    if (padding->sizes.count > sizes) earlier_stages = padding->capped_work;
+    if (padding->capped_work - earlier_stages <= MOST_PADDED_WORK) cheap_end = end + 1;
+    sizes = padding->sizes.count;
+  }
+  lowering->segment->end_node = end;
+  return before_needed_sequences(lowering, end < limit && padding->capped_work > MOST_CAPPED_WORK ? cheap_end : end);
+}
+
+static Segment *lower_up_to(Arena *arena, const SegmentRequest *request, int limit) {
   Segment *segment = NEW(arena, Segment, 1);
   segment->graph = graph_create_droppable(arena);
   Lowering lowering = {.arena = arena, .request = request, .segment = segment, .awaited_value = -1};
   lowering.known = (KnownValues){.arena = arena, .context = &lowering, .read_input = read_input};
   lowering.padding.graph = segment->graph;
   const OnnxGraph *source = request->source;
-  int end = request->first_node;
-  while (end < source->node_count && try_node(&lowering, &source->nodes[end])) end++;
+  int end = lower_nodes(&lowering, limit);
+  if (end < segment->end_node) return lower_up_to(arena, request, end);
   if (end == request->first_node && lowering.awaited_value >= 0)
     fail(ERROR_UNSUPPORTED, "node '%s' (%s): the contents of '%s' cannot be worked out while compiling",
          source->nodes[end].name, source->nodes[end].op, value_info(&lowering, lowering.awaited_value)->name);
-  segment->end_node = end;
   segment->graph->origin = NULL;
   segment->awaited_value = lowering.awaited_value;
   Error error;
@@ -324,8 +367,12 @@ Segment *segment_lower(Arena *arena, const SegmentRequest *request) {
     if (!may_need_counts(&lowering, &error)) rethrow(&error);
     SegmentRequest reading_back = *request;
     reading_back.target = NULL;
-    return segment_lower(arena, &reading_back);
+    return lower_up_to(arena, &reading_back, limit);
   }
   close_unread_ports(arena, segment);
   return segment;
+}
+
+Segment *segment_lower(Arena *arena, const SegmentRequest *request) {
+  return lower_up_to(arena, request, request->source->node_count);
 }

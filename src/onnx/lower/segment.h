@@ -7,7 +7,7 @@
 #ifndef TERCEL_ONNX_LOWER_SEGMENT_H
 #define TERCEL_ONNX_LOWER_SEGMENT_H
 
-#include "graph/graph.h"
+#include "onnx/lower/padding.h"
 #include "onnx/read/model.h"
 #include "target/target.h"
 
@@ -63,8 +63,9 @@ typedef struct Segment {
   int end_node; // equal to first_node if that node must run on the host
   LIST(SegmentInput) inputs;
   LIST(SegmentOutput) outputs;
-  // The slots of the sizes from data that the outputs have. If there are any, the graph's last output is an extra one:
-  // their values as int64.
+  CountRules rules;
+  // The slots of the sizes from data that the outputs or the rules have. If there are any, the graph's last output is
+  // an extra one: their values as int64.
   LIST(int) counted_slots;
   int awaited_value; // whose contents the next segment needs, or -1
 } Segment;

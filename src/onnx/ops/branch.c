@@ -47,7 +47,9 @@ static bool may_fail(const OnnxGraph *branch, const Node *node) {
 
 // Leaves the choice to the host if a node that the branch added from `first_id` on may fail where the branch is not
 // taken. Only those in `skipped`, which may be NULL, do not run then.
-static void require_harmless(Op *op, const OnnxGraph *branch, int first_id, const LoopRegion *skipped) {
+static void require_harmless(Op *op, const OnnxGraph *branch, int first_id, int earlier_rules,
+                             const LoopRegion *skipped) {
+  if (op->lowering->padding.rules.count > earlier_rules) run_on_host(op);
   Node **outputs = NEW(op->arena, Node *, branch->output_count);
   for (int i = 0; i < branch->output_count; i++) outputs[i] = lowering_tensor(op->lowering, branch->outputs[i]).node;
   NodeList nodes = graph_reachable(op->arena, outputs, branch->output_count);
@@ -78,7 +80,7 @@ void inline_body(Op *op, const OnnxGraph *graph, LoopBuilder *loop, bool may_be_
     lowering_redefine(lowering, graph->captures[i], inside);
   }
   const LoopRegion *outer = lowering->region;
-  int first_id = op->graph->node_count;
+  int first_id = op->graph->node_count, earlier_rules = op->lowering->padding.rules.count;
   lowering->region = loop->region;
   Error error; // the segment may end here, and its outputs must then be the tensors outside
   bool is_whole = try_call(inline_subgraph, &(Subgraph){lowering, graph}, &error);
@@ -87,7 +89,7 @@ void inline_body(Op *op, const OnnxGraph *graph, LoopBuilder *loop, bool may_be_
   for (int i = 0; i < count; i++) lowering_redefine(lowering, graph->captures[i], outside[i]);
   if (!is_whole) rethrow(&error);
   // What follows from constants and sizes alone stays outside the region.
-  if (may_be_skipped) require_harmless(op, graph, first_id, loop->region);
+  if (may_be_skipped) require_harmless(op, graph, first_id, earlier_rules, loop->region);
 }
 
 static const OnnxGraph *branch_of(Op *op, bool holds) {
@@ -138,9 +140,9 @@ static bool gives_only_empty_constants(Op *op, const OnnxGraph *branch) {
 // Detectors skip their suppression when no box is left, and give empty tensors instead. The branch that does the work
 // then always runs, and its outputs are cut to nothing where it is not taken.
 static void lower_unless_empty(Op *op, const OnnxGraph *branch, Node *is_taken, const OnnxGraph *empty_branch) {
-  int first_id = op->graph->node_count;
+  int first_id = op->graph->node_count, earlier_rules = op->lowering->padding.rules.count;
   Node **outputs = inlined_outputs(op, branch), **empty = inlined_outputs(op, empty_branch);
-  require_harmless(op, branch, first_id, NULL);
+  require_harmless(op, branch, first_id, earlier_rules, NULL);
   for (int i = 0; i < branch->output_count; i++) {
     for (int axis = 0; axis < MIN(outputs[i]->shape.rank, empty[i]->shape.rank); axis++) {
       if (!dim_is(node_dim(empty[i], axis), 0)) continue;
@@ -179,7 +181,7 @@ static void lower_if(Op *op) {
   }
   const OnnxGraph *branch = branch_of(op, in_int(op, 0, 0));
   lowering_inline(op->lowering, branch);
-  for (int i = 0; i < branch->output_count; i++) out_tensor(op, i, lowering_tensor(op->lowering, branch->outputs[i]));
+  for (int i = 0; i < branch->output_count; i++) out_value(op, i, branch->outputs[i]);
 }
 
 const Operator branch_operators[] = {

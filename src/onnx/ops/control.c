@@ -13,21 +13,14 @@ static void lower_dropout(Op *op) {
 }
 
 const Operator control_operators[] = {
-    {"ConcatFromSequence", "", 11, 11, NULL, 0, "input_sequence -> concat_result : axis new_axis"},
     {"Draw", INTERNAL_DOMAIN, 1, 1, NULL, 0, "-> draw"},
     {"Dropout", "", 1, 22, lower_dropout, 0, "data ~ratio training_mode -> output mask : ~is_test ~ratio@..11 ~seed"},
     {"Optional", "", 15, 28, NULL, 0, "input -> output : ~type"},
     {"OptionalGetElement", "", 15, 28, NULL, 0, "input -> output"},
     {"OptionalHasElement", "", 15, 28, NULL, 0, "input -> output"},
     {"RegexFullMatch", "", 20, 20, NULL, 0, "X -> Y : pattern"},
-    {"SequenceAt", "", 11, 11, NULL, 0, "input_sequence position -> tensor"},
-    {"SequenceConstruct", "", 11, 11, NULL, 0, "inputs* -> output_sequence"},
-    {"SequenceEmpty", "", 11, 11, NULL, 0, "-> output : dtype"},
     {"SequenceErase", "", 11, 11, NULL, 0, "input_sequence position -> output_sequence"},
-    {"SequenceInsert", "", 11, 11, NULL, 0, "input_sequence tensor position -> output_sequence"},
-    {"SequenceLength", "", 11, 11, NULL, 0, "input_sequence -> length"},
     {"SequenceMap", "", 17, 17, NULL, 0, "input_sequence ~additional_inputs* -> out_sequence* : body"},
-    {"SplitToSequence", "", 11, 24, NULL, 0, "input split -> output_sequence : axis ~keepdims"},
     {"StringConcat", "", 20, 20, NULL, 0, "X Y -> Z"},
     {"Tokenizer", MICROSOFT_DOMAIN, 1, 1, NULL, 0, "X -> Y : mark mincharnum pad_value separators tokenexp"},
     {"StringNormalizer", "", 10, 10, NULL, 0,

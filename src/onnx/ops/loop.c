@@ -1,10 +1,13 @@
 // Scan and Loop, as regions of the plan. A loop is left to a host step if its body cannot join the segment whole, if a
-// carried value changes its shape, or if its condition comes from data and the device has no conditional regions.
+// carried value changes its shape other than by appending, or if its condition comes from data and the device has no
+// conditional regions.
 #include <math.h>
 #include <string.h>
 
 #include "onnx/lower/compose.h"
 #include "onnx/ops/branch.h"
+#include "onnx/ops/parts.h"
+#include "onnx/ops/sequence.h"
 
 static const OnnxGraph *body_of(const Op *op, int input_count, int output_count) {
   const OnnxAttribute *attribute = attr_any(op, "body");
@@ -37,6 +40,43 @@ static bool is_passed_through(const Op *op, const OnnxGraph *body, int input, in
   return true;
 }
 
+static int count_among(const int *values, int count, int value) {
+  int found = 0;
+  for (int i = 0; i < count; i++) found += values[i] == value;
+  return found;
+}
+
+static int use_count(const OnnxGraph *body, int value) {
+  int count = count_among(body->outputs, body->output_count, value);
+  for (const OnnxNode *node = body->nodes; node < body->nodes + body->node_count; node++) {
+    count += count_among(node->inputs, node->input_count, value);
+    for (const OnnxAttribute *attribute = node->attributes; attribute < node->attributes + node->attribute_count;
+         attribute++)
+      if (attribute->graph) count += count_among(attribute->graph->captures, attribute->graph->capture_count, value);
+  }
+  return count;
+}
+
+// The axis along which the body only appends to a carried tensor of this rank, and never reads it; or -1.
+static int appended_axis(const Op *op, const OnnxGraph *body, int input, int output, int rank) {
+  const OnnxValue *info = value_info(op, output);
+  if (info->graph != body || info->initializer || info->producer < 0 || rank == MAX_RANK) return -1;
+  const OnnxNode *concat = &body->nodes[info->producer];
+  const OnnxAttribute *axis = onnx_attribute(concat, "axis");
+  if (strcmp(concat->op, "Concat") != 0 || *concat->domain || !concat->input_count || concat->inputs[0] != input)
+    return -1;
+  if (!axis || !axis->ints || !axis->count || axis->ints[0] < -rank || axis->ints[0] >= rank) return -1;
+  return use_count(body, input) == 1 && use_count(body, output) == 1 ? checked_axis(axis->ints[0], rank) : -1;
+}
+
+// A carried value to which each trip only appends is a scan output in disguise. The body starts it empty.
+typedef struct Appending {
+  const Sequence *start; // of a sequence
+  int axis;              // of a tensor, or -1
+} Appending;
+
+static bool is_appending(Appending appending) { return appending.start || appending.axis >= 0; }
+
 typedef struct LoopBody {
   const OnnxGraph *graph;
   int carried_count;
@@ -44,14 +84,38 @@ typedef struct LoopBody {
   int first_output;    // of the carried values, in the body
   bool may_be_skipped; // the first condition comes from data
   LoopBuilder *loop;
-  int *slots; // by the node's output; -1 for a value that is passed through
+  int *slots;            // by the node's output; -1 for a value that is passed through
+  Appending *appendings; // by carried value
 } LoopBody;
+
+// Returns whether the carried value is a sequence or is only appended to, and has then defined it for the body.
+static bool define_appended(Op *op, const LoopBody *body, int index) {
+  int input = body->graph->inputs[body->first_input + index], output = body->graph->outputs[body->first_output + index];
+  const Sequence *initial = lowering_sequence(op->lowering, account_read_input(op->account, body->first_input + index));
+  Appending *appending = &body->appendings[index];
+  *appending = (Appending){NULL, -1};
+  if (initial) {
+    if (!is_passed_through(op, body->graph, input, output)) initial = appending->start = sequence_start(op, true);
+    lowering_define_sequence(op->lowering, input, initial);
+    return true;
+  }
+  Node *value = plain_node(op, in_tensor(op, body->first_input + index));
+  Shape empty = value->shape;
+  appending->axis = appended_axis(op, body->graph, input, output, empty.rank);
+  if (appending->axis < 0) return false;
+  empty.dims[appending->axis] = dim_const(0);
+  lowering_define(op->lowering, input, tensor_of(g_literal(op->graph, value->type, empty, (Scalar){0})));
+  return true;
+}
 
 // The body's other inputs must be defined already.
 static void lower_body(Op *op, LoopBody *body) {
   const OnnxGraph *graph = body->graph;
   body->slots = NEW(op->arena, int, graph->output_count);
+  body->appendings = NEW(op->arena, Appending, body->carried_count);
   for (int i = 0; i < body->carried_count; i++) {
+    body->slots[i] = -1;
+    if (define_appended(op, body, i)) continue;
     int input = graph->inputs[body->first_input + i];
     Node *value = plain_node(op, in_tensor(op, body->first_input + i));
     bool is_invariant = is_passed_through(op, graph, input, graph->outputs[body->first_output + i]) &&
@@ -87,22 +151,53 @@ static void require_room_to_stack(Op *op, const LoopBuilder *loop, const Node *v
     run_on_host(op);
 }
 
+// What one trip adds to an output, or NULL if that is an ordinary carried value.
+static Node *part_of_trip(Op *op, const LoopBody *body, int index) {
+  if (index < body->carried_count && !is_appending(body->appendings[index])) return NULL;
+  if (index >= body->carried_count || !body->appendings[index].start)
+    return body_output(op, body->graph, body->first_output + index);
+  const Sequence *sequence = lowering_sequence(op->lowering, body->graph->outputs[body->first_output + index]);
+  if (!sequence) run_on_host(op);
+  Node *items = sequence_items_since(op, sequence, body->appendings[index].start);
+  if (items->shape.rank == MAX_RANK) run_on_host(op);
+  return items;
+}
+
+static void out_appended(Op *op, const LoopBody *body, int index, Node *parts) {
+  Appending appending = body->appendings[index];
+  int input = body->first_input + index;
+  if (appending.start)
+    lowering_define_sequence(
+        op->lowering, op->node->outputs[index],
+        sequence_extended(op, lowering_sequence(op->lowering, op->node->inputs[input]), laid_end_to_end(parts, 0)));
+  else
+    out(op, index, g_concat((Node *[]){in(op, input), laid_end_to_end(parts, appending.axis)}, 2, appending.axis));
+}
+
 static void out_results(Op *op, const LoopBody *body, Ints axes, Ints directions) {
-  for (int i = body->carried_count; i < op->node->output_count; i++) {
-    if (!has_output(op, i)) continue;
-    Node *value = body_output(op, body->graph, body->first_output + i);
-    require_room_to_stack(op, body->loop, value);
+  for (int i = 0; i < op->node->output_count; i++) {
+    Node *part = has_output(op, i) ? part_of_trip(op, body, i) : NULL;
+    if (!part) continue;
+    require_room_to_stack(op, body->loop, part);
+    int scanned = i - body->carried_count;
     body->slots[i] =
-        loop_stack(body->loop, value, listed(directions, "scan_output_directions", i - body->carried_count));
+        loop_stack(body->loop, part, scanned >= 0 && listed(directions, "scan_output_directions", scanned));
   }
   for (int i = 0; i < op->node->output_count; i++) {
     if (!has_output(op, i)) continue;
-    Node *result = body->slots[i] < 0 ? in(op, body->first_input + i) : loop_result(body->loop, body->slots[i]);
+    if (body->slots[i] < 0) {
+      out_value(op, i, op->node->inputs[body->first_input + i]);
+      continue;
+    }
+    Node *result = loop_result(body->loop, body->slots[i]);
     if (i >= body->carried_count) {
       int64_t axis = listed(axes, "scan_output_axes", i - body->carried_count);
-      result = g_move_axis(cut_to_trips_taken(op, body->loop, result), 0, checked_axis(axis, result->shape.rank));
+      out(op, i, g_move_axis(cut_to_trips_taken(op, body->loop, result), 0, checked_axis(axis, result->shape.rank)));
+    } else if (is_appending(body->appendings[i])) {
+      out_appended(op, body, i, cut_to_trips_taken(op, body->loop, result));
+    } else {
+      out(op, i, result);
     }
-    out(op, i, result);
   }
 }
 

@@ -36,6 +36,11 @@ Node *with_length(Node *x, int axis, Dim count) {
   return g_pad(x, axis, dim_const(0), dim_sub(count, node_dim(x, axis)), NULL);
 }
 
+Node *laid_end_to_end(Node *parts, int axis) {
+  Node *x = g_move_axis(parts, 0, axis);
+  return g_reshape(x, shape_spliced(&x->shape, axis, axis + 2, SHAPE(shape_product(&x->shape, axis, axis + 2))));
+}
+
 Node *swap_last_axes(Node *x) { return x->shape.rank < 2 ? x : g_move_axis(x, x->shape.rank - 2, x->shape.rank - 1); }
 
 Node *plus_optional(Node *x, Node *addend) { return addend ? g_add(x, g_cast(addend, x->type)) : x; }

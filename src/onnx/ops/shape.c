@@ -5,7 +5,7 @@
 #include "onnx/lower/lowering.h"
 #include "onnx/lower/narrow.h"
 
-static void lower_identity(Op *op) { out_tensor(op, 0, in_tensor(op, 0)); }
+static void lower_identity(Op *op) { out_value(op, 0, account_read_input(op->account, 0)); }
 
 static int clamped_axis(int64_t axis, int rank) { return (int)MIN(MAX(axis < 0 ? axis + rank : axis, 0), rank); }
 
@@ -30,13 +30,15 @@ static void out_reshaped(Op *op, Tensor x, Shape shape) {
 
 // Whether a wanted size is 0, and so copies the input's. For a size from data that matters only if the copy is not 0
 // too, and another size could keep the result empty. The count is then read back.
-static bool copies_axis(const Dims *wanted, const Shape *from, int axis) {
+static bool copies_axis(Op *op, const Dims *wanted, const Shape *from, int axis) {
   Dim size = wanted->at[axis];
   if (!dim_has_data(size)) return dim_decide_eq(size, dim_const(0));
-  if (axis >= from->rank || dim_same(dim_mul(dim_div(from->dims[axis], size), size), from->dims[axis])) return false;
-  for (int other = 0; other < wanted->count; other++)
+  Dim copy = axis < from->rank ? from->dims[axis] : dim_const(1);
+  if (dim_same(dim_mul(dim_div(copy, size), size), copy)) return false;
+  for (int other = 0; axis < from->rank && other < wanted->count; other++)
     if (other != axis && dim_decide_le_or(wanted->at[other], dim_const(0), true))
       return dim_decide_eq(size, dim_const(0));
+  require_some(op, size, copy, "a size of 0 copies an axis that the empty input lacks, or that is not empty");
   return false;
 }
 
@@ -51,7 +53,7 @@ static void lower_reshape(Op *op) {
       REQUIRE(inferred < 0, "the shape has more than one -1");
       inferred = axis;
       size = dim_const(1);
-    } else if (!attr_int(op, "allowzero", 0) && copies_axis(&wanted, &x.shape, axis)) {
+    } else if (!attr_int(op, "allowzero", 0) && copies_axis(op, &wanted, &x.shape, axis)) {
       REQUIRE(axis < x.shape.rank, "the shape copies axis %d, which %s lacks", axis, shape_string(op->arena, &x.shape));
       size = x.shape.dims[axis];
     }
@@ -61,6 +63,7 @@ static void lower_reshape(Op *op) {
     Dim others = shape_count(&shape);
     REQUIRE(dim_decide_le_or(dim_const(1), others, true), "a size of -1 cannot be worked out beside %s",
             shape_string(op->arena, &shape));
+    require_some(op, others, dim_const(1), "a size of -1 cannot be worked out beside a size of 0");
     shape.dims[inferred] = dim_div(shape_count(&x.shape), others);
   }
   out_reshaped(op, x, shape);

@@ -28,13 +28,14 @@ static Node *find_lists(Node *starts, Node *position) {
 }
 
 // From [batch, classes, 1 + most], as g_suppress gives it, to rows of batch entry, class and box.
-static Node *join_lists(Op *op, Node *chosen) {
+static Node *join_lists(Op *op, Node *chosen, bool is_capped) {
   Graph *graph = op->graph;
   Dim lists = shape_product(&chosen->shape, 0, 2), most = dim_plus(node_dim(chosen, 2), -1);
   Node *classes = dim_as(graph, node_dim(chosen, 1), DT_I32);
   chosen = g_reshape(chosen, SHAPE(lists, node_dim(chosen, 2)));
   Node *counts = pick(chosen, 1, 0), *ends = g_scan(MAP_ADD, counts), *starts = g_sub(ends, counts);
-  Dim total = data_size(op, g_slice(ends, 0, dim_plus(lists, -1), dim_const(1), 1), dim_mul(lists, most));
+  Dim total =
+      capped_data_size(op, g_slice(ends, 0, dim_plus(lists, -1), dim_const(1), 1), dim_mul(lists, most), is_capped);
   Node *position = g_cast(positions(graph, total, 0, 1), DT_I32), *list = find_lists(starts, position);
   Node *place = g_with_number(MAP_ADD, g_sub(position, take(starts, 0, list)), 1);
   Node *box = g_gather(chosen, position->shape, (Shape){.rank = 2}, (Node *[MAX_RANK]){list, place});
@@ -124,10 +125,12 @@ static void lower_suppression(Op *op) {
                                    [SUPPRESS_THRESHOLDS] =
                                        g_concat((Node *[]){threshold(op, 3), threshold(op, 4)}, 2, 0),
                                    [SUPPRESS_LENGTH] = dim_as(op->graph, length, DT_I32)};
+  // A limit for each of several classes is seldom reached by all.
+  bool is_capped = dim_hint(most) < dim_hint(length) && dim_hint(node_dim(scores, 1)) == 1;
   if (dim_is(shape_count(&scores->shape), 0) || dim_decide_le(most, dim_const(0)))
     out(op, 0, g_literal(op->graph, DT_I64, SHAPE(dim_const(0), dim_const(3)), (Scalar){0}));
   else
-    out(op, 0, join_lists(op, g_suppress(rule, inputs, dim_min(most, length))));
+    out(op, 0, join_lists(op, g_suppress(rule, inputs, dim_min(most, length)), is_capped));
 }
 
 const Operator suppression_operators[] = {

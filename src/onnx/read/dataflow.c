@@ -120,7 +120,7 @@ static bool is_one_of(const OnnxNode *node, const char *const *names, int count)
 static bool may_run_on_host(const OnnxNode *node) {
   static const char *const UNCERTAIN[] = {"If", "Loop", "NonMaxSuppression", "Scan"};
   const Operator *row = operator_find(node);
-  return !row || !row->lower || is_one_of(node, UNCERTAIN, COUNT_OF(UNCERTAIN));
+  return !row || !row->lower || strstr(node->op, "Sequence") || is_one_of(node, UNCERTAIN, COUNT_OF(UNCERTAIN));
 }
 
 static bool derives_outputs(const Repeatable *state, const OnnxNode *node) {

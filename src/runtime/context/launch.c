@@ -148,6 +148,9 @@ static void read_counts(Context *context, const Segment *segment) {
   run_queue_wait(context);
   for (int i = 0; i < segment->counted_slots.count; i++)
     context->dispatch.sizes[segment->counted_slots.items[i]] = ((const int64_t *)counts->data)[i];
+  for (int i = 0; i < segment->rules.count; i++)
+    if (dim_evaluate(segment->rules.items[i].slack, context->dispatch.sizes) < 0)
+      fail(ERROR_MODEL, "%s", segment->rules.items[i].message);
   for (const SegmentOutput *output = outputs; output < end; output++) {
     if (!shape_has_data(&output->shape)) continue;
     TensorType type = output_type(output->type, &output->shape, context->dispatch.sizes);

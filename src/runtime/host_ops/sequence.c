@@ -112,7 +112,8 @@ static void run_split(HostCall *call) {
   }
   int64_t size = tensor->type.sizes[axis], length = host_integer(call, 1, 1);
   HOST_REQUIRE(length > 0, "the length of a part must be positive, not %lld", (long long)length);
-  bool keeps_axis = host_has_input(call, 1) || host_attribute_int(call, "keepdims", 1);
+  // The standard ignores keepdims beside a length, but PyTorch exports unbind with both, and ONNX Runtime heeds it.
+  bool keeps_axis = length > 1 || host_attribute_int(call, "keepdims", 1);
   Value *parts = new_output(call, tensor->type.element, size / length + (size % length != 0));
   for (int64_t i = 0; i < parts->count; i++)
     value_set_item(parts, i,
