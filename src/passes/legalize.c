@@ -109,9 +109,22 @@ static Node *fold_window_row_into_channels(const Node *conv) {
   return g_conv(x, w, window, &conv->shape.dims[1]);
 }
 
+// An image of bytes that is padded already gets the same fill in its new channels, where the weights are zero.
+static Node *pad_image_channels(const Node *conv, int multiple) {
+  Node *x = conv->inputs[0];
+  int last = x->shape.rank - 1;
+  if (!is_integer_gemm(conv) || conv->conv.groups > 1 || !node_is_view(x, VIEW_PAD) || x->view.at.rank != last + 1 ||
+      !dim_same(x->view.at.dims[last], graph_axis(x->graph, last)))
+    return pad_group_channels(x, conv->conv.groups, multiple);
+  Shape shape = x->shape;
+  shape.dims[last] = dim_round_up(shape.dims[last], multiple);
+  return g_padded_view(x->inputs[0], shape, x->view.at, x->inputs[1]);
+}
+
 static Node *pad_conv_channels(const Legalization *limits, const Node *conv) {
   int multiple = vector_length(limits, conv);
-  Node *padded[] = {pad_group_channels(conv->inputs[0], conv->conv.groups, multiple),
+  Node *padded[] = {limits->target->is_cpu ? pad_image_channels(conv, multiple)
+                                           : pad_group_channels(conv->inputs[0], conv->conv.groups, multiple),
                     pad_to_multiple(conv->inputs[1], conv->conv.rank + 1, multiple)};
   return g_rebuild(conv, padded);
 }
@@ -148,7 +161,7 @@ static Node *legalize_conv(void *context, const Node *old, Node *node) {
     node = flatten_to_2d(node);
   if (!limits->target->is_cpu)
     node = fit_conv_to_gpu(limits, node);
-  else if (vector_length(limits, node) > 1)
+  else if (vector_length(limits, node) > 1 && !conv_is_depthwise(node))
     node = pad_conv_channels(limits, node);
   return g_reshape(node, old->shape);
 }

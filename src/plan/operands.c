@@ -117,7 +117,7 @@ static bool runs_along(StridedOperand *strided, const OperandWalk *access, int a
 static bool read_strided(const Planner *planner, const Node *gemm, const OperandWalk *access, Dim index,
                          StridedOperand *strided) {
   bool is_cpu = planner->plan->target.is_cpu;
-  int cpu_length = word_length(operand_type(planner, gemm, 0));
+  int cpu_length = gemm->prim == PRIM_CONV && conv_is_depthwise(gemm) ? 1 : word_length(operand_type(planner, gemm, 0));
   int vector_length = is_cpu ? cpu_length : VECTOR_BYTES / dtype_size(operand_type(planner, gemm, 0));
   if (!split_strides(index, access, strided)) return false;
   // The direct kernel narrows its loads to suit the strides. It needs adjacent channels only to coalesce those of

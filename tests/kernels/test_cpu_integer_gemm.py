@@ -1,27 +1,16 @@
 """Every integer microkernel of the CPU gives exact sums, in each form that its operands can take."""
 
 import itertools
-import platform
-from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from tests.support.harness import INAPPLICABLE, save, succeeded, tercel, tercel_json, write_data_set
+from tests.support.harness import Case, node, save, succeeded, tercel, tercel_json, write_data_set
 from tests.support.integer_gemm import exact_sums, quantize
 from tests.support.one_node import Call, Weight, integers, microsoft, normal, positive
 
-FEATURES = {
-    "amx": "amx_int8",
-    "avx512bf16": "avx512_bf16",
-    "avx512vnni": "avx512_vnni",
-    "avx512": "avx512bw",
-    "avxvnni": "avx_vnni",
-    "avx2": "avx2",
-    "portable": None,
-}
 TYPES = list(itertools.product([np.uint8, np.int8], repeat=2))
 MATMULS = [
     ((1, 5), (5, 3)),
@@ -40,6 +29,16 @@ CONVS = [
     ((2, 6, 19), (7, 6, 3), {"pads": [2, 1]}),
     ((1, 3, 4, 5, 6), (4, 3, 2, 3, 3), {"pads": [1] * 6}),
 ]
+DEPTHWISE = [
+    ((2, 37, 13, 16), (37, 1, 3, 3), {"group": 37, "pads": [1] * 4}),
+    ((1, 270, 9, 7), (270, 1, 5, 5), {"group": 270, "strides": [2, 2], "pads": [2] * 4}),
+    ((1, 3, 8, 300), (6, 1, 2, 4), {"group": 3, "dilations": [2, 3], "strides": [1, 3]}),
+    ((2, 18, 40), (18, 1, 7), {"group": 18, "pads": [3, 0]}),
+]
+
+
+def conv_sums(x, w, window):
+    return ReferenceEvaluator(helper.make_node("Conv", ["x", "w"], ["y"], **window)).run(None, {"x": x, "w": w})[0]
 
 
 def calls():
@@ -51,8 +50,7 @@ def calls():
             if len(shapes) == 2:
                 yield Call("MatMulInteger", *operands), exact_sums(a, b, a_zero, b_zero)
             else:
-                conv = ReferenceEvaluator(helper.make_node("Conv", ["x", "w"], ["y"], **shapes[2]))
-                (sums,) = conv.run(None, {"x": np.float64(a) - a_zero, "w": np.float64(b) - b_zero})
+                sums = conv_sums(np.float64(a) - a_zero, np.float64(b) - b_zero, shapes[2])
                 yield Call("ConvInteger", *operands, **shapes[2]), sums
     # Two of these products overflow int16, and their sums are beyond float32.
     a, b = np.full((7, 4099), 255, np.uint8), np.tile(np.int8([-128, 127]), (4099, 9))
@@ -72,23 +70,30 @@ def folders(tmp_path_factory):
     return made
 
 
-@pytest.fixture(params=FEATURES)
-def isa(request, monkeypatch):
-    isa = request.param
-    if FEATURES[isa] and (
-        platform.system() != "Linux" or FEATURES[isa] not in Path("/proc/cpuinfo").read_text().split()
-    ):
-        pytest.skip(f"{INAPPLICABLE}: it needs {isa}")
-    monkeypatch.setenv("TERCEL_CPU_ISA", isa)
-    return isa
-
-
 def test_sums_are_exact(folders, isa):
     report = succeeded(tercel("test", *folders, "--provider=cpu", "--option=threads=2", "--rtol=0", "--atol=0"))
     assert report.endswith(f"{len(folders)} passed, 0 failed\n")
     for folder in folders[1], folders[-3], folders[-1]:
         (segment,) = tercel_json("inspect", folder / "model.onnx", "--provider=cpu")["plan"]["segments"]
         assert any(kernel["name"].endswith(f"_int8_{isa}") for kernel in segment["kernels"])
+
+
+def test_depthwise_sums_are_exact(isa, tmp_path):
+    pairs = [(integers(np.uint8, *image), integers(np.int8, *kernel), window) for image, kernel, window in DEPTHWISE]
+    # The largest sums that this kernel takes.
+    pairs.append((np.full((1, 2, 17, 33), 255, np.uint8), np.full((2, 1, 16, 32), -127, np.int8), {"group": 2}))
+    folders = []
+    for (x, w, window), zero in itertools.product(pairs, [0, 77]):
+        inputs, constants = {"x": x} | ({"w": w} if zero else {}), {"zero": np.uint8(zero)} | ({} if zero else {"w": w})
+        sums = np.int32(conv_sums(np.float64(x) - zero, np.float64(w), window))
+        folders.append(tmp_path / str(len(folders)))
+        Case([node("ConvInteger", ["x", "w", "zero"], ["y"], **window)], inputs, {"y": sums}, constants).write(
+            folders[-1]
+        )
+    succeeded(tercel("test", *folders, "--provider=cpu", "--option=threads=2", "--rtol=0", "--atol=0"))
+    for folder in folders[0], folders[1], folders[-2]:
+        (segment,) = tercel_json("inspect", folder / "model.onnx", "--provider=cpu")["plan"]["segments"]
+        assert f"depthwise_int8_{isa}" in [kernel["name"] for kernel in segment["kernels"]]
 
 
 @pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(131), np.int8(0), np.int8(-7)], ids=repr)

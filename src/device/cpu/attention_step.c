@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "device/cpu/evaluator.h"
-#include "device/cpu/gemm.h"
+#include "device/cpu/gemm/gemm.h"
 
 enum { BLOCK_QUERIES = 24 * MICRO_ROWS, BLOCK_KEYS = 256, BLOCK_VALUES = 512 };
 

@@ -371,6 +371,9 @@ ALWAYS_INLINE void execute(const TileEvaluator *evaluator, const Instruction *in
     break;
   case OP_BIND: slot->index = bind(evaluator, instruction, result_register); break;
   case OP_LITERAL: set_operand(&slot->value, (TileOperand){instruction->literal, 0, false}); break;
+  case OP_CONSTANTS:
+    set_operand(&slot->value, (TileOperand){(const char *)instruction->constants.data, 0, false});
+    break;
   case OP_INDEX:
     slot->value = index_as_value(index_operand(evaluator, instruction, 0), *extent, instruction->size, result_register);
     break;
@@ -410,7 +413,8 @@ void evaluator_run(TileEvaluator *evaluator, const Pass *pass, unsigned moved) {
 void evaluator_finish(TileEvaluator *evaluator, CpuTile result) {
   Tiling tiling = evaluator->program->tiling;
   int64_t *point = evaluator->point, first_row = point[tiling.y_axis], first_column = point[tiling.x_axis];
-  int width = tiling.columns ? MIN(tiling.columns, result.columns) : result.columns, height = TILE_ELEMENTS / width;
+  int width = tiling.columns ? MIN(tiling.columns, result.columns) : result.columns,
+      height = evaluator->program->most_elements / width;
   for (int column = 0; column < result.columns; column += width) {
     for (int row = 0; row < result.rows; row += height) {
       evaluator->result.data = result.data + row * result.pitch + (ptrdiff_t)column * 4;

@@ -41,7 +41,7 @@ static inline CpuTile tile_of_floats(float *data, ptrdiff_t stride, int rows, in
   return (CpuTile){(char *)data, stride * (ptrdiff_t)sizeof(float), rows, columns};
 }
 
-enum { MAX_MAP_OPERANDS = 4 };
+enum { MAX_MAP_OPERANDS = 5 };
 
 // An element-wise operation. The result may lie exactly where an operand of its size does.
 typedef void (*MapKernel)(const CpuTile *result, const TileOperand *operands);

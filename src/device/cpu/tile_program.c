@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "device/cpu/idioms.h"
+
 typedef struct TileCompiler {
   Arena *arena;
   const Simd *simd;
@@ -214,13 +216,16 @@ static void add_conditions(TileCompiler *compiler, const Expr *condition, Instru
     *mask = *mask == NO_OPERAND ? value : emit_operation(compiler, MAP_AND, DT_BOOL, DT_BOOL, (int[]){*mask, value});
 }
 
+static int column_step(const TileCompiler *compiler, Dim index) {
+  Dim step, rest, column = compiler->program->body->axes[compiler->program->tiling.x_axis].variable;
+  bool is_linear = dim_as_atom(column) && dim_split_linear(index, column, &step, &rest);
+  return is_linear && (dim_is(step, 1) || dim_is(step, 2)) ? (int)step.constant : 0;
+}
+
 static int compile_load(TileCompiler *compiler, const Expr *expr, Scalar fill) {
   DType type = expr->buffer->type;
   Instruction load = {.code = OP_LOAD, .size = dtype_size(type), .memory = {.buffer = expr->buffer, .source = expr}};
-  Dim step, rest, column = compiler->program->body->axes[compiler->program->tiling.x_axis].variable;
-  if (dim_as_atom(column) && dim_split_linear(expr->index, column, &step, &rest) &&
-      (dim_is(step, 1) || dim_is(step, 2)))
-    load.memory.step = (int)step.constant;
+  load.memory.step = column_step(compiler, expr->index);
   scalar_store(type, load.memory.fill, 0, fill);
   int operands[2 * MAX_BOUNDS + 2] = {compile_dim(compiler, expr->index)}, mask = NO_OPERAND;
   if (expr->mask) add_conditions(compiler, expr->mask, &load, operands, &mask);
@@ -247,7 +252,24 @@ static bool pads_load(const Expr *select) {
   return has_same_mask || !fill->literal.integer;
 }
 
+static int compile_expr(TileCompiler *compiler, const Expr *expr);
+
+static int compile_idiom(TileCompiler *compiler, const Idiom *idiom, DType type) {
+  int operands[MAX_MAP_OPERANDS], count = 0;
+  for (; count < idiom->operand_count; count++) {
+    const Expr *operand = idiom->operands[count];
+    int held = operand->id == NEW_EXPR ? compile_expr(compiler, operand) : compiler->values[operand->id];
+    operands[count] = narrow(compiler, held, operand->type);
+  }
+  if (idiom->constants.size)
+    operands[count++] = emit(compiler, (Instruction){.code = OP_CONSTANTS, .constants = idiom->constants}, 0, NULL);
+  return widen(compiler, emit_kernel(compiler, (Operation){.kernel = idiom->kernel}, dtype_size(type), count, operands),
+               type);
+}
+
 static int compile_map(TileCompiler *compiler, const Expr *expr) {
+  Idiom idiom = idiom_match(compiler->arena, compiler->simd, expr);
+  if (idiom.kernel) return compile_idiom(compiler, &idiom, expr->type);
   int arity = map_op_arity(expr->op), operands[3] = {0};
   CHECK(arity >= 1 && arity <= COUNT_OF(operands));
   for (int i = 0; i < arity; i++) operands[i] = compiler->values[expr->operands[i]->id];
@@ -333,6 +355,7 @@ static void compile_store(TileCompiler *compiler, const Store *store) {
   int raw = narrow(compiler, held, type);
   Instruction write = {
       .code = OP_STORE, .size = dtype_size(type), .memory = {.buffer = store->buffer, .combine = store->combine}};
+  write.memory.step = column_step(compiler, store->index);
   int number = emit(compiler, write, 2, (int[]){index, raw});
   Instruction *source = instruction_at(compiler, raw);
   if (index < raw && !compiler->program->ordered && !body_reads(compiler->program->body, store->buffer))
@@ -374,6 +397,7 @@ static void keep_program(const TileCompiler *compiler, Arena *arena) {
     *own = *instruction_at(compiler, program->whole.items[i]);
     own->store = numbers[own->store];
     renumber(arena, &own->operands, own->operand_count, numbers);
+    if (own->code == OP_CONSTANTS) own->constants.data = arena_copy(arena, own->constants.data, own->constants.size);
     if (own->code == OP_SUM)
       own->sum.factors = copy_items(arena, own->sum.factors, own->operand_count, sizeof(int64_t));
   }

@@ -4,6 +4,7 @@
 #ifndef TERCEL_DEVICE_CPU_TILE_PROGRAM_H
 #define TERCEL_DEVICE_CPU_TILE_PROGRAM_H
 
+#include "base/os/os.h"
 #include "device/cpu/operation.h"
 #include "device/cpu/run.h"
 
@@ -39,9 +40,10 @@ typedef enum Opcode {
   OP_TAP, // (the operands of a load without a mask[, weight])
   // These give a TileOperand.
   OP_LITERAL,
-  OP_INDEX,    // (index): int64, or its low word
-  OP_IN_RANGE, // (index, limit)
-  OP_LOAD,     // (index, pairs of an index and its limit...[, mask]): elements as the buffer holds them
+  OP_CONSTANTS, // of an idiom
+  OP_INDEX,     // (index): int64, or its low word
+  OP_IN_RANGE,  // (index, limit)
+  OP_LOAD,      // (index, pairs of an index and its limit...[, mask]): elements as the buffer holds them
   OP_ACCUMULATOR,
   OP_MAP,
   OP_WINDOW, // (taps...): their sum or maximum
@@ -76,6 +78,7 @@ typedef struct Instruction {
       int64_t constant, *factors;
     } sum;
     char literal[sizeof(Scalar)];
+    Bytes constants;
     struct {
       Operation operation;
       DType widened; // the narrow type that it widens, if it does
@@ -84,7 +87,7 @@ typedef struct Instruction {
       const Buffer *buffer;
       MapOp combine;
       const Expr *source;        // of a load
-      int step;                  // of a load: how its index grows from column to column, if by 1 or 2
+      int step;                  // how its index grows from column to column, if by 1 or 2
       int bound_count;           // of a load: its pairs, each of which is linear and varies in one direction at most
       char fill[sizeof(Scalar)]; // what a load gives outside its bounds and its mask
     } memory;
@@ -99,6 +102,7 @@ struct TileProgram {
   bool ordered; // stores must happen in loop order
   LIST(Instruction) instructions;
   unsigned moving_axes; // those that may have more than one point
+  int most_elements;    // of an epilogue's tiles
   int register_count;   // register 0 is spare: any instruction may overwrite it
   // `whole` serves where a tile holds whole rows. Elsewhere pass i completes the reductions of level i + 1, and the
   // last pass stores.

@@ -31,7 +31,7 @@ static Pass select_pass(Arena *arena, const TileProgram *program, int level) {
 static bool needs_register(const Instruction *instruction) {
   Opcode code = instruction->code;
   if (code <= OP_BIND) return instruction->is_tabled;
-  return code != OP_TAP && code != OP_LITERAL && code != OP_ACCUMULATOR && code < OP_STORE;
+  return code != OP_TAP && code != OP_LITERAL && code != OP_CONSTANTS && code != OP_ACCUMULATOR && code < OP_STORE;
 }
 
 // Every pass is a subsequence of the whole, so one assignment serves all. Reductions outlast passes, and a result that
@@ -191,6 +191,23 @@ static void park_exponentials(Arena *arena, TileProgram *program, int levels) {
   }
 }
 
+// Tiles are small so that values between kernels stay in the nearest cache. Where none is wider than a byte, larger
+// tiles save dispatches, and a register still has room for any value.
+static int most_elements(const TileProgram *program) {
+  int wide_values = 0;
+  for (int i = 0; i < program->whole.count; i++) {
+    const Instruction *instruction = &program->instructions.items[program->whole.items[i]];
+    Opcode code = instruction->code;
+    if (instruction->is_tabled) return TILE_ELEMENTS;
+    if (instruction->varies != VARIES_BOTH || code < OP_BIND || code == OP_ACCUMULATOR) continue;
+    bool is_in_place = (code == OP_LOAD || code == OP_STORE) && instruction->memory.step == 1 &&
+                       instruction->operand_count == 1 + (code == OP_STORE);
+    if (instruction->size > 4 || (code != OP_MAP && !is_in_place)) return TILE_ELEMENTS;
+    wide_values += code == OP_MAP && instruction->size > 1 && !instruction->store;
+  }
+  return wide_values ? TILE_ELEMENTS : 4 * TILE_ELEMENTS;
+}
+
 void tile_program_schedule(Arena *arena, const Simd *simd, TileProgram *program) {
   find_windows(arena, program);
   chain_kernels(arena, simd, program);
@@ -198,6 +215,7 @@ void tile_program_schedule(Arena *arena, const Simd *simd, TileProgram *program)
   for (int axis = 0; axis < program->body->axis_count; axis++)
     program->moving_axes |= (unsigned)!dim_is(program->body->axes[axis].extent, 1) << axis;
   assign_registers(arena, program);
+  program->most_elements = most_elements(program);
   int levels = 0;
   for (int i = 0; i < program->whole.count; i++)
     levels = MAX(levels, program->instructions.items[program->whole.items[i]].level);

@@ -139,9 +139,17 @@ static Node *multiply_in_chunks(Node *gemm, QuantOperand a, QuantOperand b) {
   return sums;
 }
 
-static bool suits_integer_kernels(const Target *target, const Node *gemm) {
+// The CPU sums a depthwise window in float32, which must be exact. A zero point of the weights would double its work.
+static bool suits_depthwise_kernel(const Target *target, const Node *conv, QuantOperand weights) {
+  shift_to(&weights, DT_I8);
+  Dim taps = shape_product(&weights.values->shape, 1, conv->shape.rank);
+  return target->is_cpu && conv->conv.rank <= 2 && node_is_number(weights.zero_point, 0) &&
+         dim_decide_le(taps, dim_const(EXACT_LIMIT / (2 * SIGN_BIT * SIGN_BIT)));
+}
+
+static bool suits_integer_kernels(const Target *target, const Node *gemm, QuantOperand weights) {
   if ((!target->mma_k && !target->int8_coopmat.m && !target->is_cpu) || gemm->is_constant) return false;
-  if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return false;
+  if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return suits_depthwise_kernel(target, gemm, weights);
   const Node *b = gemm->inputs[1];
   Dim k = gemm->prim == PRIM_CONV ? shape_product(&b->shape, 1, b->shape.rank) : node_dim(b, -2);
   return gemm->type == DT_I32 || dim_decide_le(k, dim_const(LONGEST_K));
@@ -152,12 +160,34 @@ static Node *rewrite_gemm(void *target, const Node *old, Node *node) {
   QuantOperand a, b;
   if ((node->prim != PRIM_MATMUL && node->prim != PRIM_CONV) || dtype_is_byte(node->inputs[0]->type)) return node;
   if (!match_operand(node, 0, &a) || !match_operand(node, 1, &b)) return node;
-  if (suits_integer_kernels(target, node)) return multiply_quantized(target, node, a, b);
+  if (suits_integer_kernels(target, node, b)) return multiply_quantized(target, node, a, b);
   return node->type == DT_I32 ? multiply_in_chunks(node, a, b) : node;
 }
 
 static bool is_with_literal(const Node *node, MapOp op) {
   return node_is_map(node, op) && node->inputs[1]->prim == PRIM_LITERAL;
+}
+
+// The rounded quotient from which the bytes are quantised with this zero point, or NULL.
+static Node *rounded_source(const Node *values, double *zero_point) {
+  if (!dtype_is_byte(values->type) || !node_is_map(values, MAP_CAST)) return NULL;
+  const Node *capped = values->inputs[0];
+  int low = values->type == DT_I8 ? INT8_MIN : 0;
+  if (!node_is_map(capped, MAP_MIN) || !node_is_number(capped->inputs[1], low + UINT8_MAX)) return NULL;
+  const Node *floored = capped->inputs[0];
+  if (!node_is_map(floored, MAP_MAX) || !node_is_number(floored->inputs[1], low)) return NULL;
+  Node *level = floored->inputs[0];
+  *zero_point = 0;
+  if (is_with_literal(level, MAP_ADD) && dtype_is_float(level->type))
+    *zero_point = level->inputs[1]->literal.real, level = level->inputs[0];
+  return node_is_map(level, MAP_ROUND) ? level : NULL;
+}
+
+// The same numbers quantised to the other type of byte, whose zero point is given.
+static Node *requantized(const Node *values, Node *rounded, double zero_point) {
+  int low = values->type == DT_I8 ? 0 : INT8_MIN;
+  Node *level = zero_point == 0 ? rounded : g_with_number(MAP_ADD, rounded, zero_point);
+  return g_cast(g_with_number(MAP_MIN, g_with_number(MAP_MAX, level, low), low + UINT8_MAX), low ? DT_I8 : DT_U8);
 }
 
 // Requantises int8 with zero point -128 (as after a ReLU) as uint8 with zero point 0, and likewise the other way round.
@@ -167,32 +197,38 @@ static Node *move_zero_to_origin(GraphUses *uses, const Node *old, Node *node) {
   const Node *widened = old->inputs[0];
   if (!node_is_map(widened, MAP_CAST) || user_count(uses, widened) > 1) return node;
   const Node *values = uses->rewritten[widened->inputs[0]->id];
-  int zero_point = values->type == DT_I8 ? -SIGN_BIT : SIGN_BIT;
-  if (!dtype_is_byte(values->type) || user_count(uses, widened->inputs[0]) > 1 || !node_is_map(values, MAP_CAST) ||
-      !node_is_number(node->inputs[1], zero_point) || (node->type != DT_F32 && node->type != DT_I32))
+  double zero_point;
+  Node *rounded = rounded_source(values, &zero_point);
+  if (!rounded || zero_point != (values->type == DT_I8 ? -SIGN_BIT : SIGN_BIT) ||
+      user_count(uses, widened->inputs[0]) > 1 || !node_is_number(node->inputs[1], zero_point) ||
+      (node->type != DT_F32 && node->type != DT_I32))
     return node;
-  const Node *capped = values->inputs[0];
-  int low = MIN(zero_point, 0), high = low + UINT8_MAX;
-  if (!node_is_map(capped, MAP_MIN) || !node_is_number(capped->inputs[1], high)) return node;
-  const Node *floored = capped->inputs[0];
-  if (!node_is_map(floored, MAP_MAX) || !node_is_number(floored->inputs[1], low)) return node;
-  const Node *shifted = floored->inputs[0];
-  if (!node_is_map(shifted, MAP_ADD) || !node_is_number(shifted->inputs[1], zero_point) ||
-      !node_is_map(shifted->inputs[0], MAP_ROUND))
-    return node;
-  Node *bounded =
-      g_with_number(MAP_MIN, g_with_number(MAP_MAX, shifted->inputs[0], low - zero_point), high - zero_point);
-  return g_cast(g_cast(bounded, values->type == DT_I8 ? DT_U8 : DT_I8), node->type);
+  return g_cast(requantized(values, rounded, 0), node->type);
 }
 
-// The CPU's kernels take only uint8 activations, so those stay as they are.
-static Node *move_signed_zero_to_origin(GraphUses *uses, const Node *old, Node *node) {
-  bool is_signed = is_with_literal(node, MAP_SUB) && node_is_number(node->inputs[1], -SIGN_BIT);
-  return is_signed ? move_zero_to_origin(uses, old, node) : node;
+// The CPU's kernels take only uint8 activations, so int8 that is only widened again is quantised to that at once.
+static Node *move_to_unsigned(GraphUses *uses, const Node *old, Node *node) {
+  if (node->type != DT_F32 && node->type != DT_I32) return node;
+  if (is_with_literal(old, MAP_SUB) && is_with_literal(node, MAP_SUB) && node_is_map(old->inputs[0], MAP_CAST) &&
+      is_with_literal(node->inputs[0], MAP_SUB) && old->inputs[0]->inputs[0]->type == DT_I8) {
+    const Node *literal = node->inputs[1];
+    double zero_point = node->type == DT_F32 ? literal->literal.real : (double)literal->literal.integer;
+    Node *widened = node->inputs[0]->inputs[0];
+    if (zero_point != floor(zero_point) || fabs(zero_point) > SIGN_BIT) return node;
+    return zero_point == -SIGN_BIT ? widened : g_with_number(MAP_SUB, widened, zero_point + SIGN_BIT);
+  }
+  if (!node_is_map(old, MAP_CAST) || !node_is_map(node, MAP_CAST) || node->inputs[0]->type != DT_I8) return node;
+  double zero_point;
+  Node *rounded = rounded_source(node->inputs[0], &zero_point);
+  if (!rounded || rounded->type != DT_F32 || zero_point != floor(zero_point) || node->is_constant ||
+      user_count(uses, old->inputs[0]) > 1)
+    return node;
+  return g_with_number(MAP_SUB, g_cast(requantized(node->inputs[0], rounded, zero_point + SIGN_BIT), node->type),
+                       SIGN_BIT);
 }
 
 void use_integer_gemms(Graph *graph, const Target *target) {
   if (target->mma_k) rewrite_with_uses(graph, move_zero_to_origin, NULL);
-  if (target->is_cpu) rewrite_with_uses(graph, move_signed_zero_to_origin, NULL);
+  if (target->is_cpu) rewrite_with_uses(graph, move_to_unsigned, NULL);
   graph_rewrite(graph, rewrite_gemm, (void *)target);
 }

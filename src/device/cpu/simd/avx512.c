@@ -18,6 +18,17 @@
 #define LOW_BYTES(x) _mm512_cvtepi32_epi8((__m512i)(x))
 #define F16_FROM_FLOATS(x) _mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define FLOATS_FROM_F16(x) _mm512_cvtph_ps((__m256i)(x))
+#define LOOK_UP_BYTES(table, x) bytes_of_table((const __m512i *)(table), (__m512i)(x))
+
+static inline TARGET __m512i bytes_of_table(const __m512i *table, __m512i x) {
+  __m512i word = _mm512_srli_epi32(x, 2), halves[2];
+  for (int i = 0; i < 2; i++)
+    halves[i] =
+        _mm512_permutex2var_epi32(_mm512_loadu_si512(table + 2 * i), word, _mm512_loadu_si512(table + 2 * i + 1));
+  __m512i words = _mm512_mask_blend_epi32(_mm512_test_epi32_mask(x, _mm512_set1_epi32(128)), halves[0], halves[1]);
+  return _mm512_rorv_epi32(words, _mm512_slli_epi32(x, 3));
+}
+
 #include "device/cpu/simd/table.h"
 
 VECTOR __mmask16 lane_mask(int count) { return (__mmask16)((1U << count) - 1); }

@@ -6,8 +6,21 @@
 
 typedef struct DepthwiseTile {
   ptrdiff_t channel;
-  int channels, step;
+  int channels, step, size;
 } DepthwiseTile;
+
+static TARGET __attribute__((noinline)) void copy_bytes(Octets *to, const char *from, int count) {
+  *to = (Octets){0};
+  memcpy(to, from, (size_t)count);
+}
+
+VECTOR_LOOP Floats load_pixel(const char *pixel, DepthwiseTile tile) {
+  pixel += tile.channel * tile.size;
+  if (tile.size == 4) return load_some(pixel, tile.channels);
+  Octets some;
+  if (tile.channels != LANES) copy_bytes(&some, pixel, tile.channels), pixel = (const char *)&some;
+  return __builtin_convertvector((Ints)load_sized(pixel, 1), Floats);
+}
 
 VECTOR_LOOP void add_adjacent_taps(Floats *sums, const LooseFloat *const *pixels, const LooseFloat *weights,
                                    ptrdiff_t weight_stride, int taps, DepthwiseTile tile) {
@@ -15,7 +28,7 @@ VECTOR_LOOP void add_adjacent_taps(Floats *sums, const LooseFloat *const *pixels
   UNROLL for (int i = 0; i < taps; i++) factors[i] = load_some(weights + i * weight_stride, tile.channels);
   UNROLL for (int x = 0; x < (DEPTHWISE_PIXELS - 1) * tile.step + taps; x++) {
     if (x % tile.step >= taps) continue;
-    Floats pixel = load_some(pixels[x] + tile.channel, tile.channels);
+    Floats pixel = load_pixel((const char *)pixels[x], tile);
     UNROLL for (int tap = 0; tap < taps; tap++) {
       int output = (x - tap) / tile.step;
       if (x >= tap && (x - tap) % tile.step == 0 && output < DEPTHWISE_PIXELS)
@@ -41,7 +54,9 @@ VECTOR_LOOP void depthwise_tile(const DepthwiseArgs *args, ptrdiff_t first, Dept
   const PlainEpilogue *epilogue = &args->epilogue;
   ptrdiff_t to_stride = epilogue->to ? epilogue->to_stride : args->result_stride;
   LooseFloat *to = (epilogue->to ? epilogue->to : args->result) + first * to_stride + tile.channel;
-  if (tile.channels == LANES && epilogue->to) {
+  if (tile.size == 1) {
+    UNROLL for (int i = 0; i < DEPTHWISE_PIXELS; i++) sums[i] = (Floats) __builtin_convertvector(sums[i], Ints);
+  } else if (tile.channels == LANES && epilogue->to) {
     UNROLL for (int i = 0; i < DEPTHWISE_PIXELS; i++) sums[i] =
         clamped(sums[i] + load(epilogue->bias + tile.channel), epilogue);
   }
@@ -50,23 +65,30 @@ VECTOR_LOOP void depthwise_tile(const DepthwiseArgs *args, ptrdiff_t first, Dept
   }
 }
 
-VECTOR_LOOP void depthwise_line(DepthwiseArgs args, int step) {
+VECTOR_LOOP void depthwise_line(DepthwiseArgs args, int step, int size) {
   for (ptrdiff_t first = 0; first < args.outputs; first += DEPTHWISE_PIXELS) {
     if (args.channels < LANES) {
-      depthwise_tile(&args, first, (DepthwiseTile){0, args.channels % LANES, step});
+      depthwise_tile(&args, first, (DepthwiseTile){0, args.channels % LANES, step, size});
       continue;
     }
     // The last vector overlaps the one before it.
     for (ptrdiff_t channel = 0; channel < args.channels; channel += LANES)
-      depthwise_tile(&args, first, (DepthwiseTile){MIN(channel, args.channels - LANES), LANES, step});
+      depthwise_tile(&args, first, (DepthwiseTile){MIN(channel, args.channels - LANES), LANES, step, size});
   }
 }
 
-KERNEL void depthwise(const DepthwiseArgs *args) {
+VECTOR_LOOP void depthwise_of(const DepthwiseArgs *args, int size) {
   if (args->step == 1)
-    depthwise_line(*args, 1);
+    depthwise_line(*args, 1, size);
   else
-    depthwise_line(*args, 2);
+    depthwise_line(*args, 2, size);
+}
+
+KERNEL void depthwise(const DepthwiseArgs *args) {
+  if (args->pixel_size == 1)
+    depthwise_of(args, 1);
+  else
+    depthwise_of(args, 4);
 }
 
 #endif

@@ -9,7 +9,11 @@ typedef struct LaneFunction {
   int arity;
   int first_size, result_size; // bytes in an element; the other operands have 4
   int ways;                    // vectors at a time, so that long chains of dependent instructions overlap
+  bool is_pair;                // the second operand has the size of the first
+  int constant_count;          // of 32 bits, which one more operand holds. They follow the operands' lanes.
 } LaneFunction;
+
+enum { MAX_CONSTANTS = 11, MAX_ARGUMENTS = MAX_MAP_OPERANDS + MAX_CONSTANTS };
 
 #ifdef SMALL_CODE
 enum { MAX_WAYS = 1, ANY_WIDTHS = 0 };
@@ -17,7 +21,9 @@ enum { MAX_WAYS = 1, ANY_WIDTHS = 0 };
 enum { MAX_WAYS = 4, ANY_WIDTHS = 0 };
 #endif
 
-VECTOR_LOOP int operand_size(LaneFunction function, int operand) { return operand ? 4 : function.first_size; }
+VECTOR_LOOP int operand_size(LaneFunction function, int operand) {
+  return operand > function.is_pair ? 4 : function.first_size;
+}
 
 VECTOR_LOOP Floats splat_sized(const char *from, int size) {
   uint32_t bits = 0;
@@ -25,9 +31,16 @@ VECTOR_LOOP Floats splat_sized(const char *from, int size) {
   return (Floats)((Bits){0} + bits);
 }
 
+VECTOR_LOOP void spread_constants(Floats *lanes, const TileOperand *operands, LaneFunction function) {
+  UNROLL for (int i = 0; i < function.constant_count; i++) lanes[function.arity + i] =
+      splat_sized(operands[function.arity].data + (ptrdiff_t)4 * i, 4);
+}
+
 VECTOR_LOOP void map_short_rows(CpuTile result, const TileOperand *operands, LaneFunction function) {
+  Floats lanes[MAX_ARGUMENTS];
+  spread_constants(lanes, operands, function);
   for (int row = 0; row < result.rows; row++, result.data += result.pitch) {
-    Floats lanes[MAX_MAP_OPERANDS], part = {0};
+    Floats part = {0};
     UNROLL for (int i = 0; i < function.arity; i++) {
       const char *from = operands[i].data + row * operands[i].pitch;
       int size = operand_size(function, i);
@@ -51,11 +64,12 @@ VECTOR_LOOP void map_short_rows(CpuTile result, const TileOperand *operands, Lan
 typedef struct RowOperands {
   const char *from[MAX_MAP_OPERANDS];
   ptrdiff_t masks[MAX_MAP_OPERANDS];
-  Floats same[MAX_MAP_OPERANDS];
+  Floats same[MAX_ARGUMENTS];
 } RowOperands;
 
 VECTOR_LOOP Floats map_vector(const RowOperands *row, ptrdiff_t at, unsigned wide, LaneFunction function) {
-  Floats lanes[MAX_MAP_OPERANDS];
+  Floats lanes[MAX_ARGUMENTS];
+  UNROLL for (int i = function.arity; i < function.arity + function.constant_count; i++) lanes[i] = row->same[i];
   UNROLL for (int i = 0; i < function.arity; i++) {
     int size = operand_size(function, i);
     if (wide == ANY_WIDTHS)
@@ -73,16 +87,16 @@ VECTOR_LOOP void map_rows(CpuTile result, const TileOperand *operands, unsigned 
   Floats spread[MAX_MAP_OPERANDS];
   UNROLL for (int i = 0; i < function.arity; i++) set_operand(&in[i], operands[i]);
   ptrdiff_t last = result.columns - LANES, size = function.result_size;
-  for (; result.rows > 0; result.rows--, result.data += result.pitch) {
-    RowOperands row;
+  RowOperands row;
+  spread_constants(row.same, operands, function);
+  for (bool is_first = true; result.rows > 0; result.rows--, result.data += result.pitch, is_first = false) {
     UNROLL for (int i = 0; i < function.arity; i++) {
-      row.from[i] = in[i].data;
+      bool is_spread = wide == ANY_WIDTHS && !in[i].wide;
+      row.from[i] = is_spread ? (const char *)&spread[i] : in[i].data;
       row.masks[i] = in[i].wide ? -1 : 0;
       row.same[i] = splat_sized(in[i].data, operand_size(function, i));
       in[i].data += in[i].pitch;
-      if (wide != ANY_WIDTHS || in[i].wide) continue;
-      store_sized(&spread[i], row.same[i], operand_size(function, i));
-      row.from[i] = (const char *)&spread[i];
+      if (is_spread && (is_first || in[i].pitch)) store_sized(&spread[i], row.same[i], operand_size(function, i));
     }
     Floats end = map_vector(&row, last, wide, function), ways[MAX_WAYS];
     ptrdiff_t at = 0;
@@ -105,14 +119,16 @@ VECTOR void copy_element(char *to, const char *from, int size) {
 
 // Joins rows that are shorter than a vector into long ones, so that the kernel needs no code of its own for them.
 static __attribute__((noinline)) void map_joined_rows(const CpuTile *result, const TileOperand *operands,
-                                                      MapKernel kernel, int arity, int first_size, int result_size) {
+                                                      MapKernel kernel, const LaneFunction *function) {
+  int arity = function->arity, result_size = function->result_size;
   enum { JOINED_ROWS = 32 };
   char joined[MAX_MAP_OPERANDS + 1][JOINED_ROWS * sizeof(Floats)] = {0};
   for (int first = 0; first < result->rows; first += JOINED_ROWS) {
     int rows = MIN(JOINED_ROWS, result->rows - first);
     TileOperand in[MAX_MAP_OPERANDS];
+    if (function->constant_count) in[arity] = operands[arity];
     for (int i = 0; i < arity; i++) {
-      int size = i ? 4 : first_size;
+      int size = operand_size(*function, i);
       char *to = joined[i];
       in[i] = (TileOperand){.data = to, .wide = true};
       for (int row = first; row < first + rows; row++)
@@ -130,7 +146,9 @@ static __attribute__((noinline)) void map_joined_rows(const CpuTile *result, con
 VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, MapKernel kernel,
                            LaneFunction function) {
   if (result->columns < LANES)
-    map_joined_rows(result, operands, kernel, function.arity, function.first_size, function.result_size);
+    map_joined_rows(result, operands, kernel,
+                    &(LaneFunction){NULL, function.arity, function.first_size, function.result_size, 1,
+                                    function.is_pair, function.constant_count});
   else
     map_rows(*result, operands, function.arity == 1 ? 1 : ANY_WIDTHS, function);
 }
@@ -159,7 +177,7 @@ VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, M
     return (Floats)(expression);                                                                                       \
   }                                                                                                                    \
   KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
-    map_lanes(result, operands, name, (LaneFunction){name##_lanes, arity, first_size, result_size, ways});             \
+    map_lanes(result, operands, name, (LaneFunction){name##_lanes, arity, first_size, result_size, ways, false, 0});   \
   }
 
 #define LANE_KERNEL(name, arity, Lanes, expression) SIZED_KERNEL(name, arity, 4, 4, 1, Lanes, expression)

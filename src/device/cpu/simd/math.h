@@ -9,8 +9,6 @@
 
 // The first part has so few bits that its product with an exponent is exact.
 static const float LN2_HIGH = 0x1.62ep-1F, LN2_LOW = 0x1.0bfbe8p-15F;
-// Adding this rounds a small number to an integer, which then fills the low bits.
-static const float ROUNDER = 0x1.8p23F;
 
 VECTOR_LOOP Floats polynomial(Floats x, const float *highest_first, int count) {
   Floats sum = splat(highest_first[0]);

@@ -42,10 +42,11 @@ typedef struct DepthwiseArgs {
   float *result; // its rows have room for whole vectors
   ptrdiff_t line_length, weight_stride, result_stride;
   int outputs, channels, lines, taps, step; // the step is 1 or 2
-  PlainEpilogue epilogue;                   // without a residual, and only for at least a vector of channels
+  int pixel_size;         // 4, or 1 where the pixels are uint8, the weights whole numbers and the results int32
+  PlainEpilogue epilogue; // without a residual, and only for at least a vector of channels
 } DepthwiseArgs;
 
-// The next three describe the transforms along x of one piece of a window, which device/cpu/winograd.c explains.
+// The next three describe the transforms along x of one piece of a window, which device/cpu/gemm/winograd.c explains.
 enum { WINOGRAD_SUMS = 4 };
 
 // Pixel i of a pair is lines[0] + sign * lines[1] at x = first + outputs[pair] * stride + i * step.
@@ -156,6 +157,31 @@ typedef struct KernelChain {
   bool commutes;
 } KernelChain;
 
+// Adding this rounds a small number to an integer, which then fills the low bits.
+#define ROUNDER 0x1.8p23F
+
+// Quantises to uint8: round(clamp(x, low, high) / scale) + zero, where NaN counts as `low`.
+typedef struct Requantization {
+  float low, high, scale, inverse, inverse_rest; // the last two add up to 1 / scale
+  float rounder;                                 // ROUNDER plus the even part of the zero point, which moves no tie
+  int32_t odd;                                   // the rest of it
+  int32_t zeros[2];                              // of operands that are bytes
+  float scales[2];
+} Requantization;
+
+// With their operands.
+typedef enum IdiomKind {
+  IDIOM_GELU, // (x, bias), as the next two
+  IDIOM_SWISH,
+  IDIOM_HARD_SWISH,
+  IDIOM_QUANTIZE,   // (x, Requantization)
+  IDIOM_REQUANTIZE, // (sums, offset, scale, bias, Requantization)
+  IDIOM_ADD_LEVELS, // (bytes, bytes, Requantization), as the next
+  IDIOM_MULTIPLY_LEVELS,
+  IDIOM_LOOK_UP, // (bytes, table)
+  IDIOM_COUNT,
+} IdiomKind;
+
 typedef struct Simd {
   const char *name;
   int lanes, panel; // floats in a vector and in a row of a panel
@@ -167,6 +193,7 @@ typedef struct Simd {
   const CastKernel *casts;                     // between held types; the last row is empty
   // Of x, scale and zero point: round(x / scale) + zero point, clamped to the type's range, as bytes. NaN gives 0.
   MapKernel quantize_u8, quantize_i8;
+  MapKernel idioms[IDIOM_COUNT];
   MapKernel copy;            // of 32-bit elements
   const KernelChain *chains; // the last row is empty
 

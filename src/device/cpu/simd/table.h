@@ -6,6 +6,7 @@
 #include "device/cpu/simd/chains.h"
 #include "device/cpu/simd/depthwise.h"
 #include "device/cpu/simd/float8.h"
+#include "device/cpu/simd/idioms.h"
 #include "device/cpu/simd/quantized.h"
 #include "device/cpu/simd/rows.h"
 #include "device/cpu/simd/wide.h"
@@ -61,6 +62,9 @@ static const CastKernel CASTS[] = {
     .casts = CASTS, \
     .copy = copy_words, \
     .chains = CHAINS, \
+    .idioms = { \
+        biased_gelu, biased_swish, biased_hard_swish, quantize_floats, requantize_sums, add_levels, multiply_levels, \
+        look_up_bytes}, \
     .carry = row_carry, \
     .take_alternate = take_alternate, \
     .quantize_u8 = quantize_u8, \

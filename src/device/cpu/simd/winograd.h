@@ -1,4 +1,4 @@
-// The three transforms of Winograd's convolution along x, which device/cpu/winograd.c explains.
+// The three transforms of Winograd's convolution along x, which device/cpu/gemm/winograd.c explains.
 #ifndef TERCEL_DEVICE_CPU_SIMD_WINOGRAD_H
 #define TERCEL_DEVICE_CPU_SIMD_WINOGRAD_H
 

@@ -54,6 +54,14 @@ typedef struct GemmBlock {
 // Whether it is so close to a GEMV that packing an operand would not pay.
 static inline bool gemm_is_skinny(int64_t rows, int64_t columns) { return MIN(rows, columns) <= SKINNY; }
 
+static inline PlainEpilogue epilogue_after(PlainEpilogue epilogue, int rows, int columns) {
+  if (!epilogue.to) return epilogue;
+  epilogue.to += rows * epilogue.to_stride + columns;
+  epilogue.bias += columns;
+  if (epilogue.residual) epilogue.residual += rows * epilogue.residual_stride + columns;
+  return epilogue;
+}
+
 typedef struct Workspace {
   union {
     float panel[BLOCK_K * WIDEST_PANEL];
@@ -67,12 +75,16 @@ typedef struct Workspace {
 const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,
                                Dim offset);
 
+static inline const LooseFloat *elements_after(const LooseFloat *data, int64_t count, int size) {
+  return (const LooseFloat *)((const char *)data + count * size);
+}
+
 extern const float GEMM_ZEROS[BLOCK_K]; // what a pixel outside the image reads as
 
 // Returns whether it has applied the block's epilogue. Otherwise the result is in the block.
 bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
 
-// quantized_gemm.c
+// quantized.c
 QuantPanel quant_panel(const GemmB *b, int64_t column); // the one that starts at this column
 // Returns false if it is better to unpack or widen the weights.
 bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
@@ -86,7 +98,8 @@ void epilogue_locate(const CpuKernel *kernel, const CpuRun *run, const int64_t *
 
 // depthwise.c
 enum { MAX_DEPTHWISE_TAPS = 1024, MAX_DEPTHWISE_LINES = 512 };
-// The columns are channels, and both operands start at the block's first. Returns as multiply_block does.
+// The columns are channels, and both operands start at the block's first. Strides count bytes where the operands
+// are bytes. Returns as multiply_block does.
 bool depthwise_multiply(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
 
 // winograd.c

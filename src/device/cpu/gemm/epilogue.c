@@ -1,7 +1,7 @@
 // Recognises the plain epilogues that microkernels apply themselves, and shapes the tiles of the others.
 #include <math.h>
 
-#include "device/cpu/gemm.h"
+#include "device/cpu/gemm/gemm.h"
 #include "device/cpu/index.h"
 
 // An access whose columns are adjacent.

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "device/cpu/gemm.h"
+#include "device/cpu/gemm/gemm.h"
 
 QuantPanel quant_panel(const GemmB *b, int64_t column) {
   QuantPanel panel = b->quant;

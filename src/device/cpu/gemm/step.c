@@ -2,10 +2,11 @@
 #include <string.h>
 
 #include "device/cpu/evaluator.h"
-#include "device/cpu/gemm.h"
+#include "device/cpu/gemm/gemm.h"
 #include "target/word_dot.h"
 
-enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, TASK_FMAS = 1 << 18, FEW_CHANNELS = 22 };
+enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, ENOUGH_TASKS = 4, FEW_CHANNELS = 22 };
+enum { TALL_ELEMENTS = BLOCK_ROWS * BLOCK_COLUMNS / 2 };
 
 typedef struct GemmScratch {
   float result[BLOCK_ROWS * BLOCK_COLUMNS];
@@ -20,10 +21,11 @@ typedef struct GemmJob {
   ConvGeometry window;
   GemmA a;
   GemmB b;
+  bool is_depthwise;
+  bool rows_first; // consecutive tasks share their columns
   int block_rows, block_columns;
   int64_t row_blocks, column_blocks, tasks;
   int64_t pixels[3], box[3]; // of Winograd's convolution: the images, lines and columns in all, and in a task
-  bool (*compute)(const struct GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block);
 } GemmJob;
 
 static DType operand_type(const Step *step) {
@@ -35,9 +37,19 @@ static GemmTypes gemm_types(const Step *step) {
   return type == DT_F32 ? GEMM_F32 : type == DT_F64 ? GEMM_F64 : type == DT_BF16 ? GEMM_BF16 : GEMM_U8_I8;
 }
 
+static bool suits_depthwise(const Step *step) {
+  if (step->kind != STEP_CONV || step->gemm.image.groups == 1 || step->gemm.b.panel) return false;
+  Dim stride, rest;
+  return dim_is(step->gemm.image.channels, 1) && image_taps(&step->gemm.image) <= MAX_DEPTHWISE_TAPS &&
+         step->gemm.image.axes[CONV_Y].taps <= MAX_DEPTHWISE_LINES &&
+         dim_split_linear(step->gemm.b.offset, step->body.axes[0].variable, &stride, &rest);
+}
+
 // A length or stride of an operand, in the elements or words that the microkernels read.
 static int64_t in_words(const CpuRun *run, const Step *step, Dim elements) {
-  return run_size(run, elements) / word_length(operand_type(step));
+  bool is_single =
+      step->kind == STEP_CONV && dim_is(step->gemm.image.channels, 1); // only a depthwise conv's may be narrow
+  return run_size(run, elements) / (is_single ? 1 : word_length(operand_type(step)));
 }
 
 // Results of float64 take the room of two floats.
@@ -49,7 +61,8 @@ static GemmA rows_at(const GemmJob *job, const int64_t *point) {
   GemmA a = job->a;
   a.data = a.window ? matrix_start(job->run, &step->body, point, image->buffer, image->offset)
                     : matrix_start(job->run, &step->body, point, step->gemm.a.buffer, step->gemm.a.offset);
-  if (a.window) a.data += point[0] * a.k_size;
+  if (a.window)
+    a.data = elements_after(a.data, point[0] * a.k_size, job->is_depthwise ? dtype_size(image->buffer->type) : 4);
   return a;
 }
 
@@ -70,25 +83,34 @@ static GemmB columns_at(const GemmJob *job, const int64_t *point) {
 static bool compute_dense(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
   GemmA a = rows_at(job, point);
   GemmB b = columns_at(job, point);
-  return multiply_block(job->run->simd, workspace, &a, &b, block);
+  GemmBlock part = *block;
+  bool is_finished = false;
+  for (int done = 0; done < block->rows; done += part.rows) {
+    part.rows = MIN(BLOCK_ROWS, block->rows - done);
+    is_finished = multiply_block(job->run->simd, workspace, &a, &b, &part);
+    part.first_row += part.rows;
+    part.result += part.rows * part.stride;
+    part.epilogue = epilogue_after(part.epilogue, part.rows, 0);
+  }
+  return is_finished;
 }
 
 // Here the columns are groups of one input channel each.
 static bool compute_depthwise(const GemmJob *job, Workspace *workspace, const int64_t *point, const GemmBlock *block) {
   GemmA a = rows_at(job, point);
   GemmB b = columns_at(job, point);
-  int64_t group_stride = columns_at(job, (int64_t[]){point[0] + 1, 0, 0}).data - b.data;
-  b.data += point[2] * b.column_stride;
-  b.column_stride = group_stride;
+  int size = dtype_size(operand_type(job->kernel->step));
+  ptrdiff_t group_pitch = (const char *)columns_at(job, (int64_t[]){point[0] + 1, 0, 0}).data - (const char *)b.data;
+  b.data = elements_after(b.data, point[2] * b.column_stride, size);
+  b.column_stride = group_pitch / size;
   return depthwise_multiply(job->run->simd, workspace, &a, &b, block);
 }
 
 // Sets the point of a task, but for its row, and the block's columns. Returns the number of its block of rows.
 static int64_t start_task(const GemmJob *job, int64_t task, int64_t *point, GemmBlock *block) {
   const TileProgram *program = job->kernel->body;
-  // Consecutive tasks share their part of the larger operand.
   int64_t blocks = job->row_blocks * job->column_blocks, place = task % blocks, batch = task / blocks;
-  bool rows_first = job->columns > job->rows;
+  bool rows_first = job->rows_first;
   block->first_column = (rows_first ? place / job->row_blocks : place % job->column_blocks) * job->block_columns;
   block->columns = (int)MIN(job->block_columns, job->columns - block->first_column);
   block->stride = (ptrdiff_t)round_up((int64_t)block->columns * result_width(job->kernel->step), job->run->simd->lanes);
@@ -113,7 +135,8 @@ static void run_block(void *context, int64_t task, int worker) {
   block.rows = (int)MIN(job->block_rows, job->rows - block.first_row);
   evaluator.point[program->tiling.y_axis] = block.first_row;
   epilogue_locate(job->kernel, job->run, evaluator.point, &block);
-  if (job->compute(job, &scratch->workspace, evaluator.point, &block)) return;
+  if ((job->is_depthwise ? compute_depthwise : compute_dense)(job, &scratch->workspace, evaluator.point, &block))
+    return;
   evaluator_finish(&evaluator, tile_of_floats(block.result, block.stride, block.rows, block.columns));
 }
 
@@ -146,8 +169,9 @@ static void run_box(void *context, int64_t task, int worker) {
 
 // Each cut repeats a transform, so the boxes are only as small as it takes to load all threads evenly.
 static void choose_boxes(GemmJob *job, int64_t batch) {
-  enum { FEWEST_PAIRS = 32, ENOUGH_TASKS = 4 };
+  enum { FEWEST_PAIRS = 32 };
   int threads = pool_thread_count(job->run->pool);
+  job->rows_first = job->columns > job->rows;
   for (int most_pairs = WINOGRAD_PAIRS, most_columns = BLOCK_COLUMNS;;) {
     int pairs = winograd_box(&job->window, job->pixels[0], most_pairs, job->box);
     while (most_columns * pairs > WINOGRAD_RESULTS) most_columns /= 2;
@@ -168,6 +192,11 @@ static void choose_boxes(GemmJob *job, int64_t batch) {
 
 static void cut_blocks(GemmJob *job, int64_t batch, int64_t most_rows, int64_t most_columns) {
   int multiple = job->run->simd->gather_rows && gemm_types(job->kernel->step) != GEMM_F32 ? TILE_SIDE : MICRO_ROWS;
+  if (job->is_depthwise) {
+    int64_t line = job->window.output_size[1];
+    multiple = line <= most_rows ? (int)line : DEPTHWISE_PIXELS;
+    most_rows -= most_rows % multiple;
+  }
   job->block_rows = (int)round_up(ceil_div(job->rows, ceil_div(job->rows, most_rows)), multiple);
   job->block_columns = (int)round_up(ceil_div(job->columns, ceil_div(job->columns, most_columns)), WIDEST_PANEL);
   job->row_blocks = ceil_div(job->rows, job->block_rows);
@@ -175,17 +204,27 @@ static void cut_blocks(GemmJob *job, int64_t batch, int64_t most_rows, int64_t m
   job->tasks = batch * job->row_blocks * job->column_blocks;
 }
 
-// Chooses the largest blocks that still leave several for every thread.
+// Chooses the largest blocks that load all threads evenly. Where the weights are small, each thread takes a range of
+// rows, whose inputs it is likely to have computed itself.
 static void choose_blocks(GemmJob *job, int64_t batch) {
-  int threads = pool_thread_count(job->run->pool);
+  enum { SMALL_WEIGHTS = 1 << 16, LEAST_FMAS = 1 << 13, TASK_FMAS = 1 << 17, EPILOGUE_FMAS = 8 }; // of whole vectors
+  int threads = pool_thread_count(job->run->pool), lanes = job->run->simd->lanes;
   // Fewer than MICRO_ROWS rows take about as long as that many, since reading B dominates.
-  double fmas = (double)batch * (double)MAX(job->rows, MICRO_ROWS) * (double)job->columns * (double)job->b.k_size;
-  double wanted = threads > 1 ? MIN((double)threads * TASKS_PER_THREAD, fmas / TASK_FMAS) : 1;
+  double fmas = (double)batch * (double)MAX(job->rows, MICRO_ROWS) * (double)ceil_div(job->columns, lanes) *
+                (double)(job->b.k_size + EPILOGUE_FMAS);
+  int64_t takers = (int64_t)MAX(MIN(threads, fmas / LEAST_FMAS), 1);
+  int64_t wanted = takers > 1 ? takers * (int64_t)MAX(MIN(TASKS_PER_THREAD, fmas / TASK_FMAS / threads), 1) : 1;
+  bool keeps_rows =
+      job->columns * job->b.k_size <= SMALL_WEIGHTS && job->rows >= takers * FEWEST_ROWS * (job->is_depthwise ? 1 : 2);
+  job->rows_first = job->columns > job->rows && !keeps_rows;
   int64_t most_rows = BLOCK_ROWS, most_columns = BLOCK_COLUMNS / result_width(job->kernel->step);
+  // A narrow block is tall, so that what a task and its epilogue cost to start is spread over enough elements.
+  while (2 * most_rows * round_up(job->columns, lanes) <= TALL_ELEMENTS) most_rows *= 2;
   for (;;) {
     cut_blocks(job, batch, most_rows, most_columns);
-    if ((double)job->tasks >= wanted) return;
-    if (most_columns > WIDEST_PANEL)
+    if (job->tasks >= wanted && (job->tasks % takers == 0 || job->tasks >= ENOUGH_TASKS * takers)) return;
+    bool cuts_rows = most_rows > BLOCK_ROWS || (keeps_rows && job->row_blocks < takers) || most_columns == WIDEST_PANEL;
+    if (!cuts_rows)
       most_columns /= 2;
     else if (most_rows / 2 >= FEWEST_ROWS)
       most_rows /= 2;
@@ -238,8 +277,7 @@ static bool may_take_winograd(const Step *step) {
 static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   const Step *step = kernel->step;
   const TileProgram *program = kernel->body;
-  bool is_depthwise = program->tiling.x_axis < program->tiling.y_axis;
-  GemmJob job = {.kernel = kernel, .run = run, .compute = is_depthwise ? compute_depthwise : compute_dense};
+  GemmJob job = {.kernel = kernel, .run = run, .is_depthwise = program->tiling.x_axis < program->tiling.y_axis};
   int64_t batch = 1, k_size = in_words(run, step, step->gemm.k);
   for (int axis = 0; axis < step->body.axis_count; axis++) {
     job.extents[axis] = run_size(run, step->body.axes[axis].extent);
@@ -267,14 +305,6 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
   }
   choose_blocks(&job, batch);
   pool_run(run->pool, job.tasks, run_block, &job);
-}
-
-static bool suits_depthwise(const Step *step) {
-  if (step->kind != STEP_CONV || step->gemm.image.groups == 1 || step->gemm.b.panel) return false;
-  Dim stride, rest;
-  return dim_is(step->gemm.image.channels, 1) && image_taps(&step->gemm.image) <= MAX_DEPTHWISE_TAPS &&
-         step->gemm.image.axes[CONV_Y].taps <= MAX_DEPTHWISE_LINES &&
-         dim_split_linear(step->gemm.b.offset, step->body.axes[0].variable, &stride, &rest);
 }
 
 CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step) {

@@ -1,13 +1,18 @@
 // Depthwise convolution, one line of outputs at a time, through a table of pointers to the pixels that the line reads.
-#include "device/cpu/gemm.h"
+#include "device/cpu/gemm/gemm.h"
 
 // Fills `count` pointers to pixels that lie `step` apart in line y of the image.
 static void point_along_line(const LooseFloat **pointers, int64_t count, const ConvGeometry *window,
-                             const LooseFloat *image, int64_t y, int64_t x, int64_t step) {
-  uint64_t width = y >= 0 && y < window->image_size[0] ? (uint64_t)window->image_size[1] : 0;
-  const LooseFloat *line = width ? image + y * window->pixel_stride[0] : NULL;
-  int64_t stride = window->pixel_stride[1];
-  for (int64_t i = 0; i < count; i++, x += step) pointers[i] = (uint64_t)x < width ? line + x * stride : GEMM_ZEROS;
+                             const LooseFloat *image, int64_t y, int64_t x, int64_t step, int size) {
+  int64_t width = y >= 0 && y < window->image_size[0] ? window->image_size[1] : 0;
+  const LooseFloat *line = width ? elements_after(image, y * window->pixel_stride[0], size) : NULL;
+  int64_t stride = window->pixel_stride[1] * size;
+  int64_t i = 0;
+  for (; i < count && x < 0; i++, x += step) pointers[i] = GEMM_ZEROS;
+  int64_t end = x < width ? MIN(count, i + (step == 1 ? width - x : ceil_div(width - x, step))) : i;
+  _Pragma("GCC unroll 4") for (int64_t at = x * stride; i < end; i++, at += step * stride) pointers[i] =
+      elements_after(line, at, 1);
+  for (; i < count; i++) pointers[i] = GEMM_ZEROS;
 }
 
 // Where the windows of neighbours do not slide by one or two taps, each tap gets a line of the table to itself.
@@ -28,17 +33,35 @@ static void convolve_channels(const Simd *simd, Workspace *workspace, const Gemm
     const LooseFloat **pointers = workspace->pointers;
     for (int64_t i = 0; i < window->size[0]; i++) {
       for (int64_t j = 0; j < per_line; j++, pointers += args.line_length)
-        point_along_line(pointers, args.line_length, window, a->data + image * window->image_stride,
+        point_along_line(pointers, args.line_length, window,
+                         elements_after(a->data, image * window->image_stride, args.pixel_size),
                          y * window->stride[0] - window->pad[0] + i * window->dilation[0],
                          x * window->stride[1] - window->pad[1] + j * window->dilation[1],
-                         slides ? 1 : window->stride[1]);
+                         slides ? 1 : window->stride[1], args.pixel_size);
     }
     simd->depthwise(&args);
-    if (args.epilogue.to) args.epilogue.to += args.outputs * args.epilogue.to_stride;
+    args.epilogue = epilogue_after(args.epilogue, args.outputs, 0);
     x += args.outputs;
     if (x < window->output_size[1]) continue;
     x = 0;
     if (++y == window->output_size[0]) y = 0, image++;
+  }
+}
+
+static void pack_weights(const Simd *simd, float *to, const GemmB *b, ptrdiff_t first, const DepthwiseArgs *args) {
+  int size = args->pixel_size;
+  const LooseFloat *from = elements_after(b->data, first * b->column_stride, size);
+  if (size == 1 && b->column_stride == 1) {
+    CpuTile tile = tile_of_floats(to, args->weight_stride, (int)b->k_size, args->channels);
+    simd->widen[DT_I8](&tile, &(TileOperand){(const char *)from, (ptrdiff_t)b->row_stride, true});
+    operation_choose(simd, MAP_CAST, DT_F32, DT_I32).kernel(&tile, &(TileOperand){tile.data, tile.pitch, true});
+    return;
+  }
+  for (ptrdiff_t tap = 0; tap < b->k_size; tap++) {
+    for (ptrdiff_t i = 0; i < args->channels; i++) {
+      int64_t at = tap * b->row_stride + i * b->column_stride;
+      to[tap * args->weight_stride + i] = size == 1 ? (float)((const int8_t *)from)[at] : from[at];
+    }
   }
 }
 
@@ -49,21 +72,22 @@ bool depthwise_multiply(const Simd *simd, Workspace *workspace, const GemmA *a, 
                         .weight_stride = (ptrdiff_t)b->row_stride,
                         .result = block->result,
                         .result_stride = block->stride,
-                        .channels = block->columns};
-  if (b->column_stride == 1) {
+                        .channels = block->columns,
+                        .pixel_size = block->types == GEMM_U8_I8 ? 1 : 4};
+  if (b->column_stride == 1 && block->types == GEMM_F32) {
     if (block->columns >= simd->lanes && !block->epilogue.residual) args.epilogue = block->epilogue;
     convolve_channels(simd, workspace, a, block, args);
     return args.epilogue.to;
   }
   args.weights = workspace->panel;
   args.weight_stride = (ptrdiff_t)(COUNT_OF(workspace->panel) / b->k_size / simd->lanes) * simd->lanes;
+  args.weight_stride = MIN(args.weight_stride, block->stride);
   for (ptrdiff_t first = 0; first < block->columns; first += args.weight_stride) {
     args.channels = (int)MIN(args.weight_stride, block->columns - first);
     args.result = block->result + first;
-    for (ptrdiff_t tap = 0; tap < b->k_size; tap++)
-      for (ptrdiff_t i = 0; i < args.channels; i++)
-        workspace->panel[tap * args.weight_stride + i] = b->data[tap * b->row_stride + (first + i) * b->column_stride];
-    convolve_channels(simd, workspace, &(GemmA){.data = a->data + first, .window = a->window}, block, args);
+    pack_weights(simd, workspace->panel, b, first, &args);
+    GemmA channels = {.data = elements_after(a->data, first, args.pixel_size), .window = a->window};
+    convolve_channels(simd, workspace, &channels, block, args);
   }
   return false;
 }

@@ -16,7 +16,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "device/cpu/gemm.h"
+#include "device/cpu/gemm/gemm.h"
 
 enum { MOST_TAPS = 32, MOST_SPACING = 32, MOST_SEGMENTS = 16, FEWEST_CHANNELS = 8 };
 

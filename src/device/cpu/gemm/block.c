@@ -1,5 +1,5 @@
 // Runs the microkernel over one block of a GEMM, packing panels of B unless it is a prepacked weight.
-#include "device/cpu/gemm.h"
+#include "device/cpu/gemm/gemm.h"
 
 #include <string.h>
 
@@ -143,13 +143,6 @@ static bool multiply_by_dots(const Simd *simd, const GemmA *a, const GemmB *b, c
 
 static int even_share(int64_t total, int64_t most) { return (int)ceil_div(total, ceil_div(total, most)); }
 
-static PlainEpilogue from_column(PlainEpilogue epilogue, int column) {
-  epilogue.to += column;
-  epilogue.bias += column;
-  if (epilogue.residual) epilogue.residual += column;
-  return epilogue;
-}
-
 static void multiply_doubles(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
                              const GemmBlock *block) {
   int width = simd->panel / 2;
@@ -217,7 +210,7 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
         args.columns = MIN(simd->panel, block->columns - column);
         args.c = block->result + column;
         choose_panel(simd, workspace, b, block, tap * a->k_size + channel, block->first_column + column, &args);
-        if (is_last && finishes) args.epilogue = from_column(block->epilogue, column);
+        if (is_last && finishes) args.epilogue = epilogue_after(block->epilogue, 0, column);
         multiply_panel(simd, block->types, &args);
       }
       args.accumulate = true;

@@ -1,0 +1,127 @@
+// The kernels of the idioms that device/cpu/idioms.c recognises: activation functions and requantisation.
+#ifndef TERCEL_DEVICE_CPU_SIMD_IDIOMS_H
+#define TERCEL_DEVICE_CPU_SIMD_IDIOMS_H
+
+#include "device/cpu/simd/map.h"
+
+// Like 1 + erf, the normal distribution is good here to an ulp of 1, which takes half the work of erf's relative error.
+VECTOR Floats gelu(Floats x) {
+  // The binary logarithm of the probability beyond |x|, up to 5.7; and 2^f for |f| <= 1/2.
+  static const float TAIL[] = {8.85839745e-06F, -5.76969724e-05F, -0.00040698034F, 0.00736312522F,
+                               -0.0526666082F,  -0.459164321F,    -1.15110886F,    -1};
+  static const float POWER[] = {0.0013264739F, 0.00967151672F, 0.0555073358F, 0.240222424F, 0.693147004F, 1};
+  Floats exponent = polynomial(if_less(magnitude(x), splat(5.7F)), TAIL, COUNT_OF(TAIL)), rounded = exponent + ROUNDER;
+  Floats power = polynomial(exponent - (rounded - ROUNDER), POWER, COUNT_OF(POWER));
+  Floats tail = (Floats)((Bits)power + ((Bits)rounded << 23));
+  return x * (with_sign_of(x, 0.5F - tail) + 0.5F);
+}
+
+VECTOR Floats swish(Floats x) { return x * sigmoid(x); }
+
+VECTOR Floats hard_swish(Floats x) { return x * if_less(splat(1), if_greater(splat(0), x * (1.0F / 6) + 0.5F)); }
+
+SIZED_KERNEL(biased_gelu, 2, 4, 4, MAX_WAYS, Floats, gelu(x[0] + x[1]))
+SIZED_KERNEL(biased_swish, 2, 4, 4, MAX_WAYS, Floats, swish(x[0] + x[1]))
+LANE_KERNEL(biased_hard_swish, 2, Floats, hard_swish(x[0] + x[1]))
+
+#define FIELD(type, name) (offsetof(type, name) / sizeof(float))
+
+// `constants` has a vector for each field of a Requantization. The level is in the lowest byte.
+VECTOR Floats requantized(Floats x, const Floats *constants, bool may_be_odd) {
+  x = if_less(if_greater(x, constants[FIELD(Requantization, low)]), constants[FIELD(Requantization, high)]);
+#ifdef FUSED_DOUBLES
+  // A reciprocal of twice the precision keeps every tie exact, and costs far less than a division.
+  x = fused(x, constants[FIELD(Requantization, inverse)], x * constants[FIELD(Requantization, inverse_rest)]);
+#else
+  x /= constants[FIELD(Requantization, scale)];
+#endif
+  x += constants[FIELD(Requantization, rounder)];
+  return may_be_odd ? (Floats)((Bits)x + (Bits)constants[FIELD(Requantization, odd)]) : x;
+}
+
+VECTOR Floats dequantized(Floats byte, const Floats *constants, int side) {
+  return real((Ints)byte - (Ints)constants[FIELD(Requantization, zeros) + side]) *
+         constants[FIELD(Requantization, scales) + side];
+}
+
+// The first `bytes` operands are bytes. The Requantization follows the last operand.
+#define REQUANTIZING_KERNEL(name, count, bytes, expression)                                                            \
+  VECTOR Floats name##_lanes(const Floats *x) {                                                                        \
+    const Floats *constants = x + (count);                                                                             \
+    return requantized(expression, constants, true);                                                                   \
+  }                                                                                                                    \
+  KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
+    map_lanes(result, operands, name,                                                                                  \
+              (LaneFunction){name##_lanes, count, (bytes) ? 1 : 4, 1, 1, (bytes) > 1, MAX_CONSTANTS});                 \
+  }
+
+_Static_assert(sizeof(Requantization) == MAX_CONSTANTS * sizeof(float), "each field is a constant");
+
+REQUANTIZING_KERNEL(quantize_floats, 1, 0, x[0])
+REQUANTIZING_KERNEL(add_levels, 2, 2, dequantized(x[0], constants, 0) + dequantized(x[1], constants, 1))
+REQUANTIZING_KERNEL(multiply_levels, 2, 2, dequantized(x[0], constants, 0) * dequantized(x[1], constants, 1))
+
+VECTOR_LOOP Floats operand_at(TileOperand operand, ptrdiff_t row, ptrdiff_t column, int count) {
+  const char *from = operand.data + row * operand.pitch;
+  return operand.wide ? load_some(from + column * 4, count) : splat(*(const LooseFloat *)from);
+}
+
+// One vector of columns of rows that share their offset, scale and bias. Most sums need no offset, and most zero points
+// are even, which saves a fifth of the time.
+VECTOR_LOOP void requantize_column(CpuTile to, const TileOperand *in, const Floats *constants, ptrdiff_t row,
+                                   ptrdiff_t column, bool has_offset, bool may_be_odd) {
+  Bits offset = (Bits)operand_at(in[1], row, column, to.columns);
+  Floats scale = operand_at(in[2], row, column, to.columns), bias = operand_at(in[3], row, column, to.columns);
+  const char *from = in[0].data + row * in[0].pitch + column * 4;
+  for (; to.rows > 0; to.rows--, from += in[0].pitch, to.data += to.pitch) {
+    Bits sums = (Bits)load_some(from, to.columns);
+    Floats x = fused(real((Ints)(has_offset ? sums - offset : sums)), scale, bias);
+    Octets bytes;
+    store_sized(to.columns == LANES ? (void *)to.data : &bytes, requantized(x, constants, may_be_odd), 1);
+    if (to.columns < LANES) memcpy(to.data, &bytes, (size_t)to.columns);
+  }
+}
+
+// Rows are often short, so it goes down the columns, a few rows at a time.
+KERNEL void requantize_sums(const CpuTile *result, const TileOperand *operands) {
+  enum { ROWS = 48 };
+  CpuTile tile = *result;
+  TileOperand in[] = {operands[0], operands[1], operands[2], operands[3]};
+  Floats constants[MAX_CONSTANTS];
+  spread_constants(constants, operands + 4, (LaneFunction){.constant_count = MAX_CONSTANTS});
+  bool has_offset = in[1].wide || in[1].pitch || *(const LooseWord *)in[1].data;
+  bool is_odd = ((const Requantization *)operands[4].data)->odd;
+  // Rows that lie far apart may all fall into a few sets of the cache.
+  int height = in[1].pitch || in[2].pitch || in[3].pitch ? 1 : tile.pitch % 512 ? ROWS : ROWS / 3;
+  for (ptrdiff_t row = 0; row < tile.rows; row += height) {
+    for (ptrdiff_t next = 0; next < tile.columns; next += LANES) {
+      ptrdiff_t column = MAX(MIN(next, tile.columns - LANES), 0);
+      CpuTile to = {tile.data + row * tile.pitch + column, tile.pitch, (int)MIN(height, tile.rows - row), LANES};
+      if (tile.columns < LANES)
+        requantize_column((CpuTile){to.data, to.pitch, to.rows, tile.columns % LANES}, in, constants, row, 0, true,
+                          true);
+      else if (is_odd)
+        requantize_column(to, in, constants, row, column, true, true);
+      else if (has_offset)
+        requantize_column(to, in, constants, row, column, true, false);
+      else
+        requantize_column(to, in, constants, row, column, false, false);
+    }
+  }
+}
+
+KERNEL void look_up_bytes(const CpuTile *result, const TileOperand *operands) {
+  const uint8_t *table = (const uint8_t *)operands[1].data;
+  CpuTile tile = *result;
+  TileOperand in = operands[0];
+  for (; tile.rows > 0; tile.rows--, tile.data += tile.pitch, in.data += in.pitch) {
+    ptrdiff_t at = 0;
+#ifdef LOOK_UP_BYTES
+    for (; at + LANES <= tile.columns; at += LANES)
+      store_sized(tile.data + at, (Floats)LOOK_UP_BYTES(table, load_sized(in.data + at, 1)), 1);
+#endif
+    _Pragma("GCC unroll 4") for (; at < tile.columns; at++) tile.data[at] = (char)table[(uint8_t)in.data[at]];
+  }
+}
+
+#endif
