@@ -1,6 +1,8 @@
 // Orders the loop axes of a map or scatter, and coalesces neighbouring axes that every access walks as one. A last axis
-// that repeats its data is split instead.
+// that repeats its data is split instead, and so are the axes of a permutation.
 #include "plan/planner.h"
+
+enum { SHORTEST_RUN = 8 }; // along the last axis
 
 Axis axis_new(Planner *planner, Dim extent) { return (Axis){dim_index(planner->graph->dims, extent), extent}; }
 
@@ -81,21 +83,59 @@ static bool repeats_data(const Body *body, Dim position, Dim repeat) {
   return reads_along;
 }
 
-void axes_split_repeats(Planner *planner, Body *body) {
-  enum { SHORTEST_RUN = 8 };
+// The body must have no row axes.
+static void split_axis(Body *body, int axis, Axis outer, Axis inner) {
+  Dim variable = body->axes[axis].variable, position = dim_add(dim_mul(outer.variable, inner.extent), inner.variable);
+  for (int i = 0; i < body->exprs.count; i++)
+    body->exprs.items[i]->index = dim_substitute(body->exprs.items[i]->index, 1, &variable, &position);
+  for (int i = 0; i < body->stores.count; i++)
+    body->stores.items[i].index = dim_substitute(body->stores.items[i].index, 1, &variable, &position);
+  for (int later = body->axis_count++; later > axis; later--) body->axes[later] = body->axes[later - 1];
+  body->axes[axis] = outer;
+  body->axes[axis + 1] = inner;
+}
+
+static void split_repeats(Planner *planner, Body *body) {
   Dim extent = body->axes[body->axis_count - 1].extent;
-  if (body->row_axes || !dim_is_const(extent) || body->axis_count == COUNT_OF(body->axes)) return;
+  if (!dim_is_const(extent) || body->axis_count == COUNT_OF(body->axes)) return;
   for (int64_t count = MAX_REPEATS; count > 1; count--) {
     if (!extent.constant || extent.constant % (count * SHORTEST_RUN)) continue;
     Axis repeat = axis_new(planner, dim_const(count)), run = axis_new(planner, dim_const(extent.constant / count));
     Dim position = dim_add(dim_mul(repeat.variable, run.extent), run.variable);
     if (!repeats_data(body, position, repeat.variable)) continue;
-    for (int i = 0; i < body->exprs.count; i++)
-      body->exprs.items[i]->index = with_last_axis(body, body->exprs.items[i]->index, position);
-    for (int i = 0; i < body->stores.count; i++)
-      body->stores.items[i].index = with_last_axis(body, body->stores.items[i].index, position);
-    body->axes[body->axis_count - 1] = repeat;
-    body->axes[body->axis_count++] = run;
+    split_axis(body, body->axis_count - 1, repeat, run);
     return;
   }
+}
+
+// A constant that divides both the axis and, in the index, its variable; or 0.
+static int64_t divisor_of(Dim index, Axis axis) {
+  for (int i = 0; index.sum && i < index.sum->count; i++) {
+    const DimAtom *atom = index.sum->terms[i].product->atoms[0];
+    if (atom->kind == ATOM_DIV && dim_same(atom->a, axis.variable) && dim_is_const(atom->b) &&
+        dim_proves_multiple(axis.extent, atom->b.constant))
+      return atom->b.constant;
+  }
+  return 0;
+}
+
+// A copy into windows or patches becomes linear in its axes. It can then be inverted, and join the step before it.
+static void split_permutation(Planner *planner, Body *body) {
+  const Expr *load = body->exprs.items[0];
+  if (body->exprs.count > 1 || load->kind != EXPR_LOAD || load->buffer->kind != BUFFER_TEMPORARY) return;
+  for (int axis = 0; axis < body->axis_count && body->axis_count < COUNT_OF(body->axes);) {
+    int64_t inner = divisor_of(load->index, body->axes[axis]);
+    if (inner && (axis + 1 < body->axis_count || inner % SHORTEST_RUN == 0)) {
+      Axis outer = axis_new(planner, dim_div(body->axes[axis].extent, dim_const(inner)));
+      split_axis(body, axis, outer, axis_new(planner, dim_const(inner)));
+    } else {
+      axis++;
+    }
+  }
+}
+
+void axes_split(Planner *planner, Body *body) {
+  if (body->row_axes) return;
+  split_repeats(planner, body);
+  split_permutation(planner, body);
 }

@@ -248,8 +248,8 @@ static inline Dim axis_at(Axis axis) { return dim_is(axis.extent, 1) ? dim_const
 void axes_arrange(const FusionGroup *group, Body *body);
 void axes_merge(Planner *planner, Body *body);
 // If the last axis runs over the same data a few times, the repeats become an axis, so that one thread can take them
-// all.
-void axes_split_repeats(Planner *planner, Body *body);
+// all. A copy that permutes its elements gets an axis for each digit of their index.
+void axes_split(Planner *planner, Body *body);
 
 // steps.c
 void steps_build(Planner *planner);

@@ -148,7 +148,7 @@ static void build_step(BodyBuilder *builder) {
   }
   axes_merge(builder->planner, builder->body);
   if (builder->step->kind == STEP_MAP && !builder->planner->plan->target.is_cpu)
-    axes_split_repeats(builder->planner, builder->body);
+    axes_split(builder->planner, builder->body);
 }
 
 void steps_build(Planner *planner) {

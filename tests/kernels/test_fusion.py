@@ -66,6 +66,23 @@ def rolled_sum_and_norm():
     return after_conv([(2, 8, 9, 7)], 24, *nodes, gain=normal(24), w2=normal(24, 24) / 5)
 
 
+def norm_and_patches():
+    """The norm's result is read both by pixels and by patches, as in spatial-reduction attention."""
+    nodes = [
+        node("Transpose", ["c"], ["t"], perm=[0, 2, 3, 1]),
+        node("LayerNormalization", ["t", "gain"], ["norm"]),
+        node("MatMul", ["norm", "w2"], ["pixels"]),
+        node("Transpose", ["norm"], ["planes"], perm=[0, 3, 1, 2]),
+        node("Conv", ["planes", "w3"], ["patches"], strides=[4, 4]),
+        node("Reshape", ["pixels", "rows"], ["a"]),
+        node("Transpose", ["patches"], ["patches_last"], perm=[0, 2, 3, 1]),
+        node("Reshape", ["patches_last", "rows"], ["b"]),
+        node("Concat", ["a", "b"], ["y"], axis=0),
+    ]
+    constants = {"gain": normal(32), "w2": normal(32, 16), "w3": normal(16, 32, 4, 4) / 4, "rows": np.int64([-1, 16])}
+    return after_conv([(2, 8, 12, 8)], 32, *nodes, **constants)
+
+
 def rotary(step):
     """Column i turns with column i + 16, or for a step of 2 with its neighbour."""
     starts, ends = ((0, 16), (16, 32)) if step == 1 else ((0, 1), (32, 32))
@@ -111,6 +128,7 @@ CASES = {
     "recurrence": (recurrence(), "matmul recurrent map"),
     "resized": (resized(), "matmul map matmul"),
     "rolled_sum_and_norm": (rolled_sum_and_norm(), "matmul map matmul"),
+    "norm_and_patches": (norm_and_patches(), "matmul map matmul matmul"),
     "small_group_norm": (group_norm([(2, 8, 12, 12)], 64, 4), "matmul map map"),
     "rotary_halves": (rotary(1), "matmul map"),
     "rotary_pairs": (rotary(2), "matmul map"),
