@@ -73,11 +73,17 @@ static bool reads_bytes_as_float8(const Node *node) {
   return node_is_map(node, MAP_BITCAST) && dtype_is_float8(node->type) && node->inputs[0]->type == DT_U8;
 }
 
+// No strides describe the phases of a conv once they are interleaved and cropped, but its epilogue can store them so.
+static bool crops_phases(const NodeState *state) {
+  const Node *source = state->is_crop && state->anchor ? state->node->inputs[0] : NULL;
+  return source && node_is_view(source, VIEW_RESHAPE) && node_is_view(source->inputs[0], VIEW_TRANSPOSE);
+}
+
 // The node whose memory holds the operand: the one behind its views, and behind casts up from the operand's type.
 static Node *look_through_views(const Planner *planner, const Node *gemm, int input, Shape *at) {
   Node *node = gemm->inputs[input];
   for (; !state_of(planner, node)->is_weight && !shape_is_too_complex(at); node = node->inputs[0]) {
-    if (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD)
+    if (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD && !crops_phases(state_of(planner, node)))
       *at = view_source_at(node, at);
     else if (reads_bytes_as_float8(node))
       continue;
@@ -138,7 +144,8 @@ static bool try_in_place(Planner *planner, const Node *gemm, int input, const Sh
   Node *base = look_through_views(planner, gemm, input, &access.at);
   NodeState *state = state_of(planner, base);
   DType type = is_float8_gemm(gemm) ? base->type : operand_type(planner, gemm, input);
-  if (base->prim == PRIM_VIEW || base->prim == PRIM_LITERAL || base->prim == PRIM_IOTA || state->is_weight)
+  if ((base->prim == PRIM_VIEW && !crops_phases(state)) || base->prim == PRIM_LITERAL || base->prim == PRIM_IOTA ||
+      state->is_weight)
     return false;
   bool has_fixed_type = state->is_pinned || state->place || is_unfused(base);
   if (has_fixed_type && state->stored_type != type) return false;

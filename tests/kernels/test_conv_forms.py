@@ -74,12 +74,19 @@ def transposed_with_two_readers():
     return between([(2, 8, 37)], 16, nodes, 24, **constants)
 
 
+NEAREST = node("Resize", ["c", "", "scales"], ["r"], nearest_mode="floor", coordinate_transformation_mode="asymmetric")
+
+
 def upsampled(images, scales, window, pads):
-    resize = node(
-        "Resize", ["c", "", "scales"], ["r"], nearest_mode="floor", coordinate_transformation_mode="asymmetric"
-    )
-    nodes = [resize, node("Conv", ["r", "w", "b"], ["d"], pads=pads)]
+    nodes = [NEAREST, node("Conv", ["r", "w", "b"], ["d"], pads=pads)]
     return between(images, 16, nodes, 24, scales=np.float32([1, 1, *scales]), w=sparse(24, 16, *window), b=integers(24))
+
+
+def upsampled_for_two_readers():
+    """No bias comes between the phases and the conv that reads them."""
+    nodes = [NEAREST, node("Conv", ["r", "w"], ["u"], **SAME), node("Conv", ["u", "w2"], ["p"], **SAME)]
+    constants = {"scales": np.float32([1, 1, 2, 2]), "w": sparse(24, 16, 3, 3), "w2": sparse(24, 24, 3, 3)}
+    return between([(2, 8, 7, 9)], 16, [*nodes, node("Add", ["p", "u"], ["d"])], 24, **constants)
 
 
 def shuffled():
@@ -145,6 +152,7 @@ CASES = {
     "transposed_any_size": (transposed([(1, 8, 50), (2, 8, 3)], (16, 8, 16), strides=[8], pads=[4, 4]), "conv"),
     "transposed_with_two_readers": (transposed_with_two_readers(), "conv conv"),
     "upsampled": (upsampled([(2, 8, 7, 9), (1, 8, 3, 4)], (2, 2), (3, 3), [1, 1, 1, 1]), "conv"),
+    "upsampled_for_two_readers": (upsampled_for_two_readers(), "conv conv"),
     "upsampled_unevenly": (upsampled([(1, 8, 9, 8)], (3, 1), (7, 2), [2, 0, 4, 1]), "conv"),
     "shuffled": (shuffled(), "conv"),
     "odd_channels": (odd_channels(), "map conv"),
@@ -180,6 +188,17 @@ def kernels(folder, case, target="sm_90"):
 def test_nothing_is_copied(tmp_path, name):
     case, steps = CASES[name]
     assert [kernel["step"] for kernel in kernels(tmp_path, case)] == ["map", "matmul", *steps.split(), "matmul"]
+
+
+@pytest.mark.parametrize(("weight", "window"), [(1, "2x2"), (4e4, "3x3")])
+def test_taps_are_summed_in_float16_unless_they_could_overflow(tmp_path, weight, window):
+    nodes = [NEAREST, node("Conv", ["r", "w"], ["y"], **SAME)]
+    constants = {"scales": np.float32([1, 1, 2, 2]), "w": np.full((8, 8, 3, 3), weight, np.float32)}
+    case = [node("Relu", ["x"], ["c"]), *nodes], [{"x": integers(1, 8, 6, 6) / 2**12}], constants
+    product_cases.write(tmp_path, *case)
+    dump = succeeded(on_backend("sm_90", "inspect", tmp_path / "model.onnx", "--precision=fp16", "--code"))
+    assert f"window {window}" in dump
+    succeeded(on_backend("sm_90", "test", tmp_path, "--precision=fp16", "--relative-l2=1e-3"))
 
 
 @pytest.mark.parametrize(
