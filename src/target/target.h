@@ -71,6 +71,7 @@ typedef struct Target {
   CoopmatShape bf16_coopmat, int8_coopmat, e4m3_coopmat, e5m2_coopmat;
   CoopmatShape workgroup_coopmat[2]; // VK_NV_cooperative_matrix2: the granularity for groups of 128 and 256 threads
   int losses;                        // how often it has given up features that failed
+  bool repeats_coopmat_operands;     // both halves of a subgroup hold each A and B, in twice the registers
   bool forces_workgroup_coopmat;     // use those even where subgroup matrices are expected to be faster
 } Target;
 

@@ -154,9 +154,11 @@ static void choose_other_operands(const VulkanCard *card, const int *limits, Tar
 }
 
 static void choose_coopmat_tier(const VulkanCard *card, Tier wanted, const int *limits, Target *target) {
+  enum { AMD_VENDOR = 0x1002 };
   bool can_use_coopmat = target->subgroup_size >= 8 && target->subgroup_size <= 64 && !target->lacks_float16 &&
                          target->group_shared_bytes >= 32 << 10 && !(wanted == TIER_BEST && has_slow_matrices(card));
   if (wanted >= TIER_KHR && can_use_coopmat) target->subgroup_coopmat = find_coopmat(card, DT_F16, 0);
+  target->repeats_coopmat_operands = card->properties.vendorID == AMD_VENDOR; // as RDNA 3 does
   if (target->subgroup_coopmat.m) choose_other_operands(card, limits, target);
   if (wanted >= TIER_NV2 && target->subgroup_coopmat.m && suits_nv2(card, target))
     for (int i = 0; i < COUNT_OF(target->workgroup_coopmat); i++)

@@ -21,7 +21,8 @@ static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   if (t->warps_m * t->warps_n > 12 && target->subgroup_size >= WARP_SIZE)
     return false; // so many suit only narrow subgroups
   if (problem->b_is_n_major && (t->tile_n % PANEL_COLUMNS || PANEL_COLUMNS % row_step)) return false;
-  if (t->tile_m * t->tile_n * t->warps_k > MAX_THREAD_ACCUMULATORS * threads) return false;
+  int accumulators = MAX_THREAD_ACCUMULATORS / (target->repeats_coopmat_operands ? 2 : 1);
+  if (t->tile_m * t->tile_n * t->warps_k > accumulators * threads) return false;
   if (target->is_software && (t->tile_m / t->warps_m * (t->tile_n / t->warps_n) > 512 || loads > 24)) return false;
   if (t->stages > 1 && (loads > MAX_ITERATION_LOADS * narrowness || t->stages > ceil_div(k_tiles, t->split_k)))
     return false;
