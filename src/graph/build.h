@@ -44,7 +44,8 @@ Node *g_gather(Node *source, Shape shape, Shape at, Node *const *indices);
 Node *g_scatter(Node *target, Node *updates, Shape at, Node *const *indices, MapOp combine);
 
 Node *g_reduce(MapOp op, Node *x, unsigned axes);
-Node *g_scan(MapOp op, Node *x);
+Node *g_scan(MapOp op, Node *x); // inclusive, along the last axis
+Node *g_scan_by(ScanRule rule, Node *x);
 Node *g_partial_sort(Node *x, SortRule rule, Dim count); // only the first `count` positions of each row
 static inline Node *g_sort_runs(Node *x, SortRule rule) { return g_partial_sort(x, rule, node_dim(x, -1)); }
 static inline Node *g_sort(Node *x, bool descending) { return g_sort_runs(x, (SortRule){descending, 1}); }

@@ -32,17 +32,20 @@ static bool has_trivial_lines(const Node *x) {
   return node_is_empty(x) || dim_is(x->shape.dims[x->shape.rank - 1], 1);
 }
 
-Node *g_scan(MapOp op, Node *x) {
-  CHECK(can_reduce(op));
-  if (has_trivial_lines(x)) return x;
+Node *g_scan_by(ScanRule rule, Node *x) {
+  CHECK(can_reduce(rule.op));
+  require_axis(x, rule.axis);
+  if (node_is_empty(x) || (dim_is(node_dim(x, rule.axis), 1) && !rule.is_exclusive)) return x;
   return node_intern(&(Node){.graph = x->graph,
                              .prim = PRIM_SCAN,
                              .type = x->type,
                              .shape = x->shape,
                              .input_count = 1,
                              .inputs = &x,
-                             .reduce = {op, 0}});
+                             .scan = rule});
 }
+
+Node *g_scan(MapOp op, Node *x) { return g_scan_by((ScanRule){op, .axis = MAX(x->shape.rank - 1, 0)}, x); }
 
 Node *g_partial_sort(Node *x, SortRule rule, Dim count) {
   bool is_trivial = has_trivial_lines(x);

@@ -135,7 +135,7 @@ Node *g_rebuild(const Node *node, Node *const *inputs) {
   case PRIM_GATHER:
   case PRIM_SCATTER: return rebuild_indexed(node, inputs);
   case PRIM_REDUCE: return g_reduce(node->reduce.op, inputs[0], node->reduce.axes);
-  case PRIM_SCAN: return g_scan(node->reduce.op, inputs[0]);
+  case PRIM_SCAN: return g_scan_by(node->scan, inputs[0]);
   case PRIM_SORT: return g_partial_sort(inputs[0], node->sort, node_dim(node, -1));
   case PRIM_FOREST: return g_forest(inputs[0], node->forest);
   case PRIM_MATMUL: return node->blocks.scale ? with_inputs(node, inputs) : g_batched_matmul(inputs[0], inputs[1]);

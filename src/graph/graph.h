@@ -26,7 +26,7 @@ typedef enum Prim {
   PRIM_GATHER,    // (source, indices...); the indices have its shape
   PRIM_SCATTER,   // (target, updates, indices...); the indices have the shape of the updates
   PRIM_REDUCE,    // reduced axes stay, with size 1
-  PRIM_SCAN,      // inclusive, along the last axis
+  PRIM_SCAN,      // see ScanRule
   PRIM_SORT,      // int64: the first positions of the last axis in a stable sort, with NaN as the largest value
   PRIM_MATMUL,    // (a[batch..., M, K], b[batch..., K, N]) -> [batch..., M, N]
   PRIM_CONV,      // (x[N, space..., C], w[O, window..., C / groups]) -> [N, space..., O]
@@ -101,6 +101,13 @@ typedef struct CellRule {
   bool is_reversed; // of the first direction; a second always is
 } CellRule;
 
+// A GPU has only inclusive scans that go forward along the last axis.
+typedef struct ScanRule {
+  MapOp op; // as of a reduce
+  int axis;
+  bool is_reversed, is_exclusive;
+} ScanRule;
+
 typedef enum ViewKind {
   VIEW_RESHAPE,
   VIEW_TRANSPOSE, // axis i is the source's axis order[i]
@@ -147,6 +154,7 @@ struct Node {
     Dim iota; // in terms of graph_axis
     MapOp op;
     int concat_axis;
+    ScanRule scan;
     SortRule sort;
     SuppressRule suppress;
     CellRule cell;
@@ -168,7 +176,7 @@ struct Node {
     } indexed;
     struct {
       MapOp op;      // MAP_ADD, MAP_MUL, MAP_MIN or MAP_MAX
-      unsigned axes; // of a reduce: one bit an axis
+      unsigned axes; // one bit an axis
     } reduce;
   };
 };

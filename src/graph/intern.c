@@ -73,8 +73,10 @@ static void describe(NodeKey *description, const Node *node) {
     add_shape(description, &node->indexed.at);
     add_ints(description, node->indexed.operand, node->indexed.at.rank);
     break;
-  case PRIM_REDUCE:
-  case PRIM_SCAN: add_ints(description, (int[]){node->reduce.op, (int)node->reduce.axes}, 2); break;
+  case PRIM_SCAN:
+    add_ints(description, (int[]){node->scan.op, node->scan.axis, node->scan.is_reversed, node->scan.is_exclusive}, 4);
+    break;
+  case PRIM_REDUCE: add_ints(description, (int[]){node->reduce.op, (int)node->reduce.axes}, 2); break;
   case PRIM_CONV:
     add_word(description, (uint64_t)node->conv.groups);
     add_ints(description, node->conv.stride, node->conv.rank);

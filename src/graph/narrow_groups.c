@@ -41,3 +41,24 @@ Node *block_diagonal_weights(const Node *conv, int merged) {
   at.dims[last] = dim_sub(at.dims[last], dim_mul(dim_mod(dim_div(at.dims[0], channels), dim_const(merged)), channels));
   return g_padded_view(w, shape, at, NULL);
 }
+
+Node *conv_as_depthwise(Node *conv, int lanes) {
+  enum { MOST_INPUTS = 4, FEWEST_TAPS = 9 };
+  Node *x = conv->inputs[0], *w = conv->inputs[1];
+  ConvWindow window = conv->conv;
+  Dim inputs = node_dim(w, -1), outputs = node_dim(w, 0), each = dim_div(outputs, dim_const(window.groups));
+  if (window.rank != 2 || conv_is_depthwise(conv) || inputs.constant > MOST_INPUTS || each.constant * 4 > lanes ||
+      outputs.constant < lanes || window.dilation[0] > 1 || shape_product(&w->shape, 1, 3).constant < FEWEST_TAPS)
+    return conv;
+  Dim batch = node_dim(x, 0), height = node_dim(x, 1), width = node_dim(x, 2);
+  Shape axes = graph_axes(x->graph, 6);
+  Node *lines =
+      g_view(x, SHAPE(batch, height, inputs, width, dim_const(window.groups), each),
+             SHAPE(axes.dims[0], axes.dims[1], axes.dims[3], dim_add(dim_mul(axes.dims[4], inputs), axes.dims[2])));
+  w = g_reshape(g_move_axis(w, 3, 2), SHAPE(outputs, dim_mul(node_dim(w, 1), inputs), node_dim(w, 2), dim_const(1)));
+  window.groups = (int)outputs.constant;
+  window.stride[0] *= (int)inputs.constant;
+  window.pad[0] *= (int)inputs.constant;
+  return g_conv(g_reshape(lines, SHAPE(batch, dim_mul(height, inputs), width, outputs)), w, window,
+                &conv->shape.dims[1]);
+}

@@ -15,4 +15,8 @@ bool conv_is_direct(const Node *conv, const Target *target, DType operand);
 // The conv's weights [O, window..., C / groups] as those of the merged groups.
 Node *block_diagonal_weights(const Node *conv, int merged);
 
+// A conv whose groups fill at most a quarter of a CPU's vector, as a depthwise one. Each line of the image becomes one
+// for each of a group's inputs, in which all the group's outputs find that input. Any other conv is returned as it is.
+Node *conv_as_depthwise(Node *conv, int lanes);
+
 #endif

@@ -1,6 +1,8 @@
 // Rewrites the matmuls that suit a GPU's tiles badly: large batches of tiny ones become reductions or maps, and small
-// ones with a very long K get a two-pass split-K.
+// ones with a very long K get a two-pass split-K. On the CPU, it rewrites the products that would leave most lanes
+// idle.
 #include "graph/dequantized.h"
+#include "graph/narrow_groups.h"
 #include "passes/pass.h"
 
 enum { TINY_RESULT = 16, MUCH_WORK = 1 << 15, TILE = 32, ENOUGH_TILES = 64, LONGEST_UNSPLIT_K = 1 << 15, CHUNK = 1024 };
@@ -47,3 +49,15 @@ static Node *rewrite_matmul(void *context, const Node *old, Node *node) {
 }
 
 void reshape_extreme_matmuls(Graph *graph) { graph_rewrite(graph, rewrite_matmul, NULL); }
+
+static Node *rewrite_thin_gemm(void *target, const Node *old, Node *node) {
+  enum { THIN = 4, MANY_ROWS = 256 };
+  (void)old;
+  if ((node->prim != PRIM_MATMUL && node->prim != PRIM_CONV) || node->is_constant || node->type != DT_F32) return node;
+  if (node->prim == PRIM_CONV) return conv_as_depthwise(node, ((const Target *)target)->vector_lanes);
+  Dim k = node_dim(node->inputs[0], -1);
+  bool is_thin = dim_is_const(k) && k.constant <= THIN && dim_proves_le(node_dim(node, -1), dim_const(THIN));
+  return is_thin && dim_hint(shape_count(&node->shape)) > MANY_ROWS * THIN ? sum_outer_products(node) : node;
+}
+
+void reshape_thin_gemms(Graph *graph, const Target *target) { graph_rewrite(graph, rewrite_thin_gemm, (void *)target); }

@@ -27,7 +27,7 @@ void split_long_reductions(Graph *graph, Precision precision);
 void split_grouped_reductions(Graph *graph);
 void split_long_sorts(Graph *graph);
 void split_long_scans(Graph *graph);
-void unroll_strided_scans(Graph *graph);
+void reshape_thin_gemms(Graph *graph, const Target *target);
 void sort_crowded_scatters(Graph *graph);
 void reshape_extreme_matmuls(Graph *graph);
 void avoid_float64(Graph *graph);

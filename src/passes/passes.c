@@ -37,7 +37,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   }
   if (optimize && target->is_cpu) {
     split_grouped_reductions(graph);
-    unroll_strided_scans(graph);
+    reshape_thin_gemms(graph, target);
   }
   legalize(graph, target, precision, optimize);
   // No earlier pass knows that the rows of a block-scaled operand end in scales.

@@ -1,5 +1,4 @@
 // Turns a long scan of few rows into a multi-level scan of chunks, because a GPU scans each row in one workgroup.
-// For the CPU, it unrolls short scans across the rows of memory.
 #include "passes/pass.h"
 
 enum { LONGEST_UNSPLIT = 8192, ENOUGH_ROWS = 256, CHUNK = 2048 };
@@ -26,27 +25,7 @@ static Node *scan_in_chunks(MapOp op, Node *x) {
 static Node *split(void *context, const Node *old, Node *node) {
   (void)context;
   if (old->prim != PRIM_SCAN || node->prim != PRIM_SCAN || node->is_constant || !is_long(node)) return node;
-  return g_cast(scan_in_chunks(node->reduce.op, g_cast(node->inputs[0], dtype_widened(node->type))), node->type);
+  return g_cast(scan_in_chunks(node->scan.op, g_cast(node->inputs[0], dtype_widened(node->type))), node->type);
 }
 
 void split_long_scans(Graph *graph) { graph_rewrite(graph, split, NULL); }
-
-// Each step then adds whole rows, and no transposed copies are needed.
-static Node *unroll_scan(void *context, const Node *old, Node *node) {
-  enum { MOST_TERMS = 64, FEWEST_LINES = 1024 };
-  (void)context, (void)old;
-  if (node->prim != PRIM_SCAN || node->is_constant || dtype_is_half(node->type)) return node;
-  Node *x = node->inputs[0], *totals[MOST_TERMS];
-  int last = x->shape.rank - 1;
-  Dim length = node_dim(x, last);
-  if (!node_is_view(x, VIEW_TRANSPOSE) || x->view.order[last] == last || !dim_is_const(length) ||
-      length.constant > MOST_TERMS || dim_hint(shape_product(&x->shape, 0, last)) < FEWEST_LINES)
-    return node;
-  for (int i = 0; i < length.constant; i++) {
-    Node *term = g_slice(x, last, dim_const(i), dim_const(1), 1);
-    totals[i] = i ? g_binary(node->reduce.op, totals[i - 1], term) : term;
-  }
-  return g_concat(totals, (int)length.constant, last);
-}
-
-void unroll_strided_scans(Graph *graph) { graph_rewrite(graph, unroll_scan, NULL); }

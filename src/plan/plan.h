@@ -257,7 +257,8 @@ typedef struct Step {
       Buffer *source, *result; // dense [rows, length] and [rows, count]
       Dim rows, length, count; // a partial sort and a forest have fewer results than elements
       const struct Forest *forest;
-      MapOp op;
+      ScanRule scan;
+      Dim lines; // of a scan, each row is [length, lines]
       SortRule sort;
     } rowwise;
     struct {

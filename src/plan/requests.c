@@ -59,6 +59,22 @@ Shape reduce_window_at(const Node *reduce, const Shape *at, Dim position) {
   return with_window(reduce, *at, &window_at);
 }
 
+// Where the row has the window's sizes in another order, as after a transpose, each axis takes the one of its size.
+static void match_axes(Shape *row, Shape *row_at, const Shape *window) {
+  Shape sizes = {0}, at = {0};
+  unsigned taken = 0;
+  for (int i = 0; i < window->rank; i++) {
+    if (dim_is(window->dims[i], 1)) continue;
+    int own = 0;
+    while (own < row->rank && (taken >> own & 1U || !dim_same(row->dims[own], window->dims[i]))) own++;
+    if (own == row->rank) return;
+    taken |= 1U << own;
+    shape_push(&sizes, row->dims[own]);
+    shape_push(&at, row_at->dims[own]);
+  }
+  if (sizes.rank) *row = sizes, *row_at = at;
+}
+
 Shape reduce_row_at(const Node *reduce, const Shape *at, const FusionGroup *group) {
   Shape row = {0}, row_at = {0}, window = reduce_window(reduce);
   for (int i = 0; i < group->axis_count; i++) {
@@ -66,6 +82,7 @@ Shape reduce_row_at(const Node *reduce, const Shape *at, const FusionGroup *grou
     shape_push(&row, group->axes[i].extent);
     shape_push(&row_at, group->axes[i].variable);
   }
+  match_axes(&row, &row_at, &window);
   Shape window_at = shape_remap(&row, &row_at, &window);
   return with_window(reduce, *at, &window_at);
 }

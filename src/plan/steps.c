@@ -63,11 +63,13 @@ static void build_rowwise(BodyBuilder *builder) {
   step->kind = node->prim == PRIM_SCAN ? STEP_SCAN : node->prim == PRIM_SORT ? STEP_SORT : STEP_FOREST;
   step->rowwise.source = state_of(builder->planner, node)->dense_inputs[0];
   step->rowwise.result = builder->group->destination->buffer;
-  step->rowwise.rows = shape_product(&node->shape, 0, node->shape.rank - 1);
-  step->rowwise.length = node_dim(node->inputs[0], -1);
-  step->rowwise.count = node_dim(node, -1);
+  int axis = node->prim == PRIM_SCAN ? node->scan.axis : node->shape.rank - 1;
+  step->rowwise.rows = shape_product(&node->shape, 0, axis);
+  step->rowwise.length = node_dim(node->inputs[0], axis);
+  step->rowwise.count = node_dim(node, axis);
+  step->rowwise.lines = shape_product(&node->shape, axis + 1, node->shape.rank);
   if (node->prim == PRIM_SCAN)
-    step->rowwise.op = node->reduce.op;
+    step->rowwise.scan = node->scan;
   else if (node->prim == PRIM_SORT)
     step->rowwise.sort = node->sort;
   else

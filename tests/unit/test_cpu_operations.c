@@ -22,7 +22,8 @@ static Node *edge_values(Rig *rig, DType type, Shape shape) {
 
 static double allowed_error(MapOp op, DType type, double wanted) {
   bool is_approximate = (op >= MAP_EXP && op <= MAP_SIGMOID) || op == MAP_POW;
-  if (!is_approximate || type == DT_F64 || !isfinite(wanted)) return 0;
+  if (!is_approximate || !isfinite(wanted)) return 0;
+  if (type == DT_F64) return op == MAP_POW || op == MAP_ERF ? 0 : fabs(wanted) * 0x1p-50 + 0x1p-1074;
   double spacing = type == DT_F32 ? 0x1p-22 : type == DT_F16 ? 0x1p-10 : 0x1p-7;
   return fabs(wanted) * spacing + 0x1p-149;
 }
@@ -111,8 +112,26 @@ static void check_float_range(Rig *rig) {
   expect_unary(rig, MAP_CAST, half, g_cast(half, DT_F32));
 }
 
+// Random bits, numbers near 1, up to the ends of exp, beside quarter turns, and beside the ties of halves.
+static void check_double_range(Rig *rig) {
+  enum { COUNT = 1 << 16 };
+  void *doubles = rig_memory(rig, DT_F64, COUNT);
+  for (int i = 0; i < COUNT; i++) {
+    uint64_t high = rig_random(rig), bits = high << 32 | rig_random(rig);
+    double unit = (double)bits * 0x1p-63 - 1;
+    double kinds[] = {
+        0, 4 * unit, 760 * unit, 0x1p21 * unit, (double)(high >> 12) * acos(0), 1 + 0x1p-11 + unit * 1e-9};
+    scalar_store(DT_F64, doubles, i, i % 6 ? (Scalar){.real = kinds[i % 6]} : (Scalar){.integer = (int64_t)bits});
+  }
+  Node *x = rig_input(rig, DT_F64, SIZES(COUNT), doubles);
+  for (MapOp op = MAP_FLOOR; op <= MAP_SIGMOID; op++) expect_unary(rig, op, x, g_unary(op, x));
+  for (int to = 0; to < COUNT_OF(TYPES); to++) expect_unary(rig, MAP_CAST, x, g_cast(x, TYPES[to]));
+}
+
+static void functions_over_all_doubles(Arena *arena) { on_every_instruction_set(arena, check_double_range); }
 static void operations_on_edge_values(Arena *arena) { on_every_instruction_set(arena, check_operations); }
 static void casts_on_edge_values(Arena *arena) { on_every_instruction_set(arena, check_casts); }
 static void functions_over_all_floats(Arena *arena) { on_every_instruction_set(arena, check_float_range); }
 
-UNIT_MAIN(TEST(operations_on_edge_values), TEST(casts_on_edge_values), TEST(functions_over_all_floats))
+UNIT_MAIN(TEST(operations_on_edge_values), TEST(casts_on_edge_values), TEST(functions_over_all_floats),
+          TEST(functions_over_all_doubles))

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, LONG_COLUMN = 8 };
+enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, LONG_COLUMN = 8, FILLED_AT_ONCE = 32 };
 
 // A tile, or a box of it, on its way from a buffer to a register or back.
 typedef struct TileTransfer {
@@ -129,6 +129,35 @@ static void move_rows(const Simd *simd, const TileTransfer *move) {
   }
 }
 
+// Stores one value over each row. The last piece of a row overlaps the one before it.
+static void fill_rows(const TileTransfer *move) {
+  ptrdiff_t size = move->size, last = move->extent.columns * size - FILLED_AT_ONCE;
+  for (int row = 0; row < move->extent.rows; row++) {
+    const char *value = move->tile + row * move->pitch;
+    uint64_t word = 0;
+    uint16_t half;
+    if (size == 8) memcpy(&word, value, sizeof word);
+    if (size == 2) memcpy(&half, value, sizeof half), word = half * (UINT64_MAX / UINT16_MAX);
+    if (size == 1) word = (uint8_t)*value * (UINT64_MAX / UINT8_MAX);
+    typedef uint64_t Piece __attribute__((vector_size(FILLED_AT_ONCE / 2), aligned(1), may_alias));
+    char *to = move->buffer + index_row_start(&move->index, row) * size;
+    for (ptrdiff_t at = 0; at < last + FILLED_AT_ONCE; at += FILLED_AT_ONCE) {
+      Piece *pieces = (Piece *)(to + MIN(at, last));
+      pieces[0] = pieces[1] = (Piece){word, word};
+    }
+  }
+}
+
+// Two adjacent columns move as one.
+static void move_pairs(const TileTransfer *move) {
+  TileTransfer own = *move;
+  for (int row = 0; row < own.extent.rows; row++, own.tile += own.pitch) {
+    char *in_buffer = own.buffer + index_row_start(&own.index, row) * own.size;
+    char *to = own.storing ? in_buffer : own.tile, *from = own.storing ? own.tile : in_buffer;
+    own.size == 4 ? memcpy(to, from, 8) : own.size == 2 ? memcpy(to, from, 4) : memcpy(to, from, 2);
+  }
+}
+
 static bool is_transposition(const Simd *simd, const TileTransfer *move) {
   int shortest = MIN(move->extent.rows, move->extent.columns);
   bool fits =
@@ -169,18 +198,23 @@ static void move_tile(const Simd *simd, const TileTransfer *move) {
       run.index = (Index){index->base + column_offset(index, first), 1, index->row_stride, NULL, index->by_row, NULL};
       move_tile(simd, &run);
     }
+  } else if (has_adjacent_columns(index) && move->extent.columns == 2 && move->size < 8 && move->wide) {
+    move_pairs(move);
   } else if (has_adjacent_columns(index) && move->extent.columns >= SHORTEST_RUN && (move->wide || move->size == 4)) {
     move_rows(simd, move);
+  } else if (has_adjacent_columns(index) && move->extent.columns * move->size >= FILLED_AT_ONCE && !move->wide) {
+    fill_rows(move);
   } else if (is_interleaving(simd, move)) {
     simd->interleave_planes(move->buffer + index->base * move->size,
                             &(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns},
                             (int)move->size);
   } else if (is_transposition(simd, move)) {
     transpose(simd, move);
-  } else if (!move->storing && move->size == 4 && index_is_linear(index) && index->column_stride == 2 &&
-             move->extent.columns >= simd->lanes) {
-    simd->take_alternate(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns},
-                         move->buffer + index->base * 4, (ptrdiff_t)index->row_stride * 4);
+  } else if (!move->storing && (move->size == 4 || move->size == 1) && index_is_linear(index) &&
+             index->column_stride >= 2 && index->column_stride <= MOST_PLANES && move->extent.columns >= simd->lanes) {
+    simd->take_stepped(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns},
+                       move->buffer + index->base * move->size, (ptrdiff_t)index->row_stride * move->size,
+                       (int)index->column_stride, (int)move->size);
   } else {
     (move->storing ? scatter_elements : gather_elements)(move);
   }
@@ -231,6 +265,13 @@ static void load_strips(const Simd *simd, const TileTransfer *whole, TileBox box
   }
 }
 
+static bool can_read_all(const TileTransfer *move, int64_t readable) {
+  const Index *index = &move->index;
+  int64_t last_row = index->base + index->row_stride * (move->extent.rows - 1);
+  return index_is_linear(index) && index->column_stride == 1 && MIN(index->base, last_row) >= 0 &&
+         MAX(index->base, last_row) + move->extent.columns <= readable;
+}
+
 unsigned access_load_varies(const TileAccess *access, const TileBounds *bounds) {
   TileBox box = bounds->inside;
   return index_varies(access->index) | (bounds->mask ? value_varies(*bounds->mask) : 0) |
@@ -255,13 +296,17 @@ TileOperand access_load(const TileAccess *access, const TileBounds *bounds, CpuT
       access->buffer,        tile.data, tile.pitch, size, true, false, {tile.rows, tile.columns}, *index,
       access->extent.columns};
   TileTransfer part = part_of(&whole, box);
+  TileOperand mask = is_unmasked ? (TileOperand){0} : *bounds->mask;
+  if (mask.wide) mask.data += box.first_row * mask.pitch + (ptrdiff_t)box.first_column * 4;
   if (is_unmasked) {
     move_tile(access->simd, &part);
-  } else if (value_varies(*bounds->mask) != VARIES_BOTH) {
+  } else if (mask.wide && size == 4 && can_read_all(&part, bounds->readable)) {
+    TileOperand all = {part.buffer + part.index.base * size, (ptrdiff_t)part.index.row_stride * size, true};
+    access->simd->floats[MAP_SELECT](&(CpuTile){part.tile, part.pitch, part.extent.rows, part.extent.columns},
+                                     (TileOperand[]){mask, all, {.data = bounds->fill}});
+  } else if (value_varies(mask) != VARIES_BOTH) {
     load_strips(access->simd, &whole, box, bounds);
   } else {
-    TileOperand mask = *bounds->mask;
-    mask.data += box.first_row * mask.pitch + (ptrdiff_t)box.first_column * 4;
     gather_masked(&part, mask, bounds->fill);
   }
   TileBox borders[] = {{0, box.first_row, 0, tile.columns},

@@ -18,6 +18,7 @@ typedef struct TileBounds {
   TileBox inside;
   const TileOperand *mask;
   const char *fill;
+  int64_t readable; // with a mask: the buffer's elements, any of which may be read and discarded
 } TileBounds;
 
 // The elements of an adjacent index, where they lie.

@@ -53,7 +53,7 @@ static void sum(const TileEvaluator *evaluator, const Instruction *instruction, 
 
 static Index bind(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
   bool bad = false;
-  Index index = index_from_data(evaluator->slots[instruction->operands[0]].value,
+  Index index = index_from_data(evaluator->run->simd, evaluator->slots[instruction->operands[0]].value,
                                 operand_size(evaluator, instruction, 0), index_operand(evaluator, instruction, 1),
                                 value_operand(evaluator, instruction, 2), evaluator->extent, result_register, &bad);
   if (bad) atomic_store(evaluator->run->bad_index, true);
@@ -113,6 +113,7 @@ ALWAYS_INLINE TileOperand load(const TileEvaluator *evaluator, const Instruction
     return access_in_place(&access, instruction->size);
   const TileOperand *mask = value_operand(evaluator, instruction, 1 + 2 * instruction->memory.bound_count);
   TileBounds bounds = {.mask = mask, .fill = instruction->memory.fill};
+  if (mask) bounds.readable = run_size(evaluator->run, instruction->memory.buffer->count);
   find_inside(evaluator, instruction, &bounds.inside);
   return access_load(&access, &bounds,
                      destination(evaluator, instruction, access_load_varies(&access, &bounds), result_register));
@@ -133,50 +134,98 @@ static bool lies_in(int at, int first, int end, int *limit) {
   return at >= first && at < end;
 }
 
-// Many taps along a short line would cut it into single columns, so they read a copy that has its padding instead.
-// Returns false if the taps are not of that kind.
-static bool fold_padded_line(const TileEvaluator *evaluator, const Instruction *window, const CpuTile *tile,
-                             WindowArgs *args) {
-  enum { FEWEST_CLIPPED = 4, COLUMNS_FOR_A_CLIPPED = 16 };
-  const WindowTap *first = &evaluator->slots[window->operands[0]].tap,
-                  *last = &evaluator->slots[window->operands[window->operand_count - 1]].tap;
-  int64_t step = args->step, span = last->base - first->base + (tile->columns - 1) * step + 1;
-  int clipped = first->inside.first_column + tile->columns - last->inside.end_column;
-  if (clipped < FEWEST_CLIPPED || tile->columns > clipped * COLUMNS_FOR_A_CLIPPED ||
-      span > REGISTER_BYTES / 4 / tile->rows)
-    return false;
-  int64_t start = span, end = 0; // of the elements that exist
-  for (int pass = 0; pass < 2; pass++) {
-    for (int i = 0; i < window->operand_count; i++) {
-      const WindowTap *own = &evaluator->slots[window->operands[i]].tap;
-      TileBox box = own->inside;
-      int64_t shift = own->base - first->base, low = shift + box.first_column * step,
-              high = shift + (box.end_column - 1) * step;
-      if (shift < 0 || own->base > last->base || box_is_empty(box) || box.first_row || box.end_row < tile->rows)
-        return false;
-      if (pass && ((box.first_column && low - step >= start) || (box.end_column < tile->columns && high + step < end)))
-        return false;
-      start = MIN(start, low), end = MAX(end, high + 1);
-      args->taps[i] = (const LooseFloat *)evaluator->registers + shift;
-      args->weights[i] = own->weight;
+// The borders of the taps cut the tile into boxes, in each of which the same taps lie inside the image.
+static void fold_boxes(const Simd *simd, CpuTile tile, const LooseFloat *buffer, const WindowTap *taps, int count,
+                       WindowArgs *args) {
+  args->stride = (ptrdiff_t)taps->row_stride;
+  for (TileBox box = {0}; box.first_row < tile.rows; box.first_row = box.end_row) {
+    box.end_row = tile.rows;
+    for (box.first_column = 0; box.first_column < tile.columns; box.first_column = box.end_column) {
+      box.end_column = tile.columns;
+      args->initial = args->is_sum ? -0.0F : -INFINITY;
+      args->count = 0;
+      for (const WindowTap *own = taps; own < taps + count; own++) {
+        if (lies_in(box.first_row, own->inside.first_row, own->inside.end_row, &box.end_row) &&
+            lies_in(box.first_column, own->inside.first_column, own->inside.end_column, &box.end_column)) {
+          args->taps[args->count] =
+              buffer + (own->base + box.first_row * args->stride + (int64_t)box.first_column * args->step);
+          args->weights[args->count++] = own->weight;
+        } else if (args->is_sum) {
+          args->initial += 0 * own->weight;
+        }
+      }
+      CpuTile part = {tile.data + box.first_row * tile.pitch + (ptrdiff_t)box.first_column * 4, tile.pitch,
+                      box.end_row - box.first_row, box.end_column - box.first_column};
+      simd->fold_taps(&part, args);
     }
   }
-  TileAccess access = access_of(evaluator, &evaluator->program->instructions.items[window->operands[0]]);
-  access.index = &(Index){.base = first->base, .column_stride = 1, .row_stride = first->row_stride};
-  access.extent = (Extent){tile->rows, (int)span};
-  float fill = args->is_sum ? 0 : -INFINITY;
-  TileOperand copy =
-      access_load(&access, &(TileBounds){{0, tile->rows, (int)start, (int)end}, NULL, (const char *)&fill},
-                  dense_tile(evaluator->registers, access.extent, sizeof fill));
-  if (copy.data != evaluator->registers) return false;
-  args->initial = args->is_sum ? -0.0F : fill;
-  args->stride = (ptrdiff_t)span;
-  args->count = window->operand_count;
-  evaluator->run->simd->fold_taps(tile, args);
+}
+
+// The taps as lines of `width`, which differ only in their place and their rows.
+static bool is_grid(const WindowTap *taps, int count, int width) {
+  for (int i = 0; i < count; i++) {
+    const WindowTap *own = &taps[i], *above = &taps[i % width], *start = own - i % width;
+    if (box_is_empty(own->inside) || own->base - start->base != above->base - taps->base ||
+        own->weight != above->weight || own->inside.first_column != above->inside.first_column ||
+        own->inside.end_column != above->inside.end_column || own->inside.first_row != start->inside.first_row ||
+        own->inside.end_row != start->inside.end_row || (width < count && own->weight != 1))
+      return false;
+  }
+  return count % width == 0;
+}
+
+// Finds the elements of a line that exist, counted from its first tap. False if a tap's border lies elsewhere.
+static bool find_line(const WindowTap *taps, int width, int columns, int step, TileBox *line) {
+  for (int pass = 0; pass < 2; pass++) {
+    for (const WindowTap *own = taps; own < taps + width; own++) {
+      TileBox box = own->inside;
+      int shift = (int)(own->base - taps->base), low = shift + box.first_column * step;
+      int high = shift + (box.end_column - 1) * step;
+      if (pass && ((box.first_column && low - step >= line->first_column) ||
+                   (box.end_column < columns && high + step < line->end_column)))
+        return false;
+      line->first_column = MIN(line->first_column, low), line->end_column = MAX(line->end_column, high + 1);
+    }
+  }
   return true;
 }
 
-// The borders of the taps cut the tile into boxes, in each of which the same taps lie inside the image.
+// First folds the window's lines into one, which has its padding, and then folds along that. This takes fewer loads,
+// and no borders cut the rows into single columns. Returns false if the taps are not of a kind that gains by it.
+static bool fold_by_lines(const TileEvaluator *evaluator, CpuTile tile, const LooseFloat *buffer, WindowTap *taps,
+                          int count, WindowArgs *args) {
+  enum { FEWEST_CLIPPED = 4, COLUMNS_FOR_A_CLIPPED = 16, LONGEST_GAP = 4, LONGEST_LINE = 2 * TILE_ELEMENTS };
+  int width = 1, step = args->step;
+  while (width < count && taps[width].base > taps[width - 1].base && taps[width].base - taps->base < LONGEST_LINE &&
+         taps[width].base - taps[width - 1].base == taps[1].base - taps->base)
+    width++;
+  int reach = (int)(taps[width - 1].base - taps->base), span = reach + (tile.columns - 1) * step + 1;
+  int clipped = taps->inside.first_column + tile.columns - taps[width - 1].inside.end_column;
+  bool pays = width == count ? clipped >= FEWEST_CLIPPED && tile.columns <= clipped * COLUMNS_FOR_A_CLIPPED
+                             : width > 2 && reach <= LONGEST_GAP * width && reach < tile.columns;
+  ptrdiff_t stride = (ptrdiff_t)round_up(span, evaluator->run->simd->lanes);
+  TileBox line = {.first_column = span};
+  if (!pays || stride > REGISTER_BYTES / 4 / tile.rows || !is_grid(taps, count, width) ||
+      !find_line(taps, width, tile.columns, step, &line))
+    return false;
+  WindowArgs along;
+  along.is_sum = args->is_sum, along.step = step, along.stride = stride, along.count = width;
+  along.initial = args->is_sum ? -0.0F : -INFINITY;
+  for (int i = 0; i < width; i++) {
+    along.taps[i] = (const LooseFloat *)evaluator->registers + (taps[i].base - taps->base);
+    along.weights[i] = taps[i].weight;
+  }
+  for (int i = 0; i < count; i += width) {
+    line.first_row = taps[i].inside.first_row, line.end_row = taps[i].inside.end_row;
+    taps[i / width] = (WindowTap){taps[i].base, taps[i].row_stride, line, 1};
+  }
+  args->step = 1;
+  fold_boxes(evaluator->run->simd, tile_of_floats((float *)evaluator->registers, stride, tile.rows, span), buffer, taps,
+             count / width, args);
+  evaluator->run->simd->fold_taps(&tile, &along);
+  return true;
+}
+
 static TileOperand window(const TileEvaluator *evaluator, const Instruction *instruction, char *result_register) {
   const Instruction *first = &evaluator->program->instructions.items[instruction->operands[0]];
   const LooseFloat *buffer = (const LooseFloat *)evaluator->run->buffers[first->memory.buffer->id];
@@ -186,30 +235,12 @@ static TileOperand window(const TileEvaluator *evaluator, const Instruction *ins
   WindowArgs args;
   args.is_sum = instruction->map.operation.op == MAP_ADD;
   args.step = first->memory.step;
-  if (fold_padded_line(evaluator, instruction, &tile, &args)) return value_of_tile(tile);
-  args.stride = (ptrdiff_t)evaluator->slots[instruction->operands[0]].tap.row_stride;
-  for (TileBox box = {0}; box.first_row < tile.rows; box.first_row = box.end_row) {
-    box.end_row = tile.rows;
-    for (box.first_column = 0; box.first_column < tile.columns; box.first_column = box.end_column) {
-      box.end_column = tile.columns;
-      args.initial = args.is_sum ? -0.0F : -INFINITY;
-      args.count = 0;
-      for (int i = 0; i < instruction->operand_count; i++) {
-        const WindowTap *own = &evaluator->slots[instruction->operands[i]].tap;
-        if (lies_in(box.first_row, own->inside.first_row, own->inside.end_row, &box.end_row) &&
-            lies_in(box.first_column, own->inside.first_column, own->inside.end_column, &box.end_column)) {
-          args.taps[args.count] =
-              buffer + (own->base + box.first_row * args.stride + (int64_t)box.first_column * args.step);
-          args.weights[args.count++] = own->weight;
-        } else if (args.is_sum) {
-          args.initial += 0 * own->weight;
-        }
-      }
-      CpuTile part = {tile.data + box.first_row * tile.pitch + (ptrdiff_t)box.first_column * 4, tile.pitch,
-                      box.end_row - box.first_row, box.end_column - box.first_column};
-      evaluator->run->simd->fold_taps(&part, &args);
-    }
-  }
+  WindowTap taps[MAX_WINDOW_TAPS];
+  int count = instruction->operand_count;
+  CHECK(count > 1);
+  for (int i = 0; i < count; i++) taps[i] = evaluator->slots[instruction->operands[i]].tap;
+  if (!fold_by_lines(evaluator, tile, buffer, taps, count, &args))
+    fold_boxes(evaluator->run->simd, tile, buffer, taps, count, &args);
   return value_of_tile(tile);
 }
 
@@ -273,9 +304,11 @@ static TileOperand fold(const Instruction *reduce, TileOperand value, Extent ext
 static TileOperand fold_across(const Simd *simd, const Instruction *reduce, TileOperand value, Extent extent,
                                CpuTile *work) {
   MapOp op = reduce->map.operation.op;
-  if (reduce->map.operation.type != DT_F32 || !value.wide || (op != MAP_ADD && op != MAP_MAX && op != MAP_MIN))
+  DType type = held_type(reduce->map.operation.type);
+  if ((type != DT_F32 && type != DT_I32) || !value.wide || (op != MAP_ADD && op != MAP_MAX && op != MAP_MIN))
     return fold(reduce, value, extent, true, *work);
-  simd->fold_rows((float *)work->data, &(CpuTile){(char *)value.data, value.pitch, extent.rows, extent.columns}, op);
+  simd->fold_rows((float *)work->data, &(CpuTile){(char *)value.data, value.pitch, extent.rows, extent.columns}, op,
+                  type);
   work->pitch = sizeof(float);
   return (TileOperand){work->data, work->pitch, false};
 }
@@ -414,7 +447,7 @@ void evaluator_finish(TileEvaluator *evaluator, CpuTile result) {
   Tiling tiling = evaluator->program->tiling;
   int64_t *point = evaluator->point, first_row = point[tiling.y_axis], first_column = point[tiling.x_axis];
   int width = tiling.columns ? MIN(tiling.columns, result.columns) : result.columns,
-      height = evaluator->program->most_elements / width;
+      height = MIN(evaluator->program->most_elements / width, TILE_ELEMENTS);
   for (int column = 0; column < result.columns; column += width) {
     for (int row = 0; row < result.rows; row += height) {
       evaluator->result.data = result.data + row * result.pitch + (ptrdiff_t)column * 4;

@@ -210,8 +210,8 @@ static void drop_even_table(int64_t **table, int count, int64_t *base, int64_t *
   *table = NULL;
 }
 
-Index index_from_data(TileOperand positions, int size, const Index *limit, const TileOperand *mask, Extent extent,
-                      char *result_register, bool *bad) {
+Index index_from_data(const Simd *simd, TileOperand positions, int size, const Index *limit, const TileOperand *mask,
+                      Extent extent, char *result_register, bool *bad) {
   unsigned varies = value_varies(positions) | (mask ? value_varies(*mask) : 0);
   Extent part = extent_where(extent, varies);
   Index result = {0};
@@ -219,8 +219,10 @@ Index index_from_data(TileOperand positions, int size, const Index *limit, const
   if (!mask && part.columns == 1 && positions.pitch == size) part = (Extent){1, part.rows}, positions.wide = true;
   for (int row = 0; row < part.rows; row++, elements += part.columns) {
     const char *line = positions.data + row * positions.pitch;
-    if (positions.wide && (size == 4 ? copy_plain_positions(elements, line, part.columns, 4, limit->base)
-                                     : copy_plain_positions(elements, line, part.columns, 8, limit->base)))
+    if (positions.wide &&
+        (size == 4                     ? copy_plain_positions(elements, line, part.columns, 4, limit->base)
+         : part.columns >= simd->lanes ? simd->copy_positions(elements, line, part.columns, limit->base)
+                                       : copy_plain_positions(elements, line, part.columns, 8, limit->base)))
       continue;
     for (int column = 0; column < part.columns; column++) {
       int64_t position = position_at(line, positions.wide ? column : 0, size);

@@ -67,8 +67,8 @@ TileOperand index_in_range(const Index *index, const Index *limit, Extent extent
 // Shrinks the box to where 0 <= index < limit. The index is linear, and varies in one direction at most.
 void index_clip(const Index *index, int64_t limit, TileBox *box);
 // The positions have 4 or 8 bytes. `mask` may be NULL. Sets *bad if a position that counts is out of range.
-Index index_from_data(TileOperand positions, int size, const Index *limit, const TileOperand *mask, Extent extent,
-                      char *result_register, bool *bad);
+Index index_from_data(const Simd *simd, TileOperand positions, int size, const Index *limit, const TileOperand *mask,
+                      Extent extent, char *result_register, bool *bad);
 
 // The value of a Dim at one point of a body's space.
 int64_t index_at_point(const CpuRun *run, const Body *body, const int64_t *point, Dim dim);

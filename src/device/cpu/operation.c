@@ -32,24 +32,12 @@ static float float_remainder(float a, float b) {
 
 SCALAR_KERNEL(float_pow, 2, float, float, powf(a, b))
 SCALAR_KERNEL(float_rem, 2, float, float, float_remainder(a, b))
-SCALAR_KERNEL(double_floor, 1, double, double, floor(a))
-SCALAR_KERNEL(double_ceil, 1, double, double, ceil(a))
-SCALAR_KERNEL(double_round, 1, double, double, nearbyint(a))
-SCALAR_KERNEL(double_sqrt, 1, double, double, sqrt(a))
-SCALAR_KERNEL(double_exp, 1, double, double, exp(a))
-SCALAR_KERNEL(double_log, 1, double, double, log(a))
-SCALAR_KERNEL(double_sin, 1, double, double, sin(a))
-SCALAR_KERNEL(double_cos, 1, double, double, cos(a))
-SCALAR_KERNEL(double_tanh, 1, double, double, tanh(a))
 SCALAR_KERNEL(double_erf, 1, double, double, erf(a))
-SCALAR_KERNEL(double_sigmoid, 1, double, double, 1 / (1 + exp(-a)))
+SCALAR_KERNEL(double_rem, 2, double, double, fmod(a, b))
 SCALAR_KERNEL(double_pow, 2, double, double, pow(a, b))
 
 static const MapKernel FLOATS[MAP_OP_COUNT] = {[MAP_POW] = float_pow, [MAP_REM] = float_rem};
-static const MapKernel DOUBLES[MAP_OP_COUNT] = {
-    [MAP_FLOOR] = double_floor, [MAP_CEIL] = double_ceil, [MAP_ROUND] = double_round,     [MAP_SQRT] = double_sqrt,
-    [MAP_EXP] = double_exp,     [MAP_LOG] = double_log,   [MAP_SIN] = double_sin,         [MAP_COS] = double_cos,
-    [MAP_TANH] = double_tanh,   [MAP_ERF] = double_erf,   [MAP_SIGMOID] = double_sigmoid, [MAP_POW] = double_pow};
+static const MapKernel DOUBLES[MAP_OP_COUNT] = {[MAP_ERF] = double_erf, [MAP_POW] = double_pow, [MAP_REM] = double_rem};
 
 // Most operations give the same bits on unsigned integers as on signed ones.
 static bool ignores_sign(MapOp op) {
@@ -61,7 +49,7 @@ static bool ignores_sign(MapOp op) {
 static DType cast_type(DType type) { return dtype_is_coded(type) ? type : held_type(type); }
 
 static MapKernel cast_kernel(const Simd *simd, DType type, DType from) {
-  if (dtype_is_half(type)) return NULL; // by way of float32 it would round twice
+  if (dtype_is_half(type)) return from == DT_F64 ? simd->round_to_odd : NULL;
   const CastKernel *cast = simd->casts;
   while (cast->kernel && (cast->from != cast_type(from) || cast->to != cast_type(type))) cast++;
   return cast->kernel;

@@ -139,6 +139,29 @@ static int confine(TileCompiler *compiler, int held, DType type) {
   return widen(compiler, narrow(compiler, held, type), type);
 }
 
+// The bytes that a value was widened from, or a literal, whose first byte is its value; or else NO_OPERAND.
+static int as_bytes(const TileCompiler *compiler, int value, DType type) {
+  const Instruction *source = instruction_at(compiler, value);
+  if (source->code == OP_MAP && source->map.widened == type) return source->operands[0];
+  return source->code == OP_LITERAL ? value : NO_OPERAND;
+}
+
+// An operation on two values that lie in memory as bytes needs neither to be widened. A true byte there may be other
+// than 1, so booleans are first limited to that.
+static int emit_on_bytes(TileCompiler *compiler, MapOp op, DType type, DType from, const int *operands) {
+  const Simd *simd = compiler->simd;
+  MapKernel kernel = from == DT_I8 && simd->signed_bytes[op] ? simd->signed_bytes[op] : simd->bytes[op];
+  if (!kernel || !(dtype_is_byte(from) || from == DT_BOOL)) return NO_OPERAND;
+  int bytes[] = {as_bytes(compiler, operands[0], from), as_bytes(compiler, operands[1], from)};
+  if (bytes[0] == NO_OPERAND || bytes[1] == NO_OPERAND) return NO_OPERAND;
+  for (int i = 0; i < 2 && from == DT_BOOL; i++) {
+    if (instruction_at(compiler, bytes[i])->code != OP_LOAD) continue;
+    int limited[] = {bytes[i], emit_literal(compiler, DT_U8, (Scalar){.integer = 1})};
+    bytes[i] = emit_kernel(compiler, (Operation){.kernel = simd->bytes[MAP_MIN]}, 1, 2, limited);
+  }
+  return widen(compiler, emit_kernel(compiler, (Operation){.kernel = kernel}, 1, 2, bytes), type);
+}
+
 static int negate_truth(TileCompiler *compiler, int truth) {
   int one = emit_literal(compiler, DT_BOOL, (Scalar){.integer = 1});
   return emit_operation(compiler, MAP_XOR, DT_BOOL, DT_BOOL, (int[]){truth, one});
@@ -150,6 +173,14 @@ static int change_held_type(TileCompiler *compiler, int value, DType from, DType
   bool is_position = source->code == OP_INDEX && source->size == 8 && !source->is_tabled;
   if (is_position && (held_type(to) == DT_I32 || to == DT_U32))
     return emit(compiler, (Instruction){.code = OP_INDEX, .size = 4}, 1, source->operands);
+  // The kernels go by way of int64 or float64 where that changes no result.
+  bool is_whole = !dtype_is_float(from) && !dtype_is_coded(from), to_whole = !dtype_is_float(to) && !dtype_is_coded(to);
+  if (is_whole && to_whole && (from == DT_U64 || to == DT_U64))
+    return change_held_type(compiler, value, from == DT_U64 ? DT_I64 : from, to == DT_U64 ? DT_I64 : to);
+  if (from == DT_U32 && to == DT_F64)
+    return change_held_type(compiler, change_held_type(compiler, value, from, DT_I64), DT_I64, to);
+  if (is_whole && dtype_is_half(to))
+    return change_held_type(compiler, change_held_type(compiler, value, from, DT_F64), DT_F64, to);
   return emit_operation(compiler, MAP_CAST, to, from, &value);
 }
 
@@ -282,7 +313,10 @@ static int compile_map(TileCompiler *compiler, const Expr *expr) {
     return compile_load(compiler, expr->operands[1], expr->operands[2]->literal);
   if (expr->op == MAP_BITCAST) return widen(compiler, narrow(compiler, operands[0], from), expr->type);
   if (expr->op == MAP_NOT && from == DT_BOOL) return negate_truth(compiler, operands[0]);
-  int value = emit_operation(compiler, expr->op, expr->type, from, operands);
+  if (expr->op == MAP_ABS && !dtype_is_float(from) && !dtype_is_signed(from)) return operands[0];
+  int value = arity == 2 ? emit_on_bytes(compiler, expr->op, expr->type, from, operands) : NO_OPERAND;
+  if (value != NO_OPERAND) return value;
+  value = emit_operation(compiler, expr->op, expr->type, from, operands);
   return may_overflow(expr->op, expr->type) ? confine(compiler, value, expr->type) : value;
 }
 

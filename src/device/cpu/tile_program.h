@@ -102,7 +102,7 @@ struct TileProgram {
   bool ordered; // stores must happen in loop order
   LIST(Instruction) instructions;
   unsigned moving_axes; // those that may have more than one point
-  int most_elements;    // of an epilogue's tiles
+  int most_elements;    // of a tile, whose sides stay within TILE_ELEMENTS
   int register_count;   // register 0 is spare: any instruction may overwrite it
   // `whole` serves where a tile holds whole rows. Elsewhere pass i completes the reductions of level i + 1, and the
   // last pass stores.

@@ -198,11 +198,14 @@ static int most_elements(const TileProgram *program) {
   for (int i = 0; i < program->whole.count; i++) {
     const Instruction *instruction = &program->instructions.items[program->whole.items[i]];
     Opcode code = instruction->code;
-    if (instruction->is_tabled) return TILE_ELEMENTS;
+    bool has_large_table =
+        instruction->is_tabled && instruction->varies == VARIES_BOTH && code < OP_BIND && code != OP_SUM;
+    if (has_large_table || code == OP_REDUCE || program->ordered) return TILE_ELEMENTS;
     if (instruction->varies != VARIES_BOTH || code < OP_BIND || code == OP_ACCUMULATOR) continue;
     bool is_in_place = (code == OP_LOAD || code == OP_STORE) && instruction->memory.step == 1 &&
                        instruction->operand_count == 1 + (code == OP_STORE);
-    if (instruction->size > 4 || (code != OP_MAP && !is_in_place)) return TILE_ELEMENTS;
+    bool moves_bytes = (code == OP_LOAD || code == OP_STORE) && instruction->size == 1;
+    if (instruction->size > 4 || (code != OP_MAP && !is_in_place && !moves_bytes)) return TILE_ELEMENTS;
     wide_values += code == OP_MAP && instruction->size > 1 && !instruction->store;
   }
   return wide_values ? TILE_ELEMENTS : 4 * TILE_ELEMENTS;

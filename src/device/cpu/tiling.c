@@ -10,7 +10,7 @@ enum { BODY_AXES = 2 * MAX_RANK, LINE_BYTES = 64, LIKELY_OPEN_SIZE = 16 };
 
 static const double CLEARLY_LESS = 0.92;
 static const double INSTRUCTION = 25, ROW = 4, SHORT_ROW = 10, DISTANT_ROW = 14, ROW_FOLD = 25, DISTANT_ELEMENT = 2,
-                    BORDER = 150;
+                    BORDER = 150, TILE = 100;
 
 // How an index moves along each axis.
 typedef struct IndexShape {
@@ -182,11 +182,13 @@ static double access_cycles(const TileModel *model, const TileWork *access, Tili
     bool is_by_element = index->tabled[x] >> y & 1U && size.rows > 1;
     return size.rows * row + elements * (is_by_element ? 2.5 : across == 1 ? 0.8 : 1.5);
   }
+  if (across == 1 && size.columns == 2) return size.rows * 0.8;
   if (across == 1) return size.rows * row + elements / model->lanes;
   if (access->is_store && down == 1 && (double)across == size.rows && across <= MOST_PLANES && !index->tabled[y] &&
       size.columns >= model->lanes && (access->size == 4 || access->size == 1))
     return elements * 0.25;
-  if (across == 2 && !access->is_store && access->size == 4 && size.columns >= model->lanes)
+  if (across >= 2 && across <= MOST_PLANES && !access->is_store && (access->size == 4 || access->size == 1) &&
+      size.columns >= model->lanes)
     return size.rows * row + elements * 0.4;
   if (down == 1 && !index->tabled[y] && MIN(size.rows, size.columns) >= model->lanes)
     return elements * (access->size <= 4 ? 0.6 : 1.2) + (is_near_across ? 0 : size.columns * DISTANT_ROW);
@@ -228,6 +230,7 @@ static double tiling_cycles(const TileModel *model, Tiling tiling) {
     tiles[axis] = (double)model->extents[axis] / (double)step;
     rows_fit &= !(model->body->row_axes >> axis & 1U) || step == model->extents[axis];
   }
+  cycles += TILE * repetitions(model, tiles, ~0U);
   for (const TileWork *work = model->work.items; work < model->work.items + model->work.count; work++) {
     TileSize size = {work->axes >> tiling.y_axis & 1U ? (double)rows : 1,
                      work->axes >> tiling.x_axis & 1U ? (double)columns : 1};
@@ -336,11 +339,11 @@ static const Body *with_divided_axes_split(const Plan *plan, const Body *body) {
 }
 
 // Joins a short axis to the one before it, as a group's channels to the groups, or gives NULL. Neither is reduced.
-static const Body *with_short_axis_joined(const Plan *plan, const Body *old, int axis, int lanes) {
+static const Body *with_short_axis_joined(const Plan *plan, const Body *old, int axis, int limit) {
   int place = axis - 1;
   while (place >= 0 && old->row_axes >> place & 1U) place--;
   Axis inner = old->axes[axis];
-  if (place < 0 || old->row_axes >> axis & 1U || !dim_is_const(inner.extent) || inner.extent.constant >= lanes)
+  if (place < 0 || old->row_axes >> axis & 1U || !dim_is_const(inner.extent) || inner.extent.constant >= limit)
     return NULL;
   Body *body = arena_copy(plan->arena, old, sizeof *old);
   Dim extent = dim_mul(old->axes[place].extent, inner.extent), joined = dim_index(plan->dims, extent);
@@ -362,13 +365,16 @@ static void try_form(const Simd *simd, const Body *body, TileModel *best) {
 }
 
 Tiling choose_tiling(const Plan *plan, const Simd *simd, const Body **body) {
-  enum { WORTH_JOINING = 1 << 14 }; // cycles
+  enum { WORTH_JOINING = 1 << 14, SHORT_SIDE = 128 }; // cycles, and elements
   const Body *given = *body, *split = with_divided_axes_split(plan, given);
   TileModel best = {.body = given, .best = {0, 1, TILE_ELEMENTS}, .least = INFINITY};
   try_form(simd, given, &best);
   try_form(simd, split == given ? NULL : split, &best);
   for (int axis = given->axis_count - 1; axis > 0 && best.least > WORTH_JOINING; axis--)
     try_form(simd, with_short_axis_joined(plan, given, axis, simd->lanes), &best);
+  // Splitting may have left small tiles, beside an axis that continues one of theirs.
+  for (int axis = split->axis_count - 1; axis > 0 && split != given && best.least > WORTH_JOINING; axis--)
+    try_form(simd, with_short_axis_joined(plan, split, axis, SHORT_SIDE), &best);
   *body = best.body;
   return best.best;
 }

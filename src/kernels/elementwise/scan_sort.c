@@ -39,7 +39,7 @@ static void scan_short_rows(Gen *gen, int row_threads) {
   Val index = k_add(k, k_mul(k, row, length), position);
   gen_await_inputs(gen);
   Val value = element_load(k, type, gen_element(gen, step->rowwise.source, index), inside);
-  value = scan_in_warp(k, step->rowwise.op, type, value, row_threads);
+  value = scan_in_warp(k, step->rowwise.scan.op, type, value, row_threads);
   elements_store(k, step->rowwise.result->type, gen_element_to_write(gen, step->rowwise.result, index), 1, &value,
                  inside);
 }
@@ -48,7 +48,7 @@ static void scan_short_rows(Gen *gen, int row_threads) {
 static void scan_long_rows(Gen *gen) {
   const Step *step = gen->step;
   DType type = step->rowwise.source->type, held = register_dtype(type);
-  MapOp op = step->rowwise.op;
+  MapOp op = step->rowwise.scan.op;
   int threads = dim_hint(step->rowwise.length) > LONG_SCAN ? gen_limit_threads(gen, LONG_SCAN_THREADS) : WARP_SIZE;
   int warps = threads / WARP_SIZE;
   KirBuilder *k = gen_begin(gen, "scan", threads);

@@ -84,7 +84,8 @@ Node *is_extreme(Node *x, Node *extreme) {
   return dtype_is_float(x->type) ? g_binary(MAP_OR, is_equal, is_nan(x)) : is_equal;
 }
 
-// One reduction over keys with the value in the high bits and the position in the low ones. It pays for long rows.
+// One reduction over keys with the value in the high bits and the position in the low ones. It pays for a GPU's long
+// rows.
 static Node *arg_extreme_by_keys(MapOp op, Node *x, int axis, bool prefer_last) {
   Node *magnitude = g_bitcast(g_unary(MAP_ABS, x), DT_I32), *negated = g_unary(MAP_NEG, magnitude);
   Node *is_negative = g_with_number(MAP_LT, x, 0);
@@ -96,24 +97,30 @@ static Node *arg_extreme_by_keys(MapOp op, Node *x, int axis, bool prefer_last) 
   return g_with_number(MAP_XOR, g_with_number(MAP_AND, best, UINT32_MAX), flip);
 }
 
-Node *arg_extreme(MapOp op, Node *x, int axis, bool prefer_last) {
+Node *arg_extreme(const Op *owner, MapOp op, Node *x, int axis, bool prefer_last) {
   enum { LONG_ROW = 16384 };
   Graph *graph = x->graph;
   x = widened(x);
   Dim size = node_dim(x, axis);
-  if (x->type == DT_F32 && dim_hint(size) > LONG_ROW) return arg_extreme_by_keys(op, x, axis, prefer_last);
+  if (x->type == DT_F32 && dim_hint(size) > LONG_ROW && !is_for_cpu(owner))
+    return arg_extreme_by_keys(op, x, axis, prefer_last);
   Node *least_preferred = dim_as(graph, prefer_last ? dim_const(0) : dim_plus(size, -1), DT_I32);
   Node *candidates = g_select(is_extreme(x, g_reduce(op, x, 1U << axis)),
                               g_cast(positions(graph, size, axis, x->shape.rank), DT_I32), least_preferred);
   return g_cast(g_reduce(prefer_last ? MAP_MAX : MAP_MIN, candidates, 1U << axis), DT_I64);
 }
 
-// A sum of 64-bit integers may not fit, so their quotients and remainders are summed apart.
+// A sum of 64-bit integers may not fit, so their halves are summed apart, and divided as two digits.
 static Node *integer_mean(Node *x, unsigned axes, Dim count) {
   Node *wide = x->type == DT_U64 ? x : g_cast(x, DT_I64), *divisor = dim_as(x->graph, count, wide->type);
   if (dtype_bits(x->type) < 64) return g_cast(g_div(g_reduce(MAP_ADD, wide, axes), divisor), x->type);
-  Node *rest = g_reduce(MAP_ADD, g_binary(MAP_REM, x, divisor), axes);
-  Node *whole = g_add(g_reduce(MAP_ADD, g_div(x, divisor), axes), g_div(rest, divisor));
+  if (!dim_decide_le_or(count, dim_const(INT32_MAX), true))
+    fail(ERROR_UNSUPPORTED, "a mean of over %d integers of 64 bits is not supported", INT32_MAX);
+  Node *low = g_reduce(MAP_ADD, g_with_number(MAP_AND, x, UINT32_MAX), axes);
+  Node *high = g_add(g_reduce(MAP_ADD, g_with_number(MAP_SHR, x, 32), axes), g_with_number(MAP_SHR, low, 32));
+  Node *rest =
+      g_add(g_with_number(MAP_SHL, g_binary(MAP_REM, high, divisor), 32), g_with_number(MAP_AND, low, UINT32_MAX));
+  Node *whole = g_add(g_with_number(MAP_SHL, g_div(high, divisor), 32), g_div(rest, divisor));
   if (x->type == DT_U64) return whole;
   Node *fraction_sign = clamp(g_binary(MAP_REM, rest, divisor), -1, 1);
   Node *overshoots = g_with_number(MAP_LT, g_mul(clamp(whole, -1, 1), fraction_sign), 0);

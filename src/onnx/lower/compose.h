@@ -30,7 +30,7 @@ Node *clamped_index(Node *index, Dim size);         // within [0, size), in a wa
 Node *take(Node *x, int axis, Node *indices);       // as Gather
 Node *take_along(Node *x, int axis, Node *indices); // as GatherElements
 Node *is_extreme(Node *x, Node *extreme);           // equal to it, or NaN
-Node *arg_extreme(MapOp op, Node *x, int axis, bool prefer_last); // the axis stays, with size 1
+Node *arg_extreme(const Op *owner, MapOp op, Node *x, int axis, bool prefer_last); // the axis stays, with size 1
 
 Node *mean(Node *x, unsigned axes);                 // of integers: exact, and cut toward zero
 Node *p_norm(Node *x, unsigned axes, double order); // float32 for halves; overflows only where the norm does

@@ -82,6 +82,8 @@ Dim in_dim(Op *op, int index) {
   return dims.at[0];
 }
 
+bool is_for_cpu(const Op *op) { return op->lowering->request->target && op->lowering->request->target->is_cpu; }
+
 bool may_size_by_data(const Op *op) {
   const Target *target = op->lowering->request->target;
   return target && !target->is_cpu && !op->lowering->region;

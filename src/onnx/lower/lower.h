@@ -62,6 +62,7 @@ Shape in_shape(Op *op, int index); // fails on a negative size
 Dim in_dim(Op *op, int index);
 int64_t in_int(Op *op, int index, int64_t fallback);
 double in_real(Op *op, int index, double fallback);
+bool is_for_cpu(const Op *op);
 // Sizes that come from data. On a GPU they stay on the device, and the tensors that have them are padded to the bound.
 // A later node that must know one ends the segment.
 bool may_size_by_data(const Op *op);

@@ -196,9 +196,9 @@ static Node *rest_along(Node *x, int axis) {
 }
 
 // One step of Gaussian elimination with partial pivoting on [batch, n, n]. Returns the factor that it takes out.
-static Node *eliminate_column(Node **matrices) {
+static Node *eliminate_column(const Op *op, Node **matrices) {
   Node *a = *matrices;
-  Node *best = arg_extreme(MAP_MAX, g_unary(MAP_ABS, first_along(a, 2)), 1, false);
+  Node *best = arg_extreme(op, MAP_MAX, g_unary(MAP_ABS, first_along(a, 2)), 1, false);
   Node *pivot_row = take_along(a, 1, g_broadcast(best, first_along(a, 1)->shape)), *pivot = first_along(pivot_row, 2);
   Node *is_best = g_binary(MAP_EQ, positions(a->graph, node_dim(a, 1), 1, 3), best);
   Node *others = rest_along(g_select(is_best, first_along(a, 1), a), 1), *one = number_like(a, 1);
@@ -217,7 +217,8 @@ static void lower_det(Op *op) {
   int64_t size = dim_specialize(node_dim(x, -1));
   Node *matrices = g_reshape(widened(x), SHAPE(shape_count(&batch), dim_const(size), dim_const(size)));
   Node *determinant = g_broadcast(number_like(matrices, 1), batch);
-  for (int64_t i = 0; i < size; i++) determinant = g_mul(determinant, g_reshape(eliminate_column(&matrices), batch));
+  for (int64_t i = 0; i < size; i++)
+    determinant = g_mul(determinant, g_reshape(eliminate_column(op, &matrices), batch));
   out(op, 0, g_cast(determinant, x->type));
 }
 

@@ -32,7 +32,7 @@ static void lower_col2im(Op *op) {
     if (window.dilation[i] == 1) {
       shape_push(&at, dim_sub(dim_div(pixel, stride), tap.dims[i]));
       tap.dims[i] = dim_add(dim_mod(pixel, stride), dim_mul(tap.dims[i], stride));
-      miss = dim_add(miss, dim_div(tap.dims[i], taps.dims[i]));
+      if (window.size[i] % window.stride[i]) miss = dim_add(miss, dim_div(tap.dims[i], taps.dims[i]));
     } else {
       Dim corner = dim_sub(pixel, dim_times(tap.dims[i], window.dilation[i]));
       shape_push(&at, dim_div(corner, stride));
@@ -41,7 +41,7 @@ static void lower_col2im(Op *op) {
   }
   at.dims[2] = shape_flatten(&taps, &tap);
   Node *values = g_padded_view(g_reshape(columns, source), terms, at, NULL), *zero = number_like(values, 0);
-  values = g_select(g_with_number(MAP_EQ, g_iota(graph, terms, miss), 0), values, zero);
+  if (!dim_is(miss, 0)) values = g_select(g_with_number(MAP_EQ, g_iota(graph, terms, miss), 0), values, zero);
   out(op, 0, g_reshape(g_reduce(MAP_ADD, values, 1U << image.rank), image));
 }
 

@@ -227,7 +227,7 @@ static void lower_sample_token(Op *op) {
   REQUIRE(logits->shape.rank == 2 || logits->shape.rank == 3, "the logits must have rank 2 or 3");
   logits = g_cast(g_reshape(logits, SHAPE(node_dim(rows, 0), node_dim(logits, -1))), DT_F32);
   bool is_greedy = dim_decide_eq(node_dim(rows, 1), dim_const(GREEDY_STEP_COLUMNS));
-  Node *tokens = g_cast(arg_extreme(MAP_MAX, is_greedy ? logits : sampling_scores(op, logits), 1, false), DT_I32);
+  Node *tokens = g_cast(arg_extreme(op, MAP_MAX, is_greedy ? logits : sampling_scores(op, logits), 1, false), DT_I32);
   out(op, 0, tokens);
   out(op, 1,
       g_scatter(in_ranked(op, HISTORY, 2), tokens, graph_axes(op->graph, 2),

@@ -32,7 +32,8 @@ void lower_linear_classifier(Op *op) {
   PostTransform transform = (PostTransform)attr_choice(op, "post_transform");
   Node *scores = linear_scores(op, has_one_score ? 1 : classes, "intercepts");
   out_labels(op, "classlabels_ints",
-             has_one_score ? g_binary(MAP_LT, number_like(scores, 0), scores) : arg_extreme(MAP_MAX, scores, 1, false));
+             has_one_score ? g_binary(MAP_LT, number_like(scores, 0), scores)
+                           : arg_extreme(op, MAP_MAX, scores, 1, false));
   out(op, 1,
       has_one_score ? two_class_scores(transform, scores, transform == POST_NONE) : post_transform(transform, scores));
 }
@@ -137,7 +138,7 @@ static Node *vote_by_pairs(Op *op, Node *kernels, Ints per_class, int64_t vector
       g_select(g_binary(MAP_LT, number_like(scores, 0), scores), number_like(scores, 1), number_like(scores, -1));
   Node *votes =
       g_matmul(outcomes, constant_of_reals(op->graph, DT_F32, SHAPE(dim_const(pairs), dim_const(classes)), gains));
-  out_labels(op, "classlabels_ints", arg_extreme(MAP_MAX, votes, 1, false));
+  out_labels(op, "classlabels_ints", arg_extreme(op, MAP_MAX, votes, 1, false));
   return scores;
 }
 
@@ -153,7 +154,7 @@ void lower_svm_classifier(Op *op) {
   }
   Node *kernels = kernel_values(op, vector_count);
   Node *scores = kernels ? vote_by_pairs(op, kernels, per_class, vector_count) : linear_scores(op, classes, "rho");
-  if (!kernels) out_labels(op, "classlabels_ints", arg_extreme(MAP_MAX, scores, 1, false));
+  if (!kernels) out_labels(op, "classlabels_ints", arg_extreme(op, MAP_MAX, scores, 1, false));
   Node *slopes = attr_vector(op, "prob_a", 0), *offsets = attr_vector(op, "prob_b", 0);
   if (!slopes->shape.rank) {
     out(op, 1,

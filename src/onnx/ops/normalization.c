@@ -3,21 +3,22 @@
 
 enum { SOFTMAX, LOG_SOFTMAX, HARDMAX };
 
-static Node *hardmax(Node *x, int axis) {
-  Node *winner = arg_extreme(MAP_MAX, x, axis, false);
+static Node *hardmax(const Op *op, Node *x, int axis) {
+  Node *winner = arg_extreme(op, MAP_MAX, x, axis, false);
   Node *places = g_cast(positions(x->graph, node_dim(x, axis), axis, x->shape.rank), DT_I32);
   return g_cast(g_binary(MAP_EQ, places, g_cast(winner, DT_I32)), x->type);
 }
 
 // Before opset 13, all axes from `axis` on count as one.
 static void lower_softmax(Op *op) {
-  static Node *(*const KINDS[])(Node *,
-                                int) = {[SOFTMAX] = g_softmax, [LOG_SOFTMAX] = log_softmax, [HARDMAX] = hardmax};
   Node *x = in(op, 0), *lines = x;
   int rank = x->shape.rank, axis = checked_axis(attr_int(op, "axis", op->opset < 13 ? 1 : -1), rank);
   if (op->opset < 13)
     lines = g_reshape(x, shape_spliced(&x->shape, axis, rank, SHAPE(shape_product(&x->shape, axis, rank))));
-  out(op, 0, g_reshape(KINDS[op->variant](lines, axis), x->shape));
+  Node *y = op->variant == SOFTMAX       ? g_softmax(lines, axis)
+            : op->variant == LOG_SOFTMAX ? log_softmax(lines, axis)
+                                         : hardmax(op, lines, axis);
+  out(op, 0, g_reshape(y, x->shape));
 }
 
 static double epsilon_of(const Op *op) { return attr_float(op, "epsilon", 1e-5F); }

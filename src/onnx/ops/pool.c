@@ -24,6 +24,24 @@ static Node *windows_of(Node *x, const SlidingWindow *window, Node *fill) {
 
 static unsigned window_axes(const SlidingWindow *window) { return axes_from(window->rank + 2, 2 * window->rank + 2); }
 
+// A long window that slides along one axis is cut into runs, which its neighbours share. That takes about twice the
+// root of its length in taps. `line` has the size 1 along all other axes.
+static Node *pooled_line(MapOp op, Node *x, SlidingWindow line, int axis, Node *fill) {
+  enum { LONGEST_UNCUT = 40 };
+  unsigned axes = window_axes(&line);
+  int64_t size = line.size[axis], run = (int64_t)sqrt((double)size), whole = size / run * run;
+  if (size <= LONGEST_UNCUT || line.dilation[axis] > 1 || line.stride[axis] * 2 > run ||
+      dim_hint(line.output[axis]) < size || dtype_is_half(x->type))
+    return drop_axes(g_reduce(op, windows_of(x, &line, fill), axes), axes);
+  SlidingWindow inner = line, outer = line, rest = line;
+  inner.size[axis] = run, inner.stride[axis] = 1;
+  inner.output[axis] = dim_plus(dim_times(dim_plus(line.output[axis], -1), line.stride[axis]), whole - run + 1);
+  outer.size[axis] = size / run, outer.dilation[axis] = run, outer.before[axis] = dim_const(0);
+  Node *total = pooled_line(op, pooled_line(op, x, inner, axis, fill), outer, axis, fill);
+  rest.size[axis] = size - whole, rest.before[axis] = dim_plus(line.before[axis], -whole);
+  return whole == size ? total : g_binary(op, total, pooled_line(op, x, rest, axis, fill));
+}
+
 // Large windows that overlap are reduced along one axis after another, which visits far fewer taps.
 static Node *pooled(MapOp op, Node *x, const SlidingWindow *window, Node *fill) {
   enum { FEW_TAPS = 81 };
@@ -33,6 +51,7 @@ static Node *pooled(MapOp op, Node *x, const SlidingWindow *window, Node *fill) 
     by_axes = by_axes * (double)window->stride[i] + (double)window->size[i];
   }
   unsigned axes = window_axes(window);
+  if (window->rank == 1) return pooled_line(op, x, *window, 0, fill);
   if (at_once <= FEW_TAPS || at_once < 2 * by_axes)
     return drop_axes(g_reduce(op, windows_of(x, window, fill), axes), axes);
   for (int axis = window->rank - 1; axis >= 0; axis--) {
@@ -43,7 +62,7 @@ static Node *pooled(MapOp op, Node *x, const SlidingWindow *window, Node *fill) 
       line.before[i] = dim_const(0);
       line.output[i] = node_dim(x, i + 2);
     }
-    x = drop_axes(g_reduce(op, windows_of(x, &line, fill), axes), axes);
+    x = pooled_line(op, x, line, axis, fill);
   }
   return x;
 }

@@ -55,7 +55,7 @@ static void lower_arg_extreme(Op *op) {
   Node *x = in(op, 0);
   int axis = checked_axis(attr_int(op, "axis", 0), x->shape.rank);
   REQUIRE(!dim_decide_eq(node_dim(x, axis), dim_const(0)), "axis %d is empty", axis);
-  out_reduced(op, arg_extreme((MapOp)op->variant, x, axis, attr_int(op, "select_last_index", 0)), 1U << axis);
+  out_reduced(op, arg_extreme(op, (MapOp)op->variant, x, axis, attr_int(op, "select_last_index", 0)), 1U << axis);
 }
 
 static Node *reversed_if(bool reverse, Node *x) {
@@ -66,10 +66,13 @@ static Node *reversed_if(bool reverse, Node *x) {
 static void lower_cumulative(Op *op) {
   Node *x = in(op, 0);
   int last = x->shape.rank - 1, axis = checked_axis(in_int(op, 1, 0), x->shape.rank);
-  bool reverse = attr_int(op, "reverse", 0);
+  bool reverse = attr_int(op, "reverse", 0), exclusive = attr_int(op, "exclusive", 0);
+  if (is_for_cpu(op)) {
+    out(op, 0, g_cast(g_scan_by((ScanRule){(MapOp)op->variant, axis, reverse, exclusive}, widened(x)), x->type));
+    return;
+  }
   x = reversed_if(reverse, g_move_axis(x, axis, last));
-  if (attr_int(op, "exclusive", 0))
-    x = g_pad(x, last, dim_const(1), dim_const(-1), number_like(x, op->variant == MAP_MUL));
+  if (exclusive) x = g_pad(x, last, dim_const(1), dim_const(-1), number_like(x, op->variant == MAP_MUL));
   out(op, 0, g_move_axis(reversed_if(reverse, g_scan((MapOp)op->variant, x)), last, axis));
 }
 
@@ -90,10 +93,13 @@ static void lower_log_cum_sum_exp(Op *op) {
 }
 
 // As in a sort, NaN is the largest value. ArgMin would choose it.
-static Node *first_in_order(Node *x, int axis, bool descending) {
-  if (descending || !dtype_is_float(x->type)) return arg_extreme(descending ? MAP_MAX : MAP_MIN, x, axis, false);
+static Node *first_in_order(const Op *op, Node *x, int axis, bool descending) {
+  if (descending || !dtype_is_float(x->type)) return arg_extreme(op, descending ? MAP_MAX : MAP_MIN, x, axis, false);
   Node *least = g_reduce(MAP_MIN, g_select(is_nan(x), number_like(x, INFINITY), x), 1U << axis);
-  return arg_extreme(MAP_MAX, g_cast(g_binary(MAP_EQ, x, least), DT_F32), axis, false);
+  Node *none = dim_as(x->graph, node_dim(x, axis), DT_I32);
+  Node *places = g_cast(positions(x->graph, node_dim(x, axis), axis, x->shape.rank), DT_I32);
+  Node *first = g_reduce(MAP_MIN, g_select(g_binary(MAP_EQ, x, least), places, none), 1U << axis);
+  return g_cast(g_select(g_binary(MAP_EQ, first, none), number_like(first, 0), first), DT_I64);
 }
 
 static void lower_top_k(Op *op) {
@@ -104,7 +110,7 @@ static void lower_top_k(Op *op) {
           (long long)dim_hint(count), axis, shape_string(op->arena, &x->shape));
   bool largest = attr_int(op, "largest", 1);
   if (dim_is(count, 1))
-    indices = first_in_order(x, axis, largest);
+    indices = first_in_order(op, x, axis, largest);
   else
     indices = g_move_axis(g_partial_sort(g_move_axis(x, axis, last), (SortRule){largest, 1}, count), last, axis);
   out(op, 0, take_along(x, axis, indices));

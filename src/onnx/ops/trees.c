@@ -303,7 +303,7 @@ void lower_tree_classifier(Op *op) {
   bool is_probability = transform == POST_NONE && !reading.has_negative_weight;
   if (has_one_score) scores = g_slice(scores, 1, dim_const(reading.sole_target), dim_const(1), 1);
   Node *chosen = has_one_score ? g_binary(MAP_LT, number_like(scores, is_probability ? 0.5 : 0), scores)
-                               : arg_extreme(MAP_MAX, scores, 1, false);
+                               : arg_extreme(op, MAP_MAX, scores, 1, false);
   out_labels(op, "classlabels_int64s", chosen);
   out(op, 1,
       g_cast(has_one_score ? two_class_scores(transform, scores, is_probability) : post_transform(transform, scores),

@@ -10,6 +10,7 @@
 #define LANES 8
 #define PANEL_VECTORS 2
 #define FUSED_DOUBLES _mm256_fmadd_pd
+#define ROOT_OF_DOUBLES _mm256_sqrt_pd
 #define BLEND(mask, a, b) _mm256_blendv_ps(b, a, (__m256)(mask))
 #define ANY_LANE(mask) _mm256_movemask_ps((__m256)(mask))
 #define NEAREST_INTEGER(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)

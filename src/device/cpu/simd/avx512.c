@@ -9,6 +9,7 @@
 #define LANES 16
 #define PANEL_VECTORS 4
 #define FUSED_DOUBLES _mm512_fmadd_pd
+#define ROOT_OF_DOUBLES _mm512_sqrt_pd
 #define TIMES_POWER_OF_TWO _mm512_scalef_ps
 #define UNLESS_NAN(op, a, b) _mm512_mask_##op##_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b)
 #define ANY_LANE(mask) _mm512_movepi32_mask((__m512i)(mask))

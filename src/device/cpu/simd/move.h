@@ -1,4 +1,4 @@
-// Kernels that move elements: every second one, planes into pixels, and transposition.
+// Kernels that move elements: every second to fourth one, planes into pixels, and transposition.
 #ifndef TERCEL_DEVICE_CPU_SIMD_MOVE_H
 #define TERCEL_DEVICE_CPU_SIMD_MOVE_H
 
@@ -23,14 +23,41 @@ VECTOR Floats alternate_lanes(Floats first, Floats second) {
 // The second load starts one element early, so that it ends with the last element that is taken.
 VECTOR Floats load_alternate(const LooseFloat *from) { return alternate_lanes(load(from), load(from + LANES - 1)); }
 
-KERNEL void take_alternate(const CpuTile *result, const char *source, ptrdiff_t pitch) {
-  CpuTile to = *result;
-  ptrdiff_t last = to.columns - LANES;
+// Each half of the result comes from two loads, of which the second ends with the last element that the half takes.
+VECTOR_LOOP Floats load_every(const char *from, ptrdiff_t step, int size) {
+  if (step == 2) return alternate_lanes(load_sized(from, size), load_sized(from + (ptrdiff_t)(LANES - 1) * size, size));
+  ptrdiff_t half = LANES / 2, second = (half - 1) * step + 1 - LANES;
+  Ints place = (lane_numbers() & (LANES / 2 - 1)) * (int)step,
+       order = place + ((place >= LANES) & (int)(LANES - second));
+  Floats halves[2];
+  UNROLL for (int i = 0; i < 2; i++, from += half * step * size) halves[i] =
+      shuffled(load_sized(from, size), load_sized(from + second * size, size), order);
+  return choose(lane_numbers() < LANES / 2, halves[0], halves[1]);
+}
+
+VECTOR_LOOP void take_every(CpuTile to, const char *source, ptrdiff_t pitch, int step, int size) {
+  ptrdiff_t last = (ptrdiff_t)(to.columns - LANES) * size;
   for (int row = 0; row < to.rows; row++, to.data += to.pitch, source += pitch) {
-    const LooseFloat *from = (const LooseFloat *)source;
-    for (ptrdiff_t at = 0; at < last; at += LANES) store(to.data + at * 4, load_alternate(from + 2 * at));
-    store(to.data + last * 4, load_alternate(from + 2 * last));
+    for (ptrdiff_t at = 0; at < last; at += (ptrdiff_t)LANES * size)
+      store_sized(to.data + at, load_every(source + step * at, step, size), size);
+    store_sized(to.data + last, load_every(source + step * last, step, size), size);
   }
+}
+
+VECTOR_LOOP void take_by_step(const CpuTile *result, const char *source, ptrdiff_t pitch, int step, int size) {
+  if (step == 2)
+    take_every(*result, source, pitch, 2, size);
+  else if (step == 3)
+    take_every(*result, source, pitch, 3, size);
+  else
+    take_every(*result, source, pitch, 4, size);
+}
+
+KERNEL void take_stepped(const CpuTile *result, const char *source, ptrdiff_t pitch, int step, int size) {
+  if (size == 4)
+    take_by_step(result, source, pitch, step, 4);
+  else
+    take_by_step(result, source, pitch, step, 1);
 }
 
 VECTOR_LOOP void interleave_planes_of(char *to, CpuTile planes, int count, int size) {

@@ -1,8 +1,8 @@
-// Reductions of one row of floats, and the exponentials of a softmax.
+// Reductions of one row, and the exponentials of a softmax.
 #ifndef TERCEL_DEVICE_CPU_SIMD_ROWS_H
 #define TERCEL_DEVICE_CPU_SIMD_ROWS_H
 
-#include "device/cpu/simd/math.h"
+#include "device/cpu/simd/map.h"
 
 VECTOR_LOOP float fold_row(const LooseFloat *x, int count, float identity, Floats (*combine)(Floats, Floats)) {
   Floats ways[4] = {splat(identity), splat(identity), splat(identity), splat(identity)};
@@ -24,8 +24,26 @@ VECTOR_LOOP void fold_each_row(float *results, CpuTile rows, float identity, Flo
     results[row] = fold_row((const LooseFloat *)(rows.data + row * rows.pitch), rows.columns, identity, combine);
 }
 
-KERNEL void fold_rows(float *results, const CpuTile *rows, MapOp op) {
-  if (op == MAP_ADD)
+VECTOR Floats integer_sum(Floats a, Floats b) { return integer_add_lanes((Floats[]){a, b}); }
+VECTOR Floats larger_integer(Floats a, Floats b) { return integer_max_lanes((Floats[]){a, b}); }
+VECTOR Floats smaller_integer(Floats a, Floats b) { return integer_min_lanes((Floats[]){a, b}); }
+
+// An integer travels as the float with its bits. The identity of the greatest or least of a row is its first element.
+VECTOR_LOOP void fold_integer_rows(float *results, CpuTile rows, bool is_sum, Floats (*combine)(Floats, Floats)) {
+  for (int row = 0; row < rows.rows; row++) {
+    const LooseFloat *x = (const LooseFloat *)(rows.data + row * rows.pitch);
+    results[row] = fold_row(x, rows.columns, is_sum ? 0 : *x, combine);
+  }
+}
+
+KERNEL void fold_rows(float *results, const CpuTile *rows, MapOp op, DType type) {
+  if (type == DT_I32 && op == MAP_ADD)
+    fold_integer_rows(results, *rows, true, integer_sum);
+  else if (type == DT_I32 && op == MAP_MAX)
+    fold_integer_rows(results, *rows, false, larger_integer);
+  else if (type == DT_I32)
+    fold_integer_rows(results, *rows, false, smaller_integer);
+  else if (op == MAP_ADD)
     fold_each_row(results, *rows, 0, plus);
   else if (op == MAP_MAX)
     fold_each_row(results, *rows, -INFINITY, larger);
@@ -46,7 +64,7 @@ KERNEL float row_exponentiate(float *x, int count, float shift) {
   return fold_lanes(sum, plus);
 }
 
-KERNEL void row_carry(double *restrict sums, float *restrict totals, const LooseFloat *restrict terms, int count) {
+KERNEL void row_carry(double *restrict sums, LooseFloat *restrict totals, const LooseFloat *restrict terms, int count) {
   int at = 0;
   for (; at + LANES <= count; at += LANES)
     for (int i = 0; i < LANES; i++) totals[at + i] = (float)(sums[at + i] += terms[at + i]);

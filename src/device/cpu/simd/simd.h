@@ -188,7 +188,9 @@ typedef struct Simd {
 
   // Any of these may be NULL. Comparisons give 32-bit zeros and ones.
   MapKernel floats[MAP_OP_COUNT], doubles[MAP_OP_COUNT], integers[MAP_OP_COUNT], longs[MAP_OP_COUNT];
+  MapKernel bytes[MAP_OP_COUNT], signed_bytes[MAP_OP_COUNT]; // of bytes, to bytes; the latter where the sign matters
   MapKernel unsigned_shr;
+  MapKernel round_to_odd; // float64 to float32, so that rounding again to a half gives what one rounding would
   MapKernel widen[DT_COUNT], narrow[DT_COUNT]; // between a type and its held_type
   const CastKernel *casts;                     // between held types; the last row is empty
   // Of x, scale and zero point: round(x / scale) + zero point, clamped to the type's range, as bytes. NaN gives 0.
@@ -199,13 +201,16 @@ typedef struct Simd {
 
   float (*sum)(const LooseFloat *x, int count);
   // The sum, maximum or minimum of each row.
-  void (*fold_rows)(float *results, const CpuTile *rows, MapOp op);
+  void (*fold_rows)(float *results, const CpuTile *rows, MapOp op, DType type); // float32 or int32
   float (*peak)(const LooseFloat *x, int count); // the maximum, or anything if there is a NaN
   // x = exp(x - shift), with zeros to the end of the last vector. Returns the sum.
   float (*exponentiate)(float *x, int count, float shift);
-  void (*carry)(double *sums, float *totals, const LooseFloat *terms, int count); // totals = sums += terms
-  // Fills a tile of 32-bit elements, at least a vector wide, with every second element of rows `pitch` bytes apart.
-  void (*take_alternate)(const CpuTile *result, const char *source, ptrdiff_t pitch);
+  void (*carry)(double *sums, LooseFloat *totals, const LooseFloat *terms, int count); // totals = sums += terms
+  // Copies at least a vector of int64, and says whether all lie in [0, limit).
+  bool (*copy_positions)(int64_t *to, const char *positions, int count, int64_t limit);
+  // Fills a tile, at least a vector wide, with every `step`th element of rows `pitch` bytes apart. The step is from 2
+  // to MOST_PLANES, and `size` is 1 or 4.
+  void (*take_stepped)(const CpuTile *result, const char *source, ptrdiff_t pitch, int step, int size);
   // Fills a tile of 32-bit elements from one whose columns are `pitch` bytes apart and whose rows are adjacent.
   void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch);
   void (*transpose_halves)(const CpuTile *result, const char *source, ptrdiff_t pitch); // at least a vector each way

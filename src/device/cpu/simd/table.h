@@ -2,9 +2,11 @@
 #ifndef TERCEL_DEVICE_CPU_SIMD_TABLE_H
 #define TERCEL_DEVICE_CPU_SIMD_TABLE_H
 
+#include "device/cpu/simd/bytes.h"
 #include "device/cpu/simd/cell.h"
 #include "device/cpu/simd/chains.h"
 #include "device/cpu/simd/depthwise.h"
+#include "device/cpu/simd/doubles.h"
 #include "device/cpu/simd/float8.h"
 #include "device/cpu/simd/idioms.h"
 #include "device/cpu/simd/quantized.h"
@@ -13,14 +15,29 @@
 #include "device/cpu/simd/window.h"
 #include "device/cpu/simd/winograd.h"
 
-static const CastKernel CASTS[] = {
-    {DT_F32, DT_I32, float_to_integer},   {DT_F32, DT_I64, float_to_long},     {DT_F32, DT_F64, float_to_double},
-    {DT_F64, DT_F32, double_to_float},    {DT_F64, DT_I64, double_to_long},    {DT_I32, DT_F32, integer_to_float},
-    {DT_I32, DT_F64, integer_to_double},  {DT_I32, DT_I64, integer_to_long},   {DT_I32, DT_U32, copy_words},
-    {DT_U32, DT_I32, copy_words},         {DT_U32, DT_F32, unsigned_to_float}, {DT_I64, DT_F32, long_to_float},
-    {DT_I64, DT_F64, long_to_double},     {DT_I64, DT_I32, long_to_integer},   {DT_I64, DT_U32, long_to_integer},
-    {DT_F8E4M3FN, DT_F32, e4m3_to_float}, {DT_F8E5M2, DT_F32, e5m2_to_float},  {DT_F8E8M0, DT_F32, e8m0_to_float},
-    {DT_F32, DT_F8E4M3FN, float_to_e4m3}, {DT_F32, DT_F8E5M2, float_to_e5m2},  {0}};
+static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
+                                   {DT_F32, DT_I64, float_to_long},
+                                   {DT_F32, DT_F64, float_to_double},
+                                   {DT_F64, DT_F32, double_to_float},
+                                   {DT_F64, DT_I64, double_to_long},
+                                   {DT_I32, DT_F32, integer_to_float},
+                                   {DT_I32, DT_F64, integer_to_double},
+                                   {DT_I32, DT_I64, integer_to_long},
+                                   {DT_I32, DT_U32, copy_words},
+                                   {DT_U32, DT_I32, copy_words},
+                                   {DT_U32, DT_F32, unsigned_to_float},
+                                   {DT_I64, DT_F32, long_to_float},
+                                   {DT_I64, DT_F64, long_to_double},
+                                   {DT_I64, DT_I32, long_to_integer},
+                                   {DT_I64, DT_U32, long_to_integer},
+                                   {DT_F8E4M3FN, DT_F32, e4m3_to_float},
+                                   {DT_F8E5M2, DT_F32, e5m2_to_float},
+                                   {DT_F8E8M0, DT_F32, e8m0_to_float},
+                                   {DT_F32, DT_F8E4M3FN, float_to_e4m3},
+                                   {DT_F32, DT_F8E5M2, float_to_e5m2},
+                                   {DT_F64, DT_I32, double_to_integer},
+                                   {DT_U32, DT_I64, unsigned_to_long},
+                                   {0}};
 
 // An extension with dot products has a table of its own, which differs only in the fields that are given last.
 // clang-format off
@@ -38,7 +55,15 @@ static const CastKernel CASTS[] = {
     .doubles = { \
         [MAP_NEG] = double_neg, [MAP_ABS] = double_abs, [MAP_ADD] = double_add, [MAP_SUB] = double_sub, \
         [MAP_MUL] = double_mul, [MAP_DIV] = double_div, [MAP_MIN] = double_min, [MAP_MAX] = double_max, \
-        [MAP_EQ] = double_eq, [MAP_LT] = double_lt, [MAP_LE] = double_le, [MAP_SELECT] = long_select}, \
+        [MAP_EQ] = double_eq, [MAP_LT] = double_lt, [MAP_LE] = double_le, [MAP_SELECT] = long_select, \
+        [MAP_FLOOR] = double_floor, [MAP_CEIL] = double_ceil, [MAP_ROUND] = double_round, [MAP_SQRT] = double_sqrt, \
+        [MAP_EXP] = double_exp, [MAP_LOG] = double_log, [MAP_TANH] = double_tanh, [MAP_SIGMOID] = double_sigmoid, \
+        [MAP_SIN] = double_sin, [MAP_COS] = double_cos}, \
+    .bytes = { \
+        [MAP_ADD] = byte_add, [MAP_SUB] = byte_sub, [MAP_AND] = byte_and, [MAP_OR] = byte_or, [MAP_XOR] = byte_xor, \
+        [MAP_EQ] = byte_eq, [MAP_LT] = u8_lt, [MAP_MIN] = u8_min, [MAP_MAX] = u8_max}, \
+    .signed_bytes = {[MAP_LT] = i8_lt, [MAP_MIN] = i8_min, [MAP_MAX] = i8_max}, \
+    .round_to_odd = double_to_odd_float, \
     .longs = { \
         [MAP_NEG] = long_neg, [MAP_NOT] = long_not, [MAP_ABS] = long_abs, [MAP_ADD] = long_add, [MAP_SUB] = long_sub, \
         [MAP_MUL] = long_mul, [MAP_DIV] = long_div, [MAP_REM] = long_rem, [MAP_MIN] = long_min, [MAP_MAX] = long_max, \
@@ -66,7 +91,8 @@ static const CastKernel CASTS[] = {
         biased_gelu, biased_swish, biased_hard_swish, quantize_floats, requantize_sums, add_levels, multiply_levels, \
         look_up_bytes}, \
     .carry = row_carry, \
-    .take_alternate = take_alternate, \
+    .copy_positions = copy_positions, \
+    .take_stepped = take_stepped, \
     .quantize_u8 = quantize_u8, \
     .quantize_i8 = quantize_i8, \
     .sum = row_sum, \

@@ -62,9 +62,30 @@ VECTOR uint64_t long_quotient(int64_t a, int64_t b) {
   return (uint64_t)(a | b) >> 32 ? (uint64_t)(a / b) : (uint32_t)a / (uint32_t)b;
 }
 
-VECTOR int64_t saturated_long(double x) {
-  if (fabs(x) < 0x1p63) return (int64_t)x;
-  return x > 0 ? INT64_MAX : x < 0 ? INT64_MIN : 0;
+// These are free of branches, so that they become vector code.
+VECTOR double zero_unless_below(double x, double limit) {
+  uint64_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  bits &= -(uint64_t)(fabs(x) < limit);
+  memcpy(&x, &bits, sizeof bits);
+  return x;
+}
+
+VECTOR uint64_t saturated_long(double x) {
+  return (uint64_t)(int64_t)zero_unless_below(x, 0x1p63) | -(uint64_t)(x >= 0x1p63) >> 1 |
+         (uint64_t)(x <= -0x1p63) << 63;
+}
+
+VECTOR uint32_t saturated_integer(double x) {
+  return (uint32_t)(int32_t)zero_unless_below(x, 0x1p31) | -(uint32_t)(x >= 0x1p31) >> 1 |
+         (uint32_t)(x <= -0x1p31) << 31;
+}
+
+VECTOR uint32_t odd_float_bits(double x) {
+  float nearest = (float)x;
+  uint32_t bits, is_above = fabs((double)nearest) > fabs(x), is_below = fabs((double)nearest) < fabs(x);
+  memcpy(&bits, &nearest, sizeof bits);
+  return (bits - is_above) | is_above | is_below;
 }
 
 BLOCK_KERNEL(integer_div, 2, int32_t, uint32_t, integer_quotient(a, b))
@@ -107,7 +128,22 @@ BLOCK_KERNEL(integer_to_long, 1, int32_t, int64_t, a)
 BLOCK_KERNEL(integer_to_double, 1, int32_t, double, a)
 BLOCK_KERNEL(float_to_long, 1, float, int64_t, saturated_long(a))
 BLOCK_KERNEL(float_to_double, 1, float, double, a)
+BLOCK_KERNEL(unsigned_to_long, 1, uint32_t, int64_t, a)
+BLOCK_KERNEL(double_to_integer, 1, double, int32_t, saturated_integer(a))
+BLOCK_KERNEL(double_to_odd_float, 1, double, uint32_t, odd_float_bits(a))
 BLOCK_KERNEL(double_to_float, 1, double, float, a)
 BLOCK_KERNEL(double_to_long, 1, double, int64_t, saturated_long(a))
+
+KERNEL bool copy_positions(int64_t *to, const char *positions, int count, int64_t limit) {
+  typedef uint64_t Longs __attribute__((vector_size(4 * LANES)));
+  Longs signs = {0};
+  for (ptrdiff_t at = 0; at < count; at += LANES / 2) {
+    ptrdiff_t first = MIN(at, count - LANES / 2);
+    Longs some = (Longs)load(positions + first * 8);
+    store(to + first, (Floats)some);
+    signs |= some | ((uint64_t)limit - 1 - some);
+  }
+  return !any_lane(-(Ints)(signs >> 63));
+}
 
 #endif
