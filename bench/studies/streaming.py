@@ -37,7 +37,8 @@ def run(settings: Namespace) -> bool:
     sizes = replace(SIZES[settings.decoder], layers=settings.layers)
     rate = upload_rate() if settings.provider == "cuda" else settings.rate * 1000
     print(f"host to device: {rate / 1000:.1f} GB/s")
-    print(f"{'row':10}{'weights MB':>11}{'copied MB':>11}{'resident us':>13}{'streamed us':>13}{'of rate':>9}  bits")
+    times = f"{'forbidden us':>14}{'resident us':>13}{'streamed us':>13}"
+    print(f"{'row':10}{'weights MB':>11}{'copied MB':>11}{times}{'of rate':>9}  bits")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         noise = Noise(Path(folder), sizes.width, sizes.width * sizes.vocabulary)
         for name in settings.rows:
@@ -50,14 +51,16 @@ def run(settings: Namespace) -> bool:
             first, second = (outputs.result() for outputs in runs)
             is_same = all(np.isfinite(first[port]).all() and (first[port] == second[port]).all() for port in first)
             timing = "--io=device", f"--runs={settings.runs}", "--warmup=2"
-            resident, streamed = (tercel.measure("bench", case, NATIVE, "fp16", *timing, *b) for b in budgets)
-            if failure := resident.get("failure") or streamed.get("failure"):
+            budgets.append(["--option=weight_budget=100%"])  # which forbids streaming
+            resident, streamed, bare = (tercel.measure("bench", case, NATIVE, "fp16", *timing, *b) for b in budgets)
+            if failure := resident.get("failure") or streamed.get("failure") or bare.get("failure"):
                 raise RuntimeError(failure)
             copied = streamed["streamed_bytes"] - table
             verdict = "same" if is_same else "DIFFER"
             print(
-                f"{name:10}{streamed['weight_bytes'] / 1e6:11.0f}{copied / 1e6:11.0f}{resident['p50_us']:13.0f}"
-                f"{streamed['p50_us']:13.0f}{copied / streamed['p50_us'] / rate:9.0%}  {verdict}",
+                f"{name:10}{streamed['weight_bytes'] / 1e6:11.0f}{copied / 1e6:11.0f}{bare['p50_us']:14.0f}"
+                f"{resident['p50_us']:13.0f}{streamed['p50_us']:13.0f}"
+                f"{copied / streamed['p50_us'] / rate:9.0%}  {verdict}",
                 flush=True,
             )
             passed &= is_same
