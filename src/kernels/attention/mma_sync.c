@@ -25,7 +25,7 @@ typedef struct MmaAttention {
   WarpTile tile;
   int threads;
   AsyncCopies copies;
-  TmaRing keys, values; // if config.uses_tma
+  KvLoader loader; // if config.uses_tma
   Val lane, warp_m, warp_n;
   Val split, active_splits; // only one split is active while the keys are too few to pay for a merge
   Val q_fragments[MAX_REGISTER_HEAD_DIM / MMA_K][MAX_SCORE_ROWS / 2]; // if Q stays in registers
@@ -79,25 +79,12 @@ static Val block_start(const MmaAttention *m, Val iteration) {
 
 static void copy_key_block(MmaAttention *m, Val iteration) {
   Val first = block_start(m, iteration), stage = stage_byte(m, iteration);
+  if (m->config.uses_tma) {
+    kv_loader_start(&m->loader, iteration, block_of(m, iteration), stage);
+    return;
+  }
   copy_rows(m, &m->a.key, first, m->a.block_n, stage);
   copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)));
-}
-
-static void start_first_block(MmaAttention *m) {
-  Val first = k_int(m->k, 0);
-  if (m->config.uses_tma) {
-    tma_ring_load(&m->keys, first, block_of(m, first), 0);
-    tma_ring_load(&m->values, first, block_of(m, first), 0);
-  } else {
-    copy_key_block(m, first);
-  }
-}
-
-// With TMA, this comes before each product: it starts to load the operand's next block, and waits for the present one.
-static void advance_ring(const MmaAttention *m, const TmaRing *ring, Val iteration, Val iterations) {
-  Val next = k_plus(m->k, iteration, 1);
-  tma_ring_load(ring, next, block_of(m, next), k_binary(m->k, KIR_LT, next, iterations));
-  tma_ring_wait(ring, iteration);
 }
 
 // ---- The two products. Each ldmatrix.x4 reads 16 rows of 32 bytes, and a lane addresses 16 bytes of one row.
@@ -261,33 +248,27 @@ static void main_loop(MmaAttention *m) {
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
   }
   if (uses_tma && m->config.q_in_registers) k_do(k, KIR_ASYNC_FENCE); // TMA is about to overwrite Q
-  if (uses_tma) async_copies_wait(&m->copies, 0);
   Val iteration = has_loop ? k_for(k, k_int(k, 0), iterations, k_int(k, 1)) : k_int(k, 0);
   Val first_key = k_add(k, block_start(m, iteration), k_times(k, m->warp_n, tile->keys));
   warp_tile_preload_bias(tile, first_key);
-  if (uses_tma)
-    advance_ring(m, &m->keys, iteration, iterations);
-  else
-    async_copies_wait(&m->copies, 0);
-  if (has_loop && !uses_tma) {
+  async_copies_wait(&m->copies, 0);
+  if (has_loop) {
     k_if(k, k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
     copy_key_block(m, k_plus(k, iteration, 1));
-    async_copies_commit(&m->copies);
+    if (!uses_tma) async_copies_commit(&m->copies);
     k_end(k);
   }
+  if (uses_tma) mbarrier_wait(&m->loader.full, iteration);
   Val rescales[MAX_SCORE_ROWS];
   multiply_qk(m, stage_byte(m, iteration));
-  if (uses_tma) tma_ring_release(&m->keys, iteration);
   warp_tile_score(tile, first_key, NULL);
   warp_tile_softmax(tile, first_key, rescales);
-  if (uses_tma) advance_ring(m, &m->values, iteration, iterations);
   if (m->a.value.type == DT_F32) {
     multiply_pv_tf32(m, stage_byte(m, iteration), rescales);
   } else {
     if (has_loop) warp_tile_rescale(tile, rescales);
     multiply_pv(m, stage_byte(m, iteration));
   }
-  if (uses_tma) tma_ring_release(&m->values, iteration);
   if (has_loop) k_end(k);
 }
 
@@ -362,10 +343,7 @@ static void begin_kernel(MmaAttention *m) {
                                   a->block_n, warps);
   m->k = attention_begin(a, name, m->threads, PAIR);
   k_shared(m->k, t->shared_bytes, VECTOR_BYTES);
-  if (t->uses_tma) {
-    m->keys = tma_ring_create(a, &a->key, t->stages, 0, t->stage_bytes);
-    m->values = tma_ring_create(a, &a->value, t->stages, v_offset(m), t->stage_bytes);
-  }
+  if (t->uses_tma) m->loader = kv_loader_create(a, t->stages);
   m->tile = warp_tile_declare(a, t->thread_rows, t->warp_keys);
   gen_grid(a->gen, attention_tiles(a), dim_const(t->kv_splits), dim_const(1));
 }
@@ -398,7 +376,7 @@ static void generate(const AttentionKernel *kernel) {
   bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   if (!awaits_first) gen_await_inputs(gen);
-  start_first_block(&m);
+  copy_key_block(&m, k_int(k, 0));
   copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.config.q_offset));
   async_copies_commit(&m.copies);
   main_loop(&m);

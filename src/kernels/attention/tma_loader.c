@@ -1,4 +1,4 @@
-// The rings through which TMA brings K and V to attention on mma.sync. tma_loader.h draws their order.
+// Decides whether TMA can bring K and V to attention on mma.sync, and starts its loads.
 #include "kernels/attention/tma_loader.h"
 
 #include "kernels/cost/attention.h"
@@ -15,7 +15,7 @@ static bool has_map(const AttentionKernel *a, const AttentionOperand *operand) {
          attention_head_strides(a, matrix, &(HeadStrides){0});
 }
 
-bool tma_ring_can_load(const AttentionKernel *a) {
+bool kv_loader_accepts(const AttentionKernel *a) {
   const Target *target = a->gen->target;
   const ElementFunction *const *functions = a->desc->functions;
   if (target->has_wgmma || !target_has_tma_pipeline(target) || functions[ATTENTION_INPUT_KEY_ROWS]) return false;
@@ -26,45 +26,36 @@ bool tma_ring_can_load(const AttentionKernel *a) {
 
 static Val is_first_thread(KirBuilder *k) { return k_with(k, KIR_EQ, k_thread(k), 0); }
 
-TmaRing tma_ring_create(const AttentionKernel *a, const AttentionOperand *operand, int stages, int first_byte,
-                        int stage_bytes) {
-  KirBuilder *k = a->k;
+static HeadMap map_of(const AttentionKernel *a, const AttentionOperand *operand) {
   HeadBox box = {.rows = a->block_n, .columns = box_columns(operand)};
-  TmaRing ring = {.a = a,
-                  .map = head_map_create(a, operand->matrix, operand->rows, dim_const(operand->columns), box),
-                  .first_byte = first_byte,
-                  .stage_bytes = stage_bytes,
-                  .box_bytes = a->block_n * attention_pitch(operand)};
-  ring.full = mbarrier_ring_declare(k, stages);
-  ring.empty = mbarrier_ring_declare(k, stages);
-  k_if(k, is_first_thread(k));
-  k_tma_prefetch(k, ring.map.map);
-  mbarrier_ring_init(&ring.full, 1);
-  mbarrier_ring_init(&ring.empty, kir_kernel(k)->threads / WARP_SIZE);
-  k_do(k, KIR_ASYNC_FENCE);
-  k_end(k);
-  return ring;
+  return head_map_create(a, operand->matrix, operand->rows, dim_const(operand->columns), box);
 }
 
-void tma_ring_load(const TmaRing *ring, Val iteration, Val block, Val condition) {
-  const AttentionKernel *a = ring->a;
+KvLoader kv_loader_create(const AttentionKernel *a, int stages) {
   KirBuilder *k = a->k;
-  k_if(k, k_both(k, is_first_thread(k), condition));
-  Val first_key = attention_block_start(a, block);
+  KvLoader loader = {.a = a, .keys = map_of(a, &a->key)};
+  loader.values = map_of(a, &a->value);
+  loader.full = mbarrier_ring_declare(k, stages);
+  k_if(k, is_first_thread(k));
+  k_tma_prefetch(k, loader.keys.map);
+  k_tma_prefetch(k, loader.values.map);
+  mbarrier_ring_init(&loader.full, 1);
+  k_do(k, KIR_ASYNC_FENCE);
+  k_end(k);
+  return loader;
+}
+
+void kv_loader_start(const KvLoader *loader, Val iteration, Val block, Val stage) {
+  const AttentionKernel *a = loader->a;
+  KirBuilder *k = a->k;
+  int key_bytes = a->block_n * attention_pitch(&a->key);
+  k_if(k, is_first_thread(k));
+  Val first_key = attention_block_start(a, block), barrier = mbarrier_of(&loader->full, iteration);
   // A KV split that has no block of its own must not read rows past the end, which may hold NaN. It gets zeros.
   if (a->ends_blocks_at_end)
     first_key = k_select(k, k_binary(k, KIR_LT, block, a->key_blocks), first_key, k_int(k, -a->block_n));
-  mbarrier_wait_previous(&ring->empty, iteration);
-  mbarrier_expect_tx(&ring->full, iteration, ring->box_bytes);
-  Val stage = k_times(k, k_modulo(k, iteration, ring->full.count), ring->stage_bytes);
-  head_map_load(a, &ring->map, first_key, k_int(k, 0), k_plus(k, stage, ring->first_byte),
-                mbarrier_of(&ring->full, iteration));
+  mbarrier_expect_tx(&loader->full, iteration, key_bytes + a->block_n * attention_pitch(&a->value));
+  head_map_load(a, &loader->keys, first_key, k_int(k, 0), stage, barrier);
+  head_map_load(a, &loader->values, first_key, k_int(k, 0), k_plus(k, stage, key_bytes), barrier);
   k_end(k);
-}
-
-void tma_ring_wait(const TmaRing *ring, Val iteration) { mbarrier_wait(&ring->full, iteration); }
-
-void tma_ring_release(const TmaRing *ring, Val iteration) {
-  k_do(ring->a->k, KIR_SUBGROUP_BARRIER);
-  mbarrier_release(&ring->empty, iteration, 0);
 }

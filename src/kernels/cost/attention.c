@@ -37,7 +37,7 @@ static int block_n(const AttentionConfig *t) { return t->warps_n * t->warp_keys;
 static int warps(const AttentionConfig *t) { return t->warps_m * t->warps_n; }
 
 static int all_shared_bytes(const AttentionConfig *t) {
-  return t->shared_bytes + (t->uses_tma ? tma_rings_barrier_bytes(t->stages) : 0);
+  return t->shared_bytes + (t->uses_tma ? t->stages * MBARRIER_BYTES : 0);
 }
 
 static int64_t tile_count(const AttentionSearch *s, const AttentionConfig *t) {
@@ -162,7 +162,7 @@ AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
                          .key_halves = kernel->head_dim * dtype_size(kernel->key.type) / 2,
                          .value_halves = kernel->value_dim * dtype_size(kernel->value.type) / 2,
                          .is_causal = kernel->desc->rule.causal,
-                         .can_use_tma = tma_ring_can_load(kernel),
+                         .can_use_tma = kv_loader_accepts(kernel),
                          .heads = dim_hint(axes[0].extent) * dim_hint(axes[1].extent),
                          .queries = dim_hint(axes[2].extent),
                          .keys = typical_size(kernel->desc->keys),
