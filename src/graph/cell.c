@@ -1,13 +1,26 @@
 // Builds the loop of a recurrent layer, and the primitive that stands for one.
 #include "graph/cell.h"
 
+#include <math.h>
+
 #include "graph/loop.h"
 #include "graph/node.h"
 
-static Node *activate(const Cell *cell, int which, Node *x) {
-  if (cell->activate) return cell->activate(cell->context, which, x);
-  if (cell->kind == CELL_RELU) return g_with_number(MAP_MAX, x, 0);
-  return g_unary(cell->kind == CELL_TANH || which ? MAP_TANH : MAP_SIGMOID, x);
+static Node *activate(const Cell *cell, int which, Node *x) { return cell->activate(cell->context, which, x); }
+
+static Node *between(Node *x, double low, double high) {
+  return g_with_number(MAP_MIN, g_with_number(MAP_MAX, x, low), high);
+}
+
+static Node *activate_by_rule(const void *context, int which, Node *x) {
+  const CellRule *rule = context;
+  if (which != CELL_H && rule->clip != INFINITY) x = between(x, -rule->clip, rule->clip);
+  switch (rule->functions[which]) {
+  case CELL_SIGMOID: return g_unary(MAP_SIGMOID, x);
+  case CELL_TANH: return g_unary(MAP_TANH, x);
+  case CELL_RELU: return g_with_number(MAP_MAX, x, 0);
+  default: return between(g_with_number(MAP_ADD, g_with_number(MAP_MUL, x, rule->slope), rule->offset), 0, 1);
+  }
 }
 
 static Node *gates_of(const Cell *cell, Node *x, int first, int count) {
@@ -21,20 +34,21 @@ static Node *step_gru(const Cell *cell, Node *input, Node *hidden) {
       g_batched_matmul(hidden, resets_first ? gates_of(cell, cell->weights, 0, GRU_CANDIDATE) : cell->weights);
   Node *gates[GRU_CANDIDATE], *recalled;
   for (int i = 0; i < GRU_CANDIDATE; i++)
-    gates[i] = activate(cell, 0, g_add(gates_of(cell, product, i, 1), gates_of(cell, input, i, 1)));
+    gates[i] = activate(cell, CELL_F, g_add(gates_of(cell, product, i, 1), gates_of(cell, input, i, 1)));
   if (resets_first) {
     recalled = g_batched_matmul(g_mul(gates[GRU_RESET], hidden), gates_of(cell, cell->weights, GRU_CANDIDATE, 1));
   } else {
     recalled = gates_of(cell, product, GRU_CANDIDATE, 1);
     recalled = g_mul(gates[GRU_RESET], cell->bias ? g_add(recalled, cell->bias) : recalled);
   }
-  Node *candidate = activate(cell, 1, g_add(gates_of(cell, input, GRU_CANDIDATE, 1), recalled));
+  Node *candidate = activate(cell, CELL_G, g_add(gates_of(cell, input, GRU_CANDIDATE, 1), recalled));
   return g_add(candidate, g_mul(gates[GRU_UPDATE], g_sub(hidden, candidate)));
 }
 
 static Node *lstm_gate(const Cell *cell, Node *gates, int gate, Node *memory) {
   Node *sum = gates_of(cell, gates, gate, 1);
-  return activate(cell, 0, cell->peepholes ? g_add(sum, g_mul(memory, gates_of(cell, cell->peepholes, gate, 1))) : sum);
+  return activate(cell, CELL_F,
+                  cell->peepholes ? g_add(sum, g_mul(memory, gates_of(cell, cell->peepholes, gate, 1))) : sum);
 }
 
 // Replaces the hidden state, and an LSTM's cell state, by those after one step.
@@ -46,16 +60,16 @@ static void advance(const Cell *cell, Node *input, Node **state) {
   Node *operand = cell->round_operand ? cell->round_operand(state[0]) : state[0];
   Node *gates = g_add(input, g_batched_matmul(operand, cell->weights));
   if (cell->kind != CELL_LSTM) {
-    state[0] = activate(cell, 0, gates);
+    state[0] = activate(cell, CELL_F, gates);
     return;
   }
   Node *admit = lstm_gate(cell, gates, LSTM_INPUT, state[1]);
   Node *keep = cell->couples_gates ? g_sub(g_number(admit->graph, admit->type, 1), admit)
                                    : lstm_gate(cell, gates, LSTM_FORGET, state[1]);
-  Node *admitted = g_mul(admit, activate(cell, 1, gates_of(cell, gates, LSTM_CANDIDATE, 1)));
+  Node *admitted = g_mul(admit, activate(cell, CELL_G, gates_of(cell, gates, LSTM_CANDIDATE, 1)));
   state[1] = g_add(g_mul(keep, state[1]), admitted);
   Node *show = lstm_gate(cell, gates, LSTM_OUTPUT, state[1]);
-  state[0] = g_mul(show, activate(cell, 2, state[1]));
+  state[0] = g_mul(show, activate(cell, CELL_H, state[1]));
 }
 
 CellResults cell_build_loop(const Cell *cell, const LoopRegion *outer) {
@@ -99,11 +113,16 @@ Node *recurrent_decompose(const Node *node) {
   Dim position = graph_axis(graph, 0), direction = graph_axis(graph, 1);
   Dim time = dim_add(position, dim_mul(direction, dim_sub(dim_plus(steps, -1), dim_times(position, 2))));
   Shape at = SHAPE(time, graph_axis(graph, 2), dim_add(dim_mul(direction, width), graph_axis(graph, 3)));
+  Node *extras = g_reshape(inputs[CELL_EXTRAS], SHAPE(count, one, node_dim(inputs[CELL_EXTRAS], 1)));
   Cell cell = {.kind = node->cell.kind,
                .is_reversed = node->cell.is_reversed,
                .gates = g_view(inputs[CELL_GATES], SHAPE(steps, count, batch, width), at),
                .weights = inputs[CELL_WEIGHTS],
-               .bias = node->cell.kind == CELL_GRU ? g_reshape(inputs[CELL_BIAS], SHAPE(count, one, size)) : NULL,
+               .bias = node->cell.kind == CELL_GRU ? extras : NULL,
+               .peepholes = node->cell.has_peepholes ? extras : NULL,
+               .couples_gates = node->cell.couples_gates,
+               .activate = activate_by_rule,
+               .context = &node->cell,
                .lengths = node->input_count > CELL_LENGTHS ? inputs[CELL_LENGTHS] : NULL,
                .times = g_iota(graph, SHAPE(steps, count, one, one), time)};
   Node *initial = g_move_axis(inputs[CELL_INITIAL], 2, 1);

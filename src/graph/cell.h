@@ -14,13 +14,18 @@ enum {
   CELL_GATES,   // [T, B, D * G * H]: what the step's input and the biases add to the gates
   CELL_WEIGHTS, // [D, H, G * H]; the pass legalize_cells packs them for the target, or pads a GRU's columns
   CELL_INITIAL, // [S, B, D, H]: the hidden state, and an LSTM's cell state
-  CELL_BIAS, // of a CELL_GRU, [D, H]: added to the candidate's product before the reset gate applies; otherwise unused
+  // [D, cell_extra_count * H]: an LSTM's peepholes, or what a CELL_GRU adds to the candidate's product before the reset
+  // gate applies. Unused if there is none.
+  CELL_EXTRAS,
   CELL_LENGTHS, // int32 [B], or left out: steps from there on keep the state and give zeros
   CELL_INPUTS,
 };
 
 static inline int cell_gate_count(CellKind kind) { return kind == CELL_LSTM ? 4 : kind >= CELL_GRU ? 3 : 1; }
 static inline int cell_state_count(CellKind kind) { return kind == CELL_LSTM ? 2 : 1; }
+static inline int cell_extra_count(CellRule rule) {
+  return rule.has_peepholes ? LSTM_CANDIDATE : rule.kind == CELL_GRU;
+}
 static inline bool cell_is_reversed(CellRule rule, int direction) { return direction == 1 || rule.is_reversed; }
 
 // One direction of a layer, in any of the forms that ONNX has. An axis before B and before the weights' H makes it a
@@ -31,12 +36,12 @@ typedef struct Cell {
   Node *gates;      // [T, B, G * H]
   Node *weights;    // [H, G * H]
   Node *initial[2]; // [B, H]
-  Node *bias;       // [H], or NULL; as CELL_BIAS
+  Node *bias;       // [H], or NULL; of a CELL_GRU
   Node *lengths;    // [B], or NULL
   Node *times;      // [T, ...]: the step that each position is, to compare with `lengths`; NULL if it is the position
   Node *peepholes;  // [3 * H], or NULL
   bool couples_gates;
-  // Applies activation 0, 1 or 2, which ONNX calls f, g and h. NULL gives the kind's usual ones.
+  // Applies activation CELL_F, CELL_G or CELL_H, with any clip.
   Node *(*activate)(const void *context, int which, Node *x);
   const void *context;
   Node *(*round_operand)(Node *hidden); // or NULL

@@ -93,12 +93,23 @@ typedef struct SuppressRule {
 enum { BOX_START = 0, BOX_BIN_SIZE = 2, BOX_SAMPLES = 4, BOX_IMAGE = 6, BOX_FIELDS };
 enum { BOX_DENSE_SAMPLES = 16 }; // more samples than this along a bin's side must lie half a pixel to a pixel apart
 
-// RNNs with either activation, GRUs that apply their reset gate after their product or first, and an LSTM.
-typedef enum CellKind { CELL_TANH, CELL_RELU, CELL_GRU, CELL_GRU_RESET_FIRST, CELL_LSTM } CellKind;
+// A GRU applies its reset gate after its product, or first.
+typedef enum CellKind { CELL_RNN, CELL_GRU, CELL_GRU_RESET_FIRST, CELL_LSTM } CellKind;
+typedef enum CellFunction { CELL_SIGMOID, CELL_TANH, CELL_RELU, CELL_HARD_SIGMOID } CellFunction;
+enum {
+  CELL_F,
+  CELL_G,
+  CELL_H,
+  CELL_FUNCTIONS
+}; // as ONNX names the activations of gates, candidates and an LSTM's state
 
 typedef struct CellRule {
   CellKind kind;
   bool is_reversed; // of the first direction; a second always is
+  bool has_peepholes, couples_gates;
+  CellFunction functions[CELL_FUNCTIONS];
+  float slope, offset; // of the hard sigmoid
+  float clip;          // of the inputs of f and g; infinite for none
 } CellRule;
 
 // A GPU has only inclusive scans that go forward along the last axis.

@@ -25,6 +25,15 @@ static void add_shape(NodeKey *description, const Shape *shape) {
   for (int i = 0; i < shape->rank; i++) add_dim(description, shape->dims[i]);
 }
 
+static void add_cell_rule(NodeKey *description, const CellRule *rule) {
+  add_word(description, 8 * rule->kind + 4 * rule->has_peepholes + 2 * rule->couples_gates + rule->is_reversed);
+  const double numbers[CELL_FUNCTIONS] = {rule->slope, rule->offset, rule->clip};
+  for (int i = 0; i < CELL_FUNCTIONS; i++) {
+    add_word(description, rule->functions[i]);
+    add_word(description, (uint64_t)(Scalar){.real = numbers[i]}.integer);
+  }
+}
+
 static void add_attention_rule(NodeKey *description, const AttentionRule *rule) {
   add_word(description, (uint64_t)(Scalar){.real = rule->scale}.integer);
   add_word(description, 16 * rule->given_inputs + 8 * rule->nan_row_is_zero + 4 * rule->has_window +
@@ -55,7 +64,7 @@ static void describe(NodeKey *description, const Node *node) {
     break;
   case PRIM_LOOP:
   case PRIM_RESULT: break;
-  case PRIM_RECURRENT: add_word(description, 2 * node->cell.kind + node->cell.is_reversed); break;
+  case PRIM_RECURRENT: add_cell_rule(description, &node->cell); break;
   case PRIM_FOREST: add_word(description, (uintptr_t)node->forest); break;
   case PRIM_BOX_POOL: add_word(description, node->op); break;
   case PRIM_SUPPRESS: add_word(description, 2 * node->suppress.is_centered + node->suppress.filters); break;

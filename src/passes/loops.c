@@ -5,7 +5,7 @@
 
 // Lavapipe ends a shader's loops after this many iterations in all.
 enum { SOFTWARE_ITERATIONS = 65535 };
-// Threads cannot share the steps of a fused GRU that resets first, so a larger one is faster as a loop.
+// A CPU's threads cannot share the steps of a fused GRU that resets first, so a larger one is faster as a loop.
 enum { LARGEST_RESET_FIRST = 256 };
 enum { LARGEST_PADDED_GRU = 1024 };
 
@@ -56,9 +56,10 @@ static Node *legalize_cell(void *context, const Node *old, Node *node) {
                                                       node_dim(node, 3).constant, node_dim(node, 1)});
   if (!limits->optimize) return g_decompose(node);
   if (!tiling.groups) return as_loop(node, target);
-  if (node->cell.kind == CELL_GRU_RESET_FIRST && (!target->is_cpu || node_dim(node, 3).constant > LARGEST_RESET_FIRST))
+  if (node->cell.kind == CELL_GRU_RESET_FIRST && target->is_cpu && node_dim(node, 3).constant > LARGEST_RESET_FIRST)
     return g_decompose(node);
-  if (target->is_software && !dim_decide_le(node_dim(node, 0), dim_const(SOFTWARE_ITERATIONS / (tiling.chunks + 2))))
+  if (target->is_software &&
+      !dim_decide_le(node_dim(node, 0), dim_const(SOFTWARE_ITERATIONS / (2 * tiling.chunks + 2))))
     return g_decompose(node);
   return with_weights(node, packed_weights(node, tiling, target->is_cpu));
 }

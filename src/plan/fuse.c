@@ -71,7 +71,7 @@ static void want_dense_inputs(Planner *planner, NodeState *state) {
   state->dense_inputs = NEW(planner->arena, Buffer *, node->input_count);
   for (int i = 0; i < node->input_count; i++) {
     Node *input = node->inputs[i];
-    if (node->prim == PRIM_RECURRENT && i == CELL_BIAS && node->cell.kind != CELL_GRU) continue;
+    if (node->prim == PRIM_RECURRENT && i == CELL_EXTRAS && !cell_extra_count(node->cell)) continue;
     state->dense_inputs[i] = node->input_count > 1 && input->is_constant
                                  ? weight_buffer(planner, input)
                                  : place_want(planner, input, input->type, axis_order_row_major())->buffer;

@@ -41,16 +41,17 @@ def test_the_gemm_of_a_loops_inputs_is_hoisted():
     assert [kernel["calls"] for kernel in kernels if kernel["step"] == "matmul"] == [1, 7]
 
 
-@pytest.mark.parametrize("attributes", [{}, {"clip": 2.0}], ids=["fused", "loop"])
+@pytest.mark.parametrize("form", ["fused", "loop"])
 @pytest.mark.parametrize("op", loop_cases.GATES)
-def test_layers_compile_once_and_have_no_longest_sequence(op, attributes):
+def test_layers_compile_once_and_have_no_longest_sequence(op, form):
+    attributes = {"activations": loop_cases.UNFUSED[op] * 2} if form == "loop" else {}
     call = loop_cases.layer(op, 3, direction="bidirectional", **attributes)
     call.weights["x2"] *= 0.3  # or the recurrence would be chaotic
     feed = lambda length: call.feed | {"x0": normal(length, 1, 5)}  # noqa: E731
     assert is_one_program(check_lengths(call.model(symbolic=True), feed, (5, 2, 40_000)))
 
 
-@pytest.mark.parametrize("attributes", [{}, {"clip": 50.0}], ids=["fused", "loop"])
+@pytest.mark.parametrize("attributes", [{}, {"activations": loop_cases.UNFUSED["LSTM"] * 2}], ids=["fused", "loop"])
 def test_no_steps_keep_the_initial_state(attributes):
     call = loop_cases.layer("LSTM", 3, batch=2, lengths=[0, 0], direction="bidirectional", **attributes)
     for steps in 0, 4:

@@ -11,6 +11,8 @@ from tests.support.one_node import Call, Weight, integers, normal, reference
 from tests.support.text_models import parse
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+# Activations that make a layer a loop.
+UNFUSED = {"RNN": ["Softsign"], "GRU": ["Sigmoid", "Softsign"], "LSTM": ["Sigmoid", "Softsign", "Tanh"]}
 
 
 def case_of(model, feed):
@@ -45,6 +47,14 @@ def cells():
         layer("GRU", 19, batch=15, lengths=[2, 4, 1] * 5, **both),
         layer("GRU", 6, activations=["HardSigmoid", "Softsign"], clip=0.8, **after),
         layer("LSTM", 7, batch=2, extra=[normal(2, 21)], input_forget=1, **both),
+        layer("LSTM", 70, batch=2, extra=[normal(2, 210)], clip=0.7, **both),
+        layer("LSTM", 7, batch=2, extra=[normal(2, 21)], activations=UNFUSED["LSTM"] * 2, input_forget=1, **both),
+        layer("GRU", 19, batch=5, lengths=[2, 4, 1, 3, 4], activations=UNFUSED["GRU"]),
+        layer("GRU", 80, batch=2, activations=["Sigmoid", "Relu"]),
+        layer("RNN", 9, activations=["Sigmoid", "Tanh"], **both),
+        layer(
+            "LSTM", 20, activations=["HardSigmoid", "Relu", "Sigmoid"], activation_alpha=[0.3], activation_beta=[0.4]
+        ),
     ]:
         yield case_of(call.model(), call.feed)
 
@@ -57,6 +67,8 @@ def large_cells():
         layer("LSTM", 500, steps=3),
         layer("LSTM", 600, steps=3, batch=2, lengths=[3, 2], direction="bidirectional"),
         layer("GRU", 700, steps=3, direction="reverse", linear_before_reset=1),
+        layer("GRU", 500, steps=3, batch=3, lengths=[3, 1, 2], direction="bidirectional"),
+        layer("LSTM", 520, steps=2, batch=70, extra=[normal(1, 1560)], clip=1.0, input_forget=1),
         layer("RNN", 523, steps=5, batch=3),
         layer("LSTM", 520, steps=2, batch=70, lengths=[2, 1] * 35, direction="bidirectional"),
         layer("GRU", 600, steps=2, batch=70, direction="reverse", linear_before_reset=1),
@@ -67,9 +79,14 @@ def large_cells():
 def cells_in_epilogues():
     """Small layers that are loops, with one row, a few, and enough for tiles."""
     for batch in 1, 5, 70:
-        yield layer("LSTM", 40, batch=batch, clip=3.0)
+        yield layer("LSTM", 40, batch=batch, activations=UNFUSED["LSTM"])
         yield layer(
-            "LSTM", 64, batch=batch, direction="reverse", lengths=np.resize([4, 2, 1], batch).tolist(), clip=9.0
+            "LSTM",
+            64,
+            batch=batch,
+            direction="reverse",
+            lengths=np.resize([4, 2, 1], batch).tolist(),
+            activations=UNFUSED["LSTM"],
         )
 
 
@@ -105,7 +122,7 @@ WHILE = """g (float[T,1,4] x) => (int32 end, int32 same, float[1,4] y, float[T,1
 AROUND_A_CELL = """g (float[T,1,5] x) => (float[T,1,5] y) {
   y = Loop<body=b (int64 i, bool c, float[T,1,5] a) => (bool d, float[T,1,5] next) {
     d = Identity(c)  fused = RNN<hidden_size=5>(a, w, r)  f = Squeeze(fused, axis)
-    looped = RNN<hidden_size=5, clip=0.7>(f, w, r)  next = Squeeze(looped, axis) }>(three, "", x) }"""
+    looped = RNN<hidden_size=5, activations=["Softsign"]>(f, w, r)  next = Squeeze(looped, axis) }>(three, "", x) }"""
 
 
 def loop_models():

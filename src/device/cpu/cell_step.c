@@ -47,12 +47,12 @@ static void run_chain(void *context, int64_t task, int worker) {
   int64_t first_entry = chain / job->directions * CHAIN_ROWS, gates = cell_gate_count(job->rule.kind);
   int64_t first_group = job->groups * part / job->parts, end_group = job->groups * (part + 1) / job->parts;
   bool is_reversed = cell_is_reversed(job->rule, (int)direction);
-  int passes = job->rule.kind == CELL_GRU_RESET_FIRST ? 2 : 1;
+  int passes = job->rule.kind == CELL_GRU_RESET_FIRST ? 2 : 1, extras = cell_extra_count(job->rule);
   CellRow rows[CHAIN_ROWS];
-  CellArgs args = {.kind = job->rule.kind,
+  CellArgs args = {.rule = job->rule,
                    .size = (ptrdiff_t)job->size,
                    .weights = job->inputs[CELL_WEIGHTS] + direction * job->groups * job->size * gates * simd->lanes,
-                   .bias = job->rule.kind == CELL_GRU ? job->inputs[CELL_BIAS] + direction * job->size : NULL,
+                   .extras = extras ? job->inputs[CELL_EXTRAS] + direction * extras * job->size : NULL,
                    .rows = rows};
   for (int64_t step = job->first_step; step < job->end; step++) {
     int64_t time = is_reversed ? job->steps - 1 - step : step;

@@ -10,8 +10,12 @@
 //   exchange   the new hidden state into every group's other copy, with st.async and an mbarrier in a cluster,
 //              and as tagged messages through L2 in a team, which needs no clusters and may span the GPU
 //
+// A GRU that resets first goes through that twice in each step: for its gates, and for its candidate.
+//
 // Two copies suffice: no group can finish a step before all have sent it their part of the step before, and by then
 // they have read the copy that it overwrites.
+#include <math.h>
+
 #include "graph/cell.h"
 #include "kernels/core/element.h"
 #include "kernels/core/gen.h"
@@ -39,14 +43,20 @@ typedef struct CellKernel {
   int states, weights;                  // shared bytes
   MbarrierRing arrivals;                // of a step's hidden state, in a cluster
   Val chain;                            // the number of the cluster or team
-  Val earlier_steps;                    // that a team has taken on other rows
+  Val earlier_exchanges;                // that a team has made for other rows
   Val direction, rank, slice, unit;     // the unit counts from the start of the cell
   Val first_entry, row;                 // of the batch; the thread updates first_entry + row
   Val is_real;                          // its row and unit exist
   Val state_index, plane;               // of its element in one time step of the result, and that step's elements
+  Val extras[LSTM_CANDIDATE], length;   // of its unit, and of its row; no value if the cell has none
   Val *held;                            // [register_chunks, gates]: the first of CELL_CHUNK words
   Var sums, hidden, memory, next_gates; // the sums are [rows, gates]
 } CellKernel;
+
+// The gates that one product computes.
+typedef struct GateRange {
+  int first, end;
+} GateRange;
 
 static Val as_float(KirBuilder *k, Val word) { return k_convert(k, KIR_BITCAST, KIR_F32, word); }
 static Val as_word(KirBuilder *k, Val value) { return k_convert(k, KIR_BITCAST, KIR_I32, value); }
@@ -173,12 +183,12 @@ static void fetch_gates(const CellKernel *c, Val step) {
           load_input(c, CELL_GATES, k_plus(k, first, (int64_t)gate * c->step->cell.size), mask));
 }
 
-static void multiply_chunk(const CellKernel *c, Val state, Val chunk, const Val *weights) {
+static void multiply_chunk(const CellKernel *c, GateRange gates, Val state, Val chunk, const Val *weights) {
   KirBuilder *k = c->k;
   Val byte = k_add(k, state, k_times(k, k_add(k, k_times(k, chunk, c->tiling.slices), c->slice), VECTOR_BYTES));
   for (int row = 0; row < c->rows; row++) {
     Val hidden = k_load(k, k_shared_at(k_plus(k, byte, (int64_t)row * c->row_bytes)), VECTOR_BYTES, 0);
-    for (int gate = 0; gate < c->gates; gate++) {
+    for (int gate = gates.first; gate < gates.end; gate++) {
       Val sum = k_get(k, c->sums + row * c->gates + gate);
       for (int i = 0; i < CELL_CHUNK; i++) sum = k_fma(k, as_float(k, hidden + i), as_float(k, weights[gate] + i), sum);
       k_set(k, c->sums + row * c->gates + gate, sum);
@@ -186,40 +196,41 @@ static void multiply_chunk(const CellKernel *c, Val state, Val chunk, const Val 
   }
 }
 
-static void multiply_streamed(const CellKernel *c, Val state, Val first, int count) {
+static void multiply_streamed(const CellKernel *c, GateRange gates, Val state, Val first, int count) {
   Val weights[STREAM_UNROLL][MAX_GATES];
   for (int i = 0; i < count; i++)
-    for (int gate = 0; gate < c->gates; gate++) weights[i][gate] = load_weights(c, k_plus(c->k, first, i), gate);
-  for (int i = 0; i < count; i++) multiply_chunk(c, state, k_plus(c->k, first, i), weights[i]);
+    for (int gate = gates.first; gate < gates.end; gate++)
+      weights[i][gate] = load_weights(c, k_plus(c->k, first, i), gate);
+  for (int i = 0; i < count; i++) multiply_chunk(c, gates, state, k_plus(c->k, first, i), weights[i]);
 }
 
-static void multiply(const CellKernel *c, Val state) {
+static void multiply(const CellKernel *c, GateRange gates, Val state) {
   KirBuilder *k = c->k;
   int resident = c->register_chunks + c->shared_chunks, rest = (c->tiling.chunks - resident) % STREAM_UNROLL;
   for (int i = 0; i < c->rows * c->gates; i++) k_set(k, c->sums + i, k_real(k, KIR_F32, 0));
   for (int chunk = 0; chunk < resident; chunk++) {
     Val weights[MAX_GATES];
-    for (int gate = 0; gate < c->gates; gate++)
+    for (int gate = gates.first; gate < gates.end; gate++)
       weights[gate] = chunk < c->register_chunks ? c->held[chunk * c->gates + gate]
                                                  : k_load(k, shared_weights(c, chunk, gate), VECTOR_BYTES, 0);
-    multiply_chunk(c, state, k_int(k, chunk), weights);
+    multiply_chunk(c, gates, state, k_int(k, chunk), weights);
   }
-  multiply_streamed(c, state, k_int(k, resident), rest);
+  multiply_streamed(c, gates, state, k_int(k, resident), rest);
   if (resident + rest == c->tiling.chunks) return;
   Val chunk = k_for(k, k_int(k, resident + rest), k_int(k, c->tiling.chunks), k_int(k, STREAM_UNROLL));
-  multiply_streamed(c, state, chunk, STREAM_UNROLL);
+  multiply_streamed(c, gates, state, chunk, STREAM_UNROLL);
   k_end(k);
 }
 
 // Leaves the totals of the thread's row at the start of `sums`. While a thread has several rows, each round halves
 // them.
-static void reduce(const CellKernel *c, Val *sums) {
+static void reduce(const CellKernel *c, GateRange gates, Val *sums) {
   KirBuilder *k = c->k;
-  int count = c->rows * c->gates;
-  for (int i = 0; i < count; i++) sums[i] = k_get(k, c->sums + i);
+  int width = gates.end - gates.first, count = c->rows * width;
+  for (int i = 0; i < count; i++) sums[i] = k_get(k, c->sums + i / width * c->gates + gates.first + i % width);
   for (int distance = c->tiling.slices / 2; distance; distance /= 2) {
     Val is_upper = k_with(k, KIR_NE, k_with(k, KIR_AND, c->slice, distance), 0);
-    int upper = count > c->gates ? count / 2 : 0;
+    int upper = count > width ? count / 2 : 0;
     count -= upper;
     for (int i = 0; i < count; i++) {
       Val kept = upper ? k_select(k, is_upper, sums[upper + i], sums[i]) : sums[i];
@@ -229,24 +240,34 @@ static void reduce(const CellKernel *c, Val *sums) {
   }
 }
 
-static Val activate(KirBuilder *k, MapOp op, Val x) {
-  return element_apply(k, op, DT_F32, DT_F32, (Val[3]){x, k_real(k, KIR_F32, 0)}, false);
+static Val apply(KirBuilder *k, MapOp op, Val x, double operand) {
+  return element_apply(k, op, DT_F32, DT_F32, (Val[3]){x, k_real(k, KIR_F32, operand)}, false);
 }
 
-// Returns the new hidden state, and updates `memory` in an LSTM.
-static Val update(const CellKernel *c, Val *sums, const Val *inputs, Val bias, Val hidden, Val *memory) {
+static Val activate(const CellKernel *c, int which, Val x) {
   KirBuilder *k = c->k;
-  CellKind kind = c->step->cell.rule.kind;
-  for (int i = 0; i < (kind == CELL_GRU ? GRU_CANDIDATE : c->gates); i++) sums[i] = k_add(k, sums[i], inputs[i]);
-  if (kind == CELL_GRU) {
-    Val reset = activate(k, MAP_SIGMOID, sums[GRU_RESET]), keep = activate(k, MAP_SIGMOID, sums[GRU_UPDATE]);
-    Val candidate = activate(k, MAP_TANH, k_fma(k, reset, k_add(k, sums[GRU_CANDIDATE], bias), inputs[GRU_CANDIDATE]));
-    return k_fma(k, keep, k_sub(k, hidden, candidate), candidate);
-  }
-  if (kind != CELL_LSTM) return activate(k, kind == CELL_TANH ? MAP_TANH : MAP_MAX, sums[0]);
-  for (int i = 0; i < c->gates; i++) sums[i] = activate(k, i == LSTM_CANDIDATE ? MAP_TANH : MAP_SIGMOID, sums[i]);
-  *memory = k_fma(k, sums[LSTM_FORGET], *memory, k_mul(k, sums[LSTM_INPUT], sums[LSTM_CANDIDATE]));
-  return k_mul(k, sums[LSTM_OUTPUT], activate(k, MAP_TANH, *memory));
+  const CellRule *rule = &c->step->cell.rule;
+  if (which != CELL_H && rule->clip != INFINITY) x = apply(k, MAP_MIN, apply(k, MAP_MAX, x, -rule->clip), rule->clip);
+  if (rule->functions[which] == CELL_SIGMOID) return apply(k, MAP_SIGMOID, x, 0);
+  if (rule->functions[which] == CELL_TANH) return apply(k, MAP_TANH, x, 0);
+  if (rule->functions[which] == CELL_RELU) return apply(k, MAP_MAX, x, 0);
+  x = k_fma(k, x, k_real(k, KIR_F32, rule->slope), k_real(k, KIR_F32, rule->offset));
+  return apply(k, MAP_MIN, apply(k, MAP_MAX, x, 0), 1);
+}
+
+static Val lstm_gate(const CellKernel *c, const Val *sums, int gate, Val memory) {
+  return activate(c, CELL_F, c->extras[gate] ? k_fma(c->k, memory, c->extras[gate], sums[gate]) : sums[gate]);
+}
+
+// Returns the new hidden state, and updates `memory`.
+static Val update_lstm(const CellKernel *c, const Val *sums, Val *memory) {
+  KirBuilder *k = c->k;
+  Val admit = lstm_gate(c, sums, LSTM_INPUT, *memory), candidate = activate(c, CELL_G, sums[LSTM_CANDIDATE]);
+  Val keep = c->step->cell.rule.couples_gates ? k_sub(k, k_real(k, KIR_F32, 1), admit)
+                                              : lstm_gate(c, sums, LSTM_FORGET, *memory);
+  *memory = k_fma(k, keep, *memory, k_mul(k, admit, candidate));
+  Val show = lstm_gate(c, sums, LSTM_OUTPUT, *memory);
+  return k_mul(k, show, activate(c, CELL_H, *memory));
 }
 
 // Several slices end up with the same row, and this one stores it.
@@ -285,7 +306,7 @@ static void send_to_cluster(const CellKernel *c, Val row_byte, Val barrier, Val 
 }
 
 // A team's mailbox holds a message for each element of both copies. It lies among the counters, which are zero between
-// launches, behind one counter for each team. A step's tag is its number from 1.
+// launches, behind one counter for each team. An exchange's tag is its number from 1.
 static int copy_messages(const CellKernel *c) { return c->rows * c->tiling.groups * c->tiling.units; }
 static int mailbox_start(const CellKernel *c) {
   return (int)round_up(4 * (int64_t)c->gen->target->sm_count, CACHE_LINE_BYTES);
@@ -297,28 +318,28 @@ static KirAddress mailbox(const CellKernel *c, Val copy, Val message) {
   return (KirAddress){gen_launch_word(c->gen, LAUNCH_COUNTERS, 0).buffer, index, MESSAGE_BYTES, mailbox_start(c)};
 }
 
-static void send_to_team(const CellKernel *c, Val step, Val hidden) {
+static void send_to_team(const CellKernel *c, Val number, Val hidden) {
   KirBuilder *k = c->k;
   Val message = k_add(k, k_times(k, c->row, copy_messages(c) / c->rows), c->unit);
-  KirAddress to = mailbox(c, k_modulo(k, step, 2), message);
+  KirAddress to = mailbox(c, k_modulo(k, number, 2), message);
   Val mask = c->rows < c->tiling.slices ? is_first_copy(c) : 0;
-  k_effect(k, KIR_SEND, OPERANDS(to.index, mask, as_word(k, hidden), k_plus(k, step, 1)),
+  k_effect(k, KIR_SEND, OPERANDS(to.index, mask, as_word(k, hidden), k_plus(k, number, 1)),
            ACCESS_AT(to, .bytes = MESSAGE_BYTES));
 }
 
-// Copies the step's messages to `state`. A thread without a pair of its own waits for the last.
-static void receive_from_team(const CellKernel *c, Val step, Val state) {
+// Copies the exchange's messages to `state`. A thread without a pair of its own waits for the last.
+static void receive_from_team(const CellKernel *c, Val number, Val state) {
   KirBuilder *k = c->k;
   int pairs = copy_messages(c) / 2, row_pairs = pairs / c->rows;
   if (pairs < c->threads) k_if(k, k_with(k, KIR_LT, k_thread(k), pairs));
   for (int first = 0; first < pairs; first += PAIRS_IN_FLIGHT * c->threads) {
     int count = (int)MIN(ceil_div(pairs - first, c->threads), PAIRS_IN_FLIGHT);
-    Val operands[1 + PAIRS_IN_FLIGHT] = {k_plus(k, step, 1)};
+    Val operands[1 + PAIRS_IN_FLIGHT] = {k_plus(k, number, 1)};
     KirAddress from = {0};
     for (int i = 0, start = first; i < count; i++, start += c->threads) {
       Val pair = k_plus(k, k_thread(k), start);
       if (start && start + c->threads > pairs) pair = k_with(k, KIR_MIN, pair, pairs - 1);
-      from = mailbox(c, k_modulo(k, step, 2), k_times(k, pair, 2));
+      from = mailbox(c, k_modulo(k, number, 2), k_times(k, pair, 2));
       operands[1 + i] = from.index;
     }
     Val words =
@@ -348,41 +369,82 @@ static void clear_mailbox(const CellKernel *c, Dim chains) {
   k_end(k);
 }
 
-static void run_step(const CellKernel *c, Val step, Val bias, Val length) {
+// Exchanges are numbered, and each multiplies one copy of the state and then fills the other. This starts one, and
+// leaves the products of the thread's row and unit at the start of `sums`.
+static void start_exchange(const CellKernel *c, Val number, GateRange gates, Val *sums) {
   KirBuilder *k = c->k;
-  bool is_lstm = c->step->cell.rule.kind == CELL_LSTM;
-  Val copy = k_modulo(k, step, 2), time = time_of(c, step), zero = k_real(k, KIR_F32, 0);
-  Val inputs[MAX_GATES], sums[CELL_MAX_ROWS * MAX_GATES];
   if (has_cluster(c)) {
     k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
-    mbarrier_expect_tx(&c->arrivals, step, 4 * c->rows * c->tiling.groups * c->tiling.units);
+    mbarrier_expect_tx(&c->arrivals, number, 4 * c->rows * c->tiling.groups * c->tiling.units);
     k_end(k);
   }
+  multiply(c, gates, state_byte(c, k_modulo(k, number, 2)));
+  reduce(c, gates, sums);
+}
+
+static Val filled_copy(const CellKernel *c, Val number) {
+  return state_byte(c, k_with(c->k, KIR_XOR, k_modulo(c->k, number, 2), 1));
+}
+
+static void send(const CellKernel *c, Val number, Val value) {
+  KirBuilder *k = c->k;
+  Val row_byte = k_add(k, filled_copy(c, number), k_times(k, c->row, c->row_bytes));
+  if (has_cluster(c))
+    send_to_cluster(c, row_byte, mbarrier_of(&c->arrivals, number), value);
+  else if (c->tiling.is_team)
+    send_to_team(c, k_add(k, c->earlier_exchanges, number), value);
+  else
+    elements_store(k, DT_F32, k_shared_at(k_add(k, row_byte, k_times(k, c->unit, 4))), 1, &value, is_first_copy(c));
+}
+
+static void finish_exchange(const CellKernel *c, Val number) {
+  if (c->tiling.is_team) receive_from_team(c, k_add(c->k, c->earlier_exchanges, number), filled_copy(c, number));
+  if (has_cluster(c))
+    mbarrier_wait(&c->arrivals, number);
+  else
+    k_do(c->k, KIR_BARRIER);
+}
+
+static int exchanges_per_step(const CellKernel *c) { return c->step->cell.rule.kind == CELL_GRU_RESET_FIRST ? 2 : 1; }
+
+// Returns the new hidden state. If the GRU resets first, this moves on to the step's second exchange.
+static Val update_gru(const CellKernel *c, Val *sums, const Val *inputs, Val hidden, Val *number) {
+  KirBuilder *k = c->k;
+  Val reset = activate(c, CELL_F, sums[GRU_RESET]), keep = activate(c, CELL_F, sums[GRU_UPDATE]), candidate;
+  if (exchanges_per_step(c) == 1) {
+    candidate = k_fma(k, reset, k_add(k, sums[GRU_CANDIDATE], c->extras[0]), inputs[GRU_CANDIDATE]);
+  } else {
+    send(c, *number, k_select(k, c->is_real, k_mul(k, reset, hidden), hidden));
+    finish_exchange(c, *number);
+    start_exchange(c, *number = k_plus(k, *number, 1), (GateRange){GRU_CANDIDATE, c->gates}, sums);
+    candidate = k_add(k, sums[0], inputs[GRU_CANDIDATE]);
+  }
+  candidate = activate(c, CELL_G, candidate);
+  return k_fma(k, keep, k_sub(k, hidden, candidate), candidate);
+}
+
+static void run_step(const CellKernel *c, Val step) {
+  KirBuilder *k = c->k;
+  CellKind kind = c->step->cell.rule.kind;
+  bool is_lstm = kind == CELL_LSTM, is_gru = !is_lstm && kind != CELL_RNN;
+  Val number = k_times(k, step, exchanges_per_step(c)), time = time_of(c, step);
+  Val inputs[MAX_GATES] = {0}, sums[CELL_MAX_ROWS * MAX_GATES] = {0};
   for (int gate = 0; gate < c->gates; gate++) inputs[gate] = k_get(k, c->next_gates + gate);
   fetch_gates(c, k_plus(k, step, 1));
-  multiply(c, state_byte(c, copy));
-  reduce(c, sums);
+  start_exchange(c, number, (GateRange){0, kind == CELL_GRU_RESET_FIRST ? GRU_CANDIDATE : c->gates}, sums);
+  for (int i = 0; i < (is_gru ? GRU_CANDIDATE : c->gates); i++) sums[i] = k_add(k, sums[i], inputs[i]);
 
   Val old_hidden = k_get(k, c->hidden), old_memory = is_lstm ? k_get(k, c->memory) : 0, memory = old_memory;
-  Val is_live = k_both(k, c->is_real, length ? k_binary(k, KIR_LT, time, length) : 0);
-  Val hidden = k_select(k, is_live, update(c, sums, inputs, bias, old_hidden, &memory), old_hidden);
+  Val hidden = is_lstm  ? update_lstm(c, sums, &memory)
+               : is_gru ? update_gru(c, sums, inputs, old_hidden, &number)
+                        : activate(c, CELL_F, sums[0]);
+  Val is_live = k_both(k, c->is_real, c->length ? k_binary(k, KIR_LT, time, c->length) : 0);
+  hidden = k_select(k, is_live, hidden, old_hidden);
   k_set(k, c->hidden, hidden);
   if (is_lstm) k_set(k, c->memory, k_select(k, is_live, memory, old_memory));
-
-  Val row_byte = k_add(k, state_byte(c, k_with(k, KIR_XOR, copy, 1)), k_times(k, c->row, c->row_bytes));
-  if (has_cluster(c))
-    send_to_cluster(c, row_byte, mbarrier_of(&c->arrivals, step), hidden);
-  else if (c->tiling.is_team)
-    send_to_team(c, k_add(k, c->earlier_steps, step), hidden);
-  else
-    elements_store(k, DT_F32, k_shared_at(k_add(k, row_byte, k_times(k, c->unit, 4))), 1, &hidden, is_first_copy(c));
-  store_result(c, time, length ? k_select(k, is_live, hidden, zero) : hidden);
-  if (c->tiling.is_team)
-    receive_from_team(c, k_add(k, c->earlier_steps, step), state_byte(c, k_with(k, KIR_XOR, copy, 1)));
-  if (has_cluster(c))
-    mbarrier_wait(&c->arrivals, step);
-  else
-    k_do(k, KIR_BARRIER);
+  send(c, number, hidden);
+  store_result(c, time, c->length ? k_select(k, is_live, hidden, k_real(k, KIR_F32, 0)) : hidden);
+  finish_exchange(c, number);
 }
 
 static void create_barriers(const CellKernel *c) {
@@ -396,16 +458,18 @@ static void create_barriers(const CellKernel *c) {
 static void run_rows(CellKernel *c, Val block) {
   KirBuilder *k = c->k;
   const Step *step = c->step;
-  Val bias = 0, length = 0, steps = gen_size(c->gen, step->cell.steps);
+  Val steps = gen_size(c->gen, step->cell.steps);
   locate_rows(c, block);
-  if (step->cell.rule.kind == CELL_GRU)
-    bias = load_input(c, CELL_BIAS, k_add(k, k_times(k, c->direction, step->cell.size), c->unit), c->is_real);
+  for (int i = 0, count = cell_extra_count(step->cell.rule); i < count; i++) {
+    Val line = k_plus(k, k_times(k, c->direction, count), i);
+    c->extras[i] = load_input(c, CELL_EXTRAS, k_add(k, k_times(k, line, step->cell.size), c->unit), c->is_real);
+  }
   if (step->cell.inputs[CELL_LENGTHS])
-    length = load_input(c, CELL_LENGTHS, k_add(k, c->first_entry, c->row), c->is_real);
+    c->length = load_input(c, CELL_LENGTHS, k_add(k, c->first_entry, c->row), c->is_real);
   load_initial_state(c);
   fetch_gates(c, k_int(k, 0));
   synchronize(c);
-  run_step(c, k_for(k, k_int(k, 0), steps, k_int(k, 1)), bias, length);
+  run_step(c, k_for(k, k_int(k, 0), steps, k_int(k, 1)));
   k_end(k);
   for (int i = 0; i < cell_state_count(step->cell.rule.kind); i++)
     store_result(c, k_plus(k, steps, i), k_get(k, c->hidden + i));
@@ -415,7 +479,8 @@ static void run_rows(CellKernel *c, Val block) {
 static void run_rounds(CellKernel *c, Val first_block, Dim blocks, int at_once) {
   KirBuilder *k = c->k;
   Val block = k_for(k, first_block, gen_size(c->gen, blocks), k_int(k, at_once));
-  c->earlier_steps = k_mul(k, k_over(k, block, at_once), gen_size(c->gen, c->step->cell.steps));
+  c->earlier_exchanges =
+      k_mul(k, k_over(k, block, at_once), gen_size(c->gen, dim_times(c->step->cell.steps, exchanges_per_step(c))));
   run_rows(c, block);
   k_end(k);
 }

@@ -11,7 +11,6 @@ typedef enum LayerKind { RNN, GRU, LSTM, QUANTIZED_LSTM } LayerKind;
 typedef enum Direction { FORWARD, REVERSE, BIDIRECTIONAL } Direction;
 
 enum { IN_X, IN_W, IN_R, IN_BIAS, IN_LENGTHS, IN_HIDDEN, IN_MEMORY, IN_PEEPHOLES, IN_W_SCALE, IN_R_SCALE = 10 };
-enum { MAX_ACTIVATIONS = 3, LSTM_STATE_ACTIVATION = 2 };
 
 typedef struct CellActivation {
   const char *name;
@@ -22,11 +21,11 @@ typedef struct CellActivation {
 typedef struct CellType {
   CellKind kind;
   int activation_count;
-  const char *activations[MAX_ACTIVATIONS];
+  const char *activations[CELL_FUNCTIONS];
 } CellType;
 
 static const CellType CELL_TYPES[] = {
-    [RNN] = {CELL_TANH, 1, {"Tanh"}},
+    [RNN] = {CELL_RNN, 1, {"Tanh"}},
     [GRU] = {CELL_GRU, 2, {"Sigmoid", "Tanh"}},
     [LSTM] = {CELL_LSTM, 3, {"Sigmoid", "Tanh", "Tanh"}},
 };
@@ -40,8 +39,7 @@ typedef struct CellActivations {
 static Node *apply_activation(const void *context, int which, Node *x) {
   const CellActivations *activations = context;
   const CellActivation *activation = &activations->items[which];
-  if (which != LSTM_STATE_ACTIVATION && activations->clip != INFINITY)
-    x = clamp(x, -activations->clip, activations->clip);
+  if (which != CELL_H && activations->clip != INFINITY) x = clamp(x, -activations->clip, activations->clip);
   Node *y = activate(activation->name, x, (Reals){activation->parameter_count, activation->parameters});
   CHECK(y);
   return y;
@@ -151,6 +149,7 @@ static Cell prepare_cell(Layer *layer, int direction, bool is_reversed) {
   REQUIRE(cell.weights->type == cell.gates->type, "the weights R must have the type of X");
   REQUIRE(!cell.peepholes || dim_decide_eq(node_dim(cell.peepholes, 0), dim_times(size, 3)),
           "the peepholes P must make 3 gates of size %lld", (long long)dim_hint(size));
+  REQUIRE(!cell.peepholes || cell.peepholes->type == cell.gates->type, "the peepholes P must have the type of X");
   if (has_input(op, IN_BIAS)) {
     Node *bias = input_bias(&cell, pick(in_ranked(op, IN_BIAS, 2), 0, direction));
     layer->input_biases[direction] = g_broadcast(bias, SHAPE(width));
@@ -164,36 +163,52 @@ static Cell prepare_cell(Layer *layer, int direction, bool is_reversed) {
   return cell;
 }
 
+// Whether a rule can name the activations, which must be the same in both directions.
+static bool name_activations(const Layer *layer, CellRule *rule) {
+  static const char *const NAMES[] = {
+      [CELL_SIGMOID] = "Sigmoid", [CELL_TANH] = "Tanh", [CELL_RELU] = "Relu", [CELL_HARD_SIGMOID] = "HardSigmoid"};
+  const double *hard = NULL;
+  for (int i = 0, count = layer->type->activation_count; i < layer->direction_count * count; i++) {
+    const CellActivation *activation = &layer->activations[i];
+    CellFunction function = 0;
+    while (function <= CELL_HARD_SIGMOID && strcmp(activation->name, NAMES[function]) != 0) function++;
+    if (function > CELL_HARD_SIGMOID || (i >= count && function != rule->functions[i - count])) return false;
+    rule->functions[i % count] = function;
+    if (function != CELL_HARD_SIGMOID) continue;
+    if (hard && (hard[0] != activation->parameters[0] || hard[1] != activation->parameters[1])) return false;
+    hard = activation->parameters;
+    rule->slope = (float)hard[0];
+    rule->offset = (float)hard[1];
+  }
+  return true;
+}
+
 // Whether the layer is one that PRIM_RECURRENT stands for. A single step is faster as a GEMV on the whole device.
-static bool can_fuse(const Layer *layer, const Cell *cell, CellKind *kind) {
-  const CellType *type = layer->type;
-  bool is_relu = type->kind == CELL_TANH && !strcmp(layer->activations[0].name, "Relu");
-  *kind = is_relu ? CELL_RELU : cell->kind;
-  for (int i = 0; i < layer->direction_count * type->activation_count; i++)
-    if (strcmp(layer->activations[i].name, is_relu ? "Relu" : type->activations[i % type->activation_count]) != 0)
-      return false;
-  if (cell->peepholes || cell->couples_gates || cell->round_operand) return false;
-  return layer->clip == INFINITY && dtype_widened(layer->x->type) == DT_F32 &&
+static bool can_fuse(const Layer *layer, const Cell *cell, CellRule *rule) {
+  *rule = (CellRule){cell->kind, cell->is_reversed, cell->peepholes, cell->couples_gates, .clip = (float)layer->clip};
+  return name_activations(layer, rule) && !cell->round_operand && dtype_widened(layer->x->type) == DT_F32 &&
          (!cell->lengths || cell->lengths->type == DT_I32) && dim_decide_le(dim_const(2), node_dim(layer->x, 0)) &&
          dim_decide_le(dim_const(1), shape_count(&cell->initial[0]->shape));
 }
 
 // Sets the history, [steps, batch, directions, size], and the final states, [batch, directions, size].
-static CellResults run_fused(const Layer *layer, const Cell *cells, CellKind kind) {
-  int count = layer->direction_count, states = cell_state_count(kind);
+static CellResults run_fused(const Layer *layer, const Cell *cells, CellRule rule) {
+  int count = layer->direction_count, states = cell_state_count(rule.kind);
   Dim steps = node_dim(layer->x, 0), batch = node_dim(layer->x, 1);
   Dim size = dim_const(dim_specialize(node_dim(cells[0].weights, 0)));
   Node *gates = g_matmul(layer->x, g_concat(layer->input_weights, count, 1));
   if (layer->input_biases[0]) gates = g_add(gates, g_concat(layer->input_biases, count, 0));
-  Node *weights[2], *initial[2], *biases[2];
+  Node *weights[2], *initial[2], *extras[2];
   for (int i = 0; i < count; i++) {
     weights[i] = cells[i].weights;
     initial[i] = g_reshape(stack(cells[i].initial, states, 0), SHAPE(dim_const(states), batch, size));
-    biases[i] = cells[i].bias ? cells[i].bias : g_broadcast(number_like(layer->x, 0), SHAPE(size));
+    extras[i] = rule.has_peepholes ? cells[i].peepholes
+                : cells[i].bias    ? cells[i].bias
+                                   : g_broadcast(number_like(layer->x, 0), SHAPE(size));
   }
   Node *inputs[CELL_INPUTS] = {widened(gates), widened(stack(weights, count, 0)), widened(stack(initial, count, 2)),
-                               widened(stack(biases, count, 0)), cells[0].lengths};
-  Node *all = g_recurrent((CellRule){kind, cells[0].is_reversed}, inputs);
+                               widened(stack(extras, count, 0)), cells[0].lengths};
+  Node *all = g_recurrent(rule, inputs);
   CellResults results = {.history = g_cast(g_slice(all, 0, dim_const(0), steps, 1), layer->x->type)};
   for (int i = 0; i < states; i++)
     results.final[i] = g_cast(drop_axes(g_slice(all, 0, dim_plus(steps, i), dim_const(1), 1), 1), layer->x->type);
@@ -225,8 +240,8 @@ static void lower_recurrent(Op *op) {
   layer.activations = read_activations(op, layer.type, layer.direction_count * layer.type->activation_count);
   Cell cells[2];
   for (int i = 0; i < layer.direction_count; i++) cells[i] = prepare_cell(&layer, i, i == 1 || direction == REVERSE);
-  CellKind kind;
-  CellResults results = can_fuse(&layer, cells, &kind) ? run_fused(&layer, cells, kind) : run_loops(&layer, cells);
+  CellRule rule;
+  CellResults results = can_fuse(&layer, cells, &rule) ? run_fused(&layer, cells, rule) : run_loops(&layer, cells);
   out(op, 0, g_move_axis(results.history, 1, layer.is_batch_first ? 0 : 2));
   for (int i = 0; i < cell_state_count(layer.type->kind); i++)
     out(op, 1 + i, g_move_axis(results.final[i], 0, !layer.is_batch_first));

@@ -19,31 +19,57 @@ VECTOR void store_units(LooseFloat *to, Floats x, int count) {
     store_part(to, x, count);
 }
 
+static TARGET __attribute__((noinline, flatten)) Floats any_activation(const CellRule *rule, int which, Floats x) {
+  if (which != CELL_H) x = smaller(larger(x, splat(-rule->clip)), splat(rule->clip));
+  if (rule->functions[which] == CELL_SIGMOID) return sigmoid(x);
+  if (rule->functions[which] == CELL_TANH) return hyperbolic_tangent(x);
+  if (rule->functions[which] == CELL_RELU) return larger(x, splat(0));
+  return smaller(larger(x * splat(rule->slope) + splat(rule->offset), splat(0)), splat(1));
+}
+
+// The usual activations are inlined, so that those of several gates overlap.
+VECTOR Floats activation(const CellRule *rule, int which, Floats x) {
+  if (rule->clip != INFINITY || rule->functions[which] != (which == CELL_F ? CELL_SIGMOID : CELL_TANH))
+    return any_activation(rule, which, x);
+  return which == CELL_F ? sigmoid(x) : hyperbolic_tangent(x);
+}
+
+VECTOR Floats lstm_gate(const CellArgs *args, ptrdiff_t gate, Floats sum, Floats memory, ptrdiff_t unit, int count) {
+  if (args->rule.has_peepholes) sum += memory * load_units(args->extras + gate * args->size + unit, count);
+  return activation(&args->rule, CELL_F, sum);
+}
+
 static TARGET __attribute__((noinline, flatten)) void finish_cell(const CellArgs *args, const CellRow *row,
                                                                   ptrdiff_t unit, Floats *sums) {
+  const CellRule *rule = &args->rule;
   int count = (int)MIN(LANES, args->size - unit);
   const LooseFloat *gates = row->gates + unit;
   Floats hidden;
-  bool is_gru = cell_gate_count(args->kind) == 3;
-  for (ptrdiff_t i = 0; !args->is_second_pass && i < (is_gru ? GRU_CANDIDATE : cell_gate_count(args->kind)); i++)
+  bool is_gru = cell_gate_count(rule->kind) == 3;
+  for (ptrdiff_t i = 0; !args->is_second_pass && i < (is_gru ? GRU_CANDIDATE : cell_gate_count(rule->kind)); i++)
     sums[i] += load_units(gates + i * args->size, count);
-  if (args->kind == CELL_LSTM) {
-    Floats memory = sigmoid(sums[LSTM_FORGET]) * load_units(row->memory + unit, count) +
-                    sigmoid(sums[LSTM_INPUT]) * hyperbolic_tangent(sums[LSTM_CANDIDATE]);
+  if (rule->kind == CELL_LSTM) {
+    Floats memory = load_units(row->memory + unit, count);
+    Floats admit = lstm_gate(args, LSTM_INPUT, sums[LSTM_INPUT], memory, unit, count);
+    Floats keep =
+        rule->couples_gates ? splat(1) - admit : lstm_gate(args, LSTM_FORGET, sums[LSTM_FORGET], memory, unit, count);
+    memory = keep * memory + admit * activation(rule, CELL_G, sums[LSTM_CANDIDATE]);
     store_units(row->memory + unit, memory, count);
-    hidden = sigmoid(sums[LSTM_OUTPUT]) * hyperbolic_tangent(memory);
-  } else if (args->kind == CELL_GRU || args->is_second_pass) {
-    Floats recalled = args->is_second_pass
-                          ? sums[0]
-                          : sigmoid(sums[GRU_RESET]) * (sums[GRU_CANDIDATE] + load_units(args->bias + unit, count));
-    Floats keep = args->is_second_pass ? load_units(row->hidden + unit, count) : sigmoid(sums[GRU_UPDATE]);
-    Floats candidate = hyperbolic_tangent(load_units(gates + GRU_CANDIDATE * args->size, count) + recalled);
-    hidden = candidate + keep * (load_units(row->previous + unit, count) - candidate);
-  } else if (is_gru) {
-    store_units(row->memory + unit, sigmoid(sums[GRU_RESET]) * load_units(row->previous + unit, count), count);
-    hidden = sigmoid(sums[GRU_UPDATE]);
+    hidden = lstm_gate(args, LSTM_OUTPUT, sums[LSTM_OUTPUT], memory, unit, count) * activation(rule, CELL_H, memory);
+  } else if (!is_gru) {
+    hidden = any_activation(rule, CELL_F, sums[0]);
   } else {
-    hidden = args->kind == CELL_TANH ? hyperbolic_tangent(sums[0]) : larger(sums[0], splat(0));
+    Floats reset = args->is_second_pass ? splat(1) : activation(rule, CELL_F, sums[GRU_RESET]);
+    hidden = args->is_second_pass ? load_units(row->hidden + unit, count) : activation(rule, CELL_F, sums[GRU_UPDATE]);
+    Floats previous = load_units(row->previous + unit, count);
+    if (rule->kind == CELL_GRU || args->is_second_pass) {
+      Floats recalled =
+          args->is_second_pass ? sums[0] : reset * (sums[GRU_CANDIDATE] + load_units(args->extras + unit, count));
+      Floats candidate = activation(rule, CELL_G, load_units(gates + GRU_CANDIDATE * args->size, count) + recalled);
+      hidden = candidate + hidden * (previous - candidate);
+    } else {
+      store_units(row->memory + unit, reset * previous, count); // the update gate waits in place of the hidden state
+    }
   }
   store_units(row->hidden + unit, hidden, count);
 }
@@ -57,7 +83,7 @@ VECTOR_LOOP void cell_micro(const CellArgs *args, const CellRow *row, int rows, 
     previous[i] = args->is_second_pass ? row[i].memory : row[i].previous;
     UNROLL for (int w = 0; w < ways; w++) UNROLL for (int j = 0; j < gates; j++) acc[w][i][j] = splat(0);
   }
-  ptrdiff_t size = args->size, pitch = gates > 2 ? gates : cell_gate_count(args->kind), k = 0;
+  ptrdiff_t size = args->size, pitch = gates > 2 ? gates : cell_gate_count(args->rule.kind), k = 0;
   const LooseFloat *weights =
       args->weights + (group * size * pitch + (args->is_second_pass ? GRU_CANDIDATE : 0)) * LANES;
   for (; k + ways <= size; k += ways) {
@@ -90,11 +116,11 @@ VECTOR_LOOP void cell_rows(const CellArgs *args, int gates, ptrdiff_t group) {
 }
 
 static TARGET void cell_step(const CellArgs *args, int64_t group) {
-  if (args->kind == CELL_LSTM)
+  if (args->rule.kind == CELL_LSTM)
     cell_rows(args, 4, (ptrdiff_t)group);
-  else if (args->kind == CELL_GRU)
+  else if (args->rule.kind == CELL_GRU)
     cell_rows(args, 3, (ptrdiff_t)group);
-  else if (args->kind == CELL_GRU_RESET_FIRST && !args->is_second_pass)
+  else if (args->rule.kind == CELL_GRU_RESET_FIRST && !args->is_second_pass)
     cell_rows(args, 2, (ptrdiff_t)group);
   else
     cell_rows(args, 1, (ptrdiff_t)group);

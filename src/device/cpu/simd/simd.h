@@ -120,10 +120,10 @@ typedef struct CellRow {
 } CellRow;
 
 typedef struct CellArgs {
-  CellKind kind;
+  CellRule rule;
   bool is_second_pass;
   ptrdiff_t size;
-  const LooseFloat *weights, *bias; // of the direction, as graph/cell.h and target/cell_tiling.h describe them
+  const LooseFloat *weights, *extras; // of the direction, as graph/cell.h and target/cell_tiling.h describe them
   const CellRow *rows;
   int row_count;
 } CellArgs;
