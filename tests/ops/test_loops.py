@@ -1,11 +1,13 @@
 """Loops and recurrent layers compile once for all lengths. loop_cases.py has their results on each provider."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import tercel
 from tests.support import count_cases, loop_cases
-from tests.support.harness import gpu_backends, on_backend, slow, succeeded, tercel_json
+from tests.support.harness import gpu_backends, needs_gpu, on_backend, slow, succeeded, tercel_json
 from tests.support.one_node import Call, normal, reference
 from tests.support.random_graphs import write_case
 from tests.support.text_models import context_report, open_model, parse
@@ -151,3 +153,36 @@ def test_a_trip_of_a_large_cell_is_a_gemm_and_the_updates(op, target, precision,
     steps = [kernel["step"] for kernel in kernels]
     hoisted = steps.index("matmul")
     assert steps[hoisted:] == ["matmul", "matmul", "map", "map"]  # the last makes the output
+
+
+def wide_layers(nodes, size):
+    weights = {name: normal(1, size, size, scale=size**-0.5) for name in "pq"} | {"w": normal(1, size, 5)}
+    return parse(f"g (float[T,B,5] x) => (y) {{ {nodes.format(f'RNN<hidden_size={size}>')} }}", **weights)
+
+
+TEAMS = {
+    "side by side": "a = {0}(x, w, p)  b = {0}(x, w, q)  y = Add(a, b)",
+    "in branches": "s = ReduceSum<keepdims=0>(x)  n = Neg(s)  up = Less(n, s)  "
+    "y = If(up)<then_branch=a () => (t) {{ t = {0}(x, w, p) }}, else_branch=b () => (e) {{ e = {0}(x, w, q) }}>",
+}
+
+
+@pytest.mark.parametrize("backend", ["sm_86", *gpu_backends()])
+@pytest.mark.parametrize("name", TEAMS)
+def test_teams_follow_lengths_and_batches(backend, name, tmp_path):
+    """Each launch must leave the mailboxes empty for the next, whose steps have the same numbers."""
+    sizes = [(3, 1, 1), (3, 1, -1), (5, 1, 1), (2, 3, -1), (4, 2, 1)]
+    feeds = [{"x": normal(steps, batch, 5) + shift} for steps, batch, shift in sizes]
+    count_cases.write(tmp_path, wide_layers(TEAMS[name], 300 if "_" in backend else 1500), feeds)
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=1e-4", "--atol=2e-5"))
+
+
+@needs_gpu(gpu_backends())
+def test_teams_that_each_fill_the_gpu_take_turns():
+    model, feed = wide_layers(TEAMS["side by side"], 1500), {"x": normal(50, 1, 5)}
+    session = tercel.InferenceSession(model.SerializeToString(), providers=["cuda"], specialize="off")
+    first = session.run(None, feed)
+    np.testing.assert_allclose(first[0], reference(model).run(None, feed)[0], atol=1e-4)
+    with ThreadPoolExecutor(4) as pool:
+        for results in pool.map(lambda _: session.run(None, feed), range(200)):
+            np.testing.assert_equal(results, first)
