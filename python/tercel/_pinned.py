@@ -68,7 +68,7 @@ class PinnedOutputs:
             return block
 
     def _grow(self, size: int) -> None:
-        """Locking takes ten times as long as a staged copy, so no run waits for it, and a single run is spared it."""
+        """Locking takes ten times as long as a staged copy, so a thread does it, and a single run is spared it."""
         self._misses += 1
         if self._misses == 1 or self._is_refused or (self._locker and self._locker.is_alive()):
             return

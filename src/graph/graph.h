@@ -89,7 +89,8 @@ typedef struct SuppressRule {
 } SuppressRule;
 
 // The fields of a PRIM_BOX_POOL's boxes. All but the last come in pairs, for y and x. Each bin is a grid of bilinear
-// samples, of which those more than a pixel outside the image are zero. A box without samples gives zeros.
+// samples, of which those more than a pixel outside the image are zero. A box without samples gives zeros. One whose
+// image is minus infinity is padding, and gives anything.
 enum { BOX_START = 0, BOX_BIN_SIZE = 2, BOX_SAMPLES = 4, BOX_IMAGE = 6, BOX_FIELDS };
 enum { BOX_DENSE_SAMPLES = 16 }; // more samples than this along a bin's side must lie half a pixel to a pixel apart
 

@@ -31,9 +31,9 @@ static Val load_field(Gen *gen, Val box, int field) {
 }
 
 // An index that is out of range is reported, and reads the first image.
-static Val load_image(Gen *gen, Val box, Val images) {
+static Val checked_image(Gen *gen, Val field, Val images) {
   KirBuilder *k = gen->k;
-  Val image = to_integer(k, load_field(gen, box, BOX_IMAGE)), number = gen_launch_number(gen);
+  Val image = to_integer(k, field), number = gen_launch_number(gen);
   image = k_select(k, k_with(k, KIR_LT, image, 0), k_add(k, image, images), image);
   Val is_valid = k_binary(k, KIR_ULT, image, images);
   k_store(k, gen_launch_word(gen, LAUNCH_STATUS, k_int(k, 0)), 4, &number, k_unary(k, KIR_NOT, is_valid));
@@ -80,8 +80,11 @@ void generate_box_pool(Gen *gen) {
   gen_unflatten(gen, thread, 4, extents, at);
   gen_await_inputs(gen);
   k_if(k, k_binary(k, KIR_ULT, thread, gen_size(gen, threads)));
+  Val field = load_field(gen, at[0], BOX_IMAGE), is_real = k_binary(k, KIR_NE, field, real(k, -INFINITY));
+  // Padding is skipped, but for the first box, so that what reads the result never finds it wholly unwritten.
+  k_if(k, k_binary(k, KIR_OR, is_real, k_with(k, KIR_EQ, at[0], 0)));
   BinAxis y = load_axis(gen, at[0], at[1], 0), x = load_axis(gen, at[0], at[2], 1);
-  Val image = load_image(gen, at[0], gen_size(gen, node_dim(images, 0)));
+  Val image = checked_image(gen, k_select(k, is_real, field, real(k, 0)), gen_size(gen, node_dim(images, 0)));
   bool takes_max = node->op == MAP_MAX;
   Var totals = k_variables(k, KIR_F32, width);
   for (int c = 0; c < width; c++) k_set(k, totals + c, real(k, takes_max ? -INFINITY : 0));
@@ -111,5 +114,6 @@ void generate_box_pool(Gen *gen) {
   }
   elements_store(k, DT_F32, gen_element_to_write(gen, gen->step->detector.result, k_times(k, thread, width)), width,
                  results, 0);
+  k_end(k);
   k_end(k);
 }

@@ -1,6 +1,8 @@
 // The rule by which each primitive is rebuilt at the upper bounds of its sizes.
 #include "onnx/lower/padding.h"
 
+#include <math.h>
+
 #include "graph/loop.h"
 #include "onnx/lower/compose.h"
 
@@ -361,8 +363,8 @@ static Node *rebuild(Padding *padding, const Node *node, Node *const *inputs, co
     return g_suppress(node->suppress, inputs, dim_plus(bounds->dims[2], -1));
   case PRIM_BOX_POOL:
     if (has_data_from(node->inputs[0], 0)) refuse();
-    return g_box_pool(node->op, inputs[0], filled(padding, node->inputs[1], 1U, (Scalar){0}), bounds->dims[1],
-                      bounds->dims[2]);
+    return g_box_pool(node->op, inputs[0], filled(padding, node->inputs[1], 1U, (Scalar){.real = -INFINITY}),
+                      bounds->dims[1], bounds->dims[2]);
   case PRIM_CARRIED:
   case PRIM_LOOP:
   case PRIM_RESULT: return loop_node_resized(node, inputs, *bounds);
