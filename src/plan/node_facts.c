@@ -157,15 +157,17 @@ static void follow_gather(NodeState *gather, const NodeState *source) {
 }
 
 // A node takes the axis order of the input with the highest priority: the one that spans most axes, and among equals
-// one that is not row-major, since something chose its order deliberately.
-static int layout_priority(const NodeState *input) {
+// one that is not row-major, since something chose its order deliberately. On the CPU a GEMM's order counts for more
+// than that, or a transposed input would pass its order down a whole residual stream.
+static int layout_priority(const Planner *planner, const NodeState *input) {
   int score = 0;
   bool is_permuted = false;
   for (int axis = 0; axis < input->node->shape.rank; axis++) {
     score += input->strides[axis] && is_long(input->node, axis) ? 4 : 0;
     is_permuted |= input->layout.axes[axis] != axis;
   }
-  return score + (input->node->is_constant ? 0 : 2) + is_permuted;
+  bool is_result = planner->plan->target.is_cpu && input->anchor;
+  return 2 * (score + (input->node->is_constant ? 0 : 2)) + (is_result ? 2 : is_permuted);
 }
 
 static void choose_layout(const Planner *planner, NodeState *state) {
@@ -180,7 +182,7 @@ static void choose_layout(const Planner *planner, NodeState *state) {
     const NodeState *leader = state_of(planner, node->inputs[0]);
     for (int i = 1; i < node->input_count; i++) {
       const NodeState *input = state_of(planner, node->inputs[i]);
-      if (layout_priority(input) > layout_priority(leader)) leader = input;
+      if (layout_priority(planner, input) > layout_priority(planner, leader)) leader = input;
     }
     state->layout = leader->layout;
   }

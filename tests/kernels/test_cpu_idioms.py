@@ -40,6 +40,8 @@ ACTIVATIONS = [
     ([*GATE, "halved Mul x half", "whole Mul halved gate", "y Mul whole half"], lambda x: gelu(x) / 2),
     (["gate Sigmoid x", "y Mul gate x"], lambda x: x / (1 + np.exp(-x))),
     (["gate Sigmoid x", "whole Mul gate x", "y Mul whole half"], lambda x: x / (2 + 2 * np.exp(-x))),
+    (["y LeakyRelu x"], lambda x: np.where(x < 0, x * 0.01, x)),
+    (["y PRelu x three"], lambda x: np.where(x < 0, x * 3, x)),
     (["y HardSwish x"], lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
 ]
 

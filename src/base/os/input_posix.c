@@ -153,15 +153,24 @@ static void unmap(void *resource) {
   munmap((void *)range->data, range->size);
 }
 
+void os_prefer_huge_pages(Bytes memory) {
+#ifdef MADV_HUGEPAGE
+  enum { HUGE_PAGE = 1 << 21 };
+  size_t before = -(uintptr_t)memory.data % HUGE_PAGE;
+  if (memory.size >= before + HUGE_PAGE)
+    madvise((void *)(memory.data + before), (memory.size - before) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#else
+  (void)memory;
+#endif
+}
+
 void *os_reserve(Arena *arena, size_t size) {
   Bytes *range = NEW(arena, Bytes, 1);
   void *data = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) fail(ERROR_MEMORY, "cannot reserve %zu bytes of addresses: %s", size, strerror(errno));
   *range = (Bytes){data, size};
   arena_defer(arena, unmap, range);
-#ifdef MADV_HUGEPAGE
-  madvise(data, size, MADV_HUGEPAGE); // page faults would otherwise take longer than the reading
-#endif
+  os_prefer_huge_pages((Bytes){data, size}); // page faults would otherwise take longer than the reading
   return data;
 }
 

@@ -42,6 +42,8 @@ bool os_spill_write(const OsFile *spill, size_t offset, Bytes bytes) {
 
 bool os_file_is_trusted(const OsFile *file) { return file != NULL; }
 void os_file_close(OsFile *file) { (void)file; }
+void os_prefer_huge_pages(Bytes memory) { (void)memory; }
+
 void os_commit(Bytes reserved) { (void)reserved; }
 
 void *os_reserve(Arena *arena, size_t size) {

@@ -89,6 +89,8 @@ void *os_reserve(Arena *arena, size_t size) {
   return data;
 }
 
+void os_prefer_huge_pages(Bytes memory) { (void)memory; }
+
 void os_commit(Bytes reserved) {
   if (!VirtualAlloc((void *)reserved.data, reserved.size, MEM_COMMIT, PAGE_READWRITE))
     fail(ERROR_MEMORY, "out of memory: cannot have %zu bytes: Windows error %lu", reserved.size, GetLastError());

@@ -42,6 +42,7 @@ typedef struct AttentionTask {
   int64_t origin[ATTENTION_AXES]; // of the tile
   GemmBlock output;
   KeySpan visited, unbiased; // the bias is zero for the latter
+  float scale;               // that the block of scores still lacks
 } AttentionTask;
 
 // The columns of a row of scores that are not masked.
@@ -119,7 +120,7 @@ static void apply_score_op(const AttentionTask *task, const GemmBlock *scores, S
 }
 
 // S = score_ops(scale * Q K') + bias, for one key block.
-static GemmBlock compute_scores(const AttentionTask *task, int64_t first_key, int keys) {
+static GemmBlock compute_scores(AttentionTask *task, int64_t first_key, int keys) {
   const AttentionJob *job = task->job;
   const AttentionDesc *desc = job->desc;
   GemmA q = {head_matrix(task, &desc->q), run_size(job->run, desc->q.row_stride), job->head_dim, NULL};
@@ -132,11 +133,14 @@ static GemmBlock compute_scores(const AttentionTask *task, int64_t first_key, in
                       .stride = (ptrdiff_t)round_up(keys, task->simd->lanes),
                       .is_skinny = gemm_is_skinny(job->extents[ATTENTION_AXIS_QUERY], job->keys)};
   multiply_block(task->simd, &task->scratch->workspace, &q, &k, &scores);
-  apply_score_op(task, &scores, (ScoreOp){MAP_MUL, (float)desc->rule.scale});
-  for (int i = 0; i < desc->rule.score_op_count; i++) apply_score_op(task, &scores, desc->rule.score_ops[i]);
   const TileProgram *bias = job->kernel->attention_inputs[ATTENTION_INPUT_BIAS];
-  if (bias && (first_key < task->unbiased.start || first_key + keys > task->unbiased.end))
-    run_program(task, bias, &scores);
+  bool is_biased = bias && (first_key < task->unbiased.start || first_key + keys > task->unbiased.end);
+  task->scale = (float)desc->rule.scale;
+  if (!is_biased && !desc->rule.score_op_count && task->scale > 0) return scores;
+  apply_score_op(task, &scores, (ScoreOp){MAP_MUL, task->scale});
+  task->scale = 1;
+  for (int i = 0; i < desc->rule.score_op_count; i++) apply_score_op(task, &scores, desc->rule.score_ops[i]);
+  if (is_biased) run_program(task, bias, &scores);
   return scores;
 }
 
@@ -149,7 +153,7 @@ static void softmax_block(const AttentionTask *task, const GemmBlock *scores) {
     KeySpan visible = visible_scores(task, scores, row);
     float *p = scores->result + row * scores->stride;
     for (int column = 0; column < visible.start; column++) p[column] = -INFINITY;
-    float max = task->simd->peak(p, (int)visible.end);
+    float max = task->simd->peak(p, (int)visible.end) * task->scale;
     max = MAX(max, scratch->row_max[row]);
     rescales[row] = scratch->row_max[row] - max;
     scratch->row_max[row] = max;
@@ -159,7 +163,7 @@ static void softmax_block(const AttentionTask *task, const GemmBlock *scores) {
   for (int row = 0; row < scores->rows; row++) {
     float *p = scores->result + row * scores->stride;
     int end = (int)visible_scores(task, scores, row).end;
-    float sum = task->simd->exponentiate(p, end, scratch->row_max[row]);
+    float sum = task->simd->exponentiate(p, end, task->scale, scratch->row_max[row]);
     scratch->row_sum[row] = scratch->row_sum[row] * rescales[row] + sum;
     if (end < scores->columns) memset(p + end, 0, (size_t)(scores->columns - end) * sizeof *p);
   }

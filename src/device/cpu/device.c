@@ -42,7 +42,9 @@ static void cpu_close(Device *device) { arena_destroy(((Cpu *)device)->arena); }
 
 static void *cpu_allocate(Device *device, size_t bytes) {
   (void)device;
-  return heap_allocate(bytes);
+  void *block = heap_allocate(bytes);
+  os_prefer_huge_pages((Bytes){block, bytes}); // prefetching stops at the end of a page
+  return block;
 }
 
 static void cpu_release(Device *device, void *block) {

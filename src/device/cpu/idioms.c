@@ -71,6 +71,15 @@ static Idiom match_activation(Arena *arena, const Simd *simd, const Expr *produc
   return (Idiom){0};
 }
 
+// LeakyRelu and PRelu.
+static Idiom match_leak(const Simd *simd, const Expr *select) {
+  const Expr *test = select->operands[0], *leak = select->operands[1], *x = select->operands[2];
+  if (!is_map(test, MAP_LT, DT_BOOL) || test->operands[0] != x || test->operands[1]->kind != EXPR_LITERAL ||
+      test->operands[1]->literal.real != 0 || !is_map(leak, MAP_MUL, DT_F32) || leak->operands[0] != x)
+    return (Idiom){0};
+  return (Idiom){simd->idioms[IDIOM_LEAKY_RELU], 2, {x, leak->operands[1]}, {0}};
+}
+
 static bool is_level(float zero) { return zero >= 0 && zero <= UINT8_MAX && zero == floorf(zero); }
 
 // The bytes of (bytes - zero) * scale, or NULL.
@@ -206,6 +215,7 @@ static Idiom match_table(Arena *arena, const Simd *simd, const Expr *cast) {
 
 Idiom idiom_match(Arena *arena, const Simd *simd, const Expr *map) {
   if (is_map(map, MAP_MUL, DT_F32)) return match_activation(arena, simd, map);
+  if (is_map(map, MAP_SELECT, DT_F32)) return match_leak(simd, map);
   if (!is_map(map, MAP_CAST, DT_U8) || map->operands[0]->type != DT_F32) return (Idiom){0};
   Idiom table = match_table(arena, simd, map);
   return table.kernel ? table : match_requantization(arena, simd, map);

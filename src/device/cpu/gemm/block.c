@@ -37,7 +37,11 @@ static void point_at_tap(const LooseFloat **pointers, float *edges, const GemmA 
     const LooseFloat *data = a->data;
     for (int i = 0; i < count; i++, x += window.stride[1]) {
       if ((uint64_t)x < width) {
-        pointers[i] = data + (start + x * window.pixel_stride[1]);
+        int64_t room = (int64_t)width - 1 - x;
+        int last = (int)MIN(count - 1, i + (window.stride[1] == 1 ? room : room / window.stride[1]));
+        point_along(pointers + i, last + 1 - i, data + (start + x * window.pixel_stride[1]),
+                    window.stride[1] * window.pixel_stride[1] * 4);
+        x += (int64_t)(last - i) * window.stride[1], i = last;
       } else if (is_inside && window.span > 1) {
         pointers[i] = copy_edge(edges, a, data + start, x);
         edges += a->k_size;
@@ -59,8 +63,7 @@ static void point_at_rows(Workspace *workspace, const GemmA *a, const GemmBlock 
       point_at_tap(workspace->pointers + i * block->rows, workspace->edges + i * block->rows * MIN(a->k_size, BLOCK_K),
                    a, block, first_tap + (int)i, channel);
   } else {
-    for (int i = 0; i < block->rows; i++)
-      workspace->pointers[i] = a->data + (block->first_row + i) * a->stride + channel;
+    point_along(workspace->pointers, block->rows, a->data + block->first_row * a->stride + channel, a->stride * 4);
   }
 }
 

@@ -10,9 +10,8 @@ static void point_along_line(const LooseFloat **pointers, int64_t count, const C
   int64_t i = 0;
   for (; i < count && x < 0; i++, x += step) pointers[i] = GEMM_ZEROS;
   int64_t end = x < width ? MIN(count, i + (step == 1 ? width - x : ceil_div(width - x, step))) : i;
-  _Pragma("GCC unroll 4") for (int64_t at = x * stride; i < end; i++, at += step * stride) pointers[i] =
-      elements_after(line, at, 1);
-  for (; i < count; i++) pointers[i] = GEMM_ZEROS;
+  if (end > i) point_along(pointers + i, end - i, elements_after(line, x * stride, 1), step * stride);
+  for (; end < count; end++) pointers[end] = GEMM_ZEROS;
 }
 
 // Where the windows of neighbours do not slide by one or two taps, each tap gets a line of the table to itself.

@@ -11,7 +11,7 @@
 
 #include "device/cpu/tile_program.h"
 
-enum { BLOCK_ROWS = 24 * MICRO_ROWS, BLOCK_COLUMNS = 256, BLOCK_K = 256, BLOCK_TAPS = 64, SKINNY = 3 };
+enum { BLOCK_ROWS = 24 * MICRO_ROWS, BLOCK_COLUMNS = 256, BLOCK_TAPS = 64, SKINNY = 3 };
 
 _Static_assert(BLOCK_ROWS % TILE_SIDE == 0, "a block has room for whole tiles");
 
@@ -79,6 +79,15 @@ static inline const LooseFloat *elements_after(const LooseFloat *data, int64_t c
   return (const LooseFloat *)((const char *)data + count * size);
 }
 
+// Fills pointers that lie `pitch` bytes apart, two at a time.
+static inline void point_along(const LooseFloat **pointers, int64_t count, const LooseFloat *first, int64_t pitch) {
+  typedef uintptr_t Pair __attribute__((vector_size(2 * sizeof(uintptr_t)), aligned(1), may_alias));
+  Pair next = {(uintptr_t)first, (uintptr_t)first + (uintptr_t)pitch};
+  _Pragma("GCC unroll 2") for (int64_t i = 0; i + 1 < count; i += 2, next += 2 * (uintptr_t)pitch) *
+      (Pair *)(pointers + i) = next;
+  if (count % 2) pointers[count - 1] = elements_after(first, (count - 1) * pitch, 1);
+}
+
 extern const float GEMM_ZEROS[BLOCK_K]; // what a pixel outside the image reads as
 
 // Returns whether it has applied the block's epilogue. Otherwise the result is in the block.
@@ -103,8 +112,18 @@ enum { MAX_DEPTHWISE_TAPS = 1024, MAX_DEPTHWISE_LINES = 512 };
 bool depthwise_multiply(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b, const GemmBlock *block);
 
 // winograd.c
-// A task has at most this many pairs of outputs (or squares of four), and pairs times columns.
-enum { WINOGRAD_PAIRS = 100, WINOGRAD_RESULTS = 128 * WINOGRAD_PAIRS, WINOGRAD_K = 128 };
+// A task has at most this many pairs of outputs (or squares of four), and WINOGRAD_COLUMNS results for each on average.
+enum {
+  WINOGRAD_PAIRS = 200,
+  WINOGRAD_COLUMNS = 128,
+  WINOGRAD_RESULTS = WINOGRAD_COLUMNS * WINOGRAD_PAIRS,
+  WINOGRAD_K = 128
+};
+
+// Processors with narrower vectors have smaller caches.
+static inline int winograd_most_pairs(const Simd *simd) {
+  return simd->lanes < 16 ? WINOGRAD_PAIRS / 2 : WINOGRAD_PAIRS;
+}
 
 // Output pixels, as ranges of (image, y, x).
 typedef struct PixelBox {

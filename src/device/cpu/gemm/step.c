@@ -5,7 +5,7 @@
 #include "device/cpu/gemm/gemm.h"
 #include "target/word_dot.h"
 
-enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, ENOUGH_TASKS = 4, FEW_CHANNELS = 22 };
+enum { TASKS_PER_THREAD = 6, FEWEST_ROWS = 4 * MICRO_ROWS, ENOUGH_TASKS = 4, FEW_CHANNELS = 22, LONG_LINE = 12 };
 enum { TALL_ELEMENTS = BLOCK_ROWS * BLOCK_COLUMNS / 2 };
 
 typedef struct GemmScratch {
@@ -172,9 +172,10 @@ static void choose_boxes(GemmJob *job, int64_t batch) {
   enum { FEWEST_PAIRS = 32 };
   int threads = pool_thread_count(job->run->pool);
   job->rows_first = job->columns > job->rows;
-  for (int most_pairs = WINOGRAD_PAIRS, most_columns = BLOCK_COLUMNS;;) {
+  int most_pairs = winograd_most_pairs(job->run->simd), most_results = most_pairs * WINOGRAD_COLUMNS;
+  for (int most_columns = BLOCK_COLUMNS;;) {
     int pairs = winograd_box(&job->window, job->pixels[0], most_pairs, job->box);
-    while (most_columns * pairs > WINOGRAD_RESULTS) most_columns /= 2;
+    while (most_columns * pairs > most_results) most_columns /= 2;
     job->block_columns = (int)round_up(ceil_div(job->columns, ceil_div(job->columns, most_columns)), WIDEST_PANEL);
     job->column_blocks = ceil_div(job->columns, job->block_columns);
     job->row_blocks = 1;
@@ -247,9 +248,12 @@ static ConvGeometry window_of(const CpuRun *run, const Step *step) {
                         .span = 1};
 }
 
-// With few channels, a row of the window or a part of it makes a better tap than each of its pixels.
+// With few channels or few pixels at the border, a row of the window or a part of it makes a better tap than each of
+// its pixels.
 static void widen_taps(ConvGeometry *window, GemmA *a) {
-  if (window->dilation[1] != 1 || window->pixel_stride[1] != a->k_size || a->k_size >= FEW_CHANNELS) return;
+  if (window->dilation[1] != 1 || window->pixel_stride[1] != a->k_size || a->k_size > BLOCK_K / 2 ||
+      (a->k_size >= FEW_CHANNELS && window->output_size[1] < LONG_LINE * window->size[1]))
+    return;
   int span = (int)MIN(window->size[1], BLOCK_K / a->k_size);
   while (window->size[1] % span) span--;
   window->span = window->dilation[1] = span;

@@ -86,13 +86,13 @@ bool winograd_pays(const Simd *simd, const GemmA *a, int64_t images, int64_t col
   PairedAxis y = paired_axis(window, 0), x = paired_axis(window, 1);
   if (!x.is_paired || (int64_t)x.spacing * y.spacing > MOST_SPACING) return false;
   int64_t box[3];
-  double box_pairs = winograd_box(window, images, WINOGRAD_PAIRS, box), channels = (double)a->k_size;
-  double vectors = (double)ceil_div(MIN(columns, WINOGRAD_RESULTS / WINOGRAD_PAIRS), simd->lanes);
+  double box_pairs = winograd_box(window, images, winograd_most_pairs(simd), box), channels = (double)a->k_size;
+  double vectors = (double)ceil_div(MIN(columns, WINOGRAD_COLUMNS), simd->lanes);
   double product = channels * vectors * (1 + WEIGHT_VECTOR / box_pairs) + PIXEL_VECTOR * channels / simd->lanes + PIXEL;
   double pair = x.products * y.products * product + (y.is_paired ? 16 : 4) * SUM_VECTOR * vectors;
   double pairs = (double)pairs_in(&y, window->output_size[0]) * (double)pairs_in(&x, window->output_size[1]);
   double outputs = (double)window->output_size[0] * (double)window->output_size[1];
-  return pairs * pair < 0.95 * outputs * window->size[0] * window->size[1] * channels * vectors;
+  return pairs * pair < 0.98 * outputs * window->size[0] * window->size[1] * channels * vectors;
 }
 
 // What a piece along y contributes to one of the four passes. Its lines of pixels and weights count from its start.

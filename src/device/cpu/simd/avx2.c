@@ -16,6 +16,7 @@
 #define NEAREST_INTEGER(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
 #define LOAD_BYTES(from) _mm256_cvtepu8_epi32(_mm_loadl_epi64(from))
 #define LOAD_SHORTS(from) _mm256_cvtepu16_epi32(_mm_loadu_si128(from))
+#define PERMUTE_LANES(x, order) _mm256_permutevar8x32_ps(x, (__m256i)(order))
 #define LOW_BYTES(x) low_bytes((__m256i)(x))
 #define F16_FROM_FLOATS(x) _mm256_cvtepu16_epi32(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define FLOATS_FROM_F16(x) _mm256_cvtph_ps((__m128i)(x))
@@ -50,8 +51,11 @@ VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
   *second = _mm256_permute2f128_ps(low, high, 0x31);
 }
 
+// There is just one register for a product, and compilers spill sums to compute several at once.
 VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b) {
-  return (Ints)((Bits)sums + (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+  Ints products;
+  __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  return sums;
 }
 
 const Simd *simd_avx2(void) {

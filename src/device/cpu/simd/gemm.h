@@ -5,15 +5,16 @@
 #include "device/cpu/simd/vector.h"
 
 enum { PANEL = PANEL_VECTORS * LANES, CACHE_LINE = 64, DOTS_AT_ONCE = 4 };
+enum { TALL_ROWS = 10 }; // a single vector of columns needs more rows to hide the latency of FMA
 
 // With constant `rows` and `vectors`, all accumulators stay in registers.
 VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch) {
-  Floats acc[MICRO_ROWS][PANEL_VECTORS];
+  Floats acc[TALL_ROWS][PANEL_VECTORS];
   UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++) acc[i][j] = splat(0);
   const LooseFloat *const *pointers = args->a + first;
   ptrdiff_t k_size = args->k_size, b_stride = args->b_stride;
   for (ptrdiff_t tap = 0; tap < args->taps; tap++) {
-    const LooseFloat *a[MICRO_ROWS], *b = args->b + tap * k_size * b_stride;
+    const LooseFloat *a[TALL_ROWS], *b = args->b + tap * k_size * b_stride;
     UNROLL for (int i = 0; i < rows; i++) a[i] = pointers[tap * args->rows + i];
     for (ptrdiff_t k = 0; k < k_size; k++, prefetch += CACHE_LINE) {
       Floats line[PANEL_VECTORS];
@@ -55,7 +56,8 @@ VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows
 }
 
 // Adds to each lane of `sums` the products of the four uint8 in that lane of `a` with the four int8 in that of `b`, or
-// those of two bfloat16. An instruction set without such an instruction takes passes, which each add some of them.
+// those of two bfloat16. An instruction set without such an instruction takes two passes, in which `a` holds only its
+// even bytes and then its odd ones, widened to 16 bits.
 typedef struct WordDot {
   Ints (*add)(Ints sums, Ints a, Ints b, int pass);
   int passes;
@@ -67,28 +69,52 @@ typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
 // Adds to each lane the two products of its int16 halves. Each product fits int16. The including file defines it.
 VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b);
 
-// Widens the even bytes in one pass and the odd ones in the other. x86's pmaddubsw would be faster, but it saturates.
+// x86's pmaddubsw would be faster, but it saturates.
 VECTOR Ints add_widened_bytes(Ints sums, Ints a, Ints b, int pass) {
-  UnsignedPairs left = pass ? (UnsignedPairs)a >> 8 : (UnsignedPairs)a & 0xff;
-  SignedPairs right = (SignedPairs)(pass ? (UnsignedPairs)b : (UnsignedPairs)b << 8) >> 8;
-  return add_pair_products(sums, (SignedPairs)left, right);
+  return add_pair_products(sums, (SignedPairs)a, (SignedPairs)(pass ? (UnsignedPairs)b : (UnsignedPairs)b << 8) >> 8);
 }
 
-// multiply_micro for words. Each pass runs over all of K, so that it needs no more registers than a single
-// one.
+// The rows of a tile for each of the two passes, with all taps in a line.
+typedef struct WidenedRows {
+  int32_t words[2][MICRO_ROWS][BLOCK_K + LANES];
+} WidenedRows;
+
+static TARGET __attribute__((noinline)) void widen_rows(WidenedRows *to, const MicrokernelArgs *args, int first,
+                                                        int rows) {
+  ptrdiff_t k_size = args->k_size;
+  for (ptrdiff_t tap = 0; tap < args->taps; tap++) {
+    for (ptrdiff_t i = 0; i < rows; i++) {
+      const LooseFloat *from = args->a[tap * args->rows + first + i];
+      for (ptrdiff_t k = 0; k < k_size; k += LANES) {
+        UnsignedPairs bytes =
+            (UnsignedPairs)(k + LANES <= k_size ? load(from + k) : load_part(from + k, (int)(k_size - k)));
+        store(&to->words[0][i][tap * k_size + k], (Floats)(bytes & 0xff));
+        store(&to->words[1][i][tap * k_size + k], (Floats)(bytes >> 8));
+      }
+    }
+  }
+}
+
+// multiply_micro for words. Each pass runs over all of K, so that it needs no more registers than a single one.
 VECTOR_LOOP void multiply_micro_words(const MicrokernelArgs *args, int first, int rows, int vectors, uintptr_t prefetch,
                                       WordDot dot) {
-  ptrdiff_t k_size = args->k_size, b_stride = args->b_stride, c_stride = args->c_stride;
+  WidenedRows widened;
+  ptrdiff_t taps = args->taps, k_size = args->k_size, b_stride = args->b_stride, c_stride = args->c_stride;
+  if (dot.passes > 1) {
+    widen_rows(&widened, args, first, rows);
+    k_size *= taps, taps = 1;
+  }
   float *c = args->c + first * c_stride;
-  Ints acc[MICRO_ROWS][PANEL_VECTORS];
+  Ints acc[TALL_ROWS][PANEL_VECTORS];
   UNROLL for (int i = 0; i < rows; i++) UNROLL for (ptrdiff_t j = 0; j < vectors; j++) {
     acc[i][j] = args->accumulate ? (Ints)load(c + i * c_stride + j * LANES) : (Ints){0};
   }
   UNROLL for (int pass = 0; pass < dot.passes; pass++) {
-    for (ptrdiff_t tap = 0; tap < args->taps; tap++) {
-      const LooseWord *a[MICRO_ROWS];
+    for (ptrdiff_t tap = 0; tap < taps; tap++) {
+      const LooseWord *a[TALL_ROWS];
       const LooseFloat *b = args->b + tap * k_size * b_stride;
-      UNROLL for (int i = 0; i < rows; i++) a[i] = (const LooseWord *)args->a[tap * args->rows + first + i];
+      UNROLL for (int i = 0; i < rows; i++) a[i] =
+          dot.passes > 1 ? widened.words[pass][i] : (const LooseWord *)args->a[tap * args->rows + first + i];
       for (ptrdiff_t k = 0; k < k_size; k++) {
         Ints line[PANEL_VECTORS];
         UNROLL for (ptrdiff_t j = 0; j < vectors; j++) line[j] = (Ints)load(b + k * b_stride + j * LANES);
@@ -120,7 +146,12 @@ VECTOR_LOOP void multiply_tile(const MicrokernelArgs *args, int first, int rows,
 VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, WordDot dot) {
   // Each group of rows fetches one line of the next panel for each k, until all of it is prefetched.
   size_t lines = (size_t)args->taps * (size_t)args->k_size, fetched = 0;
-  for (int first = 0; first < args->rows; first += MICRO_ROWS, fetched += lines * CACHE_LINE) {
+  int first = 0;
+#if LANES == 16
+  for (; vectors == 1 && dot.passes < 2 && first + TALL_ROWS <= args->rows; first += TALL_ROWS)
+    multiply_tile(args, first, TALL_ROWS, 1, (uintptr_t)args->b, dot);
+#endif
+  for (; first < args->rows; first += MICRO_ROWS, fetched += lines * CACHE_LINE) {
     bool fetches = args->prefetch && fetched < lines * PANEL * sizeof(float);
     uintptr_t prefetch = fetches ? args->prefetch + fetched : (uintptr_t)args->b;
     switch (args->rows - first) {

@@ -6,23 +6,22 @@
 
 // Like 1 + erf, the normal distribution is good here to an ulp of 1, which takes half the work of erf's relative error.
 VECTOR Floats gelu(Floats x) {
-  // The binary logarithm of the probability beyond |x|, up to 5.7; and 2^f for |f| <= 1/2.
+  // The binary logarithm of the probability beyond |x|, up to 5.7.
   static const float TAIL[] = {8.85839745e-06F, -5.76969724e-05F, -0.00040698034F, 0.00736312522F,
                                -0.0526666082F,  -0.459164321F,    -1.15110886F,    -1};
-  static const float POWER[] = {0.0013264739F, 0.00967151672F, 0.0555073358F, 0.240222424F, 0.693147004F, 1};
-  Floats exponent = polynomial(if_less(magnitude(x), splat(5.7F)), TAIL, COUNT_OF(TAIL)), rounded = exponent + ROUNDER;
-  Floats power = polynomial(exponent - (rounded - ROUNDER), POWER, COUNT_OF(POWER));
-  Floats tail = (Floats)((Bits)power + ((Bits)rounded << 23));
+  Floats tail = power_of_two(polynomial(if_less(magnitude(x), splat(5.7F)), TAIL, COUNT_OF(TAIL)));
   return x * (with_sign_of(x, 0.5F - tail) + 0.5F);
 }
 
-VECTOR Floats swish(Floats x) { return x * sigmoid(x); }
+VECTOR Floats swish(Floats x) { return x / (power_of_two(if_greater(splat(-127), at_most(x * -LOG2_E, 128))) + 1.0F); }
 
 VECTOR Floats hard_swish(Floats x) { return x * if_less(splat(1), if_greater(splat(0), x * (1.0F / 6) + 0.5F)); }
 
 SIZED_KERNEL(biased_gelu, 2, 4, 4, MAX_WAYS, Floats, gelu(x[0] + x[1]))
 SIZED_KERNEL(biased_swish, 2, 4, 4, MAX_WAYS, Floats, swish(x[0] + x[1]))
 LANE_KERNEL(biased_hard_swish, 2, Floats, hard_swish(x[0] + x[1]))
+
+LANE_KERNEL(leaky_relu, 2, Floats, choose(x[0] < 0.0F, x[0] * x[1], x[0]))
 
 #define FIELD(type, name) (offsetof(type, name) / sizeof(float))
 

@@ -9,6 +9,7 @@
 
 // The first part has so few bits that its product with an exponent is exact.
 static const float LN2_HIGH = 0x1.62ep-1F, LN2_LOW = 0x1.0bfbe8p-15F;
+static const float LOG2_E = 1.44269504F;
 
 VECTOR_LOOP Floats polynomial(Floats x, const float *highest_first, int count) {
   Floats sum = splat(highest_first[0]);
@@ -50,7 +51,7 @@ typedef struct Reduced {
 } Reduced;
 
 VECTOR Reduced reduce_by_ln2(Floats x) {
-  Floats rounded = fused(x, splat(1.44269504F), splat(ROUNDER)), n = rounded - ROUNDER;
+  Floats rounded = fused(x, splat(LOG2_E), splat(ROUNDER)), n = rounded - ROUNDER;
   return (Reduced){n, fused(n, splat(-LN2_LOW), fused(n, splat(-LN2_HIGH), x)), (Bits)rounded << 23};
 }
 
@@ -87,10 +88,11 @@ VECTOR Floats exponential(Floats x) {
   return (Floats)(counts & (Ints)bounded_exponential((Floats)(counts & (Ints)at_most(x, 89))));
 }
 
-// The same for x up to 0.
-VECTOR Floats vanishing_exponential(Floats x) {
-  Ints counts = ~(x < -104.0F);
-  return (Floats)(counts & (Ints)moderate_exponential((Floats)(counts & (Ints)x)));
+// For x from -127, which gives 0, to 128, which gives infinity; or NaN.
+VECTOR Floats power_of_two(Floats x) {
+  static const float SERIES[] = {0.0013264739F, 0.00967151672F, 0.0555073358F, 0.240222424F, 0.693147004F, 1};
+  Floats rounded = x + (ROUNDER + 127);
+  return polynomial(x - (rounded - (ROUNDER + 127)), SERIES, COUNT_OF(SERIES)) * (Floats)((Bits)rounded << 23);
 }
 
 VECTOR Floats logarithm(Floats x) {

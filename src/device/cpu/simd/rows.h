@@ -53,11 +53,22 @@ KERNEL void fold_rows(float *results, const CpuTile *rows, MapOp op, DType type)
 
 KERNEL float row_peak(const LooseFloat *x, int count) { return fold_row(x, count, -INFINITY, if_greater); }
 
-KERNEL float row_exponentiate(float *x, int count, float shift) {
-  Floats sum = splat(0);
-  for (int at = 0; at < count; at += LANES) {
-    Floats weights = vanishing_exponential(load(x + at) - shift);
-    if (count - at < LANES) weights = (Floats)(first_lanes(count - at) & (Ints)weights);
+// Weights below 2^-126 vanish, as masked ones must. Subnormal ones would slow many processors down.
+VECTOR Floats weights_at(const float *x, float scale, float shift) {
+  return power_of_two(if_greater(splat(-127), (load(x) * scale - shift) * LOG2_E));
+}
+
+KERNEL float row_exponentiate(float *x, int count, float scale, float shift) {
+  enum { WAYS = 4 };
+  Floats sum = splat(0), ways[WAYS];
+  int at = 0;
+  for (; at + WAYS * LANES <= count; at += WAYS * LANES) {
+    UNROLL for (ptrdiff_t i = 0; i < WAYS; i++) ways[i] = weights_at(x + at + i * LANES, scale, shift);
+    UNROLL for (ptrdiff_t i = 0; i < WAYS; i++) store(x + at + i * LANES, ways[i]);
+    sum += (ways[0] + ways[1]) + (ways[2] + ways[3]);
+  }
+  for (; at < count; at += LANES) {
+    Floats weights = (Floats)(first_lanes(count - at) & (Ints)weights_at(x + at, scale, shift));
     store(x + at, weights);
     sum += weights;
   }

@@ -10,7 +10,7 @@ enum { MICRO_ROWS = 4 }; // without FMA, more rows need more registers than a br
 #else
 enum { MICRO_ROWS = 6 };
 #endif
-enum { WIDEST_PANEL = 64 };
+enum { WIDEST_PANEL = 64, BLOCK_K = 256 }; // the latter is the most that a microkernel is given
 
 // The commonest epilogue, which kernels apply in registers: to = clamp(result + bias + residual). NaN passes the clamp.
 typedef struct PlainEpilogue {
@@ -174,6 +174,7 @@ typedef enum IdiomKind {
   IDIOM_GELU, // (x, bias), as the next two
   IDIOM_SWISH,
   IDIOM_HARD_SWISH,
+  IDIOM_LEAKY_RELU, // (x, slope)
   IDIOM_QUANTIZE,   // (x, Requantization)
   IDIOM_REQUANTIZE, // (sums, offset, scale, bias, Requantization)
   IDIOM_ADD_LEVELS, // (bytes, bytes, Requantization), as the next
@@ -203,8 +204,8 @@ typedef struct Simd {
   // The sum, maximum or minimum of each row.
   void (*fold_rows)(float *results, const CpuTile *rows, MapOp op, DType type); // float32 or int32
   float (*peak)(const LooseFloat *x, int count); // the maximum, or anything if there is a NaN
-  // x = exp(x - shift), with zeros to the end of the last vector. Returns the sum.
-  float (*exponentiate)(float *x, int count, float shift);
+  // x = exp(x * scale - shift), with zeros to the end of the last vector. Returns the sum.
+  float (*exponentiate)(float *x, int count, float scale, float shift);
   void (*carry)(double *sums, LooseFloat *totals, const LooseFloat *terms, int count); // totals = sums += terms
   // Copies at least a vector of int64, and says whether all lie in [0, limit).
   bool (*copy_positions)(int64_t *to, const char *positions, int count, int64_t limit);

@@ -88,7 +88,7 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
     .copy = copy_words, \
     .chains = CHAINS, \
     .idioms = { \
-        biased_gelu, biased_swish, biased_hard_swish, quantize_floats, requantize_sums, add_levels, multiply_levels, \
+        biased_gelu, biased_swish, biased_hard_swish, leaky_relu, quantize_floats, requantize_sums, add_levels, multiply_levels, \
         look_up_bytes}, \
     .carry = row_carry, \
     .copy_positions = copy_positions, \

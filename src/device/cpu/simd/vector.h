@@ -120,9 +120,13 @@ VECTOR Ints first_lanes(int count) { return lane_numbers() < count; }
 
 VECTOR_LOOP float fold_lanes(Floats x, Floats (*combine)(Floats, Floats)) {
   UNROLL for (int count = LANES; count > 1; count /= 2) {
+#ifdef PERMUTE_LANES
+    x = combine(x, PERMUTE_LANES(x, lane_numbers() ^ count / 2));
+#else
     Floats first, second;
     interleave(x, x, &first, &second);
     x = combine(first, second);
+#endif
   }
   return x[0];
 }
