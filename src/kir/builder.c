@@ -287,3 +287,7 @@ static Val shuffle(KirBuilder *k, Val value, Val lane, int lane_mask) {
 
 Val k_shuffle_xor(KirBuilder *k, Val value, int lane_mask) { return shuffle(k, value, 0, lane_mask); }
 Val k_shuffle(KirBuilder *k, Val value, Val lane) { return shuffle(k, value, lane, 0); }
+
+Val k_any(KirBuilder *k, Val condition) {
+  return kir_emit(k, KIR_ANY, KIR_BOOL, 1, OPERANDS(condition), NO_ATTRIBUTES);
+}

@@ -89,6 +89,7 @@ void k_prefetch(KirBuilder *k, KirAddress address, Val mask);
 void k_copy_async(KirBuilder *k, Val shared_byte, KirAddress from, int bytes, Val mask);
 Val k_shuffle_xor(KirBuilder *k, Val value, int lane_mask); // of any type
 Val k_shuffle(KirBuilder *k, Val value, Val lane);
+Val k_any(KirBuilder *k, Val condition);
 
 // Tensor cores, TMA and the synchronisation that goes with them (kir/tensor_cores.c).
 Val k_ldmatrix(KirBuilder *k, Val shared_byte, int count, bool is_transposed); // returns the first of `count` words

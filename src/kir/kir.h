@@ -106,6 +106,7 @@ typedef enum KirOp {
   KIR_SCHEDULE_FENCE, // only a hint: the device's compiler should move nothing across it
   KIR_SHUFFLE_XOR,    // (32-bit value) [lane_mask]; every lane takes part in subgroup operations
   KIR_SHUFFLE,        // (32-bit value, lane)
+  KIR_ANY,            // (condition): whether it holds in any lane; only beside mma.sync
 
   // cp.async.
   KIR_COPY_ASYNC, // (index, mask, shared byte) [access] of 4, 8 or 16 bytes; writes zeros where masked

@@ -102,6 +102,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_SUBGROUP_BARRIER] = {"subgroup_barrier", EFFECT, "", '-', 0},
     [KIR_SHUFFLE_XOR] = {"shuffle_xor", READS, "T", 'T', WORDS},
     [KIR_SHUFFLE] = {"shuffle", READS, "Ti", 'T', WORDS},
+    [KIR_ANY] = {"any", KIR_READS, KIR_NEEDS_TENSOR_CORES, "b", 'b', 0},
     [KIR_COPY_ASYNC] = {"copy_async", ASYNC, "imi", '-', 0},
     [KIR_COPY_COMMIT] = {"copy_commit", ASYNC, "", '-', 0},
     [KIR_COPY_WAIT] = {"copy_wait", ASYNC, "", '-', 0},

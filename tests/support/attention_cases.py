@@ -66,6 +66,16 @@ def mild_causal_mask(length):
     return spelt_out(inputs, [node("Add", ["s", "mask"], ["scores"])], products(inputs) + mask, {"mask": mask})
 
 
+def leaping_scores(count, length):
+    """Some rows' scores leap in a late key block, beyond the range of a half or even a float. Others keep rising."""
+    inputs = heads(1, count, length, length)
+    inputs["q"][..., :2], inputs["k"][..., :2] = 0, 0
+    inputs["q"][:, :, 40::64], inputs["q"][:, :, 20::64] = 0, 0  # so that float32 holds their large scores exactly
+    inputs["q"][:, :, 5::64, 0], inputs["q"][:, :, 40::64, 0], inputs["q"][:, :, 20::64, 1] = 4, 64, 1
+    inputs["k"][:, :, length * 2 // 3 :: 50, 0], inputs["k"][..., 1] = 16, np.arange(length) / 2
+    return operator(inputs)
+
+
 def huge_scores(count, length):
     inputs = heads(1, count, length, length)
     inputs["q"], inputs["k"] = inputs["q"] * 2**13, inputs["k"] * 2**13
@@ -217,12 +227,14 @@ def cases():
         "padding": masked(heads(3, 16, 40, 600), np.ones((1, 600), bool), [600, 70, 0]),
         "mild_causal_mask": mild_causal_mask(150),
         "huge_scores": huge_scores(24, 150),
+        "leaping_scores": leaping_scores(8, 640),
         "huge_scores_of_one_head": huge_scores(1, 150),
         "guarded_against_nan": guarded_against_nan(heads(1, 3, 20, 300)),
         "capped": capped(heads(1, 2, 70, 90)),
         "staged_bias": capped(heads(2, 10, 390, 392, 16)),
         "staged_half_bias": half_bias(heads(2, 12, 270, 264, 128)),
         "one_wave": operator(heads(1, 12, 390, 1300)),
+        "three_warpgroups_for_heads_of_72": operator(heads(1, 66, 384, 300, 72, kv_heads=6)),
         "few_tiles": operator(heads(1, 8, 700, 3000)),
         "gathered_bias": gathered_bias(heads(1, 2, 40, 48)),
         "disentangled": disentangled(heads(2, 12, 132, 132), [132, 45]),

@@ -58,6 +58,13 @@ static void shuffle(Warp *warp, const KirInstruction *in) {
   }
 }
 
+static void vote(Warp *warp, const KirInstruction *in) {
+  require_all_lanes(warp);
+  uint32_t any = 0;
+  EACH_LANE_IN(lane, warp->lanes) any |= operand(warp, in, 0)->u32[lane];
+  EACH_LANE_IN(lane, warp->lanes) result(warp, in, 0)->u32[lane] = any;
+}
+
 static int64_t integer_at(const Register *values, KirType type, int lane) {
   return type == KIR_I64 ? values->i64[lane] : values->i32[lane];
 }
@@ -149,6 +156,7 @@ static bool execute(Warp *warp, const KirInstruction *in) {
     break;
   case KIR_SHUFFLE_XOR:
   case KIR_SHUFFLE: shuffle(warp, in); break;
+  case KIR_ANY: vote(warp, in); break;
   case KIR_COPY_ASYNC: execute_copy(warp, in); break;
   case KIR_COPY_COMMIT: EACH_LANE_IN(lane, warp->now.active) warp->now.copy_groups[lane]++; break;
   case KIR_COPY_WAIT: execute_copy_wait(warp, in); break;

@@ -7,6 +7,7 @@ static const char *const PATTERNS[KIR_OP_COUNT] = {
     [KIR_SUBGROUP_BARRIER] = "bar.warp.sync 0xffffffff",
     [KIR_SHUFFLE_XOR] = "shfl.sync.bfly.b32 $r, $0, #{lane_mask}, 31, 0xffffffff",
     [KIR_SHUFFLE] = "shfl.sync.idx.b32 $r, $0, $1, 31, 0xffffffff",
+    [KIR_ANY] = "vote.sync.any.pred $r, $0, 0xffffffff",
     [KIR_COPY_COMMIT] = "cp.async.commit_group",
     [KIR_COPY_WAIT] = "cp.async.wait_group #{pending}",
     [KIR_LAUNCH_WAIT] = "griddepcontrol.wait",

@@ -98,9 +98,10 @@ void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged) {
 }
 
 // Most key blocks hold no masked key, so the threads branch around the mask.
-static void apply_mask(const WarpTile *tile, Val first_key) {
+void warp_tile_mask(const WarpTile *tile, Val first_key) {
   const AttentionKernel *a = tile->a;
   KirBuilder *k = a->k;
+  if (!attention_needs_mask(a)) return;
   KeyRange narrowest = {tile->limits[tile->rows - 1].start, tile->limits[0].end};
   k_if(k, attention_any_masked(a, tile->first_query, tile->rows * 8, narrowest, first_key, tile->keys));
   for (int row = 0; row < tile->rows; row++) {
@@ -120,10 +121,14 @@ static Val reduce_quad(KirBuilder *k, KirOp op, Val value) {
 }
 
 void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales) {
+  warp_tile_mask(tile, first_key);
+  warp_tile_masked_softmax(tile, rescales);
+}
+
+void warp_tile_masked_softmax(const WarpTile *tile, Val *rescales) {
   const AttentionKernel *a = tile->a;
   KirBuilder *k = a->k;
   int columns = tile->keys / QUAD;
-  if (attention_needs_mask(a)) apply_mask(tile, first_key);
   for (int row = 0; row < tile->rows; row++) {
     RowStats stats = {.max = k_get(k, tile->row_max + row)};
     stats.sum = k_get(k, tile->row_sum + row);

@@ -40,6 +40,8 @@ void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
 void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged);
 // Masks the scores and turns them into P in place, and gives each row's factor for warp_tile_rescale.
 void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales);
+void warp_tile_mask(const WarpTile *tile, Val first_key); // its two halves
+void warp_tile_masked_softmax(const WarpTile *tile, Val *rescales);
 void warp_tile_rescale(const WarpTile *tile, const Val *rescales);
 // P for the 16 queries and 16 keys with these numbers, as the four words of an A operand.
 void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words);

@@ -9,6 +9,10 @@
 //   warpgroup 0   | QK(j) PV(j-1) | softmax(j)    | QK(j+1) PV(j) | softmax(j+1)  |
 //   warpgroup 1   | softmax(j-1)  | QK(j) PV(j-1) | softmax(j)    | QK(j+1) PV(j) |
 //
+// On longer sequences in half precision the softmax is optimistic. It waits for P V, and packs P for the maxima of the
+// earlier blocks, so it needs no reduction before its exponentials. Only if P then nears the limit of a half does the
+// warp take the full softmax, for which it still has S.
+//
 // Where the tiles would fill the last wave badly, several thread blocks split the keys of each tile in it. Where
 // all tiles make only one wave, the warpgroups of a thread block may do so instead, and merge in shared memory.
 //
@@ -16,6 +20,8 @@
 // for every pair of parts that matters: six for three parts. Tensor cores truncate their sums, so the small pairs go
 // first, and each block's P V is added to O outside them.
 #include "kernels/attention/wgmma.h"
+
+#include <math.h>
 
 #include "kernels/primitives/split_float.h"
 
@@ -144,6 +150,59 @@ static void read_staged_bias(const WgmmaAttention *w, Val load, Val *values) {
   mbarrier_release(&w->biases.empty, load, 0);
 }
 
+// Packs P for the maxima that the rows have so far, and leaves S as it is. Returns whether P is too large for halves.
+static Val try_optimistic_softmax(const WgmmaAttention *w) {
+  enum { LARGEST_SUM = 1 << 15 };
+  KirBuilder *k = w->k;
+  const WarpTile *tile = &w->tile;
+  Val maxima[2], sums[2] = {0};
+  for (int row = 0; row < 2; row++) maxima[row] = k_get(k, tile->row_max + row);
+  for (int word = 0; word < w->a.block_n / QUAD; word++) {
+    int row = word % 2;
+    Val powers[PAIR];
+    for (int i = 0; i < PAIR; i++) {
+      powers[i] = softmax_exp(&w->a, k_get(k, warp_tile_s(tile, row, word / 2 * PAIR + i)), maxima[row]);
+      sums[row] = sums[row] ? k_add(k, sums[row], powers[i]) : powers[i];
+    }
+    k_set(k, w->p + word, k_pack_halves(k, w->a.value.type, powers[0], powers[1]));
+  }
+  Val fails = k_any(k, k_binary(k, KIR_LT, k_real(k, KIR_F32, LARGEST_SUM), k_binary(k, KIR_MAX, sums[0], sums[1])));
+  for (int row = 0; row < 2; row++) {
+    Val sum = k_get(k, tile->row_sum + row);
+    k_set(k, tile->row_sum + row, k_select(k, fails, sum, k_add(k, sum, sums[row])));
+  }
+  return fails;
+}
+
+// A row without a key so far has no maximum to rely on, and scores that keep rising, as under ALiBi, would fail each
+// try.
+static void choose_next_softmax(const WgmmaAttention *w, const Val *rescales) {
+  KirBuilder *k = w->k;
+  Val lowest = k_get(k, w->tile.row_max);
+  lowest = k_binary(k, KIR_MIN, lowest, k_get(k, w->tile.row_max + 1));
+  Val is_unsettled = k_binary(k, KIR_EQ, lowest, k_real(k, KIR_F32, -INFINITY));
+  if (rescales) {
+    Val has_risen = k_binary(k, KIR_LT, k_binary(k, KIR_MIN, rescales[0], rescales[1]), k_real(k, KIR_F32, 0x1p-10));
+    is_unsettled = k_binary(k, KIR_OR, is_unsettled, has_risen);
+  }
+  k_set(k, w->takes_full_softmax, k_any(k, is_unsettled));
+}
+
+static void optimistic_softmax(const WgmmaAttention *w, Val first_key) {
+  KirBuilder *k = w->k;
+  Val rescales[MAX_SCORE_ROWS];
+  warp_tile_mask(&w->tile, first_key);
+  k_if(k, k_unary(k, KIR_NOT, k_get(k, w->takes_full_softmax)));
+  k_set(k, w->takes_full_softmax, try_optimistic_softmax(w));
+  k_end(k);
+  k_if(k, k_get(k, w->takes_full_softmax));
+  warp_tile_masked_softmax(&w->tile, rescales);
+  warp_tile_rescale(&w->tile, rescales);
+  pack_p(w);
+  choose_next_softmax(w, rescales);
+  k_end(k);
+}
+
 // Leaves the block's P packed for the next issue_pv. For any block but the first, also adds P V of the one before.
 static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val block, Val load, bool is_first) {
   const AttentionKernel *a = &w->a;
@@ -167,13 +226,19 @@ static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val blo
   mbarrier_release(&w->keys.empty, load, 0);
   if (a->staged_bias) read_staged_bias(w, load, staged);
   warp_tile_score(&w->tile, first_key, a->staged_bias ? staged : NULL);
-  warp_tile_softmax(&w->tile, first_key, rescales);
-  if (overlaps) {
-    k_do(k, KIR_SCHEDULE_FENCE); // keeps the softmax ahead of the wait, where it overlaps P V
+  if (w->is_optimistic && !is_first) {
     finish_pv(w, previous);
+    optimistic_softmax(w, first_key);
+  } else {
+    warp_tile_softmax(&w->tile, first_key, rescales);
+    if (overlaps) {
+      k_do(k, KIR_SCHEDULE_FENCE); // keeps the softmax ahead of the wait, where it overlaps P V
+      finish_pv(w, previous);
+    }
+    if (!is_first) warp_tile_rescale(&w->tile, rescales);
+    pack_p(w);
+    if (w->is_optimistic) choose_next_softmax(w, NULL);
   }
-  if (!is_first) warp_tile_rescale(&w->tile, rescales);
-  pack_p(w);
   if (a->bias) evaluator_forget(a->bias, mark);
 }
 
@@ -269,6 +334,7 @@ static void generate(const AttentionKernel *kernel) {
   w.kv_loads = k_variables(k, KIR_I32, 1);
   w.p = k_variables(k, KIR_I32, w.parts * w.a.block_n / QUAD);
   w.pv = w.parts == MAX_SPLIT_PARTS ? k_variables(k, KIR_F32, w.a.value_dim / 2) : w.tile.o;
+  w.takes_full_softmax = k_variables(k, KIR_BOOL, 1);
   wgmma_attention_create_pipelines(&w);
   w.consumer = roles_begin_producer(k, w.consumers, registers);
   wgmma_attention_produce(&w);

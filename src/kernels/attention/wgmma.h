@@ -24,21 +24,23 @@ typedef struct WgmmaAttention {
   AttentionKernel a;
   KirBuilder *k;
   WarpTile tile;
-  int consumers;  // warpgroups
-  int key_shares; // 1, or all the warpgroups if they have the same queries and take the key blocks in turn
-  int parts;      // of each operand
-  bool is_serial; // P V ends before Q K' starts, since the registers cannot hold both
+  int consumers;      // warpgroups
+  int key_shares;     // 1, or all the warpgroups if they have the same queries and take the key blocks in turn
+  int parts;          // of each operand
+  bool is_serial;     // P V ends before Q K' starts, since the registers cannot hold both
+  bool is_optimistic; // see the optimistic softmax in wgmma.c
   TmaPipeline q, keys, values, biases;
   Matrix bias; // has no buffer unless the bias goes through its pipeline
   Dim thread_blocks;
   int kv_splits; // of the tiles past `whole_tiles`; each is a turn of the persistent loop
   Dim whole_tiles;
-  int tiles_in_a_row; // neighbouring tiles that go to one thread block
-  int partials_byte;  // where warpgroups that share the keys merge their results
-  Var kv_loads;       // of K, and equally of V, in earlier tiles
-  Var p;              // packed into A operands, part after part
-  Var pv;             // where P V goes: O itself, or one block's sums
-  Val consumer;       // this warpgroup's number
+  int tiles_in_a_row;     // neighbouring tiles that go to one thread block
+  int partials_byte;      // where warpgroups that share the keys merge their results
+  Var kv_loads;           // of K, and equally of V, in earlier tiles
+  Var p;                  // packed into A operands, part after part
+  Var pv;                 // where P V goes: O itself, or one block's sums
+  Var takes_full_softmax; // whether this warp's next key block does, without trying the optimistic one
+  Val consumer;           // this warpgroup's number
 } WgmmaAttention;
 
 // The tile that the persistent loop has come to.

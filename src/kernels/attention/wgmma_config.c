@@ -5,9 +5,12 @@
 #include "kernels/cost/choice.h"
 #include "target/attention_limits.h"
 
+enum { MOST_CONSUMERS = 3, MOST_SPLITS = 4 };
+
 // The most keys in a block that leave the accumulators, P and a bias room in the registers and in shared memory.
-static int max_block_n(const WgmmaAttention *w, bool reads_bias) {
+static int max_block_n(const WgmmaAttention *w, int consumers, bool reads_bias) {
   int width = MAX(w->a.head_dim, w->a.value_dim);
+  if (consumers == MOST_CONSUMERS && width > BOX_COLUMNS) return width <= 96 ? 96 : 64;
   if (w->parts == MAX_SPLIT_PARTS) return (width <= BOX_COLUMNS ? 96 : 64) - (reads_bias ? 32 : 0);
   int widest = w->parts > 1 || reads_bias ? BOX_COLUMNS : 2 * BOX_COLUMNS;
   return width <= widest && !(w->parts > 1 && reads_bias) ? 128 : 64;
@@ -29,17 +32,18 @@ typedef struct WgmmaCandidate {
   double microseconds;
 } WgmmaCandidate;
 
-// Microseconds on an H200, for tiles that all see every key. More warpgroups hide more of the softmax, but make fewer
+// Microseconds on an H100, for tiles that all see every key. More warpgroups hide more of the softmax, but make fewer
 // tiles, which fill the last wave less well.
 static double estimate_time(const WgmmaAttention *w, WgmmaCandidate c) {
   int consumers = c.consumers, kv_splits = c.kv_splits;
-  static const double SOFTMAX_BOUND[] = {[1] = 0.85, [2] = 1.25, [3] = 1.5}; // for 128 keys
-  static const double PRODUCTS = 0.41, LONE_SOFTMAX = 0.45, TILE = 1, MERGE = 4.3, SHARED_MERGE = 1.7;
+  // For 128 keys, where the softmax bounds the time: a part that is fixed, and one for each 64 columns of a head.
+  static const double SOFTMAX_BOUND[][2] = {[1] = {0.39, 0.33}, [2] = {0.6, 0.4}, [3] = {0.47, 0.82}};
+  static const double PRODUCTS = 0.35, LONE_SOFTMAX = 0.37, TILE = 1, MERGE = 4.3, SHARED_MERGE = 1.7;
   const AttentionKernel *a = &w->a;
-  int passes = wgmma_attention_passes(w);
-  double products = PRODUCTS * passes * consumers * (a->head_dim + a->value_dim) / 128;
-  double block =
-      MAX(SOFTMAX_BOUND[consumers], products + (consumers == 1 ? LONE_SOFTMAX * w->parts : 0)) * c.block_n / 128;
+  double width = MAX(a->head_dim + a->value_dim, 112) / 128.0;
+  double products =
+      PRODUCTS * wgmma_attention_passes(w) * consumers * width + (consumers == 1 ? LONE_SOFTMAX * w->parts : 0);
+  double block = MAX(SOFTMAX_BOUND[consumers][0] + SOFTMAX_BOUND[consumers][1] * width, products) * c.block_n / 128;
   int64_t blocks = ceil_div(ceil_div(typical_size(a->desc->keys), c.block_n), c.key_shares);
   int64_t tiles = attention_tile_count(a, consumers / c.key_shares * WGMMA_M), sms = a->gen->target->sm_count;
   int64_t whole_waves = tiles / sms, split_waves = ceil_div(tiles % sms * kv_splits, sms);
@@ -70,28 +74,31 @@ static void insert_candidate(WgmmaCandidate *ranked, int place, WgmmaCandidate c
   ranked[place] = candidate;
 }
 
-// Only narrow heads in half precision have the registers for a third warpgroup, and the shared memory for key shares.
+// Only halves leave the registers for a third warpgroup. Heads beyond a panel then need shorter key blocks, which pay
+// only where all are plain, and they leave no shared memory for key shares.
 static void choose_consumers_and_splits(WgmmaAttention *w, bool reads_bias) {
-  enum { MOST_CONSUMERS = 3, MOST_SPLITS = 4 };
   AttentionKernel *a = &w->a;
-  int most = MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS && w->parts == 1 && !reads_bias ? MOST_CONSUMERS : 2;
-  if (a->head_dim > MAX_HEAD_DIM && w->bias.buffer) most = 1; // for shared memory
   bool is_uneven = attention_is_triangular(a) || a->desc->rule.has_window || a->ends_blocks_at_end;
+  int width = MAX(a->head_dim, a->value_dim),
+      widest = is_uneven || a->desc->functions[ATTENTION_INPUT_BIAS] ? BOX_COLUMNS : 2 * BOX_COLUMNS;
+  int most = width <= widest && w->parts == 1 && !reads_bias ? MOST_CONSUMERS : 2;
+  if (a->head_dim > MAX_HEAD_DIM && w->bias.buffer) most = 1; // for shared memory
   Dim smallest_tiles =
       dim_mul(dim_mul(a->desc->batch, a->desc->heads), dim_ceil_div(a->desc->queries, dim_const(WGMMA_M)));
   bool is_one_wave = dim_high(smallest_tiles) <= a->gen->target->sm_count;
   WgmmaCandidate *ranked = NEW(a->gen->arena, WgmmaCandidate, MOST_CONSUMERS * (MOST_SPLITS + 1));
-  int count = 0, widest = max_block_n(w, reads_bias);
+  int count = 0;
   for (int consumers = 1; consumers <= most; consumers++) {
+    int longest = max_block_n(w, consumers, reads_bias);
     for (int splits = 1; splits <= (is_uneven ? 1 : MOST_SPLITS); splits++) {
-      WgmmaCandidate candidate = {consumers, splits, 1, choose_block_n(a, widest, 1), 0};
+      WgmmaCandidate candidate = {consumers, splits, 1, choose_block_n(a, longest, 1), 0};
       candidate.microseconds =
           estimate_time(w, is_uneven ? (WgmmaCandidate){2, 1, 1, candidate.block_n, 0} : candidate);
       if (is_uneven) candidate.microseconds *= 1 + abs(consumers - consumers_for_uneven_tiles(a, most)) / 8.0;
       insert_candidate(ranked, count++, candidate);
     }
-    if (is_uneven || consumers == 1 || most < MOST_CONSUMERS || !is_one_wave) continue;
-    WgmmaCandidate sharing = {consumers, 1, consumers, choose_block_n(a, widest, consumers), 0};
+    if (is_uneven || consumers == 1 || most < MOST_CONSUMERS || width > BOX_COLUMNS || !is_one_wave) continue;
+    WgmmaCandidate sharing = {consumers, 1, consumers, choose_block_n(a, longest, consumers), 0};
     sharing.microseconds = estimate_time(w, sharing);
     insert_candidate(ranked, count++, sharing);
   }
@@ -114,6 +121,9 @@ void wgmma_attention_configure(WgmmaAttention *w) {
   choose_consumers_and_splits(w, reads_bias);
   a->block_m = w->consumers / w->key_shares * WGMMA_M;
   a->may_be_lazy = typical_size(desc->keys) > 4 * (int64_t)a->block_n * w->key_shares;
+  // A lone warpgroup has nothing else with which to overlap a long P V.
+  w->is_optimistic = w->parts == 1 && typical_size(desc->keys) > 2 * (int64_t)a->block_n * w->key_shares &&
+                     (w->consumers > 1 || a->value_dim <= BOX_COLUMNS);
   a->may_pass_last_key |= w->kv_splits > 1 || w->key_shares > 1;
   w->whole_tiles = w->kv_splits > 1 ? dim_times(dim_div(attention_tiles(a), dim_const(sms)), sms) : attention_tiles(a);
   Dim tiles = wgmma_attention_turns(w);
