@@ -1,11 +1,13 @@
 // Records each basic block of a program as a CUDA graph of kernel nodes. A program without loops is one graph, and so
 // is one with conditional nodes. When sizes or buffers change, the nodes' parameters are updated in the instantiated
-// graphs.
+// graphs. That must end before the first kernel starts, so where most nodes change, the next run launches its kernels
+// singly instead, and only a second run with the same binding updates the graph.
 #include <string.h>
 
 #include "device/cuda/conditions.h"
 
 enum { PROFILE_ROUNDS = 9, HEAD_START_REPLAYS = 2, LANE_ALIGNMENT = 256, MOST_UNROLLED_NODES = 64 };
+enum { LEAST_DEFERRED_NODES = 16 }; // fewer are updated at once
 
 typedef struct BlockGraph {
   CudaGraph graph;
@@ -30,6 +32,9 @@ typedef struct CudaRecording {
   int count; // of launches
   BoundLaunch *launches;
   CudaNode *nodes;
+  bool *is_stale; // by launch: its node holds an earlier binding
+  int stale_count;
+  bool skips_graph;   // in the next replay
   int *step_launches; // by step: the launch that starts with it
   bool has_lanes;
   Schedule schedule;
@@ -280,6 +285,7 @@ static void allocate_tables(CudaRecording *recording, const Pauses *pauses) {
   recording->shared_sizes = NEW(recording->arena, int64_t, set->sizes.count);
   recording->host_clocks = NEW(recording->arena, uint32_t, recording->count);
   recording->nodes = NEW(recording->arena, CudaNode, recording->count);
+  recording->is_stale = NEW(recording->arena, bool, recording->count);
   recording->step_launches = NEW(recording->arena, int, recording->program->plan->steps.count);
   for (int i = 0; i < recording->count; i++) recording->step_launches[set->launches.items[i].step] = i;
   recording->buffers = NEW(recording->arena, Memory, recording->program->plan->buffers.count);
@@ -324,15 +330,12 @@ Recording *cuda_record(Queue *queue, const Program *program, Binding binding) {
 
 void cuda_recording_destroy(Recording *recording) { arena_destroy(((CudaRecording *)recording)->arena); }
 
-void cuda_rebind(Recording *handle, Binding binding) {
-  CudaRecording *recording = (CudaRecording *)handle;
-  bool has_moved = prepare_memory(recording, binding);
-  for (int i = 0, block = 0; i < recording->count; i++) {
-    BoundLaunch *launch = &recording->launches[i];
+static void update_nodes(CudaRecording *recording) {
+  recording->skips_graph = false;
+  for (int i = 0, block = 0; i < recording->count && recording->stale_count; i++) {
     block += i == recording->schedule.blocks.items[block].end;
+    if (!recording->is_stale[i]) continue;
     CudaExecutable executable = recording->graphs[recording->is_one_graph ? 0 : block].executable;
-    if (!(has_moved || launch->follows_sizes) || !bind_launch(recording, i, binding)) continue;
-    if (!executable) continue;
     CudaKernelCall call = prepare_call(recording, i);
     check_launch(recording, i,
                  CUDA_TRY(recording->device, cuGraphExecKernelNodeSetParams, executable, recording->nodes[i], &call));
@@ -341,13 +344,49 @@ void cuda_rebind(Recording *handle, Binding binding) {
     for (int trip = 0; unrolled && trip < unrolled->trips; trip++)
       CUDA_CALL(recording->device, cuGraphExecKernelNodeSetParams, unrolled->executable,
                 unrolled->nodes[trip * (body.end - body.first) + i - body.first], &call);
+    recording->is_stale[i] = false;
+    recording->stale_count--;
   }
+}
+
+void cuda_rebind(Recording *handle, Binding binding) {
+  CudaRecording *recording = (CudaRecording *)handle;
+  bool has_moved = prepare_memory(recording, binding);
+  int changed = 0;
+  for (int i = 0; i < recording->count; i++) {
+    if (!(has_moved || recording->launches[i].follows_sizes) || !bind_launch(recording, i, binding)) continue;
+    if (recording->queue->style.launches_singly) continue;
+    changed++;
+    recording->stale_count += !recording->is_stale[i];
+    recording->is_stale[i] = true;
+  }
+  const BasicBlocks *blocks = &recording->schedule.blocks;
+  recording->skips_graph = changed >= MAX(LEAST_DEFERRED_NODES, recording->count * 3 / 4) && blocks->count == 1 &&
+                           !blocks->items[0].region && !recording->is_one_graph;
+  if (!recording->skips_graph) update_nodes(recording);
   if (recording->is_one_graph) cuda_conditions_rebind(&recording->conditions, recording->graphs[0].executable);
+}
+
+static void launch_early(const CudaRecording *recording, int index, const CudaKernelCall *call) {
+  CudaLaunchAttribute early = {.id = CUDA_LAUNCH_STARTS_EARLY, .value = true};
+  CudaLaunchConfig config = {.shared_bytes = call->shared_bytes,
+                             .stream = recording->queue->stream,
+                             .attributes = &early,
+                             .attribute_count = 1};
+  memcpy(config.grid, call->grid, sizeof config.grid);
+  memcpy(config.group, call->group, sizeof config.group);
+  check_launch(recording, index,
+               CUDA_TRY(recording->device, cuLaunchKernelEx, &config, call->function, call->arguments, NULL));
 }
 
 static void launch_singly(CudaRecording *recording, BasicBlock block) {
   for (int i = block.first; i < block.end; i++) {
     CudaKernelCall call = prepare_call(recording, i);
+    if (recording->skips_graph && i > block.first && may_start_early(recording, i) &&
+        recording->device->driver.cuLaunchKernelEx) {
+      launch_early(recording, i, &call);
+      continue;
+    }
 #define CALL                                                                                                           \
   call.function, call.grid[0], call.grid[1], call.grid[2], call.group[0], 1, 1, call.shared_bytes,                     \
       recording->queue->stream, call.arguments
@@ -371,7 +410,7 @@ static void launch_block(void *context, int block) {
       return;
     }
   }
-  if (recording->graphs[block].executable)
+  if (recording->graphs[block].executable && !recording->skips_graph)
     CUDA_CALL(recording->device, cuGraphLaunch, recording->graphs[block].executable, recording->queue->stream);
   else
     launch_singly(recording, recording->schedule.blocks.items[block]);
@@ -383,6 +422,7 @@ static bool condition_holds(void *context, const LoopRegion *region) {
 
 void cuda_replay(Recording *handle) {
   CudaRecording *recording = (CudaRecording *)handle;
+  if (!recording->skips_graph) update_nodes(recording);
   cuda_status_watch(recording->queue, recording->status);
   for (int i = 0; i < recording->schedule.blocks.count; i++) // the last replay may have been cancelled midway
     if (recording->graphs[i].unrolled) recording->graphs[i].unrolled->next_trip = 0;
@@ -390,6 +430,7 @@ void cuda_replay(Recording *handle) {
     cuda_conditions_launch(&recording->conditions, recording->graphs[0].executable);
   else
     schedule_run_testing(&recording->schedule, launch_block, condition_holds, recording);
+  recording->skips_graph = false;
 }
 
 static void read_clocks(const CudaRecording *recording) {
@@ -475,6 +516,7 @@ static CudaRecording *as_chain(Arena *scratch, CudaRecording *recording) {
 // replay.
 static void profile(Arena *scratch, void *context) {
   CudaProfiler *profiler = context;
+  update_nodes(profiler->recording);
   CudaRecording *recording = profiler->recording = as_chain(scratch, profiler->recording);
   int rounds = run_is_repeatable(recording->program->plan, recording->buffers) ? PROFILE_ROUNDS : 1,
       last = recording->count - 1;

@@ -1,5 +1,6 @@
-"""A shape that other GPU kernels would suit better runs at once, while those are compiled in the background."""
+"""A new shape runs at once on a GPU: it waits neither for kernels that suit it better nor for its graph."""
 
+import ctypes
 import logging
 import sys
 from logging.handlers import BufferingHandler
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 import tercel
-from tests.support.harness import BUILD, ROOT, gpu_backends, run, succeeded
+from tests.support.engines import STAND_IN
+from tests.support.harness import BUILD, ROOT, gpu_backends, needs_gpu, run, succeeded
 from tests.support.one_node import reference
 from tests.support.text_models import context_report, normal, parse
 
@@ -58,5 +60,48 @@ def test_a_run_does_not_wait_for_better_kernels(name, provider, monkeypatch):
         monkeypatch.setenv("TERCEL_LIBRARY", str(BUILD / "libtercel-checked.so"))
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'python'}:{ROOT}", prepend=":")
     succeeded(
-        run(sys.executable, "-c", f"from tests.runtime.test_preferences import check; check({name!r}, {provider!r})")
+        run(sys.executable, "-c", f"from tests.runtime.test_new_shapes import check; check({name!r}, {provider!r})")
     )
+
+
+LAYERS = 20
+STACK = parse(
+    "g (float[n,64] x0) => (float[] y) {"
+    + "".join(f" p{i} = MatMul(x{i}, w)  x{i + 1} = Tanh(p{i})" for i in range(LAYERS))
+    + f" y = Neg(x{LAYERS}) }}",
+    w=normal(64, 64) / 8,
+)
+
+
+def stack_with_no_spare_recording():
+    session = tercel.InferenceSession(STACK.SerializeToString(), providers=[("cuda", {"specialize": "off"})])
+    for rows in range(300, 200, -10):
+        session.run(None, {"x0": normal(rows, 64)})
+    return session
+
+
+def count_driver_calls():
+    session, driver = stack_with_no_spare_recording(), ctypes.CDLL("libcuda.so.1")
+    names = b"cuLaunchKernelEx", b"cuGraphExecKernelNodeSetParams_v2", b"cuGraphLaunch"
+    for expected in [LAYERS - 1, 0, 0], [0, LAYERS, 1], [0, 0, 1]:
+        before = [driver.fake_cuda_calls(name) for name in names]
+        session.run(None, {"x0": normal(155, 64)})
+        counts = [driver.fake_cuda_calls(name) - count for name, count in zip(names, before, strict=True)]
+        assert counts == expected, counts
+
+
+def test_only_the_second_run_of_a_shape_updates_its_graph(monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(STAND_IN))
+    monkeypatch.setenv("FAKE_CUDA_ARCHITECTURE", "90")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'python'}:{ROOT}", prepend=":")
+    succeeded(run(sys.executable, "-c", "import tests.runtime.test_new_shapes as t; t.count_driver_calls()"))
+
+
+@needs_gpu(gpu_backends())
+def test_cuda_gives_the_same_bits_with_and_without_the_graph():
+    session = stack_with_no_spare_recording()
+    for rows in 155, 101, 155, 299:
+        feed = {"x0": normal(rows, 64)}
+        first, second, third = (session.run(None, feed)[0] for _ in range(3))
+        np.testing.assert_allclose(first, reference(STACK).run(None, feed)[0], atol=2e-5)
+        assert np.array_equal(first, second) and np.array_equal(first, third)
