@@ -23,6 +23,15 @@ static int operation_cost(const Node *node) {
   return is_slow ? SLOW_OPERATION : 1;
 }
 
+// Whether neighbouring elements of a gather each have an address and a load of their own.
+static bool gathers_elements(const NodeState *state) {
+  const Node *node = state->node;
+  if (node->prim != PRIM_GATHER || !node->shape.rank) return false;
+  for (int i = 1; i < node->input_count; i++)
+    if (node_varying_axes(node->inputs[i]) >> state->layout.axes[node->shape.rank - 1] & 1U) return true;
+  return false;
+}
+
 // The axes along which an index or a scale varies tell its real size, however it is broadcast.
 static double distinct_elements(const Node *node) {
   double count = 1;
@@ -50,7 +59,7 @@ static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
     cost->loads++;
     return;
   }
-  cost->operations += operation_cost(node);
+  cost->operations += gathers_elements(state) && !planner->plan->target.is_cpu ? SLOW_OPERATION : operation_cost(node);
   double before = cost->bytes;
   for (int i = 0; i < node->input_count; i++) trace(planner, node->inputs[i], cost);
   // An element of a concat comes from one of its parts.
