@@ -16,6 +16,8 @@ Val element_literal(KirBuilder *k, DType type, Scalar value);
 // `count` adjacent elements fill 1, 2, 4, 8 or 16 bytes. elements_load returns the raw words for element_unpack.
 Val elements_load(KirBuilder *k, DType type, KirAddress address, int count, Val mask);
 Val element_unpack(KirBuilder *k, DType type, Val words, int position);
+// The element at position + shift in two vectors of `count` elements and at least a word, where shift < count.
+Val element_unpack_shifted(KirBuilder *k, DType type, Val low, Val high, int count, Val shift, int position);
 Val element_load(KirBuilder *k, DType type, KirAddress address, Val mask);
 void elements_store(KirBuilder *k, DType type, KirAddress address, int count, const Val *values, Val mask);
 // The type in which a register's value passes through shared memory unchanged.

@@ -13,8 +13,9 @@ typedef struct Dependence {
 typedef struct VectorIndex {
   Dim index;
   Dependence dependence;
-  int run;       // elements in one aligned access; 1 unless they are adjacent in memory
-  int cross_run; // likewise along the cross axis
+  int run;         // elements in one aligned access; 1 unless they are adjacent in memory
+  int cross_run;   // likewise along the cross axis
+  bool is_shifted; // in a peeled row: the elements are adjacent, but not aligned
 } VectorIndex;
 
 typedef struct ExprFacts {
@@ -38,6 +39,8 @@ struct Evaluator {
   int width;
   bool relaxed;
   Dim vector, element;
+  bool is_peeled;
+  Dim lead;                    // if so: this index at the vector's first element
   int cross_axis, cross_width; // -1 and 1 without one
   Dim cross_vector, cross_element, cross_coordinate;
   ExprFacts *facts;
@@ -85,13 +88,15 @@ static int aligned_run(Dim index, Dim element, int width) {
 
 static VectorIndex analyse_index(const Evaluator *e, Dim index) {
   Dim variables[] = {last_axis(e->body).variable, e->body->axes[MAX(e->cross_axis, 0)].variable};
-  Dim split[] = {dim_add(dim_times(e->vector, e->width), e->element), e->cross_coordinate};
+  Dim split[] = {dim_add(dim_times(e->vector, e->is_peeled ? 1 : e->width), e->element), e->cross_coordinate};
   VectorIndex result = {
       .index = dim_substitute(index, e->cross_axis < 0 ? 1 : 2, variables, split), .run = 1, .cross_run = 1};
   for (int i = 0; i < e->binds.count; i++)
     if (dim_uses(index, e->binds.items[i]->index))
       depend(&result.dependence, e->facts[e->binds.items[i]->id].dependence);
-  if (!result.dependence.on_element) result.run = aligned_run(result.index, e->element, e->width);
+  if (!result.dependence.on_element) result.run = aligned_run(dim_sub(result.index, e->lead), e->element, e->width);
+  if (!result.dependence.on_element && e->is_peeled && result.run < e->width)
+    result.is_shifted = dim_uses(result.index, e->element);
   // A strip may have any length, but a vector load takes a power of two.
   if (e->cross_axis >= 0 && !result.dependence.on_data && result.run == 1)
     result.cross_run = aligned_run(result.index, e->cross_element, e->cross_width & -e->cross_width);
@@ -111,7 +116,7 @@ static int vector_to_pick_from(const Evaluator *e, const Expr *load) {
   const VectorIndex *at = &e->facts[load->id].index;
   int length = MIN(e->width, VECTOR_BYTES / dtype_size(load->buffer->type));
   if (length < 4 || at->run > 1 || e->cross_axis >= 0 || at->dependence.on_data || !at->dependence.on_element) return 0;
-  if (load->buffer->alias || !dim_proves_multiple(load->buffer->count, length)) return 0;
+  if (e->is_peeled || load->buffer->alias || !dim_proves_multiple(load->buffer->count, length)) return 0;
   Dim first = at_element(e, at->index, 0);
   for (int element = 1; element < e->width; element++) {
     Dim distance = dim_sub(at_element(e, at->index, element), first);
@@ -131,7 +136,7 @@ static void analyse(Evaluator *e, const Expr *expr) {
     depend(&facts->dependence, e->facts[expr->operands[i]->id].dependence);
   if (expr->mask) {
     depend(&facts->dependence, e->facts[expr->mask->id].dependence);
-    if (e->facts[expr->mask->id].dependence.on_element) facts->index.run = 1;
+    if (e->facts[expr->mask->id].dependence.on_element) facts->index.run = 1, facts->index.is_shifted = false;
     if (e->cross_axis >= 0 && e->facts[expr->mask->id].dependence.axes >> e->cross_axis & 1U)
       facts->index.cross_run = 1;
   }
@@ -204,7 +209,8 @@ Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int c
   return evaluator_create_strided(gen, body, width, cross_axis, cross_width, 0);
 }
 
-Evaluator *evaluator_create_strided(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step) {
+static Evaluator *create(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step,
+                         const Dim *lead) {
   Evaluator *e = NEW(gen->arena, Evaluator, 1);
   *e = (Evaluator){.gen = gen,
                    .body = body,
@@ -219,12 +225,22 @@ Evaluator *evaluator_create_strided(Gen *gen, const Body *body, int width, int c
     e->cross_coordinate =
         dim_add(dim_times(e->cross_vector, step ? 1 : cross_width), dim_times(e->cross_element, MAX(step, 1)));
   }
-  e->vector = dim_index(gen->plan->dims, evaluator_extent(e, body->axis_count - 1));
+  e->is_peeled = lead;
+  e->vector = dim_index(gen->plan->dims, lead ? last_axis(body).extent : evaluator_extent(e, body->axis_count - 1));
+  if (lead) e->lead = dim_substitute(*lead, 1, &body->axes[body->axis_count - 1].variable, &e->vector);
   e->element = dim_index(gen->plan->dims, dim_const(width));
   e->facts = NEW(gen->arena, ExprFacts, body->exprs.count);
   e->values = NEW(gen->arena, ValVector, body->exprs.count);
   for (int i = 0; i < body->exprs.count; i++) analyse(e, body->exprs.items[i]);
   return e;
+}
+
+Evaluator *evaluator_create_strided(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step) {
+  return create(gen, body, width, cross_axis, cross_width, step, NULL);
+}
+
+Evaluator *evaluator_create_peeled(Gen *gen, const Body *body, int width, Dim lead) {
+  return create(gen, body, width, -1, 1, 0, &lead);
 }
 
 Dim evaluator_extent(const Evaluator *e, int axis) {
@@ -299,8 +315,29 @@ static const Loaded *find_loaded(const Evaluator *e, Loaded wanted) {
   return NULL;
 }
 
+static Val cached_load(Evaluator *e, const Buffer *buffer, Val index, int run, Val mask) {
+  const Loaded *known = find_loaded(e, (Loaded){buffer, run, index, mask, 0});
+  if (known) return known->words;
+  Val words = elements_load(e->gen->k, buffer->type, gen_element(e->gen, buffer, index), run, mask);
+  LIST_PUSH(e->gen->arena, &e->loaded, (Loaded){buffer, run, index, mask, words});
+  return words;
+}
+
+// Takes the element from the two aligned vectors that its own vector straddles.
+static Val load_shifted(Evaluator *e, const Expr *expr, int element) {
+  KirBuilder *k = e->gen->k;
+  DType type = expr->buffer->type;
+  int run = MIN(e->width, VECTOR_BYTES / dtype_size(type));
+  Val first = index_at(e, e->facts[expr->id].index.index, 0), mask = access_mask(e, expr, 0);
+  Val aligned = k_plus(k, k_with(k, KIR_AND, first, -run), element - element % run);
+  Val low = cached_load(e, expr->buffer, aligned, run, mask);
+  Val high = cached_load(e, expr->buffer, k_plus(k, aligned, run), run, mask);
+  return element_unpack_shifted(k, type, low, high, run, k_with(k, KIR_AND, first, run - 1), element % run);
+}
+
 static Val load(Evaluator *e, const Expr *expr, int element) {
   const VectorIndex *at = &e->facts[expr->id].index;
+  if (at->is_shifted) return load_shifted(e, expr, element);
   DType type = expr->buffer->type;
   int run = MIN(at->run, VECTOR_BYTES / dtype_size(type)), first = element / run * run;
   Val mask = access_mask(e, expr, first);
@@ -321,11 +358,7 @@ static Val load(Evaluator *e, const Expr *expr, int element) {
     position = (int)(start.constant & (run - 1));
     start = dim_plus(start, -position);
   }
-  Val index = index_at(e, start, first);
-  const Loaded *known = find_loaded(e, (Loaded){expr->buffer, run, index, mask, 0});
-  Val words =
-      known ? known->words : elements_load(e->gen->k, type, gen_element(e->gen, expr->buffer, index), run, mask);
-  if (!known) LIST_PUSH(e->gen->arena, &e->loaded, (Loaded){expr->buffer, run, index, mask, words});
+  Val words = cached_load(e, expr->buffer, index_at(e, start, first), run, mask);
   return element_unpack(e->gen->k, type, words, position);
 }
 

@@ -39,6 +39,8 @@ Evaluator *evaluator_create(Gen *gen, const Body *body, int width);
 Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int cross_axis, int cross_width);
 // The same where those points are `step` apart and may start anywhere. `at` then holds the first one's coordinate.
 Evaluator *evaluator_create_strided(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step);
+// For the vectors of peeled rows. `at` holds the first element's coordinate, where the index `lead` must be aligned.
+Evaluator *evaluator_create_peeled(Gen *gen, const Body *body, int width, Dim lead);
 Dim evaluator_extent(const Evaluator *evaluator, int axis); // of Point.at
 ValVector evaluator_value(Evaluator *evaluator, const Point *point, const Expr *expr);
 void evaluator_set_reduced(Evaluator *evaluator, const Expr *reduce, ValVector value);

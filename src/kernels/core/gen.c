@@ -92,6 +92,17 @@ const IndexScope *scope_with(Gen *gen, const IndexScope *outer, Dim variable, Va
 
 static Val evaluate_dim(Gen *gen, const IndexScope *scope, Dim dim, KirType type);
 
+// The host works out the reciprocal of an open size. The product is then at most one too small.
+static Val divide_by_size(Gen *gen, Val dividend, Dim size) {
+  KirBuilder *k = gen->k;
+  Val divisor = gen_size(gen, size);
+  if (dim_is_const(size) || gen->target->is_portable || gen->set->shares_sizes)
+    return k_binary(k, KIR_UDIV, dividend, divisor);
+  Val quotient = k_binary(k, KIR_UMULHI, dividend, gen_size(gen, dim_div(dim_const(UINT32_MAX), size)));
+  Val is_exact = k_binary(k, KIR_ULT, k_sub(k, dividend, k_mul(k, quotient, divisor)), divisor);
+  return k_select(k, is_exact, quotient, k_plus(k, quotient, 1));
+}
+
 static Val evaluate_atom(Gen *gen, const IndexScope *scope, const DimAtom *atom, KirType type) {
   KirBuilder *k = gen->k;
   if (atom->kind == ATOM_INDEX) {
@@ -102,6 +113,7 @@ static Val evaluate_atom(Gen *gen, const IndexScope *scope, const DimAtom *atom,
   Val a = evaluate_dim(gen, scope, atom->a, type);
   Val b = evaluate_dim(gen, scope, atom->b, type);
   if (atom->kind != ATOM_DIV) return k_binary(k, atom->kind == ATOM_MIN ? KIR_MIN : KIR_MAX, a, b);
+  if (atom->low >= 0 && type == KIR_I32 && !dim_has_index(atom->b)) return divide_by_size(gen, a, atom->b);
   if (atom->low >= 0) return k_binary(k, KIR_UDIV, a, b);
   // Rounding down, a / b is ~(~a / b) where a is negative.
   Val sign = k_with(k, KIR_SHR, a, type == KIR_I32 ? 31 : 63);
@@ -153,7 +165,7 @@ void gen_unflatten(Gen *gen, Val position, int count, const Dim *extents, Val *c
   KirBuilder *k = gen->k;
   for (int axis = count - 1; axis > 0; axis--) {
     Val extent = gen_size(gen, extents[axis]);
-    Val quotient = k_binary(k, KIR_UDIV, position, extent);
+    Val quotient = divide_by_size(gen, position, extents[axis]);
     coordinates[axis] = k_sub(k, position, k_mul(k, quotient, extent));
     position = quotient;
   }

@@ -1,12 +1,14 @@
 // Element-wise kernels, in which every point is independent: fused maps, copies, small windows and scatters.
 //
 // A thread takes its points in one of four ways:
-//   - plain: a few 16-byte vectors, with neighbouring threads on neighbouring vectors;
+//   - plain: a few 16-byte vectors, with neighbouring threads on neighbouring vectors. Where rows are
+//     peeled, the first groups take their edges;
 //   - transposing: a small block that it transposes in registers, where the body reads across its last axis;
+//     If odd sizes leave those vectors narrow, a group transposes a tile of results in shared memory instead;
 //   - in strips: adjacent points that share loads, such as sliding windows (pooling, depthwise convolution) or the
 //     pixels of a norm;
 //   - in patches: a vector in each of a few planes, where indices from data pick across the rows.
-#include "kernels/core/space.h"
+#include "kernels/core/peeling.h"
 
 enum {
   THREADS = 128,
@@ -19,6 +21,8 @@ enum {
 // A window has at least so many taps, and a thread keeps at most so many taps or weights in registers.
 enum { MIN_SHARED_TAPS = 5, MAX_DILATION = 8, SHORT_STRIP = 4, LONG_STRIP = 8, MAX_LONG_STRIP_TAPS = 30 };
 enum { MIN_TAPS = 9, MAX_HELD_VALUES = 100, MIN_THREADS_PER_SM = 256, MANY_READS = 1 << 24 };
+// Of a transpose in shared memory: the side of its tile, and the largest block in registers that it replaces.
+enum { STAGED_SIDE = 32, MOST_STAGED_BLOCK = 8 };
 // Of a patch: the vectors along the last axis in a warp and in a group, and the most planes that share its indices.
 enum { PATCH_LANES = 4, PATCH_VECTORS = 8, PATCH_DEPTH = 4 };
 
@@ -31,10 +35,13 @@ typedef struct MapSchedule {
   Space space;                 // of a transpose: its tiles
   Dim groups;
   int tile_width; // of a transpose, in threads
+  bool is_staged; // a transpose through shared memory
   // Of sliding windows, or 0: neighbouring threads take a block of so many rows and vectors of channels.
   int block_rows, block_vectors;
   int strip_step;   // between the points of strips that are dilated or do not divide their axis; otherwise 0
   bool has_patches; // a group takes a patch of the last two axes
+  Peeling peeling;
+  Space edges; // if rows are peeled
 } MapSchedule;
 
 // The axis along which most loads are adjacent, if that is not the last.
@@ -55,13 +62,37 @@ static int find_cross_axis(const Body *body, int *element_bytes) {
   return -1;
 }
 
+// Whether the body has one result, and reads no data along its last axis.
+static bool can_stage(const Body *body) {
+  const Store *store = &body->stores.items[0];
+  Dim stride, rest;
+  if (body->stores.count > 1 || register_dtype(store->buffer->type) != DT_F32) return false;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    if (expr->kind == EXPR_BIND) return false;
+    if (expr->kind == EXPR_LOAD && expr->buffer->kind != BUFFER_WEIGHT &&
+        (!dim_split_linear(expr->index, body->axes[body->axis_count - 1].variable, &stride, &rest) ||
+         dim_is(stride, 1)))
+      return false;
+  }
+  return dim_hint(body->axes[body->axis_count - 1].extent) >= STAGED_SIDE;
+}
+
 // A thread transposes a small block in its registers, and a group takes a tile of blocks, so that both its loads and
 // its stores fill whole 32-byte sectors.
-static void schedule_transpose(MapSchedule *schedule, int element_bytes) {
+static void schedule_transpose(const Gen *gen, MapSchedule *schedule, int element_bytes) {
   const Body *body = schedule->body;
   schedule->cross_width = MIN(VECTOR_BYTES / element_bytes, MAX_VECTOR_WIDTH);
   while (!dim_proves_multiple(body->axes[schedule->cross_axis].extent, schedule->cross_width))
     schedule->cross_width /= 2;
+  if (schedule->width * schedule->cross_width <= MOST_STAGED_BLOCK && !gen->target->is_portable && can_stage(body)) {
+    schedule->is_staged = true;
+    schedule->space = space_of(body, ~0U, 1);
+    space_coarsen(&schedule->space, body->axis_count - 1, STAGED_SIDE);
+    space_coarsen(&schedule->space, schedule->cross_axis, STAGED_SIDE);
+    schedule->groups = schedule->space.size;
+    return;
+  }
   int64_t widest = MIN(TILE_WIDTH * body_narrowing(body), WARP_SIZE / 2);
   schedule->tile_width = TILE_WIDTH;
   while (schedule->tile_width * 2 <= MIN(widest, dim_hint(schedule->space.extents[schedule->space.count - 1])))
@@ -334,6 +365,8 @@ static void schedule_sampling(const Gen *gen, MapSchedule *schedule) {
     if (!(gathered >> axis & 1U) && try_strips(gen, schedule, axis, schedule->width, 1)) return;
 }
 
+static Dim edge_groups(const MapSchedule *schedule) { return dim_ceil_div(schedule->edges.size, dim_const(THREADS)); }
+
 static MapSchedule schedule_map(const Gen *gen, const Step *step) {
   const Body *body = &step->body;
   int64_t resident_threads = (int64_t)gen->target->sm_count * gen->target->sm_threads;
@@ -341,7 +374,9 @@ static MapSchedule schedule_map(const Gen *gen, const Step *step) {
   while (schedule.width > 2 && count_loads(body, true) * schedule.width > MAX_HELD_VALUES) schedule.width /= 2;
   // After a spill a thread takes half as much, and after a second one it takes no strip either.
   schedule.width = MAX(schedule.width >> gen_spills(gen), 1);
-  bool may_take_strips = step->kind == STEP_MAP && gen_spills(gen) < 2;
+  if (step->kind == STEP_MAP && !gen_spills(gen) && count_loads(body, false) < MIN_SHARED_TAPS)
+    schedule.peeling = peeling_choose(gen, body);
+  bool may_take_strips = step->kind == STEP_MAP && gen_spills(gen) < 2 && !schedule.peeling.width;
   if (may_take_strips) schedule_strips(gen, &schedule);
   if (may_take_strips && !schedule.has_strips) schedule_sampling(gen, &schedule);
   if (schedule.has_strips) return schedule;
@@ -354,15 +389,23 @@ static MapSchedule schedule_map(const Gen *gen, const Step *step) {
   if (step->kind == STEP_MAP && dim_hint(schedule.space.extents[schedule.space.count - 1]) >= TILE_WIDTH)
     schedule.cross_axis = find_cross_axis(body, &element_bytes);
   if (schedule.cross_axis >= 0) {
-    schedule_transpose(&schedule, element_bytes);
+    schedule_transpose(gen, &schedule, element_bytes);
     return schedule;
   }
   int narrowing = body_narrowing(body);
+  if (schedule.peeling.width) {
+    narrowing = 1;
+    schedule.width = schedule.peeling.width;
+    schedule.space = peeling_vectors(&schedule.peeling, ~0U);
+  }
   while (schedule.unroll < MIN(FULL_UNROLL * narrowing, MAX_UNROLL) &&
          schedule.unroll * body->exprs.count < HEAVY_BODY * narrowing &&
          dim_hint(schedule.space.size) > resident_threads * schedule.unroll * 2)
     schedule.unroll *= 2;
   schedule.groups = dim_ceil_div(schedule.space.size, dim_const((int64_t)THREADS * schedule.unroll));
+  if (!schedule.peeling.width) return schedule;
+  schedule.edges = peeling_edges(&schedule.peeling, ~0U);
+  schedule.groups = dim_add(schedule.groups, edge_groups(&schedule));
   return schedule;
 }
 
@@ -398,10 +441,13 @@ static int locate_points(Gen *gen, const MapSchedule *schedule, const Evaluator 
 
 static void emit_map(Gen *gen, const MapSchedule *schedule, Val group) {
   const Body *body = schedule->body;
-  Evaluator *evaluator = evaluator_create_strided(gen, body, schedule->width, schedule->cross_axis,
-                                                  schedule->cross_width, schedule->strip_step);
+  Evaluator *evaluator = schedule->peeling.width
+                             ? peeling_evaluator(gen, &schedule->peeling)
+                             : evaluator_create_strided(gen, body, schedule->width, schedule->cross_axis,
+                                                        schedule->cross_width, schedule->strip_step);
   Point points[MAX_UNROLL] = {0};
   int count = locate_points(gen, schedule, evaluator, group, points);
+  for (int i = 0; i < count && schedule->peeling.width; i++) peeling_place_vector(gen, &schedule->peeling, &points[i]);
   Val is_new[MAX_UNROLL] = {0};
   for (int i = 0; i < count && schedule->strip_step; i++) {
     Val first_new = place_loose_strip(gen, schedule, &points[i]);
@@ -416,6 +462,68 @@ static void emit_map(Gen *gen, const MapSchedule *schedule, Val group) {
   for (int i = 0; i < count; i++)
     for (int s = 0; s < body->stores.count; s++)
       evaluator_store(evaluator, &points[i], &body->stores.items[s], is_new[i]);
+}
+
+// The edges come first, so that the kernel does not end on their narrow accesses.
+static void emit_peeled_map(Gen *gen, const MapSchedule *schedule, Val group) {
+  KirBuilder *k = gen->k;
+  const Body *body = schedule->body;
+  Val vector_group = k_sub(k, group, gen_size(gen, edge_groups(schedule)));
+  k_if(k, k_with(k, KIR_LT, vector_group, 0));
+  Point point = {0};
+  space_locate(gen, &schedule->edges, k_add(k, k_times(k, group, THREADS), k_thread(k)), THREADS, &point);
+  peeling_place_edge(gen, &schedule->peeling, &point);
+  gen_await_inputs(gen);
+  Evaluator *evaluator = evaluator_create(gen, body, 1);
+  for (int i = 0; i < body->stores.count; i++) evaluator_store(evaluator, &point, &body->stores.items[i], 0);
+  k_else(k);
+  emit_map(gen, schedule, vector_group);
+  k_end(k);
+}
+
+// The thread's point in one row of the tile, where neighbouring lanes lie along `along`.
+static Point staged_point(Gen *gen, const Body *body, Point tile, int along, int across, Val row) {
+  KirBuilder *k = gen->k;
+  int axes[] = {along, across};
+  for (int i = 0; i < 2; i++) {
+    Val *at = &tile.at[axes[i]];
+    *at = k_add(k, k_times(k, *at, STAGED_SIDE), i ? row : k_modulo(k, k_thread(k), STAGED_SIDE));
+    tile.inside[axes[i]] = gen_below(gen, *at, body->axes[axes[i]].extent, STAGED_SIDE);
+  }
+  return tile;
+}
+
+// The lanes run along the cross axis while they compute, and along the last axis while they store.
+static void emit_staged_transpose(Gen *gen, const MapSchedule *schedule, Val group) {
+  enum { PITCH = STAGED_SIDE + 1, ROWS_AT_ONCE = THREADS / STAGED_SIDE, TURNS = STAGED_SIDE / ROWS_AT_ONCE };
+  KirBuilder *k = gen->k;
+  const Body *body = schedule->body;
+  int last = body->axis_count - 1, first_byte = k_shared(k, STAGED_SIDE * PITCH * 4, 4);
+  Store store = body->stores.items[0];
+  Evaluator *evaluator = evaluator_create(gen, body, 1);
+  Point tile = {0}, points[TURNS];
+  space_locate(gen, &schedule->space, group, 1, &tile);
+  Val lane = k_modulo(k, k_thread(k), STAGED_SIDE), rows[TURNS];
+  for (int i = 0; i < TURNS; i++) {
+    rows[i] = k_plus(k, k_over(k, k_thread(k), STAGED_SIDE), (int64_t)i * ROWS_AT_ONCE);
+    points[i] = staged_point(gen, body, tile, schedule->cross_axis, last, rows[i]);
+  }
+  gen_await_inputs(gen);
+  for (int i = 0; i < TURNS; i++) evaluator_preload(evaluator, &points[i], PRELOAD_ALL);
+  for (int i = 0; i < TURNS; i++) {
+    Val value = evaluator_value(evaluator, &points[i], store.value).at[0];
+    elements_store(k, DT_F32, (KirAddress){KIR_SHARED, k_add(k, k_times(k, rows[i], PITCH), lane), 4, first_byte}, 1,
+                   &value, 0);
+  }
+  k_do(k, KIR_BARRIER);
+  for (int i = 0; i < TURNS; i++) {
+    Point point = staged_point(gen, body, tile, last, schedule->cross_axis, rows[i]);
+    Val value =
+        element_load(k, DT_F32, (KirAddress){KIR_SHARED, k_add(k, k_times(k, lane, PITCH), rows[i]), 4, first_byte}, 0);
+    KirAddress address = gen_element_to_write(gen, store.buffer, evaluator_store_index(evaluator, &point, &store));
+    elements_store(k, store.buffer->type, address, 1, &value,
+                   k_both(k, point.inside[last], point.inside[schedule->cross_axis]));
+  }
 }
 
 static bool rereads_much(const MapSchedule *schedule) {
@@ -444,7 +552,9 @@ void generate_map(Gen *gen) {
       bundled_rows_emit(gen, &step->body, group);
     } else {
       kir_kernel(k)->wants_cache |= rereads_much(&schedule) || schedule.has_patches;
-      emit_map(gen, &schedule, group);
+      (schedule.is_staged       ? emit_staged_transpose
+       : schedule.peeling.width ? emit_peeled_map
+                                : emit_map)(gen, &schedule, group);
     }
     if (i + 1 < count) k_else(k);
   }

@@ -5,7 +5,7 @@
 // memory. `row_threads` threads share a row. For a column reduction, where the row is strided in memory, `interleave`
 // neighbouring threads take neighbouring rows, so that loads still coalesce. A short row stays in registers, and a long
 // one is read once for each pass. Reductions that do not depend on each other share a pass.
-#include "kernels/core/space.h"
+#include "kernels/core/peeling.h"
 
 enum { MAX_THREADS = 512, MAX_REGISTER_CHUNKS = 8, MAX_UNROLLED_EXPRS = 400, LOOP_UNROLL = 4, MAX_SERIAL_READS = 16 };
 enum { LINE_VECTORS = CACHE_LINE_BYTES / VECTOR_BYTES, LONG_COLUMN = 16, GROUPS_PER_SM = 4, MAX_NARROWING = 4 };
@@ -14,6 +14,8 @@ typedef struct RowReducer {
   Gen *gen;
   const Body *body;
   Evaluator *evaluator;
+  Peeling peeling;
+  Evaluator *edge_evaluator; // if the row is peeled; its edges always stay in registers
   Space outer, row;
   int width, interleave, row_threads, threads;
   int register_chunks; // vectors that a thread keeps in registers; 0 if the row is walked in a loop
@@ -47,6 +49,16 @@ static int *count_passes(Arena *arena, const Body *body, int *most) {
   return passes;
 }
 
+// Whether the threads of columns that are reduced once would spend longer on exchanging the totals of wide vectors than
+// on reading them. That is so unless there is much to read, or there are so many columns that few threads share each.
+static bool is_bound_by_exchange(const RowReducer *rows) {
+  enum { SHORTEST = 32, SHORT = 128, FEWEST_PER_SM = 31, MOST_PER_SM = 512, MOST_ELEMENTS_PER_SM = 1 << 17 };
+  int64_t length = typical_size(rows->row.size), columns = dim_hint(rows->outer.size) * rows->width;
+  int64_t sm_count = rows->gen->target->sm_count;
+  return rows->pass_count == 1 && length >= SHORTEST && (length <= SHORT || columns >= FEWEST_PER_SM * sm_count) &&
+         columns <= MOST_PER_SM * sm_count && columns * length <= MOST_ELEMENTS_PER_SM * sm_count;
+}
+
 static void choose_column_threads(RowReducer *rows, int64_t length, int64_t count, int most) {
   int64_t sm_count = rows->gen->target->sm_count, wanted = ceil_div(sm_count * MAX_THREADS, count);
   int interleave = count > sm_count * WARP_SIZE ? WARP_SIZE : count > sm_count * LINE_VECTORS ? LINE_VECTORS : 4;
@@ -56,8 +68,13 @@ static void choose_column_threads(RowReducer *rows, int64_t length, int64_t coun
     interleave /= 2;
   // Past the end of the last axis, the next row is no longer adjacent in memory, whereas the row's next element is.
   int64_t adjacent = rows->outer.count ? dim_hint(rows->outer.extents[rows->outer.count - 1]) : 1;
-  while (interleave > 4 && interleave / 2 >= adjacent) interleave /= 2;
   if (length > LONG_COLUMN * wanted) wanted *= 2;
+  if (rows->pass_count == 1 && count >= sm_count * LINE_VECTORS * 2) wanted = MIN(wanted, WARP_SIZE);
+  if (is_bound_by_exchange(rows)) {
+    interleave = WARP_SIZE / 2;
+    wanted = (length > MAX_THREADS ? MAX_THREADS : MAX_THREADS / 2) / power_of_two_above(adjacent, interleave);
+  }
+  while (interleave > 4 && interleave / 2 >= adjacent) interleave /= 2;
   // A column that is reduced in several passes comes from memory only once if it fits in registers.
   if (rows->pass_count > 1 && length > MAX_REGISTER_CHUNKS * wanted &&
       length * LINE_VECTORS <= (int64_t)MAX_REGISTER_CHUNKS * most) {
@@ -101,31 +118,52 @@ static Point chunk_point(const RowReducer *rows, Val first, int chunk) {
   int64_t granule = rows->register_chunks ? 0 : (int64_t)rows->row_threads * loop_unroll(rows);
   if (rows->register_chunks && dim_low(rows->row.size) >= (int64_t)(chunk + 1) * rows->row_threads) granule = 1;
   space_locate(rows->gen, &rows->row, k_plus(rows->gen->k, first, (int64_t)chunk * rows->row_threads), granule, &point);
+  if (rows->peeling.width) peeling_place_vector(rows->gen, &rows->peeling, &point);
   return point;
 }
 
-// Calls `visit` for each of this thread's points in the row.
-static void walk_row(RowReducer *rows, void (*visit)(RowReducer *rows, const Point *point, const void *context),
-                     const void *context) {
+// Some of a thread's points in the row.
+typedef struct RowVisit {
+  Evaluator *evaluator;
+  int width;
+  Point point;
+} RowVisit;
+
+typedef void RowVisitor(RowReducer *rows, const RowVisit *visit, const void *context);
+
+static void preload(RowReducer *rows, const RowVisit *visit, const void *context) {
+  (void)rows, (void)context;
+  evaluator_preload(visit->evaluator, &visit->point, PRELOAD_ALL);
+}
+
+static void walk_edges(RowReducer *rows, RowVisitor *visitor, const void *context) {
+  for (int first = 0; first < rows->peeling.edges; first += rows->row_threads) {
+    RowVisit visit = {rows->edge_evaluator, 1, rows->start};
+    visit.point.at[rows->row.axes[0]] = k_plus(rows->gen->k, rows->thread_in_row, first);
+    peeling_place_edge(rows->gen, &rows->peeling, &visit.point);
+    visitor(rows, &visit, context);
+  }
+}
+
+// Calls the visitor for each of this thread's points in the row.
+static void walk_row(RowReducer *rows, RowVisitor *visitor, const void *context) {
   KirBuilder *k = rows->gen->k;
   int mark = evaluator_mark(rows->evaluator),
       chunks = rows->register_chunks ? rows->register_chunks : loop_unroll(rows);
   Val first = rows->thread_in_row;
+  walk_edges(rows, preload, NULL);
   if (!rows->register_chunks)
     first =
         k_for(k, first, gen_size(rows->gen, rows->row.size), k_int(k, (int64_t)rows->row_threads * loop_unroll(rows)));
-  for (int pass = 0; pass < 2; pass++) {
-    for (int chunk = 0; chunk < chunks; chunk++) {
-      Point point = chunk_point(rows, first, chunk);
-      if (pass == 0)
-        evaluator_preload(rows->evaluator, &point, PRELOAD_ALL);
-      else
-        visit(rows, &point, context);
-    }
+  for (int pass = 0; pass < 2; pass++)
+    for (int chunk = 0; chunk < chunks; chunk++)
+      (pass ? visitor : preload)(rows, &(RowVisit){rows->evaluator, rows->width, chunk_point(rows, first, chunk)},
+                                 context);
+  if (!rows->register_chunks) {
+    k_end(k);
+    evaluator_forget(rows->evaluator, mark);
   }
-  if (rows->register_chunks) return;
-  k_end(k);
-  evaluator_forget(rows->evaluator, mark);
+  walk_edges(rows, visitor, context);
 }
 
 typedef struct RowReduction {
@@ -135,21 +173,21 @@ typedef struct RowReduction {
 
 typedef LIST(RowReduction) RowReductions;
 
-static void accumulate(RowReducer *rows, const Point *point, const RowReduction *reduction) {
+static void accumulate(RowReducer *rows, const RowVisit *visit, const RowReduction *reduction) {
   const Expr *expr = reduction->expr;
   KirBuilder *k = rows->gen->k;
-  ValVector values = evaluator_value(rows->evaluator, point, expr->operands[0]);
-  Val inside = point->inside[rows->row.axes[0]];
-  for (int element = 0; element < rows->width; element++) {
+  ValVector values = evaluator_value(visit->evaluator, &visit->point, expr->operands[0]);
+  Val inside = visit->point.inside[rows->row.axes[0]];
+  for (int element = 0; element < visit->width; element++) {
     Val total = k_get(k, reduction->totals + element);
     Val combined = element_combine(k, expr->op, expr->type, total, values.at[element]);
     k_set(k, reduction->totals + element, inside ? k_select(k, inside, combined, total) : combined);
   }
 }
 
-static void accumulate_all(RowReducer *rows, const Point *point, const void *context) {
+static void accumulate_all(RowReducer *rows, const RowVisit *visit, const void *context) {
   const RowReductions *reductions = context;
-  for (int i = 0; i < reductions->count; i++) accumulate(rows, point, &reductions->items[i]);
+  for (int i = 0; i < reductions->count; i++) accumulate(rows, visit, &reductions->items[i]);
 }
 
 // Combines the totals of the threads that share a row, within each aligned run of `span` threads.
@@ -213,10 +251,12 @@ static void finish_reduction(RowReducer *rows, RowReduction reduction) {
   combine_by_shuffles(rows, expr, &totals, count, MIN(rows->interleave * rows->row_threads, WARP_SIZE));
   if (rows->interleave * rows->row_threads > WARP_SIZE) combine_across_warps(rows, expr, &totals, count);
   evaluator_set_reduced(rows->evaluator, expr, totals);
+  if (rows->edge_evaluator) evaluator_set_reduced(rows->edge_evaluator, expr, totals);
 }
 
-static void store_point(RowReducer *rows, const Point *point, const void *store) {
-  evaluator_store(rows->evaluator, point, store, 0);
+static void store_point(RowReducer *rows, const RowVisit *visit, const void *store) {
+  (void)rows;
+  evaluator_store(visit->evaluator, &visit->point, store, 0);
 }
 
 static RowReducer rows_of(Gen *gen, const Body *body, unsigned row_axes, int width) {
@@ -241,7 +281,9 @@ static void prepare(RowReducer *rows, Val position, int granule) {
     rows->register_chunks = (int)ceil_div(longest, rows->row_threads);
   if (rows->interleave * rows->row_threads > WARP_SIZE)
     rows->partials_byte = k_shared(k, rows->width * rows->threads / WARP_SIZE * rows->interleave * 8, 8);
-  rows->evaluator = evaluator_create(rows->gen, rows->body, rows->width);
+  rows->evaluator = rows->peeling.width ? peeling_evaluator(rows->gen, &rows->peeling)
+                                        : evaluator_create(rows->gen, rows->body, rows->width);
+  if (rows->peeling.width) rows->edge_evaluator = evaluator_create(rows->gen, rows->body, 1);
   rows->thread_in_row = k_modulo(k, k_over(k, k_thread(k), rows->interleave), rows->row_threads);
   space_locate(rows->gen, &rows->outer, position, granule, &rows->start);
   for (int chunk = 0; chunk < rows->register_chunks; chunk++) {
@@ -295,8 +337,15 @@ static void emit_rows(RowReducer *rows, Val group) {
 void generate_rows(Gen *gen) {
   RowReducer rows = rows_of(gen, &gen->step->body, gen->step->body.row_axes, body_natural_width(&gen->step->body));
   // With few columns, narrower vectors use more SMs and leave each thread fewer totals to exchange.
-  while (!rows.reduces_vector && rows.width > 2 && dim_hint(rows.outer.size) < (int64_t)gen->target->sm_count * 2)
+  while (!rows.reduces_vector && rows.width > 2 &&
+         (dim_hint(rows.outer.size) < (int64_t)gen->target->sm_count * 2 || is_bound_by_exchange(&rows)))
     rows = rows_of(gen, rows.body, rows.body->row_axes, rows.width / 2);
+  if (rows.reduces_vector && rows.row.count == 1) rows.peeling = peeling_choose(gen, rows.body);
+  if (rows.peeling.width) {
+    rows.width = rows.peeling.width;
+    rows.narrowing = 1;
+    rows.row = peeling_vectors(&rows.peeling, rows.body->row_axes);
+  }
   choose_threads(&rows);
   KirBuilder *k = gen_begin(gen, rows.reduces_vector ? "rows" : "columns", rows.threads);
   gen_grid(gen, group_count(&rows), dim_const(1), dim_const(1));
