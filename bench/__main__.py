@@ -156,6 +156,7 @@ def _add_cpu_flags(parser: argparse.ArgumentParser) -> None:
     _add_stripped_flag(parser)
     add = parser.add_argument
     add("--rows", type=list_of(), default="*", help=f"with wildcards, of {', '.join(cpu.ROWS)}")
+    add("--architectures", type=Path, metavar="DIR", help="time those stripped there instead, also quantised")
     add("--threads", type=int, nargs="+", default=[1, 2], help="the numbers of threads to time")
     add("--seconds", type=float, default=2, help="of each timing, for both runtimes together")
     add("--no-memory", action="store_true", help="leave out the peak memory, which needs Linux")

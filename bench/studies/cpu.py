@@ -1,5 +1,6 @@
 """Whole models on the CPU beside ONNX Runtime: the time of a run on each number of threads, and the peak memory."""
 
+import itertools
 import json
 import logging
 import multiprocessing
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from bench.timing import Result, least_seconds
+from zoo.architectures.table import ARCHITECTURES, Architecture
 from zoo.models import MODELS, Array, Model, Sizes, make_inputs
 
 Arrays = dict[str, Array]
@@ -24,14 +26,14 @@ SPIN_SECONDS = 0.05  # by then the workers of either runtime have gone to sleep
 
 @dataclass(frozen=True)
 class Row:
-    model: Model
+    model: Model | Architecture
     inputs: Callable[[], Arrays]
     is_float: bool = True
-    needs_quantizer: bool = False
+    form: str = ""  # in which ONNX Runtime's quantiser writes it first
 
 
-def _row(name: str, sizes: Sizes, is_float: bool = True, needs_quantizer: bool = False) -> Row:
-    return Row(MODELS[name], partial(make_inputs, MODELS[name].inputs, sizes), is_float, needs_quantizer)
+def _row(name: str, sizes: Sizes, is_float: bool = True, form: str = "") -> Row:
+    return Row(MODELS[name], partial(make_inputs, MODELS[name].inputs, sizes), is_float, form)
 
 
 def _phonemes(count: int) -> Array:
@@ -50,8 +52,8 @@ def _kokoro_inputs() -> Arrays:
 _ONE, _SENTENCE = {"batch": 1}, {"batch": 1, "length": 128}
 ROWS = {
     "minilm-int8": _row("minilm_int8", _SENTENCE, is_float=False),
-    "resnet50-qdq": _row("resnet50", _ONE, is_float=False, needs_quantizer=True),
-    "mobilenetv2-qdq": _row("mobilenetv2", _ONE, is_float=False, needs_quantizer=True),
+    "resnet50-qdq": _row("resnet50", _ONE, is_float=False, form="qdq"),
+    "mobilenetv2-qdq": _row("mobilenetv2", _ONE, is_float=False, form="qdq"),
     "kokoro-int8": Row(KOKORO, _kokoro_inputs, is_float=False),
     "piper": Row(MODELS["piper"], _piper_inputs),
     **{name: _row(name, _SENTENCE) for name in ("minilm", "bert")},
@@ -63,25 +65,65 @@ ROWS = {
 }
 
 
+_CONVOLUTIONAL = "densenet121 shufflenet_v2 efficientnet_b0 inception_v3 ssdlite lraspp dbnet"
+_TRANSFORMERS = "segformer_b0 swin_tiny moonshine wav2vec2 t5_small mpnet modernbert"
+_OTHERS = "taesd rife esrgan vocos eva02_small"
+FORMS_OF_ARCHITECTURES = {
+    **dict.fromkeys(_CONVOLUTIONAL.split(), ("", "qdq", "qdq_signed", "qlinear", "dynamic_unsigned")),
+    **dict.fromkeys(_TRANSFORMERS.split(), ("", "dynamic", "dynamic_unsigned")),
+    **dict.fromkeys(_OTHERS.split(), ("",)),
+}
+
+
+def _architecture_rows() -> dict[str, Row]:
+    """Open sizes are made smaller than a GPU is given."""
+    small, rows = {"batch": 1, "length": 128, "samples": 48000, "frames": 100}, {}
+    for name, forms in FORMS_OF_ARCHITECTURES.items():
+        model = ARCHITECTURES[name]
+        sizes = {size: small.get(size, timed // 64 * 32) for size, timed in model.sizes.items()}
+        for form in forms:
+            rows[f"{name}-{form}".rstrip("-")] = Row(model, partial(make_inputs, model.inputs, sizes), not form, form)
+    return rows
+
+
+def _quantize(path: Path, quantized: Path, row: Row) -> None:
+    """`qdq` has uint8 activations, with which ONNX Runtime is fastest on x86, and `qdq_signed` is its default."""
+    from onnxruntime import quantization
+
+    logging.disable(logging.WARNING)
+    unsigned = quantization.QuantType.QUInt8
+    settings: dict[str, Any] = {
+        "qdq": {"per_channel": True, "activation_type": unsigned},
+        "qdq_signed": {},
+        "qlinear": {"quant_format": quantization.QuantFormat.QOperator, "activation_type": unsigned},
+        "dynamic": {"op_types_to_quantize": ["MatMul", "Gather"]},
+        "dynamic_unsigned": {"weight_type": unsigned},
+    }
+    if row.form.startswith("dynamic"):
+        quantization.quantize_dynamic(path, quantized, **settings[row.form])
+    else:
+        reader = Namespace(get_next=partial(next, iter([row.inputs()]), None))
+        quantization.quantize_static(path, quantized, reader, **settings[row.form])
+
+
 def _obtain(settings: Namespace, row: Row) -> Path:
     from zoo import export, seeding
 
-    if settings.stripped:
+    if isinstance(row.model, Architecture):
+        path = seeding.fill(settings.architectures / f"{row.model.name}-f32.npz", settings.models / "filled")
+    elif settings.stripped:
         stripped = settings.stripped / f"{row.model.folder(settings.exporter)}.npz"
         path = seeding.fill(stripped, settings.models / "filled")
     elif row.model is KOKORO and KOKORO.published:  # ONNX Runtime is no reference for it, so it is not in the zoo
         path = Path(export.download(*KOKORO.published))
     else:
         path = export.make(row.model, settings.exporter, settings.models)
-    quantized = path.with_name("qdq.onnx")
-    if row.needs_quantizer and not quantized.exists():
-        from onnxruntime import quantization
-
-        logging.disable(logging.WARNING)
-        reader = Namespace(get_next=partial(next, iter([row.inputs()]), None))
-        unsigned = quantization.QuantType.QUInt8  # with which ONNX Runtime is fastest on x86
-        quantization.quantize_static(path, quantized, reader, per_channel=True, activation_type=unsigned)
-    return quantized if row.needs_quantizer else path
+    if not row.form:
+        return path
+    quantized = path.with_name(f"{row.form}.onnx")
+    if not quantized.exists():
+        _quantize(path, quantized, row)
+    return quantized
 
 
 def _open(is_peer: bool, path: Path, threads: int, options: list[str]) -> Any:
@@ -130,27 +172,26 @@ def _times(settings: Namespace, path: Path, inputs: Arrays, threads: int) -> Res
 def run(settings: Namespace) -> None:
     results: dict[str, Result] = {}
     heads = "".join(f"{f'{threads} thread ms':>14}{'peer':>9}{'speed-up':>9}" for threads in settings.threads)
-    print(f"{'row':18}{heads}{'difference':>12}{'' if settings.no_memory else '  peak MB     peer'}")
-    for name, row in ROWS.items():
+    print(f"{'row':33}{heads}{'difference':>12}{'' if settings.no_memory else '  peak MB     peer'}")
+    rows = _architecture_rows() if settings.architectures else ROWS
+    for name, row in rows.items():
         if not any(fnmatch(name, pattern) for pattern in settings.rows):
             continue
         path, inputs = _obtain(settings, row), row.inputs()
         times = [_times(settings, path, inputs, threads) for threads in settings.threads]
         results[name] = {"threads": dict(zip(settings.threads, times, strict=True))}
-        line = "".join(f"{t['ms']:14.1f}{t['peer_ms']:9.1f}{t['peer_ms'] / t['ms']:9.2f}" for t in times)
+        line = "".join(f"{t['ms']:14.2f}{t['peer_ms']:9.2f}{t['peer_ms'] / t['ms']:9.2f}" for t in times)
         line += f"{times[0]['error']:12.1e}"
         if not settings.no_memory:
             with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
                 peaks = [pool.apply(_peak_megabytes, (peer, path, inputs, settings.option)) for peer in (False, True)]
             results[name] |= {"peak_mb": peaks[0], "peer_peak_mb": peaks[1]}
             line += "".join(f"{peak:9.0f}" for peak in peaks)
-        print(f"{name:18}{line}", flush=True)
-    for threads in settings.threads:
-        times = [result["threads"][threads] for name, result in results.items() if ROWS[name].is_float]
+        print(f"{name:33}{line}", flush=True)
+    for threads, is_float in itertools.product(settings.threads, [True, False]):
+        times = [result["threads"][threads] for name, result in results.items() if rows[name].is_float == is_float]
         if gains := [t["peer_ms"] / t["ms"] for t in times]:
-            mean = np.exp(np.mean(np.log(gains)))
-            print(
-                f"float32 on {threads}: {mean:.2f} times as fast in the geometric mean, and {min(gains):.2f} at least"
-            )
+            kind, mean = "float32" if is_float else "int8", np.exp(np.mean(np.log(gains)))
+            print(f"{kind} on {threads}: {mean:.2f} times as fast in the geometric mean, and {min(gains):.2f} at least")
     if settings.json:
         settings.json.write_text(json.dumps({"rows": results}))
