@@ -134,6 +134,9 @@ typedef struct BlockScaling {
   int scale_bytes; // of a row or column, with padding
 } BlockScaling;
 
+// The rows of a GEMM's result that one warp holds on NVIDIA's tensor cores, and that an epilogue can thus reduce.
+enum { REDUCED_ROWS = 16 };
+
 enum { MAX_CONV_RANK = 3 };
 
 typedef struct ConvWindow {

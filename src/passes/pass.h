@@ -24,6 +24,7 @@ void legalize(Graph *graph, const Target *target, Precision precision, bool opti
 void hoist_sliced_matmuls(Graph *graph);
 void legalize_cells(Graph *graph, const Target *target, bool optimize);
 void split_long_reductions(Graph *graph, Precision precision);
+void start_statistics_in_blocks(Graph *graph, const Target *target, Precision precision);
 void split_grouped_reductions(Graph *graph);
 void split_long_sorts(Graph *graph);
 void split_long_scans(Graph *graph);
@@ -76,7 +77,11 @@ Node *compacted(Node *x); // with size 1 along each axis on which it provably do
 bool is_single_along(const Node *x, unsigned axes);
 unsigned summed_axes(const Node *gemm, int input); // those of an operand that make up K
 Node *by_column(const Node *gemm, Node *x);        // from one value for each column of `b` to the result's axes
-Dim axes_length(const Node *x, unsigned axes);     // the product of their sizes
+// If the reduce sums the squares of a node's distances from its own mean, that node. Otherwise NULL.
+const Node *variance_data(const Node *reduce);
+// Whether one kernel does all of a group norm with so many channels and elements in a group.
+bool group_norm_is_one_kernel(Dim channels, int64_t length);
+Dim axes_length(const Node *x, unsigned axes); // the product of their sizes
 // Pads the axis with `fill` to whole chunks, and splits it into two axes: [chunks, chunk].
 Node *in_chunks(Node *x, int axis, int chunk, Node *fill);
 

@@ -84,6 +84,16 @@ static const Node *squared_deviation(const Node *reduce) {
   return is_square && is_centred ? deviation : NULL;
 }
 
+const Node *variance_data(const Node *reduce) {
+  const Node *deviation = squared_deviation(reduce);
+  return deviation && follows_sum_of(deviation->inputs[1], deviation->inputs[0]) ? deviation->inputs[0] : NULL;
+}
+
+// Its channels must fill whole vectors and sectors.
+bool group_norm_is_one_kernel(Dim channels, int64_t length) {
+  return length <= LONGEST_HELD_GROUP && dim_hint(channels) >= 16 && dim_proves_multiple(channels, 8);
+}
+
 // Chan's parallel variance: each chunk's squares are taken about its own mean, then corrected for the distance from
 // that mean to the overall one. Mean and variance thus come from one kernel.
 //
@@ -121,9 +131,7 @@ static Node *in_two_stages(const Node *old, const Node *reduce, Chunking chunkin
   Node *x = reduce->inputs[0];
   MapOp op = reduce->reduce.op;
   // An infinite element makes a variance NaN, as it does a chunk's. About any other centre the sum must be infinite.
-  const Node *original = squared_deviation(old);
-  bool is_variance = original && follows_sum_of(original->inputs[1], original->inputs[0]);
-  const Node *deviation = is_variance ? squared_deviation(reduce) : NULL;
+  const Node *deviation = variance_data(old) ? squared_deviation(reduce) : NULL;
   Scalar identity = map_op_identity(op, x->type);
   Node *partial =
       deviation ? squares_of_chunks(deviation, chunking) : reduce_chunks(op, chunked(x, chunking, identity));
@@ -146,10 +154,7 @@ static Node *split(void *context, const Node *old, Node *node) {
   bool is_long_row = outputs < ENOUGH_OUTPUTS && length > LONGEST_UNSPLIT;
   bool is_group_norm = fastest != last_long_axis(x);
   Dim cut = axes_length(x, across);
-  // One kernel does all of a small group norm, if its channels fill whole vectors and sectors.
-  if (is_group_norm && across != axes && length <= LONGEST_HELD_GROUP && dim_hint(node_dim(x, fastest)) >= 16 &&
-      dim_proves_multiple(node_dim(x, fastest), 8))
-    return node;
+  if (is_group_norm && across != axes && group_norm_is_one_kernel(node_dim(x, fastest), length)) return node;
   // A mean and its variance must agree on their chunks.
   const Node *deviation = squared_deviation(node), *data = deviation ? deviation->inputs[0] : x;
   bool holds_halves = data->exact_type == DT_F16 || precision_is_fp16(*(const Precision *)context);

@@ -33,6 +33,8 @@ static void visit_step(const Step *step, AccessVisitor visit, void *context) {
   if (step->prologue) visit_body(&step->prologue->body, visit, context);
   if (step->kind == STEP_MATMUL || step->kind == STEP_CONV) {
     visit_read(step->kind == STEP_CONV ? step->gemm.image.buffer : step->gemm.a.buffer, visit, context);
+    visit_read(step->gemm.norm.blocks, visit, context);
+    if (step->gemm.norm.moments) visit(context, (BufferAccess){step->gemm.norm.moments, ACCESS_FILL});
     visit_read(step->gemm.b.buffer, visit, context);
     visit_read(step->gemm.b.index.indices, visit, context);
     visit_read(step->gemm.b.quant.scales, visit, context);
@@ -140,6 +142,26 @@ void plan_find_dependencies(Plan *plan, Arena *scratch) {
     step->accesses.count = step->dependencies.count = 0;
     visit_step(step, declare_access, &scan);
     for (int i = 0; i < step->accesses.count; i++) order_access(&scan, step->accesses.items[i]);
+  }
+}
+
+// Of a tensor that does not fit in L2, the part that was touched last is still there. A GEMM therefore starts where the
+// latest step that touched one of its large inputs has ended.
+void plan_choose_directions(Plan *plan, Arena *scratch) {
+  enum { LARGE_BYTES = 8 << 20 };
+  int *touched_by = NEW(scratch, int, plan->buffers.count); // the step's index plus 1
+  bool *is_backward = NEW(scratch, bool, plan->steps.count + 1);
+  for (int i = 0; i < plan->steps.count; i++) {
+    Step *step = plan->steps.items[i];
+    int latest = 0;
+    for (const BufferAccess *at = step->accesses.items; at < step->accesses.items + step->accesses.count; at++) {
+      const Buffer *buffer = at->buffer;
+      if (buffer->kind == BUFFER_WEIGHT || dim_hint(buffer->count) * dtype_size(buffer->type) < LARGE_BYTES) continue;
+      if (at->mode == ACCESS_READ && touched_by[buffer->id] <= i) latest = MAX(latest, touched_by[buffer->id]);
+      touched_by[buffer->id] = i + 1;
+    }
+    if (step->kind == STEP_MATMUL || step->kind == STEP_CONV)
+      step->gemm.walks_backward = is_backward[i + 1] = latest && !is_backward[latest];
   }
 }
 

@@ -26,7 +26,8 @@ typedef struct Guest {
   const Body *body;
   Dim from[2 * MAX_RANK], to[2 * MAX_RANK];
   bool is_once_per_row;
-  Expr *crop; // where the guest has a point, or NULL; its id is -1 until it is in the host's body
+  int block_columns; // where its rows become the blocks of an epilogue
+  Expr *crop;        // where the guest has a point, or NULL; its id is -1 until it is in the host's body
 } Guest;
 
 static Dim translated(const Guest *guest, Dim index) {
@@ -65,7 +66,7 @@ static bool share_axes(const Body *host, Guest *guest) {
 }
 
 // Whether it has no masks, and no indices from data.
-static bool body_is_unconditional(const Body *body) {
+bool body_is_unconditional(const Body *body) {
   for (int i = 0; i < body->exprs.count; i++)
     if (body->exprs.items[i]->mask || body->exprs.items[i]->kind == EXPR_BIND) return false;
   return true;
@@ -174,10 +175,51 @@ static bool invert_shared_load(const Body *host, Guest *guest) {
 
 static bool step_pairs_columns(const Step *step) { return step->kind != STEP_MAP && step->gemm.paired_columns; }
 
+// Tensor cores give a warp whole blocks, but a GEMV does not.
+bool step_can_reduce_blocks(const Plan *plan, const Step *step) {
+  const Body *body = &step->body;
+  if (step->kind != STEP_MATMUL && step->kind != STEP_CONV) return false;
+  DType type = step->gemm.b.buffer->type;
+  return !plan->target.is_portable && dtype_is_half(type) && target_uses_mma(&plan->target, plan->precision, type) &&
+         !step->gemm.paired_columns && !step->gemm.image.block_channels && body_is_unconditional(body) &&
+         dim_proves_multiple(body->axes[2].extent, WIDTH) && dim_hint(body->axes[1].extent) > MAX_GEMV_ROWS;
+}
+
+// The same for a guest each of whose rows is one block of a GEMM's result, as in the first stage of a group norm.
+static bool invert_blocks(Planner *planner, const Step *step, Guest *guest) {
+  const Body *host = &step->body, *body = guest->body;
+  Dim length = body_point_count(body, body->row_axes);
+  int columns = dim_is(length, REDUCED_ROWS * WIDTH) ? WIDTH : dim_is(length, REDUCED_ROWS * WIDTH / 2) ? WIDTH / 2 : 0;
+  if (!columns || !body_is_unconditional(body) || !dim_proves_multiple(host->axes[1].extent, REDUCED_ROWS))
+    return false;
+  if (!step_can_reduce_blocks(planner->plan, step) || (step->gemm.block.rows && step->gemm.block.columns != columns))
+    return false;
+  bool is_inverted = false;
+  for (int i = 0; i < body->exprs.count && !is_inverted; i++) {
+    const Expr *load = body->exprs.items[i];
+    const Store *store = load->kind == EXPR_LOAD ? store_to(host, load->buffer) : NULL;
+    is_inverted = store && !store->mask && !store->block_columns && invert_load(host, store, load->index, guest);
+  }
+  Dim variables[2], within[2], split[2];
+  for (int i = 0; i < 2; i++) {
+    Dim side = dim_const(i ? columns : REDUCED_ROWS);
+    variables[i] = host->axes[1 + i].variable;
+    within[i] = axis_new(planner, side).variable;
+    split[i] = dim_add(dim_mul(axis_new(planner, dim_div(host->axes[1 + i].extent, side)).variable, side), within[i]);
+  }
+  for (int axis = 0; axis < body->axis_count && is_inverted; axis++) {
+    Dim at = dim_substitute(guest->to[axis], 2, variables, split);
+    if (!(body->row_axes >> axis & 1U) && (dim_uses(at, within[0]) || dim_uses(at, within[1]))) return false;
+  }
+  for (int i = 0; i < body->stores.count; i++) is_inverted &= body->stores.items[i].once_per_row;
+  guest->block_columns = columns;
+  return is_inverted;
+}
+
 static bool find_points(Planner *planner, const Step *step, Guest *guest) {
   const Body *host = &step->body, *body = guest->body;
   for (int axis = 0; axis < body->axis_count; axis++) guest->from[axis] = body->axes[axis].variable;
-  if (body->row_axes) return share_axes(host, guest);
+  if (body->row_axes) return step->kind == STEP_MAP ? share_axes(host, guest) : invert_blocks(planner, step, guest);
   const Expr *first = NULL; // of a pair of columns, the lower
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
@@ -257,6 +299,7 @@ static bool may_host(const Step *host, const Step *guest) {
   bool host_has_halves = body_stores_halves(&host->body);
   bool stores_statistics = host->body.stores.count && host->body.stores.items[0].once_per_row &&
                            !host_has_halves;                                // which the guest may be the last to read
+  stores_statistics |= host->kind != STEP_MAP && guest->body.row_axes;      // of blocks
   bool is_cell = step_pairs_columns(host) && host->gemm.paired_columns > 2; // whose gates are never stored
   if (!stores_statistics && !is_cell && host_has_halves != body_stores_halves(&guest->body) &&
       (host_has_halves ? host : guest)->body.exprs.count > LIGHT_EXPRS)
@@ -302,6 +345,7 @@ static bool compares(const Body *body) {
 }
 
 // A guest that compares must see a stored half as later steps will, or a maximum would equal none of its elements.
+// So must the statistics of a norm.
 static Expr *value_for_guest(Arena *arena, Body *host, const Store *store, bool must_round) {
   if (!must_round || !dtype_is_half(store->buffer->type)) return store->value;
   Expr cast = {.id = host->exprs.count,
@@ -318,7 +362,7 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
   Arena *arena = joiner->planner->plan->arena;
   const Body *body = guest->body;
   Expr **copies = NEW(joiner->planner->arena, Expr *, body->exprs.count);
-  bool must_round = compares(body);
+  bool must_round = compares(body) || guest->block_columns;
   if (guest->crop && guest->crop->id < 0) {
     guest->crop->id = host->exprs.count;
     LIST_PUSH(arena, &host->exprs, guest->crop);
@@ -348,7 +392,8 @@ static void merge_bodies(Joiner *joiner, Body *host, const Guest *guest) {
     Store store = body->stores.items[i];
     store.index = translated(guest, store.index);
     store.value = copies[store.value->id];
-    store.once_per_row |= guest->is_once_per_row;
+    store.once_per_row = !guest->block_columns && (store.once_per_row || guest->is_once_per_row);
+    store.block_columns = guest->block_columns;
     store.mask = guest->crop;
     store.kept_points = body_point_count(body, ~0U);
     LIST_PUSH(arena, &host->stores, store);
@@ -400,6 +445,7 @@ static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
       !accesses_suit(joiner->planner, &host->body, &guest))
     return false;
   merge_bodies(joiner, &host->body, &guest);
+  if (guest.block_columns) host->gemm.block = (ReducedBlock){REDUCED_ROWS, guest.block_columns};
   step_add_origins(joiner->planner->plan, host, step);
   return true;
 }

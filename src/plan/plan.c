@@ -4,7 +4,7 @@
 bool body_stores_halves(const Body *body) {
   for (int i = 0; i < body->stores.count; i++) {
     DType type = body->stores.items[i].buffer->type;
-    if (!dtype_is_half(type) && !dtype_is_float8(type)) return false;
+    if (!dtype_is_half(type) && !dtype_is_float8(type) && !body->stores.items[i].block_columns) return false;
   }
   return true;
 }
@@ -45,10 +45,12 @@ static void run_phases(Arena *scratch, void *context) {
     steps_join_gates(planner);
     steps_attach_prologues(planner);
     steps_join(planner);
+    steps_fold_norms(planner);
     steps_attach_attention_prologues(planner);
     steps_bundle(planner);
   }
   plan_find_dependencies(planner->plan, scratch);
+  if (planner->fuses && !planner->plan->target.is_cpu) plan_choose_directions(planner->plan, scratch);
   plan_find_lifetimes(planner->plan);
   loops_extend_lifetimes(planner->plan);
   const Target *target = &planner->plan->target;

@@ -44,7 +44,7 @@ typedef enum ExprKind {
   EXPR_IN_RANGE, // bool: 0 <= index < limit
   EXPR_LOAD,     // buffer[index], converted if the buffer holds another float type; zero where `mask` is false
   EXPR_MAP,
-  EXPR_REDUCE,      // operands[0] combined by `op` over the step's row axes
+  EXPR_REDUCE,      // operands[0] combined by `op` over the step's row axes, or in an epilogue over a block
   EXPR_ACCUMULATOR, // in an epilogue: the element of the GEMM's or attention's result
   // Gives the variable `index` a value from data: operands[0], plus `limit` if negative. If that is outside [0, limit)
   // the variable is 0 and, unless `mask` is false, the run reports step->origin. Has no value of its own.
@@ -72,6 +72,7 @@ typedef struct Store {
   Expr *mask;        // or NULL; only the epilogue of a matmul or conv on a GPU has one, where it crops the result
   Dim kept_points;   // with a mask: the number of points that pass it
   bool once_per_row; // in a step with row axes: neither the index nor the value uses them
+  int block_columns; // in an epilogue that reduces blocks: their width, if it stores once for each; otherwise 0
   bool overwrites;   // the elements may hold a value already
   // Of a scatter: how updates to one element are combined, in loop order. MAP_NONE keeps the last.
   MapOp combine;
@@ -218,6 +219,26 @@ typedef enum StepKind {
   STEP_DETECTOR, // a primitive that is_for_detectors
 } StepKind;
 
+// The aligned blocks of a GEMM's result that its epilogue reduces, or zeros. One warp holds a block, which is
+// REDUCED_ROWS rows of at most 8 columns, or NORM_BLOCK columns of one row.
+typedef struct ReducedBlock {
+  int rows, columns;
+} ReducedBlock;
+
+enum { NORM_BLOCK = 32 };
+
+// The norm of a matmul's rows, which its epilogue applies. All zero without one.
+typedef struct FoldedNorm {
+  // float32 [1 + is_centred, K / NORM_BLOCK, M]: the sum of squares of each block about its mean, and that mean.
+  Buffer *blocks;
+  Buffer *moments; // or NULL. The step fills it with float32 [1 + is_centred, M]: the inverse deviation and the mean
+  bool is_centred;
+  double epsilon;
+} FoldedNorm;
+
+// The index of an EXPR_ACCUMULATOR names a paired column, or else one of these moments of its row.
+enum { GIVEN_INVERSE_DEVIATION = 4, GIVEN_MEAN };
+
 enum { MAX_LANES = 4 };
 enum { MAX_REPEATS = 4 }; // of the same data along a map's axis, for one thread to take them all
 
@@ -249,6 +270,9 @@ typedef struct Step {
       // 0, or 2 or 4 if the body's last axis counts runs of so many adjacent columns. An EXPR_ACCUMULATOR's index then
       // says which it takes.
       int paired_columns;
+      bool walks_backward; // on a GPU: it takes its tiles from the last to the first
+      ReducedBlock block;
+      FoldedNorm norm;
       DType format;        // or DT_NONE: the float8 that both operands hold, in buffers that may be of uint8
       BlockScaling blocks; // `k` then counts the bytes before the scales
     } gemm;
@@ -317,7 +341,7 @@ static inline bool step_is_rowwise(const Step *step) {
   return step->kind == STEP_SCAN || step->kind == STEP_SORT || step->kind == STEP_FOREST;
 }
 static inline int gemm_columns_per_point(const Step *step) { return MAX(step->gemm.paired_columns, 1); }
-bool body_stores_halves(const Body *body); // whether every store is to floats of 16 bits or fewer
+bool body_stores_halves(const Body *body); // whether every store of a point is to floats of 16 bits or fewer
 void plan_dump(Text *text, const Plan *plan);
 
 #endif

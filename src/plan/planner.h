@@ -7,6 +7,7 @@
 //   steps.c         turns each fusion group into a step
 //   prologue.c      on a GPU, merges the map that produces a GEMV's input into the GEMV
 //   join.c          on a GPU, merges maps into the steps whose results they read (multi-output fusion)
+//   norms/fold.c    on Hopper, divides a norm between the epilogues of the GEMMs before and after it
 //   attention_prologues.c  on a GPU, merges the steps that make a token's Q, K and V into decoding attention
 //   bundle.c        on a GPU, lets small independent steps share a launch (horizontal fusion)
 //   dependencies.c  finds the steps' accesses and dependency edges, and the lifetimes of buffers
@@ -149,6 +150,7 @@ void aliases_replace_states(Planner *planner);
 // dependencies.c
 // Sets the accesses and dependencies of every step. Merging or reordering steps outdates them.
 void plan_find_dependencies(Plan *plan, Arena *scratch);
+void plan_choose_directions(Plan *plan, Arena *scratch);
 void plan_find_lifetimes(Plan *plan);
 // The largest of positions[d] over the step's dependencies d, or -1 if it has none.
 int step_latest_dependency(const Step *step, const int *positions);
@@ -263,6 +265,9 @@ void step_add_origins(Plan *plan, Step *step, const Step *other);
 
 // join.c
 Dim body_point_count(const Body *body, unsigned axes);
+bool body_is_unconditional(const Body *body); // it has no masks, and no indices from data
+// Whether the step is a GEMM whose kernel could reduce blocks of its result.
+bool step_can_reduce_blocks(const Plan *plan, const Step *step);
 void steps_join(Planner *planner);
 // Joins only the maps that combine pairs of a GEMM's columns. It changes the weights' layout, so it must come before
 // any fusion that depends on M: the variants of a model then share their weights.
@@ -279,6 +284,9 @@ bool body_is_uniform(const Body *body); // it has no masks, and each index from 
 // The same step with an epilogue over those sets. It is right once its weights have been interleaved.
 Step step_with_paired_columns(Planner *planner, const Step *host, ColumnPairing pairing);
 void interleave_weight_columns(const Step *step, int64_t distance);
+
+// norms/fold.c
+void steps_fold_norms(Planner *planner);
 
 // lanes.c
 void plan_deal_to_lanes(Plan *plan, Arena *scratch); // once dependencies and lifetimes are final

@@ -12,6 +12,7 @@ typedef struct GemmCosts {
   // Loads from L2 into shared memory.
   double tma_bytes_per_ns;     // into one SM by TMA, while most others are idle
   double l2_bytes_per_ns;      // into one SM while all of them load; also the most that cp.async reaches
+  double split_k_bytes_per_ns; // the same in clusters along K, whose neighbouring SMs share no requests
   double load_latency_ns;      // from issuing a stage's loads to their arrival
   double im2col_factor;        // what a byte of a convolution's A costs, relative to a dense A
   double tma_zero_fill_factor; // the same where TMA fills the end of a k-tile with zeros
@@ -20,6 +21,7 @@ typedef struct GemmCosts {
   // Multiplication.
   double wgmma_cycle_ns;    // one cycle of a wgmma; a 64 x N x 16 one takes N / 2 of them
   double wgmma_floor_ns;    // the least that a k-tile takes
+  double wgmma_read_share;  // of the cycles that reading A takes, which the tensor cores do not hide
   double mma_element_ns;    // mma.sync, for each element of the tile
   double mma_shared_row_ns; // for each row of a k-tile that is written to or read from shared memory
   double tma_sync_stall_ns; // mma.sync fed by TMA: the latency in a k-tile, which other groups hide
@@ -50,10 +52,13 @@ typedef struct GemmCosts {
   double sliced_k_ns;                // adding the warps' partial tiles in shared memory
   double sliced_k_element_ns;        // and for each element of each of them
   double cluster_split_k_ns;         // split-K through a cluster's distributed shared memory
-  double cluster_split_k_element_ns; // and for each element of the tile
+  double cluster_split_k_element_ns; // and for each element that a group sends
   double cluster_split_k_group_ns;   // and for each group of the cluster
   double global_split_k_ns;          // split-K through global memory
   double global_split_k_element_ns;  // and for each element of each partial tile
+  double stream_k_ns;                // the meeting of two groups in a tile of stream-K
+  double stream_k_element_ns;        // and for each element of the tile
+  double stream_k_load_factor;       // what loads cost in the k-tiles that it deals out
   // Launching and scheduling.
   double cold_start_ns;       // of a kernel too large to start beside the previous one under PDL
   double mma_start_ns;        // the set-up of the mma.sync or FMA loop, beyond that of wgmma

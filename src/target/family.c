@@ -53,7 +53,7 @@ static CostParameters scaled_costs(const CardFamily *family) {
   SCALE(1 / cycle, &c.gemm.tma_bytes_per_ns);
   // No rate is published for L2, so it is taken to follow the memory's, as far as the clock allows.
   double loading = MAX(fitted->memory_gb_per_s / own->memory_gb_per_s * sms, cycle);
-  SCALE(1 / loading, &c.gemm.l2_bytes_per_ns);
+  SCALE(1 / loading, &c.gemm.l2_bytes_per_ns, &c.gemm.split_k_bytes_per_ns);
   SCALE(loading, &c.conv_halo.load_byte_ns, &c.conv_halo.narrow_load_byte_ns);
   return c;
 }

@@ -38,17 +38,24 @@ def test_the_patch_loop_is_chosen(tmp_path, name, backend, kernel):
     assert kernel in succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", *flags))
 
 
+def channels_last(case):
+    (convolve, _), runs, constants = case
+    return [convolve, product_cases.node("Transpose", ["c"], ["y"], perm=[0, 2, 3, 1])], runs, constants
+
+
 WGMMA_CASES = {
     "ragged": conv([(2, 64, 75, 61)], (61, 64, 3, 3), pads=[1, 1, 1, 1]),
     "leftover_channels": conv([(1, 88, 131, 130)], (32, 88, 3, 2), dilations=[2, 3], pads=[4, 0, 0, 2]),
     "streamed_weights": conv([(1, 256, 96, 104)], (64, 256, 3, 3), pads=[1, 1, 1, 1]),
     "several_column_tiles": conv([(1, 256, 32, 31)], (200, 256, 3, 3), pads=[1, 1, 1, 1]),
+    "columns_in_pairs": channels_last(conv([(1, 64, 61, 75)], (126, 64, 3, 3), pads=[1, 1, 1, 1])),
     "volume": conv([(2, 64, 7, 32, 40)], (48, 64, 2, 3, 3), strides=[2, 1, 1], pads=[1, 1, 1, 0, 1, 1]),
     "any_size": conv([(1, 64, 120, 120), (3, 64, 5, 17)], (64, 64, 3, 3), pads=[1, 1, 1, 1]),
 }
 WGMMA_SETTINGS = [
     ("ragged", "sm_90", "fp16"),
     ("several_column_tiles", "sm_90", "fp16"),
+    ("columns_in_pairs", "sm_90", "fp16"),
     *(slow(name, "sm_90", "bf16") for name in WGMMA_CASES),
     slow("leftover_channels", "sm_90", "tf32"),
     *((name, gpu, "fp16") for name in WGMMA_CASES for gpu in gpu_backends()),

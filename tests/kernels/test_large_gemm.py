@@ -15,6 +15,9 @@ TILINGS = {
     "multicast_persistent": lambda: matmul(((2200, 776), (776, 1000))),
     "multicast_pingpong": lambda: linear(2300, 1024, 768),
     "pingpong": lambda: linear(90000, 72, 64, residual=True),  # B stays in the stages, and quads are transposed
+    "persistent_streamk": lambda: linear(1100, 1024, 900, residual=True),
+    "pingpong_streamk": lambda: linear(1100, 1024, 700),
+    "multicast_pingpong_streamk": lambda: linear(2304, 1024, 768),
     "4bit_persistent": lambda: block_quantized([70], 9000, 272, 4, 32),
     "4bit_split3": lambda: block_quantized([48], 130, 1400, 4, 64, "packed"),
 }
@@ -49,7 +52,7 @@ def require_exact(backend, folder):
 @pytest.mark.parametrize("ending", TILINGS)
 def test_tiling_is_exact(ending, backend, tmp_path, monkeypatch):
     product_cases.write(tmp_path, *TILINGS[ending]())
-    for rank in range(64):
+    for rank in range(256):
         monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
         if product_kernel(tmp_path).endswith(ending):
             break

@@ -280,6 +280,7 @@ def exact_cases():
         "linear_many_tiles": linear(4500, 512, 72),
         "linear_growing": growing_linear(),
         "linear_odd_columns": linear(150, 333, 72, residual=True),
+        "linear_columns_in_pairs": linear(1500, 1026, 24, residual=True),
         "gated": gated([130], 96, 64),
         "gated_siblings": gated([70, 1, 3], 40, 136, "siblings"),
         "gated_one_row": gated([1], 52, 264),

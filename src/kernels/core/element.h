@@ -29,5 +29,7 @@ Val float8_encode(KirBuilder *k, DType type, Val x);
 // With `relaxed`, float32 results may use fast approximations that are only as accurate as a half needs.
 Val element_apply(KirBuilder *k, MapOp op, DType type, DType operand_type, const Val *operands, bool relaxed);
 Val element_combine(KirBuilder *k, MapOp op, DType type, Val a, Val b);
+// erf(scale * x) under fast maths.
+Val element_relaxed_erf(KirBuilder *k, Val x, double scale);
 
 #endif

@@ -39,9 +39,11 @@ static Val relaxed_tanh(KirBuilder *k, Val x) {
 }
 
 // erf(x) is tanh of an odd polynomial to 4e-5, and has reached 1 where the polynomial would turn back.
-static Val relaxed_erf(KirBuilder *k, Val x) {
-  Val square = k_binary(k, KIR_MIN, k_mul(k, x, x), real(k, 16));
-  Val slope = k_fma(k, k_fma(k, square, real(k, -0.00178619), real(k, 0.10408205)), square, real(k, 1.12814313));
+Val element_relaxed_erf(KirBuilder *k, Val x, double scale) {
+  double cube = scale * scale * scale;
+  Val square = k_binary(k, KIR_MIN, k_mul(k, x, x), real(k, 16 / (scale * scale)));
+  Val slope = k_fma(k, square, real(k, -0.00178619 * cube * scale * scale), real(k, 0.10408205 * cube));
+  slope = k_fma(k, slope, square, real(k, 1.12814313 * scale));
   return relaxed_tanh(k, k_mul(k, x, slope));
 }
 
@@ -63,7 +65,7 @@ static Val relaxed_operation(KirBuilder *k, MapOp op, const Val *x) {
   case MAP_TANH: return relaxed_tanh(k, x[0]);
   case MAP_SIN:
   case MAP_COS: return kir_target(k)->mma_k ? relaxed_wave(k, op == MAP_SIN ? KIR_FAST_SIN : KIR_FAST_COS, x[0]) : 0;
-  case MAP_ERF: return relaxed_erf(k, x[0]);
+  case MAP_ERF: return element_relaxed_erf(k, x[0], 1);
   default: return 0;
   }
 }

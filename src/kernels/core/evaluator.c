@@ -141,7 +141,8 @@ static void analyse(Evaluator *e, const Expr *expr) {
       facts->index.cross_run = 1;
   }
   if (expr->kind == EXPR_LOAD) facts->picks_from = vector_to_pick_from(e, expr);
-  if (expr->kind == EXPR_ACCUMULATOR) facts->dependence = (Dependence){~0U, true, true, true};
+  if (expr->kind == EXPR_ACCUMULATOR)
+    facts->dependence = (Dependence){~0U, expr->index.constant < GIVEN_INVERSE_DEVIATION, true, true};
   if (expr->kind == EXPR_LOAD && expr->buffer->kind != BUFFER_WEIGHT) facts->dependence.on_data = true;
   if (expr->kind == EXPR_REDUCE) {
     bool vector_is_reduced = e->body->row_axes >> (e->body->axis_count - 1) & 1U;
@@ -404,13 +405,56 @@ static Val unclamped_quantized(Evaluator *e, const Requantization *rule, int ele
   return rule->zero || must_round ? requantize_unclamped(k, rule, quantized) : quantized;
 }
 
-// Fused forms of several operations under fast maths: requantisation, rsqrt and FMA. Returns no value if none applies.
+// Whether the expression is a literal of at most 1 times something else, which is then set.
+static const Expr *small_factor(const Expr *product, const Expr **other) {
+  for (int side = 0; side < 2 && is_map(product, MAP_MUL); side++) {
+    const Expr *factor = product->operands[side];
+    if (factor->kind != EXPR_LITERAL || !(factor->literal.real > 0x1p-8 && factor->literal.real <= 1)) continue;
+    *other = product->operands[1 - side];
+    return factor;
+  }
+  return NULL;
+}
+
+// The tanh or erf to which the expression adds 1, or NULL.
+static const Expr *raised_sigmoid(const Expr *sum) {
+  for (int side = 0; side < 2 && is_map(sum, MAP_ADD); side++) {
+    const Expr *curve = sum->operands[side], *one = sum->operands[1 - side];
+    if ((is_map(curve, MAP_TANH) || is_map(curve, MAP_ERF)) && one->kind == EXPR_LITERAL && one->literal.real == 1)
+      return curve;
+  }
+  return NULL;
+}
+
+// GELU's c * x * (1 + t) in any order, as x * (c * t + c). An epilogue's operations hardly overlap with wgmma.
+static Val relaxed_gelu(Evaluator *e, const Expr *expr, int element) {
+  const Expr *product = expr, *outer = small_factor(expr, &product);
+  for (int side = 0; side < 2 && is_map(product, MAP_MUL); side++) {
+    const Expr *x = product->operands[side], *curve = raised_sigmoid(product->operands[1 - side]);
+    const Expr *factor = outer ? outer : small_factor(x, &x);
+    if (!curve || !factor) continue;
+    Val c = value_of(e, factor, element), t = value_of(e, curve, element);
+    return k_mul(e->gen->k, value_of(e, x, element), k_fma(e->gen->k, t, c, c));
+  }
+  return 0;
+}
+
+// Fused forms of several operations under fast maths: requantisation, GELU, rsqrt and FMA. Returns no value if none
+// applies.
 static Val relaxed_pair(Evaluator *e, const Expr *expr, int element) {
   KirBuilder *k = e->gen->k;
   Requantization rule;
   if (expr->op == MAP_CAST && requantization_match(expr->operands[0], &rule)) {
     Val quantized = k_binary(k, KIR_MAX, unclamped_quantized(e, &rule, element, true), k_real(k, KIR_F32, rule.low));
     return k_binary(k, KIR_MIN, quantized, k_real(k, KIR_F32, rule.high));
+  }
+  if (expr->op == MAP_MUL) return relaxed_gelu(e, expr, element);
+  if (expr->op == MAP_ERF && e->relaxed) {
+    const Expr *x = expr->operands[0], *factor = small_factor(x, &x), *divisor = x->operands[1];
+    bool divides = !factor && is_map(x, MAP_DIV) && divisor->kind == EXPR_LITERAL && divisor->literal.real >= 1 &&
+                   divisor->literal.real < 0x1p8;
+    double scale = factor ? factor->literal.real : divides ? 1 / divisor->literal.real : 1;
+    return element_relaxed_erf(k, value_of(e, divides ? x->operands[0] : x, element), scale);
   }
   if (expr->op == MAP_ROUND) return k_unary(k, KIR_ROUND, before_rounding(e, expr->operands[0], element));
   if (expr->op == MAP_DIV && is_map(expr->operands[1], MAP_SQRT)) {
@@ -447,6 +491,8 @@ static Val compute(Evaluator *e, const Expr *expr, int element) {
   case EXPR_MAP: return map(e, expr, element);
   case EXPR_REDUCE: CHECK(facts->is_reduced); return facts->reduced.at[element];
   case EXPR_ACCUMULATOR:
+    if (expr->index.constant >= GIVEN_INVERSE_DEVIATION)
+      return e->point->moments[expr->index.constant - GIVEN_INVERSE_DEVIATION];
     return (expr->index.constant ? e->point->partners[expr->index.constant - 1] : e->point->result).at[element];
   default: return bind(e, expr, element);
   }
@@ -512,8 +558,9 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
   int run = MIN(at.run, VECTOR_BYTES / dtype_size(type));
   if (store->mask && e->facts[store->mask->id].dependence.on_element) run = 1;
   mask = k_both(e->gen->k, inside_mask(e, store->once_per_row ? ~e->body->row_axes : ~0U), mask);
+  int step = MAX(run, store->block_columns);
   // Of the elements that share an index, only the last is stored, as a scatter requires.
-  for (int element = at.dependence.on_element ? 0 : e->width - 1; element < e->width; element += run) {
+  for (int element = at.dependence.on_element ? 0 : e->width - 1; element < e->width; element += step) {
     Val index = index_at(e, at.index, element);
     KirAddress address = gen_element_to_write(e->gen, store->buffer, index);
     Val is_stored = k_both(e->gen->k, mask, has_valid_binds(e, at.index, element));

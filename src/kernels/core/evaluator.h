@@ -17,6 +17,7 @@ typedef struct Point {
   Val inside[2 * MAX_RANK]; // masks: whether that coordinate is in range
   ValVector result;         // for EXPR_ACCUMULATOR
   ValVector partners[3];    // the same where its index is 1, 2 or 3
+  Val moments[2];           // the same from GIVEN_INVERSE_DEVIATION on
   const Expr *given;        // or NULL: a load whose values the caller has put in `result`
   int cross_element;        // the element along the cross axis, where `at` counts vectors too
 } Point;

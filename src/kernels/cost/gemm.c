@@ -98,6 +98,7 @@ static double multiply_time(const GemmSchedule *s) {
   if (s->is_wgmma) {
     // A wgmma is bound either by the tensor cores or by reading its operands from shared memory.
     double cycles = MAX(t->tile_n / 2.0, 16 * t->warps_n + t->tile_n / 4.0);
+    cycles += c->wgmma_read_share * 16 * t->warps_n;
     if (t->wgmma_halo.width) cycles *= halo_work(s);
     return MAX(c->wgmma_cycle_ns * t->tile_m / 16 * cycles, c->wgmma_floor_ns);
   }
@@ -139,6 +140,8 @@ static double load_time(const GemmSchedule *s) {
       s->target->has_dependent_launch ? c->pdl_prefetch_share * MIN(t->stages, s->k_tiles) / s->groups_per_sm : 0;
   double rate = MIN(s->is_wgmma ? c->tma_bytes_per_ns : c->l2_bytes_per_ns,
                     c->l2_bytes_per_ns * s->target->sm_count / MIN(s->groups, s->sms));
+  if (s->is_wgmma && t->split_k > 1)
+    rate = MIN(rate, c->split_k_bytes_per_ns * s->target->sm_count / MIN(s->groups, s->sms));
   return (s->k_tiles * (a_rows * K_TILE_BYTES + b_bytes) - prefetched_k_tiles * b_bytes) / rate;
 }
 
@@ -162,8 +165,8 @@ static double epilogue_time(const GemmSchedule *s) {
   if (t->warps_k > 1) time += c->sliced_k_ns + c->sliced_k_element_ns * area * t->warps_k;
   if (t->split_k == 1) return time;
   if (!s->is_wgmma) return time + (c->global_split_k_ns + c->global_split_k_element_ns * area * t->split_k);
-  return time +
-         (c->cluster_split_k_ns + c->cluster_split_k_element_ns * area + c->cluster_split_k_group_ns * t->split_k);
+  return time + (c->cluster_split_k_ns + c->cluster_split_k_element_ns * (area - area / t->split_k) +
+                 c->cluster_split_k_group_ns * t->split_k);
 }
 
 // PDL starts a kernel early only where its groups fit beside those of the previous one.
@@ -183,6 +186,15 @@ double multistage_cost(const GemmProblem *problem, const TileConfig *config) {
   GemmSchedule s = schedule_of(problem, config);
   double start = start_time(&s), epilogue = epilogue_time(&s);
   double main_loop = overlapped(load_time(&s), exposed_latency(&s), s.k_tiles * multiply_time(&s));
+  if (config->wgmma.is_stream_k) {
+    // CTAs that are at different k-tiles share fewer of their requests to L2.
+    double skewed =
+        overlapped(s.costs->stream_k_load_factor * load_time(&s), exposed_latency(&s), s.k_tiles * multiply_time(&s));
+    double dealt = s.groups / s.sms - (s.groups_per_sm - 2),
+           epilogues = config->wgmma.is_ping_pong ? 1 : s.groups_per_sm;
+    start += (s.costs->stream_k_ns + s.costs->stream_k_element_ns * config->tile_m * config->tile_n);
+    return start + (s.groups_per_sm - 2) * main_loop + dealt * skewed + epilogues * epilogue;
+  }
   if (config->wgmma.is_ping_pong)
     return start + (s.groups_per_sm - 1) * MAX(main_loop, (main_loop + epilogue) / 2) + main_loop + epilogue;
 

@@ -148,7 +148,19 @@ TileConfig gemm_choose(const GemmProblem *problem, const TileCandidates *candida
   return candidates->items[choose_tile(problem->gen, ranking)].config;
 }
 
-void candidates_add(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
+// A block must not be divided among warps or workgroups, and the rows of a tall one must be consecutive.
+static bool can_reduce_blocks(const GemmProblem *problem, const TileConfig *config) {
+  int sharers = config_uses_wgmma(config) ? config->split_k : config->warps_k;
+  int values = config->tile_m * config->tile_n * MAX(config->warps_k, 1) / config_threads(config);
+  if (problem->step->gemm.block.rows == 1)
+    return config->tile_n / config->warps_n % NORM_BLOCK == 0 && values % (MAX_VECTOR_WIDTH * sharers) == 0;
+  if (sharers > 1 && values % (2 * MAX_VECTOR_WIDTH * sharers)) return false;
+  return !(config->wgmma_halo.width || config->conv_halo.k_steps) ||
+         (config->wgmma_halo.width % REDUCED_ROWS == 0 &&
+          dim_proves_multiple(problem->step->gemm.image.axes[CONV_X].outputs, REDUCED_ROWS));
+}
+
+static void insert(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
   double nanoseconds = config.generator->cost(problem, &config);
   TileCandidate candidate = {config, nanoseconds};
   LIST_PUSH(problem->gen->arena, candidates, candidate);
@@ -158,13 +170,29 @@ void candidates_add(const GemmProblem *problem, TileCandidates *candidates, Tile
   }
 }
 
+// The kernel multiplies counts of k-tiles by the number of a CTA, in 32 bits.
+static bool has_partial_wave(const GemmProblem *problem, const TileConfig *config) {
+  int64_t tiles = config_tile_count(problem, config), sms = problem->gen->target->sm_count;
+  Dim k_tiles = gemm_k_tiles(problem, config);
+  return tiles > sms && tiles % sms && dim_is_const(k_tiles) && k_tiles.constant > 1 &&
+         k_tiles.constant <= INT32_MAX / (2 * sms * sms);
+}
+
+void candidates_add(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
+  if (problem->step->gemm.block.rows && !can_reduce_blocks(problem, &config)) return;
+  insert(problem, candidates, config);
+  config.wgmma.is_stream_k = config.wgmma.is_persistent && config.generator->has_plain_consumers &&
+                             !config.wgmma.keeps_b && has_partial_wave(problem, &config);
+  if (config.wgmma.is_stream_k) insert(problem, candidates, config);
+}
+
 const char *tile_config_key(Arena *arena, const TileConfig *c) {
   if (c->conv_direct.rows)
     return arena_printf(arena, "%s %dx%dx%d r%d d%d", c->generator->name, c->conv_direct.rows,
                         c->tile_m / c->conv_direct.rows, c->tile_n, c->conv_direct.piece_rows, c->conv_direct.depth);
   return arena_printf(arena, "%s %dx%d w%dx%dx%d s%d k%d p%d%d%d q%d,%d,%d c%d h%d", c->generator->name, c->tile_m,
-                      c->tile_n, c->warps_m, c->warps_n, c->warps_k, c->stages, c->split_k, c->wgmma.is_persistent,
-                      c->wgmma.is_ping_pong, c->wgmma.multicasts_b, c->wgmma_quant.k_tiles_per_stage,
-                      c->wgmma_quant.weight_stages, c->wgmma_quant.occupancy, c->coopmat.workgroup_warps,
-                      c->conv_halo.k_steps + c->wgmma_halo.width);
+                      c->tile_n, c->warps_m, c->warps_n, c->warps_k, c->stages, c->split_k,
+                      c->wgmma.is_persistent + c->wgmma.is_stream_k, c->wgmma.is_ping_pong, c->wgmma.multicasts_b,
+                      c->wgmma_quant.k_tiles_per_stage, c->wgmma_quant.weight_stages, c->wgmma_quant.occupancy,
+                      c->coopmat.workgroup_warps, c->conv_halo.k_steps + c->wgmma_halo.width);
 }

@@ -20,6 +20,7 @@ typedef struct TileConfig {
   struct {
     bool is_persistent; // a workgroup loops over tiles
     bool is_ping_pong;  // two warpgroups take whole tiles in turn: one runs its epilogue while the other multiplies
+    bool is_stream_k;   // the k-tiles of the last two waves are dealt out evenly
     bool has_scales;    // each stage ends with the scales of a block-scaled matmul
     bool keeps_b;       // all of a workgroup's tiles have the same B, which stays in the stages once it is loaded
     bool multicasts_b;  // a cluster of two workgroups along M, each of which loads half of B for both

@@ -82,6 +82,7 @@ struct GemmGenerator {
   const char *name;         // in the names of kernels, and in tile_config_key
   bool uses_wgmma;          // it is warp-specialised and loads by TMA; warps_m and warps_n count warpgroups
   bool multiplies_by_warps; // it has the wgmma pipeline, but multiplies by mma.sync
+  bool has_plain_consumers; // they only issue wgmma on the stages, and so can take any range of k-tiles
   bool splits_float32;      // see primitives/split_float.h
   // Whether it can compute the problem on this target. It may leave guards on sizes.
   bool (*accepts)(const GemmProblem *problem);
@@ -101,7 +102,8 @@ static inline bool config_splits_float32(const TileConfig *config) { return conf
 // The count of output tiles at typical_m and the hints of the other sizes.
 int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config);
 
-// Prices the configuration and inserts it in order. Of equal ones, the earlier stays ahead.
+// Prices the configuration and inserts it in order. Of equal ones, the earlier stays ahead. A persistent
+// one may add its stream-K form too.
 void candidates_add(const GemmProblem *problem, TileCandidates *candidates, TileConfig config);
 // For mma.sync, FMA and wgmma. Adds the configuration with as many stages as fit when `occupancy` workgroups share an
 // SM.
@@ -135,6 +137,7 @@ static inline Val gemm_b_column(KirBuilder *k, const TileOrigin *tile, Val colum
 // Begins the kernel, with a name that spells out its configuration.
 KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads);
 Dim gemm_tile_count(const GemmProblem *problem);
+Val gemm_in_order(const GemmProblem *problem, Val turn, Dim count);  // which of `count` tiles has this turn
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number); // `number` is below gemm_tile_count
 // Evaluates an operand's offset, which may depend on the batch index.
 Val gemm_batch_offset(const GemmProblem *problem, const TileOrigin *tile, Dim offset);

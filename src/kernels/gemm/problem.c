@@ -86,6 +86,11 @@ TileOrigin gemm_tile_at(const GemmProblem *problem, Val batch, Val row, Val colu
   return tile;
 }
 
+Val gemm_in_order(const GemmProblem *problem, Val turn, Dim count) {
+  Gen *gen = problem->gen;
+  return problem->step->gemm.walks_backward ? k_sub(gen->k, gen_size(gen, dim_plus(count, -1)), turn) : turn;
+}
+
 // Grouped rasterisation: consecutive tiles go along M within a band before they go along N, so that the workgroups in
 // flight share both operands in L2.
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
@@ -98,6 +103,7 @@ TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
   Val at[4] = {k_int(k, 0), k_int(k, 0), k_int(k, 0), k_int(k, 0)};
   int first = 0;
   while (first < 3 && dim_is(extents[first], 1)) first++;
+  number = gemm_in_order(problem, number, gemm_tile_count(problem));
   gen_unflatten(problem->gen, number, 4 - first, extents + first, at + first);
   return gemm_tile_at(problem, at[0], k_times(k, k_add(k, k_times(k, at[1], band), at[3]), problem->config.tile_m),
                       k_times(k, at[2], problem->config.tile_n));
@@ -171,6 +177,7 @@ KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
   if (config->split_k > 1) text_printf(&name, "_split%d", config->split_k);
   if (config->wgmma.multicasts_b) text_printf(&name, "_multicast");
   if (config->wgmma.is_persistent) text_printf(&name, config->wgmma.is_ping_pong ? "_pingpong" : "_persistent");
+  if (config->wgmma.is_stream_k) text_printf(&name, "_streamk");
   return gen_begin(problem->gen, text_string(&name), threads);
 }
 

@@ -41,6 +41,7 @@ void accumulators_start(Accumulators *acc, const TileOrigin *tile, Val row, Val 
                              k_add(k, k_add(k, tile->row, row), acc->is_swapped ? k_times(k, at.pair, 2) : at.row),
                              k_add(k, k_over(k, k_add(k, tile->column, column), acc->epilogue.width),
                                    k_times(k, acc->is_swapped ? at.row : at.pair, acc->run / acc->epilogue.width))};
+  if (acc->problem->step->gemm.norm.blocks) acc->moments = NEW(acc->problem->gen->arena, Point, 2 * acc->fragments_m);
   for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++)
     k_set(k, acc->first + i, element_literal(k, gemm_accumulator_type(acc->problem), (Scalar){0}));
 }
@@ -100,14 +101,33 @@ static Point swapped_point(const Accumulators *acc, Val chunk, int element) {
   return (Point){.at = {acc->origin.batch, k_add(k, acc->origin.row, row), k_add(k, acc->origin.column, column)}};
 }
 
+static Val row_at(const Accumulators *acc, Val row) {
+  KirBuilder *k = acc->problem->gen->k;
+  return k_add(k, acc->origin.row,
+               k_add(k, k_times(k, k_over(k, row, 2), acc->pitch), k_times(k, k_modulo(k, row, 2), 8)));
+}
+
+static void find_moments(const Accumulators *acc) {
+  KirBuilder *k = acc->problem->gen->k;
+  if (!acc->moments || acc->moments->moments[0]) return;
+  for (int row = 0; row < 2 * acc->fragments_m; row++) {
+    acc->moments[row].at[1] = row_at(acc, k_int(k, row));
+    acc->moments[row].inside[1] = epilogue_row_mask(&acc->epilogue, acc->moments[row].at[1]);
+  }
+  epilogue_find_moments(&acc->epilogue, acc->moments, 2 * acc->fragments_m);
+}
+
 static Point plain_point(const Accumulators *acc, Val chunk, int element) {
   KirBuilder *k = acc->problem->gen->k;
   Val run = k_over(k, chunk, acc->run / acc->chunk), row = k_modulo(k, run, (int64_t)2 * acc->fragments_m);
   Val along = k_times(k, k_modulo(k, chunk, acc->run / acc->chunk), acc->chunk / acc->epilogue.width);
   Val run_start = k_times(k, k_over(k, run, (int64_t)2 * acc->fragments_m), 4 * acc->run / acc->epilogue.width);
   Point point = {.at = {acc->origin.batch}};
-  point.at[1] = k_add(k, acc->origin.row,
-                      k_add(k, k_times(k, k_over(k, row, 2), acc->pitch), k_times(k, k_modulo(k, row, 2), 8)));
+  point.at[1] = row_at(acc, row);
+  for (int i = 0; acc->moments && acc->moments->moments[0] && i < 4 * acc->fragments_m; i++) {
+    Val own = acc->moments[i / 2].moments[i % 2], *moment = &point.moments[i % 2];
+    *moment = *moment ? k_select(k, k_with(k, KIR_EQ, row, i / 2), own, *moment) : own;
+  }
   int64_t number = 0;
   if (acc->rows && k_is_const(k, row, &number)) {
     point.at[1] = acc->rows[number].at;
@@ -138,54 +158,94 @@ void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, P
   int loads = 0;
   for (int i = 0; i < body->exprs.count; i++) loads += body->exprs.items[i]->kind == EXPR_LOAD;
   if (count * acc->chunk * MAX(loads, 2) <= 2 * EARLY_VALUES) preload(acc, first_chunk, count, which);
+  if (which == PRELOAD_ALL) find_moments(acc);
 }
 
-// Where N is odd, rows are not aligned and the epilogue takes single elements. A warp's store would then write a few
-// bytes in each of 8 rows.
-static bool stores_single_columns(const Accumulators *acc) {
-  const Body *body = &acc->problem->step->body;
-  if (acc->epilogue.width > 1 || acc->rows || acc->is_swapped || acc->fragments_n % LINE_FRAGMENTS) return false;
+// Where vectors do not divide N, rows are not aligned and the epilogue takes single elements or pairs. A warp's store
+// would then write a few bytes in each of 8 rows. Returns the fragments along N that are better finished by lines.
+static int fragments_in_lines(const Accumulators *acc) {
+  const GemmProblem *problem = acc->problem;
+  const Body *body = &problem->step->body;
+  if (acc->epilogue.width > 2 || acc->is_swapped || problem->step->gemm.paired_columns) return 0;
+  if (problem->gen->target->is_portable || problem->typical_m < FRAGMENT_ROWS) return 0;
+  if (acc->epilogue.width > 1 && dim_proves_multiple(problem->n, MAX_VECTOR_WIDTH)) return 0;
   Dim stride, rest;
-  return !acc->problem->gen->target->is_portable && acc->problem->typical_m >= FRAGMENT_ROWS &&
-         dim_split_linear(body->stores.items[0].index, body->axes[2].variable, &stride, &rest) && dim_is(stride, 1);
+  if (!dim_split_linear(body->stores.items[0].index, body->axes[2].variable, &stride, &rest) || !dim_is(stride, 1))
+    return 0;
+  return acc->fragments_n - acc->fragments_n % (LINE_FRAGMENTS * acc->epilogue.width);
 }
 
-// Transposes each block of 8 rows and 32 columns, so that a lane holds one column and each store fills a line of one
-// row. The lanes of quad i take the i-th value that each lane held.
-static void finish_by_lines(const Accumulators *acc, int first_fragment, int row) {
+// The row that the lanes of a quad hold.
+static AccumulatorRow row_of_quad(const Accumulators *acc, int row, Val own_quad, int quad) {
   KirBuilder *k = acc->problem->gen->k;
-  Val values[LINE_ROWS];
-  for (int i = 0; i < LINE_ROWS; i++)
+  Val at = k_plus(k, k_sub(k, acc->rows ? acc->rows[row].at : row_at(acc, k_int(k, row)), own_quad), quad);
+  if (!acc->rows) return (AccumulatorRow){at, epilogue_row_mask(&acc->epilogue, at)};
+  if (!acc->rows[row].inside) return (AccumulatorRow){at, 0};
+  Val is_inside = k_select(k, acc->rows[row].inside, k_int(k, 1), k_int(k, 0));
+  return (AccumulatorRow){at, k_with(k, KIR_NE, k_shuffle(k, is_inside, k_int(k, 4 * quad)), 0)};
+}
+
+// Transposes a block of 8 rows and 32 vectors, so that a lane holds one vector of each row and each store fills a line.
+// The lanes of quad i take the i-th vector that each lane held.
+static void finish_by_lines(const Accumulators *acc, int first_fragment, int row, const AccumulatorRow *lines) {
+  KirBuilder *k = acc->problem->gen->k;
+  int width = acc->epilogue.width;
+  Val values[2 * LINE_ROWS];
+  for (int i = 0; i < width * LINE_ROWS; i++)
     values[i] = k_get(k, accumulators_fragment(acc, row / 2, first_fragment + i / 2) + row % 2 * 2 + i % 2);
   for (int bit = 1; bit < LINE_ROWS; bit *= 2)
-    for (int i = 0; i < LINE_ROWS; i++)
-      if (!(i & bit)) exchange(k, &values[i], &values[i + bit], 4 * bit);
+    for (int i = 0; i < width * LINE_ROWS; i++)
+      if (!(i / width & bit)) exchange(k, &values[i], &values[i + bit * width], 4 * bit);
   Val quad = accumulator_lane(k, acc->problem->type, k_modulo(k, k_thread(k), WARP_SIZE)).row;
-  Val along = k_add(k, k_times(k, k_over(k, quad, acc->run), (int64_t)4 * acc->run), k_modulo(k, quad, acc->run));
-  Val column = k_plus(k, k_add(k, acc->origin.column, along), (int64_t)first_fragment * FRAGMENT_COLUMNS);
+  int run = acc->run / width;
+  Val along = k_add(k, k_times(k, k_over(k, quad, run), (int64_t)4 * run), k_modulo(k, quad, run));
+  Val column = k_plus(k, k_add(k, acc->origin.column, along), (int64_t)first_fragment * FRAGMENT_COLUMNS / width);
   Point points[LINE_ROWS];
   for (int i = 0; i < LINE_ROWS; i++) {
-    Val at = k_plus(k, k_sub(k, acc->origin.row, quad), row / 2 * acc->pitch + row % 2 * LINE_ROWS + i);
-    points[i] = (Point){.at = {acc->origin.batch, at, column}};
-    points[i].inside[1] = epilogue_row_mask(&acc->epilogue, at);
+    points[i] = (Point){.at = {acc->origin.batch, lines[i].at, column}};
+    points[i].inside[1] = lines[i].inside;
     points[i].inside[2] = epilogue_column_mask(&acc->epilogue, column);
     epilogue_preload(&acc->epilogue, &points[i], PRELOAD_ALL);
   }
-  for (int i = 0; i < LINE_ROWS; i++) epilogue_run(&acc->epilogue, points[i], &values[i]);
+  for (int i = 0; i < LINE_ROWS; i++) epilogue_run(&acc->epilogue, points[i], &values[i * width]);
+}
+
+// Returns the chunks that it has finished.
+static int finish_lines(const Accumulators *acc) {
+  KirBuilder *k = acc->problem->gen->k;
+  int fragments = fragments_in_lines(acc);
+  for (int row = 0; fragments && row < 2 * acc->fragments_m; row++) {
+    Val quad = accumulator_lane(k, acc->problem->type, k_modulo(k, k_thread(k), WARP_SIZE)).row;
+    AccumulatorRow lines[LINE_ROWS];
+    for (int i = 0; i < LINE_ROWS; i++) lines[i] = row_of_quad(acc, row, quad, i);
+    for (int fragment = 0; fragment < fragments; fragment += LINE_FRAGMENTS * acc->epilogue.width)
+      finish_by_lines(acc, fragment, row, lines);
+  }
+  return fragments * acc->fragments_m * 4 / acc->chunk;
 }
 
 void accumulators_finish(const Accumulators *acc, Val first_chunk, int count, const ValVector *values) {
   KirBuilder *k = acc->problem->gen->k;
-  if (!values && stores_single_columns(acc)) {
-    for (int fragment = 0; fragment < acc->fragments_n; fragment += LINE_FRAGMENTS)
-      for (int row = 0; row < 2 * acc->fragments_m; row++) finish_by_lines(acc, fragment, row);
-    return;
-  }
+  int finished = values ? 0 : finish_lines(acc);
+  find_moments(acc);
+  for (int row = 0; acc->problem->step->gemm.norm.moments && row < 2 * acc->fragments_m; row++)
+    epilogue_store_moments(&acc->epilogue, &acc->moments[row],
+                           k_with(k, KIR_EQ, k_binary(k, KIR_OR, acc->origin.column, first_chunk), 0));
   int batch = BATCH_VALUES / acc->chunk;
-  for (int chunk = 0; chunk < count; chunk++) {
+  Point *points = NEW(acc->problem->gen->arena, Point, batch);
+  for (int chunk = finished; chunk < count; chunk++) {
     // ptxas cannot move a load above a store, so the loads are issued one batch ahead.
-    if (chunk % batch == 0) preload(acc, k_plus(k, first_chunk, chunk), MIN(2 * batch, count - chunk), PRELOAD_ALL);
+    if (chunk % batch == 0 || chunk == finished)
+      preload(acc, k_plus(k, first_chunk, chunk), MIN(2 * batch, count - chunk), PRELOAD_ALL);
     ValVector results = values ? values[chunk] : accumulators_chunk(acc, chunk);
+    if (acc->problem->step->gemm.block.rows) {
+      Point *point = &points[chunk % batch];
+      *point = locate(acc, k_plus(k, first_chunk, chunk), 0);
+      point->result = results;
+      if ((chunk + 1) % batch == 0 || chunk + 1 == count)
+        epilogue_run_blocks(&acc->epilogue, points, chunk % batch + 1);
+      continue;
+    }
     for (int element = 0; element < acc->chunk; element += acc->epilogue.width)
       epilogue_run(&acc->epilogue, locate(acc, k_plus(k, first_chunk, chunk), element), &results.at[element]);
   }

@@ -31,6 +31,7 @@ typedef struct Accumulators {
   int chunk;                  // the values that are reduced and finished together
   TileOrigin origin;          // of the thread's first value, with the column counted in the epilogue's vectors
   const AccumulatorRow *rows; // two for each fragment along M where they are not evenly spaced, or else NULL
+  Point *moments;             // of a folded norm, for the same rows; they are found when they are first needed
 } Accumulators;
 
 // The column of B that belongs in this row of a stage. A run of 2 leaves the order as it is.

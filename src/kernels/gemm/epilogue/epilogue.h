@@ -23,6 +23,12 @@ Val epilogue_column_mask(const Epilogue *epilogue, Val column_vector);
 void epilogue_preload(const Epilogue *epilogue, const Point *point, Preload which);
 // Finishes and stores the point, whose `width` accumulators are in `values`.
 void epilogue_run(const Epilogue *epilogue, Point point, const Val *values);
+// The same for an epilogue that reduces blocks. The points have their results set, and come in pairs for the two rows
+// that a lane holds of a fragment, unless a block is one row. The whole warp must call it.
+void epilogue_run_blocks(const Epilogue *epilogue, const Point *points, int count);
+// For a folded norm: sets the moments of points that have a row and its mask. A quad of lanes must have the same rows.
+void epilogue_find_moments(const Epilogue *epilogue, Point *rows, int count);
+void epilogue_store_moments(const Epilogue *epilogue, const Point *row, Val mask); // to FoldedNorm.moments
 
 // For sliced-K and split-K: adds `count` partial sums from memory to `total`, whose elements may be no value at first.
 // `stride` bytes lie between their 16-byte vectors. Global memory is read coherently, as other workgroups wrote it.

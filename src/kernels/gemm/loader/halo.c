@@ -133,7 +133,7 @@ HaloLoader halo_loader_create(const GemmProblem *problem, int threads, int run) 
   Shape grid = SHAPE(problem->batch, tiles[0], tiles[1], tiles[2], tiles[3], tiles[4]);
   Val at[6];
   gen_grid(gen, shape_count(&grid), dim_const(1), dim_const(1));
-  gen_unflatten(gen, k_group(k, 0), grid.rank, grid.dims, at);
+  gen_unflatten(gen, gemm_in_order(problem, k_group(k, 0), shape_count(&grid)), grid.rank, grid.dims, at);
   l.tile = (TileOrigin){at[0], k_int(k, 0), .column = k_times(k, at[5], config->tile_n)};
   l.image = at[1];
   l.z = at[2];

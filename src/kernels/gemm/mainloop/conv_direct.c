@@ -264,8 +264,9 @@ static void generate(const GemmProblem *problem) {
   KirBuilder *k = l.k = gen_begin(gen, name, DIRECT_THREADS);
   kir_kernel(k)->wants_cache = true;
   kir_kernel(k)->groups_per_sm = l.block.occupancy;
-  gen_grid(gen, dim_ceil_div(l.block.threads, dim_const(DIRECT_THREADS)), dim_const(1), dim_const(1));
-  Val position = k_add(k, k_times(k, k_group(k, 0), DIRECT_THREADS), k_thread(k));
+  Dim groups = dim_ceil_div(l.block.threads, dim_const(DIRECT_THREADS));
+  gen_grid(gen, groups, dim_const(1), dim_const(1));
+  Val position = k_add(k, k_times(k, gemm_in_order(problem, k_group(k, 0), groups), DIRECT_THREADS), k_thread(k));
   Val has_block = gen_below(gen, position, l.block.threads, DIRECT_THREADS);
   locate_thread(&l, position);
   l.sums = k_variables(k, KIR_F32, config->tile_m * l.width);

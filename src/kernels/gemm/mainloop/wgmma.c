@@ -36,7 +36,8 @@ static void init_barriers(const WgmmaPipeline *p) {
   if (p->config->wgmma.is_ping_pong) mbarrier_ring_init(&p->mma_turn, WARPGROUP_THREADS / WARP_SIZE);
   if (p->config->split_k > 1) {
     mbarrier_ring_init(&p->partials_ready, 1);
-    mbarrier_expect_tx(&p->partials_ready, k_int(k, 0), tile_bytes(p->config));
+    mbarrier_expect_tx(&p->partials_ready, k_int(k, 0),
+                       tile_bytes(p->config) - tile_bytes(p->config) / p->config->split_k);
   }
   k_do(k, KIR_ASYNC_FENCE);
   k_end(k);
@@ -71,20 +72,27 @@ static int early_k_tiles(const WgmmaPipeline *p) {
 
 static void produce(const WgmmaPipeline *p) {
   KirBuilder *k = p->k;
-  Gen *gen = p->problem->gen;
   int early = early_k_tiles(p);
-  TileOrigin tile = gemm_tile_origin(p->problem, p->first_tile);
-  Val k_tile = k_for(k, k_int(k, 0), k_int(k, early), k_int(k, 1));
+  // With stream-K the first tile may be cut short, but it never starts late.
+  TileWork work = pipeline_work(p, k_int(k, 0));
+  TileOrigin tile = gemm_tile_origin(p->problem, work.number);
+  Val early_end = p->config->wgmma.is_stream_k ? k_with(k, KIR_MIN, work.end, early) : k_int(k, early);
+  Val k_tile = k_for(k, k_int(k, 0), early_end, k_int(k, 1));
   p->stages->start(p, &tile, k_tile, k_tile);
   k_end(k);
   k_do(k, KIR_LAUNCH_WAIT);
-  for (int i = 0; i < early; i++) p->stages->load_a(p, &tile, k_int(k, i), k_int(k, i));
+  for (int i = 0; i < early; i++) {
+    if (p->config->wgmma.is_stream_k) k_if(k, k_binary(k, KIR_LT, k_int(k, i), early_end));
+    p->stages->load_a(p, &tile, k_int(k, i), k_int(k, i));
+    if (p->config->wgmma.is_stream_k) k_end(k);
+  }
 
   if (!p->wraps && dim_is(p->k_tiles, early)) return;
 
-  Val tile_index = pipeline_begin_tiles(p, k_int(k, 0), 1, &tile), k_tiles = gen_size(gen, p->k_tiles);
-  k_tile = k_for(k, k_select(k, k_with(k, KIR_EQ, tile_index, 0), k_int(k, early), k_int(k, 0)), k_tiles, k_int(k, 1));
-  Val iteration = k_add(k, k_mul(k, tile_index, k_tiles), k_tile);
+  Val tile_index = pipeline_begin_tiles(p, k_int(k, 0), 1, &tile);
+  work = pipeline_work(p, tile_index);
+  k_tile = k_for(k, k_select(k, k_with(k, KIR_EQ, tile_index, 0), early_end, work.first), work.end, k_int(k, 1));
+  Val iteration = k_add(k, work.iteration_0, k_tile);
   if (p->wraps) mbarrier_wait_previous(&p->empty, iteration);
   if (p->config->wgmma.keeps_b) {
     k_if(k, k_with(k, KIR_LT, iteration, p->config->wgmma_halo.width ? p->k_tiles.constant : p->config->stages));
@@ -102,16 +110,16 @@ static void produce(const WgmmaPipeline *p) {
 }
 
 // One wgmma group stays in flight, so each iteration releases the stage of the one before it.
-static void multiply_k_tiles(const WgmmaPipeline *p, Val first_iteration, Val first, Val end, int steps) {
+static void multiply_k_tiles(const WgmmaPipeline *p, const TileWork *work, Val first, Val end, int steps) {
   KirBuilder *k = p->k;
-  Val k_tile = k_for(k, first, end, k_int(k, 1)), iteration = k_add(k, first_iteration, k_tile);
+  Val k_tile = k_for(k, first, end, k_int(k, 1)), iteration = k_add(k, work->iteration_0, k_tile);
   mbarrier_wait(&p->full, iteration);
   k_do(k, KIR_WGMMA_FENCE);
   p->stages->multiply(p, k_tile, iteration, steps);
   k_do(k, KIR_WGMMA_COMMIT);
   if (p->wraps) {
     k_wgmma_wait(k, 1);
-    mbarrier_release(&p->empty, k_plus(k, iteration, -1), k_with(k, KIR_NE, k_tile, 0));
+    mbarrier_release(&p->empty, k_plus(k, iteration, -1), k_binary(k, KIR_NE, k_tile, work->first));
   }
   k_end(k);
 }
@@ -119,17 +127,18 @@ static void multiply_k_tiles(const WgmmaPipeline *p, Val first_iteration, Val fi
 static void multiply_tile(const WgmmaPipeline *p, Val tile_index) {
   KirBuilder *k = p->k;
   const GemmProblem *problem = p->problem;
-  Val k_tiles = gen_size(problem->gen, p->k_tiles), first_iteration = k_mul(k, tile_index, k_tiles), whole = k_tiles;
+  TileWork work = pipeline_work(p, tile_index);
+  Val whole = work.end;
   if (p->config->wgmma.is_ping_pong) mbarrier_wait_previous(&p->mma_turn, k_plus(k, tile_index, 1));
   // The last k-tiles of a halo convolution hold the channels that are left over, and may need fewer steps.
   int64_t channels = p->config->wgmma_halo.width ? problem->step->gemm.image.channels.constant : 0;
   int last_steps = (int)ceil_div(channels % problem->tile_k * dtype_size(problem->type), WGMMA_K_BYTES);
   if (last_steps && last_steps < pipeline_k_steps(p))
-    whole = k_int(k, p->k_tiles.constant - p->k_tiles.constant / ceil_div(channels, problem->tile_k));
-  multiply_k_tiles(p, first_iteration, k_int(k, 0), whole, pipeline_k_steps(p));
-  if (whole != k_tiles) multiply_k_tiles(p, first_iteration, whole, k_tiles, last_steps);
+    whole = k_with(k, KIR_MIN, whole, p->k_tiles.constant - p->k_tiles.constant / ceil_div(channels, problem->tile_k));
+  multiply_k_tiles(p, &work, work.first, whole, pipeline_k_steps(p));
+  if (whole != work.end) multiply_k_tiles(p, &work, k_binary(k, KIR_MAX, whole, work.first), work.end, last_steps);
   if (p->config->wgmma.is_ping_pong) mbarrier_release(&p->mma_turn, tile_index, 0);
-  pipeline_drain(p, k_add(k, first_iteration, k_tiles));
+  pipeline_drain(p, k_add(k, work.iteration_0, work.end));
 }
 
 // The partial sums lie in shared memory as [sending CTA, chunk that this CTA owns, thread].
@@ -140,13 +149,21 @@ static void reduce_split_k(const WgmmaPipeline *p, int own_chunks) {
   int stride = p->consumers * WARPGROUP_THREADS * width * 4, sender_bytes = own_chunks * parts * stride;
   Val slot = k_plus(k, k_times(k, k_thread(k), (int64_t)width * 4), p->partials_byte);
   Val own_slot = k_add(k, slot, k_times(k, p->split, sender_bytes));
-  for (int chunk = 0; chunk < split * own_chunks; chunk++) {
-    ValVector values = accumulators_chunk(acc, chunk);
-    for (int part = 0; part < parts; part++) {
-      Val operands[7] = {k_plus(k, own_slot, (int64_t)(chunk % own_chunks * parts + part) * stride),
-                         k_int(k, chunk / own_chunks), k_int(k, p->partials_ready.first)};
-      for (int i = 0; i < width; i++) operands[3 + i] = values.at[part * width + i];
-      k_effect(k, KIR_STORE_ASYNC, 3 + width, operands, NO_ATTRIBUTES);
+  // A CTA's own share takes plain stores, which are much faster.
+  for (int owner = 0; owner < split; owner++) {
+    k_if(k, k_with(k, KIR_EQ, p->split, owner));
+    for (int is_remote = 0; is_remote < 2; is_remote++) {
+      for (int i = 0; i < own_chunks * parts; i++) {
+        ValVector values = accumulators_chunk(acc, owner * own_chunks + i / parts);
+        Val operands[7] = {k_plus(k, own_slot, (int64_t)i * stride), k_int(k, owner),
+                           k_int(k, p->partials_ready.first)};
+        for (int j = 0; j < width; j++) operands[3 + j] = values.at[i % parts * width + j];
+        if (is_remote)
+          k_effect(k, KIR_STORE_ASYNC, 3 + width, operands, NO_ATTRIBUTES);
+        else
+          elements_store(k, gemm_accumulator_type(p->problem), k_shared_at(operands[0]), width, operands + 3, 0);
+      }
+      (is_remote ? k_end : k_else)(k);
     }
   }
   mbarrier_wait(&p->partials_ready, k_int(k, 0));
@@ -179,9 +196,6 @@ static void consume(WgmmaPipeline *p, Val consumer) {
   accumulators_start(&p->acc, &tile, p->quant ? p->first_row : k_add(k, p->first_row, warp_row), column);
   if (config->wgmma_halo.width) p->acc.rows = wgmma_halo_rows(p, &tile, k_add(k, p->first_row, warp_row));
   if (!config->wgmma.is_persistent) {
-    if (dim_is_const(p->k_tiles) && p->k_tiles.constant < STAGGERED_K_TILES)
-      gemm_prefetch_weights(p->problem, &tile, k_plus(k, p->first_k_tile, early_k_tiles(p)),
-                            (int)p->k_tiles.constant - early_k_tiles(p), p->consumers * WARPGROUP_THREADS);
     if (preloads) accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_WEIGHTS);
     gen_await_inputs(p->problem->gen);
   }
@@ -195,11 +209,16 @@ static void consume(WgmmaPipeline *p, Val consumer) {
     wgmma_halves_multiply_tile(p, tile_index);
   else
     (config_splits_float32(config) ? wgmma_fp32_multiply_tile : multiply_tile)(p, tile_index);
+  if (config->wgmma.is_stream_k) {
+    TileWork work = pipeline_work(p, tile_index);
+    k_if(k, stream_k_meet(p, &work));
+  }
   if (p->transposes_quads) accumulators_transpose_quads(&p->acc);
   if (config->split_k > 1)
     reduce_split_k(p, own_chunks);
   else
     accumulators_finish(&p->acc, first_chunk, own_chunks, NULL);
+  if (config->wgmma.is_stream_k) k_end(k);
   if (config->wgmma.is_persistent) k_end(k);
 }
 
@@ -309,18 +328,19 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
     candidates_add_split_k(problem, candidates, config_of(2 * WGMMA_M, n, 2, 1));
     if ((n % 32 == 0 && n < 2 * WGMMA_M) || n % WGMMA_M == 0)
       candidates_add_split_k(problem, candidates, config_of(WGMMA_M, n, 1, 2));
-    if (n == 96 || n == 128) candidates_add_pipelined(problem, candidates, config_of(4 * WGMMA_M, n, 2, 1), 1);
-    for (int persists = 0; persists < 2 && n >= 96 && n <= 192; persists++) {
+    if (n == 96 || n == 128) candidates_add_split_k(problem, candidates, config_of(4 * WGMMA_M, n, 2, 1));
+    if (n >= 96 && n <= 192) {
       TileConfig three = config_of(3 * WGMMA_M, n, 3, 1);
-      three.wgmma.is_persistent = persists;
+      candidates_add_split_k(problem, candidates, three);
+      three.wgmma.is_persistent = true;
       candidates_add_pipelined(problem, candidates, three, 1);
     }
-    // A persistent consumer takes one or two blocks of 64 rows, with up to 160 accumulators in each thread.
-    for (int blocks = 1; blocks <= 2 && blocks * n <= 320 && n >= 64; blocks++) {
+    // A persistent consumer takes one or two blocks of 64 rows, with up to 192 accumulators in each thread.
+    for (int blocks = 1; blocks <= 2 && blocks * n <= 384 && n >= 64; blocks++) {
       TileConfig cooperative = config_of(2 * blocks * WGMMA_M, n, 2, 1),
                  ping_pong = config_of(blocks * WGMMA_M, n, 1, 1);
       cooperative.wgmma.is_persistent = ping_pong.wgmma.is_persistent = ping_pong.wgmma.is_ping_pong = true;
-      candidates_add_pipelined(problem, candidates, cooperative, 1);
+      if (blocks * n <= 320) candidates_add_pipelined(problem, candidates, cooperative, 1);
       // Where K fills less than a k-tile, TMA bounds the kernel, and ping-pong was slower than the cost model expects.
       if (dim_hint(problem->k) >= problem->tile_k) candidates_add_pipelined(problem, candidates, ping_pong, 1);
     }
@@ -329,6 +349,7 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
 
 const GemmGenerator GEMM_WGMMA = {.name = "wgmma",
                                   .uses_wgmma = true,
+                                  .has_plain_consumers = true,
                                   .accepts = accepts,
                                   .enumerate = enumerate,
                                   .cost = multistage_cost,

@@ -43,6 +43,13 @@ struct WgmmaPipeline {
   const WgmmaStages *stages;
 };
 
+// What a CTA does of one tile.
+typedef struct TileWork {
+  Val number;      // of the tile, among all
+  Val first, end;  // its k-tiles
+  Val iteration_0; // k-tile i takes this iteration plus i
+} TileWork;
+
 Val pipeline_stage(const WgmmaPipeline *p, Val iteration);  // its shared byte
 Val pipeline_b_tile(const WgmmaPipeline *p, Val iteration); // in that stage, after A
 Val pipeline_iterations(const WgmmaPipeline *p);            // of this CTA, over all its tiles
@@ -51,6 +58,7 @@ int pipeline_k_steps(const WgmmaPipeline *p); // the wgmma along a k-tile, which
 // Sets `tile`, and returns its index among this CTA's. If the CTA is persistent, this opens a loop that the caller
 // closes.
 Val pipeline_begin_tiles(const WgmmaPipeline *p, Val first, int step, TileOrigin *tile);
+TileWork pipeline_work(const WgmmaPipeline *p, Val tile_index);
 // The place along the whole of K of one of this CTA's k-tiles.
 Val pipeline_global_k_tile(const WgmmaPipeline *p, Val k_tile);
 // Waits for a consumer's last wgmma of a tile, and releases the stage of iteration `end` - 1.
@@ -61,6 +69,13 @@ void pipeline_multiply(const WgmmaPipeline *p, Val a_tile, Val b_tile, int steps
 void pipeline_await_peer(const WgmmaPipeline *p);
 
 void wgmma_generate(const GemmProblem *problem);
+
+// The schedule of stream-K.
+Val stream_k_tile_count(const WgmmaPipeline *p);
+Val stream_k_iterations(const WgmmaPipeline *p);
+TileWork stream_k_work(const WgmmaPipeline *p, Val tile_index);
+// After the main loop: returns whether this warp now holds the whole sums, and so runs the epilogue.
+Val stream_k_meet(const WgmmaPipeline *p, const TileWork *work);
 
 // For tiles that are rectangles of an image. `warp_row` places the warp in the tile.
 extern const WgmmaStages WGMMA_HALO_STAGES;

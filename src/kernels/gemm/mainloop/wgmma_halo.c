@@ -172,6 +172,7 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
 
 const GemmGenerator CONV_WGMMA_HALO = {.name = "wgmma_halo",
                                        .uses_wgmma = true,
+                                       .has_plain_consumers = true,
                                        .accepts = accepts,
                                        .enumerate = enumerate,
                                        .cost = multistage_cost,

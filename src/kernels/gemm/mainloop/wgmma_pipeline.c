@@ -14,11 +14,13 @@ Val pipeline_b_tile(const WgmmaPipeline *p, Val iteration) {
 static Val tile_count(const WgmmaPipeline *p) {
   KirBuilder *k = p->k;
   if (!p->config->wgmma.is_persistent) return k_int(k, 1);
+  if (p->config->wgmma.is_stream_k) return stream_k_tile_count(p);
   Val left = k_sub(k, gen_size(p->problem->gen, gemm_tile_count(p->problem)), p->first_tile);
   return k_binary(k, KIR_UDIV, k_add(k, left, k_plus(k, p->tile_step, -1)), p->tile_step);
 }
 
 Val pipeline_iterations(const WgmmaPipeline *p) {
+  if (p->config->wgmma.is_stream_k) return stream_k_iterations(p);
   return k_mul(p->k, tile_count(p), gen_size(p->problem->gen, p->k_tiles));
 }
 
@@ -43,17 +45,25 @@ void pipeline_await_peer(const WgmmaPipeline *p) {
   k_end(k);
 }
 
+TileWork pipeline_work(const WgmmaPipeline *p, Val tile_index) {
+  KirBuilder *k = p->k;
+  if (p->config->wgmma.is_stream_k) return stream_k_work(p, tile_index);
+  Val k_tiles = gen_size(p->problem->gen, p->k_tiles);
+  return (TileWork){k_add(k, p->first_tile, k_mul(k, tile_index, p->tile_step)), k_int(k, 0), k_tiles,
+                    k_mul(k, tile_index, k_tiles)};
+}
+
 Val pipeline_begin_tiles(const WgmmaPipeline *p, Val first, int step, TileOrigin *tile) {
   KirBuilder *k = p->k;
   Val tile_index = p->config->wgmma.is_persistent ? k_for(k, first, tile_count(p), k_int(k, step)) : first;
-  *tile = gemm_tile_origin(p->problem, k_add(k, p->first_tile, k_mul(k, tile_index, p->tile_step)));
+  *tile = gemm_tile_origin(p->problem, pipeline_work(p, tile_index).number);
   return tile_index;
 }
 
 // With a small M, the CTAs share no weights. Each starts at another k-tile, which spreads them over the DRAM channels.
 Val pipeline_global_k_tile(const WgmmaPipeline *p, Val k_tile) {
   KirBuilder *k = p->k;
-  if (p->problem->max_m <= FRAGMENT_ROWS && !p->quant && dim_is_const(p->k_tiles) &&
+  if (p->problem->max_m <= FRAGMENT_ROWS && !p->quant && !p->config->wgmma.is_stream_k && dim_is_const(p->k_tiles) &&
       p->k_tiles.constant >= STAGGERED_K_TILES)
     k_tile = k_modulo(k, k_add(k, k_tile, k_times(k, p->first_tile, STAGGER)), p->k_tiles.constant);
   return k_add(k, p->first_k_tile, k_tile);
