@@ -25,7 +25,7 @@ endforeach()
 set(cpu ${root}/src/device/cpu)
 file(GLOB hot_sources ${cpu}/simd/*.c ${root}/src/base/checksum.c)
 file(GLOB warm_sources ${cpu}/access.c ${cpu}/evaluator.c ${cpu}/gemm.c ${cpu}/operation.c ${root}/src/base/dtype.c)
-set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS "-O2;-fno-unroll-loops")
+set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS "-O2;-fno-unroll-loops;-mrelaxed-simd")
 set_source_files_properties(${warm_sources} PROPERTIES COMPILE_OPTIONS "-Os;-fno-unroll-loops")
 
 # The module exports the calls that the scripts name.
@@ -59,7 +59,8 @@ target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})
 execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config BINARYEN_ROOT OUTPUT_VARIABLE binaryen
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 set(tools ${CMAKE_CURRENT_SOURCE_DIR}/tools)
-add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel ${tools}/finish.mjs ${tools}/order.mjs VERBATIM
+file(GLOB tool_scripts ${tools}/*.mjs)
+add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel ${tool_scripts} VERBATIM
                    COMMAND ${CMAKE_CROSSCOMPILING_EMULATOR} ${tools}/finish.mjs ${binaryen}/bin/wasm-opt
                            $<TARGET_FILE:tercel> package/src/tercel.wasm)
 add_custom_target(module ALL DEPENDS package/src/tercel.wasm)

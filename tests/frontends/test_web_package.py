@@ -5,9 +5,12 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.support.web_harness import PACKAGE, provider_at
+from tests.support.harness import save, write_data_set
+from tests.support.one_node import Call, Weight
+from tests.support.web_harness import PACKAGE, provider_at, run_cases
 
 PLACES = ("node", "wasm", "webgpu")
 
@@ -43,6 +46,14 @@ def test_threads(call, setting, check):
 @pytest.mark.parametrize(("path", "count"), [("", 1), ("?isolated", 3), ("?isolated&strict", 1)])
 def test_a_page_has_the_threads_that_it_allows(chromium, setting, path, count):
     assert chromium.call("helpers.js", "threadsGiven", setting, path) == count
+
+
+def test_chromium_fuses_multiply_adds(chromium, site, tmp_path):
+    x, w = np.float32([[-1, 1 + 2**-12]] * 8), np.float32([[1 + 2**-11] * 8, [1 + 2**-12] * 8])
+    save(Call("MatMul", x, Weight(w)).model(), tmp_path / "model.onnx")
+    write_data_set(tmp_path, [x], [])
+    (((y,),),) = run_cases(chromium.call, site, [tmp_path], "wasm")
+    np.testing.assert_array_equal(y, np.full((8, 8), 2**-24))  # a rounded product would give 0
 
 
 def test_node_reads_paths(site, small_models):

@@ -42,11 +42,29 @@ const MEMORY_IMPORT = '\x03env\x06memory\x02'; // then a byte of flags, and the 
 const [SHARED, MOST_PAGES] = [2, 65536];
 const compiled = new Map();
 
+// A module whose one function takes three vectors, and returns their fused multiply-add.
+const RELAXED_SIMD = '\0asm\x01\0\0\0\x01\x08\x01`\x03{{{\x01{\x03\x02\x01\0\n\r\x01\x0b\0 \0 \x01 \x02\xfd\x85\x02\x0b';
+const [LOCAL_GET, LOCAL_SET, NOP, SIMD, MULTIPLY, ADD] = [0x20, 0x21, 0x01, 0xfd, 0xe6, 0xe4];
+
+// Undoes web/tools/unfuse.mjs, where the engine has relaxed SIMD.
+function fuseMultiplyAdds(bytes) {
+  if (!WebAssembly.validate(Uint8Array.from(RELAXED_SIMD, (byte) => byte.charCodeAt(0)))) return;
+  for (let at = 0; (at = bytes.indexOf(MULTIPLY, at + 1)) > 0; ) {
+    if (bytes[at - 1] !== SIMD) continue;
+    const addend = bytes.subarray(at + 3, at + (bytes[at + 3] < 128 ? 4 : 5));
+    const apart = [LOCAL_SET, ...addend, SIMD, MULTIPLY, 1, LOCAL_GET, ...addend, SIMD, ADD, 1];
+    const start = at - addend.length - 2;
+    if (apart.every((byte, i) => bytes[start + i] === byte))
+      bytes.fill(NOP, start, start + apart.length).set([SIMD, 0x85, 2], start);
+  }
+}
+
 // One file serves with and without threads. Only the flag that says that its memory is shared differs.
 async function compile(shared) {
   try {
     const bytes = new Uint8Array(await readBytes(wasmSource(), 'tercel.wasm'));
     const flags = String.fromCharCode(...bytes.subarray(0, 8192)).indexOf(MEMORY_IMPORT) + MEMORY_IMPORT.length;
+    fuseMultiplyAdds(bytes);
     if (shared) bytes[flags] |= SHARED;
     const initial = bytes[flags + 1] < 128 ? bytes[flags + 1] : bytes[flags + 1] - 128 + 128 * bytes[flags + 2];
     return { module: await WebAssembly.compile(bytes), limits: { initial, maximum: MOST_PAGES, shared } };

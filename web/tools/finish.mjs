@@ -4,6 +4,7 @@
 import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { nameByLikeness } from './order.mjs';
+import { unfuse } from './unfuse.mjs';
 
 const FEATURES = 'simd threads bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue';
 // Asyncify assumes that every call through a pointer may lead to a wait. Nothing in these folders of src/ does, and nor
@@ -15,10 +16,12 @@ const DEFINITION = /^(?!typedef)\w[^=;{]*?(\w+)\((?!\()[^;{()]*(?:\([^;{]*)?\) \
 const [optimizer, linked, finished] = process.argv.slice(2);
 const source = new URL('../../src/', import.meta.url);
 
-function optimize(input, output, ...passes) {
+function binaryen(...words) {
   const features = FEATURES.split(' ').map((feature) => `--enable-${feature}`);
-  return execFileSync(optimizer, [input, '-o', output, ...features, ...passes], { encoding: 'utf8' });
+  return execFileSync(optimizer, [...features, ...words], { encoding: 'utf8' });
 }
+
+const optimize = (input, output, ...passes) => binaryen(input, '-o', output, '--enable-relaxed-simd', ...passes);
 
 // A name that is defined both inside and outside those folders counts as one that may wait.
 function neverWaitingNames() {
@@ -36,7 +39,9 @@ function neverWaitingNames() {
 const list = `${linked}.never-waiting`;
 writeFileSync(list, neverWaitingNames().join());
 const waits = ['--pass-arg=asyncify-imports@core.catch,webgpu.takeReply', `--pass-arg=asyncify-removelist@@${list}`];
-const small = ['--low-memory-unused', '--zero-filled-memory', '--traps-never-happen', '-Oz', '--strip-debug', '--strip-producers'];
+const small = ['--low-memory-unused', '--zero-filled-memory', '--traps-never-happen', '-Oz', '--strip-debug', '--strip-producers', '--strip-target-features'];
 optimize(linked, finished, '--asyncify', ...waits, ...small, '--gufa', '--flatten', '--rereloop', '-Oz', '--reorder-functions');
 writeFileSync(finished, nameByLikeness(readFileSync(finished)));
 optimize(finished, finished, '--reorder-functions-by-name', ...small, '--flatten', '--rereloop', '-Oz');
+writeFileSync(finished, unfuse(readFileSync(finished)));
+binaryen(finished, '--quiet'); // fails unless it is valid without relaxed SIMD

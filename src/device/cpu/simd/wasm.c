@@ -17,7 +17,10 @@
 #include "device/cpu/simd/table.h"
 
 VECTOR Floats splat(float x) { return (Floats)wasm_f32x4_splat(x); }
-VECTOR Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+// web/tools/unfuse.mjs takes this apart again, for the browsers that lack it.
+VECTOR Floats fused(Floats a, Floats b, Floats c) {
+  return (Floats)wasm_f32x4_relaxed_madd((v128_t)a, (v128_t)b, (v128_t)c);
+}
 VECTOR Floats square_root(Floats x) { return (Floats)wasm_f32x4_sqrt((v128_t)x); }
 VECTOR Floats if_greater(Floats a, Floats b) { return (Floats)wasm_f32x4_pmax((v128_t)b, (v128_t)a); }
 VECTOR Floats if_less(Floats a, Floats b) { return (Floats)wasm_f32x4_pmin((v128_t)b, (v128_t)a); }
