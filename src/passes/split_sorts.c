@@ -62,10 +62,18 @@ static Node *select_by_chunks(Node *values, SortRule rule, Dim count, int chunk)
   return g_cast(g_add(starts, g_with_number(MAP_REM, places, chunk)), DT_I64);
 }
 
+// The kernel sorts whole rows, which for a few results of many elements takes longer than a selection's launches.
+static bool stays_whole(const Node *x, Dim count) {
+  enum { ELEMENTS_FOR_A_RESULT = 64 };
+  bool keeps_few = dim_hint(shape_count(&x->shape)) > FEW_ELEMENTS && dim_is_const(count) &&
+                   count.constant * ELEMENTS_FOR_A_RESULT <= dim_hint(node_dim(x, -1));
+  return !keeps_few && dim_decide_le(node_dim(x, -1), dim_const(LONGEST_UNSPLIT));
+}
+
 // Of [rows, length].
 static Node *first_positions(Node *values, SortRule rule, Dim count) {
   Dim length = node_dim(values, 1);
-  if (dim_decide_le(length, dim_const(LONGEST_UNSPLIT))) return g_partial_sort(values, rule, count);
+  if (stays_whole(values, count)) return g_partial_sort(values, rule, count);
   // A selection takes more launches than a merge of one level, which only many elements repay.
   bool is_brief = dim_hint(shape_count(&values->shape)) <= FEW_ELEMENTS &&
                   dim_decide_le(length, dim_const(2 * RUNS_MERGED * FIRST_RUN));
@@ -82,7 +90,7 @@ static Node *split(void *context, const Node *old, Node *node) {
   (void)context;
   if (old->prim != PRIM_SORT || node->prim != PRIM_SORT || node->is_constant) return node;
   Node *x = node->inputs[0];
-  if (dim_decide_le(node_dim(x, -1), dim_const(LONGEST_UNSPLIT))) return node;
+  if (stays_whole(x, node_dim(node, -1))) return node;
   Node *values = g_reshape(x, SHAPE(shape_product(&x->shape, 0, x->shape.rank - 1), node_dim(x, -1)));
   return g_reshape(first_positions(values, node->sort, node_dim(node, -1)), node->shape);
 }

@@ -1,4 +1,4 @@
-"""Operators at the shapes and types for which the CPU has methods of their own."""
+"""Operators at the shapes and types for which there are methods of their own."""
 
 import itertools
 import re
@@ -95,12 +95,18 @@ THIN_PRODUCTS = [
     Call("Conv", normal(2, 32, 9, 11), Weight(normal(32, 4, 3, 3)), group=8, pads=[1, 0, 2, 1], strides=[2, 1]),
     Call("Conv", normal(1, 24, 8, 9), Weight(normal(16, 3, 3, 5)), Weight(normal(16)), group=8, dilations=[1, 2]),
     Call("MatMul", normal(2, 400, 3), Weight(normal(3, 4))),
+]
+SELECTIONS = [
     Call("TopK", normal(300, 3), Weight(np.array([1])), axis=0, largest=0, outputs=2),
+    Call("TopK", normal(170, 390), Weight(np.array([5])), outputs=2),
+    Call(
+        "ScatterElements", normal(3, 70), integers(np.int64, 3, 300, below=70), normal(3, 300), axis=1, reduction="add"
+    ),
 ]
 
 
 @on_each_backend
-@for_each([*pools(), *THIN_PRODUCTS])
+@for_each([*pools(), *THIN_PRODUCTS, *SELECTIONS])
 def test_against_onnx_runtime(call, tmp_path, backend, symbolic):
     call.check(tmp_path, backend, symbolic)
 
