@@ -8,23 +8,29 @@
 enum { LSTM_INPUT, LSTM_OUTPUT, LSTM_FORGET, LSTM_CANDIDATE };
 enum { GRU_UPDATE, GRU_RESET, GRU_CANDIDATE };
 
-// The inputs of a PRIM_RECURRENT, for T steps, a batch of B, D directions, G gates and H units. All but the lengths are
-// float32. Its value is [T + S, B, D, H]: the hidden state of each step, and then the S final states.
+// The inputs of a PRIM_RECURRENT, for T steps, a batch of B, D directions, G gates and H units. All but the lengths and
+// quantised weights are float32. Its value is [T + S, B, D, H]: the hidden state of each step, and then the S final
+// states.
 enum {
   CELL_GATES,   // [T, B, D * G * H]: what the step's input and the biases add to the gates
   CELL_WEIGHTS, // [D, H, G * H]; the pass legalize_cells packs them for the target, or pads a GRU's columns
   CELL_INITIAL, // [S, B, D, H]: the hidden state, and an LSTM's cell state
-  // [D, cell_extra_count * H]: an LSTM's peepholes, or what a CELL_GRU adds to the candidate's product before the reset
-  // gate applies. Unused if there is none.
+  // [D, cell_extra_count * H]: an LSTM's peepholes, the scale and then the sum of each column of quantised weights, or
+  // what a CELL_GRU adds to the candidate's product before the reset gate applies. Unused if there is none.
   CELL_EXTRAS,
   CELL_LENGTHS, // int32 [B], or left out: steps from there on keep the state and give zeros
   CELL_INPUTS,
 };
 
+// A quantised cell takes its range from the whole batch, which one task must therefore hold.
+enum { QUANTIZED_CELL_BATCH = 12, QUANTIZED_CELL_UNITS = 512 };
+
 static inline int cell_gate_count(CellKind kind) { return kind == CELL_LSTM ? 4 : kind >= CELL_GRU ? 3 : 1; }
 static inline int cell_state_count(CellKind kind) { return kind == CELL_LSTM ? 2 : 1; }
 static inline int cell_extra_count(CellRule rule) {
-  return rule.has_peepholes ? LSTM_CANDIDATE : rule.kind == CELL_GRU;
+  return rule.is_quantized    ? 2 * cell_gate_count(rule.kind)
+         : rule.has_peepholes ? LSTM_CANDIDATE
+                              : rule.kind == CELL_GRU;
 }
 static inline bool cell_is_reversed(CellRule rule, int direction) { return direction == 1 || rule.is_reversed; }
 
@@ -56,6 +62,6 @@ CellResults cell_build_loop(const Cell *cell, const LoopRegion *outer);
 
 // inputs[CELL_LENGTHS] may be NULL. No size may be 0.
 Node *g_recurrent(CellRule rule, Node *const inputs[CELL_INPUTS]);
-Node *recurrent_decompose(const Node *node);
+Node *recurrent_decompose(const Node *node); // of one that is not quantised
 
 #endif

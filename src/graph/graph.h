@@ -108,6 +108,8 @@ typedef struct CellRule {
   CellKind kind;
   bool is_reversed; // of the first direction; a second always is
   bool has_peepholes, couples_gates;
+  bool is_quantized; // an LSTM on the CPU, whose weights are int8 and whose hidden state is rounded to uint8 on each
+                     // step
   CellFunction functions[CELL_FUNCTIONS];
   float slope, offset; // of the hard sigmoid
   float clip;          // of the inputs of f and g; infinite for none

@@ -26,7 +26,8 @@ static void add_shape(NodeKey *description, const Shape *shape) {
 }
 
 static void add_cell_rule(NodeKey *description, const CellRule *rule) {
-  add_word(description, 8 * rule->kind + 4 * rule->has_peepholes + 2 * rule->couples_gates + rule->is_reversed);
+  add_word(description, 16 * rule->kind + 8 * rule->is_quantized + 4 * rule->has_peepholes + 2 * rule->couples_gates +
+                            rule->is_reversed);
   const double numbers[CELL_FUNCTIONS] = {rule->slope, rule->offset, rule->clip};
   for (int i = 0; i < CELL_FUNCTIONS; i++) {
     add_word(description, rule->functions[i]);

@@ -23,6 +23,11 @@ static Node *packed_weights(const Node *node, CellTiling tiling, bool is_cpu) {
   int gates = cell_gate_count(node->cell.kind);
   Node *weights = g_reshape(node->inputs[CELL_WEIGHTS], shape_of_ints(4, (int64_t[]){directions, size, gates, size}));
   weights = padded(weights, 3, tiling.groups * tiling.units);
+  if (node->cell.is_quantized) {
+    int64_t words = ceil_div(size, 4), sizes[] = {directions, words, 4, gates, tiling.groups, tiling.units};
+    weights = g_reshape(padded(weights, 1, 4 * (int)words), shape_of_ints(COUNT_OF(sizes), sizes));
+    return g_transpose(weights, (int[]){0, 4, 1, 3, 5, 2});
+  }
   if (is_cpu) {
     weights = g_reshape(weights, shape_of_ints(5, (int64_t[]){directions, size, gates, tiling.groups, tiling.units}));
     return g_move_axis(weights, 3, 1);
@@ -54,7 +59,7 @@ static Node *legalize_cell(void *context, const Node *old, Node *node) {
   if (old->prim != PRIM_RECURRENT) return node;
   CellTiling tiling = cell_tiling(target, (CellSizes){cell_gate_count(node->cell.kind), (int)node_dim(node, 2).constant,
                                                       node_dim(node, 3).constant, node_dim(node, 1)});
-  if (!limits->optimize) return g_decompose(node);
+  if (!limits->optimize && !node->cell.is_quantized) return g_decompose(node);
   if (!tiling.groups) return as_loop(node, target);
   if (node->cell.kind == CELL_GRU_RESET_FIRST && target->is_cpu && node_dim(node, 3).constant > LARGEST_RESET_FIRST)
     return g_decompose(node);

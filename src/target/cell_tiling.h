@@ -5,7 +5,8 @@
 #include "shape/dim.h"
 #include "target/target.h"
 
-// A CPU's weights are [direction, group, k, gate, unit], where a group is one vector of units.
+// A CPU's weights are [direction, group, k, gate, unit], where a group is one vector of units. Quantised ones have
+// four adjacent k in each word.
 // A GPU's are [direction, group, chunk, gate, unit, slice, CELL_CHUNK]: thread (unit, slice) of a group holds, of each
 // chunk of `slices * CELL_CHUNK` values of k, the CELL_CHUNK adjacent ones of its slice.
 typedef struct CellTiling {

@@ -8,7 +8,7 @@ import pytest
 import tercel
 from tests.support import count_cases, loop_cases
 from tests.support.harness import gpu_backends, needs_gpu, on_backend, slow, succeeded, tercel_json
-from tests.support.one_node import Call, normal, reference
+from tests.support.one_node import Call, Weight, integers, normal, reference
 from tests.support.random_graphs import write_case
 from tests.support.text_models import context_report, open_model, parse
 from zoo import control_flow
@@ -186,3 +186,25 @@ def test_teams_that_each_fill_the_gpu_take_turns():
     with ThreadPoolExecutor(4) as pool:
         for results in pool.map(lambda _: session.run(None, feed), range(200)):
             np.testing.assert_equal(results, first)
+
+
+@pytest.mark.parametrize(("threads", "isa"), [(1, None), (3, None), (1, "portable")])
+@pytest.mark.parametrize(("size", "batch", "lengths"), [(6, 1, [3]), (37, 12, None), (130, 1, None), (300, 5, None)])
+def test_a_fused_quantised_cell_agrees_with_its_loop(size, batch, lengths, threads, isa, monkeypatch):
+    """A zero point that is known only at run time makes it a loop."""
+    if isa:
+        monkeypatch.setenv("TERCEL_CPU_ISA", isa)
+    weights = [Weight(integers(np.int8, 2, rows, 4 * size)) for rows in (5, size)]
+    inputs = normal(4, batch, 5), *weights, Weight(normal(2, 8 * size)), lengths and np.int32(lengths)
+    inputs += normal(2, batch, size), None, None
+    scale, zero = Weight(np.abs(normal(2, 4 * size, scale=size**-0.5 / 100))), np.zeros((2, 4 * size), np.int8)
+    settings = {"domain": "com.microsoft", "outputs": 3, "hidden_size": size, "direction": "bidirectional"}
+    results = []
+    for recurrent_zero, is_fused in (Weight(zero), True), (zero, False):
+        call = Call("DynamicQuantizeLSTM", *inputs, scale, Weight(zero), scale, recurrent_zero, **settings)
+        session = tercel.InferenceSession(call.model().SerializeToString(), providers=["cpu"], threads=threads)
+        results.append(session.run(None, call.feed))
+        kernels = context_report(session, "plan")["segments"][0]["kernels"]
+        assert any(kernel["name"] == "recurrent" for kernel in kernels) == is_fused
+    for fused, looped in zip(*results, strict=True):
+        np.testing.assert_allclose(fused, looped, atol=1e-5)

@@ -10,7 +10,7 @@
 #include "graph/cell.h"
 
 // The rows of a chain are the same for any number of threads, and so is the order of every sum.
-enum { CHAIN_ROWS = 12, TASK_FMAS = 1 << 17 };
+enum { CHAIN_ROWS = QUANTIZED_CELL_BATCH, TASK_FMAS = 1 << 17 };
 
 typedef struct CellJob {
   const CpuRun *run;
@@ -40,6 +40,22 @@ static const LooseFloat *hidden_after(const CellJob *job, int64_t time, int64_t 
   return job->result + state_offset(job, time, entry, direction);
 }
 
+// Leaves the products of the rounded state with one group of a quantised cell's weights in `args`.
+static void multiply_bytes(const Simd *simd, const CellArgs *args, const LooseFloat *const *rows, int64_t group) {
+  int width = cell_gate_count(CELL_LSTM) * simd->lanes, words = (int)ceil_div(args->size, 4);
+  for (int first = 0; first < width; first += simd->panel)
+    (simd->multiply_bytes_by_rows ? simd->multiply_bytes_by_rows : simd->multiply[GEMM_U8_I8])(
+        &(MicrokernelArgs){.a = rows,
+                           .b = args->weights + group * words * width + first,
+                           .c = args->products + first,
+                           .b_stride = width,
+                           .c_stride = width,
+                           .rows = args->row_count,
+                           .columns = simd->panel,
+                           .taps = 1,
+                           .k_size = words});
+}
+
 static void run_chain(void *context, int64_t task, int worker) {
   const CellJob *job = context;
   const Simd *simd = job->run->simd;
@@ -49,11 +65,17 @@ static void run_chain(void *context, int64_t task, int worker) {
   bool is_reversed = cell_is_reversed(job->rule, (int)direction);
   int passes = job->rule.kind == CELL_GRU_RESET_FIRST ? 2 : 1, extras = cell_extra_count(job->rule);
   CellRow rows[CHAIN_ROWS];
+  int64_t depth = job->rule.is_quantized ? ceil_div(job->size, 4) : job->size, pitch = round_up(job->size, 16);
+  float products[CHAIN_ROWS * WIDEST_PANEL];
+  uint8_t *bytes = (uint8_t *)run_scratch(job->run, worker);
+  const LooseFloat *rounded[CHAIN_ROWS];
+  for (int row = 0; row < CHAIN_ROWS; row++) rounded[row] = (const LooseFloat *)(bytes + row * pitch);
   CellArgs args = {.rule = job->rule,
                    .size = (ptrdiff_t)job->size,
-                   .weights = job->inputs[CELL_WEIGHTS] + direction * job->groups * job->size * gates * simd->lanes,
+                   .weights = job->inputs[CELL_WEIGHTS] + direction * job->groups * depth * gates * simd->lanes,
                    .extras = extras ? job->inputs[CELL_EXTRAS] + direction * extras * job->size : NULL,
-                   .rows = rows};
+                   .rows = rows,
+                   .products = products};
   for (int64_t step = job->first_step; step < job->end; step++) {
     int64_t time = is_reversed ? job->steps - 1 - step : step;
     args.row_count = 0;
@@ -70,11 +92,16 @@ static void run_chain(void *context, int64_t task, int worker) {
       else if (!part)
         memset(job->result + offset, 0, (size_t)job->size * sizeof(float));
     }
+    if (!args.row_count) continue;
+    if (job->rule.is_quantized) simd->round_cell_state(&args, bytes, (ptrdiff_t)pitch);
     // Every other step walks the weights backwards, and so starts with those that the cache still holds.
     for (int pass = 0; pass < passes; pass++) {
       args.is_second_pass = pass;
-      for (int64_t i = first_group; i < end_group; i++)
-        simd->cell_step(&args, step % 2 ? end_group - 1 - (i - first_group) : i);
+      for (int64_t i = first_group; i < end_group; i++) {
+        int64_t group = step % 2 ? end_group - 1 - (i - first_group) : i;
+        if (job->rule.is_quantized) multiply_bytes(simd, &args, rounded, group);
+        simd->cell_step(&args, group);
+      }
     }
   }
 }
@@ -97,6 +124,7 @@ static void run_cell(const CpuKernel *kernel, const CpuRun *run) {
   if (job.rule.kind == CELL_LSTM)
     memcpy(job.result + (job.steps + 1) * plane, job.inputs[CELL_INITIAL] + plane, (size_t)plane * sizeof(float));
   int64_t fmas = MIN(job.batch, CHAIN_ROWS) * cell_gate_count(job.rule.kind) * job.size * job.size;
+  if (job.rule.is_quantized) fmas /= 4;
   job.parts = MAX(MIN(MIN(pool_thread_count(run->pool) / chains, fmas / TASK_FMAS), job.groups), 1);
   if (job.rule.kind == CELL_GRU_RESET_FIRST) job.parts = 1;
   for (; job.first_step < job.steps; job.first_step = job.end) {

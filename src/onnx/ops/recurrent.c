@@ -183,12 +183,33 @@ static bool name_activations(const Layer *layer, CellRule *rule) {
   return true;
 }
 
+static bool has_symmetric_bytes(Op *op) {
+  Quantized weights = in_quantized(op, IN_R, -1, IN_R_SCALE + 1);
+  return weights.value->type == DT_I8 && weights.zero_point && node_is_number(weights.zero_point, 0);
+}
+
+// The CPU's loop takes a dozen small steps for each trip, which a larger cell does not notice.
+static bool can_fuse_quantized(const Layer *layer, const Cell *cell) {
+  const Target *target = layer->op->lowering->request->target;
+  return target && target->is_cpu && !cell->peepholes && has_symmetric_bytes(layer->op) &&
+         dim_decide_le(node_dim(cell->weights, 0), dim_const(QUANTIZED_CELL_UNITS)) &&
+         dim_decide_le(node_dim(layer->x, 1), dim_const(cell->lengths ? 1 : QUANTIZED_CELL_BATCH));
+}
+
 // Whether the layer is one that PRIM_RECURRENT stands for. A single step is faster as a GEMV on the whole device.
 static bool can_fuse(const Layer *layer, const Cell *cell, CellRule *rule) {
-  *rule = (CellRule){cell->kind, cell->is_reversed, cell->peepholes, cell->couples_gates, .clip = (float)layer->clip};
-  return name_activations(layer, rule) && !cell->round_operand && dtype_widened(layer->x->type) == DT_F32 &&
-         (!cell->lengths || cell->lengths->type == DT_I32) && dim_decide_le(dim_const(2), node_dim(layer->x, 0)) &&
+  *rule = (CellRule){cell->kind,          cell->is_reversed,   cell->peepholes,
+                     cell->couples_gates, cell->round_operand, .clip = (float)layer->clip};
+  return name_activations(layer, rule) && (!rule->is_quantized || can_fuse_quantized(layer, cell)) &&
+         dtype_widened(layer->x->type) == DT_F32 && (!cell->lengths || cell->lengths->type == DT_I32) &&
+         dim_decide_le(dim_const(2), node_dim(layer->x, 0)) &&
          dim_decide_le(dim_const(1), shape_count(&cell->initial[0]->shape));
+}
+
+static Node *scales_and_sums(Op *op, Node *bytes, int direction) {
+  Node *sums = drop_axes(g_reduce(MAP_ADD, g_cast(bytes, DT_F32), 1), 1);
+  Node *scales = g_cast(pick(in(op, IN_R_SCALE), 0, direction), DT_F32);
+  return g_concat((Node *[]){g_broadcast(scales, sums->shape), sums}, 2, 0);
 }
 
 // Sets the history, [steps, batch, directions, size], and the final states, [batch, directions, size].
@@ -198,6 +219,7 @@ static CellResults run_fused(const Layer *layer, const Cell *cells, CellRule rul
   Dim size = dim_const(dim_specialize(node_dim(cells[0].weights, 0)));
   Node *gates = g_matmul(layer->x, g_concat(layer->input_weights, count, 1));
   if (layer->input_biases[0]) gates = g_add(gates, g_concat(layer->input_biases, count, 0));
+  if (rule.is_quantized) gates = g_concat((Node *[]){cells[0].gates, cells[count - 1].gates}, count, 2);
   Node *weights[2], *initial[2], *extras[2];
   for (int i = 0; i < count; i++) {
     weights[i] = cells[i].weights;
@@ -205,6 +227,9 @@ static CellResults run_fused(const Layer *layer, const Cell *cells, CellRule rul
     extras[i] = rule.has_peepholes ? cells[i].peepholes
                 : cells[i].bias    ? cells[i].bias
                                    : g_broadcast(number_like(layer->x, 0), SHAPE(size));
+    if (!rule.is_quantized) continue;
+    weights[i] = pick(in(layer->op, IN_R), 0, i);
+    extras[i] = scales_and_sums(layer->op, weights[i], i);
   }
   Node *inputs[CELL_INPUTS] = {widened(gates), widened(stack(weights, count, 0)), widened(stack(initial, count, 2)),
                                widened(stack(extras, count, 0)), cells[0].lengths};

@@ -114,8 +114,8 @@ const Simd *simd_avx512_bf16(void) { return NULL; }
 
 const Simd *simd_amx(void) {
   static const Simd AMX_KERNELS =
-      KERNEL_TABLE("amx", .multiply[GEMM_U8_I8] = multiply_byte_tiles, .multiply[GEMM_BF16] = multiply_bf16_tiles,
-                   .gather_rows = gather_rows, NIBBLE_KERNELS);
+      KERNEL_TABLE("amx", .multiply_bytes_by_rows = multiply_bytes_vnni, .multiply[GEMM_U8_I8] = multiply_byte_tiles,
+                   .multiply[GEMM_BF16] = multiply_bf16_tiles, .gather_rows = gather_rows, NIBBLE_KERNELS);
   return simd_avx512_vnni() && may_use_amx() ? &AMX_KERNELS : NULL;
 }
 #else

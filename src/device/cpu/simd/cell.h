@@ -115,8 +115,48 @@ VECTOR_LOOP void cell_rows(const CellArgs *args, int gates, ptrdiff_t group) {
   if (row < end) cell_micro(args, row, 1, gates, group);
 }
 
+VECTOR Floats as_byte(Floats x) { return if_less(if_greater(x, splat(0)), splat(UINT8_MAX)); }
+
+static TARGET void round_cell_state(CellArgs *args, uint8_t *rows, ptrdiff_t pitch) {
+  Floats low = splat(0), high = low;
+  for (int row = 0; row < args->row_count; row++) {
+    for (ptrdiff_t unit = 0; unit < args->size; unit += LANES) {
+      Floats x = load_units(args->rows[row].previous + unit, (int)MIN(LANES, args->size - unit));
+      low = smaller(low, x);
+      high = larger(high, x);
+    }
+  }
+  float least = fold_lanes(low, smaller), step = (fold_lanes(high, larger) - least) / UINT8_MAX;
+  args->scale = step == 0 ? 1 : step;
+  args->zero_point = as_byte(nearest_integer(splat(-least / args->scale)))[0];
+  for (int row = 0; row < args->row_count; row++) {
+    for (ptrdiff_t unit = 0; unit < args->size; unit += LANES) {
+      Floats x = load_units(args->rows[row].previous + unit, (int)MIN(LANES, args->size - unit));
+      x = as_byte(nearest_integer(x / args->scale) + args->zero_point);
+      store_sized(rows + row * pitch + unit, (Floats) __builtin_convertvector(x, Ints), 1);
+    }
+  }
+}
+
+static TARGET void finish_quantized_cell(const CellArgs *args, ptrdiff_t unit) {
+  int count = (int)MIN(LANES, args->size - unit);
+  for (ptrdiff_t row = 0; row < args->row_count; row++) {
+    Floats sums[MAX_GATES];
+    for (ptrdiff_t gate = 0; gate < MAX_GATES; gate++) {
+      const LooseFloat *scales = args->extras + gate * args->size + unit;
+      Floats offset = load_units(scales + MAX_GATES * args->size, count) * args->zero_point;
+      Ints exact =
+          (Ints)load(args->products + (row * MAX_GATES + gate) * LANES) - __builtin_convertvector(offset, Ints);
+      sums[gate] = __builtin_convertvector(exact, Floats) * (load_units(scales, count) * args->scale);
+    }
+    finish_cell(args, args->rows + row, unit, sums);
+  }
+}
+
 static TARGET void cell_step(const CellArgs *args, int64_t group) {
-  if (args->rule.kind == CELL_LSTM)
+  if (args->rule.is_quantized)
+    finish_quantized_cell(args, (ptrdiff_t)group * LANES);
+  else if (args->rule.kind == CELL_LSTM)
     cell_rows(args, 4, (ptrdiff_t)group);
   else if (args->rule.kind == CELL_GRU)
     cell_rows(args, 3, (ptrdiff_t)group);

@@ -126,6 +126,9 @@ typedef struct CellArgs {
   const LooseFloat *weights, *extras; // of the direction, as graph/cell.h and target/cell_tiling.h describe them
   const CellRow *rows;
   int row_count;
+  // Of a quantised cell: how the hidden state was rounded, and the sums of one group, as [row, gate, unit] int32.
+  float scale, zero_point;
+  float *products;
 } CellArgs;
 
 // The operand types of a GEMM. In GEMM_U8_I8 and GEMM_BF16 each 32-bit element of a and b is a word of adjacent k. The
@@ -238,6 +241,9 @@ typedef struct Simd {
   // These two are NULL without dot products of bytes. The second adds one panel's products to c.
   void (*quantize_rows)(const ByteRows *to, const LooseFloat *a, ptrdiff_t stride);
   void (*multiply_nibbles)(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b);
+  void (*multiply_bytes_by_rows)(const MicrokernelArgs *args); // without tile registers; NULL if `multiply` has none
+  void (*round_cell_state)(CellArgs *args, uint8_t *rows,
+                           ptrdiff_t pitch);              // as DynamicQuantizeLinear, in whole vectors
   void (*cell_step)(const CellArgs *args, int64_t group); // for one vector of units
 } Simd;
 

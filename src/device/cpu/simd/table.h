@@ -112,6 +112,7 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
     .fold_taps = fold_taps, \
     .multiply_narrow = multiply_narrow, \
     .dots = dots, \
+    .round_cell_state = round_cell_state, \
     .cell_step = cell_step, \
     .unpack = unpack, \
     .half_gemv = half_gemv, \
