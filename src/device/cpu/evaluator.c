@@ -244,6 +244,27 @@ static TileOperand window(const TileEvaluator *evaluator, const Instruction *ins
   return value_of_tile(tile);
 }
 
+// Joins short rows in groups, and repeats the operands that all rows share to match. Leaves the rows that are left over.
+static void apply_to_joined_rows(const TileEvaluator *evaluator, const Instruction *instruction, CpuTile *tile,
+                                 TileOperand *operands) {
+  enum { JOINED = 8, FEWEST_ROWS = 4 * JOINED };
+  if (tile->rows < FEWEST_ROWS || tile->columns >= 4 * evaluator->run->simd->lanes) return;
+  CpuTile joined = {tile->data, tile->pitch * JOINED, tile->rows / JOINED, tile->columns * JOINED};
+  TileOperand longer[MAX_MAP_OPERANDS];
+  for (int i = 0; i < instruction->operand_count; i++) {
+    set_operand(&longer[i], (TileOperand){operands[i].data, operands[i].pitch * JOINED, operands[i].wide});
+    if (value_varies(operands[i]) == VARIES_ACROSS) {
+      CpuTile repeats = {evaluator->registers + i * joined.pitch, tile->pitch, JOINED, tile->columns};
+      evaluator->run->simd->copy(&repeats, &operands[i]);
+      longer[i].data = repeats.data;
+    }
+    operands[i].data += joined.rows * longer[i].pitch;
+  }
+  operation_apply(&instruction->map.operation, &joined, longer);
+  tile->data += joined.rows * joined.pitch;
+  tile->rows %= JOINED;
+}
+
 static void map(const TileEvaluator *evaluator, const Instruction *instruction, TileOperand *result,
                 char *result_register) {
   TileOperand operands[MAX_MAP_OPERANDS];
@@ -255,13 +276,19 @@ static void map(const TileEvaluator *evaluator, const Instruction *instruction, 
   CpuTile tile = destination(evaluator, instruction, varies, result_register);
   set_operand(result, value_of_tile(tile));
   // Rows that follow one another without a gap make one long row.
-  bool gapless = tile.rows > 1 && tile.pitch == (ptrdiff_t)tile.columns * instruction->size;
+  bool gapless = tile.rows > 1 && tile.pitch == (ptrdiff_t)tile.columns * instruction->size, has_repeats = false;
   for (int i = 0; gapless && i < instruction->operand_count; i++) {
     ptrdiff_t size = operand_size(evaluator, instruction, i);
     unsigned own = value_varies(operands[i]);
-    gapless = !own || (own == varies && operands[i].pitch == tile.columns * size);
+    if (own == VARIES_ACROSS && size == 4)
+      has_repeats = true;
+    else
+      gapless = !own || (own == varies && operands[i].pitch == tile.columns * size);
   }
-  if (gapless) {
+  if (gapless && has_repeats) {
+    if (instruction->size == 4) apply_to_joined_rows(evaluator, instruction, &tile, operands);
+    if (!tile.rows) return;
+  } else if (gapless) {
     tile = (CpuTile){tile.data, 0, 1, tile.rows * tile.columns};
     for (int i = 0; i < instruction->operand_count; i++) operands[i].wide = operands[i].pitch != 0;
   }
@@ -293,7 +320,9 @@ static TileOperand fold(const Instruction *reduce, TileOperand value, Extent ext
     TileOperand odd = shifted(value, along_columns ? 0 : count - 1, along_columns ? count - 1 : 0, size);
     work.rows = along_columns ? extent.rows : half;
     work.columns = along_columns ? half : extent.columns;
-    operation_apply(&reduce->map.operation, &work, (TileOperand[]){value, second});
+    bool gapless = value.wide && value.pitch == work.pitch && work.pitch == (ptrdiff_t)work.columns * size;
+    operation_apply(&reduce->map.operation, gapless ? &(CpuTile){work.data, 0, 1, work.rows * work.columns} : &work,
+                    (TileOperand[]){value, second});
     value = (TileOperand){work.data, work.pitch, true};
     *(along_columns ? &work.columns : &work.rows) = 1;
     if (count % 2) operation_apply(&reduce->map.operation, &work, (TileOperand[]){value, odd});
