@@ -1,6 +1,8 @@
 // Recognises the plain epilogues that microkernels apply themselves, and shapes the tiles of the others.
 #include <math.h>
+#include <string.h>
 
+#include "device/cpu/evaluator.h"
 #include "device/cpu/gemm/gemm.h"
 #include "device/cpu/index.h"
 
@@ -13,6 +15,7 @@ typedef struct RowAccess {
 struct Epilogue {
   RowAccess to, bias, residual; // as in PlainEpilogue
   float low, high;
+  LIST(RowAccess) large; // without row strides
 };
 
 static bool has_stride_of_one(const Body *body, int axis, Dim index) {
@@ -59,10 +62,15 @@ static const Expr *without_term(const Expr *value, const Body *body, Tiling tili
   return value;
 }
 
+static bool has_binds(const Body *body) {
+  for (int i = 0; i < body->exprs.count; i++)
+    if (body->exprs.items[i]->kind == EXPR_BIND) return true;
+  return false;
+}
+
 static void find_plain_form(Epilogue *epilogue, const Body *body, Tiling tiling) {
   const Store *store = &body->stores.items[0];
-  for (int i = 0; i < body->exprs.count; i++)
-    if (body->exprs.items[i]->kind == EXPR_BIND) return;
+  if (has_binds(body)) return;
   const Expr *value = without_bound(without_bound(store->value, MAP_MIN, &epilogue->high), MAP_MAX, &epilogue->low);
   value =
       without_term(without_term(value, body, tiling, false, &epilogue->residual), body, tiling, true, &epilogue->bias);
@@ -71,13 +79,20 @@ static void find_plain_form(Epilogue *epilogue, const Body *body, Tiling tiling)
     epilogue->to = row_access(body, tiling, store->buffer, store->index);
 }
 
+static void note_access(Arena *arena, Epilogue *epilogue, const Body *body, Tiling *tiling, const Buffer *buffer, Dim index) {
+  fit_tiling(body, tiling, buffer, index);
+  if (dim_hint(buffer->count) * dtype_size(buffer->type) > UNCACHED_BYTES && !has_binds(body) &&
+      has_stride_of_one(body, tiling->x_axis, index))
+    LIST_PUSH(arena, &epilogue->large, ((RowAccess){.buffer = buffer, .index = index}));
+}
+
 const Epilogue *epilogue_analyze(Arena *arena, const Body *body, Tiling *tiling) {
   Epilogue *epilogue = NEW(arena, Epilogue, 1);
   *epilogue = (Epilogue){.low = -INFINITY, .high = INFINITY};
-  fit_tiling(body, tiling, body->stores.items[0].buffer, body->stores.items[0].index);
+  note_access(arena, epilogue, body, tiling, body->stores.items[0].buffer, body->stores.items[0].index);
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
-    if (expr->kind == EXPR_LOAD) fit_tiling(body, tiling, expr->buffer, expr->index);
+    if (expr->kind == EXPR_LOAD) note_access(arena, epilogue, body, tiling, expr->buffer, expr->index);
   }
   for (int i = 0; i < body->exprs.count; i++) // narrower tiles are cut only from results of 32 bits
     if (body->exprs.items[i]->kind == EXPR_ACCUMULATOR && body->exprs.items[i]->type == DT_F64) tiling->columns = 0;
@@ -102,4 +117,19 @@ void epilogue_locate(const CpuKernel *kernel, const CpuRun *run, const int64_t *
                                     (ptrdiff_t)run_size(run, epilogue->residual.row_stride),
                                     epilogue->low,
                                     epilogue->high};
+}
+
+void epilogue_look_ahead(const CpuKernel *kernel, const CpuRun *run, const int64_t *point, const GemmBlock *block) {
+  const Body *body = &kernel->step->body;
+  int64_t below[MAX_AXES];
+  memcpy(below, point, sizeof below);
+  below[kernel->body->tiling.y_axis] += block->rows - 1;
+  for (int i = 0; i < kernel->epilogue->large.count; i++) {
+    const RowAccess *access = &kernel->epilogue->large.items[i];
+    int64_t first = index_at_point(run, body, point, access->index), size = dtype_size(access->buffer->type);
+    int64_t count = index_at_point(run, body, below, access->index) + block->columns - first;
+    if (count > 0 && count <= (int64_t)2 * block->rows * block->columns) // a masked load's may lie outside the buffer
+      look_ahead(block->lookahead, (uintptr_t)run->buffers[access->buffer->id] + (uintptr_t)(first * size),
+                 (uint64_t)(count * size));
+  }
 }

@@ -49,6 +49,7 @@ typedef struct GemmBlock {
   bool is_skinny; // of the whole GEMM, so that the summation order does not depend on the blocking
   GemmTypes types;
   PlainEpilogue epilogue; // from the block's first element
+  Lookahead *lookahead; // or NULL
 } GemmBlock;
 
 // Whether it is so close to a GEMV that packing an operand would not pay.
@@ -104,6 +105,17 @@ typedef struct Epilogue Epilogue;
 const Epilogue *epilogue_analyze(Arena *arena, const Body *body, Tiling *tiling);
 // Sets the epilogue of the block that starts at the point, if it is plain.
 void epilogue_locate(const CpuKernel *kernel, const CpuRun *run, const int64_t *point, GemmBlock *block);
+
+// Adds the ranges of large tensors that the epilogue of that block reads or writes, where they have few gaps.
+void epilogue_look_ahead(const CpuKernel *kernel, const CpuRun *run, const int64_t *point, const GemmBlock *block);
+
+enum { UNCACHED_BYTES = 1 << 20 }; // a larger tensor has left a core's own cache by the time that it is read
+
+static inline void look_ahead(Lookahead *ahead, uintptr_t start, uint64_t bytes) {
+  if (ahead->count == MOST_AHEAD) return;
+  ahead->next[ahead->count] = start;
+  ahead->end[ahead->count++] = start + (uintptr_t)bytes;
+}
 
 // depthwise.c
 enum { MAX_DEPTHWISE_TAPS = 1024, MAX_DEPTHWISE_LINES = 512 };

@@ -135,9 +135,25 @@ static void run_block(void *context, int64_t task, int worker) {
   block.rows = (int)MIN(job->block_rows, job->rows - block.first_row);
   evaluator.point[program->tiling.y_axis] = block.first_row;
   epilogue_locate(job->kernel, job->run, evaluator.point, &block);
+  block.lookahead = &(Lookahead){0};
+  if (!job->is_depthwise) epilogue_look_ahead(job->kernel, job->run, evaluator.point, &block);
   if ((job->is_depthwise ? compute_depthwise : compute_dense)(job, &scratch->workspace, evaluator.point, &block))
     return;
   evaluator_finish(&evaluator, tile_of_floats(block.result, block.stride, block.rows, block.columns));
+}
+
+// The pixels that the following box adds to those of this one, which is one line or whole lines.
+static void look_at_next_box(const GemmA *a, const PixelBox *box, Lookahead *ahead) {
+  const ConvGeometry *window = a->window;
+  int axis = box->count[2] == window->output_size[1] ? 0 : 1;
+  int64_t pitch = window->pixel_stride[axis] * 4, step = window->stride[axis];
+  if (window->image_size[axis] * pitch <= UNCACHED_BYTES || window->pixel_stride[1] > 2 * a->k_size) return;
+  int64_t first = (box->first[1 + axis] + box->count[1 + axis] - 1) * step - window->pad[axis] +
+                  (int64_t)(window->size[axis] - 1) * window->dilation[axis] + 1;
+  int64_t count = MIN(box->count[1 + axis] * step, window->image_size[axis] - first);
+  if (count > 0)
+    look_ahead(ahead, (uintptr_t)a->data + (uintptr_t)(box->first[0] * window->image_stride * 4 + first * pitch),
+               (uint64_t)(count * pitch));
 }
 
 static void run_box(void *context, int64_t task, int worker) {
@@ -159,6 +175,12 @@ static void run_box(void *context, int64_t task, int worker) {
   GemmA a = rows_at(job, evaluator.point);
   GemmB b = columns_at(job, evaluator.point);
   int rows = box.count[2] == job->pixels[2] ? block.rows : (int)box.count[2]; // that follow one another
+  block.lookahead = &(Lookahead){0};
+  if (rows == block.rows) {
+    evaluator.point[program->tiling.y_axis] = box_line_start(a.window, &box, 0);
+    look_at_next_box(&a, &box, block.lookahead);
+    epilogue_look_ahead(job->kernel, job->run, evaluator.point, &block);
+  }
   winograd_multiply(job->run->simd, &scratch->workspace, winograd, &a, &b, &box, &block);
   for (int line = 0; line * rows < block.rows; line++) {
     evaluator.point[program->tiling.y_axis] = box_line_start(a.window, &box, line);

@@ -20,7 +20,7 @@ VECTOR_LOOP void multiply_micro(const MicrokernelArgs *args, int first, int rows
       Floats line[PANEL_VECTORS];
       UNROLL for (ptrdiff_t j = 0; j < vectors; j++) line[j] = load(b + k * b_stride + j * LANES);
       // A narrow panel has no loads to spare. The address may be past the end.
-      if (2 * vectors > PANEL_VECTORS) __builtin_prefetch((const void *)prefetch, 0, 2);
+      if (vectors > 1) __builtin_prefetch((const void *)prefetch, 0, 2);
       UNROLL for (int i = 0; i < rows; i++) {
         Floats factor = splat(a[i][k]);
         UNROLL for (int j = 0; j < vectors; j++) acc[i][j] = fused(factor, line[j], acc[i][j]);
@@ -154,6 +154,13 @@ VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, WordDot
   for (; first < args->rows; first += MICRO_ROWS, fetched += lines * CACHE_LINE) {
     bool fetches = args->prefetch && fetched < lines * PANEL * sizeof(float);
     uintptr_t prefetch = fetches ? args->prefetch + fetched : (uintptr_t)args->b;
+    Lookahead *ahead = args->lookahead;
+    if (!fetches && ahead && ahead->count) {
+      int last = ahead->count - 1;
+      prefetch = ahead->next[last];
+      ahead->next[last] += lines * CACHE_LINE;
+      ahead->count -= ahead->next[last] >= ahead->end[last];
+    }
     switch (args->rows - first) {
     case 1: multiply_tile(args, first, 1, vectors, prefetch, dot); break;
     case 2: multiply_tile(args, first, 2, vectors, prefetch, dot); break;

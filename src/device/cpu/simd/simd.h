@@ -20,6 +20,14 @@ typedef struct PlainEpilogue {
   float low, high;
 } PlainEpilogue;
 
+enum { MOST_AHEAD = 4 };
+
+// Ranges of memory that are soon needed. Microkernels fetch them, the last first, while they have no weights to fetch.
+typedef struct Lookahead {
+  int count;
+  uintptr_t next[MOST_AHEAD], end[MOST_AHEAD];
+} Lookahead;
+
 // c = a b, or c += a b, for the columns of one panel of b. The rows of `a` are reached through pointers, one
 // for each tap of a window. Both b and c have room for whole vectors.
 typedef struct MicrokernelArgs {
@@ -31,6 +39,7 @@ typedef struct MicrokernelArgs {
   bool accumulate;
   uintptr_t prefetch;     // the address of the panel to fetch into the cache meanwhile, or 0
   PlainEpilogue epilogue; // only for floats, in whole vectors
+  Lookahead *lookahead; // or NULL
 } MicrokernelArgs;
 
 enum { DEPTHWISE_PIXELS = 7 };
