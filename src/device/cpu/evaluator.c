@@ -244,7 +244,8 @@ static TileOperand window(const TileEvaluator *evaluator, const Instruction *ins
   return value_of_tile(tile);
 }
 
-// Joins short rows in groups, and repeats the operands that all rows share to match. Leaves the rows that are left over.
+// Joins short rows in groups, and repeats the operands that all rows share to match. Leaves the rows that are left
+// over.
 static void apply_to_joined_rows(const TileEvaluator *evaluator, const Instruction *instruction, CpuTile *tile,
                                  TileOperand *operands) {
   enum { JOINED = 8, FEWEST_ROWS = 4 * JOINED };

@@ -200,8 +200,11 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
   int k_step = b->quant.bits ? BLOCK_K : even_share(a->k_size, BLOCK_K);
   if (takes_tiles) k_step = (int)round_up(k_step, TILE_SIDE);
   int tap_step = even_share(taps, MIN(BLOCK_TAPS, MAX(BLOCK_K / a->k_size, 1)));
-  MicrokernelArgs args = {
-      .a = workspace->pointers, .c_stride = block->stride, .rows = block->rows, .accumulate = block->accumulate, .lookahead = block->lookahead};
+  MicrokernelArgs args = {.a = workspace->pointers,
+                          .c_stride = block->stride,
+                          .rows = block->rows,
+                          .accumulate = block->accumulate,
+                          .lookahead = block->lookahead};
   for (int tap = 0; tap < taps; tap += tap_step) {
     for (int64_t channel = 0; channel < a->k_size; channel += k_step) {
       args.taps = MIN(tap_step, taps - tap);

@@ -15,8 +15,8 @@ static void point_along_line(const LooseFloat **pointers, int64_t count, const C
 }
 
 // Where the windows of neighbours do not slide by one or two taps, each tap gets a line of the table to itself.
-static void convolve_channels(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmBlock *block,
-                              DepthwiseArgs args) {
+static void convolve_channels(void (*kernel)(const DepthwiseArgs *), Workspace *workspace, const GemmA *a,
+                              const GemmBlock *block, DepthwiseArgs args) {
   const ConvGeometry *window = a->window;
   bool slides = window->dilation[1] == 1 && window->stride[1] <= 2;
   args.step = slides ? window->stride[1] : 1;
@@ -38,7 +38,7 @@ static void convolve_channels(const Simd *simd, Workspace *workspace, const Gemm
                          x * window->stride[1] - window->pad[1] + j * window->dilation[1],
                          slides ? 1 : window->stride[1], args.pixel_size);
     }
-    simd->depthwise(&args);
+    kernel(&args);
     args.epilogue = epilogue_after(args.epilogue, args.outputs, 0);
     x += args.outputs;
     if (x < window->output_size[1]) continue;
@@ -75,8 +75,12 @@ bool depthwise_multiply(const Simd *simd, Workspace *workspace, const GemmA *a, 
                         .pixel_size = block->types == GEMM_U8_I8 ? 1 : 4};
   if (b->column_stride == 1 && block->types == GEMM_F32) {
     if (block->columns >= simd->lanes && !block->epilogue.residual) args.epilogue = block->epilogue;
-    convolve_channels(simd, workspace, a, block, args);
+    convolve_channels(simd->depthwise, workspace, a, block, args);
     return args.epilogue.to;
+  }
+  if (b->column_stride == 1 && simd->depthwise_bytes && block->columns >= simd->lanes) {
+    convolve_channels(simd->depthwise_bytes, workspace, a, block, args);
+    return false;
   }
   args.weights = workspace->panel;
   args.weight_stride = (ptrdiff_t)(COUNT_OF(workspace->panel) / b->k_size / simd->lanes) * simd->lanes;
@@ -86,7 +90,7 @@ bool depthwise_multiply(const Simd *simd, Workspace *workspace, const GemmA *a, 
     args.result = block->result + first;
     pack_weights(simd, workspace->panel, b, first, &args);
     GemmA channels = {.data = elements_after(a->data, first, args.pixel_size), .window = a->window};
-    convolve_channels(simd, workspace, &channels, block, args);
+    convolve_channels(simd->depthwise, workspace, &channels, block, args);
   }
   return false;
 }

@@ -79,7 +79,8 @@ static void find_plain_form(Epilogue *epilogue, const Body *body, Tiling tiling)
     epilogue->to = row_access(body, tiling, store->buffer, store->index);
 }
 
-static void note_access(Arena *arena, Epilogue *epilogue, const Body *body, Tiling *tiling, const Buffer *buffer, Dim index) {
+static void note_access(Arena *arena, Epilogue *epilogue, const Body *body, Tiling *tiling, const Buffer *buffer,
+                        Dim index) {
   fit_tiling(body, tiling, buffer, index);
   if (dim_hint(buffer->count) * dtype_size(buffer->type) > UNCACHED_BYTES && !has_binds(body) &&
       has_stride_of_one(body, tiling->x_axis, index))

@@ -49,7 +49,7 @@ typedef struct GemmBlock {
   bool is_skinny; // of the whole GEMM, so that the summation order does not depend on the blocking
   GemmTypes types;
   PlainEpilogue epilogue; // from the block's first element
-  Lookahead *lookahead; // or NULL
+  Lookahead *lookahead;   // or NULL
 } GemmBlock;
 
 // Whether it is so close to a GEMV that packing an operand would not pay.

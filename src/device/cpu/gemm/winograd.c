@@ -210,7 +210,8 @@ static void multiply_panel(const WinogradTask *task, int column) {
                             .columns = columns,
                             .taps = 1,
                             .k_size = task->k_sizes[i],
-                            .accumulate = task->has_sums[i], .lookahead = task->block->lookahead,
+                            .accumulate = task->has_sums[i],
+                            .lookahead = task->block->lookahead,
                             .prefetch = i < next.taps ? (uintptr_t)(wanted + i * next.tap_stride) : 0};
     simd->multiply[GEMM_F32](&args);
   }

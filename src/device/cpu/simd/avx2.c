@@ -85,9 +85,19 @@ static VNNI_TARGET __attribute__((flatten)) void multiply_nibbles_vnni(float *c,
   multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, 1});
 }
 
+VECTOR Ints stack_bytes(Ints words, const char *bytes, int place) {
+  Bits order = (Bits)lane_numbers() << 8 * place | ~(0xffU << 8 * place); // a set top bit gives zero
+  return words |
+         (Ints)_mm256_shuffle_epi8(_mm256_broadcastq_epi64(_mm_loadl_epi64((const void *)bytes)), (__m256i)order);
+}
+
+static VNNI_TARGET __attribute__((flatten)) void depthwise_vnni(const DepthwiseArgs *args) {
+  depthwise_dots(args, stack_bytes, (WordDot){add_bytes_vnni, 1});
+}
+
 static const Simd VNNI_KERNELS =
-    KERNEL_TABLE("avxvnni", .multiply[GEMM_U8_I8] = multiply_bytes_vnni, .quantize_rows = quantize_rows,
-                 .multiply_nibbles = multiply_nibbles_vnni);
+    KERNEL_TABLE("avxvnni", .multiply[GEMM_U8_I8] = multiply_bytes_vnni, .depthwise_bytes = depthwise_vnni,
+                 .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibbles_vnni);
 
 // Clang's __builtin_cpu_supports learnt this feature only much later.
 const Simd *simd_avx_vnni(void) {

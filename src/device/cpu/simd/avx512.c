@@ -68,10 +68,20 @@ static VNNI_TARGET __attribute__((flatten)) void multiply_nibbles_vnni(float *c,
   multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, 1});
 }
 
-#define NIBBLE_KERNELS .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibbles_vnni
+VECTOR Ints stack_bytes(Ints words, const char *bytes, int place) {
+  __m512i copies = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)bytes));
+  __m512i order = (__m512i)(lane_numbers() * 0x01010101);
+  return (Ints)_mm512_mask_shuffle_epi8((__m512i)words, 0x1111111111111111U << place, copies, order);
+}
 
-static const Simd VNNI_KERNELS =
-    KERNEL_TABLE("avx512vnni", .multiply[GEMM_U8_I8] = multiply_bytes_vnni, NIBBLE_KERNELS);
+static VNNI_TARGET __attribute__((flatten)) void depthwise_vnni(const DepthwiseArgs *args) {
+  depthwise_dots(args, stack_bytes, (WordDot){add_bytes_vnni, 1});
+}
+
+#define BYTE_KERNELS                                                                                                   \
+  .depthwise_bytes = depthwise_vnni, .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibbles_vnni
+
+static const Simd VNNI_KERNELS = KERNEL_TABLE("avx512vnni", .multiply[GEMM_U8_I8] = multiply_bytes_vnni, BYTE_KERNELS);
 
 const Simd *simd_avx512(void) {
   bool present = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -102,7 +112,7 @@ static BF16_TARGET __attribute__((flatten)) void multiply_bf16(const Microkernel
 
 const Simd *simd_avx512_bf16(void) {
   static const Simd BF16_KERNELS = KERNEL_TABLE("avx512bf16", .multiply[GEMM_U8_I8] = multiply_bytes_vnni,
-                                                .multiply[GEMM_BF16] = multiply_bf16, NIBBLE_KERNELS);
+                                                .multiply[GEMM_BF16] = multiply_bf16, BYTE_KERNELS);
   return simd_avx512_vnni() && __builtin_cpu_supports("avx512bf16") ? &BF16_KERNELS : NULL;
 }
 #else
@@ -115,7 +125,7 @@ const Simd *simd_avx512_bf16(void) { return NULL; }
 const Simd *simd_amx(void) {
   static const Simd AMX_KERNELS =
       KERNEL_TABLE("amx", .multiply_bytes_by_rows = multiply_bytes_vnni, .multiply[GEMM_U8_I8] = multiply_byte_tiles,
-                   .multiply[GEMM_BF16] = multiply_bf16_tiles, .gather_rows = gather_rows, NIBBLE_KERNELS);
+                   .multiply[GEMM_BF16] = multiply_bf16_tiles, .gather_rows = gather_rows, BYTE_KERNELS);
   return simd_avx512_vnni() && may_use_amx() ? &AMX_KERNELS : NULL;
 }
 #else

@@ -2,7 +2,7 @@
 #ifndef TERCEL_DEVICE_CPU_SIMD_DEPTHWISE_H
 #define TERCEL_DEVICE_CPU_SIMD_DEPTHWISE_H
 
-#include "device/cpu/simd/vector.h"
+#include "device/cpu/simd/gemm.h"
 
 typedef struct DepthwiseTile {
   ptrdiff_t channel;
@@ -82,6 +82,68 @@ VECTOR_LOOP void depthwise_of(const DepthwiseArgs *args, int size) {
     depthwise_line(*args, 1, size);
   else
     depthwise_line(*args, 2, size);
+}
+
+// Loads a vector of bytes into one byte of each lane of `words`, where they hold zeros.
+typedef Ints (*StackBytes)(Ints words, const char *bytes, int place);
+
+enum { STACKED_LINES = 3 };
+
+// Each lane takes its channel from three lines, so one dot product adds a column of the window. A line beyond the last
+// reads that one again, with weights of zero.
+VECTOR_LOOP void add_stacked_taps(Ints *sums, const DepthwiseArgs *args, ptrdiff_t first, int line, int tap, int taps,
+                                  DepthwiseTile tile, StackBytes stack, WordDot dot) {
+  static const char NO_WEIGHTS[LANES];
+  const LooseFloat *const *pixels[STACKED_LINES];
+  Ints factors[3] = {0};
+  UNROLL for (int i = 0; i < STACKED_LINES; i++) {
+    bool exists = line + i < args->lines;
+    pixels[i] = args->pixels + (exists ? line + i : line) * args->line_length + first * tile.step + tap;
+    ptrdiff_t stride = exists ? args->weight_stride : 0, at = ((ptrdiff_t)(line + i) * args->taps + tap) * stride;
+    const char *weights = exists ? (const char *)args->weights + at + tile.channel : NO_WEIGHTS;
+    UNROLL for (int j = 0; j < taps; j++) factors[j] = stack(factors[j], weights + j * stride, i);
+  }
+  UNROLL for (int x = 0; x < (DEPTHWISE_PIXELS - 1) * tile.step + taps; x++) {
+    if (x % tile.step >= taps) continue;
+    Ints column = {0};
+    UNROLL for (int i = 0; i < STACKED_LINES; i++) column = stack(column, (const char *)pixels[i][x] + tile.channel, i);
+    UNROLL for (int j = 0; j < taps; j++) {
+      int output = (x - j) / tile.step;
+      if (x >= j && (x - j) % tile.step == 0 && output < DEPTHWISE_PIXELS)
+        sums[output] = dot.add(sums[output], column, factors[j], 0);
+    }
+  }
+}
+
+VECTOR_LOOP void depthwise_dots_line(DepthwiseArgs args, int step, StackBytes stack, WordDot dot) {
+  for (ptrdiff_t first = 0; first < args.outputs; first += DEPTHWISE_PIXELS) {
+    for (ptrdiff_t channel = 0; channel < args.channels; channel += LANES) {
+      DepthwiseTile tile = {MIN(channel, args.channels - LANES), LANES, step, 1};
+      Ints sums[DEPTHWISE_PIXELS] = {0};
+      for (int line = 0; line < args.lines; line += STACKED_LINES) {
+        int tap = 0;
+        for (; tap + 3 <= args.taps; tap += 3) add_stacked_taps(sums, &args, first, line, tap, 3, tile, stack, dot);
+        if (args.taps - tap == 2) add_stacked_taps(sums, &args, first, line, tap, 2, tile, stack, dot);
+        if (args.taps - tap == 1) add_stacked_taps(sums, &args, first, line, tap, 1, tile, stack, dot);
+      }
+      float *to = args.result + first * args.result_stride + tile.channel;
+      UNROLL for (int i = 0; i < DEPTHWISE_PIXELS; i++) {
+        if (first + i < args.outputs) store(to + i * args.result_stride, (Floats)sums[i]);
+      }
+    }
+  }
+}
+
+VECTOR_LOOP void depthwise_dots(const DepthwiseArgs *args, StackBytes stack, WordDot dot) {
+  if (args->step == 1 && args->lines == 3 && args->taps == 3) {
+    DepthwiseArgs usual = *args;
+    usual.lines = usual.taps = 3; // so that the compiler knows them
+    depthwise_dots_line(usual, 1, stack, dot);
+  } else if (args->step == 1) {
+    depthwise_dots_line(*args, 1, stack, dot);
+  } else {
+    depthwise_dots_line(*args, 2, stack, dot);
+  }
 }
 
 KERNEL void depthwise(const DepthwiseArgs *args) {

@@ -39,7 +39,7 @@ typedef struct MicrokernelArgs {
   bool accumulate;
   uintptr_t prefetch;     // the address of the panel to fetch into the cache meanwhile, or 0
   PlainEpilogue epilogue; // only for floats, in whole vectors
-  Lookahead *lookahead; // or NULL
+  Lookahead *lookahead;   // or NULL
 } MicrokernelArgs;
 
 enum { DEPTHWISE_PIXELS = 7 };
@@ -236,6 +236,8 @@ typedef struct Simd {
   void (*gather_rows)(float *to, ptrdiff_t stride, const LooseFloat *const *rows, int count, int length);
   void (*multiply_narrow)(const MicrokernelArgs *args); // of floats, for a few columns of b that lie one after another
   void (*depthwise)(const DepthwiseArgs *args);
+  // NULL without dot products of bytes. The weights are int8 too, and there is at least a vector of channels.
+  void (*depthwise_bytes)(const DepthwiseArgs *args);
   void (*winograd_pixels)(const WinogradPixels *args);
   void (*winograd_weights)(const WinogradWeights *args);
   void (*winograd_sums)(const WinogradSums *args);
