@@ -28,6 +28,7 @@ from tests.support.harness import (
     succeeded,
     tercel,
 )
+from tests.support.nibbles import nibble_product
 
 MINGW = "x86_64-w64-mingw32-gcc"
 ARM = "aarch64-linux-gnu-gcc"
@@ -113,6 +114,13 @@ def check_files(emulate, folder):
     succeeded(emulate("tercel", "run", "ü.tercel", "--input=x=größe 模型/x.npz", "--output-dir=ö", cwd=folder))
     np.testing.assert_allclose(np.load(folder / "ö/y.npy"), x @ w, atol=1e-4)
     assert_refused(emulate("tercel", "run", "ü.tercel", "--provider=cuda", cwd=folder), "no NVIDIA driver")
+
+
+@pytest.mark.parametrize("sizes", [(1, 4400, 32), (7, 203, 16)])
+def test_arm_multiplies_nibbles_by_bytes(qemu, sizes, tmp_path):
+    call, expected = nibble_product(*sizes, level=4, is_quantized=True)
+    call.write(tmp_path, False, [expected])
+    succeeded(qemu("tercel", "test", tmp_path, "--provider=cpu", "--rtol=1e-4", "--atol=2e-5"))
 
 
 @pytest.mark.parametrize("platform", ["wine", "qemu"])

@@ -9,7 +9,8 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.support.harness import Case, node, save, succeeded, tercel, tercel_json, write_data_set
 from tests.support.integer_gemm import exact_sums, quantize
-from tests.support.one_node import Call, Weight, integers, microsoft, normal, positive
+from tests.support.nibbles import nibble_product
+from tests.support.one_node import Call, Weight, integers, microsoft
 
 TYPES = list(itertools.product([np.uint8, np.int8], repeat=2))
 MATMULS = [
@@ -109,19 +110,7 @@ def test_quantising_rounds_ties_to_even_and_saturates(isa, scales, zero, tmp_pat
 @pytest.mark.parametrize(("rows", "k", "block"), [(1, 4400, 32), (7, 200, 16), (150, 1100, 128), (5, 700, 256)])
 @pytest.mark.parametrize(("level", "option"), [(0, "on"), (4, "on"), (4, "off")])
 def test_accuracy_level_4_quantises_each_block_of_activations(isa, level, option, rows, k, block, tmp_path):
-    columns, blocks = 70, -(-k // block)
-    codes, scales = integers(np.uint8, columns, blocks, block // 2), positive(columns, blocks, scale=0.01)
-    zeros, x = integers(np.uint8, columns, blocks, below=16).astype(np.float32), normal(rows, k)
-    weights = (np.stack([codes & 15, codes >> 4], -1).reshape(columns, blocks, block) - zeros[..., None]) * scales[
-        ..., None
-    ]
-    parts = np.pad(x, [(0, 0), (0, blocks * block - k)]).reshape(rows, blocks, block)
-    if level and option == "on" and isa in ("amx", "avx512bf16", "avx512vnni", "avxvnni"):
-        peaks = np.abs(parts).max(2, keepdims=True)
-        parts = np.rint(parts * (np.float32(127) / peaks)) * (peaks / np.float32(127))
-    operands = x, Weight(codes), Weight(scales), Weight(zeros)
-    call = microsoft("MatMulNBits", *operands, K=k, N=columns, bits=4, block_size=block, accuracy_level=level)
-    expected = np.float32(np.einsum("mbk,nbk->mn", np.float64(parts), weights))
+    call, expected = nibble_product(rows, k, block, level, level and option == "on" and isa != "portable")
     call.check(tmp_path, "cpu", False, f"--option=int8_activations={option}", expected=[expected])
 
 

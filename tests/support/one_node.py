@@ -67,13 +67,15 @@ class Call:
             model.opset_import.append(helper.make_opsetid(self.domain, 1))
         return model
 
-    def check(self, folder, backend, symbolic, *flags, expected=None):
-        expected = expected or reference(self.model()).run(None, self.feed)
+    def write(self, folder, symbolic, expected):
         model = self.model(symbolic)
         for output, array in zip(model.graph.output, expected, strict=True):
             output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
         save(model, folder / "model.onnx")
         write_data_set(folder, self.feed.values(), expected)
+
+    def check(self, folder, backend, symbolic, *flags, expected=None):
+        self.write(folder, symbolic, expected or reference(self.model()).run(None, self.feed))
         report = succeeded(on_backend(backend, "test", folder, "--rtol=1e-4", f"--atol={self.atol}", *flags))
         assert report.endswith("1 passed, 0 failed\n")
 

@@ -17,6 +17,7 @@
 #define LOAD_BYTES(from) _mm256_cvtepu8_epi32(_mm_loadl_epi64(from))
 #define LOAD_SHORTS(from) _mm256_cvtepu16_epi32(_mm_loadu_si128(from))
 #define PERMUTE_LANES(x, order) _mm256_permutevar8x32_ps(x, (__m256i)(order))
+#define BYTE_PAIR_PRODUCTS(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
 #define LOW_BYTES(x) low_bytes((__m256i)(x))
 #define F16_FROM_FLOATS(x) _mm256_cvtepu16_epi32(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define FLOATS_FROM_F16(x) _mm256_cvtph_ps((__m128i)(x))

@@ -17,6 +17,7 @@
 #define LOAD_BYTES(from) _mm512_cvtepu8_epi32(_mm_loadu_si128(from))
 #define LOAD_SHORTS(from) _mm512_cvtepu16_epi32(_mm256_loadu_si256(from))
 #define PERMUTE_LANES(x, order) _mm512_permutexvar_ps((__m512i)(order), x)
+#define BYTE_PAIR_PRODUCTS(a, b) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
 #define LOW_BYTES(x) _mm512_cvtepi32_epi8((__m512i)(x))
 #define F16_FROM_FLOATS(x) _mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define FLOATS_FROM_F16(x) _mm512_cvtph_ps((__m256i)(x))

@@ -97,16 +97,25 @@ KERNEL void multiply_bytes_dotprod(const MicrokernelArgs *args) {
 KERNEL void multiply_bytes_i8mm(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_mixed_bytes, 1}); }
 KERNEL void multiply_bf16(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_bf16_pairs, 1}); }
 
+// A nibble is the same number as a signed byte.
+KERNEL void multiply_nibbles_dotprod(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a,
+                                     const QuantPanel *b) {
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_signed_bytes, 1});
+}
+
+#define NIBBLE_KERNELS .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibbles_dotprod
+
 const Simd *simd_dotprod(void) {
   enum { DOT_PRODUCT = 1 << 20 };
-  static const Simd DOT_KERNELS = KERNEL_TABLE("dotprod", .multiply[GEMM_U8_I8] = multiply_bytes_dotprod);
+  static const Simd DOT_KERNELS =
+      KERNEL_TABLE("dotprod", .multiply[GEMM_U8_I8] = multiply_bytes_dotprod, NIBBLE_KERNELS);
   return getauxval(AT_HWCAP) & DOT_PRODUCT ? &DOT_KERNELS : NULL;
 }
 
 const Simd *simd_i8mm(void) {
   enum { I8MM_AND_BF16 = 3 << 13 };
-  static const Simd MIXED_KERNELS =
-      KERNEL_TABLE("i8mm", .multiply[GEMM_U8_I8] = multiply_bytes_i8mm, .multiply[GEMM_BF16] = multiply_bf16);
+  static const Simd MIXED_KERNELS = KERNEL_TABLE("i8mm", .multiply[GEMM_U8_I8] = multiply_bytes_i8mm,
+                                                 .multiply[GEMM_BF16] = multiply_bf16, NIBBLE_KERNELS);
   return (getauxval(AT_HWCAP2) & I8MM_AND_BF16) == I8MM_AND_BF16 ? &MIXED_KERNELS : NULL;
 }
 #endif

@@ -113,11 +113,17 @@ KERNEL void half_gemv(float *result, const LooseFloat *row, const char *halves, 
     half_gemv_of(result, row, halves, k_size, false);
 }
 
-#if LANES >= 8
+#if LANES >= 8 || defined(__aarch64__)
 // The low nibbles of a word's bytes hold its k 0, 4, 1 and 5, and the high ones 2, 6, 3 and 7.
-VECTOR Floats in_nibble_order(Floats x) {
+VECTOR void store_in_nibble_order(int8_t *values, int k, Floats levels) {
+#if LANES >= 8
   Ints lane = lane_numbers();
-  return shuffled(x, x, (lane & ~7) | (lane & 1) << 2 | (lane >> 1 & 3));
+  levels = shuffled(levels, levels, (lane & ~7) | (lane & 1) << 2 | (lane >> 1 & 3));
+  store_sized(values + k, (Floats) __builtin_convertvector(levels, Ints), 1);
+#else
+  Ints whole = __builtin_convertvector(levels, Ints);
+  UNROLL for (int i = 0; i < LANES; i++) values[k / 8 * 8 + k % 8 / LANES + 2 * i] = (int8_t)whole[i];
+#endif
 }
 
 KERNEL __attribute__((unused)) void quantize_rows(const ByteRows *to, const LooseFloat *a, ptrdiff_t stride) {
@@ -129,9 +135,10 @@ KERNEL __attribute__((unused)) void quantize_rows(const ByteRows *to, const Loos
       for (int k = 0; k < count; k += LANES)
         peaks = larger(peaks, magnitude(load_some(a + first + k, MIN(LANES, count - k))));
       float peak = fold_lanes(peaks, larger), factor = peak > 0x1p-120F ? INT8_MAX / peak : 0;
-      for (int k = 0; k < count; k += LANES) {
-        Floats levels = nearest_integer(load_some(a + first + k, MIN(LANES, count - k)) * factor);
-        store_sized(values + k, (Floats) __builtin_convertvector(in_nibble_order(levels), Ints), 1);
+      for (int k = 0; k < round_up(count, 8); k += LANES) {
+        Floats levels =
+            k < count ? nearest_integer(load_some(a + first + k, MIN(LANES, count - k)) * factor) : splat(0);
+        store_in_nibble_order(values, k, levels);
         sums += levels;
       }
       to->scales[at] = peak / INT8_MAX;
@@ -182,6 +189,18 @@ VECTOR_LOOP void multiply_nibbles(float *c, ptrdiff_t c_stride, int columns, con
     multiply_nibble_rows(c, c_stride, columns, *a, *b, first, NIBBLE_ROWS, dot);
   for (; first < a->rows; first++) multiply_nibble_rows(c, c_stride, columns, *a, *b, first, 1, dot);
 }
+
+#ifdef BYTE_PAIR_PRODUCTS
+// Two products of a nibble cannot saturate.
+VECTOR Ints add_nibbles(Ints sums, Ints a, Ints b, int pass) {
+  (void)pass;
+  return add_pair_products(sums, (SignedPairs)BYTE_PAIR_PRODUCTS(a, b), (SignedPairs){0} + 1);
+}
+
+KERNEL void multiply_nibble_pairs(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b) {
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_nibbles, 1});
+}
+#endif
 #endif
 
 #endif

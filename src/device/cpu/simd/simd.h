@@ -249,7 +249,7 @@ typedef struct Simd {
   void (*unpack)(float *panel, const QuantPanel *b, int64_t first, int k_size);
   void (*quant_gemv)(float *result, const QuantGemvRow *row, const QuantPanel *b); // adds to a whole panel's results
   void (*half_gemv)(float *result, const LooseFloat *row, const char *halves, int64_t k_size, DType type); // the same
-  // These two are NULL without dot products of bytes. The second adds one panel's products to c.
+  // These two are NULL without an instruction that multiplies bytes. The second adds one panel's products to c.
   void (*quantize_rows)(const ByteRows *to, const LooseFloat *a, ptrdiff_t stride);
   void (*multiply_nibbles)(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b);
   void (*multiply_bytes_by_rows)(const MicrokernelArgs *args); // without tile registers; NULL if `multiply` has none

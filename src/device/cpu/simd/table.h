@@ -121,6 +121,11 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
 }
 // clang-format on
 
+#ifdef BYTE_PAIR_PRODUCTS
+static const Simd KERNELS = KERNEL_TABLE(SIMD_NAME, .multiply[GEMM_U8_I8] = multiply_bytes,
+                                         .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibble_pairs);
+#else
 static const Simd KERNELS = KERNEL_TABLE(SIMD_NAME, .multiply[GEMM_U8_I8] = multiply_bytes);
+#endif
 
 #endif
