@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, LONG_COLUMN = 8, FILLED_AT_ONCE = 32 };
+enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, LONG_COLUMN = 8, FILLED_AT_ONCE = 32, RUN_BLOCK = 16 };
 
 // A tile, or a box of it, on its way from a buffer to a register or back.
 typedef struct TileTransfer {
@@ -85,8 +85,14 @@ static TileTransfer part_of(const TileTransfer *whole, TileBox box) {
 // Where the columns that are adjacent to `first` end.
 static int run_end(const TileTransfer *move, int first) {
   const int64_t *shifts = move->index.by_column;
+  int64_t step = 1 - move->index.column_stride;
   int end = first + 1;
-  while (end < move->extent.columns && shifts[end] - shifts[end - 1] + move->index.column_stride == 1) end++;
+  for (; end + RUN_BLOCK <= move->extent.columns && shifts[end] - shifts[end - 1] == step; end += RUN_BLOCK) {
+    int64_t gaps = 0;
+    for (ptrdiff_t i = 0; i < RUN_BLOCK; i++) gaps |= (shifts[end + i] - shifts[end + i - 1]) ^ step;
+    if (gaps) break;
+  }
+  while (end < move->extent.columns && shifts[end] - shifts[end - 1] == step) end++;
   return end;
 }
 
@@ -148,14 +154,14 @@ static void fill_rows(const TileTransfer *move) {
   }
 }
 
-// Two adjacent columns move as one.
+// Two adjacent columns of words move as one.
 static void move_pairs(const TileTransfer *move) {
-  TileTransfer own = *move;
-  for (int row = 0; row < own.extent.rows; row++, own.tile += own.pitch) {
-    char *in_buffer = own.buffer + index_row_start(&own.index, row) * own.size;
-    char *to = own.storing ? in_buffer : own.tile, *from = own.storing ? own.tile : in_buffer;
-    own.size == 4 ? memcpy(to, from, 8) : own.size == 2 ? memcpy(to, from, 4) : memcpy(to, from, 2);
-  }
+  char *in_buffer = move->buffer + move->index.base * 4;
+  ptrdiff_t step = (ptrdiff_t)move->index.row_stride * 4;
+  if (move->storing)
+    move_line(true, in_buffer, step, NULL, move->tile, move->pitch, move->extent.rows, 8);
+  else
+    move_line(false, in_buffer, step, NULL, move->tile, move->pitch, move->extent.rows, 8);
 }
 
 static bool is_transposition(const Simd *simd, const TileTransfer *move) {
@@ -198,7 +204,8 @@ static void move_tile(const Simd *simd, const TileTransfer *move) {
       run.index = (Index){index->base + column_offset(index, first), 1, index->row_stride, NULL, index->by_row, NULL};
       move_tile(simd, &run);
     }
-  } else if (has_adjacent_columns(index) && move->extent.columns == 2 && move->size < 8 && move->wide) {
+  } else if (has_adjacent_columns(index) && !index->by_row && move->extent.columns == 2 && move->size == 4 &&
+             move->wide) {
     move_pairs(move);
   } else if (has_adjacent_columns(index) && move->extent.columns >= SHORTEST_RUN && (move->wide || move->size == 4)) {
     move_rows(simd, move);

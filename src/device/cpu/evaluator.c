@@ -343,16 +343,21 @@ static TileOperand fold_across(const Simd *simd, const Instruction *reduce, Tile
   return (TileOperand){work->data, work->pitch, false};
 }
 
-// Whether a reduction has so few terms that float32 can add them one after another.
-static bool has_few_terms(const Body *body) {
-  enum { FEW_TERMS = 64 };
-  int64_t terms = 1;
-  for (int axis = 0; axis < body->axis_count && terms <= FEW_TERMS; axis++) {
-    Dim extent = body->axes[axis].extent;
-    if (body->row_axes >> axis & 1U)
-      terms *= dim_is_const(extent) ? MIN(extent.constant, FEW_TERMS + 1) : FEW_TERMS + 1;
-  }
-  return terms <= FEW_TERMS;
+// A few long rows are the taps of a window, whose totals stay in registers.
+static TileOperand fold_down(const Simd *simd, const Instruction *reduce, TileOperand value, Extent extent,
+                             CpuTile work) {
+  enum { MOST_ROWS = 48 };
+  MapOp op = reduce->map.operation.op;
+  if (reduce->map.operation.type != DT_F32 || !value.wide || (op != MAP_ADD && op != MAP_MAX) || extent.rows < 3 ||
+      extent.rows > MOST_ROWS || extent.columns < WINDOW_WAYS * simd->lanes)
+    return fold(reduce, value, extent, false, work);
+  WindowArgs args;
+  args.is_sum = op == MAP_ADD, args.initial = args.is_sum ? -0.0F : -INFINITY;
+  args.count = extent.rows, args.step = 1, args.stride = 0;
+  for (int i = 0; i < extent.rows; i++)
+    args.taps[i] = (const LooseFloat *)(value.data + i * value.pitch), args.weights[i] = 1;
+  simd->fold_taps(&(CpuTile){work.data, 0, 1, extent.columns}, &args);
+  return (TileOperand){work.data, work.pitch, true};
 }
 
 // Long float sums are carried from tile to tile in double precision, in the second half of their register.
@@ -406,7 +411,7 @@ static TileOperand reduce(const TileEvaluator *evaluator, const Instruction *ins
     extent.columns = 1;
   }
   if (program->body->row_axes >> program->tiling.y_axis & 1U) {
-    part = fold(instruction, part, extent, false, work);
+    part = fold_down(evaluator->run->simd, instruction, part, extent, work);
     extent.rows = 1;
   }
   CpuTile total = dense_tile(result_register, extent, instruction->size);

@@ -87,7 +87,7 @@ static void run_tiles(const CpuKernel *kernel, const CpuRun *run) {
   }
   int64_t height = loop.extents[program->tiling.y_axis];
   int64_t columns = loop.steps[program->tiling.x_axis] =
-      tile_columns(program->tiling, loop.extents[program->tiling.x_axis], height);
+      tile_columns(program->tiling, loop.extents[program->tiling.x_axis], height, program->most_elements);
   int64_t rows = loop.steps[program->tiling.y_axis] = MIN(height, MIN(program->most_elements / columns, TILE_ELEMENTS));
   int64_t row_tiles = 1;
   loop.items = 1;

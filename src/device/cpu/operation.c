@@ -36,6 +36,17 @@ SCALAR_KERNEL(double_erf, 1, double, double, erf(a))
 SCALAR_KERNEL(double_rem, 2, double, double, fmod(a, b))
 SCALAR_KERNEL(double_pow, 2, double, double, pow(a, b))
 
+SCALAR_KERNEL(u32_div, 2, uint32_t, uint32_t, b ? a / b : 0)
+SCALAR_KERNEL(u32_rem, 2, uint32_t, uint32_t, b ? a % b : 0)
+SCALAR_KERNEL(u64_div, 2, uint64_t, uint64_t, b ? a / b : 0)
+SCALAR_KERNEL(u64_rem, 2, uint64_t, uint64_t, b ? a % b : 0)
+SCALAR_KERNEL(u64_shr, 2, uint64_t, uint64_t, b < 64 ? a >> b : 0)
+SCALAR_KERNEL(u64_to_float, 1, uint64_t, float, a)
+SCALAR_KERNEL(u64_to_double, 1, uint64_t, double, a)
+SCALAR_KERNEL(double_to_u64, 1, double, uint64_t, a >= 0x1p64 ? UINT64_MAX : a > -1 ? (uint64_t)a : 0)
+
+static const MapKernel UNSIGNED[2][MAP_OP_COUNT] = {{[MAP_DIV] = u32_div, [MAP_REM] = u32_rem},
+                                                    {[MAP_DIV] = u64_div, [MAP_REM] = u64_rem, [MAP_SHR] = u64_shr}};
 static const MapKernel FLOATS[MAP_OP_COUNT] = {[MAP_POW] = float_pow, [MAP_REM] = float_rem};
 static const MapKernel DOUBLES[MAP_OP_COUNT] = {[MAP_ERF] = double_erf, [MAP_POW] = double_pow, [MAP_REM] = double_rem};
 
@@ -50,6 +61,8 @@ static DType cast_type(DType type) { return dtype_is_coded(type) ? type : held_t
 
 static MapKernel cast_kernel(const Simd *simd, DType type, DType from) {
   if (dtype_is_half(type)) return from == DT_F64 ? simd->round_to_odd : NULL;
+  if (from == DT_U64) return type == DT_F32 ? u64_to_float : type == DT_F64 ? u64_to_double : NULL;
+  if (from == DT_F64 && type == DT_U64) return double_to_u64;
   const CastKernel *cast = simd->casts;
   while (cast->kernel && (cast->from != cast_type(from) || cast->to != cast_type(type))) cast++;
   return cast->kernel;
@@ -69,6 +82,8 @@ Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand
   }
   if (held == DT_F64) operation.kernel = simd->doubles[op] ? simd->doubles[op] : DOUBLES[op];
   if (held == DT_I32 || (held == DT_U32 && ignores_sign(op))) operation.kernel = simd->integers[op];
+  if (held == DT_U32 || held == DT_U64)
+    operation.kernel = operation.kernel ? operation.kernel : UNSIGNED[held == DT_U64][op];
   if (held == DT_U32 && op == MAP_SHR) operation.kernel = simd->unsigned_shr;
   if (held == DT_I64 || (held == DT_U64 && ignores_sign(op))) operation.kernel = simd->longs[op];
   return operation;

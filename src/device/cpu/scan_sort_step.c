@@ -145,6 +145,12 @@ ALWAYS_INLINE uint64_t key_at(DType type, const char *source, int64_t i) {
   return type == DT_I64 ? sort_key(DT_I64, value) : sort_key(DT_F64, value);
 }
 
+ALWAYS_INLINE int64_t first_below(DType type, const char *source, int64_t i, int64_t end, uint64_t reversal,
+                                  uint64_t limit) {
+  while (i < end && (key_at(type, source, i) ^ reversal) >= limit) i++;
+  return i;
+}
+
 static void merge(Entry *to, const Entry *left, const Entry *middle, const Entry *end) {
   const Entry *right = middle;
   while (left < middle && right < end) {
@@ -205,6 +211,11 @@ static void sort_row(const RowwiseJob *job, const char *source, char *result, En
         !may_beat(floats + first, floats[last.position], descending))
       continue;
     for (int64_t i = first; i < end; i++) {
+      if (!floats && last.position >= 0) {
+        i = type == DT_I64 ? first_below(DT_I64, source, i, end, reversal, last.key)
+                           : first_below(type, source, i, end, reversal, last.key);
+        if (i == end) break;
+      }
       if (floats && last.position >= 0 &&
           (descending ? floats[i] <= floats[last.position] : floats[i] >= floats[last.position]))
         continue;

@@ -179,7 +179,15 @@ static int change_held_type(TileCompiler *compiler, int value, DType from, DType
     return change_held_type(compiler, value, from == DT_U64 ? DT_I64 : from, to == DT_U64 ? DT_I64 : to);
   if (from == DT_U32 && to == DT_F64)
     return change_held_type(compiler, change_held_type(compiler, value, from, DT_I64), DT_I64, to);
-  if (is_whole && dtype_is_half(to))
+  if (dtype_is_float(from) && to == DT_U32) {
+    value = change_held_type(compiler, value, from, DT_I64);
+    for (MapOp op = MAP_MIN; op <= MAP_MAX; op++) {
+      int bound = emit_literal(compiler, DT_I64, (Scalar){.integer = op == MAP_MIN ? UINT32_MAX : 0});
+      value = emit_operation(compiler, op, DT_I64, DT_I64, (int[]){value, bound});
+    }
+    return change_held_type(compiler, value, DT_I64, to);
+  }
+  if ((is_whole && dtype_is_half(to)) || (held_type(from) == DT_F32 && to == DT_U64))
     return change_held_type(compiler, change_held_type(compiler, value, from, DT_F64), DT_F64, to);
   return emit_operation(compiler, MAP_CAST, to, from, &value);
 }
@@ -298,6 +306,21 @@ static int compile_idiom(TileCompiler *compiler, const Idiom *idiom, DType type)
                type);
 }
 
+// With their top bits flipped, unsigned integers order as signed ones do.
+static int flip_sign(TileCompiler *compiler, int value, DType type) {
+  int bit = emit_literal(compiler, type, map_op_identity(MAP_MAX, type));
+  return emit_operation(compiler, MAP_XOR, type, type, (int[]){value, bit});
+}
+
+static int compile_unsigned_order(TileCompiler *compiler, MapOp op, DType from, const int *operands) {
+  DType type = from == DT_U32 ? DT_I32 : DT_I64;
+  bool compares = op == MAP_LT || op == MAP_LE;
+  int flipped[2];
+  for (int i = 0; i < 2; i++) flipped[i] = flip_sign(compiler, operands[i], type);
+  int value = emit_operation(compiler, op, compares ? DT_BOOL : type, type, flipped);
+  return compares ? value : flip_sign(compiler, value, type);
+}
+
 static int compile_map(TileCompiler *compiler, const Expr *expr) {
   Idiom idiom = idiom_match(compiler->arena, compiler->simd, expr);
   if (idiom.kernel) return compile_idiom(compiler, &idiom, expr->type);
@@ -314,6 +337,8 @@ static int compile_map(TileCompiler *compiler, const Expr *expr) {
   if (expr->op == MAP_BITCAST) return widen(compiler, narrow(compiler, operands[0], from), expr->type);
   if (expr->op == MAP_NOT && from == DT_BOOL) return negate_truth(compiler, operands[0]);
   if (expr->op == MAP_ABS && !dtype_is_float(from) && !dtype_is_signed(from)) return operands[0];
+  bool orders = expr->op == MAP_MIN || expr->op == MAP_MAX || expr->op == MAP_LT || expr->op == MAP_LE;
+  if (orders && (from == DT_U32 || from == DT_U64)) return compile_unsigned_order(compiler, expr->op, from, operands);
   int value = arity == 2 ? emit_on_bytes(compiler, expr->op, expr->type, from, operands) : NO_OPERAND;
   if (value != NO_OPERAND) return value;
   value = emit_operation(compiler, expr->op, expr->type, from, operands);

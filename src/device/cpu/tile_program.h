@@ -110,6 +110,9 @@ struct TileProgram {
   LIST(Pass) passes;
 };
 
+// Whether a reduction has so few terms that float32 can add them one after another.
+bool has_few_terms(const Body *body);
+
 // Chains the kernels, gives the instructions their registers and sorts them into passes.
 void tile_program_schedule(Arena *arena, const Simd *simd, TileProgram *program);
 

@@ -8,6 +8,17 @@ static bool has_effect(const Instruction *instruction) {
   return instruction->code == OP_STORE || instruction->code == OP_SUM_TO_ACCUMULATOR || instruction->code == OP_BIND;
 }
 
+bool has_few_terms(const Body *body) {
+  enum { FEW_TERMS = 64 };
+  int64_t terms = 1;
+  for (int axis = 0; axis < body->axis_count && terms <= FEW_TERMS; axis++) {
+    Dim extent = body->axes[axis].extent;
+    if (body->row_axes >> axis & 1U)
+      terms *= dim_is_const(extent) ? MIN(extent.constant, FEW_TERMS + 1) : FEW_TERMS + 1;
+  }
+  return terms <= FEW_TERMS;
+}
+
 enum { EVERY_LEVEL = -1, LAST_LEVEL = -2 };
 
 // The instructions that the reductions of one level need, or that the effects need.

@@ -29,7 +29,8 @@ typedef struct TileWork {
   const IndexShape *index;
   bool is_store;
   const Buffer *buffer;
-  bool is_cached; // an earlier tap of its window has read the same lines
+  bool is_cached;  // an earlier tap of its window has read the same lines
+  bool is_carried; // of a reduction: its totals go from tile to tile in float64
 } TileWork;
 
 typedef struct TileModel {
@@ -102,8 +103,8 @@ static unsigned add_access(TileModel *model, const Buffer *buffer, Dim index, bo
     const TileWork *work = &model->work.items[i];
     is_cached |= work->buffer == buffer && !memcmp(work->index, shape, offsetof(IndexShape, tabled));
   }
-  add_work(model,
-           (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, is_store, buffer, is_cached});
+  add_work(model, (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, is_store, buffer,
+                             .is_cached = is_cached});
   return shape->axes;
 }
 
@@ -112,7 +113,9 @@ static unsigned add_expr(TileModel *model, const Expr *expr, unsigned axes) {
   switch (expr->kind) {
   case EXPR_LOAD: return axes | add_access(model, expr->buffer, expr->index, false);
   case EXPR_REDUCE:
-    add_work(model, (TileWork){WORK_REDUCE, axes | model->body->row_axes, .cycles = 1.5});
+    add_work(model, (TileWork){WORK_REDUCE, axes | model->body->row_axes, .cycles = 1.5,
+                               .is_carried = expr->op == MAP_ADD && held_type(expr->type) == DT_F32 &&
+                                             !has_few_terms(model->body)});
     return axes & ~model->body->row_axes;
   case EXPR_INDEX:
   case EXPR_IN_RANGE:
@@ -182,7 +185,8 @@ static double access_cycles(const TileModel *model, const TileWork *access, Tili
     bool is_by_element = index->tabled[x] >> y & 1U && size.rows > 1;
     return size.rows * row + elements * (is_by_element ? 2.5 : across == 1 ? 0.8 : 1.5);
   }
-  if (across == 1 && size.columns == 2) return size.rows * 0.8;
+  if (across == 1 && size.columns == 2 && access->size == 4 && !index->tabled[y])
+    return size.rows * (access->is_store && down != 2 ? 1 : 0.5);
   if (across == 1) return size.rows * row + elements / model->lanes;
   if (access->is_store && down == 1 && (double)across == size.rows && across <= MOST_PLANES && !index->tabled[y] &&
       size.columns >= model->lanes && (access->size == 4 || access->size == 1))
@@ -199,7 +203,8 @@ static double access_cycles(const TileModel *model, const TileWork *access, Tili
 static double reduce_cycles(const TileModel *model, const TileWork *reduce, Tiling tiling, TileSize size) {
   unsigned row_axes = model->body->row_axes;
   if (row_axes >> tiling.x_axis & 1U) return size.rows * (ROW_FOLD + size.columns / model->lanes) + INSTRUCTION;
-  double cycles = vector_cycles(model, size, reduce->cycles);
+  bool carries_each = reduce->is_carried && !(row_axes >> tiling.y_axis & 1U);
+  double cycles = vector_cycles(model, size, reduce->cycles * (carries_each ? 4 : 1));
   return row_axes >> tiling.y_axis & 1U ? cycles + INSTRUCTION * log2(size.rows) + size.columns / 2 : cycles;
 }
 
@@ -221,7 +226,7 @@ static double repetitions(const TileModel *model, const double *tiles, unsigned 
 }
 
 static double tiling_cycles(const TileModel *model, Tiling tiling) {
-  int64_t columns = tile_columns(tiling, model->extents[tiling.x_axis], model->extents[tiling.y_axis]);
+  int64_t columns = tile_columns(tiling, model->extents[tiling.x_axis], model->extents[tiling.y_axis], TILE_ELEMENTS);
   int64_t rows = MIN(model->extents[tiling.y_axis], TILE_ELEMENTS / columns);
   double cycles = 0, tiles[BODY_AXES];
   bool rows_fit = true;

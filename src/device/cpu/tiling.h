@@ -8,8 +8,8 @@
 Tiling choose_tiling(const Plan *plan, const Simd *simd, const Body **body);
 
 // A tile is as wide as the tiling says, or wider if it lacks the rows to be full.
-static inline int64_t tile_columns(Tiling tiling, int64_t width, int64_t height) {
-  return MIN(width, MAX(TILE_ELEMENTS / height / tiling.columns, 1) * tiling.columns);
+static inline int64_t tile_columns(Tiling tiling, int64_t width, int64_t height, int elements) {
+  return MIN(MIN(width, TILE_ELEMENTS), MAX(elements / height / tiling.columns, 1) * tiling.columns);
 }
 
 #endif

@@ -109,10 +109,12 @@ static void lower_top_k(Op *op) {
   REQUIRE(dim_decide_le(count, node_dim(x, axis)), "k is %lld, but axis %d of %s is shorter",
           (long long)dim_hint(count), axis, shape_string(op->arena, &x->shape));
   bool largest = attr_int(op, "largest", 1);
+  // The CPU widens a vector at a time, but would read narrow keys one by one.
+  Node *keys = is_for_cpu(op) && dtype_size(x->type) < 4 ? g_cast(x, DT_F32) : x;
   if (dim_is(count, 1))
     indices = first_in_order(op, x, axis, largest);
   else
-    indices = g_move_axis(g_partial_sort(g_move_axis(x, axis, last), (SortRule){largest, 1}, count), last, axis);
+    indices = g_move_axis(g_partial_sort(g_move_axis(keys, axis, last), (SortRule){largest, 1}, count), last, axis);
   out(op, 0, take_along(x, axis, indices));
   out(op, 1, indices);
 }

@@ -90,7 +90,7 @@ typedef struct WinogradSums {
   bool accumulate;
 } WinogradSums;
 
-enum { MOST_PLANES = 4, MAX_WINDOW_TAPS = 128 };
+enum { MOST_PLANES = 4, MAX_WINDOW_TAPS = 128, WINDOW_WAYS = 4 };
 
 // An element is the sum of each tap's element times its weight, or their maximum. Both start from `initial`.
 typedef struct WindowArgs {

@@ -4,8 +4,6 @@
 
 #include "device/cpu/simd/move.h"
 
-enum { WINDOW_WAYS = 4 };
-
 VECTOR_LOOP Floats load_stepped(const LooseFloat *from, int step, int count) {
   if (count == 1) return splat(*from);
   if (step == 1) return load_some(from, count);
