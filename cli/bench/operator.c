@@ -84,6 +84,39 @@ static void describe_matmul_float8(Problem *problem) {
   problem->attributes[0] = number("block_size", 0, k);
 }
 
+// The nodes quantise both operands in blocks along K, and multiply them in float32.
+static void describe_block_scaled(Problem *problem, const EarlierNode *nodes) {
+  describe_matmul(problem);
+  problem->operands[1] = constant("w", (Shape){2, {problem->sizes[1], problem->sizes[2]}}, 1);
+  problem->earlier = nodes;
+  problem->op = "CastLike";
+  problem->inputs[0] = "product";
+  problem->inputs[1] = "x";
+}
+
+// clang-format off
+#define BLOCKS_OF(length) {.name = "block_size", .number = (length)}
+#define IN_MXFP8(x)                                                                         \
+  {"TRT_MXFP8DynamicQuantize", "trt", {x}, {x "_codes", x "_blocks"}, BLOCKS_OF(32)},         \
+  {"TRT_MXFP8DequantizeLinear", "trt", {x "_codes", x "_blocks"}, {x "_rounded"}, BLOCKS_OF(32)}
+#define IN_NVFP4(x)                                                                         \
+  {"TRT_FP4DynamicQuantize", "trt", {x, "scale"}, {x "_codes", x "_blocks"}, BLOCKS_OF(16)},  \
+  {"DequantizeLinear", NULL, {x "_blocks", "scale"}, {x "_scales"}, {0}},                     \
+  {"DequantizeLinear", NULL, {x "_codes", x "_scales"}, {x "_rounded"}, BLOCKS_OF(16)}
+#define PRODUCT {"Gemm", NULL, {"x_rounded", "w_rounded"}, {"product"}, {.name = "transB", .number = 1}}
+// clang-format on
+
+static void describe_matmul_mxfp8(Problem *problem) {
+  static const EarlierNode NODES[] = {IN_MXFP8("x"), IN_MXFP8("w"), PRODUCT, {0}};
+  describe_block_scaled(problem, NODES);
+}
+
+static void describe_matmul_nvfp4(Problem *problem) {
+  static const EarlierNode NODES[] = {IN_NVFP4("x"), IN_NVFP4("w"), PRODUCT, {0}};
+  describe_block_scaled(problem, NODES);
+  problem->operands[2] = integers(constant("scale", (Shape){1, {1}}, 0), TERCEL_FLOAT32, 1, 1);
+}
+
 static void describe_matmul_integer(Problem *problem) {
   describe_matmul(problem);
   problem->op = "MatMulInteger";
@@ -261,6 +294,8 @@ static const BenchOperator OPERATORS[] = {
     {"MatMul", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul, matmul_at},
     {"MatMulNBits", "MxNxK", "1x4096x4096", 3, 3, describe_matmul_4_bits, NULL},
     {"MatMulFloat8", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul_float8, NULL},
+    {"MatMulMXFP8", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul_mxfp8, NULL},
+    {"MatMulNVFP4", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul_nvfp4, NULL},
     {"MatMulInteger", "MxNxK", "1024x1024x1024", 3, 3, describe_matmul_integer, NULL},
     {"Conv", "BATCHxCHANNELSxHEIGHTxWIDTHxFILTERSxWINDOW[xSTRIDE]", "1x64x56x56x64x3", 6, 7, describe_conv, conv_at},
     {"DepthwiseConv", "BATCHxCHANNELSxHEIGHTxWIDTHxWINDOW", "1x96x56x56x7", 5, 5, describe_depthwise_conv, NULL},

@@ -23,6 +23,13 @@ typedef struct Attribute {
   const char *text; // if not NULL, it takes the number's place
 } Attribute;
 
+// A node that comes before the operator. Its lists end at the first name that is NULL.
+typedef struct EarlierNode {
+  const char *op, *domain;
+  const char *inputs[2], *outputs[2];
+  Attribute attribute;
+} EarlierNode;
+
 // One operator at one size.
 typedef struct Problem {
   int64_t sizes[MAX_SIZES];
@@ -32,6 +39,8 @@ typedef struct Problem {
   const char *second_output;           // if the operator must have one; it is no output of the model
   BenchOperand operands[MAX_OPERANDS]; // up to the first without a name
   Attribute attributes[4];             // likewise
+  const EarlierNode *earlier;          // or NULL; up to the first without an op. The operator then takes `inputs`.
+  const char *inputs[MAX_OPERANDS];
   Shape result;
   tercel_type result_integer; // 0 for a float result
   double terms;               // that the reference adds up for one element

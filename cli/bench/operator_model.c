@@ -43,11 +43,29 @@ static void put_attribute(ProtoWriter *writer, Attribute attribute) {
   proto_end(writer, start);
 }
 
+static void put_names(ProtoWriter *writer, int field, const char *const *names, size_t most) {
+  for (size_t i = 0; i < most && names[i]; i++) proto_put_string(writer, field, names[i]);
+}
+
+static void put_earlier_node(ProtoWriter *writer, const EarlierNode *earlier) {
+  size_t node = proto_begin(writer, GRAPH_NODES);
+  put_names(writer, NODE_INPUTS, earlier->inputs, COUNT_OF(earlier->inputs));
+  put_names(writer, NODE_OUTPUTS, earlier->outputs, COUNT_OF(earlier->outputs));
+  proto_put_string(writer, NODE_OP, earlier->op);
+  if (earlier->domain) proto_put_string(writer, NODE_DOMAIN, earlier->domain);
+  if (earlier->attribute.name) put_attribute(writer, earlier->attribute);
+  proto_end(writer, node);
+}
+
 static void put_graph(ProtoWriter *writer, const Problem *problem, tercel_type type) {
   const BenchOperand *end = problem->operands;
   while (end < problem->operands + MAX_OPERANDS && end->name) end++;
-  size_t graph = proto_begin(writer, MODEL_GRAPH), node = proto_begin(writer, GRAPH_NODES);
-  for (const BenchOperand *operand = problem->operands; operand < end; operand++)
+  size_t graph = proto_begin(writer, MODEL_GRAPH);
+  for (const EarlierNode *earlier = problem->earlier; earlier && earlier->op; earlier++)
+    put_earlier_node(writer, earlier);
+  size_t node = proto_begin(writer, GRAPH_NODES);
+  put_names(writer, NODE_INPUTS, problem->inputs, MAX_OPERANDS);
+  for (const BenchOperand *operand = problem->operands; operand < end && !problem->earlier; operand++)
     proto_put_string(writer, NODE_INPUTS, operand->name);
   proto_put_string(writer, NODE_OUTPUTS, "y");
   if (problem->second_output) proto_put_string(writer, NODE_OUTPUTS, problem->second_output);
@@ -78,6 +96,7 @@ Failure problem_model(const Problem *problem, tercel_type type, uint8_t **model,
   proto_put_integer(&writer, MODEL_IR_VERSION, IR_VERSION);
   put_opset(&writer, "", OPSET);
   if (problem->domain) put_opset(&writer, problem->domain, 1);
+  if (problem->earlier) put_opset(&writer, problem->earlier->domain, 1);
   put_graph(&writer, problem, type);
   *model = writer.data;
   *size = writer.size;

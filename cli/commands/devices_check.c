@@ -30,6 +30,8 @@ static const Case CASES[] = {
     {"MatMulNBits", "1x4096x1024", {"fp16"}, CHECK},
     {"MatMulNBits", "136x1024x512", {"fp16"}, CHECK},
     {"MatMulFloat8", "264x528x272", {"fp16"}, CHECK},
+    {"MatMulMXFP8", "264x528x288", {"fp16"}, CHECK},
+    {"MatMulNVFP4", "264x528x288", {"fp16"}, CHECK},
     {"MatMulInteger", "264x528x272", {"fp32"}, CHECK},
     {"Conv", "2x64x30x30x72x3", {"fp32", "fp16"}, CHECK},
     {"Conv", "1x3x113x113x32x7x2", {"fp16"}, CHECK},

@@ -35,6 +35,8 @@ PROBLEMS = [
     "Gather 4x33x7",
     "MatMulNBits 1x24x64,20x16x40",
     "MatMulFloat8 17x9x33",
+    "MatMulMXFP8 17x9x33",
+    "MatMulNVFP4 17x9x33",
     "MatMulInteger 17x9x33",
     "DepthwiseConv 2x8x9x7x3,1x3x6x6x4",
     "DecodeAttention 2x2x19x16",

@@ -14,6 +14,7 @@ EVERYWHERE = "gemv _4bit conv_halo attention_mma recurrent rows map scatter_comb
 FAMILIES = {
     "86": f"{EVERYWHERE} matmul_fma matmul_mma conv_fma conv_mma attention_fma _split",
     "90": f"{EVERYWHERE} _persistent matmul_wgmma_fp32 matmul_wgmma conv_wgmma attention_wgmma _float8",
+    "120": "matmul_tma_mma conv_tma_mma attention_tma_mma _persistent _float8 _mxfp8 _nvfp4",
 }
 
 
@@ -27,7 +28,8 @@ def test_the_cpu_passes():
 @needs_stand_in
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_a_device_that_computes_nothing_fails_in_every_family(architecture):
-    done = on_stand_in("devices", "--check", "--cache=off", env={"FAKE_CUDA_ARCHITECTURE": architecture})
+    variables = {"FAKE_CUDA_ARCHITECTURE": architecture, "TERCEL_CUDA_CHECK": "off"}
+    done = on_stand_in("devices", "--check", "--cache=off", env=variables)
     assert done.returncode == 1
     assert "PASSED" not in done.stdout
     assert re.search(r"\nMatMulInteger .* FAILED .* differ", done.stdout)
