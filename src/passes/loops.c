@@ -11,6 +11,7 @@ enum { LARGEST_PADDED_GRU = 1024 };
 
 typedef struct CellLegalization {
   const Target *target;
+  Precision precision;
   bool optimize;
 } CellLegalization;
 
@@ -53,13 +54,27 @@ static Node *as_loop(Node *node, const Target *target) {
   return g_decompose(pads ? with_weights(node, padded(node->inputs[CELL_WEIGHTS], 2, 4 * size)) : node);
 }
 
+// The fused cell multiplies on FMA. With this many multiply-adds for each SM and step, tensor cores repay the two
+// launches of a loop, unless the cell is so narrow that the traffic of its state outweighs its products.
+static bool prefers_tensor_cores(const CellLegalization *limits, CellSizes sizes) {
+  enum { STEP_WORK = 512 << 10, SPLIT_STEP_WORK = 1 << 20, LEAST_UNITS = 96 };
+  const Target *target = limits->target;
+  bool splits = target_splits_float32(target, limits->precision);
+  bool is_direct =
+      limits->precision == PRECISION_TF32 ? target->has_bf16 : limits->precision != PRECISION_FP32 && target->mma_k;
+  if (target->is_portable || sizes.units < LEAST_UNITS || (!splits && !is_direct)) return false;
+  int64_t work = (int64_t)(splits ? SPLIT_STEP_WORK : STEP_WORK) * target->sm_count;
+  return !dim_prefer_le(sizes.batch, dim_const(work / sizes.directions / sizes.gates / sizes.units / sizes.units));
+}
+
 static Node *legalize_cell(void *context, const Node *old, Node *node) {
   const CellLegalization *limits = context;
   const Target *target = limits->target;
   if (old->prim != PRIM_RECURRENT) return node;
-  CellTiling tiling = cell_tiling(target, (CellSizes){cell_gate_count(node->cell.kind), (int)node_dim(node, 2).constant,
-                                                      node_dim(node, 3).constant, node_dim(node, 1)});
+  CellSizes sizes = {cell_gate_count(node->cell.kind), (int)node_dim(node, 2).constant, node_dim(node, 3).constant,
+                     node_dim(node, 1)};
   if (!limits->optimize && !node->cell.is_quantized) return g_decompose(node);
+  CellTiling tiling = prefers_tensor_cores(limits, sizes) ? (CellTiling){0} : cell_tiling(target, sizes);
   if (!tiling.groups) return as_loop(node, target);
   if (node->cell.kind == CELL_GRU_RESET_FIRST && target->is_cpu && node_dim(node, 3).constant > LARGEST_RESET_FIRST)
     return g_decompose(node);
@@ -70,8 +85,8 @@ static Node *legalize_cell(void *context, const Node *old, Node *node) {
 }
 
 // Packs the weights of each fused cell for the target, or turns the cell into a loop if it has no kernel there.
-void legalize_cells(Graph *graph, const Target *target, bool optimize) {
-  graph_rewrite(graph, legalize_cell, &(CellLegalization){target, optimize});
+void legalize_cells(Graph *graph, const Target *target, Precision precision, bool optimize) {
+  graph_rewrite(graph, legalize_cell, &(CellLegalization){target, precision, optimize});
 }
 
 // The axis of its source from which the gather takes one whole slice, or -1.

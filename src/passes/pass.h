@@ -22,7 +22,7 @@ void merge_sibling_matmuls(Graph *graph, const Target *target);
 void index_gathered_weights(Graph *graph, const Target *target);
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize);
 void hoist_sliced_matmuls(Graph *graph);
-void legalize_cells(Graph *graph, const Target *target, bool optimize);
+void legalize_cells(Graph *graph, const Target *target, Precision precision, bool optimize);
 void split_long_reductions(Graph *graph, Precision precision);
 void start_statistics_in_blocks(Graph *graph, const Target *target, Precision precision);
 void split_grouped_reductions(Graph *graph);

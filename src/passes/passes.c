@@ -9,7 +9,7 @@ static Node *decompose_forest(void *context, const Node *old, Node *node) {
 
 void passes_run(Graph *graph, const Target *target, Precision precision, bool optimize) {
   if (!target->is_cpu || !optimize) graph_rewrite(graph, decompose_forest, NULL);
-  legalize_cells(graph, target, optimize);
+  legalize_cells(graph, target, precision, optimize);
   if (target->lacks_float64) avoid_float64(graph);
   if (optimize) {
     recognize_attention(graph, target, precision);

@@ -18,10 +18,6 @@ enum {
   // Up to this, a team wins only while it needs few rows.
   SHARED_SHARE = 256 << 10,
   FEW_ROWS = 2,
-  // With more multiply-adds than this for each SM and step, a GEMM is faster although it takes two launches. That holds
-  // for cells whose products outweigh the traffic of their state.
-  MOST_STEP_WORK = 768 << 10,
-  LEAST_GEMM_UNITS = 64,
 };
 
 static int64_t weight_bytes(CellSizes sizes) { return 4 * sizes.gates * sizes.units * sizes.units; }
@@ -81,9 +77,6 @@ CellTiling cell_tiling(const Target *target, CellSizes sizes) {
   if (target->is_cpu)
     return (CellTiling){
         .groups = (int)ceil_div(sizes.units, target->vector_lanes), .units = target->vector_lanes, .slices = 1};
-  int64_t most_batch = (int64_t)MOST_STEP_WORK * target->sm_count / (sizes.directions * weight_bytes(sizes) / 4);
-  if (!target->is_portable && sizes.units >= LEAST_GEMM_UNITS && !dim_prefer_le(sizes.batch, dim_const(most_batch)))
-    return (CellTiling){0};
   CellTiling tiling = local_tiling(target, sizes);
   int64_t share = tiling.groups ? weight_bytes(sizes) / tiling.groups : INT64_MAX;
   if (target_has_teams(target) && share > REGISTER_SHARE) {

@@ -369,15 +369,17 @@ static void clear_mailbox(const CellKernel *c, Dim chains) {
   k_end(k);
 }
 
-// Exchanges are numbered, and each multiplies one copy of the state and then fills the other. This starts one, and
-// leaves the products of the thread's row and unit at the start of `sums`.
-static void start_exchange(const CellKernel *c, Val number, GateRange gates, Val *sums) {
+// Exchanges are numbered, and each multiplies one copy of the state and then fills the other.
+static void start_exchange(const CellKernel *c, Val number) {
+  if (!has_cluster(c)) return;
+  k_if(c->k, k_with(c->k, KIR_EQ, k_thread(c->k), 0));
+  mbarrier_expect_tx(&c->arrivals, number, 4 * c->rows * c->tiling.groups * c->tiling.units);
+  k_end(c->k);
+}
+
+// Leaves the products of the thread's row and unit at the start of `sums`.
+static void compute_products(const CellKernel *c, Val number, GateRange gates, Val *sums) {
   KirBuilder *k = c->k;
-  if (has_cluster(c)) {
-    k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
-    mbarrier_expect_tx(&c->arrivals, number, 4 * c->rows * c->tiling.groups * c->tiling.units);
-    k_end(k);
-  }
   multiply(c, gates, state_byte(c, k_modulo(k, number, 2)));
   reduce(c, gates, sums);
 }
@@ -416,7 +418,8 @@ static Val update_gru(const CellKernel *c, Val *sums, const Val *inputs, Val hid
   } else {
     send(c, *number, k_select(k, c->is_real, k_mul(k, reset, hidden), hidden));
     finish_exchange(c, *number);
-    start_exchange(c, *number = k_plus(k, *number, 1), (GateRange){GRU_CANDIDATE, c->gates}, sums);
+    start_exchange(c, *number = k_plus(k, *number, 1));
+    compute_products(c, *number, (GateRange){GRU_CANDIDATE, c->gates}, sums);
     candidate = k_add(k, sums[0], inputs[GRU_CANDIDATE]);
   }
   candidate = activate(c, CELL_G, candidate);
@@ -429,9 +432,10 @@ static void run_step(const CellKernel *c, Val step) {
   bool is_lstm = kind == CELL_LSTM, is_gru = !is_lstm && kind != CELL_RNN;
   Val number = k_times(k, step, exchanges_per_step(c)), time = time_of(c, step);
   Val inputs[MAX_GATES] = {0}, sums[CELL_MAX_ROWS * MAX_GATES] = {0};
+  start_exchange(c, number); // first, so that its branch does not part the loads from the products
   for (int gate = 0; gate < c->gates; gate++) inputs[gate] = k_get(k, c->next_gates + gate);
   fetch_gates(c, k_plus(k, step, 1));
-  start_exchange(c, number, (GateRange){0, kind == CELL_GRU_RESET_FIRST ? GRU_CANDIDATE : c->gates}, sums);
+  compute_products(c, number, (GateRange){0, kind == CELL_GRU_RESET_FIRST ? GRU_CANDIDATE : c->gates}, sums);
   for (int i = 0; i < (is_gru ? GRU_CANDIDATE : c->gates); i++) sums[i] = k_add(k, sums[i], inputs[i]);
 
   Val old_hidden = k_get(k, c->hidden), old_memory = is_lstm ? k_get(k, c->memory) : 0, memory = old_memory;
