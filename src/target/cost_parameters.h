@@ -70,6 +70,55 @@ typedef struct GemmCosts {
   double pdl_imbalance_tiles; // the extra load on the busiest SM, where each has several tiles
 } GemmCosts;
 
+// GEMM and convolution on mma.sync, on cards with cp.async and without TMA (kernels/cost/mma_sync.c).
+typedef struct MmaSyncCosts {
+  // Throughput, for each instruction of a warp on one scheduler.
+  double peak_mma_ns;         // an mma.sync at the peak rate of the tensor cores
+  double mma_ns;              // issuing it
+  double fragment_ns;         // an ldmatrix
+  double copy_ns;             // a cp.async
+  double window_row_ns;       // the address and mask of a row of a convolution's A
+  double window_tap_ns;       // finding a warp's filter tap
+  double halo_copy_ns;        // more for each cp.async of a halo
+  double halo_narrow_copy_ns; // and more again where it takes only half of each line
+  double dequant_column_ns;   // for each column of quantised B that a warp converts
+  // Loads.
+  double sm_bytes_per_ns;   // from L2 into one SM
+  double l2_bytes_per_ns;   // the same while all of them load
+  double halo_narrow_share; // what a byte costs more where a copy takes only a part of a line
+  // What a warp waits where no other hides it.
+  double iteration_ns;      // at the barrier
+  double barrier_warp_ns;   // and for each warp there
+  double step_ns;           // between two steps
+  double plain_step_ns;     // and more, if fragments are not prefetched
+  double halo_step_share;   // of those two, for each tap of a halo
+  double halo_column_ns;    // for each column of a filter that passes through slots
+  double halo_patch_ns;     // and for the next patch
+  double copy_stall_ns;     // at each cp.async
+  double other_stall_share; // of the time for windows, halos and dequantising
+  double load_latency_ns;   // from issuing a stage's copies to their arrival
+  double queue_share;       // of a stage's load time, which adds to that
+  double fill_ns;           // before the first iteration
+  double fill_share;        // of the load time of the first stages, which adds to that
+  double set_up_ns;         // finding the source of each of its copies
+  // The epilogue, and the reductions before it.
+  double epilogue_op_ns;       // for each operation on an element of a thread
+  double epilogue_access_ns;   // for each element that it loads or stores
+  double epilogue_vector_ns;   // and for each vector of them
+  double epilogue_stall_share; // of those times, for which a lone warp waits
+  double residual_ns;          // and for each element of a thread, if the epilogue loads activations
+  double shared_line_ns;       // for each row of a tile that ends within a cache line
+  double sliced_k_ns;          // adding the warps' partial tiles in shared memory
+  double sliced_k_element_ns;  // and for each element of each of them
+  double split_k_ns;           // split-K through global memory
+  double split_k_element_ns;   // for each element that the last group adds
+  double partial_element_ns;   // and for each that a group stores
+  // Scheduling.
+  double in_step_share; // how far the groups of later waves still run in step
+  double idle_share;    // of the time for which other SMs idle, which the busiest gains
+  double group_ns;      // starting a group
+} MmaSyncCosts;
+
 // wgmma with quantised weights that are converted in registers (kernels/cost/wgmma_quant.c). Main-loop times are for
 // one k-tile of a block of 64 columns.
 typedef struct WgmmaQuantCosts {
@@ -146,19 +195,23 @@ typedef struct CoopmatNv2Costs {
 
 // FlashAttention on mma.sync (kernels/cost/attention.c). Main-loop times are for one warp and one block of keys.
 typedef struct AttentionCosts {
-  double mma_ns;            // for each mma.sync
-  double softmax_key_ns;    // for each key, in each query row of a thread
-  double softmax_row_ns;    // the reductions and rescaling of each such row
-  double copy_ns;           // for each cp.async of a thread
-  double shared_read_ns;    // for each 8 x 8 matrix that is read from shared memory
-  double lone_group_factor; // the slowdown where an SM has one group, whose warps all wait at the same barriers
-  double stall_share;       // of a warp's time, which no other warp hides
-  double barrier_ns;        // of an iteration
-  double causal_tail_share; // of the longest group's iterations: the least that a causal kernel takes
-  double wave_ns;           // loading Q and filling the pipeline
-  double output_element_ns; // for each element that an SM's resident groups store
-  double split_kv_ns;       // merging the groups' partial results through global memory
-  double warp_merge_ns;     // merging a query row of a thread with those of other warps
+  double mma_ns;               // for each mma.sync
+  double softmax_key_ns;       // for each key, in each query row of a thread
+  double softmax_row_ns;       // the reductions and rescaling of each such row
+  double optimistic_key_share; // of those two, in a block whose softmax is optimistic
+  double optimistic_row_share;
+  double bias_key_ns;        // like softmax_key_ns, for a matrix of biases
+  double staged_bias_key_ns; // the same where it passes through shared memory
+  double copy_ns;            // for each cp.async of a thread
+  double shared_read_ns;     // for each 8 x 8 matrix that is read from shared memory
+  double lone_group_factor;  // the slowdown where an SM has one group, whose warps all wait at the same barriers
+  double stall_share;        // of a warp's time, which no other warp hides
+  double barrier_ns;         // of an iteration
+  double causal_tail_share;  // of the longest group's iterations: the least that a causal kernel takes
+  double wave_ns;            // loading Q and filling the pipeline
+  double output_element_ns;  // for each element that an SM's resident groups store
+  double split_kv_ns;        // merging the groups' partial results through global memory
+  double warp_merge_ns;      // merging a query row of a thread with those of other warps
 } AttentionCosts;
 
 typedef struct CostParameters {
@@ -169,6 +222,7 @@ typedef struct CostParameters {
   CoopmatKhrCosts coopmat_khr;
   CoopmatNv2Costs coopmat_nv2;
   AttentionCosts attention;
+  MmaSyncCosts mma_sync;
 } CostParameters;
 
 #endif

@@ -123,6 +123,7 @@ Target nvidia_target_of_card(const NvidiaCard *card, const char *forced) {
          target.group_shared_bytes / KB, card->group_shared_bytes / KB);
   target.sm_count = card->sm_count;
   target.l2_bytes = card->l2_bytes;
+  target.host_shared_bytes = card->sm_shared_bytes;
   target.host_family = own_target(card).family;
   return target;
 }

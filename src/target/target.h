@@ -38,6 +38,7 @@ typedef struct Target {
   int sm_threads;                         // the most that are resident on one SM
   int sm_registers, max_thread_registers; // 32-bit registers
   int sm_shared_bytes, group_shared_bytes;
+  int host_shared_bytes;     // or 0: what an SM has on the card on which this target is forced
   int reserved_shared_bytes; // what each resident group takes from sm_shared_bytes beyond what it declares
   int64_t l2_bytes;
 

@@ -61,6 +61,15 @@ def test_other_tile_configurations(root, backend, rank):
     succeeded(on_backend(backend, "test", root / "forms", *flags))
 
 
+@pytest.mark.parametrize("rank", [0, 7, *map(slow, (3, 20, 41))])
+@pytest.mark.parametrize("backend", ["sm_86", *gpu_backends()])
+def test_scores_that_outgrow_the_maximum_so_far(tmp_path, backend, rank):
+    attention_cases.uneven_scores(attention_cases.heads(1, 4, 100, 1100)).write(tmp_path / "plain")
+    attention_cases.uneven_bias(attention_cases.heads(2, 2, 70, 1100)).write(tmp_path / "biased")
+    flags = "--precision=fp16", f"--option=tile_rank={rank}", "--relative-l2=1e-3"
+    succeeded(on_backend(backend, "test", tmp_path, *flags))
+
+
 @pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
 def test_wide_heads(root, backend):
     succeeded(on_backend(backend, "test", root / "wide", "--precision=fp16", "--relative-l2=1e-3"))

@@ -1,5 +1,7 @@
 """Every main loop and tiling of matmul and conv is exact on small whole numbers, and fused attention is close."""
 
+import re
+
 import pytest
 
 from tests.support import product_cases
@@ -39,6 +41,19 @@ def test_products_are_exact(cases, backend, precision):
 def test_other_tilings_are_exact(cases, backend, rank, monkeypatch):
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
     succeeded(on_backend(backend, "test", cases / "exact", "--precision=fp16", "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["linear_residual", "linear_odd_columns", "gated_conv"])
+def test_each_tile_shape_of_mma_sync_is_exact(cases, name):
+    folder, ranks = cases / "exact" / name, {}
+    for rank in range(1, 250):
+        flags = "--precision=fp16", f"--option=tile_rank={rank}"
+        report = succeeded(on_backend("sm_86", "inspect", folder / "model.onnx", *flags))
+        ranks.setdefault(re.sub(r"_s\d+|_split\d+", "", re.search(r"_(mma|halo)_\w+", report)[0]), flags)
+    assert len(ranks) > 35
+    for flags in ranks.values():
+        succeeded(on_backend("sm_86", "test", folder, *flags, "--rtol=0", "--atol=0"))
 
 
 @pytest.mark.parametrize("rank", [3, *map(slow, (8, 21, 55))])

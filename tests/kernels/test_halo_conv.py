@@ -38,6 +38,27 @@ def test_the_patch_loop_is_chosen(tmp_path, name, backend, kernel):
     assert kernel in succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", *flags))
 
 
+SLOT_CASES = {
+    "ragged": conv([(1, 128, 19, 21)], (100, 128, 3, 3), pads=[1, 1, 1, 1]),
+    "even_and_dilated": conv([(2, 192, 9, 18)], (64, 192, 2, 4), dilations=[2, 3], pads=[2, 0, 0, 5]),
+    "line": conv([(1, 128, 300)], (64, 128, 7), dilations=[3], pads=[9, 9]),
+    "volume": conv([(1, 64, 3, 10, 17)], (48, 64, 2, 3, 3), pads=[1, 1, 1, 0, 1, 1]),
+}
+
+
+@pytest.mark.parametrize("name", ["ragged", *map(slow, list(SLOT_CASES)[1:])])
+def test_columns_of_the_filter_take_turns_in_slots(tmp_path, name):
+    product_cases.write(tmp_path, *SLOT_CASES[name])
+    tried = 0
+    for rank in range(1, 400):
+        flags = "--precision=fp16", f"--option=tile_rank=-{rank}"
+        if "_slots" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", *flags)):
+            succeeded(on_backend("sm_86", "test", tmp_path, *flags, "--rtol=0", "--atol=0"))
+            if (tried := tried + 1) == 3:
+                return
+    pytest.fail("no configuration has slots")
+
+
 def channels_last(case):
     (convolve, _), runs, constants = case
     return [convolve, product_cases.node("Transpose", ["c"], ["y"], perm=[0, 2, 3, 1])], runs, constants

@@ -84,6 +84,23 @@ def huge_scores(count, length):
     return operator(inputs)
 
 
+def uneven_scores(inputs):
+    """By head: one late key outweighs all others, the scores keep rising, keep falling, or start far below."""
+    keys = np.arange(inputs["k"].shape[2])
+    inputs["q"][..., 0] = 4
+    inputs["q"][:, :, 1::37, 1] = 64
+    inputs["k"][..., 1] = keys == 933
+    inputs["k"][..., 0] = [30.0 * (keys == 700), keys / 2, -keys / 2, -2000.0 * (keys < 150)]
+    return operator(inputs)
+
+
+def uneven_bias(inputs):
+    """A constant bias with a few peaks, whose rows are no whole vectors."""
+    shape = products(inputs).shape[1:]
+    bias = np.float32(np.float16(RANDOM.standard_normal(shape) + 20 * (RANDOM.random(shape) < 2e-4)))
+    return spelt_out(inputs, [node("Add", ["s", "bias"], ["scores"])], products(inputs) + bias, {"bias": bias})
+
+
 def capped(inputs):
     between = [node("Div", ["s", "cap"], ["a"]), node("Tanh", ["a"], ["b"]), node("Mul", ["b", "cap"], ["c"])]
     inputs["bias"] = np.float32(RANDOM.standard_normal(products(inputs).shape))

@@ -122,6 +122,10 @@ static void synchronize_some(Arena *arena, int threads, KirOp op, const char *re
   if_thread_below(rig, threads);
   if (op == KIR_SHUFFLE_XOR)
     store_word(rig, OUTPUT, rig->thread, k_shuffle_xor(rig->k, rig->thread, 3));
+  else if (op == KIR_ANY)
+    store_word(
+        rig, OUTPUT, rig->thread,
+        k_select(rig->k, k_any(rig->k, k_with(rig->k, KIR_EQ, rig->thread, 20)), k_int(rig->k, 10), rig->thread));
   else
     k_do(rig->k, op);
   k_end(rig->k);
@@ -131,6 +135,8 @@ static void synchronize_some(Arena *arena, int threads, KirOp op, const char *re
 static void divergence_and_deadlock_are_found(Arena *arena) {
   synchronize_some(arena, 32, KIR_SHUFFLE_XOR, NULL);
   synchronize_some(arena, 16, KIR_SHUFFLE_XOR, "thread 16: divergence");
+  synchronize_some(arena, 32, KIR_ANY, NULL);
+  synchronize_some(arena, 16, KIR_ANY, "thread 16: divergence");
   synchronize_some(arena, 48, KIR_BARRIER, "thread 48: divergence");
   synchronize_some(arena, 32, KIR_BARRIER, "deadlock");
 }

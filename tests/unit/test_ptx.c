@@ -177,6 +177,7 @@ static void sample_memory(Sampler *s) {
   k_named_barrier_arrive(k, k_int(k, 1), 64);
   k_named_barrier_sync(k, k_plus(k, k_over(k, k_thread(k), 32), 2), 32);
   keep(s, k_shuffle(k, unknown(s, KIR_F32), k_int(k, 0)));
+  if (s->target->mma_k) keep(s, k_any(k, unknown(s, KIR_BOOL)));
   if (s->target->mma_k) sample_matrices(s);
   assemble(s);
 }

@@ -28,8 +28,8 @@ static Lines read_lines(Arena *arena) {
   return lines;
 }
 
-// A target is written as the name of the nearest one in the tables, the resources in which cards differ, and the family
-// of the card on which it was forced, if it was.
+// A target is written as the name of the nearest one in the tables, the resources in which cards differ, and the shared
+// memory and family of the card on which it was forced, if it was.
 static void print_header(const char *card, const Target *target) {
   const char *tier = target->forces_workgroup_coopmat ? "nv2"
                      : target->workgroup_coopmat[0].m ? "best"
@@ -41,7 +41,7 @@ static void print_header(const char *card, const Target *target) {
   else
     printf("%s", target->name);
   printf(" %d %d %d %d", target->sm_count, target->sm_shared_bytes, target->group_shared_bytes, target->max_threads);
-  if (target->host_family) printf(" %s", target->host_family->name);
+  if (target->host_family) printf(" %d %s", target->host_shared_bytes, target->host_family->name);
   printf("\n");
 }
 
@@ -54,6 +54,7 @@ static Target parse_target(char *line) {
     *resources[i] = (int)strtol(at, &at, 10);
     if (*resources[i] <= 0) fail(ERROR_ARGUMENT, "target %s must be followed by four positive numbers", line);
   }
+  target.host_shared_bytes = (int)strtol(at, &at, 10);
   target.host_family = family_named(at + strspn(at, " "));
   return target;
 }

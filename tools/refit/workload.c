@@ -9,6 +9,7 @@
 
 enum { MAX_NUMBERS = 8, MAX_NUMBER = 1 << 20, QUANT_BLOCK = 128, FLUSH_ROW = 4096 };
 enum { EPILOGUE_RELU = 1, EPILOGUE_RESIDUAL, EPILOGUE_GELU };
+enum { MASK_CAUSAL = 1, MASK_BIAS, BIAS_HEADS = 12 };
 
 // A candidate is ruled out if its predicted time exceeds the best one's by this factor and by this many nanoseconds.
 static const double HOPELESS_FACTOR = 2, HOPELESS_NS = 2000;
@@ -69,12 +70,15 @@ static Node *build_grouped(const Operation *op) { return grouped_conv(op, (int)M
 
 static Node *build_attention(const Operation *op) {
   Dim queries = op->numbers[1], keys = op->numbers[2];
-  Node *qkv[3];
+  bool has_bias = dim_is(op->numbers[4], MASK_BIAS);
+  Dim heads = has_bias ? dim_const(BIAS_HEADS) : op->numbers[0];
+  Dim batch = has_bias ? dim_ceil_div(op->numbers[0], heads) : dim_const(1);
+  Node *qkv[3], *bias = has_bias ? weight(op, op->type, SHAPE(dim_const(1), heads, queries, keys)) : NULL;
   for (int i = 0; i < 3; i++)
-    qkv[i] = g_input(op->graph, op->type, SHAPE(dim_const(1), op->numbers[0], i ? keys : queries, op->numbers[3]));
-  AttentionRule rule = {.scale = 0.125, .causal = dim_is(op->numbers[4], 1)};
+    qkv[i] = g_input(op->graph, op->type, SHAPE(batch, heads, i ? keys : queries, op->numbers[3]));
+  AttentionRule rule = {.scale = 0.125, .causal = dim_is(op->numbers[4], MASK_CAUSAL)};
   if (rule.causal) rule.causal_offset = dim_sub(keys, queries);
-  return g_attention(qkv[0], qkv[1], qkv[2], NULL, rule);
+  return g_attention(qkv[0], qkv[1], qkv[2], bias, rule);
 }
 
 typedef struct OperationKind {

@@ -4,10 +4,10 @@
 //   gemm4 TYPE M N K EPILOGUE       with 4-bit weights in blocks of 128
 //   conv TYPE BATCH SIDE CHANNELS FILTERS WINDOW STRIDE EPILOGUE
 //   grouped TYPE BATCH SIDE CHANNELS FILTERS WINDOW STRIDE EPILOGUE GROUPS
-//   attention TYPE HEADS QUERIES KEYS HEAD_DIM IS_CAUSAL
+//   attention TYPE HEADS QUERIES KEYS HEAD_DIM MASK
 //
 // TYPE is f16 or f32. The epilogue adds a bias, and then 0: nothing, 1: applies ReLU, 2: adds a residual, 3: applies
-// GELU.
+// GELU. MASK is 0: none, 1: causal, 2: a matrix of biases for each of 12 heads, which the batch shares.
 #ifndef TERCEL_TOOLS_REFIT_WORKLOAD_H
 #define TERCEL_TOOLS_REFIT_WORKLOAD_H
 

@@ -20,8 +20,8 @@ AttentionKernel attention_kernel(Gen *gen) {
 KirBuilder *attention_begin(AttentionKernel *a, const char *name, int threads, int max_bias_width) {
   a->k = gen_begin(a->gen, name, threads);
   const ElementFunction *bias = a->desc->functions[ATTENTION_INPUT_BIAS];
-  a->bias_width = bias ? body_vector_width(&bias->body, max_bias_width) : 1;
-  if (bias) a->bias = evaluator_create(a->gen, &bias->body, a->bias_width);
+  a->bias_width = !bias ? 1 : a->has_ragged_bias ? max_bias_width : body_vector_width(&bias->body, max_bias_width);
+  if (bias) a->bias = evaluator_create_ragged(a->gen, &bias->body, a->bias_width);
   return a->k;
 }
 

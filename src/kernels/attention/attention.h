@@ -41,6 +41,7 @@ typedef struct AttentionKernel {
   // The last block ends exactly at the tile's last key, and the first may start below key 0. That suits loads which
   // cannot stop at ATTENTION_INPUT_KEY_END, but give zeros outside the matrix.
   bool ends_blocks_at_end;
+  bool has_ragged_bias;    // its vectors have their full width even where that does not divide the keys
   bool may_be_lazy;        // see softmax_is_lazy
   const Expr *staged_bias; // or NULL: a load in the bias, which the generator serves from shared memory
 
@@ -157,6 +158,8 @@ typedef struct ScoreRow {
 ScoreRow score_row(const AttentionKernel *a, Point query, int count);
 // Issues the loads of the score function, so that Q K' hides their latency.
 void score_row_preload(const AttentionKernel *a, const ScoreRow *row);
+// Applies the scale and the score ops to an element of Q K', but for a last factor, which it returns for a later FMA.
+double score_apply_ops(const AttentionKernel *a, Val *score);
 // Turns an element of Q K' into a score where the bias is zero.
 Val score_without_bias(const AttentionKernel *a, Val product);
 // Turns an element of Q K' into a score, without or with the mask. Columns must be taken in order.
@@ -175,6 +178,9 @@ typedef struct RowStats {
 RowStats softmax_initial(const AttentionKernel *a);
 // exp(score - max). It is 0 in a row whose maximum is still minus infinity.
 Val softmax_exp(const AttentionKernel *a, Val score, Val max);
+// exp(value * factor - max) in one FMA and one power. It agrees with softmax_exp where the maximum is moderate.
+Val softmax_optimistic_exp(const AttentionKernel *a, Val value, double factor, Val max);
+Val softmax_is_moderate(const AttentionKernel *a, Val max);
 // The factor that turns such powers for the maximum `old_max` into those for `max`.
 Val softmax_rescale(const AttentionKernel *a, Val old_max, Val max);
 // Combines `start` with the values, in 1 or 2 dependency chains. Two shorten the latency.

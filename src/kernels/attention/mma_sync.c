@@ -6,6 +6,9 @@
 //   shared memory   | stage 0: K, V | stage 1: K, V | Q |     if Q stays in registers, it passes through stage 1
 //   iteration i     wait for block i; start to copy block i + 1; S = Q K'; softmax; rescale O; O += P V
 //
+// Over many blocks a warp first tries the optimistic softmax of warp_tile.h, which needs no rescaling. A bias that lies
+// in memory as a matrix comes with K and V: each thread copies its own values, and reads them back.
+//
 // Float32 operands are multiplied as tf32, in three passes (3xTF32) unless the precision allows one.
 //
 // Warps that split the keys each run a softmax of their own, and merge through shared memory at the end. Thread blocks
@@ -13,6 +16,7 @@
 #include "kernels/attention/tma_loader.h"
 #include "kernels/attention/warp_tile.h"
 #include "kernels/cost/attention.h"
+#include "kernels/gemm/epilogue/accumulators.h"
 #include "kernels/primitives/fragments.h"
 #include "kernels/primitives/split_float.h"
 
@@ -27,6 +31,8 @@ typedef struct MmaAttention {
   AsyncCopies copies;
   KvLoader loader; // if config.uses_tma
   Val lane, warp_m, warp_n;
+  Matrix bias;              // if a.staged_bias
+  Var p;                    // in halves, as operands of the second product
   Val split, active_splits; // only one split is active while the keys are too few to pay for a merge
   Val q_fragments[MAX_REGISTER_HEAD_DIM / MMA_K][MAX_SCORE_ROWS / 2]; // if Q stays in registers
 } MmaAttention;
@@ -35,6 +41,12 @@ typedef struct MmaAttention {
 
 static Val smem_byte(KirBuilder *k, Val row, const AttentionOperand *operand, Val vector) {
   return k_add(k, k_times(k, row, attention_pitch(operand)), k_times(k, vector, VECTOR_BYTES));
+}
+
+// The key of a block that lies in row `first + offset` of its stage.
+static Val key_of_row(const MmaAttention *m, Val first, int offset) {
+  int block = offset / (QUAD * m->tile.run) * QUAD * m->tile.run;
+  return k_plus(m->k, permuted_column(m->k, k_plus(m->k, first, offset - block), m->tile.run), block);
 }
 
 // Rows past the operand's last become zeros, and so do the columns that round it up to whole MMAs.
@@ -48,7 +60,9 @@ static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val firs
   HeadMatrix head = attention_head_matrix(&m->a, operand);
   for (int done = 0; done < rows * vectors; done += m->threads) {
     Val item = k_plus(k, k_thread(k), done % vectors), vector = k_modulo(k, item, vectors);
-    Val row = k_plus(k, k_over(k, item, vectors), done / vectors), source_row = k_add(k, first, row);
+    Val row = k_plus(k, k_over(k, item, vectors), done / vectors),
+        source_row =
+            k_add(k, first, operand == &m->a.query ? row : key_of_row(m, k_over(k, item, vectors), done / vectors));
     bool is_partial = done + m->threads > rows * vectors;
     if (is_partial && !gen->target->has_cp_async) async_copies_commit(&m->copies);
     if (is_partial) k_if(k, k_with(k, KIR_LT, row, rows));
@@ -77,6 +91,42 @@ static Val block_start(const MmaAttention *m, Val iteration) {
   return attention_block_start(&m->a, block_of(m, iteration));
 }
 
+// Where a thread's value of the bias lies. Each thread has a vector in each line, after K and V.
+static Val bias_byte(const MmaAttention *m, Val stage, int value) {
+  int line = value * dtype_size(m->bias.buffer->type) / VECTOR_BYTES;
+  int first = m->config.stage_bytes - m->config.bias_bytes + line * m->threads * VECTOR_BYTES;
+  return k_plus(m->k, k_add(m->k, stage, k_times(m->k, k_thread(m->k), VECTOR_BYTES)), first);
+}
+
+static void copy_bias(MmaAttention *m, Val block, Val stage) {
+  KirBuilder *k = m->k;
+  const WarpTile *tile = &m->tile;
+  int columns = tile->keys / QUAD, per_vector = VECTOR_BYTES / dtype_size(m->bias.buffer->type);
+  Val first_key = k_add(k, block, k_times(k, m->warp_n, tile->keys)),
+      start = attention_head_offset(&m->a, m->bias.offset);
+  for (int value = 0; value < tile->rows * columns; value += per_vector) {
+    Val query = k_plus(k, tile->thread_query, (int64_t)value / columns * 8),
+        key = warp_tile_key(tile, first_key, value % columns);
+    Val inside = k_both(k, gen_below(m->a.gen, query, m->a.query.rows, m->a.block_m),
+                        gen_below(m->a.gen, key, m->a.desc->keys, m->a.may_pass_last_key ? 0 : m->a.block_n));
+    Val index = k_add(k, k_add(k, start, k_mul(k, query, gen_size(m->a.gen, m->bias.row_stride))), key);
+    async_copy(&m->copies, bias_byte(m, stage, value), gen_element(m->a.gen, m->bias.buffer, index), inside);
+  }
+}
+
+// The thread's values of a staged bias, row after row, or NULL.
+static const Val *read_bias(const MmaAttention *m, Val stage) {
+  if (!m->a.staged_bias) return NULL;
+  DType type = m->bias.buffer->type;
+  int count = m->tile.rows * m->tile.keys / QUAD, per_vector = VECTOR_BYTES / dtype_size(type);
+  Val *values = NEW(m->a.gen->arena, Val, count);
+  for (int first = 0; first < count; first += per_vector) {
+    Val words = elements_load(m->k, type, k_shared_at(bias_byte(m, stage, first)), per_vector, 0);
+    for (int i = 0; i < per_vector; i++) values[first + i] = element_unpack(m->k, type, words, i);
+  }
+  return values;
+}
+
 static void copy_key_block(MmaAttention *m, Val iteration) {
   Val first = block_start(m, iteration), stage = stage_byte(m, iteration);
   if (m->config.uses_tma) {
@@ -85,6 +135,7 @@ static void copy_key_block(MmaAttention *m, Val iteration) {
   }
   copy_rows(m, &m->a.key, first, m->a.block_n, stage);
   copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)));
+  if (m->a.staged_bias) copy_bias(m, first, stage);
 }
 
 // ---- The two products. Each ldmatrix.x4 reads 16 rows of 32 bytes, and a lane addresses 16 bytes of one row.
@@ -142,13 +193,16 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
   LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR, key->type, m->lane);
   Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane.row);
   Val byte = k_add(k, stage, smem_byte(k, row, key, lane.vector));
-  for (int k_step = 0; k_step < qk_steps(m); k_step++) {
+  // With Q in registers, 16 keys are finished at a time, so that their powers are taken beside the MMAs of the next.
+  int pairs = tile->keys / 16, together = m->config.q_in_registers && m->config.is_optimistic ? 1 : pairs;
+  for (int step = 0; step < qk_steps(m) * pairs / together; step++) {
+    int k_step = step % qk_steps(m), first = step / qk_steps(m) * together;
     Fragment queries[MAX_SCORE_ROWS / 2];
     for (int i = 0; i < tile->rows / 2; i++) {
       Val q = m->config.q_in_registers ? m->q_fragments[k_step][i] : load_q_fragment(m, k_step, i);
       queries[i] = fragment_of(m, key, (Val[]){q, q + 1, q + 2, q + 3}, 4);
     }
-    for (int pair = 0; pair < tile->keys / 16; pair++) {
+    for (int pair = first; pair < first + together; pair++) {
       Val b = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(key) + k_step * MMA_K_BYTES), false);
       Fragment keys = fragment_of(m, key, (Val[]){b, b + 1, b + 2, b + 3}, 4);
       for (int mma = 0; mma < tile->rows; mma++) {
@@ -211,6 +265,20 @@ static void multiply_pv_tf32(const MmaAttention *m, Val stage, const Val *rescal
   }
 }
 
+static Var p_words(const MmaAttention *m, int k_step, int m_step) {
+  return m->p + (k_step * m->tile.rows / 2 + m_step) * 4;
+}
+
+static void pack_p(const MmaAttention *m) {
+  for (int k_step = 0; k_step < m->tile.keys / MMA_K; k_step++) {
+    for (int m_step = 0; m_step < m->tile.rows / 2; m_step++) {
+      Val words[4];
+      warp_tile_pack_p(&m->tile, m_step, k_step, words);
+      for (int i = 0; i < 4; i++) k_set(m->k, p_words(m, k_step, m_step) + i, words[i]);
+    }
+  }
+}
+
 // O += P V in halves. V lies with its keys as rows, so ldmatrix transposes it.
 static void multiply_pv(const MmaAttention *m, Val stage) {
   KirBuilder *k = m->k;
@@ -221,7 +289,7 @@ static void multiply_pv(const MmaAttention *m, Val stage) {
   Val byte = k_plus(k, k_add(k, stage, smem_byte(k, row, &m->a.value, lane.vector)), v_offset(m));
   for (int k_step = 0; k_step < tile->keys / MMA_K; k_step++) {
     Val p[MAX_SCORE_ROWS / 2][4];
-    for (int i = 0; i < tile->rows / 2; i++) warp_tile_pack_p(tile, i, k_step, p[i]);
+    for (int i = 0; i < 2 * tile->rows; i++) p[i / 4][i % 4] = k_get(k, p_words(m, k_step, i / 4) + i % 4);
     for (int pair = 0; pair < value_dim / 16; pair++) {
       Val values = ldmatrix_x4(k, k_plus(k, byte, k_step * MMA_K * attention_pitch(&m->a.value) + pair * 32), true);
       for (int mma = 0; mma < tile->rows; mma++) {
@@ -232,6 +300,19 @@ static void multiply_pv(const MmaAttention *m, Val stage) {
       }
     }
   }
+}
+
+// Opens a branch for the full softmax, which a warp skips if the optimistic one has given it P.
+static void try_optimistic_softmax(const MmaAttention *m, Var needs_full, Val first_key, Val stage) {
+  KirBuilder *k = m->k;
+  Val is_unsettled = k_get(k, needs_full), is_special = warp_tile_needs_full_softmax(&m->tile, first_key);
+  if (is_special) k_set(k, needs_full, k_binary(k, KIR_OR, is_unsettled, is_special));
+  k_if(k, k_unary(k, KIR_NOT, k_get(k, needs_full)));
+  multiply_qk(m, stage);
+  k_set(k, needs_full, warp_tile_try_softmax(&m->tile, first_key, read_bias(m, stage)));
+  pack_p(m);
+  k_end(k);
+  k_if(k, k_get(k, needs_full));
 }
 
 // Q and the first key block are already on their way. With one stage there is one block, and no loop.
@@ -248,6 +329,9 @@ static void main_loop(MmaAttention *m) {
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
   }
   if (uses_tma && m->config.q_in_registers) k_do(k, KIR_ASYNC_FENCE); // TMA is about to overwrite Q
+  Var needs_full = k_variables(k, KIR_BOOL, 1);
+  k_set(k, needs_full, k_integer(k, KIR_BOOL, true));
+  m->p = k_variables(k, KIR_I32, tile->rows * tile->keys / QUAD / PAIR);
   Val iteration = has_loop ? k_for(k, k_int(k, 0), iterations, k_int(k, 1)) : k_int(k, 0);
   Val first_key = k_add(k, block_start(m, iteration), k_times(k, m->warp_n, tile->keys));
   warp_tile_preload_bias(tile, first_key);
@@ -260,13 +344,17 @@ static void main_loop(MmaAttention *m) {
   }
   if (uses_tma) mbarrier_wait(&m->loader.full, iteration);
   Val rescales[MAX_SCORE_ROWS];
+  if (m->config.is_optimistic) try_optimistic_softmax(m, needs_full, first_key, stage_byte(m, iteration));
   multiply_qk(m, stage_byte(m, iteration));
-  warp_tile_score(tile, first_key, NULL);
+  warp_tile_score(tile, first_key, read_bias(m, stage_byte(m, iteration)));
   warp_tile_softmax(tile, first_key, rescales);
   if (m->a.value.type == DT_F32) {
     multiply_pv_tf32(m, stage_byte(m, iteration), rescales);
   } else {
     if (has_loop) warp_tile_rescale(tile, rescales);
+    pack_p(m);
+    if (m->config.is_optimistic) k_set(k, needs_full, warp_tile_is_unsettled(tile, rescales));
+    if (m->config.is_optimistic) k_end(k);
     multiply_pv(m, stage_byte(m, iteration));
   }
   if (has_loop) k_end(k);
@@ -336,15 +424,20 @@ static void begin_kernel(MmaAttention *m) {
   a->block_m = t->warps_m * t->thread_rows * 8;
   a->block_n = t->warps_n * t->warp_keys;
   a->may_pass_last_key |= t->kv_splits > 1 && dim_low(a->desc->keys) < (int64_t)t->kv_splits * a->block_n;
-  a->may_be_lazy = t->stages > 1 && a->value_dim >= 8 * t->warp_keys; // where rescaling outweighs its branch
+  // Where rescaling outweighs its branch.
+  a->may_be_lazy = t->stages > 1 && !t->is_optimistic && a->value_dim >= 8 * t->warp_keys;
+  a->has_ragged_bias = true;
+  if (t->bias_bytes) a->staged_bias = attention_bias_matrix(a, &m->bias);
   a->ends_blocks_at_end = t->uses_tma && a->desc->functions[ATTENTION_INPUT_KEY_END];
   m->threads = warps * WARP_SIZE;
   const char *name = arena_printf(a->gen->arena, "attention_%smma_%dx%d_w%d", t->uses_tma ? "tma_" : "", a->block_m,
                                   a->block_n, warps);
-  m->k = attention_begin(a, name, m->threads, PAIR);
+  // A thread reads its bias in longer runs where the copies can reorder the keys.
+  m->k = attention_begin(a, name, m->threads, t->uses_tma ? PAIR : MIN(t->warp_keys / QUAD, MAX_VECTOR_WIDTH));
   k_shared(m->k, t->shared_bytes, VECTOR_BYTES);
   if (t->uses_tma) m->loader = kv_loader_create(a, t->stages);
   m->tile = warp_tile_declare(a, t->thread_rows, t->warp_keys);
+  m->tile.run = MAX(a->bias_width, PAIR);
   gen_grid(a->gen, attention_tiles(a), dim_const(t->kv_splits), dim_const(1));
 }
 

@@ -33,8 +33,7 @@ void score_row_preload(const AttentionKernel *a, const ScoreRow *row) {
   }
 }
 
-// Applies the scale and the score ops, but for a last factor, which is returned so that one FMA can add the bias too.
-static double apply_score_ops(const AttentionKernel *a, Val *score) {
+double score_apply_ops(const AttentionKernel *a, Val *score) {
   KirBuilder *k = a->k;
   const AttentionRule *rule = &a->desc->rule;
   double factor = rule->scale;
@@ -53,13 +52,13 @@ static double apply_score_ops(const AttentionKernel *a, Val *score) {
 }
 
 Val score_without_bias(const AttentionKernel *a, Val product) {
-  double factor = apply_score_ops(a, &product);
+  double factor = score_apply_ops(a, &product);
   return k_mul(a->k, product, k_real(a->k, KIR_F32, factor));
 }
 
 static Val score_with_bias(const AttentionKernel *a, Val product, Val bias, Val replaces) {
   KirBuilder *k = a->k;
-  Val scale = k_real(k, KIR_F32, apply_score_ops(a, &product));
+  Val scale = k_real(k, KIR_F32, score_apply_ops(a, &product));
   if (k_type(k, bias) != KIR_F32) { // a tagged one: see BIAS_REPLACES
     replaces = k_with(k, KIR_NE, k_with(k, KIR_AND, bias, BIAS_REPLACES), 0);
     bias = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));

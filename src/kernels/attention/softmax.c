@@ -46,6 +46,16 @@ Val softmax_exp(const AttentionKernel *a, Val score, Val max) {
   return k_unary(k, KIR_FAST_EXP2, k_fma(k, score, e.factor, k_unary(k, KIR_NEG, k_mul(k, e.max, e.factor))));
 }
 
+Val softmax_optimistic_exp(const AttentionKernel *a, Val value, double factor, Val max) {
+  Val offset = k_unary(a->k, KIR_NEG, k_mul(a->k, max, real(a, log2_factor(a))));
+  return k_unary(a->k, KIR_FAST_EXP2, k_fma(a->k, value, real(a, factor * LOG2_E), offset));
+}
+
+// The two round the exponent differently, which below this size is far less than P loses in a half.
+Val softmax_is_moderate(const AttentionKernel *a, Val max) {
+  return k_binary(a->k, KIR_LT, k_unary(a->k, KIR_ABS, max), real(a, 0x1p10 / log2_factor(a)));
+}
+
 // The old maximum's product is rounded as it was when its powers were taken.
 Val softmax_rescale(const AttentionKernel *a, Val old_max, Val max) {
   KirBuilder *k = a->k;

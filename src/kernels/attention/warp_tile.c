@@ -4,9 +4,11 @@
 #include "kernels/primitives/fragments.h"
 
 enum { CHAINS = 2 };
+// In the optimistic softmax: the most that a thread's values of P may add up to, and a growth that foretells more.
+enum { LARGEST_POWER = 1 << 14, RISE = 1 << 10 };
 
 WarpTile warp_tile_declare(const AttentionKernel *a, int rows, int keys) {
-  WarpTile tile = {.a = a, .rows = rows, .keys = keys};
+  WarpTile tile = {.a = a, .rows = rows, .keys = keys, .run = PAIR};
   tile.epilogue = evaluator_create(a->gen, &a->gen->step->body, PAIR);
   tile.s = k_variables(a->k, KIR_F32, rows * keys / QUAD);
   tile.o = k_variables(a->k, KIR_F32, rows * a->value_dim / QUAD);
@@ -46,18 +48,25 @@ static Point row_point(const WarpTile *tile, int row) {
 
 // A column's key is the thread's first key plus a constant offset.
 static Val thread_first_key(const WarpTile *tile, Val first_key) {
-  return k_add(tile->a->k, first_key, k_times(tile->a->k, tile->quad_lane, PAIR));
+  return k_add(tile->a->k, first_key, k_times(tile->a->k, tile->quad_lane, tile->run));
 }
 
-static int key_offset(int column) { return column / PAIR * 8 + column % PAIR; }
+static int key_offset(const WarpTile *tile, int column) {
+  return column / tile->run * QUAD * tile->run + column % tile->run;
+}
+
+Val warp_tile_key(const WarpTile *tile, Val first_key, int column) {
+  return k_plus(tile->a->k, thread_first_key(tile, first_key), key_offset(tile, column));
+}
 
 static ScoreRow thread_scores(const WarpTile *tile, Val first_key, int row) {
   const AttentionKernel *a = tile->a;
   ScoreRow scores = score_row(a, row_point(tile, row), tile->keys / QUAD);
   Val base = thread_first_key(tile, first_key);
   for (int column = 0; column < scores.count; column++) {
-    scores.keys[column] = k_plus(a->k, base, key_offset(column));
-    scores.key_vectors[column] = k_plus(a->k, k_over(a->k, base, a->bias_width), key_offset(column) / a->bias_width);
+    scores.keys[column] = warp_tile_key(tile, first_key, column);
+    scores.key_vectors[column] =
+        k_plus(a->k, k_over(a->k, base, a->bias_width), key_offset(tile, column) / a->bias_width);
   }
   return scores;
 }
@@ -97,18 +106,23 @@ void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged) {
   k_end(k);
 }
 
+static Val any_masked(const WarpTile *tile, Val first_key) {
+  KeyRange narrowest = {tile->limits[tile->rows - 1].start, tile->limits[0].end};
+  return attention_any_masked(tile->a, tile->first_query, tile->rows * 8, narrowest, first_key, tile->keys);
+}
+
 // Most key blocks hold no masked key, so the threads branch around the mask.
 void warp_tile_mask(const WarpTile *tile, Val first_key) {
   const AttentionKernel *a = tile->a;
   KirBuilder *k = a->k;
   if (!attention_needs_mask(a)) return;
-  KeyRange narrowest = {tile->limits[tile->rows - 1].start, tile->limits[0].end};
-  k_if(k, attention_any_masked(a, tile->first_query, tile->rows * 8, narrowest, first_key, tile->keys));
+  k_if(k, any_masked(tile, first_key));
   for (int row = 0; row < tile->rows; row++) {
     Val query = row_point(tile, row).at[ATTENTION_AXIS_QUERY], base = thread_first_key(tile, first_key);
     for (int column = 0; column < tile->keys / QUAD; column++) {
       Var score = warp_tile_s(tile, row, column);
-      k_set(k, score, attention_mask_score(a, k_get(k, score), query, tile->limits[row], base, key_offset(column)));
+      k_set(k, score,
+            attention_mask_score(a, k_get(k, score), query, tile->limits[row], base, key_offset(tile, column)));
     }
   }
   k_end(k);
@@ -140,6 +154,55 @@ void warp_tile_masked_softmax(const WarpTile *tile, Val *rescales) {
     for (int column = 0; column < columns; column++) k_set(k, warp_tile_s(tile, row, column), scores[column]);
     k_set(k, tile->row_sum + row, stats.sum);
   }
+}
+
+static Val either(KirBuilder *k, Val a, Val b) { return a && b ? k_binary(k, KIR_OR, a, b) : a ? a : b; }
+
+Val warp_tile_needs_full_softmax(const WarpTile *tile, Val first_key) {
+  const AttentionKernel *a = tile->a;
+  Val is_special = either(a->k, attention_needs_mask(a) ? any_masked(tile, first_key) : 0,
+                          attention_any_biased(a, first_key, tile->keys));
+  return is_special ? k_any(a->k, is_special) : 0;
+}
+
+Val warp_tile_try_softmax(const WarpTile *tile, Val first_key, const Val *staged) {
+  const AttentionKernel *a = tile->a;
+  KirBuilder *k = a->k;
+  int columns = tile->keys / QUAD;
+  bool is_biased = a->bias && !a->unbiased.start;
+  Val sums[MAX_SCORE_ROWS], total = 0;
+  if (is_biased) set_scores(tile, first_key, true, staged);
+  for (int row = 0; row < tile->rows; row++) {
+    Val max = k_get(k, tile->row_max + row), powers[MAX_SCORE_COLUMNS];
+    for (int column = 0; column < columns; column++) {
+      Val score = k_get(k, warp_tile_s(tile, row, column));
+      double factor = is_biased ? 1 : score_apply_ops(a, &score);
+      powers[column] = softmax_optimistic_exp(a, score, factor, max);
+      k_set(k, warp_tile_s(tile, row, column), powers[column]);
+    }
+    sums[row] = softmax_reduce(k, KIR_ADD, powers[0], powers + 1, columns - 1, 1);
+    total = total ? k_add(k, total, sums[row]) : sums[row];
+  }
+  Val fails = k_any(k, k_unary(k, KIR_NOT, k_binary(k, KIR_LE, total, k_real(k, KIR_F32, LARGEST_POWER))));
+  for (int row = 0; row < tile->rows; row++) {
+    Val sum = k_get(k, tile->row_sum + row);
+    k_set(k, tile->row_sum + row, k_select(k, fails, sum, k_add(k, sum, sums[row])));
+  }
+  return fails;
+}
+
+// Scores that keep rising, as under ALiBi, would fail every try. A factor of zero is that of a row's first keys.
+Val warp_tile_is_unsettled(const WarpTile *tile, const Val *rescales) {
+  KirBuilder *k = tile->a->k;
+  Val is_unsettled = 0;
+  for (int row = 0; row < tile->rows; row++) {
+    Val max = k_get(k, tile->row_max + row);
+    Val has_risen = k_both(k, k_binary(k, KIR_LT, k_real(k, KIR_F32, 0), rescales[row]),
+                           k_binary(k, KIR_LT, rescales[row], k_real(k, KIR_F32, 1.0 / RISE)));
+    is_unsettled =
+        either(k, is_unsettled, either(k, has_risen, k_unary(k, KIR_NOT, softmax_is_moderate(tile->a, max))));
+  }
+  return k_any(k, is_unsettled);
 }
 
 void warp_tile_rescale(const WarpTile *tile, const Val *rescales) {

@@ -7,8 +7,8 @@
 //   row l / 4 + 8       c2   c3
 //
 // Here `row` and `column` count a thread's own elements: its row r is query l / 4 + 8r of the warp, and its column c
-// is column 8 (c / 2) + 2q + c % 2. Two neighbouring fragments of P have the layout of one A operand, so P goes into
-// the second product without leaving registers.
+// is column 8 (c / 2) + 2q + c % 2, whose key differs only with a longer `run`. Two neighbouring fragments of P have
+// the layout of one A operand, so P goes into the second product without leaving registers.
 #ifndef TERCEL_KERNELS_ATTENTION_WARP_TILE_H
 #define TERCEL_KERNELS_ATTENTION_WARP_TILE_H
 
@@ -21,6 +21,7 @@ typedef struct WarpTile {
   const AttentionKernel *a;
   int rows; // that a thread holds, so the warp has 8 times as many queries
   int keys; // that the warp takes of each key block
+  int run;  // adjacent keys in a thread; beyond a pair, the rows of K and V must lie as permuted_column orders them
   Evaluator *epilogue;
   Var s, o, row_max, row_sum;    // S becomes P in place
   Val first_query, thread_query; // the warp's first, and the thread's
@@ -35,6 +36,7 @@ Var warp_tile_s(const WarpTile *tile, int row, int column);
 Var warp_tile_o(const WarpTile *tile, int row, int column);
 
 // `first_key` is the first of the warp's keys.
+Val warp_tile_key(const WarpTile *tile, Val first_key, int column);
 void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
 // Turns Q K' into scores in place. `staged` has the thread's values of a staged_bias, row after row.
 void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged);
@@ -42,6 +44,17 @@ void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged);
 void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales);
 void warp_tile_mask(const WarpTile *tile, Val first_key); // its two halves
 void warp_tile_masked_softmax(const WarpTile *tile, Val *rescales);
+// The optimistic softmax takes the rows' maxima as they are, so it neither reduces over the keys nor rescales O. Where
+// P then grows too large, the warp must multiply Q K' again and take the steps above. All conditions are the same in
+// the whole warp.
+//
+// Whether those steps must be taken in any case, because a key is masked or biased. No value stands for never.
+Val warp_tile_needs_full_softmax(const WarpTile *tile, Val first_key);
+// Turns Q K' into P in place, and returns whether that failed. If not, it has updated the rows' sums.
+Val warp_tile_try_softmax(const WarpTile *tile, Val first_key, const Val *staged);
+// After a full softmax with these factors: whether an optimistic one would be inexact on the next block, or likely to
+// fail.
+Val warp_tile_is_unsettled(const WarpTile *tile, const Val *rescales);
 void warp_tile_rescale(const WarpTile *tile, const Val *rescales);
 // P for the 16 queries and 16 keys with these numbers, as the four words of an A operand.
 void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words);

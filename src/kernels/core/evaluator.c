@@ -37,7 +37,7 @@ struct Evaluator {
   Gen *gen;
   const Body *body;
   int width;
-  bool relaxed;
+  bool relaxed, is_ragged;
   Dim vector, element;
   bool is_peeled;
   Dim lead;                    // if so: this index at the vector's first element
@@ -86,9 +86,11 @@ static int aligned_run(Dim index, Dim element, int width) {
   return width;
 }
 
-static VectorIndex analyse_index(const Evaluator *e, Dim index) {
+// With `clamps`, elements past the end of the last axis repeat its last one.
+static VectorIndex analyse_index(const Evaluator *e, Dim index, bool clamps) {
   Dim variables[] = {last_axis(e->body).variable, e->body->axes[MAX(e->cross_axis, 0)].variable};
   Dim split[] = {dim_add(dim_times(e->vector, e->is_peeled ? 1 : e->width), e->element), e->cross_coordinate};
+  if (clamps) split[0] = dim_min(split[0], dim_plus(last_axis(e->body).extent, -1));
   VectorIndex result = {
       .index = dim_substitute(index, e->cross_axis < 0 ? 1 : 2, variables, split), .run = 1, .cross_run = 1};
   for (int i = 0; i < e->binds.count; i++)
@@ -125,9 +127,17 @@ static int vector_to_pick_from(const Evaluator *e, const Expr *load) {
   return dim_proves_multiple(dim_plus(first, -first.constant), length) ? length : 0;
 }
 
+// Whether a vector that has one element inside the buffer has them all there.
+static bool reads_whole_vectors(const Evaluator *e, const Expr *expr) {
+  return expr->kind == EXPR_LOAD && !expr->mask && e->facts[expr->id].index.run == e->width &&
+         dim_proves_multiple(expr->buffer->count, e->width);
+}
+
 static void analyse(Evaluator *e, const Expr *expr) {
   ExprFacts *facts = &e->facts[expr->id];
-  if (expr->kind != EXPR_BIND) facts->index = analyse_index(e, expr->index);
+  if (expr->kind != EXPR_BIND) facts->index = analyse_index(e, expr->index, false);
+  if (expr->kind != EXPR_BIND && e->is_ragged && !reads_whole_vectors(e, expr))
+    facts->index = analyse_index(e, expr->index, true);
   facts->dependence = facts->index.dependence;
   // An aligned vector lies wholly inside or outside an aligned range.
   if (expr->kind == EXPR_IN_RANGE && facts->index.run == e->width && dim_proves_multiple(expr->limit, e->width))
@@ -210,13 +220,14 @@ Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int c
   return evaluator_create_strided(gen, body, width, cross_axis, cross_width, 0);
 }
 
-static Evaluator *create(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step,
-                         const Dim *lead) {
+static Evaluator *create(Gen *gen, const Body *body, int width, bool is_ragged, int cross_axis, int cross_width,
+                         int step, const Dim *lead) {
   Evaluator *e = NEW(gen->arena, Evaluator, 1);
   *e = (Evaluator){.gen = gen,
                    .body = body,
                    .width = width,
                    .relaxed = may_relax(gen, body),
+                   .is_ragged = is_ragged,
                    .cross_axis = cross_axis,
                    .cross_width = cross_width};
   if (cross_axis >= 0) {
@@ -237,15 +248,20 @@ static Evaluator *create(Gen *gen, const Body *body, int width, int cross_axis, 
 }
 
 Evaluator *evaluator_create_strided(Gen *gen, const Body *body, int width, int cross_axis, int cross_width, int step) {
-  return create(gen, body, width, cross_axis, cross_width, step, NULL);
+  return create(gen, body, width, false, cross_axis, cross_width, step, NULL);
 }
 
 Evaluator *evaluator_create_peeled(Gen *gen, const Body *body, int width, Dim lead) {
-  return create(gen, body, width, -1, 1, 0, &lead);
+  return create(gen, body, width, false, -1, 1, 0, &lead);
+}
+
+Evaluator *evaluator_create_ragged(Gen *gen, const Body *body, int width) {
+  return create(gen, body, width, body_vector_width(body, width) < width, -1, 1, 0, NULL);
 }
 
 Dim evaluator_extent(const Evaluator *e, int axis) {
   Dim extent = e->body->axes[axis].extent;
+  if (e->is_ragged && axis == e->body->axis_count - 1) extent = dim_round_up(extent, e->width);
   return dim_div(extent, dim_const(axis == e->body->axis_count - 1 ? e->width
                                    : axis == e->cross_axis         ? e->cross_width
                                                                    : 1));
@@ -529,7 +545,7 @@ void evaluator_preload(Evaluator *e, const Point *point, Preload which) {
 
 Val evaluator_store_index(Evaluator *e, const Point *point, const Store *store) {
   move_to(e, point);
-  return index_at(e, analyse_index(e, store->index).index, 0);
+  return index_at(e, analyse_index(e, store->index, false).index, 0);
 }
 
 // A scatter drops an update whose index is out of range, as its target may be the caller's cache.
@@ -553,7 +569,7 @@ void evaluator_store(Evaluator *e, const Point *point, const Store *store, Val m
   move_to(e, point);
   for (int element = 0; element < e->width; element++)
     values.at[element] = saturates ? unclamped_quantized(e, &rule, element, false) : value_of(e, value, element);
-  VectorIndex at = analyse_index(e, store->index);
+  VectorIndex at = analyse_index(e, store->index, false);
   DType type = store->buffer->type;
   int run = MIN(at.run, VECTOR_BYTES / dtype_size(type));
   if (store->mask && e->facts[store->mask->id].dependence.on_element) run = 1;

@@ -35,6 +35,8 @@ int body_natural_width(const Body *body);
 int body_narrowing(const Body *body);
 
 Evaluator *evaluator_create(Gen *gen, const Body *body, int width);
+// The same where `width` need not divide the last axis. Elements past its end get any value, so it cannot store.
+Evaluator *evaluator_create_ragged(Gen *gen, const Body *body, int width);
 // For transposes and sliding windows, a thread also takes `cross_width` adjacent points along a second axis. Points
 // that differ only in `cross_element` then share their loads.
 Evaluator *evaluator_create_crossed(Gen *gen, const Body *body, int width, int cross_axis, int cross_width);

@@ -6,10 +6,12 @@
 
 #include "base/text.h"
 #include "kernels/attention/tma_loader.h"
+#include "kernels/attention/warp_tile.h"
 #include "kernels/cost/choice.h"
 #include "kernels/cost/model.h"
 
 enum { MAX_WARPS_M = 8, MAX_WARPS_N = 4, MAX_WARPS = 20, MIN_WARP_KEYS = 16, MAX_WARP_KEYS = 64 };
+enum { MIN_OPTIMISTIC_BLOCKS = 4 }; // the first block takes the full softmax, and often the last
 enum {
   OTHER_REGISTERS = 40, // of a thread, beside its scores, outputs and Q
   REGISTER_SLACK = 5,   // by which the estimate may exceed the limit
@@ -27,6 +29,7 @@ typedef struct AttentionSearch {
   int head_dim, value_dim;
   int key_halves, value_halves; // the size of a row, in units of 16 bits
   bool is_causal, can_use_tma;
+  int bias_size;                       // of an element of a bias that cp.async can stage, or 0
   int64_t heads, queries, keys;        // that the kernel is tuned for; the heads of the whole batch
   int64_t max_keys;                    // that it must serve
   LIST(AttentionCandidate) candidates; // fastest first
@@ -50,13 +53,10 @@ static int thread_registers(const AttentionSearch *s, const AttentionConfig *t) 
   return t->thread_rows * (scores + s->value_dim + (t->q_in_registers ? s->key_halves / 2 : 0)) / 4 + OTHER_REGISTERS;
 }
 
-// Each scheduler has a quarter of the register file, and this is what one lane of it has.
-static int lane_registers(const Target *target) { return target->sm_registers / WARP_SCHEDULERS / WARP_SIZE; }
-
 // ---- The cost model ----
 
 // What one warp spends on one key block.
-static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t) {
+static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t, double iterations) {
   const AttentionCosts *c = &cost_parameters(s->gen)->attention;
   const AttentionKernel *a = s->kernel;
   int mma_columns = s->key_halves * (attention_splits(a, &a->key) ? 3 : 1) +
@@ -64,14 +64,18 @@ static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t
   double kv_columns = s->key_halves + s->value_halves, mmas = t->thread_rows * t->warp_keys * mma_columns / 256.0;
   double copies = t->uses_tma ? 0 : block_n(t) * kv_columns / (8.0 * WARP_SIZE * warps(t));
   double reads = (t->warp_keys * kv_columns + (t->q_in_registers ? 0 : t->thread_rows * 8 * s->key_halves)) / 64;
-  return c->mma_ns * mmas + t->thread_rows * (c->softmax_key_ns * t->warp_keys + c->softmax_row_ns) +
-         c->copy_ns * copies + c->shared_read_ns * reads;
+  double full = t->is_optimistic ? MIN((1 + (s->is_causal || s->keys % block_n(t))) / iterations, 1)
+                                 : 1; // the share of full softmaxes
+  double softmax = c->softmax_key_ns * t->warp_keys * (full + (1 - full) * c->optimistic_key_share) +
+                   c->softmax_row_ns * (full + (1 - full) * c->optimistic_row_share);
+  if (s->bias_size) softmax += (t->bias_bytes ? c->staged_bias_key_ns : c->bias_key_ns) * t->warp_keys;
+  return c->mma_ns * mmas + t->thread_rows * softmax + c->copy_ns * copies + c->shared_read_ns * reads;
 }
 
 static int occupancy(const AttentionSearch *s, const AttentionConfig *t) {
   const Target *target = s->target;
   int scheduler_warps = lane_registers(target) / MIN(thread_registers(s, t), target->max_thread_registers);
-  int by_memory = target->sm_shared_bytes / (all_shared_bytes(t) + target->reserved_shared_bytes);
+  int by_memory = groups_by_shared_memory(target, all_shared_bytes(t));
   return MIN(scheduler_warps * WARP_SCHEDULERS / warps(t), by_memory);
 }
 
@@ -88,9 +92,9 @@ static double attention_cost(const AttentionSearch *s, const AttentionConfig *t)
         MIN(iterations, MAX(mean_keys / block_n(t) / (double)splits, c->causal_tail_share * iterations / waves));
   }
   double scheduler_warps = (double)ceil_div(warps(t) * resident, WARP_SCHEDULERS);
-  double iteration =
-      warp_block_time(s, t) * (scheduler_warps * (resident == 1 ? c->lone_group_factor : 1) + c->stall_share) +
-      c->barrier_ns;
+  double iteration = warp_block_time(s, t, iterations) *
+                         (scheduler_warps * (resident == 1 ? c->lone_group_factor : 1) + c->stall_share) +
+                     c->barrier_ns;
   double around_loop = c->wave_ns + c->output_element_ns * (double)resident * block_m(t) * s->value_dim +
                        (splits > 1 ? c->split_kv_ns : 0);
   if (t->warps_n > 1) around_loop += c->warp_merge_ns * t->thread_rows * (1 + scheduler_warps * s->value_dim / 64);
@@ -101,6 +105,10 @@ static double attention_cost(const AttentionSearch *s, const AttentionConfig *t)
 
 static void lay_out_shared_memory(const AttentionSearch *s, AttentionConfig *t) {
   t->stage_bytes = block_n(t) * (attention_pitch(&s->kernel->key) + attention_pitch(&s->kernel->value));
+  bool stages_bias =
+      t->stages > 1 && !t->uses_tma && MIN(t->warp_keys / QUAD, MAX_VECTOR_WIDTH) * s->bias_size >= VECTOR_BYTES;
+  t->bias_bytes = stages_bias ? block_m(t) * block_n(t) * s->bias_size : 0;
+  t->stage_bytes += t->bias_bytes;
   t->q_offset = (t->stages - t->q_in_registers) * t->stage_bytes;
   int merge_bytes = t->warps_n > 1 ? (warps(t) * WARP_SIZE * (s->value_dim / 8 + 1) + 1) * VECTOR_BYTES : 0;
   int q_end = t->q_offset + block_m(t) * attention_pitch(&s->kernel->key);
@@ -128,6 +136,8 @@ static void consider(AttentionSearch *s, AttentionConfig t) {
   int64_t sms_per_tile = s->target->sm_count / MAX(tile_count(s, &t), 1);
   bool may_split = t.warps_n > 1 && t.thread_rows == 2 && max_blocks >= MIN_SPLIT_KV_BLOCKS;
   t.kv_splits = may_split ? (int)MAX(MIN(MIN(sms_per_tile, max_blocks), MAX_KV_SPLITS), 1) : 1;
+  t.is_optimistic =
+      attention_is_half(s->kernel) && s->keys >= (int64_t)MIN_OPTIMISTIC_BLOCKS * block_n(&t) * t.kv_splits;
   lay_out_shared_memory(s, &t);
   if (s->candidates.count && !fits(s, &t)) return; // the first is the smallest, and serves in any case
 
@@ -150,6 +160,16 @@ static double candidate_cost(const void *context, int rank) {
   return attention_cost(s, &s->candidates.items[rank].config);
 }
 
+// Where the mask has ranges, most blocks need no bias.
+static int staged_bias_size(const AttentionKernel *a) {
+  const AttentionDesc *desc = a->desc;
+  Matrix bias;
+  if (!desc->functions[ATTENTION_INPUT_BIAS] || desc->functions[ATTENTION_INPUT_BIAS_RANGES] ||
+      !a->gen->target->has_cp_async)
+    return 0;
+  return attention_bias_matrix(a, &bias) ? dtype_size(bias.buffer->type) : 0;
+}
+
 AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
   Gen *gen = kernel->gen;
   const Axis *axes = gen->step->body.axes;
@@ -162,6 +182,7 @@ AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
                          .key_halves = kernel->head_dim * dtype_size(kernel->key.type) / 2,
                          .value_halves = kernel->value_dim * dtype_size(kernel->value.type) / 2,
                          .is_causal = kernel->desc->rule.causal,
+                         .bias_size = staged_bias_size(kernel),
                          .can_use_tma = kv_loader_accepts(kernel),
                          .heads = dim_hint(axes[0].extent) * dim_hint(axes[1].extent),
                          .queries = dim_hint(axes[2].extent),

@@ -3,6 +3,7 @@
 #include "kernels/gemm/loader/halo.h"
 
 #include "kernels/cost/gemm.h"
+#include "kernels/cost/mma_sync.h"
 #include "kernels/cost/model.h"
 
 enum { OTHER_REGISTERS = 70 }; // of a thread, beside its accumulators
@@ -22,6 +23,7 @@ static double k_step_time(const GemmProblem *problem, const TileConfig *config, 
 }
 
 double conv_halo_cost(const GemmProblem *problem, const TileConfig *config) {
+  if (mma_sync_model_applies(problem)) return mma_sync_halo_cost(problem, config);
   const Target *target = problem->gen->target;
   const ConvHaloCosts *c = &cost_parameters(problem->gen)->conv_halo;
   Halo halo = halo_of(problem, config);

@@ -25,6 +25,14 @@ static inline double occupancy_of(const Target *target, int shared_bytes, double
   return MAX(1, MIN(by_memory, floor(target->sm_registers / registers)));
 }
 
+// Each scheduler has a quarter of the register file, and this is what one lane of it has.
+static inline int lane_registers(const Target *target) { return target->sm_registers / WARP_SCHEDULERS / WARP_SIZE; }
+
+// The groups of this size that an SM has room for. Where a target is forced, the card in hand decides that.
+static inline int groups_by_shared_memory(const Target *target, int shared_bytes) {
+  return MAX(target->sm_shared_bytes, target->host_shared_bytes) / (shared_bytes + target->reserved_shared_bytes);
+}
+
 // The SMs that clusters of this size can use. A cluster must lie within one GPC, so large ones leave some SMs idle.
 static inline double sms_for_clusters(const Target *target, int cluster_size, double usable_share) {
   if (cluster_size <= 2) return target->sm_count;

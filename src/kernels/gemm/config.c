@@ -193,6 +193,6 @@ const char *tile_config_key(Arena *arena, const TileConfig *c) {
   return arena_printf(arena, "%s %dx%d w%dx%dx%d s%d k%d p%d%d%d q%d,%d,%d c%d h%d", c->generator->name, c->tile_m,
                       c->tile_n, c->warps_m, c->warps_n, c->warps_k, c->stages, c->split_k,
                       c->wgmma.is_persistent + c->wgmma.is_stream_k, c->wgmma.is_ping_pong, c->wgmma.multicasts_b,
-                      c->wgmma_quant.k_tiles_per_stage, c->wgmma_quant.weight_stages, c->wgmma_quant.occupancy,
-                      c->coopmat.workgroup_warps, c->conv_halo.k_steps + c->wgmma_halo.width);
+                      c->wgmma_quant.k_tiles_per_stage, c->wgmma_quant.weight_stages + c->conv_halo.weight_slots,
+                      c->wgmma_quant.occupancy, c->coopmat.workgroup_warps, c->conv_halo.k_steps + c->wgmma_halo.width);
 }

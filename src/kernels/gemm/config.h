@@ -35,7 +35,8 @@ typedef struct TileConfig {
     int workgroup_warps; // the warps of a workgroup whose matrices have workgroup scope; 0 for subgroup scope
   } coopmat;
   struct {
-    int k_steps; // the MMA steps, each 32 bytes of channels, that a stage holds for each filter tap
+    int k_steps;      // the MMA steps, each 32 bytes of channels, that a stage holds for each filter tap
+    int weight_slots; // or 0: the one stage holds so many columns of the filter, which take turns
   } conv_halo;
   struct {
     int width;        // of the tile, which is a rectangle of the image

@@ -17,7 +17,10 @@
 
 enum { K_TILE_BYTES = 128, K_TILE_VECTORS = K_TILE_BYTES / VECTOR_BYTES };
 enum { FRAGMENT_ROWS = 16, FRAGMENT_COLUMNS = 8 }; // of an accumulator fragment
-enum { PANEL_COLUMNS = 64 };                       // an N-major B lies in shared memory in panels of this width
+enum {
+  LONG_LOOP_K_TILES = 8
+}; // a shorter loop on mma.sync gains less from prefetched fragments than their registers cost
+enum { PANEL_COLUMNS = 64 }; // an N-major B lies in shared memory in panels of this width
 
 // The 128-byte swizzle: vector v of row r lies at place v ^ (r % 8) in its row, so ldmatrix has no bank conflicts.
 static inline Val swizzled_byte(KirBuilder *k, Val row, Val vector) {
@@ -155,5 +158,8 @@ Val gemm_image_index(const GemmProblem *problem, Val index, const ImagePosition 
 // Prefetches into L2 the tile's weights in these k-tiles, for which shared memory has no room yet.
 void gemm_prefetch_weights(const GemmProblem *problem, const TileOrigin *tile, Val first_k_tile, int k_tiles,
                            int threads);
+// Without dependent launch, a kernel cannot load its weights early. The GEMM before it then brings them into L2. The
+// grid must be set.
+void gemm_prefetch_next_weights(const GemmProblem *problem, int threads);
 
 #endif

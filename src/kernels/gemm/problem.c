@@ -165,6 +165,7 @@ KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
               config->stages);
   if (problem->step->gemm.b.quant.bits) text_printf(&name, "_%dbit", problem->step->gemm.b.quant.bits);
   if (config->conv_halo.k_steps) text_printf(&name, "_k%d", config->conv_halo.k_steps);
+  if (config->conv_halo.weight_slots) text_printf(&name, "_slots%d", config->conv_halo.weight_slots);
   if (config->wgmma_halo.width) text_printf(&name, "_x%d", config->wgmma_halo.width);
   if (config->warps_k > 1) text_printf(&name, "_slicedk%d", config->warps_k);
   if (gemm_has_split_weights(problem)) text_printf(&name, "_halves");
@@ -201,5 +202,36 @@ void gemm_prefetch_weights(const GemmProblem *problem, const TileOrigin *tile, V
   Val index =
       k_add(k, k_add(k, start, k_mul(k, gemm_b_column(k, tile, column), gen_size(gen, b->column_stride))), k_index);
   k_prefetch(k, gen_element(gen, b->buffer, index), inside);
+  k_end(k);
+}
+
+// The weights of the next GEMM, or NULL. Neither they nor the step's own traffic may be so large as to evict them.
+static const Buffer *next_weights(const GemmProblem *problem) {
+  const Gen *gen = problem->gen;
+  double points = (double)dim_hint(problem->batch) * (double)problem->typical_m * (double)dim_hint(problem->n);
+  if (points * dtype_size(problem->type) > (double)gen->target->l2_bytes / 8) return NULL;
+  for (int i = gen->launch.step + 1; i < gen->plan->steps.count; i++) {
+    const Step *next = gen->plan->steps.items[i];
+    if (next->kind != STEP_MATMUL && next->kind != STEP_CONV) continue;
+    const Buffer *b = next->gemm.b.buffer;
+    bool fits = dim_is_const(b->count) && b->count.constant * dtype_size(b->type) <= gen->target->l2_bytes / 4;
+    return b->kind == BUFFER_WEIGHT && fits && !next->gemm.b.index.indices ? b : NULL;
+  }
+  return NULL;
+}
+
+void gemm_prefetch_next_weights(const GemmProblem *problem, int threads) {
+  Gen *gen = problem->gen;
+  KirBuilder *k = gen->k;
+  const Buffer *weights =
+      gen->target->has_cp_async && !gen->target->has_dependent_launch ? next_weights(problem) : NULL;
+  if (!weights) return;
+  int line = CACHE_LINE_BYTES / dtype_size(weights->type);
+  Dim groups = gen->launch.grid[0], splits = gen->launch.grid[1];
+  Val group = k_add(k, k_mul(k, k_group(k, 0), gen_size(gen, splits)), dim_is(splits, 1) ? k_int(k, 0) : k_group(k, 1));
+  Val first = k_add(k, k_times(k, group, threads), k_thread(k));
+  Val lines = gen_param(gen, (int)ceil_div(weights->count.constant, line));
+  Val at = k_for(k, first, lines, gen_size(gen, dim_times(dim_mul(groups, splits), threads)));
+  k_prefetch(k, gen_element(gen, weights, k_times(k, at, line)), 0);
   k_end(k);
 }

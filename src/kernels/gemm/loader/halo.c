@@ -25,7 +25,9 @@ Halo halo_of(const GemmProblem *problem, const TileConfig *config) {
   halo.width = halo.tile_width + (axes[CONV_X].taps - 1) * axes[CONV_X].dilation;
   halo.taps = axes[CONV_Y].taps * axes[CONV_X].taps;
   halo.weights_byte = (int)round_up((int64_t)halo.height * halo.width * halo.pitch * VECTOR_BYTES, K_TILE_BYTES);
-  halo.stage_bytes = halo.weights_byte + halo.taps * config->tile_n * halo.pitch * VECTOR_BYTES;
+  halo.copied_taps = config->conv_halo.weight_slots ? axes[CONV_Y].taps : halo.taps;
+  halo.slot_bytes = halo.copied_taps * config->tile_n * halo.pitch * VECTOR_BYTES;
+  halo.stage_bytes = halo.weights_byte + MAX(config->conv_halo.weight_slots, 1) * halo.slot_bytes;
   halo.tiles[0] = step->gemm.image.batch;
   halo.tiles[1] = axes[CONV_Z].outputs;
   halo.tiles[2] = dim_ceil_div(axes[CONV_Y].outputs, dim_const(halo.tile_height));
@@ -55,25 +57,37 @@ Val halo_lines_further(const HaloLoader *l, Val byte, int lines) {
   return k_plus(l->k, byte, (int64_t)lines * l->halo.pitch * VECTOR_BYTES);
 }
 
-static void find_pixels(HaloLoader *l) {
+// Adds the copy of a pixel of the patch, which lies `below` rows under the one at these coordinates.
+static void add_pixel(HaloLoader *l, Val patch_y, Val patch_x, int below, Val is_wanted) {
   Gen *gen = l->gen;
   KirBuilder *k = l->k;
   const Image *image = &l->problem->step->gemm.image;
   const ConvAxis *axes = image->axes;
   Val start = k_add(k, gemm_batch_offset(l->problem, &l->tile, image->offset),
                     k_mul(k, l->tile.batch, gen_size(gen, image->channels)));
-  int count = l->halo.height * l->halo.width;
-  for (int first = 0; first < count; first += l->line_step) {
-    Val pixel = k_plus(k, l->line, first), patch_x = l->halo.is_flat ? pixel : k_modulo(k, pixel, l->halo.width);
-    Val y =
-        k_plus(k, k_add(k, l->y, l->halo.is_flat ? k_int(k, 0) : k_over(k, pixel, l->halo.width)), -axes[CONV_Y].pad);
-    Val x = k_plus(k, k_add(k, l->x, patch_x), -axes[CONV_X].pad);
-    Val index = gemm_image_index(l->problem, start, &(ImagePosition){l->image, .at = {k_int(k, 0), y, x}});
-    Val inside = k_binary(k, KIR_ULT, y, gen_size(gen, axes[CONV_Y].size));
-    inside = k_both(k, inside, k_binary(k, KIR_ULT, x, gen_size(gen, axes[CONV_X].size)));
-    HaloCopy source = {image->buffer, index, inside, is_among(l, first, count),
-                       halo_vector_byte(l, pixel, patch_x, l->vector)};
-    LIST_PUSH(gen->arena, &l->pixels, source);
+  Val y = k_plus(k, k_add(k, l->y, patch_y), -axes[CONV_Y].pad);
+  Val x = k_plus(k, k_add(k, l->x, patch_x), -axes[CONV_X].pad);
+  Val index = gemm_image_index(l->problem, start, &(ImagePosition){l->image, .at = {k_int(k, 0), y, x}});
+  index = k_add(k, index, k_times(k, gen_size(gen, axes[CONV_Y].pitch), below));
+  Val inside = k_binary(k, KIR_ULT, k_plus(k, y, below), gen_size(gen, axes[CONV_Y].size));
+  inside = k_both(k, inside, k_binary(k, KIR_ULT, x, gen_size(gen, axes[CONV_X].size)));
+  Val byte = halo_vector_byte(l, k_add(k, k_times(k, patch_y, l->halo.width), patch_x), patch_x, l->vector);
+  HaloCopy source = {image->buffer, index, inside, is_wanted, halo_lines_further(l, byte, below * l->halo.width)};
+  LIST_PUSH(gen->arena, &l->pixels, source);
+}
+
+// A thread keeps to one of the tile's columns, so that its addresses are a constant apart and need few registers. The
+// columns beyond those follow in the order of their pixels.
+static void find_pixels(HaloLoader *l) {
+  KirBuilder *k = l->k;
+  int kept = l->halo.is_flat || l->line_step % FRAGMENT_ROWS ? 0 : FRAGMENT_ROWS, rest = l->halo.width - kept;
+  for (int row = 0; kept && row < l->halo.height; row += l->line_step / kept)
+    add_pixel(l, k_over(k, l->line, kept), k_modulo(k, l->line, kept), row,
+              is_among(l, row * kept, l->halo.height * kept));
+  for (int first = 0; first < l->halo.height * rest; first += l->line_step) {
+    Val pixel = k_plus(k, l->line, first), y = l->halo.is_flat ? k_int(k, 0) : k_over(k, pixel, rest);
+    add_pixel(l, y, k_plus(k, k_sub(k, pixel, k_times(k, y, rest)), kept), 0,
+              is_among(l, first, l->halo.height * rest));
   }
 }
 
@@ -82,15 +96,15 @@ static void find_weights(HaloLoader *l, int run) {
   KirBuilder *k = l->k;
   const GemmProblem *problem = l->problem;
   const Matrix *b = &problem->step->gemm.b;
-  int columns = problem->config.tile_n, count = l->halo.taps * columns;
-  int64_t channels = problem->step->gemm.image.channels.constant;
+  int columns = problem->config.tile_n, count = l->halo.copied_taps * columns;
+  int64_t tap_stride = problem->step->gemm.image.channels.constant * (l->halo.taps / l->halo.copied_taps);
   Val first_byte = k_plus(k, halo_vector_byte(l, l->line, l->line, l->vector), l->halo.weights_byte);
   for (int first = 0; first < count; first += l->line_step) {
     Val line = k_plus(k, l->line, first % columns);
     Val column = k_add(k, l->tile.column, permuted_column(k, k_modulo(k, line, columns), run));
     Val index =
         k_add(k, gemm_batch_offset(problem, &l->tile, b->offset), k_mul(k, column, gen_size(gen, b->column_stride)));
-    index = k_plus(k, k_add(k, index, k_times(k, k_over(k, line, columns), channels)), first / columns * channels);
+    index = k_plus(k, k_add(k, index, k_times(k, k_over(k, line, columns), tap_stride)), first / columns * tap_stride);
     HaloCopy source = {b->buffer, index, gen_below(gen, column, problem->n, columns), is_among(l, first, count),
                        halo_lines_further(l, first_byte, first)};
     LIST_PUSH(gen->arena, &l->weights, source);
@@ -101,7 +115,7 @@ Val halo_stage_of(const HaloLoader *l, Val channel_tile) {
   return k_times(l->k, k_modulo(l->k, channel_tile, l->problem->config.stages), l->halo.stage_bytes);
 }
 
-void halo_copy(HaloLoader *l, const HaloCopies *sources, Val channel_tile) {
+static void copy(HaloLoader *l, const HaloCopies *sources, Val channel_tile, int tap_x, Val to) {
   KirBuilder *k = l->k;
   int vector_length = l->problem->vector_length;
   const Image *image = &l->problem->step->gemm.image;
@@ -113,15 +127,24 @@ void halo_copy(HaloLoader *l, const HaloCopies *sources, Val channel_tile) {
   Val has_channel = gen_below(l->gen, channel, image->channels, (int64_t)l->halo.vectors * vector_length);
   if (sources == &l->weights) {
     channel = k_add(k, channel, k_times(k, tap_z, l->halo.taps * image->channels.constant));
+    channel = k_plus(k, channel, tap_x * image->channels.constant);
   } else if (image->first_axis == CONV_Z) {
     Val z = k_plus(k, k_add(k, k_times(k, l->z, depth->stride), k_times(k, tap_z, depth->dilation)), -depth->pad);
     channel = k_add(k, channel, k_mul(k, z, gen_size(l->gen, depth->pitch)));
     has_channel = k_both(k, has_channel, k_binary(k, KIR_ULT, z, gen_size(l->gen, depth->size)));
   }
   for (const HaloCopy *source = sources->items; source < sources->items + sources->count; source++)
-    async_copy_if(&l->copies, source->is_wanted, k_add(k, halo_stage_of(l, channel_tile), source->byte),
+    async_copy_if(&l->copies, source->is_wanted, k_add(k, to, source->byte),
                   gen_element(l->gen, source->buffer, k_add(k, channel, source->index)),
                   k_both(k, source->mask, has_channel));
+}
+
+void halo_copy(HaloLoader *l, const HaloCopies *sources, Val channel_tile) {
+  copy(l, sources, channel_tile, 0, halo_stage_of(l, channel_tile));
+}
+
+void halo_copy_column(HaloLoader *l, Val channel_tile, int tap_x, Val slot_byte) {
+  copy(l, &l->weights, channel_tile, tap_x, slot_byte);
 }
 
 HaloLoader halo_loader_create(const GemmProblem *problem, int threads, int run) {

@@ -17,9 +17,10 @@ typedef struct Halo {
   int taps;                    // in one plane
   int vectors;                 // in a line
   int pitch;                   // of the lines, in vectors: cooperative matrices need a spare one in place of a swizzle
-  int weights_byte, stage_bytes;
-  Dim tiles[5];      // along the images, z, y, x and N
-  Dim channel_tiles; // the iterations of the main loop
+  int copied_taps;             // whose weights are copied together: all, or with weight_slots one column of the filter
+  int weights_byte, slot_bytes, stage_bytes; // a slot holds those taps
+  Dim tiles[5];                              // along the images, z, y, x and N
+  Dim channel_tiles;                         // the iterations of the main loop
 } Halo;
 
 bool halo_suits(const GemmProblem *problem); // of a convolution
@@ -50,6 +51,8 @@ typedef struct HaloLoader {
 HaloLoader halo_loader_create(const GemmProblem *problem, int threads, int run);
 // Issues the copies of the loader's `pixels` or `weights` for one iteration.
 void halo_copy(HaloLoader *l, const HaloCopies *sources, Val channel_tile);
+// With weight_slots: the copies of one column of the filter, to the slot that starts so far into the weights.
+void halo_copy_column(HaloLoader *l, Val channel_tile, int tap_x, Val slot_byte);
 // These give bytes of shared memory.
 Val halo_stage_of(const HaloLoader *l, Val channel_tile);
 Val halo_vector_byte(const HaloLoader *l, Val line, Val x, Val vector);

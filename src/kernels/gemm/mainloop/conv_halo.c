@@ -9,13 +9,18 @@
 //     |  +------------+  |
 //     +------------------+
 //
+// A stage holds the patch and the weights of all taps. Whole cache lines of channels are far faster to copy than parts,
+// but with many output channels their weights do not fit. There is then one stage, and the filter's columns take turns
+// in its slots.
+//
 // In 3D a tile lies in one output plane, and the main loop runs over the input planes of its window as over more
 // channels.
 #include "kernels/cost/gemm.h"
+#include "kernels/cost/mma_sync.h"
 #include "kernels/gemm/epilogue/accumulators.h"
 #include "kernels/gemm/loader/halo.h"
 
-enum { MAX_FRAGMENTS_M = 4, MAX_FRAGMENTS_N = 8 };
+enum { MAX_FRAGMENTS_M = 4, MAX_FRAGMENTS_N = 12 };
 
 typedef struct HaloLoop {
   const GemmProblem *problem;
@@ -64,7 +69,8 @@ static void multiply_taps(const HaloLoop *l, Val a_byte, Val b_byte, int tap_x) 
       for (int word = 0; tap_y && i + dilation < fragments_m && word < 4; word++) a[i][word] = a[i + dilation][word];
       if (!tap_y || i + dilation >= fragments_m) load_fragments(l, a_byte, (i + tap_y * dilation) * pitch, a[i]);
     }
-    int first_line = (tap_y * axes[CONV_X].taps + tap_x) * l->problem->config.tile_n;
+    int tap = l->problem->config.conv_halo.weight_slots ? tap_y : tap_y * axes[CONV_X].taps + tap_x;
+    int first_line = tap * l->problem->config.tile_n;
     for (int j = 0; j < l->acc.fragments_n; j += 2)
       load_fragments(l, b_byte, first_line + j * FRAGMENT_COLUMNS, &b[2 * j]);
     for (int j = 0; j < l->acc.fragments_n; j++)
@@ -76,25 +82,65 @@ static void multiply_taps(const HaloLoop *l, Val a_byte, Val b_byte, int tap_x) 
   }
 }
 
-static void multiply_channel_tile(const HaloLoop *l, Val channel_tile) {
+// One MMA step, which starts at this vector of a line. The weights lie `slot_byte` further than the stage's first.
+static void multiply_step(const HaloLoop *l, Val stage, Val slot_byte, int vector, int tap_x) {
   KirBuilder *k = l->k;
   int pitch = l->loader.halo.is_flat ? FRAGMENT_ROWS : l->loader.halo.width;
-  Val first_pixel = k_times(k, l->warp, (int64_t)l->acc.fragments_m * pitch),
-      stage = halo_stage_of(&l->loader, channel_tile);
-  const ConvAxis *across = &l->problem->step->gemm.image.axes[CONV_X];
+  Val first_pixel = k_times(k, l->warp, (int64_t)l->acc.fragments_m * pitch);
   LdmatrixLane b = ldmatrix_lane(k, LDMATRIX_B_PAIR, l->problem->type, l->lane);
   LdmatrixLane a = ldmatrix_lane(k, LDMATRIX_A, l->problem->type, l->lane);
-  for (int vector = 0; vector < l->loader.halo.vectors; vector += 2) {
-    Val b_byte = halo_vector_byte(&l->loader, b.row, b.row, k_plus(k, b.vector, vector));
-    for (int tap_x = 0; tap_x < across->taps; tap_x++) {
-      Val x = k_plus(k, a.row, (int64_t)tap_x * across->dilation);
-      Val a_byte = halo_vector_byte(&l->loader, k_add(k, first_pixel, x), x, k_plus(k, a.vector, vector));
-      multiply_taps(l, k_add(k, stage, a_byte), k_plus(k, k_add(k, stage, b_byte), l->loader.halo.weights_byte), tap_x);
-    }
-  }
+  Val b_byte = k_add(k, slot_byte, halo_vector_byte(&l->loader, b.row, b.row, k_plus(k, b.vector, vector)));
+  Val x = k_plus(k, a.row, (int64_t)tap_x * l->problem->step->gemm.image.axes[CONV_X].dilation);
+  Val a_byte = halo_vector_byte(&l->loader, k_add(k, first_pixel, x), x, k_plus(k, a.vector, vector));
+  multiply_taps(l, k_add(k, stage, a_byte), k_plus(k, k_add(k, stage, b_byte), l->loader.halo.weights_byte), tap_x);
 }
 
-static void run_main_loop(HaloLoop *l) {
+static void multiply_channel_tile(const HaloLoop *l, Val channel_tile) {
+  for (int vector = 0; vector < l->loader.halo.vectors; vector += 2)
+    for (int tap_x = 0; tap_x < l->problem->step->gemm.image.axes[CONV_X].taps; tap_x++)
+      multiply_step(l, halo_stage_of(&l->loader, channel_tile), k_int(l->k, 0), vector, tap_x);
+}
+
+// Columns are counted from the first of `channel_tile`, and may lie in the next.
+static Val slot_of(const HaloLoop *l, Val channel_tile, int column) {
+  KirBuilder *k = l->k;
+  int slots = l->problem->config.conv_halo.weight_slots, width = l->problem->step->gemm.image.axes[CONV_X].taps;
+  Val turn = k_plus(k, k_times(k, channel_tile, width % slots), column);
+  return k_times(k, k_modulo(k, turn, slots), l->loader.halo.slot_bytes);
+}
+
+static void copy_column(HaloLoop *l, Val channel_tile, int column) {
+  KirBuilder *k = l->k;
+  int width = l->problem->step->gemm.image.axes[CONV_X].taps;
+  Val own_tile = k_plus(k, channel_tile, column / width);
+  if (column >= width) k_if(k, k_with(k, KIR_LT, own_tile, l->loader.halo.channel_tiles.constant));
+  halo_copy_column(&l->loader, own_tile, column % width, slot_of(l, channel_tile, column));
+  if (column >= width) k_end(k);
+  async_copies_commit(&l->loader.copies);
+}
+
+// Other groups on the SM hide the wait for each patch.
+static void loop_over_columns(HaloLoop *l) {
+  KirBuilder *k = l->k;
+  int ahead = l->problem->config.conv_halo.weight_slots - 1;
+  Val zero = k_int(k, 0);
+  gen_await_inputs(l->gen);
+  for (int column = 0; column < ahead; column++) copy_column(l, zero, column);
+  gemm_prefetch_next_weights(l->problem, config_threads(&l->problem->config));
+  Val channel_tile = k_for(k, zero, k_int(k, l->loader.halo.channel_tiles.constant), k_int(k, 1));
+  halo_copy(&l->loader, &l->loader.pixels, channel_tile);
+  async_copies_commit(&l->loader.copies);
+  for (int tap_x = 0; tap_x < l->problem->step->gemm.image.axes[CONV_X].taps; tap_x++) {
+    async_copies_wait(&l->loader.copies, tap_x ? ahead - 1 : 0);
+    copy_column(l, channel_tile, tap_x + ahead);
+    for (int vector = 0; vector < l->loader.halo.vectors; vector += 2)
+      multiply_step(l, zero, slot_of(l, channel_tile, tap_x), vector, tap_x);
+  }
+  if (!dim_is(l->loader.halo.channel_tiles, 1)) k_do(k, KIR_BARRIER);
+  k_end(k);
+}
+
+static void loop_over_stages(HaloLoop *l) {
   KirBuilder *k = l->k;
   int channel_tiles = (int)l->loader.halo.channel_tiles.constant, stages = l->problem->config.stages,
       ahead = MAX(stages - 1, 1);
@@ -106,6 +152,7 @@ static void run_main_loop(HaloLoop *l) {
     if (i || !weights_are_early) halo_copy(&l->loader, &l->loader.weights, k_int(k, i));
     async_copies_commit(&l->loader.copies);
   }
+  gemm_prefetch_next_weights(l->problem, config_threads(&l->problem->config));
   Val channel_tile = k_for(k, k_int(k, 0), k_int(k, channel_tiles), k_int(k, 1)), next = k_plus(k, channel_tile, ahead);
   async_copies_wait(&l->loader.copies, ahead - 1);
   if (channel_tiles > ahead) {
@@ -148,7 +195,7 @@ static void generate(const GemmProblem *problem) {
   int second_values = has_two_blocks_per_fragment(&l) ? l.acc.fragments_m * l.acc.fragments_n * 4 : 0;
   if (second_values) l.second_blocks = k_variables(k, KIR_F32, second_values);
   for (int i = 0; i < second_values; i++) k_set(k, l.second_blocks + i, k_real(k, KIR_F32, 0));
-  run_main_loop(&l);
+  (config->conv_halo.weight_slots ? loop_over_columns : loop_over_stages)(&l);
   for (int i = 0; i < second_values; i++) {
     Val first = k_get(k, l.acc.first + i), second = k_get(k, l.second_blocks + i);
     k_set(k, l.acc.first + i, k_select(k, is_in_second_block(&l), second, first));
@@ -177,6 +224,24 @@ static void consider(const GemmProblem *problem, TileCandidates *candidates, Til
     candidates_add(problem, candidates, config);
 }
 
+static void consider_slots(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
+  const Image *image = &problem->step->gemm.image;
+  int line = problem->tile_k;
+  if (image->channels.constant % line || image->axes[CONV_X].taps == 1) return;
+  config.stages = 1;
+  config.conv_halo.k_steps = MAX_STEPS;
+  config.conv_halo.weight_slots = image->axes[CONV_Y].taps == 1 ? MIN(image->axes[CONV_X].taps, 3) : 2;
+  if (halo_of(problem, &config).stage_bytes <= problem->gen->target->group_shared_bytes)
+    candidates_add(problem, candidates, config);
+}
+
+static void enumerate_slots(const GemmProblem *problem, TileCandidates *candidates) {
+  static const int SHAPES[][2] = {{256, 64}, {192, 64}, {128, 64}, {256, 48}, {192, 80}, {256, 32}, {128, 96}};
+  for (int i = 0; i < COUNT_OF(SHAPES); i++)
+    if (SHAPES[i][1] <= round_up(dim_hint(problem->n), 16))
+      consider_slots(problem, candidates, (TileConfig){&CONV_HALO, SHAPES[i][0], SHAPES[i][1], 4, 1, 1, .split_k = 1});
+}
+
 static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
   static const int SHAPES[][2] = {{64, 4}, {128, 4}, {256, 4}, {512, 8}}; // tile_m, warps_m
 
@@ -186,6 +251,7 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
       for (t.conv_halo.k_steps = 1; t.conv_halo.k_steps <= MAX_STEPS; t.conv_halo.k_steps *= 2)
         consider(problem, candidates, t);
   }
+  if (mma_sync_model_applies(problem)) enumerate_slots(problem, candidates);
 }
 
 const GemmGenerator CONV_HALO = {

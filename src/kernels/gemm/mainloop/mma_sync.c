@@ -7,14 +7,14 @@
 // Targets without cp.async copy through registers. After the main loop, sliced-K (warps_k) is reduced through shared
 // memory, and split-K through scratch memory, by the last workgroup to arrive. A convolution is an implicit GEMM that
 // differs only in its loader.
+#include "kernels/cost/mma_sync.h"
 #include "kernels/cost/gemm.h"
 #include "kernels/gemm/loader/copy.h"
 #include "kernels/gemm/loader/copy_quant.h"
 #include "kernels/gemm/mainloop/warp_product.h"
 
-enum { STEP_BYTES = 32, ROLLED_FMA_ACCUMULATORS = 32 };
-enum { LOADED_SUMS = 128 };     // the partial sums that a thread has registers for
-enum { LONG_LOOP_K_TILES = 8 }; // a shorter loop gains less from prefetched fragments than their registers cost
+enum { DEEP_STAGES = 12, STEP_BYTES = 32, ROLLED_FMA_ACCUMULATORS = 32 };
+enum { LOADED_SUMS = 128 }; // the partial sums that a thread has registers for
 
 typedef struct MmaSyncLoop {
   const GemmProblem *problem;
@@ -77,10 +77,14 @@ static void multiply_fragment(const MmaSyncLoop *s, int m, int n, const Val *a, 
   split_add_partial(s->k, accumulators_fragment(&s->acc, m, n), warp_mma_split(s->k, DT_F32, 1, left, right), 4);
 }
 
+// In serpentine order, so that each MMA shares an operand with the one before it.
 static void multiply_fragments(const MmaSyncLoop *s, const Val *words) {
-  for (int j = 0; j < s->acc.fragments_n; j++)
-    for (int i = 0; i < s->acc.fragments_m; i++)
+  for (int j = 0; j < s->acc.fragments_n; j++) {
+    for (int turn = 0; turn < s->acc.fragments_m; turn++) {
+      int i = j % 2 ? s->acc.fragments_m - 1 - turn : turn;
       multiply_fragment(s, i, j, &words[4 * i], &words[4 * s->acc.fragments_m + 2 * j]);
+    }
+  }
 }
 
 static void multiply_with_split_weights(const MmaSyncLoop *s, Val stage) {
@@ -208,6 +212,21 @@ static bool can_prefetch_fragments(const GemmProblem *problem) {
   return problem->uses_mma && problem->gen->target->has_cp_async;
 }
 
+// Biases and scales come from device memory, whose latency the epilogue would expose. They wait in registers if they
+// are few.
+static void preload_column_weights(const MmaSyncLoop *s) {
+  const Body *body = &s->problem->step->body;
+  int bytes = 0, room = s->acc.fragments_m * s->acc.fragments_n * 4 > 96 ? 32 : 64;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *load = body->exprs.items[i];
+    if (load->kind != EXPR_LOAD || load->buffer->kind != BUFFER_WEIGHT) continue;
+    if (dim_uses(load->index, body->axes[1].variable)) return;
+    bytes += 2 * s->acc.fragments_n * MAX(dtype_size(load->buffer->type), 4 / s->acc.epilogue.width);
+  }
+  for (int chunk = 0; bytes <= room && chunk < s->own_chunks; chunk++)
+    accumulators_preload(&s->acc, k_plus(s->k, s->first_chunk, chunk), 1, PRELOAD_WEIGHTS);
+}
+
 static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
   KirBuilder *k = s->k;
   const GemmProblem *problem = s->problem;
@@ -236,6 +255,9 @@ static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
   }
   if (accumulators_chunk_count(&s->acc) * s->acc.chunk <= ROLLED_FMA_ACCUMULATORS)
     accumulators_preload(&s->acc, s->first_chunk, s->own_chunks, PRELOAD_ALL);
+  else if (mma_sync_model_applies(problem) && config->warps_k == 1)
+    preload_column_weights(s);
+  gemm_prefetch_next_weights(problem, s->threads);
 
   if (prefetches)
     loop_with_prefetched_fragments(s, first, count);
@@ -333,7 +355,7 @@ static void generate(const GemmProblem *problem) {
   k_shared(k, config_shared_bytes(config), K_TILE_BYTES);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
   int run = problem->b_is_n_major ? 2 : MAX_VECTOR_WIDTH;
-  while (columns % (4 * run)) run /= 2;
+  while (columns % (4 * run) || rows * columns / WARP_SIZE / run % config->warps_k) run /= 2;
   Val warp = k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), (int64_t)config->warps_m * config->warps_n);
   Val split = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
   s.lane = k_modulo(k, k_thread(k), WARP_SIZE);
@@ -370,11 +392,20 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
                                   {64, 16, 4, 1, 1},   {16, 32, 1, 2, 1}};
   // These fill the last wave where powers of two do not. Only the loop on plain tensor cores takes them.
   static const int ODD_SHAPES[][5] = {{96, 128, 2, 2, 1}, {128, 96, 2, 2, 1}};
-  int count = COUNT_OF(SHAPES) + (can_prefetch_fragments(problem) ? COUNT_OF(ODD_SHAPES) : 0);
+  // Where no loop on TMA competes, finer steps of that kind pay, and so do small tiles whose copies four warps share.
+  static const int FINE_SHAPES[][5] = {{96, 128, 2, 2, 1},  {128, 96, 2, 2, 1}, {96, 192, 2, 2, 1}, {96, 160, 2, 2, 1},
+                                       {112, 128, 1, 4, 1}, {80, 128, 1, 4, 1}, {48, 128, 1, 4, 1}, {64, 192, 2, 2, 1},
+                                       {96, 96, 2, 2, 1},   {96, 64, 2, 2, 1},  {64, 96, 2, 2, 1},  {128, 48, 4, 1, 1},
+                                       {64, 48, 4, 1, 1},   {48, 64, 1, 4, 1},  {64, 128, 1, 2, 2}, {32, 16, 1, 1, 4},
+                                       {16, 32, 1, 1, 4},   {16, 16, 1, 1, 4}};
   // Each warp dequantises its own columns, so tall warps repeat less of that.
   static const int TALL_SHAPES[][5] = {{128, 128, 1, 4, 1}, {128, 256, 1, 8, 1}};
   _Static_assert(sizeof TALL_SHAPES == sizeof ODD_SHAPES, "one list stands in for the other");
-  const int(*more)[5] = gemm_quant_bits(problem) ? TALL_SHAPES : ODD_SHAPES;
+  bool is_fine = mma_sync_model_applies(problem) && !gemm_quant_bits(problem);
+  const int(*more)[5] = gemm_quant_bits(problem) ? TALL_SHAPES : is_fine ? FINE_SHAPES : ODD_SHAPES;
+  int count = COUNT_OF(SHAPES) + (is_fine                           ? COUNT_OF(FINE_SHAPES)
+                                  : can_prefetch_fragments(problem) ? COUNT_OF(ODD_SHAPES)
+                                                                    : 0);
   const Target *target = problem->gen->target;
   for (int i = 0; i < count; i++) {
     const int *shape = i < COUNT_OF(SHAPES) ? SHAPES[i] : more[i - COUNT_OF(SHAPES)];
@@ -387,6 +418,11 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
     int accumulators = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * WARP_SIZE);
     if (accumulators <= 64 || (problem->uses_mma && target->has_cp_async))
       candidates_add_split_k(problem, candidates, config);
+    // A small tile is bound by the latency of its loads.
+    config.stages = DEEP_STAGES;
+    if (is_fine && dim_hint(gemm_k_tiles(problem, &config)) >= DEEP_STAGES &&
+        config_shared_bytes(&config) <= target->group_shared_bytes)
+      candidates_add(problem, candidates, config);
   }
 }
 
@@ -398,6 +434,10 @@ static void enumerate_fp32(const GemmProblem *problem, TileCandidates *candidate
   enumerate_for(&GEMM_MMA_SYNC_FP32, problem, candidates);
 }
 
+static double cost(const GemmProblem *problem, const TileConfig *config) {
+  return (mma_sync_model_applies(problem) ? mma_sync_gemm_cost : multistage_cost)(problem, config);
+}
+
 const GemmGenerator GEMM_MMA_SYNC_FP32 = {.name = "mma_fp32",
                                           .splits_float32 = true,
                                           .accepts = accepts_fp32,
@@ -405,6 +445,6 @@ const GemmGenerator GEMM_MMA_SYNC_FP32 = {.name = "mma_fp32",
                                           .cost = multistage_cost,
                                           .generate = generate};
 const GemmGenerator GEMM_MMA_SYNC = {
-    .name = "mma", .accepts = accepts_mma, .enumerate = enumerate, .cost = multistage_cost, .generate = generate};
+    .name = "mma", .accepts = accepts_mma, .enumerate = enumerate, .cost = cost, .generate = generate};
 const GemmGenerator GEMM_FMA = {
     .name = "fma", .accepts = accepts_fma, .enumerate = enumerate, .cost = multistage_cost, .generate = generate};
