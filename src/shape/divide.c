@@ -36,6 +36,16 @@ static Dim divide_by_constant(Dim dim, int64_t divisor) {
   if (!rest.sum) return quotient;
   if (has_fixed_quotient(rest, divisor, &fixed)) return dim_plus(quotient, fixed);
 
+  // Reading rows of n elements as rows of n - 1 skews them, as the shift of relative positions does:
+  // ((n - 1) i + j + c) / n is i while j - i + c stays within a row.
+  for (int i = 0; i < rest.sum->count; i++) {
+    DimTerm term = rest.sum->terms[i];
+    if (term.factor != divisor - 1 || !term.product->has_index) continue;
+    Dim row = dim_of_term((DimTerm){1, term.product});
+    if (has_fixed_quotient(dim_sub(rest, dim_times(row, divisor)), divisor, &fixed))
+      return dim_plus(dim_add(quotient, row), fixed);
+  }
+
   // (8 i + lane) / 64 is i / 8 while lane < 8.
   for (int i = 0; i < rest.sum->count; i++) {
     int64_t common = gcd(rest.sum->terms[i].factor, divisor);

@@ -28,6 +28,14 @@ static void lanes_leave_divisions(Arena *arena) {
   EXPECT(dim_split_linear(offset, lane, &stride, &rest) && dim_is(stride, 1) && dim_proves_multiple(rest, 8));
 }
 
+static void skewed_rows_need_no_division(Arena *arena) {
+  DimPool *pool = dim_pool_create(arena);
+  Dim query = dim_index(pool, dim_const(50)), key = dim_index(pool, dim_const(50));
+  Dim position = dim_add(dim_times(query, 99), key);
+  EXPECT(dim_same(dim_div(dim_plus(position, 50), dim_const(100)), query));
+  EXPECT(!dim_same(dim_div(dim_plus(position, 48), dim_const(100)), query));
+}
+
 static void decisions_leave_guards(Arena *arena) {
   DimPool *pool = dim_pool_create(arena);
   Dim a = dim_size(pool, "a", 5, 1, INT32_MAX), b = dim_size(pool, "b", 5, 1, INT32_MAX);
@@ -91,5 +99,5 @@ static void random_expressions_keep_their_values(Arena *arena) {
   }
 }
 
-UNIT_MAIN(TEST(reshapes_cancel), TEST(lanes_leave_divisions), TEST(decisions_leave_guards),
-          TEST(random_expressions_keep_their_values))
+UNIT_MAIN(TEST(reshapes_cancel), TEST(lanes_leave_divisions), TEST(skewed_rows_need_no_division),
+          TEST(decisions_leave_guards), TEST(random_expressions_keep_their_values))
