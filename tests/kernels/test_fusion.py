@@ -35,9 +35,9 @@ def recurrence():
     return [node("LSTM", ["x", "w", "r"], ["", "y"], hidden_size=16)], [{"x": normal(4, 2, 8)}], constants
 
 
-def resized():
+def resized(image=(1, 8, 5, 7), channels=16):
     nodes = [node("Resize", ["c", "", "scales"], ["r"], mode="linear"), node("Conv", ["r", "w2"], ["y"])]
-    return after_conv([(1, 8, 5, 7)], 16, *nodes, scales=np.float32([1, 1, 2, 2]), w2=normal(8, 16, 1, 1))
+    return after_conv([image], channels, *nodes, scales=np.float32([1, 1, 2, 2]), w2=normal(8, channels, 1, 1))
 
 
 def piece(source, name, start, end, axis, step=1):
@@ -127,6 +127,7 @@ CASES = {
     "depthwise_and_norm": (depthwise_and_norm(), "matmul conv map"),
     "recurrence": (recurrence(), "matmul recurrent map"),
     "resized": (resized(), "matmul map matmul"),
+    "resized_in_strips": (resized((1, 8, 23, 25), 256), "matmul map matmul"),
     "rolled_sum_and_norm": (rolled_sum_and_norm(), "matmul map matmul"),
     "norm_and_patches": (norm_and_patches(), "matmul map matmul matmul"),
     "small_group_norm": (group_norm([(2, 8, 12, 12)], 64, 4), "matmul map map"),

@@ -44,12 +44,16 @@ static double estimate_time(const WgmmaAttention *w, WgmmaCandidate c) {
   double products =
       PRODUCTS * wgmma_attention_passes(w) * consumers * width + (consumers == 1 ? LONE_SOFTMAX * w->parts : 0);
   double block = MAX(SOFTMAX_BOUND[consumers][0] + SOFTMAX_BOUND[consumers][1] * width, products) * c.block_n / 128;
+  // TMA is slow on rows that end within a 32-byte sector, as those of heads of 40 and 72 do.
+  if (w->parts == 1 && a->key.columns % MMA_K)
+    block = MAX(block, (0.95 + 0.56 * width) * c.key_shares * c.block_n / 128);
+  double merge = kv_splits > 1 ? MERGE * MAX(a->value_dim, BOX_COLUMNS) / BOX_COLUMNS : 0;
   int64_t blocks = ceil_div(ceil_div(typical_size(a->desc->keys), c.block_n), c.key_shares);
   int64_t tiles = attention_tile_count(a, consumers / c.key_shares * WGMMA_M), sms = a->gen->target->sm_count;
   int64_t whole_waves = tiles / sms, split_waves = ceil_div(tiles % sms * kv_splits, sms);
   double around = TILE + (c.key_shares > 1 ? SHARED_MERGE : 0);
   return (double)whole_waves * ((double)blocks * block + around) +
-         (double)split_waves * ((double)ceil_div(blocks, kv_splits) * block + around + (kv_splits > 1 ? MERGE : 0));
+         (double)split_waves * ((double)ceil_div(blocks, kv_splits) * block + around + merge);
 }
 
 static const char *candidate_key(Arena *arena, const void *context, int rank) {

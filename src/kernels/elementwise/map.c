@@ -164,21 +164,24 @@ static bool repeats_data(const Body *body, int axis) {
   return dim_high(body->axes[axis].extent) <= MAX_REPEATS && find_cross_axis(body, &(int){0}) < 0;
 }
 
-// Takes the first length of strip that divides the axis and leaves enough threads, at a vector width in this range.
+// Takes strips of this length if it divides the axis and leaves enough threads.
+static bool try_strips_of(const Gen *gen, MapSchedule *schedule, int axis, int width, int length) {
+  const Body *body = schedule->body;
+  if (!dim_proves_multiple(body->axes[axis].extent, length)) return false;
+  Space space = space_of(body, ~0U, width);
+  if (dim_hint(space.size) < (int64_t)length * gen->target->sm_count * MIN_THREADS_PER_SM) return false;
+  space_coarsen(&space, axis, length);
+  *schedule =
+      (MapSchedule){body, width, 1, axis, length, true, space, .groups = dim_ceil_div(space.size, dim_const(THREADS))};
+  return true;
+}
+
+// Takes the first length that suits, at a vector width in this range.
 static bool try_strips(const Gen *gen, MapSchedule *schedule, int axis, int widest, int narrowest) {
   static const int LENGTHS[] = {4, 7, 5, 3, 2};
-  const Body *body = schedule->body;
-  for (int i = 0; i < COUNT_OF(LENGTHS); i++) {
-    if (!dim_proves_multiple(body->axes[axis].extent, LENGTHS[i])) continue;
-    for (int width = widest; width >= narrowest; width /= 2) {
-      Space space = space_of(body, ~0U, width);
-      if (dim_hint(space.size) < (int64_t)LENGTHS[i] * gen->target->sm_count * MIN_THREADS_PER_SM) continue;
-      space_coarsen(&space, axis, LENGTHS[i]);
-      *schedule = (MapSchedule){body,       width, 1,     axis,
-                                LENGTHS[i], true,  space, .groups = dim_ceil_div(space.size, dim_const(THREADS))};
-      return true;
-    }
-  }
+  for (int i = 0; i < COUNT_OF(LENGTHS); i++)
+    for (int width = widest; width >= narrowest; width /= 2)
+      if (try_strips_of(gen, schedule, axis, width, LENGTHS[i])) return true;
   return false;
 }
 
@@ -355,6 +358,10 @@ static void locate_in_patch(Gen *gen, const MapSchedule *schedule, const Evaluat
 static void schedule_sampling(const Gen *gen, MapSchedule *schedule) {
   const Body *body = schedule->body;
   unsigned gathered = gathered_axes(gen->arena, body);
+  // In a resize with channels last, two pixels of a column share their indices along the row, and mostly their lines.
+  int column = body->axis_count - 3;
+  if (column >= 0 && gathered >> column == 3 && body->exprs.count <= 2 * HEAVY_BODY)
+    try_strips_of(gen, schedule, column, schedule->width, 2);
   if (!(gathered >> (body->axis_count - 1) & 1U)) return;
   if (body->axis_count > 1 && gathered >> (body->axis_count - 2) & 1U && gathers_across_rows(body)) {
     schedule_patches(schedule, gathered);
