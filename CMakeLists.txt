@@ -32,8 +32,9 @@ endif()
 set_source_files_properties(src/device/cpu/evaluator.c src/device/cpu/access.c src/device/cpu/map_step.c
                             PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 # These run once for each node or kernel, and spend their time in what they call.
-file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS src/onnx/ops/*.c src/passes/*.c src/kernels/*.c src/api/report/*.c)
-list(FILTER cold_sources EXCLUDE REGEX /src/kernels/cost/)
+file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS src/onnx/ops/*.c src/onnx/lower/*.c src/passes/*.c src/plan/*.c
+     src/kernels/*.c src/emit/spirv/*.c src/emit/wgsl/*.c src/api/report/*.c)
+list(FILTER cold_sources EXCLUDE REGEX "/src/(kernels/cost/|plan/split/|plan/memory_plan)")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 if(TERCEL_SANITIZE)
   add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -gline-tables-only)

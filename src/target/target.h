@@ -76,6 +76,10 @@ typedef struct Target {
   bool forces_workgroup_coopmat;     // use those even where subgroup matrices are expected to be faster
 } Target;
 
+#ifdef TERCEL_WEBGPU_ONLY
+#include "target/absent_features.h"
+#endif
+
 // Designated initialisers of a Target. Every NVIDIA card since sm_50 has this register file. Vulkan and WebGPU do not
 // report theirs, so portable targets assume the same.
 #define TYPICAL_REGISTER_FILE .sm_registers = 65536, .max_thread_registers = 255, .reserved_shared_bytes = 1024
@@ -106,7 +110,9 @@ static inline DType target_operand_type(const Target *target, Precision precisio
 }
 
 // Whether kernels convert to float8 by an instruction, and multiply it by mma.sync, which PTX has from version 8.4 on.
-static inline bool target_has_float8(const Target *target) { return target->has_float8 && target->ptx_version >= 84; }
+static inline bool target_has_float8(const Target *target) {
+  return target->mma_k && target->has_float8 && target->ptx_version >= 84;
+}
 
 // Whether it has GEMM kernels for two operands of this float8 type.
 static inline bool target_multiplies_float8(const Target *target, DType type) {

@@ -21,7 +21,7 @@ ALWAYS_INLINE void move_bytes(bool storing, char *in_buffer, char *in_tile, ptrd
 
 ALWAYS_INLINE void move_line(bool storing, char *in_buffer, ptrdiff_t buffer_step, const int64_t *shifts, char *in_tile,
                              ptrdiff_t tile_step, int count, ptrdiff_t size) {
-  _Pragma("GCC unroll 4") for (int i = 0; i < count; i++, in_buffer += buffer_step, in_tile += tile_step)
+  UNROLL_FOUR for (int i = 0; i < count; i++, in_buffer += buffer_step, in_tile += tile_step)
       move_bytes(storing, in_buffer + (shifts ? shifts[i] * size : 0), in_tile, size);
 }
 

@@ -30,18 +30,18 @@ static int64_t *add_table(Index *index, unsigned varies, Extent extent, char *re
 // `base` may be NULL, for zeros.
 static void add_multiple(int64_t *sum, const int64_t *base, const int64_t *term, int64_t factor, int count) {
   if (base)
-    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) sum[i] = base[i] + factor * term[i];
+    UNROLL_FOUR for (int i = 0; i < count; i++) sum[i] = base[i] + factor * term[i];
   else if (factor == 1)
     memcpy(sum, term, (size_t)count * sizeof *sum);
   else
-    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) sum[i] = factor * term[i];
+    UNROLL_FOUR for (int i = 0; i < count; i++) sum[i] = factor * term[i];
 }
 
 static void spell_line(int64_t *elements, int64_t start, int64_t stride, const int64_t *shifts, int count) {
   if (shifts)
-    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++, start += stride) elements[i] = start + shifts[i];
+    UNROLL_FOUR for (int i = 0; i < count; i++, start += stride) elements[i] = start + shifts[i];
   else
-    _Pragma("GCC unroll 4") for (int i = 0; i < count; i++, start += stride) elements[i] = start;
+    UNROLL_FOUR for (int i = 0; i < count; i++, start += stride) elements[i] = start;
 }
 
 void index_spell_out(const Index *index, Extent extent, int64_t *elements) {
@@ -192,7 +192,7 @@ ALWAYS_INLINE int64_t position_at(const char *positions, ptrdiff_t column, int s
 // The usual case, in which all positions count from the start and lie in range.
 ALWAYS_INLINE bool copy_plain_positions(int64_t *elements, const char *positions, int count, int size, int64_t limit) {
   uint64_t signs = 0;
-  _Pragma("GCC unroll 4") for (int i = 0; i < count; i++) {
+  UNROLL_FOUR for (int i = 0; i < count; i++) {
     elements[i] = position_at(positions, i, size);
     signs |= (uint64_t)elements[i] | ((uint64_t)limit - 1 - (uint64_t)elements[i]);
   }

@@ -8,6 +8,12 @@
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
+#ifdef __wasm__ // a browser's compiler unrolls small loops by itself
+#define UNROLL_FOUR
+#else
+#define UNROLL_FOUR _Pragma("GCC unroll 4")
+#endif
+
 // Weights in a mapped file and the caller's tensors may lie at any address.
 typedef float LooseFloat __attribute__((aligned(1), may_alias));
 typedef int32_t LooseWord __attribute__((aligned(1), may_alias));

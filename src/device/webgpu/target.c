@@ -1,4 +1,6 @@
 // Turns what a WebGPU device offers, and what the user allows it, into a target.
+#define DESCRIBES_WEBGPU // see target/absent_features.h
+
 #include "device/common/watchdog.h"
 #include "device/webgpu/device.h"
 

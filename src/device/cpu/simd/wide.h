@@ -5,9 +5,7 @@
 
 #include "device/cpu/simd/map.h"
 
-#if defined(SMALL_CODE) && defined(__clang__)
-#define INDEPENDENT _Pragma("clang loop unroll(disable) vectorize(disable)") // it would hold only two elements
-#elif defined(__clang__)
+#ifdef __clang__
 #define INDEPENDENT
 #else
 #define INDEPENDENT _Pragma("GCC ivdep")
@@ -16,6 +14,24 @@
 enum { BLOCK = 2 * LANES };
 
 // `expression` is in terms of the last two operands a and b, and of the condition c if there are three.
+#ifdef __wasm__ // whose vectors would hold only two elements
+#define BLOCK_KERNEL(name, arity, From, To, expression)                                                                \
+  static void name(const CpuTile *result, const TileOperand *operands) {                                               \
+    typedef From LooseFrom __attribute__((aligned(1), may_alias));                                                     \
+    typedef To LooseTo __attribute__((aligned(1), may_alias));                                                         \
+    CpuTile tile = *result;                                                                                            \
+    TileOperand in[] = {operands[0], operands[(arity) > 2], operands[(arity)-1]};                                      \
+    for (int row = 0; row < tile.rows; row++) {                                                                        \
+      _Pragma("clang loop vectorize(disable)") for (int i = 0; i < tile.columns; i++) {                                \
+        int32_t c = (arity) > 2 ? ((const LooseWord *)(in[0].data + row * in[0].pitch))[in[0].wide * i] : 0;           \
+        From a = ((const LooseFrom *)(in[1].data + row * in[1].pitch))[in[1].wide * i];                                \
+        From b = ((const LooseFrom *)(in[2].data + row * in[2].pitch))[in[2].wide * i];                                \
+        (void)c, (void)b;                                                                                              \
+        ((LooseTo *)(tile.data + row * tile.pitch))[i] = (To)(expression);                                             \
+      }                                                                                                                \
+    }                                                                                                                  \
+  }
+#else
 #define BLOCK_KERNEL(name, arity, From, To, expression)                                                                \
   VECTOR To name##_element(int32_t c, From a, From b) {                                                                \
     (void)c, (void)b;                                                                                                  \
@@ -47,6 +63,7 @@ enum { BLOCK = 2 * LANES };
       for (int i = 0; i < left; i++) to[i] = name##_element((arity) > 2 ? c[i] : 0, a[i], (arity) > 1 ? b[i] : 0);     \
     }                                                                                                                  \
   }
+#endif
 
 // A quotient of int32 values is exact in float64, whose division is a vector instruction. The divisor is neither 0 nor
 // -1.
