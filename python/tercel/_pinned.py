@@ -72,13 +72,18 @@ class PinnedOutputs:
         self._misses += 1
         if self._misses == 1 or self._is_refused or (self._locker and self._locker.is_alive()):
             return
-        while (lacks_room := size + sum(len(block.memory) for block in self._locks) > MOST_BYTES) and self._free:
-            del self._locks[self._free.pop()]
-        if not lacks_room:
-            with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-                locker = threading.Thread(target=self._add_block, args=(size,))
-                locker.start()
-                self._locker = locker
+        excess = size + sum(len(block.memory) for block in self._locks) - MOST_BYTES
+        # The free blocks are all smaller. They go only if that makes room, or each run would lock them anew.
+        if excess > sum(len(block.memory) for block in self._free):
+            return
+        while excess > 0:
+            block = self._free.pop()
+            excess -= len(block.memory)
+            del self._locks[block]
+        with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
+            locker = threading.Thread(target=self._add_block, args=(size,))
+            locker.start()
+            self._locker = locker
 
     def _add_block(self, size: int) -> None:
         try:

@@ -260,6 +260,7 @@ def test_metadata_is_as_onnxruntime_gives_it():
 
 
 @pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
-def test_large_outputs_are_page_locked_on_cuda():
-    check = "from tests.support import device_sessions; device_sessions.large_outputs('cuda', computes=False)"
+@pytest.mark.parametrize("call", ["large_outputs('cuda', computes=False)", "outputs_beyond_the_pinned_limit()"])
+def test_large_outputs_are_page_locked_on_cuda(call):
+    check = f"from tests.support import device_sessions; device_sessions.{call}"
     succeeded(run(sys.executable, "-c", check, env=os.environ | {"LD_LIBRARY_PATH": str(STAND_IN)}, cwd=ROOT))

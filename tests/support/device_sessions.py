@@ -50,6 +50,31 @@ def large_outputs(provider, computes=True):
     assert all((view == value).all() for view, value in kept)
 
 
+def outputs_beyond_the_pinned_limit():
+    """Small blocks give way to a larger one that then fits, and to no other."""
+    from tercel import _pinned
+
+    _pinned.MOST_BYTES = 8 << 20
+    pool, byte = _pinned.PinnedOutputs(open_product("cuda")._handle), np.dtype(np.uint8)
+
+    def settled(megabytes):
+        for _ in range(2):
+            pool.empty((megabytes << 20,), byte)
+            pool.settle()
+        return pool.empty((megabytes << 20,), byte)
+
+    small, large = settled(1).ctypes.data, settled(4)
+    held = settled(1)
+    assert held.ctypes.data == small and not large.flags.owndata
+    other = settled(1)
+    address = other.ctypes.data
+    del other
+    assert settled(4).flags.owndata
+    assert pool.empty((1 << 20,), byte).ctypes.data == address
+    del held
+    assert not settled(4).flags.owndata
+
+
 def serve_or_refuse(provider):
     """In a forked child the provider works, or it names the fork as the cause and `auto` takes another."""
     try:
