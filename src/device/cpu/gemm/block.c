@@ -119,10 +119,12 @@ static void choose_panel(const Simd *simd, Workspace *workspace, const GemmB *b,
   args->b = workspace->panel;
 }
 
-// A few columns would leave most lanes idle.
+// A few columns would leave most lanes idle. With the lanes along K, each result takes a sum over them instead.
 static void multiply_panel(const Simd *simd, GemmTypes types, const MicrokernelArgs *given) {
   enum { MOST_COLUMNS = 4 };
-  if (types != GEMM_F32 || given->columns > MIN(MOST_COLUMNS, simd->lanes / 4) || given->k_size < simd->lanes) {
+  int depth = given->taps * given->k_size, narrow_fmas = given->columns * (depth / simd->lanes + simd->lanes);
+  if (types != GEMM_F32 || given->columns > MIN(MOST_COLUMNS, simd->lanes / 4) || given->k_size < simd->lanes ||
+      narrow_fmas > depth) {
     simd->multiply[types](given);
     return;
   }
