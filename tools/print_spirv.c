@@ -9,9 +9,11 @@
 static const char *prefix;
 
 static void write_modules(Plan *plan, const KernelSet *set) {
+  const Target *target = &plan->target;
   for (int i = 0; i < set->kernels.count; i++) {
     const KirKernel *kernel = kir_legalize(plan->arena, set->kernels.items[i], &plan->target);
-    SpirvWords code = spirv_print(plan->arena, kernel, &plan->target, (SpirvOptions){64, 7, 1, 1, false});
+    SpirvWords code = spirv_print(plan->arena, kernel, target,
+                                  (SpirvOptions){64, 7, 1, 1, target->has_fragments, target->has_fragments, false});
     const char *path = arena_printf(plan->arena, "%s%d-%s.spv", prefix, i, kernel->name);
     FILE *file = fopen(path, "wb");
     if (!file || (fwrite(code.items, 4, (size_t)code.count, file) != (size_t)code.count) | fclose(file))

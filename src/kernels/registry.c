@@ -37,6 +37,8 @@ typedef enum RowUse {
   ROW(GEMV,                    FOR_GEMV)                                  \
   ROW(GEMM_COOPMAT_NV2,        FOR_MATMUL | FOR_CONV)                     \
   ROW(GEMM_COOPMAT_KHR,        FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_FRAGMENTS,          FOR_MATMUL | FOR_CONV)                     \
+  ROW(CONV_FRAGMENTS_HALO,     FOR_CONV)                                  \
   ROW(CONV_COOPMAT_HALO,       FOR_CONV)                                  \
   ROW(GEMM_FMA,                FOR_MATMUL | FOR_CONV)                     \
   ROW(CONV_DIRECT,             FOR_DIRECT)
@@ -47,7 +49,7 @@ typedef enum RowUse {
   ROW(CONV_DIRECT,             FOR_DIRECT)
 
 #define NVIDIA_ATTENTIONS(ROW)   ROW(ATTENTION_DECODING) ROW(ATTENTION_FMA) ROW(ATTENTION_WGMMA) ROW(ATTENTION_MMA_SYNC)
-#define COOPMAT_ATTENTIONS(ROW)  ROW(ATTENTION_FMA) ROW(ATTENTION_COOPMAT_NV2) ROW(ATTENTION_COOPMAT_KHR)
+#define COOPMAT_ATTENTIONS(ROW)  ROW(ATTENTION_DECODING) ROW(ATTENTION_FMA) ROW(ATTENTION_MMA_SYNC) ROW(ATTENTION_COOPMAT_NV2) ROW(ATTENTION_COOPMAT_KHR)
 #define PORTABLE_ATTENTIONS(ROW) ROW(ATTENTION_FMA)
 // clang-format on
 

@@ -61,7 +61,7 @@ typedef enum KirOp {
   KIR_FAST_EXP2,
   KIR_FAST_RCP,
   KIR_FAST_RSQRT, // KIR_F32, to about 2 ulp, subnormals flushed
-  KIR_FAST_SIN,   // to about 2^-21 absolute between -pi and pi; needs tensor cores, like KIR_FAST_COS
+  KIR_FAST_SIN,   // to about 2^-21 absolute between -pi and pi; needs fragments, like KIR_FAST_COS
   KIR_FAST_COS,
   KIR_FAST_TANH, // to about 2^-11; needs tensor cores
   KIR_EQ,
@@ -238,6 +238,9 @@ typedef union KirAttributes {
   struct {
     int count; // 1, 2 or 4 matrices of 8x8
     bool is_transposed;
+    // If not 0, all lanes give the same byte, where a tile of 16 rows by 32 bytes starts. This is its pitch in bytes.
+    int pitch;
+    bool goes_across; // the tile's second matrix lies beside the first, and not below it
   } ldmatrix;
   struct {
     int index;        // in the table of kir/mma.h

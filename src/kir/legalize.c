@@ -97,7 +97,7 @@ static Val replacement(Legalizer *l) {
 static void legalize_instruction(Legalizer *l) {
   KirRewrite *r = &l->rewrite;
   KirOp op = r->instruction->op;
-  if (op == KIR_PREFETCH || op == KIR_SCHEDULE_FENCE) return;
+  if (op == KIR_PREFETCH || (op == KIR_SCHEDULE_FENCE && !l->target->has_fragments)) return;
   Val value = replacement(l);
   if (value)
     r->values[r->instruction->result] = value;
@@ -112,7 +112,10 @@ static void legalize_instruction(Legalizer *l) {
 const KirKernel *kir_legalize(Arena *arena, const KirKernel *kernel, const Target *target) {
   Legalizer l = {rewrite_begin(arena, kernel, target), target, .exchange = -1};
   for (int i = 0; i < kernel->params.count; i++) k_param(l.rewrite.k, kernel->params.items[i]);
-  if (target->max_groups) l.first_group = k_param(l.rewrite.k, KIR_I32);
+  if (target->max_groups) {
+    l.first_group = k_param(l.rewrite.k, KIR_I32);
+    l.rewrite.hidden_zero = k_with(l.rewrite.k, KIR_USHR, l.first_group, 31);
+  }
   for (int at = 0; at < kernel->code.count; at++) {
     rewrite_visit(&l.rewrite, at);
     legalize_instruction(&l);

@@ -67,7 +67,7 @@ static Val narrow_to_f16(KirBuilder *k, Val x) {
 }
 
 // A cast to a narrower float stays in a wide register, so it is a narrowing followed by a widening. Drivers cancel such
-// a pair even when it is marked NoContraction (NVIDIA's does), so there the rounding is spelt out in arithmetic.
+// a pair even when it is marked NoContraction (NVIDIA's does), so there the rounding is hidden from them.
 // If the old instruction ends such a round trip, this returns the new value that was rounded, and otherwise no value.
 static Val round_trip_source(const KirRewrite *rewrite, const KirInstruction *widening) {
   if (widening->op != KIR_UNPACK_HALF && (widening->op != KIR_CONVERT || widening->type != KIR_F64)) return 0;
@@ -91,6 +91,12 @@ static Val round_to_single(KirBuilder *k, Val x) {
   size = k_select(k, k_binary(k, KIR_LE, overflow, size), k_real(k, KIR_F64, INFINITY), size);
   return k_convert(k, KIR_BITCAST, KIR_F64,
                    either(k, k_convert(k, KIR_BITCAST, KIR_I64, size), k_with(k, KIR_AND, bits, INT64_MIN)));
+}
+
+static Val round_to_half(const KirRewrite *rewrite, Val x) {
+  KirBuilder *k = rewrite->k;
+  if (kir_target(k)->lacks_float16 || !rewrite->hidden_zero) return k_unpack_half(k, DT_F16, narrow_to_f16(k, x), 0);
+  return k_unpack_half(k, DT_F16, k_binary(k, KIR_XOR, k_pack_halves(k, DT_F16, x, x), rewrite->hidden_zero), 0);
 }
 
 // Rounding twice equals rounding once, so a cast that is only stored takes the one hardware conversion of the store.
@@ -142,8 +148,7 @@ Val legalize_arithmetic(const KirRewrite *rewrite) {
   KirType type = instruction->type;
   bool is_rough = type == KIR_F32 && kir_target(k)->divides_roughly;
   Val rounded = round_trip_source(rewrite, instruction);
-  if (rounded)
-    return type == KIR_F64 ? round_to_single(k, rounded) : k_unpack_half(k, DT_F16, narrow_to_f16(k, rounded), 0);
+  if (rounded) return type == KIR_F64 ? round_to_single(k, rounded) : round_to_half(rewrite, rounded);
   switch (op) {
   case KIR_NAN_MIN:
   case KIR_NAN_MAX: return nan_extreme(k, op == KIR_NAN_MAX, x[0], x[1]);

@@ -61,6 +61,8 @@ const MmaInstruction *mma_at(int index) {
 }
 
 bool mma_is_available(const Target *target, const MmaInstruction *mma) {
+  if (target->has_fragments)
+    return mma->kind == MMA_SYNC && mma->k == 16 && mma->a_type == DT_F16 && mma->accumulator_type == DT_F32;
   if (target->ptx_version < mma->ptx_version) return false;
   switch (mma->needs) {
   case MMA_NEEDS_TURING: return target->mma_k > 0;

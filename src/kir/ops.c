@@ -66,8 +66,8 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_FAST_EXP2] = {"fast_exp2", PURE, "T", 'T', SINGLE},
     [KIR_FAST_RCP] = {"fast_rcp", PURE, "T", 'T', SINGLE},
     [KIR_FAST_RSQRT] = {"fast_rsqrt", PURE, "T", 'T', SINGLE},
-    [KIR_FAST_SIN] = {"fast_sin", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "T", 'T', SINGLE},
-    [KIR_FAST_COS] = {"fast_cos", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "T", 'T', SINGLE},
+    [KIR_FAST_SIN] = {"fast_sin", KIR_PURE, KIR_NEEDS_FRAGMENTS, "T", 'T', SINGLE},
+    [KIR_FAST_COS] = {"fast_cos", KIR_PURE, KIR_NEEDS_FRAGMENTS, "T", 'T', SINGLE},
     [KIR_FAST_TANH] = {"fast_tanh", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "T", 'T', SINGLE},
     [KIR_EQ] = {"eq", PURE, "TT", 'b', NUMBERS},
     [KIR_NE] = {"ne", PURE, "TT", 'b', NUMBERS},
@@ -102,12 +102,12 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_SUBGROUP_BARRIER] = {"subgroup_barrier", EFFECT, "", '-', 0},
     [KIR_SHUFFLE_XOR] = {"shuffle_xor", READS, "T", 'T', WORDS},
     [KIR_SHUFFLE] = {"shuffle", READS, "Ti", 'T', WORDS},
-    [KIR_ANY] = {"any", KIR_READS, KIR_NEEDS_TENSOR_CORES, "b", 'b', 0},
+    [KIR_ANY] = {"any", KIR_READS, KIR_NEEDS_FRAGMENTS, "b", 'b', 0},
     [KIR_COPY_ASYNC] = {"copy_async", ASYNC, "imi", '-', 0},
     [KIR_COPY_COMMIT] = {"copy_commit", ASYNC, "", '-', 0},
     [KIR_COPY_WAIT] = {"copy_wait", ASYNC, "", '-', 0},
-    [KIR_LDMATRIX] = {"ldmatrix", KIR_READS, KIR_NEEDS_TENSOR_CORES, "i", 'i', 0},
-    [KIR_MMA] = {"mma", KIR_EFFECT, KIR_NEEDS_TENSOR_CORES, "*", '-', 0},
+    [KIR_LDMATRIX] = {"ldmatrix", KIR_READS, KIR_NEEDS_FRAGMENTS, "i", 'i', 0},
+    [KIR_MMA] = {"mma", KIR_EFFECT, KIR_NEEDS_FRAGMENTS, "*", '-', 0},
     [KIR_LAUNCH_WAIT] = {"launch_wait", DEPENDENT, "", '-', 0},
     [KIR_LAUNCH_TRIGGER] = {"launch_trigger", DEPENDENT, "", '-', 0},
     [KIR_MBARRIER_INIT] = {"mbarrier_init", MBARRIER, "i", '-', 0},
@@ -152,6 +152,7 @@ char kir_operand_rule(KirOp op, int operand) {
 bool kir_target_has(const Target *target, KirCapability capability) {
   switch (capability) {
   case KIR_NEEDS_TENSOR_CORES: return target->mma_k > 0;
+  case KIR_NEEDS_FRAGMENTS: return target->mma_k > 0 || target->has_fragments;
   case KIR_NEEDS_BF16_MMA: return target->mma_k > 0 && target->has_bf16;
   case KIR_NEEDS_HALF_ARITHMETIC: return target->mma_k > 0 || target->subgroup_coopmat.m > 0;
   case KIR_NEEDS_CP_ASYNC: return target->has_cp_async;
@@ -166,6 +167,12 @@ bool kir_target_has(const Target *target, KirCapability capability) {
   case KIR_NEEDS_WORKGROUP_COOPMAT: return target->workgroup_coopmat[0].m > 0;
   default: return true;
   }
+}
+
+bool kir_has_op(const KirKernel *kernel, KirOp op) {
+  for (int i = 0; i < kernel->code.count; i++)
+    if (kernel->code.items[i].op == op) return true;
+  return false;
 }
 
 bool *kir_touched_buffers(Arena *arena, const KirKernel *kernel) {

@@ -13,6 +13,7 @@ typedef enum KirPurity {
 typedef enum KirCapability {
   KIR_NEEDS_NOTHING,
   KIR_NEEDS_TENSOR_CORES,
+  KIR_NEEDS_FRAGMENTS,
   KIR_NEEDS_BF16_MMA, // sm_80 brought that and the arithmetic on packed halves
   KIR_NEEDS_HALF_ARITHMETIC,
   KIR_NEEDS_CP_ASYNC,
@@ -43,6 +44,7 @@ typedef struct KirOpInfo {
 
 const KirOpInfo *kir_op_info(KirOp op);
 char kir_operand_rule(KirOp op, int operand); // its letter, with w for those under a *; 0 past the last
+bool kir_has_op(const KirKernel *kernel, KirOp op);
 bool kir_target_has(const Target *target, KirCapability capability);
 void kir_dump_instruction(Text *text, const KirInstruction *instruction);
 

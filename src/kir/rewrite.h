@@ -14,6 +14,7 @@ typedef struct KirRewrite {
   const KirInstruction **sources;     // by old Val: the old instruction that defines it
   const KirInstruction *instruction;  // the old one at hand
   Val operands[REWRITE_MAX_OPERANDS]; // its operands' new values
+  Val hidden_zero;                    // or no value: a word that is 0, which the driver cannot know
 } KirRewrite;
 
 // The new kernel starts with the old one's declarations, but for its params.

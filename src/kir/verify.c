@@ -193,6 +193,10 @@ static void check_memory(const Verifier *v) {
     break;
   case KIR_LDMATRIX:
     require(v, is_power_of_two_in(instruction->attributes.ldmatrix.count, 1, 4), "1, 2 or 4 matrices");
+    require(v,
+            instruction->attributes.ldmatrix.pitch ? instruction->attributes.ldmatrix.count == 4
+                                                   : !v->target->is_portable,
+            "a whole tile with a pitch, or a target whose lanes give their own rows");
     break;
   case KIR_TMA_PREFETCH:
   case KIR_TMA_LOAD: check_tma(v); break;

@@ -15,7 +15,7 @@ static bool decodes(const Plan *plan, const Step *step) {
   const AttentionDesc *desc = &step->attention;
   if (step->kind != STEP_ATTENTION || !plan->sizes_change_each_run || desc->rule.split_parts) return false;
   if (!allows_dense_gemv(plan->kernel_options) || desc->k.buffer->type != desc->v.buffer->type) return false;
-  if (!dim_is_const(desc->queries) || desc->queries.constant > MAX_DECODING_QUERIES) return false;
+  if (!dim_is_const(desc->queries) || desc->queries.constant > attention_decoding_queries(&plan->target)) return false;
   return dim_is_const(desc->head_dim) && dim_is_const(desc->value_dim) &&
          attention_can_decode(&plan->target, desc->v.buffer->type, desc->head_dim.constant) &&
          attention_can_decode(&plan->target, desc->v.buffer->type, desc->value_dim.constant);

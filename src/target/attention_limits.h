@@ -13,6 +13,7 @@ enum {
   WIDE_HEAD_SHARED_BYTES = 96 * 1024,
   MAX_HEAD_DIM_SPLIT = 128, // wgmma on the bfloat16 parts of float32
   MAX_HEAD_DIM_COOPMAT_NV2 = 128,
+  MAX_HEAD_DIM_HELD = 128, // decoding, where a block of keys waits in registers
   MAX_HEAD_DIM_FMA = 128,
   MAX_DECODING_QUERIES = 16,           // the rows of one MMA
   FMA_SHARED_BYTES_PER_HEAD_DIM = 256, // bounds what the FMA kernel's smallest tiling needs
@@ -33,8 +34,15 @@ static inline int attention_max_head_dim(const Target *target, Precision precisi
 
 // Whether the kernel for a few queries on a KV cache takes heads of this type and size.
 static inline bool attention_can_decode(const Target *target, DType operand, int64_t columns) {
-  return !target->is_portable && target->has_cp_async && dtype_is_half(operand) && columns % HEAD_DIM_MULTIPLE == 0 &&
-         columns <= MAX_HEAD_DIM;
+  if (columns % HEAD_DIM_MULTIPLE || !dtype_is_half(operand)) return false;
+  if (!target->is_portable) return target->has_cp_async && columns <= MAX_HEAD_DIM;
+  return target_coopmat(target, operand).m && target->subgroup_size == 32 && target->max_threads >= 256 &&
+         columns <= MAX_HEAD_DIM_HELD;
+}
+
+// The most queries that it takes. Four warps' partial outputs of 16 do not fit in 32 KB.
+static inline int attention_decoding_queries(const Target *target) {
+  return target->group_shared_bytes >= 48 << 10 ? MAX_DECODING_QUERIES : MAX_DECODING_QUERIES / 2;
 }
 
 // What heads must be padded to in memory. mma.sync and wgmma pad from 8 elements to HEAD_DIM_MULTIPLE as they load.

@@ -193,6 +193,25 @@ typedef struct CoopmatNv2Costs {
   double clamp_factor;         // the time where tiles cross an edge of the problem, relative to where none does
 } CoopmatNv2Costs;
 
+// GEMM and halo convolution on Vulkan's matrices as fragments (kernels/cost/coopmat.c).
+typedef struct FragmentLoopCosts {
+  // Throughput, which the groups of an SM share.
+  double fma_per_ns;               // of the tensor cores
+  double shared_bytes_per_ns;      // read from shared memory
+  double weight_bytes_per_ns;      // of B, loaded by each warp
+  double copy_bytes_per_ns;        // of A, copied to shared memory
+  double l2_bytes_per_ns;          // loaded from L2
+  double epilogue_ops_per_ns;      // operations on one element
+  double epilogue_accesses_per_ns; // elements that the epilogue loads or stores
+  // Latency, which the resident groups hide from each other.
+  double iteration_ns;   // the wait for the loads and the barrier of a k-tile
+  double patch_ns;       // the same for a patch
+  double tap_ns;         // for each slab of each tap
+  double stall_share;    // of the time of the MMAs of a warp, which it spends waiting
+  double start_ns;       // filling the pipeline
+  double epilogue_op_ns; // for each operation on each element of a thread
+} FragmentLoopCosts;
+
 // FlashAttention on mma.sync (kernels/cost/attention.c). Main-loop times are for one warp and one block of keys.
 typedef struct AttentionCosts {
   double mma_ns;               // for each mma.sync
@@ -221,6 +240,7 @@ typedef struct CostParameters {
   ConvDirectCosts conv_direct;
   CoopmatKhrCosts coopmat_khr;
   CoopmatNv2Costs coopmat_nv2;
+  FragmentLoopCosts fragment_loop;
   AttentionCosts attention;
   MmaSyncCosts mma_sync;
 } CostParameters;

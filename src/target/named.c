@@ -43,6 +43,7 @@ Target target_named(const char *name) {
     target.workgroup_coopmat[0] = (CoopmatShape){32, 16, 16};
     target.workgroup_coopmat[1] = (CoopmatShape){32, 32, 16};
     target.forces_workgroup_coopmat = *name == 'n';
+    target.has_fragments = *name == 'b';
     return target;
   }
   return nvidia_target_named(name);

@@ -71,9 +71,11 @@ typedef struct Target {
   CoopmatShape subgroup_coopmat; // VK_KHR_cooperative_matrix, of float16; without it there are no others
   CoopmatShape bf16_coopmat, int8_coopmat, e4m3_coopmat, e5m2_coopmat;
   CoopmatShape workgroup_coopmat[2]; // VK_NV_cooperative_matrix2: the granularity for groups of 128 and 256 threads
-  int losses;                        // how often it has given up features that failed
-  bool repeats_coopmat_operands;     // both halves of a subgroup hold each A and B, in twice the registers
-  bool forces_workgroup_coopmat;     // use those even where subgroup matrices are expected to be faster
+  // Its float16 matrices lie in registers as mma.sync's fragments do, so it has KIR_MMA and the strided KIR_LDMATRIX.
+  bool has_fragments;
+  int losses;                    // how often it has given up features that failed
+  bool repeats_coopmat_operands; // both halves of a subgroup hold each A and B, in twice the registers
+  bool forces_workgroup_coopmat; // use those even where subgroup matrices are expected to be faster
 } Target;
 
 #ifdef TERCEL_WEBGPU_ONLY

@@ -107,7 +107,9 @@ def test_what_sessions_share(check):
     assert succeeded(on_lavapipe(check, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")
 
 
-@pytest.mark.parametrize("check", ["tiers_give_way", "integrated_heaps", "short_submissions"])
+@pytest.mark.parametrize(
+    "check", ["tiers_give_way", "integrated_heaps", "short_submissions", "links_replace_barriers", "links_do_not_hang"]
+)
 def test_traits_of_other_drivers(check):
     assert succeeded(on_lavapipe(check, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")
 
@@ -118,6 +120,11 @@ def test_a_portability_driver_is_found(tmp_path):
     manifest["ICD"] |= {"is_portability_driver": True, "library_path": str(TOOLS / "lib/libvulkan_lvp.so")}
     (tmp_path / "icd.json").write_text(json.dumps(manifest))
     passes(DATA / "node/test_add", VK_DRIVER_FILES=str(tmp_path / "icd.json"))
+
+
+def test_matrices_without_an_explicit_layout_or_links(tmp_path):
+    cases = [write_case(name, tmp_path) for name in ("linear_ragged", "conv_strided")]
+    passes(*cases, "--target=khr", "--precision=fp16", "--option=limits=layout=0,links=0")
 
 
 def test_vulkan_1_2_has_subgroups_and_matrices(tmp_path):
@@ -240,6 +247,7 @@ VALIDATED = {
         *((f"plain_{size}", 0, "fp16") for size in (8, 16, 32, 64)),
         ("nv2_32", 0, "fp16"),
         ("nv2_32", -1, "fp16"),
+        ("best_32", 0, "fp16"),
     ],
 )
 def test_modules_for_a_real_gpu_are_valid(target, rank, precision, tmp_path, monkeypatch):
@@ -254,7 +262,9 @@ def test_modules_for_a_real_gpu_are_valid(target, rank, precision, tmp_path, mon
             product_cases.write(tmp_path / name, *cases[name])
         model = tmp_path / name / "model.onnx"
         modules = succeeded(run(BUILD / "print-spirv", model, f"{model.parent}/", target, precision)).split()
-        assert target.startswith("plain") or any(re.search("_(khr|nv2)_", os.path.basename(path)) for path in modules)
+        assert target.startswith("plain") or any(
+            re.search("_(khr|nv2|mma|fragments)_", os.path.basename(path)) for path in modules
+        )
         for module in modules:
             succeeded(run(TOOLS / "bin/spirv-val", "--target-env", "vulkan1.3", module))
 

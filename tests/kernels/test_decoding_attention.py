@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.runtime.test_shared_buffers import RANDOM, check_steps, normal, steps_of
-from tests.support.harness import BUILD, ROOT, gpu_backends, needs_gpu, run, slow, succeeded
+from tests.support.harness import BUILD, ROOT, gpu_backends, needs_gpu, run, slow, succeeded, tercel_json
 
 HALF = np.float16
 MODEL = """(float16[{batch},1,{width}] qkv, {element}[{cache}] a, {element}[{cache}] b,
@@ -52,6 +52,7 @@ LAYERS = {
     "float8": Layer(4, 2, 64, (50, 270), QUANTIZED + "8", SCALED, element="float8e4m3fn"),
 }
 
+NARROW_LAYERS = [name for name, layer in LAYERS.items() if layer.size <= 128]  # which Vulkan decodes
 
 SCALE_BITS = {"int8": 6, "uint8": 2}
 
@@ -94,9 +95,25 @@ def test_on_a_card(target):
         check_layer(name, "cuda", **({"target": target} if target else {}))
 
 
+def has_nv2():
+    providers = tercel_json("devices")["providers"] if gpu_backends() else []
+    return any(device["target"] == "nv2" for provider in providers for device in provider["devices"][:1])
+
+
+@needs_gpu(has_nv2())
+@pytest.mark.parametrize("target", ["khr", "nv2"])
+def test_on_a_card_through_vulkan(target):
+    for name in NARROW_LAYERS:
+        check_layer(name, "vulkan", target=target)
+
+
 @pytest.mark.parametrize(
     ("target", "names"),
-    [("sm_90a", ["norms", "batch"]), *(slow(target, list(LAYERS)) for target in ("sm_90a", "sm_86", "sm_120"))],
+    [
+        *((target, ["norms", "batch"]) for target in ("sm_90a", "khr_32", "best_32")),
+        *(slow(target, list(LAYERS)) for target in ("sm_90a", "sm_86", "sm_120")),
+        *(slow(target, NARROW_LAYERS) for target in ("khr_32", "best_32")),
+    ],
 )
 def test_in_the_interpreter(target, names, monkeypatch):
     monkeypatch.setenv("TERCEL_LIBRARY", str(BUILD / "libtercel-checked.so"))

@@ -1,5 +1,8 @@
 """Vulkan's kernels in the interpreter: each tier, with subgroups of 8 to 64 threads and with none."""
 
+import re
+
+import onnx
 import pytest
 
 from tests.support import product_cases
@@ -10,11 +13,25 @@ from zoo.reference import ERROR_BOUNDS
 
 PLAIN = [f"plain_{size}" for size in (1, 8, 16, 32, 64)]
 COOPERATIVE = [*(f"khr_{size}" for size in (8, 16, 32, 64)), "nv2_32", "best_32"]
-QUICK = ("plain_8", "plain_64", "khr_8", "khr_64", "nv2_32")
+QUICK = ("plain_8", "plain_64", "khr_8", "khr_64", "nv2_32", "best_32")
+HALO_CASES = {
+    "ragged": lambda: product_cases.conv([(2, 72, 19, 21)], (72, 72, 3, 3), pads=[1, 1, 1, 1]),
+    "deep": lambda: product_cases.conv([(1, 128, 9, 17)], (64, 128, 2, 5), pads=[0, 2, 1, 2]),
+    "flat": lambda: product_cases.conv([(2, 64, 150)], (48, 64, 7), pads=[6, 6], dilations=[2]),
+    "volume": lambda: product_cases.conv([(1, 40, 4, 6, 9)], (32, 40, 3, 3, 3), pads=[1] * 6),
+    "grouped": lambda: product_cases.conv([(1, 96, 9, 9)], (96, 48, 3, 3), pads=[1, 1, 1, 1], group=2),
+}
 
 
 def sampled(targets):
     return [slow(target, when=target not in QUICK) for target in targets]
+
+
+def shapes_option(case):
+    names = [port.name for port in onnx.load(case / "model.onnx").graph.input]
+    tensors = [onnx.load_tensor(case / f"test_data_set_0/input_{i}.pb") for i in range(len(names))]
+    shapes = (f"{name}:{'x'.join(map(str, tensor.dims))}" for name, tensor in zip(names, tensors, strict=True))
+    return "--option=shapes=" + ",".join(shapes)
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +68,31 @@ def test_the_cases_reach_tensor_loads(products, name, rank, shape, monkeypatch):
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
     model = products / "exact" / name / "model.onnx"
     assert "nv2_tensors" in succeeded(on_backend("nv2_32", "inspect", model, "--precision=fp16", f"--shape=x={shape}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        *((name, r"matmul_fragments_") for name in ("linear_ragged", "linear_residual", "gated")),
+        ("conv_strided", r"conv_fragments_\d"),
+        *((name, r"conv_fragments_halo_") for name in (*HALO_CASES, "conv_dilated")),
+    ],
+)
+def test_the_loops_on_fragments(products, name, kernel, tmp_path, monkeypatch, pytestconfig):
+    """The cost model takes them only for larger problems. Without --full, only the first of their tilings runs."""
+    case, seen = products / "exact" / name, set()
+    if name in HALO_CASES:
+        product_cases.write(case := tmp_path / name, *HALO_CASES[name]())
+    session = ["--precision=fp16", shapes_option(case)]
+    for rank in range(400 if pytestconfig.getoption("--full") else 200):
+        monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
+        found = re.search(kernel + r"\w+", succeeded(on_backend("best_32", "inspect", case / "model.onnx", *session)))
+        if found and found[0] not in seen:
+            seen.add(found[0])
+            succeeded(on_backend("best_32", "test", case, *session, "--relative-l2=0"))
+            if not pytestconfig.getoption("--full"):
+                break
+    assert seen
 
 
 def test_pitfalls_on_integer_matrices(tmp_path):

@@ -9,7 +9,7 @@ from tests.support.harness import BUILD, ROOT, run, succeeded
 
 TOOLS = ROOT / ".tools/vulkan"
 MANIFEST = next((TOOLS / "share/vulkan/icd.d").glob("lvp_icd*.json"), TOOLS)
-SMALL_DEVICE = "int64=0,float16=0,narrow=0,subgroups=0,threads=256,shared=16384,groups=7,arguments=32"
+SMALL_DEVICE = "int64=0,float16=0,narrow=0,subgroups=0,layout=0,threads=256,shared=16384,groups=7,arguments=32"
 PRODUCTS = product_cases.exact_cases() | product_cases.packed_cases()
 ATTENTION = product_cases.close_cases()
 needs_lavapipe = pytest.mark.skipif(not (TOOLS / "bin/spirv-val").exists(), reason="`make test` fetches lavapipe")

@@ -30,15 +30,25 @@ static void require_full_warp(const Warp *warp) {
   if (warp->lanes != UINT32_MAX) fault(warp, WHOLE_WARP, "a matrix operation in a subgroup that lacks lanes");
 }
 
+// Where the row lies that a lane stands for.
+static int ldmatrix_row_byte(const Warp *warp, const KirInstruction *in, int lane) {
+  const int32_t *bytes = operand(warp, in, 0)->i32;
+  int pitch = in->attributes.ldmatrix.pitch, matrix = lane / 8;
+  if (!pitch) return bytes[lane];
+  if (bytes[lane] != bytes[0]) fault(warp, lane, "divergence: the lanes differ in the start of a tile");
+  bool goes_across = in->attributes.ldmatrix.goes_across;
+  return bytes[0] + (lane % 8 + (goes_across ? matrix / 2 : matrix % 2) * 8) * pitch +
+         (goes_across ? matrix % 2 : matrix / 2) * 16;
+}
+
 void execute_ldmatrix(Warp *warp, const KirInstruction *in) {
   require_full_warp(warp);
-  const int32_t *row_bytes = operand(warp, in, 0)->i32;
   for (int matrix = 0; matrix < in->attributes.ldmatrix.count; matrix++) {
     uint16_t rows[8][8];
     for (int row = 0; row < 8; row++) {
-      int lane = 8 * matrix + row;
-      shared_require_range(warp, lane, row_bytes[lane], 16, 16);
-      memcpy(rows[row], shared_read(warp, WHOLE_WARP, row_bytes[lane], 16, plain_stamp(warp, WHOLE_WARP)), 16);
+      int lane = 8 * matrix + row, byte = ldmatrix_row_byte(warp, in, lane);
+      shared_require_range(warp, lane, byte, 16, 16);
+      memcpy(rows[row], shared_read(warp, WHOLE_WARP, byte, 16, plain_stamp(warp, WHOLE_WARP)), 16);
     }
     uint32_t *words = result(warp, in, matrix)->u32;
     if (!in->attributes.ldmatrix.is_transposed)

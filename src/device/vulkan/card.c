@@ -6,8 +6,9 @@
 #include "device/common/fork_guard.h"
 
 const char *const VULKAN_EXTENSION_NAMES[] = {
-    "VK_EXT_subgroup_size_control", "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2", "VK_KHR_shader_bfloat16",
-    "VK_EXT_shader_float8",         "VK_KHR_portability_subset", "VK_NV_shader_sm_builtins",  "VK_EXT_memory_budget"};
+    "VK_EXT_subgroup_size_control", "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2",
+    "VK_KHR_shader_bfloat16",       "VK_EXT_shader_float8",      "VK_KHR_portability_subset",
+    "VK_NV_shader_sm_builtins",     "VK_EXT_memory_budget",      "VK_KHR_workgroup_memory_explicit_layout"};
 
 static unsigned read_extensions(Arena *arena, const VulkanDriver *driver, const VulkanCard *card) {
   VulkanExtensions list = {0};
@@ -29,6 +30,7 @@ static unsigned read_extensions(Arena *arena, const VulkanDriver *driver, const 
 
 void vulkan_features_link(VulkanFeatures *f, unsigned extensions) {
   void *chain = NULL;
+  LINK(chain, f->views, PhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR, extensions & HAS_SHARED_VIEWS);
   LINK(chain, f->float8, PhysicalDeviceShaderFloat8FeaturesEXT, extensions & HAS_FLOAT8);
   LINK(chain, f->bf16, PhysicalDeviceShaderBfloat16FeaturesKHR, extensions & HAS_BFLOAT16);
   LINK(chain, f->nv2, PhysicalDeviceCooperativeMatrix2FeaturesNV, extensions & HAS_NV2);

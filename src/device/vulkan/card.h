@@ -17,9 +17,10 @@ typedef enum VulkanExtension {
   HAS_PORTABILITY_SUBSET = 32,
   HAS_SM_BUILTINS = 64,
   HAS_MEMORY_BUDGET = 128,
+  HAS_SHARED_VIEWS = 256,
 } VulkanExtension;
 
-enum { VULKAN_EXTENSION_COUNT = 8 };
+enum { VULKAN_EXTENSION_COUNT = 9 };
 extern const char *const VULKAN_EXTENSION_NAMES[VULKAN_EXTENSION_COUNT];
 
 typedef struct VulkanFeatures {
@@ -31,6 +32,7 @@ typedef struct VulkanFeatures {
   VulkanPhysicalDeviceCooperativeMatrix2FeaturesNV nv2;
   VulkanPhysicalDeviceShaderBfloat16FeaturesKHR bf16;
   VulkanPhysicalDeviceShaderFloat8FeaturesEXT float8;
+  VulkanPhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR views;
 } VulkanFeatures;
 
 // A cooperative matrix multiply-add that the device lists.
@@ -90,5 +92,6 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request);
 void vulkan_check_request(DeviceRequest request);
 // Takes matrices of this form from the target, with those that depend on them, and logs the reason.
 void vulkan_give_up_matrices(Target *target, KirCoopmat form, const char *reason);
+void vulkan_give_up_fragments(Target *target, const char *reason);
 
 #endif

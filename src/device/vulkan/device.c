@@ -57,6 +57,7 @@ static unsigned choose_extensions(const VulkanDevice *device) {
   if (target->workgroup_coopmat[0].m) set |= HAS_NV2;
   if (target->bf16_coopmat.m) set |= HAS_BFLOAT16;
   if (target->e4m3_coopmat.m || target->e5m2_coopmat.m) set |= HAS_FLOAT8;
+  if (device->choices.spirv.has_shared_views) set |= HAS_SHARED_VIEWS;
   return set;
 }
 
@@ -72,7 +73,7 @@ static void choose_features(const VulkanDevice *device, unsigned extensions, Vul
   on->v12.timelineSemaphore = on->v12.bufferDeviceAddress = on->v12.vulkanMemoryModel = true;
   on->sizes.subgroupSizeControl = device->choices.fixes_subgroup_size;
   on->sizes.computeFullSubgroups = device->choices.spirv.lacks_1_6;
-  on->khr.cooperativeMatrix = true;
+  on->khr.cooperativeMatrix = on->views.workgroupMemoryExplicitLayout = true;
   on->bf16.shaderBFloat16Type = on->bf16.shaderBFloat16CooperativeMatrix = true;
   on->float8.shaderFloat8 = on->float8.shaderFloat8CooperativeMatrix = true;
   void *after_nv2 = on->nv2.pNext;
@@ -153,7 +154,7 @@ static void set_up_shared(Arena *arena, void *object, void *context) {
   VULKAN_CALL(device, vkCreatePipelineLayout,
               &VULKAN_NEW(PipelineLayoutCreateInfo, .pushConstantRangeCount = 1, .pPushConstantRanges = &range), NULL,
               &device->layout);
-  if (!device->choices.is_driver_known && !device->choices.is_tier_forced) vulkan_check_matrices(device);
+  vulkan_check_matrices(device);
 }
 
 static void tear_down(void *context) {

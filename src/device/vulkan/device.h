@@ -102,6 +102,8 @@ typedef struct VulkanStaging {
   int commands_used;
 } VulkanStaging;
 
+enum { STATUS_STALLED = 1 }; // the word after the status, which a link sets if it waits in vain
+
 // A recording's status word, in host memory.
 typedef struct VulkanStatus {
   volatile uint32_t *word;
@@ -160,7 +162,7 @@ extern const StreamingOps VULKAN_STREAMING;
 Recording *vulkan_record(Queue *queue, const Program *program, Binding binding);
 void vulkan_rebind(Recording *handle, Binding binding);
 void vulkan_replay(Recording *handle);
-void vulkan_profile(Recording *recording, double *microseconds);
+void vulkan_profile(Recording *handle, double *microseconds);
 void vulkan_recording_destroy(Recording *recording);
 
 #endif

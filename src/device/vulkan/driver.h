@@ -20,6 +20,7 @@ enum {
   VULKAN_DRIVER_ID_AMD_PROPRIETARY = 1, VULKAN_DRIVER_ID_AMD_OPEN_SOURCE = 2, VULKAN_DRIVER_ID_NVIDIA_PROPRIETARY = 4,
   VULKAN_DRIVER_ID_INTEL_PROPRIETARY_WINDOWS = 5, VULKAN_DRIVER_ID_INTEL_OPEN_SOURCE_MESA = 6,
   VULKAN_DRIVER_ID_MESA_LLVMPIPE = 13,
+  VULKAN_SUBGROUP_FEATURE_VOTE_BIT = 2,
   VULKAN_SUBGROUP_FEATURE_SHUFFLE_BIT = 0x10, VULKAN_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL = 1,
   VULKAN_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE = 2, VULKAN_SCOPE_WORKGROUP_KHR = 2, VULKAN_SCOPE_SUBGROUP_KHR = 3,
   VULKAN_COMPONENT_TYPE_FLOAT16_KHR = 0, VULKAN_COMPONENT_TYPE_FLOAT32_KHR = 1,
@@ -115,6 +116,8 @@ VULKAN_STRUCT(PhysicalDeviceSubgroupSizeControlFeatures, 1000225002, uint32_t su
               computeFullSubgroups);
 VULKAN_STRUCT(PhysicalDeviceShaderBfloat16FeaturesKHR, 1000141000, uint32_t shaderBFloat16Type, unused,
               shaderBFloat16CooperativeMatrix);
+VULKAN_STRUCT(PhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR, 1000336000,
+              uint32_t workgroupMemoryExplicitLayout, unused[3]);
 VULKAN_STRUCT(PhysicalDeviceShaderFloat8FeaturesEXT, 1000567000, uint32_t shaderFloat8, shaderFloat8CooperativeMatrix);
 VULKAN_STRUCT(PhysicalDeviceCooperativeMatrixFeaturesKHR, 1000506000, uint32_t cooperativeMatrix, unused);
 VULKAN_STRUCT(PhysicalDeviceCooperativeMatrix2FeaturesNV, 1000593000, uint32_t cooperativeMatrixWorkgroupScope,

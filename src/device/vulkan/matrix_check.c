@@ -1,9 +1,11 @@
 // A short check of the cooperative matrices of a driver on which Tercel has never run: one product of small whole
-// numbers for each kind, loaded and stored as the real kernels do it.
+// numbers for each kind, loaded and stored as the real kernels do it. Vulkan leaves it to the driver which lane holds
+// which element, so every driver is also checked before kernels take its matrices for mma.sync's fragments.
 #include <string.h>
 
 #include "device/vulkan/device.h"
 #include "kernels/primitives/coopmat.h"
+#include "kernels/primitives/fragments.h"
 
 enum { GROUP_THREADS = 128, A = 0, B = 1, C = 2 };
 
@@ -11,6 +13,7 @@ enum { GROUP_THREADS = 128, A = 0, B = 1, C = 2 };
 typedef struct MatrixCheck {
   VulkanDevice *device;
   KirCoopmat forms[3];
+  bool has_fragments;
   int starts[4]; // in 16-byte vectors, and then the end
   VulkanBuffer buffer;
   VulkanPipeline pipeline;
@@ -41,15 +44,35 @@ static void load_slice(KirBuilder *k, const MatrixCheck *check, int matrix) {
   coopmat_move_slice(k, KIR_COOPMAT_LOAD_SLICE, matrix, slice);
 }
 
-static const KirKernel *build_kernel(Arena *arena, const MatrixCheck *check) {
-  const Target *target = &check->device->base.target;
+// Each of the three forms of ldmatrix meets an operand that is loaded word by word, so that it must have the very
+// layout. C becomes A (2 B + B').
+static void multiply_fragments(KirBuilder *k, const MatrixCheck *check) {
+  enum { WORDS = 4, ROWS = 8 }; // of a fragment, and between its halves
+  int row_bytes = pitch(check, A) * VECTOR_BYTES, b_byte = check->starts[B] * VECTOR_BYTES;
+  AccumulatorLane lane = accumulator_lane(k, DT_F16, k_thread(k));
+  Val own = k_add(k, k_times(k, lane.row, row_bytes), k_times(k, lane.pair, 4)), a[WORDS], b[WORDS];
+  for (int i = 0; i < WORDS; i++) {
+    a[i] = k_load(k, k_shared_at(k_plus(k, own, i % 2 * ROWS * row_bytes + i / 2 * VECTOR_BYTES)), 4, 0);
+    b[i] = k_load(k, k_shared_at(k_plus(k, own, b_byte + i / 2 * ROWS * row_bytes + i % 2 * VECTOR_BYTES)), 4, 0);
+  }
+  Var sums = k_variables(k, KIR_F32, 2 * WORDS);
+  for (int i = 0; i < 2 * WORDS; i++) k_set(k, sums + i, k_real(k, KIR_F32, 0));
+  for (int form = LDMATRIX_A; form <= LDMATRIX_B_PAIR_TRANSPOSED; form++) {
+    Val first = ldmatrix_tile(k, (LdmatrixTile)form, DT_F16, k_int(k, form == LDMATRIX_A ? 0 : b_byte), row_bytes);
+    Val tile[] = {first, first + 1, first + 2, first + 3};
+    for (int half = 0; half < 2; half++)
+      warp_mma(k, sums + half * WORDS, DT_F16, form == LDMATRIX_A ? tile : a,
+               &(form == LDMATRIX_A ? b : tile)[2 * half]);
+  }
+  for (int i = 0; i < 2 * WORDS; i++) {
+    Val word = k_convert(k, KIR_BITCAST, KIR_I32, k_get(k, sums + i));
+    int byte = check->starts[C] * VECTOR_BYTES + i / 2 % 2 * ROWS * 2 * row_bytes + (i / WORDS * ROWS + i % 2) * 4;
+    k_store(k, k_shared_at(k_plus(k, k_times(k, own, 2), byte)), 4, &word, 0);
+  }
+}
+
+static void multiply_matrices(KirBuilder *k, const MatrixCheck *check) {
   bool spans_group = check->forms[A].spans_group;
-  KirBuilder *k = kir_begin(arena, target, "matrix_check", spans_group ? GROUP_THREADS : target->subgroup_size);
-  LIST_PUSH(arena, &kir_kernel(k)->buffers, (KirBuffer){.is_written = true});
-  for (int i = A; i <= C; i++) LIST_PUSH(arena, &kir_kernel(k)->matrices, check->forms[i]);
-  k_shared(k, check->starts[C + 1] * VECTOR_BYTES, VECTOR_BYTES);
-  copy_vectors(k, KIR_SHARED, 0, 0, check->starts[C]);
-  k_do(k, KIR_BARRIER);
   if (spans_group)
     load_slice(k, check, A);
   else
@@ -61,6 +84,18 @@ static const KirKernel *build_kernel(Arena *arena, const MatrixCheck *check) {
   coopmat_fill(k, C, 0);
   coopmat_multiply(k, C, A, B);
   coopmat_move(k, KIR_COOPMAT_STORE, C, k_int(k, check->starts[C]), pitch(check, C), false);
+}
+
+static const KirKernel *build_kernel(Arena *arena, const MatrixCheck *check) {
+  const Target *target = &check->device->base.target;
+  bool spans_group = check->forms[A].spans_group;
+  KirBuilder *k = kir_begin(arena, target, "matrix_check", spans_group ? GROUP_THREADS : target->subgroup_size);
+  LIST_PUSH(arena, &kir_kernel(k)->buffers, (KirBuffer){.is_written = true});
+  for (int i = A; i <= C; i++) LIST_PUSH(arena, &kir_kernel(k)->matrices, check->forms[i]);
+  k_shared(k, check->starts[C + 1] * VECTOR_BYTES, VECTOR_BYTES);
+  copy_vectors(k, KIR_SHARED, 0, 0, check->starts[C]);
+  k_do(k, KIR_BARRIER);
+  (check->has_fragments ? multiply_fragments : multiply_matrices)(k, check);
   k_do(k, KIR_BARRIER);
   copy_vectors(k, 0, KIR_SHARED, check->starts[C], check->starts[C + 1]);
   return kir_finish(k);
@@ -88,8 +123,11 @@ static void compare(const MatrixCheck *check) {
   for (int i = 0; i < c.rows * c.columns; i++) {
     int32_t sum = 0, whole;
     float real;
-    for (int k = 0; k < depth; k++)
-      sum += element(A, i / c.columns * depth + k) * element(B, i % c.columns * depth + k);
+    for (int k = 0; k < depth; k++) {
+      int b = element(B, i % c.columns * depth + k);
+      if (check->has_fragments) b = 2 * b + element(B, k * depth + i % c.columns);
+      sum += element(A, i / c.columns * depth + k) * b;
+    }
     memcpy(c.type == DT_I32 ? (void *)&whole : &real, start_of(check, C) + 4 * (size_t)i, 4);
     if (c.type == DT_I32 ? whole != sum : real != (float)sum)
       fail(ERROR_DEVICE, "a check of them gives a wrong product");
@@ -134,22 +172,39 @@ static void run_check(Arena *scratch, void *context) {
 
 static void try_check(void *check) { with_scratch_arena(run_check, check); }
 
-static void check_kind(VulkanDevice *device, DType type, CoopmatShape shape, bool spans_group) {
-  if (!shape.m) return;
-  MatrixCheck check = {
+static MatrixCheck check_of(VulkanDevice *device, DType type, CoopmatShape shape, bool spans_group) {
+  return (MatrixCheck){
       .device = device,
       .forms = {{type, shape.m, shape.k, KIR_COOPMAT_A, spans_group},
                 {type, shape.k, shape.n, KIR_COOPMAT_B, spans_group},
                 {type == DT_I8 ? DT_I32 : DT_F32, shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, spans_group}}};
+}
+
+static bool passes(MatrixCheck *check, Error *error) {
+  if (try_call(try_check, check, error)) return true;
+  if (error->code != ERROR_DEVICE || check->device->shared->sharing.is_lost) rethrow(error);
+  return false;
+}
+
+static void check_kind(VulkanDevice *device, DType type, CoopmatShape shape, bool spans_group) {
+  MatrixCheck check = check_of(device, type, shape, spans_group);
   Error error;
-  if (try_call(try_check, &check, &error)) return;
-  if (error.code != ERROR_DEVICE || device->shared->sharing.is_lost) rethrow(&error);
-  vulkan_give_up_matrices(&device->base.target, check.forms[A], error.message);
+  if (shape.m && !passes(&check, &error)) vulkan_give_up_matrices(&device->base.target, check.forms[A], error.message);
+}
+
+static void check_fragments(VulkanDevice *device) {
+  MatrixCheck check = check_of(device, DT_F16, (CoopmatShape){16, 16, 16}, false);
+  check.has_fragments = true;
+  Error error;
+  if (!passes(&check, &error)) vulkan_give_up_fragments(&device->base.target, error.message);
 }
 
 void vulkan_check_matrices(VulkanDevice *device) {
   static const DType TYPES[] = {DT_F16, DT_BF16, DT_I8, DT_F8E4M3FN, DT_F8E5M2};
   const Target *target = &device->base.target;
-  for (int i = 0; i < COUNT_OF(TYPES); i++) check_kind(device, TYPES[i], target_coopmat(target, TYPES[i]), false);
-  check_kind(device, DT_F16, target->workgroup_coopmat[0], true);
+  if (!device->choices.is_driver_known && !device->choices.is_tier_forced) {
+    for (int i = 0; i < COUNT_OF(TYPES); i++) check_kind(device, TYPES[i], target_coopmat(target, TYPES[i]), false);
+    check_kind(device, DT_F16, target->workgroup_coopmat[0], true);
+  }
+  if (target->has_fragments) check_fragments(device);
 }

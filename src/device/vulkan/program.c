@@ -3,13 +3,14 @@
 #include "device/vulkan/device.h"
 #include "engine/binary_cache.h"
 #include "kir/legalize.h"
+#include "kir/ops.h"
 
 typedef struct PipelineBuild {
   const VulkanDevice *device;
   const KirKernel *kernel;
   VulkanPipeline pipeline;
   Handle module, cache;
-  bool is_complete;
+  bool is_of_plan, is_complete;
 } PipelineBuild;
 
 static void tear_down_creation(void *context) {
@@ -53,8 +54,10 @@ static void create_pipeline(Arena *scratch, void *context) {
   PipelineBuild *build = context;
   const VulkanDevice *device = build->device;
   const KirKernel *kernel = kir_legalize(scratch, build->kernel, &device->base.target);
-  SpirvWords code = spirv_print(scratch, kernel, &device->base.target, device->choices.spirv);
-  build->pipeline.words = spirv_argument_words(kernel);
+  SpirvOptions options = device->choices.spirv;
+  options.has_links &= build->is_of_plan;
+  SpirvWords code = spirv_print(scratch, kernel, &device->base.target, options);
+  build->pipeline.words = spirv_argument_words(kernel, options);
   build->pipeline.pushed = spirv_pushed_words(build->pipeline.words, device->choices.spirv.push_words);
   const VulkanPhysicalDeviceProperties *card = &device->card.properties;
   Digest key = device_cache_key(&device->base, code.items, 4 * (size_t)code.count);
@@ -86,10 +89,11 @@ static void build_kernel(void *context, int64_t index, int worker) {
   ProgramBuild *all = context;
   VulkanProgram *program = all->program;
   if (!worker) progress_report(program->plan->progress, "kernels", index, program->set->kernels.count);
-  PipelineBuild build = {.device = program->device, .kernel = program->set->kernels.items[index]};
+  PipelineBuild build = {.device = program->device, .kernel = program->set->kernels.items[index], .is_of_plan = true};
   Error error;
   if (!try_call(try_pipeline, &build, &error)) {
-    if (error.code == ERROR_DEVICE && build.kernel->matrices.count) all->refused = build.kernel;
+    if (error.code == ERROR_DEVICE && (build.kernel->matrices.count || kir_has_op(build.kernel, KIR_MMA)))
+      all->refused = build.kernel;
     rethrow(&error);
   }
   program->pipelines[index] = build.pipeline;
@@ -106,7 +110,9 @@ static void build_or_give_way(VulkanProgram *program) {
   Error error;
   if (try_call(build_kernels, &build, &error)) return;
   const KirKernel *refused = build.refused;
-  for (int i = 0; refused && !program->device->choices.is_tier_forced && i < refused->matrices.count; i++) {
+  if (!refused || program->device->choices.is_tier_forced) rethrow(&error);
+  if (!refused->matrices.count) vulkan_give_up_fragments(&program->device->base.target, error.message);
+  for (int i = 0; i < refused->matrices.count; i++) {
     if (refused->matrices.items[i].use != KIR_COOPMAT_A) continue;
     vulkan_give_up_matrices(&program->device->base.target, refused->matrices.items[i], error.message);
     break;

@@ -232,15 +232,20 @@ void vulkan_clear(VulkanQueue *queue, Memory memory, size_t bytes) {
 // Returns the step that reported an index out of range, from the earliest recording that has one.
 static const Step *collect_statuses(VulkanQueue *queue) {
   const Step *faulty = NULL;
+  bool has_stalled = false;
   while (queue->pending.count) {
     VulkanStatus *status = queue->pending.items[--queue->pending.count];
     const VulkanProgram *program = status->program;
     uint32_t number = *status->word;
-    *status->word = 0;
+    has_stalled |= status->word[STATUS_STALLED] != 0;
+    status->word[0] = status->word[STATUS_STALLED] = 0;
     status->is_pending = false;
     if (program && number && number <= (uint32_t)program->set->launches.count)
       faulty = program->plan->steps.items[program->infos[number - 1].step];
   }
+  if (has_stalled)
+    fail(ERROR_DEVICE,
+         "a Vulkan kernel waited in vain for an earlier one; the option limits=links=0 orders them by barriers");
   return faulty;
 }
 
@@ -276,7 +281,7 @@ VulkanStatus *vulkan_status_acquire(VulkanQueue *queue, const VulkanProgram *pro
   if (place == queue->statuses.count) add_status_page(queue);
   VulkanStatus *status = queue->statuses.items[place];
   status->program = program;
-  *status->word = 0;
+  status->word[0] = status->word[STATUS_STALLED] = 0;
   return status;
 }
 

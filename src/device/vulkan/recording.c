@@ -1,9 +1,9 @@
 // Records each basic block of a program as reusable command buffers: one, unless it would run for too long. A pipeline
-// barrier is inserted only where a dispatch has a memory hazard with one since the last barrier.
+// barrier or a link is inserted only where a dispatch has a memory hazard with one since the last.
 #include <string.h>
 
-#include "device/common/watchdog.h"
 #include "device/vulkan/device.h"
+#include "device/vulkan/links.h"
 
 enum { PROFILE_ROUNDS = 9, MOST_OPEN_RANGES = 512 };
 
@@ -32,12 +32,13 @@ typedef struct VulkanRecording {
   int count; // of launches
   BoundLaunch *launches;
   LaunchShare *shares;
-  bool *follows_barrier;
+  LaunchOrder *orders;
   Schedule schedule;
   CommandList commands;
+  bool is_stale; // a profile has replaced their spilled arguments
   uint64_t done_at;
   VulkanStatus *status;
-  OwnBlock scratch, counters, sizes, spilled;
+  OwnBlock scratch, counters, sizes, spilled, links;
   int64_t *shared_sizes;
   Memory *buffers;          // as last bound
   LIST(AccessRange) ranges; // of the launches since the last barrier
@@ -61,7 +62,8 @@ static void tear_down_recording(void *context) {
   vulkan_drain(recording->queue);
   if (recording->status) recording->status->program = NULL;
   free_commands(recording, &recording->commands);
-  const OwnBlock *blocks[] = {&recording->scratch, &recording->counters, &recording->sizes, &recording->spilled};
+  const OwnBlock *blocks[] = {&recording->scratch, &recording->counters, &recording->sizes, &recording->spilled,
+                              &recording->links};
   for (int i = 0; i < COUNT_OF(blocks); i++) vulkan_release(&device->base, blocks[i]->memory.block);
 }
 
@@ -120,8 +122,8 @@ static bool bind_launches(VulkanRecording *recording, Binding binding) {
   for (int i = 0; i < recording->count; i++) {
     has_changed |= launch_bind(&recording->launches[i], binding, &own);
     bool conflicts = note_ranges(recording, &recording->launches[i], binding.sizes);
-    has_changed |= conflicts != recording->follows_barrier[i];
-    recording->follows_barrier[i] = conflicts;
+    has_changed |= conflicts != recording->orders[i].starts_wave;
+    recording->orders[i].starts_wave = conflicts;
   }
   return has_changed;
 }
@@ -129,6 +131,16 @@ static bool bind_launches(VulkanRecording *recording, Binding binding) {
 static void add_argument(VulkanRecording *recording, uint64_t value, bool is_wide) {
   LIST_PUSH(recording->arena, &recording->words, (uint32_t)value);
   if (is_wide) LIST_PUSH(recording->arena, &recording->words, (uint32_t)(value >> 32));
+}
+
+// In the order of LinkWord.
+static void add_link(VulkanRecording *recording, const LaunchOrder *order) {
+  uint64_t counters = vulkan_address(recording->links.memory);
+  add_argument(recording, counters + (uint64_t)order->wave * LINK_COPIES * LINK_COUNTER_BYTES, true);
+  add_argument(recording, vulkan_address(recording->status->memory) + 4 * (uint64_t)STATUS_STALLED, true);
+  add_argument(recording, order->awaited, false);
+  add_argument(recording, order->signals, false);
+  add_argument(recording, order->cleared, false);
 }
 
 static void push_arguments(VulkanRecording *recording, Handle commands, const BoundLaunch *launch,
@@ -141,6 +153,7 @@ static void push_arguments(VulkanRecording *recording, Handle commands, const Bo
   for (int i = 0; i < kernel->params.count; i++)
     add_argument(recording, (uint64_t)launch->params[i], kernel->params.items[i] == KIR_I64);
   add_argument(recording, (uint64_t)first_group, false);
+  if (device->choices.spirv.has_links) add_link(recording, &recording->orders[launch - recording->launches]);
   CHECK(recording->words.count == pipeline->words);
   if (pipeline->pushed < pipeline->words) {
     uint64_t rest = vulkan_address(recording->spilled.memory) + 4 * (uint64_t)recording->overflow.count;
@@ -212,16 +225,33 @@ static void record_block(VulkanRecording *recording, int index, CommandList *lis
       device->driver.vkCmdWriteTimestamp(piece->commands, VULKAN_PIPELINE_STAGE_COMPUTE_SHADER_BIT, clocks,
                                          (uint32_t)(i + index));
     if (i == block.end) break;
-    if (i > block.first && (recording->follows_barrier[i] || clocks)) vulkan_kernel_barrier(device, piece->commands);
+    if (recording->orders[i].follows_barrier) vulkan_kernel_barrier(device, piece->commands);
     piece = record_launch(recording, list, piece, i);
   }
   vulkan_commands_end(device, piece->commands);
   list->block_starts[index + 1] = list->count;
 }
 
+// Returns the bytes of the links' counters, which all blocks share.
+static int64_t order_launches(VulkanRecording *recording, bool runs_one_at_a_time) {
+  LinkUse use = runs_one_at_a_time                           ? SEPARATE_LAUNCHES
+                : recording->device->choices.spirv.has_links ? LINK_WAVES
+                                                             : SEPARATE_WAVES;
+  int64_t bytes = 0;
+  for (int i = 0; i < recording->schedule.blocks.count; i++) {
+    int first = recording->schedule.blocks.items[i].first;
+    LinkedBlock block = {recording->program->plan, recording->schedule.blocks.items[i].end - first,
+                         recording->launches + first, recording->shares + first, recording->orders + first};
+    int64_t needed = links_choose(&block, use);
+    bytes = MAX(bytes, needed);
+  }
+  return bytes;
+}
+
 static void record(VulkanRecording *recording, CommandList *list, Handle clocks) {
   vulkan_wait_timeline(recording->queue, recording->done_at);
   reserve(recording, &recording->spilled, share_out_launches(recording));
+  reserve(recording, &recording->links, order_launches(recording, clocks != NULL));
   recording->overflow.count = list->count = 0;
   for (int i = 0; i < recording->schedule.blocks.count; i++) record_block(recording, i, list, clocks);
   vulkan_upload((Queue *)recording->queue, recording->spilled.memory, recording->overflow.items,
@@ -247,7 +277,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                         .launches = launches_create(arena, set),
                         .schedule = launch_schedule_create(arena, call->program->plan, set, call->binding.pauses),
                         .shares = NEW(arena, LaunchShare, set->launches.count),
-                        .follows_barrier = NEW(arena, bool, set->launches.count),
+                        .orders = NEW(arena, LaunchOrder, set->launches.count),
                         .shared_sizes = NEW(arena, int64_t, set->sizes.count),
                         .buffers = NEW(arena, Memory, call->program->plan->buffers.count)};
   arena_defer(arena, tear_down_recording, recording);
@@ -301,7 +331,12 @@ static void run(VulkanRecording *recording, const CommandList *list) {
   schedule_run_in_batches(&recording->schedule, submit_blocks, &(VulkanReplay){recording, list});
 }
 
-void vulkan_replay(Recording *handle) { run((VulkanRecording *)handle, &((VulkanRecording *)handle)->commands); }
+void vulkan_replay(Recording *handle) {
+  VulkanRecording *recording = (VulkanRecording *)handle;
+  if (recording->is_stale) record(recording, &recording->commands, NULL);
+  recording->is_stale = false;
+  run(recording, &recording->commands);
+}
 
 typedef struct VulkanProfiler {
   VulkanRecording *recording;
@@ -350,6 +385,8 @@ static void profile(Arena *scratch, void *context) {
   for (uint32_t i = 0; i < count; i++) profiler->microseconds[i] = median_of(times[i], rounds);
 }
 
-void vulkan_profile(Recording *recording, double *microseconds) {
-  with_scratch_arena(profile, &(VulkanProfiler){(VulkanRecording *)recording, microseconds, {0}, NULL});
+void vulkan_profile(Recording *handle, double *microseconds) {
+  VulkanRecording *recording = (VulkanRecording *)handle;
+  recording->is_stale = true;
+  with_scratch_arena(profile, &(VulkanProfiler){recording, microseconds, {0}, NULL});
 }

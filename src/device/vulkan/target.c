@@ -14,9 +14,10 @@ enum {
   TYPICAL_SM_COUNT = 32,
   TYPICAL_L2_BYTES = 4 << 20
 };
-enum { TYPICAL_SM_SHARED_BYTES = 64 << 10 };
+enum { TYPICAL_SM_SHARED_BYTES = 64 << 10, TYPICAL_SM_L2_BYTES = 256 << 10 };
 // What the kernels of the nv2 tier count on.
 enum { NV2_THREADS = 256, NV2_LONGEST_SIDE = 256, NV2_RESERVED_SHARED_BYTES = 8 << 10 };
+enum { FRAGMENT_SHARED_BYTES = 48 << 10 };
 
 typedef enum Tier { TIER_PLAIN, TIER_KHR, TIER_NV2, TIER_BEST } Tier;
 static const char *const TIERS[] = {"plain", "khr", "nv2"};
@@ -29,6 +30,8 @@ typedef enum VulkanLimit {
   BFLOAT16,
   INT8,
   FLOAT8,
+  LAYOUT,
+  LINKS,
   SUBGROUPS,
   KNOWN,
   CHOICE,
@@ -48,6 +51,8 @@ static const LimitRule LIMITS[] = {{"int64", 0, 1},
                                    {"bfloat16", 0, 1},
                                    {"int8", 0, 1},
                                    {"float8", 0, 1},
+                                   {"layout", 0, 1},
+                                   {"links", 0, 1},
                                    {"subgroups", 0, 1},
                                    {"known", 0, 1},
                                    {"choice", 0, 1},
@@ -96,16 +101,22 @@ static void choose_subgroups(const VulkanCard *card, bool is_adopted, VulkanChoi
     target->max_threads = MIN(target->max_threads, (int)sizes->maxComputeWorkgroupSubgroups * target->subgroup_size);
 }
 
+// Whether it has these operands, and subgroup scope, or with `threads` the scope of a workgroup of that size.
+static bool has_operands(const CoopmatProperties *m, DType operand, int threads) {
+  const char *name = operand == DT_F8E4M3FN ? "float8_e4m3" : dtype_name(operand);
+  const char *sums = operand == DT_I8 ? "int32" : "float32", *types[] = {name, name, sums, sums};
+  bool suits = threads ? m->is_flexible && m->threads == threads && !strcmp(m->scope, "workgroup")
+                       : !m->is_flexible && !strcmp(m->scope, "subgroup");
+  for (int i = 0; i < COUNT_OF(types); i++) suits &= !m->saturates && !strcmp(m->types[i], types[i]);
+  return suits;
+}
+
 // The largest cooperative matrix of subgroup scope with these operands. With `threads`, the granularity of the flexible
 // ones of workgroup scope for a group of that size. Kernels address a matrix by its 16-byte vectors.
 static CoopmatShape find_coopmat(const VulkanCard *card, DType operand, int threads) {
-  const char *name = operand == DT_F8E4M3FN ? "float8_e4m3" : dtype_name(operand);
-  const char *sums = operand == DT_I8 ? "int32" : "float32", *types[] = {name, name, sums, sums};
   CoopmatShape best = {0};
   for (const CoopmatProperties *m = card->matrices.items; m < card->matrices.items + card->matrices.count; m++) {
-    bool suits = threads ? m->is_flexible && m->threads == threads && !strcmp(m->scope, "workgroup")
-                         : !m->is_flexible && !strcmp(m->scope, "subgroup");
-    for (int i = 0; i < COUNT_OF(types); i++) suits &= !m->saturates && !strcmp(m->types[i], types[i]);
+    bool suits = has_operands(m, operand, threads);
     int sides[] = {m->sides.m, m->sides.n, m->sides.k * dtype_size(operand) / 2};
     for (int i = 0; i < COUNT_OF(sides); i++) suits &= sides[i] == 8 || sides[i] == 16 || (threads && sides[i] == 32);
     if (suits && m->sides.m * m->sides.n * m->sides.k > best.m * best.n * best.k) best = m->sides;
@@ -135,6 +146,18 @@ static bool suits_nv2(const VulkanCard *card, const Target *target) {
          card->nv2.cooperativeMatrixFlexibleDimensionsMaxDimension >= NV2_LONGEST_SIDE &&
          card->nv2.cooperativeMatrixWorkgroupScopeReservedSharedMemory <= NV2_RESERVED_SHARED_BYTES &&
          find_coopmat(card, DT_F16, NV2_THREADS / 2).m;
+}
+
+// Whether it lists the shapes of mma.sync and of ldmatrix. matrix_check.c then finds out whether the layouts are
+// theirs.
+static bool lists_fragments(const VulkanCard *card, const Target *target) {
+  CoopmatShape square = target->subgroup_coopmat;
+  if (target->subgroup_size != 32 || square.m * square.n * square.k != 16 * 16 * 16) return false;
+  if (target->group_shared_bytes < FRAGMENT_SHARED_BYTES) return false;
+  if (!(card->subgroups.supportedOperations & VULKAN_SUBGROUP_FEATURE_VOTE_BIT)) return false;
+  for (const CoopmatProperties *m = card->matrices.items; m < card->matrices.items + card->matrices.count; m++)
+    if (has_operands(m, DT_F16, 0) && m->sides.m == 16 && m->sides.n == 8 && m->sides.k == 16) return true;
+  return false;
 }
 
 static Tier tier_of(const Target *target) {
@@ -167,6 +190,8 @@ static void choose_coopmat_tier(const VulkanCard *card, Tier wanted, const int *
     fail(ERROR_DEVICE, "target %s needs cooperative matrices that %s lacks, or that the limits rule out", TIERS[wanted],
          card->properties.deviceName);
   target->forces_workgroup_coopmat = target->workgroup_coopmat[0].m && !limits[CHOICE];
+  target->has_fragments =
+      target->workgroup_coopmat[0].m && !target->forces_workgroup_coopmat && lists_fragments(card, target);
   name_target(target);
 }
 
@@ -176,6 +201,7 @@ void vulkan_give_up_matrices(Target *target, KirCoopmat form, const char *reason
   if (loses_all) target->subgroup_coopmat = none;
   if (loses_all || form.spans_group) target->workgroup_coopmat[0] = target->workgroup_coopmat[1] = none;
   target->forces_workgroup_coopmat &= target->workgroup_coopmat[0].m > 0;
+  target->has_fragments &= target->workgroup_coopmat[0].m > 0;
   if (loses_all || form.type == DT_BF16) target->bf16_coopmat = none;
   if (loses_all || form.type == DT_I8) target->int8_coopmat = none;
   if (loses_all || form.type == DT_F8E4M3FN) target->e4m3_coopmat = none;
@@ -184,6 +210,12 @@ void vulkan_give_up_matrices(Target *target, KirCoopmat form, const char *reason
   name_target(target);
   log_message(TERCEL_LOG_WARNING, "Vulkan goes on in the tier %s, without %s matrices of %s scope: %s", target->name,
               dtype_name(form.type), form.spans_group ? "workgroup" : "subgroup", reason);
+}
+
+void vulkan_give_up_fragments(Target *target, const char *reason) {
+  target->has_fragments = false;
+  target->losses++;
+  log_message(TERCEL_LOG_WARNING, "Vulkan goes on without taking its matrices for mma.sync's fragments: %s", reason);
 }
 
 enum { WIDTH_16 = 1, WIDTH_32 = 2, WIDTH_64 = 4 };
@@ -239,7 +271,7 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
                  .group_shared_bytes = shared_bytes,
                  .sm_shared_bytes = MAX(2 * shared_bytes, TYPICAL_SM_SHARED_BYTES),
                  .sm_threads = units ? (int)card->units.shaderWarpsPerSM * 32 : MAX_THREADS,
-                 .l2_bytes = TYPICAL_L2_BYTES,
+                 .l2_bytes = MAX(TYPICAL_L2_BYTES, (int64_t)units * TYPICAL_SM_L2_BYTES),
                  .lacks_int64 = !has_int64,
                  .lacks_float64 = !has_float64,
                  .lacks_float16 = !(has->v12.shaderFloat16 && spirv.rounds_to_nearest & WIDTH_16 && limits[FLOAT16]),
@@ -252,6 +284,8 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
       .is_driver_known =
           limits[KNOWN] && (driver == VULKAN_DRIVER_ID_NVIDIA_PROPRIETARY || driver == VULKAN_DRIVER_ID_MESA_LLVMPIPE),
       .submission_work = submission_work(limits[SUBMISSION], vulkan_is_integrated(card))};
+  choices.spirv.has_shared_views = limits[LAYOUT] && has->views.workgroupMemoryExplicitLayout;
+  choices.spirv.has_links = limits[LINKS] && choices.is_driver_known;
   choices.spirv.lacks_1_6 = !vulkan_has_1_3(card);
   choices.spirv.push_words = lesser(most->maxPushConstantsSize, limits[ARGUMENTS]) / 4;
   if (limits[SUBGROUPS]) choose_subgroups(card, request.external.device != NULL, &choices);

@@ -8,8 +8,7 @@ static int source(const SpirvPrinter *p, int i) { return p->instruction->attribu
 
 static KirCoopmat form_of(const SpirvPrinter *p, int matrix) { return p->kernel->matrices.items[matrix]; }
 
-static Id element_type(SpirvPrinter *p, int matrix) {
-  DType type = form_of(p, matrix).type;
+static Id scalar_type(SpirvPrinter *p, DType type) {
   switch (type) {
   case DT_F16: return spirv_half_type(p);
   case DT_F32: return spirv_type(p, KIR_F32);
@@ -29,14 +28,17 @@ static Id element_type(SpirvPrinter *p, int matrix) {
   }
 }
 
-static Id type_of(SpirvPrinter *p, int matrix) {
-  KirCoopmat form = form_of(p, matrix);
+static Id element_type(SpirvPrinter *p, int matrix) { return scalar_type(p, form_of(p, matrix).type); }
+
+Id spirv_matrix_type(SpirvPrinter *p, KirCoopmat form) {
   int numbers[] = {form.spans_group ? SCOPE_WORKGROUP : SCOPE_SUBGROUP, form.rows, form.columns, (int)form.use};
-  Id words[5] = {element_type(p, matrix)};
+  Id words[5] = {scalar_type(p, form.type)};
   for (int i = 0; i < COUNT_OF(numbers); i++) words[1 + i] = spirv_word(p, numbers[i]);
   spirv_need(p, CAPABILITY_COOPERATIVE_MATRIX_KHR);
   return spirv_declare(p, OP_TYPE_COOPERATIVE_MATRIX_KHR, 0, COUNT_OF(words), words);
 }
+
+static Id type_of(SpirvPrinter *p, int matrix) { return spirv_matrix_type(p, form_of(p, matrix)); }
 
 static Id variable(SpirvPrinter *p, int matrix) {
   return spirv_local(p, &p->function->matrices[matrix], type_of(p, matrix));
@@ -52,17 +54,27 @@ static void set(SpirvPrinter *p, int matrix, SpirvOp op, int count, const uint32
   spirv_do(p, OP_STORE, WORDS(variable(p, matrix), value));
 }
 
-static void access_shared(SpirvPrinter *p) {
+Id spirv_load_matrix(SpirvPrinter *p, Id type, Id vector, int stride, bool is_column_major) {
+  Id pointer = spirv_shared_vector(p, vector), scope = spirv_word(p, SCOPE_WORKGROUP), pitch = spirv_word(p, stride);
+  return spirv_value(p, OP_COOPERATIVE_MATRIX_LOAD_KHR, type,
+                     WORDS(pointer, spirv_word(p, is_column_major), pitch,
+                           MEMORY_ACCESS_NON_PRIVATE_POINTER | MEMORY_ACCESS_MAKE_POINTER_VISIBLE, scope));
+}
+
+static void load_shared(SpirvPrinter *p) {
+  const KirAttributes *attributes = &p->instruction->attributes;
+  Id value = spirv_load_matrix(p, type_of(p, subject(p)), spirv_operand(p, 0), attributes->coopmat.stride,
+                               attributes->coopmat.is_column_major);
+  spirv_do(p, OP_STORE, WORDS(variable(p, subject(p)), value));
+}
+
+static void store_shared(SpirvPrinter *p) {
   Id pointer = spirv_shared_vector(p, spirv_operand(p, 0)), scope = spirv_word(p, SCOPE_WORKGROUP);
   Id stride = spirv_word(p, p->instruction->attributes.coopmat.stride),
      layout = spirv_word(p, p->instruction->attributes.coopmat.is_column_major);
-  if (p->instruction->op == KIR_COOPMAT_LOAD)
-    set(p, subject(p), OP_COOPERATIVE_MATRIX_LOAD_KHR,
-        WORDS(pointer, layout, stride, MEMORY_ACCESS_NON_PRIVATE_POINTER | MEMORY_ACCESS_MAKE_POINTER_VISIBLE, scope));
-  else
-    spirv_do(p, OP_COOPERATIVE_MATRIX_STORE_KHR,
-             WORDS(pointer, get(p, subject(p)), layout, stride,
-                   MEMORY_ACCESS_NON_PRIVATE_POINTER | MEMORY_ACCESS_MAKE_POINTER_AVAILABLE, scope));
+  spirv_do(p, OP_COOPERATIVE_MATRIX_STORE_KHR,
+           WORDS(pointer, get(p, subject(p)), layout, stride,
+                 MEMORY_ACCESS_NON_PRIVATE_POINTER | MEMORY_ACCESS_MAKE_POINTER_AVAILABLE, scope));
 }
 
 static Id slice_layout(SpirvPrinter *p, bool is_clipped) {
@@ -237,8 +249,8 @@ static void combine(SpirvPrinter *p) {
 void spirv_print_coopmat(SpirvPrinter *p) {
   switch (p->instruction->op) {
   case KIR_COOPMAT_FILL: fill(p); break;
-  case KIR_COOPMAT_LOAD:
-  case KIR_COOPMAT_STORE: access_shared(p); break;
+  case KIR_COOPMAT_LOAD: load_shared(p); break;
+  case KIR_COOPMAT_STORE: store_shared(p); break;
   case KIR_COOPMAT_MULTIPLY:
   case KIR_COOPMAT_SCALE: combine(p); break;
   case KIR_COOPMAT_LOAD_SLICE:

@@ -10,7 +10,7 @@ static Id join(SpirvPrinter *p, Id low, Id high) {
 }
 
 static Id pushed_word(SpirvPrinter *p, int word) {
-  int length = MIN(spirv_argument_words(p->kernel), p->options.push_words);
+  int length = MIN(spirv_argument_words(p->kernel, p->options), p->options.push_words);
   if (!p->pushed)
     p->pushed = spirv_global(p, STORAGE_CLASS_PUSH_CONSTANT, spirv_block_type(p, word_type(p), 4, length));
   Id type = spirv_pointer_type(p, STORAGE_CLASS_PUSH_CONSTANT, word_type(p)), zero = spirv_word(p, 0);
@@ -18,14 +18,19 @@ static Id pushed_word(SpirvPrinter *p, int word) {
   return spirv_value(p, OP_LOAD, word_type(p), WORDS(pointer));
 }
 
-static Id argument_word(SpirvPrinter *p, int word) {
-  int pushed = spirv_pushed_words(spirv_argument_words(p->kernel), p->options.push_words);
-  if (word < pushed) return pushed_word(p, word);
-  Id low = pushed_word(p, pushed), address = join(p, low, pushed_word(p, pushed + 1));
+Id spirv_word_at(SpirvPrinter *p, Id low, Id high, Id index) {
+  Id address = join(p, low, high);
   Id block_type = spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, spirv_block_type(p, word_type(p), 4, 0));
   Id block = spirv_value(p, OP_BITCAST, block_type, WORDS(address)), zero = spirv_word(p, 0);
   Id type = spirv_pointer_type(p, STORAGE_CLASS_PHYSICAL_STORAGE_BUFFER, word_type(p));
-  Id pointer = spirv_value(p, OP_ACCESS_CHAIN, type, WORDS(block, zero, spirv_word(p, word - pushed)));
+  return spirv_value(p, OP_ACCESS_CHAIN, type, WORDS(block, zero, index));
+}
+
+static Id argument_word(SpirvPrinter *p, int word) {
+  int pushed = spirv_pushed_words(spirv_argument_words(p->kernel, p->options), p->options.push_words);
+  if (word < pushed) return pushed_word(p, word);
+  Id low = pushed_word(p, pushed), high = pushed_word(p, pushed + 1);
+  Id pointer = spirv_word_at(p, low, high, spirv_word(p, word - pushed));
   return spirv_value(p, OP_LOAD, word_type(p), WORDS(pointer, MEMORY_ACCESS_ALIGNED, 4));
 }
 
@@ -90,9 +95,25 @@ static Id shared_pointer(SpirvPrinter *p, int words, int depth, Id element, Id c
   return spirv_value(p, OP_ACCESS_CHAIN, type, 1 + depth, (Id[]){p->shared, element, component});
 }
 
-Id spirv_shared_vector(SpirvPrinter *p, Id vector) { return shared_pointer(p, 4, 1, vector, 0); }
+// With an explicit layout, arrays of words, pairs and vectors all lie over the same memory. Without one, a word must be
+// picked from its vector, and each constant displacement then costs an address register.
+static Id view_pointer(SpirvPrinter *p, int words, Id element) {
+  Id unit = spirv_words_type(p, words), *view = &p->shared_views[words], zero = spirv_word(p, 0);
+  if (!*view) {
+    int length = (int)ceil_div(p->kernel->shared_bytes, 4 * (int64_t)words);
+    spirv_need(p, CAPABILITY_WORKGROUP_MEMORY_EXPLICIT_LAYOUT_KHR);
+    *view = spirv_global(p, STORAGE_CLASS_WORKGROUP, spirv_block_type(p, unit, 4 * words, length));
+    spirv_append(p, &p->decorations, OP_DECORATE, WORDS(*view, DECORATION_ALIASED));
+  }
+  return spirv_value(p, OP_ACCESS_CHAIN, spirv_pointer_type(p, STORAGE_CLASS_WORKGROUP, unit),
+                     WORDS(*view, zero, element));
+}
 
-// The current address in units of 4 or 16 bytes. The constant comes last, for the driver to find.
+Id spirv_shared_vector(SpirvPrinter *p, Id vector) {
+  return p->options.has_shared_views ? view_pointer(p, 4, vector) : shared_pointer(p, 4, 1, vector, 0);
+}
+
+// The current address in units of 4, 8 or 16 bytes. The constant comes last, for the driver to find.
 static Id shared_index(SpirvPrinter *p, int unit, int further) {
   int64_t scale = p->instruction->attributes.access.scale,
           displacement = p->instruction->attributes.access.displacement;
@@ -103,13 +124,14 @@ static Id shared_index(SpirvPrinter *p, int unit, int further) {
   } else {
     if (scale != 1) place = on_words(p, OP_I_MUL, place, spirv_word(p, scale));
     if (odd) place = on_words(p, OP_I_ADD, place, spirv_word(p, odd));
-    place = on_words(p, OP_SHIFT_RIGHT_ARITHMETIC, place, spirv_word(p, unit == 4 ? 2 : 4));
+    place = on_words(p, OP_SHIFT_RIGHT_ARITHMETIC, place, spirv_word(p, unit / 8 + 2));
   }
   return on_words(p, OP_I_ADD, place, spirv_word(p, (displacement - odd) / unit + further));
 }
 
 static Id shared_word(SpirvPrinter *p, int further) {
   Id word = shared_index(p, 4, further);
+  if (p->options.has_shared_views) return view_pointer(p, 1, word);
   if (p->shared_element_bytes == 4) return shared_pointer(p, 1, 1, word, 0);
   Id vector = on_words(p, OP_SHIFT_RIGHT_LOGICAL, word, spirv_word(p, 2));
   return shared_pointer(p, 1, 2, vector, on_words(p, OP_BITWISE_AND, word, spirv_word(p, 3)));
@@ -121,7 +143,7 @@ static Id access_type(SpirvPrinter *p, int bytes) {
   return spirv_declare(p, OP_TYPE_INT, 0, WORDS(8 * (uint32_t)bytes, 0));
 }
 
-// Loads, or stores if there is a value. In shared memory `bytes` is 4 or 16.
+// Loads, or stores if there is a value.
 static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
   int64_t buffer = p->instruction->attributes.access.buffer;
   Id type = access_type(p, bytes), words[5] = {0, value};
@@ -129,12 +151,17 @@ static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
                      (value ? MEMORY_ACCESS_MAKE_POINTER_AVAILABLE : MEMORY_ACCESS_MAKE_POINTER_VISIBLE);
   int count = value ? 2 : 1;
   if (buffer == KIR_SHARED) {
-    words[0] = bytes == 16 ? spirv_shared_vector(p, shared_index(p, 16, 0)) : shared_word(p, further);
+    words[0] = bytes == 4   ? shared_word(p, further)
+               : bytes == 8 ? view_pointer(p, 2, shared_index(p, 8, 0))
+                            : spirv_shared_vector(p, shared_index(p, 16, 0));
     words[count++] = sharing;
     words[count++] = spirv_word(p, SCOPE_WORKGROUP);
   } else {
     words[0] = spirv_device_pointer(p, type);
-    words[count++] = MEMORY_ACCESS_ALIGNED | (p->is_coherent[buffer] ? sharing : 0);
+    bool crosses_links = p->options.has_links && !p->kernel->buffers.items[buffer].is_constant;
+    words[count++] = MEMORY_ACCESS_ALIGNED | (p->is_coherent[buffer] ? sharing
+                                              : crosses_links        ? MEMORY_ACCESS_NON_PRIVATE_POINTER
+                                                                     : 0);
     words[count++] = (uint32_t)bytes;
     if (p->is_coherent[buffer]) words[count++] = spirv_word(p, SCOPE_QUEUE_FAMILY);
   }
@@ -144,7 +171,8 @@ static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
 }
 
 static bool is_split_into_words(const SpirvPrinter *p) {
-  return p->instruction->attributes.access.buffer == KIR_SHARED && p->instruction->attributes.access.bytes == 8;
+  return p->instruction->attributes.access.buffer == KIR_SHARED && p->instruction->attributes.access.bytes == 8 &&
+         !p->options.has_shared_views;
 }
 
 static Id load(SpirvPrinter *p) {

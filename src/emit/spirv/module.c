@@ -32,8 +32,7 @@ void spirv_need(SpirvPrinter *p, uint32_t capability) {
   if (!needs(p, capability)) LIST_PUSH(p->arena, &p->capabilities, capability);
 }
 
-// The place of the id that goes with a key: 0 at first.
-static Id *remembered(SpirvPrinter *p, int count, const uint32_t *key) {
+Id *spirv_remembered(SpirvPrinter *p, int count, const uint32_t *key) {
   Id *id = table_get(&p->declared, key, (size_t)count * sizeof *key);
   if (id) return id;
   id = NEW(p->arena, Id, 1);
@@ -47,7 +46,7 @@ Id spirv_declare(SpirvPrinter *p, SpirvOp op, Id type, int count, const uint32_t
   key[0] = op;
   key[1] = type;
   for (int i = 0; i < count; i++) key[2 + i] = words[i];
-  Id *id = remembered(p, 2 + count, key);
+  Id *id = spirv_remembered(p, 2 + count, key);
   if (!*id) *id = append_result(p, &p->declarations, op, type, count, words);
   return *id;
 }
@@ -76,7 +75,7 @@ Id spirv_pointer_type(SpirvPrinter *p, uint32_t storage, Id type) {
 }
 
 Id spirv_block_type(SpirvPrinter *p, Id element, int stride, int length) {
-  Id *block = remembered(p, WORDS(OP_DECORATE, element, (uint32_t)length));
+  Id *block = spirv_remembered(p, WORDS(OP_DECORATE, element, (uint32_t)length));
   if (*block) return *block;
   Id array = length ? append_result(p, &p->declarations, OP_TYPE_ARRAY, 0, WORDS(element, spirv_word(p, length)))
                     : append_result(p, &p->declarations, OP_TYPE_RUNTIME_ARRAY, 0, WORDS(element));
@@ -100,7 +99,7 @@ Id spirv_global(SpirvPrinter *p, uint32_t storage, Id type) {
 }
 
 Id spirv_built_in(SpirvPrinter *p, uint32_t which, Id type) {
-  Id *variable = remembered(p, WORDS(OP_VARIABLE, which));
+  Id *variable = spirv_remembered(p, WORDS(OP_VARIABLE, which));
   if (!*variable) {
     *variable = spirv_global(p, STORAGE_CLASS_INPUT, type);
     spirv_append(p, &p->decorations, OP_DECORATE, WORDS(*variable, DECORATION_BUILT_IN, which));
@@ -203,6 +202,7 @@ SpirvWords spirv_assemble(SpirvPrinter *p) {
                     {CAPABILITY_COOPERATIVE_MATRIX_TENSOR_ADDRESSING_NV, "SPV_NV_cooperative_matrix2"},
                     {CAPABILITY_BFLOAT16_TYPE_KHR, "SPV_KHR_bfloat16"},
                     {CAPABILITY_FLOAT8_EXT, "SPV_EXT_float8"},
+                    {CAPABILITY_WORKGROUP_MEMORY_EXPLICIT_LAYOUT_KHR, "SPV_KHR_workgroup_memory_explicit_layout"},
                     {CAPABILITY_TENSOR_ADDRESSING_NV, "SPV_NV_tensor_addressing"}};
   SpirvWords module = {0}, none = {0}, modes = execution_modes(p);
   bool needs_full_subgroups = needs(p, CAPABILITY_COOPERATIVE_MATRIX_KHR) ||

@@ -33,6 +33,7 @@ typedef struct SpirvPrinter {
   LIST(SpirvBlock) blocks;
   Id *constants;                           // by Val
   Id pushed, shared;                       // variables
+  Id shared_views[VECTOR_BYTES / 4 + 1];   // in place of `shared`: by the words in an element
   int shared_element_bytes;                // the bytes of an element of shared memory: 4 or 16
   bool *is_coherent;                       // by buffer: other groups read what this kernel writes there
   const KirInstruction *first_global_sync; // from here on, barriers order device memory too; or NULL
@@ -44,6 +45,7 @@ typedef struct SpirvPrinter {
 
 static inline Id spirv_new_id(SpirvPrinter *p) { return ++p->last_id; }
 void spirv_append(SpirvPrinter *p, SpirvWords *to, SpirvOp op, int count, const uint32_t *words);
+Id *spirv_remembered(SpirvPrinter *p, int count, const uint32_t *key); // the id that goes with a key: 0 at first
 void spirv_need(SpirvPrinter *p, uint32_t capability);
 // A type, or with `type` a constant. Equal ones share an id.
 Id spirv_declare(SpirvPrinter *p, SpirvOp op, Id type, int count, const uint32_t *words);
@@ -76,11 +78,19 @@ static inline Id spirv_operand(const SpirvPrinter *p, int place) {
 // ---- Instructions ----
 
 Id spirv_argument(SpirvPrinter *p, int word, KirType type);
-Id spirv_device_pointer(SpirvPrinter *p, Id pointee); // to the current instruction's address
-Id spirv_shared_vector(SpirvPrinter *p, Id vector);   // a pointer
+Id spirv_word_at(SpirvPrinter *p, Id low, Id high, Id index); // a pointer, from the two halves of an address
+Id spirv_device_pointer(SpirvPrinter *p, Id pointee);         // to the current instruction's address
+Id spirv_shared_vector(SpirvPrinter *p, Id vector);           // a pointer
+
+Id spirv_matrix_type(SpirvPrinter *p, KirCoopmat form);
+Id spirv_load_matrix(SpirvPrinter *p, Id type, Id vector, int stride, bool is_column_major); // from shared memory
 
 Id spirv_print_scalar(SpirvPrinter *p);
 void spirv_print_memory(SpirvPrinter *p);
 void spirv_print_coopmat(SpirvPrinter *p);
+void spirv_print_ldmatrix(SpirvPrinter *p);
+void spirv_print_mma(SpirvPrinter *p);
+void spirv_link_wait(SpirvPrinter *p);
+void spirv_link_signal(SpirvPrinter *p);
 
 #endif

@@ -34,6 +34,8 @@ static const struct {
     [KIR_SQRT] = {0, GLSL | GLSL_SQRT, 0},
     [KIR_FAST_EXP2] = {0, GLSL | GLSL_EXP2, 0},
     [KIR_FAST_RSQRT] = {0, GLSL | GLSL_INVERSE_SQRT, 0},
+    [KIR_FAST_SIN] = {0, GLSL | GLSL_SIN, 0},
+    [KIR_FAST_COS] = {0, GLSL | GLSL_COS, 0},
     [KIR_EQ] = {OP_I_EQUAL, OP_F_ORD_EQUAL, 0},
     [KIR_NE] = {OP_I_NOT_EQUAL, OP_F_UNORD_NOT_EQUAL, 0},
     [KIR_LT] = {OP_S_LESS_THAN, OP_F_ORD_LESS_THAN, 0},

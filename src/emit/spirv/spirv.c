@@ -7,7 +7,16 @@ static int words_before_param(const KirKernel *kernel, int64_t slot) {
   return words;
 }
 
-int spirv_argument_words(const KirKernel *kernel) { return words_before_param(kernel, kernel->params.count); }
+int spirv_argument_words(const KirKernel *kernel, SpirvOptions options) {
+  return words_before_param(kernel, kernel->params.count) + (options.has_links ? LINK_WORDS : 0);
+}
+
+// The driver makes the accesses of workgroup matrices, and a link does not order those.
+bool spirv_can_link(const KirKernel *kernel) {
+  for (int i = 0; i < kernel->matrices.count; i++)
+    if (kernel->matrices.items[i].spans_group) return false;
+  return kernel->threads >= LINK_COPIES;
+}
 
 static SpirvBlock open_block(SpirvPrinter *p) {
   Id first = p->last_id + 1;
@@ -69,10 +78,9 @@ static void barrier(SpirvPrinter *p, uint32_t scope) {
   spirv_do(p, OP_CONTROL_BARRIER, WORDS(who, who, spirv_word(p, order)));
 }
 
-static void fence(SpirvPrinter *p) {
-  Id scope = spirv_word(p, SCOPE_QUEUE_FAMILY);
-  spirv_do(p, OP_MEMORY_BARRIER,
-           WORDS(scope, spirv_word(p, MEMORY_SEMANTICS_ACQUIRE_RELEASE | MEMORY_SEMANTICS_UNIFORM_MEMORY)));
+static void fence(SpirvPrinter *p, uint32_t scope, uint32_t memory) {
+  Id who = spirv_word(p, scope);
+  spirv_do(p, OP_MEMORY_BARRIER, WORDS(who, spirv_word(p, MEMORY_SEMANTICS_ACQUIRE_RELEASE | memory)));
 }
 
 static Id shuffle(SpirvPrinter *p) {
@@ -85,10 +93,15 @@ static Id shuffle(SpirvPrinter *p) {
                      WORDS(scope, spirv_operand(p, 0), lane));
 }
 
+static Id vote(SpirvPrinter *p) {
+  spirv_need(p, CAPABILITY_GROUP_NON_UNIFORM_VOTE);
+  Id type = spirv_type(p, KIR_BOOL), scope = spirv_word(p, SCOPE_SUBGROUP);
+  return spirv_value(p, OP_GROUP_NON_UNIFORM_ANY, type, WORDS(scope, spirv_operand(p, 0)));
+}
+
 static bool uses_subgroups(const KirKernel *kernel) {
-  for (const KirInstruction *i = kernel->code.items; i < kernel->code.items + kernel->code.count; i++)
-    if (i->op == KIR_SHUFFLE || i->op == KIR_SHUFFLE_XOR || i->op == KIR_SUBGROUP_BARRIER) return true;
-  return kernel->matrices.count > 0;
+  return kernel->matrices.count || kir_has_op(kernel, KIR_MMA) || kir_has_op(kernel, KIR_SHUFFLE) ||
+         kir_has_op(kernel, KIR_SHUFFLE_XOR) || kir_has_op(kernel, KIR_SUBGROUP_BARRIER);
 }
 
 // Kernels take consecutive threads for the lanes of a subgroup, and Vulkan does not promise that of the local index.
@@ -134,9 +147,14 @@ static Id print_instruction(SpirvPrinter *p) {
   case KIR_LOAD:
   case KIR_STORE:
   case KIR_ATOMIC: spirv_print_memory(p); break;
-  case KIR_FENCE: fence(p); break;
+  case KIR_LDMATRIX: spirv_print_ldmatrix(p); break;
+  case KIR_MMA: spirv_print_mma(p); break;
+  case KIR_FENCE: fence(p, SCOPE_QUEUE_FAMILY, MEMORY_SEMANTICS_UNIFORM_MEMORY); break;
+  // NVIDIA's driver needs no instruction for this one, but moves no access across it.
+  case KIR_SCHEDULE_FENCE: fence(p, SCOPE_SUBGROUP, MEMORY_SEMANTICS_WORKGROUP_MEMORY); break;
   case KIR_BARRIER: barrier(p, SCOPE_WORKGROUP); break;
   case KIR_SUBGROUP_BARRIER: barrier(p, SCOPE_SUBGROUP); break;
+  case KIR_ANY: return vote(p);
   case KIR_SHUFFLE:
   case KIR_SHUFFLE_XOR: return shuffle(p);
   default:
@@ -153,7 +171,8 @@ static void survey_memory(SpirvPrinter *p) {
     const KirAccess *access = &instruction->attributes.access;
     KirOp op = instruction->op;
     bool is_access = op == KIR_LOAD || op == KIR_STORE;
-    if (op == KIR_COOPMAT_LOAD || (is_access && access->buffer == KIR_SHARED && access->bytes == 16))
+    if (op == KIR_COOPMAT_LOAD || op == KIR_LDMATRIX ||
+        (is_access && access->buffer == KIR_SHARED && access->bytes == 16))
       p->shared_element_bytes = 16;
     if (op == KIR_LOAD && access->load_kind == KIR_LOAD_COHERENT) p->is_coherent[access->buffer] = true;
   }
@@ -175,6 +194,19 @@ static const KirInstruction *find_first_global_sync(const SpirvPrinter *p) {
   return NULL;
 }
 
+// Where a link waits: before the first access to memory that kernels write, or the outermost block around that.
+static int find_link_wait(const KirKernel *kernel) {
+  int statement = 0;
+  for (int at = 0, depth = 0; at < kernel->code.count; at++) {
+    const KirInstruction *instruction = &kernel->code.items[at];
+    if (!depth) statement = at;
+    depth += kir_opens_block(instruction->op) - (instruction->op == KIR_END);
+    int buffer = kir_is_access(instruction->op) ? instruction->attributes.access.buffer : KIR_SHARED;
+    if (buffer != KIR_SHARED && !kernel->buffers.items[buffer].is_constant) break;
+  }
+  return statement;
+}
+
 SpirvWords spirv_print(Arena *arena, const KirKernel *kernel, const Target *target, SpirvOptions options) {
   SpirvPrinter printer = {.arena = arena,
                           .kernel = kernel,
@@ -191,11 +223,16 @@ SpirvWords spirv_print(Arena *arena, const KirKernel *kernel, const Target *targ
   survey_memory(p);
   p->first_global_sync = find_first_global_sync(p);
   p->main = spirv_function_begin(p, spirv_type(p, KIR_VOID), 0, NULL);
+  bool is_linked = options.has_links && spirv_can_link(kernel);
+  int link_wait = is_linked ? find_link_wait(kernel) : -1;
   for (int at = 0; at < kernel->code.count; at++) {
+    if (at == link_wait) spirv_link_wait(p);
     p->instruction = &kernel->code.items[at];
     Id result = print_instruction(p);
     if (result) p->function->values[p->instruction->result] = result;
   }
+  if (is_linked && !kernel->code.count) spirv_link_wait(p);
+  if (options.has_links) spirv_link_signal(p);
   spirv_do(p, OP_RETURN, 0, NULL);
   spirv_function_end(p);
   return spirv_assemble(p);

@@ -10,11 +10,28 @@ typedef struct SpirvOptions {
   int push_words; // the room for push constants
   // The float widths that get each execution mode: 1 for 16 bits, 2 for 32, 4 for 64.
   unsigned keeps_specials, keeps_subnormals, rounds_to_nearest;
-  bool lacks_1_6; // as on Vulkan 1.2, where the pipeline asks for full subgroups instead
+  bool has_shared_views; // VK_KHR_workgroup_memory_explicit_layout
+  bool has_links;        // kernels can be ordered by counters in place of barriers
+  bool lacks_1_6;        // as on Vulkan 1.2, where the pipeline asks for full subgroups instead
 } SpirvOptions;
 
-// Arguments are words without padding: two for each buffer, then one or two for each param.
-int spirv_argument_words(const KirKernel *kernel);
+// The arguments of a link (device/vulkan/links.h). A wave has several copies of its counter, so that its successor's
+// groups do not all poll one part of L2.
+typedef enum LinkWord {
+  LINK_COUNTERS,                    // the address of those that it awaits, after which lie those that it signals
+  LINK_STALLED = LINK_COUNTERS + 2, // that of a word which it sets if it waits in vain
+  LINK_AWAITED = LINK_STALLED + 2,  // the groups that it waits for
+  LINK_SIGNALS,                     // whether its own are counted
+  LINK_CLEARED,                     // the counters that it clears
+  LINK_WORDS,
+} LinkWord;
+
+enum { LINK_COPIES = 8, LINK_COUNTER_BYTES = 128 };
+
+bool spirv_can_link(const KirKernel *kernel);
+
+// Arguments are words without padding: two for each buffer, then one or two for each param, and then any of a link.
+int spirv_argument_words(const KirKernel *kernel, SpirvOptions options);
 // How many of those words are push constants. If not all fit, the next two hold the device address of the rest.
 static inline int spirv_pushed_words(int words, int room) { return words <= room ? words : room - 2; }
 

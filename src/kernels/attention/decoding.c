@@ -10,6 +10,11 @@
 //
 // A lane gives ldmatrix the address of one row. It points to the new key or value in place of the stale row in its
 // ring, and to a row of zeros in place of an unused value or query.
+//
+// Vulkan has neither cp.async nor such an ldmatrix. There the ring is one block in the warp's registers, from which K
+// and then V pass through the same rows of shared memory, and take in the new row on their way. Without fragments, the
+// products are those of decoding_fma.h.
+#include "kernels/attention/decoding_fma.h"
 #include "kernels/attention/decoding_prologue.h"
 #include "kernels/attention/split_kv.h"
 #include "kernels/cost/attention.h"
@@ -17,6 +22,7 @@
 #include "kernels/primitives/mbarrier.h"
 
 enum { HALVES_PER_VECTOR = VECTOR_BYTES / 2, BLOCK_KEYS = 16, TILE_QUERIES = 16, MMA_K_BYTES = 32 };
+enum { VECTOR_WORDS = VECTOR_BYTES / 4 };
 enum { MAX_WARPS = 8, MIN_WARPS = 4, MAX_STAGES = 2, RING_BYTES = 140 << 10, OTHER_SHARED_BYTES = 24 << 10 };
 // Beyond CLUSTER_KEYS, a head needs more SMs than a cluster has.
 enum { MAX_CLUSTER = 8, CLUSTER_KEYS = 4096, UNSPLIT_KEYS = 256 };
@@ -28,13 +34,15 @@ typedef struct CacheRows {
   int stage_offset;
   int new_byte, number_byte; // of the prologue's row, and of its number
   Val new_row;               // that number, once it is known; no value without a prologue
+  Var held;                  // the words of a ring in registers
 } CacheRows;
 
 typedef struct DecodingAttention {
   AttentionKernel a;
   KirBuilder *k;
   int queries, warps, stages, stage_bytes, splits;
-  bool has_cluster;
+  bool has_cluster, uses_fma;
+  bool holds_ring; // in registers
   int q_byte, zeros_byte;
   CacheRows caches[2];
   Val split, active_splits; // without a cluster, one split takes all the keys while they are too few to pay for a merge
@@ -67,6 +75,15 @@ static void choose_splits(DecodingAttention *d) {
 static void choose_rings(DecodingAttention *d) {
   const AttentionKernel *a = &d->a;
   const Target *target = a->gen->target;
+  d->holds_ring = target->is_portable;
+  d->uses_fma = target->is_portable && (!target->has_fragments || a->key.type != DT_F16);
+  if (d->holds_ring) {
+    d->stage_bytes = BLOCK_KEYS * MAX(attention_pitch(&a->key), attention_pitch(&a->value));
+    int warp_bytes = MAX(d->stage_bytes, d->queries * split_kv_row_floats(a) * 4);
+    d->warps = MAX_WARPS * warp_bytes + 2 * d->stage_bytes <= target->group_shared_bytes ? MAX_WARPS : MIN_WARPS;
+    d->stages = 1;
+    return;
+  }
   int budget = MIN(RING_BYTES, target->group_shared_bytes - OTHER_SHARED_BYTES);
   if (attention_tile_count(a, TILE_QUERIES) > target->sm_count) budget /= 2;
   d->stage_bytes = BLOCK_KEYS * (attention_pitch(&a->key) + attention_pitch(&a->value));
@@ -117,6 +134,10 @@ static BlockVector block_vector(const DecodingAttention *d, const CacheRows *cac
                        k_plus(k, k_add(k, stage_of(d, iteration), byte), cache->stage_offset)};
 }
 
+static void hold_vector(const DecodingAttention *d, const CacheRows *cache, int turn, const Val *words) {
+  for (int i = 0; i < VECTOR_WORDS; i++) k_set(d->k, cache->held + turn * VECTOR_WORDS + i, words[i]);
+}
+
 static void copy_rows(DecodingAttention *d, const CacheRows *cache, Val iteration) {
   KirBuilder *k = d->k;
   HeadMatrix head = attention_head_matrix(&d->a, cache->operand);
@@ -124,8 +145,12 @@ static void copy_rows(DecodingAttention *d, const CacheRows *cache, Val iteratio
     BlockVector at = block_vector(d, cache, iteration, turn);
     Val is_used = k_binary(k, KIR_LT, at.key, attention_row_count(&d->a, cache->operand));
     if (cache->new_row) is_used = k_both(k, is_used, k_binary(k, KIR_NE, at.key, cache->new_row));
-    async_copy(&d->copies, at.byte, head_matrix_element(&head, at.key, k_times(k, at.vector, HALVES_PER_VECTOR)),
-               is_used);
+    KirAddress from = head_matrix_element(&head, at.key, k_times(k, at.vector, HALVES_PER_VECTOR));
+    Val first = d->holds_ring ? k_load(k, from, VECTOR_BYTES, is_used) : 0;
+    if (first)
+      hold_vector(d, cache, turn, (Val[]){first, first + 1, first + 2, first + 3});
+    else
+      async_copy(&d->copies, at.byte, from, is_used);
   }
 }
 
@@ -155,7 +180,13 @@ static void load_block(DecodingAttention *d, Val iteration) {
       BlockVector at = block_vector(d, cache, iteration, turn);
       Point point = computed_point(d, cache, at);
       ValVector values = evaluator_value(evaluators[i], &point, cache->function->value);
-      elements_store(k, cache->operand->type, k_shared_at(at.byte), HALVES_PER_VECTOR, values.at, 0);
+      Val words[VECTOR_WORDS];
+      for (int word = 0; word < VECTOR_WORDS; word++)
+        words[word] = k_pack_halves(k, cache->operand->type, values.at[2 * word], values.at[2 * word + 1]);
+      if (d->holds_ring)
+        hold_vector(d, cache, turn, words);
+      else
+        k_store(k, k_shared_at(at.byte), VECTOR_BYTES, words, 0);
     }
   }
   k_end(k);
@@ -164,9 +195,8 @@ static void load_block(DecodingAttention *d, Val iteration) {
 
 static void fill_rings(DecodingAttention *d) {
   KirBuilder *k = d->k;
-  Val stage = k_for(k, k_int(k, 0), k_int(k, d->stages), k_int(k, 1));
-  load_block(d, stage);
-  k_end(k);
+  load_block(d, d->holds_ring ? k_int(k, 0) : k_for(k, k_int(k, 0), k_int(k, d->stages), k_int(k, 1)));
+  if (!d->holds_ring) k_end(k);
 }
 
 // Fetches into L2 the blocks that will first replace those in the rings.
@@ -204,12 +234,43 @@ static void copy_queries(const DecodingAttention *d) {
 // The shared byte at which a lane starts in its row of a block.
 static Val row_byte(const DecodingAttention *d, const CacheRows *cache, LdmatrixTile form, Val first_key, Val stage) {
   KirBuilder *k = d->k;
+  if (d->holds_ring) return stage;
   LdmatrixLane lane = ldmatrix_lane(k, form, cache->operand->type, d->lane);
   Val key = k_add(k, first_key, lane.row);
   Val byte = k_add(k, k_plus(k, stage, cache->stage_offset), k_times(k, lane.row, attention_pitch(cache->operand)));
   if (cache->new_row) byte = k_select(k, k_binary(k, KIR_EQ, key, cache->new_row), k_int(k, cache->new_byte), byte);
   Val is_used = k_binary(k, KIR_LT, key, attention_row_count(&d->a, cache->operand));
   return k_add(k, k_select(k, is_used, byte, k_int(k, d->zeros_byte)), k_times(k, lane.vector, VECTOR_BYTES));
+}
+
+// Moves a block from the warp's registers to its stage.
+static void stage_held_rows(const DecodingAttention *d, const CacheRows *cache, Val iteration) {
+  KirBuilder *k = d->k;
+  Val fresh = 0, fresh_vector = 0;
+  k_do(k, KIR_SUBGROUP_BARRIER);
+  for (int turn = 0; turn < block_turns(cache); turn++) {
+    BlockVector at = block_vector(d, cache, iteration, turn);
+    Val words[VECTOR_WORDS], is_used = k_binary(k, KIR_LT, at.key, attention_row_count(&d->a, cache->operand));
+    Val place = k_plus(k, k_times(k, at.vector, VECTOR_BYTES), cache->new_byte);
+    if (cache->new_row && at.vector != fresh_vector) fresh = k_load(k, k_shared_at(place), VECTOR_BYTES, 0);
+    fresh_vector = at.vector;
+    for (int i = 0; i < VECTOR_WORDS; i++) {
+      words[i] = k_get(k, cache->held + turn * VECTOR_WORDS + i);
+      if (cache->function) words[i] = k_select(k, is_used, words[i], k_int(k, 0));
+      if (fresh)
+        words[i] = k_select(k, k_both(k, is_used, k_binary(k, KIR_EQ, at.key, cache->new_row)), fresh + i, words[i]);
+    }
+    k_store(k, k_shared_at(at.byte), VECTOR_BYTES, words, 0);
+  }
+  k_do(k, KIR_SUBGROUP_BARRIER);
+}
+
+// Loads the tile that starts `byte` into the rows of an operand. `rows` is what row_byte gives, unless they are staged.
+static Val load_tile(const DecodingAttention *d, const AttentionOperand *operand, LdmatrixTile form, Val rows,
+                     int byte) {
+  if (d->holds_ring)
+    return ldmatrix_tile(d->k, form, operand->type, k_plus(d->k, rows, byte), attention_pitch(operand));
+  return ldmatrix_x4(d->k, k_plus(d->k, rows, byte), form == LDMATRIX_B_PAIR_TRANSPOSED);
 }
 
 static void multiply_qk(const DecodingAttention *d, Val first_key, Val stage) {
@@ -220,10 +281,11 @@ static void multiply_qk(const DecodingAttention *d, Val first_key, Val stage) {
   Val own = k_plus(k, k_times(k, lane.row, attention_pitch(query)), d->q_byte);
   Val queries = k_add(k, k_select(k, k_with(k, KIR_LT, lane.row, d->queries), own, k_int(k, d->zeros_byte)),
                       k_times(k, lane.vector, VECTOR_BYTES));
+  if (d->holds_ring) queries = k_int(k, d->q_byte);
   Val keys = row_byte(d, &d->caches[0], LDMATRIX_B_PAIR, first_key, stage);
   for (int byte = 0; byte < query->columns * dtype_size(query->type); byte += MMA_K_BYTES) {
-    Val q = ldmatrix_x4(k, k_plus(k, queries, byte), false);
-    Val b = ldmatrix_x4(k, k_plus(k, keys, byte), false);
+    Val q = load_tile(d, query, LDMATRIX_A, queries, byte);
+    Val b = load_tile(d, &d->a.key, LDMATRIX_B_PAIR, keys, byte);
     for (int half = 0; half < 2; half++)
       warp_mma(k, warp_tile_s(&d->tile, 0, half * PAIR), query->type, (Val[]){q, q + 1, q + 2, q + 3},
                (Val[]){b + 2 * half, b + 2 * half + 1});
@@ -237,7 +299,7 @@ static void multiply_pv(const DecodingAttention *d, Val first_key, Val stage) {
   warp_tile_pack_p(&d->tile, 0, 0, p);
   if (d->tile.rows == 1) p[1] = p[3] = k_int(k, 0);
   for (int pair = 0; pair < value->columns / 16; pair++) {
-    Val b = ldmatrix_x4(k, k_plus(k, values, (int64_t)pair * MMA_K_BYTES), true);
+    Val b = load_tile(d, value, LDMATRIX_B_PAIR_TRANSPOSED, values, pair * MMA_K_BYTES);
     for (int half = 0; half < 2; half++)
       warp_mma(k, warp_tile_o(&d->tile, 0, (2 * pair + half) * PAIR), value->type, p,
                (Val[]){b + 2 * half, b + 2 * half + 1});
@@ -245,7 +307,7 @@ static void multiply_pv(const DecodingAttention *d, Val first_key, Val stage) {
 }
 
 static void await_copies(const DecodingAttention *d, int pending) {
-  k_effect(d->k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = pending));
+  if (!d->holds_ring) k_effect(d->k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = pending));
   k_do(d->k, KIR_SUBGROUP_BARRIER);
 }
 
@@ -257,16 +319,28 @@ static void main_loop(DecodingAttention *d) {
   Val stage = stage_of(d, iteration), first_key = attention_block_start(&d->a, block_of(d, iteration)),
       rescales[MAX_SCORE_ROWS];
   warp_tile_preload_bias(&d->tile, first_key);
-  await_copies(d, d->stages - 1);
-  multiply_qk(d, first_key, stage);
+  if (d->holds_ring)
+    stage_held_rows(d, &d->caches[0], iteration);
+  else
+    await_copies(d, d->stages - 1);
+  if (d->uses_fma)
+    decoding_fma_multiply_qk(&d->tile, k_int(k, d->q_byte), stage);
+  else
+    multiply_qk(d, first_key, stage);
   warp_tile_score(&d->tile, first_key, NULL);
   warp_tile_softmax(&d->tile, first_key, rescales);
-  warp_tile_rescale(&d->tile, rescales);
-  multiply_pv(d, first_key, stage);
+  if (d->holds_ring) stage_held_rows(d, &d->caches[1], iteration);
+  if (d->uses_fma) {
+    decoding_fma_multiply_pv(&d->tile, stage, rescales);
+  } else {
+    warp_tile_rescale(&d->tile, rescales);
+    multiply_pv(d, first_key, stage);
+  }
   k_do(k, KIR_SUBGROUP_BARRIER);
   load_block(d, k_plus(k, iteration, d->stages));
   k_end(k);
   await_copies(d, 0);
+  if (d->uses_fma) decoding_fma_finish(&d->tile);
 }
 
 // ---- Merging
@@ -366,20 +440,24 @@ static int lay_out_shared_memory(DecodingAttention *d) {
   KirBuilder *k = d->k;
   int warp_bytes = MAX(ring_bytes(d), d->queries * partial_bytes(d));
   k_shared(k, d->warps * warp_bytes, CACHE_LINE_BYTES);
-  d->q_byte = k_shared(k, d->queries * attention_pitch(&d->a.query), CACHE_LINE_BYTES);
-  int longest = MAX(attention_pitch(&d->a.key), attention_pitch(&d->a.value));
-  d->zeros_byte = k_shared(k, longest, VECTOR_BYTES);
+  int pitch = attention_pitch(&d->a.query);
+  d->q_byte = k_shared(k, d->queries * pitch, CACHE_LINE_BYTES);
+  // The zeros follow the queries, so that they can also make those a whole tile.
+  int zeros = d->holds_ring ? (TILE_QUERIES - d->queries) * pitch : MAX(pitch, attention_pitch(&d->a.value));
+  d->zeros_byte = k_shared(k, zeros, VECTOR_BYTES);
   for (int i = 0; i < 2; i++) {
     CacheRows *cache = &d->caches[i];
     cache->operand = i ? &d->a.value : &d->a.key;
     cache->function = d->a.desc->computed[ATTENTION_INPUT_K + i];
-    cache->stage_offset = i * BLOCK_KEYS * attention_pitch(&d->a.key);
+    cache->stage_offset = d->holds_ring ? 0 : i * BLOCK_KEYS * attention_pitch(&d->a.key);
+    if (d->holds_ring) cache->held = k_variables(k, KIR_I32, block_turns(cache) * VECTOR_WORDS);
     cache->new_byte = k_shared(k, attention_pitch(cache->operand), VECTOR_BYTES);
     cache->number_byte = k_shared(k, 4, 4);
   }
   Val zero = k_int(k, 0);
-  k_store(k, k_shared_at(k_plus(k, k_times(k, k_thread(k), VECTOR_BYTES), d->zeros_byte)), VECTOR_BYTES,
-          (Val[]){zero, zero, zero, zero}, k_with(k, KIR_LT, k_thread(k), longest / VECTOR_BYTES));
+  for (int done = 0; done < zeros; done += threads(d) * VECTOR_BYTES)
+    k_store(k, k_shared_at(k_plus(k, k_times(k, k_thread(k), VECTOR_BYTES), d->zeros_byte + done)), VECTOR_BYTES,
+            (Val[]){zero, zero, zero, zero}, k_with(k, KIR_LT, k_thread(k), (zeros - done) / VECTOR_BYTES));
   return warp_bytes;
 }
 

@@ -62,6 +62,7 @@ static void begin_warps(const HeadPrologue *p) {
   KirBuilder *k = p->a->k;
   k_if(k, k_with(k, KIR_ULT, k_plus(k, k_over(k, k_thread(k), WARP_SIZE), -p->first_warp), p->warps));
   for (int turn = 0; turn < p->turns; turn++) evaluator_preload(p->evaluator, &p->points[turn], PRELOAD_ALL);
+  gen_issue_loads(p->a->gen);
 }
 
 // Returns the mask of the lanes that hold the turn's elements.

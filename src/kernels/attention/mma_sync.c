@@ -50,9 +50,8 @@ static Val key_of_row(const MmaAttention *m, Val first, int offset) {
 }
 
 // Rows past the operand's last become zeros, and so do the columns that round it up to whole MMAs.
-static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val first, int rows, Val to) {
+static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val first, int rows, Val to, Val is_wanted) {
   KirBuilder *k = m->k;
-  Gen *gen = m->a.gen;
   int padded = (int)round_up(operand->columns, HEAD_DIM_MULTIPLE),
       per_vector = VECTOR_BYTES / dtype_size(operand->type);
   int vectors = padded / per_vector;
@@ -64,15 +63,12 @@ static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val firs
         source_row =
             k_add(k, first, operand == &m->a.query ? row : key_of_row(m, k_over(k, item, vectors), done / vectors));
     bool is_partial = done + m->threads > rows * vectors;
-    if (is_partial && !gen->target->has_cp_async) async_copies_commit(&m->copies);
-    if (is_partial) k_if(k, k_with(k, KIR_LT, row, rows));
     KirAddress from = head_matrix_element(&head, source_row, k_times(k, vector, per_vector));
     Val inside = may_pass_last ? k_binary(k, KIR_LT, source_row, attention_row_count(&m->a, operand)) : 0;
     if (operand->columns < padded) inside = k_both(k, inside, k_with(k, KIR_LT, vector, operand->columns / per_vector));
-    async_copy(&m->copies, k_add(k, to, smem_byte(k, row, operand, vector)), from, inside);
-    if (!gen->target->has_cp_async && (is_partial || m->copies.held.count >= MAX_HELD_COPIES))
-      async_copies_commit(&m->copies);
-    if (is_partial) k_end(k);
+    async_copy_if(&m->copies, is_partial ? k_with(k, KIR_LT, row, rows) : 0,
+                  k_add(k, to, smem_byte(k, row, operand, vector)), from, k_both(k, inside, is_wanted));
+    if (m->copies.held.count >= MAX_HELD_COPIES) async_copies_commit(&m->copies);
   }
 }
 
@@ -127,14 +123,16 @@ static const Val *read_bias(const MmaAttention *m, Val stage) {
   return values;
 }
 
-static void copy_key_block(MmaAttention *m, Val iteration) {
+static int block_copies(const MmaAttention *m) { return m->config.stage_bytes / VECTOR_BYTES / m->threads; }
+
+static void copy_key_block(MmaAttention *m, Val iteration, Val is_wanted) {
   Val first = block_start(m, iteration), stage = stage_byte(m, iteration);
   if (m->config.uses_tma) {
     kv_loader_start(&m->loader, iteration, block_of(m, iteration), stage);
     return;
   }
-  copy_rows(m, &m->a.key, first, m->a.block_n, stage);
-  copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)));
+  copy_rows(m, &m->a.key, first, m->a.block_n, stage, is_wanted);
+  copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)), is_wanted);
   if (m->a.staged_bias) copy_bias(m, first, stage);
 }
 
@@ -175,11 +173,9 @@ static int qk_steps(const MmaAttention *m) { return m->a.head_dim * dtype_size(m
 
 static Val load_q_fragment(const MmaAttention *m, int k_step, int m_step) {
   KirBuilder *k = m->k;
-  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_A, m->a.query.type, m->lane);
-  Val row = k_add(k, k_times(k, m->warp_m, (int64_t)m->tile.rows * 8), lane.row);
-  Val byte = smem_byte(k, row, &m->a.query, lane.vector);
+  Val byte = k_times(k, m->warp_m, (int64_t)m->tile.rows * 8 * attention_pitch(&m->a.query));
   int offset = m->config.q_offset + m_step * MMA_M * attention_pitch(&m->a.query) + k_step * MMA_K_BYTES;
-  return ldmatrix_x4(k, k_plus(k, byte, offset), false);
+  return ldmatrix_tile(k, LDMATRIX_A, m->a.query.type, k_plus(k, byte, offset), attention_pitch(&m->a.query));
 }
 
 // S = Q K'. One ldmatrix of K yields the B operands of two MMAs.
@@ -190,9 +186,8 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
   int scores = tile->rows * tile->keys / QUAD;
   for (int i = 0; i < scores; i++) k_set(k, tile->s + i, k_real(k, KIR_F32, 0));
   Var small = attention_splits(&m->a, key) ? zeroed_variables(k, scores) : 0;
-  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR, key->type, m->lane);
-  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane.row);
-  Val byte = k_add(k, stage, smem_byte(k, row, key, lane.vector));
+  int pitch = attention_pitch(key);
+  Val byte = k_add(k, stage, k_times(k, m->warp_n, (int64_t)tile->keys * pitch));
   // With Q in registers, 16 keys are finished at a time, so that their powers are taken beside the MMAs of the next.
   int pairs = tile->keys / 16, together = m->config.q_in_registers && m->config.is_optimistic ? 1 : pairs;
   for (int step = 0; step < qk_steps(m) * pairs / together; step++) {
@@ -203,7 +198,8 @@ static void multiply_qk(const MmaAttention *m, Val stage) {
       queries[i] = fragment_of(m, key, (Val[]){q, q + 1, q + 2, q + 3}, 4);
     }
     for (int pair = first; pair < first + together; pair++) {
-      Val b = ldmatrix_x4(k, k_plus(k, byte, pair * 16 * attention_pitch(key) + k_step * MMA_K_BYTES), false);
+      Val b = ldmatrix_tile(k, LDMATRIX_B_PAIR, key->type, k_plus(k, byte, pair * 16 * pitch + k_step * MMA_K_BYTES),
+                            pitch);
       Fragment keys = fragment_of(m, key, (Val[]){b, b + 1, b + 2, b + 3}, 4);
       for (int mma = 0; mma < tile->rows; mma++) {
         int m_step = mma / 2, half = mma % 2;
@@ -283,15 +279,14 @@ static void pack_p(const MmaAttention *m) {
 static void multiply_pv(const MmaAttention *m, Val stage) {
   KirBuilder *k = m->k;
   const WarpTile *tile = &m->tile;
-  int value_dim = m->a.value_dim;
-  LdmatrixLane lane = ldmatrix_lane(k, LDMATRIX_B_PAIR_TRANSPOSED, m->a.value.type, m->lane);
-  Val row = k_add(k, k_times(k, m->warp_n, tile->keys), lane.row);
-  Val byte = k_plus(k, k_add(k, stage, smem_byte(k, row, &m->a.value, lane.vector)), v_offset(m));
+  int value_dim = m->a.value_dim, pitch = attention_pitch(&m->a.value);
+  Val byte = k_plus(k, k_add(k, stage, k_times(k, m->warp_n, (int64_t)tile->keys * pitch)), v_offset(m));
   for (int k_step = 0; k_step < tile->keys / MMA_K; k_step++) {
     Val p[MAX_SCORE_ROWS / 2][4];
     for (int i = 0; i < 2 * tile->rows; i++) p[i / 4][i % 4] = k_get(k, p_words(m, k_step, i / 4) + i % 4);
     for (int pair = 0; pair < value_dim / 16; pair++) {
-      Val values = ldmatrix_x4(k, k_plus(k, byte, k_step * MMA_K * attention_pitch(&m->a.value) + pair * 32), true);
+      Val values = ldmatrix_tile(k, LDMATRIX_B_PAIR_TRANSPOSED, m->a.value.type,
+                                 k_plus(k, byte, k_step * MMA_K * pitch + pair * 32), pitch);
       for (int mma = 0; mma < tile->rows; mma++) {
         int m_step = mma / 2, half = mma % 2;
         Val b = values + half * 2;
@@ -336,9 +331,13 @@ static void main_loop(MmaAttention *m) {
   Val first_key = k_add(k, block_start(m, iteration), k_times(k, m->warp_n, tile->keys));
   warp_tile_preload_bias(tile, first_key);
   async_copies_wait(&m->copies, 0);
-  if (has_loop) {
+  // Copies through registers are stored after the products, which hide their latency. The last is never used.
+  bool holds_copies = has_loop && !m->a.gen->target->has_cp_async && block_copies(m) < MAX_HELD_COPIES;
+  if (holds_copies) {
+    copy_key_block(m, k_plus(k, iteration, 1), k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
+  } else if (has_loop) {
     k_if(k, k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
-    copy_key_block(m, k_plus(k, iteration, 1));
+    copy_key_block(m, k_plus(k, iteration, 1), 0);
     if (!uses_tma) async_copies_commit(&m->copies);
     k_end(k);
   }
@@ -357,6 +356,7 @@ static void main_loop(MmaAttention *m) {
     if (m->config.is_optimistic) k_end(k);
     multiply_pv(m, stage_byte(m, iteration));
   }
+  if (holds_copies) async_copies_commit(&m->copies);
   if (has_loop) k_end(k);
 }
 
@@ -469,8 +469,8 @@ static void generate(const AttentionKernel *kernel) {
   bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   if (!awaits_first) gen_await_inputs(gen);
-  copy_key_block(&m, k_int(k, 0));
-  copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.config.q_offset));
+  copy_key_block(&m, k_int(k, 0), 0);
+  copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.config.q_offset), 0);
   async_copies_commit(&m.copies);
   main_loop(&m);
   if (m.config.warps_n == 1)
@@ -482,4 +482,9 @@ static void generate(const AttentionKernel *kernel) {
   k_end(k);
 }
 
-const AttentionGenerator ATTENTION_MMA_SYNC = {.generate = generate};
+static bool accepts(const AttentionKernel *a) {
+  const Target *target = a->gen->target;
+  return !target->is_portable || (target->has_fragments && a->key.type == DT_F16 && a->value.type == DT_F16);
+}
+
+const AttentionGenerator ATTENTION_MMA_SYNC = {.accepts = accepts, .generate = generate};

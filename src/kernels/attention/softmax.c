@@ -20,7 +20,9 @@ typedef struct Exponent {
 
 // On tensor cores in half precision, the softmax bounds the speed, so one FMA does both steps. The rounding error of
 // max * factor then scales all powers of a row alike, and cancels in the division.
-static bool uses_one_fma(const AttentionKernel *a) { return !a->gen->target->is_portable && attention_is_half(a); }
+static bool uses_one_fma(const AttentionKernel *a) {
+  return (!a->gen->target->is_portable || a->gen->target->has_fragments) && attention_is_half(a);
+}
 
 // What turns a score into a power of two.
 static double log2_factor(const AttentionKernel *a) {

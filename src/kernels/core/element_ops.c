@@ -32,10 +32,17 @@ static Val bitcast(KirBuilder *k, DType to, DType from, Val x) {
   return element_unpack(k, to, dtype_is_half(from) ? k_pack_halves(k, from, x, x) : x, 0);
 }
 
+// NVIDIA's Vulkan driver spends four more instructions on the range of a reciprocal, and none on that of its root.
+static Val reciprocal_of_one_plus(KirBuilder *k, Val x) {
+  x = k_add(k, x, real(k, 1));
+  if (!kir_target(k)->has_fragments) return k_unary(k, KIR_FAST_RCP, x);
+  return k_mul(k, k_unary(k, KIR_FAST_RSQRT, x), k_unary(k, KIR_FAST_RSQRT, x));
+}
+
 static Val relaxed_tanh(KirBuilder *k, Val x) {
   if (kir_target(k)->mma_k) return k_unary(k, KIR_FAST_TANH, x);
   Val growth = k_unary(k, KIR_FAST_EXP2, k_mul(k, x, real(k, 2 * LOG2_E)));
-  return k_fma(k, k_unary(k, KIR_FAST_RCP, k_add(k, growth, real(k, 1))), real(k, -2), real(k, 1));
+  return k_fma(k, reciprocal_of_one_plus(k, growth), real(k, -2), real(k, 1));
 }
 
 // erf(x) is tanh of an odd polynomial to 4e-5, and has reached 1 where the polynomial would turn back.
@@ -60,11 +67,13 @@ static Val relaxed_operation(KirBuilder *k, MapOp op, const Val *x) {
     if (k_is_const(k, x[1], &(int64_t){0})) return k_mul(k, x[0], k_binary(k, KIR_DIV, real(k, 1), x[1]));
     return k_mul(k, x[0], k_unary(k, KIR_FAST_RCP, x[1]));
   case MAP_EXP: return k_unary(k, KIR_FAST_EXP2, k_mul(k, x[0], real(k, LOG2_E)));
-  case MAP_SIGMOID:
-    return k_unary(k, KIR_FAST_RCP, k_add(k, k_unary(k, KIR_FAST_EXP2, k_mul(k, x[0], real(k, -LOG2_E))), real(k, 1)));
+  case MAP_SIGMOID: return reciprocal_of_one_plus(k, k_unary(k, KIR_FAST_EXP2, k_mul(k, x[0], real(k, -LOG2_E))));
   case MAP_TANH: return relaxed_tanh(k, x[0]);
   case MAP_SIN:
-  case MAP_COS: return kir_target(k)->mma_k ? relaxed_wave(k, op == MAP_SIN ? KIR_FAST_SIN : KIR_FAST_COS, x[0]) : 0;
+  case MAP_COS:
+    return kir_target(k)->mma_k || kir_target(k)->has_fragments
+               ? relaxed_wave(k, op == MAP_SIN ? KIR_FAST_SIN : KIR_FAST_COS, x[0])
+               : 0;
   case MAP_ERF: return element_relaxed_erf(k, x[0], 1);
   default: return 0;
   }

@@ -61,6 +61,10 @@ void gen_unflatten(Gen *gen, Val position, int count, const Dim *extents, Val *c
 // Programmatic dependent launch: waits for earlier kernels and lets the next one start. Only weights may be read
 // before.
 void gen_await_inputs(Gen *gen);
+// Keeps the loads so far together. NVIDIA's Vulkan driver would put each off until its first use, and so wait in turn.
+static inline void gen_issue_loads(Gen *gen) {
+  if (gen->target->has_fragments) k_do(gen->k, KIR_SCHEDULE_FENCE);
+}
 // Stores the time at which that wait ended, for the profiler. A generator may call this at an idle moment; otherwise it
 // is called at the end of the kernel.
 void gen_report_clock(Gen *gen);

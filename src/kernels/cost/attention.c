@@ -50,7 +50,9 @@ static int64_t tile_count(const AttentionSearch *s, const AttentionConfig *t) {
 // Split products hold their small terms apart, and P in two parts.
 static int thread_registers(const AttentionSearch *s, const AttentionConfig *t) {
   int scores = attention_splits(s->kernel, &s->kernel->value) ? 2 * t->warp_keys + 48 : t->warp_keys;
-  return t->thread_rows * (scores + s->value_dim + (t->q_in_registers ? s->key_halves / 2 : 0)) / 4 + OTHER_REGISTERS;
+  int held = s->target->has_cp_async ? 0 : t->stage_bytes / 4 / WARP_SIZE / warps(t);
+  return held + t->thread_rows * (scores + s->value_dim + (t->q_in_registers ? s->key_halves / 2 : 0)) / 4 +
+         OTHER_REGISTERS;
 }
 
 // ---- The cost model ----

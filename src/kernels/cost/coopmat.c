@@ -1,14 +1,28 @@
-// The cost models of the two GEMM main loops on Vulkan's cooperative matrices. In both, the work of an SM's groups adds
+// The cost models of the GEMM main loops on Vulkan's cooperative matrices. In each, the work of an SM's groups adds
 // up, while the waiting of those that are resident together overlaps.
 #include "kernels/gemm/mainloop/coopmat.h"
 
 #include "kernels/cost/gemm.h"
 #include "kernels/cost/model.h"
+#include "kernels/gemm/mainloop/fragment_loops.h"
 
 enum { OTHER_REGISTERS = 72 }; // of a thread, beside its accumulators and its loads in flight
 
 static double groups_on_busiest_sm(const GemmProblem *problem, const TileConfig *config) {
   return ceil((double)(config_tile_count(problem, config) * config->split_k) / problem->gen->target->sm_count);
+}
+
+static double halo_groups_on_busiest_sm(const GemmProblem *problem, const Halo *halo) {
+  double tiles = (double)dim_hint(problem->batch);
+  for (int i = 0; i < COUNT_OF(halo->tiles); i++) tiles *= (double)dim_hint(halo->tiles[i]);
+  return ceil(tiles / problem->gen->target->sm_count);
+}
+
+// The rows of A that the warps of one column read for all taps. Each further row of the filter needs only a few.
+static double halo_rows_read(const GemmProblem *problem, const TileConfig *config) {
+  const ConvAxis *axes = problem->step->gemm.image.axes;
+  double fresh_rows = MIN(config->tile_m, config->warps_m * axes[CONV_Y].dilation * FRAGMENT_ROWS);
+  return axes[CONV_X].taps * (config->tile_m + (axes[CONV_Y].taps - 1) * fresh_rows);
 }
 
 // Weights, such as a bias, are small enough to cost nothing.
@@ -65,18 +79,13 @@ double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config) {
 double coopmat_halo_cost(const GemmProblem *problem, const TileConfig *config) {
   const CoopmatKhrCosts *c = &cost_parameters(problem->gen)->coopmat_khr;
   const Body *body = &problem->step->body;
-  const ConvAxis *axes = problem->step->gemm.image.axes;
   Halo halo = halo_of(problem, config);
-  double tiles = (double)dim_hint(problem->batch);
-  for (int i = 0; i < COUNT_OF(halo.tiles); i++) tiles *= (double)dim_hint(halo.tiles[i]);
-  double groups_per_sm = ceil(tiles / problem->gen->target->sm_count), iterations = (double)halo.channel_tiles.constant;
+  double groups_per_sm = halo_groups_on_busiest_sm(problem, &halo), iterations = (double)halo.channel_tiles.constant;
   double threads = coopmat_khr_threads(problem, config), area = config->tile_m * config->tile_n;
   double line_bytes = halo.vectors * VECTOR_BYTES, copied = halo.height * halo.width + halo.taps * config->tile_n;
   double loads = copied * halo.vectors / threads;
   double occupancy = khr_occupancy(problem, config, area / threads + 4 * loads + OTHER_REGISTERS, halo.stage_bytes);
-  double fresh_rows = MIN(config->tile_m, config->warps_m * axes[CONV_Y].dilation * FRAGMENT_ROWS); // in a further tap
-  double read = axes[CONV_X].taps * (config->tile_m + (axes[CONV_Y].taps - 1) * fresh_rows) +
-                halo.taps * config->tile_n * config->warps_m;
+  double read = halo_rows_read(problem, config) + halo.taps * config->tile_n * config->warps_m;
   double multiply = area * halo.taps * halo.vectors * problem->vector_length / c->fma_per_ns;
   double work =
       iterations * overlapped(multiply, (read + copied) * line_bytes / c->shared_bytes_per_ns,
@@ -104,4 +113,32 @@ double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *config) {
   bool is_clamped = !dim_proves_multiple(problem->m, config->tile_m) ||
                     !dim_proves_multiple(problem->n, config->tile_n) || !dim_proves_multiple(problem->k, tile_k);
   return (groups_per_sm * work + waiting) * (is_clamped ? c->clamp_factor : 1);
+}
+
+// A k-tile counts as a patch with a single tap and no halo.
+double fragment_loop_cost(const GemmProblem *problem, const TileConfig *config) {
+  const FragmentLoopCosts *c = &cost_parameters(problem->gen)->fragment_loop;
+  const Body *body = &problem->step->body;
+  bool has_halo = config->conv_halo.k_steps;
+  Halo halo = {.height = 1, config->tile_m, .taps = 1, K_TILE_VECTORS, .channel_tiles = gemm_k_tiles(problem, config)};
+  if (has_halo) halo = halo_of(problem, config);
+  double groups_per_sm = has_halo ? halo_groups_on_busiest_sm(problem, &halo) : groups_on_busiest_sm(problem, config);
+  double threads = config_threads(config), area = config->tile_m * config->tile_n;
+  double line_bytes = halo.vectors * VECTOR_BYTES, copied = halo.height * halo.width * line_bytes;
+  double weights = halo.taps * config->tile_n * line_bytes;
+  double read = (has_halo ? halo_rows_read(problem, config) : config->tile_m) * config->warps_n * line_bytes;
+  double registers =
+      (area + copied / 4 + 2.0 * config->warps_m * config->tile_n * K_TILE_BYTES / 4) / threads + OTHER_REGISTERS;
+  double occupancy = khr_occupancy(problem, config, registers, fragment_loop_shared_bytes(problem, config));
+  double multiply = area * halo.taps * halo.vectors * problem->vector_length / c->fma_per_ns;
+  double through_l1 = read / c->shared_bytes_per_ns + weights * config->warps_m / c->weight_bytes_per_ns +
+                      copied / c->copy_bytes_per_ns;
+  double iterations = (double)dim_hint(halo.channel_tiles);
+  double work =
+      iterations * overlapped(multiply, through_l1, (copied + weights) / c->l2_bytes_per_ns) +
+      area * (body->exprs.count / c->epilogue_ops_per_ns + (1 + epilogue_loads(body)) / c->epilogue_accesses_per_ns);
+  double latency = has_halo ? c->patch_ns + c->tap_ns * halo.taps * line_bytes / SLAB_BYTES : c->iteration_ns;
+  double waiting = iterations * (latency + c->stall_share * multiply * WARP_SCHEDULERS * WARP_SIZE / threads) +
+                   c->start_ns + c->epilogue_op_ns * area * body->exprs.count / threads;
+  return groups_per_sm * work + ceil(groups_per_sm / occupancy) * waiting;
 }

@@ -11,5 +11,6 @@ double conv_direct_cost(const GemmProblem *problem, const TileConfig *config);
 double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config);
 double coopmat_halo_cost(const GemmProblem *problem, const TileConfig *config);
 double coopmat_nv2_cost(const GemmProblem *problem, const TileConfig *config);
+double fragment_loop_cost(const GemmProblem *problem, const TileConfig *config);
 
 #endif

@@ -16,18 +16,16 @@ void async_copy_if(AsyncCopies *copies, Val condition, Val shared_byte, KirAddre
     return;
   }
   Val words = k_load(gen->k, from, VECTOR_BYTES, k_both(gen->k, condition, mask));
-  LIST_PUSH(gen->arena, &copies->held, shared_byte);
-  LIST_PUSH(gen->arena, &copies->held, words);
-  LIST_PUSH(gen->arena, &copies->held, condition);
+  LIST_PUSH(gen->arena, &copies->held, ((HeldCopy){shared_byte, words, condition}));
 }
 
 void async_copies_commit(AsyncCopies *copies) {
   KirBuilder *k = copies->gen->k;
   if (copies->gen->target->has_cp_async) k_do(k, KIR_COPY_COMMIT);
-  for (int i = 0; i < copies->held.count; i += 3) {
-    Val first = copies->held.items[i + 1];
-    k_store(k, k_shared_at(copies->held.items[i]), VECTOR_BYTES, (Val[]){first, first + 1, first + 2, first + 3},
-            copies->held.items[i + 2]);
+  for (int i = 0; i < copies->held.count; i++) {
+    HeldCopy copy = copies->held.items[i];
+    k_store(k, k_shared_at(copy.shared_byte), VECTOR_BYTES,
+            (Val[]){copy.words, copy.words + 1, copy.words + 2, copy.words + 3}, copy.condition);
   }
   copies->held.count = 0;
 }
@@ -109,6 +107,16 @@ LdmatrixLane ldmatrix_lane(KirBuilder *k, LdmatrixTile tile, DType type, Val lan
   }
   Val row = weigh_lane_bits(k, lane, rows);
   return (LdmatrixLane){row, weigh_lane_bits(k, lane, vectors)};
+}
+
+Val ldmatrix_tile(KirBuilder *k, LdmatrixTile tile, DType type, Val shared_byte, int pitch) {
+  bool is_transposed = tile == LDMATRIX_B_PAIR_TRANSPOSED;
+  if (kir_target(k)->has_fragments)
+    return kir_emit(k, KIR_LDMATRIX, KIR_I32, 4, OPERANDS(shared_byte),
+                    ATTRIBUTES(.ldmatrix = {4, is_transposed, pitch, tile == LDMATRIX_B_PAIR}));
+  LdmatrixLane lane = ldmatrix_lane(k, tile, type, k_modulo(k, k_thread(k), WARP_SIZE));
+  Val offset = k_add(k, k_times(k, lane.row, pitch), k_times(k, lane.vector, VECTOR_BYTES));
+  return ldmatrix_x4(k, k_add(k, offset, shared_byte), is_transposed);
 }
 
 AccumulatorLane accumulator_lane(KirBuilder *k, DType type, Val lane) {

@@ -4,10 +4,14 @@
 
 #include "kernels/core/gen.h"
 
+typedef struct HeldCopy {
+  Val shared_byte, words, condition;
+} HeldCopy;
+
 // 16-byte copies from global to shared memory. Without cp.async they are held in registers until the commit.
 typedef struct AsyncCopies {
   Gen *gen;
-  LIST(Val) held; // for each copy: the shared byte, the first word and the condition
+  LIST(HeldCopy) held;
 } AsyncCopies;
 
 void async_copy(AsyncCopies *copies, Val shared_byte, KirAddress from, Val mask); // zeros where masked
@@ -32,6 +36,9 @@ typedef struct LdmatrixLane {
 LdmatrixLane ldmatrix_lane(KirBuilder *k, LdmatrixTile tile, DType type, Val lane);
 // Loads four 8x8 matrices of 16-bit elements, each lane giving the shared byte of one row. Returns the first register.
 Val ldmatrix_x4(KirBuilder *k, Val shared_byte, bool transposed);
+
+// The same for a tile whose rows lie `pitch` bytes apart, from a byte that all lanes share. Vulkan has only this form.
+Val ldmatrix_tile(KirBuilder *k, LdmatrixTile tile, DType type, Val shared_byte, int pitch);
 
 // Tensor cores truncate float32 to tf32, which would bias every product toward zero. Adding half a unit makes it round.
 static inline Val round_for_tf32(KirBuilder *k, DType type, Val word) {

@@ -46,7 +46,8 @@ static struct Imitation {
   bool drops_dispatches;
   int refusals;                        // of the next pipelines
   bool refuses_matrices, has_matrices; // the latter is of the last shader module
-  int submissions, dispatches;
+  int submissions, dispatches, barriers;
+  int lost_dispatch; // its number, from 1 on
 } imitation;
 
 enum { SMALL_HEAP_BYTES = 1 << 20 };
@@ -87,7 +88,9 @@ static Word pass_on(const Relay *relay, const Word w[10]) {
   const char *name = relay->name;
   imitation.submissions += !strcmp(name, "vkQueueSubmit");
   imitation.dispatches += !strcmp(name, "vkCmdDispatch");
-  if (!strcmp(name, "vkCmdDispatch") && imitation.drops_dispatches) return 0;
+  imitation.barriers += !strcmp(name, "vkCmdPipelineBarrier");
+  if (!strcmp(name, "vkCmdDispatch") && (imitation.drops_dispatches || imitation.dispatches == imitation.lost_dispatch))
+    return 0;
   if (!strcmp(name, "vkCreateShaderModule") && imitation.refuses_matrices)
     imitation.has_matrices = has_matrices(at(w[1]));
   if (!strcmp(name, "vkCreateComputePipelines") &&
@@ -263,5 +266,48 @@ static void short_submissions(Arena *arena) {
   EXPECT(counts[1][0] >= counts[0][0] + 6 && counts[1][1] >= counts[0][1] + 4);
 }
 
+// Six products, of which the first four turn the columns back to where they were.
+static tercel_context *open_chain(Arena *arena, const char *limits) {
+  float rotation[COLUMNS][COLUMNS] = {{0}};
+  for (int i = 0; i < COLUMNS; i++) rotation[i][(i + 1) % COLUMNS] = 1;
+  Message graph = new_message(arena);
+  add_input(&graph, "x", TERCEL_FLOAT32, "n 4");
+  add_matrix(&graph, "w", COLUMNS, COLUMNS, &rotation[0][0]);
+  for (int i = 0; i < COLUMNS + 2; i++) {
+    add_node(&graph, "MatMul", i ? arena_printf(arena, "kept%d w", i - 1) : "x w", arena_printf(arena, "turned%d", i));
+    add_node(&graph, "Abs", arena_printf(arena, "turned%d", i), arena_printf(arena, "kept%d", i));
+  }
+  add_node(&graph, "Add", "kept5 x", "y");
+  add_output(&graph, "y", TERCEL_FLOAT32);
+  return new_context(arena, open_graph(graph, "vulkan", arena_printf(arena, "specialize off limits %s", limits)));
+}
+
+// Only the barrier after the first launch stays. A second run finds the counters of the first.
+static void links_replace_barriers(Arena *arena) {
+  static const char *const LIMITS[] = {"links=0", "links=1", "arguments=32,groups=1"};
+  int barriers[COUNT_OF(LIMITS)];
+  for (int i = 0; i < COUNT_OF(LIMITS); i++) {
+    tercel_context *context = open_chain(arena, LIMITS[i]);
+    imitation = (struct Imitation){0};
+    run_ramp(arena, context, 200, 1);
+    barriers[i] = imitation.barriers;
+    run_ramp(arena, context, 200, 2);
+  }
+  EXPECT(barriers[1] == barriers[0] - 4);
+}
+
+static void lose_a_dispatch(Arena *arena, void *context) {
+  imitation = (struct Imitation){.lost_dispatch = 3};
+  run_ramp(arena, context, 3, 1);
+}
+
+static void run_with_a_lost_dispatch(void *context) { with_scratch_arena(lose_a_dispatch, context); }
+
+static void links_do_not_hang(Arena *arena) {
+  EXPECT(fails_with(run_with_a_lost_dispatch, open_chain(arena, "links=1"), "waited in vain"));
+  imitation = (struct Imitation){0};
+}
+
 UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(driver_calls), TEST(device_loss), TEST(allocations),
-          TEST(tiers_give_way), TEST(integrated_heaps), TEST(short_submissions))
+          TEST(tiers_give_way), TEST(integrated_heaps), TEST(short_submissions), TEST(links_replace_barriers),
+          TEST(links_do_not_hang))

@@ -167,7 +167,8 @@ static int fragments_in_lines(const Accumulators *acc) {
   const GemmProblem *problem = acc->problem;
   const Body *body = &problem->step->body;
   if (acc->epilogue.width > 2 || acc->is_swapped || problem->step->gemm.paired_columns) return 0;
-  if (problem->gen->target->is_portable || problem->typical_m < FRAGMENT_ROWS) return 0;
+  const Target *target = problem->gen->target;
+  if ((target->is_portable && !target->has_fragments) || problem->typical_m < FRAGMENT_ROWS) return 0;
   if (acc->epilogue.width > 1 && dim_proves_multiple(problem->n, MAX_VECTOR_WIDTH)) return 0;
   Dim stride, rest;
   if (!dim_split_linear(body->stores.items[0].index, body->axes[2].variable, &stride, &rest) || !dim_is(stride, 1))

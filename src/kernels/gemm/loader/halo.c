@@ -1,6 +1,5 @@
 // Addresses and masks of the halo loader.
 #include "kernels/gemm/loader/halo.h"
-#include "kernels/gemm/epilogue/accumulators.h"
 
 enum { MAX_TAPS = 128, MAX_REACH = 256 };
 
@@ -182,4 +181,15 @@ Val halo_output_row(const HaloLoader *l, Val fragment, Val place, Val *inside) {
   *inside = k_both(k, *inside, gen_below(gen, x, width, l->halo.tile_width));
   Val line = k_add(k, k_mul(k, plane, gen_size(gen, height)), y);
   return k_add(k, k_mul(k, line, gen_size(gen, width)), x);
+}
+
+const AccumulatorRow *halo_accumulator_rows(const HaloLoader *l, Val warp_m, int fragments) {
+  KirBuilder *k = l->k;
+  AccumulatorRow *rows = NEW(l->gen->arena, AccumulatorRow, 2 * fragments);
+  for (int i = 0; i < 2 * fragments; i++) {
+    Val fragment = k_plus(k, k_times(k, warp_m, fragments), i / 2), lane = k_modulo(k, k_thread(k), WARP_SIZE);
+    Val place = k_plus(k, accumulator_lane(k, l->problem->type, lane).row, (int64_t)i % 2 * 8);
+    rows[i].at = halo_output_row(l, fragment, place, &rows[i].inside);
+  }
+  return rows;
 }

@@ -3,7 +3,7 @@
 #ifndef TERCEL_KERNELS_GEMM_LOADER_HALO_H
 #define TERCEL_KERNELS_GEMM_LOADER_HALO_H
 
-#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/epilogue/accumulators.h"
 #include "kernels/primitives/fragments.h"
 
 enum { HALO_STEP_BYTES = 32 }; // the K of one mma
@@ -59,5 +59,7 @@ Val halo_vector_byte(const HaloLoader *l, Val line, Val x, Val vector);
 Val halo_lines_further(const HaloLoader *l, Val byte, int lines);
 // The row of M that lies at this place in one of the tile's fragments. `inside` gets its mask.
 Val halo_output_row(const HaloLoader *l, Val fragment, Val place, Val *inside);
+// Accumulators.rows for a warp that has so many fragments along M.
+const AccumulatorRow *halo_accumulator_rows(const HaloLoader *l, Val warp_m, int fragments);
 
 #endif

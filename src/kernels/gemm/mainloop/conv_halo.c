@@ -166,18 +166,6 @@ static void loop_over_stages(HaloLoop *l) {
   k_end(k);
 }
 
-// Tells the epilogue which pixel each of the thread's rows is.
-static void find_rows(HaloLoop *l) {
-  KirBuilder *k = l->k;
-  AccumulatorRow *rows = NEW(l->gen->arena, AccumulatorRow, 2 * l->acc.fragments_m);
-  for (int i = 0; i < 2 * l->acc.fragments_m; i++) {
-    Val fragment = k_plus(k, k_times(k, l->warp, l->acc.fragments_m), i / 2);
-    Val place = k_plus(k, accumulator_lane(k, l->problem->type, l->lane).row, (int64_t)i % 2 * 8);
-    rows[i].at = halo_output_row(&l->loader, fragment, place, &rows[i].inside);
-  }
-  l->acc.rows = rows;
-}
-
 static void generate(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   Gen *gen = problem->gen;
@@ -200,7 +188,7 @@ static void generate(const GemmProblem *problem) {
     Val first = k_get(k, l.acc.first + i), second = k_get(k, l.second_blocks + i);
     k_set(k, l.acc.first + i, k_select(k, is_in_second_block(&l), second, first));
   }
-  find_rows(&l);
+  l.acc.rows = halo_accumulator_rows(&l.loader, l.warp, l.acc.fragments_m);
   accumulators_finish(&l.acc, k_int(k, 0), accumulators_chunk_count(&l.acc), NULL);
 }
 

@@ -107,9 +107,9 @@ static void multiply_step(const KhrLoop *l, Val step, int steps_per_k_tile, Copy
     for (int i = 0; i < l->matrices_m; i++) coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
 }
 
-static void multiply_iteration(const KhrLoop *l, CopyLoader *next) {
+static void multiply_iteration(const KhrLoop *l, CopyLoader *next, bool has_late_loads) {
   KirBuilder *k = l->k;
-  k_do(k, KIR_BARRIER);
+  if (!has_late_loads) k_do(k, KIR_BARRIER);
   int64_t k_index = MIN(dim_high(l->problem->k), l->problem->tile_k);
   int steps_per_k_tile = (int)ceil_div(k_index, (int64_t)l->shape.k * l->config->warps_k),
       steps = l->config->stages * steps_per_k_tile;
@@ -120,8 +120,10 @@ static void multiply_iteration(const KhrLoop *l, CopyLoader *next) {
     release_stages(l, next);
     return;
   }
-  for (int step = 0; step < steps; step++)
+  for (int step = 0; step < steps; step++) {
+    if (has_late_loads && step == steps / 2) k_do(k, KIR_SCHEDULE_FENCE);
     multiply_step(l, k_int(k, step), steps_per_k_tile, step == steps - 1 ? next : NULL);
+  }
   if (!next) release_stages(l, NULL);
 }
 
@@ -171,7 +173,7 @@ static void run_unrolled(const KhrLoop *l, Val first, int iterations, int ahead)
     copy_loader_commit(&loads[iteration]);
     if (iteration + ahead < iterations)
       loads[iteration + ahead] = load_iteration(l, k_plus(l->k, first, iteration + ahead));
-    multiply_iteration(l, NULL);
+    multiply_iteration(l, NULL, false);
   }
 }
 
@@ -187,10 +189,13 @@ static void run_main_loop(const KhrLoop *l, Val split) {
   CopyLoader loads = load_iteration(l, first);
   copy_loader_commit(&loads);
   Val next = k_for(k, k_int(k, 1), count, k_int(k, 1));
+  // Among the first products the loads hold nothing up, but only a fence keeps a driver from putting them off further.
+  bool loads_late = l->gen->target->has_fragments && l->config->stages == 1 && l->config->warps_k == 1;
+  if (loads_late) k_do(k, KIR_BARRIER);
   loads = load_iteration(l, k_add(k, first, next));
-  multiply_iteration(l, &loads);
+  multiply_iteration(l, &loads, loads_late);
   k_end(k);
-  multiply_iteration(l, NULL);
+  multiply_iteration(l, NULL, false);
 }
 
 // Multiplies one column of the filter by a step of the channels. From one tap to the next the A matrices move down the

@@ -102,6 +102,7 @@ static void generate(const GemmProblem *problem) {
   struct RowReducer *prologue = problem->step->prologue ? prologue_prepare(g.gen) : NULL;
   gen_await_inputs(g.gen);
   gemv_preload(&g, &epilogue, PRELOAD_ALL);
+  gen_issue_loads(g.gen);
   if (prologue) prologue_run(prologue);
   run_main_loop(&g, stages);
   gemv_finish(&g, &epilogue, k_int(k, partials_byte));

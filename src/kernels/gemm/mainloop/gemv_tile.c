@@ -5,7 +5,9 @@
 
 enum { MAX_FMA_ROWS = 4, MAX_DENSE_ROWS = 8, MAX_ROWS = 16 };
 
-static bool uses_mma(const GemmProblem *problem) { return problem->type != DT_F32 && problem->uses_mma; }
+static bool uses_mma(const GemmProblem *problem) {
+  return problem->uses_mma ? problem->type != DT_F32 : problem->type == DT_F16 && problem->gen->target->has_fragments;
+}
 
 int gemv_row_limit(const GemmProblem *problem) {
   const Matrix *b = &problem->step->gemm.b;
@@ -55,7 +57,7 @@ static int piece_count(const Gemv *g) {
 // Whether the row is multiplied by the 4-bit levels themselves, and each block's sum then by its scale.
 static bool scales_sums(const Gemv *g) {
   return piece_count(g) > 1 && g->problem->type == DT_F16 && g->quant->bits == 4 && !g->quant->format &&
-         g->quant->interleave && g->quant->block_size >= g->vector_k;
+         g->quant->block_size >= g->vector_k;
 }
 
 static int accumulator_count(const Gemv *g) {
@@ -181,15 +183,16 @@ static Val load_row(const Gemv *g, Val row, Val k_index, Val mask) {
   return k_load(k, k_shared_at(k_plus(k, byte, g->a_byte)), VECTOR_BYTES, mask);
 }
 
-static void add_products(const Gemv *g, Var acc, const Val *left, const Val *right, Val x) {
+static void add_products(const Gemv *g, Var acc, const Val *left, const Val *right, const Val *x) {
   for (int i = 0; i < GEMV_VECTOR_WORDS; i += 2)
-    warp_mma(g->k, acc, g->problem->type, (Val[]){left[i], right[i], left[i + 1], right[i + 1]},
-             (Val[]){x + i, x + i + 1});
+    warp_mma(g->k, acc, g->problem->type, (Val[]){left[i], right[i], left[i + 1], right[i + 1]}, x + i);
 }
 
 static void multiply_with_mma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
-  for (int row = 0; row < g->rows; row += FRAGMENT_COLUMNS)
-    add_products(g, g->acc + row / 2, left, right, load_row(g, k_plus(g->k, g->column_pair, row), k_index, mask));
+  for (int row = 0; row < g->rows; row += FRAGMENT_COLUMNS) {
+    Val x = load_row(g, k_plus(g->k, g->column_pair, row), k_index, mask);
+    add_products(g, g->acc + row / 2, left, right, (Val[]){x, x + 1, x + 2, x + 3});
+  }
 }
 
 static void multiply_with_fma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
@@ -218,30 +221,47 @@ static void multiply_pieces(const Gemv *g, const GemvStep *step, Val iteration, 
     Val left[GEMV_VECTOR_WORDS], right[GEMV_VECTOR_WORDS];
     take_weights(g, step, 0, piece * length, left);
     take_weights(g, step, 1, piece * length, right);
-    add_products(g, g->acc + 4 * piece, left, right, x);
+    add_products(g, g->acc + 4 * piece, left, right, (Val[]){x, x + 1, x + 2, x + 3});
+  }
+}
+
+// The words of the row that meet the low levels of a vector's half in an even column of B, or else its high levels.
+static void load_level_partners(const Gemv *g, Val iteration, int stage, int half, Val is_own, Val *words) {
+  KirBuilder *k = g->k;
+  Val is_high = k_modulo(k, g->column_pair, 2), loaded[2];
+  for (int i = 0; i < (g->quant->interleave ? 1 : 2); i++) {
+    Val piece = k_plus(k, g->quant->interleave ? is_high : k_int(k, i), 2 * half);
+    Val k_index = k_add(k, k_index_of(g, iteration, stage), k_times(k, piece, g->problem->vector_length));
+    loaded[i] = load_row(g, k_int(k, 0), k_index, k_both(k, is_own, within_k(g, iteration, stage, k_index)));
+  }
+  for (int i = 0; i < GEMV_VECTOR_WORDS; i++) {
+    Val low = g->quant->interleave ? 0 : loaded[i / 2] + i % 2 * 2;
+    words[i] = low ? k_select(k, k_with(k, KIR_NE, is_high, 0), low + 1, low) : loaded[0] + i;
   }
 }
 
 // A level that is masked out of its word is a subnormal half, which tensor cores take as it is. That needs a third of
 // the instructions of dequantising. A lane's vector is one block, and must not be added to those of the other lanes in
 // its quad. So B is zero but in columns 2q and 2q + 1 of lane q's rows, which are the columns of that lane's sums. The
-// two hold the pieces of the row that meet the low and the high levels of a byte.
+// two hold the pieces of the row that meet the low and the high levels of a byte. Without interleaving, a word of
+// weights meets a single piece, and it is the pieces of the low and the high levels that are gathered from two.
 static void multiply_levels(const Gemv *g, const GemvStep *step, Val iteration, int stage) {
   enum { LOW, HIGH, ROW, SUMS, LOW_LEVELS = 0x000F000F, ONES = 0x3C003C00 };
   KirBuilder *k = g->k;
-  int length = g->problem->vector_length;
   Var sums = k_variables(k, KIR_F32, 4 * SUMS);
   for (int i = 0; i < 4 * SUMS; i++) k_set(k, sums + i, k_real(k, KIR_F32, 0));
   Val is_own = k_binary(k, KIR_EQ, k_over(k, g->column_pair, 2), g->quad_lane), one = k_int(k, ONES);
   for (int byte = 0; byte < 2; byte++) {
-    Val piece = k_plus(k, k_modulo(k, g->column_pair, 2), 2 * byte);
-    Val k_index = k_add(k, k_index_of(g, iteration, stage), k_times(k, piece, length));
-    Val x = load_row(g, k_int(k, 0), k_index, k_both(k, is_own, within_k(g, iteration, stage, k_index)));
+    Val x[GEMV_VECTOR_WORDS];
+    load_level_partners(g, iteration, stage, byte, is_own, x);
     for (int half = LOW; half <= HIGH; half++) {
       Val levels[2][GEMV_VECTOR_WORDS];
-      for (int i = 0; i < 2 * GEMV_VECTOR_WORDS; i++)
+      for (int i = 0; i < 2 * GEMV_VECTOR_WORDS; i++) {
+        int word = g->quant->interleave ? i / 2 : 2 * byte + i / 4,
+            shift = 8 * (g->quant->interleave ? byte : i / 2 % 2);
         levels[i % 2][i / 2] =
-            k_with(k, KIR_AND, k_with(k, KIR_USHR, step->words[i % 2][i / 2], 8 * byte), LOW_LEVELS << 4 * half);
+            k_with(k, KIR_AND, k_with(k, KIR_USHR, step->words[i % 2][word], shift), LOW_LEVELS << 4 * half);
+      }
       add_products(g, sums + 4 * half, levels[0], levels[1], x);
     }
     add_products(g, sums + 4 * ROW, (Val[]){one, one, one, one}, (Val[]){one, one, one, one}, x);
