@@ -54,6 +54,7 @@ static CostParameters scaled_costs(const CardFamily *family) {
         &c.attention.staged_bias_key_ns, &c.attention.copy_ns, &c.attention.shared_read_ns, &c.attention.barrier_ns);
   MmaSyncCosts *m = &c.mma_sync;
   m->peak_mma_ns = MAX(m->peak_mma_ns * cycle, MMA_FLOPS * TENSOR_CORES * own->sm_count / (1000 * own->tensor_tflops));
+  c.attention.mma_ns = MAX(c.attention.mma_ns, m->peak_mma_ns);
   SCALE(cycle, &m->mma_ns, &m->fragment_ns, &m->copy_ns, &m->window_row_ns, &m->window_tap_ns, &m->halo_copy_ns,
         &m->halo_narrow_copy_ns, &m->dequant_column_ns, &m->iteration_ns, &m->barrier_warp_ns, &m->step_ns,
         &m->plain_step_ns, &m->copy_stall_ns, &m->set_up_ns, &m->epilogue_op_ns, &m->sliced_k_element_ns);

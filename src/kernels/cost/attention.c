@@ -15,6 +15,7 @@ enum { MIN_OPTIMISTIC_BLOCKS = 4 }; // the first block takes the full softmax, a
 enum {
   OTHER_REGISTERS = 40, // of a thread, beside its scores, outputs and Q
   REGISTER_SLACK = 5,   // by which the estimate may exceed the limit
+  REGISTER_MARGIN = 8,  // by which the estimate may fall short
 };
 
 typedef struct AttentionCandidate {
@@ -76,7 +77,9 @@ static double warp_block_time(const AttentionSearch *s, const AttentionConfig *t
 
 static int occupancy(const AttentionSearch *s, const AttentionConfig *t) {
   const Target *target = s->target;
-  int scheduler_warps = lane_registers(target) / MIN(thread_registers(s, t), target->max_thread_registers);
+  // Where a large group needs a few registers more than estimated, the SM loses half of its warps.
+  int registers = thread_registers(s, t) + (warps(t) > WARP_SCHEDULERS && !target->has_wgmma ? REGISTER_MARGIN : 0);
+  int scheduler_warps = lane_registers(target) / MIN(registers, target->max_thread_registers);
   int by_memory = groups_by_shared_memory(target, all_shared_bytes(t));
   return MIN(scheduler_warps * WARP_SCHEDULERS / warps(t), by_memory);
 }
@@ -94,9 +97,8 @@ static double attention_cost(const AttentionSearch *s, const AttentionConfig *t)
         MIN(iterations, MAX(mean_keys / block_n(t) / (double)splits, c->causal_tail_share * iterations / waves));
   }
   double scheduler_warps = (double)ceil_div(warps(t) * resident, WARP_SCHEDULERS);
-  double iteration = warp_block_time(s, t, iterations) *
-                         (scheduler_warps * (resident == 1 ? c->lone_group_factor : 1) + c->stall_share) +
-                     c->barrier_ns;
+  double slowdown = resident == 1 ? c->lone_group_factor : 2 * warps(t) <= WARP_SCHEDULERS ? c->small_groups_factor : 1;
+  double iteration = warp_block_time(s, t, iterations) * (scheduler_warps * slowdown + c->stall_share) + c->barrier_ns;
   double around_loop = c->wave_ns + c->output_element_ns * (double)resident * block_m(t) * s->value_dim +
                        (splits > 1 ? c->split_kv_ns : 0);
   if (t->warps_n > 1) around_loop += c->warp_merge_ns * t->thread_rows * (1 + scheduler_warps * s->value_dim / 64);

@@ -172,6 +172,7 @@ const CostParameters BASELINE_COSTS = {
     .attention.copy_ns = 17.8,
     .attention.shared_read_ns = 0.812,
     .attention.lone_group_factor = 1.28,
+    .attention.small_groups_factor = 1.13,
     .attention.stall_share = 0.208,
     .attention.barrier_ns = 43,
     .attention.causal_tail_share = 0.958,

@@ -20,7 +20,7 @@
 #include "kernels/gemm/epilogue/accumulators.h"
 #include "kernels/gemm/loader/halo.h"
 
-enum { MAX_FRAGMENTS_M = 4, MAX_FRAGMENTS_N = 12 };
+enum { MAX_FRAGMENTS_M = 4, MAX_FRAGMENTS_N = 8 };
 
 typedef struct HaloLoop {
   const GemmProblem *problem;
@@ -224,7 +224,7 @@ static void consider_slots(const GemmProblem *problem, TileCandidates *candidate
 }
 
 static void enumerate_slots(const GemmProblem *problem, TileCandidates *candidates) {
-  static const int SHAPES[][2] = {{256, 64}, {192, 64}, {128, 64}, {256, 48}, {192, 80}, {256, 32}, {128, 96}};
+  static const int SHAPES[][2] = {{256, 64}, {192, 64}, {128, 64}, {256, 48}, {256, 32}};
   for (int i = 0; i < COUNT_OF(SHAPES); i++)
     if (SHAPES[i][1] <= round_up(dim_hint(problem->n), 16))
       consider_slots(problem, candidates, (TileConfig){&CONV_HALO, SHAPES[i][0], SHAPES[i][1], 4, 1, 1, .split_k = 1});
