@@ -99,6 +99,9 @@ static double attention_cost(const AttentionSearch *s, const AttentionConfig *t)
   double scheduler_warps = (double)ceil_div(warps(t) * resident, WARP_SCHEDULERS);
   double slowdown = resident == 1 ? c->lone_group_factor : 2 * warps(t) <= WARP_SCHEDULERS ? c->small_groups_factor : 1;
   double iteration = warp_block_time(s, t, iterations) * (scheduler_warps * slowdown + c->stall_share) + c->barrier_ns;
+  // Under a mask with ranges, a block that has a bias waits for it. Half of the blocks are taken to have one.
+  if (s->kernel->desc->functions[ATTENTION_INPUT_BIAS_RANGES])
+    iteration += cost_parameters(s->gen)->gemm.load_latency_ns / 2;
   double around_loop = c->wave_ns + c->output_element_ns * (double)resident * block_m(t) * s->value_dim +
                        (splits > 1 ? c->split_kv_ns : 0);
   if (t->warps_n > 1) around_loop += c->warp_merge_ns * t->thread_rows * (1 + scheduler_warps * s->value_dim / 64);
