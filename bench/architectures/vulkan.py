@@ -19,7 +19,7 @@ from bench.timing import Call, Contender, Result
 from bench.vulkan import WARM_UP_SECONDS
 from zoo.reference import ERROR_BOUNDS
 
-CUDA = "sm_86"  # its kernels use nothing that Vulkan could not
+CUDA = "sm_86"  # of what Vulkan lacks, its kernels use only cp.async and more shared memory
 MODELS_AT_ONCE = 8
 
 

@@ -154,7 +154,6 @@ static bool lists_fragments(const VulkanCard *card, const Target *target) {
   CoopmatShape square = target->subgroup_coopmat;
   if (target->subgroup_size != 32 || square.m * square.n * square.k != 16 * 16 * 16) return false;
   if (target->group_shared_bytes < FRAGMENT_SHARED_BYTES) return false;
-  if (!(card->subgroups.supportedOperations & VULKAN_SUBGROUP_FEATURE_VOTE_BIT)) return false;
   for (const CoopmatProperties *m = card->matrices.items; m < card->matrices.items + card->matrices.count; m++)
     if (has_operands(m, DT_F16, 0) && m->sides.m == 16 && m->sides.n == 8 && m->sides.k == 16) return true;
   return false;

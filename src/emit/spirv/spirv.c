@@ -93,12 +93,6 @@ static Id shuffle(SpirvPrinter *p) {
                      WORDS(scope, spirv_operand(p, 0), lane));
 }
 
-static Id vote(SpirvPrinter *p) {
-  spirv_need(p, CAPABILITY_GROUP_NON_UNIFORM_VOTE);
-  Id type = spirv_type(p, KIR_BOOL), scope = spirv_word(p, SCOPE_SUBGROUP);
-  return spirv_value(p, OP_GROUP_NON_UNIFORM_ANY, type, WORDS(scope, spirv_operand(p, 0)));
-}
-
 static bool uses_subgroups(const KirKernel *kernel) {
   return kernel->matrices.count || kir_has_op(kernel, KIR_MMA) || kir_has_op(kernel, KIR_SHUFFLE) ||
          kir_has_op(kernel, KIR_SHUFFLE_XOR) || kir_has_op(kernel, KIR_SUBGROUP_BARRIER);
@@ -154,7 +148,6 @@ static Id print_instruction(SpirvPrinter *p) {
   case KIR_SCHEDULE_FENCE: fence(p, SCOPE_SUBGROUP, MEMORY_SEMANTICS_WORKGROUP_MEMORY); break;
   case KIR_BARRIER: barrier(p, SCOPE_WORKGROUP); break;
   case KIR_SUBGROUP_BARRIER: barrier(p, SCOPE_SUBGROUP); break;
-  case KIR_ANY: return vote(p);
   case KIR_SHUFFLE:
   case KIR_SHUFFLE_XOR: return shuffle(p);
   default:

@@ -143,8 +143,8 @@ static void consider(AttentionSearch *s, AttentionConfig t) {
   int64_t sms_per_tile = s->target->sm_count / MAX(tile_count(s, &t), 1);
   bool may_split = t.warps_n > 1 && t.thread_rows == 2 && max_blocks >= MIN_SPLIT_KV_BLOCKS;
   t.kv_splits = may_split ? (int)MAX(MIN(MIN(sms_per_tile, max_blocks), MAX_KV_SPLITS), 1) : 1;
-  t.is_optimistic =
-      attention_is_half(s->kernel) && s->keys >= (int64_t)MIN_OPTIMISTIC_BLOCKS * block_n(&t) * t.kv_splits;
+  t.is_optimistic = !s->target->is_portable && attention_is_half(s->kernel) &&
+                    s->keys >= (int64_t)MIN_OPTIMISTIC_BLOCKS * block_n(&t) * t.kv_splits;
   lay_out_shared_memory(s, &t);
   if (s->candidates.count && !fits(s, &t)) return; // the first is the smallest, and serves in any case
 
