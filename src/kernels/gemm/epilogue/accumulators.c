@@ -77,19 +77,30 @@ bool accumulators_can_transpose_quads(const GemmProblem *problem) {
          body_vector_width(&problem->step->body, MAX_VECTOR_WIDTH) == MAX_VECTOR_WIDTH;
 }
 
-void accumulators_transpose_quads(const Accumulators *acc) {
+// Lanes that differ in this bit swap values of the fragments that differ in it.
+static void transpose_lanes(const Accumulators *acc, int bit) {
   KirBuilder *k = acc->problem->gen->k;
-  for (int bit = 1; bit < 4; bit *= 2) {
-    for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++) {
-      if (i / 4 & bit) continue;
-      Var lower = acc->first + i, upper = lower + 4 * bit;
-      Val low = k_get(k, lower);
-      Val high = k_get(k, upper);
-      exchange(k, &low, &high, bit);
-      k_set(k, lower, low);
-      k_set(k, upper, high);
-    }
+  for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++) {
+    if (i / 4 & bit) continue;
+    Var lower = acc->first + i, upper = lower + 4 * bit;
+    Val low = k_get(k, lower);
+    Val high = k_get(k, upper);
+    exchange(k, &low, &high, bit);
+    k_set(k, lower, low);
+    k_set(k, upper, high);
   }
+}
+
+void accumulators_transpose_quads(const Accumulators *acc) {
+  for (int bit = 1; bit < 4; bit *= 2) transpose_lanes(acc, bit);
+}
+
+void accumulators_transpose_pairs(Accumulators *acc) {
+  KirBuilder *k = acc->problem->gen->k;
+  transpose_lanes(acc, 1);
+  // The lanes of a quad now hold the runs 0, 2, 1 and 3.
+  Val lane = k_modulo(k, k_thread(k), 4), moved = k_sub(k, k_modulo(k, lane, 2), k_over(k, lane, 2));
+  acc->origin.column = k_add(k, acc->origin.column, k_times(k, moved, acc->run / acc->epilogue.width));
 }
 
 static Point swapped_point(const Accumulators *acc, Val chunk, int element) {

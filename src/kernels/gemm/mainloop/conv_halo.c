@@ -172,8 +172,10 @@ static void generate(const GemmProblem *problem) {
   int threads = config_threads(config);
   HaloLoop l = {problem, gen, .k = gemm_begin_kernel(problem, threads)};
   KirBuilder *k = l.k;
-  int run = problem->step->gemm.image.block_channels ? 2 : config->tile_n % 32 ? 4 : 8;
-  l.loader = halo_loader_create(problem, threads, run);
+  // Each fragment of merged groups must keep its own columns. Runs are made afterwards, so that stores fill sectors.
+  bool has_blocks = problem->step->gemm.image.block_channels;
+  int run = config->tile_n % 32 ? 4 : 8;
+  l.loader = halo_loader_create(problem, threads, has_blocks ? 2 : run);
   k_shared(k, config->stages * l.loader.halo.stage_bytes, K_TILE_BYTES);
   l.warp = k_over(k, k_thread(k), WARP_SIZE);
   l.lane = k_modulo(k, k_thread(k), WARP_SIZE);
@@ -188,6 +190,7 @@ static void generate(const GemmProblem *problem) {
     Val first = k_get(k, l.acc.first + i), second = k_get(k, l.second_blocks + i);
     k_set(k, l.acc.first + i, k_select(k, is_in_second_block(&l), second, first));
   }
+  if (has_blocks) accumulators_transpose_pairs(&l.acc);
   l.acc.rows = halo_accumulator_rows(&l.loader, l.warp, l.acc.fragments_m);
   accumulators_finish(&l.acc, k_int(k, 0), accumulators_chunk_count(&l.acc), NULL);
 }
