@@ -6,6 +6,7 @@
 // Well within what the halo convolution accepts, and what fits in any shared memory.
 enum { MAX_MERGED_TAPS = 49, MAX_MERGED_REACH = 32 };
 enum { MAX_COLOURS = 4, MAX_COLOUR_DEPTH = 32 }; // the channels of an image, and their product with the taps
+enum { MANY_WEIGHTS = 1200, MANY_OUTPUTS = 1 << 22 };
 
 int conv_merged_groups(const Node *conv, const Target *target, DType operand) {
   if (conv->prim != PRIM_CONV || conv->conv.rank < 2 || conv->is_constant || !conv->inputs[1]->is_constant) return 1;
@@ -28,7 +29,11 @@ bool conv_is_direct(const Node *conv, const Target *target, DType operand) {
   int64_t channels = node_dim(w, -1).constant, depth = shape_product(&w->shape, 1, w->shape.rank).constant;
   if (conv_is_depthwise(conv)) return true;
   // An image that must be narrowed is copied anyway, and that copy can unfold its windows for tensor cores.
-  if (conv->conv.groups == 1) return channels <= MAX_COLOURS && depth <= MAX_COLOUR_DEPTH && operand == conv->type;
+  // With many weights and pixels, FMA takes longer than such a copy.
+  bool is_heavy = target->mma_k && dtype_is_half(operand) && depth * node_dim(w, 0).constant >= MANY_WEIGHTS &&
+                  dim_hint(shape_count(&conv->shape)) >= MANY_OUTPUTS;
+  if (conv->conv.groups == 1)
+    return channels <= MAX_COLOURS && depth <= MAX_COLOUR_DEPTH && operand == conv->type && !is_heavy;
   return channels < MERGED_GROUP_CHANNELS && conv_merged_groups(conv, target, operand) == 1;
 }
 
