@@ -8,8 +8,9 @@
 #include "graph/build.h"
 #include "plan/planner.h"
 
-// On a larger tensor the epilogues gain more work than the norm's own step takes.
-enum { LONGEST_ROW = 4096, MOST_ELEMENTS = 1 << 20 };
+// On a larger tensor the epilogues gain more work than the norm's own step takes. That step also gives the next GEMM time
+// to fetch its first weights, which matters more with long rows.
+enum { LONGEST_ROW = 4096, MOST_ELEMENTS = 1 << 20, MOST_ELEMENTS_TIMES_LENGTH = 1 << 28 };
 
 typedef struct Norm {
   Planner *planner;
@@ -82,7 +83,8 @@ static bool match_norm(Norm *norm, const Step *step) {
   norm->result = store->buffer;
   if (!dim_is_const(norm->length) || norm->length.constant % NORM_BLOCK || norm->length.constant > LONGEST_ROW)
     return false;
-  if (dim_hint(norm->rows) * norm->length.constant > MOST_ELEMENTS) return false;
+  int64_t elements = dim_hint(norm->rows) * norm->length.constant;
+  if (elements > MOST_ELEMENTS || elements * norm->length.constant > MOST_ELEMENTS_TIMES_LENGTH) return false;
   const Expr *value = uncast(store->value);
   norm->shift = take_vector(norm, &value, MAP_ADD);
   norm->gain = take_vector(norm, &value, MAP_MUL);

@@ -152,15 +152,16 @@ HaloLoader halo_loader_create(const GemmProblem *problem, int threads, int run) 
   KirBuilder *k = gen->k;
   HaloLoader l = {problem, gen, k, halo_of(problem, config), .copies = {.gen = gen}};
   const Dim *tiles = l.halo.tiles;
-  Shape grid = SHAPE(problem->batch, tiles[0], tiles[1], tiles[2], tiles[3], tiles[4]);
+  // The groups of a pixel share cache lines, so they run side by side.
+  Shape grid = SHAPE(tiles[0], tiles[1], tiles[2], tiles[3], problem->batch, tiles[4]);
   Val at[6];
   gen_grid(gen, shape_count(&grid), dim_const(1), dim_const(1));
   gen_unflatten(gen, gemm_in_order(problem, k_group(k, 0), shape_count(&grid)), grid.rank, grid.dims, at);
-  l.tile = (TileOrigin){at[0], k_int(k, 0), .column = k_times(k, at[5], config->tile_n)};
-  l.image = at[1];
-  l.z = at[2];
-  l.y = k_times(k, at[3], l.halo.tile_height);
-  l.x = k_times(k, at[4], l.halo.tile_width);
+  l.tile = (TileOrigin){at[4], k_int(k, 0), .column = k_times(k, at[5], config->tile_n)};
+  l.image = at[0];
+  l.z = at[1];
+  l.y = k_times(k, at[2], l.halo.tile_height);
+  l.x = k_times(k, at[3], l.halo.tile_width);
   l.line_step = threads / l.halo.vectors;
   l.vector = k_modulo(k, k_thread(k), l.halo.vectors);
   l.line = k_over(k, k_thread(k), l.halo.vectors);
