@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.support import product_cases
 from tests.support.harness import gpu_backends, on_backend, slow, succeeded
@@ -223,6 +224,21 @@ def test_a_nan_stays_in_its_group(tmp_path, backend, channels):
     nodes = [node("Conv", ["x", "w"], ["y"], group=32 // channels, **SAME)]
     product_cases.write(tmp_path, nodes, [{"x": x}], {"w": integers(32, channels, 3, 3)})
     succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--rtol=0", "--atol=0"))
+
+
+def test_a_large_stem_with_many_filters_takes_tensor_cores(tmp_path):
+    convolve = node("Conv", ["x", "w"], ["c"], **SAME)
+    nodes = [
+        node("Cast", ["image"], ["x"], to=TensorProto.FLOAT16),
+        convolve,
+        node("Cast", ["c"], ["y"], to=TensorProto.FLOAT),
+    ]
+    for side, kind in ((64, "conv_direct"), (256, "matmul_")):
+        constants = {"w": integers(64, 3, 3, 3).astype(np.float16)}
+        product_cases.write(tmp_path, nodes, [{"image": integers(1, 3, side, side)}], constants)
+        assert kind in succeeded(on_backend("sm_90", "inspect", tmp_path / "model.onnx"))
+    for backend in ("sm_90", *gpu_backends()):
+        succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0"))
 
 
 def test_a_pixel_shuffle_stores_whole_vectors(tmp_path):

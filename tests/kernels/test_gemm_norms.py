@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import product_cases
-from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded, tercel
 from tests.support.product_cases import node, normal
 
 
@@ -63,12 +63,14 @@ BACKENDS = ["sm_90", *gpu_backends()]
 RANKS = [0, *(slow(rank) for rank in (1, 2, 5, 9, 14))]
 
 
-def kernels(folder, case, backend="sm_90"):
+def inspected(folder, case, target, flag):
     shape = "x".join(map(str, case[1][0]["x"].shape))
-    flags = ["--json", "--precision=fp16", f"--shape=x={shape}"]
-    (segment,) = json.loads(succeeded(on_backend(backend, "inspect", folder / "model.onnx", *flags)))["plan"][
-        "segments"
-    ]
+    flags = [flag, f"--target={target}", "--precision=fp16", f"--shape=x={shape}"]
+    return succeeded(tercel("inspect", folder / "model.onnx", *flags))
+
+
+def kernels(folder, case, target="sm_90"):
+    (segment,) = json.loads(inspected(folder, case, target, "--json"))["plan"]["segments"]
     return segment["kernels"]
 
 
@@ -94,13 +96,10 @@ def test_the_gemm_before_a_group_norm_starts_its_statistics(tmp_path, monkeypatc
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
     case = GROUP_NORMS[name]()
     product_cases.write(tmp_path, *case)
-    found = kernels(tmp_path, case, backend if "_" in backend else "sm_90")
-    assert sum(kernel["name"] in ("rows", "columns") for kernel in found) == 1 + (name == "three_stages")
-    code = succeeded(
-        on_backend(
-            backend if "_" in backend else "sm_90", "inspect", tmp_path / "model.onnx", "--precision=fp16", "--code"
-        )
-    )
+    target = backend if "_" in backend else "sm_90"
+    reductions = sum(kernel["name"] in ("rows", "columns") for kernel in kernels(tmp_path, case, target))
+    assert reductions == 1 + (name == "three_stages")
+    code = inspected(tmp_path, case, target, "--code")
     assert re.search(r"step 1: (conv|matmul)", code)
     assert code[code.index("step 1:") : code.index("step 2:")].count("reduce add") == 2
     require_close(backend, tmp_path)

@@ -8,8 +8,8 @@
 #include "graph/build.h"
 #include "plan/planner.h"
 
-// On a larger tensor the epilogues gain more work than the norm's own step takes. That step also gives the next GEMM time
-// to fetch its first weights, which matters more with long rows.
+// On a larger tensor the epilogues gain more work than the norm's own step takes. That step also gives the next GEMM
+// time to fetch its first weights, which matters more with long rows.
 enum { LONGEST_ROW = 4096, MOST_ELEMENTS = 1 << 20, MOST_ELEMENTS_TIMES_LENGTH = 1 << 28 };
 
 typedef struct Norm {

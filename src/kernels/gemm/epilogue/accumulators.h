@@ -51,7 +51,7 @@ ValVector accumulators_chunk(const Accumulators *acc, int chunk);
 // Where the loader could not permute B, makes runs of 8 by a 4x4 transpose within each quad of lanes.
 void accumulators_transpose_quads(const Accumulators *acc);
 bool accumulators_can_transpose_quads(const GemmProblem *problem); // and whether the epilogue can use such runs
-void accumulators_transpose_pairs(Accumulators *acc); // likewise runs of 4, within each pair of lanes
+void accumulators_transpose_pairs(Accumulators *acc);              // likewise runs of 4, within each pair of lanes
 // Issues the epilogue's loads for these chunks, if they are few enough to wait in registers.
 void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, Preload which);
 // Runs the epilogue on consecutive chunks. Without `values`, it takes the thread's own accumulators from chunk 0 on.
