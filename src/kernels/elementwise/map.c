@@ -595,25 +595,17 @@ void generate_combining_scatter(Gen *gen) {
   // An odd number spreads targets at power-of-two strides evenly.
   int64_t owners = MIN(wanted, dim_hint(serial.size) / 2) | 1;
 
-  // Where the updates that may collide lie side by side, a group shares one line of them, so that its loads are one.
-  bool shares_lines =
-      !(disjoint >> (body->axis_count - 1) & 1U) && dim_hint(serial.size) >= THREADS && owners >= THREADS / 4;
-  int64_t owner_groups = shares_lines ? MIN(MAX(owners * 4 / THREADS, 1), dim_hint(serial.size) / THREADS) : owners;
-  if (shares_lines) owners = owner_groups * THREADS - 1;
-
   KirBuilder *k = gen_begin(gen, "scatter_combine", THREADS);
-  gen_grid(gen, dim_ceil_div(parallel.size, dim_const(shares_lines ? 1 : THREADS)), dim_const(owner_groups),
-           dim_const(1));
+  gen_grid(gen, dim_ceil_div(parallel.size, dim_const(THREADS)), dim_const(owners), dim_const(1));
   Evaluator *evaluator = evaluator_create(gen, body, 1);
-  Val position = shares_lines ? k_group(k, 0) : k_add(k, k_times(k, k_group(k, 0), THREADS), k_thread(k));
-  Val owner = shares_lines ? k_add(k, k_times(k, k_group(k, 1), THREADS), k_thread(k)) : k_group(k, 1);
+  Val position = k_add(k, k_times(k, k_group(k, 0), THREADS), k_thread(k));
   gen_await_inputs(gen);
   k_if(k, gen_below(gen, position, parallel.size, 0));
   Point point = {0};
   space_locate(gen, &parallel, position, 1, &point);
   space_locate(gen, &serial, k_for(k, k_int(k, 0), gen_size(gen, serial.size), k_int(k, 1)), 1, &point);
   Val index = evaluator_store_index(evaluator, &point, store);
-  k_if(k, k_binary(k, KIR_EQ, k_modulo(k, index, owners), owner));
+  k_if(k, k_binary(k, KIR_EQ, k_modulo(k, index, owners), k_group(k, 1)));
   DType type = store->buffer->type;
   KirAddress address = gen_element_to_write(gen, store->buffer, index);
   Val update = evaluator_value(evaluator, &point, store->value).at[0];
