@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os/os.h"
+
 // AddressSanitizer is told what is handed out, so that it sees overruns within a block too.
 #ifdef TERCEL_SANITIZE
 #include <sanitizer/asan_interface.h>
@@ -20,6 +22,7 @@ enum { FIRST_BLOCK_BYTES = 1 << 12, USUAL_BLOCK_BYTES = 1 << 20, LARGEST_BLOCK_B
 
 typedef struct ArenaBlock {
   struct ArenaBlock *next;
+  size_t bytes;
 } ArenaBlock;
 
 typedef struct Deferred {
@@ -60,6 +63,9 @@ void arena_destroy(Arena *arena) {
   for (Deferred *entry = arena->deferred; entry; entry = entry->next) entry->release(entry->resource);
   for (ArenaBlock *block = arena->blocks, *next; block; block = next) {
     next = block->next;
+    // A compilation's many small objects would stay resident as holes in the C heap, which tensors seldom fill.
+    if (arena->block_bytes >= USUAL_BLOCK_BYTES && block->bytes >= USUAL_BLOCK_BYTES / 2)
+      os_discard((Bytes){(uint8_t *)block + ARENA_ALIGNMENT, block->bytes});
     heap_free(block);
   }
   heap_free(arena);
@@ -67,7 +73,7 @@ void arena_destroy(Arena *arena) {
 
 static char *add_block(Arena *arena, size_t bytes) {
   ArenaBlock *block = heap_allocate(ARENA_ALIGNMENT + bytes);
-  block->next = arena->blocks;
+  *block = (ArenaBlock){arena->blocks, bytes};
   arena->blocks = block;
   arena->total_bytes += bytes;
   return (char *)block + ARENA_ALIGNMENT;

@@ -174,6 +174,12 @@ void *os_reserve(Arena *arena, size_t size) {
   return data;
 }
 
+void os_discard(Bytes unused) {
+  size_t page = (size_t)sysconf(_SC_PAGESIZE), before = -(uintptr_t)unused.data % page;
+  if (unused.size > before)
+    madvise((void *)(unused.data + before), (unused.size - before) / page * page, MADV_DONTNEED);
+}
+
 void os_commit(Bytes reserved) {
   size_t before = (uintptr_t)reserved.data % (size_t)sysconf(_SC_PAGESIZE);
   if (mprotect((void *)(reserved.data - before), before + reserved.size, PROT_READ | PROT_WRITE))

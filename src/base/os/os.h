@@ -29,6 +29,7 @@ bool os_spill_write(const OsFile *spill, size_t offset, Bytes bytes);
 // Addresses that take no memory, and may not be touched, until they are committed. NULL on a system without pages.
 void *os_reserve(Arena *arena, size_t size);
 void os_commit(Bytes reserved);
+void os_discard(Bytes unused);           // the whole pages among them may stop taking memory, and lose their contents
 void os_prefer_huge_pages(Bytes memory); // for those that lie wholly within it, where the system has them
 
 const char *os_environment(const char *name); // NULL if unset

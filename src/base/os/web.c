@@ -44,6 +44,7 @@ bool os_file_is_trusted(const OsFile *file) { return file != NULL; }
 void os_file_close(OsFile *file) { (void)file; }
 void os_prefer_huge_pages(Bytes memory) { (void)memory; }
 
+void os_discard(Bytes unused) { (void)unused; }
 void os_commit(Bytes reserved) { (void)reserved; }
 
 void *os_reserve(Arena *arena, size_t size) {

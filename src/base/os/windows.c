@@ -91,6 +91,8 @@ void *os_reserve(Arena *arena, size_t size) {
 
 void os_prefer_huge_pages(Bytes memory) { (void)memory; }
 
+void os_discard(Bytes unused) { (void)unused; } // the heap returns large blocks by itself
+
 void os_commit(Bytes reserved) {
   if (!VirtualAlloc((void *)reserved.data, reserved.size, MEM_COMMIT, PAGE_READWRITE))
     fail(ERROR_MEMORY, "out of memory: cannot have %zu bytes: Windows error %lu", reserved.size, GetLastError());
