@@ -88,6 +88,13 @@ VECTOR double zero_unless_below(double x, double limit) {
   return x;
 }
 
+VECTOR uint64_t chosen_bits(bool takes_first, double a, double b) {
+  uint64_t first, second, mask = -(uint64_t)takes_first;
+  memcpy(&first, &a, sizeof a);
+  memcpy(&second, &b, sizeof b);
+  return (first & mask) | (second & ~mask);
+}
+
 VECTOR uint64_t saturated_long(double x) {
   return (uint64_t)(int64_t)zero_unless_below(x, 0x1p63) | -(uint64_t)(x >= 0x1p63) >> 1 |
          (uint64_t)(x <= -0x1p63) << 63;
@@ -114,8 +121,10 @@ BLOCK_KERNEL(double_add, 2, double, double, a + b)
 BLOCK_KERNEL(double_sub, 2, double, double, a - b)
 BLOCK_KERNEL(double_mul, 2, double, double, (a * b))
 BLOCK_KERNEL(double_div, 2, double, double, a / b)
-BLOCK_KERNEL(double_min, 2, double, double, ((a < b) | (a != a)) ? a : b) // NOLINT(misc-redundant-expression)
-BLOCK_KERNEL(double_max, 2, double, double, ((a > b) | (a != a)) ? a : b) // NOLINT(misc-redundant-expression)
+BLOCK_KERNEL(double_min, 2, double, uint64_t,
+             chosen_bits((a < b) | (a != a), a, b)) // NOLINT(misc-redundant-expression)
+BLOCK_KERNEL(double_max, 2, double, uint64_t,
+             chosen_bits((a > b) | (a != a), a, b)) // NOLINT(misc-redundant-expression)
 BLOCK_KERNEL(double_eq, 2, double, int32_t, a == b)
 BLOCK_KERNEL(double_lt, 2, double, int32_t, a < b)
 BLOCK_KERNEL(double_le, 2, double, int32_t, a <= b)
