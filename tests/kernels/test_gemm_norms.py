@@ -36,6 +36,14 @@ def block(rows, width, kind="before", depth=64, wide=96, offset=0.5, gain=1.0):
     return nodes, [{"x": normal(count, depth)} for count in rows], constants
 
 
+def constant_rows(width):
+    """Every other row is constant, and BERT's epsilon leaves its inverse deviation at a million."""
+    nodes, runs, constants = block([40], width, "after")
+    nodes[2] = node("LayerNormalization", ["h", "gain", "shift"], ["n"], epsilon=1e-12)
+    runs[0]["x"][::2] = 0
+    return nodes, runs, constants | {"bias": np.full(width, 3, np.float32)}
+
+
 def grouped(image, channels, groups, window, offset=0):
     nodes, runs, constants = product_cases.group_norm([image], channels, groups)
     nodes[0] = node("Conv", ["x", "w", "b"], ["c"], pads=[window // 2] * 4)
@@ -52,6 +60,7 @@ ROW_NORMS = {
     "split_k": lambda: block([24], 1024, "after", depth=2048, wide=32),
     "far_from_zero": lambda: block([50], 64, "after", offset=10),
     "product_beyond_half": lambda: block([50], 64, offset=20, gain=4000),
+    "constant_rows": lambda: constant_rows(224),
 }
 GROUP_NORMS = {
     "four_channels": lambda: grouped((2, 64, 16, 64), 64, 16, 3),

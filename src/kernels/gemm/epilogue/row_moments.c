@@ -47,7 +47,14 @@ void epilogue_find_moments(const Epilogue *epilogue, Point *rows, int count) {
   for (int row = 0; row < count; row++) {
     Val variance = k_fma(k, squares[row], k_real(k, KIR_F32, 1.0 / (double)problem->k.constant),
                          k_real(k, KIR_F32, norm->epsilon));
-    rows[row].moments[0] = k_unary(k, KIR_FAST_RSQRT, variance);
+    Val inverse = k_unary(k, KIR_FAST_RSQRT, variance);
+    if (norm->is_centred) {
+      // A constant row becomes the shift alone. Its inverse, which only epsilon bounds, would magnify the rounding of
+      // x * gain. Halves that differ at all have larger squares than the rounding of their mean leaves.
+      Val noise = k_mul(k, means[row], k_real(k, KIR_F32, 0x1p-14));
+      inverse = k_select(k, k_binary(k, KIR_LT, squares[row], k_mul(k, noise, noise)), zero, inverse);
+    }
+    rows[row].moments[0] = inverse;
     rows[row].moments[1] = means[row];
   }
 }
