@@ -156,7 +156,7 @@ void plan_choose_directions(Plan *plan, Arena *scratch) {
     int latest = 0;
     for (const BufferAccess *at = step->accesses.items; at < step->accesses.items + step->accesses.count; at++) {
       const Buffer *buffer = at->buffer;
-      if (buffer->kind == BUFFER_WEIGHT || dim_hint(buffer->count) * dtype_size(buffer->type) < LARGE_BYTES) continue;
+      if (buffer->kind == BUFFER_WEIGHT || dim_hint(buffer->count) < LARGE_BYTES / dtype_size(buffer->type)) continue;
       if (at->mode == ACCESS_READ && touched_by[buffer->id] <= i) latest = MAX(latest, touched_by[buffer->id]);
       touched_by[buffer->id] = i + 1;
     }
