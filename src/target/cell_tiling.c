@@ -15,12 +15,15 @@ enum {
   THREAD_WEIGHTS = 128, // that a thread of a team keeps in registers
   // Beyond this, what a group reads from shared memory on each step takes longer than an exchange through L2.
   REGISTER_SHARE = 160 << 10,
-  // Up to this, a team wins only while it needs few rows.
+  // Up to this, a cluster or a team wins over one group only while it needs few rows.
   SHARED_SHARE = 256 << 10,
   FEW_ROWS = 2,
 };
 
 static int64_t weight_bytes(CellSizes sizes) { return 4 * sizes.gates * sizes.units * sizes.units; }
+
+// Not every SM can join a cluster.
+static int cluster_sms(const Target *target) { return target->sm_count * 7 / 8; }
 
 // More rows for each chain only if the GPU could not otherwise run all chains at once. Gives false for teams that it
 // cannot.
@@ -36,11 +39,11 @@ static bool fits(CellTiling tiling, CellSizes sizes, int max_threads) {
 }
 
 // One group, or a cluster.
-static CellTiling local_tiling(const Target *target, CellSizes sizes) {
+static CellTiling local_tiling(const Target *target, CellSizes sizes, bool may_cluster) {
   int64_t bytes = weight_bytes(sizes), units = sizes.units;
   int max_threads = MIN(target->max_threads, MAX_THREADS);
   CellTiling tiling = {.groups = 1, .slices = 1};
-  if (target->has_clusters && target->has_mbarriers && bytes > SMALL_SHARE) {
+  if (may_cluster && target->has_clusters && target->has_mbarriers && bytes > SMALL_SHARE) {
     tiling.slices = CELL_CLUSTER_SLICES;
     while (tiling.groups < MAX_CLUSTER && (bytes > (int64_t)tiling.groups * SMALL_SHARE ||
                                            units * tiling.slices > (int64_t)tiling.groups * max_threads))
@@ -77,7 +80,11 @@ CellTiling cell_tiling(const Target *target, CellSizes sizes) {
   if (target->is_cpu)
     return (CellTiling){
         .groups = (int)ceil_div(sizes.units, target->vector_lanes), .units = target->vector_lanes, .slices = 1};
-  CellTiling tiling = local_tiling(target, sizes);
+  CellTiling tiling = local_tiling(target, sizes, true);
+  if (tiling.groups > 1 && weight_bytes(sizes) <= SHARED_SHARE) {
+    int64_t clusters = cluster_sms(target) / (tiling.groups * sizes.directions);
+    if (!dim_prefer_le(sizes.batch, dim_const(FEW_ROWS * clusters))) tiling = local_tiling(target, sizes, false);
+  }
   int64_t share = tiling.groups ? weight_bytes(sizes) / tiling.groups : INT64_MAX;
   if (target_has_teams(target) && share > REGISTER_SHARE) {
     // One warp for each scheduler is quickest, but leaves room for fewer teams.
@@ -87,9 +94,8 @@ CellTiling cell_tiling(const Target *target, CellSizes sizes) {
     if (team.groups) tiling = team;
   }
   if (!tiling.groups) return tiling;
-  // Not every SM can join a cluster.
   if (!tiling.is_team)
-    choose_rows(&tiling, sizes, tiling.groups > 1 ? target->sm_count * 7 / 8 : target->sm_count, tiling.slices);
+    choose_rows(&tiling, sizes, tiling.groups > 1 ? cluster_sms(target) : target->sm_count, tiling.slices);
   tiling.chunks = (int)ceil_div(sizes.units, (int64_t)tiling.slices * CELL_CHUNK);
   return tiling;
 }
