@@ -168,7 +168,7 @@ static void tuned_kernels_outlast_a_refit(Arena *arena) {
   const char *tuned_names = kernel_names(tuned), *untuned_names = kernel_names(untuned);
   EXPECT(strcmp(tuned_names, untuned_names) != 0);
   CostParameters costs = *target_costs(&tuned->target);
-  costs.gemm.group_start_ns = 1e6; // large tiles now win
+  costs.mma_sync.fill_ns = 1e6; // large tiles now win
   CardFamily refitted = {.costs = &costs};
   tuned->target.family = untuned->target.family = &refitted;
   EXPECT(strcmp(kernel_names(untuned), untuned_names) != 0);
