@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ._library import Error, Handle
+from ._library import Error, Handle, library
+from ._ort_value import DEFAULT_STREAM
 from ._values import Array, wrap_memory
 
 LEAST_BYTES = 256 << 10  # the library stages less in any case
@@ -48,7 +49,12 @@ class PinnedOutputs:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         block = self._take(size) if LEAST_BYTES <= size <= MOST_BYTES // 2 else None
-        return np.asarray(_Loan(block, self._returned, shape, dtype)) if block else np.empty(shape, dtype)
+        if not block:
+            return np.empty(shape, dtype)
+        loan = _Loan(block, self._returned, shape, dtype)
+        # A copy that the program began from the block's last array, as PyTorch's `non_blocking` does, may be under way.
+        library.tercel_session_synchronize(self._session, DEFAULT_STREAM)
+        return np.asarray(loan)
 
     def settle(self) -> None:
         with self._mutex:

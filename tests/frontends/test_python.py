@@ -260,7 +260,15 @@ def test_metadata_is_as_onnxruntime_gives_it():
 
 
 @pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
-@pytest.mark.parametrize("call", ["large_outputs('cuda', computes=False)", "outputs_beyond_the_pinned_limit()"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "large_outputs('cuda', computes=False)",
+        "outputs_beyond_the_pinned_limit()",
+        "outputs_wait_for_the_default_stream()",
+    ],
+)
 def test_large_outputs_are_page_locked_on_cuda(call):
     check = f"from tests.support import device_sessions; device_sessions.{call}"
-    succeeded(run(sys.executable, "-c", check, env=os.environ | {"LD_LIBRARY_PATH": str(STAND_IN)}, cwd=ROOT))
+    variables = {"LD_LIBRARY_PATH": str(STAND_IN), "PYTHONPATH": str(ROOT / "python")}
+    succeeded(run(sys.executable, "-c", check, env=os.environ | variables, cwd=ROOT))

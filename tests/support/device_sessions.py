@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import traceback
+from unittest import mock
 
 import numpy as np
 
@@ -48,6 +49,20 @@ def large_outputs(provider, computes=True):
     in_a_child(kept[-1][0].fill, 7)
     del session, y
     assert all((view == value).all() for view, value in kept)
+
+
+def outputs_wait_for_the_default_stream():
+    """Another library's asynchronous copy may still be reading the array that was dropped."""
+    from tercel import _pinned
+
+    pool, byte = _pinned.PinnedOutputs(open_product("cuda")._handle), np.dtype(np.uint8)
+    with mock.patch.object(_pinned, "library", wraps=_pinned.library) as library:
+        for _ in range(2):
+            pool.empty((1 << 20,), byte)
+            pool.settle()
+        library.tercel_session_synchronize.assert_not_called()
+        assert not pool.empty((1 << 20,), byte).flags.owndata
+        library.tercel_session_synchronize.assert_called_once_with(pool._session, _pinned.DEFAULT_STREAM)
 
 
 def outputs_beyond_the_pinned_limit():
