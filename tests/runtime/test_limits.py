@@ -80,7 +80,9 @@ def doubling_size():
 
 
 def long_recurrence():
-    graph = "g (float[2] x) => (float y) { a = Expand(one, shape)  y = RNN<hidden_size=1, clip=1.0>(a, one, one) }"
+    """The fused cell lacks this activation, so the layer runs as a loop."""
+    layer = 'RNN<hidden_size=1, activations=["Softsign"]>(a, one, one)'
+    graph = f"g (float[2] x) => (float y) {{ a = Expand(one, shape)  y = {layer} }}"
     return parse(graph, one=np.ones((1, 1, 1), np.float32), shape=ints(1 << 40, 1, 1))
 
 
