@@ -25,6 +25,7 @@ typedef struct Case {
 static const Case CASES[] = {
     {"Linear", "1x4096x1024", {"fp32", "fp16"}, CHECK},
     {"Linear", "37x75x51", {"fp32", "fp16"}, CHECK},
+    {"Linear", "128x128x4096", {"fp32", "fp16"}, CHECK}, // split-K
     {"Linear", "520x1032x392", {"fp32", "tf32", "fp16", "bf16", "fp16acc"}, CHECK},
     {"MatMul", "136x136x2056", {"fp16"}, CHECK},
     {"MatMulNBits", "1x4096x1024", {"fp16"}, CHECK},
