@@ -24,7 +24,7 @@ typedef struct AttentionCandidate {
 } AttentionCandidate;
 
 typedef struct AttentionSearch {
-  const AttentionKernel *kernel;
+  const AttentionKernel *kernel; // a copy, as the ranking outlives the generator's call
   Gen *gen;
   const Target *target;
   int head_dim, value_dim;
@@ -181,7 +181,9 @@ AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
   Gen *gen = kernel->gen;
   const Axis *axes = gen->step->body.axes;
   AttentionSearch *s = NEW(gen->arena, AttentionSearch, 1);
-  *s = (AttentionSearch){.kernel = kernel,
+  AttentionKernel *copy = NEW(gen->arena, AttentionKernel, 1);
+  *copy = *kernel;
+  *s = (AttentionSearch){.kernel = copy,
                          .gen = gen,
                          .target = gen->target,
                          .head_dim = kernel->head_dim,
