@@ -20,6 +20,7 @@ static NvidiaTier tier_of_instruction(const KirInstruction *instruction) {
   case KIR_NEEDS_TMA:
   case KIR_NEEDS_WGMMA:
   case KIR_NEEDS_CLUSTERS: return TIER_TMA;
+  case KIR_NEEDS_FRAGMENTS:
   case KIR_NEEDS_TENSOR_CORES: return TIER_TENSOR_CORES;
   default: return TIER_FMA;
   }
