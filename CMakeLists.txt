@@ -33,9 +33,16 @@ set_source_files_properties(src/device/cpu/evaluator.c src/device/cpu/access.c s
                             PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 # These run once for each node or kernel, and spend their time in what they call.
 file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS src/onnx/ops/*.c src/onnx/lower/*.c src/passes/*.c src/plan/*.c
-     src/kernels/*.c src/emit/spirv/*.c src/emit/wgsl/*.c src/api/report/*.c)
+     src/kernels/*.c src/emit/spirv/*.c src/emit/wgsl/*.c src/api/report/*.c src/graph/build_*.c)
 list(FILTER cold_sources EXCLUDE REGEX "/src/(kernels/cost/|plan/split/|plan/memory_plan)")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT TERCEL_SANITIZE)
+  # Errors leave the compiler by longjmp, so only a debugger needs its unwind tables: they go where `strip` removes them.
+  file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS src/onnx/*.c src/shape/*.c src/graph/*.c src/passes/*.c src/plan/*.c
+       src/kernels/*.c src/kir/*.c src/emit/*.c src/api/report/*.c)
+  set_property(SOURCE ${compiler_sources} APPEND PROPERTY COMPILE_OPTIONS
+               "$<$<CONFIG:Release>:-fno-asynchronous-unwind-tables;-fno-unwind-tables;-g1>")
+endif()
 if(TERCEL_SANITIZE)
   add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -gline-tables-only)
   add_link_options(-fsanitize=address,undefined)
