@@ -59,7 +59,7 @@ target_link_libraries(tercel PRIVATE -nodefaultlibs ${libraries})
 execute_process(COMMAND ${EMSCRIPTEN_ROOT_PATH}/em-config BINARYEN_ROOT OUTPUT_VARIABLE binaryen
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 set(tools ${CMAKE_CURRENT_SOURCE_DIR}/tools)
-file(GLOB tool_scripts ${tools}/*.mjs)
+file(GLOB tool_scripts ${tools}/*.mjs src/streams.js)
 add_custom_command(OUTPUT package/src/tercel.wasm DEPENDS tercel ${tool_scripts} VERBATIM
                    COMMAND ${CMAKE_CROSSCOMPILING_EMULATOR} ${tools}/finish.mjs ${binaryen}/bin/wasm-opt
                            $<TARGET_FILE:tercel> package/src/tercel.wasm)

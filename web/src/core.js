@@ -5,6 +5,7 @@
 // `call` enters the same function again once the promise has settled. One call may be in progress at a time.
 import { env } from './env.js';
 import { readBytes } from './files.js';
+import { joinStreams } from './streams.js';
 import { Threads } from './threads.js';
 
 const UNWINDING = 1;
@@ -62,7 +63,7 @@ function fuseMultiplyAdds(bytes) {
 // One file serves with and without threads. Only the flag that says that its memory is shared differs.
 async function compile(shared) {
   try {
-    const bytes = new Uint8Array(await readBytes(wasmSource(), 'tercel.wasm'));
+    const bytes = joinStreams(await WebAssembly.compile(await readBytes(wasmSource(), 'tercel.wasm')));
     const flags = String.fromCharCode(...bytes.subarray(0, 8192)).indexOf(MEMORY_IMPORT) + MEMORY_IMPORT.length;
     fuseMultiplyAdds(bytes);
     if (shared) bytes[flags] |= SHARED;

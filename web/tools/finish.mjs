@@ -4,6 +4,7 @@
 import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { nameByLikeness } from './order.mjs';
+import { splitStreams } from './split.mjs';
 import { unfuse } from './unfuse.mjs';
 
 const FEATURES = 'simd threads bulk-memory sign-ext nontrapping-float-to-int mutable-globals reference-types multivalue';
@@ -45,3 +46,4 @@ writeFileSync(finished, nameByLikeness(readFileSync(finished)));
 optimize(finished, finished, '--reorder-functions-by-name', ...small, '--flatten', '--rereloop', '-Oz');
 writeFileSync(finished, unfuse(readFileSync(finished)));
 binaryen(finished, '--quiet'); // fails unless it is valid without relaxed SIMD
+writeFileSync(finished, splitStreams(readFileSync(finished)));
