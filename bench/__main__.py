@@ -119,6 +119,15 @@ def _add_quantized_flags(parser: argparse.ArgumentParser) -> None:
     add("--runs", type=int, default=30, help="timed runs")
 
 
+def _add_encoders_flags(parser: argparse.ArgumentParser) -> None:
+    add_session_flags(parser)
+    add = parser.add_argument
+    add("--count", type=int, default=40, help="of sizes")
+    add("--seed", type=int, default=0, help="of the first size; the others have the following seeds")
+    add("--seconds", type=float, default=0.02, help="of each timing, warm-up included")
+    add("--against", type=Path, metavar="FILE", help="what --json wrote for another build")
+
+
 def _add_float8_flags(parser: argparse.ArgumentParser) -> None:
     _add_tercel_flags(parser, "fp16")
     add = parser.add_argument
@@ -180,6 +189,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_tokens_flags(command("tokens", "time language models beside onnxruntime-genai"))
     _add_latency_flags(command("latency", "measure how steady latency and memory are"))
     _add_control_flags(command("control", "time recurrent layers, loops and detectors beside cuDNN and ONNX Runtime"))
+    _add_encoders_flags(command("encoders", "profile a transformer layer at many sizes, and list the slow kernels"))
     _add_quantized_flags(command("quantized", "check and time 4-bit and 8-bit models beside float16"))
     _add_float8_flags(command("float8", "time float8 beside cuBLASLt and float16"))
     _add_streaming_flags(command("streaming", "check and time a model of twice its memory budget"))
@@ -254,6 +264,10 @@ def main() -> int:
         from bench.studies import control
 
         return 0 if control.run(settings) else 1
+    if settings.command == "encoders":
+        from bench.studies import encoders
+
+        return 0 if encoders.run(settings) else 1
     if settings.command == "fill":
         with ThreadPoolExecutor() as pool:
             print(*pool.map(lambda file: seeding.fill_case(file, settings.models / "filled"), settings.files), sep="\n")

@@ -12,9 +12,11 @@ import tercel
 from bench.cases import operator_case
 from bench.report import chart, table
 from bench.rows import AttentionRow, MemoryRow, ProductRow
+from bench.studies import encoders
 from bench.subject import judge
 from tests.support.harness import BUILD, ROOT, run, succeeded
 from zoo import seeding
+from zoo.decoder import Noise
 from zoo.models import Input, Model, make_inputs
 from zoo.reference import Reference, relative_l2
 
@@ -113,3 +115,17 @@ def test_the_sweep_checks_and_times_an_operator_in_every_setting(tmp_path):
     rows = json.loads((tmp_path / "rows").read_text())["rows"]
     assert sorted(row["setting"] for row in rows) == ["alone", "alone", "convs", "convs", "nhwc", "nhwc"]
     assert all(size["us"] > 0 and size["error"] < 1e-5 for row in rows for size in row["sizes"])
+
+
+def test_the_sweep_of_encoders_finds_a_kernel_far_below_its_neighbours(tmp_path):
+    def kernel(name, share, microseconds=100):
+        return {"kernels": [{"name": name, "microseconds": microseconds, "roofline_share": share}]}
+
+    results = {f"usual{share}": kernel("matmul_mma_128x128_w4_s3", share) for share in (0.4, 0.45, 0.5, 0.55)}
+    results |= {"slow": kernel("matmul_mma_96x64_w4_s2", 0.2), "short": kernel("matmul_mma_16x16_w1_s2", 0.01, 3)}
+    results |= {"another kind": kernel("attention_mma_64x64_w4", 0.2)}
+    assert [line[0] for line in encoders.cliffs(results)] == ["slow"]
+
+    model, inputs = encoders.write(Noise(tmp_path, 64, 64 * 192), encoders.Encoder(2, 10, 2, 32, 128, 8))
+    (tokens,) = tercel.InferenceSession(model, providers=["cpu"]).run(None, inputs)
+    assert tokens.shape == (2, 10, 64) and 0.5 < tokens.std() < 2
