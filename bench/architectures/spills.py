@@ -48,7 +48,7 @@ class Assembled:
         return self.spills[key]
 
     def save(self) -> None:
-        self.path.write_text(json.dumps(self.spills))
+        self.path.write_text(json.dumps(self.spills.copy()))
 
 
 def _fnv(code: str) -> str:
@@ -78,8 +78,13 @@ def check(settings: Namespace, chosen: list[Case]) -> bool:
     """True if no kernel spills."""
     spilling, assembled = 0, Assembled(settings.models / "spills.json")
     with ThreadPoolExecutor(settings.at_once or os.cpu_count()) as pool:
+        # Every job is queued at once, so that no processor waits for the slowest file of a target.
+        jobs = {
+            target: pool.map(functools.partial(_settled_kernels, settings, assembled, target), chosen)
+            for target in settings.target
+        }
         for target in settings.target:
-            results = list(pool.map(functools.partial(_settled_kernels, settings, assembled, target), chosen))
+            results = list(jobs[target])
             assembled.save()
             users = {
                 code: f"{name} of {case[2].parent.name}"
