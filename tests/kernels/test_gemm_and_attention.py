@@ -43,6 +43,13 @@ def test_other_tilings_are_exact(cases, backend, rank, monkeypatch):
     succeeded(on_backend(backend, "test", cases / "exact", "--precision=fp16", "--rtol=0", "--atol=0"))
 
 
+@pytest.mark.parametrize("backend", ["sm_86", *gpu_backends()])
+def test_weights_beyond_the_cache_are_read_once_for_each_band_of_an_open_m(tmp_path, backend):
+    nodes, _, constants = product_cases.linear(1, 328, 2048)
+    product_cases.write(tmp_path, nodes, [{"x": product_cases.integers(m, 2048)} for m in (1170, 150)], constants)
+    succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--rtol=0", "--atol=0"))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["linear_residual", "linear_odd_columns", "gated_conv"])
 def test_each_tile_shape_of_mma_sync_is_exact(cases, name):

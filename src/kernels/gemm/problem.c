@@ -91,6 +91,21 @@ Val gemm_in_order(const GemmProblem *problem, Val turn, Dim count) {
   return problem->step->gemm.walks_backward ? k_sub(gen->k, gen_size(gen, dim_plus(count, -1)), turn) : turn;
 }
 
+// The last band holds the tiles along M that are left, which costs a division.
+static TileOrigin origin_in_ragged_bands(const GemmProblem *problem, Val number, int band) {
+  KirBuilder *k = problem->gen->k;
+  Dim count_m = gemm_tiles_m(problem, &problem->config), count_n = tiles_n(problem);
+  Val of_batch[2], of_band[2];
+  gen_unflatten(problem->gen, number, 2, (Dim[]){problem->batch, dim_mul(count_m, count_n)}, of_batch);
+  gen_unflatten(problem->gen, of_batch[1], 2, (Dim[]){count_m, dim_times(count_n, band)}, of_band);
+  Val first = k_times(k, of_band[0], band);
+  Val height = k_with(k, KIR_MIN, k_sub(k, gen_size(problem->gen, count_m), first), band);
+  Val column = k_binary(k, KIR_UDIV, of_band[1], height);
+  Val row = k_add(k, first, k_sub(k, of_band[1], k_mul(k, column, height)));
+  return gemm_tile_at(problem, of_batch[0], k_times(k, row, problem->config.tile_m),
+                      k_times(k, column, problem->config.tile_n));
+}
+
 // Grouped rasterisation: consecutive tiles go along M within a band before they go along N, so that the workgroups in
 // flight share both operands in L2.
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
@@ -98,12 +113,17 @@ TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
   Dim count_m = gemm_tiles_m(problem, &problem->config);
   int band = MAX_BAND / 2;
   if (dim_is_const(count_m) && count_m.constant <= MAX_BAND) band = (int)count_m.constant;
+  number = gemm_in_order(problem, number, gemm_tile_count(problem));
+  // Each band reads all of B, which does no harm while that stays in L2.
+  double b_bytes = (double)dim_hint(problem->n) * (double)dim_hint(problem->k) * dtype_size(problem->type);
+  if (!dim_proves_multiple(count_m, band) && problem->typical_m > problem->config.tile_m &&
+      b_bytes > (double)problem->gen->target->l2_bytes / 4)
+    return origin_in_ragged_bands(problem, number, band);
   while (!dim_proves_multiple(count_m, band)) band /= 2;
   Dim extents[] = {problem->batch, dim_div(count_m, dim_const(band)), tiles_n(problem), dim_const(band)};
   Val at[4] = {k_int(k, 0), k_int(k, 0), k_int(k, 0), k_int(k, 0)};
   int first = 0;
   while (first < 3 && dim_is(extents[first], 1)) first++;
-  number = gemm_in_order(problem, number, gemm_tile_count(problem));
   gen_unflatten(problem->gen, number, 4 - first, extents + first, at + first);
   return gemm_tile_at(problem, at[0], k_times(k, k_add(k, k_times(k, at[1], band), at[3]), problem->config.tile_m),
                       k_times(k, at[2], problem->config.tile_n));
