@@ -162,8 +162,8 @@ static void decide(Planner *planner, NodeState *state) {
   if (node->prim == PRIM_CARRIED) loop_require_initial(planner, state);
   // Only inputs, aliased outputs and the values that loops carry have a place before they are decided.
   if (state->place && node->prim == PRIM_CONCAT) want_parts(planner, state);
-  if (state->place && node->prim == PRIM_SCATTER) start_scatter(planner, state);
-  if (!state->requests.count && !state->wanted.count && !state->is_pinned) return;
+  bool scatters_in_place = state->place && node->prim == PRIM_SCATTER;
+  if (!state->requests.count && !state->wanted.count && !state->is_pinned && !scatters_in_place) return;
   if (passes_place_on(planner, state)) return;
   state->is_pinned |= needs_own_buffer(node);
   state->is_unrolled = node->prim == PRIM_REDUCE && is_small_window(planner, node);
@@ -171,6 +171,8 @@ static void decide(Planner *planner, NodeState *state) {
   for (int i = 0; i < state->wanted.count; i++)
     if (state->wanted.items[i] != own)
       add_request(planner, root_request(start_group(planner, node, state->wanted.items[i])));
+  // Groups run in the reverse of this order, so the scatter precedes the copies of its result.
+  if (scatters_in_place) start_scatter(planner, state);
 
   int key_axis = bias_key_axis(planner, state);
   if (state->is_weight)
