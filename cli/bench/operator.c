@@ -3,6 +3,7 @@
 
 #include <ctype.h>
 #include <math.h>
+#include <string.h>
 
 static const double LAYER_NORM_EPSILON = 1e-5;
 
@@ -205,12 +206,54 @@ static double attention_at(const Problem *problem, int64_t index) {
   return sum / total;
 }
 
-// One query for each head, as when a language model generates a token.
+// One query for each head, as when a language model generates a token. Its key and value go to the end of the caches.
 static void describe_decode_attention(Problem *problem) {
+  static const char *const INPUTS[] = {"qkv", "", "", "k", "v", "last", "total"};
+  int64_t batch = problem->sizes[0], heads = problem->sizes[1], tokens = problem->sizes[2], depth = problem->sizes[3];
   describe_attention(problem);
-  problem->result.sizes[2] = problem->operands[0].shape.sizes[2] = 1;
-  problem->attributes[0].number = false;
-  count_gemm_flops(problem, 2 * (double)problem->sizes[2]);
+  problem->op = "GroupQueryAttention";
+  problem->domain = "com.microsoft";
+  memcpy(problem->inputs, INPUTS, sizeof INPUTS);
+  problem->result = (Shape){3, {batch, 1, heads * depth}};
+  problem->operands[0] = input("qkv", (Shape){3, {batch, 1, 3 * heads * depth}}, 2);
+  problem->operands[1].output = "next_k";
+  problem->operands[2].output = "next_v";
+  problem->operands[3] = integers(input("last", (Shape){1, {batch}}, 0), TERCEL_INT32, tokens - 1, tokens - 1);
+  problem->operands[4] = integers(constant("total", (Shape){0}, 0), TERCEL_INT32, tokens, tokens);
+  problem->attributes[0] = number("num_heads", 0, heads);
+  problem->attributes[1] = number("kv_num_heads", 0, heads);
+  count_gemm_flops(problem, 2 * (double)tokens);
+}
+
+// Floats from 0 to twice their scale.
+static BenchOperand positive(BenchOperand operand) {
+  operand.centre = operand.scale;
+  return operand;
+}
+
+static void describe_suppression(Problem *problem) {
+  int64_t boxes = problem->sizes[0], most = problem->sizes[1];
+  problem->op = "NonMaxSuppression";
+  problem->operands[0] = positive(input("boxes", (Shape){3, {1, boxes, 4}}, 1));
+  problem->operands[1] = input("scores", (Shape){3, {1, 1, boxes}}, 1);
+  problem->operands[2] = integers(constant("most", (Shape){1, {1}}, 0), TERCEL_INT64, most, most);
+  problem->operands[3] = constant("overlap", (Shape){1, {1}}, 0);
+  problem->operands[3].centre = 0.5;
+  problem->result = (Shape){2, {most, 3}};
+  problem->result_integer = TERCEL_INT64;
+  problem->takes_only_float32 = true;
+}
+
+static void describe_roi_align(Problem *problem) {
+  enum { SIDE = 7 };
+  int64_t channels = problem->sizes[0], side = problem->sizes[1], boxes = problem->sizes[2];
+  problem->op = "RoiAlign";
+  problem->operands[0] = input("x", (Shape){4, {1, channels, side, side}}, 1);
+  problem->operands[1] = positive(input("boxes", (Shape){2, {boxes, 4}}, (double)side / 2));
+  problem->operands[2] = integers(input("images", (Shape){1, {boxes}}, 0), TERCEL_INT64, 0, 0);
+  problem->attributes[0] = number("output_height", 0, SIDE);
+  problem->attributes[1] = number("output_width", 0, SIDE);
+  problem->result = (Shape){4, {boxes, channels, SIDE, SIDE}};
 }
 
 static void describe_on_rows(Problem *problem, const char *op) {
@@ -245,6 +288,12 @@ static void describe_scatter_add(Problem *problem) {
 static void describe_cumulative_sum(Problem *problem) {
   describe_on_rows(problem, "CumSum");
   problem->operands[1] = integers(constant("axis", (Shape){0}, 0), TERCEL_INT64, 1, 1);
+}
+
+static void describe_column_sum(Problem *problem) {
+  describe_on_rows(problem, "ReduceSum");
+  problem->operands[1] = integers(constant("axes", (Shape){1, {1}}, 0), TERCEL_INT64, 0, 0);
+  problem->result.sizes[0] = 1;
 }
 
 static void describe_top_k(Problem *problem) {
@@ -305,6 +354,9 @@ static const BenchOperator OPERATORS[] = {
     {"Gather", "ROWSxWIDTHxTAKEN", "4x65536x1", 3, 3, describe_gather, gather_at},
     {"ScatterAdd", "ROWSxWIDTH", "1024x1024", 2, 2, describe_scatter_add, NULL},
     {"CumSum", "ROWSxWIDTH", "4096x4096", 2, 2, describe_cumulative_sum, NULL},
+    {"ColumnSum", "ROWSxWIDTH", "4096x4096", 2, 2, describe_column_sum, NULL},
+    {"NonMaxSuppression", "BOXESxMOST", "8400x100", 2, 2, describe_suppression, NULL},
+    {"RoiAlign", "CHANNELSxSIDExBOXES", "256x50x300", 3, 3, describe_roi_align, NULL},
     {"TopK", "ROWSxWIDTHxK", "16x65536x100", 3, 3, describe_top_k, NULL},
     {"Transpose", "ROWSxWIDTH", "4096x4096", 2, 2, describe_transpose, transpose_at},
     {"Softmax", "ROWSxWIDTH", "4096x4096", 2, 2, describe_softmax, softmax_at},

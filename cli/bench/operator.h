@@ -4,13 +4,15 @@
 
 #include "formats/element.h"
 
-enum { MAX_OPERANDS = 4, MAX_SIZES = 7 };
+enum { MAX_OPERANDS = 7, MAX_SIZES = 7 };
 
 typedef struct BenchOperand {
   const char *name;
   Shape shape;
   bool is_constant;
-  double scale;        // floats are uniform within this of 0
+  double scale; // floats are uniform within this of `centre`
+  double centre;
+  const char *output;  // or NULL: a further output, which is bound to the same tensor
   tercel_type integer; // if not 0, it holds integers of this type instead
   int64_t least, most; // of those integers
   tercel_value *value;
@@ -39,13 +41,14 @@ typedef struct Problem {
   const char *second_output;           // if the operator must have one; it is no output of the model
   BenchOperand operands[MAX_OPERANDS]; // up to the first without a name
   Attribute attributes[4];             // likewise
-  const EarlierNode *earlier;          // or NULL; up to the first without an op. The operator then takes `inputs`.
-  const char *inputs[MAX_OPERANDS];
+  const EarlierNode *earlier;          // or NULL; up to the first without an op
+  const char *inputs[MAX_OPERANDS];    // if the operator does not simply take the operands
   Shape result;
   tercel_type result_integer; // 0 for a float result
-  double terms;               // that the reference adds up for one element
-  double flops;               // of its GEMMs; 0 if it has none
-  double read_elements;       // 0 if it reads its operands whole
+  bool takes_only_float32;
+  double terms;         // that the reference adds up for one element
+  double flops;         // of its GEMMs; 0 if it has none
+  double read_elements; // 0 if it reads its operands whole
 } Problem;
 
 typedef struct BenchOperator {

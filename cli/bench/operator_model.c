@@ -65,10 +65,12 @@ static void put_graph(ProtoWriter *writer, const Problem *problem, tercel_type t
     put_earlier_node(writer, earlier);
   size_t node = proto_begin(writer, GRAPH_NODES);
   put_names(writer, NODE_INPUTS, problem->inputs, MAX_OPERANDS);
-  for (const BenchOperand *operand = problem->operands; operand < end && !problem->earlier; operand++)
+  for (const BenchOperand *operand = problem->operands; operand < end && !problem->inputs[0]; operand++)
     proto_put_string(writer, NODE_INPUTS, operand->name);
   proto_put_string(writer, NODE_OUTPUTS, "y");
   if (problem->second_output) proto_put_string(writer, NODE_OUTPUTS, problem->second_output);
+  for (const BenchOperand *operand = problem->operands; operand < end; operand++)
+    if (operand->output) proto_put_string(writer, NODE_OUTPUTS, operand->output);
   proto_put_string(writer, NODE_OP, problem->op);
   if (problem->domain) proto_put_string(writer, NODE_DOMAIN, problem->domain);
   for (size_t i = 0; i < COUNT_OF(problem->attributes) && problem->attributes[i].name; i++)
@@ -81,6 +83,8 @@ static void put_graph(ProtoWriter *writer, const Problem *problem, tercel_type t
       put_port(writer, GRAPH_INPUTS, operand->name, tercel_value_type(operand->value), operand->shape);
   }
   put_port(writer, GRAPH_OUTPUTS, "y", problem->result_integer ? problem->result_integer : type, problem->result);
+  for (const BenchOperand *operand = problem->operands; operand < end; operand++)
+    if (operand->output) put_port(writer, GRAPH_OUTPUTS, operand->output, type, operand->shape);
   proto_end(writer, graph);
 }
 

@@ -69,7 +69,7 @@ static Failure make_operand(BenchOperand *operand, tercel_type type, uint64_t *s
     double fraction = random_fraction(seed), choices = (double)(operand->most - operand->least + 1);
     element_set(operand->value, i,
                 operand->integer ? (double)operand->least + floor(fraction * choices)
-                                 : (2 * fraction - 1) * operand->scale);
+                                 : operand->centre + (2 * fraction - 1) * operand->scale);
   }
   return NULL;
 }
@@ -89,6 +89,7 @@ static Failure open_runner(const OperatorTrial *trial, const tercel_options *opt
     TRY(checked(tercel_value_create(runner->session, tercel_value_type(operand->value), operand->shape.rank,
                                     operand->shape.sizes, &value)));
     feed_add(&runner->feed, operand->name, value);
+    runner->feed.entries[runner->feed.count - 1].output = operand->output;
     TRY(checked(tercel_value_copy(value, operand->value)));
   }
   return feed_bind(&runner->feed, runner->context);
@@ -102,8 +103,9 @@ static void runner_release(Runner *runner) {
 
 static Failure open_on_device(Row *row) {
   uint64_t seed = 1;
+  tercel_type type = row->trial.problem.takes_only_float32 ? TERCEL_FLOAT32 : row->trial.precision->type;
   for (int i = 0; i < MAX_OPERANDS && row->trial.problem.operands[i].name; i++)
-    TRY(make_operand(&row->trial.problem.operands[i], row->trial.precision->type, &seed));
+    TRY(make_operand(&row->trial.problem.operands[i], type, &seed));
   tercel_options *options = row->trial.arguments->options;
   if (row->trial.provider) TRY(checked(tercel_options_set(options, "provider", row->trial.provider)));
   TRY(checked(tercel_options_set(options, "precision", row->trial.precision->name)));
@@ -147,7 +149,7 @@ static void compare_with_float64(Row *row) {
 
 static Failure measure_error(Row *row) {
   const tercel_value *output = tercel_context_output(row->tested.context, 0);
-  Shape shape = row->trial.problem.result;
+  Shape shape = value_shape(output);
   TRY(checked(tercel_value_create(NULL, tercel_value_type(output), shape.rank, shape.sizes, &row->result)));
   TRY(checked(tercel_value_copy(row->result, output)));
   if (row->trial.kind->reference && !row->trial.checks_every_element) return compare_with_float64(row), NULL;

@@ -10,7 +10,10 @@ from tests.support.harness import assert_refused, succeeded, tercel
 from tests.support.lavapipe import needs_lavapipe, on_lavapipe
 
 needs_stand_in = pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in driver is built on Linux only")
-EVERYWHERE = "gemv _4bit conv_halo attention_mma recurrent rows map scatter_combine scan sort"
+EVERYWHERE = (
+    "gemv _4bit conv_halo attention_mma attention_decoding recurrent rows columns map scatter_combine scan sort"
+)
+EVERYWHERE += " box_pool"
 FAMILIES = {
     "86": f"{EVERYWHERE} matmul_fma matmul_mma conv_fma conv_mma attention_fma _split",
     "90": f"{EVERYWHERE} _persistent matmul_wgmma_fp32 matmul_wgmma conv_wgmma attention_wgmma _float8",
@@ -33,6 +36,7 @@ def test_a_device_that_computes_nothing_fails_in_every_family(architecture):
     assert done.returncode == 1
     assert "PASSED" not in done.stdout
     assert re.search(r"\nMatMulInteger .* FAILED .* differ", done.stdout)
+    assert re.search(r"\nNonMaxSuppression .* FAILED", done.stdout)
     assert [family for family in FAMILIES[architecture].split() if family not in done.stdout] == []
 
 
