@@ -56,5 +56,8 @@ void accumulators_transpose_pairs(Accumulators *acc);              // likewise r
 void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, Preload which);
 // Runs the epilogue on consecutive chunks. Without `values`, it takes the thread's own accumulators from chunk 0 on.
 void accumulators_finish(const Accumulators *acc, Val first_chunk, int count, const ValVector *values);
+// The same for all of a tile on mma.sync, after any sliced-K and split-K. `warp_k` and `split` say which part of K this
+// is.
+void accumulators_reduce_and_finish(const Accumulators *acc, Val warp_k, Val split);
 
 #endif
