@@ -16,6 +16,8 @@ def main() -> int:
     add_session_flags(parser)
     add = parser.add_argument
     add("--rows", type=list_of(), default="*", help="the cases, with wildcards")
+    add("--random", type=int, default=0, metavar="COUNT", help="draw as many cases in place of the table's")
+    add("--seed", type=int, default=0, help="of the first case that is drawn; each is named after its own")
     add("--usual-only", action="store_true", help="leave out the tenfold sizes")
     add("--seconds", type=float, default=0.03, help="of each timing, for both runtimes together")
     add("--jobs", type=int, default=1, help="cases at a time; on a GPU they take turns to be timed")

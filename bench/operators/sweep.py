@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 import tercel
 from bench.cases import Arrays
-from bench.operators import table, unusual
+from bench.operators import drawn, table, unusual
 from bench.operators.table import Case, normal
 from bench.peers.ort import bound
 from bench.tercel_contender import settled
@@ -76,6 +76,8 @@ def _settings(case: Case, factor: int) -> Iterator[tuple[str, bytes, Arrays]]:
 
 
 def _error(actual: Array, expected: Array) -> float:
+    if np.array_equal(actual, expected):  # with infinities too
+        return 0
     return relative_l2(actual, expected) if actual.shape == expected.shape else np.inf
 
 
@@ -100,21 +102,36 @@ def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
 
 
 @cache
-def _table() -> dict[str, Case]:
-    return {case.name: case for case in (*table.cases(), *unusual.cases())}
+def _table(seeds: range) -> dict[str, Case]:
+    return {case.name: case for case in (map(drawn.case, seeds) if seeds else (*table.cases(), *unusual.cases()))}
+
+
+def _cases(settings: Namespace) -> dict[str, Case]:
+    return _table(range(settings.seed, settings.seed + settings.random))
+
+
+def _peer_runs(case: Case) -> bool:
+    _, model, inputs = next(_settings(case, 1))
+    try:
+        return bool(_peer(model, "cpu").run(None, inputs)[0].size)
+    except Exception:
+        return False
 
 
 def _sweep(settings: Namespace, name: str) -> list[Result]:
-    case, rows = _table()[name], dict[str, Result]()
+    case, rows = _cases(settings)[name], dict[str, Result]()
+    if settings.random and not _peer_runs(case):
+        return []
+    about = {"name": name, "case": drawn.describe(case) if settings.random else ""}
     try:
         for factor in FACTORS[: 1 if settings.usual_only else None]:
             for setting, model, inputs in _settings(case, factor):
-                row = rows.setdefault(setting, {"name": name, "setting": setting, "sizes": []})
+                row = rows.setdefault(setting, {**about, "setting": setting, "sizes": []})
                 row["sizes"].append(_measure(settings, model, inputs))
                 if not row["sizes"][-1]["error"] <= case.bound:
                     row["failure"] = f"differs by {row['sizes'][-1]['error']:.2g}"
     except Exception as cause:  # ONNX Runtime's errors have no common base
-        return [{"name": name, "setting": "", "sizes": [], "failure": str(cause)[:200]}]
+        return [{**about, "setting": "", "sizes": [], "failure": str(cause)[:200]}]
     return list(rows.values())
 
 
@@ -132,13 +149,23 @@ def _outgrows(row: Result) -> bool:
 def _line(row: Result) -> str:
     cells = (f"{s['us']:10.0f}{s['peer_us']:10.0f}{s['us'] / s['peer_us']:7.2f}" for s in row["sizes"])
     note = row.get("failure") or ("grows faster than its work" if _outgrows(row) else "")
-    return f"{row['name']:32}{row['setting']:7}{''.join(cells)}  {note}".rstrip()
+    return f"{row['name']:32}{row['setting']:7}{''.join(cells)}  {note} {row['case']}".rstrip()
+
+
+def _time_again(settings: Namespace, rows: list[Result], deadline: float) -> None:
+    """Jobs side by side disturb each other's caches, so the rows that miss a bound get another turn alone. Each time
+    stays the least that was seen, the peer's too."""
+    timed = {(row["name"], row["setting"]): row for row in rows if row["sizes"]}
+    for name in dict.fromkeys(row["name"] for row in timed.values() if _ratio(row) > SLOW or _outgrows(row)):
+        for again in _sweep(settings, name) if time.monotonic() < deadline else []:
+            for old, new in zip(timed.get((name, again["setting"]), again)["sizes"], again["sizes"], strict=False):
+                old.update({key: min(old[key], new[key]) for key in ("us", "peer_us", "pass_us")})
 
 
 def run(settings: Namespace) -> bool:
     if settings.provider != "cpu":
         onnxruntime.preload_dlls()
-    names = [name for name in _table() if any(fnmatch(name, pattern) for pattern in settings.rows)]
+    names = [name for name in _cases(settings) if any(fnmatch(name, pattern) for pattern in settings.rows)]
     rows: list[Result] = []
     deadline = time.monotonic() + settings.timeout
     lock = nullcontext() if settings.provider == "cpu" else multiprocessing.Lock()
@@ -150,6 +177,8 @@ def run(settings: Namespace) -> bool:
             except multiprocessing.TimeoutError:
                 print(f"stopped after {done} of {len(names)} cases")
                 break
+    if settings.jobs > 1 and settings.provider == "cpu":
+        _time_again(settings, rows, deadline)
     rows.sort(key=lambda row: ("failure" in row, _ratio(row)), reverse=True)
     print(f"{'case':39}{'us':>10}{'peer us':>10}{'ratio':>7}{'10x: us':>10}{'peer us':>10}{'ratio':>7}")
     print(*map(_line, rows), sep="\n")

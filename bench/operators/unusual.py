@@ -11,7 +11,7 @@ from zoo.models import Array
 KINDS = (np.uint8, np.int32, np.int64, np.float16, np.float64, np.bool_)
 
 
-def _of(kind: Any, *shape: int) -> Array:
+def of_kind(kind: Any, *shape: int) -> Array:
     return (
         normal(*shape, dtype=kind)
         if np.dtype(kind).kind == "f"
@@ -20,7 +20,7 @@ def _of(kind: Any, *shape: int) -> Array:
 
 
 def _typed(kind: Any, rows: int, *rest: int, **others: Callable[[int], Array]) -> Inputs:
-    return lambda n: {"x": _of(kind, rows * n, *rest), **{name: make(n) for name, make in others.items()}}
+    return lambda n: {"x": of_kind(kind, rows * n, *rest), **{name: make(n) for name, make in others.items()}}
 
 
 def _shaped(rows: int, *rest: int) -> Inputs:
@@ -59,7 +59,7 @@ def _arithmetic_of(kind: Any) -> list[Case]:
         *(one(name, table, tag=f"{axis}-{tag}", bound=bound, axes=[axis]) for name in reductions for axis in (0, 1)),
         one("ArgMax", table, "axis=1", tag),
         one("Clip", table, tag=tag, low=kind(1), high=kind(6)),
-        one("Mul", table, tag=f"row-{tag}", bound=bound, z=_of(kind, 768)),
+        one("Mul", table, tag=f"row-{tag}", bound=bound, z=of_kind(kind, 768)),
         one("Equal", table, tag=tag, z=kind(1)),
         one("Abs", table, tag=f"of-{tag}"),
     ]
@@ -90,9 +90,9 @@ def _types() -> list[Case]:
         one("Div", _typed(np.uint32, 256, 768), tag="uint32", by=np.uint32(7)),
         one("Max", _typed(np.uint64, 256, 768), tag="uint64", z=np.uint64(7)),
         Case("TopK-int64", "y, i = TopK(x, k)", longs, {"k": [5]}),
-        *(one(name, flags, z=_of(np.bool_, 768)) for name in ("And", "Xor")),
-        one("Add", _typed(np.uint8, 256, 768), tag="uint8", z=_of(np.uint8, 768)),
-        one("Max", _typed(np.uint8, 256, 768), tag="uint8", z=_of(np.uint8, 768)),
+        *(one(name, flags, z=of_kind(np.bool_, 768)) for name in ("And", "Xor")),
+        one("Add", _typed(np.uint8, 256, 768), tag="uint8", z=of_kind(np.uint8, 768)),
+        one("Max", _typed(np.uint8, 256, 768), tag="uint8", z=of_kind(np.uint8, 768)),
         Case(
             "Resize-uint8",
             'y = Resize<mode="nearest">(x, "", by)',
