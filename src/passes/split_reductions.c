@@ -1,5 +1,5 @@
 // Splits a long reduction with few outputs into two stages, so that the first has enough parallelism to fill a GPU.
-// On the CPU, a group norm of channels-last data and a pool of wide stride first reduce down the columns of memory.
+// On the CPU, a group norm of channels-last data first reduces down the columns of memory.
 #include "passes/pass.h"
 
 enum { LONGEST_UNSPLIT = 32768, ENOUGH_OUTPUTS = 64, SHORTEST_CHUNK = 1024, LONGEST_CHUNK = 4096 };
@@ -170,15 +170,6 @@ static Node *split(void *context, const Node *old, Node *node) {
                        (Chunking){axes, .chunk = chunk_length(axes_length(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK)});
 }
 
-// Whether it has the windows of a pool over planes, which lie so far apart that their taps cannot fill vectors.
-static bool has_distant_windows(const Node *x) {
-  if (x->prim != PRIM_VIEW || is_rearrangement(x) || x->shape.rank <= x->inputs[0]->shape.rank) return false;
-  int last = x->inputs[0]->shape.rank - 1;
-  Dim stride, rest;
-  return last >= 0 && fastest_axis(x->inputs[0], 0) == last &&
-         dim_split_linear(x->view.at.dims[last], graph_axis(x->graph, last), &stride, &rest) && dim_hint(stride) > 2;
-}
-
 static Node *reduce_columns_first(void *context, const Node *old, Node *node) {
   enum { LONGEST_RUN = 32, SHORTEST_COLUMN = 32 };
   (void)context;
@@ -188,7 +179,7 @@ static Node *reduce_columns_first(void *context, const Node *old, Node *node) {
   unsigned run = 1u << fastest, across = node->reduce.axes & ~run;
   bool has_groups = fastest != last_long_axis(x) && dim_hint(node_dim(x, fastest)) <= LONGEST_RUN &&
                     dim_hint(axes_length(x, across)) >= SHORTEST_COLUMN;
-  if (!(node->reduce.axes & run) || !(has_groups || has_distant_windows(x))) return node;
+  if (!(node->reduce.axes & run) || !has_groups) return node;
   return g_reduce(node->reduce.op, g_reduce(node->reduce.op, x, across), run);
 }
 

@@ -82,10 +82,70 @@ static bool slides_along_memory(const Planner *planner, const Node *reduce) {
   return false;
 }
 
+static bool has_linear_coordinates(const Shape *at) {
+  for (int axis = 0; axis < at->rank; axis++) {
+    const DimSum *sum = at->dims[axis].sum;
+    for (int i = 0; sum && i < sum->count; i++) {
+      const DimProduct *product = sum->terms[i].product;
+      for (int j = 0; product->has_index && j < product->count; j++)
+        if (sum->terms[i].factor < 0 || (product->atoms[j]->has_index && product->atoms[j]->kind != ATOM_INDEX))
+          return false;
+    }
+  }
+  return true;
+}
+
+// Whether the view's windows extend along `tap_axis` in a direction in which they also slide.
+static bool slides_along(const Node *view, unsigned tap_axes, int tap_axis) {
+  for (int from = 0; from < view->view.at.rank; from++) {
+    Dim at = view->view.at.dims[from];
+    for (int axis = 0; axis < view->shape.rank && dim_uses(at, graph_axis(view->graph, tap_axis)); axis++)
+      if (!(tap_axes >> axis & 1U) && dim_uses(at, graph_axis(view->graph, axis))) return true;
+  }
+  return false;
+}
+
+// Whether the CPU's kernel for pools can do the node, and beats its unrolled taps.
+static bool is_cpu_pool(const Planner *planner, const Node *reduce) {
+  enum { FEW_TAPS = 9, MOST_TAPS = 128, SHORT_RUN = 20, LONG_RUN = 40, LONG_STEP = 16 };
+  if (!planner->plan->target.is_cpu || !planner->fuses || reduce->prim != PRIM_REDUCE) return false;
+  const Node *view = reduce->inputs[0];
+  unsigned axes = reduce->reduce.axes;
+  if (reduce->type != DT_F32 || view->prim != PRIM_VIEW || is_one_to_one(view) ||
+      (reduce->reduce.op != MAP_ADD && reduce->reduce.op != MAP_MAX) || !has_linear_coordinates(&view->view.at))
+    return false;
+  if (view->input_count > 1 && (view->inputs[1]->prim != PRIM_LITERAL ||
+                                view->inputs[1]->literal.real != map_op_identity(reduce->reduce.op, DT_F32).real))
+    return false;
+  const NodeState *windows = state_of(planner, view);
+  int64_t taps = 1, nearest_taps = 1, run = 0, step = 0;
+  for (int i = 0; i < view->shape.rank; i++) {
+    int axis = windows->layout.axes[i];
+    Dim size = node_dim(view, axis);
+    if (dim_is(size, 1)) continue;
+    if (!(axes >> axis & 1U)) {
+      run = dim_hint(size), step = windows->strides[axis];
+      continue;
+    }
+    if (!dim_is_const(size) || size.constant > MOST_TAPS || taps > MOST_TAPS) return false;
+    taps *= nearest_taps = size.constant;
+    if (!slides_along(view, axes, axis)) nearest_taps = 0;
+  }
+  if (!nearest_taps) return false;
+  if (taps > nearest_taps) return taps > FEW_TAPS || step > 2 || run < (taps > ALWAYS_UNROLLED ? LONG_RUN : SHORT_RUN);
+  // A window along one axis gains only from the padded lines, and from the loop over its taps.
+  bool has_gaps = run < SHORT_RUN && (view->input_count > 1 || step > 1);
+  return step <= LONG_STEP && (taps > FEW_TAPS || step > ALWAYS_UNROLLED || has_gaps);
+}
+
+bool group_is_pool(const Planner *planner, const FusionGroup *group) {
+  return group->computes_root && is_cpu_pool(planner, group->root);
+}
+
 bool is_small_window(const Planner *planner, const Node *reduce) {
   Shape window = reduce_window(reduce);
   Dim count = shape_count(&window);
-  if (!dim_is_const(count) || count.constant > MAX_UNROLLED) return false;
+  if (!dim_is_const(count) || count.constant > MAX_UNROLLED || is_cpu_pool(planner, reduce)) return false;
   if (planner->plan->target.is_cpu && slides_along_memory(planner, reduce)) return true;
   // With few outputs, a GPU must also parallelise over the window.
   bool is_wide = planner->plan->target.is_cpu || count.constant <= FEW_UNROLLED || element_count(reduce) >= 1 << 15;
@@ -110,6 +170,7 @@ void add_row_axes(Planner *planner, FusionGroup *group, const Node *reduce) {
 static bool fuse_reduce(Planner *planner, NodeState *state) {
   const ElementRequest *request = state->requests.items[0];
   Shape window = reduce_window(state->node);
+  if (is_cpu_pool(planner, state->node)) return false;
   if (state->is_unrolled) {
     int64_t count = shape_count(&window).constant;
     // A row stays in registers, where there is no room for the windows of all its elements.
@@ -227,12 +288,22 @@ static bool could_hide_bad_index(const NodeState *state) {
   return may_be_bad;
 }
 
+// A pool reads stored elements, at most through views that keep its indices linear.
+static bool would_spoil_pool(const Planner *planner, const ElementRequest *request, const Node *node) {
+  const FusionGroup *group = request->group;
+  if (!group_is_pool(planner, group) || node == group->root->inputs[0]) return false;
+  if (node->prim != PRIM_VIEW || node->input_count > 1) return true;
+  Shape source_at = view_source_at(node, &request->at);
+  return !has_linear_coordinates(&source_at);
+}
+
 bool try_to_fuse(Planner *planner, NodeState *state) {
   const Node *node = state->node;
   bool has_one_group = true;
   for (int i = 0; i < state->requests.count; i++) {
     const ElementRequest *request = state->requests.items[i];
     if (request->depth > MAX_DEPTH || makes_index_too_complex(node, &request->at)) return false;
+    if (would_spoil_pool(planner, request, node)) return false;
     if (node->prim != PRIM_VIEW && request->group->size > MAX_GROUP_SIZE) return false;
     has_one_group &= request->group == state->requests.items[0]->group;
   }

@@ -252,6 +252,7 @@ typedef struct Step {
   LIST(const char *) origins;  // the ONNX nodes fused here, and in the steps bundled with it
   const char *origin;          // the node to name if an index from data is out of range
   bool is_between_gemms;       // its result comes from a GEMM-like step and goes on to another
+  bool is_pool;                // on the CPU: its rows are sliding windows over a stored tensor
   int bundled_steps;           // the number of following steps that are independent of it and may share its launch
   const struct Step *prologue; // on a GPU, or NULL: the map that fills `a`, a matmul's only row, and runs before it
   LIST(BufferAccess) accesses; // all that it reads and writes, each pair of buffer and mode once

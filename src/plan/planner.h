@@ -253,6 +253,10 @@ void axes_merge(Planner *planner, Body *body);
 // all. A copy that permutes its elements gets an axis for each digit of their index.
 void axes_split(Planner *planner, Body *body);
 
+// fusibility.c
+// Whether the group folds sliding windows on the CPU, by a kernel that computes nothing else.
+bool group_is_pool(const Planner *planner, const FusionGroup *group);
+
 // steps.c
 void steps_build(Planner *planner);
 

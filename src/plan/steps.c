@@ -165,6 +165,7 @@ void steps_build(Planner *planner) {
     BodyBuilder builder = {.planner = planner, .step = step, .body = &step->body, .group = planner->groups.items[i]};
     const NodeState *root = state_of(planner, builder.group->root);
     step->is_between_gemms = root->follows_gemm && root->feeds_gemm;
+    step->is_pool = group_is_pool(planner, builder.group);
     build_step(&builder);
     LIST_PUSH(plan->arena, &plan->steps, step);
   }

@@ -2,8 +2,6 @@
 #include "device/cpu/evaluator.h"
 #include "device/cpu/tiling.h"
 
-enum { TASKS_PER_THREAD = 8 };
-
 typedef struct TileLoop {
   const TileProgram *program;
   const CpuRun *run;
@@ -94,14 +92,13 @@ static void run_tiles(const CpuKernel *kernel, const CpuRun *run) {
   for (int axis = 0; axis < body->axis_count; axis++)
     *(body->row_axes >> axis & 1U ? &row_tiles : &loop.items) *= ceil_div(loop.extents[axis], loop.steps[axis]);
   loop.rows_fit = row_tiles == 1;
-  int threads = pool_thread_count(run->pool);
-  loop.items_per_task = program->ordered || threads == 1 ? loop.items
-                                                         : MAX(ceil_div(TASK_ELEMENTS, row_tiles * rows * columns),
-                                                               loop.items / threads / TASKS_PER_THREAD);
+  loop.items_per_task = program->ordered ? loop.items : cpu_items_per_task(run, loop.items, row_tiles * rows * columns);
   pool_run(run->pool, ceil_div(loop.items, loop.items_per_task), run_items, &loop);
 }
 
 CpuKernel cpu_compile_map(const Plan *plan, const Simd *simd, const Step *step) {
+  CpuKernel pool = cpu_compile_pool(plan->arena, step);
+  if (pool.run) return pool;
   bool ordered = step->kind == STEP_SCATTER;
   const Body *body = &step->body;
   int last = body->axis_count - 1;

@@ -31,11 +31,13 @@ struct CpuKernel {
   size_t scratch_bytes;
   Dim scratch_items;
   const struct Epilogue *epilogue; // of a GEMM
+  const struct PoolShape *pool;
 };
 
 enum { SCRATCH_ITEM_BYTES = 32 };
 
 CpuKernel cpu_compile_map(const Plan *plan, const Simd *simd, const Step *step); // scatters too
+CpuKernel cpu_compile_pool(Arena *arena, const Step *step); // has no `run` unless the step is one that it can do
 CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_cell(const Step *step);
@@ -44,6 +46,13 @@ CpuKernel cpu_compile_rowwise(const Step *step);
 
 // Below this many simple operations, handing work to another thread costs more than it saves.
 enum { TASK_ELEMENTS = 1 << 14 };
+
+// How many items of work, each of so many operations, make a task.
+static inline int64_t cpu_items_per_task(const CpuRun *run, int64_t items, int64_t operations) {
+  enum { TASKS_PER_THREAD = 8 };
+  int threads = pool_thread_count(run->pool);
+  return threads == 1 ? items : MAX(ceil_div(TASK_ELEMENTS, operations), items / threads / TASKS_PER_THREAD);
+}
 
 static inline int64_t run_size(const CpuRun *run, Dim dim) {
   return dim_is_const(dim) ? dim.constant : dim_evaluate(dim, run->sizes);

@@ -5,6 +5,7 @@
 #include "onnx/lower/window.h"
 
 enum { POOL_MAX, POOL_AVERAGE, POOL_NORM };
+enum { LONGEST_UNCUT = 40 };
 
 static Dim window_start(Graph *graph, const SlidingWindow *window, int axis) {
   return dim_sub(dim_times(graph_axis(graph, axis + 2), window->stride[axis]), window->before[axis]);
@@ -27,7 +28,6 @@ static unsigned window_axes(const SlidingWindow *window) { return axes_from(wind
 // A long window that slides along one axis is cut into runs, which its neighbours share. That takes about twice the
 // root of its length in taps. `line` has the size 1 along all other axes.
 static Node *pooled_line(MapOp op, Node *x, SlidingWindow line, int axis, Node *fill) {
-  enum { LONGEST_UNCUT = 40 };
   unsigned axes = window_axes(&line);
   int64_t size = line.size[axis], run = (int64_t)sqrt((double)size), whole = size / run * run;
   if (size <= LONGEST_UNCUT || line.dilation[axis] > 1 || line.stride[axis] * 2 > run ||
@@ -43,7 +43,8 @@ static Node *pooled_line(MapOp op, Node *x, SlidingWindow line, int axis, Node *
 }
 
 // Large windows that overlap are reduced along one axis after another, which visits far fewer taps.
-static Node *pooled(MapOp op, Node *x, const SlidingWindow *window, Node *fill) {
+// The CPU does that within one step, for float32.
+static Node *pooled(MapOp op, Node *x, const SlidingWindow *window, Node *fill, bool is_cpu) {
   enum { FEW_TAPS = 81 };
   double at_once = 1, by_axes = 0;
   for (int i = window->rank - 1; i >= 0; i--) {
@@ -52,7 +53,9 @@ static Node *pooled(MapOp op, Node *x, const SlidingWindow *window, Node *fill) 
   }
   unsigned axes = window_axes(window);
   if (window->rank == 1) return pooled_line(op, x, *window, 0, fill);
-  if (at_once <= FEW_TAPS || at_once < 2 * by_axes)
+  double last = (double)window->size[window->rank - 1];
+  bool is_one_step = is_cpu && x->type == DT_F32 && MAX(last, at_once / last) <= LONGEST_UNCUT;
+  if (is_one_step || at_once <= FEW_TAPS || at_once < 2 * by_axes)
     return drop_axes(g_reduce(op, windows_of(x, window, fill), axes), axes);
   for (int axis = window->rank - 1; axis >= 0; axis--) {
     SlidingWindow line = *window;
@@ -80,11 +83,11 @@ static Node *column_major(Node *position, const Shape *shape) {
 }
 
 static void lower_max_pool(Op *op) {
-  Node *x = in(op, 0);
+  Node *x = is_for_cpu(op) ? widened(in(op, 0)) : in(op, 0);
   SlidingWindow window = window_over(op, &x->shape, NULL);
   unsigned axes = window_axes(&window);
   Node *lowest = g_literal(op->graph, x->type, (Shape){0}, map_op_identity(MAP_MAX, x->type));
-  out(op, 0, pooled(MAP_MAX, x, &window, lowest));
+  out(op, 0, g_cast(pooled(MAP_MAX, x, &window, lowest, is_for_cpu(op)), in(op, 0)->type));
   if (!has_output(op, 1)) return;
   Node *windows = windows_of(x, &window, lowest), *greatest = g_reduce(MAP_MAX, windows, axes);
   Node *nowhere = g_dim(op->graph, shape_count(&x->shape));
@@ -106,7 +109,7 @@ static Dim counted_elements(const Op *op, const SlidingWindow *window, int axis,
 
 Node *average_pool(Op *op, Node *x, bool counts_overhang) {
   SlidingWindow window = window_over(op, &x->shape, NULL);
-  Node *sum = pooled(MAP_ADD, x, &window, NULL);
+  Node *sum = pooled(MAP_ADD, x, &window, NULL, is_for_cpu(op));
   Dim count = dim_const(1);
   for (int i = 0; i < window.rank; i++)
     count = dim_mul(count,
@@ -116,7 +119,10 @@ Node *average_pool(Op *op, Node *x, bool counts_overhang) {
   return g_div(sum, divisor);
 }
 
-static void lower_average_pool(Op *op) { out(op, 0, average_pool(op, in(op, 0), false)); }
+static void lower_average_pool(Op *op) {
+  Node *x = in(op, 0);
+  out(op, 0, g_cast(average_pool(op, is_for_cpu(op) ? widened(x) : x, false), x->type));
+}
 
 static double norm_order(const Op *op) {
   double order = attr_float(op, "p", 2);
