@@ -15,22 +15,28 @@ from pathlib import Path
 from bench.architectures.rank import Case
 
 
-def spilled_bytes(code: str) -> int:
-    """What a thread of the kernel stores in local memory for want of registers, by ptxas."""
-    (architecture,) = re.findall(r"^\.target (\w+)", code, re.MULTILINE)
+def _spills(codes: list[str]) -> list[int]:
+    """One run of ptxas takes all the kernels, since starting it costs as much as assembling a small one."""
+    (architecture,) = re.findall(r"^\.target (\w+)", codes[0], re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "kernel.ptx").write_text(code)
-        words = ["ptxas", "--verbose", f"--gpu-name={architecture}", "kernel.ptx"]
+        for number, code in enumerate(codes):
+            (Path(folder) / f"{number}.ptx").write_text(code.replace(".entry ", f".entry k{number}_"))
+        words = ["ptxas", "--verbose", f"--gpu-name={architecture}", *(f"{i}.ptx" for i in range(len(codes)))]
         done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
-    return max(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
+    sizes = dict(re.findall(r"properties for k(\d+)_\w+\n.* (\d+) bytes spill stores", done.stderr))
+    return [int(sizes[str(number)]) for number in range(len(codes))]
 
 
-def finally_spilled_bytes(code: str) -> int:
+def spilled_bytes(code: str) -> int:
+    """What a thread of the kernel stores in local memory for want of registers, by ptxas."""
+    return _spills([code])[0]
+
+
+def _for_one_group(code: str) -> str:
     """The provider assembles a kernel that spills again, for one group on each SM."""
-    unbounded = re.sub(r"^(\.reqntid .*\n)(\.minnctapersm .*\n)?", r"\1.minnctapersm 1\n", code, flags=re.MULTILINE)
-    return spilled_bytes(code) and spilled_bytes(unbounded)
+    return re.sub(r"^(\.reqntid .*\n)(\.minnctapersm .*\n)?", r"\1.minnctapersm 1\n", code, flags=re.MULTILINE)
 
 
 class Assembled:
@@ -41,11 +47,13 @@ class Assembled:
         self.version = subprocess.check_output(["ptxas", "--version"])
         self.spills: dict[str, int] = json.loads(path.read_text()) if path.exists() else {}
 
-    def spilled_bytes(self, code: str) -> int:
-        key = hashlib.sha256(self.version + code.encode()).hexdigest()[:20]
-        if key not in self.spills:
-            self.spills[key] = finally_spilled_bytes(code)
-        return self.spills[key]
+    def spilling(self, codes: Iterable[str]) -> dict[str, int]:
+        """Those that spill even for one group on each SM, with their bytes."""
+        keys = {code: hashlib.sha256(self.version + code.encode()).hexdigest()[:20] for code in codes}
+        if new := [code for code, key in keys.items() if key not in self.spills]:
+            for code, size in zip(new, _spills(new), strict=True):
+                self.spills[keys[code]] = size and spilled_bytes(_for_one_group(code))
+        return {code: self.spills[key] for code, key in keys.items() if self.spills[key]}
 
     def save(self) -> None:
         self.path.write_text(json.dumps(self.spills.copy()))
@@ -69,7 +77,7 @@ def _settled_kernels(settings: Namespace, assembled: Assembled, target: str, cas
     while True:
         inputs = f"--input={case[2].with_name('inputs.npz')}"
         kernels = kernels_of(settings.tercel, target, spilling, case[2], inputs)
-        if not (found := {code for code in kernels if assembled.spilled_bytes(code)} - spilling):
+        if not (found := assembled.spilling(kernels).keys() - spilling):
             return kernels, len(spilling - set(kernels))
         spilling |= found
 
@@ -91,7 +99,7 @@ def check(settings: Namespace, chosen: list[Case]) -> bool:
                 for case, (kernels, _) in zip(chosen, results, strict=True)
                 for code, name in kernels.items()
             }
-            spills = {code: size for code in users if (size := assembled.spilled_bytes(code))}
+            spills = assembled.spilling(users)
             summary = f"{len(users)} kernels of {len(chosen)} files assemble, and {len(spills)} spill"
             print(f"{target}: {summary}, after {sum(count for _, count in results)} gave way", flush=True)
             for place, code in enumerate(sorted(spills, key=lambda code: -spills[code])):

@@ -170,3 +170,9 @@ def test_a_map_that_spills_takes_fewer_values(tmp_path):
     (first,) = spills.kernels_of(BUILD / "tercel", "sm_86", [], model)
     (second,) = spills.kernels_of(BUILD / "tercel", "sm_86", [first], model)
     assert ".v4." in first and ".v2." in second and ".v4." not in second
+
+
+def test_the_spill_check_tells_apart_the_kernels_of_one_run_of_ptxas(cases, tmp_path):
+    *_, roomy = spills.kernels_of(BUILD / "tercel", "sm_86", [], cases / "large" / "model.onnx")
+    cramped = roomy.replace("\n{", "\n.maxnreg 24\n{", 1)
+    assert list(spills.Assembled(tmp_path / "spills.json").spilling([roomy, cramped, roomy + "\n"])) == [cramped]
