@@ -8,6 +8,7 @@
 void recognize_attention(Graph *graph, const Target *target, Precision precision);
 Node *legalize_attention(Node *node, const Target *target, Precision precision);
 void use_integer_gemms(Graph *graph, const Target *target);
+void select_among_bytes(Graph *graph);
 void use_float8_gemms(Graph *graph, const Target *target, Precision precision);
 void use_block_scaled_matmuls(Graph *graph, Precision precision);
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
@@ -77,6 +78,9 @@ Node *compacted(Node *x); // with size 1 along each axis on which it provably do
 bool is_single_along(const Node *x, unsigned axes);
 unsigned summed_axes(const Node *gemm, int input); // those of an operand that make up K
 Node *by_column(const Node *gemm, Node *x);        // from one value for each column of `b` to the result's axes
+// The rounded quotient from which the bytes are quantised with this zero point, or NULL.
+Node *rounded_source(const Node *values, double *zero_point);
+Node *saturated_levels(Node *rounded, double zero_point, DType type); // the bytes of such a quotient
 // If the reduce sums the squares of a node's distances from its own mean, that node. Otherwise NULL.
 const Node *variance_data(const Node *reduce);
 // Whether one kernel does all of a group norm with so many channels and elements in a group.

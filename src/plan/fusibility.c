@@ -7,6 +7,7 @@ enum {
   ALWAYS_UNROLLED = 4,
   MAX_UNROLLED = 81, // a strip of 9x9 windows is the largest that fits in a GPU thread's registers
   FEW_UNROLLED = 32,
+  FEWEST_COPIED_BYTES = 4096,
   // Recomputing this many element operations costs less than an extra step.
   GPU_SPARE_WORK = 1 << 20,
   CPU_SPARE_WORK = 1 << 14,
@@ -324,6 +325,8 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
   case PRIM_MAP: return fuse_map(planner, state);
   case PRIM_GATHER: return !could_hide_bad_index(state) && is_cheap_to_repeat(planner, state, 2);
   case PRIM_CONCAT:
+    // Bytes are copied for far less than it takes a CPU to select among their masked loads.
+    if (is_cpu && dtype_is_byte(node->type) && element_count(node) >= FEWEST_COPIED_BYTES) return false;
     // Reading interleaved parts takes a masked load of each, whereas GEMMs write into their slices for free.
     if (concatenates_gemms(node) && !dim_as_atom(state->requests.items[0]->at.dims[node->concat_axis])) return false;
     return node->input_count <= MAX_INLINE_PARTS && !concat_has_heavy_parts(planner, node) &&

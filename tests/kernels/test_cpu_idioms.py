@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
-from tests.support.harness import Case, node, succeeded, tercel
+from tests.support.harness import Case, node, succeeded, tercel, tercel_json
 from tests.support.integer_gemm import exact_sums, quantize
 from tests.support.one_node import integers, normal
 
@@ -108,3 +109,42 @@ def test_functions_of_levels_round_as_their_operators_do(isa, tmp_path):
             Case(nodes, {"a": a, "b": b}, {"y": quantize(x, numbers["step"], numbers["zero"])}, NUMBERS | numbers)
         )
     check(cases, tmp_path)
+
+
+POOL = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
+SELECTIONS = [
+    [node("MaxPool", ["real_a"], ["x"], **POOL)],
+    [node("Concat", ["real_a", "real_b"], ["x"], axis=1)],
+    [node("Concat", ["real_b", "real_a"], ["both"], axis=3), node("MaxPool", ["both"], ["x"], **POOL)],
+    steps("x Pad real_a pads three"),
+    steps("x Pad real_b pads"),
+    steps("x ReduceMax real_b axes"),
+    steps("x ReduceMin real_b axes"),
+    [*steps("square Mul real_b real_b"), node("Concat", ["real_a", "square"], ["x"], axis=1)],
+]
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(131), np.int8(-7)], ids=repr)
+def test_pools_concats_and_pads_of_levels_give_what_their_operators_do(isa, zero, tmp_path):
+    """`a` is quantised as the result is, and `b` has another scale, which is negative."""
+    numbers = {"step": np.float32(0.7), "zero": zero, "b_scale": np.float32(-0.3), "three": NUMBERS["three"]}
+    numbers |= {"pads": np.int64([0, 0, 1, 2, 0, 0, 3, 0]), "axes": np.int64([2])}
+    inputs, cases = {name: integers(zero.dtype.type, 2, 20, 13, 11) for name in "ab"}, []
+    for selection in SELECTIONS:
+        nodes = steps("real_a DequantizeLinear a step zero", "real_b DequantizeLinear b b_scale zero") + selection
+        model = Case(nodes, inputs, {"x": np.float32(0)}, numbers).model()
+        (x,) = ReferenceEvaluator(model).run(None, inputs)
+        y = quantize(x, numbers["step"], zero)
+        cases.append(Case(nodes + steps("y QuantizeLinear x step zero"), inputs, {"y": y}, numbers))
+    check(cases, tmp_path)
+
+
+def test_a_quantised_max_pool_stores_no_floats(isa, tmp_path):
+    lines = ["real_x DequantizeLinear x half", "real_w DequantizeLinear w half", "sums Conv real_x real_w"]
+    nodes = steps(*lines, "levels QuantizeLinear sums three", "real DequantizeLinear levels three")
+    nodes += [node("MaxPool", ["real"], ["pooled"], **POOL), *steps("y QuantizeLinear pooled three")]
+    inputs, outputs = {"x": integers(np.uint8, 1, 8, 40, 40)}, {"y": np.zeros((1, 32, 19, 19), np.uint8)}
+    Case(nodes, inputs, outputs, NUMBERS | {"w": integers(np.int8, 32, 8, 3, 3)}).write(tmp_path)
+    (segment,) = tercel_json("profile", tmp_path / "model.onnx", "--provider=cpu")["segments"]
+    stored = [buffer["type"] for kernel in segment["kernels"] for buffer in kernel["buffers"] if buffer["written"]]
+    assert set(stored) == {"uint8"}

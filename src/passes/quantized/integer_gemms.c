@@ -168,8 +168,7 @@ static bool is_with_literal(const Node *node, MapOp op) {
   return node_is_map(node, op) && node->inputs[1]->prim == PRIM_LITERAL;
 }
 
-// The rounded quotient from which the bytes are quantised with this zero point, or NULL.
-static Node *rounded_source(const Node *values, double *zero_point) {
+Node *rounded_source(const Node *values, double *zero_point) {
   if (!dtype_is_byte(values->type) || !node_is_map(values, MAP_CAST)) return NULL;
   const Node *capped = values->inputs[0];
   int low = values->type == DT_I8 ? INT8_MIN : 0;
@@ -183,11 +182,10 @@ static Node *rounded_source(const Node *values, double *zero_point) {
   return node_is_map(level, MAP_ROUND) ? level : NULL;
 }
 
-// The same numbers quantised to the other type of byte, whose zero point is given.
-static Node *requantized(const Node *values, Node *rounded, double zero_point) {
-  int low = values->type == DT_I8 ? 0 : INT8_MIN;
+Node *saturated_levels(Node *rounded, double zero_point, DType type) {
+  int low = type == DT_I8 ? INT8_MIN : 0;
   Node *level = zero_point == 0 ? rounded : g_with_number(MAP_ADD, rounded, zero_point);
-  return g_cast(g_with_number(MAP_MIN, g_with_number(MAP_MAX, level, low), low + UINT8_MAX), low ? DT_I8 : DT_U8);
+  return g_cast(g_with_number(MAP_MIN, g_with_number(MAP_MAX, level, low), low + UINT8_MAX), type);
 }
 
 // Requantises int8 with zero point -128 (as after a ReLU) as uint8 with zero point 0, and likewise the other way round.
@@ -203,7 +201,7 @@ static Node *move_zero_to_origin(GraphUses *uses, const Node *old, Node *node) {
       user_count(uses, widened->inputs[0]) > 1 || !node_is_number(node->inputs[1], zero_point) ||
       (node->type != DT_F32 && node->type != DT_I32))
     return node;
-  return g_cast(requantized(values, rounded, 0), node->type);
+  return g_cast(saturated_levels(rounded, 0, values->type == DT_I8 ? DT_U8 : DT_I8), node->type);
 }
 
 // The CPU's kernels take only uint8 activations, so int8 that is only widened again is quantised to that at once.
@@ -223,12 +221,14 @@ static Node *move_to_unsigned(GraphUses *uses, const Node *old, Node *node) {
   if (!rounded || rounded->type != DT_F32 || zero_point != floor(zero_point) || node->is_constant ||
       user_count(uses, old->inputs[0]) > 1)
     return node;
-  return g_with_number(MAP_SUB, g_cast(requantized(node->inputs[0], rounded, zero_point + SIGN_BIT), node->type),
-                       SIGN_BIT);
+  return g_with_number(MAP_SUB, g_cast(saturated_levels(rounded, zero_point + SIGN_BIT, DT_U8), node->type), SIGN_BIT);
 }
 
 void use_integer_gemms(Graph *graph, const Target *target) {
   if (target->mma_k) rewrite_with_uses(graph, move_zero_to_origin, NULL);
-  if (target->is_cpu) rewrite_with_uses(graph, move_to_unsigned, NULL);
+  if (target->is_cpu) {
+    rewrite_with_uses(graph, move_to_unsigned, NULL);
+    select_among_bytes(graph);
+  }
   graph_rewrite(graph, rewrite_gemm, (void *)target);
 }
