@@ -165,7 +165,9 @@ def _add_cpu_flags(parser: argparse.ArgumentParser) -> None:
     _add_stripped_flag(parser)
     add = parser.add_argument
     add("--rows", type=list_of(), default="*", help=f"with wildcards, of {', '.join(cpu.ROWS)}")
-    add("--architectures", type=Path, metavar="DIR", help="time those stripped there instead, also quantised")
+    add("--architectures", type=Path, metavar="DIR", help="time those stripped there instead, in several types")
+    add("--batch", type=int, default=1, help="of the architectures whose batch is open")
+    add("--avx2", action="store_true", help="hide later extensions from both runtimes; needs Linux and a C compiler")
     add("--threads", type=int, nargs="+", default=[1, 2], help="the numbers of threads to time")
     add("--seconds", type=float, default=2, help="of each timing, for both runtimes together")
     add("--no-memory", action="store_true", help="leave out the peak memory, which needs Linux")

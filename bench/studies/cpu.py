@@ -4,6 +4,10 @@ import itertools
 import json
 import logging
 import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -21,6 +25,7 @@ from zoo.models import MODELS, Array, Model, Sizes, make_inputs
 
 Arrays = dict[str, Array]
 KOKORO = Model("kokoro_int8", (), (), (), ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"))
+HIDER = Path(__file__).with_name("hide_extensions.c")
 SPIN_SECONDS = 0.05  # by then the workers of either runtime have gone to sleep
 
 
@@ -28,12 +33,12 @@ SPIN_SECONDS = 0.05  # by then the workers of either runtime have gone to sleep
 class Row:
     model: Model | Architecture
     inputs: Callable[[], Arrays]
-    is_float: bool = True
+    kind: str = "float32"
     form: str = ""  # in which ONNX Runtime's quantiser writes it first
 
 
-def _row(name: str, sizes: Sizes, is_float: bool = True, form: str = "") -> Row:
-    return Row(MODELS[name], partial(make_inputs, MODELS[name].inputs, sizes), is_float, form)
+def _row(name: str, sizes: Sizes, kind: str = "float32", form: str = "") -> Row:
+    return Row(MODELS[name], partial(make_inputs, MODELS[name].inputs, sizes), kind, form)
 
 
 def _phonemes(count: int) -> Array:
@@ -51,10 +56,10 @@ def _kokoro_inputs() -> Arrays:
 
 _ONE, _SENTENCE = {"batch": 1}, {"batch": 1, "length": 128}
 ROWS = {
-    "minilm-int8": _row("minilm_int8", _SENTENCE, is_float=False),
-    "resnet50-qdq": _row("resnet50", _ONE, is_float=False, form="qdq"),
-    "mobilenetv2-qdq": _row("mobilenetv2", _ONE, is_float=False, form="qdq"),
-    "kokoro-int8": Row(KOKORO, _kokoro_inputs, is_float=False),
+    "minilm-int8": _row("minilm_int8", _SENTENCE, "int8"),
+    "resnet50-qdq": _row("resnet50", _ONE, "int8", form="qdq"),
+    "mobilenetv2-qdq": _row("mobilenetv2", _ONE, "int8", form="qdq"),
+    "kokoro-int8": Row(KOKORO, _kokoro_inputs, "int8"),
     "piper": Row(MODELS["piper"], _piper_inputs),
     **{name: _row(name, _SENTENCE) for name in ("minilm", "bert")},
     **{name: _row(name, _ONE) for name in ("resnet18", "resnet50", "mobilenetv2", "convnext", "vit")},
@@ -69,20 +74,21 @@ _CONVOLUTIONAL = "densenet121 shufflenet_v2 efficientnet_b0 inception_v3 ssdlite
 _TRANSFORMERS = "segformer_b0 swin_tiny moonshine wav2vec2 t5_small mpnet modernbert"
 _OTHERS = "taesd rife esrgan vocos eva02_small"
 FORMS_OF_ARCHITECTURES = {
-    **dict.fromkeys(_CONVOLUTIONAL.split(), ("", "qdq", "qdq_signed", "qlinear", "dynamic_unsigned")),
-    **dict.fromkeys(_TRANSFORMERS.split(), ("", "dynamic", "dynamic_unsigned")),
-    **dict.fromkeys(_OTHERS.split(), ("",)),
+    **dict.fromkeys(_CONVOLUTIONAL.split(), ("qdq", "qdq_signed", "qlinear", "dynamic_unsigned")),
+    **dict.fromkeys(_TRANSFORMERS.split(), ("dynamic", "dynamic_unsigned", "int4")),
+    **dict.fromkeys(_OTHERS.split(), ()),
 }
 
 
-def _architecture_rows() -> dict[str, Row]:
+def _architecture_rows(batch: int) -> dict[str, Row]:
     """Open sizes are made smaller than a GPU is given."""
-    small, rows = {"batch": 1, "length": 128, "samples": 48000, "frames": 100}, {}
+    small, rows = {"batch": batch, "length": 128, "samples": 48000, "frames": 100}, {}
     for name, forms in FORMS_OF_ARCHITECTURES.items():
         model = ARCHITECTURES[name]
         sizes = {size: small.get(size, timed // 64 * 32) for size, timed in model.sizes.items()}
-        for form in forms:
-            rows[f"{name}-{form}".rstrip("-")] = Row(model, partial(make_inputs, model.inputs, sizes), not form, form)
+        inputs = partial(make_inputs, model.inputs, sizes)
+        rows[name], rows[f"{name}-float16"] = Row(model, inputs), Row(model, inputs, "float16")
+        rows |= {f"{name}-{form}": Row(model, inputs, form if form == "int4" else "int8", form) for form in forms}
     return rows
 
 
@@ -99,7 +105,13 @@ def _quantize(path: Path, quantized: Path, row: Row) -> None:
         "dynamic": {"op_types_to_quantize": ["MatMul", "Gather"]},
         "dynamic_unsigned": {"weight_type": unsigned},
     }
-    if row.form.startswith("dynamic"):
+    if row.form == "int4":
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantizer = MatMulNBitsQuantizer(str(path), block_size=32, is_symmetric=True, accuracy_level=4)
+        quantizer.process()
+        quantizer.model.save_model_to_file(str(quantized))
+    elif row.form.startswith("dynamic"):
         quantization.quantize_dynamic(path, quantized, **settings[row.form])
     else:
         reader = Namespace(get_next=partial(next, iter([row.inputs()]), None))
@@ -110,7 +122,8 @@ def _obtain(settings: Namespace, row: Row) -> Path:
     from zoo import export, seeding
 
     if isinstance(row.model, Architecture):
-        path = seeding.fill(settings.architectures / f"{row.model.name}-f32.npz", settings.models / "filled")
+        stripped = settings.architectures / f"{row.model.name}-{'f16' if row.kind == 'float16' else 'f32'}.npz"
+        path = seeding.fill(stripped, settings.models / "filled")
     elif settings.stripped:
         stripped = settings.stripped / f"{row.model.folder(settings.exporter)}.npz"
         path = seeding.fill(stripped, settings.models / "filled")
@@ -137,6 +150,29 @@ def _open(is_peer: bool, path: Path, threads: int, options: list[str]) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 4
     return onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+
+
+def _run_again_on_avx2() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/{HIDER.stem}.so"
+        subprocess.run(["cc", "-shared", "-fPIC", HIDER, "-o", library], check=True)
+        return subprocess.call(
+            [sys.executable, *sys.orig_argv[1:]], env=os.environ | {"LD_PRELOAD": library, "TERCEL_CPU_ISA": "avx2"}
+        )
+
+
+def _peer_saturates() -> bool:
+    """Its products of bytes do, unless it sees VNNI."""
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    a, b = np.full((8, 64), 255, np.uint8), np.full((64, 64), 127, np.int8)
+    ports = [helper.make_tensor_value_info("a", TensorProto.UINT8, a.shape)]
+    ports += [helper.make_tensor_value_info("y", TensorProto.INT32, a.shape)]
+    nodes = [helper.make_node("MatMulInteger", ["a", "b"], ["y"])]
+    graph = helper.make_graph(nodes, "probe", ports[:1], ports[1:], [numpy_helper.from_array(b, "b")])
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 13)]), file.name)
+        return bool(_open(True, Path(file.name), 1, []).run(None, {"a": a})[0][0, 0] < 64 * 255 * 127)
 
 
 def _status_megabytes(key: str) -> float:
@@ -170,14 +206,20 @@ def _times(settings: Namespace, path: Path, inputs: Arrays, threads: int) -> Res
 
 
 def run(settings: Namespace) -> None:
+    if settings.avx2 and HIDER.stem not in os.environ.get("LD_PRELOAD", ""):
+        raise SystemExit(_run_again_on_avx2())
+    if settings.avx2 and not _peer_saturates():
+        raise SystemExit("ONNX Runtime still sees VNNI: this processor or kernel cannot trap cpuid")
     results: dict[str, Result] = {}
     heads = "".join(f"{f'{threads} thread ms':>14}{'peer':>9}{'speed-up':>9}" for threads in settings.threads)
     print(f"{'row':33}{heads}{'difference':>12}{'' if settings.no_memory else '  peak MB     peer'}")
-    rows = _architecture_rows() if settings.architectures else ROWS
+    rows = _architecture_rows(settings.batch) if settings.architectures else ROWS
     for name, row in rows.items():
         if not any(fnmatch(name, pattern) for pattern in settings.rows):
             continue
         path, inputs = _obtain(settings, row), row.inputs()
+        if row.kind == "float16":
+            inputs = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in inputs.items()}
         times = [_times(settings, path, inputs, threads) for threads in settings.threads]
         results[name] = {"threads": dict(zip(settings.threads, times, strict=True))}
         line = "".join(f"{t['ms']:14.2f}{t['peer_ms']:9.2f}{t['peer_ms'] / t['ms']:9.2f}" for t in times)
@@ -188,10 +230,10 @@ def run(settings: Namespace) -> None:
             results[name] |= {"peak_mb": peaks[0], "peer_peak_mb": peaks[1]}
             line += "".join(f"{peak:9.0f}" for peak in peaks)
         print(f"{name:33}{line}", flush=True)
-    for threads, is_float in itertools.product(settings.threads, [True, False]):
-        times = [result["threads"][threads] for name, result in results.items() if rows[name].is_float == is_float]
+    for threads, kind in itertools.product(settings.threads, ["float32", "float16", "int8", "int4"]):
+        times = [result["threads"][threads] for name, result in results.items() if rows[name].kind == kind]
         if gains := [t["peer_ms"] / t["ms"] for t in times]:
-            kind, mean = "float32" if is_float else "int8", np.exp(np.mean(np.log(gains)))
+            mean = np.exp(np.mean(np.log(gains)))
             print(f"{kind} on {threads}: {mean:.2f} times as fast in the geometric mean, and {min(gains):.2f} at least")
     if settings.json:
         settings.json.write_text(json.dumps({"rows": results}))
