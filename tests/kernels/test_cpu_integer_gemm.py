@@ -30,6 +30,7 @@ CONVS = [
     ((2, 6, 19), (7, 6, 3), {"pads": [2, 1]}),
     ((1, 3, 4, 5, 6), (4, 3, 2, 3, 3), {"pads": [1] * 6}),
 ]
+SPREADS = [(0, 8), (0, 60), (131, 4), (90, 20), (240, 9)]
 DEPTHWISE = [
     ((2, 37, 13, 16), (37, 1, 3, 3), {"group": 37, "pads": [1] * 4}),
     ((1, 270, 9, 7), (270, 1, 5, 5), {"group": 270, "strides": [2, 2], "pads": [2] * 4}),
@@ -54,6 +55,18 @@ def calls():
             else:
                 sums = conv_sums(np.float64(a) - a_zero, np.float64(b) - b_zero, shapes[2])
                 yield Call("ConvInteger", *operands, **shapes[2]), sums
+    # Activations that are mostly near their zero point are summed in int16 without VNNI.
+    for shapes, (zero, spread) in zip([*MATMULS[1:4], *CONVS[:3]] * 2, itertools.cycle(SPREADS)):
+        noise = np.random.default_rng(zero).standard_t(3, shapes[0]) * spread
+        a, b = np.uint8(np.clip(zero + noise, 0, 255)), integers(np.int8, *shapes[1])
+        operands = a, Weight(b), Weight(np.uint8(zero))
+        if len(shapes) == 2:
+            yield Call("MatMulInteger", *operands), exact_sums(a, b, zero)
+        else:
+            yield Call("ConvInteger", *operands, **shapes[2]), conv_sums(np.float64(a) - zero, np.float64(b), shapes[2])
+    # Only the first matrix is sampled, and the second has more outliers than there is room for.
+    a, b = integers(np.uint8, 2, 140, 1024) * np.uint8([0, 1])[:, None, None], integers(np.int8, 2, 1024, 20)
+    yield Call("MatMulInteger", a, b), exact_sums(a, b)
     # Two of these products overflow int16, and their sums are beyond float32.
     a, b = np.full((7, 4099), 255, np.uint8), np.tile(np.int8([-128, 127]), (4099, 9))
     yield Call("MatMulInteger", a, Weight(b)), exact_sums(a, b)
@@ -65,7 +78,7 @@ def folders(tmp_path_factory):
     made = []
     for index, (call, sums) in enumerate(calls()):
         made.append(tmp_path_factory.mktemp(call.op))
-        model = call.model(symbolic=index % 3 == 0 and call.op == "MatMulInteger")
+        model = call.model(symbolic=index % 3 == 0 and index < 4 * len(MATMULS) and call.op == "MatMulInteger")
         model.graph.output[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(np.int32))
         save(model, made[-1] / "model.onnx")
         write_data_set(made[-1], call.feed.values(), [np.int32(sums)])

@@ -96,6 +96,55 @@ static void check_operand_types(Rig *rig) {
   }
 }
 
+// Bytes whose distances from the centre add up to about the most that a run may have, with some at either end.
+static uint8_t byte_near_limit(Rig *rig, ShortRuns runs, int row) {
+  int distance = (runs.center ? 128 : 256) / (2 * runs.length), sign = runs.center && row % 2 ? -1 : 1;
+  if (row % 5 == 4 && rig_random(rig) % 16 == 0) return rig_random(rig) % 2 ? UINT8_MAX : 0;
+  distance += row % 3 ? (int)(rig_random(rig) % 3) - 1 : 0;
+  return (uint8_t)MIN(MAX(runs.center + sign * distance, 0), UINT8_MAX);
+}
+
+static void expect_exact_runs(Rig *rig, ShortRuns runs, MicrokernelArgs args) {
+  int length = args.taps * args.k_size, panel = rig->simd->panel;
+  const LooseFloat **pointers = NEW(rig->arena, const LooseFloat *, args.taps *args.rows);
+  for (int i = 0; i < args.taps * args.rows; i++) {
+    uint8_t *bytes = rig_memory(rig, DT_U8, (int64_t)4 * args.k_size);
+    for (int k = 0; k < 4 * args.k_size; k++) bytes[k] = byte_near_limit(rig, runs, i % args.rows);
+    pointers[i] = (const LooseFloat *)bytes;
+  }
+  int8_t *b = rig_memory(rig, DT_I8, (int64_t)4 * length * panel);
+  for (int i = 0; i < 4 * length * panel; i++)
+    b[i] = (int8_t)(i / 4 % 4 == 0 ? INT8_MIN : i / 4 % 4 == 1 ? INT8_MAX : (int)(rig_random(rig) % 256) - 128);
+  int32_t *c = NEW(rig->arena, int32_t, args.rows * panel);
+  ShortRows split = {runs, NEW(rig->arena, float, args.rows *SPLIT_PITCH), NEW(rig->arena, int32_t, args.rows),
+                     .outliers = NEW(rig->arena, OutlierWord, MOST_OUTLIERS)};
+  args.a = pointers, args.b = (const LooseFloat *)b, args.c = (float *)c, args.short_rows = &split;
+  args.b_stride = args.c_stride = panel;
+  EXPECT(rig->simd->split_rows(&split, &args));
+  for (int pass = 0; pass < 2; pass++, args.accumulate = true) rig->simd->multiply_short_rows(&args);
+  for (int i = 0; i < args.rows * args.columns; i++) {
+    int row = i / args.columns, column = i % args.columns, sum = 0;
+    for (int k = 0; k < 4 * length; k++)
+      sum += ((const uint8_t *)pointers[k / 4 / args.k_size * args.rows + row])[k % (4 * args.k_size)] *
+             b[(k / 4 * panel + column) * 4 + k % 4];
+    expect_near(rig, c[row * panel + column], 2 * sum, 0, i);
+  }
+}
+
+static void check_short_sums(Rig *rig) {
+  static const int CENTERS[] = {0, 20, 128, 250},
+                   CASES[][4] = {{13, 64, 1, 43}, {8, 7, 3, 8}, {5, 41, 1, 256}, {17, 30, 1, 3}};
+  for (int length = 1; rig->simd->split_rows && length <= 8; length *= 2) {
+    for (int i = 0; i < COUNT_OF(CENTERS) * COUNT_OF(CASES); i++) {
+      const int *sizes = CASES[i % COUNT_OF(CASES)];
+      expect_exact_runs(
+          rig, (ShortRuns){length, CENTERS[i / COUNT_OF(CASES)]},
+          (MicrokernelArgs){
+              .rows = sizes[0], .columns = MIN(sizes[1], rig->simd->panel), .taps = sizes[2], .k_size = sizes[3]});
+    }
+  }
+}
+
 static void check_attention(Rig *rig) {
   static const int64_t CASES[][5] = {
       {1, 300, 24, 40, 299}, {100, 270, 8, 16, 170}, {7, 5, 33, 520, -2}, {9, 2, 4, 3, 0}};
@@ -131,8 +180,9 @@ static void matmuls_are_exact(Arena *arena) { on_every_instruction_set(arena, ch
 static void convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_convs); }
 static void paired_convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_paired_convs); }
 static void operand_types_are_exact(Arena *arena) { on_every_extension(arena, check_operand_types); }
+static void short_sums_never_saturate(Arena *arena) { on_every_instruction_set(arena, check_short_sums); }
 static void attention_matches_softmax(Arena *arena) { on_every_instruction_set(arena, check_attention); }
 static void threads_change_no_bit(Arena *arena) { on_every_instruction_set(arena, check_thread_counts); }
 
 UNIT_MAIN(TEST(matmuls_are_exact), TEST(convs_are_exact), TEST(paired_convs_are_exact), TEST(operand_types_are_exact),
-          TEST(attention_matches_softmax), TEST(threads_change_no_bit))
+          TEST(short_sums_never_saturate), TEST(attention_matches_softmax), TEST(threads_change_no_bit))

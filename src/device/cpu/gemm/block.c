@@ -125,7 +125,7 @@ static void multiply_panel(const Simd *simd, GemmTypes types, const MicrokernelA
   int depth = given->taps * given->k_size, narrow_fmas = given->columns * (depth / simd->lanes + simd->lanes);
   if (types != GEMM_F32 || given->columns > MIN(MOST_COLUMNS, simd->lanes / 4) || given->k_size < simd->lanes ||
       narrow_fmas > depth) {
-    simd->multiply[types](given);
+    (given->short_rows ? simd->multiply_short_rows : simd->multiply[types])(given);
     return;
   }
   MicrokernelArgs args = *given;
@@ -207,6 +207,7 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
                           .rows = block->rows,
                           .accumulate = block->accumulate,
                           .lookahead = block->lookahead};
+  ShortRows split = {block->runs, workspace->rows, workspace->corrections, .outliers = workspace->outliers};
   for (int tap = 0; tap < taps; tap += tap_step) {
     for (int64_t channel = 0; channel < a->k_size; channel += k_step) {
       args.taps = MIN(tap_step, taps - tap);
@@ -214,6 +215,7 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
       bool is_last = tap + args.taps == taps && channel + args.k_size == a->k_size;
       point_at_rows(workspace, a, block, tap, args.taps, channel);
       if (takes_tiles) pack_rows(simd, workspace, &args);
+      args.short_rows = split.runs.length && simd->split_rows(&split, &args) ? &split : NULL;
       for (int column = 0; column < block->columns; column += simd->panel) {
         args.columns = MIN(simd->panel, block->columns - column);
         args.c = block->result + column;

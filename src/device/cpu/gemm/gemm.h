@@ -48,6 +48,7 @@ typedef struct GemmBlock {
   bool accumulate;
   bool is_skinny; // of the whole GEMM, so that the summation order does not depend on the blocking
   GemmTypes types;
+  ShortRuns runs;
   PlainEpilogue epilogue; // from the block's first element
   Lookahead *lookahead;   // or NULL
 } GemmBlock;
@@ -69,8 +70,10 @@ typedef struct Workspace {
     QuantGemvRow row;
   };
   const LooseFloat *pointers[BLOCK_TAPS * BLOCK_ROWS];
-  float edges[BLOCK_K * BLOCK_ROWS]; // taps that lie partly outside the image
-  float rows[BLOCK_K * BLOCK_ROWS];  // of A, for tile registers or as ByteRows
+  float edges[BLOCK_K * BLOCK_ROWS];    // taps that lie partly outside the image
+  float rows[SPLIT_PITCH * BLOCK_ROWS]; // of A, for tile registers, as ByteRows or as ShortRows
+  int32_t corrections[BLOCK_ROWS];
+  OutlierWord outliers[MOST_OUTLIERS];
 } Workspace;
 
 const LooseFloat *matrix_start(const CpuRun *run, const Body *body, const int64_t *point, const Buffer *buffer,

@@ -47,7 +47,7 @@ static void multiply_quant_row(const Simd *simd, QuantGemvRow *row, const LooseF
 static void multiply_as_bytes(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
                               const GemmBlock *block) {
   enum { LONGEST_PART = 256 };
-  int room = (int)sizeof workspace->rows / 2,
+  int room = BLOCK_K * BLOCK_ROWS * (int)sizeof(float) / 2,
       step = MIN(room / block->rows / LONGEST_PART * LONGEST_PART, QUANT_GEMV_K);
   ByteRows rows = {.values = (int8_t *)workspace->rows,
                    .scales = workspace->rows + room / 4,

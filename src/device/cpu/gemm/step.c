@@ -24,6 +24,7 @@ typedef struct GemmJob {
   bool is_depthwise;
   bool rows_first; // consecutive tasks share their columns
   int block_rows, block_columns;
+  ShortRuns runs;
   int64_t row_blocks, column_blocks, tasks;
   int64_t pixels[3], box[3]; // of Winograd's convolution: the images, lines and columns in all, and in a task
 } GemmJob;
@@ -130,7 +131,8 @@ static void run_block(void *context, int64_t task, int worker) {
   TileEvaluator evaluator = evaluator_start(program, job->run, scratch + 1);
   GemmBlock block = {.result = scratch->result,
                      .is_skinny = gemm_is_skinny(job->rows, job->columns),
-                     .types = gemm_types(job->kernel->step)};
+                     .types = gemm_types(job->kernel->step),
+                     .runs = job->runs};
   block.first_row = start_task(job, task, evaluator.point, &block) * job->block_rows;
   block.rows = (int)MIN(job->block_rows, job->rows - block.first_row);
   evaluator.point[program->tiling.y_axis] = block.first_row;
@@ -256,6 +258,36 @@ static void choose_blocks(GemmJob *job, int64_t batch) {
   }
 }
 
+static int64_t random_below(uint32_t *state, int64_t limit) {
+  *state = *state * 1664525U + 1013904223U;
+  return (int64_t)((uint64_t)*state * (uint64_t)MIN(limit, UINT32_MAX) >> 32);
+}
+
+// The samples come from the first matrix or image. The sums are exact whatever they suggest.
+static ShortRuns sample_runs(const GemmJob *job) {
+  enum { FEWEST_SAMPLES = 16, PRODUCTS_PER_SAMPLE = 1 << 15 };
+  const ConvGeometry *window = job->a.window;
+  int64_t lines = window ? window->image_size[0] : job->rows,
+          width = window ? window->image_size[1] - window->span + 1 : 1;
+  int64_t length = job->a.k_size;
+  if (!job->tasks || lines < 1 || width < 1 || length < 1) return (ShortRuns){0};
+  double products = (double)job->rows * (double)job->columns * (double)job->b.k_size;
+  RunSamples samples = {.count = (int)MIN(MAX(products / PRODUCTS_PER_SAMPLE, FEWEST_SAMPLES), MOST_SAMPLES),
+                        .words = (int)MIN(length, job->run->simd->lanes),
+                        // No run may span two taps.
+                        .longest = (int)MIN(length < job->b.k_size ? length & -length : length, BLOCK_K),
+                        .rows = (int)MIN(job->rows, MIN(job->block_rows, BLOCK_ROWS)),
+                        .columns = (int)MIN(job->columns, job->block_columns)};
+  const LooseFloat *first = rows_at(job, (int64_t[MAX_AXES]){0}).data;
+  uint32_t state = 0;
+  for (int i = 0; i < samples.count; i++) {
+    int64_t at = random_below(&state, lines) * (window ? window->pixel_stride[0] : job->a.stride);
+    if (window) at += random_below(&state, width) * window->pixel_stride[1];
+    samples.at[i] = first + at + random_below(&state, length - samples.words + 1);
+  }
+  return job->run->simd->choose_runs(&samples);
+}
+
 static ConvGeometry window_of(const CpuRun *run, const Step *step) {
   const Image *image = &step->gemm.image;
   const ConvAxis *y = &image->axes[CONV_Y], *x = &image->axes[CONV_X];
@@ -330,6 +362,7 @@ static void run_gemm(const CpuKernel *kernel, const CpuRun *run) {
     job.a = (GemmA){.stride = in_words(run, step, step->gemm.a.row_stride), .k_size = k_size};
   }
   choose_blocks(&job, batch);
+  if (gemm_types(step) == GEMM_U8_I8 && run->simd->choose_runs && !job.is_depthwise) job.runs = sample_runs(&job);
   pool_run(run->pool, job.tasks, run_block, &job);
 }
 

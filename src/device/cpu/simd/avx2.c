@@ -18,13 +18,59 @@
 #define LOAD_SHORTS(from) _mm256_cvtepu16_epi32(_mm_loadu_si128(from))
 #define PERMUTE_LANES(x, order) _mm256_permutevar8x32_ps(x, (__m256i)(order))
 #define BYTE_PAIR_PRODUCTS(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
+#define ANY_BIT(x) (!_mm256_testz_si256((__m256i)(x), (__m256i)(x)))
+#define BYTES_ABOVE(a, b) _mm256_subs_epu8((__m256i)(a), (__m256i)(b))
+#define LANE_BITS(mask) (unsigned)ANY_LANE(mask)
 #define LOW_BYTES(x) low_bytes((__m256i)(x))
+#define PACK_LEVELS(to, pitch, steps, zero, least) pack_levels(to, pitch, steps, (__m256i)(zero), (__m256i)(least))
+#define LOOK_UP_ROWS look_up_rows
 #define F16_FROM_FLOATS(x) _mm256_cvtepu16_epi32(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define FLOATS_FROM_F16(x) _mm256_cvtph_ps((__m128i)(x))
 
 static inline TARGET long long low_bytes(__m256i x) {
   __m256i words = _mm256_shuffle_epi8(x, _mm256_set1_epi32(0x0c080400));
   return _mm_unpacklo_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1))[0];
+}
+
+static inline TARGET void pack_levels(char *to, ptrdiff_t pitch, const __m256 *steps, __m256i zero, __m256i least) {
+  __m256i first = _mm256_packs_epi32(_mm256_cvtps_epi32(steps[0]), _mm256_cvtps_epi32(steps[1]));
+  __m256i second = _mm256_packs_epi32(_mm256_cvtps_epi32(steps[2]), _mm256_cvtps_epi32(steps[3]));
+  __m256i bytes = _mm256_packus_epi16(_mm256_adds_epi16(first, zero), _mm256_adds_epi16(second, zero));
+  bytes = _mm256_permutevar8x32_epi32(_mm256_max_epu8(bytes, least), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  __m128i upper = _mm256_extracti128_si256(bytes, 1);
+  _mm_storel_epi64((void *)to, _mm256_castsi256_si128(bytes));
+  _mm_storeh_pi((void *)(to + pitch), (__m128)_mm256_castsi256_si128(bytes));
+  _mm_storel_epi64((void *)(to + 2 * pitch), upper);
+  _mm_storeh_pi((void *)(to + 3 * pitch), (__m128)upper);
+}
+
+// A shuffle looks up sixteen entries, and gives zero for a negative byte. So each half of the table is held as the
+// differences of its parts, and a byte collects those up to its own. This takes each row's whole groups of 16 bytes.
+static inline TARGET void look_up_rows(const CpuTile *shared, TileOperand in, const uint8_t *table) {
+  CpuTile tile = *shared;
+  __m256i differences[16];
+  for (int i = 0; i < 16; i++) {
+    __m128i part = _mm_loadu_si128((const __m128i *)table + i);
+    if (i % 8) part ^= _mm_loadu_si128((const __m128i *)table + i - 1);
+    differences[i] = _mm256_broadcastsi128_si256(part);
+  }
+  int whole = tile.columns / 16 * 16;
+  for (ptrdiff_t row = 0, column = 0; whole && row < tile.rows;) {
+    ptrdiff_t from[2] = {0}, to[2] = {0};
+    for (int i = 0; i < 2; i++) {
+      from[i] = row < tile.rows ? row * in.pitch + column : from[0];
+      to[i] = row < tile.rows ? row * tile.pitch + column : to[0];
+      column += 16;
+      if (column == whole) column = 0, row++;
+    }
+    __m256i bytes = _mm256_loadu2_m128i((const void *)(in.data + from[1]), (const void *)(in.data + from[0]));
+    __m256i halves[] = {bytes, bytes ^ _mm256_set1_epi8(INT8_MIN)}, found[2] = {0};
+    _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++) {
+      found[i % 2] ^= _mm256_shuffle_epi8(differences[i % 2 * 8 + i / 2], halves[i % 2]);
+      halves[i % 2] = _mm256_subs_epi8(halves[i % 2], _mm256_set1_epi8(16));
+    }
+    _mm256_storeu2_m128i((void *)(tile.data + to[1]), (void *)(tile.data + to[0]), found[0] ^ found[1]);
+  }
 }
 
 #include "device/cpu/simd/table.h"
@@ -78,12 +124,12 @@ static inline VNNI_TARGET Ints add_bytes_vnni(Ints sums, Ints a, Ints b, int pas
 }
 
 static VNNI_TARGET __attribute__((flatten)) void multiply_bytes_vnni(const MicrokernelArgs *args) {
-  multiply_panel(args, (WordDot){add_bytes_vnni, 1});
+  multiply_panel(args, (WordDot){add_bytes_vnni, .passes = 1});
 }
 
 static VNNI_TARGET __attribute__((flatten)) void multiply_nibbles_vnni(float *c, ptrdiff_t c_stride, int columns,
                                                                        const ByteRows *a, const QuantPanel *b) {
-  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, 1});
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, .passes = 1});
 }
 
 VECTOR Ints stack_bytes(Ints words, const char *bytes, int place) {
@@ -93,7 +139,7 @@ VECTOR Ints stack_bytes(Ints words, const char *bytes, int place) {
 }
 
 static VNNI_TARGET __attribute__((flatten)) void depthwise_vnni(const DepthwiseArgs *args) {
-  depthwise_dots(args, stack_bytes, (WordDot){add_bytes_vnni, 1});
+  depthwise_dots(args, stack_bytes, (WordDot){add_bytes_vnni, .passes = 1});
 }
 
 static const Simd VNNI_KERNELS =

@@ -18,7 +18,11 @@
 #define LOAD_SHORTS(from) _mm512_cvtepu16_epi32(_mm256_loadu_si256(from))
 #define PERMUTE_LANES(x, order) _mm512_permutexvar_ps((__m512i)(order), x)
 #define BYTE_PAIR_PRODUCTS(a, b) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
+#define ANY_BIT(x) _mm512_test_epi32_mask((__m512i)(x), (__m512i)(x))
+#define BYTES_ABOVE(a, b) _mm512_subs_epu8((__m512i)(a), (__m512i)(b))
+#define LANE_BITS(mask) (unsigned)ANY_LANE(mask)
 #define LOW_BYTES(x) _mm512_cvtepi32_epi8((__m512i)(x))
+#define PACK_LEVELS(to, pitch, steps, zero, least) pack_levels(to, pitch, steps, (__m512i)(zero), (__m512i)(least))
 #define F16_FROM_FLOATS(x) _mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 #define FLOATS_FROM_F16(x) _mm512_cvtph_ps((__m256i)(x))
 #define LOOK_UP_BYTES(table, x) bytes_of_table((const __m512i *)(table), (__m512i)(x))
@@ -30,6 +34,18 @@ static inline TARGET __m512i bytes_of_table(const __m512i *table, __m512i x) {
         _mm512_permutex2var_epi32(_mm512_loadu_si512(table + 2 * i), word, _mm512_loadu_si512(table + 2 * i + 1));
   __m512i words = _mm512_mask_blend_epi32(_mm512_test_epi32_mask(x, _mm512_set1_epi32(128)), halves[0], halves[1]);
   return _mm512_rorv_epi32(words, _mm512_slli_epi32(x, 3));
+}
+
+static inline TARGET void pack_levels(char *to, ptrdiff_t pitch, const __m512 *steps, __m512i zero, __m512i least) {
+  __m512i first = _mm512_packs_epi32(_mm512_cvtps_epi32(steps[0]), _mm512_cvtps_epi32(steps[1]));
+  __m512i second = _mm512_packs_epi32(_mm512_cvtps_epi32(steps[2]), _mm512_cvtps_epi32(steps[3]));
+  __m512i bytes = _mm512_packus_epi16(_mm512_adds_epi16(first, zero), _mm512_adds_epi16(second, zero));
+  __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  bytes = _mm512_permutexvar_epi32(order, _mm512_max_epu8(bytes, least));
+  _mm_storeu_si128((void *)to, _mm512_castsi512_si128(bytes));
+  _mm_storeu_si128((void *)(to + pitch), _mm512_extracti32x4_epi32(bytes, 1));
+  _mm_storeu_si128((void *)(to + 2 * pitch), _mm512_extracti32x4_epi32(bytes, 2));
+  _mm_storeu_si128((void *)(to + 3 * pitch), _mm512_extracti32x4_epi32(bytes, 3));
 }
 
 #include "device/cpu/simd/table.h"
@@ -61,12 +77,12 @@ static inline VNNI_TARGET Ints add_bytes_vnni(Ints sums, Ints a, Ints b, int pas
 }
 
 static VNNI_TARGET __attribute__((flatten)) void multiply_bytes_vnni(const MicrokernelArgs *args) {
-  multiply_panel(args, (WordDot){add_bytes_vnni, 1});
+  multiply_panel(args, (WordDot){add_bytes_vnni, .passes = 1});
 }
 
 static VNNI_TARGET __attribute__((flatten)) void multiply_nibbles_vnni(float *c, ptrdiff_t c_stride, int columns,
                                                                        const ByteRows *a, const QuantPanel *b) {
-  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, 1});
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_bytes_vnni, .passes = 1});
 }
 
 VECTOR Ints stack_bytes(Ints words, const char *bytes, int place) {
@@ -76,7 +92,7 @@ VECTOR Ints stack_bytes(Ints words, const char *bytes, int place) {
 }
 
 static VNNI_TARGET __attribute__((flatten)) void depthwise_vnni(const DepthwiseArgs *args) {
-  depthwise_dots(args, stack_bytes, (WordDot){add_bytes_vnni, 1});
+  depthwise_dots(args, stack_bytes, (WordDot){add_bytes_vnni, .passes = 1});
 }
 
 #define BYTE_KERNELS                                                                                                   \
@@ -108,7 +124,7 @@ static inline BF16_TARGET Ints add_bf16_pairs(Ints sums, Ints a, Ints b, int pas
 }
 
 static BF16_TARGET __attribute__((flatten)) void multiply_bf16(const MicrokernelArgs *args) {
-  multiply_panel(args, (WordDot){add_bf16_pairs, 1});
+  multiply_panel(args, (WordDot){add_bf16_pairs, .passes = 1});
 }
 
 const Simd *simd_avx512_bf16(void) {

@@ -45,8 +45,10 @@ VECTOR_LOOP void depthwise_tile(const DepthwiseArgs *args, ptrdiff_t first, Dept
   for (ptrdiff_t line = 0; line < args->lines; line++) {
     const LooseFloat *const *pixels = args->pixels + line * args->line_length + first * tile.step;
     int left = args->taps;
-    for (; left >= 3; left -= 3, pixels += 3, weights += 3 * stride)
+    for (; left >= 3; left -= 3, pixels += 3, weights += 3 * stride) {
+      __asm__("" : "+r"(pixels)); // or GCC keeps pixels for the next three taps, and spills the sums
       add_adjacent_taps(sums, pixels, weights, stride, 3, tile);
+    }
     if (left == 2) add_adjacent_taps(sums, pixels, weights, stride, 2, tile);
     if (left == 1) add_adjacent_taps(sums, pixels, weights, stride, 1, tile);
     weights += left * stride;
@@ -78,6 +80,14 @@ VECTOR_LOOP void depthwise_line(DepthwiseArgs args, int step, int size) {
 }
 
 VECTOR_LOOP void depthwise_of(const DepthwiseArgs *args, int size) {
+#ifndef SMALL_CODE
+  if (args->step == 1 && args->lines == 3 && args->taps == 3 && args->channels >= LANES) {
+    DepthwiseArgs usual = *args;
+    usual.lines = usual.taps = 3; // so that the compiler knows them
+    depthwise_line(usual, 1, size);
+    return;
+  }
+#endif
   if (args->step == 1)
     depthwise_line(*args, 1, size);
   else

@@ -69,7 +69,6 @@ typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
 // Adds to each lane the two products of its int16 halves. Each product fits int16. The including file defines it.
 VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b);
 
-// x86's pmaddubsw would be faster, but it saturates.
 VECTOR Ints add_widened_bytes(Ints sums, Ints a, Ints b, int pass) {
   return add_pair_products(sums, (SignedPairs)a, (SignedPairs)(pass ? (UnsignedPairs)b : (UnsignedPairs)b << 8) >> 8);
 }
@@ -143,24 +142,29 @@ VECTOR_LOOP void multiply_tile(const MicrokernelArgs *args, int first, int rows,
     multiply_micro(args, first, rows, vectors, prefetch);
 }
 
+// Each group of rows fetches one line for each k: of the next panel until all of it is fetched, and then of the
+// lookahead.
+VECTOR_LOOP uintptr_t next_prefetch(const MicrokernelArgs *args, size_t *fetched) {
+  size_t bytes = (size_t)args->taps * (size_t)args->k_size * CACHE_LINE, offset = *fetched;
+  *fetched += bytes;
+  if (args->prefetch && offset < bytes * (PANEL * sizeof(float)) / CACHE_LINE) return args->prefetch + offset;
+  Lookahead *ahead = args->lookahead;
+  if (!ahead || !ahead->count) return (uintptr_t)args->b;
+  int last = ahead->count - 1;
+  ahead->next[last] += bytes;
+  ahead->count -= ahead->next[last] >= ahead->end[last];
+  return ahead->next[last] - bytes;
+}
+
 VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, WordDot dot) {
-  // Each group of rows fetches one line of the next panel for each k, until all of it is prefetched.
-  size_t lines = (size_t)args->taps * (size_t)args->k_size, fetched = 0;
+  size_t fetched = 0;
   int first = 0;
 #if LANES == 16
   for (; vectors == 1 && dot.passes < 2 && first + TALL_ROWS <= args->rows; first += TALL_ROWS)
     multiply_tile(args, first, TALL_ROWS, 1, (uintptr_t)args->b, dot);
 #endif
-  for (; first < args->rows; first += MICRO_ROWS, fetched += lines * CACHE_LINE) {
-    bool fetches = args->prefetch && fetched < lines * PANEL * sizeof(float);
-    uintptr_t prefetch = fetches ? args->prefetch + fetched : (uintptr_t)args->b;
-    Lookahead *ahead = args->lookahead;
-    if (!fetches && ahead && ahead->count) {
-      int last = ahead->count - 1;
-      prefetch = ahead->next[last];
-      ahead->next[last] += lines * CACHE_LINE;
-      ahead->count -= ahead->next[last] >= ahead->end[last];
-    }
+  for (; first < args->rows; first += MICRO_ROWS) {
+    uintptr_t prefetch = next_prefetch(args, &fetched);
     switch (args->rows - first) {
     case 1: multiply_tile(args, first, 1, vectors, prefetch, dot); break;
     case 2: multiply_tile(args, first, 2, vectors, prefetch, dot); break;
@@ -186,7 +190,9 @@ VECTOR_LOOP void multiply_panel(const MicrokernelArgs *args, WordDot dot) {
 }
 
 KERNEL void multiply_floats(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){0}); }
-KERNEL void multiply_bytes(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_widened_bytes, 2}); }
+KERNEL void multiply_bytes(const MicrokernelArgs *args) {
+  multiply_panel(args, (WordDot){add_widened_bytes, .passes = 2});
+}
 
 typedef double Doubles __attribute__((vector_size(4 * LANES)));
 

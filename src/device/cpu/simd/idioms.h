@@ -25,17 +25,21 @@ LANE_KERNEL(leaky_relu, 2, Floats, choose(x[0] < 0.0F, x[0] * x[1], x[0]))
 
 #define FIELD(type, name) (offsetof(type, name) / sizeof(float))
 
-// `constants` has a vector for each field of a Requantization. The level is in the lowest byte.
-VECTOR Floats requantized(Floats x, const Floats *constants, bool may_be_odd) {
-  x = if_less(if_greater(x, constants[FIELD(Requantization, low)]), constants[FIELD(Requantization, high)]);
+// `constants` has a vector for each field of a Requantization.
+VECTOR Floats in_steps(Floats x, const Floats *constants) {
 #ifdef FUSED_DOUBLES
   // A reciprocal of twice the precision keeps every tie exact, and costs far less than a division.
-  x = fused(x, constants[FIELD(Requantization, inverse)], x * constants[FIELD(Requantization, inverse_rest)]);
+  return fused(x, constants[FIELD(Requantization, inverse)], x * constants[FIELD(Requantization, inverse_rest)]);
 #else
-  x /= constants[FIELD(Requantization, scale)];
+  return x / constants[FIELD(Requantization, scale)];
 #endif
-  x += constants[FIELD(Requantization, rounder)];
-  return may_be_odd ? (Floats)((Bits)x + (Bits)constants[FIELD(Requantization, odd)]) : x;
+}
+
+// The level is in the lowest byte.
+VECTOR Floats requantized(Floats x, const Floats *constants) {
+  x = if_less(if_greater(x, constants[FIELD(Requantization, low)]), constants[FIELD(Requantization, high)]);
+  x = in_steps(x, constants) + constants[FIELD(Requantization, rounder)];
+  return (Floats)((Bits)x + (Bits)constants[FIELD(Requantization, odd)]);
 }
 
 VECTOR Floats dequantized(Floats byte, const Floats *constants, int side) {
@@ -47,7 +51,7 @@ VECTOR Floats dequantized(Floats byte, const Floats *constants, int side) {
 #define REQUANTIZING_KERNEL(name, count, bytes, expression)                                                            \
   VECTOR Floats name##_lanes(const Floats *x) {                                                                        \
     const Floats *constants = x + (count);                                                                             \
-    return requantized(expression, constants, true);                                                                   \
+    return requantized(expression, constants);                                                                         \
   }                                                                                                                    \
   KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
     map_lanes(result, operands, name,                                                                                  \
@@ -65,18 +69,31 @@ VECTOR_LOOP Floats operand_at(TileOperand operand, ptrdiff_t row, ptrdiff_t colu
   return operand.wide ? load_some(from + column * 4, count) : splat(*(const LooseFloat *)from);
 }
 
-// One vector of columns of rows that share their offset, scale and bias. Most sums need no offset, and most zero points
-// are even, which saves a fifth of the time.
+// One vector of columns of rows that share their offset, scale and bias. Most sums need no offset.
 VECTOR_LOOP void requantize_column(CpuTile to, const TileOperand *in, const Floats *constants, ptrdiff_t row,
-                                   ptrdiff_t column, bool has_offset, bool may_be_odd) {
-  Bits offset = (Bits)operand_at(in[1], row, column, to.columns);
+                                   ptrdiff_t column, bool has_offset) {
+  Bits offset = has_offset ? (Bits)operand_at(in[1], row, column, to.columns) : (Bits){0};
   Floats scale = operand_at(in[2], row, column, to.columns), bias = operand_at(in[3], row, column, to.columns);
   const char *from = in[0].data + row * in[0].pitch + column * 4;
+#ifdef PACK_LEVELS
+  // Packing four rows clamps them from below too, and makes the lowest level of NaN.
+  Bits zero = (((Bits)constants[FIELD(Requantization, rounder)] + (Bits)constants[FIELD(Requantization, odd)]) & 0xff) *
+              0x10001;
+  Bits least = ((Bits)requantized(splat(-INFINITY), constants) & 0xff) * 0x01010101;
+  for (; to.rows >= 4 && to.columns == LANES; to.rows -= 4) {
+    Floats steps[4];
+    UNROLL for (int i = 0; i < 4; i++, from += in[0].pitch) {
+      Floats x = fused(real((Ints)((Bits)load(from) - offset)), scale, bias);
+      steps[i] = in_steps(if_less(constants[FIELD(Requantization, high)], x), constants);
+    }
+    PACK_LEVELS(to.data, to.pitch, steps, zero, least);
+    to.data += 4 * to.pitch;
+  }
+#endif
   for (; to.rows > 0; to.rows--, from += in[0].pitch, to.data += to.pitch) {
-    Bits sums = (Bits)load_some(from, to.columns);
-    Floats x = fused(real((Ints)(has_offset ? sums - offset : sums)), scale, bias);
+    Floats x = fused(real((Ints)((Bits)load_some(from, to.columns) - offset)), scale, bias);
     Octets bytes;
-    store_sized(to.columns == LANES ? (void *)to.data : &bytes, requantized(x, constants, may_be_odd), 1);
+    store_sized(to.columns == LANES ? (void *)to.data : &bytes, requantized(x, constants), 1);
     if (to.columns < LANES) memcpy(to.data, &bytes, (size_t)to.columns);
   }
 }
@@ -89,7 +106,6 @@ KERNEL void requantize_sums(const CpuTile *result, const TileOperand *operands) 
   Floats constants[MAX_CONSTANTS];
   spread_constants(constants, operands + 4, (LaneFunction){.constant_count = MAX_CONSTANTS});
   bool has_offset = in[1].wide || in[1].pitch || *(const LooseWord *)in[1].data;
-  bool is_odd = ((const Requantization *)operands[4].data)->odd;
   // Rows that lie far apart may all fall into a few sets of the cache.
   int height = in[1].pitch || in[2].pitch || in[3].pitch ? 1 : tile.pitch % 512 ? ROWS : ROWS / 3;
   for (ptrdiff_t row = 0; row < tile.rows; row += height) {
@@ -97,14 +113,11 @@ KERNEL void requantize_sums(const CpuTile *result, const TileOperand *operands) 
       ptrdiff_t column = MAX(MIN(next, tile.columns - LANES), 0);
       CpuTile to = {tile.data + row * tile.pitch + column, tile.pitch, (int)MIN(height, tile.rows - row), LANES};
       if (tile.columns < LANES)
-        requantize_column((CpuTile){to.data, to.pitch, to.rows, tile.columns % LANES}, in, constants, row, 0, true,
-                          true);
-      else if (is_odd)
-        requantize_column(to, in, constants, row, column, true, true);
+        requantize_column((CpuTile){to.data, to.pitch, to.rows, tile.columns % LANES}, in, constants, row, 0, true);
       else if (has_offset)
-        requantize_column(to, in, constants, row, column, true, false);
+        requantize_column(to, in, constants, row, column, true);
       else
-        requantize_column(to, in, constants, row, column, false, false);
+        requantize_column(to, in, constants, row, column, false);
     }
   }
 }
@@ -113,11 +126,17 @@ KERNEL void look_up_bytes(const CpuTile *result, const TileOperand *operands) {
   const uint8_t *table = (const uint8_t *)operands[1].data;
   CpuTile tile = *result;
   TileOperand in = operands[0];
+  if (tile.pitch == tile.columns && in.pitch == tile.columns) tile.columns *= tile.rows, tile.rows = 1;
+#ifdef LOOK_UP_ROWS
+  LOOK_UP_ROWS(&tile, in, table);
+#endif
   for (; tile.rows > 0; tile.rows--, tile.data += tile.pitch, in.data += in.pitch) {
     ptrdiff_t at = 0;
 #ifdef LOOK_UP_BYTES
     for (; at + LANES <= tile.columns; at += LANES)
       store_sized(tile.data + at, (Floats)LOOK_UP_BYTES(table, load_sized(in.data + at, 1)), 1);
+#elif defined(LOOK_UP_ROWS)
+    at = tile.columns / 16 * 16;
 #endif
     _Pragma("GCC unroll 4") for (; at < tile.columns; at++) tile.data[at] = (char)table[(uint8_t)in.data[at]];
   }

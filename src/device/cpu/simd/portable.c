@@ -84,7 +84,7 @@ VECTOR Ints add_centered_bytes(Ints sums, Ints a, Ints b, int pass) {
 
 // sdot takes a - 128, so 128 times the sum of each column of b is still missing.
 KERNEL void multiply_bytes_dotprod(const MicrokernelArgs *args) {
-  multiply_panel(args, (WordDot){add_centered_bytes, 1});
+  multiply_panel(args, (WordDot){add_centered_bytes, .passes = 1});
   for (ptrdiff_t column = 0; column < args->columns; column += LANES) {
     Ints sums = {0};
     for (ptrdiff_t k = 0; k < (ptrdiff_t)args->taps * args->k_size; k++)
@@ -94,13 +94,15 @@ KERNEL void multiply_bytes_dotprod(const MicrokernelArgs *args) {
   }
 }
 
-KERNEL void multiply_bytes_i8mm(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_mixed_bytes, 1}); }
-KERNEL void multiply_bf16(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_bf16_pairs, 1}); }
+KERNEL void multiply_bytes_i8mm(const MicrokernelArgs *args) {
+  multiply_panel(args, (WordDot){add_mixed_bytes, .passes = 1});
+}
+KERNEL void multiply_bf16(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_bf16_pairs, .passes = 1}); }
 
 // A nibble is the same number as a signed byte.
 KERNEL void multiply_nibbles_dotprod(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a,
                                      const QuantPanel *b) {
-  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_signed_bytes, 1});
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_signed_bytes, .passes = 1});
 }
 
 #define NIBBLE_KERNELS .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibbles_dotprod

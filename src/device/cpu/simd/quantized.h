@@ -198,7 +198,7 @@ VECTOR Ints add_nibbles(Ints sums, Ints a, Ints b, int pass) {
 }
 
 KERNEL void multiply_nibble_pairs(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b) {
-  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_nibbles, 1});
+  multiply_nibbles(c, c_stride, columns, a, b, (WordDot){add_nibbles, .passes = 1});
 }
 #endif
 #endif

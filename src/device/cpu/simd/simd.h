@@ -28,6 +28,33 @@ typedef struct Lookahead {
   uintptr_t next[MOST_AHEAD], end[MOST_AHEAD];
 } Lookahead;
 
+enum { MOST_OUTLIERS = 1 << 13, MOST_SAMPLES = 128, SPLIT_PITCH = BLOCK_K + 16 };
+
+typedef struct OutlierWord {
+  int32_t bytes;
+  uint16_t row, k;
+} OutlierWord;
+
+// How bytes are summed in int16, which simd/short_sums.h explains. A length of 0 says that they are not.
+typedef struct ShortRuns {
+  int length, center;
+} ShortRuns;
+
+// Each sample has up to a vector of words from a row of A. The rows and columns are those of a block.
+typedef struct RunSamples {
+  const LooseFloat *at[MOST_SAMPLES];
+  int count, words, longest, rows, columns; // a run may be `longest` words long
+} RunSamples;
+
+// Rows of uint8 without the words whose products might overflow int16.
+typedef struct ShortRows {
+  ShortRuns runs;
+  float *words;         // [rows, SPLIT_PITCH], less the centre, with all taps in a line
+  int32_t *corrections; // of each row's sums, unless the centre is 0
+  OutlierWord *outliers;
+  int outlier_count;
+} ShortRows;
+
 // c = a b, or c += a b, for the columns of one panel of b. The rows of `a` are reached through pointers, one
 // for each tap of a window. Both b and c have room for whole vectors.
 typedef struct MicrokernelArgs {
@@ -37,9 +64,10 @@ typedef struct MicrokernelArgs {
   ptrdiff_t b_stride, c_stride;
   int rows, columns, taps, k_size;
   bool accumulate;
-  uintptr_t prefetch;     // the address of the panel to fetch into the cache meanwhile, or 0
-  PlainEpilogue epilogue; // only for floats, in whole vectors
-  Lookahead *lookahead;   // or NULL
+  uintptr_t prefetch;          // the address of the panel to fetch into the cache meanwhile, or 0
+  PlainEpilogue epilogue;      // only for floats, in whole vectors
+  Lookahead *lookahead;        // or NULL
+  const ShortRows *short_rows; // in place of `a`, or NULL
 } MicrokernelArgs;
 
 enum { DEPTHWISE_PIXELS = 7 };
@@ -234,6 +262,10 @@ typedef struct Simd {
   void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args); // that for bfloat16 may be NULL
   // NULL unless the microkernels for words use tile registers. Copies `length` words of each row.
   void (*gather_rows)(float *to, ptrdiff_t stride, const LooseFloat *const *rows, int count, int length);
+  // These three are NULL but on x86 without VNNI.
+  ShortRuns (*choose_runs)(const RunSamples *samples);
+  bool (*split_rows)(ShortRows *to, const MicrokernelArgs *args); // false if the outliers are too many
+  void (*multiply_short_rows)(const MicrokernelArgs *args);       // b is a dense panel
   void (*multiply_narrow)(const MicrokernelArgs *args); // of floats, for a few columns of b that lie one after another
   void (*depthwise)(const DepthwiseArgs *args);
   // NULL without dot products of bytes. The weights are int8 too, and there is at least a vector of channels.

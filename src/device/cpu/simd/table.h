@@ -11,6 +11,7 @@
 #include "device/cpu/simd/idioms.h"
 #include "device/cpu/simd/quantized.h"
 #include "device/cpu/simd/rows.h"
+#include "device/cpu/simd/short_sums.h"
 #include "device/cpu/simd/wide.h"
 #include "device/cpu/simd/window.h"
 #include "device/cpu/simd/winograd.h"
@@ -122,8 +123,10 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
 // clang-format on
 
 #ifdef BYTE_PAIR_PRODUCTS
-static const Simd KERNELS = KERNEL_TABLE(SIMD_NAME, .multiply[GEMM_U8_I8] = multiply_bytes,
-                                         .quantize_rows = quantize_rows, .multiply_nibbles = multiply_nibble_pairs);
+static const Simd KERNELS =
+    KERNEL_TABLE(SIMD_NAME, .multiply[GEMM_U8_I8] = multiply_bytes, .quantize_rows = quantize_rows,
+                 .multiply_nibbles = multiply_nibble_pairs, .choose_runs = choose_runs, .split_rows = split_rows,
+                 .multiply_short_rows = multiply_short_rows);
 #else
 static const Simd KERNELS = KERNEL_TABLE(SIMD_NAME, .multiply[GEMM_U8_I8] = multiply_bytes);
 #endif
