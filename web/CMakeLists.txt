@@ -16,7 +16,7 @@ string(REPLACE <CMAKE_C_COMPILER> "\"${llvm}/clang\" ${emcc_flags}" CMAKE_C_COMP
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/*.c)
 set(left_out device/dry/.* device/interpreter/.* base/os/.*posix base/os/.*windows device/cuda/.* device/vulkan/.*
              device/webgpu/native emit/ptx/.* emit/spirv/.* engine/disk_cache kir/verify plan/lanes plan/split/.*
-             plan/attention_prologues passes/quantized/block_scaled passes/quantized/float8_gemms
+             passes/quantized/block_scaled passes/quantized/float8_gemms
              kernels/gemm/loader/copy_quant kernels/detector/.* target/named target/nvidia)
 foreach(pattern ${left_out})
   list(FILTER sources EXCLUDE REGEX "/src/${pattern}[.]c$")

@@ -31,7 +31,6 @@ void disk_cache_put(DiskCache *cache, Digest key, Bytes bytes) { (void)cache, (v
 
 // Only CUDA gets anything from these.
 void plan_deal_to_lanes(Plan *plan, Arena *scratch) { (void)plan, (void)scratch; }
-void steps_attach_attention_prologues(Planner *planner) { (void)planner; }
 void use_block_scaled_matmuls(Graph *graph, Precision precision) { (void)graph, (void)precision; }
 void generate_suppress(Gen *gen) { (void)gen, absent("CUDA"); }
 void generate_box_pool(Gen *gen) { (void)gen, absent("CUDA"); }

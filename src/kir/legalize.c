@@ -98,6 +98,7 @@ static void legalize_instruction(Legalizer *l) {
   KirRewrite *r = &l->rewrite;
   KirOp op = r->instruction->op;
   if (op == KIR_PREFETCH || (op == KIR_SCHEDULE_FENCE && !l->target->has_fragments)) return;
+  if (op == KIR_LAUNCH_WAIT && l->target->lacks_fences) return;
   Val value = replacement(l);
   if (value)
     r->values[r->instruction->result] = value;

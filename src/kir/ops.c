@@ -108,7 +108,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_COPY_WAIT] = {"copy_wait", ASYNC, "", '-', 0},
     [KIR_LDMATRIX] = {"ldmatrix", KIR_READS, KIR_NEEDS_FRAGMENTS, "i", 'i', 0},
     [KIR_MMA] = {"mma", KIR_EFFECT, KIR_NEEDS_FRAGMENTS, "*", '-', 0},
-    [KIR_LAUNCH_WAIT] = {"launch_wait", DEPENDENT, "", '-', 0},
+    [KIR_LAUNCH_WAIT] = {"launch_wait", KIR_EFFECT, KIR_NEEDS_OVERLAP, "", '-', 0},
     [KIR_LAUNCH_TRIGGER] = {"launch_trigger", DEPENDENT, "", '-', 0},
     [KIR_MBARRIER_INIT] = {"mbarrier_init", MBARRIER, "i", '-', 0},
     [KIR_MBARRIER_ARRIVE] = {"mbarrier_arrive", MBARRIER, "ioo", '-', 0},
@@ -157,6 +157,7 @@ bool kir_target_has(const Target *target, KirCapability capability) {
   case KIR_NEEDS_HALF_ARITHMETIC: return target->mma_k > 0 || target->subgroup_coopmat.m > 0;
   case KIR_NEEDS_CP_ASYNC: return target->has_cp_async;
   case KIR_NEEDS_DEPENDENT_LAUNCH: return target->has_dependent_launch;
+  case KIR_NEEDS_OVERLAP: return target->has_dependent_launch || target->is_portable;
   case KIR_NEEDS_MBARRIERS: return target->has_mbarriers;
   case KIR_NEEDS_TMA: return target->has_tma;
   case KIR_NEEDS_SPECIFIC_TARGET: return target->is_specific;

@@ -18,6 +18,7 @@ typedef enum KirCapability {
   KIR_NEEDS_HALF_ARITHMETIC,
   KIR_NEEDS_CP_ASYNC,
   KIR_NEEDS_DEPENDENT_LAUNCH,
+  KIR_NEEDS_OVERLAP, // dependent launch, or a portable target, whose printer may make a link of it
   KIR_NEEDS_MBARRIERS,
   KIR_NEEDS_TMA,
   KIR_NEEDS_SPECIFIC_TARGET,

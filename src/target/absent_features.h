@@ -19,6 +19,7 @@ static const CoopmatShape NO_COOPMAT[2] = {{0}}, NO_COOPMATS[2][2] = {{{0}}};
 #define has_clusters is_cpu[NEVER]
 #define has_wgmma is_cpu[NEVER]
 #define is_specific is_cpu[NEVER]
+#define has_fragments is_cpu[NEVER]
 #define subgroup_coopmat is_cpu[NO_COOPMAT]
 #define bf16_coopmat is_cpu[NO_COOPMAT]
 #define int8_coopmat is_cpu[NO_COOPMAT]

@@ -13,7 +13,8 @@ enum {
   WIDE_HEAD_SHARED_BYTES = 96 * 1024,
   MAX_HEAD_DIM_SPLIT = 128, // wgmma on the bfloat16 parts of float32
   MAX_HEAD_DIM_COOPMAT_NV2 = 128,
-  MAX_HEAD_DIM_HELD = 128, // decoding, where a block of keys waits in registers
+  MAX_HELD_ROW_BYTES = 256,   // decoding, where a block of keys waits in registers
+  DECODING_SHARED_ROWS = 128, // bounds the shared memory that it then needs
   MAX_HEAD_DIM_FMA = 128,
   MAX_DECODING_QUERIES = 16,           // the rows of one MMA
   FMA_SHARED_BYTES_PER_HEAD_DIM = 256, // bounds what the FMA kernel's smallest tiling needs
@@ -34,10 +35,10 @@ static inline int attention_max_head_dim(const Target *target, Precision precisi
 
 // Whether the kernel for a few queries on a KV cache takes heads of this type and size.
 static inline bool attention_can_decode(const Target *target, DType operand, int64_t columns) {
-  if (columns % HEAD_DIM_MULTIPLE || !dtype_is_half(operand)) return false;
+  if (columns % HEAD_DIM_MULTIPLE || !(dtype_is_half(operand) || (operand == DT_F32 && target->is_portable)))
+    return false;
   if (!target->is_portable) return target->has_cp_async && columns <= MAX_HEAD_DIM;
-  return target_coopmat(target, operand).m && target->subgroup_size == 32 && target->max_threads >= 256 &&
-         columns <= MAX_HEAD_DIM_HELD;
+  return columns * dtype_size(operand) <= MIN(MAX_HELD_ROW_BYTES, target->group_shared_bytes / DECODING_SHARED_ROWS);
 }
 
 // The most queries that it takes. Four warps' partial outputs of 16 do not fit in 32 KB.

@@ -37,7 +37,7 @@ def steps_of(binding):
     return [kernel["step"] for segment in binding.report("plan")["segments"] for kernel in segment["kernels"]]
 
 
-def check_steps(text, states, feeds, provider, options):
+def check_steps(text, states, feeds, provider, options, coarseness=1):
     session = tercel.InferenceSession(parsed(text), providers=[provider], **options)
     oracle = tercel.InferenceSession(parsed(text), providers=["cpu"])
     binding, _ = bind(session, states)
@@ -48,7 +48,8 @@ def check_steps(text, states, feeds, provider, options):
         session.run_with_iobinding(binding)
         expected = dict(zip(names, oracle.run(None, feed | states), strict=True))
         for name, actual in zip(names, binding.copy_outputs_to_cpu(), strict=True):
-            np.testing.assert_allclose(actual, expected[name], atol=4e-3, rtol=2e-3, err_msg=name)
+            pair = actual.astype(np.float64), expected[name].astype(np.float64)
+            np.testing.assert_allclose(*pair, atol=4e-3 * coarseness, rtol=2e-3 * coarseness, err_msg=name)
         states = {name: expected[f"next_{name}"] for name in states}
     return binding
 

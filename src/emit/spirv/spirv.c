@@ -146,6 +146,7 @@ static Id print_instruction(SpirvPrinter *p) {
   case KIR_FENCE: fence(p, SCOPE_QUEUE_FAMILY, MEMORY_SEMANTICS_UNIFORM_MEMORY); break;
   // NVIDIA's driver needs no instruction for this one, but moves no access across it.
   case KIR_SCHEDULE_FENCE: fence(p, SCOPE_SUBGROUP, MEMORY_SEMANTICS_WORKGROUP_MEMORY); break;
+  case KIR_LAUNCH_WAIT: break;
   case KIR_BARRIER: barrier(p, SCOPE_WORKGROUP); break;
   case KIR_SUBGROUP_BARRIER: barrier(p, SCOPE_SUBGROUP); break;
   case KIR_SHUFFLE:
@@ -187,8 +188,11 @@ static const KirInstruction *find_first_global_sync(const SpirvPrinter *p) {
   return NULL;
 }
 
-// Where a link waits: before the first access to memory that kernels write, or the outermost block around that.
+// Where a link waits, unless the kernel says so: before the first access to memory that kernels write, or the outermost
+// block around that.
 static int find_link_wait(const KirKernel *kernel) {
+  for (int at = 0; at < kernel->code.count; at++)
+    if (kernel->code.items[at].op == KIR_LAUNCH_WAIT) return at;
   int statement = 0;
   for (int at = 0, depth = 0; at < kernel->code.count; at++) {
     const KirInstruction *instruction = &kernel->code.items[at];

@@ -11,9 +11,9 @@
 // A lane gives ldmatrix the address of one row. It points to the new key or value in place of the stale row in its
 // ring, and to a row of zeros in place of an unused value or query.
 //
-// Vulkan has neither cp.async nor such an ldmatrix. There the ring is one block in the warp's registers, from which K
-// and then V pass through the same rows of shared memory, and take in the new row on their way. Without fragments, the
-// products are those of decoding_fma.h.
+// Vulkan and WebGPU have neither cp.async nor such an ldmatrix. There the ring is one block in the warp's registers,
+// from which K and then V pass through the same rows of shared memory, and take in the new row on their way. Without
+// fragments, the products are those of decoding_fma.h. Where a warp has no barrier of its own, all take the same trips.
 #include "kernels/attention/decoding_fma.h"
 #include "kernels/attention/decoding_prologue.h"
 #include "kernels/attention/split_kv.h"
@@ -21,11 +21,11 @@
 #include "kernels/primitives/fragments.h"
 #include "kernels/primitives/mbarrier.h"
 
-enum { HALVES_PER_VECTOR = VECTOR_BYTES / 2, BLOCK_KEYS = 16, TILE_QUERIES = 16, MMA_K_BYTES = 32 };
+enum { BLOCK_KEYS = 16, TILE_QUERIES = 16, MMA_K_BYTES = 32 };
 enum { VECTOR_WORDS = VECTOR_BYTES / 4 };
 enum { MAX_WARPS = 8, MIN_WARPS = 4, MAX_STAGES = 2, RING_BYTES = 140 << 10, OTHER_SHARED_BYTES = 24 << 10 };
 // Beyond CLUSTER_KEYS, a head needs more SMs than a cluster has.
-enum { MAX_CLUSTER = 8, CLUSTER_KEYS = 4096, UNSPLIT_KEYS = 256 };
+enum { MAX_CLUSTER = 8, CLUSTER_KEYS = 4096, UNSPLIT_KEYS = 256, ONE_LAUNCH_KEYS = 512 };
 
 // K or V.
 typedef struct CacheRows {
@@ -41,8 +41,7 @@ typedef struct DecodingAttention {
   AttentionKernel a;
   KirBuilder *k;
   int queries, warps, stages, stage_bytes, splits;
-  bool has_cluster, uses_fma;
-  bool holds_ring; // in registers
+  bool has_cluster, copies_early;
   int q_byte, zeros_byte;
   CacheRows caches[2];
   Val split, active_splits; // without a cluster, one split takes all the keys while they are too few to pay for a merge
@@ -55,6 +54,22 @@ typedef struct DecodingAttention {
 
 static int threads(const DecodingAttention *d) { return d->warps * WARP_SIZE; }
 static int ring_bytes(const DecodingAttention *d) { return d->stages * d->stage_bytes; }
+static bool holds_ring(const DecodingAttention *d) { return !d->a.gen->target->has_cp_async; } // in registers
+
+static bool uses_fma(const DecodingAttention *d) {
+  return holds_ring(d) && (!d->a.gen->target->has_fragments || d->a.key.type != DT_F16);
+}
+
+static bool is_in_lockstep(const DecodingAttention *d) {
+  return d->a.gen->target->subgroup_size != WARP_SIZE || d->a.gen->target->lacks_fences;
+}
+
+static bool has_cluster(const DecodingAttention *d) { return d->a.gen->target->has_clusters && d->has_cluster; }
+
+// Where the merge is a launch of its own, it always runs.
+static bool may_be_idle(const DecodingAttention *d) {
+  return !has_cluster(d) && d->splits > 1 && !d->a.gen->target->lacks_fences;
+}
 
 static void choose_splits(DecodingAttention *d) {
   const AttentionKernel *a = &d->a;
@@ -69,18 +84,18 @@ static void choose_splits(DecodingAttention *d) {
   // Large clusters do not fit all the SMs.
   if (d->has_cluster && d->splits > 2 && sms < 2 * MAX_CLUSTER) d->splits = (int)MIN(sms * 7 / 8, MAX_CLUSTER);
   d->has_cluster &= d->splits > 1;
+  if (target->lacks_fences && d->splits > 1 && dim_decide_le(a->desc->keys, dim_const(ONE_LAUNCH_KEYS))) d->splits = 1;
 }
 
 // Where the tiles take several waves, two workgroups share an SM, so that one loads while the other merges.
 static void choose_rings(DecodingAttention *d) {
   const AttentionKernel *a = &d->a;
   const Target *target = a->gen->target;
-  d->holds_ring = target->is_portable;
-  d->uses_fma = target->is_portable && (!target->has_fragments || a->key.type != DT_F16);
-  if (d->holds_ring) {
+  if (holds_ring(d)) {
     d->stage_bytes = BLOCK_KEYS * MAX(attention_pitch(&a->key), attention_pitch(&a->value));
     int warp_bytes = MAX(d->stage_bytes, d->queries * split_kv_row_floats(a) * 4);
-    d->warps = MAX_WARPS * warp_bytes + 2 * d->stage_bytes <= target->group_shared_bytes ? MAX_WARPS : MIN_WARPS;
+    bool fits = MAX_WARPS * warp_bytes + 2 * d->stage_bytes <= target->group_shared_bytes;
+    d->warps = fits && MAX_WARPS * WARP_SIZE <= target->max_threads ? MAX_WARPS : MIN_WARPS;
     d->stages = 1;
     return;
   }
@@ -96,7 +111,7 @@ static void choose_rings(DecodingAttention *d) {
 static bool can_copy_early(const AttentionKernel *a) {
   const AttentionDesc *desc = a->desc;
   if (!desc->prologues[ATTENTION_INPUT_K] || !desc->prologues[ATTENTION_INPUT_V]) return false;
-  if (!a->gen->target->has_dependent_launch || desc->rule.has_window) return false;
+  if (!(a->gen->target->has_dependent_launch || a->gen->target->is_portable) || desc->rule.has_window) return false;
   if (desc->functions[ATTENTION_INPUT_KEY_START] || desc->functions[ATTENTION_INPUT_BIAS_RANGES]) return false;
   const Shape *cache = &desc->k.buffer->shape;
   for (int axis = 0; axis < cache->rank; axis++)
@@ -111,6 +126,11 @@ static Val block_of(const DecodingAttention *d, Val iteration) {
   return k_add(k, k_mul(k, k_add(k, k_times(k, iteration, d->warps), d->warp), d->active_splits), d->split);
 }
 
+// That of the first warp.
+static Val first_block_of(const DecodingAttention *d, Val iteration) {
+  return k_add(d->k, k_mul(d->k, k_times(d->k, iteration, d->warps), d->active_splits), d->split);
+}
+
 static Val stage_of(const DecodingAttention *d, Val iteration) {
   KirBuilder *k = d->k;
   return k_add(k, k_times(k, d->warp, ring_bytes(d)), k_times(k, k_modulo(k, iteration, d->stages), d->stage_bytes));
@@ -121,7 +141,8 @@ typedef struct BlockVector {
   Val key, vector, byte;
 } BlockVector;
 
-static int row_vectors(const CacheRows *cache) { return cache->operand->columns / HALVES_PER_VECTOR; }
+static int vector_length(const CacheRows *cache) { return VECTOR_BYTES / dtype_size(cache->operand->type); }
+static int row_vectors(const CacheRows *cache) { return cache->operand->columns / vector_length(cache); }
 static int block_turns(const CacheRows *cache) { return BLOCK_KEYS * row_vectors(cache) / WARP_SIZE; }
 
 static BlockVector block_vector(const DecodingAttention *d, const CacheRows *cache, Val iteration, int turn) {
@@ -145,8 +166,8 @@ static void copy_rows(DecodingAttention *d, const CacheRows *cache, Val iteratio
     BlockVector at = block_vector(d, cache, iteration, turn);
     Val is_used = k_binary(k, KIR_LT, at.key, attention_row_count(&d->a, cache->operand));
     if (cache->new_row) is_used = k_both(k, is_used, k_binary(k, KIR_NE, at.key, cache->new_row));
-    KirAddress from = head_matrix_element(&head, at.key, k_times(k, at.vector, HALVES_PER_VECTOR));
-    Val first = d->holds_ring ? k_load(k, from, VECTOR_BYTES, is_used) : 0;
+    KirAddress from = head_matrix_element(&head, at.key, k_times(k, at.vector, vector_length(cache)));
+    Val first = holds_ring(d) ? k_load(k, from, VECTOR_BYTES, is_used) : 0;
     if (first)
       hold_vector(d, cache, turn, (Val[]){first, first + 1, first + 2, first + 3});
     else
@@ -161,12 +182,13 @@ static Point computed_point(const DecodingAttention *d, const CacheRows *cache, 
 // All the loads of computed rows are issued before the first store, so that they wait for memory together.
 static void load_block(DecodingAttention *d, Val iteration) {
   KirBuilder *k = d->k;
-  k_if(k, k_binary(k, KIR_LT, block_of(d, iteration), d->a.key_blocks));
+  k_if(k,
+       k_binary(k, KIR_LT, is_in_lockstep(d) ? first_block_of(d, iteration) : block_of(d, iteration), d->a.key_blocks));
   Evaluator *evaluators[2] = {0};
   for (int i = 0; i < 2; i++) {
     const CacheRows *cache = &d->caches[i];
     if (cache->function)
-      evaluators[i] = evaluator_create(d->a.gen, &cache->function->body, HALVES_PER_VECTOR);
+      evaluators[i] = evaluator_create(d->a.gen, &cache->function->body, vector_length(cache));
     else
       copy_rows(d, cache, iteration);
     for (int turn = 0; cache->function && turn < block_turns(cache); turn++) {
@@ -182,8 +204,10 @@ static void load_block(DecodingAttention *d, Val iteration) {
       ValVector values = evaluator_value(evaluators[i], &point, cache->function->value);
       Val words[VECTOR_WORDS];
       for (int word = 0; word < VECTOR_WORDS; word++)
-        words[word] = k_pack_halves(k, cache->operand->type, values.at[2 * word], values.at[2 * word + 1]);
-      if (d->holds_ring)
+        words[word] = cache->operand->type == DT_F32
+                          ? k_convert(k, KIR_BITCAST, KIR_I32, values.at[word])
+                          : k_pack_halves(k, cache->operand->type, values.at[2 * word], values.at[2 * word + 1]);
+      if (holds_ring(d))
         hold_vector(d, cache, turn, words);
       else
         k_store(k, k_shared_at(at.byte), VECTOR_BYTES, words, 0);
@@ -195,8 +219,8 @@ static void load_block(DecodingAttention *d, Val iteration) {
 
 static void fill_rings(DecodingAttention *d) {
   KirBuilder *k = d->k;
-  load_block(d, d->holds_ring ? k_int(k, 0) : k_for(k, k_int(k, 0), k_int(k, d->stages), k_int(k, 1)));
-  if (!d->holds_ring) k_end(k);
+  load_block(d, holds_ring(d) ? k_int(k, 0) : k_for(k, k_int(k, 0), k_int(k, d->stages), k_int(k, 1)));
+  if (!holds_ring(d)) k_end(k);
 }
 
 // Fetches into L2 the blocks that will first replace those in the rings.
@@ -234,7 +258,7 @@ static void copy_queries(const DecodingAttention *d) {
 // The shared byte at which a lane starts in its row of a block.
 static Val row_byte(const DecodingAttention *d, const CacheRows *cache, LdmatrixTile form, Val first_key, Val stage) {
   KirBuilder *k = d->k;
-  if (d->holds_ring) return stage;
+  if (holds_ring(d)) return stage;
   LdmatrixLane lane = ldmatrix_lane(k, form, cache->operand->type, d->lane);
   Val key = k_add(k, first_key, lane.row);
   Val byte = k_add(k, k_plus(k, stage, cache->stage_offset), k_times(k, lane.row, attention_pitch(cache->operand)));
@@ -256,7 +280,7 @@ static void stage_held_rows(const DecodingAttention *d, const CacheRows *cache, 
     fresh_vector = at.vector;
     for (int i = 0; i < VECTOR_WORDS; i++) {
       words[i] = k_get(k, cache->held + turn * VECTOR_WORDS + i);
-      if (cache->function) words[i] = k_select(k, is_used, words[i], k_int(k, 0));
+      if (cache->function || d->copies_early) words[i] = k_select(k, is_used, words[i], k_int(k, 0));
       if (fresh)
         words[i] = k_select(k, k_both(k, is_used, k_binary(k, KIR_EQ, at.key, cache->new_row)), fresh + i, words[i]);
     }
@@ -268,7 +292,7 @@ static void stage_held_rows(const DecodingAttention *d, const CacheRows *cache, 
 // Loads the tile that starts `byte` into the rows of an operand. `rows` is what row_byte gives, unless they are staged.
 static Val load_tile(const DecodingAttention *d, const AttentionOperand *operand, LdmatrixTile form, Val rows,
                      int byte) {
-  if (d->holds_ring)
+  if (holds_ring(d))
     return ldmatrix_tile(d->k, form, operand->type, k_plus(d->k, rows, byte), attention_pitch(operand));
   return ldmatrix_x4(d->k, k_plus(d->k, rows, byte), form == LDMATRIX_B_PAIR_TRANSPOSED);
 }
@@ -281,7 +305,7 @@ static void multiply_qk(const DecodingAttention *d, Val first_key, Val stage) {
   Val own = k_plus(k, k_times(k, lane.row, attention_pitch(query)), d->q_byte);
   Val queries = k_add(k, k_select(k, k_with(k, KIR_LT, lane.row, d->queries), own, k_int(k, d->zeros_byte)),
                       k_times(k, lane.vector, VECTOR_BYTES));
-  if (d->holds_ring) queries = k_int(k, d->q_byte);
+  if (holds_ring(d)) queries = k_int(k, d->q_byte);
   Val keys = row_byte(d, &d->caches[0], LDMATRIX_B_PAIR, first_key, stage);
   for (int byte = 0; byte < query->columns * dtype_size(query->type); byte += MMA_K_BYTES) {
     Val q = load_tile(d, query, LDMATRIX_A, queries, byte);
@@ -307,30 +331,31 @@ static void multiply_pv(const DecodingAttention *d, Val first_key, Val stage) {
 }
 
 static void await_copies(const DecodingAttention *d, int pending) {
-  if (!d->holds_ring) k_effect(d->k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = pending));
+  if (!holds_ring(d)) k_effect(d->k, KIR_COPY_WAIT, NO_OPERANDS, ATTRIBUTES(.pending = pending));
   k_do(d->k, KIR_SUBGROUP_BARRIER);
 }
 
 static void main_loop(DecodingAttention *d) {
   KirBuilder *k = d->k;
   Val stride = k_times(k, d->active_splits, d->warps);
-  Val blocks = k_sub(k, k_add(k, d->a.key_blocks, k_plus(k, stride, -1)), block_of(d, k_int(k, 0)));
+  Val first_block = (is_in_lockstep(d) ? first_block_of : block_of)(d, k_int(k, 0));
+  Val blocks = k_sub(k, k_add(k, d->a.key_blocks, k_plus(k, stride, -1)), first_block);
   Val iteration = k_for(k, k_int(k, 0), k_binary(k, KIR_UDIV, blocks, stride), k_int(k, 1));
   Val stage = stage_of(d, iteration), first_key = attention_block_start(&d->a, block_of(d, iteration)),
       rescales[MAX_SCORE_ROWS];
   warp_tile_preload_bias(&d->tile, first_key);
-  if (d->holds_ring)
+  if (holds_ring(d))
     stage_held_rows(d, &d->caches[0], iteration);
   else
     await_copies(d, d->stages - 1);
-  if (d->uses_fma)
+  if (uses_fma(d))
     decoding_fma_multiply_qk(&d->tile, k_int(k, d->q_byte), stage);
   else
     multiply_qk(d, first_key, stage);
   warp_tile_score(&d->tile, first_key, NULL);
   warp_tile_softmax(&d->tile, first_key, rescales);
-  if (d->holds_ring) stage_held_rows(d, &d->caches[1], iteration);
-  if (d->uses_fma) {
+  if (holds_ring(d)) stage_held_rows(d, &d->caches[1], iteration);
+  if (uses_fma(d)) {
     decoding_fma_multiply_pv(&d->tile, stage, rescales);
   } else {
     warp_tile_rescale(&d->tile, rescales);
@@ -340,7 +365,7 @@ static void main_loop(DecodingAttention *d) {
   load_block(d, k_plus(k, iteration, d->stages));
   k_end(k);
   await_copies(d, 0);
-  if (d->uses_fma) decoding_fma_finish(&d->tile);
+  if (uses_fma(d)) decoding_fma_finish(&d->tile);
 }
 
 // ---- Merging
@@ -417,17 +442,19 @@ static void merge_and_store(const DecodingAttention *d, int warp_bytes) {
   // The merge gives all the threads to the rows that exist.
   AttentionKernel narrow = d->a;
   for (narrow.block_m = 1; narrow.block_m < d->queries;) narrow.block_m *= 2;
-  SplitKv split = split_kv_with_splits(&narrow, d->has_cluster ? 1 : d->splits);
+  SplitKv split = split_kv_with_splits(&narrow, has_cluster(d) ? 1 : d->splits);
   PartialRow row = merge_warps(d, &split, warp_bytes);
-  if (d->has_cluster) {
+  if (has_cluster(d)) {
     merge_cluster(d, &split, &row);
   } else if (d->splits > 1) {
-    k_if(d->k, k_with(d->k, KIR_EQ, d->active_splits, 1));
-    split_kv_store_row(&split, &row);
-    k_else(d->k);
+    if (may_be_idle(d)) {
+      k_if(d->k, k_with(d->k, KIR_EQ, d->active_splits, 1));
+      split_kv_store_row(&split, &row);
+      k_else(d->k);
+    }
     split_kv_write_partial(&split, &row);
     split_kv_merge(&split);
-    k_end(d->k);
+    if (may_be_idle(d)) k_end(d->k);
   } else {
     split_kv_store_row(&split, &row);
   }
@@ -443,14 +470,14 @@ static int lay_out_shared_memory(DecodingAttention *d) {
   int pitch = attention_pitch(&d->a.query);
   d->q_byte = k_shared(k, d->queries * pitch, CACHE_LINE_BYTES);
   // The zeros follow the queries, so that they can also make those a whole tile.
-  int zeros = d->holds_ring ? (TILE_QUERIES - d->queries) * pitch : MAX(pitch, attention_pitch(&d->a.value));
+  int zeros = holds_ring(d) ? (TILE_QUERIES - d->queries) * pitch : MAX(pitch, attention_pitch(&d->a.value));
   d->zeros_byte = k_shared(k, zeros, VECTOR_BYTES);
   for (int i = 0; i < 2; i++) {
     CacheRows *cache = &d->caches[i];
     cache->operand = i ? &d->a.value : &d->a.key;
     cache->function = d->a.desc->computed[ATTENTION_INPUT_K + i];
-    cache->stage_offset = d->holds_ring ? 0 : i * BLOCK_KEYS * attention_pitch(&d->a.key);
-    if (d->holds_ring) cache->held = k_variables(k, KIR_I32, block_turns(cache) * VECTOR_WORDS);
+    cache->stage_offset = holds_ring(d) ? 0 : i * BLOCK_KEYS * attention_pitch(&d->a.key);
+    if (holds_ring(d)) cache->held = k_variables(k, KIR_I32, block_turns(cache) * VECTOR_WORDS);
     cache->new_byte = k_shared(k, attention_pitch(cache->operand), VECTOR_BYTES);
     cache->number_byte = k_shared(k, 4, 4);
   }
@@ -481,12 +508,13 @@ static void begin_kernel(DecodingAttention *d) {
   d->tile = warp_tile_declare(a, 2, BLOCK_KEYS);
 }
 
-// The last two warps make the new key and value, and the others the queries.
+// The last two warps make the new key and value, and the others the queries. With small subgroups all make each.
 static void prepare_prologues(const DecodingAttention *d, HeadPrologue *prologues) {
   const AttentionOperand *operands[] = {&d->a.query, &d->a.key, &d->a.value};
   for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V; i++) {
     const Step *step = d->a.desc->prologues[i];
     int first_warp = i == ATTENTION_INPUT_Q ? 0 : d->warps - 3 + i, warps = first_warp ? 1 : d->warps - 2;
+    if (head_prologues_take_turns(d->a.gen->target)) first_warp = 0, warps = d->warps;
     if (step) prologues[i] = head_prologue_prepare(&d->a, operands[i], step, first_warp, warps);
   }
 }
@@ -505,8 +533,6 @@ static void run_prologues(DecodingAttention *d, const HeadPrologue *prologues) {
   for (int i = 0; i < 2; i++)
     if (appends[i].body) d->caches[i].new_row = k_load(k, k_shared_at(k_int(k, d->caches[i].number_byte)), 4, 0);
 }
-
-static bool may_be_idle(const DecodingAttention *d) { return !d->has_cluster && d->splits > 1; }
 
 // Opens a block that idle splits skip, if there can be any.
 static void start_split(DecodingAttention *d) {
@@ -531,24 +557,25 @@ static void generate(const AttentionKernel *kernel) {
   begin_kernel(&d);
   KirBuilder *k = d.k;
   int warp_bytes = lay_out_shared_memory(&d);
-  if (d.has_cluster) open_inbox(&d);
+  if (has_cluster(&d)) open_inbox(&d);
   HeadPrologue prologues[3] = {0};
   prepare_prologues(&d, prologues);
-  bool copies_early = can_copy_early(&d.a);
-  if (copies_early) {
+  d.copies_early = can_copy_early(&d.a);
+  if (d.copies_early) {
     d.a.first_key = k_int(k, 0);
     d.a.key_blocks = gen_size(gen, dim_ceil_div(d.a.desc->keys, dim_const(BLOCK_KEYS)));
     start_split(&d);
-    prefetch_blocks(&d);
+    if (!holds_ring(&d)) prefetch_blocks(&d);
     k_do(k, KIR_BARRIER);
   }
-  if (d.has_cluster) k_do(k, KIR_CLUSTER_WAIT);
+  if (has_cluster(&d)) k_do(k, KIR_CLUSTER_WAIT);
   gen_await_inputs(gen);
+  if (d.copies_early && holds_ring(&d)) k_do(k, KIR_LAUNCH_WAIT);
   attention_find_keys(&d.a);
   warp_tile_start(&d.tile, d.a.first_query);
   // The upper half of each fragment then holds only zeros, which need no softmax.
   if (d.queries <= TILE_QUERIES / 2) d.tile.rows = 1;
-  if (!copies_early) {
+  if (!d.copies_early) {
     start_split(&d);
     k_do(k, KIR_BARRIER);
   }

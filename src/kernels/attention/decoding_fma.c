@@ -3,7 +3,7 @@
 
 #include "kernels/cost/attention.h"
 
-enum { QUADS = WARP_SIZE / QUAD, LANE_KEYS = 4, HALVES_PER_VECTOR = VECTOR_BYTES / 2 };
+enum { QUADS = WARP_SIZE / QUAD, LANE_KEYS = 4 };
 
 // The quads that hold different queries. A slice takes the keys of at least one lane of a quad.
 static int query_quads(const WarpTile *tile) {
@@ -30,7 +30,7 @@ void decoding_fma_multiply_qk(const WarpTile *tile, Val queries, Val keys) {
   const AttentionKernel *a = tile->a;
   KirBuilder *k = a->k;
   DType type = a->key.type;
-  int pitch = attention_pitch(&a->key), vectors = a->head_dim / HALVES_PER_VECTOR;
+  int pitch = attention_pitch(&a->key), length = VECTOR_BYTES / dtype_size(type), vectors = a->head_dim / length;
   for (int i = 0; i < tile->rows * LANE_KEYS; i++)
     k_set(k, warp_tile_s(tile, i / LANE_KEYS, i % LANE_KEYS), k_real(k, KIR_F32, 0));
   queries = k_add(k, queries, k_times(k, query_of(tile), pitch));
@@ -46,7 +46,7 @@ void decoding_fma_multiply_qk(const WarpTile *tile, Val queries, Val keys) {
                        VECTOR_BYTES, exists);
       for (int row = 0; row < tile->rows; row++) {
         Val sum = k_get(k, warp_tile_s(tile, row, column));
-        for (int i = 0; i < HALVES_PER_VECTOR; i++)
+        for (int i = 0; i < length; i++)
           sum = k_fma(k, element_unpack(k, type, q[row], i), element_unpack(k, type, key, i), sum);
         k_set(k, warp_tile_s(tile, row, column), sum);
       }
@@ -60,12 +60,12 @@ void decoding_fma_multiply_qk(const WarpTile *tile, Val queries, Val keys) {
 
 static void add_value(const WarpTile *tile, Val byte, const Val *weights) {
   KirBuilder *k = tile->a->k;
+  DType type = tile->a->value.type;
   for (int column = 0; column < tile->a->value_dim / QUAD; column += PAIR) {
-    Val pair = k_load(k, k_shared_at(k_plus(k, byte, (int64_t)column / PAIR * VECTOR_BYTES)), 4, 0);
+    Val pair = elements_load(k, type, k_shared_at(k_plus(k, byte, (int64_t)column * QUAD * dtype_size(type))), PAIR, 0);
     for (int i = 0; i < tile->rows * PAIR; i++) {
       Var output = warp_tile_o(tile, i / PAIR, column + i % PAIR);
-      k_set(k, output,
-            k_fma(k, weights[i / PAIR], k_unpack_half(k, tile->a->value.type, pair, i % PAIR), k_get(k, output)));
+      k_set(k, output, k_fma(k, weights[i / PAIR], element_unpack(k, type, pair, i % PAIR), k_get(k, output)));
     }
   }
 }
@@ -79,7 +79,9 @@ void decoding_fma_multiply_pv(const WarpTile *tile, Val values, const Val *resca
   warp_tile_rescale(tile, factors);
   for (int first = 0; first < QUAD; first += QUADS / query_quads(tile)) {
     Val owner = k_plus(k, slice_of(tile), first);
-    Val byte = k_add(k, values, k_add(k, k_times(k, owner, (int64_t)PAIR * pitch), k_times(k, tile->quad_lane, 4)));
+    Val byte = k_add(k, values,
+                     k_add(k, k_times(k, owner, (int64_t)PAIR * pitch),
+                           k_times(k, tile->quad_lane, (int64_t)PAIR * dtype_size(tile->a->value.type))));
     for (int column = 0; column < LANE_KEYS; column++) {
       for (int row = 0; row < tile->rows; row++)
         factors[row] = k_shuffle(k, k_get(k, warp_tile_s(tile, row, column)), k_add(k, first_lane, owner));

@@ -14,11 +14,12 @@ static void set_width(HeadPrologue *p, int width) {
 // Narrow vectors leave each lane less to do, as long as there are lanes for all of them.
 static void choose_width(HeadPrologue *p, int warps) {
   int widest = body_vector_width(p->body, MAX_VECTOR_WIDTH);
-  set_width(p, 1);
+  set_width(p, p->a->gen->target->lacks_narrow_storage ? MIN(widest, 2) : 1);
   while (p->width < widest && (p->row_lanes > WARP_SIZE || p->rows * p->row_lanes > warps * WARP_SIZE))
     set_width(p, 2 * p->width);
   CHECK(p->row_lanes <= WARP_SIZE);
   p->warps = (int)MIN(warps, ceil_div((int64_t)p->rows * p->row_lanes, WARP_SIZE));
+  if (head_prologues_take_turns(p->a->gen->target)) p->warps = warps;
   p->turns = (int)ceil_div((int64_t)p->rows * p->row_lanes, (int64_t)p->warps * WARP_SIZE);
 }
 
@@ -60,9 +61,14 @@ static void reduce_row(const HeadPrologue *p, const Point *point, const Expr *re
 
 static void begin_warps(const HeadPrologue *p) {
   KirBuilder *k = p->a->k;
-  k_if(k, k_with(k, KIR_ULT, k_plus(k, k_over(k, k_thread(k), WARP_SIZE), -p->first_warp), p->warps));
+  if (!head_prologues_take_turns(p->a->gen->target))
+    k_if(k, k_with(k, KIR_ULT, k_plus(k, k_over(k, k_thread(k), WARP_SIZE), -p->first_warp), p->warps));
   for (int turn = 0; turn < p->turns; turn++) evaluator_preload(p->evaluator, &p->points[turn], PRELOAD_ALL);
   gen_issue_loads(p->a->gen);
+}
+
+static void end_warps(const HeadPrologue *p) {
+  if (!head_prologues_take_turns(p->a->gen->target)) k_end(p->a->k);
 }
 
 // Returns the mask of the lanes that hold the turn's elements.
@@ -82,7 +88,7 @@ static Val make_rows(const HeadPrologue *p, int turn, int byte) {
 void head_prologue_make_queries(const HeadPrologue *p, int byte) {
   begin_warps(p);
   for (int turn = 0; turn < p->turns; turn++) make_rows(p, turn, byte);
-  k_end(p->a->k);
+  end_warps(p);
 }
 
 void head_prologue_append(const HeadPrologue *p, int byte, int number_byte, Val split, Val splits) {
@@ -94,8 +100,8 @@ void head_prologue_append(const HeadPrologue *p, int byte, int number_byte, Val 
   Val within_head = k_sub(k, index, attention_head_matrix(a, p->operand).start);
   Val number = k_binary(k, KIR_UDIV, within_head, gen_size(a->gen, p->operand->matrix->row_stride));
   Val mask = make_rows(p, 0, byte);
-  k_store(k, k_shared_at(k_int(k, number_byte)), 4, &number, k_with(k, KIR_EQ, k_modulo(k, k_thread(k), WARP_SIZE), 0));
+  k_store(k, k_shared_at(k_int(k, number_byte)), 4, &number, k_with(k, KIR_EQ, k_thread(k), p->first_warp * WARP_SIZE));
   Val reader = k_binary(k, KIR_UREM, k_over(k, k_sub(k, number, a->first_key), a->block_n), splits);
   evaluator_store(p->evaluator, &p->points[0], store, k_both(k, mask, k_binary(k, KIR_EQ, reader, split)));
-  k_end(k);
+  end_warps(p);
 }

@@ -19,6 +19,9 @@ typedef struct HeadPrologue {
   Point points[MAX_PROLOGUE_TURNS];
 } HeadPrologue;
 
+// Shuffles across smaller subgroups take barriers, which every warp must reach.
+static inline bool head_prologues_take_turns(const Target *target) { return target->subgroup_size < WARP_SIZE; }
+
 // Emits all that can precede the wait for the inputs. It will take at most `warps` warps.
 HeadPrologue head_prologue_prepare(const AttentionKernel *a, const AttentionOperand *operand, const Step *step,
                                    int first_warp, int warps);
