@@ -144,6 +144,14 @@ static Node *in_two_stages(const Node *old, const Node *reduce, Chunking chunkin
 
 static Node *split(void *context, const Node *old, Node *node) {
   if (old->prim != PRIM_REDUCE || node->prim != PRIM_REDUCE || node->is_constant) return node;
+  // Exporters write `any` and `all` as extremes of booleans in 64 bits, which a GPU compares in several steps.
+  const Node *wide = node->inputs[0];
+  if (node->type == DT_I64 && (node->reduce.op == MAP_MAX || node->reduce.op == MAP_MIN) &&
+      node_is_map(wide, MAP_CAST) && wide->inputs[0]->type == DT_BOOL &&
+      dim_low(axes_length(wide, node->reduce.axes)) > 0) {
+    Node *narrow = g_reduce(node->reduce.op, g_cast(wide->inputs[0], DT_I32), node->reduce.axes);
+    return g_cast(split(context, narrow, narrow), DT_I64);
+  }
   const Node *x = node->inputs[0];
   unsigned axes = node->reduce.axes;
   int64_t outputs = dim_hint(shape_count(&node->shape)), length = dim_hint(axes_length(x, axes));

@@ -74,6 +74,17 @@ def test_results_agree_with_the_reference(tmp_path, name, backend):
     succeeded(on_backend(backend, "test", tmp_path, "--relative-l2=1e-6"))
 
 
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+@pytest.mark.parametrize("extreme", ["ReduceMax", "ReduceMin"])
+def test_any_and_all_are_reduced_in_32_bits(tmp_path, extreme, backend):
+    nodes = [node("Cast", ["x"], ["wide"], to=TensorProto.INT64), node(extreme, ["wide", "axis"], ["found"])]
+    nodes += [node("Cast", ["found"], ["y"], to=TensorProto.FLOAT)]
+    x = np.arange(40001) >= np.array([[0], [1], [40000], [40001]])
+    product_cases.write(tmp_path, nodes, [{"x": x}], {"axis": np.int64([1])})
+    succeeded(on_backend(backend, "test", tmp_path))
+    assert "int64 reduce" not in succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", "--code"))
+
+
 @pytest.mark.parametrize("name", CASES | TRANSPOSES)
 def test_accesses_are_full_vectors_or_staged(tmp_path, name):
     nodes, feeds, constants = (CASES | TRANSPOSES)[name]
