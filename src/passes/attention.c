@@ -1,10 +1,13 @@
 // Recognises attention that a model spells out, and replaces it with the primitive:
 //
-//   matmul(Q, K') -> a score function, such as soft-capping -> scales, additive masks and Wheres -> softmax
-//                 -> a guard against NaN, if any -> rounding to float8, if any -> matmul(P, V)
+//   matmul(Q, K') -> a score function, such as soft-capping -> scales, additive masks and Wheres -> a floor
+//                 -> a column of sinks -> softmax -> a guard against NaN, a mask or a factor -> rounding to float8
+//                 -> matmul(P, V), or matmul(V', P') where channels come first
 //
+// All but the products and the softmax are optional.
 // Casts and reshapes may stand anywhere in between. The match walks backwards from the second matmul, and fails where a
 // value on the way has another user.
+#include <float.h>
 #include <math.h>
 
 #include "passes/attention_masks.h"
@@ -12,7 +15,7 @@
 
 enum { MAX_CHAIN = 16, MAX_VIEWS = 8 };
 
-// What lies between the first product and the softmax. All nodes are old ones.
+// What lies between the two products. All nodes are old ones.
 typedef struct ScorePattern {
   const Node *product;
   const Node *tempered; // the product times or over a temperature that all keys share, or NULL
@@ -21,6 +24,9 @@ typedef struct ScorePattern {
   ScoreOp ops[MAX_SCORE_OPS]; // the last one applied comes first
   ScoreMask masks[MAX_CHAIN]; // the last one applied comes first
   Shape by_heads;             // the shape nearest to the softmax that has four axes, if there is one
+  const Node *sink;           // a last column of the scores, which has no value
+  ScoreMask late_mask;        // a Where that puts zeros in place of probabilities, if it has a condition
+  Node *late_factor;          // of the probabilities, or NULL
   bool is_nan_guarded;        // probabilities that are NaN are replaced with zeros
 } ScorePattern;
 
@@ -107,6 +113,16 @@ static bool subtracts_row_max(const GraphUses *uses, const Node *node) {
   return subtracted == g_broadcast(max, x->shape);
 }
 
+// If the node raises masked scores to the lowest float32, returns them. That value absorbs any finite score, so the
+// floor may be put on the masks alone.
+static const Node *floored_input(const Node *node) {
+  for (int side = 0; side < 2 && node_is_map(node, MAP_MAX) && node->type == DT_F32; side++) {
+    const Node *floor = node->inputs[side], *scores = node->inputs[1 - side];
+    if (floor->prim == PRIM_LITERAL && floor->literal.real == -FLT_MAX && node_is_map(scores, MAP_ADD)) return scores;
+  }
+  return NULL;
+}
+
 static bool trace_scores(const GraphUses *uses, const Node *node, int users, int depth, ScorePattern *pattern);
 
 static bool trace_past_mask(const GraphUses *uses, const Node *node, ScoreMask mask, int depth, ScorePattern *pattern) {
@@ -132,12 +148,20 @@ static bool trace_scores(const GraphUses *uses, const Node *node, int users, int
     pattern->product = source;
     return true;
   }
+  source = pattern->op_count || pattern->scale != 1 ? NULL : floored_input(node);
+  if (source && trace_past_mask(uses, source, (ScoreMask){0}, depth, pattern)) return true;
   ScoreOp op;
   source = score_op_input(node, &op);
   if (source) return add_score_op(pattern, op) && trace_scores(uses, source, 1, depth + 1, pattern);
   if (pattern->op_count) return false; // masks come after the score function
   if (!pattern->mask_count && subtracts_row_max(uses, node))
     return trace_scores(uses, inputs[0], 2, depth + 1, pattern);
+  bool ends_in_sink = node->prim == PRIM_CONCAT && node->input_count == 2 && dim_is(node_dim(inputs[1], -1), 1) &&
+                      node->concat_axis == node->shape.rank - 1;
+  if (ends_in_sink && !pattern->sink && !pattern->mask_count && pattern->scale == 1) {
+    pattern->sink = inputs[1];
+    return trace_scores(uses, inputs[0], 1, depth + 1, pattern);
+  }
   if (node_is_map(node, MAP_SUB))
     return trace_past_mask(uses, inputs[0], (ScoreMask){.values = inputs[1], .factor = -pattern->scale}, depth,
                            pattern);
@@ -179,12 +203,47 @@ static const Node *before_float8(const GraphUses *uses, const Node *node) {
   return node;
 }
 
+// If the node is all but the last column of its input, returns that.
+static const Node *before_dropping_sink(const Node *node) {
+  Node *x = node->prim == PRIM_VIEW ? node->inputs[0] : NULL;
+  if (!x || !x->shape.rank || x->shape.rank != node->shape.rank) return NULL;
+  bool is_shorter = dim_same(dim_plus(node_dim(node, -1), 1), node_dim(x, -1));
+  return is_shorter && g_slice(x, x->shape.rank - 1, dim_const(0), node_dim(node, -1), 1) == node ? x : NULL;
+}
+
+static bool holds_booleans(const Node *x) {
+  while (is_rearrangement(x) || node_is_view(x, VIEW_INDEX) || node_is_map(x, MAP_CAST)) x = x->inputs[0];
+  return x->type == DT_BOOL;
+}
+
+// If the node masks probabilities, or has a factor for each of their rows, returns them. A factor for each key will go
+// into V, and so must be 0 or 1.
+static const Node *before_late_weights(const Node *node, ScorePattern *pattern) {
+  if (pattern->late_factor || pattern->late_mask.condition || node->shape.rank < 2) return NULL;
+  for (int side = 1; side < 3 && node_is_map(node, MAP_SELECT); side++) {
+    if (!node_is_number(node->inputs[3 - side], 0)) continue;
+    pattern->late_mask = (ScoreMask){.condition = node->inputs[0], .masks_if = side == 2};
+    return node->inputs[side];
+  }
+  for (int side = 0; side < 2 && node_is_map(node, MAP_MUL); side++) {
+    enum { BY_QUERY = 1, BY_KEY = 2 };
+    unsigned varying = node_varying_axes(node->inputs[side]) >> (node->shape.rank - 2);
+    if (varying & BY_KEY && (varying & BY_QUERY || !holds_booleans(node->inputs[side]))) continue;
+    pattern->late_factor = node->inputs[side];
+    return node->inputs[1 - side];
+  }
+  return NULL;
+}
+
 // The input of the softmax that gives these probabilities, or NULL.
-static Node *trace_softmax(const GraphUses *uses, const Node *node, ScorePattern *pattern) {
+static Node *trace_softmax(const GraphUses *uses, const Node *node, ScorePattern *pattern, int *dropped_columns) {
   for (int depth = 0, users = 1; depth < MAX_CHAIN && user_count(uses, node) == users; depth++) {
     const Node *guarded = nan_guarded(node);
-    if (guarded || keeps_elements(node)) {
-      node = guarded ? guarded : node->inputs[0];
+    const Node *source = guarded ? guarded : keeps_elements(node) ? node->inputs[0] : before_dropping_sink(node);
+    *dropped_columns += source && !guarded && !keeps_elements(node);
+    if (!source && !*dropped_columns && !pattern->is_nan_guarded) source = before_late_weights(node, pattern);
+    if (source) {
+      node = source;
       users = guarded ? 2 : 1;
       pattern->is_nan_guarded |= guarded != NULL;
       continue;
@@ -207,11 +266,13 @@ static Node *without_scale(Node *x, double *scale, int depth) {
   return source == x->inputs[0] ? x : g_rebuild(x, &source);
 }
 
+static Node *transposed(Node *x) { return g_move_axis(x, x->shape.rank - 2, x->shape.rank - 1); }
+
 // Turns K' into K. It looks below a reshape of the batch, where it may cancel a transpose, so the batch has any shape.
 static Node *transpose_matrices(Node *x) {
   if (node_is_view(x, VIEW_RESHAPE) && shape_has_matrices(&x->inputs[0]->shape, node_dim(x, -2), node_dim(x, -1)))
     x = x->inputs[0];
-  return g_move_axis(x, x->shape.rank - 2, x->shape.rank - 1);
+  return transposed(x);
 }
 
 // The scores as [batch, heads, queries, keys]. A batch that the model flattened for its matmuls is taken apart again,
@@ -238,7 +299,7 @@ static Node *build_bias(const GraphUses *uses, const ScorePattern *pattern, cons
     ScoreMask *mask = &masks[i];
     *mask = pattern->masks[pattern->mask_count - 1 - i];
     Node **tensor = mask->condition ? &mask->condition : &mask->values;
-    *tensor = uses->rewritten[(*tensor)->id];
+    if (*tensor) *tensor = uses->rewritten[(*tensor)->id];
   }
   return masks_to_bias(pattern->product, masks, pattern->mask_count, by_heads, rule);
 }
@@ -252,10 +313,30 @@ static Node *tempered_queries(const GraphUses *uses, const ScorePattern *pattern
   return g_binary(tempered->op, q, factor);
 }
 
+// A Where after the softmax must repeat the last one before it, whose keys then have no weight unless the row has no
+// other. It gives zeros to such rows, which minus infinity does by itself.
+static bool absorb_late_mask(ScorePattern *pattern) {
+  ScoreMask *early = &pattern->masks[0];
+  if (pattern->mask_count != 1 || early->condition != pattern->late_mask.condition ||
+      early->masks_if != pattern->late_mask.masks_if || pattern->sink)
+    return false;
+  if (early->values->literal.real * early->factor > dominating_bias(pattern->product->type)) return false;
+  early->factor = INFINITY; // of a negative literal
+  return true;
+}
+
+// The tensor as [batch, heads, queries or 1, keys or 1], or NULL if it does not have the matrices of the scores.
+static Node *by_scores(const GraphUses *uses, const Node *old, const Shape *by_heads, Dim keys) {
+  if (!shape_has_matrices(&old->shape, by_heads->dims[2], keys)) return NULL;
+  Node *x = uses->rewritten[old->id];
+  unsigned constant_along = ~node_varying_axes(x) & 3U << (x->shape.rank - 2);
+  return reshape_matrices(g_narrow(x, ~constant_along), by_heads);
+}
+
 // Returns NULL if the scale is no normal float32.
 static Node *build_attention(const GraphUses *uses, const ScorePattern *pattern, Node *v) {
   AttentionRule rule = {.scale = pattern->scale,
-                        .empty_row_is_nan = !pattern->is_nan_guarded,
+                        .empty_row_is_nan = !pattern->is_nan_guarded && !pattern->late_mask.condition && !pattern->sink,
                         .nan_row_is_zero = pattern->is_nan_guarded};
   for (int i = pattern->op_count - 1; i >= 0; i--) rule.score_ops[rule.score_op_count++] = pattern->ops[i];
   Node *q = without_scale(uses->rewritten[pattern->product->inputs[0]->id], &rule.scale, 0);
@@ -265,23 +346,59 @@ static Node *build_attention(const GraphUses *uses, const ScorePattern *pattern,
   Node *bias = build_bias(uses, pattern, &by_heads, &rule);
   q = reshape_matrices(tempered_queries(uses, pattern, q), &by_heads);
   k = reshape_matrices(transpose_matrices(k), &by_heads);
-  return g_attention(q, k, reshape_matrices(v, &by_heads), bias, rule);
+  v = reshape_matrices(v, &by_heads);
+  Node *sink = pattern->sink ? by_scores(uses, pattern->sink, &by_heads, dim_const(1)) : NULL;
+  Node *factor = pattern->late_factor ? by_scores(uses, pattern->late_factor, &by_heads, by_heads.dims[3]) : NULL;
+  if ((pattern->sink && !sink) || (pattern->late_factor && !factor)) return NULL;
+  bool weighs_keys = factor && !dim_is(node_dim(factor, 3), 1);
+  if (factor) factor = g_cast(factor, v->type);
+  if (weighs_keys) v = g_mul(v, g_move_axis(factor, 2, 3));
+  Node *y = g_attention_of((AttentionInputs){{q, k, v, bias, [ATTENTION_INPUT_SINK] = sink}}, rule);
+  return factor && !weighs_keys ? g_mul(y, factor) : y;
 }
 
-static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {
-  // Constant keys or values are weights, which a matmul reads in a packed form.
-  if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->inputs[1]->is_constant) return rebuilt;
+// Constant keys or values are weights, which matmuls read in a packed form. Fusing pays only on a GPU, and where the
+// scores are more than those weights.
+static bool is_better_as_weights(const PassTarget *pass, const Node *p, const Node *weights, Dim depth) {
+  return weights->is_constant && (pass->target->is_cpu || dim_hint(node_dim(p, -2)) < dim_hint(depth));
+}
+
+// `p` is an old node, and `v` a new one. Returns NULL unless their product is attention.
+static Node *attention_of_product(const GraphUses *uses, const Node *product, const Node *p, Node *v) {
   ScorePattern pattern = {.scale = 1};
   // An online softmax has no finished probabilities to round. Its own, which are halves, are nearer to the true ones.
   const PassTarget *pass = uses->context;
-  bool may_keep_bits = !pass->target->is_cpu && may_sum_narrowly(pass->precision, old);
-  const Node *p = old->inputs[0], *logits = trace_softmax(uses, may_keep_bits ? before_float8(uses, p) : p, &pattern);
-  if (!logits || !trace_scores(uses, logits, 2, 0, &pattern) || pattern.product->inputs[1]->is_constant) return rebuilt;
-  Dim keys = node_dim(p, -1);
-  if (dim_hint(node_dim(logits, -1)) != dim_hint(keys) || !dim_decide_eq(node_dim(logits, -1), keys)) return rebuilt;
-  if (!shape_has_matrices(&pattern.product->shape, node_dim(p, -2), keys)) return rebuilt;
-  Node *attention = build_attention(uses, &pattern, uses->rewritten[old->inputs[1]->id]);
-  return attention ? attention : rebuilt;
+  bool may_keep_bits = !pass->target->is_cpu && may_sum_narrowly(pass->precision, product);
+  int sinks = 0;
+  const Node *logits = trace_softmax(uses, may_keep_bits ? before_float8(uses, p) : p, &pattern, &sinks);
+  if (!logits || !trace_scores(uses, logits, 2, 0, &pattern) || sinks != (pattern.sink != NULL)) return NULL;
+  const Node *k = pattern.product->inputs[1];
+  if (is_better_as_weights(pass, p, k, node_dim(k, -2)) || is_better_as_weights(pass, p, v, node_dim(v, -1)))
+    return NULL;
+  Dim keys = node_dim(p, -1), columns = dim_plus(keys, sinks);
+  if (dim_hint(node_dim(logits, -1)) != dim_hint(columns) || !dim_decide_eq(node_dim(logits, -1), columns)) return NULL;
+  if (!shape_has_matrices(&pattern.product->shape, node_dim(p, -2), keys)) return NULL;
+  if (pattern.late_mask.condition && !absorb_late_mask(&pattern)) return NULL;
+  return build_attention(uses, &pattern, v);
+}
+
+// If the node is a tensor with its matrices transposed, and nothing else uses it, returns that tensor.
+static const Node *before_transposing(const GraphUses *uses, const Node *node) {
+  for (; user_count(uses, node) == 1 && node->shape.rank >= 2; node = node->inputs[0]) {
+    if (node_is_view(node, VIEW_TRANSPOSE)) return transposed(node->inputs[0]) == node ? node->inputs[0] : NULL;
+    if (!keeps_elements(node) || !shape_has_matrices(&node->inputs[0]->shape, node_dim(node, -2), node_dim(node, -1)))
+      break;
+  }
+  return NULL;
+}
+
+static Node *recognize(GraphUses *uses, const Node *old, Node *rebuilt) {
+  if (old->prim != PRIM_MATMUL || !is_single_or_half(old->type) || old->is_constant) return rebuilt;
+  Node *attention = attention_of_product(uses, old, old->inputs[0], uses->rewritten[old->inputs[1]->id]);
+  if (attention) return attention;
+  const Node *p = before_transposing(uses, old->inputs[1]);
+  attention = p ? attention_of_product(uses, old, p, transposed(uses->rewritten[old->inputs[0]->id])) : NULL;
+  return attention ? transposed(attention) : rebuilt;
 }
 
 void recognize_attention(Graph *graph, const Target *target, Precision precision) {

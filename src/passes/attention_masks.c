@@ -15,9 +15,7 @@ bool shape_has_matrices(const Shape *shape, Dim rows, Dim columns) {
          are_equal(shape->dims[shape->rank - 1], columns);
 }
 
-// The bias at or below which a key has no weight beside one whose bias is zero. It is about the lowest value of the
-// scores' type: a milder one, such as -10,000, can be outweighed by a score.
-static double dominating_bias(DType scores) { return scores == DT_F16 ? -65000 : -FLT_MAX / 32; }
+double dominating_bias(DType scores) { return scores == DT_F16 ? -65000 : -FLT_MAX / 32; }
 
 // Brings a mask to the scores' shape. One that all heads share stays a broadcast.
 static Node *reshape_mask(Node *mask, const Shape *shape) {
@@ -37,6 +35,10 @@ static Node *combine_masks(Graph *graph, const ScoreMask *masks, int count, cons
       Node *condition = reshape_mask(mask->condition, shape);
       Node *fill = g_number(graph, DT_F32, mask->values->literal.real * mask->factor);
       bias = mask->masks_if ? g_select(condition, fill, bias) : g_select(condition, bias, fill);
+      continue;
+    }
+    if (!mask->values) {
+      bias = g_with_number(MAP_MAX, bias, -FLT_MAX);
       continue;
     }
     Node *values = reshape_mask(mask->values, shape);

@@ -8,12 +8,17 @@
 #define MASKING_VALUE (-1e4)
 
 // An additive mask adds factor * values to the scores. A Where has a condition, and puts factor * values, a literal, in
-// place of the scores where the condition equals `masks_if`.
+// place of the scores where the condition equals `masks_if`. A floor has neither, and raises what is below the lowest
+// float32 to that.
 typedef struct ScoreMask {
   Node *values, *condition;
   bool masks_if;
   double factor;
 } ScoreMask;
+
+// The bias at or below which a key has no weight beside one whose bias is zero. It is about the lowest value of the
+// scores' type: a milder one, such as -10,000, can be outweighed by a score.
+double dominating_bias(DType scores);
 
 // `masks` are in the order in which the model applies them, and `shape` is [batch, heads, queries, keys]. Moves into
 // `rule` what it can express, and returns the rest as a bias, which may be tagged (see BIAS_REPLACES), or NULL.

@@ -54,6 +54,18 @@ def test_all_are_fused(root, precision):
         assert "attention" in steps and "matmul" not in steps, folder.name
 
 
+@pytest.mark.parametrize("backend", ["cpu", "sm_90"])
+def test_weights_after_the_softmax_that_cannot_be_fused(tmp_path, backend):
+    """Keys behind a mild mask still count in the softmax's sum, and a factor for each key could overflow V."""
+    inputs = attention_cases.heads(2, 2, 30, 50)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 256, 0
+    inputs["k"][0, :, :20, 0] = -256
+    attention_cases.masked_twice(inputs, [20, 40], -1e4).write(tmp_path / "mild")
+    factor = np.float32(np.arange(50) / 7)
+    attention_cases.weighted_after_softmax(attention_cases.heads(2, 2, 30, 50), factor).write(tmp_path / "factor")
+    succeeded(on_backend(backend, "test", tmp_path, "--relative-l2=2e-6"))
+
+
 @pytest.mark.parametrize("rank", [1, *map(slow, (2, 5))])
 @pytest.mark.parametrize("backend", ["sm_90", slow("sm_120"), *gpu_backends()])
 def test_other_tile_configurations(root, backend, rank):

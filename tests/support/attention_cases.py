@@ -186,11 +186,81 @@ def clamped_and_shifted(inputs):
 
 def guarded_against_nan(inputs):
     """As PyTorch's exporters write scaled_dot_product_attention."""
-    case = spelt_out(inputs, [node("Identity", ["s"], ["scores"])], products(inputs), {"zero": np.float32(0)})
+    case = plain(inputs)
+    case.constants["zero"] = np.float32(0)
     guard = [node("IsNaN", ["p"], ["bad"]), node("Where", ["bad", "zero", "p"], ["weights"])]
     case.nodes[-1:] = [*guard, node("MatMul", ["weights", "v"], ["y"])]
     inputs["q"][0, 0, 3, 0], case.outputs["y"][0, 0, 3] = np.nan, 0
     inputs["k"][0, 1, 5, 0], case.outputs["y"][0, 1] = np.nan, 0
+    return case
+
+
+def with_weights(case, after, weights, constants=None):
+    """`after` makes these `weights` of the probabilities `p`."""
+    case.nodes[-1:] = [*after, node("MatMul", ["weights", "v"], ["y"])]
+    case.outputs["y"] = np.float32(weights @ case.inputs["v"])
+    case.constants |= constants or {}
+    return case
+
+
+def softmax(scores):
+    return attended(scores, np.eye(scores.shape[3])[None, None])
+
+
+def plain(inputs):
+    return spelt_out(inputs, [node("Identity", ["s"], ["scores"])], products(inputs))
+
+
+def masked_twice(inputs, lengths, fill):
+    """As speech encoders have it: the padding is hidden before the softmax, and zeroed after it."""
+    hidden = inputs["hidden"] = (np.arange(inputs["k"].shape[2]) >= np.array(lengths)[:, None])[:, None, None]
+    scores = np.where(hidden, fill, products(inputs))
+    case = spelt_out(inputs, [node("Where", ["hidden", "fill", "s"], ["scores"])], scores, {"fill": np.float32(fill)})
+    after = [node("Where", ["hidden", "zero", "p"], ["weights"])]
+    return with_weights(case, after, np.where(hidden, 0, softmax(scores)), {"zero": np.float32(0)})
+
+
+def weighted_after_softmax(inputs, factor):
+    inputs["factor"] = factor
+    after = [node("Cast", ["factor"], ["wide"], to=TensorProto.FLOAT), node("Mul", ["p", "wide"], ["weights"])]
+    return with_weights(plain(inputs), after, softmax(products(inputs)) * factor)
+
+
+def with_sinks(inputs):
+    """Each head's sink is one more column of the scores, which is dropped after the softmax."""
+    shape = np.int64([*inputs["q"].shape[:3], 1])
+    sinks = np.float32(RANDOM.standard_normal((shape[1], 1, 1)) + 3)
+    between = [
+        node("Expand", ["sinks", "shape"], ["column"]),
+        node("Concat", ["s", "column"], ["c"], axis=-1),
+        node("ReduceMax", ["c", "last"], ["max"]),
+        node("Sub", ["c", "max"], ["scores"]),
+    ]
+    case = spelt_out(inputs, between, products(inputs), {"sinks": sinks, "shape": shape, "last": np.int64([-1])})
+    weights = softmax(np.concatenate([products(inputs), np.broadcast_to(sinks, shape)], 3))[..., :-1]
+    after = [node("Slice", ["p", "first", "last", "last"], ["weights"])]
+    return with_weights(case, after, weights, {"first": np.int64([0])})
+
+
+def floored(inputs):
+    """The sum of two masks overflows, and is raised to the lowest float again. Some rows have no other key."""
+    mask = inputs["mask"] = np.float32(RANDOM.choice([0, LOWEST, -np.inf], products(inputs).shape[2:]))
+    mask[3], mask[5, ::2], mask[5, 1::2] = -np.inf, LOWEST, -np.inf
+    between = [node("Add", ["s", "mask"], ["masked"]), node("Max", ["masked", "lowest"], ["scores"])]
+    return spelt_out(inputs, between, np.maximum(products(inputs) + mask, LOWEST), {"lowest": LOWEST})
+
+
+def channels_first(inputs):
+    """As in convolutional networks, V and the result are transposed."""
+    case = plain(inputs)
+    case.nodes[-1:] = [node("Transpose", ["p"], ["pt"], perm=[0, 1, 3, 2]), node("MatMul", ["v", "pt"], ["y"])]
+    inputs["v"], case.outputs["y"] = (x.swapaxes(2, 3).copy() for x in (inputs["v"], case.outputs["y"]))
+    return case
+
+
+def constant_memory(inputs):
+    case = plain(inputs)
+    case.constants |= {name: inputs.pop(name) for name in "kv"}
     return case
 
 
@@ -258,6 +328,14 @@ def cases():
         "disentangled_and_odd": disentangled(heads(1, 5, 37, 37), [30]),
         "gated_table": gated_table(heads(3, 12, 70, 197), [197, 100, 0]),
         "clamped_and_shifted": clamped_and_shifted(heads(1, 2, 30, 50)),
+        "masked_twice": masked_twice(heads(3, 2, 30, 50), [50, 20, 0], -np.inf),
+        "masked_twice_by_the_lowest": masked_twice(heads(3, 2, 30, 50), [50, 20, 0], LOWEST),
+        "weighted_keys": weighted_after_softmax(heads(2, 3, 30, 50), RANDOM.random((2, 1, 1, 50)) < 0.7),
+        "weighted_heads": weighted_after_softmax(heads(2, 3, 30, 50), np.float32([1, 0, -2.5]).reshape(3, 1, 1)),
+        "sinks": with_sinks(heads(2, 3, 30, 50)),
+        "floored": floored(heads(2, 3, 30, 50)),
+        "channels_first": channels_first(heads(2, 3, 49, 49)),
+        "constant_memory": constant_memory(heads(1, 24, 150, 77)),
         "window": operator(heads(1, 12, 390, 384), left_window_size=37, right_window_size=5),
         "causal_window": operator(heads(1, 2, 256, 256), is_causal=1, left_window_size=70, softcap=3.0),
         "prompts": operator(heads(3, 8, 150, 512, kv_heads=2), [301, 150, 17], is_causal=1),
@@ -301,6 +379,21 @@ def float32_cases():
         assert np.isposinf(case.outputs["y"][..., 0]).all() and np.isfinite(case.outputs["y"][..., 6:]).all()
         return case
 
+    def unequal_columns(length, count):
+        """Some columns of Q are far larger than the rest, and those of K as much smaller."""
+        inputs = heads(1, count, length, length, 32, kv_heads=2)
+        sizes = np.float32(10.0 ** RANDOM.integers(-8, 9, 32))
+        inputs["q"], inputs["k"] = inputs["q"] * sizes, inputs["k"] / sizes
+        return operator(inputs)
+
+    def unequal_rows(length, count):
+        """Huge values and keys lie beside ordinary ones, but no query sees them."""
+        inputs = heads(1, count, length - 3, length, 32, kv_heads=2)
+        inputs["v"] = np.float32(RANDOM.standard_normal(inputs["v"].shape))
+        inputs["v"][:, :, -3:] *= 1e30
+        inputs["k"][:, 0, -3:] *= 1e20
+        return operator(inputs, is_causal=1)
+
     return {
         "ordinary": scaled(1, 64, 200, 128),
         "large": scaled(1e30, 40, 100, 64),
@@ -310,5 +403,7 @@ def float32_cases():
         "long_and_large": scaled(1e30, 390, 390, 40, 22),
         "long_and_small": scaled(1e-30, 390, 800, 64, 12),
         "infinite": infinite(40, 2),
+        "long_with_unequal_columns": unequal_columns(200, 24),
+        "long_with_unequal_rows": unequal_rows(200, 24),
         "long_and_infinite": infinite(390, 12),
     }
