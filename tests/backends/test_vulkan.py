@@ -108,7 +108,7 @@ def test_what_sessions_share(check):
 
 
 @pytest.mark.parametrize(
-    "check", ["tiers_give_way", "integrated_heaps", "short_submissions", "links_replace_barriers", "links_do_not_hang"]
+    "check", ["tiers_give_way", "integrated_heaps", "short_submissions", "links_replace_barriers", "stalls_are_repaired"]
 )
 def test_traits_of_other_drivers(check):
     assert succeeded(on_lavapipe(check, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")

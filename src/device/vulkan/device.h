@@ -29,6 +29,7 @@ typedef struct VulkanDevice {
 struct VulkanShared {
   SharedDevice sharing;
   VulkanDevice prototype; // each user has a copy, with memory of its own
+  atomic_bool has_stalled; // a link has waited in vain, so there are no more
 };
 
 // For functions whose first argument is the device.
@@ -69,6 +70,7 @@ VulkanBufferOffset vulkan_locate(VulkanDevice *device, Memory memory);
 typedef struct VulkanPipeline {
   Handle handle;
   int words, pushed; // 32-bit words of arguments: in all, and in push constants
+  bool can_link;
 } VulkanPipeline;
 
 typedef struct VulkanProgram {
@@ -90,6 +92,7 @@ int vulkan_kernels(const Program *handle, const KernelInfo **kernels);
 typedef struct VulkanDownload {
   void *to;
   size_t offset, bytes;
+  Memory from;
 } VulkanDownload;
 
 // A host-visible staging buffer and the command buffers that copy through it. A queue alternates between two.
@@ -127,6 +130,8 @@ typedef struct VulkanQueue {
   VulkanPipeline copy_kernel; // for the application's memory, which has an address but no VkBuffer
   LIST(VulkanBuffer) status_pages;
   LIST(VulkanStatus *) statuses, pending;
+  Recording *unsettled;           // or NULL: the last replay, if it has links and may yet have to be repeated
+  LIST(VulkanDownload) unsettled_downloads; // those since then
 } VulkanQueue;
 
 Queue *vulkan_queue_create(Device *device, void *user_stream);
@@ -148,6 +153,8 @@ void vulkan_kernel_barrier(const VulkanDevice *device, Handle commands);
 uint64_t vulkan_submit(VulkanQueue *queue, Handle commands);
 uint64_t vulkan_submit_all(VulkanQueue *queue, const Handle *commands, int count); // at most BLOCKS_PER_BATCH
 void vulkan_wait_timeline(VulkanQueue *queue, uint64_t time);
+// Makes sure that the last replay is right, and repeats it if not. This must precede whatever would change its inputs.
+void vulkan_settle(VulkanQueue *queue);
 void vulkan_drain(VulkanQueue *queue); // for teardown: submits, waits, and never fails
 
 VulkanStatus *vulkan_status_acquire(VulkanQueue *queue, const VulkanProgram *program);
@@ -162,6 +169,7 @@ extern const StreamingOps VULKAN_STREAMING;
 Recording *vulkan_record(Queue *queue, const Program *program, Binding binding);
 void vulkan_rebind(Recording *handle, Binding binding);
 void vulkan_replay(Recording *handle);
+bool vulkan_repeat_if_stalled(Recording *handle); // its last replay must have ended
 void vulkan_profile(Recording *handle, double *microseconds);
 void vulkan_recording_destroy(Recording *recording);
 

@@ -57,6 +57,7 @@ static void create_pipeline(Arena *scratch, void *context) {
   SpirvOptions options = device->choices.spirv;
   options.has_links &= build->is_of_plan;
   SpirvWords code = spirv_print(scratch, kernel, &device->base.target, options);
+  build->pipeline.can_link = options.has_links && spirv_can_link(kernel, &device->base.target);
   build->pipeline.words = spirv_argument_words(kernel, options);
   build->pipeline.pushed = spirv_pushed_words(build->pipeline.words, device->choices.spirv.push_words);
   const VulkanPhysicalDeviceProperties *card = &device->card.properties;

@@ -131,6 +131,20 @@ void vulkan_wait_timeline(VulkanQueue *queue, uint64_t time) {
   queue->finished = time;
 }
 
+void vulkan_settle(VulkanQueue *queue) {
+  Recording *recording = queue->unsettled;
+  if (!recording) return;
+  int downloads = queue->unsettled_downloads.count;
+  queue->unsettled = NULL;
+  queue->unsettled_downloads.count = 0;
+  vulkan_wait_timeline(queue, vulkan_submit(queue, NULL));
+  if (!vulkan_repeat_if_stalled(recording)) return;
+  for (int i = 0; i < downloads; i++) {
+    VulkanDownload download = queue->unsettled_downloads.items[i];
+    vulkan_download((Queue *)queue, download.to, download.from, download.bytes);
+  }
+}
+
 static void submit_copies(void *queue) { vulkan_submit(queue, NULL); }
 static void await_all(void *queue) { vulkan_wait_timeline(queue, ((VulkanQueue *)queue)->submitted); }
 
@@ -160,6 +174,7 @@ static void switch_stage(VulkanQueue *queue) {
 
 // Makes room for one more copy, which follows those before it. Only downloads may overlap one another.
 static VulkanStaging *prepare_copy(VulkanQueue *queue, bool writes_device) {
+  if (writes_device) vulkan_settle(queue);
   VulkanStaging *stage = &queue->stages[queue->stage];
   if (stage->used == STAGE_BYTES || (!queue->copies && stage->commands_used == STAGE_COMMAND_BUFFERS))
     switch_stage(queue);
@@ -212,7 +227,9 @@ void vulkan_download(Queue *handle, void *to, Memory from, size_t bytes) {
     VulkanStaging *stage = prepare_copy(queue, false);
     VulkanBufferOffset piece = take_piece(queue, stage, &size);
     record_copy(queue, piece, vulkan_locate(queue->device, from), size);
-    LIST_PUSH(queue->arena, &stage->downloads, (VulkanDownload){(char *)to + done, (size_t)piece.offset, size});
+    VulkanDownload download = {(char *)to + done, (size_t)piece.offset, size, from};
+    LIST_PUSH(queue->arena, &stage->downloads, download);
+    if (queue->unsettled) LIST_PUSH(queue->arena, &queue->unsettled_downloads, download);
   }
 }
 
@@ -232,24 +249,22 @@ void vulkan_clear(VulkanQueue *queue, Memory memory, size_t bytes) {
 // Returns the step that reported an index out of range, from the earliest recording that has one.
 static const Step *collect_statuses(VulkanQueue *queue) {
   const Step *faulty = NULL;
-  bool has_stalled = false;
   while (queue->pending.count) {
     VulkanStatus *status = queue->pending.items[--queue->pending.count];
     const VulkanProgram *program = status->program;
     uint32_t number = *status->word;
-    has_stalled |= status->word[STATUS_STALLED] != 0;
-    status->word[0] = status->word[STATUS_STALLED] = 0;
+    *status->word = 0;
     status->is_pending = false;
     if (program && number && number <= (uint32_t)program->set->launches.count)
       faulty = program->plan->steps.items[program->infos[number - 1].step];
   }
-  if (has_stalled)
-    fail(ERROR_DEVICE,
-         "a Vulkan kernel waited in vain for an earlier one; the option limits=links=0 orders them by barriers");
   return faulty;
 }
 
-static void finish_work(void *queue) { vulkan_wait_timeline(queue, vulkan_submit(queue, NULL)); }
+static void finish_work(void *queue) {
+  vulkan_settle(queue);
+  vulkan_wait_timeline(queue, vulkan_submit(queue, NULL));
+}
 
 // Whatever happens, no download outlives the wait: its destination may then be freed.
 const Step *vulkan_wait(Queue *handle) {

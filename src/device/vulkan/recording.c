@@ -2,6 +2,7 @@
 // barrier or a link is inserted only where a dispatch has a memory hazard with one since the last.
 #include <string.h>
 
+#include "base/log.h"
 #include "device/vulkan/device.h"
 #include "device/vulkan/links.h"
 
@@ -36,6 +37,8 @@ typedef struct VulkanRecording {
   Schedule schedule;
   CommandList commands;
   bool is_stale; // a profile has replaced their spilled arguments
+  bool has_links, has_pauses;
+  uint32_t status_before; // the last replay
   uint64_t done_at;
   VulkanStatus *status;
   OwnBlock scratch, counters, sizes, spilled, links;
@@ -56,9 +59,13 @@ static void free_commands(const VulkanRecording *recording, const CommandList *l
     device->driver.vkFreeCommandBuffers(device->handle, recording->queue->pool, 1, &list->pieces.items[i].commands);
 }
 
+static void settle(void *queue) { vulkan_settle(queue); }
+
 static void tear_down_recording(void *context) {
   VulkanRecording *recording = context;
   VulkanDevice *device = recording->device;
+  Error ignored;
+  if (recording->queue->unsettled == context) try_call(settle, recording->queue, &ignored);
   vulkan_drain(recording->queue);
   if (recording->status) recording->status->program = NULL;
   free_commands(recording, &recording->commands);
@@ -135,10 +142,10 @@ static void add_argument(VulkanRecording *recording, uint64_t value, bool is_wid
 
 // In the order of LinkWord.
 static void add_link(VulkanRecording *recording, const LaunchOrder *order) {
-  uint64_t counters = vulkan_address(recording->links.memory);
-  add_argument(recording, counters + (uint64_t)order->wave * LINK_COPIES * LINK_COUNTER_BYTES, true);
+  add_argument(recording, vulkan_address(recording->links.memory), true);
   add_argument(recording, vulkan_address(recording->status->memory) + 4 * (uint64_t)STATUS_STALLED, true);
-  add_argument(recording, order->awaited, false);
+  add_argument(recording, 1 + order->wave * LINK_COPIES, false);
+  add_argument(recording, order->awaited + order->heeds_stall, false);
   add_argument(recording, order->signals, false);
   add_argument(recording, order->cleared, false);
 }
@@ -232,16 +239,22 @@ static void record_block(VulkanRecording *recording, int index, CommandList *lis
   list->block_starts[index + 1] = list->count;
 }
 
+// Only a run that can be repeated after a stall.
+static bool may_link(const VulkanRecording *recording) {
+  const VulkanDevice *device = recording->device;
+  return device->choices.spirv.has_links && !device->shared->has_stalled && !recording->has_pauses &&
+         run_is_repeatable(recording->program->plan, recording->buffers) && links_can_stop(recording->program);
+}
+
 // Returns the bytes of the links' counters, which all blocks share.
 static int64_t order_launches(VulkanRecording *recording, bool runs_one_at_a_time) {
-  LinkUse use = runs_one_at_a_time                           ? SEPARATE_LAUNCHES
-                : recording->device->choices.spirv.has_links ? LINK_WAVES
-                                                             : SEPARATE_WAVES;
+  LinkUse use = runs_one_at_a_time ? SEPARATE_LAUNCHES : may_link(recording) ? LINK_WAVES : SEPARATE_WAVES;
   int64_t bytes = 0;
   for (int i = 0; i < recording->schedule.blocks.count; i++) {
     int first = recording->schedule.blocks.items[i].first;
-    LinkedBlock block = {recording->program->plan, recording->schedule.blocks.items[i].end - first,
-                         recording->launches + first, recording->shares + first, recording->orders + first};
+    LinkedBlock block = {recording->program, recording->schedule.blocks.items[i].end - first,
+                         recording->launches + first, recording->shares + first, recording->orders + first,
+                         .may_follow_links = i > 0 || recording->schedule.blocks.items[i].region};
     int64_t needed = links_choose(&block, use);
     bytes = MAX(bytes, needed);
   }
@@ -251,7 +264,10 @@ static int64_t order_launches(VulkanRecording *recording, bool runs_one_at_a_tim
 static void record(VulkanRecording *recording, CommandList *list, Handle clocks) {
   vulkan_wait_timeline(recording->queue, recording->done_at);
   reserve(recording, &recording->spilled, share_out_launches(recording));
-  reserve(recording, &recording->links, order_launches(recording, clocks != NULL));
+  int64_t link_bytes = order_launches(recording, clocks != NULL);
+  recording->has_links = link_bytes > 0;
+  if (reserve(recording, &recording->links, link_bytes))
+    vulkan_clear(recording->queue, recording->links.memory, recording->links.bytes);
   recording->overflow.count = list->count = 0;
   for (int i = 0; i < recording->schedule.blocks.count; i++) record_block(recording, i, list, clocks);
   vulkan_upload((Queue *)recording->queue, recording->spilled.memory, recording->overflow.items,
@@ -274,6 +290,7 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                         .program = call->program,
                         .arena = arena,
                         .count = set->launches.count,
+                        .has_pauses = call->binding.pauses,
                         .launches = launches_create(arena, set),
                         .schedule = launch_schedule_create(arena, call->program->plan, set, call->binding.pauses),
                         .shares = NEW(arena, LaunchShare, set->launches.count),
@@ -296,6 +313,7 @@ void vulkan_recording_destroy(Recording *recording) { arena_destroy(((VulkanReco
 
 void vulkan_rebind(Recording *handle, Binding binding) {
   VulkanRecording *recording = (VulkanRecording *)handle;
+  vulkan_settle(recording->queue);
   if (bind_launches(recording, binding)) record(recording, &recording->commands, NULL);
 }
 
@@ -333,9 +351,26 @@ static void run(VulkanRecording *recording, const CommandList *list) {
 
 void vulkan_replay(Recording *handle) {
   VulkanRecording *recording = (VulkanRecording *)handle;
-  if (recording->is_stale) record(recording, &recording->commands, NULL);
+  vulkan_settle(recording->queue);
+  if (recording->is_stale || (recording->has_links && recording->device->shared->has_stalled))
+    record(recording, &recording->commands, NULL);
   recording->is_stale = false;
+  recording->status_before = *recording->status->word;
+  if (recording->has_links) recording->queue->unsettled = handle;
   run(recording, &recording->commands);
+}
+
+// Groups that gave up have left their split-K counters uneven, and kernels that ran on stale data may have reported it.
+bool vulkan_repeat_if_stalled(Recording *handle) {
+  VulkanRecording *recording = (VulkanRecording *)handle;
+  if (!recording->status->word[STATUS_STALLED]) return false;
+  recording->device->shared->has_stalled = true;
+  log_message(TERCEL_LOG_WARNING, "Vulkan repeats the run and goes on without links: a kernel waited in vain for an earlier one");
+  recording->status->word[0] = recording->status_before;
+  recording->status->word[STATUS_STALLED] = 0;
+  if (recording->counters.bytes) vulkan_clear(recording->queue, recording->counters.memory, recording->counters.bytes);
+  vulkan_replay(handle);
+  return true;
 }
 
 typedef struct VulkanProfiler {
@@ -387,6 +422,7 @@ static void profile(Arena *scratch, void *context) {
 
 void vulkan_profile(Recording *handle, double *microseconds) {
   VulkanRecording *recording = (VulkanRecording *)handle;
+  vulkan_settle(recording->queue);
   recording->is_stale = true;
   with_scratch_arena(profile, &(VulkanProfiler){recording, microseconds, {0}, NULL});
 }

@@ -12,6 +12,7 @@ static Queue *copy_queue_create(Device *base) {
 static void follow(Queue *handle, Queue *leading) {
   VulkanQueue *queue = (VulkanQueue *)handle, *leader = (VulkanQueue *)leading;
   vulkan_submit(queue, NULL);
+  vulkan_settle(leader);
   queue->awaited_time = vulkan_submit(leader, NULL);
   queue->awaited = leader->timeline;
 }

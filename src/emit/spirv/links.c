@@ -1,7 +1,7 @@
 // The two ends of a link, which orders dispatches in place of a pipeline barrier. device/vulkan/links.h describes it.
 #include "emit/spirv/printer.h"
 
-enum { MOST_POLLS = 1 << 23 }; // a few seconds
+enum { MOST_POLLS = 1 << 19 }; // a few tenths of a second, which is well within the watchdog's limit
 enum {
   ACQUIRE = MEMORY_SEMANTICS_ACQUIRE | MEMORY_SEMANTICS_UNIFORM_MEMORY | MEMORY_SEMANTICS_MAKE_VISIBLE,
   RELEASE = MEMORY_SEMANTICS_RELEASE | MEMORY_SEMANTICS_UNIFORM_MEMORY | MEMORY_SEMANTICS_MAKE_AVAILABLE,
@@ -35,6 +35,7 @@ static Id word_at(SpirvPrinter *p, LinkWord address, Id index) {
 }
 
 static Id counter(SpirvPrinter *p, Id number) {
+  number = spirv_value(p, OP_I_ADD, word_type(p), WORDS(argument(p, LINK_FIRST), number));
   return word_at(p, LINK_COUNTERS, with(p, OP_I_MUL, number, LINK_COUNTER_BYTES / 4));
 }
 
@@ -80,27 +81,40 @@ static void end_loop(SpirvPrinter *p, CountedLoop loop, int step, Id end, Id goe
   spirv_label(p, after);
 }
 
-static void hand_over(SpirvPrinter *p) {
+static void hand_over(SpirvPrinter *p, int further_memory) {
   Id scope = spirv_word(p, SCOPE_WORKGROUP);
-  spirv_do(p, OP_CONTROL_BARRIER, WORDS(scope, scope, spirv_word(p, HAND_OVER)));
+  spirv_do(p, OP_CONTROL_BARRIER, WORDS(scope, scope, spirv_word(p, HAND_OVER | further_memory)));
 }
 
-void spirv_link_wait(SpirvPrinter *p) {
-  Id awaited = argument(p, LINK_AWAITED), zero = spirv_word(p, 0), linked = begin_if(p, is_set(p, awaited));
-  Id is_first = begin_if(p, compare(p, OP_I_EQUAL, thread(p), zero));
+// Returns a word that is not 0 if this group or an earlier one has given up.
+static Id poll(SpirvPrinter *p, Id awaited) {
+  Id zero = spirv_word(p, 0), flag = word_at(p, LINK_COUNTERS, zero), stalled = atomic(p, OP_ATOMIC_LOAD, flag, 0, 0);
   Id arrivals = counter(p, with(p, OP_BITWISE_AND, group(p), LINK_COPIES - 1));
   CountedLoop polls = begin_loop(p, zero);
-  Id is_early = compare(p, OP_U_LESS_THAN, atomic(p, OP_ATOMIC_LOAD, arrivals, 0, 0), awaited);
-  end_loop(p, polls, 1, spirv_word(p, MOST_POLLS), is_early);
-  // A group that gives up tells the host, and lets the others pass.
-  Id gave_up = begin_if(p, is_early);
+  Id is_early = compare(p, OP_U_LESS_THAN, atomic(p, OP_ATOMIC_LOAD, arrivals, 0, 0), with(p, OP_I_SUB, awaited, 1));
+  end_loop(p, polls, 1, spirv_word(p, MOST_POLLS),
+           compare(p, OP_LOGICAL_AND, is_early, compare(p, OP_I_EQUAL, stalled, zero)));
+  Id gives_up = begin_if(p, is_early);
   spirv_do(p, OP_STORE, WORDS(word_at(p, LINK_STALLED, zero), awaited, MEMORY_ACCESS_ALIGNED, 4));
-  atomic(p, OP_ATOMIC_OR, arrivals, 0, spirv_word(p, 1 << 30));
-  continue_at(p, gave_up);
+  atomic(p, OP_ATOMIC_OR, flag, 0, awaited);
+  continue_at(p, gives_up);
+  return spirv_value(p, OP_SELECT, word_type(p), WORDS(is_early, awaited, stalled));
+}
+
+// The first thread polls, and tells the others through a word of shared memory whether the group is to end here.
+void spirv_link_wait(SpirvPrinter *p) {
+  Id awaited = argument(p, LINK_AWAITED), linked = begin_if(p, is_set(p, awaited));
+  Id verdict = spirv_shared_word(p, spirv_word(p, spirv_link_byte(p->kernel) / 4));
+  Id is_first = begin_if(p, compare(p, OP_I_EQUAL, thread(p), spirv_word(p, 0)));
+  spirv_do(p, OP_STORE, WORDS(verdict, poll(p, awaited), MEMORY_ACCESS_NON_PRIVATE_POINTER));
   Id scope = spirv_word(p, SCOPE_QUEUE_FAMILY);
   spirv_do(p, OP_MEMORY_BARRIER, WORDS(scope, spirv_word(p, ACQUIRE)));
   continue_at(p, is_first);
-  hand_over(p);
+  hand_over(p, MEMORY_SEMANTICS_WORKGROUP_MEMORY);
+  Id ends = spirv_value(p, OP_LOAD, word_type(p), WORDS(verdict, MEMORY_ACCESS_NON_PRIVATE_POINTER));
+  Id goes_on = begin_if(p, is_set(p, ends));
+  spirv_do(p, OP_RETURN, 0, NULL);
+  spirv_label(p, goes_on);
   continue_at(p, linked);
 }
 
@@ -117,7 +131,7 @@ static void clear_counters(SpirvPrinter *p) {
 void spirv_link_signal(SpirvPrinter *p) {
   clear_counters(p);
   Id linked = begin_if(p, is_set(p, argument(p, LINK_SIGNALS)));
-  hand_over(p);
+  hand_over(p, 0);
   Id copy = thread(p), has_copy = begin_if(p, compare(p, OP_U_LESS_THAN, copy, spirv_word(p, LINK_COPIES)));
   atomic(p, OP_ATOMIC_I_ADD, counter(p, with(p, OP_I_ADD, copy, LINK_COPIES)), RELEASE, spirv_word(p, 1));
   continue_at(p, has_copy);

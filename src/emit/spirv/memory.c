@@ -88,7 +88,7 @@ Id spirv_device_pointer(SpirvPrinter *p, Id pointee) {
 static Id shared_pointer(SpirvPrinter *p, int words, int depth, Id element, Id component) {
   if (!p->shared) {
     Id unit = spirv_words_type(p, p->shared_element_bytes / 4);
-    Id length = spirv_word(p, ceil_div(p->kernel->shared_bytes, p->shared_element_bytes));
+    Id length = spirv_word(p, ceil_div(p->shared_bytes, p->shared_element_bytes));
     p->shared = spirv_global(p, STORAGE_CLASS_WORKGROUP, spirv_declare(p, OP_TYPE_ARRAY, 0, WORDS(unit, length)));
   }
   Id type = spirv_pointer_type(p, STORAGE_CLASS_WORKGROUP, spirv_words_type(p, words));
@@ -100,7 +100,7 @@ static Id shared_pointer(SpirvPrinter *p, int words, int depth, Id element, Id c
 static Id view_pointer(SpirvPrinter *p, int words, Id element) {
   Id unit = spirv_words_type(p, words), *view = &p->shared_views[words], zero = spirv_word(p, 0);
   if (!*view) {
-    int length = (int)ceil_div(p->kernel->shared_bytes, 4 * (int64_t)words);
+    int length = (int)ceil_div(p->shared_bytes, 4 * (int64_t)words);
     spirv_need(p, CAPABILITY_WORKGROUP_MEMORY_EXPLICIT_LAYOUT_KHR);
     *view = spirv_global(p, STORAGE_CLASS_WORKGROUP, spirv_block_type(p, unit, 4 * words, length));
     spirv_append(p, &p->decorations, OP_DECORATE, WORDS(*view, DECORATION_ALIASED));
@@ -129,13 +129,14 @@ static Id shared_index(SpirvPrinter *p, int unit, int further) {
   return on_words(p, OP_I_ADD, place, spirv_word(p, (displacement - odd) / unit + further));
 }
 
-static Id shared_word(SpirvPrinter *p, int further) {
-  Id word = shared_index(p, 4, further);
+Id spirv_shared_word(SpirvPrinter *p, Id word) {
   if (p->options.has_shared_views) return view_pointer(p, 1, word);
   if (p->shared_element_bytes == 4) return shared_pointer(p, 1, 1, word, 0);
   Id vector = on_words(p, OP_SHIFT_RIGHT_LOGICAL, word, spirv_word(p, 2));
   return shared_pointer(p, 1, 2, vector, on_words(p, OP_BITWISE_AND, word, spirv_word(p, 3)));
 }
+
+static Id shared_word(SpirvPrinter *p, int further) { return spirv_shared_word(p, shared_index(p, 4, further)); }
 
 static Id access_type(SpirvPrinter *p, int bytes) {
   if (bytes >= 4) return spirv_words_type(p, bytes / 4);

@@ -34,7 +34,7 @@ typedef struct SpirvPrinter {
   Id *constants;                           // by Val
   Id pushed, shared;                       // variables
   Id shared_views[VECTOR_BYTES / 4 + 1];   // in place of `shared`: by the words in an element
-  int shared_element_bytes;                // the bytes of an element of shared memory: 4 or 16
+  int shared_bytes, shared_element_bytes;                // the bytes of an element of shared memory: 4 or 16
   bool *is_coherent;                       // by buffer: other groups read what this kernel writes there
   const KirInstruction *first_global_sync; // from here on, barriers order device memory too; or NULL
 } SpirvPrinter;
@@ -80,6 +80,7 @@ static inline Id spirv_operand(const SpirvPrinter *p, int place) {
 Id spirv_argument(SpirvPrinter *p, int word, KirType type);
 Id spirv_word_at(SpirvPrinter *p, Id low, Id high, Id index); // a pointer, from the two halves of an address
 Id spirv_device_pointer(SpirvPrinter *p, Id pointee);         // to the current instruction's address
+Id spirv_shared_word(SpirvPrinter *p, Id word);
 Id spirv_shared_vector(SpirvPrinter *p, Id vector);           // a pointer
 
 Id spirv_matrix_type(SpirvPrinter *p, KirCoopmat form);
@@ -90,6 +91,8 @@ void spirv_print_memory(SpirvPrinter *p);
 void spirv_print_coopmat(SpirvPrinter *p);
 void spirv_print_ldmatrix(SpirvPrinter *p);
 void spirv_print_mma(SpirvPrinter *p);
+// Of shared memory: where a link has its word, after all that the kernel declares.
+static inline int spirv_link_byte(const KirKernel *kernel) { return (int)round_up(kernel->shared_bytes, VECTOR_BYTES); }
 void spirv_link_wait(SpirvPrinter *p);
 void spirv_link_signal(SpirvPrinter *p);
 

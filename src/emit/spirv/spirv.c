@@ -12,10 +12,10 @@ int spirv_argument_words(const KirKernel *kernel, SpirvOptions options) {
 }
 
 // The driver makes the accesses of workgroup matrices, and a link does not order those.
-bool spirv_can_link(const KirKernel *kernel) {
+bool spirv_can_link(const KirKernel *kernel, const Target *target) {
   for (int i = 0; i < kernel->matrices.count; i++)
     if (kernel->matrices.items[i].spans_group) return false;
-  return kernel->threads >= LINK_COPIES;
+  return kernel->threads >= LINK_COPIES && spirv_link_byte(kernel) + VECTOR_BYTES <= target->group_shared_bytes;
 }
 
 static SpirvBlock open_block(SpirvPrinter *p) {
@@ -220,7 +220,8 @@ SpirvWords spirv_print(Arena *arena, const KirKernel *kernel, const Target *targ
   survey_memory(p);
   p->first_global_sync = find_first_global_sync(p);
   p->main = spirv_function_begin(p, spirv_type(p, KIR_VOID), 0, NULL);
-  bool is_linked = options.has_links && spirv_can_link(kernel);
+  bool is_linked = options.has_links && spirv_can_link(kernel, target);
+  p->shared_bytes = is_linked ? spirv_link_byte(kernel) + VECTOR_BYTES : kernel->shared_bytes;
   int link_wait = is_linked ? find_link_wait(kernel) : -1;
   for (int at = 0; at < kernel->code.count; at++) {
     if (at == link_wait) spirv_link_wait(p);

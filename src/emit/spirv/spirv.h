@@ -18,9 +18,10 @@ typedef struct SpirvOptions {
 // The arguments of a link (device/vulkan/links.h). A wave has several copies of its counter, so that its successor's
 // groups do not all poll one part of L2.
 typedef enum LinkWord {
-  LINK_COUNTERS,                    // the address of those that it awaits, after which lie those that it signals
-  LINK_STALLED = LINK_COUNTERS + 2, // that of a word which it sets if it waits in vain
-  LINK_AWAITED = LINK_STALLED + 2,  // the groups that it waits for
+  LINK_COUNTERS,                    // their address; the first is no counter, but is set once a group has given up
+  LINK_STALLED = LINK_COUNTERS + 2, // the address of a word that tells the host the same
+  LINK_FIRST = LINK_STALLED + 2,    // the first counter that it awaits, after whose copies lie those that it signals
+  LINK_AWAITED,                     // one more than the groups that it waits for, or 0 if it always runs
   LINK_SIGNALS,                     // whether its own are counted
   LINK_CLEARED,                     // the counters that it clears
   LINK_WORDS,
@@ -28,7 +29,7 @@ typedef enum LinkWord {
 
 enum { LINK_COPIES = 8, LINK_COUNTER_BYTES = 128 };
 
-bool spirv_can_link(const KirKernel *kernel);
+bool spirv_can_link(const KirKernel *kernel, const Target *target);
 
 // Arguments are words without padding: two for each buffer, then one or two for each param, and then any of a link.
 int spirv_argument_words(const KirKernel *kernel, SpirvOptions options);

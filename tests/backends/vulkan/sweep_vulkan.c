@@ -267,7 +267,7 @@ static void short_submissions(Arena *arena) {
 }
 
 // Six products, of which the first four turn the columns back to where they were.
-static tercel_context *open_chain(Arena *arena, const char *limits) {
+static Message chain_graph(Arena *arena) {
   float rotation[COLUMNS][COLUMNS] = {{0}};
   for (int i = 0; i < COLUMNS; i++) rotation[i][(i + 1) % COLUMNS] = 1;
   Message graph = new_message(arena);
@@ -277,6 +277,11 @@ static tercel_context *open_chain(Arena *arena, const char *limits) {
     add_node(&graph, "MatMul", i ? arena_printf(arena, "kept%d w", i - 1) : "x w", arena_printf(arena, "turned%d", i));
     add_node(&graph, "Abs", arena_printf(arena, "turned%d", i), arena_printf(arena, "kept%d", i));
   }
+  return graph;
+}
+
+static tercel_context *open_chain(Arena *arena, const char *limits) {
+  Message graph = chain_graph(arena);
   add_node(&graph, "Add", "kept5 x", "y");
   add_output(&graph, "y", TERCEL_FLOAT32);
   return new_context(arena, open_graph(graph, "vulkan", arena_printf(arena, "specialize off limits %s", limits)));
@@ -293,21 +298,66 @@ static void links_replace_barriers(Arena *arena) {
     barriers[i] = imitation.barriers;
     run_ramp(arena, context, 200, 2);
   }
-  EXPECT(barriers[1] == barriers[0] - 4);
+  EXPECT(barriers[1] == barriers[0] - 4 + 1); // the one comes before clearing the flag
 }
 
-static void lose_a_dispatch(Arena *arena, void *context) {
-  imitation = (struct Imitation){.lost_dispatch = 3};
+// The kernel after a dispatch that is lost waits in vain, as it would for one that the driver has put off.
+static void stall_in_chain(Arena *arena, void *lost_dispatch) {
+  tercel_context *context = open_chain(arena, "links=1"), *other = open_chain(arena, "links=1");
+  run_ramp(arena, other, 3, 5);
+  imitation = (struct Imitation){.lost_dispatch = *(int *)lost_dispatch};
+  *warning = 0;
   run_ramp(arena, context, 3, 1);
+  EXPECT(strstr(warning, "waited in vain"));
+  *warning = 0;
+  imitation = (struct Imitation){0};
+  run_ramp(arena, context, 3, 2);
+  EXPECT(imitation.dispatches == 0);
+  run_ramp(arena, other, 3, 3);
+  EXPECT(imitation.dispatches == 6 && imitation.barriers >= 5 && !*warning);
 }
 
-static void run_with_a_lost_dispatch(void *context) { with_scratch_arena(lose_a_dispatch, context); }
+// The running sums of x say to which rows of the cache its elements go. A barrier follows the scan, so the scatter waits
+// for no link.
+static void stall_before_cache(Arena *arena, void *lost_dispatch) {
+  enum { ROWS = 16, FIRST_ROW = 2, FIRST_VALUE = 100, INTEGER_ATTRIBUTE = 2 };
+  Message graph = chain_graph(arena), cast = new_node(arena, "Cast", "summed", "places"), to = new_message(arena);
+  put_text(&to, 1, "to");
+  put_number(&to, 3, TERCEL_INT64);
+  put_number(&to, 20, INTEGER_ATTRIBUTE);
+  put_message(&cast, 5, to);
+  add_input(&graph, "axis", TERCEL_INT64, "");
+  add_input(&graph, "past", TERCEL_FLOAT32, "16 4");
+  add_node(&graph, "CumSum", "kept3 axis", "summed");
+  put_message(&graph, 1, cast);
+  add_node(&graph, "ScatterElements", "past places x", "present");
+  add_output(&graph, "present", TERCEL_FLOAT32);
+  tercel_session *session = open_graph(graph, "vulkan", "specialize off");
+  tercel_context *context = new_context(arena, session);
+  tercel_value *cache = new_ramp(arena, session, ROWS, FIRST_VALUE);
+  succeed(tercel_context_set_input(context, "x", new_ramp(arena, NULL, 2, FIRST_ROW)));
+  succeed(tercel_context_set_input(context, "axis", new_index(arena, 0)));
+  succeed(tercel_context_set_input(context, "past", cache));
+  succeed(tercel_context_set_output(context, "present", cache));
+  imitation = (struct Imitation){.lost_dispatch = *(int *)lost_dispatch};
+  *warning = 0;
+  succeed(tercel_context_run(context));
+  EXPECT(strstr(warning, "waited in vain"));
+  const float *held = floats_of(arena, cache);
+  for (int i = 0; i < ROWS * COLUMNS; i++) {
+    int row = i / COLUMNS, upper = FIRST_ROW + i % COLUMNS, lower = upper + COLUMNS;
+    EXPECT(held[i] == (float)(row == upper ? upper : row == upper + lower ? lower : FIRST_VALUE + i));
+  }
+}
 
-static void links_do_not_hang(Arena *arena) {
-  EXPECT(fails_with(run_with_a_lost_dispatch, open_chain(arena, "links=1"), "waited in vain"));
+static void stalls_are_repaired(Arena *arena) {
+  (void)arena;
+  tercel_set_logger(note_warning, NULL);
+  for (int lost = 2; lost <= 5; lost++) with_scratch_arena(stall_in_chain, &lost);
+  for (int lost = 2; lost <= 3; lost++) with_scratch_arena(stall_before_cache, &lost);
   imitation = (struct Imitation){0};
 }
 
 UNIT_MAIN(TEST(one_instance), TEST(lent_device), TEST(driver_calls), TEST(device_loss), TEST(allocations),
           TEST(tiers_give_way), TEST(integrated_heaps), TEST(short_submissions), TEST(links_replace_barriers),
-          TEST(links_do_not_hang))
+          TEST(stalls_are_repaired))
