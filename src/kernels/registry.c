@@ -37,6 +37,7 @@ typedef enum RowUse {
   ROW(GEMV,                    FOR_GEMV)                                  \
   ROW(GEMM_COOPMAT_NV2,        FOR_MATMUL | FOR_CONV)                     \
   ROW(GEMM_COOPMAT_KHR,        FOR_MATMUL | FOR_CONV)                     \
+  ROW(GEMM_COOPMAT_KHR_FP32,   FOR_MATMUL | FOR_CONV | FOR_SPLIT_WEIGHTS) \
   ROW(GEMM_FRAGMENTS,          FOR_MATMUL | FOR_CONV)                     \
   ROW(CONV_FRAGMENTS_HALO,     FOR_CONV)                                  \
   ROW(CONV_COOPMAT_HALO,       FOR_CONV)                                  \

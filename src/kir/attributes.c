@@ -46,6 +46,7 @@ static const KirField *const FIELDS[KIR_OP_COUNT] = {
     [KIR_COOPMAT_STORE] = LIST_OF(FIELD(coopmat.matrix), FIELD(coopmat.stride), FIELD(coopmat.is_column_major)),
     [KIR_COOPMAT_MULTIPLY] = LIST_OF(FIELD(coopmat.matrix), FIELD(coopmat.sources[0]), FIELD(coopmat.sources[1])),
     [KIR_COOPMAT_SCALE] = LIST_OF(FIELD(coopmat.matrix), FIELD(coopmat.sources[0])),
+    [KIR_COOPMAT_ADD] = LIST_OF(FIELD(coopmat.matrix), FIELD(coopmat.sources[0])),
     [KIR_COOPMAT_LOAD_SLICE] = LIST_OF(ADDRESS, FIELD(access.matrix), FIELD(access.slice_flags)),
     [KIR_COOPMAT_STORE_SLICE] = LIST_OF(ADDRESS, FIELD(access.matrix), FIELD(access.slice_flags)),
     [KIR_COOPMAT_CONVERT] = LIST_OF(FIELD(coopmat.matrix), FIELD(coopmat.sources[0])),

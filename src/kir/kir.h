@@ -75,7 +75,7 @@ typedef enum KirOp {
   KIR_UCONVERT, // likewise, with the integers unsigned
   KIR_BITCAST,
   KIR_PACK_HALVES, // (low, high: KIR_F32) [packed] -> a word
-  KIR_PACK_FINITE, // the same in float16, with the largest finite value for any beyond it; needs bfloat16
+  KIR_PACK_FINITE, // the same in float16, with the largest finite value for any beyond it; see KIR_NEEDS_SPLITS
   KIR_UNPACK_HALF, // (word) [packed] -> KIR_F32
   // (low, high: KIR_F32, word) [packed] -> the word moved up by two bytes, which the floats fill: rounded to
   // the nearest and saturated, NaN as 0 in an integer and 0x7f in a float8. Needs tensor cores for that type.
@@ -152,6 +152,7 @@ typedef enum KirOp {
   KIR_COOPMAT_STORE,    // likewise
   KIR_COOPMAT_MULTIPLY, // [coopmat]: matrix += sources[0] * sources[1]
   KIR_COOPMAT_SCALE,    // [coopmat]: matrix *= sources[0], element by element
+  KIR_COOPMAT_ADD,      // likewise with +=
 
   // SPV_NV_cooperative_matrix2, whose matrices span the group. A slice of a tensor has a size, a stride, a start and a
   // length for each axis, slowest first, and fills the matrix row by row.

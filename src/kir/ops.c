@@ -78,7 +78,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_CONVERT] = {"convert", PURE, "a", 'T', NUMBERS},
     [KIR_UCONVERT] = {"uconvert", PURE, "a", 'T', NUMBERS},
     [KIR_BITCAST] = {"bitcast", PURE, "a", 'T', NUMBERS},
-    [KIR_PACK_FINITE] = {"pack_finite", KIR_PURE, KIR_NEEDS_BF16_MMA, "ff", 'i', 0},
+    [KIR_PACK_FINITE] = {"pack_finite", KIR_PURE, KIR_NEEDS_SPLITS, "ff", 'i', 0},
     [KIR_PACK_HALVES] = {"pack_halves", PURE, "ff", 'i', 0},
     [KIR_UNPACK_HALF] = {"unpack_half", PURE, "w", 'f', 0},
     [KIR_PACK_BYTES] = {"pack_bytes", KIR_PURE, KIR_NEEDS_TENSOR_CORES, "ffw", 'i', 0},
@@ -131,6 +131,7 @@ static const KirOpInfo OPS[KIR_OP_COUNT] = {
     [KIR_COOPMAT_STORE] = {"coopmat_store", COOPERATIVE, "i", '-', 0},
     [KIR_COOPMAT_MULTIPLY] = {"coopmat_multiply", COOPERATIVE, "", '-', 0},
     [KIR_COOPMAT_SCALE] = {"coopmat_scale", COOPERATIVE, "", '-', 0},
+    [KIR_COOPMAT_ADD] = {"coopmat_add", COOPERATIVE, "", '-', 0},
     [KIR_COOPMAT_LOAD_SLICE] = {"coopmat_load_slice", GROUP_WIDE, "im*", '-', 0},
     [KIR_COOPMAT_STORE_SLICE] = {"coopmat_store_slice", GROUP_WIDE, "im*", '-', 0},
     [KIR_COOPMAT_CONVERT] = {"coopmat_convert", GROUP_WIDE, "", '-', 0},
@@ -153,7 +154,7 @@ bool kir_target_has(const Target *target, KirCapability capability) {
   switch (capability) {
   case KIR_NEEDS_TENSOR_CORES: return target->mma_k > 0;
   case KIR_NEEDS_FRAGMENTS: return target->mma_k > 0 || target->has_fragments;
-  case KIR_NEEDS_BF16_MMA: return target->mma_k > 0 && target->has_bf16;
+  case KIR_NEEDS_SPLITS: return (target->mma_k > 0 && target->has_bf16) || target->subgroup_coopmat.m > 0;
   case KIR_NEEDS_HALF_ARITHMETIC: return target->mma_k > 0 || target->subgroup_coopmat.m > 0;
   case KIR_NEEDS_CP_ASYNC: return target->has_cp_async;
   case KIR_NEEDS_DEPENDENT_LAUNCH: return target->has_dependent_launch;

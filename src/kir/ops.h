@@ -14,7 +14,7 @@ typedef enum KirCapability {
   KIR_NEEDS_NOTHING,
   KIR_NEEDS_TENSOR_CORES,
   KIR_NEEDS_FRAGMENTS,
-  KIR_NEEDS_BF16_MMA, // sm_80 brought that and the arithmetic on packed halves
+  KIR_NEEDS_SPLITS, // tensor cores that can take float32 in split passes
   KIR_NEEDS_HALF_ARITHMETIC,
   KIR_NEEDS_CP_ASYNC,
   KIR_NEEDS_DEPENDENT_LAUNCH,

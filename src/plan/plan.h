@@ -140,8 +140,8 @@ typedef struct Matrix {
   Quantization quant; // only of a matmul's `b`
   MatrixIndex index;  // the same
   // 0, or the biased exponent that bounds float32 weights which are split for float16 tensor cores. They are scaled so
-  // that this exponent becomes SPLIT_TOP_EXPONENT. Each SPLIT_BLOCK of k holds its high parts and then its low parts,
-  // and word t of each four holds k = t and k = t + 4, which is how a thread receives a float32 A.
+  // that this exponent becomes SPLIT_TOP_EXPONENT. Each SPLIT_BLOCK of k holds its high parts and then its low parts.
+  // On CUDA, word t of each four holds k = t and k = t + 4, which is how a thread receives a float32 A.
   int split_exponent;
 } Matrix;
 

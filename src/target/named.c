@@ -37,6 +37,7 @@ Target target_named(const char *name) {
     if (*name == 'p') return target;
     target.subgroup_coopmat = (CoopmatShape){target.subgroup_size < 32 ? 8 : 16, MIN(target.subgroup_size, 16), 16};
     target.bf16_coopmat = target.subgroup_coopmat;
+    target.has_fast_coopmat = true;
     target.int8_coopmat = (CoopmatShape){target.subgroup_coopmat.m, target.subgroup_coopmat.n, 32};
     target.e4m3_coopmat = target.e5m2_coopmat = target.int8_coopmat;
     if (*name == 'k') return target;

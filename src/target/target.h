@@ -74,6 +74,7 @@ typedef struct Target {
   // Its float16 matrices lie in registers as mma.sync's fragments do, so it has KIR_MMA and the strided KIR_LDMATRIX.
   bool has_fragments;
   int losses;                    // how often it has given up features that failed
+  bool has_fast_coopmat;         // they are so much faster than FMA that float32 gains from split passes
   bool repeats_coopmat_operands; // both halves of a subgroup hold each A and B, in twice the registers
   bool forces_workgroup_coopmat; // use those even where subgroup matrices are expected to be faster
 } Target;
@@ -126,11 +127,17 @@ static inline bool target_uses_mma(const Target *target, Precision precision, DT
   return !target->is_portable && (type != DT_F32 || (precision != PRECISION_FP32 && target->has_bf16));
 }
 
+// Whether GEMMs of this operand type can leave 16-bit products in the registers of mma.sync, whose layout is known.
+static inline bool target_has_half_fragments(const Target *target, DType type) {
+  return target->is_portable ? target->has_fragments && type == DT_F16 : dtype_is_half(type);
+}
+
 // Whether float32 products that keep float32's accuracy may run on tensor cores, in split passes. Those take four to
 // six times as long as a float16 product, so they beat FMA only on the cards whose tensor cores are far faster than
 // that.
 static inline bool target_splits_float32(const Target *target, Precision precision) {
-  return precision == PRECISION_FP32 && !target->is_portable && target->has_bf16 &&
+  if (target->is_portable) return target->has_fast_coopmat && target->subgroup_coopmat.m;
+  return precision == PRECISION_FP32 && target->has_bf16 &&
          target->family->peak.tensor_tflops > 8 * target->family->peak.fma_tflops;
 }
 

@@ -82,6 +82,18 @@ def test_small_networks(name, tier, precision, tmp_path):
     passes(write_network(name, tmp_path), *flags)
 
 
+def test_float32_is_split_only_where_that_is_asked_for_or_gains(tmp_path):
+    random = np.random.default_rng(0)
+    x, w = random.standard_normal((40, 48), np.float32), random.standard_normal((48, 24), np.float32)
+    x *= 10 ** random.uniform(-3, 3, x.shape).astype(np.float32)
+    exact = (x.astype(np.float64) @ w).astype(np.float32)
+    case = Case([node("MatMul", ["x", "w"], ["y"])], {"x": x}, {"y": exact}, {"w": w}).write(tmp_path)
+    for limits, kernel in (("", "matmul_fma"), ("split=1", "matmul_khr_fp32")):
+        flag = f"--option=limits={limits}"
+        assert kernel in succeeded(on_lavapipe("inspect", case / "model.onnx", "--provider=vulkan", flag))
+        passes(case, flag, "--relative-l2=3e-7")
+
+
 def write_negating_product(folder):
     numbers = np.ones(8, np.float32)
     nodes = [
@@ -108,7 +120,8 @@ def test_what_sessions_share(check):
 
 
 @pytest.mark.parametrize(
-    "check", ["tiers_give_way", "integrated_heaps", "short_submissions", "links_replace_barriers", "stalls_are_repaired"]
+    "check",
+    ["tiers_give_way", "integrated_heaps", "short_submissions", "links_replace_barriers", "stalls_are_repaired"],
 )
 def test_traits_of_other_drivers(check):
     assert succeeded(on_lavapipe(check, program=BUILD / "sweep-vulkan")).endswith("1 passed, 0 failed\n")

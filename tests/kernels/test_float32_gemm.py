@@ -10,6 +10,11 @@ from tests.support import product_cases
 from tests.support.harness import gpu_backends, node, on_backend, slow, succeeded
 
 BACKENDS = ["sm_90", *gpu_backends()]
+KERNELS = [
+    *((generator, backend) for generator in ("wgmma_fp32", "mma_fp32") for backend in BACKENDS),
+    ("khr_fp32", "khr_32"),
+    slow("khr_fp32", "khr_8"),
+]
 random = np.random.default_rng(0)
 
 
@@ -20,8 +25,12 @@ def kernel_name(backend, folder, rank=0):
     return name
 
 
-def rank_of(pattern, folder):
-    ranks = (rank for rank in range(256) if re.search(pattern, kernel_name("sm_90", folder, rank)))
+def planned_as(backend):
+    return "sm_90" if backend in BACKENDS else backend
+
+
+def rank_of(pattern, backend, folder):
+    ranks = (rank for rank in range(256) if re.search(pattern, kernel_name(planned_as(backend), folder, rank)))
     return f"--option=tile_rank={next(ranks)}"
 
 
@@ -29,7 +38,7 @@ def multiply(backend, pattern, folder, a, b):
     model = product_cases.serialized([node("MatMul", ["a", "b"], ["y"])], [{"a": a}], {"b": b})
     (folder / "model.onnx").write_bytes(model)
     np.save(folder / "a.npy", a)
-    flags = [f"--input=a={folder / 'a.npy'}", f"--output-dir={folder}", rank_of(pattern, folder)]
+    flags = [f"--input=a={folder / 'a.npy'}", f"--output-dir={folder}", rank_of(pattern, backend, folder)]
     succeeded(on_backend(backend, "run", folder / "model.onnx", *flags))
     return np.load(folder / "y.npy")
 
@@ -47,8 +56,7 @@ def powers_of_ten(limit, *shape):
     return 10 ** random.uniform(-limit, limit, shape)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize(("generator", "backend"), KERNELS)
 @pytest.mark.parametrize("depth", [24, 256, slow(200), slow(3000)])
 def test_error_is_that_of_float32_at_any_magnitude(depth, generator, backend, tmp_path):
     a, b = random.standard_normal((128, depth)), random.standard_normal((depth, 64))
@@ -65,8 +73,7 @@ def test_error_is_that_of_float32_at_any_magnitude(depth, generator, backend, tm
         assert abs(own[part]).max() < 4 * abs(plain[part]).max()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize(("generator", "backend"), KERNELS)
 @pytest.mark.parametrize("depth", [40, 264])
 def test_infinities_and_nan_go_where_float32_puts_them(depth, generator, backend, tmp_path):
     a, b = product_cases.normal(64, depth), product_cases.normal(depth, 48) / 16
@@ -82,8 +89,7 @@ def test_infinities_and_nan_go_where_float32_puts_them(depth, generator, backend
     np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize(("generator", "backend"), KERNELS)
 def test_an_infinity_beside_large_numbers_stays_infinite(generator, backend, tmp_path):
     a, b = (product_cases.normal(*shape) * np.float32(1e6) for shape in ((64, 40), (40, 48)))
     a[3, 5], b[7, 9] = np.inf, -np.inf
@@ -126,18 +132,16 @@ EXTREMES = {
 }
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize(("generator", "backend"), KERNELS)
 @pytest.mark.parametrize("name", EXTREMES)
 def test_extreme_operands_keep_their_accuracy(name, generator, backend, tmp_path):
     *makers, is_even = EXTREMES[name]
     a, b = (make().astype(np.float32) for make in makers)
     assert_as_accurate(multiply(backend, f"l_{generator}", tmp_path, a, b), a, b)
-    assert ("halves" in kernel_name("sm_90", tmp_path)) == is_even
+    assert ("halves" in kernel_name(planned_as(backend), tmp_path)) == is_even
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("generator", ["wgmma_fp32", "mma_fp32"])
+@pytest.mark.parametrize(("generator", "backend"), KERNELS)
 def test_split_weights_keep_infinities_and_nan(generator, backend, tmp_path):
     a, b = product_cases.normal(64, 80), product_cases.normal(80, 48)
     b[::2] = b[::2].astype(np.float16)  # without a low part
@@ -192,10 +196,29 @@ TILINGS = {
 @pytest.mark.parametrize("pattern", TILINGS)
 def test_small_integers_stay_exact(pattern, backend, tmp_path):
     product_cases.write(tmp_path, *TILINGS[pattern]())
-    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0", rank_of(pattern, tmp_path)))
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0", rank_of(pattern, backend, tmp_path)))
 
 
-@pytest.mark.parametrize(("target", "generator"), [("sm_90", "wgmma_fp32"), ("sm_80", "mma_fp32"), ("sm_86", "fma")])
+COOPMAT_TILINGS = {
+    r"l_khr_fp32.*s1_halves$": lambda: with_even_weights(product_cases.linear(170, 136, 80)),
+    r"l_khr_fp32.*slicedk\d_halves_split": lambda: with_even_weights(product_cases.linear(70, 72, 1008, residual=True)),
+    r"l_khr_fp32.*slicedk\d$": lambda: product_cases.matmul(((3, 2, 33, 140), (3, 2, 140, 40))),
+    r"conv_khr_fp32.*halves": TILINGS[r"conv_mma_fp32.*halves"],
+    r"conv_khr_fp32.*\d$": TILINGS[r"conv_wgmma_fp32"],
+}
+
+
+@pytest.mark.parametrize("target", ["best_32", slow("khr_8"), slow("khr_16"), slow("khr_64")])
+@pytest.mark.parametrize("pattern", COOPMAT_TILINGS)
+def test_small_integers_stay_exact_on_cooperative_matrices(pattern, target, tmp_path):
+    product_cases.write(tmp_path, *COOPMAT_TILINGS[pattern]())
+    succeeded(on_backend(target, "test", tmp_path, "--rtol=0", "--atol=0", rank_of(pattern, target, tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("target", "generator"),
+    [("sm_90", "wgmma_fp32"), ("sm_80", "mma_fp32"), ("sm_86", "fma"), ("khr_32", "khr_fp32"), ("plain_32", "fma")],
+)
 def test_only_cards_that_gain_split_float32(target, generator, tmp_path):
     (tmp_path / "model.onnx").write_bytes(product_cases.serialized(*product_cases.linear(2048, 1024, 512)))
     assert kernel_name(target, tmp_path).startswith(f"matmul_{generator}_")

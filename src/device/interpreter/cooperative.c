@@ -219,6 +219,7 @@ static void update(Warp *warp, const KirInstruction *in, HeldMatrix matrix) {
   }
   for (int i = 0; i < matrix.count; i++) {
     float value = in->op == KIR_COOPMAT_FILL ? operand(warp, in, 0)->f32[0] : source_of(warp, in, 0).at[i];
+    if (in->op == KIR_COOPMAT_ADD) value += matrix.at[i];
     set_element(matrix, i, in->op == KIR_COOPMAT_SCALE ? matrix.at[i] * value : value);
   }
 }

@@ -28,7 +28,7 @@ typedef struct VulkanDevice {
 // The VkDevice, which equal requests share until the last user closes.
 struct VulkanShared {
   SharedDevice sharing;
-  VulkanDevice prototype; // each user has a copy, with memory of its own
+  VulkanDevice prototype;  // each user has a copy, with memory of its own
   atomic_bool has_stalled; // a link has waited in vain, so there are no more
 };
 
@@ -130,7 +130,7 @@ typedef struct VulkanQueue {
   VulkanPipeline copy_kernel; // for the application's memory, which has an address but no VkBuffer
   LIST(VulkanBuffer) status_pages;
   LIST(VulkanStatus *) statuses, pending;
-  Recording *unsettled;           // or NULL: the last replay, if it has links and may yet have to be repeated
+  Recording *unsettled;                     // or NULL: the last replay, if it has links and may yet have to be repeated
   LIST(VulkanDownload) unsettled_downloads; // those since then
 } VulkanQueue;
 

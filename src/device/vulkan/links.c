@@ -49,8 +49,8 @@ static Wave wave_at(const LinkedBlock *block, int first) {
   return wave;
 }
 
-// A kernel may trust the whole numbers that others have made, such as counts and places, and what it writes into a cache
-// outlasts the run. Any other is safe with any data, and its results are replaced when the run is repeated.
+// A kernel may trust the whole numbers that others have made, such as counts and places, and what it writes into a
+// cache outlasts the run. Any other is safe with any data, and its results are replaced when the run is repeated.
 static bool needs_true_inputs(const VulkanProgram *program, const Launch *launch) {
   const Step *step = program->plan->steps.items[launch->step];
   const KirKernel *kernel = program->set->kernels.items[launch->kernel];
@@ -90,7 +90,8 @@ int64_t links_choose(const LinkedBlock *block, LinkUse use) {
                                 .follows_barrier = i && (use == SEPARATE_LAUNCHES || (i == first && !is_linked)),
                                 .wave = links,
                                 .awaited = is_linked ? (uint32_t)before.groups : 0};
-      orders[i].heeds_stall = is_linked || (may_be_stale && needs_true_inputs(block->program, block->launches[i].launch));
+      orders[i].heeds_stall =
+          is_linked || (may_be_stale && needs_true_inputs(block->program, block->launches[i].launch));
       uses_counters |= orders[i].heeds_stall;
     }
     before = wave;

@@ -9,8 +9,8 @@
 // it.
 //
 // Vulkan does not promise that order, so a group that waits for too long gives up. It sets a flag, tells the host, and
-// ends without its work and without its signal. Later groups that wait end too. Those behind a barrier heed the flag only
-// if stale data could make them do harm. The host then repeats the run with barriers (vulkan_settle).
+// ends without its work and without its signal. Later groups that wait end too. Those behind a barrier heed the flag
+// only if stale data could make them do harm. The host then repeats the run with barriers (vulkan_settle).
 #ifndef TERCEL_DEVICE_VULKAN_LINKS_H
 #define TERCEL_DEVICE_VULKAN_LINKS_H
 

@@ -252,9 +252,10 @@ static int64_t order_launches(VulkanRecording *recording, bool runs_one_at_a_tim
   int64_t bytes = 0;
   for (int i = 0; i < recording->schedule.blocks.count; i++) {
     int first = recording->schedule.blocks.items[i].first;
-    LinkedBlock block = {recording->program, recording->schedule.blocks.items[i].end - first,
-                         recording->launches + first, recording->shares + first, recording->orders + first,
-                         .may_follow_links = i > 0 || recording->schedule.blocks.items[i].region};
+    LinkedBlock block = {
+        recording->program,          recording->schedule.blocks.items[i].end - first,
+        recording->launches + first, recording->shares + first,
+        recording->orders + first,   .may_follow_links = i > 0 || recording->schedule.blocks.items[i].region};
     int64_t needed = links_choose(&block, use);
     bytes = MAX(bytes, needed);
   }
@@ -365,7 +366,8 @@ bool vulkan_repeat_if_stalled(Recording *handle) {
   VulkanRecording *recording = (VulkanRecording *)handle;
   if (!recording->status->word[STATUS_STALLED]) return false;
   recording->device->shared->has_stalled = true;
-  log_message(TERCEL_LOG_WARNING, "Vulkan repeats the run and goes on without links: a kernel waited in vain for an earlier one");
+  log_message(TERCEL_LOG_WARNING,
+              "Vulkan repeats the run and goes on without links: a kernel waited in vain for an earlier one");
   recording->status->word[0] = recording->status_before;
   recording->status->word[STATUS_STALLED] = 0;
   if (recording->counters.bytes) vulkan_clear(recording->queue, recording->counters.memory, recording->counters.bytes);

@@ -40,6 +40,7 @@ typedef enum VulkanLimit {
   GROUPS,
   ARGUMENTS,
   UNITS,
+  SPLIT,
   SUBMISSION
 } VulkanLimit;
 
@@ -61,6 +62,7 @@ static const LimitRule LIMITS[] = {{"int64", 0, 1},
                                    {"groups", 1, INT32_MAX},
                                    {"arguments", 32, MAX_PUSH_BYTES},
                                    {"units", 1, 1024},
+                                   {"split", 0, 1},
                                    SUBMISSION_LIMIT};
 
 static Tier parse_tier(const char *name) {
@@ -76,6 +78,7 @@ static Tier parse_tier(const char *name) {
 static void parse_limits(DeviceRequest request, int *values) {
   for (int i = 0; i < COUNT_OF(LIMITS); i++) values[i] = i <= SUBGROUPS && request.external.device ? 0 : LIMITS[i].most;
   values[UNITS] = values[SUBMISSION] = 0;
+  values[SPLIT] = -1;
   limits_parse(request.limits, LIMITS, COUNT_OF(LIMITS), values);
 }
 
@@ -137,6 +140,12 @@ static bool has_slow_matrices(const VulkanCard *card) {
   }
 }
 
+// Vulkan reports no rates. Of NVIDIA's cards, those for data centres, whose tensor cores are at least eight times as
+// fast as FMA, are the ones with 64 warps on an SM.
+static bool has_fast_matrices(const VulkanCard *card) {
+  return card->driver.driverID == VULKAN_DRIVER_ID_NVIDIA_PROPRIETARY && card->units.shaderWarpsPerSM >= 64;
+}
+
 static bool suits_nv2(const VulkanCard *card, const Target *target) {
   const VulkanPhysicalDeviceCooperativeMatrix2FeaturesNV *nv2 = &card->features.nv2;
   return nv2->cooperativeMatrixWorkgroupScope && nv2->cooperativeMatrixReductions &&
@@ -181,6 +190,7 @@ static void choose_coopmat_tier(const VulkanCard *card, Tier wanted, const int *
                          target->group_shared_bytes >= 32 << 10 && !(wanted == TIER_BEST && has_slow_matrices(card));
   if (wanted >= TIER_KHR && can_use_coopmat) target->subgroup_coopmat = find_coopmat(card, DT_F16, 0);
   target->repeats_coopmat_operands = card->properties.vendorID == AMD_VENDOR; // as RDNA 3 does
+  target->has_fast_coopmat = limits[SPLIT] < 0 ? has_fast_matrices(card) : limits[SPLIT];
   if (target->subgroup_coopmat.m) choose_other_operands(card, limits, target);
   if (wanted >= TIER_NV2 && target->subgroup_coopmat.m && suits_nv2(card, target))
     for (int i = 0; i < COUNT_OF(target->workgroup_coopmat); i++)

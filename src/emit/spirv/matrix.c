@@ -238,8 +238,8 @@ static void combine(SpirvPrinter *p) {
                  COOPERATIVE_MATRIX_OPERANDS_MATRIX_RESULT_SIGNED_COMPONENTS_KHR
   };
   Id own = get(p, subject(p)), other = get(p, source(p, 0));
-  if (p->instruction->op == KIR_COOPMAT_SCALE)
-    set(p, subject(p), OP_F_MUL, WORDS(own, other));
+  if (p->instruction->op != KIR_COOPMAT_MULTIPLY)
+    set(p, subject(p), p->instruction->op == KIR_COOPMAT_SCALE ? OP_F_MUL : OP_F_ADD, WORDS(own, other));
   else if (form_of(p, subject(p)).type == DT_I32)
     set(p, subject(p), OP_COOPERATIVE_MATRIX_MUL_ADD_KHR, WORDS(other, get(p, source(p, 1)), own, ALL_SIGNED));
   else
@@ -252,6 +252,7 @@ void spirv_print_coopmat(SpirvPrinter *p) {
   case KIR_COOPMAT_LOAD: load_shared(p); break;
   case KIR_COOPMAT_STORE: store_shared(p); break;
   case KIR_COOPMAT_MULTIPLY:
+  case KIR_COOPMAT_ADD:
   case KIR_COOPMAT_SCALE: combine(p); break;
   case KIR_COOPMAT_LOAD_SLICE:
   case KIR_COOPMAT_STORE_SLICE: access_slice(p, 0); break;

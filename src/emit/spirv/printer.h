@@ -34,7 +34,7 @@ typedef struct SpirvPrinter {
   Id *constants;                           // by Val
   Id pushed, shared;                       // variables
   Id shared_views[VECTOR_BYTES / 4 + 1];   // in place of `shared`: by the words in an element
-  int shared_bytes, shared_element_bytes;                // the bytes of an element of shared memory: 4 or 16
+  int shared_bytes, shared_element_bytes;  // the bytes of an element of shared memory: 4 or 16
   bool *is_coherent;                       // by buffer: other groups read what this kernel writes there
   const KirInstruction *first_global_sync; // from here on, barriers order device memory too; or NULL
 } SpirvPrinter;
@@ -81,7 +81,7 @@ Id spirv_argument(SpirvPrinter *p, int word, KirType type);
 Id spirv_word_at(SpirvPrinter *p, Id low, Id high, Id index); // a pointer, from the two halves of an address
 Id spirv_device_pointer(SpirvPrinter *p, Id pointee);         // to the current instruction's address
 Id spirv_shared_word(SpirvPrinter *p, Id word);
-Id spirv_shared_vector(SpirvPrinter *p, Id vector);           // a pointer
+Id spirv_shared_vector(SpirvPrinter *p, Id vector); // a pointer
 
 Id spirv_matrix_type(SpirvPrinter *p, KirCoopmat form);
 Id spirv_load_matrix(SpirvPrinter *p, Id type, Id vector, int stride, bool is_column_major); // from shared memory

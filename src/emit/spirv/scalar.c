@@ -71,6 +71,16 @@ static Id pack_halves(SpirvPrinter *p) {
   return keep_exact(p, spirv_value(p, OP_F_CONVERT, pair_type(p, spirv_half_type(p)), WORDS(singles)));
 }
 
+// A NaN becomes one of the bounds.
+static Id pack_finite(SpirvPrinter *p) {
+  enum { LARGEST_HALVES = 0x7bff7bff };
+  Id halves = pair_type(p, spirv_half_type(p)), packed = pack_halves(p);
+  Id top = spirv_value(p, OP_BITCAST, halves, WORDS(spirv_word(p, LARGEST_HALVES)));
+  Id bottom = spirv_value(p, OP_F_NEGATE, halves, WORDS(top));
+  packed = spirv_value(p, OP_EXT_INST, halves, WORDS(p->glsl, GLSL_N_MIN, packed, top));
+  return spirv_value(p, OP_EXT_INST, halves, WORDS(p->glsl, GLSL_N_MAX, packed, bottom));
+}
+
 static Id unpack_halves(SpirvPrinter *p) {
   Id singles = pair_type(p, spirv_type(p, KIR_F32)), word = spirv_operand(p, 0);
   if (p->target->lacks_float16)
@@ -117,6 +127,7 @@ Id spirv_print_scalar(SpirvPrinter *p) {
                        WORDS(spirv_constant(p, KIR_F32, kir_real_bits(KIR_F32, 1)), spirv_operand(p, 0)));
   case KIR_JOIN_WORDS: return spirv_value(p, OP_BITCAST, type, WORDS(operand_pair(p, KIR_I32)));
   case KIR_PACK_HALVES: return spirv_value(p, OP_BITCAST, type, WORDS(pack_halves(p)));
+  case KIR_PACK_FINITE: return spirv_value(p, OP_BITCAST, type, WORDS(pack_finite(p)));
   case KIR_FMA_HALVES: return spirv_value(p, OP_BITCAST, type, WORDS(fma_halves(p)));
   case KIR_UNPACK_HALF:
     return spirv_value(p, OP_COMPOSITE_EXTRACT, type, WORDS(unpack_halves(p), instruction->attributes.packed.half));

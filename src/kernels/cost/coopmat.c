@@ -42,8 +42,9 @@ static double khr_occupancy(const GemmProblem *problem, const TileConfig *config
 
 static double khr_k_tile_time(const GemmProblem *problem, const TileConfig *config, double resident_subgroups) {
   const CoopmatKhrCosts *c = &cost_parameters(problem->gen)->coopmat_khr;
-  double multiply =
-      config->tile_m * config->tile_n * problem->tile_k / c->fma_per_ns * MAX(1, WARP_SCHEDULERS / resident_subgroups);
+  int parts = padded_tile_of(problem, config).parts, passes = parts * (parts + 1) / 2;
+  double multiply = config->tile_m * config->tile_n * problem->tile_k * passes / c->fma_per_ns *
+                    MAX(1, WARP_SCHEDULERS / resident_subgroups);
   double shared = (config->tile_m * (config->warps_n + 1) + config->tile_n * (config->warps_m + 1)) * K_TILE_BYTES /
                   c->shared_bytes_per_ns;
   return overlapped(multiply, shared, (config->tile_m + config->tile_n) * K_TILE_BYTES / c->l2_bytes_per_ns);
@@ -61,7 +62,7 @@ double coopmat_khr_cost(const GemmProblem *problem, const TileConfig *config) {
       config->stages * (config->tile_m + config->tile_n) * K_TILE_VECTORS / threads;  // of a thread, in an iteration
   double lookahead = (double)coopmat_khr_lookahead(problem, config) / config->stages; // in iterations
   double registers = area * config->warps_k / threads + 4 * loads * MIN(lookahead, iterations) + OTHER_REGISTERS;
-  double occupancy = khr_occupancy(problem, config, registers, coopmat_khr_shared_bytes(config));
+  double occupancy = khr_occupancy(problem, config, registers, coopmat_khr_shared_bytes(problem, config));
   double resident_subgroups = MIN(groups_per_sm, occupancy) * threads / problem->gen->target->subgroup_size;
 
   double work = iterations * config->stages * khr_k_tile_time(problem, config, resident_subgroups) +

@@ -29,6 +29,10 @@ void coopmat_scale(KirBuilder *k, int matrix, int factors) {
   k_effect(k, KIR_COOPMAT_SCALE, NO_OPERANDS, ATTRIBUTES(.coopmat = {.matrix = matrix, .sources[0] = factors}));
 }
 
+void coopmat_add(KirBuilder *k, int matrix, int terms) {
+  k_effect(k, KIR_COOPMAT_ADD, NO_OPERANDS, ATTRIBUTES(.coopmat = {.matrix = matrix, .sources[0] = terms}));
+}
+
 void coopmat_reduce_rows(KirBuilder *k, int to, int from, KirOp op) {
   k_effect(k, KIR_COOPMAT_REDUCE, NO_OPERANDS,
            ATTRIBUTES(.coopmat = {.matrix = to, .sources[0] = from, .reduction = op}));

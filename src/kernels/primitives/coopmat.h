@@ -12,6 +12,7 @@ void coopmat_fill(KirBuilder *k, int matrix, double value);
 void coopmat_move(KirBuilder *k, KirOp op, int matrix, Val vector, int stride, bool is_column_major);
 void coopmat_multiply(KirBuilder *k, int accumulator, int a, int b);
 void coopmat_scale(KirBuilder *k, int matrix, int factors); // element by element
+void coopmat_add(KirBuilder *k, int matrix, int terms);
 // Fills each row of `to` with the KIR_ADD or KIR_MAX of that row of `from`, or with KIR_SELECT any of its elements.
 void coopmat_reduce_rows(KirBuilder *k, int to, int from, KirOp op);
 void coopmat_convert(KirBuilder *k, int to, int from);

@@ -82,6 +82,26 @@ void split_add_scaled_partial(KirBuilder *k, Var totals, Var partial, int count,
   }
 }
 
+// Here too an infinity or NaN lies in the last part alone, and the first has its sign.
+SplitThirds split_into_thirds(KirBuilder *k, Val first, Val second) {
+  enum { BF16_BITS = ~0xffff, BF16_HALF_ULP = 0x8000, HIGH_HALVES = 0x7632, ONE = BIAS << MANTISSA_BITS };
+  Val parts[3][2];
+  for (int i = 0; i < 2; i++) {
+    Val x = as_type(k, KIR_F32, i ? second : first), bits = as_type(k, KIR_I32, i ? second : first);
+    Val is_finite = k_binary(k, KIR_LT, k_unary(k, KIR_ABS, x), k_real(k, KIR_F32, INFINITY));
+    parts[0][i] = k_with(k, KIR_AND, bits, BF16_BITS);
+    parts[0][i] = k_select(k, is_finite, parts[0][i], k_with(k, KIR_AND, bits, INT32_MIN | ONE));
+    Val rest = k_sub(k, x, as_type(k, KIR_F32, parts[0][i]));
+    Val rounded = k_with(k, KIR_AND, k_plus(k, as_type(k, KIR_I32, rest), BF16_HALF_ULP), BF16_BITS);
+    parts[1][i] = k_select(k, is_finite, rounded, k_int(k, 0));
+    parts[2][i] = as_type(k, KIR_I32, k_sub(k, rest, as_type(k, KIR_F32, parts[1][i])));
+  }
+  SplitThirds thirds;
+  for (int i = 0; i < 3; i++)
+    thirds.parts[i] = kir_emit(k, KIR_PERMUTE_BYTES, KIR_I32, 1, 2, parts[i], ATTRIBUTES(.selector = HIGH_HALVES));
+  return thirds;
+}
+
 Var warp_mma_split(KirBuilder *k, DType type, int steps, const SplitFloat *a, const SplitFloat *b) {
   Var partial = k_variables(k, KIR_F32, 4);
   for (int i = 0; i < 4; i++) k_set(k, partial + i, k_real(k, KIR_F32, 0));

@@ -49,6 +49,14 @@ SplitFragments split_fragments(KirBuilder *k, const Val *words, int count, Val e
 // Adds whole accumulator fragments to their totals.
 void split_add_scaled_partial(KirBuilder *k, Var totals, Var partial, int count, const Val units[2]);
 
+// ---- Three parts in bfloat16, for Vulkan, which has no tf32. Their products take six passes. ----
+
+typedef struct SplitThirds {
+  Val parts[3]; // the largest first; each word holds the part of two values
+} SplitThirds;
+
+SplitThirds split_into_thirds(KirBuilder *k, Val first, Val second);
+
 // The three passes over some steps of mma.sync, each with four words of A and two of B. Returns the partial sums.
 Var warp_mma_split(KirBuilder *k, DType type, int steps, const SplitFloat *a, const SplitFloat *b);
 

@@ -40,7 +40,8 @@ int split_exponent_for(const Planner *planner, const Node *gemm, const Node *wei
 Buffer *pack_split(Planner *planner, Node *columns, int exponent) {
   Dim count = shape_count(&columns->shape), blocks = dim_div(count, dim_const(SPLIT_BLOCK));
   Node *quads = g_reshape(columns, SHAPE(blocks, dim_const(2), dim_const(2), dim_const(SPLIT_BLOCK / 4)));
-  Node *x = g_reshape(g_move_axis(quads, 2, 3), SHAPE(blocks, dim_const(SPLIT_BLOCK)));
+  if (!planner->plan->target.is_portable) quads = g_move_axis(quads, 2, 3);
+  Node *x = g_reshape(quads, SHAPE(blocks, dim_const(SPLIT_BLOCK)));
   x = g_with_number(MAP_MUL, x, ldexp(1, SPLIT_TOP_EXPONENT + EXPONENT_BIAS - exponent));
   Node *high = g_cast(x, DT_F16), *parts[] = {high, g_cast(g_sub(x, g_cast(high, DT_F32)), DT_F16)};
   // Loaders move these bytes as if they were the float32 weights.

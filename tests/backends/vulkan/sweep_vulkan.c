@@ -317,8 +317,8 @@ static void stall_in_chain(Arena *arena, void *lost_dispatch) {
   EXPECT(imitation.dispatches == 6 && imitation.barriers >= 5 && !*warning);
 }
 
-// The running sums of x say to which rows of the cache its elements go. A barrier follows the scan, so the scatter waits
-// for no link.
+// The running sums of x say to which rows of the cache its elements go. A barrier follows the scan, so the scatter
+// waits for no link.
 static void stall_before_cache(Arena *arena, void *lost_dispatch) {
   enum { ROWS = 16, FIRST_ROW = 2, FIRST_VALUE = 100, INTEGER_ATTRIBUTE = 2 };
   Message graph = chain_graph(arena), cast = new_node(arena, "Cast", "summed", "places"), to = new_message(arena);

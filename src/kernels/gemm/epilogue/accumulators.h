@@ -37,6 +37,9 @@ typedef struct Accumulators {
 // The column of B that belongs in this row of a stage. A run of 2 leaves the order as it is.
 Val permuted_column(KirBuilder *k, Val row, int run);
 
+// The longest run for a loader that permutes B, with which the warps of sliced-K still finish whole chunks.
+int accumulators_longest_run(const GemmProblem *problem, const TileConfig *config);
+
 Accumulators accumulators_create(const GemmProblem *problem, int fragments_m, int fragments_n, int pitch, int run);
 // Clears the accumulators for a new tile. `row` and `column` place the warp in the tile.
 void accumulators_start(Accumulators *acc, const TileOrigin *tile, Val row, Val column);

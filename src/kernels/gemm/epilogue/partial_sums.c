@@ -13,6 +13,13 @@ typedef struct PartialSums {
   Val warp_k;
 } PartialSums;
 
+int accumulators_longest_run(const GemmProblem *problem, const TileConfig *config) {
+  int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
+  int run = problem->b_is_n_major ? 2 : MAX_VECTOR_WIDTH;
+  while (columns % (4 * run) || rows * columns / WARP_SIZE / run % config->warps_k) run /= 2;
+  return run;
+}
+
 // Stores partial sums coalesced: `stride` bytes lie between the 16-byte vectors of one thread.
 static void store_partials(const PartialSums *s, KirAddress address, int stride, int count, const ValVector *values) {
   int width = MIN(s->acc->chunk, 4);

@@ -21,6 +21,11 @@ static SourceRow matrix_row(const GemmProblem *problem, const TileOrigin *tile, 
   return (SourceRow){.index = k_add(k, start, k_mul(k, row, gen_size(problem->gen, stride)))};
 }
 
+static Val swap_low_bits(KirBuilder *k, Val x) {
+  Val swapped = k_add(k, k_times(k, k_modulo(k, x, 2), 2), k_modulo(k, k_over(k, x, 2), 2));
+  return k_add(k, k_times(k, k_over(k, x, 4), 4), swapped);
+}
+
 CopyLoader copy_loader_create(const GemmProblem *problem, const TileOrigin *tile, int threads, int run,
                               StageLayout layout) {
   Gen *gen = problem->gen;
@@ -30,6 +35,10 @@ CopyLoader copy_loader_create(const GemmProblem *problem, const TileOrigin *tile
   CopyLoader loader = {
       problem, {.gen = gen}, threads / K_TILE_VECTORS, .vector = k_modulo(k, k_thread(k), K_TILE_VECTORS)};
   Val first_row = k_over(k, k_thread(k), K_TILE_VECTORS);
+  // A store of split parts fills half of each row, and rows that are two apart then lie on different banks.
+  if (layout == STAGE_PADDED && gemm_has_split_weights(problem) && loader.row_step % 4 == 0)
+    first_row = swap_low_bits(k, first_row);
+  loader.first_row = first_row;
   loader.row_bytes = layout == STAGE_PADDED ? PADDED_K_TILE_BYTES : K_TILE_BYTES;
   loader.dequantizes = b->quant.bits && !b->quant.interleave;
   loader.tile = *tile;
@@ -139,6 +148,9 @@ void copy_loader_commit(CopyLoader *loader) {
   KirBuilder *k = problem->gen->k;
   const Quantization *quant = &problem->step->gemm.b.quant;
   async_copies_commit(&loader->copies);
+  for (const SplitCopy *copy = loader->split.items; copy < loader->split.items + loader->split.count; copy++)
+    k_store(k, k_shared_at(copy->shared_byte), 4 * copy->count, copy->words, copy->condition);
+  loader->split.count = 0;
   for (int i = 0; i < loader->quantized.count; i++) {
     QuantVector vector = loader->quantized.items[i];
     int per_word = 32 / quant->bits, count = MIN(per_word, problem->vector_length);

@@ -29,14 +29,23 @@ typedef struct QuantVector {
   BlockScale scale;
 } QuantVector;
 
+// Parts of float32 operands, or their unit, that wait in registers.
+typedef struct SplitCopy {
+  Val shared_byte, condition;
+  int count;
+  Val words[2];
+} SplitCopy;
+
 typedef struct CopyLoader {
   const GemmProblem *problem;
   AsyncCopies copies;
   int row_step;            // the rows that the workgroup copies at once
-  Val vector, shared_byte; // this thread's place in a row, and in a stage
+  Val first_row;           // of this thread
+  Val vector, shared_byte; // its place in a row, and in a stage
   int row_bytes;           // in shared memory
   SourceRow a[MAX_THREAD_ROWS], b[MAX_THREAD_ROWS];
   LIST(QuantVector) quantized;
+  LIST(SplitCopy) split;
   bool may_overrun; // k-tiles may reach past K; a main loop that asks for more than there are sets it
   Val is_wanted;    // or no value; where it is false, a dense k-tile arrives as zeros and nothing is read
   bool dequantizes; // B is dequantised on its way into shared memory

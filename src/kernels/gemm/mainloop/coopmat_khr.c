@@ -4,12 +4,13 @@
 //     global --> registers (iteration t + 1)
 //                registers --> shared (iteration t) --matrix load--> A, B --multiply--> accumulators
 //
-// An iteration takes `stages` k-tiles together. The matrices' layout is opaque, so the accumulators reach the epilogue
-// through shared memory, where sliced-K is reduced too.
+// An iteration takes `stages` k-tiles together. float32 is split into parts on its way to shared memory. The matrices'
+// layout is opaque, so the accumulators reach the epilogue through shared memory, where sliced-K is reduced too. Where
+// they are known to be mma.sync's fragments, they take CUDA's way instead.
 #include "kernels/gemm/epilogue/epilogue.h"
 #include "kernels/gemm/mainloop/coopmat.h"
 
-enum { PITCH = PADDED_K_TILE_BYTES / VECTOR_BYTES, LOADS_IN_FLIGHT = 24, MAX_UNROLLED_ITERATIONS = 12 };
+enum { WORDS = VECTOR_BYTES / 4, LOADS_IN_FLIGHT = 24, MAX_UNROLLED_ITERATIONS = 12 };
 
 typedef struct KhrLoop {
   const GemmProblem *problem;
@@ -18,7 +19,11 @@ typedef struct KhrLoop {
   KirBuilder *k;
   CoopmatShape shape;
   int threads, matrices_m, matrices_n; // a subgroup's accumulator matrices
-  int acc, a, b;
+  PaddedTile padded;
+  int acc, a, b, partial, units; // the first matrix of each kind; the last two serve float32
+  bool on_fragments;             // then `a` and `b` count the four words of `operands` that each matrix has
+  Var operands;
+  Accumulators sums;
   TileOrigin tile;
   Val warp_k, row, column; // the subgroup's place, counting subgroups
   CopyLoader loader;
@@ -32,12 +37,14 @@ int coopmat_khr_threads(const GemmProblem *problem, const TileConfig *config) {
   return config->warps_m * config->warps_n * config->warps_k * problem->gen->target->subgroup_size;
 }
 
-static int k_tile_bytes(const TileConfig *config) { return (config->tile_m + config->tile_n) * PADDED_K_TILE_BYTES; }
 static int accumulator_pitch(const TileConfig *config) { return config->tile_n / 4 + 2; }
 
-int coopmat_khr_shared_bytes(const TileConfig *config) {
+int coopmat_khr_shared_bytes(const GemmProblem *problem, const TileConfig *config) {
   int whole = config->warps_k * config->tile_m * accumulator_pitch(config) * VECTOR_BYTES;
-  return MAX(config->stages * k_tile_bytes(config), config->warps_k > 1 || config->split_k > 1 ? whole : 0);
+  if (coopmat_khr_uses_fragments(problem))
+    whole = config->warps_k > 1 ? config->warps_k * config->tile_m * config->tile_n * 4 : 0;
+  return MAX(config->stages * padded_tile_of(problem, config).vectors * VECTOR_BYTES,
+             config->warps_k > 1 || config->split_k > 1 ? whole : 0);
 }
 
 static Dim iteration_count(const GemmProblem *problem, const TileConfig *config) {
@@ -61,70 +68,152 @@ static CopyLoader load_iteration(const KhrLoop *l, Val iteration) {
   CopyLoader loader = l->loader;
   for (int i = 0; i < l->config->stages; i++) {
     Val k_tile = k_plus(l->k, k_times(l->k, iteration, l->config->stages), i);
-    Val stage = k_int(l->k, (int64_t)i * k_tile_bytes(l->config));
+    Val stage = k_int(l->k, (int64_t)i * l->padded.vectors * VECTOR_BYTES);
     copy_loader_issue_a(&loader, k_tile, stage);
     copy_loader_issue_b(&loader, k_tile, stage);
   }
   return loader;
 }
 
-static void load_b(const KhrLoop *l, int matrix, Val first_vector, Val k_index, int place) {
-  KirBuilder *k = l->k;
-  Val column = k_times(k, k_plus(k, k_times(k, l->column, l->matrices_n), place), l->shape.n);
-  Val line = column, along = k_index;
-  if (l->problem->b_is_n_major) {
-    line = k_add(k, k_times(k, k_over(k, column, PANEL_COLUMNS), PANEL_COLUMNS), k_index);
-    along = k_modulo(k, column, PANEL_COLUMNS);
-  }
-  Val vector = k_add(k, k_times(k, line, PITCH), k_over(k, along, l->problem->vector_length));
-  coopmat_move(k, KIR_COOPMAT_LOAD, matrix, k_add(k, vector, first_vector), PITCH, !l->problem->b_is_n_major);
-}
+// A set is a subgroup's matrices of A and B for one step. Only float32 holds more than one.
+static int a_matrix(const KhrLoop *l, int set, int i) { return l->a + set * l->matrices_m + i; }
+static int b_matrix(const KhrLoop *l, int set, int j) { return l->b + set * l->matrices_n + j; }
 
-static void release_stages(const KhrLoop *l, CopyLoader *next) {
-  k_do(l->k, KIR_BARRIER);
-  if (next) copy_loader_commit(next);
-}
-
-// The last step of an iteration has `next`. Its products overlap with storing that.
-static void multiply_step(const KhrLoop *l, Val step, int steps_per_k_tile, CopyLoader *next) {
+static void load_matrix(const KhrLoop *l, int matrix, LdmatrixTile form, Val vector) {
   KirBuilder *k = l->k;
-  Val k_tile = k_times(k, k_over(k, step, steps_per_k_tile), k_tile_bytes(l->config) / VECTOR_BYTES);
-  Val k_index =
-      k_times(k, k_add(k, l->warp_k, k_times(k, k_modulo(k, step, steps_per_k_tile), l->config->warps_k)), l->shape.k);
-  Val origin = k_add(k, k_times(k, l->row, (int64_t)l->matrices_m * l->shape.m * PITCH),
-                     k_over(k, k_index, l->problem->vector_length));
-  for (int i = 0; i < l->matrices_m; i++)
-    coopmat_move(k, KIR_COOPMAT_LOAD, l->a + i, k_plus(k, k_add(k, origin, k_tile), (int64_t)i * l->shape.m * PITCH),
-                 PITCH, false);
-  for (int j = 0; j < l->matrices_n; j++) {
-    load_b(l, l->b + j, k_plus(k, k_tile, (int64_t)l->config->tile_m * PITCH), k_index, j);
-    for (int i = 0; !next && i < l->matrices_m; i++)
-      coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
-  }
-  if (!next) return;
-  release_stages(l, next);
-  for (int j = 0; j < l->matrices_n; j++)
-    for (int i = 0; i < l->matrices_m; i++) coopmat_multiply(k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
-}
-
-static void multiply_iteration(const KhrLoop *l, CopyLoader *next, bool has_late_loads) {
-  KirBuilder *k = l->k;
-  if (!has_late_loads) k_do(k, KIR_BARRIER);
-  int64_t k_index = MIN(dim_high(l->problem->k), l->problem->tile_k);
-  int steps_per_k_tile = (int)ceil_div(k_index, (int64_t)l->shape.k * l->config->warps_k),
-      steps = l->config->stages * steps_per_k_tile;
-  // A software driver expands each multiplication into hundreds of instructions, so there the loop stays rolled.
-  if (l->gen->target->is_software) {
-    multiply_step(l, k_for(k, k_int(k, 0), k_int(k, steps), k_int(k, 1)), steps_per_k_tile, NULL);
-    k_end(k);
-    release_stages(l, next);
+  if (!l->on_fragments) {
+    coopmat_move(k, KIR_COOPMAT_LOAD, matrix, vector, l->padded.pitch, form == LDMATRIX_B_PAIR);
     return;
   }
-  for (int step = 0; step < steps; step++) {
-    if (has_late_loads && step == steps / 2) k_do(k, KIR_SCHEDULE_FENCE);
-    multiply_step(l, k_int(k, step), steps_per_k_tile, step == steps - 1 ? next : NULL);
+  Val words = ldmatrix_tile(k, form, DT_F16, k_times(k, vector, VECTOR_BYTES), PADDED_K_TILE_BYTES);
+  for (int i = 0; i < WORDS; i++) k_set(k, l->operands + matrix * WORDS + i, words + i);
+}
+
+// `k_tile` is where that starts, and `along` where the matrix does in its rows; both count vectors.
+static void load_a(const KhrLoop *l, int set, int i, Val k_tile, Val along) {
+  KirBuilder *k = l->k;
+  int64_t vectors = (int64_t)l->shape.m * l->padded.pitch;
+  Val origin = k_add(k, k_add(k, k_times(k, l->row, l->matrices_m * vectors), along), k_tile);
+  load_matrix(l, a_matrix(l, set, i), LDMATRIX_A, k_plus(k, origin, i * vectors));
+}
+
+static void load_b(const KhrLoop *l, int set, int j, Val k_tile, Val along) {
+  KirBuilder *k = l->k;
+  Val line = k_times(k, k_plus(k, k_times(k, l->column, l->matrices_n), j), l->shape.n);
+  if (l->problem->b_is_n_major) {
+    Val k_index = k_times(k, along, l->problem->vector_length);
+    along = k_over(k, k_modulo(k, line, PANEL_COLUMNS), l->problem->vector_length);
+    line = k_add(k, k_times(k, k_over(k, line, PANEL_COLUMNS), PANEL_COLUMNS), k_index);
   }
-  if (!next) release_stages(l, NULL);
+  Val vector = k_add(k, k_times(k, line, l->padded.pitch), along);
+  load_matrix(l, b_matrix(l, set, j), l->problem->b_is_n_major ? LDMATRIX_B_PAIR_TRANSPOSED : LDMATRIX_B_PAIR,
+              k_add(k, vector, k_plus(k, k_tile, (int64_t)l->config->tile_m * l->padded.pitch)));
+}
+
+static int step_vectors(const KhrLoop *l) { return l->shape.k * dtype_size(l->padded.type) / VECTOR_BYTES; }
+
+// Those of one subgroup.
+static int k_tile_steps(const KhrLoop *l) {
+  int64_t depth = MIN(dim_high(l->problem->k), l->problem->tile_k);
+  return (int)ceil_div(depth, (int64_t)l->shape.k * (l->padded.parts > 1 ? 1 : l->config->warps_k));
+}
+
+// Steps are counted through all of shared memory.
+static void load_step(const KhrLoop *l, Val step) {
+  KirBuilder *k = l->k;
+  Val k_tile = k_times(k, k_over(k, step, k_tile_steps(l)), l->padded.vectors);
+  Val place = k_add(k, l->warp_k, k_times(k, k_modulo(k, step, k_tile_steps(l)), l->config->warps_k));
+  for (int i = 0; i < l->matrices_m; i++) load_a(l, 0, i, k_tile, k_times(k, place, step_vectors(l)));
+  for (int j = 0; j < l->matrices_n; j++) load_b(l, 0, j, k_tile, k_times(k, place, step_vectors(l)));
+}
+
+static void multiply_matrix(const KhrLoop *l, int i, int j) {
+  if (!l->on_fragments) {
+    coopmat_multiply(l->k, l->acc + i * l->matrices_n + j, l->a + i, l->b + j);
+    return;
+  }
+  Val a[WORDS], b[WORDS];
+  for (int word = 0; word < WORDS; word++) a[word] = k_get(l->k, l->operands + (l->a + i) * WORDS + word);
+  for (int word = 0; word < WORDS; word++) b[word] = k_get(l->k, l->operands + (l->b + j) * WORDS + word);
+  for (int half = 0; half < 2; half++)
+    warp_mma(l->k, accumulators_fragment(&l->sums, i, 2 * j + half), DT_F16, a, &b[2 * half]);
+}
+
+static void multiply_step(const KhrLoop *l) {
+  for (int j = 0; j < l->matrices_n; j++)
+    for (int i = 0; i < l->matrices_m; i++) multiply_matrix(l, i, j);
+}
+
+// There is a set for each part of each step of a k-tile.
+static Val place_of_set(const KhrLoop *l, int set) {
+  enum { PART_VECTORS = 2 * SPLIT_BLOCK / VECTOR_BYTES };
+  int vector = set / l->padded.parts * step_vectors(l), block = vector / PART_VECTORS;
+  return k_int(l->k, (block * l->padded.parts + set % l->padded.parts) * PART_VECTORS + vector % PART_VECTORS);
+}
+
+// A whole k-tile of float32, as primitives/split_float.h describes it: the smallest products come first.
+static void multiply_parts(const KhrLoop *l, Val k_tile) {
+  KirBuilder *k = l->k;
+  int parts = l->padded.parts, sets = parts * k_tile_steps(l);
+  Val units = k_plus(k, k_add(k, k_tile, k_times(k, l->row, l->matrices_m * l->shape.m / WORDS)), l->padded.units);
+  for (int number = 0; number < l->matrices_m * l->matrices_n; number++) {
+    // The operand with fewer matrices stays in registers.
+    bool keeps_a = l->matrices_m < l->matrices_n;
+    int i = keeps_a ? number % l->matrices_m : number / l->matrices_n;
+    int j = keeps_a ? number / l->matrices_m : number % l->matrices_n;
+    for (int set = 0; set < sets && !j; set++) load_a(l, set, i, k_tile, place_of_set(l, set));
+    for (int set = 0; set < sets && !i; set++) load_b(l, set, j, k_tile, place_of_set(l, set));
+    if (parts == 2 && !j)
+      coopmat_move(k, KIR_COOPMAT_LOAD, l->units + i, k_plus(k, units, i * l->shape.m / WORDS), 0, true);
+    coopmat_fill(k, l->partial, 0);
+    for (int order = parts - 1; order >= 0; order--)
+      for (int of_a = order; of_a >= 0; of_a--)
+        for (int set = 0; set < sets; set += parts)
+          coopmat_multiply(k, l->partial, a_matrix(l, set + of_a, i), b_matrix(l, set + order - of_a, j));
+    if (parts == 2) coopmat_scale(k, l->partial, l->units + i);
+    coopmat_add(k, l->acc + i * l->matrices_n + j, l->partial);
+  }
+}
+
+static void commit(const KhrLoop *l, CopyLoader *loads) {
+  if (l->padded.parts > 1) copy_loader_split(loads);
+  copy_loader_commit(loads);
+}
+
+// With sliced-K, the subgroups take whole k-tiles of float32 in turn.
+static void multiply_split_iteration(const KhrLoop *l, CopyLoader *next) {
+  KirBuilder *k = l->k;
+  k_do(k, KIR_BARRIER);
+  for (int first = 0; first < l->config->stages; first += l->config->warps_k)
+    multiply_parts(l, k_times(k, k_plus(k, l->warp_k, first), l->padded.vectors));
+  k_do(k, KIR_BARRIER);
+  if (next) commit(l, next);
+}
+
+// The products of the last step overlap with storing `next`.
+static void multiply_iteration(const KhrLoop *l, CopyLoader *next, bool has_late_loads) {
+  KirBuilder *k = l->k;
+  if (l->padded.parts > 1) {
+    multiply_split_iteration(l, next);
+    return;
+  }
+  if (!has_late_loads) k_do(k, KIR_BARRIER);
+  int steps = l->config->stages * k_tile_steps(l);
+  // A software driver expands each multiplication into hundreds of instructions, so there the loop stays rolled.
+  bool is_rolled = l->gen->target->is_software;
+  if (is_rolled) {
+    load_step(l, k_for(k, k_int(k, 0), k_int(k, steps), k_int(k, 1)));
+    multiply_step(l);
+    k_end(k);
+  }
+  for (int step = 0; step < steps && !is_rolled; step++) {
+    if (has_late_loads && step == steps / 2) k_do(k, KIR_SCHEDULE_FENCE);
+    load_step(l, k_int(k, step));
+    if (step < steps - 1 || !next) multiply_step(l);
+  }
+  k_do(k, KIR_BARRIER);
+  if (next) commit(l, next);
+  if (next && !is_rolled) multiply_step(l);
 }
 
 static int strip_rows(const KhrLoop *l) { return l->config->warps_m * l->strip * l->shape.m; }
@@ -164,13 +253,22 @@ static void preload(const KhrLoop *l, int strip) {
   }
 }
 
+static void preload_early(const KhrLoop *l) {
+  if (l->on_fragments) {
+    int chunks = accumulators_chunk_count(&l->sums) / l->config->warps_k;
+    accumulators_preload(&l->sums, k_times(l->k, l->warp_k, chunks), chunks, PRELOAD_ALL);
+  } else if (l->strip == l->matrices_m && pass_count(l) <= 2) {
+    preload(l, 0);
+  }
+}
+
 static void run_unrolled(const KhrLoop *l, Val first, int iterations, int ahead) {
   CopyLoader *loads = NEW(l->gen->arena, CopyLoader, iterations);
   for (int iteration = 0; iteration < MIN(ahead, iterations); iteration++)
     loads[iteration] = load_iteration(l, k_plus(l->k, first, iteration));
-  if (l->strip == l->matrices_m && pass_count(l) <= 2) preload(l, 0);
+  preload_early(l);
   for (int iteration = 0; iteration < iterations; iteration++) {
-    copy_loader_commit(&loads[iteration]);
+    commit(l, &loads[iteration]);
     if (iteration + ahead < iterations)
       loads[iteration + ahead] = load_iteration(l, k_plus(l->k, first, iteration + ahead));
     multiply_iteration(l, NULL, false);
@@ -187,10 +285,11 @@ static void run_main_loop(const KhrLoop *l, Val split) {
     return;
   }
   CopyLoader loads = load_iteration(l, first);
-  copy_loader_commit(&loads);
+  commit(l, &loads);
   Val next = k_for(k, k_int(k, 1), count, k_int(k, 1));
   // Among the first products the loads hold nothing up, but only a fence keeps a driver from putting them off further.
-  bool loads_late = l->gen->target->has_fragments && l->config->stages == 1 && l->config->warps_k == 1;
+  bool loads_late =
+      l->gen->target->has_fragments && l->config->stages == 1 && l->config->warps_k == 1 && l->padded.parts == 1;
   if (loads_late) k_do(k, KIR_BARRIER);
   loads = load_iteration(l, k_add(k, first, next));
   multiply_iteration(l, &loads, loads_late);
@@ -322,11 +421,21 @@ static void declare(KhrLoop *l, int bytes) {
   CoopmatShape shape = l->shape;
   l->matrices_m = config->tile_m / config->warps_m / shape.m;
   l->matrices_n = config->tile_n / config->warps_n / shape.n;
-  l->acc = coopmat_declare(
-      l->gen, (KirCoopmat){gemm_accumulator_type(l->problem), shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, false},
-      l->matrices_m * l->matrices_n);
-  l->a = coopmat_declare(l->gen, (KirCoopmat){l->problem->type, shape.m, shape.k, KIR_COOPMAT_A, false}, l->matrices_m);
-  l->b = coopmat_declare(l->gen, (KirCoopmat){l->problem->type, shape.k, shape.n, KIR_COOPMAT_B, false}, l->matrices_n);
+  int sets = l->padded.parts > 1 ? l->padded.parts * k_tile_steps(l) : 1;
+  if (l->on_fragments) {
+    l->b = l->matrices_m;
+    l->operands = k_variables(l->k, KIR_I32, (l->matrices_m + l->matrices_n) * WORDS);
+    k_shared(l->k, bytes, VECTOR_BYTES);
+    return;
+  }
+  KirCoopmat sum = {gemm_accumulator_type(l->problem), shape.m, shape.n, KIR_COOPMAT_ACCUMULATOR, false};
+  l->acc = coopmat_declare(l->gen, sum, l->matrices_m * l->matrices_n);
+  l->a = coopmat_declare(l->gen, (KirCoopmat){l->padded.type, shape.m, shape.k, KIR_COOPMAT_A, false},
+                         sets * l->matrices_m);
+  l->b = coopmat_declare(l->gen, (KirCoopmat){l->padded.type, shape.k, shape.n, KIR_COOPMAT_B, false},
+                         sets * l->matrices_n);
+  l->partial = coopmat_declare(l->gen, sum, l->padded.parts > 1);
+  l->units = coopmat_declare(l->gen, sum, l->padded.parts == 2 ? l->matrices_m : 0);
   for (int i = 0; i < l->matrices_m * l->matrices_n; i++) coopmat_fill(l->k, l->acc + i, 0);
   l->strip = l->matrices_m;
   while (l->strip > 1 && (l->matrices_m % l->strip ||
@@ -340,27 +449,47 @@ static void declare(KhrLoop *l, int bytes) {
 void coopmat_khr_generate(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   Gen *gen = problem->gen;
-  KhrLoop l = {problem, config, gen, .shape = target_coopmat(gen->target, problem->type),
+  PaddedTile padded = padded_tile_of(problem, config);
+  KhrLoop l = {problem,
+               config,
+               gen,
+               .shape = target_coopmat(gen->target, padded.type),
+               .padded = padded,
+               .on_fragments = coopmat_khr_uses_fragments(problem),
                .threads = coopmat_khr_threads(problem, config)};
   KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);
   gen_grid(gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
-  declare(&l, coopmat_khr_shared_bytes(config));
+  declare(&l, coopmat_khr_shared_bytes(problem, config));
   Val subgroup = k_over(k, k_thread(k), gen->target->subgroup_size);
   Val split = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
-  l.warp_k = k_over(k, subgroup, (int64_t)config->warps_m * config->warps_n);
+  l.warp_k = config->warps_k > 1 ? k_over(k, subgroup, (int64_t)config->warps_m * config->warps_n) : k_int(k, 0);
   l.row = k_modulo(k, k_over(k, subgroup, config->warps_n), config->warps_m);
   l.column = k_modulo(k, subgroup, config->warps_n);
   l.tile = gemm_tile_origin(problem, k_group(k, 0));
-  l.loader = copy_loader_create(problem, &l.tile, l.threads, 2, STAGE_PADDED);
+  int columns = config->tile_n / config->warps_n;
+  int run = l.on_fragments ? accumulators_longest_run(problem, config) : 2;
+  if (l.on_fragments) {
+    l.sums = accumulators_create(problem, l.matrices_m, columns / FRAGMENT_COLUMNS, FRAGMENT_ROWS, run);
+    accumulators_start(&l.sums, &l.tile, k_times(k, l.row, config->tile_m / config->warps_m),
+                       k_times(k, l.column, columns));
+  }
+  l.loader = copy_loader_create(problem, &l.tile, l.threads, run, STAGE_PADDED);
   l.loader.may_overrun = !dim_proves_multiple(problem->k, (int64_t)problem->tile_k * config->stages * config->split_k);
   gen_await_inputs(gen);
   run_main_loop(&l, split);
-  for (int strip = 0; strip < l.matrices_m / l.strip; strip++) finish_strip(&l, strip, split);
+  if (l.on_fragments)
+    accumulators_reduce_and_finish(&l.sums, l.warp_k, split);
+  else
+    for (int strip = 0; strip < l.matrices_m / l.strip; strip++) finish_strip(&l, strip, split);
 }
 
 void coopmat_halo_generate(const GemmProblem *problem) {
   Gen *gen = problem->gen;
-  KhrLoop l = {problem, &problem->config, gen, .shape = target_coopmat(gen->target, problem->type),
+  KhrLoop l = {problem,
+               &problem->config,
+               gen,
+               .shape = target_coopmat(gen->target, problem->type),
+               .padded = padded_tile_of(problem, &problem->config),
                .threads = coopmat_khr_threads(problem, &problem->config)};
   KirBuilder *k = l.k = gemm_begin_kernel(problem, l.threads);
   HaloLoader loader = halo_loader_create(problem, l.threads, 2);

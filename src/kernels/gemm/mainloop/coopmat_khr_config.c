@@ -5,23 +5,29 @@
 enum { MAX_SPLIT = 8, MAX_ITERATION_LOADS = 12, MAX_THREAD_ACCUMULATORS = 128, MAX_K_TILES = 4 };
 enum { MAX_HALO_FILTERS = 192 };
 
-extern const GemmGenerator GEMM_COOPMAT_KHR, CONV_COOPMAT_HALO;
+extern const GemmGenerator GEMM_COOPMAT_KHR, GEMM_COOPMAT_KHR_FP32, CONV_COOPMAT_HALO;
 
 static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   const Target *target = problem->gen->target;
-  CoopmatShape shape = target_coopmat(target, problem->type);
+  CoopmatShape shape = target_coopmat(target, padded_tile_of(problem, t).type);
   int threads = coopmat_khr_threads(problem, t), row_step = threads / K_TILE_VECTORS;
+  if (config_splits_float32(t) && t->stages % t->warps_k) return false;
+  if (gemm_needs_fragments(problem) && accumulators_longest_run(problem, t) < 4) return false;
   int64_t k_tiles = dim_hint(gemm_k_tiles(problem, t)),
           k_tiles_per_split = round_up(ceil_div(k_tiles, t->split_k), t->stages);
   int loads = t->stages * (t->tile_m + t->tile_n) / row_step, narrowness = MAX(WARP_SIZE / target->subgroup_size, 1);
-  if (threads > target->max_threads || coopmat_khr_shared_bytes(t) > target->group_shared_bytes) return false;
+  if (threads > target->max_threads || coopmat_khr_shared_bytes(problem, t) > target->group_shared_bytes) return false;
   if (t->tile_m % row_step || t->tile_n % row_step || MAX(t->tile_m, t->tile_n) > MAX_THREAD_ROWS * row_step)
     return false;
   if (t->tile_m / t->warps_m % shape.m || t->tile_n / t->warps_n % shape.n) return false;
   if (t->warps_m * t->warps_n > 12 && target->subgroup_size >= WARP_SIZE)
     return false; // so many suit only narrow subgroups
   if (problem->b_is_n_major && (t->tile_n % PANEL_COLUMNS || PANEL_COLUMNS % row_step)) return false;
-  int accumulators = MAX_THREAD_ACCUMULATORS / (target->repeats_coopmat_operands ? 2 : 1);
+  int accumulators = MAX_THREAD_ACCUMULATORS / (target->repeats_coopmat_operands || config_splits_float32(t) ? 2 : 1);
+  if (padded_tile_of(problem, t).parts == 3) { // which take more registers, as matrices and on their way
+    accumulators /= 2;
+    if (loads > MAX_ITERATION_LOADS * 2 / 3 * narrowness) return false;
+  }
   if (t->tile_m * t->tile_n * t->warps_k > accumulators * threads) return false;
   if (target->is_software && (t->tile_m / t->warps_m * (t->tile_n / t->warps_n) > 512 || loads > 24)) return false;
   if (t->stages > 1 && (loads > MAX_ITERATION_LOADS * narrowness || t->stages > ceil_div(k_tiles, t->split_k)))
@@ -58,15 +64,21 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
   for (int i = 0; i < COUNT_OF(SHAPES); i++) {
     const int *shape = SHAPES[i];
     consider_splits(problem, candidates,
-                    (TileConfig){&GEMM_COOPMAT_KHR, shape[0], shape[1], shape[2], shape[3], shape[4], .split_k = 1});
+                    (TileConfig){problem->may_split ? &GEMM_COOPMAT_KHR_FP32 : &GEMM_COOPMAT_KHR, shape[0], shape[1],
+                                 shape[2], shape[3], shape[4], .split_k = 1});
   }
+}
+
+static bool accepts_fp32(const GemmProblem *problem) {
+  return problem->may_split && (gemm_has_split_weights(problem) || problem->gen->target->bf16_coopmat.m);
 }
 
 // Its matrices are a fragment high and a step deep. With many filters, the wider tiles of the implicit GEMM win.
 static bool accepts_halo(const GemmProblem *problem) {
   CoopmatShape shape = target_coopmat(problem->gen->target, problem->type);
   return dtype_is_half(problem->type) && shape.m == FRAGMENT_ROWS && shape.k * 2 == HALO_STEP_BYTES &&
-         !gemm_quant_bits(problem) && dim_hint(problem->n) <= MAX_HALO_FILTERS && halo_suits(problem);
+         !gemm_quant_bits(problem) && dim_hint(problem->n) <= MAX_HALO_FILTERS && halo_suits(problem) &&
+         !gemm_needs_fragments(problem);
 }
 
 static bool halo_fits(const GemmProblem *problem, const TileConfig *t) {
@@ -98,6 +110,12 @@ const GemmGenerator GEMM_COOPMAT_KHR = {.name = "khr",
                                         .enumerate = enumerate,
                                         .cost = coopmat_khr_cost,
                                         .generate = coopmat_khr_generate};
+const GemmGenerator GEMM_COOPMAT_KHR_FP32 = {.name = "khr_fp32",
+                                             .splits_float32 = true,
+                                             .accepts = accepts_fp32,
+                                             .enumerate = enumerate,
+                                             .cost = coopmat_khr_cost,
+                                             .generate = coopmat_khr_generate};
 const GemmGenerator CONV_COOPMAT_HALO = {.name = "khr_halo",
                                          .accepts = accepts_halo,
                                          .enumerate = enumerate_halo,

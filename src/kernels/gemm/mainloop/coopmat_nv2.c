@@ -39,7 +39,7 @@ static bool is_flat(const Step *step) {
 static bool accepts(const GemmProblem *problem) {
   int bits = gemm_quant_bits(problem);
   return problem->type == DT_F16 && is_flat(problem->step) && !gemm_is_indexed(problem) &&
-         !problem->step->gemm.paired_columns &&
+         !problem->step->gemm.paired_columns && !gemm_needs_fragments(problem) &&
          (!bits || (bits * KIR_DECODED_ELEMENTS == 32 && !problem->step->gemm.b.quant.format));
 }
 

@@ -30,12 +30,6 @@ typedef struct WeightSlab {
 
 static int warp_columns(const TileConfig *config) { return config->tile_n / config->warps_n; }
 
-static int column_run(const TileConfig *config) {
-  int run = MAX_VECTOR_WIDTH;
-  while (warp_columns(config) % (4 * run)) run /= 2;
-  return run;
-}
-
 int fragment_loop_shared_bytes(const GemmProblem *problem, const TileConfig *config) {
   return config->conv_halo.k_steps ? halo_of(problem, config).weights_byte : 2 * config->tile_m * PADDED_K_TILE_BYTES;
 }
@@ -46,7 +40,7 @@ static FragmentLoop start_loop(const GemmProblem *problem, const TileOrigin *til
   const Matrix *b = &problem->step->gemm.b;
   Gen *gen = problem->gen;
   KirBuilder *k = gen->k;
-  int rows = config->tile_m / config->warps_m, run = column_run(config);
+  int rows = config->tile_m / config->warps_m, run = accumulators_longest_run(problem, config);
   Val warp = k_over(k, k_thread(k), WARP_SIZE);
   Val first_column = k_times(k, k_modulo(k, warp, config->warps_n), warp_columns(config));
   AccumulatorLane lane = accumulator_lane(k, problem->type, k_modulo(k, k_thread(k), WARP_SIZE));

@@ -272,8 +272,7 @@ static void generate(const GemmProblem *problem) {
   gen_grid(problem->gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
   k_shared(k, config_shared_bytes(config), K_TILE_BYTES);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
-  int run = problem->b_is_n_major ? 2 : MAX_VECTOR_WIDTH;
-  while (columns % (4 * run) || rows * columns / WARP_SIZE / run % config->warps_k) run /= 2;
+  int run = accumulators_longest_run(problem, config);
   Val warp = k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), (int64_t)config->warps_m * config->warps_n);
   Val split = config->split_k > 1 ? k_group(k, 1) : k_int(k, 0);
   s.lane = k_modulo(k, k_thread(k), WARP_SIZE);
