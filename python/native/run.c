@@ -41,7 +41,7 @@ typedef struct Package {
 typedef struct Output {
   bool is_wanted;
   PyObject *array;
-  tercel_value *value; // wraps the array
+  tercel_value *value; // wraps the array, or an alias of it
 } Output;
 
 typedef struct Run {
@@ -281,8 +281,13 @@ static void prepare_output(const Run *run, Output *output, tercel_type type, int
   const Package *package = run->package;
   clear_output(package, output);
   PyObject *dtype = plain_dtype_of(package, type);
-  output->array = dtype ? create_array(run->make_output, dtype, rank, shape) : NULL;
-  output->value = output->array ? wrap_array(package, output->array, type) : NULL;
+  PyObject *made = dtype ? create_array(run->make_output, dtype, rank, shape) : NULL;
+  if (made) {
+    bool has_alias = !plain_type_of(package, made);
+    python.Py_IncRef(output->array = has_alias ? python.PyList_GetItem(made, 0) : made);
+    output->value = wrap_array(package, has_alias ? python.PyList_GetItem(made, 1) : made, type);
+    python.Py_DecRef(made);
+  }
   python.PyErr_Clear();
 }
 

@@ -10,7 +10,8 @@ import numpy as np
 from ._library import LIBRARY_PATH, find_built, library, raise_error
 from ._values import PLAIN_CODES, Array, from_value
 
-MakeArray = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+# Gives an array, or a list of the array to return and an alias of it for the library to fill.
+MakeArray = Callable[[tuple[int, ...], np.dtype[Any]], Array | list[Array]]
 # Takes a context's address, a feed that it may change, the outputs' indices, and what makes the large ones. It returns
 # None, and has not run, if an input is not an array of plain numbers or of str, or cannot be bound.
 RunOnArrays = Callable[[int | None, dict[str, Any], list[int], MakeArray], list[Any] | None]

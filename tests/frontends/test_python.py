@@ -265,7 +265,7 @@ def test_metadata_is_as_onnxruntime_gives_it():
     [
         "large_outputs('cuda', computes=False)",
         "outputs_beyond_the_pinned_limit()",
-        "outputs_wait_for_the_default_stream()",
+        "outputs_across_a_fork()",
     ],
 )
 def test_large_outputs_are_page_locked_on_cuda(call):

@@ -1,10 +1,10 @@
 """Checks of a GPU provider's life in a process. Each runs in a process of its own, on a real or a software device."""
 
+import ctypes
 import os
 import signal
 import time
 import traceback
-from unittest import mock
 
 import numpy as np
 
@@ -51,18 +51,44 @@ def large_outputs(provider, computes=True):
     assert all((view == value).all() for view, value in kept)
 
 
-def outputs_wait_for_the_default_stream():
-    """Another library's asynchronous copy may still be reading the array that was dropped."""
+def _pool():
     from tercel import _pinned
 
-    pool, byte = _pinned.PinnedOutputs(open_product("cuda")._handle), np.dtype(np.uint8)
-    with mock.patch.object(_pinned, "library", wraps=_pinned.library) as library:
+    pool = _pinned.PinnedOutputs(open_product("cuda")._handle)
+
+    def take(megabytes):
+        """An array and its page-locked alias, or None."""
+        arrays = pool.empty((megabytes << 20,), np.dtype(np.uint8))
+        return arrays if isinstance(arrays, list) else None
+
+    def settled(megabytes):
         for _ in range(2):
-            pool.empty((1 << 20,), byte)
+            take(megabytes)
             pool.settle()
-        library.tercel_session_synchronize.assert_not_called()
-        assert not pool.empty((1 << 20,), byte).flags.owndata
-        library.tercel_session_synchronize.assert_called_once_with(pool._session, _pinned.DEFAULT_STREAM)
+        return take(megabytes)
+
+    return take, settled
+
+
+def outputs_across_a_fork():
+    """Neither process sees what the other does to an array, or what later runs do once the parent has dropped it."""
+    _, settled = _pool()
+    array, alias = settled(1)
+    alias.fill(3)
+    assert array.ctypes.data != alias.ctypes.data and (array == 3).all()
+    in_a_child(array.fill, 4)
+    assert (array == 3).all()
+    reader, writer = os.pipe()
+    child = os.fork()
+    if not child:
+        os.read(reader, 1)
+        os._exit(int((array != 3).any()))
+    array[:1000] = 5
+    del array, alias
+    array, alias = settled(1)
+    alias.fill(6)
+    os.write(writer, b"!")
+    assert (array == 6).all() and os.waitpid(child, 0)[1] == 0
 
 
 def outputs_beyond_the_pinned_limit():
@@ -70,24 +96,54 @@ def outputs_beyond_the_pinned_limit():
     from tercel import _pinned
 
     _pinned.MOST_BYTES = 8 << 20
-    pool, byte = _pinned.PinnedOutputs(open_product("cuda")._handle), np.dtype(np.uint8)
-
-    def settled(megabytes):
-        for _ in range(2):
-            pool.empty((megabytes << 20,), byte)
-            pool.settle()
-        return pool.empty((megabytes << 20,), byte)
-
-    small, large = settled(1).ctypes.data, settled(4)
+    take, settled = _pool()
+    small, large = settled(1)[0].ctypes.data, settled(4)
     held = settled(1)
-    assert held.ctypes.data == small and not large.flags.owndata
-    other = settled(1)
-    address = other.ctypes.data
-    del other
-    assert settled(4).flags.owndata
-    assert pool.empty((1 << 20,), byte).ctypes.data == address
+    assert held[0].ctypes.data == small and large
+    address = settled(1)[0].ctypes.data
+    assert not settled(4)
+    assert take(1)[0].ctypes.data == address
     del held
-    assert not settled(4).flags.owndata
+    assert settled(4)
+
+
+def _settled_on_large_outputs(provider):
+    session, inputs = open_product(provider), [np.full((100_000, 8), turn, np.float32) for turn in range(4)]
+    for x in inputs * 2:
+        session.run(None, {"x": x})
+        session.settle()
+    return session, inputs
+
+
+def outputs_beside_other_streams(provider):
+    """A copy that waits on a busy stream keeps the values of its array, though that is dropped and runs go on."""
+    import torch
+
+    (session, inputs), copies = _settled_on_large_outputs(provider), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for x in inputs:
+            torch.cuda._sleep(50_000_000)
+            (y,) = session.run(None, {"x": x})
+            assert not y.flags.owndata and not torch.from_numpy(y).is_pinned()
+            copies.append(torch.from_numpy(y).cuda(non_blocking=True))
+            del y
+    torch.cuda.synchronize()
+    for x, copy in zip(inputs, copies, strict=True):
+        np.testing.assert_array_equal(copy.cpu().numpy(), x @ WEIGHT)
+
+
+def outputs_beside_a_blocking_capture(provider):
+    """Any use of the legacy default stream would end the capture of a blocking stream with an error."""
+    session, inputs = _settled_on_large_outputs(provider)
+    driver, context, stream, graph = ctypes.CDLL("libcuda.so.1"), *(ctypes.c_void_p() for _ in range(3))
+    assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) and not driver.cuCtxPushCurrent_v2(context)
+    assert not driver.cuStreamCreate(ctypes.byref(stream), 0) and not driver.cuStreamBeginCapture_v2(stream, 0)
+    held = [session.run(None, {"x": x})[0] for x in inputs]
+    session.settle()  # more blocks are locked during the capture
+    assert not driver.cuStreamEndCapture(stream, ctypes.byref(graph))
+    assert not held[0].flags.owndata
+    for x, y in zip(inputs, held, strict=True):
+        np.testing.assert_array_equal(y, x @ WEIGHT)
 
 
 def serve_or_refuse(provider):
