@@ -289,6 +289,7 @@ static inline int kir_coopmat_of(const KirInstruction *instruction) {
 typedef struct KirBuffer {
   bool is_written;  // by this kernel
   bool is_constant; // no kernel ever writes it
+  bool is_settled;  // no other launch of the run writes it, so cp.async may fetch it before the launch wait
 } KirBuffer;
 
 // The part of a tensor map that code depends on. The launch supplies its address, sizes and strides.

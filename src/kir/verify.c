@@ -9,6 +9,7 @@ enum { LANES = 32, WARPGROUP_THREADS = 128, MAX_CLUSTER_SIZE = 16 };
 typedef struct OpenBlock {
   KirOp op;
   int visible_before;
+  bool had_waited, first_branch_waits;
 } OpenBlock;
 
 typedef struct Verifier {
@@ -20,6 +21,7 @@ typedef struct Verifier {
   LIST(Val) visible;
   LIST(OpenBlock) blocks;
   Val last_value;
+  bool has_waited; // every thread that gets here has passed a launch wait
 } Verifier;
 
 static void require(const Verifier *v, bool condition, const char *need) {
@@ -282,16 +284,41 @@ static void check_attributes(const Verifier *v) {
   }
 }
 
+// Whether the instruction touches global memory that other kernels write or read meanwhile. A prefetch into L2 does not
+// count, since L2 is coherent.
+static bool touches_changing_memory(const Verifier *v) {
+  const KirAttributes *attributes = &v->instruction->attributes;
+  KirOp op = v->instruction->op;
+  if (op == KIR_TMA_LOAD) return !v->kernel->maps.items[attributes->tma.map].is_constant;
+  if (!kir_is_access(op) && op != KIR_COPY_ASYNC && op != KIR_SEND && op != KIR_RECEIVE) return false;
+  if (attributes->access.buffer == KIR_SHARED) return false;
+  const KirBuffer *buffer = &v->kernel->buffers.items[attributes->access.buffer];
+  return !buffer->is_constant && !(buffer->is_settled && op == KIR_COPY_ASYNC);
+}
+
+// With dependent launch, any number of earlier kernels may still run until the wait. The assembler is free to move a
+// streaming load above it.
+static void check_launch_order(Verifier *v) {
+  v->has_waited |= v->instruction->op == KIR_LAUNCH_WAIT;
+  if (!touches_changing_memory(v)) return;
+  require(v, v->has_waited || !v->target->has_dependent_launch, "a launch wait on every path to this access");
+  require(v, v->instruction->op != KIR_LOAD || v->instruction->attributes.access.load_kind != KIR_LOAD_STREAMING,
+          "a constant buffer for a streaming load");
+}
+
 static void track_scope(Verifier *v) {
   const KirInstruction *instruction = v->instruction;
   KirOp op = instruction->op;
+  bool branch_waits = v->has_waited;
   if (op == KIR_ELSE || op == KIR_END) {
     require(v, v->blocks.count, "an open block");
     OpenBlock block = v->blocks.items[--v->blocks.count];
     require(v, op == KIR_END || block.op == KIR_IF, "an open `if`");
     while (v->visible.count > block.visible_before) v->is_visible[v->visible.items[--v->visible.count]] = false;
+    v->has_waited = block.had_waited || (block.first_branch_waits && branch_waits);
   }
-  if (kir_opens_block(op) || op == KIR_ELSE) LIST_PUSH(v->arena, &v->blocks, (OpenBlock){op, v->visible.count});
+  if (kir_opens_block(op) || op == KIR_ELSE)
+    LIST_PUSH(v->arena, &v->blocks, (OpenBlock){op, v->visible.count, v->has_waited, op == KIR_ELSE && branch_waits});
   for (Val value = instruction->result; value < instruction->result + instruction->result_count; value++) {
     require(v, in_range(value, v->last_value + 1, v->kernel->values.count - 1), "new values, in order");
     require(v, v->kernel->values.items[value] == instruction->type, "results of their declared type");
@@ -306,10 +333,13 @@ static void verify(Arena *scratch, void *context) {
   v->arena = scratch;
   v->is_visible = NEW(scratch, bool, v->kernel->values.count);
   check_declarations(v);
+  v->has_waited = true; // a kernel without a wait is never started early
+  for (int at = 0; at < v->kernel->code.count; at++) v->has_waited &= v->kernel->code.items[at].op != KIR_LAUNCH_WAIT;
   for (int at = 0; at < v->kernel->code.count; at++) {
     v->instruction = &v->kernel->code.items[at];
     check_types(v);
     check_attributes(v);
+    check_launch_order(v);
     track_scope(v);
   }
   require(v, !v->blocks.count, "every block to end");

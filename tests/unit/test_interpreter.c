@@ -200,7 +200,17 @@ static void dependent_launches_must_wait(Arena *arena) {
   Rig *early = rig_create(arena, "sm_90", 32, 1, 0, 128);
   store_word(early, OUTPUT, early->thread, early->thread);
   k_do(early->k, KIR_LAUNCH_WAIT);
-  rig_expect(early, "before the launch wait");
+  rig_expect(early, "a launch wait on every path");
+  for (int branches = 1; branches <= 2; branches++) {
+    Rig *forked = rig_create(arena, "sm_90", 32, 1, 0, 128);
+    if_thread_below(forked, 32);
+    k_do(forked->k, KIR_LAUNCH_WAIT);
+    k_else(forked->k);
+    if (branches == 2) k_do(forked->k, KIR_LAUNCH_WAIT);
+    k_end(forked->k);
+    store_word(forked, OUTPUT, forked->thread, forked->thread);
+    rig_expect(forked, branches == 2 ? NULL : "a launch wait on every path");
+  }
   Rig *idle = rig_create(arena, "sm_90", 32, 1, 0, 0);
   k_do(idle->k, KIR_LAUNCH_TRIGGER);
   rig_expect(idle, "never waits");

@@ -562,6 +562,10 @@ static void generate(const AttentionKernel *kernel) {
   prepare_prologues(&d, prologues);
   d.copies_early = can_copy_early(&d.a);
   if (d.copies_early) {
+    for (int i = ATTENTION_INPUT_K; i <= ATTENTION_INPUT_V; i++) {
+      int slot = gen_element(gen, attention_matrix(d.a.desc, i)->buffer, 0).buffer;
+      kir_kernel(k)->buffers.items[slot].is_settled = true;
+    }
     d.a.first_key = k_int(k, 0);
     d.a.key_blocks = gen_size(gen, dim_ceil_div(d.a.desc->keys, dim_const(BLOCK_KEYS)));
     start_split(&d);

@@ -78,7 +78,7 @@ static void produce(const WgmmaPipeline *p) {
   TileOrigin tile = gemm_tile_origin(p->problem, work.number);
   Val early_end = p->config->wgmma.is_stream_k ? k_with(k, KIR_MIN, work.end, early) : k_int(k, early);
   Val k_tile = k_for(k, k_int(k, 0), early_end, k_int(k, 1));
-  p->stages->start(p, &tile, k_tile, k_tile);
+  if (early) p->stages->start(p, &tile, k_tile, k_tile);
   k_end(k);
   k_do(k, KIR_LAUNCH_WAIT);
   for (int i = 0; i < early; i++) {
