@@ -125,7 +125,7 @@ typedef enum KirOp {
   KIR_MBARRIER_INIT,   // (barrier) [arrivals]
   KIR_MBARRIER_ARRIVE, // (barrier, bytes to expect or no value, rank in the cluster or no value for this group)
   KIR_MBARRIER_WAIT,   // (barrier, parity of the phase that must have completed)
-  KIR_ASYNC_FENCE,     // the proxy fence: shows this thread's shared stores and barrier set-up to TMA and wgmma
+  KIR_ASYNC_FENCE,     // the proxy fence: puts this thread's shared accesses and barrier set-up before TMA and wgmma
   KIR_TMA_PREFETCH,    // [tma]: fetches the tensor map's descriptor
   KIR_TMA_LOAD,        // (tile, barrier, coordinates innermost first..., im2col offsets from x on, if any) [tma]
   KIR_WGMMA_FENCE,

@@ -16,6 +16,7 @@ typedef enum Flaw {
   TOO_MANY_BYTES,
   ODD_STRIDE,
   EARLY_REUSE,
+  NO_LOAD_FENCE,
 } Flaw;
 
 static int sample(int index) { return (int)((unsigned)index * 2654435761U >> 24) % 7 - 3; }
@@ -313,6 +314,31 @@ static void multiply_in_warpgroup(Arena *arena, bool transposed, Flaw flaw, cons
   }
 }
 
+static void refill_after_loads(Arena *arena, Flaw flaw, const char *report) {
+  Rig *rig = rig_create(arena, "sm_90", 128, 1, ROWS * DEPTH * 2, 128 * 4);
+  KirBuilder *k = rig->k;
+  fill_input(rig, DT_F16);
+  k_shared(k, TILE, 1024);
+  int map = add_matrix_map(rig, INPUT, 0, ROWS, DEPTH);
+  Val barrier = set_up_mbarrier(rig, flaw), zero = k_int(k, 0);
+  for (int phase = 0; phase < 2; phase++) {
+    if_thread_below(rig, 1);
+    k_effect(k, KIR_MBARRIER_ARRIVE, OPERANDS(barrier, k_int(k, TILE), 0), NO_ATTRIBUTES);
+    k_tma_load(k, (TmaLoad){.map = map, .tile = zero, .barrier = barrier, .coordinates = {zero, zero}});
+    k_end(k);
+    k_effect(k, KIR_MBARRIER_WAIT, OPERANDS(barrier, k_int(k, phase)), NO_ATTRIBUTES);
+    store_word(rig, OUTPUT, rig->thread, k_load(k, word_at(KIR_SHARED, rig->thread), 4, 0));
+    if (flaw != NO_LOAD_FENCE) k_do(k, KIR_ASYNC_FENCE);
+    k_do(k, KIR_BARRIER);
+  }
+  rig_expect(rig, report);
+}
+
+static void tma_may_overtake_a_load(Arena *arena) {
+  refill_after_loads(arena, NO_FLAW, NULL);
+  refill_after_loads(arena, NO_LOAD_FENCE, "no async fence follows the read");
+}
+
 static void warpgroup_products_are_exact(Arena *arena) {
   multiply_in_warpgroup(arena, false, NO_FLAW, NULL);
   multiply_in_warpgroup(arena, true, NO_FLAW, NULL);
@@ -421,5 +447,5 @@ static void clusters_share_memory(Arena *arena) {
 UNIT_MAIN(TEST(fragment_layouts_cover_their_tiles), TEST(the_table_agrees_with_the_interpreter),
           TEST(ldmatrix_lane_maps_give_the_fragments), TEST(staged_products_are_exact),
           TEST(staged_copies_need_a_wait_and_a_barrier), TEST(warpgroup_products_are_exact),
-          TEST(warpgroup_flaws_are_found), TEST(im2col_walks_rows_and_images), TEST(a_missed_phase_is_a_deadlock),
-          TEST(clusters_share_memory))
+          TEST(warpgroup_flaws_are_found), TEST(tma_may_overtake_a_load), TEST(im2col_walks_rows_and_images),
+          TEST(a_missed_phase_is_a_deadlock), TEST(clusters_share_memory))

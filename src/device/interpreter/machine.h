@@ -62,7 +62,7 @@ struct Routine {
 typedef enum Plane {
   PLANE_ORDERED,        // accesses have happened
   PLANE_VISIBLE,        // writes can be read
-  PLANE_ASYNC_VISIBLE,  // shared writes can be read by wgmma
+  PLANE_ASYNC_VISIBLE,  // shared writes can be read by wgmma, and what was read can be overwritten by TMA
   PLANE_DEVICE_VISIBLE, // global writes have passed a fence
   PLANE_WGMMA,          // groups of wgmma have finished
   PLANE_LAUNCH_WAIT,    // the first count alone: earlier kernels have finished

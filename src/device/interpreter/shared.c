@@ -68,14 +68,19 @@ const uint8_t *shared_read(Warp *warp, int lane, int byte, int bytes, Stamp acce
   return group->shared + byte;
 }
 
+// A barrier lets a load stay queued, since later loads and stores queue behind it. TMA does not, and may overtake it.
 static void require_reads_done(const Warp *warp, int lane, const Group *group, int cell) {
   uint32_t readers = group->cells[cell].readers;
+  bool is_tma = warp->routine->kernel->code.items[warp->now.pc].op == KIR_TMA_LOAD;
   for (int index = 0; readers; index++, readers >>= 1) {
     if (!(readers & 1U)) continue;
     Stamp read = group->reads[index * warp->machine->cell_count + cell];
     if (!read_is_done(warp, lane, read))
       fault(warp, lane, "race: a write of shared byte %d meets %s", cell << warp->routine->cell_shift,
             describe(warp, read, "a read"));
+    if (is_tma && is_ordinary(read) && read.time > *known(warp, PLANE_ASYNC_VISIBLE, read.agent))
+      fault(warp, lane, "TMA overwrites shared byte %d, and no async fence follows %s",
+            cell << warp->routine->cell_shift, describe(warp, read, "the read"));
   }
 }
 

@@ -323,12 +323,12 @@ static void main_loop(MmaAttention *m) {
     for (int k_step = 0; k_step < qk_steps(m); k_step++)
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
   }
-  if (uses_tma && m->config.q_in_registers) k_do(k, KIR_ASYNC_FENCE); // TMA is about to overwrite Q
   Var needs_full = k_variables(k, KIR_BOOL, 1);
   k_set(k, needs_full, k_integer(k, KIR_BOOL, true));
   m->p = k_variables(k, KIR_I32, tile->rows * tile->keys / QUAD / PAIR);
   Val iteration = has_loop ? k_for(k, k_int(k, 0), iterations, k_int(k, 1)) : k_int(k, 0);
   Val first_key = k_add(k, block_start(m, iteration), k_times(k, m->warp_n, tile->keys));
+  if (uses_tma) k_do(k, KIR_ASYNC_FENCE); // TMA is about to overwrite Q, or the block before
   warp_tile_preload_bias(tile, first_key);
   async_copies_wait(&m->copies, 0);
   // Copies through registers are stored after the products, which hide their latency. The last is never used.

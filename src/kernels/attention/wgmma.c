@@ -146,8 +146,7 @@ static void read_staged_bias(const WgmmaAttention *w, Val load, Val *values) {
     for (int element = 0; element < PAIR; element++)
       values[row * w->a.block_n / QUAD + fragment * PAIR + element] = element_unpack(k, type, words, element);
   }
-  k_do(k, KIR_SUBGROUP_BARRIER);
-  mbarrier_release(&w->biases.empty, load, 0);
+  mbarrier_release_accessed(&w->biases.empty, load);
 }
 
 // Packs P for the maxima that the rows have so far, and leaves S as it is. Returns whether P is too large for halves.

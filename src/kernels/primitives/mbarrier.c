@@ -38,6 +38,12 @@ void mbarrier_release(const MbarrierRing *ring, Val iteration, Val condition) {
   k_end(k);
 }
 
+void mbarrier_release_accessed(const MbarrierRing *ring, Val iteration) {
+  k_do(ring->k, KIR_ASYNC_FENCE);
+  k_do(ring->k, KIR_SUBGROUP_BARRIER);
+  mbarrier_release(ring, iteration, 0);
+}
+
 Val roles_begin_producer(KirBuilder *k, int consumers, int registers) {
   // The shuffle tells ptxas that the value is uniform across the warp.
   Val warpgroup = k_shuffle(k, k_over(k, k_thread(k), WARPGROUP_THREADS), k_int(k, 0));

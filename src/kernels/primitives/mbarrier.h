@@ -25,6 +25,8 @@ void mbarrier_wait_previous(const MbarrierRing *ring, Val iteration);
 void mbarrier_expect_tx(const MbarrierRing *ring, Val iteration, int bytes); // arrives, and expects these bytes
 // Frees a stage: one lane of each warp arrives, if `condition` holds or is no value.
 void mbarrier_release(const MbarrierRing *ring, Val iteration, Val condition);
+// The same for a stage that the warp has loaded from, or stored to. TMA could otherwise overtake a load in flight.
+void mbarrier_release_accessed(const MbarrierRing *ring, Val iteration);
 
 // These open and close blocks for the caller, which emits each role's code in between:
 //

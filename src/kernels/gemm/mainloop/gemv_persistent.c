@@ -246,6 +246,7 @@ static void multiply_tile(const PersistentGemv *p, Val round, Val parts[2][GEMV_
     }
   }
   if (p->depth < p->rounds * g->iterations) {
+    k_do(k, KIR_ASYNC_FENCE); // or TMA may overtake the loads above
     k_do(k, KIR_BARRIER);
     k_if(k, is_loader(g));
     fill_slot(p, k_plus(k, position, p->depth));

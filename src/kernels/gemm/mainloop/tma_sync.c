@@ -66,10 +66,7 @@ void tma_sync_multiply_tile(const WgmmaPipeline *p, Val tile_index) {
   mbarrier_wait(&p->full, iteration);
   for (int step = 0; step < pipeline_k_steps(p); step++)
     multiply_step(p, &w, stage, step, scales.count ? &scales : NULL);
-  if (p->wraps) {
-    k_do(k, KIR_SUBGROUP_BARRIER);
-    mbarrier_release(&p->empty, iteration, 0);
-  }
+  if (p->wraps) mbarrier_release_accessed(&p->empty, iteration);
   k_end(k);
   warp_product_finish(&w);
 }

@@ -52,9 +52,7 @@ void wgmma_fp32_split_stages(const WgmmaPipeline *p) {
   Val iteration = k_for(k, k_int(k, 0), pipeline_iterations(p), k_int(k, 1));
   mbarrier_wait(&p->full, iteration);
   (p->config->wgmma.splits_b ? split_b : wgmma_halves_split_patch)(p, thread, iteration);
-  k_do(k, KIR_ASYNC_FENCE);
-  k_do(k, KIR_SUBGROUP_BARRIER);
-  mbarrier_release(&p->is_split, iteration, 0);
+  mbarrier_release_accessed(&p->is_split, iteration);
   k_end(k);
 }
 
@@ -143,10 +141,7 @@ void wgmma_fp32_multiply_tile(const WgmmaPipeline *p, Val tile_index) {
     split_block(&c, words);
     k_do(k, KIR_SCHEDULE_FENCE); // or ptxas moves the split below the wait
     k_wgmma_wait(k, 0);
-    if (is_last && p->wraps) {
-      k_do(k, KIR_SUBGROUP_BARRIER);
-      mbarrier_release(&p->empty, iteration, 0);
-    }
+    if (is_last && p->wraps) mbarrier_release_accessed(&p->empty, iteration);
     split_add_partial(k, accumulators_fragment(&p->acc, block, 0), c.partial, sums);
   }
   k_end(k);

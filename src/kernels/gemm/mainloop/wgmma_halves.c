@@ -136,9 +136,6 @@ void wgmma_halves_multiply_tile(const WgmmaPipeline *p, Val tile_index) {
     SplitFragments fragments = split_fragments(k, words, 4 * pipeline_k_steps(p), exponent_of(p));
     multiply_block(p, partial, block, &fragments, 0, pipeline_b_tile(p, iteration));
   }
-  if (p->wraps) {
-    k_do(k, KIR_SUBGROUP_BARRIER);
-    mbarrier_release(&p->empty, iteration, 0);
-  }
+  if (p->wraps) mbarrier_release_accessed(&p->empty, iteration);
   k_end(k);
 }

@@ -97,8 +97,7 @@ void wgmma_quant_multiply_tile(const WgmmaPipeline *p, Val tile_index, Val colum
     if (step % stage_steps == 0)
       mbarrier_release(&p->empty, k_plus(k, iteration, -1), step ? 0 : k_with(k, KIR_NE, number, 0));
   }
-  k_do(k, KIR_SUBGROUP_BARRIER);
-  mbarrier_release(&p->quant->empty, before, 0);
+  mbarrier_release_accessed(&p->quant->empty, before);
   k_end(k);
   pipeline_drain(p, k_times(k, k_add(k, first, count), stages));
 }
