@@ -55,9 +55,9 @@ static Val doubled_half(KirBuilder *k, Val word, int position) {
 }
 
 // A bfloat16 has only 7 bits of fraction, so it takes only narrow values, at its lowest bits, and small zero points.
-static bool dequantizes_in_pairs(const Target *target, const Quantization *quant) {
+bool dequantizes_in_pairs(const Target *target, const Quantization *quant) {
   if (quant->scales->type == DT_F16) return kir_target_has(target, KIR_NEEDS_HALF_ARITHMETIC);
-  return quant->scales->type == DT_BF16 && target->has_bf16 && quant->bits < BF16_FRACTION &&
+  return quant->scales->type == DT_BF16 && !quant->format && target->has_bf16 && quant->bits < BF16_FRACTION &&
          abs(quant->zero_point) <= 1 << BF16_FRACTION;
 }
 
@@ -92,7 +92,7 @@ static Val dequantize_pair(KirBuilder *k, const Quantization *quant, Val word, B
   return fma_halves(k, type, quantized, doubled_half(k, scale.scales, scale.position), halves_of(k, type, -0.0));
 }
 
-static Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int position) {
+Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int position) {
   DType type = quant->scales->type;
   int shift = quant_shift(quant->bits, position), place = shift % 16, exponent = FLOAT_FRACTION - place;
   if (quant->format) {
@@ -111,7 +111,7 @@ static Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, 
 
 Val dequantize_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number) {
   DType type = quant->scales->type;
-  if (dequantizes_in_pairs(kir_target(k), quant) && (!quant->format || type == DT_F16))
+  if (dequantizes_in_pairs(kir_target(k), quant))
     return dequantize_pair(k, quant, word, scale, number);
   if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, dequantize_float(k, quant, word, scale, number));
   return k_pack_halves(k, type, dequantize_float(k, quant, word, scale, 2 * number),

@@ -18,5 +18,9 @@ BlockScale block_scale_load(Gen *gen, const Quantization *quant, Val column, int
 Val dequantize_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number);
 // Expands the first `count` weights of a quantised word into words of the operand type.
 void dequantize_word(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int count, Val *words);
+// Whether those two have instructions for pairs of halves. If not, they round the results of the function below.
+bool dequantizes_in_pairs(const Target *target, const Quantization *quant);
+// One value of the word, as a float32.
+Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int position);
 
 #endif

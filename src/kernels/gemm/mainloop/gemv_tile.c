@@ -150,28 +150,45 @@ Val gemv_locate_step(const Gemv *g, Val column, Val iteration, int stage, GemvPa
   return within_k(g, iteration, stage, k_index);
 }
 
-// Writes four operand words with the weights of one column, from the vector's element `first` on, dequantised if need
-// be.
-static void take_weights(const Gemv *g, const GemvStep *step, int side, int first, Val *words) {
-  KirBuilder *k = g->k;
+// Where one operand word of a column's quantised weights comes from.
+typedef struct PackedOperand {
+  Val word;
+  BlockScale scale;
+  int number; // among the operand words of `word`
+} PackedOperand;
+
+// Of the four operand words that start at the vector's element `first`.
+static PackedOperand packed_operand(const Gemv *g, const GemvStep *step, int side, int first, int which) {
   const Val *vector = step->words[side];
-  if (!g->quant) {
-    for (int i = 0; i < GEMV_VECTOR_WORDS; i++) words[i] = vector[i];
-    return;
-  }
-  int bits = g->quant->bits, vector_length = g->problem->vector_length, count = MIN(vector_length, 32 / bits);
+  int bits = g->quant->bits, vector_length = g->problem->vector_length, per_word = vector_length / GEMV_VECTOR_WORDS;
   int part = 2 + (int)(first / g->quant->block_size) * gemv_table_count(g);
   bool is_wide = g->problem->type == DT_F32;
   BlockScale scale = {.scales = step->words[part][is_wide ? side : 0], .position = is_wide ? 0 : side};
   if (g->quant->zero_points) scale.zeros = step->words[part + 1][is_wide ? side : 0];
-  if (g->quant->interleave) {
-    for (int i = 0; i < GEMV_VECTOR_WORDS; i++)
-      words[i] = dequantize_operand(k, g->quant, vector[i], scale, first / vector_length);
-    return;
+  if (g->quant->interleave) return (PackedOperand){vector[which], scale, first / vector_length};
+  int within = which * per_word % MIN(vector_length, 32 / bits), start = first + which * per_word - within;
+  Val word = k_with(g->k, KIR_USHR, vector[start * bits / 32], quant_shift(bits, start % (32 / bits)));
+  return (PackedOperand){word, scale, within / per_word};
+}
+
+// Writes those four words, dequantised if need be.
+static void take_weights(const Gemv *g, const GemvStep *step, int side, int first, Val *words) {
+  for (int i = 0; i < GEMV_VECTOR_WORDS; i++) {
+    PackedOperand packed = g->quant ? packed_operand(g, step, side, first, i) : (PackedOperand){0};
+    words[i] = g->quant ? dequantize_operand(g->k, g->quant, packed.word, packed.scale, packed.number) : step->words[side][i];
   }
-  for (int i = first; i < first + vector_length; i += count) {
-    Val word = k_with(k, KIR_USHR, vector[i * bits / 32], quant_shift(bits, i % (32 / bits)));
-    dequantize_word(k, g->quant, word, scale, count, words + (i - first) * GEMV_VECTOR_WORDS / vector_length);
+}
+
+// Their elements, for FMA. Rounding each to a half would take most of the time of a device that does it with integers.
+static void take_floats(const Gemv *g, const GemvStep *step, int side, int first, Val *values) {
+  int per_word = g->problem->vector_length / GEMV_VECTOR_WORDS;
+  bool takes_words = !g->quant || dequantizes_in_pairs(g->gen->target, g->quant);
+  Val words[GEMV_VECTOR_WORDS] = {0};
+  if (takes_words) take_weights(g, step, side, first, words);
+  for (int i = 0; i < g->problem->vector_length; i++) {
+    PackedOperand packed = takes_words ? (PackedOperand){0} : packed_operand(g, step, side, first, i / per_word);
+    values[i] = takes_words ? element_unpack(g->k, g->problem->type, words[i / per_word], i % per_word)
+                            : dequantize_float(g->k, g->quant, packed.word, packed.scale, packed.number * per_word + i % per_word);
   }
 }
 
@@ -197,15 +214,12 @@ static void multiply_with_mma(const Gemv *g, const Val *left, const Val *right, 
 
 static void multiply_with_fma(const Gemv *g, const Val *left, const Val *right, Val k_index, Val mask) {
   KirBuilder *k = g->k;
-  int per_word = g->problem->vector_length / GEMV_VECTOR_WORDS;
   for (int row = 0; row < g->rows; row++) {
     Val x = load_row(g, k_int(k, row), k_index, mask);
     for (int side = 0; side < 2; side++) {
       Val sum = k_get(k, g->acc + 2 * row + side);
-      for (int i = 0; i < g->problem->vector_length; i++) {
-        Val weight = element_unpack(k, g->problem->type, (side ? right : left)[i / per_word], i % per_word);
-        sum = k_fma(k, weight, element_unpack(k, g->problem->type, x, i), sum);
-      }
+      for (int i = 0; i < g->problem->vector_length; i++)
+        sum = k_fma(k, (side ? right : left)[i], element_unpack(k, g->problem->type, x, i), sum);
       k_set(k, g->acc + 2 * row + side, sum);
     }
   }
@@ -304,10 +318,8 @@ void gemv_multiply(const Gemv *g, const GemvStep *step, Val iteration, int stage
     return;
   }
   for (int first = 0; first < g->vector_k; first += g->problem->vector_length) {
-    Val left[GEMV_VECTOR_WORDS], right[GEMV_VECTOR_WORDS],
-        k_index = k_plus(g->k, k_index_of(g, iteration, stage), first);
-    take_weights(g, step, 0, first, left);
-    take_weights(g, step, 1, first, right);
+    Val left[MAX_VECTOR_WIDTH], right[MAX_VECTOR_WIDTH], k_index = k_plus(g->k, k_index_of(g, iteration, stage), first);
+    for (int side = 0; side < 2; side++) (g->uses_mma ? take_weights : take_floats)(g, step, side, first, side ? right : left);
     (g->uses_mma ? multiply_with_mma : multiply_with_fma)(g, left, right, k_index,
                                                           within_k(g, iteration, stage, k_index));
   }
