@@ -13,14 +13,18 @@ static void open_device(void *tier) {
   device = (VulkanDevice *)vulkan_open((DeviceRequest){.threads = 1, .target = tier});
 }
 
-static void compile_kernels(Plan *plan, const KernelSet *set) {
-  for (int i = 0; i < set->kernels.count; i++) {
-    fprintf(stderr, "kernel %s\n", set->kernels.items[i]->name); // ahead of what the driver logs about it
-    VulkanPipeline pipeline = vulkan_pipeline_create(device, set->kernels.items[i]);
-    VULKAN_DESTROY(device, vkDestroyPipeline, pipeline.handle);
-  }
+static Program *compile(Device *imagined, Plan *plan) { return (void)imagined, vulkan_compile(&device->base, plan); }
+
+// By now, the kernels that spill have given way where they could.
+static Recording *print_kernels(Queue *queue, const Program *handle, Binding binding) {
+  (void)queue, (void)binding;
+  const VulkanProgram *program = (const VulkanProgram *)handle;
+  const KernelSet *set = program->set;
   printf("%d kernels for %s, with subgroups of %d\n", set->kernels.count, device->base.name,
-         plan->target.subgroup_size);
+         device->base.target.subgroup_size);
+  for (int i = 0; i < set->kernels.count; i++)
+    printf("%s spills %d\n", set->kernels.items[i]->name, program->pipelines[i].spilled_registers);
+  fail(ERROR_CANCELLED, "nothing is to run");
 }
 
 int main(int count, char **words) {
@@ -34,7 +38,8 @@ int main(int count, char **words) {
     return 1;
   }
   imagine_target(&device->base.target);
-  bool succeeded = imagine(words[1], count == 5 ? words[4] : NULL, "plain", words[3], compile_kernels);
+  imagine_compiler(&(DeviceOps){.compile = compile, .kernels = vulkan_kernels, .record = print_kernels});
+  bool succeeded = imagine(words[1], count == 5 ? words[4] : NULL, "plain", words[3], NULL);
   device->base.ops->close(&device->base);
   return !succeeded;
 }

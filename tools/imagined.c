@@ -12,8 +12,10 @@
 static KernelVisitor visitor;
 static DeviceOps ops;
 static const Target *given_target;
+static const DeviceOps *given_compiler;
 
 void imagine_target(const Target *target) { given_target = target; }
+void imagine_compiler(const DeviceOps *compiler) { given_compiler = compiler; }
 
 static Program *visit_kernels(Device *device, Plan *plan) {
   (void)device;
@@ -25,7 +27,11 @@ static Device *open_imagined(DeviceRequest request) {
   Device *device = dry_open(request);
   if (given_target) device->target = *given_target;
   ops = *device->ops;
-  ops.compile = visit_kernels;
+  ops.compile = given_compiler ? given_compiler->compile : visit_kernels;
+  if (given_compiler) {
+    ops.kernels = given_compiler->kernels;
+    ops.record = given_compiler->record;
+  }
   device->ops = &ops;
   return device;
 }

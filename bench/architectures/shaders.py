@@ -39,12 +39,12 @@ def _invalid_modules(settings: Namespace, target: str, seen: set[bytes], case: C
 def _spills_in_radv(settings: Namespace, device: str, case: Case) -> list[tuple[int, str]] | str:
     """How many vector registers each kernel spills, or else the failure. RADV's null device needs no card."""
     family, _, tier = device.partition(":")
-    variables = {"RADV_FORCE_FAMILY": family, "RADV_DEBUG": "shaderstats", "MESA_SHADER_CACHE_DISABLE": "true"}
+    variables = {"RADV_FORCE_FAMILY": family, "MESA_SHADER_CACHE_DISABLE": "true"}
     words = [settings.build / "compile-spirv", case[2], tier or "plain", "fp32", _shapes(case)]
     done = subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
     if done.returncode or "RADV" not in done.stdout:
         return f"{case[2].parent.name}: status {done.returncode}, {done.stdout.strip()} {done.stderr[-300:].strip()}"
-    found = re.findall(r"^kernel (\w+)$.*?Spilled VGPRs: (\d+)", done.stderr, re.MULTILINE | re.DOTALL)
+    found = re.findall(r"^(\w+) spills (\d+)$", done.stdout, re.MULTILINE)
     return [(int(count), f"{name} of {case[2].parent.name}") for name, count in found]
 
 

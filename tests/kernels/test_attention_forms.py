@@ -67,7 +67,7 @@ def test_weights_after_the_softmax_that_cannot_be_fused(tmp_path, backend):
 
 
 @pytest.mark.parametrize("rank", [1, *map(slow, (2, 5))])
-@pytest.mark.parametrize("backend", ["sm_90", slow("sm_120"), *gpu_backends()])
+@pytest.mark.parametrize("backend", ["sm_90", slow("sm_120"), slow("khr_32"), *gpu_backends()])
 def test_other_tile_configurations(root, backend, rank):
     flags = "--precision=fp16", f"--option=tile_rank={rank}", "--relative-l2=1e-3"
     succeeded(on_backend(backend, "test", root / "forms", *flags))

@@ -5,10 +5,16 @@
 
 #include "device/common/fork_guard.h"
 
-const char *const VULKAN_EXTENSION_NAMES[] = {
-    "VK_EXT_subgroup_size_control", "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2",
-    "VK_KHR_shader_bfloat16",       "VK_EXT_shader_float8",      "VK_KHR_portability_subset",
-    "VK_NV_shader_sm_builtins",     "VK_EXT_memory_budget",      "VK_KHR_workgroup_memory_explicit_layout"};
+const char *const VULKAN_EXTENSION_NAMES[] = {"VK_EXT_subgroup_size_control",
+                                              "VK_KHR_cooperative_matrix",
+                                              "VK_NV_cooperative_matrix2",
+                                              "VK_KHR_shader_bfloat16",
+                                              "VK_EXT_shader_float8",
+                                              "VK_KHR_portability_subset",
+                                              "VK_NV_shader_sm_builtins",
+                                              "VK_EXT_memory_budget",
+                                              "VK_KHR_workgroup_memory_explicit_layout",
+                                              "VK_KHR_pipeline_executable_properties"};
 
 static unsigned read_extensions(Arena *arena, const VulkanDriver *driver, const VulkanCard *card) {
   VulkanExtensions list = {0};
@@ -21,6 +27,7 @@ static unsigned read_extensions(Arena *arena, const VulkanDriver *driver, const 
     if (vulkan_has_extension(list, VULKAN_EXTENSION_NAMES[i])) set |= 1U << i;
   if (!driver->vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR) set &= ~(unsigned)HAS_KHR;
   if (!driver->vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV) set &= ~(unsigned)HAS_NV2;
+  if (!driver->vkGetPipelineExecutableStatisticsKHR) set &= ~(unsigned)HAS_STATISTICS;
   return set;
 }
 
@@ -30,6 +37,7 @@ static unsigned read_extensions(Arena *arena, const VulkanDriver *driver, const 
 
 void vulkan_features_link(VulkanFeatures *f, unsigned extensions) {
   void *chain = NULL;
+  LINK(chain, f->statistics, PhysicalDevicePipelineExecutablePropertiesFeaturesKHR, extensions & HAS_STATISTICS);
   LINK(chain, f->views, PhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR, extensions & HAS_SHARED_VIEWS);
   LINK(chain, f->float8, PhysicalDeviceShaderFloat8FeaturesEXT, extensions & HAS_FLOAT8);
   LINK(chain, f->bf16, PhysicalDeviceShaderBfloat16FeaturesKHR, extensions & HAS_BFLOAT16);

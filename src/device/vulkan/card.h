@@ -18,9 +18,10 @@ typedef enum VulkanExtension {
   HAS_SM_BUILTINS = 64,
   HAS_MEMORY_BUDGET = 128,
   HAS_SHARED_VIEWS = 256,
+  HAS_STATISTICS = 512,
 } VulkanExtension;
 
-enum { VULKAN_EXTENSION_COUNT = 9 };
+enum { VULKAN_EXTENSION_COUNT = 10 };
 extern const char *const VULKAN_EXTENSION_NAMES[VULKAN_EXTENSION_COUNT];
 
 typedef struct VulkanFeatures {
@@ -33,6 +34,7 @@ typedef struct VulkanFeatures {
   VulkanPhysicalDeviceShaderBfloat16FeaturesKHR bf16;
   VulkanPhysicalDeviceShaderFloat8FeaturesEXT float8;
   VulkanPhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR views;
+  VulkanPhysicalDevicePipelineExecutablePropertiesFeaturesKHR statistics;
 } VulkanFeatures;
 
 // A cooperative matrix multiply-add that the device lists.
@@ -84,6 +86,7 @@ typedef struct VulkanChoices {
   bool fixes_subgroup_size; // each pipeline must ask for it
   bool is_tier_forced;      // it may not give way
   bool is_driver_known;     // its cooperative matrices need no check
+  bool reports_spills;      // among the statistics of its pipelines
   double submission_work;   // the most in one submission
 } VulkanChoices;
 

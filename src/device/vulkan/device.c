@@ -58,6 +58,7 @@ static unsigned choose_extensions(const VulkanDevice *device) {
   if (target->bf16_coopmat.m) set |= HAS_BFLOAT16;
   if (target->e4m3_coopmat.m || target->e5m2_coopmat.m) set |= HAS_FLOAT8;
   if (device->choices.spirv.has_shared_views) set |= HAS_SHARED_VIEWS;
+  if (device->choices.reports_spills) set |= HAS_STATISTICS;
   return set;
 }
 
@@ -73,7 +74,7 @@ static void choose_features(const VulkanDevice *device, unsigned extensions, Vul
   on->v12.timelineSemaphore = on->v12.bufferDeviceAddress = on->v12.vulkanMemoryModel = true;
   on->sizes.subgroupSizeControl = device->choices.fixes_subgroup_size;
   on->sizes.computeFullSubgroups = device->choices.spirv.lacks_1_6;
-  on->khr.cooperativeMatrix = on->views.workgroupMemoryExplicitLayout = true;
+  on->khr.cooperativeMatrix = on->views.workgroupMemoryExplicitLayout = on->statistics.pipelineExecutableInfo = true;
   on->bf16.shaderBFloat16Type = on->bf16.shaderBFloat16CooperativeMatrix = true;
   on->float8.shaderFloat8 = on->float8.shaderFloat8CooperativeMatrix = true;
   void *after_nv2 = on->nv2.pNext;

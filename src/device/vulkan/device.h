@@ -71,7 +71,11 @@ typedef struct VulkanPipeline {
   Handle handle;
   int words, pushed; // 32-bit words of arguments: in all, and in push constants
   bool can_link;
+  int spilled_registers;
 } VulkanPipeline;
+
+// 0 if the driver does not tell.
+int vulkan_spilled_registers(Arena *scratch, const VulkanDevice *device, Handle pipeline);
 
 typedef struct VulkanProgram {
   VulkanDevice *device;

@@ -91,7 +91,7 @@ void vulkan_driver_open(VulkanDriver *driver, Handle instance) {
   for (int i = 0; i < COUNT_OF(FUNCTIONS); i++) {
     OsFunction function = find(driver->instance, FUNCTIONS[i].name);
     memcpy((char *)driver + FUNCTIONS[i].offset, (const void *)&function, sizeof function);
-    if (!function && !strstr(FUNCTIONS[i].name, "Cooperative")) missing = FUNCTIONS[i].name;
+    if (!function && !strstr(FUNCTIONS[i].name, "KHR") && !strstr(FUNCTIONS[i].name, "NV")) missing = FUNCTIONS[i].name;
   }
   if (missing) fail(ERROR_DEVICE, "Tercel needs Vulkan 1.2, and the loader lacks %s", missing);
 }

@@ -19,7 +19,8 @@ enum {
   VULKAN_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2,
   VULKAN_DRIVER_ID_AMD_PROPRIETARY = 1, VULKAN_DRIVER_ID_AMD_OPEN_SOURCE = 2, VULKAN_DRIVER_ID_NVIDIA_PROPRIETARY = 4,
   VULKAN_DRIVER_ID_INTEL_PROPRIETARY_WINDOWS = 5, VULKAN_DRIVER_ID_INTEL_OPEN_SOURCE_MESA = 6,
-  VULKAN_DRIVER_ID_MESA_LLVMPIPE = 13,
+  VULKAN_DRIVER_ID_MESA_RADV = 3, VULKAN_DRIVER_ID_MESA_LLVMPIPE = 13,
+  VULKAN_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR = 0x40,
   VULKAN_SUBGROUP_FEATURE_SHUFFLE_BIT = 0x10, VULKAN_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL = 1,
   VULKAN_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE = 2, VULKAN_SCOPE_WORKGROUP_KHR = 2, VULKAN_SCOPE_SUBGROUP_KHR = 3,
   VULKAN_COMPONENT_TYPE_FLOAT16_KHR = 0, VULKAN_COMPONENT_TYPE_FLOAT32_KHR = 1,
@@ -105,6 +106,9 @@ VULKAN_STRUCT(SemaphoreWaitInfo, 1000207004, uint32_t flags, semaphoreCount; con
               const uint64_t *pValues);
 VULKAN_STRUCT(PipelineShaderStageRequiredSubgroupSizeCreateInfo, 1000225001, uint32_t requiredSubgroupSize);
 VULKAN_STRUCT(BufferDeviceAddressInfo, 1000244001, Handle buffer);
+VULKAN_STRUCT(PipelineExecutableInfoKHR, 1000269003, Handle pipeline; uint32_t executableIndex);
+VULKAN_STRUCT(PipelineExecutableStatisticKHR, 1000269004, char name[256], description[256]; uint32_t format;
+              uint64_t value);
 
 VULKAN_STRUCT(PhysicalDeviceFeatures2, 1000059000, VulkanPhysicalDeviceFeatures features);
 VULKAN_STRUCT(PhysicalDeviceVulkan11Features, 49, uint32_t storageBuffer16BitAccess, unused[11]);
@@ -117,6 +121,7 @@ VULKAN_STRUCT(PhysicalDeviceShaderBfloat16FeaturesKHR, 1000141000, uint32_t shad
               shaderBFloat16CooperativeMatrix);
 VULKAN_STRUCT(PhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR, 1000336000,
               uint32_t workgroupMemoryExplicitLayout, unused[3]);
+VULKAN_STRUCT(PhysicalDevicePipelineExecutablePropertiesFeaturesKHR, 1000269000, uint32_t pipelineExecutableInfo);
 VULKAN_STRUCT(PhysicalDeviceShaderFloat8FeaturesEXT, 1000567000, uint32_t shaderFloat8, shaderFloat8CooperativeMatrix);
 VULKAN_STRUCT(PhysicalDeviceCooperativeMatrixFeaturesKHR, 1000506000, uint32_t cooperativeMatrix, unused);
 VULKAN_STRUCT(PhysicalDeviceCooperativeMatrix2FeaturesNV, 1000593000, uint32_t cooperativeMatrixWorkgroupScope,
@@ -189,6 +194,8 @@ VULKAN_STRUCT(CooperativeMatrixFlexibleDimensionsPropertiesNV, 1000593001, uint3
   X(vkDestroyPipelineCache, void, Handle, Handle, void *)                                                              \
   X(vkCreateComputePipelines, VulkanResult, Handle, Handle, uint32_t, const VulkanComputePipelineCreateInfo *, void *, \
     Handle *)                                                                                                          \
+  X(vkGetPipelineExecutableStatisticsKHR, VulkanResult, Handle, const VulkanPipelineExecutableInfoKHR *, uint32_t *,   \
+    VulkanPipelineExecutableStatisticKHR *)                                                                            \
   X(vkDestroyPipeline, void, Handle, Handle, void *)                                                                   \
   X(vkCreateQueryPool, VulkanResult, Handle, const VulkanQueryPoolCreateInfo *, void *, Handle *)                      \
   X(vkDestroyQueryPool, void, Handle, Handle, void *)                                                                  \

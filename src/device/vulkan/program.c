@@ -36,9 +36,11 @@ static void compile(Arena *scratch, PipelineBuild *build, SpirvWords code) {
     stage.flags = VULKAN_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   VulkanComputePipelineCreateInfo info =
       VULKAN_NEW(ComputePipelineCreateInfo, .stage = stage, .layout = device->layout);
+  if (device->choices.reports_spills) info.flags = VULKAN_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
   vulkan_check(
       device->driver.vkCreateComputePipelines(device->handle, build->cache, 1, &info, NULL, &build->pipeline.handle),
       arena_printf(scratch, "compiling kernel %s", build->kernel->name));
+  build->pipeline.spilled_registers = vulkan_spilled_registers(scratch, device, build->pipeline.handle);
 }
 
 static Bytes cache_contents(Arena *scratch, const PipelineBuild *build) {
@@ -134,7 +136,11 @@ Program *vulkan_compile(Device *device, Plan *plan) {
                              NEW(plan->arena, KernelInfo, set->launches.count)};
   arena_defer(plan->arena, release_program, program);
   build_or_give_way(program);
-  for (int i = 0; i < set->launches.count; i++) program->infos[i] = launch_info(set, i, NULL);
+  for (int i = 0; i < set->launches.count; i++) {
+    const Launch *launch = &set->launches.items[i];
+    program->infos[i] = launch_info(set, i, NULL);
+    program->infos[i].should_give_way = launch->has_fallback && program->pipelines[launch->kernel].spilled_registers;
+  }
   return (Program *)program;
 }
 

@@ -292,6 +292,8 @@ VulkanChoices vulkan_choose(const VulkanCard *card, DeviceRequest request) {
       .is_tier_forced = tier != TIER_BEST,
       .is_driver_known =
           limits[KNOWN] && (driver == VULKAN_DRIVER_ID_NVIDIA_PROPRIETARY || driver == VULKAN_DRIVER_ID_MESA_LLVMPIPE),
+      .reports_spills =
+          driver == VULKAN_DRIVER_ID_MESA_RADV && has->statistics.pipelineExecutableInfo && !request.external.device,
       .submission_work = submission_work(limits[SUBMISSION], vulkan_is_integrated(card))};
   choices.spirv.has_shared_views = limits[LAYOUT] && has->views.workgroupMemoryExplicitLayout;
   choices.spirv.has_links = limits[LINKS] && choices.is_driver_known;

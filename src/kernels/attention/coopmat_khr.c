@@ -6,7 +6,8 @@
 //
 //   shared memory   | V | K, then P and rescales | Q, then S |      O takes it all over at the end
 //
-// Q stays in registers, and the next K and V wait there while a block is in hand.
+// Q stays in registers, and the next K and V wait there while a block is in hand. Where the driver says that this
+// spills, key blocks shrink, and Q stays in shared memory if there is room.
 #include "kernels/attention/split_kv.h"
 #include "kernels/primitives/coopmat.h"
 #include "kernels/primitives/fragments.h"
@@ -23,6 +24,7 @@ typedef struct KhrAttention {
   SplitKv split;
   CoopmatShape mma;
   int threads;
+  bool rereads_q;  // from shared memory, which saves the registers of all but one step
   int subgroups_n; // that share a row of matrices, and take its columns in turn
   struct {
     SmemMatrix q, k, v, s, p, rescales, o;
@@ -50,7 +52,7 @@ static void lay_out_smem(KhrAttention *c) {
   c->smem.p = smem_matrix(c->smem.k.first, n, a->query.type);
   c->smem.rescales = smem_matrix(smem_end(c->smem.p, m), c->mma.n, DT_F32);
   c->smem.q = smem_matrix(MAX(smem_end(c->smem.k, n), smem_end(c->smem.rescales, m)), a->head_dim, a->query.type);
-  c->smem.s = smem_matrix(c->smem.q.first, n, DT_F32);
+  c->smem.s = smem_matrix(c->rereads_q ? smem_end(c->smem.q, m) : c->smem.q.first, n, DT_F32);
   c->smem.o = smem_matrix(0, a->value_dim, DT_F32);
   c->smem.end = MAX(MAX(smem_end(c->smem.q, m), smem_end(c->smem.s, m)), smem_end(c->smem.o, m));
 }
@@ -83,6 +85,20 @@ static void choose_tiling(KhrAttention *c) {
     for (int n = most_n; n >= MIN(m > 16 ? 32 : 16, most_n); n /= 2)
       if (try_tiling(c, m, n)) return;
   CHECK(false);
+}
+
+// Each spill, or each step of the option tile_rank, takes one more of these measures if the result fits.
+static void save_registers(KhrAttention *c) {
+  enum { RANKS = 7 };
+  Gen *gen = c->a.gen;
+  int rank = (gen->plan->kernel_options.tile_rank % RANKS + RANKS) % RANKS;
+  gen->launch.has_fallback = !rank;
+  for (int spill = 0; spill < rank + gen_spills(gen); spill++) {
+    KhrAttention smaller = *c;
+    int m = c->a.block_m, n = c->a.block_n;
+    smaller.rereads_q |= spill % 3 == 1;
+    if (try_tiling(&smaller, spill % 3 == 2 ? MAX(m / 2, 16) : m, spill % 3 == 0 ? MAX(n / 2, 16) : n)) *c = smaller;
+  }
 }
 
 // ---- Shared memory
@@ -164,7 +180,8 @@ static void multiply_qk(const KhrAttention *c) {
     coopmat_fill(k, c->scratch, 0);
     for (int i = 0; i < a->head_dim / c->mma.k; i++) {
       load_matrix(c, c->b, c->smem.k, key, k_int(k, i * c->mma.k / VECTOR_HALVES), true);
-      coopmat_multiply(k, c->scratch, c->q + i, c->b);
+      if (c->rereads_q) load_matrix(c, c->q, c->smem.q, c->subgroup_row, k_int(k, i * c->mma.k / VECTOR_HALVES), false);
+      coopmat_multiply(k, c->scratch, c->rereads_q ? c->q : c->q + i, c->b);
     }
     store_accumulator(c, c->scratch, c->smem.s, key);
     end_n_step(c, a->block_n);
@@ -252,7 +269,7 @@ static void main_loop(const KhrAttention *c, Val split, Val splits) {
   copy_key_block(c, &copies, c->split.splits > 1 ? k_binary(k, KIR_MIN, split, last) : split);
   async_copies_commit(&copies);
   k_do(k, KIR_BARRIER);
-  load_a_operands(c, c->q, c->smem.q, a->head_dim);
+  if (!c->rereads_q) load_a_operands(c, c->q, c->smem.q, a->head_dim);
   Val block = k_for(k, split, blocks, splits);
   ScoreRow scores = thread_scores(c, attention_block_start(a, block));
   score_row_preload(a, &scores);
@@ -317,7 +334,7 @@ static void declare_registers(KhrAttention *c) {
   KirCoopmat a_operand = {a->query.type, mma.m, mma.k, KIR_COOPMAT_A, false};
   KirCoopmat b_operand = {a->query.type, mma.k, mma.n, KIR_COOPMAT_B, false};
   KirCoopmat accumulator = {DT_F32, mma.m, mma.n, KIR_COOPMAT_ACCUMULATOR, false};
-  c->q = coopmat_declare(a->gen, a_operand, a->head_dim / mma.k);
+  c->q = coopmat_declare(a->gen, a_operand, c->rereads_q ? 1 : a->head_dim / mma.k);
   c->p = coopmat_declare(a->gen, a_operand, a->block_n / mma.k);
   c->b = coopmat_declare(a->gen, b_operand, 1);
   c->scratch = coopmat_declare(a->gen, accumulator, 1);
@@ -334,6 +351,7 @@ static void generate(const AttentionKernel *kernel) {
   Gen *gen = kernel->gen;
   KhrAttention c = {.a = *kernel, .mma = target_coopmat(gen->target, kernel->query.type)};
   choose_tiling(&c);
+  save_registers(&c);
   KirBuilder *k = attention_begin_tiled(&c.a, "khr", c.threads, FLOAT4);
   c.split = split_kv_create(&c.a);
   if (c.split.splits > 1 && attention_is_decoding(&c.a))

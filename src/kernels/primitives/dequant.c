@@ -111,8 +111,7 @@ Val dequantize_float(KirBuilder *k, const Quantization *quant, Val word, BlockSc
 
 Val dequantize_operand(KirBuilder *k, const Quantization *quant, Val word, BlockScale scale, int number) {
   DType type = quant->scales->type;
-  if (dequantizes_in_pairs(kir_target(k), quant))
-    return dequantize_pair(k, quant, word, scale, number);
+  if (dequantizes_in_pairs(kir_target(k), quant)) return dequantize_pair(k, quant, word, scale, number);
   if (type == DT_F32) return k_convert(k, KIR_BITCAST, KIR_I32, dequantize_float(k, quant, word, scale, number));
   return k_pack_halves(k, type, dequantize_float(k, quant, word, scale, 2 * number),
                        dequantize_float(k, quant, word, scale, 2 * number + 1));

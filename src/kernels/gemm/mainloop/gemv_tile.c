@@ -175,7 +175,8 @@ static PackedOperand packed_operand(const Gemv *g, const GemvStep *step, int sid
 static void take_weights(const Gemv *g, const GemvStep *step, int side, int first, Val *words) {
   for (int i = 0; i < GEMV_VECTOR_WORDS; i++) {
     PackedOperand packed = g->quant ? packed_operand(g, step, side, first, i) : (PackedOperand){0};
-    words[i] = g->quant ? dequantize_operand(g->k, g->quant, packed.word, packed.scale, packed.number) : step->words[side][i];
+    words[i] =
+        g->quant ? dequantize_operand(g->k, g->quant, packed.word, packed.scale, packed.number) : step->words[side][i];
   }
 }
 
@@ -188,7 +189,8 @@ static void take_floats(const Gemv *g, const GemvStep *step, int side, int first
   for (int i = 0; i < g->problem->vector_length; i++) {
     PackedOperand packed = takes_words ? (PackedOperand){0} : packed_operand(g, step, side, first, i / per_word);
     values[i] = takes_words ? element_unpack(g->k, g->problem->type, words[i / per_word], i % per_word)
-                            : dequantize_float(g->k, g->quant, packed.word, packed.scale, packed.number * per_word + i % per_word);
+                            : dequantize_float(g->k, g->quant, packed.word, packed.scale,
+                                               packed.number * per_word + i % per_word);
   }
 }
 
@@ -319,7 +321,8 @@ void gemv_multiply(const Gemv *g, const GemvStep *step, Val iteration, int stage
   }
   for (int first = 0; first < g->vector_k; first += g->problem->vector_length) {
     Val left[MAX_VECTOR_WIDTH], right[MAX_VECTOR_WIDTH], k_index = k_plus(g->k, k_index_of(g, iteration, stage), first);
-    for (int side = 0; side < 2; side++) (g->uses_mma ? take_weights : take_floats)(g, step, side, first, side ? right : left);
+    for (int side = 0; side < 2; side++)
+      (g->uses_mma ? take_weights : take_floats)(g, step, side, first, side ? right : left);
     (g->uses_mma ? multiply_with_mma : multiply_with_fma)(g, left, right, k_index,
                                                           within_k(g, iteration, stage, k_index));
   }
