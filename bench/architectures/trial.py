@@ -47,7 +47,10 @@ class Trial:
 
     def measure(self, link: Link, outputs: Sequence[Array], call: Call) -> Result:
         """`outputs` are those that `call` gave."""
-        error = self.error(outputs)
+        from bench.architectures import idle
+
+        error, probe = self.error(outputs), idle.shortest_call(self.settings.provider)
         with link.turn():
-            call()  # waits for what the suspended jobs left on the card
-            return {"error": error, "us": Contender([call]).microseconds(self.settings.seconds)}
+            waited = idle.wait_until_idle(probe)  # the GPU goes on with what the suspended jobs have queued
+            call()
+            return {"error": error, "waited_s": waited, "us": Contender([call]).microseconds(self.settings.seconds)}

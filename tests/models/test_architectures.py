@@ -1,5 +1,6 @@
 """The zoo of architectures, and the machinery that times it."""
 
+import itertools
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from bench.architectures import rank, report
+from bench.architectures import idle, rank, report
 from bench.architectures.schedule import Job, Schedule
 from bench.architectures.trial import UNUSABLE, error_of
 from bench.report.table import piped
@@ -108,6 +109,17 @@ def test_other_jobs_stand_still_during_a_turn(tmp_path):
 
     jobs = [Job("row", ("started", "resumed"), ticker), Job("row", ("timer",), timer, "started")]
     assert scheduled(jobs) == {"started": {}, "timer": {"growth": 0}, "resumed": {}}
+
+
+def test_a_timing_waits_until_short_calls_return_promptly():
+    def waited(durations):
+        now = [0.0]
+        return idle.wait_until_idle(lambda: now.append(now[-1] + next(durations)), lambda: now[-1])
+
+    shared = [0.002, 1e-5, 1e-5] * 100  # a call may fall within its own process's time slice
+    assert waited(itertools.chain(shared, itertools.repeat(1e-5))) == pytest.approx(0.202, abs=0.001)
+    with pytest.raises(TimeoutError):
+        waited(itertools.cycle(shared))
 
 
 def test_the_report_hides_nothing():
