@@ -51,9 +51,16 @@ static bool has_plain_weights(const Node *gemm) {
 DType gemm_operand_type(const Node *gemm, const Target *target, Precision precision) {
   DType type = gemm_input_type(gemm);
   if (target->is_cpu && type == DT_F64 && gemm->prim == PRIM_MATMUL) return type;
-  bool wants_bf16 = type == DT_BF16 || (type == DT_F32 && precision == PRECISION_BF16);
-  if (target->has_bf16_dot && wants_bf16 && !gemm->is_constant && has_plain_weights(gemm) &&
+  DType half = type != DT_F32                 ? type
+               : precision == PRECISION_BF16  ? DT_BF16
+               : precision_is_fp16(precision) ? DT_F16
+                                              : type;
+  // Arm multiplies float16 no faster than float32, in which a conv can take Winograd's method.
+  bool has_dot = half == DT_BF16 ? target->has_bf16_dot
+                                 : half == DT_F16 && target->has_f16_dot &&
+                                       (gemm->prim == PRIM_MATMUL || target->has_tile_registers);
+  if (has_dot && !gemm->is_constant && has_plain_weights(gemm) &&
       (gemm->prim == PRIM_MATMUL || !conv_is_depthwise(gemm)))
-    return DT_BF16;
+    return half;
   return target_operand_type(target, precision, type);
 }

@@ -202,8 +202,7 @@ static bool try_as_weight(Planner *planner, const Node *gemm, int input, Operand
   }
   int panel = planner->plan->target.weight_panel, last = matrices->shape.rank - 1;
   if (is_right_operand(gemm, input) && panel && !is_cpu_depthwise(planner, gemm)) {
-    *operand =
-        (OperandSource){matrices, .weight = pack_for_cpu(planner, gemm, matrices, operand_type(planner, gemm, input))};
+    *operand = (OperandSource){matrices, .weight = pack_for_cpu(planner, matrices, operand_type(planner, gemm, input))};
     return true;
   }
   if (is_cpu_depthwise(planner, gemm))

@@ -30,11 +30,10 @@ static bool copies_halves(const Node *node, DType half) {
   return copies;
 }
 
-// The elements of the panels are words of adjacent k. A matmul's halves stay halves, and are widened as they are used.
-Buffer *pack_for_cpu(Planner *planner, const Node *gemm, Node *matrices, DType type) {
+// The elements of the panels are words of adjacent k. Halves stay halves, and are widened as they are used.
+Buffer *pack_for_cpu(Planner *planner, Node *matrices, DType type) {
   int length = word_length(type);
-  if (type == DT_F32 && gemm->prim == PRIM_MATMUL && dtype_is_half(matrices->exact_type) &&
-      copies_halves(matrices, matrices->exact_type))
+  if (type == DT_F32 && dtype_is_half(matrices->exact_type) && copies_halves(matrices, matrices->exact_type))
     type = matrices->exact_type;
   if (length > 1) {
     Dim batch = shape_product(&matrices->shape, 0, matrices->shape.rank - 2), columns = node_dim(matrices, -1);

@@ -135,7 +135,7 @@ typedef struct Matrix {
   Buffer *buffer;
   Dim offset, row_stride, column_stride;
   // CPU weights only; 0 otherwise. Element (k, n) is at offset + n / panel * panel * K + k * panel + n % panel, and the
-  // last panel is filled up with zeros. A matmul of float32 may have panels of halves.
+  // last panel is filled up with zeros. A GEMM of float32 may have panels of halves.
   int panel;
   Quantization quant; // only of a matmul's `b`
   MatrixIndex index;  // the same

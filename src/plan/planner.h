@@ -198,7 +198,7 @@ void loops_extend_lifetimes(Plan *plan);
 // packing.c
 Node *pack_panels(Node *matrices, int panel);
 // Dense weights in the CPU's panels, for a GEMM of this operand type.
-Buffer *pack_for_cpu(Planner *planner, const Node *gemm, Node *matrices, DType type);
+Buffer *pack_for_cpu(Planner *planner, Node *matrices, DType type);
 // Fails unless the constant is one dequantised matrix whose scales and zero points vary only by column and block of k.
 bool pack_quantized(Planner *planner, Node *matrices, DType type, Matrix *packed);
 // Packs the constant table [count, K, N] as MatrixIndex describes. The caller supplies the indices.

@@ -25,9 +25,10 @@ typedef struct CoopmatShape {
 typedef struct Target {
   char name[16]; // "cpu", "sm_86"
   bool is_cpu;
-  int vector_lanes;  // CPU: floats in a SIMD vector
-  int weight_panel;  // CPU: columns in a packed panel of constant weights
-  bool has_bf16_dot; // CPU: its GEMM multiplies bfloat16
+  int vector_lanes;               // CPU: floats in a SIMD vector
+  int weight_panel;               // CPU: columns in a packed panel of constant weights
+  bool has_bf16_dot, has_f16_dot; // CPU: its GEMM multiplies these halves
+  bool has_tile_registers;        // CPU: it does so many times as fast as float32
 
   const CardFamily *family;      // of a GPU: its cost parameters and peak rates
   const CardFamily *host_family; // or NULL: that of the card on which this target is forced, whose costs then apply

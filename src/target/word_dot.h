@@ -4,7 +4,7 @@
 
 #include "base/dtype.h"
 
-// It multiplies bytes and bfloat16 a 32-bit word at a time, and each word holds this many adjacent k. So K is a
+// It multiplies bytes and halves a 32-bit word at a time, and each word holds this many adjacent k. So K is a
 // multiple of it, and both operands are contiguous along K, with offsets and strides that are multiples of it too.
 static inline int word_length(DType operand) { return dtype_size(operand) < 4 ? 4 / dtype_size(operand) : 1; }
 

@@ -8,6 +8,7 @@ import pytest
 from tests.support.harness import INAPPLICABLE
 
 FEATURES = {
+    "amxfp16": "amx_fp16",
     "amx": "amx_int8",
     "avx512bf16": "avx512_bf16",
     "avx512vnni": "avx512_vnni",

@@ -145,4 +145,14 @@ def test_bfloat16_products_are_summed_in_float32(isa, image, kernel, window, tmp
     (segment,) = tercel_json("inspect", tmp_path / "model.onnx", "--provider=cpu", "--precision=bf16")["plan"][
         "segments"
     ]
-    assert any("_bf16_" in kernel["name"] for kernel in segment["kernels"]) == (isa in ("amx", "avx512bf16"))
+    assert any("_bf16_" in kernel["name"] for kernel in segment["kernels"]) == (isa in ("amxfp16", "amx", "avx512bf16"))
+
+
+@pytest.mark.parametrize(("image", "kernel", "window"), [*CONVS[:3], ((1, 40, 12, 13), (70, 40, 3, 3), {})])
+def test_float16_weights_of_a_conv_stay_halves(isa, image, kernel, window, tmp_path):
+    x, w = (np.float16(integers(np.int8, *shape) // 32) for shape in (image, kernel))
+    sums = np.float16(conv_sums(np.float64(x), np.float64(w), window))
+    Call("Conv", x, Weight(w), atol=0, **window).check(tmp_path, "cpu", False, "--rtol=0", expected=[sums])
+    (segment,) = tercel_json("profile", tmp_path / "model.onnx", "--provider=cpu")["segments"]
+    (conv,) = (kernel for kernel in segment["kernels"] if kernel["name"].startswith("conv"))
+    assert [buffer["type"] for buffer in conv["buffers"] if buffer["kind"] == "weight"] == ["float16"]

@@ -1,4 +1,6 @@
 // Products, convolutions and attention on the CPU against their decompositions, on sizes that cut every block short.
+#define _GNU_SOURCE
+#include "rigs/amx_emulator.h"
 #include "rigs/cpu_rig.h"
 
 // The epilogue adds a row, so that it runs too.
@@ -58,8 +60,8 @@ static void check_paired_convs(Rig *rig) {
     const int *size = CASES[i].size, *taps = CASES[i].window;
     int stride = CASES[i].stride, dilation = CASES[i].dilation, pads[] = {size[0] > 1 ? CASES[i].pad : 0, CASES[i].pad};
     Node *x = rig_floats(rig, SIZES(CASES[i].batch, size[0], size[1], CASES[i].channels));
-    Node *w = rig_tensor(rig, DT_F32, SIZES(CASES[i].outputs, taps[0], taps[1], CASES[i].channels / CASES[i].groups), 1,
-                         true);
+    Shape kernel = SIZES(CASES[i].outputs, taps[0], taps[1], CASES[i].channels / CASES[i].groups);
+    Node *w = g_cast(rig_tensor(rig, (DType[]){DT_F32, DT_F16, DT_BF16}[i % 3], kernel, 1, true), DT_F32);
     Dim output[2];
     for (int axis = 0; axis < 2; axis++)
       output[axis] = dim_const((size[axis] + 2 * pads[axis] - dilation * (taps[axis] - 1) - 1) / stride + 1);
@@ -94,6 +96,30 @@ static void check_operand_types(Rig *rig) {
     for (int is_constant = 0; is_constant < 2; is_constant++)
       expect_same_sums(rig, g_batched_matmul(a, rig_tensor(rig, types[1], SIZES(sizes[1], sizes[2]), 1, is_constant)));
   }
+  for (int i = 0; i < 2 * (COUNT_OF(TYPES) - 1); i++) {
+    int side = i % 2 ? 3 : 9; // the first gives one pixel
+    Node *x = rig_tensor(rig, TYPES[i / 2][0], SIZES(1, side, side, 44), 1, false);
+    Node *w = rig_tensor(rig, TYPES[i / 2][1], SIZES(37, 3, 3, 44), 1, true);
+    ConvWindow window = {2, 1, {2, 2}, {1, 1}, {side / 9, side / 9}};
+    expect_same_sums(rig, g_conv(x, w, window, SIZES(side * 5 / 9, side * 5 / 9).dims));
+  }
+}
+
+// Sums in float16 would lose the small products beside the large one, and bfloat16 would round the operands.
+static void check_float16_sums(Rig *rig) {
+  enum { M = 7, K = 300, N = 21 };
+  Node *a = rig_tensor(rig, DT_F16, SIZES(M, K), 1, false), *b = rig_tensor(rig, DT_F16, SIZES(K, N), 1, false);
+  for (int64_t i = 0; i < M; i++) scalar_store(DT_F16, (void *)rig_data(rig, a), i * K, (Scalar){.real = 2047});
+  for (int64_t i = 0; i < N; i++) scalar_store(DT_F16, (void *)rig_data(rig, b), i, (Scalar){.real = 1025});
+  Node *product = g_batched_matmul(g_cast(a, DT_F32), g_cast(b, DT_F32));
+  bool is_native = gemm_operand_type(product, &rig->device->target, PRECISION_FP32) == DT_F16;
+  EXPECT(is_native == (rig->simd->multiply[GEMM_F16] != NULL));
+  expect_same_sums(rig, product);
+}
+
+static void check_extension(Rig *rig) {
+  check_operand_types(rig);
+  check_float16_sums(rig);
 }
 
 // Bytes whose distances from the centre add up to about the most that a run may have, with some at either end.
@@ -179,7 +205,16 @@ static void check_thread_counts(Rig *rig) {
 static void matmuls_are_exact(Arena *arena) { on_every_instruction_set(arena, check_matmuls); }
 static void convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_convs); }
 static void paired_convs_are_exact(Arena *arena) { on_every_instruction_set(arena, check_paired_convs); }
-static void operand_types_are_exact(Arena *arena) { on_every_extension(arena, check_operand_types); }
+
+static void operand_types_are_exact(Arena *arena) {
+  on_every_extension(arena, check_extension);
+#ifdef HAS_AMX_KERNELS
+  if (!emulated_amx()) return;
+  on_instruction_set(arena, emulated_amx(), check_extension);
+  EXPECT(emulated_float16_products > 0);
+#endif
+}
+
 static void short_sums_never_saturate(Arena *arena) { on_every_instruction_set(arena, check_short_sums); }
 static void attention_matches_softmax(Arena *arena) { on_every_instruction_set(arena, check_attention); }
 static void threads_change_no_bit(Arena *arena) { on_every_instruction_set(arena, check_thread_counts); }

@@ -214,9 +214,11 @@ const Simd *cpu_instruction_set(int rank) {
   static const Simd *(*const BEST_FIRST[])(void) = {
 #if defined(__aarch64__) && defined(__linux__)
     simd_i8mm,
+    simd_fhm,
     simd_dotprod,
 #endif
 
+    simd_amx_fp16,
     simd_amx,
     simd_avx512_bf16,
     simd_avx512_vnni,
@@ -259,7 +261,9 @@ static void create_cpu(void *context) {
                    .is_cpu = true,
                    .vector_lanes = cpu->simd->lanes,
                    .weight_panel = cpu->simd->panel,
-                   .has_bf16_dot = cpu->simd->multiply[GEMM_BF16]};
+                   .has_bf16_dot = cpu->simd->multiply[GEMM_BF16],
+                   .has_f16_dot = cpu->simd->multiply[GEMM_F16],
+                   .has_tile_registers = cpu->simd->gather_rows};
   cpu->device = (Device){.ops = &CPU_OPS, .provider = "cpu", .target = target};
   int threads = pool_thread_count(cpu->pool);
   snprintf(cpu->device.name, sizeof cpu->device.name, "CPU, %d thread%s", threads, threads == 1 ? "" : "s");

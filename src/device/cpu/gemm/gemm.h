@@ -4,7 +4,7 @@
 // The rows of A are reached through a table of pointers, one for each row and window tap. This is XNNPACK's indirect
 // convolution, which needs no im2col copy; a matmul is the case of one tap.
 //
-// A GEMM of bytes or bfloat16 takes the same path, with a word of adjacent k in the place of each float. Its sizes and
+// A GEMM of bytes or halves takes the same path, with a word of adjacent k in the place of each float. Its sizes and
 // strides here count such words.
 #ifndef TERCEL_DEVICE_CPU_GEMM_H
 #define TERCEL_DEVICE_CPU_GEMM_H
@@ -161,7 +161,7 @@ typedef struct WinogradScratch {
 bool winograd_pays(const Simd *simd, const GemmA *a, int64_t images, int64_t columns);
 // Sets the size of the boxes that cut the output evenly, with about `most_pairs` at most. Returns their pairs.
 int winograd_box(const ConvGeometry *window, int64_t images, int most_pairs, int64_t *box);
-// B has panels of float32. The block's rows are the pixels of the box, in order.
+// B has panels. The block's rows are the pixels of the box, in order.
 void winograd_multiply(const Simd *simd, Workspace *workspace, WinogradScratch *scratch, const GemmA *a, const GemmB *b,
                        const PixelBox *box, const GemmBlock *block);
 

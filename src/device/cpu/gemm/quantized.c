@@ -94,7 +94,7 @@ static void mend_rows(const Simd *simd, Workspace *workspace, const GemmA *a, Ge
 bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
                         const GemmBlock *block) {
   if (b->half) {
-    bool is_gemv = block->first_row == 0 && block->rows <= SKINNY;
+    bool is_gemv = !a->window && block->first_row == 0 && block->rows <= SKINNY;
     if (is_gemv) multiply_halves(simd, a, b, block);
     return is_gemv;
   }

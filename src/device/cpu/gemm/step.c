@@ -34,8 +34,13 @@ static DType operand_type(const Step *step) {
 }
 
 static GemmTypes gemm_types(const Step *step) {
-  DType type = operand_type(step);
-  return type == DT_F32 ? GEMM_F32 : type == DT_F64 ? GEMM_F64 : type == DT_BF16 ? GEMM_BF16 : GEMM_U8_I8;
+  switch (operand_type(step)) {
+  case DT_F32: return GEMM_F32;
+  case DT_F64: return GEMM_F64;
+  case DT_BF16: return GEMM_BF16;
+  case DT_F16: return GEMM_F16;
+  default: return GEMM_U8_I8;
+  }
 }
 
 static bool suits_depthwise(const Step *step) {
@@ -375,7 +380,7 @@ CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step)
   Tiling tiling = {.x_axis = is_depthwise ? 0 : last, .y_axis = last - 1};
   const Epilogue *epilogue = epilogue_analyze(arena, body, &tiling);
   const TileProgram *program = tile_program_compile(arena, simd, body, tiling, false, NULL);
-  static const char *const TAGS[] = {"", "_int8", "_bf16", "_f64"};
+  static const char *const TAGS[] = {"", "_int8", "_bf16", "_f16", "_f64"};
   const char *types = step->gemm.b.quant.takes_bytes && simd->multiply_nibbles ? "_int4" : TAGS[gemm_types(step)];
   const char *kind = is_depthwise ? "depthwise" : step->kind == STEP_CONV ? "conv" : "matmul";
   CpuKernel kernel = {.step = step,

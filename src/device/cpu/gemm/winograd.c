@@ -167,13 +167,14 @@ static void transform_pixels(const WinogradTask *task, const Segment *segment, p
 }
 
 static WinogradWeights weights_of(const WinogradTask *task, const Segment *segment, int column) {
-  ptrdiff_t panel = task->simd->panel, tap_size = (ptrdiff_t)task->a->k_size * panel;
-  ptrdiff_t line_size = tap_size * task->a->window->size[1];
+  ptrdiff_t size = task->b->half ? 2 : 4, row_size = task->simd->panel * size;
+  ptrdiff_t tap_size = (ptrdiff_t)task->a->k_size * row_size, line_size = tap_size * task->a->window->size[1];
   const LineTerm *term = segment->term;
-  const LooseFloat *first = task->b->data + (task->block->first_column + column) * task->b->k_size +
-                            (segment->y.first + term->first_weights * task->y.tap_step) * line_size +
-                            segment->x.first * tap_size + segment->channel * panel;
+  const char *first = (const char *)task->b->data + (task->block->first_column + column) * task->b->k_size * size +
+                      (segment->y.first + term->first_weights * task->y.tap_step) * line_size +
+                      segment->x.first * tap_size + segment->channel * row_size;
   return (WinogradWeights){.first = first,
+                           .half = task->b->half,
                            .tap_stride = task->x.tap_step * tap_size,
                            .line_stride = task->y.tap_step * line_size,
                            .factors = {term->factors[0], term->factors[1], term->factors[2]},
@@ -200,7 +201,7 @@ static void multiply_panel(const WinogradTask *task, int column) {
   WinogradWeights next = weights_of(task, &upcoming, is_last ? 0 : column + columns);
   for (int i = 0; i < WINOGRAD_SUMS; i++) {
     if (!task->k_sizes[i]) continue;
-    const LooseFloat *wanted = next.first + next.lines / 2 * next.line_stride;
+    const char *wanted = next.first + next.lines / 2 * next.line_stride;
     MicrokernelArgs args = {.a = scratch->pointers + i * task->pairs,
                             .b = scratch->weights + i * size,
                             .c = scratch->sums + i * task->pairs * task->block->stride + column,

@@ -10,10 +10,16 @@
 
 #define AMX_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,amx-tile,amx-int8,amx-bf16")))
 
+// Compilers and assemblers older than those of 2023 lack this instruction, tdpfp16ps.
+#define MULTIPLY_F16_TILES(c, a, b)                                                                                    \
+  __asm__ volatile(".byte 0xc4, 0xe2, 0x7b - 8 * " #b ", 0x5c, 0xc0 + 8 * " #c " + " #a : :)
+
 // Tiles 0 to 3 hold results, 4 and 5 rows of a, and 6 and 7 columns of b.
-#define MULTIPLY_TILES(is_bf16, c, a, b)                                                                               \
+#define MULTIPLY_TILES(types, c, a, b)                                                                                 \
   do {                                                                                                                 \
-    if (is_bf16)                                                                                                       \
+    if ((types) == GEMM_F16)                                                                                           \
+      MULTIPLY_F16_TILES(c, a, b);                                                                                     \
+    else if ((types) == GEMM_BF16)                                                                                     \
       _tile_dpbf16ps(c, a, b);                                                                                         \
     else                                                                                                               \
       _tile_dpbusd(c, a, b);                                                                                           \
@@ -29,7 +35,7 @@
 
 // `tail` holds the rows of b after its last whole tile.
 ALWAYS_INLINE AMX_TARGET void multiply_four_tiles(const MicrokernelArgs *args, ptrdiff_t row, ptrdiff_t column,
-                                                  const float *tail, bool is_bf16) {
+                                                  const float *tail, GemmTypes types) {
   bool is_tall = args->rows - row > TILE_SIDE, is_wide = args->columns - column > TILE_SIDE;
   ptrdiff_t a_stride = (ptrdiff_t)round_up(args->k_size, TILE_SIDE), c_pitch = args->c_stride * 4;
   float *upper = args->c + row * args->c_stride + column, *lower = upper + TILE_SIDE * args->c_stride;
@@ -42,15 +48,15 @@ ALWAYS_INLINE AMX_TARGET void multiply_four_tiles(const MicrokernelArgs *args, p
     const LooseFloat *b = (k + TILE_SIDE > args->k_size ? tail : args->b + k * PANEL) + column;
     _tile_loadd(4, a, a_stride * 4);
     _tile_loadd(6, b, PANEL * 4);
-    MULTIPLY_TILES(is_bf16, 0, 4, 6);
+    MULTIPLY_TILES(types, 0, 4, 6);
     if (is_wide) {
       _tile_loadd(7, b + TILE_SIDE, PANEL * 4);
-      MULTIPLY_TILES(is_bf16, 1, 4, 7);
+      MULTIPLY_TILES(types, 1, 4, 7);
     }
     if (!is_tall) continue;
     _tile_loadd(5, a + TILE_SIDE * a_stride, a_stride * 4);
-    MULTIPLY_TILES(is_bf16, 2, 5, 6);
-    if (is_wide) MULTIPLY_TILES(is_bf16, 3, 5, 7);
+    MULTIPLY_TILES(types, 2, 5, 6);
+    if (is_wide) MULTIPLY_TILES(types, 3, 5, 7);
   }
   _tile_stored(0, upper, c_pitch);
   if (is_wide) _tile_stored(1, upper + TILE_SIDE, c_pitch);
@@ -58,7 +64,7 @@ ALWAYS_INLINE AMX_TARGET void multiply_four_tiles(const MicrokernelArgs *args, p
   if (is_tall && is_wide) _tile_stored(3, lower + TILE_SIDE, c_pitch);
 }
 
-ALWAYS_INLINE AMX_TARGET void multiply_tiles(MicrokernelArgs args, bool is_bf16) {
+ALWAYS_INLINE AMX_TARGET void multiply_tiles(MicrokernelArgs args, GemmTypes types) {
   static const struct {
     uint8_t palette, unused[15];
     uint16_t row_bytes[16];
@@ -74,13 +80,14 @@ ALWAYS_INLINE AMX_TARGET void multiply_tiles(MicrokernelArgs args, bool is_bf16)
   _tile_loadconfig(&SHAPES);
   for (ptrdiff_t row = 0; row < args.rows; row += (ptrdiff_t)2 * TILE_SIDE)
     for (ptrdiff_t column = 0; column < args.columns; column += (ptrdiff_t)2 * TILE_SIDE)
-      multiply_four_tiles(&args, row, column, tail, is_bf16);
+      multiply_four_tiles(&args, row, column, tail, types);
   _tile_release();
   __asm__ volatile("" : : "r"(tail) : "memory");
 }
 
-static AMX_TARGET void multiply_byte_tiles(const MicrokernelArgs *args) { multiply_tiles(*args, false); }
-static AMX_TARGET void multiply_bf16_tiles(const MicrokernelArgs *args) { multiply_tiles(*args, true); }
+static AMX_TARGET void multiply_byte_tiles(const MicrokernelArgs *args) { multiply_tiles(*args, GEMM_U8_I8); }
+static AMX_TARGET void multiply_bf16_tiles(const MicrokernelArgs *args) { multiply_tiles(*args, GEMM_BF16); }
+static AMX_TARGET void multiply_f16_tiles(const MicrokernelArgs *args) { multiply_tiles(*args, GEMM_F16); }
 
 KERNEL void gather_rows(float *to, ptrdiff_t stride, const LooseFloat *const *rows, int count, int length) {
   for (int row = 0; row < count; row++, to += stride) {
@@ -101,6 +108,12 @@ static bool may_use_amx(void) {
                    : "D"((long)REQUEST_PERMISSION), "S"((long)TILE_DATA)
                    : "rcx", "r11", "memory");
   return status == 0;
+}
+
+static bool has_amx_fp16(void) {
+  enum { AMX_FP16 = 1 << 21 };
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & AMX_FP16;
 }
 
 #endif

@@ -136,15 +136,22 @@ const Simd *simd_avx512_bf16(void) {
 const Simd *simd_avx512_bf16(void) { return NULL; }
 #endif
 
-#if defined(BF16_TARGET) && defined(__linux__)
+#ifdef HAS_AMX_KERNELS
 #include "device/cpu/simd/amx.h"
 
+#define TILE_KERNELS                                                                                                   \
+  .multiply_bytes_by_rows = multiply_bytes_vnni, .multiply[GEMM_U8_I8] = multiply_byte_tiles,                          \
+  .multiply[GEMM_BF16] = multiply_bf16_tiles, .gather_rows = gather_rows, BYTE_KERNELS
+
+const Simd AMX_FP16_KERNELS = KERNEL_TABLE("amxfp16", .multiply[GEMM_F16] = multiply_f16_tiles, TILE_KERNELS);
+
 const Simd *simd_amx(void) {
-  static const Simd AMX_KERNELS =
-      KERNEL_TABLE("amx", .multiply_bytes_by_rows = multiply_bytes_vnni, .multiply[GEMM_U8_I8] = multiply_byte_tiles,
-                   .multiply[GEMM_BF16] = multiply_bf16_tiles, .gather_rows = gather_rows, BYTE_KERNELS);
+  static const Simd AMX_KERNELS = KERNEL_TABLE("amx", TILE_KERNELS);
   return simd_avx512_vnni() && may_use_amx() ? &AMX_KERNELS : NULL;
 }
+
+const Simd *simd_amx_fp16(void) { return simd_amx() && has_amx_fp16() ? &AMX_FP16_KERNELS : NULL; }
 #else
 const Simd *simd_amx(void) { return NULL; }
+const Simd *simd_amx_fp16(void) { return NULL; }
 #endif

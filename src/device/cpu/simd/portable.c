@@ -4,6 +4,8 @@
 #include <arm_neon.h>
 #define PANEL_VECTORS 4
 #define FUSED_DOUBLES(a, b, c) (Doubles) vfmaq_f64((float64x2_t)(c), (float64x2_t)(a), (float64x2_t)(b))
+#define FLOATS_FROM_F16(x) (Floats) vcvt_f32_f16((float16x4_t)(x))
+#define F16_FROM_FLOATS(x) vmovl_u16((uint16x4_t)vcvt_f16_f32((float32x4_t)(x)))
 #else
 #define PANEL_VECTORS 2
 #endif
@@ -99,6 +101,45 @@ KERNEL void multiply_bytes_i8mm(const MicrokernelArgs *args) {
 }
 KERNEL void multiply_bf16(const MicrokernelArgs *args) { multiply_panel(args, (WordDot){add_bf16_pairs, .passes = 1}); }
 
+// These multiply the four lower halves of each operand, or the four upper ones, and add in float32.
+ARM_DOT(add_lower_halves, "fp16fml", "fmlal %0.4s, %1.4h, %2.4h")
+ARM_DOT(add_upper_halves, "fp16fml", "fmlal2 %0.4s, %1.4h, %2.4h")
+
+// Even and odd k have sums of their own, so the registers hold half as many rows as for other words.
+VECTOR_LOOP void multiply_f16_rows(const MicrokernelArgs *args, int first, int rows, uintptr_t prefetch) {
+  Ints acc[MICRO_ROWS / 2][PANEL_VECTORS][2] = {0};
+  const LooseFloat *b = args->b;
+  for (ptrdiff_t tap = 0; tap < args->taps; tap++) {
+    const LooseWord *a[MICRO_ROWS / 2];
+    UNROLL for (int i = 0; i < rows; i++) a[i] = (const LooseWord *)args->a[tap * args->rows + first + i];
+    for (ptrdiff_t k = 0; k < args->k_size; k++, b += PANEL, prefetch += CACHE_LINE) {
+      __builtin_prefetch((const void *)prefetch, 0, 2);
+      UNROLL for (int i = 0; i < rows; i++) {
+        Ints factor;
+        __asm__("ld1r {%0.4s}, %1" : "=w"(factor) : "Q"(a[i][k])); // GCC would take a vector instruction to spread it
+        UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+          acc[i][j][0] = add_lower_halves(acc[i][j][0], factor, (Ints)load(b + j * LANES), 0);
+          acc[i][j][1] = add_upper_halves(acc[i][j][1], factor, (Ints)load(b + j * LANES), 0);
+        }
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+    if (j * LANES >= args->columns) continue;
+    float *c = args->c + (first + i) * args->c_stride + j * LANES;
+    Floats sums = (Floats)vpaddq_f32((float32x4_t)acc[i][j][0], (float32x4_t)acc[i][j][1]);
+    store(c, args->accumulate ? sums + load(c) : sums);
+  }
+}
+
+KERNEL void multiply_f16(const MicrokernelArgs *args) {
+  size_t fetched = 0;
+  int first = 0;
+  for (; first + MICRO_ROWS / 2 <= args->rows; first += MICRO_ROWS / 2)
+    multiply_f16_rows(args, first, MICRO_ROWS / 2, next_prefetch(args, &fetched));
+  for (; first < args->rows; first++) multiply_f16_rows(args, first, 1, next_prefetch(args, &fetched));
+}
+
 // A nibble is the same number as a signed byte.
 KERNEL void multiply_nibbles_dotprod(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a,
                                      const QuantPanel *b) {
@@ -114,11 +155,19 @@ const Simd *simd_dotprod(void) {
   return getauxval(AT_HWCAP) & DOT_PRODUCT ? &DOT_KERNELS : NULL;
 }
 
+const Simd *simd_fhm(void) {
+  enum { HALF_PRODUCTS = 1 << 23 };
+  static const Simd HALF_KERNELS = KERNEL_TABLE("fhm", .multiply[GEMM_U8_I8] = multiply_bytes_dotprod,
+                                                .multiply[GEMM_F16] = multiply_f16, NIBBLE_KERNELS);
+  return simd_dotprod() && getauxval(AT_HWCAP) & HALF_PRODUCTS ? &HALF_KERNELS : NULL;
+}
+
 const Simd *simd_i8mm(void) {
   enum { I8MM_AND_BF16 = 3 << 13 };
-  static const Simd MIXED_KERNELS = KERNEL_TABLE("i8mm", .multiply[GEMM_U8_I8] = multiply_bytes_i8mm,
-                                                 .multiply[GEMM_BF16] = multiply_bf16, NIBBLE_KERNELS);
-  return (getauxval(AT_HWCAP2) & I8MM_AND_BF16) == I8MM_AND_BF16 ? &MIXED_KERNELS : NULL;
+  static const Simd MIXED_KERNELS =
+      KERNEL_TABLE("i8mm", .multiply[GEMM_U8_I8] = multiply_bytes_i8mm, .multiply[GEMM_BF16] = multiply_bf16,
+                   .multiply[GEMM_F16] = multiply_f16, NIBBLE_KERNELS);
+  return simd_fhm() && (getauxval(AT_HWCAP2) & I8MM_AND_BF16) == I8MM_AND_BF16 ? &MIXED_KERNELS : NULL;
 }
 #endif
 #endif

@@ -100,8 +100,9 @@ typedef struct WinogradPixels {
 
 // A tap's weights are the sum over `lines` panels of [channels, panel], each times its factor.
 typedef struct WinogradWeights {
-  const LooseFloat *first;
-  ptrdiff_t tap_stride, line_stride;
+  const char *first;
+  DType half;                        // or DT_NONE for float32
+  ptrdiff_t tap_stride, line_stride; // in bytes
   float factors[3];
   int lines, taps, channels, vectors;
   float *to[WINOGRAD_SUMS]; // [channels, vectors]
@@ -168,10 +169,10 @@ typedef struct CellArgs {
   float *products;
 } CellArgs;
 
-// The operand types of a GEMM. In GEMM_U8_I8 and GEMM_BF16 each 32-bit element of a and b is a word of adjacent k. The
-// first gives int32 sums, which are exact and wrap around rather than saturate, and the second float32. In GEMM_F64 an
+// The operand types of a GEMM. With bytes and halves, each 32-bit element of a and b is a word of adjacent k. Bytes
+// give int32 sums, which are exact and wrap around rather than saturate, and halves give float32. In GEMM_F64 an
 // element takes the place of two floats, and b is a dense panel.
-typedef enum GemmTypes { GEMM_F32, GEMM_U8_I8, GEMM_BF16, GEMM_F64, GEMM_TYPES_COUNT } GemmTypes;
+typedef enum GemmTypes { GEMM_F32, GEMM_U8_I8, GEMM_BF16, GEMM_F16, GEMM_F64, GEMM_TYPES_COUNT } GemmTypes;
 
 // Microkernels on tile registers take one tap, whose rows follow one another from a[0] and are filled up with zeros to
 // a multiple of this. Both a and c have room for a multiple of as many rows, and b is a dense panel.
@@ -259,7 +260,7 @@ typedef struct Simd {
   // Writes a tile's columns one after another. It has 2 to MOST_PLANES rows of at least a vector, and `size` is 1 or 4.
   void (*interleave_planes)(char *to, const CpuTile *planes, int size);
 
-  void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args); // that for bfloat16 may be NULL
+  void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args); // those for halves may be NULL
   // NULL unless the microkernels for words use tile registers. Copies `length` words of each row.
   void (*gather_rows)(float *to, ptrdiff_t stride, const LooseFloat *const *rows, int count, int length);
   // These three are NULL but on x86 without VNNI.
@@ -291,14 +292,22 @@ typedef struct Simd {
 } Simd;
 
 // Each gives NULL if this processor lacks the instructions.
+const Simd *simd_amx_fp16(void);
 const Simd *simd_amx(void);
 const Simd *simd_avx512_bf16(void);
 const Simd *simd_avx512_vnni(void);
 const Simd *simd_avx512(void);
 const Simd *simd_avx_vnni(void);
 const Simd *simd_avx2(void);
-const Simd *simd_i8mm(void); // these two exist only on Linux for AArch64
+const Simd *simd_i8mm(void); // these three exist only on Linux for AArch64
+const Simd *simd_fhm(void);
 const Simd *simd_dotprod(void);
 const Simd *simd_portable(void);
+
+// Compilers know AMX from GCC 11 and Clang 12 on.
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAS_AMX_KERNELS
+extern const Simd AMX_FP16_KERNELS; // which the tests run on an emulator
+#endif
 
 #endif

@@ -3,6 +3,7 @@
 #define TERCEL_DEVICE_CPU_SIMD_WINOGRAD_H
 
 #include "device/cpu/simd/gemm.h"
+#include "device/cpu/simd/math.h"
 
 VECTOR_LOOP void transform_pixel_vector(const WinogradPixels *args, const LooseFloat *(*pixels)[WINOGRAD_SUMS],
                                         int taps, int lines, ptrdiff_t channel, int count, ptrdiff_t to) {
@@ -51,17 +52,24 @@ KERNEL void transform_pixels(const WinogradPixels *args) {
     transform_pixels_by_lines(args, 1);
 }
 
-VECTOR_LOOP void transform_weights_of(WinogradWeights args, int taps) {
+VECTOR_LOOP Floats load_weights(const char *from, DType half) {
+  if (!half) return load(from);
+  Bits bits = (Bits)load_sized(from, 2);
+  return half == DT_BF16 ? (Floats)(bits << 16) : floats_from_f16(bits);
+}
+
+VECTOR_LOOP void transform_weights_of(WinogradWeights args, int taps, DType half) {
   ptrdiff_t width = (ptrdiff_t)args.vectors * LANES;
   for (ptrdiff_t k = 0; k < args.channels; k++) {
     for (ptrdiff_t column = 0; column < width; column += LANES) {
-      const LooseFloat *from = args.first + k * PANEL + column;
+      const char *from = args.first + (k * PANEL + column) * (half ? 2 : 4);
       Floats g[3];
-      UNROLL for (int i = 0; i < taps; i++) g[i] = load(from + i * args.tap_stride) * args.factors[0];
+      UNROLL for (int i = 0; i < taps; i++) g[i] = load_weights(from + i * args.tap_stride, half) * args.factors[0];
       UNROLL for (int line = 1; line < 3; line++) {
         if (line >= args.lines) break;
         UNROLL for (int i = 0; i < taps; i++) {
-          g[i] = fused(load(from + line * args.line_stride + i * args.tap_stride), splat(args.factors[line]), g[i]);
+          g[i] = fused(load_weights(from + line * args.line_stride + i * args.tap_stride, half),
+                       splat(args.factors[line]), g[i]);
         }
       }
       ptrdiff_t to = k * width + column;
@@ -77,13 +85,26 @@ VECTOR_LOOP void transform_weights_of(WinogradWeights args, int taps) {
   }
 }
 
-KERNEL void transform_weights(const WinogradWeights *args) {
+VECTOR_LOOP void transform_weights_by_taps(const WinogradWeights *args, DType half) {
   if (args->taps == 3)
-    transform_weights_of(*args, 3);
+    transform_weights_of(*args, 3, half);
   else if (args->taps == 2)
-    transform_weights_of(*args, 2);
+    transform_weights_of(*args, 2, half);
   else
-    transform_weights_of(*args, 1);
+    transform_weights_of(*args, 1, half);
+}
+
+KERNEL void transform_weights(const WinogradWeights *args) {
+#ifdef SMALL_CODE
+  transform_weights_by_taps(args, args->half);
+#else
+  if (args->half == DT_F16)
+    transform_weights_by_taps(args, DT_F16);
+  else if (args->half)
+    transform_weights_by_taps(args, DT_BF16);
+  else
+    transform_weights_by_taps(args, DT_NONE);
+#endif
 }
 
 KERNEL void transform_sums(const WinogradSums *shared) {
