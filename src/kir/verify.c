@@ -48,7 +48,7 @@ static KirType operand_type(const Verifier *v, int place) {
 
 static void check_map(const Verifier *v, const KirTensorMap *map) {
   require(v, v->target->has_tma, "a target with tensor maps");
-  require(v, in_range(map->rank, map->is_im2col ? 4 : 1, KIR_MAX_MAP_RANK), "a tensor map's rank to fit");
+  require(v, in_range(map->rank, map->is_im2col ? 3 : 1, KIR_MAX_MAP_RANK), "a tensor map's rank to fit");
   for (int axis = 0; axis < (map->is_im2col ? 2 : map->rank); axis++)
     require(v, in_range(map->box[axis], 1, map->is_im2col && axis ? 1024 : 256), "a box within the hardware's limits");
   int row_bytes = map->box[0] * dtype_size(map->type);

@@ -336,9 +336,10 @@ CudaResult cuTensorMapEncodeIm2col(CudaTensorMap *map, CudaEnum type, uint32_t r
                                    uint32_t pixels, const uint32_t *steps, CudaEnum interleave, CudaEnum swizzle,
                                    CudaEnum promotion, CudaEnum fill) {
   ENTER(FALLIBLE);
-  NEED(rank == 4 && pixels - 1 < 1024);
-  for (int axis = 0; axis < 2; axis++) {
-    NEED(lower[axis] == (signed char)lower[axis] && upper[axis] == (signed char)upper[axis]);
+  NEED(rank >= 3 && rank <= 5 && pixels - 1 < 1024);
+  int reach = 1 << (16 / (rank - 2) - 1);
+  for (uint32_t axis = 0; axis < rank - 2; axis++) {
+    NEED(lower[axis] >= -reach && lower[axis] < reach && upper[axis] >= -reach && upper[axis] < reach);
     NEED((int64_t)sizes[axis + 1] + upper[axis] > lower[axis]);
   }
   return encode(map,

@@ -207,9 +207,10 @@ def test_taps_are_summed_in_float16_unless_they_could_overflow(tmp_path, weight,
     [
         ("sm_90", "conv_wgmma", conv([(2, 128, 5, 6, 7)], (64, 128, 3, 3, 3), strides=[2, 1, 1], pads=[1] * 6)),
         ("sm_80", "conv_halo", conv([(2, 24, 9, 30, 31)], (16, 24, 3, 3, 3), dilations=[2, 1, 1], pads=[2, 1, 1] * 2)),
+        ("sm_90", "conv_wgmma", conv([(2, 128, 1500)], (64, 128, 3), dilations=[300], pads=[600, 0])),
     ],
 )
-def test_volumes_reach_each_loader(tmp_path, target, kind, case):
+def test_volumes_and_long_dilations_reach_each_loader(tmp_path, target, kind, case):
     assert kernels(tmp_path, case, target)[-1]["name"].startswith(kind)
     for backend in (target, *gpu_backends()):
         succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--rtol=0", "--atol=0"))

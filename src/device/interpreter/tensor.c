@@ -22,7 +22,7 @@ static int row_bytes_of(const KirTensorMap *map) { return map->box[0] * dtype_si
 static int im2col_range(const KirTensorMap *map) { return 1 << 16 / kir_im2col_axes(map); }
 
 static void check_im2col(MapCheck check, const KirTensorMap *map, const TensorView *view) {
-  require_within(check, "the rank", map->rank, 4, KIR_MAX_MAP_RANK, 1);
+  require_within(check, "the rank", map->rank, 3, KIR_MAX_MAP_RANK, 1);
   require_within(check, "the count of channels", map->box[0], 1, MAX_BOX, 1);
   require_within(check, "the count of pixels", map->box[1], 1, MAX_PIXELS, 1);
   int reach = im2col_range(map) / 2;

@@ -162,11 +162,11 @@ static void print_tma_load(PtxPrinter *p) {
   const char *tile = ptx_shared_address(p, 0), *barrier = ptx_shared_address(p, 1);
   int64_t multicast = instruction->attributes.tma.multicast_mask;
   bool evicts_first = instruction->attributes.tma.evicts_first;
-  static const char *const OFFSETS[] = {"", [2] = ", {%h0, %h1}", ", {%h0, %h1, %h2}"};
+  static const char *const OFFSETS[] = {"", ", {%h0}", ", {%h0, %h1}", ", {%h0, %h1, %h2}"};
+  static const char *const NARROWINGS[] = {"", "cvt.u16.u32 %h0, $5", "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7",
+                                           "cvt.u16.u32 %h0, $7; cvt.u16.u32 %h1, $8; cvt.u16.u32 %h2, $9"};
   int axes = kir_im2col_axes(map);
-  if (axes)
-    ptx_emit(p, axes == 2 ? "cvt.u16.u32 %h0, $6; cvt.u16.u32 %h1, $7"
-                          : "cvt.u16.u32 %h0, $7; cvt.u16.u32 %h1, $8; cvt.u16.u32 %h2, $9");
+  if (axes) ptx_emit(p, NARROWINGS[axes]);
   ptx_emit(p,
            "cp.async.bulk.tensor.$?d.shared::$?.global$?.mbarrier::complete_tx::bytes$?$? $?, "
            "[%map#{tma.map}, $?], $?$?$?$?",

@@ -4,7 +4,7 @@
 #include "kernels/gemm/loader/batch_axes.h"
 #include "kernels/primitives/mbarrier.h"
 
-enum { MAX_2D_CORNER = 127, MAX_3D_CORNER = 15, MAX_TRAVERSAL_STRIDE = 8, BOTH_CTAS = 3 };
+enum { CORNER_BITS = 16, MAX_TRAVERSAL_STRIDE = 8, BOTH_CTAS = 3 };
 
 static bool is_batched(const GemmProblem *problem, const Matrix *matrix) {
   return dim_uses(matrix->offset, problem->step->body.axes[0].variable);
@@ -21,12 +21,19 @@ static Dim upper_corner(const ConvAxis *axis) {
   return dim_sub(dim_plus(dim_times(dim_plus(axis->outputs, -1), axis->stride), 1 - axis->pad), axis->size);
 }
 
+// The spatial axes of the image's map. They share the bits of a window's reach, so a signal in one row has only one.
+static int sides_of(const Image *image) {
+  const ConvAxis *down = &image->axes[CONV_Y];
+  bool is_row = dim_is(down->size, 1) && dim_is(down->outputs, 1) && down->taps == 1 && !down->pad;
+  return is_row && image->first_axis == CONV_Y ? 1 : CONV_AXES - image->first_axis;
+}
+
 // A box may run on into the next group's channels, but no wgmma may read those.
 static bool image_fits(const GemmProblem *problem) {
   const Image *image = &problem->step->gemm.image;
   if (!dim_is_const(image->channels)) return false;
-  int most = image->first_axis == CONV_Z ? MAX_3D_CORNER : MAX_2D_CORNER;
-  for (const ConvAxis *axis = image->axes + image->first_axis; axis < image->axes + CONV_AXES; axis++) {
+  int most = (1 << (CORNER_BITS / sides_of(image) - 1)) - 1;
+  for (const ConvAxis *axis = image->axes + CONV_AXES - sides_of(image); axis < image->axes + CONV_AXES; axis++) {
     if (axis->stride > MAX_TRAVERSAL_STRIDE || axis->pad > most || axis->pad < 0) return false;
     if ((int64_t)(axis->taps - 1) * axis->dilation > most) return false;
     Dim origin = upper_corner(axis);
@@ -66,7 +73,7 @@ static int image_map(const GemmProblem *problem, int pixels) {
   const Step *step = problem->step;
   const Image *image = &step->gemm.image;
   int size = dtype_size(problem->type);
-  int sides = CONV_AXES - image->first_axis;
+  int sides = sides_of(image);
   KirTensorMap code = {
       .rank = sides + 2, .box = {problem->tile_k, pixels}, .swizzle_bytes = K_TILE_BYTES, .is_im2col = true};
   const TileConfig *config = &problem->config;
@@ -218,7 +225,7 @@ void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   locate_in_window(problem, k_tile, &number, &load.coordinates[0]);
   load.coordinates[0] = k_add(k, load.coordinates[0], tma_group_channel(problem, tile));
   ImagePosition tap = gemm_window_tap(problem, number, dim_const(1));
-  int sides = CONV_AXES - step->gemm.image.first_axis;
+  int sides = sides_of(&step->gemm.image);
   for (int side = 0; side < sides; side++) {
     load.coordinates[1 + side] = corner.at[CONV_X - side];
     load.im2col_offsets[side] = tap.at[CONV_X - side];
