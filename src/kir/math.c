@@ -363,6 +363,18 @@ static Val erf_double(KirBuilder *k, Val size) {
   return k_select(k, k_binary(k, KIR_LT, like(k, size, 6), size), one, with(k, KIR_NAN_MIN, result, 1));
 }
 
+// Beside 1, only the absolute error of erf counts, so one polynomial serves all sizes.
+Val k_one_plus_erf(KirBuilder *k, Val x, double scale) {
+  // log2(1 - erf(x)) / x up to x = 4.
+  double terms[] = {-1.62790859,     -0.918416396,   -0.1484816,     0.0282536406,
+                    -0.000774573452, -0.00148948269, 0.000445522605, -4.53607284e-05};
+  double power = 1;
+  for (int i = 0; i < COUNT_OF(terms); i++) terms[i] *= power *= scale;
+  Val size = magnitude(k, x);
+  Val exponent = k_mul(k, polynomial(k, with(k, KIR_MIN, size, 4 / scale), terms, COUNT_OF(terms)), size);
+  return with(k, KIR_ADD, with_sign_of(k, k_sub(k, like(k, x, 1), k_unary(k, KIR_FAST_EXP2, exponent)), x), 1);
+}
+
 Val k_erf(KirBuilder *k, Val x) {
   Val size = magnitude(k, x);
   Val result = format_of(k, x) == &SINGLE ? erf_single(k, size) : erf_double(k, size);

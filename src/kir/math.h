@@ -15,6 +15,7 @@ Val k_sin(KirBuilder *k, Val x);
 Val k_cos(KirBuilder *k, Val x);
 Val k_tanh(KirBuilder *k, Val x);
 Val k_erf(KirBuilder *k, Val x);
+Val k_one_plus_erf(KirBuilder *k, Val x, double scale); // of scale * x, in float32; the scale is from 2^-8 to 1
 Val k_sigmoid(KirBuilder *k, Val x);
 Val k_pow(KirBuilder *k, Val x, Val y);
 Val k_fmod(KirBuilder *k, Val x, Val y); // exact

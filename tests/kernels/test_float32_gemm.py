@@ -1,6 +1,7 @@
 """float32 products that run on tensor cores in split passes keep float32's accuracy, range and special values."""
 
 import json
+import math
 import re
 
 import numpy as np
@@ -222,3 +223,22 @@ def test_small_integers_stay_exact_on_cooperative_matrices(pattern, target, tmp_
 def test_only_cards_that_gain_split_float32(target, generator, tmp_path):
     (tmp_path / "model.onnx").write_bytes(product_cases.serialized(*product_cases.linear(2048, 1024, 512)))
     assert kernel_name(target, tmp_path).startswith(f"matmul_{generator}_")
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "plain_32"])
+def test_one_plus_erf_is_within_two_last_places_of_one(backend, tmp_path):
+    x = np.float32([*np.linspace(-7, 7, 4001), 1e-30, -1e30, 1e30, np.inf, -np.inf, np.nan])
+    nodes = [node("Div", ["x", "root"], ["d"]), node("Erf", ["d"], ["e"]), node("Add", ["e", "one"], ["y"])]
+    root = np.float32(2**0.5)
+    (tmp_path / "model.onnx").write_bytes(
+        product_cases.serialized(nodes, [{"x": x}], {"root": root, "one": np.float32(1)})
+    )
+    np.save(tmp_path / "x.npy", x)
+    succeeded(
+        on_backend(
+            backend, "run", tmp_path / "model.onnx", f"--input=x={tmp_path / 'x.npy'}", f"--output-dir={tmp_path}"
+        )
+    )
+    y = np.load(tmp_path / "y.npy")
+    np.testing.assert_allclose(y, [1 + math.erf(float(value) / float(root)) for value in x], rtol=0, atol=2**-22)
+    assert not y[x < -6].any() and (y[x > 6] == 2).all()

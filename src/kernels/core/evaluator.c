@@ -2,6 +2,7 @@
 #include "kernels/core/evaluator.h"
 
 #include "kernels/primitives/requantize.h"
+#include "kir/math.h"
 
 // What an expression or index depends on.
 typedef struct Dependence {
@@ -432,6 +433,16 @@ static const Expr *small_factor(const Expr *product, const Expr **other) {
   return NULL;
 }
 
+// The same for a product or a quotient. It returns the factor's value, or 1.
+static double small_scale(const Expr *expr, const Expr **other) {
+  const Expr *factor = small_factor(expr, other), *divisor = expr->operands[1];
+  if (factor) return factor->literal.real;
+  if (!is_map(expr, MAP_DIV) || divisor->kind != EXPR_LITERAL) return 1;
+  if (!(divisor->literal.real >= 1 && divisor->literal.real < 0x1p8)) return 1;
+  *other = expr->operands[0];
+  return 1 / divisor->literal.real;
+}
+
 // The tanh or erf to which the expression adds 1, or NULL.
 static const Expr *raised_sigmoid(const Expr *sum) {
   for (int side = 0; side < 2 && is_map(sum, MAP_ADD); side++) {
@@ -466,11 +477,9 @@ static Val relaxed_pair(Evaluator *e, const Expr *expr, int element) {
   }
   if (expr->op == MAP_MUL) return relaxed_gelu(e, expr, element);
   if (expr->op == MAP_ERF && e->relaxed) {
-    const Expr *x = expr->operands[0], *factor = small_factor(x, &x), *divisor = x->operands[1];
-    bool divides = !factor && is_map(x, MAP_DIV) && divisor->kind == EXPR_LITERAL && divisor->literal.real >= 1 &&
-                   divisor->literal.real < 0x1p8;
-    double scale = factor ? factor->literal.real : divides ? 1 / divisor->literal.real : 1;
-    return element_relaxed_erf(k, value_of(e, divides ? x->operands[0] : x, element), scale);
+    const Expr *x = expr->operands[0];
+    double scale = small_scale(x, &x);
+    return element_relaxed_erf(k, value_of(e, x, element), scale);
   }
   if (expr->op == MAP_ROUND) return k_unary(k, KIR_ROUND, before_rounding(e, expr->operands[0], element));
   if (expr->op == MAP_DIV && is_map(expr->operands[1], MAP_SQRT)) {
@@ -491,6 +500,12 @@ static Val map(Evaluator *e, const Expr *expr, int element) {
   Val fused =
       (e->relaxed || expr->sums_window) && register_type(expr->type) == KIR_F32 ? relaxed_pair(e, expr, element) : 0;
   if (fused) return fused;
+  const Expr *curve = e->relaxed || expr->type != DT_F32 ? NULL : raised_sigmoid(expr);
+  if (curve && curve->op == MAP_ERF) {
+    const Expr *x = curve->operands[0];
+    double scale = small_scale(x, &x);
+    return k_one_plus_erf(e->gen->k, value_of(e, x, element), scale);
+  }
   Val operands[3] = {0};
   int arity = map_op_arity(expr->op);
   for (int i = 0; i < arity; i++) operands[i] = value_of(e, expr->operands[i], element);
@@ -540,6 +555,19 @@ void evaluator_preload(Evaluator *e, const Point *point, Preload which) {
     if (e->body->exprs.items[i]->kind != EXPR_LOAD || dependence.on_accumulator) continue;
     if (which == PRELOAD_WEIGHTS && dependence.on_data) continue;
     for (int element = 0; element < e->width; element++) value_of(e, e->body->exprs.items[i], element);
+  }
+}
+
+void evaluator_prefetch(Evaluator *e, const Point *point) {
+  double points = 1;
+  for (int axis = 0; axis < e->body->axis_count; axis++) points *= (double)dim_hint(e->body->axes[axis].extent);
+  move_to(e, point);
+  for (int i = 0; i < e->body->exprs.count; i++) {
+    const Expr *load = e->body->exprs.items[i];
+    const VectorIndex *at = &e->facts[i].index;
+    if (load->kind != EXPR_LOAD || load->mask || at->dependence.on_data || at->run < e->width) continue;
+    if ((double)dim_hint(load->buffer->count) < points) continue;
+    k_prefetch(e->gen->k, gen_element(e->gen, load->buffer, index_at(e, at->index, 0)), access_mask(e, load, 0));
   }
 }
 

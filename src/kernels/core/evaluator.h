@@ -50,6 +50,8 @@ void evaluator_set_reduced(Evaluator *evaluator, const Expr *reduce, ValVector v
 // Issues the loads that depend on no accumulator or reduction.
 void evaluator_preload(Evaluator *evaluator, const Point *point, Preload which);
 void evaluator_store(Evaluator *evaluator, const Point *point, const Store *store, Val mask);
+// Brings into L2 what the point loads of tensors as large as the result, such as a residual.
+void evaluator_prefetch(Evaluator *e, const Point *point);
 Val evaluator_store_index(Evaluator *evaluator, const Point *point, const Store *store); // of the first element
 
 // Loads cached inside a loop or branch must be forgotten at its end: take a mark before it, and pass that afterwards.

@@ -27,6 +27,7 @@ void split_add_partial(KirBuilder *k, Var totals, Var partial, int count);
 // ---- Parts in float16 ----
 
 enum { MAX_SPLIT_WORDS = 16 }; // of A, that a thread holds of 16 rows of a k-tile
+enum { MAX_SPAN = 2 };         // the k-tiles that may share a scale
 
 // Each row's few elements get a power of two of their own, which brings the largest to the top of float16's range.
 typedef struct ScaledRow {
@@ -40,7 +41,7 @@ ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, 
 SplitFloat split_into_halves(KirBuilder *k, Val scale, Val first, Val second); // each word holds the parts of both
 
 typedef struct SplitFragments {
-  SplitFloat words[MAX_SPLIT_WORDS / 2];
+  SplitFloat words[MAX_SPAN * MAX_SPLIT_WORDS / 2];
   Val units[2]; // of the thread's two rows
 } SplitFragments;
 

@@ -164,11 +164,23 @@ static void preload(const Accumulators *acc, Val first_chunk, int count, Preload
   }
 }
 
+void accumulators_prefetch(const Accumulators *acc, Val first_chunk, int count) {
+  // Ping-pong hides the latency of its epilogues already.
+  if (acc->epilogue.width < 4 || acc->problem->config.wgmma.is_ping_pong) return;
+  for (int chunk = 0; chunk < count; chunk++) {
+    Point point = locate(acc, k_plus(acc->problem->gen->k, first_chunk, chunk), 0);
+    evaluator_prefetch(acc->epilogue.evaluator, &point);
+  }
+}
+
 void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, Preload which) {
   const Body *body = &acc->problem->step->body;
   int loads = 0;
   for (int i = 0; i < body->exprs.count; i++) loads += body->exprs.items[i]->kind == EXPR_LOAD;
-  if (count * acc->chunk * MAX(loads, 2) <= 2 * EARLY_VALUES) preload(acc, first_chunk, count, which);
+  if (count * acc->chunk * MAX(loads, 2) <= 2 * EARLY_VALUES)
+    preload(acc, first_chunk, count, which);
+  else if (which == PRELOAD_ALL && config_uses_wgmma(&acc->problem->config))
+    accumulators_prefetch(acc, first_chunk, count);
   if (which == PRELOAD_ALL) find_moments(acc);
 }
 

@@ -57,6 +57,7 @@ bool accumulators_can_transpose_quads(const GemmProblem *problem); // and whethe
 void accumulators_transpose_pairs(Accumulators *acc);              // likewise runs of 4, within each pair of lanes
 // Issues the epilogue's loads for these chunks, if they are few enough to wait in registers.
 void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, Preload which);
+void accumulators_prefetch(const Accumulators *acc, Val first_chunk, int count); // only brings the large ones into L2
 // Runs the epilogue on consecutive chunks. Without `values`, it takes the thread's own accumulators from chunk 0 on.
 void accumulators_finish(const Accumulators *acc, Val first_chunk, int count, const ValVector *values);
 // The same for all of a tile on mma.sync, after any sliced-K and split-K. `warp_k` and `split` say which part of K this

@@ -13,6 +13,7 @@
 #include "kernels/cost/gemm.h"
 
 enum { MANY_ACCUMULATORS = 128, REGISTERS_FOR_TWO = 232, REGISTERS_FOR_THREE = 160 };
+enum { MOST_LONE_K_TILES = 3, LEAST_STAGGERED_AREA = 128 * 128 };
 // These leave 56 to the warps that split B.
 enum { SPLIT_REGISTERS_FOR_ONE = 200, SPLIT_REGISTERS_FOR_TWO = 224, SPLIT_REGISTERS_FOR_THREE = 152 };
 
@@ -109,10 +110,26 @@ static void produce(const WgmmaPipeline *p) {
   pipeline_await_peer(p);
 }
 
+// Consumers that share a tile take its last k-tiles one after another, so that the epilogue of each overlaps with the
+// wgmma of the others. Returns how many k-tiles that is. Two stages remain for the loads to run ahead.
+static int lone_k_tiles(const WgmmaPipeline *p) {
+  const TileConfig *config = p->config;
+  if (config->warps_m < 2 || config->wgmma.is_stream_k || config->split_k > 1) return 0;
+  // A smaller tile waits for its loads, which need all the stages.
+  if (config->tile_m * config->tile_n < LEAST_STAGGERED_AREA && !config->wgmma_halo.width) return 0;
+  return dim_low(p->k_tiles) < config->stages ? 0 : MAX(MIN(MOST_LONE_K_TILES, config->stages - 2), 0);
+}
+
 // One wgmma group stays in flight, so each iteration releases the stage of the one before it.
 static void multiply_k_tiles(const WgmmaPipeline *p, const TileWork *work, Val first, Val end, int steps) {
   KirBuilder *k = p->k;
   Val k_tile = k_for(k, first, end, k_int(k, 1)), iteration = k_add(k, work->iteration_0, k_tile);
+  if (lone_k_tiles(p)) {
+    k_if(k, k_both(k, k_with(k, KIR_NE, p->consumer, 0),
+                   k_binary(k, KIR_EQ, k_tile, k_plus(k, work->end, -lone_k_tiles(p)))));
+    k_named_barrier_sync(k, p->consumer, 2 * WARPGROUP_THREADS);
+    k_end(k);
+  }
   mbarrier_wait(&p->full, iteration);
   k_do(k, KIR_WGMMA_FENCE);
   p->stages->multiply(p, k_tile, iteration, steps);
@@ -138,6 +155,11 @@ static void multiply_tile(const WgmmaPipeline *p, Val tile_index) {
   multiply_k_tiles(p, &work, work.first, whole, pipeline_k_steps(p));
   if (whole != work.end) multiply_k_tiles(p, &work, k_binary(k, KIR_MAX, whole, work.first), work.end, last_steps);
   if (p->config->wgmma.is_ping_pong) mbarrier_release(&p->mma_turn, tile_index, 0);
+  if (lone_k_tiles(p)) {
+    k_if(k, k_with(k, KIR_NE, p->consumer, p->consumers - 1));
+    k_named_barrier_arrive(k, k_plus(k, p->consumer, 1), 2 * WARPGROUP_THREADS);
+    k_end(k);
+  }
   pipeline_drain(p, k_add(k, work.iteration_0, work.end));
 }
 
@@ -187,8 +209,8 @@ static void consume(WgmmaPipeline *p, Val consumer) {
     gen_await_inputs(p->problem->gen);
     gen_report_clock(p->problem->gen);
   }
-  bool preloads =
-      !config_splits_float32(config) || (wgmma_fp32_sums(config) <= 2 * MAX_SPLIT_SUMS / 3 && p->consumers < 3);
+  int most_sums = gemm_has_split_weights(p->problem) && wgmma_halves_span(config) > 1 ? 64 : 96; // beside the loads
+  bool preloads = !config_splits_float32(config) || (wgmma_fp32_sums(config) <= most_sums && p->consumers < 3);
   TileOrigin tile;
   Val tile_index = pipeline_begin_tiles(p, config->wgmma.is_ping_pong ? consumer : k_int(k, 0),
                                         config->wgmma.is_ping_pong ? 2 : 1, &tile);
@@ -199,7 +221,10 @@ static void consume(WgmmaPipeline *p, Val consumer) {
     if (preloads) accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_WEIGHTS);
     gen_await_inputs(p->problem->gen);
   }
-  if (preloads) accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_ALL);
+  if (preloads)
+    accumulators_preload(&p->acc, first_chunk, own_chunks, PRELOAD_ALL);
+  else
+    accumulators_prefetch(&p->acc, first_chunk, own_chunks);
   gen_report_clock(p->problem->gen);
   if (p->quant)
     wgmma_quant_multiply_tile(p, tile_index, column);

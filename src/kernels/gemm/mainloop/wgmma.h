@@ -106,12 +106,18 @@ void wgmma_halves_split_patch(const WgmmaPipeline *p, Val thread, Val iteration)
 void wgmma_halves_multiply_tile(const WgmmaPipeline *p, Val tile_index);
 // The registers of a thread's totals and partial sums: the most that fit, and the most that need no setmaxnreg.
 enum { MAX_SPLIT_SUMS = 144, MAX_HALVES_SUMS = 192, FEW_SPLIT_SUMS = 32, MAX_PARTIAL_COLUMNS = 160 };
-// A wider tile takes its partial sums in two pieces, one after the other.
+// A wider tile takes its partial sums in pieces, one after the other.
 static inline int wgmma_fp32_partial_columns(const TileConfig *config) {
-  return config->tile_n / (config->tile_n > MAX_PARTIAL_COLUMNS ? 2 : 1);
+  int pieces = config->tile_n <= MAX_PARTIAL_COLUMNS ? 1 : config->tile_n <= MAX_HALVES_SUMS ? 2 : 4;
+  return config->tile_n / pieces;
 }
 static inline int wgmma_fp32_sums(const TileConfig *config) {
   return (config->tile_m / config->warps_m / WGMMA_M * config->tile_n + wgmma_fp32_partial_columns(config)) / 2;
+}
+// The k-tiles that a consumer takes at once, if there are stages and registers for them.
+static inline int wgmma_halves_span(const TileConfig *config) {
+  bool has_registers = wgmma_fp32_sums(config) <= (config->warps_m == 3 ? 96 : 160);
+  return has_registers && !config->wgmma_halo.width && config->stages >= 2 * MAX_SPAN ? MAX_SPAN : 1;
 }
 // Whether the consumers of a halo need no registers from the spare warps, which can then split faster.
 static inline bool wgmma_halves_has_spare_registers(const TileConfig *config) {

@@ -71,26 +71,27 @@ void wgmma_halves_split_patch(const WgmmaPipeline *p, Val thread, Val iteration)
   split_runs(p, thread, iteration, k_int(k, whole), pixels - whole);
 }
 
-// The three passes on a block of rows and one k-tile of split weights, whose sums are then added to the totals. A lies
-// in `fragments`, or else in the layout of split weights at `a_tile`.
+// The three passes on a block of rows and `span` k-tiles of split weights, whose sums are then added to the totals. A
+// lies in `fragments`, or else in the layout of split weights at `a_tile`.
 static void multiply_block(const WgmmaPipeline *p, Var partial, int block, const SplitFragments *fragments, Val a_tile,
-                           Val b_tile) {
+                           const Val *b_tiles, int span) {
   KirBuilder *k = p->k;
-  int columns = wgmma_fp32_partial_columns(p->config), steps = pipeline_k_steps(p) / 2;
+  int columns = wgmma_fp32_partial_columns(p->config), tile_steps = pipeline_k_steps(p) / 2, steps = span * tile_steps;
   for (int first = 0; first < p->config->tile_n; first += columns) {
     k_do(k, KIR_WGMMA_FENCE);
     for (int i = 0; i < 3 * steps; i++) {
-      int pass = i / steps, step = i % steps;
+      int pass = i / steps, step = i % steps, b_vectors = 2 * (step % tile_steps) + (pass == 1);
       Val a[4];
       for (int word = 0; !a_tile && word < 4; word++)
         a[word] = pass == 0 ? fragments->words[4 * step + word].correction : fragments->words[4 * step + word].high;
-      k_wgmma(k, (Wgmma){.accumulators = partial,
-                         .type = DT_F16,
-                         .n = columns,
-                         .a_registers = a_tile ? NULL : a,
-                         .a_tile = a_tile ? k_plus(k, a_tile, (int64_t)(2 * step + (pass == 0)) * WGMMA_K_BYTES) : 0,
-                         .b_tile = k_plus(k, b_tile, first * K_TILE_BYTES + (2 * step + (pass == 1)) * WGMMA_K_BYTES),
-                         .overwrites = !i});
+      k_wgmma(k,
+              (Wgmma){.accumulators = partial,
+                      .type = DT_F16,
+                      .n = columns,
+                      .a_registers = a_tile ? NULL : a,
+                      .a_tile = a_tile ? k_plus(k, a_tile, (int64_t)(2 * step + (pass == 0)) * WGMMA_K_BYTES) : 0,
+                      .b_tile = k_plus(k, b_tiles[step / tile_steps], first * K_TILE_BYTES + b_vectors * WGMMA_K_BYTES),
+                      .overwrites = !i});
     }
     k_do(k, KIR_WGMMA_COMMIT);
     k_wgmma_wait(k, 0);
@@ -103,6 +104,7 @@ static void multiply_patch(const WgmmaPipeline *p, Var partial, Val k_tile, Val 
   KirBuilder *k = p->k;
   const ConvAxis *down = &p->problem->step->gemm.image.axes[CONV_Y];
   Val own_row = k_add(k, pipeline_warp_row(p), accumulator_lane(k, DT_F32, k_modulo(k, k_thread(k), WARP_SIZE)).row);
+  mbarrier_wait(&p->full, iteration);
   mbarrier_wait(&p->is_split, iteration);
   Val y = down->taps > MAX_UNROLLED_TAPS ? k_for(k, k_int(k, 0), k_int(k, down->taps), k_int(k, 1)) : 0;
   for (int i = 0; i < (y ? 1 : down->taps); i++) {
@@ -118,24 +120,46 @@ static void multiply_patch(const WgmmaPipeline *p, Var partial, Val k_tile, Val 
         rows.units[row] = element_load(k, DT_F32, unit, 0);
       }
       multiply_block(p, partial, block, &rows, k_add(k, pipeline_stage(p, iteration), k_times(k, first, K_TILE_BYTES)),
-                     b_tile);
+                     &b_tile, 1);
     }
   }
   if (y) k_end(k);
 }
 
+// Neighbouring k-tiles share their scales and their partial sums.
+static void multiply_span(const WgmmaPipeline *p, Var partial, Val first, int span) {
+  KirBuilder *k = p->k;
+  int count = 4 * pipeline_k_steps(p);
+  Val words[MAX_SPAN * MAX_SPLIT_WORDS], b_tiles[MAX_SPAN];
+  for (int block = 0; block < p->acc.fragments_m; block++) {
+    for (int i = 0; i < span; i++) {
+      if (!block) mbarrier_wait(&p->full, k_plus(k, first, i));
+      wgmma_fp32_load_block(p, k_plus(k, first, i), block, &words[i * count]);
+      b_tiles[i] = pipeline_b_tile(p, k_plus(k, first, i));
+    }
+    SplitFragments fragments = split_fragments(k, words, span * count, exponent_of(p));
+    multiply_block(p, partial, block, &fragments, 0, b_tiles, span);
+  }
+}
+
+static void multiply_k_tiles(const WgmmaPipeline *p, Var partial, const TileWork *work, Val first, Val end, int span) {
+  KirBuilder *k = p->k;
+  Val k_tile = k_for(k, first, end, k_int(k, span)), iteration = k_add(k, work->iteration_0, k_tile);
+  if (p->config->wgmma_halo.width)
+    multiply_patch(p, partial, k_tile, iteration);
+  else
+    multiply_span(p, partial, iteration, span);
+  if (p->wraps) mbarrier_release_accessed(&p->empty, iteration);
+  for (int i = 1; p->wraps && i < span; i++) mbarrier_release(&p->empty, k_plus(k, iteration, i), 0);
+  k_end(k);
+}
+
 void wgmma_halves_multiply_tile(const WgmmaPipeline *p, Val tile_index) {
   KirBuilder *k = p->k;
   Var partial = k_variables(k, KIR_F32, wgmma_fp32_partial_columns(p->config) / 2);
-  Val k_tiles = gen_size(p->problem->gen, p->k_tiles), k_tile = k_for(k, k_int(k, 0), k_tiles, k_int(k, 1));
-  Val iteration = k_add(k, k_mul(k, tile_index, k_tiles), k_tile), words[MAX_SPLIT_WORDS];
-  mbarrier_wait(&p->full, iteration);
-  if (p->config->wgmma_halo.width) multiply_patch(p, partial, k_tile, iteration);
-  for (int block = 0; !p->config->wgmma_halo.width && block < p->acc.fragments_m; block++) {
-    wgmma_fp32_load_block(p, iteration, block, words);
-    SplitFragments fragments = split_fragments(k, words, 4 * pipeline_k_steps(p), exponent_of(p));
-    multiply_block(p, partial, block, &fragments, 0, pipeline_b_tile(p, iteration));
-  }
-  if (p->wraps) mbarrier_release_accessed(&p->empty, iteration);
-  k_end(k);
+  TileWork work = pipeline_work(p, tile_index);
+  int span = wgmma_halves_span(p->config);
+  Val whole = k_sub(k, work.end, k_modulo(k, k_sub(k, work.end, work.first), span));
+  multiply_k_tiles(p, partial, &work, work.first, whole, span);
+  if (whole != work.end) multiply_k_tiles(p, partial, &work, whole, work.end, 1);
 }
