@@ -227,6 +227,8 @@ Variant *variant_compile(Arena *arena, const Compiler *compiler, CompileInputs *
   passes_run(graph, &device->target, precision, compiler->fuses);
   progress_report(inputs->progress, "planning", 2, 3);
   KernelOptions options = kernel_options_with_environment(compiler->kernels);
+  // The first variant must be ready soon, so only one that is compiled in the background gets alternatives.
+  options.expects_many_sizes = inputs->is_optional;
   Plan *plan = plan_create(graph, &device->target, precision, compiler->fuses, options);
   variant->plan = compilation.plan = plan;
   plan->progress = inputs->progress;

@@ -36,7 +36,9 @@ typedef struct KernelInfo {
   const char *code; // the text given to the driver, or NULL
   int shared_bytes;
   bool uses_tensor_cores;
-  bool should_give_way; // it spills registers, and its generator has another kernel for the step
+  bool should_give_way;        // it spills registers, and its generator has another kernel for the step
+  const struct KernelSet *set; // these two are NULL on the CPU
+  const struct Launch *launch;
 } KernelInfo;
 
 typedef enum WaitStyle { WAIT_AUTO, WAIT_SPIN, WAIT_SLEEP } WaitStyle;

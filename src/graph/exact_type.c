@@ -50,7 +50,7 @@ static bool has_plain_weights(const Node *gemm) {
 
 DType gemm_operand_type(const Node *gemm, const Target *target, Precision precision) {
   DType type = gemm_input_type(gemm);
-  if (target->is_cpu && type == DT_F64 && gemm->prim == PRIM_MATMUL) return type;
+  if (!target->is_portable && type == DT_F64 && gemm->prim == PRIM_MATMUL) return type;
   DType half = type != DT_F32                 ? type
                : precision == PRECISION_BF16  ? DT_BF16
                : precision_is_fp16(precision) ? DT_F16

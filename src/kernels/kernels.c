@@ -10,16 +10,19 @@ typedef struct KernelSetBuilder {
   int step;
 } KernelSetBuilder;
 
-static Gen run_step(const KernelSetBuilder *builder, Arena *scratch, const Step *step, bool is_reduction_launch) {
+// `earlier` is the generator's last run for this step, or is cleared.
+static Gen run_step(const KernelSetBuilder *builder, Arena *scratch, const Step *step, const Gen *earlier) {
   Plan *plan = builder->plan;
   Gen gen = {.arena = scratch, .plan = plan, .target = &plan->target, .step = step, .set = builder->set};
   gen.launch.step = builder->step;
-  gen.is_reduction_launch = is_reduction_launch;
+  gen.is_reduction_launch = earlier->has_split_reduction;
+  gen.next_alternative = earlier->next_alternative;
+  gen.alternatives_left = earlier->alternatives_left;
   registry_generate(&gen);
   return gen;
 }
 
-static void add_launch(KernelSetBuilder *builder, Arena *scratch, Gen gen) {
+static Launch finish_launch(KernelSetBuilder *builder, Arena *scratch, Gen gen) {
   Plan *plan = builder->plan;
   KernelSet *set = builder->set;
   gen_report_clock(&gen);
@@ -34,7 +37,7 @@ static void add_launch(KernelSetBuilder *builder, Arena *scratch, Gen gen) {
     int *number = arena_copy(plan->arena, &gen.launch.kernel, sizeof *number);
     table_put(plan->arena, &builder->by_fingerprint, &fingerprint, sizeof fingerprint, number);
   }
-  LIST_PUSH(plan->arena, &set->launches, gen.launch);
+  return gen.launch;
 }
 
 static void generate_step(Arena *scratch, void *context) {
@@ -42,11 +45,21 @@ static void generate_step(Arena *scratch, void *context) {
   const Step *step = builder->plan->steps.items[builder->step];
   if (builder->set->launches.count % STEPS_PER_REPORT == 0)
     progress_report(builder->plan->progress, "generating", builder->step, builder->plan->steps.count);
-  Gen gen = run_step(builder, scratch, step, false);
-  add_launch(builder, scratch, gen);
+  Gen gen = run_step(builder, scratch, step, &(Gen){0});
+  Arena *arena = builder->plan->arena;
+  Launch launch = finish_launch(builder, scratch, gen);
+  for (Launch *last = &launch; gen.alternatives_left;) {
+    gen = run_step(builder, scratch, step, &gen);
+    Launch other = finish_launch(builder, scratch, gen), *kept = arena_copy(arena, &other, sizeof other);
+    last->alternative = kept;
+    last = kept;
+  }
+  LIST_PUSH(arena, &builder->set->launches, launch);
   // Where workgroups cannot see each other's writes, a split reduction is the second half of the kernel, launched
   // apart.
-  if (gen.has_split_reduction) add_launch(builder, scratch, run_step(builder, scratch, step, true));
+  if (!gen.has_split_reduction) return;
+  launch = finish_launch(builder, scratch, run_step(builder, scratch, step, &gen));
+  LIST_PUSH(arena, &builder->set->launches, launch);
 }
 
 static void require_32_bit_indices(const Plan *plan) {

@@ -34,7 +34,20 @@ typedef struct Launch {
   LIST(LaunchMap) maps;
   LIST(int) buffers;
   LIST(Dim) params;
+  // Other launches that do the same work, each of which is faster for some sizes, and the time that this one takes.
+  const struct Launch *alternative;
+  Dim nanoseconds;
 } Launch;
+
+// The fastest of a launch and its alternatives. It follows from the sizes alone, so equal sizes give equal bits.
+static inline const Launch *launch_for_sizes(const Launch *launch, const int64_t *sizes) {
+  const Launch *fastest = launch;
+  for (int64_t least = INT64_MAX; launch; launch = launch->alternative) {
+    int64_t nanoseconds = dim_evaluate(launch->nanoseconds, sizes);
+    if (nanoseconds < least) least = nanoseconds, fastest = launch;
+  }
+  return fastest;
+}
 
 // An entry of the size block, LAUNCH_SIZES.
 typedef struct SharedSize {

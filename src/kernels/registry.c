@@ -61,7 +61,8 @@ typedef struct GemmRow {
 
 typedef struct TargetFamily {
   const GemmRow *gemms;
-  const AttentionGenerator *const *attentions; // ends with NULL
+  const AttentionGenerator *const *attentions;                                                  // ends with NULL
+  TileAlternatives (*find_alternatives)(const GemmProblem *problem, GemmEnumeration enumerate); // or NULL
 } TargetFamily;
 
 // A row also declares its generator, so that no header has to.
@@ -77,7 +78,7 @@ COOPMAT_ATTENTIONS(DECLARE_ATTENTION)
 PORTABLE_ATTENTIONS(DECLARE_ATTENTION)
 
 // WebGPU, and Vulkan without cooperative matrices.
-static const TargetFamily PORTABLE = {(const GemmRow[]){PORTABLE_GEMMS(DEFINE){0}},
+static const TargetFamily PORTABLE = {.gemms = (const GemmRow[]){PORTABLE_GEMMS(DEFINE){0}},
                                       (const AttentionGenerator *const[]){PORTABLE_ATTENTIONS(DEFINE_ATTENTION) NULL}};
 
 #ifdef TERCEL_WEBGPU_ONLY
@@ -85,8 +86,9 @@ static const TargetFamily PORTABLE = {(const GemmRow[]){PORTABLE_GEMMS(DEFINE){0
 static const TargetFamily *family_of(const Target *target) { return (void)target, &PORTABLE; }
 #else
 static const TargetFamily NVIDIA = {(const GemmRow[]){NVIDIA_GEMMS(DEFINE){0}},
-                                    (const AttentionGenerator *const[]){NVIDIA_ATTENTIONS(DEFINE_ATTENTION) NULL}};
-static const TargetFamily COOPMAT = {(const GemmRow[]){COOPMAT_GEMMS(DEFINE){0}},
+                                    (const AttentionGenerator *const[]){NVIDIA_ATTENTIONS(DEFINE_ATTENTION) NULL},
+                                    gemm_find_alternatives};
+static const TargetFamily COOPMAT = {.gemms = (const GemmRow[]){COOPMAT_GEMMS(DEFINE){0}},
                                      (const AttentionGenerator *const[]){COOPMAT_ATTENTIONS(DEFINE_ATTENTION) NULL}};
 
 static const TargetFamily *family_of(const Target *target) {
@@ -100,29 +102,48 @@ static RowUse use_of(const Step *step) {
   return step->gemm.image.is_direct ? FOR_DIRECT : step->gemm.image.block_channels ? FOR_MERGED_GROUPS : FOR_CONV;
 }
 
-static TileConfig choose_gemm(const GemmRow *rows, GemmProblem *problem) {
-  RowUse use = use_of(problem->step);
-  for (const GemmRow *row = rows; row->generator && use == FOR_MATMUL; row++)
-    if (row->uses & FOR_GEMV && row->generator->accepts(problem)) return (TileConfig){.generator = row->generator};
-  CHECK(!problem->step->prologue);
-
-  gemm_bound_m(problem);
-  TileCandidates candidates = {0};
+static void enumerate_gemms(const GemmProblem *problem, TileCandidates *candidates) {
   // Hopper's mma.sync takes float8, but only by widening it to float16. Only TMA loads the scales of blocks.
   bool needs_tma =
       problem->step->gemm.blocks.scale || (dtype_is_float8(problem->type) && tma_can_load_operands(problem));
-  for (const GemmRow *row = rows; row->generator; row++) {
+  for (const GemmRow *row = family_of(problem->gen->target)->gemms; row->generator; row++) {
     if (needs_tma && !row->generator->uses_wgmma) continue;
-    if (!(row->uses & use) || !row->generator->accepts(problem)) continue;
-    row->generator->enumerate(problem, &candidates);
+    if (!(row->uses & use_of(problem->step)) || !row->generator->accepts(problem)) continue;
+    row->generator->enumerate(problem, candidates);
     if (row->uses & EXCLUSIVE) break;
   }
-  return gemm_choose(problem, &candidates);
+}
+
+static const GemmGenerator *find_gemv(const GemmRow *rows, const GemmProblem *problem) {
+  for (const GemmRow *row = rows; row->generator && use_of(problem->step) == FOR_MATMUL; row++)
+    if (row->uses & FOR_GEMV && row->generator->accepts(problem)) return row->generator;
+  CHECK(!problem->step->prologue);
+  return NULL;
+}
+
+static void choose_tiles(const TargetFamily *family, GemmProblem *problem) {
+  Gen *gen = problem->gen;
+  gemm_bound_m(problem);
+  if (!gen->alternatives_left) {
+    TileCandidates candidates = {0};
+    enumerate_gemms(problem, &candidates);
+    problem->config = gemm_choose(problem, &candidates);
+    if (!family->find_alternatives) return;
+    TileAlternatives found = family->find_alternatives(problem, enumerate_gemms);
+    if (found.count < 2) return;
+    gen->next_alternative = found.items;
+    gen->alternatives_left = found.count;
+  }
+  problem->config = gen->next_alternative->config;
+  gen->launch.nanoseconds = gen->next_alternative++->nanoseconds;
+  gen->alternatives_left--;
 }
 
 static void generate_gemm(Gen *gen) {
+  const TargetFamily *family = family_of(gen->target);
   GemmProblem problem = gemm_problem_create(gen);
-  problem.config = choose_gemm(family_of(gen->target)->gemms, &problem);
+  problem.config.generator = find_gemv(family->gemms, &problem);
+  if (!problem.config.generator) choose_tiles(family, &problem);
   problem.config.generator->generate(&problem);
 }
 

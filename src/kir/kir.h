@@ -298,7 +298,7 @@ typedef struct KirTensorMap {
   int rank;
   int box[KIR_MAX_MAP_RANK]; // innermost first; for im2col: channels, pixels
   int swizzle_bytes;         // 0, 32, 64 or 128
-  bool is_im2col;            // rank 4 or 5: channel, x, y, perhaps z, image
+  bool is_im2col;            // rank 3 to 5: channel, x, perhaps y and z, image
   bool is_constant;
 } KirTensorMap;
 
@@ -324,7 +324,9 @@ typedef struct KirKernel {
   LIST(KirInstruction) code;
 } KirKernel;
 
-static inline KirType kir_accumulator_type(DType operand) { return dtype_is_byte(operand) ? KIR_I32 : KIR_F32; }
+static inline KirType kir_accumulator_type(DType operand) {
+  return dtype_is_byte(operand) ? KIR_I32 : operand == DT_F64 ? KIR_F64 : KIR_F32;
+}
 
 // Fails, naming the instruction, if the kernel is ill-formed or needs what the target lacks.
 void kir_verify(const KirKernel *kernel, const Target *target);

@@ -45,7 +45,12 @@ static Node *rewrite_matmul(void *context, const Node *old, Node *node) {
   if (batch * k > MUCH_WORK && dim_proves_le(dim_mul(m, n), dim_const(TINY_RESULT))) return g_decompose(node);
   if (batch * k > MUCH_WORK && is_far_smaller_than_a_tile(node)) return sum_outer_products(node);
   int64_t tiles = batch * ceil_div(dim_hint(m), TILE) * ceil_div(dim_hint(n), TILE);
-  return k > LONGEST_UNSPLIT_K && tiles < ENOUGH_TILES ? split_k(node) : node;
+  // The GEMM of float64 has no GEMV or split-K, without which a reduction fills the GPU better.
+  if (node->type == DT_F64 && (MIN(dim_hint(m), dim_hint(n)) < TILE / 4 || tiles < ENOUGH_TILES / 4))
+    return g_decompose(node);
+  // A cluster splits K only 8 ways.
+  bool fills_few_clusters = k >= LONGEST_UNSPLIT_K / 2 && tiles <= ENOUGH_TILES / 4 && dim_hint(m) >= TILE;
+  return fills_few_clusters || (k > LONGEST_UNSPLIT_K && tiles < ENOUGH_TILES) ? split_k(node) : node;
 }
 
 void reshape_extreme_matmuls(Graph *graph) { graph_rewrite(graph, rewrite_matmul, NULL); }

@@ -13,8 +13,9 @@ typedef struct KernelOptions {
   // Every step takes the tile configuration of this rank in its cost model, modulo the number of candidates: 0 is the
   // best and -1 the worst.
   int tile_rank;
-  bool avoids_gemv;       // dense weights take a tiled GEMM kernel however few the rows are
-  bool keeps_activations; // in float32, whatever a model's accuracy_level allows
+  bool avoids_gemv;        // dense weights take a tiled GEMM kernel however few the rows are
+  bool keeps_activations;  // in float32, whatever a model's accuracy_level allows
+  bool expects_many_sizes; // so a GEMM with an open M gets alternatives
   SizeBlock size_block;
 } KernelOptions;
 

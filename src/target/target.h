@@ -125,7 +125,8 @@ static inline bool target_multiplies_float8(const Target *target, DType type) {
 
 // Whether GEMMs of this operand type run on mma.sync or wgmma.
 static inline bool target_uses_mma(const Target *target, Precision precision, DType type) {
-  return !target->is_portable && (type != DT_F32 || (precision != PRECISION_FP32 && target->has_bf16));
+  return !target->is_portable && type != DT_F64 &&
+         (type != DT_F32 || (precision != PRECISION_FP32 && target->has_bf16));
 }
 
 // Whether GEMMs of this operand type can leave 16-bit products in the registers of mma.sync, whose layout is known.

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import product_cases
-from tests.support.harness import tercel_json
+from tests.support.harness import on_backend, succeeded, tercel_json
 
 CASES = product_cases.exact_cases()
 
@@ -30,3 +30,10 @@ def test_batches_of_heads_are_read_in_place_by_tma(name, tmp_path):
 
 def test_a_large_batch_of_tiny_matrices_takes_no_tiles(tmp_path):
     assert kernels_of("matmul_tiny_batched", tmp_path, "--target=sm_90") == ["map"]
+
+
+def test_a_small_product_with_a_long_k_is_summed_in_two_passes(tmp_path):
+    product_cases.write(tmp_path, *product_cases.matmul(((40, 16400), (16400, 48))))
+    (segment,) = tercel_json("inspect", tmp_path / "model.onnx", "--target=sm_90")["plan"]["segments"]
+    assert [kernel["step"] for kernel in segment["kernels"]][-2:] == ["matmul", "map"]
+    succeeded(on_backend("sm_90", "test", tmp_path, "--rtol=0", "--atol=0"))

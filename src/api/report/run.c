@@ -1,5 +1,6 @@
 // The reports of what a run did: its kernels, their cost and their code.
 #include "api/report/report.h"
+#include "kernels/kernels.h"
 
 typedef struct RunReport {
   Json *json;
@@ -16,7 +17,10 @@ static void write_kernel(RunReport *writer, const BoundVariant *bound, const Ker
   Json *json = writer->json;
   const KernelInfo *kernel = &kernels[index];
   const Step *step = bound->variant->plan->steps.items[kernel->step];
-  json_string(json, "name", kernel->name);
+  const char *name = kernel->name;
+  if (kernel->launch && kernel->launch->alternative && bound->latest && writer->topic != TOPIC_CODE)
+    name = kernel->set->kernels.items[launch_for_sizes(kernel->launch, bound->latest->sizes)->kernel]->name;
+  json_string(json, "name", name);
   if (writer->topic == TOPIC_CODE) {
     json_string(json, "code", kernel->code);
     return;

@@ -17,22 +17,31 @@ static bool follows_sizes(const Launch *launch) {
         !all_constant(map->upper_corner, 2))
       return true;
   }
-  return !all_constant(launch->grid, 3) || !all_constant(launch->params.items, launch->params.count);
+  return launch->alternative || !all_constant(launch->grid, 3) ||
+         !all_constant(launch->params.items, launch->params.count);
 }
 
 BoundLaunch *launches_create(Arena *arena, const KernelSet *set) {
   BoundLaunch *all = NEW(arena, BoundLaunch, set->launches.count);
   for (int i = 0; i < set->launches.count; i++) {
-    const Launch *launch = &set->launches.items[i];
-    const KirKernel *kernel = set->kernels.items[launch->kernel];
-    CHECK(launch->maps.count == kernel->maps.count && launch->buffers.count == kernel->buffers.count &&
-          launch->params.count == kernel->params.count);
-    all[i] = (BoundLaunch){.launch = launch,
-                           .kernel = kernel,
-                           .follows_sizes = follows_sizes(launch),
-                           .maps = NEW(arena, BoundMap, launch->maps.count),
-                           .buffers = NEW(arena, Memory, launch->buffers.count),
-                           .params = NEW(arena, int64_t, launch->params.count)};
+    const Launch *listed = &set->launches.items[i];
+    int maps = 0, buffers = 0, params = 0;
+    for (const Launch *launch = listed; launch; launch = launch->alternative) {
+      const KirKernel *kernel = set->kernels.items[launch->kernel];
+      CHECK(launch->maps.count == kernel->maps.count && launch->buffers.count == kernel->buffers.count &&
+            launch->params.count == kernel->params.count);
+      maps = MAX(maps, launch->maps.count);
+      buffers = MAX(buffers, launch->buffers.count);
+      params = MAX(params, launch->params.count);
+    }
+    all[i] = (BoundLaunch){.set = set,
+                           .listed = listed,
+                           .launch = listed,
+                           .kernel = set->kernels.items[listed->kernel],
+                           .follows_sizes = follows_sizes(listed),
+                           .maps = NEW(arena, BoundMap, maps),
+                           .buffers = NEW(arena, Memory, buffers),
+                           .params = NEW(arena, int64_t, params)};
   }
   return all;
 }
@@ -96,9 +105,10 @@ static int64_t within(int64_t value, int64_t low, int64_t high, const char *what
 }
 
 bool launch_bind(BoundLaunch *bound, Binding binding, const LaunchMemory *own) {
-  const Launch *launch = bound->launch;
-  const KirKernel *kernel = bound->kernel;
-  bool changed = false;
+  const Launch *launch = launch_for_sizes(bound->listed, binding.sizes);
+  const KirKernel *kernel = bound->kernel = bound->set->kernels.items[launch->kernel];
+  bool changed = launch != bound->launch;
+  bound->launch = launch;
   for (int axis = 0; axis < 3; axis++) {
     int64_t groups = dim_evaluate(launch->grid[axis], binding.sizes);
     groups = within(groups, 1, axis ? UINT16_MAX : INT32_MAX, "a side of its grid", kernel);
@@ -135,7 +145,7 @@ bool launch_sizes_bind(const KernelSet *set, const int64_t *sizes, int64_t *shar
 KernelInfo launch_info(const KernelSet *set, int index, const char *code) {
   const Launch *launch = &set->launches.items[index];
   const KirKernel *kernel = set->kernels.items[launch->kernel];
-  KernelInfo info = {launch->step, kernel->name, code, kernel->shared_bytes, false, false};
+  KernelInfo info = {launch->step, kernel->name, code, kernel->shared_bytes, .set = set, .launch = launch};
   for (int i = 0; i < kernel->code.count && !info.uses_tensor_cores; i++) {
     KirOp op = kernel->code.items[i].op;
     info.uses_tensor_cores = op == KIR_MMA || op == KIR_WGMMA || op == KIR_COOPMAT_MULTIPLY;

@@ -19,11 +19,12 @@ typedef struct BoundMap {
 } BoundMap;
 
 typedef struct BoundLaunch {
-  const Launch *launch;
+  const KernelSet *set;
+  const Launch *listed, *launch; // the second is the alternative that the sizes take
   const KirKernel *kernel;
   bool follows_sizes; // its grid, parameters or tensor maps depend on symbolic sizes
   int64_t grid[3];
-  BoundMap *maps; // these three are as long as the launch's lists
+  BoundMap *maps; // these three have room for the launch's lists
   Memory *buffers;
   int64_t *params;
 } BoundLaunch;

@@ -34,8 +34,9 @@ typedef struct CudaRecording {
   CudaNode *nodes;
   bool *is_stale; // by launch: its node holds an earlier binding
   int stale_count;
-  bool skips_graph;   // in the next replay
-  int *step_launches; // by step: the launch that starts with it
+  bool has_other_kernels; // than the graph: some launch has changed to an alternative
+  bool skips_graph;       // in the next replay
+  int *step_launches;     // by step: the launch that starts with it
   bool has_lanes;
   Schedule schedule;
   BlockGraph *graphs; // by block
@@ -330,8 +331,19 @@ Recording *cuda_record(Queue *queue, const Program *program, Binding binding) {
 
 void cuda_recording_destroy(Recording *recording) { arena_destroy(((CudaRecording *)recording)->arena); }
 
+// A node's cluster size cannot be updated, and a new graph takes little longer than an update of most nodes.
+static void record_again(CudaRecording *recording) {
+  destroy_graphs(recording);
+  memset(recording->graphs, 0, (size_t)recording->schedule.blocks.count * sizeof *recording->graphs);
+  record_graphs(recording);
+  memset(recording->is_stale, 0, (size_t)recording->count * sizeof *recording->is_stale);
+  recording->stale_count = 0;
+  recording->has_other_kernels = false;
+}
+
 static void update_nodes(CudaRecording *recording) {
   recording->skips_graph = false;
+  if (recording->has_other_kernels) record_again(recording);
   for (int i = 0, block = 0; i < recording->count && recording->stale_count; i++) {
     block += i == recording->schedule.blocks.items[block].end;
     if (!recording->is_stale[i]) continue;
@@ -353,16 +365,20 @@ void cuda_rebind(Recording *handle, Binding binding) {
   CudaRecording *recording = (CudaRecording *)handle;
   bool has_moved = prepare_memory(recording, binding);
   int changed = 0;
+  bool has_switched = false;
   for (int i = 0; i < recording->count; i++) {
+    const Launch *before = recording->launches[i].launch;
     if (!(has_moved || recording->launches[i].follows_sizes) || !bind_launch(recording, i, binding)) continue;
     if (recording->queue->style.launches_singly) continue;
     changed++;
+    has_switched |= recording->launches[i].launch != before;
     recording->stale_count += !recording->is_stale[i];
     recording->is_stale[i] = true;
   }
   const BasicBlocks *blocks = &recording->schedule.blocks;
-  recording->skips_graph = changed >= MAX(LEAST_DEFERRED_NODES, recording->count * 3 / 4) && blocks->count == 1 &&
-                           !blocks->items[0].region && !recording->is_one_graph;
+  recording->has_other_kernels |= has_switched;
+  recording->skips_graph = (changed >= MAX(LEAST_DEFERRED_NODES, recording->count * 3 / 4) || has_switched) &&
+                           blocks->count == 1 && !blocks->items[0].region && !recording->is_one_graph;
   if (!recording->skips_graph) update_nodes(recording);
   if (recording->is_one_graph) cuda_conditions_rebind(&recording->conditions, recording->graphs[0].executable);
 }

@@ -251,7 +251,6 @@ static void run_launch(Arena *scratch, void *context) {
   InterpreterRun *run = context;
   const Recording *recording = run->recording;
   BoundLaunch *bound = &recording->launches[run->launch];
-  const Launch *launch = bound->launch;
   const Region *counters = &run->regions[LAUNCH_COUNTERS];
   LaunchMemory own = {{run->regions[LAUNCH_STATUS].data, 0},
                       {run->regions[LAUNCH_SCRATCH].data, 0},
@@ -259,6 +258,7 @@ static void run_launch(Arena *scratch, void *context) {
                       {run->regions[LAUNCH_CLOCKS].data, 0},
                       {run->regions[LAUNCH_SIZES].data, 0}};
   launch_bind(bound, (Binding){.sizes = recording->schedule.sizes, .buffers = recording->buffers}, &own);
+  const Launch *launch = bound->launch;
   Region **buffers = NEW(scratch, Region *, launch->buffers.count);
   for (int i = 0; i < launch->buffers.count; i++) buffers[i] = use_region(run, launch->buffers.items[i]);
   TensorView *views = NEW(scratch, TensorView, launch->maps.count);

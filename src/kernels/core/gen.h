@@ -17,6 +17,9 @@ typedef struct Gen {
   KirBuilder *k;
   Launch launch;
   TileRanking ranking; // what the generator chose its tile configuration from, if it has any
+  // A generator that leaves some of these is run again for each.
+  const struct TileAlternative *next_alternative;
+  int alternatives_left;
   Var clock;
   bool has_reported_clock;
   // Without device-scope fences, a generator runs twice: for the part before its split reduction, and for the rest.

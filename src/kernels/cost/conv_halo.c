@@ -29,6 +29,7 @@ double conv_halo_cost(const GemmProblem *problem, const TileConfig *config) {
   Halo halo = halo_of(problem, config);
   double groups = (double)dim_hint(problem->batch);
   for (int i = 0; i < COUNT_OF(halo.tiles); i++) groups *= (double)dim_hint(halo.tiles[i]);
+  if (problem->assumed_tiles) groups = (double)problem->assumed_tiles;
   int registers = config->tile_m * config->tile_n + OTHER_REGISTERS * config->warps_m * WARP_SIZE;
   double occupancy = occupancy_of(target, config->stages * halo.stage_bytes, registers);
   double groups_per_sm = ceil(groups / target->sm_count), resident = MIN(occupancy, groups_per_sm);

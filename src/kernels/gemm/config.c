@@ -37,8 +37,10 @@ int config_shared_bytes(const TileConfig *config) {
 }
 
 int64_t config_tile_count(const GemmProblem *problem, const TileConfig *config) {
-  int64_t along_m =
-      config->wgmma_halo.width ? dim_hint(gemm_tiles_m(problem, config)) : ceil_div(problem->typical_m, config->tile_m);
+  if (problem->assumed_tiles) return problem->assumed_tiles;
+  int64_t along_m = ceil_div(problem->typical_m, config->tile_m);
+  if (config->wgmma_halo.width)
+    along_m = ceil_div(dim_hint(gemm_tiles_m(problem, config)) * problem->typical_m, typical_size(problem->m));
   return dim_hint(problem->batch) * along_m * ceil_div(dim_hint(problem->n), config->tile_n);
 }
 
@@ -179,6 +181,10 @@ static bool has_partial_wave(const GemmProblem *problem, const TileConfig *confi
 }
 
 void candidates_add(const GemmProblem *problem, TileCandidates *candidates, TileConfig config) {
+  // Partial sums travel as words, and a thread has registers for 32 sums of float64.
+  if (problem->type == DT_F64 &&
+      (config.split_k > 1 || config.warps_k > 1 || config.tile_m * config.tile_n > 32 * config_threads(&config)))
+    return;
   if (problem->step->gemm.block.rows && !can_reduce_blocks(problem, &config)) return;
   insert(problem, candidates, config);
   config.wgmma.is_stream_k = config.wgmma.is_persistent && config.generator->has_plain_consumers &&

@@ -33,6 +33,7 @@ typedef struct GemmProblem {
   const Step *step;
   Dim batch, m, n, k;
   int64_t typical_m, max_m;  // the M that a configuration is chosen for, and the largest that it must serve
+  int64_t assumed_tiles;     // or 0; cost models take this count of tiles in place of the true one
   DType type;                // of A
   int vector_length, tile_k; // the elements in 16 bytes, and in one row of a k-tile
   bool uses_mma;             // the type runs on NVIDIA's tensor cores
@@ -47,7 +48,7 @@ void gemm_bound_m(GemmProblem *problem);   // sets those two, and may leave guar
 // 0 unless B is quantised.
 static inline int gemm_quant_bits(const GemmProblem *problem) { return problem->step->gemm.b.quant.bits; }
 static inline DType gemm_accumulator_type(const GemmProblem *problem) {
-  return dtype_is_byte(problem->type) ? DT_I32 : DT_F32;
+  return dtype_is_byte(problem->type) ? DT_I32 : problem->type == DT_F64 ? DT_F64 : DT_F32;
 }
 // Whether the main loops on mma.sync sum in float16.
 static inline bool gemm_sums_halves(const GemmProblem *problem) {
@@ -115,6 +116,19 @@ void candidates_add_pipelined(const GemmProblem *problem, TileCandidates *candid
 void candidates_add_split_k(const GemmProblem *problem, TileCandidates *candidates, TileConfig config);
 // The first candidate, unless tuning names another.
 TileConfig gemm_choose(const GemmProblem *problem, const TileCandidates *candidates);
+
+// A configuration for some sizes of a problem whose M is open.
+typedef struct TileAlternative {
+  TileConfig config;
+  Dim nanoseconds;
+} TileAlternative;
+
+typedef LIST(TileAlternative) TileAlternatives;
+typedef void (*GemmEnumeration)(const GemmProblem *problem, TileCandidates *candidates); // of all generators
+
+// Returns problem->config and its alternatives, if the plan expects many sizes. Otherwise it returns none, and may
+// leave a preference for the sizes that the configuration suits.
+TileAlternatives gemm_find_alternatives(const GemmProblem *problem, GemmEnumeration enumerate);
 
 // ---- For main loops ----
 

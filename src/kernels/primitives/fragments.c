@@ -120,7 +120,7 @@ Val ldmatrix_tile(KirBuilder *k, LdmatrixTile tile, DType type, Val shared_byte,
 }
 
 AccumulatorLane accumulator_lane(KirBuilder *k, DType type, Val lane) {
-  const FragmentLayout *layout = full_mma(type)->accumulator;
+  const FragmentLayout *layout = full_mma(type == DT_F64 ? DT_F32 : type)->accumulator;
   int rows[MMA_LANE_BITS], pairs[MMA_LANE_BITS];
   for (int bit = 0; bit < MMA_LANE_BITS; bit++) {
     rows[bit] = layout->lane_bits[bit].row;
