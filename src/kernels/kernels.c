@@ -25,8 +25,7 @@ static Gen run_step(const KernelSetBuilder *builder, Arena *scratch, const Step 
 static Launch finish_launch(KernelSetBuilder *builder, Arena *scratch, Gen gen) {
   Plan *plan = builder->plan;
   KernelSet *set = builder->set;
-  gen_report_clock(&gen);
-  KirKernel *kernel = kir_finish(gen.k);
+  KirKernel *kernel = gen_finish(&gen);
 
   Digest fingerprint = kir_digest(scratch, kernel);
   const int *known = table_get(&builder->by_fingerprint, &fingerprint, sizeof fingerprint);

@@ -313,6 +313,7 @@ typedef struct KirKernel {
   int threads, cluster_size; // 0 or 1 without clusters
   int team_size;             // 0, or the groups in each run along axis 0 that may wait for one another's messages
   int groups_per_sm;         // the occupancy to compile for, which caps registers; 0 for none
+  bool reads_once;           // L1 would save it few reads of what other kernels have written
   bool wants_cache;          // it rereads much memory, so L1 should be preferred to shared memory
   int shared_bytes;          // one block, aligned to 1024 bytes
   LIST(KirTensorMap) maps;

@@ -5,6 +5,7 @@ KirRewrite rewrite_begin(Arena *arena, const KirKernel *old, const Target *targe
   KirBuilder *k = kir_begin(arena, target, old->name, old->threads);
   KirKernel *kernel = kir_kernel(k);
   kernel->shared_bytes = old->shared_bytes;
+  kernel->reads_once = old->reads_once;
   for (int i = 0; i < old->buffers.count; i++) LIST_PUSH(arena, &kernel->buffers, old->buffers.items[i]);
   for (int i = 0; i < old->matrices.count; i++) LIST_PUSH(arena, &kernel->matrices, old->matrices.items[i]);
   for (int i = 0; i < old->variables.count; i++) k_variables(k, old->variables.items[i], 1);

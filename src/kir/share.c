@@ -12,8 +12,9 @@ static void add_words(Arena *scratch, Words *words, const int64_t *added, int co
 Digest kir_digest(Arena *scratch, const KirKernel *kernel) {
   Words words = {0};
   for (const char *letter = kernel->name; *letter; letter++) ADD(*letter);
-  ADD(0, kernel->threads, kernel->cluster_size, kernel->groups_per_sm, kernel->wants_cache, kernel->shared_bytes,
-      kernel->maps.count, kernel->buffers.count, kernel->params.count, kernel->variables.count, kernel->matrices.count);
+  ADD(0, kernel->threads, kernel->cluster_size, kernel->groups_per_sm, kernel->wants_cache, kernel->reads_once,
+      kernel->shared_bytes, kernel->maps.count, kernel->buffers.count, kernel->params.count, kernel->variables.count,
+      kernel->matrices.count);
   if (kernel->team_size) ADD(kernel->team_size);
   for (int i = 0; i < kernel->maps.count; i++) {
     const KirTensorMap *map = &kernel->maps.items[i];

@@ -108,7 +108,8 @@ void spirv_link_wait(SpirvPrinter *p) {
   Id is_first = begin_if(p, compare(p, OP_I_EQUAL, thread(p), spirv_word(p, 0)));
   spirv_do(p, OP_STORE, WORDS(verdict, poll(p, awaited), MEMORY_ACCESS_NON_PRIVATE_POINTER));
   Id scope = spirv_word(p, SCOPE_QUEUE_FAMILY);
-  spirv_do(p, OP_MEMORY_BARRIER, WORDS(scope, spirv_word(p, ACQUIRE)));
+  // The acquire takes NVIDIA's driver a full fence, to empty L1. A kernel that has no use for L1 loads past it instead.
+  if (!p->kernel->reads_once) spirv_do(p, OP_MEMORY_BARRIER, WORDS(scope, spirv_word(p, ACQUIRE)));
   continue_at(p, is_first);
   hand_over(p, MEMORY_SEMANTICS_WORKGROUP_MEMORY);
   Id ends = spirv_value(p, OP_LOAD, word_type(p), WORDS(verdict, MEMORY_ACCESS_NON_PRIVATE_POINTER));

@@ -160,11 +160,12 @@ static Id access_part(SpirvPrinter *p, int bytes, int further, Id value) {
   } else {
     words[0] = spirv_device_pointer(p, type);
     bool crosses_links = p->options.has_links && !p->kernel->buffers.items[buffer].is_constant;
-    words[count++] = MEMORY_ACCESS_ALIGNED | (p->is_coherent[buffer] ? sharing
-                                              : crosses_links        ? MEMORY_ACCESS_NON_PRIVATE_POINTER
-                                                                     : 0);
+    bool is_coherent = p->is_coherent[buffer] || (crosses_links && !value && p->kernel->reads_once);
+    words[count++] = MEMORY_ACCESS_ALIGNED | (is_coherent     ? sharing
+                                              : crosses_links ? MEMORY_ACCESS_NON_PRIVATE_POINTER
+                                                              : 0);
     words[count++] = (uint32_t)bytes;
-    if (p->is_coherent[buffer]) words[count++] = spirv_word(p, SCOPE_QUEUE_FAMILY);
+    if (is_coherent) words[count++] = spirv_word(p, SCOPE_QUEUE_FAMILY);
   }
   if (!value) return spirv_value(p, OP_LOAD, type, count, words);
   spirv_do(p, OP_STORE, count, words);

@@ -1,7 +1,7 @@
 // Declares a kernel's buffers and params, evaluates symbolic sizes, and emits dependent launch and split reductions.
 #include "kernels/core/gen.h"
 
-enum { SHORT_KERNEL_POINTS = 1 << 14 };
+enum { SHORT_KERNEL_POINTS = 1 << 14, SMALL_MAP_POINTS = 1 << 21 };
 
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads) {
   gen->k = kir_begin(gen->arena, gen->target, arena_printf(gen->arena, "%s", name), threads);
@@ -172,12 +172,26 @@ void gen_unflatten(Gen *gen, Val position, int count, const Dim *extents, Val *c
   if (count) coordinates[0] = position;
 }
 
-// A short kernel leaves the next one too little time to prefetch its weights, so it triggers that launch before its own
-// wait. After a longer kernel, groups that started so early would crowd onto the few free SMs.
-static bool is_short_kernel(const Step *step) {
+static double point_count(const Step *step) {
   double points = 1;
   for (int axis = 0; axis < step->body.axis_count; axis++) points *= (double)dim_hint(step->body.axes[axis].extent);
-  return points <= SHORT_KERNEL_POINTS;
+  return points;
+}
+
+// A short kernel leaves the next one too little time to prefetch its weights, so it triggers that launch before its own
+// wait. After a longer kernel, groups that started so early would crowd onto the few free SMs.
+static bool is_short_kernel(const Step *step) { return point_count(step) <= SHORT_KERNEL_POINTS; }
+
+// A large map may read a few values in all its threads, such as the statistics of a norm.
+static bool reads_once(const Step *step, const KirKernel *kernel) {
+  if (step->kind == STEP_MAP) return !kernel->wants_cache && point_count(step) <= SMALL_MAP_POINTS;
+  return step->kind == STEP_MATMUL || (step->kind == STEP_ATTENTION && step->attention.decodes);
+}
+
+KirKernel *gen_finish(Gen *gen) {
+  gen_report_clock(gen);
+  kir_kernel(gen->k)->reads_once = gen->target->is_portable && reads_once(gen->step, kir_kernel(gen->k));
+  return kir_finish(gen->k);
 }
 
 // With dependent launch kernels overlap, so only a clock read inside the kernel can tell a profile when it started.

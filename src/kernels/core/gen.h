@@ -40,6 +40,7 @@ typedef struct IndexScope {
 static inline int gen_spills(const Gen *gen) { return gen->plan->spills ? gen->plan->spills[gen->launch.step] : 0; }
 
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads);
+KirKernel *gen_finish(Gen *gen); // kernels.c calls it when the generator has returned
 static inline int gen_limit_threads(const Gen *gen, int wanted) { return MIN(wanted, gen->target->max_threads); }
 void gen_grid(Gen *gen, Dim x, Dim y, Dim z);
 KirAddress gen_element(Gen *gen, const Buffer *buffer, Val index); // for reading
