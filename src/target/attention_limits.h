@@ -48,7 +48,8 @@ static inline int attention_decoding_queries(const Target *target) {
 
 // What heads must be padded to in memory. mma.sync and wgmma pad from 8 elements to HEAD_DIM_MULTIPLE as they load.
 static inline int attention_stored_head_multiple(const Target *target, Precision precision, DType operand) {
-  return target->is_portable || attention_uses_fma(target, precision, operand) ? HEAD_DIM_MULTIPLE : 8;
+  bool is_on_mma = !target->is_portable || (target->has_fragments && operand == DT_F16);
+  return !is_on_mma || attention_uses_fma(target, precision, operand) ? HEAD_DIM_MULTIPLE : 8;
 }
 
 #endif

@@ -18,6 +18,7 @@ SETTINGS = [
     slow("sm_86", "tf32"),
     slow("sm_86", "fp16"),
     slow("sm_75", "fp16"),
+    *(slow("best_32", precision) for precision in ("fp32", "tf32", "fp16")),
     *((backend, precision) for backend in gpu_backends() for precision in ("fp32", "tf32", "fp16")),
 ]
 
@@ -89,9 +90,21 @@ def test_wide_heads(root, backend):
         assert "matmul" not in [kernel["step"] for kernel in kernels(folder, "sm_90", "fp16")]
 
 
-@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+@pytest.mark.parametrize("backend", ["sm_90", "best_32", *gpu_backends()])
 def test_split_passes_are_as_accurate_as_float32(root, backend):
     succeeded(on_backend(backend, "test", root / "float32", "--relative-l2=5e-7"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_float32_runs_on_vulkans_fragments(root, precision):
+    assert kernels(root / "float32" / "long", "best_32", precision)[-1]["name"].startswith("attention_split")
+
+
+def test_large_heads_share_one_stage_among_several_warps(tmp_path):
+    """Two stages would leave room in Vulkan's 48 KB for the queries of one warp."""
+    attention_cases.operator(attention_cases.heads(1, 64, 96, 70, 256)).write(tmp_path)
+    assert not kernels(tmp_path, "best_32", "fp16")[-1]["name"].endswith("_w1")
+    succeeded(on_backend("best_32", "test", tmp_path, "--precision=fp16", "--relative-l2=1e-3"))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sm_86", "sm_90", *gpu_backends()])

@@ -6,6 +6,8 @@
 //   shared memory   | stage 0: K, V | stage 1: K, V | Q |     if Q stays in registers, it passes through stage 1
 //   iteration i     wait for block i; start to copy block i + 1; S = Q K'; softmax; rescale O; O += P V
 //
+// Without cp.async the next block waits in registers, so where two stages do not fit, one and a second barrier serve.
+//
 // Over many blocks a warp first tries the optimistic softmax of warp_tile.h, which needs no rescaling. A bias that lies
 // in memory as a matrix comes with K and V: each thread copies its own values, and reads them back.
 //
@@ -20,7 +22,7 @@
 #include "kernels/primitives/fragments.h"
 #include "kernels/primitives/split_float.h"
 
-enum { MMA_M = 16, MMA_K = 16, MMA_N = 8, TF32_MMA_K = 8, MMA_K_BYTES = 32, PV_FRAGMENTS = 2, MAX_HELD_COPIES = 16 };
+enum { MMA_M = 16, MMA_K = 16, MMA_N = 8, TF32_MMA_K = 8, MMA_K_BYTES = 32, PV_FRAGMENTS = 2 };
 
 typedef struct MmaAttention {
   AttentionKernel a;
@@ -73,7 +75,7 @@ static void copy_rows(MmaAttention *m, const AttentionOperand *operand, Val firs
 }
 
 static Val stage_byte(const MmaAttention *m, Val iteration) {
-  return k_times(m->k, k_modulo(m->k, iteration, m->config.stages), m->config.stage_bytes);
+  return k_times(m->k, k_modulo(m->k, iteration, m->config.stages - m->config.shares_stage), m->config.stage_bytes);
 }
 
 // Where V starts within a stage.
@@ -122,8 +124,6 @@ static const Val *read_bias(const MmaAttention *m, Val stage) {
   }
   return values;
 }
-
-static int block_copies(const MmaAttention *m) { return m->config.stage_bytes / VECTOR_BYTES / m->threads; }
 
 static void copy_key_block(MmaAttention *m, Val iteration, Val is_wanted) {
   Val first = block_start(m, iteration), stage = stage_byte(m, iteration);
@@ -310,6 +310,8 @@ static void try_optimistic_softmax(const MmaAttention *m, Var needs_full, Val fi
   k_if(k, k_get(k, needs_full));
 }
 
+static bool has_q_in_only_stage(const MmaAttention *m) { return m->config.shares_stage && m->config.q_in_registers; }
+
 // Q and the first key block are already on their way. With one stage there is one block, and no loop.
 static void main_loop(MmaAttention *m) {
   KirBuilder *k = m->k;
@@ -323,6 +325,10 @@ static void main_loop(MmaAttention *m) {
     for (int k_step = 0; k_step < qk_steps(m); k_step++)
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
   }
+  if (has_q_in_only_stage(m)) {
+    k_do(k, KIR_BARRIER);
+    async_copies_commit(&m->copies);
+  }
   Var needs_full = k_variables(k, KIR_BOOL, 1);
   k_set(k, needs_full, k_integer(k, KIR_BOOL, true));
   m->p = k_variables(k, KIR_I32, tile->rows * tile->keys / QUAD / PAIR);
@@ -332,7 +338,7 @@ static void main_loop(MmaAttention *m) {
   warp_tile_preload_bias(tile, first_key);
   async_copies_wait(&m->copies, 0);
   // Copies through registers are stored after the products, which hide their latency. The last is never used.
-  bool holds_copies = has_loop && !m->a.gen->target->has_cp_async && block_copies(m) < MAX_HELD_COPIES;
+  bool holds_copies = has_loop && attention_holds_block(m->a.gen->target, &m->config);
   if (holds_copies) {
     copy_key_block(m, k_plus(k, iteration, 1), k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
   } else if (has_loop) {
@@ -356,6 +362,7 @@ static void main_loop(MmaAttention *m) {
     if (m->config.is_optimistic) k_end(k);
     multiply_pv(m, stage_byte(m, iteration));
   }
+  if (m->config.shares_stage) k_do(k, KIR_BARRIER);
   if (holds_copies) async_copies_commit(&m->copies);
   if (has_loop) k_end(k);
 }
@@ -470,8 +477,11 @@ static void generate(const AttentionKernel *kernel) {
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   if (!awaits_first) gen_await_inputs(gen);
   copy_key_block(&m, k_int(k, 0), 0);
+  AsyncCopies first_block = m.copies;
+  if (has_q_in_only_stage(&m)) m.copies = (AsyncCopies){.gen = gen};
   copy_rows(&m, &m.a.query, m.a.first_query, m.a.block_m, k_int(k, m.config.q_offset), 0);
   async_copies_commit(&m.copies);
+  if (has_q_in_only_stage(&m)) m.copies = first_block;
   main_loop(&m);
   if (m.config.warps_n == 1)
     warp_tile_store(&m.tile);

@@ -59,6 +59,32 @@ Val warp_tile_key(const WarpTile *tile, Val first_key, int column) {
   return k_plus(tile->a->k, thread_first_key(tile, first_key), key_offset(tile, column));
 }
 
+void warp_tile_multiply_by_fma(const WarpTile *tile, Val first_key) {
+  enum { FLOATS = VECTOR_BYTES / 4 };
+  const AttentionKernel *a = tile->a;
+  KirBuilder *k = a->k;
+  HeadMatrix matrices[] = {attention_head_matrix(a, &a->query), attention_head_matrix(a, &a->key)};
+  for (int column = 0; column < tile->keys / QUAD; column += PAIR) {
+    for (int i = 0; i < 2 * PAIR; i++) k_set(k, warp_tile_s(tile, i / PAIR, column + i % PAIR), k_real(k, KIR_F32, 0));
+    Val depth = k_for(k, k_int(k, 0), k_int(k, a->key.columns), k_int(k, FLOATS)), words[2][PAIR];
+    for (int i = 0; i < PAIR; i++) {
+      Val key = k_with(k, KIR_MAX, warp_tile_key(tile, first_key, column + i), 0);
+      Val query = attention_clamp_row(a, &a->query, k_plus(k, tile->thread_query, (int64_t)8 * i));
+      Val rows[] = {query, attention_clamp_row(a, &a->key, key)};
+      for (int side = 0; side < 2; side++)
+        words[side][i] = k_load(k, head_matrix_element(&matrices[side], rows[side], depth), VECTOR_BYTES, 0);
+    }
+    for (int i = 0; i < 2 * PAIR * FLOATS; i++) {
+      int row = i / PAIR % 2;
+      Var sum = warp_tile_s(tile, row, column + i % PAIR);
+      Val q = element_unpack(k, DT_F32, words[0][row], i / 4),
+          key = element_unpack(k, DT_F32, words[1][i % PAIR], i / 4);
+      k_set(k, sum, k_fma(k, q, key, k_get(k, sum)));
+    }
+    k_end(k);
+  }
+}
+
 static ScoreRow thread_scores(const WarpTile *tile, Val first_key, int row) {
   const AttentionKernel *a = tile->a;
   ScoreRow scores = score_row(a, row_point(tile, row), tile->keys / QUAD);

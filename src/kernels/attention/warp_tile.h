@@ -38,6 +38,8 @@ Var warp_tile_o(const WarpTile *tile, int row, int column);
 // `first_key` is the first of the warp's keys.
 Val warp_tile_key(const WarpTile *tile, Val first_key, int column);
 void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
+// Computes the thread's share of Q K' from float32 operands in global memory. It is slow, but needs no other thread.
+void warp_tile_multiply_by_fma(const WarpTile *tile, Val first_key);
 // Turns Q K' into scores in place. `staged` has the thread's values of a staged_bias, row after row.
 void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged);
 // Masks the scores and turns them into P in place, and gives each row's factor for warp_tile_rescale.

@@ -98,7 +98,8 @@ static double attention_cost(const AttentionSearch *s, const AttentionConfig *t)
   }
   double scheduler_warps = (double)ceil_div(warps(t) * resident, WARP_SCHEDULERS);
   double slowdown = resident == 1 ? c->lone_group_factor : 2 * warps(t) <= WARP_SCHEDULERS ? c->small_groups_factor : 1;
-  double iteration = warp_block_time(s, t, iterations) * (scheduler_warps * slowdown + c->stall_share) + c->barrier_ns;
+  double iteration = warp_block_time(s, t, iterations) * (scheduler_warps * slowdown + c->stall_share) +
+                     c->barrier_ns * (1 + t->shares_stage);
   // Under a mask with ranges, a block that has a bias waits for it. Half of the blocks are taken to have one.
   if (s->kernel->desc->functions[ATTENTION_INPUT_BIAS_RANGES])
     iteration += cost_parameters(s->gen)->gemm.load_latency_ns / 2;
@@ -116,10 +117,11 @@ static void lay_out_shared_memory(const AttentionSearch *s, AttentionConfig *t) 
       t->stages > 1 && !t->uses_tma && MIN(t->warp_keys / QUAD, MAX_VECTOR_WIDTH) * s->bias_size >= VECTOR_BYTES;
   t->bias_bytes = stages_bias ? block_m(t) * block_n(t) * s->bias_size : 0;
   t->stage_bytes += t->bias_bytes;
-  t->q_offset = (t->stages - t->q_in_registers) * t->stage_bytes;
+  int places = t->stages - t->shares_stage;
+  t->q_offset = (places - t->q_in_registers) * t->stage_bytes;
   int merge_bytes = t->warps_n > 1 ? (warps(t) * WARP_SIZE * (s->value_dim / 8 + 1) + 1) * VECTOR_BYTES : 0;
   int q_end = t->q_offset + block_m(t) * attention_pitch(&s->kernel->key);
-  t->shared_bytes = MAX(MAX(t->stages * t->stage_bytes, q_end), merge_bytes);
+  t->shared_bytes = MAX(MAX(places * t->stage_bytes, q_end), merge_bytes);
 }
 
 static bool fits(const AttentionSearch *s, const AttentionConfig *t) {
@@ -146,6 +148,9 @@ static void consider(AttentionSearch *s, AttentionConfig t) {
   t.is_optimistic = !s->target->is_portable && attention_is_half(s->kernel) &&
                     s->keys >= (int64_t)MIN_OPTIMISTIC_BLOCKS * block_n(&t) * t.kv_splits;
   lay_out_shared_memory(s, &t);
+  t.shares_stage =
+      t.stages > 1 && t.shared_bytes > s->target->group_shared_bytes && attention_holds_block(s->target, &t);
+  if (t.shares_stage) lay_out_shared_memory(s, &t);
   if (s->candidates.count && !fits(s, &t)) return; // the first is the smallest, and serves in any case
 
   AttentionCandidate candidate = {t, attention_cost(s, &t)};
@@ -158,8 +163,8 @@ static void consider(AttentionSearch *s, AttentionConfig t) {
 static const char *candidate_key(Arena *arena, const void *context, int rank) {
   const AttentionSearch *s = context;
   const AttentionConfig *t = &s->candidates.items[rank].config;
-  return arena_printf(arena, "mma %dx%d w%dx%d s%d k%d q%d", block_m(t), block_n(t), t->warps_m, t->warps_n, t->stages,
-                      t->kv_splits, t->q_in_registers);
+  return arena_printf(arena, "mma %dx%d w%dx%d s%d k%d q%d", block_m(t), block_n(t), t->warps_m, t->warps_n,
+                      t->stages - t->shares_stage, t->kv_splits, t->q_in_registers);
 }
 
 static double candidate_cost(const void *context, int rank) {

@@ -8,6 +8,7 @@
 enum {
   MIN_SPLIT_KV_BLOCKS = 4, // with fewer key blocks than this at run time, the first split takes them all
   MAX_REGISTER_HEAD_DIM = 256,
+  MAX_HELD_COPIES = 16, // vectors that a thread keeps in registers on their way to shared memory
 };
 
 typedef struct AttentionConfig {
@@ -15,6 +16,7 @@ typedef struct AttentionConfig {
   int warps_m, warps_n;       // the grid of warps over a tile's queries and a block's keys
   int kv_splits;              // thread blocks that share a tile of queries and take its key blocks in turn
   int stages;                 // of K and V in shared memory; 1 if one block holds all the keys
+  bool shares_stage;          // both lie in one place, and the next block waits in registers until that is free
   bool q_in_registers;        // Q's place in shared memory then serves as the last stage
   bool uses_tma;              // for K and V, with its mbarriers after shared_bytes
   bool is_optimistic;         // it tries the softmax of each block without a new maximum
@@ -30,6 +32,12 @@ static inline int attention_pitch(const AttentionOperand *operand) {
 // Whether a product of such operands takes three passes of tf32 to be as accurate as float32.
 static inline bool attention_splits(const AttentionKernel *a, const AttentionOperand *operand) {
   return operand->type == DT_F32 && a->gen->plan->precision == PRECISION_FP32;
+}
+
+// Whether the next key block waits in registers during the products, which hide its latency.
+static inline bool attention_holds_block(const Target *target, const AttentionConfig *t) {
+  return !target->has_cp_async &&
+         t->stage_bytes / VECTOR_BYTES / WARP_SIZE / (t->warps_m * t->warps_n) < MAX_HELD_COPIES;
 }
 
 AttentionConfig attention_config_choose(const AttentionKernel *kernel);
