@@ -262,6 +262,19 @@ static Val simplify_conversion(KirBuilder *k, KirOp op, KirType type, Val x) {
   return op == KIR_BITCAST || (type == KIR_I32 && from == KIR_I64) ? source->operands[0] : 0;
 }
 
+// The two halves of one word, packed again.
+static Val simplify_packing(const KirBuilder *k, const KirInstruction *packing) {
+  const KirInstruction *sources[] = {draft_source(k, packing->operands[0]), draft_source(k, packing->operands[1])};
+  for (int half = 0; half < 2; half++) {
+    const KirInstruction *source = sources[half];
+    if (source->op != KIR_UNPACK_HALF || source->attributes.packed.half != half ||
+        source->attributes.packed.type != packing->attributes.packed.type)
+      return 0;
+  }
+  Val word = sources[0]->operands[0];
+  return word == sources[1]->operands[0] && k_type(k, word) == KIR_I32 ? word : 0;
+}
+
 static Val fold_constants(KirBuilder *k, const KirInstruction *instruction) {
   uint64_t operands[3] = {0};
   for (int i = 0; i < instruction->operand_count; i++)
@@ -288,6 +301,7 @@ Val draft_simplify(KirBuilder *k, const KirInstruction *instruction) {
   const Val *operands = instruction->operands;
   bool converts = op >= KIR_CONVERT && op <= KIR_BITCAST;
   Val value = converts ? simplify_conversion(k, op, instruction->type, operands[0]) : 0;
+  if (op == KIR_PACK_HALVES) value = simplify_packing(k, instruction);
   if (!value) value = fold_constants(k, instruction);
   if (value || op >= KIR_CONVERT) return value;
   if (op == KIR_SELECT) return simplify_select(k, operands[0], operands[1], operands[2]);
