@@ -148,8 +148,10 @@ void copy_loader_commit(CopyLoader *loader) {
   KirBuilder *k = problem->gen->k;
   const Quantization *quant = &problem->step->gemm.b.quant;
   async_copies_commit(&loader->copies);
-  for (const SplitCopy *copy = loader->split.items; copy < loader->split.items + loader->split.count; copy++)
+  for (int i = 0; i < loader->split.count; i++) {
+    const SplitCopy *copy = &loader->split.items[i];
     k_store(k, k_shared_at(copy->shared_byte), 4 * copy->count, copy->words, copy->condition);
+  }
   loader->split.count = 0;
   for (int i = 0; i < loader->quantized.count; i++) {
     QuantVector vector = loader->quantized.items[i];
