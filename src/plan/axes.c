@@ -83,8 +83,7 @@ static bool repeats_data(const Body *body, Dim position, Dim repeat) {
   return reads_along;
 }
 
-// The body must have no row axes.
-static void split_axis(Body *body, int axis, Axis outer, Axis inner) {
+void body_split_axis(Body *body, int axis, Axis outer, Axis inner) {
   Dim variable = body->axes[axis].variable, position = dim_add(dim_mul(outer.variable, inner.extent), inner.variable);
   for (int i = 0; i < body->exprs.count; i++)
     body->exprs.items[i]->index = dim_substitute(body->exprs.items[i]->index, 1, &variable, &position);
@@ -103,7 +102,7 @@ static void split_repeats(Planner *planner, Body *body) {
     Axis repeat = axis_new(planner, dim_const(count)), run = axis_new(planner, dim_const(extent.constant / count));
     Dim position = dim_add(dim_mul(repeat.variable, run.extent), run.variable);
     if (!repeats_data(body, position, repeat.variable)) continue;
-    split_axis(body, body->axis_count - 1, repeat, run);
+    body_split_axis(body, body->axis_count - 1, repeat, run);
     return;
   }
 }
@@ -127,7 +126,7 @@ static void split_permutation(Planner *planner, Body *body) {
     int64_t inner = divisor_of(load->index, body->axes[axis]);
     if (inner && (axis + 1 < body->axis_count || inner % SHORTEST_RUN == 0)) {
       Axis outer = axis_new(planner, dim_div(body->axes[axis].extent, dim_const(inner)));
-      split_axis(body, axis, outer, axis_new(planner, dim_const(inner)));
+      body_split_axis(body, axis, outer, axis_new(planner, dim_const(inner)));
     } else {
       axis++;
     }

@@ -55,6 +55,19 @@ static const Store *store_at(const Body *body, const Buffer *buffer, Dim index) 
   return store_to(body, buffer);
 }
 
+// If the host's last axis is a row that the guest walks as two axes, as the second stages of a mean and a variance may,
+// rewrites the host on those.
+static void split_row_like(Body *host, const Body *guest) {
+  int last = host->axis_count - 1;
+  if (guest->axis_count != last + 2 || host->row_axes != 1U << last || guest->row_axes != 3U << last ||
+      !dim_same(body_point_count(guest, guest->row_axes), host->axes[last].extent))
+    return;
+  for (int axis = 0; axis < last; axis++)
+    if (!dim_same(guest->axes[axis].extent, host->axes[axis].extent)) return;
+  body_split_axis(host, last, guest->axes[last], guest->axes[last + 1]);
+  host->row_axes = guest->row_axes;
+}
+
 static bool share_axes(const Body *host, Guest *guest) {
   const Body *body = guest->body;
   if (body->axis_count != host->axis_count || body->row_axes != host->row_axes) return false;
@@ -441,6 +454,8 @@ static bool take_row_axes(Joiner *joiner, Step *host, const Body *rows) {
 static bool try_to_join(Joiner *joiner, Step *host, const Step *step) {
   Guest guest = {.body = &step->body};
   if (step->body.row_axes && may_host(host, step)) take_row_axes(joiner, host, &step->body);
+  if (host->kind == STEP_MAP && may_host(host, step) && host->body.exprs.count <= LIGHT_EXPRS)
+    split_row_like(&host->body, &step->body);
   if (!may_host(host, step) || !find_points(joiner->planner, host, &guest) ||
       !accesses_suit(joiner->planner, &host->body, &guest))
     return false;
@@ -465,11 +480,20 @@ static bool try_to_join_gate(Joiner *joiner, Step *host, const Step *step) {
   return true;
 }
 
-// Whether two reductions read the same elements, as a sum and a sum of squares do (sibling fusion).
+// Whether the body only reduces a few rows, as the last stage of a statistic does.
+static bool finishes_statistic(const Body *body) {
+  for (int i = 0; i < body->stores.count; i++)
+    if (!body->stores.items[i].once_per_row) return false;
+  return body_is_unconditional(body) && dim_is_const(body_point_count(body, ~0U)) &&
+         body_point_count(body, ~0U).constant <= FEW_POINTS / 16;
+}
+
+// Whether two reductions read the same elements, as a sum and a sum of squares do (sibling fusion), or are both small.
 static bool are_siblings(Planner *planner, const Step *step, const Body *body) {
   const Body *host = &step->body;
   Guest guest = {.body = body};
   if (step->kind != STEP_MAP || !body->row_axes || !find_points(planner, step, &guest)) return false;
+  if (finishes_statistic(host) && finishes_statistic(body)) return true;
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *load = body->exprs.items[i];
     for (int j = 0; load->kind == EXPR_LOAD && load->buffer->kind != BUFFER_WEIGHT && j < host->exprs.count; j++)

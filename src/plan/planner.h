@@ -252,6 +252,7 @@ void axes_merge(Planner *planner, Body *body);
 // If the last axis runs over the same data a few times, the repeats become an axis, so that one thread can take them
 // all. A copy that permutes its elements gets an axis for each digit of their index.
 void axes_split(Planner *planner, Body *body);
+void body_split_axis(Body *body, int axis, Axis outer, Axis inner); // the caller must mend `row_axes`
 
 // fusibility.c
 // Whether the group folds sliding windows on the CPU, by a kernel that computes nothing else.

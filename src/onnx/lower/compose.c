@@ -147,7 +147,21 @@ static Node *norm_unit(Node *magnitudes, unsigned axes, double order) {
   return g_select(g_binary(MAP_AND, is_usable, logical_not(is_ordinary)), peak, number_like(peak, 1));
 }
 
+// Blue's algorithm, which reads float32 data once: it also sums the squares at two other scales, for a plain sum that
+// overflows or is too near the subnormals.
+static Node *euclidean_norm(Node *x, unsigned axes) {
+  Node *plain = g_reduce(MAP_ADD, g_mul(x, x), axes), *sum = plain, *scale = number_like(x, 1);
+  Node *misfits[] = {g_with_number(MAP_EQ, plain, INFINITY), g_with_number(MAP_LT, plain, 0x1p-64)};
+  for (int i = 0; i < COUNT_OF(misfits); i++) {
+    Node *factor = number_like(x, i ? 0x1p90 : 0x1p-80), *scaled = g_mul(x, factor);
+    sum = g_select(misfits[i], g_reduce(MAP_ADD, g_mul(scaled, scaled), axes), sum);
+    scale = g_select(misfits[i], factor, scale);
+  }
+  return g_div(g_unary(MAP_SQRT, sum), scale);
+}
+
 Node *p_norm(Node *x, unsigned axes, double order) {
+  if (order == 2 && x->type != DT_F16 && dtype_widened(x->type) == DT_F32) return euclidean_norm(widened(x), axes);
   Node *magnitudes = g_unary(MAP_ABS, widened(x));
   bool stays_in_range = order <= (x->type == DT_F16 ? 4 : 1);
   Node *unit = stays_in_range ? number_like(magnitudes, 1) : norm_unit(magnitudes, axes, order);
