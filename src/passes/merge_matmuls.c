@@ -7,8 +7,9 @@
 
 // Slices that start at a multiple of this many columns can be GEMM operands on a GPU without a copy.
 enum { GPU_COLUMN_MULTIPLE = 8, MAX_SIBLINGS = 64, MAX_EPILOGUE = 48 };
-// A GEMM of fewer multiplications than this does not fill a GPU for long. One with at most so many rows is a GEMV.
-static const double SMALL_GEMM = 2e9;
+// A GEMM of fewer multiplications and results than these does not fill a GPU for long. One with at most so many rows is
+// a GEMV.
+static const double SMALL_GEMM = 2e9, SMALL_RESULT = 4e6;
 enum { MAX_GEMV_ROWS = 16 };
 
 typedef struct Sibling {
@@ -83,10 +84,13 @@ static bool have_same_windows(const Node *a, const Node *b) {
 static bool are_small(const Target *target, const Sibling *siblings, int count) {
   const Node *first = siblings[0].matmul;
   Dim rows = shape_product(&first->shape, 0, first->shape.rank - 1);
-  double weights = 0;
-  for (int i = 0; i < count; i++) weights += (double)dim_hint(shape_count(&siblings[i].matmul->inputs[1]->shape));
+  double weights = 0, results = 0;
+  for (int i = 0; i < count; i++) {
+    weights += (double)dim_hint(shape_count(&siblings[i].matmul->inputs[1]->shape));
+    results += (double)dim_hint(shape_count(&siblings[i].matmul->shape));
+  }
   return !target->is_cpu && dtype_is_float(first->type) && dim_is_const(rows) && rows.constant > MAX_GEMV_ROWS &&
-         (double)rows.constant * weights < SMALL_GEMM;
+         (double)rows.constant * weights < SMALL_GEMM && results < SMALL_RESULT;
 }
 
 // A merged GEMM computes every epilogue for all of its columns, or leaves it to a kernel of its own. For a large one
