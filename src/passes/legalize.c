@@ -123,6 +123,12 @@ static Node *pad_image_channels(const Node *conv, int multiple) {
 
 static Node *pad_conv_channels(const Legalization *limits, const Node *conv) {
   int multiple = vector_length(limits, conv);
+  Dim channels = node_dim(conv->inputs[0], -1);
+  // An input that must be copied in any case may as well get the channels that are read fastest.
+  if (!limits->target->is_cpu && conv->conv.groups == 1 && dtype_is_float(operand_type(limits, conv)) &&
+      dim_is_const(channels) && !dim_proves_multiple(channels, multiple))
+    multiple = (int)padded_channel_count(&(PassTarget){limits->target, limits->precision}, operand_type(limits, conv),
+                                         channels.constant);
   Node *padded[] = {limits->target->is_cpu ? pad_image_channels(conv, multiple)
                                            : pad_group_channels(conv->inputs[0], conv->conv.groups, multiple),
                     pad_to_multiple(conv->inputs[1], conv->conv.rank + 1, multiple)};

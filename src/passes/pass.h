@@ -15,8 +15,10 @@ void fold_channel_scales(Graph *graph, const Target *target, Precision precision
 void fold_conv_padding(Graph *graph);
 void rewrite_upsampling_convs(Graph *graph, const Target *target, Precision precision);
 void pad_odd_channels(Graph *graph, const Target *target, Precision precision);
+void pad_odd_heads(Graph *graph, const Target *target, Precision precision);
 void nest_concats(Graph *graph);
 void view_rotations(Graph *graph);
+void remove_regular_indices(Graph *graph);
 void turn_patch_convs_into_matmuls(Graph *graph);
 void turn_outer_products_into_maps(Graph *graph);
 void merge_sibling_matmuls(Graph *graph, const Target *target);
@@ -30,7 +32,7 @@ void split_grouped_reductions(Graph *graph);
 void split_long_sorts(Graph *graph);
 void split_long_scans(Graph *graph);
 void reshape_thin_gemms(Graph *graph, const Target *target);
-void sort_crowded_scatters(Graph *graph);
+void sort_crowded_scatters(Graph *graph, const Target *target);
 void reshape_extreme_matmuls(Graph *graph);
 void avoid_float64(Graph *graph);
 // A float64 power of a widened integer, cast to `type`, without float64; or NULL.
@@ -68,6 +70,7 @@ typedef struct PassTarget {
   Precision precision;
 } PassTarget;
 
+int64_t padded_channel_count(const PassTarget *pass, DType type, int64_t columns); // at which a GPU reads them fastest
 // Whether arithmetic may be folded into the weights of a matmul or conv.
 bool can_change_weights(const PassTarget *pass, const Node *gemm);
 // The constant vector of which the node is a broadcast along every other axis, or NULL.

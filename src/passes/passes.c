@@ -23,6 +23,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     nest_concats(graph);
     turn_patch_convs_into_matmuls(graph);
     turn_outer_products_into_maps(graph);
+    if (!target->is_cpu) pad_odd_heads(graph, target, precision);
     // By now attention has taken the scales of queries and keys, and each bias directly follows its matmul.
     merge_sibling_matmuls(graph, target);
     index_gathered_weights(graph, target);
@@ -30,8 +31,9 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   if (optimize && !target->is_cpu) {
     use_float8_gemms(graph, target, precision);
     view_rotations(graph);
+    remove_regular_indices(graph);
     pad_odd_channels(graph, target, precision);
-    sort_crowded_scatters(graph);
+    sort_crowded_scatters(graph, target);
     split_long_sorts(graph);
     split_long_scans(graph);
   }

@@ -122,9 +122,9 @@ static void set_order_from_strides(NodeState *state) {
   }
 }
 
-static double source_position(const NodeState *view, const NodeState *source, int unit_axis) {
+static double source_position(const NodeState *view, const NodeState *source, int along, int64_t coordinate) {
   Shape at = {.rank = view->node->shape.rank};
-  if (unit_axis >= 0) at.dims[unit_axis] = dim_const(1);
+  at.dims[along] = dim_const(coordinate);
   Shape source_at = view_source_at(view->node, &at);
   double position = 0;
   for (int axis = 0; axis < source_at.rank; axis++)
@@ -132,10 +132,14 @@ static double source_position(const NodeState *view, const NodeState *source, in
   return position;
 }
 
+// An enlarged image takes its first step only after some copies of its first pixel.
 static void follow_view(NodeState *view, const NodeState *source) {
-  double origin = source_position(view, source, -1);
+  double origin = source_position(view, source, 0, 0);
+  unsigned varying = node_is_view(view->node, VIEW_INDEX) ? node_varying_axes(view->node) : 0;
   for (int axis = 0; axis < view->node->shape.rank; axis++) {
-    double step = is_long(view->node, axis) ? source_position(view, source, axis) - origin : 0;
+    double step = is_long(view->node, axis) ? source_position(view, source, axis, 1) - origin : 0;
+    for (int64_t far = 2; varying >> axis & 1U && step == 0 && far < dim_hint(node_dim(view->node, axis)); far *= 2)
+      step = source_position(view, source, axis, far) - origin;
     view->strides[axis] = (int64_t)MIN(MAX(step, -step), 1e15);
   }
   set_order_from_strides(view);
@@ -170,6 +174,16 @@ static int layout_priority(const Planner *planner, const NodeState *input) {
   return 2 * (score + (input->node->is_constant ? 0 : 2)) + (is_result ? 2 : is_permuted);
 }
 
+// Whether it is a concat of a few channels each, which would fill no vector if they were adjacent in memory.
+static bool interleaves_thin_parts(const NodeState *state) {
+  const Node *node = state->node;
+  if (node->prim != PRIM_CONCAT || state->layout.axes[node->shape.rank - 1] != node->concat_axis) return false;
+  int64_t whole = VECTOR_BYTES / dtype_size(node->type);
+  for (int i = 0; i < node->input_count; i++)
+    if (dim_hint(node_dim(node->inputs[i], node->concat_axis)) >= whole) return false;
+  return dim_hint(node_dim(node, node->concat_axis)) > whole;
+}
+
 static void choose_layout(const Planner *planner, NodeState *state) {
   const Node *node = state->node;
   state->layout = axis_order_row_major();
@@ -186,6 +200,7 @@ static void choose_layout(const Planner *planner, NodeState *state) {
     }
     state->layout = leader->layout;
   }
+  if (!planner->plan->target.is_cpu && interleaves_thin_parts(state)) state->layout = axis_order_row_major();
   // Resizing and sampling keep an image channels-last between convolutions.
   if (node->prim == PRIM_GATHER && state->feeds_gemm && !state->is_weight &&
       state_of(planner, node->inputs[0])->follows_gemm)

@@ -9,8 +9,9 @@ enum { LAUNCH = 1 << 25, MASKED_LOAD = 4, UNTRACED_OPERATIONS = 100 };
 // What computing one element takes, from tensors that are stored in any case.
 typedef struct ElementCost {
   double operations, bytes;
-  int loads;
+  int loads, taps; // the latter of resizes
   bool needs_step; // it passes through a node that would get a step of its own, so recomputing saves no launch
+  bool is_of_part; // of a concat, whose own concats are not priced in turn
   const Node *seen[MAX_TRACED];
   int seen_count;
 } ElementCost;
@@ -41,6 +42,14 @@ static double distinct_elements(const Node *node) {
   return count;
 }
 
+static bool is_clamped_view(const Node *node) {
+  for (int axis = 0; node_is_view(node, VIEW_INDEX) && axis < node->view.at.rank; axis++) {
+    const DimAtom *atom = dim_as_atom(node->view.at.dims[axis]);
+    if (atom && atom->has_index && (atom->kind == ATOM_MIN || atom->kind == ATOM_MAX)) return true;
+  }
+  return false;
+}
+
 static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
   for (int i = 0; i < cost->seen_count; i++)
     if (cost->seen[i] == node) return;
@@ -50,7 +59,8 @@ static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
     return;
   cost->seen[cost->seen_count++] = node;
   const NodeState *state = state_of(planner, node);
-  bool is_stored = state->anchor || state->is_pinned || state->is_weight || state->place;
+  bool is_stored = state->anchor || state->is_pinned || state->is_weight || state->place ||
+                   (node->prim == PRIM_CONCAT && !cost->is_of_part && concat_has_heavy_parts(planner, node));
   bool is_pointwise =
       node->prim == PRIM_MAP || node->prim == PRIM_VIEW || node->prim == PRIM_CONCAT || node->prim == PRIM_GATHER;
   if (is_stored || (node->input_count && !is_pointwise)) {
@@ -60,6 +70,7 @@ static void trace(const Planner *planner, const Node *node, ElementCost *cost) {
     return;
   }
   cost->operations += gathers_elements(state) && !planner->plan->target.is_cpu ? SLOW_OPERATION : operation_cost(node);
+  cost->taps += is_clamped_view(node);
   double before = cost->bytes;
   for (int i = 0; i < node->input_count; i++) trace(planner, node->inputs[i], cost);
   // An element of a concat comes from one of its parts.
@@ -70,9 +81,10 @@ bool concat_has_heavy_parts(const Planner *planner, const Node *concat) {
   if (planner->plan->target.is_cpu || concat->is_constant) return false;
   double operations = 0;
   for (int i = 0; i < concat->input_count; i++) {
-    ElementCost cost = {0};
+    ElementCost cost = {.is_of_part = true};
     trace(planner, concat->inputs[i], &cost);
-    operations += cost.seen_count == MAX_TRACED ? UNTRACED_OPERATIONS : cost.operations + MASKED_LOAD * cost.loads;
+    operations +=
+        cost.seen_count == MAX_TRACED ? UNTRACED_OPERATIONS : cost.operations + MASKED_LOAD * (cost.loads + cost.taps);
   }
   double wasted = operations * (concat->input_count - 1) / concat->input_count -
                   2 * MEMORY_BYTE * dtype_size(state_of(planner, concat)->stored_type);

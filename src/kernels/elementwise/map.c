@@ -1,4 +1,5 @@
-// Element-wise kernels, in which every point is independent: fused maps, copies, small windows and scatters.
+// Element-wise kernels, in which every point is independent: fused maps, copies, small windows and scatters that
+// replace.
 //
 // A thread takes its points in one of four ways:
 //   - plain: a few 16-byte vectors, with neighbouring threads on neighbouring vectors. Where rows are
@@ -164,6 +165,29 @@ static bool repeats_data(const Body *body, int axis) {
   return dim_high(body->axes[axis].extent) <= MAX_REPEATS && find_cross_axis(body, &(int){0}) < 0;
 }
 
+// Whether the index holds a clamped quotient of the variable.
+static bool divides_variable(Dim index, Dim variable) {
+  for (int i = 0; index.sum && i < index.sum->count; i++) {
+    const DimAtom *atom = index.sum->terms[i].product->atoms[0];
+    bool is_clamped = false;
+    for (; atom && (atom->kind == ATOM_MIN || atom->kind == ATOM_MAX); is_clamped = true)
+      atom = dim_as_atom((Dim){.sum = atom->a.sum});
+    if (is_clamped && atom && atom->kind == ATOM_DIV && dim_uses(atom->a, variable)) return true;
+  }
+  return false;
+}
+
+// Whether neighbours along the axis mostly read the same data, as those of an enlarged image do.
+static bool enlarges(const Body *body, int axis) {
+  Dim variable = body->axes[axis].variable;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *load = body->exprs.items[i];
+    if (load->kind == EXPR_LOAD && load->buffer->kind != BUFFER_WEIGHT && divides_variable(load->index, variable))
+      return true;
+  }
+  return false;
+}
+
 // Takes strips of this length if it divides the axis and leaves enough threads.
 static bool try_strips_of(const Gen *gen, MapSchedule *schedule, int axis, int width, int length) {
   const Body *body = schedule->body;
@@ -274,7 +298,10 @@ static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   if (axis < 0) return;
   WindowOverlap overlap = taps >= MIN_SHARED_TAPS ? window_overlap(body, axis) : (WindowOverlap){0};
   if (!overlap.step) {
-    if (shares_parameters(schedule, axis) || repeats_data(body, axis))
+    if (enlarges(body, axis)) {
+      for (int length = LONG_STRIP; length > 1 && !try_strips_of(gen, schedule, axis, schedule->width, length);)
+        length /= 2;
+    } else if (shares_parameters(schedule, axis) || repeats_data(body, axis))
       try_strips(gen, schedule, axis, schedule->width, schedule->width);
   } else if (try_sliding_strips(gen, schedule, axis, taps, overlap) && axis > 0 &&
              window_overlap(body, axis - 1).step) {
@@ -567,51 +594,4 @@ void generate_map(Gen *gen) {
   }
   for (int i = 1; i < count; i++) k_end(k);
   gen_grid(gen, groups, dim_const(1), dim_const(1));
-}
-
-// The axes along which updates cannot collide: those that step through the target at strides that do not overlap.
-static unsigned disjoint_axes(const Body *body, Dim index) {
-  unsigned axes = 0;
-  Dim reach = dim_const(1);
-  for (int axis = body->axis_count - 1; axis >= 0; axis--) {
-    Dim stride, rest;
-    if (!dim_uses(index, body->axes[axis].variable)) continue;
-    if (!dim_split_linear(index, body->axes[axis].variable, &stride, &rest) || dim_has_index(stride)) return 0;
-    if (!dim_decide_le(reach, stride)) return 0;
-    reach = dim_mul(stride, body->axes[axis].extent);
-    axes |= 1U << axis;
-  }
-  return axes;
-}
-
-// A scatter with a reduction. Atomics would combine in any order, so instead each target element has one owning thread,
-// which applies its updates in order.
-void generate_combining_scatter(Gen *gen) {
-  const Body *body = &gen->step->body;
-  const Store *store = &body->stores.items[0];
-  unsigned disjoint = disjoint_axes(body, store->index);
-  Space parallel = space_of(body, disjoint, 1), serial = space_of(body, ~disjoint, 1);
-  int64_t wanted = (int64_t)gen->target->sm_count * THREADS / dim_hint(parallel.size);
-  // An odd number spreads targets at power-of-two strides evenly.
-  int64_t owners = MIN(wanted, dim_hint(serial.size) / 2) | 1;
-
-  KirBuilder *k = gen_begin(gen, "scatter_combine", THREADS);
-  gen_grid(gen, dim_ceil_div(parallel.size, dim_const(THREADS)), dim_const(owners), dim_const(1));
-  Evaluator *evaluator = evaluator_create(gen, body, 1);
-  Val position = k_add(k, k_times(k, k_group(k, 0), THREADS), k_thread(k));
-  gen_await_inputs(gen);
-  k_if(k, gen_below(gen, position, parallel.size, 0));
-  Point point = {0};
-  space_locate(gen, &parallel, position, 1, &point);
-  space_locate(gen, &serial, k_for(k, k_int(k, 0), gen_size(gen, serial.size), k_int(k, 1)), 1, &point);
-  Val index = evaluator_store_index(evaluator, &point, store);
-  k_if(k, k_binary(k, KIR_EQ, k_modulo(k, index, owners), k_group(k, 1)));
-  DType type = store->buffer->type;
-  KirAddress address = gen_element_to_write(gen, store->buffer, index);
-  Val update = evaluator_value(evaluator, &point, store->value).at[0];
-  Val combined = element_combine(k, store->combine, type, element_load(k, type, address, 0), update);
-  elements_store(k, type, address, 1, &combined, 0);
-  k_end(k);
-  k_end(k);
-  k_end(k);
 }

@@ -1,5 +1,5 @@
 // Mixtures of experts and grouped matmuls. Each row is multiplied by matrices that are gathered by its indices, and
-// passes/index_weights.c later has those read in place.
+// passes/indexing/index_weights.c later has those read in place.
 #include <math.h>
 
 #include "onnx/lower/narrow.h"

@@ -4,6 +4,8 @@
 #include "passes/pass.h"
 
 enum { LONGEST_SERIAL_LOOP = 512, MOST_LINE_WORK = 8192, SORT_WORK = 25, RADIX = 8 };
+// On CUDA, a group of threads shares the loop of each line, which can then be longer.
+enum { LONGEST_SHARED_LOOP = 8192, MOST_SHARED_UPDATES = 1 << 20 };
 
 // The updates' axes: those along which they might collide, those that only the indices follow, and the rest.
 typedef struct Roles {
@@ -98,25 +100,26 @@ static Node *totals_of(MapOp op, Node *values, Node *keys) {
 }
 
 static Node *sort_scatter(void *context, const Node *old, Node *node) {
-  (void)context;
+  const Target *target = context;
   Roles roles;
   if (old->prim != PRIM_SCATTER || node->prim != PRIM_SCATTER || !node->indexed.combine || node->is_constant ||
       node->input_count == 2 || node->type == DT_BOOL || !find_roles(node, &roles))
     return node;
-  Node *target = node->inputs[0], *updates = node->inputs[1], *indices[MAX_RANK] = {0};
+  Node *data = node->inputs[0], *updates = node->inputs[1], *indices[MAX_RANK] = {0};
   // With many lines or a wide slice, the serial loops have enough parallelism.
   int64_t lines = dim_hint(axes_length(updates, roles.lines)), width = dim_hint(axes_length(updates, roles.width));
+  int64_t longest = target->is_portable ? 0 : MIN(LONGEST_SHARED_LOOP, MOST_SHARED_UPDATES / MAX(lines * width, 1));
   if (lines * (SORT_WORK + width) > MOST_LINE_WORK ||
-      dim_decide_le(axes_length(updates, roles.colliding), dim_const(LONGEST_SERIAL_LOOP)))
+      dim_decide_le(axes_length(updates, roles.colliding), dim_const(MAX(longest, LONGEST_SERIAL_LOOP))))
     return node;
   for (int axis = 0; axis < node->shape.rank; axis++)
     if (node->indexed.operand[axis]) indices[axis] = node->inputs[node->indexed.operand[axis]];
   DType type = dtype_widened(node->type);
   MapOp op = node->indexed.combine;
   Node *totals = totals_of(op, by_roles(g_cast(updates, type), roles), keys_of(node, roles));
-  Node *before = g_cast(g_gather(target, updates->shape, node->indexed.at, indices), type);
+  Node *before = g_cast(g_gather(data, updates->shape, node->indexed.at, indices), type);
   Node *after = g_cast(g_binary(op, before, in_shape_of(updates, totals, roles)), node->type);
-  return g_scatter(target, after, node->indexed.at, indices, MAP_NONE);
+  return g_scatter(data, after, node->indexed.at, indices, MAP_NONE);
 }
 
-void sort_crowded_scatters(Graph *graph) { graph_rewrite(graph, sort_scatter, NULL); }
+void sort_crowded_scatters(Graph *graph, const Target *target) { graph_rewrite(graph, sort_scatter, (void *)target); }
