@@ -2,6 +2,7 @@
 #ifndef TERCEL_BASE_DTYPE_H
 #define TERCEL_BASE_DTYPE_H
 
+#include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -73,5 +74,13 @@ typedef union Scalar {
 
 Scalar scalar_load(DType type, const void *elements, int64_t index); // `elements` need not be aligned
 void scalar_store(DType type, void *elements, int64_t index, Scalar value);
+
+// An unsigned integer that orders as the value does. NaN comes last, and equals itself.
+static inline uint64_t scalar_order_key(DType type, Scalar value) {
+  uint64_t sign = UINT64_C(1) << 63, bits = (uint64_t)value.integer;
+  if (!dtype_is_float(type)) return dtype_is_signed(type) ? bits ^ sign : bits;
+  if (isnan(value.real)) return UINT64_MAX;
+  return value.real < 0 ? ~bits : bits | sign;
+}
 
 #endif

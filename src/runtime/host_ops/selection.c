@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/table.h"
 #include "runtime/host_ops/host.h"
 
 typedef struct Box {
@@ -112,28 +113,28 @@ static void run_suppression(HostCall *call) {
   if (state.chosen.count) memcpy(result->data, state.chosen.items, result->bytes);
 }
 
-// NaN comes last, and equals itself.
+static uint64_t key_of(const Value *tensor, int64_t at) {
+  return scalar_order_key(tensor->type.element, scalar_load(tensor->type.element, tensor->data, at));
+}
+
 static int compare_elements(const Value *tensor, int64_t a, int64_t b) {
-  DType type = tensor->type.element;
-  if (type == DT_STRING) {
+  if (tensor->type.element == DT_STRING) {
     Bytes first = value_strings(tensor)[a], second = value_strings(tensor)[b];
     int order = memcmp(first.data, second.data, MIN(first.size, second.size));
     return order ? order : (first.size > second.size) - (first.size < second.size);
   }
-  Scalar x = scalar_load(type, tensor->data, a), y = scalar_load(type, tensor->data, b);
-  if (dtype_is_float(type) && (isnan(x.real) || isnan(y.real))) return !!isnan(x.real) - !!isnan(y.real);
-  if (dtype_is_float(type)) return (x.real > y.real) - (x.real < y.real);
-  if (type == DT_U64) return ((uint64_t)x.integer > (uint64_t)y.integer) - ((uint64_t)x.integer < (uint64_t)y.integer);
-  return (x.integer > y.integer) - (x.integer < y.integer);
+  uint64_t x = key_of(tensor, a), y = key_of(tensor, b);
+  return (x > y) - (x < y);
 }
 
 typedef struct Slices {
   const Value *tensor;
   int64_t outer, count, inner;
+  int64_t *leaders; // the slices that are sorted, each for itself and for later ones that equal it
+  uint64_t *keys;   // of the leaders, if a slice is one number; otherwise NULL
 } Slices;
 
-static int compare_slices(const void *context, int64_t a, int64_t b) {
-  const Slices *slices = context;
+static int compare_slices(const Slices *slices, int64_t a, int64_t b) {
   for (int64_t row = 0; slices->inner && row < slices->outer; row++) {
     int64_t first = (row * slices->count + a) * slices->inner, second = (row * slices->count + b) * slices->inner;
     for (int64_t i = 0; i < slices->inner; i++) {
@@ -144,23 +145,45 @@ static int compare_slices(const void *context, int64_t a, int64_t b) {
   return 0;
 }
 
-static int compare_longs(const void *context, int64_t a, int64_t b) {
-  int64_t x, y;
-  memcpy(&x, (const char *)context + a * 8, 8);
-  memcpy(&y, (const char *)context + b * 8, 8);
-  return (x > y) - (x < y);
+static int compare_leaders(const void *context, int64_t a, int64_t b) {
+  const Slices *slices = context;
+  if (slices->keys) return (slices->keys[a] > slices->keys[b]) - (slices->keys[a] < slices->keys[b]);
+  return compare_slices(slices, slices->leaders[a], slices->leaders[b]);
+}
+
+// Gives each slice the number of its leader, and returns how many there are. Short slices of numbers find theirs by
+// hashing. Other slices each lead themselves, since a few elements mostly tell them apart.
+static int64_t find_leaders(Arena *scratch, Slices *slices, int64_t *numbers) {
+  enum { LONGEST_HASHED = 8 };
+  int64_t length = slices->outer * slices->inner, count = 0;
+  bool hashes = length <= LONGEST_HASHED && slices->tensor->type.element != DT_STRING;
+  slices->leaders = NEW(scratch, int64_t, slices->count);
+  slices->keys = hashes && length == 1 ? NEW(scratch, uint64_t, slices->count) : NULL;
+  Table known = {0};
+  for (int64_t i = 0; i < slices->count; i++) {
+    uint64_t keys[LONGEST_HASHED] = {0};
+    for (int64_t row = 0, at = 0; hashes && at < length; row++)
+      for (int64_t j = 0; j < slices->inner; j++)
+        keys[at++] = key_of(slices->tensor, (row * slices->count + i) * slices->inner + j);
+    const int64_t *leader = hashes ? table_get(&known, keys, (size_t)length * sizeof *keys) : NULL;
+    numbers[i] = leader ? leader - slices->leaders : count;
+    if (leader) continue;
+    if (hashes) table_put(scratch, &known, keys, (size_t)length * sizeof *keys, &slices->leaders[count]);
+    if (slices->keys) slices->keys[count] = *keys;
+    slices->leaders[count++] = i;
+  }
+  return count;
 }
 
 // Numbers the groups of equal slices, by value or by first appearance, and returns how many there are.
-static int64_t group_slices(Arena *scratch, const Slices *slices, bool by_value, int64_t *groups) {
-  bool are_longs = slices->tensor->type.element == DT_I64 && slices->outer == 1 && slices->inner == 1;
-  const int64_t *order = are_longs ? sorted_positions(scratch, slices->count, compare_longs, slices->tensor->data)
-                                   : sorted_positions(scratch, slices->count, compare_slices, slices);
-  int64_t count = 0;
-  for (int64_t i = 0; i < slices->count; i++) {
-    count += !i || compare_slices(slices, order[i - 1], order[i]);
-    groups[order[i]] = count - 1;
+static int64_t group_slices(Arena *scratch, Slices *slices, bool by_value, int64_t *groups) {
+  int64_t leaders = find_leaders(scratch, slices, groups), count = 0, *group_of = NEW(scratch, int64_t, leaders);
+  const int64_t *order = sorted_positions(scratch, leaders, compare_leaders, slices);
+  for (int64_t i = 0; i < leaders; i++) {
+    count += !i || compare_leaders(slices, order[i - 1], order[i]);
+    group_of[order[i]] = count - 1;
   }
+  for (int64_t i = 0; i < slices->count; i++) groups[i] = group_of[groups[i]];
   int64_t *ranks = NEW(scratch, int64_t, count); // 1 more than the new number
   for (int64_t i = 0, seen = 0; !by_value && i < slices->count; i++) {
     if (!ranks[groups[i]]) ranks[groups[i]] = ++seen;
@@ -178,7 +201,7 @@ static void run_unique(HostCall *call) {
   const Value *tensor = value_wrap(call->scratch, NULL, &type, input->data);
   int axis = host_axis(host_attribute_int(call, "axis", 0), type.rank);
   Slices slices = {tensor, sizes_product(type.sizes, 0, axis), type.sizes[axis],
-                   sizes_product(type.sizes, axis + 1, type.rank)};
+                   .inner = sizes_product(type.sizes, axis + 1, type.rank)};
   int64_t *groups = host_result(call, 2, (TensorType){DT_I64, 1, {slices.count}}, 0)->data;
   int64_t count = group_slices(call->scratch, &slices, host_attribute_int(call, "sorted", 1), groups);
 
