@@ -165,6 +165,12 @@ Node *p_norm(Node *x, unsigned axes, double order) {
   Node *magnitudes = g_unary(MAP_ABS, widened(x));
   bool stays_in_range = order <= (x->type == DT_F16 ? 4 : 1);
   Node *unit = stays_in_range ? number_like(magnitudes, 1) : norm_unit(magnitudes, axes, order);
+  if (order == 2 && !stays_in_range) {
+    // Within these bounds the unit's reciprocal is a normal number, and multiplying by it is quicker than dividing.
+    double bound = unit->type == DT_F64 ? 0x1p1000 : 0x1p100;
+    Node *scale = reciprocal(clamp(unit, 1 / bound, bound)), *scaled = g_mul(widened(x), scale);
+    return g_div(g_unary(MAP_SQRT, g_reduce(MAP_ADD, g_mul(scaled, scaled), axes)), scale);
+  }
   Node *sum = g_reduce(MAP_ADD, g_with_number(MAP_POW, g_div(magnitudes, unit), order), axes);
   return g_mul(g_with_number(MAP_POW, sum, 1 / order), unit);
 }
