@@ -143,11 +143,26 @@ bool group_is_pool(const Planner *planner, const FusionGroup *group) {
   return group->computes_root && is_cpu_pool(planner, group->root);
 }
 
+// Whether a group wants each result of the reduction as often as it has terms.
+static bool is_spread_over_terms(const Planner *planner, const Node *reduce, Dim count) {
+  const NodeState *state = state_of(planner, reduce);
+  for (int i = 0; i < state->requests.count; i++) {
+    const ElementRequest *request = state->requests.items[i];
+    if (dim_same(extent_of(request->group, unused_axes(request)), count)) return true;
+  }
+  return false;
+}
+
 bool is_small_window(const Planner *planner, const Node *reduce) {
   Shape window = reduce_window(reduce);
   Dim count = shape_count(&window);
   if (!dim_is_const(count) || count.constant > MAX_UNROLLED || is_cpu_pool(planner, reduce)) return false;
   if (planner->plan->target.is_cpu && slides_along_memory(planner, reduce)) return true;
+  // A norm or a softmax stays one step as a row, and does not gather each term anew. Several terms that each fill
+  // vectors are quicker unrolled.
+  bool has_wide_terms =
+      count.constant > ALWAYS_UNROLLED && count.constant <= FEW_UNROLLED / 2 && !reduces_fastest_axis(planner, reduce);
+  if (planner->plan->target.is_cpu && !has_wide_terms && is_spread_over_terms(planner, reduce, count)) return false;
   // With few outputs, a GPU must also parallelise over the window.
   bool is_wide = planner->plan->target.is_cpu || count.constant <= FEW_UNROLLED || element_count(reduce) >= 1 << 15;
   return count.constant <= ALWAYS_UNROLLED || (is_wide && !reduces_fastest_axis(planner, reduce));

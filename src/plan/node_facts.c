@@ -184,6 +184,14 @@ static bool interleaves_thin_parts(const NodeState *state) {
   return dim_hint(node_dim(node, node->concat_axis)) > whole;
 }
 
+// Whether a gather on the CPU takes runs of adjacent channels from an image that lies channels-last.
+static bool picks_pixels(const Planner *planner, const Node *gather) {
+  enum { FEWEST_CHANNELS = 8 };
+  const NodeState *image = state_of(planner, gather->inputs[0]);
+  return planner->plan->target.is_cpu && gather->shape.rank > 2 && image->node->shape.rank == gather->shape.rank &&
+         image->strides[1] == 1 && !gather->indexed.operand[1] && dim_hint(node_dim(image->node, 1)) >= FEWEST_CHANNELS;
+}
+
 static void choose_layout(const Planner *planner, NodeState *state) {
   const Node *node = state->node;
   state->layout = axis_order_row_major();
@@ -202,8 +210,8 @@ static void choose_layout(const Planner *planner, NodeState *state) {
   }
   if (!planner->plan->target.is_cpu && interleaves_thin_parts(state)) state->layout = axis_order_row_major();
   // Resizing and sampling keep an image channels-last between convolutions.
-  if (node->prim == PRIM_GATHER && state->feeds_gemm && !state->is_weight &&
-      state_of(planner, node->inputs[0])->follows_gemm)
+  if (node->prim == PRIM_GATHER && !state->is_weight &&
+      ((state->feeds_gemm && state_of(planner, node->inputs[0])->follows_gemm) || picks_pixels(planner, node)))
     follow_gather(state, state_of(planner, node->inputs[0]));
   // [B, S, H, E], because the output projection nearly always merges the heads again.
   if (node->prim == PRIM_ATTENTION && !state->is_weight) state->layout = (AxisOrder){{0, 2, 1, 3}};

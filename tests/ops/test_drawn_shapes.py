@@ -68,3 +68,38 @@ def test_a_pool_spreads_nan_over_its_windows_alone(run):
     for op in "MaxPool", "AveragePool":
         got = run(f"y = {op}<kernel_shape=[5,5], pads=[2,2,2,2]>(x)", x, {2, 3})
         assert np.argwhere(np.isnan(got)).tolist() == [[0, 7, i, j] for i in range(3) for j in range(6, 9)]
+
+
+def moves(random, x):
+    """Each has its nodes, their constants and the right result."""
+    order, axis = random.permutation(x.ndim), int(random.integers(x.ndim))
+    yield f"y = Transpose<perm={order.tolist()}>(x)", {}, x.transpose(order)
+    repeats = random.choice([1, 1, 2, 3], x.ndim)
+    yield "y = Tile(x, repeats)", {"repeats": repeats}, np.tile(x, repeats)
+    wide = np.repeat(np.expand_dims(x, axis + 1), random.choice([2, 3, 40]), axis + 1)
+    yield "a = Unsqueeze(x, at) y = Expand(a, shape)", {"at": [axis + 1], "shape": wide.shape}, wide
+    yield f"y = Concat<axis={axis}>(x, x, x)", {}, np.concatenate([x] * 3, axis)
+    steps = random.choice([1, 1, 2, 3, -1, -2], x.ndim)
+    bounds = {"starts": np.where(steps > 0, 1, -1), "ends": steps << 30, "axes": np.arange(x.ndim), "steps": steps}
+    sliced = x[tuple(slice(1 if step > 0 else None, None, step) for step in steps)]
+    yield "y = Slice(x, starts, ends, axes, steps)", bounds, sliced
+    for mode in "constant", "edge", "reflect", "wrap":
+        pads = random.choice([0, 0, 1, 2, 9], (2, x.ndim))
+        padded = np.pad(x, pads.T, mode, **({"constant_values": 7} if mode == "constant" else {}))
+        constants = {"pads": pads.ravel(), "fill": x.dtype.type(7)}
+        yield f'y = Pad<mode="{mode}">(x, pads, fill)', constants, padded
+        yield (
+            f'a = Pad<mode="{mode}">(x, pads, fill) y = Transpose<perm={order.tolist()}>(a)',
+            constants,
+            padded.transpose(order),
+        )
+
+
+@each_setting
+@pytest.mark.parametrize("dtype", TYPE_NAMES)
+def test_copies(run, dtype):
+    random = np.random.default_rng(np.dtype(dtype).itemsize)
+    for shape in (3000,), (1100, 3), (5, 700), (70, 131), (2, 400, 2), (19, 21, 37), (4, 13, 17, 6), (40, 90, 80):
+        x = random.integers(0, 120, shape).astype(dtype)
+        for nodes, constants, wanted in moves(random, x):
+            np.testing.assert_array_equal(run(nodes, x, {0, 2}, **constants), wanted, f"{nodes} {shape} {constants}")

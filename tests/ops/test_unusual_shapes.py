@@ -40,10 +40,50 @@ def test_running_totals_along_each_axis(result_of, dtype, shape):
 @pytest.mark.parametrize("columns", [1, 5, 16, 40, 64, 3100])
 def test_bytes_in_rows_of_any_length(result_of, dtype, columns):
     functions = {"Add": np.add, "Sub": np.subtract, "Min": np.minimum, "Max": np.maximum, "Less": np.less}
+    functions |= {"Mul": np.multiply, "LessOrEqual": np.less_equal}
     x = integers(dtype, 9, columns)
     for z in integers(dtype, columns), integers(dtype, 9, 1):
         for op, function in {**functions, "Equal": np.equal, "BitwiseXor": np.bitwise_xor}.items():
             np.testing.assert_array_equal(result_of(Call(op, z, x)), function(z, x))
+        np.testing.assert_array_equal(result_of(Call("Where", z > 9, z, x)), np.where(z > 9, z, x))
+    for op, function in {"Abs": np.abs, "Sign": np.sign}.items():
+        np.testing.assert_array_equal(result_of(Call(op, x)), function(x))
+    for to, kind in {2: np.uint8, 3: np.int8, 9: bool}.items():
+        np.testing.assert_array_equal(result_of(Call("Cast", x, to=to)).view(np.uint8), x.astype(kind).view(np.uint8))
+
+
+@on_instruction_sets
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32, np.int64, np.float32, np.float64])
+@pytest.mark.parametrize("columns", [5, 7, 67, 300, 3075])
+def test_extremes_of_rows(result_of, dtype, columns):
+    x = integers(np.int8, 9, columns).astype(dtype) // 2
+    x[0, -1], x[1, 0], x[2, -2] = 127, 127, np.nan if x.dtype.kind == "f" else 126
+    for op, function in {"ReduceMax": np.max, "ReduceMin": np.min}.items():
+        np.testing.assert_array_equal(result_of(Call(op, x, Weight(np.array([1])), keepdims=0)), function(x, 1))
+    for largest in 0, 1:
+        got = result_of(Call("TopK", x, Weight(np.array([3])), largest=largest, outputs=2))
+        np.testing.assert_array_equal(got, np.sort(x)[:, :: 1 - 2 * largest][:, :3])
+
+
+@on_instruction_sets
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.uint32, np.int64, np.uint64, np.float64])
+@pytest.mark.parametrize("columns", [3, 70])
+def test_scatters_combine_every_type(result_of, dtype, columns):
+    x, updates = (integers(np.int8, rows, columns).astype(dtype) for rows in (5, 12))
+    rows = integers(np.int64, 12, 1, below=5)
+    for reduction, function in {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}.items():
+        wanted = x.copy()
+        function.at(wanted, rows[:, 0], updates)
+        np.testing.assert_array_equal(result_of(Call("ScatterND", x, rows, updates, reduction=reduction)), wanted)
+
+
+@on_instruction_sets
+@pytest.mark.parametrize("shape", [(90, 70), (3, 4000), (4000, 1)])
+def test_triangles(result_of, shape):
+    x = integers(np.uint8, *shape)
+    for k, upper in itertools.product((-2, 0, 50), (0, 1)):
+        got = result_of(Call("Trilu", x, Weight(np.int64(k)), upper=upper))
+        np.testing.assert_array_equal(got, (np.triu if upper else np.tril)(x, k))
 
 
 @on_instruction_sets

@@ -3,7 +3,9 @@
 
 #include <string.h>
 
-enum { SHORTEST_RUN = 4, NARROWEST_TRANSPOSE = 6, LONG_COLUMN = 8, FILLED_AT_ONCE = 32, RUN_BLOCK = 16 };
+#include "device/cpu/strided.h"
+
+enum { SHORTEST_RUN = 4, SHORTEST_COMBINED_ROW = 12, ELEMENTS_FOR_A_RUN = 64, RUN_BLOCK = 16 };
 
 // A tile, or a box of it, on its way from a buffer to a register or back.
 typedef struct TileTransfer {
@@ -28,13 +30,6 @@ ALWAYS_INLINE void move_line(bool storing, char *in_buffer, ptrdiff_t buffer_ste
 ALWAYS_INLINE void move_elements_of_size(TileTransfer move, ptrdiff_t size, bool storing) {
   Index index = move.index;
   ptrdiff_t step = move.wide ? size : 0, across = (ptrdiff_t)index.column_stride * size;
-  if (!storing && index_is_linear(&index) && index.row_stride == 1 && move.extent.rows >= LONG_COLUMN) {
-    // Going down the columns reads the buffer in order.
-    for (int i = 0; i < move.extent.columns; i++)
-      move_line(false, move.buffer + index.base * size + across * i, size, NULL, move.tile + i * size, move.pitch,
-                move.extent.rows, size);
-    return;
-  }
   if (move.extent.columns == 1 && !index.by_element) {
     move_line(storing, move.buffer + (index.base + (index.by_column ? *index.by_column : 0)) * size,
               (ptrdiff_t)index.row_stride * size, index.by_row, move.tile, move.pitch, move.extent.rows, size);
@@ -97,8 +92,8 @@ static int run_end(const TileTransfer *move, int first) {
 }
 
 static bool has_long_runs(const TileTransfer *move) {
-  if (!move->wide || !move->index.by_column || move->index.by_element || move->extent.rows < SHORTEST_RUN) return false;
-  int allowed = move->extent.columns / SHORTEST_RUN;
+  if (!move->wide || !move->index.by_column || move->index.by_element) return false;
+  int allowed = MIN(move->extent.columns / 2, move->extent.columns * move->extent.rows / ELEMENTS_FOR_A_RUN);
   for (int first = 0; first < move->extent.columns; first = run_end(move, first))
     if (allowed-- == 0) return false;
   return true;
@@ -107,7 +102,7 @@ static bool has_long_runs(const TileTransfer *move) {
 // How many rows from this one on follow each other without a gap, in the buffer and in the tile.
 static int gapless_rows(const TileTransfer *move, int row) {
   int64_t length = move->extent.columns;
-  if (!move->wide || move->pitch != length * move->size) return 1;
+  if (move->pitch != length * move->size) return 1;
   if (!move->index.by_row) return move->index.row_stride == length ? move->extent.rows - row : 1;
   int end = row + 1;
   while (end < move->extent.rows &&
@@ -116,79 +111,36 @@ static int gapless_rows(const TileTransfer *move, int row) {
   return end - row;
 }
 
-// The columns are adjacent in the buffer. A value that is not wide has 32 bits.
-static void move_rows(const Simd *simd, const TileTransfer *move) {
-  ptrdiff_t bytes = move->extent.columns * move->size;
-  for (int row = 0, count; row < move->extent.rows; row += count) {
-    char *in_buffer = move->buffer + index_row_start(&move->index, row) * move->size,
-         *in_tile = move->tile + row * move->pitch;
-    count = gapless_rows(move, row);
-    if (move->wide && (count > 1 || move->index.by_row || bytes % 4)) {
-      move_bytes(move->storing, in_buffer, in_tile, count * bytes);
-      continue;
-    }
-    count = move->index.by_row ? 1 : move->extent.rows;
-    CpuTile sides[] = {{in_tile, move->pitch, count, (int)(bytes / 4)},
-                       {in_buffer, (ptrdiff_t)move->index.row_stride * move->size, count, (int)(bytes / 4)}};
-    const CpuTile *from = &sides[!move->storing];
-    simd->copy(&sides[move->storing], &(TileOperand){from->data, from->pitch, move->wide});
-  }
-}
-
-// Stores one value over each row. The last piece of a row overlaps the one before it.
-static void fill_rows(const TileTransfer *move) {
-  ptrdiff_t size = move->size, last = move->extent.columns * size - FILLED_AT_ONCE;
-  for (int row = 0; row < move->extent.rows; row++) {
-    const char *value = move->tile + row * move->pitch;
-    uint64_t word = 0;
-    uint16_t half;
-    if (size == 8) memcpy(&word, value, sizeof word);
-    if (size == 2) memcpy(&half, value, sizeof half), word = half * (UINT64_MAX / UINT16_MAX);
-    if (size == 1) word = (uint8_t)*value * (UINT64_MAX / UINT8_MAX);
-    typedef uint64_t Piece __attribute__((vector_size(FILLED_AT_ONCE / 2), aligned(1), may_alias));
-    char *to = move->buffer + index_row_start(&move->index, row) * size;
-    for (ptrdiff_t at = 0; at < last + FILLED_AT_ONCE; at += FILLED_AT_ONCE) {
-      Piece *pieces = (Piece *)(to + MIN(at, last));
-      pieces[0] = pieces[1] = (Piece){word, word};
-    }
-  }
-}
-
-// Two adjacent columns of words move as one.
-static void move_pairs(const TileTransfer *move) {
-  char *in_buffer = move->buffer + move->index.base * 4;
-  ptrdiff_t step = (ptrdiff_t)move->index.row_stride * 4;
-  if (move->storing)
-    move_line(true, in_buffer, step, NULL, move->tile, move->pitch, move->extent.rows, 8);
-  else
-    move_line(false, in_buffer, step, NULL, move->tile, move->pitch, move->extent.rows, 8);
-}
-
-static bool is_transposition(const Simd *simd, const TileTransfer *move) {
-  int shortest = MIN(move->extent.rows, move->extent.columns);
-  bool fits =
-      move->size == 4 ? shortest >= MIN(NARROWEST_TRANSPOSE, simd->lanes) : move->size < 4 && shortest >= simd->lanes;
-  return fits && move->wide && move->pitch && index_is_linear(&move->index) && move->index.row_stride == 1;
-}
-
-static void transpose(const Simd *simd, const TileTransfer *move) {
+// Leaves the index's tables out.
+static StridedCopy strided_copy(const TileTransfer *move) {
   char *in_buffer = move->buffer + move->index.base * move->size;
-  ptrdiff_t buffer_pitch = (ptrdiff_t)move->index.column_stride * move->size;
-  void (*kernel)(const CpuTile *, const char *, ptrdiff_t) = move->size == 4   ? simd->transpose
-                                                             : move->size == 2 ? simd->transpose_halves
-                                                                               : simd->transpose_bytes;
-  if (move->storing)
-    kernel(&(CpuTile){in_buffer, buffer_pitch, move->extent.columns, move->extent.rows}, move->tile, move->pitch);
-  else
-    kernel(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns}, in_buffer, buffer_pitch);
+  ptrdiff_t down = (ptrdiff_t)move->index.row_stride * move->size,
+            across = (ptrdiff_t)move->index.column_stride * move->size;
+  ptrdiff_t step = move->wide ? move->size : 0, rows = move->extent.rows, columns = move->extent.columns;
+  return move->storing
+             ? (StridedCopy){in_buffer,
+                             move->tile,
+                             move->size,
+                             {rows, down, move->pitch},
+                             .inner = {columns, across, step}}
+             : (StridedCopy){
+                   move->tile, in_buffer, move->size, {rows, move->pitch, down}, .inner = {columns, step, across}};
 }
 
-// Whether it stores a few planes as the channels of pixels.
-static bool is_interleaving(const Simd *simd, const TileTransfer *move) {
-  const Index *index = &move->index;
-  return move->storing && move->wide && (move->size == 4 || move->size == 1) && index_is_linear(index) &&
-         index->row_stride == 1 && index->column_stride == move->extent.rows && move->extent.rows > 1 &&
-         move->extent.rows <= MOST_PLANES && move->extent.columns >= simd->lanes;
+// Takes the rows in order. The columns are adjacent, in the buffer and in the tile.
+static void move_rows(const TileTransfer *move) {
+  ptrdiff_t bytes = move->extent.columns * move->size;
+  if (bytes <= SHORT_RUN_BYTES && !move->storing) {
+    StridedCopy copy = strided_copy(move);
+    copy.width = bytes, copy.inner = copy.outer;
+    copy_shifted(&copy, move->index.by_row, move->size);
+    return;
+  }
+  for (int row = 0, count; row < move->extent.rows; row += count) {
+    count = gapless_rows(move, row);
+    move_bytes(move->storing, move->buffer + index_row_start(&move->index, row) * move->size,
+               move->tile + row * move->pitch, count * bytes);
+  }
 }
 
 static bool has_adjacent_columns(const Index *index) {
@@ -204,24 +156,11 @@ static void move_tile(const Simd *simd, const TileTransfer *move) {
       run.index = (Index){index->base + column_offset(index, first), 1, index->row_stride, NULL, index->by_row, NULL};
       move_tile(simd, &run);
     }
-  } else if (has_adjacent_columns(index) && !index->by_row && move->extent.columns == 2 && move->size == 4 &&
-             move->wide) {
-    move_pairs(move);
-  } else if (has_adjacent_columns(index) && move->extent.columns >= SHORTEST_RUN && (move->wide || move->size == 4)) {
-    move_rows(simd, move);
-  } else if (has_adjacent_columns(index) && move->extent.columns * move->size >= FILLED_AT_ONCE && !move->wide) {
-    fill_rows(move);
-  } else if (is_interleaving(simd, move)) {
-    simd->interleave_planes(move->buffer + index->base * move->size,
-                            &(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns},
-                            (int)move->size);
-  } else if (is_transposition(simd, move)) {
-    transpose(simd, move);
-  } else if (!move->storing && (move->size == 4 || move->size == 1) && index_is_linear(index) &&
-             index->column_stride >= 2 && index->column_stride <= MOST_PLANES && move->extent.columns >= simd->lanes) {
-    simd->take_stepped(&(CpuTile){move->tile, move->pitch, move->extent.rows, move->extent.columns},
-                       move->buffer + index->base * move->size, (ptrdiff_t)index->row_stride * move->size,
-                       (int)index->column_stride, (int)move->size);
+  } else if (index_is_linear(index)) {
+    StridedCopy copy = strided_copy(move);
+    copy_strided(simd, &copy);
+  } else if (has_adjacent_columns(index) && move->wide && move->extent.columns >= (move->storing ? SHORTEST_RUN : 2)) {
+    move_rows(move);
   } else {
     (move->storing ? scatter_elements : gather_elements)(move);
   }
@@ -232,10 +171,6 @@ static void fill_box(const Simd *simd, CpuTile tile, TileBox box, const char *va
   TileTransfer whole = {
       tile.data, (char *)value, 0, size, false, true, .index = {.column_stride = 1, .row_stride = tile.pitch / size}};
   TileTransfer part = part_of(&whole, box);
-  if (part.extent.columns < part.extent.rows && part.extent.columns < SHORTEST_RUN) {
-    part.extent = (Extent){part.extent.columns, part.extent.rows};
-    part.index = (Index){.base = part.index.base, .column_stride = part.index.row_stride, .row_stride = 1};
-  }
   move_tile(simd, &part);
 }
 
@@ -335,30 +270,73 @@ void access_store(const TileAccess *access, TileOperand value) {
   move_tile(access->simd, &move);
 }
 
-static float combine_floats(MapOp op, float a, float b) {
+// `flip` has the sign bit of a signed integer, which then orders as an unsigned one.
+ALWAYS_INLINE uint64_t combined_integers(MapOp op, uint64_t a, uint64_t b, uint64_t flip) {
   if (op == MAP_ADD || op == MAP_MUL) return op == MAP_ADD ? a + b : a * b;
-  float chosen = op == MAP_MAX ? (a > b ? a : b) : (a < b ? a : b);
-  return a != a ? a : chosen; // NOLINT(misc-redundant-expression)
+  flip = op == MAP_MAX ? flip : ~flip;
+  return MAX(a ^ flip, b ^ flip) ^ flip;
 }
 
-static void combine_elements(const TileAccess *access, TileOperand value, const Operation *combine) {
+// A sum or a product of floats is exact enough in float64 to be rounded once more.
+ALWAYS_INLINE double combined_reals(MapOp op, double a, double b) {
+  if (op == MAP_ADD || op == MAP_MUL) return op == MAP_ADD ? a + b : a * b;
+  if (a != a) return a; // NOLINT(misc-redundant-expression)
+  double sign = op == MAP_MAX ? 1 : -1;
+  return MAX(a * sign, b * sign) * sign;
+}
+
+ALWAYS_INLINE void combine_element(char *target, const char *update, MapOp op, size_t size, bool is_float,
+                                   uint64_t flip) {
+  Scalar a = {0}, b = {0};
+  memcpy(&a, target, size), memcpy(&b, update, size);
+  if (is_float && size == 4) {
+    *(LooseFloat *)target = (float)combined_reals(op, *(LooseFloat *)target, *(const LooseFloat *)update);
+    return;
+  }
+  if (is_float)
+    a.real = combined_reals(op, a.real, b.real);
+  else
+    a.integer = (int64_t)combined_integers(op, (uint64_t)a.integer, (uint64_t)b.integer, flip);
+  memcpy(target, &a, size);
+}
+
+// With `size` 0 it takes any type, slowly.
+ALWAYS_INLINE void combine_elements_of(const TileAccess *access, TileOperand value, MapOp op, size_t size,
+                                       bool is_float) {
   DType type = access->type;
-  int64_t *positions = (int64_t *)access->spare, size = dtype_size(type);
-  index_spell_out(access->index, access->extent, positions);
-  for (int row = 0; row < access->extent.rows; row++) {
-    for (int column = 0; column < access->extent.columns; column++, positions++) {
-      char *target = access->buffer + *positions * size;
-      const char *update = value.data + row * value.pitch + (value.wide ? column * size : 0);
-      if (type == DT_F32) {
-        *(LooseFloat *)target = combine_floats(combine->op, *(LooseFloat *)target, *(const LooseFloat *)update);
-      } else if (held_type(type) == type) {
-        operation_apply(combine, &(CpuTile){target, 0, 1, 1}, (TileOperand[]){{.data = target}, {.data = update}});
+  const int64_t *positions = (const int64_t *)access->spare;
+  ptrdiff_t step = value.wide ? dtype_size(type) : 0;
+  uint64_t flip = size && dtype_is_signed(type) ? UINT64_C(1) << (8 * size - 1) : 0;
+  char *buffer = access->buffer;
+  Extent extent = access->extent;
+  for (int row = 0; row < extent.rows; row++, value.data += value.pitch) {
+    for (int column = 0; column < extent.columns; column++, positions++) {
+      const char *update = value.data + column * step;
+      if (size) {
+        combine_element(buffer + *positions * (ptrdiff_t)size, update, op, size, is_float, flip);
       } else {
-        Scalar pair[] = {scalar_load(type, target, 0), scalar_load(type, update, 0)};
-        scalar_store(type, target, 0, map_op_apply(combine->op, type, type, pair));
+        Scalar pair[] = {scalar_load(type, buffer, *positions), scalar_load(type, update, 0)};
+        scalar_store(type, buffer, *positions, map_op_apply(op, type, type, pair));
       }
     }
   }
+}
+
+static void combine_elements(const TileAccess *access, TileOperand value, MapOp op) {
+  DType type = access->type;
+  index_spell_out(access->index, access->extent, (int64_t *)access->spare);
+  if (type == DT_F32)
+    combine_elements_of(access, value, op, 4, true);
+  else if (type == DT_F64)
+    combine_elements_of(access, value, op, 8, true);
+  else if (dtype_size(type) == 8)
+    combine_elements_of(access, value, op, 8, false);
+  else if (dtype_size(type) == 4)
+    combine_elements_of(access, value, op, 4, false);
+  else if (dtype_is_byte(type))
+    combine_elements_of(access, value, op, 1, false);
+  else
+    combine_elements_of(access, value, op, 0, false);
 }
 
 void access_scatter(const TileAccess *access, TileOperand value, MapOp combine) {
@@ -366,18 +344,21 @@ void access_scatter(const TileAccess *access, TileOperand value, MapOp combine) 
   bool has_rows = has_adjacent_columns(access->index) && access->extent.columns >= SHORTEST_RUN;
   if (combine == MAP_NONE) {
     if (has_rows && value.wide)
-      move_rows(access->simd, &move);
+      move_rows(&move);
     else
       scatter_elements(&move);
     return;
   }
   Operation operation = operation_choose(access->simd, combine, access->type, access->type);
-  if (!has_rows || held_type(access->type) != access->type) {
-    combine_elements(access, value, &operation);
+  if (held_type(access->type) != access->type) operation.kernel = byte_kernel(access->simd, combine, access->type);
+  if (!has_rows || access->extent.columns < SHORTEST_COMBINED_ROW || !operation.kernel || access->type == DT_BOOL) {
+    combine_elements(access, value, combine);
     return;
   }
-  for (int row = 0; row < access->extent.rows; row++, value.data += value.pitch) {
-    CpuTile target = {access->buffer + index_row_start(access->index, row) * move.size, 0, 1, access->extent.columns};
-    operation_apply(&operation, &target, (TileOperand[]){value_of_tile(target), value});
+  CpuTile target = {.rows = 1, .columns = access->extent.columns};
+  TileOperand operands[] = {{.wide = true}, value};
+  for (int row = 0; row < access->extent.rows; row++, operands[1].data += value.pitch) {
+    operands[0].data = target.data = access->buffer + index_row_start(access->index, row) * move.size;
+    operation_apply(&operation, &target, operands);
   }
 }

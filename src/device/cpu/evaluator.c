@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "device/cpu/access.h"
+#include "device/cpu/strided.h"
 
 size_t evaluator_scratch_bytes(const TileProgram *program) {
   int64_t slot_bytes = round_up(program->instructions.count * (int64_t)sizeof(InstructionResult), 64);
@@ -248,22 +249,24 @@ static TileOperand window(const TileEvaluator *evaluator, const Instruction *ins
 // over.
 static void apply_to_joined_rows(const TileEvaluator *evaluator, const Instruction *instruction, CpuTile *tile,
                                  TileOperand *operands) {
-  enum { JOINED = 8, FEWEST_ROWS = 4 * JOINED };
-  if (tile->rows < FEWEST_ROWS || tile->columns >= 4 * evaluator->run->simd->lanes) return;
-  CpuTile joined = {tile->data, tile->pitch * JOINED, tile->rows / JOINED, tile->columns * JOINED};
+  int count = tile->columns * instruction->size < 16 ? FEWEST_JOINED_ROWS : 8;
+  if (tile->rows < FEWEST_JOINED_ROWS || tile->columns >= 4 * evaluator->run->simd->lanes) return;
+  CpuTile joined = {tile->data, tile->pitch * count, tile->rows / count, tile->columns * count};
   TileOperand longer[MAX_MAP_OPERANDS];
+  char *repeats = evaluator->registers;
   for (int i = 0; i < instruction->operand_count; i++) {
-    set_operand(&longer[i], (TileOperand){operands[i].data, operands[i].pitch * JOINED, operands[i].wide});
+    set_operand(&longer[i], (TileOperand){operands[i].data, operands[i].pitch * count, operands[i].wide});
     if (value_varies(operands[i]) == VARIES_ACROSS) {
-      CpuTile repeats = {evaluator->registers + i * joined.pitch, tile->pitch, JOINED, tile->columns};
-      evaluator->run->simd->copy(&repeats, &operands[i]);
-      longer[i].data = repeats.data;
+      ptrdiff_t bytes = (ptrdiff_t)tile->columns * operand_size(evaluator, instruction, i);
+      copy_shifted(&(StridedCopy){repeats, operands[i].data, bytes, .inner = {count, bytes, 0}}, NULL, 0);
+      longer[i].data = repeats;
+      repeats += round_up(count * bytes, 64);
     }
     operands[i].data += joined.rows * longer[i].pitch;
   }
   operation_apply(&instruction->map.operation, &joined, longer);
   tile->data += joined.rows * joined.pitch;
-  tile->rows %= JOINED;
+  tile->rows %= count;
 }
 
 static void map(const TileEvaluator *evaluator, const Instruction *instruction, TileOperand *result,
@@ -281,13 +284,13 @@ static void map(const TileEvaluator *evaluator, const Instruction *instruction, 
   for (int i = 0; gapless && i < instruction->operand_count; i++) {
     ptrdiff_t size = operand_size(evaluator, instruction, i);
     unsigned own = value_varies(operands[i]);
-    if (own == VARIES_ACROSS && size == 4)
+    if (own == VARIES_ACROSS)
       has_repeats = true;
     else
       gapless = !own || (own == varies && operands[i].pitch == tile.columns * size);
   }
   if (gapless && has_repeats) {
-    if (instruction->size == 4) apply_to_joined_rows(evaluator, instruction, &tile, operands);
+    apply_to_joined_rows(evaluator, instruction, &tile, operands);
     if (!tile.rows) return;
   } else if (gapless) {
     tile = (CpuTile){tile.data, 0, 1, tile.rows * tile.columns};
@@ -331,15 +334,11 @@ static TileOperand fold(const Instruction *reduce, TileOperand value, Extent ext
   return value;
 }
 
-static TileOperand fold_across(const Simd *simd, const Instruction *reduce, TileOperand value, Extent extent,
-                               CpuTile *work) {
-  MapOp op = reduce->map.operation.op;
-  DType type = held_type(reduce->map.operation.type);
-  if ((type != DT_F32 && type != DT_I32) || !value.wide || (op != MAP_ADD && op != MAP_MAX && op != MAP_MIN))
-    return fold(reduce, value, extent, true, *work);
-  simd->fold_rows((float *)work->data, &(CpuTile){(char *)value.data, value.pitch, extent.rows, extent.columns}, op,
-                  type);
-  work->pitch = sizeof(float);
+static TileOperand fold_across(const Instruction *reduce, TileOperand value, Extent extent, CpuTile *work) {
+  const RowFold *kernel = reduce->map.fold;
+  if (!kernel || (!value.wide && kernel->op == MAP_ADD)) return fold(reduce, value, extent, true, *work);
+  kernel->kernel(work->data, &(CpuTile){(char *)value.data, value.pitch, extent.rows, value.wide ? extent.columns : 1});
+  work->pitch = reduce->size;
   return (TileOperand){work->data, work->pitch, false};
 }
 
@@ -407,7 +406,7 @@ static TileOperand reduce(const TileEvaluator *evaluator, const Instruction *ins
   Extent extent = evaluator->extent;
   CpuTile work = dense_tile(evaluator->registers, extent, instruction->size);
   if (program->body->row_axes >> program->tiling.x_axis & 1U) {
-    part = fold_across(evaluator->run->simd, instruction, part, extent, &work);
+    part = fold_across(instruction, part, extent, &work);
     extent.columns = 1;
   }
   if (program->body->row_axes >> program->tiling.y_axis & 1U) {

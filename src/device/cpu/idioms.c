@@ -213,9 +213,25 @@ static Idiom match_table(Arena *arena, const Simd *simd, const Expr *cast) {
   return (Idiom){simd->idioms[IDIOM_LOOK_UP], 1, {function.byte}, {table, LEVELS}};
 }
 
+// ArgMax and its kin choose positions where an element equals its row's extreme, or is NaN.
+static Idiom match_extreme(const Simd *simd, const Expr *select) {
+  const Expr *either = select->operands[0];
+  for (int side = 0; is_map(either, MAP_OR, DT_BOOL) && side < 2; side++) {
+    const Expr *equal = either->operands[side], *nan = either->operands[1 - side];
+    if (!is_map(equal, MAP_EQ, DT_BOOL) || !is_map(nan, MAP_NOT, DT_BOOL) || !is_map(nan->operands[0], MAP_EQ, DT_BOOL))
+      continue;
+    const Expr *x = equal->operands[0];
+    if (x->type == DT_F32 && nan->operands[0]->operands[0] == x && nan->operands[0]->operands[1] == x)
+      return (Idiom){
+          simd->idioms[IDIOM_WHERE_EXTREME], 4, {x, equal->operands[1], select->operands[1], select->operands[2]}, {0}};
+  }
+  return (Idiom){0};
+}
+
 Idiom idiom_match(Arena *arena, const Simd *simd, const Expr *map) {
   if (is_map(map, MAP_MUL, DT_F32)) return match_activation(arena, simd, map);
   if (is_map(map, MAP_SELECT, DT_F32)) return match_leak(simd, map);
+  if (is_map(map, MAP_SELECT, DT_I32)) return match_extreme(simd, map);
   if (!is_map(map, MAP_CAST, DT_U8) || map->operands[0]->type != DT_F32) return (Idiom){0};
   Idiom table = match_table(arena, simd, map);
   return table.kernel ? table : match_requantization(arena, simd, map);

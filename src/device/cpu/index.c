@@ -151,13 +151,21 @@ TileOperand index_in_range(const Index *index, const Index *limit, Extent extent
     IndexRange range = linear_range(index->base, index->column_stride, index->row_stride, extent);
     *inside = range.low >= 0 && range.high < limit->base;
     if (*inside || range.high < 0 || range.low >= limit->base) return (TileOperand){result_register, 0, false};
-    if (!index->row_stride) {
-      TileBox box = {0, 1, 0, extent.columns};
-      index_clip(index, limit->base, &box);
-      memset(inside, 0, (size_t)extent.columns * sizeof *inside);
-      _Pragma("GCC unroll 8") for (int i = box.first_column; i < box.end_column; i++) inside[i] = 1;
-      return (TileOperand){result_register, 0, true};
+    Extent part = extent_where(extent, index_varies(index));
+    // A single column is filled as a row is.
+    Index line = {.base = index->base, .column_stride = part.columns > 1 ? index->column_stride : index->row_stride};
+    int length = part.columns > 1 ? part.columns : part.rows;
+    memset(inside, 0, (size_t)part.rows * (size_t)part.columns * sizeof *inside);
+    for (int32_t *end = inside + (ptrdiff_t)part.rows * part.columns; inside < end; inside += length) {
+      TileBox box = {0, 1, 0, length};
+      index_clip(&line, limit->base, &box);
+      int i = box.first_column;
+      for (; i + 8 <= box.end_column; i += 8)
+        memcpy(inside + i, (int32_t[]){1, 1, 1, 1, 1, 1, 1, 1}, 8 * sizeof *inside);
+      for (; i < box.end_column; i++) inside[i] = 1;
+      line.base += index->row_stride;
     }
+    return value_of_tile(dense_tile(result_register, part, 4));
   }
   Extent part = extent_where(extent, index_varies(index) | index_varies(limit));
   int count = part.rows * part.columns, found = 0;
@@ -178,7 +186,7 @@ void index_clip(const Index *index, int64_t limit, TileBox *box) {
   if (stride < 0) stride = -stride, base = limit - 1 - base;
   if (!stride && (base < 0 || base >= limit)) *end = 0;
   if (!stride) return;
-  if (base < 0) *first = (int)MIN(MAX(*first, ceil_div(-base, stride)), *end);
+  if (base < 0) *first = (int)MIN(MAX(*first, -floor_divide(base, stride)), *end);
   if (base + stride * (*end - 1) >= limit) *end = (int)MAX(floor_divide(limit - 1 - base, stride) + 1, 0);
 }
 

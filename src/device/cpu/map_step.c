@@ -74,7 +74,7 @@ static void run_items(void *context, int64_t task, int worker) {
 }
 
 // Neither the tiles nor the order of sums depends on the number of threads.
-static void run_tiles(const CpuKernel *kernel, const CpuRun *run) {
+void cpu_run_tiles(const CpuKernel *kernel, const CpuRun *run) {
   const TileProgram *program = kernel->body;
   const Body *body = program->body;
   TileLoop loop = {.program = program, .run = run, .row_axes = body->row_axes, .other_axes = ~body->row_axes};
@@ -104,11 +104,13 @@ CpuKernel cpu_compile_map(const Plan *plan, const Simd *simd, const Step *step) 
   int last = body->axis_count - 1;
   Tiling tiling = ordered ? (Tiling){last, last ? last - 1 : 1, TILE_ELEMENTS} : choose_tiling(plan, simd, &body);
   const TileProgram *program = tile_program_compile(plan->arena, simd, body, tiling, ordered, NULL);
-  return (CpuKernel){.step = step,
-                     .name = ordered          ? "scatter"
-                             : body->row_axes ? "rows"
-                                              : "map",
-                     .body = program,
-                     .run = run_tiles,
-                     .scratch_bytes = evaluator_scratch_bytes(program)};
+  CpuKernel kernel = {.step = step,
+                      .name = ordered          ? "scatter"
+                              : body->row_axes ? "rows"
+                                               : "map",
+                      .body = program,
+                      .run = cpu_run_tiles,
+                      .scratch_bytes = evaluator_scratch_bytes(program)};
+  cpu_prefer_copy(plan, &kernel);
+  return kernel;
 }

@@ -30,11 +30,27 @@ static float float_remainder(float a, float b) {
   return copysignf((float)(a - (double)(int32_t)quotient * b), a);
 }
 
-SCALAR_KERNEL(float_pow, 2, float, float, powf(a, b))
+SCALAR_KERNEL(any_float_pow, 2, float, float, powf(a, b))
+SCALAR_KERNEL(small_float_pow, 2, float, float, (double)a *a *(b == 2 ? 1 : a))
 SCALAR_KERNEL(float_rem, 2, float, float, float_remainder(a, b))
 SCALAR_KERNEL(double_erf, 1, double, double, erf(a))
 SCALAR_KERNEL(double_rem, 2, double, double, fmod(a, b))
-SCALAR_KERNEL(double_pow, 2, double, double, pow(a, b))
+SCALAR_KERNEL(any_double_pow, 2, double, double, pow(a, b))
+SCALAR_KERNEL(small_double_pow, 2, double, double, (a * a) * (b == 2 ? 1 : a))
+
+// A square or a cube is multiplied out, as it is with a constant exponent.
+static bool is_small_power(DType type, TileOperand exponent) {
+  double value = exponent.wide || exponent.pitch ? 0 : scalar_load(type, exponent.data, 0).real;
+  return value == 2 || value == 3;
+}
+
+static void float_pow(const CpuTile *result, const TileOperand *operands) {
+  (is_small_power(DT_F32, operands[1]) ? small_float_pow : any_float_pow)(result, operands);
+}
+
+static void double_pow(const CpuTile *result, const TileOperand *operands) {
+  (is_small_power(DT_F64, operands[1]) ? small_double_pow : any_double_pow)(result, operands);
+}
 
 SCALAR_KERNEL(u32_div, 2, uint32_t, uint32_t, b ? a / b : 0)
 SCALAR_KERNEL(u32_rem, 2, uint32_t, uint32_t, b ? a % b : 0)
@@ -43,7 +59,6 @@ SCALAR_KERNEL(u64_rem, 2, uint64_t, uint64_t, b ? a % b : 0)
 SCALAR_KERNEL(u64_shr, 2, uint64_t, uint64_t, b < 64 ? a >> b : 0)
 SCALAR_KERNEL(u64_to_float, 1, uint64_t, float, a)
 SCALAR_KERNEL(u64_to_double, 1, uint64_t, double, a)
-SCALAR_KERNEL(double_to_u64, 1, double, uint64_t, a >= 0x1p64 ? UINT64_MAX : a > -1 ? (uint64_t)a : 0)
 
 static const MapKernel UNSIGNED[2][MAP_OP_COUNT] = {{[MAP_DIV] = u32_div, [MAP_REM] = u32_rem},
                                                     {[MAP_DIV] = u64_div, [MAP_REM] = u64_rem, [MAP_SHR] = u64_shr}};
@@ -62,7 +77,6 @@ static DType cast_type(DType type) { return dtype_is_coded(type) ? type : held_t
 static MapKernel cast_kernel(const Simd *simd, DType type, DType from) {
   if (dtype_is_half(type)) return from == DT_F64 ? simd->round_to_odd : NULL;
   if (from == DT_U64) return type == DT_F32 ? u64_to_float : type == DT_F64 ? u64_to_double : NULL;
-  if (from == DT_F64 && type == DT_U64) return double_to_u64;
   const CastKernel *cast = simd->casts;
   while (cast->kernel && (cast->from != cast_type(from) || cast->to != cast_type(type))) cast++;
   return cast->kernel;
@@ -87,6 +101,11 @@ Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand
   if (held == DT_U32 && op == MAP_SHR) operation.kernel = simd->unsigned_shr;
   if (held == DT_I64 || (held == DT_U64 && ignores_sign(op))) operation.kernel = simd->longs[op];
   return operation;
+}
+
+MapKernel byte_kernel(const Simd *simd, MapOp op, DType type) {
+  if (!dtype_is_byte(type) && type != DT_BOOL) return NULL;
+  return type == DT_I8 && simd->signed_bytes[op] ? simd->signed_bytes[op] : simd->bytes[op];
 }
 
 void operation_apply_slowly(const Operation *operation, const CpuTile *result, const TileOperand *operands) {

@@ -12,6 +12,8 @@ typedef struct Operation {
 } Operation;
 
 Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand_type);
+// For operands and a result that stay bytes. NULL if there is none, or if the type is no byte or bool.
+MapKernel byte_kernel(const Simd *simd, MapOp op, DType type);
 void operation_apply_slowly(const Operation *operation, const CpuTile *result, const TileOperand *operands);
 
 static inline void operation_apply(const Operation *operation, const CpuTile *result, const TileOperand *operands) {

@@ -32,12 +32,17 @@ struct CpuKernel {
   Dim scratch_items;
   const struct Epilogue *epilogue; // of a GEMM
   const struct PoolShape *pool;
+  const Body *copy;
 };
 
 enum { SCRATCH_ITEM_BYTES = 32 };
 
 CpuKernel cpu_compile_map(const Plan *plan, const Simd *simd, const Step *step); // scatters too
 CpuKernel cpu_compile_pool(Arena *arena, const Step *step); // has no `run` unless the step is one that it can do
+// Lets a map that only moves elements run as strided copies. It keeps its tile program, for sizes that do not suit
+// them.
+void cpu_prefer_copy(const Plan *plan, CpuKernel *kernel);
+void cpu_run_tiles(const CpuKernel *kernel, const CpuRun *run);
 CpuKernel cpu_compile_gemm(const Plan *plan, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_attention(Arena *arena, const Simd *simd, const Step *step);
 CpuKernel cpu_compile_cell(const Step *step);

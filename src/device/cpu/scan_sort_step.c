@@ -1,7 +1,6 @@
 // Scan and sort steps on the CPU, with the rows divided among threads. A scan is serial along its
 // axis, and takes the lines beside it as vectors. A sort is a bottom-up merge
 // sort, and a partial one sorts only the candidates that beat the last of the best so far.
-#include <math.h>
 #include <string.h>
 
 #include "device/cpu/access.h"
@@ -13,7 +12,7 @@ typedef struct RowwiseJob {
   int64_t lines, parts; // of a scan: the lines of a row are cut into parts, each of which counts as a row
 } RowwiseJob;
 
-enum { LINES_AT_ONCE = 1024, FEW_LINES = 8 };
+enum { LINES_AT_ONCE = 4096, FEW_LINES = 8 };
 
 // The terms of some lines in the order in which they are combined, and where each total goes.
 typedef struct ScanLines {
@@ -72,10 +71,9 @@ static void scan_each_line(ScanLines lines, MapOp op, DType from, DType type) {
 }
 
 // Sums of float32 are carried in float64, as those of a single line are.
-static void scan_side_by_side(const Simd *simd, ScanLines lines, ptrdiff_t first, MapOp op, DType type) {
+static void scan_side_by_side(const Simd *simd, ScanLines lines, ptrdiff_t first, MapOp op, DType type, double *sums) {
   Operation operation = operation_choose(simd, op, type, type);
   bool is_carried = type == DT_F32 && op == MAP_ADD && lines.length > 2;
-  double sums[LINES_AT_ONCE];
   for (int i = 0; is_carried && i < lines.count; i++) sums[i] = -0.0;
   for (int64_t i = 0; i < lines.length; i++) {
     const char *terms = lines.source + first + i * lines.step;
@@ -91,7 +89,7 @@ static void scan_side_by_side(const Simd *simd, ScanLines lines, ptrdiff_t first
 }
 
 // Several rows at once have only one part each.
-static void scan_rows(const RowwiseJob *job, int64_t part, int64_t rows) {
+static void scan_rows(const RowwiseJob *job, int64_t part, int64_t rows, double *sums) {
   const Buffer *source = job->step->rowwise.source, *result = job->step->rowwise.result;
   ScanRule rule = job->step->rowwise.scan;
   ptrdiff_t size = dtype_size(result->type), step = (ptrdiff_t)job->lines * size, pitch = (ptrdiff_t)job->length * step;
@@ -117,7 +115,8 @@ static void scan_rows(const RowwiseJob *job, int64_t part, int64_t rows) {
     scan_each_line(lines, rule.op, source->type, result->type);
     return;
   }
-  for (int64_t row = 0; row < rows; row++) scan_side_by_side(job->run->simd, lines, row * pitch, rule.op, result->type);
+  for (int64_t row = 0; row < rows; row++)
+    scan_side_by_side(job->run->simd, lines, row * pitch, rule.op, result->type, sums);
 }
 
 typedef struct Entry {
@@ -127,28 +126,14 @@ typedef struct Entry {
 
 _Static_assert(2 * sizeof(Entry) <= SCRATCH_ITEM_BYTES, "a sort keeps two entries for each element");
 
-// An unsigned integer that orders as the value does.
-ALWAYS_INLINE uint64_t sort_key(DType type, Scalar value) {
-  uint64_t sign = UINT64_C(1) << 63, bits = (uint64_t)value.integer;
-  if (!dtype_is_float(type)) return dtype_is_signed(type) ? bits ^ sign : bits;
-  if (isnan(value.real)) return UINT64_MAX;
-  return value.real < 0 ? ~bits : bits | sign;
-}
-
 // Only the rarer types take a call for each element.
 ALWAYS_INLINE uint64_t key_at(DType type, const char *source, int64_t i) {
   Scalar value;
-  if (type == DT_F32) return sort_key(DT_F32, (Scalar){.real = ((const LooseFloat *)source)[i]});
-  if (type == DT_I32) return sort_key(DT_I32, (Scalar){.integer = ((const LooseWord *)source)[i]});
-  if (type != DT_I64 && type != DT_F64) return sort_key(type, scalar_load(type, source, i));
+  if (type == DT_F32) return scalar_order_key(DT_F32, (Scalar){.real = ((const LooseFloat *)source)[i]});
+  if (type == DT_I32) return scalar_order_key(DT_I32, (Scalar){.integer = ((const LooseWord *)source)[i]});
+  if (type != DT_I64 && type != DT_F64) return scalar_order_key(type, scalar_load(type, source, i));
   memcpy(&value, source + i * 8, 8);
-  return type == DT_I64 ? sort_key(DT_I64, value) : sort_key(DT_F64, value);
-}
-
-ALWAYS_INLINE int64_t first_below(DType type, const char *source, int64_t i, int64_t end, uint64_t reversal,
-                                  uint64_t limit) {
-  while (i < end && (key_at(type, source, i) ^ reversal) >= limit) i++;
-  return i;
+  return type == DT_I64 ? scalar_order_key(DT_I64, value) : scalar_order_key(DT_F64, value);
 }
 
 static void merge(Entry *to, const Entry *left, const Entry *middle, const Entry *end) {
@@ -163,7 +148,7 @@ static void merge(Entry *to, const Entry *left, const Entry *middle, const Entry
   while (right < end) *to++ = *right++;
 }
 
-enum { SPARE_CANDIDATES = 8, SKIPPED_AT_ONCE = 64 };
+enum { SPARE_CANDIDATES = 8 };
 
 // The sorted entries end up in `*entries`, which may have changed places with `*spare`.
 static void sort_entries(Entry **entries, Entry **spare, int64_t count) {
@@ -174,16 +159,6 @@ static void sort_entries(Entry **entries, Entry **spare, int64_t count) {
     *entries = *spare;
     *spare = from;
   }
-}
-
-// Whether one of these float32 elements may come before `last`. Only NaN makes it say so in vain.
-static bool may_beat(const LooseFloat *elements, float last, bool descending) {
-  int are_behind = 1;
-  if (descending)
-    for (int i = 0; i < SKIPPED_AT_ONCE; i++) are_behind &= elements[i] <= last;
-  else
-    for (int i = 0; i < SKIPPED_AT_ONCE; i++) are_behind &= elements[i] >= last;
-  return !are_behind;
 }
 
 static Dim candidate_capacity(const Step *step) {
@@ -201,39 +176,27 @@ static void insert_entry(Entry *entries, int64_t held, Entry entry) {
 static void sort_row(const RowwiseJob *job, const char *source, char *result, Entry *entries) {
   DType type = job->step->rowwise.source->type;
   bool descending = job->step->rowwise.sort.descending;
-  const LooseFloat *floats = type == DT_F32 ? (const LooseFloat *)source : NULL;
-  int64_t capacity = MIN(job->length, 2 * job->count + SPARE_CANDIDATES), held = 0;
+  int64_t capacity = MIN(job->length, 2 * job->count + SPARE_CANDIDATES), held = 0, size = dtype_size(type);
   uint64_t reversal = descending ? UINT64_MAX : 0;
   Entry *spare = entries + capacity, last = {.position = -1};
-  for (int64_t first = 0; first < job->length; first += SKIPPED_AT_ONCE) {
-    int64_t end = MIN(first + SKIPPED_AT_ONCE, job->length);
-    if (floats && last.position >= 0 && end - first == SKIPPED_AT_ONCE &&
-        !may_beat(floats + first, floats[last.position], descending))
+  for (int64_t i = 0; i < job->length; i++) {
+    if (last.position >= 0 && job->run->simd->search[type])
+      i = job->run->simd->search[type](source, i, job->length, source + last.position * size, descending);
+    if (i == job->length) break;
+    uint64_t key = key_at(type, source, i) ^ reversal;
+    if (last.position >= 0 && key >= last.key) continue;
+    if (job->count <= FEW_RESULTS) {
+      insert_entry(entries, MIN(held, job->count - 1), (Entry){key, i});
+      held = MIN(held + 1, job->count);
+      if (held == job->count) last = entries[held - 1];
       continue;
-    for (int64_t i = first; i < end; i++) {
-      if (!floats && last.position >= 0) {
-        i = type == DT_I64 ? first_below(DT_I64, source, i, end, reversal, last.key)
-                           : first_below(type, source, i, end, reversal, last.key);
-        if (i == end) break;
-      }
-      if (floats && last.position >= 0 &&
-          (descending ? floats[i] <= floats[last.position] : floats[i] >= floats[last.position]))
-        continue;
-      uint64_t key = key_at(type, source, i) ^ reversal;
-      if (last.position >= 0 && key >= last.key) continue;
-      if (job->count <= FEW_RESULTS) {
-        insert_entry(entries, MIN(held, job->count - 1), (Entry){key, i});
-        held = MIN(held + 1, job->count);
-        if (held == job->count) last = entries[held - 1];
-        continue;
-      }
-      if (held == capacity) {
-        sort_entries(&entries, &spare, held);
-        held = job->count;
-        last = entries[held - 1];
-      }
-      entries[held++] = (Entry){key, i};
     }
+    if (held == capacity) {
+      sort_entries(&entries, &spare, held);
+      held = job->count;
+      last = entries[held - 1];
+    }
+    entries[held++] = (Entry){key, i};
   }
   if (job->count > FEW_RESULTS) sort_entries(&entries, &spare, held);
   for (int64_t i = 0; i < job->count; i++) memcpy(result + i * 8, &entries[i].position, 8);
@@ -247,7 +210,7 @@ static void run_rows(void *context, int64_t task, int worker) {
   const RowwiseJob *job = context;
   int64_t first = task * job->rows_per_task, count = MIN(job->rows - first, job->rows_per_task);
   if (job->step->kind == STEP_SCAN) {
-    scan_rows(job, first, count);
+    scan_rows(job, first, count, run_scratch(job->run, worker));
     return;
   }
   for (int64_t row = first; row < first + count; row++)
@@ -274,5 +237,6 @@ CpuKernel cpu_compile_rowwise(const Step *step) {
   return (CpuKernel){.step = step,
                      .name = sorts ? "sort" : "scan",
                      .run = run_rowwise,
+                     .scratch_bytes = sorts ? 0 : LINES_AT_ONCE * sizeof(double),
                      .scratch_items = sorts ? candidate_capacity(step) : dim_const(0)};
 }

@@ -110,7 +110,7 @@ static int emit_literal(TileCompiler *compiler, DType type, Scalar value) {
 }
 
 static int emit_kernel(TileCompiler *compiler, Operation operation, int size, int count, const int *operands) {
-  Instruction map = {.code = OP_MAP, .size = size, .map = {operation, DT_NONE}};
+  Instruction map = {.code = OP_MAP, .size = size, .map = {.operation = operation}};
   return emit(compiler, map, count, operands);
 }
 
@@ -146,25 +146,45 @@ static int as_bytes(const TileCompiler *compiler, int value, DType type) {
   return source->code == OP_LITERAL ? value : NO_OPERAND;
 }
 
-// An operation on two values that lie in memory as bytes needs neither to be widened. A true byte there may be other
-// than 1, so booleans are first limited to that.
+static int emit_byte_kernel(TileCompiler *compiler, MapOp op, DType from, const int *bytes) {
+  MapKernel kernel = byte_kernel(compiler->simd, op, from);
+  return emit_kernel(compiler, (Operation){.kernel = kernel}, 1, map_op_arity(op), bytes);
+}
+
+static int byte_literal(TileCompiler *compiler, int64_t value) {
+  return emit_literal(compiler, DT_U8, (Scalar){.integer = value});
+}
+
+// A true byte in memory may be other than 1.
+static int limit_to_one(TileCompiler *compiler, int bytes) {
+  return emit_byte_kernel(compiler, MAP_MIN, DT_U8, (int[]){bytes, byte_literal(compiler, 1)});
+}
+
+static bool is_one_byte(DType type) { return dtype_is_byte(type) || type == DT_BOOL; }
+
+// An operation on values that lie in memory as bytes needs none to be widened.
 static int emit_on_bytes(TileCompiler *compiler, MapOp op, DType type, DType from, const int *operands) {
-  const Simd *simd = compiler->simd;
-  MapKernel kernel = from == DT_I8 && simd->signed_bytes[op] ? simd->signed_bytes[op] : simd->bytes[op];
-  if (!kernel || !(dtype_is_byte(from) || from == DT_BOOL)) return NO_OPERAND;
-  int bytes[] = {as_bytes(compiler, operands[0], from), as_bytes(compiler, operands[1], from)};
-  if (bytes[0] == NO_OPERAND || bytes[1] == NO_OPERAND) return NO_OPERAND;
-  for (int i = 0; i < 2 && from == DT_BOOL; i++) {
-    if (instruction_at(compiler, bytes[i])->code != OP_LOAD) continue;
-    int limited[] = {bytes[i], emit_literal(compiler, DT_U8, (Scalar){.integer = 1})};
-    bytes[i] = emit_kernel(compiler, (Operation){.kernel = simd->bytes[MAP_MIN]}, 1, 2, limited);
+  bool is_sign_change = from == DT_I8 && (op == MAP_NEG || op == MAP_ABS),
+       is_cast = op == MAP_CAST && is_one_byte(type);
+  if (!is_one_byte(from) || !(compiler->simd->bytes[op] || is_sign_change || is_cast)) return NO_OPERAND;
+  int bytes[3] = {0};
+  for (int i = op == MAP_SELECT; i < map_op_arity(op); i++) {
+    bytes[i] = as_bytes(compiler, operands[i], from);
+    if (bytes[i] == NO_OPERAND) return NO_OPERAND;
+    if (from == DT_BOOL && instruction_at(compiler, bytes[i])->code == OP_LOAD)
+      bytes[i] = limit_to_one(compiler, bytes[i]);
   }
-  return widen(compiler, emit_kernel(compiler, (Operation){.kernel = kernel}, 1, 2, bytes), type);
+  if (op == MAP_SELECT) bytes[0] = narrow(compiler, operands[0], DT_BOOL);
+  if (is_cast) return widen(compiler, type == DT_BOOL ? limit_to_one(compiler, bytes[0]) : bytes[0], type);
+  if (!is_sign_change) return widen(compiler, emit_byte_kernel(compiler, op, from, bytes), type);
+  bytes[1] = emit_byte_kernel(compiler, MAP_SUB, from, (int[]){byte_literal(compiler, 0), bytes[0]});
+  return widen(compiler, op == MAP_NEG ? bytes[1] : emit_byte_kernel(compiler, MAP_MAX, from, bytes), type);
 }
 
 static int negate_truth(TileCompiler *compiler, int truth) {
-  int one = emit_literal(compiler, DT_BOOL, (Scalar){.integer = 1});
-  return emit_operation(compiler, MAP_XOR, DT_BOOL, DT_BOOL, (int[]){truth, one});
+  int operands[] = {truth, emit_literal(compiler, DT_BOOL, (Scalar){.integer = 1})};
+  int value = emit_on_bytes(compiler, MAP_XOR, DT_BOOL, DT_BOOL, operands);
+  return value != NO_OPERAND ? value : emit_operation(compiler, MAP_XOR, DT_BOOL, DT_BOOL, operands);
 }
 
 static int change_held_type(TileCompiler *compiler, int value, DType from, DType to) {
@@ -179,7 +199,7 @@ static int change_held_type(TileCompiler *compiler, int value, DType from, DType
     return change_held_type(compiler, value, from == DT_U64 ? DT_I64 : from, to == DT_U64 ? DT_I64 : to);
   if (from == DT_U32 && to == DT_F64)
     return change_held_type(compiler, change_held_type(compiler, value, from, DT_I64), DT_I64, to);
-  if (dtype_is_float(from) && to == DT_U32) {
+  if (from == DT_F64 && to == DT_U32) {
     value = change_held_type(compiler, value, from, DT_I64);
     for (MapOp op = MAP_MIN; op <= MAP_MAX; op++) {
       int bound = emit_literal(compiler, DT_I64, (Scalar){.integer = op == MAP_MIN ? UINT32_MAX : 0});
@@ -321,6 +341,30 @@ static int compile_unsigned_order(TileCompiler *compiler, MapOp op, DType from, 
   return compares ? value : flip_sign(compiler, value, type);
 }
 
+static int emit_range_test(TileCompiler *compiler, Dim index, Dim limit) {
+  int operands[2];
+  operands[0] = compile_dim(compiler, index);
+  operands[1] = compile_dim(compiler, limit);
+  return emit(compiler, (Instruction){.code = OP_IN_RANGE, .size = 4}, 2, operands);
+}
+
+// Comparing a position with a number, as a diagonal or a triangle does, is a range test, which spells no positions out.
+// Returns NO_OPERAND for any other map.
+static int compile_position_test(TileCompiler *compiler, const Expr *expr) {
+  const int64_t far = INT64_C(1) << 60;
+  if (expr->op != MAP_EQ && expr->op != MAP_LT && expr->op != MAP_LE) return NO_OPERAND;
+  bool is_second = expr->operands[1]->kind == EXPR_INDEX;
+  const Expr *position = expr->operands[is_second], *number = expr->operands[!is_second];
+  if (position->kind != EXPR_INDEX || number->kind != EXPR_LITERAL ||
+      number->literal.integer != (int32_t)number->literal.integer ||
+      instruction_at(compiler, compile_dim(compiler, position->index))->is_tabled)
+    return NO_OPERAND;
+  if (dim_low(position->index) < -far / 2 || dim_high(position->index) > far / 2) return NO_OPERAND;
+  int64_t first = number->literal.integer;
+  if (expr->op != MAP_EQ) first += is_second ? expr->op == MAP_LT : (expr->op == MAP_LE) - far;
+  return emit_range_test(compiler, dim_plus(position->index, -first), dim_const(expr->op == MAP_EQ ? 1 : far));
+}
+
 static int compile_map(TileCompiler *compiler, const Expr *expr) {
   Idiom idiom = idiom_match(compiler->arena, compiler->simd, expr);
   if (idiom.kernel) return compile_idiom(compiler, &idiom, expr->type);
@@ -328,27 +372,38 @@ static int compile_map(TileCompiler *compiler, const Expr *expr) {
   CHECK(arity >= 1 && arity <= COUNT_OF(operands));
   for (int i = 0; i < arity; i++) operands[i] = compiler->values[expr->operands[i]->id];
   DType from = expr->operands[arity - 1]->type;
-  if (expr->op == MAP_CAST) {
-    int fused = compile_quantize(compiler, expr);
-    return fused != NO_OPERAND ? fused : compile_cast(compiler, operands[0], from, expr->type);
-  }
   if (expr->op == MAP_SELECT && pads_load(expr))
     return compile_load(compiler, expr->operands[1], expr->operands[2]->literal);
+  int value = expr->op == MAP_CAST ? compile_quantize(compiler, expr) : compile_position_test(compiler, expr);
+  if (value == NO_OPERAND) value = emit_on_bytes(compiler, expr->op, expr->type, from, operands);
+  if (value != NO_OPERAND) return value;
+  if (expr->op == MAP_CAST) return compile_cast(compiler, operands[0], from, expr->type);
   if (expr->op == MAP_BITCAST) return widen(compiler, narrow(compiler, operands[0], from), expr->type);
   if (expr->op == MAP_NOT && from == DT_BOOL) return negate_truth(compiler, operands[0]);
   if (expr->op == MAP_ABS && !dtype_is_float(from) && !dtype_is_signed(from)) return operands[0];
   bool orders = expr->op == MAP_MIN || expr->op == MAP_MAX || expr->op == MAP_LT || expr->op == MAP_LE;
   if (orders && (from == DT_U32 || from == DT_U64)) return compile_unsigned_order(compiler, expr->op, from, operands);
-  int value = arity == 2 ? emit_on_bytes(compiler, expr->op, expr->type, from, operands) : NO_OPERAND;
-  if (value != NO_OPERAND) return value;
   value = emit_operation(compiler, expr->op, expr->type, from, operands);
   return may_overflow(expr->op, expr->type) ? confine(compiler, value, expr->type) : value;
+}
+
+static const RowFold *row_fold(const Simd *simd, DType type, MapOp op) {
+  for (const RowFold *fold = simd->row_folds; fold->kernel; fold++)
+    if (fold->type == type && fold->op == op) return fold;
+  return NULL;
 }
 
 static int compile_reduce(TileCompiler *compiler, const Expr *expr) {
   Instruction reduce = {.code = OP_REDUCE, .size = dtype_size(held_type(expr->type))};
   reduce.map.operation = operation_choose(compiler->simd, expr->op, expr->type, expr->type);
-  int value = emit(compiler, reduce, 1, &compiler->values[expr->operands[0]->id]);
+  int terms = compiler->values[expr->operands[0]->id];
+  bool runs_across = compiler->program->body->row_axes >> compiler->program->tiling.x_axis & 1U;
+  const Instruction *source = instruction_at(compiler, terms);
+  const RowFold *on_bytes = runs_across && source->code == OP_MAP && dtype_is_byte(source->map.widened)
+                                ? row_fold(compiler->simd, source->map.widened, expr->op)
+                                : NULL;
+  reduce.map.fold = on_bytes ? on_bytes : row_fold(compiler->simd, held_type(expr->type), expr->op);
+  int value = emit(compiler, reduce, 1, on_bytes ? source->operands : &terms);
   return may_overflow(expr->op, expr->type) ? confine(compiler, value, expr->type) : value;
 }
 
@@ -371,10 +426,7 @@ static int compile_expr(TileCompiler *compiler, const Expr *expr) {
   case EXPR_LITERAL: return emit_literal(compiler, expr->type, expr->literal);
   case EXPR_INDEX:
     return emit(compiler, (Instruction){.code = OP_INDEX, .size = 8}, 1, (int[]){compile_dim(compiler, expr->index)});
-  case EXPR_IN_RANGE: {
-    int index = compile_dim(compiler, expr->index), limit = compile_dim(compiler, expr->limit);
-    return emit(compiler, (Instruction){.code = OP_IN_RANGE, .size = 4}, 2, (int[]){index, limit});
-  }
+  case EXPR_IN_RANGE: return emit_range_test(compiler, expr->index, expr->limit);
   case EXPR_LOAD: return compile_load(compiler, expr, (Scalar){0});
   case EXPR_MAP: return compile_map(compiler, expr);
   case EXPR_REDUCE: return compile_reduce(compiler, expr);

@@ -12,6 +12,7 @@ enum {
   TILE_ELEMENTS = 3072,
   // Room for all tables of an index. The excess keeps registers from sharing cache sets.
   REGISTER_BYTES = 2 * TILE_ELEMENTS * 8 + 13 * 64,
+  FEWEST_JOINED_ROWS = 32, // of a tile with short rows, for an operand that they all share to be repeated
   NO_OPERAND = -1,
 };
 
@@ -81,7 +82,8 @@ typedef struct Instruction {
     Bytes constants;
     struct {
       Operation operation;
-      DType widened; // the narrow type that it widens, if it does
+      DType widened;       // the narrow type that it widens, if it does
+      const RowFold *fold; // of a reduction, or NULL. If its type is a byte, so is the operand
     } map;
     struct {
       const Buffer *buffer;

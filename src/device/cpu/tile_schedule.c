@@ -211,7 +211,8 @@ static int most_elements(const TileProgram *program) {
     Opcode code = instruction->code;
     bool has_large_table =
         instruction->is_tabled && instruction->varies == VARIES_BOTH && code < OP_BIND && code != OP_SUM;
-    if (has_large_table || code == OP_REDUCE || program->ordered) return TILE_ELEMENTS;
+    bool folds_words = code == OP_REDUCE && program->instructions.items[*instruction->operands].size > 1;
+    if (has_large_table || folds_words || program->ordered) return TILE_ELEMENTS;
     if (instruction->varies != VARIES_BOTH || code < OP_BIND || code == OP_ACCUMULATOR) continue;
     bool is_in_place = (code == OP_LOAD || code == OP_STORE) && instruction->memory.step == 1 &&
                        instruction->operand_count == 1 + (code == OP_STORE);

@@ -6,11 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "device/cpu/strided.h"
+
 enum { BODY_AXES = 2 * MAX_RANK, LINE_BYTES = 64, LIKELY_OPEN_SIZE = 16 };
 
 static const double CLEARLY_LESS = 0.92;
-static const double INSTRUCTION = 25, ROW = 4, SHORT_ROW = 10, DISTANT_ROW = 14, ROW_FOLD = 25, DISTANT_ELEMENT = 2,
-                    BORDER = 150, TILE = 100;
+static const double INSTRUCTION = 25, ROW = 4, SHORT_ROW = 10, COPIED_ROW = 25, DISTANT_ROW = 14, ROW_FOLD = 25,
+                    DISTANT_ELEMENT = 2, BORDER = 150, TILE = 100;
 
 // How an index moves along each axis.
 typedef struct IndexShape {
@@ -27,6 +29,7 @@ typedef struct TileWork {
   double cycles; // for each vector or element
   int size;      // of an access: the bytes in an element
   const IndexShape *index;
+  unsigned operand_axes[3]; // of a map
   bool is_store;
   const Buffer *buffer;
   bool is_cached;  // an earlier tap of its window has read the same lines
@@ -36,6 +39,7 @@ typedef struct TileWork {
 typedef struct TileModel {
   Arena *arena;
   const Body *body;
+  const Simd *simd;
   int lanes;
   Table atom_axes;
   LIST(TileWork) work;
@@ -63,7 +67,7 @@ static unsigned axes_of_atom(TileModel *model, const DimAtom *atom) {
   return axes;
 }
 
-static int axis_of_atom(const Body *body, const DimAtom *atom) {
+int axis_of_atom(const Body *body, const DimAtom *atom) {
   int axis = 0;
   while (axis < body->axis_count && dim_as_atom(body->axes[axis].variable) != atom) axis++;
   return axis;
@@ -103,8 +107,8 @@ static unsigned add_access(TileModel *model, const Buffer *buffer, Dim index, bo
     const TileWork *work = &model->work.items[i];
     is_cached |= work->buffer == buffer && !memcmp(work->index, shape, offsetof(IndexShape, tabled));
   }
-  add_work(model, (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, is_store, buffer,
-                             .is_cached = is_cached});
+  add_work(model, (TileWork){WORK_ACCESS, shape->axes, 0, dtype_size(buffer->type), shape, .is_store = is_store,
+                             .buffer = buffer, .is_cached = is_cached});
   return shape->axes;
 }
 
@@ -127,7 +131,11 @@ static unsigned add_expr(TileModel *model, const Expr *expr, unsigned axes) {
     return axes;
   case EXPR_MAP: {
     bool is_slow = expr->op >= MAP_EXP && expr->op <= MAP_SIGMOID;
-    add_work(model, (TileWork){WORK_VECTOR, axes, .cycles = is_slow ? 10 : dtype_size(expr->type) == 8 ? 3 : 1.3});
+    add_work(model, (TileWork){WORK_VECTOR, axes,
+                               .cycles = is_slow                       ? 10
+                                         : dtype_size(expr->type) == 8 ? 3
+                                                                       : 1.3,
+                               .size = dtype_size(expr->operands[0]->type)});
     return axes;
   }
   default: return 0;
@@ -155,6 +163,8 @@ static void describe_body(TileModel *model) {
     unsigned used = expr->mask ? axes[expr->mask->id] : 0;
     for (int j = 0; j < COUNT_OF(expr->operands); j++) used |= expr->operands[j] ? axes[expr->operands[j]->id] : 0;
     axes[i] = add_expr(model, expr, used);
+    for (int j = 0; expr->kind == EXPR_MAP && j < COUNT_OF(expr->operands) && expr->operands[j]; j++)
+      model->work.items[model->work.count - 1].operand_axes[j] = axes[expr->operands[j]->id];
   }
   for (int i = 0; i < body->stores.count; i++)
     model->revisits_rows |=
@@ -185,26 +195,44 @@ static double access_cycles(const TileModel *model, const TileWork *access, Tili
     bool is_by_element = index->tabled[x] >> y & 1U && size.rows > 1;
     return size.rows * row + elements * (is_by_element ? 2.5 : across == 1 ? 0.8 : 1.5);
   }
-  if (across == 1 && size.columns == 2 && access->size == 4 && !index->tabled[y])
-    return size.rows * (access->is_store && down != 2 ? 1 : 0.5);
+  if (across == 1 && (double)down == size.columns && !index->tabled[y]) return elements / model->lanes;
+  if (across == 1 && size.columns * access->size <= 16) return size.rows * (row > ROW ? row : 1.5);
   if (across == 1) return size.rows * row + elements / model->lanes;
   if (access->is_store && down == 1 && (double)across == size.rows && across <= MOST_PLANES && !index->tabled[y] &&
-      size.columns >= model->lanes && (access->size == 4 || access->size == 1))
+      size.columns >= model->lanes && access->size <= 4)
     return elements * 0.25;
-  if (across >= 2 && across <= MOST_PLANES && !access->is_store && (access->size == 4 || access->size == 1) &&
-      size.columns >= model->lanes)
+  if (across >= 2 && across <= MOST_PLANES && !access->is_store && access->size <= 4 && size.columns >= model->lanes)
     return size.rows * row + elements * 0.4;
-  if (down == 1 && !index->tabled[y] && MIN(size.rows, size.columns) >= model->lanes)
-    return elements * (access->size <= 4 ? 0.6 : 1.2) + (is_near_across ? 0 : size.columns * DISTANT_ROW);
+  double side = MIN(MIN(size.rows, size.columns), model->lanes);
+  if (down == 1 && !index->tabled[y] && side >= narrowest_transpose(model->simd, MIN(access->size, 4)))
+    return elements * (access->size <= 4 ? 0.6 * sqrt(model->lanes / side) : 1.2) +
+           (is_near_across ? 0 : size.columns * DISTANT_ROW);
   double distant = is_near_across ? 0 : is_near_down ? size.columns * DISTANT_ROW : elements * DISTANT_ELEMENT;
   return size.rows * row + elements * 1.2 + distant;
+}
+
+// Whether the rows of a map follow one another without gaps, so that its kernel takes them as few long ones.
+static bool joins_rows(const TileModel *model, const TileWork *map, Tiling tiling, TileSize size) {
+  unsigned x = 1U << tiling.x_axis, y = 1U << tiling.y_axis;
+  for (int i = 0; i < COUNT_OF(map->operand_axes); i++) {
+    unsigned axes = map->operand_axes[i] & (x | y);
+    if (axes == y || (axes == x && size.rows < FEWEST_JOINED_ROWS)) return false;
+  }
+  for (const TileWork *work = model->work.items; work < model->work.items + model->work.count; work++)
+    if (work->kind == WORK_ACCESS && work->axes & y && work->index->strides[tiling.x_axis] == 1 &&
+        (double)work->index->strides[tiling.y_axis] != size.columns)
+      return false;
+  return true;
 }
 
 static double reduce_cycles(const TileModel *model, const TileWork *reduce, Tiling tiling, TileSize size) {
   unsigned row_axes = model->body->row_axes;
   if (row_axes >> tiling.x_axis & 1U) return size.rows * (ROW_FOLD + size.columns / model->lanes) + INSTRUCTION;
   bool carries_each = reduce->is_carried && !(row_axes >> tiling.y_axis & 1U);
-  double cycles = vector_cycles(model, size, reduce->cycles * (carries_each ? 4 : 1));
+  bool is_joined =
+      row_axes >> tiling.y_axis & 1U && size.columns < model->lanes && joins_rows(model, reduce, tiling, size);
+  double cycles = vector_cycles(model, is_joined ? (TileSize){1, size.rows * size.columns} : size,
+                                reduce->cycles * (carries_each ? 4 : 1));
   return row_axes >> tiling.y_axis & 1U ? cycles + INSTRUCTION * log2(size.rows) + size.columns / 2 : cycles;
 }
 
@@ -244,6 +272,12 @@ static double tiling_cycles(const TileModel *model, Tiling tiling) {
       if (size.rows * size.columns > 1) cycles += work->cycles * repetitions(model, tiles, ~0U) / tiles[axis];
       continue;
     }
+    if (work->kind == WORK_VECTOR && size.columns < model->lanes && joins_rows(model, work, tiling, size))
+      size = (TileSize){1, size.rows * size.columns};
+    // Only words can be loaded in part.
+    if (work->kind == WORK_VECTOR && work->size != 4 && size.columns > 1 &&
+        size.columns < model->lanes / 2.0 * (1 + (work->size < 4)))
+      cycles += size.rows * (work->size < 4 ? COPIED_ROW : size.columns) * repetitions(model, tiles, work->axes);
     double own = work->kind == WORK_VECTOR   ? vector_cycles(model, size, work->cycles)
                  : work->kind == WORK_SCALAR ? size.rows * size.columns * work->cycles
                  : work->kind == WORK_ACCESS ? access_cycles(model, work, tiling, size)
@@ -254,7 +288,6 @@ static double tiling_cycles(const TileModel *model, Tiling tiling) {
 }
 
 static void try_all_tilings(Arena *scratch, void *context) {
-  static const int WIDTHS[] = {TILE_ELEMENTS, 256, 64, 16};
   TileModel *model = context;
   model->arena = scratch;
   describe_body(model);
@@ -262,8 +295,12 @@ static void try_all_tilings(Arena *scratch, void *context) {
   // Inner axes come first, and a later choice must be clearly better: the loops then walk the result in order.
   for (int x = count - 1; x >= 0; x--) {
     for (int y = MAX(count - 1, 1); y >= 0; y--) {
-      for (int i = 0; i < COUNT_OF(WIDTHS) && x != y; i++) {
-        Tiling tiling = {x, y, WIDTHS[i]};
+      // The second width lets a tile span a short axis, in whole vectors.
+      int spanning = (int)MAX(TILE_ELEMENTS / model->extents[y] / 16, 1) * 16;
+      int widths[] = {TILE_ELEMENTS, spanning > 64 ? spanning : 256, 256, 64, 16};
+      for (int i = 0; i < COUNT_OF(widths) && x != y; i++) {
+        if (i && widths[i] == widths[i - 1]) continue;
+        Tiling tiling = {x, y, widths[i]};
         double cycles = tiling_cycles(model, tiling);
         if (cycles < CLEARLY_LESS * model->least) model->least = cycles, model->best = tiling;
       }
@@ -333,9 +370,7 @@ static const Body *with_split_axis(const Plan *plan, const Body *old, AxisSplit 
   return body;
 }
 
-// Splits each axis in two whose indices divide it by a factor of its extent, as those of Tile, DepthToSpace and
-// transposed convolutions do. The indices are then linear.
-static const Body *with_divided_axes_split(const Plan *plan, const Body *body) {
+const Body *with_divided_axes_split(const Plan *plan, const Body *body) {
   enum { MOST_SPLITS = 4 };
   AxisSplit split;
   for (int i = 0; i < MOST_SPLITS && body->axis_count < BODY_AXES && find_any_split(body, &split); i++)
@@ -364,7 +399,7 @@ static const Body *with_short_axis_joined(const Plan *plan, const Body *old, int
 
 static void try_form(const Simd *simd, const Body *body, TileModel *best) {
   if (!body) return;
-  TileModel model = {.body = body, .lanes = simd->lanes, .least = best->least};
+  TileModel model = {.body = body, .simd = simd, .lanes = simd->lanes, .least = best->least};
   with_scratch_arena(try_all_tilings, &model);
   if (model.least < best->least) *best = model;
 }

@@ -4,6 +4,10 @@
 
 #include "device/cpu/tile_program.h"
 
+int axis_of_atom(const Body *body, const DimAtom *atom); // body->axis_count if it is the variable of none
+// Splits each axis in two whose indices divide it by a factor of its extent, as those of Tile, DepthToSpace and
+// transposed convolutions do. The indices are then linear.
+const Body *with_divided_axes_split(const Plan *plan, const Body *body);
 // May replace the body by the same loop nest with axes split or joined, in the plan's arena.
 Tiling choose_tiling(const Plan *plan, const Simd *simd, const Body **body);
 

@@ -1,5 +1,6 @@
 // Runs the microkernel over one block of a GEMM, packing panels of B unless it is a prepacked weight.
 #include "device/cpu/gemm/gemm.h"
+#include "device/cpu/strided.h"
 
 #include <string.h>
 
@@ -71,8 +72,8 @@ static void pack_panel(const Simd *simd, float *panel, const LooseFloat *from, c
                        int columns) {
   if (columns % simd->lanes) memset(panel, 0, (size_t)k_size * (size_t)simd->panel * sizeof *panel);
   if (b->column_stride != 1 && b->row_stride == 1) {
-    CpuTile tile = tile_of_floats(panel, simd->panel, k_size, columns);
-    simd->transpose(&tile, (const char *)from, (ptrdiff_t)b->column_stride * (ptrdiff_t)sizeof(float));
+    CopyAxis rows = {k_size, simd->panel * 4, 4}, across = {columns, 4, (ptrdiff_t)b->column_stride * 4};
+    copy_strided(simd, &(StridedCopy){(char *)panel, (const char *)from, 4, rows, .inner = across});
     return;
   }
   for (int k = 0; k < k_size; k++, panel += simd->panel) {

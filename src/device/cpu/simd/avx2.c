@@ -16,6 +16,7 @@
 #define NEAREST_INTEGER(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
 #define LOAD_BYTES(from) _mm256_cvtepu8_epi32(_mm_loadl_epi64(from))
 #define LOAD_SHORTS(from) _mm256_cvtepu16_epi32(_mm_loadu_si128(from))
+#define LOAD_GROUPS(from) _mm256_loadu2_m128((const float *)(from)[1], (const float *)(from)[0])
 #define PERMUTE_LANES(x, order) _mm256_permutevar8x32_ps(x, (__m256i)(order))
 #define BYTE_PAIR_PRODUCTS(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
 #define ANY_BIT(x) (!_mm256_testz_si256((__m256i)(x), (__m256i)(x)))
@@ -90,12 +91,6 @@ VECTOR void store_part(void *to, Floats x, int count) {
   if (count & 4) memcpy(at, &rest, 16), at += 16, rest = _mm256_extractf128_ps(x, 1);
   if (count & 2) memcpy(at, &rest, 8), at += 8, rest = _mm_movehl_ps(rest, rest);
   if (count & 1) memcpy(at, &rest, 4);
-}
-
-VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
-  Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
-  *first = _mm256_permute2f128_ps(low, high, 0x20);
-  *second = _mm256_permute2f128_ps(low, high, 0x31);
 }
 
 // There is just one register for a product, and compilers spill sums to compute several at once.

@@ -16,6 +16,16 @@
 #define NEAREST_INTEGER(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
 #define LOAD_BYTES(from) _mm512_cvtepu8_epi32(_mm_loadu_si128(from))
 #define LOAD_SHORTS(from) _mm512_cvtepu16_epi32(_mm256_loadu_si256(from))
+#define SOME_LANES(count) (__mmask16)((1U << (count)) - 1)
+#define INSERT_GROUP(x, from, place)                                                                                   \
+  _mm512_mask_broadcast_f32x4(x, 15U << 4 * (place), _mm_loadu_ps((const float *)(from)[place]))
+#define LOAD_GROUPS(from)                                                                                              \
+  INSERT_GROUP(                                                                                                        \
+      INSERT_GROUP(INSERT_GROUP(_mm512_castps128_ps512(_mm_loadu_ps((const float *)*(from))), from, 1), from, 2),      \
+      from, 3)
+#define STORE_SOME_BYTES(to, x, count, size)                                                                           \
+  ((size) == 1 ? _mm_mask_storeu_epi8(to, SOME_LANES(count), _mm512_cvtepi32_epi8((__m512i)(x)))                       \
+               : _mm256_mask_storeu_epi16(to, SOME_LANES(count), _mm512_cvtepi32_epi16((__m512i)(x))))
 #define PERMUTE_LANES(x, order) _mm512_permutexvar_ps((__m512i)(order), x)
 #define BYTE_PAIR_PRODUCTS(a, b) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
 #define ANY_BIT(x) _mm512_test_epi32_mask((__m512i)(x), (__m512i)(x))
@@ -50,20 +60,13 @@ static inline TARGET void pack_levels(char *to, ptrdiff_t pitch, const __m512 *s
 
 #include "device/cpu/simd/table.h"
 
-VECTOR __mmask16 lane_mask(int count) { return (__mmask16)((1U << count) - 1); }
 VECTOR Floats splat(float x) { return _mm512_set1_ps(x); }
 VECTOR Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 VECTOR Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 VECTOR Floats if_greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 VECTOR Floats if_less(Floats a, Floats b) { return _mm512_min_ps(a, b); }
-VECTOR Floats load_part(const void *from, int count) { return _mm512_maskz_loadu_ps(lane_mask(count), from); }
-VECTOR void store_part(void *to, Floats x, int count) { _mm512_mask_storeu_ps(to, lane_mask(count), x); }
-
-VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
-  Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-  *first = _mm512_permutex2var_ps(a, (__m512i)order, b);
-  *second = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
-}
+VECTOR Floats load_part(const void *from, int count) { return _mm512_maskz_loadu_ps(SOME_LANES(count), from); }
+VECTOR void store_part(void *to, Floats x, int count) { _mm512_mask_storeu_ps(to, SOME_LANES(count), x); }
 
 VECTOR Ints add_pair_products(Ints sums, SignedPairs a, SignedPairs b) {
   return (Ints)((Bits)sums + (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b));

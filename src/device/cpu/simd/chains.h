@@ -38,8 +38,7 @@
   ROW(i8_mul, i8_real, 1, float_mul, 2, true, 1, 4) \
   ROW(i8_sub, i8_real, 1, float_sub, 2, false, 1, 4) \
   ROW(i8_sub_mul, i8_sub, 2, float_mul, 2, true, 1, 4) \
-  ROW(bool_xor, widen_bool, 1, integer_xor, 2, true, 1, 4) \
-  ROW(bool_xor_bool, bool_xor, 2, narrow_8, 1, false, 1, 1) \
+  ROW(bool_real, widen_bool, 1, integer_to_float, 1, false, 1, 4) \
   ROW(eq_xor, float_eq, 2, integer_xor, 2, true, 4, 4) \
   ROW(eq_xor_bool, eq_xor, 3, narrow_8, 1, false, 4, 1)
 // clang-format on

@@ -169,10 +169,8 @@ VECTOR_LOOP void multiply_rows(const MicrokernelArgs *args, int vectors, WordDot
     case 1: multiply_tile(args, first, 1, vectors, prefetch, dot); break;
     case 2: multiply_tile(args, first, 2, vectors, prefetch, dot); break;
     case 3: multiply_tile(args, first, 3, vectors, prefetch, dot); break;
-#ifndef __wasm__
     case 4: multiply_tile(args, first, 4, vectors, prefetch, dot); break;
     case 5: multiply_tile(args, first, 5, vectors, prefetch, dot); break;
-#endif
     default: multiply_tile(args, first, MICRO_ROWS, vectors, prefetch, dot);
     }
   }

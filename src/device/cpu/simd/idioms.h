@@ -21,6 +21,7 @@ SIZED_KERNEL(biased_gelu, 2, 4, 4, MAX_WAYS, Floats, gelu(x[0] + x[1]))
 SIZED_KERNEL(biased_swish, 2, 4, 4, MAX_WAYS, Floats, swish(x[0] + x[1]))
 LANE_KERNEL(biased_hard_swish, 2, Floats, hard_swish(x[0] + x[1]))
 
+LANE_KERNEL(where_extreme, 4, Floats, choose((x[0] == x[1]) | is_nan(x[0]), x[2], x[3]))
 LANE_KERNEL(leaky_relu, 2, Floats, choose(x[0] < 0.0F, x[0] * x[1], x[0]))
 
 #define FIELD(type, name) (offsetof(type, name) / sizeof(float))

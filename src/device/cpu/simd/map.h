@@ -187,6 +187,11 @@ VECTOR_LOOP void map_lanes(const CpuTile *result, const TileOperand *operands, M
 VECTOR Floats real(Ints x) { return __builtin_convertvector(x, Floats); }
 VECTOR Ints signed_byte(Bits x) { return (Ints)(x << 24) >> 24; }
 
+VECTOR Ints saturated_unsigned(Floats x) {
+  Ints is_high = x >= 0x1p31F;
+  return saturated_integers(choose(is_high, x - 0x1p31F, if_greater(x, splat(0)))) | (is_high & INT32_MIN);
+}
+
 LANE_KERNEL(float_neg, 1, Floats, -x[0])
 LANE_KERNEL(float_abs, 1, Floats, magnitude(x[0]))
 LANE_KERNEL(float_floor, 1, Floats, integer_below(x[0]))
@@ -210,6 +215,7 @@ LANE_KERNEL(float_eq, 2, Floats, (x[0] == x[1]) & 1)
 LANE_KERNEL(float_lt, 2, Floats, (x[0] < x[1]) & 1)
 LANE_KERNEL(float_le, 2, Floats, (x[0] <= x[1]) & 1)
 LANE_KERNEL(float_to_integer, 1, Floats, saturated_integers(x[0]))
+LANE_KERNEL(float_to_unsigned, 1, Floats, saturated_unsigned(x[0]))
 LANE_KERNEL(any_select, 3, Floats, choose((Ints)x[0] != 0, x[1], x[2]))
 LANE_KERNEL(integer_neg, 1, Bits, -x[0])
 LANE_KERNEL(integer_not, 1, Bits, ~x[0])

@@ -4,17 +4,6 @@
 
 #include "device/cpu/simd/vector.h"
 
-// Lane i is lane order[i] of the two vectors together. The order must be known to the compiler.
-VECTOR_LOOP Floats shuffled(Floats first, Floats second, Ints order) {
-#ifdef __clang__
-  Floats result = first;
-  UNROLL for (int i = 0; i < LANES; i++) result[i] = order[i] < LANES ? first[order[i]] : second[order[i] - LANES];
-  return result;
-#else
-  return __builtin_shuffle(first, second, order);
-#endif
-}
-
 // The even lanes of the first, and then the odd lanes of the second.
 VECTOR Floats alternate_lanes(Floats first, Floats second) {
   return shuffled(first, second, 2 * lane_numbers() - (lane_numbers() >= LANES / 2));
@@ -56,6 +45,8 @@ VECTOR_LOOP void take_by_step(const CpuTile *result, const char *source, ptrdiff
 KERNEL void take_stepped(const CpuTile *result, const char *source, ptrdiff_t pitch, int step, int size) {
   if (size == 4)
     take_by_step(result, source, pitch, step, 4);
+  else if (size == 2)
+    take_by_step(result, source, pitch, step, 2);
   else
     take_by_step(result, source, pitch, step, 1);
 }
@@ -88,56 +79,91 @@ VECTOR_LOOP void interleave_planes_by_count(char *to, const CpuTile *planes, int
 KERNEL void interleave_planes(char *to, const CpuTile *planes, int size) {
   if (size == 4)
     interleave_planes_by_count(to, planes, 4);
+  else if (size == 2)
+    interleave_planes_by_count(to, planes, 2);
   else
     interleave_planes_by_count(to, planes, 1);
 }
 
-VECTOR_LOOP void transpose_square(CpuTile to, const char *from, ptrdiff_t pitch, bool whole, int size) {
-  Floats lines[LANES], mixed[LANES];
-  UNROLL for (int i = 0; i < LANES; i++) {
-    const char *line = from + (whole || i < to.columns ? i : 0) * pitch;
-    lines[i] = whole ? load_sized(line, size) : load_part(line, to.rows);
+#ifdef STORE_SOME_BYTES
+enum { MASKS_BYTES = true };
+#else
+enum { MASKS_BYTES = false };
+#define STORE_SOME_BYTES(to, x, count, size) (void)0
+#endif
+
+// Four elements from each of these places, one group after another.
+VECTOR_LOOP Floats load_groups(const char *const *from, int size) {
+#if LANES > 4
+  if (size == 4) return LOAD_GROUPS(from);
+  typedef uint32_t ByteGroups __attribute__((vector_size(LANES)));
+  typedef uint64_t ShortGroups __attribute__((vector_size(2 * LANES)));
+  typedef uint64_t LooseLong __attribute__((aligned(1), may_alias));
+  ByteGroups bytes = {0};
+  ShortGroups shorts = {0};
+  UNROLL for (int i = 0; i < LANES / 4; i++) {
+    if (size == 1)
+      bytes[i] = (uint32_t) * (const LooseWord *)from[i];
+    else
+      shorts[i] = *(const LooseLong *)from[i];
   }
-  UNROLL for (int round = 1; round < LANES; round *= 2) {
-    UNROLL for (ptrdiff_t i = 0; i < LANES / 2; i++)
-        interleave(lines[i], lines[i + LANES / 2], &mixed[2 * i], &mixed[2 * i + 1]);
-    UNROLL for (int i = 0; i < LANES; i++) lines[i] = mixed[i];
+  return size == 1 ? load_sized(&bytes, 1) : load_sized(&shorts, 2);
+#else
+  return load_sized(*from, size);
+#endif
+}
+
+// Writes four rows of the result. The loads gather across the groups of lanes, so shuffles only act within those.
+VECTOR_LOOP void transpose_strip(char *to, ptrdiff_t to_pitch, const char *from, const ptrdiff_t *offsets, int count,
+                                 int size) {
+  Floats lines[4], pairs[4];
+  UNROLL for (int i = 0; i < 4; i++) {
+    const char *places[LANES / 4];
+    UNROLL for (int group = 0; group < LANES / 4; group++) places[group] = from + offsets[4 * group + i];
+    lines[i] = load_groups(places, size);
   }
-  UNROLL for (int i = 0; i < LANES; i++) {
-    if (whole)
-      store_sized(to.data + i * to.pitch, lines[i], size);
-    else if (i < to.rows)
-      store_part(to.data + i * to.pitch, lines[i], to.columns);
+  Ints group = lane_numbers() & ~3, low = lane_numbers() & 1, high = lane_numbers() >> 1 & 1;
+  UNROLL for (int i = 0; i < 4; i++) pairs[i] =
+      shuffled(lines[i & 2], lines[i | 1], group + high + 2 * (i & 1) + low * LANES);
+  UNROLL for (int i = 0; i < 4; i++, to += to_pitch) {
+    Floats row = shuffled(pairs[i / 2], pairs[i / 2 + 2], group + low + 2 * (i & 1) + high * LANES);
+    if (count == LANES)
+      store_sized(to, row, size);
+    else if (size == 4)
+      store_part(to, row, count);
+    else
+      STORE_SOME_BYTES(to, row, count, size);
   }
 }
 
-VECTOR_LOOP void transpose_sized(CpuTile result, const char *source, ptrdiff_t pitch, int size) {
-  for (ptrdiff_t column = 0; column < result.columns; column += LANES) {
-    // The last squares overlap those before them where that makes them whole.
-    if (column) column = MIN(column, result.columns - LANES);
-    for (ptrdiff_t row = 0; row < result.rows; row += LANES) {
-      if (row) row = MIN(row, result.rows - LANES);
-      CpuTile square = {result.data + row * result.pitch + column * size, result.pitch,
-                        (int)MIN(LANES, result.rows - row), (int)MIN(LANES, result.columns - column)};
-      const char *from = source + column * pitch + row * size;
-      if (size < 4 || (square.rows == LANES && square.columns == LANES))
-        transpose_square(square, from, pitch, true, size);
-      else
-        transpose_square(square, from, pitch, false, size);
+// The last strips overlap those before them.
+VECTOR_LOOP void transpose_by_strips(CpuTile result, const char *source, ptrdiff_t pitch, int count, int size) {
+  ptrdiff_t offsets[LANES];
+  UNROLL for (int i = 0; i < LANES; i++) offsets[i] = MIN(i, count - 1) * pitch;
+  for (ptrdiff_t column = 0; column < result.columns; column += count) {
+    column = MIN(column, result.columns - count);
+    for (ptrdiff_t row = 0; row < result.rows; row += 4) {
+      row = MIN(row, result.rows - 4);
+      transpose_strip(result.data + row * result.pitch + column * size, result.pitch,
+                      source + column * pitch + row * size, offsets, count, size);
     }
   }
 }
 
-KERNEL void transpose(const CpuTile *result, const char *source, ptrdiff_t pitch) {
-  transpose_sized(*result, source, pitch, 4);
+VECTOR_LOOP void transpose_sized(CpuTile result, const char *source, ptrdiff_t pitch, int size) {
+  if (LANES > 4 && result.columns < LANES && (size == 4 || MASKS_BYTES))
+    transpose_by_strips(result, source, pitch, result.columns % LANES, size);
+  else
+    transpose_by_strips(result, source, pitch, LANES, size);
 }
 
-KERNEL void transpose_halves(const CpuTile *result, const char *source, ptrdiff_t pitch) {
-  transpose_sized(*result, source, pitch, 2);
-}
-
-KERNEL void transpose_bytes(const CpuTile *result, const char *source, ptrdiff_t pitch) {
-  transpose_sized(*result, source, pitch, 1);
+KERNEL void transpose(const CpuTile *result, const char *source, ptrdiff_t pitch, int size) {
+  if (size == 4)
+    transpose_sized(*result, source, pitch, 4);
+  else if (size == 2)
+    transpose_sized(*result, source, pitch, 2);
+  else
+    transpose_sized(*result, source, pitch, 1);
 }
 
 #endif

@@ -58,11 +58,6 @@ VECTOR void store_part(void *to, Floats x, int count) {
   }
 }
 
-VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
-  *first = (Floats){a[0], b[0], a[1], b[1]};
-  *second = (Floats){a[2], b[2], a[3], b[3]};
-}
-
 const Simd *simd_portable(void) { return &KERNELS; }
 
 #if defined(__aarch64__) && defined(__linux__)

@@ -5,11 +5,7 @@
 #include "device/cpu/tile.h"
 #include "plan/plan.h"
 
-#ifdef __wasm__
-enum { MICRO_ROWS = 4 }; // without FMA, more rows need more registers than a browser has on x86
-#else
 enum { MICRO_ROWS = 6 };
-#endif
 enum { WIDEST_PANEL = 64, BLOCK_K = 256 }; // the latter is the most that a microkernel is given
 
 // The commonest epilogue, which kernels apply in registers: to = clamp(result + bias + residual). NaN passes the clamp.
@@ -191,6 +187,13 @@ typedef struct CastKernel {
   MapKernel kernel;
 } CastKernel;
 
+// Gives the sum, maximum or minimum of each row of a tile, in the held type.
+typedef struct RowFold {
+  DType type;
+  MapOp op;
+  void (*kernel)(char *results, const CpuTile *rows);
+} RowFold;
+
 // `both` gives what `second` does with the result of `first` as its first operand, or as either one if it commutes. It
 // takes the operands of `first`, and then the other ones of `second`.
 typedef struct KernelChain {
@@ -220,7 +223,8 @@ typedef enum IdiomKind {
   IDIOM_REQUANTIZE, // (sums, offset, scale, bias, Requantization)
   IDIOM_ADD_LEVELS, // (bytes, bytes, Requantization), as the next
   IDIOM_MULTIPLY_LEVELS,
-  IDIOM_LOOK_UP, // (bytes, table)
+  IDIOM_LOOK_UP,       // (bytes, table)
+  IDIOM_WHERE_EXTREME, // (x, extreme, int32 if x is that or NaN, int32 if not)
   IDIOM_COUNT,
 } IdiomKind;
 
@@ -242,8 +246,9 @@ typedef struct Simd {
   const KernelChain *chains; // the last row is empty
 
   float (*sum)(const LooseFloat *x, int count);
-  // The sum, maximum or minimum of each row.
-  void (*fold_rows)(float *results, const CpuTile *rows, MapOp op, DType type); // float32 or int32
+  const RowFold *row_folds; // the last row is empty
+  // The first element from `at` on that may sort before the rival, or `end`. NULL for the rarer types.
+  int64_t (*search[DT_COUNT])(const char *row, int64_t at, int64_t end, const char *rival, bool descending);
   float (*peak)(const LooseFloat *x, int count); // the maximum, or anything if there is a NaN
   // x = exp(x * scale - shift), with zeros to the end of the last vector. Returns the sum.
   float (*exponentiate)(float *x, int count, float scale, float shift);
@@ -251,13 +256,14 @@ typedef struct Simd {
   // Copies at least a vector of int64, and says whether all lie in [0, limit).
   bool (*copy_positions)(int64_t *to, const char *positions, int count, int64_t limit);
   // Fills a tile, at least a vector wide, with every `step`th element of rows `pitch` bytes apart. The step is from 2
-  // to MOST_PLANES, and `size` is 1 or 4.
+  // to MOST_PLANES, and `size` is 1, 2 or 4.
   void (*take_stepped)(const CpuTile *result, const char *source, ptrdiff_t pitch, int step, int size);
-  // Fills a tile of 32-bit elements from one whose columns are `pitch` bytes apart and whose rows are adjacent.
-  void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch);
-  void (*transpose_halves)(const CpuTile *result, const char *source, ptrdiff_t pitch); // at least a vector each way
-  void (*transpose_bytes)(const CpuTile *result, const char *source, ptrdiff_t pitch);  // the same
-  // Writes a tile's columns one after another. It has 2 to MOST_PLANES rows of at least a vector, and `size` is 1 or 4.
+  // Fills a tile from one whose columns are `pitch` bytes apart and whose rows are adjacent. It has at least four of
+  // each, and for elements of 1 or 2 bytes a vector of columns, unless `masks_bytes`.
+  void (*transpose)(const CpuTile *result, const char *source, ptrdiff_t pitch, int size);
+  bool masks_bytes;
+  // Writes a tile's columns one after another. It has 2 to MOST_PLANES rows of at least a vector, and `size` is 1, 2
+  // or 4.
   void (*interleave_planes)(char *to, const CpuTile *planes, int size);
 
   void (*multiply[GEMM_TYPES_COUNT])(const MicrokernelArgs *args); // those for halves may be NULL

@@ -18,6 +18,8 @@
 
 static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
                                    {DT_F32, DT_I64, float_to_long},
+                                   {DT_F32, DT_U32, float_to_unsigned},
+                                   {DT_F64, DT_U64, double_to_unsigned_long},
                                    {DT_F32, DT_F64, float_to_double},
                                    {DT_F64, DT_F32, double_to_float},
                                    {DT_F64, DT_I64, double_to_long},
@@ -62,8 +64,9 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
         [MAP_SIN] = double_sin, [MAP_COS] = double_cos}, \
     .bytes = { \
         [MAP_ADD] = byte_add, [MAP_SUB] = byte_sub, [MAP_AND] = byte_and, [MAP_OR] = byte_or, [MAP_XOR] = byte_xor, \
-        [MAP_EQ] = byte_eq, [MAP_LT] = u8_lt, [MAP_MIN] = u8_min, [MAP_MAX] = u8_max}, \
-    .signed_bytes = {[MAP_LT] = i8_lt, [MAP_MIN] = i8_min, [MAP_MAX] = i8_max}, \
+        [MAP_EQ] = byte_eq, [MAP_LT] = u8_lt, [MAP_MIN] = u8_min, [MAP_MAX] = u8_max, [MAP_MUL] = byte_mul, \
+        [MAP_LE] = u8_le, [MAP_SELECT] = byte_select}, \
+    .signed_bytes = {[MAP_LT] = i8_lt, [MAP_LE] = i8_le, [MAP_MIN] = i8_min, [MAP_MAX] = i8_max}, \
     .round_to_odd = double_to_odd_float, \
     .longs = { \
         [MAP_NEG] = long_neg, [MAP_NOT] = long_not, [MAP_ABS] = long_abs, [MAP_ADD] = long_add, [MAP_SUB] = long_sub, \
@@ -90,19 +93,21 @@ static const CastKernel CASTS[] = {{DT_F32, DT_I32, float_to_integer},
     .chains = CHAINS, \
     .idioms = { \
         biased_gelu, biased_swish, biased_hard_swish, leaky_relu, quantize_floats, requantize_sums, add_levels, multiply_levels, \
-        look_up_bytes}, \
+        look_up_bytes, where_extreme}, \
     .carry = row_carry, \
     .copy_positions = copy_positions, \
     .take_stepped = take_stepped, \
     .quantize_u8 = quantize_u8, \
     .quantize_i8 = quantize_i8, \
     .sum = row_sum, \
-    .fold_rows = fold_rows, \
+    .row_folds = ROW_FOLDS, \
+    .search = { \
+        [DT_F32] = search_floats, [DT_F64] = search_doubles, [DT_I32] = search_integers, [DT_I64] = search_longs, \
+        [DT_U8] = search_u8s, [DT_I8] = search_i8s}, \
     .peak = row_peak, \
     .exponentiate = row_exponentiate, \
     .transpose = transpose, \
-    .transpose_halves = transpose_halves, \
-    .transpose_bytes = transpose_bytes, \
+    .masks_bytes = MASKS_BYTES, \
     .interleave_planes = interleave_planes, \
     .multiply[GEMM_F32] = multiply_floats, \
     .multiply[GEMM_F64] = multiply_doubles, \

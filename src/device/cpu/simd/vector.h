@@ -33,8 +33,6 @@ VECTOR Floats if_greater(Floats a, Floats b);         // a > b ? a : b
 VECTOR Floats if_less(Floats a, Floats b);            // a < b ? a : b
 VECTOR Floats load_part(const void *from, int count); // the other lanes are zero
 VECTOR void store_part(void *to, Floats x, int count);
-// The lanes of a and b in turn: those of their first halves, and those of their second halves.
-VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second);
 
 VECTOR Floats load(const void *from) { return *(const LooseFloats *)from; }
 VECTOR void store(void *to, Floats x) { *(LooseFloats *)to = x; }
@@ -118,14 +116,23 @@ VECTOR_LOOP Ints lane_numbers(void) {
 
 VECTOR Ints first_lanes(int count) { return lane_numbers() < count; }
 
+// Lane i is lane order[i] of the two vectors together. The order must be known to the compiler.
+VECTOR_LOOP Floats shuffled(Floats first, Floats second, Ints order) {
+#ifdef __clang__
+  Floats result = first;
+  UNROLL for (int i = 0; i < LANES; i++) result[i] = order[i] < LANES ? first[order[i]] : second[order[i] - LANES];
+  return result;
+#else
+  return __builtin_shuffle(first, second, order);
+#endif
+}
+
 VECTOR_LOOP float fold_lanes(Floats x, Floats (*combine)(Floats, Floats)) {
   UNROLL for (int count = LANES; count > 1; count /= 2) {
 #ifdef PERMUTE_LANES
     x = combine(x, PERMUTE_LANES(x, lane_numbers() ^ count / 2));
 #else
-    Floats first, second;
-    interleave(x, x, &first, &second);
-    x = combine(first, second);
+    x = combine(x, shuffled(x, x, lane_numbers() ^ count / 2));
 #endif
   }
   return x[0];

@@ -43,10 +43,5 @@ static __attribute__((noinline)) void store_lanes(LooseFloat *to, Floats x, int 
 VECTOR Floats load_part(const void *from, int count) { return count == LANES ? load(from) : load_lanes(from, count); }
 VECTOR void store_part(void *to, Floats x, int count) { count == LANES ? store(to, x) : store_lanes(to, x, count); }
 
-VECTOR void interleave(Floats a, Floats b, Floats *first, Floats *second) {
-  *first = __builtin_shufflevector(a, b, 0, 4, 1, 5);
-  *second = __builtin_shufflevector(a, b, 2, 6, 3, 7);
-}
-
 const Simd *simd_portable(void) { return &KERNELS; }
 #endif

@@ -11,9 +11,11 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-enum { BLOCK = 2 * LANES };
+// A vector of the narrower type, or eight elements.
+#define BLOCK_OF(From, To) (int)MAX(sizeof(Floats) / MIN(sizeof(From), sizeof(To)), 8)
 
-// `expression` is in terms of the last two operands a and b, and of the condition c if there are three.
+// `expression` is in terms of the last two operands a and b, and of the condition c if there are three. The last block
+// of a row overlaps the one before it, and is computed first because the result may replace an operand.
 #ifdef __wasm__ // whose vectors would hold only two elements
 #define BLOCK_KERNEL(name, arity, From, To, expression)                                                                \
   static void name(const CpuTile *result, const TileOperand *operands) {                                               \
@@ -37,11 +39,18 @@ enum { BLOCK = 2 * LANES };
     (void)c, (void)b;                                                                                                  \
     return (To)(expression);                                                                                           \
   }                                                                                                                    \
+  VECTOR void name##_block(void *to, const LooseWord *c, const void *a, const void *b) {                               \
+    typedef From LooseFrom __attribute__((aligned(1), may_alias));                                                     \
+    typedef To LooseTo __attribute__((aligned(1), may_alias));                                                         \
+    INDEPENDENT for (int i = 0; i < BLOCK_OF(From, To); i++)((LooseTo *)to)[i] = name##_element(                       \
+        (arity) > 2 ? c[i] : 0, ((const LooseFrom *)a)[i], (arity) > 1 ? ((const LooseFrom *)b)[i] : 0);               \
+  }                                                                                                                    \
   KERNEL void name(const CpuTile *result, const TileOperand *operands) {                                               \
     typedef From LooseFrom __attribute__((aligned(1), may_alias));                                                     \
     typedef To LooseTo __attribute__((aligned(1), may_alias));                                                         \
     CpuTile tile = *result;                                                                                            \
     TileOperand in[] = {operands[0], operands[(arity) > 2], operands[(arity)-1]};                                      \
+    enum { BLOCK = BLOCK_OF(From, To) };                                                                               \
     int spread = MIN(BLOCK, tile.columns);                                                                             \
     for (int row = 0; row < tile.rows; row++) {                                                                        \
       LooseTo *to = (LooseTo *)(tile.data + row * tile.pitch);                                                         \
@@ -54,13 +63,17 @@ enum { BLOCK = 2 * LANES };
       for (int i = 0; !in[1].wide && i < spread; i++) same_a[i] = *a;                                                  \
       for (int i = 0; (arity) > 1 && !in[2].wide && i < spread; i++) same_b[i] = *b;                                   \
       c = in[0].wide ? c : same_c, a = in[1].wide ? a : same_a, b = in[2].wide ? b : same_b;                           \
-      int left = tile.columns;                                                                                         \
-      for (; left >= BLOCK; left -= BLOCK, to += BLOCK) {                                                              \
-        INDEPENDENT for (int i = 0; i < BLOCK; i++) to[i] =                                                            \
-            name##_element((arity) > 2 ? c[i] : 0, a[i], (arity) > 1 ? b[i] : 0);                                      \
+      for (int i = 0; tile.columns < BLOCK && i < tile.columns; i++)                                                   \
+        to[i] = name##_element((arity) > 2 ? c[i] : 0, a[i], (arity) > 1 ? b[i] : 0);                                  \
+      if (tile.columns < BLOCK) continue;                                                                              \
+      To end[BLOCK];                                                                                                   \
+      ptrdiff_t last = tile.columns - BLOCK;                                                                           \
+      name##_block(end, c + in[0].wide * last, a + in[1].wide * last, b + in[2].wide * last);                          \
+      for (ptrdiff_t at = 0; at < last; at += BLOCK) {                                                                 \
+        name##_block(to + at, c, a, b);                                                                                \
         c += in[0].wide ? BLOCK : 0, a += in[1].wide ? BLOCK : 0, b += in[2].wide ? BLOCK : 0;                         \
       }                                                                                                                \
-      for (int i = 0; i < left; i++) to[i] = name##_element((arity) > 2 ? c[i] : 0, a[i], (arity) > 1 ? b[i] : 0);     \
+      memcpy(to + last, end, sizeof end);                                                                              \
     }                                                                                                                  \
   }
 #endif
@@ -98,6 +111,11 @@ VECTOR uint64_t chosen_bits(bool takes_first, double a, double b) {
 VECTOR uint64_t saturated_long(double x) {
   return (uint64_t)(int64_t)zero_unless_below(x, 0x1p63) | -(uint64_t)(x >= 0x1p63) >> 1 |
          (uint64_t)(x <= -0x1p63) << 63;
+}
+
+VECTOR uint64_t saturated_unsigned_long(double x) {
+  uint64_t is_high = -(uint64_t)(x >= 0x1p63), is_low = -(uint64_t)((x > 0) & (x < 0x1p63));
+  return (saturated_long(x) & is_low) | ((saturated_long(x - 0x1p63) | UINT64_C(1) << 63) & is_high);
 }
 
 VECTOR uint32_t saturated_integer(double x) {
@@ -158,6 +176,7 @@ BLOCK_KERNEL(unsigned_to_long, 1, uint32_t, int64_t, a)
 BLOCK_KERNEL(double_to_integer, 1, double, int32_t, saturated_integer(a))
 BLOCK_KERNEL(double_to_odd_float, 1, double, uint32_t, odd_float_bits(a))
 BLOCK_KERNEL(double_to_float, 1, double, float, a)
+BLOCK_KERNEL(double_to_unsigned_long, 1, double, uint64_t, saturated_unsigned_long(a))
 BLOCK_KERNEL(double_to_long, 1, double, int64_t, saturated_long(a))
 
 KERNEL bool copy_positions(int64_t *to, const char *positions, int count, int64_t limit) {
