@@ -67,7 +67,7 @@ TRANSPOSES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["sm_90", slow("sm_75"), *gpu_backends()])
+@pytest.mark.parametrize("backend", ["sm_90", slow("sm_75"), slow("plain_32"), *gpu_backends()])
 @pytest.mark.parametrize("name", CASES | TRANSPOSES)
 def test_results_agree_with_the_reference(tmp_path, name, backend):
     product_cases.write(tmp_path, *(CASES | TRANSPOSES)[name])

@@ -38,7 +38,7 @@ Peeling peeling_choose(const Gen *gen, const Body *body) {
   int64_t vectors = typical_size(last_axis(body)->extent) / width, all = vectors;
   for (int axis = 0; axis + 1 < body->axis_count; axis++) all *= dim_hint(body->axes[axis].extent);
   Peeling peeling = {.body = body, .width = width};
-  if (gen->target->is_portable || body_natural_width(body) > 1 || width < 4 ||
+  if (gen->target->lacks_narrow_storage || body_natural_width(body) > 1 || width < 4 ||
       vectors < (body->row_axes ? LEAST_REDUCED_VECTORS : LEAST_MAPPED_VECTORS) ||
       all < (int64_t)gen->target->sm_count * LEAST_VECTORS_PER_SM || !find_lead(body, &peeling.lead))
     return (Peeling){0};

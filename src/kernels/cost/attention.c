@@ -140,6 +140,8 @@ static void consider(AttentionSearch *s, AttentionConfig t) {
   t.stages = max_blocks > 1 ? 2 : 1;
   t.uses_tma = s->can_use_tma && t.stages > 1;
   if (t.q_in_registers && (t.stages == 1 || s->key_halves > MAX_REGISTER_HEAD_DIM)) return;
+  // Vulkan's driver runs these far slower than the costs say.
+  if (s->target->is_portable && t.thread_rows > 2 && t.warp_keys == MIN_WARP_KEYS) return;
   bool is_half_empty = s->keys <= block_n(&t) / 2 && block_n(&t) > MIN_WARP_KEYS;
   if (is_half_empty || (int64_t)(t.warps_m - 1) * t.thread_rows * 8 >= MAX(s->queries, 1)) return;
   int64_t sms_per_tile = s->target->sm_count / MAX(tile_count(s, &t), 1);

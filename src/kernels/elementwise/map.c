@@ -86,7 +86,8 @@ static void schedule_transpose(const Gen *gen, MapSchedule *schedule, int elemen
   schedule->cross_width = MIN(VECTOR_BYTES / element_bytes, MAX_VECTOR_WIDTH);
   while (!dim_proves_multiple(body->axes[schedule->cross_axis].extent, schedule->cross_width))
     schedule->cross_width /= 2;
-  if (schedule->width * schedule->cross_width <= MOST_STAGED_BLOCK && !gen->target->is_portable && can_stage(body)) {
+  if (schedule->width * schedule->cross_width <= MOST_STAGED_BLOCK && !gen->target->lacks_narrow_storage &&
+      can_stage(body)) {
     schedule->is_staged = true;
     schedule->space = space_of(body, ~0U, 1);
     space_coarsen(&schedule->space, body->axis_count - 1, STAGED_SIDE);
