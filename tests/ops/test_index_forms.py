@@ -39,6 +39,16 @@ def combined(reduction, shape, axis, count, dtype=np.float32):
     return [scatter, node("Cast", ["s"], ["y"], to=1)], [feed], {}
 
 
+def messages(reduction, nodes, edges, *width, by_slices=False):
+    """A graph network's sum over edges. One node has half of them, and some have none."""
+    places = random.integers(-nodes, nodes - 3, (edges, 1)) * random.integers(0, 2, (edges, 1))
+    feed = {"x": normal(nodes, *width), "u": normal(edges, *width), "i": places - (places // 3 == -1) * 3}
+    if by_slices:
+        return [node("ScatterND", ["x", "i", "u"], ["y"], reduction=reduction)], [feed], {}
+    spread = [node("Shape", ["u"], ["shape"]), node("Expand", ["i", "shape"], ["all"])]
+    return [*spread, node("ScatterElements", ["x", "all", "u"], ["y"], reduction=reduction)], [feed], {}
+
+
 def attention(heads, size, normalizes=False, is_packed=False, tokens=(20,)):
     width, nodes = heads * size, []
     constants = {"heads": np.int64([0, 0, -1, size]), "rows": np.int64([0, 0, width]), "scale": np.float32(size**-0.5)}
@@ -105,6 +115,8 @@ CASES = {
     "least_integers": (combined("min", (2, 9, 3), 1, 520, np.int32), True, "scatter map"),
     "product": (combined("mul", (30,), 0, 600), True, "scatter"),
     "summed_by_sorting": (combined("add", (50,), 0, 8200), True, None),
+    "summed_messages": (messages("add", 900, 8203, 16), True, None),
+    "largest_messages": (messages("max", 40, 8208, 2, 8, by_slices=True), True, None),
     "largest_of_int64": (combined("max", (2, 9), 1, 300, np.int64), True, None),
     "summed_bytes": (combined("add", (7,), 0, 300, np.int8), True, None),
     "odd_heads": (attention(3, 10), False, "matmul attention matmul"),
@@ -137,11 +149,11 @@ def test_plans(tmp_path, name):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("case", [combined("add", (20, 6), 0, 600), assigned((9, 16), range(2, 7))], ids=["add", "run"])
-def test_an_index_past_the_end_is_reported(tmp_path, backend, case):
-    nodes, (feed,), constants = case
+@pytest.mark.parametrize("name", ["summed_rows", "assigned_rows", "largest_messages"])
+def test_an_index_past_the_end_is_reported(tmp_path, backend, name):
+    nodes, (feed,), constants = case = CASES[name][0]
     product_cases.write(tmp_path, *case)
-    feed, constants = ({name: x + 3 if name == "i" else x for name, x in own.items()} for own in (feed, constants))
+    feed, constants = ({key: x + 6 if key == "i" else x for key, x in own.items()} for own in (feed, constants))
     (tmp_path / "model.onnx").write_bytes(product_cases.serialized(nodes, [feed], constants))
     np.savez(tmp_path / "feed.npz", **feed)
     done = on_backend(backend, "run", tmp_path / "model.onnx", "--input", tmp_path / "feed.npz")
