@@ -300,7 +300,7 @@ static void schedule_strips(const Gen *gen, MapSchedule *schedule) {
   WindowOverlap overlap = taps >= MIN_SHARED_TAPS ? window_overlap(body, axis) : (WindowOverlap){0};
   if (!overlap.step) {
     if (enlarges(body, axis)) {
-      for (int length = LONG_STRIP; length > 1 && !try_strips_of(gen, schedule, axis, schedule->width, length);)
+      for (int length = SHORT_STRIP; length > 1 && !try_strips_of(gen, schedule, axis, schedule->width, length);)
         length /= 2;
     } else if (shares_parameters(schedule, axis) || repeats_data(body, axis))
       try_strips(gen, schedule, axis, schedule->width, schedule->width);
