@@ -187,6 +187,18 @@ CudaResult cuGraphKernelNodeSetAttribute(CudaNode node, CudaEnum attribute, cons
   return 0;
 }
 
+CudaResult cuLaunchKernelEx(const CudaLaunchConfig *config, CudaFunction function, void **arguments, void **extra) {
+  ENTER(FALLIBLE);
+  NEED(fake_holds(STREAM, config->stream, 1) && config->attribute_count == 1 &&
+       config->attributes->id == CUDA_LAUNCH_STARTS_EARLY);
+  struct CUgraphNode_st node = {0};
+  CudaKernelCall call = {
+      .function = function, .shared_bytes = config->shared_bytes, .arguments = arguments, .extra = extra};
+  memcpy(call.grid, config->grid, sizeof call.grid);
+  memcpy(call.group, config->group, sizeof call.group);
+  return read_call(&node, &call) ? INVALID_VALUE : launch(&node);
+}
+
 CudaResult cuGraphCreate(CudaGraph *graph, unsigned flags) {
   ENTER(FALLIBLE);
   NEED(!flags);

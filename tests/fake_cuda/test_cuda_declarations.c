@@ -22,6 +22,12 @@ static void structures_agree(Arena *arena) {
   SAME_PLACE(CudaKernelCall, shared_bytes, CUDA_KERNEL_NODE_PARAMS, sharedMemBytes);
   SAME_PLACE(CudaKernelCall, arguments, CUDA_KERNEL_NODE_PARAMS, kernelParams);
   SAME_PLACE(CudaKernelCall, extra, CUDA_KERNEL_NODE_PARAMS, extra);
+  EXPECT(sizeof(CudaLaunchAttribute) == sizeof(CUlaunchAttribute) &&
+         sizeof(CudaLaunchConfig) == sizeof(CUlaunchConfig));
+  SAME_PLACE(CudaLaunchAttribute, value, CUlaunchAttribute, value.programmaticStreamSerializationAllowed);
+  SAME_PLACE(CudaLaunchConfig, shared_bytes, CUlaunchConfig, sharedMemBytes);
+  SAME_PLACE(CudaLaunchConfig, stream, CUlaunchConfig, hStream);
+  SAME_PLACE(CudaLaunchConfig, attribute_count, CUlaunchConfig, numAttrs);
   EXPECT(sizeof(CudaEdge) == sizeof(CUgraphEdgeData));
   SAME_PLACE(CudaEdge, from_port, CUgraphEdgeData, from_port);
   SAME_PLACE(CudaEdge, type, CUgraphEdgeData, type);
@@ -38,6 +44,7 @@ static void structures_agree(Arena *arena) {
 #define CudaKernelCall CUDA_KERNEL_NODE_PARAMS
 #define CudaConditionalNode CUgraphNodeParams
 #define CudaNodeAttribute CUkernelNodeAttrValue
+#define CudaLaunchConfig CUlaunchConfig
 #define CudaEdge CUgraphEdgeData
 #define CudaTensorMap CUtensorMap
 

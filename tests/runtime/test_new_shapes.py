@@ -82,8 +82,8 @@ def stack_with_no_spare_recording():
 
 def count_driver_calls():
     session, driver = stack_with_no_spare_recording(), ctypes.CDLL("libcuda.so.1")
-    names = b"cuLaunchKernel", b"cuGraphExecKernelNodeSetParams_v2", b"cuGraphLaunch"
-    for expected in [LAYERS, 0, 0], [0, LAYERS, 1], [0, 0, 1]:
+    names = b"cuLaunchKernelEx", b"cuGraphExecKernelNodeSetParams_v2", b"cuGraphLaunch"
+    for expected in [LAYERS - 1, 0, 0], [0, LAYERS, 1], [0, 0, 1]:
         before = [driver.fake_cuda_calls(name) for name in names]
         session.run(None, {"x0": normal(155, 64)})
         counts = [driver.fake_cuda_calls(name) - count for name, count in zip(names, before, strict=True)]

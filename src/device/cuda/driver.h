@@ -24,6 +24,18 @@ typedef struct CudaKernelCall {
   void *library_kernel, *context; // drivers before CUDA 12 do not read these
 } CudaKernelCall;
 
+typedef struct CudaLaunchAttribute {
+  CudaEnum id, padding;
+  int value, unused[15];
+} CudaLaunchAttribute;
+
+typedef struct CudaLaunchConfig {
+  unsigned grid[3], group[3], shared_bytes;
+  CudaStream stream;
+  CudaLaunchAttribute *attributes;
+  unsigned attribute_count;
+} CudaLaunchConfig;
+
 typedef struct CudaEdge {
   unsigned char from_port, to_port, type, reserved[5];
 } CudaEdge;
@@ -77,6 +89,7 @@ typedef struct CudaTensorMap {
   X(CUDA_FUNCTION_LOCAL_BYTES, 3, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)                                                  \
   X(CUDA_FUNCTION_SHARED_BYTES, 8, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)                                    \
   X(CUDA_FUNCTION_CARVEOUT, 9, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)                                     \
+  X(CUDA_LAUNCH_STARTS_EARLY, 6, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)                                \
   X(CUDA_PORT_PROGRAMMATIC, 1, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)                                                 \
   X(CUDA_EDGE_PROGRAMMATIC, 1, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)                                                  \
   X(CUDA_NODE_CONDITIONAL, 13, CU_GRAPH_NODE_TYPE_CONDITIONAL)                                                         \
@@ -159,6 +172,7 @@ typedef enum CudaNeed {
   X(cuLaunchCooperativeKernel, , CUDA_REQUIRED, CudaFunction, unsigned, unsigned, unsigned, unsigned, unsigned,        \
     unsigned, unsigned, CudaStream, void **)                                                                           \
   X(cuGraphKernelNodeSetAttribute, , CUDA_REQUIRED, CudaNode, CudaEnum, const CudaNodeAttribute *)                     \
+  X(cuLaunchKernelEx, , CUDA_OPTIONAL, const CudaLaunchConfig *, CudaFunction, void **, void **)                       \
   X(cuGraphCreate, , CUDA_REQUIRED, CudaGraph *, unsigned)                                                             \
   X(cuGraphAddKernelNode, _v2, CUDA_OR_OLDER, CudaNode *, CudaGraph, const CudaNode *, size_t, const CudaKernelCall *) \
   X(cuGraphAddDependencies, _v2, CUDA_OPTIONAL, CudaGraph, const CudaNode *, const CudaNode *, const CudaEdge *,       \

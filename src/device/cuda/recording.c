@@ -383,9 +383,26 @@ void cuda_rebind(Recording *handle, Binding binding) {
   if (recording->is_one_graph) cuda_conditions_rebind(&recording->conditions, recording->graphs[0].executable);
 }
 
+static void launch_early(const CudaRecording *recording, int index, const CudaKernelCall *call) {
+  CudaLaunchAttribute early = {.id = CUDA_LAUNCH_STARTS_EARLY, .value = true};
+  CudaLaunchConfig config = {.shared_bytes = call->shared_bytes,
+                             .stream = recording->queue->stream,
+                             .attributes = &early,
+                             .attribute_count = 1};
+  memcpy(config.grid, call->grid, sizeof config.grid);
+  memcpy(config.group, call->group, sizeof config.group);
+  check_launch(recording, index,
+               CUDA_TRY(recording->device, cuLaunchKernelEx, &config, call->function, call->arguments, NULL));
+}
+
 static void launch_singly(CudaRecording *recording, BasicBlock block) {
   for (int i = block.first; i < block.end; i++) {
     CudaKernelCall call = prepare_call(recording, i);
+    if (recording->skips_graph && i > block.first && may_start_early(recording, i) &&
+        recording->device->driver.cuLaunchKernelEx) {
+      launch_early(recording, i, &call);
+      continue;
+    }
 #define CALL                                                                                                           \
   call.function, call.grid[0], call.grid[1], call.grid[2], call.group[0], 1, 1, call.shared_bytes,                     \
       recording->queue->stream, call.arguments
