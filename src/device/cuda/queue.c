@@ -8,7 +8,9 @@ enum {
   UPLOAD_CHUNK_BYTES = 256 << 10, // DMA transfers one chunk while the host stages the next
   LEAST_DIRECT_BYTES = 256 << 10, // less is staged sooner than a direct upload can be waited for
   SHARED_COPY_BYTES = 1 << 20,    // one thread copies several times more slowly than DMA
-  MAX_COPIERS = 4,
+  SHARED_CHUNK_BYTES = 2 << 20,
+  USUAL_COPIERS = 4,
+  MAX_COPIERS = 8, // of twice as many processors
   PIECE_ALIGNMENT = 256,
   STATUS_BYTES = 16,
   STATUSES_A_PAGE = 256,
@@ -54,7 +56,7 @@ void cuda_queue_set_style(Queue *handle, QueueStyle style) {
 static void prepare_copiers(CudaQueue *queue, size_t bytes) {
   if (queue->copiers || bytes < SHARED_COPY_BYTES) return;
   int threads = queue->device->threads > 0 ? queue->device->threads : os_processor_count();
-  queue->copiers = pool_create(queue->arena, MIN(threads, MAX_COPIERS));
+  queue->copiers = pool_create(queue->arena, MIN(threads, MIN(MAX(threads / 2, USUAL_COPIERS), MAX_COPIERS)));
 }
 
 static void copy_on_host(const CudaQueue *queue, void *to, const void *from, size_t bytes) {
@@ -124,7 +126,8 @@ void cuda_upload(Queue *handle, Memory to, const void *from, size_t bytes) {
   }
   prepare_copiers(queue, bytes);
   for (size_t done = 0, size; done < bytes; done += size) {
-    size = bytes - done < SHARED_COPY_BYTES ? MIN(bytes - done, UPLOAD_CHUNK_BYTES) : SHARED_COPY_BYTES;
+    size = bytes - done < SHARED_COPY_BYTES ? MIN(bytes - done, UPLOAD_CHUNK_BYTES)
+                                            : MIN(bytes - done, SHARED_CHUNK_BYTES);
     char *piece = take_piece(queue, &size);
     copy_on_host(queue, piece, (const char *)from + done, size);
     CUDA_CALL(queue->device, cuMemcpyHtoDAsync, cuda_address(to) + done, piece, size, queue->stream);
