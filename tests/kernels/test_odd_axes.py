@@ -52,6 +52,7 @@ CASES = {
         node("Slice", ["f", "start", "end", "axis"], ["y"]),
         constants={"start": np.int64([3]), "end": np.int64([2056]), "axis": np.int64([1])},
     ),
+    "softmax_of_a_cluster": masked_softmax([(64, 40001)]),
     "short_softmax": masked_softmax([(2200, 257)]),
     "open_softmax": masked_softmax(OPEN),
     "norm": ([node("LayerNormalization", ["x", "gain"], ["y"])], runs([(300, 1001)]), {"gain": normal(1001)}),

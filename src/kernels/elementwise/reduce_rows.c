@@ -4,8 +4,10 @@
 // Each thread reduces its own elements, a warp combines them by butterfly shuffles, and warps combine through shared
 // memory. `row_threads` threads share a row. For a column reduction, where the row is strided in memory, `interleave`
 // neighbouring threads take neighbouring rows, so that loads still coalesce. A short row stays in registers, and a long
-// one is read once for each pass. Reductions that do not depend on each other share a pass.
+// one is read once for each pass. Reductions that do not depend on each other share a pass. A row that takes
+// several passes and is too long for a group's registers is shared by the groups of a cluster, where there are any.
 #include "kernels/core/peeling.h"
+#include "kernels/primitives/mbarrier.h"
 
 enum { MAX_THREADS = 512, MAX_REGISTER_CHUNKS = 8, MAX_UNROLLED_EXPRS = 400, LOOP_UNROLL = 4, MAX_SERIAL_READS = 16 };
 enum { LINE_VECTORS = CACHE_LINE_BYTES / VECTOR_BYTES, LONG_COLUMN = 16, GROUPS_PER_SM = 4, MAX_NARROWING = 4 };
@@ -20,9 +22,12 @@ typedef struct RowReducer {
   int width, interleave, row_threads, threads;
   int register_chunks; // vectors that a thread keeps in registers; 0 if the row is walked in a loop
   bool reduces_vector;
-  int narrowing;           // a thread takes so many times more vectors of a row, because they are narrow
-  int *passes, pass_count; // see count_passes
-  int partials_byte;       // where warps exchange their partial results in shared memory
+  int narrowing;             // a thread takes so many times more vectors of a row, because they are narrow
+  int *passes, pass_count;   // see count_passes
+  int partials_byte;         // where warps exchange their partial results in shared memory
+  int cluster;               // groups that share a row, whose threads all count among `row_threads`
+  int inbox_byte, exchanges; // where they send each other their totals, and how many they have sent
+  MbarrierRing arrivals;     // one for each reduction
   Val thread_in_row;
   Point start;
 } RowReducer;
@@ -93,6 +98,28 @@ static int threads_for_short_rows(const RowReducer *rows, int64_t length) {
   return power_of_two_above(MAX(ceil_div(length, each), MIN(length, 2)), WARP_SIZE);
 }
 
+// The reductions whose totals a cluster would exchange, or 0 if one of them is no single word.
+static int count_exchanges(const Body *body) {
+  int count = 0;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *expr = body->exprs.items[i];
+    if (expr->kind != EXPR_REDUCE) continue;
+    if (register_type(expr->type) != KIR_F32 && register_type(expr->type) != KIR_I32) return 0;
+    count++;
+  }
+  return count;
+}
+
+static void choose_cluster(RowReducer *rows, int64_t length) {
+  enum { MAX_CLUSTER = 8, MAX_EXCHANGES = 8 };
+  int exchanges = count_exchanges(rows->body);
+  if (!rows->gen->target->has_clusters || rows->pass_count < 2 || !exchanges || exchanges > MAX_EXCHANGES) return;
+  while (rows->cluster < MAX_CLUSTER && length > (int64_t)rows->row_threads * MAX_REGISTER_CHUNKS * rows->narrowing) {
+    rows->cluster *= 2;
+    rows->row_threads *= 2;
+  }
+}
+
 static void choose_threads(RowReducer *rows) {
   const Target *target = rows->gen->target;
   int64_t length = typical_size(rows->row.size), count = dim_hint(rows->outer.size);
@@ -109,6 +136,7 @@ static void choose_threads(RowReducer *rows) {
   }
   bool fills_device = count * rows->row_threads >= enough_threads / 4;
   rows->threads = MAX(rows->interleave * rows->row_threads, fills_device ? 4 * WARP_SIZE : WARP_SIZE);
+  if (rows->reduces_vector && rows->row_threads == most) choose_cluster(rows, length);
 }
 
 static int loop_unroll(const RowReducer *rows) { return LOOP_UNROLL * rows->narrowing; }
@@ -204,7 +232,7 @@ static void combine_by_shuffles(const RowReducer *rows, const Expr *expr, ValVec
 static void combine_across_warps(RowReducer *rows, const Expr *expr, ValVector *totals, int count) {
   KirBuilder *k = rows->gen->k;
   DType type = register_dtype(expr->type);
-  int warps = rows->interleave * rows->row_threads / WARP_SIZE;
+  int warps = rows->interleave * rows->row_threads / rows->cluster / WARP_SIZE;
   Val thread = k_thread(k), place = k_modulo(k, thread, rows->interleave);
   Val first =
       k_add(k, k_times(k, k_over(k, thread, (int64_t)warps * WARP_SIZE), (int64_t)warps * rows->interleave), place);
@@ -231,6 +259,39 @@ static void combine_across_warps(RowReducer *rows, const Expr *expr, ValVector *
   k_do(k, KIR_BARRIER);
 }
 
+static void open_inbox(RowReducer *rows) {
+  KirBuilder *k = rows->gen->k;
+  int reductions = count_exchanges(rows->body);
+  rows->inbox_byte = k_shared(k, reductions * rows->cluster * 4, VECTOR_BYTES);
+  rows->arrivals = mbarrier_ring_declare(k, reductions);
+  k_if(k, k_with(k, KIR_EQ, k_thread(k), 0));
+  mbarrier_ring_init(&rows->arrivals, 1);
+  for (int i = 0; i < reductions; i++) mbarrier_expect_tx(&rows->arrivals, k_int(k, i), rows->cluster * 4);
+  k_do(k, KIR_ASYNC_FENCE);
+  k_end(k);
+  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = true));
+}
+
+// Every group sends its total to all, and adds them in the same order.
+static Val combine_across_cluster(RowReducer *rows, const Expr *expr, Val total) {
+  KirBuilder *k = rows->gen->k;
+  Val exchange = k_int(k, rows->exchanges), thread = k_thread(k);
+  int first = rows->inbox_byte + rows->exchanges * rows->cluster * 4;
+  if (!rows->exchanges++) k_do(k, KIR_CLUSTER_WAIT);
+  bool is_real = k_type(k, total) == KIR_F32;
+  Val word = is_real ? k_convert(k, KIR_BITCAST, KIR_I32, total) : total;
+  Val slot = k_plus(k, k_times(k, k_modulo(k, k_group(k, 0), rows->cluster), 4), first);
+  k_if(k, k_with(k, KIR_LT, thread, rows->cluster));
+  k_effect(k, KIR_STORE_ASYNC, OPERANDS(slot, thread, mbarrier_of(&rows->arrivals, exchange), word), NO_ATTRIBUTES);
+  k_end(k);
+  mbarrier_wait(&rows->arrivals, exchange);
+  for (int rank = 0; rank < rows->cluster; rank++) {
+    Val part = element_load(k, is_real ? DT_F32 : DT_I32, k_shared_at(k_int(k, first + 4 * rank)), 0);
+    total = rank ? element_combine(k, expr->op, expr->type, total, part) : part;
+  }
+  return total;
+}
+
 static RowReduction begin_reduction(const RowReducer *rows, const Expr *expr) {
   KirBuilder *k = rows->gen->k;
   RowReduction reduction = {expr, k_variables(k, register_type(expr->type), rows->width)};
@@ -250,6 +311,7 @@ static void finish_reduction(RowReducer *rows, RowReduction reduction) {
       totals.at[element] = element_combine(k, expr->op, expr->type, totals.at[element], totals.at[element + count / 2]);
   combine_by_shuffles(rows, expr, &totals, count, MIN(rows->interleave * rows->row_threads, WARP_SIZE));
   if (rows->interleave * rows->row_threads > WARP_SIZE) combine_across_warps(rows, expr, &totals, count);
+  if (rows->cluster > 1) totals.at[0] = combine_across_cluster(rows, expr, totals.at[0]);
   evaluator_set_reduced(rows->evaluator, expr, totals);
   if (rows->edge_evaluator) evaluator_set_reduced(rows->edge_evaluator, expr, totals);
 }
@@ -260,7 +322,7 @@ static void store_point(RowReducer *rows, const RowVisit *visit, const void *sto
 }
 
 static RowReducer rows_of(Gen *gen, const Body *body, unsigned row_axes, int width) {
-  RowReducer rows = {.gen = gen, .body = body, .width = width};
+  RowReducer rows = {.gen = gen, .body = body, .width = width, .cluster = 1};
   rows.reduces_vector = row_axes >> (body->axis_count - 1) & 1U;
   rows.narrowing = rows.reduces_vector ? MIN(body_narrowing(body), MAX_NARROWING) : 1;
   rows.passes = count_passes(gen->arena, body, &rows.pass_count);
@@ -285,6 +347,10 @@ static void prepare(RowReducer *rows, Val position, int granule) {
                                         : evaluator_create(rows->gen, rows->body, rows->width);
   if (rows->peeling.width) rows->edge_evaluator = evaluator_create(rows->gen, rows->body, 1);
   rows->thread_in_row = k_modulo(k, k_over(k, k_thread(k), rows->interleave), rows->row_threads);
+  if (rows->cluster > 1) {
+    rows->thread_in_row = k_add(k, k_times(k, k_modulo(k, k_group(k, 0), rows->cluster), rows->threads), k_thread(k));
+    open_inbox(rows);
+  }
   space_locate(rows->gen, &rows->outer, position, granule, &rows->start);
   for (int chunk = 0; chunk < rows->register_chunks; chunk++) {
     Point point = chunk_point(rows, rows->thread_in_row, chunk);
@@ -314,13 +380,15 @@ static void store_all(RowReducer *rows) {
   }
 }
 
+static int group_rows(const RowReducer *rows) { return rows->threads * rows->cluster / rows->row_threads; }
+
 static Dim group_count(const RowReducer *rows) {
-  return dim_ceil_div(rows->outer.size, dim_const(rows->threads / rows->row_threads));
+  return dim_times(dim_ceil_div(rows->outer.size, dim_const(group_rows(rows))), rows->cluster);
 }
 
 static void emit_rows(RowReducer *rows, Val group) {
   KirBuilder *k = rows->gen->k;
-  int rows_per_group = rows->threads / rows->row_threads;
+  int rows_per_group = group_rows(rows);
   Val thread = k_thread(k);
   Val slot = k_add(k, k_times(k, k_over(k, thread, (int64_t)rows->interleave * rows->row_threads), rows->interleave),
                    k_modulo(k, thread, rows->interleave));
@@ -349,7 +417,8 @@ void generate_rows(Gen *gen) {
   choose_threads(&rows);
   KirBuilder *k = gen_begin(gen, rows.reduces_vector ? "rows" : "columns", rows.threads);
   gen_grid(gen, group_count(&rows), dim_const(1), dim_const(1));
-  emit_rows(&rows, k_group(k, 0));
+  if (rows.cluster > 1) kir_kernel(k)->cluster_size = rows.cluster;
+  emit_rows(&rows, k_over(k, k_group(k, 0), rows.cluster));
 }
 
 static RowReducer bundled_rows(Gen *gen, const Body *body) {
