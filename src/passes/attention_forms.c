@@ -1,6 +1,4 @@
 // Brings attention into a form that the target's fused kernels take and run well, or decomposes it.
-#include <math.h>
-
 #include "passes/attention_masks.h"
 #include "passes/pass.h"
 #include "target/attention_limits.h"
@@ -201,12 +199,15 @@ static bool is_fused(const AttentionForm *form, const Target *target, Precision 
   return has_limits || !attention_uses_fma(target, precision, operand) || fma_attention_fills_gpu(target, form);
 }
 
-// Only mma.sync takes halves for Q K' together with float32 for P V. It does so wherever Q and K are exact in half.
+// Only mma.sync takes halves for Q K' together with float32 for P V. It does so wherever Q and K are exact in half,
+// unless the sequence is long enough for wgmma to be faster with all passes.
 static void choose_types(AttentionForm *form, const Target *target, Precision precision) {
   Node **at = form->inputs.at;
   DType qk = at[ATTENTION_INPUT_Q]->exact_type, pv = at[ATTENTION_INPUT_V]->type;
   bool may_mix =
       !target->is_cpu && pv == DT_F32 && precision <= PRECISION_TF32 && !attention_uses_fma(target, precision, DT_F32);
+  if (target_has_tma_wgmma(target) && MIN(dim_hint(query_count(form)), dim_hint(key_count(form))) > FEW_KEYS)
+    may_mix = false;
   if (qk != at[ATTENTION_INPUT_K]->exact_type || (qk != pv && !may_mix)) qk = pv = DT_F32;
   for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V; i++) at[i] = g_cast(at[i], i == ATTENTION_INPUT_V ? pv : qk);
 }
@@ -217,56 +218,6 @@ static Node *pad_head(Node *x, int multiple) {
   int64_t size = dim_specialize(shape.dims[3]);
   shape.dims[3] = dim_const(size);
   return g_pad(g_broadcast(x, shape), 3, dim_const(0), dim_const(round_up(size, multiple) - size), NULL);
-}
-
-// ---- Float32 on wgmma, which cannot split operands as it reads them
-
-// The number of bfloat16 parts that give the precision, or 0. Splitting is a pass over Q, K and V, which pays only if
-// each is then used many times.
-static int split_parts(const AttentionForm *form, const Target *target, Precision precision) {
-  enum { MIN_TOKENS = 384, TILE = 64 };
-  const Node *q = input(form, ATTENTION_INPUT_Q), *v = input(form, ATTENTION_INPUT_V);
-  if (!target_has_tma_wgmma(target) || v->type != DT_F32 || v->is_constant || precision > PRECISION_TF32) return 0;
-  if (input(form, ATTENTION_INPUT_KEY_END) && input(form, ATTENTION_INPUT_BIAS)) return 0;
-  if (MAX(dim_hint(node_dim(q, 3)), dim_hint(node_dim(v, 3))) > MAX_HEAD_DIM_SPLIT) return 0;
-  if (MIN(dim_hint(query_count(form)), dim_hint(key_count(form))) < MIN_TOKENS) return 0;
-  if (dim_hint(shape_product(&q->shape, 0, 3)) / TILE < target->sm_count / 2) return 0;
-  return precision == PRECISION_FP32 ? MAX_SPLIT_PARTS : 2;
-}
-
-// Each element works out its own part, so that the whole is one map. The first part is truncated, and so cannot
-// overflow. An infinity or NaN goes in the last part, behind a first of its sign: the last meets only the other
-// operand's first, so the product is the one that float32 gives.
-static Node *split_into_parts(Node *x, int count) {
-  Dim columns = node_dim(x, 3);
-  Shape shape = x->shape, at = graph_axes(x->graph, 4);
-  shape.dims[3] = dim_times(columns, count);
-  Shape part_at = SHAPE(dim_div(at.dims[3], columns));
-  Node *numbers = g_iota(x->graph, SHAPE(dim_const(count)), graph_axis(x->graph, 0));
-  at.dims[3] = dim_mod(at.dims[3], columns);
-  Node *value = g_cast(g_view(x, shape, at), DT_F32),
-       *is_finite = g_with_number(MAP_LT, g_unary(MAP_ABS, value), INFINITY);
-  Node *sign = g_select(g_with_number(MAP_LT, value, 0), g_number(x->graph, DT_F32, -1), g_number(x->graph, DT_F32, 1));
-  Node *rest = g_select(is_finite, value, sign);
-  Node *part = g_bitcast(g_with_number(MAP_AND, g_bitcast(rest, DT_I32), -0x10000), DT_F32), *chosen = part;
-  for (int i = 1; i < count; i++) {
-    rest = g_sub(rest, part);
-    part = g_cast(g_cast(rest, DT_BF16), DT_F32);
-    if (i == count - 1) part = g_select(is_finite, part, value);
-    chosen = g_select(g_view(g_with_number(MAP_EQ, numbers, i), shape, part_at), part, chosen);
-  }
-  return g_cast(chosen, DT_BF16);
-}
-
-static void split_operands(AttentionForm *form, int parts) {
-  int64_t shared = group_size(form);
-  form->rule.split_parts = parts;
-  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V; i++) {
-    Node *x = input(form, i);
-    int64_t group = i == ATTENTION_INPUT_Q ? 1 : shared;
-    Node *padded = pad_head(kv_heads(x, group), i == ATTENTION_INPUT_V ? 8 : HEAD_DIM_MULTIPLE);
-    form->inputs.at[i] = repeat_heads(split_into_parts(padded, parts), group);
-  }
 }
 
 // Finding a mask's ranges takes a few launches, once for all the layers that share it.
@@ -310,13 +261,11 @@ Node *legalize_attention(Node *node, const Target *target, Precision precision) 
     group = 1;
   if (group > 1) pack_heads(&form, group);
   if (!fuses) return unpack_heads(attention_in_stages(&form.inputs, &form.rule).output, group, &node->shape);
-  int parts = split_parts(&form, target, precision);
   int multiple = attention_stored_head_multiple(target, precision, operand);
-  if (parts) split_operands(&form, parts);
   bool is_wide = !target->is_cpu && dim_hint(node_dim(node, 3)) > MAX_HEAD_DIM;
-  if (!target->is_cpu && !is_wide && dim_hint(node_dim(node, 2)) <= MAX_PACKED_QUERIES && !parts)
+  if (!target->is_cpu && !is_wide && dim_hint(node_dim(node, 2)) <= MAX_PACKED_QUERIES)
     read_pages_in_place(&form, operand, multiple);
-  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V && !target->is_cpu && !parts; i++)
+  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_V && !target->is_cpu; i++)
     form.inputs.at[i] = pad_head(input(&form, i), multiple);
   Node *y = g_slice(is_wide ? attend_in_two_slices(form) : g_attention_of(form.inputs, form.rule), 3, dim_const(0),
                     node_dim(node, 3), 1);

@@ -11,7 +11,7 @@ enum {
   MAX_HEAD_DIM = 256,      // mma.sync, wgmma and the cooperative matrices of subgroups
   MAX_WIDE_HEAD_DIM = 512, // of halves on mma.sync and wgmma, which take V in two slices
   WIDE_HEAD_SHARED_BYTES = 96 * 1024,
-  MAX_HEAD_DIM_SPLIT = 128, // wgmma on the bfloat16 parts of float32
+  MAX_HEAD_DIM_SPLIT = 128, // wgmma on the float16 parts of float32
   MAX_HEAD_DIM_COOPMAT_NV2 = 128,
   MAX_HELD_ROW_BYTES = 256,   // decoding, where a block of keys waits in registers
   DECODING_SHARED_ROWS = 128, // bounds the shared memory that it then needs

@@ -13,6 +13,7 @@ SETTINGS = [
     ("sm_90", "fp16"),
     ("sm_90", "fp32"),
     ("sm_120", "fp16"),
+    slow("sm_90", "tf32"),
     slow("sm_100", "fp32"),
     slow("sm_86", "fp32"),
     slow("sm_86", "tf32"),
@@ -48,6 +49,12 @@ def test_results(root, backend, precision):
     succeeded(on_backend(backend, "test", root / "forms", f"--precision={precision}", f"--relative-l2={bound}"))
 
 
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+def test_tf32_leaves_a_mask_of_the_lowest_float_finite(root, backend):
+    case = root / "forms" / "staged_window_and_padding"
+    succeeded(on_backend(backend, "test", case, "--precision=tf32", "--relative-l2=1e-3"))
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_all_are_fused(root, precision):
     for folder in (root / "forms").iterdir():
@@ -81,6 +88,28 @@ def test_scores_that_outgrow_the_maximum_so_far(tmp_path, backend, rank):
     attention_cases.uneven_bias(attention_cases.heads(2, 2, 70, 1100)).write(tmp_path / "biased")
     flags = "--precision=fp16", f"--option=tile_rank={rank}", "--relative-l2=1e-3"
     succeeded(on_backend(backend, "test", tmp_path, *flags))
+
+
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+def test_stream_k_gives_the_same_bits_in_any_order(tmp_path, monkeypatch, backend):
+    """The interpreter runs thread blocks in a seeded order, so only some find the tile that they should resume."""
+    case = attention_cases.leaping_scores(41, 640)
+    model, flags = case.write(tmp_path) / "model.onnx", ["--precision=fp16"]
+    ranks = (f"--option=tile_rank={rank}" for rank in range(17))
+    flags += [
+        next(rank for rank in ranks if "_streamk" in succeeded(on_backend("sm_90", "inspect", model, *flags, rank)))
+    ]
+    np.savez(tmp_path / "inputs.npz", **case.inputs)
+    results = []
+    for seed in "12":
+        monkeypatch.setenv("TERCEL_INTERPRETER_SEED", seed)
+        succeeded(
+            on_backend(backend, "run", model, *flags, "--input", tmp_path / "inputs.npz", "--output-dir", tmp_path)
+        )
+        results.append(np.load(tmp_path / "y.npy"))
+    assert np.array_equal(*results)
+    expected = case.outputs["y"]
+    assert np.linalg.norm(results[0] - expected) < 1e-3 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])

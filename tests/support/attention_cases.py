@@ -305,12 +305,14 @@ def paged(inputs, lengths, page, dtype=np.float32):
 
 def cases():
     distance = np.arange(390) - np.arange(390)[:, None]
+    wide_distance = np.arange(448) - np.arange(448)[:, None]
     documents = np.arange(390) // 140
     return {
         "window_and_padding": masked(heads(2, 6, 390, 390), abs(distance) <= 20, [390, 200]),
         "causal_and_left_padding": masked(heads(2, 6, 390, 390), distance <= 0, [390, 100], left_padded=True),
         "documents": masked(heads(1, 10, 390, 390), documents == documents[:, None], [300], replaces=True),
         "mask_with_holes": masked(heads(1, 10, 390, 390), (distance <= 0) & (distance % 3 == 0), [390]),
+        "staged_window_and_padding": masked(heads(2, 18, 448, 448), abs(wide_distance) <= 40, [448, 200]),
         "padding": masked(heads(3, 16, 40, 600), np.ones((1, 600), bool), [600, 70, 0]),
         "mild_causal_mask": mild_causal_mask(150),
         "huge_scores": huge_scores(24, 150),

@@ -47,10 +47,8 @@ void tensor_check_map(const KirKernel *kernel, int index, const TensorView *view
     if (!map->is_im2col) require_within(check, "a side of the box", map->box[i], 1, MAX_BOX, 1);
   }
   if (map->is_im2col) check_im2col(check, map, view);
-  // The driver also takes rows shorter than the swizzle, but how they then lie in shared memory is not documented.
   int span = map->swizzle_bytes;
-  require_within(check, "a row of the box in bytes", row_bytes_of(map), span ? span : 16, span ? span : MAX_ROW_BYTES,
-                 16);
+  require_within(check, "a row of the box in bytes", row_bytes_of(map), 16, span ? span : MAX_ROW_BYTES, 16);
   if (map->is_constant && !view->region->is_read_only)
     fail(ERROR_DEVICE, "kernel %s, tensor map %d: %s is not constant", kernel->name, index, view->region->name);
 }
@@ -60,6 +58,7 @@ typedef struct BoxCopy {
   const KirTensorMap *map;
   const TensorView *view;
   int tile, rows, row_bytes;
+  int pitch; // A row that is shorter than the swizzle leaves the rest of its span alone, as was seen on Hopper.
   int64_t start[KIR_MAX_MAP_RANK], at[KIR_MAX_MAP_RANK];
   int64_t shift[KIR_MAX_MAP_RANK]; // the window's offsets
 } BoxCopy;
@@ -85,11 +84,12 @@ static BoxCopy begin_transfer(const Warp *warp, int lane, const KirInstruction *
   BoxCopy transfer = {.map = map, .view = &warp->machine->dispatch->views[in->attributes.tma.map], .rows = 1};
   transfer.tile = operand(warp, in, 0)->i32[lane];
   transfer.row_bytes = row_bytes_of(map);
+  transfer.pitch = MAX(transfer.row_bytes, map->swizzle_bytes);
   for (int i = 0; i < map->rank; i++) transfer.start[i] = transfer.at[i] = operand(warp, in, 2 + i)->i32[lane];
   for (int i = 1; i < (map->is_im2col ? 2 : map->rank); i++) transfer.rows *= map->box[i];
   if (map->is_im2col) read_window(warp, lane, in, &transfer);
   global_require_launch_wait(warp, map->is_constant);
-  shared_require_range(warp, lane, transfer.tile, transfer.rows * transfer.row_bytes, 128);
+  shared_require_range(warp, lane, transfer.tile, transfer.rows * transfer.pitch, 128);
   if (transfer.start[0] * dtype_size(map->type) % 16)
     fault(warp, lane, "misaligned: a box starts at element %lld of its rows, which is no multiple of 16 bytes",
           (long long)transfer.start[0]);
@@ -136,7 +136,7 @@ static RowSpan clip_row(const BoxCopy *transfer) {
 }
 
 static int vector_byte(const BoxCopy *transfer, int row, int byte) {
-  return swizzled(transfer->tile + row * transfer->row_bytes + byte, transfer->map->swizzle_bytes);
+  return swizzled(transfer->tile + row * transfer->pitch + byte, transfer->map->swizzle_bytes);
 }
 
 // As the hardware does with a float32 map, which is encoded as TFLOAT32.

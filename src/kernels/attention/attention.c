@@ -37,7 +37,7 @@ KirBuilder *attention_begin_tiled(AttentionKernel *a, const char *generator, int
   return k;
 }
 
-bool attention_is_half(const AttentionKernel *a) { return dtype_is_half(a->value.type) && !a->desc->rule.split_parts; }
+bool attention_is_half(const AttentionKernel *a) { return dtype_is_half(a->value.type); }
 
 static bool varies_by_query(const ElementFunction *function) {
   for (int i = 0; function && i < function->body.exprs.count; i++)

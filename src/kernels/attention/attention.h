@@ -19,7 +19,7 @@
 typedef struct AttentionOperand {
   const Matrix *matrix;
   Dim rows;
-  int columns; // of each part, if the rule has split_parts
+  int columns;
   DType type;
 } AttentionOperand;
 
@@ -41,9 +41,10 @@ typedef struct AttentionKernel {
   // The last block ends exactly at the tile's last key, and the first may start below key 0. That suits loads which
   // cannot stop at ATTENTION_INPUT_KEY_END, but give zeros outside the matrix.
   bool ends_blocks_at_end;
-  bool has_ragged_bias;    // its vectors have their full width even where that does not divide the keys
-  bool may_be_lazy;        // see softmax_is_lazy
-  const Expr *staged_bias; // or NULL: a load in the bias, which the generator serves from shared memory
+  bool has_ragged_bias;     // its vectors have their full width even where that does not divide the keys
+  bool is_bound_by_softmax; // even in float32, so that it takes the short cuts of halves that cost no accuracy
+  bool may_be_lazy;         // see softmax_is_lazy
+  const Expr *staged_bias;  // or NULL: a load in the bias, which the generator serves from shared memory
 
   // attention_begin sets these.
   KirBuilder *k;

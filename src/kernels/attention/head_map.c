@@ -17,6 +17,7 @@ HeadMap head_map_create(const AttentionKernel *a, const Matrix *matrix, Dim rows
                                        map.varies_by_batch ? dim_times(strides.batch_stride, size) : row_bytes}};
   KirTensorMap code = {.rank = 4, .box = {box.columns, box.rows, 1, 1}, .swizzle_bytes = box.swizzle_bytes};
   map.map = gen_tensor_map(a->gen, matrix->buffer, strides.offset, code, launch);
+  if (box.keeps_float32 && matrix->buffer->type == DT_F32) kir_kernel(a->k)->maps.items[map.map].type = DT_I32;
   return map;
 }
 

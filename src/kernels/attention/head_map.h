@@ -13,6 +13,7 @@ typedef struct HeadMap {
 
 typedef struct HeadBox {
   int rows, columns, swizzle_bytes;
+  bool keeps_float32; // even in tf32, whose rounding would turn the lowest float into minus infinity
 } HeadBox;
 
 // The matrix must have attention_head_strides.

@@ -18,10 +18,11 @@ typedef struct Exponent {
   Val max, factor;
 } Exponent;
 
-// On tensor cores in half precision, the softmax bounds the speed, so one FMA does both steps. The rounding error of
+// On tensor cores, the softmax mostly bounds the speed, so one FMA does both steps. The rounding error of
 // max * factor then scales all powers of a row alike, and cancels in the division.
 static bool uses_one_fma(const AttentionKernel *a) {
-  return (!a->gen->target->is_portable || a->gen->target->has_fragments) && attention_is_half(a);
+  return (!a->gen->target->is_portable || a->gen->target->has_fragments) &&
+         (attention_is_half(a) || a->is_bound_by_softmax);
 }
 
 // What turns a score into a power of two.

@@ -106,7 +106,7 @@ void warp_tile_preload_bias(const WarpTile *tile, Val first_key) {
   }
 }
 
-static void set_scores(const WarpTile *tile, Val first_key, bool is_biased, const Val *staged) {
+void warp_tile_set_scores(const WarpTile *tile, Val first_key, bool is_biased, const Val *staged) {
   KirBuilder *k = tile->a->k;
   for (int row = 0; row < tile->rows; row++) {
     ScoreRow scores = thread_scores(tile, first_key, row);
@@ -125,10 +125,10 @@ void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged) {
   if (!attention_has_score_function(tile->a)) return;
   Val is_biased = attention_any_biased(tile->a, first_key, tile->keys);
   if (is_biased) k_if(k, is_biased);
-  set_scores(tile, first_key, true, staged);
+  warp_tile_set_scores(tile, first_key, true, staged);
   if (!is_biased) return;
   k_else(k);
-  set_scores(tile, first_key, false, NULL);
+  warp_tile_set_scores(tile, first_key, false, NULL);
   k_end(k);
 }
 
@@ -197,7 +197,7 @@ Val warp_tile_try_softmax(const WarpTile *tile, Val first_key, const Val *staged
   int columns = tile->keys / QUAD;
   bool is_biased = a->bias && !a->unbiased.start;
   Val sums[MAX_SCORE_ROWS], total = 0;
-  if (is_biased) set_scores(tile, first_key, true, staged);
+  if (is_biased) warp_tile_set_scores(tile, first_key, true, staged);
   for (int row = 0; row < tile->rows; row++) {
     Val max = k_get(k, tile->row_max + row), powers[MAX_SCORE_COLUMNS];
     for (int column = 0; column < columns; column++) {
@@ -255,14 +255,6 @@ void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words) 
     Var pair = p_pair(tile, m_step, k_step, i);
     Val low = k_get(k, pair);
     words[i] = k_pack_halves(k, tile->a->value.type, low, k_get(k, pair + 1));
-  }
-}
-
-void warp_tile_subtract_p(const WarpTile *tile, int m_step, int k_step, const Val *words) {
-  KirBuilder *k = tile->a->k;
-  for (int i = 0; i < 4 * PAIR; i++) {
-    Var p = p_pair(tile, m_step, k_step, i / PAIR) + i % PAIR;
-    k_set(k, p, k_sub(k, k_get(k, p), k_unpack_half(k, tile->a->value.type, words[i / PAIR], i % PAIR)));
   }
 }
 

@@ -42,6 +42,8 @@ void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
 void warp_tile_multiply_by_fma(const WarpTile *tile, Val first_key);
 // Turns Q K' into scores in place. `staged` has the thread's values of a staged_bias, row after row.
 void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged);
+// The same, where the caller knows whether the keys have a bias.
+void warp_tile_set_scores(const WarpTile *tile, Val first_key, bool is_biased, const Val *staged);
 // Masks the scores and turns them into P in place, and gives each row's factor for warp_tile_rescale.
 void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales);
 void warp_tile_mask(const WarpTile *tile, Val first_key); // its two halves
@@ -60,8 +62,6 @@ Val warp_tile_is_unsettled(const WarpTile *tile, const Val *rescales);
 void warp_tile_rescale(const WarpTile *tile, const Val *rescales);
 // P for the 16 queries and 16 keys with these numbers, as the four words of an A operand.
 void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words);
-// Subtracts those words from P, which leaves what their rounding lost.
-void warp_tile_subtract_p(const WarpTile *tile, int m_step, int k_step, const Val *words);
 
 RowStats warp_tile_stats(const WarpTile *tile, int row); // over the quad
 Val warp_tile_denominator(const WarpTile *tile, int row, RowStats stats);

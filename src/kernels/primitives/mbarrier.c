@@ -47,12 +47,13 @@ void mbarrier_release_accessed(const MbarrierRing *ring, Val iteration) {
 Val roles_begin_producer(KirBuilder *k, int consumers, int registers) {
   // The shuffle tells ptxas that the value is uniform across the warp.
   Val warpgroup = k_shuffle(k, k_over(k, k_thread(k), WARPGROUP_THREADS), k_int(k, 0));
-  k_if(k, k_with(k, KIR_EQ, warpgroup, consumers));
+  int producers = (int)ceil_div(kir_kernel(k)->threads, WARPGROUP_THREADS) - consumers;
+  k_if(k,
+       producers > 1 ? k_binary(k, KIR_LE, k_int(k, consumers), warpgroup) : k_with(k, KIR_EQ, warpgroup, consumers));
   int group_registers = kir_target(k)->sm_registers / MAX(kir_kernel(k)->groups_per_sm, 1);
-  int at_entry = group_registers / WARPGROUP_THREADS / (consumers + 1) / 8 * 8;
-  if (registers)
-    k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS,
-             ATTRIBUTES(.registers = {.count = at_entry * (consumers + 1) - consumers * registers, .raises = false}));
+  int at_entry = group_registers / WARPGROUP_THREADS / (consumers + producers) / 8 * 8;
+  int left = (at_entry * (consumers + producers) - consumers * registers) / producers / 8 * 8;
+  if (registers) k_effect(k, KIR_SET_REGISTERS, NO_OPERANDS, ATTRIBUTES(.registers = {.count = left, .raises = false}));
   k_if(k, k_with(k, KIR_EQ, k_thread(k), (int64_t)consumers * WARPGROUP_THREADS));
   return warpgroup;
 }

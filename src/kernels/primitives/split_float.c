@@ -36,6 +36,13 @@ static Val power_of_two(KirBuilder *k, Val biased) {
   return as_type(k, KIR_F32, k_with(k, KIR_SHL, biased, MANTISSA_BITS));
 }
 
+// An infinity gets a scale like any other exponent, and an infinite unit. All the row's results are then not finite.
+ScaledRow split_scale_for(KirBuilder *k, Val largest) {
+  Val power = k_with(k, KIR_AND, as_type(k, KIR_I32, largest), EXPONENT_BITS);
+  Val inverse = k_sub(k, k_int(k, (int32_t)((2U * BIAS + SPLIT_TOP_EXPONENT) << MANTISSA_BITS)), power);
+  return (ScaledRow){as_type(k, KIR_F32, inverse), as_type(k, KIR_F32, power)};
+}
+
 ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, int lanes, Val exponent) {
   // A smaller row is scaled as if it had this size, so that float32 holds both its scale and its unit.
   Val for_unit = k_sub(k, k_int(k, LEAST_POWER + 2 * SPLIT_TOP_EXPONENT + 2 * BIAS), exponent);
@@ -48,10 +55,8 @@ ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, 
   }
   Val top = k_binary(k, KIR_MAX, largest[0], largest[1]);
   for (int lane = 1; lane < lanes; lane *= 2) top = k_binary(k, KIR_MAX, top, k_shuffle_xor(k, top, lane));
-  // An infinity gets a scale like any other exponent, and an infinite unit. All the row's results are then not finite.
-  Val power = k_with(k, KIR_AND, as_type(k, KIR_I32, top), EXPONENT_BITS);
-  Val inverse = k_sub(k, k_int(k, (int32_t)((2U * BIAS + SPLIT_TOP_EXPONENT) << MANTISSA_BITS)), power);
-  return (ScaledRow){as_type(k, KIR_F32, inverse), k_mul(k, as_type(k, KIR_F32, power), weight_unit)};
+  ScaledRow row = split_scale_for(k, top);
+  return (ScaledRow){row.scale, k_mul(k, row.unit, weight_unit)};
 }
 
 // As in split_float, an infinity lies in the low part alone.

@@ -4,7 +4,7 @@
 //     a * b  =  low(a) * high(b) + high(a) * low(b)  +  high(a) * high(b)
 //
 // but for a term of 2^-22. The parts are tf32, which has float32's range, or else float16, which is twice as fast but
-// needs scales. Only weights that were split ahead of time (Matrix.split_exponent) take float16.
+// needs scales. Of GEMMs, only those whose weights were split ahead of time (Matrix.split_exponent) take float16.
 //
 // Tensor cores truncate their sums. The corrections therefore go in first, and a partial sum must be added to its total
 // outside the tensor core after a few steps.
@@ -35,6 +35,10 @@ typedef struct ScaledRow {
   Val unit; // what 1 in the row's partial sums stands for, with the weights' scale
 } ScaledRow;
 
+#define SPLIT_LEAST_SIZE 0x1p-112 // whose scale float32 still holds
+
+// For a row whose largest size is this, and at least SPLIT_LEAST_SIZE. The unit is that of 2^SPLIT_TOP_EXPONENT.
+ScaledRow split_scale_for(KirBuilder *k, Val largest);
 // So many neighbouring lanes hold the row, each in `count` words that lie `step` apart. `exponent` holds the weights'
 // Matrix.split_exponent.
 ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, int lanes, Val exponent);

@@ -14,28 +14,35 @@
 // warp take the full softmax, for which it still has S.
 //
 // Where the tiles would fill the last wave badly, several thread blocks split the keys of each tile in it. Where
-// all tiles make only one wave, the warpgroups of a thread block may do so instead, and merge in shared memory.
+// all tiles make only one wave, the warpgroups of a thread block may do so instead, and merge in shared memory. With
+// more waves, stream-K may deal out the key blocks evenly.
 //
-// Float32 comes as bfloat16 parts (AttentionRule.split_parts), and P is split likewise. Each product then takes a pass
-// for every pair of parts that matters: six for three parts. Tensor cores truncate their sums, so the small pairs go
-// first, and each block's P V is added to O outside them.
-#include "kernels/attention/wgmma.h"
+// Float32 is split into two float16 parts (float32.c), and each product takes three passes. Tensor cores truncate their
+// sums, so the small pairs go first, and each block's P V is added to O outside them. tf32 takes the high parts alone.
+#include "kernels/attention/wgmma/wgmma.h"
 
 #include <math.h>
 
 #include "kernels/primitives/split_float.h"
+#include "target/attention_limits.h"
 
-// Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries.
+// Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries. The more work a tile has, the
+// fewer are needed.
+static bool has_enough_tiles(const AttentionKernel *a) {
+  enum { MUCH_WORK = 384 * BOX_COLUMNS, FLOAT32_WORK = 2 };
+  int64_t work = dim_hint(a->desc->keys) * MAX(a->head_dim, BOX_COLUMNS) * (a->value.type == DT_F32 ? FLOAT32_WORK : 1);
+  return dim_hint(a->desc->queries) > WGMMA_M / 2 &&
+         attention_tile_count(a, WGMMA_M) >= a->gen->target->sm_count / (work >= MUCH_WORK ? 5 : 2);
+}
+
 static bool accepts(const AttentionKernel *a) {
-  enum { MANY_KEYS = 384 };
-  if (!target_has_tma_wgmma(a->gen->target) || a->desc->functions[ATTENTION_INPUT_KEY_ROWS]) return false;
-  if (a->desc->rule.split_parts) return true;
   const ElementFunction *const *functions = a->desc->functions;
+  if (!target_has_tma_wgmma(a->gen->target) || functions[ATTENTION_INPUT_KEY_ROWS] || !has_enough_tiles(a))
+    return false;
+  if (a->key.type != a->value.type) return false;
+  if (a->value.type == DT_F32 && MAX(a->head_dim, a->value_dim) > MAX_HEAD_DIM_SPLIT) return false;
   // Blocks that end at a key from data would leave the vectors of a bias unaligned.
-  if (a->value.type == DT_F32 || (functions[ATTENTION_INPUT_KEY_END] && functions[ATTENTION_INPUT_BIAS])) return false;
-  int sms_per_tile = dim_hint(a->desc->keys) >= MANY_KEYS ? 3 : 2;
-  if (attention_tile_count(a, WGMMA_M) < a->gen->target->sm_count / sms_per_tile) return false;
-  if (dim_hint(a->desc->queries) <= WGMMA_M / 2) return false;
+  if (functions[ATTENTION_INPUT_KEY_END] && functions[ATTENTION_INPUT_BIAS]) return false;
   HeadStrides strides;
   return attention_head_strides(a, &a->desc->q, &strides) && attention_head_strides(a, &a->desc->k, &strides) &&
          attention_head_strides(a, &a->desc->v, &strides);
@@ -60,9 +67,17 @@ typedef struct PartPair {
 } PartPair;
 
 // Smallest first. The passes take the last of them.
-static const PartPair PART_PAIRS[] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
+static const PartPair PART_PAIRS[] = {{1, 0}, {0, 1}, {0, 0}};
 
 static int first_pass(const WgmmaAttention *w) { return COUNT_OF(PART_PAIRS) - wgmma_attention_passes(w); }
+
+static DType operand_type(const WgmmaAttention *w) { return w->is_float32 ? DT_F16 : w->a.value.type; }
+
+// Where a column of a part lies within a stage. The parts of float32 take turns by panels.
+static int column_byte(const WgmmaAttention *w, const TmaPipeline *pipeline, int part, int column) {
+  int panel = column / BOX_COLUMNS * (w->is_float32 ? 2 : 1) + part;
+  return panel * pipeline->rows * PANEL_ROW_BYTES + column % BOX_COLUMNS * 2;
+}
 
 // S = Q K', with both operands in shared memory.
 static void issue_qk(const WgmmaAttention *w, const WorkTile *work, Val load) {
@@ -71,14 +86,12 @@ static void issue_qk(const WgmmaAttention *w, const WorkTile *work, Val load) {
   Val queries = k_add(k, stage_byte(k, &w->q, work->q_load), warpgroup_offset), keys = stage_byte(k, &w->keys, load);
   k_do(k, KIR_WGMMA_FENCE);
   for (int pass = first_pass(w); pass < COUNT_OF(PART_PAIRS); pass++) {
-    int q_part = PART_PAIRS[pass].a * part_bytes(&w->q), k_part = PART_PAIRS[pass].b * part_bytes(&w->keys);
     for (int column = 0; column < w->a.head_dim; column += MMA_K) {
-      int panel = column / BOX_COLUMNS * PANEL_ROW_BYTES, in_panel = column % BOX_COLUMNS * 2;
       k_wgmma(k, (Wgmma){.accumulators = w->tile.s,
-                         .type = w->a.key.type,
+                         .type = operand_type(w),
                          .n = w->a.block_n,
-                         .a_tile = k_plus(k, queries, q_part + panel * w->q.rows + in_panel),
-                         .b_tile = k_plus(k, keys, k_part + panel * w->keys.rows + in_panel),
+                         .a_tile = k_plus(k, queries, column_byte(w, &w->q, PART_PAIRS[pass].a, column)),
+                         .b_tile = k_plus(k, keys, column_byte(w, &w->keys, PART_PAIRS[pass].b, column)),
                          .overwrites = column == 0 && pass == first_pass(w)});
     }
   }
@@ -88,20 +101,20 @@ static void issue_qk(const WgmmaAttention *w, const WorkTile *work, Val load) {
 // O += P V, with P in registers and V transposed by the instruction. finish_pv must follow.
 static void issue_pv(const WgmmaAttention *w, Val load) {
   KirBuilder *k = w->k;
-  Val words[MAX_SPLIT_PARTS * MAX_SCORE_COLUMNS] = {0};
-  mbarrier_wait(&w->values.full, load);
+  Val words[2 * MAX_SCORE_COLUMNS] = {0};
+  if (!w->is_float32) mbarrier_wait(&w->values.full, load);
   for (int i = 0; i < w->parts * w->a.block_n / QUAD; i++) words[i] = k_get(k, w->p + i);
   k_do(k, KIR_WGMMA_FENCE);
   for (int pass = first_pass(w); pass < COUNT_OF(PART_PAIRS); pass++) {
     for (int key = 0; key < w->a.block_n; key += MMA_K) {
-      int offset = PART_PAIRS[pass].b * part_bytes(&w->values) + key * PANEL_ROW_BYTES;
+      int offset = column_byte(w, &w->values, PART_PAIRS[pass].b, 0) + key * PANEL_ROW_BYTES;
       k_wgmma(k, (Wgmma){.accumulators = w->pv,
-                         .type = w->a.value.type,
+                         .type = operand_type(w),
                          .n = w->a.value_dim,
                          .a_registers = &words[(PART_PAIRS[pass].a * w->a.block_n + key) / QUAD],
                          .b_tile = k_plus(k, stage_byte(k, &w->values, load), offset),
                          .b_is_transposed = true,
-                         .b_leading_bytes = w->values.rows * PANEL_ROW_BYTES,
+                         .b_leading_bytes = column_byte(w, &w->values, 0, BOX_COLUMNS),
                          .overwrites = w->pv != w->tile.o && key == 0 && pass == first_pass(w)});
     }
   }
@@ -111,18 +124,17 @@ static void issue_pv(const WgmmaAttention *w, Val load) {
 static void finish_pv(const WgmmaAttention *w, Val load) {
   k_wgmma_wait(w->k, 0);
   mbarrier_release(&w->values.empty, load, 0);
-  if (w->pv != w->tile.o) split_add_partial(w->k, w->tile.o, w->pv, w->a.value_dim / 2);
+  if (!w->is_float32) return;
+  Val units[2];
+  for (int row = 0; row < 2; row++) units[row] = k_get(w->k, w->pv_units + row);
+  split_add_scaled_partial(w->k, w->tile.o, w->pv, w->a.value_dim / 2, units);
 }
 
 static void pack_p(const WgmmaAttention *w) {
-  int k_steps = w->a.block_n / MMA_K;
-  for (int k_step = 0; k_step < k_steps; k_step++) {
-    for (int part = 0; part < w->parts; part++) {
-      Val words[4];
-      warp_tile_pack_p(&w->tile, 0, k_step, words);
-      for (int i = 0; i < 4; i++) k_set(w->k, w->p + 4 * (part * k_steps + k_step) + i, words[i]);
-      if (part + 1 < w->parts) warp_tile_subtract_p(&w->tile, 0, k_step, words);
-    }
+  for (int k_step = 0; k_step < w->a.block_n / MMA_K; k_step++) {
+    Val words[4];
+    warp_tile_pack_p(&w->tile, 0, k_step, words);
+    for (int i = 0; i < 4; i++) k_set(w->k, w->p + 4 * k_step + i, words[i]);
   }
 }
 
@@ -187,10 +199,14 @@ static void choose_next_softmax(const WgmmaAttention *w, const Val *rescales) {
   k_set(k, w->takes_full_softmax, k_any(k, is_unsettled));
 }
 
-static void optimistic_softmax(const WgmmaAttention *w, Val first_key) {
+static void optimistic_softmax(const WgmmaAttention *w, const WorkTile *work, Val block) {
   KirBuilder *k = w->k;
   Val rescales[MAX_SCORE_ROWS];
-  warp_tile_mask(&w->tile, first_key);
+  warp_tile_mask(&w->tile, attention_block_start(&w->a, block));
+  if (w->dealt_waves) { // a tile that could not be resumed takes the same steps as one that was
+    Val would_resume = k_binary(k, KIR_EQ, k_add(k, block, work->skipped), work->resumes_at);
+    k_set(k, w->takes_full_softmax, k_binary(k, KIR_OR, k_get(k, w->takes_full_softmax), would_resume));
+  }
   k_if(k, k_unary(k, KIR_NOT, k_get(k, w->takes_full_softmax)));
   k_set(k, w->takes_full_softmax, try_optimistic_softmax(w));
   k_end(k);
@@ -202,12 +218,34 @@ static void optimistic_softmax(const WgmmaAttention *w, Val first_key) {
   k_end(k);
 }
 
+// After the first key block that a warp takes of a tile. The maxima can have risen only if it resumed that tile.
+static void choose_second_softmax(const WgmmaAttention *w, const WorkTile *work, Val *rescales) {
+  KirBuilder *k = w->k;
+  for (int row = 0; row < 2 && w->dealt_waves; row++)
+    rescales[row] = k_select(k, k_with(k, KIR_EQ, work->skipped, 0), k_real(k, KIR_F32, 1), rescales[row]);
+  choose_next_softmax(w, w->dealt_waves ? rescales : NULL);
+}
+
+static void apply_score_function(const WgmmaAttention *w, Val first_key) {
+  if (!w->bias.buffer) {
+    warp_tile_score(&w->tile, first_key, NULL);
+    return;
+  }
+  Val staged[2 * MAX_SCORE_COLUMNS];
+  read_staged_bias(w, wgmma_attention_begin_bias(w, first_key), staged);
+  warp_tile_set_scores(&w->tile, first_key, true, staged);
+  if (!w->a.unbiased.start) return;
+  k_else(w->k);
+  warp_tile_set_scores(&w->tile, first_key, false, NULL);
+  k_end(w->k);
+}
+
 // Leaves the block's P packed for the next issue_pv. For any block but the first, also adds P V of the one before.
-static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val block, Val load, bool is_first) {
+static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val block, bool is_first) {
   const AttentionKernel *a = &w->a;
   KirBuilder *k = w->k;
-  Val first_key = attention_block_start(a, block), rescales[MAX_SCORE_ROWS], staged[2 * MAX_SCORE_COLUMNS];
-  Val previous = k_plus(k, load, -w->key_shares);
+  Val first_key = attention_block_start(a, block), rescales[MAX_SCORE_ROWS];
+  Val load = k_add(k, work->first_kv_load, block), previous = k_plus(k, load, -w->key_shares);
   int mark = a->bias ? evaluator_mark(a->bias) : 0;
   warp_tile_preload_bias(&w->tile, first_key);
   if (is_first) mbarrier_wait(&w->q.full, work->q_load);
@@ -222,21 +260,26 @@ static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val blo
   if (overlaps) issue_pv(w, previous);
   ping_pong_signal(w);
   k_wgmma_wait(k, overlaps);
-  mbarrier_release(&w->keys.empty, load, 0);
-  if (a->staged_bias) read_staged_bias(w, load, staged);
-  warp_tile_score(&w->tile, first_key, a->staged_bias ? staged : NULL);
+  if (w->is_float32)
+    float32_finish_scores(w, work, load, first_key);
+  else
+    mbarrier_release(&w->keys.empty, load, 0);
+  apply_score_function(w, first_key);
   if (w->is_optimistic && !is_first) {
     finish_pv(w, previous);
-    optimistic_softmax(w, first_key);
+    optimistic_softmax(w, work, block);
   } else {
     warp_tile_softmax(&w->tile, first_key, rescales);
     if (overlaps) {
       k_do(k, KIR_SCHEDULE_FENCE); // keeps the softmax ahead of the wait, where it overlaps P V
       finish_pv(w, previous);
     }
-    if (!is_first) warp_tile_rescale(&w->tile, rescales);
-    pack_p(w);
-    if (w->is_optimistic) choose_next_softmax(w, NULL);
+    if (!is_first || w->dealt_waves) warp_tile_rescale(&w->tile, rescales);
+    if (w->is_float32)
+      float32_pack_p(w, load);
+    else
+      pack_p(w);
+    if (w->is_optimistic) choose_second_softmax(w, work, rescales);
   }
   if (a->bias) evaluator_forget(a->bias, mark);
 }
@@ -264,6 +307,12 @@ static void merge_kv_splits(const WgmmaAttention *w, const WorkTile *work) {
 static void store_tile(const WgmmaAttention *w, const WorkTile *work) {
   if (w->key_shares > 1) {
     merge_key_shares(w);
+  } else if (w->dealt_waves) {
+    k_if(w->k, work->suspends);
+    stream_save_state(w);
+    k_else(w->k);
+    warp_tile_store(&w->tile);
+    k_end(w->k);
   } else if (w->kv_splits == 1) {
     warp_tile_store(&w->tile);
   } else if (dim_is(w->whole_tiles, 0)) {
@@ -279,6 +328,50 @@ static void store_tile(const WgmmaAttention *w, const WorkTile *work) {
   }
 }
 
+static void consume_tile(WgmmaAttention *w, const WorkTile *work) {
+  const AttentionKernel *a = &w->a;
+  KirBuilder *k = w->k;
+  Val first_load = work->first_kv_load, warp = k_over(k, k_thread(k), WARP_SIZE), first_block = k_int(k, 0);
+  if (w->key_shares > 1) {
+    first_block = w->consumer;
+    warp = k_modulo(k, warp, WARPGROUP_THREADS / WARP_SIZE);
+  }
+  Val last_load = k_plus(k, k_add(k, k_add(k, first_load, first_block), work->blocks), -w->key_shares);
+  warp_tile_start(&w->tile, k_add(k, a->first_query, k_times(k, warp, WARP_ROWS)));
+  if (w->dealt_waves) stream_restore_state(w, work);
+  consume_block(w, work, first_block, true);
+  if (dim_high(a->desc->keys) > (int64_t)w->key_shares * a->block_n) {
+    Val block = k_for(k, k_plus(k, first_block, w->key_shares), work->blocks, k_int(k, w->key_shares));
+    consume_block(w, work, block, false);
+    k_end(k);
+  }
+  mbarrier_release(&w->q.empty, work->q_load, 0);
+  issue_pv(w, last_load);
+  finish_pv(w, last_load);
+  store_tile(w, work);
+}
+
+static void pass_stage(const TmaPipeline *pipeline, Val load) {
+  mbarrier_wait(&pipeline->full, load);
+  mbarrier_release(&pipeline->empty, load, 0);
+}
+
+// A warpgroup without queries only passes on the stages and its turns, which leaves the others more of the SM.
+static void sit_out_tile(const WgmmaAttention *w, const WorkTile *work) {
+  KirBuilder *k = w->k;
+  pass_stage(&w->q, work->q_load);
+  Val block = k_for(k, k_int(k, 0), work->blocks, k_int(k, 1)), load = k_add(k, work->first_kv_load, block);
+  ping_pong_wait(w);
+  ping_pong_signal(w);
+  pass_stage(&w->keys, load);
+  if (w->bias.buffer) {
+    pass_stage(&w->biases, wgmma_attention_begin_bias(w, attention_block_start(&w->a, block)));
+    if (w->a.unbiased.start) k_end(k);
+  }
+  pass_stage(&w->values, load);
+  k_end(k);
+}
+
 // The last warpgroup starts the ping-pong, and the first takes the signal that is left over at the end.
 static void consumer(WgmmaAttention *w) {
   const AttentionKernel *a = &w->a;
@@ -289,50 +382,63 @@ static void consumer(WgmmaAttention *w) {
   gen_await_inputs(a->gen);
   gen_report_clock(a->gen);
 
-  WorkTile work = wgmma_attention_begin_tiles(w);
-  Val first_load = k_get(k, w->kv_loads), warp = k_over(k, k_thread(k), WARP_SIZE), first_block = k_int(k, 0);
-  if (w->key_shares > 1) {
-    first_block = w->consumer;
-    warp = k_modulo(k, warp, WARPGROUP_THREADS / WARP_SIZE);
+  WorkTile work = scheduler_begin(w);
+  if (w->dealt_waves) stream_learn_start(w, &work);
+  bool may_sit_out = !dim_proves_multiple(dim_ceil_div(a->desc->queries, dim_const(WGMMA_M)), a->block_m / WGMMA_M);
+  if (may_sit_out) {
+    Val first_query = k_add(k, a->first_query, k_times(k, w->consumer, WGMMA_M));
+    k_if(k, k_binary(k, KIR_LE, gen_size(a->gen, a->desc->queries), first_query));
+    sit_out_tile(w, &work);
+    k_else(k);
   }
-  Val last_load = k_plus(k, k_add(k, k_add(k, first_load, first_block), work.blocks), -w->key_shares);
-  warp_tile_start(&w->tile, k_add(k, a->first_query, k_times(k, warp, WARP_ROWS)));
-  consume_block(w, &work, first_block, k_add(k, first_load, first_block), true);
-  if (dim_high(a->desc->keys) > (int64_t)w->key_shares * a->block_n) {
-    Val block = k_for(k, k_plus(k, first_block, w->key_shares), work.blocks, k_int(k, w->key_shares));
-    consume_block(w, &work, block, k_add(k, first_load, block), false);
-    k_end(k);
+  consume_tile(w, &work);
+  if (may_sit_out) k_end(k);
+  if (w->dealt_waves) {
+    k_do(k, KIR_SUBGROUP_BARRIER);
+    mbarrier_release(&w->suspended, k_int(k, 0), work.suspends);
   }
-  mbarrier_release(&w->q.empty, work.q_load, 0);
-  issue_pv(w, last_load);
-  finish_pv(w, last_load);
-  store_tile(w, &work);
-  wgmma_attention_end_tiles(w, &work, first_load);
+  scheduler_end(w, &work, false);
 
   k_if(k, k_with(k, KIR_EQ, w->consumer, 0));
   ping_pong_wait(w);
   k_end(k);
 }
 
+// With several consumers, the producer is a whole warpgroup, so that setmaxnreg can give them its registers. Float32
+// takes another for splitting, if the registers allow.
+static int producer_warps(const WgmmaAttention *w) {
+  if (w->is_float32) return w->consumers == MOST_CONSUMERS ? 4 : 8;
+  return w->consumers > 1 ? 4 : 1;
+}
+
+static const char *kernel_name(const WgmmaAttention *w) {
+  Arena *arena = w->a.gen->arena;
+  const char *type = w->parts > 1    ? "_fp32"
+                     : w->is_float32 ? "_tf32"
+                                     : "",
+             *schedule = w->dealt_waves ? "_streamk" : "";
+  if (w->kv_splits > 1) schedule = arena_printf(arena, "_split%d", w->kv_splits);
+  if (w->key_shares > 1) schedule = arena_printf(arena, "_shares%d", w->key_shares);
+  return arena_printf(arena, "attention_wgmma%s_%dx%d%s", type, w->a.block_m, w->a.block_n, schedule);
+}
+
 static void generate(const AttentionKernel *kernel) {
+  static const int CONSUMER_REGISTERS[][MOST_CONSUMERS + 1] = {{0, 0, 240, 160}, {0, 232, 200, 152}}; // by is_float32
   Gen *gen = kernel->gen;
-  // With several consumers, the producer is a whole warpgroup, so that setmaxnreg can give them its registers.
-  static const int CONSUMER_REGISTERS[] = {[2] = 240, [3] = 160};
-  WgmmaAttention w = {.a = *kernel, .parts = attention_parts(&kernel->desc->rule)};
+  WgmmaAttention w = {.a = *kernel, .is_float32 = kernel->value.type == DT_F32};
+  w.parts = w.is_float32 && gen->plan->precision == PRECISION_FP32 ? 2 : 1;
+  w.a.value_dim = w.a.value.columns; // wgmma takes any multiple of 8
+  w.a.is_bound_by_softmax = true;
   wgmma_attention_configure(&w);
-  int registers = CONSUMER_REGISTERS[w.consumers];
-  const char *name =
-      arena_printf(gen->arena, "attention_wgmma%s_%dx%d%s", w.parts > 1 ? "_fp32" : "", w.a.block_m, w.a.block_n,
-                   w.kv_splits > 1    ? arena_printf(gen->arena, "_split%d", w.kv_splits)
-                   : w.key_shares > 1 ? arena_printf(gen->arena, "_shares%d", w.key_shares)
-                                      : "");
+  w.splitting_warps = producer_warps(&w) - 1;
+  int registers = CONSUMER_REGISTERS[w.is_float32][w.consumers];
   KirBuilder *k = w.k =
-      attention_begin(&w.a, name, w.consumers * WARPGROUP_THREADS + (registers ? WARPGROUP_THREADS : WARP_SIZE), PAIR);
+      attention_begin(&w.a, kernel_name(&w), w.consumers * WARPGROUP_THREADS + producer_warps(&w) * WARP_SIZE, PAIR);
   gen_grid(gen, w.thread_blocks, dim_const(1), dim_const(1));
   w.tile = warp_tile_declare(&w.a, 2, w.a.block_n);
-  w.kv_loads = k_variables(k, KIR_I32, 1);
   w.p = k_variables(k, KIR_I32, w.parts * w.a.block_n / QUAD);
-  w.pv = w.parts == MAX_SPLIT_PARTS ? k_variables(k, KIR_F32, w.a.value_dim / 2) : w.tile.o;
+  w.pv = w.is_float32 ? k_variables(k, KIR_F32, w.a.value_dim / 2) : w.tile.o;
+  w.pv_units = k_variables(k, KIR_F32, 2);
   w.takes_full_softmax = k_variables(k, KIR_BOOL, 1);
   wgmma_attention_create_pipelines(&w);
   w.consumer = roles_begin_producer(k, w.consumers, registers);
