@@ -365,7 +365,7 @@ static void main_loop(DecodingAttention *d) {
   load_block(d, k_plus(k, iteration, d->stages));
   k_end(k);
   await_copies(d, 0);
-  if (uses_fma(d)) decoding_fma_finish(&d->tile);
+  if (uses_fma(d)) decoding_fma_finish(&d->tile, stage_of(d, k_int(k, 0)));
 }
 
 // ---- Merging

@@ -90,8 +90,38 @@ void decoding_fma_multiply_pv(const WarpTile *tile, Val values, const Val *resca
   }
 }
 
-void decoding_fma_finish(const WarpTile *tile) {
+// Across small subgroups each shuffle would take two barriers. Where there are slices, a thread has one row of O.
+static void add_slices_in_stage(const WarpTile *tile, Val stage) {
+  enum { FLOATS = VECTOR_BYTES / 4, LINE_BYTES = WARP_SIZE * VECTOR_BYTES };
   KirBuilder *k = tile->a->k;
+  int columns = tile->a->value_dim / QUAD, slice_lanes = QUAD * query_quads(tile);
+  Val own = k_add(k, stage, k_times(k, k_modulo(k, k_thread(k), WARP_SIZE), VECTOR_BYTES));
+  Val first = k_add(k, stage, k_times(k, k_modulo(k, k_thread(k), slice_lanes), VECTOR_BYTES)), values[FLOATS];
+  for (int column = 0; column < columns; column += FLOATS) {
+    for (int i = 0; i < FLOATS; i++) values[i] = k_get(k, warp_tile_o(tile, 0, column + i));
+    elements_store(k, DT_F32, k_shared_at(k_plus(k, own, (int64_t)column / FLOATS * LINE_BYTES)), FLOATS, values, 0);
+  }
+  k_do(k, KIR_SUBGROUP_BARRIER);
+  for (int column = 0; column < columns; column += FLOATS) {
+    for (int lane = 0; lane < WARP_SIZE; lane += slice_lanes) {
+      Val byte = k_plus(k, first, column / FLOATS * LINE_BYTES + lane * VECTOR_BYTES);
+      Val words = elements_load(k, DT_F32, k_shared_at(byte), FLOATS, 0);
+      for (int i = 0; i < FLOATS; i++) {
+        Val part = element_unpack(k, DT_F32, words, i);
+        values[i] = lane ? k_add(k, values[i], part) : part;
+      }
+    }
+    for (int i = 0; i < FLOATS; i++) k_set(k, warp_tile_o(tile, 0, column + i), values[i]);
+  }
+  k_do(k, KIR_SUBGROUP_BARRIER);
+}
+
+void decoding_fma_finish(const WarpTile *tile, Val stage) {
+  KirBuilder *k = tile->a->k;
+  if (tile->a->gen->target->subgroup_size < WARP_SIZE && query_quads(tile) < QUADS) {
+    add_slices_in_stage(tile, stage);
+    return;
+  }
   for (int row = 0; row < tile->rows; row++)
     for (int column = 0; column < tile->a->value_dim / QUAD; column++)
       k_set(k, warp_tile_o(tile, row, column), sum_of_slices(tile, k_get(k, warp_tile_o(tile, row, column))));

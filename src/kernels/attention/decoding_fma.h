@@ -10,6 +10,6 @@
 // `queries`, `keys` and `values` are the shared bytes at which 16 rows start.
 void decoding_fma_multiply_qk(const WarpTile *tile, Val queries, Val keys);
 void decoding_fma_multiply_pv(const WarpTile *tile, Val values, const Val *rescales); // O = O * rescale + P V
-void decoding_fma_finish(const WarpTile *tile);
+void decoding_fma_finish(const WarpTile *tile, Val stage);
 
 #endif
