@@ -83,6 +83,14 @@ static Node *scale_weights(const Node *gemm, Node *scale) {
   return g_mul(weights, g_view(scale, weights->shape, SHAPE(graph_axis(gemm->graph, 0))));
 }
 
+// On the CPU, scaled halves would take twice the memory. Beside a long sum, scaling its result costs next to nothing.
+static bool keeps_halves(const PassTarget *pass, const Node *gemm) {
+  enum { LONG_SUM = 256 };
+  const Node *weights = gemm->inputs[1];
+  return pass->target->is_cpu && dtype_is_half(weights->exact_type) &&
+         dim_hint(axes_length(weights, summed_axes(gemm, 1))) >= LONG_SUM;
+}
+
 // The chain runs from the last node back to the GEMM's user.
 static Node *fold_chain(const GraphUses *uses, const Node *gemm, const Node *const *chain, int length) {
   Graph *graph = gemm->graph;
@@ -103,7 +111,8 @@ static Node *fold_chain(const GraphUses *uses, const Node *gemm, const Node *con
     if (axis < 0) return NULL;
   }
   // A second copy of the weights is too much to pay for one factor, or for weights that others need as they are.
-  bool is_worth_a_copy = affine.scale->prim != PRIM_LITERAL && user_count(uses, gemm->inputs[1]) == 1;
+  bool is_worth_a_copy =
+      affine.scale->prim != PRIM_LITERAL && user_count(uses, gemm->inputs[1]) == 1 && !keeps_halves(pass, gemm);
   bool is_scaled = !node_is_number(affine.scale, 1);
   if (is_scaled && !(is_worth_a_copy && can_change_weights(pass, gemm))) return NULL;
   // A lone bias is only moved, so its values need not be read.

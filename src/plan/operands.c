@@ -27,9 +27,20 @@ static bool is_direct(const Planner *planner, const Node *gemm) {
                         target_operand_type(&plan->target, plan->precision, gemm_input_type(gemm)));
 }
 
+// For few queries, a float32 copy of the keys and values would cost a CPU more than attention does, and that of a cache
+// would cover its unused rows too.
+static bool reads_halves_on_cpu(const Planner *planner, const Node *attention, int input) {
+  enum { FEW_QUERIES = 16 };
+  const Node *operand = attention->inputs[input];
+  return planner->plan->target.is_cpu && input != ATTENTION_INPUT_Q && dtype_is_half(operand->exact_type) &&
+         dim_proves_le(node_dim(operand, -1), dim_const(LONGEST_WIDENED_HEAD)) &&
+         (planner->graph->appendable.count || dim_hint(node_dim(attention, 2)) <= FEW_QUERIES);
+}
+
 static DType operand_type(const Planner *planner, const Node *gemm, int input) {
   if (input == 1 && is_direct(planner, gemm)) return DT_F32;
   if (is_integer_gemm(gemm) || is_float8_gemm(gemm)) return gemm->inputs[input]->type;
+  if (gemm->prim == PRIM_ATTENTION && reads_halves_on_cpu(planner, gemm, input)) return gemm->inputs[input]->exact_type;
   if (gemm->prim == PRIM_ATTENTION)
     return target_operand_type(&planner->plan->target, planner->plan->precision, gemm->inputs[input]->type);
   return gemm_operand_type(gemm, &planner->plan->target, planner->plan->precision);

@@ -8,4 +8,6 @@
 // multiple of it, and both operands are contiguous along K, with offsets and strides that are multiples of it too.
 static inline int word_length(DType operand) { return dtype_size(operand) < 4 ? 4 / dtype_size(operand) : 1; }
 
+enum { LONGEST_WIDENED_HEAD = 1024 }; // attention widens keys and values that are halves, a block at a time
+
 #endif

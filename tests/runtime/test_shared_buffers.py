@@ -113,7 +113,7 @@ def check_all(provider, **options):
     ]
     empty = np.zeros((2, 1, 8, 16), np.float32)
     assert len(check(GROUPED % "", {"a": empty, "b": empty}, feeds).report("plan")["segments"]) == 1
-    # The CPU's attention reads a float32 copy of these caches, which must have the new rows.
+    # Whether attention reads these caches or a copy of them, it must see the new rows.
     halves = [{name: x if name == "last" else x.astype(np.float16) for name, x in feed.items()} for feed in feeds]
     check(GROUPED.replace("float[", "float16[") % "", dict.fromkeys("ab", empty.astype(np.float16)), halves)
     window = ", local_window_size=3, sliding_window_cache=1"

@@ -88,7 +88,8 @@ static void expect_same_sums(Rig *rig, Node *product) {
 // Each row of the table of microkernels, with weights and with a B from data. Negative numbers wrap around in uint8.
 static void check_operand_types(Rig *rig) {
   static const DType TYPES[][2] = {{DT_U8, DT_I8}, {DT_BF16, DT_BF16}, {DT_F16, DT_F16}, {DT_F64, DT_F64}};
-  static const int64_t CASES[][3] = {{1, 1100, 70}, {3, 300, 20}, {37, 72, 17}, {150, 8, 33}, {7, 600, 140}};
+  static const int64_t CASES[][3] = {{1, 1100, 70}, {3, 300, 20},  {37, 72, 17},
+                                     {150, 8, 33},  {7, 600, 140}, {11, 300, 9}};
   for (int i = 0; i < COUNT_OF(TYPES) * COUNT_OF(CASES); i++) {
     const DType *types = TYPES[i / COUNT_OF(CASES)];
     const int64_t *sizes = CASES[i % COUNT_OF(CASES)];
@@ -124,6 +125,7 @@ static void check_extension(Rig *rig) {
 
 // Bytes whose distances from the centre add up to about the most that a run may have, with some at either end.
 static uint8_t byte_near_limit(Rig *rig, ShortRuns runs, int row) {
+  if (runs.method != BYTES_IN_RUNS) return row % 3 ? (uint8_t)rig_random(rig) : UINT8_MAX;
   int distance = (runs.center ? 128 : 256) / (2 * runs.length), sign = runs.center && row % 2 ? -1 : 1;
   if (row % 5 == 4 && rig_random(rig) % 16 == 0) return rig_random(rig) % 2 ? UINT8_MAX : 0;
   distance += row % 3 ? (int)(rig_random(rig) % 3) - 1 : 0;
@@ -142,7 +144,7 @@ static void expect_exact_runs(Rig *rig, ShortRuns runs, MicrokernelArgs args) {
   for (int i = 0; i < 4 * length * panel; i++)
     b[i] = (int8_t)(i / 4 % 4 == 0 ? INT8_MIN : i / 4 % 4 == 1 ? INT8_MAX : (int)(rig_random(rig) % 256) - 128);
   int32_t *c = NEW(rig->arena, int32_t, args.rows * panel);
-  ShortRows split = {runs, NEW(rig->arena, float, args.rows *SPLIT_PITCH), NEW(rig->arena, int32_t, args.rows),
+  ShortRows split = {runs, NEW(rig->arena, float, 2 * args.rows * SPLIT_PITCH), NEW(rig->arena, int32_t, args.rows),
                      .outliers = NEW(rig->arena, OutlierWord, MOST_OUTLIERS)};
   args.a = pointers, args.b = (const LooseFloat *)b, args.c = (float *)c, args.short_rows = &split;
   args.b_stride = args.c_stride = panel;
@@ -160,14 +162,15 @@ static void expect_exact_runs(Rig *rig, ShortRuns runs, MicrokernelArgs args) {
 static void check_short_sums(Rig *rig) {
   static const int CENTERS[] = {0, 20, 128, 250},
                    CASES[][4] = {{13, 64, 1, 43}, {8, 7, 3, 8}, {5, 41, 1, 256}, {17, 30, 1, 3}};
-  for (int length = 1; rig->simd->split_rows && length <= 8; length *= 2) {
-    for (int i = 0; i < COUNT_OF(CENTERS) * COUNT_OF(CASES); i++) {
-      const int *sizes = CASES[i % COUNT_OF(CASES)];
-      expect_exact_runs(
-          rig, (ShortRuns){length, CENTERS[i / COUNT_OF(CASES)]},
-          (MicrokernelArgs){
-              .rows = sizes[0], .columns = MIN(sizes[1], rig->simd->panel), .taps = sizes[2], .k_size = sizes[3]});
-    }
+  for (int i = 0; rig->simd->split_rows && i < COUNT_OF(CASES); i++) {
+    const int *sizes = CASES[i];
+    MicrokernelArgs args = {
+        .rows = sizes[0], .columns = MIN(sizes[1], rig->simd->panel), .taps = sizes[2], .k_size = sizes[3]};
+    expect_exact_runs(rig, (ShortRuns){.method = BYTES_AS_NIBBLES}, args);
+    expect_exact_runs(rig, (ShortRuns){.method = BYTES_CROSSED}, args);
+    for (int length = 1; length <= 8; length *= 2)
+      for (int j = 0; j < COUNT_OF(CENTERS); j++)
+        expect_exact_runs(rig, (ShortRuns){BYTES_IN_RUNS, length, CENTERS[j]}, args);
   }
 }
 
@@ -190,6 +193,24 @@ static void check_attention(Rig *rig) {
         g_attention(q, k, v, bias,
                     (AttentionRule){.scale = 0.3, .causal = i / 2 % 2, .causal_offset = dim_const(sizes[4])}),
         2e-6);
+  }
+}
+
+// Keys and values that are halves are read in place, whether or not their rows are adjacent.
+static void check_attention_on_halves(Rig *rig) {
+  static const int64_t CASES[][4] = {{1, 300, 64, 64}, {3, 70, 5, 520}, {16, 130, 200, 24}};
+  for (int i = 0; i < 2 * COUNT_OF(CASES); i++) {
+    const int64_t *sizes = CASES[i / 2];
+    Node *operands[2], *q = rig_tensor(rig, DT_F32, SIZES(1, 2, sizes[0], sizes[2]), 1. / 16, false);
+    for (int j = 0; j < 2; j++) {
+      Shape shape = i % 2 ? SIZES(1, sizes[1], 2, sizes[2 + j]) : SIZES(1, 2, sizes[1], sizes[2 + j]);
+      Node *halves = rig_tensor(rig, i % 2 ? DT_BF16 : DT_F16, shape, 0.25, false);
+      operands[j] = g_cast(i % 2 ? g_move_axis(halves, 1, 2) : halves, DT_F32);
+    }
+    Node *attention = g_attention(q, operands[0], operands[1], NULL, (AttentionRule){.scale = 0.3});
+    expect_as_decomposed(rig, attention, 2e-6);
+    rig->graph->outputs.items[0] = attention;
+    EXPECT(plan_create(rig->graph, &rig->device->target, PRECISION_FP32, true, (KernelOptions){0})->steps.count == 1);
   }
 }
 
@@ -217,7 +238,9 @@ static void operand_types_are_exact(Arena *arena) {
 
 static void short_sums_never_saturate(Arena *arena) { on_every_instruction_set(arena, check_short_sums); }
 static void attention_matches_softmax(Arena *arena) { on_every_instruction_set(arena, check_attention); }
+static void attention_reads_halves(Arena *arena) { on_every_instruction_set(arena, check_attention_on_halves); }
 static void threads_change_no_bit(Arena *arena) { on_every_instruction_set(arena, check_thread_counts); }
 
 UNIT_MAIN(TEST(matmuls_are_exact), TEST(convs_are_exact), TEST(paired_convs_are_exact), TEST(operand_types_are_exact),
-          TEST(short_sums_never_saturate), TEST(attention_matches_softmax), TEST(threads_change_no_bit))
+          TEST(short_sums_never_saturate), TEST(attention_matches_softmax), TEST(attention_reads_halves),
+          TEST(threads_change_no_bit))

@@ -7,8 +7,14 @@
 
 #include "device/cpu/evaluator.h"
 #include "device/cpu/gemm/gemm.h"
+#include "target/word_dot.h"
 
-enum { BLOCK_QUERIES = 24 * MICRO_ROWS, BLOCK_KEYS = 256, BLOCK_VALUES = 512 };
+enum {
+  BLOCK_QUERIES = 24 * MICRO_ROWS,
+  BLOCK_KEYS = 256,
+  BLOCK_VALUES = 512,
+  WIDENED_ELEMENTS = 16 * LONGEST_WIDENED_HEAD
+};
 
 // The outputs are tiled alike, since the columns of V share the axis of the keys.
 static const Tiling SCORE_TILING = {.x_axis = ATTENTION_AXIS_KEY, .y_axis = ATTENTION_AXIS_QUERY};
@@ -23,6 +29,7 @@ typedef struct AttentionScratch {
   float row_max[BLOCK_QUERIES], row_sum[BLOCK_QUERIES];
   float inputs[BLOCK_QUERIES * BIAS_RANGE_COLUMNS]; // of an optional input, for each row
   KeySpan visible[BLOCK_QUERIES];
+  float widened[WIDENED_ELEMENTS]; // a block of keys or values
   Workspace workspace;
 } AttentionScratch;
 
@@ -33,6 +40,7 @@ typedef struct AttentionJob {
   const CpuRun *run;
   int64_t extents[ATTENTION_AXES], tile_sizes[ATTENTION_AXES];
   int64_t keys, head_dim, causal_offset, window_offset;
+  int block_keys;
 } AttentionJob;
 
 typedef struct AttentionTask {
@@ -56,6 +64,18 @@ static KeySpan visible_scores(const AttentionTask *task, const GemmBlock *scores
 static const LooseFloat *head_matrix(const AttentionTask *task, const Matrix *operand) {
   const AttentionJob *job = task->job;
   return matrix_start(job->run, &job->kernel->step->body, task->origin, operand->buffer, operand->offset);
+}
+
+// A block of keys or values in float32, with a row for each key.
+static GemmB key_rows(const AttentionTask *task, const Matrix *operand, int64_t first_key, int keys, int64_t width) {
+  DType type = operand->buffer->type;
+  int64_t stride = run_size(task->job->run, operand->row_stride);
+  const LooseFloat *first = elements_after(head_matrix(task, operand), first_key * stride, dtype_size(type));
+  if (type == DT_F32) return (GemmB){first, stride, 1, keys, .panel = 0};
+  CpuTile tile = stride == width ? tile_of_floats(task->scratch->widened, 0, 1, keys * (int)width)
+                                 : tile_of_floats(task->scratch->widened, (ptrdiff_t)width, keys, (int)width);
+  task->simd->widen[type](&tile, &(TileOperand){(const char *)first, (ptrdiff_t)stride * 2, true});
+  return (GemmB){task->scratch->widened, width, 1, keys, .panel = 0};
 }
 
 static CpuTile tile_of_block(const GemmBlock *block) {
@@ -124,15 +144,16 @@ static GemmBlock compute_scores(AttentionTask *task, int64_t first_key, int keys
   const AttentionJob *job = task->job;
   const AttentionDesc *desc = job->desc;
   GemmA q = {head_matrix(task, &desc->q), run_size(job->run, desc->q.row_stride), job->head_dim, NULL};
-  GemmB k = {head_matrix(task, &desc->k), 1, run_size(job->run, desc->k.row_stride), job->head_dim, .panel = 0};
+  GemmB rows = key_rows(task, &desc->k, first_key, keys, job->head_dim),
+        k = {rows.data, 1, rows.row_stride, job->head_dim, .panel = 0};
   GemmBlock scores = {.first_row = task->origin[ATTENTION_AXIS_QUERY],
-                      .first_column = first_key,
                       .rows = task->output.rows,
                       .columns = keys,
                       .result = task->scratch->scores,
                       .stride = (ptrdiff_t)round_up(keys, task->simd->lanes),
                       .is_skinny = gemm_is_skinny(job->extents[ATTENTION_AXIS_QUERY], job->keys)};
   multiply_block(task->simd, &task->scratch->workspace, &q, &k, &scores);
+  scores.first_column = first_key;
   const TileProgram *bias = job->kernel->attention_inputs[ATTENTION_INPUT_BIAS];
   bool is_biased = bias && (first_key < task->unbiased.start || first_key + keys > task->unbiased.end);
   task->scale = (float)desc->rule.scale;
@@ -172,10 +193,9 @@ static void softmax_block(const AttentionTask *task, const GemmBlock *scores) {
 
 // O += P V
 static void multiply_pv(AttentionTask *task, const GemmBlock *block) {
-  const Matrix *operand = &task->job->desc->v;
-  int64_t stride = run_size(task->job->run, operand->row_stride);
+  const AttentionJob *job = task->job;
   GemmA p = {block->result, block->stride, block->columns, NULL};
-  GemmB v = {head_matrix(task, operand) + block->first_column * stride, stride, 1, block->columns, .panel = 0};
+  GemmB v = key_rows(task, &job->desc->v, block->first_column, block->columns, job->extents[ATTENTION_AXIS_VALUE]);
   multiply_block(task->simd, &task->scratch->workspace, &p, &v, &task->output);
   task->output.accumulate = true;
 }
@@ -202,8 +222,8 @@ static void run_key_loop(AttentionTask *task) {
   find_keys(task);
   int64_t end = task->visited.end;
   if (end <= task->visited.start) memset(scratch->outputs, 0, (size_t)(rows * task->output.stride) * sizeof(float));
-  for (int64_t first_key = task->visited.start; first_key < end; first_key += BLOCK_KEYS) {
-    GemmBlock scores = compute_scores(task, first_key, (int)MIN(BLOCK_KEYS, end - first_key));
+  for (int64_t first_key = task->visited.start; first_key < end; first_key += task->job->block_keys) {
+    GemmBlock scores = compute_scores(task, first_key, (int)MIN(task->job->block_keys, end - first_key));
     softmax_block(task, &scores);
     multiply_pv(task, &scores);
   }
@@ -242,7 +262,12 @@ static void run_attention(const CpuKernel *kernel, const CpuRun *run) {
       .keys = run_size(run, desc->keys),
       .head_dim = run_size(run, desc->head_dim),
       .causal_offset = run_size(run, desc->rule.causal_offset),
-      .window_offset = run_size(run, desc->rule.window_offset)};
+      .window_offset = run_size(run, desc->rule.window_offset),
+      .block_keys = BLOCK_KEYS};
+  // Few queries do so little with a widened block that it should stay in the first cache.
+  int64_t widest = MAX(dtype_is_half(desc->k.buffer->type) * job.head_dim,
+                       dtype_is_half(desc->v.buffer->type) * job.extents[ATTENTION_AXIS_VALUE]);
+  while (job.block_keys * widest > WIDENED_ELEMENTS / (queries <= MICRO_ROWS ? 4 : 1)) job.block_keys /= 2;
   for (int axis = 0; axis < ATTENTION_AXES; axis++) tiles *= ceil_div(job.extents[axis], job.tile_sizes[axis]);
   pool_run(run->pool, tiles, run_tile, &job);
 }

@@ -216,7 +216,7 @@ bool multiply_block(const Simd *simd, Workspace *workspace, const GemmA *a, cons
       bool is_last = tap + args.taps == taps && channel + args.k_size == a->k_size;
       point_at_rows(workspace, a, block, tap, args.taps, channel);
       if (takes_tiles) pack_rows(simd, workspace, &args);
-      args.short_rows = split.runs.length && simd->split_rows(&split, &args) ? &split : NULL;
+      args.short_rows = split.runs.method && simd->split_rows(&split, &args) ? &split : NULL;
       for (int column = 0; column < block->columns; column += simd->panel) {
         args.columns = MIN(simd->panel, block->columns - column);
         args.c = block->result + column;

@@ -70,8 +70,8 @@ typedef struct Workspace {
     QuantGemvRow row;
   };
   const LooseFloat *pointers[BLOCK_TAPS * BLOCK_ROWS];
-  float edges[BLOCK_K * BLOCK_ROWS];    // taps that lie partly outside the image
-  float rows[SPLIT_PITCH * BLOCK_ROWS]; // of A, for tile registers, as ByteRows or as ShortRows
+  float edges[BLOCK_K * BLOCK_ROWS];        // taps that lie partly outside the image
+  float rows[2 * SPLIT_PITCH * BLOCK_ROWS]; // of A, for tile registers, as ByteRows or as ShortRows
   int32_t corrections[BLOCK_ROWS];
   OutlierWord outliers[MOST_OUTLIERS];
 } Workspace;

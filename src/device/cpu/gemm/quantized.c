@@ -4,6 +4,8 @@
 
 #include "device/cpu/gemm/gemm.h"
 
+enum { FEW_ROWS = 12 }; // with more, it pays to widen a panel of halves once
+
 QuantPanel quant_panel(const GemmB *b, int64_t column) {
   QuantPanel panel = b->quant;
   panel.words += column * b->column_stride;
@@ -69,12 +71,11 @@ static void multiply_as_bytes(const Simd *simd, Workspace *workspace, const Gemm
 // The rows take turns on a part of a panel that stays in the cache.
 static void multiply_halves(const Simd *simd, const GemmA *a, const GemmB *b, const GemmBlock *block) {
   for (int column = 0; column < block->columns; column += simd->panel) {
-    float totals[SKINNY][WIDEST_PANEL] = {0};
+    float totals[FEW_ROWS][WIDEST_PANEL] = {0};
     const char *panel = (const char *)b->data + (block->first_column + column) * b->k_size * 2;
     for (int64_t k = 0; k < b->k_size; k += BLOCK_K)
-      for (int i = 0; i < block->rows; i++)
-        simd->half_gemv(totals[i], a->data + i * a->stride + k, panel + k * simd->panel * 2,
-                        MIN(BLOCK_K, b->k_size - k), b->half);
+      simd->half_gemv(totals[0], a->data + k, (ptrdiff_t)a->stride, block->rows, panel + k * simd->panel * 2,
+                      MIN(BLOCK_K, b->k_size - k), b->half);
     for (int i = 0; i < block->rows; i++)
       memcpy(block->result + i * block->stride + column, totals[i],
              (size_t)MIN(simd->panel, block->stride - column) * sizeof(float));
@@ -94,7 +95,7 @@ static void mend_rows(const Simd *simd, Workspace *workspace, const GemmA *a, Ge
 bool multiply_quantized(const Simd *simd, Workspace *workspace, const GemmA *a, const GemmB *b,
                         const GemmBlock *block) {
   if (b->half) {
-    bool is_gemv = !a->window && block->first_row == 0 && block->rows <= SKINNY;
+    bool is_gemv = !a->window && block->first_row == 0 && block->rows <= (simd->lanes < 8 ? SKINNY : FEW_ROWS);
     if (is_gemv) multiply_halves(simd, a, b, block);
     return is_gemv;
   }

@@ -260,7 +260,26 @@ RESIZE_KERNEL(widen_u8, 1, 4, x[0])
 RESIZE_KERNEL(widen_i8, 1, 4, signed_byte(x[0]))
 RESIZE_KERNEL(widen_u16, 2, 4, x[0])
 RESIZE_KERNEL(widen_i16, 2, 4, (Ints)(x[0] << 16) >> 16)
+#ifdef FLOATS_FROM_F16
+RESIZE_KERNEL(widen_f16_lanes, 2, 4, floats_from_f16(x[0]))
+
+// One instruction does this from memory, where a LaneFunction would first spread the halves over the lanes.
+KERNEL void widen_f16(const CpuTile *result, const TileOperand *operands) {
+  CpuTile to = *result;
+  TileOperand from = operands[0];
+  if (!from.wide || to.columns < LANES) {
+    widen_f16_lanes(result, operands);
+    return;
+  }
+  for (ptrdiff_t last = to.columns - LANES; to.rows > 0; to.rows--, to.data += to.pitch, from.data += from.pitch) {
+    _Pragma("GCC unroll 2") for (ptrdiff_t at = 0; at < last; at += LANES)
+        store(to.data + 4 * at, load_halves(from.data + 2 * at, DT_F16));
+    store(to.data + 4 * last, load_halves(from.data + 2 * last, DT_F16));
+  }
+}
+#else
 RESIZE_KERNEL(widen_f16, 2, 4, floats_from_f16(x[0]))
+#endif
 RESIZE_KERNEL(widen_bf16, 2, 4, x[0] << 16)
 RESIZE_KERNEL(narrow_8, 4, 1, x[0])
 RESIZE_KERNEL(narrow_16, 4, 2, x[0])

@@ -165,6 +165,15 @@ VECTOR Floats floats_from_f16(Bits half) {
 #endif
 }
 
+VECTOR_LOOP Floats load_halves(const void *from, DType type) {
+#ifdef FLOATS_FROM_F16
+  Shorts halves;
+  if (type == DT_F16) return memcpy(&halves, from, sizeof halves), FLOATS_FROM_F16(halves);
+#endif
+  Bits bits = (Bits)load_sized(from, 2);
+  return type == DT_BF16 ? (Floats)(bits << 16) : floats_from_f16(bits);
+}
+
 VECTOR Bits f16_from_floats(Floats x) {
 #ifdef F16_FROM_FLOATS
   return (Bits)F16_FROM_FLOATS(choose(is_nan(x), with_sign_of(x, splat(NAN)), x));

@@ -7,7 +7,7 @@
 #include "device/cpu/simd/math.h"
 #include "device/cpu/simd/move.h"
 
-enum { WORDS_AHEAD = 8 };
+enum { WORDS_AHEAD = 8, HALF_GEMV_ROWS = 4 };
 
 VECTOR Floats block_zero_points(const QuantPanel *b, int64_t block, ptrdiff_t vector) {
   return b->zero_points ? load(b->zero_points + block * PANEL + vector * LANES) : splat(b->zero);
@@ -92,25 +92,42 @@ KERNEL void quant_gemv(float *result, const QuantGemvRow *row, const QuantPanel 
     quant_gemv_bits(result, row, b, 8, DT_NONE);
 }
 
-VECTOR_LOOP void half_gemv_of(float *result, const LooseFloat *row, const char *halves, int64_t k_size, bool is_bf16) {
+VECTOR_LOOP void half_gemv_of(float *results, const LooseFloat *a, ptrdiff_t stride, int rows, const char *halves,
+                              int64_t k_size, DType type) {
   enum { BYTES_AHEAD = 2048 };
-  Floats acc[PANEL_VECTORS];
-  UNROLL for (int j = 0; j < PANEL_VECTORS; j++) acc[j] = splat(0);
+  Floats acc[HALF_GEMV_ROWS][PANEL_VECTORS];
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < PANEL_VECTORS; j++) acc[i][j] = splat(0);
   for (int64_t k = 0; k < k_size; k++, halves += (ptrdiff_t)2 * PANEL) {
     UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
       if (j * 2 * LANES % CACHE_LINE == 0) __builtin_prefetch(halves + BYTES_AHEAD + j * 2 * LANES);
-      Bits bits = (Bits)load_sized(halves + j * 2 * LANES, 2);
-      acc[j] = fused(splat(row[k]), is_bf16 ? (Floats)(bits << 16) : floats_from_f16(bits), acc[j]);
+      Floats line = load_halves(halves + j * 2 * LANES, type);
+      UNROLL for (int i = 0; i < rows; i++) acc[i][j] = fused(splat(a[i * stride + k]), line, acc[i][j]);
     }
   }
-  UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) store(result + j * LANES, load(result + j * LANES) + acc[j]);
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+    float *to = results + (ptrdiff_t)i * WIDEST_PANEL + j * LANES;
+    store(to, load(to) + acc[i][j]);
+  }
 }
 
-KERNEL void half_gemv(float *result, const LooseFloat *row, const char *halves, int64_t k_size, DType type) {
+VECTOR_LOOP void half_gemv_by_rows(float *results, const LooseFloat *a, ptrdiff_t stride, int rows, const char *halves,
+                                   int64_t k_size, DType type) {
+  ptrdiff_t i = 0;
+#ifndef SMALL_CODE
+  for (; i + HALF_GEMV_ROWS <= rows; i += HALF_GEMV_ROWS)
+    half_gemv_of(results + i * WIDEST_PANEL, a + i * stride, stride, HALF_GEMV_ROWS, halves, k_size, type);
+  for (; i + 2 <= rows; i += 2)
+    half_gemv_of(results + i * WIDEST_PANEL, a + i * stride, stride, 2, halves, k_size, type);
+#endif
+  for (; i < rows; i++) half_gemv_of(results + i * WIDEST_PANEL, a + i * stride, stride, 1, halves, k_size, type);
+}
+
+KERNEL void half_gemv(float *results, const LooseFloat *a, ptrdiff_t stride, int rows, const char *halves,
+                      int64_t k_size, DType type) {
   if (type == DT_BF16)
-    half_gemv_of(result, row, halves, k_size, true);
+    half_gemv_by_rows(results, a, stride, rows, halves, k_size, DT_BF16);
   else
-    half_gemv_of(result, row, halves, k_size, false);
+    half_gemv_by_rows(results, a, stride, rows, halves, k_size, DT_F16);
 }
 
 #if LANES >= 8 || defined(__aarch64__)

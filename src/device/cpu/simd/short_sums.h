@@ -9,7 +9,7 @@
 #ifndef TERCEL_DEVICE_CPU_SIMD_SHORT_SUMS_H
 #define TERCEL_DEVICE_CPU_SIMD_SHORT_SUMS_H
 
-#include "device/cpu/simd/gemm.h"
+#include "device/cpu/simd/inner_products.h"
 
 #ifdef BYTE_PAIR_PRODUCTS
 enum { RUN_LENGTHS = 4 }; // of 1, 2, 4 and 8 words
@@ -20,8 +20,6 @@ VECTOR Ints add_halves(Ints sums, SignedPairs x) { return add_pair_products(sums
 VECTOR Ints add_signed_quads(Ints sums, Ints x) {
   return add_halves(sums, (SignedPairs)BYTE_PAIR_PRODUCTS(each_byte(1), x));
 }
-VECTOR Floats plus_integers(Floats a, Floats b) { return (Floats)((Ints)a + (Ints)b); }
-VECTOR int32_t lane_total(Ints x) { return ((Ints)splat(fold_lanes((Floats)x, plus_integers)))[0]; }
 
 // How far the bytes that meet in each int16 lie above the centre in all, and how far below it.
 typedef struct Excursions {
@@ -53,14 +51,16 @@ VECTOR Ints load_words(const LooseFloat *from, int count, int filler) {
 // The costs are cycles for one word of A and two vectors of columns.
 KERNEL ShortRuns choose_runs(const RunSamples *samples) {
   enum { LEAST_CENTER = 16 };
-  static const float RUNS[RUN_LENGTHS] = {2.05F, 1.6F, 1.35F, 1.2F}, WIDENED = 2.85F, OUTLIER = 6, LISTING = 25;
-  static const float SPLITTING = 0.3F, SHIFTING = 3;
+  static const float RUNS[RUN_LENGTHS] = {2, 1.55F, 1.38F, 1.3F}, NIBBLES = 2.8F, OUTLIER = 6, LISTING = 25;
+  static const float SPLITTING = 0.3F, SHIFTING = 2.5F, CROSSING = 2.3F;
   int count = samples->count, words = samples->words;
   Ints totals = {0};
   for (int i = 0; i < count; i++) totals = add_halves(totals, pair_sums(load_words(samples->at[i], words, 0)));
   int mean = lane_total(totals) / (4 * count * words);
-  float column_pairs = (float)ceil_div(samples->columns, 2 * LANES), least = WIDENED;
-  ShortRuns best = {0};
+  float crossing = CROSSING + 3 * SHIFTING / (float)samples->rows;
+  ShortRuns best = {.method = crossing < NIBBLES ? BYTES_CROSSED : BYTES_AS_NIBBLES};
+  float column_pairs = (float)ceil_div(samples->columns, 2 * LANES),
+        least = MIN(crossing, NIBBLES) + SPLITTING / column_pairs;
   for (int center = 0, tries = mean < LEAST_CENTER ? 1 : 2; tries--; center = mean) {
     Ints outliers[RUN_LENGTHS] = {0};
     for (int i = 0; i < count; i++) {
@@ -75,7 +75,7 @@ KERNEL ShortRuns choose_runs(const RunSamples *samples) {
       float share = (float)(lane_total(outliers[j] & first_lanes(words)) + (1 << j)) / (float)(count * words);
       float cost = RUNS[j] + share * (OUTLIER + LISTING / column_pairs / (float)(1 << j)) +
                    SPLITTING * (center ? 2 : 1) / column_pairs + (center ? SHIFTING / (float)samples->rows : 0);
-      if (cost < least) least = cost, best = (ShortRuns){1 << j, center};
+      if (cost < least) least = cost, best = (ShortRuns){BYTES_IN_RUNS, 1 << j, center};
     }
   }
   return best;
@@ -122,12 +122,16 @@ VECTOR_LOOP bool split_rows_by(ShortRows *to, MicrokernelArgs args, ShortRuns ru
 }
 
 VECTOR_LOOP bool split_rows_around(ShortRows *to, const MicrokernelArgs *args, int center) {
-  if (to->runs.length == 1) return split_rows_by(to, *args, (ShortRuns){1, center});
-  if (to->runs.length == 2) return split_rows_by(to, *args, (ShortRuns){2, center});
-  return split_rows_by(to, *args, (ShortRuns){MAX(to->runs.length, 4), center});
+  if (to->runs.length == 1) return split_rows_by(to, *args, (ShortRuns){BYTES_IN_RUNS, 1, center});
+  if (to->runs.length == 2) return split_rows_by(to, *args, (ShortRuns){BYTES_IN_RUNS, 2, center});
+  return split_rows_by(to, *args, (ShortRuns){BYTES_IN_RUNS, MAX(to->runs.length, 4), center});
 }
 
 KERNEL bool split_rows(ShortRows *to, const MicrokernelArgs *args) {
+  if (to->runs.method != BYTES_IN_RUNS) {
+    to->runs.method == BYTES_CROSSED ? halve_rows(to, *args, 8) : halve_rows(to, *args, 4);
+    return true;
+  }
   return to->runs.center ? split_rows_around(to, args, to->runs.center) : split_rows_around(to, args, 0);
 }
 
@@ -148,28 +152,25 @@ VECTOR Ints end_run(Ints sums, SignedPairs x) {
   static const _Alignas(CACHE_LINE)
       int64_t ONES[] = {0x1000100010001, 0x1000100010001, 0x1000100010001, 0x1000100010001,
                         0x1000100010001, 0x1000100010001, 0x1000100010001, 0x1000100010001};
-  __asm__ volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "+v"(x) : "m"(ONES));
+  __asm__ volatile("vpmaddwd (%2), %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "+v"(x) : "r"(ONES));
   return sums;
 }
 
-VECTOR Ints word_in_all_lanes(const LooseWord *word) {
-  Ints lanes;
-  __asm__ volatile("vpbroadcastd %1, %0" : "=v"(lanes) : "m"(*word));
-  return lanes;
-}
-
 typedef struct RunTile {
-  int rows, vectors, run; // at most MICRO_ROWS and 2
-  bool is_centered;
+  int rows, vectors, run;       // at most MICRO_ROWS and 2
+  bool is_centered, is_nibbles; // the latter if its two rows are the nibbles of one
 } RunTile;
 
 VECTOR_LOOP void add_run(Ints (*sums)[2], const LooseWord *a, const LooseFloat *b, RunTile tile) {
   SignedPairs shorts[MICRO_ROWS][2];
   UNROLL for (ptrdiff_t k = 0; k < tile.run; k++) {
     Ints line[2];
-    UNROLL for (ptrdiff_t j = 0; j < tile.vectors; j++) line[j] = (Ints)load(b + k * PANEL + j * LANES);
+    UNROLL for (ptrdiff_t j = 0; j < tile.vectors; j++) {
+      line[j] = (Ints)load(b + k * PANEL + j * LANES);
+      __asm__("" : "+v"(line[j])); // or GCC loads it again for each row
+    }
     UNROLL for (ptrdiff_t i = 0; i < tile.rows; i++) {
-      Ints factor = word_in_all_lanes(a + i * SPLIT_PITCH + k);
+      Ints factor = (Ints){0} + a[i * SPLIT_PITCH + k];
       UNROLL for (int j = 0; j < tile.vectors; j++) {
         SignedPairs products = tile.is_centered ? byte_pairs(line[j], factor) : byte_pairs(factor, line[j]);
         shorts[i][j] = k ? add_shorts(shorts[i][j], products) : products;
@@ -193,7 +194,11 @@ VECTOR_LOOP void multiply_runs(const MicrokernelArgs *args, const ShortRows *spl
     add_run(sums, a, b, tile);
   }
   for (; tile.run > 1 && b < end; a++, b += PANEL)
-    add_run(sums, a, b, (RunTile){tile.rows, tile.vectors, 1, tile.is_centered});
+    add_run(sums, a, b, (RunTile){tile.rows, tile.vectors, 1, .is_centered = tile.is_centered});
+  if (tile.is_nibbles) {
+    UNROLL for (int j = 0; j < tile.vectors; j++) sums[0][j] += sums[1][j] * 16;
+    tile.rows = 1, first /= 2;
+  }
   float *c = args->c + first * args->c_stride + column;
   if (args->accumulate) {
     UNROLL for (int i = 0; i < tile.rows; i++) UNROLL for (ptrdiff_t j = 0; j < tile.vectors; j++) {
@@ -211,10 +216,13 @@ VECTOR_LOOP void multiply_run_rows(MicrokernelArgs args, ShortRows split, ptrdif
   int rows = LANES == 8 && vectors > 1 && run > 1 ? MICRO_ROWS / 2 : MICRO_ROWS, first = 0;
   for (; first + rows <= args.rows; first += rows)
     multiply_runs(&args, &split, first, column, next_prefetch(&args, fetched),
-                  (RunTile){rows, vectors, run, is_centered});
-  for (; first < args.rows; first++)
+                  (RunTile){rows, vectors, run, .is_centered = is_centered});
+  for (; first + 2 <= args.rows; first += 2)
     multiply_runs(&args, &split, first, column, next_prefetch(&args, fetched),
-                  (RunTile){1, vectors, MIN(run, 2), is_centered});
+                  (RunTile){2, vectors, MIN(run, 2), .is_centered = is_centered});
+  if (first < args.rows)
+    multiply_runs(&args, &split, first, column, next_prefetch(&args, fetched),
+                  (RunTile){1, vectors, MIN(run, 2), .is_centered = is_centered});
 }
 
 VECTOR_LOOP void multiply_run_panel(const MicrokernelArgs *args, bool is_centered) {
@@ -234,16 +242,34 @@ VECTOR_LOOP void multiply_run_panel(const MicrokernelArgs *args, bool is_centere
   }
 }
 
+// No run of nibbles can overflow, and the weights need no preparing, which a few rows would not repay.
+VECTOR void multiply_as_nibbles(MicrokernelArgs args) {
+  size_t fetched = 0;
+  for (ptrdiff_t column = 0; column < args.columns; column += (ptrdiff_t)2 * LANES) {
+    for (ptrdiff_t row = 0; row < args.rows; row++) {
+      uintptr_t prefetch = next_prefetch(&args, &fetched);
+      if (args.columns - column <= LANES)
+        multiply_runs(&args, args.short_rows, 2 * row, column, prefetch, (RunTile){2, 1, 8, .is_nibbles = true});
+      else
+        multiply_runs(&args, args.short_rows, 2 * row, column, prefetch, (RunTile){2, 2, 8, .is_nibbles = true});
+    }
+  }
+}
+
 // The shifted panel ends in a row of the centre times each column's sum.
 VECTOR void multiply_centered(MicrokernelArgs args) {
   Floats shifted[BLOCK_K + 1][PANEL_VECTORS];
   Ints totals[PANEL_VECTORS] = {0};
-  for (ptrdiff_t k = 0; k < args.k_size; k++) {
-    UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
-      Ints words = (Ints)load(args.b + k * PANEL + j * LANES);
-      totals[j] = add_signed_quads(totals[j], words);
-      shifted[k][j] = (Floats)(words ^ each_byte(128));
+  for (ptrdiff_t k = 0; k < args.k_size;) {
+    SignedPairs shorts[PANEL_VECTORS] = {0}; // 128 pairs of int8 fit
+    for (ptrdiff_t end = MIN(k + 128, args.k_size); k < end; k++) {
+      UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+        Ints words = (Ints)load(args.b + k * PANEL + j * LANES);
+        shorts[j] += (SignedPairs)BYTE_PAIR_PRODUCTS(each_byte(1), words);
+        shifted[k][j] = (Floats)(words ^ each_byte(128));
+      }
     }
+    UNROLL for (int j = 0; j < PANEL_VECTORS; j++) totals[j] = add_halves(totals[j], shorts[j]);
   }
   UNROLL for (int j = 0; j < PANEL_VECTORS; j++) shifted[args.k_size][j] =
       (Floats)(totals[j] * args.short_rows->runs.center);
@@ -271,11 +297,16 @@ VECTOR void add_outliers(MicrokernelArgs args) {
 KERNEL void multiply_short_rows(const MicrokernelArgs *given) {
   MicrokernelArgs args = *given;
   args.k_size *= args.taps, args.taps = 1;
-  if (args.short_rows->runs.center)
+  ShortRuns runs = args.short_rows->runs;
+  if (runs.method == BYTES_CROSSED)
+    multiply_crossed(args);
+  else if (runs.method == BYTES_AS_NIBBLES)
+    multiply_as_nibbles(args);
+  else if (runs.center)
     multiply_centered(args);
   else
     multiply_run_panel(&args, false);
-  add_outliers(args);
+  if (runs.method == BYTES_IN_RUNS) add_outliers(args);
 }
 #endif
 

@@ -31,9 +31,13 @@ typedef struct OutlierWord {
   uint16_t row, k;
 } OutlierWord;
 
-// How bytes are summed in int16, which simd/short_sums.h explains. A length of 0 says that they are not.
+// How bytes are multiplied without VNNI: widened by `multiply`, in the runs of simd/short_sums.h, as two nibbles in
+// such runs, or as simd/inner_products.h does. The last two make two rows of each.
+typedef enum ByteMethod { BYTES_WIDENED, BYTES_IN_RUNS, BYTES_AS_NIBBLES, BYTES_CROSSED } ByteMethod;
+
 typedef struct ShortRuns {
-  int length, center;
+  ByteMethod method;
+  int length, center; // of BYTES_IN_RUNS
 } ShortRuns;
 
 // Each sample has up to a vector of words from a row of A. The rows and columns are those of a block.
@@ -287,7 +291,9 @@ typedef struct Simd {
   // Writes rows of the weights as a dense panel, up to the end of the last word. `first` starts a word.
   void (*unpack)(float *panel, const QuantPanel *b, int64_t first, int k_size);
   void (*quant_gemv)(float *result, const QuantGemvRow *row, const QuantPanel *b); // adds to a whole panel's results
-  void (*half_gemv)(float *result, const LooseFloat *row, const char *halves, int64_t k_size, DType type); // the same
+  // Adds to a whole panel's results for each row, which lie WIDEST_PANEL apart.
+  void (*half_gemv)(float *results, const LooseFloat *a, ptrdiff_t stride, int rows, const char *halves, int64_t k_size,
+                    DType type);
   // These two are NULL without an instruction that multiplies bytes. The second adds one panel's products to c.
   void (*quantize_rows)(const ByteRows *to, const LooseFloat *a, ptrdiff_t stride);
   void (*multiply_nibbles)(float *c, ptrdiff_t c_stride, int columns, const ByteRows *a, const QuantPanel *b);

@@ -52,11 +52,7 @@ KERNEL void transform_pixels(const WinogradPixels *args) {
     transform_pixels_by_lines(args, 1);
 }
 
-VECTOR_LOOP Floats load_weights(const char *from, DType half) {
-  if (!half) return load(from);
-  Bits bits = (Bits)load_sized(from, 2);
-  return half == DT_BF16 ? (Floats)(bits << 16) : floats_from_f16(bits);
-}
+VECTOR_LOOP Floats load_weights(const char *from, DType half) { return half ? load_halves(from, half) : load(from); }
 
 VECTOR_LOOP void transform_weights_of(WinogradWeights args, int taps, DType half) {
   ptrdiff_t width = (ptrdiff_t)args.vectors * LANES;
