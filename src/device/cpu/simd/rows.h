@@ -42,9 +42,12 @@ VECTOR_LOOP void fold_each_row(char *results, CpuTile rows, DType type, MapOp op
   for (int row = 0; row < rows.rows; row++, rows.data += rows.pitch, results += MAX(size, 4)) {
     Floats identity = op == MAP_ADD ? splat(0) : identity_of_row(rows.data, rows.columns, size);
     Floats total = fold_words((const LooseFloat *)rows.data, rows.columns * size / 4, identity, combine);
-    UNROLL for (int bits = 8; size == 1 && bits < 32; bits *= 2) total = combine(total, (Floats)((Bits)total >> bits));
-    UNROLL for (int lanes = LANES / 2; size == 8 && lanes > 1; lanes /= 2) total =
-        combine(total, shuffled(total, total, lane_numbers() ^ lanes));
+    if (size == 1) {
+      UNROLL for (int bits = 8; bits < 32; bits *= 2) total = combine(total, (Floats)((Bits)total >> bits));
+    } else if (size == 8) {
+      UNROLL for (int lanes = LANES / 2; lanes > 1; lanes /= 2) total =
+          combine(total, shuffled(total, total, lane_numbers() ^ lanes));
+    }
     if (size < 8) total[0] = fold_lanes(total, combine);
     if (size == 1) total = type == DT_I8 ? (Floats)signed_byte((Bits)total) : (Floats)((Bits)total & UINT8_MAX);
     uint64_t first = ((LongBits)total)[0];
