@@ -80,7 +80,8 @@ def _time_linear(sides: tuple[int, int, int], tiers: list[str]) -> bool:
     ]
     singles = [half.astype(np.float32) for half in halves]
     expected = singles[0] @ singles[1].T + singles[2]
-    passes = [*(_time(halves, expected, tier, "fp16") for tier in tiers), _time(singles, expected, "plain", "fp32")]
+    passes = [_time(halves, expected, tier, "fp16") for tier in tiers]
+    passes += [_time(singles, expected, tier, "fp32") for tier in dict.fromkeys(["plain", *tiers])]
     if find_spec("torch") and rows == depth:
         print(f"  fp32 cuBLAS: {_time_cublas(sides)}", flush=True)
     return all(passes)

@@ -44,7 +44,7 @@ static const Node *producer_of(const Node *node, int depth) {
 static bool can_reduce_blocks(const PassTarget *pass, const Node *gemm, Dim channels) {
   if (!gemm || !has_constant_weights(gemm) || !dim_same(node_dim(gemm, -1), channels)) return false;
   DType type = gemm_operand_type(gemm, pass->target, pass->precision);
-  if (!dtype_is_half(type) || !target_uses_mma(pass->target, pass->precision, type)) return false;
+  if (!target_has_half_fragments(pass->target, type)) return false;
   if (gemm->prim == PRIM_MATMUL) return gemm->shape.rank == 2;
   return gemm->conv.groups == 1 && !conv_is_direct(gemm, pass->target, type) &&
          (dim_proves_multiple(node_dim(gemm, -2), REDUCED_ROWS) ||

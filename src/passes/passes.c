@@ -44,6 +44,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   legalize(graph, target, precision, optimize);
   // No earlier pass knows that the rows of a block-scaled operand end in scales.
   if (optimize && target->has_block_scales) use_block_scaled_matmuls(graph, precision);
-  if (optimize && !target->is_cpu && !target->is_portable) start_statistics_in_blocks(graph, target, precision);
+  if (optimize && !target->is_cpu && (!target->is_portable || target->has_fragments))
+    start_statistics_in_blocks(graph, target, precision);
   if (optimize && !target->is_cpu) split_long_reductions(graph, precision);
 }

@@ -193,8 +193,8 @@ bool step_can_reduce_blocks(const Plan *plan, const Step *step) {
   const Body *body = &step->body;
   if (step->kind != STEP_MATMUL && step->kind != STEP_CONV) return false;
   DType type = step->gemm.b.buffer->type;
-  return !plan->target.is_portable && dtype_is_half(type) && target_uses_mma(&plan->target, plan->precision, type) &&
-         !step->gemm.paired_columns && !step->gemm.image.block_channels && body_is_unconditional(body) &&
+  return target_has_half_fragments(&plan->target, type) && !step->gemm.paired_columns &&
+         !step->gemm.image.block_channels && body_is_unconditional(body) &&
          dim_proves_multiple(body->axes[2].extent, WIDTH) && dim_hint(body->axes[1].extent) > MAX_GEMV_ROWS;
 }
 

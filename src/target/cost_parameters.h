@@ -166,7 +166,10 @@ typedef struct ConvDirectCosts {
 typedef struct CoopmatKhrCosts {
   // Throughput, which the groups of an SM share.
   double fma_per_ns;               // of the tensor cores
-  double shared_bytes_per_ns;      // written to and read from shared memory
+  double shared_bytes_per_ns;      // read from shared memory
+  double copy_bytes_per_ns;        // copied to it through registers, which takes the same path through L1
+  double window_row_ns;            // the address and mask of a row of a convolution's A
+  double split_row_ns;             // splitting a row of float32, for each part
   double l2_bytes_per_ns;          // loaded from L2
   double epilogue_ops_per_ns;      // operations on one element
   double epilogue_accesses_per_ns; // elements that the epilogue loads, or passes through shared memory
@@ -177,6 +180,11 @@ typedef struct CoopmatKhrCosts {
   double epilogue_op_ns;        // for each operation on each element of a thread
   double epilogue_exchange_ops; // passing an element through shared memory, counted in such operations
   // The rest.
+  double start_ns;
+  double other_registers;         // of a thread, beside its accumulators and its loads in flight
+  double partial_element_ns;      // storing a partial sum of split-K
+  double loop_code_ns;            // fetching a thread's code for one matrix product
+  double epilogue_code_ns;        // the same for one operation of the epilogue
   double split_k_ns;              // split-K through global memory
   double split_k_elements_per_ns; // of the partial tiles
 } CoopmatKhrCosts;
@@ -204,11 +212,14 @@ typedef struct FragmentLoopCosts {
   double epilogue_ops_per_ns;      // operations on one element
   double epilogue_accesses_per_ns; // elements that the epilogue loads or stores
   // Latency, which the resident groups hide from each other.
-  double iteration_ns;   // the wait for the loads and the barrier of a k-tile
-  double patch_ns;       // the same for a patch
-  double tap_ns;         // for each slab of each tap
-  double stall_share;    // of the time of the MMAs of a warp, which it spends waiting
-  double start_ns;       // filling the pipeline
+  double iteration_ns; // the wait for the loads and the barrier of a k-tile
+  double patch_ns;     // the same for a patch
+  double tap_ns;       // for each slab of each tap
+  double stall_share;  // of the time of the MMAs of a warp, which it spends waiting
+  double start_ns;     // filling the pipeline
+  double code_ns;      // fetching a thread's code for one MMA, or for one operation of the epilogue
+  double split_k_ns;
+  double split_k_elements_per_ns;
   double epilogue_op_ns; // for each operation on each element of a thread
 } FragmentLoopCosts;
 
@@ -240,6 +251,8 @@ typedef struct CostParameters {
   ConvHaloCosts conv_halo;
   ConvDirectCosts conv_direct;
   CoopmatKhrCosts coopmat_khr;
+  CoopmatKhrCosts khr_fragments;
+  CoopmatKhrCosts khr_fp32;
   CoopmatNv2Costs coopmat_nv2;
   FragmentLoopCosts fragment_loop;
   AttentionCosts attention;

@@ -88,18 +88,19 @@ def require_close(backend, folder):
 
 
 @pytest.mark.parametrize("rank", RANKS)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, "best_32"])
 @pytest.mark.parametrize("name", ROW_NORMS)
 def test_a_norm_between_gemms_has_no_kernel(tmp_path, monkeypatch, name, backend, rank):
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
     case = ROW_NORMS[name]()
     product_cases.write(tmp_path, *case)
-    assert [kernel["step"] for kernel in kernels(tmp_path, case)] == ["map", "matmul", "matmul", "matmul"]
+    target = backend if "_" in backend else "sm_90"
+    assert [kernel["step"] for kernel in kernels(tmp_path, case, target)] == ["map", "matmul", "matmul", "matmul"]
     require_close(backend, tmp_path)
 
 
 @pytest.mark.parametrize("rank", RANKS)
-@pytest.mark.parametrize("backend", [*BACKENDS, "sm_86"])
+@pytest.mark.parametrize("backend", [*BACKENDS, "sm_86", "best_32"])
 @pytest.mark.parametrize("name", GROUP_NORMS)
 def test_the_gemm_before_a_group_norm_starts_its_statistics(tmp_path, monkeypatch, name, backend, rank):
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))

@@ -75,6 +75,7 @@ def test_the_cases_reach_tensor_loads(products, name, rank, shape, monkeypatch):
     [
         *((name, r"matmul_fragments_") for name in ("linear_ragged", "linear_residual", "gated")),
         ("conv_strided", r"conv_fragments_\d"),
+        *((name, r"conv_fragments_halo_\w+_split") for name in ("ragged", "volume")),
         *((name, r"conv_fragments_halo_") for name in (*HALO_CASES, "conv_dilated")),
     ],
 )
@@ -84,7 +85,7 @@ def test_the_loops_on_fragments(products, name, kernel, tmp_path, monkeypatch, p
     if name in HALO_CASES:
         product_cases.write(case := tmp_path / name, *HALO_CASES[name]())
     session = ["--precision=fp16", shapes_option(case)]
-    for rank in range(400 if pytestconfig.getoption("--full") else 200):
+    for rank in range(600):
         monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))
         found = re.search(kernel + r"\w+", succeeded(on_backend("best_32", "inspect", case / "model.onnx", *session)))
         if found and found[0] not in seen:

@@ -4,6 +4,7 @@
 // A kernel is timed as it would run inside a model: between other kernels of one recording, with its activations in
 // L2 and its weights in device memory. The plan therefore holds a kernel that flushes L2, and four copies of the
 // operation that share their activations but not their weights. The two copies in the middle are the ones that count.
+// On Vulkan so does the first, which waits for its code, as most kernels of a model do there.
 #include "measure.h"
 
 #include <stdio.h>
@@ -79,9 +80,10 @@ static void time_programs(Arena *scratch, void *context) {
     int launches = trials.device->ops->kernels(m->programs[i], &kernels);
     double *microseconds = NEW(scratch, double, launches), sum = 0;
     trials.device->ops->profile(trial_record(trials, m->programs[i], binding), microseconds);
+    int first = trials.device->target.is_portable ? 0 : 1;
     for (int j = 0; j < launches; j++)
-      if (kernels[j].step == m->workload.steps[1] || kernels[j].step == m->workload.steps[2]) sum += microseconds[j];
-    print_sample(m->line, m->keys[i], 1000 * sum / 2);
+      for (int copy = first; copy <= 2; copy++) sum += kernels[j].step == m->workload.steps[copy] ? microseconds[j] : 0;
+    print_sample(m->line, m->keys[i], 1000 * sum / (3 - first));
   }
   fflush(stdout);
 }

@@ -1,8 +1,8 @@
 // Decides which waves of launches are linked, and which have a barrier between them.
 #include "device/vulkan/links.h"
 
-// In operations: a few milliseconds of a group at most, and a fraction of a microsecond of a large card.
-static const double MOST_GROUP_WORK = 2e8, MOST_EARLY_WORK = 1e8;
+// In operations: a few milliseconds of a group at most, and a few microseconds of a large card.
+static const double MOST_GROUP_WORK = 2e8, MOST_EARLY_WORK = 1.1e9;
 
 typedef struct Wave {
   int first, end;

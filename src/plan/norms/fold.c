@@ -84,7 +84,8 @@ static bool match_norm(Norm *norm, const Step *step) {
   if (!dim_is_const(norm->length) || norm->length.constant % NORM_BLOCK || norm->length.constant > LONGEST_ROW)
     return false;
   int64_t elements = dim_hint(norm->rows) * norm->length.constant;
-  if (elements > MOST_ELEMENTS || elements * norm->length.constant > MOST_ELEMENTS_TIMES_LENGTH) return false;
+  int most = MOST_ELEMENTS / (norm->planner->plan->target.is_portable ? 4 : 1); // whose epilogues hide less
+  if (elements > most || elements * norm->length.constant > MOST_ELEMENTS_TIMES_LENGTH) return false;
   const Expr *value = uncast(store->value);
   norm->shift = take_vector(norm, &value, MAP_ADD);
   norm->gain = take_vector(norm, &value, MAP_MUL);
@@ -321,7 +322,7 @@ static bool try_to_fold(Planner *planner, int position) {
 
 void steps_fold_norms(Planner *planner) {
   Plan *plan = planner->plan;
-  if (!planner->folds || !plan->target.has_wgmma) return;
+  if (!planner->folds || !(plan->target.has_wgmma || plan->target.has_fragments)) return;
   for (int i = 0; i < plan->steps.count; i++) {
     if (!try_to_fold(planner, i)) continue;
     plan->steps.count--;

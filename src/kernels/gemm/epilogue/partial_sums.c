@@ -81,7 +81,7 @@ static const ValVector *reduce_split_k(const PartialSums *s, const ValVector *ow
   Gen *gen = s->problem->gen;
   const TileConfig *config = &s->problem->config;
   int width = MIN(s->acc->chunk, 4), stride = s->threads * width * 4, partial_words = config->tile_m * config->tile_n;
-  gen_reserve_split_reduction(gen, gemm_tile_count(s->problem), (int64_t)config->split_k * partial_words * 4);
+  gen_reserve_split_reduction(gen, gen->launch.grid[0], (int64_t)config->split_k * partial_words * 4);
   Val start =
       k_add(k, k_times(k, k_group(k, 0), (int64_t)config->split_k * partial_words), k_times(k, k_thread(k), width));
   store_partials(s, gen_launch_word(gen, LAUNCH_SCRATCH, k_add(k, start, k_times(k, split, partial_words))), stride,

@@ -51,26 +51,23 @@ static void hold_units(CopyLoader *loader, Val first_byte, const Val *units, int
   }
 }
 
-void copy_loader_split(CopyLoader *loader) {
+void copy_loader_split(CopyLoader *loader, bool is_b) {
   KirBuilder *k = loader->problem->gen->k;
   const TileConfig *config = &loader->problem->config;
   PaddedTile tile = padded_tile_of(loader->problem, config);
-  int of_a = config->tile_m / loader->row_step, of_both = of_a + config->tile_n / loader->row_step;
-  int count = loader->copies.held.count;
+  int rows = (is_b ? config->tile_n : config->tile_m) / loader->row_step, first_row = is_b ? config->tile_m : 0;
   Val own = k_times(k, loader->first_row, (int64_t)tile.pitch * VECTOR_BYTES), units[MAX_THREAD_ROWS];
   own = k_add(k, own, k_times(k, k_over(k, loader->vector, BLOCK_VECTORS), (int64_t)tile.parts * PART_BYTES));
   own = k_add(k, own, k_times(k, k_modulo(k, loader->vector, BLOCK_VECTORS), PART_BYTES / BLOCK_VECTORS));
-  loader->copies.held.count = 0;
-  for (int i = 0; i < count; i++) {
-    HeldCopy copy = loader->copies.held.items[i];
-    int64_t stage = (int64_t)(i / of_both) * tile.vectors, row = i % of_both;
-    Val byte = k_plus(k, own, (stage + row * loader->row_step * tile.pitch) * VECTOR_BYTES);
-    if (tile.parts == 3)
-      hold_thirds(loader, byte, copy.words);
-    else if (row < of_a)
-      units[row] = hold_halves(loader, byte, copy.words);
-    else
-      loader->copies.held.items[loader->copies.held.count++] = copy;
-    if (tile.parts == 2 && row == of_a) hold_units(loader, k_int(k, (stage + tile.units) * VECTOR_BYTES), units, of_a);
+  for (int i = 0; i < loader->copies.held.count; i++) {
+    int64_t stage = (int64_t)(i / rows) * tile.vectors, row = first_row + i % rows * loader->row_step;
+    Val byte = k_plus(k, own, (stage + row * tile.pitch) * VECTOR_BYTES), words = loader->copies.held.items[i].words;
+    if (tile.parts == 3) {
+      hold_thirds(loader, byte, words);
+      continue;
+    }
+    units[i % rows] = hold_halves(loader, byte, words);
+    if ((i + 1) % rows == 0) hold_units(loader, k_int(k, (stage + tile.units) * VECTOR_BYTES), units, rows);
   }
+  loader->copies.held.count = 0;
 }

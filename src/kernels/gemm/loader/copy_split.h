@@ -14,7 +14,7 @@ typedef struct PaddedTile {
 } PaddedTile;
 
 PaddedTile padded_tile_of(const GemmProblem *problem, const TileConfig *config);
-// Replaces the loader's held copies, which must be whole k-tiles from the first stage on, by what is to be stored.
-void copy_loader_split(CopyLoader *loader);
+// Replaces the loader's held copies, which must be one operand's from the first stage on, by what is to be stored.
+void copy_loader_split(CopyLoader *loader, bool is_b);
 
 #endif

@@ -38,6 +38,12 @@ Halo halo_of(const GemmProblem *problem, const TileConfig *config) {
   return halo;
 }
 
+Dim halo_tile_count(const GemmProblem *problem, const Halo *halo) {
+  Dim count = problem->batch;
+  for (int i = 0; i < COUNT_OF(halo->tiles); i++) count = dim_mul(count, halo->tiles[i]);
+  return count;
+}
+
 static Val is_among(const HaloLoader *l, int first, int count) {
   return first + l->line_step > count ? k_with(l->k, KIR_LT, l->line, count - first) : 0;
 }

@@ -25,6 +25,7 @@ typedef struct Halo {
 
 bool halo_suits(const GemmProblem *problem); // of a convolution
 Halo halo_of(const GemmProblem *problem, const TileConfig *config);
+Dim halo_tile_count(const GemmProblem *problem, const Halo *halo);
 
 // A 16-byte vector that this thread copies into every stage.
 typedef struct HaloCopy {

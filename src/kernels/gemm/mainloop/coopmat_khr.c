@@ -63,16 +63,23 @@ int coopmat_khr_lookahead(const GemmProblem *problem, const TileConfig *config) 
   return config->stages * MAX(1, LOADS_IN_FLIGHT / loads);
 }
 
-// The copies wait in the result's registers until it is committed.
-static CopyLoader load_iteration(const KhrLoop *l, Val iteration) {
+// The copies of an iteration, which wait in registers until they are committed.
+typedef struct Loads {
+  CopyLoader a, b;
+} Loads;
+
+static CopyLoader load_operand(const KhrLoop *l, Val iteration, void (*issue)(CopyLoader *, Val, Val)) {
   CopyLoader loader = l->loader;
-  for (int i = 0; i < l->config->stages; i++) {
-    Val k_tile = k_plus(l->k, k_times(l->k, iteration, l->config->stages), i);
-    Val stage = k_int(l->k, (int64_t)i * l->padded.vectors * VECTOR_BYTES);
-    copy_loader_issue_a(&loader, k_tile, stage);
-    copy_loader_issue_b(&loader, k_tile, stage);
-  }
+  for (int i = 0; i < l->config->stages; i++)
+    issue(&loader, k_plus(l->k, k_times(l->k, iteration, l->config->stages), i),
+          k_int(l->k, (int64_t)i * l->padded.vectors * VECTOR_BYTES));
   return loader;
+}
+
+// B comes first, since weights need not wait for a link.
+static Loads load_iteration(const KhrLoop *l, Val iteration) {
+  CopyLoader b = load_operand(l, iteration, copy_loader_issue_b);
+  return (Loads){load_operand(l, iteration, copy_loader_issue_a), b};
 }
 
 // A set is a subgroup's matrices of A and B for one step. Only float32 holds more than one.
@@ -175,13 +182,15 @@ static void multiply_parts(const KhrLoop *l, Val k_tile) {
   }
 }
 
-static void commit(const KhrLoop *l, CopyLoader *loads) {
-  if (l->padded.parts > 1) copy_loader_split(loads);
-  copy_loader_commit(loads);
+static void commit(const KhrLoop *l, Loads *loads) {
+  if (l->padded.parts > 2) copy_loader_split(&loads->b, true);
+  copy_loader_commit(&loads->b);
+  if (l->padded.parts > 1) copy_loader_split(&loads->a, false);
+  copy_loader_commit(&loads->a);
 }
 
 // With sliced-K, the subgroups take whole k-tiles of float32 in turn.
-static void multiply_split_iteration(const KhrLoop *l, CopyLoader *next) {
+static void multiply_split_iteration(const KhrLoop *l, Loads *next) {
   KirBuilder *k = l->k;
   k_do(k, KIR_BARRIER);
   for (int first = 0; first < l->config->stages; first += l->config->warps_k)
@@ -191,7 +200,7 @@ static void multiply_split_iteration(const KhrLoop *l, CopyLoader *next) {
 }
 
 // The products of the last step overlap with storing `next`.
-static void multiply_iteration(const KhrLoop *l, CopyLoader *next, bool has_late_loads) {
+static void multiply_iteration(const KhrLoop *l, Loads *next, bool has_late_loads) {
   KirBuilder *k = l->k;
   if (l->padded.parts > 1) {
     multiply_split_iteration(l, next);
@@ -263,9 +272,11 @@ static void preload_early(const KhrLoop *l) {
 }
 
 static void run_unrolled(const KhrLoop *l, Val first, int iterations, int ahead) {
-  CopyLoader *loads = NEW(l->gen->arena, CopyLoader, iterations);
+  Loads *loads = NEW(l->gen->arena, Loads, iterations);
   for (int iteration = 0; iteration < MIN(ahead, iterations); iteration++)
-    loads[iteration] = load_iteration(l, k_plus(l->k, first, iteration));
+    loads[iteration].b = load_operand(l, k_plus(l->k, first, iteration), copy_loader_issue_b);
+  for (int iteration = 0; iteration < MIN(ahead, iterations); iteration++)
+    loads[iteration].a = load_operand(l, k_plus(l->k, first, iteration), copy_loader_issue_a);
   preload_early(l);
   for (int iteration = 0; iteration < iterations; iteration++) {
     commit(l, &loads[iteration]);
@@ -284,7 +295,7 @@ static void run_main_loop(const KhrLoop *l, Val split) {
     run_unrolled(l, first, (int)iterations.constant, ahead);
     return;
   }
-  CopyLoader loads = load_iteration(l, first);
+  Loads loads = load_iteration(l, first);
   commit(l, &loads);
   Val next = k_for(k, k_int(k, 1), count, k_int(k, 1));
   // Among the first products the loads hold nothing up, but only a fence keeps a driver from putting them off further.

@@ -11,7 +11,8 @@ static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   const Target *target = problem->gen->target;
   CoopmatShape shape = target_coopmat(target, padded_tile_of(problem, t).type);
   int threads = coopmat_khr_threads(problem, t), row_step = threads / K_TILE_VECTORS;
-  if (config_splits_float32(t) && t->stages % t->warps_k) return false;
+  // More threads would each have too few registers for the parts.
+  if (config_splits_float32(t) && (t->stages % t->warps_k || t->warps_m * t->warps_n * t->warps_k > 8)) return false;
   if (gemm_needs_fragments(problem) && accumulators_longest_run(problem, t) < 4) return false;
   int64_t k_tiles = dim_hint(gemm_k_tiles(problem, t)),
           k_tiles_per_split = round_up(ceil_div(k_tiles, t->split_k), t->stages);
@@ -26,7 +27,7 @@ static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   int accumulators = MAX_THREAD_ACCUMULATORS / (target->repeats_coopmat_operands || config_splits_float32(t) ? 2 : 1);
   if (padded_tile_of(problem, t).parts == 3) { // which take more registers, as matrices and on their way
     accumulators /= 2;
-    if (loads > MAX_ITERATION_LOADS * 2 / 3 * narrowness) return false;
+    if (loads > MAX_ITERATION_LOADS * 2 / 3 * narrowness || t->warps_m * t->warps_n * t->warps_k > 4) return false;
   }
   if (t->tile_m * t->tile_n * t->warps_k > accumulators * threads) return false;
   if (target->is_software && (t->tile_m / t->warps_m * (t->tile_n / t->warps_n) > 512 || loads > 24)) return false;
@@ -35,18 +36,11 @@ static bool config_fits(const GemmProblem *problem, const TileConfig *t) {
   return t->split_k == 1 || k_tiles_per_split * (t->split_k - 1) < k_tiles;
 }
 
-// Adds each split-K factor with its best number of stages.
 static void consider_splits(const GemmProblem *problem, TileCandidates *candidates, TileConfig t) {
   int most = config_tile_count(problem, &t) <= problem->gen->target->sm_count ? MAX_SPLIT : 1;
-  for (t.split_k = 1; t.split_k <= most; t.split_k += t.split_k < 4 ? 1 : 2) {
-    TileCandidate best = {0};
-    for (t.stages = 1; t.stages <= MAX_K_TILES; t.stages++) {
-      if (!config_fits(problem, &t)) continue;
-      TileCandidate candidate = {t, coopmat_khr_cost(problem, &t)};
-      if (!best.config.stages || candidate.nanoseconds < best.nanoseconds) best = candidate;
-    }
-    if (best.config.stages) candidates_add(problem, candidates, best.config);
-  }
+  for (t.split_k = 1; t.split_k <= most; t.split_k += t.split_k < 4 ? 1 : 2)
+    for (t.stages = 1; t.stages <= MAX_K_TILES; t.stages++)
+      if (config_fits(problem, &t)) candidates_add(problem, candidates, t);
 }
 
 static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
@@ -61,11 +55,16 @@ static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
       {32, 48, 2, 1, 2},   {32, 48, 1, 1, 4},   {32, 32, 2, 2, 2},   {32, 32, 2, 2, 1},   {32, 32, 2, 1, 4},
       {32, 32, 1, 1, 4},   {32, 16, 1, 1, 4},   {16, 64, 1, 2, 1},   {16, 32, 1, 1, 4},   {16, 16, 1, 1, 4}};
   if (candidates->count && problem->gen->target->forces_workgroup_coopmat) return;
-  for (int i = 0; i < COUNT_OF(SHAPES); i++) {
-    const int *shape = SHAPES[i];
-    consider_splits(problem, candidates,
-                    (TileConfig){problem->may_split ? &GEMM_COOPMAT_KHR_FP32 : &GEMM_COOPMAT_KHR, shape[0], shape[1],
-                                 shape[2], shape[3], shape[4], .split_k = 1});
+  // These have only been timed on NVIDIA's cards.
+  static const int FURTHER_SHAPES[][5] = {{128, 96, 2, 2, 1}, {128, 48, 4, 1, 1}, {128, 32, 4, 1, 1},
+                                          {96, 160, 2, 2, 1}, {80, 128, 1, 4, 1}, {64, 192, 2, 2, 1},
+                                          {64, 128, 1, 4, 1}, {64, 96, 2, 2, 1},  {64, 48, 4, 1, 1},
+                                          {48, 64, 1, 4, 1},  {64, 64, 1, 2, 2}};
+  const GemmGenerator *generator = problem->may_split ? &GEMM_COOPMAT_KHR_FP32 : &GEMM_COOPMAT_KHR;
+  int further = problem->may_split || coopmat_khr_uses_fragments(problem) ? COUNT_OF(FURTHER_SHAPES) : 0;
+  for (int i = 0; i < COUNT_OF(SHAPES) + further; i++) {
+    const int *s = i < COUNT_OF(SHAPES) ? SHAPES[i] : FURTHER_SHAPES[i - COUNT_OF(SHAPES)];
+    consider_splits(problem, candidates, (TileConfig){generator, s[0], s[1], s[2], s[3], s[4], .split_k = 1});
   }
 }
 

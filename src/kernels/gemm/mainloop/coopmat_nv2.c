@@ -38,8 +38,10 @@ static bool is_flat(const Step *step) {
 
 static bool accepts(const GemmProblem *problem) {
   int bits = gemm_quant_bits(problem);
+  // Fragments always beat these with dense weights.
+  if (problem->gen->target->has_fragments && !bits) return false;
   return problem->type == DT_F16 && is_flat(problem->step) && !gemm_is_indexed(problem) &&
-         !problem->step->gemm.paired_columns && !gemm_needs_fragments(problem) &&
+         !problem->step->gemm.paired_columns &&
          (!bits || (bits * KIR_DECODED_ELEMENTS == 32 && !problem->step->gemm.b.quant.format));
 }
 

@@ -85,10 +85,6 @@ static void store_transposed(const FragmentLoop *l, const Val *words, Val byte, 
     k_store(k, k_shared_at(k_plus(k, first, (int64_t)i * VECTOR_BYTES)), 4, &words[i], condition);
 }
 
-static void finish(const FragmentLoop *l) {
-  accumulators_finish(&l->acc, k_int(l->k, 0), accumulators_chunk_count(&l->acc), NULL);
-}
-
 // ---- Matmuls and implicit GEMMs. While a k-tile is multiplied, the next is on its way.
 
 typedef struct KTileLoop {
@@ -117,11 +113,15 @@ static Var weight_word(const KTileLoop *t, int slab, int word) {
   return t->weights + slab * t->l.acc.fragments_n * WORDS + word;
 }
 
+// Neighbouring columns load their slabs in opposite orders, and so read different banks of L1.
+static Val swaps_slabs(const FragmentLoop *l) { return k_modulo(l->k, k_over(l->k, k_thread(l->k), 4), 2); }
+
 static void load_k_tile(KTileLoop *t, Val k_tile) {
   const FragmentLoop *l = &t->l;
   AsyncCopies *copies = &t->loader.copies;
   for (int i = 0; i < K_TILE_SLABS; i++) {
-    Val k_index = k_plus(l->k, k_add(l->k, k_times(l->k, k_tile, l->problem->tile_k), l->lane_k), (int64_t)i * SLAB_K);
+    Val first = k_add(l->k, k_times(l->k, k_tile, l->problem->tile_k), l->lane_k);
+    Val k_index = k_add(l->k, first, k_times(l->k, k_with(l->k, KIR_XOR, swaps_slabs(l), i), SLAB_K));
     WeightSlab slab = load_slab(l, k_index, gen_below(l->gen, k_index, l->problem->k, l->problem->tile_k));
     for (int word = 0; word < l->acc.fragments_n * WORDS; word++)
       k_set(l->k, weight_word(t, i, word), slab.words[word / WORDS][word % WORDS]);
@@ -139,7 +139,9 @@ static void multiply_k_tile(KTileLoop *t, Val k_tile, bool refills) {
   WeightSlab slabs[K_TILE_SLABS];
   for (int i = 0; i < K_TILE_SLABS; i++)
     for (int word = 0; word < l->acc.fragments_n * WORDS; word++)
-      slabs[i].words[word / WORDS][word % WORDS] = k_get(k, weight_word(t, i, word));
+      slabs[i].words[word / WORDS][word % WORDS] =
+          k_select(k, k_with(k, KIR_EQ, swaps_slabs(l), i), k_get(k, weight_word(t, 0, word)),
+                   k_get(k, weight_word(t, 1, word)));
   store_inputs(t, k_tile);
   if (refills) load_k_tile(t, k_plus(k, k_tile, 1));
   k_do(k, KIR_BARRIER);
@@ -171,7 +173,7 @@ static void generate(const GemmProblem *problem) {
   multiply_k_tile(&t, k_for(k, zero, last, k_int(k, 1)), true);
   k_end(k);
   multiply_k_tile(&t, last, false);
-  finish(&t.l);
+  accumulators_reduce_and_finish(&t.l.acc, zero, zero);
 }
 
 // ---- Convolutions on a halo, as conv_halo.c draws it. An iteration takes all the taps of a few channels.
@@ -236,10 +238,13 @@ static void generate_halo(const GemmProblem *problem) {
   int threads = config_threads(&problem->config);
   KirBuilder *k = gemm_begin_kernel(problem, threads);
   PatchLoop p = {.loader = halo_loader_create(problem, threads, 2)};
-  int64_t count = p.loader.halo.channel_tiles.constant;
+  int splits = problem->config.split_k;
+  int64_t count = p.loader.halo.channel_tiles.constant / splits;
+  gen_grid(problem->gen, problem->gen->launch.grid[0], dim_const(splits), dim_const(1));
+  Val split = splits > 1 ? k_group(k, 1) : k_int(k, 0);
   p.l = start_loop(problem, &p.loader.tile);
   gen_await_inputs(problem->gen);
-  Val channel_tile = k_for(k, k_int(k, 0), k_int(k, count), k_int(k, 1));
+  Val channel_tile = k_add(k, k_times(k, split, count), k_for(k, k_int(k, 0), k_int(k, count), k_int(k, 1)));
   halo_copy(&p.loader, &p.loader.pixels, channel_tile);
   WeightSlab first = load_tap(&p, channel_tile, tap_slab(&p, 0));
   k_do(k, count > 1 ? KIR_BARRIER : KIR_SCHEDULE_FENCE);
@@ -252,7 +257,7 @@ static void generate_halo(const GemmProblem *problem) {
   multiply_patch(&p, channel_tile, first);
   k_end(k);
   p.l.acc.rows = halo_accumulator_rows(&p.loader, p.l.warp_m, p.l.acc.fragments_m);
-  finish(&p.l);
+  accumulators_reduce_and_finish(&p.l.acc, k_int(k, 0), split);
 }
 
 // ---- Configurations ----
@@ -275,18 +280,28 @@ static void consider(const GemmProblem *problem, TileCandidates *candidates, Til
 
 static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
   // tile_m, tile_n, warps_m, warps_n.
-  static const int SHAPES[][4] = {{128, 128, 1, 4}, {96, 128, 1, 4}, {96, 64, 1, 2}, {64, 96, 2, 2}, {64, 128, 1, 4},
-                                  {64, 192, 1, 4},  {128, 64, 2, 2}, {64, 64, 2, 2}, {128, 32, 4, 1}};
+  static const int SHAPES[][4] = {{128, 128, 1, 4}, {96, 128, 1, 4}, {96, 64, 1, 2}, {64, 96, 2, 2},  {64, 128, 1, 4},
+                                  {64, 192, 1, 4},  {128, 64, 2, 2}, {64, 64, 2, 2}, {128, 32, 4, 1}, {64, 64, 1, 4},
+                                  {80, 128, 1, 4},  {48, 128, 1, 4}, {32, 128, 1, 4}};
   for (int i = 0; i < COUNT_OF(SHAPES); i++) {
     const int *s = SHAPES[i];
     consider(problem, candidates, (TileConfig){&GEMM_FRAGMENTS, s[0], s[1], s[2], s[3], 1, .stages = 2, .split_k = 1});
   }
 }
 
+static void consider_splits(const GemmProblem *problem, TileCandidates *candidates, TileConfig config,
+                            const Halo *halo) {
+  enum { MAX_SPLIT = 8 };
+  int64_t room = 2 * (int64_t)problem->gen->target->sm_count / dim_hint(halo_tile_count(problem, halo));
+  for (; config.split_k <= MAX(MIN(room, MAX_SPLIT), 1); config.split_k++)
+    if (halo->channel_tiles.constant % config.split_k == 0) consider(problem, candidates, config);
+}
+
 static void enumerate_halo(const GemmProblem *problem, TileCandidates *candidates) {
   enum { MAX_COPIES = 14 }; // of a thread
-  static const int SHAPES[][4] = {{256, 64, 4, 2}, {256, 32, 4, 1}, {256, 16, 4, 1}, {128, 96, 2, 2}, {128, 64, 2, 2},
-                                  {128, 32, 2, 2}, {64, 128, 1, 4}, {64, 64, 1, 4},  {64, 32, 2, 2}};
+  static const int SHAPES[][4] = {{256, 64, 4, 2}, {256, 32, 4, 1}, {256, 16, 4, 1},  {128, 96, 2, 2},
+                                  {128, 64, 2, 2}, {128, 32, 2, 2}, {128, 128, 1, 4}, {128, 64, 1, 4},
+                                  {64, 128, 1, 4}, {64, 64, 1, 4},  {64, 32, 2, 2}};
   for (int i = 0; i < COUNT_OF(SHAPES); i++) {
     const int *s = SHAPES[i];
     for (int slabs = 1; slabs <= K_TILE_SLABS; slabs++) {
@@ -297,7 +312,7 @@ static void enumerate_halo(const GemmProblem *problem, TileCandidates *candidate
       if (ceil_div(problem->step->gemm.image.channels.constant, SLAB_K) % slabs == 0 &&
           halo.height * halo.width * halo.vectors <= MAX_COPIES * threads &&
           product_count(&halo) * SLAB_STEPS * sums / WORDS <= MAX_UNROLLED_MMAS)
-        consider(problem, candidates, config);
+        consider_splits(problem, candidates, config, &halo);
     }
   }
 }
