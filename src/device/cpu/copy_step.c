@@ -333,9 +333,10 @@ static bool only_moves(const Body *body) {
 static bool transposes_thinly(const CopyLoop *loop) {
   enum { WIDE = 16 };
   const CopyAxis *axes = loop->boxes->axes, *last = &axes[loop->body->axis_count - 1];
+  const CopyAxis *moving = last > axes && !last->from_step ? last - 1 : last;
   bool crosses = false, is_wide = false;
   for (const CopyAxis *axis = axes; axis < last; axis++) {
-    crosses |= axis->from_step && labs(axis->from_step) < labs(last->from_step);
+    crosses |= axis->from_step && labs(axis->from_step) < labs(moving->from_step);
     is_wide |= axis->from_step == loop->size && loop->size <= 4 && MIN(axis->count, last->count) >= WIDE;
   }
   return loop->box_count == 1 && crosses && !is_wide;

@@ -74,14 +74,20 @@ static void scan_each_line(ScanLines lines, MapOp op, DType from, DType type) {
 static void scan_side_by_side(const Simd *simd, ScanLines lines, ptrdiff_t first, MapOp op, DType type, double *sums) {
   Operation operation = operation_choose(simd, op, type, type);
   bool is_carried = type == DT_F32 && op == MAP_ADD && lines.length > 2;
+  ptrdiff_t bytes = (ptrdiff_t)lines.count * dtype_size(type);
   for (int i = 0; is_carried && i < lines.count; i++) sums[i] = -0.0;
   for (int64_t i = 0; i < lines.length; i++) {
     const char *terms = lines.source + first + i * lines.step;
     char *totals = lines.result + first + i * lines.step;
+    // The processor does not foresee a walk backwards through short rows.
+    for (ptrdiff_t at = 0; lines.step < 0 && first + lines.pitch < lines.rows * lines.pitch && at < bytes; at += 64) {
+      __builtin_prefetch(terms + lines.pitch + at);
+      __builtin_prefetch(totals + lines.pitch + at);
+    }
     if (is_carried)
       simd->carry(sums, (LooseFloat *)totals, (const LooseFloat *)terms, lines.count);
     else if (!i)
-      memcpy(totals, terms, (size_t)lines.count * (size_t)dtype_size(type));
+      memcpy(totals, terms, (size_t)bytes);
     else
       operation_apply(&operation, &(CpuTile){totals, 0, 1, lines.count},
                       (TileOperand[]){{totals - lines.step, 0, true}, {terms, 0, true}});

@@ -131,7 +131,7 @@ static void copy_by_blocks(const Simd *simd, const StridedCopy *copy, bool trans
       }
       block.outer = outer, block.inner = inner;
       block.outer.count = rows, block.inner.count = columns;
-      if (columns < MIN(rows, SHORT_LINE)) swap_axes(&block);
+      if (columns < MIN(rows, outer.from_step == copy->width ? BLOCK_SIDE / 2 : SHORT_LINE)) swap_axes(&block);
       copy_lines(simd, block);
     }
   }

@@ -160,8 +160,10 @@ static Node *euclidean_norm(Node *x, unsigned axes) {
   return g_div(g_unary(MAP_SQRT, sum), scale);
 }
 
-Node *p_norm(Node *x, unsigned axes, double order) {
-  if (order == 2 && x->type != DT_F16 && dtype_widened(x->type) == DT_F32) return euclidean_norm(widened(x), axes);
+Node *p_norm(const Op *owner, Node *x, unsigned axes, double order) {
+  // On a CPU a second pass over a tile is cheap, and products that underflow are slow.
+  if (order == 2 && x->type != DT_F16 && dtype_widened(x->type) == DT_F32 && !is_for_cpu(owner))
+    return euclidean_norm(widened(x), axes);
   Node *magnitudes = g_unary(MAP_ABS, widened(x));
   bool stays_in_range = order <= (x->type == DT_F16 ? 4 : 1);
   Node *unit = stays_in_range ? number_like(magnitudes, 1) : norm_unit(magnitudes, axes, order);

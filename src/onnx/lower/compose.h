@@ -32,8 +32,9 @@ Node *take_along(Node *x, int axis, Node *indices); // as GatherElements
 Node *is_extreme(Node *x, Node *extreme);           // equal to it, or NaN
 Node *arg_extreme(const Op *owner, MapOp op, Node *x, int axis, bool prefer_last); // the axis stays, with size 1
 
-Node *mean(Node *x, unsigned axes);                 // of integers: exact, and cut toward zero
-Node *p_norm(Node *x, unsigned axes, double order); // float32 for halves; overflows only where the norm does
+Node *mean(Node *x, unsigned axes); // of integers: exact, and cut toward zero
+Node *p_norm(const Op *owner, Node *x, unsigned axes,
+             double order); // float32 for halves; overflows only where the norm does
 // log(sum(exp(x))) for an x whose greatest element along the axes is 0. It stays accurate where the others are tiny.
 Node *log_sum_exp_of_shifted(Node *x, unsigned axes);
 Node *log_softmax(Node *x, int axis);

@@ -96,7 +96,7 @@ static void lower_normalizer(Op *op) {
   Node *x = g_cast(in(op, 0), DT_F32);
   int order = attr_choice(op, "norm");
   unsigned axes = 1U << checked_axis(-1, x->shape.rank);
-  Node *norm = order ? p_norm(x, axes, order) : g_reduce(MAP_MAX, x, axes), *scaled = g_div(x, norm);
+  Node *norm = order ? p_norm(op, x, axes, order) : g_reduce(MAP_MAX, x, axes), *scaled = g_div(x, norm);
   out(op, 0, g_select(g_with_number(MAP_EQ, norm, 0), x, scaled));
 }
 

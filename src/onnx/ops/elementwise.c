@@ -44,13 +44,11 @@ static Node *is_negative(Node *x) { return g_with_number(MAP_LT, x, 0); }
 static Node *is_positive(Node *x) { return g_binary(MAP_LT, number_like(x, 0), x); }
 
 static void lower_sign(Op *op) {
-  Node *x = in(op, 0), *unless_positive = x;
-  if (dtype_is_float(x->type) || dtype_is_signed(x->type)) {
-    Node *minus_one = number_like(x, -1);
-    unless_positive = g_select(is_negative(x), minus_one, x);
-  }
-  Node *one = number_like(x, 1);
-  out(op, 0, g_select(is_positive(x), one, unless_positive));
+  Node *x = in(op, 0);
+  if (dtype_is_float(x->type))
+    out(op, 0, g_select(is_positive(x), number_like(x, 1), g_select(is_negative(x), number_like(x, -1), x)));
+  else
+    out(op, 0, dtype_is_signed(x->type) ? clamp(x, -1, 1) : g_with_number(MAP_MIN, x, 1));
 }
 
 static void lower_is_nan(Op *op) { out(op, 0, is_nan(tensor_decode(in_tensor(op, 0)))); }

@@ -148,7 +148,7 @@ static void lower_experimental_normalization(Op *op) {
 static void lower_lp_normalization(Op *op) {
   Node *x = in(op, 0);
   int64_t order = attr_int(op, "p", 2);
-  Node *norm = p_norm(x, 1U << checked_axis(attr_int(op, "axis", -1), x->shape.rank), (double)order);
+  Node *norm = p_norm(op, x, 1U << checked_axis(attr_int(op, "axis", -1), x->shape.rank), (double)order);
   Node *is_zero = g_with_number(MAP_EQ, norm, 0);
   out(op, 0, g_cast(g_div(widened(x), g_select(is_zero, number_like(norm, 1), norm)), x->type));
 }

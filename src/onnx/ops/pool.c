@@ -133,7 +133,7 @@ static double norm_order(const Op *op) {
 static void lower_lp_pool(Op *op) {
   SlidingWindow window = window_over(op, &in(op, 0)->shape, NULL);
   unsigned axes = window_axes(&window);
-  Node *norms = p_norm(windows_of(in(op, 0), &window, NULL), axes, norm_order(op));
+  Node *norms = p_norm(op, windows_of(in(op, 0), &window, NULL), axes, norm_order(op));
   out(op, 0, g_cast(drop_axes(norms, axes), in(op, 0)->type));
 }
 
@@ -142,7 +142,7 @@ static void lower_global_pool(Op *op) {
   REQUIRE(x->shape.rank >= 2, "the input must have a batch and channels");
   unsigned axes = axes_from(2, x->shape.rank);
   if (op->variant == POOL_NORM)
-    out(op, 0, g_cast(p_norm(x, axes, norm_order(op)), x->type));
+    out(op, 0, g_cast(p_norm(op, x, axes, norm_order(op)), x->type));
   else
     out(op, 0, op->variant == POOL_MAX ? g_reduce(MAP_MAX, x, axes) : mean(x, axes));
 }

@@ -23,15 +23,15 @@ static Node *log_sum_exp(Node *x, unsigned axes) {
   return g_add(g_unary(MAP_LOG, g_reduce(MAP_ADD, g_unary(MAP_EXP, g_sub(x, shift)), axes)), shift);
 }
 
-static Node *reduced(ReduceOperator reduction, Node *x, unsigned axes) {
-  switch (reduction) {
+static Node *reduced(const Op *op, Node *x, unsigned axes) {
+  switch ((ReduceOperator)op->variant) {
   case PRODUCT: return g_reduce(MAP_MUL, x, axes);
   case LEAST: return g_reduce(MAP_MIN, x, axes);
   case GREATEST: return g_reduce(MAP_MAX, x, axes);
   case MEAN: return mean(x, axes);
   case L1: return g_reduce(MAP_ADD, g_unary(MAP_ABS, x), axes);
   case SUM_SQUARE: return g_reduce(MAP_ADD, g_mul(x, x), axes);
-  case L2: return p_norm(x, axes, 2);
+  case L2: return p_norm(op, x, axes, 2);
   case LOG_SUM: return g_unary(MAP_LOG, g_reduce(MAP_ADD, widened(x), axes));
   case LOG_SUM_EXP: return log_sum_exp(widened(x), axes);
   default: return g_reduce(MAP_ADD, x, axes);
@@ -48,7 +48,7 @@ static void lower_reduce(Op *op) {
   if (!axes && !attr_int(op, "noop_with_empty_axes", 0)) axes = axes_from(0, x->shape.rank);
   bool needs_floats = op->variant == L2 || op->variant == LOG_SUM || op->variant == LOG_SUM_EXP;
   Node *operand = needs_floats && !dtype_is_float(x->type) ? g_cast(x, DT_F64) : x;
-  out_reduced(op, g_cast(reduced((ReduceOperator)op->variant, operand, axes), x->type), axes);
+  out_reduced(op, g_cast(reduced(op, operand, axes), x->type), axes);
 }
 
 static void lower_arg_extreme(Op *op) {
