@@ -146,9 +146,13 @@ def _outgrows(row: Result) -> bool:
     return bool(own > SLOW * max(FACTORS[-1], *others))
 
 
+def _growth_note(size: Result) -> str:
+    return f"grows faster than its work, to the time of {size['us'] / size['pass_us']:.1f} plain passes"
+
+
 def _line(row: Result) -> str:
     cells = (f"{s['us']:10.0f}{s['peer_us']:10.0f}{s['us'] / s['peer_us']:7.2f}" for s in row["sizes"])
-    note = row.get("failure") or ("grows faster than its work" if _outgrows(row) else "")
+    note = row.get("failure") or (_growth_note(row["sizes"][-1]) if _outgrows(row) else "")
     return f"{row['name']:32}{row['setting']:7}{''.join(cells)}  {note} {row['case']}".rstrip()
 
 

@@ -193,5 +193,46 @@ def _shapes() -> list[Case]:
     ]
 
 
+def _found_at_random() -> list[Case]:
+    """One of each kind that drawn cases have shown to be slow."""
+
+    def pool(name: str, tag: str, x: Inputs, side: int, stride: int, rank: int = 2) -> Case:
+        return one(
+            name, x, f"kernel_shape={[side] * rank}, strides={[stride] * rank}, pads={[side // 2] * 2 * rank}", tag
+        )
+
+    def scattered(kind: Any, *indices: int) -> Inputs:
+        return _typed(
+            kind, 600, 250, i=lambda n: whole(250, 600 * n, *indices), u=lambda n: of_kind(kind, 600 * n, 250)
+        )
+
+    bytes_ = _typed(np.int8, 256, 768)
+    return [
+        pool("MaxPool", "few-channels", image(4, 137, 154), 7, 2),
+        pool("MaxPool", "17x17", image(32, 57, 55), 17, 3),
+        pool("MaxPool", "small-cubes", _shaped(1, 512, 5, 4, 4), 4, 2, 3),
+        pool("MaxPool", "float16", _typed(np.float16, 1, 8, 103, 128), 7, 2),
+        pool("AveragePool", "small-strided", _shaped(1, 512, 16, 19), 5, 2),
+        one("Pad", _shaped(224, 224, 3), 'mode="reflect"', "pixels", pads=[3, 3, 0, 3, 3, 0]),
+        one("Pad", _typed(np.uint8, 10, 1153, 13), 'mode="edge"', "edge-uint8", pads=[2, 1, 0, 0, 8, 0]),
+        one("Pad", _shaped(10, 1875, 8), tag="outer-axes", pads=[3, 8, 0, 4, 1, 0]),
+        Case("Concat-short-int64", "y = Concat<axis=1>(x, x, x, x)", _typed(np.int64, 16000, 3)),
+        one("Tile", _shaped(3750, 8), tag="both-axes", repeats=[7, 7]),
+        one("Transpose", _typed(np.uint8, 4687, 16, 2), "perm=[1,0,2]", "byte-pairs"),
+        one("ScatterND", scattered(np.int8, 1), 'reduction="max"', "int8"),
+        one("ScatterElements", scattered(np.int64, 250), 'axis=1, reduction="add"', "int64"),
+        one("Softmax", _shaped(11538, 13), "axis=0", "narrow-columns"),
+        one("Softmax", _shaped(128, 128, 21), tag="pixels"),
+        one("ReduceSum", _typed(np.float64, 4600, 32), tag="short-float64", axes=[1]),
+        Case("TopK-int32", "y, i = TopK(x, k)", _typed(np.int32, 1, 150000), {"k": [20]}),
+        one("Sign", bytes_, tag="int8"),
+        one("Cast", bytes_, "to=9", "int8-to-bool"),
+        Case("Cast-unsigned", "a = Abs(x) y = Cast<to=12>(a)", TOKENS),
+        one("Trilu", _typed(np.bool_, 10, 15000), tag="bool"),
+        one("Unique", _typed(np.int8, 20000), tag="int8"),
+        one("Unique", lambda n: {"x": whole(30, 5000 * n, 2)}, "axis=0", "rows"),
+    ]
+
+
 def cases() -> list[Case]:
-    return [*_types(), *_shapes()]
+    return [*_types(), *_shapes(), *_found_at_random()]
