@@ -119,6 +119,7 @@ _OTHERS: list[Row] = [
     ModelRow("vit_torchvision", MODELS["vit_torchvision"], _ONE),
     ModelRow("convnext", MODELS["convnext"], _ONE),
     ModelRow("upscaler", MODELS["upscaler"]),
+    *(AttentionRow(depth, False, tokens=2304) for depth in (40, 72, 88)),
 ]
 SECTIONS = {
     "batch1": _SINGLE,
