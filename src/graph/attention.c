@@ -88,7 +88,7 @@ static Node *without_unused_rows(Node *v, Node *end) {
   return g_select(g_binary(MAP_LT, row, g_cast(end, DT_I64)), v, g_number(v->graph, v->type, 0));
 }
 
-static Node *operand(const AttentionInputs *inputs, const AttentionRule *rule, AttentionInput which) {
+static Node *operand(const AttentionInputs *inputs, AttentionInput which) {
   Node *x = inputs->at[which];
   Node *rows = which == ATTENTION_INPUT_Q ? NULL : inputs->at[ATTENTION_INPUT_KEY_ROWS];
   if (rows) {
@@ -97,17 +97,12 @@ static Node *operand(const AttentionInputs *inputs, const AttentionRule *rule, A
     rows = g_move_axis(g_narrow(rows, ~(1U << QUERY_AXIS)), KEY_AXIS, 2);
     x = g_gather(x, shape, graph_axes(x->graph, 4), (Node *[4]){[2] = rows});
   }
-  if (!rule->split_parts) return x;
-  Dim columns = dim_div(node_dim(x, 3), dim_const(rule->split_parts));
-  Node *sum = g_number(x->graph, DT_F32, 0);
-  for (int part = rule->split_parts - 1; part >= 0; part--)
-    sum = g_add(sum, g_cast(g_slice(x, 3, dim_times(columns, part), columns, 1), DT_F32));
-  return sum;
+  return x;
 }
 
 AttentionStages attention_in_stages(const AttentionInputs *inputs, const AttentionRule *rule) {
-  Node *q = operand(inputs, rule, ATTENTION_INPUT_Q), *k = operand(inputs, rule, ATTENTION_INPUT_K);
-  Node *v = without_unused_rows(operand(inputs, rule, ATTENTION_INPUT_V), inputs->at[ATTENTION_INPUT_KEY_END]);
+  Node *q = operand(inputs, ATTENTION_INPUT_Q), *k = operand(inputs, ATTENTION_INPUT_K);
+  Node *v = without_unused_rows(operand(inputs, ATTENTION_INPUT_V), inputs->at[ATTENTION_INPUT_KEY_END]);
   AttentionStages stages;
   stages.products = scaled_products(q, k, rule->scale);
   stages.scored = with_score_ops(rule, stages.products);

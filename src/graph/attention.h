@@ -47,7 +47,7 @@ typedef struct ScoreOp {
   float operand;
 } ScoreOp;
 
-enum { MAX_SCORE_OPS = 6, MAX_SPLIT_PARTS = 3 };
+enum { MAX_SCORE_OPS = 6 };
 
 // Every field is part of the node's identity, in graph/intern.c.
 typedef struct AttentionRule {
@@ -59,13 +59,8 @@ typedef struct AttentionRule {
   bool causal;           // a query sees a key only if key <= query + causal_offset
   bool has_window;       // and only if key >= query + window_offset
   Dim causal_offset, window_offset;
-  // If not 0, Q, K and V are float32 matrices, each given as the sum of this many bfloat16 ones that lie side by side,
-  // the largest first. The result is float32.
-  int split_parts;
   unsigned given_inputs; // a bit for each AttentionInput that the node has, in order; the builder sets it
 } AttentionRule;
-
-static inline int attention_parts(const AttentionRule *rule) { return MAX(rule->split_parts, 1); }
 
 struct Node;
 

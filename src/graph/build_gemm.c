@@ -141,7 +141,7 @@ Node *g_attention_of(AttentionInputs inputs, AttentionRule rule) {
   require_heads(q, k, v, inputs.at[ATTENTION_INPUT_BIAS]);
   Shape batch = batch_of(q);
   Dim queries = node_dim(q, 2), keys = node_dim(k, 2), width = node_dim(v, 3);
-  Shape shape = with_matrix(batch, queries, dim_div(width, dim_const(attention_parts(&rule))));
+  Shape shape = with_matrix(batch, queries, width);
   if (is_empty_shape(graph, &shape) || node_is_empty(v)) return zeros(graph, v->type, shape);
   if (node_is_empty(q)) {
     q = zeros(graph, q->type, with_matrix(batch, queries, dim_const(1)));
@@ -160,7 +160,7 @@ Node *g_attention_of(AttentionInputs inputs, AttentionRule rule) {
   }
   return node_intern(&(Node){.graph = graph,
                              .prim = PRIM_ATTENTION,
-                             .type = rule.split_parts ? DT_F32 : v->type,
+                             .type = v->type,
                              .shape = shape,
                              .input_count = count,
                              .inputs = given,

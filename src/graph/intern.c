@@ -39,7 +39,6 @@ static void add_attention_rule(NodeKey *description, const AttentionRule *rule) 
   add_word(description, (uint64_t)(Scalar){.real = rule->scale}.integer);
   add_word(description, 16 * rule->given_inputs + 8 * rule->nan_row_is_zero + 4 * rule->has_window +
                             2 * rule->empty_row_is_nan + rule->causal);
-  add_word(description, (uint64_t)rule->split_parts);
   for (int i = 0; i < rule->score_op_count; i++) {
     add_word(description, rule->score_ops[i].op);
     add_word(description, (uint64_t)(Scalar){.real = rule->score_ops[i].operand}.integer);

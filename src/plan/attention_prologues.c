@@ -13,7 +13,7 @@ enum { LANES = 32, MAX_PROLOGUE_EXPRS = 100 };
 
 static bool decodes(const Plan *plan, const Step *step) {
   const AttentionDesc *desc = &step->attention;
-  if (step->kind != STEP_ATTENTION || !plan->sizes_change_each_run || desc->rule.split_parts) return false;
+  if (step->kind != STEP_ATTENTION || !plan->sizes_change_each_run) return false;
   if (!allows_dense_gemv(plan->kernel_options) || desc->k.buffer->type != desc->v.buffer->type) return false;
   if (!dim_is_const(desc->queries) || desc->queries.constant > attention_decoding_queries(&plan->target)) return false;
   return dim_is_const(desc->head_dim) && dim_is_const(desc->value_dim) &&

@@ -381,7 +381,7 @@ Shape operands_describe(Planner *planner, const NodeState *gemm, Step *step) {
     step->attention.queries = node_dim(node, 2);
     AttentionInputs inputs = attention_inputs(node, node->inputs);
     step->attention.keys = attention_key_count(&inputs);
-    step->attention.head_dim = dim_div(left->dims[3], dim_const(attention_parts(&node->attention)));
+    step->attention.head_dim = left->dims[3];
     step->attention.value_dim = node_dim(node, 3);
     step->attention.rule = node->attention;
   }

@@ -204,8 +204,7 @@ static bool may_relax(const Gen *gen, const Body *body) {
            !makes_whole_numbers(body, true) &&
            (gen->plan->precision >= PRECISION_FP16 || !(body_has(body, MAP_TANH) || body_has(body, MAP_ERF)));
   if (gen->step->kind == STEP_ATTENTION && !body->stores.count) // a bias, whose P is rounded to a half
-    return dtype_is_half(gen->step->attention.v.buffer->type) && !gen->step->attention.rule.split_parts &&
-           !makes_whole_numbers(body, false);
+    return dtype_is_half(gen->step->attention.v.buffer->type) && !makes_whole_numbers(body, false);
   bool has_halves = gen->target->mma_k || gen->target->is_portable;
   bool has_chosen_halves = gen->plan->precision >= PRECISION_FP16 || is_gemm || gen->step->is_between_gemms;
   if (gen->plan->precision < PRECISION_FP16 && rounds_float32_to_float8(body)) return false;
