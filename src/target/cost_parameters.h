@@ -230,19 +230,26 @@ typedef struct AttentionCosts {
   double softmax_row_ns;       // the reductions and rescaling of each such row
   double optimistic_key_share; // of those two, in a block whose softmax is optimistic
   double optimistic_row_share;
-  double bias_key_ns;         // like softmax_key_ns, for a matrix of biases
-  double staged_bias_key_ns;  // the same where it passes through shared memory
-  double copy_ns;             // for each cp.async of a thread
-  double shared_read_ns;      // for each 8 x 8 matrix that is read from shared memory
-  double lone_group_factor;   // the slowdown where an SM has one group, whose warps all wait at the same barriers
-  double small_groups_factor; // and where it has several of one or two warps
-  double stall_share;         // of a warp's time, which no other warp hides
-  double barrier_ns;          // of an iteration
-  double causal_tail_share;   // of the longest group's iterations: the least that a causal kernel takes
-  double wave_ns;             // loading Q and filling the pipeline
-  double output_element_ns;   // for each element that an SM's resident groups store
-  double split_kv_ns;         // merging the groups' partial results through global memory
-  double warp_merge_ns;       // merging a query row of a thread with those of other warps
+  double pipelined_key_share;   // like the first of them, where P V runs beside that softmax
+  double bias_key_ns;           // like softmax_key_ns, for a matrix of biases
+  double staged_bias_key_ns;    // the same where it passes through shared memory
+  double copy_ns;               // for each cp.async of a thread
+  double shared_read_ns;        // for each 8 x 8 matrix that is read from shared memory
+  double lone_group_factor;     // the slowdown where an SM has one group, whose warps all wait at the same barriers
+  double small_groups_factor;   // and where it has several of one or two warps
+  double large_groups_factor;   // or several with more warps than it has schedulers
+  double stall_share;           // of a warp's time, which no other warp hides
+  double pipelined_stall_share; // the same in a pipelined loop
+  double load_latency_ns;       // of a key block
+  double bytes_per_ns;          // that one SM loads
+  double excess_share;          // of kernels, which take more registers than estimated
+  double barrier_ns;            // of an iteration
+  double causal_tail_share;     // of the longest group's iterations: the least that a causal kernel takes
+  double wave_ns;               // loading Q and filling the pipeline
+  double pipeline_ns;           // the last P V of a pipelined loop
+  double output_element_ns;     // for each element that an SM's resident groups store
+  double split_kv_ns;           // merging the groups' partial results through global memory
+  double warp_merge_ns;         // merging a query row of a thread with those of other warps
 } AttentionCosts;
 
 typedef struct CostParameters {

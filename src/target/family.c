@@ -44,24 +44,23 @@ static CostParameters scaled_costs(const CardFamily *family) {
   double tensor = MAX(fitted->tensor_tflops / 2 / own->tensor_tflops * sms, cycle);
   CostParameters c = *FAMILY_HOPPER.costs;
   SCALE(tensor, &c.gemm.mma_element_ns, &c.gemm.split_mma_element_ns, &c.gemm.halves_mma_element_ns,
-        &c.conv_halo.mma_ns, &c.attention.mma_ns);
+        &c.conv_halo.mma_ns);
   SCALE(fitted->fma_tflops / own->fma_tflops * sms, &c.gemm.fma_element_ns, &c.conv_direct.fma_ns);
   SCALE(cycle, &c.gemm.mma_shared_row_ns, &c.gemm.fma_shared_row_ns, &c.gemm.split_register_row_ns,
         &c.gemm.halves_register_row_ns, &c.gemm.dequant_column_ns, &c.gemm.barrier_ns, &c.gemm.load_issue_byte_ns,
         &c.gemm.epilogue_op_ns, &c.gemm.sliced_k_element_ns, &c.conv_direct.pixel_ns, &c.conv_direct.weight_ns,
-        &c.conv_direct.epilogue_op_ns, &c.conv_direct.load_byte_ns, &c.conv_halo.fragment_load_ns,
+        &c.conv_direct.epilogue_op_ns, &c.conv_direct.load_byte_ns, &c.conv_halo.fragment_load_ns, &c.attention.mma_ns,
         &c.attention.softmax_key_ns, &c.attention.softmax_row_ns, &c.attention.bias_key_ns,
         &c.attention.staged_bias_key_ns, &c.attention.copy_ns, &c.attention.shared_read_ns, &c.attention.barrier_ns);
   MmaSyncCosts *m = &c.mma_sync;
   m->peak_mma_ns = MAX(m->peak_mma_ns * cycle, MMA_FLOPS * TENSOR_CORES * own->sm_count / (1000 * own->tensor_tflops));
-  c.attention.mma_ns = MAX(c.attention.mma_ns, m->peak_mma_ns);
   SCALE(cycle, &m->mma_ns, &m->fragment_ns, &m->copy_ns, &m->window_row_ns, &m->window_tap_ns, &m->halo_copy_ns,
         &m->halo_narrow_copy_ns, &m->dequant_column_ns, &m->iteration_ns, &m->barrier_warp_ns, &m->step_ns,
         &m->plain_step_ns, &m->copy_stall_ns, &m->set_up_ns, &m->epilogue_op_ns, &m->sliced_k_element_ns);
   SCALE(1 / cycle, &c.gemm.tma_bytes_per_ns, &m->sm_bytes_per_ns);
   // No rate is published for L2, so it is taken to follow the memory's, as far as the clock allows.
   double loading = MAX(fitted->memory_gb_per_s / own->memory_gb_per_s * sms, cycle);
-  SCALE(1 / loading, &c.gemm.l2_bytes_per_ns, &c.gemm.split_k_bytes_per_ns);
+  SCALE(1 / loading, &c.gemm.l2_bytes_per_ns, &c.gemm.split_k_bytes_per_ns, &c.attention.bytes_per_ns);
   m->l2_bytes_per_ns = c.gemm.l2_bytes_per_ns; // L2 seldom bounds mma.sync on Hopper, so its own fit says little
   SCALE(loading, &c.conv_halo.load_byte_ns, &c.conv_halo.narrow_load_byte_ns);
   return c;

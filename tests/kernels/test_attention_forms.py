@@ -1,12 +1,14 @@
 """Masks, lengths, score functions and types stay inside the fused attention kernels, and give the right values."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 from tests.support import attention_cases
-from tests.support.harness import Case, gpu_backends, node, on_backend, slow, succeeded
+from tests.support.attention_cases import heads, masked, operator, uneven_bias, uneven_scores
+from tests.support.harness import Case, gpu_backends, node, on_backend, slow, succeeded, tercel
 
 SETTINGS = [
     ("cpu", "fp32"),
@@ -79,6 +81,30 @@ def test_weights_after_the_softmax_that_cannot_be_fused(tmp_path, backend):
 def test_other_tile_configurations(root, backend, rank):
     flags = "--precision=fp16", f"--option=tile_rank={rank}", "--relative-l2=1e-3"
     succeeded(on_backend(backend, "test", root / "forms", *flags))
+
+
+LOOP_CASES = {
+    "uneven": lambda: uneven_scores(heads(1, 4, 200, 1100)),
+    "biased": lambda: uneven_bias(heads(2, 2, 200, 530)),
+    "prompts": lambda: operator(heads(3, 2, 150, 512), [501, 150, 17], is_causal=1),
+    "padded": lambda: masked(heads(3, 2, 150, 600), np.ones((1, 600), bool), [600, 70, 0]),
+    "few_queries": lambda: operator(heads(1, 1, 20, 9000)),
+}
+
+
+@pytest.mark.parametrize("name", ["prompts", *map(slow, ("uneven", "biased", "padded", "few_queries"))])
+@pytest.mark.parametrize("backend", ["sm_86", *gpu_backends()])
+def test_each_loop_of_mma_sync(tmp_path, backend, name):
+    """With three stages, with P V beside the next softmax, and with 48 queries in a warp."""
+    folder, loops = LOOP_CASES[name]().write(tmp_path), {}
+    for rank in range(1, 300, 3):
+        flags = "--precision=fp16", "--target=sm_86", f"--option=tile_rank={rank}"
+        report = succeeded(tercel("inspect", folder / "model.onnx", "--provider=dry", *flags))
+        queries, warps, loop = re.search(r"attention_mma_(\d+)x\d+_w(\d+)(\w*)", report).groups()
+        loops.setdefault((loop, int(queries) == 48 * int(warps)), flags)
+    assert {loop for loop, _ in loops} == {"", "_s3", "_pipelined"}
+    for flags in loops.values():
+        succeeded(on_backend(backend, "test", folder, *flags, "--relative-l2=1e-3"))
 
 
 @pytest.mark.parametrize("rank", [0, 7, *map(slow, (3, 20, 41))])

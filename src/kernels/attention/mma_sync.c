@@ -1,7 +1,7 @@
 // FlashAttention-2 on mma.sync, with split-KV (Flash-Decoding) where the queries are too few to fill the card.
 //
 // The warps of a thread block form a warps_m x warps_n grid over the tile's queries and the keys of a block. K and V
-// are double-buffered in shared memory, by cp.async where the card has it, or by TMA (tma_loader.h):
+// pass through two or three stages in shared memory, by cp.async where the card has it, or by TMA (tma_loader.h):
 //
 //   shared memory   | stage 0: K, V | stage 1: K, V | Q |     if Q stays in registers, it passes through stage 1
 //   iteration i     wait for block i; start to copy block i + 1; S = Q K'; softmax; rescale O; O += P V
@@ -10,6 +10,9 @@
 //
 // Over many blocks a warp first tries the optimistic softmax of warp_tile.h, which needs no rescaling. A bias that lies
 // in memory as a matrix comes with K and V: each thread copies its own values, and reads them back.
+//
+// A pipelined loop gives the tensor cores work during that softmax: P V of the block before. A stage then holds the K
+// of one block and the V of the one before it.
 //
 // Float32 operands are multiplied as tf32, in three passes (3xTF32) unless the precision allows one.
 //
@@ -125,6 +128,10 @@ static const Val *read_bias(const MmaAttention *m, Val stage) {
   return values;
 }
 
+static void copy_values(MmaAttention *m, Val first, Val stage, Val is_wanted) {
+  copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)), is_wanted);
+}
+
 static void copy_key_block(MmaAttention *m, Val iteration, Val is_wanted) {
   Val first = block_start(m, iteration), stage = stage_byte(m, iteration);
   if (m->config.uses_tma) {
@@ -132,8 +139,24 @@ static void copy_key_block(MmaAttention *m, Val iteration, Val is_wanted) {
     return;
   }
   copy_rows(m, &m->a.key, first, m->a.block_n, stage, is_wanted);
-  copy_rows(m, &m->a.value, first, m->a.block_n, k_plus(m->k, stage, v_offset(m)), is_wanted);
+  if (!m->config.is_pipelined) copy_values(m, first, stage, is_wanted);
   if (m->a.staged_bias) copy_bias(m, first, stage);
+}
+
+// Fills the stage of a later iteration. A group of cp.async is closed even if it is empty, since the waits count them.
+static void copy_ahead(MmaAttention *m, Val iteration, Val iterations) {
+  KirBuilder *k = m->k;
+  bool counts_groups = m->config.stages > 2 || m->config.is_pipelined;
+  k_if(k, k_binary(k, KIR_LT, iteration, iterations));
+  copy_key_block(m, iteration, 0);
+  if (!counts_groups && !m->config.uses_tma) async_copies_commit(&m->copies);
+  k_end(k);
+  if (m->config.is_pipelined) {
+    k_if(k, k_binary(k, KIR_LE, iteration, iterations));
+    copy_values(m, block_start(m, k_plus(k, iteration, -1)), stage_byte(m, iteration), 0);
+    k_end(k);
+  }
+  if (counts_groups) async_copies_commit(&m->copies);
 }
 
 // ---- The two products. Each ldmatrix.x4 reads 16 rows of 32 bytes, and a lane addresses 16 bytes of one row.
@@ -298,14 +321,22 @@ static void multiply_pv(const MmaAttention *m, Val stage) {
 }
 
 // Opens a branch for the full softmax, which a warp skips if the optimistic one has given it P.
-static void try_optimistic_softmax(const MmaAttention *m, Var needs_full, Val first_key, Val stage) {
+static void try_optimistic_softmax(const MmaAttention *m, Var needs_full, Val first_key, Val iteration) {
   KirBuilder *k = m->k;
+  Val stage = stage_byte(m, iteration);
   Val is_unsettled = k_get(k, needs_full), is_special = warp_tile_needs_full_softmax(&m->tile, first_key);
   if (is_special) k_set(k, needs_full, k_binary(k, KIR_OR, is_unsettled, is_special));
   k_if(k, k_unary(k, KIR_NOT, k_get(k, needs_full)));
   multiply_qk(m, stage);
+  if (m->config.is_pipelined) multiply_pv(m, stage);
   k_set(k, needs_full, warp_tile_try_softmax(&m->tile, first_key, read_bias(m, stage)));
   pack_p(m);
+  if (m->config.is_pipelined) {
+    k_else(k);
+    k_if(k, k_with(k, KIR_NE, iteration, 0));
+    multiply_pv(m, stage);
+    k_end(k);
+  }
   k_end(k);
   k_if(k, k_get(k, needs_full));
 }
@@ -320,8 +351,10 @@ static void main_loop(MmaAttention *m) {
   // Every split runs at least one iteration, if need be on keys that are all masked.
   Val later_blocks = k_sub(k, k_plus(k, m->a.key_blocks, -1), m->split);
   Val iterations = k_plus(k, k_binary(k, KIR_UDIV, k_with(k, KIR_MAX, later_blocks, 0), m->active_splits), 1);
+  int ahead = MAX(m->config.stages - 1, 1);
+  for (int i = 1; i < ahead; i++) copy_ahead(m, k_int(k, i), iterations);
   if (m->config.q_in_registers) {
-    async_copies_wait(&m->copies, 0);
+    async_copies_wait(&m->copies, ahead - 1);
     for (int k_step = 0; k_step < qk_steps(m); k_step++)
       for (int i = 0; i < tile->rows / 2; i++) m->q_fragments[k_step][i] = load_q_fragment(m, k_step, i);
   }
@@ -336,20 +369,17 @@ static void main_loop(MmaAttention *m) {
   Val first_key = k_add(k, block_start(m, iteration), k_times(k, m->warp_n, tile->keys));
   if (uses_tma) k_do(k, KIR_ASYNC_FENCE); // TMA is about to overwrite Q, or the block before
   warp_tile_preload_bias(tile, first_key);
-  async_copies_wait(&m->copies, 0);
+  async_copies_wait(&m->copies, ahead - 1);
   // Copies through registers are stored after the products, which hide their latency. The last is never used.
   bool holds_copies = has_loop && attention_holds_block(m->a.gen->target, &m->config);
   if (holds_copies) {
     copy_key_block(m, k_plus(k, iteration, 1), k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
   } else if (has_loop) {
-    k_if(k, k_binary(k, KIR_LT, k_plus(k, iteration, 1), iterations));
-    copy_key_block(m, k_plus(k, iteration, 1), 0);
-    if (!uses_tma) async_copies_commit(&m->copies);
-    k_end(k);
+    copy_ahead(m, k_plus(k, iteration, ahead), iterations);
   }
   if (uses_tma) mbarrier_wait(&m->loader.full, iteration);
   Val rescales[MAX_SCORE_ROWS];
-  if (m->config.is_optimistic) try_optimistic_softmax(m, needs_full, first_key, stage_byte(m, iteration));
+  if (m->config.is_optimistic) try_optimistic_softmax(m, needs_full, first_key, iteration);
   multiply_qk(m, stage_byte(m, iteration));
   warp_tile_score(tile, first_key, read_bias(m, stage_byte(m, iteration)));
   warp_tile_softmax(tile, first_key, rescales);
@@ -360,11 +390,14 @@ static void main_loop(MmaAttention *m) {
     pack_p(m);
     if (m->config.is_optimistic) k_set(k, needs_full, warp_tile_is_unsettled(tile, rescales));
     if (m->config.is_optimistic) k_end(k);
-    multiply_pv(m, stage_byte(m, iteration));
+    if (!m->config.is_pipelined) multiply_pv(m, stage_byte(m, iteration));
   }
   if (m->config.shares_stage) k_do(k, KIR_BARRIER);
   if (holds_copies) async_copies_commit(&m->copies);
   if (has_loop) k_end(k);
+  if (!m->config.is_pipelined) return;
+  async_copies_wait(&m->copies, 0);
+  multiply_pv(m, stage_byte(m, iterations));
 }
 
 // ---- Merging KV splits, two of a thread's rows at a time
@@ -437,8 +470,8 @@ static void begin_kernel(MmaAttention *m) {
   if (t->bias_bytes) a->staged_bias = attention_bias_matrix(a, &m->bias);
   a->ends_blocks_at_end = t->uses_tma && a->desc->functions[ATTENTION_INPUT_KEY_END];
   m->threads = warps * WARP_SIZE;
-  const char *name = arena_printf(a->gen->arena, "attention_%smma_%dx%d_w%d", t->uses_tma ? "tma_" : "", a->block_m,
-                                  a->block_n, warps);
+  const char *name = arena_printf(a->gen->arena, "attention_%smma_%dx%d_w%d%s%s", t->uses_tma ? "tma_" : "", a->block_m,
+                                  a->block_n, warps, t->stages > 2 ? "_s3" : "", t->is_pipelined ? "_pipelined" : "");
   // A thread reads its bias in longer runs where the copies can reorder the keys.
   m->k = attention_begin(a, name, m->threads, t->uses_tma ? PAIR : MIN(t->warp_keys / QUAD, MAX_VECTOR_WIDTH));
   k_shared(m->k, t->shared_bytes, VECTOR_BYTES);

@@ -14,7 +14,7 @@
 
 #include "kernels/attention/attention.h"
 
-enum { MAX_SCORE_ROWS = 4, MAX_SCORE_COLUMNS = 32 }; // in a thread
+enum { MAX_SCORE_ROWS = 6, MAX_SCORE_COLUMNS = 32 }; // in a thread
 enum { QUAD = 4, PAIR = 2 };                         // lanes that share a row, and adjacent columns in a lane
 
 typedef struct WarpTile {

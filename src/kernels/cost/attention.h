@@ -20,6 +20,7 @@ typedef struct AttentionConfig {
   bool q_in_registers;        // Q's place in shared memory then serves as the last stage
   bool uses_tma;              // for K and V, with its mbarriers after shared_bytes
   bool is_optimistic;         // it tries the softmax of each block without a new maximum
+  bool is_pipelined;          // it does that beside P V of the block before
   int bias_bytes;             // at the end of a stage, or 0 if the bias does not pass through it
   int stage_bytes, q_offset, shared_bytes; // the stages start at offset 0
 } AttentionConfig;
