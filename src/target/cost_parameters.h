@@ -35,6 +35,7 @@ typedef struct GemmCosts {
   double split_block_ns;         // what a warpgroup spends on a block of 64 rows beside its wgmma
   double split_start_ns;         // before the first stage is split
   double halves_block_ns;        // with split weights on wgmma: splitting 64 rows of a k-tile in registers
+  double halves_single_ns;       // more where k-tiles are not taken in pairs
   double halves_tap_ns;          // what they cost for each tap of a halo, which is split already
   double halves_pixel_ns;        // for each pixel of a halo that the spare warps split
   double halves_column_ns;       // multiplying and adding a column of those rows

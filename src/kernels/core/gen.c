@@ -1,7 +1,7 @@
 // Declares a kernel's buffers and params, evaluates symbolic sizes, and emits dependent launch and split reductions.
 #include "kernels/core/gen.h"
 
-enum { SHORT_KERNEL_POINTS = 1 << 14, SMALL_MAP_POINTS = 1 << 21 };
+enum { SHORT_KERNEL_POINTS = 1 << 14, SHORT_MAP_POINTS = 1 << 19, SMALL_MAP_POINTS = 1 << 21 };
 
 KirBuilder *gen_begin(Gen *gen, const char *name, int threads) {
   gen->k = kir_begin(gen->arena, gen->target, arena_printf(gen->arena, "%s", name), threads);
@@ -178,9 +178,11 @@ static double point_count(const Step *step) {
   return points;
 }
 
-// A short kernel leaves the next one too little time to prefetch its weights, so it triggers that launch before its own
-// wait. After a longer kernel, groups that started so early would crowd onto the few free SMs.
-static bool is_short_kernel(const Step *step) { return point_count(step) <= SHORT_KERNEL_POINTS; }
+// A short kernel leaves the next one too little time to form its clusters and prefetch its weights, so it triggers that
+// launch before its own wait. After a longer kernel, groups that started so early would crowd onto the few free SMs.
+static bool is_short_kernel(const Step *step) {
+  return point_count(step) <= (step->kind == STEP_MAP ? SHORT_MAP_POINTS : SHORT_KERNEL_POINTS);
+}
 
 // A large map may read a few values in all its threads, such as the statistics of a norm.
 static bool reads_once(const Step *step, const KirKernel *kernel) {

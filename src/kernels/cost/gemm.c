@@ -5,6 +5,7 @@
 #include "kernels/cost/gemm.h"
 
 #include "kernels/cost/model.h"
+#include "kernels/gemm/mainloop/wgmma.h"
 #include "kernels/primitives/mbarrier.h"
 
 // A thread's registers beside its accumulators.
@@ -63,6 +64,7 @@ static double split_wgmma_time(const GemmSchedule *s) {
     double block = c->halves_column_ns * MAX(t->tile_n, c->halves_fewest_columns) +
                    (t->wgmma_halo.width ? c->halves_tap_ns : c->halves_block_ns);
     block += c->halves_latency_ns / (t->warps_m * s->resident);
+    if (!t->wgmma_halo.width && wgmma_halves_span(t) == 1) block += c->halves_single_ns;
     double splitting = c->halves_pixel_ns * (double)round_up((int64_t)t->wgmma_halo.patch_rows * t->wgmma_halo.width,
                                                              SPARE_WARPS * WARP_SIZE / 2);
     double multiplying = taps * block * t->tile_m / WGMMA_M;
@@ -128,8 +130,8 @@ static double load_time(const GemmSchedule *s) {
   double a_rows = (double)MIN(t->tile_m, round_up(problem->typical_m, 8)) * (is_conv ? c->im2col_factor : 1);
   Dim contiguous_k = is_conv ? problem->step->gemm.image.channels : problem->k;
   if (t->wgmma_halo.width) a_rows = t->wgmma_halo.patch_rows * t->wgmma_halo.width;
-  if (s->is_wgmma &&
-      (t->wgmma_halo.width ? dim_hint(contiguous_k) < problem->tile_k : dim_hint(contiguous_k) % problem->tile_k))
+  int box = s->is_wgmma ? tma_box_k(problem, t) : 1;
+  if (t->wgmma_halo.width ? dim_hint(contiguous_k) < box : dim_hint(contiguous_k) % box)
     a_rows *= c->tma_zero_fill_factor;
   double b_bytes = (t->mma_sync.quant_b_bytes ? t->mma_sync.quant_b_bytes : t->tile_n * K_TILE_BYTES) *
                    (t->wgmma.multicasts_b ? c->multicast_factor : 1);

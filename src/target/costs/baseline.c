@@ -28,6 +28,7 @@ const CostParameters BASELINE_COSTS = {
     .gemm.split_block_ns = 30,
     .gemm.split_start_ns = 200,
     .gemm.halves_block_ns = 45.1,
+    .gemm.halves_single_ns = 30,
     .gemm.halves_tap_ns = 7.31,
     .gemm.halves_pixel_ns = 4,
     .gemm.halves_column_ns = 1.58,

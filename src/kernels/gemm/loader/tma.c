@@ -16,6 +16,21 @@ int tma_tile_channels(const GemmProblem *problem) {
   return (int)round_up(ceil_div(channels, ceil_div(channels, problem->tile_k)), step);
 }
 
+int tma_used_bytes(const GemmProblem *problem, const TileConfig *config) {
+  bool is_conv = problem->step->kind == STEP_CONV;
+  if (is_conv && !config->wgmma_halo.width) return tma_tile_channels(problem) * dtype_size(problem->type);
+  Dim extent = is_conv ? problem->step->gemm.image.channels : problem->k;
+  return (int)round_up(MIN(dim_high(extent), problem->tile_k) * dtype_size(problem->type), WGMMA_K_BYTES);
+}
+
+// TMA is slow to fill the end of a row with zeros. The rows of a narrower box keep their pitch in shared memory.
+int tma_box_k(const GemmProblem *problem, const TileConfig *config) {
+  bool is_narrow = config->generator->has_plain_consumers && !problem->b_is_n_major;
+  return is_narrow ? tma_used_bytes(problem, config) / dtype_size(problem->type) : problem->tile_k;
+}
+
+static int box_k(const GemmProblem *problem) { return tma_box_k(problem, &problem->config); }
+
 // How far the last window's corner lies beyond the last pixel.
 static Dim upper_corner(const ConvAxis *axis) {
   return dim_sub(dim_plus(dim_times(dim_plus(axis->outputs, -1), axis->stride), 1 - axis->pad), axis->size);
@@ -60,7 +75,7 @@ static int matrix_map(const GemmProblem *problem, const Matrix *matrix, Dim adja
   batch_axes_find(problem, matrix, &batch);
   int size = dtype_size(problem->type);
   KirTensorMap code = {
-      .rank = 2 + batch.count, .box = {problem->tile_k, box_lines, 1, 1}, .swizzle_bytes = K_TILE_BYTES};
+      .rank = 2 + batch.count, .box = {box_k(problem), box_lines, 1, 1}, .swizzle_bytes = K_TILE_BYTES};
   LaunchMap launch = {.sizes = {adjacent, lines}, .stride_bytes = {[1] = dim_times(line_stride, size)}};
   for (int i = 0; i < batch.count; i++) {
     launch.sizes[2 + i] = batch.sizes[i];
@@ -75,11 +90,11 @@ static int image_map(const GemmProblem *problem, int pixels) {
   int size = dtype_size(problem->type);
   int sides = sides_of(image);
   KirTensorMap code = {
-      .rank = sides + 2, .box = {problem->tile_k, pixels}, .swizzle_bytes = K_TILE_BYTES, .is_im2col = true};
+      .rank = sides + 2, .box = {box_k(problem), pixels}, .swizzle_bytes = K_TILE_BYTES, .is_im2col = true};
   const TileConfig *config = &problem->config;
   if (config->wgmma_halo.width)
     code = (KirTensorMap){.rank = code.rank,
-                          .box = {problem->tile_k, config->wgmma_halo.width, config->wgmma_halo.patch_rows, 1, 1},
+                          .box = {box_k(problem), config->wgmma_halo.width, config->wgmma_halo.patch_rows, 1, 1},
                           .swizzle_bytes = K_TILE_BYTES};
   LaunchMap launch = {.sizes = {dim_times(image->channels, image->groups)}};
   for (int side = 0; side < sides; side++) {
@@ -106,7 +121,7 @@ static int permuting_map(const GemmProblem *problem, const Matrix *b, int run) {
   Dim column = dim_times(b->column_stride, dtype_size(problem->type));
   int block = 4 * run;
   KirTensorMap code = {.rank = 5,
-                       .box = {problem->tile_k, 2, 4, run / 2, loaded_columns(&problem->config) / block},
+                       .box = {box_k(problem), 2, 4, run / 2, loaded_columns(&problem->config) / block},
                        .swizzle_bytes = K_TILE_BYTES};
   LaunchMap launch = {
       .sizes = {problem->k, dim_const(2), dim_const(4), dim_const(run / 2),
@@ -143,9 +158,10 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
   // Rows past the largest M are not loaded: they reach only accumulators that are never stored.
   int rows = (int)MIN(problem->max_m, config->tile_m);
   if (problem->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
-  TmaLoader tma = {problem, .a_bytes = rows * K_TILE_BYTES, .b_bytes = config->tile_n * K_TILE_BYTES,
+  int row_bytes = box_k(problem) * dtype_size(problem->type);
+  TmaLoader tma = {problem, .a_bytes = rows * row_bytes, .b_bytes = config->tile_n * row_bytes,
                    .run = MAX_VECTOR_WIDTH};
-  if (config->wgmma_halo.width) tma.a_bytes = config_stage_bytes(config);
+  if (config->wgmma_halo.width) tma.a_bytes = config->wgmma_halo.patch_rows * config->wgmma_halo.width * row_bytes;
   // A longer run of float32 would take two stores, each of which writes half of every sector.
   if (config_splits_float32(config)) tma.run = VECTOR_BYTES / dtype_size(DT_F32);
   if (problem->b_is_n_major || is_batched(problem, b)) tma.run = 2;

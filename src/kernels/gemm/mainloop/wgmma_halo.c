@@ -54,7 +54,7 @@ static void start_stage(const WgmmaPipeline *p, const TileOrigin *tile, Val k_ti
   const ConvAxis *axes = image_of(p)->axes;
   FilterColumn column = column_of(p, k_tile);
   int64_t channel_tiles = ceil_div(image_of(p)->channels.constant, p->problem->tile_k);
-  mbarrier_expect_tx(&p->full, iteration, p->stage_bytes + axes[CONV_Y].taps * p->tma.b_bytes);
+  mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes + axes[CONV_Y].taps * p->tma.b_bytes);
   for (int y = 0; y < axes[CONV_Y].taps; y++) {
     Val tap = k_add(k, k_times(k, k_plus(k, k_times(k, column.z, axes[CONV_Y].taps), y), axes[CONV_X].taps), column.x);
     tma_loader_issue_b(&p->tma, tile, k_add(k, k_times(k, tap, channel_tiles), column.channel_tile),

@@ -29,13 +29,7 @@ Val pipeline_warp_row(const WgmmaPipeline *p) {
   return k_times(k, k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), WARPGROUP_THREADS / WARP_SIZE), FRAGMENT_ROWS);
 }
 
-int pipeline_k_steps(const WgmmaPipeline *p) {
-  const GemmProblem *problem = p->problem;
-  if (problem->step->kind == STEP_CONV && !p->config->wgmma_halo.width)
-    return tma_tile_channels(problem) * dtype_size(problem->type) / WGMMA_K_BYTES;
-  Dim extent = problem->step->kind == STEP_CONV ? problem->step->gemm.image.channels : problem->k;
-  return (int)ceil_div(MIN(dim_high(extent), problem->tile_k) * dtype_size(problem->type), WGMMA_K_BYTES);
-}
+int pipeline_k_steps(const WgmmaPipeline *p) { return tma_used_bytes(p->problem, p->config) / WGMMA_K_BYTES; }
 
 void pipeline_await_peer(const WgmmaPipeline *p) {
   KirBuilder *k = p->k;
