@@ -71,9 +71,11 @@ def _in_tercel(trial: Trial, link: Link) -> None:
 
     session = open_session(trial.settings, trial.model("f32"))
     others, timed = _feeds(trial)
-    for feed in others:
-        session.run(None, feed)
-    session.settle()
+    for _ in range(2):  # the second round warms up what the first had compiled in the background
+        for feed in others:
+            held = session.run(None, feed)  # during the next run, as in the timed loop
+        session.settle()
+    del held
     _measure(trial, link, "tercel", session, timed, rehearsals=0)
 
 

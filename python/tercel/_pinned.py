@@ -130,16 +130,20 @@ class PinnedOutputs:
             block = self._free.pop()
             excess -= block.size
             del self._locks[block]
+        # A program that still holds its last output will do so with one of this size too.
+        has_pair = len(self._locks) > len(self._free) and all(block.size < size for block in self._locks)
+        count = 2 if has_pair and excess + size <= 0 else 1
         with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-            locker = threading.Thread(target=self._add_block, args=(size,))
+            locker = threading.Thread(target=self._add_blocks, args=(size, count))
             locker.start()
             self._locker = locker
 
-    def _add_block(self, size: int) -> None:
+    def _add_blocks(self, size: int, count: int) -> None:
         try:
-            memory = AliasedMemory(size)
-            block = _Block(memory, size)
-            self._locks[block] = wrap_memory(self._session, np.uint8, [size], memory.alias, memory, pinned=True)
-            self._returned.append(block)
+            for _ in range(count):
+                memory = AliasedMemory(size)
+                block = _Block(memory, size)
+                self._locks[block] = wrap_memory(self._session, np.uint8, [size], memory.alias, memory, pinned=True)
+                self._returned.append(block)
         except (Error, OSError, AttributeError):  # some builds of Python have no memfd_create
             self._is_refused = True

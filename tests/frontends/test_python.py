@@ -264,6 +264,7 @@ def test_metadata_is_as_onnxruntime_gives_it():
     "call",
     [
         "large_outputs('cuda', computes=False)",
+        "outputs_that_are_held_through_the_next_run()",
         "outputs_beyond_the_pinned_limit()",
         "outputs_across_a_fork()",
     ],

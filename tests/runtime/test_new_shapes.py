@@ -82,6 +82,8 @@ def stack_with_no_spare_recording():
 
 def count_driver_calls():
     session, driver = stack_with_no_spare_recording(), ctypes.CDLL("libcuda.so.1")
+    # Each of the first shapes got a graph, but only after its launches.
+    assert driver.fake_cuda_calls(b"cuGraphInstantiateWithFlags") >= 8 > driver.fake_cuda_calls(b"cuGraphLaunch")
     names = b"cuLaunchKernelEx", b"cuGraphExecKernelNodeSetParams_v2", b"cuGraphLaunch"
     for expected in [LAYERS - 1, 0, 0], [0, LAYERS, 1], [0, 0, 1]:
         before = [driver.fake_cuda_calls(name) for name in names]

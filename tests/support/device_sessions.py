@@ -91,6 +91,14 @@ def outputs_across_a_fork():
     assert (array == 6).all() and os.waitpid(child, 0)[1] == 0
 
 
+def outputs_that_are_held_through_the_next_run():
+    """Such a program needs two blocks of its largest size, and one miss brings both."""
+    take, settled = _pool()
+    held = settled(1)
+    larger = settled(4)
+    assert held and larger and take(4)
+
+
 def outputs_beyond_the_pinned_limit():
     """Small blocks give way to a larger one that then fits, and to no other."""
     from tercel import _pinned

@@ -1,7 +1,9 @@
 // Records each basic block of a program as a CUDA graph of kernel nodes. A program without loops is one graph, and so
 // is one with conditional nodes. When sizes or buffers change, the nodes' parameters are updated in the instantiated
 // graphs. That must end before the first kernel starts, so where most nodes change, the next run launches its kernels
-// singly instead, and only a second run with the same binding updates the graph.
+// singly instead, and only a second run with the same binding updates the graph. Likewise the first graph for open
+// sizes is made only after a run's launches, while the GPU works on them.
+#include <limits.h>
 #include <string.h>
 
 #include "device/cuda/conditions.h"
@@ -34,9 +36,9 @@ typedef struct CudaRecording {
   CudaNode *nodes;
   bool *is_stale; // by launch: its node holds an earlier binding
   int stale_count;
-  bool has_other_kernels; // than the graph: some launch has changed to an alternative
-  bool skips_graph;       // in the next replay
-  int *step_launches;     // by step: the launch that starts with it
+  bool needs_new_graph; // it has none yet, or some launch has changed to an alternative
+  bool skips_graph;     // in the next replay
+  int *step_launches;   // by step: the launch that starts with it
   bool has_lanes;
   Schedule schedule;
   BlockGraph *graphs; // by block
@@ -298,6 +300,13 @@ typedef struct CudaRecordArgs {
   Binding binding;
 } CudaRecordArgs;
 
+// Whether single launches can stand in for the graph, and so many of its nodes are at stake that they should.
+static bool is_worth_skipping_graph(const CudaRecording *recording, int nodes) {
+  const BasicBlocks *blocks = &recording->schedule.blocks;
+  return nodes >= MAX(LEAST_DEFERRED_NODES, recording->count * 3 / 4) && blocks->count == 1 &&
+         !blocks->items[0].region && !recording->program->loop_test.function;
+}
+
 static void set_up_recording(Arena *arena, void *object, void *context) {
   const CudaRecordArgs *call = context;
   CudaDevice *device = call->queue->device;
@@ -311,7 +320,11 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
   allocate_tables(recording, call->binding.pauses);
   recording->status = cuda_status_acquire(call->queue, call->program);
   prepare_memory(recording, call->binding);
-  for (int i = 0; i < recording->count; i++) bind_launch(recording, i, call->binding);
+  int following = 0;
+  for (int i = 0; i < recording->count; i++) {
+    bind_launch(recording, i, call->binding);
+    following += recording->launches[i].follows_sizes;
+  }
   recording->has_lanes = call->program->plan->side_lanes > 0;
   recording->conditions = (CudaConditions){.arena = arena,
                                            .queue = call->queue,
@@ -321,7 +334,9 @@ static void set_up_recording(Arena *arena, void *object, void *context) {
                                            .status = recording->status,
                                            .add_block = add_block,
                                            .context = recording};
-  if (!call->queue->style.launches_singly) record_graphs(recording);
+  if (call->queue->style.launches_singly) return;
+  recording->skips_graph = recording->needs_new_graph = is_worth_skipping_graph(recording, following);
+  if (!recording->skips_graph) record_graphs(recording);
 }
 
 Recording *cuda_record(Queue *queue, const Program *program, Binding binding) {
@@ -338,12 +353,12 @@ static void record_again(CudaRecording *recording) {
   record_graphs(recording);
   memset(recording->is_stale, 0, (size_t)recording->count * sizeof *recording->is_stale);
   recording->stale_count = 0;
-  recording->has_other_kernels = false;
+  recording->needs_new_graph = false;
 }
 
 static void update_nodes(CudaRecording *recording) {
   recording->skips_graph = false;
-  if (recording->has_other_kernels) record_again(recording);
+  if (recording->needs_new_graph) record_again(recording);
   for (int i = 0, block = 0; i < recording->count && recording->stale_count; i++) {
     block += i == recording->schedule.blocks.items[block].end;
     if (!recording->is_stale[i]) continue;
@@ -375,10 +390,8 @@ void cuda_rebind(Recording *handle, Binding binding) {
     recording->stale_count += !recording->is_stale[i];
     recording->is_stale[i] = true;
   }
-  const BasicBlocks *blocks = &recording->schedule.blocks;
-  recording->has_other_kernels |= has_switched;
-  recording->skips_graph = (changed >= MAX(LEAST_DEFERRED_NODES, recording->count * 3 / 4) || has_switched) &&
-                           blocks->count == 1 && !blocks->items[0].region && !recording->is_one_graph;
+  recording->needs_new_graph |= has_switched;
+  recording->skips_graph = is_worth_skipping_graph(recording, has_switched ? INT_MAX : changed);
   if (!recording->skips_graph) update_nodes(recording);
   if (recording->is_one_graph) cuda_conditions_rebind(&recording->conditions, recording->graphs[0].executable);
 }
@@ -446,6 +459,7 @@ void cuda_replay(Recording *handle) {
     cuda_conditions_launch(&recording->conditions, recording->graphs[0].executable);
   else
     schedule_run_testing(&recording->schedule, launch_block, condition_holds, recording);
+  if (recording->needs_new_graph && !recording->graphs[0].executable) record_again(recording);
   recording->skips_graph = false;
 }
 

@@ -6,6 +6,7 @@
 #include "kernels/gemm/gemm.h"
 
 enum { MAX_ALTERNATIVES = 7, SAMPLES = 64, FEWEST_ROWS = 64, MANY_ROWS = 1 << 15, SAMPLED_WAVES = 5 };
+enum { MANY_WAVES = 4, SHORT_NS = 12000 };
 // What another kernel must save to be worth compiling, in the mean over the sampled sizes.
 static const double LEAST_GAIN = 0.0025;
 static const double LAUNCH_NS = 3000; // counts in each time, so that short kernels get few alternatives
@@ -33,6 +34,8 @@ static WaveModel wave_model(const GemmProblem *problem, const TileConfig *config
   model.wave_ns = time_for_tiles(*problem, config, model.wave_tiles);
   model.step_ns =
       (time_for_tiles(*problem, config, SAMPLED_WAVES * model.wave_tiles) - model.wave_ns) / (SAMPLED_WAVES - 1);
+  // Clusters that split K hide nothing of the wave before them.
+  if (config->split_k > 1) model.step_ns = MAX(model.step_ns, model.wave_ns + (int64_t)LAUNCH_NS);
   return model;
 }
 
@@ -125,13 +128,21 @@ static bool may_have_alternatives(const GemmProblem *problem) {
   return true;
 }
 
+// One configuration suits sizes that take as many waves, and that leave few more SMs idle. With many waves, or in a
+// short kernel, another would save too little.
+static void prefer_like_sizes(const GemmProblem *problem) {
+  WaveModel model = wave_model(problem, &problem->config);
+  int64_t tiles = config_tile_count(problem, &problem->config), waves = ceil_div(tiles, model.wave_tiles);
+  int64_t short_waves = 1 + (SHORT_NS - model.wave_ns) / MAX(model.step_ns, 1);
+  Dim count = gemm_tile_count(problem);
+  if (waves < MANY_WAVES) dim_expect_le(count, dim_const(MAX(waves, short_waves) * model.wave_tiles));
+  if (problem->typical_m > TYPICAL_OPEN_SIZE && expected_time(model, dim_const(tiles)).constant > SHORT_NS)
+    dim_expect_le(dim_const(MIN(tiles * 3 / 4, model.wave_tiles * 3 / 2)), count);
+}
+
 TileAlternatives gemm_find_alternatives(const GemmProblem *problem, GemmEnumeration enumerate) {
   if (!may_have_alternatives(problem)) return (TileAlternatives){0};
   if (problem->gen->plan->kernel_options.expects_many_sizes) return choose(problem, enumerate);
-  // The one configuration suits sizes that take as many waves, and that leave few more SMs idle.
-  int64_t tiles = config_tile_count(problem, &problem->config);
-  int64_t wave = wave_model(problem, &problem->config).wave_tiles;
-  dim_expect_le(gemm_tile_count(problem), dim_const(round_up(tiles, wave)));
-  if (problem->typical_m > TYPICAL_OPEN_SIZE) dim_expect_le(dim_const(problem->typical_m * 3 / 4), problem->m);
+  prefer_like_sizes(problem);
   return (TileAlternatives){0};
 }
