@@ -41,7 +41,7 @@ typedef struct DecodingAttention {
   AttentionKernel a;
   KirBuilder *k;
   int queries, warps, stages, stage_bytes, splits;
-  bool has_cluster, copies_early;
+  bool has_cluster;
   int q_byte, zeros_byte;
   CacheRows caches[2];
   Val split, active_splits; // without a cluster, one split takes all the keys while they are too few to pay for a merge
@@ -166,8 +166,10 @@ static void copy_rows(DecodingAttention *d, const CacheRows *cache, Val iteratio
     BlockVector at = block_vector(d, cache, iteration, turn);
     Val is_used = k_binary(k, KIR_LT, at.key, attention_row_count(&d->a, cache->operand));
     if (cache->new_row) is_used = k_both(k, is_used, k_binary(k, KIR_NE, at.key, cache->new_row));
-    KirAddress from = head_matrix_element(&head, at.key, k_times(k, at.vector, vector_length(cache)));
-    Val first = holds_ring(d) ? k_load(k, from, VECTOR_BYTES, is_used) : 0;
+    // A mask would put each load into a branch of its own. stage_held_rows clears the unused rows.
+    Val key = holds_ring(d) ? k_select(k, is_used, at.key, k_int(k, 0)) : at.key;
+    KirAddress from = head_matrix_element(&head, key, k_times(k, at.vector, vector_length(cache)));
+    Val first = holds_ring(d) ? k_load(k, from, VECTOR_BYTES, 0) : 0;
     if (first)
       hold_vector(d, cache, turn, (Val[]){first, first + 1, first + 2, first + 3});
     else
@@ -280,7 +282,7 @@ static void stage_held_rows(const DecodingAttention *d, const CacheRows *cache, 
     fresh_vector = at.vector;
     for (int i = 0; i < VECTOR_WORDS; i++) {
       words[i] = k_get(k, cache->held + turn * VECTOR_WORDS + i);
-      if (cache->function || d->copies_early) words[i] = k_select(k, is_used, words[i], k_int(k, 0));
+      words[i] = k_select(k, is_used, words[i], k_int(k, 0));
       if (fresh)
         words[i] = k_select(k, k_both(k, is_used, k_binary(k, KIR_EQ, at.key, cache->new_row)), fresh + i, words[i]);
     }
@@ -479,7 +481,7 @@ static int lay_out_shared_memory(DecodingAttention *d) {
     cache->stage_offset = holds_ring(d) ? 0 : i * BLOCK_KEYS * attention_pitch(&d->a.key);
     if (holds_ring(d)) cache->held = k_variables(k, KIR_I32, block_turns(cache) * VECTOR_WORDS);
     cache->new_byte = k_shared(k, attention_pitch(cache->operand), VECTOR_BYTES);
-    cache->number_byte = k_shared(k, 4, 4);
+    cache->number_byte = k_shared(k, 8, 8);
   }
   Val zero = k_int(k, 0);
   for (int done = 0; done < zeros; done += threads(d) * VECTOR_BYTES)
@@ -560,8 +562,8 @@ static void generate(const AttentionKernel *kernel) {
   if (has_cluster(&d)) open_inbox(&d);
   HeadPrologue prologues[3] = {0};
   prepare_prologues(&d, prologues);
-  d.copies_early = can_copy_early(&d.a);
-  if (d.copies_early) {
+  bool copies_early = can_copy_early(&d.a);
+  if (copies_early) {
     for (int i = ATTENTION_INPUT_K; i <= ATTENTION_INPUT_V; i++) {
       int slot = gen_element(gen, attention_matrix(d.a.desc, i)->buffer, 0).buffer;
       kir_kernel(k)->buffers.items[slot].is_settled = true;
@@ -574,12 +576,12 @@ static void generate(const AttentionKernel *kernel) {
   }
   if (has_cluster(&d)) k_do(k, KIR_CLUSTER_WAIT);
   gen_await_inputs(gen);
-  if (d.copies_early && holds_ring(&d)) k_do(k, KIR_LAUNCH_WAIT);
+  if (copies_early && holds_ring(&d)) k_do(k, KIR_LAUNCH_WAIT);
   attention_find_keys(&d.a);
   warp_tile_start(&d.tile, d.a.first_query);
   // The upper half of each fragment then holds only zeros, which need no softmax.
   if (d.queries <= TILE_QUERIES / 2) d.tile.rows = 1;
-  if (!d.copies_early) {
+  if (!copies_early) {
     start_split(&d);
     k_do(k, KIR_BARRIER);
   }

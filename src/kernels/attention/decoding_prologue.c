@@ -11,10 +11,11 @@ static void set_width(HeadPrologue *p, int width) {
   for (p->row_lanes = 1; p->row_lanes < row_vectors(p);) p->row_lanes *= 2;
 }
 
-// Narrow vectors leave each lane less to do, as long as there are lanes for all of them.
+// Narrow vectors leave each lane less to do, as long as there are lanes for all of them. But WGSL reads an array in
+// pieces no wider than its narrowest store.
 static void choose_width(HeadPrologue *p, int warps) {
   int widest = body_vector_width(p->body, MAX_VECTOR_WIDTH);
-  set_width(p, p->a->gen->target->lacks_narrow_storage ? MIN(widest, 2) : 1);
+  set_width(p, p->a->gen->target->lacks_narrow_storage ? MIN(widest, VECTOR_BYTES / dtype_size(p->operand->type)) : 1);
   while (p->width < widest && (p->row_lanes > WARP_SIZE || p->rows * p->row_lanes > warps * WARP_SIZE))
     set_width(p, 2 * p->width);
   CHECK(p->row_lanes <= WARP_SIZE);
@@ -100,7 +101,8 @@ void head_prologue_append(const HeadPrologue *p, int byte, int number_byte, Val 
   Val within_head = k_sub(k, index, attention_head_matrix(a, p->operand).start);
   Val number = k_binary(k, KIR_UDIV, within_head, gen_size(a->gen, p->operand->matrix->row_stride));
   Val mask = make_rows(p, 0, byte);
-  k_store(k, k_shared_at(k_int(k, number_byte)), 4, &number, k_with(k, KIR_EQ, k_thread(k), p->first_warp * WARP_SIZE));
+  k_store(k, k_shared_at(k_int(k, number_byte)), a->gen->target->lacks_narrow_storage ? 8 : 4, (Val[]){number, number},
+          k_with(k, KIR_EQ, k_thread(k), p->first_warp * WARP_SIZE));
   Val reader = k_binary(k, KIR_UREM, k_over(k, k_sub(k, number, a->first_key), a->block_n), splits);
   evaluator_store(p->evaluator, &p->points[0], store, k_both(k, mask, k_binary(k, KIR_EQ, reader, split)));
   end_warps(p);

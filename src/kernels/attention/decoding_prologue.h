@@ -27,8 +27,8 @@ HeadPrologue head_prologue_prepare(const AttentionKernel *a, const AttentionOper
                                    int first_warp, int warps);
 // Writes the rows from this shared byte on.
 void head_prologue_make_queries(const HeadPrologue *p, int byte);
-// Writes the row at `byte`, and its number in the cache to the word at `number_byte`. Only the one of `splits`
-// workgroups that reads that row stores it in the cache.
+// Writes the row at `byte`, and its number in the cache to the first of two words at `number_byte`. Only the one of
+// `splits` workgroups that reads that row stores it in the cache.
 void head_prologue_append(const HeadPrologue *p, int byte, int number_byte, Val split, Val splits);
 
 #endif
