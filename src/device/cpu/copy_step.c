@@ -329,8 +329,8 @@ static bool only_moves(const Body *body) {
   return !is_range_test(store->value);
 }
 
-// Whether it is one transposition whose sides do not fill vectors. The cost model chooses better tiles for that.
-static bool transposes_thinly(const CopyLoop *loop) {
+// Whether it is one transposition or repetition whose sides do not fill vectors. The cost model tiles that better.
+static bool is_thin(const CopyLoop *loop) {
   enum { WIDE = 16 };
   const CopyAxis *axes = loop->boxes->axes, *last = &axes[loop->body->axis_count - 1];
   const CopyAxis *moving = last > axes && !last->from_step ? last - 1 : last;
@@ -339,7 +339,8 @@ static bool transposes_thinly(const CopyLoop *loop) {
     crosses |= axis->from_step && labs(axis->from_step) < labs(moving->from_step);
     is_wide |= axis->from_step == loop->size && loop->size <= 4 && MIN(axis->count, last->count) >= WIDE;
   }
-  return loop->box_count == 1 && crosses && !is_wide;
+  bool repeats_in_short_rows = moving != last && last->count <= MOST_PLANES && moving->count < 2 * WIDE;
+  return loop->box_count == 1 && ((crosses && !is_wide) || repeats_in_short_rows);
 }
 
 void cpu_prefer_copy(const Plan *plan, CpuKernel *kernel) {
@@ -347,7 +348,7 @@ void cpu_prefer_copy(const Plan *plan, CpuKernel *kernel) {
   CopyLoop loop;
   loop.body = with_divided_axes_split(plan, &kernel->step->body), loop.run = NULL,
   loop.size = dtype_size(loop.body->stores.items->buffer->type);
-  if (!only_moves(loop.body) || !cut_into_boxes(&loop) || transposes_thinly(&loop)) return;
+  if (!only_moves(loop.body) || !cut_into_boxes(&loop) || is_thin(&loop)) return;
   kernel->name = "copy";
   kernel->copy = loop.body;
   kernel->run = run_copy;
