@@ -29,7 +29,7 @@ def least_seconds(calls: list[Call], seconds: float, clock: Callable[[], float],
             for _ in range(2):
                 start = clock()
                 call()
-                least[i] = min(least[i], clock() - start)
+                least[i] = min(least[i], clock() - start or least[i])  # a virtual processor's clock may stand still
     return least
 
 

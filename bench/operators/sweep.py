@@ -81,6 +81,13 @@ def _error(actual: Array, expected: Array) -> float:
     return relative_l2(actual, expected) if actual.shape == expected.shape else np.inf
 
 
+@cache
+def _cpu_clock() -> Callable[[], float]:
+    """The thread's own time, unless the system counts that in coarse ticks, as some sandboxes do."""
+    readings = {time.thread_time() for _ in range(100)}
+    return time.thread_time if len(readings) > 20 else time.perf_counter
+
+
 def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
     """On the CPU a call is `run`, timed by the processor's clock. On a GPU the tensors stay on the device."""
     options = dict(option.split("=", 1) for option in settings.option)
@@ -89,7 +96,7 @@ def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
     result = own.run(None, inputs)[0]
     error = _error(result, peer.run(None, inputs)[0])
     calls: list[Call] = [partial(own.run, None, inputs), partial(peer.run, None, inputs)]
-    clock: Callable[[], float] = time.thread_time
+    clock = _cpu_clock()
     if settings.provider != "cpu":
         binding = bound(peer, "CUDAExecutionProvider", inputs)
         calls = [settled(own, inputs, settings.provider)[1], partial(peer.run_with_iobinding, binding)]
@@ -97,7 +104,7 @@ def _measure(settings: Namespace, model: bytes, inputs: Arrays) -> Result:
     with _turns[-1]:
         ours, theirs = least_seconds(calls, settings.seconds, clock)
     source = np.ones((result.nbytes + sum(array.nbytes for array in inputs.values())) // 2, np.uint8)
-    (copy,) = least_seconds([partial(np.add, source, source, np.empty_like(source))], 0, time.thread_time)
+    (copy,) = least_seconds([partial(np.add, source, source, np.empty_like(source))], 0, _cpu_clock())
     return {"us": ours * 1e6, "peer_us": theirs * 1e6, "pass_us": copy * 1e6, "error": error}
 
 
@@ -111,9 +118,8 @@ def _cases(settings: Namespace) -> dict[str, Case]:
 
 
 def _peer_runs(case: Case) -> bool:
-    _, model, inputs = next(_settings(case, 1))
     try:
-        return bool(_peer(model, "cpu").run(None, inputs)[0].size)
+        return all(_peer(model, "cpu").run(None, inputs)[0].size for _, model, inputs in _settings(case, 1))
     except Exception:
         return False
 
