@@ -150,6 +150,12 @@ def test_split_passes_are_as_accurate_as_float32(root, backend):
     succeeded(on_backend(backend, "test", root / "float32", "--relative-l2=5e-7"))
 
 
+@pytest.mark.parametrize("backend", ["sm_90", "best_32", *gpu_backends()])
+def test_tf32_keeps_small_columns_of_values(root, backend):
+    case = root / "float32" / "values_far_apart"
+    succeeded(on_backend(backend, "test", case, "--precision=tf32", "--relative-l2=1e-3"))
+
+
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 def test_float32_runs_on_vulkans_fragments(root, precision):
     assert kernels(root / "float32" / "long", "best_32", precision)[-1]["name"].startswith("attention_split")

@@ -396,6 +396,18 @@ def float32_cases():
         inputs["k"][:, 0, -3:] *= 1e20
         return operator(inputs, is_causal=1)
 
+    def unequal_values(sizes, depth, keys=150, first_key=0, has_infinity=False, **attributes):
+        """V's columns take these sizes in turn. An input then brings the result's to one size, so that each counts."""
+        inputs = heads(1, 24, 150, keys, depth, kv_heads=2)
+        sizes = np.resize(sizes, depth)
+        inputs["v"] = np.float32((RANDOM.standard_normal(inputs["v"].shape) + 1) * sizes)
+        inputs["v"][:, :, :first_key, sizes < sizes.max()] = 0
+        if has_infinity:
+            inputs["v"][..., 9, 0] = np.inf
+        y, inverses = operator(inputs, **attributes).outputs["y"], np.float32(1 / sizes)
+        nodes = [node("Attention", [*inputs], ["a"], **attributes), node("Mul", ["a", "inverses"], ["y"])]
+        return Case(nodes, inputs | {"inverses": inverses}, {"y": y * inverses}, opset=25)
+
     return {
         "ordinary": scaled(1, 64, 200, 128),
         "large": scaled(1e30, 40, 100, 64),
@@ -408,4 +420,8 @@ def float32_cases():
         "long_with_unequal_columns": unequal_columns(200, 24),
         "long_with_unequal_rows": unequal_rows(200, 24),
         "long_and_infinite": infinite(390, 12),
+        "values_far_apart": unequal_values(np.logspace(-15, 15, 7), 64, has_infinity=True),
+        "values_furthest_apart": unequal_values([1e30, 1, 1e-30], 40, is_causal=1),
+        "values_with_one_small_column": unequal_values([1] * 127 + [1e-8], 128),
+        "values_with_one_large_column": unequal_values([1e7] + [1] * 31, 32, keys=500, first_key=200),
     }

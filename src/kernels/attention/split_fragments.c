@@ -5,13 +5,15 @@
 // A warp has 16 queries, and keeps their parts in registers. The next key block waits in registers too, and is split on
 // its way to shared memory:
 //
-//   a row of K or V   | high parts | low parts | unit |
+//   a row of K or V   | high parts | low parts | unit | vote, in V |
 //
 // The units of Q and K multiply the scores. Where they are so large that small elements may have lost bits that matter,
 // a thread computes its scores again by FMA. The units of V multiply P, whose rows are then scaled and split in their
-// turn. O is kept in units that follow the largest such weight so far, as it follows the largest score.
+// turn. O is kept in units that follow the largest such weight so far, as it follows the largest score. Where a
+// column of V is far smaller than the others, the warp computes the block's P V by FMA (small_values.h).
 #include <math.h>
 
+#include "kernels/attention/small_values.h"
 #include "kernels/attention/split_kv.h"
 #include "kernels/attention/warp_tile.h"
 #include "kernels/primitives/fragments.h"
@@ -115,8 +117,21 @@ static void load_rows(const SplitAttention *s, SplitRows *rows, Val block, Val i
 
 static int unit_byte(const SplitRows *rows) { return rows->byte + rows->pitch - VECTOR_BYTES; }
 
+static int vote_byte(const SplitAttention *s) { return unit_byte(&s->values) + (int)sizeof(float); }
+
+static void store_votes(const SplitAttention *s, const ValueRow *shares) {
+  KirBuilder *k = s->k;
+  Var votes = small_values_vote(s->a.gen, shares, s->values.turns);
+  for (int turn = 0; turn < s->values.turns; turn++) {
+    RowPlace at = row_place(s, &s->values, turn);
+    Val vote = k_get(k, votes + turn), byte = k_plus(k, k_times(k, at.row, s->values.pitch), vote_byte(s));
+    elements_store(k, DT_I32, k_shared_at(byte), 1, &vote, k_both(k, at.exists, k_with(k, KIR_EQ, at.lane, 0)));
+  }
+}
+
 static void store_rows(const SplitAttention *s, const SplitRows *rows) {
   KirBuilder *k = s->k;
+  ValueRow shares[MAX_TURNS];
   for (int turn = 0; turn < rows->turns; turn++) {
     RowPlace at = row_place(s, rows, turn);
     ScaledRow scaled =
@@ -131,9 +146,11 @@ static void store_rows(const SplitAttention *s, const SplitRows *rows) {
     for (int part = 0; part < s->parts; part++)
       k_store(k, k_shared_at(k_plus(k, byte, rows->byte + part * rows->operand->columns * 2)), VECTOR_BYTES,
               words[part], at.exists);
+    shares[turn] = (ValueRow){rows->held[turn], RUN, 1, rows->row_lanes, scaled.scale, s->parts, .exists = at.exists};
     elements_store(k, DT_F32, k_shared_at(k_plus(k, start, unit_byte(rows))), 1, &scaled.unit,
                    k_both(k, at.exists, k_with(k, KIR_EQ, at.lane, 0)));
   }
+  if (rows == &s->values) store_votes(s, shares);
 }
 
 // Of the key in one of the thread's columns.
@@ -225,11 +242,49 @@ static Val split_weights(const SplitAttention *s, int row, Val rescale, SplitFlo
   return k_mul(k, factor, k_real(k, KIR_F32, 1.0 / (1 << SPLIT_TOP_EXPONENT)));
 }
 
-static void multiply_pv(const SplitAttention *s, const Val *rescales) {
+// One factor after the other, since their product may lie outside float32's range.
+static void scale_outputs(const SplitAttention *s, int row, Val first, Val second) {
+  KirBuilder *k = s->k;
+  for (int column = 0; column < s->a.value_dim / QUAD; column++) {
+    Var output = warp_tile_o(&s->tile, row, column);
+    k_set(k, output, k_mul(k, k_mul(k, k_get(k, output), first), second));
+  }
+}
+
+// Takes a row of O out of its units.
+static void unscale_outputs(const SplitAttention *s, int row, Val unit) {
+  KirBuilder *k = s->k;
+  Val least = k_real(k, KIR_F32, exp2(1 - FLOAT_BIAS + 2 * SPLIT_TOP_EXPONENT));
+  Val first = k_mul(k, k_binary(k, KIR_MAX, unit, least), k_real(k, KIR_F32, exp2(-2 * SPLIT_TOP_EXPONENT)));
+  Val rest =
+      k_mul(k, k_binary(k, KIR_MIN, unit, least), k_real(k, KIR_F32, exp2(FLOAT_BIAS - 1 - 2 * SPLIT_TOP_EXPONENT)));
+  scale_outputs(s, row, first, rest);
+}
+
+// O goes back into units that never shrink it, in which its small columns could vanish.
+static void add_pv_by_fma(const SplitAttention *s, Val first_key, const Val *earlier_units, const Val *rescales) {
+  KirBuilder *k = s->k;
+  for (int row = 0; row < 2; row++) unscale_outputs(s, row, earlier_units[row]);
+  warp_tile_rescale(&s->tile, rescales);
+  warp_tile_add_pv_by_fma(&s->tile, first_key);
+  for (int row = 0; row < 2; row++) {
+    Val unit = k_binary(k, KIR_MIN, k_get(k, s->output_units + row), k_real(k, KIR_F32, 1 << 2 * SPLIT_TOP_EXPONENT));
+    k_set(k, s->output_units + row, unit);
+    scale_outputs(s, row, split_scale_for(k, unit).scale, k_real(k, KIR_F32, 1 << SPLIT_TOP_EXPONENT));
+  }
+}
+
+static void multiply_pv(const SplitAttention *s, Val first_key, Val takes_fma, const Val *rescales) {
   KirBuilder *k = s->k;
   SplitFloat weights[MOST_BLOCK_STEPS * A_WORDS];
-  Val factors[2];
-  for (int row = 0; row < 2; row++) factors[row] = split_weights(s, row, rescales[row], weights);
+  Val factors[2], earlier_units[2];
+  for (int row = 0; row < 2; row++) {
+    earlier_units[row] = k_get(k, s->output_units + row);
+    factors[row] = split_weights(s, row, rescales[row], weights);
+  }
+  k_if(k, takes_fma);
+  add_pv_by_fma(s, first_key, earlier_units, rescales);
+  k_else(k);
   for (int column = 0; column < s->a.value_dim; column += SIDE) {
     Var sums[2];
     multiply(s, &s->values, weights, s->a.block_n / SIDE, column * 2, SIDE * s->values.pitch, sums);
@@ -239,6 +294,7 @@ static void multiply_pv(const SplitAttention *s, const Val *rescales) {
       k_set(k, output, k_fma(k, earlier, factors[i / PAIR % 2], k_get(k, sums[i / 4] + i % 4)));
     }
   }
+  k_end(k);
 }
 
 static void main_loop(SplitAttention *s) {
@@ -254,11 +310,12 @@ static void main_loop(SplitAttention *s) {
   k_do(k, KIR_BARRIER);
   load_rows(s, &s->keys, next, has_next);
   load_rows(s, &s->values, next, has_next);
+  Val takes_fma = small_values_matter(s->a.gen, DT_I32, k_int(k, vote_byte(s)), s->values.pitch, s->a.block_n);
   multiply_qk(s);
   redo_doubtful_scores(s, first_key);
   warp_tile_score(&s->tile, first_key, NULL);
   warp_tile_softmax(&s->tile, first_key, rescales);
-  multiply_pv(s, rescales);
+  multiply_pv(s, first_key, takes_fma, rescales);
   k_do(k, KIR_BARRIER);
   store_rows(s, &s->keys);
   store_rows(s, &s->values);
@@ -266,15 +323,7 @@ static void main_loop(SplitAttention *s) {
 }
 
 static void finish(const SplitAttention *s) {
-  KirBuilder *k = s->k;
-  Val level = k_real(k, KIR_F32, 1.0 / (1 << 2 * SPLIT_TOP_EXPONENT));
-  for (int row = 0; row < 2; row++) {
-    for (int column = 0; column < s->a.value_dim / QUAD; column++) {
-      Var output = warp_tile_o(&s->tile, row, column);
-      Val relative = k_mul(k, k_get(k, output), level);
-      k_set(k, output, k_mul(k, relative, k_get(k, s->output_units + row)));
-    }
-  }
+  for (int row = 0; row < 2; row++) unscale_outputs(s, row, k_get(s->k, s->output_units + row));
   warp_tile_store(&s->tile);
 }
 

@@ -2,6 +2,7 @@
 #include "kernels/attention/warp_tile.h"
 
 #include "kernels/primitives/fragments.h"
+#include "kernels/primitives/split_float.h"
 
 enum { CHAINS = 2 };
 // In the optimistic softmax: the most that a thread's values of P may add up to, and a growth that foretells more.
@@ -82,6 +83,50 @@ void warp_tile_multiply_by_fma(const WarpTile *tile, Val first_key) {
       k_set(k, sum, k_fma(k, q, key, k_get(k, sum)));
     }
     k_end(k);
+  }
+}
+
+// A loop cannot index registers, so each turn takes the first column of P and moves it to the end.
+static Val rotate_p(const WarpTile *tile, int row) {
+  KirBuilder *k = tile->a->k;
+  int last = tile->keys / QUAD - 1;
+  Val first = k_get(k, warp_tile_s(tile, row, 0));
+  for (int column = 0; column < last; column++)
+    k_set(k, warp_tile_s(tile, row, column), k_get(k, warp_tile_s(tile, row, column + 1)));
+  k_set(k, warp_tile_s(tile, row, last), first);
+  return first;
+}
+
+// The block has sums of its own, so that O does not drift over many keys. Few columns at a time spare registers.
+void warp_tile_add_pv_by_fma(const WarpTile *tile, Val first_key) {
+  enum { MOST_FRAGMENTS = 4 };
+  const AttentionKernel *a = tile->a;
+  KirBuilder *k = a->k;
+  HeadMatrix values = attention_head_matrix(a, &a->value);
+  Var sums = k_variables(k, KIR_F32, 4 * MOST_FRAGMENTS);
+  for (int first = 0; first < a->value.columns / 8; first += MOST_FRAGMENTS) {
+    int fragments = MIN(MOST_FRAGMENTS, a->value.columns / 8 - first);
+    for (int i = 0; i < 4 * fragments; i++) k_set(k, sums + i, k_real(k, KIR_F32, 0));
+    Val column = k_for(k, k_int(k, 0), k_int(k, tile->keys / QUAD), k_int(k, 1)), p[2];
+    for (int row = 0; row < 2; row++) p[row] = rotate_p(tile, row);
+    Val offset = k_add(k, k_times(k, k_over(k, column, PAIR), 8), k_modulo(k, column, PAIR));
+    Val owner = k_for(k, k_int(k, 0), k_int(k, QUAD), k_int(k, 1));
+    Val key = k_add(k, k_add(k, first_key, offset), k_times(k, owner, PAIR));
+    Val exists = k_binary(k, KIR_ULT, key, attention_row_count(a, &a->value));
+    Val lane = k_add(k, k_with(k, KIR_AND, k_thread(k), WARP_SIZE - QUAD), owner);
+    for (int row = 0; row < 2; row++) p[row] = k_shuffle(k, p[row], lane);
+    for (int fragment = 0; fragment < fragments; fragment++) {
+      Val at = k_plus(k, k_times(k, tile->quad_lane, PAIR), (int64_t)8 * (first + fragment));
+      Val words = elements_load(k, DT_F32, head_matrix_element(&values, key, at), PAIR, exists);
+      for (int i = 0; i < 4; i++) {
+        Var sum = sums + 4 * fragment + i;
+        Val value = element_unpack(k, DT_F32, words, i % PAIR);
+        k_set(k, sum, k_fma(k, p[i / PAIR], value, k_get(k, sum)));
+      }
+    }
+    k_end(k);
+    k_end(k);
+    split_add_partial(k, warp_tile_o(tile, 0, first * PAIR), sums, 4 * fragments);
   }
 }
 

@@ -40,6 +40,8 @@ Val warp_tile_key(const WarpTile *tile, Val first_key, int column);
 void warp_tile_preload_bias(const WarpTile *tile, Val first_key);
 // Computes the thread's share of Q K' from float32 operands in global memory. It is slow, but needs no other thread.
 void warp_tile_multiply_by_fma(const WarpTile *tile, Val first_key);
+// Adds P V to O likewise, with the whole warp.
+void warp_tile_add_pv_by_fma(const WarpTile *tile, Val first_key);
 // Turns Q K' into scores in place. `staged` has the thread's values of a staged_bias, row after row.
 void warp_tile_score(const WarpTile *tile, Val first_key, const Val *staged);
 // The same, where the caller knows whether the keys have a bias.

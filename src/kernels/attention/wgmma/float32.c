@@ -8,9 +8,11 @@
 // in doubt, the warp computes the block's scores again by FMA.
 //
 // Each row of V has a scale of its own, which goes into P. That is then scaled for each query and key block, so a large
-// value costs no bits unless it has weight.
+// value costs no bits unless it has weight. Where a column is far smaller than the others, the warp computes the
+// block's P V by FMA (small_values.h). The rows' votes on that follow their powers.
 #include <math.h>
 
+#include "kernels/attention/small_values.h"
 #include "kernels/attention/wgmma/wgmma.h"
 #include "kernels/primitives/split_float.h"
 
@@ -45,6 +47,11 @@ static KirAddress power_address(const WgmmaAttention *w, const TmaPipeline *pipe
   KirBuilder *k = w->k;
   Val index = k_add(k, k_times(k, k_modulo(k, load, pipeline->stages), pipeline->powers), place);
   return (KirAddress){KIR_SHARED, index, sizeof(float), pipeline->powers_byte};
+}
+
+static Val first_vote_byte(const WgmmaAttention *w, Val load) {
+  KirAddress address = power_address(w, &w->values, load, k_int(w->k, w->values.rows));
+  return k_plus(w->k, k_times(w->k, address.index, sizeof(float)), w->values.powers_byte);
 }
 
 // A lane takes one row of one panel. The lanes of a row lie far apart, so that neighbours use different banks.
@@ -84,6 +91,12 @@ void float32_split_stage(const WgmmaAttention *w, const TmaPipeline *pipeline, V
   Val writes_power = k_with(k, KIR_EQ, is_value ? panel : k_add(k, panel, k_modulo(k, lane, RUN_ROWS)), 0);
   elements_store(k, DT_F32, power_address(w, pipeline, load, k_over(k, row, is_value ? 1 : RUN_ROWS)), 1, &scaled.unit,
                  writes_power);
+  if (is_value) {
+    ValueRow share = {values, count, warp_rows, WARP_SIZE, scaled.scale, w->parts, has_panel, 0, columns % count};
+    if (share.unpadded) share.is_padded = k_with(k, KIR_EQ, panel, pipeline->boxes - 1);
+    Val vote = k_get(k, small_values_vote(w->a.gen, &share, 1));
+    elements_store(k, DT_I8, k_shared_at(k_add(k, first_vote_byte(w, load), row)), 1, &vote, writes_power);
+  }
   Val to = k_add(k, row_byte, k_times(k, k_over(k, panel, 2), (int64_t)2 * panel_bytes));
   Val half_row = k_binary(k, KIR_XOR, swizzle, k_times(k, k_modulo(k, panel, 2), PANEL_ROW_BYTES / 2));
   for (int i = 0; i < count; i += CHUNK) {
@@ -132,12 +145,16 @@ void float32_finish_scores(const WgmmaAttention *w, const WorkTile *work, Val lo
   k_end(k);
 }
 
-void float32_pack_p(const WgmmaAttention *w, Val load) {
+void float32_pack_p(const WgmmaAttention *w, Val load, Val first_key) {
   const WarpTile *tile = &w->tile;
   KirBuilder *k = w->k;
   int columns = w->a.block_n / QUAD;
   Val weighted[2][MAX_SCORE_COLUMNS];
   mbarrier_wait(&w->values.full, load);
+  k_set(k, w->took_fma, small_values_matter(w->a.gen, DT_I8, first_vote_byte(w, load), 1, w->a.block_n));
+  k_if(k, k_get(k, w->took_fma));
+  warp_tile_add_pv_by_fma(tile, first_key);
+  k_end(k);
   for (int column = 0; column < columns; column += PAIR) {
     KirAddress address = power_address(w, &w->values, load, warp_tile_key(tile, k_int(k, 0), column));
     Val powers = elements_load(k, DT_F32, address, PAIR, 0);

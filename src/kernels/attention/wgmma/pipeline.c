@@ -110,7 +110,9 @@ void wgmma_attention_create_pipelines(WgmmaAttention *w) {
   int count = COUNT_OF(pipelines) - !w->bias.buffer;
   for (int i = 0; i < count; i++) {
     *pipelines[i] = pipeline_layout(&sources[i]);
-    if (sources[i].is_split) pipelines[i]->powers = sources[i].rows / (pipelines[i] == &w->values ? 1 : RUN_ROWS);
+    if (sources[i].is_split)
+      pipelines[i]->powers =
+          pipelines[i] == &w->values ? sources[i].rows + sources[i].rows / 4 : sources[i].rows / RUN_ROWS;
   }
   choose_stages(w);
   for (int i = 0; i < count; i++) pipeline_create(w, pipelines[i], &sources[i]);

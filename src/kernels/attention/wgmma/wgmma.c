@@ -127,7 +127,9 @@ static void finish_pv(const WgmmaAttention *w, Val load) {
   if (!w->is_float32) return;
   Val units[2];
   for (int row = 0; row < 2; row++) units[row] = k_get(w->k, w->pv_units + row);
+  k_if(w->k, k_unary(w->k, KIR_NOT, k_get(w->k, w->took_fma)));
   split_add_scaled_partial(w->k, w->tile.o, w->pv, w->a.value_dim / 2, units);
+  k_end(w->k);
 }
 
 static void pack_p(const WgmmaAttention *w) {
@@ -276,7 +278,7 @@ static void consume_block(const WgmmaAttention *w, const WorkTile *work, Val blo
     }
     if (!is_first || w->dealt_waves) warp_tile_rescale(&w->tile, rescales);
     if (w->is_float32)
-      float32_pack_p(w, load);
+      float32_pack_p(w, load, first_key);
     else
       pack_p(w);
     if (w->is_optimistic) choose_second_softmax(w, work, rescales);
@@ -440,6 +442,7 @@ static void generate(const AttentionKernel *kernel) {
   w.pv = w.is_float32 ? k_variables(k, KIR_F32, w.a.value_dim / 2) : w.tile.o;
   w.pv_units = k_variables(k, KIR_F32, 2);
   w.takes_full_softmax = k_variables(k, KIR_BOOL, 1);
+  if (w.is_float32) w.took_fma = k_variables(k, KIR_BOOL, 1);
   wgmma_attention_create_pipelines(&w);
   w.consumer = roles_begin_producer(k, w.consumers, registers);
   wgmma_attention_produce(&w);

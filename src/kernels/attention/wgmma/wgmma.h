@@ -22,7 +22,7 @@ typedef struct TmaPipeline {
   int first_byte;         // in shared memory
   MbarrierRing full, empty;
   MbarrierRing landed;     // at which TMA arrives; it is `full` unless float32 must be split first
-  int powers, powers_byte; // the scales of float32: how many a stage has, and where they start
+  int powers, powers_byte; // the scales of float32: a stage's words, with a byte for each vote of V, and their start
 } TmaPipeline;
 
 typedef struct WgmmaAttention {
@@ -54,8 +54,9 @@ typedef struct WgmmaAttention {
   Var p;                             // packed into A operands, part after part
   Var pv;                            // where P V goes: O itself, or one block's sums
   Var pv_units;                      // what 1 in those sums stands for, in each row
-  Var takes_full_softmax;            // whether this warp's next key block does, without trying the optimistic one
-  Val consumer;                      // this warpgroup's number
+  Var took_fma;           // whether this warp has added the block's P V by FMA, so that those sums do not count
+  Var takes_full_softmax; // whether this warp's next key block does, without trying the optimistic one
+  Val consumer;           // this warpgroup's number
 } WgmmaAttention;
 
 // The tile that the persistent loop has come to.
@@ -119,7 +120,7 @@ void scheduler_end(const WgmmaAttention *w, const WorkTile *work, bool is_produc
 void float32_split_stage(const WgmmaAttention *w, const TmaPipeline *pipeline, Val load, Val thread);
 // Takes the scales out of S, and releases the stage of K.
 void float32_finish_scores(const WgmmaAttention *w, const WorkTile *work, Val load, Val first_key);
-void float32_pack_p(const WgmmaAttention *w, Val load);
+void float32_pack_p(const WgmmaAttention *w, Val load, Val first_key);
 
 // stream_k.c
 StreamShare stream_share(const WgmmaAttention *w);
