@@ -185,9 +185,9 @@ static void copy_along(const Simd *simd, StridedCopy *copy, const CopyAxis *axes
 static int partner_of(const StridedCopy *copy, const CopyAxis *axes, int count) {
   enum { LITTLE_WORK = 64, NEAR_BYTES = 64 };
   int partner = count - 1;
-  ptrdiff_t nearest = labs(copy->inner.from_step);
+  ptrdiff_t nearest = llabs(copy->inner.from_step);
   for (int i = count - 1; i >= 0 && copy->width < NEAR_BYTES; i--)
-    if (axes[i].from_step && labs(axes[i].from_step) < nearest) nearest = labs(axes[partner = i].from_step);
+    if (axes[i].from_step && llabs(axes[i].from_step) < nearest) nearest = llabs(axes[partner = i].from_step);
   for (int i = count - 1; i >= 0 && axes[partner].count * copy->inner.count * copy->width < 8 * LITTLE_WORK &&
                           axes[partner].count * copy->inner.count < LITTLE_WORK;
        i--)
@@ -271,7 +271,7 @@ static void run_copy(const CpuKernel *kernel, const CpuRun *run) {
     int64_t extent = run_size(run, loop.body->axes[axis].extent), least = INT64_MAX;
     for (const Box *box = loop.boxes; box < loop.boxes + loop.box_count; box++) {
       CopyAxis own = box->axes[axis];
-      least = MIN(least, MIN(MAX(labs(own.to_step), 1), own.from_step ? labs(own.from_step) : least));
+      least = MIN(least, MIN(MAX(llabs(own.to_step), 1), own.from_step ? llabs(own.from_step) : least));
     }
     bytes *= extent;
     if (length < ENOUGH_ITEMS ? extent > length : extent >= ENOUGH_ITEMS && least > step)
@@ -336,7 +336,7 @@ static bool is_thin(const CopyLoop *loop) {
   const CopyAxis *moving = last > axes && !last->from_step ? last - 1 : last;
   bool crosses = false, is_wide = false;
   for (const CopyAxis *axis = axes; axis < last; axis++) {
-    crosses |= axis->from_step && labs(axis->from_step) < labs(moving->from_step);
+    crosses |= axis->from_step && llabs(axis->from_step) < llabs(moving->from_step);
     is_wide |= axis->from_step == loop->size && loop->size <= 4 && MIN(axis->count, last->count) >= WIDE;
   }
   bool repeats_in_short_rows = moving != last && last->count <= MOST_PLANES && moving->count < 2 * WIDE;

@@ -162,7 +162,7 @@ int narrowest_transpose(const Simd *simd, int size) {
 
 void copy_strided(const Simd *simd, const StridedCopy *given) {
   StridedCopy copy = *given;
-  if (copy.inner.count == 1 || (copy.outer.count > 1 && labs(copy.outer.to_step) < labs(copy.inner.to_step)))
+  if (copy.inner.count == 1 || (copy.outer.count > 1 && llabs(copy.outer.to_step) < llabs(copy.inner.to_step)))
     swap_axes(&copy);
   if (copy.outer.to_step == copy.inner.count * copy.inner.to_step &&
       copy.outer.from_step == copy.inner.count * copy.inner.from_step)
@@ -177,7 +177,7 @@ void copy_strided(const Simd *simd, const StridedCopy *given) {
     return;
   }
   if (is_word && is_dense && copy.width <= 4 && copy.inner.count > 1 && copy_by_lanes(simd, &copy)) return;
-  bool crosses = labs(copy.outer.from_step) < labs(copy.inner.from_step) || copy.inner.count < SHORT_LINE;
+  bool crosses = llabs(copy.outer.from_step) < llabs(copy.inner.from_step) || copy.inner.count < SHORT_LINE;
   if (copy.outer.count > 1 && copy.width <= SHORT_RUN_BYTES && crosses)
     copy_by_blocks(simd, &copy, false);
   else
