@@ -113,8 +113,8 @@ static bool subtracts_row_max(const GraphUses *uses, const Node *node) {
   return subtracted == g_broadcast(max, x->shape);
 }
 
-// If the node raises masked scores to the lowest float32, returns them. That value absorbs any finite score, so the
-// floor may be put on the masks alone.
+// If the node raises masked scores to the lowest float32, returns them. That value absorbs any score above -1e31, so
+// the floor may be put on the masks alone.
 static const Node *floored_input(const Node *node) {
   for (int side = 0; side < 2 && node_is_map(node, MAP_MAX) && node->type == DT_F32; side++) {
     const Node *floor = node->inputs[side], *scores = node->inputs[1 - side];

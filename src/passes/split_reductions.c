@@ -154,11 +154,6 @@ static Node *split(void *context, const Node *old, Node *node) {
   }
   const Node *x = node->inputs[0];
   unsigned axes = node->reduce.axes;
-  // Exporters write `any` and `all` as extremes of int64, which a GPU compares in two halves.
-  if (node_is_map(x, MAP_CAST) && x->type == DT_I64 && x->inputs[0]->type == DT_BOOL && node->reduce.op != MAP_ADD) {
-    Node *narrow = g_reduce(node->reduce.op, g_cast(x->inputs[0], DT_I32), axes);
-    return g_cast(split(context, narrow, narrow), DT_I64);
-  }
   int64_t outputs = dim_hint(shape_count(&node->shape)), length = dim_hint(axes_length(x, axes));
   if (x->shape.rank == MAX_RANK || length <= LONGEST_UNSPLIT_COLUMN) return node;
 

@@ -16,9 +16,9 @@ typedef struct TmaLoader {
 // Whether the target has wgmma for the type, and tensor maps can describe both operands. It may leave guards.
 bool tma_can_load_operands(const GemmProblem *problem);
 bool tma_fits_operands(const GemmProblem *problem); // whether tensor maps can describe them, on any target
-// A convolution's channels are shared out evenly among the k-tiles of a tap, in whole wgmma steps: so many to each.
 int tma_used_bytes(const GemmProblem *problem, const TileConfig *config); // of a k-tile's rows, which wgmma reads
 int tma_box_k(const GemmProblem *problem, const TileConfig *config);      // the elements of them that TMA brings
+// A convolution's channels are shared out evenly among the k-tiles of a tap, in whole wgmma steps: so many to each.
 int tma_tile_channels(const GemmProblem *problem);
 // The first input channel of the tile's group.
 Val tma_group_channel(const GemmProblem *problem, const TileOrigin *tile);
