@@ -6,7 +6,7 @@
 static bool is_comparison(MapOp op) { return op == MAP_EQ || op == MAP_LT || op == MAP_LE; }
 
 static void require_defined(MapOp op, DType type) {
-  bool needs_float = (op >= MAP_FLOOR && op <= MAP_SIGMOID) || op == MAP_POW;
+  bool needs_float = (op >= MAP_FLOOR && op <= MAP_SIGMOID) || (op == MAP_POW && type != DT_I64);
   bool needs_integer = op == MAP_NOT || (op >= MAP_AND && op <= MAP_SHR);
   if (dtype_is_float(type) ? needs_integer : needs_float)
     fail(ERROR_MODEL, "%s is not defined on %s", map_op_name(op), dtype_name(type));
@@ -45,7 +45,8 @@ static Node *apply_identity(MapOp op, Node *x, Node *other) {
   case MAP_MIN:
   case MAP_MAX:
     return other->prim == PRIM_LITERAL && other->literal.integer == map_op_identity(op, x->type).integer ? x : NULL;
-  case MAP_POW: return other->prim == PRIM_LITERAL ? small_power(x, other->literal.real) : NULL;
+  case MAP_POW:
+    return other->prim == PRIM_LITERAL && dtype_is_float(x->type) ? small_power(x, other->literal.real) : NULL;
   default: return NULL;
   }
 }

@@ -94,6 +94,14 @@ static uint64_t shift_right(DType type, int64_t value, uint64_t count) {
   return count >= (uint64_t)dtype_bits(type) ? sign : (((uint64_t)value ^ sign) >> count) ^ sign;
 }
 
+uint64_t long_power(int64_t base, int64_t exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  uint64_t power = 1, square = (uint64_t)base, bits = (uint64_t)exponent;
+  if (bits > 63) bits = 62 + (bits & 1);
+  for (; bits; bits >>= 1, square *= square) power *= bits & 1 ? square : 1;
+  return power;
+}
+
 static uint64_t apply_to_integers(MapOp op, DType type, int64_t a, int64_t b) {
   uint64_t x = (uint64_t)a, y = (uint64_t)b;
   bool is_signed = dtype_is_signed(type);
@@ -106,6 +114,7 @@ static uint64_t apply_to_integers(MapOp op, DType type, int64_t a, int64_t b) {
   case MAP_MUL: return x * y;
   case MAP_DIV: return !b ? 0 : !is_signed ? x / y : b == -1 ? 0 - x : (uint64_t)(a / b);
   case MAP_REM: return !b ? 0 : !is_signed ? x % y : b == -1 ? 0 : (uint64_t)(a % b);
+  case MAP_POW: return long_power(a, b);
   case MAP_MIN: return is_less(type, a, b) ? x : y;
   case MAP_MAX: return is_less(type, a, b) ? y : x;
   case MAP_AND: return x & y;

@@ -31,7 +31,7 @@ typedef enum MapOp {
   MAP_MUL,
   MAP_DIV, // integers: toward zero, and x / 0 is 0
   MAP_REM, // with the sign of the dividend; for integers x % 0 is 0
-  MAP_POW, // floats only
+  MAP_POW, // floats, and on the CPU int64 as in long_power
   MAP_MIN, // NaN wins in MIN and MAX
   MAP_MAX,
   MAP_AND,
@@ -50,6 +50,8 @@ const char *map_op_name(MapOp op);
 int map_op_arity(MapOp op);
 // `operand_type` is the type of the last operand.
 Scalar map_op_apply(MapOp op, DType type, DType operand_type, const Scalar *operands);
+// It wraps. An exponent beyond 63 counts as 62 or 63 by its parity, and a fraction is cut to 0.
+uint64_t long_power(int64_t base, int64_t exponent);
 // The nearest value that the type holds. Integers wrap; half types keep the precision of float32.
 Scalar scalar_fit(DType type, Scalar value);
 // The result of reducing nothing with MAP_ADD, MAP_MUL, MAP_MIN or MAP_MAX.

@@ -92,20 +92,37 @@ void cpu_run_tiles(const CpuKernel *kernel, const CpuRun *run) {
   for (int axis = 0; axis < body->axis_count; axis++)
     *(body->row_axes >> axis & 1U ? &row_tiles : &loop.items) *= ceil_div(loop.extents[axis], loop.steps[axis]);
   loop.rows_fit = row_tiles == 1;
-  loop.items_per_task = program->ordered ? loop.items : cpu_items_per_task(run, loop.items, row_tiles * rows * columns);
+  loop.items_per_task =
+      kernel->is_serial ? loop.items : cpu_items_per_task(run, loop.items, row_tiles * rows * columns);
   pool_run(run->pool, ceil_div(loop.items, loop.items_per_task), run_items, &loop);
+}
+
+// Whether a scatter is sure to write no element twice, because each axis steps over all that the later ones reach.
+static bool stores_apart(const Body *body) {
+  const Store *store = body->stores.items;
+  if (body->stores.count != 1 || store->combine != MAP_NONE || body_reads(body, store->buffer)) return false;
+  Dim rest = store->index, reach = dim_const(1), stride;
+  for (int axis = body->axis_count - 1; axis >= 0; axis--) {
+    if (dim_is(body->axes[axis].extent, 1)) continue;
+    if (!dim_split_linear(rest, body->axes[axis].variable, &stride, &rest) || dim_has_index(stride) ||
+        !dim_proves_le(reach, stride))
+      return false;
+    reach = dim_add(reach, dim_mul(stride, dim_plus(body->axes[axis].extent, -1)));
+  }
+  return !dim_has_index(rest);
 }
 
 CpuKernel cpu_compile_map(const Plan *plan, const Simd *simd, const Step *step) {
   CpuKernel pool = cpu_compile_pool(plan->arena, step);
   if (pool.run) return pool;
-  bool ordered = step->kind == STEP_SCATTER;
+  bool scatters = step->kind == STEP_SCATTER, is_serial = scatters && !stores_apart(&step->body);
   const Body *body = &step->body;
   int last = body->axis_count - 1;
-  Tiling tiling = ordered ? (Tiling){last, last ? last - 1 : 1, TILE_ELEMENTS} : choose_tiling(plan, simd, &body);
-  const TileProgram *program = tile_program_compile(plan->arena, simd, body, tiling, ordered, NULL);
+  Tiling tiling = is_serial ? (Tiling){last, last ? last - 1 : 1, TILE_ELEMENTS} : choose_tiling(plan, simd, &body);
+  const TileProgram *program = tile_program_compile(plan->arena, simd, body, tiling, scatters, NULL);
   CpuKernel kernel = {.step = step,
-                      .name = ordered          ? "scatter"
+                      .is_serial = is_serial,
+                      .name = scatters         ? "scatter"
                               : body->row_axes ? "rows"
                                                : "map",
                       .body = program,

@@ -52,6 +52,14 @@ static void double_pow(const CpuTile *result, const TileOperand *operands) {
   (is_small_power(DT_F64, operands[1]) ? small_double_pow : any_double_pow)(result, operands);
 }
 
+SCALAR_KERNEL(any_long_pow, 2, int64_t, uint64_t, long_power(a, b))
+SCALAR_KERNEL(small_long_pow, 2, uint64_t, uint64_t, a *(b > 1 ? a : 1) * (b > 2 ? a : 1))
+
+static void long_pow(const CpuTile *result, const TileOperand *operands) {
+  int64_t exponent = operands[1].wide || operands[1].pitch ? 0 : scalar_load(DT_I64, operands[1].data, 0).integer;
+  (exponent >= 1 && exponent <= 3 ? small_long_pow : any_long_pow)(result, operands);
+}
+
 SCALAR_KERNEL(u32_div, 2, uint32_t, uint32_t, b ? a / b : 0)
 SCALAR_KERNEL(u32_rem, 2, uint32_t, uint32_t, b ? a % b : 0)
 SCALAR_KERNEL(u64_div, 2, uint64_t, uint64_t, b ? a / b : 0)
@@ -99,7 +107,8 @@ Operation operation_choose(const Simd *simd, MapOp op, DType type, DType operand
   if (held == DT_U32 || held == DT_U64)
     operation.kernel = operation.kernel ? operation.kernel : UNSIGNED[held == DT_U64][op];
   if (held == DT_U32 && op == MAP_SHR) operation.kernel = simd->unsigned_shr;
-  if (held == DT_I64 || (held == DT_U64 && ignores_sign(op))) operation.kernel = simd->longs[op];
+  if (held == DT_I64 || (held == DT_U64 && ignores_sign(op)))
+    operation.kernel = op == MAP_POW ? long_pow : simd->longs[op];
   return operation;
 }
 

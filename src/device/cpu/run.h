@@ -33,6 +33,7 @@ struct CpuKernel {
   const struct Epilogue *epilogue; // of a GEMM
   const struct PoolShape *pool;
   const Body *copy;
+  bool is_serial; // a scatter that may write an element twice
 };
 
 enum { SCRATCH_ITEM_BYTES = 32 };

@@ -453,7 +453,7 @@ static void compile_bias(TileCompiler *compiler, const Expr *bias) {
   emit(compiler, (Instruction){.code = OP_SUM_TO_ACCUMULATOR}, 2, (int[]){scores, value});
 }
 
-static bool body_reads(const Body *body, const Buffer *buffer) {
+bool body_reads(const Body *body, const Buffer *buffer) {
   for (int i = 0; i < body->exprs.count; i++)
     if (body->exprs.items[i]->kind == EXPR_LOAD && body->exprs.items[i]->buffer == buffer) return true;
   return false;

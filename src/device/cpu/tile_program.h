@@ -121,5 +121,6 @@ void tile_program_schedule(Arena *arena, const Simd *simd, TileProgram *program)
 // With `bias`, the program applies that expression to the result in place, as attention does to its scores.
 const TileProgram *tile_program_compile(Arena *arena, const Simd *simd, const Body *body, Tiling tiling, bool ordered,
                                         const Expr *bias);
+bool body_reads(const Body *body, const Buffer *buffer);
 
 #endif

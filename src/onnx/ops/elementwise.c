@@ -125,7 +125,14 @@ static Node *power(Node *base, Node *exponent) {
   return g_select(is_whole, exact, power_in(DT_F64, base, exponent));
 }
 
-static void lower_pow(Op *op) { out(op, 0, power(in(op, 0), second_operand(op))); }
+// The CPU has a loop that stops at an exponent's last bit, which pays where all elements share the exponent.
+static void lower_pow(Op *op) {
+  Node *base = in(op, 0), *exponent = second_operand(op);
+  bool loops = is_for_cpu(op) && base->type == DT_I64 && dtype_is_signed(exponent->type) &&
+               !dtype_is_float(exponent->type) && exponent->prim != PRIM_LITERAL &&
+               dim_is(shape_count(&exponent->shape), 1);
+  out(op, 0, loops ? power_in(DT_I64, base, exponent) : power(base, exponent));
+}
 
 static Node *combined_inputs(Op *op) {
   Node *result = in(op, 0);

@@ -148,12 +148,82 @@ static Node *convolve_phases(TransposedConv t, int axis) {
   return g_concat(parts.items, parts.count, phase_axis);
 }
 
+// A CPU's convolution has its lanes along the output channels, and col2im has them along the pixels. That is better
+// for few channels, unless the products far outnumber the inputs, and where most phases have no taps.
+static bool suits_col2im(const Node *x, const Node *w, const SlidingWindow *window, int groups) {
+  enum { FEW = 4, SOME = 8, MANY_GROUPS = 16, FEW_PLANES = 32, MOST_TAPS = 64, MOST_PHASES = 64, MOST_STORES = 9 };
+  enum { CACHED_PRODUCTS = 1 << 20 };
+  Dim planes = shape_product(&w->shape, 1, w->shape.rank), channels = node_dim(w, 0);
+  if (x->type != DT_F32 || w->type != DT_F32 || !dim_is_const(planes) || !dim_is_const(channels) || !planes.constant ||
+      !channels.constant || channels.constant % groups)
+    return false;
+  int64_t taps = 1, phases = 1, inputs = channels.constant / groups;
+  for (int i = 0; i < window->rank; i++) {
+    taps *= window->size[i], phases *= window->stride[i];
+    if (!dim_is_const(window->before[i]) || taps > MOST_TAPS || phases > MOST_PHASES) return false;
+  }
+  int64_t outputs = planes.constant / taps;
+  if (groups >= MANY_GROUPS) return taps == 1 && phases > 1 && dim_hint(node_dim(x, -1)) >= SOME;
+  if (phases == 1) return planes.constant <= MAX(2 * inputs, SOME) && outputs <= MIN(MAX(inputs / SOME, FEW), SOME);
+  if (MIN(taps, phases) > MOST_STORES) return false;
+  bool is_cached = dim_hint(shape_count(&x->shape)) / inputs <= CACHED_PRODUCTS / planes.constant;
+  if (taps < phases) return planes.constant <= FEW_PLANES;
+  return outputs <= FEW && planes.constant <= MAX(2 * inputs, is_cached ? FEW_PLANES : SOME);
+}
+
+// What each input pixel gives through each tap, as [N, groups * O, taps, space...].
+static Node *tap_products(Node *x, Node *w, Dim groups) {
+  int rank = x->shape.rank;
+  Dim channels = dim_div(node_dim(x, 1), groups), pixels = shape_product(&x->shape, 2, rank);
+  Shape shape =
+      shape_spliced(&x->shape, 1, 2, SHAPE(dim_mul(groups, node_dim(w, 1)), shape_product(&w->shape, 2, rank)));
+  w = g_reshape(w, SHAPE(groups, channels, shape_product(&w->shape, 1, rank)));
+  x = g_reshape(x, SHAPE(node_dim(x, 0), groups, channels, pixels));
+  if (dim_is(channels, 1)) return g_reshape(g_mul(swap_last_axes(w), x), shape);
+  return g_reshape(g_matmul(swap_last_axes(w), x), shape);
+}
+
+// One GEMM and then col2im: each phase is a sum of shifted planes of products, and is stored with the stride. Phases
+// without taps keep the bias.
+static Node *sum_tap_products(Node *products, const SlidingWindow *window, Node *bias) {
+  Graph *graph = products->graph;
+  Shape axes = graph_axes(graph, window->rank + 2), shape = shape_of(2, products->shape.dims);
+  int64_t phases = 1;
+  for (int i = 0; i < window->rank; i++) shape_push(&shape, window->output[i]), phases *= window->stride[i];
+  bias = bias ? with_trailing_axes(g_broadcast(bias, SHAPE(shape.dims[1])), window->rank + 1) : NULL;
+  Node *y = g_broadcast(bias ? bias : number_like(products, 0), shape);
+  for (int64_t phase = 0; phase < phases; phase++) {
+    Node *sum = NULL;
+    Shape part = shape, to = axes;
+    for (int64_t tap = 0; tap < node_dim(products, 2).constant; tap++) {
+      Shape from = shape_spliced(&axes, 2, 2, SHAPE(dim_const(tap)));
+      bool lands = true;
+      for (int64_t i = window->rank - 1, phase_rest = phase, tap_rest = tap; i >= 0; i--) {
+        int64_t stride = window->stride[i], first = phase_rest % stride;
+        int64_t shift = first + window->before[i].constant - tap_rest % window->size[i] * window->dilation[i];
+        lands &= shift % stride == 0;
+        from.dims[i + 3] = dim_plus(axes.dims[i + 2], shift / stride);
+        to.dims[i + 2] = dim_plus(dim_times(axes.dims[i + 2], stride), first);
+        part.dims[i + 2] = dim_div(dim_plus(window->output[i], stride - 1 - first), dim_const(stride));
+        phase_rest /= stride, tap_rest /= window->size[i];
+      }
+      if (lands) sum = plus_optional(g_padded_view(products, part, from, NULL), sum ? sum : bias);
+    }
+    if (sum) y = phases == 1 ? sum : g_scatter(y, sum, to, (Node *[MAX_RANK]){0}, MAP_NONE);
+  }
+  return y;
+}
+
 static void lower_conv_transpose(Op *op) {
   Node *x = in(op, 0), *w = in(op, 1);
   SlidingWindow window = transposed_window(op, x, w);
   ConvWindow conv = plain_window(op, window.rank);
   REQUIRE(dim_decide_eq(node_dim(x, 1), node_dim(w, 0)), "the weights %s do not fit the input %s",
           shape_string(op->arena, &w->shape), shape_string(op->arena, &x->shape));
+  if (is_for_cpu(op) && suits_col2im(x, w, &window, conv.groups)) {
+    out(op, 0, sum_tap_products(tap_products(x, w, dim_const(conv.groups)), &window, in_optional(op, 2)));
+    return;
+  }
   Shape shape = SHAPE(node_dim(x, 0));
   for (int i = 0; i < window.rank; i++)
     shape_push(&shape, dim_plus(node_dim(x, i + 2), (window_span(&window, i) - 1) / window.stride[i]));

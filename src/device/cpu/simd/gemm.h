@@ -202,8 +202,8 @@ VECTOR Doubles fused_doubles(Doubles a, Doubles b, Doubles c) {
 #endif
 }
 
-// It has only the full size of tile, and drops the results that it does not need.
-KERNEL void multiply_doubles(const MicrokernelArgs *shared) {
+// It has only the full height of tile, and drops the results that it does not need.
+VECTOR_LOOP void multiply_double_vectors(const MicrokernelArgs *shared, int vectors) {
   typedef double LooseDouble __attribute__((aligned(1), may_alias));
   MicrokernelArgs args = *shared; // so that stores cannot change it
   for (ptrdiff_t first = 0; first < args.rows; first += MICRO_ROWS) {
@@ -211,19 +211,26 @@ KERNEL void multiply_doubles(const MicrokernelArgs *shared) {
     const LooseDouble *a[MICRO_ROWS];
     UNROLL for (int i = 0; i < MICRO_ROWS; i++) {
       a[i] = (const LooseDouble *)args.a[MIN(first + i, args.rows - 1)];
-      UNROLL for (int j = 0; j < PANEL_VECTORS; j++) acc[i][j] = (Doubles){0};
+      UNROLL for (int j = 0; j < vectors; j++) acc[i][j] = (Doubles){0};
     }
     for (ptrdiff_t k = 0; k < args.k_size; k++) {
-      UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+      UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (ptrdiff_t j = 0; j < vectors; j++) {
         acc[i][j] = fused_doubles(a[i][k] - (Doubles){0}, (Doubles)load(args.b + k * PANEL + j * LANES), acc[i][j]);
       }
     }
-    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (ptrdiff_t j = 0; j < PANEL_VECTORS; j++) {
+    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (ptrdiff_t j = 0; j < vectors; j++) {
       if (first + i >= args.rows || j * LANES >= args.columns) continue;
       float *c = args.c + (first + i) * args.c_stride + j * LANES;
       store(c, (Floats)(args.accumulate ? acc[i][j] + (Doubles)load(c) : acc[i][j]));
     }
   }
+}
+
+KERNEL void multiply_doubles(const MicrokernelArgs *args) {
+  if (args->columns <= LANES)
+    multiply_double_vectors(args, 1);
+  else
+    multiply_double_vectors(args, PANEL_VECTORS);
 }
 
 VECTOR_LOOP void dots_micro(float *result, const LooseFloat *vector, const LooseFloat *matrix, ptrdiff_t stride,
