@@ -258,6 +258,7 @@ def _movement() -> list[Case]:
         one("ScatterND", slices, 'reduction="add"', "add"),
         one("OneHot", lambda n: {"x": whole(1000, 200 * n)}, depth=[1000], values=floats(0, 1)),
         one("NonZero", lambda n: {"x": normal(256 * n, 768) > 1}),
+        one("Compress", lambda n: {"x": normal(1000 * n, 3, 49), "c": np.arange(3) != 1}, "axis=1", "middle"),
         one("Compress", table(c=lambda n: normal(256 * n) > 0), "axis=0"),
         one("Unique", lambda n: {"x": whole(1000, 10000 * n)}),
         one("ReverseSequence", lambda n: {"x": normal(100, 8 * n, 256), "lengths": whole(100, 8 * n) + 1}),

@@ -1,4 +1,4 @@
-"""The CPU's own forms of thin transposed convolutions, thin float64 matmuls and integer powers."""
+"""The CPU's own forms of thin transposed convolutions, thin float64 matmuls, integer powers and picks."""
 
 import numpy as np
 import pytest
@@ -72,3 +72,11 @@ def test_int64_to_one_power_is_exact(kind):
         for base, power in zip(bases.tolist(), actual.tolist(), strict=True):
             exact = base**exponent if exponent >= 0 else base ** (exponent % 2) * (abs(base) == 1)
             assert power == exact or abs(exact) >= 2**63, (base, exponent)
+
+
+def test_compress_along_a_middle_axis_follows_its_count():
+    x = normal(301, 19, 7, 7)
+    own = session(Call("Compress", x, np.ones(19, bool), axis=1))
+    for count in (2, 19, 0, 1, 11):
+        kept = np.arange(19) * 7 % 19 < count
+        np.testing.assert_array_equal(own.run(None, {"x0": x, "x1": kept})[0], x[:, kept])

@@ -150,9 +150,10 @@ static void describe_body(TileModel *model) {
     Dim extent = axis < body->axis_count ? body->axes[axis].extent : dim_const(1);
     // An open size may be far larger than it is now. The first one is most likely a batch, which often stays 1.
     bool is_batch = axis == 0 && body->axis_count > 1 && !(body->row_axes & 1U);
-    bool is_window = gathers && body->row_axes >> axis & 1U; // whose size comes from data, and stays small
+    // The size of a gathered window, or of what is picked along a middle axis, comes from data and may stay small.
+    bool is_picked = gathers && (body->row_axes >> axis & 1U || (axis > 0 && axis < body->axis_count - 1));
     model->extents[axis] = MAX(dim_hint(extent), dim_is_const(extent)    ? 1
-                                                 : is_batch || is_window ? 2
+                                                 : is_batch || is_picked ? 2
                                                                          : LIKELY_OPEN_SIZE);
     if (axis < body->axis_count && dim_as_atom(body->axes[axis].variable))
       note_atom(model, dim_as_atom(body->axes[axis].variable), 1U << axis);
