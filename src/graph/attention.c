@@ -51,6 +51,7 @@ static Node *diagonal(const Node *scores, Dim offset) {
 Node *attention_masked(const AttentionInputs *inputs, const AttentionRule *rule, Node *scores) {
   Node *start = inputs->at[ATTENTION_INPUT_KEY_START], *end = inputs->at[ATTENTION_INPUT_KEY_END];
   if (inputs->at[ATTENTION_INPUT_BIAS]) scores = with_bias(scores, inputs->at[ATTENTION_INPUT_BIAS]);
+  if (rule->floor) scores = g_with_number(MAP_MAX, scores, rule->floor);
   Node *key = g_iota(scores->graph, scores->shape, graph_axis(scores->graph, KEY_AXIS));
   if (rule->causal) scores = hidden_unless(MAP_LE, key, diagonal(scores, rule->causal_offset), scores);
   if (rule->has_window) scores = hidden_unless(MAP_LE, diagonal(scores, rule->window_offset), key, scores);

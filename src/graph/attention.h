@@ -1,7 +1,7 @@
 // What the attention primitive computes. For each batch and head:
 //
-//   scores = mask(score_ops(scale * Q K') + bias)        Q is [queries, head_dim], K is [keys, head_dim]
-//   result = softmax(scores) V                           V is [keys, value_dim]
+//   scores = mask(floor(score_ops(scale * Q K') + bias))   Q is [queries, head_dim], K is [keys, head_dim]
+//   result = softmax(scores) V                             V is [keys, value_dim]
 //
 // The mask hides the keys outside the rule's two diagonals, and those outside each query's start and end.
 //
@@ -54,6 +54,7 @@ typedef struct AttentionRule {
   double scale;
   int score_op_count;
   ScoreOp score_ops[MAX_SCORE_OPS];
+  float floor;           // unless it is 0, lower scores are raised to it once they have their bias
   bool empty_row_is_nan; // a row whose scores are all minus infinity gives NaN, as in a softmax, instead of zeros
   bool nan_row_is_zero;  // a row with a score of NaN or infinity gives zeros too, as if its NaN weights were replaced
   bool causal;           // a query sees a key only if key <= query + causal_offset

@@ -37,6 +37,7 @@ static void add_cell_rule(NodeKey *description, const CellRule *rule) {
 
 static void add_attention_rule(NodeKey *description, const AttentionRule *rule) {
   add_word(description, (uint64_t)(Scalar){.real = rule->scale}.integer);
+  add_word(description, (uint64_t)(Scalar){.real = rule->floor}.integer);
   add_word(description, 16 * rule->given_inputs + 8 * rule->nan_row_is_zero + 4 * rule->has_window +
                             2 * rule->empty_row_is_nan + rule->causal);
   for (int i = 0; i < rule->score_op_count; i++) {

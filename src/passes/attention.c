@@ -113,12 +113,11 @@ static bool subtracts_row_max(const GraphUses *uses, const Node *node) {
   return subtracted == g_broadcast(max, x->shape);
 }
 
-// If the node raises masked scores to the lowest float32, returns them. That value absorbs any score above -1e31, so
-// the floor may be put on the masks alone.
+// If the node raises scores to the lowest float32, returns them.
 static const Node *floored_input(const Node *node) {
   for (int side = 0; side < 2 && node_is_map(node, MAP_MAX) && node->type == DT_F32; side++) {
     const Node *floor = node->inputs[side], *scores = node->inputs[1 - side];
-    if (floor->prim == PRIM_LITERAL && floor->literal.real == -FLT_MAX && node_is_map(scores, MAP_ADD)) return scores;
+    if (floor->prim == PRIM_LITERAL && floor->literal.real == -FLT_MAX) return scores;
   }
   return NULL;
 }
@@ -148,7 +147,7 @@ static bool trace_scores(const GraphUses *uses, const Node *node, int users, int
     pattern->product = source;
     return true;
   }
-  source = pattern->op_count || pattern->scale != 1 ? NULL : floored_input(node);
+  source = pattern->op_count || pattern->mask_count || pattern->scale != 1 ? NULL : floored_input(node);
   if (source && trace_past_mask(uses, source, (ScoreMask){0}, depth, pattern)) return true;
   ScoreOp op;
   source = score_op_input(node, &op);

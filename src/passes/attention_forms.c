@@ -8,6 +8,7 @@ enum {
   FEW_KEYS = 256,
   MANY_SMS = 12,
   FEW_SCORES = 1 << 20,
+  FEW_FLOORED_SCORES = 1 << 24,
   MAX_CPU_KEYS = 1 << 24, // the CPU evaluates key positions as float32
 };
 
@@ -225,7 +226,9 @@ static bool bias_ranges_pay(const AttentionForm *form) {
   const Node *bias = input(form, ATTENTION_INPUT_BIAS);
   if (!bias || input(form, ATTENTION_INPUT_KEY_END) || input(form, ATTENTION_INPUT_KEY_START)) return false;
   if (bias->graph->appendable.count && dim_hint(query_count(form)) <= MAX_PACKED_QUERIES) return false;
-  if (dim_hint(shape_count(&bias->shape)) < FEW_SCORES) return false;
+  // A floor also needs a bound on each layer's scores, which is known only without score ops.
+  if (form->rule.floor && form->rule.score_op_count) return false;
+  if (dim_hint(shape_count(&bias->shape)) < (form->rule.floor ? FEW_FLOORED_SCORES : FEW_SCORES)) return false;
   unsigned varying = node_varying_axes(bias);
   return varying & 1U << 3 && !(varying & 1U << 1) && dim_hint(key_count(form)) > FEW_KEYS &&
          dim_decide_le(key_count(form), dim_const(MAX_CPU_KEYS));

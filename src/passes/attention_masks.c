@@ -37,10 +37,6 @@ static Node *combine_masks(Graph *graph, const ScoreMask *masks, int count, cons
       bias = mask->masks_if ? g_select(condition, fill, bias) : g_select(condition, bias, fill);
       continue;
     }
-    if (!mask->values) {
-      bias = g_with_number(MAP_MAX, bias, -FLT_MAX);
-      continue;
-    }
     Node *values = reshape_mask(mask->values, shape);
     MaskShape form = mask_shape(values);
     bool is_zero = form.kind == MASK_UNIFORM && form.lower.real == 0;
@@ -57,7 +53,8 @@ static bool absorb_into_rule(const Node *term, double hiding, AttentionRule *rul
   if (form.kind == MASK_UNIFORM) return true;
   // A finite value masks keys only while the row has another key that nothing masks.
   if (!dim_proves_le(dim_const(0), form.offset)) hiding = -INFINITY;
-  if (rule->causal || !(form.upper.real <= hiding)) return false;
+  // Under a floor, keys that are masked weigh as much as those whose scores overflow.
+  if (rule->floor || rule->causal || !(form.upper.real <= hiding)) return false;
   rule->causal = true;
   rule->causal_offset = form.offset;
   return true;
@@ -115,8 +112,16 @@ static Node *tag_replacements(Node *bias, const ScoreMask *masks, int count, con
 }
 
 Node *masks_to_bias(const Node *product, const ScoreMask *masks, int count, const Shape *shape, AttentionRule *rule) {
+  if (count && !masks[count - 1].values) {
+    rule->floor = -FLT_MAX;
+    count--;
+  }
   Node *bias = factor_bias(combine_masks(product->graph, masks, count, shape), product->type, rule);
-  return bias ? tag_replacements(bias, masks, count, shape, rule) : NULL;
+  if (!bias) return NULL;
+  bias = tag_replacements(bias, masks, count, shape, rule);
+  // The tag takes the last bit of the lowest float, which must still equal the floor.
+  if (bias->type == DT_I32) rule->floor = nextafterf(rule->floor, 0);
+  return bias;
 }
 
 // Combines the rows of each run of BIAS_RANGE_QUERIES, and gives the result to each query.
@@ -130,6 +135,15 @@ static Node *over_query_runs(MapOp op, Node *rows, Dim queries) {
                         SHAPE(axes.dims[0], axes.dims[1], row, dim_const(0)));
   axes.dims[2] = dim_div(axes.dims[2], run);
   return g_view(g_reduce(op, by_run, 1U << 3), shape, axes);
+}
+
+// For each head, whether its scores are too small to reach the floor, or to lift a masked key above it.
+static Node *has_moderate_scores(const AttentionInputs *inputs, const AttentionRule *rule) {
+  const double LIMIT = 1e30;
+  Node *q = inputs->at[ATTENTION_INPUT_Q], *bound = g_cast(g_dim(q->graph, node_dim(q, 3)), DT_F32);
+  for (int i = ATTENTION_INPUT_Q; i <= ATTENTION_INPUT_K; i++)
+    bound = g_mul(bound, g_cast(g_reduce(MAP_MAX, g_unary(MAP_ABS, inputs->at[i]), 3U << 2), DT_F32));
+  return g_with_number(MAP_LE, bound, LIMIT / fmax(fabs(rule->scale), 1));
 }
 
 Node *find_bias_ranges(const AttentionInputs *inputs, const AttentionRule *rule) {
@@ -161,5 +175,9 @@ Node *find_bias_ranges(const AttentionInputs *inputs, const AttentionRule *rule)
   columns[BIAS_WEIGHTED_END] = over_query_runs(MAP_MAX, end, queries);
   columns[BIAS_ZERO_START] = over_query_runs(MAP_MAX, g_select(is_solid, start, keys), queries);
   columns[BIAS_ZERO_END] = over_query_runs(MAP_MIN, g_select(is_solid, end, none), queries);
-  return g_concat(columns, BIAS_RANGE_COLUMNS, 3);
+  Node *ranges = g_concat(columns, BIAS_RANGE_COLUMNS, 3);
+  if (!rule->floor) return ranges;
+  Node *column = g_iota(graph, ranges->shape, graph_axis(graph, 3));
+  Node *all_keys = g_select(g_with_number(MAP_EQ, column, BIAS_WEIGHTED_END), keys, none);
+  return g_select(has_moderate_scores(inputs, rule), ranges, all_keys);
 }

@@ -8,8 +8,8 @@
 #define MASKING_VALUE (-1e4)
 
 // An additive mask adds factor * values to the scores. A Where has a condition, and puts factor * values, a literal, in
-// place of the scores where the condition equals `masks_if`. A floor has neither, and raises what is below the lowest
-// float32 to that.
+// place of the scores where the condition equals `masks_if`. A floor has neither, comes last, and raises scores
+// below the lowest float32 to that.
 typedef struct ScoreMask {
   Node *values, *condition;
   bool masks_if;

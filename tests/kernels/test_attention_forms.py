@@ -31,6 +31,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("attention")
     groups = {
         "forms": attention_cases.cases,
+        "floor": attention_cases.floor_cases,
         "wide": attention_cases.wide_cases,
         "float32": attention_cases.float32_cases,
     }
@@ -55,6 +56,18 @@ def test_results(root, backend, precision):
 def test_tf32_leaves_a_mask_of_the_lowest_float_finite(root, backend):
     case = root / "forms" / "staged_window_and_padding"
     succeeded(on_backend(backend, "test", case, "--precision=tf32", "--relative-l2=1e-3"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_90", "sm_86", "best_32", slow("sm_75"), slow("khr_32"), *gpu_backends()])
+def test_a_floor_raises_the_masked_scores_themselves(root, backend):
+    succeeded(on_backend(backend, "test", root / "floor", "--relative-l2=2e-6"))
+    for folder in (root / "floor").iterdir():
+        assert "matmul" not in [kernel["step"] for kernel in kernels(folder, backend, "fp32")], folder.name
+
+
+@pytest.mark.parametrize("backend", ["cpu", slow("sm_90"), *gpu_backends()])
+def test_keys_are_skipped_under_a_floor_only_beside_moderate_scores(tmp_path, backend):
+    succeeded(on_backend(backend, "test", attention_cases.floored_long_prompt().write(tmp_path), "--relative-l2=2e-6"))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

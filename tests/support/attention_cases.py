@@ -250,6 +250,46 @@ def floored(inputs):
     return spelt_out(inputs, between, np.maximum(products(inputs) + mask, LOWEST), {"lowest": LOWEST})
 
 
+def floored_extremes(inputs, mask=None, is_constant=False, seen=None):
+    """Before the floor, the second head has rows of scores near -1e33 and 1e33, and a row that overflows."""
+    inputs["q"][..., 0], inputs["k"][..., 0] = 0, 0
+    inputs["k"][:, 1, :, 0] = 1e20 * (1 + RANDOM.permutation(inputs["k"].shape[2]))
+    inputs["q"][:, 1, [3, 4, 5, 6], 0] = -1e13, -1e20, 1e13, -1e13
+    with np.errstate(over="ignore"):
+        scores, between, constants = np.float32(products(inputs)), [], {"lowest": LOWEST}
+        if mask is not None:
+            (constants if is_constant else inputs)["mask"] = mask
+            scores, between = scores + mask, [node("Add", ["s", "mask"], ["added"])]
+    if seen is not None:
+        inputs["seen"] = seen
+        scores, between = np.where(seen, scores, LOWEST), [*between, node("Where", ["seen", "added", "lowest"], ["w"])]
+    between += [node("Max", [between[-1].output[0] if between else "s", "lowest"], ["scores"])]
+    return spelt_out(inputs, between, np.float64(np.maximum(scores, LOWEST)), constants)
+
+
+def floor_cases():
+    def causal(length, fill, hidden_rows=()):
+        mask = np.triu(np.full((length, length), fill, np.float32), 1)
+        mask[list(hidden_rows)] = fill
+        return mask
+
+    few = 1, 2, 40, 40
+    return {
+        "without_a_mask": floored_extremes(heads(*few)),
+        "mask_of_zeros": floored_extremes(heads(*few), causal(40, 0), is_constant=True),
+        "causal": floored_extremes(heads(*few), causal(40, LOWEST), is_constant=True),
+        "causal_by_infinity": floored_extremes(heads(*few), causal(40, -np.inf), is_constant=True),
+        "hidden_rows": floored_extremes(heads(1, 24, 150, 150), causal(150, LOWEST, [2, 3, 4])),
+        "hidden_by_infinity": floored_extremes(heads(*few), causal(40, -np.inf, [2, 3, 4, 5])),
+        "replaced": floored_extremes(heads(*few), causal(40, -np.inf, [2, 3, 4, 5]), seen=np.arange(40) % 3 > 0),
+    }
+
+
+def floored_long_prompt():
+    """It has enough scores for masked key blocks to be skipped, which the head that overflows must not do."""
+    return floored_extremes(heads(1, 16, 1024, 1024), np.triu(np.full((1024, 1024), LOWEST), 1))
+
+
 def channels_first(inputs):
     """As in convolutional networks, V and the result are transposed."""
     case = plain(inputs)

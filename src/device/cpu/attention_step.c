@@ -139,7 +139,7 @@ static void apply_score_op(const AttentionTask *task, const GemmBlock *scores, S
   task->simd->floats[op.op](&tile, (TileOperand[]){value_of_tile(tile), {(char *)&op.operand, 0, false}});
 }
 
-// S = score_ops(scale * Q K') + bias, for one key block.
+// S = floor(score_ops(scale * Q K') + bias), for one key block.
 static GemmBlock compute_scores(AttentionTask *task, int64_t first_key, int keys) {
   const AttentionJob *job = task->job;
   const AttentionDesc *desc = job->desc;
@@ -157,11 +157,12 @@ static GemmBlock compute_scores(AttentionTask *task, int64_t first_key, int keys
   const TileProgram *bias = job->kernel->attention_inputs[ATTENTION_INPUT_BIAS];
   bool is_biased = bias && (first_key < task->unbiased.start || first_key + keys > task->unbiased.end);
   task->scale = (float)desc->rule.scale;
-  if (!is_biased && !desc->rule.score_op_count && task->scale > 0) return scores;
+  if (!is_biased && !desc->rule.score_op_count && !desc->rule.floor && task->scale > 0) return scores;
   apply_score_op(task, &scores, (ScoreOp){MAP_MUL, task->scale});
   task->scale = 1;
   for (int i = 0; i < desc->rule.score_op_count; i++) apply_score_op(task, &scores, desc->rule.score_ops[i]);
   if (is_biased) run_program(task, bias, &scores);
+  if (desc->rule.floor) apply_score_op(task, &scores, (ScoreOp){MAP_MAX, desc->rule.floor});
   return scores;
 }
 

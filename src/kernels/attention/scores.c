@@ -1,4 +1,5 @@
-// The score function, which turns an element of Q K' into the softmax's input: score_ops(product * scale) + bias.
+// The score function, which turns an element of Q K' into the softmax's input:
+// floor(score_ops(product * scale) + bias).
 #include <math.h>
 
 #include "kernels/attention/attention.h"
@@ -7,7 +8,7 @@
 // moves the maximum.
 bool attention_has_score_function(const AttentionKernel *a) {
   const AttentionDesc *desc = a->desc;
-  return desc->functions[ATTENTION_INPUT_BIAS] || desc->rule.score_op_count || !(desc->rule.scale > 0);
+  return desc->functions[ATTENTION_INPUT_BIAS] || desc->rule.score_op_count || desc->rule.floor || !(desc->rule.scale > 0);
 }
 
 ScoreRow score_row(const AttentionKernel *a, Point query, int count) {
@@ -51,9 +52,14 @@ double score_apply_ops(const AttentionKernel *a, Val *score) {
   return factor;
 }
 
+static Val floored(const AttentionKernel *a, Val score) {
+  float floor = a->desc->rule.floor;
+  return floor ? element_apply(a->k, MAP_MAX, DT_F32, DT_F32, (Val[]){score, k_real(a->k, KIR_F32, floor)}, false) : score;
+}
+
 Val score_without_bias(const AttentionKernel *a, Val product) {
   double factor = score_apply_ops(a, &product);
-  return k_mul(a->k, product, k_real(a->k, KIR_F32, factor));
+  return floored(a, k_mul(a->k, product, k_real(a->k, KIR_F32, factor)));
 }
 
 static Val score_with_bias(const AttentionKernel *a, Val product, Val bias, Val replaces) {
@@ -64,7 +70,7 @@ static Val score_with_bias(const AttentionKernel *a, Val product, Val bias, Val 
     bias = k_convert(k, KIR_BITCAST, KIR_F32, k_binary(k, KIR_AND, bias, k_int(k, ~BIAS_REPLACES)));
   }
   Val sum = k_fma(k, product, scale, bias);
-  return replaces ? k_select(k, replaces, bias, sum) : sum;
+  return floored(a, replaces ? k_select(k, replaces, bias, sum) : sum);
 }
 
 // If the bias is tagged in this kernel, and not in memory, returns the float that it is made of.
