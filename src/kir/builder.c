@@ -288,6 +288,12 @@ static Val shuffle(KirBuilder *k, Val value, Val lane, int lane_mask) {
 Val k_shuffle_xor(KirBuilder *k, Val value, int lane_mask) { return shuffle(k, value, 0, lane_mask); }
 Val k_shuffle(KirBuilder *k, Val value, Val lane) { return shuffle(k, value, lane, 0); }
 
+Val k_reduce_lanes(KirBuilder *k, KirOp op, Val value, int first_distance, int end_distance) {
+  for (int distance = first_distance; distance < end_distance; distance *= 2)
+    value = k_binary(k, op, value, k_shuffle_xor(k, value, distance));
+  return value;
+}
+
 Val k_any(KirBuilder *k, Val condition) {
   return kir_emit(k, KIR_ANY, KIR_BOOL, 1, OPERANDS(condition), NO_ATTRIBUTES);
 }

@@ -89,6 +89,8 @@ void k_prefetch(KirBuilder *k, KirAddress address, Val mask);
 void k_copy_async(KirBuilder *k, Val shared_byte, KirAddress from, int bytes, Val mask);
 Val k_shuffle_xor(KirBuilder *k, Val value, int lane_mask); // of any type
 Val k_shuffle(KirBuilder *k, Val value, Val lane);
+// Combines the values of the lanes that lie first_distance, twice that and so on apart, short of end_distance.
+Val k_reduce_lanes(KirBuilder *k, KirOp op, Val value, int first_distance, int end_distance);
 Val k_any(KirBuilder *k, Val condition);
 
 // Tensor cores, TMA and the synchronisation that goes with them (kir/tensor_cores.c).

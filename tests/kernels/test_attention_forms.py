@@ -58,7 +58,9 @@ def test_tf32_leaves_a_mask_of_the_lowest_float_finite(root, backend):
     succeeded(on_backend(backend, "test", case, "--precision=tf32", "--relative-l2=1e-3"))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "sm_90", "sm_86", "best_32", slow("sm_75"), slow("khr_32"), *gpu_backends()])
+@pytest.mark.parametrize(
+    "backend", ["cpu", "sm_90", "sm_86", "best_32", slow("sm_75"), slow("khr_32"), *gpu_backends()]
+)
 def test_a_floor_raises_the_masked_scores_themselves(root, backend):
     succeeded(on_backend(backend, "test", root / "floor", "--relative-l2=2e-6"))
     for folder in (root / "floor").iterdir():

@@ -207,9 +207,7 @@ static void rescale_and_multiply_pv(const KhrAttention *c) {
 // ---- The softmax
 
 static Val reduce_row(const KhrAttention *c, KirOp op, Val value) {
-  for (int distance = 1; distance < c->split.row_threads; distance *= 2)
-    value = k_binary(c->a.k, op, value, k_shuffle_xor(c->a.k, value, distance));
-  return value;
+  return k_reduce_lanes(c->a.k, op, value, 1, c->split.row_threads);
 }
 
 static ScoreRow thread_scores(const KhrAttention *c, Val first_key) {

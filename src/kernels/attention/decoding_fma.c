@@ -20,10 +20,7 @@ static Val slice_of(const WarpTile *tile) { return k_over(tile->a->k, quad_of(ti
 static int key_offset(int column) { return column / PAIR * 8 + column % PAIR; }
 
 static Val sum_of_slices(const WarpTile *tile, Val partial) {
-  KirBuilder *k = tile->a->k;
-  for (int lanes = QUAD * query_quads(tile); lanes < WARP_SIZE; lanes *= 2)
-    partial = k_add(k, partial, k_shuffle_xor(k, partial, lanes));
-  return partial;
+  return k_reduce_lanes(tile->a->k, KIR_ADD, partial, QUAD * query_quads(tile), WARP_SIZE);
 }
 
 void decoding_fma_multiply_qk(const WarpTile *tile, Val queries, Val keys) {

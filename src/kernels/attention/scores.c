@@ -8,7 +8,8 @@
 // moves the maximum.
 bool attention_has_score_function(const AttentionKernel *a) {
   const AttentionDesc *desc = a->desc;
-  return desc->functions[ATTENTION_INPUT_BIAS] || desc->rule.score_op_count || desc->rule.floor || !(desc->rule.scale > 0);
+  return desc->functions[ATTENTION_INPUT_BIAS] || desc->rule.score_op_count || desc->rule.floor ||
+         !(desc->rule.scale > 0);
 }
 
 ScoreRow score_row(const AttentionKernel *a, Point query, int count) {
@@ -54,7 +55,8 @@ double score_apply_ops(const AttentionKernel *a, Val *score) {
 
 static Val floored(const AttentionKernel *a, Val score) {
   float floor = a->desc->rule.floor;
-  return floor ? element_apply(a->k, MAP_MAX, DT_F32, DT_F32, (Val[]){score, k_real(a->k, KIR_F32, floor)}, false) : score;
+  return floor ? element_apply(a->k, MAP_MAX, DT_F32, DT_F32, (Val[]){score, k_real(a->k, KIR_F32, floor)}, false)
+               : score;
 }
 
 Val score_without_bias(const AttentionKernel *a, Val product) {

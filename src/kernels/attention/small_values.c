@@ -31,22 +31,16 @@ static Val least_nonzero_bits(KirBuilder *k, const ValueRow *row) {
     Val order = k_plus(k, k_times(k, k_convert(k, KIR_BITCAST, KIR_I32, row->values[i]), 2), -1);
     least = i ? k_binary(k, KIR_UMIN, least, order) : order;
   }
-  for (int distance = row->first_distance; distance < row->end_distance; distance *= 2)
-    least = k_binary(k, KIR_UMIN, least, k_shuffle_xor(k, least, distance));
+  least = k_reduce_lanes(k, KIR_UMIN, least, row->first_distance, row->end_distance);
   return k_with(k, KIR_USHR, k_plus(k, least, 1), 1);
-}
-
-static Val reduce_warp(KirBuilder *k, KirOp op, Val value) {
-  for (int distance = 1; distance < WARP_SIZE; distance *= 2)
-    value = k_binary(k, op, value, k_shuffle_xor(k, value, distance));
-  return value;
 }
 
 // Vulkan's kernels have no instruction for it.
 static Val in_any_lane(Gen *gen, Val condition) {
   KirBuilder *k = gen->k;
   if (target_has_tma_wgmma(gen->target)) return k_any(k, condition);
-  return k_with(k, KIR_NE, reduce_warp(k, KIR_OR, k_select(k, condition, k_int(k, 1), k_int(k, 0))), 0);
+  return k_with(k, KIR_NE, k_reduce_lanes(k, KIR_OR, k_select(k, condition, k_int(k, 1), k_int(k, 0)), 1, WARP_SIZE),
+                0);
 }
 
 static Val vote_of(KirBuilder *k, const ValueRow *row) {
@@ -80,11 +74,12 @@ Val small_values_matter(Gen *gen, DType type, Val first_byte, int pitch, int row
     Val vote = element_load(k, type, address, rows - first < WARP_SIZE ? k_with(k, KIR_LT, lane, rows - first) : 0);
     sum = first ? k_add(k, sum, vote) : vote;
   }
-  if (!target_has_tma_wgmma(gen->target)) return k_binary(k, KIR_LT, k_int(k, 0), reduce_warp(k, KIR_ADD, sum));
+  if (!target_has_tma_wgmma(gen->target))
+    return k_binary(k, KIR_LT, k_int(k, 0), k_reduce_lanes(k, KIR_ADD, sum, 1, WARP_SIZE));
   Var matter = k_variables(k, KIR_BOOL, 1); // one vote of the lanes mostly spares the shuffles
   k_set(k, matter, k_any(k, k_binary(k, KIR_LT, k_int(k, 0), sum)));
   k_if(k, k_get(k, matter));
-  k_set(k, matter, k_any(k, k_binary(k, KIR_LT, k_int(k, 0), reduce_warp(k, KIR_ADD, sum))));
+  k_set(k, matter, k_any(k, k_binary(k, KIR_LT, k_int(k, 0), k_reduce_lanes(k, KIR_ADD, sum, 1, WARP_SIZE))));
   k_end(k);
   return k_get(k, matter);
 }

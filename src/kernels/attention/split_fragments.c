@@ -58,13 +58,6 @@ static ScaledRow scale_finite_row(KirBuilder *k, const Val *values, int count, i
   return scale_row(k, finite, count, lanes, unit);
 }
 
-static SplitFloat split_pair(const SplitAttention *s, Val scale, const Val *pair) {
-  KirBuilder *k = s->k;
-  if (s->parts > 1) return split_into_halves(k, scale, pair[0], pair[1]);
-  Val first = k_mul(k, pair[0], scale);
-  return (SplitFloat){k_pack_halves(k, DT_F16, first, k_mul(k, pair[1], scale)), 0};
-}
-
 static void load_floats(const HeadMatrix *head, Val row, Val column, int count, Val mask, Val *values) {
   KirBuilder *k = head->a->k;
   Val words = elements_load(k, DT_F32, head_matrix_element(head, row, column), count, mask);
@@ -82,7 +75,7 @@ static void split_queries(SplitAttention *s) {
       load_floats(&head, query, k_plus(k, first, (int64_t)i * QUAD), PAIR, 0, values + i);
     ScaledRow scaled = scale_finite_row(k, values, count, QUAD, UNIT_OF_ONE);
     s->query_units[row] = scaled.unit;
-    for (int i = 0; i < count; i += PAIR) s->queries[i + row] = split_pair(s, scaled.scale, values + i);
+    for (int i = 0; i < count; i += PAIR) s->queries[i + row] = split_pair(k, s->parts, scaled.scale, values + i);
   }
 }
 
@@ -138,7 +131,7 @@ static void store_rows(const SplitAttention *s, const SplitRows *rows) {
         scale_finite_row(k, rows->held[turn], RUN, rows->row_lanes, rows == &s->keys ? UNIT_OF_ONE : UNIT_OF_TOP);
     Val words[2][RUN / PAIR], start = k_times(k, at.row, rows->pitch);
     for (int i = 0; i < RUN / PAIR; i++) {
-      SplitFloat parts = split_pair(s, scaled.scale, &rows->held[turn][(ptrdiff_t)i * PAIR]);
+      SplitFloat parts = split_pair(k, s->parts, scaled.scale, &rows->held[turn][(ptrdiff_t)i * PAIR]);
       words[0][i] = parts.high;
       words[1][i] = parts.correction;
     }
@@ -236,7 +229,7 @@ static Val split_weights(const SplitAttention *s, int row, Val rescale, SplitFlo
   }
   k_set(k, s->largest_weights + row, largest);
   ScaledRow scaled = scale_row(k, (Val[]){largest, largest}, 2, QUAD, UNIT_OF_TOP);
-  for (int i = 0; i < count; i += PAIR) weights[i + row] = split_pair(s, scaled.scale, values + i);
+  for (int i = 0; i < count; i += PAIR) weights[i + row] = split_pair(k, s->parts, scaled.scale, values + i);
   Val factor = k_mul(k, k_mul(k, k_get(k, s->output_units + row), rescale), scaled.scale);
   k_set(k, s->output_units + row, scaled.unit);
   return k_mul(k, factor, k_real(k, KIR_F32, 1.0 / (1 << SPLIT_TOP_EXPONENT)));

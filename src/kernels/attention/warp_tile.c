@@ -199,12 +199,6 @@ void warp_tile_mask(const WarpTile *tile, Val first_key) {
   k_end(k);
 }
 
-static Val reduce_quad(KirBuilder *k, KirOp op, Val value) {
-  for (int distance = 1; distance < QUAD; distance *= 2)
-    value = k_binary(k, op, value, k_shuffle_xor(k, value, distance));
-  return value;
-}
-
 void warp_tile_softmax(const WarpTile *tile, Val first_key, Val *rescales) {
   warp_tile_mask(tile, first_key);
   warp_tile_masked_softmax(tile, rescales);
@@ -219,7 +213,7 @@ void warp_tile_masked_softmax(const WarpTile *tile, Val *rescales) {
     stats.sum = k_get(k, tile->row_sum + row);
     Val scores[MAX_SCORE_COLUMNS] = {0};
     for (int column = 0; column < columns; column++) scores[column] = k_get(k, warp_tile_s(tile, row, column));
-    Val new_max = reduce_quad(k, KIR_MAX, softmax_reduce(k, KIR_MAX, stats.max, scores, columns, CHAINS));
+    Val new_max = k_reduce_lanes(k, KIR_MAX, softmax_reduce(k, KIR_MAX, stats.max, scores, columns, CHAINS), 1, QUAD);
     rescales[row] = softmax_step(a, &stats, softmax_lazy_max(a, stats.max, new_max), scores, columns, CHAINS);
     k_set(k, tile->row_max + row, stats.max);
     for (int column = 0; column < columns; column++) k_set(k, warp_tile_s(tile, row, column), scores[column]);
@@ -306,7 +300,7 @@ void warp_tile_pack_p(const WarpTile *tile, int m_step, int k_step, Val *words) 
 RowStats warp_tile_stats(const WarpTile *tile, int row) {
   KirBuilder *k = tile->a->k;
   Val max = k_get(k, tile->row_max + row);
-  return (RowStats){max, reduce_quad(k, KIR_ADD, k_get(k, tile->row_sum + row))};
+  return (RowStats){max, k_reduce_lanes(k, KIR_ADD, k_get(k, tile->row_sum + row), 1, QUAD)};
 }
 
 Val warp_tile_denominator(const WarpTile *tile, int row, RowStats stats) {

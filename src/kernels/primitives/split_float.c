@@ -53,8 +53,7 @@ ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, 
     Val size = k_unary(k, KIR_ABS, as_type(k, KIR_F32, words[i * step]));
     largest[i % 2] = largest[i % 2] ? k_binary(k, KIR_MAX, largest[i % 2], size) : size;
   }
-  Val top = k_binary(k, KIR_MAX, largest[0], largest[1]);
-  for (int lane = 1; lane < lanes; lane *= 2) top = k_binary(k, KIR_MAX, top, k_shuffle_xor(k, top, lane));
+  Val top = k_reduce_lanes(k, KIR_MAX, k_binary(k, KIR_MAX, largest[0], largest[1]), 1, lanes);
   ScaledRow row = split_scale_for(k, top);
   return (ScaledRow){row.scale, k_mul(k, row.unit, weight_unit)};
 }
@@ -65,6 +64,13 @@ SplitFloat split_into_halves(KirBuilder *k, Val scale, Val first, Val second) {
   Val high = kir_emit(k, KIR_PACK_FINITE, KIR_I32, 1, OPERANDS(x[0], x[1]), NO_ATTRIBUTES);
   for (int i = 0; i < 2; i++) low[i] = k_sub(k, x[i], k_unpack_half(k, DT_F16, high, i));
   return (SplitFloat){high, k_pack_halves(k, DT_F16, low[0], low[1])};
+}
+
+// A single part must keep an infinity.
+SplitFloat split_pair(KirBuilder *k, int parts, Val scale, const Val pair[2]) {
+  if (parts > 1) return split_into_halves(k, scale, pair[0], pair[1]);
+  Val first = k_mul(k, pair[0], scale);
+  return (SplitFloat){k_pack_halves(k, DT_F16, first, k_mul(k, pair[1], scale)), 0};
 }
 
 SplitFragments split_fragments(KirBuilder *k, const Val *words, int count, Val exponent) {

@@ -43,6 +43,7 @@ ScaledRow split_scale_for(KirBuilder *k, Val largest);
 // Matrix.split_exponent.
 ScaledRow split_scale_row(KirBuilder *k, const Val *words, int count, int step, int lanes, Val exponent);
 SplitFloat split_into_halves(KirBuilder *k, Val scale, Val first, Val second); // each word holds the parts of both
+SplitFloat split_pair(KirBuilder *k, int parts, Val scale, const Val pair[2]); // the same, or only the high part
 
 typedef struct SplitFragments {
   SplitFloat words[MAX_SPAN * MAX_SPLIT_WORDS / 2];

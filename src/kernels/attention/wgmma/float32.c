@@ -29,19 +29,6 @@ static Val largest_size(KirBuilder *k, const Val *values, int count, bool is_fin
   return softmax_reduce(k, KIR_MAX, real(k, SPLIT_LEAST_SIZE), sizes, count, 2);
 }
 
-static Val largest_across(KirBuilder *k, Val size, int first_distance, int end_distance) {
-  for (int distance = first_distance; distance < end_distance; distance *= 2)
-    size = k_binary(k, KIR_MAX, size, k_shuffle_xor(k, size, distance));
-  return size;
-}
-
-// A single part must keep an infinity.
-static SplitFloat float32_split(const WgmmaAttention *w, Val scale, const Val *pair) {
-  KirBuilder *k = w->k;
-  if (w->parts > 1) return split_into_halves(k, scale, pair[0], pair[1]);
-  return (SplitFloat){k_pack_halves(k, DT_F16, k_mul(k, pair[0], scale), k_mul(k, pair[1], scale)), 0};
-}
-
 // The place of the power of two by which a row of a stage was divided, but for 2^SPLIT_TOP_EXPONENT.
 static KirAddress power_address(const WgmmaAttention *w, const TmaPipeline *pipeline, Val load, Val place) {
   KirBuilder *k = w->k;
@@ -85,8 +72,8 @@ void float32_split_stage(const WgmmaAttention *w, const TmaPipeline *pipeline, V
     k_set(k, size, largest_size(k, values, count, true));
     k_end(k);
   }
-  Val largest = largest_across(k, k_get(k, size), warp_rows, WARP_SIZE);
-  ScaledRow scaled = split_scale_for(k, is_value ? largest : largest_across(k, largest, 1, RUN_ROWS));
+  Val largest = k_reduce_lanes(k, KIR_MAX, k_get(k, size), warp_rows, WARP_SIZE);
+  ScaledRow scaled = split_scale_for(k, is_value ? largest : k_reduce_lanes(k, KIR_MAX, largest, 1, RUN_ROWS));
   k_do(k, KIR_SUBGROUP_BARRIER);
   Val writes_power = k_with(k, KIR_EQ, is_value ? panel : k_add(k, panel, k_modulo(k, lane, RUN_ROWS)), 0);
   elements_store(k, DT_F32, power_address(w, pipeline, load, k_over(k, row, is_value ? 1 : RUN_ROWS)), 1, &scaled.unit,
@@ -102,7 +89,7 @@ void float32_split_stage(const WgmmaAttention *w, const TmaPipeline *pipeline, V
   for (int i = 0; i < count; i += CHUNK) {
     Val parts[2][CHUNK / PAIR], byte = k_with(k, KIR_XOR, k_add(k, to, half_row), (int64_t)i * 2);
     for (int j = 0; j < CHUNK / PAIR; j++) {
-      SplitFloat split = float32_split(w, scaled.scale, &values[i + PAIR * j]);
+      SplitFloat split = split_pair(k, w->parts, scaled.scale, &values[i + PAIR * j]);
       parts[0][j] = split.high;
       parts[1][j] = split.correction;
     }
@@ -165,10 +152,11 @@ void float32_pack_p(const WgmmaAttention *w, Val load, Val first_key) {
   }
   k_do(k, KIR_SUBGROUP_BARRIER);
   for (int row = 0; row < 2; row++) {
-    ScaledRow scaled = split_scale_for(k, largest_across(k, largest_size(k, weighted[row], columns, false), 1, QUAD));
+    ScaledRow scaled =
+        split_scale_for(k, k_reduce_lanes(k, KIR_MAX, largest_size(k, weighted[row], columns, false), 1, QUAD));
     k_set(k, w->pv_units + row, k_mul(k, scaled.unit, real(k, exp2(-2 * SPLIT_TOP_EXPONENT))));
     for (int column = 0; column < columns; column += PAIR) {
-      SplitFloat split = float32_split(w, scaled.scale, &weighted[row][column]);
+      SplitFloat split = split_pair(k, w->parts, scaled.scale, &weighted[row][column]);
       k_set(k, w->p + column + row, split.high);
       if (w->parts > 1) k_set(k, w->p + columns + column + row, split.correction);
     }
