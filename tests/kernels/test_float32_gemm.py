@@ -155,6 +155,24 @@ def test_split_weights_keep_infinities_and_nan(generator, backend, tmp_path):
     np.testing.assert_allclose(result, plain, rtol=2e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("pattern", ["conv_wgmma_halo_fp32", "conv_wgmma_fp32"])
+def test_groups_keep_their_own_scales(pattern, backend, tmp_path):
+    """The first and third group have the same inputs and weights, and far larger or infinite neighbours."""
+    x = np.tile(product_cases.normal(1, 16, 16, 16), (1, 4, 1, 1))
+    x[:, 16:32] *= 1e12
+    x[:, 48:, 5, 5] = np.inf
+    w = np.tile(product_cases.normal(32, 16, 3, 3), (4, 1, 1, 1))
+    model = product_cases.serialized([node("Conv", ["x", "w"], ["y"], group=4)], [{"x": x}], {"w": w})
+    (tmp_path / "model.onnx").write_bytes(model)
+    np.save(tmp_path / "x.npy", x)
+    flags = [f"--input=x={tmp_path / 'x.npy'}", f"--output-dir={tmp_path}", rank_of(pattern, backend, tmp_path)]
+    succeeded(on_backend(backend, "run", tmp_path / "model.onnx", *flags))
+    windows = np.lib.stride_tricks.sliding_window_view(np.float64(x[0, :16]), (3, 3), (1, 2))
+    for result in np.load(tmp_path / "y.npy").reshape(4, 32, 14, 14)[::2]:
+        np.testing.assert_allclose(result, np.einsum("cyxij,fcij->fyx", windows, w[:32]), rtol=0, atol=2e-5)
+
+
 def with_even_weights(case):
     """They have no zeros, and need their low parts."""
     nodes, runs, constants = case

@@ -27,6 +27,9 @@ static PatchRun load_run(const WgmmaPipeline *p, Val thread, Val iteration, Val 
   KirBuilder *k = p->k;
   Val own = k_over(k, thread, 2), start = k_add(k, pipeline_stage(p, iteration), k_times(k, first_pixel, K_TILE_BYTES));
   PatchRun run = {k_add(k, first_pixel, own), .exists = pixels < PIXELS_AT_ONCE ? k_with(k, KIR_LT, own, pixels) : 0};
+  // Where the channels fill only the first half, the second may hold the next group's, which must not set the scale.
+  if (pipeline_k_steps(p) * WGMMA_K_BYTES < K_TILE_BYTES)
+    run.exists = k_both(k, run.exists, k_with(k, KIR_EQ, k_modulo(k, thread, 2), 0));
   for (int i = 0; i < 4; i++) {
     run.bytes[i] = k_add(k, start, swizzled_byte(k, own, k_plus(k, k_times(k, k_modulo(k, thread, 2), 4), i)));
     Val vector = k_load(k, k_shared_at(run.bytes[i]), VECTOR_BYTES, run.exists);
