@@ -60,41 +60,44 @@ Val warp_tile_key(const WarpTile *tile, Val first_key, int column) {
   return k_plus(tile->a->k, thread_first_key(tile, first_key), key_offset(tile, column));
 }
 
+// A loop cannot index registers, so each turn drops the first columns of a row of S, and puts these at its end.
+static void shift_scores(const WarpTile *tile, int row, const Val *values, int count) {
+  KirBuilder *k = tile->a->k;
+  int kept = tile->keys / QUAD - count;
+  for (int column = 0; column < kept; column++)
+    k_set(k, warp_tile_s(tile, row, column), k_get(k, warp_tile_s(tile, row, column + count)));
+  for (int i = 0; i < count; i++) k_set(k, warp_tile_s(tile, row, kept + i), values[i]);
+}
+
 void warp_tile_multiply_by_fma(const WarpTile *tile, Val first_key) {
   enum { FLOATS = VECTOR_BYTES / 4 };
   const AttentionKernel *a = tile->a;
   KirBuilder *k = a->k;
   HeadMatrix matrices[] = {attention_head_matrix(a, &a->query), attention_head_matrix(a, &a->key)};
-  for (int column = 0; column < tile->keys / QUAD; column += PAIR) {
-    for (int i = 0; i < 2 * PAIR; i++) k_set(k, warp_tile_s(tile, i / PAIR, column + i % PAIR), k_real(k, KIR_F32, 0));
-    Val depth = k_for(k, k_int(k, 0), k_int(k, a->key.columns), k_int(k, FLOATS)), words[2][PAIR];
-    for (int i = 0; i < PAIR; i++) {
-      Val key = k_with(k, KIR_MAX, warp_tile_key(tile, first_key, column + i), 0);
-      Val query = attention_clamp_row(a, &a->query, k_plus(k, tile->thread_query, (int64_t)8 * i));
-      Val rows[] = {query, attention_clamp_row(a, &a->key, key)};
-      for (int side = 0; side < 2; side++)
-        words[side][i] = k_load(k, head_matrix_element(&matrices[side], rows[side], depth), VECTOR_BYTES, 0);
-    }
-    for (int i = 0; i < 2 * PAIR * FLOATS; i++) {
-      int row = i / PAIR % 2;
-      Var sum = warp_tile_s(tile, row, column + i % PAIR);
-      Val q = element_unpack(k, DT_F32, words[0][row], i / 4),
-          key = element_unpack(k, DT_F32, words[1][i % PAIR], i / 4);
-      k_set(k, sum, k_fma(k, q, key, k_get(k, sum)));
-    }
-    k_end(k);
+  Var sums = k_variables(k, KIR_F32, 2 * PAIR);
+  Val own_key = warp_tile_key(tile, first_key, 0);
+  Val pair_key = k_add(k, own_key, k_for(k, k_int(k, 0), k_int(k, tile->keys), k_int(k, 8)));
+  for (int i = 0; i < 2 * PAIR; i++) k_set(k, sums + i, k_real(k, KIR_F32, 0));
+  Val depth = k_for(k, k_int(k, 0), k_int(k, a->key.columns), k_int(k, FLOATS)), words[2][PAIR];
+  for (int i = 0; i < PAIR; i++) {
+    Val key = k_with(k, KIR_MAX, k_plus(k, pair_key, i), 0);
+    Val query = attention_clamp_row(a, &a->query, k_plus(k, tile->thread_query, (int64_t)8 * i));
+    Val rows[] = {query, attention_clamp_row(a, &a->key, key)};
+    for (int side = 0; side < 2; side++)
+      words[side][i] = k_load(k, head_matrix_element(&matrices[side], rows[side], depth), VECTOR_BYTES, 0);
   }
-}
-
-// A loop cannot index registers, so each turn takes the first column of P and moves it to the end.
-static Val rotate_p(const WarpTile *tile, int row) {
-  KirBuilder *k = tile->a->k;
-  int last = tile->keys / QUAD - 1;
-  Val first = k_get(k, warp_tile_s(tile, row, 0));
-  for (int column = 0; column < last; column++)
-    k_set(k, warp_tile_s(tile, row, column), k_get(k, warp_tile_s(tile, row, column + 1)));
-  k_set(k, warp_tile_s(tile, row, last), first);
-  return first;
+  for (int i = 0; i < 2 * PAIR * FLOATS; i++) {
+    Var sum = sums + i % (2 * PAIR);
+    Val q = element_unpack(k, DT_F32, words[0][i / PAIR % 2], i / 4);
+    Val key = element_unpack(k, DT_F32, words[1][i % PAIR], i / 4);
+    k_set(k, sum, k_fma(k, q, key, k_get(k, sum)));
+  }
+  k_end(k);
+  for (int row = 0; row < 2; row++) {
+    Val first = k_get(k, sums + row * PAIR);
+    shift_scores(tile, row, (Val[]){first, k_get(k, sums + row * PAIR + 1)}, PAIR);
+  }
+  k_end(k);
 }
 
 // The block has sums of its own, so that O does not drift over many keys. Few columns at a time spare registers.
@@ -108,7 +111,10 @@ void warp_tile_add_pv_by_fma(const WarpTile *tile, Val first_key) {
     int fragments = MIN(MOST_FRAGMENTS, a->value.columns / 8 - first);
     for (int i = 0; i < 4 * fragments; i++) k_set(k, sums + i, k_real(k, KIR_F32, 0));
     Val column = k_for(k, k_int(k, 0), k_int(k, tile->keys / QUAD), k_int(k, 1)), p[2];
-    for (int row = 0; row < 2; row++) p[row] = rotate_p(tile, row);
+    for (int row = 0; row < 2; row++) {
+      p[row] = k_get(k, warp_tile_s(tile, row, 0));
+      shift_scores(tile, row, &p[row], 1);
+    }
     Val offset = k_add(k, k_times(k, k_over(k, column, PAIR), 8), k_modulo(k, column, PAIR));
     Val owner = k_for(k, k_int(k, 0), k_int(k, QUAD), k_int(k, 1));
     Val key = k_add(k, k_add(k, first_key, offset), k_times(k, owner, PAIR));
