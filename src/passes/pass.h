@@ -20,7 +20,7 @@ void nest_concats(Graph *graph);
 void view_rotations(Graph *graph);
 void remove_regular_indices(Graph *graph);
 void turn_patch_convs_into_matmuls(Graph *graph);
-void turn_outer_products_into_maps(Graph *graph);
+void choose_forms_of_products(Graph *graph, Precision precision);
 void merge_sibling_matmuls(Graph *graph, const Target *target);
 void index_gathered_weights(Graph *graph, const Target *target);
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize);

@@ -22,7 +22,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     rewrite_upsampling_convs(graph, target, precision);
     nest_concats(graph);
     turn_patch_convs_into_matmuls(graph);
-    turn_outer_products_into_maps(graph);
+    choose_forms_of_products(graph, precision);
     if (!target->is_cpu) pad_odd_heads(graph, target, precision);
     // By now attention has taken the scales of queries and keys, and each bias directly follows its matmul.
     merge_sibling_matmuls(graph, target);
