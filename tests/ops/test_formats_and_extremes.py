@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 import tercel
 from tests.support import lavapipe, operator_cases, wgpu
-from tests.support.harness import gpu_backends, on_backend, succeeded
+from tests.support.harness import Case, gpu_backends, on_backend, succeeded
 from tests.support.one_node import Call, Weight, normal
 from tests.support.text_models import open_model, parse
 
@@ -31,6 +31,14 @@ def test_cases(kind, backend, tmp_path):
         SOFTWARE[backend].passes(folder, "--quiet")
     else:
         succeeded(on_backend(backend, "test", folder, "--quiet"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sm_90", *gpu_backends()])
+def test_elu_of_every_negative_half_is_within_one_ulp(backend, tmp_path):
+    x = -np.arange(0x7C01, dtype=np.uint16).view(np.float16)
+    expected = np.expm1(x.astype(np.float64)).astype(np.float16)
+    Case([helper.make_node("Elu", ["x"], ["y"])], {"x": x}, {"y": expected}).write(tmp_path)
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0.001", "--atol=0"))
 
 
 def result_of(call):

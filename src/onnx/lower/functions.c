@@ -30,12 +30,18 @@ Node *log_one_plus(Node *x) {
   return g_select(below(g_unary(MAP_ABS, x), 1.0 / 3), near_zero, g_unary(MAP_LOG, plus(x, 1)));
 }
 
+// The result for a half is in float32, but only a little more accurate than a half. That makes it short enough for an
+// epilogue.
 Node *exp_minus_one(Node *x) {
-  Node *sum = number_like(x, 1);
-  for (int k = term_count(x) + 1; k >= 2; k--) sum = plus(g_mul(sum, times(x, 1.0 / k)), 1);
+  int terms = dtype_is_half(x->type) ? 2 : term_count(x) + 1;
+  double bound = dtype_is_half(x->type) ? 0x1p-7 : 0.25, factorial = 1;
+  for (int k = 2; k <= terms; k++) factorial *= k;
+  x = widened(x);
+  Node *sum = number_like(x, 1 / factorial);
+  for (int k = terms; k >= 2; k--) sum = plus(g_mul(sum, x), 1 / (factorial /= k));
   Node *near_zero = g_mul(x, sum), *far = plus(g_unary(MAP_EXP, x), -1);
   // NaN takes the series, since WGSL's exp need not keep it.
-  return g_select(g_binary(MAP_LT, number_like(x, 0.25), g_unary(MAP_ABS, x)), far, near_zero);
+  return g_select(g_binary(MAP_LT, number_like(x, bound), g_unary(MAP_ABS, x)), far, near_zero);
 }
 
 Node *tangent(Node *x) {

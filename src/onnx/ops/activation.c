@@ -28,7 +28,7 @@ static Node *linear(Node *x, double slope, double offset) {
   return g_with_number(MAP_ADD, g_with_number(MAP_MUL, x, slope), offset);
 }
 static Node *exponential_side(Node *x, double alpha) {
-  return g_with_number(MAP_MUL, g_cast(exp_minus_one(widened(x)), x->type), alpha);
+  return g_with_number(MAP_MUL, g_cast(exp_minus_one(x), x->type), alpha);
 }
 
 static Node *shrink_integers(Node *x, double bias, double lambda) {
