@@ -20,7 +20,8 @@ static bool follows_column_range(const Planner *planner, const Node *node) {
          !dim_same(node_dim(node, -1), node_dim(source, -1));
 }
 
-// Parts that come from GEMMs or pools are written straight into their slices. Other concats are cheaper as one step.
+// Parts that come from GEMMs, pools or norms are written straight into their slices. Other concats are cheaper as one
+// step.
 static bool is_built_by_parts(const Planner *planner, const Node *concat) {
   enum { CPU_LEAST_RUN = 16, CPU_LEAST_ELEMENTS = 4096 };
   // A step costs a CPU little, and a masked load of every part much.
@@ -31,8 +32,8 @@ static bool is_built_by_parts(const Planner *planner, const Node *concat) {
   int from_gemms = 0;
   for (int i = 0; i < concat->input_count; i++) {
     const NodeState *part = state_of(planner, concat->inputs[i]);
-    from_gemms +=
-        part->anchor || (part->follows_reduce && !part->is_statistic) || follows_column_range(planner, part->node);
+    from_gemms += part->anchor || part->follows_row_norm || (part->follows_reduce && !part->is_statistic) ||
+                  follows_column_range(planner, part->node);
   }
   return concat->input_count > MAX_INLINE_PARTS || from_gemms + 1 >= concat->input_count ||
          concatenates_gemms(concat) || concat_has_heavy_parts(planner, concat);
@@ -156,6 +157,18 @@ static int bias_key_axis(const Planner *planner, const NodeState *state) {
              : key_axis;
 }
 
+// Where a scatter is only the target of another, as in a series of slice assignments, both write to one place.
+static const Place *place_of_next_scatter(const NodeState *state) {
+  const Node *node = state->node;
+  if (node->prim != PRIM_SCATTER || state->place || state->is_weight || state->is_pinned || state->requests.count ||
+      state->wanted.count != 1)
+    return NULL;
+  Place place = *state->wanted.items[0];
+  place.is_overwritten = false;
+  bool suits = place.region == node->region && place_matches(&place, &node->shape, state->stored_type, state->layout);
+  return suits ? state->wanted.items[0] : NULL;
+}
+
 static void decide(Planner *planner, NodeState *state) {
   Node *node = state->node;
   if (node->prim == PRIM_LOOP) loop_require_next(planner, node);
@@ -165,9 +178,10 @@ static void decide(Planner *planner, NodeState *state) {
   bool scatters_in_place = state->place && node->prim == PRIM_SCATTER;
   if (!state->requests.count && !state->wanted.count && !state->is_pinned && !scatters_in_place) return;
   if (passes_place_on(planner, state)) return;
+  const Place *own = place_of_next_scatter(state);
   state->is_pinned |= needs_own_buffer(node);
   state->is_unrolled = node->prim == PRIM_REDUCE && is_small_window(planner, node);
-  const Place *own = adoptable_place(planner, state);
+  if (!own) own = adoptable_place(planner, state);
   for (int i = 0; i < state->wanted.count; i++)
     if (state->wanted.items[i] != own)
       add_request(planner, root_request(start_group(planner, node, state->wanted.items[i])));

@@ -328,7 +328,8 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
     state->layout = axis_order_row_major();
     return false;
   }
-  if (node->prim == PRIM_VIEW) return true;
+  // A crop that several groups read is stored by its GEMM, so that maps on it can join that step too.
+  if (node->prim == PRIM_VIEW) return has_one_group || !state->is_crop || !state->anchor;
   if (!planner->fuses || state->requests.count > MAX_REQUESTS) return false;
   if (state->sourceless_cost >= 0 ||
       (dequantizes(node) && (!is_cpu || requested_work(state) <= 2 * element_count(node))))

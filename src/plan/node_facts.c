@@ -245,6 +245,12 @@ static bool exceeds_half(const Planner *planner, const Node *node) {
   return false;
 }
 
+// Whether it is a view that repeats each element along its last axis.
+static bool spreads_rows(const Node *node) {
+  return node_is_view(node, VIEW_INDEX) && node->shape.rank && is_long(node, node->shape.rank - 1) &&
+         node_varying_axes(node) == (node_varying_axes(node->inputs[0]) & ~(1U << (node->shape.rank - 1)));
+}
+
 static void trace_sources(const Planner *planner, NodeState *state) {
   Node *node = state->node;
   bool is_pointwise = node->prim == PRIM_MAP || node->prim == PRIM_VIEW;
@@ -262,6 +268,8 @@ static void trace_sources(const Planner *planner, NodeState *state) {
     state->follows_gemm |= input->follows_gemm;
     state->follows_reduce |= is_one_to_one(node) && input->follows_reduce;
     state->is_statistic |= is_one_to_one(node) && input->is_statistic;
+    state->follows_row_norm |=
+        is_one_to_one(node) ? input->follows_row_norm : input->is_statistic && spreads_rows(node);
     if (input->anchor && input->region_end != input->node && (!state->anchor || input->anchor->id > state->anchor->id))
       state->anchor = input->anchor;
     if (state->sourceless_cost >= 0)

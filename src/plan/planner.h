@@ -87,6 +87,7 @@ typedef struct NodeState {
   Node *anchor;              // the GEMM-like node whose epilogue it can be part of
   bool follows_reduce;       // a reduction's result, perhaps after element-wise work
   bool is_statistic;         // the same, but for a depthwise conv or a max pool
+  bool follows_row_norm;     // element-wise work on a statistic that is spread along the last axis
   bool follows_gemm;         // anywhere downstream of a GEMM-like node
   bool feeds_gemm;           // anywhere upstream of one
   bool feeds_suppression;    // with no GEMM-like node between; boxes may be shifted far apart by class there

@@ -105,6 +105,47 @@ def rotary(step):
     return after_conv([(2, 8, 9, 7)], 32, *nodes, cos=normal(7, 32), sin=normal(7, 32), last=np.int64([4]))
 
 
+def causal_upsampling():
+    """As in a streaming audio codec, the cropped result is both activated and kept for a residual sum."""
+    nodes = [
+        node("ConvTranspose", ["c", "w2", "b"], ["up"], strides=[1, 4]),
+        *piece("up", "cropped", 0, -4, 3),
+        node("Elu", ["cropped"], ["active"]),
+        node("Conv", ["active", "w3"], ["branch"]),
+        node("Add", ["branch", "cropped"], ["y"]),
+    ]
+    constants = {"w2": normal(32, 16, 1, 8) / 8, "b": normal(16), "w3": normal(16, 16, 1, 1)}
+    return after_conv([(2, 8, 1, 21)], 32, *nodes, **constants)
+
+
+def joined_norms():
+    """Two streams of tokens are normalised apart, and then projected together."""
+    nodes = [node("Transpose", ["c"], ["t"], perm=[0, 2, 3, 1]), *piece("t", "text", 0, 2, 1)]
+    nodes += piece("t", "image", 2, 9, 1)
+    nodes += [node("LayerNormalization", [name, f"{name}_gain"], [f"{name}_norm"]) for name in ("text", "image")]
+    nodes += [node("Concat", ["text_norm", "image_norm"], ["all"], axis=1), node("MatMul", ["all", "w2"], ["y"])]
+    return after_conv([(2, 8, 9, 7)], 64, *nodes, text_gain=normal(64), image_gain=normal(64), w2=normal(64, 8))
+
+
+def group_norm_of_frames():
+    """The images are the frames of a clip, which had its channels first."""
+    nodes, runs, constants = group_norm([(1, 8, 24, 12)], 64, 4)
+    nodes[1:2] = [
+        node("Reshape", ["c", "clip"], ["by_frames"]),
+        node("Transpose", ["by_frames"], ["frames"], perm=[0, 2, 1, 3, 4]),
+        node("Reshape", ["frames", "by_groups"], ["g"]),
+    ]
+    return nodes, runs, constants | {"clip": np.int64([1, 64, 2, 12, 12]), "by_groups": np.int64([2, 4, -1])}
+
+
+def short_dot_products():
+    """Two steps of a state-space model, each of which multiplies its state by a vector."""
+    nodes = [node("Transpose", ["c"], ["t"], perm=[0, 2, 3, 1]), *piece("t", "row", 0, 1, 2)]
+    nodes += [node("Transpose", ["row"], ["vector"], perm=[0, 1, 3, 2]), node("Tanh", ["t"], ["state"])]
+    nodes += [node("MatMul", [state, "vector"], [f"{state}_y"]) for state in ("t", "state")]
+    return after_conv([(2, 8, 3, 40)], 16, *nodes, node("Add", ["t_y", "state_y"], ["y"]))
+
+
 # Each case, and the steps that it takes after the map that makes its input narrow and channels-last.
 CASES = {
     "split_and_rejoined": (split_and_rejoined(), "matmul conv matmul"),
@@ -131,6 +172,10 @@ CASES = {
     "rolled_sum_and_norm": (rolled_sum_and_norm(), "matmul map matmul"),
     "norm_and_patches": (norm_and_patches(), "matmul map matmul matmul"),
     "small_group_norm": (group_norm([(2, 8, 12, 12)], 64, 4), "matmul map map"),
+    "group_norm_of_frames": (group_norm_of_frames(), "matmul map map"),
+    "causal_upsampling": (causal_upsampling(), "matmul conv matmul"),
+    "joined_norms": (joined_norms(), "matmul map matmul"),
+    "short_dot_products": (short_dot_products(), "matmul map"),
     "rotary_halves": (rotary(1), "matmul map"),
     "rotary_pairs": (rotary(2), "matmul map"),
 }

@@ -29,6 +29,18 @@ def assigned(shape, *ranges):
     return nodes, [{"x": normal(*shape), "u": normal(*indices.shape[:-1], *shape[len(ranges) :])}], {"i": indices}
 
 
+def assigned_in_turn(added=None):
+    """x[i] = u three times, as a traced loop writes its steps. `added` is an earlier state, or its product."""
+    nodes = [node("Neg", ["x"], ["x0"])]
+    nodes += [node("ScatterND", [f"x{turn}", f"i{turn}", "u"], [f"x{turn + 1}"]) for turn in range(3)]
+    constants = {"i0": np.int64([[3], [7]]), "i1": np.int64([[7], [0]]), "i2": np.int64([[39], [3]])}
+    if added == "product":
+        nodes += [node("MatMul", ["x2", "w"], ["product"])]
+        constants["w"] = normal(16, 16) / 4
+    nodes += [node("Add", ["x3", added], ["y"]) if added else node("Identity", ["x3"], ["y"])]
+    return nodes, [{"x": normal(40, 16), "u": normal(2, 16)}], constants
+
+
 def combined(reduction, shape, axis, count, dtype=np.float32):
     updates = (*shape[:axis], count, *shape[axis + 1 :])
     feed = {"x": normal(*shape) * 9, "u": normal(*updates) * 9} if reduction != "mul" else {}
@@ -109,7 +121,13 @@ CASES = {
     "assigned_rows": (assigned((9, 16), range(2, 7)), False, ""),
     "assigned_block": (assigned((2, 6, 10), range(2), range(1, 4), range(3, 10)), False, ""),
     "assigned_plane": (assigned((3, 6, 10), [1], range(6)), False, ""),
-    "assigned_alternately": (assigned((9, 16), range(0, 9, 2)), True, None),
+    "assigned_alternately": (assigned((9, 16), range(0, 9, 2)), False, ""),
+    "assigned_odd_columns": (assigned((3, 16), range(3), range(1, 16, 2)), False, ""),
+    "assigned_with_steps": (assigned((7, 14), range(2, 7, 2), range(1, 14, 3)), False, ""),
+    "assigned_backwards": (assigned((9, 16), range(8, -1, -2)), True, None),
+    "assigned_in_turn": (assigned_in_turn(), True, "scatter scatter scatter"),
+    "assigned_in_turn_and_read": (assigned_in_turn("x2"), True, None),
+    "assigned_in_turn_and_multiplied": (assigned_in_turn("product"), True, None),
     "summed_rows": (combined("add", (20, 6), 0, 600), True, "scatter"),
     "largest_in_rows": (combined("max", (3, 50), 1, 700), True, "scatter"),
     "least_integers": (combined("min", (2, 9, 3), 1, 520, np.int32), True, "scatter map"),
@@ -137,6 +155,12 @@ def test_results_agree_with_the_reference(tmp_path, name, backend, precision, bo
     succeeded(on_backend(backend, "test", tmp_path, f"--precision={precision}", f"--relative-l2={bound}"))
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if "in_turn" in name])
+def test_the_cpu_assigns_in_turn(tmp_path, name):
+    product_cases.write(tmp_path, *CASES[name][0])
+    succeeded(on_backend("cpu", "test", tmp_path, "--relative-l2=1e-5"))
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if "any_length" not in name])
 def test_plans(tmp_path, name):
     case, has_indices, steps = CASES[name]
@@ -149,7 +173,7 @@ def test_plans(tmp_path, name):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["summed_rows", "assigned_rows", "largest_messages"])
+@pytest.mark.parametrize("name", ["summed_rows", "assigned_rows", "assigned_alternately", "largest_messages"])
 def test_an_index_past_the_end_is_reported(tmp_path, backend, name):
     nodes, (feed,), constants = case = CASES[name][0]
     product_cases.write(tmp_path, *case)

@@ -61,11 +61,13 @@ static Node *scaled_by_channel(Op *op, Node *x) {
 static Node *with_channels_apart(Node *x) {
   if (!node_is_view(x, VIEW_RESHAPE) || x->shape.rank != 3) return x;
   const Shape *source = &x->inputs[0]->shape;
-  Dim groups = node_dim(x, 1);
-  if (source->rank < 3 || source->rank == MAX_RANK || !dim_same(source->dims[0], node_dim(x, 0)) ||
-      !dim_is_const(groups) || !dim_proves_multiple(source->dims[1], groups.constant))
+  Dim images = node_dim(x, 0), groups = node_dim(x, 1);
+  int axis = 1; // of the channels. Video networks have clips and frames before it
+  while (axis + 1 < source->rank && !dim_same(shape_product(source, 0, axis), images)) axis++;
+  if (axis + 1 >= source->rank || source->rank == MAX_RANK || !dim_is_const(groups) ||
+      !dim_proves_multiple(source->dims[axis], groups.constant))
     return x;
-  return g_reshape(x, shape_spliced(source, 1, 2, SHAPE(groups, dim_div(source->dims[1], groups))));
+  return g_reshape(x, shape_spliced(source, 0, axis + 1, SHAPE(images, groups, dim_div(source->dims[axis], groups))));
 }
 
 static void lower_instance_normalization(Op *op) {

@@ -2,7 +2,7 @@
 //
 // Such a gather, as in a resize by a whole factor, becomes a view. A kernel then loads no indices, reads vectors where
 // they are adjacent, and loads a pixel once for all the points that it makes. Such a scatter, as PyTorch writes for
-// `x[a:b] = y`, becomes a choice between two tensors, which fuses with the work before and after it.
+// `x[a:b:c] = y`, becomes a choice between two tensors, which fuses with the work before and after it.
 #include "passes/pass.h"
 
 enum { FEWEST_INDICES = 4, LEAST_SHARE = 8 };
@@ -51,17 +51,17 @@ static Node *view_gather(const GraphUses *uses, Node *node) {
   return g_view(source, node->shape, at);
 }
 
-// A coordinate that is `start` plus that along an axis of the updates, or plus nothing for an axis of -1.
+// A coordinate that is `start` plus `step` times that along an axis of the updates, or plus nothing for an axis of -1.
 typedef struct Run {
   int axis;
-  int64_t start;
+  int64_t start, step;
 } Run;
 
 static bool find_run_of_indices(const GraphUses *uses, Node *index, Run *run) {
   index = g_narrow(index, node_varying_axes(index));
   const Scalar *indices = index->is_constant ? constant_elements(uses->scratch, index) : NULL;
   if (!indices) return false;
-  *run = (Run){-1, indices[0].integer};
+  *run = (Run){-1, indices[0].integer, 1};
   int64_t count = 1, stride = 1, length = 1;
   for (int axis = index->shape.rank - 1; axis >= 0; count *= node_dim(index, axis--).constant) {
     if (dim_is(node_dim(index, axis), 1) || indices[count].integer == run->start) continue;
@@ -70,8 +70,12 @@ static bool find_run_of_indices(const GraphUses *uses, Node *index, Run *run) {
     length = node_dim(index, axis).constant;
   }
   if (run->start < 0 || run->start > INT32_MAX) return false;
+  if (run->axis >= 0) {
+    if (indices[stride].integer < run->start || indices[stride].integer > run->start + LEAST_SHARE) return false;
+    run->step = indices[stride].integer - run->start;
+  }
   for (int64_t i = 0; i < count; i++)
-    if (indices[i].integer != run->start + i / stride % length) return false;
+    if (indices[i].integer != run->start + i / stride % length * run->step) return false;
   return true;
 }
 
@@ -79,7 +83,7 @@ static bool find_run(const GraphUses *uses, const Node *scatter, int to, Run *ru
   if (scatter->indexed.operand[to])
     return find_run_of_indices(uses, scatter->inputs[scatter->indexed.operand[to]], run);
   Dim at = scatter->indexed.at.dims[to];
-  *run = (Run){scatter->inputs[1]->shape.rank - 1, at.constant};
+  *run = (Run){scatter->inputs[1]->shape.rank - 1, at.constant, 1};
   while (run->axis >= 0 && !dim_is_const(dim_sub(at, graph_axis(scatter->graph, run->axis)))) run->axis--;
   return run->axis >= 0 || dim_is_const(at);
 }
@@ -98,10 +102,13 @@ static Node *choose_updates(const GraphUses *uses, Node *node) {
     Run run;
     if (!find_run(uses, node, to, &run) || (run.axis >= 0 && walked >> run.axis & 1U)) return node;
     Dim length = run.axis < 0 ? dim_const(1) : node_dim(updates, run.axis);
-    if (!dim_proves_le(dim_plus(length, run.start), node_dim(target, to))) return node;
-    Dim position = dim_plus(graph_axis(graph, to), -run.start);
-    Node *is_inside = g_padded_view(g_literal(graph, DT_BOOL, SHAPE(length), (Scalar){.integer = true}), target->shape,
-                                    SHAPE(position), NULL);
+    if (!dim_proves_le(dim_plus(dim_times(length, run.step), run.start - run.step + 1), node_dim(target, to)))
+      return node;
+    Dim own = graph_axis(graph, to), step = dim_const(run.step);
+    Dim position = dim_plus(dim_div(own, step), -(run.start / run.step));
+    Dim phase = dim_plus(dim_mod(own, step), -(run.start % run.step));
+    Node *trues = g_literal(graph, DT_BOOL, SHAPE(length, dim_const(1)), (Scalar){.integer = true});
+    Node *is_inside = g_padded_view(trues, target->shape, SHAPE(position, phase), NULL);
     is_updated = g_binary(MAP_AND, is_updated, is_inside);
     if (run.axis < 0) continue;
     walked |= 1U << run.axis;
