@@ -5,6 +5,7 @@
 
 #include "base/os/os.h"
 #include "device/common/launch.h"
+#include "device/common/support.h"
 #include "device/interpreter/interpreter.h"
 #include "device/interpreter/provider.h"
 #include "kir/legalize.h"
@@ -372,6 +373,7 @@ static const DeviceOps OPS = {
 Device *interpreter_open(DeviceRequest request) {
   if (request.index) fail(ERROR_DEVICE, "there is no interpreter device %d: the only one is 0", request.index);
   Target target = target_named(request.target ? request.target : "sm_86");
+  limits_parse(request.limits, &(LimitRule){"units", 1, 1024}, 1, &target.sm_count);
   const char *seed = os_environment("TERCEL_INTERPRETER_SEED");
   Interpreter *interpreter = heap_allocate(sizeof *interpreter);
   *interpreter = (Interpreter){.device = {.ops = &OPS, .provider = "interpreter", .driver = "none", .target = target},
