@@ -28,9 +28,13 @@ typedef struct DirectLoop {
   int depth;         // its channels
 } DirectLoop;
 
+// From one output of a block to the next. Under a dilated window, only outputs that lie as far apart share pixels.
+static int spacing(const ConvAxis *axis) { return axis->stride == 1 ? axis->dilation : 1; }
+static int pixels_apart(const ConvAxis *axis) { return spacing(axis) * axis->stride; }
+
 // The tap through which an output of the block reads the pixel at this distance from the corner, or -1.
 static int tap_between(const ConvAxis *axis, int output, int distance, int taps) {
-  int reach = distance - output * axis->stride;
+  int reach = distance - output * pixels_apart(axis);
   return reach >= 0 && reach % axis->dilation == 0 && reach / axis->dilation < taps ? reach / axis->dilation : -1;
 }
 
@@ -38,7 +42,7 @@ static int tap_between(const ConvAxis *axis, int output, int distance, int taps)
 static int next_distance(const ConvAxis *axis, int outputs, int taps, int after) {
   int least = -1;
   for (int output = 0; output < outputs; output++) {
-    int start = output * axis->stride, tap = after < start ? 0 : (after - start) / axis->dilation + 1;
+    int start = output * pixels_apart(axis), tap = after < start ? 0 : (after - start) / axis->dilation + 1;
     if (tap < taps && (least < 0 || start + tap * axis->dilation < least)) least = start + tap * axis->dilation;
   }
   return least;
@@ -60,10 +64,11 @@ static Val corner_of(const DirectLoop *l, int axis) {
 // The mask for the padding, or no value if the pixel at this distance is inside the image for every block.
 static Val within_image(const DirectLoop *l, int axis, int distance) {
   const ConvAxis *along = &l->image->axes[axis];
-  int64_t tap = 0, step = (int64_t)l->block.outputs[axis] * along->stride;
+  int64_t tap = 0, span = (int64_t)l->block.outputs[axis] * spacing(along);
   if (k_is_const(l->k, l->first_tap[axis], &tap)) {
     int64_t lowest = tap * along->dilation + distance - along->pad;
-    Dim highest = dim_plus(dim_times(dim_plus(l->block.counts[axis], -1), step), lowest);
+    Dim last_block = dim_plus(dim_round_up(along->outputs, span), spacing(along) - 1 - span);
+    Dim highest = dim_plus(dim_times(last_block, along->stride), lowest);
     if (lowest >= 0 && dim_proves_le(dim_plus(highest, 1), along->size)) return 0;
   }
   return k_binary(l->k, KIR_ULT, k_plus(l->k, corner_of(l, axis), distance), gen_size(l->gen, along->size));
@@ -174,7 +179,7 @@ static Val begin_pieces(const DirectLoop *l, int axis) {
   KirBuilder *k = l->k;
   const ConvAxis *along = &l->image->axes[axis];
   int piece = l->block.piece[axis], step = piece * along->dilation;
-  int span = (l->block.outputs[axis] - 1) * along->stride + (piece - 1) * along->dilation;
+  int span = (l->block.outputs[axis] - 1) * pixels_apart(along) + (piece - 1) * along->dilation;
   Val corner = k_plus(k, k_times(k, l->first[axis], along->stride), -along->pad), zero = k_int(k, 0);
   Val before = k_binary(k, KIR_MAX, k_sub(k, k_int(k, step - 1 - span), corner), zero);
   Val within = k_binary(k, KIR_MAX, k_plus(k, k_sub(k, gen_size(l->gen, along->size), corner), step - 1), zero);
@@ -205,8 +210,11 @@ static Point locate_output(const DirectLoop *l, const Epilogue *epilogue, int el
   Point point = {.at = {k_int(k, 0), l->number, column}};
   for (int axis = 0; axis < CONV_AXES; axis++) {
     Dim extent = l->image->axes[axis].outputs;
+    int apart = spacing(&l->image->axes[axis]);
+    within[axis] *= apart;
     point.at[1] = k_add(k, k_mul(k, point.at[1], gen_size(l->gen, extent)), l->first[axis]);
-    Val inside = gen_below(l->gen, k_plus(k, l->first[axis], within[axis]), extent, l->block.outputs[axis]);
+    Val inside =
+        gen_below(l->gen, k_plus(k, l->first[axis], within[axis]), extent, (int64_t)l->block.outputs[axis] * apart);
     if (within[axis]) point.inside[1] = k_both(k, point.inside[1], inside);
   }
   point.at[1] = k_plus(k, further(l, point.at[1], within[CONV_Y], l->image->axes[CONV_X].outputs), within[CONV_X]);
@@ -230,12 +238,11 @@ static void finish(const DirectLoop *l) {
   }
 }
 
-// A workgroup takes neighbouring blocks of the same few channels, so that their halos come from L1.
+// A workgroup takes neighbouring blocks of the same few channels, so that their halos come from L1. Where warps
+// do not divide the channels it takes them all, or several workgroups would each fetch a part of the same lines.
 static void locate_thread(DirectLoop *l, Val position) {
   KirBuilder *k = l->k;
-  int64_t vectors = l->problem->n.constant / l->width, lanes = WARP_SIZE;
-  while (vectors % lanes && lanes > WARP_SIZE / 4) lanes /= 2;
-  if (vectors % lanes) lanes = vectors;
+  int64_t vectors = l->problem->n.constant / l->width, lanes = vectors % WARP_SIZE ? vectors : WARP_SIZE;
   const Dim *counts = l->block.counts;
   Dim extents[] = {l->image->batch, counts[CONV_Z], dim_const(vectors / lanes),
                    counts[CONV_Y],  counts[CONV_X], dim_const(lanes)};
@@ -245,9 +252,12 @@ static void locate_thread(DirectLoop *l, Val position) {
     if (dim_is(extents[i], 1)) at[i] = k_int(k, 0);
   l->number = at[0];
   l->vector = k_add(k, k_times(k, at[2], lanes), at[5]);
-  l->first[CONV_Z] = at[1];
-  l->first[CONV_Y] = k_times(k, at[3], l->block.outputs[CONV_Y]);
-  l->first[CONV_X] = k_times(k, at[4], l->block.outputs[CONV_X]);
+  for (int axis = 0; axis < CONV_AXES; axis++) {
+    Val block = at[axis == CONV_Z ? 1 : 2 + axis];
+    int64_t apart = spacing(&l->image->axes[axis]);
+    l->first[axis] =
+        k_add(k, k_times(k, k_over(k, block, apart), apart * l->block.outputs[axis]), k_modulo(k, block, apart));
+  }
 }
 
 static void generate(const GemmProblem *problem) {
@@ -303,7 +313,12 @@ DirectBlock direct_block(const GemmProblem *problem, const TileConfig *config) {
       .piece = {1, config->conv_direct.piece_rows, taps > MAX_PIECE_WIDTH ? MAX_PIECE_WIDTH / 2 : taps},
       .threads = dim_times(image->batch, problem->n.constant / config->tile_n)};
   for (int axis = 0; axis < CONV_AXES; axis++) {
-    block.counts[axis] = dim_ceil_div(image->axes[axis].outputs, dim_const(block.outputs[axis]));
+    // So many blocks interleave in each span. In the last span, those that would start beyond the end are left out.
+    Dim outputs = image->axes[axis].outputs, apart = dim_const(spacing(&image->axes[axis]));
+    Dim span = dim_times(apart, block.outputs[axis]);
+    block.counts[axis] = dim_is(apart, 1)
+                             ? dim_ceil_div(outputs, span)
+                             : dim_add(dim_mul(dim_div(outputs, span), apart), dim_min(dim_mod(outputs, span), apart));
     block.threads = dim_mul(block.threads, block.counts[axis]);
   }
   // Left alone, ptxas issues all the loads of a piece at once, even if it must spill them.
@@ -346,14 +361,16 @@ static void consider_pieces(const GemmProblem *problem, TileCandidates *candidat
 }
 
 static void enumerate(const GemmProblem *problem, TileCandidates *candidates) {
-  static const int BLOCKS[][2] = {{1, 1}, {1, 2}, {1, 4}, {1, 7},  {1, 8},  {1, 14}, {1, 16}, {2, 2},
-                                  {2, 4}, {2, 7}, {2, 8}, {2, 14}, {2, 16}, {4, 4},  {4, 7},  {4, 8}};
+  enum { DILATED_BLOCKS = 2 }; // the last, which suit the short rows of outputs that share pixels
+  static const int BLOCKS[][2] = {{1, 1}, {1, 2}, {1, 4},  {1, 7},  {1, 8}, {1, 14}, {1, 16}, {2, 2}, {2, 4},
+                                  {2, 7}, {2, 8}, {2, 14}, {2, 16}, {4, 4}, {4, 7},  {4, 8},  {3, 6}, {2, 9}};
   const ConvAxis *axes = problem->step->gemm.image.axes;
   static const int VECTORS[][2] = {{1, 1}, {2, 1}, {4, 1}, {1, 2}, {2, 2}, {4, 2}, {1, 4}, {2, 4}, {4, 4}};
   for (int v = 0; v < COUNT_OF(VECTORS); v++) {
     int width = VECTORS[v][0], depth = VECTORS[v][1];
     for (int i = 0; i < COUNT_OF(BLOCKS); i++) {
       int rows = BLOCKS[i][0], columns = BLOCKS[i][1];
+      if (i >= COUNT_OF(BLOCKS) - DILATED_BLOCKS && spacing(&axes[CONV_X]) == 1) continue;
       if (rows > dim_high(axes[CONV_Y].outputs) || columns / 2 >= dim_high(axes[CONV_X].outputs)) continue;
       TileConfig config = {&CONV_DIRECT, rows * columns, width, .split_k = 1,
                            .conv_direct = {.rows = rows, .depth = depth}};
