@@ -1,4 +1,4 @@
-// Merges the narrow groups of a convolution, or leaves them to the direct kernel.
+// Merges the narrow groups of a convolution, or leaves them to the direct and the gathering kernel.
 #include "graph/narrow_groups.h"
 
 #include "graph/build.h"
@@ -23,11 +23,26 @@ int conv_merged_groups(const Node *conv, const Target *target, DType operand) {
   return taps > 1 && taps <= MAX_MERGED_TAPS && window->groups % merged == 0 ? merged : 1;
 }
 
+bool conv_is_gathered(const Node *conv, const Target *target, DType operand) {
+  enum { MOST_DEPTH = 256, FEWEST_FILTERS = 8, FEWEST_OUTPUTS = 1 << 20 }; // fewer do not repay the setup
+  if (conv->prim != PRIM_CONV || target->is_portable || !target->mma_k || !dtype_is_half(operand)) return false;
+  const Node *w = conv->inputs[1];
+  if (conv->conv.groups > 1 || operand != conv->type || is_float8_gemm(conv) || !dim_is_const(shape_count(&w->shape)))
+    return false;
+  int64_t depth = shape_product(&w->shape, 1, w->shape.rank).constant, taps = conv->conv.rank == 1;
+  for (int i = 0; i < conv->conv.rank; i++) {
+    if (conv->conv.dilation[i] > 1) return false;
+    taps += node_dim(w, 1 + i).constant;
+  }
+  return node_dim(w, -1).constant <= MAX_COLOURS && depth <= MOST_DEPTH && taps <= MAX_GATHERED_TAPS &&
+         node_dim(w, 0).constant >= FEWEST_FILTERS && dim_hint(shape_count(&conv->shape)) >= FEWEST_OUTPUTS;
+}
+
 bool conv_is_direct(const Node *conv, const Target *target, DType operand) {
   if (conv->prim != PRIM_CONV || target->is_cpu || !dtype_is_float(operand) || is_float8_gemm(conv)) return false;
   const Node *w = conv->inputs[1];
   int64_t channels = node_dim(w, -1).constant, depth = shape_product(&w->shape, 1, w->shape.rank).constant;
-  if (conv_is_depthwise(conv)) return true;
+  if (conv_is_depthwise(conv) || conv_is_gathered(conv, target, operand)) return true;
   // An image that must be narrowed is copied anyway, and that copy can unfold its windows for tensor cores.
   // With many weights and pixels, FMA takes longer than such a copy.
   bool is_heavy = target->mma_k && dtype_is_half(operand) && depth * node_dim(w, 0).constant >= MANY_WEIGHTS &&

@@ -28,6 +28,7 @@ typedef enum RowUse {
   ROW(GEMM_TMA_SYNC,           FOR_MATMUL | FOR_CONV)                     \
   ROW(GEMM_MMA_SYNC_FP32,      FOR_MATMUL | FOR_CONV | FOR_SPLIT_WEIGHTS) \
   ROW(GEMM_WGMMA_FP32,         FOR_MATMUL | FOR_CONV | FOR_SPLIT_WEIGHTS) \
+  ROW(CONV_GATHER,             FOR_DIRECT | EXCLUSIVE)                    \
   ROW(CONV_DIRECT,             FOR_DIRECT)                                \
   ROW(CONV_WGMMA_HALO_FP32,    FOR_SPLIT_WEIGHTS)                         \
   ROW(CONV_WGMMA_HALO,         FOR_CONV)                                  \

@@ -337,6 +337,7 @@ static Shape describe_conv(Planner *planner, const NodeState *state, Step *step,
               channels,
               groups,
               .is_direct = is_direct(planner, conv),
+              .is_gathered = conv_is_gathered(conv, &planner->plan->target, image.buffer->type),
               .channel_pitch = image.strides[1 + rank],
               .block_channels = merged > 1 && !is_direct(planner, conv) ? (int)weights[rank + 1].constant : 0,
               .first_axis = CONV_AXES - rank};

@@ -164,6 +164,7 @@ typedef struct Image {
   // On a GPU, where conv_is_direct: the model's groups are described as one, and each output reads only the K / taps
   // channels of its own. The weights are float32 with any strides, and the channels lie `channel_pitch` apart.
   bool is_direct;
+  bool is_gathered; // where conv_is_gathered, which implies is_direct
   Dim channel_pitch;
   int first_axis; // CONV_Z only in a 3D convolution on a GPU; otherwise that axis has one pixel and one tap
   ConvAxis axes[CONV_AXES];
