@@ -151,7 +151,7 @@ static bool is_mapped_depthwise(const Legalization *limits, const Node *conv) {
   if (!conv_is_depthwise(conv)) return false;
   if (limits->target->is_cpu) return conv->conv.rank > 2;
   int64_t taps = shape_product(&conv->inputs[1]->shape, 1, conv->conv.rank + 1).constant;
-  bool is_large = dim_hint(shape_count(&conv->shape)) > MAX_MAPPED_OUTPUTS;
+  bool is_large = taps > 1 && dim_hint(shape_count(&conv->shape)) > MAX_MAPPED_OUTPUTS;
   return (taps <= MAX_MAPPED_TAPS && !is_large) || !conv_is_direct(conv, limits->target, operand_type(limits, conv));
 }
 

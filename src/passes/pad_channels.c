@@ -21,7 +21,14 @@ typedef struct ChannelPadding {
   Padded *padded; // by old node
 } ChannelPadding;
 
+// Whether the node is a constant times something else, as the weights that fold_channel_gates makes are.
+static bool scales_constant(const Node *node) {
+  while (is_rearrangement(node) || node_is_map(node, MAP_CAST)) node = node->inputs[0];
+  return node_is_map(node, MAP_MUL) && node->inputs[0]->is_constant && !node->is_constant;
+}
+
 static bool is_plain_gemm(const Node *node) {
+  if (node->prim == PRIM_MATMUL && node->type == DT_F32 && scales_constant(node->inputs[1])) return true;
   return has_constant_weights(node) && dtype_is_float(node->type) &&
          (node->prim == PRIM_MATMUL ? !dequantized_match(node->inputs[1], &(Dequantized){0}) : node->conv.groups == 1);
 }
@@ -60,7 +67,9 @@ static int carried_axis(const Node *user, int axis) {
   return is_plain_depthwise(user) && axis == user->shape.rank - 1 ? axis : -1;
 }
 
-static bool keeps_zeros(const Node *node) { return node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD; }
+static bool keeps_zeros(const Node *node) {
+  return node_widens_half(node) || (node->prim == PRIM_VIEW && node->view.kind != VIEW_PAD);
+}
 
 // Whether the axis becomes the K of a GEMM, with nothing but views between them if `is_direct`.
 static bool reaches_gemm(const GraphUses *uses, const Node *node, int axis, bool is_direct, int *visits) {

@@ -1,6 +1,8 @@
 // Helpers shared by the graph passes.
 #include "passes/pass.h"
 
+#include <math.h>
+
 #include "graph/dequantized.h"
 
 typedef struct RewriteWithUses {
@@ -81,6 +83,31 @@ bool can_change_weights(const PassTarget *pass, const Node *gemm) {
   if (gemm->prim == PRIM_CONV && conv_is_depthwise(gemm)) return true;
   DType operand = gemm_operand_type(gemm, pass->target, pass->precision);
   return operand != DT_F16 && !(operand == DT_BF16 && gemm_input_type(gemm) == DT_BF16);
+}
+
+typedef struct RangeCheck {
+  DType type;
+  double limit;
+  bool holds;
+} RangeCheck;
+
+static void check_range(void *context, size_t offset, Bytes block) {
+  RangeCheck *check = context;
+  (void)offset;
+  for (int64_t i = 0; i < (int64_t)block.size / dtype_size(check->type); i++)
+    check->holds &= fabs(scalar_load(check->type, block.data, i).real) <= check->limit;
+}
+
+// A sum of weights in float16 is rounded no worse than each input that it multiplies, but it must not overflow.
+bool can_sum_weights(const PassTarget *pass, const Node *conv, int64_t terms) {
+  enum { LARGEST_FLOAT16 = 65504 };
+  if (can_change_weights(pass, conv)) return true;
+  const Node *w = conv->inputs[1];
+  while (is_rearrangement(w) || (node_is_map(w, MAP_CAST) && dtype_is_float(w->inputs[0]->type))) w = w->inputs[0];
+  if (w->prim != PRIM_CONSTANT || gemm_operand_type(conv, pass->target, pass->precision) != DT_F16) return false;
+  RangeCheck check = {w->type, (double)LARGEST_FLOAT16 / (double)terms, true};
+  constant_visit(w, check_range, &check);
+  return check.holds;
 }
 
 Node *compacted(Node *x) {

@@ -12,6 +12,8 @@ void select_among_bytes(Graph *graph);
 void use_float8_gemms(Graph *graph, const Target *target, Precision precision);
 void use_block_scaled_matmuls(Graph *graph, Precision precision);
 void fold_channel_scales(Graph *graph, const Target *target, Precision precision);
+void fold_channel_gates(Graph *graph, const Target *target, Precision precision);
+void merge_summed_convs(Graph *graph, const Target *target, Precision precision);
 void fold_conv_padding(Graph *graph);
 void rewrite_upsampling_convs(Graph *graph, const Target *target, Precision precision);
 void pad_odd_channels(Graph *graph, const Target *target, Precision precision);
@@ -19,8 +21,8 @@ void pad_odd_heads(Graph *graph, const Target *target, Precision precision);
 void nest_concats(Graph *graph);
 void view_rotations(Graph *graph);
 void remove_regular_indices(Graph *graph);
-void turn_patch_convs_into_matmuls(Graph *graph);
 void choose_forms_of_products(Graph *graph, Precision precision);
+void turn_patch_convs_into_matmuls(Graph *graph, const Target *target, Precision precision);
 void merge_sibling_matmuls(Graph *graph, const Target *target);
 void index_gathered_weights(Graph *graph, const Target *target);
 void legalize(Graph *graph, const Target *target, Precision precision, bool optimize);
@@ -73,6 +75,7 @@ typedef struct PassTarget {
 int64_t padded_channel_count(const PassTarget *pass, DType type, int64_t columns); // at which a GPU reads them fastest
 // Whether arithmetic may be folded into the weights of a matmul or conv.
 bool can_change_weights(const PassTarget *pass, const Node *gemm);
+bool can_sum_weights(const PassTarget *pass, const Node *conv, int64_t terms); // so many at a time
 // The constant vector of which the node is a broadcast along every other axis, or NULL.
 Node *constant_along(Node *node, int axis);
 // The elements of a small constant made by maps and views, in the arena; or NULL. Its sources count as inspected.

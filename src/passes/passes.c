@@ -19,9 +19,10 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   use_integer_gemms(graph, target);
   if (optimize) {
     fold_channel_scales(graph, target, precision);
+    merge_summed_convs(graph, target, precision);
     rewrite_upsampling_convs(graph, target, precision);
     nest_concats(graph);
-    turn_patch_convs_into_matmuls(graph);
+    turn_patch_convs_into_matmuls(graph, target, precision);
     choose_forms_of_products(graph, precision);
     if (!target->is_cpu) pad_odd_heads(graph, target, precision);
     // By now attention has taken the scales of queries and keys, and each bias directly follows its matmul.
@@ -32,6 +33,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
     use_float8_gemms(graph, target, precision);
     view_rotations(graph);
     remove_regular_indices(graph);
+    fold_channel_gates(graph, target, precision);
     pad_odd_channels(graph, target, precision);
     sort_crowded_scatters(graph, target);
     split_long_sorts(graph);

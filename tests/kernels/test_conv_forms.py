@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from tests.support import product_cases
 from tests.support.harness import gpu_backends, on_backend, slow, succeeded
@@ -234,7 +234,7 @@ def test_a_large_stem_with_many_filters_takes_tensor_cores(tmp_path):
         convolve,
         node("Cast", ["c"], ["y"], to=TensorProto.FLOAT),
     ]
-    for side, kind in ((64, "conv_direct"), (256, "matmul_")):
+    for side, kind in ((64, "conv_direct"), (256, "conv_gather")):
         constants = {"w": integers(64, 3, 3, 3).astype(np.float16)}
         product_cases.write(tmp_path, nodes, [{"image": integers(1, 3, side, side)}], constants)
         assert kind in succeeded(on_backend("sm_90", "inspect", tmp_path / "model.onnx"))
@@ -248,3 +248,102 @@ def test_a_pixel_shuffle_stores_whole_vectors(tmp_path):
     stores = re.findall(r" store v.*scale=2,.*bytes=(\d+)", code[code.index("kernel conv") :])
     assert stores
     assert "2" not in stores
+
+
+def in_type(case, dtype):
+    """The same case with its arithmetic in this type."""
+    nodes, runs, constants = case
+    to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    nodes = [*(node("Cast", [name + "32"], [name], to=to) for name in runs[0]), *nodes]
+    nodes.append(node("Cast", [nodes[-1].output[0]], ["y"], to=TensorProto.FLOAT))
+    runs = [{name + "32": array for name, array in run.items()} for run in runs]
+    return nodes, runs, {name: array.astype(dtype) for name, array in constants.items()}
+
+
+def kernels_of(folder, *flags):
+    report = json.loads(succeeded(on_backend("sm_90", "inspect", folder / "model.onnx", "--json", *flags)))
+    return report["plan"]["segments"][0]["kernels"]
+
+
+def branches(windows, group=1, shown=False, **shared):
+    """The sum of convs on one image. Each window is a height, a width and a dilation."""
+    nodes, constants = [node("Conv", ["x", "first"], ["c"]), node("Relu", ["c"], ["s0"])], {}
+    for i, (height, width, dilation) in enumerate(windows):
+        pads = [height // 2 * dilation, width // 2 * dilation] * 2
+        attributes = {"group": group, "pads": pads, "dilations": [dilation] * 2, **shared}
+        nodes.append(node("Conv", ["s0", f"w{i}", f"b{i}"], [f"p{i}"], name=f"branch{i}", **attributes))
+        nodes.append(node("Add", [f"s{i}", f"p{i}"], [f"s{i + 1}"]) if i else node("Identity", ["p0"], ["s1"]))
+        constants |= {f"w{i}": sparse(16, 16 // group, height, width), f"b{i}": integers(16)}
+    nodes.append(
+        node("Mul", [nodes[-1].output[0], "p0"], ["out"]) if shown else node("Relu", nodes[-1].output, ["out"])
+    )
+    return nodes, [{"x": integers(2, 8, 9, 11)}], constants | {"first": sparse(16, 8, 1, 1)}
+
+
+# With the convs that remain of the branches.
+BRANCHES = {
+    "square_and_point": (branches([(1, 1, 1), (3, 3, 1)]), 1),
+    "strided": (branches([(3, 3, 1), (1, 1, 1), (3, 3, 1)], strides=[2, 2]), 1),
+    "lines": (branches([(1, 5, 1), (5, 5, 1), (3, 1, 1)]), 1),
+    "dilated_and_point": (branches([(3, 3, 2), (1, 1, 1)]), 1),
+    "depthwise": (branches([(7, 7, 1), (7, 7, 1), (3, 7, 1), (1, 1, 1)], group=16), 1),
+    "crossed": (branches([(1, 5, 1), (3, 1, 1)]), 2),
+    "two_dilations": (branches([(3, 3, 2), (3, 3, 1)]), 2),
+    "needed_apart": (branches([(1, 3, 1), (3, 3, 1)], shown=True), 2),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("name", BRANCHES)
+def test_convs_that_are_added_become_one(tmp_path, name, dtype):
+    case, convs = BRANCHES[name]
+    product_cases.write(tmp_path, *in_type(case, dtype))
+    assert sum(kernel["step"] in ("conv", "matmul") for kernel in kernels_of(tmp_path)) == 1 + convs
+    for backend in ("cpu", "sm_90", *gpu_backends()):
+        succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0"))
+
+
+def test_weights_whose_sum_would_overflow_stay_apart(tmp_path):
+    nodes, runs, constants = branches([(1, 3, 1), (3, 3, 1)])
+    constants |= {name: np.abs(constants[name]) * 2**15 for name in ("w0", "w1")}
+    constants |= {"w1": np.pad(constants["w0"], [(0, 0), (0, 0), (1, 1), (0, 0)]), "first": constants["first"] / 2**10}
+    product_cases.write(tmp_path, *in_type((nodes, runs, constants), np.float16))
+    succeeded(on_backend("sm_90", "test", tmp_path, "--rtol=0", "--atol=0"))
+
+
+def gated_image(gate, channels=48, weight=1.0, least=-2.0):
+    """Large enough that each of the two images gets weights of its own."""
+    nodes = [
+        node("Conv", ["x", "first"], ["c"]),
+        node(gate, ["logits"], ["gate"]),
+        node("Mul", ["gate", "c"], ["gated"], name="gating"),
+        node("Conv", ["gated", "w", "b"], ["narrow"]),
+        node("Conv", ["narrow", "last"], ["out"]),
+    ]
+    logits = product_cases.random.uniform(least, least + 4, (2, channels, 1, 1)).astype(np.float32)
+    constants = {"first": sparse(channels, 8, 1, 1) / weight, "w": product_cases.normal(12, channels, 1, 1) * weight}
+    constants["w"][3] = 0
+    constants |= {"b": integers(12) * np.exp(least), "last": sparse(8, 12, 1, 1)}
+    return nodes, [{"x": integers(2, 8, 182, 191), "logits": logits}], constants
+
+
+GATES = {
+    "sigmoid": (("Sigmoid",), np.float16),
+    "odd_channels": (("HardSigmoid", 46), np.float16),
+    "small_gates_and_weights": (("Sigmoid", 48, 2.0**-12, -9.0), np.float16),
+    "float32": (("Sigmoid", 26), np.float32),
+}
+
+
+@pytest.mark.parametrize("backend", ["sm_90", slow("sm_86"), *gpu_backends()])
+@pytest.mark.parametrize("name", GATES)
+def test_a_gate_on_channels_moves_into_the_weights(tmp_path, name, backend):
+    settings, dtype = GATES[name]
+    product_cases.write(tmp_path, *in_type(gated_image(*settings), dtype))
+    assert not any("gating" in kernel["nodes"] for kernel in kernels_of(tmp_path))
+    succeeded(on_backend(backend, "test", tmp_path, f"--relative-l2={2e-3 if dtype == np.float16 else 1e-6}"))
+
+
+def test_a_factor_without_bounds_stays_out_of_the_weights(tmp_path):
+    product_cases.write(tmp_path, *in_type(gated_image("Exp"), np.float16))
+    assert any("gating" in kernel["nodes"] for kernel in kernels_of(tmp_path))

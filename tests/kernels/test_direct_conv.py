@@ -1,6 +1,8 @@
-"""Convs whose outputs each read few channels take the direct kernel, and are exact on small whole numbers."""
+"""Convs whose outputs each read few channels take the direct or the gathering kernel, and are exact."""
 
+import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.support import product_cases
 from tests.support.harness import gpu_backends, on_backend, slow, succeeded
@@ -34,6 +36,7 @@ CASES = {
     "line": depthwise([(2, 10, 90)], 75, pads=[74, 0]),
     "strided": depthwise([(2, 7, 23, 19)], 7, 9, strides=[2, 3], pads=[3, 0, 1, 5]),
     "dilated": depthwise([(1, 4, 21, 30)], 7, 7, dilations=[3, 2], pads=[9, 6, 9, 6]),
+    "dilated_beyond_the_end": depthwise([(2, 4, 9, 13), (1, 4, 2, 7)], 6, 5, dilations=[4, 3], pads=[10, 6, 10, 6]),
     "multiplied": depthwise([(1, 3, 12, 12)], 6, 6, multiplier=2),
     "volume": depthwise([(2, 4, 5, 6, 7)], 5, 3, 5, strides=[2, 1, 1], pads=[2, 1, 2] * 2),
     "any_size": depthwise([(1, 8, 11, 14), (2, 8, 3, 5)], 11, 11, pads=[5] * 4),
@@ -65,3 +68,46 @@ def test_the_direct_kernel_is_chosen(tmp_path, name):
     product_cases.write(tmp_path, *CASES[name])
     shape = "x".join(map(str, CASES[name][1][0]["x"].shape))
     assert "conv_direct" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", f"--shape=x={shape}"))
+
+
+def stem(images, weights, channels_last=False, weights_from_data=False, **attributes):
+    """A conv on the colours of a float16 image."""
+    nodes = [
+        node("Cast", ["image"], ["half"], to=TensorProto.FLOAT16),
+        node("Transpose", ["half"], ["x"], perm=[0, 3, 1, 2]) if channels_last else node("Identity", ["half"], ["x"]),
+        node("Cast", ["filters"], ["w"], to=TensorProto.FLOAT16),
+        node("Conv", ["x", "w", "b"], ["c"], **attributes),
+        node("Cast", ["c"], ["y"], to=TensorProto.FLOAT),
+    ]
+    filters, bias = {"filters": integers(*weights)}, {"b": integers(weights[0]).astype(np.float16)}
+    runs = [{"image": integers(*shape)} | (filters if weights_from_data else {}) for shape in images]
+    return nodes, runs, bias | ({} if weights_from_data else filters)
+
+
+# Each has just the 2^20 outputs from which it is gathered.
+STEMS = {
+    "seven_taps": stem([(2, 3, 181, 183)], (64, 3, 7, 7), strides=[2, 2], pads=[3] * 4),
+    "three_taps": stem([(6, 3, 150, 149)], (32, 3, 3, 3), strides=[2, 2], pads=[1] * 4),
+    "channels_last": stem([(1, 211, 210, 4)], (24, 4, 3, 4), channels_last=True, pads=[0, 2, 1, 1]),
+    "odd_filters": stem([(1, 2, 87, 89)], (141, 2, 3, 2), pads=[2] * 4),
+    "pads_beyond_the_window": stem([(250, 1, 4, 3)], (32, 1, 5, 5), pads=[7, 6, 8, 5]),
+    "any_size": stem([(1, 3, 330, 321), (2, 3, 9, 7)], (40, 3, 6, 6), strides=[2, 2], pads=[2] * 4),
+    "patches": stem([(4, 3, 224, 200)], (96, 3, 4, 4), strides=[4, 4]),
+    "line": stem([(2, 2, 33000)], (48, 2, 21), strides=[3], pads=[10, 4]),
+    "volume": stem([(2, 3, 11, 59, 50)], (32, 3, 3, 2, 3), strides=[1, 2, 1], pads=[1, 1, 0, 1, 0, 2]),
+    "weights_from_data": stem([(1, 3, 128, 129)], (64, 3, 3, 3), weights_from_data=True, pads=[1] * 4),
+}
+
+
+@pytest.mark.parametrize("backend", ["sm_90", slow("sm_86"), slow("sm_75"), *gpu_backends()])
+@pytest.mark.parametrize("name", STEMS)
+def test_stems_are_exact(tmp_path, name, backend):
+    product_cases.write(tmp_path, *STEMS[name])
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("name", STEMS)
+def test_stems_gather_their_image(tmp_path, name):
+    product_cases.write(tmp_path, *STEMS[name])
+    shape = "x".join(map(str, STEMS[name][1][0]["image"].shape))
+    assert "conv_gather" in succeeded(on_backend("sm_86", "inspect", tmp_path / "model.onnx", f"--shape=image={shape}"))

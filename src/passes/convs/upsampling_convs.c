@@ -1,7 +1,5 @@
 // Rewrites the convolutions that upsampling is built from: one after a nearest-neighbour resize, and one before a pixel
 // shuffle.
-#include <math.h>
-
 #include "passes/pass.h"
 
 enum { MAX_CHAIN = 16, MAX_SHUFFLED = 64, CHANNEL_MULTIPLE = 8, MANY_WEIGHTS = 1 << 20, FEW_PIXELS = 128 };
@@ -111,36 +109,12 @@ static Node *order_for_shuffle(const Node *conv, int64_t block) {
   return swap_factors(g_rebuild(conv, operands), conv->shape.rank - 1, dim_const(block), channels);
 }
 
-typedef struct RangeCheck {
-  DType type;
-  double limit;
-  bool holds;
-} RangeCheck;
-
-static void check_range(void *context, size_t offset, Bytes block) {
-  RangeCheck *check = context;
-  (void)offset;
-  for (int64_t i = 0; i < (int64_t)block.size / dtype_size(check->type); i++)
-    check->holds &= fabs(scalar_load(check->type, block.data, i).real) <= check->limit;
-}
-
-// A sum of taps in float16 is rounded no worse than each input that it multiplies, but it must not overflow.
-static bool sums_fit_float16(const PassTarget *pass, const Node *conv) {
-  enum { LARGEST_FLOAT16 = 65504 };
-  const Node *w = conv->inputs[1];
-  int64_t taps = dim_hint(shape_product(&w->shape, 1, w->shape.rank - 1));
-  while (is_rearrangement(w) || (node_is_map(w, MAP_CAST) && dtype_is_float(w->inputs[0]->type))) w = w->inputs[0];
-  if (w->prim != PRIM_CONSTANT || gemm_operand_type(conv, pass->target, pass->precision) != DT_F16) return false;
-  RangeCheck check = {w->type, (double)LARGEST_FLOAT16 / (double)taps, true};
-  constant_visit(w, check_range, &check);
-  return check.holds;
-}
-
 static Node *rewrite_conv(GraphUses *uses, const Node *old, Node *node) {
   if (old->prim != PRIM_CONV || node->prim != PRIM_CONV || !has_constant_weights(node) || !dtype_is_float(node->type))
     return node;
   Node *phases = convolve_by_phases(node);
-  if (phases && (can_change_weights(uses->context, node) || sums_fit_float16(uses->context, node))) return phases;
+  int64_t taps = dim_hint(shape_product(&node->inputs[1]->shape, 1, node->shape.rank - 1));
+  if (phases && can_sum_weights(uses->context, node, taps)) return phases;
   int64_t block = node->conv.groups == 1 ? shuffled_block(uses, old) : 0;
   return block > 1 && block <= MAX_SHUFFLED ? order_for_shuffle(node, block) : node;
 }

@@ -1,4 +1,5 @@
 // Turns a conv whose windows tile the image, such as a 1x1 conv or a patch embedding, into a matmul on a view.
+#include "graph/narrow_groups.h"
 #include "passes/pass.h"
 
 static bool tiles_image(const Node *conv) {
@@ -14,8 +15,15 @@ static bool tiles_image(const Node *conv) {
 }
 
 static Node *rewrite_conv(void *context, const Node *old, Node *node) {
-  (void)context, (void)old;
-  return node->prim == PRIM_CONV && tiles_image(node) ? g_decompose(node) : node;
+  (void)old;
+  const PassTarget *pass = context;
+  if (node->prim != PRIM_CONV || !tiles_image(node)) return node;
+  // The matmul would need a copy of the image's colours.
+  return conv_is_gathered(node, pass->target, gemm_operand_type(node, pass->target, pass->precision))
+             ? node
+             : g_decompose(node);
 }
 
-void turn_patch_convs_into_matmuls(Graph *graph) { graph_rewrite(graph, rewrite_conv, NULL); }
+void turn_patch_convs_into_matmuls(Graph *graph, const Target *target, Precision precision) {
+  graph_rewrite(graph, rewrite_conv, &(PassTarget){target, precision});
+}
