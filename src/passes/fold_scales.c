@@ -99,7 +99,7 @@ static Node *fold_chain(const GraphUses *uses, const Node *gemm, const Node *con
   const PassTarget *pass = uses->context;
   Proof proof = {.stages = stages,
                  .must_be_even =
-                     gemm_input_type(gemm) == DT_F32 && target_splits_float32(pass->target, pass->precision)};
+                     gemm_input_type(gemm) == DT_F32 && target_splits_into_halves(pass->target, pass->precision)};
   int axis = gemm->shape.rank - 1;
   for (int i = length - 1; i >= 0; i--) {
     if (chain[i]->prim == PRIM_VIEW)

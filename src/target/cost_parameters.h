@@ -83,6 +83,8 @@ typedef struct MmaSyncCosts {
   double halo_copy_ns;        // more for each cp.async of a halo
   double halo_narrow_copy_ns; // and more again where it takes only half of each line
   double dequant_column_ns;   // for each column of quantised B that a warp converts
+  double split_row_ns;        // for each row of float32 A that a warp splits into halves
+  double split_sum_ns;        // for each partial sum of a thread that is added to its total
   // Loads.
   double sm_bytes_per_ns;   // from L2 into one SM
   double l2_bytes_per_ns;   // the same while all of them load
@@ -92,6 +94,7 @@ typedef struct MmaSyncCosts {
   double barrier_warp_ns;   // and for each warp there
   double step_ns;           // between two steps
   double plain_step_ns;     // and more, if fragments are not prefetched
+  double split_wait_ns;     // for the scale and the parts of its first rows of float32
   double halo_step_share;   // of those two, for each tap of a halo
   double halo_column_ns;    // for each column of a filter that passes through slots
   double halo_patch_ns;     // and for the next patch

@@ -55,8 +55,9 @@ static CostParameters scaled_costs(const CardFamily *family) {
   MmaSyncCosts *m = &c.mma_sync;
   m->peak_mma_ns = MAX(m->peak_mma_ns * cycle, MMA_FLOPS * TENSOR_CORES * own->sm_count / (1000 * own->tensor_tflops));
   SCALE(cycle, &m->mma_ns, &m->fragment_ns, &m->copy_ns, &m->window_row_ns, &m->window_tap_ns, &m->halo_copy_ns,
-        &m->halo_narrow_copy_ns, &m->dequant_column_ns, &m->iteration_ns, &m->barrier_warp_ns, &m->step_ns,
-        &m->plain_step_ns, &m->copy_stall_ns, &m->set_up_ns, &m->epilogue_op_ns, &m->sliced_k_element_ns);
+        &m->halo_narrow_copy_ns, &m->dequant_column_ns, &m->split_row_ns, &m->split_sum_ns, &m->split_wait_ns,
+        &m->iteration_ns, &m->barrier_warp_ns, &m->step_ns, &m->plain_step_ns, &m->copy_stall_ns, &m->set_up_ns,
+        &m->epilogue_op_ns, &m->sliced_k_element_ns);
   SCALE(1 / cycle, &c.gemm.tma_bytes_per_ns, &m->sm_bytes_per_ns);
   // No rate is published for L2, so it is taken to follow the memory's, as far as the clock allows.
   double loading = MAX(fitted->memory_gb_per_s / own->memory_gb_per_s * sms, cycle);

@@ -134,13 +134,20 @@ static inline bool target_has_half_fragments(const Target *target, DType type) {
   return target->is_portable ? target->has_fragments && type == DT_F16 : dtype_is_half(type);
 }
 
-// Whether float32 products that keep float32's accuracy may run on tensor cores, in split passes. Those take four to
+// Whether any float32 product may run on tensor cores, in split passes that keep float32's accuracy. Those take up to
 // six times as long as a float16 product, so they beat FMA only on the cards whose tensor cores are far faster than
 // that.
 static inline bool target_splits_float32(const Target *target, Precision precision) {
   if (target->is_portable) return target->has_fast_coopmat && target->subgroup_coopmat.m;
   return precision == PRECISION_FP32 && target->has_bf16 &&
          target->family->peak.tensor_tflops > 8 * target->family->peak.fma_tflops;
+}
+
+// Whether those may whose operands can be split into float16 parts. With the half sums of a GeForce, they take twice
+// as long as a float16 product, which is what FMA would take at a peak that it never reaches.
+static inline bool target_splits_into_halves(const Target *target, Precision precision) {
+  return target->is_portable ? target_splits_float32(target, precision)
+                             : precision == PRECISION_FP32 && target->has_bf16;
 }
 
 // Whether the target has all that warp-specialised GEMMs use: TMA feeds them through mbarriers, they move registers

@@ -160,7 +160,7 @@ def test_wide_heads(root, backend):
         assert "matmul" not in [kernel["step"] for kernel in kernels(folder, "sm_90", "fp16")]
 
 
-@pytest.mark.parametrize("backend", ["sm_90", "best_32", *gpu_backends()])
+@pytest.mark.parametrize("backend", ["sm_90", slow("sm_86"), "best_32", *gpu_backends()])
 def test_split_passes_are_as_accurate_as_float32(root, backend):
     succeeded(on_backend(backend, "test", root / "float32", "--relative-l2=5e-7"))
 
@@ -171,9 +171,9 @@ def test_tf32_keeps_small_columns_of_values(root, backend):
     succeeded(on_backend(backend, "test", case, "--precision=tf32", "--relative-l2=1e-3"))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "tf32"])
-def test_float32_runs_on_vulkans_fragments(root, precision):
-    assert kernels(root / "float32" / "long", "best_32", precision)[-1]["name"].startswith("attention_split")
+@pytest.mark.parametrize(("target", "precision"), [("best_32", "fp32"), ("best_32", "tf32"), ("sm_86", "fp32")])
+def test_float32_runs_on_fragments_of_halves(root, target, precision):
+    assert kernels(root / "float32" / "long", target, precision)[-1]["name"].startswith("attention_split")
 
 
 def test_large_heads_share_one_stage_among_several_warps(tmp_path):

@@ -16,6 +16,8 @@ KERNELS = [
     ("khr_fp32", "khr_32"),
     slow("khr_fp32", "khr_8"),
 ]
+# An RTX card splits only even weights, and sums their corrections in float16.
+HALVES_KERNELS = [*KERNELS, ("mma_fp32", "sm_86"), slow("mma_fp32", "sm_120")]
 random = np.random.default_rng(0)
 
 
@@ -142,7 +144,34 @@ def test_extreme_operands_keep_their_accuracy(name, generator, backend, tmp_path
     assert ("halves" in kernel_name(planned_as(backend), tmp_path)) == is_even
 
 
-@pytest.mark.parametrize(("generator", "backend"), KERNELS)
+RTX_EXTREMES = {
+    **EXTREMES,
+    "one_hot_input": (lambda: one_hot(4096, 32), lambda: normal(32, 512), True),
+    "subnormal_input": (lambda: normal(64, 32) * 1e-41, lambda: normal(32, 48) * 50, True),
+    "large_weights": (*EXTREMES["subnormal_input"][:2], False),
+    "largest_corrections": (
+        lambda: np.full((64, 64), 2 - 2**-10 * 1.499),
+        lambda: np.full((64, 48), 2 - 2**-10 * 1.499),
+        True,
+    ),
+    "outlying_weight": (
+        lambda: normal(64, 64),
+        lambda: normal(64, 48) / 256 + 3 * (np.c_[:64] + np.r_[:48] == 0),
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["sm_86", slow("sm_120")])
+@pytest.mark.parametrize("name", RTX_EXTREMES)
+def test_half_sums_of_corrections_keep_the_accuracy(name, backend, tmp_path):
+    *makers, is_even = RTX_EXTREMES[name]
+    a, b = (make().astype(np.float32) for make in makers)
+    assert_as_accurate(multiply(backend, "matmul", tmp_path, a, b), a, b)
+    assert ("halves" if is_even else "_fma_") in kernel_name(backend, tmp_path)
+
+
+@pytest.mark.parametrize(("generator", "backend"), HALVES_KERNELS)
 def test_split_weights_keep_infinities_and_nan(generator, backend, tmp_path):
     a, b = product_cases.normal(64, 80), product_cases.normal(80, 48)
     b[::2] = b[::2].astype(np.float16)  # without a low part

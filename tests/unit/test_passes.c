@@ -200,7 +200,12 @@ static void scales_fold_only_where_nothing_is_lost(Arena *arena) {
   Node *product = g_matmul(g_input(graph, DT_F32, SIZES(3, 8)), random_constant(graph, SIZES(8, 2)));
   static const float usual[] = {0, -3}, huge[] = {1, 0x1p100F};
   Node *scaled = g_mul(product, constant_at(graph, DT_F32, SIZES(2), usual));
+  compile_all(&gpu, PRECISION_TF32, (Node *[]){scaled, NULL});
+  EXPECT(!count(graph, PRIM_MAP));
+  // Weights that may be split into halves must stay even.
   compile_all(&gpu, PRECISION_FP32, (Node *[]){scaled, NULL});
+  EXPECT(the(graph, PRIM_MAP)->op == MAP_MUL);
+  compile_all(&cpu, PRECISION_FP32, (Node *[]){scaled, NULL});
   EXPECT(!count(graph, PRIM_MAP));
   compile_all(&gpu, PRECISION_BF16, (Node *[]){scaled, NULL});
   EXPECT(!count(graph, PRIM_MAP));

@@ -361,8 +361,10 @@ static void generate(const AttentionKernel *kernel) {
 static bool accepts(const AttentionKernel *a) {
   const Target *target = a->gen->target;
   Precision precision = a->gen->plan->precision;
-  if (!target->has_fragments || a->key.type != DT_F32 || a->value.type != DT_F32) return false;
-  if (precision != PRECISION_TF32 && !target_splits_float32(target, precision)) return false;
+  bool stands_in_for_fma = target->is_portable ? target->has_fragments : attention_uses_fma(target, precision, DT_F32);
+  if (!stands_in_for_fma || a->key.type != DT_F32 || a->value.type != DT_F32) return false;
+  if (!(target->is_portable && precision == PRECISION_TF32) && !target_splits_into_halves(target, precision))
+    return false;
   int64_t keys = dim_hint(a->desc->keys);
   return dim_hint(a->desc->queries) > 2 * SIDE && keys >= MIN_KEYS &&
          (keys <= LONG_KEYS || 4 * attention_tile_count(a, WARPS * SIDE) >= target->sm_count);

@@ -27,6 +27,7 @@ static const MmaSyncCosts *costs_of(const GemmProblem *problem) { return &cost_p
 
 bool mma_sync_model_applies(const GemmProblem *problem) {
   const Target *target = problem->gen->target;
+  if (gemm_has_split_weights(problem)) return target->has_cp_async && !target->has_wgmma;
   return problem->uses_mma && target->has_cp_async && !target->has_tma;
 }
 
@@ -60,15 +61,23 @@ typedef struct GroupTimes {
   double lone_loop, lone_epilogue, fill; // that it takes without others
 } GroupTimes;
 
+// The share of the MMAs that sum in float16 at twice the rate.
+static double half_sum_share(const GemmProblem *problem) {
+  const Target *target = problem->gen->target;
+  if (!gemm_has_split_weights(problem)) return gemm_sums_halves(problem);
+  return (target->host_family ? target->host_family : target->family)->doubles_half_sums ? 2.0 / 3 : 0;
+}
+
 static GroupTimes group_times(const GemmProblem *problem, const TileConfig *config, const MmaLoopWork *work) {
   const MmaSyncCosts *c = costs_of(problem);
   double schedulers = MIN(work->warps, WARP_SCHEDULERS), area = (double)config->tile_m * config->tile_n;
-  double at_peak = c->peak_mma_ns * work->mmas / (1 + gemm_sums_halves(problem));
+  double at_peak = c->peak_mma_ns * work->mmas * (1 - half_sum_share(problem) / 2);
   double issuing =
       c->mma_ns * work->mmas + c->fragment_ns * work->fragments + c->copy_ns * work->copies + work->other_ns;
   double multiplying = overlapped(at_peak, issuing, 0), loading = work->bytes / c->sm_bytes_per_ns;
   double stalls = work->exposed_ns + c->iteration_ns + c->barrier_warp_ns * work->warps + c->step_ns * work->steps +
                   (c->copy_stall_ns * work->copies + c->other_stall_share * work->other_ns) / work->warps;
+  if (gemm_has_split_weights(problem)) stalls += c->split_wait_ns;
   if (!work->prefetches) stalls += c->plain_step_ns * work->steps;
   double refills = work->exposed_ns ? 0 : MAX(work->iterations - config->stages, 0),
          latency = c->load_latency_ns + c->queue_share * loading;
@@ -123,7 +132,7 @@ static double mma_loop_cost(const GemmProblem *problem, const TileConfig *config
 }
 
 double mma_sync_gemm_cost(const GemmProblem *problem, const TileConfig *config) {
-  enum { OTHER_REGISTERS = 28 };
+  enum { OTHER_REGISTERS = 28, SPLIT_REGISTERS = 24 };
   const MmaSyncCosts *c = costs_of(problem);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
   int warps = config_threads(config) / WARP_SIZE, copied_bytes = WARP_SIZE * VECTOR_BYTES;
@@ -142,11 +151,18 @@ double mma_sync_gemm_cost(const GemmProblem *problem, const TileConfig *config) 
                       .copies = (double)config_stage_bytes(config) / copied_bytes,
                       .bytes = fill * (a_bytes + config_stage_bytes(config) - config->tile_m * K_TILE_BYTES)};
   work.first_bytes = work.bytes * MIN(config->stages, work.iterations);
-  work.prefetches = work.iterations > config->stages && work.iterations >= LONG_LOOP_K_TILES;
+  work.prefetches = problem->uses_mma && work.iterations > config->stages && work.iterations >= LONG_LOOP_K_TILES;
   if (problem->step->kind == STEP_CONV) work.other_ns = c->window_row_ns * config->tile_m + c->window_tap_ns * warps;
   if (config->mma_sync.quant_b_bytes) work.other_ns += c->dequant_column_ns * config->tile_n * config->warps_m;
   work.registers = rows * columns / WARP_SIZE + (work.prefetches ? 2 : 1) * (rows + columns) / 4 + OTHER_REGISTERS +
                    (int)work.copies / warps;
+  if (gemm_has_split_weights(problem)) {
+    // Two steps of float32 are three MMAs. A warp holds the fragments of all its steps, and the partial sums of some.
+    work.mmas *= 1.5;
+    work.other_ns +=
+        c->split_row_ns * config->tile_m * config->warps_n + c->split_sum_ns * warps * rows * columns / WARP_SIZE;
+    work.registers += (int)work.steps * (rows + columns) / 4 + SPLIT_REGISTERS;
+  }
   return mma_loop_cost(problem, config, work);
 }
 

@@ -28,8 +28,8 @@ GemmProblem gemm_problem_create(Gen *gen) {
   problem.vector_length = VECTOR_BYTES / dtype_size(problem.type);
   problem.tile_k = K_TILE_BYTES / dtype_size(problem.type);
   problem.uses_mma = target_uses_mma(gen->target, gen->plan->precision, problem.type);
-  problem.may_split =
-      problem.type == DT_F32 && !step->gemm.b.quant.bits && target_splits_float32(gen->target, gen->plan->precision);
+  problem.may_split = problem.type == DT_F32 && !step->gemm.b.quant.bits &&
+                      (gemm_has_split_weights(&problem) || target_splits_float32(gen->target, gen->plan->precision));
   problem.b_is_n_major = !dim_is(step->gemm.b.row_stride, 1);
   return problem;
 }

@@ -7,17 +7,11 @@
 #include <stdlib.h>
 
 #include "kernels/core/element.h"
+#include "kernels/primitives/fragments.h"
 #include "kir/ops.h"
 #include "narrow_float.h"
 
-enum {
-  F16_BIAS = 15,
-  F16_FRACTION = 10,
-  BF16_FRACTION = 7,
-  FLOAT_FRACTION = 23,
-  FLOAT_BIAS = 127,
-  BOTH_HALVES = 0x10001
-};
+enum { F16_BIAS = 15, F16_FRACTION = 10, BF16_FRACTION = 7, FLOAT_FRACTION = 23, FLOAT_BIAS = 127 };
 
 Val block_scale_index(KirBuilder *k, const Quantization *quant, Val column, Val k_index) {
   Val index = k_times(k, k_over(k, column, GPU_SCALE_PANEL), quant->block_count * GPU_SCALE_PANEL);
@@ -39,14 +33,6 @@ BlockScale block_scale_load(Gen *gen, const Quantization *quant, Val column, int
 
 static Val and_or(KirBuilder *k, Val word, int64_t kept, Val added) {
   return kir_emit(k, KIR_AND_OR, KIR_I32, 1, OPERANDS(word, k_int(k, kept), added), NO_ATTRIBUTES);
-}
-
-static Val halves_of(KirBuilder *k, DType type, double value) {
-  return k_int(k, (int32_t)((type == DT_F16 ? f16_from_float : bf16_from_float)((float)value) * (uint32_t)BOTH_HALVES));
-}
-
-static Val fma_halves(KirBuilder *k, DType type, Val a, Val b, Val c) {
-  return kir_emit(k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(a, b, c), ATTRIBUTES(.packed.type = type));
 }
 
 static Val doubled_half(KirBuilder *k, Val word, int position) {

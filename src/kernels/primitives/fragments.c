@@ -1,6 +1,8 @@
 // cp.async with its fallback, and mma.sync with the lane maps that follow from the layouts of kir/mma.h.
 #include "kernels/primitives/fragments.h"
 
+#include "narrow_float.h"
+
 #include "kir/mma.h"
 
 void async_copy(AsyncCopies *copies, Val shared_byte, KirAddress from, Val mask) {
@@ -72,6 +74,14 @@ void warp_mma(KirBuilder *k, Var accumulators, DType type, const Val *a, const V
 
 void warp_mma_into_halves(KirBuilder *k, Var accumulators, const Val *a, const Val *b) {
   multiply_in_pieces(k, accumulators, DT_F16, DT_F16, a, b);
+}
+
+Val halves_of(KirBuilder *k, DType type, double value) {
+  return k_int(k, (int32_t)((type == DT_F16 ? f16_from_float : bf16_from_float)((float)value) * (uint32_t)BOTH_HALVES));
+}
+
+Val fma_halves(KirBuilder *k, DType type, Val a, Val b, Val c) {
+  return kir_emit(k, KIR_FMA_HALVES, KIR_I32, 1, OPERANDS(a, b, c), ATTRIBUTES(.packed.type = type));
 }
 
 // The sum of the weights of the bits that are set in `lane`. A run of bits whose weights double is one bit field.

@@ -60,4 +60,9 @@ typedef struct AccumulatorLane {
 
 AccumulatorLane accumulator_lane(KirBuilder *k, DType type, Val lane); // `type` is that of A
 
+// Words that hold two halves of this type.
+enum { BOTH_HALVES = 0x10001 };
+Val halves_of(KirBuilder *k, DType type, double value);
+Val fma_halves(KirBuilder *k, DType type, Val a, Val b, Val c);
+
 #endif

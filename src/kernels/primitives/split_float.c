@@ -113,9 +113,44 @@ SplitThirds split_into_thirds(KirBuilder *k, Val first, Val second) {
   return thirds;
 }
 
+// A high part is at most 2^15 and a low one 2^3, so 32 of their products fit in float16 after this shift.
+enum { CORRECTION_SHIFT = 8 };
+
+static Val shifted_down(KirBuilder *k, Val halves) {
+  return fma_halves(k, DT_F16, halves, halves_of(k, DT_F16, 1.0 / (1 << CORRECTION_SHIFT)), k_int(k, 0));
+}
+
+// The corrections are 2^11 times smaller than the sum, so float16 has all the bits that they need. Each has sums of its
+// own, so that a term is rounded only once.
+static void multiply_with_half_sums(KirBuilder *k, Var partial, int steps, const SplitFloat *a, const SplitFloat *b) {
+  CHECK(steps <= 2);
+  Var corrections = k_variables(k, KIR_I32, 4);
+  for (int i = 0; i < 4; i++) k_set(k, corrections + i, k_int(k, 0));
+  for (int step = 0; step < steps; step++) {
+    Val left[3][4], right[3][2];
+    for (int i = 0; i < 4; i++) {
+      SplitFloat x = a[4 * step + i], y = b[2 * step + i / 2];
+      left[0][i] = x.correction, right[0][i / 2] = shifted_down(k, y.high);
+      left[1][i] = shifted_down(k, x.high), right[1][i / 2] = y.correction;
+      left[2][i] = x.high, right[2][i / 2] = y.high;
+    }
+    for (int pass = 0; pass < 2; pass++) warp_mma_into_halves(k, corrections + 2 * pass, left[pass], right[pass]);
+    warp_mma(k, partial, DT_F16, left[2], right[2]);
+  }
+  for (int i = 0; i < 4; i++) {
+    Val first = k_unpack_half(k, DT_F16, k_get(k, corrections + i / 2), i % 2);
+    Val both = k_add(k, first, k_unpack_half(k, DT_F16, k_get(k, corrections + 2 + i / 2), i % 2));
+    k_set(k, partial + i, k_fma(k, both, k_real(k, KIR_F32, 1 << CORRECTION_SHIFT), k_get(k, partial + i)));
+  }
+}
+
 Var warp_mma_split(KirBuilder *k, DType type, int steps, const SplitFloat *a, const SplitFloat *b) {
   Var partial = k_variables(k, KIR_F32, 4);
   for (int i = 0; i < 4; i++) k_set(k, partial + i, k_real(k, KIR_F32, 0));
+  if (type == DT_F16 && kir_target(k)->family->doubles_half_sums) {
+    multiply_with_half_sums(k, partial, steps, a, b);
+    return partial;
+  }
   for (int pass = 0; pass < 3; pass++) {
     for (int step = 0; step < steps; step++) {
       Val left[4], right[2];

@@ -64,6 +64,7 @@ typedef struct SplitThirds {
 SplitThirds split_into_thirds(KirBuilder *k, Val first, Val second);
 
 // The three passes over some steps of mma.sync, each with four words of A and two of B. Returns the partial sums.
+// On a GeForce, the corrections of float16 parts are summed in float16, which halves the time of their two passes.
 Var warp_mma_split(KirBuilder *k, DType type, int steps, const SplitFloat *a, const SplitFloat *b);
 
 #endif

@@ -8,9 +8,14 @@
 enum { EXPONENT_BIAS = 127, FEWEST_SPLIT_ROWS = 32 };
 // Two halves hold a value to within 2^-39 of the largest. At this spread, that is still 2^-26 of a typical weight.
 enum { MAX_SPLIT_SPREAD = 13 };
+// Half sums of corrections lose the last bits of subnormal inputs, which weights above this power of two would show.
+enum { LARGEST_FOR_HALF_SUMS = 7 };
+
 // With fewer rows, a GEMV would read another copy of the weights. Only a model of up to this size may risk holding
-// both.
-static const int64_t MOST_BYTES_HELD_TWICE = (int64_t)4 << 30;
+// both, and a GeForce has less room for that.
+static int64_t most_bytes_held_twice(const Target *target) {
+  return (int64_t)(target->family->doubles_half_sums ? 1536 : 4096) << 20;
+}
 
 static bool has_rows_for_split(const Planner *planner, const Node *gemm) {
   if (gemm->prim == PRIM_CONV) return true;
@@ -21,11 +26,13 @@ static bool has_rows_for_split(const Planner *planner, const Node *gemm) {
   for (int i = 0; i < planner->nodes.count; i++)
     if (planner->nodes.items[i]->prim == PRIM_CONSTANT) bytes += (int64_t)constant_bytes(planner->nodes.items[i]);
   Dim fewest = dim_const(FEWEST_SPLIT_ROWS);
-  return bytes <= MOST_BYTES_HELD_TWICE && dim_expect_le(fewest, rows) && dim_prefer_le(fewest, rows);
+  return bytes <= most_bytes_held_twice(&planner->plan->target) && dim_expect_le(fewest, rows) &&
+         dim_prefer_le(fewest, rows);
 }
 
 int split_exponent_for(const Planner *planner, const Node *gemm, const Node *weights) {
-  if (!target_splits_float32(&planner->plan->target, planner->plan->precision)) return 0;
+  const Target *target = &planner->plan->target;
+  if (!target_splits_into_halves(target, planner->plan->precision)) return 0;
   Dim run = node_dim(gemm->inputs[1], gemm->prim == PRIM_CONV ? -1 : -2);
   WeightSpread spread;
   if (!dim_proves_multiple(run, SPLIT_BLOCK) || !has_rows_for_split(planner, gemm) ||
@@ -34,6 +41,7 @@ int split_exponent_for(const Planner *planner, const Node *gemm, const Node *wei
   // The kernels take 2^(largest - 2 * SPLIT_TOP_EXPONENT) for a normal number of at most 1.
   int unit = spread.largest - 2 * SPLIT_TOP_EXPONENT;
   bool fits = unit <= 0 && unit > -EXPONENT_BIAS && spread.largest - spread.typical <= MAX_SPLIT_SPREAD;
+  if (target->family->doubles_half_sums && spread.largest > LARGEST_FOR_HALF_SUMS) return 0;
   return fits ? spread.largest + EXPONENT_BIAS : 0;
 }
 

@@ -254,7 +254,7 @@ static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
   }
   if (accumulators_chunk_count(&s->acc) * s->acc.chunk <= ROLLED_FMA_ACCUMULATORS)
     accumulators_preload(&s->acc, s->first_chunk, s->own_chunks, PRELOAD_ALL);
-  else if (mma_sync_model_applies(problem) && config->warps_k == 1)
+  else if (problem->uses_mma && mma_sync_model_applies(problem) && config->warps_k == 1)
     preload_column_weights(s);
   gemm_prefetch_next_weights(problem, s->threads);
 
@@ -318,8 +318,16 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
   // Each warp dequantises its own columns, so tall warps repeat less of that.
   static const int TALL_SHAPES[][5] = {{128, 128, 1, 4, 1}, {128, 256, 1, 8, 1}};
   _Static_assert(sizeof TALL_SHAPES == sizeof ODD_SHAPES, "one list stands in for the other");
+  // Each warp splits its own rows of float32, so wide warps repeat less of that.
+  static const int WIDE_SHAPES[][5] = {{128, 128, 4, 2, 1}, {128, 64, 4, 1, 1}, {64, 128, 4, 1, 1}, {64, 96, 4, 1, 1},
+                                       {128, 96, 4, 2, 1},  {64, 80, 4, 1, 1},  {128, 48, 4, 1, 1}, {64, 64, 4, 1, 1},
+                                       {64, 64, 4, 1, 2},   {64, 48, 4, 1, 1},  {48, 128, 1, 4, 1}, {32, 128, 2, 2, 1},
+                                       {32, 64, 2, 1, 2},   {32, 32, 2, 1, 2},  {128, 16, 4, 1, 1}, {32, 16, 2, 1, 2},
+                                       {16, 64, 1, 2, 2},   {16, 32, 1, 2, 2}};
+  _Static_assert(sizeof WIDE_SHAPES == sizeof FINE_SHAPES, "one list stands in for the other");
   bool is_fine = mma_sync_model_applies(problem) && !gemm_quant_bits(problem);
-  const int(*more)[5] = gemm_quant_bits(problem) ? TALL_SHAPES : is_fine ? FINE_SHAPES : ODD_SHAPES;
+  const int(*fine)[5] = problem->uses_mma ? FINE_SHAPES : WIDE_SHAPES;
+  const int(*more)[5] = gemm_quant_bits(problem) ? TALL_SHAPES : is_fine ? fine : ODD_SHAPES;
   int count = COUNT_OF(SHAPES) + (is_fine                           ? COUNT_OF(FINE_SHAPES)
                                   : can_prefetch_fragments(problem) ? COUNT_OF(ODD_SHAPES)
                                                                     : 0);
@@ -359,7 +367,7 @@ const GemmGenerator GEMM_MMA_SYNC_FP32 = {.name = "mma_fp32",
                                           .splits_float32 = true,
                                           .accepts = accepts_fp32,
                                           .enumerate = enumerate_fp32,
-                                          .cost = multistage_cost,
+                                          .cost = cost,
                                           .generate = generate};
 const GemmGenerator GEMM_MMA_SYNC = {
     .name = "mma", .accepts = accepts_mma, .enumerate = enumerate, .cost = cost, .generate = generate};
