@@ -143,7 +143,10 @@ class Drawn:
         }
         known = {name: widened(x) for name, x in (known | feed).items()} | {"": None}
         for kind, inputs, name, attributes in self.nodes:
-            result = OPERATORS[kind](*(known[source] for source in inputs), **attributes)
+            operands = [known[source] for source in inputs]
+            if kind in ("MatMul", "Conv", "ConvTranspose"):
+                operands[:2] = (widened(x.to(stored_in)) for x in operands[:2])
+            result = OPERATORS[kind](*operands, **attributes)
             known[name] = widened(result.to(stored_in)) if result.is_floating_point() else result
         return [known[name] for name in self.outputs]
 

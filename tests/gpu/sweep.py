@@ -41,6 +41,22 @@ def between_margins(shape, dtype, device):
     return memory[MARGIN:-MARGIN].view(shape), memory
 
 
+def rising(x, axis):
+    return (x.movedim(axis, -1) * torch.logspace(-2, 1, x.shape[axis], device=x.device)).movedim(-1, axis)
+
+
+# What each makes of normal values. Attention's maxima, the scales of float32 and merged statistics depend on these.
+DISTRIBUTIONS = [
+    *[lambda x: x] * 5,
+    lambda x: x + 6,
+    lambda x: x**3,
+    lambda x: (x - 1).relu(),
+    lambda x: rising(x, 1),
+    lambda x: rising(x, -2),
+    lambda x: rising(x, -1),
+]
+
+
 def draw_feed(drawn, sizes, device, has_nan):
     feed = {}
     for name, (axes, dtype) in drawn.inputs.items():
@@ -53,7 +69,7 @@ def draw_feed(drawn, sizes, device, has_nan):
             if drawn.pads_left:
                 feed[name] = feed[name].flip(3)
         else:
-            feed[name] = (torch.randn(shape, device=device) * drawn.magnitudes.get(name, 1)).to(TYPES[dtype])
+            feed[name] = (drawn.pick(*DISTRIBUTIONS)(torch.randn(shape, device=device)) * drawn.magnitudes.get(name, 1)).to(TYPES[dtype])
     for value in (torch.nan, torch.inf, -torch.inf) * has_nan:
         x = drawn.pick(*feed.values())
         x.view(-1)[drawn.random.randrange(x.numel())] = value
