@@ -147,8 +147,7 @@ def check_sizes(session, drawn, sizes, settings, precision):
     return worst, [kernel["name"] for segment in segments for kernel in segment["kernels"]]
 
 
-def check_case(seed, settings, tell):
-    drawn = Drawn(seed, settings.work)
+def check_case(seed, drawn, settings, tell):
     torch.manual_seed(seed)
     options = {"target": drawn.pick(*settings.targets), "tile_rank": drawn.pick(0, 0, 0, 0, drawn.size(1, 40))}
     if settings.units:
@@ -179,8 +178,11 @@ def work(seeds, settings, pipe):
             seed, seeds.value = seeds.value, seeds.value + 1
         if seed >= settings.seed + settings.count:
             return
+        drawn = Drawn(seed, settings.work)
+        if not re.search(settings.matching, str(drawn)):
+            continue
         try:
-            check_case(seed, settings, lambda *message, seed=seed: pipe.send((seed, *message)))
+            check_case(seed, drawn, settings, lambda *message, seed=seed: pipe.send((seed, *message)))
             pipe.send((seed, "passed", None))
         except torch.OutOfMemoryError:
             pipe.send((seed, "too large for PyTorch", None))
@@ -198,6 +200,7 @@ def parse_settings():
     add("--seed", type=int, default=0, help="that of the first case")
     add("--count", type=int, default=10**9, help="the most cases")
     add("--seconds", type=float, default=60, help="the time for all of them")
+    add("--matching", default="", help="a regular expression for the cases to take, such as float32.*attention")
     add("--provider", default="cuda")
     add("--targets", type=lambda text: text.split(","), default="native,native,sm_86", help="each case draws one")
     add("--units", type=int, help="each case draws a number of SMs up to this, on any provider but CUDA")
