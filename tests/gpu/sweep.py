@@ -69,7 +69,9 @@ def draw_feed(drawn, sizes, device, has_nan):
             if drawn.pads_left:
                 feed[name] = feed[name].flip(3)
         else:
-            feed[name] = (drawn.pick(*DISTRIBUTIONS)(torch.randn(shape, device=device)) * drawn.magnitudes.get(name, 1)).to(TYPES[dtype])
+            feed[name] = (
+                drawn.pick(*DISTRIBUTIONS)(torch.randn(shape, device=device)) * drawn.magnitudes.get(name, 1)
+            ).to(TYPES[dtype])
     for value in (torch.nan, torch.inf, -torch.inf) * has_nan:
         x = drawn.pick(*feed.values())
         x.view(-1)[drawn.random.randrange(x.numel())] = value
