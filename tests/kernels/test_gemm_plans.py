@@ -1,9 +1,10 @@
 """The kernels that gates, strided batches and tiny matrices get. test_gemm_and_attention.py checks their results."""
 
+import numpy as np
 import pytest
 
 from tests.support import product_cases
-from tests.support.harness import on_backend, succeeded, tercel_json
+from tests.support.harness import node, on_backend, succeeded, tercel_json
 
 CASES = product_cases.exact_cases()
 
@@ -37,3 +38,14 @@ def test_a_small_product_with_a_long_k_is_summed_in_two_passes(tmp_path):
     (segment,) = tercel_json("inspect", tmp_path / "model.onnx", "--target=sm_90")["plan"]["segments"]
     assert [kernel["step"] for kernel in segment["kernels"]][-2:] == ["matmul", "map"]
     succeeded(on_backend("sm_90", "test", tmp_path, "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("rank", range(6))
+def test_deep_pipelines_take_only_tiles_that_suit_the_layout_of_b(rank, tmp_path):
+    """B is an activation whose columns are adjacent, so a tile must hold whole panels of it."""
+    inputs = {
+        name: product_cases.integers(*shape).astype(np.float16) for name, shape in (("a", (24, 768)), ("b", (768, 64)))
+    }
+    nodes = [node("MatMul", ["a", "b"], ["half"]), node("Cast", ["half"], ["y"], to=1)]
+    product_cases.write(tmp_path, nodes, [inputs], {})
+    succeeded(on_backend("sm_86", "test", tmp_path, f"--option=tile_rank={rank}"))

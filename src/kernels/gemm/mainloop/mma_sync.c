@@ -341,8 +341,10 @@ static void enumerate_for(const GemmGenerator *generator, const GemmProblem *pro
     if (config_threads(&config) > target->max_threads) continue;
     // FMA operands, split operands and copies through registers, need the registers that more accumulators would take.
     int accumulators = config.tile_m * config.tile_n / (config.warps_m * config.warps_n * WARP_SIZE);
+    int known = candidates->count;
     if (accumulators <= 64 || (problem->uses_mma && target->has_cp_async))
       candidates_add_split_k(problem, candidates, config);
+    if (candidates->count == known) continue; // the shape does not suit B's layout or the epilogue
     // A small tile is bound by the latency of its loads.
     config.stages = DEEP_STAGES;
     if (is_fine && dim_hint(gemm_k_tiles(problem, &config)) >= DEEP_STAGES &&
