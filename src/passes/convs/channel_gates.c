@@ -29,7 +29,7 @@ static Node *gated_product(Node *a, Node *gate, Node *w, DType operand) {
   DType type = a->type;
   w = g_cast(g_move_axis(w, 0, 1), DT_F32);
   Node *unit = g_number(a->graph, DT_F32, 1);
-  if (operand == DT_F16) {
+  if (operand == DT_F16 || type == DT_F16) {
     Node *largest = g_reduce(MAP_MAX, g_unary(MAP_ABS, w), 2);
     largest = g_with_number(MAP_MIN, g_with_number(MAP_MAX, largest, 0x1p-60), 0x1p60);
     unit = g_with_number(MAP_MUL, largest, 1.0 / SCALED_TOP);
