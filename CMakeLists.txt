@@ -34,7 +34,7 @@ set_source_files_properties(src/device/cpu/evaluator.c src/device/cpu/access.c s
 # These run once for each node or kernel, and spend their time in what they call.
 file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS src/onnx/ops/*.c src/onnx/lower/*.c src/passes/*.c src/plan/*.c
      src/kernels/*.c src/emit/spirv/*.c src/emit/wgsl/*.c src/api/report/*.c src/graph/build_*.c
-     src/graph/decompose.c src/graph/narrow_groups.c)
+     src/graph/attention.c src/graph/cell.c src/graph/decompose.c src/graph/narrow_groups.c)
 list(FILTER cold_sources EXCLUDE REGEX "/src/(kernels/cost/|plan/split/|plan/memory_plan)")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT TERCEL_SANITIZE)

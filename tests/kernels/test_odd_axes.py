@@ -93,3 +93,13 @@ def test_accesses_are_full_vectors_or_staged(tmp_path, name):
     assert ("bytes=16" if name in CASES else " barrier") in succeeded(
         on_backend("sm_90", "inspect", tmp_path / "model.onnx", "--code")
     )
+
+
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+@pytest.mark.parametrize(("channels", "sign"), [(12, "bytes=16"), (17, " barrier"), (48, "bytes=16")])
+def test_a_large_image_of_few_channels_is_transposed_in_tiles(tmp_path, channels, sign, backend):
+    pixels = 2**19 // channels // 4 * 4 + 4
+    product_cases.write(tmp_path, [node("Transpose", ["x"], ["y"])], runs([(pixels, channels)]), {})
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0"))
+    code = succeeded(on_backend("sm_90", "inspect", tmp_path / "model.onnx", "--code"))
+    assert any(sign in line and " store" not in line for line in code.splitlines())

@@ -23,7 +23,7 @@ enum {
 enum { MIN_SHARED_TAPS = 5, MAX_DILATION = 8, SHORT_STRIP = 4, LONG_STRIP = 8, MAX_LONG_STRIP_TAPS = 30 };
 enum { MIN_TAPS = 9, MAX_HELD_VALUES = 100, MIN_THREADS_PER_SM = 256, MANY_READS = 1 << 24 };
 // Of a transpose in shared memory: the side of its tile, and the largest block in registers that it replaces.
-enum { STAGED_SIDE = 32, MOST_STAGED_BLOCK = 8 };
+enum { STAGED_SIDE = 32, MOST_STAGED_BLOCK = 8, MANY_POINTS = 1 << 19 };
 // Of a patch: the vectors along the last axis in a warp and in a group, and the most planes that share its indices.
 enum { PATCH_LANES = 4, PATCH_VECTORS = 8, PATCH_DEPTH = 4 };
 
@@ -48,7 +48,10 @@ typedef struct MapSchedule {
 // The axis along which most loads are adjacent, if that is not the last.
 static int find_cross_axis(const Body *body, int *element_bytes) {
   int last = body->axis_count - 1;
-  for (int i = 0; i < body->exprs.count && body->exprs.count <= HEAVY_BODY; i++) {
+  // A large tensor gains from a transpose even with few channels or more work.
+  bool is_large = dim_hint(space_of(body, ~0U, 1).size) >= MANY_POINTS;
+  int shortest = is_large ? MAX_VECTOR_WIDTH : 2 * TILE_HEIGHT;
+  for (int i = 0; i < body->exprs.count && body->exprs.count <= HEAVY_BODY << is_large; i++) {
     const Expr *expr = body->exprs.items[i];
     Dim stride, rest;
     if (expr->kind != EXPR_LOAD || !dim_split_linear(expr->index, body->axes[last].variable, &stride, &rest)) continue;
@@ -56,7 +59,7 @@ static int find_cross_axis(const Body *body, int *element_bytes) {
       Dim along;
       *element_bytes = dtype_size(expr->buffer->type);
       if (dim_split_linear(rest, body->axes[axis].variable, &along, &(Dim){0}) && dim_is(along, 1) &&
-          dim_hint(body->axes[axis].extent) >= 2 * (int64_t)TILE_HEIGHT)
+          dim_hint(body->axes[axis].extent) >= shortest)
         return axis;
     }
   }
@@ -96,6 +99,8 @@ static void schedule_transpose(const Gen *gen, MapSchedule *schedule, int elemen
     return;
   }
   int64_t widest = MIN(TILE_WIDTH * body_narrowing(body), WARP_SIZE / 2);
+  int64_t blocks_across = dim_hint(body->axes[schedule->cross_axis].extent) / schedule->cross_width;
+  if (blocks_across * schedule->cross_width < 2 * (int64_t)TILE_HEIGHT) widest = MAX(widest, THREADS / blocks_across);
   schedule->tile_width = TILE_WIDTH;
   while (schedule->tile_width * 2 <= MIN(widest, dim_hint(schedule->space.extents[schedule->space.count - 1])))
     schedule->tile_width *= 2;
