@@ -35,10 +35,11 @@ static int fastest_axis(const Node *x, int depth) {
   const Node *source = x->input_count ? x->inputs[0] : NULL;
   for (int i = 1; x->prim == PRIM_MAP && i < x->input_count; i++)
     if (node_varying_axes(x->inputs[i]) & ~node_varying_axes(source)) source = x->inputs[i];
-  bool follows = x->prim == PRIM_MAP || x->prim == PRIM_CONCAT || x->prim == PRIM_VIEW;
+  bool follows = x->prim == PRIM_MAP || x->prim == PRIM_CONCAT || x->prim == PRIM_VIEW || x->prim == PRIM_REDUCE;
   if (!follows || depth == MAX_TRACED || !source->shape.rank) return last_long_axis(x);
   int axis = fastest_axis(source, depth + 1);
   if (node_is_view(x, VIEW_RESHAPE)) return reshaped_axis(x, axis);
+  if (x->prim == PRIM_REDUCE && x->reduce.axes >> axis & 1) return last_long_axis(x);
   for (int i = 0; node_is_view(x, VIEW_TRANSPOSE) && i < x->shape.rank; i++)
     if (x->view.order[i] == axis) return i;
   return source->shape.rank == x->shape.rank ? axis : last_long_axis(x);
@@ -174,6 +175,9 @@ static Node *split(void *context, const Node *old, Node *node) {
     return in_two_stages(old, node, (Chunking){across, chunk_length(cut, longest / 2, longest), holds_halves});
   }
   if (!is_long_row) return node;
+  // Chunks of the whole row would run across memory.
+  if (is_group_norm && across != axes && dim_hint(cut) > 1)
+    return in_two_stages(old, node, (Chunking){across, (int)dim_hint(cut), holds_halves});
   return in_two_stages(old, node,
                        (Chunking){axes, .chunk = chunk_length(axes_length(x, axes), SHORTEST_CHUNK, LONGEST_CHUNK)});
 }

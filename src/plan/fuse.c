@@ -169,6 +169,36 @@ static const Place *place_of_next_scatter(const NodeState *state) {
   return suits ? state->wanted.items[0] : NULL;
 }
 
+// Pixels that are only enlarged into planes, as the scores of a segmentation are, are stored as planes too. Otherwise
+// each of the many loads would touch a line of its own.
+static AxisOrder temporary_layout(const Planner *planner, const NodeState *state) {
+  enum { ENLARGEMENT = 4, FEWEST_CHANNELS = 8 };
+  const Shape *shape = &state->node->shape;
+  AxisOrder layout = state->layout;
+  if (planner->plan->target.is_cpu || state->is_pinned || state->wanted.count || shape->rank < 2) return layout;
+  const ElementRequest *request = state->requests.items[0];
+  const FusionGroup *group = request->group;
+  for (int i = 0; i < state->requests.count; i++)
+    if (state->requests.items[i]->group != group) return layout;
+  if (!group->destination || group->anchor || group->row_axes || !group->root_at.rank ||
+      dim_hint(shape_count(&group->root->shape)) / ENLARGEMENT < dim_hint(shape_count(shape)))
+    return layout;
+  int last = shape->rank - 1, channels = layout.axes[last];
+  Dim along = group->root_at.dims[group->destination->layout.axes[group->root_at.rank - 1]];
+  bool is_kept = false; // the channels are an outer axis of the result
+  for (int axis = 0; axis < group->root_at.rank; axis++)
+    is_kept |= dim_same(request->at.dims[channels], group->root_at.dims[axis]);
+  Dim pixel = request->at.dims[layout.axes[last - 1]];
+  bool is_resampled =
+      request->is_irregular || (dim_as_atom(along) && dim_uses(pixel, along) && !dim_same(pixel, along));
+  if (!is_kept || !is_resampled || state->is_statistic || dim_same(request->at.dims[channels], along) ||
+      dim_hint(shape->dims[channels]) < FEWEST_CHANNELS)
+    return layout;
+  for (int i = last; i > 0; i--) layout.axes[i] = layout.axes[i - 1];
+  layout.axes[0] = channels;
+  return layout;
+}
+
 static void decide(Planner *planner, NodeState *state) {
   Node *node = state->node;
   if (node->prim == PRIM_LOOP) loop_require_next(planner, node);
@@ -197,7 +227,8 @@ static void decide(Planner *planner, NodeState *state) {
     return;
   }
   if (!own && key_axis >= 0 && node->prim != PRIM_CONCAT) own = bias_place(planner, state, key_axis);
-  state->place = own ? own : place_temporary(planner, state->stored_type, &node->shape, state->layout);
+  state->place =
+      own ? own : place_temporary(planner, state->stored_type, &node->shape, temporary_layout(planner, state));
   compute_into_place(planner, state);
 }
 

@@ -56,7 +56,8 @@ static bool is_cheap_to_repeat(const Planner *planner, const NodeState *state, d
 // Whether the axes in `row` can become the group's row axes, which it may have already.
 static bool can_hold_row(const Planner *planner, const NodeState *state, const ElementRequest *request, unsigned row) {
   const FusionGroup *group = request->group;
-  if (state->requests.count > 1 || request->is_irregular || group->anchor || !group->destination) return false;
+  if (state->requests.count > 1 || request->is_irregular || group->anchor || !group->destination || group->avoids_rows)
+    return false;
   // The CPU and a scatter that combines apply updates in order, which a row's loop would change.
   bool is_ordered = planner->plan->target.is_cpu || group->root->indexed.combine != MAP_NONE;
   if (group->root->prim == PRIM_SCATTER && group->computes_root && (is_ordered || !row)) return false;
@@ -193,7 +194,9 @@ static bool fuse_reduce(Planner *planner, NodeState *state) {
     // On the CPU, a window that slides along memory is quickest over long runs of it.
     bool avoids_rows = !planner->plan->target.is_cpu || slides_along_memory(planner, state->node);
     if (request->group->row_axes && count > ALWAYS_UNROLLED && avoids_rows) return false;
-    return state->requests.count * count <= MAX_REQUESTS && is_cheap_to_repeat(planner, state, (double)count);
+    bool fuses = state->requests.count * count <= MAX_REQUESTS && is_cheap_to_repeat(planner, state, (double)count);
+    request->group->avoids_rows |= fuses && count > ALWAYS_UNROLLED && !planner->plan->target.is_cpu;
+    return fuses;
   }
   unsigned row = unused_axes(request);
   if (!can_hold_row(planner, state, request, row)) return false;

@@ -58,6 +58,7 @@ struct FusionGroup {
   int root_axis[2 * MAX_RANK]; // -1 for added ones
   int added_order[MAX_RANK];   // the axes that the root lacks, in the order of the memory that they walk
   unsigned row_axes;
+  bool avoids_rows;                     // it unrolls a window for each element, for which a row has no registers
   bool row_is_strided;                  // the added row axes are not the fastest ones of their source
   Node *anchor;                         // the matmul, conv or attention whose epilogue it is
   const ElementRequest *anchor_request; // set once the anchor is fused
