@@ -23,8 +23,8 @@ def pool(x, *, kernel_shape, strides, pads):
     return getattr(functional, f"max_pool{len(strides)}d")(x, kernel_shape, strides, pads[: len(strides)])
 
 
-def resize(x, _, scales):
-    return functional.interpolate(x, scale_factor=scales.tolist()[2:])
+def resize(x, _, scales, mode):
+    return functional.interpolate(x, None, scales.tolist()[2:], "bilinear" if (mode, x.ndim) == ("linear", 4) else mode)
 
 
 OPERATORS = {
@@ -280,7 +280,20 @@ def convolutions(g):
         return [convolution(g, x, rank, channels, filters)]
     y, channels = activation(g, convolution(g, x, rank, channels, filters)), filters
     for ending in g.random.sample(
-        ["conv", "residual", "branches", "norm", "up", "resize", "excite", "pool", "shuffle", "depthwise", "sum"],
+        [
+            "conv",
+            "residual",
+            "branches",
+            "norm",
+            "up",
+            "resize",
+            "excite",
+            "pool",
+            "shuffle",
+            "depthwise",
+            "gate",
+            "sum",
+        ],
         g.pick(0, 1, 2, 3),
     ):
         g.notes.append(ending)
@@ -313,8 +326,13 @@ def convolutions(g):
             y, channels = g.op("DepthToSpace", y, blocksize=2, mode="CRD"), channels // 4
         elif ending == "depthwise":
             y = activation(g, convolution(g, y, rank, channels, channels, group=channels))
+        elif ending == "gate" and channels > 1:
+            y, channels = convolution(g, y, rank, channels, channels, group=channels), channels // 2
+            y = g.op(
+                "Mul", activation(g, columns_of(g, y, 0, channels, 1)), columns_of(g, y, channels, 2 * channels, 1)
+            )
         elif ending == "resize" and rank < 3:
-            y = g.op("Resize", y, "", g.constant([1, 1, *[2] * rank], np.float32))
+            y = g.op("Resize", y, "", g.constant([1, 1, *[2] * rank], np.float32), mode=g.pick("nearest", "linear"))
         elif ending == "up":
             taps, group = g.pick(2, 3, 4) if rank < 3 else 2, g.pick(1, 1, 1, channels)
             filters = -(-filters // 2) if group == 1 else channels
@@ -322,7 +340,8 @@ def convolutions(g):
             y = g.op("ConvTranspose", y, w, g.weight(filters), strides=[2] * rank, pads=pads * 2 * rank, group=group)
             channels = filters
             continue
-        y, channels = activation(g, convolution(g, y, rank, channels, filters)), filters
+        if g.chance(0.7):
+            y, channels = activation(g, convolution(g, y, rank, channels, filters)), filters
     return [y]
 
 
