@@ -32,6 +32,7 @@ def root(tmp_path_factory):
     groups = {
         "forms": attention_cases.cases,
         "floor": attention_cases.floor_cases,
+        "short": attention_cases.short_cases,
         "wide": attention_cases.wide_cases,
         "float32": attention_cases.float32_cases,
     }
@@ -151,6 +152,14 @@ def test_stream_k_gives_the_same_bits_in_any_order(tmp_path, monkeypatch, backen
     assert np.array_equal(*results)
     expected = case.outputs["y"]
     assert np.linalg.norm(results[0] - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("fp16", 1e-3), ("fp32", 2e-6), slow("tf32", 1e-3)])
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+def test_thread_blocks_that_share_an_sm(root, backend, precision, bound):
+    succeeded(on_backend(backend, "test", root / "short", f"--precision={precision}", f"--relative-l2={bound}"))
+    for folder in (root / "short").iterdir():
+        assert any("_resident" in kernel["name"] for kernel in kernels(folder, "sm_90", precision)), folder.name
 
 
 @pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])

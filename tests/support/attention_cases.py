@@ -393,6 +393,17 @@ def cases():
     }
 
 
+def short_cases():
+    """On Hopper, their tiles are many and short enough for several thread blocks to share an SM."""
+    return {
+        "windows": half_bias(heads(45, 3, 49, 49, 32)),
+        "several_turns": operator(heads(1, 780, 40, 125, kv_heads=2)),
+        "causal": operator(heads(1, 140, 60, 60, kv_heads=2), is_causal=1),
+        "prompts": operator(heads(3, 46, 50, 200, kv_heads=2), [200, 131, 17], is_causal=1),
+        "padding": masked(heads(3, 87, 40, 320), np.ones((1, 320), bool), [320, 70, 0]),
+    }
+
+
 def wide_cases():
     """In half precision, without which wide heads are not fused."""
     return {

@@ -1,11 +1,11 @@
-// Chooses the key block, the number of warpgroups and the KV splits of attention on wgmma.
+// Chooses the key block, the warpgroups and thread blocks on an SM, and the KV splits of attention on wgmma.
 #include <stdlib.h>
 
 #include "kernels/attention/wgmma/wgmma.h"
 #include "kernels/cost/choice.h"
 #include "target/attention_limits.h"
 
-enum { MOST_SPLITS = 4, MOST_DEALT_WAVES = 16 };
+enum { MOST_SPLITS = 4, MOST_RESIDENTS = 3, MOST_DEALT_WAVES = 16 };
 
 // The most keys in a block that leave the accumulators, P and a bias room in the registers and in shared memory.
 static int max_block_n(const WgmmaAttention *w, int consumers, bool reads_bias) {
@@ -31,6 +31,7 @@ static int choose_block_n(const AttentionKernel *a, int most, int key_shares) {
 
 typedef struct WgmmaCandidate {
   int consumers, kv_splits, key_shares, block_n;
+  int residents; // or 0 if a thread block has the SM to itself
   bool is_stream_k;
   double microseconds;
 } WgmmaCandidate;
@@ -65,8 +66,26 @@ static double estimate_time(const WgmmaAttention *w, WgmmaCandidate c) {
          (double)split_waves * ((double)ceil_div(blocks, c.kv_splits) * block + around + merge);
 }
 
+// An SM works on its tiles several at a time. Each loads K and V for itself, so that costs more than in one thread
+// block.
+static double estimate_resident_time(const WgmmaAttention *w, WgmmaCandidate c) {
+  // By is_float32, and by how many are busy. Float32 has few warps for splitting then, so one is as slow as two.
+  static const struct {
+    double block_factor, tile;
+  } COSTS[][MOST_RESIDENTS + 1] = {{{0, 0}, {1, 1}, {1.06, 1}, {1.24, 1.2}}, {{0, 0}, {1.76, 2}, {1.42, 2}}};
+  int64_t keys = round_up(typical_size(w->a.desc->keys), c.block_n);
+  int64_t tiles = ceil_div(attention_tile_count(&w->a, WGMMA_M), w->a.gen->target->sm_count);
+  double turns[MOST_RESIDENTS + 1] = {0};
+  for (int busy = 1; busy <= c.residents; busy++)
+    turns[busy] = (double)keys / 128 * block_time(w, busy) * COSTS[w->is_float32][busy].block_factor +
+                  COSTS[w->is_float32][busy].tile;
+  int64_t whole_turns = tiles / c.residents;
+  return (double)whole_turns * turns[c.residents] + turns[tiles % c.residents];
+}
+
 static const char *candidate_key(Arena *arena, const void *context, int rank) {
   const WgmmaCandidate *candidate = (const WgmmaCandidate *)context + rank;
+  if (candidate->residents) return arena_printf(arena, "wgmma r%d", candidate->residents);
   return arena_printf(arena, "wgmma w%d k%d s%d%s", candidate->consumers, candidate->kv_splits, candidate->key_shares,
                       candidate->is_stream_k ? " streamk" : "");
 }
@@ -132,11 +151,39 @@ static void add_even_candidates(const WgmmaAttention *w, WgmmaRanking *ranked, i
   add_candidate(ranked, c, estimate_time(w, c));
 }
 
+// Small tiles follow a diagonal more closely, which counts while they have few key blocks. Returns 1 for none.
+static int residents_for_uneven_tiles(const AttentionKernel *a) {
+  int64_t keys = typical_size(a->desc->keys), sms = a->gen->target->sm_count;
+  if (keys > 1024) return 1;
+  return keys > 128 && attention_tile_count(a, WGMMA_M) > 2 * sms ? MOST_RESIDENTS : 2;
+}
+
+// Several thread blocks have room only for heads of one panel. With a bias, in float32, or with rows that end within a
+// sector, they load so much that they pay only where the queries could not fill a second warpgroup.
+static void add_resident_candidates(const WgmmaAttention *w, WgmmaRanking *ranked, bool reads_bias, bool is_uneven) {
+  enum { SHORT_BLOCK = 64, SECTOR_HALVES = 16 };
+  const AttentionKernel *a = &w->a;
+  bool is_light = !w->is_float32 && !reads_bias && (a->key.columns | a->value.columns) % SECTOR_HALVES == 0;
+  bool has_few_queries = dim_hint(a->desc->queries) <= WGMMA_M;
+  if (MAX(a->head_dim, a->value_dim) > BOX_COLUMNS || !(is_light || has_few_queries)) return;
+  double alone = ranked->items[0].microseconds;
+  for (int residents = 2; residents <= (is_light ? MOST_RESIDENTS : 2); residents++) {
+    if (attention_tile_count(a, WGMMA_M) <= (residents - 1) * (int64_t)a->gen->target->sm_count) return;
+    int longest =
+        is_light && residents == 2 && !a->desc->functions[ATTENTION_INPUT_BIAS] ? 2 * SHORT_BLOCK : SHORT_BLOCK;
+    WgmmaCandidate c = {1, 1, 1, choose_block_n(a, longest, 1), .residents = residents};
+    double microseconds = estimate_resident_time(w, c);
+    if (is_light && longest == SHORT_BLOCK && pads_differently(a)) microseconds *= 0.9; // they leave out more padding
+    if (is_uneven && !has_few_queries) microseconds = alone * (residents == residents_for_uneven_tiles(a) ? 0.93 : 1.1);
+    add_candidate(ranked, c, microseconds);
+  }
+}
+
 static WgmmaCandidate choose_candidate(const WgmmaAttention *w, bool reads_bias) {
   const AttentionKernel *a = &w->a;
   bool is_uneven = attention_is_triangular(a) || a->desc->rule.has_window || a->ends_blocks_at_end;
   int most = most_consumers(w, reads_bias, is_uneven);
-  WgmmaRanking ranked = {NEW(a->gen->arena, WgmmaCandidate, MOST_CONSUMERS * (MOST_SPLITS + 2)), 0};
+  WgmmaRanking ranked = {NEW(a->gen->arena, WgmmaCandidate, MOST_CONSUMERS * (MOST_SPLITS + 2) + MOST_RESIDENTS), 0};
   for (int consumers = 1; consumers <= most; consumers++) {
     int longest = max_block_n(w, consumers, reads_bias);
     if (!is_uneven) {
@@ -148,6 +195,7 @@ static WgmmaCandidate choose_candidate(const WgmmaAttention *w, bool reads_bias)
     c.consumers = consumers;
     add_candidate(&ranked, c, microseconds);
   }
+  add_resident_candidates(w, &ranked, reads_bias, is_uneven);
   return ranked.items[choose_tile(a->gen, (TileRanking){ranked.count, ranked.items, candidate_key, candidate_cost})];
 }
 
@@ -162,8 +210,8 @@ static void choose_schedule(WgmmaAttention *w, bool is_stream_k) {
   // The more waves are dealt out, the more heads are read at the same time.
   if (is_stream_k && dim_decide_le(attention_tiles(a), dim_const(INT32_MAX / 2 / TILE_WEIGHT)))
     w->dealt_waves = MIN(heads, sms) * head_bytes <= target->l2_bytes / 2 ? MOST_DEALT_WAVES : 1;
-  w->draws_tickets =
-      (attention_is_triangular(a) || pads_differently(a)) && w->kv_splits == 1 && dim_high(attention_tiles(a)) > sms;
+  w->draws_tickets = (attention_is_triangular(a) || pads_differently(a)) && w->kv_splits == 1 &&
+                     dim_high(attention_tiles(a)) > wgmma_attention_wave(w);
 }
 
 void wgmma_attention_configure(WgmmaAttention *w) {
@@ -175,6 +223,7 @@ void wgmma_attention_configure(WgmmaAttention *w) {
   a->ends_blocks_at_end = desc->functions[ATTENTION_INPUT_KEY_END];
   WgmmaCandidate chosen = choose_candidate(w, reads_bias);
   w->consumers = chosen.consumers;
+  w->residents = MAX(chosen.residents, 1);
   w->kv_splits = chosen.kv_splits;
   w->key_shares = chosen.key_shares;
   a->block_m = w->consumers / w->key_shares * WGMMA_M;

@@ -47,8 +47,9 @@ static int powers_bytes(const TmaPipeline *pipeline, int stages) {
 // A bias that most key blocks lack takes one stage, unless there is room to spare.
 static void choose_stages(WgmmaAttention *w) {
   const Target *target = w->a.gen->target;
-  int room = target->group_shared_bytes - MBARRIER_RESERVE_BYTES - wgmma_attention_partials_bytes(w) -
-             powers_bytes(&w->q, 2) - powers_bytes(&w->keys, MAX_STAGES) - powers_bytes(&w->values, MAX_STAGES);
+  int share = MIN(target->group_shared_bytes, target->sm_shared_bytes / w->residents - target->reserved_shared_bytes);
+  int room = share - MBARRIER_RESERVE_BYTES - wgmma_attention_partials_bytes(w) - powers_bytes(&w->q, 2) -
+             powers_bytes(&w->keys, MAX_STAGES) - powers_bytes(&w->values, MAX_STAGES);
   int q_bytes = stage_bytes(&w->q), block_bytes = stage_bytes(&w->keys) + stage_bytes(&w->values);
   int bias_bytes = stage_bytes(&w->biases), shares = w->key_shares;
   if (w->a.desc->functions[ATTENTION_INPUT_BIAS_RANGES]) {

@@ -34,7 +34,7 @@ static Dim all_turns(const WgmmaAttention *w) {
 }
 
 Dim scheduler_thread_blocks(const WgmmaAttention *w) {
-  return dim_min(all_turns(w), dim_const(w->a.gen->target->sm_count));
+  return dim_min(all_turns(w), dim_const(wgmma_attention_wave(w)));
 }
 
 // Under a causal mask, the longest tiles should be drawn first. So the heads whose keys and values L2 holds together

@@ -17,6 +17,9 @@
 // all tiles make only one wave, the warpgroups of a thread block may do so instead, and merge in shared memory. With
 // more waves, stream-K may deal out the key blocks evenly.
 //
+// Short sequences spend much of their time at the start and end of each tile, and fill tiles of several warpgroups
+// badly. Two or three thread blocks of one warpgroup may then share an SM instead.
+//
 // Float32 is split into two float16 parts (float32.c), and each product takes three passes. Tensor cores truncate their
 // sums, so the small pairs go first, and each block's P V is added to O outside them. tf32 takes the high parts alone.
 #include "kernels/attention/wgmma/wgmma.h"
@@ -26,13 +29,13 @@
 #include "kernels/primitives/split_float.h"
 #include "target/attention_limits.h"
 
-// Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries. The more work a tile has, the
-// fewer are needed.
+// Small problems finish sooner on mma.sync, whose tiles can be smaller than 64 queries. Float32 is slow to start,
+// so it needs more tiles unless each has much work.
 static bool has_enough_tiles(const AttentionKernel *a) {
-  enum { MUCH_WORK = 384 * BOX_COLUMNS, FLOAT32_WORK = 2 };
-  int64_t work = dim_hint(a->desc->keys) * MAX(a->head_dim, BOX_COLUMNS) * (a->value.type == DT_F32 ? FLOAT32_WORK : 1);
+  enum { MUCH_WORK = 192 * BOX_COLUMNS };
+  bool needs_many = a->value.type == DT_F32 && dim_hint(a->desc->keys) * MAX(a->head_dim, BOX_COLUMNS) < MUCH_WORK;
   return dim_hint(a->desc->queries) > WGMMA_M / 2 &&
-         attention_tile_count(a, WGMMA_M) >= a->gen->target->sm_count / (work >= MUCH_WORK ? 5 : 2);
+         attention_tile_count(a, WGMMA_M) >= a->gen->target->sm_count / (needs_many ? 2 : 5);
 }
 
 static bool accepts(const AttentionKernel *a) {
@@ -409,7 +412,7 @@ static void consumer(WgmmaAttention *w) {
 // With several consumers, the producer is a whole warpgroup, so that setmaxnreg can give them its registers. Float32
 // takes another for splitting, if the registers allow.
 static int producer_warps(const WgmmaAttention *w) {
-  if (w->is_float32) return w->consumers == MOST_CONSUMERS ? 4 : 8;
+  if (w->is_float32) return w->consumers == MOST_CONSUMERS || w->residents > 1 ? 4 : 8;
   return w->consumers > 1 ? 4 : 1;
 }
 
@@ -420,6 +423,7 @@ static const char *kernel_name(const WgmmaAttention *w) {
                                      : "",
              *schedule = w->dealt_waves ? "_streamk" : "";
   if (w->kv_splits > 1) schedule = arena_printf(arena, "_split%d", w->kv_splits);
+  if (w->residents > 1) schedule = arena_printf(arena, "_resident%d", w->residents);
   if (w->key_shares > 1) schedule = arena_printf(arena, "_shares%d", w->key_shares);
   return arena_printf(arena, "attention_wgmma%s_%dx%d%s", type, w->a.block_m, w->a.block_n, schedule);
 }
@@ -433,9 +437,10 @@ static void generate(const AttentionKernel *kernel) {
   w.a.is_bound_by_softmax = true;
   wgmma_attention_configure(&w);
   w.splitting_warps = producer_warps(&w) - 1;
-  int registers = CONSUMER_REGISTERS[w.is_float32][w.consumers];
+  int registers = CONSUMER_REGISTERS[w.is_float32][w.is_float32 ? w.consumers * w.residents : w.consumers];
   KirBuilder *k = w.k =
       attention_begin(&w.a, kernel_name(&w), w.consumers * WARPGROUP_THREADS + producer_warps(&w) * WARP_SIZE, PAIR);
+  if (w.residents > 1) kir_kernel(k)->groups_per_sm = w.residents;
   gen_grid(gen, w.thread_blocks, dim_const(1), dim_const(1));
   w.tile = warp_tile_declare(&w.a, 2, w.a.block_n);
   w.p = k_variables(k, KIR_I32, w.parts * w.a.block_n / QUAD);

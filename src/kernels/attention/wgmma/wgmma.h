@@ -30,6 +30,7 @@ typedef struct WgmmaAttention {
   KirBuilder *k;
   WarpTile tile;
   int consumers;  // warpgroups
+  int residents;  // thread blocks on an SM; several have one warpgroup each
   int key_shares; // 1, or all the warpgroups if they have the same queries and take the key blocks in turn
   bool is_float32;
   int splitting_warps; // of the producer's warpgroups
@@ -81,6 +82,10 @@ typedef struct StreamShare {
   Val last_tile;
   Val begin, end; // within its first and its last tile, in units of 1 / TILE_WEIGHT
 } StreamShare;
+
+static inline int64_t wgmma_attention_wave(const WgmmaAttention *w) { // in thread blocks
+  return (int64_t)w->residents * w->a.gen->target->sm_count;
+}
 
 static inline int stage_bytes(const TmaPipeline *pipeline) {
   return pipeline->panels * pipeline->rows * PANEL_ROW_BYTES;
