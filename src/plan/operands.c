@@ -317,7 +317,8 @@ static Matrix matrix_of(Planner *planner, const NodeState *gemm, int input, cons
   matrix.split_exponent = operand->split_exponent;
   matrix.panel = planner->plan->target.weight_panel;
   matrix.row_stride = dim_const(matrix.panel ? matrix.panel : 1);
-  if (!matrix.panel) matrix.column_stride = shape->dims[shape->rank - 2];
+  if (!matrix.panel)
+    matrix.column_stride = dim_round_up(shape->dims[shape->rank - 2], matrix.split_exponent ? SPLIT_BLOCK : 1);
   return matrix;
 }
 

@@ -247,6 +247,50 @@ def test_small_integers_stay_exact(pattern, backend, tmp_path):
     succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0", rank_of(pattern, backend, tmp_path)))
 
 
+def upsampled():
+    """Its taps are summed."""
+    nodes, runs, constants = with_even_weights(product_cases.conv([(1, 32, 9, 11)], (24, 32, 3, 3), pads=[1] * 4))
+    nodes[0].input[0] = "large"
+    return (
+        [
+            node(
+                "Resize",
+                ["x", "", "scales"],
+                ["large"],
+                coordinate_transformation_mode="asymmetric",
+                nearest_mode="floor",
+            ),
+            *nodes,
+        ],
+        runs,
+        constants | {"scales": np.float32([1, 1, 2, 2])},
+    )
+
+
+# The weights of the first three end in a partial block.
+RTX_CASES = {
+    "linear": lambda: with_even_weights(product_cases.linear(70, 72, 100, residual=True)),
+    "conv": lambda: with_even_weights(product_cases.conv([(2, 20, 9, 9)], (36, 20, 3, 3), pads=[1, 0, 2, 1])),
+    "groups": lambda: with_even_weights(product_cases.conv([(2, 108, 9, 9)], (96, 36, 3, 3), group=3, pads=[1] * 4)),
+    "upsampled": upsampled,
+}
+
+
+@pytest.mark.parametrize("rank", [0, 25, *map(slow, (7, 13, 40))])
+@pytest.mark.parametrize("name", RTX_CASES)
+def test_small_integers_stay_exact_with_half_sums(name, rank, tmp_path):
+    nodes, runs, constants = RTX_CASES[name]()
+    product_cases.write(tmp_path, nodes, runs, constants | {"w": constants["w"] / 4096})
+    assert "halves" in kernel_name("sm_86", tmp_path, rank)
+    succeeded(on_backend("sm_86", "test", tmp_path, "--rtol=0", "--atol=0", f"--option=tile_rank={rank}"))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_summed_taps_are_split_into_halves(backend, tmp_path):
+    product_cases.write(tmp_path, *upsampled())
+    succeeded(on_backend(backend, "test", tmp_path, "--rtol=0", "--atol=0", rank_of("halves", backend, tmp_path)))
+
+
 COOPMAT_TILINGS = {
     r"l_khr_fp32.*s1_halves$": lambda: with_even_weights(product_cases.linear(170, 136, 80)),
     r"l_khr_fp32.*slicedk\d_halves_split": lambda: with_even_weights(product_cases.linear(70, 72, 1008, residual=True)),

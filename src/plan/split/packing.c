@@ -30,13 +30,21 @@ static bool has_rows_for_split(const Planner *planner, const Node *gemm) {
          dim_prefer_le(fewest, rows);
 }
 
+// cp.async runs on from one filter tap to the next, and fills A with zeros past K. A few more weights then complete the
+// last block.
+static bool fills_blocks(const Target *target, const Node *gemm, const Node *weights) {
+  enum { WASTE = 6 };
+  if (target->is_portable || target->has_wgmma)
+    return dim_proves_multiple(node_dim(gemm->inputs[1], gemm->prim == PRIM_CONV ? -1 : -2), SPLIT_BLOCK);
+  int64_t k = node_dim(weights, -2).constant;
+  return round_up(k, SPLIT_BLOCK) - k <= k / WASTE;
+}
+
 int split_exponent_for(const Planner *planner, const Node *gemm, const Node *weights) {
   const Target *target = &planner->plan->target;
   if (!target_splits_into_halves(target, planner->plan->precision)) return 0;
-  Dim run = node_dim(gemm->inputs[1], gemm->prim == PRIM_CONV ? -1 : -2);
   WeightSpread spread;
-  if (!dim_proves_multiple(run, SPLIT_BLOCK) || !has_rows_for_split(planner, gemm) ||
-      !weight_spread_of(weights, &spread))
+  if (!fills_blocks(target, gemm, weights) || !has_rows_for_split(planner, gemm) || !weight_spread_of(weights, &spread))
     return 0;
   // The kernels take 2^(largest - 2 * SPLIT_TOP_EXPONENT) for a normal number of at most 1.
   int unit = spread.largest - 2 * SPLIT_TOP_EXPONENT;
@@ -46,6 +54,8 @@ int split_exponent_for(const Planner *planner, const Node *gemm, const Node *wei
 }
 
 Buffer *pack_split(Planner *planner, Node *columns, int exponent) {
+  Dim k = node_dim(columns, -1);
+  columns = g_pad(columns, columns->shape.rank - 1, dim_const(0), dim_sub(dim_round_up(k, SPLIT_BLOCK), k), NULL);
   Dim count = shape_count(&columns->shape), blocks = dim_div(count, dim_const(SPLIT_BLOCK));
   Node *quads = g_reshape(columns, SHAPE(blocks, dim_const(2), dim_const(2), dim_const(SPLIT_BLOCK / 4)));
   if (!planner->plan->target.is_portable) quads = g_move_axis(quads, 2, 3);

@@ -61,6 +61,12 @@ static bool find_spread(const Node *node, WeightSpread *spread, int *visits_left
     if (isnormal(node->literal.real)) spread->largest = spread->typical = ilogb(node->literal.real);
     return isfinite(node->literal.real);
   }
+  if (node->prim == PRIM_REDUCE && node->reduce.op == MAP_ADD) {
+    double terms = (double)dim_hint(shape_count(&node->inputs[0]->shape)) / (double)dim_hint(shape_count(&node->shape));
+    if (!(terms >= 1) || !find_spread(node->inputs[0], spread, visits_left)) return false;
+    spread->largest += (int)ceil(log2(terms));
+    return true;
+  }
   bool is_product = node_is_map(node, MAP_MUL), is_sum = node_is_map(node, MAP_ADD);
   if (!is_product && !is_sum && !node_is_map(node, MAP_NEG) && node->prim != PRIM_VIEW && node->prim != PRIM_CONCAT)
     return false;

@@ -81,9 +81,9 @@ static Val vector_k(const CopyLoader *loader, Val k_tile) {
                k_times(k, loader->vector, loader->problem->vector_length));
 }
 
-static Val within_k(const CopyLoader *loader, Val k_index) {
+static Val within_k(const CopyLoader *loader, Val k_index, Dim end) {
   Gen *gen = loader->problem->gen;
-  return k_both(gen->k, loader->is_wanted, loader->may_overrun ? gen_below(gen, k_index, loader->problem->k, 0) : 0);
+  return k_both(gen->k, loader->is_wanted, loader->may_overrun ? gen_below(gen, k_index, end, 0) : 0);
 }
 
 static void copy_row(CopyLoader *loader, const Buffer *buffer, Val index, Val mask, Val stage, int row) {
@@ -108,7 +108,7 @@ void copy_loader_issue_a(CopyLoader *loader, Val k_tile, Val stage) {
   const Image *image = &step->gemm.image;
   bool is_conv = step->kind == STEP_CONV;
   Val k_index = vector_k(loader, k_tile), shift = k_index;
-  Val in_k = within_k(loader, k_index);
+  Val in_k = within_k(loader, k_index, problem->k);
   ImagePosition tap = {0};
   if (is_conv) {
     tap = gemm_window_tap(problem, k_index, image->channels);
@@ -132,7 +132,7 @@ static void load_quantized(CopyLoader *loader, Val k_tile, Val stage) {
   Val k_index = vector_k(loader, k_tile), word = k_over(k, k_index, 32 / b->quant.bits);
   for (int i = 0; i < problem->config.tile_n / loader->row_step; i++) {
     const SourceRow *row = &loader->b[i];
-    Val mask = k_both(k, row->mask, within_k(loader, k_index));
+    Val mask = k_both(k, row->mask, within_k(loader, k_index, problem->k));
     QuantVector vector = {.shared_byte =
                               k_plus(k, k_add(k, stage, loader->shared_byte),
                                      (int64_t)(problem->config.tile_m + i * loader->row_step) * loader->row_bytes)};
@@ -183,12 +183,13 @@ void copy_loader_issue_b(CopyLoader *loader, Val k_tile, Val stage) {
     load_quantized(loader, k_tile, stage);
     return;
   }
+  Dim end = gemm_has_split_weights(problem) ? b->column_stride : problem->k; // those are padded to whole blocks
   for (int i = 0; i < problem->config.tile_n / loader->row_step; i++) {
     const SourceRow *row = &loader->b[i];
     Val k_index =
         problem->b_is_n_major ? k_add(k, k_times(k, k_tile, problem->tile_k), row->y) : vector_k(loader, k_tile);
     Val index = k_add(k, row->index, k_mul(k, k_index, gen_size(problem->gen, b->row_stride)));
-    copy_row(loader, b->buffer, index, k_both(k, row->mask, within_k(loader, k_index)), stage,
+    copy_row(loader, b->buffer, index, k_both(k, row->mask, within_k(loader, k_index, end)), stage,
              problem->config.tile_m + i * loader->row_step);
   }
 }
