@@ -150,6 +150,9 @@ static inline bool target_splits_into_halves(const Target *target, Precision pre
                              : precision == PRECISION_FP32 && target->has_bf16;
 }
 
+// Whether the fastest loops are the multistage ones on cp.async and mma.sync, as on Ampere and Ada.
+static inline bool target_is_multistage(const Target *target) { return target->has_cp_async && !target->has_tma; }
+
 // Whether the target has all that warp-specialised GEMMs use: TMA feeds them through mbarriers, they move registers
 // between warps, and they form clusters for split-K.
 static inline bool target_has_tma_pipeline(const Target *target) {

@@ -88,7 +88,7 @@ def require_close(backend, folder):
 
 
 @pytest.mark.parametrize("rank", RANKS)
-@pytest.mark.parametrize("backend", [*BACKENDS, "best_32"])
+@pytest.mark.parametrize("backend", [*BACKENDS, "sm_86", "best_32"])
 @pytest.mark.parametrize("name", ROW_NORMS)
 def test_a_norm_between_gemms_has_no_kernel(tmp_path, monkeypatch, name, backend, rank):
     monkeypatch.setenv("TERCEL_TILING_RANK", str(rank))

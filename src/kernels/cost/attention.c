@@ -227,10 +227,8 @@ static int staged_bias_size(const AttentionKernel *a) {
 }
 
 // Deeper and pipelined loops, and warps of 48 queries, are for the cards that have cp.async and nothing better.
-static bool has_more_loops(const Target *target) { return target->has_cp_async && !target->has_tma; }
-
 static void consider_loops(AttentionSearch *s, AttentionConfig t) {
-  int forms = has_more_loops(s->target) ? 2 : 1;
+  int forms = target_is_multistage(s->target) ? 2 : 1;
   for (t.stages = 2; t.stages < 2 + forms; t.stages++)
     for (int in_registers = 0; in_registers < 2; in_registers++)
       for (int is_pipelined = 0; is_pipelined < forms; is_pipelined++) {
@@ -261,7 +259,7 @@ AttentionConfig attention_config_choose(const AttentionKernel *kernel) {
                          .keys = typical_size(kernel->desc->keys),
                          .max_keys = MIN(dim_high(kernel->desc->keys), INT32_MAX)};
   AttentionConfig t = {0};
-  int most_rows = has_more_loops(s->target) && attention_is_half(kernel) ? MAX_SCORE_ROWS : 4;
+  int most_rows = target_is_multistage(s->target) && attention_is_half(kernel) ? MAX_SCORE_ROWS : 4;
   for (t.thread_rows = 2; t.thread_rows <= most_rows; t.thread_rows += 2)
     for (t.warps_m = 1; t.warps_m <= MAX_WARPS_M; t.warps_m++)
       for (t.warps_n = 1; t.warps_n <= MAX_WARPS_N; t.warps_n *= 2)

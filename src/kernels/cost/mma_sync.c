@@ -28,7 +28,7 @@ static const MmaSyncCosts *costs_of(const GemmProblem *problem) { return &cost_p
 bool mma_sync_model_applies(const GemmProblem *problem) {
   const Target *target = problem->gen->target;
   if (gemm_has_split_weights(problem)) return target->has_cp_async && !target->has_wgmma;
-  return problem->uses_mma && target->has_cp_async && !target->has_tma;
+  return problem->uses_mma && target_is_multistage(target);
 }
 
 static double occupancy(const Target *target, const MmaLoopWork *work) {
@@ -131,8 +131,21 @@ static double mma_loop_cost(const GemmProblem *problem, const TileConfig *config
          (config->split_k > 1 ? reduction : 0);
 }
 
+// Beside its totals, a thread needs room for the partial sums of enough fragments to hide the latency of their MMAs.
+static int split_registers(const TileConfig *config) {
+  enum { OTHER_REGISTERS = 80 };
+  return 2 * config->tile_m * config->tile_n * config->warps_k / config_threads(config) + OTHER_REGISTERS;
+}
+
+int mma_sync_split_occupancy(const GemmProblem *problem, const TileConfig *config) {
+  MmaLoopWork work = {.warps = config_threads(config) / WARP_SIZE,
+                      .shared_bytes = config_shared_bytes(config),
+                      .registers = split_registers(config)};
+  return (int)occupancy(problem->gen->target, &work);
+}
+
 double mma_sync_gemm_cost(const GemmProblem *problem, const TileConfig *config) {
-  enum { OTHER_REGISTERS = 28, SPLIT_REGISTERS = 24 };
+  enum { OTHER_REGISTERS = 28 };
   const MmaSyncCosts *c = costs_of(problem);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
   int warps = config_threads(config) / WARP_SIZE, copied_bytes = WARP_SIZE * VECTOR_BYTES;
@@ -150,6 +163,7 @@ double mma_sync_gemm_cost(const GemmProblem *problem, const TileConfig *config) 
                       .fragments = steps * config->warps_m * config->warps_n * (rows + columns) / FRAGMENT_ROWS,
                       .copies = (double)config_stage_bytes(config) / copied_bytes,
                       .bytes = fill * (a_bytes + config_stage_bytes(config) - config->tile_m * K_TILE_BYTES)};
+  if (problem->type == DT_F32) work.run = accumulators_longest_run(problem, config);
   work.first_bytes = work.bytes * MIN(config->stages, work.iterations);
   work.prefetches = problem->uses_mma && work.iterations > config->stages && work.iterations >= LONG_LOOP_K_TILES;
   if (problem->step->kind == STEP_CONV) work.other_ns = c->window_row_ns * config->tile_m + c->window_tap_ns * warps;
@@ -157,11 +171,11 @@ double mma_sync_gemm_cost(const GemmProblem *problem, const TileConfig *config) 
   work.registers = rows * columns / WARP_SIZE + (work.prefetches ? 2 : 1) * (rows + columns) / 4 + OTHER_REGISTERS +
                    (int)work.copies / warps;
   if (gemm_has_split_weights(problem)) {
-    // Two steps of float32 are three MMAs. A warp holds the fragments of all its steps, and the partial sums of some.
+    // Two steps of float32 are three MMAs.
     work.mmas *= 1.5;
     work.other_ns +=
         c->split_row_ns * config->tile_m * config->warps_n + c->split_sum_ns * warps * rows * columns / WARP_SIZE;
-    work.registers += (int)work.steps * (rows + columns) / 4 + SPLIT_REGISTERS;
+    work.registers = split_registers(config);
   }
   return mma_loop_cost(problem, config, work);
 }

@@ -7,6 +7,8 @@
 // Elsewhere these kernels compete with those on TMA, and are priced on their scale.
 bool mma_sync_model_applies(const GemmProblem *problem);
 double mma_sync_gemm_cost(const GemmProblem *problem, const TileConfig *config);
+// With split weights: the groups on an SM that the model counts on, and that the kernel is compiled for.
+int mma_sync_split_occupancy(const GemmProblem *problem, const TileConfig *config);
 double mma_sync_halo_cost(const GemmProblem *problem, const TileConfig *config);
 
 #endif

@@ -84,8 +84,11 @@ static bool match_norm(Norm *norm, const Step *step) {
   if (!dim_is_const(norm->length) || norm->length.constant % NORM_BLOCK || norm->length.constant > LONGEST_ROW)
     return false;
   int64_t elements = dim_hint(norm->rows) * norm->length.constant;
-  int most = MOST_ELEMENTS / (norm->planner->plan->target.is_portable ? 4 : 1); // whose epilogues hide less
-  if (elements > most || elements * norm->length.constant > MOST_ELEMENTS_TIMES_LENGTH) return false;
+  // The epilogues of other loops than wgmma's hide less.
+  const Target *target = &norm->planner->plan->target;
+  if (elements > MOST_ELEMENTS / (target->is_portable ? 4 : 1)) return false;
+  if (elements * norm->length.constant > MOST_ELEMENTS_TIMES_LENGTH / (target_is_multistage(target) ? 4 : 1))
+    return false;
   const Expr *value = uncast(store->value);
   norm->shift = take_vector(norm, &value, MAP_ADD);
   norm->gain = take_vector(norm, &value, MAP_MUL);
@@ -322,7 +325,8 @@ static bool try_to_fold(Planner *planner, int position) {
 
 void steps_fold_norms(Planner *planner) {
   Plan *plan = planner->plan;
-  if (!planner->folds || !(plan->target.has_wgmma || plan->target.has_fragments)) return;
+  if (!planner->folds || !(plan->target.has_wgmma || plan->target.has_fragments || target_is_multistage(&plan->target)))
+    return;
   for (int i = 0; i < plan->steps.count; i++) {
     if (!try_to_fold(planner, i)) continue;
     plan->steps.count--;

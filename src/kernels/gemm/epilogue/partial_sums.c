@@ -16,6 +16,9 @@ typedef struct PartialSums {
 int accumulators_longest_run(const GemmProblem *problem, const TileConfig *config) {
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
   int run = problem->b_is_n_major ? 2 : MAX_VECTOR_WIDTH;
+  // A longer run of float32 would take two stores, each of which writes half of every sector.
+  if (problem->type == DT_F32 && !problem->gen->target->is_portable && !body_stores_halves(&problem->step->body))
+    run = MIN(run, 4 * gemm_columns_per_point(problem->step));
   while (columns % (4 * run) || rows * columns / WARP_SIZE / run % config->warps_k) run /= 2;
   return run;
 }

@@ -257,6 +257,8 @@ static void run_main_loop(MmaSyncLoop *s, const TileOrigin *tile, Val split) {
   else if (problem->uses_mma && mma_sync_model_applies(problem) && config->warps_k == 1)
     preload_column_weights(s);
   gemm_prefetch_next_weights(problem, s->threads);
+  // The moments of a folded norm arrive while the pipeline fills, if there are registers to keep them in.
+  if (s->acc.fragments_m * s->acc.fragments_n * 4 <= 96) accumulators_preload(&s->acc, s->first_chunk, 0, PRELOAD_ALL);
 
   if (prefetches)
     loop_with_prefetched_fragments(s, first, count);
@@ -271,6 +273,9 @@ static void generate(const GemmProblem *problem) {
   KirBuilder *k = s.k = gemm_begin_kernel(problem, s.threads);
   gen_grid(problem->gen, gemm_tile_count(problem), dim_const(config->split_k), dim_const(1));
   k_shared(k, config_shared_bytes(config), K_TILE_BYTES);
+  // Left to itself, ptxas may save registers that no further group could use, and then waits for each MMA.
+  if (gemm_has_split_weights(problem) && mma_sync_model_applies(problem))
+    kir_kernel(k)->groups_per_sm = mma_sync_split_occupancy(problem, config);
   int rows = config->tile_m / config->warps_m, columns = config->tile_n / config->warps_n;
   int run = accumulators_longest_run(problem, config);
   Val warp = k_modulo(k, k_over(k, k_thread(k), WARP_SIZE), (int64_t)config->warps_m * config->warps_n);
