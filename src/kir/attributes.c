@@ -37,7 +37,7 @@ static const KirField *const FIELDS[KIR_OP_COUNT] = {
     [KIR_TMA_PREFETCH] = LIST_OF(FIELD(tma.map)),
     [KIR_TMA_LOAD] = LIST_OF(FIELD(tma.map), FIELD(tma.multicast_mask), FIELD(tma.evicts_first)),
     [KIR_WGMMA] = LIST_OF(FIELD(mma.index), FIELD(mma.accumulators), FIELD(mma.n), FIELD(mma.b_is_transposed),
-                          FIELD(mma.b_leading_bytes)),
+                          FIELD(mma.b_leading_bytes), FIELD(mma.a_is_transposed), FIELD(mma.a_stride_bytes)),
     [KIR_WGMMA_WAIT] = LIST_OF(FIELD(pending)),
     [KIR_SET_REGISTERS] = LIST_OF(FIELD(registers.count), FIELD(registers.raises)),
     [KIR_CLUSTER_ARRIVE] = LIST_OF(FIELD(releases)),

@@ -106,6 +106,8 @@ typedef struct Wgmma {
   int n;
   Val a_tile;             // A's shared byte, or no value if it is in registers
   const Val *a_registers; // otherwise, the 4 words of its fragment
+  bool a_is_transposed;   // A is M-major
+  int a_stride_bytes;     // or 0: from one group of 8 rows of A to the next, which may then start at any row
   Val b_tile;
   bool b_is_transposed; // B is N-major
   int b_leading_bytes;  // for a transposed B, from one panel of 64 columns to the next

@@ -247,6 +247,8 @@ typedef union KirAttributes {
     int index;        // in the table of kir/mma.h
     Var accumulators; // the first of consecutive variables
     int n;
+    bool a_is_transposed; // for wgmma: A is M-major in shared memory
+    int a_stride_bytes;   // for wgmma: the stride byte offset of A's descriptor, or 0 for whole blocks of 1024 bytes
     bool b_is_transposed; // for wgmma: B is N-major in shared memory
     int b_leading_bytes;  // for wgmma: the leading byte offset of B's descriptor
   } mma;

@@ -36,6 +36,8 @@ void k_wgmma(KirBuilder *k, Wgmma wgmma) {
       ATTRIBUTES(.mma = {.index = index,
                          .accumulators = wgmma.accumulators,
                          .n = wgmma.n,
+                         .a_is_transposed = wgmma.a_is_transposed,
+                         .a_stride_bytes = wgmma.a_stride_bytes,
                          .b_is_transposed = wgmma.b_is_transposed,
                          .b_leading_bytes = wgmma.b_is_transposed ? wgmma.b_leading_bytes : IGNORED_LEADING_BYTES}));
 }

@@ -155,6 +155,12 @@ static void check_wgmma(const Verifier *v) {
   require(v, a_operands == 1 || a_operands == mma->a->registers, "an A tile or a whole A fragment");
   require(v, !v->instruction->attributes.mma.b_is_transposed || dtype_is_half(mma->b_type),
           "only half types to be transposed");
+  int stride_bytes = v->instruction->attributes.mma.a_stride_bytes;
+  require(v,
+          !v->instruction->attributes.mma.a_is_transposed ||
+              (dtype_is_half(mma->a_type) && a_operands == 1 && !stride_bytes),
+          "a transposed A to be a plain tile of halves");
+  require(v, in_range(stride_bytes, 0, (1 << 18) - 1) && stride_bytes % 128 == 0, "a stride of whole rows");
   require(v, in_range(leading_bytes, 0, (1 << 18) - 1) && leading_bytes % 16 == 0, "a leading offset in 16-byte steps");
 }
 

@@ -131,6 +131,16 @@ static bool runs_along(StridedOperand *strided, const OperandWalk *access, int a
   return true;
 }
 
+// NVIDIA's tensor cores read a transposed A of halves in panels, but not beside quantised or indexed weights.
+static bool can_transpose_left(const Planner *planner, const Node *gemm) {
+  enum { PANEL_ROWS = 64 };
+  const Plan *plan = planner->plan;
+  DType type = operand_type(planner, gemm, 0);
+  return gemm->prim == PRIM_MATMUL && dtype_is_half(type) && !plan->target.is_cpu && !plan->target.is_portable &&
+         target_uses_mma(&plan->target, plan->precision, type) && dim_hint(node_dim(gemm, -2)) >= PANEL_ROWS &&
+         !state_of(planner, gemm)->operands[1].packed;
+}
+
 static bool read_strided(const Planner *planner, const Node *gemm, const OperandWalk *access, Dim index,
                          StridedOperand *strided) {
   bool is_cpu = planner->plan->target.is_cpu;
@@ -146,7 +156,8 @@ static bool read_strided(const Planner *planner, const Node *gemm, const Operand
       is_cpu ? cpu_length == 1 : gemm->prim == PRIM_MATMUL && dtype_is_half(operand_type(planner, gemm, 1));
   can_transpose &= !planner->plan->target.is_portable || planner->plan->target.subgroup_coopmat.m;
   if (access->is_right && !can_transpose) return false;
-  return runs_along(strided, access, access->axis_count - 1, vector_length);
+  if (runs_along(strided, access, access->axis_count - 1, vector_length)) return true;
+  return !access->is_right && can_transpose_left(planner, gemm) && runs_along(strided, access, 0, vector_length);
 }
 
 // If the kernels can read the operand through its views, pins the node behind those views to memory.
@@ -271,12 +282,16 @@ void operands_choose(Planner *planner, NodeState *gemm) {
   const Node *node = gemm->node;
   Body trial = {0};
   Shape batch = add_batch_axes(planner, node, &trial);
-  for (int input = 0; input < (node->prim == PRIM_ATTENTION ? ATTENTION_INPUT_BIAS : 2); input++) {
+  int count = node->prim == PRIM_ATTENTION ? ATTENTION_INPUT_BIAS : 2;
+  // How A may lie depends on the form of the weights.
+  for (int input = 0; input < count; input++) {
     OperandSource *operand = &gemm->operands[input];
     operand->node = node->inputs[input];
-    if (try_as_weight(planner, node, input, operand) || try_as_indexed(planner, node, input, operand) ||
-        try_in_place(planner, node, input, &batch))
-      continue;
+    if (!try_as_weight(planner, node, input, operand)) try_as_indexed(planner, node, input, operand);
+  }
+  for (int input = 0; input < count; input++) {
+    OperandSource *operand = &gemm->operands[input];
+    if (operand->weight || operand->packed || try_in_place(planner, node, input, &batch)) continue;
     AxisOrder layout = axis_order_row_major();
     if (node->prim == PRIM_MATMUL && input == 1 &&
         (!planner->plan->target.is_cpu || word_length(operand_type(planner, node, input)) > 1)) {

@@ -21,6 +21,8 @@ typedef struct GemmCosts {
   // Multiplication.
   double wgmma_cycle_ns;    // one cycle of a wgmma; a 64 x N x 16 one takes N / 2 of them
   double wgmma_floor_ns;    // the least that a k-tile takes
+  double lone_tap_ns;       // the extra of a halo's k-tile that has only one tap
+  double halo_turn_ns;      // between two tiles of a halo that one warpgroup takes
   double wgmma_read_share;  // of the cycles that reading A takes, which the tensor cores do not hide
   double mma_element_ns;    // mma.sync, for each element of the tile
   double mma_shared_row_ns; // for each row of a k-tile that is written to or read from shared memory
@@ -36,6 +38,7 @@ typedef struct GemmCosts {
   double split_start_ns;         // before the first stage is split
   double halves_block_ns;        // with split weights on wgmma: splitting 64 rows of a k-tile in registers
   double halves_single_ns;       // more where k-tiles are not taken in pairs
+  double halves_lone_tap_ns;     // the extra of a k-tile that has only one tap
   double halves_tap_ns;          // what they cost for each tap of a halo, which is split already
   double halves_pixel_ns;        // for each pixel of a halo that the spare warps split
   double halves_column_ns;       // multiplying and adding a column of those rows

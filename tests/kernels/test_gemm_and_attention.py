@@ -2,10 +2,12 @@
 
 import re
 
+import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.support import product_cases
-from tests.support.harness import gpu_backends, on_backend, slow, succeeded
+from tests.support.harness import gpu_backends, on_backend, slow, succeeded, tercel_json
 
 PRODUCTS = ("linear", "gated", "matmul", "conv", "transposed")
 EXACT = {name: case for name, case in product_cases.exact_cases().items() if name.startswith(PRODUCTS)}
@@ -74,3 +76,45 @@ def test_other_tilings_of_attention_are_close(cases, backend, rank, monkeypatch)
 def test_attention_is_close(cases, backend, precision):
     bound = 1e-5 if precision == "fp32" else 2e-3
     succeeded(on_backend(backend, "test", cases / "close", f"--precision={precision}", f"--relative-l2={bound}"))
+
+
+def halves(shape):
+    return product_cases.integers(*shape).astype(np.float16)
+
+
+def transposed(*shapes, weights=None):
+    """Each pair holds the shapes of A and B as they lie in memory, with K before M. Weights may stand for B."""
+    rank = len(shapes[0][0])
+    nodes = [
+        product_cases.node("Transpose", ["a"], ["left"], perm=[*range(rank - 2), rank - 1, rank - 2]),
+        product_cases.node("MatMul", ["left", "b"], ["p"]),
+        product_cases.node("Cast", ["p"], ["y"], to=TensorProto.FLOAT),
+    ]
+    runs = [{"a": halves(a)} | ({"b": halves(b)} if b else {}) for a, b in shapes]
+    return nodes, runs, {"b": halves(weights)} if weights else {}
+
+
+TRANSPOSED = {
+    "ragged": transposed(((200, 136), None), weights=(200, 72)),
+    "short": transposed(((24, 328), None), weights=(24, 40)),
+    "both_transposed": transposed(((3, 136, 72), (3, 136, 80))),
+    "long": transposed(((1600, 64), (1600, 64))),
+    "any_batch": transposed(((2, 2, 72, 200), (2, 2, 72, 32)), ((1, 2, 72, 200), (1, 2, 72, 32))),
+}
+TRANSPOSED_RANKS = [0, slow(3), slow(-1), slow(-7), slow(-20)]
+
+
+@pytest.mark.parametrize("rank", TRANSPOSED_RANKS)
+@pytest.mark.parametrize("backend", ["sm_90", "sm_86", slow("sm_75"), slow("sm_120"), *gpu_backends()])
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_a_transposed_a_is_exact(tmp_path, name, backend, rank):
+    product_cases.write(tmp_path, *TRANSPOSED[name])
+    succeeded(on_backend(backend, "test", tmp_path, f"--option=tile_rank={rank}", "--rtol=0", "--atol=0"))
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_86"])
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_a_transposed_a_is_not_copied(tmp_path, name, target):
+    product_cases.write(tmp_path, *TRANSPOSED[name])
+    report = tercel_json("inspect", tmp_path / "model.onnx", f"--target={target}")
+    assert [kernel["step"] for kernel in report["plan"]["segments"][0]["kernels"]] == ["matmul"]

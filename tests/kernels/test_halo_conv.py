@@ -1,5 +1,7 @@
 """Convs with few channels and many pixels take the patch loop, and are exact on small whole numbers."""
 
+import re
+
 import pytest
 
 from tests.support import product_cases
@@ -90,3 +92,36 @@ def test_the_patch_loop_on_wgmma_is_chosen_and_exact(tmp_path, name, backend, pr
     flags = [f"--precision={precision}", f"--shape=x={shape}"]
     assert "conv_wgmma_halo" in succeeded(tercel("inspect", tmp_path / "model.onnx", "--target=sm_90", *flags))
     succeeded(on_backend(backend, "test", tmp_path, flags[0], "--rtol=0", "--atol=0"))
+
+
+PATCH_CASES = {
+    "image": conv([(2, 80, 19, 21)], (100, 80, 3, 3), pads=[1, 1, 1, 1]),
+    "long_line": conv([(1, 128, 700)], (96, 128, 7), dilations=[3], pads=[9, 9]),
+    "grouped_line": conv([(2, 64, 300)], (96, 32, 11), group=2, pads=[5, 5]),
+    "row_of_taps": conv([(1, 192, 17, 17)], (72, 192, 1, 7), pads=[0, 3, 0, 3]),
+    "dilated_volume": conv([(1, 64, 3, 18, 17)], (48, 64, 2, 3, 2), dilations=[1, 2, 3], pads=[1, 1, 1, 0, 1, 1]),
+}
+PATCH_SETTINGS = [
+    ("image", "sm_90", "fp16"),
+    ("long_line", "sm_90", "fp32"),
+    *(slow(name, "sm_90", "bf16") for name in PATCH_CASES),
+    *(slow(name, "sm_90", "fp32") for name in PATCH_CASES if name != "long_line"),
+    *((name, gpu, precision) for name in PATCH_CASES for gpu in gpu_backends() for precision in ("fp16", "fp32")),
+]
+
+
+@pytest.mark.parametrize(("name", "backend", "precision"), PATCH_SETTINGS)
+def test_all_taps_read_one_patch(tmp_path, name, backend, precision):
+    nodes, runs, constants = PATCH_CASES[name]
+    # Weights without zeros are even, so that float32 takes the halo too.
+    product_cases.write(tmp_path, nodes, runs, constants | {"w": constants["w"] + (constants["w"] == 0)})
+    tried = set()
+    for rank in range(1, 400, 2):
+        flags = f"--precision={precision}", f"--option=tile_rank=-{rank}"
+        plan = succeeded(tercel("inspect", tmp_path / "model.onnx", "--target=sm_90", *flags))
+        if (kernel := re.search(r"conv_wgmma_halo\w*_taps\w*", plan)) and kernel[0] not in tried:
+            succeeded(on_backend(backend, "test", tmp_path, *flags, "--rtol=0", "--atol=0"))
+            tried.add(kernel[0])
+        if len(tried) == 2:
+            return
+    pytest.fail("too few configurations have a whole patch")

@@ -179,9 +179,9 @@ static int32_t uniform_operand(const Warp *warps, const KirInstruction *in, int 
   return value;
 }
 
-static int tile_start(const Warp *warps, const KirInstruction *in, int i, int row_bytes) {
+static int tile_start(const Warp *warps, const KirInstruction *in, int i, int row_bytes, int alignment) {
   int start = uniform_operand(warps, in, i);
-  if (start < 0 || start % 16 || start % ATOM_BYTES + row_bytes > ROW_BYTES)
+  if (start < 0 || start % 16 || start % alignment + row_bytes > ROW_BYTES)
     fault(warps, WHOLE_WARP, "misaligned: a wgmma tile at shared byte %d leaves the first row of a 1024-byte block",
           start);
   return start;
@@ -207,12 +207,12 @@ static void read_b(Warp *warps, Warp *reader, const KirInstruction *in, Stamp st
   DType type = mma_of(in)->b_type;
   int columns = in->attributes.mma.n;
   if (!in->attributes.mma.b_is_transposed) {
-    int start = tile_start(warps, in, 1, 32);
+    int start = tile_start(warps, in, 1, 32, ATOM_BYTES);
     for (int n = 0; n < columns; n++)
       read_row(reader, stamp, type, start + n * ROW_BYTES, &b[n / 8].at[0][n % 8], TILE_COLUMNS);
     return;
   }
-  int start = tile_start(warps, in, 1, MIN(2 * columns, ROW_BYTES));
+  int start = tile_start(warps, in, 1, MIN(2 * columns, ROW_BYTES), ATOM_BYTES);
   for (int n = 0; n < columns; n += 8) {
     for (int k = 0; k < HALF_DEPTH; k++) {
       uint32_t words[4];
@@ -221,6 +221,29 @@ static void read_b(Warp *warps, Warp *reader, const KirInstruction *in, Stamp st
       for (int i = 0; i < 4; i++) decode(reader->routine, type, words[i], &b[n / 8].at[k][2 * i], 1);
     }
   }
+}
+
+// The swizzle is a function of the address, so with a stride of its own A may start at any row of a block.
+static void read_a(Warp *warps, Warp *reader, const KirInstruction *in, Stamp stamp, int first_row, ATile *a) {
+  DType type = mma_of(in)->a_type;
+  int stride = in->attributes.mma.a_stride_bytes;
+  if (in->attributes.mma.a_is_transposed) {
+    int start = tile_start(warps, in, 2, ROW_BYTES, ATOM_BYTES);
+    for (int row = 0; row < TILE_ROWS; row += 8) {
+      for (int k = 0; k < HALF_DEPTH; k++) {
+        uint32_t words[4];
+        float values[8];
+        read_vector(reader, stamp, start + k * ROW_BYTES + (first_row + row) * 2, words);
+        for (int i = 0; i < 4; i++) decode(reader->routine, type, words[i], &values[2 * i], 1);
+        for (int i = 0; i < 8; i++) a->at[row + i][k] = values[i];
+      }
+    }
+    return;
+  }
+  int start = tile_start(warps, in, 2, 32, stride ? ROW_BYTES : ATOM_BYTES);
+  for (int row = 0; row < TILE_ROWS; row++)
+    read_row(reader, stamp, type, start + (first_row + row) / 8 * (stride ? stride : ATOM_BYTES) + row % 8 * ROW_BYTES,
+             a->at[row], 1);
 }
 
 static void claim_accumulators(Warp *warp, const KirInstruction *in, bool accumulates) {
@@ -252,18 +275,17 @@ static Warp reader_with_common_clock(const Warp *warps) {
 }
 
 static void multiply_in_warpgroup(Warp *warps, const KirInstruction *in) {
-  DType type = mma_of(in)->a_type;
   bool accumulates = uniform_operand(warps, in, 0), a_is_shared = in->operand_count == 3;
-  int a_start = a_is_shared ? tile_start(warps, in, 2, 32) : 0;
   Warp reader = reader_with_common_clock(warps);
   Stamp stamp = {warps->now.wgmma_groups + 1, (uint16_t)warps->id, WHOLE_WARP, ACCESS_WGMMA};
   BTile b[MAX_COLUMNS / TILE_COLUMNS] = {0};
   read_b(warps, &reader, in, stamp, b);
   for (int i = 0; i < WARPGROUP_WARPS; i++) {
     ATile a = {0};
-    if (!a_is_shared) decode_a(&warps[i], in, 2, 4, &a);
-    for (int row = 0; row < TILE_ROWS && a_is_shared; row++)
-      read_row(&reader, stamp, type, a_start + (i * TILE_ROWS + row) * ROW_BYTES, a.at[row], 1);
+    if (a_is_shared)
+      read_a(warps, &reader, in, stamp, i * TILE_ROWS, &a);
+    else
+      decode_a(&warps[i], in, 2, 4, &a);
     claim_accumulators(&warps[i], in, accumulates);
     for (int tile = 0; tile < in->attributes.mma.n / TILE_COLUMNS; tile++)
       multiply(&a, &b[tile], mma_of(in), &warps[i].variables[in->attributes.mma.accumulators + 4 * tile]);

@@ -72,15 +72,15 @@ static void print_mma(PtxPrinter *p) {
 // A wgmma matrix descriptor. Its low word holds the tile's address and the leading offset, and its high word the stride
 // between groups of 8 rows and the swizzle mode. Offsets are in units of 16 bytes. Descriptors of tiles that differ by
 // a constant cost one addition each.
-static const char *descriptor(PtxPrinter *p, int operand, int64_t leading_bytes) {
-  const int64_t stride = 1024 / 16, swizzle_128 = 1 << 30;
+static const char *descriptor(PtxPrinter *p, int operand, int64_t leading_bytes, int64_t stride_bytes) {
+  const int64_t stride = (stride_bytes ? stride_bytes : 1024) / 16, swizzle_128 = 1 << 30;
   Val rest;
   int64_t constant = ptx_split(p, operand, 16, &rest) / 16 + MAX(leading_bytes / 16, 1) * 65536;
   const char *start, *name;
   if (ptx_derive(p, (int64_t[]){PTX_KEY_DESCRIPTOR, rest, INT64_MIN}, KIR_I32, &start))
     ptx_emit(p, "and.b32 %t0, %shared, 0x3ffff; add.s32 %t0, %t0, $?; shr.s32 $?, %t0, 4",
              rest ? ptx_register(p, rest) : "0", start);
-  if (ptx_derive(p, (int64_t[]){PTX_KEY_DESCRIPTOR, rest, constant}, KIR_I64, &name))
+  if (ptx_derive(p, (int64_t[]){PTX_KEY_DESCRIPTOR, rest, constant + (stride << 32)}, KIR_I64, &name))
     ptx_emit(p, "add.s32 %t0, $?, $?; mov.b32 %t1, $?; mov.b64 $?, {%t0, %t1}", start, ptx_number(p, constant),
              ptx_number(p, swizzle_128 | stride), name);
   return name;
@@ -90,13 +90,14 @@ static void print_wgmma(PtxPrinter *p) {
   const KirAttributes *attributes = &p->instruction->attributes;
   const MmaInstruction *mma = mma_of(p->instruction);
   bool a_is_tile = p->instruction->operand_count == 3;
-  const char *b = descriptor(p, 1, attributes->mma.b_leading_bytes);
-  const char *a = a_is_tile ? descriptor(p, 2, 0) : ptx_operands(p, 2, mma->a->registers);
+  const char *b = descriptor(p, 1, attributes->mma.b_leading_bytes, 0);
+  const char *a =
+      a_is_tile ? descriptor(p, 2, 0, attributes->mma.a_stride_bytes) : ptx_operands(p, 2, mma->a->registers);
   // Float instructions take a sign for each operand, and those on halves a transposition for each tile.
   const char *signs = dtype_is_float(mma->accumulator_type) ? ", 1, 1" : "";
-  const char *transposes = dtype_is_half(mma->a_type) ? arena_printf(p->arena, "%s, %d", a_is_tile ? ", 0" : "",
-                                                                     attributes->mma.b_is_transposed)
-                                                      : "";
+  const char *a_transpose = !a_is_tile ? "" : attributes->mma.a_is_transposed ? ", 1" : ", 0";
+  const char *transposes =
+      dtype_is_half(mma->a_type) ? arena_printf(p->arena, "%s, %d", a_transpose, attributes->mma.b_is_transposed) : "";
   ptx_emit(p, "wgmma.mma_async.sync.aligned.$?.$? $?, $?, $?, $0$?$?", mma_shape(p, mma), mma_types(p, mma),
            mma_accumulators(p, mma), a, b, signs, transposes);
 }

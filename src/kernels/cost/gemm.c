@@ -10,6 +10,7 @@
 
 // A thread's registers beside its accumulators.
 enum { WGMMA_OTHER_REGISTERS = 40, MMA_OTHER_REGISTERS = 70 };
+enum { FEWEST_HALO_COLUMNS = 32 }; // a narrower tile is no faster
 
 // How a configuration spreads a problem over the card.
 typedef struct GemmSchedule {
@@ -60,17 +61,17 @@ static double split_wgmma_time(const GemmSchedule *s) {
   const TileConfig *t = s->config;
   const GemmCosts *c = s->costs;
   if (!t->wgmma.splits_b) {
-    double taps = t->wgmma_halo.width ? s->problem->step->gemm.image.axes[CONV_Y].taps : 1;
+    double taps = MAX(t->wgmma_halo.taps, 1);
     double block = c->halves_column_ns * MAX(t->tile_n, c->halves_fewest_columns) +
                    (t->wgmma_halo.width ? c->halves_tap_ns : c->halves_block_ns);
     block += c->halves_latency_ns / (t->warps_m * s->resident);
     if (!t->wgmma_halo.width && wgmma_halves_span(t) == 1) block += c->halves_single_ns;
-    double splitting = c->halves_pixel_ns * (double)round_up((int64_t)t->wgmma_halo.patch_rows * t->wgmma_halo.width,
-                                                             SPARE_WARPS * WARP_SIZE / 2);
+    double splitting = c->halves_pixel_ns * (double)round_up(config_patch_pixels(t), SPARE_WARPS * WARP_SIZE / 2);
     double multiplying = taps * block * t->tile_m / WGMMA_M;
-    // A halo's stage is loaded, split and multiplied before it is free again.
-    return overlapped(multiplying, splitting,
-                      splitting ? (c->load_latency_ns + splitting + multiplying) / t->stages : 0);
+    if (t->wgmma_halo.taps == 1) multiplying += c->halves_lone_tap_ns;
+    // A halo's stage is loaded and split while the others are multiplied.
+    return overlapped(multiplying, splitting / MAX(t->wgmma_halo.patch_k_tiles, 1),
+                      splitting ? (c->load_latency_ns + splitting) / (t->stages - 1) : 0);
   }
   double block = c->wgmma_cycle_ns * 6 * t->tile_n + c->split_block_ns;
   double splitting = t->wgmma.keeps_b ? 0 : c->split_b_column_ns * t->tile_n;
@@ -99,10 +100,12 @@ static double multiply_time(const GemmSchedule *s) {
   if (s->is_wgmma && config_splits_float32(t)) return split_wgmma_time(s);
   if (s->is_wgmma) {
     // A wgmma is bound either by the tensor cores or by reading its operands from shared memory.
-    double cycles = MAX(t->tile_n / 2.0, 16 * t->warps_n + t->tile_n / 4.0);
+    double columns = t->wgmma_halo.width ? MAX(t->tile_n, FEWEST_HALO_COLUMNS) : t->tile_n;
+    double cycles = MAX(columns / 2, 16 * t->warps_n + columns / 4);
     cycles += c->wgmma_read_share * 16 * t->warps_n;
     if (t->wgmma_halo.width) cycles *= halo_work(s);
-    return MAX(c->wgmma_cycle_ns * t->tile_m / 16 * cycles, c->wgmma_floor_ns);
+    return MAX(c->wgmma_cycle_ns * t->tile_m / 16 * cycles, c->wgmma_floor_ns) +
+           (t->wgmma_halo.taps == 1 ? c->lone_tap_ns : 0);
   }
   // A group with fewer warps than the SM has schedulers leaves some of them idle.
   double elements = MAX(1, WARP_SCHEDULERS * WARP_SIZE / s->threads) * t->tile_m * t->tile_n;
@@ -129,13 +132,13 @@ static double load_time(const GemmSchedule *s) {
   bool is_conv = problem->step->kind == STEP_CONV;
   double a_rows = (double)MIN(t->tile_m, round_up(problem->typical_m, 8)) * (is_conv ? c->im2col_factor : 1);
   Dim contiguous_k = is_conv ? problem->step->gemm.image.channels : problem->k;
-  if (t->wgmma_halo.width) a_rows = t->wgmma_halo.patch_rows * t->wgmma_halo.width;
+  if (t->wgmma_halo.width) a_rows = (double)config_patch_pixels(t) / t->wgmma_halo.patch_k_tiles;
   int box = s->is_wgmma ? tma_box_k(problem, t) : 1;
   if (t->wgmma_halo.width ? dim_hint(contiguous_k) < box : dim_hint(contiguous_k) % box)
     a_rows *= c->tma_zero_fill_factor;
   double b_bytes = (t->mma_sync.quant_b_bytes ? t->mma_sync.quant_b_bytes : t->tile_n * K_TILE_BYTES) *
                    (t->wgmma.multicasts_b ? c->multicast_factor : 1);
-  if (t->wgmma_halo.width) b_bytes *= problem->step->gemm.image.axes[CONV_Y].taps;
+  if (t->wgmma_halo.width) b_bytes *= t->wgmma_halo.taps;
   if (t->wgmma.keeps_b)
     b_bytes *= MIN(1, (t->wgmma_halo.width ? s->k_tiles : t->stages) / (s->k_tiles * s->groups_per_sm));
   double prefetched_k_tiles =
@@ -197,8 +200,10 @@ double multistage_cost(const GemmProblem *problem, const TileConfig *config) {
     start += (s.costs->stream_k_ns + s.costs->stream_k_element_ns * config->tile_m * config->tile_n);
     return start + (s.groups_per_sm - 2) * main_loop + dealt * skewed + epilogues * epilogue;
   }
-  if (config->wgmma.is_ping_pong)
-    return start + (s.groups_per_sm - 1) * MAX(main_loop, (main_loop + epilogue) / 2) + main_loop + epilogue;
+  if (config->wgmma.is_ping_pong) {
+    double turn = main_loop + epilogue + (config->wgmma_halo.width ? s.costs->halo_turn_ns : 0);
+    return start + (s.groups_per_sm - 1) * MAX(main_loop, turn / 2) + main_loop + epilogue;
+  }
 
   // Groups that start early go wherever there is room, so they spread less evenly.
   double main_loops = s.groups_per_sm;

@@ -16,20 +16,24 @@ int config_stage_bytes(const TileConfig *config) {
   if (config->wgmma.has_scales)
     return (int)round_up(config_first_scale_byte(config) + (config->tile_m + config->tile_n) * VECTOR_BYTES, 1024);
   if (config->wgmma_quant.weight_stages) return config->wgmma_quant.k_tiles_per_stage * config->tile_m * K_TILE_BYTES;
-  if (config->wgmma_halo.width) return config->wgmma_halo.patch_rows * config->wgmma_halo.width * K_TILE_BYTES;
+  if (config->wgmma_halo.width) return (int)round_up(config_patch_pixels(config), 8) * K_TILE_BYTES;
   if (config->wgmma.splits_b) return (config->tile_m + 2 * config->tile_n) * K_TILE_BYTES;
   return config->tile_m * K_TILE_BYTES +
          (config->mma_sync.quant_b_bytes ? config->mma_sync.quant_b_bytes : config->tile_n * K_TILE_BYTES);
 }
 
+// A patch is loaded with its first k-tile, when the stages before that one may still be in use.
+int config_stage_slots(const TileConfig *config) {
+  return (int)ceil_div(config->stages - 1, MAX(config->wgmma_halo.patch_k_tiles, 1)) + 1;
+}
+
 int config_unit_bytes(const TileConfig *config) {
-  return config_splits_float32(config) ? config->stages * config->wgmma_halo.patch_rows * config->wgmma_halo.width * 4
-                                       : 0;
+  return config_splits_float32(config) ? config_stage_slots(config) * config_patch_pixels(config) * 4 : 0;
 }
 
 int config_shared_bytes(const TileConfig *config) {
-  int bytes =
-      config->stages * config_stage_bytes(config) + config->wgmma_halo.weight_tiles * config->tile_n * K_TILE_BYTES;
+  int bytes = config_stage_slots(config) * config_stage_bytes(config) +
+              config->wgmma_halo.weight_tiles * config->tile_n * K_TILE_BYTES;
   if (!config_uses_wgmma(config))
     return MAX(bytes, config->warps_k > 1 ? config->warps_k * config->tile_m * config->tile_n * 4 : 0);
   return bytes + config_unit_bytes(config) + BARRIER_ROOM +
@@ -185,10 +189,12 @@ void candidates_add(const GemmProblem *problem, TileCandidates *candidates, Tile
   if (problem->type == DT_F64 &&
       (config.split_k > 1 || config.warps_k > 1 || config.tile_m * config.tile_n > 32 * config_threads(&config)))
     return;
+  if (problem->a_is_m_major && config.tile_m % PANEL_COLUMNS) return;
   if (problem->step->gemm.block.rows && !can_reduce_blocks(problem, &config)) return;
   insert(problem, candidates, config);
   config.wgmma.is_stream_k = config.wgmma.is_persistent && config.generator->has_plain_consumers &&
-                             !config.wgmma.keeps_b && has_partial_wave(problem, &config);
+                             !config.wgmma.keeps_b && config.wgmma_halo.patch_k_tiles <= 1 &&
+                             has_partial_wave(problem, &config);
   if (config.wgmma.is_stream_k) insert(problem, candidates, config);
 }
 
@@ -196,9 +202,12 @@ const char *tile_config_key(Arena *arena, const TileConfig *c) {
   if (c->conv_direct.rows)
     return arena_printf(arena, "%s %dx%dx%d r%d d%d", c->generator->name, c->conv_direct.rows,
                         c->tile_m / c->conv_direct.rows, c->tile_n, c->conv_direct.piece_rows, c->conv_direct.depth);
-  return arena_printf(arena, "%s %dx%d w%dx%dx%d s%d k%d p%d%d%d q%d,%d,%d c%d h%d", c->generator->name, c->tile_m,
+  const char *taps =
+      c->wgmma_halo.patch_width > c->wgmma_halo.width ? arena_printf(arena, " t%d", c->wgmma_halo.taps) : "";
+  return arena_printf(arena, "%s %dx%d w%dx%dx%d s%d k%d p%d%d%d q%d,%d,%d c%d h%d%s", c->generator->name, c->tile_m,
                       c->tile_n, c->warps_m, c->warps_n, c->warps_k, c->stages, c->split_k,
                       c->wgmma.is_persistent + c->wgmma.is_stream_k, c->wgmma.is_ping_pong, c->wgmma.multicasts_b,
                       c->wgmma_quant.k_tiles_per_stage, c->wgmma_quant.weight_stages + c->conv_halo.weight_slots,
-                      c->wgmma_quant.occupancy, c->coopmat.workgroup_warps, c->conv_halo.k_steps + c->wgmma_halo.width);
+                      c->wgmma_quant.occupancy, c->coopmat.workgroup_warps, c->conv_halo.k_steps + c->wgmma_halo.width,
+                      taps);
 }

@@ -39,9 +39,11 @@ typedef struct TileConfig {
     int weight_slots; // or 0: the one stage holds so many columns of the filter, which take turns
   } conv_halo;
   struct {
-    int width;        // of the tile, which is a rectangle of the image
-    int patch_rows;   // that a stage holds: those of the tile and its halo
-    int weight_tiles; // the k-tiles of B, each for one tap, that lie after the stages
+    int width;                   // of the tile, which is a rectangle of the image
+    int patch_rows, patch_width; // of the tile and its halo; a patch as narrow as the tile serves one column of taps
+    int taps;                    // of one k-tile
+    int patch_k_tiles;           // that read one patch
+    int weight_tiles;            // the k-tiles of B, each for one tap, that lie after the stages
   } wgmma_halo;
   struct {
     int rows;       // of the block of tile_m pixels by tile_n channels, which here is one thread's
@@ -53,6 +55,11 @@ typedef struct TileConfig {
 // The threads that hold the accumulators of one tile, on NVIDIA's instructions.
 int config_threads(const TileConfig *config);
 int config_stage_bytes(const TileConfig *config);
+int config_stage_slots(
+    const TileConfig *config); // of that size; they are fewer than the stages where those share a patch
+static inline int config_patch_pixels(const TileConfig *config) {
+  return config->wgmma_halo.patch_rows * config->wgmma_halo.patch_width;
+}
 int config_unit_bytes(const TileConfig *config); // of a float32 halo: a float for each pixel of each stage
 int config_shared_bytes(const TileConfig *config);
 // Text that tells the configuration from every other, and stays the same when a cost model changes. Tuning stores it.

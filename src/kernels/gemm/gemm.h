@@ -20,7 +20,7 @@ enum { FRAGMENT_ROWS = 16, FRAGMENT_COLUMNS = 8 }; // of an accumulator fragment
 enum {
   LONG_LOOP_K_TILES = 8
 }; // a shorter loop on mma.sync gains less from prefetched fragments than their registers cost
-enum { PANEL_COLUMNS = 64 }; // an N-major B lies in shared memory in panels of this width
+enum { PANEL_COLUMNS = 64 }; // an M-major A or an N-major B lies in shared memory in panels of this width
 
 // The 128-byte swizzle: vector v of row r lies at place v ^ (r % 8) in its row, so ldmatrix has no bank conflicts.
 static inline Val swizzled_byte(KirBuilder *k, Val row, Val vector) {
@@ -38,7 +38,8 @@ typedef struct GemmProblem {
   int vector_length, tile_k; // the elements in 16 bytes, and in one row of a k-tile
   bool uses_mma;             // the type runs on NVIDIA's tensor cores
   bool may_split;            // it is float32 that may run on them in split passes, or else on FMA
-  bool b_is_n_major;         // B's columns are adjacent; otherwise its rows are, like A's columns
+  bool a_is_m_major;         // A's rows are adjacent; otherwise its columns are
+  bool b_is_n_major;         // B's columns are adjacent; otherwise its rows are
   TileConfig config;         // the chosen one; it is set only for `generate`
 } GemmProblem;
 
@@ -135,7 +136,8 @@ TileAlternatives gemm_find_alternatives(const GemmProblem *problem, GemmEnumerat
 // The batch index, first row and first column of an output tile.
 typedef struct TileOrigin {
   Val batch, row, column;
-  Val selected_column; // the first of an indexed B's columns in its table; otherwise no value
+  Val selected_column;     // the first of an indexed B's columns in its table; otherwise no value
+  Val own_row, own_column; // of a tile that overlaps the one before it: the first that it stores; otherwise no value
 } TileOrigin;
 
 static inline bool gemm_is_indexed(const GemmProblem *problem) { return problem->step->gemm.b.index.indices; }

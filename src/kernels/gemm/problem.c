@@ -30,6 +30,7 @@ GemmProblem gemm_problem_create(Gen *gen) {
   problem.uses_mma = target_uses_mma(gen->target, gen->plan->precision, problem.type);
   problem.may_split = problem.type == DT_F32 && !step->gemm.b.quant.bits &&
                       (gemm_has_split_weights(&problem) || target_splits_float32(gen->target, gen->plan->precision));
+  problem.a_is_m_major = step->kind == STEP_MATMUL && !dim_is(step->gemm.a.column_stride, 1);
   problem.b_is_n_major = !dim_is(step->gemm.b.row_stride, 1);
   return problem;
 }
@@ -52,7 +53,7 @@ Dim gemm_k_tiles(const GemmProblem *problem, const TileConfig *config) {
   const Step *step = problem->step;
   Dim k_tile = dim_const(problem->tile_k);
   if (!config_uses_wgmma(config) || step->kind != STEP_CONV) return dim_ceil_div(problem->k, k_tile);
-  int taps_at_once = config->wgmma_halo.width ? step->gemm.image.axes[CONV_Y].taps : 1;
+  int taps_at_once = MAX(config->wgmma_halo.taps, 1);
   return dim_times(dim_ceil_div(step->gemm.image.channels, k_tile), image_taps(&step->gemm.image) / taps_at_once);
 }
 
@@ -106,6 +107,15 @@ static TileOrigin origin_in_ragged_bands(const GemmProblem *problem, Val number,
                       k_times(k, column, problem->config.tile_n));
 }
 
+// On Hopper, neighbouring workgroups that load the same lines at once take less from L2, so they should share the
+// larger operand of a tile. That did not pay in float32, or with more tiles along N than along M.
+static bool should_share_a(const GemmProblem *problem) {
+  const TileConfig *config = &problem->config;
+  if (!config->generator->has_plain_consumers || config->wgmma.multicasts_b || config->wgmma_halo.width) return false;
+  return config->tile_m > config->tile_n &&
+         dim_hint(tiles_n(problem)) <= MIN(ceil_div(problem->typical_m, config->tile_m), MAX_BAND);
+}
+
 // Grouped rasterisation: consecutive tiles go along M within a band before they go along N, so that the workgroups in
 // flight share both operands in L2.
 TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
@@ -116,8 +126,9 @@ TileOrigin gemm_tile_origin(const GemmProblem *problem, Val number) {
   number = gemm_in_order(problem, number, gemm_tile_count(problem));
   // Each band reads all of B, which does no harm while that stays in L2.
   double b_bytes = (double)dim_hint(problem->n) * (double)dim_hint(problem->k) * dtype_size(problem->type);
-  if (!dim_proves_multiple(count_m, band) && problem->typical_m > problem->config.tile_m &&
-      b_bytes > (double)problem->gen->target->l2_bytes / 4)
+  bool b_stays = b_bytes <= (double)problem->gen->target->l2_bytes / 4;
+  if (b_stays && should_share_a(problem)) band = 1;
+  if (!dim_proves_multiple(count_m, band) && problem->typical_m > problem->config.tile_m && !b_stays)
     return origin_in_ragged_bands(problem, number, band);
   while (!dim_proves_multiple(count_m, band)) band /= 2;
   Dim extents[] = {problem->batch, dim_div(count_m, dim_const(band)), tiles_n(problem), dim_const(band)};
@@ -187,6 +198,7 @@ KirBuilder *gemm_begin_kernel(const GemmProblem *problem, int threads) {
   if (config->conv_halo.k_steps) text_printf(&name, "_k%d", config->conv_halo.k_steps);
   if (config->conv_halo.weight_slots) text_printf(&name, "_slots%d", config->conv_halo.weight_slots);
   if (config->wgmma_halo.width) text_printf(&name, "_x%d", config->wgmma_halo.width);
+  if (config->wgmma_halo.patch_width > config->wgmma_halo.width) text_printf(&name, "_taps%d", config->wgmma_halo.taps);
   if (config->warps_k > 1) text_printf(&name, "_slicedk%d", config->warps_k);
   if (gemm_has_split_weights(problem)) text_printf(&name, "_halves");
   if (dtype_is_byte(problem->type)) text_printf(&name, "_int8");

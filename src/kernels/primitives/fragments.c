@@ -104,11 +104,11 @@ static Val weigh_lane_bits(KirBuilder *k, Val lane, const int weights[MMA_LANE_B
 LdmatrixLane ldmatrix_lane(KirBuilder *k, LdmatrixTile tile, DType type, Val lane) {
   const MmaInstruction *mma = full_mma(type);
   MmaOffset matrices[] = {mma->a->register_bits[0], mma->a->register_bits[1]};
-  if (tile != LDMATRIX_A) {
+  if (tile != LDMATRIX_A && tile != LDMATRIX_A_TRANSPOSED) {
     matrices[0] = mma->b->register_bits[0];
     matrices[1] = (MmaOffset){mma->n, 0};
   }
-  bool is_transposed = tile == LDMATRIX_B_PAIR_TRANSPOSED;
+  bool is_transposed = tile == LDMATRIX_A_TRANSPOSED || tile == LDMATRIX_B_PAIR_TRANSPOSED;
   CHECK(!is_transposed || dtype_is_half(type));
   int rows[MMA_LANE_BITS] = {1, 2, 4}, vectors[MMA_LANE_BITS] = {0};
   for (int i = 0; i < COUNT_OF(matrices); i++) {

@@ -24,6 +24,7 @@ void async_copies_wait(const AsyncCopies *copies, int pending);
 // What one ldmatrix_x4 loads, over 32 bytes of K.
 typedef enum LdmatrixTile {
   LDMATRIX_A,                 // the A fragment, from 16 rows that run along K
+  LDMATRIX_A_TRANSPOSED,      // the same from 16 rows that run along M, with `transposed`; for halves only
   LDMATRIX_B_PAIR,            // two B fragments that are adjacent along N, from 16 rows that run along K
   LDMATRIX_B_PAIR_TRANSPOSED, // the same from 16 rows that run along N, with `transposed`; for halves only
 } LdmatrixTile;

@@ -5,7 +5,7 @@
 
 // How many values may have their epilogue's loads waiting in registers: during the main loop, and between two batches
 // of stores.
-enum { EARLY_VALUES = 64, BATCH_VALUES = 32 };
+enum { EARLY_VALUES = 64, BATCH_VALUES = 32, EARLY_MOMENTS = 32 };
 enum { LINE_ROWS = 8, LINE_FRAGMENTS = WARP_SIZE / FRAGMENT_COLUMNS }; // of a block that finish_by_lines transposes
 
 Val permuted_column(KirBuilder *k, Val row, int run) {
@@ -41,7 +41,12 @@ void accumulators_start(Accumulators *acc, const TileOrigin *tile, Val row, Val 
                              k_add(k, k_add(k, tile->row, row), acc->is_swapped ? k_times(k, at.pair, 2) : at.row),
                              k_add(k, k_over(k, k_add(k, tile->column, column), acc->epilogue.width),
                                    k_times(k, acc->is_swapped ? at.row : at.pair, acc->run / acc->epilogue.width))};
-  if (acc->problem->step->gemm.norm.blocks) acc->moments = NEW(acc->problem->gen->arena, Point, 2 * acc->fragments_m);
+  acc->epilogue.own_row = tile->own_row;
+  acc->epilogue.own_vector = tile->own_column ? k_over(k, tile->own_column, acc->epilogue.width) : 0;
+  if (acc->problem->step->gemm.norm.blocks) {
+    acc->moments = NEW(acc->problem->gen->arena, RowMoments, 1);
+    acc->moments->rows = NEW(acc->problem->gen->arena, Point, 2 * acc->fragments_m);
+  }
   for (int i = 0; i < acc->fragments_m * acc->fragments_n * 4; i++)
     k_set(k, acc->first + i, element_literal(k, gemm_accumulator_type(acc->problem), (Scalar){0}));
 }
@@ -118,14 +123,21 @@ static Val row_at(const Accumulators *acc, Val row) {
                k_add(k, k_times(k, k_over(k, row, 2), acc->pitch), k_times(k, k_modulo(k, row, 2), 8)));
 }
 
-static void find_moments(const Accumulators *acc) {
-  KirBuilder *k = acc->problem->gen->k;
-  if (!acc->moments || acc->moments->moments[0]) return;
+static void load_moments(const Accumulators *acc) {
+  Point *rows = acc->moments->rows;
+  if (acc->moments->loaded) return;
   for (int row = 0; row < 2 * acc->fragments_m; row++) {
-    acc->moments[row].at[1] = row_at(acc, k_int(k, row));
-    acc->moments[row].inside[1] = epilogue_row_mask(&acc->epilogue, acc->moments[row].at[1]);
+    rows[row].at[1] = row_at(acc, k_int(acc->problem->gen->k, row));
+    rows[row].inside[1] = epilogue_row_mask(&acc->epilogue, rows[row].at[1]);
   }
-  epilogue_find_moments(&acc->epilogue, acc->moments, 2 * acc->fragments_m);
+  acc->moments->loaded = epilogue_load_moments(&acc->epilogue, rows, 2 * acc->fragments_m);
+}
+
+void accumulators_merge_moments(const Accumulators *acc) {
+  if (!acc->moments || acc->moments->is_merged) return;
+  load_moments(acc);
+  epilogue_merge_moments(&acc->epilogue, acc->moments->rows, 2 * acc->fragments_m, acc->moments->loaded);
+  acc->moments->is_merged = true;
 }
 
 static Point plain_point(const Accumulators *acc, Val chunk, int element) {
@@ -135,8 +147,8 @@ static Point plain_point(const Accumulators *acc, Val chunk, int element) {
   Val run_start = k_times(k, k_over(k, run, (int64_t)2 * acc->fragments_m), 4 * acc->run / acc->epilogue.width);
   Point point = {.at = {acc->origin.batch}};
   point.at[1] = row_at(acc, row);
-  for (int i = 0; acc->moments && acc->moments->moments[0] && i < 4 * acc->fragments_m; i++) {
-    Val own = acc->moments[i / 2].moments[i % 2], *moment = &point.moments[i % 2];
+  for (int i = 0; acc->moments && acc->moments->is_merged && i < 4 * acc->fragments_m; i++) {
+    Val own = acc->moments->rows[i / 2].moments[i % 2], *moment = &point.moments[i % 2];
     *moment = *moment ? k_select(k, k_with(k, KIR_EQ, row, i / 2), own, *moment) : own;
   }
   int64_t number = 0;
@@ -181,7 +193,11 @@ void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, P
     preload(acc, first_chunk, count, which);
   else if (which == PRELOAD_ALL && config_uses_wgmma(&acc->problem->config))
     accumulators_prefetch(acc, first_chunk, count);
-  if (which == PRELOAD_ALL) find_moments(acc);
+  if (which != PRELOAD_ALL || !acc->moments) return;
+  load_moments(acc);
+  // These loads queue behind those of all the stages, so the first wgmma should not wait for them.
+  bool can_wait = 2 * acc->fragments_m * epilogue_moment_words(&acc->epilogue) <= EARLY_MOMENTS;
+  if (!can_wait || !config_uses_wgmma(&acc->problem->config)) accumulators_merge_moments(acc);
 }
 
 // Where vectors do not divide N, rows are not aligned and the epilogue takes single elements or pairs. A warp's store
@@ -250,10 +266,10 @@ static int finish_lines(const Accumulators *acc) {
 
 void accumulators_finish(const Accumulators *acc, Val first_chunk, int count, const ValVector *values) {
   KirBuilder *k = acc->problem->gen->k;
+  accumulators_merge_moments(acc);
   int finished = values ? 0 : finish_lines(acc);
-  find_moments(acc);
   for (int row = 0; acc->problem->step->gemm.norm.moments && row < 2 * acc->fragments_m; row++)
-    epilogue_store_moments(&acc->epilogue, &acc->moments[row],
+    epilogue_store_moments(&acc->epilogue, &acc->moments->rows[row],
                            k_with(k, KIR_EQ, k_binary(k, KIR_OR, acc->origin.column, first_chunk), 0));
   int batch = BATCH_VALUES / acc->chunk;
   Point *points = NEW(acc->problem->gen->arena, Point, batch);

@@ -20,6 +20,13 @@ typedef struct AccumulatorRow {
   Val at, inside;
 } AccumulatorRow;
 
+// They are loaded and merged when they are first asked for.
+typedef struct RowMoments {
+  Point *rows;
+  const Val *loaded;
+  bool is_merged;
+} RowMoments;
+
 typedef struct Accumulators {
   const GemmProblem *problem;
   Epilogue epilogue;
@@ -31,7 +38,7 @@ typedef struct Accumulators {
   int chunk;                  // the values that are reduced and finished together
   TileOrigin origin;          // of the thread's first value, with the column counted in the epilogue's vectors
   const AccumulatorRow *rows; // two for each fragment along M where they are not evenly spaced, or else NULL
-  Point *moments;             // of a folded norm, for the same rows; they are found when they are first needed
+  RowMoments *moments;        // of a folded norm, or else NULL
 } Accumulators;
 
 // The column of B that belongs in this row of a stage. A run of 2 leaves the order as it is.
@@ -58,6 +65,8 @@ void accumulators_transpose_pairs(Accumulators *acc);              // likewise r
 // Issues the epilogue's loads for these chunks, if they are few enough to wait in registers.
 void accumulators_preload(const Accumulators *acc, Val first_chunk, int count, Preload which);
 void accumulators_prefetch(const Accumulators *acc, Val first_chunk, int count); // only brings the large ones into L2
+// Finds the moments of a folded norm, if that is still to do. A main loop may call this while its last wgmma run.
+void accumulators_merge_moments(const Accumulators *acc);
 // Runs the epilogue on consecutive chunks. Without `values`, it takes the thread's own accumulators from chunk 0 on.
 void accumulators_finish(const Accumulators *acc, Val first_chunk, int count, const ValVector *values);
 // The same for all of a tile on mma.sync, after any sliced-K and split-K. `warp_k` and `split` say which part of K this

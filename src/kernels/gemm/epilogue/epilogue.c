@@ -4,18 +4,24 @@
 Epilogue epilogue_create(const GemmProblem *problem, int max_width) {
   const Body *body = &problem->step->body;
   int columns = gemm_columns_per_point(problem->step), width = body_vector_width(body, MAX(max_width / columns, 1));
-  return (Epilogue){problem, evaluator_create(problem->gen, body, width), width * columns};
+  return (Epilogue){problem, evaluator_create(problem->gen, body, width), .width = width * columns};
+}
+
+static Val is_from(const Epilogue *epilogue, Val first, Val at) {
+  return first ? k_binary(epilogue->problem->gen->k, KIR_LE, first, at) : 0;
 }
 
 Val epilogue_row_mask(const Epilogue *epilogue, Val row) {
   const GemmProblem *problem = epilogue->problem;
-  return gen_below(problem->gen, row, problem->m, problem->config.tile_m);
+  return k_both(problem->gen->k, gen_below(problem->gen, row, problem->m, problem->config.tile_m),
+                is_from(epilogue, epilogue->own_row, row));
 }
 
 Val epilogue_column_mask(const Epilogue *epilogue, Val column_vector) {
   const GemmProblem *problem = epilogue->problem;
-  return gen_below(problem->gen, column_vector, evaluator_extent(epilogue->evaluator, 2),
-                   problem->config.tile_n / epilogue->width);
+  Val is_below = gen_below(problem->gen, column_vector, evaluator_extent(epilogue->evaluator, 2),
+                           problem->config.tile_n / epilogue->width);
+  return k_both(problem->gen->k, is_below, is_from(epilogue, epilogue->own_vector, column_vector));
 }
 
 void epilogue_preload(const Epilogue *epilogue, const Point *point, Preload which) {

@@ -10,7 +10,8 @@
 typedef struct Epilogue {
   const GemmProblem *problem;
   Evaluator *evaluator;
-  int width; // the columns in a vector
+  int width;               // the columns in a vector
+  Val own_row, own_vector; // as in TileOrigin
 } Epilogue;
 
 // Takes the widest vectors, up to `max_width`, that provably divide N. A vector holds whole pairs of columns, if the
@@ -26,8 +27,11 @@ void epilogue_run(const Epilogue *epilogue, Point point, const Val *values);
 // The same for an epilogue that reduces blocks. The points have their results set, and come in pairs for the two rows
 // that a lane holds of a fragment, unless a block is one row. The whole warp must call it.
 void epilogue_run_blocks(const Epilogue *epilogue, const Point *points, int count);
-// For a folded norm: sets the moments of points that have a row and its mask. A quad of lanes must have the same rows.
-void epilogue_find_moments(const Epilogue *epilogue, Point *rows, int count);
+// For a folded norm: the first loads the moments of blocks for points that have a row and its mask, which take so many
+// registers for each row. The second merges them into the points' moments. A quad of lanes must have the same rows.
+const Val *epilogue_load_moments(const Epilogue *epilogue, const Point *rows, int count);
+int epilogue_moment_words(const Epilogue *epilogue);
+void epilogue_merge_moments(const Epilogue *epilogue, Point *rows, int count, const Val *loaded);
 void epilogue_store_moments(const Epilogue *epilogue, const Point *row, Val mask); // to FoldedNorm.moments
 
 // For sliced-K and split-K: adds `count` partial sums from memory to `total`, whose elements may be no value at first.

@@ -9,27 +9,54 @@ static void sum_over_quads(KirBuilder *k, Val *values, int count) {
     for (int i = 0; i < count; i++) values[i] = k_add(k, values[i], k_shuffle_xor(k, values[i], bit));
 }
 
-void epilogue_find_moments(const Epilogue *epilogue, Point *rows, int count) {
+static int block_count(const GemmProblem *problem) { return (int)problem->k.constant / NORM_BLOCK; }
+static int own_blocks(const GemmProblem *problem) { return (int)ceil_div(block_count(problem), QUAD); }
+
+static Val has_last_block(const GemmProblem *problem) {
+  KirBuilder *k = problem->gen->k;
+  Val last = k_plus(k, k_modulo(k, k_thread(k), QUAD), (int64_t)(own_blocks(problem) - 1) * QUAD);
+  return gen_below(problem->gen, last, dim_const(block_count(problem)), QUAD);
+}
+
+int epilogue_moment_words(const Epilogue *epilogue) {
+  return own_blocks(epilogue->problem) * (1 + epilogue->problem->step->gemm.norm.is_centred);
+}
+
+// The values lie as [squares or means, row, block].
+const Val *epilogue_load_moments(const Epilogue *epilogue, const Point *rows, int count) {
   const GemmProblem *problem = epilogue->problem;
   const FoldedNorm *norm = &problem->step->gemm.norm;
   Gen *gen = problem->gen;
   KirBuilder *k = gen->k;
-  int blocks = (int)problem->k.constant / NORM_BLOCK, own = (int)ceil_div(blocks, QUAD);
-  Val lane = k_modulo(k, k_thread(k), QUAD), m = gen_size(gen, problem->m), zero = k_real(k, KIR_F32, 0);
-  Val has_last = gen_below(gen, k_plus(k, lane, (int64_t)(own - 1) * QUAD), dim_const(blocks), QUAD);
-  Val *block_means = NEW(gen->arena, Val, count * own), *means = NEW(gen->arena, Val, count);
-  Val *squares = NEW(gen->arena, Val, count);
+  int blocks = block_count(problem), own = own_blocks(problem);
+  Val lane = k_modulo(k, k_thread(k), QUAD), m = gen_size(gen, problem->m), has_last = has_last_block(problem);
+  Val *loaded = NEW(gen->arena, Val, count * epilogue_moment_words(epilogue));
   for (int row = 0; row < count; row++) {
-    means[row] = squares[row] = zero;
     for (int i = 0; i < own; i++) {
       Val mask = k_both(k, rows[row].inside[1], i == own - 1 ? has_last : 0);
       for (int is_mean = 0; is_mean <= norm->is_centred; is_mean++) {
         Val index = k_add(k, k_add(k, k_mul(k, lane, m), rows[row].at[1]), k_times(k, m, i * QUAD + is_mean * blocks));
-        Val value =
+        loaded[(is_mean * count + row) * own + i] =
             element_unpack(k, DT_F32, elements_load(k, DT_F32, gen_element(gen, norm->blocks, index), 1, mask), 0);
-        Val *sum = is_mean ? &means[row] : &squares[row];
-        *sum = k_add(k, *sum, block_means[row * own + i] = value);
       }
+    }
+  }
+  return loaded;
+}
+
+void epilogue_merge_moments(const Epilogue *epilogue, Point *rows, int count, const Val *loaded) {
+  const GemmProblem *problem = epilogue->problem;
+  const FoldedNorm *norm = &problem->step->gemm.norm;
+  KirBuilder *k = problem->gen->k;
+  int blocks = block_count(problem), own = own_blocks(problem);
+  Val zero = k_real(k, KIR_F32, 0), has_last = has_last_block(problem);
+  const Val *block_means = loaded + count * own;
+  Val *means = NEW(problem->gen->arena, Val, count), *squares = NEW(problem->gen->arena, Val, count);
+  for (int row = 0; row < count; row++) {
+    means[row] = squares[row] = zero;
+    for (int i = row * own; i < (row + 1) * own; i++) {
+      squares[row] = k_add(k, squares[row], loaded[i]);
+      if (norm->is_centred) means[row] = k_add(k, means[row], block_means[i]);
     }
   }
   if (norm->is_centred) sum_over_quads(k, means, count);

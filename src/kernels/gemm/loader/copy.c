@@ -21,6 +21,18 @@ static SourceRow matrix_row(const GemmProblem *problem, const TileOrigin *tile, 
   return (SourceRow){.index = k_add(k, start, k_mul(k, row, gen_size(problem->gen, stride)))};
 }
 
+// The vector of an M-major A or an N-major B that this thread copies, so many rows of the stage below its first.
+static SourceRow panel_row(const CopyLoader *loader, Dim offset, Val first, int below, Dim extent, int tile_extent) {
+  const GemmProblem *problem = loader->problem;
+  KirBuilder *k = problem->gen->k;
+  Val at = k_plus(k, k_add(k, first, k_times(k, loader->vector, problem->vector_length)),
+                  (int64_t)(below / PANEL_COLUMNS) * PANEL_COLUMNS);
+  SourceRow row = matrix_row(problem, &loader->tile, offset, at, dim_const(1));
+  row.y = k_plus(k, loader->first_row, below % PANEL_COLUMNS);
+  row.mask = gen_below(problem->gen, at, extent, tile_extent);
+  return row;
+}
+
 static Val swap_low_bits(KirBuilder *k, Val x) {
   Val swapped = k_add(k, k_times(k, k_modulo(k, x, 2), 2), k_modulo(k, k_over(k, x, 2), 2));
   return k_add(k, k_times(k, k_over(k, x, 4), 4), swapped);
@@ -51,6 +63,10 @@ CopyLoader copy_loader_create(const GemmProblem *problem, const TileOrigin *tile
                        !gen->target->has_cp_async || loader.dequantizes;
   CHECK(MAX(config->tile_m, config->tile_n) <= MAX_THREAD_ROWS * loader.row_step);
   for (int i = 0; i < config->tile_m / loader.row_step; i++) {
+    if (problem->a_is_m_major) {
+      loader.a[i] = panel_row(&loader, a->offset, tile->row, i * loader.row_step, problem->m, config->tile_m);
+      continue;
+    }
     Val row = k_plus(k, k_add(k, tile->row, first_row), (int64_t)i * loader.row_step);
     loader.a[i] = problem->step->kind == STEP_CONV ? image_row(problem, tile, row)
                                                    : matrix_row(problem, tile, a->offset, row, a->row_stride);
@@ -58,18 +74,14 @@ CopyLoader copy_loader_create(const GemmProblem *problem, const TileOrigin *tile
   }
   for (int i = 0; i < config->tile_n / loader.row_step; i++) {
     int below = i * loader.row_step;
-    Val column;
     if (problem->b_is_n_major) {
-      column = k_plus(k, k_add(k, tile->column, k_times(k, loader.vector, problem->vector_length)),
-                      (int64_t)(below / PANEL_COLUMNS) * PANEL_COLUMNS);
-      loader.b[i] = matrix_row(problem, tile, b->offset, column, b->column_stride);
-      loader.b[i].y = k_plus(k, first_row, below % PANEL_COLUMNS);
-    } else {
-      int block = below / (4 * run) * 4 * run;
-      column = k_plus(k, k_add(k, tile->column, permuted_column(k, k_plus(k, first_row, below - block), run)), block);
-      loader.b[i] = matrix_row(problem, tile, b->offset, gemm_b_column(k, tile, column), b->column_stride);
-      loader.b[i].x = gemm_b_column(k, tile, column);
+      loader.b[i] = panel_row(&loader, b->offset, tile->column, below, problem->n, config->tile_n);
+      continue;
     }
+    int block = below / (4 * run) * 4 * run;
+    Val column = k_plus(k, k_add(k, tile->column, permuted_column(k, k_plus(k, first_row, below - block), run)), block);
+    loader.b[i] = matrix_row(problem, tile, b->offset, gemm_b_column(k, tile, column), b->column_stride);
+    loader.b[i].x = gemm_b_column(k, tile, column);
     loader.b[i].mask = gen_below(gen, column, problem->n, config->tile_n);
   }
   return loader;
@@ -116,6 +128,11 @@ void copy_loader_issue_a(CopyLoader *loader, Val k_tile, Val stage) {
   }
   for (int i = 0; i < problem->config.tile_m / loader->row_step; i++) {
     const SourceRow *row = &loader->a[i];
+    if (problem->a_is_m_major) {
+      k_index = k_add(k, k_times(k, k_tile, problem->tile_k), row->y);
+      shift = k_mul(k, k_index, gen_size(gen, step->gemm.a.column_stride));
+      in_k = within_k(loader, k_index, problem->k);
+    }
     Val mask = k_both(k, row->mask, in_k);
     for (int axis = image->first_axis; is_conv && axis < CONV_AXES; axis++)
       mask = k_both(k, mask, within_image(gen, &image->axes[axis], k_add(k, row->corner.at[axis], tap.at[axis])));

@@ -20,7 +20,7 @@ typedef enum StageLayout { STAGE_SWIZZLED, STAGE_PADDED } StageLayout;
 typedef struct SourceRow {
   Val index, mask;
   ImagePosition corner; // of an image: where the window starts
-  Val y, x;             // of B: y is an N-major B's row in the k-tile, and x the column
+  Val y, x;             // y is the place in the k-tile of an M-major A or N-major B, and x the column of B
 } SourceRow;
 
 // Quantised weights that wait in registers, to be dequantised into one vector of a stage.

@@ -25,7 +25,7 @@ int tma_used_bytes(const GemmProblem *problem, const TileConfig *config) {
 
 // TMA is slow to fill the end of a row with zeros. The rows of a narrower box keep their pitch in shared memory.
 int tma_box_k(const GemmProblem *problem, const TileConfig *config) {
-  bool is_narrow = config->generator->has_plain_consumers && !problem->b_is_n_major;
+  bool is_narrow = config->generator->has_plain_consumers && !problem->a_is_m_major && !problem->b_is_n_major;
   return is_narrow ? tma_used_bytes(problem, config) / dtype_size(problem->type) : problem->tile_k;
 }
 
@@ -36,8 +36,8 @@ static Dim upper_corner(const ConvAxis *axis) {
   return dim_sub(dim_plus(dim_times(dim_plus(axis->outputs, -1), axis->stride), 1 - axis->pad), axis->size);
 }
 
-// The spatial axes of the image's map. They share the bits of a window's reach, so a signal in one row has only one.
-static int sides_of(const Image *image) {
+// The axes share the bits of a window's reach, so a signal in one row has only one.
+int tma_image_sides(const Image *image) {
   const ConvAxis *down = &image->axes[CONV_Y];
   bool is_row = dim_is(down->size, 1) && dim_is(down->outputs, 1) && down->taps == 1 && !down->pad;
   return is_row && image->first_axis == CONV_Y ? 1 : CONV_AXES - image->first_axis;
@@ -47,8 +47,9 @@ static int sides_of(const Image *image) {
 static bool image_fits(const GemmProblem *problem) {
   const Image *image = &problem->step->gemm.image;
   if (!dim_is_const(image->channels)) return false;
-  int most = (1 << (CORNER_BITS / sides_of(image) - 1)) - 1;
-  for (const ConvAxis *axis = image->axes + CONV_AXES - sides_of(image); axis < image->axes + CONV_AXES; axis++) {
+  int most = (1 << (CORNER_BITS / tma_image_sides(image) - 1)) - 1;
+  for (const ConvAxis *axis = image->axes + CONV_AXES - tma_image_sides(image); axis < image->axes + CONV_AXES;
+       axis++) {
     if (axis->stride > MAX_TRAVERSAL_STRIDE || axis->pad > most || axis->pad < 0) return false;
     if ((int64_t)(axis->taps - 1) * axis->dilation > most) return false;
     Dim origin = upper_corner(axis);
@@ -88,13 +89,13 @@ static int image_map(const GemmProblem *problem, int pixels) {
   const Step *step = problem->step;
   const Image *image = &step->gemm.image;
   int size = dtype_size(problem->type);
-  int sides = sides_of(image);
+  int sides = tma_image_sides(image);
   KirTensorMap code = {
       .rank = sides + 2, .box = {box_k(problem), pixels}, .swizzle_bytes = K_TILE_BYTES, .is_im2col = true};
   const TileConfig *config = &problem->config;
   if (config->wgmma_halo.width)
     code = (KirTensorMap){.rank = code.rank,
-                          .box = {box_k(problem), config->wgmma_halo.width, config->wgmma_halo.patch_rows, 1, 1},
+                          .box = {box_k(problem), tma_patch_box_width(config), config->wgmma_halo.patch_rows, 1, 1},
                           .swizzle_bytes = K_TILE_BYTES};
   LaunchMap launch = {.sizes = {dim_times(image->channels, image->groups)}};
   for (int side = 0; side < sides; side++) {
@@ -156,12 +157,12 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
   const TileConfig *config = &problem->config;
   const Matrix *a = &problem->step->gemm.a, *b = &problem->step->gemm.b;
   // Rows past the largest M are not loaded: they reach only accumulators that are never stored.
-  int rows = (int)MIN(problem->max_m, config->tile_m);
+  int rows = problem->a_is_m_major ? config->tile_m : (int)MIN(problem->max_m, config->tile_m);
   if (problem->step->kind == STEP_CONV) rows = (int)round_up(rows, 8);
   int row_bytes = box_k(problem) * dtype_size(problem->type);
   TmaLoader tma = {problem, .a_bytes = rows * row_bytes, .b_bytes = config->tile_n * row_bytes,
                    .run = MAX_VECTOR_WIDTH};
-  if (config->wgmma_halo.width) tma.a_bytes = config->wgmma_halo.patch_rows * config->wgmma_halo.width * row_bytes;
+  if (config->wgmma_halo.width) tma.a_bytes = config_patch_pixels(config) * row_bytes;
   // A longer run of float32 would take two stores, each of which writes half of every sector.
   if (config_splits_float32(config)) tma.run = VECTOR_BYTES / dtype_size(DT_F32);
   if (problem->b_is_n_major || is_batched(problem, b)) tma.run = 2;
@@ -169,7 +170,8 @@ TmaLoader tma_loader_create(const GemmProblem *problem) {
          (config->tile_n / config->warps_n % (4 * tma.run) || !dim_proves_multiple(problem->n, (int64_t)4 * tma.run)))
     tma.run /= 2;
   tma.a = problem->step->kind == STEP_CONV ? image_map(problem, rows)
-                                           : matrix_map(problem, a, problem->k, problem->m, a->row_stride, rows);
+          : problem->a_is_m_major ? matrix_map(problem, a, problem->m, problem->k, a->column_stride, problem->tile_k)
+                                  : matrix_map(problem, a, problem->k, problem->m, a->row_stride, rows);
   if (gemm_quant_bits(problem))
     tma.run = 2;
   else
@@ -219,6 +221,14 @@ static void load_box(const TmaLoader *tma, int map, Val to, Val barrier, Val alo
   k_tma_load(problem->gen->k, load);
 }
 
+// Of an M-major A or an N-major B.
+static void load_panels(const TmaLoader *tma, int map, Val to, Val barrier, Val k_index, Val first, int count,
+                        const TileOrigin *tile) {
+  KirBuilder *k = tma->problem->gen->k;
+  for (int i = 0; i < count; i += PANEL_COLUMNS)
+    load_box(tma, map, k_plus(k, to, (int64_t)i * K_TILE_BYTES), barrier, k_plus(k, first, i), k_index, tile);
+}
+
 Val tma_group_channel(const GemmProblem *problem, const TileOrigin *tile) {
   const Image *image = &problem->step->gemm.image;
   return k_times(problem->gen->k, tile->batch, image->groups > 1 ? image->channels.constant : 0);
@@ -228,6 +238,10 @@ void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   const GemmProblem *problem = tma->problem;
   const Step *step = problem->step;
   KirBuilder *k = problem->gen->k;
+  if (problem->a_is_m_major) {
+    load_panels(tma, tma->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, problem->config.tile_m, tile);
+    return;
+  }
   if (step->kind != STEP_CONV) {
     load_box(tma, tma->a, to, barrier, k_times(k, k_tile, problem->tile_k), tile->row, tile);
     if (problem->config.wgmma.has_scales)
@@ -241,7 +255,7 @@ void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   locate_in_window(problem, k_tile, &number, &load.coordinates[0]);
   load.coordinates[0] = k_add(k, load.coordinates[0], tma_group_channel(problem, tile));
   ImagePosition tap = gemm_window_tap(problem, number, dim_const(1));
-  int sides = sides_of(&step->gemm.image);
+  int sides = tma_image_sides(&step->gemm.image);
   for (int side = 0; side < sides; side++) {
     load.coordinates[1 + side] = corner.at[CONV_X - side];
     load.im2col_offsets[side] = tap.at[CONV_X - side];
@@ -277,8 +291,6 @@ void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile
   } else if (!problem->b_is_n_major) {
     load_box(tma, tma->b, to, barrier, k_index, first, tile);
   } else {
-    for (int column = 0; column < loaded_columns(&problem->config); column += PANEL_COLUMNS)
-      load_box(tma, tma->b, k_plus(k, to, (int64_t)column * K_TILE_BYTES), barrier, k_plus(k, first, column), k_index,
-               tile);
+    load_panels(tma, tma->b, to, barrier, k_index, first, loaded_columns(&problem->config), tile);
   }
 }

@@ -27,4 +27,11 @@ TmaLoader tma_loader_create(const GemmProblem *problem);
 void tma_loader_issue_a(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
 void tma_loader_issue_b(const TmaLoader *tma, const TileOrigin *tile, Val k_tile, Val to, Val barrier);
 
+enum { TMA_MAX_BOX = 256 };
+int tma_image_sides(const Image *image); // the spatial axes of its map
+// A halo's patch of one row may be too long for one box, and then takes several of this width.
+static inline int tma_patch_box_width(const TileConfig *config) {
+  return config->wgmma_halo.patch_width / (int)ceil_div(config->wgmma_halo.patch_width, TMA_MAX_BOX);
+}
+
 #endif

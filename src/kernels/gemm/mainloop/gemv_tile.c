@@ -13,7 +13,7 @@ int gemv_row_limit(const GemmProblem *problem) {
   const Matrix *b = &problem->step->gemm.b;
   if (problem->step->kind != STEP_MATMUL || b->buffer->kind != BUFFER_WEIGHT || !dtype_is_float(problem->type))
     return 0;
-  if (!dim_is_const(problem->k) || problem->b_is_n_major || problem->type == DT_F64) return 0;
+  if (!dim_is_const(problem->k) || problem->a_is_m_major || problem->b_is_n_major || problem->type == DT_F64) return 0;
   int limit = !uses_mma(problem) ? MAX_FMA_ROWS : b->quant.bits ? MAX_ROWS : MAX_DENSE_ROWS;
   if (b->quant.bits) return limit;
   // The tiled GEMMs read dense weights well enough that a kernel made for a large M may also serve a small one.

@@ -20,28 +20,29 @@ void warp_product_finish(const WarpProduct *w) {
     k_set(k, w->acc->first + i, k_unpack_half(k, DT_F16, k_get(k, w->half_sums + i / 2), i % 2));
 }
 
-Val warp_product_load_a(const WarpProduct *w, Val tile, Val step, int fragment) {
+// Loads 16 rows of A or columns of B, which start `further` after `first`.
+static Val load_fragments(const WarpProduct *w, LdmatrixTile which, Val tile, Val step, Val first, int further) {
   KirBuilder *k = w->acc->problem->gen->k;
-  LdmatrixLane at = ldmatrix_lane(k, LDMATRIX_A, w->acc->problem->type, w->lane);
-  Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
-  byte = k_add(k, tile, k_add(k, byte, k_times(k, w->row, K_TILE_BYTES)));
-  return ldmatrix_x4(k, k_plus(k, byte, (int64_t)fragment * w->acc->pitch * K_TILE_BYTES), false);
-}
-
-Val warp_product_load_b_pair(const WarpProduct *w, Val tile, Val step, int pair) {
-  const GemmProblem *problem = w->acc->problem;
-  KirBuilder *k = problem->gen->k;
-  LdmatrixLane at =
-      ldmatrix_lane(k, problem->b_is_n_major ? LDMATRIX_B_PAIR_TRANSPOSED : LDMATRIX_B_PAIR, problem->type, w->lane);
-  if (!problem->b_is_n_major) {
+  LdmatrixLane at = ldmatrix_lane(k, which, w->acc->problem->type, w->lane);
+  if (which == LDMATRIX_A || which == LDMATRIX_B_PAIR) {
     Val byte = swizzled_byte(k, at.row, k_add(k, at.vector, k_times(k, step, 2)));
-    byte = k_add(k, byte, k_times(k, w->column, K_TILE_BYTES));
-    return ldmatrix_x4(k, k_plus(k, k_add(k, tile, byte), (int64_t)pair * 16 * K_TILE_BYTES), false);
+    byte = k_add(k, byte, k_times(k, first, K_TILE_BYTES));
+    return ldmatrix_x4(k, k_plus(k, k_add(k, tile, byte), (int64_t)further * K_TILE_BYTES), false);
   }
-  Val vector = k_plus(k, k_add(k, k_over(k, w->column, 8), at.vector), (int64_t)2 * pair);
+  Val vector = k_plus(k, k_add(k, k_over(k, first, 8), at.vector), further / 8);
   Val byte = swizzled_byte(k, at.row, k_modulo(k, vector, K_TILE_VECTORS));
   byte = k_add(k, byte, k_times(k, k_over(k, vector, K_TILE_VECTORS), (int64_t)PANEL_COLUMNS * K_TILE_BYTES));
   return ldmatrix_x4(k, k_add(k, k_add(k, tile, byte), k_times(k, step, (int64_t)16 * K_TILE_BYTES)), true);
+}
+
+Val warp_product_load_a(const WarpProduct *w, Val tile, Val step, int fragment) {
+  LdmatrixTile which = w->acc->problem->a_is_m_major ? LDMATRIX_A_TRANSPOSED : LDMATRIX_A;
+  return load_fragments(w, which, tile, step, w->row, fragment * w->acc->pitch);
+}
+
+Val warp_product_load_b_pair(const WarpProduct *w, Val tile, Val step, int pair) {
+  LdmatrixTile which = w->acc->problem->b_is_n_major ? LDMATRIX_B_PAIR_TRANSPOSED : LDMATRIX_B_PAIR;
+  return load_fragments(w, which, tile, step, w->column, 2 * FRAGMENT_COLUMNS * pair);
 }
 
 void warp_product_add(const WarpProduct *w, int m, int n, const Val *a, const Val *b) {

@@ -13,7 +13,7 @@
 #include "kernels/cost/gemm.h"
 
 enum { MANY_ACCUMULATORS = 128, REGISTERS_FOR_TWO = 232, REGISTERS_FOR_THREE = 160 };
-enum { MOST_LONE_K_TILES = 3, LEAST_STAGGERED_AREA = 128 * 128 };
+enum { LATE_K_TILES = 2, MOST_LONE_K_TILES = 3, LEAST_STAGGERED_AREA = 128 * 128 };
 // These leave 56 to the warps that split B.
 enum { SPLIT_REGISTERS_FOR_ONE = 200, SPLIT_REGISTERS_FOR_TWO = 224, SPLIT_REGISTERS_FOR_THREE = 152 };
 
@@ -44,14 +44,16 @@ static void init_barriers(const WgmmaPipeline *p) {
   k_end(k);
   k_do(k, KIR_BARRIER);
   if (kir_kernel(k)->cluster_size == 1) return;
-  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = true));
+  // The fence has released the mbarriers. An arrival that released all memory would take almost a microsecond.
+  k_effect(k, KIR_CLUSTER_ARRIVE, NO_OPERANDS, ATTRIBUTES(.releases = false));
   k_do(k, KIR_CLUSTER_WAIT);
 }
 
-static void start_stage(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration) {
+static void start_stage(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration, bool loads_b) {
   Val barrier = mbarrier_of(&p->full, iteration);
-  mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes + p->tma.b_bytes);
-  tma_loader_issue_b(&p->tma, tile, pipeline_global_k_tile(p, k_tile), pipeline_b_tile(p, iteration), barrier);
+  mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes + loads_b * p->tma.b_bytes);
+  if (loads_b)
+    tma_loader_issue_b(&p->tma, tile, pipeline_global_k_tile(p, k_tile), pipeline_b_tile(p, iteration), barrier);
 }
 
 static void load_a(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration) {
@@ -66,9 +68,18 @@ static void multiply_stage(const WgmmaPipeline *p, Val k_tile, Val iteration, in
 
 static const WgmmaStages GEMM_STAGES = {start_stage, load_a, multiply_stage};
 
-// The k-tiles of weights that are loaded before the wait for the previous kernel.
+// The k-tiles of weights that are loaded before the wait for the previous kernel. A workgroup that fills an SM starts
+// only as a map before it ends, and its first A would then queue behind too many of them.
 static int early_k_tiles(const WgmmaPipeline *p) {
-  return p->problem->step->gemm.b.buffer->kind == BUFFER_WEIGHT ? (int)MIN(dim_low(p->k_tiles), p->config->stages) : 0;
+  const Gen *gen = p->problem->gen;
+  const TileConfig *config = p->config;
+  if (p->problem->step->gemm.b.buffer->kind != BUFFER_WEIGHT) return 0;
+  int64_t count = MIN(dim_low(p->k_tiles), config->stages);
+  bool follows_map = gen->launch.step && gen->plan->steps.items[gen->launch.step - 1]->kind == STEP_MAP;
+  if (follows_map && config->tile_m > WGMMA_M && config->tile_n >= 2 * WGMMA_M &&
+      config->generator->has_plain_consumers && kir_kernel(p->k)->groups_per_sm == 1)
+    count = MIN(count, LATE_K_TILES);
+  return (int)count;
 }
 
 static void produce(const WgmmaPipeline *p) {
@@ -76,10 +87,10 @@ static void produce(const WgmmaPipeline *p) {
   int early = early_k_tiles(p);
   // With stream-K the first tile may be cut short, but it never starts late.
   TileWork work = pipeline_work(p, k_int(k, 0));
-  TileOrigin tile = gemm_tile_origin(p->problem, work.number);
+  TileOrigin tile = pipeline_tile_origin(p, work.number);
   Val early_end = p->config->wgmma.is_stream_k ? k_with(k, KIR_MIN, work.end, early) : k_int(k, early);
   Val k_tile = k_for(k, k_int(k, 0), early_end, k_int(k, 1));
-  if (early) p->stages->start(p, &tile, k_tile, k_tile);
+  if (early) p->stages->start(p, &tile, k_tile, k_tile, true);
   k_end(k);
   k_do(k, KIR_LAUNCH_WAIT);
   for (int i = 0; i < early; i++) {
@@ -92,19 +103,20 @@ static void produce(const WgmmaPipeline *p) {
 
   Val tile_index = pipeline_begin_tiles(p, k_int(k, 0), 1, &tile);
   work = pipeline_work(p, tile_index);
-  k_tile = k_for(k, k_select(k, k_with(k, KIR_EQ, tile_index, 0), early_end, work.first), work.end, k_int(k, 1));
-  Val iteration = k_add(k, work.iteration_0, k_tile);
-  if (p->wraps) mbarrier_wait_previous(&p->empty, iteration);
+  Val first = k_select(k, k_with(k, KIR_EQ, tile_index, 0), early_end, work.first);
+  StageCursor cursor = cursor_create(p, k_add(k, work.iteration_0, first));
+  k_tile = k_for(k, first, work.end, k_int(k, 1));
+  Val count = cursor_take(&cursor, k_tile);
+  if (p->wraps) mbarrier_wait_previous(&cursor.view.empty, count);
   if (p->config->wgmma.keeps_b) {
-    k_if(k, k_with(k, KIR_LT, iteration, p->config->wgmma_halo.width ? p->k_tiles.constant : p->config->stages));
-    p->stages->start(p, &tile, k_tile, iteration);
+    int64_t loads = p->config->wgmma_halo.width ? p->k_tiles.constant : p->config->stages;
+    k_if(k, k_with(k, KIR_LT, k_add(k, work.iteration_0, k_tile), loads));
+    p->stages->start(&cursor.view, &tile, k_tile, count, true);
     k_else(k);
-    mbarrier_expect_tx(&p->full, iteration, p->tma.a_bytes);
-    k_end(k);
-  } else {
-    p->stages->start(p, &tile, k_tile, iteration);
   }
-  p->stages->load_a(p, &tile, k_tile, iteration);
+  p->stages->start(&cursor.view, &tile, k_tile, count, !p->config->wgmma.keeps_b);
+  if (p->config->wgmma.keeps_b) k_end(k);
+  p->stages->load_a(&cursor.view, &tile, k_tile, count);
   k_end(k);
   if (p->config->wgmma.is_persistent) k_end(k);
   pipeline_await_peer(p);
@@ -123,7 +135,13 @@ static int lone_k_tiles(const WgmmaPipeline *p) {
 // One wgmma group stays in flight, so each iteration releases the stage of the one before it.
 static void multiply_k_tiles(const WgmmaPipeline *p, const TileWork *work, Val first, Val end, int steps) {
   KirBuilder *k = p->k;
-  Val k_tile = k_for(k, first, end, k_int(k, 1)), iteration = k_add(k, work->iteration_0, k_tile);
+  Val first_iteration = k_add(k, work->iteration_0, first);
+  StageCursor cursor = cursor_create(p, first_iteration);
+  Var previous = k_variables(k, KIR_I32, 1);
+  k_set(k, previous, k_modulo(k, k_plus(k, first_iteration, p->config->stages - 1), p->config->stages));
+  Val k_tile = k_for(k, first, end, k_int(k, 1)), iteration = cursor_take(&cursor, k_tile), before = k_get(k, previous);
+  k_set(k, previous, iteration);
+  p = &cursor.view;
   if (lone_k_tiles(p)) {
     k_if(k, k_both(k, k_with(k, KIR_NE, p->consumer, 0),
                    k_binary(k, KIR_EQ, k_tile, k_plus(k, work->end, -lone_k_tiles(p)))));
@@ -136,7 +154,7 @@ static void multiply_k_tiles(const WgmmaPipeline *p, const TileWork *work, Val f
   k_do(k, KIR_WGMMA_COMMIT);
   if (p->wraps) {
     k_wgmma_wait(k, 1);
-    mbarrier_release(&p->empty, k_plus(k, iteration, -1), k_binary(k, KIR_NE, k_tile, work->first));
+    mbarrier_release(&p->empty, before, k_binary(k, KIR_NE, k_tile, work->first));
   }
   k_end(k);
 }
@@ -160,6 +178,7 @@ static void multiply_tile(const WgmmaPipeline *p, Val tile_index) {
     k_named_barrier_arrive(k, k_plus(k, p->consumer, 1), 2 * WARPGROUP_THREADS);
     k_end(k);
   }
+  accumulators_merge_moments(&p->acc);
   pipeline_drain(p, k_add(k, work.iteration_0, work.end));
 }
 
@@ -251,7 +270,9 @@ static void declare_resources(WgmmaPipeline *p) {
   KirBuilder *k = p->k;
   const TileConfig *config = p->config;
   Gen *gen = p->problem->gen;
-  k_shared(k, config->stages * p->stage_bytes + config->wgmma_halo.weight_tiles * config->tile_n * K_TILE_BYTES, 1024);
+  k_shared(
+      k, config_stage_slots(config) * p->stage_bytes + config->wgmma_halo.weight_tiles * config->tile_n * K_TILE_BYTES,
+      1024);
   if (p->quant) *p->quant = quant_tma_loader_create(p->problem);
   if (config->split_k > 1) p->partials_byte = k_shared(k, tile_bytes(config), VECTOR_BYTES);
   if (config_unit_bytes(config)) p->units_byte = k_shared(k, config_unit_bytes(config), VECTOR_BYTES);

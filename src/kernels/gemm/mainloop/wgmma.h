@@ -13,8 +13,8 @@ typedef struct WgmmaPipeline WgmmaPipeline;
 
 // How a k-tile of dense operands gets into the stage of an iteration, and from there into the accumulators.
 typedef struct WgmmaStages {
-  // The first announces the bytes of both operands and loads B.
-  void (*start)(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration);
+  // The first announces the stage's bytes, and loads B unless that is there already.
+  void (*start)(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration, bool loads_b);
   void (*load_a)(const WgmmaPipeline *p, const TileOrigin *tile, Val k_tile, Val iteration);
   void (*multiply)(const WgmmaPipeline *p, Val k_tile, Val iteration, int steps);
 } WgmmaStages;
@@ -41,7 +41,18 @@ struct WgmmaPipeline {
   Val split, first_k_tile;     // this CTA's share of K
   Val first_row, first_column; // of the warpgroup in the tile
   const WgmmaStages *stages;
+  Val patch_slot; // only in the view of a StageCursor
 };
+
+// Walks the stages in a loop over k-tiles without dividing by their count, which would take longer than a small tile's
+// wgmma. It counts as if the rings had a power of two of stages, and skips those that are missing.
+typedef struct StageCursor {
+  WgmmaPipeline view; // which takes that count in place of the iteration
+  Var count, patch_slot;
+} StageCursor;
+
+StageCursor cursor_create(const WgmmaPipeline *p, Val iteration); // before the loop
+Val cursor_take(StageCursor *cursor, Val k_tile);                 // in it: returns the count, and moves on
 
 // What a CTA does of one tile.
 typedef struct TileWork {
@@ -50,11 +61,13 @@ typedef struct TileWork {
   Val iteration_0; // k-tile i takes this iteration plus i
 } TileWork;
 
-Val pipeline_stage(const WgmmaPipeline *p, Val iteration);  // its shared byte
+Val pipeline_slot(const WgmmaPipeline *p, Val iteration);   // among config_stage_slots
+Val pipeline_stage(const WgmmaPipeline *p, Val iteration);  // that slot's shared byte
 Val pipeline_b_tile(const WgmmaPipeline *p, Val iteration); // in that stage, after A
 Val pipeline_iterations(const WgmmaPipeline *p);            // of this CTA, over all its tiles
 Val pipeline_warp_row(const WgmmaPipeline *p);              // in a block of 64 rows
 int pipeline_k_steps(const WgmmaPipeline *p); // the wgmma along a k-tile, which are fewer where K is shorter than one
+TileOrigin pipeline_tile_origin(const WgmmaPipeline *p, Val number);
 // Sets `tile`, and returns its index among this CTA's. If the CTA is persistent, this opens a loop that the caller
 // closes.
 Val pipeline_begin_tiles(const WgmmaPipeline *p, Val first, int step, TileOrigin *tile);
@@ -63,6 +76,10 @@ TileWork pipeline_work(const WgmmaPipeline *p, Val tile_index);
 Val pipeline_global_k_tile(const WgmmaPipeline *p, Val k_tile);
 // Waits for a consumer's last wgmma of a tile, and releases the stage of iteration `end` - 1.
 void pipeline_drain(const WgmmaPipeline *p, Val end);
+// The row of a stage that holds this row of the tile, and Wgmma.a_stride_bytes. Only a patch with a halo at its sides
+// has gaps.
+Val pipeline_a_row(const WgmmaPipeline *p, Val row);
+int pipeline_a_stride(const WgmmaPipeline *p);
 // Issues the warpgroup's wgmma for the first steps of the k-tiles of A and B that start at these shared bytes.
 void pipeline_multiply(const WgmmaPipeline *p, Val a_tile, Val b_tile, int steps);
 // With multicast, a CTA must not exit until its peer has released every stage.
@@ -80,6 +97,8 @@ Val stream_k_meet(const WgmmaPipeline *p, const TileWork *work);
 // For tiles that are rectangles of an image. `warp_row` places the warp in the tile.
 extern const WgmmaStages WGMMA_HALO_STAGES;
 Val wgmma_halo_weights(const WgmmaPipeline *p, Val k_tile, Val iteration); // the shared byte of the first tap's B
+Val wgmma_halo_starts_patch(const WgmmaPipeline *p, Val k_tile);           // a condition; an iteration serves too
+Val wgmma_halo_tap_pixel(const WgmmaPipeline *p, Val k_tile, Val tap);     // in the patch, that the tile's row 0 reads
 const AccumulatorRow *wgmma_halo_rows(const WgmmaPipeline *p, const TileOrigin *tile, Val warp_row);
 
 // The producers and the consumer's main loop where B is quantised. `column` places the warp in the tile.

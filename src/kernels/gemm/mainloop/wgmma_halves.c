@@ -14,7 +14,7 @@ static Val exponent_of(const WgmmaPipeline *p) {
 }
 
 static KirAddress unit_of(const WgmmaPipeline *p, Val iteration, Val pixel) {
-  Val first = k_times(p->k, k_modulo(p->k, iteration, p->config->stages), p->stage_bytes / K_TILE_BYTES);
+  Val first = k_times(p->k, pipeline_slot(p, iteration), config_patch_pixels(p->config));
   return k_shared_at(k_plus(p->k, k_times(p->k, k_add(p->k, first, pixel), 4), p->units_byte));
 }
 
@@ -66,12 +66,14 @@ static void split_runs(const WgmmaPipeline *p, Val thread, Val iteration, Val fi
 // Gives a halo's patch the layout of split weights, once for all the taps that read it.
 void wgmma_halves_split_patch(const WgmmaPipeline *p, Val thread, Val iteration) {
   KirBuilder *k = p->k;
-  int pixels = p->stage_bytes / K_TILE_BYTES;
+  int pixels = config_patch_pixels(p->config);
   int batch = PIXELS_AT_ONCE * (wgmma_halves_has_spare_registers(p->config) ? MAX_RUNS : 1),
       whole = pixels - pixels % batch;
+  k_if(k, wgmma_halo_starts_patch(p, iteration));
   split_runs(p, thread, iteration, k_for(k, k_int(k, 0), k_int(k, whole), k_int(k, batch)), batch);
   k_end(k);
   split_runs(p, thread, iteration, k_int(k, whole), pixels - whole);
+  k_end(k);
 }
 
 // The three passes on a block of rows and `span` k-tiles of split weights, whose sums are then added to the totals. A
@@ -93,6 +95,7 @@ static void multiply_block(const WgmmaPipeline *p, Var partial, int block, const
                       .n = columns,
                       .a_registers = a_tile ? NULL : a,
                       .a_tile = a_tile ? k_plus(k, a_tile, (int64_t)(2 * step + (pass == 0)) * WGMMA_K_BYTES) : 0,
+                      .a_stride_bytes = pipeline_a_stride(p),
                       .b_tile = k_plus(k, b_tiles[step / tile_steps], first * K_TILE_BYTES + b_vectors * WGMMA_K_BYTES),
                       .overwrites = !i});
     }
@@ -105,21 +108,22 @@ static void multiply_block(const WgmmaPipeline *p, Var partial, int block, const
 
 static void multiply_patch(const WgmmaPipeline *p, Var partial, Val k_tile, Val iteration) {
   KirBuilder *k = p->k;
-  const ConvAxis *down = &p->problem->step->gemm.image.axes[CONV_Y];
+  int taps = p->config->wgmma_halo.taps;
   Val own_row = k_add(k, pipeline_warp_row(p), accumulator_lane(k, DT_F32, k_modulo(k, k_thread(k), WARP_SIZE)).row);
   mbarrier_wait(&p->full, iteration);
   mbarrier_wait(&p->is_split, iteration);
-  Val y = down->taps > MAX_UNROLLED_TAPS ? k_for(k, k_int(k, 0), k_int(k, down->taps), k_int(k, 1)) : 0;
-  for (int i = 0; i < (y ? 1 : down->taps); i++) {
+  Val y = taps > MAX_UNROLLED_TAPS ? k_for(k, k_int(k, 0), k_int(k, taps), k_int(k, 1)) : 0;
+  for (int i = 0; i < (y ? 1 : taps); i++) {
     Val tap = y ? y : k_int(k, i);
     Val b_tile =
         k_add(k, wgmma_halo_weights(p, k_tile, iteration), k_times(k, tap, (int64_t)p->config->tile_n * K_TILE_BYTES));
-    Val top = k_add(k, p->first_row, k_times(k, tap, (int64_t)down->dilation * p->config->wgmma_halo.width));
+    Val top = k_add(k, pipeline_a_row(p, p->first_row), wgmma_halo_tap_pixel(p, k_tile, tap));
     for (int block = 0; block < p->acc.fragments_m; block++) {
-      Val first = k_plus(k, top, (int64_t)block * WGMMA_M);
+      Val first = k_add(k, top, pipeline_a_row(p, k_int(k, (int64_t)block * WGMMA_M)));
       SplitFragments rows;
       for (int row = 0; row < 2; row++) {
-        KirAddress unit = unit_of(p, iteration, k_plus(k, k_add(k, first, own_row), (int64_t)8 * row));
+        Val own = k_add(k, pipeline_a_row(p, own_row), pipeline_a_row(p, k_int(k, (int64_t)8 * row)));
+        KirAddress unit = unit_of(p, iteration, k_add(k, first, own));
         rows.units[row] = element_load(k, DT_F32, unit, 0);
       }
       multiply_block(p, partial, block, &rows, k_add(k, pipeline_stage(p, iteration), k_times(k, first, K_TILE_BYTES)),
@@ -130,15 +134,15 @@ static void multiply_patch(const WgmmaPipeline *p, Var partial, Val k_tile, Val 
 }
 
 // Neighbouring k-tiles share their scales and their partial sums.
-static void multiply_span(const WgmmaPipeline *p, Var partial, Val first, int span) {
+static void multiply_span(const WgmmaPipeline *p, Var partial, const Val *iterations, int span) {
   KirBuilder *k = p->k;
   int count = 4 * pipeline_k_steps(p);
   Val words[MAX_SPAN * MAX_SPLIT_WORDS], b_tiles[MAX_SPAN];
   for (int block = 0; block < p->acc.fragments_m; block++) {
     for (int i = 0; i < span; i++) {
-      if (!block) mbarrier_wait(&p->full, k_plus(k, first, i));
-      wgmma_fp32_load_block(p, k_plus(k, first, i), block, &words[i * count]);
-      b_tiles[i] = pipeline_b_tile(p, k_plus(k, first, i));
+      if (!block) mbarrier_wait(&p->full, iterations[i]);
+      wgmma_fp32_load_block(p, iterations[i], block, &words[i * count]);
+      b_tiles[i] = pipeline_b_tile(p, iterations[i]);
     }
     SplitFragments fragments = split_fragments(k, words, span * count, exponent_of(p));
     multiply_block(p, partial, block, &fragments, 0, b_tiles, span);
@@ -147,13 +151,16 @@ static void multiply_span(const WgmmaPipeline *p, Var partial, Val first, int sp
 
 static void multiply_k_tiles(const WgmmaPipeline *p, Var partial, const TileWork *work, Val first, Val end, int span) {
   KirBuilder *k = p->k;
-  Val k_tile = k_for(k, first, end, k_int(k, span)), iteration = k_add(k, work->iteration_0, k_tile);
+  StageCursor cursor = cursor_create(p, k_add(k, work->iteration_0, first));
+  Val k_tile = k_for(k, first, end, k_int(k, span)), iterations[MAX_SPAN] = {0};
+  for (int i = 0; i < span; i++) iterations[i] = cursor_take(&cursor, k_tile);
+  p = &cursor.view;
   if (p->config->wgmma_halo.width)
-    multiply_patch(p, partial, k_tile, iteration);
+    multiply_patch(p, partial, k_tile, iterations[0]);
   else
-    multiply_span(p, partial, iteration, span);
-  if (p->wraps) mbarrier_release_accessed(&p->empty, iteration);
-  for (int i = 1; p->wraps && i < span; i++) mbarrier_release(&p->empty, k_plus(k, iteration, i), 0);
+    multiply_span(p, partial, iterations, span);
+  if (p->wraps) mbarrier_release_accessed(&p->empty, iterations[0]);
+  for (int i = 1; p->wraps && i < span; i++) mbarrier_release(&p->empty, iterations[i], 0);
   k_end(k);
 }
 
