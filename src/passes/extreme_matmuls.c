@@ -6,7 +6,6 @@
 #include "passes/pass.h"
 
 enum { TINY_RESULT = 16, MUCH_WORK = 1 << 15, TILE = 32, ENOUGH_TILES = 64, LONGEST_UNSPLIT_K = 1 << 15, CHUNK = 1024 };
-enum { SHORT_K = 64 };
 
 static bool is_far_smaller_than_a_tile(const Node *node) {
   enum { MAX_RESULT = 256, MAX_K = 32, MAX_PRODUCTS = 4096 };
@@ -35,6 +34,14 @@ static Node *split_k(const Node *node) {
   return g_reshape(g_reduce(MAP_ADD, parts, 1U << (rank - 2)), node->shape);
 }
 
+// Whether it multiplies by one computed vector, in short rows of whole vectors.
+static bool is_short_dot(const Node *node) {
+  enum { LONGEST = 64, MULTIPLE = 8 };
+  Dim k = node_dim(node->inputs[0], -1);
+  return dim_is(node_dim(node, -1), 1) && dim_hint(k) <= LONGEST && dim_proves_multiple(k, MULTIPLE) &&
+         !node->inputs[1]->is_constant && !is_float8_gemm(node);
+}
+
 static Node *rewrite_matmul(void *context, const Node *old, Node *node) {
   (void)context;
   if (old->prim != PRIM_MATMUL || node->prim != PRIM_MATMUL || node->is_constant || node->shape.rank == MAX_RANK ||
@@ -44,9 +51,9 @@ static Node *rewrite_matmul(void *context, const Node *old, Node *node) {
   int64_t batch = dim_hint(shape_product(&node->shape, 0, node->shape.rank - 2));
   int64_t k = dim_hint(node_dim(node->inputs[0], -1));
   if (batch * k > MUCH_WORK && dim_proves_le(dim_mul(m, n), dim_const(TINY_RESULT))) return g_decompose(node);
-  // Short dot products with one computed vector fuse with the work around them, as in an unrolled state-space model.
-  if (dim_is(n, 1) && k <= SHORT_K && !node->inputs[1]->is_constant && !is_float8_gemm(node)) return g_decompose(node);
   if (batch * k > MUCH_WORK && is_far_smaller_than_a_tile(node)) return sum_outer_products(node);
+  // These fuse with the work around them, as in an unrolled state-space model.
+  if (is_short_dot(node)) return g_decompose(node);
   int64_t tiles = batch * ceil_div(dim_hint(m), TILE) * ceil_div(dim_hint(n), TILE);
   // The GEMM of float64 has no GEMV or split-K, without which a reduction fills the GPU better.
   if (node->type == DT_F64 && (MIN(dim_hint(m), dim_hint(n)) < TILE / 4 || tiles < ENOUGH_TILES / 4))

@@ -316,6 +316,15 @@ static bool would_spoil_pool(const Planner *planner, const ElementRequest *reque
   return !has_linear_coordinates(&source_at);
 }
 
+// A crop that several groups read is stored by its GEMM, so that maps on it can join that step too. It would be a
+// second copy if another GEMM reads the uncropped result in place.
+static bool can_store_crop(const Planner *planner, const NodeState *state) {
+  if (!state->is_crop || !state->anchor) return false;
+  const Node *node = state->node;
+  while (node->prim == PRIM_VIEW && !state_of(planner, node)->is_pinned) node = node->inputs[0];
+  return !state_of(planner, node)->is_pinned;
+}
+
 bool try_to_fuse(Planner *planner, NodeState *state) {
   const Node *node = state->node;
   bool has_one_group = true;
@@ -331,8 +340,7 @@ bool try_to_fuse(Planner *planner, NodeState *state) {
     state->layout = axis_order_row_major();
     return false;
   }
-  // A crop that several groups read is stored by its GEMM, so that maps on it can join that step too.
-  if (node->prim == PRIM_VIEW) return has_one_group || !state->is_crop || !state->anchor;
+  if (node->prim == PRIM_VIEW) return has_one_group || !can_store_crop(planner, state);
   if (!planner->fuses || state->requests.count > MAX_REQUESTS) return false;
   if (state->sourceless_cost >= 0 ||
       (dequantizes(node) && (!is_cpu || requested_work(state) <= 2 * element_count(node))))
