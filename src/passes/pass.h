@@ -20,6 +20,7 @@ void pad_odd_channels(Graph *graph, const Target *target, Precision precision);
 void pad_odd_heads(Graph *graph, const Target *target, Precision precision);
 void nest_concats(Graph *graph);
 void view_rotations(Graph *graph);
+void split_gated_depthwise_convs(Graph *graph);
 void remove_regular_indices(Graph *graph);
 void choose_forms_of_products(Graph *graph, Precision precision);
 void turn_patch_convs_into_matmuls(Graph *graph, const Target *target, Precision precision);

@@ -32,6 +32,7 @@ void passes_run(Graph *graph, const Target *target, Precision precision, bool op
   if (optimize && !target->is_cpu) {
     use_float8_gemms(graph, target, precision);
     view_rotations(graph);
+    split_gated_depthwise_convs(graph);
     remove_regular_indices(graph);
     fold_channel_gates(graph, target, precision);
     pad_odd_channels(graph, target, precision);

@@ -226,7 +226,7 @@ static void decide(Planner *planner, NodeState *state) {
     for (int i = 0; i < state->requests.count; i++) request_inputs(planner, state->requests.items[i], state);
     return;
   }
-  if (!own && key_axis >= 0 && node->prim != PRIM_CONCAT) own = bias_place(planner, state, key_axis);
+  if (!own && key_axis >= 0) own = bias_place(planner, state, key_axis);
   state->place =
       own ? own : place_temporary(planner, state->stored_type, &node->shape, temporary_layout(planner, state));
   compute_into_place(planner, state);

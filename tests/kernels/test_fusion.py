@@ -25,6 +25,18 @@ def depthwise(image, channels, side, *nodes, dilation=1, **constants):
     return after_conv([image], channels, conv, *nodes, taps=normal(channels, 1, side, side), **constants)
 
 
+def gated_depthwise(image, channels, side, axis=1):
+    nodes = [
+        node("Add", ["d", "bias"], ["biased"]),
+        node("Split", ["biased"], ["value", "gate"], axis=axis, num_outputs=2),
+        node("Sigmoid", ["gate"], ["open"]),
+        node("Mul", ["value", "open"], ["gated"]),
+        node("Conv", ["gated", "w2"], ["y"]),
+    ]
+    w2 = normal(8, channels // 2 if axis == 1 else channels, 1, 1)
+    return depthwise(image, channels, side, *nodes, bias=normal(channels, 1, 1), w2=w2)
+
+
 def depthwise_and_norm():
     nodes = [node("Transpose", ["d"], ["t"], perm=[0, 2, 3, 1]), node("LayerNormalization", ["t", "gain"], ["y"])]
     return depthwise((1, 8, 9, 7), 24, 7, *nodes, gain=normal(24))
@@ -146,6 +158,41 @@ def short_dot_products():
     return after_conv([(2, 8, 3, 40)], 16, *nodes, node("Add", ["t_y", "state_y"], ["y"]))
 
 
+def merged_heads(step=1):
+    """Linear attention's result has its tokens last, and a last row of sums by which the others are divided."""
+    nodes = [
+        *piece("x", "tokens", 0, 1000, 3, step),
+        *piece("tokens", "values", 0, 24, 2),
+        *piece("tokens", "sums", 24, 25, 2),
+        node("Div", ["values", "sums"], ["scaled"]),
+        node("Transpose", ["scaled"], ["t"], perm=[0, 3, 1, 2]),
+        node("Reshape", ["t", "rows"], ["r"]),
+        node("MatMul", ["r", "w"], ["y"]),
+    ]
+    feed = {"x": np.abs(normal(2, 19, 25, 300 * step)) + 1}
+    return nodes, [feed], {"rows": np.int64([600, 456]), "w": normal(456, 8)}
+
+
+def joined_biases(from_product):
+    """The bias of 41 local keys comes from a table that has its heads last, and that of 26 global keys follows it."""
+    nodes = [
+        node("Transpose", ["table"], ["local"], perm=[0, 3, 1, 2]),
+        node("MatMul", ["q", "w"], ["global"]) if from_product else node("Tanh", ["other"], ["global"]),
+        node("Concat", ["local", "global"], ["bias"], axis=3),
+        node("MatMul", ["q", "k"], ["products"]),
+        node("Add", ["products", "bias"], ["scores"]),
+        node("Softmax", ["scores"], ["weights"]),
+        node("MatMul", ["weights", "v"], ["first"]),
+        node("MatMul", ["first", "k"], ["next_products"]),
+        node("Add", ["next_products", "bias"], ["next_scores"]),
+        node("Softmax", ["next_scores"], ["next_weights"]),
+        node("MatMul", ["next_weights", "v"], ["y"]),
+    ]
+    feed = {"q": normal(1, 4, 70, 32), "k": normal(1, 4, 32, 67) / 6, "v": normal(1, 4, 67, 32)}
+    feed |= {"table": normal(1, 70, 41, 4)} | ({} if from_product else {"other": normal(1, 4, 70, 26)})
+    return nodes, [feed], {"w": normal(32, 26) / 6} if from_product else {}
+
+
 # Each case, and the steps that it takes after the map that makes its input narrow and channels-last.
 CASES = {
     "split_and_rejoined": (split_and_rejoined(), "matmul conv matmul"),
@@ -165,6 +212,9 @@ CASES = {
         depthwise((1, 8, 16, 16), 128, 9, node("Conv", ["d", "w2"], ["y"]), w2=normal(8, 128, 1, 1)),
         "matmul conv matmul",
     ),
+    "gated_depthwise": (gated_depthwise((1, 8, 9, 7), 32, 3), "matmul map matmul"),
+    "large_gated_depthwise": (gated_depthwise((1, 8, 16, 16), 256, 9), "matmul conv conv matmul"),
+    "depthwise_gated_by_rows": (gated_depthwise((1, 8, 16, 16), 128, 9, axis=2), "matmul conv map matmul"),
     "depthwise_and_norm": (depthwise_and_norm(), "matmul conv map"),
     "recurrence": (recurrence(), "matmul recurrent map"),
     "resized": (resized(), "matmul map matmul"),
@@ -176,6 +226,8 @@ CASES = {
     "causal_upsampling": (causal_upsampling(), "matmul conv matmul"),
     "joined_norms": (joined_norms(), "matmul map matmul"),
     "short_dot_products": (short_dot_products(), "matmul map"),
+    "merged_heads": (merged_heads(), "matmul"),
+    "merged_heads_of_every_second_token": (merged_heads(2), "matmul"),
     "rotary_halves": (rotary(1), "matmul map"),
     "rotary_pairs": (rotary(2), "matmul map"),
 }
@@ -186,6 +238,22 @@ CASES = {
 def test_results_agree_with_the_reference(tmp_path, name, backend):
     product_cases.write(tmp_path, *CASES[name][0])
     succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--relative-l2=3e-3"))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "merged_heads" in name])
+def test_irregular_transposes_go_through_shared_memory(tmp_path, name):
+    product_cases.write(tmp_path, *CASES[name][0])
+    report = json.loads(succeeded(on_backend("sm_90", "inspect", tmp_path / "model.onnx", "--json")))
+    assert report["plan"]["segments"][0]["kernels"][0]["shared_bytes"]
+
+
+@pytest.mark.parametrize("backend", ["sm_90", "sm_86", *gpu_backends()])
+@pytest.mark.parametrize("from_product", [False, True])
+def test_a_concat_that_attention_adds_has_its_keys_adjacent(tmp_path, from_product, backend):
+    product_cases.write(tmp_path, *joined_biases(from_product))
+    succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--relative-l2=3e-3"))
+    report = json.loads(succeeded(on_backend(backend, "inspect", tmp_path / "model.onnx", "--json", "--code")))
+    assert f"temporary float32 {4 * 70 * 68}\n" in report["code"]["segments"][0]["plan"]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -5,7 +5,8 @@
 //   - plain: a few 16-byte vectors, with neighbouring threads on neighbouring vectors. Where rows are
 //     peeled, the first groups take their edges;
 //   - transposing: a small block that it transposes in registers, where the body reads across its last axis;
-//     If odd sizes leave those vectors narrow, a group transposes a tile of results in shared memory instead;
+//     If odd sizes or indices leave those vectors narrow, a group transposes a tile of results in shared memory
+//     instead;
 //   - in strips: adjacent points that share loads, such as sliding windows (pooling, depthwise convolution) or the
 //     pixels of a norm;
 //   - in patches: a vector in each of a few planes, where indices from data pick across the rows.
@@ -66,20 +67,56 @@ static int find_cross_axis(const Body *body, int *element_bytes) {
   return -1;
 }
 
+// How far the load moves when the first point moves along the axis.
+static int64_t load_distance(const Body *body, const Expr *load, int axis, int points) {
+  Dim variables[2 * MAX_RANK], at[2 * MAX_RANK] = {{0}};
+  for (int i = 0; i < body->axis_count; i++) variables[i] = body->axes[i].variable;
+  Dim first = dim_substitute(load->index, body->axis_count, variables, at);
+  at[axis] = dim_const(points);
+  return dim_hint(dim_sub(dim_substitute(load->index, body->axis_count, variables, at), first));
+}
+
 // Whether the body has one result, and reads no data along its last axis.
 static bool can_stage(const Body *body) {
   const Store *store = &body->stores.items[0];
-  Dim stride, rest;
   if (body->stores.count > 1 || register_dtype(store->buffer->type) != DT_F32) return false;
   for (int i = 0; i < body->exprs.count; i++) {
     const Expr *expr = body->exprs.items[i];
     if (expr->kind == EXPR_BIND) return false;
     if (expr->kind == EXPR_LOAD && expr->buffer->kind != BUFFER_WEIGHT &&
-        (!dim_split_linear(expr->index, body->axes[body->axis_count - 1].variable, &stride, &rest) ||
-         dim_is(stride, 1)))
+        load_distance(body, expr, body->axis_count - 1, 1) == 1)
       return false;
   }
   return dim_hint(body->axes[body->axis_count - 1].extent) >= STAGED_SIDE;
+}
+
+// The cross axis of a large transpose that only shared memory can serve, or -1. Its index has quotients, as where heads
+// are merged, or it takes every second element.
+static int find_irregular_cross_axis(const Body *body) {
+  enum { FEWEST_POINTS = 1 << 18, PROBED_POINTS = 16 };
+  int last = body->axis_count - 1;
+  int64_t points = dim_hint(space_of(body, ~0U, 1).size);
+  if (points < FEWEST_POINTS || body->exprs.count > HEAVY_BODY || !can_stage(body)) return -1;
+  for (int i = 0; i < body->exprs.count; i++) {
+    const Expr *load = body->exprs.items[i];
+    if (load->kind != EXPR_LOAD || 2 * dim_hint(load->buffer->count) < points) continue;
+    for (int j = 1; j < PROBED_POINTS; j++)
+      if (load_distance(body, load, last, j) < (int64_t)j * STAGED_SIDE) return -1;
+    for (int axis = 0; axis < last; axis++) {
+      int64_t distance = load_distance(body, load, axis, PROBED_POINTS - 1);
+      if (dim_hint(body->axes[axis].extent) >= STAGED_SIDE && distance > 0 && distance < 2 * (int64_t)PROBED_POINTS)
+        return axis;
+    }
+  }
+  return -1;
+}
+
+static void schedule_staged_transpose(MapSchedule *schedule) {
+  schedule->is_staged = true;
+  schedule->space = space_of(schedule->body, ~0U, 1);
+  space_coarsen(&schedule->space, schedule->body->axis_count - 1, STAGED_SIDE);
+  space_coarsen(&schedule->space, schedule->cross_axis, STAGED_SIDE);
+  schedule->groups = schedule->space.size;
 }
 
 // A thread transposes a small block in its registers, and a group takes a tile of blocks, so that both its loads and
@@ -91,11 +128,7 @@ static void schedule_transpose(const Gen *gen, MapSchedule *schedule, int elemen
     schedule->cross_width /= 2;
   if (schedule->width * schedule->cross_width <= MOST_STAGED_BLOCK && !gen->target->lacks_narrow_storage &&
       can_stage(body)) {
-    schedule->is_staged = true;
-    schedule->space = space_of(body, ~0U, 1);
-    space_coarsen(&schedule->space, body->axis_count - 1, STAGED_SIDE);
-    space_coarsen(&schedule->space, schedule->cross_axis, STAGED_SIDE);
-    schedule->groups = schedule->space.size;
+    schedule_staged_transpose(schedule);
     return;
   }
   int64_t widest = MIN(TILE_WIDTH * body_narrowing(body), WARP_SIZE / 2);
@@ -430,6 +463,12 @@ static MapSchedule schedule_map(const Gen *gen, const Step *step) {
     schedule.cross_axis = find_cross_axis(body, &element_bytes);
   if (schedule.cross_axis >= 0) {
     schedule_transpose(gen, &schedule, element_bytes);
+    return schedule;
+  }
+  if (step->kind == STEP_MAP && !gen->target->lacks_narrow_storage)
+    schedule.cross_axis = find_irregular_cross_axis(body);
+  if (schedule.cross_axis >= 0) {
+    schedule_staged_transpose(&schedule);
     return schedule;
   }
   int narrowing = body_narrowing(body);
