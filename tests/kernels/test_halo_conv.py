@@ -116,7 +116,7 @@ def test_all_taps_read_one_patch(tmp_path, name, backend, precision):
     # Weights without zeros are even, so that float32 takes the halo too.
     product_cases.write(tmp_path, nodes, runs, constants | {"w": constants["w"] + (constants["w"] == 0)})
     tried = set()
-    for rank in range(1, 400, 2):
+    for rank in range(1, 400):
         flags = f"--precision={precision}", f"--option=tile_rank=-{rank}"
         plan = succeeded(tercel("inspect", tmp_path / "model.onnx", "--target=sm_90", *flags))
         if (kernel := re.search(r"conv_wgmma_halo\w*_taps\w*", plan)) and kernel[0] not in tried:
