@@ -300,6 +300,7 @@ static void read_model(Arena *scratch, void *context) {
   check_is_model(bytes);
   reader->scratch = reader->tensors.scratch = scratch;
   OnnxModel *model = reader->model = NEW(arena, OnnxModel, 1);
+  model->values.items = NEW(arena, OnnxValue, 0); // Loops add the count to it, which C forbids for NULL.
   model->producer = proto_string(arena, bytes, MODEL_PRODUCER);
   model->domain = proto_string(arena, bytes, MODEL_DOMAIN);
   model->description = proto_string(arena, bytes, MODEL_DESCRIPTION);
