@@ -80,8 +80,9 @@ def draw_feed(drawn, sizes, device, has_nan):
 
 def check_accuracy(result, exact, plain, rounding):
     """Returns the largest error, as a multiple of that of PyTorch."""
-    is_finite = exact.isfinite()
-    if (differs := result.isfinite() != is_finite).any():
+    is_finite = exact.isfinite() & result.isfinite()
+    # A narrow type can round to zero what then meets an infinity.
+    if (differs := (result.isfinite() != exact.isfinite()) & (result.isfinite() != plain.isfinite())).any():
         raise MismatchError(f"{int(differs.sum())} are not finite on one side, first {differs.nonzero()[0].tolist()}")
     errors, plain_errors, sizes = (x.abs().where(is_finite, 0) for x in (result - exact, plain - exact, exact))
     usual = plain_errors.nan_to_num(0, 0).max() + rounding * sizes.max() + 1e-300
