@@ -163,6 +163,13 @@ def test_thread_blocks_that_share_an_sm(root, backend, precision, bound):
 
 
 @pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
+def test_three_thread_blocks_on_an_sm_with_a_staged_bias(tmp_path, backend):
+    attention_cases.half_bias(heads(16, 6, 144, 144, 32)).write(tmp_path)
+    succeeded(on_backend(backend, "test", tmp_path, "--precision=fp16", "--relative-l2=1e-3"))
+    assert any("_resident3" in kernel["name"] for kernel in kernels(tmp_path, "sm_90", "fp16"))
+
+
+@pytest.mark.parametrize("backend", ["sm_90", *gpu_backends()])
 def test_wide_heads(root, backend):
     succeeded(on_backend(backend, "test", root / "wide", "--precision=fp16", "--relative-l2=1e-3"))
     for folder in (root / "wide").iterdir():

@@ -158,12 +158,22 @@ static int residents_for_uneven_tiles(const AttentionKernel *a) {
   return keys > 128 && attention_tile_count(a, WGMMA_M) > 2 * sms ? MOST_RESIDENTS : 2;
 }
 
-// Several thread blocks have room only for heads of one panel. With a bias, in float32, or with rows that end within a
-// sector, they load so much that they pay only where the queries could not fill a second warpgroup.
+// Whether a bias in shared memory leaves small tiles their gain. Wider heads keep it only within one wave.
+static bool has_light_bias(const WgmmaAttention *w, bool is_uneven) {
+  const AttentionKernel *a = &w->a;
+  if (!w->bias.buffer || is_uneven || dim_hint(a->desc->queries) <= WGMMA_M || typical_size(a->desc->keys) > 256)
+    return false;
+  return MAX(a->head_dim, a->value_dim) <= BOX_COLUMNS / 2 ||
+         attention_tile_count(a, WGMMA_M) <= MOST_RESIDENTS * (int64_t)a->gen->target->sm_count;
+}
+
+// Several thread blocks have room only for heads of one panel. With most biases, in float32, or with rows that end
+// within a sector, they load so much that they pay only where the queries could not fill a second warpgroup.
 static void add_resident_candidates(const WgmmaAttention *w, WgmmaRanking *ranked, bool reads_bias, bool is_uneven) {
   enum { SHORT_BLOCK = 64, SECTOR_HALVES = 16 };
   const AttentionKernel *a = &w->a;
-  bool is_light = !w->is_float32 && !reads_bias && (a->key.columns | a->value.columns) % SECTOR_HALVES == 0;
+  bool is_light = !w->is_float32 && (!reads_bias || has_light_bias(w, is_uneven)) &&
+                  (a->key.columns | a->value.columns) % SECTOR_HALVES == 0;
   bool has_few_queries = dim_hint(a->desc->queries) <= WGMMA_M;
   if (MAX(a->head_dim, a->value_dim) > BOX_COLUMNS || !(is_light || has_few_queries)) return;
   double alone = ranked->items[0].microseconds;
@@ -230,9 +240,11 @@ void wgmma_attention_configure(WgmmaAttention *w) {
   a->block_n = chosen.block_n;
   w->is_serial = w->is_float32 && (a->value_dim > BOX_COLUMNS || w->consumers == MOST_CONSUMERS ||
                                    (desc->functions[ATTENTION_INPUT_BIAS] && a->block_n > 64));
+  w->is_serial |= reads_bias && w->residents == MOST_RESIDENTS;
   a->may_be_lazy = typical_size(desc->keys) > 4 * (int64_t)a->block_n * w->key_shares;
   // A lone warpgroup has nothing else with which to overlap a long P V.
-  w->is_optimistic = !w->is_float32 && typical_size(desc->keys) > 2 * (int64_t)a->block_n * w->key_shares &&
+  w->is_optimistic = !w->is_float32 && !w->is_serial &&
+                     typical_size(desc->keys) > 2 * (int64_t)a->block_n * w->key_shares &&
                      (w->consumers > 1 || a->value_dim <= BOX_COLUMNS);
   a->may_pass_last_key |= w->kv_splits > 1 || w->key_shares > 1;
   choose_schedule(w, chosen.is_stream_k);
