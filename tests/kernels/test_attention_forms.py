@@ -99,6 +99,15 @@ def test_other_tile_configurations(root, backend, rank):
     succeeded(on_backend(backend, "test", root / "forms", *flags))
 
 
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 2e-6), ("fp16", 1e-3)])
+@pytest.mark.parametrize("backend", ["sm_90", "sm_86", slow("sm_120"), slow("best_32"), *gpu_backends()])
+def test_a_fixed_diagonal_that_leaves_kv_splits_idle(tmp_path, backend, precision, bound):
+    """The keys are many enough to be split, but the queries see from one block of them to several."""
+    for reach in (10, 40, 66, 130, 300, 600):
+        operator(heads(1, 2, 3, 2000, 32), right_window_size=reach).write(tmp_path / str(reach))
+    succeeded(on_backend(backend, "test", tmp_path, f"--precision={precision}", f"--relative-l2={bound}"))
+
+
 LOOP_CASES = {
     "uneven": lambda: uneven_scores(heads(1, 4, 200, 1100)),
     "biased": lambda: uneven_bias(heads(2, 2, 200, 530)),

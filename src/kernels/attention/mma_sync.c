@@ -402,6 +402,12 @@ static void main_loop(MmaAttention *m) {
 
 // ---- Merging KV splits, two of a thread's rows at a time
 
+// A diagonal can leave so few key blocks that this is known while compiling, although the keys are many.
+static bool may_have_idle_splits(const MmaAttention *m) {
+  int64_t active = 0;
+  return !k_is_const(m->k, m->active_splits, &active) || active < m->config.kv_splits;
+}
+
 // Merges the warps of this thread block, and then, if several are active, the thread blocks of the tile.
 static void merge_and_store(const MmaAttention *m, int first_row) {
   KirBuilder *k = m->k;
@@ -413,7 +419,7 @@ static void merge_and_store(const MmaAttention *m, int first_row) {
   warp_merge_write(&m->tile, first_row, &of_warps);
   k_do(k, KIR_BARRIER);
 
-  bool decides_at_run_time = !k_is_const(k, m->active_splits, NULL);
+  bool decides_at_run_time = may_have_idle_splits(m);
   if (decides_at_run_time) k_if(k, k_with(k, KIR_EQ, m->active_splits, 1));
   if (decides_at_run_time || kv_splits == 1)
     warp_merge(&m->tile, first_row, m->warp_n, m->config.warps_n, &of_warps, NULL);
@@ -506,7 +512,7 @@ static void generate(const AttentionKernel *kernel) {
   m.warp_n = k_modulo(k, warp, m.config.warps_n);
   warp_tile_start(&m.tile, k_add(k, m.a.first_query, k_times(k, m.warp_m, (int64_t)m.tile.rows * 8)));
 
-  bool may_be_inactive = !k_is_const(k, m.active_splits, NULL);
+  bool may_be_inactive = may_have_idle_splits(&m);
   if (may_be_inactive) k_if(k, k_binary(k, KIR_LT, m.split, m.active_splits));
   if (!awaits_first) gen_await_inputs(gen);
   copy_key_block(&m, k_int(k, 0), 0);
