@@ -13,7 +13,7 @@ needs_stand_in = pytest.mark.skipif(not STAND_IN.exists(), reason="the stand-in 
 EVERYWHERE = (
     "gemv _4bit conv_halo attention_mma attention_decoding recurrent rows columns map scatter_combine scan sort"
 )
-EVERYWHERE += " box_pool"
+EVERYWHERE += " box_pool conv_gather"
 FAMILIES = {
     "86": f"{EVERYWHERE} matmul_fma matmul_mma conv_fma conv_mma attention_fma _split",
     "90": f"{EVERYWHERE} _persistent matmul_wgmma_fp32 matmul_wgmma conv_wgmma attention_wgmma _float8",
