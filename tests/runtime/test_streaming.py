@@ -185,10 +185,12 @@ def check_eviction(path, provider):
         return binding.report("plan")["streamed_bytes"]
 
     assert streamed_after_run(idle, 2) == 0
-    assert streamed_after_run(busy, 80) >= 2 * MATRIX_BYTES
+    by_busy, by_idle = streamed_after_run(busy, 80), streamed_after_run(idle, 2)
+    assert min(by_busy, by_idle) >= 2 * MATRIX_BYTES
     for each in (session, resident):
         each.set_weights({name: -matrix for name, matrix in matrices(5).items()})
-    assert streamed_after_run(idle, 2) == streamed_after_run(busy, 80)
+    assert streamed_after_run(idle, 2) == by_idle
+    assert streamed_after_run(busy, 80) == by_busy
 
 
 @needs_lavapipe
