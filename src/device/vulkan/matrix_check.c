@@ -44,8 +44,8 @@ static void load_slice(KirBuilder *k, const MatrixCheck *check, int matrix) {
   coopmat_move_slice(k, KIR_COOPMAT_LOAD_SLICE, matrix, slice);
 }
 
-// Each of the three forms of ldmatrix meets an operand that is loaded word by word, so that it must have the very
-// layout. C becomes A (2 B + B').
+// Each form of ldmatrix that Vulkan's kernels use meets an operand that is loaded word by word, so that it must have
+// the very layout. C becomes A (2 B + B').
 static void multiply_fragments(KirBuilder *k, const MatrixCheck *check) {
   enum { WORDS = 4, ROWS = 8 }; // of a fragment, and between its halves
   int row_bytes = pitch(check, A) * VECTOR_BYTES, b_byte = check->starts[B] * VECTOR_BYTES;
@@ -57,8 +57,10 @@ static void multiply_fragments(KirBuilder *k, const MatrixCheck *check) {
   }
   Var sums = k_variables(k, KIR_F32, 2 * WORDS);
   for (int i = 0; i < 2 * WORDS; i++) k_set(k, sums + i, k_real(k, KIR_F32, 0));
-  for (int form = LDMATRIX_A; form <= LDMATRIX_B_PAIR_TRANSPOSED; form++) {
-    Val first = ldmatrix_tile(k, (LdmatrixTile)form, DT_F16, k_int(k, form == LDMATRIX_A ? 0 : b_byte), row_bytes);
+  static const LdmatrixTile FORMS[] = {LDMATRIX_A, LDMATRIX_B_PAIR, LDMATRIX_B_PAIR_TRANSPOSED};
+  for (int i = 0; i < COUNT_OF(FORMS); i++) {
+    LdmatrixTile form = FORMS[i];
+    Val first = ldmatrix_tile(k, form, DT_F16, k_int(k, form == LDMATRIX_A ? 0 : b_byte), row_bytes);
     Val tile[] = {first, first + 1, first + 2, first + 3};
     for (int half = 0; half < 2; half++)
       warp_mma(k, sums + half * WORDS, DT_F16, form == LDMATRIX_A ? tile : a,
