@@ -142,7 +142,8 @@ def run_suites(settings, targets, scratch, pool):
     for provider in targets if "sessions" in settings.suites else []:
         rows.append(Row(provider, "sessions"))
         on_cuda = ["beside_a_graph_capture", "outputs_beside_other_streams", "outputs_beside_a_blocking_capture"]
-        checks = ["many_in_turn", "large_outputs", *(on_cuda if provider == "cuda" else ["after_a_fork"])]
+        checks = ["without_fallbacks", "many_in_turn", "large_outputs"]
+        checks += on_cuda if provider == "cuda" else ["after_a_fork"]
         jobs += [pool.submit(run_check, rows[-1], name, deadline) for name in checks]
     for folder in settings.folders if "extra" in settings.suites else []:
         submit_everywhere(folder.name, cases_in(folder), PRODUCTS_PER_PROCESS)

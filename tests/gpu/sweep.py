@@ -161,6 +161,7 @@ def check_case(seed, drawn, settings, tell):
     tell("begun", f"{drawn} {options}")
     model = drawn.model().SerializeToString()
     if settings.keep:
+        settings.keep.mkdir(parents=True, exist_ok=True)
         (settings.keep / f"{seed}.onnx").write_bytes(model)
     session = tercel.InferenceSession(model, providers=[settings.provider], specialize="off", threads=1, **options)
     sizes = drawn.sizes

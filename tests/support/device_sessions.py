@@ -1,6 +1,7 @@
 """Checks of a GPU provider's life in a process. Each runs in a process of its own, on a real or a software device."""
 
 import ctypes
+import logging.handlers
 import os
 import signal
 import time
@@ -24,6 +25,15 @@ def open_product(provider, **options):
 def check_product(session, rows):
     x = np.arange(rows * 8, dtype=np.float32).reshape(rows, 8) % 5
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], x @ WEIGHT)
+
+
+def without_fallbacks(provider):
+    """A check of the device that fails by mistake costs only speed, so no comparison of results would show it."""
+    logger, handler = logging.Logger("tercel", logging.WARNING), logging.handlers.BufferingHandler(1000)
+    logger.addHandler(handler)
+    tercel.set_logger(logger)
+    check_product(open_product(provider, cache="off"), 3)
+    assert not handler.buffer, [record.getMessage() for record in handler.buffer]
 
 
 def many_in_turn(provider, count=100):
