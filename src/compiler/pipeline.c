@@ -154,7 +154,7 @@ static void guard_against_single_tokens(const Segment *segment, CompileInputs *i
 // own verdict counts, and a step whose kernel spills takes its next one. If all of those spill, it returns to the
 // first.
 static Program *compile_without_spills(Device *device, Plan *plan) {
-  enum { MOST_FALLBACKS = 6 };
+  enum { MOST_FALLBACKS = 12 };
   int *spills = NEW(plan->arena, int, plan->steps.count);
   plan->spills = spills;
   for (int attempt = 0;; attempt++) {
