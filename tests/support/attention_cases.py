@@ -8,7 +8,8 @@ from onnx import TensorProto
 
 from tests.support.harness import Case, node
 
-RANDOM = np.random.default_rng(16)
+SEED = 16
+RANDOM = np.random.default_rng(SEED)
 LOWEST = np.finfo(np.float32).min
 
 
@@ -344,6 +345,8 @@ def paged(inputs, lengths, page, dtype=np.float32):
 
 
 def cases():
+    # Some draws of huge scores have near ties that float32 cannot resolve, so earlier tests must not change the draw.
+    RANDOM.bit_generator.state = np.random.default_rng(SEED).bit_generator.state
     distance = np.arange(390) - np.arange(390)[:, None]
     wide_distance = np.arange(448) - np.arange(448)[:, None]
     documents = np.arange(390) // 140
